@@ -1,0 +1,269 @@
+//! The cluster's settings, and how the cluster, its queues and its resources are shown.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::job::Counts;
+use crate::units::{Gpus, Size, Span};
+use crate::{JobId, Timestamp};
+
+/// The settings that are replicated state, as the `clusterconf` opcode returns them.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClusterConf {
+    pub timing: Timing,
+    pub candidates: Vec<Candidate>,
+    /// Never empty. The first is the default.
+    pub queues: Vec<QueueConf>,
+    pub resources: Vec<ResourceConf>,
+    pub user_groups: Vec<GroupConf>,
+    pub host_groups: Vec<GroupConf>,
+    pub fair_share: FairShareConf,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Timing {
+    pub heartbeat_interval: Duration,
+    pub inactive_heartbeat_count: u32,
+    pub host_lost_after: Duration,
+    /// From TERM to KILL.
+    pub kill_grace: Duration,
+}
+
+impl Default for Timing {
+    fn default() -> Self {
+        Self {
+            heartbeat_interval: Duration::from_secs(2),
+            inactive_heartbeat_count: 3,
+            host_lost_after: Duration::from_secs(300),
+            kill_grace: Duration::from_secs(10),
+        }
+    }
+}
+
+impl Timing {
+    /// How long a peer may say nothing before it counts as unavailable.
+    pub fn silence_limit(&self) -> Duration {
+        self.heartbeat_interval.saturating_mul(self.inactive_heartbeat_count)
+    }
+
+    /// How long an idle peer waits before it sends a heartbeat. Even with a count of 1 it must
+    /// arrive before the limit.
+    pub fn heartbeat_period(&self) -> Duration {
+        self.heartbeat_interval.min(self.silence_limit() / 2)
+    }
+}
+
+/// A controller that may lead.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Candidate {
+    pub name: String,
+    pub host: String,
+    pub port: u16,
+}
+
+/// One `[[queue]]`. In its lists of users and hosts, `@name` is a group and empty means all.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct QueueConf {
+    pub name: String,
+    pub priority: i32,
+    pub policy: Policy,
+    pub placement: Placement,
+    /// Among equal priorities, the largest requests go first instead of the oldest.
+    pub largest_first: bool,
+    /// Among equal priorities, users who have used less of their share go first.
+    pub fair_share: bool,
+    /// What its jobs do to running jobs of lower queues that are in their way.
+    pub preempt: Option<Preempt>,
+    pub users: Vec<String>,
+    pub hosts: Vec<String>,
+    pub default_time: Option<Span>,
+    pub default_mem: Option<Size>,
+    pub max_time: Option<Span>,
+    pub max_mem: Option<Size>,
+    pub max_cpus: Option<u32>,
+    pub max_gpus: Option<Gpus>,
+    /// Limits on running elements: in all, for each user, and for each user group.
+    pub max_running: Option<u32>,
+    pub max_running_per_user: Option<u32>,
+    pub max_running_per_group: Option<u32>,
+    /// Shell commands, run as the job's owner around the job's own.
+    pub pre_exec: Option<String>,
+    pub post_exec: Option<String>,
+}
+
+impl QueueConf {
+    pub const DEFAULT_NAME: &str = "normal";
+
+    pub fn named(name: &str) -> Self {
+        Self { name: name.into(), ..Self::default() }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Policy {
+    Fifo,
+    #[default]
+    Backfill,
+    Responsive,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Placement {
+    #[default]
+    Pack,
+    Spread,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Preempt {
+    /// They stop in place and lend their CPUs, but keep everything else.
+    Suspend,
+    /// They checkpoint if they can, end, and wait again.
+    Requeue,
+}
+
+/// One `[[resource]]`: a count that hosts share, such as a floating licence. Several entries may
+/// have one name if each is for another host group.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ResourceConf {
+    pub name: String,
+    pub count: u64,
+    #[serde(default)]
+    pub host_group: Option<String>,
+}
+
+/// One `[[user_group]]` or `[[host_group]]`. A member that ends in `*` matches by prefix.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct GroupConf {
+    pub name: String,
+    pub members: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct FairShareConf {
+    /// Usage counts half after this long.
+    pub half_life: Span,
+    /// Weights of users and `@groups`. The default is 1.
+    pub shares: BTreeMap<String, u32>,
+}
+
+impl Default for FairShareConf {
+    fn default() -> Self {
+        Self { half_life: Span(Duration::from_secs(7 * 86_400)), shares: BTreeMap::new() }
+    }
+}
+
+impl ClusterConf {
+    pub fn queue(&self, name: &str) -> Option<&QueueConf> {
+        self.queues.iter().find(|queue| queue.name == name)
+    }
+
+    /// Whether a list of users, patterns and `@groups` takes in this user. An empty one does not.
+    pub fn lists_user(&self, list: &[String], user: &str) -> bool {
+        lists(list, &self.user_groups, user)
+    }
+
+    /// Whether a list of hosts, patterns and `@groups` takes in this host. An empty one does not.
+    pub fn lists_host(&self, list: &[String], host: &str) -> bool {
+        lists(list, &self.host_groups, host)
+    }
+
+    /// The position in `resources` of the count of `name` that jobs on `host` draw on.
+    pub fn shared_resource(&self, name: &str, host: &str) -> Option<usize> {
+        let serves = |wanted: &String| {
+            self.host_groups.iter().any(|group| group.name == *wanted && group.contains(host))
+        };
+        let mut resources = self.resources.iter();
+        resources
+            .position(|shared| shared.name == name && shared.host_group.as_ref().is_none_or(serves))
+    }
+}
+
+impl GroupConf {
+    pub fn contains(&self, name: &str) -> bool {
+        self.members.iter().any(|member| matches_pattern(member, name))
+    }
+}
+
+fn matches_pattern(pattern: &str, name: &str) -> bool {
+    pattern.strip_suffix('*').map_or(pattern == name, |prefix| name.starts_with(prefix))
+}
+
+fn lists(list: &[String], groups: &[GroupConf], name: &str) -> bool {
+    list.iter().any(|entry| match entry.strip_prefix('@') {
+        Some(wanted) => groups.iter().any(|group| group.name == wanted && group.contains(name)),
+        None => matches_pattern(entry, name),
+    })
+}
+
+/// Hosts set aside for a time. With no users it is for maintenance, and nothing runs there.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reservation {
+    pub name: String,
+    pub hosts: Vec<String>,
+    pub users: Vec<String>,
+    pub start: Timestamp,
+    pub end: Timestamp,
+}
+
+/// A row of `xcectl queues`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QueueInfo {
+    pub conf: QueueConf,
+    /// Accepts jobs.
+    pub open: bool,
+    /// Starts jobs.
+    pub active: bool,
+    /// The elements of its live jobs.
+    pub counts: Counts,
+}
+
+/// A row of `xcectl resources`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ResourceInfo {
+    pub conf: ResourceConf,
+    pub used: u64,
+    /// Some of the jobs that hold it.
+    pub holders: Vec<JobId>,
+}
+
+/// What `xcectl cluster` shows.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClusterInfo {
+    pub id: String,
+    /// The leader's release.
+    pub version: String,
+    pub leader: String,
+    pub term: u64,
+    pub candidates: Vec<CandidateInfo>,
+    pub timing: Timing,
+    /// The name of the external scheduler, while one is in charge.
+    pub scheduler: Option<String>,
+    pub hosts: u32,
+    pub hosts_ok: u32,
+    /// On hosts that are up.
+    pub cpus: u64,
+    pub cpus_used: u64,
+    /// The elements of all live jobs.
+    pub counts: Counts,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CandidateInfo {
+    pub name: String,
+    pub address: String,
+    /// `leader` or `follower`.
+    pub role: String,
+    /// Log entries that it is behind the leader.
+    pub lag: u64,
+}

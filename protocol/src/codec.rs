@@ -1,0 +1,63 @@
+//! Values to bytes and back. This is the only module that knows about bincode.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::limits::FRAME_BYTES;
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct DecodeError(String);
+
+pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    encode_into(value, &mut bytes);
+    bytes
+}
+
+pub fn encode_into<T: Serialize + ?Sized>(value: &T, bytes: &mut Vec<u8>) {
+    bincode::serde::encode_into_std_write(value, bytes, bincode::config::standard())
+        .expect("every XCE type can be encoded, and a vector takes any write");
+}
+
+/// Decodes a message. The limit keeps a forged length from exhausting memory; it counts integers
+/// at their full width, hence the factor.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
+    decode_with(bytes, bincode::config::standard().with_limit::<{ 8 * FRAME_BYTES }>())
+}
+
+/// Decodes a value of any size. Only for bytes that XCE wrote and whose checksum was verified.
+pub fn decode_trusted<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
+    decode_with(bytes, bincode::config::standard())
+}
+
+fn decode_with<T: DeserializeOwned>(
+    bytes: &[u8],
+    config: impl bincode::config::Config,
+) -> Result<T, DecodeError> {
+    match bincode::serde::borrow_decode_from_slice(bytes, config) {
+        Ok((value, used)) if used == bytes.len() => Ok(value),
+        Ok((_, used)) => Err(DecodeError(format!("{} bytes left over", bytes.len() - used))),
+        Err(bincode::error::DecodeError::OtherString(text)) => Err(DecodeError(text)),
+        Err(error) => Err(DecodeError(error.to_string())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_forged_length_is_an_error_and_not_an_allocation() {
+        let nine_bytes = [253, 255, 255, 255, 255, 255, 255, 255, 127];
+        assert!(decode::<String>(&nine_bytes).is_err());
+        assert!(decode::<bstr::BString>(&nine_bytes).is_err());
+        assert!(decode::<Vec<u64>>(&nine_bytes).is_err());
+    }
+
+    #[test]
+    fn trailing_bytes_are_refused() {
+        assert_eq!(decode::<u8>(&[7]), Ok(7));
+        assert!(decode::<u8>(&[7, 0]).is_err());
+    }
+}

@@ -1,0 +1,154 @@
+//! What a host offers, and how it is shown.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::limits::LABEL_BYTES;
+use crate::text::check_name;
+use crate::units::{Gpus, Size};
+use crate::{Invalid, Timestamp, invalid};
+
+/// Everything that a worker declares about its host.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Offer {
+    pub cpus: u32,
+    pub mem: Size,
+    /// Free space in the scratch folder.
+    pub disk: Size,
+    /// Device ids, as `CUDA_VISIBLE_DEVICES` takes them.
+    pub gpus: Vec<String>,
+    pub labels: BTreeMap<String, String>,
+    /// Counted resources of this host alone.
+    pub resources: BTreeMap<String, u64>,
+    pub types: BTreeMap<String, Cost>,
+    pub types_only: bool,
+    /// Set by a worker that is not root, and so can run only this user's jobs.
+    pub only_user: Option<String>,
+    pub containment: Containment,
+}
+
+/// What one task of a type takes on one host.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cost {
+    pub cpus: u32,
+    pub mem: Size,
+    pub gpus: Gpus,
+    pub resources: BTreeMap<String, u64>,
+}
+
+impl Default for Cost {
+    fn default() -> Self {
+        Self { cpus: 1, mem: Size(0), gpus: Gpus(0), resources: BTreeMap::new() }
+    }
+}
+
+/// How a worker enforces a job's memory limit.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Containment {
+    #[default]
+    Sampling,
+    Cgroup,
+}
+
+impl Containment {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sampling => "sampling",
+            Self::Cgroup => "cgroup",
+        }
+    }
+}
+
+impl Offer {
+    const MOST_CPUS: u32 = 1 << 16;
+    const MOST_ENTRIES: usize = 1024;
+
+    pub fn check(&self) -> Result<(), Invalid> {
+        if !(1..=Self::MOST_CPUS).contains(&self.cpus) {
+            return Err(invalid!("a host must have 1 to {} CPUs", Self::MOST_CPUS));
+        }
+        let lists = [self.gpus.len(), self.labels.len(), self.resources.len(), self.types.len()];
+        if lists.iter().any(|&length| length > Self::MOST_ENTRIES) {
+            let most = Self::MOST_ENTRIES;
+            return Err(invalid!(
+                "a host may have at most {most} GPUs, labels, resources or types"
+            ));
+        }
+        for (position, id) in self.gpus.iter().enumerate() {
+            // The id of a MIG slice may hold slashes.
+            check_name("GPU", &id.replace('/', "-"))?;
+            if self.gpus[..position].contains(id) {
+                return Err(invalid!("GPU {id} is listed twice"));
+            }
+        }
+        self.labels.iter().try_for_each(|(key, value)| check_label(key, value))?;
+        self.resources.keys().try_for_each(|name| check_name("resource", name))?;
+        for (name, cost) in &self.types {
+            check_name("task type", name)?;
+            if cost.cpus == 0 || !cost.gpus.is_valid() {
+                return Err(invalid!("the task type {name} must cost at least one CPU"));
+            }
+            if let Some(lacking) = cost.resources.keys().find(|r| !self.resources.contains_key(*r))
+            {
+                return Err(invalid!(
+                    "the task type {name} costs {lacking:?}, which the host does not declare"
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn check_label(key: &str, value: &str) -> Result<(), Invalid> {
+    check_name("label", key)?;
+    match value.len() > LABEL_BYTES {
+        true => Err(invalid!("the label {key} is longer than {LABEL_BYTES} bytes")),
+        false => Ok(()),
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum HostState {
+    Ok,
+    Closed,
+    Draining,
+    Unavail,
+    Gone,
+}
+
+impl HostState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Closed => "closed",
+            Self::Draining => "draining",
+            Self::Unavail => "unavail",
+            Self::Gone => "gone",
+        }
+    }
+}
+
+/// A row of `xcectl hosts`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HostInfo {
+    pub name: String,
+    pub state: HostState,
+    /// Why it is closed or draining.
+    pub reason: Option<String>,
+    /// When it entered that state.
+    pub since: Timestamp,
+    /// With the administrator's labels merged in.
+    pub offer: Offer,
+    pub cpus_used: u32,
+    pub mem_used: Size,
+    pub disk_used: Size,
+    /// The sum of all shares, which need not be a valid request.
+    pub gpus_used: Gpus,
+    pub resources_used: BTreeMap<String, u64>,
+    /// Attempts that hold resources there.
+    pub jobs: u32,
+    /// The worker's release.
+    pub version: String,
+}

@@ -1,0 +1,169 @@
+//! What a job inherits from the process that submitted it.
+
+use std::os::unix::ffi::OsStrExt;
+
+use bstr::{BStr, BString, ByteSlice};
+use rustix::process::Resource;
+use serde::{Deserialize, Serialize};
+
+use crate::limits::ENVIRONMENT_BYTES;
+use crate::units::Size;
+use crate::{Invalid, invalid};
+
+/// The variables that XCE sets for a job.
+pub mod variables {
+    pub const JOB_ID: &str = "XCE_JOB_ID";
+    pub const ARRAY_INDEX: &str = "XCE_ARRAY_INDEX";
+    pub const ATTEMPT: &str = "XCE_ATTEMPT";
+    pub const CPUS: &str = "XCE_CPUS";
+    pub const HOST: &str = "XCE_HOST";
+    pub const HOSTS: &str = "XCE_HOSTS";
+    pub const RANK: &str = "XCE_RANK";
+    pub const SIZE: &str = "XCE_SIZE";
+    pub const GENERATION: &str = "XCE_GENERATION";
+    pub const CHECKPOINT_DIR: &str = "XCE_CHECKPOINT_DIR";
+    /// For a post-exec command: the job's exit code, or 128 plus its signal.
+    pub const EXIT_CODE: &str = "XCE_EXIT_CODE";
+    /// The access file that clients use. In a job it names the shared one of the job role.
+    pub const ACCESS: &str = "XCE_ACCESS";
+    /// With the job role's access file, this makes the job's own credential.
+    pub const JOB_TOKEN: &str = "XCE_JOB_TOKEN";
+    /// Marks a job's processes, so that they can be found if its shepherd dies.
+    pub const MARKER: &str = "XCE_MARKER";
+    pub const GPUS: &str = "CUDA_VISIBLE_DEVICES";
+    pub const TMPDIR: &str = "TMPDIR";
+
+    /// No job inherits these from its submitter, who may be another job.
+    pub const NEVER_INHERITED: &[&str] = &[
+        JOB_ID,
+        ARRAY_INDEX,
+        ATTEMPT,
+        CPUS,
+        HOST,
+        HOSTS,
+        RANK,
+        SIZE,
+        GENERATION,
+        CHECKPOINT_DIR,
+        EXIT_CODE,
+        ACCESS,
+        JOB_TOKEN,
+        MARKER,
+        GPUS,
+        TMPDIR,
+    ];
+
+    pub fn is_never_inherited(name: &[u8]) -> bool {
+        NEVER_INHERITED.iter().any(|known| known.as_bytes() == name)
+    }
+}
+
+/// Byte strings in one allocation, each ended by a NUL, as `execve` takes them.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Words(BString);
+
+impl Words {
+    /// Fails if a word holds a NUL.
+    pub fn new<W: AsRef<[u8]>>(words: impl IntoIterator<Item = W>) -> Result<Self, Invalid> {
+        let mut joined = BString::default();
+        for word in words {
+            if word.as_ref().contains(&0) {
+                return Err(invalid!("an argument or variable cannot hold a NUL byte"));
+            }
+            joined.extend_from_slice(word.as_ref());
+            joined.push(0);
+        }
+        Ok(Self(joined))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &BStr> {
+        self.c_strings().map(|word| word.to_bytes().as_bstr())
+    }
+
+    pub fn c_strings(&self) -> impl Iterator<Item = &std::ffi::CStr> {
+        let words = self.0.split_inclusive(|&byte| byte == 0);
+        words.filter_map(|word| std::ffi::CStr::from_bytes_with_nul(word).ok())
+    }
+
+    pub fn byte_len(&self) -> usize {
+        self.0.len()
+    }
+}
+
+/// The controller stores equal environments once.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Environment {
+    /// Each is `NAME=value`.
+    pub variables: Words,
+    /// The worker's own, if none.
+    pub umask: Option<u32>,
+    pub limits: Vec<ResourceLimit>,
+}
+
+/// A soft limit of the submitter's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ResourceLimit {
+    /// A position in [`ResourceLimit::INHERITED`], since Linux's numbers differ by processor.
+    pub resource: u8,
+    /// `None` is unlimited.
+    pub soft: Option<u64>,
+}
+
+impl ResourceLimit {
+    /// Only grows at the end.
+    pub const INHERITED: [Resource; 10] = [
+        Resource::Cpu,
+        Resource::Fsize,
+        Resource::Data,
+        Resource::Stack,
+        Resource::Core,
+        Resource::Rss,
+        Resource::Nproc,
+        Resource::Nofile,
+        Resource::Memlock,
+        Resource::As,
+    ];
+}
+
+impl Environment {
+    /// The variables, umask and resource limits of this process.
+    pub fn capture() -> Self {
+        let variables = std::env::vars_os()
+            .filter(|(name, _)| !variables::is_never_inherited(name.as_bytes()))
+            .map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat());
+        let limits = (0..).zip(ResourceLimit::INHERITED).map(|(position, resource)| {
+            ResourceLimit { resource: position, soft: rustix::process::getrlimit(resource).current }
+        });
+        Self {
+            variables: Words::new(variables).expect("the process's variables are C strings"),
+            umask: current_umask(),
+            limits: limits.collect(),
+        }
+    }
+
+    pub fn check(&self) -> Result<(), Invalid> {
+        let (size, most) = (self.variables.byte_len(), ENVIRONMENT_BYTES);
+        if size > most {
+            let (size, most) = (Size(size as u64), Size(most as u64));
+            return Err(invalid!("the environment is {size}; the limit is {most}"));
+        }
+        match self.limits.len() > usize::from(u8::MAX) {
+            true => Err(invalid!("the environment has too many resource limits")),
+            false => Ok(()),
+        }
+    }
+}
+
+/// The `umask` call can only read by writing, which would race with the caller's other threads.
+fn current_umask() -> Option<u32> {
+    let status = std::fs::read("/proc/self/status").ok()?;
+    let value = status.lines().find_map(|line| line.strip_prefix(b"Umask:"))?;
+    u32::from_str_radix(value.to_str().ok()?.trim(), 8).ok()
+}
+
+/// Environments hold secrets, which must not reach a log.
+impl std::fmt::Debug for Environment {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "Environment({} bytes)", self.variables.byte_len())
+    }
+}

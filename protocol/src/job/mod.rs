@@ -1,0 +1,22 @@
+//! What a job is, from the options that describe it to the record of how it ended.
+
+mod environment;
+mod info;
+mod options;
+mod outcome;
+mod parse;
+pub mod paths;
+mod script;
+mod spec;
+
+pub use environment::{Environment, ResourceLimit, Words, variables};
+pub use info::{
+    AttemptInfo, Checkpoints, Counts, Explanation, Fact, JobDetail, JobInfo, JobState, Reason,
+};
+pub use options::{
+    Array, Attach, Condition, Dependency, JobOption, Options, Requirement, Sink, Terminal,
+};
+pub use outcome::{Ending, Exit, Outcome, StopCause};
+pub use parse::{OPTIONS, OptionSyntax, parse_option};
+pub use script::Script;
+pub use spec::JobSpec;

@@ -1,0 +1,120 @@
+//! How an attempt ended.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Timestamp;
+use crate::signal::Signal;
+use crate::units::Size;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub ending: Ending,
+    /// How the job's first process ended, if it ever ran.
+    pub exit: Option<Exit>,
+    pub ended_at: Timestamp,
+    /// By the monotonic clock, without the time that it was suspended.
+    pub run_time: Duration,
+    pub cpu_time: Duration,
+    pub peak_mem: Size,
+    /// The first post-exec command that failed, or else the last.
+    pub post_exec: Option<Exit>,
+    /// Bytes of stdout and stderr spooled for an attached client.
+    pub spooled: [u64; 2],
+}
+
+impl Outcome {
+    /// For an attempt of which nothing was measured.
+    pub fn bare(ending: Ending, ended_at: Timestamp) -> Self {
+        Self {
+            ending,
+            exit: None,
+            ended_at,
+            run_time: Duration::ZERO,
+            cpu_time: Duration::ZERO,
+            peak_mem: Size(0),
+            post_exec: None,
+            spooled: [0; 2],
+        }
+    }
+
+    /// A job that XCE ended is never a success, whatever it exited with.
+    pub fn is_success(&self) -> bool {
+        self.ending == Ending::Finished && self.exit == Some(Exit::Code(0))
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ending {
+    /// The job ended by itself.
+    Finished,
+    Stopped(StopCause),
+    TimeLimit,
+    OutOfMemory,
+    /// The job cannot start, for a cause of its own such as a missing program or folder.
+    LaunchFailed(String),
+    PreExecFailed(String),
+    /// The job never started, for a cause that lies with the host. The host is closed.
+    HostFault(String),
+    /// The job never started, because its worker was leaving.
+    NotStarted,
+    /// Its shepherd died, so its result is unknown. Its processes were killed.
+    ShepherdDied,
+    /// The controller gave the attempt up with its host.
+    HostLost,
+}
+
+/// Why XCE ended an attempt.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StopCause {
+    Cancelled,
+    Requeued,
+    Preempted,
+    /// Its host drains, and it asked to checkpoint and move.
+    Drained,
+    WorkerStopped,
+    /// The controller no longer counts on it. It gets no grace period and no post-exec.
+    Superseded,
+}
+
+impl StopCause {
+    /// Whether a job that can checkpoint gets to do so first.
+    pub fn allows_checkpoint(self) -> bool {
+        matches!(self, Self::Preempted | Self::Drained | Self::WorkerStopped)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Exit {
+    Code(u8),
+    Signal(Signal),
+}
+
+impl Exit {
+    pub fn code(self) -> Option<u8> {
+        if let Self::Code(code) = self { Some(code) } else { None }
+    }
+
+    pub fn signal(self) -> Option<Signal> {
+        if let Self::Signal(signal) = self { Some(signal) } else { None }
+    }
+
+    /// As a shell reports it: the code, or 128 plus the signal.
+    pub fn shell_status(self) -> u8 {
+        match self {
+            Self::Code(code) => code,
+            Self::Signal(signal) => signal.0.saturating_add(128),
+        }
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Code(code) => write!(f, "exited with code {code}"),
+            Self::Signal(signal) => write!(f, "was killed by {signal}"),
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! The stated limits. `docs/limits.md` lists them for users.
+
+const MIB: usize = 1 << 20;
+
+/// Bytes in one frame's body.
+pub const FRAME_BYTES: usize = 16 * MIB;
+/// Bytes in a job script.
+pub const SCRIPT_BYTES: usize = 4 * MIB;
+/// Bytes in a job's environment. Linux itself allows 2 MiB by default, arguments included.
+pub const ENVIRONMENT_BYTES: usize = 2 * MIB;
+/// Bytes in a job's command line.
+pub const COMMAND_BYTES: usize = 2 * MIB;
+/// Elements in one array.
+pub const ARRAY_ELEMENTS: u64 = 10_000_000;
+/// Options on one job, counting each repetition.
+pub const JOB_OPTIONS: usize = 4096;
+/// Jobs in one atomic submission.
+pub const JOBS_PER_SUBMISSION: usize = 10_000;
+/// Jobs that one job may depend on, or that one control request may name.
+pub const JOBS_PER_LIST: usize = 10_000;
+/// Bytes in a job's name, key, account or comment, and in the reason for closing a host.
+pub const LABEL_BYTES: usize = 4096;
+/// Bytes in the name of a user, host, queue, group, resource or task type.
+pub const NAME_BYTES: usize = 255;
+/// Rows in one page of a listing.
+pub const PAGE_ROWS: u32 = 1000;
+/// Bytes of output or input in one message.
+pub const CHUNK_BYTES: usize = 256 * 1024;
+/// Requests that one connection may have unanswered. Further ones wait in its socket.
+pub const OPEN_REQUESTS: usize = 4096;

@@ -1,0 +1,114 @@
+//! What has happened in the cluster, in order.
+
+use serde::{Deserialize, Serialize};
+
+use crate::host::HostState;
+use crate::job::{Exit, JobState, Reason};
+use crate::{JobRef, Timestamp};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    /// From 1, with no gaps, and the same after a restart.
+    pub sequence: u64,
+    pub at: Timestamp,
+    pub kind: EventKind,
+}
+
+/// An array's elements each start and end with an event of their own, and the whole array then
+/// ends with one more. A verb that reaches many waiting elements makes one event for the array.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum EventKind {
+    Submitted {
+        job: JobRef,
+        user: String,
+        queue: String,
+    },
+    Started {
+        job: JobRef,
+        attempt: u32,
+        host: String,
+    },
+    Ended {
+        job: JobRef,
+        state: JobState,
+        exit: Option<Exit>,
+        reason: Reason,
+    },
+    /// It is to run again.
+    Requeued {
+        job: JobRef,
+        reason: Reason,
+    },
+    Held {
+        job: JobRef,
+    },
+    Released {
+        job: JobRef,
+    },
+    Suspended {
+        job: JobRef,
+    },
+    Resumed {
+        job: JobRef,
+    },
+    Updated {
+        job: JobRef,
+    },
+    Checkpointed {
+        job: JobRef,
+    },
+    Host {
+        name: String,
+        state: HostState,
+        reason: Option<String>,
+    },
+    Queue {
+        name: String,
+        open: bool,
+        active: bool,
+    },
+    /// The settings, a shared resource's count or a reservation changed.
+    Configured,
+    /// A controller has taken the lead.
+    Leader {
+        name: String,
+    },
+}
+
+impl EventKind {
+    /// The `kind` field in JSON.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Submitted { .. } => "submitted",
+            Self::Started { .. } => "started",
+            Self::Ended { .. } => "ended",
+            Self::Requeued { .. } => "requeued",
+            Self::Held { .. } => "held",
+            Self::Released { .. } => "released",
+            Self::Suspended { .. } => "suspended",
+            Self::Resumed { .. } => "resumed",
+            Self::Updated { .. } => "updated",
+            Self::Checkpointed { .. } => "checkpointed",
+            Self::Host { .. } => "host",
+            Self::Queue { .. } => "queue",
+            Self::Configured => "configured",
+            Self::Leader { .. } => "leader",
+        }
+    }
+
+    pub fn job(&self) -> Option<JobRef> {
+        match self {
+            Self::Submitted { job, .. }
+            | Self::Started { job, .. }
+            | Self::Ended { job, .. }
+            | Self::Requeued { job, .. }
+            | Self::Held { job }
+            | Self::Released { job }
+            | Self::Suspended { job }
+            | Self::Resumed { job }
+            | Self::Updated { job }
+            | Self::Checkpointed { job } => Some(*job),
+            Self::Host { .. } | Self::Queue { .. } | Self::Configured | Self::Leader { .. } => None,
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! The messages on a link. `docs/protocol.md` describes the conversation.
+//!
+//! A peer sends [`Request`]s, and gets exactly one [`Answer`] to each, under the request's id and
+//! in any order. Requests that wait for something stay unanswered until it happens, and carry a
+//! cursor, so a slow reader holds nothing up and any request can be sent again after a reconnect.
+//! The controller also sends [`Order`]s to workers, which get no answer.
+
+mod event;
+mod opcode;
+mod reply;
+mod request;
+mod worker;
+
+pub use event::{Event, EventKind};
+pub use opcode::{Opcode, Request, Role};
+pub use reply::{Answer, Controlled, Fault, FaultKind, Greeting, Output, Reply, Submitted};
+pub use request::{
+    Access, Conf, Filter, Hello, HostControl, HostVerb, Input, InputData, JobControl, JobSub,
+    JobVerb, OutputCursor, Query, QueueControl, QueueVerb, ReadOutput, RequestKey, Stream, Token,
+    Update,
+};
+pub use worker::{
+    Action, Fence, Grant, Incarnation, Join, Order, OutputSource, Plan, Relay, Report, Welcome,
+    WorkerJoin,
+};
+
+/// The newest protocol version that this build speaks.
+pub const VERSION: u16 = 1;
+/// The oldest.
+pub const OLDEST_VERSION: u16 = 1;
+/// This build's release.
+pub const RELEASE: &str = env!("CARGO_PKG_VERSION");

@@ -1,0 +1,137 @@
+//! The opcodes, their bodies, and which role may send which.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Access, Conf, Hello, HostControl, Input, JobControl, JobSub, Join, Query, QueueControl,
+    ReadOutput, Relay, Report, Update,
+};
+use crate::codec::{self, DecodeError};
+use crate::{Invalid, invalid};
+
+/// What a certificate lets its holder be.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    Client,
+    Worker,
+    Scheduler,
+    Apiserver,
+    Controller,
+    /// One certificate that all jobs share. It is nobody until a job's token comes with it.
+    Job,
+}
+
+impl Role {
+    pub const ALL: [Self; 6] =
+        [Self::Client, Self::Worker, Self::Scheduler, Self::Apiserver, Self::Controller, Self::Job];
+
+    pub fn name(self) -> &'static str {
+        ["client", "worker", "scheduler", "apiserver", "controller", "job"][self as usize]
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl FromStr for Role {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        Self::ALL.into_iter().find(|role| role.name().eq_ignore_ascii_case(text)).ok_or_else(|| {
+            invalid!(
+                "{text:?} is not a role; write client, worker, scheduler, apiserver or controller"
+            )
+        })
+    }
+}
+
+macro_rules! opcodes {
+    ($($(#[$doc:meta])* $number:literal $name:literal $variant:ident($body:ty) from $roles:pat,)*) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        pub enum Opcode {
+            $($variant = $number,)*
+        }
+
+        #[derive(Debug, Clone, PartialEq)]
+        pub enum Request {
+            $($(#[$doc])* $variant($body),)*
+        }
+
+        impl Opcode {
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            pub fn from_number(number: u16) -> Option<Self> {
+                match number {
+                    $($number => Some(Self::$variant),)*
+                    _ => None,
+                }
+            }
+
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+
+            /// Whether the role may send it at all. Handlers go on to check owners and admins.
+            pub fn allows(self, role: Role) -> bool {
+                use Role::*;
+                match self {
+                    $(Self::$variant => matches!(role, $roles),)*
+                }
+            }
+        }
+
+        impl Request {
+            pub fn opcode(&self) -> Opcode {
+                match self {
+                    $(Self::$variant(_) => Opcode::$variant,)*
+                }
+            }
+
+            pub fn encode_body(&self, bytes: &mut Vec<u8>) {
+                match self {
+                    $(Self::$variant(body) => codec::encode_into(body, bytes),)*
+                }
+            }
+
+            pub fn decode(opcode: Opcode, body: &[u8]) -> Result<Self, DecodeError> {
+                match opcode {
+                    $(Opcode::$variant => codec::decode(body).map(Self::$variant),)*
+                }
+            }
+        }
+    };
+}
+
+opcodes! {
+    /// Comes first. Further requests may follow without waiting for its answer.
+    1 "hello" Hello(Hello) from _,
+    /// A heartbeat, sent only when the link is idle. The answer is [`super::Reply::Done`].
+    2 "nop" Nop(()) from _,
+    3 "join" Join(Join) from Worker | Scheduler | Apiserver | Controller,
+    4 "jobsub" JobSub(JobSub) from Client | Job | Apiserver,
+    5 "get" Get(Query) from _,
+    6 "update" Update(Update) from Client | Job | Worker | Apiserver,
+    7 "jobcontrol" JobControl(JobControl) from Client | Job | Apiserver,
+    8 "queuecontrol" QueueControl(QueueControl) from Client | Apiserver,
+    9 "hostcontrol" HostControl(HostControl) from Client | Apiserver,
+    /// The answer, [`super::Reply::Done`], says that the reports are committed.
+    10 "notify" Notify(Vec<Report>) from Worker,
+    11 "clusterconf" ClusterConf(Conf) from _,
+    /// Running jobs go on.
+    12 "shutdown" Shutdown(()) from Client,
+    13 "output" Output(ReadOutput) from Client | Job | Apiserver,
+    14 "input" Input(Input) from Client | Job,
+    /// A worker's result for an [`super::Order::Read`] or an [`super::Order::Write`].
+    15 "relay" Relay(Relay) from Worker,
+    16 "access" Access(Access) from Client,
+    /// Gives up the waiting request with this id, which is then answered with a fault.
+    17 "withdraw" Withdraw(u32) from _,
+}

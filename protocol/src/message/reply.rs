@@ -1,0 +1,134 @@
+//! What the controller answers.
+
+use bstr::BString;
+use serde::{Deserialize, Serialize};
+
+use super::{Event, Role, Stream, Welcome};
+use crate::cluster::{ClusterConf, ClusterInfo, QueueInfo, Reservation, ResourceInfo, Timing};
+use crate::host::HostInfo;
+use crate::job::{Explanation, JobDetail, JobInfo, JobState};
+use crate::{Invalid, JobId, JobRef};
+
+pub type Answer = Result<Reply, Fault>;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Hello(Greeting),
+    Welcome(Welcome),
+    Submitted(Submitted),
+    /// The hosts that it would start on now, or why it would wait.
+    DryRun(Result<Vec<String>, Explanation>),
+    /// A page may be short or empty and still not be the last; `next` is the cursor to go on from.
+    Jobs {
+        rows: Vec<JobInfo>,
+        next: Option<JobRef>,
+    },
+    Job(Box<JobDetail>),
+    Ended(Box<JobInfo>),
+    Why {
+        state: JobState,
+        explanation: Explanation,
+    },
+    Hosts {
+        rows: Vec<HostInfo>,
+        more: bool,
+    },
+    Queues(Vec<QueueInfo>),
+    Resources(Vec<ResourceInfo>),
+    Reservations(Vec<Reservation>),
+    Cluster(Box<ClusterInfo>),
+    /// Go on after `cursor`. `newest` is the number of the newest event that exists.
+    Events {
+        events: Vec<Event>,
+        cursor: u64,
+        newest: u64,
+    },
+    Controlled(Controlled),
+    Conf(Box<ClusterConf>),
+    /// `None`: there is no such attempt and, if the request waited, there never will be.
+    Output(Option<Output>),
+    /// The text of an access file.
+    AccessFile(String),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Greeting {
+    /// The version of all further frames.
+    pub version: u16,
+    pub role: Role,
+    /// For a client or a job, the user that it acts as.
+    pub name: String,
+    pub admin: bool,
+    pub timing: Timing,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Submitted {
+    /// In the order of the request.
+    pub ids: Vec<JobId>,
+    /// Such as that a job fits no host today.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Controlled {
+    /// Elements that the verb acted on.
+    pub affected: u64,
+    /// The jobs in which it could act on none, and why.
+    pub refused: Vec<(JobRef, Fault)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Output {
+    pub attempt: u32,
+    pub stream: Stream,
+    /// Where `bytes` start. It is 0 again if the file has become shorter than the cursor.
+    pub offset: u64,
+    /// Empty when there is nothing new.
+    pub bytes: BString,
+    /// The attempt has ended, and there is nothing at the cursor. Then `bytes` is empty.
+    pub end: bool,
+}
+
+/// A refusal. Its layout is the same in every protocol version.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{text}")]
+pub struct Fault {
+    pub kind: FaultKind,
+    pub text: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FaultKind {
+    /// The request is malformed, or past a limit.
+    Invalid,
+    /// The sender has no right to it.
+    Denied,
+    NotFound,
+    /// It does not fit the present state: of a job, a queue, a key or a host's name.
+    Conflict,
+    /// An unknown opcode, or no protocol version in common.
+    Unsupported,
+    /// Nothing was done, and the same request may succeed shortly. Clients send it again.
+    Again,
+    /// The worker that has the output is not connected.
+    HostAway,
+    /// A `--now` job cannot start at once.
+    CannotStart,
+    Withdrawn,
+    /// The controller or the worker failed, such as at reading a file.
+    Internal,
+}
+
+impl FaultKind {
+    pub fn because(self, text: impl ToString) -> Fault {
+        Fault { kind: self, text: text.to_string() }
+    }
+}
+
+impl From<Invalid> for Fault {
+    fn from(invalid: Invalid) -> Self {
+        Self { kind: FaultKind::Invalid, text: invalid.0 }
+    }
+}

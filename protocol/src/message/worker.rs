@@ -1,0 +1,185 @@
+//! What the controller and a worker say to each other.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bstr::BString;
+use serde::{Deserialize, Serialize};
+
+use super::{Fault, InputData, Output, OutputCursor, Token};
+use crate::cluster::Timing;
+use crate::host::Offer;
+use crate::job::paths::Destination;
+use crate::job::{Environment, JobSpec, Outcome, StopCause};
+use crate::signal::Signal;
+use crate::units::Size;
+use crate::{AttemptId, IndexSet, JobId, Timestamp};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Join {
+    /// Answered with [`super::Reply::Welcome`], which comes before any order. A `Conflict` fault
+    /// means that another live worker has the name.
+    Worker(WorkerJoin),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WorkerJoin {
+    pub name: String,
+    /// Random for each worker process, which tells a reconnect from a restart.
+    pub session: u128,
+    pub incarnation: Incarnation,
+    pub offer: Offer,
+    /// Every attempt that it has queued, is running, or whose end is not yet acknowledged.
+    pub attempts: Vec<AttemptId>,
+    /// It is draining or stopping on its own account, and wants no work.
+    pub draining: bool,
+    pub release: String,
+}
+
+/// While this stays the same the worker's journal is whole, so an attempt that the worker does not
+/// list has never started.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Incarnation {
+    /// Random for each state folder.
+    pub folder: u128,
+    /// The kernel's boot id.
+    pub boot: u128,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Welcome {
+    pub fence: Fence,
+    /// The job role's certificate and key, as PEM, for the access file that jobs get.
+    pub job_certificate: String,
+    pub job_key: String,
+}
+
+/// A worker obeys no controller whose (epoch, term) is lower than one that it has seen.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fence {
+    pub cluster: u128,
+    pub epoch: u64,
+    pub term: u64,
+}
+
+/// All that a worker needs to run any element of a job.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    pub job: JobId,
+    pub user: String,
+    pub queue: String,
+    pub spec: Arc<JobSpec>,
+    pub environment: Arc<Environment>,
+    pub token: Token,
+    /// The queue's pre-exec runs before the job's own, and its post-exec after the job's own.
+    pub queue_pre_exec: Option<String>,
+    pub queue_post_exec: Option<String>,
+}
+
+/// What one attempt is given. This counts, not the job's options.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    pub cpus: u32,
+    pub mem: Option<Size>,
+    /// Device ids from the host's offer.
+    pub gpus: Vec<String>,
+    pub time_limit: Option<Duration>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Order {
+    /// The controller has set resources aside for each of these. One that the worker holds from
+    /// [`Order::Ahead`] starts now; one that it has already started is left alone.
+    Start { plan: Arc<Plan>, attempts: Vec<(AttemptId, Grant)> },
+    /// First attempts that have no resources yet. They join the end of the worker's one queue.
+    /// When an attempt ends, the head of the queue takes over its resources if both have the same
+    /// user, queue and grant. Its `Started` then follows the `Ended` in the same `notify`.
+    Ahead { plan: Arc<Plan>, grant: Grant, indexes: IndexSet },
+    /// Empties that queue. The worker reports `Returned` for all that was in it.
+    Recall,
+    /// Attempts that the worker does not hold are ignored. Stopping one in the queue returns it.
+    Act { attempts: Vec<AttemptId>, action: Action },
+    /// Whether to leave once nothing runs. `false` also undoes a drain of the worker's own.
+    Drain(bool),
+    /// The settings have changed.
+    Timing(Timing),
+    /// A client's [`super::ReadOutput`]. Answered with a [`Relay`].
+    Read { relay: u64, source: OutputSource, cursor: OutputCursor, wait: bool },
+    /// A client's [`super::Input`]. Answered with a [`Relay`] that has no output.
+    Write { relay: u64, attempt: AttemptId, data: InputData },
+    /// The client no longer waits for this relay. All relays also end with their connection.
+    Abandon { relay: u64 },
+}
+
+/// All but `Signal` and `Checkpoint` are sent again after a reconnect, so must be safe to repeat.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Action {
+    Stop(StopCause),
+    Suspend,
+    Resume,
+    Signal {
+        signal: Signal,
+        main_only: bool,
+    },
+    Checkpoint,
+    /// The job has said that its checkpoint is complete, so a stop that waits for it can go on.
+    CheckpointDone,
+    /// Counted from the attempt's start.
+    SetTimeLimit(Duration),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OutputSource {
+    /// If the worker does not hold this attempt, it has ended.
+    pub attempt: AttemptId,
+    /// Files are opened as this user.
+    pub user: String,
+    /// By [`super::Stream`]. The cursor names only streams that go to a file or to the client.
+    pub streams: [Destination; 2],
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Relay {
+    pub relay: u64,
+    pub result: Result<Option<Output>, Fault>,
+}
+
+/// Kept until acknowledged, and sent again after a reconnect. The exception is `Returned`, which
+/// is never sent twice: the attempt may have come back by then, and a join covers it anyway.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Report {
+    Started {
+        attempt: AttemptId,
+        at: Timestamp,
+    },
+    /// Every process of the attempt is gone, and its post-exec and epilog are over. An attempt
+    /// from [`Order::Start`] always ends this way, even if it never ran.
+    Ended {
+        attempt: AttemptId,
+        outcome: Outcome,
+    },
+    /// Taken from the queue of [`Order::Ahead`] without having started.
+    Returned {
+        job: JobId,
+        indexes: IndexSet,
+    },
+    Suspended {
+        attempt: AttemptId,
+    },
+    Resumed {
+        attempt: AttemptId,
+    },
+    /// The epilog failed, or the like. The host is closed until an administrator opens it.
+    Fault {
+        cause: BString,
+    },
+    /// The health check's latest result, with the cause if it failed. The host is closed while it
+    /// fails. Sent after each join, and when it changes.
+    Health {
+        failure: Option<BString>,
+    },
+    /// It takes no more work: on SIGUSR1, SIGTERM or its idle timeout.
+    Draining,
+    /// Its last report. It holds nothing, and exits once this is acknowledged.
+    Leaving,
+}

@@ -1,0 +1,10 @@
+//! Getting messages from one process to another: access files, TLS, frames and links.
+
+mod access;
+mod frame;
+mod link;
+pub mod tls;
+
+pub use access::AccessFile;
+pub use frame::{Frame, FrameKind, HEADER_BYTES, Outgoing};
+pub use link::{Link, LinkError};

@@ -1,0 +1,60 @@
+//! Mutual TLS 1.3, with the cluster's own CA as the only trust.
+
+use std::sync::Arc;
+
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+
+use super::AccessFile;
+use crate::{Invalid, invalid};
+
+/// The name in every controller's certificate and in no other, so addresses can change freely.
+pub const CONTROLLER_NAME: &str = "controller.xce.internal";
+
+pub fn client_config(access: &AccessFile) -> Result<Arc<ClientConfig>, Invalid> {
+    let (roots, chain, key) = credentials(access)?;
+    let mut config = ClientConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&rustls::version::TLS13])
+        .and_then(|builder| builder.with_root_certificates(roots).with_client_auth_cert(chain, key))
+        .map_err(unusable)?;
+    config.resumption = rustls::client::Resumption::disabled();
+    Ok(Arc::new(config))
+}
+
+pub fn server_config(access: &AccessFile) -> Result<Arc<ServerConfig>, Invalid> {
+    let (roots, chain, key) = credentials(access)?;
+    let verifier = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), provider());
+    let verifier = verifier.build().map_err(unusable)?;
+    let mut config = ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&rustls::version::TLS13])
+        .and_then(|builder| {
+            builder.with_client_cert_verifier(verifier).with_single_cert(chain, key)
+        })
+        .map_err(unusable)?;
+    config.send_tls13_tickets = 0;
+    Ok(Arc::new(config))
+}
+
+#[allow(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but builds with only a C compiler"
+)]
+fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+type Credentials = (RootCertStore, Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
+
+fn credentials(access: &AccessFile) -> Result<Credentials, Invalid> {
+    let certificate = |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes()).map_err(unusable);
+    let mut roots = RootCertStore::empty();
+    roots.add(certificate(&access.ca)?).map_err(unusable)?;
+    let key = PrivateKeyDer::from_pem_slice(access.key.as_bytes()).map_err(unusable)?;
+    Ok((roots, vec![certificate(&access.certificate)?], key))
+}
+
+fn unusable(cause: impl std::fmt::Display) -> Invalid {
+    invalid!("the access file's certificates or key are damaged: {cause}")
+}

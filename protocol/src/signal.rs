@@ -1,0 +1,40 @@
+//! Signals by name and by number.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Invalid, invalid};
+
+/// A Linux signal number. Reads `USR1`, `sigusr1` or `10`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Signal(pub u8);
+
+impl Signal {
+    pub fn is_valid(self) -> bool {
+        (1..=64).contains(&self.0)
+    }
+}
+
+impl FromStr for Signal {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let upper = text.trim().to_ascii_uppercase();
+        let name = format!("SIG{}", upper.strip_prefix("SIG").unwrap_or(&upper));
+        let by_name = name.parse::<nix::sys::signal::Signal>().map(|signal| signal as u8);
+        (by_name.ok().or(upper.parse().ok()).map(Self))
+            .filter(|signal| signal.is_valid())
+            .ok_or_else(|| invalid!("{text:?} is not a signal; write USR1, TERM or a number"))
+    }
+}
+
+impl fmt::Display for Signal {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match nix::sys::signal::Signal::try_from(i32::from(self.0)) {
+            Ok(known) => f.write_str(known.as_str()),
+            Err(_) => write!(f, "signal {}", self.0),
+        }
+    }
+}
