@@ -1,1 +1,55 @@
+//! `xce-worker`: offers a host to the controller, and runs what it is sent.
+//!
+//! One program plays two parts. The [`daemon`] is an event loop around the [`ledger`], which holds
+//! all of its bookkeeping and does no I/O. Each busy slot has a [`shepherd`], a small process that
+//! runs one attempt at a time and outlives the daemon. The two talk over a [`channel`], and what
+//! must survive the daemon's death is in the [`journal`].
 
+mod account;
+mod cgroup;
+mod channel;
+mod config;
+mod daemon;
+mod folder;
+mod journal;
+pub mod ledger;
+mod processes;
+mod scratch;
+mod shepherd;
+mod site;
+mod sweep;
+
+use std::io;
+use std::process::ExitCode;
+
+use rustix::io::Errno;
+
+const USAGE_ERROR: u8 = 2;
+
+pub fn main() -> ExitCode {
+    if shepherd::is_requested() {
+        return shepherd::main();
+    }
+    let config = match config::Config::from_command_line() {
+        Ok(config) => config,
+        Err(invalid) => {
+            eprintln!("xce-worker: {invalid}");
+            return ExitCode::from(USAGE_ERROR);
+        }
+    };
+    let log = tracing_subscriber::fmt().with_writer(io::stderr).with_target(false);
+    log.log_internal_errors(false).init();
+    match daemon::run(config) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("xce-worker: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Whether the system is short of descriptors, processes or memory, so that waiting may help.
+fn is_scarcity(error: &io::Error) -> bool {
+    let errno = Errno::from_io_error(error);
+    matches!(errno, Some(Errno::MFILE | Errno::NFILE | Errno::AGAIN | Errno::NOMEM))
+}

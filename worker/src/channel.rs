@@ -1,0 +1,245 @@
+//! What the daemon and a shepherd say to each other, and the socket that carries it.
+//!
+//! A new daemon adopts the shepherds of an older release, so the enums only grow at the end, and a
+//! message that cannot be read is skipped. An adopted shepherd is never given another attempt, so
+//! [`Setup`] and [`Launch`] are free to change.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::io::{self, ErrorKind, Write};
+use std::marker::PhantomData;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use xce_protocol::job::Outcome;
+use xce_protocol::message::{Action, Grant, InputData, Plan};
+use xce_protocol::{AttemptId, Timestamp, codec};
+
+use crate::account::Owner;
+use crate::folder::StateFolder;
+use crate::journal::Segment;
+
+pub const VERSION: u16 = 1;
+
+const READ_BYTES: usize = 16 * 1024;
+
+/// Random. It names the shepherd's socket, and is part of the name of all else that it makes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ShepherdId(pub u64);
+
+impl ShepherdId {
+    pub fn random() -> Self {
+        // Short enough to leave a job room for socket paths in its TMPDIR.
+        Self(xce_protocol::system::random_id() as u64 >> 16)
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        u64::from_str_radix(text, 16).ok().map(Self)
+    }
+
+    /// The value of `XCE_MARKER` in an attempt's processes.
+    pub fn marker(self, attempt: AttemptId) -> String {
+        format!("{self}.{attempt}")
+    }
+}
+
+impl fmt::Display for ShepherdId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{:012x}", self.0)
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Command {
+    /// Comes first, once.
+    Setup(Box<Setup>),
+    /// For all launches until the next one.
+    Plan(Arc<Plan>),
+    Launch(Launch),
+    /// These three are for the attempt that is running, and are ignored between attempts.
+    Act(Action),
+    Input {
+        ticket: u64,
+        data: InputData,
+    },
+    /// The client has read this much of a spool.
+    Consumed {
+        stream: usize,
+        offset: u64,
+    },
+    KillGrace(Duration),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Setup {
+    pub id: ShepherdId,
+    pub owner: Owner,
+    pub site: Site,
+}
+
+/// What all of a daemon's shepherds have in common.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Site {
+    pub host: String,
+    pub state: StateFolder,
+    pub runtime: PathBuf,
+    /// The delegated subtree, if jobs go into cgroups.
+    pub cgroups: Option<PathBuf>,
+    pub prolog: Option<String>,
+    pub epilog: Option<String>,
+    pub script_timeout: Duration,
+    pub kill_grace: Duration,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Launch {
+    pub attempt: AttemptId,
+    pub grant: Grant,
+    pub at: Timestamp,
+    pub segment: Segment,
+    /// The CPUs that it may use, or none to leave them as they are.
+    pub cpus: Vec<usize>,
+    /// Another element is likely to follow at once, so what this one leaves untouched is kept.
+    pub followed: bool,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Notice {
+    /// To a daemon that has just connected: all that the last one asked for is in the journal.
+    Adopted {
+        version: u16,
+    },
+    /// An outcome of `NotStarted` hands the attempt back for want of processes or descriptors,
+    /// and the shepherd exits to free its own.
+    Ended {
+        attempt: AttemptId,
+        outcome: Outcome,
+        fault: Option<String>,
+    },
+    Suspended(bool),
+    /// A spool has grown.
+    Output,
+    /// The job has taken the input with this ticket.
+    Taken(u64),
+}
+
+/// Messages, each after its length, over a socket that never blocks.
+pub struct Channel<In, Out> {
+    socket: UnixStream,
+    incoming: Vec<u8>,
+    outgoing: VecDeque<u8>,
+    messages: PhantomData<fn(Out) -> In>,
+}
+
+impl<In: DeserializeOwned, Out: Serialize> Channel<In, Out> {
+    pub fn new(socket: UnixStream) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        Ok(Self { socket, incoming: Vec::new(), outgoing: VecDeque::new(), messages: PhantomData })
+    }
+
+    /// Whether the other end is the worker's own user.
+    pub fn is_trusted(&self) -> bool {
+        let peer = rustix::net::sockopt::socket_peercred(&self.socket);
+        peer.is_ok_and(|peer| peer.uid == rustix::process::getuid())
+    }
+
+    pub fn queue(&mut self, message: &Out) {
+        let body = codec::encode(message);
+        self.outgoing.extend((body.len() as u32).to_le_bytes());
+        self.outgoing.extend(&body);
+    }
+
+    /// Writes as much as the socket takes. If the peer is gone, reading will say so.
+    pub fn flush(&mut self) {
+        while !self.outgoing.is_empty() {
+            match self.socket.write(self.outgoing.make_contiguous()) {
+                Ok(written) => drop(self.outgoing.drain(..written)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(_) => self.outgoing.clear(),
+            }
+        }
+        self.outgoing.shrink_to(READ_BYTES);
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        !self.outgoing.is_empty()
+    }
+
+    /// Reads what has arrived, and says whether the peer is still there. A short read is taken as
+    /// the last, which saves a call but can miss the end of the stream, unless `to_the_end`.
+    pub fn fill(&mut self, to_the_end: bool) -> bool {
+        loop {
+            self.incoming.reserve(READ_BYTES);
+            let room = self.incoming.capacity() - self.incoming.len();
+            match rustix::io::read(&self.socket, rustix::buffer::spare_capacity(&mut self.incoming))
+            {
+                Ok(0) => return false,
+                Ok(read) if read < room && !to_the_end => return true,
+                Ok(_) | Err(Errno::INTR) => {}
+                Err(errno) => return errno == Errno::AGAIN,
+            }
+        }
+    }
+
+    /// The next message among those that were read.
+    pub fn pop(&mut self) -> Option<In> {
+        loop {
+            let (length, rest) = self.incoming.split_first_chunk()?;
+            let body = rest.get(..u32::from_le_bytes(*length) as usize)?;
+            let (message, used) = (codec::decode(body), length.len() + body.len());
+            self.incoming.drain(..used);
+            self.incoming.shrink_to(2 * READ_BYTES);
+            if let Ok(message) = message {
+                return Some(message);
+            }
+        }
+    }
+}
+
+impl<In, Out> AsFd for Channel<In, Out> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pair<A: Serialize, B: DeserializeOwned>() -> (Channel<(), A>, Channel<B, ()>) {
+        let (near, far) = UnixStream::pair().unwrap();
+        (Channel::new(near).unwrap(), Channel::new(far).unwrap())
+    }
+
+    #[test]
+    fn a_message_larger_than_the_socket_arrives_whole() {
+        let (mut sender, mut receiver) = pair::<String, String>();
+        let large = "x".repeat(3 << 20);
+        sender.queue(&large);
+        while sender.has_backlog() {
+            assert_eq!(receiver.pop(), None);
+            sender.flush();
+            assert!(receiver.fill(false));
+        }
+        drop(sender);
+        assert!(!receiver.fill(true));
+        assert_eq!(receiver.pop(), Some(large));
+    }
+
+    #[test]
+    fn a_message_of_a_later_release_is_skipped() {
+        let (mut sender, mut receiver) = pair::<(u8, u8), Notice>();
+        sender.queue(&(200, 0));
+        sender.queue(&(0, 1));
+        sender.flush();
+        receiver.fill(false);
+        assert_eq!(receiver.pop(), Some(Notice::Adopted { version: 1 }));
+    }
+}

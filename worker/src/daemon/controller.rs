@@ -1,0 +1,207 @@
+//! The daemon's dealings with the controller.
+
+use std::time::Duration;
+
+use anyhow::anyhow;
+use xce_protocol::Timestamp;
+use xce_protocol::cluster::Timing;
+use xce_protocol::job::paths::Destination;
+use xce_protocol::message::{
+    FaultKind, Incarnation, Order, RELEASE, Request, Update, Welcome, WorkerJoin,
+};
+use xce_protocol::text::inert;
+
+use super::output::{self, Read};
+use super::uplink::{Breach, Event, Route};
+use super::{Daemon, Done, LINK, runtime};
+use crate::channel::Command;
+use crate::ledger::{Urgency, Work};
+
+/// How long reports may be gathered while no slot depends on them.
+const GATHERING: Duration = Duration::from_millis(10);
+
+impl Daemon {
+    /// No work is taken before the health check has run, or while another cluster's is dying.
+    pub(super) fn may_dial(&self) -> bool {
+        self.upkeep.has_checked_health && !self.is_disowning && self.failure.is_none()
+    }
+
+    pub(super) fn redial_if_due(&mut self) {
+        if self.is_disowning {
+            self.journal.acknowledge(&self.ledger.discard_reports());
+            self.is_disowning = !self.ledger.is_idle();
+        }
+        if self.may_dial() && self.uplink.poll_redial(self.now) {
+            let path = self.config.access.clone();
+            self.chores.run(move || Done::Route(Route::find(&path).map(Box::new)));
+        }
+    }
+
+    pub(super) fn dial(&mut self, route: Route) {
+        let join = WorkerJoin {
+            name: self.config.name.clone(),
+            session: self.session,
+            incarnation: Incarnation { folder: self.identity.folder, boot: self.site.state.boot },
+            offer: self.offer.clone(),
+            attempts: self.ledger.handle_join(),
+            draining: self.ledger.is_draining_unasked(),
+            release: RELEASE.into(),
+        };
+        self.is_offer_new = false;
+        let dialled = self.uplink.dial(&route, join, (self.poll.registry(), LINK), self.now);
+        self.access = route.access;
+        dialled.unwrap_or_else(|breach| self.hang_up(breach));
+    }
+
+    pub(super) fn hear_controller(&mut self) {
+        if let Err(breach) = self.receive_all() {
+            self.hang_up(breach);
+        }
+    }
+
+    fn receive_all(&mut self) -> Result<(), Breach> {
+        while let Some(event) = self.uplink.receive(self.now)? {
+            match event {
+                Event::Timing(timing) => self.set_timing(timing),
+                Event::Welcome(welcome) => self.accept(welcome)?,
+                Event::Order(order) => self.obey(order),
+                Event::Acknowledged(id) => {
+                    self.journal.acknowledge(&self.ledger.handle_acknowledged(id));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn accept(&mut self, welcome: Welcome) -> Result<(), Breach> {
+        let fence = welcome.fence;
+        match self.identity.fence {
+            Some(last) if last.cluster != fence.cluster && !self.ledger.holds_nothing() => {
+                self.is_disowning = true;
+                self.ledger.handle_foreign_cluster(Timestamp::now());
+                let why = "it leads another cluster than this worker's jobs belong to; ending them";
+                return Err(Breach::Passing(why.into()));
+            }
+            Some(last) if last.cluster != fence.cluster => output::remove_spools(&self.site.state),
+            Some(last) if (fence.epoch, fence.term) < (last.epoch, last.term) => {
+                return Err(Breach::Passing("a newer controller has taken its place".into()));
+            }
+            _ => {}
+        }
+        if self.identity.fence.replace(fence) != Some(fence)
+            && let Err(error) = self.site.state.save(&self.identity)
+        {
+            tracing::warn!("{error:#}");
+        }
+        self.job_access = Some(runtime::job_access(&self.access, welcome));
+        self.mend_runtime();
+        self.complaint = None;
+        let (name, offer, address) = (&self.config.name, &self.offer, self.controller_address());
+        match std::mem::replace(&mut self.has_joined, true) {
+            true => tracing::info!("worker {name} is back with the controller at {address}"),
+            false => tracing::info!(
+                "worker {name} joined the controller at {address} with {} CPU(s), {} of memory \
+                 and {} GPU(s)",
+                offer.cpus,
+                offer.mem,
+                offer.gpus.len()
+            ),
+        }
+        Ok(())
+    }
+
+    fn obey(&mut self, order: Order) {
+        let time = Timestamp::now();
+        match order {
+            Order::Start { plan, attempts } => {
+                self.mend_runtime();
+                for (attempt, grant) in attempts {
+                    self.ledger.handle_start(attempt, Work { plan: plan.clone(), grant }, time);
+                }
+            }
+            Order::Ahead { plan, grant, indexes } => self.ledger.handle_ahead(plan, grant, indexes),
+            Order::Recall => self.ledger.handle_recall(),
+            Order::Act { attempts, action } => {
+                attempts
+                    .into_iter()
+                    .for_each(|attempt| self.ledger.handle_act(attempt, action, time));
+            }
+            Order::Drain(drain) => {
+                self.ledger.handle_drain_order(drain);
+                self.idle_since = None;
+            }
+            Order::Timing(timing) => self.set_timing(timing),
+            Order::Read { relay, source, cursor, wait } => {
+                let read = Read { source, cursor };
+                for (stream, destination, offset) in read.streams() {
+                    if *destination == Destination::Client && offset > 0 {
+                        self.pool.send(read.source.attempt, &Command::Consumed { stream, offset });
+                    }
+                }
+                self.relays.handle_read(relay, read, wait, self.now);
+            }
+            Order::Write { relay, attempt, data } => {
+                self.pool.send(attempt, &self.relays.handle_write(relay, attempt, data));
+                if !self.ledger.is_unfinished(attempt) {
+                    self.relays.handle_ended(attempt, self.now);
+                }
+            }
+            Order::Abandon { relay } => self.relays.handle_abandon(relay),
+        }
+    }
+
+    fn set_timing(&mut self, timing: Timing) {
+        self.uplink.timing = timing;
+        self.site.kill_grace = timing.kill_grace;
+        self.pool.broadcast(&Command::KillGrace(timing.kill_grace));
+    }
+
+    /// Sends all that is due. With `at_once`, reports are not held back.
+    pub(super) fn tell_controller(&mut self, at_once: bool) {
+        let now = self.now;
+        self.reports_due = match self.ledger.urgency().filter(|_| self.uplink.is_joined()) {
+            Some(Urgency::Soon) if !at_once => self.reports_due.or(Some(now + GATHERING)),
+            urgency => urgency.map(|_| now),
+        };
+        if self.reports_due.take_if(|due| *due <= now).is_some() {
+            self.uplink.notify(now, |id| self.ledger.poll_reports(id));
+        }
+        if self.uplink.is_joined() && std::mem::take(&mut self.is_offer_new) {
+            self.uplink.tell(&Request::Update(Update::Offer(self.offer.clone())), now);
+        }
+        for answer in self.relays.poll_answers() {
+            self.uplink.tell(&Request::Relay(answer), now);
+        }
+        self.uplink.flush(now).unwrap_or_else(|breach| self.hang_up(breach));
+    }
+
+    pub(super) fn hang_up(&mut self, breach: Breach) {
+        self.uplink.hang_up(self.now);
+        self.relays.handle_hang_up();
+        let address = self.controller_address();
+        let why = match breach {
+            Breach::Refused(fault) if !self.has_joined => {
+                let mut remedy = format!("Check the access file {}", self.config.access.display());
+                if fault.kind == FaultKind::Conflict {
+                    remedy = "Give this one another name with --name".into();
+                    // The other worker has the host, so the controller has given these jobs up.
+                    self.ledger.handle_stop(Timestamp::now());
+                }
+                let why = inert(fault.text);
+                self.failure =
+                    Some(anyhow!("cannot join the controller at {address}: {why}. {remedy}"));
+                return;
+            }
+            Breach::Refused(fault) => fault.text,
+            Breach::Passing(why) => why,
+        };
+        if self.complaint.as_ref() != Some(&why) && !self.ledger.has_left() {
+            tracing::warn!("no controller at {address}: {}; trying again", inert(&why));
+            self.complaint = Some(why);
+        }
+    }
+
+    fn controller_address(&self) -> String {
+        self.uplink.address.map_or_else(|| self.access.controllers.join(", "), |at| at.to_string())
+    }
+}

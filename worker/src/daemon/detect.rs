@@ -1,0 +1,93 @@
+//! What the host has to offer.
+
+use std::num::NonZero;
+
+use rustix::thread::CpuSet;
+use xce_protocol::host::Offer;
+use xce_protocol::job::variables;
+use xce_protocol::units::Size;
+
+use crate::config::{Config, gpu_ids};
+use crate::{cgroup, processes};
+
+/// Free space that changes by less than a tenth, or by less than this, is not worth a report.
+const DISK_STEP: u64 = 64 << 20;
+
+pub struct Hardware {
+    pub offer: Offer,
+    /// The CPUs to pin jobs to. It is empty if the host declares more than it has.
+    pub pinnable: Vec<usize>,
+}
+
+/// Fills in what the settings leave open. What cannot be read now stays as in `last`. May block.
+pub fn detect(config: &Config, last: Offer) -> Hardware {
+    let settings = &config.settings;
+    let cpus = || std::thread::available_parallelism().ok().map(NonZero::get);
+    let disk = || {
+        let space = rustix::fs::statvfs(&config.scratch_dir).ok()?;
+        Some(steadied(space.f_bavail.saturating_mul(space.f_frsize), last.disk))
+    };
+    let gpus = settings.gpus.is_none().then(gpus).flatten();
+    let offer = Offer {
+        cpus: settings.cpus.or_else(|| cpus()?.try_into().ok()).unwrap_or(last.cpus),
+        mem: settings.mem.or_else(memory).unwrap_or(last.mem),
+        disk: settings.disk.or_else(disk).unwrap_or(last.disk),
+        gpus: gpus.unwrap_or(last.gpus),
+        ..last
+    };
+    let mut pinnable = allowed_cpus();
+    if pinnable.len() < offer.cpus as usize {
+        pinnable.clear();
+    }
+    Hardware { offer, pinnable }
+}
+
+fn allowed_cpus() -> Vec<usize> {
+    let allowed = rustix::thread::sched_getaffinity(Some(rustix::process::getpid()));
+    let allowed = allowed.unwrap_or_default();
+    (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect()
+}
+
+fn memory() -> Option<Size> {
+    let installed = processes::kilobytes_field("/proc/meminfo", "MemTotal:")?;
+    Some(Size(cgroup::memory_limit().map_or(installed, |limit| limit.min(installed))))
+}
+
+fn steadied(now: u64, last: Size) -> Size {
+    let is_slight = now.abs_diff(last.0) < DISK_STEP.max(last.0 / 10);
+    if is_slight && last.0 > 0 { last } else { Size(now) }
+}
+
+fn gpus() -> Option<Vec<String>> {
+    if let Ok(list) = std::env::var(variables::GPUS) {
+        return Some(visible_gpus(&list));
+    }
+    let count = nvml_wrapper::Nvml::init().and_then(|library| library.device_count()).ok()?;
+    Some((0..count).map(|index| index.to_string()).collect())
+}
+
+/// As for CUDA, the list ends at the first entry that names no device, such as `-1`.
+fn visible_gpus(list: &str) -> Vec<String> {
+    let is_id =
+        |id: &String| id.parse::<u32>().is_ok() || id.starts_with("GPU-") || id.starts_with("MIG-");
+    gpu_ids(list).take_while(is_id).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn free_space_is_reported_only_when_it_really_changes() {
+        let last = Size(100 << 30);
+        assert_eq!(steadied(95 << 30, last), last);
+        assert_eq!(steadied(80 << 30, last), Size(80 << 30));
+        assert_eq!(steadied(1 << 20, Size(0)), Size(1 << 20));
+    }
+
+    #[test]
+    fn the_usual_ways_to_hide_gpus_offer_none() {
+        assert_eq!(visible_gpus("3, GPU-ab,-1,7"), ["3", "GPU-ab"]);
+        assert!(["", "-1", "NoDevFiles"].iter().all(|list| visible_gpus(list).is_empty()));
+    }
+}

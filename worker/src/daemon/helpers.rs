@@ -1,0 +1,53 @@
+//! Threads for what may block, so that the event loop never does.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use crossbeam_channel::{Receiver, Sender};
+use mio::Waker;
+
+type Task = Box<dyn FnOnce() + Send>;
+
+/// Where results go: a queue, and a way to wake the loop that reads it.
+pub struct Mailbox<T> {
+    pub sender: Sender<T>,
+    pub waker: Waker,
+}
+
+/// A pool that grows as it is needed.
+pub struct Helpers<T> {
+    mailbox: Arc<Mailbox<T>>,
+    tasks: (Sender<Task>, Receiver<Task>),
+    unfinished: Arc<AtomicUsize>,
+    threads: usize,
+    most_threads: usize,
+}
+
+impl<T: Send + 'static> Helpers<T> {
+    pub fn new(mailbox: Arc<Mailbox<T>>, most_threads: usize) -> Self {
+        let tasks = crossbeam_channel::unbounded();
+        Self { mailbox, tasks, unfinished: Arc::default(), threads: 0, most_threads }
+    }
+
+    pub fn run(&mut self, task: impl FnOnce() -> T + Send + 'static) {
+        let (mailbox, unfinished) = (self.mailbox.clone(), self.unfinished.clone());
+        let task = move || {
+            let result = task();
+            unfinished.fetch_sub(1, SeqCst);
+            // Either fails only when the loop is gone.
+            let _ = (mailbox.sender.send(result), mailbox.waker.wake());
+        };
+        let all_are_busy = self.unfinished.fetch_add(1, SeqCst) >= self.threads;
+        if all_are_busy && self.threads < self.most_threads {
+            let tasks = self.tasks.1.clone();
+            let thread = std::thread::Builder::new().name("xce-helper".into());
+            let spawned = thread.spawn(move || tasks.into_iter().for_each(|task| task()));
+            self.threads += usize::from(spawned.is_ok());
+        }
+        match self.threads {
+            // With no thread to be had, a pause is better than a standstill.
+            0 => task(),
+            _ => drop(self.tasks.0.send(Box::new(task))),
+        }
+    }
+}

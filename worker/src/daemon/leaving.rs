@@ -1,0 +1,71 @@
+//! The ways in which the daemon ends.
+
+use std::time::{Duration, Instant};
+
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1};
+use xce_protocol::Timestamp;
+
+use super::Daemon;
+
+pub const SIGNALS: [libc::c_int; 5] = [SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGCHLD];
+
+/// How long a worker that is done waits for a controller that does not answer. Whatever it has not
+/// reported stays in the journal.
+const FAREWELL: Duration = Duration::from_secs(3);
+
+impl Daemon {
+    pub(super) fn hear_signals(&mut self) {
+        for signal in self.signals.pending() {
+            match signal {
+                SIGCHLD => self.pool.reap(),
+                SIGHUP => self.is_handing_over = true,
+                SIGUSR1 => {
+                    tracing::info!("draining: leaving once the running jobs have ended");
+                    self.ledger.handle_drain();
+                }
+                _ if self.ledger.is_stopping() => {}
+                _ => {
+                    tracing::info!("stopping: running jobs are ended, and will be requeued");
+                    self.ledger.handle_stop(Timestamp::now());
+                }
+            }
+        }
+    }
+
+    /// Takes the next step towards leaving, and returns when there may be another.
+    pub(super) fn wind_down(&mut self) -> Option<Instant> {
+        let (now, ledger) = (self.now, &mut self.ledger);
+        self.idle_since = ledger.is_idle().then(|| self.idle_since.unwrap_or(now));
+        if !ledger.is_draining() {
+            self.give_up_at = None;
+            let timeout = self.config.settings.idle_timeout?;
+            match self.idle_since? + timeout.0 {
+                expiry if expiry > now => return Some(expiry),
+                _ => tracing::info!("leaving, as there has been nothing to do for {timeout}"),
+            }
+            ledger.handle_drain();
+        }
+        // A stop cannot wait for a client that keeps reading, and a drain does.
+        let lingers = self.relays.lingers_until(now);
+        let is_done = if ledger.is_stopping() { ledger.is_idle() } else { ledger.holds_nothing() };
+        let patience = if self.has_joined { FAREWELL } else { Duration::ZERO };
+        self.give_up_at = match lingers {
+            Some(_) if !ledger.is_stopping() => None,
+            _ => is_done.then(|| self.give_up_at.unwrap_or(now + patience)),
+        };
+        let last_call = self.give_up_at.filter(|_| lingers.is_some()).map(|at| at - patience / 2);
+        let lingers = lingers.into_iter().chain(last_call).min().filter(|&until| until > now);
+        if lingers.is_none() {
+            ledger.leave_if_drained();
+        }
+        lingers.or(self.give_up_at)
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        let is_ending_jobs = self.ledger.is_stopping() && !self.ledger.is_idle();
+        self.is_handing_over
+            || self.ledger.has_left()
+            || self.give_up_at.is_some_and(|at| at <= self.now)
+            || (self.failure.is_some() && !is_ending_jobs)
+    }
+}

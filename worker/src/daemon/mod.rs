@@ -1,0 +1,296 @@
+//! The daemon: one thread that waits for the controller, the shepherds, signals and its helpers.
+
+mod controller;
+mod detect;
+mod helpers;
+mod jobs;
+mod leaving;
+mod output;
+mod pool;
+mod recovery;
+mod relays;
+mod runtime;
+mod sockets;
+#[cfg(test)]
+mod tests;
+mod throttle;
+mod upkeep;
+mod uplink;
+
+use std::collections::HashSet;
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, anyhow};
+use crossbeam_channel::Receiver;
+use mio::{Events, Interest, Poll, Token, Waker};
+use signal_hook_mio::v1_0::Signals;
+use xce_protocol::AttemptId;
+use xce_protocol::cluster::Timing;
+use xce_protocol::host::{Containment, Offer};
+use xce_protocol::message::{Fault, Output};
+use xce_protocol::net::{AccessFile, tls};
+use xce_protocol::system::{self, FolderLock, LockError};
+
+use crate::account::Accounts;
+use crate::channel::Site;
+use crate::config::Config;
+use crate::folder::{Identity, StateFolder};
+use crate::journal::Journal;
+use crate::ledger::Ledger;
+use crate::sweep::Fate;
+use crate::{cgroup, scratch};
+use detect::Hardware;
+use helpers::{Helpers, Mailbox};
+use pool::Pool;
+use relays::Relays;
+use sockets::Sockets;
+use throttle::Throttle;
+use upkeep::Upkeep;
+use uplink::{Breach, Route, Uplink};
+
+const LINK: Token = Token(0);
+const SIGNAL: Token = Token(1);
+const MAIL: Token = Token(2);
+const FIRST_SHEPHERD: usize = 3;
+
+/// What a helper thread has done.
+enum Done {
+    Route(anyhow::Result<Box<Route>>),
+    Detected(Box<Hardware>),
+    Health(io::Result<Result<(), String>>),
+    LookedUp(String),
+    Read(u64, Result<Output, Fault>),
+    Swept(AttemptId, Fate),
+    Nothing,
+}
+
+struct Daemon {
+    config: Arc<Config>,
+    site: Site,
+    identity: Identity,
+    session: u128,
+    ledger: Ledger,
+    journal: Journal,
+
+    poll: Poll,
+    signals: Signals,
+    /// When the loop last woke.
+    now: Instant,
+    mail: Receiver<Done>,
+    /// Three pools, so that a dead mount or an unkillable process keeps nothing else waiting.
+    chores: Helpers<Done>,
+    readers: Helpers<Done>,
+    sweepers: Helpers<Done>,
+    upkeep: Upkeep,
+
+    uplink: Uplink,
+    access: AccessFile,
+    relays: Relays,
+    offer: Offer,
+    is_offer_new: bool,
+    reports_due: Option<Instant>,
+    has_joined: bool,
+    /// It is killing the jobs of another cluster than the one that answers.
+    is_disowning: bool,
+    /// The last trouble with the link that was logged.
+    complaint: Option<String>,
+
+    pool: Pool,
+    accounts: Accounts,
+    looking_up: HashSet<String>,
+    job_access: Option<String>,
+    runtime_fault: Option<anyhow::Error>,
+    relaunch_at: Option<Instant>,
+    stillborn: u32,
+
+    idle_since: Option<Instant>,
+    give_up_at: Option<Instant>,
+    is_handing_over: bool,
+    failure: Option<anyhow::Error>,
+}
+
+pub fn run(config: Config) -> anyhow::Result<()> {
+    // First of all, as until now a signal that asks for something gentle would kill.
+    let signals = Signals::new(leaving::SIGNALS)?;
+    let access = AccessFile::read(&config.access)?;
+    tls::client_config(&access)?;
+    let _lock = FolderLock::acquire(&config.state_dir).map_err(|error| match error {
+        LockError::Held { .. } => {
+            anyhow!("{error}. For a second worker, pass another --name or --state-dir")
+        }
+        other => other.into(),
+    })?;
+    let mut daemon = Daemon::start(config, access, signals)?;
+    let result = daemon.serve();
+    daemon.pool.close();
+    scratch::dismantle(&daemon.site.runtime);
+    result
+}
+
+impl Daemon {
+    fn start(config: Config, access: AccessFile, mut signals: Signals) -> anyhow::Result<Self> {
+        let throttle = Throttle::from_limits();
+        let unusable = || format!("cannot use the state folder {}", config.state_dir.display());
+        let state = StateFolder::prepare(&config.state_dir).with_context(unusable)?;
+        let sockets = Sockets::open(&state.sockets()).with_context(unusable)?;
+        let mut survivors = recovery::call_roll(&sockets).with_context(unusable)?;
+        let (journal, entries) = Journal::open(state.journal()).with_context(unusable)?;
+        recovery::dismiss_idle(&sockets, &mut survivors, &entries);
+        let mut identity = state.identity()?;
+        let site = prepare_site(&config, state, &mut identity)?;
+
+        let accounts = Accounts::new();
+        let containment =
+            site.cgroups.as_ref().map_or(Containment::Sampling, |_| Containment::Cgroup);
+        let offer =
+            Offer { only_user: accounts.only_user(), containment, ..config.declared_offer() };
+        let hardware = detect::detect(&config, offer);
+        hardware.offer.check()?;
+        if throttle.ceiling() < hardware.offer.cpus as usize {
+            let most = throttle.ceiling();
+            tracing::warn!("the limits on open files and processes allow only {most} jobs at once");
+        }
+
+        let (poll, now) = (Poll::new()?, Instant::now());
+        poll.registry().register(&mut signals, SIGNAL, Interest::READABLE)?;
+        let (sender, mail) = crossbeam_channel::unbounded();
+        let mailbox = Arc::new(Mailbox { sender, waker: Waker::new(poll.registry(), MAIL)? });
+        let mut daemon = Self {
+            pool: Pool::new(poll.registry().try_clone()?, sockets, throttle),
+            upkeep: Upkeep::new(config.settings.health_check.is_some(), now),
+            config: Arc::new(config),
+            site,
+            identity,
+            session: system::random_id(),
+            ledger: Ledger::default(),
+            journal,
+            poll,
+            signals,
+            now,
+            mail,
+            chores: Helpers::new(mailbox.clone(), 3),
+            readers: Helpers::new(mailbox.clone(), 8),
+            sweepers: Helpers::new(mailbox, 4),
+            uplink: Uplink::new(now),
+            access,
+            relays: Relays::default(),
+            offer: Offer::default(),
+            is_offer_new: false,
+            reports_due: None,
+            has_joined: false,
+            is_disowning: false,
+            complaint: None,
+            accounts,
+            looking_up: HashSet::new(),
+            job_access: None,
+            runtime_fault: None,
+            relaunch_at: None,
+            stillborn: 0,
+            idle_since: None,
+            give_up_at: None,
+            is_handing_over: false,
+            failure: None,
+        };
+        daemon.handle_detected(hardware);
+        daemon.recover(survivors, entries).context("cannot adopt the last worker's jobs")?;
+        Ok(daemon)
+    }
+
+    fn serve(&mut self) -> anyhow::Result<()> {
+        let mut events = Events::with_capacity(256);
+        loop {
+            // Launching comes first: a free slot waits for nothing else.
+            self.dispatch();
+            self.start_reads();
+            self.keep_up();
+            let winding_down = self.wind_down();
+            self.tell_controller(self.is_handing_over);
+            self.redial_if_due();
+            if self.is_finished() {
+                return self.failure.take().map_or(Ok(()), Err);
+            }
+            let deadline = self.deadline().into_iter().chain(winding_down).min();
+            let timeout = deadline.map(|at| at.saturating_duration_since(Instant::now()));
+            match self.poll.poll(&mut events, timeout) {
+                // After a STOP and a CONT, what arrived meanwhile must be read before any timeout.
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                polled => polled.context("cannot wait for events")?,
+            }
+            self.now = Instant::now();
+            for event in &events {
+                match event.token() {
+                    LINK => self.hear_controller(),
+                    SIGNAL => self.hear_signals(),
+                    MAIL => self.hear_helpers(),
+                    Token(token) => {
+                        self.hear_shepherd(token - FIRST_SHEPHERD, event.is_read_closed())
+                    }
+                }
+            }
+        }
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        let deadlines = [
+            self.uplink.deadline().filter(|_| self.may_dial()),
+            self.reports_due,
+            self.relaunch_at,
+            self.relays.deadline(),
+            self.pool.deadline(),
+            self.upkeep.deadline(),
+        ];
+        deadlines.into_iter().flatten().min()
+    }
+
+    fn hear_helpers(&mut self) {
+        while let Ok(done) = self.mail.try_recv() {
+            match done {
+                Done::Route(Ok(route)) => self.dial(*route),
+                Done::Route(Err(error)) => self.hang_up(Breach::Passing(format!("{error:#}"))),
+                Done::Detected(hardware) => self.handle_detected(*hardware),
+                Done::Health(checked) => self.handle_health(checked),
+                Done::LookedUp(user) => drop(self.looking_up.remove(&user)),
+                Done::Read(ticket, result) => self.relays.handle_result(ticket, result, self.now),
+                Done::Swept(attempt, fate) => self.handle_swept(attempt, fate),
+                Done::Nothing => {}
+            }
+        }
+    }
+
+    fn start_reads(&mut self) {
+        for (ticket, read) in self.relays.poll_reads(self.now) {
+            let has_ended = !self.ledger.is_unfinished(read.source.attempt);
+            let (state, accounts) = (self.site.state.clone(), self.accounts.clone());
+            self.readers
+                .run(move || Done::Read(ticket, read.perform(has_ended, &state, &accounts)));
+        }
+    }
+}
+
+fn prepare_site(
+    config: &Config,
+    state: StateFolder,
+    identity: &mut Identity,
+) -> anyhow::Result<Site> {
+    let cgroups: Option<PathBuf> = match config.settings.cgroup {
+        Some(true) => Some(cgroup::claim_subtree(true).context("`cgroup = true` cannot be met")?),
+        Some(false) => None,
+        None => cgroup::claim_subtree(false).ok(),
+    };
+    let runtime = runtime::establish(&config.scratch_dir, identity.runtime.as_ref())?;
+    identity.runtime = Some(runtime.clone());
+    state.save(identity).inspect_err(|_| scratch::dismantle(&runtime))?;
+    Ok(Site {
+        host: config.name.clone(),
+        state,
+        runtime,
+        cgroups,
+        prolog: config.settings.prolog.clone(),
+        epilog: config.settings.epilog.clone(),
+        script_timeout: config.script_timeout,
+        kill_grace: Timing::default().kill_grace,
+    })
+}

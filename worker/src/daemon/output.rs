@@ -1,0 +1,196 @@
+//! Reading a job's output for a client. All of it may block.
+
+use std::ffi::OsStr;
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::fs::FallocateFlags;
+use xce_protocol::job::paths::Destination;
+use xce_protocol::limits::CHUNK_BYTES;
+use xce_protocol::message::{Fault, FaultKind, Output, OutputCursor, OutputSource, Stream};
+use xce_protocol::text::inert;
+
+use crate::account::Accounts;
+use crate::folder::StateFolder;
+
+const SPOOL_LIFE: Duration = Duration::from_secs(24 * 3600);
+/// What a client has read is freed in steps of this size.
+const HOLE_BYTES: u64 = 1 << 20;
+
+pub struct Read {
+    pub source: OutputSource,
+    pub cursor: OutputCursor,
+}
+
+/// An offset, and the bytes there.
+type Chunk = (u64, Vec<u8>);
+
+impl Read {
+    /// The streams that are asked for, with their cursors.
+    pub fn streams(&self) -> impl Iterator<Item = (usize, &Destination, u64)> {
+        let streams = self.source.streams.iter().zip(self.cursor).enumerate();
+        streams.filter_map(|(stream, (destination, cursor))| Some((stream, destination, cursor?)))
+    }
+
+    /// `has_ended` must be from before the call, or the last bytes could be missed.
+    pub fn perform(
+        &self,
+        has_ended: bool,
+        state: &StateFolder,
+        accounts: &Accounts,
+    ) -> Result<Output, Fault> {
+        let attempt = self.source.attempt;
+        let reads = self.streams().map(|(stream, destination, cursor)| {
+            let chunk = match destination {
+                Destination::File { path, .. } => self.read_file(path, cursor, has_ended, accounts),
+                Destination::Client => read_spool(&state.spool(attempt, stream), cursor),
+                Destination::Discard | Destination::WithStdout => Ok((cursor, Vec::new())),
+            };
+            chunk.map(|chunk| (stream, chunk))
+        });
+        // A flood on one stream must not hide the other, nor a fault what can still be read.
+        let best = reads.min_by_key(|read| match read {
+            Ok((_, (_, bytes))) if bytes.is_empty() => 3,
+            Ok((_, (_, bytes))) => u8::from(bytes.len() == CHUNK_BYTES),
+            Err(_) => 2,
+        });
+        let (stream, (offset, bytes)) = best.transpose()?.unwrap_or_default();
+        let end = has_ended && bytes.is_empty();
+        for (stream, ..) in self.streams().filter(|(_, to, _)| end && **to == Destination::Client) {
+            let _ = fs::remove_file(state.spool(attempt, stream));
+        }
+        let stream = [Stream::Stdout, Stream::Stderr][stream];
+        Ok(Output { attempt: attempt.number, stream, offset, bytes: bytes.into(), end })
+    }
+
+    fn read_file(
+        &self,
+        path: &[u8],
+        cursor: u64,
+        has_ended: bool,
+        accounts: &Accounts,
+    ) -> Result<Chunk, Fault> {
+        let lookup = accounts.look_up(&self.source.user).map_err(|error| fault(path, &error))?;
+        let read = || read_chunk(&open_regular(Path::new(OsStr::from_bytes(path)))?, cursor);
+        let chunk = match lookup.map_err(|why| FaultKind::Denied.because(why))? {
+            Some(owner) => owner.act(read),
+            None => read(),
+        };
+        match chunk {
+            Err(error) if error.kind() == ErrorKind::NotFound && !has_ended => Ok((cursor, vec![])),
+            chunk => chunk.map_err(|error| fault(path, &error)),
+        }
+    }
+}
+
+fn open_regular(path: &Path) -> io::Result<File> {
+    let regular = |metadata: fs::Metadata| match metadata.is_file() {
+        true => Ok(()),
+        false => Err(io::Error::new(ErrorKind::InvalidInput, "it is not a regular file")),
+    };
+    // Merely opening a device or a FIFO has effects, so look first, and again in case it changed.
+    regular(path.metadata()?)?;
+    let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+    let file = OpenOptions::new().read(true).custom_flags(flags).open(path)?;
+    regular(file.metadata()?).map(|()| file)
+}
+
+fn read_spool(path: &Path, cursor: u64) -> Result<Chunk, Fault> {
+    let read = || {
+        let file = OpenOptions::new().read(true).write(true).open(path)?;
+        let (offset, bytes) = read_chunk(&file, cursor)?;
+        if offset >= HOLE_BYTES {
+            // Where holes cannot be made, the space is freed at the end.
+            let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let _ = rustix::fs::fallocate(&file, flags, 0, offset - offset % HOLE_BYTES);
+        }
+        io::Result::Ok((offset, bytes))
+    };
+    match read() {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok((cursor, Vec::new())),
+        chunk => chunk.map_err(|error| fault(path.as_os_str().as_encoded_bytes(), &error)),
+    }
+}
+
+fn read_chunk(file: &File, cursor: u64) -> io::Result<Chunk> {
+    let length = file.metadata()?.len();
+    let offset = if cursor > length { 0 } else { cursor };
+    let mut bytes = vec![0; (length - offset).min(CHUNK_BYTES as u64) as usize];
+    let read = file.read_at(&mut bytes, offset)?;
+    bytes.truncate(read);
+    Ok((offset, bytes))
+}
+
+fn fault(path: &[u8], error: &io::Error) -> Fault {
+    let kind = match error.kind() {
+        _ if crate::is_scarcity(error) => FaultKind::Again,
+        ErrorKind::NotFound => FaultKind::NotFound,
+        ErrorKind::PermissionDenied => FaultKind::Denied,
+        ErrorKind::InvalidInput => FaultKind::Invalid,
+        _ => FaultKind::Internal,
+    };
+    kind.because(format!("cannot read {}: {error}", inert(path)))
+}
+
+/// Removes the spools that nobody has touched for a day, unless they are `in_use`.
+pub fn expire_spools(state: &StateFolder, in_use: &[PathBuf]) {
+    for spool in fs::read_dir(state.spools()).into_iter().flatten().flatten() {
+        let age = spool.metadata().ok().and_then(|found| found.modified().ok()?.elapsed().ok());
+        if age > Some(SPOOL_LIFE) && !in_use.contains(&spool.path()) {
+            let _ = fs::remove_file(spool.path());
+        }
+    }
+}
+
+pub fn remove_spools(state: &StateFolder) {
+    for spool in fs::read_dir(state.spools()).into_iter().flatten().flatten() {
+        let _ = fs::remove_file(spool.path());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use xce_protocol::{AttemptId, JobId};
+
+    use super::*;
+
+    const ATTEMPT: AttemptId = AttemptId { job: JobId(1), index: 0, number: 1 };
+
+    fn read(state: &StateFolder, to: &Destination, at: u64, ended: bool) -> Result<Output, Fault> {
+        let (user, streams) = (xce_protocol::system::user_name(), [to.clone(), to.clone()]);
+        let source = OutputSource { attempt: ATTEMPT, user, streams };
+        Read { source, cursor: [Some(at), None] }.perform(ended, state, &Accounts::new())
+    }
+
+    #[test]
+    fn a_spool_is_deleted_by_the_read_that_finds_its_end() {
+        let root = tempfile::tempdir().unwrap();
+        let state = StateFolder::prepare(root.path()).unwrap();
+        fs::write(state.spool(ATTEMPT, 0), "hello").unwrap();
+        let read = |at, ended| read(&state, &Destination::Client, at, ended).unwrap();
+        assert_eq!((read(2, true).bytes, read(2, true).end), ("llo".into(), false));
+        assert!(!read(5, false).end);
+        assert!(read(5, true).end && !state.spool(ATTEMPT, 0).exists());
+        assert_eq!((read(5, true).offset, read(5, true).end), (5, true));
+    }
+
+    #[test]
+    fn a_file_may_be_missing_only_while_the_job_runs() {
+        let root = tempfile::tempdir().unwrap();
+        let state = StateFolder::prepare(root.path()).unwrap();
+        let path = root.path().join("out");
+        let file = |path: &str| Destination::File { path: path.into(), shared: false };
+        let out = file(path.to_str().unwrap());
+        assert_eq!(read(&state, &out, 0, false).unwrap().bytes, "");
+        assert_eq!(read(&state, &out, 0, true).unwrap_err().kind, FaultKind::NotFound);
+        assert_eq!(read(&state, &file("/dev/zero"), 0, true).unwrap_err().kind, FaultKind::Invalid);
+
+        fs::write(path, "new").unwrap();
+        let shortened = read(&state, &out, 100, false).unwrap();
+        assert_eq!((shortened.offset, shortened.bytes), (0, "new".into()));
+    }
+}

@@ -1,0 +1,313 @@
+//! The daemon's shepherds: starting them, choosing among them, and letting them go.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{self, Child, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mio::unix::SourceFd;
+use mio::{Interest, Registry, Token};
+use slab::Slab;
+use xce_protocol::AttemptId;
+use xce_protocol::message::Plan;
+
+use super::FIRST_SHEPHERD;
+use super::sockets::Sockets;
+use super::throttle::Throttle;
+use crate::account::Owner;
+use crate::channel::{Channel, Command, Launch, Notice, Setup, ShepherdId, Site};
+use crate::journal::{Entry, Segment};
+use crate::shepherd;
+use crate::sweep::Orphan;
+
+const IDLE_LIFE: Duration = Duration::from_secs(30);
+
+pub type Line = Channel<Notice, Command>;
+
+struct Shepherd {
+    id: ShepherdId,
+    line: Line,
+    awaits_writable: bool,
+    /// An adopted one is not our child.
+    child: Option<Child>,
+    /// Whom it can run further attempts for, if anybody.
+    serves: Option<Owner>,
+    plan: Option<Arc<Plan>>,
+    running: Option<(AttemptId, Segment)>,
+    cpus: Vec<usize>,
+    /// A suspended job lends its CPUs.
+    is_suspended: bool,
+}
+
+pub enum Tidings {
+    /// From the shepherd of this attempt.
+    Notice(AttemptId, Notice),
+    Orphaned(Orphan),
+    DiedIdle(ShepherdId),
+}
+
+pub struct Pool {
+    registry: Registry,
+    sockets: Sockets,
+    shepherds: Slab<Shepherd>,
+    busy: HashMap<AttemptId, usize>,
+    /// Longest idle first.
+    idle: VecDeque<(usize, Instant)>,
+    unreaped: Vec<Child>,
+    throttle: Throttle,
+    pub pinnable: Vec<usize>,
+}
+
+impl Pool {
+    pub fn new(registry: Registry, sockets: Sockets, throttle: Throttle) -> Self {
+        Self {
+            registry,
+            sockets,
+            shepherds: Slab::new(),
+            busy: HashMap::new(),
+            idle: VecDeque::new(),
+            unreaped: Vec::new(),
+            throttle,
+            pinnable: Vec::new(),
+        }
+    }
+
+    /// Returns its key. It may have said something already.
+    pub fn adopt(&mut self, line: Line, attempt: AttemptId, entry: &Entry) -> io::Result<usize> {
+        let key = self.insert(entry.shepherd, line)?;
+        let shepherd = &mut self.shepherds[key];
+        (shepherd.running, shepherd.cpus) = (Some((attempt, entry.segment)), entry.cpus.clone());
+        self.busy.insert(attempt, key);
+        Ok(key)
+    }
+
+    pub fn has_room(&self, now: Instant) -> bool {
+        self.busy.len() < self.throttle.allowed(now)
+    }
+
+    /// Chooses the launch's CPUs, and hands it to a shepherd.
+    pub fn launch(
+        &mut self,
+        site: &Site,
+        owner: Owner,
+        plan: &Arc<Plan>,
+        mut launch: Launch,
+    ) -> io::Result<()> {
+        let serves = |&(key, _): &(usize, _)| self.shepherds[key].serves.as_ref() == Some(&owner);
+        let key = match self.idle.iter().rposition(serves).and_then(|at| self.idle.remove(at)) {
+            Some((key, _)) => key,
+            None => self.spawn(site, owner)?,
+        };
+        let taken = self.shepherds.iter().map(|(_, other)| other);
+        let taken = taken.filter(|other| other.running.is_some() && !other.is_suspended);
+        let taken = taken.flat_map(|other| other.cpus.iter().copied());
+        let wanted = launch.grant.cpus as usize;
+        launch.cpus = least_loaded(&self.pinnable, taken, &self.shepherds[key].cpus, wanted);
+
+        let shepherd = &mut self.shepherds[key];
+        shepherd.cpus.clone_from(&launch.cpus);
+        (shepherd.running, shepherd.is_suspended) = (Some((launch.attempt, launch.segment)), false);
+        self.busy.insert(launch.attempt, key);
+        let last = shepherd.plan.replace(plan.clone());
+        if last.is_none_or(|last| !Arc::ptr_eq(&last, plan) && last != *plan) {
+            shepherd.line.queue(&Command::Plan(plan.clone()));
+        }
+        self.send_to(key, &Command::Launch(launch));
+        Ok(())
+    }
+
+    /// Does nothing unless a shepherd has the attempt.
+    pub fn send(&mut self, attempt: AttemptId, command: &Command) {
+        if let Some(&key) = self.busy.get(&attempt) {
+            self.send_to(key, command);
+        }
+    }
+
+    pub fn broadcast(&mut self, command: &Command) {
+        self.keys().into_iter().for_each(|key| self.send_to(key, command));
+    }
+
+    /// Deals with a shepherd's socket. `is_closing` says that the end of the stream is there.
+    pub fn hear(&mut self, key: usize, is_closing: bool, now: Instant) -> Vec<Tidings> {
+        let Some(shepherd) = self.shepherds.get_mut(key) else { return Vec::new() };
+        let is_alive = shepherd.line.fill(is_closing);
+        let mut tidings = Vec::new();
+        while let Some(notice) = shepherd.line.pop() {
+            let Some((attempt, _)) = shepherd.running else { continue };
+            match notice {
+                Notice::Suspended(suspended) => shepherd.is_suspended = suspended,
+                Notice::Ended { .. } => {
+                    shepherd.running = None;
+                    self.busy.remove(&attempt);
+                    self.idle.push_back((key, now));
+                }
+                _ => {}
+            }
+            tidings.push(Tidings::Notice(attempt, notice));
+        }
+        let (id, running) = (shepherd.id, shepherd.running);
+        if !is_alive {
+            tidings.push(running.map_or(Tidings::DiedIdle(id), |(attempt, segment)| {
+                Tidings::Orphaned(Orphan { attempt, shepherd: id, segment, is_fresh: true })
+            }));
+        }
+        match !is_alive || (running.is_none() && shepherd.serves.is_none()) {
+            true => self.retire(key),
+            false => self.flush(key),
+        }
+        tidings
+    }
+
+    /// Frees what the idle shepherds hold, and slows launches down.
+    pub fn handle_shortage(&mut self, now: Instant) {
+        self.retire_idle();
+        self.throttle.handle_shortage(self.busy.len(), now);
+    }
+
+    /// Gives no further attempt to any present shepherd, as their setup is out of date.
+    pub fn renew(&mut self) {
+        self.retire_idle();
+        self.shepherds.iter_mut().for_each(|(_, shepherd)| shepherd.serves = None);
+    }
+
+    pub fn retire_expired(&mut self, now: Instant) {
+        while let Some(&(key, _)) = self.idle.front().filter(|(_, at)| *at + IDLE_LIFE <= now) {
+            self.retire(key);
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.idle.front().map(|(_, since)| *since + IDLE_LIFE)
+    }
+
+    pub fn reap(&mut self) {
+        self.unreaped.retain_mut(|child| matches!(child.try_wait(), Ok(None)));
+    }
+
+    /// Lets the idle shepherds go, and gives them a moment to clear up. The others carry on.
+    pub fn close(&mut self) {
+        self.retire_idle();
+        let deadline = Instant::now() + Duration::from_millis(500);
+        while !self.unreaped.is_empty() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+            self.keys().into_iter().for_each(|key| self.flush(key));
+            self.reap();
+        }
+    }
+
+    fn keys(&self) -> Vec<usize> {
+        self.shepherds.iter().map(|(key, _)| key).collect()
+    }
+
+    fn spawn(&mut self, site: &Site, owner: Owner) -> io::Result<usize> {
+        if let Some(&(key, _)) = self.idle.front()
+            && self.shepherds.len() >= self.throttle.ceiling()
+        {
+            self.retire(key);
+        }
+        let (id, (ours, theirs)) = (ShepherdId::random(), UnixStream::pair()?);
+        let key = self.insert(id, Channel::new(ours)?)?;
+        let spawned = self.sockets.bind(id).and_then(|listener| {
+            // This is the running program even if its file has been replaced.
+            let mut command = process::Command::new("/proc/self/exe");
+            command.arg0(shepherd::NAME).current_dir("/").stderr(Stdio::null());
+            command.stdin(OwnedFd::from(theirs)).stdout(OwnedFd::from(listener)).spawn()
+        });
+        let child = spawned.inspect_err(|_| self.retire(key))?;
+        let shepherd = &mut self.shepherds[key];
+        (shepherd.child, shepherd.serves) = (Some(child), Some(owner.clone()));
+        shepherd.line.queue(&Command::Setup(Box::new(Setup { id, owner, site: site.clone() })));
+        Ok(key)
+    }
+
+    fn insert(&mut self, id: ShepherdId, line: Line) -> io::Result<usize> {
+        let token = Token(FIRST_SHEPHERD + self.shepherds.vacant_key());
+        self.registry.register(
+            &mut SourceFd(&line.as_fd().as_raw_fd()),
+            token,
+            Interest::READABLE,
+        )?;
+        Ok(self.shepherds.insert(Shepherd {
+            id,
+            line,
+            awaits_writable: false,
+            child: None,
+            serves: None,
+            plan: None,
+            running: None,
+            cpus: Vec::new(),
+            is_suspended: false,
+        }))
+    }
+
+    fn send_to(&mut self, key: usize, command: &Command) {
+        self.shepherds[key].line.queue(command);
+        self.flush(key);
+    }
+
+    fn flush(&mut self, key: usize) {
+        let Shepherd { line, awaits_writable, .. } = &mut self.shepherds[key];
+        line.flush();
+        // A standing interest in writing would wake us each time that the shepherd reads.
+        if std::mem::replace(awaits_writable, line.has_backlog()) != line.has_backlog() {
+            let interest = match awaits_writable {
+                true => Interest::READABLE | Interest::WRITABLE,
+                false => Interest::READABLE,
+            };
+            let mut source = SourceFd(&line.as_fd().as_raw_fd());
+            let _ = self.registry.reregister(&mut source, Token(FIRST_SHEPHERD + key), interest);
+        }
+    }
+
+    fn retire_idle(&mut self) {
+        while let Some(&(key, _)) = self.idle.front() {
+            self.retire(key);
+        }
+    }
+
+    /// An idle shepherd exits when its line is closed.
+    fn retire(&mut self, key: usize) {
+        let shepherd = self.shepherds.remove(key);
+        self.idle.retain(|&(idle, _)| idle != key);
+        shepherd.running.and_then(|(attempt, _)| self.busy.remove(&attempt));
+        self.sockets.remove(shepherd.id);
+        self.unreaped.extend(shepherd.child);
+        self.reap();
+    }
+}
+
+/// The `wanted` CPUs that the fewest jobs have `taken`, and among equals those used `last`.
+fn least_loaded(
+    pinnable: &[usize],
+    taken: impl Iterator<Item = usize>,
+    last: &[usize],
+    wanted: usize,
+) -> Vec<usize> {
+    let Some(&highest) = pinnable.iter().max() else { return Vec::new() };
+    let mut loads = vec![0; highest + 1];
+    taken.filter(|&cpu| cpu <= highest).for_each(|cpu| loads[cpu] += 1);
+    let mut chosen = pinnable.to_vec();
+    chosen.sort_by_key(|cpu| (loads[*cpu], last.binary_search(cpu).is_err()));
+    chosen.truncate(wanted);
+    chosen.sort_unstable();
+    chosen
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_gets_free_cpus_and_its_shepherd_stays_where_it_is() {
+        let choose = |taken: &[usize], last: &[usize], wanted| {
+            least_loaded(&[0, 1, 4, 5], taken.iter().copied(), last, wanted)
+        };
+        assert_eq!(choose(&[0, 4, 9], &[0], 2), [1, 5]);
+        assert_eq!(choose(&[0], &[5], 1), [5]);
+        assert_eq!(choose(&[], &[], 9), [0, 1, 4, 5]);
+    }
+}

@@ -1,0 +1,47 @@
+//! Keeps the runtime folder in existence, with the jobs' access file in it.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use xce_protocol::message::Welcome;
+use xce_protocol::net::AccessFile;
+use xce_protocol::system;
+
+use super::Daemon;
+use crate::scratch;
+
+/// The job role's access file, which is useless without a job's token.
+pub fn job_access(own: &AccessFile, welcome: Welcome) -> String {
+    let (certificate, key) = (welcome.job_certificate, welcome.job_key);
+    AccessFile { certificate, key, ca_key: None, ..own.clone() }.to_text()
+}
+
+pub fn establish(parent: &std::path::Path, last: Option<&PathBuf>) -> anyhow::Result<PathBuf> {
+    scratch::establish(parent, last.map(PathBuf::as_path))
+        .with_context(|| format!("cannot make a folder for jobs in {}", parent.display()))
+}
+
+impl Daemon {
+    /// Puts back what a cleaner of temporary files has removed. If that fails, so do launches.
+    pub(super) fn mend_runtime(&mut self) {
+        self.runtime_fault = self.try_to_mend_runtime().err();
+    }
+
+    fn try_to_mend_runtime(&mut self) -> anyhow::Result<()> {
+        let runtime = establish(&self.config.scratch_dir, Some(&self.site.runtime))?;
+        if runtime != self.site.runtime {
+            self.site.runtime = runtime.clone();
+            self.pool.renew();
+            self.identity.runtime = Some(runtime);
+            self.site.state.save(&self.identity)?;
+        }
+        let path = scratch::access_file(&self.site.runtime);
+        match &self.job_access {
+            Some(text) if !std::fs::read(&path).is_ok_and(|found| found == text.as_bytes()) => {
+                system::write_atomically(&path, 0o644, text.as_bytes())
+                    .with_context(|| format!("cannot write {}", path.display()))
+            }
+            _ => Ok(()),
+        }
+    }
+}

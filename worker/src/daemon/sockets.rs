@@ -1,0 +1,51 @@
+//! The folder of sockets through which a later daemon finds the shepherds.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+use crate::channel::ShepherdId;
+
+pub struct Sockets {
+    folder: File,
+}
+
+impl Sockets {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        Ok(Self { folder: File::open(path)? })
+    }
+
+    pub fn list(&self) -> io::Result<Vec<ShepherdId>> {
+        let names = fs::read_dir(self.short_path())?.flatten().map(|entry| entry.file_name());
+        Ok(names.filter_map(|name| ShepherdId::parse(name.to_str()?)).collect())
+    }
+
+    /// Made before the shepherd is, so that no shepherd can be alive and not be found.
+    pub fn bind(&self, id: ShepherdId) -> io::Result<UnixListener> {
+        UnixListener::bind(self.path_of(id))
+    }
+
+    /// `None` if the shepherd is dead.
+    pub fn connect(&self, id: ShepherdId) -> io::Result<Option<UnixStream>> {
+        match UnixStream::connect(self.path_of(id)) {
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(None),
+            connected => connected.map(Some),
+        }
+    }
+
+    /// One that stays behind is removed by the next daemon.
+    pub fn remove(&self, id: ShepherdId) {
+        let _ = fs::remove_file(self.path_of(id));
+    }
+
+    fn path_of(&self, id: ShepherdId) -> PathBuf {
+        self.short_path().join(id.to_string())
+    }
+
+    /// A socket's path may have only 107 bytes, and the state folder's can be of any length.
+    fn short_path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.folder.as_raw_fd()).into()
+    }
+}

@@ -1,0 +1,212 @@
+//! A pool of real shepherds, driven by hand.
+
+use std::collections::VecDeque;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mio::{Events, Poll};
+use tempfile::TempDir;
+use xce_protocol::job::{Environment, JobOption, JobSpec, Outcome, parse_option};
+use xce_protocol::message::{Action, Grant, Plan};
+use xce_protocol::{AttemptId, JobId, Timestamp};
+
+use crate::account::Owner;
+use crate::channel::{Command, Launch, Notice, Site};
+use crate::daemon::pool::{Pool, Tidings};
+use crate::daemon::sockets::Sockets;
+use crate::daemon::throttle::Throttle;
+use crate::daemon::{FIRST_SHEPHERD, recovery};
+use crate::folder::StateFolder;
+use crate::journal::{Entries, Journal};
+use crate::processes::{self, Pid};
+use crate::{scratch, shepherd};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// The pool executes this very program, so it must become a shepherd before the test harness runs.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BECOME_SHEPHERD: extern "C" fn() = {
+    extern "C" fn become_shepherd() {
+        if shepherd::is_requested() {
+            shepherd::main();
+            std::process::exit(0);
+        }
+    }
+    become_shepherd
+};
+
+pub struct Rig {
+    pub site: Site,
+    pub owner: Owner,
+    pub attempt: AttemptId,
+    pub followed: bool,
+    pub pool: Pool,
+    poll: Poll,
+    journal: Journal,
+    heard: VecDeque<Tidings>,
+    root: TempDir,
+}
+
+impl Rig {
+    pub fn new() -> Self {
+        let root = tempfile::tempdir().unwrap();
+        let open_to_all = std::os::unix::fs::PermissionsExt::from_mode(0o777);
+        std::fs::set_permissions(&root, open_to_all).unwrap();
+        // Too long for the path of a socket.
+        let state = StateFolder::prepare(&root.path().join("state".repeat(30))).unwrap();
+        let poll = Poll::new().unwrap();
+        Self {
+            pool: new_pool(&poll, &state),
+            journal: Journal::open(state.journal()).unwrap().0,
+            site: Site {
+                host: "h1".into(),
+                state,
+                runtime: scratch::establish(root.path(), None).unwrap(),
+                cgroups: None,
+                prolog: None,
+                epilog: None,
+                script_timeout: PATIENCE,
+                kill_grace: Duration::from_millis(100),
+            },
+            owner: None,
+            attempt: AttemptId { job: JobId(1), index: 0, number: 1 },
+            followed: false,
+            poll,
+            heard: VecDeque::new(),
+            root,
+        }
+    }
+
+    /// A job that runs in the rig's folder, and unless attached writes to `out` there.
+    pub fn spec(&self, command: &[&str], options: &[(&str, &str)]) -> JobSpec {
+        let mut spec = JobSpec::command(command).unwrap();
+        let defaults = [("cwd", self.root.path().to_str().unwrap()), ("stdout", "out")];
+        for (name, value) in defaults.iter().chain(options) {
+            spec.options.set(parse_option(name, Some(value.as_bytes())).unwrap());
+        }
+        spec
+    }
+
+    pub fn launch(&mut self, mut spec: JobSpec) {
+        let is_attached = spec.options.attach().is_some();
+        spec.options.retain(|option| !is_attached || !matches!(option, JobOption::Stdout(_)));
+        let (mem, time_limit) = (spec.options.mem(), spec.options.time());
+        let (spec, environment) = (spec.into(), Environment::capture().into());
+        let plan = Arc::new(Plan { spec, environment, ..crate::ledger::tests::plan(1) });
+        self.attempt.index += 1;
+        let launch = Launch {
+            attempt: self.attempt,
+            grant: Grant { cpus: 1, mem, gpus: Vec::new(), time_limit },
+            at: Timestamp::now(),
+            segment: self.journal.assign(self.attempt).unwrap(),
+            cpus: Vec::new(),
+            followed: self.followed,
+        };
+        self.pool.launch(&self.site, self.owner.clone(), &plan, launch).unwrap();
+    }
+
+    pub fn shell(&mut self, script: &str, options: &[(&str, &str)]) {
+        self.launch(self.spec(&["sh", "-c", script], options));
+    }
+
+    pub fn act(&mut self, action: Action) {
+        self.pool.send(self.attempt, &Command::Act(action));
+    }
+
+    pub fn hear(&mut self) -> Tidings {
+        let mut events = Events::with_capacity(8);
+        loop {
+            if let Some(tidings) = self.heard.pop_front() {
+                return tidings;
+            }
+            if self.poll.poll(&mut events, Some(PATIENCE)).is_ok() {
+                assert!(!events.is_empty(), "no shepherd said anything");
+            }
+            for event in &events {
+                let key = event.token().0 - FIRST_SHEPHERD;
+                self.heard.extend(self.pool.hear(key, event.is_read_closed(), Instant::now()));
+            }
+        }
+    }
+
+    pub fn end(&mut self) -> (Outcome, Option<String>) {
+        loop {
+            if let Tidings::Notice(_, Notice::Ended { outcome, fault, .. }) = self.hear() {
+                return (outcome, fault);
+            }
+        }
+    }
+
+    pub fn outcome(&mut self) -> Outcome {
+        self.end().0
+    }
+
+    /// Drops every line at once, as a killed daemon does, and adopts as the next one would.
+    pub fn restart(&mut self) -> Entries {
+        self.pool = new_pool(&self.poll, &self.site.state);
+        let sockets = Sockets::open(&self.site.state.sockets()).unwrap();
+        let mut survivors = recovery::call_roll(&sockets).unwrap();
+        let entries = self.entries();
+        for (&attempt, entry) in entries.iter().filter(|(_, entry)| entry.outcome.is_none()) {
+            let line = survivors.remove(&entry.shepherd).flatten().unwrap();
+            let key = self.pool.adopt(line, attempt, entry).unwrap();
+            self.heard.extend(self.pool.hear(key, true, Instant::now()));
+        }
+        entries
+    }
+
+    pub fn abandon(&mut self) {
+        self.pool = new_pool(&self.poll, &self.site.state);
+    }
+
+    pub fn entries(&self) -> Entries {
+        Journal::open(self.site.state.journal()).unwrap().1
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.root.path().join(name)
+    }
+
+    pub fn output(&self) -> String {
+        std::fs::read_to_string(self.path("out")).unwrap_or_default()
+    }
+
+    pub fn await_lines(&self, count: usize) {
+        wait_until(|| self.output().matches('\n').count() >= count);
+    }
+
+    /// The numbers that the job has written.
+    pub fn pids(&self) -> Vec<Pid> {
+        self.output().split_whitespace().filter_map(|word| word.parse().ok()).collect()
+    }
+
+    pub fn scratch_entries(&self) -> usize {
+        std::fs::read_dir(&self.site.runtime).unwrap().count()
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        self.pool.broadcast(&Command::Act(Action::Stop(xce_protocol::job::StopCause::Superseded)));
+        self.pool.close();
+    }
+}
+
+fn new_pool(poll: &Poll, state: &StateFolder) -> Pool {
+    let sockets = Sockets::open(&state.sockets()).unwrap();
+    Pool::new(poll.registry().try_clone().unwrap(), sockets, Throttle::from_limits())
+}
+
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "the condition never came to hold");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+pub fn are_gone(pids: &[Pid]) -> bool {
+    processes::all().unwrap().iter().all(|process| process.is_dead || !pids.contains(&process.pid))
+}

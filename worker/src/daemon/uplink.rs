@@ -1,0 +1,259 @@
+//! The connection to the controller: dialling, joining, heartbeats, and doing it all again.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use mio::{Registry, Token};
+use xce_protocol::cluster::Timing;
+use xce_protocol::message::{
+    Answer, Conf, Fault, FaultKind, Hello, Join, Order, Reply, Report, Request, Welcome, WorkerJoin,
+};
+use xce_protocol::net::{AccessFile, Frame, FrameKind, Link, LinkError, Outgoing, tls};
+use xce_protocol::units::Span;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// Reports take the even request ids, and all else the odd ones.
+const HELLO: u32 = 1;
+const CONF: u32 = 3;
+const JOIN: u32 = 5;
+
+/// How to reach the controllers at present.
+pub struct Route {
+    pub access: AccessFile,
+    tls: Arc<rustls::ClientConfig>,
+    addresses: Vec<SocketAddr>,
+}
+
+impl Route {
+    /// Reads the file afresh, since a controller rewrites it when it moves. May block.
+    pub fn find(path: &Path) -> anyhow::Result<Self> {
+        let access = AccessFile::read(path)?;
+        let addresses = access.resolve();
+        let addresses = addresses
+            .with_context(|| format!("cannot resolve {}", access.controllers.join(", ")))?;
+        Ok(Self { tls: tls::client_config(&access)?, access, addresses })
+    }
+}
+
+pub enum Event {
+    Timing(Timing),
+    Welcome(Welcome),
+    Order(Order),
+    /// The reports that were sent under this id are committed.
+    Acknowledged(u32),
+}
+
+/// Why a connection cannot go on.
+pub enum Breach {
+    Passing(String),
+    /// Trying again is unlikely to help.
+    Refused(Fault),
+}
+
+impl From<LinkError> for Breach {
+    fn from(error: LinkError) -> Self {
+        match error {
+            LinkError::Rejected(why) => Self::Refused(FaultKind::Denied.because(why)),
+            other => Self::Passing(other.to_string()),
+        }
+    }
+}
+
+enum State {
+    Pausing { until: Instant },
+    Resolving,
+    Open(Box<Connection>),
+}
+
+struct Connection {
+    link: Link,
+    is_joined: bool,
+    last_sent: Instant,
+    last_heard: Instant,
+    last_heartbeat: Instant,
+}
+
+pub struct Uplink {
+    state: State,
+    pub timing: Timing,
+    /// The address that was last dialled.
+    pub address: Option<SocketAddr>,
+    pause: Duration,
+    failures: usize,
+    sequence: u32,
+}
+
+impl Uplink {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            state: State::Pausing { until: now },
+            timing: Timing::default(),
+            address: None,
+            pause: FIRST_PAUSE,
+            failures: 0,
+            sequence: JOIN,
+        }
+    }
+
+    pub fn is_joined(&self) -> bool {
+        matches!(&self.state, State::Open(connection) if connection.is_joined)
+    }
+
+    /// Whether it is time to find a [`Route`], and then to dial or hang up.
+    pub fn poll_redial(&mut self, now: Instant) -> bool {
+        let is_due = matches!(self.state, State::Pausing { until } if until <= now);
+        if is_due {
+            self.state = State::Resolving;
+        }
+        is_due
+    }
+
+    pub fn dial(
+        &mut self,
+        route: &Route,
+        join: WorkerJoin,
+        (registry, token): (&Registry, Token),
+        now: Instant,
+    ) -> Result<(), Breach> {
+        let address = route.addresses[self.failures % route.addresses.len()];
+        self.address = Some(address);
+        let mut link = Link::dial(address, route.tls.clone())?;
+        link.register(registry, token).map_err(LinkError::Io)?;
+        for (id, request) in [
+            (HELLO, Request::Hello(Hello::new(None))),
+            (CONF, Request::ClusterConf(Conf::Read)),
+            (JOIN, Request::Join(Join::Worker(join))),
+        ] {
+            link.send(&Outgoing::request(id, &request).map_err(|why| Breach::Refused(why.into()))?);
+        }
+        let (last_sent, last_heard, last_heartbeat) = (now, now, now);
+        let connection =
+            Connection { link, is_joined: false, last_sent, last_heard, last_heartbeat };
+        self.state = State::Open(Box::new(connection));
+        Ok(())
+    }
+
+    pub fn hang_up(&mut self, now: Instant) {
+        // The controller that has just served us is the likeliest to do so again.
+        self.failures += usize::from(!self.is_joined());
+        self.state = State::Pausing { until: now + self.pause };
+        self.pause = LONGEST_PAUSE.min(self.pause * 2);
+    }
+
+    /// Call until it returns `None`.
+    pub fn receive(&mut self, now: Instant) -> Result<Option<Event>, Breach> {
+        while let State::Open(connection) = &mut self.state {
+            let Some(frame) = connection.link.receive()? else { break };
+            connection.last_heard = now;
+            let Some(event) = interpret(&frame)? else { continue };
+            match event {
+                Event::Welcome(_) => connection.is_joined = true,
+                Event::Acknowledged(_) => self.pause = FIRST_PAUSE,
+                Event::Timing(_) | Event::Order(_) => {}
+            }
+            return Ok(Some(event));
+        }
+        Ok(None)
+    }
+
+    /// Sends a request whose answer does not matter, unless it is not joined.
+    pub fn tell(&mut self, request: &Request, now: Instant) {
+        let id = self.next_even_id() + 1;
+        self.send(id, request, now);
+    }
+
+    /// Sends batches for as long as `next_batch`, which is given a request id, has any.
+    pub fn notify(&mut self, now: Instant, mut next_batch: impl FnMut(u32) -> Option<Vec<Report>>) {
+        while self.is_joined() {
+            let id = self.next_even_id();
+            let Some(reports) = next_batch(id) else { return };
+            self.send(id, &Request::Notify(reports), now);
+        }
+    }
+
+    /// Sends a heartbeat if one is due, and writes out all that was sent.
+    pub fn flush(&mut self, now: Instant) -> Result<(), Breach> {
+        if self.next_heartbeat().is_some_and(|due| due <= now) {
+            self.tell(&Request::Nop(()), now);
+            if let State::Open(connection) = &mut self.state {
+                connection.last_heartbeat = now;
+            }
+        }
+        let State::Open(connection) = &mut self.state else { return Ok(()) };
+        let limit = self.timing.silence_limit();
+        if now >= connection.last_heard + limit {
+            return Err(Breach::Passing(format!("it has said nothing for {}", Span(limit))));
+        }
+        Ok(connection.link.flush()?)
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        match &self.state {
+            State::Pausing { until } => Some(*until),
+            State::Resolving => None,
+            State::Open(connection) => {
+                let silence = connection.last_heard + self.timing.silence_limit();
+                Some(self.next_heartbeat().map_or(silence, |heartbeat| heartbeat.min(silence)))
+            }
+        }
+    }
+
+    /// The controller must hear from us, and its answer is how we hear from it.
+    fn next_heartbeat(&self) -> Option<Instant> {
+        let State::Open(connection) = &self.state else { return None };
+        let quiet_since = connection.last_sent.min(connection.last_heard);
+        let due = quiet_since.max(connection.last_heartbeat) + self.timing.heartbeat_period();
+        connection.is_joined.then_some(due)
+    }
+
+    fn next_even_id(&mut self) -> u32 {
+        self.sequence = if self.sequence < u32::MAX / 2 { self.sequence + 1 } else { JOIN };
+        self.sequence * 2
+    }
+
+    fn send(&mut self, id: u32, request: &Request, now: Instant) {
+        let State::Open(connection) = &mut self.state else { return };
+        match Outgoing::request(id, request) {
+            Ok(frame) if connection.is_joined => {
+                connection.link.send(&frame);
+                connection.last_sent = now;
+            }
+            Ok(_) => {}
+            Err(why) => tracing::error!("cannot send a {}: {why}", request.opcode().name()),
+        }
+    }
+}
+
+fn interpret(frame: &Frame) -> Result<Option<Event>, Breach> {
+    let unreadable = |why| Breach::Passing(format!("it sent a message that cannot be read: {why}"));
+    let answer: Answer = match frame.kind {
+        FrameKind::Order => return Ok(Some(Event::Order(frame.decode().map_err(unreadable)?))),
+        FrameKind::Answer => frame.decode().map_err(unreadable)?,
+        FrameKind::Request(_) => return Ok(None),
+    };
+    let is_for_reports = frame.id > JOIN && frame.id.is_multiple_of(2);
+    match answer {
+        Ok(Reply::Conf(conf)) => Ok(Some(Event::Timing(conf.timing))),
+        Ok(Reply::Welcome(welcome)) => Ok(Some(Event::Welcome(welcome))),
+        Ok(_) => Ok(is_for_reports.then_some(Event::Acknowledged(frame.id))),
+        Err(fault) => match fault.kind {
+            FaultKind::Again => Err(Breach::Passing(fault.text)),
+            FaultKind::Conflict | FaultKind::Denied | FaultKind::Unsupported
+                if frame.id <= JOIN =>
+            {
+                Err(Breach::Refused(fault))
+            }
+            FaultKind::Invalid if frame.id == JOIN => Err(Breach::Refused(fault)),
+            _ if frame.id <= JOIN || is_for_reports => Err(Breach::Passing(fault.text)),
+            _ => {
+                tracing::warn!("the controller refused a request: {fault}");
+                Ok(None)
+            }
+        },
+    }
+}

@@ -1,0 +1,105 @@
+//! The layout of the worker's state folder.
+
+use std::fs::{self, DirBuilder};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use serde::{Deserialize, Serialize};
+use xce_protocol::message::Fence;
+use xce_protocol::{AttemptId, system};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StateFolder {
+    root: PathBuf,
+    pub boot: u128,
+}
+
+/// What a state folder remembers from one worker to the next.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub folder: u128,
+    /// The newest controller that was obeyed.
+    pub fence: Option<Fence>,
+    /// Jobs that outlive a worker go on using it.
+    pub runtime: Option<PathBuf>,
+}
+
+impl StateFolder {
+    /// Makes what is missing, and removes the journals of earlier boots, which were never synced.
+    pub fn prepare(root: &Path) -> io::Result<Self> {
+        let folder = Self { root: root.into(), boot: boot_id()? };
+        for path in [folder.journal(), folder.sockets(), folder.spools()] {
+            DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        }
+        for entry in fs::read_dir(root.join("journal"))? {
+            let path = entry?.path();
+            if path != folder.journal() {
+                fs::remove_dir_all(path)?;
+            }
+        }
+        Ok(folder)
+    }
+
+    pub fn journal(&self) -> PathBuf {
+        self.root.join(format!("journal/{:032x}", self.boot))
+    }
+
+    pub fn sockets(&self) -> PathBuf {
+        self.root.join("shepherds")
+    }
+
+    pub fn spools(&self) -> PathBuf {
+        self.root.join("spools")
+    }
+
+    pub fn spool(&self, attempt: AttemptId, stream: usize) -> PathBuf {
+        self.spools().join(format!("{attempt}.{}", if stream == 0 { "out" } else { "err" }))
+    }
+
+    pub fn identity(&self) -> anyhow::Result<Identity> {
+        let path = self.identity_path();
+        match fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                Ok(Identity { folder: system::random_id(), fence: None, runtime: None })
+            }
+            read => (read.and_then(|text| Ok(serde_json::from_slice(&text)?)))
+                .with_context(|| format!("cannot read {}", path.display())),
+        }
+    }
+
+    pub fn save(&self, identity: &Identity) -> anyhow::Result<()> {
+        let path = self.identity_path();
+        system::write_atomically(&path, 0o600, &serde_json::to_vec(identity)?)
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    fn identity_path(&self) -> PathBuf {
+        self.root.join("identity.json")
+    }
+}
+
+fn boot_id() -> io::Result<u128> {
+    let text = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    u128::from_str_radix(&text.trim().replace('-', ""), 16).map_err(io::Error::other)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_identity_lasts_and_an_earlier_boots_journal_does_not() {
+        let root = tempfile::tempdir().unwrap();
+        let earlier = root.path().join("journal/1234");
+        fs::create_dir_all(&earlier).unwrap();
+        let folder = StateFolder::prepare(root.path()).unwrap();
+        assert!(!earlier.exists());
+
+        let fence = Some(Fence { cluster: u128::MAX, epoch: 1, term: 2 });
+        let identity = Identity { fence, ..folder.identity().unwrap() };
+        folder.save(&identity).unwrap();
+        assert_eq!(folder.identity().unwrap(), identity);
+    }
+}

@@ -1,0 +1,250 @@
+//! What has started and how it ended, for a daemon that was not there to hear it.
+//!
+//! Shepherds append JSON lines to shared segments. Nothing is synced: the page cache outlives any
+//! process, and after a reboot the journal is not trusted. All records of one launch go into one
+//! segment, which is deleted once the controller has acknowledged the end of each.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use xce_protocol::job::Outcome;
+use xce_protocol::{AttemptId, Timestamp};
+
+use crate::account::privileged;
+use crate::channel::ShepherdId;
+use crate::processes::Birth;
+
+/// Holds the format's version.
+const SUFFIX: &str = ".v1.jsonl";
+const LAUNCHES_PER_SEGMENT: usize = 1024;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Segment(u64);
+
+impl Segment {
+    fn path(self, folder: &Path) -> PathBuf {
+        folder.join(format!("{}{SUFFIX}", self.0))
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Record {
+    /// Written before anything runs. It replaces an earlier launch that was handed back.
+    Started {
+        attempt: AttemptId,
+        at: Timestamp,
+        shepherd: ShepherdId,
+        cpus: Vec<usize>,
+    },
+    /// The job, or a command that runs before or after it.
+    Spawned {
+        attempt: AttemptId,
+        process: Birth,
+    },
+    Ended {
+        attempt: AttemptId,
+        outcome: Outcome,
+        fault: Option<String>,
+    },
+    /// From the daemon.
+    Acknowledged(Vec<AttemptId>),
+}
+
+/// All that the journal says about an attempt.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Entry {
+    pub segment: Segment,
+    pub at: Timestamp,
+    pub shepherd: ShepherdId,
+    pub cpus: Vec<usize>,
+    pub process: Option<Birth>,
+    pub outcome: Option<Outcome>,
+    pub fault: Option<String>,
+}
+
+pub type Entries = BTreeMap<AttemptId, Entry>;
+
+/// Adds a segment's records to `entries`. A line that a full disk or a kill has torn is skipped.
+pub fn replay(folder: &Path, segment: Segment, entries: &mut Entries) -> io::Result<()> {
+    let text = fs::read(segment.path(folder))?;
+    let lines = text.split(|&byte| byte == b'\n');
+    for record in lines.filter_map(|line| serde_json::from_slice(line).ok()) {
+        match record {
+            Record::Started { attempt, at, shepherd, cpus } => {
+                let (process, outcome, fault) = (None, None, None);
+                let entry = Entry { segment, at, shepherd, cpus, process, outcome, fault };
+                entries.insert(attempt, entry);
+            }
+            Record::Spawned { attempt, process } => {
+                entries.entry(attempt).and_modify(|entry| entry.process = Some(process));
+            }
+            Record::Ended { attempt, outcome, fault } => {
+                if let Some(entry) = entries.get_mut(&attempt) {
+                    (entry.outcome, entry.fault) = (Some(outcome), fault);
+                }
+            }
+            Record::Acknowledged(attempts) => {
+                attempts.iter().for_each(|attempt| drop(entries.remove(attempt)));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Appends records, and keeps the last segment open.
+pub struct Writer {
+    folder: PathBuf,
+    open: Option<(Segment, File)>,
+    line: Vec<u8>,
+}
+
+impl Writer {
+    pub fn new(folder: PathBuf) -> Self {
+        Self { folder, open: None, line: Vec::new() }
+    }
+
+    pub fn append(&mut self, segment: Segment, record: &Record) -> io::Result<()> {
+        let file = match self.open.take() {
+            Some((open, file)) if open == segment => file,
+            _ => privileged(|| OpenOptions::new().append(true).open(segment.path(&self.folder)))?,
+        };
+        let (_, file) = self.open.insert((segment, file));
+        // The first newline parts this record from a torn one. A single write keeps it whole.
+        self.line.clear();
+        self.line.push(b'\n');
+        serde_json::to_writer(&mut self.line, record)?;
+        self.line.push(b'\n');
+        file.write_all(&self.line)
+    }
+}
+
+/// The daemon's side: it deals out segments, and deletes them.
+pub struct Journal {
+    writer: Writer,
+    current: Segment,
+    /// Launches that were given the current segment.
+    launches: usize,
+    segment_of: HashMap<AttemptId, Segment>,
+    /// How many unacknowledged attempts each segment on disk has.
+    owed: BTreeMap<Segment, usize>,
+}
+
+impl Journal {
+    /// Also returns the attempts that earlier daemons have left unacknowledged.
+    pub fn open(folder: PathBuf) -> io::Result<(Self, Entries)> {
+        let mut owed = BTreeMap::new();
+        for file in fs::read_dir(&folder)? {
+            let name = file?.file_name();
+            let number = name.to_str().and_then(|name| name.strip_suffix(SUFFIX)?.parse().ok());
+            let unknown = || io::Error::other(format!("{name:?} is from a newer release"));
+            owed.insert(Segment(number.ok_or_else(unknown)?), 0);
+        }
+        let mut entries = Entries::new();
+        owed.keys().try_for_each(|&segment| replay(&folder, segment, &mut entries))?;
+        entries.values().for_each(|entry| *owed.entry(entry.segment).or_default() += 1);
+        let mut journal = Self {
+            writer: Writer::new(folder),
+            current: Segment(owed.keys().last().map_or(0, |last| last.0 + 1)),
+            launches: 0,
+            segment_of: entries.iter().map(|(&attempt, entry)| (attempt, entry.segment)).collect(),
+            owed,
+        };
+        journal.delete_settled();
+        Ok((journal, entries))
+    }
+
+    /// The segment for an attempt's records.
+    pub fn assign(&mut self, attempt: AttemptId) -> io::Result<Segment> {
+        if let Some(&segment) = self.segment_of.get(&attempt) {
+            return Ok(segment);
+        }
+        if self.launches == LAUNCHES_PER_SEGMENT {
+            (self.current, self.launches) = (Segment(self.current.0 + 1), 0);
+        }
+        if self.launches == 0 {
+            let path = self.current.path(&self.writer.folder);
+            OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
+        }
+        self.launches += 1;
+        self.segment_of.insert(attempt, self.current);
+        *self.owed.entry(self.current).or_default() += 1;
+        Ok(self.current)
+    }
+
+    pub fn acknowledge(&mut self, attempts: &[AttemptId]) {
+        let mut by_segment = BTreeMap::<_, Vec<_>>::new();
+        for attempt in attempts {
+            if let Some(segment) = self.segment_of.remove(attempt) {
+                by_segment.entry(segment).or_default().push(*attempt);
+            }
+        }
+        for (segment, attempts) in by_segment {
+            self.owed.entry(segment).and_modify(|owed| *owed -= attempts.len());
+            // Without this record the next daemon reports them again, which changes nothing.
+            let _ = self.writer.append(segment, &Record::Acknowledged(attempts));
+        }
+        self.delete_settled();
+    }
+
+    fn delete_settled(&mut self) {
+        self.owed.retain(|&segment, &mut owed| {
+            let needed = owed > 0 || segment == self.current;
+            needed || fs::remove_file(segment.path(&self.writer.folder)).is_err()
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use xce_protocol::JobId;
+    use xce_protocol::job::Ending;
+    use xce_protocol::units::Size;
+
+    use super::*;
+
+    fn attempt(index: u32) -> AttemptId {
+        AttemptId { job: JobId(1), index, number: 1 }
+    }
+
+    fn start(journal: &mut Journal, index: u32) -> Segment {
+        let (attempt, shepherd) = (attempt(index), ShepherdId(7));
+        let segment = journal.assign(attempt).unwrap();
+        let record = Record::Started { attempt, at: Timestamp(5), shepherd, cpus: vec![] };
+        journal.writer.append(segment, &record).unwrap();
+        segment
+    }
+
+    #[test]
+    fn a_new_daemon_finds_what_was_not_acknowledged_even_after_a_torn_line() {
+        let folder = tempfile::tempdir().unwrap();
+        let (mut journal, _) = Journal::open(folder.path().into()).unwrap();
+        let [segment, ..] = [0, 1, 2].map(|index| start(&mut journal, index));
+        journal.writer.open.as_ref().map(|(_, file)| file).unwrap().write_all(b"{\"end").unwrap();
+        let bare = Outcome::bare(Ending::Finished, Timestamp(9));
+        let outcome = Outcome { peak_mem: Size(123_456_789), ..bare };
+        let ended = Record::Ended { attempt: attempt(1), outcome: outcome.clone(), fault: None };
+        journal.writer.append(segment, &ended).unwrap();
+        journal.acknowledge(&[attempt(0)]);
+
+        let (_, entries) = Journal::open(folder.path().into()).unwrap();
+        let found: Vec<_> = entries.into_iter().map(|(id, entry)| (id, entry.outcome)).collect();
+        assert_eq!(found, [(attempt(1), Some(outcome)), (attempt(2), None)]);
+    }
+
+    #[test]
+    fn a_long_job_keeps_only_its_own_segment() {
+        let folder = tempfile::tempdir().unwrap();
+        let (mut journal, _) = Journal::open(folder.path().into()).unwrap();
+        start(&mut journal, 0);
+        for index in 1..4 * LAUNCHES_PER_SEGMENT as u32 {
+            start(&mut journal, index);
+            journal.acknowledge(&[attempt(index)]);
+        }
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
+    }
+}

@@ -1,0 +1,74 @@
+//! The queue of first attempts that were sent ahead of their resources.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use xce_protocol::message::{Grant, Plan};
+use xce_protocol::{AttemptId, IndexSet, JobId};
+
+use super::Work;
+
+#[derive(Debug, Default)]
+pub struct AheadQueue {
+    /// No set is empty.
+    runs: VecDeque<(Work, IndexSet)>,
+}
+
+fn first_attempt(job: JobId, index: u32) -> AttemptId {
+    AttemptId { job, index, number: 1 }
+}
+
+impl AheadQueue {
+    pub fn push(&mut self, plan: Arc<Plan>, grant: Grant, indexes: IndexSet) {
+        if !indexes.is_empty() {
+            self.runs.push_back((Work { plan, grant }, indexes));
+        }
+    }
+
+    pub fn len(&self) -> u64 {
+        self.runs.iter().map(|(_, indexes)| indexes.len()).sum()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.runs.is_empty()
+    }
+
+    pub fn attempts(&self) -> impl Iterator<Item = AttemptId> {
+        let runs = self.runs.iter();
+        runs.flat_map(|(work, indexes)| indexes.iter().map(|i| first_attempt(work.plan.job, i)))
+    }
+
+    pub fn contains(&self, attempt: AttemptId) -> bool {
+        self.runs.iter().any(|(work, indexes)| {
+            attempt == first_attempt(work.plan.job, attempt.index)
+                && indexes.contains(attempt.index)
+        })
+    }
+
+    /// Says whether it was there.
+    pub fn remove(&mut self, attempt: AttemptId) -> bool {
+        let mut found = false;
+        self.runs.retain_mut(|(work, indexes)| {
+            found |= attempt == first_attempt(work.plan.job, attempt.index)
+                && indexes.remove(attempt.index);
+            !indexes.is_empty()
+        });
+        found
+    }
+
+    /// Takes the head, if it can use exactly what `ended` has left.
+    pub fn pop_successor(&mut self, ended: &Work) -> Option<(AttemptId, Work)> {
+        let (work, indexes) = self.runs.front()?;
+        let fits = work.grant == ended.grant
+            && work.plan.user == ended.plan.user
+            && work.plan.queue == ended.plan.queue;
+        let attempt = first_attempt(work.plan.job, indexes.min().filter(|_| fits)?);
+        let work = work.clone();
+        self.remove(attempt);
+        Some((attempt, work))
+    }
+
+    pub fn drain(&mut self) -> impl Iterator<Item = (JobId, IndexSet)> {
+        self.runs.drain(..).map(|(work, indexes)| (work.plan.job, indexes))
+    }
+}

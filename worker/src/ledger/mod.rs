@@ -1,0 +1,413 @@
+//! The worker's bookkeeping: the attempts that it holds, what it has yet to tell the controller,
+//! and whether it is leaving.
+//!
+//! It does no I/O and reads no clock. Feed it with `handle_*`, and then drain it, in this order:
+//! [`Ledger::poll_action`], [`Ledger::launch_waiting`], [`Ledger::poll_ended`],
+//! [`Ledger::poll_reports`]. The controller accounts for capacity, so whatever is waiting here
+//! may start.
+
+mod ahead;
+mod outbox;
+#[cfg(test)]
+pub(crate) mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use xce_protocol::job::{Ending, Outcome, StopCause};
+use xce_protocol::message::{Action, Grant, Plan, Report};
+use xce_protocol::{AttemptId, IndexSet, Timestamp};
+
+use ahead::AheadQueue;
+use outbox::Outbox;
+
+#[derive(Debug, Clone)]
+pub struct Work {
+    pub plan: Arc<Plan>,
+    pub grant: Grant,
+}
+
+/// What came of trying to launch an attempt.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Verdict {
+    Launched,
+    /// Not this one yet.
+    Later,
+    /// None for now.
+    Full,
+    Failed(Ending),
+}
+
+/// How soon the unsent reports should go.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Urgency {
+    Now,
+    /// No slot will wait for the controller, so more may be gathered first.
+    Soon,
+}
+
+/// An attempt that has resources and has not ended.
+#[derive(Debug, Default)]
+struct Live {
+    /// An adopted attempt has none.
+    work: Option<Work>,
+    is_launched: bool,
+    is_announced: bool,
+    is_suspended: bool,
+    stop: Option<StopCause>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+enum Drain {
+    #[default]
+    No,
+    /// On the worker's own account. Work may arrive until the controller has heard of it.
+    Announced,
+    Acknowledged,
+    Ordered,
+    Leaving,
+    Left,
+}
+
+#[derive(Debug, Default)]
+pub struct Ledger {
+    live: BTreeMap<AttemptId, Live>,
+    /// The live attempts that no shepherd has, in the order in which to launch them.
+    waiting: VecDeque<AttemptId>,
+    /// Superseded attempts whose processes still hold what the controller counts as free.
+    dying: BTreeSet<AttemptId>,
+    /// Attempts whose end is not yet acknowledged.
+    ended: BTreeSet<AttemptId>,
+    ahead: AheadQueue,
+    actions: VecDeque<(AttemptId, Action)>,
+    just_ended: VecDeque<AttemptId>,
+    outbox: Outbox,
+    drain: Drain,
+    is_stopping: bool,
+    health_failure: Option<String>,
+}
+
+impl Ledger {
+    /// Takes on an attempt that an earlier worker launched. Feed these and their ends in the order
+    /// in which they happened.
+    pub fn handle_adopted(&mut self, attempt: AttemptId, at: Timestamp) {
+        let live = Live { is_launched: true, is_announced: true, ..Live::default() };
+        self.live.insert(attempt, live);
+        self.outbox.push(Report::Started { attempt, at });
+    }
+
+    pub fn handle_start(&mut self, attempt: AttemptId, work: Work, now: Timestamp) {
+        if self.live.contains_key(&attempt) || self.ended.contains(&attempt) {
+            return;
+        }
+        self.ahead.remove(attempt);
+        let has_left = matches!(self.drain, Drain::Leaving | Drain::Left);
+        if self.is_stopping || has_left || self.health_failure.is_some() {
+            return self.end(attempt, Outcome::bare(Ending::NotStarted, now));
+        }
+        self.live.insert(attempt, Live { work: Some(work), ..Live::default() });
+        self.waiting.push_back(attempt);
+    }
+
+    pub fn handle_ahead(&mut self, plan: Arc<Plan>, grant: Grant, mut indexes: IndexSet) {
+        let first = |index| AttemptId { job: plan.job, index, number: 1 };
+        let all = first(0)..=first(u32::MAX);
+        let held = self.live.range(all.clone()).map(|(held, _)| held).chain(self.ended.range(all));
+        for held in held.filter(|held| held.number == 1) {
+            indexes.remove(held.index);
+        }
+        self.ahead.push(plan, grant, indexes);
+        if self.drain != Drain::No || self.health_failure.is_some() {
+            self.handle_recall();
+        }
+    }
+
+    pub fn handle_recall(&mut self) {
+        for (job, indexes) in self.ahead.drain() {
+            self.outbox.push(Report::Returned { job, indexes });
+        }
+    }
+
+    pub fn handle_act(&mut self, attempt: AttemptId, action: Action, now: Timestamp) {
+        let Some(live) = self.live.get_mut(&attempt) else {
+            if matches!(action, Action::Stop(_)) && self.ahead.remove(attempt) {
+                let indexes = IndexSet::from([attempt.index]);
+                self.outbox.push(Report::Returned { job: attempt.job, indexes });
+            }
+            return;
+        };
+        match (action, &mut live.work) {
+            (Action::Stop(cause), _) => live.stop = live.stop.or(Some(cause)),
+            (Action::Suspend | Action::Resume, _) => live.is_suspended = action == Action::Suspend,
+            (Action::SetTimeLimit(limit), Some(work)) => work.grant.time_limit = Some(limit),
+            _ => {}
+        }
+        if live.is_launched {
+            if action == Action::Stop(StopCause::Superseded) {
+                self.dying.insert(attempt);
+            }
+            return self.actions.push_back((attempt, action));
+        }
+        match action {
+            Action::Stop(cause) => self.end(attempt, Outcome::bare(Ending::Stopped(cause), now)),
+            Action::Suspend => self.handle_suspended(attempt, true),
+            Action::Resume => self.handle_suspended(attempt, false),
+            _ => {}
+        }
+    }
+
+    /// The controller's word on whether to drain.
+    pub fn handle_drain_order(&mut self, drain: bool) {
+        match (self.drain, drain) {
+            (Drain::Leaving | Drain::Left, _) => {}
+            (Drain::No, true) => {
+                self.drain = Drain::Ordered;
+                self.handle_recall();
+            }
+            (_, false) if !self.is_stopping => self.drain = Drain::No,
+            _ => {}
+        }
+    }
+
+    /// Drains on the worker's own account.
+    pub fn handle_drain(&mut self) {
+        if matches!(self.drain, Drain::No | Drain::Ordered) {
+            self.drain = Drain::Announced;
+            self.outbox.push(Report::Draining);
+            self.handle_recall();
+        }
+    }
+
+    /// Drains, and stops all that it holds.
+    pub fn handle_stop(&mut self, now: Timestamp) {
+        self.is_stopping = true;
+        self.handle_drain();
+        for attempt in std::mem::take(&mut self.waiting) {
+            self.end(attempt, Outcome::bare(Ending::NotStarted, now));
+        }
+        self.stop_all(StopCause::WorkerStopped, now);
+    }
+
+    /// Kills all that it holds, as it belongs to another cluster than the one that answers.
+    pub fn handle_foreign_cluster(&mut self, now: Timestamp) {
+        self.handle_recall();
+        self.stop_all(StopCause::Superseded, now);
+    }
+
+    pub fn handle_suspended(&mut self, attempt: AttemptId, suspended: bool) {
+        self.outbox.push(match suspended {
+            true => Report::Suspended { attempt },
+            false => Report::Resumed { attempt },
+        });
+    }
+
+    /// A launched attempt is over. `fault` is what went wrong with the host afterwards.
+    pub fn handle_ended(
+        &mut self,
+        attempt: AttemptId,
+        outcome: Outcome,
+        fault: Option<String>,
+        now: Timestamp,
+    ) {
+        let Some(live) = self.live.get_mut(&attempt) else { return };
+        let frees_its_slot = live.stop.is_none() && !live.is_suspended;
+        let work = live.work.take().filter(|_| frees_its_slot);
+        if let Some(cause) = fault {
+            // Ahead of the end, so that the slot is not given out again.
+            self.outbox.push(Report::Fault { cause: cause.into() });
+            self.handle_recall();
+        }
+        self.end(attempt, outcome);
+        if let Some((attempt, work)) = work.and_then(|work| self.ahead.pop_successor(&work)) {
+            let live = Live { work: Some(work), is_announced: true, ..Live::default() };
+            self.live.insert(attempt, live);
+            self.waiting.push_front(attempt);
+            self.outbox.push(Report::Started { attempt, at: now });
+        }
+    }
+
+    /// A launched attempt turns out not to have started, and can be launched again.
+    pub fn handle_handed_back(&mut self, attempt: AttemptId, now: Timestamp) {
+        let Some(live) = self.live.get_mut(&attempt) else { return };
+        match (live.stop, &live.work) {
+            (None, Some(_)) => {
+                live.is_launched = false;
+                self.waiting.push_front(attempt);
+                if live.is_suspended {
+                    self.handle_suspended(attempt, true);
+                }
+            }
+            (Some(cause), _) => self.end(attempt, Outcome::bare(Ending::Stopped(cause), now)),
+            (None, None) => self.end(attempt, Outcome::bare(Ending::NotStarted, now)),
+        }
+    }
+
+    /// Says whether that is a change.
+    pub fn handle_health(&mut self, failure: Option<String>) -> bool {
+        let is_change = failure != self.health_failure;
+        if is_change {
+            self.health_failure = failure;
+            self.report_health();
+            if self.health_failure.is_some() {
+                self.handle_recall();
+            }
+        }
+        is_change
+    }
+
+    /// Starts over on a new connection, and returns the attempts to list in the join.
+    pub fn handle_join(&mut self) -> Vec<AttemptId> {
+        self.outbox.rewind();
+        self.report_health();
+        self.live.keys().chain(&self.ended).copied().chain(self.ahead.attempts()).collect()
+    }
+
+    /// The controller has committed a batch. Returns the attempts that can now be forgotten.
+    pub fn handle_acknowledged(&mut self, id: u32) -> Vec<AttemptId> {
+        let mut settled = Vec::new();
+        for report in self.outbox.acknowledge(id) {
+            match (report, self.drain) {
+                (Report::Ended { attempt, .. }, _) => {
+                    self.ended.remove(&attempt);
+                    settled.push(attempt);
+                }
+                (Report::Draining, Drain::Announced) => self.drain = Drain::Acknowledged,
+                (Report::Leaving, _) => self.drain = Drain::Left,
+                _ => {}
+            }
+        }
+        settled
+    }
+
+    /// Drops every report, since no controller will ever want it. Returns the attempts that had
+    /// ended.
+    pub fn discard_reports(&mut self) -> Vec<AttemptId> {
+        self.outbox = Outbox::default();
+        if matches!(self.drain, Drain::Announced | Drain::Acknowledged | Drain::Leaving) {
+            self.drain = Drain::Announced;
+            self.outbox.push(Report::Draining);
+        }
+        std::mem::take(&mut self.ended).into_iter().collect()
+    }
+
+    /// Reports that it leaves, if it is draining and nothing more can come.
+    pub fn leave_if_drained(&mut self) {
+        if matches!(self.drain, Drain::Acknowledged | Drain::Ordered) && self.holds_nothing() {
+            self.drain = Drain::Leaving;
+            self.outbox.push(Report::Leaving);
+        }
+    }
+
+    /// Something for the shepherd of a launched attempt.
+    pub fn poll_action(&mut self) -> Option<(AttemptId, Action)> {
+        self.actions.pop_front()
+    }
+
+    /// Offers each attempt that may start to `launch`.
+    pub fn launch_waiting(
+        &mut self,
+        now: Timestamp,
+        mut launch: impl FnMut(AttemptId, &Work) -> Verdict,
+    ) {
+        let mut position = 0;
+        while let Some(&attempt) = self.waiting.get(position).filter(|_| self.dying.is_empty()) {
+            let live = self.live.get_mut(&attempt).expect("a waiting attempt is live");
+            let work = live.work.as_ref().filter(|_| !live.is_suspended);
+            match work.map_or(Verdict::Later, |work| launch(attempt, work)) {
+                Verdict::Launched => {
+                    self.waiting.remove(position);
+                    live.is_launched = true;
+                    if !std::mem::replace(&mut live.is_announced, true) {
+                        self.outbox.push(Report::Started { attempt, at: now });
+                    }
+                }
+                Verdict::Later => position += 1,
+                Verdict::Full => return,
+                Verdict::Failed(ending) => self.end(attempt, Outcome::bare(ending, now)),
+            }
+        }
+    }
+
+    /// An attempt that has ended, whether it ran or not, for those who wait on it.
+    pub fn poll_ended(&mut self) -> Option<AttemptId> {
+        self.just_ended.pop_front()
+    }
+
+    /// `None` if there is nothing to send.
+    pub fn urgency(&self) -> Option<Urgency> {
+        match self.outbox.unsent() as u64 {
+            0 => None,
+            // Each task makes two reports, so they go once a third of the queue is used up.
+            unsent if unsent < self.ahead.len() && !self.outbox.has_news() => Some(Urgency::Soon),
+            _ => Some(Urgency::Now),
+        }
+    }
+
+    /// The next batch, to be sent as the request `id`. Only for after a join has been welcomed.
+    pub fn poll_reports(&mut self, id: u32) -> Option<Vec<Report>> {
+        (self.outbox.unsent() > 0).then(|| self.outbox.send(id))
+    }
+
+    /// Whether the attempt is here and has yet to end.
+    pub fn is_unfinished(&self, attempt: AttemptId) -> bool {
+        self.live.contains_key(&attempt) || self.ahead.contains(attempt)
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = AttemptId> {
+        self.live.keys().copied()
+    }
+
+    pub fn has_work_ahead(&self) -> bool {
+        !self.ahead.is_empty()
+    }
+
+    /// Nothing runs, or waits to.
+    pub fn is_idle(&self) -> bool {
+        self.live.is_empty() && self.ahead.is_empty()
+    }
+
+    /// It is idle, and every end is acknowledged.
+    pub fn holds_nothing(&self) -> bool {
+        self.is_idle() && self.ended.is_empty()
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.drain != Drain::No
+    }
+
+    pub fn is_draining_unasked(&self) -> bool {
+        !matches!(self.drain, Drain::No | Drain::Ordered)
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.is_stopping
+    }
+
+    pub fn has_left(&self) -> bool {
+        self.drain == Drain::Left
+    }
+
+    fn stop_all(&mut self, cause: StopCause, now: Timestamp) {
+        for attempt in self.live().collect::<Vec<_>>() {
+            self.handle_act(attempt, Action::Stop(cause), now);
+        }
+    }
+
+    fn end(&mut self, attempt: AttemptId, outcome: Outcome) {
+        if self.live.remove(&attempt).is_some_and(|live| !live.is_launched) {
+            self.waiting.retain(|&waiting| waiting != attempt);
+        }
+        self.dying.remove(&attempt);
+        self.ended.insert(attempt);
+        self.just_ended.push_back(attempt);
+        let is_host_fault = matches!(outcome.ending, Ending::HostFault(_));
+        self.outbox.push(Report::Ended { attempt, outcome });
+        if is_host_fault {
+            self.handle_recall();
+        }
+    }
+
+    fn report_health(&mut self) {
+        self.outbox.push(Report::Health { failure: self.health_failure.clone().map(Into::into) });
+    }
+}

@@ -1,0 +1,57 @@
+//! Reports on their way to the controller.
+
+use std::collections::VecDeque;
+
+use xce_protocol::message::Report;
+
+const BATCH_REPORTS: usize = 1024;
+
+#[derive(Debug, Default)]
+pub struct Outbox {
+    unsent: VecDeque<Report>,
+    /// Batches that await their acknowledgement, by request id, oldest first.
+    sent: VecDeque<(u32, Vec<Report>)>,
+    /// Something unsent is more than the start or end of an attempt.
+    has_news: bool,
+}
+
+impl Outbox {
+    pub fn push(&mut self, report: Report) {
+        self.has_news |= !matches!(report, Report::Started { .. } | Report::Ended { .. });
+        self.unsent.push_back(report);
+    }
+
+    pub fn unsent(&self) -> usize {
+        self.unsent.len()
+    }
+
+    pub fn has_news(&self) -> bool {
+        self.has_news
+    }
+
+    /// The next batch, which is kept under `id`.
+    pub fn send(&mut self, id: u32) -> Vec<Report> {
+        let mut length = self.unsent.len().min(BATCH_REPORTS);
+        // A start that took over an attempt's resources must arrive with that attempt's end.
+        if matches!(self.unsent.get(length), Some(Report::Started { .. })) {
+            length += 1;
+        }
+        let batch: Vec<_> = self.unsent.drain(..length).collect();
+        self.has_news &= !self.unsent.is_empty();
+        self.sent.push_back((id, batch.clone()));
+        batch
+    }
+
+    pub fn acknowledge(&mut self, id: u32) -> Vec<Report> {
+        let position = self.sent.iter().position(|(sent, _)| *sent == id);
+        position.and_then(|at| self.sent.remove(at)).map(|(_, batch)| batch).unwrap_or_default()
+    }
+
+    /// Makes everything unsent again, but for what a join replaces.
+    pub fn rewind(&mut self) {
+        let sent = std::mem::take(&mut self.sent).into_iter().flat_map(|(_, batch)| batch);
+        let all = sent.chain(std::mem::take(&mut self.unsent));
+        all.filter(|report| !matches!(report, Report::Returned { .. } | Report::Health { .. }))
+            .for_each(|report| self.push(report));
+    }
+}

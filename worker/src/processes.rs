@@ -1,0 +1,167 @@
+//! Finding processes through `/proc`, and signalling them.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::io;
+use std::path::Path;
+
+use bstr::ByteSlice;
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+pub type Pid = libc::pid_t;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Process {
+    pub pid: Pid,
+    pub parent: Pid,
+    pub group: Pid,
+    pub session: Pid,
+    /// Only its exit status is left.
+    pub is_dead: bool,
+    /// In clock ticks since boot.
+    pub started: u64,
+    pub resident_bytes: u64,
+}
+
+/// Tells a process from a later one with the same pid. Reading the clock before and after a spawn
+/// costs far less than asking `/proc` for the exact start.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Birth {
+    pub pid: Pid,
+    pub between: (u64, u64),
+}
+
+impl Birth {
+    pub fn is_of(&self, process: &Process) -> bool {
+        process.pid == self.pid && (self.between.0..=self.between.1).contains(&process.started)
+    }
+}
+
+/// The present, in the unit of [`Process::started`].
+pub fn ticks() -> u64 {
+    let (now, rate) = (clock_gettime(ClockId::Boottime), rustix::param::clock_ticks_per_second());
+    now.tv_sec as u64 * rate + now.tv_nsec as u64 * rate / 1_000_000_000
+}
+
+impl Process {
+    /// `None` if it is gone.
+    fn read(pid: Pid) -> io::Result<Option<Self>> {
+        match fs::read(format!("/proc/{pid}/stat")) {
+            Ok(stat) => Ok(Self::parse(pid, &stat)),
+            Err(error) if crate::is_scarcity(&error) => Err(error),
+            Err(_) => Ok(None),
+        }
+    }
+
+    fn parse(pid: Pid, stat: &[u8]) -> Option<Self> {
+        // The process chooses its own name, which may hold any byte.
+        let (_, after_name) = stat.rsplit_once_str(") ")?;
+        let fields: Vec<_> = after_name.to_str().ok()?.split(' ').take(22).collect();
+        // Numbered as in proc(5).
+        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        Some(Self {
+            pid,
+            parent: field(4)? as Pid,
+            group: field(5)? as Pid,
+            session: field(6)? as Pid,
+            // A zombie whose other threads run on is alive.
+            is_dead: matches!(fields[0], "Z" | "X") && field(20)? <= 1,
+            started: field(22)?,
+            resident_bytes: field(24)? * rustix::param::page_size() as u64,
+        })
+    }
+
+    /// Its resident memory, with each shared page divided among those who share it.
+    pub fn proportional_bytes(&self) -> Option<u64> {
+        kilobytes_field(format!("/proc/{}/smaps_rollup", self.pid), "Pss:")
+    }
+
+    pub fn resident_bytes_now(&self) -> u64 {
+        Self::read(self.pid).ok().flatten().map_or(0, |process| process.resident_bytes)
+    }
+
+    pub fn has_variable(&self, entry: &str) -> bool {
+        let environment = fs::read(format!("/proc/{}/environ", self.pid)).unwrap_or_default();
+        environment.split(|&byte| byte == 0).any(|found| found == entry.as_bytes())
+    }
+}
+
+/// The bytes in a line such as `MemTotal: 1024 kB`.
+pub fn kilobytes_field(path: impl AsRef<Path>, name: &str) -> Option<u64> {
+    let text = fs::read(path).ok()?;
+    let value = text.lines().find_map(|line| line.strip_prefix(name.as_bytes()))?;
+    Some(value.to_str().ok()?.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+}
+
+pub fn all() -> io::Result<Vec<Process>> {
+    let names = fs::read_dir("/proc")?.flatten().map(|entry| entry.file_name());
+    let pids = names.filter_map(|name| name.to_str()?.parse().ok());
+    pids.filter_map(|pid| Process::read(pid).transpose()).collect()
+}
+
+/// The processes in `table` that `is_root` picks, with all their descendants.
+pub fn trees(table: &[Process], is_root: impl Fn(&Process) -> bool) -> Vec<Process> {
+    let (mut found, others): (Vec<Process>, Vec<_>) = table.iter().partition(|p| is_root(p));
+    let mut children = HashMap::<Pid, Vec<Process>>::new();
+    others.into_iter().for_each(|other| children.entry(other.parent).or_default().push(other));
+    let mut visited = 0;
+    while let Some(parent) = found.get(visited) {
+        found.extend(children.remove(&parent.pid).unwrap_or_default());
+        visited += 1;
+    }
+    found
+}
+
+/// Every descendant of this process, parents first.
+pub fn descendants() -> io::Result<Vec<Process>> {
+    let own = std::process::id() as Pid;
+    // Not every kernel lists children, and without the lists all processes must be read.
+    if !Path::new("/proc/thread-self/children").exists() {
+        return Ok(trees(&all()?, |process| process.parent == own));
+    }
+    let (mut found, mut unvisited, mut seen) = (Vec::new(), vec![own], HashSet::new());
+    while let Some(parent) = unvisited.pop() {
+        for thread in fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten() {
+            let list = fs::read_to_string(thread.path().join("children")).unwrap_or_default();
+            let children = list.split(' ').filter_map(|pid| pid.parse().ok());
+            for child in children.filter(|&child| seen.insert(child)) {
+                found.extend(Process::read(child)?);
+                unvisited.push(child);
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// Signals a process, or with a negative pid its group. It may well be gone already.
+pub fn signal(pid: Pid, signal: libc::c_int) {
+    // 0 and -1 stand for our own group and for everything.
+    if pid.abs() > 1 {
+        // SAFETY: `kill` touches no memory.
+        unsafe { libc::kill(pid, signal) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_pass_for_fields() {
+        let stat = b"9 (a) Z 1 \xff) S 4 5 6 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 777 0 0 0";
+        let process = Process::parse(9, stat).unwrap();
+        assert_eq!((process.parent, process.session, process.started), (4, 6, 777));
+        assert!(!process.is_dead);
+    }
+
+    #[test]
+    fn a_child_is_a_descendant_and_matches_its_birth() {
+        let before = ticks();
+        let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        let birth = Birth { pid: child.id() as Pid, between: (before, ticks()) };
+        let found = descendants();
+        child.kill().and_then(|()| child.wait()).unwrap();
+        assert!(found.unwrap().iter().any(|process| birth.is_of(process)));
+    }
+}

@@ -1,0 +1,247 @@
+//! The runtime folder, which holds the jobs' access file, their scripts and each one's `TMPDIR`.
+//!
+//! It belongs to the worker and others can only pass through it, so no job can replace what is
+//! directly inside. Whatever lies deeper is the job's, and is only ever touched as its owner.
+
+use std::ffi::CStr;
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::io::{self, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, RawDir};
+use rustix::io::Errno;
+use xce_protocol::system;
+
+use crate::account::{Account, Owner, privileged};
+use crate::channel::ShepherdId;
+
+const PRIVATE: u32 = 0o700;
+const PASSABLE: u32 = 0o711;
+
+pub fn access_file(runtime: &Path) -> PathBuf {
+    runtime.join("access")
+}
+
+/// Whether the runtime folder is still ours. A cleaner of temporary files may have removed it, and
+/// anybody may then have taken its name.
+pub fn is_sound(runtime: &Path) -> bool {
+    fs::symlink_metadata(runtime).is_ok_and(|found| {
+        let is_ours = found.uid() == rustix::process::getuid().as_raw();
+        found.is_dir() && is_ours && found.mode() & 0o777 == PASSABLE
+    })
+}
+
+/// A sound runtime folder in `parent`: the `last` one if that can be had, or else a new one.
+pub fn establish(parent: &Path, last: Option<&Path>) -> io::Result<PathBuf> {
+    let make = |path: &Path| {
+        DirBuilder::new().mode(PRIVATE).create(path)?;
+        fs::set_permissions(path, Permissions::from_mode(PASSABLE))
+    };
+    let last = last.filter(|last| last.parent() == Some(parent));
+    if let Some(last) = last.filter(|last| is_sound(last) || make(last).is_ok()) {
+        return Ok(last.into());
+    }
+    fs::create_dir_all(parent)?;
+    let path = parent.join(format!("xce-{:08x}", system::random_id() as u32));
+    make(&path).map(|()| path)
+}
+
+/// Removes the runtime folder, unless a job still has something in it.
+pub fn dismantle(runtime: &Path) {
+    let access = access_file(runtime);
+    let is_unused = |entries: fs::ReadDir| entries.flatten().all(|entry| entry.path() == access);
+    if is_sound(runtime) && fs::read_dir(runtime).is_ok_and(is_unused) {
+        let _ = fs::remove_file(&access);
+        let _ = fs::remove_dir(runtime);
+    }
+}
+
+/// A job's `TMPDIR`, and beside it the job's script. Dropping it removes both.
+pub struct Scratch {
+    pub tmpdir: PathBuf,
+    pub script: Option<PathBuf>,
+}
+
+impl Scratch {
+    /// `name` must start with the shepherd's id.
+    pub fn create(
+        runtime: &Path,
+        name: &str,
+        owner: &Owner,
+        script: Option<&[u8]>,
+    ) -> io::Result<Self> {
+        let scratch = Self {
+            tmpdir: runtime.join(name),
+            script: script.map(|_| runtime.join(format!("{name}.script"))),
+        };
+        let hand_over = |file: &File| {
+            file.set_permissions(Permissions::from_mode(PRIVATE))?;
+            owner.as_ref().map_or(Ok(()), |owner| fchown(file, Some(owner.uid), Some(owner.gid)))
+        };
+        privileged(|| {
+            DirBuilder::new().mode(PRIVATE).create(&scratch.tmpdir)?;
+            hand_over(&File::open(&scratch.tmpdir)?)?;
+            let Some((path, text)) = scratch.script.as_ref().zip(script) else { return Ok(()) };
+            let mut file =
+                OpenOptions::new().write(true).create_new(true).mode(PRIVATE).open(path)?;
+            file.write_all(text)?;
+            hand_over(&file)
+        })?;
+        Ok(scratch)
+    }
+
+    /// Whether it is as good as new. Making and removing a folder is most of what a short task
+    /// costs beyond its process, so the next element of the job takes over one like this.
+    pub fn is_untouched(&self) -> bool {
+        let Ok(folder) = open_folder(CWD, &self.tmpdir) else { return false };
+        let mut buffer = [MaybeUninit::uninit(); 1024];
+        let mut entries = RawDir::new(&folder, &mut buffer);
+        while let Some(entry) = entries.next() {
+            if !entry.is_ok_and(|entry| is_dots(entry.file_name())) {
+                return false;
+            }
+        }
+        rustix::fs::fstat(&folder).is_ok_and(|stat| stat.st_mode & 0o7777 == PRIVATE)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let remove = || privileged(|| fs::remove_dir(&self.tmpdir));
+        if remove().is_err() {
+            let _ = empty(&self.tmpdir).and_then(|()| remove());
+        }
+        if let Some(script) = &self.script {
+            let _ = privileged(|| fs::remove_file(script));
+        }
+    }
+}
+
+/// Removes what a dead shepherd had made.
+pub fn remove_remains(runtime: &Path, shepherd: ShepherdId) -> io::Result<()> {
+    if !is_sound(runtime) {
+        return Ok(());
+    }
+    let prefix = shepherd.to_string();
+    for entry in fs::read_dir(runtime)? {
+        let entry = entry?;
+        if !entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()) {
+            continue;
+        }
+        let (path, found) = (entry.path(), entry.metadata()?);
+        if !found.is_dir() {
+            fs::remove_file(path)?;
+            continue;
+        }
+        let owner = Account { uid: found.uid(), gid: found.gid(), groups: Vec::new() };
+        match owner.uid == rustix::process::geteuid().as_raw() {
+            true => empty(&path)?,
+            false => owner.act(|| empty(&path))?,
+        }
+        fs::remove_dir(path)?;
+    }
+    Ok(())
+}
+
+/// Empties a folder, whatever permissions its owner has put on what is in it. It follows no link,
+/// and keeps one folder open at a time, so no depth is too great.
+fn empty(path: &Path) -> io::Result<()> {
+    let private = Mode::from_raw_mode(PRIVATE);
+    rustix::fs::chmod(path, private)?;
+    let mut folder = open_folder(CWD, path)?;
+    let mut descent = Vec::new();
+    loop {
+        let mut occupied = None;
+        for entry in Dir::read_from(&folder)? {
+            let name = entry?.file_name().to_owned();
+            if !is_dots(&name) && !remove_if_simple(&folder, &name)? {
+                occupied = Some(name);
+                break;
+            }
+        }
+        if let Some(name) = occupied {
+            rustix::fs::chmodat(&folder, &name, private, AtFlags::empty())?;
+            descent.push(identify(&folder)?);
+            folder = open_folder(&folder, &name)?;
+        } else if let Some(parent) = descent.pop() {
+            folder = open_folder(&folder, "..")?;
+            if identify(&folder)? != parent {
+                return Err(io::Error::other("a folder was moved while it was being removed"));
+            }
+        } else {
+            return Ok(());
+        }
+    }
+}
+
+/// Removes anything but a folder that has something in it.
+fn remove_if_simple(folder: &OwnedFd, name: &CStr) -> io::Result<bool> {
+    let removed = match rustix::fs::unlinkat(folder, name, AtFlags::empty()) {
+        Err(Errno::ISDIR) => rustix::fs::unlinkat(folder, name, AtFlags::REMOVEDIR),
+        other => other,
+    };
+    match removed {
+        Ok(()) | Err(Errno::NOENT) => Ok(true),
+        Err(Errno::NOTEMPTY | Errno::EXIST) => Ok(false),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+fn open_folder(base: impl AsFd, path: impl rustix::path::Arg) -> io::Result<OwnedFd> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    Ok(rustix::fs::openat(base, path, flags, Mode::empty())?)
+}
+
+fn identify(folder: &OwnedFd) -> io::Result<(u64, u64)> {
+    let stat = rustix::fs::fstat(folder)?;
+    Ok((stat.st_dev, stat.st_ino))
+}
+
+fn is_dots(name: &CStr) -> bool {
+    name == c"." || name == c".."
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn a_scratch_folder_goes_whatever_the_job_did_to_it() {
+        let parent = tempfile::tempdir().unwrap();
+        let precious = parent.path().join("precious/file");
+        fs::create_dir_all(&precious).unwrap();
+        let runtime = establish(parent.path(), None).unwrap();
+        let scratch = Scratch::create(&runtime, "a", &None, Some(b"true")).unwrap();
+        assert!(scratch.is_untouched());
+
+        let locked = scratch.tmpdir.join("x/locked");
+        fs::create_dir_all(locked.join("y/z")).unwrap();
+        symlink(precious.parent().unwrap(), locked.join("link")).unwrap();
+        fs::set_permissions(&locked, Permissions::from_mode(0o0)).unwrap();
+        assert!(!scratch.is_untouched());
+        dismantle(&runtime);
+        assert!(runtime.exists());
+
+        drop(scratch);
+        dismantle(&runtime);
+        assert!(!runtime.exists() && precious.exists());
+    }
+
+    #[test]
+    fn a_removed_folder_is_made_again_unless_its_name_was_taken() {
+        let parent = tempfile::tempdir().unwrap();
+        let first = establish(parent.path(), None).unwrap();
+        fs::remove_dir(&first).unwrap();
+        assert_eq!(establish(parent.path(), Some(&first)).unwrap(), first);
+
+        fs::remove_dir(&first).unwrap();
+        symlink(parent.path(), &first).unwrap();
+        let second = establish(parent.path(), Some(&first)).unwrap();
+        assert!(second != first && is_sound(&second));
+    }
+}

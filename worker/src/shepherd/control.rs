@@ -1,0 +1,125 @@
+//! What the daemon has asked of an attempt, which holds from one of its processes to the next.
+
+use std::time::{Duration, Instant};
+
+use xce_protocol::job::StopCause;
+use xce_protocol::message::Action;
+
+use super::pump::Pump;
+use super::tether::Tether;
+use crate::channel::{Command, Notice};
+
+/// Counts the time for which an attempt was not suspended.
+#[derive(Default)]
+pub struct RunClock {
+    banked: Duration,
+    running_since: Option<Instant>,
+}
+
+impl RunClock {
+    pub fn elapsed(&self, now: Instant) -> Duration {
+        self.banked + self.running_since.map_or(Duration::ZERO, |since| now - since)
+    }
+
+    /// When it will show `time`, unless it is stopped.
+    pub fn when(&self, time: Duration) -> Option<Instant> {
+        self.running_since?.checked_add(time.saturating_sub(self.banked))
+    }
+
+    fn set_running(&mut self, running: bool, now: Instant) {
+        *self = Self { banked: self.elapsed(now), running_since: running.then_some(now) };
+    }
+}
+
+pub struct Control<'a> {
+    tether: &'a mut Tether,
+    pub pump: Option<Pump>,
+    pub clock: RunClock,
+    pub time_limit: Option<Duration>,
+    pub kill_grace: Duration,
+    pub stop: Option<StopCause>,
+    pub is_suspended: bool,
+}
+
+impl<'a> Control<'a> {
+    pub fn new(tether: &'a mut Tether, time_limit: Option<Duration>, kill_grace: Duration) -> Self {
+        let clock = RunClock::default();
+        Self { tether, pump: None, clock, time_limit, kill_grace, stop: None, is_suspended: false }
+    }
+
+    /// Starts the clock from zero.
+    pub fn start_clock(&mut self) {
+        self.clock = RunClock::default();
+        self.clock.set_running(!self.is_suspended, Instant::now());
+    }
+
+    /// Waits for something to happen, and says whether a child may have ended.
+    pub fn wait(&mut self, until: Option<Instant>) -> bool {
+        self.tether.wait(until, self.pump.as_mut());
+        self.tether.take_child_news()
+    }
+
+    /// Waits while no process runs.
+    pub fn idle(&mut self, until: Option<Instant>) {
+        self.wait(until);
+        while self.next_action().is_some() {}
+    }
+
+    /// The next action that the running processes should feel.
+    pub fn next_action(&mut self) -> Option<Action> {
+        loop {
+            match self.tether.next_command()? {
+                Command::Act(action) if self.record(action) => return Some(action),
+                Command::Input { ticket, data } => {
+                    let taken = Some(Notice::Taken(ticket));
+                    let notice =
+                        self.pump.as_mut().map_or(taken, |pump| pump.handle_input(ticket, data));
+                    notice.inspect(|notice| self.tether.send(notice));
+                }
+                Command::Consumed { stream, offset } => {
+                    if let Some(pump) = &mut self.pump {
+                        pump.handle_consumed(stream, offset);
+                    }
+                }
+                Command::KillGrace(grace) => self.kill_grace = grace,
+                _ => {}
+            }
+        }
+    }
+
+    /// Says whether the action is more than a repeat.
+    fn record(&mut self, action: Action) -> bool {
+        match action {
+            // A stop is sent again after a reconnect, and must not then end the post-exec.
+            Action::Stop(_) if self.stop == Some(StopCause::Superseded) => return false,
+            Action::Stop(cause) => return self.stop.replace(cause) != Some(cause),
+            Action::Suspend | Action::Resume => {
+                self.is_suspended = action == Action::Suspend;
+                self.clock.set_running(!self.is_suspended, Instant::now());
+                self.tether.send(&Notice::Suspended(self.is_suspended));
+            }
+            Action::SetTimeLimit(limit) => self.time_limit = Some(limit),
+            Action::Signal { .. } | Action::Checkpoint | Action::CheckpointDone => {}
+        }
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn suspended_time_does_not_count() {
+        let (start, seconds) = (Instant::now(), Duration::from_secs);
+        let mut clock = RunClock::default();
+        clock.set_running(true, start);
+        clock.set_running(false, start + seconds(3));
+        assert_eq!(
+            (clock.elapsed(start + seconds(50)), clock.when(seconds(10))),
+            (seconds(3), None)
+        );
+        clock.set_running(true, start + seconds(100));
+        assert_eq!(clock.when(seconds(10)), Some(start + seconds(107)));
+    }
+}

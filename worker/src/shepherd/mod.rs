@@ -1,0 +1,187 @@
+//! A shepherd: the parent of one job at a time, and the subreaper of all that the job starts.
+//!
+//! It is a single thread that acts as one user for its whole life. The daemon starts it with a
+//! connected socket as standard input and a listening one, for later daemons, as standard output.
+
+mod attempt;
+mod control;
+mod memory;
+mod pump;
+mod recipe;
+mod runner;
+mod spawn;
+mod streams;
+mod tether;
+mod watch;
+
+use std::ffi::CString;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use rustix::process::DumpableBehavior;
+use rustix::thread::CpuSet;
+use xce_protocol::Timestamp;
+use xce_protocol::job::{Ending, Outcome};
+
+use crate::account::Account;
+use crate::channel::{Command, Launch, Notice, Setup};
+use crate::journal::{self, Record};
+use attempt::{Attempt, Quarters};
+use recipe::Recipe;
+use spawn::Spawner;
+use tether::Tether;
+
+/// Its `argv[0]`, which selects this mode, and its name in `ps`.
+pub const NAME: &str = "xce-shepherd";
+
+/// How long quarters are kept for an element that was expected to follow.
+const SUCCESSOR_WAIT: Duration = Duration::from_millis(20);
+const JOURNAL_RETRY: Duration = Duration::from_secs(1);
+
+pub fn is_requested() -> bool {
+    std::env::args_os().next().is_some_and(|name| name == NAME)
+}
+
+pub fn main() -> ExitCode {
+    // There is nobody to tell but the daemon, which notices the exit.
+    match Shepherd::start().map(Shepherd::serve) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(_) => ExitCode::FAILURE,
+    }
+}
+
+struct Shepherd {
+    setup: Setup,
+    /// The worker's own user, for the site's scripts.
+    worker: Account,
+    worker_umask: u32,
+    null: File,
+    tether: Tether,
+    journal: journal::Writer,
+    spawner: Spawner,
+    pinned_to: Vec<usize>,
+    kept: Option<Quarters>,
+}
+
+impl Shepherd {
+    fn start() -> io::Result<Self> {
+        rustix::process::setsid()?;
+        rustix::thread::set_name(&CString::new(NAME)?)?;
+        rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+        rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+        close_inherited_descriptors()?;
+        let null = File::options().read(true).write(true).open("/dev/null")?;
+        let [link, listener] = take_sockets(&null)?;
+        let mut tether = Tether::new(link.into(), listener.into())?;
+        let setup = loop {
+            match tether.next_command() {
+                Some(Command::Setup(setup)) => break *setup,
+                _ if tether.is_cut() => return Err(io::ErrorKind::UnexpectedEof.into()),
+                _ => tether.wait(None, None),
+            }
+        };
+        let worker = Account::current()?;
+        setup.owner.as_ref().map_or(Ok(()), Account::assume)?;
+        Ok(Self {
+            worker,
+            worker_umask: spawn::set_umask(0o077),
+            null,
+            tether,
+            journal: journal::Writer::new(setup.site.state.journal()),
+            spawner: Spawner::new(),
+            pinned_to: Vec::new(),
+            kept: None,
+            setup,
+        })
+    }
+
+    /// Runs attempts for as long as the daemon that started it sends them.
+    fn serve(mut self) {
+        let mut recipe = None;
+        loop {
+            match self.tether.next_command() {
+                Some(Command::Plan(plan)) => {
+                    self.kept = None;
+                    let new = recipe.insert(Recipe::new(plan, &self.setup.site, self.worker_umask));
+                    // Its output files and their folders are made here.
+                    spawn::set_umask(new.umask);
+                }
+                Some(Command::Launch(launch)) => match &recipe {
+                    Some(recipe) if self.run(recipe, &launch) => {}
+                    _ => return,
+                },
+                Some(Command::KillGrace(grace)) => self.setup.site.kill_grace = grace,
+                Some(_) => {}
+                None if self.tether.is_cut() => return,
+                None => {
+                    let until = self.kept.as_ref().map(|_| Instant::now() + SUCCESSOR_WAIT);
+                    self.tether.wait(until, None);
+                    self.kept.take_if(|_| until <= Some(Instant::now()));
+                }
+            }
+        }
+    }
+
+    /// Sees one attempt through, and says whether to stay for another.
+    fn run(&mut self, recipe: &Recipe, launch: &Launch) -> bool {
+        let Launch { attempt, at, segment, .. } = *launch;
+        let (shepherd, cpus) = (self.setup.id, launch.cpus.clone());
+        let started =
+            self.journal.append(segment, &Record::Started { attempt, at, shepherd, cpus });
+        let (outcome, fault) = match &started {
+            Ok(()) => {
+                self.pin(&launch.cpus);
+                Attempt::new(self, recipe, launch).run()
+            }
+            Err(error) => {
+                let ending = attempt::host_fault("cannot write the worker's journal", error);
+                (Outcome::bare(ending, Timestamp::now()), None)
+            }
+        };
+        let is_handed_back = outcome.ending == Ending::NotStarted;
+        let ended = Record::Ended { attempt, outcome: outcome.clone(), fault: fault.clone() };
+        // With a full disk and no daemon, the only copy of the result is here.
+        while started.is_ok()
+            && self.journal.append(segment, &ended).is_err()
+            && self.tether.is_cut()
+        {
+            self.tether.wait(Some(Instant::now() + JOURNAL_RETRY), None);
+        }
+        self.tether.send(&Notice::Ended { attempt, outcome, fault });
+        !is_handed_back && !self.tether.was_adopted()
+    }
+
+    /// The job inherits the CPUs, which spares each new process a migration.
+    fn pin(&mut self, cpus: &[usize]) {
+        if !cpus.is_empty() && self.pinned_to != cpus {
+            let mut set = CpuSet::new();
+            cpus.iter().for_each(|&cpu| set.set(cpu));
+            // A CPU may have gone offline, and the job can run without being pinned.
+            let _ = rustix::thread::sched_setaffinity(None, &set);
+            self.pinned_to = cpus.into();
+        }
+    }
+}
+
+/// Whoever started the worker may have left descriptors open, which no job should get.
+fn close_inherited_descriptors() -> io::Result<()> {
+    let names = std::fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name());
+    let open: Vec<libc::c_int> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
+    for descriptor in open.into_iter().filter(|&descriptor| descriptor > 2) {
+        // SAFETY: nothing in this process owns a descriptor yet. The listing's own is in the list
+        // and is closed already, so closing it again only fails.
+        unsafe { libc::close(descriptor) };
+    }
+    Ok(())
+}
+
+fn take_sockets(null: &File) -> io::Result<[OwnedFd; 2]> {
+    let link = io::stdin().as_fd().try_clone_to_owned()?;
+    let listener = io::stdout().as_fd().try_clone_to_owned()?;
+    rustix::stdio::dup2_stdin(null)?;
+    rustix::stdio::dup2_stdout(null)?;
+    Ok([link, listener])
+}

@@ -1,0 +1,244 @@
+//! What is worked out once for all the elements of a job: its program, variables and limits.
+
+use std::cell::OnceCell;
+use std::ffi::{CStr, CString, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use bstr::ByteSlice;
+use rustix::fs::{Access, AtFlags, CWD};
+use rustix::process::{Resource, Rlimit};
+use xce_protocol::job::paths::Paths;
+use xce_protocol::job::{ResourceLimit, variables};
+use xce_protocol::message::Plan;
+use xce_protocol::text::inert;
+
+use crate::channel::{Launch, ShepherdId, Site};
+use crate::scratch;
+
+pub const SHELL: &CStr = c"/bin/sh";
+const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
+
+pub struct Recipe {
+    pub plan: Arc<Plan>,
+    pub cwd: CString,
+    pub umask: u32,
+    /// Only those that differ from the shepherd's own.
+    pub limits: Vec<(Resource, Rlimit)>,
+    /// For a script: its interpreter, and perhaps one argument.
+    pub interpreter: Vec<CString>,
+    /// The submitter's variables, with those of `--env`.
+    user_variables: Vec<CString>,
+    /// XCE's own that are the same for every element.
+    job_variables: Vec<CString>,
+    sets_tmpdir: bool,
+    sets_device_order: bool,
+    program: OnceCell<CString>,
+}
+
+/// Ends at the first NUL, as the kernel would read it.
+pub fn c_string(bytes: impl Into<Vec<u8>>) -> CString {
+    let mut bytes = bytes.into();
+    bytes.truncate(bytes.find_byte(0).unwrap_or(bytes.len()));
+    CString::new(bytes).unwrap_or_default()
+}
+
+pub fn variable(name: &str, value: impl AsRef<[u8]>) -> CString {
+    c_string([name.as_bytes(), b"=", value.as_ref()].concat())
+}
+
+pub fn as_path(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
+}
+
+pub fn name_of(entry: &[u8]) -> &[u8] {
+    entry.split_once_str("=").map_or(entry, |(name, _)| name)
+}
+
+fn value_of<'a>(entries: &'a [CString], name: &str) -> Option<&'a [u8]> {
+    let mut entries = entries.iter().map(|entry| entry.to_bytes());
+    entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+}
+
+impl Recipe {
+    const DEVICE_ORDER: &str = "CUDA_DEVICE_ORDER";
+
+    pub fn new(plan: Arc<Plan>, site: &Site, default_umask: u32) -> Self {
+        let cwd = c_string(plan.spec.options.cwd().map_or(&b"/"[..], |cwd| cwd));
+        let user_variables = user_variables(&plan, &cwd);
+        let access = scratch::access_file(&site.runtime);
+        Self {
+            umask: plan.environment.umask.unwrap_or(default_umask),
+            limits: plan.environment.limits.iter().filter_map(changed_limit).collect(),
+            interpreter: plan
+                .spec
+                .script
+                .as_ref()
+                .map(|text| interpreter(text))
+                .unwrap_or_default(),
+            job_variables: vec![
+                variable(variables::JOB_ID, plan.job.to_string()),
+                variable(variables::HOST, &site.host),
+                variable(variables::HOSTS, &site.host),
+                variable(variables::RANK, "0"),
+                variable(variables::SIZE, "1"),
+                variable(variables::GENERATION, "0"),
+                variable(variables::ACCESS, access.as_os_str().as_bytes()),
+                variable(variables::JOB_TOKEN, plan.token.expose()),
+            ],
+            sets_tmpdir: value_of(&user_variables, variables::TMPDIR).is_some(),
+            sets_device_order: value_of(&user_variables, Self::DEVICE_ORDER).is_some(),
+            program: OnceCell::new(),
+            user_variables,
+            cwd,
+            plan,
+        }
+    }
+
+    pub fn paths(&self, index: u32) -> Paths<'_> {
+        Paths { spec: &self.plan.spec, user: &self.plan.user, job: self.plan.job, index }
+    }
+
+    pub fn common_variables(&self) -> impl Iterator<Item = &CStr> {
+        self.user_variables.iter().chain(&self.job_variables).map(CString::as_c_str)
+    }
+
+    pub fn attempt_variables(&self, launch: &Launch, shepherd: ShepherdId) -> Vec<CString> {
+        let Launch { attempt, grant, .. } = launch;
+        let mut all = vec![
+            variable(variables::ATTEMPT, attempt.number.to_string()),
+            variable(variables::CPUS, grant.cpus.to_string()),
+            variable(variables::GPUS, grant.gpus.join(",")),
+            variable(variables::MARKER, shepherd.marker(*attempt)),
+        ];
+        if self.plan.spec.options.array().is_some() {
+            all.push(variable(variables::ARRAY_INDEX, attempt.index.to_string()));
+        }
+        if !grant.gpus.is_empty() && !self.sets_device_order {
+            // Otherwise CUDA numbers the devices by speed, and not as they were detected.
+            all.push(variable(Self::DEVICE_ORDER, "PCI_BUS_ID"));
+        }
+        all
+    }
+
+    /// The variables that name the attempt's folders. The site's scripts get none of them, as the
+    /// job's owner controls what is there.
+    pub fn folder_variables(&self, index: u32, tmpdir: &Path) -> impl Iterator<Item = CString> {
+        let checkpoints = variable(variables::CHECKPOINT_DIR, self.paths(index).checkpoint_dir());
+        let tmpdir = variable(variables::TMPDIR, tmpdir.as_os_str().as_bytes());
+        [checkpoints].into_iter().chain((!self.sets_tmpdir).then_some(tmpdir))
+    }
+
+    /// The worker's variables and XCE's, and nothing that a user chose.
+    pub fn site_variables(&self) -> Vec<CString> {
+        let job =
+            [variable("XCE_JOB_USER", &self.plan.user), variable("XCE_QUEUE", &self.plan.queue)];
+        let is_credential = |entry: &&CString| {
+            let name = name_of(entry.to_bytes());
+            name == variables::ACCESS.as_bytes() || name == variables::JOB_TOKEN.as_bytes()
+        };
+        let own = std::env::vars_os()
+            .filter(|(name, _)| !variables::is_never_inherited(name.as_bytes()))
+            .map(|(name, value)| c_string([name.as_bytes(), b"=", value.as_bytes()].concat()));
+        let public = self.job_variables.iter().filter(|entry| !is_credential(entry)).cloned();
+        own.chain(job).chain(public).collect()
+    }
+
+    /// The file to execute, found as a shell would find it, by the job's own `PATH`.
+    pub fn program(&self) -> Result<&CStr, String> {
+        if let Some(program) = self.program.get() {
+            return Ok(program);
+        }
+        let interpreter = self.interpreter.first().map(CString::as_c_str);
+        let name = interpreter.or_else(|| self.plan.spec.command.c_strings().next());
+        let found = self.search(name.unwrap_or_default())?;
+        Ok(self.program.get_or_init(|| found))
+    }
+
+    fn search(&self, name: &CStr) -> Result<CString, String> {
+        if name.to_bytes().contains(&b'/') {
+            return Ok(name.into());
+        }
+        let (cwd, file) = (as_path(self.cwd.to_bytes()), as_path(name.to_bytes()));
+        let folders = value_of(&self.user_variables, "PATH").unwrap_or(DEFAULT_PATH).split_str(":");
+        let candidates = folders.map(|folder| cwd.join(as_path(folder)).join(file));
+        let mut files = candidates.filter(|candidate| candidate.is_file()).peekable();
+        // If none can be executed, trying the first gives the right error.
+        let first = files.peek().cloned();
+        let may_execute = |path: &std::path::PathBuf| {
+            rustix::fs::accessat(CWD, path, Access::EXEC_OK, AtFlags::EACCESS).is_ok()
+        };
+        match files.find(may_execute).or(first) {
+            Some(path) => Ok(c_string(path.as_os_str().as_bytes())),
+            None => Err(format!(
+                "cannot run {}: No such file or directory in the job's PATH",
+                inert(name.to_bytes())
+            )),
+        }
+    }
+}
+
+fn user_variables(plan: &Plan, cwd: &CStr) -> Vec<CString> {
+    let given = plan.spec.options.variables().map(|entry| entry.as_slice());
+    let mut all: Vec<_> = given.map(c_string).collect();
+    if value_of(&all, "PWD").is_none() {
+        all.push(variable("PWD", cwd.to_bytes()));
+    }
+    let is_inherited = |entry: &&CStr| {
+        let name = name_of(entry.to_bytes());
+        !variables::is_never_inherited(name)
+            && !all.iter().any(|set| name_of(set.to_bytes()) == name)
+    };
+    let inherited = plan.environment.variables.c_strings().filter(is_inherited);
+    let mut inherited: Vec<_> = inherited.map(CString::from).collect();
+    inherited.append(&mut all);
+    inherited
+}
+
+/// The submitter's soft limit, as far as this host allows.
+fn changed_limit(wanted: &ResourceLimit) -> Option<(Resource, Rlimit)> {
+    let resource = *ResourceLimit::INHERITED.get(usize::from(wanted.resource))?;
+    let own = rustix::process::getrlimit(resource);
+    let current = wanted.soft.into_iter().chain(own.maximum).min();
+    (current != own.current).then_some((resource, Rlimit { current, ..own }))
+}
+
+/// Reads `#!` as the kernel does. Running the interpreter ourselves works on a `noexec` mount.
+fn interpreter(script: &[u8]) -> Vec<CString> {
+    let line = script.lines().next().and_then(|line| line.strip_prefix(b"#!")).unwrap_or_default();
+    let line = line.trim_ascii();
+    match line.find_byteset(b" \t").map(|gap| line.split_at(gap)) {
+        Some((program, argument)) => vec![c_string(program), c_string(argument.trim_ascii())],
+        None if line.is_empty() => vec![SHELL.into()],
+        None => vec![c_string(line)],
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use xce_protocol::job::{Environment, JobOption, JobSpec, Words};
+
+    use super::*;
+
+    #[test]
+    fn the_interpreter_takes_one_argument() {
+        assert_eq!(interpreter(b"echo\n#!/bin/bash"), [c"/bin/sh"]);
+        assert_eq!(interpreter(b"#! /bin/bash \necho"), [c"/bin/bash"]);
+        assert_eq!(interpreter(b"#!/usr/bin/env  -S a b\n"), [c"/usr/bin/env", c"-S a b"]);
+    }
+
+    #[test]
+    fn a_job_inherits_nothing_that_xce_or_env_sets() {
+        let mut spec = JobSpec::default();
+        spec.options.set(JobOption::Env("B=new".into()));
+        let exported = ["A=1", "B=old", "PWD=/old", "CUDA_VISIBLE_DEVICES=0", "XCE_JOB_ID=9"];
+        let variables = Words::new(exported).unwrap();
+        let plan = Plan {
+            spec: spec.into(),
+            environment: Environment { variables, ..Environment::default() }.into(),
+            ..crate::ledger::tests::plan(1)
+        };
+        assert_eq!(user_variables(&plan, c"/new"), [c"A=1", c"B=new", c"PWD=/new"]);
+    }
+}

@@ -1,0 +1,79 @@
+//! Starts an attempt's processes, one after another, and sees each to its end.
+
+use std::ffi::CStr;
+use std::io;
+use std::time::{Duration, Instant};
+
+use xce_protocol::job::Ending;
+use xce_protocol::text::inert;
+
+use super::attempt::host_fault;
+use super::control::Control;
+use super::spawn::{Failure, Image, Spawner, Step};
+use super::watch::{Part, Tally, Watch};
+use crate::channel::Launch;
+use crate::journal::{self, Record};
+use crate::processes::Birth;
+
+const SPAWN_RETRY: Duration = Duration::from_millis(100);
+
+pub struct Runner<'a> {
+    pub launch: &'a Launch,
+    pub spawner: &'a mut Spawner,
+    pub journal: &'a mut journal::Writer,
+    pub control: Control<'a>,
+    /// Something has run, so the attempt can no longer be handed back.
+    pub has_begun: bool,
+}
+
+impl Runner<'_> {
+    /// Waits while the attempt is suspended, and fails if it has been stopped.
+    pub fn await_turn(&mut self) -> Result<(), Ending> {
+        while self.control.is_suspended && self.control.stop.is_none() {
+            self.control.idle(None);
+        }
+        self.control.stop.map_or(Ok(()), |cause| Err(Ending::Stopped(cause)))
+    }
+
+    /// Once the attempt has begun, this waits out a shortage, unless a new stop comes.
+    pub fn spawn(
+        &mut self,
+        image: &Image,
+        spawn: impl Fn(&mut Spawner, &Image) -> Result<Birth, Failure>,
+    ) -> Result<Birth, Failure> {
+        let stop = self.control.stop;
+        loop {
+            match spawn(self.spawner, image) {
+                Err(failure)
+                    if failure.is_transient() && self.has_begun && self.control.stop == stop =>
+                {
+                    self.control.idle(Some(Instant::now() + SPAWN_RETRY));
+                }
+                spawned => return spawned,
+            }
+        }
+    }
+
+    pub fn watch(&mut self, process: Birth, part: Part) -> Tally {
+        self.has_begun = true;
+        let Launch { attempt, segment, ref grant, .. } = *self.launch;
+        // It only helps a sweep, which has the marker too.
+        let _ = self.journal.append(segment, &Record::Spawned { attempt, process });
+        Watch::new(&mut self.control, part, process.pid, grant.mem).run()
+    }
+
+    pub fn ending_for(&self, failure: Failure, image: &Image) -> Ending {
+        let error = io::Error::from(failure.errno);
+        let cannot = |verb, path: &CStr| {
+            Ending::LaunchFailed(format!("cannot {verb} {}: {error}", inert(path.to_bytes())))
+        };
+        match failure.step {
+            _ if failure.is_transient() => {
+                self.control.stop.map_or(Ending::NotStarted, Ending::Stopped)
+            }
+            Step::Prepare => host_fault("cannot start a process", &error),
+            Step::EnterFolder => cannot("enter the folder", image.cwd),
+            Step::Execute => cannot("run", image.program),
+        }
+    }
+}

@@ -1,0 +1,276 @@
+//! Starting a process as cheaply as `vfork`, with what `posix_spawn` cannot set.
+//!
+//! The child borrows our memory until it has called `execve`, while we are suspended. So it makes
+//! only raw system calls, allocates nothing, and reports a failure by writing it down.
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+
+use nix::sys::signal::SigSet;
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::process::{Gid, Resource, Rlimit, Uid};
+
+use crate::account::{Account, privileged};
+use crate::processes::{self, Birth, Pid};
+
+const STACK_BYTES: usize = 64 * 1024;
+
+/// All that makes a new process. It always leads a new session.
+pub struct Image<'a> {
+    pub program: &'a CStr,
+    pub arguments: Vec<&'a CStr>,
+    pub variables: Vec<&'a CStr>,
+    pub cwd: &'a CStr,
+    pub stdio: [BorrowedFd<'a>; 3],
+    /// Standard input is to be its controlling terminal.
+    pub has_terminal: bool,
+    pub umask: u32,
+    pub limits: &'a [(Resource, Rlimit)],
+    /// The ids to take for good. The supplementary groups are the caller's.
+    pub account: Option<&'a Account>,
+    pub cgroup: Option<BorrowedFd<'a>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Step {
+    /// Making the process and setting it up, which no job can cause to fail.
+    Prepare,
+    EnterFolder,
+    Execute,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Failure {
+    pub step: Step,
+    pub errno: Errno,
+}
+
+impl Failure {
+    pub const DENIED: Self = Self { step: Step::Prepare, errno: Errno::PERM };
+
+    /// Whether waiting may help. Once the job's own limits apply, a lack of memory or descriptors
+    /// may be for ever.
+    pub fn is_transient(self) -> bool {
+        match self.step {
+            Step::Prepare => crate::is_scarcity(&self.errno.into()),
+            Step::EnterFolder | Step::Execute => matches!(self.errno, Errno::AGAIN | Errno::NFILE),
+        }
+    }
+}
+
+/// Returns the one before.
+pub fn set_umask(mask: u32) -> u32 {
+    rustix::process::umask(Mode::from_bits_truncate(mask & 0o777)).bits()
+}
+
+pub struct Spawner {
+    /// Of a type that gives it a stack's alignment.
+    stack: Box<[MaybeUninit<u128>]>,
+}
+
+struct Child<'a> {
+    image: &'a Image<'a>,
+    argv: Vec<*const c_char>,
+    envp: Vec<*const c_char>,
+    /// The kernel could not start it there, so it must move itself.
+    cgroup_to_join: Cell<Option<BorrowedFd<'a>>>,
+    failure: Cell<Option<Failure>>,
+}
+
+impl Spawner {
+    pub fn new() -> Self {
+        Self { stack: Box::new_uninit_slice(STACK_BYTES / size_of::<u128>()) }
+    }
+
+    /// The calling thread must have no signal handler that could run in the child.
+    pub fn spawn(&mut self, image: &Image) -> Result<Birth, Failure> {
+        let pointers = |words: &[&CStr]| {
+            words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect()
+        };
+        let child = Child {
+            image,
+            argv: pointers(&image.arguments),
+            envp: pointers(&image.variables),
+            cgroup_to_join: Cell::new(None),
+            failure: Cell::new(None),
+        };
+        let before = processes::ticks();
+        let cloned = match image.cgroup {
+            None => self.clone(&child),
+            Some(cgroup) => privileged(|| {
+                self.clone_into(cgroup, &child).or_else(|_| {
+                    child.cgroup_to_join.set(Some(cgroup));
+                    self.clone(&child)
+                })
+            }),
+        };
+        let pid = cloned.map_err(|errno| Failure { step: Step::Prepare, errno })?;
+        if let Some(failure) = child.failure.get() {
+            // SAFETY: the status may be null. The child has exited, so this does not wait.
+            unsafe { libc::waitpid(pid, std::ptr::null_mut(), 0) };
+            return Err(failure);
+        }
+        Ok(Birth { pid, between: (before, processes::ticks()) })
+    }
+
+    fn clone(&mut self, child: &Child) -> Result<Pid, Errno> {
+        let top = self.stack.as_mut_ptr_range().end.cast();
+        let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+        // SAFETY: `CLONE_VFORK` suspends us until the child is done with the stack and `child`.
+        match unsafe { libc::clone(enter, top, flags, child as *const Child as *mut c_void) } {
+            -1 => Err(last_errno()),
+            pid => Ok(pid),
+        }
+    }
+
+    /// Moving a process between cgroups takes a lock of the whole system, and starting it in one
+    /// does not. The C library has no wrapper for that.
+    #[cfg(target_arch = "x86_64")]
+    fn clone_into(&mut self, cgroup: BorrowedFd, child: &Child) -> Result<Pid, Errno> {
+        use std::os::fd::AsRawFd;
+        const CLONE_INTO_CGROUP: u64 = 1 << 33;
+        let arguments = libc::clone_args {
+            flags: (libc::CLONE_VM | libc::CLONE_VFORK) as u64 | CLONE_INTO_CGROUP,
+            exit_signal: libc::SIGCHLD as u64,
+            stack: self.stack.as_mut_ptr() as u64,
+            stack_size: STACK_BYTES as u64,
+            cgroup: cgroup.as_raw_fd() as u64,
+            // SAFETY: all of its fields are integers.
+            ..unsafe { std::mem::zeroed() }
+        };
+        let result: i64;
+        // SAFETY: as in `clone`. The child starts on the aligned top of its own stack and never
+        // leaves this block, since `enter` does not return. The parent sees a plain system call.
+        unsafe {
+            std::arch::asm!(
+                "syscall",
+                "test rax, rax",
+                "jnz 2f",
+                "mov rdi, r12",
+                "call r13",
+                "ud2",
+                "2:",
+                inout("rax") libc::SYS_clone3 => result,
+                in("rdi") &arguments,
+                in("rsi") size_of::<libc::clone_args>(),
+                in("r12") child,
+                in("r13") enter as extern "C" fn(*mut c_void) -> c_int,
+                out("rcx") _,
+                out("r11") _,
+            );
+        }
+        if result < 0 { Err(Errno::from_raw_os_error(-result as i32)) } else { Ok(result as Pid) }
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    fn clone_into(&mut self, _: BorrowedFd, _: &Child) -> Result<Pid, Errno> {
+        Err(Errno::NOSYS)
+    }
+}
+
+extern "C" fn enter(child: *mut c_void) -> c_int {
+    // SAFETY: the parent passed a `Child`, and is suspended until we have executed or exited.
+    let child = unsafe { &*child.cast::<Child>() };
+    child.failure.set(Some(child.execute()));
+    // SAFETY: it ends this process without touching the memory that it shares.
+    unsafe { libc::_exit(127) }
+}
+
+impl Child<'_> {
+    /// Returns only if it fails.
+    fn execute(&self) -> Failure {
+        if let Err(errno) = self.prepare() {
+            return Failure { step: Step::Prepare, errno };
+        }
+        if let Err(errno) = rustix::process::chdir(self.image.cwd) {
+            return Failure { step: Step::EnterFolder, errno };
+        }
+        let _ = SigSet::empty().thread_set_mask();
+        // SAFETY: both arrays end in null, and point to C strings that the image keeps alive.
+        unsafe {
+            libc::execve(self.image.program.as_ptr(), self.argv.as_ptr(), self.envp.as_ptr())
+        };
+        Failure { step: Step::Execute, errno: last_errno() }
+    }
+
+    fn prepare(&self) -> Result<(), Errno> {
+        let Image { stdio: [input, output, errors], .. } = *self.image;
+        if let Some(cgroup) = self.cgroup_to_join.get() {
+            let flags = OFlags::WRONLY | OFlags::CLOEXEC;
+            let members = rustix::fs::openat(cgroup, c"cgroup.procs", flags, Mode::empty())?;
+            rustix::io::write(members, b"0")?;
+        }
+        rustix::process::setsid()?;
+        rustix::stdio::dup2_stdin(input)?;
+        rustix::stdio::dup2_stdout(output)?;
+        rustix::stdio::dup2_stderr(errors)?;
+        if self.image.has_terminal {
+            rustix::process::ioctl_tiocsctty(input)?;
+        }
+        if let Some(account) = self.image.account {
+            let uid = Uid::from_raw_unchecked(account.uid);
+            let gid = Gid::from_raw_unchecked(account.gid);
+            rustix::thread::set_thread_res_gid(gid, gid, gid)?;
+            rustix::thread::set_thread_res_uid(uid, uid, uid)?;
+        }
+        set_umask(self.image.umask);
+        for &(resource, limit) in self.image.limits {
+            // A limit that the kernel will not have is no reason to close the host.
+            let _ = rustix::process::setrlimit(resource, limit);
+        }
+        Ok(())
+    }
+}
+
+fn last_errno() -> Errno {
+    Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::INVAL)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    fn run(program: &CStr, script: &CStr, cwd: &CStr) -> Result<String, Failure> {
+        let (mut reader, writer) = io::pipe().unwrap();
+        let nofile = Rlimit { current: Some(77), ..rustix::process::getrlimit(Resource::Nofile) };
+        let image = Image {
+            program,
+            arguments: vec![c"sh", c"-c", script],
+            variables: vec![c"A=b"],
+            cwd,
+            stdio: [reader.as_fd(), writer.as_fd(), writer.as_fd()],
+            has_terminal: false,
+            umask: 0o027,
+            limits: &[(Resource::Nofile, nofile)],
+            account: None,
+            cgroup: None,
+        };
+        let birth = Spawner::new().spawn(&image)?;
+        drop(writer);
+        let mut output = String::new();
+        reader.read_to_string(&mut output).unwrap();
+        let pid = rustix::process::Pid::from_raw(birth.pid);
+        rustix::process::waitpid(pid, rustix::process::WaitOptions::empty()).unwrap();
+        Ok(output)
+    }
+
+    #[test]
+    fn the_child_gets_its_image() {
+        let output = run(c"/bin/sh", c"echo $A $PWD $(umask) $(ulimit -n)", c"/usr");
+        assert_eq!(output.unwrap(), "b /usr 0027 77\n");
+    }
+
+    #[test]
+    fn a_failure_names_its_step() {
+        let missing = |step| Err(Failure { step, errno: Errno::NOENT });
+        assert_eq!(run(c"/bin/sh", c"", c"/no/such"), missing(Step::EnterFolder));
+        assert_eq!(run(c"/no/such", c"", c"/"), missing(Step::Execute));
+    }
+}

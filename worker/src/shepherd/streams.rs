@@ -1,0 +1,122 @@
+//! A job's standard streams, opened as its owner.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use rustix::fs::OFlags;
+use xce_protocol::AttemptId;
+use xce_protocol::job::paths::{Destination, Paths};
+use xce_protocol::job::{Attach, Ending};
+use xce_protocol::text::inert;
+
+use super::attempt::host_fault;
+use super::pump::Pump;
+use super::recipe::as_path;
+use crate::folder::StateFolder;
+
+/// The job's ends. What is missing is `/dev/null`.
+#[derive(Default)]
+pub struct Streams {
+    input: Option<OwnedFd>,
+    outputs: [Option<OwnedFd>; 2],
+    shares_output: bool,
+    pub has_terminal: bool,
+}
+
+impl Streams {
+    /// An attached job also gets a pump, which holds our ends.
+    pub fn open(
+        paths: Paths,
+        attempt: AttemptId,
+        state: &StateFolder,
+    ) -> Result<(Self, Option<Pump>), Ending> {
+        let cannot_attach = |error| host_fault("cannot make a pipe or a terminal", &error);
+        let attach = paths.spec.options.attach();
+        let attached = attach.map(Pump::new).transpose().map_err(cannot_attach)?;
+        let (mut pump, input) = attached.unzip();
+        let has_terminal = matches!(attach, Some(Attach::Pty(_)));
+        let mut streams = Self { input, has_terminal, ..Self::default() };
+        for (stream, destination) in [paths.stdout(), paths.stderr()].into_iter().enumerate() {
+            streams.shares_output = destination == Destination::WithStdout;
+            streams.outputs[stream] = match (destination, pump.as_mut().zip(streams.input.as_ref()))
+            {
+                (Destination::File { path, shared }, _) => {
+                    let file = open_output(as_path(&path), attempt.number == 1 && !shared);
+                    Some(file.map_err(|error| cannot_use("write", &path, &error))?.into())
+                }
+                (Destination::Client, Some((pump, input))) => {
+                    let spool = state.spool(attempt, stream);
+                    Some(pump.add_output(stream, spool, input).map_err(cannot_attach)?)
+                }
+                _ => None,
+            };
+        }
+        Ok((streams, pump))
+    }
+
+    pub fn for_job<'a>(&'a self, null: &'a File) -> [BorrowedFd<'a>; 3] {
+        let errors = &self.outputs[usize::from(!self.shares_output)];
+        [&self.input, &self.outputs[0], errors]
+            .map(|stream| stream.as_ref().map_or(null.as_fd(), AsFd::as_fd))
+    }
+
+    /// A pre-exec or post-exec command writes where the job does, and takes none of its input.
+    pub fn for_hook<'a>(&'a self, null: &'a File) -> [BorrowedFd<'a>; 3] {
+        let [_, output, errors] = self.for_job(null);
+        [null.as_fd(), output, errors]
+    }
+}
+
+/// The ending for a job with a path that cannot be used.
+pub fn cannot_use(verb: &str, path: &[u8], error: &io::Error) -> Ending {
+    match crate::is_scarcity(error) {
+        true => Ending::NotStarted,
+        false => Ending::LaunchFailed(format!("cannot {verb} {}: {error}", inert(path))),
+    }
+}
+
+fn open_output(path: &Path, truncate: bool) -> io::Result<File> {
+    // Without `O_NONBLOCK`, a FIFO that nobody reads would hold the shepherd for ever.
+    let flags = libc::O_APPEND | libc::O_NONBLOCK | libc::O_NOCTTY;
+    let mut options = OpenOptions::new();
+    options.write(true).create(true).truncate(truncate).custom_flags(flags);
+    let file = match (options.open(path), path.parent()) {
+        (Err(error), Some(folder)) if error.kind() == ErrorKind::NotFound => {
+            fs::create_dir_all(folder)?;
+            options.open(path)?
+        }
+        (opened, _) => opened?,
+    };
+    rustix::fs::fcntl_setfl(&file, OFlags::APPEND)?;
+    Ok(file)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use rustix::fs::{CWD, Mode};
+
+    use super::*;
+
+    #[test]
+    fn folders_are_made_and_only_a_first_attempt_truncates() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("new/dir/out");
+        for (text, truncate) in [("old", false), ("a", true), ("b", false)] {
+            open_output(&path, truncate).unwrap().write_all(text.as_bytes()).unwrap();
+        }
+        assert_eq!(fs::read(path).unwrap(), b"ab");
+    }
+
+    #[test]
+    fn a_fifo_without_a_reader_is_an_error() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("fifo");
+        rustix::fs::mkfifoat(CWD, &path, Mode::RWXU).unwrap();
+        assert_eq!(open_output(&path, true).unwrap_err().raw_os_error(), Some(libc::ENXIO));
+    }
+}

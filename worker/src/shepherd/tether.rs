@@ -1,0 +1,130 @@
+//! A shepherd's connection to whichever daemon is alive, and the one place where it waits.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::Instant;
+
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+use super::pump::Pump;
+use crate::channel::{self, Channel, Command, Notice};
+
+pub struct Tether {
+    link: Option<Channel<Command, Notice>>,
+    listener: UnixListener,
+    children: SignalFd,
+    commands: VecDeque<Command>,
+    was_adopted: bool,
+    has_child_news: bool,
+}
+
+impl Tether {
+    pub fn new(link: UnixStream, listener: UnixListener) -> io::Result<Self> {
+        // With every signal blocked and none ignored or caught, only KILL ends a shepherd, and a
+        // child has nothing to reset but its mask.
+        SigSet::all().thread_block()?;
+        (1..=libc::SIGRTMAX()).for_each(reset_disposition);
+        let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
+        listener.set_nonblocking(true)?;
+        Ok(Self {
+            link: Some(Channel::new(link)?),
+            listener,
+            children: SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags)?,
+            commands: VecDeque::new(),
+            was_adopted: false,
+            has_child_news: false,
+        })
+    }
+
+    pub fn is_cut(&self) -> bool {
+        self.link.is_none()
+    }
+
+    pub fn was_adopted(&self) -> bool {
+        self.was_adopted
+    }
+
+    pub fn next_command(&mut self) -> Option<Command> {
+        self.commands.pop_front()
+    }
+
+    /// Whether a child may have ended since the last call.
+    pub fn take_child_news(&mut self) -> bool {
+        std::mem::take(&mut self.has_child_news)
+    }
+
+    pub fn send(&mut self, notice: &Notice) {
+        if let Some(link) = &mut self.link {
+            link.queue(notice);
+            link.flush();
+        }
+    }
+
+    /// Sleeps until something happens, and meanwhile moves the job's input and output.
+    pub fn wait(&mut self, until: Option<Instant>, pump: Option<&mut Pump>) {
+        if !self.commands.is_empty() {
+            return;
+        }
+        let until = until.into_iter().chain(pump.as_deref().and_then(Pump::retry_at)).min();
+        let [has_child_news, has_daemon_news] = self.poll(until, pump.as_deref());
+        if has_child_news {
+            let _ = self.children.read_signal();
+            self.has_child_news = true;
+        }
+        if has_daemon_news {
+            self.hear_daemon();
+        }
+        for notice in pump.map(Pump::advance).unwrap_or_default() {
+            // A daemon that is behind will look at the spool anyway.
+            if notice != Notice::Output || !self.link.as_ref().is_some_and(Channel::has_backlog) {
+                self.send(&notice);
+            }
+        }
+    }
+
+    fn poll(&self, until: Option<Instant>, pump: Option<&Pump>) -> [bool; 2] {
+        // A new daemon is heard only when the last has been heard out, so that a launch that was
+        // on its way is in the journal by the time the new one reads it.
+        let daemon = match &self.link {
+            Some(link) if link.has_backlog() => (link.as_fd(), PollFlags::IN | PollFlags::OUT),
+            Some(link) => (link.as_fd(), PollFlags::IN),
+            None => (self.listener.as_fd(), PollFlags::IN),
+        };
+        let wanted = [(self.children.as_fd(), PollFlags::IN), daemon].into_iter();
+        let wanted = wanted.chain(pump.into_iter().flat_map(Pump::interests));
+        let mut polled: Vec<_> =
+            wanted.map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
+        let timeout = until.map(|until| until.saturating_duration_since(Instant::now()));
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        // After a failure nothing is ready, and the caller comes back.
+        let _ = rustix::event::poll(&mut polled, timeout.as_ref());
+        [0, 1].map(|position| !polled[position].revents().is_empty())
+    }
+
+    fn hear_daemon(&mut self) {
+        let Some(link) = &mut self.link else {
+            let accepted = self.listener.accept().and_then(|(socket, _)| Channel::new(socket));
+            self.link = accepted.ok().filter(Channel::is_trusted);
+            self.was_adopted |= self.link.is_some();
+            return self.send(&Notice::Adopted { version: channel::VERSION });
+        };
+        link.flush();
+        let is_open = link.fill(false);
+        self.commands.extend(std::iter::from_fn(|| link.pop()));
+        if !is_open {
+            self.link = None;
+        }
+    }
+}
+
+/// The C library refuses to do this for its own two signals, which `posix_spawn` leaves ignored.
+fn reset_disposition(signal: libc::c_int) {
+    let (default, old) = ([0_u64; 8], std::ptr::null_mut::<libc::c_void>());
+    let set_bytes = libc::SIGRTMAX() as usize / 8;
+    // SAFETY: on every processor, zeros are the kernel's default action, and these are enough.
+    unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &default, old, set_bytes) };
+}

@@ -1,0 +1,312 @@
+//! Watching over one process and its descendants, until the last of them is gone.
+
+use std::collections::HashSet;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::{Duration, Instant};
+
+use xce_protocol::job::{Ending, Exit, Options, StopCause};
+use xce_protocol::message::Action;
+use xce_protocol::units::Size;
+
+use super::control::Control;
+use super::memory::Sampler;
+use crate::account::privileged;
+use crate::cgroup::JobCgroup;
+use crate::processes::{self, Pid};
+use crate::site::exit_of;
+
+/// How often KILL is sent again, to catch what was forked meanwhile.
+const KILL_REPEAT: Duration = Duration::from_millis(100);
+
+/// Which part of an attempt a process is.
+#[derive(Clone, Copy)]
+pub enum Part<'a> {
+    /// A prolog or an epilog, which nothing but its deadline interrupts.
+    Site {
+        deadline: Instant,
+    },
+    PreExec,
+    Job {
+        options: &'a Options,
+        cgroup: Option<&'a JobCgroup>,
+    },
+    PostExec {
+        deadline: Option<Instant>,
+    },
+}
+
+/// How a process and its descendants ended.
+#[derive(Default)]
+pub struct Tally {
+    pub exit: Option<Exit>,
+    /// Why XCE ended it.
+    pub cut_short: Option<Ending>,
+    pub cpu_time: Duration,
+    pub largest_process: u64,
+    pub sampled_peak: u64,
+    /// It ended by itself, and left nothing to kill.
+    pub was_tidy: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Running,
+    Checkpointing { until: Instant },
+    Terminating { until: Instant },
+    Killing { again: Instant },
+}
+
+pub struct Watch<'a, 'b> {
+    control: &'a mut Control<'b>,
+    part: Part<'a>,
+    main: Pid,
+    phase: Phase,
+    is_paused: bool,
+    sampler: Option<Sampler>,
+    /// The run time at which the checkpoint signal was last sent.
+    last_checkpoint: Duration,
+    tally: Tally,
+}
+
+impl<'a, 'b> Watch<'a, 'b> {
+    pub fn new(control: &'a mut Control<'b>, part: Part<'a>, main: Pid, mem: Option<Size>) -> Self {
+        let is_sampled = !matches!(part, Part::Site { .. } | Part::Job { cgroup: Some(_), .. });
+        let now = Instant::now();
+        Self {
+            last_checkpoint: control.clock.elapsed(now),
+            control,
+            part,
+            main,
+            phase: Phase::Running,
+            is_paused: false,
+            sampler: is_sampled.then(|| Sampler::new(mem, now)),
+            tally: Tally::default(),
+        }
+    }
+
+    pub fn run(mut self) -> Tally {
+        loop {
+            let next = self.keep_time(Instant::now());
+            if self.control.wait(next) && !self.reap() {
+                break;
+            }
+            if self.tally.exit.is_some() {
+                self.terminate();
+            }
+            while let Some(action) = self.control.next_action() {
+                self.act(action);
+            }
+        }
+        self.pause(false);
+        Tally {
+            sampled_peak: self.sampler.map_or(0, |sampler| sampler.peak),
+            was_tidy: self.phase == Phase::Running,
+            ..self.tally
+        }
+    }
+
+    /// Collects the children that have ended, and says whether any is left. As orphans become our
+    /// children, having none means that there is no descendant.
+    fn reap(&mut self) -> bool {
+        loop {
+            let mut status = 0;
+            // SAFETY: all of its fields are integers.
+            let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
+            let flags = libc::WNOHANG | libc::__WALL;
+            // SAFETY: both pointers are to live values of the right types.
+            match unsafe { libc::wait4(-1, &mut status, flags, &mut usage) } {
+                0 => return true,
+                -1 => return false,
+                // A child that has made us its tracer reports its stops too.
+                _ if libc::WIFSTOPPED(status) => continue,
+                pid if pid == self.main && self.tally.exit.is_none() => {
+                    self.tally.exit = Some(exit_of(ExitStatus::from_raw(status)));
+                }
+                _ => {}
+            }
+            for time in [usage.ru_utime, usage.ru_stime] {
+                self.tally.cpu_time +=
+                    Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+            }
+            let resident = usage.ru_maxrss as u64 * 1024;
+            self.tally.largest_process = self.tally.largest_process.max(resident);
+        }
+    }
+
+    /// Does what is due, and returns when something next will be.
+    fn keep_time(&mut self, now: Instant) -> Option<Instant> {
+        let is_due = |time: Option<Instant>| time.is_some_and(|time| time <= now);
+        if let Some(sampler) = self.sampler.as_mut().filter(|sampler| sampler.due <= now)
+            && sampler.sample(now)
+        {
+            self.cut_short(Ending::OutOfMemory);
+            self.kill();
+        }
+        match self.phase {
+            Phase::Running if is_due(self.deadline()) => {
+                self.cut_short(Ending::TimeLimit);
+                self.terminate();
+            }
+            Phase::Running if is_due(self.next_checkpoint()) => self.ask_for_checkpoint(),
+            Phase::Checkpointing { until } if until <= now => self.terminate(),
+            Phase::Terminating { until } | Phase::Killing { again: until } if until <= now => {
+                self.kill();
+            }
+            _ => {}
+        }
+        let phase = match self.phase {
+            Phase::Running => self.deadline().into_iter().chain(self.next_checkpoint()).min(),
+            Phase::Checkpointing { until } | Phase::Terminating { until } => Some(until),
+            Phase::Killing { again } => Some(again),
+        };
+        phase.into_iter().chain(self.sampler.as_ref().map(|sampler| sampler.due)).min()
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        match self.part {
+            Part::Site { deadline } => Some(deadline),
+            Part::PostExec { deadline } => deadline,
+            Part::PreExec | Part::Job { .. } => self.control.clock.when(self.control.time_limit?),
+        }
+    }
+
+    fn next_checkpoint(&self) -> Option<Instant> {
+        let options = self.options()?;
+        let periodic = options.checkpoint_every().map(|period| self.last_checkpoint + period);
+        // A job needs time to install its handler, however early it asked to be warned.
+        let warning = (self.control.time_limit.zip(options.checkpoint_before()))
+            .map(|(limit, lead)| {
+                limit.checked_sub(lead).filter(|at| !at.is_zero()).unwrap_or(limit / 2)
+            })
+            .filter(|&warning| warning > self.last_checkpoint);
+        self.control.clock.when(periodic.into_iter().chain(warning).min()?)
+    }
+
+    fn act(&mut self, action: Action) {
+        match (action, self.part) {
+            (_, Part::Site { .. }) => {}
+            (Action::Stop(cause), _) => self.stop(cause),
+            (Action::Signal { signal, main_only: true }, _) => self.signal_main(signal.0.into()),
+            (Action::Signal { signal, .. }, _) => drop(signal_all(signal.0.into())),
+            (_, Part::PostExec { .. }) => {}
+            (Action::Suspend, _) if self.phase == Phase::Running => self.pause(true),
+            (Action::Resume, _) => self.pause(false),
+            (Action::Checkpoint, _) => self.ask_for_checkpoint(),
+            (Action::CheckpointDone, _) if matches!(self.phase, Phase::Checkpointing { .. }) => {
+                self.terminate();
+            }
+            _ => {}
+        }
+    }
+
+    fn stop(&mut self, cause: StopCause) {
+        self.cut_short(Ending::Stopped(cause));
+        match self.checkpoint_time(cause) {
+            _ if cause == StopCause::Superseded => self.kill(),
+            Some(time) if self.phase == Phase::Running => {
+                self.pause(false);
+                self.ask_for_checkpoint();
+                self.phase = Phase::Checkpointing { until: Instant::now() + time };
+            }
+            Some(_) => {}
+            None => self.terminate(),
+        }
+    }
+
+    /// How long the job gets to write a checkpoint before this stop, if it gets to.
+    fn checkpoint_time(&self, cause: StopCause) -> Option<Duration> {
+        let options = self.options().filter(|_| cause.allows_checkpoint())?;
+        options.checkpoint_signal()?;
+        let unasked = (cause == StopCause::Preempted).then_some(self.control.kill_grace);
+        options.checkpoint_before().or(unasked)
+    }
+
+    fn ask_for_checkpoint(&mut self) {
+        self.last_checkpoint = self.control.clock.elapsed(Instant::now());
+        if let Some(signal) = self.options().and_then(Options::checkpoint_signal) {
+            self.signal_main(signal.0.into());
+        }
+    }
+
+    /// The first cause counts, and none does once the main process has ended by itself.
+    fn cut_short(&mut self, ending: Ending) {
+        if self.tally.exit.is_none() {
+            self.tally.cut_short.get_or_insert(ending);
+        }
+    }
+
+    fn terminate(&mut self) {
+        if matches!(self.phase, Phase::Running | Phase::Checkpointing { .. }) {
+            self.phase = Phase::Terminating { until: Instant::now() + self.control.kill_grace };
+            self.pause(false);
+            privileged(|| {
+                let tree = processes::descendants().unwrap_or_default();
+                for signal in [libc::SIGTERM, libc::SIGCONT] {
+                    tree.iter().for_each(|process| processes::signal(process.pid, signal));
+                }
+            });
+        }
+    }
+
+    fn kill(&mut self) {
+        self.phase = Phase::Killing { again: Instant::now() + KILL_REPEAT };
+        self.cgroup().inspect(|cgroup| cgroup.kill());
+        self.signal_main(libc::SIGKILL);
+        privileged(|| {
+            for process in processes::descendants().unwrap_or_default() {
+                processes::signal(process.pid, libc::SIGKILL);
+                // A group dies all at once, so nothing escapes by forking faster than we look.
+                processes::signal(-process.group, libc::SIGKILL);
+            }
+        });
+    }
+
+    fn pause(&mut self, paused: bool) {
+        const MOST_ROUNDS: usize = 16;
+        if std::mem::replace(&mut self.is_paused, paused) == paused
+            || self.cgroup().is_some_and(|cgroup| cgroup.freeze(paused).is_ok())
+        {
+            return;
+        }
+        if !paused {
+            // Children first, or a shell would see its jobs stopped and put them in the background.
+            return privileged(|| {
+                let tree = processes::descendants().unwrap_or_default();
+                tree.iter().rev().for_each(|process| processes::signal(process.pid, libc::SIGCONT));
+            });
+        }
+        // Each round catches what was forked during the last.
+        let mut stopped = HashSet::new();
+        for _ in 0..MOST_ROUNDS {
+            let before = stopped.len();
+            stopped.extend(signal_all(libc::SIGSTOP));
+            if stopped.len() == before {
+                break;
+            }
+        }
+    }
+
+    fn signal_main(&self, signal: libc::c_int) {
+        if self.tally.exit.is_none() {
+            privileged(|| processes::signal(self.main, signal));
+        }
+    }
+
+    fn options(&self) -> Option<&'a Options> {
+        if let Part::Job { options, .. } = self.part { Some(options) } else { None }
+    }
+
+    fn cgroup(&self) -> Option<&'a JobCgroup> {
+        if let Part::Job { cgroup, .. } = self.part { cgroup } else { None }
+    }
+}
+
+/// Returns those that it signalled.
+fn signal_all(signal: libc::c_int) -> Vec<Pid> {
+    privileged(|| {
+        let tree = processes::descendants().unwrap_or_default();
+        let pids = tree.iter().map(|process| process.pid);
+        pids.inspect(|&pid| processes::signal(pid, signal)).collect()
+    })
+}

@@ -1,0 +1,161 @@
+//! Cleaning up after a shepherd that died.
+//!
+//! Its job's processes have lost their subreaper. They are found by their cgroup, by the pid in the
+//! journal, by their session and by `XCE_MARKER`, and so are all their descendants. Without
+//! cgroups, an orphan that has both left the session and cleared its environment escapes.
+
+use std::io;
+use std::time::Duration;
+
+use xce_protocol::job::{Ending, Outcome, variables};
+use xce_protocol::{AttemptId, Timestamp};
+
+use crate::channel::{ShepherdId, Site};
+use crate::journal::{self, Entries, Segment};
+use crate::processes::{self, Birth, Process};
+use crate::{cgroup, scratch};
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Clone, Copy)]
+pub struct Orphan {
+    pub attempt: AttemptId,
+    pub shepherd: ShepherdId,
+    pub segment: Segment,
+    /// The shepherd has only just died, so the job's session id cannot have gone to another.
+    pub is_fresh: bool,
+}
+
+pub enum Fate {
+    /// The shepherd died before it did anything.
+    NeverStarted,
+    Ended {
+        outcome: Outcome,
+        fault: Option<String>,
+    },
+}
+
+/// Blocks until nothing of the attempt is left.
+pub fn sweep(site: &Site, orphan: Orphan) -> Fate {
+    let mut entries = Entries::new();
+    let mut replay = || journal::replay(&site.state.journal(), orphan.segment, &mut entries);
+    let mut replayed = replay();
+    while replayed.as_ref().is_err_and(crate::is_scarcity) {
+        std::thread::sleep(LONGEST_PAUSE);
+        replayed = replay();
+    }
+    let entry = entries.remove(&orphan.attempt).filter(|entry| entry.shepherd == orphan.shepherd);
+    let fate = match entry {
+        None if replayed.is_ok() => Fate::NeverStarted,
+        Some(journal::Entry { outcome: Some(outcome), fault, .. }) => {
+            Fate::Ended { outcome, fault }
+        }
+        unfinished => {
+            kill_all(site, orphan, unfinished.and_then(|entry| entry.process));
+            let spooled = [0, 1].map(|stream| {
+                site.state.spool(orphan.attempt, stream).metadata().map_or(0, |found| found.len())
+            });
+            let bare = Outcome::bare(Ending::ShepherdDied, Timestamp::now());
+            Fate::Ended { outcome: Outcome { spooled, ..bare }, fault: None }
+        }
+    };
+    remove_remains(site, orphan.shepherd);
+    fate
+}
+
+/// Removes the folders of a shepherd that has no processes left.
+pub fn remove_remains(site: &Site, shepherd: ShepherdId) {
+    if let Some(subtree) = &site.cgroups {
+        cgroup::remove(&cgroup::job_path(subtree, shepherd));
+    }
+    if let Err(error) = scratch::remove_remains(&site.runtime, shepherd) {
+        tracing::warn!("cannot remove a job's files from {}: {error}", site.runtime.display());
+    }
+}
+
+fn kill_all(site: &Site, orphan: Orphan, birth: Option<Birth>) {
+    let job_cgroup = site.cgroups.as_ref().map(|root| cgroup::job_path(root, orphan.shepherd));
+    let mut search = Search {
+        marker: format!("{}={}", variables::MARKER, orphan.shepherd.marker(orphan.attempt)),
+        birth,
+        owns_session: orphan.is_fresh,
+        known: Vec::new(),
+    };
+    let mut pause = Duration::from_millis(1);
+    loop {
+        let is_clear = search.strike().is_ok_and(|found| found == 0);
+        if job_cgroup.as_deref().is_none_or(cgroup::kill_and_check_empty) && is_clear {
+            return;
+        }
+        std::thread::sleep(pause);
+        pause = LONGEST_PAUSE.min(pause * 2);
+    }
+}
+
+struct Search {
+    marker: String,
+    birth: Option<Birth>,
+    owns_session: bool,
+    /// Once its parent is dead, a process may have nothing else to be recognised by.
+    known: Vec<Birth>,
+}
+
+impl Search {
+    /// Stops what is new, so that it cannot fork away, and kills all once nothing is new. Returns
+    /// how many processes it found.
+    fn strike(&mut self) -> io::Result<usize> {
+        let table = processes::all()?;
+        if let Some(birth) = self.birth
+            && let Some(holder) = table.iter().find(|process| process.pid == birth.pid)
+        {
+            self.owns_session = birth.is_of(holder);
+        }
+        let mut found = processes::trees(&table, |process| self.recognises(process));
+        found.retain(|process| !process.is_dead);
+        let new: Vec<_> = found.iter().filter(|process| !self.knows(process)).collect();
+        match new.is_empty() {
+            true => found.iter().for_each(|process| processes::signal(process.pid, libc::SIGKILL)),
+            false => new.iter().for_each(|process| processes::signal(process.pid, libc::SIGSTOP)),
+        }
+        let births =
+            new.iter().map(|new| Birth { pid: new.pid, between: (new.started, new.started) });
+        self.known.extend(births);
+        Ok(found.len())
+    }
+
+    fn knows(&self, process: &Process) -> bool {
+        self.known.iter().any(|birth| birth.is_of(process))
+    }
+
+    fn recognises(&self, process: &Process) -> bool {
+        let in_session = self.birth.is_some_and(|birth| birth.pid == process.session);
+        self.knows(process)
+            || (self.owns_session && in_session)
+            || process.has_variable(&self.marker)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_marked_process_dies_with_its_unmarked_child() {
+        let marker = ShepherdId::random().to_string();
+        let mut shell = Command::new("sh");
+        shell.args(["-c", "env -i setsid sh -c 'echo; exec sleep 60' & wait"]);
+        let mut shell = shell.env("M", &marker).stdout(Stdio::piped()).spawn().unwrap();
+        let mut output = shell.stdout.take().unwrap();
+        output.read_exact(&mut [0]).unwrap();
+
+        let marker = format!("M={marker}");
+        let mut search = Search { marker, birth: None, owns_session: false, known: Vec::new() };
+        while search.strike().unwrap() > 0 {}
+        assert_eq!(search.known.len(), 2);
+        assert_eq!(output.read(&mut [0]).unwrap(), 0);
+        assert!(!shell.wait().unwrap().success());
+    }
+}
