@@ -1,1 +1,72 @@
+//! `xcectl`, the command that users and administrators drive a cluster with.
+//!
+//! Results go to stdout and all else to stderr, both through [`print`], which also keeps users'
+//! bytes from acting on the terminal.
 
+mod access;
+mod cli;
+mod cluster;
+mod control;
+mod events;
+mod hosts;
+mod job_options;
+mod jobs;
+mod logs;
+mod print;
+mod queues;
+mod run;
+mod show;
+mod submit;
+mod table;
+mod wait;
+mod words;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use xce_protocol::Invalid;
+
+use crate::cli::{Cli, Command};
+use crate::print::{ClosedPipe, note};
+
+/// A command's exit status, or why it could not do its work.
+type Outcome = anyhow::Result<u8>;
+
+/// Exit statuses.
+mod status {
+    pub const SUCCESS: u8 = 0;
+    pub const FAILURE: u8 = 1;
+    pub const USAGE: u8 = 2;
+    pub const TIMEOUT: u8 = 124;
+    /// From `run`, whose lower statuses are the job's.
+    pub const OWN_FAILURE: u8 = 125;
+    pub const CLOSED_PIPE: u8 = for_signal(libc::SIGPIPE);
+
+    /// As a shell reports a process that the signal ended.
+    pub const fn for_signal(signal: i32) -> u8 {
+        128 + signal as u8
+    }
+
+    pub fn of(succeeded: bool) -> u8 {
+        if succeeded { SUCCESS } else { FAILURE }
+    }
+}
+
+pub fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return cli::report(&error).into(),
+    };
+    let is_run = matches!(cli.command, Command::Run(_));
+    let failure = if is_run { status::OWN_FAILURE } else { status::FAILURE };
+    cli.execute().unwrap_or_else(|error| report(&error, failure)).into()
+}
+
+fn report(error: &anyhow::Error, failure: u8) -> u8 {
+    if error.is::<ClosedPipe>() {
+        return status::CLOSED_PIPE;
+    }
+    note(format_args!("{error:#}"));
+    let was_not_sent = matches!(error.downcast_ref(), Some(xceclient::Error::Invalid(_)));
+    if was_not_sent || error.is::<Invalid>() { status::USAGE } else { failure }
+}

@@ -1,1 +1,34 @@
+//! The XCE client, for Rust and, through `include/xce.h`, for C.
+//!
+//! A [`Client`] can be shared by any number of threads. Its methods start a request and return a
+//! [`Pending`] answer. One thread of its own keeps the connection, and sends open requests again
+//! after a controller's restart.
+//!
+//! ```no_run
+//! use xce_protocol::job::JobSpec;
+//!
+//! let client = xceclient::Client::new(xceclient::Settings::default())?;
+//! let submitted = client.submit(vec![JobSpec::command(["echo", "hello"])?]).wait()?;
+//! let ended = client.ended(submitted.ids[0].into()).wait()?;
+//! println!("job {} is {}", ended.id, ended.state);
+//! # Ok::<(), xceclient::Error>(())
+//! ```
 
+mod bell;
+mod client;
+mod cluster;
+mod error;
+mod events;
+mod io;
+mod jobs;
+pub mod json;
+mod output;
+mod pending;
+
+pub use bell::Bell;
+pub use client::{Client, Settings};
+pub use error::{Error, Result};
+pub use events::{EventPage, Events};
+pub use jobs::{JobPage, JobPages, calling_job, own_exit_code};
+pub use output::{HOST_AWAY_PAUSE, Log, OutputPosition, OutputStep};
+pub use pending::Pending;

@@ -1,0 +1,189 @@
+//! The commands, and the options that all of them take.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use xce_protocol::message::{JobVerb, RELEASE};
+use xce_protocol::text::inert;
+use xce_protocol::units::Span;
+use xceclient::{Client, Settings};
+
+use crate::control::{self, Targets};
+use crate::{Outcome, access, cluster, events, hosts, jobs, logs, queues};
+use crate::{run, show, status, submit, wait};
+
+/// The examples at the end of a command's help.
+macro_rules! examples {
+    ($($arguments:literal),* $(,)?) => { concat!("Examples:" $(, "\n  xcectl ", $arguments)*) };
+}
+pub(crate) use examples;
+
+/// Runs jobs on an XCE cluster, and looks after the cluster.
+#[derive(Parser)]
+#[command(name = "xcectl", version = RELEASE, max_term_width = 100, after_help = examples!(
+    "run -- hostname",
+    "submit --array 1-100 --mem 2G job.sh",
+    "jobs",
+    "why 12",
+    "logs -f 12_7",
+))]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    global: Global,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options", next_display_order = 1000)]
+pub struct Global {
+    /// The cluster's access file [default: $XCE_ACCESS, ~/.config/xce/access, /etc/xce/access]
+    #[arg(long, global = true, value_name = "FILE")]
+    access: Option<PathBuf>,
+    /// How long to keep trying while no controller answers [default: 30s once connected]
+    #[arg(long, global = true, value_name = "TIME")]
+    connect_timeout: Option<Span>,
+    /// Prints results as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+impl Global {
+    pub fn client(&self) -> xceclient::Result<Client> {
+        let connect_timeout = self.connect_timeout.map(|span| span.0);
+        Client::new(Settings { access: self.access.clone(), connect_timeout })
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    Submit(submit::Submit),
+    Run(run::Run),
+    Jobs(jobs::Jobs),
+    Show(show::Show),
+    Why(show::Why),
+    Logs(logs::Logs),
+    Wait(wait::Wait),
+    /// Ends jobs: TERM, then KILL after the grace period
+    #[command(after_help = examples!("cancel 12 13_4", "cancel --name sweep", "cancel --all"))]
+    Cancel(Targets),
+    /// Keeps pending jobs from starting
+    #[command(after_help = examples!("hold 12", "hold --state pending --queue long"))]
+    Hold(Targets),
+    /// Lets held jobs start
+    #[command(after_help = examples!("release 12", "release --state held"))]
+    Release(Targets),
+    /// Stops running jobs in place; the time does not count against their limit
+    #[command(after_help = examples!("suspend 12", "suspend --state running --name sweep"))]
+    Suspend(Targets),
+    /// Lets suspended jobs go on
+    #[command(after_help = examples!("resume 12", "resume --state suspended"))]
+    Resume(Targets),
+    /// Runs jobs again from the start, whether they are running or have ended
+    #[command(after_help = examples!("requeue 12", "requeue 12 --state failed"))]
+    Requeue(Targets),
+    Checkpoint(control::Checkpoint),
+    Signal(control::SendSignal),
+    Update(control::Update),
+    /// Lists the hosts
+    #[command(after_help = examples!("hosts", "hosts --json"))]
+    Hosts,
+    #[command(subcommand)]
+    Host(hosts::Host),
+    /// Lists the times for which hosts are set aside
+    #[command(after_help = examples!("reservations"))]
+    Reservations,
+    /// Lists the queues
+    #[command(after_help = examples!("queues", "queues --json"))]
+    Queues,
+    #[command(subcommand)]
+    Queue(queues::Queue),
+    /// Lists the resources that hosts share, such as licences
+    #[command(after_help = examples!("resources"))]
+    Resources,
+    #[command(subcommand)]
+    Resource(queues::Resource),
+    /// Shows the cluster as a whole
+    #[command(after_help = examples!("cluster", "cluster --json"))]
+    Cluster,
+    Events(events::Events),
+    /// Makes the controller apply its settings file again; a bad file changes nothing
+    #[command(after_help = examples!("reload"))]
+    Reload,
+    #[command(subcommand)]
+    Access(access::AccessCommand),
+    /// Stops the controller and its local worker; running jobs go on
+    #[command(after_help = examples!("shutdown"))]
+    Shutdown,
+}
+
+impl Cli {
+    pub fn execute(self) -> Outcome {
+        let global = &self.global;
+        match self.command {
+            Command::Submit(command) => command.execute(global),
+            Command::Run(command) => command.execute(global),
+            Command::Jobs(command) => command.execute(global),
+            Command::Show(command) => command.execute(global),
+            Command::Why(command) => command.execute(global),
+            Command::Logs(command) => command.execute(global),
+            Command::Wait(command) => command.execute(global),
+            Command::Cancel(targets) => targets.apply(JobVerb::Cancel, global),
+            Command::Hold(targets) => targets.apply(JobVerb::Hold, global),
+            Command::Release(targets) => targets.apply(JobVerb::Release, global),
+            Command::Suspend(targets) => targets.apply(JobVerb::Suspend, global),
+            Command::Resume(targets) => targets.apply(JobVerb::Resume, global),
+            Command::Requeue(targets) => targets.apply(JobVerb::Requeue, global),
+            Command::Checkpoint(command) => command.execute(global),
+            Command::Signal(command) => command.execute(global),
+            Command::Update(command) => command.execute(global),
+            Command::Hosts => hosts::list(global),
+            Command::Host(command) => command.execute(global),
+            Command::Reservations => hosts::list_reservations(global),
+            Command::Queues => queues::list(global),
+            Command::Queue(command) => command.execute(global),
+            Command::Resources => queues::list_resources(global),
+            Command::Resource(command) => command.execute(global),
+            Command::Cluster => cluster::show(global),
+            Command::Events(command) => command.execute(global),
+            Command::Reload => cluster::reload(global),
+            Command::Access(command) => command.execute(global),
+            Command::Shutdown => cluster::shutdown(global),
+        }
+    }
+}
+
+/// Prints help, the version or a usage error, and returns the exit status.
+pub fn report(error: &clap::Error) -> u8 {
+    if !error.use_stderr() {
+        return error.print().map_or(status::CLOSED_PIPE, |()| status::SUCCESS);
+    }
+    // It quotes the arguments.
+    let lines: Vec<_> = error.to_string().lines().map(inert).collect();
+    let _ = writeln!(std::io::stderr(), "{}", lines.join("\n"));
+    status::USAGE
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_command_has_examples_and_they_parse() {
+        let root = Cli::command();
+        root.clone().debug_assert();
+        let mut commands = vec![&root];
+        while let Some(command) = commands.pop() {
+            commands.extend(command.get_subcommands());
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            assert!(help.starts_with("Examples:\n"), "{}", command.get_name());
+            for example in help.lines().skip(1) {
+                let parsed = Cli::try_parse_from(shlex::split(example).unwrap());
+                assert_eq!(parsed.err().map(|error| error.to_string()), None, "{example}");
+            }
+        }
+    }
+}

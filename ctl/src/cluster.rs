@@ -1,0 +1,56 @@
+//! The cluster as a whole: `cluster`, `reload` and `shutdown`.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use xce_protocol::units::Span;
+
+use crate::cli::Global;
+use crate::table::{Sheet, Table};
+use crate::words::{self, counted};
+use crate::{Outcome, print, status};
+
+const STOP_LIMIT: Duration = Duration::from_secs(120);
+
+pub fn show(global: &Global) -> Outcome {
+    let cluster = global.client()?.cluster().wait()?;
+    if global.json {
+        print::object(&cluster)?;
+        return Ok(status::SUCCESS);
+    }
+    let mut sheet = Sheet::without_headings();
+    sheet.field("Cluster", &cluster.id);
+    sheet.field("Version", &cluster.version);
+    sheet.field("Leader", format!("{}, in term {}", cluster.leader, cluster.term));
+    sheet.field("Scheduler", cluster.scheduler.as_deref().unwrap_or("built in"));
+    sheet.field("Hosts", format!("{} of {} ok", cluster.hosts_ok, cluster.hosts));
+    sheet.field("CPUs", format!("{} of {} in use", cluster.cpus_used, cluster.cpus));
+    let has_jobs = cluster.counts.total() > 0;
+    sheet.field("Jobs", if has_jobs { words::counts(&cluster.counts) } else { "none".into() });
+    sheet.print()?;
+
+    let mut table = Table::new(["CONTROLLER", "ADDRESS", "ROLE", "LAG"]);
+    for candidate in cluster.candidates {
+        table.push([candidate.name, candidate.address, candidate.role, candidate.lag.to_string()]);
+    }
+    print::line("")?;
+    table.print()?;
+    Ok(status::SUCCESS)
+}
+
+pub fn reload(global: &Global) -> Outcome {
+    let conf = global.client()?.reload().wait()?;
+    let queues = counted(conf.queues.len() as u64, "queue");
+    let resources = counted(conf.resources.len() as u64, "shared resource");
+    print::note(format_args!("the settings are applied: {queues} and {resources}"));
+    Ok(status::SUCCESS)
+}
+
+pub fn shutdown(global: &Global) -> Outcome {
+    let client = global.client()?;
+    let stopped = client.shutdown().wait_timeout(STOP_LIMIT);
+    stopped
+        .with_context(|| format!("the controller has not stopped after {}", Span(STOP_LIMIT)))??;
+    print::note("the controller has stopped; running jobs go on, and its next start picks them up");
+    Ok(status::SUCCESS)
+}

@@ -1,0 +1,181 @@
+//! The verbs that act on jobs, named by id or by filter.
+
+use std::ffi::OsString;
+
+use clap::Args;
+use xce_protocol::job::{JobInfo, JobState};
+use xce_protocol::limits::JOBS_PER_LIST;
+use xce_protocol::message::{Filter, JobVerb};
+use xce_protocol::signal::Signal;
+use xce_protocol::{JobRef, invalid};
+use xceclient::Client;
+
+use crate::cli::{Global, examples};
+use crate::job_options::JobOptions;
+use crate::jobs::Filters;
+use crate::{Outcome, print, status};
+
+#[derive(Args)]
+pub struct Targets {
+    /// Jobs, or array elements as ID_INDEX. Without ids, filters pick among your own jobs, or
+    /// those of --user
+    #[arg(value_name = "ID")]
+    ids: Vec<JobRef>,
+    /// All of your live jobs
+    #[arg(short, long, conflicts_with = "ids")]
+    all: bool,
+    #[command(flatten)]
+    filters: Filters,
+}
+
+impl Targets {
+    fn is_filtered(&self) -> bool {
+        self.filters != Filters::default()
+    }
+
+    fn is_empty(&self) -> bool {
+        self.ids.is_empty() && !self.all && !self.is_filtered()
+    }
+
+    pub fn apply(self, verb: JobVerb, global: &Global) -> Outcome {
+        if self.is_empty() {
+            Err(invalid!("name the jobs: by id, with a filter such as --name, or with --all"))?;
+        }
+        let client = global.client()?;
+        let only_states = self.filters.states.clone();
+        let mut refusals = 0;
+        let mut control = |jobs: Vec<JobRef>| -> anyhow::Result<()> {
+            let answer = client.control(verb.clone(), jobs, only_states.clone()).wait()?;
+            answer.refused.iter().for_each(|(job, fault)| print::note(about(*job, &fault.text)));
+            refusals += answer.refused.len();
+            Ok(())
+        };
+        if self.all || self.is_filtered() {
+            // Having nothing left to cancel is no mistake, whereas a misspelt name is.
+            let mut is_satisfied = !self.is_filtered();
+            for page in client.jobs(self.into_filter(&verb, &client)?) {
+                control(page?.iter().map(JobInfo::reference).collect())?;
+                is_satisfied = true;
+            }
+            anyhow::ensure!(is_satisfied, "no job matches");
+        } else {
+            self.ids.chunks(JOBS_PER_LIST).try_for_each(|jobs| control(jobs.to_vec()))?;
+        }
+        Ok(status::of(refusals == 0))
+    }
+
+    fn into_filter(self, verb: &JobVerb, client: &Client) -> xceclient::Result<Filter> {
+        let takes_ended_jobs = *verb == JobVerb::Requeue && self.is_filtered();
+        let mut filter = self.filters.among(self.ids);
+        filter.all = filter.states.iter().any(|state| state.has_ended());
+        if filter.states.is_empty() && !takes_ended_jobs {
+            filter.states = JobState::ALL.into_iter().filter(|state| !state.has_ended()).collect();
+        }
+        if filter.jobs.is_empty() && filter.user.is_none() {
+            filter.user = Some(client.greeting()?.name);
+        }
+        Ok(filter)
+    }
+}
+
+/// A refusal, with the job's id unless it names it already.
+fn about(job: JobRef, refusal: &str) -> String {
+    let id = job.to_string();
+    let mut words =
+        refusal.split(|character: char| !character.is_alphanumeric() && character != '_');
+    if words.any(|word| word == id) { refusal.into() } else { format!("job {id}: {refusal}") }
+}
+
+/// Asks jobs to write a checkpoint, by sending them their --checkpoint-signal
+#[derive(Args)]
+#[command(after_help = examples!("checkpoint 12", "checkpoint --done"))]
+pub struct Checkpoint {
+    /// Says instead that the checkpoint is complete [default: for the job that runs this]
+    #[arg(long)]
+    done: bool,
+    #[command(flatten)]
+    targets: Targets,
+}
+
+impl Checkpoint {
+    pub fn execute(mut self, global: &Global) -> Outcome {
+        if self.done && self.targets.is_empty() {
+            self.targets.ids.push(xceclient::calling_job()?);
+        }
+        let verb = if self.done { JobVerb::CheckpointDone } else { JobVerb::Checkpoint };
+        self.targets.apply(verb, global)
+    }
+}
+
+/// Sends a signal to running jobs
+#[derive(Args)]
+#[command(after_help = examples!("signal USR1 12", "signal --main HUP --name server"))]
+pub struct SendSignal {
+    /// A name, such as USR1, or a number
+    #[arg(value_name = "SIG")]
+    signal: Signal,
+    /// Only to each job's first process, instead of all of them
+    #[arg(long)]
+    main: bool,
+    #[command(flatten)]
+    targets: Targets,
+}
+
+impl SendSignal {
+    pub fn execute(self, global: &Global) -> Outcome {
+        self.targets.apply(JobVerb::Signal { signal: self.signal, main_only: self.main }, global)
+    }
+}
+
+/// Changes jobs' options
+#[derive(Args)]
+#[command(after_help = examples!(
+    "update 12 --time 4h",
+    "update --where-name sweep --state pending --mem 8G --priority -1",
+))]
+pub struct Update {
+    /// Jobs. Without ids, filters pick among your own jobs, or those of --user
+    #[arg(value_name = "ID")]
+    ids: Vec<JobRef>,
+    /// All of your live jobs
+    #[arg(short, long, conflicts_with = "ids")]
+    all: bool,
+    /// Only jobs in these states, such as pending,held
+    #[arg(long = "state", value_name = "STATE", value_delimiter = ',')]
+    states: Vec<JobState>,
+    /// Only this user's jobs
+    #[arg(long)]
+    user: Option<String>,
+    /// Only jobs in this queue, as --queue moves them
+    #[arg(long, value_name = "QUEUE")]
+    where_queue: Option<String>,
+    /// Only jobs of this name, as --name renames them
+    #[arg(long, value_name = "NAME")]
+    where_name: Option<OsString>,
+    #[command(flatten)]
+    options: JobOptions,
+}
+
+impl Update {
+    pub fn execute(self, global: &Global) -> Outcome {
+        let Self { ids, all, states, user, where_queue: queue, where_name: name, options } = self;
+        let options = options.parse()?;
+        if options.is_empty() {
+            Err(invalid!("say what to change, such as --time 4h"))?;
+        }
+        let filters = Filters { states, queue, user, name };
+        Targets { ids, all, filters }.apply(JobVerb::Update(options), global)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refusal_names_its_job_once() {
+        let job = "12".parse().unwrap();
+        assert_eq!(about(job, "job 12 is done"), "job 12 is done");
+        assert_eq!(about(job, "it waits for 120"), "job 12: it waits for 120");
+    }
+}

@@ -1,0 +1,88 @@
+//! `xcectl events`.
+
+use anyhow::Result;
+use clap::Args;
+use xce_protocol::message::{Event, EventKind};
+use xce_protocol::text::inert;
+use xceclient::json::{self, ToJson};
+
+use crate::cli::{Global, examples};
+use crate::words::{self, or_empty};
+use crate::{Outcome, print, queues, status};
+
+/// How many events count as recent.
+const RECENT: u64 = 1000;
+
+/// Prints what has happened recently, an event to a line
+#[derive(Args)]
+#[command(after_help = examples!("events", "events -f --json", "events -f --after 1234"))]
+pub struct Events {
+    /// Prints events as they happen, from now on or from --after
+    #[arg(short, long)]
+    follow: bool,
+    /// Starts after the event with this number; 0 gives all that are kept
+    #[arg(long, value_name = "N")]
+    after: Option<u64>,
+}
+
+impl Events {
+    pub fn execute(self, global: &Global) -> Outcome {
+        let client = global.client()?;
+        let newest = client.event_page(None, false).wait()?.newest;
+        let start = if self.follow { newest } else { newest.saturating_sub(RECENT) };
+        let mut cursor = self.after.unwrap_or(start);
+        // Only someone who names a place, or has been reading, can miss anything.
+        let mut expects_all = self.follow || self.after.is_some_and(|after| after > 0);
+        while self.follow || cursor < newest {
+            let page = client.event_page(Some(cursor), self.follow).wait()?;
+            let next = cursor.saturating_add(1);
+            if let Some(first) = page.events.first().filter(|e| expects_all && e.sequence > next) {
+                let last_missed = first.sequence - 1;
+                print::note(format_args!("events {next} to {last_missed} are no longer kept"));
+            }
+            print_events(&page.events, global)?;
+            if page.events.is_empty() && !self.follow {
+                break;
+            }
+            (cursor, expects_all) = (page.cursor, true);
+        }
+        Ok(status::SUCCESS)
+    }
+}
+
+fn print_events(events: &[Event], global: &Global) -> Result<()> {
+    let line = |event: &Event| match global.json {
+        true => json::compact(&event.to_json()) + "\n",
+        false => {
+            let (number, time) = (event.sequence, words::local_time(event.at));
+            inert(format!("{number:<6}  {time}  {}", describe(&event.kind))) + "\n"
+        }
+    };
+    print::bytes(events.iter().map(line).collect::<String>())
+}
+
+fn describe(event: &EventKind) -> String {
+    match event {
+        EventKind::Submitted { job, user, queue } => {
+            format!("job {job} submitted by {user} to {queue}")
+        }
+        EventKind::Started { job, attempt: 1, host } => format!("job {job} started on {host}"),
+        EventKind::Started { job, attempt, host } => {
+            format!("job {job} started on {host}, attempt {attempt}")
+        }
+        EventKind::Ended { job, state, reason, .. } => {
+            format!("job {job} ended, {state}: {}", reason.text)
+        }
+        EventKind::Requeued { job, reason } => format!("job {job} requeued: {}", reason.text),
+        EventKind::Host { name, state, reason } => {
+            let reason = or_empty(reason.as_ref().map(|reason| format!(": {reason}")));
+            format!("host {name} is {}{reason}", state.name())
+        }
+        EventKind::Queue { name, open, active } => {
+            format!("queue {name} is {}", queues::state(*open, *active))
+        }
+        EventKind::Configured => "the settings changed".into(),
+        EventKind::Leader { name } => format!("controller {name} leads"),
+        other => format!("job {} {}", or_empty(other.job()), other.name()),
+    }
+}

@@ -1,0 +1,167 @@
+//! Hosts and their reservations.
+
+use std::collections::BTreeMap;
+
+use clap::{Args, Subcommand};
+use xce_protocol::host::{HostInfo, check_label};
+use xce_protocol::message::{HostControl, HostVerb};
+use xce_protocol::time::When;
+use xce_protocol::units::Span;
+use xce_protocol::{Invalid, invalid};
+
+use crate::cli::{Global, examples};
+use crate::words::{joined, local_time, or_empty};
+use crate::{Outcome, status, table};
+
+pub fn list(global: &Global) -> Outcome {
+    let headings =
+        ["NAME", "STATE", "JOBS", "CPUS", "MEM", "GPUS", "CONTAINMENT", "LABELS", "DETAIL"];
+    table::list(global, &global.client()?.hosts()?, headings, |host| {
+        let offer = &host.offer;
+        let gpus = format!("{}/{}", host.gpus_used, offer.gpus.len());
+        [
+            host.name.clone(),
+            host.state.name().into(),
+            host.jobs.to_string(),
+            format!("{}/{}", host.cpus_used, offer.cpus),
+            format!("{}/{}", host.mem_used, offer.mem),
+            if offer.gpus.is_empty() { String::new() } else { gpus },
+            offer.containment.name().into(),
+            joined(offer.labels.iter().map(|(key, value)| format!("{key}={value}")), ","),
+            remarks(host),
+        ]
+    })
+}
+
+fn remarks(host: &HostInfo) -> String {
+    let offer = &host.offer;
+    let resources = offer.resources.iter().map(|(name, count)| {
+        format!("{name} {}/{count}", host.resources_used.get(name).unwrap_or(&0))
+    });
+    let only = or_empty(offer.types_only.then_some("only "));
+    let types = (!offer.types.is_empty())
+        .then(|| format!("serves {only}{}", joined(offer.types.keys(), ", ")));
+    let user = offer.only_user.as_ref().map(|user| format!("only for {user}"));
+    joined(host.reason.clone().into_iter().chain(resources).chain(types).chain(user), "; ")
+}
+
+pub fn list_reservations(global: &Global) -> Outcome {
+    let reservations = global.client()?.reservations().wait()?;
+    table::list(global, &reservations, ["NAME", "START", "END", "FOR", "HOSTS"], |reserved| {
+        [
+            reserved.name.clone(),
+            local_time(reserved.start),
+            local_time(reserved.end),
+            if reserved.users.is_empty() { "maintenance".into() } else { reserved.users.join(",") },
+            reserved.hosts.join(","),
+        ]
+    })
+}
+
+/// Opens, closes, drains, labels, removes and reserves hosts
+#[derive(Subcommand)]
+#[command(after_help = examples!("host close n3 --reason 'bad disk'", "host open n3"))]
+pub enum Host {
+    /// Lets hosts take jobs again, after closing or draining
+    #[command(after_help = examples!("host open n3 n4"))]
+    Open(Names),
+    /// Starts no more jobs there; those that run go on
+    #[command(after_help = examples!("host close n3 --reason 'bad disk'"))]
+    Close(NamesAndReason),
+    /// Starts no more jobs there, and has the worker exit once its jobs have ended
+    #[command(after_help = examples!("host drain n3 --reason upgrade"))]
+    Drain(NamesAndReason),
+    /// Sets labels, which win over the worker's own
+    #[command(after_help = examples!("host label n3 rack=7 disk=ssd", "host label n3 --remove rack"))]
+    Label {
+        /// A host, or several with commas between them
+        name: String,
+        /// The labels to set
+        #[arg(value_name = "K=V", required_unless_present = "remove", value_parser = label)]
+        labels: Vec<(String, String)>,
+        /// A label to take away; may be repeated
+        #[arg(long, value_name = "K")]
+        remove: Vec<String>,
+    },
+    /// Forgets hosts whose workers are not connected, and gives up their jobs at once
+    #[command(after_help = examples!("host remove n3"))]
+    Remove(Names),
+    /// Sets hosts aside for a time: for some users, or else for maintenance
+    #[command(after_help = examples!(
+        "host reserve n3 n4 --name repairs --begin 22:00 --time 2h",
+        "host reserve n3 --name course --time 90m --user ann,@students",
+    ))]
+    Reserve {
+        #[command(flatten)]
+        hosts: Names,
+        /// The reservation's name; one of the same name is replaced [default: the first host's]
+        #[arg(long)]
+        name: Option<String>,
+        /// When it starts, such as +10m, 22:00 or 2030-01-31T22:00
+        #[arg(long, value_name = "WHEN", default_value = "now")]
+        begin: When,
+        /// How long it lasts
+        #[arg(long)]
+        time: Span,
+        /// The users and @groups whose jobs may run there
+        #[arg(long = "user", value_name = "USER", value_delimiter = ',')]
+        users: Vec<String>,
+    },
+    /// Ends a reservation
+    #[command(after_help = examples!("host unreserve repairs"))]
+    Unreserve {
+        /// The reservation's name
+        name: String,
+    },
+}
+
+#[derive(Args)]
+pub struct Names {
+    /// The hosts
+    #[arg(required = true, value_name = "NAME", value_delimiter = ',')]
+    names: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct NamesAndReason {
+    #[command(flatten)]
+    hosts: Names,
+    /// Shown by `xcectl hosts`
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+}
+
+fn label(text: &str) -> Result<(String, String), Invalid> {
+    let (key, value) = text.split_once('=').ok_or_else(|| invalid!("write it as KEY=VALUE"))?;
+    check_label(key, value).map(|()| (key.into(), value.into()))
+}
+
+impl Host {
+    pub fn execute(self, global: &Global) -> Outcome {
+        let change = |hosts: Names, verb| HostControl::Change { hosts: hosts.names, verb };
+        let control = match self {
+            Self::Open(hosts) => change(hosts, HostVerb::Open),
+            Self::Close(NamesAndReason { hosts, reason }) => {
+                change(hosts, HostVerb::Close { reason })
+            }
+            Self::Drain(NamesAndReason { hosts, reason }) => {
+                change(hosts, HostVerb::Drain { reason })
+            }
+            Self::Remove(hosts) => change(hosts, HostVerb::Remove),
+            Self::Label { name, labels, remove } => {
+                let mut changes: BTreeMap<_, _> =
+                    remove.into_iter().map(|key| (key, None)).collect();
+                changes.extend(labels.into_iter().map(|(key, value)| (key, Some(value))));
+                let names = name.split(',').map(String::from).collect();
+                change(Names { names }, HostVerb::Label(changes))
+            }
+            Self::Reserve { hosts: Names { names: hosts }, name, begin, time, users } => {
+                let name = name.or_else(|| hosts.first().cloned()).unwrap_or_default();
+                HostControl::Reserve { name, hosts, users, start: begin, length: time.0 }
+            }
+            Self::Unreserve { name } => HostControl::Unreserve { name },
+        };
+        global.client()?.control_hosts(control).wait()?;
+        Ok(status::SUCCESS)
+    }
+}

@@ -1,0 +1,83 @@
+//! The job options as command-line flags, built from the table that scripts and C share.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
+use xce_protocol::Invalid;
+use xce_protocol::job::{OPTIONS, OptionSyntax, Options};
+
+/// As they were written. They are parsed later, so that errors read the same as in a script.
+pub struct JobOptions(Vec<(&'static OptionSyntax, Option<OsString>)>);
+
+impl JobOptions {
+    pub fn parse(&self) -> Result<Options, Invalid> {
+        let given = self.0.iter();
+        given
+            .map(|(syntax, value)| syntax.parse(value.as_deref().map(OsStrExt::as_bytes)))
+            .collect()
+    }
+}
+
+fn flag(syntax: &'static OptionSyntax) -> Arg {
+    let flag =
+        Arg::new(syntax.name).long(syntax.name).help(syntax.help).help_heading("Job options");
+    match syntax.value_name {
+        None => flag.action(ArgAction::Count),
+        Some(value_name) => flag
+            .action(ArgAction::Append)
+            .value_name(value_name)
+            .value_parser(value_parser!(OsString))
+            .allow_negative_numbers(true),
+    }
+}
+
+impl Args for JobOptions {
+    fn augment_args(command: Command) -> Command {
+        command.args(OPTIONS.iter().map(flag))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for JobOptions {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let mut given = Vec::new();
+        for syntax in OPTIONS {
+            if syntax.value_name.is_some() {
+                let values = matches.get_many::<OsString>(syntax.name).into_iter().flatten();
+                given.extend(values.map(|value| (syntax, Some(value.clone()))));
+            } else if matches.get_count(syntax.name) > 0 {
+                given.push((syntax, None));
+            }
+        }
+        Ok(Self(given))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        self.0.extend(Self::from_arg_matches(matches)?.0);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::OsStr;
+
+    use xce_protocol::job::JobOption;
+
+    use super::*;
+
+    #[test]
+    fn values_are_bytes_may_be_negative_and_the_last_wins() {
+        let words = b"x --name \xff --priority -5 --cpus 1 --cpus=2 --hold".split(|&b| b == b' ');
+        let command = JobOptions::augment_args(Command::new("x"));
+        let matches = command.try_get_matches_from(words.map(OsStr::from_bytes)).unwrap();
+        let options = JobOptions::from_arg_matches(&matches).unwrap().parse().unwrap();
+        assert_eq!(options.name().unwrap(), &b"\xff"[..]);
+        assert_eq!((options.priority(), options.cpus()), (Some(-5), Some(2)));
+        assert!(options.has(JobOption::Hold) && !options.has(JobOption::Now));
+    }
+}

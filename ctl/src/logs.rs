@@ -1,0 +1,108 @@
+//! `xcectl logs`.
+
+use clap::Args;
+use xce_protocol::JobRef;
+use xce_protocol::job::JobDetail;
+use xce_protocol::job::paths::Destination;
+use xce_protocol::message::{FaultKind, Filter, Stream};
+use xceclient::Client;
+
+use crate::cli::{Global, examples};
+use crate::{Outcome, print, status};
+
+/// Prints a job's output, from whichever host has it
+#[derive(Args)]
+#[command(after_help = examples!("logs 12", "logs -f 12_7", "logs --stderr 12"))]
+pub struct Logs {
+    /// A job or an element. A whole array gives its elements' output in order
+    id: JobRef,
+    /// Goes on until the job has ended
+    #[arg(short, long)]
+    follow: bool,
+    /// Standard error instead of standard output
+    #[arg(long)]
+    stderr: bool,
+}
+
+impl Logs {
+    pub fn execute(self, global: &Global) -> Outcome {
+        let client = global.client()?;
+        let job = client.job(self.id).wait()?;
+        if job.info.counts.is_some() {
+            return self.print_array(&client);
+        }
+        self.mention_merging(&job);
+        self.print(&client, &job)?;
+        if job.info.attempt == 0 && !self.follow {
+            let verb = if job.info.state.has_ended() { "never started" } else { "has not started" };
+            print::note(format_args!("job {} {verb}, so it has no output", self.id));
+        }
+        Ok(status::SUCCESS)
+    }
+
+    fn print_array(&self, client: &Client) -> Outcome {
+        let filter = Filter { jobs: vec![self.id], elements: true, ..Filter::default() };
+        let (mut is_first, mut is_complete) = (true, true);
+        for page in client.jobs(filter) {
+            for element in page?.iter().filter(|element| self.follow || element.attempt > 0) {
+                let job = client.job(element.reference()).wait()?;
+                if std::mem::take(&mut is_first) {
+                    self.mention_merging(&job);
+                }
+                match self.print(client, &job) {
+                    Err(error) if is_host_away(&error) => {
+                        print::note(error);
+                        is_complete = false;
+                    }
+                    printed => printed?,
+                }
+                if self.shares_a_file(&job) {
+                    return self.finish_shared(client, &job, is_complete);
+                }
+            }
+        }
+        if is_first {
+            print::note(format_args!("no element of job {} has started", self.id));
+        }
+        Ok(status::of(is_complete))
+    }
+
+    /// Reading a file that all elements share once for each would repeat it.
+    fn finish_shared(&self, client: &Client, first: &JobDetail, is_complete: bool) -> Outcome {
+        let array = client.job(self.id).wait()?.info;
+        if !array.state.has_ended() || array.hosts.len() > 1 {
+            let (id, element) = (self.id, first.info.reference());
+            print::note(format_args!(
+                "the elements of job {id} share one file; this is what {element} sees of it so far"
+            ));
+        }
+        Ok(status::of(is_complete))
+    }
+
+    fn print(&self, client: &Client, job: &JobDetail) -> anyhow::Result<()> {
+        let stream = if self.stderr { Stream::Stderr } else { Stream::Stdout };
+        let mut log = client.log(job, stream, self.follow)?;
+        while let Some(chunk) = log.next_chunk()? {
+            print::bytes(chunk)?;
+        }
+        Ok(())
+    }
+
+    fn mention_merging(&self, job: &JobDetail) {
+        if self.stderr && matches!(job.output, Some([_, Destination::WithStdout])) {
+            print::note(
+                "this job's stderr goes with its stdout; submit with --stderr to part them",
+            );
+        }
+    }
+
+    fn shares_a_file(&self, job: &JobDetail) -> bool {
+        let Some([stdout, stderr]) = &job.output else { return false };
+        let read = if self.stderr && *stderr != Destination::WithStdout { stderr } else { stdout };
+        matches!(read, Destination::File { shared: true, .. })
+    }
+}
+
+fn is_host_away(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<xceclient::Error>().is_some_and(|error| error.is(FaultKind::HostAway))
+}

@@ -1,0 +1,214 @@
+//! `xcectl run`: a job that behaves like a local command.
+//!
+//! One thread polls for answers, signals, input and room for output, so that none of them can
+//! hold up another.
+
+mod input;
+mod interrupts;
+mod output;
+mod terminal;
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use clap::Args;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use xce_protocol::JobId;
+use xce_protocol::job::paths::{Destination, Paths};
+use xce_protocol::job::{Attach, Exit, Explanation, JobInfo, JobOption, JobSpec, JobState};
+use xceclient::{Bell, Client, Pending};
+
+use self::input::Input;
+use self::interrupts::{Interrupts, Notice};
+use self::output::Output;
+use crate::cli::{Global, examples};
+use crate::job_options::JobOptions;
+use crate::print::{self, ClosedPipe};
+use crate::{Outcome, status, submit, words};
+
+/// A job that has not started by then gets its reason shown.
+const EXPLAIN_AFTER: Duration = Duration::from_millis(1500);
+
+/// Runs a command on the cluster as if it ran here, and exits with its code
+#[derive(Args)]
+#[command(override_usage = "xcectl run [OPTIONS] -- COMMAND...", after_help = examples!(
+    "run -- hostname",
+    "run --cpus 8 --mem 16G -- make -j8",
+    "run --pty --gpus 1 -- bash",
+))]
+pub struct Run {
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    words: Vec<OsString>,
+    /// Gives the job a terminal, as an interactive shell needs
+    #[arg(long)]
+    pty: bool,
+    #[command(flatten)]
+    options: JobOptions,
+}
+
+impl Run {
+    pub fn execute(self, global: &Global) -> Outcome {
+        let mut spec = JobSpec::command(self.words.iter().map(|word| word.as_bytes()))?;
+        spec.options = self.options.parse()?;
+        let attach = if self.pty { Attach::Pty(terminal::size()) } else { Attach::Pipes };
+        spec.options.set(JobOption::Attach(attach));
+        let paths = Paths { spec: &spec, user: "", job: JobId(0), index: 0 };
+        let spooled = [paths.stdout(), paths.stderr()].map(|to| to == Destination::Client);
+
+        let (client, bell) = (global.client()?, Bell::new()?);
+        let id = submit::accept(&client.submit(vec![spec]).wait()?)?;
+        let job = Attached { client, bell, id };
+        // Until there is an id a signal just ends this process, and the controller cancels the
+        // job when it finds that nobody waits for it.
+        let session = Session {
+            end: job.client.ended(id.into()).ringing(&job.bell),
+            output: Output::new(&job, spooled),
+            input: Input::new(&job, self.pty),
+            interrupts: Interrupts::new(&job, self.pty)?,
+            explain_at: Some(Instant::now() + EXPLAIN_AFTER),
+            explanation: None,
+        };
+        session.run(&job)
+    }
+}
+
+/// The job, and the way to ask about it.
+struct Attached {
+    client: Client,
+    bell: Bell,
+    id: JobId,
+}
+
+struct Session<'a> {
+    /// Open throughout, which tells the controller that this client is alive.
+    end: Pending<JobInfo>,
+    output: Output<'a>,
+    input: Input<'a>,
+    interrupts: Interrupts<'a>,
+    explain_at: Option<Instant>,
+    explanation: Option<Pending<(JobState, Explanation)>>,
+}
+
+impl Session<'_> {
+    fn run(mut self, job: &Attached) -> Outcome {
+        let followed = self.follow(job);
+        if followed.as_ref().is_err_and(|error| !error.is::<xceclient::Error>()) {
+            self.interrupts.cancel_and_leave();
+        }
+        let cancelled_by = self.interrupts.cancelled_by();
+        // The terminal must be back to normal before anything is said.
+        drop(self);
+        let ended = match followed {
+            Ok(Some(ended)) => ended,
+            Ok(None) => return Ok(cancelled_by.map_or(status::OWN_FAILURE, status::for_signal)),
+            Err(error) if error.is::<ClosedPipe>() => return Err(error),
+            Err(error) => return Err(error.context(format!("job {}", job.id))),
+        };
+        if !speaks_for_itself(&ended) {
+            print::note(words::ending(&ended));
+        }
+        Ok(exit_status(ended.state, ended.exit, cancelled_by))
+    }
+
+    /// Until the job has ended and its output is printed. `None` if the user would not wait.
+    fn follow(&mut self, job: &Attached) -> Result<Option<JobInfo>> {
+        let mut ended = None;
+        loop {
+            if let Some(answer) = self.end.try_take() {
+                let info = ended.insert(answer?);
+                self.output.expect(info.spooled);
+                self.input.stop();
+            }
+            while let Some(notice) = self.interrupts.advance(ended.is_some())? {
+                match notice {
+                    Notice::Resized => self.input.resize(),
+                    Notice::Leave => return Ok(None),
+                }
+            }
+            self.output.advance()?;
+            let is_impatient = self.interrupts.cancelled_by().is_some() && self.output.is_stalled();
+            if ended.is_some() && (self.output.is_complete() || is_impatient) {
+                return Ok(ended);
+            }
+            self.input.advance();
+            self.explain(job);
+            self.sleep(job);
+        }
+    }
+
+    fn explain(&mut self, job: &Attached) {
+        if self.explain_at.take_if(|at| *at <= Instant::now()).is_some() && !self.output.has_begun()
+        {
+            self.explanation = Some(job.client.why(job.id.into()).ringing(&job.bell));
+        }
+        if let Some(Ok((JobState::Pending | JobState::Held, why))) =
+            self.explanation.as_mut().and_then(Pending::try_take)
+        {
+            print::note(format_args!("job {} is waiting: {}", job.id, words::explanation(&why)));
+        }
+    }
+
+    fn sleep(&mut self, job: &Attached) {
+        let deadlines = [self.explain_at, self.output.deadline(), self.input.deadline()];
+        let timeout =
+            deadlines.into_iter().flatten().min().and_then(|at| {
+                Timespec::try_from(at.saturating_duration_since(Instant::now())).ok()
+            });
+        let always = [PollFd::new(&job.bell, PollFlags::IN), self.interrupts.interest()];
+        let mut watched = Vec::from(always);
+        watched.extend(self.output.interest().into_iter().chain(self.input.interest()));
+        // It fails when a signal is handled, which is a reason to look around like any other.
+        let _ = rustix::event::poll(&mut watched, timeout.as_ref());
+        job.bell.clear();
+    }
+}
+
+/// Whether a descriptor can be used without blocking, which includes failing at once.
+fn is_ready(descriptor: PollFd) -> bool {
+    rustix::event::poll(&mut [descriptor], Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+}
+
+/// A local command that exits with a code, or on Ctrl-C, gets no comment either.
+fn speaks_for_itself(job: &JobInfo) -> bool {
+    let by_ctrl_c =
+        job.exit.and_then(Exit::signal).is_some_and(|by| i32::from(by.0) == libc::SIGINT);
+    match job.reason.as_ref().map(|reason| reason.code.as_str()) {
+        Some("exit") => true,
+        Some("signal") => by_ctrl_c,
+        _ => job.state == JobState::Done,
+    }
+}
+
+fn exit_status(state: JobState, exit: Option<Exit>, cancelled_by: Option<i32>) -> u8 {
+    match (state, cancelled_by) {
+        (JobState::Done, _) => status::SUCCESS,
+        (JobState::Cancelled, Some(signal)) => status::for_signal(signal),
+        _ => exit.map(Exit::shell_status).filter(|&code| code != 0).unwrap_or(status::OWN_FAILURE),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use xce_protocol::signal::Signal;
+
+    use super::*;
+
+    #[test]
+    fn only_a_job_that_is_done_exits_0() {
+        use JobState::{Cancelled, Done, Failed};
+        for (state, exit, cancelled_by, status) in [
+            (Done, Some(Exit::Code(0)), Some(libc::SIGTERM), 0),
+            (Failed, Some(Exit::Code(7)), None, 7),
+            (Failed, Some(Exit::Signal(Signal(9))), None, 137),
+            (Failed, Some(Exit::Code(0)), None, 125),
+            (Failed, None, None, 125),
+            (Cancelled, Some(Exit::Code(0)), None, 125),
+            (Cancelled, None, Some(libc::SIGINT), 130),
+        ] {
+            assert_eq!(exit_status(state, exit, cancelled_by), status, "{state} {exit:?}");
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! `xcectl show` and `xcectl why`: one job in full, and why it waits.
+
+use std::time::Duration;
+
+use clap::Args;
+use xce_protocol::job::paths::Destination;
+use xce_protocol::job::{AttemptInfo, JobDetail, JobInfo, JobOption, JobSpec};
+use xce_protocol::text::inert;
+use xce_protocol::time::When;
+use xce_protocol::units::Span;
+use xce_protocol::{JobRef, indexes};
+use xceclient::json;
+
+use crate::cli::{Global, examples};
+use crate::table::{Sheet, Table};
+use crate::words::{self, joined, local_time, or_empty};
+use crate::{Outcome, print, status};
+
+/// Shows one job in full, with what each attempt used
+#[derive(Args)]
+#[command(after_help = examples!("show 12", "show 12_7 --json"))]
+pub struct Show {
+    /// A job, or an array element as ID_INDEX
+    id: JobRef,
+}
+
+/// Says why a job waits, or why it ended
+#[derive(Args)]
+#[command(after_help = examples!("why 12", "why 12 --json"))]
+pub struct Why {
+    /// A job, or an array element as ID_INDEX
+    id: JobRef,
+}
+
+impl Why {
+    pub fn execute(self, global: &Global) -> Outcome {
+        let (state, why) = global.client()?.why(self.id).wait()?;
+        match global.json {
+            true => print::object(&json::why(self.id, state, &why)),
+            false => {
+                print::line(format!("job {} is {state}: {}", self.id, words::explanation(&why)))
+            }
+        }?;
+        Ok(status::SUCCESS)
+    }
+}
+
+impl Show {
+    pub fn execute(self, global: &Global) -> Outcome {
+        let job = global.client()?.job(self.id).wait()?;
+        if global.json {
+            print::object(&job)?;
+            return Ok(status::SUCCESS);
+        }
+        let mut sheet = Sheet::without_headings();
+        describe_state(&mut sheet, &job.info);
+        job.spec.iter().for_each(|spec| describe_request(&mut sheet, spec, &job.info));
+        describe_files(&mut sheet, &job);
+        sheet.print()?;
+        if !job.attempts.is_empty() {
+            let mut table = Table::new([
+                "ATTEMPT", "HOST", "STARTED", "TIME", "CPU TIME", "PEAK MEM", "GPUS", "RESULT",
+            ]);
+            job.attempts.iter().for_each(|attempt| table.push(attempt_cells(attempt, &job.info)));
+            print::line("")?;
+            table.print()?;
+        }
+        Ok(status::SUCCESS)
+    }
+}
+
+fn describe_state(sheet: &mut Sheet, job: &JobInfo) {
+    sheet.field("Job", job.reference());
+    sheet.field("Name", inert(&job.name));
+    sheet.field("User", &job.user);
+    sheet.field("Queue", &job.queue);
+    sheet.field("State", job.state);
+    sheet.optional("Reason", job.reason.as_ref().map(|reason| &reason.text));
+    sheet.optional("Elements", job.counts.as_ref().map(words::counts));
+    sheet.optional("Post-exec", job.post_exec);
+    sheet.field("Hosts", job.hosts.join(", "));
+    sheet.field("Submitted", local_time(job.submitted_at));
+    sheet.optional("Started", job.started_at.map(local_time));
+    sheet.optional("Ended", job.ended_at.map(local_time));
+    sheet.field("CPUs", job.cpus);
+    sheet.optional("Memory", job.mem);
+    sheet.optional("GPUs", Some(job.gpus).filter(|gpus| gpus.0 > 0));
+    sheet.optional("Time limit", job.time_limit.map(Span));
+    sheet.optional("Priority", Some(job.priority).filter(|&priority| priority != 0));
+}
+
+fn describe_request(sheet: &mut Sheet, spec: &JobSpec, job: &JobInfo) {
+    let command = joined(spec.command.iter().map(|word| quoted(word)), " ");
+    sheet.field(if spec.script.is_some() { "Script" } else { "Command" }, command);
+    sheet.optional("Folder", spec.options.cwd().map(inert));
+    sheet.field("Options", joined(spec.options.iter().filter_map(|o| flag(o, job)), " "));
+}
+
+fn quoted(word: &[u8]) -> String {
+    let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_./=:,@%+".contains(byte);
+    match !word.is_empty() && word.iter().all(is_plain) {
+        true => inert(word),
+        false => format!("'{}'", inert(word).replace('\'', r"'\''")),
+    }
+}
+
+/// An option as it would be written, unless it has a line of its own.
+fn flag(option: &JobOption, job: &JobInfo) -> Option<String> {
+    use JobOption as O;
+    Some(match option {
+        O::Disk(size) => format!("--disk {size}"),
+        O::Resource(resource) => format!("--resource {}={}", resource.0, resource.1),
+        O::Require(requirement) => format!("--require {requirement}"),
+        O::Type(name) => format!("--type {name}"),
+        O::Exclusive => "--exclusive".into(),
+        O::Array(array) => {
+            let throttle = or_empty(array.throttle.map(|most| format!("%{most}")));
+            format!("--array {}{throttle}", indexes::format(&array.indexes, 20))
+        }
+        O::After(after) => {
+            format!("--{} {}", after.condition.option_name(), joined(&after.jobs, ","))
+        }
+        O::Begin(when) => {
+            format!("--begin '{}'", local_time(When::resolve(*when, job.submitted_at)))
+        }
+        O::Retries(count) => format!("--retries {count}"),
+        O::RetryDelay(delay) => format!("--retry-delay {}", Span(*delay)),
+        O::MemGrowth(percent) => format!("--mem-growth {}", f64::from(*percent) / 100.0),
+        O::NoRequeue => "--no-requeue".into(),
+        O::Now => "--now".into(),
+        O::Key(key) => format!("--key {}", quoted(key)),
+        O::PreExec(command) => format!("--pre-exec {}", quoted(command)),
+        O::PostExec(command) => format!("--post-exec {}", quoted(command)),
+        O::CheckpointSignal(signal) => format!("--checkpoint-signal {signal}"),
+        O::CheckpointEvery(period) => format!("--checkpoint-every {}", Span(*period)),
+        O::CheckpointBefore(lead) => format!("--checkpoint-before {}", Span(*lead)),
+        O::Account(account) => format!("--account {}", quoted(account)),
+        O::Comment(comment) => format!("--comment {}", quoted(comment)),
+        _ => return None,
+    })
+}
+
+fn describe_files(sheet: &mut Sheet, job: &JobDetail) {
+    for (label, destination) in ["Stdout", "Stderr"].into_iter().zip(job.output.iter().flatten()) {
+        match destination {
+            Destination::Discard => sheet.field(label, "discarded"),
+            Destination::File { path, .. } => sheet.field(label, inert(path)),
+            Destination::Client => sheet.field(label, "sent to `xcectl run`"),
+            Destination::WithStdout => sheet.field(label, "with stdout"),
+        }
+    }
+    let taken = job
+        .checkpoints
+        .map(|taken| format!("{}, the last at {}", taken.count, local_time(taken.last_at)));
+    sheet.optional("Checkpoint folder", job.checkpoint_dir.as_ref().map(inert));
+    sheet.optional("Checkpoints", taken);
+}
+
+/// What it used, each against what it was given.
+fn attempt_cells(attempt: &AttemptInfo, job: &JobInfo) -> [String; 8] {
+    let outcome = attempt.outcome.as_ref();
+    let number = match attempt.index.filter(|_| job.index.is_none()) {
+        Some(index) => format!("{} of {}", attempt.number, JobRef::element(job.id, index)),
+        None => attempt.number.to_string(),
+    };
+    let result = attempt.reason.as_ref().map_or("has not ended", |reason| &reason.text);
+    let post_exec =
+        outcome.and_then(|used| used.post_exec).map(|exit| format!("; post-exec {exit}"));
+    [
+        number,
+        attempt.host.clone(),
+        local_time(attempt.started_at),
+        or_empty(outcome.map(|used| out_of(Span(used.run_time), job.time_limit.map(Span)))),
+        or_empty(outcome.map(|used| cpu_use(used.cpu_time, used.run_time, attempt.cpus))),
+        or_empty(outcome.map(|used| out_of(used.peak_mem, attempt.mem))),
+        attempt.gpus.join(","),
+        result.to_owned() + &or_empty(post_exec),
+    ]
+}
+
+fn out_of<T: std::fmt::Display>(used: T, limit: Option<T>) -> String {
+    limit.map_or_else(|| used.to_string(), |limit| format!("{used} of {limit}"))
+}
+
+fn cpu_use(cpu_time: Duration, run_time: Duration, cpus: u32) -> String {
+    match 100.0 * cpu_time.div_duration_f64(run_time) / f64::from(cpus) {
+        percent if percent.is_finite() => {
+            format!("{} ({percent:.0}% of {})", Span(cpu_time), words::counted(cpus.into(), "CPU"))
+        }
+        _ => Span(cpu_time).to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cpu_time_is_compared_with_what_was_held() {
+        let seconds = Duration::from_secs;
+        assert_eq!(cpu_use(seconds(60), seconds(60), 4), "1m (25% of 4 CPUs)");
+        assert_eq!(cpu_use(seconds(0), seconds(0), 1), "0s");
+    }
+
+    #[test]
+    fn a_shell_reads_quoted_words_back() {
+        let words = ["echo", "", "it's $HOME", "--a=b"];
+        let line = joined(words.map(|word| quoted(word.as_bytes())), " ");
+        assert_eq!(shlex::split(&line).unwrap(), words);
+    }
+}

@@ -1,0 +1,103 @@
+//! `xcectl submit`.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+
+use anyhow::Context;
+use clap::Args;
+use xce_protocol::job::{JobSpec, Script};
+use xce_protocol::message::Submitted;
+use xce_protocol::text::inert;
+use xce_protocol::{Invalid, JobId, invalid};
+use xceclient::{Client, json};
+
+use crate::cli::{Global, examples};
+use crate::job_options::JobOptions;
+use crate::{Outcome, print, status, wait, words};
+
+/// Submits a command or a script, and prints the job's id
+#[derive(Args)]
+#[command(
+    override_usage = "xcectl submit [OPTIONS] -- COMMAND...\n       xcectl submit [OPTIONS] SCRIPT [ARG]...",
+    after_help = examples!(
+        "submit -- gzip -9 big.log",
+        "submit --cpus 4 --mem 8G --time 2h train.sh --epochs 10",
+        "submit --array 1-100%10 --wait -- sh -c './render $XCE_ARRAY_INDEX'",
+        "submit --after-ok 12,13 report.sh",
+    ),
+)]
+pub struct Submit {
+    /// A command, after --. Otherwise a script, or - for stdin, which is copied and may start with
+    /// `#XCE --option` lines
+    #[arg(required = true, trailing_var_arg = true, value_name = "SCRIPT|COMMAND")]
+    words: Vec<OsString>,
+    /// Then waits, and exits 0 only if the job is done
+    #[arg(long, conflicts_with = "dry_run")]
+    wait: bool,
+    /// Submits nothing; exits 0 if the job could start now, and otherwise says why not
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    options: JobOptions,
+}
+
+impl Submit {
+    pub fn execute(self, global: &Global) -> Outcome {
+        let options = self.options.parse()?;
+        let words = self.words.iter().map(|word| word.as_bytes());
+        let mut job = match self.words.first() {
+            Some(name) if !self.follows_separator() => JobSpec::script(read_script(name)?, words)?,
+            _ => JobSpec::command(words)?,
+        };
+        job.options.extend(options);
+
+        let client = global.client()?;
+        if self.dry_run {
+            return dry_run(&client, job, global);
+        }
+        let submitted = client.submit(vec![job]).wait()?;
+        let id = accept(&submitted)?;
+        if global.json { print::object(&submitted) } else { print::line(id) }?;
+        match self.wait {
+            true => Ok(wait::for_jobs(&client, &[id.into()], None)?.status()),
+            false => Ok(status::SUCCESS),
+        }
+    }
+
+    /// Whether `--` came before the words, which the argument parser does not tell.
+    fn follows_separator(&self) -> bool {
+        std::env::args_os().nth_back(self.words.len()).is_some_and(|word| word == "--")
+    }
+}
+
+/// Passes the controller's warnings on, and returns the one job's id.
+pub fn accept(submitted: &Submitted) -> anyhow::Result<JobId> {
+    submitted.warnings.iter().for_each(|warning| print::note(format_args!("warning: {warning}")));
+    submitted.ids.first().copied().context("the controller accepted the job but gave no id")
+}
+
+fn read_script(path: &OsStr) -> Result<Script, Invalid> {
+    let name = inert(path.as_bytes());
+    if path == "-" {
+        return Script::read("stdin", std::io::stdin().lock());
+    }
+    match File::open(path) {
+        Ok(file) => Script::read(&name, file),
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Err(invalid!(
+            "there is no script {name}; to run a command, put -- before it: xcectl submit -- {name}"
+        )),
+        Err(cause) => Err(invalid!("cannot read {name}: {cause}")),
+    }
+}
+
+fn dry_run(client: &Client, job: JobSpec, global: &Global) -> Outcome {
+    let verdict = client.dry_run(job).wait()?;
+    match &verdict {
+        _ if global.json => print::object(&json::dry_run(&verdict)),
+        Ok(hosts) => print::line(format_args!("would start now on {}", hosts.join(", "))),
+        Err(why) => print::line(format_args!("would wait: {}", words::explanation(why))),
+    }?;
+    Ok(status::of(verdict.is_ok()))
+}

@@ -1,0 +1,167 @@
+//! `xcectl wait`, and its progress bar.
+
+use std::io::IsTerminal;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use clap::Args;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use xce_protocol::JobRef;
+use xce_protocol::job::{Counts, JobInfo, JobState};
+use xce_protocol::limits::PAGE_ROWS;
+use xce_protocol::message::Filter;
+use xce_protocol::units::Span;
+use xceclient::{Bell, Client, JobPage, Pending};
+
+use crate::cli::{Global, examples};
+use crate::{Outcome, print, status, words};
+
+/// How many jobs are waited for at once, which leaves the connection room for other requests.
+const WINDOW: usize = PAGE_ROWS as usize;
+const REDRAW_PERIOD: Duration = Duration::from_millis(200);
+
+/// Waits for jobs to end; exits 0 if all are done, 1 if any is not, 124 on timeout
+#[derive(Args)]
+#[command(after_help = examples!("wait 12", "wait --timeout 10m 12 13_4"))]
+pub struct Wait {
+    /// Jobs, or array elements as ID_INDEX
+    #[arg(required = true, value_name = "ID")]
+    ids: Vec<JobRef>,
+    /// Gives up after this long; the jobs go on
+    #[arg(long, value_name = "TIME")]
+    timeout: Option<Span>,
+}
+
+impl Wait {
+    pub fn execute(self, global: &Global) -> Outcome {
+        let waited = for_jobs(&global.client()?, &self.ids, self.timeout)?;
+        if global.json {
+            print::array(&waited.ended)?;
+        }
+        Ok(waited.status())
+    }
+}
+
+pub struct Waited {
+    ended: Vec<JobInfo>,
+    timed_out: bool,
+}
+
+impl Waited {
+    pub fn status(&self) -> u8 {
+        match self.timed_out {
+            true => status::TIMEOUT,
+            false => status::of(self.ended.iter().all(|job| job.state == JobState::Done)),
+        }
+    }
+}
+
+/// Waits, and then says on stderr what did not go well.
+pub fn for_jobs(client: &Client, jobs: &[JobRef], timeout: Option<Span>) -> Result<Waited> {
+    let deadline = timeout.map(|timeout| Instant::now() + timeout.0);
+    let (mut ended, unanswered) = collect_ends(client, jobs, deadline)?;
+    let mut live = None;
+    for job in unanswered {
+        let Some(info) = client.ended_already(job)? else {
+            live = Some(job);
+            break;
+        };
+        ended.push(info);
+    }
+    ended.sort_by_key(JobInfo::reference);
+    let unsuccessful = ended.iter().filter(|job| job.state != JobState::Done);
+    unsuccessful.for_each(|job| print::note(words::ending(job)));
+    if let (Some(job), Some(timeout)) = (live, timeout) {
+        print::note(format_args!("timed out: job {job} has not ended after {timeout}"));
+    }
+    Ok(Waited { ended, timed_out: live.is_some() })
+}
+
+/// The jobs that ended before the deadline, and the others.
+fn collect_ends(
+    client: &Client,
+    jobs: &[JobRef],
+    deadline: Option<Instant>,
+) -> Result<(Vec<JobInfo>, Vec<JobRef>)> {
+    let bell = Bell::new()?;
+    let mut progress = std::io::stderr().is_terminal().then(Progress::new);
+    let (mut unasked, mut open, mut ended) = (jobs.iter().copied(), Vec::new(), Vec::new());
+    loop {
+        let more = unasked.by_ref().take(WINDOW - open.len());
+        open.extend(more.map(|job| (job, client.ended(job).ringing(&bell))));
+        let open_jobs = open.iter().map(|(job, _)| *job);
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        if open.is_empty() || left == Some(Duration::ZERO) {
+            return Ok((ended, open_jobs.chain(unasked).collect()));
+        }
+        if let Some(progress) = &mut progress {
+            progress.update(client, open_jobs, &ended, unasked.len());
+        }
+        bell.wait(left.into_iter().chain(progress.as_ref().map(|_| REDRAW_PERIOD)).min());
+        bell.clear();
+        let mut answers = Vec::new();
+        open.retain_mut(|(_, end)| end.try_take().map(|answer| answers.push(answer)).is_none());
+        ended.extend(answers.into_iter().collect::<Result<Vec<_>, _>>()?);
+    }
+}
+
+/// It appears only once the wait has lasted a moment, and never holds the wait up.
+struct Progress {
+    bar: ProgressBar,
+    next_redraw: Instant,
+    /// A listing of the open jobs, with the elements of the others when it was asked for.
+    listing: Option<(Pending<JobPage>, Counts)>,
+}
+
+impl Progress {
+    fn new() -> Self {
+        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} [{elapsed}] {wide_msg}");
+        let bar = ProgressBar::no_length()
+            .with_style(style.expect("the template is valid"))
+            .with_finish(ProgressFinish::AndClear);
+        Self { bar, next_redraw: Instant::now() + REDRAW_PERIOD, listing: None }
+    }
+
+    fn update(
+        &mut self,
+        client: &Client,
+        open: impl Iterator<Item = JobRef>,
+        ended: &[JobInfo],
+        unasked: usize,
+    ) {
+        if Instant::now() < self.next_redraw {
+            return;
+        }
+        self.next_redraw = Instant::now() + REDRAW_PERIOD;
+        if let Some((listing, others)) = &mut self.listing {
+            let Some(answer) = listing.try_take() else { return };
+            let others = *others;
+            answer.iter().for_each(|page| self.draw(&page.rows, others));
+        }
+        let mut others = tally(Counts::default(), ended);
+        others[JobState::Pending] += unasked as u64;
+        let filter = Filter { jobs: open.collect(), ..Filter::default() };
+        self.listing = Some((client.job_page(filter, None, PAGE_ROWS), others));
+    }
+
+    fn draw(&self, open: &[JobInfo], others: Counts) {
+        let counts = tally(others, open);
+        let reason = open.iter().find_map(|job| job.reason.as_ref());
+        let reason = reason.filter(|_| counts[JobState::Running] == 0);
+        let reason = words::or_empty(reason.map(|reason| format!("; {}", reason.text)));
+        self.bar.set_length(counts.total());
+        self.bar.set_position(counts.ended());
+        self.bar.set_message(xce_protocol::text::inert(words::counts(&counts) + &reason));
+    }
+}
+
+/// Adds these jobs' elements to `counts`.
+fn tally(mut counts: Counts, jobs: &[JobInfo]) -> Counts {
+    for job in jobs {
+        match job.counts {
+            Some(elements) => JobState::ALL.into_iter().for_each(|s| counts[s] += elements[s]),
+            None => counts[job.state] += 1,
+        }
+    }
+    counts
+}

@@ -1,0 +1,50 @@
+//! The handle that callers hold.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use xce_protocol::message::{Greeting, Query, Reply, Request};
+
+use crate::io::IoThread;
+use crate::pending::expecting;
+use crate::{Error, Pending, Result};
+
+#[derive(Debug, Clone, Default)]
+pub struct Settings {
+    /// By default `XCE_ACCESS`, then the user's file, then the system's.
+    pub access: Option<PathBuf>,
+    /// How long a request may go without a controller. By default 30 seconds once there has been
+    /// a connection or when several controllers are known, and otherwise no time at all.
+    pub connect_timeout: Option<Duration>,
+}
+
+/// A connection to a cluster. Clones share it, and it closes with the last of them.
+#[derive(Clone)]
+pub struct Client(Arc<IoThread>);
+
+impl Client {
+    /// Reads the access file. The connection is made by the first request, which travels with the
+    /// handshake and so costs no round trip of its own.
+    pub fn new(settings: Settings) -> Result<Self> {
+        IoThread::spawn(settings).map(|thread| Self(Arc::new(thread)))
+    }
+
+    /// Connects if need be, and says who the controller takes this client for.
+    pub fn greeting(&self) -> Result<Greeting> {
+        self.request(Request::Nop(()), expecting!(Reply::Done => ())).wait()?;
+        self.0.greeting().ok_or_else(|| Error::Protocol("it did not answer the hello".into()))
+    }
+
+    pub(crate) fn request<T>(
+        &self,
+        request: Request,
+        extract: fn(Reply) -> Option<T>,
+    ) -> Pending<T> {
+        self.0.start(request, extract)
+    }
+
+    pub(crate) fn query<T>(&self, query: Query, extract: fn(Reply) -> Option<T>) -> Pending<T> {
+        self.request(Request::Get(query), extract)
+    }
+}

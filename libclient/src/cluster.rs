@@ -1,0 +1,83 @@
+//! Requests about hosts, queues, resources and the cluster as a whole.
+
+use xce_protocol::cluster::{ClusterConf, ClusterInfo, QueueInfo, Reservation, ResourceInfo};
+use xce_protocol::host::HostInfo;
+use xce_protocol::message::{
+    Access, Conf, HostControl, Query, QueueControl, QueueVerb, Reply, Request, Update,
+};
+
+use crate::pending::expecting;
+use crate::{Client, Pending, Result};
+
+impl Client {
+    /// All hosts, by name. It blocks, as they may take several pages.
+    pub fn hosts(&self) -> Result<Vec<HostInfo>> {
+        let mut hosts = Vec::<HostInfo>::new();
+        loop {
+            let query = Query::Hosts { after: hosts.last().map(|host| host.name.clone()) };
+            let page = self.query(query, expecting!(Reply::Hosts { rows, more } => (rows, more)));
+            let (rows, more) = page.wait()?;
+            hosts.extend(rows);
+            if !more {
+                return Ok(hosts);
+            }
+        }
+    }
+
+    pub fn queues(&self) -> Pending<Vec<QueueInfo>> {
+        self.query(Query::Queues, expecting!(Reply::Queues(rows) => rows))
+    }
+
+    pub fn resources(&self) -> Pending<Vec<ResourceInfo>> {
+        self.query(Query::Resources, expecting!(Reply::Resources(rows) => rows))
+    }
+
+    pub fn reservations(&self) -> Pending<Vec<Reservation>> {
+        self.query(Query::Reservations, expecting!(Reply::Reservations(rows) => rows))
+    }
+
+    pub fn cluster(&self) -> Pending<ClusterInfo> {
+        self.query(Query::Cluster, expecting!(Reply::Cluster(info) => *info))
+    }
+
+    pub fn conf(&self) -> Pending<ClusterConf> {
+        self.request(Request::ClusterConf(Conf::Read), expecting!(Reply::Conf(conf) => *conf))
+    }
+
+    /// Makes the controller apply its file again. A bad file changes nothing.
+    pub fn reload(&self) -> Pending<ClusterConf> {
+        self.request(Request::ClusterConf(Conf::Reload), expecting!(Reply::Conf(conf) => *conf))
+    }
+
+    pub fn control_hosts(&self, control: HostControl) -> Pending<()> {
+        self.command(Request::HostControl(control))
+    }
+
+    pub fn control_queue(&self, queue: String, verb: QueueVerb) -> Pending<()> {
+        self.command(Request::QueueControl(QueueControl { queue, verb }))
+    }
+
+    /// Changes a shared resource's count, until its count in the controller's file changes.
+    pub fn set_resource(
+        &self,
+        name: String,
+        host_group: Option<String>,
+        count: u64,
+    ) -> Pending<()> {
+        self.command(Request::Update(Update::Resource { name, host_group, count }))
+    }
+
+    /// The text of a new access file.
+    pub fn issue_access(&self, request: Access) -> Pending<String> {
+        self.request(Request::Access(request), expecting!(Reply::AccessFile(text) => text))
+    }
+
+    /// Answered once the controller has agreed to stop and has then hung up. Running jobs go on.
+    pub fn shutdown(&self) -> Pending<()> {
+        self.command(Request::Shutdown(()))
+    }
+
+    fn command(&self, request: Request) -> Pending<()> {
+        self.request(request, expecting!(Reply::Done => ()))
+    }
+}

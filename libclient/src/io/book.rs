@@ -1,0 +1,322 @@
+//! The open requests: which to send, which to send again, and when to give up. It does no I/O.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::{Duration, Instant};
+
+use xce_protocol::limits::OPEN_REQUESTS;
+use xce_protocol::message::{Answer, FaultKind, Reply, Request, RequestKey};
+use xce_protocol::net::Outgoing;
+
+use super::Ticket;
+use crate::pending::Responder;
+use crate::{Error, Result};
+
+/// What callers put in a request. The book fills in the real key.
+pub(crate) const UNASSIGNED_KEY: RequestKey =
+    RequestKey { session: 0, sequence: 0, oldest_open: 0 };
+
+/// Leaves room for heartbeats and withdrawals, which must get through.
+const MOST_IN_FLIGHT: usize = OPEN_REQUESTS - 64;
+const AGAIN_PAUSE: Duration = Duration::from_millis(50);
+/// A request that was held for this long had been accepted, so a refusal after it is a new one.
+const ACCEPTED_AFTER: Duration = Duration::from_secs(5);
+
+struct Call {
+    request: Request,
+    responder: Responder,
+    /// Its id on this connection, and when it was sent.
+    flight: Option<(u32, Instant)>,
+    /// Since when no controller has taken it.
+    stuck_since: Option<Instant>,
+    /// It is a change, and was sent on a connection that was then lost.
+    in_doubt: bool,
+}
+
+pub(super) struct Book {
+    calls: BTreeMap<Ticket, Call>,
+    unsent: BTreeSet<Ticket>,
+    /// By id. A withdrawn request stays until it is answered, as the controller still counts it.
+    in_flight: HashMap<u32, Ticket>,
+    /// Those that were told to try again, and when they will.
+    paused: Option<(Vec<Ticket>, Instant)>,
+    /// Shutdowns that were accepted, and are complete once the controller hangs up.
+    farewells: Vec<Responder>,
+    last_id: u32,
+    session: u128,
+    last_sequence: u64,
+    open_sequences: BTreeSet<u64>,
+}
+
+impl Book {
+    pub fn new(session: u128) -> Self {
+        Self {
+            calls: BTreeMap::new(),
+            unsent: BTreeSet::new(),
+            in_flight: HashMap::new(),
+            paused: None,
+            farewells: Vec::new(),
+            last_id: 0,
+            session,
+            last_sequence: 0,
+            open_sequences: BTreeSet::new(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.calls.is_empty()
+    }
+
+    pub fn admit(&mut self, ticket: Ticket, mut request: Request, responder: Responder) {
+        if let Some(key) = key_of(&mut request) {
+            self.last_sequence += 1;
+            let sequence = self.last_sequence;
+            let oldest_open = self.open_sequences.first().copied().unwrap_or(sequence);
+            self.open_sequences.insert(sequence);
+            *key = RequestKey { session: self.session, sequence, oldest_open };
+        }
+        let call = Call { request, responder, flight: None, stuck_since: None, in_doubt: false };
+        self.calls.insert(ticket, call);
+        self.unsent.insert(ticket);
+    }
+
+    /// Forgets a request. Returns its id if the controller has it.
+    pub fn withdraw(&mut self, ticket: Ticket) -> Option<u32> {
+        self.remove(ticket)?.flight.map(|(id, _)| id)
+    }
+
+    /// An id that no open request has.
+    pub fn fresh_id(&mut self) -> u32 {
+        loop {
+            self.last_id = self.last_id.checked_add(1).unwrap_or(1);
+            if !self.in_flight.contains_key(&self.last_id) {
+                return self.last_id;
+            }
+        }
+    }
+
+    /// The next request to send, oldest first.
+    pub fn poll_frame(&mut self, now: Instant) -> Option<Outgoing> {
+        if let Some((tickets, _)) = self.paused.take_if(|(_, until)| *until <= now) {
+            self.unsent.extend(tickets);
+        }
+        while self.in_flight.len() < MOST_IN_FLIGHT {
+            let ticket = self.unsent.pop_first()?;
+            let id = self.fresh_id();
+            let Some(call) = self.calls.get_mut(&ticket) else { continue };
+            match Outgoing::request(id, &call.request) {
+                Ok(frame) => {
+                    call.flight = Some((id, now));
+                    self.in_flight.insert(id, ticket);
+                    return Some(frame);
+                }
+                Err(too_large) => self.finish(ticket, Err(too_large.into())),
+            }
+        }
+        None
+    }
+
+    /// When [`Self::poll_frame`] will have more without any answer arriving.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.paused.as_ref().map(|(_, until)| *until)
+    }
+
+    /// Answers to heartbeats and withdrawn requests are dropped.
+    pub fn handle_answer(&mut self, id: u32, answer: Answer, now: Instant, patience: Duration) {
+        let Some(ticket) = self.in_flight.remove(&id) else { return };
+        let Some(call) = self.calls.get_mut(&ticket) else { return };
+        let sent_at = call.flight.take().map_or(now, |(_, sent_at)| sent_at);
+        match answer {
+            Err(fault) if fault.kind == FaultKind::Again => {
+                call.stuck_since.take_if(|_| now - sent_at >= ACCEPTED_AFTER);
+                if now - *call.stuck_since.get_or_insert(now) >= patience {
+                    return self.abandon(ticket, fault.into());
+                }
+                self.paused.get_or_insert((Vec::new(), now + AGAIN_PAUSE)).0.push(ticket);
+            }
+            Ok(_) if matches!(call.request, Request::Shutdown(())) => {
+                let call = self.remove(ticket);
+                self.farewells.extend(call.map(|call| call.responder));
+            }
+            answer => self.finish(ticket, answer.map_err(Error::from)),
+        }
+    }
+
+    /// A controller is there, so the time without one starts anew.
+    pub fn handle_greeting(&mut self) {
+        self.calls.values_mut().for_each(|call| call.stuck_since = None);
+    }
+
+    /// Queues everything to be sent again. `delivered` says whether the controller may have acted
+    /// on what was in flight.
+    pub fn handle_loss(&mut self, delivered: bool) {
+        for call in self.calls.values_mut() {
+            call.in_doubt |= call.flight.take().is_some() && delivered && is_change(&call.request);
+        }
+        self.unsent = self.calls.keys().copied().collect();
+        self.in_flight.clear();
+        self.paused = None;
+        self.farewells.drain(..).for_each(|responder| responder.answer(Ok(Reply::Done)));
+    }
+
+    /// No controller has answered since `since`. Fails the requests whose patience is used up.
+    pub fn expire(&mut self, since: Instant, now: Instant, patience: Duration, error: &Error) {
+        let expired = self.calls.iter_mut().filter_map(|(&ticket, call)| {
+            (now - *call.stuck_since.get_or_insert(since) >= patience).then_some(ticket)
+        });
+        for ticket in expired.collect::<Vec<_>>() {
+            self.abandon(ticket, error.clone());
+        }
+    }
+
+    pub fn fail_all(&mut self, error: &Error) {
+        while let Some((&ticket, _)) = self.calls.first_key_value() {
+            self.abandon(ticket, error.clone());
+        }
+    }
+
+    /// Ends a request that got no verdict.
+    fn abandon(&mut self, ticket: Ticket, error: Error) {
+        let in_doubt = self.calls.get(&ticket).is_some_and(|call| call.in_doubt);
+        self.finish(
+            ticket,
+            Err(if in_doubt { Error::OutcomeUnknown(error.into()) } else { error }),
+        );
+    }
+
+    fn finish(&mut self, ticket: Ticket, answer: Result<Reply>) {
+        if let Some(call) = self.remove(ticket) {
+            call.responder.answer(answer);
+        }
+    }
+
+    fn remove(&mut self, ticket: Ticket) -> Option<Call> {
+        let mut call = self.calls.remove(&ticket)?;
+        self.unsent.remove(&ticket);
+        if let Some(key) = key_of(&mut call.request) {
+            self.open_sequences.remove(&key.sequence);
+        }
+        Some(call)
+    }
+}
+
+fn key_of(request: &mut Request) -> Option<&mut RequestKey> {
+    match request {
+        Request::JobSub(submission) => Some(&mut submission.key),
+        Request::JobControl(control) => Some(&mut control.key),
+        _ => None,
+    }
+}
+
+fn is_change(request: &Request) -> bool {
+    match request {
+        Request::JobSub(submission) => !submission.dry_run,
+        Request::JobControl(_)
+        | Request::QueueControl(_)
+        | Request::HostControl(_)
+        | Request::Update(_)
+        | Request::Shutdown(()) => true,
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use xce_protocol::message::{JobControl, JobVerb, Opcode, Query};
+    use xce_protocol::net::{Frame, FrameKind};
+
+    use super::*;
+    use crate::Pending;
+
+    const PATIENCE: Duration = Duration::from_secs(30);
+
+    fn admit(book: &mut Book, ticket: Ticket, request: Request) -> Pending<Reply> {
+        let (pending, responder) = Pending::new(Some);
+        book.admit(ticket, request, responder);
+        pending
+    }
+
+    fn change() -> Request {
+        let (key, verb) = (UNASSIGNED_KEY, JobVerb::Cancel);
+        Request::JobControl(JobControl { key, verb, jobs: Vec::new(), only_states: Vec::new() })
+    }
+
+    fn query() -> Request {
+        Request::Get(Query::Cluster)
+    }
+
+    /// The ids that go out, each with its key's sequence number and oldest open one.
+    fn sent(book: &mut Book, now: Instant) -> Vec<(u32, Option<(u64, u64)>)> {
+        let frames = std::iter::from_fn(|| book.poll_frame(now));
+        let read = |sent: Outgoing| {
+            let (frame, _) = Frame::parse(sent.as_bytes()).unwrap().unwrap();
+            let FrameKind::Request(opcode) = frame.kind else { panic!("not a request") };
+            let request = Request::decode(Opcode::from_number(opcode).unwrap(), &frame.body);
+            (frame.id, key_of(&mut request.unwrap()).map(|key| (key.sequence, key.oldest_open)))
+        };
+        frames.map(read).collect()
+    }
+
+    #[test]
+    fn open_requests_are_sent_again_in_order_with_the_same_keys() {
+        let (mut book, now) = (Book::new(7), Instant::now());
+        let _open = [0, 1, 2].map(|ticket| admit(&mut book, ticket, change()));
+        assert_eq!(sent(&mut book, now), [(1, Some((1, 1))), (2, Some((2, 1))), (3, Some((3, 1)))]);
+        book.handle_answer(1, Ok(Reply::Done), now, PATIENCE);
+        book.handle_loss(true);
+        let _late = admit(&mut book, 3, change());
+        assert_eq!(sent(&mut book, now), [(4, Some((2, 1))), (5, Some((3, 1))), (6, Some((4, 2)))]);
+    }
+
+    #[test]
+    fn only_a_change_that_was_delivered_has_an_unknown_outcome() {
+        let (mut book, now) = (Book::new(7), Instant::now());
+        let (delivered, read) = (admit(&mut book, 0, change()), admit(&mut book, 1, query()));
+        sent(&mut book, now);
+        book.handle_loss(true);
+        let error = Error::Unreachable("nobody".into());
+        book.expire(now, now, PATIENCE, &error);
+        let mut later = admit(&mut book, 2, change());
+        book.expire(now + PATIENCE, now + PATIENCE, PATIENCE, &error);
+        assert_eq!(delivered.wait(), Err(Error::OutcomeUnknown(error.clone().into())));
+        assert_eq!(read.wait(), Err(error.clone()));
+        assert_eq!(later.try_take(), None);
+        book.fail_all(&error);
+        assert_eq!(later.wait(), Err(error));
+    }
+
+    #[test]
+    fn again_is_retried_after_a_pause_until_patience_ends() {
+        let (mut book, mut now) = (Book::new(7), Instant::now());
+        let (start, again) = (now, FaultKind::Again.because("busy"));
+        let pending = admit(&mut book, 0, query());
+        while let [(id, _)] = sent(&mut book, now)[..] {
+            book.handle_answer(id, Err(again.clone()), now, PATIENCE);
+            assert!(sent(&mut book, now).is_empty());
+            now = book.deadline().unwrap_or(now);
+        }
+        assert_eq!((pending.wait(), now - start), (Err(again.into()), PATIENCE));
+    }
+
+    #[test]
+    fn a_withdrawn_request_holds_its_place_until_it_is_answered() {
+        let (mut book, now) = (Book::new(7), Instant::now());
+        let tickets = 0..OPEN_REQUESTS as u64;
+        let _open: Vec<_> = tickets.map(|ticket| admit(&mut book, ticket, query())).collect();
+        assert_eq!(sent(&mut book, now).len(), MOST_IN_FLIGHT);
+        assert_eq!(book.withdraw(0), Some(1));
+        assert!(sent(&mut book, now).is_empty());
+        book.handle_answer(1, Err(FaultKind::Withdrawn.because("")), now, PATIENCE);
+        assert_eq!(sent(&mut book, now).len(), 1);
+    }
+
+    #[test]
+    fn a_shutdown_is_complete_when_the_controller_hangs_up() {
+        let (mut book, now) = (Book::new(7), Instant::now());
+        let mut pending = admit(&mut book, 0, Request::Shutdown(()));
+        sent(&mut book, now);
+        book.handle_answer(1, Ok(Reply::Done), now, PATIENCE);
+        assert_eq!(pending.try_take(), None);
+        book.handle_loss(true);
+        assert_eq!((pending.wait(), sent(&mut book, now).len()), (Ok(Reply::Done), 0));
+    }
+}

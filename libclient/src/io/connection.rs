@@ -1,0 +1,133 @@
+//! One connection to a controller: its hello, its heartbeats, and how it ends.
+
+use std::time::{Duration, Instant};
+
+use xce_protocol::cluster::Timing;
+use xce_protocol::job::variables;
+use xce_protocol::message::{Answer, FaultKind, Greeting, Hello, Reply, Request};
+use xce_protocol::net::{FrameKind, Link, LinkError, Outgoing};
+
+use crate::Error;
+
+/// A busy controller is not a dead one, however tight the workers' heartbeat settings are.
+const SHORTEST_SILENCE_LIMIT: Duration = Duration::from_secs(10);
+
+pub(super) enum Loss {
+    /// Another connection may do better.
+    Passing(String),
+    /// One side does not trust the other's certificate.
+    Rejected(&'static str),
+    /// The controller turned the whole connection away.
+    Refused(Error),
+    /// The controller cannot be understood.
+    Garbled(String),
+}
+
+impl From<LinkError> for Loss {
+    fn from(error: LinkError) -> Self {
+        match error {
+            LinkError::Rejected(cause) => Self::Rejected(cause),
+            LinkError::Oversized(cause) => Self::Garbled(cause.0),
+            other => Self::Passing(other.to_string()),
+        }
+    }
+}
+
+pub(super) enum Incoming {
+    Greeting(Greeting),
+    Answer(u32, Answer),
+}
+
+enum Phase {
+    Greeting { hello_id: u32, deadline: Instant },
+    Open(Timing),
+}
+
+pub(super) struct Connection {
+    link: Link,
+    phase: Phase,
+    last_heard: Instant,
+    last_sent: Instant,
+}
+
+impl Connection {
+    pub fn hello() -> Hello {
+        Hello::new(std::env::var(variables::JOB_TOKEN).ok().and_then(|token| token.parse().ok()))
+    }
+
+    /// Requests may follow at once. It counts as lost unless it is greeted within `limit`.
+    pub fn open(link: Link, hello: Hello, hello_id: u32, now: Instant, limit: Duration) -> Self {
+        let phase = Phase::Greeting { hello_id, deadline: now + limit };
+        let mut connection = Self { link, phase, last_heard: now, last_sent: now };
+        connection.send_chore(hello_id, &Request::Hello(hello), now);
+        connection
+    }
+
+    pub fn is_greeted(&self) -> bool {
+        matches!(self.phase, Phase::Open(_))
+    }
+
+    /// Nothing leaves before the TLS handshake is over.
+    pub fn may_have_delivered(&self) -> bool {
+        self.link.peer_certificate().is_some()
+    }
+
+    /// Starts counting the controller's silence anew.
+    pub fn reset_silence(&mut self, now: Instant) {
+        self.last_heard = now;
+    }
+
+    pub fn send(&mut self, frame: &Outgoing, now: Instant) {
+        self.link.send(frame);
+        self.last_sent = now;
+    }
+
+    /// Sends one of the connection's own requests, all of which are a few bytes long.
+    pub fn send_chore(&mut self, id: u32, request: &Request, now: Instant) {
+        if let Ok(frame) = Outgoing::request(id, request) {
+            self.send(&frame, now);
+        }
+    }
+
+    pub fn flush(&mut self) -> Result<(), Loss> {
+        Ok(self.link.flush()?)
+    }
+
+    pub fn receive(&mut self) -> Result<Option<Incoming>, Loss> {
+        let Some(frame) = self.link.receive()? else { return Ok(None) };
+        if frame.kind != FrameKind::Answer {
+            return Err(Loss::Garbled("it sent something other than an answer".into()));
+        }
+        let answer: Answer = frame.decode().map_err(|cause| Loss::Garbled(cause.to_string()))?;
+        let to_hello =
+            matches!(self.phase, Phase::Greeting { hello_id, .. } if hello_id == frame.id);
+        match answer {
+            Ok(Reply::Hello(greeting)) if to_hello => {
+                self.phase = Phase::Open(greeting.timing);
+                Ok(Some(Incoming::Greeting(greeting)))
+            }
+            Err(fault) if to_hello || frame.id == 0 => Err(match fault.kind {
+                FaultKind::Again => Loss::Passing(fault.text),
+                _ => Loss::Refused(fault.into()),
+            }),
+            answer => Ok(Some(Incoming::Answer(frame.id, answer))),
+        }
+    }
+
+    /// When it counts as lost, unless the controller is heard from.
+    pub fn lost_at(&self) -> Instant {
+        match self.phase {
+            Phase::Greeting { deadline, .. } => deadline,
+            Phase::Open(timing) => {
+                self.last_heard + timing.silence_limit().max(SHORTEST_SILENCE_LIMIT)
+            }
+        }
+    }
+
+    pub fn heartbeat_at(&self) -> Option<Instant> {
+        match self.phase {
+            Phase::Greeting { .. } => None,
+            Phase::Open(timing) => Some(self.last_sent + timing.heartbeat_period()),
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! The I/O thread's loop, which moves requests and answers between the book and a connection.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::Instant;
+
+use crossbeam_channel::Receiver;
+use mio::{Events, Poll};
+use xce_protocol::message::{Hello, Request};
+use xce_protocol::net::LinkError;
+use xce_protocol::system::random_id;
+
+use super::book::Book;
+use super::connection::{Connection, Incoming, Loss};
+use super::dialer::Dialer;
+use super::{Command, LINK, Mailbox};
+use crate::Error;
+
+pub(super) struct Driver {
+    poll: Poll,
+    inbox: Receiver<Command>,
+    mailbox: Arc<Mailbox>,
+    dialer: Dialer,
+    hello: Hello,
+    book: Book,
+    connection: Option<Connection>,
+}
+
+impl Driver {
+    pub fn new(
+        poll: Poll,
+        inbox: Receiver<Command>,
+        mailbox: Arc<Mailbox>,
+        dialer: Dialer,
+    ) -> Self {
+        let (hello, book) = (Connection::hello(), Book::new(random_id()));
+        Self { poll, inbox, mailbox, dialer, hello, book, connection: None }
+    }
+
+    pub fn run(mut self) {
+        let mut events = Events::with_capacity(4);
+        loop {
+            let now = Instant::now();
+            if self.take_commands(now).is_break() {
+                return;
+            }
+            let socket_is_ready = events.iter().any(|event| event.token() == LINK);
+            if let Err(loss) = self.exchange(socket_is_ready, now) {
+                self.handle_loss(loss);
+            }
+            let timeout = self.deadline().map(|at| at.saturating_duration_since(Instant::now()));
+            if let Err(cause) = self.poll.poll(&mut events, timeout)
+                && cause.kind() != std::io::ErrorKind::Interrupted
+            {
+                return self.book.fail_all(&Error::system("wait for the controller", cause));
+            }
+        }
+    }
+
+    fn take_commands(&mut self, now: Instant) -> ControlFlow<()> {
+        // Only those that are here already, so that busy callers cannot starve the socket.
+        for command in self.inbox.try_iter().take(self.inbox.len()) {
+            match (command, &mut self.connection) {
+                (Command::Start(ticket, request, responder), connection) => {
+                    if let Some(idle) = connection.as_mut().filter(|_| self.book.is_empty()) {
+                        idle.reset_silence(now);
+                    }
+                    self.book.admit(ticket, *request, responder);
+                }
+                (Command::Withdraw(ticket), connection) => {
+                    if let (Some(id), Some(connection)) = (self.book.withdraw(ticket), connection) {
+                        connection.send_chore(self.book.fresh_id(), &Request::Withdraw(id), now);
+                    }
+                }
+                (Command::Stop, _) => return ControlFlow::Break(()),
+            }
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// Dials if need be, takes in what has arrived, and sends what is due.
+    fn exchange(&mut self, socket_is_ready: bool, now: Instant) -> Result<(), Loss> {
+        if socket_is_ready {
+            self.receive(now)?;
+        }
+        if self.connection.is_none() && !self.book.is_empty() && self.dialer.ready_at() <= now {
+            self.connection = Some(self.dial(now)?);
+        }
+        let Some(connection) = &mut self.connection else { return Ok(()) };
+        while let Some(frame) = self.book.poll_frame(now) {
+            connection.send(&frame, now);
+        }
+        if !self.book.is_empty() {
+            if connection.lost_at() <= now {
+                return Err(Loss::Passing("it is silent".into()));
+            }
+            if connection.heartbeat_at().is_some_and(|at| at <= now) {
+                connection.send_chore(self.book.fresh_id(), &Request::Nop(()), now);
+            }
+        }
+        // The peer's last words may hold answers, or a better reason than a broken pipe.
+        connection.flush().map_err(|broken| match self.receive(now) {
+            Ok(()) | Err(Loss::Passing(_)) => broken,
+            Err(reason) => reason,
+        })
+    }
+
+    fn dial(&mut self, now: Instant) -> Result<Connection, LinkError> {
+        let mut link = self.dialer.dial(now)?;
+        link.register(self.poll.registry(), LINK)?;
+        let (id, limit) = (self.book.fresh_id(), self.dialer.greeting_limit());
+        // Looking the address up may have taken a while.
+        Ok(Connection::open(link, self.hello.clone(), id, Instant::now(), limit))
+    }
+
+    fn receive(&mut self, now: Instant) -> Result<(), Loss> {
+        let Some(connection) = &mut self.connection else { return Ok(()) };
+        // Part of a large frame moving either way is a sign of life too.
+        connection.reset_silence(now);
+        while let Some(incoming) = connection.receive()? {
+            match incoming {
+                Incoming::Greeting(greeting) => {
+                    self.mailbox.greeting.get_or_init(|| greeting);
+                    self.dialer.handle_greeting(now);
+                    self.book.handle_greeting();
+                }
+                Incoming::Answer(id, answer) => {
+                    self.book.handle_answer(id, answer, now, self.dialer.patience());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn handle_loss(&mut self, loss: Loss) {
+        let (lost, now) = (self.connection.take(), Instant::now());
+        let was_greeted = lost.as_ref().is_some_and(Connection::is_greeted);
+        let was_turned_away = !was_greeted && matches!(loss, Loss::Rejected(_) | Loss::Refused(_));
+        self.book.handle_loss(!was_turned_away && lost.is_some_and(|c| c.may_have_delivered()));
+        match loss {
+            Loss::Passing(_) if was_greeted => {}
+            Loss::Passing(cause) => {
+                if let Some(since) = self.dialer.handle_failure(now) {
+                    let error = self.dialer.unreachable(&cause);
+                    self.book.expire(since, now, self.dialer.patience(), &error);
+                }
+            }
+            Loss::Rejected(cause) => self.book.fail_all(&self.dialer.rejected(cause)),
+            Loss::Refused(error) => self.book.fail_all(&error),
+            Loss::Garbled(cause) => self.book.fail_all(&Error::Protocol(cause)),
+        }
+    }
+
+    /// An idle client has none, and so costs nothing.
+    fn deadline(&self) -> Option<Instant> {
+        match &self.connection {
+            _ if self.book.is_empty() => None,
+            None => Some(self.dialer.ready_at()),
+            Some(open) => {
+                let timers = [Some(open.lost_at()), open.heartbeat_at(), self.book.deadline()];
+                timers.into_iter().flatten().min()
+            }
+        }
+    }
+}

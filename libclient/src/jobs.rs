@@ -1,0 +1,215 @@
+//! Requests about jobs: submitting, asking and controlling.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use xce_protocol::job::{
+    Environment, Exit, Explanation, JobDetail, JobInfo, JobOption, JobSpec, JobState, Reason,
+    variables,
+};
+use xce_protocol::limits::{JOBS_PER_LIST, JOBS_PER_SUBMISSION, PAGE_ROWS};
+use xce_protocol::message::{
+    Controlled, Filter, Input, InputData, JobControl, JobSub, JobVerb, Query, Reply, Request,
+    Submitted,
+};
+use xce_protocol::{Invalid, JobId, JobRef, invalid};
+
+use crate::io::UNASSIGNED_KEY;
+use crate::pending::expecting;
+use crate::{Client, Pending, Result};
+
+/// A page may be short or empty and still not be the last.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct JobPage {
+    pub rows: Vec<JobInfo>,
+    /// Where the next page starts, if there is one.
+    pub next: Option<JobRef>,
+}
+
+impl Client {
+    /// Submits all of the jobs or none, with this process's variables, umask and limits. A job
+    /// runs in the current folder, or in its `cwd` taken relative to that.
+    pub fn submit(&self, jobs: Vec<JobSpec>) -> Pending<Submitted> {
+        match submission(jobs, false) {
+            Ok(request) => self.request(request, expecting!(Reply::Submitted(done) => done)),
+            Err(invalid) => Pending::failed(invalid),
+        }
+    }
+
+    /// The hosts that the job would start on now, or why it would wait. Nothing is submitted.
+    pub fn dry_run(&self, job: JobSpec) -> Pending<Result<Vec<String>, Explanation>> {
+        match submission(vec![job], true) {
+            Ok(request) => self.request(request, expecting!(Reply::DryRun(verdict) => verdict)),
+            Err(invalid) => Pending::failed(invalid),
+        }
+    }
+
+    /// The matching jobs, a page at a time.
+    pub fn jobs(&self, filter: Filter) -> JobPages {
+        JobPages { client: self.clone(), filter, after: Some(None), rows_wanted: usize::MAX }
+    }
+
+    pub fn job_page(&self, filter: Filter, after: Option<JobRef>, limit: u32) -> Pending<JobPage> {
+        let query = Query::Jobs { filter, after, limit };
+        self.query(query, expecting!(Reply::Jobs { rows, next } => JobPage { rows, next }))
+    }
+
+    pub fn job(&self, job: JobRef) -> Pending<JobDetail> {
+        self.query(Query::Job(job), expecting!(Reply::Job(detail) => *detail))
+    }
+
+    pub fn why(&self, job: JobRef) -> Pending<(JobState, Explanation)> {
+        self.query(
+            Query::Why(job),
+            expecting!(Reply::Why { state, explanation } => (state, explanation)),
+        )
+    }
+
+    /// Answered once the job has ended.
+    pub fn ended(&self, job: JobRef) -> Pending<JobInfo> {
+        self.query(Query::Wait(job), expecting!(Reply::Ended(info) => *info))
+    }
+
+    /// The last look of a wait whose time is up, so that even the shortest wait finds a job that
+    /// ended long ago. An absent controller delays it by a second at most.
+    pub fn ended_already(&self, job: JobRef) -> Result<Option<JobInfo>> {
+        let detail = self.job(job).wait_timeout(Duration::from_secs(1)).transpose()?;
+        Ok(detail.map(|detail| detail.info).filter(|info| info.state.has_ended()))
+    }
+
+    /// Judges each job by itself. Unless `only_states` is empty, it leaves alone the elements that
+    /// are in none of them.
+    pub fn control(
+        &self,
+        verb: JobVerb,
+        jobs: Vec<JobRef>,
+        only_states: Vec<JobState>,
+    ) -> Pending<Controlled> {
+        if jobs.len() > JOBS_PER_LIST {
+            return Pending::failed(invalid!("one request may name at most {JOBS_PER_LIST} jobs"));
+        }
+        let control = JobControl { key: UNASSIGNED_KEY, verb, jobs, only_states };
+        self.request(Request::JobControl(control), expecting!(Reply::Controlled(done) => done))
+    }
+
+    /// For an attached job. Answered once the job has taken it, or has ended.
+    pub fn input(&self, job: JobId, data: InputData) -> Pending<()> {
+        self.request(Request::Input(Input { job, data }), expecting!(Reply::Done => ()))
+    }
+}
+
+fn submission(mut jobs: Vec<JobSpec>, dry_run: bool) -> Result<Request, Invalid> {
+    if !(1..=JOBS_PER_SUBMISSION).contains(&jobs.len()) {
+        return Err(invalid!("a submission must have 1 to {JOBS_PER_SUBMISSION} jobs"));
+    }
+    let (here, is_bulk) = (std::env::current_dir(), jobs.len() > 1);
+    for (position, job) in jobs.iter_mut().enumerate() {
+        settle_folder(job, &here).and_then(|()| job.check()).map_err(|cause| match is_bulk {
+            true => invalid!("the job at position {position}: {cause}"),
+            false => cause,
+        })?;
+    }
+    let environment = Environment::capture();
+    environment.check()?;
+    Ok(Request::JobSub(JobSub { key: UNASSIGNED_KEY, environment, jobs, dry_run }))
+}
+
+/// Makes the job's folder absolute.
+fn settle_folder(job: &mut JobSpec, here: &std::io::Result<PathBuf>) -> Result<(), Invalid> {
+    let given = Path::new(job.options.cwd().map_or(OsStr::new(""), |cwd| OsStr::from_bytes(cwd)));
+    if given.is_relative() {
+        let here = here.as_ref().map_err(|cause| {
+            invalid!("cannot find the current folder ({cause}); give an absolute --cwd")
+        })?;
+        let folder: PathBuf = here.join(given).components().collect();
+        job.options.set(JobOption::Cwd(folder.into_os_string().into_vec().into()));
+    }
+    Ok(())
+}
+
+/// The exit code of a job that ended by itself. One that XCE stopped has none, whatever its
+/// process returned on the way out.
+pub fn own_exit_code(exit: Option<Exit>, reason: Option<&Reason>) -> Option<u8> {
+    const STOPPED: [&str; 6] =
+        ["cancelled", "time_limit", "out_of_memory", "host_lost", "requeued", "preempted"];
+    exit?.code().filter(|_| reason.is_none_or(|reason| !STOPPED.contains(&&*reason.code)))
+}
+
+/// The job or array element that this process is part of.
+pub fn calling_job() -> Result<JobRef, Invalid> {
+    let job = std::env::var(variables::JOB_ID)
+        .map_err(|_| invalid!("this is not a job: {} is not set", variables::JOB_ID))?;
+    match std::env::var(variables::ARRAY_INDEX) {
+        Ok(index) if !index.is_empty() => format!("{job}_{index}").parse(),
+        _ => job.parse(),
+    }
+}
+
+/// Fetches each page when it is asked for. It yields no empty page, and ends after an error.
+pub struct JobPages {
+    client: Client,
+    filter: Filter,
+    /// The next page's cursor, until the last has been read.
+    after: Option<Option<JobRef>>,
+    rows_wanted: usize,
+}
+
+impl JobPages {
+    /// Ends after this many rows.
+    pub fn limit(self, rows: usize) -> Self {
+        Self { rows_wanted: rows, ..self }
+    }
+}
+
+impl Iterator for JobPages {
+    type Item = Result<Vec<JobInfo>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.rows_wanted > 0 {
+            let limit = self.rows_wanted.min(PAGE_ROWS as usize) as u32;
+            let after = self.after.take()?;
+            let page = match self.client.job_page(self.filter.clone(), after, limit).wait() {
+                Ok(page) => page,
+                Err(error) => return Some(Err(error)),
+            };
+            self.after = page.next.map(Some);
+            self.rows_wanted = self.rows_wanted.saturating_sub(page.rows.len());
+            if !page.rows.is_empty() {
+                return Some(Ok(page.rows));
+            }
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_is_taken_relative_to_the_current_one() {
+        for (given, settled) in
+            [(None, "/home/ann"), (Some("./run/"), "/home/ann/run"), (Some("/tmp"), "/tmp")]
+        {
+            let mut job = JobSpec::command(["true"]).unwrap();
+            job.options.extend(given.map(|cwd| JobOption::Cwd(cwd.into())));
+            settle_folder(&mut job, &Ok("/home/ann".into())).unwrap();
+            assert_eq!(job.options.cwd().unwrap(), settled);
+        }
+    }
+
+    #[test]
+    fn a_job_that_was_stopped_has_no_exit_code() {
+        let code = |reason| own_exit_code(Some(Exit::Code(0)), Some(&Reason::new(reason, "")));
+        assert_eq!((code("exit"), code("time_limit")), (Some(0), None));
+    }
+
+    #[test]
+    fn a_bad_job_in_a_bulk_submission_is_named() {
+        let jobs = vec![JobSpec::command(["true"]).unwrap(), JobSpec::default()];
+        let error = submission(jobs, false).unwrap_err();
+        assert_eq!(error.0, "the job at position 1: the job has no command");
+    }
+}

@@ -1,0 +1,214 @@
+//! Reading a job's output, across its attempts.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::time::Duration;
+
+use bstr::BString;
+use rustix::fs::{Mode, OFlags};
+use xce_protocol::job::JobDetail;
+use xce_protocol::job::paths::Destination;
+use xce_protocol::limits::CHUNK_BYTES;
+use xce_protocol::message::{FaultKind, Output, ReadOutput, Reply, Request, Stream};
+use xce_protocol::{JobRef, invalid};
+
+use crate::pending::expecting;
+use crate::{Client, Pending, Result};
+
+/// How long to leave a worker that is not connected before asking for it again.
+pub const HOST_AWAY_PAUSE: Duration = Duration::from_millis(250);
+
+/// How far a job's output has been read. It does no I/O.
+#[derive(Debug, Clone)]
+pub struct OutputPosition {
+    next: ReadOutput,
+    /// Each attempt has a spool of its own, whereas all append to one file.
+    is_spool: bool,
+}
+
+/// What an answer to [`Client::read_output`] comes to.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum OutputStep {
+    Bytes(Stream, BString),
+    /// Nothing yet; ask again.
+    More,
+    End,
+}
+
+impl OutputPosition {
+    /// The start of a stream that goes to a file. With `follow` it ends only with the job.
+    pub fn in_file(job: JobRef, stream: Stream, follow: bool) -> Self {
+        let mut cursor = [None; 2];
+        cursor[stream as usize] = Some(0);
+        Self { next: ReadOutput { job, attempt: None, cursor, wait: follow }, is_spool: false }
+    }
+
+    /// The start of an attached job's output. `streams` says, by [`Stream`], which are spooled.
+    pub fn in_spool(job: JobRef, streams: [bool; 2]) -> Self {
+        let cursor = streams.map(|is_spooled| is_spooled.then_some(0));
+        Self { next: ReadOutput { job, attempt: Some(1), cursor, wait: true }, is_spool: true }
+    }
+
+    pub fn advance(&mut self, answer: Option<Output>) -> OutputStep {
+        let Some(output) = answer else { return OutputStep::End };
+        self.next.attempt = Some(output.attempt);
+        if !output.bytes.is_empty() {
+            let end = output.offset.saturating_add(output.bytes.len() as u64);
+            self.next.cursor[output.stream as usize] = Some(end);
+            return OutputStep::Bytes(output.stream, output.bytes);
+        }
+        if !self.next.wait {
+            return OutputStep::End;
+        }
+        if output.end {
+            self.skip_to(output.attempt.saturating_add(1));
+        }
+        OutputStep::More
+    }
+
+    /// Moves on to an attempt, if that is a later one, and says whether it was.
+    pub fn skip_to(&mut self, attempt: u32) -> bool {
+        let is_later = self.next.attempt.is_some_and(|current| current < attempt);
+        if is_later {
+            self.next.attempt = Some(attempt);
+            if self.is_spool {
+                self.next.cursor = self.next.cursor.map(|offset| offset.and(Some(0)));
+            }
+        }
+        is_later
+    }
+}
+
+impl Client {
+    /// Asks for the next chunk. Hand the answer to [`OutputPosition::advance`].
+    pub fn read_output(&self, position: &OutputPosition) -> Pending<Option<Output>> {
+        self.request(
+            Request::Output(position.next.clone()),
+            expecting!(Reply::Output(read) => read),
+        )
+    }
+
+    /// One stream of a job or an element, from its start. Standard error that is merged into
+    /// standard output gives the two together.
+    pub fn log(&self, job: &JobDetail, stream: Stream, follow: bool) -> Result<Log> {
+        let id = job.info.reference();
+        if job.info.counts.is_some() {
+            return Err(invalid!("job {id} is an array; name an element, as {id}_INDEX").into());
+        }
+        let denied = || FaultKind::Denied.because(format!("job {id} is {}'s", job.info.user));
+        let destinations = job.output.as_ref().ok_or_else(denied)?;
+        let stream = match destinations[stream as usize] {
+            Destination::WithStdout => Stream::Stdout,
+            _ => stream,
+        };
+        let not_kept = |why| FaultKind::NotFound.because(format!("job {id} {why}"));
+        let path = match &destinations[stream as usize] {
+            Destination::File { path, .. } => path.clone(),
+            Destination::Client => {
+                Err(not_kept("sends its output to `xcectl run`, not to a file"))?
+            }
+            _ => Err(not_kept("was told to discard that output"))?,
+        };
+        let position = OutputPosition::in_file(id, stream, follow);
+        Ok(Log { client: self.clone(), position, stream, path, local: None })
+    }
+}
+
+/// A job's output file, read through its worker or, once that has left, from where it lies.
+pub struct Log {
+    client: Client,
+    position: OutputPosition,
+    stream: Stream,
+    path: BString,
+    local: Option<File>,
+}
+
+impl Log {
+    /// Blocks until there are bytes. `None` is the end.
+    pub fn next_chunk(&mut self) -> Result<Option<BString>> {
+        while self.local.is_none() {
+            match self.client.read_output(&self.position).wait() {
+                Ok(answer) => match self.position.advance(answer) {
+                    OutputStep::Bytes(_, bytes) => return Ok(Some(bytes)),
+                    OutputStep::More => {}
+                    OutputStep::End => return Ok(None),
+                },
+                Err(error) if error.is(FaultKind::HostAway) => self.do_without_host()?,
+                Err(error) => return Err(error),
+            }
+        }
+        let failed = |cause| crate::Error::system(&format!("read {}", self.path), cause);
+        let offset = self.position.next.cursor[self.stream as usize].get_or_insert(0);
+        let mut bytes = vec![0; CHUNK_BYTES];
+        let read = self.local.as_ref().map_or(Ok(0), |file| file.read_at(&mut bytes, *offset));
+        bytes.truncate(read.map_err(failed)?);
+        *offset += bytes.len() as u64;
+        Ok((!bytes.is_empty()).then(|| bytes.into()))
+    }
+
+    fn do_without_host(&mut self) -> Result<()> {
+        let job = self.client.job(self.position.next.job).wait()?;
+        if self.position.skip_to(job.info.attempt) {
+            return Ok(());
+        }
+        if self.position.next.wait && !job.info.state.has_ended() {
+            std::thread::sleep(HOST_AWAY_PAUSE);
+            return Ok(());
+        }
+        let host = job.attempts.last().map_or("its host", |attempt| &attempt.host);
+        self.local = Some(open_plain_file(&self.path).map_err(|cause| {
+            FaultKind::HostAway.because(format!(
+                "the output is in {} on {host}, whose worker is not connected, and it cannot be \
+                 read from here: {cause}",
+                self.path
+            ))
+        })?);
+        Ok(())
+    }
+}
+
+/// The path is the job's choice, and may name a pipe or a device that would never end.
+fn open_plain_file(path: &[u8]) -> io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
+    let file = File::from(rustix::fs::open(OsStr::from_bytes(path), flags, Mode::empty())?);
+    match file.metadata()?.is_file() {
+        true => Ok(file),
+        false => Err(io::Error::other("it is not a plain file")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use xce_protocol::JobId;
+
+    use super::*;
+
+    const JOB: JobRef = JobRef { job: JobId(1), index: None };
+
+    fn output(attempt: u32, bytes: &str, end: bool) -> Option<Output> {
+        Some(Output { attempt, stream: Stream::Stdout, offset: 0, bytes: bytes.into(), end })
+    }
+
+    #[test]
+    fn a_file_carries_on_into_the_next_attempt_and_a_spool_starts_anew() {
+        for (mut position, cursor) in [
+            (OutputPosition::in_file(JOB, Stream::Stdout, true), [Some(3), None]),
+            (OutputPosition::in_spool(JOB, [true, false]), [Some(0), None]),
+        ] {
+            let step = position.advance(output(1, "abc", false));
+            assert_eq!(step, OutputStep::Bytes(Stream::Stdout, "abc".into()));
+            assert_eq!(position.advance(output(1, "", true)), OutputStep::More);
+            assert_eq!((position.next.attempt, position.next.cursor), (Some(2), cursor));
+            assert_eq!(position.advance(None), OutputStep::End);
+        }
+    }
+
+    #[test]
+    fn without_following_it_ends_with_what_there_is() {
+        let mut position = OutputPosition::in_file(JOB, Stream::Stdout, false);
+        assert_eq!(position.advance(output(1, "", false)), OutputStep::End);
+    }
+}

@@ -1,0 +1,171 @@
+//! An answer that has yet to arrive, and the end from which it is given.
+//!
+//! This uses a plain mutex and condition variable because a channel would leave a thread handle
+//! behind in every C thread that waits, which leak checkers report.
+
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use xce_protocol::message::Reply;
+
+use crate::io::{Mailbox, Ticket};
+use crate::{Bell, Error, Result};
+
+/// A request in progress. Dropping it withdraws the request, though a change that has already
+/// been sent is still made.
+#[must_use = "dropping it withdraws the request"]
+pub struct Pending<T> {
+    slot: Arc<Slot>,
+    extract: fn(Reply) -> Option<T>,
+    /// Where to withdraw it, until the answer is taken.
+    open: Option<(Arc<Mailbox>, Ticket)>,
+}
+
+#[derive(Default)]
+struct Slot {
+    contents: Mutex<Contents>,
+    filled: Condvar,
+}
+
+#[derive(Default)]
+struct Contents {
+    answer: Option<Result<Reply>>,
+    bell: Option<Bell>,
+}
+
+impl Slot {
+    fn lock(&self) -> MutexGuard<'_, Contents> {
+        self.contents.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn fill(&self, answer: Result<Reply>) {
+        let mut contents = self.lock();
+        contents.answer = Some(answer);
+        contents.bell.take().inspect(Bell::ring);
+        drop(contents);
+        self.filled.notify_all();
+    }
+}
+
+impl<T> Pending<T> {
+    /// `extract` picks the value out of the one kind of reply that is expected.
+    pub(crate) fn new(extract: fn(Reply) -> Option<T>) -> (Self, Responder) {
+        let slot = Arc::<Slot>::default();
+        (Self { slot: slot.clone(), extract, open: None }, Responder(Some(slot)))
+    }
+
+    pub(crate) fn failed(error: impl Into<Error>) -> Self {
+        let (pending, responder) = Self::new(|_| None);
+        responder.answer(Err(error.into()));
+        pending
+    }
+
+    pub(crate) fn withdrawn_at(mut self, mailbox: Arc<Mailbox>, ticket: Ticket) -> Self {
+        self.open = Some((mailbox, ticket));
+        self
+    }
+
+    /// Makes the answer's arrival ring `bell`, at once if it is here already.
+    pub fn ringing(self, bell: &Bell) -> Self {
+        let mut contents = self.slot.lock();
+        match contents.answer {
+            Some(_) => bell.ring(),
+            None => contents.bell = Some(bell.clone()),
+        }
+        drop(contents);
+        self
+    }
+
+    pub fn wait(mut self) -> Result<T> {
+        loop {
+            if let Some(answer) = self.wait_timeout(Duration::MAX) {
+                return answer;
+            }
+        }
+    }
+
+    /// `None` if the time ran out, and then the request stays open. The answer is given only once.
+    pub fn wait_timeout(&mut self, timeout: Duration) -> Option<Result<T>> {
+        let is_empty = |contents: &mut Contents| contents.answer.is_none();
+        let waited = self.slot.filled.wait_timeout_while(self.slot.lock(), timeout, is_empty);
+        drop(waited);
+        self.try_take()
+    }
+
+    /// The answer, if it has arrived. It is given only once.
+    pub fn try_take(&mut self) -> Option<Result<T>> {
+        let answer = self.slot.lock().answer.take()?;
+        self.open = None;
+        let mismatch = || Error::Protocol("its answer does not fit the request".into());
+        Some(answer.and_then(|reply| (self.extract)(reply).ok_or_else(mismatch)))
+    }
+}
+
+impl<T> Drop for Pending<T> {
+    fn drop(&mut self) {
+        if let Some((mailbox, ticket)) = self.open.take() {
+            mailbox.withdraw(ticket);
+        }
+    }
+}
+
+/// Answers exactly once, even if it is only dropped, so that no caller waits for ever.
+pub(crate) struct Responder(Option<Arc<Slot>>);
+
+impl Responder {
+    pub fn answer(mut self, answer: Result<Reply>) {
+        if let Some(slot) = self.0.take() {
+            slot.fill(answer);
+        }
+    }
+}
+
+impl Drop for Responder {
+    fn drop(&mut self) {
+        if let Some(slot) = self.0.take() {
+            slot.fill(Err(Error::System("the client has been closed".into())));
+        }
+    }
+}
+
+/// Makes the `extract` function for one pattern of [`Reply`].
+macro_rules! expecting {
+    ($pattern:pat => $value:expr) => {
+        |reply| if let $pattern = reply { Some($value) } else { None }
+    };
+}
+pub(crate) use expecting;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn is_ringing(bell: &Bell) -> bool {
+        rustix::io::read(bell, &mut [0; 8]).is_ok()
+    }
+
+    #[test]
+    fn an_answer_rings_the_bell_whichever_comes_first() {
+        let bell = Bell::new().unwrap();
+        let (pending, responder) = Pending::new(expecting!(Reply::Done => ()));
+        let mut pending = pending.ringing(&bell);
+        assert_eq!(pending.wait_timeout(Duration::from_millis(1)), None);
+        assert!(!is_ringing(&bell));
+        responder.answer(Ok(Reply::Done));
+        assert!(is_ringing(&bell));
+        let pending = pending.ringing(&bell);
+        assert!(is_ringing(&bell));
+        assert_eq!(pending.wait(), Ok(()));
+    }
+
+    #[test]
+    fn a_wrong_answer_or_none_is_an_error() {
+        let (pending, responder) = Pending::new(expecting!(Reply::Done => ()));
+        responder.answer(Ok(Reply::Output(None)));
+        assert!(matches!(pending.wait(), Err(Error::Protocol(_))));
+
+        let (pending, responder) = Pending::new(expecting!(Reply::Done => ()));
+        std::thread::spawn(move || drop(responder));
+        assert!(matches!(pending.wait(), Err(Error::System(_))));
+    }
+}
