@@ -228,7 +228,8 @@ mod tests {
             sender.flush();
             assert!(receiver.fill(false));
         }
-        drop(sender);
+        // A process that another test is starting may hold a copy of the descriptor.
+        sender.socket.shutdown(std::net::Shutdown::Both).unwrap();
         assert!(!receiver.fill(true));
         assert_eq!(receiver.pop(), Some(large));
     }

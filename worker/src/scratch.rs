@@ -38,7 +38,12 @@ pub fn is_sound(runtime: &Path) -> bool {
 pub fn establish(parent: &Path, last: Option<&Path>) -> io::Result<PathBuf> {
     let make = |path: &Path| {
         DirBuilder::new().mode(PRIVATE).create(path)?;
-        fs::set_permissions(path, Permissions::from_mode(PASSABLE))
+        fs::set_permissions(path, Permissions::from_mode(PASSABLE))?;
+        if !is_sound(path) {
+            fs::remove_dir(path)?;
+            return Err(io::Error::other("the file system does not keep owners and permissions"));
+        }
+        Ok(())
     };
     let last = last.filter(|last| last.parent() == Some(parent));
     if let Some(last) = last.filter(|last| is_sound(last) || make(last).is_ok()) {

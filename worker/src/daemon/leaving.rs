@@ -7,11 +7,20 @@ use xce_protocol::Timestamp;
 
 use super::Daemon;
 
-pub const SIGNALS: [libc::c_int; 5] = [SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGCHLD];
-
 /// How long a worker that is done waits for a controller that does not answer. Whatever it has not
 /// reported stays in the journal.
 const FAREWELL: Duration = Duration::from_secs(3);
+
+/// The signals to listen for. Under `nohup`, a closed terminal must go on meaning nothing.
+pub fn signals() -> impl Iterator<Item = libc::c_int> {
+    // SAFETY: zeros are a valid action, and with no new action the call only reads the present one.
+    let ignores_hangup = unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(SIGHUP, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    };
+    [SIGTERM, SIGINT, SIGUSR1, SIGCHLD].into_iter().chain((!ignores_hangup).then_some(SIGHUP))
+}
 
 impl Daemon {
     pub(super) fn hear_signals(&mut self) {

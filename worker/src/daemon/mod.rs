@@ -114,7 +114,7 @@ struct Daemon {
 
 pub fn run(config: Config) -> anyhow::Result<()> {
     // First of all, as until now a signal that asks for something gentle would kill.
-    let signals = Signals::new(leaving::SIGNALS)?;
+    let signals = Signals::new(leaving::signals())?;
     let access = AccessFile::read(&config.access)?;
     tls::client_config(&access)?;
     let _lock = FolderLock::acquire(&config.state_dir).map_err(|error| match error {

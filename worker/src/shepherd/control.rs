@@ -92,6 +92,9 @@ impl<'a> Control<'a> {
         match action {
             // A stop is sent again after a reconnect, and must not then end the post-exec.
             Action::Stop(_) if self.stop == Some(StopCause::Superseded) => return false,
+            Action::Stop(StopCause::Drained | StopCause::Preempted) if self.stop.is_some() => {
+                return false;
+            }
             Action::Stop(cause) => return self.stop.replace(cause) != Some(cause),
             Action::Suspend | Action::Resume => {
                 self.is_suspended = action == Action::Suspend;

@@ -145,7 +145,7 @@ impl Rig {
 
     /// Drops every line at once, as a killed daemon does, and adopts as the next one would.
     pub fn restart(&mut self) -> Entries {
-        self.pool = new_pool(&self.poll, &self.site.state);
+        self.abandon();
         let sockets = Sockets::open(&self.site.state.sockets()).unwrap();
         let mut survivors = recovery::call_roll(&sockets).unwrap();
         let entries = self.entries();
