@@ -71,10 +71,12 @@ pub struct QueueConf {
     pub name: String,
     pub priority: i32,
     pub policy: Policy,
+    /// Under the responsive policy, a job that has waited this long goes before all younger ones.
+    pub max_wait: Option<Span>,
     pub placement: Placement,
     /// Among equal priorities, the largest requests go first instead of the oldest.
     pub largest_first: bool,
-    /// Among equal priorities, users who have used less of their share go first.
+    /// Users who have used less of their share go first, whatever their jobs' priorities.
     pub fair_share: bool,
     /// What its jobs do to running jobs of lower queues that are in their way.
     pub preempt: Option<Preempt>,

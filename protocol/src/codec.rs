@@ -1,5 +1,6 @@
 //! Values to bytes and back. This is the only module that knows about bincode.
 
+use bincode::config::{Config, Configuration, Limit, LittleEndian, Varint};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -20,26 +21,42 @@ pub fn encode_into<T: Serialize + ?Sized>(value: &T, bytes: &mut Vec<u8>) {
         .expect("every XCE type can be encoded, and a vector takes any write");
 }
 
-/// Decodes a message. The limit keeps a forged length from exhausting memory; it counts integers
-/// at their full width, hence the factor.
+/// The limit keeps a forged length from exhausting memory. It counts integers at their full
+/// width, hence the factor.
+const LIMITED: Configuration<LittleEndian, Varint, Limit<{ 8 * FRAME_BYTES }>> =
+    bincode::config::standard().with_limit();
+
+/// Decodes a message.
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
-    decode_with(bytes, bincode::config::standard().with_limit::<{ 8 * FRAME_BYTES }>())
+    decode_with(bytes, LIMITED).and_then(whole)
 }
 
-/// Decodes a value of any size. Only for bytes that XCE wrote and whose checksum was verified.
+/// Decodes the start of a message, to which a later version may have added.
+pub fn decode_prefix<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
+    decode_with(bytes, LIMITED).map(|(value, _)| value)
+}
+
+/// Decodes a value of any size. Only for bytes that XCE itself stored.
 pub fn decode_trusted<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
-    decode_with(bytes, bincode::config::standard())
+    decode_with(bytes, bincode::config::standard()).and_then(whole)
 }
 
+/// The value, and the number of bytes left over.
 fn decode_with<T: DeserializeOwned>(
     bytes: &[u8],
-    config: impl bincode::config::Config,
-) -> Result<T, DecodeError> {
+    config: impl Config,
+) -> Result<(T, usize), DecodeError> {
     match bincode::serde::borrow_decode_from_slice(bytes, config) {
-        Ok((value, used)) if used == bytes.len() => Ok(value),
-        Ok((_, used)) => Err(DecodeError(format!("{} bytes left over", bytes.len() - used))),
+        Ok((value, used)) => Ok((value, bytes.len() - used)),
         Err(bincode::error::DecodeError::OtherString(text)) => Err(DecodeError(text)),
         Err(error) => Err(DecodeError(error.to_string())),
+    }
+}
+
+fn whole<T>((value, left_over): (T, usize)) -> Result<T, DecodeError> {
+    match left_over {
+        0 => Ok(value),
+        _ => Err(DecodeError(format!("{left_over} bytes left over"))),
     }
 }
 

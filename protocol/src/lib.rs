@@ -13,6 +13,7 @@ pub mod job;
 pub mod limits;
 pub mod message;
 pub mod net;
+pub mod schedule;
 pub mod settings;
 pub mod signal;
 pub mod system;

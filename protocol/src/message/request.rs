@@ -15,8 +15,7 @@ use crate::signal::Signal;
 use crate::time::When;
 use crate::{Invalid, JobId, JobRef, invalid};
 
-/// Its first two fields keep their layout in every version, so that any two can tell each other
-/// what they speak.
+/// Later versions only add to its end, so that any two can tell each other what they speak.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hello {
     pub oldest_version: u16,
@@ -137,7 +136,7 @@ pub struct Filter {
 pub enum Update {
     /// From a worker: its resources or labels have changed.
     Offer(Offer),
-    /// From an administrator: a new count for a shared resource, until the file is applied again.
+    /// From an administrator: a shared resource's count, until its count in the file changes.
     Resource { name: String, host_group: Option<String>, count: u64 },
 }
 

@@ -1,0 +1,152 @@
+//! What a leader must do as time passes. The timers are its own and start afresh with each leader,
+//! so nothing is given up for time in which no controller was listening.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use xce_protocol::JobId;
+use xce_protocol::message::JobVerb;
+
+use super::Clock;
+use crate::state::{Actor, Command, Connection, Control, Presence, Recalled, State};
+
+const CHORE_INTERVAL: Duration = Duration::from_secs(1);
+/// Added to the silence limit after a restart, for a worker that is between two dials.
+const REDIAL_ALLOWANCE: Duration = Duration::from_secs(2);
+
+/// Ended jobs stay in memory, and in `xcectl jobs`, for this long, unless there are too many.
+const ENDED_JOB_LIFE: Duration = Duration::from_secs(300);
+const MOST_ENDED_JOBS: usize = 10_000;
+const EVICTED_AT_ONCE: usize = 10_000;
+
+/// How long a client may go on repeating a request, and how long a `--key` outlives its job.
+const SESSION_LIFE: Duration = Duration::from_secs(3600);
+const NAMED_KEY_LIFE: Duration = Duration::from_secs(86_400);
+
+/// An attached job is cancelled once nobody has waited on it for this many silence limits.
+const ORPHAN_PATIENCE: u32 = 5;
+
+#[derive(Default)]
+pub struct Duties {
+    hosts: BTreeMap<String, HostTimer>,
+    host_deadlines: BTreeSet<(Duration, String)>,
+    /// Attached jobs that have no client, and since when.
+    orphans: BTreeMap<JobId, Duration>,
+    next_chores: Duration,
+}
+
+struct HostTimer {
+    connection: u64,
+    presence: Presence,
+    started: Duration,
+    deadline: Duration,
+}
+
+impl Duties {
+    /// Starts, keeps or stops a host's timer, after anything about it has changed.
+    pub fn watch_host(&mut self, state: &State, name: &str, clock: Clock) {
+        let old = self.hosts.remove(name);
+        if let Some(old) = &old {
+            self.host_deadlines.remove(&(old.deadline, name.into()));
+        }
+        let Some(host) = state.stored().hosts.get(name) else { return };
+        let timing = state.stored().conf.timing;
+        let patience = match host.presence {
+            Presence::Expected => timing.silence_limit() + REDIAL_ALLOWANCE,
+            Presence::Silent if !state.attempts_on(name).is_empty() => timing.host_lost_after,
+            _ => return,
+        };
+        let (connection, presence) = (host.connection, host.presence);
+        let running = old.filter(|old| (old.connection, old.presence) == (connection, presence));
+        let started = running.map_or(clock.uptime, |old| old.started);
+        let deadline = started + patience;
+        self.host_deadlines.insert((deadline, name.into()));
+        self.hosts.insert(name.into(), HostTimer { connection, presence, started, deadline });
+    }
+
+    /// How long nothing will be due.
+    pub fn rest(&self, clock: Clock) -> Duration {
+        let hosts = self.host_deadlines.first().map(|(deadline, _)| *deadline);
+        hosts
+            .map_or(self.next_chores, |hosts| hosts.min(self.next_chores))
+            .saturating_sub(clock.uptime)
+    }
+
+    pub fn take_due(
+        &mut self,
+        state: &State,
+        clock: Clock,
+        is_awaited: impl Fn(JobId) -> bool,
+    ) -> Vec<Command> {
+        let mut due = Vec::new();
+        while self.host_deadlines.first().is_some_and(|(deadline, _)| *deadline <= clock.uptime)
+            && let Some((_, host)) = self.host_deadlines.pop_first()
+            && let Some(timer) = self.hosts.remove(&host)
+        {
+            let connection = Connection { host, number: timer.connection };
+            due.push(match timer.presence {
+                Presence::Expected => Command::Disconnected(connection),
+                _ => Command::Lost(connection),
+            });
+        }
+        if state.next_tick().is_some_and(|at| at <= clock.wall.max(state.stored().now)) {
+            due.push(Command::Tick);
+        }
+        if self.next_chores <= clock.uptime {
+            self.next_chores = clock.uptime + CHORE_INTERVAL;
+            let orphans = self.cancel_orphans(state, clock, is_awaited);
+            due.extend(
+                [self.evict(state, clock), expire_keys(state, clock), orphans]
+                    .into_iter()
+                    .flatten(),
+            );
+        }
+        due
+    }
+
+    fn evict(&mut self, state: &State, clock: Clock) -> Option<Command> {
+        let surplus = state.end_times().len().saturating_sub(MOST_ENDED_JOBS);
+        let old = state
+            .end_times()
+            .take(EVICTED_AT_ONCE)
+            .take_while(|&at| at + ENDED_JOB_LIFE <= clock.wall);
+        let count = old.count().max(surplus).min(EVICTED_AT_ONCE);
+        if count == EVICTED_AT_ONCE {
+            self.next_chores = clock.uptime + CHORE_INTERVAL / 20;
+        }
+        (count > 0).then_some(Command::Evict { count: count as u32 })
+    }
+
+    fn cancel_orphans(
+        &mut self,
+        state: &State,
+        clock: Clock,
+        is_awaited: impl Fn(JobId) -> bool,
+    ) -> Option<Command> {
+        let unattended = state.attached_jobs().iter().filter(|&&job| !is_awaited(job));
+        let since = |job: &JobId| (*job, self.orphans.get(job).copied().unwrap_or(clock.uptime));
+        self.orphans = unattended.map(since).collect();
+        let patience =
+            state.stored().conf.timing.silence_limit() * ORPHAN_PATIENCE + REDIAL_ALLOWANCE;
+        let overdue = self.orphans.extract_if(.., |_, since| *since + patience <= clock.uptime);
+        let jobs: Vec<_> = overdue.map(|(job, _)| job.into()).collect();
+        (!jobs.is_empty()).then(|| {
+            Command::Control(Control {
+                actor: Actor { user: String::new(), admin: true },
+                key: None,
+                verb: JobVerb::Cancel,
+                jobs,
+                only_states: Vec::new(),
+                recalled: Recalled::default(),
+            })
+        })
+    }
+}
+
+/// Clients that waited out a long absence must first get their chance to repeat themselves.
+fn expire_keys(state: &State, clock: Clock) -> Option<Command> {
+    let (sessions_before, named_before) = (clock.wall - SESSION_LIFE, clock.wall - NAMED_KEY_LIFE);
+    let settled = clock.uptime >= SESSION_LIFE / 12;
+    (settled && state.has_keys_to_expire(sessions_before, named_before))
+        .then_some(Command::ExpireKeys { sessions_before, named_before })
+}

@@ -1,0 +1,303 @@
+//! The only writer. Proposals go through Raft, one sync a batch; what is committed is applied; and
+//! the scheduler reacts to what changed.
+//!
+//! [`Core`] does this without sockets, threads or clocks, and reaches the rest of the controller
+//! through [`Outside`]. `thread.rs` runs it for real.
+
+mod duties;
+pub mod thread;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::RwLock;
+use xce_protocol::cluster::ClusterConf;
+use xce_protocol::job::Explanation;
+use xce_protocol::message::{Answer, Fault, FaultKind, Order, Reply, Submitted};
+use xce_protocol::{JobId, Timestamp};
+use xce_scheduler::Scheduler;
+
+use crate::state::{Archived, Command, Connection, Preview, Receipt, Record, State, Submit};
+use crate::store::{Log, Position, Replica};
+use duties::Duties;
+
+/// Of a bulk submission, this many jobs are checked for fitting no host.
+const JOBS_WARNED_ABOUT: usize = 8;
+
+/// What readers share with the writer. They hold its lock for one page of results at most.
+pub struct World {
+    pub state: State,
+    pub scheduler: Scheduler,
+    /// The last log entry that the state includes.
+    pub applied: Position,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Clock {
+    pub wall: Timestamp,
+    /// Monotonic, from when this controller started. All timeouts use it.
+    pub uptime: Duration,
+}
+
+pub enum Proposal {
+    Command(Command),
+    /// A `--now` job, which is placed before it is logged.
+    StartNow(Submit),
+    DryRun(Submit),
+}
+
+/// These are called with the world locked, so none may take that lock.
+pub trait Outside {
+    /// Whoever waits for the answer to a proposal.
+    type Caller;
+
+    fn answer(&mut self, caller: Self::Caller, answer: Answer);
+
+    /// Makes the caller's link the one for its host's orders, unless it has closed meanwhile.
+    fn welcome(&mut self, caller: Self::Caller, connection: &Connection, world: &World) -> bool;
+
+    /// An order for a host with no link is dropped: the next join makes up for it.
+    fn order(&mut self, host: &str, order: Order);
+
+    /// `jobs` are those that the entry changed, with whether each has ended.
+    fn applied(&mut self, world: &World, archive: Vec<Archived>, jobs: &[(JobId, bool)]);
+
+    /// The replay of the log has ended at this index.
+    fn replayed(&mut self, index: u64);
+
+    /// Whether some client waits for the job's end.
+    fn is_awaited(&self, job: JobId) -> bool;
+}
+
+/// A proposal that is in the log, and not yet applied.
+struct InFlight<Caller> {
+    position: Position,
+    caller: Option<Caller>,
+    /// It places jobs. There is only ever one such, so the scheduler always sees what it decided.
+    decides: bool,
+}
+
+pub struct Core<L, O: Outside> {
+    pub replica: Replica<L>,
+    pub outside: O,
+    world: Arc<RwLock<World>>,
+    in_flight: VecDeque<InFlight<O::Caller>>,
+    deciding: bool,
+    /// `--now` jobs and dry runs, which wait until the scheduler has had its turn.
+    probes: VecDeque<(Proposal, O::Caller)>,
+    duties: Duties,
+}
+
+impl World {
+    pub fn new(state: State, applied: Position) -> Self {
+        let mut scheduler = Scheduler::default();
+        state.all_changes().for_each(|change| scheduler.handle(&change));
+        Self { state, scheduler, applied }
+    }
+
+    /// The hosts on which a new job would start at once, or why it would not. `None` for a repeat.
+    fn probe(&mut self, submit: &Submit, now: Timestamp) -> Result<Option<Probe>, Fault> {
+        Ok(match self.state.preview(submit, now)? {
+            Preview::Repeat => None,
+            Preview::Demands(demand) => Some(self.scheduler.probe(&demand, now)),
+            Preview::Waits(job) => {
+                job.foremost_waiting().and_then(|i| job.hindrance(i, now)).map(Err)
+            }
+        })
+    }
+
+    fn warnings(&self, ids: &[JobId]) -> Vec<String> {
+        let jobs = ids.iter().take(JOBS_WARNED_ABOUT).filter_map(|&id| self.state.job(id));
+        let unplaced = jobs.filter(|job| job.ended_at.is_none() && job.progress().is_none());
+        let misfits =
+            unplaced.filter_map(|job| Some((job.id, self.scheduler.misfit(&job.shape(0))?)));
+        misfits.map(|(id, why)| format!("job {id} will wait: it {}", why.reason.text)).collect()
+    }
+}
+
+type Probe = Result<Vec<(String, u32)>, Explanation>;
+
+impl<L: Log, O: Outside> Core<L, O> {
+    /// Replays the log, takes the lead, and applies the settings.
+    pub fn start(
+        replica: Replica<L>,
+        world: Arc<RwLock<World>>,
+        outside: O,
+        (name, conf): (String, ClusterConf),
+        clock: Clock,
+    ) -> anyhow::Result<Self> {
+        let (in_flight, probes, duties) = Default::default();
+        let mut core = Self { replica, outside, world, in_flight, deciding: false, probes, duties };
+        core.commit_all(clock)?;
+        anyhow::ensure!(core.replica.is_leader(), "the only voter did not win its election");
+        core.duties = Duties::default();
+        core.outside.replayed(core.replica.applied().index);
+        core.log(Command::Configure(conf), None, clock)?;
+        core.log(Command::Lead { name }, None, clock)?;
+        core.commit_all(clock)?;
+        Ok(core)
+    }
+
+    pub fn propose(
+        &mut self,
+        proposal: Proposal,
+        caller: Option<O::Caller>,
+        clock: Clock,
+    ) -> anyhow::Result<()> {
+        match proposal {
+            Proposal::Command(command) => self.log(command, caller, clock)?,
+            probe => self.probes.extend(caller.map(|caller| (probe, caller))),
+        }
+        Ok(())
+    }
+
+    /// One round: one sync, then apply, then react. Returns how long the next round can wait if
+    /// nothing is proposed.
+    pub fn advance(&mut self, clock: Clock) -> anyhow::Result<Duration> {
+        self.commit(clock)?;
+        let due = self
+            .duties
+            .take_due(&self.world.read().state, clock, |job| self.outside.is_awaited(job));
+        due.into_iter().try_for_each(|command| self.log(command, None, clock))?;
+        self.schedule(clock)?;
+        if self.replica.has_work() {
+            return Ok(Duration::ZERO);
+        }
+        let world = self.world.read();
+        let times = world.state.next_tick().into_iter().chain(world.scheduler.next_wakeup());
+        Ok(times.map(|at| at.since(clock.wall)).fold(self.duties.rest(clock), Duration::min))
+    }
+
+    /// Applies everything that has been proposed, without reacting to it.
+    pub fn commit_all(&mut self, clock: Clock) -> anyhow::Result<()> {
+        while self.replica.has_work() {
+            self.commit(clock)?;
+        }
+        Ok(())
+    }
+
+    fn log(
+        &mut self,
+        command: Command,
+        caller: Option<O::Caller>,
+        clock: Clock,
+    ) -> anyhow::Result<()> {
+        let decides = match &command {
+            Command::Decide(_) => true,
+            Command::Submit(submit) => !submit.placements.is_empty(),
+            _ => false,
+        };
+        let position = self.replica.propose(&Record { at: clock.wall, command })?;
+        self.deciding |= decides;
+        self.in_flight.push_back(InFlight { position, caller, decides });
+        Ok(())
+    }
+
+    fn commit(&mut self, clock: Clock) -> anyhow::Result<()> {
+        let committed = self.replica.drive()?;
+        let shared = self.world.clone();
+        let mut world = shared.write();
+        let mut dropped = Vec::new();
+        for (position, record) in committed {
+            world.applied = position;
+            let (receipt, effects) = world.state.apply(record);
+            effects.changes.iter().for_each(|change| world.scheduler.handle(change));
+            self.outside.applied(&world, effects.archive, &effects.jobs);
+            effects.hosts.iter().for_each(|name| self.duties.watch_host(&world.state, name, clock));
+
+            // The answer goes first, so that a welcome precedes its worker's orders.
+            if let Some(flight) = self.in_flight.pop_front_if(|flight| flight.position == position)
+            {
+                self.deciding &= !flight.decides;
+                dropped.extend(self.answer(flight.caller, receipt, &mut world));
+            }
+            effects.orders.into_iter().for_each(|(host, order)| self.outside.order(&host, order));
+        }
+        world.applied = self.replica.applied();
+        drop(world);
+        dropped.into_iter().try_for_each(|link| self.log(Command::Disconnected(link), None, clock))
+    }
+
+    /// Returns the connection of a worker that hung up while it was joining.
+    fn answer(
+        &mut self,
+        caller: Option<O::Caller>,
+        receipt: Result<Receipt, Fault>,
+        world: &mut World,
+    ) -> Option<Connection> {
+        let answer = match receipt {
+            Ok(Receipt::Joined(connection)) => {
+                let alive =
+                    caller.is_some_and(|caller| self.outside.welcome(caller, &connection, world));
+                return (!alive).then_some(connection);
+            }
+            Ok(Receipt::Decided(refused)) => {
+                if !refused.is_empty() {
+                    world.scheduler.reconsider();
+                }
+                Ok(Reply::Done)
+            }
+            Ok(Receipt::Submitted(ids)) if caller.is_some() => {
+                Ok(Reply::Submitted(Submitted { warnings: world.warnings(&ids), ids }))
+            }
+            Ok(Receipt::Controlled(controlled)) => Ok(Reply::Controlled(controlled)),
+            Ok(Receipt::Configured) => {
+                Ok(Reply::Conf(Box::new((*world.state.stored().conf).clone())))
+            }
+            Ok(Receipt::Done | Receipt::Submitted(_)) => Ok(Reply::Done),
+            Err(fault) => Err(fault),
+        };
+        self.outside.answer(caller?, answer);
+        None
+    }
+
+    fn schedule(&mut self, clock: Clock) -> anyhow::Result<()> {
+        if self.deciding {
+            return Ok(());
+        }
+        let now = clock.wall.max(self.world.read().state.stored().now);
+        let decisions = self.world.write().scheduler.pass(now);
+        if !decisions.is_empty() {
+            return self.log(Command::Decide(decisions), None, clock);
+        }
+        while !self.deciding
+            && let Some((proposal, caller)) = self.probes.pop_front()
+        {
+            self.probe(proposal, caller, now, clock)?;
+        }
+        Ok(())
+    }
+
+    fn probe(
+        &mut self,
+        proposal: Proposal,
+        caller: O::Caller,
+        now: Timestamp,
+        clock: Clock,
+    ) -> anyhow::Result<()> {
+        let (mut submit, dry_run) = match proposal {
+            Proposal::Command(command) => return self.log(command, Some(caller), clock),
+            Proposal::StartNow(submit) => (submit, false),
+            Proposal::DryRun(submit) => (submit, true),
+        };
+        let probe = self.world.write().probe(&submit, now);
+        let answer = match probe {
+            Err(fault) => Err(fault),
+            Ok(None) if dry_run => {
+                Err(FaultKind::Conflict.because("that key has already made this job"))
+            }
+            Ok(Some(probe)) if dry_run => Ok(Reply::DryRun(
+                probe.map(|hosts| hosts.into_iter().map(|(host, _)| host).collect()),
+            )),
+            Ok(Some(Err(why))) => Err(FaultKind::CannotStart
+                .because(format!("the job cannot start now: it {}", why.reason.text))),
+            Ok(placed) => {
+                submit.placements = placed.and_then(Result::ok).unwrap_or_default();
+                return self.log(Command::Submit(submit), Some(caller), clock);
+            }
+        };
+        self.outside.answer(caller, answer);
+        Ok(())
+    }
+}

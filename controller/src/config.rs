@@ -1,0 +1,236 @@
+//! `controller.conf`: reading it, and checking what its syntax cannot.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::Deserialize;
+use xce_protocol::cluster::{
+    Candidate, ClusterConf, FairShareConf, GroupConf, QueueConf, ResourceConf, Timing,
+};
+use xce_protocol::settings::{SettingsFile, WorkerSettings};
+use xce_protocol::text::{check_name, suggestion};
+use xce_protocol::units::Span;
+use xce_protocol::{Invalid, invalid};
+
+const MOST_VCPUS: usize = 1024;
+const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(10);
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub state_dir: Option<PathBuf>,
+    pub listen: Option<String>,
+    /// The host name that goes into issued access files.
+    pub advertise: Option<String>,
+    pub vcpus: Option<usize>,
+    heartbeat_interval: Option<Span>,
+    inactive_heartbeat_count: Option<u32>,
+    host_lost_after: Option<Span>,
+    kill_grace: Option<Span>,
+    pub local_worker: WorkerSettings,
+    queue: Vec<QueueConf>,
+    resource: Vec<ResourceConf>,
+    user_group: Vec<GroupConf>,
+    host_group: Vec<GroupConf>,
+    fair_share: FairShareConf,
+    candidate: Vec<Candidate>,
+}
+
+/// A value that cannot be used, and the keys that lead to it.
+struct Mistake(Vec<String>, Invalid);
+
+fn at(keys: &[&dyn ToString], check: Result<(), Invalid>) -> Result<(), Mistake> {
+    check.map_err(|cause| Mistake(keys.iter().map(|key| key.to_string()).collect(), cause))
+}
+
+fn require(holds: bool, otherwise: &str) -> Result<(), Invalid> {
+    if holds { Ok(()) } else { Err(invalid!("{otherwise}")) }
+}
+
+impl Config {
+    pub const DEFAULT_LISTEN: &str = "127.0.0.1:7460";
+
+    pub fn read(path: &Path) -> Result<Self, Invalid> {
+        let file = SettingsFile::read(path)?;
+        let mut config: Self = file.parse()?;
+        config.check().map_err(|Mistake(keys, cause)| {
+            file.error_in(&keys.iter().map(String::as_str).collect::<Vec<_>>(), &cause.0)
+        })?;
+        config.state_dir = config.state_dir.map(|dir| file.resolve(&dir));
+        config.local_worker.resolve_paths(&file);
+        Ok(config)
+    }
+
+    /// The part that is replicated state.
+    pub fn cluster(&self) -> ClusterConf {
+        let default = Timing::default();
+        let or = |given: Option<Span>, default| given.map_or(default, |span| span.0);
+        let default_queue =
+            self.queue.is_empty().then(|| QueueConf::named(QueueConf::DEFAULT_NAME));
+        ClusterConf {
+            timing: Timing {
+                heartbeat_interval: or(self.heartbeat_interval, default.heartbeat_interval),
+                inactive_heartbeat_count: self
+                    .inactive_heartbeat_count
+                    .unwrap_or(default.inactive_heartbeat_count),
+                host_lost_after: or(self.host_lost_after, default.host_lost_after),
+                kill_grace: or(self.kill_grace, default.kill_grace),
+            },
+            candidates: self.candidate.clone(),
+            queues: self.queue.iter().cloned().chain(default_queue).collect(),
+            resources: self.resource.clone(),
+            user_groups: self.user_group.clone(),
+            host_groups: self.host_group.clone(),
+            fair_share: self.fair_share.clone(),
+        }
+    }
+
+    fn check(&self) -> Result<(), Mistake> {
+        let has_port = |address: &String| {
+            address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok())
+        };
+        let listen = self.listen.as_ref().is_none_or(has_port);
+        at(&[&"listen"], require(listen, "write an address and a port, such as \"0.0.0.0:7460\""))?;
+        let vcpus = self.vcpus.is_none_or(|vcpus| (1..=MOST_VCPUS).contains(&vcpus));
+        at(&[&"vcpus"], require(vcpus, "vcpus must be between 1 and 1024"))?;
+        let interval =
+            self.heartbeat_interval.is_none_or(|interval| interval.0 >= SHORTEST_HEARTBEAT);
+        at(&[&"heartbeat_interval"], require(interval, "the interval must be at least 10ms"))?;
+        let count = self.inactive_heartbeat_count.is_none_or(|count| (1..=1000).contains(&count));
+        at(&[&"inactive_heartbeat_count"], require(count, "the count must be between 1 and 1000"))?;
+        at(
+            &[&"candidate"],
+            require(
+                self.candidate.is_empty(),
+                "this release runs one controller, and takes no candidates",
+            ),
+        )?;
+        self.check_local_worker()?;
+        self.check_groups()?;
+        self.check_resources()?;
+        check_names("queue", self.queue.iter().map(|queue| &queue.name))?;
+        self.queue
+            .iter()
+            .enumerate()
+            .try_for_each(|(position, queue)| self.check_queue(position, queue))
+    }
+
+    fn check_local_worker(&self) -> Result<(), Mistake> {
+        let worker = &self.local_worker;
+        for (key, given) in [("access", &worker.access), ("state_dir", &worker.state_dir)] {
+            at(
+                &[&"local_worker", &key],
+                require(given.is_none(), "the controller sets this for its local worker"),
+            )?;
+        }
+        at(
+            &[&"local_worker", &"cpus"],
+            require(worker.cpus != Some(0), "a worker needs at least one CPU"),
+        )?;
+        at(
+            &[&"local_worker", &"name"],
+            worker.name.iter().try_for_each(|name| check_name("host", name)),
+        )
+    }
+
+    fn check_groups(&self) -> Result<(), Mistake> {
+        for (table, kind, groups) in
+            [("user_group", "user", &self.user_group), ("host_group", "host", &self.host_group)]
+        {
+            check_names(table, groups.iter().map(|group| &group.name))?;
+            for (position, group) in groups.iter().enumerate() {
+                let nested = group.members.iter().any(|member| member.starts_with('@'));
+                at(
+                    &[&table, &position, &"members"],
+                    require(!nested, "a group cannot hold another group"),
+                )?;
+                at(&[&table, &position, &"members"], check_list(kind, &group.members, &[]))?;
+            }
+        }
+        let FairShareConf { half_life, shares } = &self.fair_share;
+        at(
+            &[&"fair_share", &"half_life"],
+            require(!half_life.0.is_zero(), "the half-life cannot be zero"),
+        )?;
+        shares.iter().try_for_each(|(name, &share)| {
+            let known = check_list("user", std::slice::from_ref(name), &self.user_group);
+            at(
+                &[&"fair_share", &"shares", name],
+                known.and(require(share > 0, "a share must be at least 1")),
+            )
+        })
+    }
+
+    fn check_resources(&self) -> Result<(), Mistake> {
+        for (position, resource) in self.resource.iter().enumerate() {
+            at(&[&"resource", &position, &"name"], check_name("resource", &resource.name))?;
+            let group = resource
+                .host_group
+                .iter()
+                .try_for_each(|name| check_group("host", name, &self.host_group));
+            at(&[&"resource", &position, &"host_group"], group)?;
+            let clashes = self.resource[..position].iter().any(|earlier| {
+                let groups = earlier.host_group.as_ref().zip(resource.host_group.as_ref());
+                earlier.name == resource.name && groups.is_none_or(|(one, other)| one == other)
+            });
+            let twice = "this resource is declared twice; give each count a host_group of its own";
+            at(&[&"resource", &position, &"name"], require(!clashes, twice))?;
+        }
+        Ok(())
+    }
+
+    fn check_queue(&self, position: usize, queue: &QueueConf) -> Result<(), Mistake> {
+        fn within<T: PartialOrd>(default: Option<T>, most: Option<T>) -> Result<(), Invalid> {
+            require(
+                default.zip(most).is_none_or(|(default, most)| default <= most),
+                "the default is above the maximum",
+            )
+        }
+        let positive =
+            |is_zero: bool| require(!is_zero, "this cannot be zero; leave it out for no limit");
+        let checks = [
+            ("users", check_list("user", &queue.users, &self.user_group)),
+            ("hosts", check_list("host", &queue.hosts, &self.host_group)),
+            ("max_time", positive(queue.max_time == Some(Span::default()))),
+            ("max_mem", positive(queue.max_mem.is_some_and(|mem| mem.0 == 0))),
+            ("max_cpus", positive(queue.max_cpus == Some(0))),
+            ("default_time", positive(queue.default_time == Some(Span::default()))),
+            ("default_mem", positive(queue.default_mem.is_some_and(|mem| mem.0 == 0))),
+            ("default_time", within(queue.default_time, queue.max_time)),
+            ("default_mem", within(queue.default_mem, queue.max_mem)),
+        ];
+        checks.into_iter().try_for_each(|(key, check)| at(&[&"queue", &position, &key], check))
+    }
+}
+
+fn check_names<'a>(table: &str, names: impl Iterator<Item = &'a String>) -> Result<(), Mistake> {
+    let mut seen = BTreeSet::new();
+    names.enumerate().try_for_each(|(position, name)| {
+        let kind = table.replace('_', " ");
+        let once = require(seen.insert(name), &format!("there is already a {kind} named {name:?}"));
+        at(&[&table, &position, &"name"], check_name(&kind, name).and(once))
+    })
+}
+
+/// Checks one entry in a list of users or hosts: a name, a prefix with `*`, or `@group`.
+pub fn check_member(kind: &str, entry: &str) -> Result<(), Invalid> {
+    match entry.strip_prefix('@').or(entry.strip_suffix('*')) {
+        Some("") if entry == "*" => Ok(()),
+        name => check_name(kind, name.unwrap_or(entry)),
+    }
+}
+
+fn check_list(kind: &str, entries: &[String], groups: &[GroupConf]) -> Result<(), Invalid> {
+    entries.iter().try_for_each(|entry| match entry.strip_prefix('@') {
+        Some(name) => check_group(kind, name, groups),
+        None => check_member(kind, entry),
+    })
+}
+
+fn check_group(kind: &str, name: &str, groups: &[GroupConf]) -> Result<(), Invalid> {
+    let names = || groups.iter().map(|group| group.name.as_str());
+    let unknown =
+        format!("there is no [[{kind}_group]] named {name:?}{}", suggestion(name, names()));
+    require(names().any(|known| known == name), &unknown)
+}

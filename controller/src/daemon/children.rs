@@ -1,0 +1,111 @@
+//! The processes that `xced` starts: its local worker, and the command of `xced -- COMMAND`.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, ExitStatus};
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use anyhow::Context;
+use crossbeam_channel::{Receiver, Sender};
+use rustix::process::{Pid, Resource, Rlimit, Signal};
+use xce_protocol::job::variables;
+
+use super::Event;
+
+/// The limit on descriptors that `xced` was started with, which its children get back.
+static INHERITED_LIMIT: OnceLock<Rlimit> = OnceLock::new();
+
+/// Each worker and client takes a descriptor, and the usual soft limit is 1024.
+pub fn raise_descriptor_limit() {
+    let limit = INHERITED_LIMIT.get_or_init(|| rustix::process::getrlimit(Resource::Nofile));
+    let _ =
+        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..*limit });
+}
+
+pub struct Child {
+    pid: Pid,
+    /// Disconnects once the process has been reaped.
+    reaped: Receiver<()>,
+}
+
+impl Child {
+    /// `exited` makes the event that says how it ended.
+    pub fn spawn(
+        mut command: Command,
+        events: Sender<Event>,
+        exited: fn(ExitStatus) -> Event,
+    ) -> std::io::Result<Self> {
+        if let Some(&limit) = INHERITED_LIMIT.get() {
+            // SAFETY: the closure makes one system call, and neither allocates nor locks.
+            unsafe {
+                command.pre_exec(move || Ok(rustix::process::setrlimit(Resource::Nofile, limit)?))
+            };
+        }
+        let mut child = command.spawn()?;
+        let pid = Pid::from_child(&child);
+        let (alive, reaped) = crossbeam_channel::bounded(0);
+        crate::spawn("reaper", move || {
+            let status = child.wait();
+            drop::<Sender<()>>(alive);
+            let _ = events.send(status.map_or_else(|error| Event::Failed(error.into()), exited));
+        })?;
+        Ok(Self { pid, reaped })
+    }
+
+    /// Whether it ended within that time.
+    pub fn wait(&self, patience: Duration) -> bool {
+        self.reaped.recv_timeout(patience).is_err_and(|error| error.is_disconnected())
+    }
+
+    pub fn signal(&self, signal: i32) {
+        if let Some(signal) = Signal::from_named_raw(signal).filter(|_| !self.wait(Duration::ZERO))
+        {
+            let _ = rustix::process::kill_process(self.pid, signal);
+        }
+    }
+
+    /// Passes on a signal that `xced` got, unless a terminal has already sent it to both.
+    pub fn forward(&self, signal: i32) {
+        let foreground = std::fs::File::open("/dev/tty")
+            .ok()
+            .and_then(|tty| rustix::termios::tcgetpgrp(tty).ok());
+        if signal != Signal::INT.as_raw() || foreground != Some(rustix::process::getpgrp()) {
+            self.signal(signal);
+        }
+    }
+}
+
+/// The folder of XCE's programs.
+pub fn program_folder() -> anyhow::Result<PathBuf> {
+    let program = std::env::current_exe().context("cannot find xced's own path")?;
+    Ok(program.parent().unwrap_or(&program).into())
+}
+
+pub fn run_command(
+    program: &OsStr,
+    arguments: &[OsString],
+    access: &Path,
+    events: Sender<Event>,
+) -> anyhow::Result<Child> {
+    let inherited = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
+    let path = std::env::join_paths(
+        [program_folder()?].into_iter().chain(std::env::split_paths(&inherited)),
+    )?;
+    let mut command = Command::new(program);
+    command.args(arguments).env("PATH", path).env(variables::ACCESS, access);
+    Child::spawn(command, events, Event::CommandExited)
+        .with_context(|| format!("cannot run {program:?}"))
+}
+
+/// As a shell reports it.
+pub fn exit_code(status: ExitStatus) -> ExitCode {
+    ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+}
+
+/// A path as one word for a shell.
+pub fn quote(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    shlex::try_quote(&text).map_or_else(|_| text.to_string(), Into::into)
+}

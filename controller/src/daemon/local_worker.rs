@@ -1,0 +1,173 @@
+//! The local worker: an ordinary `xce-worker` with a folder of its own, so that it and its jobs
+//! outlive a controller that is killed.
+
+use std::fs::OpenOptions;
+use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use crossbeam_channel::Sender;
+use rustix::process::Signal;
+use xce_protocol::message::Role;
+use xce_protocol::settings::WorkerSettings;
+use xce_protocol::system::{FolderLock, LockError, host_name, write_atomically};
+
+use super::children::{self, Child};
+use super::controller::Controller;
+use super::{Event, credentials};
+use crate::authority::Identity;
+
+/// How long a worker may take to exit, beyond any grace that its jobs get.
+const EXIT_PATIENCE: Duration = Duration::from_secs(10);
+/// A worker that keeps crashing is started no more often than this.
+const RESTART_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct LocalWorker {
+    launcher: Launcher,
+    child: Child,
+    started: Instant,
+}
+
+struct Launcher {
+    name: String,
+    settings: PathBuf,
+    log: PathBuf,
+    /// Where the log ended before the latest start.
+    log_start: u64,
+    events: Sender<Event>,
+    /// The cluster is a throw-away one, so the worker must not outlive it.
+    bound: bool,
+}
+
+impl LocalWorker {
+    pub fn start(
+        controller: &Controller,
+        mut settings: WorkerSettings,
+        events: Sender<Event>,
+        bound: bool,
+    ) -> anyhow::Result<Self> {
+        let file = |name: &str| controller.folder.join(name);
+        let (access, folder) = (file("worker.access"), file("worker"));
+        retire_predecessor(&folder)?;
+        credentials::provide(
+            &controller.shared.authority,
+            &access,
+            &Identity::of_role(Role::Worker),
+            controller.address,
+        )?;
+        let name = settings.name.get_or_insert_with(host_name).clone();
+        // Relative to the settings file, so that the state folder's path need not be UTF-8.
+        (settings.enabled, settings.access, settings.state_dir) =
+            (None, Some("worker.access".into()), Some("worker".into()));
+        let text = format!(
+            "# Written by xced at each start, from [local_worker].\n{}",
+            toml::to_string(&settings)?
+        );
+        write_atomically(&file("worker.conf"), 0o600, text.as_bytes())?;
+        Launcher {
+            name,
+            settings: file("worker.conf"),
+            log: file("worker.log"),
+            log_start: 0,
+            events,
+            bound,
+        }
+        .launch()
+    }
+
+    pub fn has_joined(&self, controller: &Controller) -> bool {
+        controller.shared.workers.is_connected(&self.launcher.name)
+    }
+
+    /// Starts the worker again if it crashed. One that fails before the cluster is `ready` is an
+    /// error, since its settings must be wrong.
+    pub fn after_exit(self, status: ExitStatus, ready: bool) -> anyhow::Result<Option<Self>> {
+        if status.success() {
+            tracing::info!("the local worker has left");
+            return Ok(None);
+        }
+        let failure = format!("the local worker failed ({status}): {}", self.launcher.last_words());
+        if !ready {
+            bail!(failure);
+        }
+        tracing::error!("{failure}");
+        if status.signal().is_none() {
+            return Ok(None);
+        }
+        std::thread::sleep(RESTART_INTERVAL.saturating_sub(self.started.elapsed()));
+        self.launcher.launch().map(Some)
+    }
+
+    /// With a grace period it stops its jobs. Without, it leaves them for the next one to adopt.
+    pub fn stop(&self, grace: Option<Duration>) {
+        self.child.signal(if grace.is_some() { Signal::TERM } else { Signal::HUP }.as_raw());
+        if !self.child.wait(EXIT_PATIENCE + grace.unwrap_or_default() * 2) {
+            tracing::warn!("the local worker did not exit, and is killed");
+            self.child.signal(Signal::KILL.as_raw());
+        }
+    }
+}
+
+impl Launcher {
+    fn launch(mut self) -> anyhow::Result<LocalWorker> {
+        // Not our stderr: whoever reads that must see it end when we do.
+        let log = OpenOptions::new().create(true).append(true).mode(0o600).open(&self.log)?;
+        self.log_start = log.metadata()?.len();
+        let program = children::program_folder()?.join("xce-worker");
+        let mut command = Command::new(&program);
+        command
+            .arg("-c")
+            .arg(&self.settings)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(log);
+        let death_signal = self.bound.then_some(Signal::TERM);
+        // SAFETY: the closure makes two system calls, and neither allocates nor locks.
+        unsafe {
+            command.pre_exec(move || {
+                // Out of reach of the terminal's Ctrl-C.
+                rustix::process::setsid()?;
+                Ok(rustix::process::set_parent_process_death_signal(death_signal)?)
+            })
+        };
+        let child = Child::spawn(command, self.events.clone(), Event::WorkerExited)
+            .with_context(|| format!("cannot start the local worker, {}", program.display()))?;
+        Ok(LocalWorker { launcher: self, child, started: Instant::now() })
+    }
+
+    fn last_words(&self) -> String {
+        let mut text = String::new();
+        let _ = std::fs::File::open(&self.log).and_then(|mut log| {
+            log.seek(SeekFrom::Start(self.log_start))?;
+            log.read_to_string(&mut text)
+        });
+        let lines: Vec<_> = text.lines().collect();
+        format!(
+            "{} (see {})",
+            lines[lines.len().saturating_sub(2)..].join("\n"),
+            self.log.display()
+        )
+    }
+}
+
+/// A killed controller leaves its worker running. That one hands its jobs to a new one, which has
+/// today's settings and program.
+fn retire_predecessor(folder: &Path) -> anyhow::Result<()> {
+    let deadline = Instant::now() + EXIT_PATIENCE;
+    let mut told = None;
+    loop {
+        match FolderLock::acquire(folder) {
+            Err(LockError::Held { holder: Some(holder), .. }) if Instant::now() < deadline => {
+                if told.replace(holder) != Some(holder) {
+                    let _ = rustix::process::kill_process(holder, Signal::HUP);
+                }
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            result => return Ok(result.map(drop)?),
+        }
+    }
+}

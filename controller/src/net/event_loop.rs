@@ -1,0 +1,383 @@
+//! Accepting, reading, writing and timing out, each with a cap on the work of one wake-up.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::Sender;
+use mio::net::TcpListener;
+use mio::{Events, Interest, Poll, Token, Waker};
+use rustls::ServerConfig;
+use slab::Slab;
+use xce_protocol::cluster::Timing;
+use xce_protocol::limits::{FRAME_BYTES, OPEN_REQUESTS};
+use xce_protocol::message::{FaultKind, Opcode, Reply, Role};
+use xce_protocol::net::{FrameKind, Link, LinkError, Outgoing};
+
+use super::outbox::{self, Inbox, Message};
+use super::wheel::Wheel;
+use super::{EndpointId, Item, Outbox, Peer};
+use crate::authority::Identity;
+
+const LISTENER: Token = Token(usize::MAX);
+const WAKER: Token = Token(usize::MAX - 1);
+
+/// From accepting a connection to its first frame.
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+/// Closing with unread input resets the connection, so a peer first gets time to read why.
+const LINGER: Duration = Duration::from_secs(1);
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// The most that one wake-up does for the listener, and for each endpoint.
+const ACCEPTS_PER_TURN: usize = 64;
+const FRAMES_PER_TURN: usize = 64;
+/// An endpoint is not read while it has this many bytes of unanswered requests, or unread answers.
+const OPEN_BYTES: usize = FRAME_BYTES;
+const BACKLOG_BYTES: usize = 1 << 20;
+
+pub struct EventLoop {
+    poll: Poll,
+    listener: TcpListener,
+    tls: Arc<ServerConfig>,
+    endpoints: Slab<Endpoint>,
+    generations: u64,
+    /// Endpoints with something to do. Buffered plaintext raises no event, so they are remembered.
+    ready: VecDeque<EndpointId>,
+    may_accept: bool,
+    timers: Wheel<Timer>,
+    silence_limit: Duration,
+    started: Instant,
+    inbox: Inbox,
+    outbox: Outbox,
+    vcpus: Sender<Arc<Peer>>,
+}
+
+enum Timer {
+    Silence(EndpointId),
+    Linger(EndpointId),
+    Accept,
+}
+
+struct Endpoint {
+    link: Link,
+    generation: u64,
+    address: SocketAddr,
+    /// From its first frame until it starts to close.
+    peer: Option<Arc<Peer>>,
+    heard_at: Duration,
+    open_requests: usize,
+    open_bytes: usize,
+    /// The socket or the TLS session may have more for us.
+    readable: bool,
+    queued: bool,
+    congested: bool,
+    closing: bool,
+}
+
+impl Endpoint {
+    /// It has asked for as much as it may, so the silence is ours.
+    fn is_saturated(&self) -> bool {
+        self.open_requests >= OPEN_REQUESTS || self.open_bytes >= OPEN_BYTES
+    }
+
+    fn wants_input(&self) -> bool {
+        self.readable && !self.closing && !self.congested && !self.is_saturated()
+    }
+}
+
+impl EventLoop {
+    pub fn new(
+        listener: std::net::TcpListener,
+        tls: Arc<ServerConfig>,
+        vcpus: Sender<Arc<Peer>>,
+    ) -> io::Result<Self> {
+        let poll = Poll::new()?;
+        listener.set_nonblocking(true)?;
+        // After a restart every worker dials at once. The kernel caps this at `somaxconn`.
+        rustix::net::listen(&listener, i32::MAX)?;
+        let mut listener = TcpListener::from_std(listener);
+        poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
+        let (outbox, inbox) = outbox::channel(Waker::new(poll.registry(), WAKER)?);
+        Ok(Self {
+            poll,
+            listener,
+            tls,
+            endpoints: Slab::new(),
+            generations: 0,
+            ready: VecDeque::new(),
+            may_accept: true,
+            timers: Wheel::new(),
+            silence_limit: Timing::default().silence_limit(),
+            started: Instant::now(),
+            inbox,
+            outbox,
+            vcpus,
+        })
+    }
+
+    pub fn outbox(&self) -> Outbox {
+        self.outbox.clone()
+    }
+
+    /// Runs until [`Outbox::stop`]. Dropping the loop then closes every connection.
+    pub fn run(&mut self) -> io::Result<()> {
+        let mut events = Events::with_capacity(1024);
+        loop {
+            let busy = self.may_accept || !self.ready.is_empty();
+            let next_timer = || Some(self.timers.next_deadline()?.saturating_sub(self.now()));
+            match self
+                .poll
+                .poll(&mut events, if busy { Some(Duration::ZERO) } else { next_timer() })
+            {
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                result => result?,
+            }
+            events.iter().for_each(|event| self.note(event));
+            let mut stopping = false;
+            for message in self.inbox.take() {
+                stopping |= matches!(message, Message::Stop);
+                self.handle(message);
+            }
+            self.accept();
+            for id in std::mem::take(&mut self.ready) {
+                self.serve(id);
+            }
+            if stopping {
+                return Ok(());
+            }
+            for timer in self.timers.expire(self.now()) {
+                match timer {
+                    Timer::Silence(id) => self.check_silence(id),
+                    Timer::Linger(id) => self.remove(id),
+                    Timer::Accept => self.may_accept = true,
+                }
+            }
+        }
+    }
+
+    fn now(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    fn endpoint(&mut self, id: EndpointId) -> Option<&mut Endpoint> {
+        self.endpoints.get_mut(id.slot).filter(|endpoint| endpoint.generation == id.generation)
+    }
+
+    /// The endpoint, which will be served in this turn.
+    fn touch(&mut self, id: EndpointId) -> Option<&mut Endpoint> {
+        if !std::mem::replace(&mut self.endpoint(id)?.queued, true) {
+            self.ready.push_back(id);
+        }
+        self.endpoint(id)
+    }
+
+    fn note(&mut self, event: &mio::event::Event) {
+        let Token(slot) = event.token();
+        self.may_accept |= event.token() == LISTENER;
+        let Some(endpoint) = self.endpoints.get_mut(slot) else { return };
+        let id = EndpointId { slot, generation: endpoint.generation };
+        let hung_up = event.is_read_closed() || event.is_error();
+        endpoint.readable |= event.is_readable() || hung_up;
+        // One that is not being read would never be seen to close.
+        if hung_up && !endpoint.wants_input() {
+            self.remove(id);
+        } else {
+            self.touch(id);
+        }
+    }
+
+    fn handle(&mut self, message: Message) {
+        match message {
+            Message::Answer { to, frame, cost } => {
+                if let Some(endpoint) = self.touch(to) {
+                    endpoint.link.send(&frame);
+                    endpoint.open_requests -= 1;
+                    endpoint.open_bytes -= cost;
+                }
+            }
+            Message::Order { to, frame } => {
+                if let Some(endpoint) = self.touch(to) {
+                    endpoint.link.send(&frame);
+                }
+            }
+            Message::Close(id) => self.linger(id),
+            Message::SilenceLimit(limit) => {
+                // Peers have kept to the old interval, and are only now being told the new one.
+                let now = self.now();
+                self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.heard_at = now);
+                self.silence_limit = limit;
+            }
+            Message::Stop => {}
+        }
+    }
+
+    fn accept(&mut self) {
+        for _ in 0..ACCEPTS_PER_TURN {
+            if !self.may_accept {
+                return;
+            }
+            match self.listener.accept() {
+                Ok((socket, address)) => {
+                    if let Err(error) = self.add(socket, address) {
+                        tracing::warn!("cannot take the connection from {address}: {error}");
+                    }
+                }
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    self.may_accept = false;
+                    // Out of descriptors, say. Those who wait raise no second event.
+                    if error.kind() != ErrorKind::WouldBlock {
+                        tracing::warn!("cannot accept a connection: {error}");
+                        self.timers.insert(self.now() + ACCEPT_RETRY, Timer::Accept);
+                    }
+                }
+            }
+        }
+    }
+
+    fn add(&mut self, socket: mio::net::TcpStream, address: SocketAddr) -> Result<(), LinkError> {
+        // Clients send no heartbeats when idle, so the kernel must notice one whose host has died.
+        rustix::net::sockopt::set_socket_keepalive(&socket, true).map_err(io::Error::from)?;
+        rustix::net::sockopt::set_tcp_keepidle(&socket, Duration::from_secs(60))
+            .map_err(io::Error::from)?;
+        let mut link = Link::accept(socket, self.tls.clone())?;
+        self.generations += 1;
+        let id = EndpointId { slot: self.endpoints.vacant_key(), generation: self.generations };
+        link.register(self.poll.registry(), Token(id.slot))?;
+        let now = self.now();
+        self.endpoints.insert(Endpoint {
+            link,
+            generation: id.generation,
+            address,
+            peer: None,
+            heard_at: now,
+            open_requests: 0,
+            open_bytes: 0,
+            readable: true,
+            queued: false,
+            congested: false,
+            closing: false,
+        });
+        self.timers.insert(now + HANDSHAKE_LIMIT.min(self.silence_limit), Timer::Silence(id));
+        self.touch(id);
+        Ok(())
+    }
+
+    fn serve(&mut self, id: EndpointId) {
+        let Some(endpoint) = self.endpoint(id) else { return };
+        endpoint.queued = false;
+        let address = endpoint.address;
+        match self.read(id).and_then(|()| self.write(id)) {
+            Ok(()) => {}
+            Err(LinkError::Closed | LinkError::Io(_)) => self.remove(id),
+            Err(error) => {
+                tracing::warn!("dropping the connection from {address}: {error}");
+                if let (LinkError::Oversized(cause), Some(endpoint)) = (error, self.touch(id)) {
+                    endpoint
+                        .link
+                        .send(&Outgoing::answer(0, &Err(FaultKind::Invalid.because(cause))));
+                }
+                self.linger(id);
+            }
+        }
+    }
+
+    fn read(&mut self, id: EndpointId) -> Result<(), LinkError> {
+        let now = self.now();
+        let endpoint = &mut self.endpoints[id.slot];
+        let mut items = Vec::new();
+        let mut read_frames = || {
+            for _ in 0..FRAMES_PER_TURN {
+                if !endpoint.wants_input() {
+                    break;
+                }
+                let Some(frame) = endpoint.link.receive()? else {
+                    endpoint.readable = false;
+                    break;
+                };
+                endpoint.heard_at = now;
+                if endpoint.peer.is_none() {
+                    let identity =
+                        endpoint.link.peer_certificate().and_then(|der| Identity::read(der));
+                    let identity =
+                        identity.ok_or(LinkError::Rejected("its certificate names no role"))?;
+                    let (outbox, vcpus) = (self.outbox.clone(), self.vcpus.clone());
+                    endpoint.peer = Some(Peer::new(id, endpoint.address, identity, outbox, vcpus));
+                } else if frame.kind == FrameKind::Request(Opcode::Nop as u16) {
+                    // Answered here, so that no slow request can delay a heartbeat.
+                    endpoint.link.send(&Outgoing::answer(frame.id, &Ok(Reply::Done)));
+                    continue;
+                }
+                endpoint.open_requests += 1;
+                endpoint.open_bytes += frame.body.len();
+                items.push(Item::Frame(frame));
+            }
+            Ok(())
+        };
+        let result = read_frames();
+        // What came before an error or a close still counts.
+        if let Some(peer) = endpoint.peer.as_ref().filter(|_| !items.is_empty()) {
+            peer.deliver(items);
+        }
+        result
+    }
+
+    fn write(&mut self, id: EndpointId) -> Result<(), LinkError> {
+        let endpoint = &mut self.endpoints[id.slot];
+        endpoint.link.flush()?;
+        let congested = endpoint.link.backlog() > BACKLOG_BYTES;
+        if std::mem::replace(&mut endpoint.congested, congested) != congested
+            && let Some(peer) = &endpoint.peer
+        {
+            peer.set_congested(congested);
+        }
+        if endpoint.wants_input() {
+            self.touch(id);
+        }
+        Ok(())
+    }
+
+    fn check_silence(&mut self, id: EndpointId) {
+        // If this process was the one that stalled, the peer's words may be waiting in the socket.
+        let Some(endpoint) = self.endpoint(id).filter(|endpoint| !endpoint.closing) else { return };
+        endpoint.readable = true;
+        self.serve(id);
+
+        let (now, silence_limit) = (self.now(), self.silence_limit);
+        let Some(endpoint) = self.endpoint(id) else { return };
+        let (limit, what) = match endpoint.peer.as_ref().map(|peer| peer.identity.role) {
+            None => (HANDSHAKE_LIMIT, "did not finish its handshake in"),
+            Some(Role::Client | Role::Job) => return,
+            Some(_) => (silence_limit, "has been silent for"),
+        };
+        if endpoint.is_saturated() {
+            endpoint.heard_at = now;
+        }
+        let deadline = endpoint.heard_at + limit;
+        if deadline <= now {
+            tracing::warn!(
+                "dropping the connection from {}: it {what} {limit:?}",
+                endpoint.address
+            );
+            return self.remove(id);
+        }
+        self.timers.insert(deadline.min(now + silence_limit), Timer::Silence(id));
+    }
+
+    fn linger(&mut self, id: EndpointId) {
+        let deadline = self.now() + LINGER;
+        if let Some(endpoint) = self.endpoint(id).filter(|endpoint| !endpoint.closing) {
+            endpoint.closing = true;
+            endpoint.peer.take().inspect(Peer::mark_closed);
+            self.timers.insert(deadline, Timer::Linger(id));
+        }
+    }
+
+    fn remove(&mut self, id: EndpointId) {
+        if self.endpoint(id).is_some() {
+            self.endpoints.remove(id.slot).peer.inspect(Peer::mark_closed);
+        }
+    }
+}

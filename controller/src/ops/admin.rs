@@ -1,0 +1,110 @@
+//! Running the cluster: hosts, shared resources, settings, credentials, and stopping it.
+
+use xce_protocol::host::check_label;
+use xce_protocol::limits::{JOBS_PER_LIST, LABEL_BYTES};
+use xce_protocol::message::{Access, Conf, HostControl, HostVerb, Reply, Role, Update};
+use xce_protocol::text::check_name;
+use xce_protocol::{Invalid, invalid};
+
+use super::{Context, Handled, Step, internal};
+use crate::authority::Identity;
+use crate::config::check_member;
+use crate::state::Command;
+
+impl Context<'_> {
+    pub(super) fn update(&self, update: Update) -> Handled {
+        Ok(Step::from(match update {
+            Update::Offer(offer) => {
+                Command::Offer { from: self.connection()?, offer: self.checked_offer(offer)? }
+            }
+            Update::Resource { name, host_group, count } => {
+                self.as_admin()?;
+                Command::SetResource { name, host_group, count }
+            }
+        }))
+    }
+
+    pub(super) fn control_hosts(&self, control: HostControl) -> Handled {
+        self.as_admin()?;
+        check_host_control(&control)?;
+        Ok(Command::Hosts(control).into())
+    }
+
+    pub(super) fn cluster_conf(&self, conf: Conf) -> Handled {
+        match conf {
+            Conf::Read => {
+                let conf = self.shared.world.read().state.stored().conf.clone();
+                Ok(Step::Reply(Reply::Conf(Box::new((*conf).clone()))))
+            }
+            Conf::Reload => {
+                self.as_admin()?;
+                Ok(Command::Configure(self.shared.reloader.read()?).into())
+            }
+        }
+    }
+
+    pub(super) fn issue(&self, Access::Issue { role, name, admin, user }: Access) -> Handled {
+        self.as_admin()?;
+        let identity = Identity { role, name, admin, user };
+        check_identity(&identity)?;
+        let access = self
+            .shared
+            .authority
+            .issue(&identity, vec![self.shared.address.clone()])
+            .map_err(internal)?;
+        let holder = identity.name.as_deref().unwrap_or("any name");
+        tracing::info!("{} has issued a {role} credential for {holder}", self.actor()?.user);
+        Ok(Step::Reply(Reply::AccessFile(access.to_text())))
+    }
+
+    /// The session stops the daemon once the answer is on its way.
+    pub(super) fn shutdown(&self) -> Handled {
+        self.as_admin()?;
+        tracing::info!("{} has asked for a shutdown", self.actor()?.user);
+        Ok(Step::Reply(Reply::Done))
+    }
+}
+
+fn check_host_control(control: &HostControl) -> Result<(), Invalid> {
+    let some = |hosts: &[String]| match hosts.len() {
+        1..=JOBS_PER_LIST => Ok(()),
+        _ => Err(invalid!("one request takes 1 to {JOBS_PER_LIST} hosts")),
+    };
+    match control {
+        HostControl::Change { hosts, verb } => some(hosts).and_then(|()| match verb {
+            HostVerb::Close { reason: Some(reason) } | HostVerb::Drain { reason: Some(reason) }
+                if reason.len() > LABEL_BYTES =>
+            {
+                Err(invalid!("the reason is longer than {LABEL_BYTES} bytes"))
+            }
+            HostVerb::Label(labels) => labels
+                .iter()
+                .try_for_each(|(key, value)| check_label(key, value.as_deref().unwrap_or(""))),
+            _ => Ok(()),
+        }),
+        HostControl::Reserve { name, hosts, users, .. } => {
+            check_name("reservation", name).and_then(|()| some(hosts))?;
+            hosts.iter().try_for_each(|host| check_member("host", host))?;
+            users.iter().try_for_each(|user| check_member("user", user))
+        }
+        HostControl::Unreserve { .. } => Ok(()),
+    }
+}
+
+fn check_identity(Identity { role, name, admin, user }: &Identity) -> Result<(), Invalid> {
+    name.iter().try_for_each(|name| {
+        check_name(if *role == Role::Client { "user" } else { "host" }, name)
+    })?;
+    user.iter().try_for_each(|user| check_name("user", user))?;
+    match role {
+        Role::Job => Err(invalid!("a job gets its credential from its worker")),
+        Role::Client if name.is_none() => {
+            Err(invalid!("a client needs --name, which is its Unix user"))
+        }
+        _ if *admin && *role != Role::Client => Err(invalid!("only a client can be --admin")),
+        _ if user.is_some() && *role != Role::Worker => {
+            Err(invalid!("only a worker can be bound to a --user"))
+        }
+        _ => Ok(()),
+    }
+}

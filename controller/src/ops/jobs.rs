@@ -1,0 +1,131 @@
+//! Submitting and controlling jobs.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use xce_protocol::job::JobOption;
+use xce_protocol::limits::{JOBS_PER_LIST, JOBS_PER_SUBMISSION};
+use xce_protocol::message::{Fault, JobControl, JobSub, JobVerb};
+use xce_protocol::{JobId, invalid};
+
+use super::{Context, Handled, Step};
+use crate::commit::Proposal;
+use crate::state::{Command, Control, Digest, Job, Recalled, Remains, Submit};
+
+impl Context<'_> {
+    pub(super) fn submit(&self, submission: JobSub) -> Handled {
+        let JobSub { key, environment, jobs, dry_run } = submission;
+        let user = self.actor()?.user.clone();
+        if !(1..=JOBS_PER_SUBMISSION).contains(&jobs.len()) {
+            return Err(invalid!("one submission takes 1 to {JOBS_PER_SUBMISSION} jobs").into());
+        }
+        environment.check()?;
+        for (position, job) in jobs.iter().enumerate() {
+            job.check().map_err(|cause| match jobs.len() {
+                1 => cause,
+                count => invalid!("job {} of {count}: {cause}", position + 1),
+            })?;
+        }
+        let starts_now = jobs.iter().any(|job| job.options.has(JobOption::Now));
+        if (starts_now || dry_run) && jobs.len() > 1 {
+            return Err(invalid!("--now and a dry run take one job at a time").into());
+        }
+
+        let mut recalled = Recalled::default();
+        let dependencies = jobs.iter().flat_map(|job| job.options.dependencies());
+        self.recall(dependencies.map(|(_, on)| on.job).collect(), &mut recalled)?;
+        let submit = Submit {
+            user,
+            key,
+            environment_id: Digest::of(&environment),
+            environment: Arc::new(environment),
+            jobs: jobs.into_iter().map(Arc::new).collect(),
+            recalled,
+            placements: Vec::new(),
+        };
+        Ok(Step::Propose(match (dry_run, starts_now) {
+            (true, _) => Proposal::DryRun(submit),
+            (false, true) => Proposal::StartNow(submit),
+            (false, false) => Proposal::Command(Command::Submit(submit)),
+        }))
+    }
+
+    pub(super) fn control(&self, control: JobControl) -> Handled {
+        let JobControl { key, verb, jobs, only_states } = control;
+        let actor = self.actor()?.clone();
+        if jobs.len() > JOBS_PER_LIST {
+            return Err(invalid!("one request may name at most {JOBS_PER_LIST} jobs").into());
+        }
+        match &verb {
+            JobVerb::Update(options) => options.check()?,
+            JobVerb::Signal { signal, .. } if !signal.is_valid() => {
+                return Err(invalid!("there is no {signal}").into());
+            }
+            _ => {}
+        }
+        let mut recalled = Recalled::default();
+        let ids: BTreeSet<_> = jobs.iter().map(|target| target.job).collect();
+        let mut found = self.recall(ids.clone(), &mut recalled)?;
+        if verb == JobVerb::Requeue {
+            found.retain(|job| actor.may_manage(job));
+            self.recall_for_requeue(&ids, found, &mut recalled)?;
+        }
+        Ok(Command::Control(Control { actor, key: Some(key), verb, jobs, only_states, recalled })
+            .into())
+    }
+
+    /// Looks up in history those of the jobs that have left memory, and returns them.
+    fn recall(
+        &self,
+        mut ids: BTreeSet<JobId>,
+        recalled: &mut Recalled,
+    ) -> Result<Vec<Arc<Job>>, Fault> {
+        if !ids.is_empty() {
+            let state = &self.shared.world.read().state;
+            ids.retain(|&id| state.job(id).is_none() && id <= state.stored().last_job);
+        }
+        if ids.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.shared.read_history(|history| {
+            let mut found = Vec::new();
+            for id in ids {
+                let job = history.job(id)?;
+                let remains = |job: &Arc<Job>| Remains {
+                    user: job.user.clone(),
+                    results: job.results.clone(),
+                };
+                recalled.jobs.insert(id, job.as_ref().map(remains));
+                found.extend(job);
+            }
+            Ok(found)
+        })
+    }
+
+    /// A requeue needs the evicted jobs whole, and how the dependencies of all of them ended.
+    fn recall_for_requeue(
+        &self,
+        ids: &BTreeSet<JobId>,
+        evicted: Vec<Arc<Job>>,
+        recalled: &mut Recalled,
+    ) -> Result<(), Fault> {
+        let world = self.shared.world.read();
+        let jobs = ids.iter().filter_map(|&id| world.state.job(id)).chain(&evicted);
+        let dependencies =
+            jobs.flat_map(|job| job.spec.options.dependencies()).map(|(_, on)| on.job).collect();
+        drop(world);
+        self.recall(dependencies, recalled)?;
+        if evicted.is_empty() {
+            return Ok(());
+        }
+        self.shared.read_history(|history| {
+            for job in evicted {
+                if let Some(environment) = history.environment(job.environment)? {
+                    recalled.environments.insert(job.environment, environment);
+                    recalled.revived.insert(job.id, job);
+                }
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,215 @@
+//! One page of a listing of jobs, from memory and history together.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use xce_protocol::job::{JobInfo, JobState};
+use xce_protocol::limits::{JOBS_PER_LIST, PAGE_ROWS};
+use xce_protocol::message::{Fault, Filter, Reply};
+use xce_protocol::{IndexSet, JobId, JobRef, Timestamp, invalid};
+
+use super::Context;
+use crate::state::{Job, Status};
+
+/// Jobs in memory that one page looks at, so that a rare filter cannot hold a vcpu for long.
+const SCANNED_PER_PAGE: usize = 20_000;
+
+/// Jobs in the listing's order, each with the elements that were named, if any were.
+#[derive(Default)]
+struct Candidates {
+    jobs: Vec<(Arc<Job>, Option<IndexSet>)>,
+    /// The last id that was looked at, if there may be more beyond it.
+    horizon: Option<JobId>,
+}
+
+fn passes(filter: &Filter, job: &Job) -> bool {
+    filter.user.as_ref().is_none_or(|user| *user == job.user)
+        && filter.queue.as_ref().is_none_or(|queue| queue == job.queue())
+        && filter.name.as_ref().is_none_or(|name| name == job.spec.name())
+}
+
+fn passes_states(filter: &Filter, job: &Job) -> bool {
+    let counts = job.results.counts();
+    let by_element = filter.elements || job.ended_at.is_none();
+    let has =
+        |&state: &JobState| if by_element { counts[state] > 0 } else { counts.overall() == state };
+    filter.states.is_empty() || filter.states.iter().any(has)
+}
+
+/// The ids that a page may hold. A cursor inside an array keeps that array in.
+fn id_range(filter: &Filter, after: Option<JobRef>) -> RangeInclusive<JobId> {
+    let Some(JobRef { job, index }) = after else { return JobId(0)..=JobId(u64::MAX) };
+    let step = u64::from(index.is_none());
+    match filter.newest_first {
+        true => JobId(0)..=JobId(job.0.saturating_sub(step)),
+        false => JobId(job.0.saturating_add(step))..=JobId(u64::MAX),
+    }
+}
+
+impl Context<'_> {
+    pub(super) fn list(
+        &self,
+        filter: &Filter,
+        after: Option<JobRef>,
+        limit: u32,
+    ) -> Result<Reply, Fault> {
+        let limit = limit.clamp(1, PAGE_ROWS) as usize;
+        let ids = id_range(filter, after);
+        let candidates = match filter.jobs.is_empty() {
+            true => self.scan(filter, ids, limit)?,
+            false => self.named(filter, &ids, limit)?,
+        };
+
+        let mut wanted = candidates.jobs.iter().flat_map(|(job, named)| {
+            let resume = after.filter(|after| after.job == job.id).and_then(|after| after.index);
+            rows_of(filter, job, named.as_ref(), resume).map(move |index| (job, index))
+        });
+        let page: Vec<_> = wanted.by_ref().take(limit).collect();
+        let next = match wanted.next() {
+            Some(_) => page.last().map(|&(job, index)| JobRef { job: job.id, index }),
+            None => candidates.horizon.map(JobRef::from),
+        };
+        let mut rows = self.rows(&page)?;
+        self.add_reasons(&page, &mut rows);
+        Ok(Reply::Jobs { rows, next })
+    }
+
+    fn named(
+        &self,
+        filter: &Filter,
+        ids: &RangeInclusive<JobId>,
+        limit: usize,
+    ) -> Result<Candidates, Fault> {
+        if filter.jobs.len() > JOBS_PER_LIST {
+            return Err(invalid!("one request may name at most {JOBS_PER_LIST} jobs").into());
+        }
+        let mut by_job = BTreeMap::<JobId, Vec<JobRef>>::new();
+        for &target in filter.jobs.iter().filter(|target| ids.contains(&target.job)) {
+            by_job.entry(target.job).or_default().push(target);
+        }
+        let mut groups: Vec<_> = by_job.into_iter().collect();
+        if filter.newest_first {
+            groups.reverse();
+        }
+        let horizon = groups.get(limit).map(|_| groups[limit - 1].0);
+        let mut candidates = Candidates { jobs: Vec::new(), horizon };
+        for (id, targets) in groups.into_iter().take(limit) {
+            let job = self.find(id.into())?.job;
+            targets
+                .iter()
+                .try_for_each(|&target| crate::state::view::check_element(&job.results, target))?;
+            // Naming the whole job takes in its elements.
+            let elements: Option<IndexSet> = targets.iter().map(|target| target.index).collect();
+            if passes(filter, &job) && (elements.is_some() || passes_states(filter, &job)) {
+                candidates.jobs.push((job, elements));
+            }
+        }
+        Ok(candidates)
+    }
+
+    fn scan(
+        &self,
+        filter: &Filter,
+        ids: RangeInclusive<JobId>,
+        limit: usize,
+    ) -> Result<Candidates, Fault> {
+        // A copy shares its nodes with the state, so the scan needs no lock.
+        let in_memory = self.shared.world.read().state.stored().jobs.clone();
+        let mut range = in_memory.range(ids.clone());
+        let ordered =
+            std::iter::from_fn(
+                || if filter.newest_first { range.next_back() } else { range.next() },
+            );
+        let matches = |job: &Job| passes(filter, job) && passes_states(filter, job);
+        let mut found = BTreeMap::new();
+        let mut horizons = Vec::new();
+        for (scanned, (&id, job)) in (1..).zip(ordered) {
+            found.extend(matches(job).then(|| (id, job.clone())));
+            if found.len() > limit || scanned == SCANNED_PER_PAGE {
+                horizons.push(id);
+                break;
+            }
+        }
+        if filter.all {
+            let archived =
+                self.shared.read_history(|history| history.jobs(filter, ids, limit + 1))?;
+            horizons.extend(archived.get(limit).map(|job| job.id));
+            let evicted = archived.into_iter().filter(|job| !in_memory.contains_key(&job.id));
+            found.extend(evicted.filter(|job| matches(job)).map(|job| (job.id, job)));
+        }
+
+        let nearest =
+            if filter.newest_first { horizons.iter().max() } else { horizons.iter().min() };
+        let horizon = nearest.copied();
+        let within = |id: JobId| {
+            horizon.is_none_or(|last| if filter.newest_first { id >= last } else { id <= last })
+        };
+        let mut jobs: Vec<_> =
+            found.into_values().filter(|job| within(job.id)).map(|job| (job, None)).collect();
+        if filter.newest_first {
+            jobs.reverse();
+        }
+        Ok(Candidates { jobs, horizon })
+    }
+
+    fn rows(&self, page: &[(&Arc<Job>, Option<u32>)]) -> Result<Vec<JobInfo>, Fault> {
+        let ended = |job: &Job, index: Option<u32>| {
+            index.filter(|&index| job.results.verdict(index).is_some())
+        };
+        let mut last_attempts = HashMap::new();
+        if page.iter().any(|&(job, index)| ended(job, index).is_some()) {
+            self.shared.read_history(|history| {
+                for (job, index) in
+                    page.iter().filter_map(|&(job, index)| Some((job, ended(job, index)?)))
+                {
+                    let last = history.attempt(job.id, index, job.attempts_made(index))?;
+                    last_attempts.extend(last.map(|last| ((job.id, index), last)));
+                }
+                Ok(())
+            })?;
+        }
+        let row = |&(job, index): &(&Arc<Job>, Option<u32>)| match index {
+            Some(index) => job.element_info(index, last_attempts.get(&(job.id, index))),
+            None => job.info(),
+        };
+        Ok(page.iter().map(row).collect())
+    }
+
+    /// A scheduler's explanation looks at every host, so it is asked once for each shape.
+    fn add_reasons(&self, page: &[(&Arc<Job>, Option<u32>)], rows: &mut [JobInfo]) {
+        let now = Timestamp::now();
+        let mut by_shape = HashMap::new();
+        for (&(job, index), row) in page.iter().zip(rows) {
+            let waiting = !row.state.has_ended() && row.state != JobState::Running;
+            let Some(index) = index.or_else(|| job.foremost_waiting()).filter(|_| waiting) else {
+                continue;
+            };
+            let explain =
+                || self.shared.world.read().explain(job, Some(index), now).map(|why| why.reason);
+            row.reason = match job.results.status(index) {
+                Some(Status::Ready) if job.allowance() > 0 => {
+                    by_shape.entry(job.shape(job.variant_of(index))).or_insert_with(explain).clone()
+                }
+                _ => job.hindrance(index, now).map(|why| why.reason),
+            };
+        }
+    }
+}
+
+/// The rows that one job gives: itself, or its elements after the one numbered `resume`.
+fn rows_of(
+    filter: &Filter,
+    job: &Job,
+    named: Option<&IndexSet>,
+    resume: Option<u32>,
+) -> impl Iterator<Item = Option<u32>> + use<> {
+    let by_element = named.is_some() || (filter.elements && job.results.is_array());
+    let mut elements =
+        if by_element { job.results.shown_as(&filter.states) } else { IndexSet::new() };
+    named.inspect(|&named| elements &= named);
+    if let Some(last) = resume {
+        elements.remove_range(..=last);
+    }
+    elements.into_iter().map(Some).chain((!by_element).then_some(None))
+}

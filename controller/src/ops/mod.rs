@@ -1,0 +1,143 @@
+//! The opcode handlers. They run on the vcpus: they decode, authorise and validate, answer reads
+//! themselves, and hand changes to the commit thread.
+
+mod admin;
+mod jobs;
+mod list;
+mod output;
+mod parked;
+mod query;
+mod session;
+mod workers;
+
+use std::sync::Arc;
+
+use crossbeam_channel::{Receiver, Sender};
+use parking_lot::RwLock;
+use xce_protocol::message::{Fault, FaultKind, Order, Reply, Request};
+
+pub use parked::Parked;
+pub use session::Session;
+pub use workers::Workers;
+
+use crate::authority::Authority;
+use crate::commit::thread::Input;
+use crate::commit::{Proposal, World};
+use crate::daemon::{Event, Reloader};
+use crate::net::{Outbox, Peer};
+use crate::state::Command;
+use crate::store::{History, HistoryReader};
+use crate::tokens::TokenMint;
+use parked::Trigger;
+
+/// Items of one peer that a vcpu handles before the next peer has its turn.
+const ITEMS_PER_TURN: usize = 32;
+
+/// What the controller's threads share.
+pub struct Shared {
+    pub name: String,
+    /// The address that goes into the access files which it issues.
+    pub address: String,
+    pub world: Arc<RwLock<World>>,
+    pub history: History,
+    pub authority: Authority,
+    pub tokens: TokenMint,
+    /// The certificate and key of the job role.
+    pub job_credentials: (String, String),
+    pub reloader: Reloader,
+    pub parked: Parked,
+    pub workers: Workers,
+    pub commits: Sender<Input>,
+    pub outbox: Outbox,
+    pub daemon: Sender<Event>,
+}
+
+/// What a handler wants done with its request.
+enum Step {
+    Reply(Reply),
+    Propose(Proposal),
+    /// Run it again when this happens. It has seen the state up to the log index `seen`.
+    Park {
+        trigger: Trigger,
+        seen: u64,
+    },
+    /// Ask a worker. The order is made from the relay's number.
+    Relay {
+        host: String,
+        order: Box<dyn FnOnce(u64) -> Order>,
+    },
+}
+
+type Handled = Result<Step, Fault>;
+
+impl From<Command> for Step {
+    fn from(command: Command) -> Self {
+        Self::Propose(Proposal::Command(command))
+    }
+}
+
+impl Shared {
+    /// Waits if the commit thread's queue is full, which is what slows a sender down.
+    pub fn propose(&self, command: Command) {
+        let _ = self.commits.send(Input::Propose(Box::new(Proposal::Command(command)), None));
+    }
+
+    fn read_history<T>(
+        &self,
+        read: impl FnOnce(HistoryReader) -> anyhow::Result<T>,
+    ) -> Result<T, Fault> {
+        self.history.read(read).map_err(internal)
+    }
+}
+
+fn internal(error: anyhow::Error) -> Fault {
+    tracing::error!("{error:#}");
+    FaultKind::Internal.because(format!("{error:#}"))
+}
+
+/// The body of one vcpu thread.
+pub fn vcpu(shared: &Shared, peers: &Receiver<Arc<Peer>>) {
+    for peer in peers {
+        let mut session = peer.session.lock();
+        for item in std::iter::from_fn(|| peer.next_item()).take(ITEMS_PER_TURN) {
+            session.take(shared, &peer, item);
+        }
+        drop(session);
+        peer.end_turn();
+    }
+}
+
+/// One request of one peer.
+struct Context<'a> {
+    shared: &'a Shared,
+    peer: &'a Arc<Peer>,
+    session: &'a mut Session,
+}
+
+impl Context<'_> {
+    fn handle(&mut self, request: Request) -> Handled {
+        match request {
+            Request::Hello(hello) => self.hello(&hello),
+            Request::Nop(()) => Ok(Step::Reply(Reply::Done)),
+            Request::Withdraw(id) => self.withdraw(id),
+            Request::Join(join) => self.join(join),
+            Request::Notify(reports) => {
+                Ok(Command::Reports { from: self.connection()?, reports }.into())
+            }
+            Request::Relay(relay) => self.relayed(relay),
+            Request::JobSub(submission) => self.submit(submission),
+            Request::JobControl(control) => self.control(control),
+            Request::Get(query) => self.query(query),
+            Request::Output(read) => self.read_output(&read),
+            Request::Input(input) => self.write_input(input),
+            Request::Update(update) => self.update(update),
+            Request::QueueControl(control) => {
+                self.as_admin().map(|()| Command::Queue(control).into())
+            }
+            Request::HostControl(control) => self.control_hosts(control),
+            Request::ClusterConf(conf) => self.cluster_conf(conf),
+            Request::Access(access) => self.issue(access),
+            Request::Shutdown(()) => self.shutdown(),
+        }
+    }
+}

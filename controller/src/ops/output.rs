@@ -1,0 +1,129 @@
+//! A job's output and input. They pass between client and worker a chunk at a time, when the client
+//! asks, so the controller holds no more than that and none of it enters the log.
+
+use xce_protocol::job::paths::Destination;
+use xce_protocol::job::{AttemptInfo, Ending};
+use xce_protocol::limits::CHUNK_BYTES;
+use xce_protocol::message::{
+    Fault, FaultKind, Input, InputData, Order, Output, OutputSource, ReadOutput, Reply, Stream,
+};
+use xce_protocol::{AttemptId, JobRef, invalid};
+
+use super::parked::Trigger;
+use super::query::Found;
+use super::{Context, Handled, Step};
+use crate::state::{Phase, Presence};
+
+impl Context<'_> {
+    /// A job that the peer may read and feed.
+    fn find_own(&self, target: JobRef) -> Result<Found, Fault> {
+        let found = self.find(target)?;
+        match self.actor()?.may_manage(&found.job) {
+            true => Ok(found),
+            false => {
+                Err(FaultKind::Denied
+                    .because(format!("job {target} belongs to {}", found.job.user)))
+            }
+        }
+    }
+
+    pub(super) fn read_output(&self, read: &ReadOutput) -> Handled {
+        let Found { job, seen } = self.find_own(read.job)?;
+        let index = match read.job.index {
+            None if job.results.is_array() => {
+                return Err(
+                    invalid!("job {} is an array; name one element, as in {0}_1", job.id).into()
+                );
+            }
+            index => index.unwrap_or(0),
+        };
+        let made = job.attempts_made(index);
+        let number = read.attempt.unwrap_or(made).max(1);
+        let current = job.attempt(index).filter(|attempt| attempt.number == number);
+        // Until its start is reported, the worker may not know the attempt, and call it ended.
+        if current.map_or(number > made, |attempt| attempt.phase != Phase::Started) {
+            return Ok(match read.wait && job.results.verdict(index).is_none() {
+                true => Step::Park { trigger: Trigger::JobChanges(job.id), seen },
+                false => Step::Reply(Reply::Output(None)),
+            });
+        }
+
+        let streams = [job.paths(index).stdout(), job.paths(index).stderr()];
+        let mut cursor = read.cursor;
+        for (offset, stream) in cursor.iter_mut().zip(&streams) {
+            offset.take_if(|_| matches!(stream, Destination::Discard | Destination::WithStdout));
+        }
+        let host = match current {
+            Some(attempt) => Some(attempt.host.clone()),
+            None => {
+                let ended =
+                    self.shared.read_history(|history| history.attempt(job.id, index, number))?;
+                ended.filter(may_have_output).map(|attempt| attempt.host)
+            }
+        };
+        let Some(host) = host.filter(|_| cursor != [None; 2]) else {
+            if current.is_some() && read.wait {
+                return Ok(Step::Park { trigger: Trigger::JobChanges(job.id), seen });
+            }
+            let (stream, offset) = (Stream::Stdout, read.cursor[0].unwrap_or(0));
+            let nothing = Output {
+                attempt: number,
+                stream,
+                offset,
+                bytes: Default::default(),
+                end: current.is_none(),
+            };
+            return Ok(Step::Reply(Reply::Output(Some(nothing))));
+        };
+        let attempt = AttemptId { job: job.id, index, number };
+        let (source, wait) = (OutputSource { attempt, user: job.user.clone(), streams }, read.wait);
+        let order = Box::new(move |relay| Order::Read { relay, source, cursor, wait });
+        self.relay_to(host, order, wait && current.is_some(), seen)
+    }
+
+    pub(super) fn write_input(&self, Input { job, data }: Input) -> Handled {
+        let Found { job, seen } = self.find_own(job.into())?;
+        if job.spec.options.attach().is_none() {
+            return Err(FaultKind::Conflict
+                .because(format!("job {} is not attached, and takes no input", job.id)));
+        }
+        if matches!(&data, InputData::Bytes { bytes, .. } if bytes.len() > CHUNK_BYTES) {
+            return Err(invalid!("one message takes at most {CHUNK_BYTES} bytes of input").into());
+        }
+        match job.attempts().find(|(_, attempt)| attempt.phase == Phase::Started) {
+            Some((attempt, started)) => {
+                let order = Box::new(move |relay| Order::Write { relay, attempt, data });
+                self.relay_to(started.host.clone(), order, true, seen)
+            }
+            None if job.ended_at.is_some() => Ok(Step::Reply(Reply::Done)),
+            None => Ok(Step::Park { trigger: Trigger::JobChanges(job.id), seen }),
+        }
+    }
+
+    /// A `patient` request waits for a worker that is away. Any waits for one that is expected.
+    fn relay_to(
+        &self,
+        host: String,
+        order: Box<dyn FnOnce(u64) -> Order>,
+        patient: bool,
+        seen: u64,
+    ) -> Handled {
+        if self.shared.workers.is_connected(&host) {
+            return Ok(Step::Relay { host, order });
+        }
+        let presence =
+            self.shared.world.read().state.stored().hosts.get(&host).map(|host| host.presence);
+        match patient || matches!(presence, Some(Presence::Expected | Presence::Connected)) {
+            true => Ok(Step::Park { trigger: Trigger::Anything, seen }),
+            false => {
+                Err(FaultKind::HostAway.because(format!("the worker on {host} is not connected")))
+            }
+        }
+    }
+}
+
+/// An attempt that never got as far as its user's commands has written nothing.
+fn may_have_output(attempt: &AttemptInfo) -> bool {
+    let ending = attempt.outcome.as_ref().map(|outcome| &outcome.ending);
+    !matches!(ending, Some(Ending::NotStarted | Ending::HostFault(_)))
+}

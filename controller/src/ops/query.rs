@@ -1,0 +1,220 @@
+//! The `get` opcode. Listings of jobs are in `list.rs`.
+
+use std::ops::Bound;
+use std::sync::Arc;
+
+use xce_protocol::cluster::{CandidateInfo, ClusterInfo};
+use xce_protocol::host::HostState;
+use xce_protocol::job::{
+    AttemptInfo, Counts, Explanation, JobDetail, JobInfo, JobOption, JobSpec, JobState, Reason,
+};
+use xce_protocol::limits::PAGE_ROWS;
+use xce_protocol::message::{Fault, Query, RELEASE, Reply};
+use xce_protocol::{IndexSet, JobRef, Timestamp};
+
+use super::parked::Trigger;
+use super::{Context, Handled, Step};
+use crate::commit::World;
+use crate::state::view::{attempt_info, check_element, no_such_job};
+use crate::state::{Job, Status};
+
+/// The attempts that `show` lists for one element, and the elements for a whole array.
+const ATTEMPTS_SHOWN: u32 = 100;
+const ELEMENTS_SHOWN: usize = 10;
+
+/// A job, and the log index as of which it was read.
+pub(super) struct Found {
+    pub job: Arc<Job>,
+    pub seen: u64,
+}
+
+impl World {
+    /// Why a job or an element is not running, if it is live and is not.
+    pub(super) fn explain(
+        &self,
+        job: &Job,
+        index: Option<u32>,
+        now: Timestamp,
+    ) -> Option<Explanation> {
+        let index = index.or_else(|| job.foremost_waiting())?;
+        job.hindrance(index, now).or_else(|| {
+            let is_ready = job.results.status(index) == Some(Status::Ready);
+            let demand = self.state.demand(job, job.variant_of(index)).filter(|_| is_ready)?;
+            Some(self.scheduler.explain(&demand, now))
+        })
+    }
+}
+
+impl Context<'_> {
+    pub(super) fn query(&self, query: Query) -> Handled {
+        let world = || self.shared.world.read();
+        Ok(Step::Reply(match query {
+            Query::Wait(target) => return self.wait(target),
+            Query::Events { after, wait } => return self.events(after, wait),
+            Query::Jobs { filter, after, limit } => self.list(&filter, after, limit)?,
+            Query::Job(target) => Reply::Job(Box::new(self.detail(target)?)),
+            Query::Why(target) => self.why(target)?,
+            Query::Hosts { after } => hosts(&world(), after),
+            Query::Queues => Reply::Queues(world().state.queue_rows()),
+            Query::Resources => Reply::Resources(world().state.resource_rows()),
+            Query::Reservations => Reply::Reservations(world().state.stored().reservations.clone()),
+            Query::Cluster => Reply::Cluster(Box::new(self.cluster(&world()))),
+        }))
+    }
+
+    /// In memory or in history.
+    pub(super) fn find(&self, target: JobRef) -> Result<Found, Fault> {
+        let world = self.shared.world.read();
+        let (in_memory, seen) = (world.state.job(target.job).cloned(), world.applied.index);
+        let once_existed = target.job <= world.state.stored().last_job;
+        drop(world);
+        let job = match in_memory {
+            None if once_existed => self.shared.read_history(|history| history.job(target.job))?,
+            found => found,
+        };
+        let job = job.ok_or_else(|| no_such_job(target))?;
+        check_element(&job.results, target)?;
+        Ok(Found { job, seen })
+    }
+
+    fn row(&self, job: &Job, index: Option<u32>) -> Result<JobInfo, Fault> {
+        let Some(index) = index else { return Ok(job.info()) };
+        let last = match job.results.verdict(index) {
+            Some(_) => self
+                .shared
+                .read_history(|history| history.attempt(job.id, index, job.attempts_made(index)))?,
+            None => None,
+        };
+        Ok(job.element_info(index, last.as_ref()))
+    }
+
+    fn wait(&self, target: JobRef) -> Handled {
+        let Found { job, seen } = self.find(target)?;
+        let trigger = match target.index {
+            None if job.ended_at.is_none() => Trigger::JobEnds(job.id),
+            Some(index) if job.results.verdict(index).is_none() => Trigger::JobChanges(job.id),
+            _ => return Ok(Step::Reply(Reply::Ended(Box::new(self.row(&job, target.index)?)))),
+        };
+        Ok(Step::Park { trigger, seen })
+    }
+
+    fn why(&self, target: JobRef) -> Result<Reply, Fault> {
+        let job = self.find(target)?.job;
+        let row = self.row(&job, target.index)?;
+        let waits = self.shared.world.read().explain(&job, target.index, Timestamp::now());
+        let running = || Reason::new("running", format!("is running on {}", row.hosts.join(", ")));
+        let explanation =
+            waits.unwrap_or_else(|| row.reason.clone().unwrap_or_else(running).into());
+        Ok(Reply::Why { state: row.state, explanation })
+    }
+
+    fn detail(&self, target: JobRef) -> Result<JobDetail, Fault> {
+        let job = self.find(target)?.job;
+        let mut info = self.row(&job, target.index)?;
+        if let Some(waits) = self.shared.world.read().explain(&job, target.index, Timestamp::now())
+        {
+            info.reason = Some(waits.reason);
+        }
+        let element = target.index.or((!job.results.is_array()).then_some(0));
+        let private = self.actor().is_ok_and(|actor| actor.may_manage(&job));
+        let paths = element.filter(|_| private).map(|index| job.paths(index));
+        let options = &job.spec.options;
+        let checkpoints =
+            options.checkpoint_signal().is_some() || options.checkpoint_dir().is_some();
+        Ok(JobDetail {
+            info,
+            spec: private.then(|| without_variables(&job.spec)),
+            output: paths.map(|paths| [paths.stdout(), paths.stderr()]),
+            checkpoint_dir: paths.filter(|_| checkpoints).map(|paths| paths.checkpoint_dir()),
+            checkpoints: element.and_then(|index| job.notes(index)?.checkpoints),
+            attempts: self.attempts(&job, element)?,
+        })
+    }
+
+    fn attempts(&self, job: &Job, element: Option<u32>) -> Result<Vec<AttemptInfo>, Fault> {
+        let notable = |statuses: &[Status]| {
+            job.results.with_any(statuses.iter().copied()).into_iter().take(ELEMENTS_SHOWN)
+        };
+        let indexes: IndexSet = match element {
+            Some(index) => IndexSet::from([index]),
+            None => notable(&[Status::Failed])
+                .chain(notable(&[Status::Running, Status::Suspended]))
+                .collect(),
+        };
+        self.shared.read_history(|history| {
+            let mut attempts = Vec::new();
+            for index in indexes {
+                let current = job.attempt(index).filter(|attempt| !attempt.is_ahead());
+                // History may have moved on since the job was read.
+                let last_ended = job.attempts_made(index) - u32::from(current.is_some());
+                let ended = history.attempts(job.id, index, ATTEMPTS_SHOWN)?.into_iter();
+                attempts.extend(ended.filter(|attempt| attempt.number <= last_ended));
+                attempts.extend(
+                    current.map(|attempt| attempt_info(job.reference(index).index, attempt)),
+                );
+            }
+            Ok(attempts)
+        })
+    }
+
+    fn events(&self, after: Option<u64>, wait: bool) -> Handled {
+        let world = self.shared.world.read();
+        let (newest, seen) = (world.state.stored().last_event, world.applied.index);
+        drop(world);
+        let events = match after {
+            Some(after) if after < newest => {
+                self.shared.read_history(|history| history.events(after, PAGE_ROWS as usize))?
+            }
+            Some(_) if wait => return Ok(Step::Park { trigger: Trigger::Anything, seen }),
+            _ => Vec::new(),
+        };
+        let cursor = events.last().map_or(newest, |event| event.sequence);
+        Ok(Step::Reply(Reply::Events { events, cursor, newest: newest.max(cursor) }))
+    }
+
+    fn cluster(&self, world: &World) -> ClusterInfo {
+        let (state, name) = (&world.state, &self.shared.name);
+        let hosts = || state.books().hosts.iter();
+        let up =
+            || hosts().filter(|host| !matches!(host.state, HostState::Gone | HostState::Unavail));
+        let mut counts = Counts::default();
+        for queue in state.queue_rows() {
+            JobState::ALL.into_iter().for_each(|state| counts[state] += queue.counts[state]);
+        }
+        let address = self.shared.address.clone();
+        ClusterInfo {
+            id: format!("{:032x}", self.shared.authority.cluster_id()),
+            version: RELEASE.into(),
+            leader: name.clone(),
+            term: world.applied.term,
+            candidates: vec![CandidateInfo {
+                name: name.clone(),
+                address,
+                role: "leader".into(),
+                lag: 0,
+            }],
+            timing: state.stored().conf.timing,
+            scheduler: None,
+            hosts: state.stored().hosts.len() as u32,
+            hosts_ok: hosts().filter(|host| host.state == HostState::Ok).count() as u32,
+            cpus: up().map(|host| u64::from(host.offer.cpus)).sum(),
+            cpus_used: up().map(|host| u64::from(host.used.cpus)).sum(),
+            counts,
+        }
+    }
+}
+
+fn hosts(world: &World, after: Option<String>) -> Reply {
+    let start = after.map_or(Bound::Unbounded, Bound::Excluded);
+    let mut hosts = world.state.stored().hosts.range((start, Bound::Unbounded));
+    let page = hosts.by_ref().take(PAGE_ROWS as usize);
+    let rows = page.filter_map(|(name, host)| world.state.host_row(name, host)).collect();
+    Reply::Hosts { rows, more: hosts.next().is_some() }
+}
+
+/// Variables may hold secrets, which should not land on a screen.
+fn without_variables(spec: &JobSpec) -> JobSpec {
+    let mut spec = spec.clone();
+    spec.options.retain(|option| !matches!(option, JobOption::Env(_)));
+    spec
+}

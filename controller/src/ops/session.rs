@@ -1,0 +1,271 @@
+//! One peer's conversation: its greeting, its rights, and its requests that wait.
+
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use xce_protocol::message::{
+    Fault, FaultKind, Greeting, Hello, OLDEST_VERSION, Opcode, Query, RELEASE, Reply, Request,
+    Role, VERSION,
+};
+use xce_protocol::net::{Frame, FrameKind};
+use xce_protocol::{JobId, codec};
+
+use super::parked::Trigger;
+use super::{Context, Handled, Shared, Step};
+use crate::commit::thread::Input;
+use crate::daemon::Event;
+use crate::net::{Call, Item, Peer};
+use crate::state::{Actor, Command};
+
+/// Relays that one peer may have open. Each can come back with a chunk of output.
+const MOST_RELAYS: usize = 256;
+
+#[derive(Default)]
+pub struct Session {
+    /// The agreed protocol version, from the greeting on.
+    version: Option<u16>,
+    /// The user that it acts as, if it is a client or a job.
+    actor: Option<Actor>,
+    /// The job that it is, and must still be live.
+    job: Option<JobId>,
+    waiting: BTreeMap<u32, Waiting>,
+    relays: usize,
+}
+
+struct Waiting {
+    call: Call,
+    request: Request,
+    on: Awaited,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Awaited {
+    Trigger(Trigger),
+    Relay(u64),
+}
+
+impl Session {
+    pub(super) fn take(&mut self, shared: &Shared, peer: &Arc<Peer>, item: Item) {
+        let mut context = Context { shared, peer, session: self };
+        match item {
+            Item::Frame(frame) => context.receive(&frame),
+            Item::Recheck(id) => {
+                if let Some(waiting) = context.stop_waiting(id) {
+                    context.run(waiting.call, waiting.request);
+                }
+            }
+            Item::Relayed { id, relay, result } => {
+                let current =
+                    context.session.waiting.get(&id).is_some_and(|w| w.on == Awaited::Relay(relay));
+                if let Some(waiting) = current.then(|| context.stop_waiting(id)).flatten() {
+                    let is_read = matches!(waiting.request, Request::Output(_));
+                    let reply = |output| if is_read { Reply::Output(output) } else { Reply::Done };
+                    waiting.call.answer(&result.map(reply));
+                }
+            }
+            Item::Closed => context.close(),
+        }
+    }
+}
+
+impl Context<'_> {
+    fn receive(&mut self, frame: &Frame) {
+        let call = Call::new(self.peer, frame);
+        match self.decode(frame) {
+            Ok(request) => self.run(call, request),
+            Err(fault) if self.session.version.is_none() => self.refuse_greeting(call, fault),
+            Err(fault) => call.answer(&Err(fault)),
+        }
+    }
+
+    fn refuse_greeting(&self, call: Call, fault: Fault) {
+        call.answer(&Err(fault.clone()));
+        self.peer.dismiss(fault);
+    }
+
+    fn decode(&self, frame: &Frame) -> Result<Request, Fault> {
+        let FrameKind::Request(number) = frame.kind else {
+            return Err(FaultKind::Invalid.because("only requests can be sent to a controller"));
+        };
+        let opcode = Opcode::from_number(number).ok_or_else(|| {
+            FaultKind::Unsupported.because(format!("opcode {number} is unknown to XCE {RELEASE}"))
+        })?;
+        let (name, role) = (opcode.name(), self.peer.identity.role);
+        match self.session.version {
+            None if opcode == Opcode::Hello => {}
+            None => return Err(FaultKind::Invalid.because(format!("{name} came before hello"))),
+            Some(agreed) if agreed == frame.version => {}
+            Some(agreed) => {
+                let text = format!(
+                    "the frame has protocol version {}, but {agreed} was agreed",
+                    frame.version
+                );
+                return Err(FaultKind::Unsupported.because(text));
+            }
+        }
+        if !opcode.allows(role) {
+            return Err(FaultKind::Denied.because(format!("the {role} role may not send {name}")));
+        }
+        if self.session.waiting.contains_key(&frame.id) {
+            return Err(FaultKind::Invalid.because(format!("request {} is still open", frame.id)));
+        }
+        match opcode {
+            // A later version may have added to the greeting.
+            Opcode::Hello => codec::decode_prefix(&frame.body).map(Request::Hello),
+            _ => Request::decode(opcode, &frame.body),
+        }
+        .map_err(|error| FaultKind::Invalid.because(format!("cannot decode {name}: {error}")))
+    }
+
+    fn run(&mut self, call: Call, request: Request) {
+        let may_wait = matches!(
+            request,
+            Request::Get(Query::Wait(_) | Query::Events { .. })
+                | Request::Output(_)
+                | Request::Input(_)
+        );
+        let (kept, opcode) = (may_wait.then(|| request.clone()), request.opcode());
+        let step =
+            catch_unwind(AssertUnwindSafe(|| self.check_job().and_then(|()| self.handle(request))));
+        let step = step.unwrap_or_else(|_| {
+            Err(FaultKind::Internal.because("the request hit a bug in the controller"))
+        });
+        match (step, kept) {
+            (Err(fault), _) if self.session.version.is_none() => self.refuse_greeting(call, fault),
+            (Err(fault), _) => call.answer(&Err(fault)),
+            (Ok(Step::Reply(reply)), _) => {
+                call.answer(&Ok(reply));
+                if opcode == Opcode::Shutdown {
+                    let _ = self.shared.daemon.send(Event::Shutdown);
+                }
+            }
+            (Ok(Step::Propose(proposal)), _) => {
+                let _ = self.shared.commits.send(Input::Propose(Box::new(proposal), Some(call)));
+            }
+            (Ok(Step::Park { trigger, seen }), Some(request)) => {
+                self.shared.parked.park(trigger, seen, self.peer, call.id());
+                self.session
+                    .waiting
+                    .insert(call.id(), Waiting { call, request, on: Awaited::Trigger(trigger) });
+            }
+            (Ok(Step::Relay { host, order }), Some(request))
+                if self.session.relays < MOST_RELAYS =>
+            {
+                let relay = self.shared.workers.relay(&host, self.peer, call.id(), order);
+                self.session.relays += 1;
+                self.session
+                    .waiting
+                    .insert(call.id(), Waiting { call, request, on: Awaited::Relay(relay) });
+            }
+            (Ok(Step::Park { .. } | Step::Relay { .. }), _) => {
+                call.answer(&Err(
+                    FaultKind::Again.because("too many requests are waiting for output")
+                ));
+            }
+        }
+    }
+
+    fn stop_waiting(&mut self, id: u32) -> Option<Waiting> {
+        let waiting = self.session.waiting.remove(&id)?;
+        match waiting.on {
+            Awaited::Trigger(trigger) => self.shared.parked.remove(trigger, self.peer, id),
+            Awaited::Relay(relay) => {
+                self.session.relays -= 1;
+                self.shared.workers.abandon(relay);
+            }
+        }
+        Some(waiting)
+    }
+
+    pub(super) fn withdraw(&mut self, id: u32) -> Handled {
+        if let Some(waiting) = self.stop_waiting(id) {
+            waiting.call.answer(&Err(FaultKind::Withdrawn.because("the request was withdrawn")));
+        }
+        Ok(Step::Reply(Reply::Done))
+    }
+
+    fn close(&mut self) {
+        while let Some(&id) = self.session.waiting.keys().next() {
+            self.stop_waiting(id);
+        }
+        if let Some(connection) = self.shared.workers.detach(self.peer) {
+            tracing::info!("host {} has disconnected", connection.host);
+            self.shared.propose(Command::Disconnected(connection));
+        }
+    }
+
+    pub(super) fn hello(&mut self, hello: &Hello) -> Handled {
+        if self.session.version.is_some() {
+            return Err(FaultKind::Invalid.because("hello came twice"));
+        }
+        let version = agree(hello.oldest_version, hello.newest_version)?;
+        let identity = &self.peer.identity;
+        let world = self.shared.world.read();
+        let mut name = identity.name.clone().unwrap_or_default();
+        if identity.role == Role::Job {
+            let token = hello.token.filter(|&token| self.shared.tokens.is_genuine(token));
+            let denied = || {
+                FaultKind::Denied
+                    .because("this access file works only in a job, with its XCE_JOB_TOKEN")
+            };
+            let id = token.ok_or_else(denied)?.job;
+            name = world
+                .state
+                .job(id)
+                .filter(|job| job.ended_at.is_none())
+                .ok_or_else(|| job_over(id))?
+                .user
+                .clone();
+            self.session.job = Some(id);
+        }
+        let (role, admin) = (identity.role, identity.admin && identity.role == Role::Client);
+        self.session.actor =
+            matches!(role, Role::Client | Role::Job).then(|| Actor { user: name.clone(), admin });
+        self.session.version = Some(version);
+        let timing = world.state.stored().conf.timing;
+        Ok(Step::Reply(Reply::Hello(Greeting { version, role, name, admin, timing })))
+    }
+
+    fn check_job(&self) -> Result<(), Fault> {
+        let is_live =
+            |id| self.shared.world.read().state.job(id).is_some_and(|job| job.ended_at.is_none());
+        self.session.job.filter(|&id| !is_live(id)).map_or(Ok(()), |id| Err(job_over(id)))
+    }
+
+    pub(super) fn actor(&self) -> Result<&Actor, Fault> {
+        let role = self.peer.identity.role;
+        self.session
+            .actor
+            .as_ref()
+            .ok_or_else(|| FaultKind::Denied.because(format!("the {role} role acts for no user")))
+    }
+
+    pub(super) fn as_admin(&self) -> Result<(), Fault> {
+        match self.actor()?.admin {
+            true => Ok(()),
+            false => Err(FaultKind::Denied.because("only an administrator may do that")),
+        }
+    }
+}
+
+fn job_over(id: JobId) -> Fault {
+    FaultKind::Denied.because(format!("job {id} has ended, and its credential with it"))
+}
+
+/// The newest version that both sides speak, given the peer's oldest and newest.
+fn agree(oldest: u16, newest: u16) -> Result<u16, Fault> {
+    let range = |oldest: u16, newest: u16| match oldest == newest {
+        true => format!("version {newest}"),
+        false => format!("versions {oldest} to {newest}"),
+    };
+    Some(newest.min(VERSION)).filter(|&common| common >= oldest.max(OLDEST_VERSION)).ok_or_else(
+        || {
+            FaultKind::Unsupported.because(format!(
+                "this program speaks protocol {}, and the controller (XCE {RELEASE}) speaks {}",
+                range(oldest, newest),
+                range(OLDEST_VERSION, VERSION)
+            ))
+        },
+    )
+}

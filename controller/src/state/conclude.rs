@@ -1,0 +1,235 @@
+//! What the end of an attempt means for its element: a result, or another attempt.
+
+use std::time::Duration;
+
+use xce_protocol::job::{Ending, Exit, JobOption, Outcome, Reason, StopCause};
+use xce_protocol::message::EventKind;
+use xce_protocol::schedule::Change;
+use xce_protocol::units::{Size, Span};
+use xce_protocol::{AttemptId, IndexSet, JobId};
+
+use super::elements::Verdict;
+use super::job::Notes;
+use super::view::{attempt_info, clip};
+use super::{Archived, Attempt, Job, Phase, State, Status};
+
+/// Failed pre-execs and lost hosts that one element may have. A job that brings down every host
+/// that it touches must not go round for ever.
+const MOST_SETBACKS: u32 = 5;
+const FIRST_RETRY_DELAY: Duration = Duration::from_secs(1);
+const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(600);
+
+enum Sequel {
+    End(Status),
+    /// At once, and at no cost to its retries.
+    Again,
+    /// Likewise, but it counts as a setback.
+    AgainAfterLoss,
+    AgainAfterPreExec,
+    Retry,
+    Grow(Size),
+}
+
+impl State {
+    pub(super) fn conclude(&mut self, id: AttemptId, mut outcome: Outcome) {
+        self.leave_backlog(id);
+        let now = self.stored.now;
+        let job = self.edit(id.job);
+        let Some(attempt) = job.progress_mut().attempts.remove(&id.index) else { return };
+        job.count_attempt(id.index, id.number);
+        let spooled = &mut job.progress_mut().spooled;
+        *spooled = outcome.spooled.into_iter().fold(*spooled, u64::saturating_add);
+        outcome.ended_at = outcome.ended_at.clamp(attempt.since, now);
+        outcome.run_time = outcome.run_time.min(xce_protocol::units::LONGEST_DURATION);
+        self.publish(Change::Released { host: attempt.host.clone(), attempt: id });
+        self.unsettled_hosts.insert(attempt.host.clone());
+        if attempt.phase == Phase::Started && outcome.exit.is_some() {
+            self.learn(id.job, &attempt, &outcome);
+        }
+
+        let job = &self.stored.jobs[&id.job];
+        let sequel = self.sequel(job, id.index, &attempt, &outcome);
+        let reason = match sequel {
+            Sequel::End(Status::Cancelled) => Reason::new("cancelled", "was cancelled"),
+            _ => reason(&attempt, &outcome),
+        };
+        let (reference, exit, post_exec) =
+            (job.reference(id.index), outcome.exit, outcome.post_exec);
+        let mut info = attempt_info(reference.index, &attempt);
+        (info.outcome, info.reason) = (Some(outcome), Some(reason.clone()));
+        self.effects.archive.push(Archived::Attempt(id, info));
+
+        let Sequel::End(status) = sequel else {
+            self.run_again(id, attempt.host, sequel);
+            return self.event(EventKind::Requeued { job: reference, reason });
+        };
+        let verdict =
+            Verdict { reason: (status != Status::Done).then(|| reason.clone()), exit, post_exec };
+        let results = &mut self.edit(id.job).results;
+        results.set_one(id.index, status);
+        results.ended_with(&verdict).insert(id.index);
+        if reference.index.is_some() {
+            self.event(EventKind::Ended { job: reference, state: status.shown(), exit, reason });
+        }
+    }
+
+    fn sequel(&self, job: &Job, index: u32, attempt: &Attempt, outcome: &Outcome) -> Sequel {
+        let notes = job.notes(index).cloned().unwrap_or_default();
+        let may_set_back = notes.setbacks + 1 < MOST_SETBACKS;
+        let failure = match notes.failures < job.spec.options.retries().unwrap_or(0) {
+            true => Sequel::Retry,
+            false => Sequel::End(Status::Failed),
+        };
+        match (attempt.stop_cause(), &outcome.ending) {
+            // A job may ask to be requeued and then exit before the order reaches it.
+            (Some(StopCause::Requeued), _) => Sequel::Again,
+            _ if outcome.is_success() => Sequel::End(Status::Done),
+            (Some(StopCause::Cancelled), Ending::Finished) => Sequel::End(Status::Failed),
+            (Some(StopCause::Cancelled), _) => Sequel::End(Status::Cancelled),
+            (_, Ending::NotStarted | Ending::HostFault(_)) => Sequel::Again,
+            (_, Ending::Stopped(_)) if attempt.shape.requeueable => Sequel::Again,
+            (_, Ending::HostLost) if attempt.shape.requeueable && may_set_back => {
+                Sequel::AgainAfterLoss
+            }
+            (_, Ending::PreExecFailed(_)) if may_set_back => Sequel::AgainAfterPreExec,
+            (_, Ending::Stopped(_) | Ending::HostLost | Ending::PreExecFailed(_)) => {
+                Sequel::End(Status::Failed)
+            }
+            (_, Ending::OutOfMemory) => self.grown_mem(job, attempt).map_or(failure, Sequel::Grow),
+            (
+                _,
+                Ending::Finished
+                | Ending::TimeLimit
+                | Ending::LaunchFailed(_)
+                | Ending::ShepherdDied,
+            ) => failure,
+        }
+    }
+
+    /// More memory for the next attempt, as far as a host that it may use and its queue allow.
+    fn grown_mem(&self, job: &Job, attempt: &Attempt) -> Option<Size> {
+        let had = attempt.shape.need.mem;
+        let wanted = Size(had.0.saturating_mul(job.spec.options.mem_growth()?.into()) / 100);
+        let present = self
+            .books
+            .hosts
+            .iter()
+            .filter(|host| host.state != xce_protocol::host::HostState::Gone);
+        let usable = present.filter(|host| self.books.need_on(&attempt.shape, host).is_ok());
+        let largest = usable.map(|host| host.offer.mem).max()?;
+        let allowed = self.stored.conf.queue(job.queue()).and_then(|queue| queue.max_mem);
+        Some(wanted.min(largest).min(allowed.unwrap_or(largest))).filter(|&grown| grown > had)
+    }
+
+    fn run_again(&mut self, id: AttemptId, host: String, sequel: Sequel) {
+        let now = self.stored.now;
+        let job = self.edit(id.job);
+        job.results.set_one(id.index, Status::Blocked);
+        let first_delay = job.spec.options.retry_delay().unwrap_or(FIRST_RETRY_DELAY);
+        let mut count = |counter: fn(&mut Notes) -> &mut u32| {
+            let count = counter(job.progress_mut().notes.entry(id.index).or_default());
+            *count += 1;
+            *count
+        };
+        let times = match sequel {
+            Sequel::Retry => count(|notes| &mut notes.failures),
+            Sequel::AgainAfterPreExec => count(|notes| &mut notes.setbacks),
+            Sequel::AgainAfterLoss => {
+                count(|notes| &mut notes.setbacks);
+                return;
+            }
+            Sequel::Grow(mem) => return job.vary(id.index, [JobOption::Mem(mem)], None),
+            Sequel::Again | Sequel::End(_) => return,
+        };
+        let delay = first_delay.saturating_mul(2u32.saturating_pow(times - 1));
+        let until = now + delay.min(LONGEST_RETRY_DELAY.max(first_delay));
+        job.progress_mut().delayed.insert((until, id.index));
+        job.vary(id.index, [], Some(host));
+    }
+
+    /// Ends elements that no worker has.
+    pub(super) fn end_waiting(&mut self, id: JobId, indexes: &IndexSet, verdict: Verdict) {
+        if indexes.is_empty() {
+            return;
+        }
+        let job = self.edit(id);
+        job.results.set(indexes, Status::Cancelled);
+        *job.results.ended_with(&verdict) |= indexes;
+        if let (1, Some(index), true) = (indexes.len(), indexes.min(), job.results.is_array()) {
+            let (job, state) = (job.reference(index), Status::Cancelled.shown());
+            self.event(EventKind::Ended { job, state, exit: None, reason: verdict.explained() });
+        }
+    }
+
+    /// Feeds an attempt's run time to fair share, to predictions, and to sending ahead.
+    fn learn(&mut self, id: JobId, attempt: &Attempt, outcome: &Outcome) {
+        let (ran, now) = (outcome.run_time, self.stored.now);
+        // Quick to rise and slow to fall, since a long element that was sent ahead costs more.
+        let averaged = |pace: Option<Duration>| {
+            pace.map_or(
+                ran,
+                |pace| if ran > pace { (pace + ran) / 2 } else { (pace * 3 + ran) / 4 },
+            )
+        };
+        let job = self.edit(id);
+        let name = (!job.results.is_array()).then(|| job.spec.name().to_owned());
+        job.progress_mut().pace = Some(averaged(job.progress_mut().pace));
+
+        let user = &attempt.shape.user;
+        let record = self.stored.users.entry(user.clone()).or_default();
+        let half_life = self.stored.conf.fair_share.half_life.0;
+        xce_scheduler::usage::record(
+            &mut record.usage,
+            attempt.holding.need.cpus,
+            ran,
+            now,
+            half_life,
+        );
+        if let Some(name) = name {
+            let earlier = record.pace.take().filter(|(same, _)| *same == name);
+            record.pace = Some((name, averaged(earlier.map(|(_, pace)| pace))));
+        }
+        self.unsettled_users.insert(user.clone());
+    }
+}
+
+fn reason(attempt: &Attempt, outcome: &Outcome) -> Reason {
+    let host = &attempt.host;
+    let (code, text) = match (&outcome.ending, outcome.exit) {
+        (Ending::Finished, Some(exit @ Exit::Code(_))) => ("exit", exit.to_string()),
+        (Ending::Finished, Some(exit)) => ("signal", exit.to_string()),
+        (Ending::Finished | Ending::ShepherdDied, _) => {
+            ("host_lost", format!("its shepherd process on {host} died"))
+        }
+        (Ending::TimeLimit, _) => {
+            let limit = Span(attempt.shape.time_limit.unwrap_or(outcome.run_time));
+            ("time_limit", format!("reached its time limit of {limit}"))
+        }
+        (Ending::OutOfMemory, _) => match attempt.holding.need.mem {
+            Size(0) => ("out_of_memory", format!("{host} ran out of memory")),
+            limit => ("out_of_memory", format!("used more than its {limit} of memory")),
+        },
+        (Ending::LaunchFailed(cause) | Ending::PreExecFailed(cause), _) => {
+            ("launch_failed", clip(cause))
+        }
+        (Ending::HostFault(cause), _) => {
+            ("launch_failed", format!("{host} failed: {}", clip(cause)))
+        }
+        (Ending::NotStarted, _) => ("launch_failed", format!("did not get to start on {host}")),
+        (Ending::HostLost | Ending::Stopped(StopCause::Superseded), _) => {
+            ("host_lost", format!("its host {host} was lost"))
+        }
+        (Ending::Stopped(StopCause::WorkerStopped), _) => {
+            ("host_lost", format!("the worker on {host} stopped"))
+        }
+        (Ending::Stopped(StopCause::Drained), _) => {
+            ("drained", format!("left {host}, which drains"))
+        }
+        (Ending::Stopped(StopCause::Preempted), _) => {
+            ("preempted", "made way for a higher queue".into())
+        }
+        (Ending::Stopped(StopCause::Requeued), _) => ("requeued", "was requeued".into()),
+        (Ending::Stopped(StopCause::Cancelled), _) => ("cancelled", "was cancelled".into()),
+    };
+    Reason::new(code, text)
+}

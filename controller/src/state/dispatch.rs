@@ -1,0 +1,336 @@
+//! Carrying out a scheduler's decisions. Each is checked again here, since the state may have
+//! moved on and an external scheduler may be wrong.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use xce_protocol::cluster::Preempt;
+use xce_protocol::job::StopCause;
+use xce_protocol::message::{Action, Fault, FaultKind, Order, Plan};
+use xce_protocol::schedule::{Backlog, Change, Decision, DemandId, Holding, Shape};
+use xce_protocol::{AttemptId, IndexSet, JobId};
+use xce_scheduler::books::HostId;
+
+use super::job::{Intent, Pause};
+use super::{Attempt, Job, Phase, Receipt, State, Status};
+
+/// The most elements that one host's backlog may hold.
+const BACKLOG_LIMIT: usize = 1 << 16;
+
+fn stale(why: impl ToString) -> Fault {
+    FaultKind::Conflict.because(why)
+}
+
+impl State {
+    pub(super) fn decide(&mut self, decisions: Vec<Decision>) -> Receipt {
+        let mut refused = Vec::new();
+        for (position, decision) in (0..).zip(decisions) {
+            let result = match decision {
+                Decision::Start { demand, host, count } => self.start(demand, &host, count),
+                Decision::Ahead { demand, host, count } => self.send_ahead(demand, &host, count),
+                Decision::Recall { host } => self.host_id(&host).map(|_| self.recall(&host)),
+                Decision::Preempt { attempt, how } => self.preempt(attempt, how),
+                Decision::Resume { attempt } => self.end_preemption(attempt),
+            };
+            refused.extend(result.err().map(|fault| (position, fault)));
+        }
+        Receipt::Decided(refused)
+    }
+
+    fn host_id(&self, name: &str) -> Result<HostId, Fault> {
+        let id = self.books.id(name).filter(|_| self.stored.hosts.contains_key(name));
+        id.ok_or_else(|| stale(format!("there is no host {name:?}")))
+    }
+
+    /// A demand's job, its shape, and its elements that are ready.
+    fn wanted(&self, demand: DemandId) -> Result<(&Job, Arc<Shape>, IndexSet), Fault> {
+        let job = self.job(demand.job).map(|job| (job, job.ready(demand.variant)));
+        match job.filter(|(job, ready)| !ready.is_empty() && job.allowance() > 0) {
+            Some((job, ready)) => Ok((job, Arc::new(job.shape(demand.variant)), ready)),
+            None => Err(stale(format!("job {} has nothing that waits for resources", demand.job))),
+        }
+    }
+
+    /// Starts as many of the elements as the rules allow, and fails if that is not all of them.
+    pub(super) fn start(&mut self, demand: DemandId, host: &str, count: u32) -> Result<(), Fault> {
+        let host_id = self.host_id(host)?;
+        let (job, shape, ready) = self.wanted(demand)?;
+        let indexes = ready.into_iter().take(job.allowance().min(count.into()) as usize);
+        let mut started = Vec::new();
+        let mut shortfall = stale(format!("job {} has fewer elements ready", demand.job));
+        for index in indexes {
+            match self.books.admit(&shape, host_id, self.stored.now) {
+                Ok(holding) => {
+                    let id = self.place(demand.job, index, host, &shape, holding, Phase::Assigned);
+                    self.occupy(id);
+                    started.push(id);
+                }
+                Err(refusal) => {
+                    shortfall = stale(refusal);
+                    break;
+                }
+            }
+        }
+        self.order_start(host, &started);
+        if started.len() == count as usize { Ok(()) } else { Err(shortfall) }
+    }
+
+    /// Whether all of a new job's elements can start as placed. Changes nothing.
+    pub(super) fn check_placements(
+        &mut self,
+        job: &Job,
+        placements: &[(String, u32)],
+    ) -> Result<(), Fault> {
+        let shape = Arc::new(job.shape(0));
+        let mut trial = Vec::new();
+        let hosts =
+            placements.iter().flat_map(|(host, count)| std::iter::repeat_n(host, *count as usize));
+        for (index, host) in (0..).zip(hosts) {
+            let Ok(host_id) = self.host_id(host) else { break };
+            let Ok(holding) = self.books.admit(&shape, host_id, self.stored.now) else { break };
+            let id = AttemptId { job: job.id, index, number: 0 };
+            let attempt = self.new_attempt(0, host, &shape, holding, Phase::Assigned);
+            self.books.allocate(host_id, attempt.allocation(id));
+            trial.push((host_id, id));
+        }
+        let all = trial.len() as u64 == job.results.counts().total().min(job.allowance());
+        trial.into_iter().for_each(|(host_id, id)| drop(self.books.release(host_id, id)));
+        if all { Ok(()) } else { Err(FaultKind::Again.because("the cluster has just changed")) }
+    }
+
+    fn new_attempt(
+        &self,
+        number: u32,
+        host: &str,
+        shape: &Arc<Shape>,
+        holding: Holding,
+        phase: Phase,
+    ) -> Attempt {
+        Attempt {
+            number,
+            host: host.into(),
+            shape: shape.clone(),
+            holding,
+            phase,
+            since: self.stored.now,
+            intent: None,
+            pause: None,
+            paused_for: Duration::ZERO,
+        }
+    }
+
+    fn place(
+        &mut self,
+        job: JobId,
+        index: u32,
+        host: &str,
+        shape: &Arc<Shape>,
+        holding: Holding,
+        phase: Phase,
+    ) -> AttemptId {
+        let number = self.stored.jobs[&job].attempts_made(index) + 1;
+        let attempt = self.new_attempt(number, host, shape, holding, phase);
+        self.edit(job).progress_mut().attempts.insert(index, attempt);
+        AttemptId { job, index, number }
+    }
+
+    /// Gives an attempt its resources, taking it from its host's backlog if it was there.
+    pub(super) fn occupy(&mut self, id: AttemptId) {
+        self.leave_backlog(id);
+        let job = self.edit(id.job);
+        job.count_attempt(id.index, id.number);
+        job.results.set_one(id.index, Status::Running);
+        self.edit_attempt(id, |attempt| {
+            attempt.phase = Phase::Assigned;
+            // It was held too late.
+            attempt.intent.take_if(|intent| *intent == Intent::Hold);
+        });
+    }
+
+    /// Changes a current attempt, and its entry in the books.
+    pub(super) fn edit_attempt(&mut self, id: AttemptId, edit: impl FnOnce(&mut Attempt)) {
+        let Some(attempt) = self.edit(id.job).progress_mut().attempts.get_mut(&id.index) else {
+            return;
+        };
+        edit(attempt);
+        if !attempt.is_ahead() {
+            let allocation = attempt.allocation(id);
+            self.publish(Change::Allocated(allocation));
+        }
+    }
+
+    fn plan(&self, id: JobId) -> Arc<Plan> {
+        let job = &self.stored.jobs[&id];
+        let queue = self.stored.conf.queue(job.queue());
+        Arc::new(Plan {
+            job: id,
+            user: job.user.clone(),
+            queue: job.queue().into(),
+            spec: job.spec.clone(),
+            environment: self.stored.environments[&job.environment].0.clone(),
+            token: self.tokens.token(id),
+            queue_pre_exec: queue.and_then(|queue| queue.pre_exec.clone()),
+            queue_post_exec: queue.and_then(|queue| queue.post_exec.clone()),
+        })
+    }
+
+    /// The attempts are all of one job.
+    pub(super) fn order_start(&mut self, host: &str, ids: &[AttemptId]) {
+        let Some(first) = ids.first() else { return };
+        let attempts = ids.iter().filter_map(|&id| Some((id, self.attempt(id)?.grant()))).collect();
+        self.order(host, Order::Start { plan: self.plan(first.job), attempts });
+    }
+
+    /// Joins the order before it where it can, so that cancelling an array takes few messages.
+    pub(super) fn act(&mut self, host: &str, ids: Vec<AttemptId>, action: Action) {
+        match self.effects.orders.last_mut() {
+            _ if ids.is_empty() => {}
+            Some((to, Order::Act { attempts, action: same })) if to == host && *same == action => {
+                attempts.extend(ids);
+            }
+            _ => self.order(host, Order::Act { attempts: ids, action }),
+        }
+    }
+
+    pub(super) fn tell(&mut self, id: AttemptId, action: Action) {
+        if let Some(host) = self.attempt(id).map(|attempt| attempt.host.clone()) {
+            self.act(&host, vec![id], action);
+        }
+    }
+
+    pub(super) fn stop(&mut self, id: AttemptId, cause: StopCause) {
+        self.edit_attempt(id, |attempt| attempt.intent = Some(Intent::Stop(cause)));
+        self.tell(id, Action::Stop(cause));
+    }
+
+    pub(super) fn pause(&mut self, id: AttemptId, preempted: bool) {
+        let since = self.stored.now;
+        self.edit_attempt(id, |attempt| attempt.pause = Some(Pause { since, preempted }));
+        self.tell(id, Action::Suspend);
+    }
+
+    pub(super) fn unpause(&mut self, id: AttemptId) {
+        let now = self.stored.now;
+        self.edit_attempt(id, |attempt| {
+            attempt.paused_for +=
+                attempt.pause.take().map_or(Duration::ZERO, |pause| now.since(pause.since));
+        });
+        self.tell(id, Action::Resume);
+    }
+
+    fn preempt(&mut self, id: AttemptId, how: Preempt) -> Result<(), Fault> {
+        let attempt =
+            self.attempt(id).filter(|attempt| !attempt.is_ahead() && attempt.intent.is_none());
+        match (attempt.ok_or_else(|| stale(format!("attempt {id} is not running")))?, how) {
+            (attempt, Preempt::Requeue) if attempt.shape.requeueable => {
+                self.stop(id, StopCause::Preempted)
+            }
+            (attempt, Preempt::Suspend) if attempt.pause.is_none() => self.pause(id, true),
+            _ => return Err(stale(format!("attempt {id} cannot be preempted that way"))),
+        }
+        Ok(())
+    }
+
+    fn end_preemption(&mut self, id: AttemptId) -> Result<(), Fault> {
+        let attempt = self.attempt(id).filter(|a| a.pause.is_some_and(|pause| pause.preempted));
+        let attempt = attempt.ok_or_else(|| stale(format!("attempt {id} is not preempted")))?;
+        if self.books.hosts[self.host_id(&attempt.host)?].free_cpus() < attempt.holding.need.cpus {
+            return Err(stale(format!("the CPUs of attempt {id} are still in use")));
+        }
+        self.unpause(id);
+        Ok(())
+    }
+
+    fn send_ahead(&mut self, demand: DemandId, name: &str, count: u32) -> Result<(), Fault> {
+        let book = &self.books.hosts[self.host_id(name)?];
+        let (job, shape, ready) = self.wanted(demand)?;
+        let host = &self.stored.hosts[name];
+        let same_shape = self.first_in_backlog(name).is_none_or(|(_, first)| first.shape == shape);
+        let allowed = job.allowance() == u64::MAX && self.books.allows_backlog(&shape, book);
+        if host.recalled || !same_shape || !allowed {
+            return Err(stale(format!("job {} may not wait on {name}", demand.job)));
+        }
+        let most = (count as usize).min(BACKLOG_LIMIT - host.backlog.len());
+        let first_attempts = ready.into_iter().take_while(|&index| job.attempts_made(index) == 0);
+        let mut indexes: IndexSet = first_attempts.take(most).collect();
+        indexes.optimize();
+        let mut last = None;
+        for index in &indexes {
+            self.stored.tickets += 1;
+            let (ticket, holding) =
+                (self.stored.tickets, Holding { need: shape.need.clone(), devices: Vec::new() });
+            let id = self.place(demand.job, index, name, &shape, holding, Phase::Ahead(ticket));
+            self.stored.hosts[name].backlog.insert(ticket, id);
+            last = Some(id);
+        }
+        let grant = last.and_then(|id| self.attempt(id)).map(Attempt::grant);
+        let grant = grant.ok_or_else(|| stale("only first attempts may wait on a host"))?;
+        self.edit(demand.job).results.set(&indexes, Status::Ahead);
+        self.unsettled_hosts.insert(name.into());
+        self.order(name, Order::Ahead { plan: self.plan(demand.job), grant, indexes });
+        Ok(())
+    }
+
+    pub(super) fn recall(&mut self, name: &str) {
+        if let Some(host) = self.stored.hosts.get_mut(name)
+            && !host.backlog.is_empty()
+            && !std::mem::replace(&mut host.recalled, true)
+        {
+            self.unsettled_hosts.insert(name.into());
+            self.order(name, Order::Recall);
+        }
+    }
+
+    pub(super) fn leave_backlog(&mut self, id: AttemptId) {
+        if let Some(Attempt { phase: Phase::Ahead(ticket), host, .. }) = self.attempt(id) {
+            let (ticket, host) = (*ticket, host.clone());
+            self.stored.hosts[&host].backlog.remove(&ticket);
+            self.unsettled_hosts.insert(host);
+        }
+    }
+
+    fn first_in_backlog(&self, name: &str) -> Option<(AttemptId, &Attempt)> {
+        let id = *self.stored.hosts.get(name)?.backlog.values().next()?;
+        Some((id, self.attempt(id)?))
+    }
+
+    /// A worker only hands a slot on from one element to the next. If its backlog arrived just
+    /// after a slot fell idle, that slot has to be filled from here.
+    pub(super) fn settle_backlog(&mut self, name: &str) {
+        let Ok(host_id) = self.host_id(name) else { return };
+        while let Some((id, first)) = self.first_in_backlog(name)
+            && !self.stored.hosts[name].recalled
+        {
+            if !self.books.allows_backlog(&first.shape, &self.books.hosts[host_id]) {
+                self.recall(name);
+            } else if first.intent.is_none()
+                && self.books.admit(&first.shape, host_id, self.stored.now).is_ok()
+            {
+                self.occupy(id);
+                self.order_start(name, &[id]);
+            } else {
+                break;
+            }
+        }
+        let host = &mut self.stored.hosts[name];
+        host.recalled &= !host.backlog.is_empty();
+        self.publish(self.backlog_change(name));
+    }
+
+    pub(super) fn backlog_change(&self, name: &str) -> Change {
+        let host = &self.stored.hosts[name];
+        let backlog = self.first_in_backlog(name).map(|(id, first)| Backlog {
+            shape: first.shape.clone(),
+            count: host.backlog.len() as u32,
+            first: id.job,
+            recalled: host.recalled,
+        });
+        Change::Backlog { host: name.into(), backlog }
+    }
+
+    /// After a change to the rules, each backlog must be judged again.
+    pub(super) fn review_backlogs(&mut self) {
+        let hosts = self.stored.hosts.iter().filter(|(_, host)| !host.backlog.is_empty());
+        self.unsettled_hosts.extend(hosts.map(|(name, _)| name.clone()));
+    }
+}

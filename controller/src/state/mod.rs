@@ -1,0 +1,271 @@
+//! The replicated state machine: records go in, effects come out.
+//!
+//! It opens no socket or file, reads no clock, draws no randomness and depends on no hash order,
+//! so live traffic and recovery run this same code and reach the same state.
+//!
+//! A command edits jobs through [`State::edit`] and hosts through [`State::edit_host`], and checks
+//! everything before its first edit. What follows from the edits (demands, dependants, a job's
+//! end) is worked out once, afterwards, in `settle.rs`.
+
+mod command;
+mod conclude;
+mod configure;
+mod control;
+mod depend;
+mod dispatch;
+mod elements;
+mod host;
+mod job;
+mod keys;
+mod reports;
+mod settle;
+mod submit;
+#[cfg(test)]
+mod tests;
+mod update;
+pub mod view;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use imbl::OrdMap;
+use serde::{Deserialize, Serialize};
+use xce_protocol::cluster::{ClusterConf, Reservation, ResourceConf};
+use xce_protocol::job::{AttemptInfo, Counts, Environment};
+use xce_protocol::message::{Event, EventKind, Fault, HostControl, Order};
+use xce_protocol::schedule::{Change, Usage};
+use xce_protocol::{AttemptId, JobId, Timestamp};
+use xce_scheduler::books::Books;
+
+pub use command::{
+    Actor, Command, Connection, Control, Digest, FORMAT, Recalled, Receipt, Record, Remains, Submit,
+};
+pub use elements::{Results, Status};
+pub use host::{Host, Presence};
+pub use job::{Attempt, Job, Phase};
+pub use submit::Preview;
+
+use crate::tokens::TokenMint;
+
+/// What a snapshot holds. The large maps share their nodes with copies, so taking one is cheap.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stored {
+    /// The latest time that any record carried.
+    pub now: Timestamp,
+    /// Raised by a restore, so that workers can tell it from the cluster that it replaces.
+    pub epoch: u64,
+    pub last_job: JobId,
+    pub last_event: u64,
+    /// Numbers connections and backlog tickets.
+    connections: u64,
+    tickets: u64,
+    pub conf: Arc<ClusterConf>,
+    /// The counts in the file, as `conf` has those that an administrator set since.
+    resources_in_file: Vec<ResourceConf>,
+    switches: BTreeMap<String, configure::Switches>,
+    pub reservations: Vec<Reservation>,
+    pub hosts: OrdMap<String, Host>,
+    /// Live jobs, and ended ones until they are evicted.
+    pub jobs: OrdMap<JobId, Arc<Job>>,
+    /// With the number of jobs that use each.
+    environments: OrdMap<Digest, (Arc<Environment>, u64)>,
+    keys: keys::Keys,
+    users: BTreeMap<String, UserRecord>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+struct UserRecord {
+    usage: Usage,
+    /// The run time of their latest single jobs, averaged, and those jobs' name.
+    pace: Option<(xce_protocol::BString, std::time::Duration)>,
+}
+
+/// The stored state, and indexes that can be rebuilt from it.
+pub struct State {
+    stored: Stored,
+    tokens: TokenMint,
+    books: Books,
+    dependants: BTreeSet<depend::Edge>,
+    /// Jobs that time alone will unblock.
+    wakeups: BTreeSet<(Timestamp, JobId)>,
+    /// Ended jobs that are still in memory.
+    ended: BTreeSet<(Timestamp, JobId)>,
+    /// Live jobs that need a client.
+    attached: BTreeSet<JobId>,
+    /// The elements of live jobs, by queue.
+    counts: BTreeMap<String, Counts>,
+    unsettled_jobs: BTreeSet<JobId>,
+    unsettled_hosts: BTreeSet<String>,
+    unsettled_users: BTreeSet<String>,
+    effects: Effects,
+}
+
+/// What the world must be told after a record. Only a leader acts on the orders.
+#[derive(Debug, Default)]
+pub struct Effects {
+    pub orders: Vec<(String, Order)>,
+    pub changes: Vec<Change>,
+    pub archive: Vec<Archived>,
+    /// The jobs that changed, and whether each has now ended.
+    pub jobs: Vec<(JobId, bool)>,
+    pub hosts: Vec<String>,
+}
+
+/// What goes to history.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Archived {
+    Event(Event),
+    Attempt(AttemptId, AttemptInfo),
+    Job(Arc<Job>, Arc<Environment>),
+}
+
+impl State {
+    pub fn new(stored: Stored, tokens: TokenMint) -> Self {
+        let mut state = Self {
+            stored,
+            tokens,
+            books: Books::default(),
+            dependants: BTreeSet::new(),
+            wakeups: BTreeSet::new(),
+            ended: BTreeSet::new(),
+            attached: BTreeSet::new(),
+            counts: BTreeMap::new(),
+            unsettled_jobs: BTreeSet::new(),
+            unsettled_hosts: BTreeSet::new(),
+            unsettled_users: BTreeSet::new(),
+            effects: Effects::default(),
+        };
+        state.rebuild_indexes();
+        state
+    }
+
+    pub fn apply(&mut self, record: Record) -> (Result<Receipt, Fault>, Effects) {
+        self.stored.now = self.stored.now.max(record.at);
+        let receipt = self.execute(record.command);
+        self.settle();
+        (receipt, std::mem::take(&mut self.effects))
+    }
+
+    fn execute(&mut self, command: Command) -> Result<Receipt, Fault> {
+        match command {
+            Command::Submit(submit) => return self.submit(submit),
+            Command::Control(control) => return self.control(control),
+            Command::Join(join) => return self.join(join).map(Receipt::Joined),
+            Command::Lead { name } => {
+                self.event(EventKind::Leader { name });
+                self.expect_hosts();
+            }
+            Command::Configure(conf) => {
+                self.configure(conf);
+                return Ok(Receipt::Configured);
+            }
+            Command::Tick => self.tick(),
+            Command::Evict { count } => self.evict(count),
+            Command::ExpireKeys { sessions_before, named_before } => {
+                self.stored.keys.expire(sessions_before, named_before);
+            }
+            Command::Decide(decisions) => return Ok(self.decide(decisions)),
+            Command::Reports { from, reports } => self.take_reports(&from, reports)?,
+            Command::Offer { from, offer } => {
+                self.current(&from)?;
+                self.edit_host(&from.host, |host| host.offer = offer);
+            }
+            Command::Disconnected(from) => self.disconnect(&from)?,
+            Command::Lost(from) => {
+                if self.current(&from)?.presence == Presence::Silent {
+                    self.give_up_attempts(&from.host);
+                }
+            }
+            Command::Hosts(HostControl::Change { hosts, verb }) => {
+                self.control_hosts(&hosts, &verb)?
+            }
+            Command::Hosts(HostControl::Reserve { name, hosts, users, start, length }) => {
+                let start = start.resolve(self.stored.now);
+                self.reserve(Reservation { name, hosts, users, start, end: start + length })?;
+            }
+            Command::Hosts(HostControl::Unreserve { name }) => self.unreserve(&name)?,
+            Command::Queue(control) => self.control_queue(&control)?,
+            Command::SetResource { name, host_group, count } => {
+                self.set_resource(&name, host_group, count)?;
+            }
+        }
+        Ok(Receipt::Done)
+    }
+
+    pub fn stored(&self) -> &Stored {
+        &self.stored
+    }
+
+    pub fn books(&self) -> &Books {
+        &self.books
+    }
+
+    pub fn job(&self, id: JobId) -> Option<&Arc<Job>> {
+        self.stored.jobs.get(&id)
+    }
+
+    /// The attempt, if it is still the one that its element counts on.
+    pub fn attempt(&self, id: AttemptId) -> Option<&Attempt> {
+        self.job(id.job)?.attempt(id.index).filter(|attempt| attempt.number == id.number)
+    }
+
+    /// When a [`Command::Tick`] will next have something to do.
+    pub fn next_tick(&self) -> Option<Timestamp> {
+        let reservations = self.stored.reservations.iter().map(|reserved| reserved.end);
+        reservations.chain(self.wakeups.first().map(|(at, _)| *at)).min()
+    }
+
+    /// When each ended job in memory ended, in the order of eviction.
+    pub fn end_times(&self) -> impl ExactSizeIterator<Item = Timestamp> {
+        self.ended.iter().map(|(at, _)| *at)
+    }
+
+    pub fn attached_jobs(&self) -> &BTreeSet<JobId> {
+        &self.attached
+    }
+
+    pub fn has_keys_to_expire(&self, sessions_before: Timestamp, named_before: Timestamp) -> bool {
+        self.stored.keys.has_older(sessions_before, named_before)
+    }
+
+    fn tick(&mut self) {
+        while let Some(&(at, id)) = self.wakeups.first()
+            && at <= self.stored.now
+        {
+            self.wakeups.pop_first();
+            if self.job(id).is_some_and(|job| job.ended_at.is_none()) {
+                self.edit(id);
+            }
+        }
+        self.expire_reservations();
+    }
+
+    fn evict(&mut self, count: u32) {
+        for _ in 0..count {
+            let Some(job) = self.ended.pop_first().and_then(|(_, id)| self.stored.jobs.remove(&id))
+            else {
+                return;
+            };
+            let users = &mut self.stored.environments[&job.environment].1;
+            *users -= 1;
+            if *users == 0 {
+                self.stored.environments.remove(&job.environment);
+            }
+        }
+    }
+
+    fn event(&mut self, kind: EventKind) {
+        self.stored.last_event += 1;
+        let event = Event { sequence: self.stored.last_event, at: self.stored.now, kind };
+        self.effects.archive.push(Archived::Event(event));
+    }
+
+    fn publish(&mut self, change: Change) {
+        self.books.handle(&change);
+        self.effects.changes.push(change);
+    }
+
+    fn order(&mut self, host: &str, order: Order) {
+        self.effects.orders.push((host.into(), order));
+    }
+}

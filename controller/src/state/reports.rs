@@ -1,0 +1,133 @@
+//! What workers report. A report can come twice, or for an attempt that was given up: then it
+//! changes nothing.
+
+use xce_protocol::job::{Ending, Reason, StopCause};
+use xce_protocol::message::{EventKind, Fault, Report};
+use xce_protocol::{AttemptId, BString, IndexSet, Timestamp};
+
+use super::elements::Verdict;
+use super::job::Intent;
+use super::{Connection, Phase, Presence, State, Status};
+
+/// An array's row lists no more hosts than this.
+const HOSTS_LISTED: usize = 16;
+
+impl State {
+    pub(super) fn take_reports(
+        &mut self,
+        from: &Connection,
+        reports: Vec<Report>,
+    ) -> Result<(), Fault> {
+        self.current(from)?;
+        let host = from.host.as_str();
+        let text = |cause: BString| super::view::clip(&cause.to_string());
+        for report in reports {
+            match report {
+                Report::Started { attempt, at } if self.is_on(attempt, host) => {
+                    self.started(attempt, at)
+                }
+                Report::Ended { attempt, outcome } if self.is_on(attempt, host) => {
+                    if let Ending::HostFault(cause) = &outcome.ending {
+                        self.close_for(host, text(cause.as_str().into()));
+                    }
+                    // A restarted worker knows the result, but has not kept the report of the start.
+                    if outcome.exit.is_some() {
+                        self.started(attempt, outcome.ended_at - outcome.run_time);
+                    }
+                    self.conclude(attempt, outcome);
+                }
+                Report::Returned { job, indexes } => {
+                    let backlog = self.stored.hosts[host].backlog.values().copied();
+                    let returned = backlog.filter(|id| id.job == job && indexes.contains(id.index));
+                    returned.collect::<Vec<_>>().into_iter().for_each(|id| self.take_back(id));
+                }
+                Report::Suspended { attempt } if self.is_on(attempt, host) => {
+                    self.show_as(attempt, Status::Running, Status::Suspended);
+                }
+                Report::Resumed { attempt } if self.is_on(attempt, host) => {
+                    self.show_as(attempt, Status::Suspended, Status::Running);
+                }
+                Report::Fault { cause } => self.close_for(host, text(cause)),
+                Report::Health { failure } => {
+                    self.edit_host(host, |host| host.unhealthy = failure.map(text));
+                }
+                Report::Draining => self.drain(host, None),
+                Report::Leaving => self.leave(host),
+                Report::Started { .. }
+                | Report::Ended { .. }
+                | Report::Suspended { .. }
+                | Report::Resumed { .. } => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn is_on(&self, id: AttemptId, host: &str) -> bool {
+        self.attempt(id).is_some_and(|attempt| attempt.host == host)
+    }
+
+    fn started(&mut self, id: AttemptId, at: Timestamp) {
+        let Some(attempt) = self.attempt(id).filter(|attempt| attempt.phase != Phase::Started)
+        else {
+            return;
+        };
+        // The worker's clock is believed only as far as ours agrees.
+        let (host, at) = (attempt.host.clone(), at.clamp(attempt.since, self.stored.now));
+        if attempt.is_ahead() {
+            self.occupy(id);
+        }
+        self.edit_attempt(id, |attempt| (attempt.phase, attempt.since) = (Phase::Started, at));
+        let job = self.edit(id.job);
+        let (reference, is_array) = (job.reference(id.index), job.results.is_array());
+        let progress = job.progress_mut();
+        if !is_array {
+            (progress.first_started_at, progress.hosts) = (None, Vec::new());
+        }
+        progress.first_started_at.get_or_insert(at);
+        if progress.hosts.len() < HOSTS_LISTED && !progress.hosts.contains(&host) {
+            progress.hosts.push(host.clone());
+        }
+        self.event(EventKind::Started { job: reference, attempt: id.number, host });
+    }
+
+    fn show_as(&mut self, id: AttemptId, from: Status, to: Status) {
+        let job = self.edit(id.job);
+        if job.results.status(id.index) == Some(from) {
+            job.results.set_one(id.index, to);
+            let job = job.reference(id.index);
+            let suspended = to == Status::Suspended;
+            self.event(if suspended {
+                EventKind::Suspended { job }
+            } else {
+                EventKind::Resumed { job }
+            });
+        }
+    }
+
+    /// Takes an element that never started out of a backlog. It keeps its attempt's number.
+    pub(super) fn take_back(&mut self, id: AttemptId) {
+        self.leave_backlog(id);
+        let job = self.edit(id.job);
+        match job.progress_mut().attempts.remove(&id.index).and_then(|attempt| attempt.intent) {
+            Some(Intent::Stop(StopCause::Cancelled)) => {
+                let verdict = Verdict::never_ran(Reason::new("cancelled", "was cancelled"));
+                self.end_waiting(id.job, &IndexSet::from([id.index]), verdict);
+            }
+            Some(Intent::Hold) => job.results.set_one(id.index, Status::Held),
+            _ => job.results.set_one(id.index, Status::Blocked),
+        }
+    }
+
+    /// The first cause is kept, as later ones tend to follow from it.
+    fn close_for(&mut self, name: &str, cause: String) {
+        self.edit_host(name, |host| host.closed = host.closed.take().or(Some(cause)));
+    }
+
+    /// A leaving worker holds nothing, so whatever is still ours was on its way there.
+    fn leave(&mut self, name: &str) {
+        for id in self.attempts_on(name) {
+            self.resolve_unknown(id, false);
+        }
+        self.edit_host(name, |host| (host.presence, host.draining) = (Presence::Gone, None));
+    }
+}

@@ -1,0 +1,182 @@
+//! What follows from edits to jobs and hosts, worked out once at the end of each command.
+
+use std::sync::Arc;
+
+use xce_protocol::job::{Environment, JobState};
+use xce_protocol::message::EventKind;
+use xce_protocol::schedule::{Change, Demand, DemandId};
+use xce_protocol::{JobId, Timestamp};
+
+use super::depend::Edge;
+use super::{Archived, Job, State, view};
+
+impl State {
+    /// A job to change. It must be in memory.
+    pub(super) fn edit(&mut self, id: JobId) -> &mut Job {
+        if self.unsettled_jobs.insert(id) {
+            self.index(id, false);
+        }
+        Arc::make_mut(self.stored.jobs.get_mut(&id).expect("the caller has looked the job up"))
+    }
+
+    /// Takes in a new job, or one that comes back from history.
+    pub(super) fn insert(&mut self, job: Arc<Job>, environment: &Arc<Environment>) {
+        let entry = self.stored.environments.entry(job.environment);
+        entry.or_insert_with(|| (environment.clone(), 0)).1 += 1;
+        self.dependants.extend(Edge::all_of(&job));
+        self.unsettled_jobs.insert(job.id);
+        self.stored.jobs.insert(job.id, job);
+    }
+
+    /// Enters a job in the indexes that follow its state, or takes it out while it is edited.
+    fn index(&mut self, id: JobId, present: bool) {
+        let job = &self.stored.jobs[&id];
+        if let Some(at) = job.ended_at {
+            if present {
+                self.ended.insert((at, id))
+            } else {
+                self.ended.remove(&(at, id))
+            };
+            return;
+        }
+        if job.spec.options.attach().is_some() {
+            if present {
+                self.attached.insert(id)
+            } else {
+                self.attached.remove(&id)
+            };
+        }
+        let (totals, counts) =
+            (self.counts.entry(job.queue().into()).or_default(), job.results.counts());
+        for state in JobState::ALL {
+            if present { totals[state] += counts[state] } else { totals[state] -= counts[state] }
+        }
+    }
+
+    pub(super) fn settle(&mut self) {
+        // Hosts first, as starting what waits in a backlog edits jobs.
+        for name in std::mem::take(&mut self.unsettled_hosts) {
+            self.settle_backlog(&name);
+            self.effects.hosts.push(name);
+        }
+        self.unsettled_hosts.clear();
+        for user in std::mem::take(&mut self.unsettled_users) {
+            let usage = self.stored.users[&user].usage.clone();
+            self.publish(Change::Usage { user, usage });
+        }
+        while let Some(id) = self.unsettled_jobs.first().copied() {
+            self.settle_job(id);
+        }
+    }
+
+    fn settle_job(&mut self, id: JobId) {
+        let now = self.stored.now;
+        let job = self.edit(id);
+        let wakeup = job.unblock(now);
+        let (ended, had_ended) = (job.results.has_ended(), job.ended_at.is_some());
+        self.wakeups.extend(wakeup.map(|at| (at, id)));
+        if ended != had_ended {
+            self.mark_end(id, ended.then_some(now));
+        }
+        self.unsettled_jobs.remove(&id);
+        self.index(id, true);
+        let job = self.stored.jobs[&id].clone();
+        for variant in job.variant_numbers() {
+            let removed = Change::DemandRemoved(DemandId { job: id, variant });
+            self.publish(self.demand(&job, variant).map_or(removed, Change::Demand));
+        }
+        self.effects.jobs.push((id, ended));
+        self.inform_dependants(&job);
+    }
+
+    /// Records that a job has ended, or that it is live again.
+    fn mark_end(&mut self, id: JobId, ended_at: Option<Timestamp>) {
+        for edge in Edge::all_of(&self.stored.jobs[&id]).filter(|_| ended_at.is_some()) {
+            self.dependants.remove(&edge);
+        }
+        let job = self.edit(id);
+        job.ended_at = ended_at;
+        if ended_at.is_some() {
+            job.waits.clear();
+        }
+        let job = self.stored.jobs[&id].clone();
+        self.stored.keys.mark_end(&job);
+        if ended_at.is_some() {
+            let (exit, reason) = view::overall_verdict(&job.results);
+            let state = job.results.counts().overall();
+            self.event(EventKind::Ended { job: id.into(), state, exit, reason });
+            let environment = self.stored.environments[&job.environment].0.clone();
+            self.effects.archive.push(Archived::Job(job, environment));
+        }
+    }
+
+    /// What a variant of a job asks of a scheduler now, if anything.
+    pub fn demand(&self, job: &Job, variant: u32) -> Option<Demand> {
+        let ready = job.ready(variant);
+        let count = ready.len().min(job.allowance()) as u32;
+        let may_go_ahead = || {
+            job.allowance() == u64::MAX
+                && ready.min().is_some_and(|first| job.attempts_made(first) == 0)
+        };
+        (count > 0).then(|| Demand {
+            id: DemandId { job: job.id, variant },
+            shape: Arc::new(job.shape(variant)),
+            count,
+            submitted_at: job.submitted_at,
+            pace: self.pace(job).filter(|_| may_go_ahead()),
+        })
+    }
+
+    /// An array goes by its own elements, and a single job by its user's last of the same name.
+    fn pace(&self, job: &Job) -> Option<std::time::Duration> {
+        if job.results.is_array() {
+            return job.progress()?.pace;
+        }
+        let (name, pace) = self.stored.users.get(&job.user)?.pace.as_ref()?;
+        (name == job.spec.name()).then_some(*pace)
+    }
+
+    pub(super) fn rebuild_indexes(&mut self) {
+        for change in self.cluster_changes() {
+            self.books.handle(&change);
+        }
+        for (&id, job) in &self.stored.jobs.clone() {
+            self.index(id, true);
+            self.dependants.extend(Edge::all_of(job));
+            let delayed = job.progress().and_then(|progress| progress.delayed.first());
+            let times = job.begin().into_iter().chain(delayed.map(|(until, _)| *until));
+            let now = self.stored.now;
+            // A start time that has passed may not have been acted on yet.
+            let blocked = job.results.count(super::Status::Blocked) > 0;
+            self.wakeups.extend(times.filter(|_| blocked).map(|at| (at.max(now), id)));
+        }
+    }
+
+    /// The changes that bring a new scheduler up to date.
+    pub fn all_changes(&self) -> impl Iterator<Item = Change> {
+        let live = self.stored.jobs.values().filter(|job| job.ended_at.is_none());
+        let demands =
+            live.flat_map(|job| job.variant_numbers().filter_map(|v| self.demand(job, v)));
+        self.cluster_changes().into_iter().chain(demands.map(Change::Demand))
+    }
+
+    fn cluster_changes(&self) -> Vec<Change> {
+        let stored = &self.stored;
+        let mut changes = vec![
+            Change::Conf(stored.conf.clone()),
+            self.inactive_queues(),
+            Change::Reservations(stored.reservations.clone()),
+        ];
+        for (name, host) in &stored.hosts {
+            changes.extend([host.as_change(name), self.backlog_change(name)]);
+        }
+        let attempts = stored.jobs.values().flat_map(|job| job.attempts());
+        let holding = attempts.filter(|(_, attempt)| !attempt.is_ahead());
+        changes.extend(holding.map(|(id, attempt)| Change::Allocated(attempt.allocation(id))));
+        changes.extend(stored.users.iter().map(|(user, record)| Change::Usage {
+            user: user.clone(),
+            usage: record.usage.clone(),
+        }));
+        changes
+    }
+}

@@ -1,0 +1,165 @@
+//! Accepting jobs: all of a submission, or none of it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use xce_protocol::cluster::QueueConf;
+use xce_protocol::job::{JobOption, JobSpec, Options};
+use xce_protocol::message::{EventKind, Fault, FaultKind};
+use xce_protocol::schedule::{Demand, DemandId};
+use xce_protocol::text::inert;
+use xce_protocol::units::Span;
+use xce_protocol::{BString, JobId, Timestamp};
+
+use super::{Digest, Job, Receipt, State, Submit};
+
+/// A submission that has passed every check.
+#[derive(Default)]
+struct Accepted {
+    /// One for each job in the request. A known `--key` gives an old id.
+    ids: Vec<JobId>,
+    jobs: Vec<Job>,
+    keys: BTreeMap<BString, (JobId, Digest)>,
+}
+
+/// What would become of a submission of one job.
+pub enum Preview {
+    /// It has been made before, and would change nothing.
+    Repeat,
+    /// It would wait for something other than resources.
+    Waits(Box<Job>),
+    Demands(Demand),
+}
+
+impl State {
+    pub(super) fn submit(&mut self, submit: Submit) -> Result<Receipt, Fault> {
+        let (user, now) = (&submit.user, self.stored.now);
+        if let Some(receipt) = self.stored.keys.receipt(user, submit.key)? {
+            return Ok(receipt);
+        }
+        let accepted = self.accept(&submit, now)?;
+        let starts_now = accepted.jobs.first().filter(|job| job.spec.options.has(JobOption::Now));
+        if let Some(job) = starts_now {
+            self.check_placements(job, &submit.placements)?;
+        }
+        let starts_now = starts_now.map(|job| job.id);
+
+        for (key, (job, request)) in accepted.keys {
+            self.stored.keys.name(user, key, job, request);
+        }
+        for job in accepted.jobs {
+            let (id, queue) = (job.id, job.queue().into());
+            self.stored.last_job = id;
+            self.event(EventKind::Submitted { job: id.into(), user: user.clone(), queue });
+            self.insert(Arc::new(job), &submit.environment);
+            self.review_waits(id, &submit.recalled);
+        }
+        if let Some(job) = starts_now {
+            self.edit(job).unblock(now);
+            for (host, count) in &submit.placements {
+                self.start(DemandId { job, variant: 0 }, host, *count)?;
+            }
+        }
+        let receipt = Receipt::Submitted(accepted.ids);
+        self.stored.keys.remember(user, submit.key, &receipt, now);
+        Ok(receipt)
+    }
+
+    pub fn preview(&self, submit: &Submit, now: Timestamp) -> Result<Preview, Fault> {
+        if self.stored.keys.receipt(&submit.user, submit.key)?.is_some() {
+            return Ok(Preview::Repeat);
+        }
+        let Some(mut job) = self.accept(submit, now)?.jobs.pop() else {
+            return Ok(Preview::Repeat);
+        };
+        job.waits.retain(|wait| !self.is_met(wait, &submit.recalled));
+        job.unblock(now);
+        Ok(self.demand(&job, 0).map_or_else(|| Preview::Waits(Box::new(job)), Preview::Demands))
+    }
+
+    fn accept(&self, submit: &Submit, now: Timestamp) -> Result<Accepted, Fault> {
+        let mut accepted = Accepted::default();
+        for spec in &submit.jobs {
+            let id = JobId(self.stored.last_job.0 + accepted.jobs.len() as u64 + 1);
+            if let Some(key) = spec.options.key() {
+                let request = request_digest(spec);
+                let earlier = accepted.keys.get(key).copied();
+                match earlier.or_else(|| self.stored.keys.job_named(&submit.user, key)) {
+                    Some((job, same)) if same == request => {
+                        accepted.ids.push(job);
+                        continue;
+                    }
+                    Some((job, _)) => {
+                        let key = inert(key);
+                        let text = format!(
+                            "the key \"{key}\" belongs to job {job}, which was another request"
+                        );
+                        return Err(FaultKind::Conflict.because(text));
+                    }
+                    None => accepted.keys.insert(key.clone(), (id, request)),
+                };
+            }
+            let spec = self.complete(spec, &submit.user, now)?;
+            let mut job = Job::new(id, &submit.user, spec, submit.environment_id, now);
+            job.waits = self.waits_for(&job, &job.results.shown_as(&[]), &submit.recalled)?;
+            accepted.ids.push(id);
+            accepted.jobs.push(job);
+        }
+        Ok(accepted)
+    }
+
+    /// Fills in the queue and its defaults, and holds the job to the queue's limits.
+    fn complete(&self, spec: &JobSpec, user: &str, now: Timestamp) -> Result<Arc<JobSpec>, Fault> {
+        let queue = self.accepting_queue(spec.options.queue(), user)?;
+        let mut spec = spec.clone();
+        spec.options.set(JobOption::Queue(queue.name.clone()));
+        fit_to_queue(&mut spec.options, queue)?;
+        pin_begin(&mut spec.options, now);
+        Ok(Arc::new(spec))
+    }
+}
+
+/// Environments differ from shell to shell, so they are left out; so is the order of options.
+fn request_digest(spec: &JobSpec) -> Digest {
+    let mut options: Vec<_> = spec.options.iter().map(xce_protocol::codec::encode).collect();
+    options.sort();
+    Digest::of(&(&spec.command, &spec.script, options))
+}
+
+/// Turns a delay into the time at which it ends.
+pub(super) fn pin_begin(options: &mut Options, now: Timestamp) {
+    if let Some(when) = options.begin() {
+        options.set(JobOption::Begin(xce_protocol::time::When::At(when.resolve(now))));
+    }
+}
+
+/// A job that asks for no time or memory gets the queue's default, or else its maximum.
+pub(super) fn fit_to_queue(options: &mut Options, queue: &QueueConf) -> Result<(), Fault> {
+    if let (None, Some(time)) = (options.time(), queue.default_time.or(queue.max_time)) {
+        options.set(JobOption::Time(time.0));
+    }
+    if let (None, None, Some(mem)) =
+        (options.mem(), options.task_type(), queue.default_mem.or(queue.max_mem))
+    {
+        options.set(JobOption::Mem(mem));
+    }
+    at_most(queue, "time", options.time().map(Span), queue.max_time)?;
+    at_most(queue, "mem", options.mem(), queue.max_mem)?;
+    at_most(queue, "cpus", options.cpus(), queue.max_cpus)?;
+    at_most(queue, "gpus", options.gpus(), queue.max_gpus)
+}
+
+fn at_most<T: PartialOrd + std::fmt::Display>(
+    queue: &QueueConf,
+    option: &str,
+    asked: Option<T>,
+    most: Option<T>,
+) -> Result<(), Fault> {
+    match (asked, most) {
+        (Some(asked), Some(most)) if asked > most => Err(FaultKind::Invalid.because(format!(
+            "--{option} {asked} is more than queue {} allows, which is {most}",
+            queue.name
+        ))),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,267 @@
+//! The state as queries show it.
+
+use std::collections::BTreeSet;
+
+use xce_protocol::cluster::ResourceInfo;
+use xce_protocol::host::HostInfo;
+use xce_protocol::job::paths::Paths;
+use xce_protocol::job::{AttemptInfo, Exit, Explanation, Fact, JobInfo, JobState, Reason};
+use xce_protocol::limits::LABEL_BYTES;
+use xce_protocol::message::{Fault, FaultKind};
+use xce_protocol::units::{Gpus, Size, Span};
+use xce_protocol::{JobRef, Timestamp};
+
+use super::{Attempt, Host, Job, Results, State, Status};
+
+/// Jobs or hosts that one row or reason lists.
+const LISTED: usize = 16;
+
+pub fn no_such_job(target: JobRef) -> Fault {
+    FaultKind::NotFound.because(format!("there is no job {target}"))
+}
+
+pub fn check_element(results: &Results, target: JobRef) -> Result<(), Fault> {
+    match target.index {
+        Some(index) if !results.is_array() || results.status(index).is_none() => {
+            Err(no_such_job(target))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Bounds a text that came from a worker.
+pub(super) fn clip(text: &str) -> String {
+    text[..text.floor_char_boundary(LABEL_BYTES)].into()
+}
+
+/// How a whole job ended: its highest exit, and the reason of an element that set its state.
+pub(super) fn overall_verdict(results: &Results) -> (Option<Exit>, Reason) {
+    let status = |exit: &Option<Exit>| exit.map(Exit::shell_status);
+    let exits = || results.verdicts().filter_map(|(verdict, _)| verdict.exit);
+    let highest_code = exits().filter_map(Exit::code).max().filter(|&code| code > 0);
+    let exit = highest_code.map(Exit::Code).or(exits().max_by_key(|exit| exit.shell_status()));
+
+    let counts = results.counts();
+    let state = counts.overall();
+    let deciding = results.verdicts().filter(|(_, elements)| {
+        elements.min().and_then(|index| results.status(index)).map(Status::shown) == Some(state)
+    });
+    let Some((verdict, elements)) = deciding.max_by_key(|(verdict, _)| status(&verdict.exit))
+    else {
+        return (exit, Reason::new("cancelled", "was cancelled"));
+    };
+    let mut reason = verdict.explained();
+    if results.is_array() && counts.total() > 1 {
+        let (first, total) = (elements.min().unwrap_or(0), counts.total());
+        reason.text = match state {
+            JobState::Done => format!("all {total} elements exited with code 0"),
+            _ => format!("{} of {total} {state}; element {first}: {}", counts[state], reason.text),
+        };
+    }
+    (exit, reason)
+}
+
+pub fn attempt_info(index: Option<u32>, attempt: &Attempt) -> AttemptInfo {
+    let grant = attempt.grant();
+    AttemptInfo {
+        index,
+        number: attempt.number,
+        host: attempt.host.clone(),
+        cpus: grant.cpus,
+        mem: grant.mem,
+        gpus: grant.gpus,
+        started_at: attempt.since,
+        outcome: None,
+        reason: None,
+    }
+}
+
+impl Job {
+    pub fn paths(&self, index: u32) -> Paths<'_> {
+        Paths { spec: &self.spec, user: &self.user, job: self.id, index }
+    }
+
+    /// The row of the whole job, without the reason why it is pending.
+    pub fn info(&self) -> JobInfo {
+        let counts = self.results.counts();
+        let mut info = self.bare_info(None, counts.overall(), 0);
+        info.counts = self.results.is_array().then_some(counts);
+        if let Some(progress) = self.progress() {
+            let waits_again = !self.results.is_array()
+                && matches!(info.state, JobState::Pending | JobState::Held);
+            info.attempt = progress.highest_attempt;
+            if !waits_again {
+                (info.started_at, info.hosts) = (progress.first_started_at, progress.hosts.clone());
+            }
+        }
+        let mut running =
+            self.attempts().map(|(_, attempt)| attempt).filter(|a| !a.is_ahead()).peekable();
+        if let Some(first) = running.peek() {
+            info.started_at =
+                info.started_at.filter(|_| self.results.is_array()).or(Some(first.since));
+            if !self.results.is_array() {
+                show_holding(&mut info, first);
+            }
+            let hosts: BTreeSet<_> = running.take(1024).map(|attempt| &attempt.host).collect();
+            info.hosts = hosts.into_iter().take(LISTED).cloned().collect();
+        }
+        if self.ended_at.is_some() {
+            let (exit, reason) = overall_verdict(&self.results);
+            (info.exit, info.reason, info.ended_at) = (exit, Some(reason), self.ended_at);
+            let post_execs = self.results.verdicts().filter_map(|(verdict, _)| verdict.post_exec);
+            info.post_exec = post_execs.max_by_key(|exit| exit.shell_status());
+        }
+        info
+    }
+
+    /// The row of one element. `last` is its latest attempt in history.
+    pub fn element_info(&self, index: u32, last: Option<&AttemptInfo>) -> JobInfo {
+        let state = self.results.status(index).map_or(JobState::Cancelled, Status::shown);
+        let mut info = self.bare_info(Some(index), state, index);
+        info.attempt = self.attempts_made(index);
+        if let Some(attempt) = self.attempt(index).filter(|attempt| !attempt.is_ahead()) {
+            (info.started_at, info.hosts) = (Some(attempt.since), vec![attempt.host.clone()]);
+            show_holding(&mut info, attempt);
+        }
+        if let Some(verdict) = self.results.verdict(index) {
+            let reason = verdict.explained();
+            (info.exit, info.post_exec, info.ended_at) =
+                (verdict.exit, verdict.post_exec, self.ended_at);
+            if let Some(last) = last {
+                (info.started_at, info.hosts) = (Some(last.started_at), vec![last.host.clone()]);
+                info.ended_at = last.outcome.as_ref().map(|outcome| outcome.ended_at);
+            }
+            let own =
+                last.and_then(|last| last.reason.clone()).filter(|own| own.code == reason.code);
+            info.reason = own.or(Some(reason));
+        }
+        info
+    }
+
+    fn bare_info(&self, index: Option<u32>, state: JobState, shaped_as: u32) -> JobInfo {
+        let whole_array = index.is_none() && self.results.is_array();
+        let shape = self.shape(if whole_array { 0 } else { self.variant_of(shaped_as) });
+        JobInfo {
+            id: self.id,
+            index,
+            name: self.spec.name().into(),
+            user: shape.user,
+            queue: shape.queue,
+            state,
+            exit: None,
+            reason: None,
+            attempt: 0,
+            hosts: Vec::new(),
+            submitted_at: self.submitted_at,
+            started_at: None,
+            ended_at: None,
+            counts: None,
+            cpus: shape.need.cpus,
+            mem: Some(shape.need.mem).filter(|mem| mem.0 > 0),
+            gpus: shape.need.gpus,
+            time_limit: shape.time_limit,
+            priority: shape.priority,
+            post_exec: None,
+            spooled: self.progress().map_or(0, |progress| progress.spooled),
+        }
+    }
+
+    /// The element that best says why a job is not running: the one that is nearest to starting.
+    pub fn foremost_waiting(&self) -> Option<u32> {
+        let order =
+            [Status::Ready, Status::Ahead, Status::Blocked, Status::Held, Status::Suspended];
+        order.into_iter().find_map(|status| self.results.with(status).min())
+    }
+
+    /// Why an element is not running, unless it waits for resources, which a scheduler explains.
+    pub fn hindrance(&self, index: u32, now: Timestamp) -> Option<Explanation> {
+        let attempt = self.attempt(index);
+        let host = attempt.map_or("", |attempt| &attempt.host);
+        let plain = |code, text: String| Some(Reason::new(code, text).into());
+        match self.results.status(index)? {
+            Status::Held => plain("held", "is held until it is released".into()),
+            Status::Ahead => {
+                plain("sent_ahead", format!("is in line for the next free slot on {host}"))
+            }
+            Status::Suspended if attempt?.pause.is_some_and(|pause| pause.preempted) => plain(
+                "preempted",
+                format!("has lent its CPUs on {host} to a job of a higher queue"),
+            ),
+            Status::Suspended => plain("suspended", "is suspended until it is resumed".into()),
+            Status::Blocked => Some(self.blockage(index, now)),
+            Status::Ready if self.allowance() == 0 => {
+                let most = self.spec.options.array()?.throttle?;
+                let reason =
+                    Reason::new("throttle", format!("its array may run only {most} at a time"));
+                let facts = vec![("limit".into(), Fact::Number(most.into()))];
+                Some(Explanation { facts, ..reason.into() })
+            }
+            _ => None,
+        }
+    }
+
+    fn blockage(&self, index: u32, now: Timestamp) -> Explanation {
+        let waits: Vec<_> =
+            self.waits.iter().filter(|wait| wait.elements.contains(index)).collect();
+        if let Some(first) = waits.first() {
+            let more = if waits.len() > 1 {
+                format!(", and {} more", waits.len() - 1)
+            } else {
+                String::new()
+            };
+            let text =
+                format!("waits for job {} (--{}){more}", first.on, first.condition.option_name());
+            let jobs = waits.iter().take(LISTED).map(|wait| wait.on.job).collect();
+            let facts = vec![("jobs".into(), Fact::Jobs(jobs))];
+            return Explanation { facts, ..Reason::new("dependency", text).into() };
+        }
+        let mut delayed = self.progress().into_iter().flat_map(|progress| &progress.delayed);
+        let (code, what, until) = match delayed.find(|(_, delayed)| *delayed == index) {
+            Some((until, _)) => ("retry_delay", "failed, and runs again", *until),
+            None => ("begin", "begins", self.begin().unwrap_or(now)),
+        };
+        let left = Span(std::time::Duration::from_secs(until.since(now).as_secs() + 1));
+        let facts = vec![("until".into(), Fact::Time(until))];
+        Explanation {
+            reason: Reason::new(code, format!("{what} in {left}")),
+            facts,
+            expected_start: Some(until),
+        }
+    }
+}
+
+/// A task type or an exclusive job takes other amounts than it asked for.
+fn show_holding(info: &mut JobInfo, attempt: &Attempt) {
+    let need = &attempt.holding.need;
+    (info.cpus, info.gpus, info.mem) = (need.cpus, need.gpus, attempt.grant().mem);
+}
+
+impl State {
+    pub fn host_row(&self, name: &str, host: &Host) -> Option<HostInfo> {
+        let book = self.books.host(name)?;
+        Some(HostInfo {
+            name: name.into(),
+            state: host.state(),
+            reason: host.reason(),
+            since: host.since,
+            offer: (*book.offer).clone(),
+            cpus_used: book.used.cpus,
+            mem_used: Size(book.used.mem),
+            disk_used: Size(book.used.disk),
+            gpus_used: Gpus(book.used.gpus.values().sum()),
+            resources_used: book.used.resources.clone(),
+            jobs: book.allocations.len() as u32,
+            version: host.release.clone(),
+        })
+    }
+
+    pub fn resource_rows(&self) -> Vec<ResourceInfo> {
+        let conf = &self.stored.conf;
+        let rows = conf.resources.iter().zip(&self.books.shared_used).enumerate();
+        let row = |(position, (conf, &used)): (usize, (&_, &u64))| {
+            let holders = self.books.holders(position, LISTED);
+            ResourceInfo { conf: Clone::clone(conf), used, holders }
+        };
+        rows.map(row).collect()
+    }
+}

@@ -1,0 +1,332 @@
+//! Who holds what, and the hard rules on what may start where.
+//!
+//! The controller keeps books of its own from the same changes, and checks every logged decision
+//! against them. So these rules are part of what a log means: policy belongs elsewhere.
+
+mod limits;
+mod pool;
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use xce_protocol::cluster::{ClusterConf, Reservation};
+use xce_protocol::host::{HostState, Offer};
+use xce_protocol::job::Requirement;
+use xce_protocol::schedule::{Allocation, Backlog, Change, Holding, Need, Shape};
+use xce_protocol::{AttemptId, JobId, Timestamp};
+
+pub use limits::{Limit, Scope};
+pub use pool::{Shortage, Used};
+
+/// A position in [`Books::hosts`]. It stays with a name, even after the host is removed.
+pub type HostId = usize;
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Books {
+    pub conf: Arc<ClusterConf>,
+    pub inactive_queues: Vec<String>,
+    pub reservations: Vec<Reservation>,
+    pub hosts: Vec<Host>,
+    ids: BTreeMap<String, HostId>,
+    /// In the order of `conf.resources`.
+    pub shared_used: Vec<u64>,
+    running: limits::Running,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Host {
+    pub name: String,
+    pub offer: Arc<Offer>,
+    pub state: HostState,
+    pub connected: bool,
+    pub used: Used,
+    pub allocations: BTreeMap<AttemptId, Allocation>,
+    pub backlog: Option<Backlog>,
+}
+
+/// Why a host could never take a shape, however idle it were.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Mismatch<'a> {
+    /// The queue does not use it.
+    Queue,
+    /// Its worker runs another user's jobs only.
+    User,
+    /// It does not serve the shape's type, or serves nothing but types.
+    Type,
+    Label(&'a Requirement),
+}
+
+/// Why an element cannot start on a host now.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("the host takes no work")]
+    HostNotOpen,
+    #[error("the job's queue is inactive")]
+    QueueInactive,
+    #[error("a running limit of the job's queue is reached")]
+    RunningLimit,
+    #[error("the host is not one that the job may use")]
+    Mismatch,
+    #[error("the host is reserved before the job would end")]
+    Reserved,
+    #[error("the host has too little free")]
+    NoRoom,
+    #[error("a shared resource is used up")]
+    SharedResource,
+}
+
+impl Host {
+    pub fn takes_work(&self) -> bool {
+        self.state == HostState::Ok && self.connected
+    }
+
+    pub fn free_cpus(&self) -> u32 {
+        self.offer.cpus.saturating_sub(self.used.cpus)
+    }
+}
+
+impl Books {
+    pub fn handle(&mut self, change: &Change) {
+        match change {
+            Change::Conf(conf) => self.configure(conf),
+            Change::InactiveQueues(names) => self.inactive_queues.clone_from(names),
+            Change::Reservations(all) => self.reservations.clone_from(all),
+            Change::Host { name, offer, state, connected } => {
+                let id = self.id(name).unwrap_or_else(|| self.add_host(name));
+                let host = &mut self.hosts[id];
+                (host.offer, host.state, host.connected) = (offer.clone(), *state, *connected);
+            }
+            Change::HostRemoved(name) => {
+                if let Some(id) = self.id(name) {
+                    (self.hosts[id].state, self.hosts[id].connected) = (HostState::Gone, false);
+                }
+            }
+            Change::Allocated(allocation) => {
+                if let Some(id) = self.id(&allocation.host) {
+                    self.allocate(id, allocation.clone());
+                }
+            }
+            Change::Released { host, attempt } => {
+                if let Some(id) = self.id(host) {
+                    self.release(id, *attempt);
+                }
+            }
+            Change::Backlog { host, backlog } => {
+                if let Some(id) = self.id(host) {
+                    self.hosts[id].backlog.clone_from(backlog);
+                }
+            }
+            Change::Demand(_) | Change::DemandRemoved(_) | Change::Usage { .. } => {}
+        }
+    }
+
+    pub fn id(&self, name: &str) -> Option<HostId> {
+        self.ids.get(name).copied()
+    }
+
+    pub fn host(&self, name: &str) -> Option<&Host> {
+        self.id(name).map(|id| &self.hosts[id])
+    }
+
+    fn add_host(&mut self, name: &str) -> HostId {
+        self.ids.insert(name.into(), self.hosts.len());
+        self.hosts.push(Host {
+            name: name.into(),
+            offer: Arc::default(),
+            state: HostState::Gone,
+            connected: false,
+            used: Used::default(),
+            allocations: BTreeMap::new(),
+            backlog: None,
+        });
+        self.hosts.len() - 1
+    }
+
+    /// Host groups may have changed, and with them the count that each holder draws on.
+    fn configure(&mut self, conf: &Arc<ClusterConf>) {
+        self.conf = conf.clone();
+        self.shared_used = vec![0; conf.resources.len()];
+        for host in &self.hosts {
+            for (name, count) in &host.used.resources {
+                if let Some(position) = conf.shared_resource(name, &host.name) {
+                    self.shared_used[position] += count;
+                }
+            }
+        }
+    }
+
+    /// Returns the allocation of the same attempt that this one replaces.
+    pub fn allocate(&mut self, id: HostId, allocation: Allocation) -> Option<Allocation> {
+        let replaced = self.release(id, allocation.attempt);
+        let host = &mut self.hosts[id];
+        for (position, count) in shared_draws(&self.conf, &allocation.holding.need, &host.name) {
+            self.shared_used[position] += count;
+        }
+        self.running.count(&allocation.shape, 1);
+        host.used.add(&allocation);
+        host.allocations.insert(allocation.attempt, allocation);
+        replaced
+    }
+
+    pub fn release(&mut self, id: HostId, attempt: AttemptId) -> Option<Allocation> {
+        let host = &mut self.hosts[id];
+        let allocation = host.allocations.remove(&attempt)?;
+        for (position, count) in shared_draws(&self.conf, &allocation.holding.need, &host.name) {
+            self.shared_used[position] -= count;
+        }
+        self.running.count(&allocation.shape, -1);
+        host.used.remove(&allocation);
+        Some(allocation)
+    }
+
+    /// What one element would hold if it started on the host now, by all of the hard rules.
+    pub fn admit(&self, shape: &Shape, id: HostId, now: Timestamp) -> Result<Holding, Refusal> {
+        let host = &self.hosts[id];
+        let require = |holds: bool, refusal| if holds { Ok(()) } else { Err(refusal) };
+        require(host.takes_work(), Refusal::HostNotOpen)?;
+        require(self.is_active(&shape.queue), Refusal::QueueInactive)?;
+        require(self.limit(shape).is_none_or(|limit| limit.room() > 0), Refusal::RunningLimit)?;
+        let need = self.need_on(shape, host).map_err(|_| Refusal::Mismatch)?;
+        require(self.reservation_against(shape, host, now).is_none(), Refusal::Reserved)?;
+        let alone = !shape.exclusive || host.allocations.is_empty();
+        require(alone && self.shortage(&host.used, host, &need).is_none(), Refusal::NoRoom)?;
+        let lacking = self.shared_shortage(&self.shared_used, host, &need);
+        require(lacking.is_none(), Refusal::SharedResource)?;
+        Ok(host.used.holding(&host.offer, need.into_owned()))
+    }
+
+    pub fn is_active(&self, queue: &str) -> bool {
+        !self.inactive_queues.iter().any(|inactive| inactive == queue)
+    }
+
+    pub fn limit(&self, shape: &Shape) -> Option<Limit<'_>> {
+        self.running.tightest(&self.conf, shape)
+    }
+
+    /// What one element takes on this host: its type's cost there, or all CPUs if it is exclusive.
+    pub fn need_on<'a>(
+        &self,
+        shape: &'a Shape,
+        host: &Host,
+    ) -> Result<Cow<'a, Need>, Mismatch<'a>> {
+        let offer = &host.offer;
+        let hosts = self.conf.queue(&shape.queue).map_or(&[][..], |queue| &queue.hosts);
+        if !hosts.is_empty() && !self.conf.lists_host(hosts, &host.name) {
+            return Err(Mismatch::Queue);
+        }
+        if offer.only_user.as_ref().is_some_and(|user| *user != shape.user) {
+            return Err(Mismatch::User);
+        }
+        let mut need = Cow::Borrowed(&shape.need);
+        match &shape.task_type {
+            None if offer.types_only => return Err(Mismatch::Type),
+            None => {}
+            Some(name) => {
+                let cost = offer.types.get(name).ok_or(Mismatch::Type)?;
+                let mut resources = cost.resources.clone();
+                for (name, count) in &shape.need.resources {
+                    let total = resources.entry(name.clone()).or_default();
+                    *total = total.saturating_add(*count);
+                }
+                let (cpus, mem, gpus, disk) = (cost.cpus, cost.mem, cost.gpus, shape.need.disk);
+                need = Cow::Owned(Need {
+                    cpus,
+                    mem,
+                    disk,
+                    gpus,
+                    resources: Vec::from_iter(resources),
+                });
+            }
+        }
+        let label = |key: &str| match key {
+            Requirement::HOST_LABEL => Some(host.name.as_str()),
+            _ => offer.labels.get(key).map(String::as_str),
+        };
+        if let Some(unmet) = shape.requirements.iter().find(|r| !r.is_met_by(label(&r.label))) {
+            return Err(Mismatch::Label(unmet));
+        }
+        if shape.exclusive && need.cpus < offer.cpus {
+            need.to_mut().cpus = offer.cpus;
+        }
+        Ok(need)
+    }
+
+    /// A name that the cluster's settings declare is shared, whatever a host says.
+    pub fn is_shared(&self, resource: &str) -> bool {
+        self.conf.resources.iter().any(|shared| shared.name == resource)
+    }
+
+    /// What the host would lack if `used` were in use there.
+    pub fn shortage<'a>(&self, used: &Used, host: &Host, need: &'a Need) -> Option<Shortage<'a>> {
+        used.shortage(&host.offer, need, |name| !self.is_shared(name))
+    }
+
+    /// The first shared resource that a job on this host would lack if `used` were in use.
+    pub fn shared_shortage<'a>(
+        &self,
+        used: &[u64],
+        host: &Host,
+        need: &'a Need,
+    ) -> Option<&'a (String, u64)> {
+        need.resources.iter().filter(|(name, _)| self.is_shared(name)).find(|(name, count)| {
+            self.conf.shared_resource(name, &host.name).is_none_or(|position| {
+                *count > self.conf.resources[position].count.saturating_sub(used[position])
+            })
+        })
+    }
+
+    /// The oldest few jobs that hold the shared resource at this position in `conf.resources`.
+    pub fn holders(&self, position: usize, most: usize) -> Vec<JobId> {
+        let hosts = self.hosts.iter().filter(|host| !host.used.resources.is_empty());
+        let holding = hosts.flat_map(|host| host.allocations.values()).filter(|allocation| {
+            shared_draws(&self.conf, &allocation.holding.need, &allocation.host)
+                .any(|(drawn, _)| drawn == position)
+        });
+        let jobs: BTreeSet<_> = holding.map(|allocation| allocation.attempt.job).collect();
+        jobs.into_iter().take(most).collect()
+    }
+
+    /// A reservation of the host for others that an element starting at `start` would run into.
+    pub fn reservation_against(
+        &self,
+        shape: &Shape,
+        host: &Host,
+        start: Timestamp,
+    ) -> Option<&Reservation> {
+        let end = shape.time_limit.map_or(Timestamp::NEVER, |limit| start + limit);
+        self.reservations.iter().find(|reserved| {
+            reserved.start < end
+                && start < reserved.end
+                && self.conf.lists_host(&reserved.hosts, &host.name)
+                && !self.conf.lists_user(&reserved.users, &shape.user)
+        })
+    }
+
+    /// Whether elements may wait on the host to take over each other's slots. That goes unchecked
+    /// at the time, so it is allowed only where no check could fail.
+    pub fn allows_backlog(&self, shape: &Shape, host: &Host) -> bool {
+        let Need { disk, gpus, resources, .. } = &shape.need;
+        let reserved = |reserved: &Reservation| self.conf.lists_host(&reserved.hosts, &host.name);
+        (disk.0 == 0 && gpus.0 == 0 && resources.is_empty())
+            && (shape.requeueable && !shape.exclusive && shape.task_type.is_none())
+            && host.takes_work()
+            && self.is_active(&shape.queue)
+            && self.limit(shape).is_none()
+            && !self.reservations.iter().any(reserved)
+            && self
+                .need_on(shape, host)
+                .is_ok_and(|need| self.shortage(&Used::default(), host, &need).is_none())
+    }
+}
+
+/// The positions in `conf.resources` that a need draws on from this host, with the amounts.
+pub fn shared_draws<'a>(
+    conf: &'a ClusterConf,
+    need: &'a Need,
+    host: &'a str,
+) -> impl Iterator<Item = (usize, u64)> + 'a {
+    need.resources
+        .iter()
+        .filter_map(|(name, count)| Some((conf.shared_resource(name, host)?, *count)))
+}
