@@ -35,11 +35,11 @@ pub struct Why {
 impl Why {
     pub fn execute(self, global: &Global) -> Outcome {
         let (state, why) = global.client()?.why(self.id).wait()?;
+        let (id, words) = (self.id, words::explanation(&why));
         match global.json {
-            true => print::object(&json::why(self.id, state, &why)),
-            false => {
-                print::line(format!("job {} is {state}: {}", self.id, words::explanation(&why)))
-            }
+            true => print::object(&json::why(id, state, &why)),
+            false if words.contains(state.name()) => print::line(format!("job {id}: {words}")),
+            false => print::line(format!("job {id} is {state}: {words}")),
         }?;
         Ok(status::SUCCESS)
     }

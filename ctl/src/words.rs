@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use xce_protocol::Timestamp;
-use xce_protocol::job::{Counts, Explanation, JobInfo, JobState};
+use xce_protocol::job::{Counts, Explanation, JobInfo, JobState, Reason};
 use xce_protocol::units::Span;
 
 pub fn or_empty(value: Option<impl ToString>) -> String {
@@ -48,8 +48,9 @@ pub fn elapsed(job: &JobInfo) -> Option<Span> {
 
 /// What there is to say beyond a job's state: its elements, and why it waits or did not succeed.
 pub fn remarks(job: &JobInfo) -> String {
-    let reason = job.reason.as_ref().filter(|_| job.state != JobState::Done);
-    let reason = reason.map(|reason| reason.text.clone()).filter(|text| text != job.state.name());
+    let adds_something =
+        |reason: &&Reason| job.state != JobState::Done && reason.code != job.state.name();
+    let reason = job.reason.as_ref().filter(adds_something).map(|reason| reason.text.clone());
     joined(job.counts.as_ref().map(counts).into_iter().chain(reason), "; ")
 }
 

@@ -132,9 +132,7 @@ fn settle_folder(job: &mut JobSpec, here: &std::io::Result<PathBuf>) -> Result<(
 /// The exit code of a job that ended by itself. One that XCE stopped has none, whatever its
 /// process returned on the way out.
 pub fn own_exit_code(exit: Option<Exit>, reason: Option<&Reason>) -> Option<u8> {
-    const STOPPED: [&str; 6] =
-        ["cancelled", "time_limit", "out_of_memory", "host_lost", "requeued", "preempted"];
-    exit?.code().filter(|_| reason.is_none_or(|reason| !STOPPED.contains(&&*reason.code)))
+    exit?.code().filter(|_| reason.is_none_or(|reason| matches!(&*reason.code, "exit" | "signal")))
 }
 
 /// The job or array element that this process is part of.

@@ -15,6 +15,7 @@
 //! ```
 
 mod bell;
+mod capi;
 mod client;
 mod cluster;
 mod error;

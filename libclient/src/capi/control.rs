@@ -1,0 +1,124 @@
+//! The verbs that act on a job.
+
+use std::ffi::{c_char, c_int};
+
+use xce_protocol::job::{Options, parse_option};
+use xce_protocol::message::JobVerb;
+use xce_protocol::signal::Signal;
+use xce_protocol::{JobRef, invalid};
+
+use super::client::{client_of, xce_client};
+use super::pointers::{job_ref, required, strings};
+use super::query::split_setting;
+use super::status::{Outcome, guard, xce_status};
+use crate::{Client, Error, calling_job};
+
+fn control(client: &Client, job: JobRef, verb: JobVerb) -> Outcome {
+    match client.control(verb, vec![job], Vec::new()).wait()?.refused.pop() {
+        Some((_, fault)) => Err(Error::from(fault).into()),
+        None => Ok(()),
+    }
+}
+
+fn apply(client: Option<&xce_client>, id: u64, index: i64, verb: JobVerb) -> xce_status {
+    guard(|| control(client_of(client)?, job_ref(id, index)?, verb))
+}
+
+/// Ends a job: TERM, then KILL after the grace period. It returns before the job has ended.
+///
+/// Like every verb, it acts on those elements of an array that it fits, and returns XCE_CONFLICT
+/// if it fits none.
+#[unsafe(no_mangle)]
+pub extern "C" fn xce_cancel(client: Option<&xce_client>, id: u64, index: i64) -> xce_status {
+    apply(client, id, index, JobVerb::Cancel)
+}
+
+/// Keeps a pending job from starting.
+#[unsafe(no_mangle)]
+pub extern "C" fn xce_hold(client: Option<&xce_client>, id: u64, index: i64) -> xce_status {
+    apply(client, id, index, JobVerb::Hold)
+}
+
+/// Lets a held job start.
+#[unsafe(no_mangle)]
+pub extern "C" fn xce_release(client: Option<&xce_client>, id: u64, index: i64) -> xce_status {
+    apply(client, id, index, JobVerb::Release)
+}
+
+/// Stops a running job in place. The time does not count against its limit.
+#[unsafe(no_mangle)]
+pub extern "C" fn xce_suspend(client: Option<&xce_client>, id: u64, index: i64) -> xce_status {
+    apply(client, id, index, JobVerb::Suspend)
+}
+
+/// Lets a suspended job go on.
+#[unsafe(no_mangle)]
+pub extern "C" fn xce_resume(client: Option<&xce_client>, id: u64, index: i64) -> xce_status {
+    apply(client, id, index, JobVerb::Resume)
+}
+
+/// Runs a job again from the start, whether it is running or has ended.
+#[unsafe(no_mangle)]
+pub extern "C" fn xce_requeue(client: Option<&xce_client>, id: u64, index: i64) -> xce_status {
+    apply(client, id, index, JobVerb::Requeue)
+}
+
+/// Sends a running job its checkpoint signal.
+#[unsafe(no_mangle)]
+pub extern "C" fn xce_checkpoint(client: Option<&xce_client>, id: u64, index: i64) -> xce_status {
+    apply(client, id, index, JobVerb::Checkpoint)
+}
+
+/// From inside a job: says that its checkpoint in $XCE_CHECKPOINT_DIR is complete. Call it from
+/// the program's own flow, and never from a signal handler.
+#[unsafe(no_mangle)]
+pub extern "C" fn xce_checkpoint_done(client: Option<&xce_client>) -> xce_status {
+    guard(|| control(client_of(client)?, calling_job()?, JobVerb::CheckpointDone))
+}
+
+/// Sends a signal to all of a running job's processes.
+#[unsafe(no_mangle)]
+pub extern "C" fn xce_signal(
+    client: Option<&xce_client>,
+    id: u64,
+    index: i64,
+    signal_number: c_int,
+) -> xce_status {
+    guard(|| control(client_of(client)?, job_ref(id, index)?, signal(signal_number, false)?))
+}
+
+/// Sends a signal to a running job's first process alone.
+#[unsafe(no_mangle)]
+pub extern "C" fn xce_signal_main(
+    client: Option<&xce_client>,
+    id: u64,
+    index: i64,
+    signal_number: c_int,
+) -> xce_status {
+    guard(|| control(client_of(client)?, job_ref(id, index)?, signal(signal_number, true)?))
+}
+
+fn signal(number: c_int, main_only: bool) -> Outcome<JobVerb> {
+    let signal = u8::try_from(number).ok().map(Signal).filter(|signal| signal.is_valid());
+    let signal = signal.ok_or_else(|| invalid!("{number} is not a signal"))?;
+    Ok(JobVerb::Signal { signal, main_only })
+}
+
+/// Changes a job's options, all together or not at all. `options` ends in NULL, such as
+/// {"time=4h", "priority=5", NULL}.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn xce_update(
+    client: Option<&xce_client>,
+    id: u64,
+    index: i64,
+    options: *const *const c_char,
+) -> xce_status {
+    // SAFETY: the header asks for a NULL-terminated list or NULL.
+    let options = unsafe { strings(options) };
+    guard(|| {
+        let (client, job) = (client_of(client)?, job_ref(id, index)?);
+        let settings = required(options, "options")?.into_iter().map(split_setting);
+        let options = settings.map(|(name, value)| parse_option(&name, value));
+        control(client, job, JobVerb::Update(options.collect::<Result<Options, _>>()?))
+    })
+}

@@ -1,0 +1,29 @@
+//! The C interface. `include/xce.h` is generated from these modules, comments included.
+//!
+//! Handles arrive as `Option<&T>` and leave as `Box<T>`, which have the layout of C pointers. All
+//! other pointers go through [`pointers`], and all work that could fail or panic through
+//! [`status::guard`].
+
+#![allow(non_camel_case_types, reason = "these are the names that C sees")]
+
+// The header follows this order.
+mod pointers;
+mod status;
+
+mod client;
+mod spec;
+mod submit;
+
+mod job;
+mod query;
+
+mod control;
+
+mod admin;
+
+mod output;
+
+mod events;
+
+#[cfg(test)]
+mod tests;

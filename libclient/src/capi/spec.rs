@@ -1,0 +1,70 @@
+//! Describing a job.
+
+use std::ffi::c_char;
+
+use xce_protocol::invalid;
+use xce_protocol::job::{JobSpec, Script, parse_option};
+use xce_protocol::text::inert;
+
+use super::pointers::{Text, required, strings};
+use super::status::{Outcome, guard, guard_free, guard_new, xce_status};
+
+/// What to run, and its options. It can be submitted any number of times.
+pub struct xce_job_spec(JobSpec);
+
+pub(super) fn spec_of(spec: Option<&xce_job_spec>) -> Outcome<JobSpec> {
+    required(spec, "spec").map(|spec| spec.0.clone())
+}
+
+/// A job that runs a program. `argv` is the program and its arguments, and ends in NULL. Returns
+/// NULL on failure.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn xce_job_spec_new(argv: *const *const c_char) -> Option<Box<xce_job_spec>> {
+    // SAFETY: the header asks for a NULL-terminated list or NULL.
+    let argv = unsafe { strings(argv) };
+    guard_new(|| match required(argv, "argv")? {
+        words if words.is_empty() => Err(invalid!("the job has no command").into()),
+        words => Ok(xce_job_spec(JobSpec::command(words)?)),
+    })
+}
+
+/// A job that runs the text of a script, whose `#XCE --option` lines become its options. `argv` is
+/// the script's name and its arguments, and ends in NULL; it may itself be NULL. Returns NULL on
+/// failure.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn xce_job_spec_new_script(
+    script: *const c_char,
+    argv: *const *const c_char,
+) -> Option<Box<xce_job_spec>> {
+    // SAFETY: the header asks for a string and a NULL-terminated list, or NULL.
+    let (script, argv) = unsafe { (Text::new(script, "script"), strings(argv)) };
+    guard_new(|| {
+        let words = argv.filter(|words| !words.is_empty()).unwrap_or(vec![b"script"]);
+        let script = Script::read(&inert(words[0]), script.bytes()?)?;
+        Ok(xce_job_spec(JobSpec::script(script, words)?))
+    })
+}
+
+/// Sets an option, spelt as for `xcectl submit`: ("cpus", "4"), ("mem", "8G"), ("array", "1-100").
+/// One that takes no value, such as "hold", is given NULL or "true". The last value wins, but
+/// "env", "resource", "require" and the dependencies add up.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn xce_job_spec_set(
+    spec: Option<&mut xce_job_spec>,
+    option: *const c_char,
+    value: *const c_char,
+) -> xce_status {
+    // SAFETY: the header asks for strings or NULL.
+    let (option, value) = unsafe { (Text::new(option, "option"), Text::new(value, "value")) };
+    guard(|| {
+        let spec = required(spec, "spec")?;
+        spec.0.options.set(parse_option(&option.string()?, value.optional_bytes())?);
+        Ok(())
+    })
+}
+
+/// Frees a spec. The jobs that were submitted from it are unaffected.
+#[unsafe(no_mangle)]
+pub extern "C" fn xce_job_spec_free(spec: Option<Box<xce_job_spec>>) {
+    guard_free(spec);
+}
