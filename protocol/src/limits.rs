@@ -28,3 +28,5 @@ pub const PAGE_ROWS: u32 = 1000;
 pub const CHUNK_BYTES: usize = 256 * 1024;
 /// Requests that one connection may have unanswered. Further ones wait in its socket.
 pub const OPEN_REQUESTS: usize = 4096;
+/// Elements that one `jobdispatch` may place.
+pub const ELEMENTS_PER_DISPATCH: u64 = 100_000;

@@ -1,97 +1,145 @@
 //! XCE's placement policy: changes go in, decisions and pending reasons come out. It opens no
-//! socket or file, reads no clock and draws no randomness.
+//! socket or file, reads no clock and draws no randomness, so the controller, `xce-scheduler` and
+//! trace replay all run this one code.
+//!
+//! Feed a [`Scheduler`] every [`Change`] with [`Scheduler::handle`], then call [`Scheduler::pass`].
+//! Before the next pass, feed it the changes that its decisions caused.
+//!
+//! A pass costs what changed. Waiting jobs are grouped by shape, and a shape that fitted nowhere
+//! is tried again only on the hosts that have had something freed since.
 
 pub mod books;
+mod classes;
+mod explain;
+mod hold;
+mod hosts;
+mod pass;
+mod rank;
+mod reason;
+pub mod replay;
 pub mod usage;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
-use books::Books;
-use xce_protocol::job::{Explanation, Reason};
-use xce_protocol::schedule::*;
+use xce_protocol::schedule::{Activity, Allocation, Change, Decision, Demand};
 use xce_protocol::{AttemptId, Timestamp};
+
+use books::{Books, HostId};
+use classes::Classes;
+use hold::Hold;
+use hosts::HostIndex;
+use pass::Pass;
+pub use reason::{Amount, PendingReason, Waiting};
+use usage::Users;
 
 #[derive(Default)]
 pub struct Scheduler {
     books: Books,
-    demands: BTreeMap<DemandId, Demand>,
+    index: HostIndex,
+    classes: Classes,
+    users: Users,
+    /// What the last pass set aside for blocked jobs.
+    holds: Vec<Hold>,
+    /// Attempts that have lent their CPUs.
+    preempted: BTreeSet<(HostId, AttemptId)>,
+    /// Hosts with elements sent ahead.
+    backlogs: BTreeSet<HostId>,
+    /// The host index's stamp when the last pass began.
+    last_pass: u64,
+    changed: bool,
 }
 
 impl Scheduler {
     pub fn handle(&mut self, change: &Change) {
-        self.books.handle(change);
+        self.changed = true;
         match change {
-            Change::Demand(demand) => drop(self.demands.insert(demand.id, demand.clone())),
-            Change::DemandRemoved(id) => drop(self.demands.remove(id)),
-            _ => {}
+            Change::Demand(demand) => self.classes.set(demand, &self.books, &mut self.users),
+            Change::DemandRemoved(id) => self.classes.remove(*id),
+            Change::Usage { user, usage } => self.users.set(user, usage),
+            Change::Allocated(allocation) => {
+                let Some(host) = self.books.id(&allocation.host) else { return };
+                let old = self.allocate(host, allocation.clone());
+                // A start frees nothing, but a pause or a new limit may let others in.
+                if old.is_some_and(|old| {
+                    old.activity != allocation.activity || old.shape != allocation.shape
+                }) {
+                    self.index.refresh(host);
+                }
+            }
+            Change::Released { host, attempt } => {
+                let Some(host) = self.books.id(host) else { return };
+                self.release(host, *attempt);
+                self.index.refresh(host);
+            }
+            Change::Host { name, .. }
+            | Change::HostRemoved(name)
+            | Change::Backlog { host: name, .. } => {
+                self.books.handle(change);
+                let Some(host) = self.books.id(name) else { return };
+                self.index.update(host, &self.books.hosts[host]);
+                self.index.refresh(host);
+                set_member(&mut self.backlogs, host, self.books.hosts[host].backlog.is_some());
+            }
+            Change::Conf(_) | Change::InactiveQueues(_) | Change::Reservations(_) => {
+                self.books.handle(change);
+                self.users.configure(&self.books.conf);
+                self.reconsider();
+            }
         }
     }
 
+    /// Forgets what is known not to fit, and what was set aside. Call it when decisions were
+    /// refused or not carried out.
+    pub fn reconsider(&mut self) {
+        self.classes.reset(&self.books);
+        self.holds.clear();
+        self.changed = true;
+    }
+
+    /// Decides what to do about the changes since the last pass.
     pub fn pass(&mut self, now: Timestamp) -> Vec<Decision> {
-        let mut demands: Vec<_> = self.demands.values().collect();
-        demands.sort_by_key(|demand| std::cmp::Reverse(demand.shape.priority));
-        place(self.books.clone(), &demands, now)
+        match std::mem::take(&mut self.changed) {
+            true => Pass::new(self, now).run(),
+            false => Vec::new(),
+        }
     }
 
-    pub fn reconsider(&mut self) {}
-
-    pub fn next_wakeup(&self) -> Option<Timestamp> {
-        None
-    }
-
+    /// Where all of a new demand would start at once, behind the jobs that already wait, or why it
+    /// would not. Call it only after a pass that decided nothing.
     pub fn probe(
         &mut self,
         demand: &Demand,
         now: Timestamp,
-    ) -> Result<Vec<(String, u32)>, Explanation> {
-        let starts = place(self.books.clone(), &[demand], now).into_iter().filter_map(|decision| {
-            match decision {
-                Decision::Start { host, count, .. } => Some((host, count)),
-                _ => None,
-            }
-        });
-        let starts: Vec<_> = starts.collect();
-        if starts.len() == demand.count as usize {
-            Ok(starts)
-        } else {
-            Err(self.explain(demand, now))
-        }
+    ) -> Result<Vec<(String, u32)>, Waiting> {
+        Pass::new(self, now).probe(demand)
     }
 
-    pub fn explain(&self, demand: &Demand, _: Timestamp) -> Explanation {
-        self.misfit(&demand.shape)
-            .unwrap_or(Reason::new("resources", "waits for free resources").into())
+    pub fn books(&self) -> &Books {
+        &self.books
     }
 
-    pub fn misfit(&self, shape: &Shape) -> Option<Explanation> {
-        let fits = |host| {
-            let need = self.books.need_on(shape, host);
-            need.is_ok_and(|need| self.books.shortage(&Default::default(), host, &need).is_none())
-        };
-        (!self.books.hosts.iter().any(fits)).then(|| Reason::new("no_host", "fits no host").into())
+    /// Returns the allocation that this one replaces.
+    fn allocate(&mut self, host: HostId, allocation: Allocation) -> Option<Allocation> {
+        let preempted = allocation.activity == Activity::Preempted;
+        set_member(&mut self.preempted, (host, allocation.attempt), preempted);
+        self.users.charge(&allocation, 1.0);
+        let old = self.books.allocate(host, allocation);
+        old.iter().for_each(|old| self.users.charge(old, -1.0));
+        self.index.update(host, &self.books.hosts[host]);
+        old
+    }
+
+    fn release(&mut self, host: HostId, attempt: AttemptId) {
+        self.preempted.remove(&(host, attempt));
+        self.books.release(host, attempt).inspect(|old| self.users.charge(old, -1.0));
+        self.index.update(host, &self.books.hosts[host]);
     }
 }
 
-fn place(mut books: Books, demands: &[&Demand], now: Timestamp) -> Vec<Decision> {
-    let mut decisions = Vec::new();
-    for demand in demands {
-        let mut left = demand.count;
-        for id in 0..books.hosts.len() {
-            while left > 0
-                && let Ok(holding) = books.admit(&demand.shape, id, now)
-            {
-                let attempt =
-                    AttemptId { job: demand.id.job, index: decisions.len() as u32, number: 0 };
-                let (host, shape) = (books.hosts[id].name.clone(), demand.shape.clone());
-                decisions.push(Decision::Start { demand: demand.id, host: host.clone(), count: 1 });
-                let activity = Activity::Running;
-                books.allocate(
-                    id,
-                    Allocation { attempt, host, shape, holding, since: now, activity },
-                );
-                left -= 1;
-            }
-        }
+fn set_member<T: Ord>(set: &mut BTreeSet<T>, value: T, member: bool) {
+    if member {
+        set.insert(value);
+    } else {
+        set.remove(&value);
     }
-    decisions
 }

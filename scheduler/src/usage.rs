@@ -1,11 +1,15 @@
-//! What is learnt from a user's ended attempts.
+//! What is learnt from each user's attempts: how much they have used, and how long their jobs take.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use xce_protocol::Timestamp;
-use xce_protocol::schedule::Usage;
+use xce_protocol::cluster::ClusterConf;
+use xce_protocol::schedule::{Allocation, Usage};
 
 const RUNS_REMEMBERED: usize = 2;
+/// Charged for each CPU from the moment it is given, so that equal users take turns in one pass.
+const STARTING_CHARGE: f64 = 1.0;
 
 /// Adds an attempt that held `cpus` for `ran`, and ended at `now`.
 pub fn record(usage: &mut Usage, cpus: u32, ran: Duration, now: Timestamp, half_life: Duration) {
@@ -17,6 +21,123 @@ pub fn record(usage: &mut Usage, cpus: u32, ran: Duration, now: Timestamp, half_
     usage.recent_runs.push(ran);
 }
 
-pub fn decayed(usage: &Usage, now: Timestamp, half_life: Duration) -> f64 {
+fn decayed(usage: &Usage, now: Timestamp, half_life: Duration) -> f64 {
     usage.cpu_seconds * (-now.since(usage.at).div_duration_f64(half_life)).exp2()
+}
+
+pub(crate) type UserId = usize;
+
+#[derive(Default)]
+pub(crate) struct Users {
+    ids: BTreeMap<String, UserId>,
+    all: Vec<User>,
+    conf: std::sync::Arc<ClusterConf>,
+}
+
+#[derive(Default)]
+struct User {
+    usage: Usage,
+    typical_run: Option<Duration>,
+    /// Of running attempts: their CPUs, and the sum of CPUs times start, in seconds.
+    cpus: f64,
+    cpu_starts: f64,
+    share: f64,
+    /// The position in `conf.user_groups` of its first group with a share, and that share.
+    group: Option<(usize, f64)>,
+}
+
+/// Usage for each share, first of a user's group and then within it. Lower goes first. A user who
+/// is in no group with a share competes with the groups directly.
+pub(crate) type Standing = [u64; 2];
+
+/// Usage at one moment, by user and by group.
+#[derive(Default)]
+pub(crate) struct Shares {
+    users: Vec<f64>,
+    groups: Vec<f64>,
+}
+
+impl User {
+    fn configure(&mut self, name: &str, conf: &ClusterConf) {
+        let share = |name: &str| conf.fair_share.shares.get(name).copied().map(f64::from);
+        let mut groups =
+            conf.user_groups.iter().enumerate().filter(|(_, group)| group.contains(name));
+        self.share = share(name).unwrap_or(1.0);
+        self.group = groups
+            .find_map(|(position, group)| Some((position, share(&format!("@{}", group.name))?)));
+    }
+}
+
+impl Users {
+    pub fn id(&mut self, name: &str) -> UserId {
+        self.ids.get(name).copied().unwrap_or_else(|| {
+            let mut user = User::default();
+            user.configure(name, &self.conf);
+            self.all.push(user);
+            self.ids.insert(name.into(), self.all.len() - 1);
+            self.all.len() - 1
+        })
+    }
+
+    pub fn configure(&mut self, conf: &std::sync::Arc<ClusterConf>) {
+        self.conf = conf.clone();
+        self.ids.iter().for_each(|(name, &id)| self.all[id].configure(name, conf));
+    }
+
+    pub fn set(&mut self, name: &str, usage: &Usage) {
+        let id = self.id(name);
+        let runs = &usage.recent_runs;
+        self.all[id].typical_run = runs.iter().sum::<Duration>().checked_div(runs.len() as u32);
+        self.all[id].usage.clone_from(usage);
+    }
+
+    /// Counts an allocation in, or with a `sign` of -1 out again.
+    pub fn charge(&mut self, allocation: &Allocation, sign: f64) {
+        let id = self.id(&allocation.shape.user);
+        let (user, cpus) = (&mut self.all[id], sign * f64::from(allocation.holding.need.cpus));
+        user.cpus += cpus;
+        // Whole seconds keep the sum exact, so that it returns to zero.
+        user.cpu_starts += cpus * whole_seconds(allocation.since);
+    }
+
+    /// How long the user's next job will take: like their last few, and within its limit.
+    pub fn predict(&self, id: UserId, limit: Option<Duration>) -> Option<Duration> {
+        self.all[id].typical_run.into_iter().chain(limit).min()
+    }
+
+    pub fn shares(&self, now: Timestamp) -> Shares {
+        let mut shares = Shares {
+            users: vec![0.0; self.all.len()],
+            groups: vec![0.0; self.conf.user_groups.len()],
+        };
+        for (id, user) in self.all.iter().enumerate() {
+            let running = (user.cpus * whole_seconds(now) - user.cpu_starts).max(0.0);
+            let past = decayed(&user.usage, now, self.conf.fair_share.half_life.0);
+            self.add(&mut shares, id, past + running + user.cpus * STARTING_CHARGE);
+        }
+        shares
+    }
+
+    pub fn charge_start(&self, shares: &mut Shares, id: UserId, cpus: u32) {
+        self.add(shares, id, f64::from(cpus) * STARTING_CHARGE);
+    }
+
+    fn add(&self, shares: &mut Shares, id: UserId, cpu_seconds: f64) {
+        if let Some(used) = shares.users.get_mut(id) {
+            *used += cpu_seconds;
+            self.all[id].group.inspect(|&(group, _)| shares.groups[group] += cpu_seconds);
+        }
+    }
+
+    pub fn standing(&self, shares: &Shares, id: UserId) -> Standing {
+        let user = &self.all[id];
+        let own = shares.users[id] / user.share;
+        // The bits of non-negative floats are in the order of their values.
+        [user.group.map_or(own, |(group, share)| shares.groups[group] / share), own]
+            .map(f64::to_bits)
+    }
+}
+
+fn whole_seconds(time: Timestamp) -> f64 {
+    (time.0 / 1_000_000) as f64
 }

@@ -18,7 +18,7 @@ use xce_protocol::message::{Answer, Fault, FaultKind, Order, Reply, Submitted};
 use xce_protocol::{JobId, Timestamp};
 use xce_scheduler::Scheduler;
 
-use crate::state::{Archived, Command, Connection, Preview, Receipt, Record, State, Submit};
+use crate::state::{Command, Connection, Effects, Preview, Receipt, Record, State, Submit};
 use crate::store::{Log, Position, Replica};
 use duties::Duties;
 
@@ -60,8 +60,11 @@ pub trait Outside {
     /// An order for a host with no link is dropped: the next join makes up for it.
     fn order(&mut self, host: &str, order: Order);
 
-    /// `jobs` are those that the entry changed, with whether each has ended.
-    fn applied(&mut self, world: &World, archive: Vec<Archived>, jobs: &[(JobId, bool)]);
+    /// An entry has been applied. The effects' orders and hosts have been taken out.
+    fn applied(&mut self, world: &World, effects: Effects);
+
+    /// Whether an external scheduler is in charge.
+    fn is_delegated(&self) -> bool;
 
     /// The replay of the log has ended at this index.
     fn replayed(&mut self, index: u64);
@@ -84,6 +87,7 @@ pub struct Core<L, O: Outside> {
     world: Arc<RwLock<World>>,
     in_flight: VecDeque<InFlight<O::Caller>>,
     deciding: bool,
+    delegated: bool,
     /// `--now` jobs and dry runs, which wait until the scheduler has had its turn.
     probes: VecDeque<(Proposal, O::Caller)>,
     duties: Duties,
@@ -92,7 +96,7 @@ pub struct Core<L, O: Outside> {
 impl World {
     pub fn new(state: State, applied: Position) -> Self {
         let mut scheduler = Scheduler::default();
-        state.all_changes().for_each(|change| scheduler.handle(&change));
+        state.stored().all_changes().for_each(|change| scheduler.handle(&change));
         Self { state, scheduler, applied }
     }
 
@@ -100,7 +104,9 @@ impl World {
     fn probe(&mut self, submit: &Submit, now: Timestamp) -> Result<Option<Probe>, Fault> {
         Ok(match self.state.preview(submit, now)? {
             Preview::Repeat => None,
-            Preview::Demands(demand) => Some(self.scheduler.probe(&demand, now)),
+            Preview::Demands(demand) => {
+                Some(self.scheduler.probe(&demand, now).map_err(Into::into))
+            }
             Preview::Waits(job) => {
                 job.foremost_waiting().and_then(|i| job.hindrance(i, now)).map(Err)
             }
@@ -112,7 +118,7 @@ impl World {
         let unplaced = jobs.filter(|job| job.ended_at.is_none() && job.progress().is_none());
         let misfits =
             unplaced.filter_map(|job| Some((job.id, self.scheduler.misfit(&job.shape(0))?)));
-        misfits.map(|(id, why)| format!("job {id} will wait: it {}", why.reason.text)).collect()
+        misfits.map(|(id, why)| format!("job {id} will wait: it {why}")).collect()
     }
 }
 
@@ -128,7 +134,16 @@ impl<L: Log, O: Outside> Core<L, O> {
         clock: Clock,
     ) -> anyhow::Result<Self> {
         let (in_flight, probes, duties) = Default::default();
-        let mut core = Self { replica, outside, world, in_flight, deciding: false, probes, duties };
+        let mut core = Self {
+            replica,
+            outside,
+            world,
+            in_flight,
+            deciding: false,
+            delegated: false,
+            probes,
+            duties,
+        };
         core.commit_all(clock)?;
         anyhow::ensure!(core.replica.is_leader(), "the only voter did not win its election");
         core.duties = Duties::default();
@@ -164,9 +179,8 @@ impl<L: Log, O: Outside> Core<L, O> {
         if self.replica.has_work() {
             return Ok(Duration::ZERO);
         }
-        let world = self.world.read();
-        let times = world.state.next_tick().into_iter().chain(world.scheduler.next_wakeup());
-        Ok(times.map(|at| at.since(clock.wall)).fold(self.duties.rest(clock), Duration::min))
+        let tick = self.world.read().state.next_tick().map(|at| at.since(clock.wall));
+        Ok(tick.into_iter().fold(self.duties.rest(clock), Duration::min))
     }
 
     /// Applies everything that has been proposed, without reacting to it.
@@ -201,10 +215,13 @@ impl<L: Log, O: Outside> Core<L, O> {
         let mut dropped = Vec::new();
         for (position, record) in committed {
             world.applied = position;
-            let (receipt, effects) = world.state.apply(record);
+            let (receipt, mut effects) = world.state.apply(record);
             effects.changes.iter().for_each(|change| world.scheduler.handle(change));
-            self.outside.applied(&world, effects.archive, &effects.jobs);
-            effects.hosts.iter().for_each(|name| self.duties.watch_host(&world.state, name, clock));
+            for name in effects.hosts.drain(..) {
+                self.duties.watch_host(&world.state, &name, clock);
+            }
+            let orders = std::mem::take(&mut effects.orders);
+            self.outside.applied(&world, effects);
 
             // The answer goes first, so that a welcome precedes its worker's orders.
             if let Some(flight) = self.in_flight.pop_front_if(|flight| flight.position == position)
@@ -212,7 +229,7 @@ impl<L: Log, O: Outside> Core<L, O> {
                 self.deciding &= !flight.decides;
                 dropped.extend(self.answer(flight.caller, receipt, &mut world));
             }
-            effects.orders.into_iter().for_each(|(host, order)| self.outside.order(&host, order));
+            orders.into_iter().for_each(|(host, order)| self.outside.order(&host, order));
         }
         world.applied = self.replica.applied();
         drop(world);
@@ -236,7 +253,7 @@ impl<L: Log, O: Outside> Core<L, O> {
                 if !refused.is_empty() {
                     world.scheduler.reconsider();
                 }
-                Ok(Reply::Done)
+                Ok(Reply::Decided(refused))
             }
             Ok(Receipt::Submitted(ids)) if caller.is_some() => {
                 Ok(Reply::Submitted(Submitted { warnings: world.warnings(&ids), ids }))
@@ -257,7 +274,11 @@ impl<L: Log, O: Outside> Core<L, O> {
             return Ok(());
         }
         let now = clock.wall.max(self.world.read().state.stored().now);
-        let decisions = self.world.write().scheduler.pass(now);
+        let delegated = self.outside.is_delegated();
+        if std::mem::replace(&mut self.delegated, delegated) != delegated {
+            self.world.write().scheduler.reconsider();
+        }
+        let decisions = if delegated { Vec::new() } else { self.world.write().scheduler.pass(now) };
         if !decisions.is_empty() {
             return self.log(Command::Decide(decisions), None, clock);
         }

@@ -12,7 +12,7 @@ use xce_protocol::{JobId, Timestamp};
 use super::{Clock, Core, Outside, Proposal, World};
 use crate::net::Call;
 use crate::ops::Shared;
-use crate::state::{Archived, Connection, Stored};
+use crate::state::{Connection, Effects, Stored};
 use crate::store::{History, Position, SqliteLog, snapshot};
 
 /// Proposals that may wait for this thread, and the most that share one sync.
@@ -68,16 +68,21 @@ impl Outside for Wiring {
         self.shared.workers.order(host, &order);
     }
 
-    fn applied(&mut self, world: &World, archive: Vec<Archived>, jobs: &[(JobId, bool)]) {
+    fn applied(&mut self, world: &World, Effects { archive, changes, jobs, .. }: Effects) {
         let shared = &self.shared;
         if shared.history.add(world.applied.index, archive) > MOST_UNWRITTEN_HISTORY {
             report(shared.history.flush());
         }
-        shared.parked.wake(world.applied.index, jobs);
+        shared.external.feed(changes, &jobs);
+        shared.parked.wake(world.applied.index, &jobs);
         let timing = world.state.stored().conf.timing;
         if self.timing.replace(timing) != Some(timing) {
             shared.outbox.set_silence_limit(timing.silence_limit());
         }
+    }
+
+    fn is_delegated(&self) -> bool {
+        self.shared.external.is_in_charge()
     }
 
     fn replayed(&mut self, index: u64) {

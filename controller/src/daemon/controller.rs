@@ -70,6 +70,7 @@ impl Controller {
             reloader,
             parked: Default::default(),
             workers: Default::default(),
+            external: Default::default(),
             commits,
             outbox: event_loop.outbox(),
             daemon: daemon.clone(),

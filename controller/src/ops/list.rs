@@ -7,7 +7,7 @@ use std::sync::Arc;
 use xce_protocol::job::{JobInfo, JobState};
 use xce_protocol::limits::{JOBS_PER_LIST, PAGE_ROWS};
 use xce_protocol::message::{Fault, Filter, Reply};
-use xce_protocol::{IndexSet, JobId, JobRef, Timestamp, invalid};
+use xce_protocol::{IndexSet, JobId, JobRef, invalid};
 
 use super::Context;
 use crate::state::{Job, Status};
@@ -176,23 +176,29 @@ impl Context<'_> {
         Ok(page.iter().map(row).collect())
     }
 
-    /// A scheduler's explanation looks at every host, so it is asked once for each shape.
+    /// The scheduler's explanation looks at every host, so it is asked for just twice for each
+    /// shape: the first job of a shape may be first in line, and the rest are alike.
     fn add_reasons(&self, page: &[(&Arc<Job>, Option<u32>)], rows: &mut [JobInfo]) {
-        let now = Timestamp::now();
-        let mut by_shape = HashMap::new();
-        for (&(job, index), row) in page.iter().zip(rows) {
+        let mut by_shape = HashMap::<_, Vec<_>>::new();
+        let mut oldest_first: Vec<_> = page.iter().zip(rows).collect();
+        oldest_first.sort_by_key(|((job, _), _)| job.id);
+        for (&(job, index), row) in oldest_first {
             let waiting = !row.state.has_ended() && row.state != JobState::Running;
             let Some(index) = index.or_else(|| job.foremost_waiting()).filter(|_| waiting) else {
                 continue;
             };
-            let explain =
-                || self.shared.world.read().explain(job, Some(index), now).map(|why| why.reason);
-            row.reason = match job.results.status(index) {
-                Some(Status::Ready) if job.allowance() > 0 => {
-                    by_shape.entry(job.shape(job.variant_of(index))).or_insert_with(explain).clone()
-                }
-                _ => job.hindrance(index, now).map(|why| why.reason),
-            };
+            let explain = || self.explain(job, Some(index)).map(|why| why.reason);
+            let for_resources =
+                job.results.status(index) == Some(Status::Ready) && job.allowance() > 0;
+            if !for_resources || self.shared.external.reason(job.id).is_some() {
+                row.reason = explain();
+                continue;
+            }
+            let known = by_shape.entry(job.shape(job.variant_of(index))).or_default();
+            if known.len() < 2 {
+                known.push(explain());
+            }
+            row.reason = known.last().cloned().flatten();
         }
     }
 }

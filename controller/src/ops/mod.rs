@@ -2,6 +2,7 @@
 //! themselves, and hand changes to the commit thread.
 
 mod admin;
+mod external;
 mod jobs;
 mod list;
 mod output;
@@ -14,8 +15,9 @@ use std::sync::Arc;
 
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::RwLock;
-use xce_protocol::message::{Fault, FaultKind, Order, Reply, Request};
+use xce_protocol::message::{Fault, FaultKind, Join, Order, Reply, Request};
 
+pub use external::External;
 pub use parked::Parked;
 pub use session::Session;
 pub use workers::Workers;
@@ -47,6 +49,7 @@ pub struct Shared {
     pub reloader: Reloader,
     pub parked: Parked,
     pub workers: Workers,
+    pub external: External,
     pub commits: Sender<Input>,
     pub outbox: Outbox,
     pub daemon: Sender<Event>,
@@ -120,7 +123,11 @@ impl Context<'_> {
             Request::Hello(hello) => self.hello(&hello),
             Request::Nop(()) => Ok(Step::Reply(Reply::Done)),
             Request::Withdraw(id) => self.withdraw(id),
-            Request::Join(join) => self.join(join),
+            Request::Join(Join::Worker(join)) => self.join_as_worker(join),
+            Request::Join(Join::Scheduler { name }) => self.join_as_scheduler(name),
+            Request::JobDispatch(decisions) => self.dispatch(decisions),
+            Request::SetPReason(reasons) => self.set_reasons(reasons),
+            Request::ClrPReason(jobs) => self.clear_reasons(&jobs),
             Request::Notify(reports) => {
                 Ok(Command::Reports { from: self.connection()?, reports }.into())
             }

@@ -28,29 +28,13 @@ pub(super) struct Found {
     pub seen: u64,
 }
 
-impl World {
-    /// Why a job or an element is not running, if it is live and is not.
-    pub(super) fn explain(
-        &self,
-        job: &Job,
-        index: Option<u32>,
-        now: Timestamp,
-    ) -> Option<Explanation> {
-        let index = index.or_else(|| job.foremost_waiting())?;
-        job.hindrance(index, now).or_else(|| {
-            let is_ready = job.results.status(index) == Some(Status::Ready);
-            let demand = self.state.demand(job, job.variant_of(index)).filter(|_| is_ready)?;
-            Some(self.scheduler.explain(&demand, now))
-        })
-    }
-}
-
 impl Context<'_> {
     pub(super) fn query(&self, query: Query) -> Handled {
         let world = || self.shared.world.read();
         Ok(Step::Reply(match query {
             Query::Wait(target) => return self.wait(target),
             Query::Events { after, wait } => return self.events(after, wait),
+            Query::Changes { wait } => return self.changes(wait),
             Query::Jobs { filter, after, limit } => self.list(&filter, after, limit)?,
             Query::Job(target) => Reply::Job(Box::new(self.detail(target)?)),
             Query::Why(target) => self.why(target)?,
@@ -60,6 +44,19 @@ impl Context<'_> {
             Query::Reservations => Reply::Reservations(world().state.stored().reservations.clone()),
             Query::Cluster => Reply::Cluster(Box::new(self.cluster(&world()))),
         }))
+    }
+
+    /// Why a job or an element is not running, if it is live and is not.
+    pub(super) fn explain(&self, job: &Job, index: Option<u32>) -> Option<Explanation> {
+        let (index, now) = (index.or_else(|| job.foremost_waiting())?, Timestamp::now());
+        if job.results.status(index) != Some(Status::Ready) || job.allowance() == 0 {
+            return job.hindrance(index, now);
+        }
+        self.shared.external.reason(job.id).map(Into::into).or_else(|| {
+            let world = self.shared.world.read();
+            let demand = world.state.stored().demand(job, job.variant_of(index))?;
+            Some(world.scheduler.explain(&demand, now).into())
+        })
     }
 
     /// In memory or in history.
@@ -101,7 +98,7 @@ impl Context<'_> {
     fn why(&self, target: JobRef) -> Result<Reply, Fault> {
         let job = self.find(target)?.job;
         let row = self.row(&job, target.index)?;
-        let waits = self.shared.world.read().explain(&job, target.index, Timestamp::now());
+        let waits = self.explain(&job, target.index);
         let running = || Reason::new("running", format!("is running on {}", row.hosts.join(", ")));
         let explanation =
             waits.unwrap_or_else(|| row.reason.clone().unwrap_or_else(running).into());
@@ -111,8 +108,7 @@ impl Context<'_> {
     fn detail(&self, target: JobRef) -> Result<JobDetail, Fault> {
         let job = self.find(target)?.job;
         let mut info = self.row(&job, target.index)?;
-        if let Some(waits) = self.shared.world.read().explain(&job, target.index, Timestamp::now())
-        {
+        if let Some(waits) = self.explain(&job, target.index) {
             info.reason = Some(waits.reason);
         }
         let element = target.index.or((!job.results.is_array()).then_some(0));
@@ -194,7 +190,7 @@ impl Context<'_> {
                 lag: 0,
             }],
             timing: state.stored().conf.timing,
-            scheduler: None,
+            scheduler: self.shared.external.name(),
             hosts: state.stored().hosts.len() as u32,
             hosts_ok: hosts().filter(|host| host.state == HostState::Ok).count() as u32,
             cpus: up().map(|host| u64::from(host.offer.cpus)).sum(),

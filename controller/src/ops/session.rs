@@ -121,7 +121,7 @@ impl Context<'_> {
     fn run(&mut self, call: Call, request: Request) {
         let may_wait = matches!(
             request,
-            Request::Get(Query::Wait(_) | Query::Events { .. })
+            Request::Get(Query::Wait(_) | Query::Events { .. } | Query::Changes { .. })
                 | Request::Output(_)
                 | Request::Input(_)
         );
@@ -188,6 +188,10 @@ impl Context<'_> {
     fn close(&mut self) {
         while let Some(&id) = self.session.waiting.keys().next() {
             self.stop_waiting(id);
+        }
+        if let Some(name) = self.shared.external.detach(self.peer) {
+            tracing::info!("the scheduler {name} has left, and the built-in one takes over");
+            self.shared.propose(Command::Tick);
         }
         if let Some(connection) = self.shared.workers.detach(self.peer) {
             tracing::info!("host {} has disconnected", connection.host);

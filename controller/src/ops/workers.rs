@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use xce_protocol::host::Offer;
-use xce_protocol::message::{Fault, FaultKind, Join, Order, Relay, Reply, Role};
+use xce_protocol::message::{Fault, FaultKind, Order, Relay, Reply, Role, WorkerJoin};
 use xce_protocol::text::check_name;
 
 use super::{Context, Handled, Step};
@@ -103,7 +103,7 @@ impl Workers {
 }
 
 impl Context<'_> {
-    pub(super) fn join(&mut self, Join::Worker(mut join): Join) -> Handled {
+    pub(super) fn join_as_worker(&self, mut join: WorkerJoin) -> Handled {
         let identity = &self.peer.identity;
         let denied = |text: String| Err(FaultKind::Denied.because(text));
         if identity.role != Role::Worker {

@@ -14,7 +14,7 @@ use super::State;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Switches {
     closed: bool,
-    inactive: bool,
+    pub inactive: bool,
     /// It is no longer in the file, and stays only for the jobs that it has.
     retired: bool,
 }
@@ -57,7 +57,7 @@ impl State {
     fn set_conf(&mut self, conf: ClusterConf) {
         self.stored.conf = Arc::new(conf);
         self.publish(Change::Conf(self.stored.conf.clone()));
-        self.publish(self.inactive_queues());
+        self.publish(self.stored.inactive_queues());
         self.review_backlogs();
         self.event(EventKind::Configured);
     }
@@ -87,11 +87,6 @@ impl State {
 
     fn switches(&self, queue: &str) -> Switches {
         self.stored.switches.get(queue).copied().unwrap_or_default()
-    }
-
-    pub(super) fn inactive_queues(&self) -> Change {
-        let inactive = self.stored.switches.iter().filter(|(_, switches)| switches.inactive);
-        Change::InactiveQueues(inactive.map(|(name, _)| name.clone()).collect())
     }
 
     /// The queue of that name, or the default one.
@@ -136,7 +131,7 @@ impl State {
             QueueVerb::Inactivate => switches.inactive = true,
         }
         let (open, active) = (!switches.closed && !switches.retired, !switches.inactive);
-        self.publish(self.inactive_queues());
+        self.publish(self.stored.inactive_queues());
         self.review_backlogs();
         self.event(EventKind::Queue { name, open, active });
         Ok(())

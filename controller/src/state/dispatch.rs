@@ -7,7 +7,7 @@ use std::time::Duration;
 use xce_protocol::cluster::Preempt;
 use xce_protocol::job::StopCause;
 use xce_protocol::message::{Action, Fault, FaultKind, Order, Plan};
-use xce_protocol::schedule::{Backlog, Change, Decision, DemandId, Holding, Shape};
+use xce_protocol::schedule::{Change, Decision, DemandId, Holding, Shape};
 use xce_protocol::{AttemptId, IndexSet, JobId};
 use xce_scheduler::books::HostId;
 
@@ -245,7 +245,8 @@ impl State {
         let book = &self.books.hosts[self.host_id(name)?];
         let (job, shape, ready) = self.wanted(demand)?;
         let host = &self.stored.hosts[name];
-        let same_shape = self.first_in_backlog(name).is_none_or(|(_, first)| first.shape == shape);
+        let same_shape =
+            self.stored.first_in_backlog(name).is_none_or(|(_, first)| first.shape == shape);
         let allowed = job.allowance() == u64::MAX && self.books.allows_backlog(&shape, book);
         if host.recalled || !same_shape || !allowed {
             return Err(stale(format!("job {} may not wait on {name}", demand.job)));
@@ -289,16 +290,11 @@ impl State {
         }
     }
 
-    fn first_in_backlog(&self, name: &str) -> Option<(AttemptId, &Attempt)> {
-        let id = *self.stored.hosts.get(name)?.backlog.values().next()?;
-        Some((id, self.attempt(id)?))
-    }
-
     /// A worker only hands a slot on from one element to the next. If its backlog arrived just
     /// after a slot fell idle, that slot has to be filled from here.
     pub(super) fn settle_backlog(&mut self, name: &str) {
         let Ok(host_id) = self.host_id(name) else { return };
-        while let Some((id, first)) = self.first_in_backlog(name)
+        while let Some((id, first)) = self.stored.first_in_backlog(name)
             && !self.stored.hosts[name].recalled
         {
             if !self.books.allows_backlog(&first.shape, &self.books.hosts[host_id]) {
@@ -314,18 +310,7 @@ impl State {
         }
         let host = &mut self.stored.hosts[name];
         host.recalled &= !host.backlog.is_empty();
-        self.publish(self.backlog_change(name));
-    }
-
-    pub(super) fn backlog_change(&self, name: &str) -> Change {
-        let host = &self.stored.hosts[name];
-        let backlog = self.first_in_backlog(name).map(|(id, first)| Backlog {
-            shape: first.shape.clone(),
-            count: host.backlog.len() as u32,
-            first: id.job,
-            recalled: host.recalled,
-        });
-        Change::Backlog { host: name.into(), backlog }
+        self.publish(self.stored.backlog_change(name));
     }
 
     /// After a change to the rules, each backlog must be judged again.

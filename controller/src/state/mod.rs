@@ -14,6 +14,7 @@ mod control;
 mod depend;
 mod dispatch;
 mod elements;
+mod feed;
 mod host;
 mod job;
 mod keys;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use xce_protocol::job::{Environment, JobState};
 use xce_protocol::message::EventKind;
-use xce_protocol::schedule::{Change, Demand, DemandId};
+use xce_protocol::schedule::{Change, DemandId};
 use xce_protocol::{JobId, Timestamp};
 
 use super::depend::Edge;
@@ -83,7 +83,7 @@ impl State {
         let job = self.stored.jobs[&id].clone();
         for variant in job.variant_numbers() {
             let removed = Change::DemandRemoved(DemandId { job: id, variant });
-            self.publish(self.demand(&job, variant).map_or(removed, Change::Demand));
+            self.publish(self.stored.demand(&job, variant).map_or(removed, Change::Demand));
         }
         self.effects.jobs.push((id, ended));
         self.inform_dependants(&job);
@@ -110,34 +110,8 @@ impl State {
         }
     }
 
-    /// What a variant of a job asks of a scheduler now, if anything.
-    pub fn demand(&self, job: &Job, variant: u32) -> Option<Demand> {
-        let ready = job.ready(variant);
-        let count = ready.len().min(job.allowance()) as u32;
-        let may_go_ahead = || {
-            job.allowance() == u64::MAX
-                && ready.min().is_some_and(|first| job.attempts_made(first) == 0)
-        };
-        (count > 0).then(|| Demand {
-            id: DemandId { job: job.id, variant },
-            shape: Arc::new(job.shape(variant)),
-            count,
-            submitted_at: job.submitted_at,
-            pace: self.pace(job).filter(|_| may_go_ahead()),
-        })
-    }
-
-    /// An array goes by its own elements, and a single job by its user's last of the same name.
-    fn pace(&self, job: &Job) -> Option<std::time::Duration> {
-        if job.results.is_array() {
-            return job.progress()?.pace;
-        }
-        let (name, pace) = self.stored.users.get(&job.user)?.pace.as_ref()?;
-        (name == job.spec.name()).then_some(*pace)
-    }
-
     pub(super) fn rebuild_indexes(&mut self) {
-        for change in self.cluster_changes() {
+        for change in self.stored.cluster_changes() {
             self.books.handle(&change);
         }
         for (&id, job) in &self.stored.jobs.clone() {
@@ -150,33 +124,5 @@ impl State {
             let blocked = job.results.count(super::Status::Blocked) > 0;
             self.wakeups.extend(times.filter(|_| blocked).map(|at| (at.max(now), id)));
         }
-    }
-
-    /// The changes that bring a new scheduler up to date.
-    pub fn all_changes(&self) -> impl Iterator<Item = Change> {
-        let live = self.stored.jobs.values().filter(|job| job.ended_at.is_none());
-        let demands =
-            live.flat_map(|job| job.variant_numbers().filter_map(|v| self.demand(job, v)));
-        self.cluster_changes().into_iter().chain(demands.map(Change::Demand))
-    }
-
-    fn cluster_changes(&self) -> Vec<Change> {
-        let stored = &self.stored;
-        let mut changes = vec![
-            Change::Conf(stored.conf.clone()),
-            self.inactive_queues(),
-            Change::Reservations(stored.reservations.clone()),
-        ];
-        for (name, host) in &stored.hosts {
-            changes.extend([host.as_change(name), self.backlog_change(name)]);
-        }
-        let attempts = stored.jobs.values().flat_map(|job| job.attempts());
-        let holding = attempts.filter(|(_, attempt)| !attempt.is_ahead());
-        changes.extend(holding.map(|(id, attempt)| Change::Allocated(attempt.allocation(id))));
-        changes.extend(stored.users.iter().map(|(user, record)| Change::Usage {
-            user: user.clone(),
-            usage: record.usage.clone(),
-        }));
-        changes
     }
 }

@@ -74,7 +74,10 @@ impl State {
         };
         job.waits.retain(|wait| !self.is_met(wait, &submit.recalled));
         job.unblock(now);
-        Ok(self.demand(&job, 0).map_or_else(|| Preview::Waits(Box::new(job)), Preview::Demands))
+        Ok(self
+            .stored
+            .demand(&job, 0)
+            .map_or_else(|| Preview::Waits(Box::new(job)), Preview::Demands))
     }
 
     fn accept(&self, submit: &Submit, now: Timestamp) -> Result<Accepted, Fault> {

@@ -10,7 +10,9 @@ use super::{
     ReadOutput, Relay, Report, Update,
 };
 use crate::codec::{self, DecodeError};
-use crate::{Invalid, invalid};
+use crate::job::Reason;
+use crate::schedule::Decision;
+use crate::{Invalid, JobId, invalid};
 
 /// What a certificate lets its holder be.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -134,4 +136,9 @@ opcodes! {
     16 "access" Access(Access) from Client,
     /// Gives up the waiting request with this id, which is then answered with a fault.
     17 "withdraw" Withdraw(u32) from _,
+    /// Each decision is checked by itself. The answer is [`super::Reply::Decided`].
+    18 "jobdispatch" JobDispatch(Vec<Decision>) from Scheduler,
+    /// These are shown in place of the built-in reasons, while the jobs wait for resources.
+    19 "setpreason" SetPReason(Vec<(JobId, Reason)>) from Scheduler,
+    20 "clrpreason" ClrPReason(Vec<JobId>) from Scheduler,
 }

@@ -7,6 +7,7 @@ use super::{Event, Role, Stream, Welcome};
 use crate::cluster::{ClusterConf, ClusterInfo, QueueInfo, Reservation, ResourceInfo, Timing};
 use crate::host::HostInfo;
 use crate::job::{Explanation, JobDetail, JobInfo, JobState};
+use crate::schedule::Change;
 use crate::{Invalid, JobId, JobRef};
 
 pub type Answer = Result<Reply, Fault>;
@@ -50,6 +51,13 @@ pub enum Reply {
     Output(Option<Output>),
     /// The text of an access file.
     AccessFile(String),
+    /// Decide only after a page without `more`.
+    Changes {
+        changes: Vec<Change>,
+        more: bool,
+    },
+    /// The decisions that were refused, by position. All that the others changed is in the feed.
+    Decided(Vec<(u32, Fault)>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

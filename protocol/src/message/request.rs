@@ -112,6 +112,11 @@ pub enum Query {
         after: Option<u64>,
         wait: bool,
     },
+    /// For the scheduler in charge: the changes that it has not had yet. On any other connection,
+    /// which includes its own after a reconnect, the answer is a `Conflict`.
+    Changes {
+        wait: bool,
+    },
 }
 
 /// An empty list, or `None`, lets everything through.

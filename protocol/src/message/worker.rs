@@ -16,10 +16,14 @@ use crate::units::Size;
 use crate::{AttemptId, IndexSet, JobId, Timestamp};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(clippy::large_enum_variant, reason = "there is one for each connection")]
 pub enum Join {
     /// Answered with [`super::Reply::Welcome`], which comes before any order. A `Conflict` fault
     /// means that another live worker has the name.
     Worker(WorkerJoin),
+    /// Takes charge of placement for as long as the connection lasts, unless another scheduler has
+    /// (a `Conflict`). Its [`super::Query::Changes`] then start with the whole state.
+    Scheduler { name: String },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -45,8 +45,8 @@ pub struct Host {
     pub backlog: Option<Backlog>,
 }
 
-/// Why a host could never take a shape, however idle it were.
-#[derive(Debug, Clone, PartialEq, Eq)]
+/// Why a host could never take a shape, however idle it were, in the order of the checks.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mismatch<'a> {
     /// The queue does not use it.
     Queue,
@@ -196,6 +196,39 @@ impl Books {
         Ok(host.used.holding(&host.offer, need.into_owned()))
     }
 
+    /// What one element would take on the host, if it could start there now were the cluster idle.
+    pub fn could_take<'a>(
+        &self,
+        shape: &'a Shape,
+        host: &Host,
+        now: Timestamp,
+    ) -> Option<Cow<'a, Need>> {
+        let open = host.takes_work() && self.reservation_against(shape, host, now).is_none();
+        self.need_on(shape, host).ok().filter(|need| open && self.fits_when_idle(host, need))
+    }
+
+    pub fn fits_when_idle(&self, host: &Host, need: &Need) -> bool {
+        self.shortage(&Used::default(), host, need).is_none()
+            && self.shared_shortage(&[], host, need).is_none()
+    }
+
+    /// Whether one of the shared resources is short for every host at once.
+    pub fn is_used_up(&self, need: &Need) -> bool {
+        need.resources.iter().filter(|(name, _)| self.is_shared(name)).any(|(name, count)| {
+            let mut pools = self
+                .conf
+                .resources
+                .iter()
+                .zip(&self.shared_used)
+                .filter(|(pool, _)| pool.name == *name);
+            pools.all(|(pool, &used)| *count > pool.count.saturating_sub(used))
+        })
+    }
+
+    pub fn queue_priority(&self, shape: &Shape) -> i32 {
+        self.conf.queue(&shape.queue).map_or(0, |queue| queue.priority)
+    }
+
     pub fn is_active(&self, queue: &str) -> bool {
         !self.inactive_queues.iter().any(|inactive| inactive == queue)
     }
@@ -271,7 +304,10 @@ impl Books {
     ) -> Option<&'a (String, u64)> {
         need.resources.iter().filter(|(name, _)| self.is_shared(name)).find(|(name, count)| {
             self.conf.shared_resource(name, &host.name).is_none_or(|position| {
-                *count > self.conf.resources[position].count.saturating_sub(used[position])
+                *count
+                    > self.conf.resources[position]
+                        .count
+                        .saturating_sub(used.get(position).copied().unwrap_or(0))
             })
         })
     }
@@ -314,9 +350,7 @@ impl Books {
             && self.is_active(&shape.queue)
             && self.limit(shape).is_none()
             && !self.reservations.iter().any(reserved)
-            && self
-                .need_on(shape, host)
-                .is_ok_and(|need| self.shortage(&Used::default(), host, &need).is_none())
+            && self.need_on(shape, host).is_ok_and(|need| self.fits_when_idle(host, &need))
     }
 }
 

@@ -1,0 +1,247 @@
+//! Working out why a job waits. It is done when someone asks, and never stored.
+
+use std::borrow::Cow;
+
+use xce_protocol::Timestamp;
+use xce_protocol::cluster::Policy;
+use xce_protocol::host::HostState;
+use xce_protocol::schedule::{Demand, Need, Shape};
+use xce_protocol::units::{Gpus, Size};
+
+use crate::books::{Host, HostId, Mismatch, Scope, Shortage, Used};
+use crate::hold::{Hold, HoldKind, end_if_started};
+use crate::{Amount, PendingReason, Scheduler, Waiting};
+
+const HOLDERS_NAMED: usize = 8;
+
+/// A host that a shape may use, and what it takes there.
+type Suitable<'a> = (HostId, &'a Host, Cow<'a, Need>);
+
+impl Scheduler {
+    pub fn explain(&self, demand: &Demand, now: Timestamp) -> Waiting {
+        let shape = &*demand.shape;
+        if let Some(reason) = self.misfit(shape).or_else(|| self.queue_rule(shape)) {
+            return reason.into();
+        }
+        let own = self
+            .holds
+            .iter()
+            .find(|hold| hold.demand == demand.id && hold.kind != HoldKind::Resumption);
+        if let Some(promise) = own.filter(|hold| hold.kind == HoldKind::Promise) {
+            return PendingReason::Preempting {
+                host: self.books.hosts[promise.room.host].name.clone(),
+            }
+            .into();
+        }
+        let reason = match self.first_in_fifo(demand) {
+            Some(first) => {
+                PendingReason::Behind { job: first.demand.job, queue: shape.queue.clone() }
+            }
+            None => self.obstacle(demand, now),
+        };
+        let expected_start = match &reason {
+            PendingReason::Reserved { until, .. } => Some(*until),
+            _ => {
+                own.map(|hold| hold.room.start.max(now)).filter(|&start| start != Timestamp::NEVER)
+            }
+        };
+        Waiting { reason, expected_start }
+    }
+
+    /// Why no open host could run the shape, even if the cluster were idle.
+    pub fn misfit(&self, shape: &Shape) -> Option<PendingReason> {
+        let books = &self.books;
+        let fitting =
+            || self.suitable(shape).filter(|(_, host, need)| books.fits_when_idle(host, need));
+        if fitting().any(|(_, host, _)| host.state == HostState::Ok) {
+            return None;
+        }
+        let not_open = |(_, host, _): Suitable| PendingReason::HostsNotOpen {
+            host: host.name.clone(),
+            state: host.state,
+        };
+        let open = || self.suitable(shape).filter(|(_, host, _)| host.state == HostState::Ok);
+        let too_few = || {
+            let mut large_enough = open()
+                .filter(|(_, host, need)| books.shortage(&Used::default(), host, need).is_none());
+            let (_, host, need) = large_enough.next()?;
+            let (name, needs) = books.shared_shortage(&[], host, &need)?.clone();
+            let count = books
+                .conf
+                .shared_resource(&name, &host.name)
+                .map_or(0, |at| books.conf.resources[at].count);
+            Some(PendingReason::TooFewShared { name, needs, count })
+        };
+        let too_large = || {
+            let (needs, host, has) = self.nearest_miss(open(), |_| Cow::Owned(Used::default()))?;
+            Some(PendingReason::TooLarge { needs, host, has })
+        };
+        (fitting().next().map(not_open).or_else(too_few).or_else(too_large))
+            .or_else(|| self.suitable(shape).next().map(not_open))
+            .or_else(|| Some(self.mismatch(shape)))
+    }
+
+    fn suitable<'a>(&'a self, shape: &'a Shape) -> impl Iterator<Item = Suitable<'a>> {
+        let present =
+            self.books.hosts.iter().enumerate().filter(|(_, host)| host.state != HostState::Gone);
+        present.filter_map(|(id, host)| Some((id, host, self.books.need_on(shape, host).ok()?)))
+    }
+
+    /// The rule that stops the host which gets furthest.
+    fn mismatch(&self, shape: &Shape) -> PendingReason {
+        let present = self.books.hosts.iter().filter(|host| host.state != HostState::Gone);
+        match present.filter_map(|host| self.books.need_on(shape, host).err()).max() {
+            None => PendingReason::NoHosts,
+            Some(Mismatch::Queue) => PendingReason::NoHostInQueue { queue: shape.queue.clone() },
+            Some(Mismatch::User) => PendingReason::NoHostForUser { user: shape.user.clone() },
+            Some(Mismatch::Type) => {
+                PendingReason::NoHostForType { task_type: shape.task_type.clone() }
+            }
+            Some(Mismatch::Label(requirement)) => {
+                PendingReason::NoHostWithLabel { requirement: requirement.clone() }
+            }
+        }
+    }
+
+    fn queue_rule(&self, shape: &Shape) -> Option<PendingReason> {
+        let queue = shape.queue.clone();
+        if !self.books.is_active(&queue) {
+            return Some(PendingReason::QueueInactive { queue });
+        }
+        let limit = self.books.limit(shape).filter(|limit| limit.room() == 0)?;
+        let (scope, who) = match limit.scope {
+            Scope::Queue => ("queue", queue.clone()),
+            Scope::User => ("user", shape.user.clone()),
+            Scope::Group(name) => ("group", name.into()),
+        };
+        Some(PendingReason::RunningLimit { queue, scope, who, limit: limit.most })
+    }
+
+    /// What is in the way on the host where it comes closest to starting.
+    fn obstacle(&self, demand: &Demand, now: Timestamp) -> PendingReason {
+        let (books, shape) = (&self.books, &*demand.shape);
+        let avoided = self.avoided_host(shape, now);
+        let usable = || {
+            self.suitable(shape).filter(move |(id, host, need)| {
+                host.state == HostState::Ok
+                    && avoided != Some(*id)
+                    && books.fits_when_idle(host, need)
+            })
+        };
+        let unreserved = || {
+            usable().filter(|(_, host, _)| books.reservation_against(shape, host, now).is_none())
+        };
+
+        let mut delayed = None;
+        for (id, host, _) in unreserved() {
+            let Ok(holding) = books.admit(shape, id, now) else { continue };
+            let end = end_if_started(shape, now);
+            match self
+                .holds_before(demand)
+                .find(|hold| hold.is_delayed_by(books, id, &holding, end))
+            {
+                Some(hold) => {
+                    delayed = Some(PendingReason::WouldDelay {
+                        job: hold.demand.job,
+                        host: host.name.clone(),
+                    })
+                }
+                None => return PendingReason::Placing,
+            }
+        }
+        let shared = || {
+            let lacking = |(_, host, need): Suitable| {
+                let (name, needs) = books.shared_shortage(&books.shared_used, host, &need)?.clone();
+                Some((books.conf.shared_resource(&name, &host.name)?, name, needs))
+            };
+            let roomy = unreserved()
+                .filter(|(_, host, need)| books.shortage(&host.used, host, need).is_none());
+            let anywhere = unreserved().filter(|_| books.is_used_up(&shape.need));
+            let (position, name, needs) = roomy.chain(anywhere).find_map(lacking)?;
+            let (count, holders) =
+                (books.conf.resources[position].count, books.holders(position, HOLDERS_NAMED));
+            Some(PendingReason::SharedInUse { name, needs, count, holders })
+        };
+        let busy = || {
+            let (needs, host, free) =
+                self.nearest_miss(unreserved(), |host| Cow::Borrowed(&host.used))?;
+            Some(PendingReason::Busy { needs, host, free })
+        };
+        let reserved = || {
+            let against = usable().filter_map(|(_, host, _)| {
+                Some((books.reservation_against(shape, host, now)?, host))
+            });
+            let (reserved, host) = against.min_by_key(|(reserved, _)| reserved.end)?;
+            let (reservation, host) = (reserved.name.clone(), host.name.clone());
+            Some(PendingReason::Reserved {
+                reservation,
+                host,
+                from: reserved.start,
+                until: reserved.end,
+            })
+        };
+        delayed.or_else(shared).or_else(busy).or_else(reserved).unwrap_or(PendingReason::Placing)
+    }
+
+    /// Of the hosts that are short of something, the one that gets furthest through the resources
+    /// and has most of what it then lacks: what is needed, the host, and what it has.
+    fn nearest_miss<'a>(
+        &self,
+        hosts: impl Iterator<Item = Suitable<'a>>,
+        used: impl Fn(&'a Host) -> Cow<'a, Used>,
+    ) -> Option<(Amount, String, Amount)> {
+        let miss = |(_, host, need): Suitable<'a>| {
+            let (used, offer) = (used(host), &host.offer);
+            let left = |has: Size, used: u64| Size(has.0.saturating_sub(used));
+            let (needs, has) = match self.books.shortage(&used, host, &need)? {
+                Shortage::Cpus => {
+                    (Amount::Cpus(need.cpus), Amount::Cpus(offer.cpus.saturating_sub(used.cpus)))
+                }
+                Shortage::Mem => (Amount::Mem(need.mem), Amount::Mem(left(offer.mem, used.mem))),
+                Shortage::Disk => {
+                    (Amount::Disk(need.disk), Amount::Disk(left(offer.disk, used.disk)))
+                }
+                Shortage::Gpus => {
+                    let devices = used.devices_for(offer, need.gpus).count() as u32;
+                    (Amount::Gpus(need.gpus), Amount::Gpus(Gpus(devices * Gpus::DEVICE)))
+                }
+                Shortage::Resource(name) => {
+                    let needs = need.resources.iter().find(|(wanted, _)| wanted == name)?.1;
+                    (
+                        Amount::Resource(name.into(), needs),
+                        Amount::Resource(name.into(), used.free_resource(offer, name)),
+                    )
+                }
+            };
+            Some((needs, host, has))
+        };
+        let nearest = hosts
+            .filter_map(miss)
+            .reduce(|best, other| if other.2 > best.2 { other } else { best });
+        nearest.map(|(needs, host, has)| (needs, host.name.clone(), has))
+    }
+
+    pub(crate) fn holds_before<'a>(&'a self, demand: &'a Demand) -> impl Iterator<Item = &'a Hold> {
+        self.holds.iter().filter(|hold| hold.precedes(&self.books, demand.id, &demand.shape))
+    }
+
+    /// The blocked job that keeps this one waiting only by being earlier in its queue.
+    pub(crate) fn first_in_fifo<'a>(&'a self, demand: &'a Demand) -> Option<&'a Hold> {
+        let queue = self
+            .books
+            .conf
+            .queue(&demand.shape.queue)
+            .filter(|queue| queue.policy == Policy::Fifo)?;
+        let is_first = |hold: &&Hold| {
+            matches!(hold.kind, HoldKind::Reservation { .. }) && hold.shape.queue == queue.name
+        };
+        self.holds_before(demand).find(is_first)
+    }
+
+    /// The host on which the shape has just failed, if another could take it.
+    pub(crate) fn avoided_host(&self, shape: &Shape, now: Timestamp) -> Option<HostId> {
+        let avoided = self.books.id(shape.avoid.as_ref()?)?;
+        let mut others = self.books.hosts.iter().enumerate().filter(|(id, _)| *id != avoided);
+        others.any(|(_, host)| self.books.could_take(shape, host, now).is_some()).then_some(avoided)
+    }
+}

@@ -1,0 +1,158 @@
+//! One scheduling pass: the waiting jobs in order, each started or found to be blocked.
+//!
+//! A pass books its decisions as it goes, and takes them out again at its end. The real ones come
+//! back as changes, once the controller has accepted them.
+
+mod ahead;
+mod line;
+mod place;
+mod preempt;
+mod reserve;
+
+use std::collections::BTreeMap;
+
+use xce_protocol::cluster::Policy;
+use xce_protocol::schedule::{Allocation, Decision, Demand, DemandId};
+use xce_protocol::{AttemptId, Timestamp};
+
+use crate::books::HostId;
+use crate::classes::{Class, Entry};
+use crate::hold::Hold;
+use crate::usage::Shares;
+use crate::{Scheduler, Waiting};
+use line::{Line, Turn};
+use place::Search;
+
+/// Elements that one pass starts, which bounds the log entry. Its own changes bring on the next.
+const STARTS_PER_PASS: usize = 10_000;
+
+pub(crate) struct Pass<'a> {
+    scheduler: &'a mut Scheduler,
+    now: Timestamp,
+    shares: Shares,
+    decisions: Vec<Decision>,
+    /// What to put back: each attempt that was booked, with its earlier allocation.
+    undo: Vec<(HostId, AttemptId, Option<Allocation>)>,
+    /// Made as blocked jobs are met, so each binds only the jobs that come after its own.
+    holds: Vec<Hold>,
+    /// The turns that ended with elements still waiting for a host, in order.
+    blocked: Vec<Turn>,
+    /// Where each class's search for a host has got to.
+    searches: BTreeMap<usize, Search>,
+}
+
+impl<'a> Pass<'a> {
+    pub fn new(scheduler: &'a mut Scheduler, now: Timestamp) -> Self {
+        let fair = scheduler.books.conf.queues.iter().any(|queue| queue.fair_share);
+        let shares = if fair { scheduler.users.shares(now) } else { Shares::default() };
+        let (decisions, undo, holds, blocked, searches) = Default::default();
+        Self { scheduler, now, shares, decisions, undo, holds, blocked, searches }
+    }
+
+    pub fn run(mut self) -> Vec<Decision> {
+        let since = std::mem::replace(&mut self.scheduler.last_pass, self.scheduler.index.stamp());
+        // The holds are about to be made anew, and may have been all that kept some jobs out.
+        for hold in &self.scheduler.holds {
+            self.scheduler.index.refresh(hold.room.host);
+        }
+        let mut lenders = self.lenders();
+        let mut line = Line::new(&self);
+        while self.undo.len() < STARTS_PER_PASS
+            && let Some(turn) = line.next(&self)
+        {
+            self.resume_down_to(
+                &mut lenders,
+                self.scheduler.books.conf.queues[turn.queue].priority,
+            );
+            self.take_turn(turn, &mut line);
+        }
+        self.resume_down_to(&mut lenders, i32::MIN);
+        if self.undo.len() < STARTS_PER_PASS {
+            self.tend_backlogs(since);
+        }
+        self.roll_back();
+        self.scheduler.holds = self.holds;
+        self.decisions
+    }
+
+    fn take_turn(&mut self, mut turn: Turn, line: &mut Line) {
+        let conf = self.scheduler.books.conf.clone();
+        let queue = &conf.queues[turn.queue];
+        let class = &self.scheduler.classes.all[turn.class];
+        if self.scheduler.books.limit(&class.shape).is_some_and(|limit| limit.room() == 0) {
+            return;
+        }
+        let mut search =
+            self.searches.remove(&turn.class).unwrap_or_else(|| Search::new(self, class));
+        let started = match self.find_host(class, &mut search) {
+            Some((host, holding)) => {
+                self.start(turn.head.0, &class.shape.clone(), host, holding);
+                true
+            }
+            None => queue.preempt.is_some_and(|how| self.preempt_for(turn, how, &search)),
+        };
+        if started {
+            self.searches.insert(turn.class, search);
+            turn.head.1.count -= 1;
+            return line.put_back(self, turn);
+        }
+
+        let hopeful = self.note_failure(turn.class, &search);
+        let first_blocked = hopeful && !line.is_backfilling(turn.queue);
+        if first_blocked && !self.reserve(turn, &search) {
+            return;
+        }
+        if hopeful {
+            self.blocked.push(turn);
+        }
+        match queue.policy {
+            _ if !first_blocked => {}
+            Policy::Fifo => line.stop(turn.queue),
+            Policy::Backfill | Policy::Responsive => line.start_backfilling(self, turn.queue),
+        }
+    }
+
+    pub fn probe(mut self, demand: &Demand) -> Result<Vec<(String, u32)>, Waiting> {
+        let scheduler = &mut *self.scheduler;
+        let class = Class::new(demand, &scheduler.books, &mut scheduler.users);
+        self.holds = scheduler.holds_before(demand).cloned().collect();
+        let mut search = Search::new(&self, &class);
+        let mut refusal = None;
+        for _ in 0..demand.count {
+            let open =
+                self.scheduler.first_in_fifo(demand).is_none() && self.undo.len() < STARTS_PER_PASS;
+            let Some((host, holding)) = open.then(|| self.find_host(&class, &mut search)).flatten()
+            else {
+                // Explained before the roll-back, so that it speaks of the element that is too many.
+                refusal = Some(self.scheduler.explain(demand, self.now));
+                break;
+            };
+            self.start(demand.id, &demand.shape, host, holding);
+        }
+        self.roll_back();
+        let starts = self.decisions.into_iter().filter_map(|decision| match decision {
+            Decision::Start { host, count, .. } => Some((host, count)),
+            _ => None,
+        });
+        refusal.map_or_else(|| Ok(starts.collect()), Err)
+    }
+
+    /// Books an allocation until the end of the pass.
+    fn book(&mut self, host: HostId, allocation: Allocation) {
+        let attempt = allocation.attempt;
+        let old = self.scheduler.allocate(host, allocation);
+        self.undo.push((host, attempt, old));
+    }
+
+    fn roll_back(&mut self) {
+        while let Some((host, attempt, old)) = self.undo.pop() {
+            match old {
+                Some(old) => drop(self.scheduler.allocate(host, old)),
+                None => self.scheduler.release(host, attempt),
+            }
+        }
+    }
+}
+
+/// A demand, and how many of its elements are left in this pass.
+type Head = (DemandId, Entry);

@@ -1,0 +1,149 @@
+//! Finding a host for one element, and starting it there.
+
+use std::sync::Arc;
+
+use xce_protocol::AttemptId;
+use xce_protocol::cluster::Placement;
+use xce_protocol::schedule::{Activity, Allocation, Decision, DemandId, Holding, Shape};
+
+use super::Pass;
+use crate::books::{HostId, Refusal};
+use crate::classes::{Class, ClassId};
+use crate::hold::end_if_started;
+use crate::hosts::RoomKey;
+
+/// Up to this many refreshed hosts are tried directly, instead of by a walk over all with room.
+const FEW_HOSTS: usize = 16;
+
+/// One class's search, over the elements that it starts in one pass.
+pub struct Search {
+    /// Only hosts refreshed after this stamp can have room.
+    pub since: u64,
+    /// The host to stay off.
+    pub avoid: Option<HostId>,
+    /// The host of the last element, and its place in the walk before it took it.
+    last: Option<RoomKey>,
+    /// Something that no host's stamp tracks was in the way, so a failure proves nothing.
+    inconclusive: bool,
+}
+
+impl Search {
+    pub fn new(pass: &Pass, class: &Class) -> Self {
+        let avoid = pass.scheduler.avoided_host(&class.shape, pass.now);
+        Self { since: class.checked, avoid, last: None, inconclusive: class.shape.avoid.is_some() }
+    }
+
+    pub fn anywhere() -> Self {
+        Self { since: 0, avoid: None, last: None, inconclusive: false }
+    }
+}
+
+impl Pass<'_> {
+    pub(super) fn find_host(
+        &self,
+        class: &Class,
+        search: &mut Search,
+    ) -> Option<(HostId, Holding)> {
+        let (books, index, shape) = (&self.scheduler.books, &self.scheduler.index, &*class.shape);
+        // What a task type costs is known only at each host.
+        let cpus = if shape.task_type.is_some() { 1 } else { shape.need.cpus };
+        if cpus > index.most_free_cpus() {
+            return None;
+        }
+        if books.is_used_up(&shape.need) {
+            search.inconclusive = true;
+            return None;
+        }
+        let placement = class.queue.map(|queue| books.conf.queues[queue].placement)?;
+        let (since, last) = (search.since, search.last);
+        let mut attempt = |key: RoomKey| Some((key, self.try_host(shape, key.2, search)?));
+        let roomy = |id| index.room_key(id).filter(|(free, ..)| *free >= cpus);
+
+        let found = if index.fresh(since).nth(FEW_HOSTS).is_none() {
+            let fitting = index.fresh(since).filter_map(roomy).filter_map(attempt);
+            match placement {
+                Placement::Pack => fitting.min_by_key(|(key, _)| *key),
+                Placement::Spread => fitting.max_by_key(|(key, _)| *key),
+            }
+        } else {
+            // Going on from the last host keeps a long array from passing the same ones again and
+            // again. The walk from the start then catches those that have moved in the order.
+            let same = last.filter(|_| placement == Placement::Pack).and_then(|(.., id)| roomy(id));
+            let onward =
+                last.into_iter().flat_map(|key| index.with_room(cpus, placement, Some(key)));
+            let all = same.into_iter().chain(onward).chain(index.with_room(cpus, placement, None));
+            all.filter(|(.., id)| index.is_fresh(*id, since)).find_map(&mut attempt)
+        };
+        let (key, holding) = found?;
+        search.last = Some(key);
+        Some((key.2, holding))
+    }
+
+    pub(super) fn try_host(
+        &self,
+        shape: &Shape,
+        id: HostId,
+        search: &mut Search,
+    ) -> Option<Holding> {
+        let books = &self.scheduler.books;
+        if search.avoid == Some(id) {
+            return None;
+        }
+        let admitted = books.admit(shape, id, self.now);
+        search.inconclusive |= admitted == Err(Refusal::SharedResource);
+        let (holding, end) = (admitted.ok()?, end_if_started(shape, self.now));
+        let drains = self
+            .holds
+            .iter()
+            .any(|hold| hold.room.is_drained_by(books, &books.hosts[id], &holding.need, end));
+        search.inconclusive |= drains;
+        let crowds =
+            self.holds.iter().any(|hold| hold.room.is_crowded_by(books, id, &holding, end));
+        (!drains && !crowds).then_some(holding)
+    }
+
+    pub(super) fn start(
+        &mut self,
+        demand: DemandId,
+        shape: &Arc<Shape>,
+        id: HostId,
+        holding: Holding,
+    ) {
+        let scheduler = &mut *self.scheduler;
+        let end = end_if_started(shape, self.now);
+        self.holds.iter_mut().for_each(|hold| hold.room.admit(&scheduler.books, id, &holding, end));
+        let user = scheduler.users.id(&shape.user);
+        scheduler.users.charge_start(&mut self.shares, user, holding.need.cpus);
+        scheduler.index.take_turn(id);
+
+        let host = scheduler.books.hosts[id].name.clone();
+        match self.decisions.last_mut() {
+            Some(Decision::Start { demand: same, host: there, count })
+                if (*same, &*there) == (demand, &host) =>
+            {
+                *count += 1
+            }
+            _ => self.decisions.push(Decision::Start { demand, host: host.clone(), count: 1 }),
+        }
+        // No real attempt has the number 0.
+        let attempt = AttemptId { job: demand.job, index: self.undo.len() as u32, number: 0 };
+        let (shape, since, activity) = (shape.clone(), self.now, Activity::Running);
+        self.book(id, Allocation { attempt, host, shape, holding, since, activity });
+    }
+
+    /// Remembers that a class fits nowhere. Returns whether some host may take it in time.
+    pub(super) fn note_failure(&mut self, id: ClassId, search: &Search) -> bool {
+        let (books, index) = (&self.scheduler.books, &self.scheduler.index);
+        let class = &mut self.scheduler.classes.all[id];
+        if class.hopeless {
+            let possible = |host: HostId| {
+                books.could_take(&class.shape, &books.hosts[host], self.now).is_some()
+            };
+            class.hopeless = !index.fresh(search.since).any(possible);
+        }
+        if !search.inconclusive || class.hopeless {
+            class.checked = index.stamp();
+        }
+        !class.hopeless
+    }
+}

@@ -1,0 +1,172 @@
+//! Making room for a job of a higher queue, and giving the room back.
+
+use std::cmp::Reverse;
+
+use xce_protocol::cluster::Preempt;
+use xce_protocol::schedule::{Activity, Allocation, Decision, DemandId, Need, Shape};
+use xce_protocol::{AttemptId, Timestamp};
+
+use super::Pass;
+use super::line::Turn;
+use super::place::Search;
+use crate::books::{HostId, Used};
+use crate::hold::{Hold, HoldKind, Room, end_if_started};
+
+/// Hosts compared for the fewest victims.
+const HOSTS_COMPARED: usize = 32;
+
+/// How a job can be made to fit on one host.
+struct Clearance {
+    host: HostId,
+    need: Need,
+    victims: Vec<Allocation>,
+    /// What is in use once they have made way.
+    used: Used,
+}
+
+/// An attempt that has lent its CPUs, with its queue's priority.
+pub type Lender = (i32, Reverse<AttemptId>, HostId);
+
+impl Pass<'_> {
+    /// Returns whether the element has been started, or promised its room.
+    pub(super) fn preempt_for(&mut self, turn: Turn, how: Preempt, search: &Search) -> bool {
+        let shape = self.scheduler.classes.all[turn.class].shape.clone();
+        let hosts = self.scheduler.index.fresh(search.since).filter(|&id| search.avoid != Some(id));
+        let possible = hosts.filter_map(|id| self.clearance(&shape, id, how)).take(HOSTS_COMPARED);
+        let cost = |clearance: &Clearance| {
+            clearance.victims.iter().map(|victim| victim.holding.need.cpus).sum::<u32>()
+        };
+        let Some(Clearance { host, need, victims, used }) =
+            possible.min_by_key(|c| (cost(c), c.host))
+        else {
+            return false;
+        };
+        let activity =
+            if how == Preempt::Suspend { Activity::Preempted } else { Activity::Stopping };
+        for victim in victims {
+            self.decisions.push(Decision::Preempt { attempt: victim.attempt, how });
+            self.book(host, Allocation { activity, ..victim });
+        }
+        let books = &self.scheduler.books;
+        match how {
+            Preempt::Suspend => {
+                let holding = used.holding(&books.hosts[host].offer, need);
+                self.start(turn.head.0, &shape, host, holding);
+            }
+            Preempt::Requeue => {
+                let room = Room::with(books, host, need, self.now, used, &books.shared_used);
+                self.holds.retain(|hold| hold.kind != HoldKind::Promise || hold.room.host != host);
+                self.holds.push(Hold { demand: turn.head.0, shape, kind: HoldKind::Promise, room });
+            }
+        }
+        true
+    }
+
+    fn clearance(&self, shape: &Shape, id: HostId, how: Preempt) -> Option<Clearance> {
+        let books = &self.scheduler.books;
+        let host = &books.hosts[id];
+        let need = books.could_take(shape, host, self.now)?.into_owned();
+        let mut holds = self.holds.iter().filter(|hold| hold.room.host == id);
+        let promise =
+            holds.clone().find(|hold| hold.kind == HoldKind::Promise && how == Preempt::Requeue);
+        let end = end_if_started(shape, self.now);
+        // Room that a job further up the line is waiting for is not ours to clear.
+        let contested = holds.any(|hold| hold.kind != HoldKind::Promise || promise.is_none())
+            || self.holds.iter().any(|hold| hold.room.is_drained_by(books, host, &need, end));
+        let lacks_shared = books.shared_shortage(&books.shared_used, host, &need).is_some();
+        if contested || lacks_shared || (how == Preempt::Suspend && shape.exclusive) {
+            return None;
+        }
+
+        let mut used = promise.map_or(&host.used, |promise| &promise.room.used).clone();
+        if how == Preempt::Requeue && promise.is_none() {
+            let stopping =
+                host.allocations.values().filter(|other| other.activity == Activity::Stopping);
+            stopping.for_each(|other| used.remove(other));
+        }
+        let priority = books.queue_priority(shape);
+        let may_yield = |other: &&Allocation| {
+            let able = match how {
+                Preempt::Suspend => other.activity == Activity::Running,
+                Preempt::Requeue => {
+                    other.shape.requeueable
+                        && matches!(other.activity, Activity::Running | Activity::Suspended)
+                }
+            };
+            able && books.queue_priority(&other.shape) < priority
+        };
+        let make_way = |used: &mut Used, victim: &Allocation| match how {
+            Preempt::Suspend => used.cpus -= victim.holding.need.cpus,
+            Preempt::Requeue => used.remove(victim),
+        };
+        let fits = |used: &Used| books.shortage(used, host, &need).is_none();
+
+        // With all of them gone, each is spared if there is room even so: the most important and
+        // the oldest first, as they have most to lose.
+        let mut victims: Vec<_> = host.allocations.values().filter(may_yield).collect();
+        victims.iter().for_each(|victim| make_way(&mut used, victim));
+        if !fits(&used) {
+            return None;
+        }
+        victims.sort_by_key(|victim| {
+            (Reverse(books.queue_priority(&victim.shape)), victim.since, victim.attempt)
+        });
+        victims.retain(|victim| {
+            match how {
+                Preempt::Suspend => used.cpus += victim.holding.need.cpus,
+                Preempt::Requeue => used.add(victim),
+            }
+            let needed = !fits(&used);
+            needed.then(|| make_way(&mut used, victim)).is_some()
+        });
+        Some(Clearance { host: id, victims: victims.into_iter().cloned().collect(), used, need })
+    }
+
+    /// In rising order, so that the most important is last.
+    pub(super) fn lenders(&self) -> Vec<Lender> {
+        let books = &self.scheduler.books;
+        let lender = |&(host, attempt): &(HostId, AttemptId)| {
+            (
+                books.queue_priority(&books.hosts[host].allocations[&attempt].shape),
+                Reverse(attempt),
+                host,
+            )
+        };
+        let mut lenders: Vec<_> = self.scheduler.preempted.iter().map(lender).collect();
+        lenders.sort_unstable();
+        lenders
+    }
+
+    /// Lenders of at least this priority get their CPUs back, or first claim on them.
+    pub(super) fn resume_down_to(&mut self, lenders: &mut Vec<Lender>, priority: i32) {
+        while let Some((_, Reverse(attempt), id)) = lenders.pop_if(|(own, ..)| *own >= priority) {
+            let books = &self.scheduler.books;
+            let (host, lender) = (&books.hosts[id], books.hosts[id].allocations[&attempt].clone());
+            let cpus = Need { cpus: lender.holding.need.cpus, ..Need::default() };
+            if host.free_cpus() >= cpus.cpus {
+                let holding = host.used.holding(&host.offer, cpus);
+                self.holds
+                    .iter_mut()
+                    .for_each(|hold| hold.room.admit(books, id, &holding, Timestamp::NEVER));
+                self.decisions.push(Decision::Resume { attempt });
+                self.book(id, Allocation { activity: Activity::Running, ..lender });
+            } else {
+                let room = Room::with(
+                    books,
+                    id,
+                    cpus,
+                    Timestamp::NEVER,
+                    host.used.clone(),
+                    &books.shared_used,
+                );
+                let demand = DemandId { job: attempt.job, variant: 0 };
+                self.holds.push(Hold {
+                    demand,
+                    shape: lender.shape,
+                    kind: HoldKind::Resumption,
+                    room,
+                });
+            }
+        }
+    }
+}

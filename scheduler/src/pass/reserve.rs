@@ -1,0 +1,116 @@
+//! The reservation of a queue's first blocked job, which no later job may delay.
+
+use std::time::Duration;
+
+use xce_protocol::Timestamp;
+use xce_protocol::schedule::{Allocation, Shape};
+
+use super::Pass;
+use super::line::Turn;
+use super::place::Search;
+use crate::books::HostId;
+use crate::hold::{Hold, HoldKind, Room};
+
+/// Hosts compared for one reservation. On a larger cluster it is good rather than best.
+const HOSTS_COMPARED: usize = 48;
+/// How long a reservation with no known start first stays on a host. It doubles with each move, so
+/// it comes to outlast any jobs that end at all, and still escapes one that never does.
+const FIRST_PATIENCE: Duration = Duration::from_secs(60);
+
+impl Pass<'_> {
+    /// Returns false if no host could take the class, which is then known to be hopeless.
+    pub(super) fn reserve(&mut self, turn: Turn, search: &Search) -> bool {
+        let shape = self.scheduler.classes.all[turn.class].shape.clone();
+        let Some((room, kind)) = self.find_room(&shape, search) else {
+            let (books, class) =
+                (&self.scheduler.books, &mut self.scheduler.classes.all[turn.class]);
+            // It may have been only a coming reservation of hosts that was in the way.
+            class.hopeless =
+                books.hosts.iter().all(|host| books.could_take(&shape, host, self.now).is_none());
+            return false;
+        };
+        self.holds.push(Hold { demand: turn.head.0, shape, kind, room });
+        true
+    }
+
+    fn find_room(&self, shape: &Shape, search: &Search) -> Option<(Room, HoldKind)> {
+        let (scheduler, now) = (&*self.scheduler, self.now);
+        let elsewhere = self.holders_of_shared(shape);
+        let room_on = |id: HostId| {
+            Room::earliest(&scheduler.books, shape, id, &elsewhere, now)
+                .filter(|_| search.avoid != Some(id))
+        };
+        let fresh = HoldKind::Reservation { since: now, patience: FIRST_PATIENCE };
+        let kept = scheduler.holds.iter().find_map(|hold| match hold.kind {
+            HoldKind::Reservation { since, patience } if *hold.shape == *shape => {
+                Some((room_on(hold.room.host)?, since, patience))
+            }
+            _ => None,
+        });
+        match kept {
+            None => Some((self.best_room(room_on)?, fresh)),
+            Some((room, since, patience))
+                if room.start == Timestamp::NEVER && since + patience <= now =>
+            {
+                let patience = patience.saturating_mul(2);
+                Some((
+                    self.best_room(room_on).unwrap_or(room),
+                    HoldKind::Reservation { since: now, patience },
+                ))
+            }
+            Some((room, since, patience)) => {
+                let changed = scheduler
+                    .index
+                    .fresh(search.since)
+                    .take(HOSTS_COMPARED)
+                    .filter(|&id| id != room.host);
+                let sooner = changed
+                    .filter_map(room_on)
+                    .filter(|other| other.start < room.start)
+                    .min_by_key(|other| other.start);
+                Some((sooner.unwrap_or(room), HoldKind::Reservation { since, patience }))
+            }
+        }
+    }
+
+    /// The earliest start. Where none is known, the host whose oldest job is youngest, since a job
+    /// that has run for long tends to go on.
+    fn best_room(&self, room_on: impl Fn(HostId) -> Option<Room>) -> Option<Room> {
+        let key = |room: &Room| {
+            let allocations = self.scheduler.books.hosts[room.host].allocations.values();
+            (room.start, std::cmp::Reverse(allocations.map(|allocation| allocation.since).min()))
+        };
+        let mut best: Option<Room> = None;
+        let mut compared = 0;
+        for (next_end, id) in self.scheduler.index.by_next_end() {
+            if compared == HOSTS_COMPARED || best.as_ref().is_some_and(|best| best.start < next_end)
+            {
+                break;
+            }
+            if let Some(room) = room_on(id) {
+                compared += 1;
+                best = best.into_iter().chain([room]).min_by_key(key);
+            }
+        }
+        best
+    }
+
+    fn holders_of_shared(&self, shape: &Shape) -> Vec<&Allocation> {
+        let books = &self.scheduler.books;
+        let shared: Vec<_> = shape
+            .need
+            .resources
+            .iter()
+            .map(|(name, _)| name)
+            .filter(|name| books.is_shared(name))
+            .collect();
+        if shared.is_empty() {
+            return Vec::new();
+        }
+        let hosts = books.hosts.iter().filter(|host| !host.used.resources.is_empty());
+        let holds_one = |allocation: &&Allocation| {
+            allocation.holding.need.resources.iter().any(|(name, _)| shared.contains(&name))
+        };
+        hosts.flat_map(|host| host.allocations.values()).filter(holds_one).collect()
+    }
+}

@@ -1,0 +1,71 @@
+//! The order of the jobs in one queue.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use xce_protocol::Timestamp;
+use xce_protocol::cluster::{Policy, QueueConf};
+use xce_protocol::schedule::DemandId;
+
+use crate::classes::{Class, Entry};
+use crate::usage::{Shares, Standing, Users};
+
+const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(2 * 86_400);
+/// The guess for a user with no history, who gave no limit.
+const UNKNOWN_RUN: Duration = Duration::from_secs(3600);
+
+/// Lower goes first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank {
+    standing: Standing,
+    pub priority: Reverse<i32>,
+    size: [u64; 3],
+    pub demand: DemandId,
+}
+
+/// Whether only priority and age count, so that a job's place is known from its shape and id.
+pub fn is_by_age(queue: &QueueConf) -> bool {
+    !queue.fair_share && !queue.largest_first && queue.policy != Policy::Responsive
+}
+
+pub struct Ranking<'a> {
+    pub queue: &'a QueueConf,
+    pub users: &'a Users,
+    pub shares: &'a Shares,
+    pub now: Timestamp,
+    /// The queue's first blocked job has been found, and the rest can only fill gaps.
+    pub backfilling: bool,
+}
+
+impl Ranking<'_> {
+    pub fn rank(&self, class: &Class, (demand, entry): (DemandId, Entry)) -> Rank {
+        let need = &class.shape.need;
+        let size = match self.queue.policy {
+            Policy::Responsive => [self.shortness(class, entry), 0, 0],
+            _ if self.queue.largest_first => {
+                [need.gpus.0.into(), need.cpus.into(), need.mem.0].map(|n| u64::MAX - n)
+            }
+            _ => [0; 3],
+        };
+        let standing = if self.queue.fair_share {
+            self.users.standing(self.shares, class.user)
+        } else {
+            [0; 2]
+        };
+        Rank { standing, priority: Reverse(class.shape.priority), size, demand }
+    }
+
+    /// Little predicted work goes first, and gaps go to the shortest jobs. A job that has waited
+    /// too long goes before all that, by age, so it gets the next reservation.
+    fn shortness(&self, class: &Class, entry: Entry) -> u64 {
+        let max_wait = self.queue.max_wait.map_or(DEFAULT_MAX_WAIT, |wait| wait.0);
+        let predicted =
+            self.users.predict(class.user, class.shape.time_limit).unwrap_or(UNKNOWN_RUN);
+        let millis = predicted.as_millis() as u64 + 1;
+        match self.backfilling {
+            true => millis,
+            false if entry.submitted_at + max_wait <= self.now => 0,
+            false => millis.saturating_mul(class.shape.need.cpus.into()),
+        }
+    }
+}

@@ -1,0 +1,312 @@
+//! Why a job waits, as data, and in words that follow "it" or a job's id.
+
+use std::fmt;
+
+use xce_protocol::host::HostState;
+use xce_protocol::job::{Explanation, Fact, Reason, Requirement};
+use xce_protocol::units::{Gpus, Size};
+use xce_protocol::{JobId, Timestamp};
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Waiting {
+    pub reason: PendingReason,
+    /// The latest that it will start, if the running jobs keep to their time limits.
+    pub expected_start: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum PendingReason {
+    /// The cluster has no worker.
+    NoHosts,
+    /// The hosts that could run it are not open. One of them is named.
+    HostsNotOpen {
+        host: String,
+        state: HostState,
+    },
+    NoHostInQueue {
+        queue: String,
+    },
+    NoHostForUser {
+        user: String,
+    },
+    /// With no type, all hosts are kept for theirs.
+    NoHostForType {
+        task_type: Option<String>,
+    },
+    NoHostWithLabel {
+        requirement: Requirement,
+    },
+    TooLarge {
+        needs: Amount,
+        host: String,
+        has: Amount,
+    },
+    /// More of a shared resource than there is, for any host that could run it.
+    TooFewShared {
+        name: String,
+        needs: u64,
+        count: u64,
+    },
+    QueueInactive {
+        queue: String,
+    },
+    /// `scope` is `queue`, `user` or `group`.
+    RunningLimit {
+        queue: String,
+        scope: &'static str,
+        who: String,
+        limit: u32,
+    },
+    Reserved {
+        reservation: String,
+        host: String,
+        from: Timestamp,
+        until: Timestamp,
+    },
+    SharedInUse {
+        name: String,
+        needs: u64,
+        count: u64,
+        holders: Vec<JobId>,
+    },
+    /// It comes after this job in a first-in, first-out queue.
+    Behind {
+        job: JobId,
+        queue: String,
+    },
+    /// It would fit on the host, but for the room kept there for that job.
+    WouldDelay {
+        job: JobId,
+        host: String,
+    },
+    /// Lower jobs are being ended for it.
+    Preempting {
+        host: String,
+    },
+    Busy {
+        needs: Amount,
+        host: String,
+        free: Amount,
+    },
+    /// Nothing is in its way, and it has not yet been placed.
+    Placing,
+}
+
+#[derive(Debug, Clone, PartialEq, PartialOrd)]
+pub enum Amount {
+    Cpus(u32),
+    Mem(Size),
+    Disk(Size),
+    Gpus(Gpus),
+    Resource(String, u64),
+}
+
+impl Amount {
+    fn name(&self) -> &str {
+        match self {
+            Self::Cpus(_) => "cpus",
+            Self::Mem(_) => "mem",
+            Self::Disk(_) => "disk",
+            Self::Gpus(_) => "gpu_thousandths",
+            Self::Resource(name, _) => name,
+        }
+    }
+
+    pub(crate) fn number(&self) -> u64 {
+        match *self {
+            Self::Cpus(number) | Self::Gpus(Gpus(number)) => number.into(),
+            Self::Mem(Size(number)) | Self::Disk(Size(number)) | Self::Resource(_, number) => {
+                number
+            }
+        }
+    }
+
+    /// Without saying of what.
+    fn bare(&self) -> String {
+        match self {
+            Self::Mem(size) | Self::Disk(size) => size.to_string(),
+            Self::Gpus(gpus) => gpus.to_string(),
+            other => other.number().to_string(),
+        }
+    }
+}
+
+impl fmt::Display for Amount {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let unit = match self {
+            Self::Cpus(1) => " CPU",
+            Self::Cpus(_) => " CPUs",
+            Self::Mem(_) => "",
+            Self::Disk(_) => " of disk",
+            Self::Gpus(gpus) if gpus.0 <= Gpus::DEVICE => " GPU",
+            Self::Gpus(_) => " GPUs",
+            Self::Resource(name, _) => &format!(" {name}"),
+        };
+        write!(f, "{}{unit}", self.bare())
+    }
+}
+
+impl fmt::Display for PendingReason {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::NoHosts => write!(f, "waits for a worker, as the cluster has none"),
+            Self::HostsNotOpen { host, state } => {
+                write!(f, "fits no open host; {host} could run it, but is {}", state.name())
+            }
+            Self::NoHostInQueue { queue } => {
+                write!(f, "is in queue {queue}, which has none of the cluster's hosts")
+            }
+            Self::NoHostForUser { user } => {
+                write!(f, "needs a worker that runs as root or as {user}")
+            }
+            Self::NoHostForType { task_type: Some(name) } => {
+                write!(f, "needs a host that serves the type {name}")
+            }
+            Self::NoHostForType { task_type: None } => {
+                write!(f, "has no --type, and the hosts are kept for theirs")
+            }
+            Self::NoHostWithLabel { requirement } => {
+                write!(f, "requires {requirement}, which no host has")
+            }
+            Self::TooLarge { needs, has, .. } if has.number() == 0 => {
+                write!(f, "needs {needs}; no open host has any")
+            }
+            Self::TooLarge { needs, host, has } => {
+                write!(f, "needs {needs}; the largest open host, {host}, has {}", has.bare())
+            }
+            Self::TooFewShared { name, needs, count } => {
+                write!(f, "needs {needs} {name}; its hosts share {count}")
+            }
+            Self::QueueInactive { queue } => write!(f, "is in queue {queue}, which is inactive"),
+            Self::RunningLimit { queue, scope: "queue", limit, .. } => {
+                write!(f, "is in queue {queue}, which runs at most {limit} at a time")
+            }
+            Self::RunningLimit { queue, scope, who, limit } => {
+                write!(
+                    f,
+                    "is in queue {queue}, which runs at most {limit} at a time for {scope} {who}"
+                )
+            }
+            Self::Reserved { reservation, host, from, until } => write!(
+                f,
+                "would run into the reservation {reservation} on {host}, from {:.0} to {:.0}",
+                from.to_jiff(),
+                until.to_jiff()
+            ),
+            Self::SharedInUse { name, needs, count, holders } => {
+                write!(f, "waits for {needs} of {count} {name}, held by {}", list(holders))
+            }
+            Self::Behind { job, queue } => {
+                write!(f, "is behind job {job} in queue {queue}, which keeps its order")
+            }
+            Self::WouldDelay { job, host } => {
+                write!(f, "would fit on {host}, but would delay job {job}, which is ahead of it")
+            }
+            Self::Preempting { host } => {
+                write!(f, "waits for jobs of a lower queue to leave {host}")
+            }
+            Self::Busy { needs, free, .. } if free.number() == 0 => {
+                write!(f, "needs {needs}, and none is free")
+            }
+            Self::Busy { needs, host, free } => {
+                write!(f, "needs {needs}; the most free is {}, on {host}", free.bare())
+            }
+            Self::Placing => write!(f, "is waiting only for the scheduler to place it"),
+        }
+    }
+}
+
+fn list(jobs: &[JobId]) -> String {
+    match jobs {
+        [] => "other jobs".into(),
+        [only] => format!("job {only}"),
+        [most @ .., last] => {
+            format!(
+                "jobs {} and {last}",
+                most.iter().map(JobId::to_string).collect::<Vec<_>>().join(", ")
+            )
+        }
+    }
+}
+
+impl PendingReason {
+    /// Its code, and its fields by name.
+    fn describe(&self) -> (&'static str, Vec<(&'static str, Fact)>) {
+        use Fact::{Jobs, Number, Time};
+        let text = |text: &dyn ToString| Fact::Text(text.to_string());
+        let amounts = |needs: &Amount, host: &String, key, other: &Amount| {
+            let (resource, needs) = (text(&needs.name()), Number(needs.number()));
+            vec![
+                ("resource", resource),
+                ("needs", needs),
+                ("host", text(host)),
+                (key, Number(other.number())),
+            ]
+        };
+        let shared = |name: &String, needs: &u64, count: &u64| {
+            vec![("resource", text(name)), ("needs", Number(*needs)), ("count", Number(*count))]
+        };
+        match self {
+            Self::NoHosts => ("no_hosts", vec![]),
+            Self::HostsNotOpen { host, state } => {
+                ("hosts_not_open", vec![("host", text(host)), ("state", text(&state.name()))])
+            }
+            Self::NoHostInQueue { queue } => ("no_host_in_queue", vec![("queue", text(queue))]),
+            Self::NoHostForUser { user } => ("no_host_for_user", vec![("user", text(user))]),
+            Self::NoHostForType { task_type } => {
+                ("no_host_for_type", task_type.iter().map(|name| ("type", text(name))).collect())
+            }
+            Self::NoHostWithLabel { requirement } => {
+                ("no_host_with_label", vec![("require", text(requirement))])
+            }
+            Self::TooLarge { needs, host, has } => ("too_large", amounts(needs, host, "has", has)),
+            Self::TooFewShared { name, needs, count } => {
+                ("too_few_shared", shared(name, needs, count))
+            }
+            Self::QueueInactive { queue } => ("queue_inactive", vec![("queue", text(queue))]),
+            Self::RunningLimit { queue, scope, who, limit } => {
+                let limit = Number((*limit).into());
+                (
+                    "running_limit",
+                    vec![
+                        ("queue", text(queue)),
+                        ("scope", text(scope)),
+                        ("name", text(who)),
+                        ("limit", limit),
+                    ],
+                )
+            }
+            Self::Reserved { reservation, host, from, until } => {
+                let names = [("reservation", text(reservation)), ("host", text(host))];
+                ("reserved", [names, [("from", Time(*from)), ("until", Time(*until))]].concat())
+            }
+            Self::SharedInUse { name, needs, count, holders } => (
+                "shared_resource",
+                [shared(name, needs, count), vec![("jobs", Jobs(holders.clone()))]].concat(),
+            ),
+            Self::Behind { job, queue } => {
+                ("behind", vec![("jobs", Jobs(vec![*job])), ("queue", text(queue))])
+            }
+            Self::WouldDelay { job, host } => {
+                ("would_delay", vec![("jobs", Jobs(vec![*job])), ("host", text(host))])
+            }
+            Self::Preempting { host } => ("preempting", vec![("host", text(host))]),
+            Self::Busy { needs, host, free } => ("resources", amounts(needs, host, "free", free)),
+            Self::Placing => ("placing", vec![]),
+        }
+    }
+}
+
+impl From<PendingReason> for Waiting {
+    fn from(reason: PendingReason) -> Self {
+        Self { reason, expected_start: None }
+    }
+}
+
+impl From<Waiting> for Explanation {
+    fn from(Waiting { reason, expected_start }: Waiting) -> Self {
+        let (code, facts) = reason.describe();
+        let facts = facts.into_iter().map(|(name, fact)| (name.into(), fact)).collect();
+        Self { reason: Reason::new(code, reason.to_string()), facts, expected_start }
+    }
+}
