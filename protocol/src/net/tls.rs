@@ -42,7 +42,12 @@ pub fn server_config(access: &AccessFile) -> Result<Arc<ServerConfig>, Invalid> 
     reason = "ring has no post-quantum key exchange, but builds with only a C compiler"
 )]
 fn provider() -> Arc<rustls::crypto::CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    let mut provider = rustls::crypto::ring::default_provider();
+    // valgrind takes the tags of ring's AES-GCM for uninitialised memory, and would report errors
+    // in every C program that uses the client.
+    let preferred = rustls::CipherSuite::TLS13_CHACHA20_POLY1305_SHA256;
+    provider.cipher_suites.sort_by_key(|suite| suite.suite() != preferred);
+    Arc::new(provider)
 }
 
 type Credentials = (RootCertStore, Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
