@@ -43,7 +43,7 @@ impl AccessCommand {
         let Self::Issue { role, mut name, admin, user, output } = self;
         let client = global.client()?;
         if role == Role::Client && name.is_none() {
-            name = Some(client.greeting()?.name);
+            name = Some(client.greeting().wait()?.name);
         }
         let text = client.issue_access(Access::Issue { role, name, admin, user }).wait()?;
         if output == Path::new("-") || output == Path::new("/dev/stdout") {

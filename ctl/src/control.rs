@@ -72,7 +72,7 @@ impl Targets {
             filter.states = JobState::ALL.into_iter().filter(|state| !state.has_ended()).collect();
         }
         if filter.jobs.is_empty() && filter.user.is_none() {
-            filter.user = Some(client.greeting()?.name);
+            filter.user = Some(client.greeting().wait()?.name);
         }
         Ok(filter)
     }

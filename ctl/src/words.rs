@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use xce_protocol::Timestamp;
-use xce_protocol::job::{Counts, Explanation, JobInfo, JobState, Reason};
+use xce_protocol::job::{Counts, Explanation, JobInfo, JobState};
 use xce_protocol::units::Span;
 
 pub fn or_empty(value: Option<impl ToString>) -> String {
@@ -48,10 +48,13 @@ pub fn elapsed(job: &JobInfo) -> Option<Span> {
 
 /// What there is to say beyond a job's state: its elements, and why it waits or did not succeed.
 pub fn remarks(job: &JobInfo) -> String {
-    let adds_something =
-        |reason: &&Reason| job.state != JobState::Done && reason.code != job.state.name();
-    let reason = job.reason.as_ref().filter(adds_something).map(|reason| reason.text.clone());
-    joined(job.counts.as_ref().map(counts).into_iter().chain(reason), "; ")
+    joined(job.counts.as_ref().map(counts).into_iter().chain(own_reason(job)), "; ")
+}
+
+/// Its reason, unless that only repeats its state.
+fn own_reason(job: &JobInfo) -> Option<String> {
+    let reason = job.reason.as_ref().filter(|_| job.state != JobState::Done)?;
+    (reason.code != job.state.name()).then(|| reason.text.clone())
 }
 
 /// Such as `job 12 failed: exited with code 3`.
@@ -61,9 +64,9 @@ pub fn ending(job: &JobInfo) -> String {
         JobState::Cancelled => "was cancelled".into(),
         state => format!("is {state}"),
     };
-    match remarks(job) {
-        remarks if remarks.is_empty() => format!("job {} {verb}", job.reference()),
-        remarks => format!("job {} {verb}: {remarks}", job.reference()),
+    match own_reason(job) {
+        Some(reason) => format!("job {} {verb}: {reason}", job.reference()),
+        None => format!("job {} {verb}", job.reference()),
     }
 }
 

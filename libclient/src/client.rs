@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use xce_protocol::message::{Greeting, Query, Reply, Request};
+use xce_protocol::message::{Greeting, Hello, Query, Reply, Request};
 
 use crate::io::IoThread;
 use crate::pending::expecting;
-use crate::{Error, Pending, Result};
+use crate::{Pending, Result};
 
 #[derive(Debug, Clone, Default)]
 pub struct Settings {
@@ -30,10 +30,9 @@ impl Client {
         IoThread::spawn(settings).map(|thread| Self(Arc::new(thread)))
     }
 
-    /// Connects if need be, and says who the controller takes this client for.
-    pub fn greeting(&self) -> Result<Greeting> {
-        self.request(Request::Nop(()), expecting!(Reply::Done => ())).wait()?;
-        self.0.greeting().ok_or_else(|| Error::Protocol("it did not answer the hello".into()))
+    /// Who the controller takes this client for. It is answered once there has been a connection.
+    pub fn greeting(&self) -> Pending<Greeting> {
+        self.request(Request::Hello(Hello::new(None)), expecting!(Reply::Hello(said) => said))
     }
 
     pub(crate) fn request<T>(

@@ -55,7 +55,7 @@ pub unsafe extern "C" fn xce_connect_timeout(
         let out = out.required("out")?;
         let access = path.optional_bytes().map(|path| OsStr::from_bytes(path).into());
         let client = Client::new(Settings { access, connect_timeout: milliseconds(timeout_ms) })?;
-        client.greeting()?;
+        client.greeting().wait()?;
         out.give(Some(xce_client(client)));
         Ok(())
     })

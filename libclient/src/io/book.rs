@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use xce_protocol::limits::OPEN_REQUESTS;
-use xce_protocol::message::{Answer, FaultKind, Reply, Request, RequestKey};
+use xce_protocol::message::{Answer, FaultKind, Greeting, Reply, Request, RequestKey};
 use xce_protocol::net::Outgoing;
 
 use super::Ticket;
@@ -32,6 +32,12 @@ struct Call {
     in_doubt: bool,
 }
 
+impl Call {
+    fn is_hello(&self) -> bool {
+        matches!(self.request, Request::Hello(_))
+    }
+}
+
 pub(super) struct Book {
     calls: BTreeMap<Ticket, Call>,
     unsent: BTreeSet<Ticket>,
@@ -41,6 +47,8 @@ pub(super) struct Book {
     paused: Option<(Vec<Ticket>, Instant)>,
     /// Shutdowns that were accepted, and are complete once the controller hangs up.
     farewells: Vec<Responder>,
+    /// The latest. A client keeps its identity from one connection to the next.
+    greeting: Option<Greeting>,
     last_id: u32,
     session: u128,
     last_sequence: u64,
@@ -55,6 +63,7 @@ impl Book {
             in_flight: HashMap::new(),
             paused: None,
             farewells: Vec::new(),
+            greeting: None,
             last_id: 0,
             session,
             last_sequence: 0,
@@ -66,7 +75,11 @@ impl Book {
         self.calls.is_empty()
     }
 
+    /// A hello is never sent, as each connection has its own. It gets that one's answer.
     pub fn admit(&mut self, ticket: Ticket, mut request: Request, responder: Responder) {
+        if let (Request::Hello(_), Some(greeting)) = (&request, &self.greeting) {
+            return responder.answer(Ok(Reply::Hello(greeting.clone())));
+        }
         if let Some(key) = key_of(&mut request) {
             self.last_sequence += 1;
             let sequence = self.last_sequence;
@@ -102,7 +115,8 @@ impl Book {
         while self.in_flight.len() < MOST_IN_FLIGHT {
             let ticket = self.unsent.pop_first()?;
             let id = self.fresh_id();
-            let Some(call) = self.calls.get_mut(&ticket) else { continue };
+            let call = self.calls.get_mut(&ticket);
+            let Some(call) = call.filter(|call| !call.is_hello()) else { continue };
             match Outgoing::request(id, &call.request) {
                 Ok(frame) => {
                     call.flight = Some((id, now));
@@ -142,8 +156,12 @@ impl Book {
     }
 
     /// A controller is there, so the time without one starts anew.
-    pub fn handle_greeting(&mut self) {
+    pub fn handle_greeting(&mut self, greeting: Greeting) {
+        for (_, hello) in self.calls.extract_if(.., |_, call| call.is_hello()) {
+            hello.responder.answer(Ok(Reply::Hello(greeting.clone())));
+        }
         self.calls.values_mut().for_each(|call| call.stuck_since = None);
+        self.greeting = Some(greeting);
     }
 
     /// Queues everything to be sent again. `delivered` says whether the controller may have acted
@@ -221,7 +239,7 @@ fn is_change(request: &Request) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use xce_protocol::message::{JobControl, JobVerb, Opcode, Query};
+    use xce_protocol::message::{Hello, JobControl, JobVerb, Opcode, Query, Role};
     use xce_protocol::net::{Frame, FrameKind};
 
     use super::*;
@@ -307,6 +325,19 @@ mod tests {
         assert!(sent(&mut book, now).is_empty());
         book.handle_answer(1, Err(FaultKind::Withdrawn.because("")), now, PATIENCE);
         assert_eq!(sent(&mut book, now).len(), 1);
+    }
+
+    #[test]
+    fn a_hello_is_answered_by_the_connection_s_own() {
+        let mut book = Book::new(7);
+        let early = admit(&mut book, 0, Request::Hello(Hello::new(None)));
+        assert!(sent(&mut book, Instant::now()).is_empty());
+        let (role, name, timing) = (Role::Client, "ann".into(), Default::default());
+        let greeting = Greeting { version: 1, role, name, admin: false, timing };
+        book.handle_greeting(greeting.clone());
+        let late = admit(&mut book, 1, Request::Hello(Hello::new(None)));
+        let answer = Ok(Reply::Hello(greeting));
+        assert_eq!((early.wait(), late.wait()), (answer.clone(), answer));
     }
 
     #[test]

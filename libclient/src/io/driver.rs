@@ -1,7 +1,6 @@
 //! The I/O thread's loop, which moves requests and answers between the book and a connection.
 
 use std::ops::ControlFlow;
-use std::sync::Arc;
 use std::time::Instant;
 
 use crossbeam_channel::Receiver;
@@ -13,13 +12,12 @@ use xce_protocol::system::random_id;
 use super::book::Book;
 use super::connection::{Connection, Incoming, Loss};
 use super::dialer::Dialer;
-use super::{Command, LINK, Mailbox};
+use super::{Command, LINK};
 use crate::Error;
 
 pub(super) struct Driver {
     poll: Poll,
     inbox: Receiver<Command>,
-    mailbox: Arc<Mailbox>,
     dialer: Dialer,
     hello: Hello,
     book: Book,
@@ -27,14 +25,9 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    pub fn new(
-        poll: Poll,
-        inbox: Receiver<Command>,
-        mailbox: Arc<Mailbox>,
-        dialer: Dialer,
-    ) -> Self {
+    pub fn new(poll: Poll, inbox: Receiver<Command>, dialer: Dialer) -> Self {
         let (hello, book) = (Connection::hello(), Book::new(random_id()));
-        Self { poll, inbox, mailbox, dialer, hello, book, connection: None }
+        Self { poll, inbox, dialer, hello, book, connection: None }
     }
 
     pub fn run(mut self) {
@@ -120,9 +113,8 @@ impl Driver {
         while let Some(incoming) = connection.receive()? {
             match incoming {
                 Incoming::Greeting(greeting) => {
-                    self.mailbox.greeting.get_or_init(|| greeting);
                     self.dialer.handle_greeting(now);
-                    self.book.handle_greeting();
+                    self.book.handle_greeting(greeting);
                 }
                 Incoming::Answer(id, answer) => {
                     self.book.handle_answer(id, answer, now, self.dialer.patience());

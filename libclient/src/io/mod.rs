@@ -5,14 +5,14 @@ mod connection;
 mod dialer;
 mod driver;
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 
 use crossbeam_channel::Sender;
 use mio::{Poll, Token, Waker};
 use nix::sys::signal::{SigSet, SigmaskHow};
-use xce_protocol::message::{Greeting, Reply, Request};
+use xce_protocol::message::{Reply, Request};
 
 pub(crate) use self::book::UNASSIGNED_KEY;
 use self::dialer::Dialer;
@@ -36,8 +36,6 @@ pub(crate) struct Mailbox {
     commands: Sender<Command>,
     waker: Waker,
     next_ticket: AtomicU64,
-    /// The first one. A client keeps its identity across connections.
-    greeting: OnceLock<Greeting>,
     /// The thread exists only in this process, and not in a forked child.
     process: u32,
 }
@@ -78,10 +76,9 @@ impl IoThread {
             commands,
             waker,
             next_ticket: AtomicU64::new(0),
-            greeting: OnceLock::new(),
             process: std::process::id(),
         });
-        let driver = Driver::new(poll, inbox, mailbox.clone(), dialer);
+        let driver = Driver::new(poll, inbox, dialer);
         let thread = spawn_without_signals(move || driver.run())
             .map_err(|cause| Error::system("start a thread", cause))?;
         Ok(Self { mailbox, thread: Some(thread) })
@@ -96,10 +93,6 @@ impl IoThread {
         let (pending, responder) = Pending::new(extract);
         self.mailbox.post(Command::Start(ticket, request.into(), responder));
         pending.withdrawn_at(self.mailbox.clone(), ticket)
-    }
-
-    pub fn greeting(&self) -> Option<Greeting> {
-        self.mailbox.greeting.get().cloned()
     }
 }
 
