@@ -44,7 +44,7 @@
 /**
  * How a call went. The numbers never change, and more may be added.
  */
-typedef enum xce_status {
+typedef enum {
     XCE_OK = 0,
     /**
      * A required pointer was NULL.
@@ -108,7 +108,7 @@ typedef enum xce_status {
  * Where a job is in its life. An array is live while any element is; then it is done if all are,
  * else failed if any is, else cancelled.
  */
-typedef enum xce_state {
+typedef enum {
     /**
      * There is no job to tell of.
      */
@@ -187,80 +187,76 @@ const char *xce_version(void);
  * It fails at once if the only known controller does not answer. Later calls keep trying for 30
  * seconds.
  */
-enum xce_status xce_connect(const char *access_file, struct xce_client **out);
+xce_status xce_connect(const char *access_file, xce_client **out);
 
 /**
  * Like xce_connect(), but this call and all later ones keep trying for `timeout_ms` while no
  * controller answers. -1 gives the default.
  */
-enum xce_status xce_connect_timeout(const char *access_file,
-                                    int timeout_ms,
-                                    struct xce_client **out);
+xce_status xce_connect_timeout(const char *access_file, int timeout_ms, xce_client **out);
 
 /**
  * Frees the client, on which no call may be in progress. Jobs go on. The connection and its
  * thread end once any lists, outputs and event streams made from it are freed as well.
  */
-void xce_disconnect(struct xce_client *client);
+void xce_disconnect(xce_client *client);
 
 /**
  * A job that runs a program. `argv` is the program and its arguments, and ends in NULL. Returns
  * NULL on failure.
  */
-struct xce_job_spec *xce_job_spec_new(const char *const *argv);
+xce_job_spec *xce_job_spec_new(const char *const *argv);
 
 /**
  * A job that runs the text of a script, whose `#XCE --option` lines become its options. `argv` is
  * the script's name and its arguments, and ends in NULL; it may itself be NULL. Returns NULL on
  * failure.
  */
-struct xce_job_spec *xce_job_spec_new_script(const char *script, const char *const *argv);
+xce_job_spec *xce_job_spec_new_script(const char *script, const char *const *argv);
 
 /**
  * Sets an option, spelt as for `xcectl submit`: ("cpus", "4"), ("mem", "8G"), ("array", "1-100").
  * One that takes no value, such as "hold", is given NULL or "true". The last value wins, but
  * "env", "resource", "require" and the dependencies add up.
  */
-enum xce_status xce_job_spec_set(struct xce_job_spec *spec, const char *option, const char *value);
+xce_status xce_job_spec_set(xce_job_spec *spec, const char *option, const char *value);
 
 /**
  * Frees a spec. The jobs that were submitted from it are unaffected.
  */
-void xce_job_spec_free(struct xce_job_spec *spec);
+void xce_job_spec_free(xce_job_spec *spec);
 
 /**
  * Submits a job, with this process's variables, folder, umask and limits. On success it is on the
  * controller's disk, and `id`, unless that is NULL, has its id.
  */
-enum xce_status xce_submit(const struct xce_client *client,
-                           const struct xce_job_spec *spec,
-                           uint64_t *id);
+xce_status xce_submit(const xce_client *client, const xce_job_spec *spec, uint64_t *id);
 
 /**
  * Submits up to 10,000 jobs in one step: all of them, or none. `ids`, unless it is NULL, has room
  * for `count` ids, and gets them in the order of `specs`.
  */
-enum xce_status xce_submit_bulk(const struct xce_client *client,
-                                const struct xce_job_spec *const *specs,
-                                size_t count,
-                                uint64_t *ids);
+xce_status xce_submit_bulk(const xce_client *client,
+                           const xce_job_spec *const *specs,
+                           size_t count,
+                           uint64_t *ids);
 
 /**
  * Submits nothing. Returns XCE_OK if the job could start now, and XCE_CANNOT_START, with the
  * reason in xce_last_error(), if it would wait.
  */
-enum xce_status xce_dry_run(const struct xce_client *client, const struct xce_job_spec *spec);
+xce_status xce_dry_run(const xce_client *client, const xce_job_spec *spec);
 
 /**
  * Waits until a job or an element has ended, in whatever way, or returns XCE_TIMEOUT. A
  * `timeout_ms` of -1 waits for ever, and 0 only looks. `out`, unless it is NULL, gets the ended
  * job.
  */
-enum xce_status xce_wait(const struct xce_client *client,
-                         uint64_t id,
-                         int64_t index,
-                         int timeout_ms,
-                         struct xce_job **out);
+xce_status xce_wait(const xce_client *client,
+                    uint64_t id,
+                    int64_t index,
+                    int timeout_ms,
+                    xce_job **out);
 
 /**
  * A state's name, such as "running", or "none".
@@ -270,147 +266,139 @@ const char *xce_state_name(int state);
 /**
  * Its id, which is never 0.
  */
-uint64_t xce_job_id(const struct xce_job *job);
+uint64_t xce_job_id(const xce_job *job);
 
 /**
  * An element's index, or XCE_WHOLE_JOB.
  */
-int64_t xce_job_index(const struct xce_job *job);
+int64_t xce_job_index(const xce_job *job);
 
 /**
  * Only XCE_STATE_DONE is a success.
  */
-enum xce_state xce_job_state(const struct xce_job *job);
+xce_state xce_job_state(const xce_job *job);
 
 /**
  * -1 unless it exited by itself. For an array, the highest.
  */
-int xce_job_exit_code(const struct xce_job *job);
+int xce_job_exit_code(const xce_job *job);
 
 /**
  * The signal that killed it, or 0.
  */
-int xce_job_signal(const struct xce_job *job);
+int xce_job_signal(const xce_job *job);
 
 /**
  * Its name, as the bytes that were given.
  */
-const char *xce_job_name(const struct xce_job *job);
+const char *xce_job_name(const xce_job *job);
 
 /**
  * Its owner.
  */
-const char *xce_job_user(const struct xce_job *job);
+const char *xce_job_user(const xce_job *job);
 
 /**
  * Its queue.
  */
-const char *xce_job_queue(const struct xce_job *job);
+const char *xce_job_queue(const xce_job *job);
 
 /**
  * The host at `position`, from 0, among those where it runs or last ran. NULL after the last.
  */
-const char *xce_job_host(const struct xce_job *job, size_t position);
+const char *xce_job_host(const xce_job *job, size_t position);
 
 /**
  * Why it waits or why it ended, for programs, or NULL. Once it has ended: "exit", "signal",
  * "time_limit", "out_of_memory", "host_lost", "launch_failed", "dependency_failed", "cancelled".
  */
-const char *xce_job_reason_code(const struct xce_job *job);
+const char *xce_job_reason_code(const xce_job *job);
 
 /**
  * Why it waits or why it ended, in words, or NULL.
  */
-const char *xce_job_reason(const struct xce_job *job);
+const char *xce_job_reason(const xce_job *job);
 
 /**
  * The number of its latest attempt; 0 before the first.
  */
-uint32_t xce_job_attempt(const struct xce_job *job);
+uint32_t xce_job_attempt(const xce_job *job);
 
 /**
  * How many of its elements are in an xce_state. A job that is not an array has one element.
  */
-uint64_t xce_job_count(const struct xce_job *job, int state);
+uint64_t xce_job_count(const xce_job *job, int state);
 
 /**
  * In microseconds since the Unix epoch.
  */
-uint64_t xce_job_submitted_at(const struct xce_job *job);
+uint64_t xce_job_submitted_at(const xce_job *job);
 
 /**
  * In microseconds since the Unix epoch; 0 if it has not started.
  */
-uint64_t xce_job_started_at(const struct xce_job *job);
+uint64_t xce_job_started_at(const xce_job *job);
 
 /**
  * In microseconds since the Unix epoch; 0 if it has not ended.
  */
-uint64_t xce_job_ended_at(const struct xce_job *job);
+uint64_t xce_job_ended_at(const xce_job *job);
 
 /**
  * All of its fields, as `xcectl jobs --json` prints them or, for a job from xce_job_get(), as
  * `xcectl show --json` does.
  */
-const char *xce_job_json(const struct xce_job *job);
+const char *xce_job_json(const xce_job *job);
 
 /**
  * Frees the handle. The job itself is unaffected.
  */
-void xce_job_free(struct xce_job *job);
+void xce_job_free(xce_job *job);
 
 /**
  * Fetches one job or element, however old.
  */
-enum xce_status xce_job_get(const struct xce_client *client,
-                            uint64_t id,
-                            int64_t index,
-                            struct xce_job **out);
+xce_status xce_job_get(const xce_client *client, uint64_t id, int64_t index, xce_job **out);
 
 /**
  * Lists the live jobs and those that have just ended, by rising id. `filters` is NULL, or a list
  * that ends in NULL, of any of: "id=12", "state=pending,held", "queue=Q", "user=U", "name=N",
  * "all" (adds history), "elements" (a row for each of an array's) and "newest-first".
  */
-enum xce_status xce_job_list_open(const struct xce_client *client,
-                                  const char *const *filters,
-                                  struct xce_job_list **out);
+xce_status xce_job_list_open(const xce_client *client,
+                             const char *const *filters,
+                             xce_job_list **out);
 
 /**
  * Gives the next job, which the caller frees, or NULL after the last.
  */
-enum xce_status xce_job_list_next(struct xce_job_list *list, struct xce_job **out);
+xce_status xce_job_list_next(xce_job_list *list, xce_job **out);
 
 /**
  * Frees a listing, whether or not it was read to its end.
  */
-void xce_job_list_free(struct xce_job_list *list);
+void xce_job_list_free(xce_job_list *list);
 
 /**
  * Why a job waits, with the numbers behind the reason and its expected start. For the words
  * alone, xce_job_reason() is enough.
  */
-enum xce_status xce_why(const struct xce_client *client,
-                        uint64_t id,
-                        int64_t index,
-                        struct xce_json **out);
+xce_status xce_why(const xce_client *client, uint64_t id, int64_t index, xce_json **out);
 
 /**
  * Describes the "hosts", "queues", "resources", "reservations" or "cluster".
  */
-enum xce_status xce_describe(const struct xce_client *client,
-                             const char *subject,
-                             struct xce_json **out);
+xce_status xce_describe(const xce_client *client, const char *subject, xce_json **out);
 
 /**
  * The document, on one line.
  */
-const char *xce_json_text(const struct xce_json *json);
+const char *xce_json_text(const xce_json *json);
 
 /**
  * Frees a document.
  */
-void xce_json_free(struct xce_json *json);
+void xce_json_free(xce_json *json);
 
 /**
  * Ends a job: TERM, then KILL after the grace period. It returns before the job has ended.
@@ -418,250 +406,235 @@ void xce_json_free(struct xce_json *json);
  * Like every verb, it acts on those elements of an array that it fits, and returns XCE_CONFLICT
  * if it fits none.
  */
-enum xce_status xce_cancel(const struct xce_client *client, uint64_t id, int64_t index);
+xce_status xce_cancel(const xce_client *client, uint64_t id, int64_t index);
 
 /**
  * Keeps a pending job from starting.
  */
-enum xce_status xce_hold(const struct xce_client *client, uint64_t id, int64_t index);
+xce_status xce_hold(const xce_client *client, uint64_t id, int64_t index);
 
 /**
  * Lets a held job start.
  */
-enum xce_status xce_release(const struct xce_client *client, uint64_t id, int64_t index);
+xce_status xce_release(const xce_client *client, uint64_t id, int64_t index);
 
 /**
  * Stops a running job in place. The time does not count against its limit.
  */
-enum xce_status xce_suspend(const struct xce_client *client, uint64_t id, int64_t index);
+xce_status xce_suspend(const xce_client *client, uint64_t id, int64_t index);
 
 /**
  * Lets a suspended job go on.
  */
-enum xce_status xce_resume(const struct xce_client *client, uint64_t id, int64_t index);
+xce_status xce_resume(const xce_client *client, uint64_t id, int64_t index);
 
 /**
  * Runs a job again from the start, whether it is running or has ended.
  */
-enum xce_status xce_requeue(const struct xce_client *client, uint64_t id, int64_t index);
+xce_status xce_requeue(const xce_client *client, uint64_t id, int64_t index);
 
 /**
  * Sends a running job its checkpoint signal.
  */
-enum xce_status xce_checkpoint(const struct xce_client *client, uint64_t id, int64_t index);
+xce_status xce_checkpoint(const xce_client *client, uint64_t id, int64_t index);
 
 /**
  * From inside a job: says that its checkpoint in $XCE_CHECKPOINT_DIR is complete. Call it from
  * the program's own flow, and never from a signal handler.
  */
-enum xce_status xce_checkpoint_done(const struct xce_client *client);
+xce_status xce_checkpoint_done(const xce_client *client);
 
 /**
  * Sends a signal to all of a running job's processes.
  */
-enum xce_status xce_signal(const struct xce_client *client,
-                           uint64_t id,
-                           int64_t index,
-                           int signal_number);
+xce_status xce_signal(const xce_client *client, uint64_t id, int64_t index, int signal_number);
 
 /**
  * Sends a signal to a running job's first process alone.
  */
-enum xce_status xce_signal_main(const struct xce_client *client,
-                                uint64_t id,
-                                int64_t index,
-                                int signal_number);
+xce_status xce_signal_main(const xce_client *client, uint64_t id, int64_t index, int signal_number);
 
 /**
  * Changes a job's options, all together or not at all. `options` ends in NULL, such as
  * {"time=4h", "priority=5", NULL}.
  */
-enum xce_status xce_update(const struct xce_client *client,
-                           uint64_t id,
-                           int64_t index,
-                           const char *const *options);
+xce_status xce_update(const xce_client *client,
+                      uint64_t id,
+                      int64_t index,
+                      const char *const *options);
 
 /**
  * Lets a host take jobs again, after closing or draining.
  */
-enum xce_status xce_host_open(const struct xce_client *client, const char *host);
+xce_status xce_host_open(const xce_client *client, const char *host);
 
 /**
  * Starts no more jobs on a host. `reason` may be NULL.
  */
-enum xce_status xce_host_close(const struct xce_client *client,
-                               const char *host,
-                               const char *reason);
+xce_status xce_host_close(const xce_client *client, const char *host, const char *reason);
 
 /**
  * Closes a host, and has its worker exit once its jobs have ended. `reason` may be NULL.
  */
-enum xce_status xce_host_drain(const struct xce_client *client,
-                               const char *host,
-                               const char *reason);
+xce_status xce_host_drain(const xce_client *client, const char *host, const char *reason);
 
 /**
  * Sets a label, which wins over the worker's own. A NULL `value` takes it away.
  */
-enum xce_status xce_host_label(const struct xce_client *client,
-                               const char *host,
-                               const char *key,
-                               const char *value);
+xce_status xce_host_label(const xce_client *client,
+                          const char *host,
+                          const char *key,
+                          const char *value);
 
 /**
  * Forgets a host whose worker is not connected, and gives up its jobs at once.
  */
-enum xce_status xce_host_remove(const struct xce_client *client, const char *host);
+xce_status xce_host_remove(const xce_client *client, const char *host);
 
 /**
  * Sets hosts aside, or replaces the reservation of that name. `hosts` and `users` have commas
  * between their names; NULL `users` means maintenance. `begin` reads like "+10m" or "22:00", and
  * NULL is now. `length` reads like "2h".
  */
-enum xce_status xce_host_reserve(const struct xce_client *client,
-                                 const char *name,
-                                 const char *hosts,
-                                 const char *users,
-                                 const char *begin,
-                                 const char *length);
+xce_status xce_host_reserve(const xce_client *client,
+                            const char *name,
+                            const char *hosts,
+                            const char *users,
+                            const char *begin,
+                            const char *length);
 
 /**
  * Ends the reservation of this name.
  */
-enum xce_status xce_host_unreserve(const struct xce_client *client, const char *name);
+xce_status xce_host_unreserve(const xce_client *client, const char *name);
 
 /**
  * Makes a queue accept new jobs.
  */
-enum xce_status xce_queue_open(const struct xce_client *client, const char *queue);
+xce_status xce_queue_open(const xce_client *client, const char *queue);
 
 /**
  * Makes a queue refuse new jobs. Those that it has still start.
  */
-enum xce_status xce_queue_close(const struct xce_client *client, const char *queue);
+xce_status xce_queue_close(const xce_client *client, const char *queue);
 
 /**
  * Makes a queue start jobs.
  */
-enum xce_status xce_queue_activate(const struct xce_client *client, const char *queue);
+xce_status xce_queue_activate(const xce_client *client, const char *queue);
 
 /**
  * Makes a queue start no jobs. It still accepts them.
  */
-enum xce_status xce_queue_inactivate(const struct xce_client *client, const char *queue);
+xce_status xce_queue_inactivate(const xce_client *client, const char *queue);
 
 /**
  * Sets a shared resource's count. `host_group` is NULL for one that the whole cluster shares.
  */
-enum xce_status xce_resource_set(const struct xce_client *client,
-                                 const char *name,
-                                 const char *host_group,
-                                 uint64_t count);
+xce_status xce_resource_set(const xce_client *client,
+                            const char *name,
+                            const char *host_group,
+                            uint64_t count);
 
 /**
  * Makes the controller apply its settings file again. A bad file changes nothing.
  */
-enum xce_status xce_reload(const struct xce_client *client);
+xce_status xce_reload(const xce_client *client);
 
 /**
  * Stops the controller, and returns once it has gone. Running jobs go on.
  */
-enum xce_status xce_shutdown(const struct xce_client *client);
+xce_status xce_shutdown(const xce_client *client);
 
 /**
  * Opens the output of a job or an element at its start. `flags` is 0, or any of the XCE_OUTPUT_
  * flags together.
  */
-enum xce_status xce_output_open(const struct xce_client *client,
-                                uint64_t id,
-                                int64_t index,
-                                unsigned int flags,
-                                struct xce_output **out);
+xce_status xce_output_open(const xce_client *client,
+                           uint64_t id,
+                           int64_t index,
+                           unsigned int flags,
+                           xce_output **out);
 
 /**
  * Reads up to `capacity` bytes, and sets `length` to how many. A length of 0 is the end.
  */
-enum xce_status xce_output_read(struct xce_output *output,
-                                void *buffer,
-                                size_t capacity,
-                                size_t *length);
+xce_status xce_output_read(xce_output *output, void *buffer, size_t capacity, size_t *length);
 
 /**
  * Frees the handle, whether or not it was read to its end.
  */
-void xce_output_free(struct xce_output *output);
+void xce_output_free(xce_output *output);
 
 /**
  * Opens a stream of the events after the one numbered `after`: 0 for all that are kept, or
  * XCE_EVENTS_FROM_NOW. Open it before submitting, and none of a job's events is missed.
  */
-enum xce_status xce_events_open(const struct xce_client *client,
-                                int64_t after,
-                                struct xce_events **out);
+xce_status xce_events_open(const xce_client *client, int64_t after, xce_events **out);
 
 /**
  * A descriptor that is readable for as long as xce_events_next() may have something. Only poll it;
  * do not read or close it.
  */
-int xce_events_fd(const struct xce_events *events);
+int xce_events_fd(const xce_events *events);
 
 /**
  * Gives the next event, which the caller frees, or NULL if there is none yet. It never blocks.
  * After a failure the stream can still be used, and goes on from where it was.
  */
-enum xce_status xce_events_next(struct xce_events *events, struct xce_event **out);
+xce_status xce_events_next(xce_events *events, xce_event **out);
 
 /**
  * Frees the stream, and closes its descriptor.
  */
-void xce_events_free(struct xce_events *events);
+void xce_events_free(xce_events *events);
 
 /**
  * Its number, from 1, which a later xce_events_open() can go on after.
  */
-uint64_t xce_event_sequence(const struct xce_event *event);
+uint64_t xce_event_sequence(const xce_event *event);
 
 /**
  * When it happened, in microseconds since the Unix epoch.
  */
-uint64_t xce_event_time(const struct xce_event *event);
+uint64_t xce_event_time(const xce_event *event);
 
 /**
  * For a job: "submitted", "started", "ended", "requeued", "held", "released", "suspended",
  * "resumed", "updated" or "checkpointed". Otherwise "host", "queue", "configured" or "leader".
  * More may be added.
  */
-const char *xce_event_kind(const struct xce_event *event);
+const char *xce_event_kind(const xce_event *event);
 
 /**
  * The id of the job that it is about, or 0.
  */
-uint64_t xce_event_job_id(const struct xce_event *event);
+uint64_t xce_event_job_id(const xce_event *event);
 
 /**
  * The index of the element that it is about, or XCE_WHOLE_JOB.
  */
-int64_t xce_event_job_index(const struct xce_event *event);
+int64_t xce_event_job_index(const xce_event *event);
 
 /**
  * For "ended", the state that the job ended in. Otherwise XCE_STATE_NONE.
  */
-enum xce_state xce_event_end_state(const struct xce_event *event);
+xce_state xce_event_end_state(const xce_event *event);
 
 /**
  * For "ended", the job's exit code if it exited by itself. Otherwise -1.
  */
-int xce_event_exit_code(const struct xce_event *event);
+int xce_event_exit_code(const xce_event *event);
 
 /**
  * All of its fields, as `xcectl events --json` prints them.
  */
-const char *xce_event_json(const struct xce_event *event);
+const char *xce_event_json(const xce_event *event);
 
 /**
  * Frees an event.
  */
-void xce_event_free(struct xce_event *event);
+void xce_event_free(xce_event *event);
 
 #ifdef __cplusplus
 }  // extern "C"
