@@ -79,7 +79,7 @@ impl Daemon {
             Some(last) if last.cluster != fence.cluster && !self.ledger.holds_nothing() => {
                 self.is_disowning = true;
                 self.ledger.handle_foreign_cluster(Timestamp::now());
-                let why = "it leads another cluster than this worker's jobs belong to; ending them";
+                let why = "it leads another cluster, so the last cluster's jobs are being killed";
                 return Err(Breach::Passing(why.into()));
             }
             Some(last) if last.cluster != fence.cluster => output::remove_spools(&self.site.state),
