@@ -98,7 +98,7 @@ impl Client {
         if job.info.counts.is_some() {
             return Err(invalid!("job {id} is an array; name an element, as {id}_INDEX").into());
         }
-        let denied = || FaultKind::Denied.because(format!("job {id} is {}'s", job.info.user));
+        let denied = || FaultKind::Denied.because(format!("job {id} belongs to {}", job.info.user));
         let destinations = job.output.as_ref().ok_or_else(denied)?;
         let stream = match destinations[stream as usize] {
             Destination::WithStdout => Stream::Stdout,
