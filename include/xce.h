@@ -165,6 +165,59 @@ typedef struct xce_json xce_json;
  */
 typedef struct xce_output xce_output;
 
+/**
+ * A policy's place in charge of a cluster, and its view of that cluster. Demands and hosts are
+ * named by their positions in the view, which last until the next xce_scheduler_wait().
+ *
+ * Heartbeats are sent only during calls, so a policy that hangs is replaced by the built-in one.
+ */
+typedef struct xce_scheduler xce_scheduler;
+
+/**
+ * A job's elements that wait for nothing but resources. Amounts are for one element. Fields may
+ * be added at the end.
+ */
+typedef struct {
+    uint64_t job_id;
+    const char *user;
+    const char *queue;
+    int32_t priority;
+    /**
+     * How many elements may start now.
+     */
+    uint32_t count;
+    uint32_t cpus;
+    /**
+     * In thousandths of a device.
+     */
+    uint32_t gpus;
+    /**
+     * In bytes, or 0 if it asked for none.
+     */
+    uint64_t mem;
+    /**
+     * In microseconds, or 0 if it has none.
+     */
+    uint64_t time_limit;
+    /**
+     * In microseconds since the Unix epoch.
+     */
+    uint64_t submitted_at;
+} xce_demand;
+
+/**
+ * A host that takes work, in the units of xce_demand. Fields may be added at the end.
+ */
+typedef struct {
+    const char *name;
+    uint32_t cpus;
+    uint32_t free_cpus;
+    uint32_t gpus;
+    uint32_t free_gpus;
+    uint64_t mem;
+    uint64_t free_mem;
+} xce_host;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -635,6 +688,68 @@ const char *xce_event_json(const xce_event *event);
  * Frees an event.
  */
 void xce_event_free(xce_event *event);
+
+/**
+ * Takes charge of placement under this name, or stands by if another scheduler has it. The client
+ * needs a scheduler's access file. The view is empty until the first xce_scheduler_wait().
+ */
+xce_status xce_scheduler_join(const xce_client *client, const char *name, xce_scheduler **out);
+
+/**
+ * Waits up to `timeout_ms` (-1: without limit) for a change, and brings the view up to date. A
+ * policy that has lost charge, as it does when the controller restarts, joins again.
+ *
+ * XCE_TIMEOUT means that nothing has changed. XCE_CONFLICT comes after a short pause, and means
+ * that another scheduler is in charge. After any failure it can be called again, and after any
+ * but XCE_TIMEOUT the view is empty.
+ */
+xce_status xce_scheduler_wait(xce_scheduler *scheduler, int timeout_ms);
+
+/**
+ * The demand at this position, oldest first, or NULL past the last.
+ */
+const xce_demand *xce_scheduler_demand(const xce_scheduler *scheduler, size_t position);
+
+/**
+ * The host at this position, or NULL past the last.
+ */
+const xce_host *xce_scheduler_host(const xce_scheduler *scheduler, size_t position);
+
+/**
+ * 1 if the view lets one element of the demand start on the host, and otherwise 0. It applies all
+ * of the controller's rules: resources, labels, task types, queue limits and reservations.
+ */
+int xce_scheduler_fits(const xce_scheduler *scheduler, size_t demand, size_t host);
+
+/**
+ * Starts `count` elements of the demand on the host. The view shows it after the next wait.
+ *
+ * XCE_CONFLICT means that the decision is stale or impossible, and xce_last_error() says why. As
+ * many of the elements as could start have then started.
+ */
+xce_status xce_scheduler_dispatch(xce_scheduler *scheduler,
+                                  size_t demand,
+                                  size_t host,
+                                  uint32_t count);
+
+/**
+ * Says why a job waits, in place of the built-in reason. `code` is one word, for programs, and
+ * `text` follows the job's id, as in "waits for smaller jobs".
+ */
+xce_status xce_scheduler_set_reason(const xce_scheduler *scheduler,
+                                    uint64_t job_id,
+                                    const char *code,
+                                    const char *text);
+
+/**
+ * Gives a job its built-in reason back.
+ */
+xce_status xce_scheduler_clear_reason(const xce_scheduler *scheduler, uint64_t job_id);
+
+/**
+ * Frees the scheduler. The built-in one takes over as soon as the client is disconnected too.
+ */
+void xce_scheduler_free(xce_scheduler *scheduler);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -11,7 +11,7 @@ use xceclient::{Client, Settings};
 
 use crate::control::{self, Targets};
 use crate::{Outcome, access, cluster, events, hosts, jobs, logs, queues};
-use crate::{run, show, status, submit, wait};
+use crate::{replay, run, show, status, submit, wait};
 
 /// The examples at the end of a command's help.
 macro_rules! examples {
@@ -116,6 +116,7 @@ pub enum Command {
     /// Stops the controller and its local worker; running jobs go on
     #[command(after_help = examples!("shutdown"))]
     Shutdown,
+    Replay(replay::Replay),
 }
 
 impl Cli {
@@ -150,6 +151,7 @@ impl Cli {
             Command::Reload => cluster::reload(global),
             Command::Access(command) => command.execute(global),
             Command::Shutdown => cluster::shutdown(global),
+            Command::Replay(command) => command.execute(global),
         }
     }
 }

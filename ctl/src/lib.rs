@@ -1,4 +1,5 @@
-//! `xcectl`, the command that users and administrators drive a cluster with.
+//! `xcectl`, the command that users and administrators drive a cluster with, and
+//! [`scheduler`], the other program that is nothing but a client.
 //!
 //! Results go to stdout and all else to stderr, both through [`print`], which also keeps users'
 //! bytes from acting on the terminal.
@@ -14,7 +15,9 @@ mod jobs;
 mod logs;
 mod print;
 mod queues;
+mod replay;
 mod run;
+pub mod scheduler;
 mod show;
 mod submit;
 mod table;

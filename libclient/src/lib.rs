@@ -25,6 +25,7 @@ mod jobs;
 pub mod json;
 mod output;
 mod pending;
+mod scheduling;
 
 pub use bell::Bell;
 pub use client::{Client, Settings};
@@ -33,3 +34,4 @@ pub use events::{EventPage, Events};
 pub use jobs::{JobPage, JobPages, calling_job, own_exit_code};
 pub use output::{HOST_AWAY_PAUSE, Log, OutputPosition, OutputStep};
 pub use pending::Pending;
+pub use scheduling::{Feed, SchedulerRole};

@@ -92,6 +92,13 @@ impl<T> Pending<T> {
         self.try_take()
     }
 
+    /// Withdraws a request that waits, without losing an answer that is already on its way. If
+    /// there is none, the result is a `Withdrawn` fault.
+    pub(crate) fn interrupt(self) -> Result<T> {
+        self.open.iter().for_each(|(mailbox, ticket)| mailbox.interrupt(*ticket));
+        self.wait()
+    }
+
     /// The answer, if it has arrived. It is given only once.
     pub fn try_take(&mut self) -> Option<Result<T>> {
         let answer = self.slot.lock().answer.take()?;

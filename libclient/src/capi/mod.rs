@@ -25,5 +25,8 @@ mod output;
 
 mod events;
 
+mod scheduler;
+mod view;
+
 #[cfg(test)]
 mod tests;

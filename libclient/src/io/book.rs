@@ -97,6 +97,15 @@ impl Book {
         self.remove(ticket)?.flight.map(|(id, _)| id)
     }
 
+    /// Like [`Self::withdraw`], but a request that the controller has stays open for its answer.
+    pub fn interrupt(&mut self, ticket: Ticket) -> Option<u32> {
+        let flight = self.calls.get(&ticket)?.flight;
+        if flight.is_none() {
+            self.finish(ticket, Err(FaultKind::Withdrawn.because("it was not sent").into()));
+        }
+        flight.map(|(id, _)| id)
+    }
+
     /// An id that no open request has.
     pub fn fresh_id(&mut self) -> u32 {
         loop {

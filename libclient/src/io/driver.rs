@@ -65,6 +65,12 @@ impl Driver {
                         connection.send_chore(self.book.fresh_id(), &Request::Withdraw(id), now);
                     }
                 }
+                (Command::Interrupt(ticket), connection) => {
+                    if let (Some(id), Some(connection)) = (self.book.interrupt(ticket), connection)
+                    {
+                        connection.send_chore(self.book.fresh_id(), &Request::Withdraw(id), now);
+                    }
+                }
                 (Command::Stop, _) => return ControlFlow::Break(()),
             }
         }

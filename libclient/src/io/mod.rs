@@ -29,6 +29,7 @@ pub(crate) type Ticket = u64;
 enum Command {
     Start(Ticket, Box<Request>, Responder),
     Withdraw(Ticket),
+    Interrupt(Ticket),
     Stop,
 }
 
@@ -45,6 +46,10 @@ impl Mailbox {
         if !self.is_inherited() {
             self.post(Command::Withdraw(ticket));
         }
+    }
+
+    pub fn interrupt(&self, ticket: Ticket) {
+        self.post(Command::Interrupt(ticket));
     }
 
     fn is_inherited(&self) -> bool {

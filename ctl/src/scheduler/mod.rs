@@ -1,0 +1,158 @@
+//! `xce-scheduler`: the controller's own policy, in a process of its own.
+
+mod reasons;
+
+use std::convert::Infallible;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::Parser;
+use xce_protocol::limits::ELEMENTS_PER_DISPATCH;
+use xce_protocol::message::{FaultKind, RELEASE};
+use xce_protocol::schedule::{Change, Decision};
+use xce_protocol::text::inert;
+use xce_protocol::{Timestamp, system};
+use xce_scheduler::Scheduler;
+use xceclient::{Client, Error, Feed, Result, SchedulerRole, Settings};
+
+use self::reasons::Reasons;
+
+/// How long a controller may be away before the log says so. The search for it never ends.
+const ABSENCE_WORTH_A_LINE: Duration = Duration::from_secs(10);
+/// A refusal nearly always comes with the change that caused it. This is for one that does not.
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(100);
+
+const EPILOGUE: &str = "\
+Examples:
+  xcectl access issue --role scheduler -o scheduler.access
+  xce-scheduler --access scheduler.access
+
+It stands by while another scheduler is in charge, and waits for a controller that is away. When it
+ends or hangs, the controller's built-in scheduler takes over.";
+
+/// Places an XCE cluster's jobs from outside the controller, by the same policy.
+#[derive(Parser)]
+#[command(name = "xce-scheduler", version = RELEASE, max_term_width = 100, after_help = EPILOGUE)]
+struct Flags {
+    /// A scheduler's access file [default: $XCE_ACCESS, ~/.config/xce/access, /etc/xce/access]
+    #[arg(long, value_name = "FILE")]
+    access: Option<PathBuf>,
+    /// What `xcectl cluster` calls it, unless the access file has a name [default: the host's name]
+    #[arg(long)]
+    name: Option<String>,
+}
+
+pub fn main() -> ExitCode {
+    let mut log = Log::default();
+    let Err(error) = match Flags::try_parse() {
+        Ok(flags) => serve(flags, &mut log),
+        Err(error) => return crate::cli::report(&error).into(),
+    };
+    let advice = match error.is(FaultKind::Denied) {
+        true => "; `xcectl access issue --role scheduler -o FILE` makes the access file for this",
+        false => "",
+    };
+    log.say(format!("{error}{advice}"));
+    ExitCode::FAILURE
+}
+
+/// Returns only with an error that waiting would not mend.
+fn serve(flags: Flags, log: &mut Log) -> Result<Infallible> {
+    let settings = Settings { access: flags.access, connect_timeout: Some(ABSENCE_WORTH_A_LINE) };
+    let mut role = Client::new(settings)?.scheduler(flags.name.unwrap_or_else(system::host_name));
+    loop {
+        let ended = match role.next(None) {
+            Ok(feed) => follow(&mut role, feed, log),
+            Err(error) => Err(error),
+        };
+        match ended {
+            Ok(()) => {}
+            Err(error) if is_passing(&error) => log.say(error.to_string()),
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+fn is_passing(error: &Error) -> bool {
+    matches!(error, Error::Unreachable(_) | Error::OutcomeUnknown(_)) || error.is(FaultKind::Again)
+}
+
+/// Schedules until another scheduler is in charge, or the feed breaks off.
+fn follow(role: &mut SchedulerRole, mut feed: Feed, log: &mut Log) -> Result<()> {
+    let mut tenure = Tenure::default();
+    loop {
+        match feed {
+            Feed::Standby(fault) => {
+                log.say(format!("standing by: {fault}"));
+                return Ok(());
+            }
+            Feed::Whole(changes) => {
+                log.write("has taken charge".into());
+                tenure = Tenure::default();
+                tenure.learn(&changes);
+            }
+            Feed::Changes(changes) => tenure.learn(&changes),
+        }
+        let patience = tenure.act(role)?;
+        feed = role.next(patience)?;
+    }
+}
+
+/// What is known in one unbroken spell in charge.
+#[derive(Default)]
+struct Tenure {
+    scheduler: Scheduler,
+    reasons: Reasons,
+}
+
+impl Tenure {
+    fn learn(&mut self, changes: &[Change]) {
+        for change in changes {
+            self.scheduler.handle(change);
+            self.reasons.handle(change);
+        }
+    }
+
+    /// Returns how long to wait for changes before acting again.
+    fn act(&mut self, role: &mut SchedulerRole) -> Result<Option<Duration>> {
+        let mut decisions = self.scheduler.pass(Timestamp::now());
+        if decisions.is_empty() {
+            return Ok(self.reasons.publish(&self.scheduler, role));
+        }
+        for decision in &mut decisions {
+            if let Decision::Ahead { count, .. } = decision {
+                *count = (*count).min(ELEMENTS_PER_DISPATCH as u32);
+            }
+        }
+        match role.dispatch(&decisions) {
+            Ok(refused) if refused.is_empty() => return Ok(Some(Duration::ZERO)),
+            Ok(_) => {}
+            // If it has lost charge, the feed says so next.
+            Err(error) if error.is(FaultKind::Conflict) || is_passing(&error) => {}
+            Err(error) => return Err(error),
+        }
+        self.scheduler.reconsider();
+        Ok(Some(PAUSE_AFTER_REFUSAL))
+    }
+}
+
+#[derive(Default)]
+struct Log {
+    last: String,
+}
+
+impl Log {
+    /// For a condition that lasts, which is written once.
+    fn say(&mut self, text: String) {
+        if text != self.last {
+            self.write(text);
+        }
+    }
+
+    fn write(&mut self, text: String) {
+        let _ = writeln!(std::io::stderr(), "{:.0} {}", Timestamp::now().to_jiff(), inert(&text));
+        self.last = text;
+    }
+}

@@ -1,0 +1,102 @@
+//! Telling the controller why the oldest jobs wait. For the others it works that out by itself.
+//!
+//! Placing jobs comes first, so this runs in short slices between looks at the feed, and never
+//! waits for an answer.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use xce_protocol::job::{Explanation, Reason};
+use xce_protocol::limits::LABEL_BYTES;
+use xce_protocol::schedule::{Change, Demand, DemandId};
+use xce_protocol::{JobId, Timestamp};
+use xce_scheduler::Scheduler;
+use xceclient::{Pending, SchedulerRole};
+
+use crate::words;
+
+const DEMANDS_EXPLAINED: usize = 256;
+const REVIEW_INTERVAL: Duration = Duration::from_millis(100);
+const SLICE: Duration = Duration::from_micros(200);
+/// In characters, each of which may take four bytes.
+const LONGEST_TEXT: usize = LABEL_BYTES / 4 - 1;
+
+#[derive(Default)]
+pub struct Reasons {
+    demands: BTreeMap<DemandId, Demand>,
+    published: BTreeMap<JobId, Reason>,
+    /// What is left of the review in progress.
+    unreviewed: BTreeSet<JobId>,
+    last_review: Option<Instant>,
+    changed_since_review: bool,
+    /// Dropping one of these could withdraw it.
+    unanswered: Vec<Pending<()>>,
+}
+
+impl Reasons {
+    pub fn handle(&mut self, change: &Change) {
+        self.changed_since_review = true;
+        match change {
+            Change::Demand(demand) => drop(self.demands.insert(demand.id, demand.clone())),
+            Change::DemandRemoved(id) => drop(self.demands.remove(id)),
+            _ => {}
+        }
+    }
+
+    /// Does one slice of the work. Returns when to do the next, if nothing changes before then.
+    pub fn publish(&mut self, scheduler: &Scheduler, role: &SchedulerRole) -> Option<Duration> {
+        // A failure means that charge is lost, and these reasons with it.
+        self.unanswered.retain_mut(|request| request.try_take().is_none());
+        if self.unreviewed.is_empty() && self.next_review()?.is_zero() {
+            self.begin_review();
+        }
+        let (started, now) = (Instant::now(), Timestamp::now());
+        let (mut set, mut cleared) = (Vec::new(), Vec::new());
+        while started.elapsed() < SLICE
+            && let Some(job) = self.unreviewed.pop_first()
+        {
+            match self.only_demand(job).map(|demand| reason(scheduler.explain(demand, now).into()))
+            {
+                Some(reason) if self.published.get(&job) == Some(&reason) => {}
+                Some(reason) => {
+                    self.published.insert(job, reason.clone());
+                    set.push((job, reason));
+                }
+                None => cleared.extend(self.published.remove(&job).map(|_| job)),
+            }
+        }
+        self.unanswered.extend((!set.is_empty()).then(|| role.set_reasons(set)));
+        self.unanswered.extend((!cleared.is_empty()).then(|| role.clear_reasons(cleared)));
+        if self.unreviewed.is_empty() { self.next_review() } else { Some(Duration::ZERO) }
+    }
+
+    fn next_review(&self) -> Option<Duration> {
+        let since_last = self.last_review.map_or(Duration::MAX, |last| last.elapsed());
+        self.changed_since_review.then(|| REVIEW_INTERVAL.saturating_sub(since_last))
+    }
+
+    /// Those already published are kept true, and the oldest others fill what room is left.
+    fn begin_review(&mut self) {
+        (self.last_review, self.changed_since_review) = (Some(Instant::now()), false);
+        let oldest = self.demands.keys().take(DEMANDS_EXPLAINED).map(|id| id.job);
+        let new = oldest.filter(|job| !self.published.contains_key(job));
+        let waiting = self.published.keys().filter(|&&job| self.only_demand(job).is_some());
+        let room = DEMANDS_EXPLAINED.saturating_sub(waiting.count());
+        self.unreviewed = self.published.keys().copied().chain(new.take(room)).collect();
+    }
+
+    /// A reason covers a whole job, so one whose elements differ in shape gets none.
+    fn only_demand(&self, job: JobId) -> Option<&Demand> {
+        let variants = DemandId { job, variant: 0 }..=DemandId { job, variant: u32::MAX };
+        let mut demands = self.demands.range(variants).map(|(_, demand)| demand);
+        demands.next().filter(|_| demands.next().is_none())
+    }
+}
+
+/// `setpreason` carries only a code and a text, so the expected start goes into the text.
+fn reason(Explanation { mut reason, expected_start, .. }: Explanation) -> Reason {
+    if let Some(start) = expected_start {
+        reason.text += &format!("; expected to start by {:.0}", start.to_jiff());
+    }
+    Reason { text: words::shortened(reason.text, LONGEST_TEXT), ..reason }
+}

@@ -1,0 +1,143 @@
+//! The cluster as a policy in C sees it, kept up to date from the feed.
+
+use std::collections::BTreeMap;
+use std::ffi::{CString, c_char};
+
+use xce_protocol::Timestamp;
+use xce_protocol::schedule::{Change, Decision, Demand, DemandId};
+use xce_protocol::units::Gpus;
+use xce_scheduler::books::{Books, Host, HostId};
+
+use super::pointers::c_string;
+
+/// A job's elements that wait for nothing but resources. Amounts are for one element. Fields may
+/// be added at the end.
+#[repr(C)]
+pub struct xce_demand {
+    pub job_id: u64,
+    pub user: *const c_char,
+    pub queue: *const c_char,
+    pub priority: i32,
+    /// How many elements may start now.
+    pub count: u32,
+    pub cpus: u32,
+    /// In thousandths of a device.
+    pub gpus: u32,
+    /// In bytes, or 0 if it asked for none.
+    pub mem: u64,
+    /// In microseconds, or 0 if it has none.
+    pub time_limit: u64,
+    /// In microseconds since the Unix epoch.
+    pub submitted_at: u64,
+}
+
+/// A host that takes work, in the units of xce_demand. Fields may be added at the end.
+#[repr(C)]
+pub struct xce_host {
+    pub name: *const c_char,
+    pub cpus: u32,
+    pub free_cpus: u32,
+    pub gpus: u32,
+    pub free_gpus: u32,
+    pub mem: u64,
+    pub free_mem: u64,
+}
+
+struct ShownDemand {
+    demand: Demand,
+    shown: xce_demand,
+    /// What `shown` points into.
+    _names: [CString; 2],
+}
+
+struct ShownHost {
+    id: HostId,
+    shown: xce_host,
+    /// What `shown` points into.
+    _name: CString,
+}
+
+#[derive(Default)]
+pub(super) struct View {
+    books: Books,
+    demands: BTreeMap<DemandId, ShownDemand>,
+    /// The keys of `demands`, so that they can be found by position.
+    oldest_first: Vec<DemandId>,
+    hosts: Vec<ShownHost>,
+}
+
+impl View {
+    pub fn update(&mut self, changes: Vec<Change>) {
+        for change in changes {
+            match change {
+                Change::Demand(demand) => drop(self.demands.insert(demand.id, demand.into())),
+                Change::DemandRemoved(id) => drop(self.demands.remove(&id)),
+                other => self.books.handle(&other),
+            }
+        }
+        self.oldest_first = self.demands.keys().copied().collect();
+        let open = self.books.hosts.iter().enumerate().filter(|(_, host)| host.takes_work());
+        self.hosts = open.map(|(id, host)| ShownHost::new(id, host)).collect();
+    }
+
+    pub fn demand(&self, position: usize) -> Option<&xce_demand> {
+        self.entry(position).map(|entry| &entry.shown)
+    }
+
+    pub fn host(&self, position: usize) -> Option<&xce_host> {
+        self.hosts.get(position).map(|host| &host.shown)
+    }
+
+    pub fn fits(&self, demand: usize, host: usize) -> bool {
+        self.entry(demand).zip(self.hosts.get(host)).is_some_and(|(entry, host)| {
+            self.books.admit(&entry.demand.shape, host.id, Timestamp::now()).is_ok()
+        })
+    }
+
+    /// `None` if either position is past the end.
+    pub fn start(&self, demand: usize, host: usize, count: u32) -> Option<Decision> {
+        let host = self.books.hosts[self.hosts.get(host)?.id].name.clone();
+        Some(Decision::Start { demand: *self.oldest_first.get(demand)?, host, count })
+    }
+
+    fn entry(&self, position: usize) -> Option<&ShownDemand> {
+        self.demands.get(self.oldest_first.get(position)?)
+    }
+}
+
+impl From<Demand> for ShownDemand {
+    fn from(demand: Demand) -> Self {
+        let shape = &demand.shape;
+        let names = [&shape.user, &shape.queue].map(c_string);
+        let shown = xce_demand {
+            job_id: demand.id.job.0,
+            user: names[0].as_ptr(),
+            queue: names[1].as_ptr(),
+            priority: shape.priority,
+            count: demand.count,
+            cpus: shape.need.cpus,
+            gpus: shape.need.gpus.0,
+            mem: shape.need.mem.0,
+            time_limit: shape.time_limit.map_or(0, |limit| limit.as_micros() as u64),
+            submitted_at: demand.submitted_at.0,
+        };
+        Self { demand, shown, _names: names }
+    }
+}
+
+impl ShownHost {
+    fn new(id: HostId, host: &Host) -> Self {
+        let (name, offer) = (c_string(&host.name), &host.offer);
+        let gpus = (offer.gpus.len() as u32).saturating_mul(Gpus::DEVICE);
+        let shown = xce_host {
+            name: name.as_ptr(),
+            cpus: offer.cpus,
+            free_cpus: host.free_cpus(),
+            gpus,
+            free_gpus: gpus.saturating_sub(host.used.gpus.values().sum()),
+            mem: offer.mem.0,
+            free_mem: offer.mem.0.saturating_sub(host.used.mem),
+        };
+        Self { id, shown, _name: name }
+    }
+}
