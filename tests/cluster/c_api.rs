@@ -1,8 +1,10 @@
 //! The C library, through real C programs: the examples, and those in `c/`.
 
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::process::Signal;
+use xce_protocol::net::AccessFile;
 
 use crate::external_scheduler::{cluster_for_scheduler, wait_for_charge};
 use crate::harness::{Cluster, Ran, assert_has, programs, until};
@@ -41,9 +43,26 @@ fn build(cluster: &Cluster, language: [&str; 4], path: impl AsRef<Path>) {
     link(cluster, language, &source("").join(path), &cluster.path(SONAME));
 }
 
+/// Under valgrind a first handshake takes seconds of CPU time, and a controller allows it ten of
+/// the clock's. So these programs run one at a time.
+fn turn_at_valgrind() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// On a loaded machine that may not do. A client that knows several controllers tries again, so
+/// this lists the one twice.
+fn make_persistent(access: &Path) {
+    let mut file = AccessFile::read(access).unwrap();
+    file.controllers.extend_from_within(..);
+    file.write(access).unwrap();
+}
+
 /// Runs a program under valgrind, and returns what it printed.
 #[track_caller]
 fn run_checked(cluster: &Cluster, command: &str, code: i32) -> String {
+    let _turn = turn_at_valgrind();
+    make_persistent(&cluster.admin_access());
     let mut program = cluster.daemon("valgrind", &format!("{VALGRIND} {command}"));
     assert_eq!(program.wait().code(), Some(code));
     program.log()
@@ -92,6 +111,7 @@ fn the_events_example_sees_every_end() {
 fn the_checkpoint_example_resumes_where_it_was() {
     let cluster = Cluster::with_cpus(1, "");
     build(&cluster, C, "examples/c/checkpoint.c");
+    let _turn = turn_at_valgrind();
     // The first attempt would never end by itself. The second is told to stop at once.
     let command =
         format!("exec valgrind {VALGRIND} ./checkpoint $((XCE_ATTEMPT == 1 ? 1000000 : 1))");
@@ -113,6 +133,8 @@ fn the_checkpoint_example_resumes_where_it_was() {
 fn the_policy_example_puts_small_jobs_first_and_outlives_a_restart() {
     let mut cluster = cluster_for_scheduler(5, "heartbeat_interval = '20s'");
     build(&cluster, C, "examples/c/smallest_first.c");
+    let _turn = turn_at_valgrind();
+    make_persistent(&cluster.path("scheduler.access"));
     let mut policy =
         cluster.daemon("valgrind", &format!("{VALGRIND} ./smallest_first scheduler.access"));
     wait_for_charge(&cluster, Some("smallest-first"));
