@@ -56,7 +56,9 @@ impl Daemon {
     }
 
     pub(super) fn handle_detected(&mut self, Hardware { offer, mut pinnable }: Hardware) {
-        self.upkeep.next_refresh = Some(self.now + REFRESH_INTERVAL);
+        // A site that watches the host's health closely wants to see a lost device as soon.
+        let interval = REFRESH_INTERVAL.min(self.config.health_check_interval);
+        self.upkeep.next_refresh = Some(self.now + interval);
         if pinnable.len() > offer.cpus as usize {
             // Workers that share a machine should not all begin with its first CPU.
             let start = (self.session % pinnable.len() as u128) as usize;
