@@ -3,7 +3,6 @@
 use std::borrow::Cow;
 
 use xce_protocol::Timestamp;
-use xce_protocol::cluster::Policy;
 use xce_protocol::host::HostState;
 use xce_protocol::schedule::{Demand, Need, Shape};
 use xce_protocol::units::{Gpus, Size};
@@ -33,12 +32,14 @@ impl Scheduler {
             }
             .into();
         }
-        let reason = match self.first_in_fifo(demand) {
-            Some(first) => {
-                PendingReason::Behind { job: first.demand.job, queue: shape.queue.clone() }
-            }
-            None => self.obstacle(demand, now),
-        };
+        let reason =
+            match self.holds_of_others(demand).find(|hold| hold.stops_queue_of(&self.books, shape))
+            {
+                Some(first) => {
+                    PendingReason::Behind { job: first.demand.job, queue: shape.queue.clone() }
+                }
+                None => self.obstacle(demand, now),
+            };
         let expected_start = match &reason {
             PendingReason::Reserved { until, .. } => Some(*until),
             _ => {
@@ -137,7 +138,7 @@ impl Scheduler {
             let Ok(holding) = books.admit(shape, id, now) else { continue };
             let end = end_if_started(shape, now);
             match self
-                .holds_before(demand)
+                .holds_of_others(demand)
                 .find(|hold| hold.is_delayed_by(books, id, &holding, end))
             {
                 Some(hold) => {
@@ -221,21 +222,9 @@ impl Scheduler {
         nearest.map(|(needs, host, has)| (needs, host.name.clone(), has))
     }
 
-    pub(crate) fn holds_before<'a>(&'a self, demand: &'a Demand) -> impl Iterator<Item = &'a Hold> {
-        self.holds.iter().filter(|hold| hold.precedes(&self.books, demand.id, &demand.shape))
-    }
-
-    /// The blocked job that keeps this one waiting only by being earlier in its queue.
-    pub(crate) fn first_in_fifo<'a>(&'a self, demand: &'a Demand) -> Option<&'a Hold> {
-        let queue = self
-            .books
-            .conf
-            .queue(&demand.shape.queue)
-            .filter(|queue| queue.policy == Policy::Fifo)?;
-        let is_first = |hold: &&Hold| {
-            matches!(hold.kind, HoldKind::Reservation { .. }) && hold.shape.queue == queue.name
-        };
-        self.holds_before(demand).find(is_first)
+    /// A waiting job has had its turn, so whichever of these is in its way came before it.
+    fn holds_of_others<'a>(&'a self, demand: &'a Demand) -> impl Iterator<Item = &'a Hold> {
+        self.holds.iter().filter(|hold| hold.demand != demand.id)
     }
 
     /// The host on which the shape has just failed, if another could take it.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use xce_protocol::Timestamp;
+use xce_protocol::cluster::Policy;
 use xce_protocol::schedule::{Activity, Allocation, DemandId, Holding, Need, Shape};
 use xce_protocol::units::Gpus;
 
@@ -184,17 +185,18 @@ impl Hold {
             || self.room.is_drained_by(books, &books.hosts[id], &holding.need, end)
     }
 
-    /// Whether this would come before a waiting job, as far as can be told outside a pass.
-    pub fn precedes(&self, books: &Books, demand: DemandId, shape: &Shape) -> bool {
-        let key = |shape: &Shape, demand| {
-            (books.queue_priority(shape), shape.priority, std::cmp::Reverse(demand))
-        };
-        let reordered =
-            books.conf.queue(&shape.queue).is_some_and(|queue| !crate::rank::is_by_age(queue));
-        let first_in_queue =
-            self.shape.queue == shape.queue && reordered && self.shape.priority >= shape.priority;
-        self.demand != demand
-            && (first_in_queue || key(&self.shape, self.demand) > key(shape, demand))
+    /// Whether this would keep its place before a new job of that shape.
+    pub fn precedes(&self, books: &Books, shape: &Shape) -> bool {
+        let key = |shape: &Shape| (books.queue_priority(shape), shape.priority);
+        let fair = books.conf.queue(&self.shape.queue).is_some_and(|queue| queue.fair_share);
+        key(&self.shape) >= key(shape) || (fair && self.shape.queue == shape.queue)
+    }
+
+    /// Whether this is the first blocked job of the shape's queue, and that queue keeps its order.
+    pub fn stops_queue_of(&self, books: &Books, shape: &Shape) -> bool {
+        matches!(self.kind, HoldKind::Reservation { .. })
+            && self.shape.queue == shape.queue
+            && books.conf.queue(&shape.queue).is_some_and(|queue| queue.policy == Policy::Fifo)
     }
 }
 

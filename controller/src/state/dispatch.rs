@@ -222,6 +222,12 @@ impl State {
         let attempt =
             self.attempt(id).filter(|attempt| !attempt.is_ahead() && attempt.intent.is_none());
         match (attempt.ok_or_else(|| stale(format!("attempt {id} is not running")))?, how) {
+            (attempt, _) if !self.stored.hosts[&attempt.host].backlog.is_empty() => {
+                return Err(stale(format!(
+                    "the backlog of {} must be recalled first",
+                    attempt.host
+                )));
+            }
             (attempt, Preempt::Requeue) if attempt.shape.requeueable => {
                 self.stop(id, StopCause::Preempted)
             }

@@ -171,10 +171,7 @@ impl State {
         let Some(attempt) = self.attempt(id) else { return };
         match attempt.phase {
             Phase::Ahead(_) => self.take_back(id),
-            Phase::Assigned if may_resend && attempt.intent.is_none() => {
-                self.order_start(&attempt.host.clone(), &[id]);
-                self.repeat_orders(id);
-            }
+            Phase::Assigned if may_resend && attempt.intent.is_none() => self.repeat_orders(id),
             Phase::Assigned => self.end_unreported(id, Ending::NotStarted),
             Phase::Started => self.end_unreported(id, Ending::HostLost),
         }
@@ -195,6 +192,10 @@ impl State {
                 .chain([pause])
                 .collect(),
         };
+        // The worker may know it only as part of its backlog, where it would wait for ever.
+        if attempt.phase == Phase::Assigned {
+            self.order_start(&host, &[id]);
+        }
         actions.into_iter().for_each(|action| self.act(&host, vec![id], action));
     }
 

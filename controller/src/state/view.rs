@@ -55,7 +55,7 @@ pub(super) fn overall_verdict(results: &Results) -> (Option<Exit>, Reason) {
         let (first, total) = (elements.min().unwrap_or(0), counts.total());
         reason.text = match state {
             JobState::Done => format!("all {total} elements exited with code 0"),
-            _ => format!("{} of {total} {state}; element {first}: {}", counts[state], reason.text),
+            _ => format!("element {first}: {}", reason.text),
         };
     }
     (exit, reason)

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use xce_protocol::cluster::{ClusterConf, Reservation};
 use xce_protocol::host::{HostState, Offer};
 use xce_protocol::job::Requirement;
-use xce_protocol::schedule::{Allocation, Backlog, Change, Holding, Need, Shape};
+use xce_protocol::schedule::{Activity, Allocation, Backlog, Change, Holding, Need, Shape};
 use xce_protocol::{AttemptId, JobId, Timestamp};
 
 pub use limits::{Limit, Scope};
@@ -350,6 +350,7 @@ impl Books {
             && self.is_active(&shape.queue)
             && self.limit(shape).is_none()
             && !self.reservations.iter().any(reserved)
+            && host.allocations.values().all(|other| other.activity != Activity::Preempted)
             && self.need_on(shape, host).is_ok_and(|need| self.fits_when_idle(host, &need))
     }
 }

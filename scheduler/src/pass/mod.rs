@@ -115,12 +115,14 @@ impl<'a> Pass<'a> {
     pub fn probe(mut self, demand: &Demand) -> Result<Vec<(String, u32)>, Waiting> {
         let scheduler = &mut *self.scheduler;
         let class = Class::new(demand, &scheduler.books, &mut scheduler.users);
-        self.holds = scheduler.holds_before(demand).cloned().collect();
+        let (books, shape) = (&scheduler.books, &demand.shape);
+        self.holds =
+            scheduler.holds.iter().filter(|hold| hold.precedes(books, shape)).cloned().collect();
+        let stopped = self.holds.iter().any(|hold| hold.stops_queue_of(books, shape));
         let mut search = Search::new(&self, &class);
         let mut refusal = None;
         for _ in 0..demand.count {
-            let open =
-                self.scheduler.first_in_fifo(demand).is_none() && self.undo.len() < STARTS_PER_PASS;
+            let open = !stopped && self.undo.len() < STARTS_PER_PASS;
             let Some((host, holding)) = open.then(|| self.find_host(&class, &mut search)).flatten()
             else {
                 // Explained before the roll-back, so that it speaks of the element that is too many.

@@ -74,7 +74,9 @@ impl Pass<'_> {
         let contested = holds.any(|hold| hold.kind != HoldKind::Promise || promise.is_none())
             || self.holds.iter().any(|hold| hold.room.is_drained_by(books, host, &need, end));
         let lacks_shared = books.shared_shortage(&books.shared_used, host, &need).is_some();
-        if contested || lacks_shared || (how == Preempt::Suspend && shape.exclusive) {
+        // A victim there might have handed its slot on by the time that the order arrives.
+        let fluid = host.backlog.is_some();
+        if contested || fluid || lacks_shared || (how == Preempt::Suspend && shape.exclusive) {
             return None;
         }
 

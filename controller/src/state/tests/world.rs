@@ -1,0 +1,442 @@
+//! A state machine, a scheduler and model workers, joined by links that the test works by hand.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use xce_protocol::cluster::{ClusterConf, Preempt, QueueConf, ResourceConf};
+use xce_protocol::host::Offer;
+use xce_protocol::job::{Ending, Exit, JobSpec, Outcome, parse_option};
+use xce_protocol::message::{
+    Action, Fault, Incarnation, JobVerb, Order, Report, RequestKey, WorkerJoin,
+};
+use xce_protocol::schedule::Decision;
+use xce_protocol::units::Size;
+use xce_protocol::{AttemptId, IndexSet, JobId, JobRef, Timestamp, codec};
+use xce_scheduler::Scheduler;
+
+use crate::state::{
+    Actor, Command, Connection, Control, Digest, Recalled, Receipt, Record, State, Stored, Submit,
+};
+use crate::tokens::TokenMint;
+
+pub const HOSTS: usize = 2;
+const CPUS: u32 = 3;
+
+pub fn tokens() -> TokenMint {
+    TokenMint::new(b"test")
+}
+
+/// The arrays of bytes are dice.
+#[derive(Debug, Clone)]
+pub enum Step {
+    Submit([u8; 6]),
+    Control([u8; 3]),
+    /// Logs the decisions of the last pass, which may be stale by now, or else makes a pass.
+    Decide,
+    Deliver(usize),
+    Finish(usize, [u8; 2]),
+    Notify(usize),
+    Join(usize),
+    Cut {
+        host: usize,
+        lost: bool,
+    },
+    Upkeep(u8),
+}
+
+/// What decides whether one attempt may take over another's slot.
+type Lane = (String, xce_protocol::message::Grant);
+
+#[derive(Default)]
+struct Worker {
+    link: Option<Connection>,
+    orders: VecDeque<Order>,
+    reports: Vec<Report>,
+    running: BTreeMap<AttemptId, Lane>,
+    suspended: BTreeSet<AttemptId>,
+    ahead: VecDeque<(AttemptId, Lane)>,
+    started: BTreeSet<AttemptId>,
+}
+
+pub struct World {
+    pub state: State,
+    pub log: Vec<Vec<u8>>,
+    scheduler: Scheduler,
+    decisions: Vec<Decision>,
+    workers: [Worker; HOSTS],
+    now: Timestamp,
+}
+
+fn name(host: usize) -> String {
+    format!("n{host}")
+}
+
+fn pick<T: Clone>(choices: &[T], die: u8) -> T {
+    choices[usize::from(die) % choices.len()].clone()
+}
+
+impl Worker {
+    fn start(&mut self, id: AttemptId, lane: Lane, at: Timestamp) {
+        if self.started.insert(id) {
+            self.running.insert(id, lane);
+            self.reports.push(Report::Started { attempt: id, at });
+        }
+        let awake = self.running.iter().filter(|(id, _)| !self.suspended.contains(id));
+        assert!(
+            awake.map(|(_, (_, grant))| grant.cpus).sum::<u32>() <= CPUS,
+            "over-committed: {:?}",
+            self.running
+        );
+    }
+
+    fn end(&mut self, id: AttemptId, ending: Ending, code: u8, now: Timestamp) {
+        let Some(lane) = self.running.remove(&id) else { return };
+        let hands_on = !self.suspended.remove(&id) && ending == Ending::Finished;
+        let outcome = Outcome {
+            exit: Some(Exit::Code(code)),
+            run_time: Duration::from_millis(30),
+            ..Outcome::bare(ending, now)
+        };
+        self.reports.push(Report::Ended { attempt: id, outcome });
+        if let Some((next, lane)) = self.ahead.pop_front_if(|(_, next)| hands_on && *next == lane) {
+            self.start(next, lane, now);
+        }
+    }
+
+    fn give_back(&mut self, which: impl Fn(AttemptId) -> bool) {
+        for (id, _) in self.ahead.iter().filter(|(id, _)| which(*id)) {
+            self.reports
+                .push(Report::Returned { job: id.job, indexes: IndexSet::from([id.index]) });
+        }
+        self.ahead.retain(|(id, _)| !which(*id));
+    }
+
+    fn obey(&mut self, order: Order, now: Timestamp) {
+        match order {
+            Order::Start { plan, attempts } => {
+                for (id, grant) in attempts {
+                    self.ahead.retain(|(queued, _)| *queued != id);
+                    self.start(id, (plan.queue.clone(), grant), now);
+                }
+            }
+            Order::Ahead { plan, grant, indexes } => {
+                let queued = |index| {
+                    (
+                        AttemptId { job: plan.job, index, number: 1 },
+                        (plan.queue.clone(), grant.clone()),
+                    )
+                };
+                self.ahead.extend(indexes.into_iter().map(queued));
+            }
+            Order::Recall => self.give_back(|_| true),
+            Order::Act { attempts, action } => {
+                attempts.into_iter().for_each(|id| self.act(id, action, now))
+            }
+            _ => {}
+        }
+    }
+
+    fn act(&mut self, attempt: AttemptId, action: Action, now: Timestamp) {
+        match action {
+            Action::Stop(cause) => {
+                self.give_back(|id| id == attempt);
+                self.end(attempt, Ending::Stopped(cause), 0, now);
+            }
+            Action::Suspend
+                if self.running.contains_key(&attempt) && self.suspended.insert(attempt) =>
+            {
+                self.reports.push(Report::Suspended { attempt });
+            }
+            Action::Resume if self.suspended.remove(&attempt) => {
+                self.reports.push(Report::Resumed { attempt })
+            }
+            _ => {}
+        }
+    }
+}
+
+impl World {
+    pub fn new() -> Self {
+        let (log, scheduler, decisions, workers, now) = Default::default();
+        let mut world = Self {
+            state: State::new(Stored::default(), tokens()),
+            log,
+            scheduler,
+            decisions,
+            workers,
+            now,
+        };
+        let higher = |name, priority, how| QueueConf {
+            priority,
+            preempt: Some(how),
+            ..QueueConf::named(name)
+        };
+        let queues = vec![
+            QueueConf::named("low"),
+            higher("mid", 1, Preempt::Suspend),
+            higher("top", 2, Preempt::Requeue),
+        ];
+        let resources = vec![ResourceConf { name: "licence".into(), count: 2, host_group: None }];
+        world
+            .apply(Command::Configure(ClusterConf { queues, resources, ..ClusterConf::default() }))
+            .unwrap();
+        world
+    }
+
+    fn apply(&mut self, command: Command) -> Result<Receipt, Fault> {
+        self.now = self.now + Duration::from_millis(20);
+        let record = Record { at: self.now, command };
+        self.log.push(codec::encode(&record));
+        let (receipt, effects) = self.state.apply(record);
+        effects.changes.iter().for_each(|change| self.scheduler.handle(change));
+        for (host, order) in effects.orders {
+            let worker = (0..HOSTS)
+                .find(|&number| name(number) == host)
+                .map(|number| &mut self.workers[number]);
+            worker.unwrap().orders.push_back(order);
+        }
+        receipt
+    }
+
+    pub fn take(&mut self, step: Step) {
+        match step {
+            Step::Submit(dice) => self.submit(dice),
+            Step::Control([job, verb, index]) => {
+                let update = |option, value: &str| {
+                    JobVerb::Update(
+                        parse_option(option, Some(value.as_bytes())).into_iter().collect(),
+                    )
+                };
+                use JobVerb::{Cancel, Hold, Release, Requeue, Resume, Suspend};
+                let verb = pick(
+                    &[
+                        Cancel,
+                        Hold,
+                        Release,
+                        Requeue,
+                        Suspend,
+                        Resume,
+                        update("cpus", "2"),
+                        update("time", "1h"),
+                    ],
+                    verb,
+                );
+                self.control(
+                    verb,
+                    JobRef {
+                        job: self.some_job(job),
+                        index: pick(&[None, None, Some(1), Some(4)], index),
+                    },
+                );
+            }
+            Step::Decide => self.decide(),
+            Step::Deliver(host) => {
+                let worker = &mut self.workers[host];
+                for order in std::mem::take(&mut worker.orders) {
+                    if worker.link.is_some() {
+                        worker.obey(order, self.now);
+                    }
+                }
+                let started: Vec<_> =
+                    self.workers.iter().flat_map(|worker| &worker.started).collect();
+                assert_eq!(
+                    started.len(),
+                    BTreeSet::from_iter(&started).len(),
+                    "an attempt started on two hosts"
+                );
+            }
+            Step::Finish(host, [which, how]) => {
+                let worker = &mut self.workers[host];
+                let awake: Vec<_> = worker
+                    .running
+                    .keys()
+                    .filter(|id| !worker.suspended.contains(id))
+                    .copied()
+                    .collect();
+                if !awake.is_empty() {
+                    let (ending, code) = match how % 16 {
+                        0 => (Ending::OutOfMemory, 1),
+                        1 => (Ending::PreExecFailed("no".into()), 1),
+                        other => (Ending::Finished, u8::from(other < 4)),
+                    };
+                    worker.end(pick(&awake, which), ending, code, self.now);
+                }
+            }
+            Step::Notify(host) => {
+                if let Some(from) = self.workers[host].link.clone() {
+                    let reports = std::mem::take(&mut self.workers[host].reports);
+                    self.apply(Command::Reports { from, reports }).unwrap();
+                }
+            }
+            Step::Join(host) => self.join(host),
+            Step::Cut { host, lost } => {
+                if let Some(link) = self.workers[host].link.take() {
+                    self.apply(Command::Disconnected(link.clone())).unwrap();
+                    lost.then(|| self.apply(Command::Lost(link)).unwrap());
+                }
+            }
+            Step::Upkeep(die) => {
+                self.now = self.now + Duration::from_secs(die.into());
+                self.apply(pick(&[Command::Tick, Command::Tick, Command::Evict { count: 2 }], die))
+                    .unwrap();
+            }
+        }
+    }
+
+    fn some_job(&self, die: u8) -> JobId {
+        JobId(self.state.stored.last_job.0.saturating_sub(u64::from(die) % 4))
+    }
+
+    fn submit(&mut self, dice: [u8; 6]) {
+        let other = self.some_job(dice[5]).to_string();
+        let after = |option| (option, other.as_str());
+        let none = ("comment", "");
+        let options = [
+            ("cwd", "/"),
+            pick(&[none, ("array", "1-30"), ("array", "1-30"), ("array", "1-6%2")], dice[0]),
+            pick(
+                &[none, none, none, ("cpus", "2"), ("resource", "licence"), ("mem", "1M")],
+                dice[1],
+            ),
+            pick(
+                &[none, none, none, none, ("queue", "mid"), ("queue", "top"), ("priority", "1")],
+                dice[2],
+            ),
+            pick(
+                &[
+                    none,
+                    none,
+                    ("retries", "2"),
+                    ("mem-growth", "2"),
+                    ("no-requeue", ""),
+                    ("begin", "+9s"),
+                    ("hold", ""),
+                ],
+                dice[3],
+            ),
+            pick(
+                &[
+                    none,
+                    none,
+                    none,
+                    none,
+                    after("after-ok"),
+                    after("after-any"),
+                    after("after-fail"),
+                    after("after-each"),
+                ],
+                dice[4],
+            ),
+        ];
+        let mut spec = JobSpec::command(["job"]).unwrap();
+        spec.options.extend(
+            options.map(|(option, value)| parse_option(option, Some(value.as_bytes())).unwrap()),
+        );
+        let sequence = self.log.len() as u64;
+        let _ = self.apply(Command::Submit(Submit {
+            user: "ann".into(),
+            key: RequestKey { session: 1, sequence, oldest_open: sequence },
+            environment_id: Digest([0; 16]),
+            environment: Arc::default(),
+            jobs: vec![Arc::new(spec)],
+            recalled: Recalled::default(),
+            placements: Vec::new(),
+        }));
+    }
+
+    fn control(&mut self, verb: JobVerb, job: JobRef) {
+        let (actor, recalled) = (Actor { user: "ann".into(), admin: true }, Recalled::default());
+        let _ = self.apply(Command::Control(Control {
+            actor,
+            key: None,
+            verb,
+            jobs: vec![job],
+            only_states: Vec::new(),
+            recalled,
+        }));
+    }
+
+    fn decide(&mut self) {
+        if self.decisions.is_empty() {
+            self.decisions = self.scheduler.pass(self.now);
+            return;
+        }
+        let decisions = std::mem::take(&mut self.decisions);
+        if self.apply(Command::Decide(decisions)) != Ok(Receipt::Decided(Vec::new())) {
+            self.scheduler.reconsider();
+        }
+    }
+
+    fn join(&mut self, host: usize) {
+        let worker = &mut self.workers[host];
+        if worker.link.is_some() {
+            return;
+        }
+        worker.orders.clear();
+        worker.reports.retain(|report| !matches!(report, Report::Returned { .. }));
+        let unacknowledged = worker.reports.iter().filter_map(|report| match report {
+            Report::Ended { attempt, .. } => Some(attempt),
+            _ => None,
+        });
+        let attempts = worker
+            .running
+            .keys()
+            .chain(worker.ahead.iter().map(|(id, _)| id))
+            .chain(unacknowledged)
+            .copied()
+            .collect();
+        let join = WorkerJoin {
+            name: name(host),
+            session: 1,
+            incarnation: Incarnation { folder: host as u128, boot: 0 },
+            offer: Offer { cpus: CPUS, mem: Size(8 << 20), ..Offer::default() },
+            attempts,
+            draining: false,
+            release: String::new(),
+        };
+        let Ok(Receipt::Joined(link)) = self.apply(Command::Join(join)) else {
+            panic!("the join was refused")
+        };
+        self.workers[host].link = Some(link);
+    }
+
+    /// Ends the faults, lets go of what users are holding, and runs until all is quiet.
+    pub fn run_out(&mut self) {
+        for round in 0..2000 {
+            let live: Vec<_> = self
+                .state
+                .stored
+                .jobs
+                .values()
+                .filter(|job| job.ended_at.is_none())
+                .map(|job| job.id)
+                .collect();
+            if live.is_empty() {
+                return;
+            }
+            if round % 20 == 0 {
+                self.take(Step::Upkeep(30));
+                for (job, verb) in live
+                    .into_iter()
+                    .flat_map(|job| [(job, JobVerb::Release), (job, JobVerb::Resume)])
+                {
+                    self.control(verb, job.into());
+                }
+            }
+            for host in 0..HOSTS {
+                let finish = Step::Finish(host, [round as u8, 15]);
+                let steps = [
+                    Step::Join(host),
+                    Step::Decide,
+                    Step::Decide,
+                    Step::Deliver(host),
+                    finish.clone(),
+                    finish,
+                    Step::Notify(host),
+                ];
+                steps.into_iter().for_each(|step| self.take(step));
+            }
+        }
+    }
+}

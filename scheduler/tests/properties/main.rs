@@ -1,0 +1,223 @@
+//! What must hold for any workload. The seed is fixed, so a run can be repeated; set
+//! `PROPTEST_CASES` for a longer one.
+
+mod site;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
+use site::Site;
+use xce_protocol::Timestamp;
+use xce_protocol::cluster::{ClusterConf, Placement, Policy, Preempt, QueueConf, ResourceConf};
+use xce_protocol::host::Offer;
+use xce_protocol::job::Requirement;
+use xce_protocol::schedule::{Need, Shape};
+use xce_protocol::units::{Gpus, Size, Span};
+use xce_scheduler::PendingReason;
+
+const LICENCE: &str = "licence";
+const POLICIES: [Policy; 3] = [Policy::Fifo, Policy::Backfill, Policy::Responsive];
+
+#[derive(Debug, Clone)]
+struct Arrival {
+    after: Duration,
+    shape: Shape,
+    count: u32,
+    run: Duration,
+}
+
+fn seconds(range: std::ops::Range<u64>) -> impl Strategy<Value = Duration> {
+    range.prop_map(Duration::from_secs)
+}
+
+/// From one host to more than are ever tried directly.
+fn hosts() -> impl Strategy<Value = Vec<Offer>> {
+    let host =
+        (1..9u32, 1..9u64, 0..3u32, any::<bool>()).prop_map(|(cpus, mem, gpus, fast)| Offer {
+            cpus,
+            mem: Size(mem),
+            gpus: (0..gpus).map(|id| id.to_string()).collect(),
+            labels: BTreeMap::from([("fast".into(), fast.to_string())]),
+            ..Offer::default()
+        });
+    prop_oneof![4 => prop::collection::vec(host.clone(), 1..5), 1 => prop::collection::vec(host, 18..24)]
+}
+
+fn need() -> impl Strategy<Value = Need> {
+    let gpus = select(vec![0, 0, 0, 0, 300, 500, 1000, 2000]);
+    (1..7u32, 0..6u64, gpus, select(vec![0, 0, 0, 1, 2, 3])).prop_map(
+        |(cpus, mem, gpus, licences)| Need {
+            cpus,
+            mem: Size(mem),
+            gpus: Gpus(gpus),
+            resources: (licences > 0).then(|| (LICENCE.into(), licences)).into_iter().collect(),
+            ..Need::default()
+        },
+    )
+}
+
+/// All in the queue `q0`, at one priority. `limited` is the share of them with a time limit.
+fn arrivals(limited: f64) -> impl Strategy<Value = Vec<Arrival>> {
+    let limit = (prop::bool::weighted(limited), seconds(1..200))
+        .prop_map(|(has, limit)| has.then_some(limit));
+    let flags = (prop::bool::weighted(0.2), prop::bool::weighted(0.05), prop::bool::weighted(0.8));
+    let shape = (need(), 0..3, limit, flags).prop_map(
+        |(need, user, time_limit, (fast, exclusive, requeueable))| {
+            let fast = fast.then(|| Requirement {
+                label: "fast".into(),
+                values: vec!["true".into()],
+                negated: false,
+            });
+            let (user, queue, requirements) =
+                (format!("u{user}"), "q0".into(), Vec::from_iter(fast));
+            Shape {
+                user,
+                queue,
+                need,
+                requirements,
+                exclusive,
+                time_limit,
+                requeueable,
+                ..Shape::default()
+            }
+        },
+    );
+    let arrival = (seconds(0..15), shape, select(vec![1, 1, 1, 3, 12]), seconds(1..150));
+    prop::collection::vec(
+        arrival.prop_map(|(after, shape, count, run)| Arrival { after, shape, count, run }),
+        1..60,
+    )
+}
+
+fn any_queue() -> impl Strategy<Value = QueueConf> {
+    let preempt = select(vec![None, Some(Preempt::Suspend), Some(Preempt::Requeue)]);
+    (0..3, select(&POLICIES), any::<[bool; 3]>(), preempt, prop::option::weighted(0.2, 1..4u32))
+        .prop_map(
+            |(
+                priority,
+                policy,
+                [spread, largest_first, fair_share],
+                preempt,
+                max_running_per_user,
+            )| QueueConf {
+                priority,
+                policy,
+                placement: if spread { Placement::Spread } else { Placement::Pack },
+                largest_first,
+                fair_share,
+                preempt,
+                max_running_per_user,
+                ..QueueConf::default()
+            },
+        )
+}
+
+fn conf(mut queues: Vec<QueueConf>) -> ClusterConf {
+    (0..).zip(&mut queues).for_each(|(number, queue)| queue.name = format!("q{number}"));
+    let resources = vec![ResourceConf { name: LICENCE.into(), count: 3, host_group: None }];
+    ClusterConf { queues, resources, ..ClusterConf::default() }
+}
+
+/// Submits everything and runs until nothing more happens, calling `check` whenever it is at rest.
+fn play(site: &mut Site, arrivals: Vec<Arrival>, mut check: impl FnMut(&Site)) {
+    let mut run_until = |site: &mut Site, limit: Timestamp| loop {
+        site.settle();
+        check(site);
+        match site.next_end().filter(|&end| end <= limit) {
+            Some(end) => site.advance(end),
+            None => return,
+        }
+    };
+    for Arrival { after, shape, count, run } in arrivals {
+        let due = site.now + after;
+        run_until(site, due);
+        site.advance(due);
+        site.submit(shape, count, run);
+    }
+    run_until(site, Timestamp::NEVER);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    /// The site audits each decision for over-commitment. A job with nothing in its way would be
+    /// one that a pass overlooked.
+    #[test]
+    fn nothing_is_over_committed_every_wait_has_a_reason_and_all_that_fits_runs(
+        hosts in hosts(),
+        queues in prop::collection::vec(any_queue(), 1..4),
+        mut arrivals in arrivals(0.6),
+    ) {
+        for (position, arrival) in arrivals.iter_mut().enumerate() {
+            arrival.shape.queue = format!("q{}", position % queues.len());
+            arrival.shape.priority = (position % 7 / 5) as i32;
+        }
+        let mut site = Site::new(conf(queues), &hosts);
+        play(&mut site, arrivals, |site| {
+            for demand in site.waiting() {
+                assert_ne!(site.scheduler.explain(demand, site.now).reason, PendingReason::Placing, "{demand:?}");
+            }
+        });
+        prop_assert!(site.running.is_empty(), "a preempted job was never resumed");
+        for demand in site.waiting() {
+            prop_assert!(site.scheduler.misfit(&demand.shape).is_some(), "{demand:?} never ran");
+        }
+    }
+
+    #[test]
+    fn nothing_delays_a_reservation(hosts in hosts(), mut arrivals in arrivals(0.9), spread: bool) {
+        arrivals.iter_mut().for_each(|arrival| arrival.count = 1);
+        let placement = if spread { Placement::Spread } else { Placement::Pack };
+        let mut site = Site::new(conf(vec![QueueConf { placement, ..QueueConf::default() }]), &hosts);
+        let mut promises = Vec::new();
+        play(&mut site, arrivals, |site| {
+            let expected = |demand| site.scheduler.explain(demand, site.now).expected_start;
+            promises.extend(site.waiting().filter_map(|demand| Some((demand.id.job, expected(demand)?))));
+        });
+        for (job, promised) in promises {
+            prop_assert!(site.first_starts[&job] <= promised, "job {job} was promised {promised:?}");
+        }
+    }
+
+    /// Small jobs never run out, and one host may have a job that never ends.
+    #[test]
+    fn a_job_that_needs_a_whole_host_is_not_starved(
+        hosts in 1..4usize,
+        policy in select(&POLICIES),
+        fair_share: bool,
+        limited: bool,
+        eternal: bool,
+        needs in prop::collection::vec((1..4u32, select(vec![0, 0, 300]), 0..2u64, seconds(5..400)), 1..5),
+    ) {
+        let offer = Offer { cpus: 8, gpus: vec!["0".into()], ..Offer::default() };
+        let queue = QueueConf { policy, fair_share, max_wait: Some(Span(Duration::from_secs(1000))), ..QueueConf::default() };
+        let mut site = Site::new(conf(vec![queue]), &vec![offer; hosts]);
+        let shape = |user: &str, cpus, gpus, licences, time_limit| {
+            let resources = (licences > 0).then(|| (LICENCE.into(), licences)).into_iter().collect();
+            let need = Need { cpus, gpus: Gpus(gpus), resources, ..Need::default() };
+            Shape { user: user.into(), queue: "q0".into(), need, time_limit, ..Shape::default() }
+        };
+        if eternal && hosts > 1 {
+            site.submit(shape("idle", 1, 0, 0, None), 1, Duration::from_secs(1 << 30));
+        }
+        let mut small = needs.iter().cycle();
+        let mut big = None;
+        while big.is_none_or(|big| !site.first_starts.contains_key(&big)) {
+            prop_assert!(site.now < Timestamp(0) + Duration::from_secs(20_000), "it is still waiting");
+            while site.waiting().filter(|demand| Some(demand.id.job) != big).count() < 6 {
+                let &(cpus, gpus, licences, run) = small.next().unwrap();
+                site.submit(shape("small", cpus, gpus, licences, limited.then_some(run * 2)), 1, run);
+                site.settle();
+            }
+            if big.is_none() && site.now > Timestamp(0) + Duration::from_secs(500) {
+                big = Some(site.submit(shape("big", 8, 1000, 3, None), 1, Duration::from_secs(1)));
+            }
+            site.settle();
+            site.advance(site.next_end().unwrap());
+            site.settle();
+        }
+    }
+}

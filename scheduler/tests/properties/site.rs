@@ -1,0 +1,213 @@
+//! A simulated site around the scheduler. It keeps accounts of its own, so that it can tell when
+//! the scheduler's are wrong.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use xce_protocol::cluster::{ClusterConf, Preempt};
+use xce_protocol::host::{HostState, Offer};
+use xce_protocol::schedule::{Activity, Allocation, Change, Decision, Demand, DemandId, Shape};
+use xce_protocol::{AttemptId, JobId, Timestamp};
+use xce_scheduler::Scheduler;
+
+/// How long a job takes to end once it has been told to.
+const STOP_TIME: Duration = Duration::from_secs(3);
+
+pub struct Running {
+    pub allocation: Allocation,
+    /// None while it is suspended.
+    end: Option<Timestamp>,
+    left: Duration,
+}
+
+pub struct Site {
+    pub scheduler: Scheduler,
+    pub now: Timestamp,
+    conf: Arc<ClusterConf>,
+    hosts: BTreeMap<String, Arc<Offer>>,
+    /// By job id: its demand and how long each element runs.
+    pub jobs: Vec<(Demand, Duration)>,
+    pub running: Vec<Running>,
+    pub first_starts: BTreeMap<JobId, Timestamp>,
+    attempts: u32,
+}
+
+impl Site {
+    pub fn new(conf: ClusterConf, offers: &[Offer]) -> Self {
+        let (mut scheduler, conf) = (Scheduler::default(), Arc::new(conf));
+        scheduler.handle(&Change::Conf(conf.clone()));
+        let hosts: BTreeMap<_, _> = (0..)
+            .zip(offers)
+            .map(|(n, offer)| (format!("n{n}"), Arc::new(offer.clone())))
+            .collect();
+        for (name, offer) in hosts.clone() {
+            scheduler.handle(&Change::Host { name, offer, state: HostState::Ok, connected: true });
+        }
+        let (jobs, running, first_starts) = Default::default();
+        Self { scheduler, now: Timestamp(0), conf, hosts, jobs, running, first_starts, attempts: 0 }
+    }
+
+    pub fn submit(&mut self, shape: Shape, count: u32, run: Duration) -> JobId {
+        let id = DemandId { job: JobId(self.jobs.len() as u64), variant: 0 };
+        let run = shape.time_limit.map_or(run, |limit| run.min(limit));
+        self.jobs.push((
+            Demand { id, shape: Arc::new(shape), count: 0, submitted_at: self.now, pace: None },
+            run,
+        ));
+        self.add_waiting(id.job, count as i32);
+        id.job
+    }
+
+    pub fn waiting(&self) -> impl Iterator<Item = &Demand> {
+        self.jobs.iter().map(|(demand, _)| demand).filter(|demand| demand.count > 0)
+    }
+
+    pub fn next_end(&self) -> Option<Timestamp> {
+        self.running.iter().filter_map(|running| running.end).min()
+    }
+
+    /// Moves the clock, which must not pass [`Site::next_end`], and ends what is due.
+    pub fn advance(&mut self, now: Timestamp) {
+        self.now = now;
+        let ended: Vec<_> = self
+            .running
+            .extract_if(.., |running| running.end.is_some_and(|end| end <= now))
+            .collect();
+        for Running { allocation, .. } in ended {
+            self.scheduler
+                .handle(&Change::Released { host: allocation.host, attempt: allocation.attempt });
+            if allocation.activity == Activity::Stopping {
+                self.add_waiting(allocation.attempt.job, 1);
+            }
+        }
+    }
+
+    /// Carries out passes until one decides nothing.
+    pub fn settle(&mut self) {
+        for _ in 0..1000 {
+            let decisions = self.scheduler.pass(self.now);
+            if decisions.is_empty() {
+                return;
+            }
+            for decision in decisions {
+                self.carry_out(decision);
+                self.audit();
+            }
+        }
+        panic!("the scheduler does not come to rest");
+    }
+
+    fn carry_out(&mut self, decision: Decision) {
+        let now = self.now;
+        match decision {
+            Decision::Start { demand, host, count } => {
+                (0..count).for_each(|_| self.start(demand.job, &host))
+            }
+            Decision::Preempt { attempt, how: Preempt::Requeue } => self.edit(attempt, |running| {
+                assert!(running.allocation.shape.requeueable);
+                (running.allocation.activity, running.end) =
+                    (Activity::Stopping, Some(now + STOP_TIME));
+            }),
+            Decision::Preempt { attempt, how: Preempt::Suspend } => self.edit(attempt, |running| {
+                running.left = running.end.take().unwrap().since(now);
+                running.allocation.activity = Activity::Preempted;
+            }),
+            Decision::Resume { attempt } => {
+                let run = self.jobs[attempt.job.0 as usize].1;
+                self.edit(attempt, |running| {
+                    running.end = Some(now + running.left);
+                    (running.allocation.activity, running.allocation.since) =
+                        (Activity::Running, now - (run - running.left));
+                });
+            }
+            Decision::Ahead { .. } | Decision::Recall { .. } => panic!("no job here is short"),
+        }
+    }
+
+    fn start(&mut self, job: JobId, host: &str) {
+        let (Demand { shape, .. }, run) = self.jobs[job.0 as usize].clone();
+        let books = self.scheduler.books();
+        let holding = books
+            .admit(&shape, books.id(host).unwrap(), self.now)
+            .expect("the controller would refuse this");
+        self.attempts += 1;
+        let attempt = AttemptId { job, index: self.attempts, number: 1 };
+        let allocation = Allocation {
+            attempt,
+            host: host.into(),
+            shape,
+            holding,
+            since: self.now,
+            activity: Activity::Running,
+        };
+        self.scheduler.handle(&Change::Allocated(allocation.clone()));
+        self.running.push(Running { allocation, end: Some(self.now + run), left: run });
+        self.first_starts.entry(job).or_insert(self.now);
+        self.add_waiting(job, -1);
+    }
+
+    fn edit(&mut self, attempt: AttemptId, edit: impl FnOnce(&mut Running)) {
+        let running =
+            self.running.iter_mut().find(|running| running.allocation.attempt == attempt).unwrap();
+        edit(running);
+        self.scheduler.handle(&Change::Allocated(running.allocation.clone()));
+    }
+
+    fn add_waiting(&mut self, job: JobId, change: i32) {
+        let demand = &mut self.jobs[job.0 as usize].0;
+        demand.count =
+            demand.count.checked_add_signed(change).expect("more started than were waiting");
+        let removed = Change::DemandRemoved(demand.id);
+        self.scheduler.handle(&if demand.count > 0 {
+            Change::Demand(demand.clone())
+        } else {
+            removed
+        });
+    }
+
+    /// Nothing is over-committed, by the requests themselves.
+    fn audit(&self) {
+        let all = || self.running.iter().map(|running| &running.allocation);
+        for (name, offer) in &self.hosts {
+            let here = || all().filter(|allocation| allocation.host == *name);
+            let awake = here().filter(|allocation| allocation.activity != Activity::Preempted);
+            let cpus =
+                |a: &Allocation| if a.shape.exclusive { offer.cpus } else { a.shape.need.cpus };
+            assert!(awake.map(cpus).sum::<u32>() <= offer.cpus, "CPUs on {name}");
+            assert!(
+                here().map(|a| a.shape.need.mem.0).sum::<u64>() <= offer.mem.0,
+                "memory on {name}"
+            );
+            assert!(here().all(|a| a.holding.devices.len() as u32 == a.shape.need.gpus.devices()));
+            for device in &offer.gpus {
+                let sharing =
+                    here().filter(|allocation| allocation.holding.devices.contains(device));
+                assert!(
+                    sharing.map(|a| a.shape.need.gpus.share()).sum::<u32>() <= 1000,
+                    "GPU {device} on {name}"
+                );
+            }
+            let label = |key: &str| offer.labels.get(key).map(String::as_str);
+            assert!(here().all(|a| {
+                a.shape.requirements.iter().all(|wanted| wanted.is_met_by(label(&wanted.label)))
+            }));
+        }
+        for shared in &self.conf.resources {
+            let drawn = all()
+                .flat_map(|a| &a.shape.need.resources)
+                .filter(|(name, _)| *name == shared.name);
+            assert!(drawn.map(|(_, count)| count).sum::<u64>() <= shared.count, "{}", shared.name);
+        }
+        for queue in &self.conf.queues {
+            let of = |user: &str| {
+                all().filter(|a| a.shape.queue == queue.name && a.shape.user == user).count() as u32
+            };
+            assert!(
+                all().all(|a| queue
+                    .max_running_per_user
+                    .is_none_or(|most| of(&a.shape.user) <= most))
+            );
+        }
+    }
+}
