@@ -2,7 +2,35 @@
 //! executable so that they are linked once.
 
 mod harness;
+mod scenario;
 
 mod bad_input;
+mod c_api;
 mod daemon;
+mod dependencies;
 mod durability;
+mod external_scheduler;
+mod policies;
+mod queues;
+mod replay;
+mod resources;
+
+mod probes;
+mod relay;
+
+mod adoption;
+mod checkpoints;
+mod containment;
+mod control;
+mod gpus;
+mod hooks;
+mod hosts;
+mod limits;
+mod pty;
+mod reconnects;
+mod retries;
+mod scarcity;
+mod site_scripts;
+mod jobs;
+mod output;
+mod users;

@@ -1,0 +1,119 @@
+//! The prolog, the epilog and the health check, and what does and does not close a host.
+
+use crate::harness::{Cluster, assert_has, gate};
+use crate::probes::{Unprivileged, assert_waits, configured_worker, failed_with};
+
+/// A setting whose command runs in the cluster's folder, which is the worker's home.
+fn script(key: &str, command: &str) -> String {
+    format!("{key} = '''cd; {command}'''\n")
+}
+
+#[track_caller]
+fn assert_closed(cluster: &Cluster, name: &str, cause: &str) {
+    assert_has(cluster.wait_for_host(name, "closed")["reason"].as_str().unwrap(), cause);
+}
+
+#[test]
+fn the_prolog_and_epilog_surround_a_job_and_run_as_the_workers_user() {
+    let cluster = Cluster::without_workers("");
+    let note = "$(id -u) $XCE_JOB_ID $XCE_JOB_USER $XCE_QUEUE $XCE_EXIT_CODE $SECRET >> order";
+    let settings = script("prolog", &format!("umask 0; echo prolog {note}"))
+        + &script("epilog", &format!("echo epilog {note}"));
+    let _worker = configured_worker(&cluster, "a", &settings);
+    let options = Unprivileged::new(&cluster, "nobody").access + " --env SECRET=1";
+    let id = cluster.submit(&options, "echo job >> order; exit 3");
+    let job = failed_with(&cluster, id, "exit");
+    let (uid, user) = (rustix::process::geteuid().as_raw(), job["user"].as_str().unwrap());
+    let known = format!("{uid} {id} {user} normal");
+    assert_eq!(cluster.read("order"), format!("prolog {known}\njob\nepilog {known} 3\n"));
+}
+
+#[test]
+fn a_failed_prolog_closes_the_host_and_the_job_moves_on() {
+    let cluster = Cluster::without_workers("");
+    let _bad = configured_worker(&cluster, "bad", &script("prolog", "echo no mount >&2; exit 4"));
+    let id = cluster.submit("--no-requeue", "echo $XCE_HOST >> ran");
+    assert_closed(&cluster, "bad", "the prolog exited with code 4: no mount");
+    let _good = cluster.worker("good", "");
+    cluster.done(id);
+    assert_eq!(cluster.lines("ran"), ["good"]);
+}
+
+#[test]
+fn a_prolog_that_hangs_closes_the_host() {
+    let cluster = Cluster::without_workers("");
+    let _worker =
+        configured_worker(&cluster, "a", "prolog = 'sleep 1000'\nscript_timeout = '200ms'");
+    cluster.submit("", "true");
+    assert_closed(&cluster, "a", "the prolog did not end within 200ms");
+}
+
+#[test]
+fn a_failed_epilog_closes_the_host_and_leaves_the_result_alone() {
+    let cluster = Cluster::without_workers("");
+    let settings = script("epilog", "test -e mended") + "cpus = 1";
+    let _worker = configured_worker(&cluster, "a", &settings);
+    let (first, second) = (cluster.submit("", &gate("go")), cluster.submit("", "true"));
+    cluster.touch("go");
+    assert_eq!(cluster.done(first)["attempt"], 1);
+    assert_closed(&cluster, "a", "the epilog exited with code 1");
+    assert_waits(&cluster, second);
+    cluster.touch("mended");
+    cluster.ok("host open a");
+    cluster.done(second);
+}
+
+#[test]
+fn a_host_is_closed_for_as_long_as_its_health_check_fails() {
+    let cluster = Cluster::without_workers("");
+    let check = script("health_check", "test -e well || { echo too hot >&2; exit 1; }");
+    let id = cluster.submit("--no-requeue", &format!("echo >> ran; {}", gate("go")));
+    let _worker = configured_worker(&cluster, "a", &(check + "health_check_interval = '50ms'"));
+    assert_closed(&cluster, "a", "the health check exited with code 1: too hot");
+    assert_has(&cluster.fails("host open a"), "opens by itself");
+    cluster.wait_for_state(id, "pending");
+    assert_eq!(cluster.read("ran"), "");
+
+    cluster.touch("well");
+    cluster.wait_for_lines("ran", 1);
+    std::fs::remove_file(cluster.path("well")).unwrap();
+    assert_closed(&cluster, "a", "too hot");
+    cluster.touch("go");
+    cluster.done(id);
+    assert_eq!(cluster.lines("ran").len(), 1);
+}
+
+#[test]
+fn one_host_of_three_that_cannot_launch_costs_200_jobs_nothing() {
+    let cluster = Cluster::without_workers("");
+    let _workers = [("a", "tmp"), ("b", "tmp"), ("broken", "scratch")]
+        .map(|(name, scratch)| cluster.worker(name, &format!("--cpus 4 --scratch-dir {scratch}")));
+    // The worker cannot make its folder for jobs again where a file is in the way.
+    cluster.done(cluster.submit("--array 1-12 --stdout none", "true"));
+    std::fs::rename(cluster.path("scratch"), cluster.path("unmounted")).unwrap();
+    cluster.touch("scratch");
+
+    // Without retries, a launch that counted as a failure would fail its job.
+    let id = cluster.submit("--array 1-200 --stdout none", "echo $XCE_HOST >> ran");
+    assert_eq!(cluster.done(id)["counts"]["done"], 200);
+    assert_eq!(cluster.lines("ran").len(), 200);
+    assert_closed(&cluster, "broken", "cannot make a folder for jobs");
+    assert_eq!(["a", "b"].map(|name| cluster.host(name)["state"] == "ok"), [true; 2]);
+}
+
+#[test]
+fn a_users_failing_jobs_never_close_a_host() {
+    let cluster = Cluster::with_cpus(4, "");
+    for job in [
+        "--stdout none -- false",
+        "--stdout none -- no-such-program",
+        "--stdout none -- /dev/null",
+        "--stdout none --cwd /no/such/folder -- true",
+        "--stdout /dev/null/file -- true",
+    ] {
+        let id = cluster.ok(&format!("submit --array 1-200 {job}"));
+        assert_eq!(cluster.ended(id.trim())["counts"]["failed"], 200, "{job}");
+    }
+    assert_eq!(cluster.host("local")["state"], "ok");
+    cluster.done(cluster.submit("", "true"));
+}
