@@ -1,0 +1,203 @@
+//! The pure scheduler: how fast it reacts on a large, full cluster, and how well it schedules the
+//! Standard Workload Format trace that `XCE_TRACE` names.
+
+mod common;
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use common::{is_wanted, percentile, spread};
+use xce_protocol::cluster::{ClusterConf, Policy, QueueConf};
+use xce_protocol::host::{HostState, Offer};
+use xce_protocol::schedule::{
+    Activity, Allocation, Change, Decision, Demand, DemandId, Need, Shape,
+};
+use xce_protocol::units::Size;
+use xce_protocol::{AttemptId, JobId, Timestamp};
+use xce_scheduler::Scheduler;
+use xce_scheduler::replay::{Trace, replay, summarise};
+
+const HOSTS: u64 = 10_000;
+const SHAPES: u64 = 1000;
+const ROUNDS: usize = 5;
+const EVENTS_PER_ROUND: usize = 4000;
+
+/// A fixed stand-in for a random number.
+fn scatter(number: u64) -> u64 {
+    number
+        .wrapping_add(1)
+        .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        .rotate_left(23)
+        .wrapping_mul(0xbf58_476d_1ce4_e5b9)
+        >> 20
+}
+
+/// Each job that starts is replaced, so the number that wait stays the same.
+struct Site {
+    scheduler: Scheduler,
+    shapes: Vec<Arc<Shape>>,
+    submitted: u64,
+    ends: BinaryHeap<Reverse<(Timestamp, JobId, String)>>,
+    now: Timestamp,
+}
+
+impl Site {
+    fn new(queue: QueueConf, pending: u64) -> Self {
+        let mut scheduler = Scheduler::default();
+        scheduler.handle(&Change::Conf(Arc::new(ClusterConf {
+            queues: vec![queue],
+            ..ClusterConf::default()
+        })));
+        for number in 0..HOSTS {
+            let (cpus, mem) = [(16, 64), (32, 128), (32, 256), (64, 256)][number as usize % 4];
+            let offer = Arc::new(Offer { cpus, mem: Size(mem << 30), ..Offer::default() });
+            scheduler.handle(&Change::Host {
+                name: format!("n{number}"),
+                offer,
+                state: HostState::Ok,
+                connected: true,
+            });
+        }
+        // 25 users, 8 sizes and 5 amounts of memory.
+        let shape = |number: u64| {
+            let cpus = [1, 2, 3, 4, 8, 12, 16, 32][number as usize % 8];
+            let need = Need {
+                cpus,
+                mem: Size((u64::from(cpus) * (2 + number / 8 % 5)) << 30),
+                ..Need::default()
+            };
+            let time_limit = Some(Duration::from_secs(1800 * (1 + scatter(number) % 48)));
+            Arc::new(Shape {
+                user: format!("u{}", number / 40),
+                queue: "q".into(),
+                need,
+                time_limit,
+                ..Shape::default()
+            })
+        };
+        let shapes = (0..SHAPES).map(shape).collect();
+        let mut site =
+            Self { scheduler, shapes, submitted: 0, ends: BinaryHeap::new(), now: Timestamp(0) };
+        (0..pending).for_each(|_| site.submit());
+        while let started @ 1.. = site.react() {
+            (0..started).for_each(|_| site.submit());
+        }
+        site
+    }
+
+    fn shape(&self, job: JobId) -> Arc<Shape> {
+        self.shapes[(scatter(job.0) % SHAPES) as usize].clone()
+    }
+
+    fn submit(&mut self) {
+        self.submitted += 1;
+        let id = DemandId { job: JobId(self.submitted), variant: 0 };
+        let demand =
+            Demand { id, shape: self.shape(id.job), count: 1, submitted_at: self.now, pace: None };
+        self.scheduler.handle(&Change::Demand(demand));
+    }
+
+    /// One pass, and the changes that its decisions cause. Returns how many jobs started.
+    fn react(&mut self) -> usize {
+        let decisions = self.scheduler.pass(self.now);
+        for decision in &decisions {
+            let Decision::Start { demand, host, .. } = decision else {
+                panic!("unexpected {decision:?}")
+            };
+            let (shape, books) = (self.shape(demand.job), self.scheduler.books());
+            let holding = books.admit(&shape, books.id(host).unwrap(), self.now).unwrap();
+            let run = shape
+                .time_limit
+                .unwrap()
+                .mul_f64((1 + scatter(!demand.job.0) % 10_000) as f64 / 10_000.0);
+            self.ends.push(Reverse((self.now + run, demand.job, host.clone())));
+            let (attempt, host) =
+                (AttemptId { job: demand.job, index: 0, number: 1 }, host.clone());
+            let allocation = Allocation {
+                attempt,
+                host,
+                shape,
+                holding,
+                since: self.now,
+                activity: Activity::Running,
+            };
+            self.scheduler.handle(&Change::DemandRemoved(*demand));
+            self.scheduler.handle(&Change::Allocated(allocation));
+        }
+        decisions.len()
+    }
+
+    /// Microseconds from a job's end until a pass decides nothing more, and the jobs started.
+    fn finish_one(&mut self) -> (f64, usize) {
+        let Reverse((end, job, host)) = self.ends.pop().unwrap();
+        self.now = end;
+        let clock = Instant::now();
+        self.scheduler
+            .handle(&Change::Released { host, attempt: AttemptId { job, index: 0, number: 1 } });
+        let started =
+            std::iter::repeat_with(|| self.react()).take_while(|&started| started > 0).sum();
+        let micros = clock.elapsed().as_secs_f64() * 1e6;
+        (0..started).for_each(|_| self.submit());
+        (micros, started)
+    }
+}
+
+fn reaction(name: &str, queue: QueueConf) {
+    let mut sites = [100_000, 1_000_000].map(|pending| Site::new(queue.clone(), pending));
+    let (mut medians, mut tails, mut started) = ([vec![], vec![]], [vec![], vec![]], 0);
+    for _ in 0..ROUNDS {
+        for (size, site) in sites.iter_mut().enumerate() {
+            let (times, starts): (Vec<_>, Vec<_>) =
+                (0..EVENTS_PER_ROUND).map(|_| site.finish_one()).unzip();
+            medians[size].push(percentile(&times, 0.5));
+            tails[size].push(percentile(&times, 0.99));
+            started += starts.iter().sum::<usize>();
+        }
+    }
+    assert!(started > ROUNDS * EVENTS_PER_ROUND, "the freed room was not used");
+    let ratios: Vec<_> =
+        tails[1].iter().zip(&tails[0]).map(|(large, small)| large / small).collect();
+    println!("Reacting to one finished job, {SHAPES} shapes on {HOSTS} hosts, {name}");
+    for (size, label) in ["100,000", "1,000,000"].into_iter().enumerate() {
+        println!(
+            "  {label:>9} pending, µs   p50 {}, p99 {}",
+            spread(&medians[size], 0),
+            spread(&tails[size], 0)
+        );
+    }
+    println!("  ratio at p99            {}", spread(&ratios, 2));
+}
+
+fn quality() {
+    let Ok(path) = std::env::var("XCE_TRACE") else {
+        return println!("No trace is replayed, as XCE_TRACE is not set");
+    };
+    let trace = Trace::parse(&path, &std::fs::read(&path).unwrap()).unwrap();
+    let cpus = trace.cpus.expect("the trace's header gives MaxProcs");
+    println!("Replaying {} jobs on {cpus} CPUs", trace.jobs.len());
+    for policy in [Policy::Fifo, Policy::Backfill, Policy::Responsive] {
+        let clock = Instant::now();
+        let runs = replay(&trace, cpus, policy);
+        let (took, summary) = (clock.elapsed(), summarise(&runs, cpus).unwrap());
+        let (slowdown, mean, longest) =
+            (summary.mean_slowdown, summary.mean_wait, summary.longest_wait);
+        println!(
+            "  {policy:?}: mean slowdown {slowdown:.1}, mean wait {mean:.0} s, longest {longest:.0} s, in {took:.2?}"
+        );
+    }
+}
+
+fn main() {
+    if is_wanted("reaction") {
+        reaction("backfill", QueueConf::named("q"));
+        reaction(
+            "responsive with fair share",
+            QueueConf { policy: Policy::Responsive, fair_share: true, ..QueueConf::named("q") },
+        );
+    }
+    if is_wanted("trace") {
+        quality();
+    }
+}
