@@ -71,6 +71,11 @@ impl Identity {
     }
 }
 
+/// P-256, whose handshake costs a tenth of that of rcgen's default, P-384.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 pub struct Authority {
     certificate: String,
     issuer: Issuer<'static, KeyPair>,
@@ -83,7 +88,7 @@ impl Authority {
         params.distinguished_name.push(DnType::CommonName, name);
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok(Self { certificate: params.self_signed(&key)?.pem(), issuer: Issuer::new(params, key) })
     }
 
@@ -124,7 +129,7 @@ impl Authority {
         params
             .extended_key_usages
             .extend(is_controller.then_some(ExtendedKeyUsagePurpose::ServerAuth));
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok(AccessFile {
             version: AccessFile::VERSION,
             controllers,

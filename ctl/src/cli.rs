@@ -56,14 +56,23 @@ impl Global {
     }
 }
 
+// Deferred, as building every command's options would cost each call a millisecond.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Command {
+    /// Submits a command or a script, and prints the job's id
     Submit(submit::Submit),
+    /// Runs a command on the cluster as if it ran here, and exits with its code
     Run(run::Run),
+    /// Lists the live jobs, and those that have just ended
     Jobs(jobs::Jobs),
+    /// Shows one job in full, with what each attempt used
     Show(show::Show),
+    /// Says why a job waits, or why it ended
     Why(show::Why),
+    /// Prints a job's output, from whichever host has it
     Logs(logs::Logs),
+    /// Waits for jobs to end; exits 0 if all are done, 1 if any is not, 124 on timeout
     Wait(wait::Wait),
     /// Ends jobs: TERM, then KILL after the grace period
     #[command(after_help = examples!("cancel 12 13_4", "cancel --name sweep", "cancel --all"))]
@@ -83,8 +92,11 @@ pub enum Command {
     /// Runs jobs again from the start, whether they are running or have ended
     #[command(after_help = examples!("requeue 12", "requeue 12 --state failed"))]
     Requeue(Targets),
+    /// Asks jobs to write a checkpoint, by sending them their --checkpoint-signal
     Checkpoint(control::Checkpoint),
+    /// Sends a signal to running jobs
     Signal(control::SendSignal),
+    /// Changes jobs' options
     Update(control::Update),
     /// Lists the hosts
     #[command(after_help = examples!("hosts", "hosts --json"))]
@@ -107,6 +119,7 @@ pub enum Command {
     /// Shows the cluster as a whole
     #[command(after_help = examples!("cluster", "cluster --json"))]
     Cluster,
+    /// Prints what has happened recently, an event to a line
     Events(events::Events),
     /// Makes the controller apply its settings file again; a bad file changes nothing
     #[command(after_help = examples!("reload"))]
@@ -116,6 +129,7 @@ pub enum Command {
     /// Stops the controller and its local worker; running jobs go on
     #[command(after_help = examples!("shutdown"))]
     Shutdown,
+    /// Replays a recorded workload through the scheduler, without a cluster
     Replay(replay::Replay),
 }
 
@@ -175,11 +189,11 @@ mod tests {
 
     #[test]
     fn every_command_has_examples_and_they_parse() {
-        let root = Cli::command();
-        root.clone().debug_assert();
+        let mut root = Cli::command();
+        root.build();
         let mut commands = vec![&root];
         while let Some(command) = commands.pop() {
-            commands.extend(command.get_subcommands());
+            commands.extend(command.get_subcommands().filter(|sub| sub.get_name() != "help"));
             let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
             assert!(help.starts_with("Examples:\n"), "{}", command.get_name());
             for example in help.lines().skip(1) {

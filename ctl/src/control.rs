@@ -86,7 +86,6 @@ fn about(job: JobRef, refusal: &str) -> String {
     if words.any(|word| word == id) { refusal.into() } else { format!("job {id}: {refusal}") }
 }
 
-/// Asks jobs to write a checkpoint, by sending them their --checkpoint-signal
 #[derive(Args)]
 #[command(after_help = examples!("checkpoint 12", "checkpoint --done"))]
 pub struct Checkpoint {
@@ -107,7 +106,6 @@ impl Checkpoint {
     }
 }
 
-/// Sends a signal to running jobs
 #[derive(Args)]
 #[command(after_help = examples!("signal USR1 12", "signal --main HUP --name server"))]
 pub struct SendSignal {
@@ -127,7 +125,6 @@ impl SendSignal {
     }
 }
 
-/// Changes jobs' options
 #[derive(Args)]
 #[command(after_help = examples!(
     "update 12 --time 4h",

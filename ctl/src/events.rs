@@ -13,7 +13,6 @@ use crate::{Outcome, print, queues, status};
 /// How many events count as recent.
 const RECENT: u64 = 1000;
 
-/// Prints what has happened recently, an event to a line
 #[derive(Args)]
 #[command(after_help = examples!("events", "events -f --json", "events -f --after 1234"))]
 pub struct Events {

@@ -38,7 +38,6 @@ impl Filters {
     }
 }
 
-/// Lists the live jobs, and those that have just ended
 #[derive(Args)]
 #[command(after_help = examples!(
     "jobs",

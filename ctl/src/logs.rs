@@ -10,7 +10,6 @@ use xceclient::Client;
 use crate::cli::{Global, examples};
 use crate::{Outcome, print, status};
 
-/// Prints a job's output, from whichever host has it
 #[derive(Args)]
 #[command(after_help = examples!("logs 12", "logs -f 12_7", "logs --stderr 12"))]
 pub struct Logs {

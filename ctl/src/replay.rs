@@ -20,7 +20,6 @@ use crate::{Outcome, print, status, words};
 /// Some ten million jobs.
 const LARGEST_TRACE: Size = Size(1 << 30);
 
-/// Replays a recorded workload through the scheduler, without a cluster
 #[derive(Args)]
 #[command(after_help = examples!(
     "replay year.swf",

@@ -16,7 +16,6 @@ use crate::table::{Sheet, Table};
 use crate::words::{self, joined, local_time, or_empty};
 use crate::{Outcome, print, status};
 
-/// Shows one job in full, with what each attempt used
 #[derive(Args)]
 #[command(after_help = examples!("show 12", "show 12_7 --json"))]
 pub struct Show {
@@ -24,7 +23,6 @@ pub struct Show {
     id: JobRef,
 }
 
-/// Says why a job waits, or why it ended
 #[derive(Args)]
 #[command(after_help = examples!("why 12", "why 12 --json"))]
 pub struct Why {

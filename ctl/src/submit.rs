@@ -17,7 +17,6 @@ use crate::cli::{Global, examples};
 use crate::job_options::JobOptions;
 use crate::{Outcome, print, status, wait, words};
 
-/// Submits a command or a script, and prints the job's id
 #[derive(Args)]
 #[command(
     override_usage = "xcectl submit [OPTIONS] -- COMMAND...\n       xcectl submit [OPTIONS] SCRIPT [ARG]...",

@@ -20,7 +20,6 @@ use crate::{Outcome, print, status, words};
 const WINDOW: usize = PAGE_ROWS as usize;
 const REDRAW_PERIOD: Duration = Duration::from_millis(200);
 
-/// Waits for jobs to end; exits 0 if all are done, 1 if any is not, 124 on timeout
 #[derive(Args)]
 #[command(after_help = examples!("wait 12", "wait --timeout 10m 12 13_4"))]
 pub struct Wait {

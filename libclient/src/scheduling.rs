@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use xce_protocol::JobId;
-use xce_protocol::job::Reason;
+use xce_protocol::job::Explanation;
 use xce_protocol::limits::ELEMENTS_PER_DISPATCH;
 use xce_protocol::message::{Fault, FaultKind, Join, Query, Reply, Request};
 use xce_protocol::schedule::{Change, Decision};
@@ -110,7 +110,7 @@ impl SchedulerRole {
     }
 
     /// These are shown in place of the built-in reasons, for as long as this scheduler is in charge.
-    pub fn set_reasons(&self, reasons: Vec<(JobId, Reason)>) -> Pending<()> {
+    pub fn set_reasons(&self, reasons: Vec<(JobId, Explanation)>) -> Pending<()> {
         self.command(Request::SetPReason(reasons))
     }
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-const REWRITE: &str = "XCE_WRITE_HEADER";
+const REWRITE: &str = "XCE_BLESS";
 
 #[test]
 fn the_committed_header_is_current() {

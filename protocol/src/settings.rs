@@ -98,7 +98,7 @@ fn with_suggestion(message: &str) -> String {
 }
 
 /// The file that `xce-worker -c` reads, and the `[local_worker]` table. What is missing is
-/// detected, or has the default that `docs/settings.md` gives.
+/// detected, or has the default that `docs/workers.md` gives.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct WorkerSettings {

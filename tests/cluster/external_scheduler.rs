@@ -105,7 +105,7 @@ fn its_reasons_are_shown_until_it_clears_them_or_leaves() {
     let mut role = role(&cluster, "test");
     join(&mut role);
     let ids = [(); 2].map(|()| quick(&cluster, "--cpus 2"));
-    let reasons = ids.map(|id| (JobId(id), Reason::new("tide", "waits for the tide")));
+    let reasons = ids.map(|id| (JobId(id), Reason::new("tide", "waits for the tide").into()));
     role.set_reasons(reasons.into()).wait().unwrap();
     assert_has(&cluster.ok(&format!("why {}", ids[0])), "waits for the tide");
     assert_has(&cluster.ok("jobs"), "waits for the tide");
@@ -186,7 +186,7 @@ fn xce_scheduler_backfills_preempts_and_gives_its_reasons() {
     // The controller makes no reservations meanwhile, so it could not know these itself.
     assert_has(&waits_because(&cluster, long, "would_delay"), &format!("delay job {wide}"));
     until("it has an expected start", || {
-        waits_because(&cluster, wide, "resources").contains("expected to start by")
+        !cluster.json(&format!("why {wide}"))["expected_start"].is_null()
     });
     assert_has(&cluster.fails("submit --now --cpus 2 -- true"), "needs 2 CPUs");
 

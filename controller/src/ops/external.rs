@@ -4,18 +4,20 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use parking_lot::Mutex;
-use xce_protocol::job::Reason;
+use xce_protocol::job::Explanation;
 use xce_protocol::limits::{ELEMENTS_PER_DISPATCH, JOBS_PER_LIST, LABEL_BYTES};
 use xce_protocol::message::{Fault, FaultKind, Reply, Role};
 use xce_protocol::schedule::{Change, Decision};
 use xce_protocol::text::check_name;
-use xce_protocol::{JobId, invalid};
+use xce_protocol::{JobId, codec, invalid};
 
 use super::parked::Trigger;
 use super::{Context, Handled, Step};
 use crate::net::{EndpointId, Peer};
 use crate::state::Command;
 
+/// Enough for a reason that quotes a label in its text and again in its facts.
+const REASON_BYTES: usize = 3 * LABEL_BYTES;
 const CHANGES_PER_PAGE: usize = 2000;
 /// A scheduler that falls this much further behind than it was when it joined is dropped.
 const MOST_UNREAD: usize = 1 << 20;
@@ -28,7 +30,7 @@ struct InCharge {
     name: String,
     unread: VecDeque<Change>,
     most_unread: usize,
-    reasons: BTreeMap<JobId, Reason>,
+    reasons: BTreeMap<JobId, Explanation>,
 }
 
 impl External {
@@ -40,7 +42,7 @@ impl External {
         self.0.lock().is_some()
     }
 
-    pub fn reason(&self, job: JobId) -> Option<Reason> {
+    pub fn reason(&self, job: JobId) -> Option<Explanation> {
         self.0.lock().as_ref()?.reasons.get(&job).cloned()
     }
 
@@ -137,16 +139,15 @@ impl Context<'_> {
         Ok(Command::Decide(decisions).into())
     }
 
-    pub(super) fn set_reasons(&self, mut reasons: Vec<(JobId, Reason)>) -> Handled {
-        if reasons.len() > JOBS_PER_LIST
-            || reasons.iter().any(|(_, reason)| reason.text.len() > LABEL_BYTES)
-        {
+    pub(super) fn set_reasons(&self, mut reasons: Vec<(JobId, Explanation)>) -> Handled {
+        let too_long = |(_, why): &(_, Explanation)| codec::encode(why).len() > REASON_BYTES;
+        if reasons.len() > JOBS_PER_LIST || reasons.iter().any(too_long) {
             return Err(invalid!(
-                "one request takes {JOBS_PER_LIST} reasons of {LABEL_BYTES} bytes each"
+                "one request takes {JOBS_PER_LIST} reasons of {REASON_BYTES} bytes each"
             )
             .into());
         }
-        reasons.iter().try_for_each(|(_, reason)| check_name("reason", &reason.code))?;
+        reasons.iter().try_for_each(|(_, why)| check_name("reason", &why.reason.code))?;
         let world = self.shared.world.read();
         reasons.retain(|(id, _)| world.state.job(*id).is_some_and(|job| job.ended_at.is_none()));
         self.in_charge(|scheduler| scheduler.reasons.extend(reasons))?;

@@ -56,6 +56,7 @@ pub struct Shared {
 }
 
 /// What a handler wants done with its request.
+#[allow(clippy::large_enum_variant, reason = "it is only ever returned, never stored")]
 enum Step {
     Reply(Reply),
     Propose(Proposal),

@@ -52,7 +52,7 @@ impl Context<'_> {
         if job.results.status(index) != Some(Status::Ready) || job.allowance() == 0 {
             return job.hindrance(index, now);
         }
-        self.shared.external.reason(job.id).map(Into::into).or_else(|| {
+        self.shared.external.reason(job.id).or_else(|| {
             let world = self.shared.world.read();
             let demand = world.state.stored().demand(job, job.variant_of(index))?;
             Some(world.scheduler.explain(&demand, now).into())

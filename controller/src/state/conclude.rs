@@ -10,7 +10,7 @@ use xce_protocol::{AttemptId, IndexSet, JobId};
 
 use super::elements::Verdict;
 use super::job::Notes;
-use super::view::{attempt_info, clip};
+use super::view::{attempt_info, cancelled, clip};
 use super::{Archived, Attempt, Job, Phase, State, Status};
 
 /// Failed pre-execs and lost hosts that one element may have. A job that brings down every host
@@ -50,7 +50,7 @@ impl State {
         let job = &self.stored.jobs[&id.job];
         let sequel = self.sequel(job, id.index, &attempt, &outcome);
         let reason = match sequel {
-            Sequel::End(Status::Cancelled) => Reason::new("cancelled", "was cancelled"),
+            Sequel::End(Status::Cancelled) => cancelled(),
             _ => reason(&attempt, &outcome),
         };
         let (reference, exit, post_exec) =
@@ -63,8 +63,12 @@ impl State {
             self.run_again(id, attempt.host, sequel);
             return self.event(EventKind::Requeued { job: reference, reason });
         };
-        let verdict =
-            Verdict { reason: (status != Status::Done).then(|| reason.clone()), exit, post_exec };
+        let verdict = Verdict {
+            reason: (status != Status::Done).then(|| reason.clone()),
+            exit,
+            post_exec,
+            at: None,
+        };
         let results = &mut self.edit(id.job).results;
         results.set_one(id.index, status);
         results.ended_with(&verdict).insert(id.index);
@@ -148,16 +152,16 @@ impl State {
     }
 
     /// Ends elements that no worker has.
-    pub(super) fn end_waiting(&mut self, id: JobId, indexes: &IndexSet, verdict: Verdict) {
-        if indexes.is_empty() {
-            return;
-        }
+    pub(super) fn end_waiting(&mut self, id: JobId, indexes: &IndexSet, reason: Reason) {
+        let Some(first) = indexes.min() else { return };
+        let at = Some(self.stored.now);
+        let verdict = Verdict { reason: Some(reason.clone()), exit: None, post_exec: None, at };
         let job = self.edit(id);
         job.results.set(indexes, Status::Cancelled);
         *job.results.ended_with(&verdict) |= indexes;
-        if let (1, Some(index), true) = (indexes.len(), indexes.min(), job.results.is_array()) {
-            let (job, state) = (job.reference(index), Status::Cancelled.shown());
-            self.event(EventKind::Ended { job, state, exit: None, reason: verdict.explained() });
+        if indexes.len() == 1 && job.results.is_array() {
+            let (job, state) = (job.reference(first), Status::Cancelled.shown());
+            self.event(EventKind::Ended { job, state, exit: None, reason });
         }
     }
 
@@ -229,7 +233,7 @@ fn reason(attempt: &Attempt, outcome: &Outcome) -> Reason {
             ("preempted", "made way for a higher queue".into())
         }
         (Ending::Stopped(StopCause::Requeued), _) => ("requeued", "was requeued".into()),
-        (Ending::Stopped(StopCause::Cancelled), _) => ("cancelled", "was cancelled".into()),
+        (Ending::Stopped(StopCause::Cancelled), _) => return cancelled(),
     };
     Reason::new(code, text)
 }

@@ -4,9 +4,8 @@ use xce_protocol::job::{Checkpoints, Reason, StopCause};
 use xce_protocol::message::{Action, Controlled, EventKind, Fault, FaultKind, JobVerb};
 use xce_protocol::{AttemptId, IndexSet, JobId, JobRef};
 
-use super::elements::Verdict;
 use super::job::Intent;
-use super::view::check_element;
+use super::view::{cancelled, check_element};
 use super::{Attempt, Control, Recalled, Receipt, State, Status};
 
 /// The elements of one job that a request names.
@@ -110,8 +109,8 @@ impl State {
 
     fn cancel(&mut self, selection: &Selection) -> u64 {
         let waiting = self.selected(selection, &Status::WAITING);
-        let verdict = Verdict::never_ran(Reason::new("cancelled", "was cancelled"));
-        self.end_waiting(selection.target.job, &waiting, verdict);
+
+        self.end_waiting(selection.target.job, &waiting, cancelled());
         // Backlogs first, or a slot that a stop frees would be handed to the next in line.
         let mut placed = self.selected_attempts(selection, Attempt::is_ahead);
         placed.extend(self.selected_attempts(selection, |attempt| !attempt.is_ahead()));
@@ -246,8 +245,8 @@ impl State {
             self.revive(target, &ended);
             self.add_waits(target.job, waits, recalled);
         }
-        let cancelled = |attempt: &Attempt| attempt.stop_cause() == Some(StopCause::Cancelled);
-        let running = self.selected_attempts(selection, |a| !a.is_ahead() && !cancelled(a));
+        let is_cancelled = |attempt: &Attempt| attempt.stop_cause() == Some(StopCause::Cancelled);
+        let running = self.selected_attempts(selection, |a| !a.is_ahead() && !is_cancelled(a));
         running.iter().for_each(|&id| self.stop(id, StopCause::Requeued));
         Ok(ended.len() + running.len() as u64)
     }

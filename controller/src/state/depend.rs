@@ -4,7 +4,6 @@ use xce_protocol::job::{Condition, Exit, Reason};
 use xce_protocol::message::{Fault, FaultKind};
 use xce_protocol::{IndexSet, JobId, JobRef};
 
-use super::elements::Verdict;
 use super::job::Wait;
 use super::{Job, Recalled, Results, State, Status};
 
@@ -150,11 +149,7 @@ impl State {
                 spent.push(Edge::new(id, &job.waits.remove(position)));
             }
             let doomed = impossible & job.results.with_any(Status::WAITING);
-            self.end_waiting(
-                id,
-                &doomed,
-                Verdict::never_ran(Reason::new("dependency_failed", text)),
-            );
+            self.end_waiting(id, &doomed, Reason::new("dependency_failed", text));
         }
         for edge in spent {
             if !Edge::all_of(&self.stored.jobs[&id]).any(|other| other == edge) {

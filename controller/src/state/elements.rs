@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
-use xce_protocol::IndexSet;
 use xce_protocol::job::{Counts, Exit, JobState, Reason};
+use xce_protocol::{IndexSet, Timestamp};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Status {
@@ -68,13 +68,11 @@ pub struct Verdict {
     pub reason: Option<Reason>,
     pub exit: Option<Exit>,
     pub post_exec: Option<Exit>,
+    /// Only for those that ended without an attempt, as history has no row for them.
+    pub at: Option<Timestamp>,
 }
 
 impl Verdict {
-    pub fn never_ran(reason: Reason) -> Self {
-        Self { reason: Some(reason), exit: None, post_exec: None }
-    }
-
     pub fn explained(&self) -> Reason {
         self.reason.clone().unwrap_or_else(|| Reason::new("exit", Exit::Code(0).to_string()))
     }
@@ -94,6 +92,9 @@ pub struct Results {
 }
 
 impl Results {
+    /// Beyond this many, elements that never ran share an earlier one's time, which keeps look-ups short.
+    const MOST_TIMED_VERDICTS: usize = 64;
+
     pub fn new(array: Option<&IndexSet>, status: Status) -> Self {
         let statuses = array.map_or(Statuses::One(status), |indexes| {
             let mut sets = Box::<[IndexSet; 9]>::default();
@@ -175,7 +176,9 @@ impl Results {
 
     /// The set of the elements that ended like this, to add to.
     pub fn ended_with(&mut self, verdict: &Verdict) -> &mut IndexSet {
-        let known = self.verdicts.iter().position(|(known, _)| known.is_like(verdict));
+        let exact = self.verdicts.len() < Self::MOST_TIMED_VERDICTS;
+        let same = |known: &Verdict| known.is_like(verdict) && (known.at == verdict.at || !exact);
+        let known = self.verdicts.iter().rposition(|(known, _)| same(known));
         let position = known.unwrap_or_else(|| {
             self.verdicts.push((verdict.clone(), IndexSet::new()));
             self.verdicts.len() - 1

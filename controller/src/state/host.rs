@@ -138,6 +138,7 @@ impl State {
             (host.session, host.incarnation) = (join.session, join.incarnation);
             (host.offer, host.release) = (join.offer, join.release);
             (host.connection, host.presence) = (number, Presence::Connected);
+            host.unhealthy = join.unhealthy.as_deref().map(super::view::clip);
         });
         self.reconcile(name, join.attempts.into_iter().collect());
         if join.draining {

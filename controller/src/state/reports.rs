@@ -1,12 +1,12 @@
 //! What workers report. A report can come twice, or for an attempt that was given up: then it
 //! changes nothing.
 
-use xce_protocol::job::{Ending, Reason, StopCause};
+use xce_protocol::job::{Ending, StopCause};
 use xce_protocol::message::{EventKind, Fault, Report};
 use xce_protocol::{AttemptId, BString, IndexSet, Timestamp};
 
-use super::elements::Verdict;
 use super::job::Intent;
+use super::view::{cancelled, clip};
 use super::{Connection, Phase, Presence, State, Status};
 
 /// An array's row lists no more hosts than this.
@@ -20,7 +20,7 @@ impl State {
     ) -> Result<(), Fault> {
         self.current(from)?;
         let host = from.host.as_str();
-        let text = |cause: BString| super::view::clip(&cause.to_string());
+        let text = |cause: BString| clip(&cause.to_string());
         for report in reports {
             match report {
                 Report::Started { attempt, at } if self.is_on(attempt, host) => {
@@ -110,8 +110,7 @@ impl State {
         let job = self.edit(id.job);
         match job.progress_mut().attempts.remove(&id.index).and_then(|attempt| attempt.intent) {
             Some(Intent::Stop(StopCause::Cancelled)) => {
-                let verdict = Verdict::never_ran(Reason::new("cancelled", "was cancelled"));
-                self.end_waiting(id.job, &IndexSet::from([id.index]), verdict);
+                self.end_waiting(id.job, &IndexSet::from([id.index]), cancelled());
             }
             Some(Intent::Hold) => job.results.set_one(id.index, Status::Held),
             _ => job.results.set_one(id.index, Status::Blocked),

@@ -20,6 +20,10 @@ pub fn no_such_job(target: JobRef) -> Fault {
     FaultKind::NotFound.because(format!("there is no job {target}"))
 }
 
+pub(super) fn cancelled() -> Reason {
+    Reason::new("cancelled", "was cancelled")
+}
+
 pub fn check_element(results: &Results, target: JobRef) -> Result<(), Fault> {
     match target.index {
         Some(index) if !results.is_array() || results.status(index).is_none() => {
@@ -48,7 +52,7 @@ pub(super) fn overall_verdict(results: &Results) -> (Option<Exit>, Reason) {
     });
     let Some((verdict, elements)) = deciding.max_by_key(|(verdict, _)| status(&verdict.exit))
     else {
-        return (exit, Reason::new("cancelled", "was cancelled"));
+        return (exit, cancelled());
     };
     let mut reason = verdict.explained();
     if results.is_array() && counts.total() > 1 {
@@ -126,10 +130,11 @@ impl Job {
         if let Some(verdict) = self.results.verdict(index) {
             let reason = verdict.explained();
             (info.exit, info.post_exec, info.ended_at) =
-                (verdict.exit, verdict.post_exec, self.ended_at);
+                (verdict.exit, verdict.post_exec, verdict.at);
             if let Some(last) = last {
                 (info.started_at, info.hosts) = (Some(last.started_at), vec![last.host.clone()]);
-                info.ended_at = last.outcome.as_ref().map(|outcome| outcome.ended_at);
+                info.ended_at =
+                    verdict.at.or(last.outcome.as_ref().map(|outcome| outcome.ended_at));
             }
             let own =
                 last.and_then(|last| last.reason.clone()).filter(|own| own.code == reason.code);

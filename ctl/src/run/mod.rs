@@ -31,7 +31,6 @@ use crate::{Outcome, status, submit, words};
 /// A job that has not started by then gets its reason shown.
 const EXPLAIN_AFTER: Duration = Duration::from_millis(1500);
 
-/// Runs a command on the cluster as if it ran here, and exits with its code
 #[derive(Args)]
 #[command(override_usage = "xcectl run [OPTIONS] -- COMMAND...", after_help = examples!(
     "run -- hostname",

@@ -6,25 +6,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use xce_protocol::job::{Explanation, Reason};
-use xce_protocol::limits::LABEL_BYTES;
+use xce_protocol::job::Explanation;
 use xce_protocol::schedule::{Change, Demand, DemandId};
 use xce_protocol::{JobId, Timestamp};
 use xce_scheduler::Scheduler;
 use xceclient::{Pending, SchedulerRole};
 
-use crate::words;
-
 const DEMANDS_EXPLAINED: usize = 256;
 const REVIEW_INTERVAL: Duration = Duration::from_millis(100);
 const SLICE: Duration = Duration::from_micros(200);
-/// In characters, each of which may take four bytes.
-const LONGEST_TEXT: usize = LABEL_BYTES / 4 - 1;
 
 #[derive(Default)]
 pub struct Reasons {
     demands: BTreeMap<DemandId, Demand>,
-    published: BTreeMap<JobId, Reason>,
+    published: BTreeMap<JobId, Explanation>,
     /// What is left of the review in progress.
     unreviewed: BTreeSet<JobId>,
     last_review: Option<Instant>,
@@ -55,8 +50,7 @@ impl Reasons {
         while started.elapsed() < SLICE
             && let Some(job) = self.unreviewed.pop_first()
         {
-            match self.only_demand(job).map(|demand| reason(scheduler.explain(demand, now).into()))
-            {
+            match self.only_demand(job).map(|demand| scheduler.explain(demand, now).into()) {
                 Some(reason) if self.published.get(&job) == Some(&reason) => {}
                 Some(reason) => {
                     self.published.insert(job, reason.clone());
@@ -91,12 +85,4 @@ impl Reasons {
         let mut demands = self.demands.range(variants).map(|(_, demand)| demand);
         demands.next().filter(|_| demands.next().is_none())
     }
-}
-
-/// `setpreason` carries only a code and a text, so the expected start goes into the text.
-fn reason(Explanation { mut reason, expected_start, .. }: Explanation) -> Reason {
-    if let Some(start) = expected_start {
-        reason.text += &format!("; expected to start by {:.0}", start.to_jiff());
-    }
-    Reason { text: words::shortened(reason.text, LONGEST_TEXT), ..reason }
 }

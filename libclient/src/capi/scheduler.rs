@@ -131,7 +131,7 @@ pub unsafe extern "C" fn xce_scheduler_set_reason(
     guard(|| {
         let role = &required(scheduler, "scheduler")?.role;
         let reason = Reason::new(&code.string()?, text.string()?);
-        Ok(role.set_reasons(vec![(JobId(job_id), reason)]).wait()?)
+        Ok(role.set_reasons(vec![(JobId(job_id), reason.into())]).wait()?)
     })
 }
 

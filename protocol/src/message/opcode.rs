@@ -10,7 +10,7 @@ use super::{
     ReadOutput, Relay, Report, Update,
 };
 use crate::codec::{self, DecodeError};
-use crate::job::Reason;
+use crate::job::Explanation;
 use crate::schedule::Decision;
 use crate::{Invalid, JobId, invalid};
 
@@ -139,6 +139,6 @@ opcodes! {
     /// Each decision is checked by itself. The answer is [`super::Reply::Decided`].
     18 "jobdispatch" JobDispatch(Vec<Decision>) from Scheduler,
     /// These are shown in place of the built-in reasons, while the jobs wait for resources.
-    19 "setpreason" SetPReason(Vec<(JobId, Reason)>) from Scheduler,
+    19 "setpreason" SetPReason(Vec<(JobId, Explanation)>) from Scheduler,
     20 "clrpreason" ClrPReason(Vec<JobId>) from Scheduler,
 }

@@ -37,6 +37,8 @@ pub struct WorkerJoin {
     pub attempts: Vec<AttemptId>,
     /// It is draining or stopping on its own account, and wants no work.
     pub draining: bool,
+    /// Why its health check fails, so that it is never given work in between.
+    pub unhealthy: Option<String>,
     pub release: String,
 }
 
@@ -178,7 +180,7 @@ pub enum Report {
         cause: BString,
     },
     /// The health check's latest result, with the cause if it failed. The host is closed while it
-    /// fails. Sent after each join, and when it changes.
+    /// fails. Sent when it changes.
     Health {
         failure: Option<BString>,
     },

@@ -201,6 +201,7 @@ fn requests() -> Vec<Request> {
         offer: offer(),
         attempts,
         draining: true,
+        unhealthy: Some(s("ill")),
         release: s("1"),
     };
     let decisions = vec![
@@ -237,7 +238,7 @@ fn requests() -> Vec<Request> {
         Request::Relay(Relay { relay: 6, result: Ok(Some(output())) }),
         Request::Withdraw(5),
         Request::JobDispatch(decisions),
-        Request::SetPReason(vec![(JOB, Reason::new("code", "text"))]),
+        Request::SetPReason(vec![(JOB, Reason::new("code", "text").into())]),
         Request::ClrPReason(vec![JOB]),
     ];
     requests.extend(queries.map(Request::Get));

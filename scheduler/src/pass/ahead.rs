@@ -19,15 +19,14 @@ const HORIZON: Duration = Duration::from_millis(100);
 const MOST_PER_SLOT: u32 = 256;
 
 impl Pass<'_> {
-    /// `since` is the stamp of the last pass.
-    pub(super) fn tend_backlogs(&mut self, since: u64) {
+    pub(super) fn tend_backlogs(&mut self) {
         let recalled = self.misplaced_backlogs();
         let books = &self.scheduler.books;
         self.decisions.extend(
             recalled.iter().map(|&id| Decision::Recall { host: books.hosts[id].name.clone() }),
         );
         if let Some(&first) = self.blocked.first() {
-            let hosts = self.scheduler.index.fresh(since).filter(|id| !recalled.contains(id));
+            let hosts = self.scheduler.index.fresh(self.since).filter(|id| !recalled.contains(id));
             let decisions = self.send_ahead(first, hosts);
             self.decisions.extend(decisions);
         }

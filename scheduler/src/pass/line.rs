@@ -103,6 +103,10 @@ impl Line {
         self.queues[queue].heap.clear();
     }
 
+    pub fn retain(&mut self, queue: usize, mut keep: impl FnMut(ClassId) -> bool) {
+        self.queues[queue].heap.retain(|Reverse((_, class))| keep(*class));
+    }
+
     pub fn start_backfilling(&mut self, pass: &Pass, queue: usize) {
         self.queues[queue].backfilling = true;
         if pass.scheduler.books.conf.queues[queue].policy == Policy::Responsive {

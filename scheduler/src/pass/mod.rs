@@ -4,6 +4,7 @@
 //! back as changes, once the controller has accepted them.
 
 mod ahead;
+mod gaps;
 mod line;
 mod place;
 mod preempt;
@@ -29,6 +30,8 @@ const STARTS_PER_PASS: usize = 10_000;
 pub(crate) struct Pass<'a> {
     scheduler: &'a mut Scheduler,
     now: Timestamp,
+    /// The host index's stamp at the last pass.
+    since: u64,
     shares: Shares,
     decisions: Vec<Decision>,
     /// What to put back: each attempt that was booked, with its earlier allocation.
@@ -46,15 +49,25 @@ impl<'a> Pass<'a> {
         let fair = scheduler.books.conf.queues.iter().any(|queue| queue.fair_share);
         let shares = if fair { scheduler.users.shares(now) } else { Shares::default() };
         let (decisions, undo, holds, blocked, searches) = Default::default();
-        Self { scheduler, now, shares, decisions, undo, holds, blocked, searches }
+        Self {
+            since: scheduler.last_pass,
+            scheduler,
+            now,
+            shares,
+            decisions,
+            undo,
+            holds,
+            blocked,
+            searches,
+        }
     }
 
     pub fn run(mut self) -> Vec<Decision> {
-        let since = std::mem::replace(&mut self.scheduler.last_pass, self.scheduler.index.stamp());
         // The holds are about to be made anew, and may have been all that kept some jobs out.
         for hold in &self.scheduler.holds {
             self.scheduler.index.refresh(hold.room.host);
         }
+        self.since = std::mem::replace(&mut self.scheduler.last_pass, self.scheduler.index.stamp());
         let mut lenders = self.lenders();
         let mut line = Line::new(&self);
         while self.undo.len() < STARTS_PER_PASS
@@ -68,7 +81,7 @@ impl<'a> Pass<'a> {
         }
         self.resume_down_to(&mut lenders, i32::MIN);
         if self.undo.len() < STARTS_PER_PASS {
-            self.tend_backlogs(since);
+            self.tend_backlogs();
         }
         self.roll_back();
         self.scheduler.holds = self.holds;
@@ -108,7 +121,12 @@ impl<'a> Pass<'a> {
         match queue.policy {
             _ if !first_blocked => {}
             Policy::Fifo => line.stop(turn.queue),
-            Policy::Backfill | Policy::Responsive => line.start_backfilling(self, turn.queue),
+            Policy::Backfill | Policy::Responsive => {
+                if let Some(gaps) = self.gaps(queue) {
+                    line.retain(turn.queue, |class| gaps.may_take(self.scheduler, class));
+                }
+                line.start_backfilling(self, turn.queue);
+            }
         }
     }
 

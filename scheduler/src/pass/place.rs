@@ -13,7 +13,7 @@ use crate::hold::end_if_started;
 use crate::hosts::RoomKey;
 
 /// Up to this many refreshed hosts are tried directly, instead of by a walk over all with room.
-const FEW_HOSTS: usize = 16;
+pub const FEW_HOSTS: usize = 16;
 
 /// One class's search, over the elements that it starts in one pass.
 pub struct Search {

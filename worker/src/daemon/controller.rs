@@ -45,6 +45,7 @@ impl Daemon {
             offer: self.offer.clone(),
             attempts: self.ledger.handle_join(),
             draining: self.ledger.is_draining_unasked(),
+            unhealthy: self.ledger.health_failure().cloned(),
             release: RELEASE.into(),
         };
         self.is_offer_new = false;

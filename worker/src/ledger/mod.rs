@@ -246,8 +246,8 @@ impl Ledger {
     pub fn handle_health(&mut self, failure: Option<String>) -> bool {
         let is_change = failure != self.health_failure;
         if is_change {
+            self.outbox.push(Report::Health { failure: failure.clone().map(Into::into) });
             self.health_failure = failure;
-            self.report_health();
             if self.health_failure.is_some() {
                 self.handle_recall();
             }
@@ -258,7 +258,6 @@ impl Ledger {
     /// Starts over on a new connection, and returns the attempts to list in the join.
     pub fn handle_join(&mut self) -> Vec<AttemptId> {
         self.outbox.rewind();
-        self.report_health();
         self.live.keys().chain(&self.ended).copied().chain(self.ahead.attempts()).collect()
     }
 
@@ -375,6 +374,10 @@ impl Ledger {
         self.drain != Drain::No
     }
 
+    pub fn health_failure(&self) -> Option<&String> {
+        self.health_failure.as_ref()
+    }
+
     pub fn is_draining_unasked(&self) -> bool {
         !matches!(self.drain, Drain::No | Drain::Ordered)
     }
@@ -405,9 +408,5 @@ impl Ledger {
         if is_host_fault {
             self.handle_recall();
         }
-    }
-
-    fn report_health(&mut self) {
-        self.outbox.push(Report::Health { failure: self.health_failure.clone().map(Into::into) });
     }
 }

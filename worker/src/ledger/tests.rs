@@ -121,7 +121,7 @@ fn a_join_lists_all_and_repeats_all_but_what_was_returned() {
     ledger.finish(0, Ending::Finished);
     assert_eq!(ledger.said(1), "returned [3], Finished 0, started 1");
     assert_eq!(ledger.handle_join(), [id(1), id(0), id(2)]);
-    assert_eq!(ledger.said(2), "Finished 0, started 1, healthy true");
+    assert_eq!(ledger.said(2), "Finished 0, started 1");
     assert_eq!(ledger.handle_acknowledged(1), []);
     assert_eq!(ledger.handle_acknowledged(2), [id(0)]);
 }

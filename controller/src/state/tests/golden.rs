@@ -78,6 +78,7 @@ fn commands() -> Vec<Command> {
             offer,
             attempts: vec![],
             draining: false,
+            unhealthy: None,
             release: "1".into(),
         })
     };

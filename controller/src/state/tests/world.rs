@@ -393,6 +393,7 @@ impl World {
             offer: Offer { cpus: CPUS, mem: Size(8 << 20), ..Offer::default() },
             attempts,
             draining: false,
+            unhealthy: None,
             release: String::new(),
         };
         let Ok(Receipt::Joined(link)) = self.apply(Command::Join(join)) else {

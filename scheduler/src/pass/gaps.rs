@@ -1,0 +1,91 @@
+//! A shortcut for backfilling. After one job has ended, a thousand shapes may wait and hardly any
+//! fit the room that it left. A few comparisons rule those out before they are put in order.
+
+use xce_protocol::Timestamp;
+use xce_protocol::cluster::QueueConf;
+use xce_protocol::schedule::Need;
+
+use super::Pass;
+use super::place::FEW_HOSTS;
+use crate::Scheduler;
+use crate::books::{HostId, Used};
+use crate::classes::ClassId;
+use crate::hold::end_if_started;
+
+/// The room on the hosts that have been refreshed since the last pass.
+pub struct Gaps {
+    gaps: Vec<Gap>,
+    since: u64,
+    now: Timestamp,
+}
+
+struct Gap {
+    free: Free,
+    /// A hold on the host: its start, and what is left for a job that is still there then.
+    held: Option<(Timestamp, Free)>,
+}
+
+struct Free {
+    cpus: u32,
+    mem: u64,
+}
+
+impl Free {
+    fn covers(&self, need: &Need) -> bool {
+        need.cpus <= self.cpus && need.mem.0 <= self.mem
+    }
+}
+
+impl Pass<'_> {
+    /// None if the shortcut would not pay, or if a class that fits nowhere has more to do in its
+    /// turn: preempt, or call a backlog back.
+    pub(super) fn gaps(&self, queue: &QueueConf) -> Option<Gaps> {
+        let Scheduler { books, index, backlogs, .. } = &*self.scheduler;
+        if queue.preempt.is_some()
+            || !backlogs.is_empty()
+            || index.fresh(self.since).nth(FEW_HOSTS).is_some()
+        {
+            return None;
+        }
+        let gap = |id: HostId| {
+            let offer = &books.hosts[id].offer;
+            let free = |used: &Used| Free {
+                cpus: offer.cpus.saturating_sub(used.cpus),
+                mem: offer.mem.0.saturating_sub(used.mem),
+            };
+            let hold = self.holds.iter().find(|hold| hold.room.host == id);
+            Gap {
+                free: free(&books.hosts[id].used),
+                held: hold.map(|hold| (hold.room.start, free(&hold.room.used))),
+            }
+        };
+        Some(Gaps {
+            gaps: index.fresh(self.since).map(gap).collect(),
+            since: self.since,
+            now: self.now,
+        })
+    }
+}
+
+impl Gaps {
+    /// False only if the class certainly cannot start, which is then noted as its turn would.
+    pub fn may_take(&self, scheduler: &mut Scheduler, class: ClassId) -> bool {
+        let class = &mut scheduler.classes.all[class];
+        let (need, end) = (&class.shape.need, end_if_started(&class.shape, self.now));
+        let fits = |gap: &Gap| {
+            let in_time = |start: Timestamp| end <= start && start != Timestamp::NEVER;
+            gap.free.covers(need)
+                && gap
+                    .held
+                    .as_ref()
+                    .is_none_or(|(start, left)| in_time(*start) || left.covers(need))
+        };
+        let judged =
+            class.checked >= self.since && !class.hopeless && class.shape.task_type.is_none();
+        let ruled_out = judged && !self.gaps.iter().any(fits);
+        if ruled_out {
+            class.checked = scheduler.index.stamp();
+        }
+        !ruled_out
+    }
+}
