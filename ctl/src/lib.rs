@@ -56,6 +56,12 @@ mod status {
 }
 
 pub fn main() -> ExitCode {
+    // An arena of its own would cost the client's thread more than all that it allocates.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only sets a parameter, and no other thread exists yet.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1)
+    };
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => return cli::report(&error).into(),

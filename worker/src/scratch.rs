@@ -20,6 +20,7 @@ use crate::channel::ShepherdId;
 
 const PRIVATE: u32 = 0o700;
 const PASSABLE: u32 = 0o711;
+const SPARE: &str = "spare";
 
 pub fn access_file(runtime: &Path) -> PathBuf {
     runtime.join("access")
@@ -57,10 +58,33 @@ pub fn establish(parent: &Path, last: Option<&Path>) -> io::Result<PathBuf> {
 /// Removes the runtime folder, unless a job still has something in it.
 pub fn dismantle(runtime: &Path) {
     let access = access_file(runtime);
-    let is_unused = |entries: fs::ReadDir| entries.flatten().all(|entry| entry.path() == access);
+    // Idle shepherds may not have got to their spares yet.
+    let is_gone = |path: &Path| {
+        path.extension().is_some_and(|kind| kind == SPARE)
+            && (fs::remove_dir(path).is_ok() || !path.exists())
+    };
+    let is_unused = |entries: fs::ReadDir| {
+        entries.flatten().map(|entry| entry.path()).all(|path| path == access || is_gone(&path))
+    };
     if is_sound(runtime) && fs::read_dir(runtime).is_ok_and(is_unused) {
         let _ = fs::remove_file(&access);
         let _ = fs::remove_dir(runtime);
+    }
+}
+
+/// Where a shepherd keeps an empty folder between jobs. Renaming one takes a quarter of the time
+/// of making and removing one, which would be most of what a short job costs beyond its process.
+pub struct Spare(PathBuf);
+
+impl Spare {
+    pub fn new(runtime: &Path, shepherd: ShepherdId) -> Self {
+        Self(runtime.join(format!("{shepherd}.{SPARE}")))
+    }
+}
+
+impl Drop for Spare {
+    fn drop(&mut self) {
+        let _ = privileged(|| fs::remove_dir(&self.0));
     }
 }
 
@@ -68,27 +92,31 @@ pub fn dismantle(runtime: &Path) {
 pub struct Scratch {
     pub tmpdir: PathBuf,
     pub script: Option<PathBuf>,
+    spare: PathBuf,
 }
 
 impl Scratch {
     /// `name` must start with the shepherd's id.
     pub fn create(
-        runtime: &Path,
+        spare: &Spare,
         name: &str,
         owner: &Owner,
         script: Option<&[u8]>,
     ) -> io::Result<Self> {
         let scratch = Self {
-            tmpdir: runtime.join(name),
-            script: script.map(|_| runtime.join(format!("{name}.script"))),
+            spare: spare.0.clone(),
+            tmpdir: spare.0.with_file_name(name),
+            script: script.map(|_| spare.0.with_file_name(format!("{name}.script"))),
         };
         let hand_over = |file: &File| {
             file.set_permissions(Permissions::from_mode(PRIVATE))?;
             owner.as_ref().map_or(Ok(()), |owner| fchown(file, Some(owner.uid), Some(owner.gid)))
         };
         privileged(|| {
-            DirBuilder::new().mode(PRIVATE).create(&scratch.tmpdir)?;
-            hand_over(&File::open(&scratch.tmpdir)?)?;
+            if fs::rename(&scratch.spare, &scratch.tmpdir).is_err() {
+                DirBuilder::new().mode(PRIVATE).create(&scratch.tmpdir)?;
+                hand_over(&File::open(&scratch.tmpdir)?)?;
+            }
             let Some((path, text)) = scratch.script.as_ref().zip(script) else { return Ok(()) };
             let mut file =
                 OpenOptions::new().write(true).create_new(true).mode(PRIVATE).open(path)?;
@@ -98,8 +126,7 @@ impl Scratch {
         Ok(scratch)
     }
 
-    /// Whether it is as good as new. Making and removing a folder is most of what a short task
-    /// costs beyond its process, so the next element of the job takes over one like this.
+    /// Whether it is as good as new, so that the next job can take it over.
     pub fn is_untouched(&self) -> bool {
         let Ok(folder) = open_folder(CWD, &self.tmpdir) else { return false };
         let mut buffer = [MaybeUninit::uninit(); 1024];
@@ -116,7 +143,9 @@ impl Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         let remove = || privileged(|| fs::remove_dir(&self.tmpdir));
-        if remove().is_err() {
+        let is_kept =
+            self.is_untouched() && privileged(|| fs::rename(&self.tmpdir, &self.spare)).is_ok();
+        if !is_kept && remove().is_err() {
             let _ = empty(&self.tmpdir).and_then(|()| remove());
         }
         if let Some(script) = &self.script {
@@ -221,7 +250,8 @@ mod tests {
         let precious = parent.path().join("precious/file");
         fs::create_dir_all(&precious).unwrap();
         let runtime = establish(parent.path(), None).unwrap();
-        let scratch = Scratch::create(&runtime, "a", &None, Some(b"true")).unwrap();
+        let spare = Spare(runtime.join("1.spare"));
+        let scratch = Scratch::create(&spare, "a", &None, Some(b"true")).unwrap();
         assert!(scratch.is_untouched());
 
         let locked = scratch.tmpdir.join("x/locked");

@@ -94,10 +94,9 @@ impl State {
             let target = self.results(on.job, recalled)?;
             super::view::check_element(target, on)?;
             if condition == Condition::Each {
-                let theirs = target.shown_as(&[]);
                 let whole_array = target.is_array() && on.index.is_none();
-                if let Some(index) = elements.iter().find(|&i| !whole_array || !theirs.contains(i))
-                {
+                let theirs = if whole_array { target.shown_as(&[]) } else { IndexSet::new() };
+                if let Some(index) = (elements - theirs).min() {
                     let text =
                         format!("--after-each: job {on} has no element {index} to pair with");
                     return Err(FaultKind::Invalid.because(text));

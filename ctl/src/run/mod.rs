@@ -59,7 +59,8 @@ impl Run {
 
         let (client, bell) = (global.client()?, Bell::new()?);
         let id = submit::accept(&client.submit(vec![spec]).wait()?)?;
-        let job = Attached { client, bell, id };
+        // Exiting closes the connection sooner than waiting for its thread to.
+        let job = std::mem::ManuallyDrop::new(Attached { client, bell, id });
         // Until there is an id a signal just ends this process, and the controller cancels the
         // job when it finds that nobody waits for it.
         let session = Session {

@@ -24,7 +24,7 @@ use super::{Shepherd, memory};
 use crate::account::Account;
 use crate::cgroup::{self, JobCgroup};
 use crate::channel::{Launch, Setup};
-use crate::scratch::{self, Scratch};
+use crate::scratch::{self, Scratch, Spare};
 use crate::site::Complaints;
 
 /// After a longer job, new quarters cost nothing by comparison.
@@ -51,6 +51,7 @@ pub struct Attempt<'a> {
     worker_umask: u32,
     null: &'a File,
     kept: &'a mut Option<Quarters>,
+    spare: &'a Spare,
     recipe: &'a Recipe,
     launch: &'a Launch,
     runner: Runner<'a>,
@@ -59,8 +60,18 @@ pub struct Attempt<'a> {
 
 impl<'a> Attempt<'a> {
     pub(super) fn new(shepherd: &'a mut Shepherd, recipe: &'a Recipe, launch: &'a Launch) -> Self {
-        let Shepherd { setup, worker, worker_umask, null, tether, journal, spawner, kept, .. } =
-            shepherd;
+        let Shepherd {
+            setup,
+            worker,
+            worker_umask,
+            null,
+            tether,
+            journal,
+            spawner,
+            kept,
+            spare,
+            ..
+        } = shepherd;
         let control = Control::new(tether, launch.grant.time_limit, setup.site.kill_grace);
         Self {
             setup,
@@ -68,6 +79,7 @@ impl<'a> Attempt<'a> {
             worker_umask: *worker_umask,
             null,
             kept,
+            spare,
             recipe,
             launch,
             runner: Runner { launch, spawner, journal, control, has_begun: false },
@@ -142,11 +154,10 @@ impl<'a> Attempt<'a> {
             return Err(Ending::NotStarted);
         }
         let script = self.recipe.plan.spec.script.as_ref().map(|text| text.as_slice());
-        let scratch =
-            Scratch::create(&site.runtime, &id.marker(self.launch.attempt), owner, script)
-                .map_err(|error| {
-                    host_fault(&format!("cannot write in {}", site.runtime.display()), &error)
-                })?;
+        let scratch = Scratch::create(self.spare, &id.marker(self.launch.attempt), owner, script)
+            .map_err(|error| {
+            host_fault(&format!("cannot write in {}", site.runtime.display()), &error)
+        })?;
         let cgroup =
             site.cgroups.as_ref().map(|root| JobCgroup::create(cgroup::job_path(root, *id), mem));
         let cgroup =

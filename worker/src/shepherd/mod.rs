@@ -29,6 +29,7 @@ use xce_protocol::job::{Ending, Outcome};
 use crate::account::Account;
 use crate::channel::{Command, Launch, Notice, Setup};
 use crate::journal::{self, Record};
+use crate::scratch::Spare;
 use attempt::{Attempt, Quarters};
 use recipe::Recipe;
 use spawn::Spawner;
@@ -64,6 +65,8 @@ struct Shepherd {
     spawner: Spawner,
     pinned_to: Vec<usize>,
     kept: Option<Quarters>,
+    /// After `kept`, which may become the spare as it is dropped.
+    spare: Spare,
 }
 
 impl Shepherd {
@@ -94,6 +97,7 @@ impl Shepherd {
             spawner: Spawner::new(),
             pinned_to: Vec::new(),
             kept: None,
+            spare: Spare::new(&setup.site.runtime, setup.id),
             setup,
         })
     }
