@@ -12,6 +12,13 @@ use crate::{Invalid, invalid};
 pub struct Signal(pub u8);
 
 impl Signal {
+    pub const CONT: Self = Self(nix::sys::signal::SIGCONT as u8);
+
+    pub fn can_be_caught(self) -> bool {
+        use nix::sys::signal::{SIGKILL, SIGSTOP};
+        self.is_valid() && ![SIGKILL as u8, SIGSTOP as u8].contains(&self.0)
+    }
+
     pub fn is_valid(self) -> bool {
         (1..=64).contains(&self.0)
     }

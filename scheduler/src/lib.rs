@@ -114,6 +114,13 @@ impl Scheduler {
         Pass::new(self, now).probe(demand)
     }
 
+    /// Where the next pass would start a new demand, if nothing else has changed or waits.
+    pub fn shortcut(&mut self, demand: &Demand, now: Timestamp) -> Option<Vec<(String, u32)>> {
+        let is_quiet = !self.changed && self.classes.all.is_empty() && self.backlogs.is_empty();
+        let has_room = self.index.most_free_cpus() >= demand.shape.need.cpus;
+        (is_quiet && has_room).then(|| self.probe(demand, now).ok())?
+    }
+
     pub fn books(&self) -> &Books {
         &self.books
     }

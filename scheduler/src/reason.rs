@@ -156,6 +156,9 @@ impl fmt::Display for PendingReason {
             Self::NoHostInQueue { queue } => {
                 write!(f, "is in queue {queue}, which has none of the cluster's hosts")
             }
+            Self::NoHostForUser { user } if user == "root" => {
+                write!(f, "needs a worker that runs as root")
+            }
             Self::NoHostForUser { user } => {
                 write!(f, "needs a worker that runs as root or as {user}")
             }

@@ -262,3 +262,35 @@ fn events_tell_a_jobs_life_in_order() {
     );
     assert_eq!(of_job[2]["exit_code"], 3);
 }
+
+#[test]
+fn suspending_an_array_of_short_elements_stops_all_of_it() {
+    let cluster = Cluster::with_cpus(2, "");
+    let id = cluster.submit("--array 1-1000000 --stdout none", "echo >> runs");
+    cluster.wait_for_lines("runs", 200);
+    until("some element is there to suspend", || {
+        cluster.run(&format!("suspend {id}")).code == Some(0)
+    });
+    let reason = || cluster.job(format!("{id}_1000000"))["reason"]["code"].clone();
+    assert_eq!(reason(), "suspended");
+    until("nothing runs", || cluster.job(id)["counts"]["running"] == 0);
+
+    cluster.ok(&format!("resume {id}"));
+    cluster.wait_for_lines("runs", cluster.lines("runs").len() + 200);
+    assert_ne!(reason(), "suspended");
+}
+
+#[test]
+fn a_job_says_that_it_is_being_stopped_and_is_not_continued_behind_our_back() {
+    let cluster = Cluster::with_cpus(1, "kill_grace = '10m'");
+    let id = cluster.submit("", &format!("trap '' TERM; echo >> ready; {}", gate("go")));
+    cluster.wait_for_lines("ready", 1);
+    cluster.ok(&format!("suspend {id}"));
+    assert_has(&cluster.fails(&format!("signal CONT {id}")), "use `resume`");
+    cluster.ok(&format!("resume {id}"));
+    cluster.ok(&format!("cancel {id}"));
+    until("it says so", || cluster.rows("jobs")[0]["reason"]["code"] == "stopping");
+    assert_has(&cluster.fails(&format!("suspend {id}")), "is being stopped");
+    cluster.touch("go");
+    assert_eq!(cluster.ended(id)["state"], "cancelled");
+}

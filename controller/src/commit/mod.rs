@@ -113,6 +113,15 @@ impl World {
         })
     }
 
+    /// On a quiet cluster, one job is placed in the entry that submits it, which saves it a sync.
+    fn place_early(&mut self, submit: &Submit, now: Timestamp) -> Option<Vec<(String, u32)>> {
+        let is_single = matches!(&submit.jobs[..], [job] if job.options.array().is_none());
+        match is_single.then(|| self.state.preview(submit, now))? {
+            Ok(Preview::Demands(demand)) => self.scheduler.shortcut(&demand, now),
+            _ => None,
+        }
+    }
+
     fn warnings(&self, ids: &[JobId]) -> Vec<String> {
         let jobs = ids.iter().take(JOBS_WARNED_ABOUT).filter_map(|&id| self.state.job(id));
         let unplaced = jobs.filter(|job| job.ended_at.is_none() && job.progress().is_none());
@@ -161,6 +170,13 @@ impl<L: Log, O: Outside> Core<L, O> {
         clock: Clock,
     ) -> anyhow::Result<()> {
         match proposal {
+            Proposal::Command(Command::Submit(mut submit))
+                if self.in_flight.is_empty() && !self.delegated =>
+            {
+                submit.placements =
+                    self.world.write().place_early(&submit, clock.wall).unwrap_or_default();
+                self.log(Command::Submit(submit), caller, clock)?;
+            }
             Proposal::Command(command) => self.log(command, caller, clock)?,
             probe => self.probes.extend(caller.map(|caller| (probe, caller))),
         }

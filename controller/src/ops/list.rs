@@ -183,7 +183,8 @@ impl Context<'_> {
         let mut oldest_first: Vec<_> = page.iter().zip(rows).collect();
         oldest_first.sort_by_key(|((job, _), _)| job.id);
         for (&(job, index), row) in oldest_first {
-            let waiting = !row.state.has_ended() && row.state != JobState::Running;
+            let waiting =
+                !row.state.has_ended() && (row.state != JobState::Running || row.counts.is_none());
             let Some(index) = index.or_else(|| job.foremost_waiting()).filter(|_| waiting) else {
                 continue;
             };

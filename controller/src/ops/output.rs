@@ -55,6 +55,11 @@ impl Context<'_> {
         }
         let host = match current {
             Some(attempt) => Some(attempt.host.clone()),
+            None if !streams.iter().any(is_file)
+                && job.progress().is_some_and(|p| p.spooled == 0) =>
+            {
+                None
+            }
             None => {
                 let ended =
                     self.shared.read_history(|history| history.attempt(job.id, index, number))?;
@@ -120,6 +125,10 @@ impl Context<'_> {
             }
         }
     }
+}
+
+fn is_file(stream: &Destination) -> bool {
+    matches!(stream, Destination::File { .. })
 }
 
 /// An attempt that never got as far as its user's commands has written nothing.

@@ -52,7 +52,7 @@ impl Parked {
         let mut lot = self.0.lock();
         lot.applied = index;
         let of_jobs = jobs.iter().flat_map(|&(job, ended)| {
-            [Trigger::JobChanges(job)].into_iter().chain(ended.then_some(Trigger::JobEnds(job)))
+            ended.then_some(Trigger::JobEnds(job)).into_iter().chain([Trigger::JobChanges(job)])
         });
         for trigger in of_jobs.chain([Trigger::Anything]) {
             for ((_, id), peer) in lot.waiting.remove(&trigger).unwrap_or_default() {

@@ -98,7 +98,7 @@ pub struct Submit {
     pub environment: Arc<Environment>,
     pub jobs: Vec<Arc<JobSpec>>,
     pub recalled: Recalled,
-    /// For a `--now` job: the hosts that it starts on, and how many elements on each.
+    /// Where its one job can start at once, and how many elements on each host.
     pub placements: Vec<(String, u32)>,
 }
 

@@ -205,10 +205,13 @@ fn reason(attempt: &Attempt, outcome: &Outcome) -> Reason {
         (Ending::Finished | Ending::ShepherdDied, _) => {
             ("host_lost", format!("its shepherd process on {host} died"))
         }
-        (Ending::TimeLimit, _) => {
-            let limit = Span(attempt.shape.time_limit.unwrap_or(outcome.run_time));
-            ("time_limit", format!("reached its time limit of {limit}"))
-        }
+        (Ending::TimeLimit, _) => match attempt.shape.time_limit {
+            // A new limit may have come when it was already being stopped for the old one.
+            Some(limit) if limit <= outcome.run_time + Duration::from_secs(1) => {
+                ("time_limit", format!("reached its time limit of {}", Span(limit)))
+            }
+            _ => ("time_limit", "reached its time limit".into()),
+        },
         (Ending::OutOfMemory, _) => match attempt.holding.need.mem {
             Size(0) => ("out_of_memory", format!("{host} ran out of memory")),
             limit => ("out_of_memory", format!("used more than its {limit} of memory")),

@@ -2,6 +2,7 @@
 
 use xce_protocol::job::{Checkpoints, Reason, StopCause};
 use xce_protocol::message::{Action, Controlled, EventKind, Fault, FaultKind, JobVerb};
+use xce_protocol::signal::Signal;
 use xce_protocol::{AttemptId, IndexSet, JobId, JobRef};
 
 use super::job::Intent;
@@ -71,20 +72,18 @@ impl State {
             JobVerb::Release => self.release(&selection),
             JobVerb::Suspend => self.suspend(&selection),
             JobVerb::Resume => self.resume(&selection)?,
-            &JobVerb::Signal { signal, main_only } => {
-                self.tell_running(&selection, Action::Signal { signal, main_only })
-            }
+            &JobVerb::Signal { signal, main_only } => self.signal(&selection, signal, main_only)?,
             JobVerb::Checkpoint => self.checkpoint(&selection)?,
             JobVerb::CheckpointDone => self.record_checkpoint(&selection),
             JobVerb::Update(options) => self.update(&selection, options, actor)?,
         };
-        match affected {
-            0 => {
-                Err(FaultKind::Conflict
-                    .because(format!("job {target} is {state}, and {}", rule(verb))))
-            }
-            _ => Ok(affected),
+        if affected > 0 {
+            return Ok(affected);
         }
+        let is_stopping =
+            !self.selected_attempts(&selection, |a| a.stop_cause().is_some()).is_empty();
+        let state = if is_stopping { "being stopped" } else { state.name() };
+        Err(FaultKind::Conflict.because(format!("job {target} is {state}, and {}", rule(verb))))
     }
 
     pub(super) fn selected(&self, selection: &Selection, statuses: &[Status]) -> IndexSet {
@@ -164,6 +163,18 @@ impl State {
     fn suspend(&mut self, selection: &Selection) -> u64 {
         let running = |a: &Attempt| !a.is_ahead() && a.pause.is_none() && a.intent.is_none();
         let ids = self.selected_attempts(selection, running);
+        // Short elements are over before the order arrives, and others would take their slots.
+        let job = selection.target.job;
+        if !ids.is_empty()
+            && selection.target.index.is_none()
+            && self.stored.jobs[&job].results.is_array()
+        {
+            self.edit(job).progress_mut().frozen = true;
+            let attempts = self.stored.jobs[&job].attempts();
+            let ahead: Vec<_> =
+                attempts.filter(|(_, attempt)| attempt.is_ahead()).map(|(id, _)| id).collect();
+            ahead.into_iter().for_each(|id| self.recall_with(id));
+        }
         ids.iter().for_each(|&id| self.pause(id, false));
         ids.len() as u64
     }
@@ -175,20 +186,42 @@ impl State {
             })
         };
         let ids = paused(false);
-        if ids.is_empty() && !paused(true).is_empty() {
+        let thaws =
+            selection.target.index.is_none() && self.stored.jobs[&selection.target.job].is_frozen();
+        if ids.is_empty() && !thaws && !paused(true).is_empty() {
             let target = selection.target;
             let text =
                 format!("job {target} was preempted, and resumes by itself when its CPUs are free");
             return Err(FaultKind::Conflict.because(text));
         }
+        if thaws {
+            self.edit(selection.target.job).progress_mut().frozen = false;
+        }
         ids.iter().for_each(|&id| self.unpause(id));
-        Ok(ids.len() as u64)
+        Ok(ids.len().max(thaws.into()) as u64)
     }
 
     fn tell_running(&mut self, selection: &Selection, action: Action) -> u64 {
         let ids = self.selected_attempts(selection, |attempt| !attempt.is_ahead());
         ids.iter().for_each(|&id| self.tell(id, action));
         ids.len() as u64
+    }
+
+    fn signal(
+        &mut self,
+        selection: &Selection,
+        signal: Signal,
+        main_only: bool,
+    ) -> Result<u64, Fault> {
+        // It would run on with its clock stopped, perhaps on CPUs that it has lent.
+        if signal == Signal::CONT
+            && !self.selected_attempts(selection, |a| a.pause.is_some()).is_empty()
+        {
+            let target = selection.target;
+            return Err(FaultKind::Conflict
+                .because(format!("job {target} is suspended; use `resume` to continue it")));
+        }
+        Ok(self.tell_running(selection, Action::Signal { signal, main_only }))
     }
 
     fn checkpoint(&mut self, selection: &Selection) -> Result<u64, Fault> {
@@ -256,7 +289,9 @@ impl State {
         let job = self.edit(target.job);
         job.results.set(indexes, Status::Blocked);
         job.results.forget_verdicts(indexes);
+        let had_ended = job.ended_at.is_some();
         let progress = job.progress_mut();
+        progress.frozen &= !had_ended;
         progress.delayed.retain(|(_, index)| !indexes.contains(*index));
         for (_, notes) in progress.notes.iter_mut().filter(|(index, _)| indexes.contains(**index)) {
             (notes.failures, notes.setbacks) = (0, 0);

@@ -76,11 +76,7 @@ impl State {
     }
 
     /// Whether all of a new job's elements can start as placed. Changes nothing.
-    pub(super) fn check_placements(
-        &mut self,
-        job: &Job,
-        placements: &[(String, u32)],
-    ) -> Result<(), Fault> {
+    pub(super) fn can_place(&mut self, job: &Job, placements: &[(String, u32)]) -> bool {
         let shape = Arc::new(job.shape(0));
         let mut trial = Vec::new();
         let hosts =
@@ -95,7 +91,7 @@ impl State {
         }
         let all = trial.len() as u64 == job.results.counts().total().min(job.allowance());
         trial.into_iter().for_each(|(host_id, id)| drop(self.books.release(host_id, id)));
-        if all { Ok(()) } else { Err(FaultKind::Again.because("the cluster has just changed")) }
+        all
     }
 
     fn new_attempt(

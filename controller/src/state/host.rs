@@ -31,6 +31,8 @@ pub struct Host {
     pub closed: Option<String>,
     pub unhealthy: Option<String>,
     pub draining: Option<String>,
+    /// The drain is its worker's own, by a signal or for idleness, and ends with that process.
+    pub drains_itself: bool,
     /// When its shown state last changed.
     pub since: Timestamp,
     /// The attempts sent ahead, by ticket, which is their order on the worker.
@@ -126,13 +128,15 @@ impl State {
             closed: None,
             unhealthy: None,
             draining: None,
+            drains_itself: false,
             since: Timestamp::default(),
             backlog: BTreeMap::new(),
             recalled: false,
         });
         self.edit_host(name, |host| {
-            // A drain ends with the worker that left. One that crashed halfway is still drained.
-            if host.presence == Presence::Gone || host.incarnation != join.incarnation {
+            // An administrator's drain outlasts a crash, but not the worker's leaving.
+            let is_new = host.presence == Presence::Gone || host.incarnation != join.incarnation;
+            if is_new || (host.drains_itself && host.session != join.session) {
                 host.draining = None;
             }
             (host.session, host.incarnation) = (join.session, join.incarnation);
@@ -142,7 +146,7 @@ impl State {
         });
         self.reconcile(name, join.attempts.into_iter().collect());
         if join.draining {
-            self.drain(name, None);
+            self.drain(name, None, true);
         } else if self.stored.hosts[name].draining.is_some() {
             self.order(name, Order::Drain(true));
         }
@@ -228,8 +232,9 @@ impl State {
     }
 
     /// Jobs that asked for it checkpoint and move. The others run to their end.
-    pub(super) fn drain(&mut self, name: &str, reason: Option<String>) {
+    pub(super) fn drain(&mut self, name: &str, reason: Option<String>, by_itself: bool) {
         self.edit_host(name, |host| {
+            host.drains_itself = by_itself && (host.draining.is_none() || host.drains_itself);
             host.draining = Some(reason.or(host.draining.take()).unwrap_or_default());
         });
         for id in self.attempts_on(name) {
@@ -257,7 +262,7 @@ impl State {
                     });
                 }
                 HostVerb::Drain { reason } => {
-                    self.drain(name, reason.clone());
+                    self.drain(name, reason.clone(), false);
                     self.order(name, Order::Drain(true));
                 }
                 HostVerb::Label(labels) => self.edit_host(name, |host| {

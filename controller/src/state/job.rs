@@ -55,6 +55,8 @@ pub struct Progress {
     /// A moving average of its elements' run times.
     pub pace: Option<Duration>,
     pub spooled: u64,
+    /// The array was suspended as a whole, so no further element starts.
+    pub frozen: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -256,8 +258,15 @@ impl Job {
         }
     }
 
-    /// How many more elements its throttle lets start.
+    pub fn is_frozen(&self) -> bool {
+        self.progress().is_some_and(|progress| progress.frozen)
+    }
+
+    /// How many more elements may start.
     pub fn allowance(&self) -> u64 {
+        if self.is_frozen() {
+            return 0;
+        }
         let throttle = self.spec.options.array().and_then(|array| array.throttle);
         let placed = self.progress().map_or(0, |progress| progress.attempts.len());
         throttle.map_or(u64::MAX, |most| u64::from(most).saturating_sub(placed as u64))

@@ -51,7 +51,7 @@ impl State {
                 Report::Health { failure } => {
                     self.edit_host(host, |host| host.unhealthy = failure.map(text));
                 }
-                Report::Draining => self.drain(host, None),
+                Report::Draining => self.drain(host, None, true),
                 Report::Leaving => self.leave(host),
                 Report::Started { .. }
                 | Report::Ended { .. }
@@ -75,6 +75,9 @@ impl State {
         let (host, at) = (attempt.host.clone(), at.clamp(attempt.since, self.stored.now));
         if attempt.is_ahead() {
             self.occupy(id);
+            if self.stored.jobs[&id.job].is_frozen() {
+                self.pause(id, false);
+            }
         }
         self.edit_attempt(id, |attempt| (attempt.phase, attempt.since) = (Phase::Started, at));
         let job = self.edit(id.job);

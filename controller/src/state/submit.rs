@@ -38,11 +38,14 @@ impl State {
             return Ok(receipt);
         }
         let accepted = self.accept(&submit, now)?;
-        let starts_now = accepted.jobs.first().filter(|job| job.spec.options.has(JobOption::Now));
-        if let Some(job) = starts_now {
-            self.check_placements(job, &submit.placements)?;
+        let mut starts_now = None;
+        if let Some(job) = accepted.jobs.first().filter(|_| !submit.placements.is_empty()) {
+            starts_now = self.can_place(job, &submit.placements).then_some(job.id);
         }
-        let starts_now = starts_now.map(|job| job.id);
+        let must_start = accepted.jobs.iter().any(|job| job.spec.options.has(JobOption::Now));
+        if must_start && starts_now.is_none() {
+            return Err(FaultKind::Again.because("the cluster has just changed"));
+        }
 
         for (key, (job, request)) in accepted.keys {
             self.stored.keys.name(user, key, job, request);
@@ -57,7 +60,8 @@ impl State {
         if let Some(job) = starts_now {
             self.edit(job).unblock(now);
             for (host, count) in &submit.placements {
-                self.start(DemandId { job, variant: 0 }, host, *count)?;
+                // It has been checked, and would otherwise only wait like any other job.
+                let _ = self.start(DemandId { job, variant: 0 }, host, *count);
             }
         }
         let receipt = Receipt::Submitted(accepted.ids);
@@ -145,6 +149,9 @@ pub(super) fn fit_to_queue(options: &mut Options, queue: &QueueConf) -> Result<(
         (options.mem(), options.task_type(), queue.default_mem.or(queue.max_mem))
     {
         options.set(JobOption::Mem(mem));
+    }
+    if options.mem_growth().is_some() && options.mem().is_none() {
+        return Err(FaultKind::Invalid.because("--mem-growth needs --mem, the amount to grow from"));
     }
     at_most(queue, "time", options.time().map(Span), queue.max_time)?;
     at_most(queue, "mem", options.mem(), queue.max_mem)?;

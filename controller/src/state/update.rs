@@ -121,7 +121,7 @@ fn check_reach(
     let refusal = if options.is_empty() {
         "the update names no option".into()
     } else if options.iter().any(|option| reach(option) == Reach::Never) {
-        "an update can change a job's labels, queue, resources, limits, start time and retries; \
+        "an update can change a job's name, comment, account, queue, resources, limits, start time and retries; \
          for anything else, submit it again"
             .into()
     } else if options.array().is_some_and(|array| Some(&array.indexes) != own_indexes) {

@@ -173,8 +173,14 @@ impl Job {
 
     /// The element that best says why a job is not running: the one that is nearest to starting.
     pub fn foremost_waiting(&self) -> Option<u32> {
-        let order =
-            [Status::Ready, Status::Ahead, Status::Blocked, Status::Held, Status::Suspended];
+        let order = [
+            Status::Ready,
+            Status::Ahead,
+            Status::Blocked,
+            Status::Held,
+            Status::Suspended,
+            Status::Running,
+        ];
         order.into_iter().find_map(|status| self.results.with(status).min())
     }
 
@@ -194,6 +200,16 @@ impl Job {
             ),
             Status::Suspended => plain("suspended", "is suspended until it is resumed".into()),
             Status::Blocked => Some(self.blockage(index, now)),
+            Status::Running => {
+                attempt?.stop_cause()?;
+                plain(
+                    "stopping",
+                    format!("is being stopped, and its processes on {host} have yet to end"),
+                )
+            }
+            Status::Ready if self.is_frozen() => {
+                plain("suspended", "is in an array that is suspended".into())
+            }
             Status::Ready if self.allowance() == 0 => {
                 let most = self.spec.options.array()?.throttle?;
                 let reason =

@@ -142,7 +142,9 @@ impl JobOption {
             Self::MemGrowth(percent) => {
                 require((110..=10_000).contains(percent), "must be between 1.1 and 100")
             }
-            Self::CheckpointSignal(signal) => require(signal.is_valid(), "is not a signal"),
+            Self::CheckpointSignal(signal) => {
+                require(signal.can_be_caught(), "must be a signal that a job can catch")
+            }
             Self::After(dependency) => require(!dependency.jobs.is_empty(), "names no job"),
             Self::Array(array) => {
                 require(array.throttle != Some(0), "the number after % must be at least 1")?;

@@ -19,6 +19,7 @@ use crate::ledger::{Urgency, Work};
 
 /// How long reports may be gathered while no slot depends on them.
 const GATHERING: Duration = Duration::from_millis(10);
+const START_DELAY: Duration = Duration::from_millis(3);
 
 impl Daemon {
     /// No work is taken before the health check has run, or while another cluster's is dying.
@@ -162,6 +163,7 @@ impl Daemon {
         let now = self.now;
         self.reports_due = match self.ledger.urgency().filter(|_| self.uplink.is_joined()) {
             Some(Urgency::Soon) if !at_once => self.reports_due.or(Some(now + GATHERING)),
+            Some(Urgency::Shortly) if !at_once => self.reports_due.or(Some(now + START_DELAY)),
             urgency => urgency.map(|_| now),
         };
         if self.reports_due.take_if(|due| *due <= now).is_some() {

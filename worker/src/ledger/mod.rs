@@ -42,6 +42,8 @@ pub enum Verdict {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Urgency {
     Now,
+    /// Only starts. If the jobs are short, their ends can share the message and its sync.
+    Shortly,
     /// No slot will wait for the controller, so more may be gathered first.
     Soon,
 }
@@ -338,6 +340,7 @@ impl Ledger {
             0 => None,
             // Each task makes two reports, so they go once a third of the queue is used up.
             unsent if unsent < self.ahead.len() && !self.outbox.has_news() => Some(Urgency::Soon),
+            _ if self.outbox.has_only_starts() => Some(Urgency::Shortly),
             _ => Some(Urgency::Now),
         }
     }

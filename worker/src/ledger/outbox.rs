@@ -29,6 +29,10 @@ impl Outbox {
         self.has_news
     }
 
+    pub fn has_only_starts(&self) -> bool {
+        self.unsent.iter().all(|report| matches!(report, Report::Started { .. }))
+    }
+
     /// The next batch, which is kept under `id`.
     pub fn send(&mut self, id: u32) -> Vec<Report> {
         let mut length = self.unsent.len().min(BATCH_REPORTS);
