@@ -11,7 +11,7 @@ use xce_protocol::{JobRef, invalid};
 use xceclient::Client;
 
 use crate::cli::{Global, examples};
-use crate::job_options::JobOptions;
+use crate::job_options::{JobOptions, hide_if_settled};
 use crate::jobs::Filters;
 use crate::{Outcome, print, status};
 
@@ -126,7 +126,7 @@ impl SendSignal {
 }
 
 #[derive(Args)]
-#[command(after_help = examples!(
+#[command(mut_args = hide_if_settled, after_help = examples!(
     "update 12 --time 4h",
     "update --where-name sweep --state pending --mem 8G --priority -1",
 ))]

@@ -32,6 +32,17 @@ fn flag(syntax: &'static OptionSyntax) -> Arg {
     }
 }
 
+/// Hides a job option that no update can change. It is still parsed, so that the controller can
+/// say why it refuses.
+pub fn hide_if_settled(flag: Arg) -> Arg {
+    const CHANGEABLE: &str = "name comment account priority time retries retry-delay mem-growth \
+        array queue cpus mem disk gpus resource require type exclusive begin no-requeue";
+    let name = flag.get_id().as_str();
+    let is_settled = OPTIONS.iter().any(|syntax| syntax.name == name)
+        && !CHANGEABLE.split(' ').any(|changeable| changeable == name);
+    if is_settled { flag.hide(true) } else { flag }
+}
+
 impl Args for JobOptions {
     fn augment_args(command: Command) -> Command {
         command.args(OPTIONS.iter().map(flag))
@@ -69,6 +80,14 @@ mod tests {
     use xce_protocol::job::JobOption;
 
     use super::*;
+
+    #[test]
+    fn the_help_of_update_lists_only_what_can_change() {
+        let help =
+            crate::control::Update::augment_args(Command::new("x")).render_help().to_string();
+        let listed = ["--where-name", "--retry-delay", "--array", "--pre-exec", "--hold"];
+        assert_eq!(listed.map(|flag| help.contains(flag)), [true, true, true, false, false]);
+    }
 
     #[test]
     fn values_are_bytes_may_be_negative_and_the_last_wins() {
