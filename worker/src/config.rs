@@ -55,7 +55,7 @@ struct Flags {
     /// Scratch space to offer, such as 500G
     #[arg(long, value_name = "SIZE")]
     disk: Option<Size>,
-    /// GPUs to offer, as CUDA_VISIBLE_DEVICES names them; '' offers none
+    /// GPUs to offer, as CUDA_VISIBLE_DEVICES names them, or a range such as 0-3; '' offers none
     #[arg(long, value_name = "ID,...")]
     gpus: Option<String>,
     /// A label that jobs can require; may be repeated
@@ -79,6 +79,24 @@ pub fn gpu_ids(list: &str) -> impl Iterator<Item = String> {
     list.split(',').map(str::trim).filter(|id| !id.is_empty()).map(String::from)
 }
 
+/// Replaces each range, such as `0-3`, with its ids.
+fn expand_gpu_ranges(ids: Vec<Scalar>) -> Result<Vec<Scalar>, Invalid> {
+    let mut expanded = Vec::new();
+    for id in ids {
+        let is_number = |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_digit());
+        match id.0.split_once('-').filter(|(first, last)| is_number(first) && is_number(last)) {
+            None => expanded.push(id),
+            Some((first, last)) => match (first.parse::<u16>(), last.parse::<u16>()) {
+                (Ok(first), Ok(last)) if first <= last => {
+                    expanded.extend((first..=last).map(|index| Scalar(index.to_string())));
+                }
+                _ => return Err(invalid!("{} is not a range of GPUs, such as 0-3", id.0)),
+            },
+        }
+    }
+    Ok(expanded)
+}
+
 pub struct Config {
     pub name: String,
     pub access: PathBuf,
@@ -95,7 +113,8 @@ impl Config {
         Self::from_settings(Flags::parse().into_settings()?)
     }
 
-    fn from_settings(settings: WorkerSettings) -> Result<Self, Invalid> {
+    fn from_settings(mut settings: WorkerSettings) -> Result<Self, Invalid> {
+        settings.gpus = settings.gpus.map(expand_gpu_ranges).transpose()?;
         let name = settings.name.clone().unwrap_or_else(system::host_name);
         check_name("host", &name)?;
         let state_dir = (settings.state_dir.clone())
@@ -201,12 +220,20 @@ mod tests {
     }
 
     #[test]
+    fn a_range_of_gpus_is_expanded() {
+        let offer = config("", &["--gpus=0-2,GPU-1-2,7"]).unwrap().declared_offer();
+        assert_eq!(offer.gpus, ["0", "1", "2", "GPU-1-2", "7"]);
+    }
+
+    #[test]
     fn mistakes_are_named() {
         for (text, flag, cause) in [
             ("\nenabled = true", "--cpus=1", ":2: `enabled` belongs only"),
             ("script_timeout = '0s'", "--cpus=1", "cannot be zero"),
             ("", "--cpus=0", "must have 1 to"),
             ("", "--gpus=3,3", "listed twice"),
+            ("", "--gpus=3-0", "not a range"),
+            ("", "--gpus=0-99999999999", "not a range"),
             ("", "--name=a/b", "cannot name a host"),
         ] {
             let error = config(text, &[flag]).err().unwrap();
