@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Cluster, gate, is_alive, signal, until};
+use crate::harness::{Cluster, assert_has, gate, is_alive, signal, until};
 use crate::probes::{FOR_EVER, failed_with, hog, of_attempts, pid_in, wrapped_worker};
 
 #[test]
@@ -116,4 +116,37 @@ fn retries_cover_a_killed_shepherd() {
     let id = cluster.submit("--retries 1 --retry-delay 10ms", &script);
     signal(pid_in(&cluster, "shepherd"), Signal::KILL);
     assert_eq!(of_attempts(&cluster.done(id), "/reason/code"), json!(["host_lost", "exit"]));
+}
+
+#[test]
+fn a_new_worker_waits_for_the_last_to_let_go_of_the_folder() {
+    let cluster = Cluster::without_workers("");
+    let mut worker = cluster.worker("a", "");
+    for ending in [Signal::HUP, Signal::KILL, Signal::HUP] {
+        let mut next = cluster.spawn_worker("a", "");
+        worker.signal(ending);
+        next.wait_for_log("joined");
+        worker = next;
+    }
+}
+
+#[test]
+fn a_folder_with_jobs_is_refused_to_a_worker_of_another_name() {
+    let cluster = Cluster::without_workers("");
+    let worker = cluster.worker("a", "");
+    let id = cluster.submit("", &format!("echo $$ > pid; {}", gate("go")));
+    pid_in(&cluster, "pid");
+    drop(worker);
+    let renamed =
+        || cluster.daemon("xce-worker", "--access workers.access --name b --state-dir a.state");
+    let mut refused = renamed();
+    assert!(!refused.wait().success());
+    assert_has(&refused.log(), "has jobs of the worker a");
+
+    let mut worker = cluster.worker("a", "");
+    cluster.touch("go");
+    assert_eq!(cluster.done(id)["attempt"], 1);
+    worker.signal(Signal::USR1);
+    worker.wait();
+    renamed().wait_for_log("joined");
 }

@@ -20,6 +20,8 @@ pub struct StateFolder {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Identity {
     pub folder: u128,
+    /// The host whose attempts are in the journal.
+    pub name: Option<String>,
     /// The newest controller that was obeyed.
     pub fence: Option<Fence>,
     /// Jobs that outlive a worker go on using it.
@@ -62,7 +64,7 @@ impl StateFolder {
         let path = self.identity_path();
         match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                Ok(Identity { folder: system::random_id(), fence: None, runtime: None })
+                Ok(Identity { folder: system::random_id(), name: None, fence: None, runtime: None })
             }
             read => (read.and_then(|text| Ok(serde_json::from_slice(&text)?)))
                 .with_context(|| format!("cannot read {}", path.display())),

@@ -129,7 +129,15 @@ impl Daemon {
                     .for_each(|attempt| self.ledger.handle_act(attempt, action, time));
             }
             Order::Drain(drain) => {
+                let was_draining = self.ledger.is_draining();
                 self.ledger.handle_drain_order(drain);
+                match (was_draining, self.ledger.is_draining()) {
+                    (false, true) => tracing::info!(
+                        "the controller is draining this host: leaving once no job runs"
+                    ),
+                    (true, false) => tracing::info!("the drain is called off"),
+                    _ => {}
+                }
                 self.idle_since = None;
             }
             Order::Timing(timing) => self.set_timing(timing),
@@ -185,7 +193,9 @@ impl Daemon {
         let why = match breach {
             Breach::Refused(fault) if !self.has_joined => {
                 let mut remedy = format!("Check the access file {}", self.config.access.display());
-                if fault.kind == FaultKind::Conflict {
+                if fault.kind == FaultKind::Denied {
+                    remedy += "; `xcectl access issue --role worker` makes one for a worker";
+                } else if fault.kind == FaultKind::Conflict {
                     remedy = "Give this one another name with --name".into();
                     // The other worker has the host, so the controller has given these jobs up.
                     self.ledger.handle_stop(Timestamp::now());

@@ -19,11 +19,11 @@ mod uplink;
 
 use std::collections::HashSet;
 use std::io::{self, ErrorKind};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, bail};
 use crossbeam_channel::Receiver;
 use mio::{Events, Interest, Poll, Token, Waker};
 use signal_hook_mio::v1_0::Signals;
@@ -55,6 +55,10 @@ const LINK: Token = Token(0);
 const SIGNAL: Token = Token(1);
 const MAIL: Token = Token(2);
 const FIRST_SHEPHERD: usize = 3;
+
+/// How long a worker that has just been told to exit, or killed, may take to let go of its folder.
+const LOCK_WAIT: Duration = Duration::from_secs(2);
+const LOCK_RETRY: Duration = Duration::from_millis(10);
 
 /// What a helper thread has done.
 enum Done {
@@ -117,17 +121,27 @@ pub fn run(config: Config) -> anyhow::Result<()> {
     let signals = Signals::new(leaving::signals())?;
     let access = AccessFile::read(&config.access)?;
     tls::client_config(&access)?;
-    let _lock = FolderLock::acquire(&config.state_dir).map_err(|error| match error {
-        LockError::Held { .. } => {
-            anyhow!("{error}. For a second worker, pass another --name or --state-dir")
-        }
-        other => other.into(),
-    })?;
+    let _lock = lock(&config.state_dir)?;
     let mut daemon = Daemon::start(config, access, signals)?;
     let result = daemon.serve();
     daemon.pool.close();
     scratch::dismantle(&daemon.site.runtime);
     result
+}
+
+fn lock(folder: &Path) -> anyhow::Result<FolderLock> {
+    let deadline = Instant::now() + LOCK_WAIT;
+    loop {
+        match FolderLock::acquire(folder) {
+            Err(LockError::Held { .. }) if Instant::now() < deadline => {
+                std::thread::sleep(LOCK_RETRY);
+            }
+            Err(held @ LockError::Held { .. }) => {
+                bail!("{held}. For a second worker, pass another --name or --state-dir")
+            }
+            acquired => return Ok(acquired?),
+        }
+    }
 }
 
 impl Daemon {
@@ -140,6 +154,17 @@ impl Daemon {
         let (journal, entries) = Journal::open(state.journal()).with_context(unusable)?;
         recovery::dismiss_idle(&sockets, &mut survivors, &entries);
         let mut identity = state.identity()?;
+        // The controller would have the attempts of another host killed.
+        if let Some(owner) = identity.name.replace(config.name.clone())
+            && owner != config.name
+            && !entries.is_empty()
+        {
+            bail!(
+                "the state folder {} has jobs of the worker {owner} that are running or not yet \
+                 reported. Pass --name {owner}, or another --state-dir",
+                config.state_dir.display()
+            );
+        }
         let site = prepare_site(&config, state, &mut identity)?;
 
         let accounts = Accounts::new();
