@@ -122,3 +122,35 @@ fn the_example_resumes_where_it_was() {
     let saved = log.lines().find_map(|line| line.strip_prefix("saved step ")).unwrap();
     assert_has(&log, &format!("attempt 2 starts after step {saved}\nthe sum is 80200\n"));
 }
+
+#[test]
+fn a_drain_does_not_wait_for_a_checkpoint_beyond_the_time_limit() {
+    let cluster = Cluster::without_workers("");
+    let mut worker = cluster.worker("a", "");
+    let options = "--time 3s --checkpoint-signal USR1 --checkpoint-before 1h";
+    cluster.submit(options, &format!("trap '' USR1; echo > ready; {FOR_EVER}"));
+    cluster.wait_for_lines("ready", 1);
+    cluster.ok("host drain a");
+    assert!(worker.wait().success());
+    assert_has(&worker.log(), "the controller is draining this host");
+}
+
+#[test]
+fn a_warning_that_falls_during_the_pre_exec_comes_later() {
+    let cluster = Cluster::with_cpus(1, "");
+    let options = "--time 4s --checkpoint-signal USR1 --checkpoint-before 3900ms";
+    let options = format!("{options} --pre-exec 'sleep 0.2'");
+    cluster.done(cluster.submit(&options, &format!("trap 'exit 0' USR1; {FOR_EVER}")));
+}
+
+#[test]
+fn a_default_folder_that_stays_empty_is_removed() {
+    let cluster = Cluster::with_cpus(1, "");
+    let is_kept = |options: &str, script| {
+        let id = cluster.submit(&format!("--checkpoint-signal USR1 {options}"), script);
+        cluster.path(cluster.done(id)["checkpoint_dir"].as_str().unwrap()).exists()
+    };
+    assert!(!is_kept("", "test -d $XCE_CHECKPOINT_DIR"));
+    assert!(is_kept("", "touch $XCE_CHECKPOINT_DIR/state"));
+    assert!(is_kept("--checkpoint-dir shared", "true"));
+}

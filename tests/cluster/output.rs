@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use rustix::process::Signal;
 
-use crate::harness::{Cluster, assert_has, gate, memory_kib, until};
+use crate::harness::{Cluster, Daemon, assert_has, gate, memory_kib, until};
 
 #[test]
 fn run_passes_all_three_streams_and_the_code_and_leaves_no_file() {
@@ -139,4 +139,30 @@ fn a_gigabyte_that_nobody_reads_stays_out_of_the_controller_and_none_is_lost() {
     }
     let growth = memory_kib(controller, "VmHWM") - before;
     assert!(growth < 16 * 1024, "the controller's peak grew by {growth} KiB");
+}
+
+#[test]
+fn every_attempt_gets_the_end_of_input() {
+    let cluster = Cluster::with_cpus(1, "");
+    cluster.write("input", "abc\n");
+    let script = "cat; echo $XCE_ATTEMPT; exit 3";
+    let mut run = cluster.xcectl(&format!("run --retries 2 --retry-delay 1ms -- sh -c '{script}'"));
+    let mut run = run_with_input(&cluster, &mut run);
+    assert_eq!((run.wait().code(), run.log().as_str()), (Some(3), "abc\n1\n2\n3\n"));
+}
+
+#[test]
+fn input_waits_out_a_prolog_and_an_attempt_whose_job_never_starts() {
+    let cluster = Cluster::without_workers("");
+    let _worker = crate::probes::configured_worker(&cluster, "a", "prolog = 'sleep 0.2'");
+    cluster.write("input", "abc\n");
+    let mut run = cluster.xcectl("run --pre-exec 'sleep 0.2; [ $XCE_ATTEMPT = 2 ]' -- cat");
+    let mut run = run_with_input(&cluster, &mut run);
+    assert!(run.wait().success());
+    assert_has(&run.log(), "abc\n");
+}
+
+fn run_with_input(cluster: &Cluster, run: &mut std::process::Command) -> Daemon {
+    let input = std::fs::File::open(cluster.path("input")).unwrap();
+    Daemon::spawn(run.stdin(input), &cluster.path(""))
 }

@@ -1,7 +1,11 @@
 //! The prolog, the epilog and the health check, and what does and does not close a host.
 
-use crate::harness::{Cluster, assert_has, gate};
-use crate::probes::{Unprivileged, assert_waits, configured_worker, failed_with};
+use rustix::process::Signal;
+
+use crate::harness::{Cluster, Ran, assert_has, gate, is_alive, until};
+use crate::probes::{
+    Unprivileged, assert_waits, configured_worker, failed_with, pid_in, wrapped_worker,
+};
 
 /// A setting whose command runs in the cluster's folder, which is the worker's home.
 fn script(key: &str, command: &str) -> String {
@@ -116,4 +120,53 @@ fn a_users_failing_jobs_never_close_a_host() {
     }
     assert_eq!(cluster.host("local")["state"], "ok");
     cluster.done(cluster.submit("", "true"));
+}
+
+#[test]
+fn a_users_umask_reaches_only_their_own_files() {
+    let cluster = Cluster::without_workers("");
+    let user = Unprivileged::new(&cluster, "nobody");
+    let _worker = wrapped_worker(&cluster, &user.wrapper, "a", "");
+    cluster.write("job.sh", "#!/bin/sh\ntouch $TMPDIR/file");
+    let xcectl = format!("umask 777; xcectl {}", user.access);
+    let script =
+        format!("{xcectl} submit --wait --stdout out job.sh && {xcectl} run -- sh -c umask");
+    assert_has(&Ran::of(cluster.command("sh").args(["-c", &script])).ok(), "0777\n");
+    let mode = std::os::unix::fs::MetadataExt::mode(&cluster.path("out").metadata().unwrap());
+    assert_eq!((mode & 0o777, &cluster.host("a")["state"]), (0, &"ok".into()));
+}
+
+#[test]
+fn nothing_of_a_health_check_outlives_it_or_its_worker() {
+    let stray = "(env -i setsid sleep 1000 & echo $! > pid)";
+    for (rest, timeout, kills) in
+        [("true", "1h", false), ("sleep 1000", "2s", false), ("sleep 1000", "1h", true)]
+    {
+        let cluster = Cluster::without_workers("");
+        let check = script("health_check", &format!("{stray}; {rest}"));
+        cluster.write("a.conf", format!("{check}script_timeout = '{timeout}'"));
+        let worker = cluster.spawn_worker("a", "-c a.conf");
+        let pid = pid_in(&cluster, "pid");
+        if kills {
+            worker.signal(Signal::KILL);
+        }
+        until("the check's child is dead", || !is_alive(pid));
+    }
+}
+
+#[test]
+fn a_kill_during_the_prolog_reaches_the_job() {
+    let cluster = Cluster::without_workers("");
+    let prolog = script("prolog", &format!("echo >> prologs; {}", gate("go$XCE_JOB_ID")));
+    let _worker = configured_worker(&cluster, "a", &(prolog + "cpus = 1"));
+    let id = cluster.submit("", "sleep 1000");
+    cluster.wait_for_lines("prologs", 1);
+    cluster.wait_for_state(id, "running");
+    cluster.ok(&format!("signal KILL {id}"));
+    // Orders arrive in turn, so once this one shows, the shepherd has had the signal.
+    cluster.ok(&format!("suspend {id}"));
+    cluster.wait_for_state(id, "suspended");
+    cluster.ok(&format!("resume {id}"));
+    cluster.touch(&format!("go{id}"));
+    assert_eq!(failed_with(&cluster, id, "signal")["signal"], 9);
 }

@@ -134,6 +134,15 @@ pub fn descendants() -> io::Result<Vec<Process>> {
     Ok(found)
 }
 
+/// Sends KILL to every descendant. None may share this process's group.
+pub fn kill_descendants() {
+    for process in descendants().unwrap_or_default() {
+        signal(process.pid, libc::SIGKILL);
+        // A group dies all at once, so nothing escapes by forking faster than we look.
+        signal(-process.group, libc::SIGKILL);
+    }
+}
+
 /// Signals a process, or with a negative pid its group. It may well be gone already.
 pub fn signal(pid: Pid, signal: libc::c_int) {
     // 0 and -1 stand for our own group and for everything.

@@ -75,7 +75,8 @@ impl<'a> Input<'a> {
             Phase::Sending(data, mut taken) => match taken.try_take() {
                 None => Phase::Sending(data, taken),
                 Some(Ok(())) if data != InputData::End => Phase::Reading,
-                Some(Err(error)) if error.is(FaultKind::HostAway) => {
+                // What an attempt did not take, and the end of input, are for the next one.
+                Some(Err(error)) if error.is(FaultKind::HostAway) || error.is(FaultKind::Again) => {
                     Phase::Pausing(Instant::now() + HOST_AWAY_PAUSE, Some(data))
                 }
                 // If the job takes no more input, its end will say what became of it.

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use xce_protocol::AttemptId;
 use xce_protocol::job::paths::Destination;
-use xce_protocol::message::{Fault, InputData, Output, Relay};
+use xce_protocol::message::{Fault, FaultKind, InputData, Output, Relay};
 
 use super::output::Read;
 use crate::channel::Command;
@@ -81,9 +81,10 @@ impl Relays {
         self.answers.clear();
     }
 
+    /// The end of input stays unanswered, so that its client passes it on to the next attempt too.
     pub fn handle_taken(&mut self, ticket: u64) {
-        let taken = self.writes.remove(&ticket);
-        self.answers.extend(taken.map(|write| Relay { relay: write.relay, result: Ok(None) }));
+        let taken = self.writes.extract_if(ticket..=ticket, |_, it| it.data != InputData::End);
+        self.answers.extend(taken.map(|(_, write)| Relay { relay: write.relay, result: Ok(None) }));
     }
 
     /// The attempt has written something, or has ended.
@@ -95,8 +96,9 @@ impl Relays {
     pub fn handle_ended(&mut self, attempt: AttemptId, now: Instant) {
         self.handle_news(attempt, now);
         let writes = self.writes.extract_if(.., |_, write| write.attempt == attempt);
-        self.answers
-            .extend(writes.map(|(_, write)| Relay { relay: write.relay, result: Ok(None) }));
+        // The controller knows whether another attempt is to have it.
+        let again = || Err(FaultKind::Again.because("the attempt has ended"));
+        self.answers.extend(writes.map(|(_, write)| Relay { relay: write.relay, result: again() }));
     }
 
     /// An attached attempt has ended, and its client will want the rest of its output.

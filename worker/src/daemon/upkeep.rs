@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::detect::{self, Hardware};
 use super::{Daemon, Done, output};
-use crate::site;
+use crate::shepherd::health;
 
 const REFRESH_INTERVAL: Duration = Duration::from_secs(30);
 const SHORTAGE_RETRY: Duration = Duration::from_secs(1);
@@ -50,7 +50,7 @@ impl Daemon {
             let config = self.config.clone();
             self.chores.run(move || {
                 let script = config.settings.health_check.as_deref().unwrap_or_default();
-                Done::Health(site::check_health(script, &config.name, config.script_timeout))
+                Done::Health(health::check(script, &config.name, config.script_timeout))
             });
         }
     }

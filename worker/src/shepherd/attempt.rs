@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
@@ -17,7 +18,7 @@ use xce_protocol::units::Size;
 use super::control::Control;
 use super::recipe::{Recipe, SHELL, as_path, c_string, variable};
 use super::runner::Runner;
-use super::spawn::{Failure, Image, Spawner, Step};
+use super::spawn::{Failure, Image, Spawner, Step, with_umask};
 use super::streams::{Streams, cannot_use};
 use super::watch::{Part, Tally};
 use super::{Shepherd, memory};
@@ -56,6 +57,8 @@ pub struct Attempt<'a> {
     launch: &'a Launch,
     runner: Runner<'a>,
     outcome: Outcome,
+    /// A checkpoint folder that was made for this attempt, and that no other job uses.
+    own_folder: Option<PathBuf>,
 }
 
 impl<'a> Attempt<'a> {
@@ -84,6 +87,7 @@ impl<'a> Attempt<'a> {
             launch,
             runner: Runner { launch, spawner, journal, control, has_begun: false },
             outcome: Outcome::bare(Ending::Finished, launch.at),
+            own_folder: None,
         }
     }
 
@@ -95,6 +99,11 @@ impl<'a> Attempt<'a> {
             Err(ending) => self.outcome.ending = ending,
             Ok(()) => {
                 self.outcome.ending = self.run_as_owner().err().unwrap_or(Ending::Finished);
+                // The attempt that has superseded this one may be using it.
+                if self.runner.control.stop != Some(StopCause::Superseded) {
+                    // This fails unless it is empty.
+                    let _ = self.own_folder.take().map(std::fs::remove_dir);
+                }
                 if self.runner.has_begun
                     && let Err(Ending::HostFault(cause)) =
                         self.run_site_script("epilog", &site.epilog)
@@ -119,12 +128,16 @@ impl<'a> Attempt<'a> {
             let cwd = recipe.cwd.to_bytes();
             as_path(cwd).metadata().map_err(|error| cannot_use("enter the folder", cwd, &error))?;
         }
-        let (streams, pump) = Streams::open(paths, attempt, &self.setup.site.state)?;
+        let (streams, pump) =
+            with_umask(recipe.umask, || Streams::open(paths, attempt, &self.setup.site.state))?;
         self.runner.control.pump = pump;
         if options.checkpoint_signal().is_some() || options.checkpoint_dir().is_some() {
             let folder = paths.checkpoint_dir();
-            std::fs::create_dir_all(as_path(&folder))
+            let path = as_path(&folder);
+            let is_own = options.checkpoint_dir().is_none() && !path.exists();
+            with_umask(recipe.umask, || std::fs::create_dir_all(path))
                 .map_err(|error| cannot_use("make the folder", &folder, &error))?;
+            self.own_folder = is_own.then(|| path.into());
         }
         let mut variables = recipe.attempt_variables(self.launch, self.setup.id);
         variables.extend(recipe.folder_variables(attempt.index, &quarters.scratch.tmpdir));

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use xce_protocol::job::StopCause;
-use xce_protocol::message::Action;
+use xce_protocol::message::{Action, InputData};
 
 use super::pump::Pump;
 use super::tether::Tether;
@@ -39,12 +39,58 @@ pub struct Control<'a> {
     pub kill_grace: Duration,
     pub stop: Option<StopCause>,
     pub is_suspended: bool,
+    /// Input that waits for the job itself, and is `None` while that runs. What is never taken goes
+    /// to the next attempt.
+    held_input: Option<Vec<(u64, InputData)>>,
+    /// A signal to end the job, which came when there was no process of its owner's to get it.
+    pub held_signal: Option<Action>,
 }
 
 impl<'a> Control<'a> {
     pub fn new(tether: &'a mut Tether, time_limit: Option<Duration>, kill_grace: Duration) -> Self {
-        let clock = RunClock::default();
-        Self { tether, pump: None, clock, time_limit, kill_grace, stop: None, is_suspended: false }
+        Self {
+            tether,
+            pump: None,
+            clock: RunClock::default(),
+            time_limit,
+            kill_grace,
+            stop: None,
+            is_suspended: false,
+            held_input: Some(Vec::new()),
+            held_signal: None,
+        }
+    }
+
+    pub fn open_input(&mut self) {
+        for (ticket, data) in self.held_input.take().into_iter().flatten() {
+            self.handle_input(ticket, data);
+        }
+    }
+
+    pub fn close_input(&mut self) {
+        self.held_input.get_or_insert_default();
+    }
+
+    fn handle_input(&mut self, ticket: u64, data: InputData) {
+        if let Some(held) = &mut self.held_input {
+            return held.push((ticket, data));
+        }
+        let taken = Some(Notice::Taken(ticket));
+        let notice = self.pump.as_mut().map_or(taken, |pump| pump.handle_input(ticket, data));
+        notice.inspect(|notice| self.tether.send(notice));
+    }
+
+    /// Keeps a signal that is meant to end the job. Any other would end it too, as a job that has
+    /// only just started has no handlers.
+    pub fn hold_signal(&mut self, action: Action) {
+        let Action::Signal { signal, .. } = action else { return };
+        match signal.0.into() {
+            libc::SIGKILL => self.held_signal = Some(action),
+            libc::SIGTERM | libc::SIGINT | libc::SIGQUIT => {
+                self.held_signal.get_or_insert(action);
+            }
+            _ => {}
+        }
     }
 
     /// Starts the clock from zero.
@@ -62,7 +108,9 @@ impl<'a> Control<'a> {
     /// Waits while no process runs.
     pub fn idle(&mut self, until: Option<Instant>) {
         self.wait(until);
-        while self.next_action().is_some() {}
+        while let Some(action) = self.next_action() {
+            self.hold_signal(action);
+        }
     }
 
     /// The next action that the running processes should feel.
@@ -70,12 +118,7 @@ impl<'a> Control<'a> {
         loop {
             match self.tether.next_command()? {
                 Command::Act(action) if self.record(action) => return Some(action),
-                Command::Input { ticket, data } => {
-                    let taken = Some(Notice::Taken(ticket));
-                    let notice =
-                        self.pump.as_mut().map_or(taken, |pump| pump.handle_input(ticket, data));
-                    notice.inspect(|notice| self.tether.send(notice));
-                }
+                Command::Input { ticket, data } => self.handle_input(ticket, data),
                 Command::Consumed { stream, offset } => {
                     if let Some(pump) = &mut self.pump {
                         pump.handle_consumed(stream, offset);

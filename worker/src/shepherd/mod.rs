@@ -2,9 +2,11 @@
 //!
 //! It is a single thread that acts as one user for its whole life. The daemon starts it with a
 //! connected socket as standard input and a listening one, for later daemons, as standard output.
+//! With a command as its argument, it runs that as a [`health`] check instead.
 
 mod attempt;
 mod control;
+pub mod health;
 mod memory;
 mod pump;
 mod recipe;
@@ -40,6 +42,8 @@ pub const NAME: &str = "xce-shepherd";
 
 /// How long quarters are kept for an element that was expected to follow.
 const SUCCESSOR_WAIT: Duration = Duration::from_millis(20);
+/// Whatever is private is made with a mode of its own, and a job may read its cgroup.
+const UMASK: u32 = 0o022;
 const JOURNAL_RETRY: Duration = Duration::from_secs(1);
 
 pub fn is_requested() -> bool {
@@ -48,7 +52,11 @@ pub fn is_requested() -> bool {
 
 pub fn main() -> ExitCode {
     // There is nobody to tell but the daemon, which notices the exit.
-    match Shepherd::start().map(Shepherd::serve) {
+    let served = match std::env::args_os().nth(1) {
+        Some(check) => health::keep(&check),
+        None => Shepherd::start().map(Shepherd::serve),
+    };
+    match served {
         Ok(()) => ExitCode::SUCCESS,
         Err(_) => ExitCode::FAILURE,
     }
@@ -90,7 +98,7 @@ impl Shepherd {
         setup.owner.as_ref().map_or(Ok(()), Account::assume)?;
         Ok(Self {
             worker,
-            worker_umask: spawn::set_umask(0o077),
+            worker_umask: spawn::set_umask(UMASK),
             null,
             tether,
             journal: journal::Writer::new(setup.site.state.journal()),
@@ -109,9 +117,7 @@ impl Shepherd {
             match self.tether.next_command() {
                 Some(Command::Plan(plan)) => {
                     self.kept = None;
-                    let new = recipe.insert(Recipe::new(plan, &self.setup.site, self.worker_umask));
-                    // Its output files and their folders are made here.
-                    spawn::set_umask(new.umask);
+                    recipe = Some(Recipe::new(plan, &self.setup.site, self.worker_umask));
                 }
                 Some(Command::Launch(launch)) => match &recipe {
                     Some(recipe) if self.run(recipe, &launch) => {}

@@ -67,6 +67,14 @@ pub fn set_umask(mask: u32) -> u32 {
     rustix::process::umask(Mode::from_bits_truncate(mask & 0o777)).bits()
 }
 
+/// For making a user's files. Their umask must not reach the worker's, which it could make useless.
+pub fn with_umask<T>(mask: u32, make: impl FnOnce() -> T) -> T {
+    let own = set_umask(mask);
+    let made = make();
+    set_umask(own);
+    made
+}
+
 pub struct Spawner {
     /// Of a type that gives it a stack's alignment.
     stack: Box<[MaybeUninit<u128>]>,

@@ -64,6 +64,8 @@ pub struct Watch<'a, 'b> {
     phase: Phase,
     is_paused: bool,
     sampler: Option<Sampler>,
+    /// The run time at which it started.
+    began: Duration,
     /// The run time at which the checkpoint signal was last sent.
     last_checkpoint: Duration,
     tally: Tally,
@@ -73,8 +75,10 @@ impl<'a, 'b> Watch<'a, 'b> {
     pub fn new(control: &'a mut Control<'b>, part: Part<'a>, main: Pid, mem: Option<Size>) -> Self {
         let is_sampled = !matches!(part, Part::Site { .. } | Part::Job { cgroup: Some(_), .. });
         let now = Instant::now();
+        let began = control.clock.elapsed(now);
         Self {
-            last_checkpoint: control.clock.elapsed(now),
+            began,
+            last_checkpoint: began,
             control,
             part,
             main,
@@ -86,6 +90,10 @@ impl<'a, 'b> Watch<'a, 'b> {
     }
 
     pub fn run(mut self) -> Tally {
+        if let Part::Job { .. } = self.part {
+            self.control.open_input();
+            self.control.held_signal.take().inspect(|&signal| self.act(signal));
+        }
         loop {
             let next = self.keep_time(Instant::now());
             if self.control.wait(next) && !self.reap() {
@@ -98,6 +106,7 @@ impl<'a, 'b> Watch<'a, 'b> {
                 self.act(action);
             }
         }
+        self.control.close_input();
         self.pause(false);
         Tally {
             sampled_peak: self.sampler.map_or(0, |sampler| sampler.peak),
@@ -144,7 +153,7 @@ impl<'a, 'b> Watch<'a, 'b> {
             self.kill();
         }
         match self.phase {
-            Phase::Running if is_due(self.deadline()) => {
+            Phase::Running | Phase::Checkpointing { .. } if is_due(self.deadline()) => {
                 self.cut_short(Ending::TimeLimit);
                 self.terminate();
             }
@@ -157,7 +166,8 @@ impl<'a, 'b> Watch<'a, 'b> {
         }
         let phase = match self.phase {
             Phase::Running => self.deadline().into_iter().chain(self.next_checkpoint()).min(),
-            Phase::Checkpointing { until } | Phase::Terminating { until } => Some(until),
+            Phase::Checkpointing { until } => self.deadline().into_iter().chain([until]).min(),
+            Phase::Terminating { until } => Some(until),
             Phase::Killing { again } => Some(again),
         };
         phase.into_iter().chain(self.sampler.as_ref().map(|sampler| sampler.due)).min()
@@ -177,7 +187,8 @@ impl<'a, 'b> Watch<'a, 'b> {
         // A job needs time to install its handler, however early it asked to be warned.
         let warning = (self.control.time_limit.zip(options.checkpoint_before()))
             .map(|(limit, lead)| {
-                limit.checked_sub(lead).filter(|at| !at.is_zero()).unwrap_or(limit / 2)
+                let halfway = self.began + limit.saturating_sub(self.began) / 2;
+                limit.checked_sub(lead).filter(|&at| at > self.began).unwrap_or(halfway)
             })
             .filter(|&warning| warning > self.last_checkpoint);
         self.control.clock.when(periodic.into_iter().chain(warning).min()?)
@@ -185,7 +196,7 @@ impl<'a, 'b> Watch<'a, 'b> {
 
     fn act(&mut self, action: Action) {
         match (action, self.part) {
-            (_, Part::Site { .. }) => {}
+            (_, Part::Site { .. }) => self.control.hold_signal(action),
             (Action::Stop(cause), _) => self.stop(cause),
             (Action::Signal { signal, main_only: true }, _) => self.signal_main(signal.0.into()),
             (Action::Signal { signal, .. }, _) => drop(signal_all(signal.0.into())),
@@ -253,13 +264,7 @@ impl<'a, 'b> Watch<'a, 'b> {
         self.phase = Phase::Killing { again: Instant::now() + KILL_REPEAT };
         self.cgroup().inspect(|cgroup| cgroup.kill());
         self.signal_main(libc::SIGKILL);
-        privileged(|| {
-            for process in processes::descendants().unwrap_or_default() {
-                processes::signal(process.pid, libc::SIGKILL);
-                // A group dies all at once, so nothing escapes by forking faster than we look.
-                processes::signal(-process.group, libc::SIGKILL);
-            }
-        });
+        privileged(processes::kill_descendants);
     }
 
     fn pause(&mut self, paused: bool) {
