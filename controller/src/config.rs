@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use xce_protocol::cluster::{
-    Candidate, ClusterConf, FairShareConf, GroupConf, QueueConf, ResourceConf, Timing,
+    Candidate, ClusterConf, FairShareConf, GroupConf, Policy, QueueConf, ResourceConf, Timing,
 };
 use xce_protocol::settings::{SettingsFile, WorkerSettings};
 use xce_protocol::text::{check_name, suggestion};
@@ -194,6 +194,16 @@ impl Config {
             ("hosts", check_list("host", &queue.hosts, &self.host_group)),
             ("max_time", positive(queue.max_time == Some(Span::default()))),
             ("max_mem", positive(queue.max_mem.is_some_and(|mem| mem.0 == 0))),
+            ("max_running", positive(queue.max_running == Some(0))),
+            ("max_running_per_user", positive(queue.max_running_per_user == Some(0))),
+            ("max_running_per_group", positive(queue.max_running_per_group == Some(0))),
+            (
+                "largest_first",
+                require(
+                    !queue.largest_first || queue.policy != Policy::Responsive,
+                    "the responsive policy has an order of its own",
+                ),
+            ),
             ("max_cpus", positive(queue.max_cpus == Some(0))),
             ("default_time", positive(queue.default_time == Some(Span::default()))),
             ("default_mem", positive(queue.default_mem.is_some_and(|mem| mem.0 == 0))),

@@ -22,7 +22,8 @@ pub fn show(global: &Global) -> Outcome {
     sheet.field("Cluster", &cluster.id);
     sheet.field("Version", &cluster.version);
     sheet.field("Leader", format!("{}, in term {}", cluster.leader, cluster.term));
-    sheet.field("Scheduler", cluster.scheduler.as_deref().unwrap_or("built in"));
+    let external = cluster.scheduler.as_ref().map(|name| format!("{name} (external)"));
+    sheet.field("Scheduler", external.as_deref().unwrap_or("built in"));
     sheet.field("Hosts", format!("{} of {} ok", cluster.hosts_ok, cluster.hosts));
     sheet.field("CPUs", format!("{} of {} in use", cluster.cpus_used, cluster.cpus));
     let has_jobs = cluster.counts.total() > 0;
@@ -42,7 +43,10 @@ pub fn reload(global: &Global) -> Outcome {
     let conf = global.client()?.reload().wait()?;
     let queues = counted(conf.queues.len() as u64, "queue");
     let resources = counted(conf.resources.len() as u64, "shared resource");
-    print::note(format_args!("the settings are applied: {queues} and {resources}"));
+    print::note(format_args!(
+        "the settings are applied: {queues} and {resources}; \
+ changes to state_dir, listen, advertise, vcpus and [local_worker] take a restart"
+    ));
     Ok(status::SUCCESS)
 }
 

@@ -11,7 +11,7 @@ use xce_protocol::{Invalid, invalid};
 
 use crate::cli::{Global, examples};
 use crate::words::{joined, local_time, or_empty};
-use crate::{Outcome, status, table};
+use crate::{Outcome, print, status, table};
 
 pub fn list(global: &Global) -> Outcome {
     let headings =
@@ -94,7 +94,7 @@ pub enum Host {
     Reserve {
         #[command(flatten)]
         hosts: Names,
-        /// The reservation's name; one of the same name is replaced [default: the first host's]
+        /// The reservation's name; one of the same name is replaced [default: an unused one]
         #[arg(long)]
         name: Option<String>,
         /// When it starts, such as +10m, 22:00 or 2030-01-31T22:00
@@ -156,7 +156,7 @@ impl Host {
                 change(Names { names }, HostVerb::Label(changes))
             }
             Self::Reserve { hosts: Names { names: hosts }, name, begin, time, users } => {
-                let name = name.or_else(|| hosts.first().cloned()).unwrap_or_default();
+                let name = name.map_or_else(|| unused_name(&hosts[0], global), Ok)?;
                 HostControl::Reserve { name, hosts, users, start: begin, length: time.0 }
             }
             Self::Unreserve { name } => HostControl::Unreserve { name },
@@ -164,4 +164,16 @@ impl Host {
         global.client()?.control_hosts(control).wait()?;
         Ok(status::SUCCESS)
     }
+}
+
+/// A name for a reservation that replaces none.
+fn unused_name(host: &str, global: &Global) -> anyhow::Result<String> {
+    let taken = global.client()?.reservations().wait()?;
+    let stem = Some(host.trim_matches(['@', '*'])).filter(|stem| !stem.is_empty()).unwrap_or("all");
+    let mut names =
+        std::iter::once(stem.into()).chain((2..).map(|number| format!("{stem}-{number}")));
+    let name: String =
+        names.find(|name| taken.iter().all(|other| other.name != *name)).unwrap_or_default();
+    print::note(format_args!("the reservation's name is {name}"));
+    Ok(name)
 }

@@ -36,7 +36,13 @@ impl Why {
         let (id, words) = (self.id, words::explanation(&why));
         match global.json {
             true => print::object(&json::why(id, state, &why)),
-            false if words.contains(state.name()) => print::line(format!("job {id}: {words}")),
+            false
+                if ["is", "was"]
+                    .iter()
+                    .any(|verb| words.starts_with(&format!("{verb} {state}"))) =>
+            {
+                print::line(format!("job {id} {words}"))
+            }
             false => print::line(format!("job {id} is {state}: {words}")),
         }?;
         Ok(status::SUCCESS)

@@ -93,6 +93,9 @@ fn with_suggestion(message: &str) -> String {
             }
             near => format!("unknown {kind} `{wrong}`{near}"),
         },
+        _ if message.starts_with("invalid type: map, expected a sequence") => {
+            "this is a list, so each entry goes under [[double brackets]]".into()
+        }
         _ => message.into(),
     }
 }

@@ -46,7 +46,15 @@ impl Scheduler {
                 own.map(|hold| hold.room.start.max(now)).filter(|&start| start != Timestamp::NEVER)
             }
         };
-        Waiting { reason, expected_start }
+        let has_gap = match &reason {
+            PendingReason::Reserved { from, .. } => *from > now,
+            PendingReason::WouldDelay { job, .. } => self
+                .holds
+                .iter()
+                .any(|hold| hold.demand.job == *job && hold.room.start != Timestamp::NEVER),
+            _ => false,
+        };
+        Waiting { reason, expected_start, limit_would_help: has_gap && shape.time_limit.is_none() }
     }
 
     /// Why no open host could run the shape, even if the cluster were idle.

@@ -12,6 +12,8 @@ pub struct Waiting {
     pub reason: PendingReason,
     /// The latest that it will start, if the running jobs keep to their time limits.
     pub expected_start: Option<Timestamp>,
+    /// It has no time limit, and a short one might let it start in the meantime.
+    pub limit_would_help: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -87,6 +89,11 @@ pub enum PendingReason {
         needs: Amount,
         host: String,
         free: Amount,
+    },
+    /// Of an array that must start whole, or not at all.
+    OnlySomeFit {
+        fit: u32,
+        count: u32,
     },
     /// Nothing is in its way, and it has not yet been placed.
     Placing,
@@ -190,12 +197,9 @@ impl fmt::Display for PendingReason {
                     "is in queue {queue}, which runs at most {limit} at a time for {scope} {who}"
                 )
             }
-            Self::Reserved { reservation, host, from, until } => write!(
-                f,
-                "would run into the reservation {reservation} on {host}, from {:.0} to {:.0}",
-                from.to_jiff(),
-                until.to_jiff()
-            ),
+            Self::Reserved { reservation, host, .. } => {
+                write!(f, "would run into the reservation {reservation} on {host}")
+            }
             Self::SharedInUse { name, needs, count, holders } => {
                 write!(f, "waits for {needs} of {count} {name}, held by {}", list(holders))
             }
@@ -213,6 +217,9 @@ impl fmt::Display for PendingReason {
             }
             Self::Busy { needs, host, free } => {
                 write!(f, "needs {needs}; the most free is {}, on {host}", free.bare())
+            }
+            Self::OnlySomeFit { fit, count } => {
+                write!(f, "has room for only {fit} of its {count} elements")
             }
             Self::Placing => write!(f, "is waiting only for the scheduler to place it"),
         }
@@ -295,6 +302,10 @@ impl PendingReason {
             }
             Self::Preempting { host } => ("preempting", vec![("host", text(host))]),
             Self::Busy { needs, host, free } => ("resources", amounts(needs, host, "free", free)),
+            Self::OnlySomeFit { fit, count } => (
+                "only_some_fit",
+                vec![("free", Number((*fit).into())), ("needs", Number((*count).into()))],
+            ),
             Self::Placing => ("placing", vec![]),
         }
     }
@@ -302,14 +313,15 @@ impl PendingReason {
 
 impl From<PendingReason> for Waiting {
     fn from(reason: PendingReason) -> Self {
-        Self { reason, expected_start: None }
+        Self { reason, expected_start: None, limit_would_help: false }
     }
 }
 
 impl From<Waiting> for Explanation {
-    fn from(Waiting { reason, expected_start }: Waiting) -> Self {
+    fn from(Waiting { reason, expected_start, limit_would_help }: Waiting) -> Self {
         let (code, facts) = reason.describe();
         let facts = facts.into_iter().map(|(name, fact)| (name.into(), fact)).collect();
-        Self { reason: Reason::new(code, reason.to_string()), facts, expected_start }
+        let advice = if limit_would_help { "; a short --time may let it start sooner" } else { "" };
+        Self { reason: Reason::new(code, format!("{reason}{advice}")), facts, expected_start }
     }
 }

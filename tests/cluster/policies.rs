@@ -203,3 +203,36 @@ fn an_idle_worker_takes_the_elements_that_another_holds_unstarted() {
     runs.sort_unstable();
     assert!(runs.into_iter().eq(1..=ELEMENTS));
 }
+
+#[test]
+fn an_expected_start_comes_after_what_another_queue_has_reserved() {
+    let cluster =
+        Cluster::with_cpus(4, "[[queue]]\nname = 'a'\n[[queue]]\nname = 'b'\nmax_cpus = 2");
+    cluster.wait_for_state(cluster.submit("--cpus 3 --time 1h", "sleep 600"), "running");
+    let ids = ["--cpus 4 --time 1h", "--queue b --time 2h"]
+        .map(|options| cluster.submit(options, "true"));
+    let [wide, narrow] = ids.map(|id| {
+        let expected =
+            || cluster.json(&format!("why {id}"))["expected_start"].as_str()?.parse().ok();
+        crate::harness::until_some::<jiff::Timestamp>("it has an expected start", expected)
+    });
+    assert!(narrow.duration_since(wide).as_mins() >= 59, "{wide} and {narrow}");
+
+    assert_has(
+        &cluster.fails("submit --now --time 1m --array 1-3 -- true"),
+        "only 1 of its 3 elements",
+    );
+    assert_has(&cluster.fails("submit --now -- true"), "a short --time may let it start");
+    assert_has(&cluster.fails("submit --queue b --exclusive -- true"), "queue b allows 2");
+}
+
+#[test]
+fn a_second_reservation_of_a_host_keeps_the_first() {
+    let cluster = Cluster::with_cpus(1, "");
+    for begin in ["+1h", "+5h"] {
+        cluster.ok(&format!("host reserve local --begin {begin} --time 1h"));
+    }
+    let names: Vec<_> =
+        cluster.rows("reservations").iter().map(|row| row["name"].clone()).collect();
+    assert_eq!(names, ["local", "local-2"]);
+}

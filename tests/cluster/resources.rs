@@ -180,7 +180,7 @@ fn now_starts_at_once_or_is_refused_and_leaves_nothing() {
     for (options, reason) in [
         ("--cpus 2".into(), "needs 2 CPUs; the most free is 1, on local"),
         ("--cpus 3".into(), "the largest open host, local, has 2"),
-        ("--array 1-2".into(), "needs 1 CPU"),
+        ("--array 1-2".into(), "only 1 of its 2 elements"),
         (format!("--after-ok {id}"), "--now cannot go with"),
     ] {
         assert_has(&cluster.fails(&format!("submit --now {options} -- true")), reason);

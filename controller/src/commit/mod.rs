@@ -15,14 +15,15 @@ use parking_lot::RwLock;
 use xce_protocol::cluster::ClusterConf;
 use xce_protocol::job::Explanation;
 use xce_protocol::message::{Answer, Fault, FaultKind, Order, Reply, Submitted};
+use xce_protocol::text::suggestion;
 use xce_protocol::{JobId, Timestamp};
 use xce_scheduler::Scheduler;
 
-use crate::state::{Command, Connection, Effects, Preview, Receipt, Record, State, Submit};
+use crate::state::{Command, Connection, Effects, Job, Preview, Receipt, Record, State, Submit};
 use crate::store::{Log, Position, Replica};
 use duties::Duties;
 
-/// Of a bulk submission, this many jobs are checked for fitting no host.
+/// Of a bulk submission, this many jobs are looked at for warnings.
 const JOBS_WARNED_ABOUT: usize = 8;
 
 /// What readers share with the writer. They hold its lock for one page of results at most.
@@ -124,10 +125,20 @@ impl World {
 
     fn warnings(&self, ids: &[JobId]) -> Vec<String> {
         let jobs = ids.iter().take(JOBS_WARNED_ABOUT).filter_map(|&id| self.state.job(id));
-        let unplaced = jobs.filter(|job| job.ended_at.is_none() && job.progress().is_none());
-        let misfits =
-            unplaced.filter_map(|job| Some((job.id, self.scheduler.misfit(&job.shape(0))?)));
-        misfits.map(|(id, why)| format!("job {id} will wait: it {why}")).collect()
+        jobs.filter(|job| job.progress().is_none()).filter_map(|job| self.warning(job)).collect()
+    }
+
+    fn warning(&self, job: &Job) -> Option<String> {
+        let (id, shape) = (job.id, job.shape(0));
+        if job.ended_at.is_some() {
+            return Some(format!("job {id} is cancelled: {}", job.info().reason?.text));
+        }
+        let (why, books) = (self.scheduler.misfit(&shape)?, self.state.books());
+        let mut undeclared = shape.need.resources.iter().filter(|(name, _)| !books.is_shared(name));
+        let declared = || books.conf.resources.iter().map(|shared| shared.name.as_str());
+        let near =
+            undeclared.next().map(|(name, _)| suggestion(name, declared())).unwrap_or_default();
+        Some(format!("job {id} will wait: it {why}{near}"))
     }
 }
 
@@ -171,7 +182,7 @@ impl<L: Log, O: Outside> Core<L, O> {
     ) -> anyhow::Result<()> {
         match proposal {
             Proposal::Command(Command::Submit(mut submit))
-                if self.in_flight.is_empty() && !self.delegated =>
+                if self.in_flight.is_empty() && !self.outside.is_delegated() =>
             {
                 submit.placements =
                     self.world.write().place_early(&submit, clock.wall).unwrap_or_default();
@@ -318,7 +329,15 @@ impl<L: Log, O: Outside> Core<L, O> {
             Proposal::StartNow(submit) => (submit, false),
             Proposal::DryRun(submit) => (submit, true),
         };
-        let probe = self.world.write().probe(&submit, now);
+        let mut world = self.world.write();
+        if self.delegated {
+            // A pass that is not carried out shows what this policy would keep for blocked jobs.
+            world.scheduler.reconsider();
+            world.scheduler.pass(now);
+        }
+        let probe = world.probe(&submit, now);
+        self.delegated.then(|| world.scheduler.reconsider());
+        drop(world);
         let answer = match probe {
             Err(fault) => Err(fault),
             Ok(None) if dry_run => {

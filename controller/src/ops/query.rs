@@ -100,8 +100,15 @@ impl Context<'_> {
         let row = self.row(&job, target.index)?;
         let waits = self.explain(&job, target.index);
         let running = || Reason::new("running", format!("is running on {}", row.hosts.join(", ")));
-        let explanation =
+        let mut explanation =
             waits.unwrap_or_else(|| row.reason.clone().unwrap_or_else(running).into());
+        // The reason is that of an element which is not running, though the array is.
+        let speaks_for = job
+            .foremost_waiting()
+            .filter(|&index| job.results.status(index) != Some(Status::Running));
+        if let (JobState::Running, None, Some(index)) = (row.state, target.index, speaks_for) {
+            explanation.reason.text.insert_str(0, &format!("element {index} "));
+        }
         Ok(Reply::Why { state: row.state, explanation })
     }
 

@@ -153,6 +153,13 @@ pub(super) fn fit_to_queue(options: &mut Options, queue: &QueueConf) -> Result<(
     if options.mem_growth().is_some() && options.mem().is_none() {
         return Err(FaultKind::Invalid.because("--mem-growth needs --mem, the amount to grow from"));
     }
+    if let Some(most) = queue.max_cpus.filter(|_| options.has(JobOption::Exclusive)) {
+        let text = format!(
+            "--exclusive takes all of a host's CPUs, and queue {} allows {most}",
+            queue.name
+        );
+        return Err(FaultKind::Invalid.because(text));
+    }
     at_most(queue, "time", options.time().map(Span), queue.max_time)?;
     at_most(queue, "mem", options.mem(), queue.max_mem)?;
     at_most(queue, "cpus", options.cpus(), queue.max_cpus)?;

@@ -20,7 +20,7 @@ use crate::books::HostId;
 use crate::classes::{Class, Entry};
 use crate::hold::Hold;
 use crate::usage::Shares;
-use crate::{Scheduler, Waiting};
+use crate::{PendingReason, Scheduler, Waiting};
 use line::{Line, Turn};
 use place::Search;
 
@@ -139,12 +139,14 @@ impl<'a> Pass<'a> {
         let stopped = self.holds.iter().any(|hold| hold.stops_queue_of(books, shape));
         let mut search = Search::new(&self, &class);
         let mut refusal = None;
-        for _ in 0..demand.count {
+        for fit in 0..demand.count {
             let open = !stopped && self.undo.len() < STARTS_PER_PASS;
             let Some((host, holding)) = open.then(|| self.find_host(&class, &mut search)).flatten()
             else {
-                // Explained before the roll-back, so that it speaks of the element that is too many.
-                refusal = Some(self.scheduler.explain(demand, self.now));
+                refusal = Some(match fit {
+                    0 => self.scheduler.explain(demand, self.now),
+                    _ => PendingReason::OnlySomeFit { fit, count: demand.count }.into(),
+                });
                 break;
             };
             self.start(demand.id, &demand.shape, host, holding);

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use xce_protocol::Timestamp;
-use xce_protocol::schedule::{Allocation, Shape};
+use xce_protocol::schedule::{Allocation, Holding, Shape};
 
 use super::Pass;
 use super::line::Turn;
 use super::place::Search;
 use crate::books::HostId;
-use crate::hold::{Hold, HoldKind, Room};
+use crate::hold::{Hold, HoldKind, Room, end_if_started};
 
 /// Hosts compared for one reservation. On a larger cluster it is good rather than best.
 const HOSTS_COMPARED: usize = 48;
@@ -36,10 +36,8 @@ impl Pass<'_> {
     fn find_room(&self, shape: &Shape, search: &Search) -> Option<(Room, HoldKind)> {
         let (scheduler, now) = (&*self.scheduler, self.now);
         let elsewhere = self.holders_of_shared(shape);
-        let room_on = |id: HostId| {
-            Room::earliest(&scheduler.books, shape, id, &elsewhere, now)
-                .filter(|_| search.avoid != Some(id))
-        };
+        let room_on =
+            |id| self.room_after_holds(shape, id, &elsewhere).filter(|_| search.avoid != Some(id));
         let fresh = HoldKind::Reservation { since: now, patience: FIRST_PATIENCE };
         let kept = scheduler.holds.iter().find_map(|hold| match hold.kind {
             HoldKind::Reservation { since, patience } if *hold.shape == *shape => {
@@ -71,6 +69,28 @@ impl Pass<'_> {
                 Some((sooner.unwrap_or(room), HoldKind::Reservation { since, patience }))
             }
         }
+    }
+
+    /// The earliest room on a host that is not in the way of what other queues have reserved.
+    fn room_after_holds(
+        &self,
+        shape: &Shape,
+        id: HostId,
+        elsewhere: &[&Allocation],
+    ) -> Option<Room> {
+        let books = &self.scheduler.books;
+        let mut room = Room::earliest(books, shape, id, elsewhere, self.now)?;
+        for hold in &self.holds {
+            let need = books.need_on(shape, &books.hosts[id]).ok()?.into_owned();
+            let holding = Holding { need, devices: Vec::new() };
+            let over = end_if_started(&hold.shape, hold.room.start);
+            if room.start < over
+                && hold.is_delayed_by(books, id, &holding, end_if_started(shape, room.start))
+            {
+                room = Room::earliest(books, shape, id, elsewhere, over)?;
+            }
+        }
+        Some(room)
     }
 
     /// The earliest start. Where none is known, the host whose oldest job is youngest, since a job
