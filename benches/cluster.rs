@@ -120,13 +120,17 @@ fn launch_rate(slots: u32) {
 
 fn run_latency() {
     let cluster = Cluster::start(2);
+    let run = || {
+        let mut command = Cluster::command(&cluster.folder, env!("CARGO_BIN_EXE_xcectl"));
+        assert!(command.args(["run", "--", "/bin/true"]).status().unwrap().success());
+    };
     let median_ms = |work: &dyn Fn()| {
         percentile(&(0..RUNS_PER_ROUND).map(|_| 1e3 * seconds(work)).collect::<Vec<_>>(), 0.5)
     };
     let (mut bare, mut xce) = (Vec::new(), Vec::new());
     for _ in 0..ROUNDS {
         bare.push(median_ms(&|| spawn_loop(1, 1)));
-        xce.push(median_ms(&|| drop(cluster.xcectl("run -- /bin/true"))));
+        xce.push(median_ms(&run));
     }
     let ratios: Vec<_> = xce.iter().zip(&bare).map(|(xce, bare)| xce / bare).collect();
     println!("xcectl run -- /bin/true, back to back");
