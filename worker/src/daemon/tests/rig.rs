@@ -182,8 +182,10 @@ impl Rig {
         self.output().split_whitespace().filter_map(|word| word.parse().ok()).collect()
     }
 
+    /// Not counting the empty folder that a shepherd keeps between jobs.
     pub fn scratch_entries(&self) -> usize {
-        std::fs::read_dir(&self.site.runtime).unwrap().count()
+        let paths = std::fs::read_dir(&self.site.runtime).unwrap().flatten().map(|it| it.path());
+        paths.filter(|path| path.extension().is_none_or(|kind| kind != "spare")).count()
     }
 }
 
