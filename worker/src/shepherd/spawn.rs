@@ -213,9 +213,11 @@ impl Child<'_> {
             rustix::io::write(members, b"0")?;
         }
         rustix::process::setsid()?;
-        rustix::stdio::dup2_stdin(input)?;
-        rustix::stdio::dup2_stdout(output)?;
-        rustix::stdio::dup2_stderr(errors)?;
+        // Ours are open, so a bad descriptor can only be one that is over the limit.
+        rustix::stdio::dup2_stdin(input)
+            .and_then(|()| rustix::stdio::dup2_stdout(output))
+            .and_then(|()| rustix::stdio::dup2_stderr(errors))
+            .map_err(|errno| if errno == Errno::BADF { Errno::MFILE } else { errno })?;
         if self.image.has_terminal {
             rustix::process::ioctl_tiocsctty(input)?;
         }
