@@ -258,6 +258,7 @@ pub struct ReadOutput {
 
 /// For an attached job. It waits for the job to start, and is answered with
 /// [`super::Reply::Done`] once the job has taken it or has ended. Send one at a time.
+/// [`InputData::End`] is answered only when the attempt ends, so that each rerun gets it too.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Input {
     pub job: JobId,
