@@ -39,6 +39,8 @@ impl SqliteLog {
             let database = open_database(&path, TABLES)?;
             database
                 .execute_batch("PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = FULL;")?;
+            // Syncing a WAL that is being reused costs a third of syncing one that still grows.
+            database.pragma_update(None, "wal_autocheckpoint", 200)?;
             let mut options = OpenOptions::new();
             let mark = options
                 .create(true)
