@@ -12,7 +12,7 @@ use crate::books::HostId;
 use crate::hold::{Hold, HoldKind, Room, end_if_started};
 
 /// Hosts compared for one reservation. On a larger cluster it is good rather than best.
-const HOSTS_COMPARED: usize = 48;
+const HOSTS_COMPARED: usize = 24;
 /// How long a reservation with no known start first stays on a host. It doubles with each move, so
 /// it comes to outlast any jobs that end at all, and still escapes one that never does.
 const FIRST_PATIENCE: Duration = Duration::from_secs(60);
