@@ -123,11 +123,6 @@ impl Room {
         Self { host: id, start, used, shared }
     }
 
-    /// Whether a job that ends at `end` would still be there when the blocked one starts.
-    fn overlaps(&self, end: Timestamp) -> bool {
-        end > self.start || self.start == Timestamp::NEVER
-    }
-
     /// Whether starting this on `id` would delay the blocked job on its host.
     pub fn is_crowded_by(
         &self,
@@ -142,14 +137,14 @@ impl Room {
             self.used.gpus.get(device).is_some_and(|load| load + share > Gpus::DEVICE)
         };
         id == self.host
-            && self.overlaps(end)
+            && outlasts(end, self.start)
             && (books.shortage(&self.used, host, &holding.need).is_some()
                 || holding.devices.iter().any(full))
     }
 
     /// Whether it would delay the blocked job by taking a shared resource.
     pub fn is_drained_by(&self, books: &Books, host: &Host, need: &Need, end: Timestamp) -> bool {
-        self.overlaps(end)
+        outlasts(end, self.start)
             && shared_draws(&books.conf, need, &host.name).any(|(drawn, count)| {
                 let left = |used: u64| books.conf.resources[drawn].count.saturating_sub(used);
                 self.shared.iter().any(|&(position, used)| position == drawn && count > left(used))
@@ -158,7 +153,7 @@ impl Room {
 
     /// Counts in a job that has been allowed to start.
     pub fn admit(&mut self, books: &Books, id: HostId, holding: &Holding, end: Timestamp) {
-        if !self.overlaps(end) {
+        if !outlasts(end, self.start) {
             return;
         }
         if id == self.host {
@@ -203,4 +198,9 @@ impl Hold {
 /// When an element of this shape is sure to be over, if it starts now.
 pub fn end_if_started(shape: &Shape, now: Timestamp) -> Timestamp {
     shape.time_limit.map_or(Timestamp::NEVER, |limit| now + limit)
+}
+
+/// Whether a job that ends at `end` would still be there when a blocked one starts at `start`.
+pub fn outlasts(end: Timestamp, start: Timestamp) -> bool {
+    end > start || start == Timestamp::NEVER
 }

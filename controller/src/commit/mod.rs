@@ -43,9 +43,13 @@ pub struct Clock {
 
 pub enum Proposal {
     Command(Command),
-    /// A `--now` job, which is placed before it is logged.
-    StartNow(Submit),
-    DryRun(Submit),
+    Probe(Probe),
+}
+
+/// A `--now` job, which is placed before it is logged, or a dry run, which is never logged.
+pub struct Probe {
+    pub submit: Submit,
+    pub dry_run: bool,
 }
 
 /// These are called with the world locked, so none may take that lock.
@@ -90,7 +94,7 @@ pub struct Core<L, O: Outside> {
     deciding: bool,
     delegated: bool,
     /// `--now` jobs and dry runs, which wait until the scheduler has had its turn.
-    probes: VecDeque<(Proposal, O::Caller)>,
+    probes: VecDeque<(Probe, O::Caller)>,
     duties: Duties,
 }
 
@@ -102,7 +106,7 @@ impl World {
     }
 
     /// The hosts on which a new job would start at once, or why it would not. `None` for a repeat.
-    fn probe(&mut self, submit: &Submit, now: Timestamp) -> Result<Option<Probe>, Fault> {
+    fn probe(&mut self, submit: &Submit, now: Timestamp) -> Result<Option<Placed>, Fault> {
         Ok(match self.state.preview(submit, now)? {
             Preview::Repeat => None,
             Preview::Demands(demand) => {
@@ -142,7 +146,7 @@ impl World {
     }
 }
 
-type Probe = Result<Vec<(String, u32)>, Explanation>;
+type Placed = Result<Vec<(String, u32)>, Explanation>;
 
 impl<L: Log, O: Outside> Core<L, O> {
     /// Replays the log, takes the lead, and applies the settings.
@@ -189,7 +193,7 @@ impl<L: Log, O: Outside> Core<L, O> {
                 self.log(Command::Submit(submit), caller, clock)?;
             }
             Proposal::Command(command) => self.log(command, caller, clock)?,
-            probe => self.probes.extend(caller.map(|caller| (probe, caller))),
+            Proposal::Probe(probe) => self.probes.extend(caller.map(|caller| (probe, caller))),
         }
         Ok(())
     }
@@ -282,14 +286,14 @@ impl<L: Log, O: Outside> Core<L, O> {
                 }
                 Ok(Reply::Decided(refused))
             }
-            Ok(Receipt::Submitted(ids)) if caller.is_some() => {
+            Ok(Receipt::Submitted(ids)) => {
                 Ok(Reply::Submitted(Submitted { warnings: world.warnings(&ids), ids }))
             }
             Ok(Receipt::Controlled(controlled)) => Ok(Reply::Controlled(controlled)),
             Ok(Receipt::Configured) => {
                 Ok(Reply::Conf(Box::new((*world.state.stored().conf).clone())))
             }
-            Ok(Receipt::Done | Receipt::Submitted(_)) => Ok(Reply::Done),
+            Ok(Receipt::Done) => Ok(Reply::Done),
             Err(fault) => Err(fault),
         };
         self.outside.answer(caller?, answer);
@@ -310,25 +314,20 @@ impl<L: Log, O: Outside> Core<L, O> {
             return self.log(Command::Decide(decisions), None, clock);
         }
         while !self.deciding
-            && let Some((proposal, caller)) = self.probes.pop_front()
+            && let Some((probe, caller)) = self.probes.pop_front()
         {
-            self.probe(proposal, caller, now, clock)?;
+            self.probe(probe, caller, now, clock)?;
         }
         Ok(())
     }
 
     fn probe(
         &mut self,
-        proposal: Proposal,
+        Probe { mut submit, dry_run }: Probe,
         caller: O::Caller,
         now: Timestamp,
         clock: Clock,
     ) -> anyhow::Result<()> {
-        let (mut submit, dry_run) = match proposal {
-            Proposal::Command(command) => return self.log(command, Some(caller), clock),
-            Proposal::StartNow(submit) => (submit, false),
-            Proposal::DryRun(submit) => (submit, true),
-        };
         let mut world = self.world.write();
         if self.delegated {
             // A pass that is not carried out shows what this policy would keep for blocked jobs.

@@ -9,7 +9,7 @@ use xce_protocol::message::{Fault, JobControl, JobSub, JobVerb};
 use xce_protocol::{JobId, invalid};
 
 use super::{Context, Handled, Step};
-use crate::commit::Proposal;
+use crate::commit::{Probe, Proposal};
 use crate::state::{Command, Control, Digest, Job, Recalled, Remains, Submit};
 
 impl Context<'_> {
@@ -43,11 +43,10 @@ impl Context<'_> {
             recalled,
             placements: Vec::new(),
         };
-        Ok(Step::Propose(match (dry_run, starts_now) {
-            (true, _) => Proposal::DryRun(submit),
-            (false, true) => Proposal::StartNow(submit),
-            (false, false) => Proposal::Command(Command::Submit(submit)),
-        }))
+        Ok(match dry_run || starts_now {
+            true => Step::Propose(Proposal::Probe(Probe { submit, dry_run })),
+            false => Command::Submit(submit).into(),
+        })
     }
 
     pub(super) fn control(&self, control: JobControl) -> Handled {

@@ -10,7 +10,7 @@ use super::place::FEW_HOSTS;
 use crate::Scheduler;
 use crate::books::{HostId, Used};
 use crate::classes::ClassId;
-use crate::hold::end_if_started;
+use crate::hold::{end_if_started, outlasts};
 
 /// The room on the hosts that have been refreshed since the last pass.
 pub struct Gaps {
@@ -73,12 +73,11 @@ impl Gaps {
         let class = &mut scheduler.classes.all[class];
         let (need, end) = (&class.shape.need, end_if_started(&class.shape, self.now));
         let fits = |gap: &Gap| {
-            let in_time = |start: Timestamp| end <= start && start != Timestamp::NEVER;
             gap.free.covers(need)
                 && gap
                     .held
                     .as_ref()
-                    .is_none_or(|(start, left)| in_time(*start) || left.covers(need))
+                    .is_none_or(|(start, left)| !outlasts(end, *start) || left.covers(need))
         };
         let judged =
             class.checked >= self.since && !class.hopeless && class.shape.task_type.is_none();
