@@ -8,6 +8,7 @@ use serde::Deserialize;
 use xce_protocol::cluster::{
     Candidate, ClusterConf, FairShareConf, GroupConf, Policy, QueueConf, ResourceConf, Timing,
 };
+use xce_protocol::job::Runtime;
 use xce_protocol::settings::{SettingsFile, WorkerSettings};
 use xce_protocol::text::{check_name, suggestion};
 use xce_protocol::units::Span;
@@ -28,6 +29,7 @@ pub struct Config {
     inactive_heartbeat_count: Option<u32>,
     host_lost_after: Option<Span>,
     kill_grace: Option<Span>,
+    containers: Option<Vec<Runtime>>,
     pub local_worker: WorkerSettings,
     queue: Vec<QueueConf>,
     resource: Vec<ResourceConf>,
@@ -83,6 +85,7 @@ impl Config {
             user_groups: self.user_group.clone(),
             host_groups: self.host_group.clone(),
             fair_share: self.fair_share.clone(),
+            containers: self.containers.clone().unwrap_or_else(|| Runtime::ALL.into()),
         }
     }
 

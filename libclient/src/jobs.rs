@@ -9,7 +9,7 @@ use xce_protocol::job::{
     Environment, Exit, Explanation, JobDetail, JobInfo, JobOption, JobSpec, JobState, Reason,
     variables,
 };
-use xce_protocol::limits::{JOBS_PER_LIST, JOBS_PER_SUBMISSION, PAGE_ROWS};
+use xce_protocol::limits::{JOBS_PER_LIST, PAGE_ROWS};
 use xce_protocol::message::{
     Controlled, Filter, Input, InputData, JobControl, JobSub, JobVerb, Query, Reply, Request,
     Submitted,
@@ -101,9 +101,7 @@ impl Client {
 }
 
 fn submission(mut jobs: Vec<JobSpec>, dry_run: bool) -> Result<Request, Invalid> {
-    if !(1..=JOBS_PER_SUBMISSION).contains(&jobs.len()) {
-        return Err(invalid!("a submission must have 1 to {JOBS_PER_SUBMISSION} jobs"));
-    }
+    xce_protocol::job::check_submission(&jobs)?;
     let (here, is_bulk) = (std::env::current_dir(), jobs.len() > 1);
     for (position, job) in jobs.iter_mut().enumerate() {
         settle_folder(job, &here).and_then(|()| job.check()).map_err(|cause| match is_bulk {
@@ -132,7 +130,8 @@ fn settle_folder(job: &mut JobSpec, here: &std::io::Result<PathBuf>) -> Result<(
 /// The exit code of a job that ended by itself. One that XCE stopped has none, whatever its
 /// process returned on the way out.
 pub fn own_exit_code(exit: Option<Exit>, reason: Option<&Reason>) -> Option<u8> {
-    exit?.code().filter(|_| reason.is_none_or(|reason| matches!(&*reason.code, "exit" | "signal")))
+    let is_own = |reason: &Reason| matches!(&*reason.code, "exit" | "signal" | "cached");
+    exit?.code().filter(|_| reason.is_none_or(is_own))
 }
 
 /// The job or array element that this process is part of.

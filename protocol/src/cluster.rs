@@ -20,6 +20,8 @@ pub struct ClusterConf {
     pub user_groups: Vec<GroupConf>,
     pub host_groups: Vec<GroupConf>,
     pub fair_share: FairShareConf,
+    /// The runtimes that `--image` may use.
+    pub containers: Vec<crate::job::Runtime>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -30,3 +30,9 @@ pub const CHUNK_BYTES: usize = 256 * 1024;
 pub const OPEN_REQUESTS: usize = 4096;
 /// Elements that one `jobdispatch` may place.
 pub const ELEMENTS_PER_DISPATCH: u64 = 100_000;
+/// Steps in one run of a workflow, and dependencies between them.
+pub const STEPS_PER_FLOW: usize = 25_000;
+pub const FLOW_EDGES: usize = 1_000_000;
+/// Bytes that a function takes, and bytes that one call gives back.
+pub const FUNCTION_INPUT_BYTES: usize = 4 * MIB;
+pub const FUNCTION_RESULT_BYTES: usize = 64 * 1024;

@@ -128,6 +128,8 @@ pub struct WorkerSettings {
     pub script_timeout: Option<Span>,
     /// Keeps the host for the task types below.
     pub types_only: bool,
+    /// The container runtimes to offer, of those that are on `PATH`.
+    pub containers: Option<Vec<crate::job::Runtime>>,
     pub labels: BTreeMap<String, Scalar>,
     /// Counted resources of this host alone.
     pub resources: BTreeMap<String, u64>,

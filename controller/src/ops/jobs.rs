@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use xce_protocol::job::JobOption;
-use xce_protocol::limits::{JOBS_PER_LIST, JOBS_PER_SUBMISSION};
+use xce_protocol::job::{JobOption, check_submission};
+use xce_protocol::limits::JOBS_PER_LIST;
 use xce_protocol::message::{Fault, JobControl, JobSub, JobVerb};
 use xce_protocol::{JobId, invalid};
 
@@ -16,9 +16,7 @@ impl Context<'_> {
     pub(super) fn submit(&self, submission: JobSub) -> Handled {
         let JobSub { key, environment, jobs, dry_run } = submission;
         let user = self.actor()?.user.clone();
-        if !(1..=JOBS_PER_SUBMISSION).contains(&jobs.len()) {
-            return Err(invalid!("one submission takes 1 to {JOBS_PER_SUBMISSION} jobs").into());
-        }
+        check_submission(&jobs)?;
         environment.check()?;
         for (position, job) in jobs.iter().enumerate() {
             job.check().map_err(|cause| match jobs.len() {

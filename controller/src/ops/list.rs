@@ -160,10 +160,11 @@ impl Context<'_> {
         let mut last_attempts = HashMap::new();
         if page.iter().any(|&(job, index)| ended(job, index).is_some()) {
             self.shared.read_history(|history| {
+                let mut attempts = super::calls::Attempts::new(history);
                 for (job, index) in
                     page.iter().filter_map(|&(job, index)| Some((job, ended(job, index)?)))
                 {
-                    let last = history.attempt(job.id, index, job.attempts_made(index))?;
+                    let last = attempts.latest(job, index)?;
                     last_attempts.extend(last.map(|last| ((job.id, index), last)));
                 }
                 Ok(())

@@ -2,6 +2,7 @@
 //! themselves, and hand changes to the commit thread.
 
 mod admin;
+mod calls;
 mod external;
 mod jobs;
 mod list;

@@ -12,6 +12,7 @@ use xce_protocol::limits::PAGE_ROWS;
 use xce_protocol::message::{Fault, Query, RELEASE, Reply};
 use xce_protocol::{IndexSet, JobRef, Timestamp};
 
+use super::calls::Attempts;
 use super::parked::Trigger;
 use super::{Context, Handled, Step};
 use crate::commit::World;
@@ -37,6 +38,7 @@ impl Context<'_> {
             Query::Changes { wait } => return self.changes(wait),
             Query::Jobs { filter, after, limit } => self.list(&filter, after, limit)?,
             Query::Job(target) => Reply::Job(Box::new(self.detail(target)?)),
+            Query::Results { job, after } => self.results(job, after)?,
             Query::Why(target) => self.why(target)?,
             Query::Hosts { after } => hosts(&world(), after),
             Query::Queues => Reply::Queues(world().state.queue_rows()),
@@ -77,9 +79,9 @@ impl Context<'_> {
     fn row(&self, job: &Job, index: Option<u32>) -> Result<JobInfo, Fault> {
         let Some(index) = index else { return Ok(job.info()) };
         let last = match job.results.verdict(index) {
-            Some(_) => self
-                .shared
-                .read_history(|history| history.attempt(job.id, index, job.attempts_made(index)))?,
+            Some(_) => {
+                self.shared.read_history(|history| Attempts::new(history).latest(job, index))?
+            }
             None => None,
         };
         Ok(job.element_info(index, last.as_ref()))
@@ -150,7 +152,7 @@ impl Context<'_> {
                 let current = job.attempt(index).filter(|attempt| !attempt.is_ahead());
                 // History may have moved on since the job was read.
                 let last_ended = job.attempts_made(index) - u32::from(current.is_some());
-                let ended = history.attempts(job.id, index, ATTEMPTS_SHOWN)?.into_iter();
+                let ended = Attempts::new(history).all(job, index, ATTEMPTS_SHOWN)?.into_iter();
                 attempts.extend(ended.filter(|attempt| attempt.number <= last_ended));
                 attempts.extend(
                     current.map(|attempt| attempt_info(job.reference(index).index, attempt)),
@@ -218,6 +220,6 @@ fn hosts(world: &World, after: Option<String>) -> Reply {
 /// Variables may hold secrets, which should not land on a screen.
 fn without_variables(spec: &JobSpec) -> JobSpec {
     let mut spec = spec.clone();
-    spec.options.retain(|option| !matches!(option, JobOption::Env(_)));
+    spec.options.retain(|option| !matches!(option, JobOption::Env(_) | JobOption::Input(_)));
     spec
 }

@@ -55,6 +55,7 @@ impl State {
         };
         let (reference, exit, post_exec) =
             (job.reference(id.index), outcome.exit, outcome.post_exec);
+        let is_cached = outcome.ending == Ending::Cached;
         let mut info = attempt_info(reference.index, &attempt);
         (info.outcome, info.reason) = (Some(outcome), Some(reason.clone()));
         self.effects.archive.push(Archived::Attempt(id, info));
@@ -64,7 +65,7 @@ impl State {
             return self.event(EventKind::Requeued { job: reference, reason });
         };
         let verdict = Verdict {
-            reason: (status != Status::Done).then(|| reason.clone()),
+            reason: (status != Status::Done || is_cached).then(|| reason.clone()),
             exit,
             post_exec,
             at: None,
@@ -103,6 +104,8 @@ impl State {
             (
                 _,
                 Ending::Finished
+                | Ending::Cached
+                | Ending::BadOutput(_)
                 | Ending::TimeLimit
                 | Ending::LaunchFailed(_)
                 | Ending::ShepherdDied,
@@ -167,7 +170,7 @@ impl State {
 
     /// Feeds an attempt's run time to fair share, to predictions, and to sending ahead.
     fn learn(&mut self, id: JobId, attempt: &Attempt, outcome: &Outcome) {
-        let (ran, now) = (outcome.run_time, self.stored.now);
+        let ran = outcome.run_time;
         // Quick to rise and slow to fall, since a long element that was sent ahead costs more.
         let averaged = |pace: Option<Duration>| {
             pace.map_or(
@@ -179,25 +182,25 @@ impl State {
         let name = (!job.results.is_array()).then(|| job.spec.name().to_owned());
         job.progress_mut().pace = Some(averaged(job.progress_mut().pace));
 
-        let user = &attempt.shape.user;
-        let record = self.stored.users.entry(user.clone()).or_default();
-        let half_life = self.stored.conf.fair_share.half_life.0;
-        xce_scheduler::usage::record(
-            &mut record.usage,
-            attempt.holding.need.cpus,
-            ran,
-            now,
-            half_life,
-        );
+        let record = self.charge(attempt, ran);
         if let Some(name) = name {
             let earlier = record.pace.take().filter(|(same, _)| *same == name);
             record.pace = Some((name, averaged(earlier.map(|(_, pace)| pace))));
         }
+    }
+
+    /// Counts time in which the attempt's CPUs were held against its user's share.
+    pub(super) fn charge(&mut self, attempt: &Attempt, ran: Duration) -> &mut super::UserRecord {
+        let (user, cpus) = (&attempt.shape.user, attempt.holding.need.cpus);
+        let (now, half_life) = (self.stored.now, self.stored.conf.fair_share.half_life.0);
         self.unsettled_users.insert(user.clone());
+        let record = self.stored.users.entry(user.clone()).or_default();
+        xce_scheduler::usage::record(&mut record.usage, cpus, ran, now, half_life);
+        record
     }
 }
 
-fn reason(attempt: &Attempt, outcome: &Outcome) -> Reason {
+pub(super) fn reason(attempt: &Attempt, outcome: &Outcome) -> Reason {
     let host = &attempt.host;
     let (code, text) = match (&outcome.ending, outcome.exit) {
         (Ending::Finished, Some(exit @ Exit::Code(_))) => ("exit", exit.to_string()),
@@ -222,6 +225,8 @@ fn reason(attempt: &Attempt, outcome: &Outcome) -> Reason {
         (Ending::HostFault(cause), _) => {
             ("launch_failed", format!("{host} failed: {}", clip(cause)))
         }
+        (Ending::Cached, _) => ("cached", "did not have to run, as its result was cached".into()),
+        (Ending::BadOutput(cause), _) => ("bad_output", clip(cause)),
         (Ending::NotStarted, _) => ("launch_failed", format!("did not get to start on {host}")),
         (Ending::HostLost | Ending::Stopped(StopCause::Superseded), _) => {
             ("host_lost", format!("its host {host} was lost"))

@@ -7,6 +7,7 @@
 //! everything before its first edit. What follows from the edits (demands, dependants, a job's
 //! end) is worked out once, afterwards, in `settle.rs`.
 
+mod calls;
 mod command;
 mod conclude;
 mod configure;
@@ -15,6 +16,7 @@ mod depend;
 mod dispatch;
 mod elements;
 mod feed;
+mod flow;
 mod host;
 mod job;
 mod keys;
@@ -38,6 +40,7 @@ use xce_protocol::schedule::{Change, Usage};
 use xce_protocol::{AttemptId, JobId, Timestamp};
 use xce_scheduler::books::Books;
 
+pub use calls::BLOCK;
 pub use command::{
     Actor, Command, Connection, Control, Digest, FORMAT, Recalled, Receipt, Record, Remains, Submit,
 };

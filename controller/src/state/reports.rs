@@ -1,7 +1,7 @@
 //! What workers report. A report can come twice, or for an attempt that was given up: then it
 //! changes nothing.
 
-use xce_protocol::job::{Ending, StopCause};
+use xce_protocol::job::{Ending, Outcome, StopCause};
 use xce_protocol::message::{EventKind, Fault, Report};
 use xce_protocol::{AttemptId, BString, IndexSet, Timestamp};
 
@@ -26,15 +26,15 @@ impl State {
                 Report::Started { attempt, at } if self.is_on(attempt, host) => {
                     self.started(attempt, at)
                 }
-                Report::Ended { attempt, outcome } if self.is_on(attempt, host) => {
-                    if let Ending::HostFault(cause) = &outcome.ending {
-                        self.close_for(host, text(cause.as_str().into()));
+                Report::Ended { attempt, mut outcome } => {
+                    let calls = outcome.calls.as_mut().map(|it| std::mem::take(&mut it.followers));
+                    let peak_mem = outcome.peak_mem;
+                    if self.is_on(attempt, host) {
+                        self.ended(attempt, host, outcome);
                     }
-                    // A restarted worker knows the result, but has not kept the report of the start.
-                    if outcome.exit.is_some() {
-                        self.started(attempt, outcome.ended_at - outcome.run_time);
+                    if let Some(calls) = calls {
+                        self.take_calls(attempt.job, host, calls, peak_mem);
                     }
-                    self.conclude(attempt, outcome);
                 }
                 Report::Returned { job, indexes } => {
                     let backlog = self.stored.hosts[host].backlog.values().copied();
@@ -53,13 +53,21 @@ impl State {
                 }
                 Report::Draining => self.drain(host, None, true),
                 Report::Leaving => self.leave(host),
-                Report::Started { .. }
-                | Report::Ended { .. }
-                | Report::Suspended { .. }
-                | Report::Resumed { .. } => {}
+                Report::Started { .. } | Report::Suspended { .. } | Report::Resumed { .. } => {}
             }
         }
         Ok(())
+    }
+
+    pub(super) fn ended(&mut self, id: AttemptId, host: &str, outcome: Outcome) {
+        if let Ending::HostFault(cause) = &outcome.ending {
+            self.close_for(host, clip(cause));
+        }
+        // A restarted worker knows the result, but has not kept the report of the start.
+        if outcome.exit.is_some() {
+            self.started(id, outcome.ended_at - outcome.run_time);
+        }
+        self.conclude(id, outcome);
     }
 
     fn is_on(&self, id: AttemptId, host: &str) -> bool {

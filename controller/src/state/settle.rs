@@ -105,6 +105,9 @@ impl State {
             let (exit, reason) = view::overall_verdict(&job.results);
             let state = job.results.counts().overall();
             self.event(EventKind::Ended { job: id.into(), state, exit, reason });
+            if state == JobState::Failed {
+                self.stop_flow_of(&job);
+            }
             let environment = self.stored.environments[&job.environment].0.clone();
             self.effects.archive.push(Archived::Job(job, environment));
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use xce_protocol::cluster::QueueConf;
-use xce_protocol::job::{JobOption, JobSpec, Options};
+use xce_protocol::job::{FlowId, JobOption, JobSpec, Options, require_runtime};
 use xce_protocol::message::{EventKind, Fault, FaultKind};
 use xce_protocol::schedule::{Demand, DemandId};
 use xce_protocol::text::inert;
@@ -86,6 +86,8 @@ impl State {
 
     fn accept(&self, submit: &Submit, now: Timestamp) -> Result<Accepted, Fault> {
         let mut accepted = Accepted::default();
+        let flow =
+            FlowId { first: JobId(self.stored.last_job.0 + 1), steps: submit.jobs.len() as u32 };
         for spec in &submit.jobs {
             let id = JobId(self.stored.last_job.0 + accepted.jobs.len() as u64 + 1);
             if let Some(key) = spec.options.key() {
@@ -109,6 +111,7 @@ impl State {
             let spec = self.complete(spec, &submit.user, now)?;
             let mut job = Job::new(id, &submit.user, spec, submit.environment_id, now);
             job.waits = self.waits_for(&job, &job.results.shown_as(&[]), &submit.recalled)?;
+            job.join_flow(flow);
             accepted.ids.push(id);
             accepted.jobs.push(job);
         }
@@ -121,6 +124,7 @@ impl State {
         let mut spec = spec.clone();
         spec.options.set(JobOption::Queue(queue.name.clone()));
         fit_to_queue(&mut spec.options, queue)?;
+        require_runtime(&mut spec.options, &self.stored.conf.containers)?;
         pin_begin(&mut spec.options, now);
         Ok(Arc::new(spec))
     }

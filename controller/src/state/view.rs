@@ -167,6 +167,7 @@ impl Job {
             time_limit: shape.time_limit,
             priority: shape.priority,
             post_exec: None,
+            step: self.step_info(),
             spooled: self.progress().map_or(0, |progress| progress.spooled),
         }
     }

@@ -69,6 +69,7 @@ impl ToJson for JobInfo {
             "time_limit": self.time_limit,
             "priority": self.priority,
             "post_exec": self.post_exec,
+            "flow": self.step,
         }
     }
 }
@@ -102,6 +103,8 @@ fn request(spec: Option<&JobSpec>) -> Value {
     object! {
         "command": spec.map(|spec| spec.command.iter().collect::<Vec<_>>()),
         "script": spec.and_then(|spec| spec.script.as_ref()),
+        "function": options.and_then(|options| options.function()).map(ToString::to_string),
+        "image": options.and_then(|options| options.image()),
         "cwd": options.and_then(|options| options.cwd()),
         "array": array.map(|array| indexes::format(&array.indexes, usize::MAX)),
         "throttle": array.and_then(|array| array.throttle),

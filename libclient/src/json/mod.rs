@@ -4,6 +4,7 @@
 //! become U+FFFD.
 
 mod cluster;
+mod flow;
 mod job;
 
 use std::fmt::Write;

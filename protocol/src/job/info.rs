@@ -138,6 +138,8 @@ pub struct JobInfo {
     pub post_exec: Option<Exit>,
     /// Bytes of stdout and stderr that all attempts spooled for an attached client.
     pub spooled: u64,
+    /// If it is a step of a workflow.
+    pub step: Option<super::StepInfo>,
 }
 
 impl JobInfo {

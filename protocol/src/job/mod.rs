@@ -1,6 +1,9 @@
 //! What a job is, from the options that describe it to the record of how it ended.
 
+mod container;
 mod environment;
+mod flow;
+mod function;
 mod info;
 mod options;
 mod outcome;
@@ -9,7 +12,12 @@ pub mod paths;
 mod script;
 mod spec;
 
+pub use container::{ImageKind, Runtime, require_runtime};
 pub use environment::{Environment, ResourceLimit, Words, variables};
+pub use flow::{
+    Definition, Digest, Files, FlowId, Product, Reuse, Step, StepInfo, check_submission,
+};
+pub use function::{Call, CallResult, Calls, Function};
 pub use info::{
     AttemptInfo, Checkpoints, Counts, Explanation, Fact, JobDetail, JobInfo, JobState, Reason,
 };

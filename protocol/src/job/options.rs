@@ -6,6 +6,7 @@ use std::time::Duration;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
+use super::{Files, Function, Step};
 use crate::signal::Signal;
 use crate::time::When;
 use crate::units::{Gpus, Size};
@@ -52,6 +53,14 @@ pub enum JobOption {
     Comment(BString),
     /// Set by `xcectl run`: streams without a [`Sink`] go to the client instead of a file.
     Attach(Attach),
+    /// Called in place of a command.
+    Function(Box<Function>),
+    /// The function's bytes in.
+    Input(BString),
+    Image(BString),
+    /// These two are set by a workflow.
+    Step(Box<Step>),
+    Files(Box<Files>),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -232,6 +241,11 @@ impl Options {
         account: Account -> &BString;
         comment: Comment -> &BString;
         attach: Attach -> =Attach;
+        function: Function -> &Function;
+        input: Input -> &BString;
+        image: Image -> &BString;
+        step: Step -> &Step;
+        files: Files -> &Files;
     }
 
     pub fn resources(&self) -> impl Iterator<Item = &(String, u64)> {

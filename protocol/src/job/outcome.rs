@@ -23,6 +23,8 @@ pub struct Outcome {
     pub post_exec: Option<Exit>,
     /// Bytes of stdout and stderr spooled for an attached client.
     pub spooled: [u64; 2],
+    /// If it is a function, and returned.
+    pub calls: Option<Box<super::Calls>>,
 }
 
 impl Outcome {
@@ -37,12 +39,13 @@ impl Outcome {
             peak_mem: Size(0),
             post_exec: None,
             spooled: [0; 2],
+            calls: None,
         }
     }
 
     /// A job that XCE ended is never a success, whatever it exited with.
     pub fn is_success(&self) -> bool {
-        self.ending == Ending::Finished && self.exit == Some(Exit::Code(0))
+        matches!(self.ending, Ending::Finished | Ending::Cached) && self.exit == Some(Exit::Code(0))
     }
 }
 
@@ -64,6 +67,10 @@ pub enum Ending {
     ShepherdDied,
     /// The controller gave the attempt up with its host.
     HostLost,
+    /// A step did not have to run, as the cache had its result.
+    Cached,
+    /// It ended by itself, but a step left out an output, or a function gave back too much.
+    BadOutput(String),
 }
 
 /// Why XCE ended an attempt.

@@ -107,6 +107,12 @@ pub const OPTIONS: &[OptionSyntax] = &[
         |v| Ok(JobOption::Account(v.into()))),
     option("comment", "TEXT", "A note that is kept with the job",
         |v| Ok(JobOption::Comment(v.into()))),
+    option("image", "IMAGE", "Runs in a container: FILE.sif, ./FOLDER, docker://NAME, or a name that Podman knows",
+        |v| Ok(JobOption::Image(v.trim_ascii().into()))),
+    option("function", "LIB:SYMBOL", "Calls this function of a shared object, in place of a command",
+        |v| super::Function::parse(v).map(|function| JobOption::Function(function.into()))),
+    option("input", "TEXT", "The bytes that the function gets",
+        |v| Ok(JobOption::Input(v.into()))),
 ];
 
 impl OptionSyntax {

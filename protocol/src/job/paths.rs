@@ -35,6 +35,8 @@ impl Paths<'_> {
         match self.spec.options.stdout() {
             Some(sink) => self.destination(sink),
             None if self.spec.options.attach().is_some() => Destination::Client,
+            // A file for each call would cost more than the call.
+            None if self.spec.options.function().is_some() => self.file(b"xce-%j.out"),
             None => self.file(self.default_name("out").as_bytes()),
         }
     }

@@ -40,19 +40,39 @@ impl JobSpec {
     pub fn name(&self) -> &BStr {
         let program = || self.command.iter().next()?.rsplit_str("/").next();
         let given = self.options.name().map(|name| name.as_slice());
-        let name = given.or_else(program).unwrap_or_default();
+        let symbol = || Some(self.options.function()?.symbol.as_slice());
+        let name = given.or_else(program).or_else(symbol).unwrap_or_default();
         name[..name.len().min(LABEL_BYTES)].as_bstr()
     }
 
     pub fn check(&self) -> Result<(), Invalid> {
-        if self.command.iter().next().is_none_or(|program| program.is_empty()) {
-            return Err(invalid!("the job has no command"));
+        match self.options.function() {
+            Some(_) => self.check_function()?,
+            None if self.command.iter().next().is_none_or(|program| program.is_empty()) => {
+                return Err(invalid!("the job has no command"));
+            }
+            None if self.options.input().is_some() => {
+                return Err(invalid!("--input is for --function"));
+            }
+            None => {}
         }
         within("the command line", self.command.byte_len(), COMMAND_BYTES)?;
         self.command.iter().try_for_each(|word| within("an argument", word.len(), WORD_BYTES))?;
         within("the script", self.script.as_ref().map_or(0, |text| text.len()), SCRIPT_BYTES)?;
         self.options.check()?;
         self.check_combination()
+    }
+
+    fn check_function(&self) -> Result<(), Invalid> {
+        if self.command.byte_len() > 0 || self.script.is_some() {
+            return Err(invalid!(
+                "--function takes the place of a command; pass bytes with --input"
+            ));
+        }
+        match self.options.image() {
+            Some(_) => Err(invalid!("--function cannot go with --image")),
+            None => Ok(()),
+        }
     }
 
     fn check_combination(&self) -> Result<(), Invalid> {
@@ -114,6 +134,18 @@ impl JobOption {
                 plain(text, LABEL_BYTES)
             }
             Self::Comment(text) => plain(text, LABEL_BYTES),
+            Self::Image(image) => {
+                require(!image.is_empty() && !image.starts_with(b"-"), "must name an image")?;
+                plain(image, LABEL_BYTES)
+            }
+            Self::Function(function) => function.check(),
+            Self::Input(bytes) => {
+                within("the input", bytes.len(), crate::limits::FUNCTION_INPUT_BYTES)
+            }
+            Self::Step(step) => plain(&step.flow_name, crate::limits::NAME_BYTES),
+            Self::Files(files) => {
+                require(files.cache.starts_with('/'), "the cache needs an absolute path")
+            }
             Self::PreExec(command) | Self::PostExec(command) => plain(command, WORD_BYTES),
             Self::Stdout(Sink::File(pattern))
             | Self::Stderr(Sink::File(pattern))
@@ -179,7 +211,7 @@ impl JobOption {
 }
 
 /// Text that must be able to become a C string.
-fn plain(text: &[u8], most: usize) -> Result<(), Invalid> {
+pub(super) fn plain(text: &[u8], most: usize) -> Result<(), Invalid> {
     match text.contains(&0) {
         true => Err(invalid!("cannot hold a NUL byte")),
         false => within("the value", text.len(), most),

@@ -58,6 +58,11 @@ pub enum Reply {
     },
     /// The decisions that were refused, by position. All that the others changed is in the feed.
     Decided(Vec<(u32, Fault)>),
+    /// `next` is the index to go on after, if there may be more.
+    Results {
+        rows: Vec<crate::job::CallResult>,
+        next: Option<u32>,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -117,6 +117,11 @@ pub enum Query {
     Changes {
         wait: bool,
     },
+    /// One page of what a function's calls returned, from after the index `after`.
+    Results {
+        job: JobRef,
+        after: Option<u32>,
+    },
 }
 
 /// An empty list, or `None`, lets everything through.

@@ -32,6 +32,7 @@ fn conf() -> ClusterConf {
         candidates: vec![Candidate { name: s("c"), host: s("h"), port: 1 }],
         queues: vec![queue],
         resources: vec![ResourceConf { name: s("r"), count: 2, host_group: Some(s("g")) }],
+        containers: Runtime::ALL.into(),
         user_groups: group("users"),
         host_groups: group("hosts"),
         fair_share: FairShareConf {
@@ -157,6 +158,11 @@ fn job_detail(counts: Counts) -> JobDetail {
         priority: 11,
         post_exec: Some(Exit::Code(13)),
         spooled: 14,
+        step: Some(StepInfo {
+            flow: FlowId { first: JOB, steps: 15 },
+            flow_name: "f".into(),
+            after: vec![JOB],
+        }),
     };
     let (host, mem, gpus, outcome) =
         (s("h"), Some(Size(5)), vec![s("0")], Some(outcome(Ending::Finished)));
@@ -226,6 +232,10 @@ pub fn answers() -> Vec<Answer> {
     let fence = Fence { cluster: 1, epoch: 2, term: 3 };
     let replies = [
         Reply::Done,
+        Reply::Results {
+            rows: vec![CallResult { index: Some(1), code: 2, bytes: "r".into() }],
+            next: Some(3),
+        },
         Reply::Hello(Greeting {
             version: 1,
             role: Role::Job,

@@ -45,6 +45,7 @@ fn options() -> Vec<JobOption> {
     let value = |syntax: &OptionSyntax| match syntax.value_name? {
         "N" | "F" | "IDS" | "SIG" => Some("2"),
         "SIZE" => Some("4G"),
+        "LIB:SYMBOL" => Some("l:s"),
         "TIME" | "WHEN" => Some("90s"),
         "NAME=N" | "K=V" => Some("k=2"),
         "INDEXES" => Some("1-100,200%4"),
@@ -52,7 +53,33 @@ fn options() -> Vec<JobOption> {
     };
     let parsed =
         OPTIONS.iter().map(|syntax| syntax.parse(value(syntax).map(str::as_bytes)).unwrap());
-    parsed.chain([JobOption::Attach(Attach::Pty(Terminal { rows: 24, columns: 80 }))]).collect()
+    parsed
+        .chain(step_options())
+        .chain([JobOption::Attach(Attach::Pty(Terminal { rows: 24, columns: 80 }))])
+        .collect()
+}
+
+fn step_options() -> [JobOption; 2] {
+    let flow = FlowId { first: JOB, steps: 3 };
+    let step = Step { flow_name: "f".into(), after: vec![1], keep_going: true, flow };
+    let product = |path| vec![Product { path: s(path), is_folder: true, is_intermediate: false }];
+    let files = Files {
+        cache: s("/c"),
+        identity: [1; 32],
+        definition: Definition { command: [2; 32], variables: [3; 32], image: [4; 32] },
+        inputs: vec![s("i")],
+        outputs: product("o"),
+        reuse: Reuse::Forced,
+        spent: product("s"),
+        fed: 5,
+    };
+    [JobOption::Step(step.into()), JobOption::Files(files.into())]
+}
+
+fn calls() -> Calls {
+    let (ended_at, run_time, cpu_time) = (Timestamp(3), seconds(4), seconds(5));
+    let call = Call { index: 1, code: 2, ended_at, run_time, cpu_time, result: "f".into() };
+    Calls { result: "r".into(), followers: vec![call], successor: Some(6) }
 }
 
 fn spec() -> JobSpec {
@@ -94,6 +121,7 @@ fn outcome(ending: Ending) -> Outcome {
         peak_mem: Size(4),
         post_exec,
         spooled: [5, 6],
+        calls: Some(calls().into()),
     }
 }
 

@@ -22,6 +22,8 @@ fn reports() -> Vec<Report> {
         NotStarted,
         ShepherdDied,
         HostLost,
+        Cached,
+        BadOutput(s("b")),
     ];
     let ended = endings
         .into_iter()
@@ -58,6 +60,7 @@ pub fn requests() -> Vec<Request> {
         Query::Why(ELEMENT),
         Query::Hosts { after: Some(s("n1")) },
         Query::Queues,
+        Query::Results { job: ELEMENT, after: Some(4) },
         Query::Resources,
         Query::Reservations,
         Query::Cluster,

@@ -16,7 +16,8 @@ use crate::rank::is_by_age;
 
 /// A backlog holds about this much work for each slot. Longer elements are not sent ahead.
 const HORIZON: Duration = Duration::from_millis(100);
-const MOST_PER_SLOT: u32 = 256;
+/// Only function calls are short enough to reach this.
+const MOST_PER_SLOT: u32 = 1024;
 
 impl Pass<'_> {
     pub(super) fn tend_backlogs(&mut self) {

@@ -1,0 +1,86 @@
+//! Function calls that are reported in bulk, with the attempt in whose slot they ran.
+//!
+//! One that succeeded is never given resources, and has no event and no row of its own. History
+//! gets a row for the first of each *block* of indexes, with the others as its followers.
+
+use std::time::Duration;
+
+use xce_protocol::job::{Call, Exit};
+use xce_protocol::units::Size;
+use xce_protocol::{AttemptId, IndexSet, JobId};
+
+use super::elements::Verdict;
+use super::view::attempt_info;
+use super::{Archived, Attempt, Phase, State, Status};
+
+/// A row in history holds calls of one block only, which bounds the search for an element.
+pub const BLOCK: u32 = 256;
+
+impl State {
+    pub(super) fn take_calls(&mut self, job: JobId, host: &str, calls: Vec<Call>, peak_mem: Size) {
+        let mut plain = Vec::with_capacity(calls.len());
+        for call in calls {
+            let id = AttemptId { job, index: call.index, number: 1 };
+            match self.attempt(id).filter(|attempt| attempt.host == host) {
+                Some(Attempt { phase: Phase::Ahead(_), intent: None, .. }) if call.code == 0 => {
+                    plain.push(call);
+                }
+                Some(_) => self.ended(id, host, call.into_outcome(peak_mem)),
+                None => {}
+            }
+        }
+        plain.sort_by_key(|call| call.index);
+        plain.dedup_by_key(|call| call.index);
+        if let Some(attempt) = self.finish_in_bulk(job, host, &plain) {
+            self.archive_calls(job, &attempt, plain, peak_mem);
+        }
+    }
+
+    /// Returns the attempt of one of them, which stands for all.
+    fn finish_in_bulk(&mut self, id: JobId, host: &str, calls: &[Call]) -> Option<Attempt> {
+        let (mut done, mut tickets, mut sample) = (IndexSet::new(), Vec::new(), None);
+        let job = (!calls.is_empty()).then(|| self.edit(id))?;
+        for call in calls {
+            if let Some(attempt @ Attempt { phase: Phase::Ahead(ticket), .. }) =
+                job.progress_mut().attempts.remove(&call.index)
+            {
+                job.count_attempt(call.index, 1);
+                done.insert(call.index);
+                tickets.push(ticket);
+                sample = Some(attempt);
+            }
+        }
+        job.results.set(&done, Status::Done);
+        let success =
+            Verdict { reason: None, exit: Some(Exit::Code(0)), post_exec: None, at: None };
+        *job.results.ended_with(&success) |= done;
+
+        let backlog = &mut self.stored.hosts[host].backlog;
+        for ticket in tickets {
+            backlog.remove(&ticket);
+        }
+        self.unsettled_hosts.insert(host.into());
+        let ran = calls.iter().fold(Duration::ZERO, |sum, call| sum.saturating_add(call.run_time));
+        self.charge(sample.as_ref()?, ran.min(xce_protocol::units::LONGEST_DURATION));
+        sample
+    }
+
+    fn archive_calls(&mut self, job: JobId, like: &Attempt, calls: Vec<Call>, peak_mem: Size) {
+        let now = self.stored.now;
+        let mut calls = (calls.into_iter())
+            .map(|call| Call { ended_at: call.ended_at.min(now), ..call })
+            .peekable();
+        while let Some(first) = calls.next() {
+            let id = AttemptId { job, index: first.index, number: 1 };
+            let in_block = || calls.next_if(|call| call.index / BLOCK == id.index / BLOCK);
+            let mut outcome = first.into_outcome(peak_mem);
+            outcome.calls.get_or_insert_default().followers =
+                std::iter::from_fn(in_block).collect();
+            let mut info = attempt_info(Some(id.index), like);
+            info.started_at = outcome.ended_at - outcome.run_time;
+            info.reason = Some(super::conclude::reason(like, &outcome));
+            info.outcome = Some(outcome);
+            self.effects.archive.push(Archived::Attempt(id, info));
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Runs of workflows: submitting a graph, and seeing its steps together.
+
+use bstr::BString;
+use xce_protocol::job::{Counts, FlowId, JobInfo, JobOption, JobSpec, JobState, Step};
+use xce_protocol::limits::PAGE_ROWS;
+use xce_protocol::message::{Filter, Submitted};
+use xce_protocol::{JobId, Timestamp, invalid};
+
+use crate::{Client, Pending, Result};
+
+/// Jobs that wait for each other, to be submitted in one step.
+#[derive(Debug, Clone, Default)]
+pub struct Graph {
+    pub name: BString,
+    /// Otherwise the first failure cancels every step that has not started.
+    pub keep_going: bool,
+    /// Each with the positions of the earlier ones that must be done first.
+    pub steps: Vec<(JobSpec, Vec<u32>)>,
+}
+
+/// One run of a workflow, as it was when it was fetched.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Flow {
+    pub id: FlowId,
+    pub name: BString,
+    /// By position. Each comes after those that it waits for.
+    pub steps: Vec<JobInfo>,
+}
+
+impl Client {
+    /// All of the steps are accepted, or none. The first one's id is the run's.
+    pub fn submit_graph(&self, Graph { name, keep_going, steps }: Graph) -> Pending<Submitted> {
+        let as_step = |(mut job, after): (JobSpec, _)| {
+            let step = Step { flow_name: name.clone(), after, keep_going, ..Step::default() };
+            job.options.set(JobOption::Step(Box::new(step)));
+            job
+        };
+        self.submit(steps.into_iter().map(as_step).collect())
+    }
+
+    /// The run that this job is a step of.
+    pub fn flow(&self, job: JobId) -> Result<Flow> {
+        let step = self.job(job.into()).wait()?.info.step;
+        let step = step.ok_or_else(|| invalid!("job {job} is not a step of a workflow"))?;
+        let ids: Vec<_> = step.flow.jobs().map(Into::into).collect();
+        let mut steps = Vec::with_capacity(ids.len());
+        for some in ids.chunks(PAGE_ROWS as usize) {
+            for page in self.jobs(Filter { jobs: some.into(), ..Filter::default() }) {
+                steps.extend(page?);
+            }
+        }
+        Ok(Flow { id: step.flow, name: step.flow_name, steps })
+    }
+}
+
+impl Flow {
+    pub fn counts(&self) -> Counts {
+        let mut counts = Counts::default();
+        self.steps.iter().for_each(|step| counts[step.state] += 1);
+        counts
+    }
+
+    pub fn submitted_at(&self) -> Timestamp {
+        self.steps.first().map(|step| step.submitted_at).unwrap_or_default()
+    }
+
+    /// Once every step has ended.
+    pub fn ended_at(&self) -> Option<Timestamp> {
+        self.steps.iter().try_fold(self.submitted_at(), |last, step| Some(last.max(step.ended_at?)))
+    }
+
+    /// The steps that this one waits or waited for.
+    pub fn before<'a>(&'a self, step: &'a JobInfo) -> impl Iterator<Item = &'a JobInfo> {
+        let ids = step.step.iter().flat_map(|place| &place.after);
+        ids.filter_map(|&id| self.steps.get(self.id.position(id)?))
+    }
+
+    /// When all that a step waits for was done, so that it lacked only resources.
+    pub fn ready_at(&self, step: &JobInfo) -> Option<Timestamp> {
+        self.before(step).try_fold(step.submitted_at, |latest, other| {
+            Some(latest.max(other.ended_at.filter(|_| other.state == JobState::Done)?))
+        })
+    }
+
+    /// The chain that set the run's length, in order: the last step to end, the step that made
+    /// that one ready, and so on back to the start.
+    pub fn critical_path(&self) -> Vec<JobId> {
+        fn last<'a>(steps: impl Iterator<Item = &'a JobInfo>) -> Option<&'a JobInfo> {
+            let started = steps.filter(|step| step.started_at.is_some());
+            started.max_by_key(|step| (step.ended_at.is_none(), step.ended_at, step.id))
+        }
+        let chain = std::iter::successors(last(self.steps.iter()), |step| last(self.before(step)));
+        let mut path: Vec<_> = chain.map(|step| step.id).take(self.steps.len()).collect();
+        path.reverse();
+        path
+    }
+}

@@ -1,0 +1,97 @@
+//! Jobs that call a function in a shared object, and what their calls give back.
+
+use std::time::Duration;
+
+use bstr::{BString, ByteSlice};
+use serde::{Deserialize, Serialize};
+
+use super::{Ending, Exit, Outcome};
+use crate::units::Size;
+use crate::{Invalid, Timestamp, invalid};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Function {
+    /// Relative to the job's folder, unless absolute.
+    pub library: BString,
+    pub symbol: BString,
+}
+
+impl Function {
+    /// Reads `LIBRARY:SYMBOL`.
+    pub fn parse(text: &[u8]) -> Result<Self, Invalid> {
+        let (library, symbol) = text.trim_ascii().rsplit_once_str(":").unwrap_or_default();
+        let function = Self { library: library.into(), symbol: symbol.into() };
+        function.check().map(|()| function)
+    }
+
+    pub(super) fn check(&self) -> Result<(), Invalid> {
+        if self.library.is_empty() || self.symbol.is_empty() {
+            return Err(invalid!("write it as LIBRARY:SYMBOL, such as ./libf.so:square"));
+        }
+        [&self.library, &self.symbol]
+            .into_iter()
+            .try_for_each(|part| super::spec::plain(part, crate::limits::LABEL_BYTES))
+    }
+}
+
+impl std::fmt::Display for Function {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{}:{}", self.library, self.symbol)
+    }
+}
+
+/// What an attempt of a function adds to its [`Outcome`].
+///
+/// A call can take less time than a message about it. So an attempt takes elements that were sent
+/// ahead along as *followers*, whose first attempts run in its slot and are reported with it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Calls {
+    /// The attempt's own bytes out.
+    pub result: BString,
+    /// Those that have returned, in order.
+    pub followers: Vec<Call>,
+    /// The follower that is under way, and has taken over the slot as an attempt like any other.
+    pub successor: Option<u32>,
+}
+
+impl Calls {
+    /// About how many bytes it takes in a message.
+    pub fn weight(&self) -> usize {
+        let followers = self.followers.iter().map(|call| size_of::<Call>() + call.result.len());
+        self.result.len() + followers.sum::<usize>()
+    }
+}
+
+/// A call that has returned.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Call {
+    pub index: u32,
+    pub code: u8,
+    pub ended_at: Timestamp,
+    pub run_time: Duration,
+    pub cpu_time: Duration,
+    pub result: BString,
+}
+
+impl Call {
+    /// As it would be reported by itself. Calls share their process, and so its `peak_mem`.
+    pub fn into_outcome(self, peak_mem: Size) -> Outcome {
+        Outcome {
+            exit: Some(Exit::Code(self.code)),
+            run_time: self.run_time,
+            cpu_time: self.cpu_time,
+            peak_mem,
+            calls: Some(Box::new(Calls { result: self.result, ..Calls::default() })),
+            ..Outcome::bare(Ending::Finished, self.ended_at)
+        }
+    }
+}
+
+/// What an element's latest call returned.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CallResult {
+    /// Only in an array.
+    pub index: Option<u32>,
+    pub code: u8,
+    pub bytes: BString,
+}
