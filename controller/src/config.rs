@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use xce_protocol::cluster::{
-    Candidate, ClusterConf, FairShareConf, GroupConf, Policy, QueueConf, ResourceConf, Timing,
+    Candidate, ClusterConf, FairShareConf, GroupConf, HistoryConf, Policy, QueueConf, ResourceConf,
+    Timing,
 };
 use xce_protocol::job::Runtime;
 use xce_protocol::settings::{SettingsFile, WorkerSettings};
@@ -36,6 +37,7 @@ pub struct Config {
     user_group: Vec<GroupConf>,
     host_group: Vec<GroupConf>,
     fair_share: FairShareConf,
+    history: HistoryConf,
     candidate: Vec<Candidate>,
 }
 
@@ -86,6 +88,7 @@ impl Config {
             host_groups: self.host_group.clone(),
             fair_share: self.fair_share.clone(),
             containers: self.containers.clone().unwrap_or_else(|| Runtime::ALL.into()),
+            history: self.history,
         }
     }
 
@@ -109,6 +112,9 @@ impl Config {
                 "this release runs one controller, and takes no candidates",
             ),
         )?;
+        let HistoryConf { max_age, max_jobs } = self.history;
+        at(&[&"history", &"max_age"], require(!max_age.0.is_zero(), "the age cannot be zero"))?;
+        at(&[&"history", &"max_jobs"], require(max_jobs > 0, "history keeps at least one job"))?;
         self.check_local_worker()?;
         self.check_groups()?;
         self.check_resources()?;

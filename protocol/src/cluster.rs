@@ -22,6 +22,7 @@ pub struct ClusterConf {
     pub fair_share: FairShareConf,
     /// The runtimes that `--image` may use.
     pub containers: Vec<crate::job::Runtime>,
+    pub history: HistoryConf,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -164,6 +165,21 @@ pub struct FairShareConf {
 impl Default for FairShareConf {
     fn default() -> Self {
         Self { half_life: Span(Duration::from_secs(7 * 86_400)), shares: BTreeMap::new() }
+    }
+}
+
+/// How much of the past is kept. Whichever limit is reached first counts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HistoryConf {
+    pub max_age: Span,
+    /// Each element of an array counts.
+    pub max_jobs: u64,
+}
+
+impl Default for HistoryConf {
+    fn default() -> Self {
+        Self { max_age: Span(Duration::from_secs(365 * 86_400)), max_jobs: 5_000_000 }
     }
 }
 

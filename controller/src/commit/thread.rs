@@ -22,7 +22,6 @@ const SNAPSHOT_AFTER_BYTES: u64 = 4 << 20;
 const HISTORY_DELAY: Duration = Duration::from_millis(250);
 /// If history falls this many records behind, commits wait for it.
 const MOST_UNWRITTEN_HISTORY: usize = 500_000;
-const ENVIRONMENT_SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
 
 pub enum Input {
     Propose(Box<Proposal>, Option<Call>),
@@ -70,7 +69,8 @@ impl Outside for Wiring {
 
     fn applied(&mut self, world: &World, Effects { archive, changes, jobs, .. }: Effects) {
         let shared = &self.shared;
-        if shared.history.add(world.applied.index, archive) > MOST_UNWRITTEN_HISTORY {
+        shared.history.add(world.applied.index, archive);
+        if shared.history.backlog() > MOST_UNWRITTEN_HISTORY {
             report(shared.history.flush());
         }
         shared.external.feed(changes, &jobs);
@@ -153,7 +153,6 @@ fn request_snapshot(shared: &Shared, snapshots: &Sender<(Position, Stored)>) {
 
 fn archive(shared: &Shared, snapshots: &Receiver<(Position, Stored)>, folder: &std::path::Path) {
     let history: &History = &shared.history;
-    let mut next_sweep = Instant::now();
     loop {
         match snapshots.recv_timeout(HISTORY_DELAY) {
             Ok((position, stored)) => {
@@ -167,10 +166,8 @@ fn archive(shared: &Shared, snapshots: &Receiver<(Position, Stored)>, folder: &s
             Err(RecvTimeoutError::Timeout) => report(history.flush()).unwrap_or_default(),
             Err(RecvTimeoutError::Disconnected) => return,
         }
-        if next_sweep <= Instant::now() {
-            next_sweep += ENVIRONMENT_SWEEP_INTERVAL;
-            report(history.drop_old_environments(Timestamp::now()));
-        }
+        let conf = shared.world.read().state.stored().conf.history;
+        report(history.trim(conf, Timestamp::now()));
     }
 }
 

@@ -9,7 +9,7 @@ use xce_protocol::job::{
     AttemptInfo, Counts, Explanation, JobDetail, JobInfo, JobOption, JobSpec, JobState, Reason,
 };
 use xce_protocol::limits::PAGE_ROWS;
-use xce_protocol::message::{Fault, Query, RELEASE, Reply};
+use xce_protocol::message::{Fault, FaultKind, Query, RELEASE, Reply};
 use xce_protocol::{IndexSet, JobRef, Timestamp};
 
 use super::calls::Attempts;
@@ -71,7 +71,10 @@ impl Context<'_> {
             None if once_existed => self.shared.read_history(|history| history.job(target.job))?,
             found => found,
         };
-        let job = job.ok_or_else(|| no_such_job(target))?;
+        let job = job.ok_or_else(|| match once_existed && target.job.0 > 0 {
+            true => FaultKind::NotFound.because(format!("there is no job {target} in history")),
+            false => no_such_job(target),
+        })?;
         check_element(&job.results, target)?;
         Ok(Found { job, seen })
     }
@@ -168,7 +171,7 @@ impl Context<'_> {
         drop(world);
         let events = match after {
             Some(after) if after < newest => {
-                self.shared.read_history(|history| history.events(after, PAGE_ROWS as usize))?
+                self.shared.history.events(after, PAGE_ROWS as usize).map_err(super::internal)?
             }
             Some(_) if wait => return Ok(Step::Park { trigger: Trigger::Anything, seen }),
             _ => Vec::new(),

@@ -35,6 +35,15 @@ pub fn unseal<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<T> {
     }
 }
 
+/// Whether a write failed for lack of room, so that trying again may help.
+pub fn is_full(error: &anyhow::Error) -> bool {
+    use std::io::ErrorKind::{QuotaExceeded, StorageFull};
+    let in_sqlite = error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code);
+    let in_system = error.downcast_ref().map(std::io::Error::kind);
+    in_sqlite == Some(rusqlite::ErrorCode::DiskFull)
+        || matches!(in_system, Some(StorageFull | QuotaExceeded))
+}
+
 /// Opens a database in WAL mode, making it and its tables if it is new.
 fn open_database(path: &Path, tables: &str) -> anyhow::Result<rusqlite::Connection> {
     // SQLite would make the file readable by all, and gives its WAL the same mode.

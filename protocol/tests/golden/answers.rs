@@ -39,6 +39,7 @@ fn conf() -> ClusterConf {
             half_life: Span(seconds(9)),
             shares: BTreeMap::from([(s("u"), 2)]),
         },
+        history: HistoryConf { max_age: Span(seconds(10)), max_jobs: 11 },
     }
 }
 

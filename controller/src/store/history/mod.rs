@@ -1,0 +1,212 @@
+//! Ended jobs, their attempts, and events, in a second SQLite file.
+//!
+//! It is written off the path of acknowledgements, and not synced until a snapshot needs it: after
+//! a crash the log supplies whatever is missing.
+
+mod read;
+mod retention;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use parking_lot::Mutex;
+use rusqlite::{Connection, params};
+use xce_protocol::message::Event;
+
+pub use read::HistoryReader;
+
+use super::{open_database, seal};
+use crate::state::Archived;
+
+const TABLES: &str = "
+    CREATE TABLE applied (position INTEGER);
+    INSERT INTO applied VALUES (0);
+    CREATE TABLE jobs (
+        id INTEGER PRIMARY KEY, user TEXT, queue TEXT, name BLOB, state INTEGER, ended_at INTEGER,
+        elements INTEGER, record BLOB
+    );
+    CREATE INDEX jobs_by_user ON jobs (user);
+    CREATE INDEX jobs_by_queue ON jobs (queue);
+    CREATE INDEX jobs_by_name ON jobs (name);
+    CREATE INDEX jobs_by_state ON jobs (state);
+    CREATE INDEX jobs_by_end ON jobs (ended_at);
+    CREATE TABLE kept (elements INTEGER);
+    INSERT INTO kept VALUES (0);
+    CREATE TRIGGER job_added AFTER INSERT ON jobs
+        BEGIN UPDATE kept SET elements = elements + new.elements; END;
+    CREATE TRIGGER job_dropped AFTER DELETE ON jobs
+        BEGIN UPDATE kept SET elements = elements - old.elements; END;
+    CREATE TABLE attempts (
+        job INTEGER, element INTEGER, number INTEGER, record BLOB, PRIMARY KEY (job, element, number)
+    ) WITHOUT ROWID;
+    CREATE TABLE environments (digest BLOB PRIMARY KEY, used_at INTEGER, record BLOB);
+    CREATE INDEX environments_by_use ON environments (used_at);
+    CREATE TABLE events (last INTEGER PRIMARY KEY, at INTEGER, record BLOB);";
+
+/// Without recursive triggers, a row that is replaced would not count as deleted.
+const SETTINGS: &str =
+    "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = FAST; PRAGMA recursive_triggers = ON;";
+
+/// Events in one row.
+const EVENT_CHUNK: usize = 256;
+
+pub struct History {
+    path: PathBuf,
+    pending: Mutex<Pending>,
+    writer: Mutex<Connection>,
+    idle_readers: Mutex<Vec<Connection>>,
+}
+
+#[derive(Default)]
+struct Pending {
+    records: Vec<Archived>,
+    /// The log entry that made the last of them.
+    applied: u64,
+}
+
+impl History {
+    pub fn open(folder: &Path) -> anyhow::Result<Self> {
+        let path = folder.join("history.db");
+        let open = || -> anyhow::Result<_> {
+            let writer = open_database(&path, TABLES)?;
+            writer.execute_batch(SETTINGS)?;
+            let applied = applied_in(&writer)?;
+            Ok((writer, applied))
+        };
+        let (writer, applied) =
+            open().with_context(|| format!("cannot open {}", path.display()))?;
+        let pending = Mutex::new(Pending { records: Vec::new(), applied });
+        Ok(Self { path, pending, writer: Mutex::new(writer), idle_readers: Mutex::default() })
+    }
+
+    /// Takes what the log entry at `index` made, unless a replay has brought it round again.
+    pub fn add(&self, index: u64, records: Vec<Archived>) {
+        let mut pending = self.pending.lock();
+        if index > pending.applied {
+            pending.records.extend(records);
+            pending.applied = index;
+        }
+    }
+
+    /// How many records wait to be written.
+    pub fn backlog(&self) -> usize {
+        self.pending.lock().records.len()
+    }
+
+    /// Says that the replay ended at `index`, which is earlier than expected if the log was torn.
+    pub fn resume_at(&self, index: u64) {
+        self.pending.lock().applied = index;
+    }
+
+    /// Makes all that was added visible to readers.
+    pub fn flush(&self) -> anyhow::Result<()> {
+        self.write_pending(false)
+    }
+
+    /// Makes all that was added durable.
+    pub fn sync(&self) -> anyhow::Result<()> {
+        self.write_pending(true)
+    }
+
+    fn write_pending(&self, durably: bool) -> anyhow::Result<()> {
+        let mut writer = self.writer.lock();
+        let mut pending = self.pending.lock();
+        let (mut records, applied) = (std::mem::take(&mut pending.records), pending.applied);
+        drop(pending);
+        if records.is_empty() && !durably {
+            return Ok(());
+        }
+        write(&mut writer, &records, applied, durably).map_err(|error| {
+            let mut pending = self.pending.lock();
+            records.append(&mut pending.records);
+            pending.records = records;
+            anyhow::Error::from(error).context(format!("cannot write to {}", self.path.display()))
+        })
+    }
+
+    /// About `limit` events that follow the one numbered `after`, written or not.
+    pub fn events(&self, after: u64, limit: usize) -> anyhow::Result<Vec<Event>> {
+        // With the writer held, no record is on its way from one place to the other.
+        let writer = self.writer.lock();
+        let written = HistoryReader(&writer).events(after, limit);
+        let written = written.with_context(|| format!("cannot read {}", self.path.display()))?;
+        if !written.is_empty() {
+            return Ok(written);
+        }
+        let pending = self.pending.lock();
+        let is_seen = |record: &_| matches!(record, Archived::Event(e) if e.sequence <= after);
+        let start = pending.records.iter().rposition(is_seen).map_or(0, |seen| seen + 1);
+        let unwritten = pending.records[start..].iter().filter_map(|record| match record {
+            Archived::Event(event) => Some(event.clone()),
+            _ => None,
+        });
+        Ok(unwritten.take(limit).collect())
+    }
+
+    /// Reads history, which by then has all that the state has dropped.
+    pub fn read<T>(
+        &self,
+        read: impl FnOnce(HistoryReader) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        // Reads go on while the disk is full, since no job leaves the state meanwhile.
+        self.flush().or_else(|error| if super::is_full(&error) { Ok(()) } else { Err(error) })?;
+        let idle = self.idle_readers.lock().pop();
+        let connection = idle.map_or_else(|| Connection::open(&self.path), Ok)?;
+        let result = read(HistoryReader(&connection));
+        self.idle_readers.lock().push(connection);
+        result.with_context(|| format!("cannot read {}", self.path.display()))
+    }
+}
+
+fn applied_in(database: &Connection) -> rusqlite::Result<u64> {
+    database.query_row("SELECT position FROM applied", [], |row| row.get(0))
+}
+
+fn write(
+    database: &mut Connection,
+    records: &[Archived],
+    applied: u64,
+    durably: bool,
+) -> rusqlite::Result<()> {
+    database.pragma_update(None, "synchronous", if durably { "FULL" } else { "NORMAL" })?;
+    let transaction = database.transaction()?;
+    let execute = |sql: &str, values: &[&dyn rusqlite::ToSql]| {
+        transaction.prepare_cached(sql)?.execute(values)
+    };
+    let mut events = Vec::new();
+    let mut environments = BTreeMap::new();
+    for record in records {
+        match record {
+            Archived::Event(event) => events.push(event),
+            Archived::Attempt(id, attempt) => {
+                let values = params![id.job.0, id.index, id.number, seal(attempt)];
+                execute("REPLACE INTO attempts VALUES (?, ?, ?, ?)", values)?;
+            }
+            Archived::Job(job, environment) => {
+                let (name, counts) = (job.spec.name().to_vec(), job.results.counts());
+                let (state, elements) = (counts.overall() as u8, counts.total());
+                let (queue, ended_at) = (job.queue(), job.ended_at.unwrap_or_default().0);
+                let values =
+                    params![job.id.0, job.user, queue, name, state, ended_at, elements, seal(job)];
+                execute("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)?;
+                environments.insert(job.environment, (ended_at, environment));
+            }
+        }
+    }
+    for (digest, (used_at, environment)) in environments {
+        let values = params![digest.0, used_at, seal(environment)];
+        execute(
+            "INSERT INTO environments VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET used_at = ?2",
+            values,
+        )?;
+    }
+    for chunk in events.chunks(EVENT_CHUNK) {
+        let (last, at) = chunk.last().map(|event| (event.sequence, event.at.0)).unzip();
+        execute("REPLACE INTO events VALUES (?, ?, ?)", params![last, at, seal(&chunk)])?;
+    }
+    // Deleted and inserted, as SQLite skips an update that changes nothing, and the sync with it.
+    execute("DELETE FROM applied", &[])?;
+    execute("INSERT INTO applied VALUES (?)", params![applied])?;
+    transaction.commit()
+}

@@ -1,0 +1,126 @@
+//! Queries on history.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use rusqlite::{Connection, OptionalExtension, Params, named_params, params};
+use serde::de::DeserializeOwned;
+use xce_protocol::JobId;
+use xce_protocol::job::{AttemptInfo, Environment, JobState};
+use xce_protocol::message::{Event, Filter};
+
+use crate::state::{Digest, Job};
+use crate::store::unseal;
+
+#[derive(Clone, Copy)]
+pub struct HistoryReader<'a>(pub(super) &'a Connection);
+
+/// SQLite's integers are signed, and no real id comes near the limit.
+fn signed(number: u64) -> i64 {
+    number.try_into().unwrap_or(i64::MAX)
+}
+
+impl HistoryReader<'_> {
+    fn one<T: DeserializeOwned>(self, sql: &str, values: impl Params) -> anyhow::Result<Option<T>> {
+        let record = self.0.prepare_cached(sql)?.query_row(values, |row| row.get::<_, Vec<u8>>(0));
+        record.optional()?.map(|record| unseal(&record)).transpose()
+    }
+
+    fn many<T: DeserializeOwned>(self, sql: &str, values: impl Params) -> anyhow::Result<Vec<T>> {
+        let mut statement = self.0.prepare_cached(sql)?;
+        let rows = statement.query_and_then(values, |row| unseal(row.get_ref(0)?.as_blob()?))?;
+        rows.collect()
+    }
+
+    pub fn job(self, id: JobId) -> anyhow::Result<Option<Arc<Job>>> {
+        self.one("SELECT record FROM jobs WHERE id = ?", [signed(id.0)])
+    }
+
+    pub fn environment(self, digest: Digest) -> anyhow::Result<Option<Arc<Environment>>> {
+        self.one("SELECT record FROM environments WHERE digest = ?", [digest.0])
+    }
+
+    /// The first `limit` jobs with these ids that pass the filter, in its order. With
+    /// `filter.elements` the states are left for the caller to check.
+    pub fn jobs(
+        self,
+        filter: &Filter,
+        ids: RangeInclusive<JobId>,
+        limit: usize,
+    ) -> anyhow::Result<Vec<Arc<Job>>> {
+        let wanted = |state: &JobState| !filter.elements && filter.states.contains(state);
+        let states: Vec<_> = JobState::ALL.into_iter().filter(wanted).map(|s| s as u8).collect();
+        let select = |index: &str, equal: &str| {
+            format!(
+                "SELECT record, id FROM jobs {index} WHERE {equal} AND id BETWEEN :first AND :last
+                    AND (:user IS NULL OR user = :user) AND (:queue IS NULL OR queue = :queue)
+                    AND (:name IS NULL OR name = :name) AND (:states = 0 OR :states >> state & 1)"
+            )
+        };
+        let by = |column: &str, value: &str| {
+            select(&format!("INDEXED BY jobs_by_{column}"), &format!("{column} = {value}"))
+        };
+        // Each index is in the order of ids, so a page costs no sort. The likeliest to be narrow
+        // is taken, and most jobs are done.
+        let source = if filter.name.is_some() {
+            by("name", ":name")
+        } else if !states.is_empty() && !states.contains(&(JobState::Done as u8)) {
+            let each: Vec<_> = states.iter().map(|state| by("state", &state.to_string())).collect();
+            each.join(" UNION ALL ")
+        } else if filter.user.is_some() {
+            by("user", ":user")
+        } else if filter.queue.is_some() {
+            by("queue", ":queue")
+        } else {
+            select("", "1")
+        };
+        let order = if filter.newest_first { "DESC" } else { "ASC" };
+        let sql = format!("{source} ORDER BY id {order} LIMIT :limit");
+        self.many(
+            &sql,
+            named_params! {
+                ":first": signed(ids.start().0),
+                ":last": signed(ids.end().0),
+                ":user": filter.user,
+                ":queue": filter.queue,
+                ":name": filter.name.as_ref().map(|name| name.as_slice()),
+                ":states": states.iter().fold(0, |bits, state| bits | 1 << state),
+                ":limit": limit,
+            },
+        )
+    }
+
+    /// An element's newest `limit` attempts that have ended, oldest first.
+    pub fn attempts(self, job: JobId, index: u32, limit: u32) -> anyhow::Result<Vec<AttemptInfo>> {
+        let sql = "SELECT record FROM attempts WHERE job = ? AND element = ? ORDER BY number DESC LIMIT ?";
+        let mut attempts = self.many(sql, params![signed(job.0), index, limit])?;
+        attempts.reverse();
+        Ok(attempts)
+    }
+
+    pub fn attempt(
+        self,
+        job: JobId,
+        index: u32,
+        number: u32,
+    ) -> anyhow::Result<Option<AttemptInfo>> {
+        let sql = "SELECT record FROM attempts WHERE job = ? AND element = ? AND number = ?";
+        self.one(sql, params![signed(job.0), index, number])
+    }
+
+    /// About `limit` events that follow the one numbered `after`.
+    pub(super) fn events(self, after: u64, limit: usize) -> anyhow::Result<Vec<Event>> {
+        let mut statement =
+            self.0.prepare_cached("SELECT record FROM events WHERE last > ? ORDER BY last")?;
+        let mut rows = statement.query([signed(after)])?;
+        let mut events: Vec<Event> = Vec::new();
+        while events.len() < limit
+            && let Some(row) = rows.next()?
+        {
+            let seen = events.last().map_or(after, |event| event.sequence);
+            let chunk: Vec<Event> = unseal(row.get_ref(0)?.as_blob()?)?;
+            events.extend(chunk.into_iter().filter(|event| event.sequence > seen));
+        }
+        Ok(events)
+    }
+}
