@@ -1,0 +1,197 @@
+//! One step's turn at its outputs: reusing a result, or making way for a new one and storing it.
+
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use xce_protocol::job::{Digest, Files, Product, Reuse};
+use xce_protocol::text::inert;
+
+use crate::content::{Entry, locate, stamps};
+use crate::store::OBJECTS;
+use crate::{Content, Error, Record, Result, Store, Surveyor, cannot, digest_of, key};
+
+/// While it lives, no other run writes the step's outputs. Otherwise one run could store what
+/// another has half written.
+///
+/// Call [`Self::reuse`]. If that finds nothing call [`Self::clear`], run the step, and then call
+/// [`Self::verify`] and [`Self::commit`] if it succeeded, or else [`Self::discard`].
+pub struct Claim<'a> {
+    files: &'a Files,
+    folder: &'a Path,
+    _locks: File,
+    /// The inputs' digests, and their stamps from before they were read.
+    inputs: Option<(Vec<Digest>, Digest)>,
+}
+
+impl<'a> Claim<'a> {
+    /// `None` while another run has any of the outputs.
+    pub fn take(store: &Store, files: &'a Files, folder: &'a Path) -> Result<Option<Self>> {
+        let path = store.root().join("lock");
+        let locks = File::options().append(true).create(true).open(&path);
+        let locks = locks.map_err(cannot("open", &path))?;
+        let outputs = files.outputs.iter().map(|output| folder.join(&output.path));
+        let names = outputs.map(|path| digest_of(&path.as_os_str().as_bytes()));
+        for name in names.chain(files.outputs.is_empty().then_some(files.identity)) {
+            if !lock_byte(&locks, &name).map_err(cannot("lock", &path))? {
+                return Ok(None);
+            }
+        }
+        Ok(Some(Self { files, folder, _locks: locks, inputs: None }))
+    }
+
+    /// Says whether the outputs now hold the result for the present inputs.
+    pub fn reuse(&mut self, surveyor: &mut Surveyor) -> Result<bool> {
+        if self.files.reuse == Reuse::Never {
+            return Ok(false);
+        }
+        let stamps = stamps(self.input_paths(), surveyor.store)?;
+        let digests = self.input_paths().map(|path| Ok(surveyor.survey(&path)?.digest()));
+        let digests = digests.collect::<Result<Vec<_>>>()?;
+        let key = key(self.files, &digests);
+        self.inputs = Some((digests, stamps));
+        let record = surveyor.store.record(&key).filter(|_| self.files.reuse == Reuse::Allowed);
+        let Some(record) = record else { return Ok(false) };
+        for (output, (_, content)) in self.files.outputs.iter().zip(&record.outputs) {
+            if !self.reinstate(surveyor, output, content) {
+                return Ok(false);
+            }
+        }
+        surveyor.store.mark_used(&self.files.identity, &key);
+        Ok(true)
+    }
+
+    /// Says whether the output has this content, after restoring it if need be.
+    pub fn reinstate(&self, surveyor: &mut Surveyor, output: &Product, content: &Content) -> bool {
+        let path = self.folder.join(&output.path);
+        if surveyor.survey(&path).is_ok_and(|found| found.digest() == content.digest()) {
+            return true;
+        }
+        if !surveyor.store.can_restore(content) || self.make_way(output).is_err() {
+            return false;
+        }
+        let restored = restore(surveyor, content, &path);
+        restored.inspect_err(|_| drop(remove(self.folder, output))).is_ok()
+    }
+
+    /// Removes the outputs, so that an old one cannot pass for the step's work.
+    pub fn clear(&self) -> Result<()> {
+        self.files.outputs.iter().try_for_each(|output| self.make_way(output))
+    }
+
+    /// Fails unless the step has made every output.
+    pub fn verify(&self) -> Result<()> {
+        for Product { path, is_folder, .. } in &self.files.outputs {
+            let found = fs::metadata(self.folder.join(path));
+            let path = inert(path);
+            return Err(Error(match (found, is_folder) {
+                (Ok(found), true) if found.is_dir() => continue,
+                (Ok(found), false) if found.is_file() => continue,
+                (Ok(found), false) if found.is_dir() => {
+                    format!("made {path} a folder; declare it as \"{path}/\"")
+                }
+                (Ok(_), true) => format!("did not make its output {path} a folder"),
+                (Ok(_), false) => format!("did not make its output {path} a plain file"),
+                (Err(_), _) => format!("did not make its output {path}"),
+            }));
+        }
+        Ok(())
+    }
+
+    /// Stores the result. After an error the outputs are still good, and only not cached.
+    pub fn commit(&self, surveyor: &mut Surveyor) -> Result<()> {
+        let Some((digests, before)) = &self.inputs else { return Ok(()) };
+        let (files, store) = (self.files, surveyor.store);
+        if stamps(self.input_paths(), store).as_ref() != Ok(before) {
+            return Err(Error("an input changed while the step ran".into()));
+        }
+        let mut outputs = Vec::new();
+        for output in &files.outputs {
+            let read = if output.is_intermediate { Surveyor::survey } else { Surveyor::preserve };
+            outputs.push((output.path.clone(), read(surveyor, &self.folder.join(&output.path))?));
+        }
+        let inputs = files.inputs.iter().cloned().zip(digests.iter().copied()).collect();
+        let key = key(files, digests);
+        store.add_record(&key, &Record { definition: files.definition.clone(), inputs, outputs })?;
+        store.mark_used(&files.identity, &key);
+        Ok(())
+    }
+
+    /// Removes what a step that did not succeed has left.
+    pub fn discard(&self) {
+        self.files.outputs.iter().for_each(|output| drop(remove(self.folder, output)));
+    }
+
+    fn input_paths(&self) -> impl Iterator<Item = PathBuf> {
+        self.files.inputs.iter().map(|input| self.folder.join(input))
+    }
+
+    fn make_way(&self, output: &Product) -> Result<()> {
+        remove(self.folder, output)?;
+        let path = self.folder.join(&output.path);
+        let parent = path.parent().filter(|parent| !parent.is_dir());
+        parent.map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(cannot("make", parent)))
+    }
+}
+
+/// Removes an output if it is there. A folder goes only if it was declared as one.
+pub fn remove(folder: &Path, output: &Product) -> Result<()> {
+    let path = folder.join(&output.path);
+    let removed = match fs::symlink_metadata(&path) {
+        Err(_) => Ok(()),
+        Ok(found) if found.is_dir() && output.is_folder => fs::remove_dir_all(&path),
+        Ok(found) if found.is_dir() => {
+            Err(io::Error::other("it is a folder, and an output that is one must end in /"))
+        }
+        Ok(found) if found.is_file() || found.is_symlink() => fs::remove_file(&path),
+        Ok(_) => Err(io::Error::other("it is a device, a pipe or a socket")),
+    };
+    match removed {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(cannot("replace", &path)(error)),
+        _ => Ok(()),
+    }
+}
+
+fn restore(surveyor: &mut Surveyor, content: &Content, root: &Path) -> io::Result<()> {
+    for (name, entry) in &content.entries {
+        let path = locate(root, name);
+        match entry {
+            Entry::Folder => fs::create_dir(path)?,
+            Entry::Link { target, .. } => symlink(OsStr::from_bytes(target), path)?,
+            Entry::File { digest, mode } => {
+                let object = surveyor.store.path(OBJECTS, digest);
+                let mut file = File::create_new(path)?;
+                file.set_permissions(Permissions::from_mode(*mode))?;
+                if surveyor.copy(&File::open(&object)?, &mut file)? != *digest {
+                    fs::remove_file(object)?;
+                    return Err(ErrorKind::InvalidData.into());
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Says whether it got the lock. This kind lasts as long as the open file, and works over NFS.
+fn lock_byte(file: &File, name: &Digest) -> io::Result<bool> {
+    let offset = name.iter().take(7).fold(0, |offset, &byte| offset << 8 | libc::off_t::from(byte));
+    let range = libc::flock {
+        l_type: libc::F_WRLCK as _,
+        l_whence: libc::SEEK_SET as _,
+        l_start: offset,
+        l_len: 1,
+        l_pid: 0,
+    };
+    // SAFETY: the descriptor is open, and the call only reads `range`.
+    match unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &range) } {
+        0 => Ok(true),
+        _ => match io::Error::last_os_error() {
+            error if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => Ok(false),
+            error => Err(error),
+        },
+    }
+}

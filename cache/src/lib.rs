@@ -1,0 +1,52 @@
+//! The results of workflows' steps, stored by content in a folder that the hosts share.
+//!
+//! `xcectl` reads it to leave out the steps that are up to date. A shepherd, acting as the job's
+//! owner, takes a [`Claim`] on each step that is left, looks again, and stores what the step makes.
+//!
+//! Nothing is synced, and nothing is trusted: records carry a checksum and copies are hashed as
+//! they are restored. So a crash, a race or a careless `rm` costs a rerun and no more.
+
+mod claim;
+mod content;
+mod store;
+#[cfg(test)]
+mod tests;
+mod trim;
+
+use std::io;
+use std::path::Path;
+
+use serde::Serialize;
+use xce_protocol::job::Digest;
+use xce_protocol::text::inert;
+
+pub use claim::{Claim, remove};
+pub use content::{Content, Surveyor};
+pub use store::{Record, Store, key};
+pub use trim::{Retention, Trimmed};
+
+/// Says what could not be done to which path.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(pub String);
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+fn cannot<E: Into<io::Error>>(verb: &str, path: &Path) -> impl FnOnce(E) -> Error {
+    move |cause| {
+        Error(format!("cannot {verb} {}: {}", inert(path.as_os_str().as_encoded_bytes()), cause.into()))
+    }
+}
+
+/// Every list and string is hashed with its length, so no two values run together.
+pub fn digest_of(value: &impl Serialize) -> Digest {
+    blake3::hash(&xce_protocol::codec::encode(value)).into()
+}
+
+fn hex(digest: &Digest) -> String {
+    blake3::Hash::from_bytes(*digest).to_hex().to_string()
+}
+
+fn from_hex(text: impl AsRef<[u8]>) -> Option<Digest> {
+    blake3::Hash::from_hex(text).ok().map(Into::into)
+}

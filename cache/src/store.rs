@@ -1,0 +1,188 @@
+//! The cache's folder.
+//!
+//! | Path | Holds |
+//! |---|---|
+//! | `results/KEY` | A [`Record`] |
+//! | `objects/HASH` | A copy of a file |
+//! | `latest/STEP` | A link whose text is the key of the step's latest result |
+//! | `hashes/PATH` | A link whose text is a large file's version and its hash |
+//! | `logs/` | The steps' standard streams |
+//! | `tmp/` | What is being written. It enters the others by a rename |
+//! | `lock` | No data. A step locks one byte for each of its outputs |
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+use xce_protocol::codec;
+use xce_protocol::job::{Definition, Digest, Files};
+
+use crate::{Content, Result, cannot, digest_of, from_hex, hex};
+
+/// Part of every key, so that a new format finds none of the old one's records.
+const FORMAT: u8 = 1;
+/// A record's time says when it was last used, to within this.
+const USE_PRECISION: Duration = Duration::from_secs(600);
+
+pub(crate) const RESULTS: &str = "results";
+pub(crate) const OBJECTS: &str = "objects";
+pub(crate) const LATEST: &str = "latest";
+pub(crate) const HASHES: &str = "hashes";
+pub(crate) const LOGS: &str = "logs";
+pub(crate) const TEMPORARY: &str = "tmp";
+/// Backup programs know it. It also tells a cache from a folder that must not be trimmed.
+const TAG: (&str, &str) =
+    ("CACHEDIR.TAG", "Signature: 8a477f597d28d172789f06886806bc55\n# XCE's workflow cache\n");
+
+/// What a step made, and from what.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    pub definition: Definition,
+    pub inputs: Vec<(String, Digest)>,
+    pub outputs: Vec<(String, Content)>,
+}
+
+/// Names the result of a step whose inputs have these digests.
+pub fn key(files: &Files, inputs: &[Digest]) -> Digest {
+    let outputs: Vec<_> = files.outputs.iter().map(|it| (&it.path, it.is_folder)).collect();
+    digest_of(&(FORMAT, &files.definition, &files.inputs, inputs, outputs))
+}
+
+pub struct Store {
+    root: PathBuf,
+}
+
+impl Store {
+    /// Makes the folder if it is not there.
+    pub fn create(root: &Path) -> Result<Self> {
+        let mut private = DirBuilder::new();
+        private.mode(0o700).recursive(true);
+        root.parent().map_or(Ok(()), fs::create_dir_all).map_err(cannot("make the cache", root))?;
+        private.create(root).map_err(cannot("make the cache", root))?;
+        let store = Self::open(root)?;
+        if !store.exists() {
+            fs::write(root.join(TAG.0), TAG.1).map_err(cannot("write in", root))?;
+            fs::write(root.join(".gitignore"), "*\n").map_err(cannot("write in", root))?;
+        }
+        for part in [RESULTS, OBJECTS, LATEST, HASHES, LOGS, TEMPORARY] {
+            private.create(root.join(part)).map_err(cannot("write in", root))?;
+        }
+        Ok(store)
+    }
+
+    /// One that does not exist reads as empty. Whoever could write there could choose what a step
+    /// seems to have made, so it must be this user's alone.
+    pub fn open(root: &Path) -> Result<Self> {
+        let store = Self { root: root.into() };
+        let found = match fs::metadata(root) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(store),
+            found => found.map_err(cannot("use the cache", root))?,
+        };
+        let is_empty = || fs::read_dir(root).is_ok_and(|mut entries| entries.next().is_none());
+        let why = if found.uid() != rustix::process::geteuid().as_raw() {
+            "it belongs to another user; choose one of your own with --cache"
+        } else if !store.exists() && !is_empty() && !store.exists() {
+            // It is asked twice, as another run may just be making it.
+            "it holds other files; name a new or an empty folder"
+        } else if found.mode() & 0o077 != 0 {
+            "other users have access to it; run chmod 700 on it"
+        } else {
+            return Ok(store);
+        };
+        Err(cannot("use the cache", root)(io::Error::other(why)))
+    }
+
+    /// Whether there is a cache there yet.
+    pub fn exists(&self) -> bool {
+        // The tag is empty for a moment while it is written.
+        fs::read(self.root.join(TAG.0)).is_ok_and(|tag| TAG.1.as_bytes().starts_with(&tag))
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn logs(&self) -> PathBuf {
+        self.root.join(LOGS)
+    }
+
+    pub(crate) fn path(&self, part: &str, name: &Digest) -> PathBuf {
+        self.root.join(part).join(hex(name))
+    }
+
+    /// A damaged record is as good as none.
+    pub fn record(&self, key: &Digest) -> Option<Record> {
+        let bytes = fs::read(self.path(RESULTS, key)).ok()?;
+        let (checksum, body) = bytes.split_first_chunk::<32>()?;
+        (blake3::hash(body) == *checksum).then(|| codec::decode_trusted(body).ok())?
+    }
+
+    pub(crate) fn add_record(&self, key: &Digest, record: &Record) -> Result<()> {
+        let body = codec::encode(record);
+        let write = || {
+            let mut file = self.temporary()?;
+            file.write_all(&[blake3::hash(&body).as_bytes(), &body[..]].concat())?;
+            file.persist(self.path(RESULTS, key)).map(drop).map_err(io::Error::from)
+        };
+        write().map_err(cannot("write in", &self.root))
+    }
+
+    /// The key of the result that the step with this identity last made or used.
+    pub fn latest(&self, identity: &Digest) -> Option<Digest> {
+        from_hex(fs::read_link(self.path(LATEST, identity)).ok()?.as_os_str().as_bytes())
+    }
+
+    /// Notes a use, for `flow gc` and for saying what has changed since. Neither is worth failing for.
+    pub fn mark_used(&self, identity: &Digest, key: &Digest) {
+        if self.latest(identity) != Some(*key) {
+            self.set_link(&self.path(LATEST, identity), &hex(key));
+        }
+        let path = self.path(RESULTS, key);
+        let age = fs::metadata(&path).ok().and_then(|found| found.modified().ok()?.elapsed().ok());
+        if age > Some(USE_PRECISION) {
+            let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
+        }
+    }
+
+    /// Whether it has a copy of every file.
+    pub fn can_restore(&self, content: &Content) -> bool {
+        content.files().all(|digest| self.path(OBJECTS, digest).is_file())
+    }
+
+    pub(crate) fn temporary(&self) -> io::Result<NamedTempFile> {
+        NamedTempFile::new_in(self.root.join(TEMPORARY))
+    }
+
+    pub(crate) fn add_object(&self, copy: NamedTempFile, digest: &Digest) -> io::Result<()> {
+        // Renaming over a file makes ext4 write the new one out at once.
+        match copy.persist_noclobber(self.path(OBJECTS, digest)) {
+            Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
+            _ => Ok(()),
+        }
+    }
+
+    fn hash_note(&self, path: &Path) -> PathBuf {
+        self.path(HASHES, &digest_of(&path.as_os_str().as_bytes()))
+    }
+
+    pub(crate) fn recall_hash(&self, path: &Path, version: &Digest) -> Option<Digest> {
+        let note = fs::read_link(self.hash_note(path)).ok()?;
+        from_hex(note.to_str()?.strip_prefix(&hex(version))?)
+    }
+
+    pub(crate) fn remember_hash(&self, path: &Path, version: &Digest, digest: &Digest) {
+        self.set_link(&self.hash_note(path), &(hex(version) + &hex(digest)));
+    }
+
+    /// A link is a small note that is written whole, and read, in one call.
+    fn set_link(&self, link: &Path, text: &str) {
+        if symlink(text, link).is_err() {
+            let _ = fs::remove_file(link).and_then(|()| symlink(text, link));
+        }
+    }
+}

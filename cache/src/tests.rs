@@ -1,0 +1,149 @@
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::PathBuf;
+
+use xce_protocol::job::{Files, Product};
+use xce_protocol::units::Size;
+
+use super::*;
+
+struct Bench {
+    folder: tempfile::TempDir,
+    store: Store,
+    files: Files,
+}
+
+impl Bench {
+    /// A step from `in` to `output`.
+    fn new(output: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::create(&folder.path().join("cache")).unwrap();
+        let (path, is_folder) = (output.trim_end_matches('/').into(), output.ends_with('/'));
+        let outputs = vec![Product { path, is_folder, is_intermediate: false }];
+        fs::write(folder.path().join("in"), "1").unwrap();
+        Self { folder, store, files: Files { inputs: vec!["in".into()], outputs, ..Files::default() } }
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        fs::write(self.path(name), text).unwrap();
+    }
+
+    fn claim(&self) -> Option<Claim<'_>> {
+        Claim::take(&self.store, &self.files, self.folder.path()).unwrap()
+    }
+
+    /// Says whether the step had to run.
+    fn run(&self, step: impl FnOnce()) -> Result<bool> {
+        let (mut claim, mut never) = (self.claim().unwrap(), || false);
+        let surveyor = &mut Surveyor::new(&self.store, &mut never);
+        if claim.reuse(surveyor)? {
+            return Ok(false);
+        }
+        claim.clear()?;
+        step();
+        claim.verify().and_then(|()| claim.commit(surveyor)).map(|()| true)
+    }
+
+    fn spoil(&self, part: &str) {
+        for entry in fs::read_dir(self.path("cache").join(part)).unwrap() {
+            let path = entry.unwrap().path();
+            let mut bytes = fs::read(&path).unwrap();
+            *bytes.last_mut().unwrap() ^= 1;
+            fs::write(path, bytes).unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_folder_comes_back_with_its_links_and_permissions() {
+    let bench = Bench::new("out/");
+    let make = || {
+        fs::create_dir_all(bench.path("out/empty")).unwrap();
+        bench.write("out/tool", "#!");
+        fs::set_permissions(bench.path("out/tool"), PermissionsExt::from_mode(0o750)).unwrap();
+        symlink("tool", bench.path("out/link")).unwrap();
+    };
+    assert_eq!(bench.run(make), Ok(true));
+    bench.write("out/tool", "altered");
+    bench.write("out/stray", "");
+    assert_eq!(bench.run(|| ()), Ok(false));
+    assert_eq!(fs::read(bench.path("out/link")).unwrap(), b"#!");
+    assert_eq!(bench.path("out/tool").metadata().unwrap().permissions().mode() & 0o777, 0o750);
+    assert!(bench.path("out/empty").is_dir() && !bench.path("out/stray").exists());
+}
+
+#[test]
+fn damage_to_the_cache_costs_one_rerun() {
+    for part in ["objects", "results"] {
+        let bench = Bench::new("out");
+        let make = || bench.write("out", "good");
+        assert_eq!(bench.run(make), Ok(true));
+        bench.spoil(part);
+        for has_to_run in [true, false] {
+            fs::remove_file(bench.path("out")).unwrap();
+            assert_eq!(bench.run(make), Ok(has_to_run), "{part}");
+            assert_eq!(fs::read(bench.path("out")).unwrap(), b"good");
+        }
+    }
+}
+
+#[test]
+fn a_result_is_not_stored_if_its_input_changed_meanwhile() {
+    let bench = Bench::new("out");
+    let raced = bench.run(|| ["in", "out"].into_iter().for_each(|name| bench.write(name, "22")));
+    assert_eq!(raced.unwrap_err().0, "an input changed while the step ran");
+    bench.write("in", "1");
+    assert_eq!(bench.run(|| bench.write("out", "1")), Ok(true));
+}
+
+#[test]
+fn a_folder_is_never_removed_in_place_of_a_file() {
+    let bench = Bench::new("data");
+    fs::create_dir_all(bench.path("data/precious")).unwrap();
+    assert!(bench.run(|| ()).unwrap_err().0.contains("must end in /"));
+    assert!(bench.path("data/precious").exists());
+}
+
+#[test]
+fn one_claim_at_a_time() {
+    let bench = Bench::new("out");
+    let first = bench.claim();
+    assert!(first.is_some() && bench.claim().is_none());
+    drop(first);
+    assert!(bench.claim().is_some());
+}
+
+#[test]
+fn a_remembered_hash_serves_only_its_own_version() {
+    let bench = Bench::new("out");
+    bench.store.remember_hash(&bench.path("in"), &[1; 32], &[2; 32]);
+    let recall = |version| bench.store.recall_hash(&bench.path("in"), &[version; 32]);
+    assert_eq!([1, 3].map(recall), [Some([2; 32]), None]);
+}
+
+#[test]
+fn trimming_keeps_the_latest_result_and_then_only_its_record() {
+    let bench = Bench::new("out");
+    for text in ["old", "newer"] {
+        bench.write("in", text);
+        assert_eq!(bench.run(|| bench.write("out", text)), Ok(true));
+    }
+    let trimmed = bench.store.trim(Retention::default()).unwrap();
+    assert_eq!((trimmed.results_removed, trimmed.results_kept, trimmed.kept), (1, 1, Size(5)));
+
+    bench.store.trim(Retention { max_size: Some(Size(4)), ..Retention::default() }).unwrap();
+    assert_eq!(fs::read_dir(bench.path("cache/objects")).unwrap().count(), 0);
+    assert_eq!(bench.run(|| ()), Ok(false));
+}
+
+#[test]
+fn only_a_private_folder_of_its_own_can_be_a_cache() {
+    let bench = Bench::new("out");
+    assert!(Store::create(bench.folder.path()).err().unwrap().0.contains("holds other files"));
+    fs::set_permissions(bench.store.root(), PermissionsExt::from_mode(0o770)).unwrap();
+    assert!(Store::open(bench.store.root()).err().unwrap().0.contains("chmod 700"));
+}

@@ -1,0 +1,115 @@
+//! Making the cache smaller. It is safe while workflows run: at worst a step runs once more.
+
+use std::collections::HashSet;
+use std::fs::{self, Metadata};
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use xce_protocol::job::Digest;
+use xce_protocol::units::Size;
+
+use crate::store::{HASHES, LATEST, LOGS, OBJECTS, RESULTS, TEMPORARY};
+use crate::{Result, Store, cannot, from_hex};
+
+/// What is younger may belong to a step that is running.
+const TEMPORARY_LIFE: Duration = Duration::from_secs(86_400);
+const LOG_LIFE: Duration = Duration::from_secs(7 * 86_400);
+
+/// What to keep. Results that are no step's latest always go.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Retention {
+    /// Results and logs that have not been used for this long go too.
+    pub unused_for: Option<Duration>,
+    /// The least recently used results lose their copies until the others fit.
+    pub max_size: Option<Size>,
+    /// Only counts.
+    pub dry_run: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Trimmed {
+    pub results_removed: u64,
+    pub results_kept: u64,
+    pub freed: Size,
+    /// In copies of outputs.
+    pub kept: Size,
+}
+
+struct Item {
+    path: PathBuf,
+    found: Metadata,
+}
+
+impl Item {
+    fn name(&self) -> Option<Digest> {
+        from_hex(self.path.file_name()?.as_bytes())
+    }
+
+    fn age(&self) -> Duration {
+        self.found.modified().ok().and_then(|at| at.elapsed().ok()).unwrap_or_default()
+    }
+
+    fn target(&self) -> Option<Digest> {
+        from_hex(fs::read_link(&self.path).ok()?.as_os_str().as_bytes())
+    }
+}
+
+impl Store {
+    pub fn trim(&self, retention: Retention) -> Result<Trimmed> {
+        let is_expired = |item: &Item| retention.unused_for.is_some_and(|life| item.age() >= life);
+        // In the order of writing, so that whatever is listed has what refers to it listed too.
+        let (objects, mut results) = (self.list(OBJECTS)?, self.list(RESULTS)?);
+        let links = self.list(LATEST)?;
+        let latest: HashSet<_> = links.iter().filter_map(Item::target).collect();
+        results.sort_by_cached_key(Item::age);
+
+        let mut trimmed = Trimmed::default();
+        let (mut doomed, mut kept_keys, mut kept_objects) = (Vec::new(), HashSet::new(), HashSet::new());
+        for item in results {
+            let key = item.name().filter(|key| latest.contains(key) && !is_expired(&item));
+            let Some((key, record)) = key.and_then(|key| Some((key, self.record(&key)?))) else {
+                trimmed.results_removed += 1;
+                doomed.push(item);
+                continue;
+            };
+            trimmed.results_kept += 1;
+            kept_keys.insert(key);
+            let files = record.outputs.iter().flat_map(|(_, content)| content.files().copied());
+            let new: HashSet<_> = files.filter(|file| !kept_objects.contains(file)).collect();
+            let size = |file| self.path(OBJECTS, file).metadata().map_or(0, |found| found.len());
+            let total = Size(trimmed.kept.0 + new.iter().map(size).sum::<u64>());
+            if retention.max_size.is_none_or(|most| total <= most) {
+                trimmed.kept = total;
+                kept_objects.extend(new);
+            }
+        }
+        let is_in = |name: Option<Digest>, kept: &HashSet<_>| name.is_some_and(|it| kept.contains(&it));
+        doomed.extend(objects.into_iter().filter(|item| !is_in(item.name(), &kept_objects)));
+        doomed.extend(links.into_iter().filter(|item| !is_in(item.target(), &kept_keys)));
+        doomed.extend(self.list(HASHES)?.into_iter().filter(is_expired));
+        doomed.extend(self.list(TEMPORARY)?.into_iter().filter(|it| it.age() >= TEMPORARY_LIFE));
+        let log_life = retention.unused_for.unwrap_or(LOG_LIFE);
+        doomed.extend(self.list(LOGS)?.into_iter().filter(|item| item.age() >= log_life));
+
+        for Item { path, found } in doomed {
+            trimmed.freed.0 += found.len();
+            match if retention.dry_run { Ok(()) } else { fs::remove_file(&path) } {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                removed => removed.map_err(cannot("remove", &path))?,
+            }
+        }
+        Ok(trimmed)
+    }
+
+    fn list(&self, part: &str) -> Result<Vec<Item>> {
+        let folder = self.root().join(part);
+        let entries = match fs::read_dir(&folder) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.map_err(cannot("read", &folder))?,
+        };
+        let item = |entry: fs::DirEntry| Some(Item { path: entry.path(), found: entry.metadata().ok()? });
+        Ok(entries.flatten().filter_map(item).filter(|item| !item.found.is_dir()).collect())
+    }
+}
