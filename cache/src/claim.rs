@@ -116,7 +116,8 @@ impl<'a> Claim<'a> {
         }
         let inputs = files.inputs.iter().cloned().zip(digests.iter().copied()).collect();
         let key = key(files, digests);
-        store.add_record(&key, &Record { definition: files.definition.clone(), inputs, outputs })?;
+        store
+            .add_record(&key, &Record { definition: files.definition.clone(), inputs, outputs })?;
         store.mark_used(&files.identity, &key);
         Ok(())
     }

@@ -31,10 +31,16 @@ pub struct Content {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Entry {
-    File { digest: Digest, mode: u32 },
+    File {
+        digest: Digest,
+        mode: u32,
+    },
     Folder,
     /// Within a folder. It has a digest if it leads to a file.
-    Link { target: BString, digest: Option<Digest> },
+    Link {
+        target: BString,
+        digest: Option<Digest>,
+    },
 }
 
 impl Content {
@@ -129,7 +135,8 @@ impl<'a> Surveyor<'a> {
 
     fn hash(&mut self, file: &File, length: u64) -> io::Result<Digest> {
         let mut hasher = blake3::Hasher::new();
-        let mut buffer = io::BufReader::with_capacity(length.min(1 << 16) as usize, file.take(length));
+        let mut buffer =
+            io::BufReader::with_capacity(length.min(1 << 16) as usize, file.take(length));
         self.pour(&mut buffer, &mut hasher)?;
         Ok(hasher.finalize().into())
     }

@@ -34,7 +34,11 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 fn cannot<E: Into<io::Error>>(verb: &str, path: &Path) -> impl FnOnce(E) -> Error {
     move |cause| {
-        Error(format!("cannot {verb} {}: {}", inert(path.as_os_str().as_encoded_bytes()), cause.into()))
+        Error(format!(
+            "cannot {verb} {}: {}",
+            inert(path.as_os_str().as_encoded_bytes()),
+            cause.into()
+        ))
     }
 }
 

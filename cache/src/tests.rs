@@ -21,7 +21,11 @@ impl Bench {
         let (path, is_folder) = (output.trim_end_matches('/').into(), output.ends_with('/'));
         let outputs = vec![Product { path, is_folder, is_intermediate: false }];
         fs::write(folder.path().join("in"), "1").unwrap();
-        Self { folder, store, files: Files { inputs: vec!["in".into()], outputs, ..Files::default() } }
+        Self {
+            folder,
+            store,
+            files: Files { inputs: vec!["in".into()], outputs, ..Files::default() },
+        }
     }
 
     fn path(&self, name: &str) -> PathBuf {

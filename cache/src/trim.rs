@@ -66,7 +66,8 @@ impl Store {
         results.sort_by_cached_key(Item::age);
 
         let mut trimmed = Trimmed::default();
-        let (mut doomed, mut kept_keys, mut kept_objects) = (Vec::new(), HashSet::new(), HashSet::new());
+        let (mut doomed, mut kept_keys, mut kept_objects) =
+            (Vec::new(), HashSet::new(), HashSet::new());
         for item in results {
             let key = item.name().filter(|key| latest.contains(key) && !is_expired(&item));
             let Some((key, record)) = key.and_then(|key| Some((key, self.record(&key)?))) else {
@@ -85,7 +86,8 @@ impl Store {
                 kept_objects.extend(new);
             }
         }
-        let is_in = |name: Option<Digest>, kept: &HashSet<_>| name.is_some_and(|it| kept.contains(&it));
+        let is_in =
+            |name: Option<Digest>, kept: &HashSet<_>| name.is_some_and(|it| kept.contains(&it));
         doomed.extend(objects.into_iter().filter(|item| !is_in(item.name(), &kept_objects)));
         doomed.extend(links.into_iter().filter(|item| !is_in(item.target(), &kept_keys)));
         doomed.extend(self.list(HASHES)?.into_iter().filter(is_expired));
@@ -109,7 +111,8 @@ impl Store {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries.map_err(cannot("read", &folder))?,
         };
-        let item = |entry: fs::DirEntry| Some(Item { path: entry.path(), found: entry.metadata().ok()? });
+        let item =
+            |entry: fs::DirEntry| Some(Item { path: entry.path(), found: entry.metadata().ok()? });
         Ok(entries.flatten().filter_map(item).filter(|item| !item.found.is_dir()).collect())
     }
 }

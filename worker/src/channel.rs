@@ -74,6 +74,10 @@ pub enum Command {
         offset: u64,
     },
     KillGrace(Duration),
+    /// The followers of the next launch. See [`xce_protocol::job::Calls`].
+    Followers(xce_protocol::IndexSet),
+    /// The daemon has heard of a successor. What it sent before this was for the last attempt.
+    Proceed,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -97,7 +101,19 @@ pub struct Site {
     pub kill_grace: Duration,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+impl Site {
+    /// Whether the plan is for a function, with nothing to run or to pump around each call.
+    pub fn runs_calls_alone(&self, plan: &Plan) -> bool {
+        let options = &plan.spec.options;
+        let scripts = [&self.prolog, &self.epilog, &plan.queue_pre_exec, &plan.queue_post_exec];
+        options.function().is_some()
+            && scripts.iter().all(|script| script.is_none())
+            && options.pre_exec().or(options.post_exec()).is_none()
+            && options.attach().is_none()
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Launch {
     pub attempt: AttemptId,
     pub grant: Grant,

@@ -11,6 +11,7 @@ mod channel;
 mod config;
 mod daemon;
 mod folder;
+mod function;
 mod journal;
 pub mod ledger;
 mod processes;
@@ -29,6 +30,9 @@ const USAGE_ERROR: u8 = 2;
 pub fn main() -> ExitCode {
     if shepherd::is_requested() {
         return shepherd::main();
+    }
+    if function::is_requested() {
+        return function::main();
     }
     let config = match config::Config::from_command_line() {
         Ok(config) => config,

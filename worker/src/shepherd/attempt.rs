@@ -11,14 +11,16 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use xce_protocol::Timestamp;
 use xce_protocol::job::{Ending, Exit, Outcome, StopCause, variables};
 use xce_protocol::units::Size;
+use xce_protocol::{IndexSet, Timestamp};
 
 use super::control::Control;
+use super::helper::Helper;
 use super::recipe::{Recipe, SHELL, as_path, c_string, variable};
 use super::runner::Runner;
 use super::spawn::{Failure, Image, Spawner, Step, with_umask};
+use super::step::Step as FlowStep;
 use super::streams::{Streams, cannot_use};
 use super::watch::{Part, Tally};
 use super::{Shepherd, memory};
@@ -41,22 +43,25 @@ pub fn host_fault(what: &str, error: &io::Error) -> Ending {
 
 /// Where a job lives. Short elements of an array hand them on.
 pub struct Quarters {
+    /// A function's process. It comes first, to be gone before the others are removed.
+    pub helper: Option<Helper>,
     scratch: Scratch,
-    cgroup: Option<JobCgroup>,
+    pub cgroup: Option<JobCgroup>,
     is_new: bool,
 }
 
 pub struct Attempt<'a> {
-    setup: &'a Setup,
+    pub(super) setup: &'a Setup,
     worker: &'a Account,
     worker_umask: u32,
-    null: &'a File,
+    pub(super) null: &'a File,
     kept: &'a mut Option<Quarters>,
     spare: &'a Spare,
-    recipe: &'a Recipe,
-    launch: &'a Launch,
-    runner: Runner<'a>,
-    outcome: Outcome,
+    pub(super) recipe: &'a Recipe,
+    pub(super) launch: &'a Launch,
+    pub(super) followers: &'a IndexSet,
+    pub(super) runner: Runner<'a>,
+    pub(super) outcome: Outcome,
     /// A checkpoint folder that was made for this attempt, and that no other job uses.
     own_folder: Option<PathBuf>,
 }
@@ -73,6 +78,7 @@ impl<'a> Attempt<'a> {
             spawner,
             kept,
             spare,
+            followers,
             ..
         } = shepherd;
         let control = Control::new(tether, launch.grant.time_limit, setup.site.kill_grace);
@@ -85,6 +91,7 @@ impl<'a> Attempt<'a> {
             spare,
             recipe,
             launch,
+            followers,
             runner: Runner { launch, spawner, journal, control, has_begun: false },
             outcome: Outcome::bare(Ending::Finished, launch.at),
             own_folder: None,
@@ -95,10 +102,17 @@ impl<'a> Attempt<'a> {
     pub fn run(mut self) -> (Outcome, Option<String>) {
         let site = &self.setup.site;
         let mut fault = None;
+        let helper = self.kept.as_ref().and_then(|kept| kept.helper.as_ref());
+        if helper.is_some_and(|helper| !self.can_use(helper)) {
+            *self.kept = None;
+        }
         match self.run_site_script("prolog", &site.prolog) {
             Err(ending) => self.outcome.ending = ending,
             Ok(()) => {
                 self.outcome.ending = self.run_as_owner().err().unwrap_or(Ending::Finished);
+                if self.outcome.ending == Ending::Cached {
+                    self.outcome.exit = Some(Exit::Code(0));
+                }
                 // The attempt that has superseded this one may be using it.
                 if self.runner.control.stop != Some(StopCause::Superseded) {
                     // This fails unless it is empty.
@@ -120,7 +134,8 @@ impl<'a> Attempt<'a> {
     fn run_as_owner(&mut self) -> Result<(), Ending> {
         let (recipe, attempt) = (self.recipe, self.launch.attempt);
         self.runner.await_turn()?;
-        let quarters = self.quarters()?;
+        let step = FlowStep::begin(recipe, &mut self.runner)?;
+        let mut quarters = self.quarters()?;
         let paths = recipe.paths(attempt.index);
         let options = &paths.spec.options;
         // Otherwise making the output's folders would make a mistyped working folder too.
@@ -144,13 +159,27 @@ impl<'a> Attempt<'a> {
 
         self.runner.control.start_clock();
         self.run_pre_execs(&streams, &variables)?;
-        let tally = self.run_job(&quarters, &streams, &variables)?;
-        let ending = self.record(&tally, &quarters);
+        let tally = match options.function() {
+            None => self.run_job(&quarters, &streams, &variables)?,
+            Some(function) => {
+                let given = options.input().cloned().map(Ok);
+                let input = given.or_else(|| step.as_ref().map(FlowStep::bytes_in)).transpose()?;
+                self.runner.await_turn()?;
+                self.call(function, input.unwrap_or_default(), &mut quarters, &streams, &variables)?
+            }
+        };
+        let mut ending = self.record(&tally, &quarters);
+        if let Some(step) = step.filter(|_| ending.is_none() && self.outcome.is_success()) {
+            let result = self.outcome.calls.as_ref().map(|calls| &calls.result);
+            ending = step.finish(result, streams.for_job(self.null)[2], &mut self.runner).err();
+        }
         variables.extend(self.exit_code_variable());
         self.run_post_execs(&streams, &variables);
 
         let is_reusable = ending.is_none() && tally.was_tidy && self.outcome.run_time < SHORT_JOB;
-        if self.launch.followed && is_reusable && quarters.scratch.is_untouched() {
+        let is_in_use = quarters.helper.as_ref().is_some_and(|helper| helper.unfinished.is_some());
+        let is_wanted = quarters.helper.is_some() || (self.launch.followed && is_reusable);
+        if is_in_use || (is_wanted && quarters.scratch.is_untouched()) {
             *self.kept = Some(Quarters { is_new: false, ..quarters });
         }
         ending.map_or(Ok(()), Err)
@@ -175,7 +204,7 @@ impl<'a> Attempt<'a> {
             site.cgroups.as_ref().map(|root| JobCgroup::create(cgroup::job_path(root, *id), mem));
         let cgroup =
             cgroup.transpose().map_err(|error| host_fault("cannot make a cgroup", &error))?;
-        Ok(Quarters { scratch, cgroup, is_new: true })
+        Ok(Quarters { helper: None, scratch, cgroup, is_new: true })
     }
 
     fn run_pre_execs(&mut self, streams: &Streams, variables: &[CString]) -> Result<(), Ending> {
@@ -235,7 +264,8 @@ impl<'a> Attempt<'a> {
         let peak = cgroup.filter(|_| quarters.is_new).and_then(JobCgroup::peak);
         let peak = peak.unwrap_or_else(|| memory::peak(tally.sampled_peak, tally.largest_process));
         self.outcome.exit = tally.exit;
-        self.outcome.run_time = self.runner.control.clock.elapsed(Instant::now());
+        let elapsed = || self.runner.control.clock.elapsed(Instant::now());
+        self.outcome.run_time = tally.run_time.unwrap_or_else(elapsed);
         self.outcome.cpu_time = tally.cpu_time;
         self.outcome.peak_mem = Size(peak);
         let was_killed =
@@ -281,7 +311,7 @@ impl<'a> Attempt<'a> {
         Ok(self.runner.watch(birth, part))
     }
 
-    fn owner_image<'i>(
+    pub(super) fn owner_image<'i>(
         &self,
         program: &'i CStr,
         arguments: Vec<&'i CStr>,

@@ -5,13 +5,16 @@
 //! With a command as its argument, it runs that as a [`health`] check instead.
 
 mod attempt;
+mod call;
 mod control;
 pub mod health;
+mod helper;
 mod memory;
 mod pump;
 mod recipe;
 mod runner;
 mod spawn;
+mod step;
 mod streams;
 mod tether;
 mod watch;
@@ -25,8 +28,8 @@ use std::time::{Duration, Instant};
 
 use rustix::process::DumpableBehavior;
 use rustix::thread::CpuSet;
-use xce_protocol::Timestamp;
 use xce_protocol::job::{Ending, Outcome};
+use xce_protocol::{AttemptId, IndexSet, Timestamp};
 
 use crate::account::Account;
 use crate::channel::{Command, Launch, Notice, Setup};
@@ -42,6 +45,10 @@ pub const NAME: &str = "xce-shepherd";
 
 /// How long quarters are kept for an element that was expected to follow.
 const SUCCESSOR_WAIT: Duration = Duration::from_millis(20);
+/// How long a function's library stays loaded for another call.
+const HELPER_WAIT: Duration = Duration::from_secs(5);
+/// How long a call goes unwatched while the daemon has yet to hear that it is under way.
+const PROCEED_WAIT: Duration = Duration::from_secs(1);
 /// Whatever is private is made with a mode of its own, and a job may read its cgroup.
 const UMASK: u32 = 0o022;
 const JOURNAL_RETRY: Duration = Duration::from_secs(1);
@@ -72,6 +79,8 @@ struct Shepherd {
     journal: journal::Writer,
     spawner: Spawner,
     pinned_to: Vec<usize>,
+    /// Those of the next launch.
+    followers: IndexSet,
     kept: Option<Quarters>,
     /// After `kept`, which may become the spare as it is dropped.
     spare: Spare,
@@ -104,6 +113,7 @@ impl Shepherd {
             journal: journal::Writer::new(setup.site.state.journal()),
             spawner: Spawner::new(),
             pinned_to: Vec::new(),
+            followers: IndexSet::new(),
             kept: None,
             spare: Spare::new(&setup.site.runtime, setup.id),
             setup,
@@ -116,18 +126,23 @@ impl Shepherd {
         loop {
             match self.tether.next_command() {
                 Some(Command::Plan(plan)) => {
-                    self.kept = None;
+                    self.kept.take_if(|kept| kept.helper.is_none());
                     recipe = Some(Recipe::new(plan, &self.setup.site, self.worker_umask));
                 }
-                Some(Command::Launch(launch)) => match &recipe {
-                    Some(recipe) if self.run(recipe, &launch) => {}
-                    _ => return,
-                },
+                Some(Command::Followers(followers)) => self.followers = followers,
+                Some(Command::Launch(launch)) => {
+                    if !recipe.as_ref().is_some_and(|recipe| self.run(recipe, launch)) {
+                        return;
+                    }
+                }
                 Some(Command::KillGrace(grace)) => self.setup.site.kill_grace = grace,
                 Some(_) => {}
                 None if self.tether.is_cut() => return,
                 None => {
-                    let until = self.kept.as_ref().map(|_| Instant::now() + SUCCESSOR_WAIT);
+                    let wait = |kept: &Quarters| {
+                        kept.helper.as_ref().map_or(SUCCESSOR_WAIT, |_| HELPER_WAIT)
+                    };
+                    let until = self.kept.as_ref().map(|kept| Instant::now() + wait(kept));
                     self.tether.wait(until, None);
                     self.kept.take_if(|_| until <= Some(Instant::now()));
                 }
@@ -135,13 +150,49 @@ impl Shepherd {
         }
     }
 
-    /// Sees one attempt through, and says whether to stay for another.
-    fn run(&mut self, recipe: &Recipe, launch: &Launch) -> bool {
+    /// Sees one attempt through, and its successor if it has one. Says whether to stay for another.
+    fn run(&mut self, recipe: &Recipe, launch: Launch) -> bool {
+        let started = self.note_start(&launch);
+        let (outcome, fault) = self.attempt(recipe, &launch, &started);
+        let Some(index) = outcome.calls.as_ref().and_then(|calls| calls.successor) else {
+            return self.conclude(&launch, started.is_ok(), outcome, fault);
+        };
+        let successor = Launch {
+            attempt: AttemptId { job: launch.attempt.job, index, number: 1 },
+            // A later daemon orders them by time.
+            at: outcome.ended_at + Duration::from_micros(1),
+            ..launch.clone()
+        };
+        // Before the other's end, so that the journal never lacks a call that is under way.
+        let started = self.note_start(&successor);
+        self.conclude(&launch, true, outcome, fault);
+        let until = Instant::now() + PROCEED_WAIT;
+        loop {
+            match self.tether.next_command() {
+                Some(Command::Proceed) => break,
+                Some(Command::KillGrace(grace)) => self.setup.site.kill_grace = grace,
+                Some(_) => {}
+                None if self.tether.is_cut() || until <= Instant::now() => break,
+                None => self.tether.wait(Some(until), None),
+            }
+        }
+        let (outcome, fault) = self.attempt(recipe, &successor, &Ok(()));
+        self.conclude(&successor, started.is_ok(), outcome, fault)
+    }
+
+    fn note_start(&mut self, launch: &Launch) -> io::Result<()> {
         let Launch { attempt, at, segment, .. } = *launch;
         let (shepherd, cpus) = (self.setup.id, launch.cpus.clone());
-        let started =
-            self.journal.append(segment, &Record::Started { attempt, at, shepherd, cpus });
-        let (outcome, fault) = match &started {
+        self.journal.append(segment, &Record::Started { attempt, at, shepherd, cpus })
+    }
+
+    fn attempt(
+        &mut self,
+        recipe: &Recipe,
+        launch: &Launch,
+        started: &io::Result<()>,
+    ) -> (Outcome, Option<String>) {
+        let ended = match started {
             Ok(()) => {
                 self.pin(&launch.cpus);
                 Attempt::new(self, recipe, launch).run()
@@ -151,12 +202,22 @@ impl Shepherd {
                 (Outcome::bare(ending, Timestamp::now()), None)
             }
         };
+        self.followers.clear();
+        ended
+    }
+
+    /// Records and reports an attempt's end, and says whether to stay for another.
+    fn conclude(
+        &mut self,
+        &Launch { attempt, segment, .. }: &Launch,
+        is_in_journal: bool,
+        outcome: Outcome,
+        fault: Option<String>,
+    ) -> bool {
         let is_handed_back = outcome.ending == Ending::NotStarted;
         let ended = Record::Ended { attempt, outcome: outcome.clone(), fault: fault.clone() };
         // With a full disk and no daemon, the only copy of the result is here.
-        while started.is_ok()
-            && self.journal.append(segment, &ended).is_err()
-            && self.tether.is_cut()
+        while is_in_journal && self.journal.append(segment, &ended).is_err() && self.tether.is_cut()
         {
             self.tether.wait(Some(Instant::now() + JOURNAL_RETRY), None);
         }

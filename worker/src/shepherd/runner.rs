@@ -26,7 +26,7 @@ pub struct Runner<'a> {
     pub has_begun: bool,
 }
 
-impl Runner<'_> {
+impl<'a> Runner<'a> {
     /// Waits while the attempt is suspended, and fails if it has been stopped.
     pub fn await_turn(&mut self) -> Result<(), Ending> {
         while self.control.is_suspended && self.control.stop.is_none() {
@@ -55,11 +55,20 @@ impl Runner<'_> {
     }
 
     pub fn watch(&mut self, process: Birth, part: Part) -> Tally {
+        self.note(process);
+        self.watcher(process, part).run_until(|| false)
+    }
+
+    /// Records that a process works for this attempt.
+    pub fn note(&mut self, process: Birth) {
         self.has_begun = true;
-        let Launch { attempt, segment, ref grant, .. } = *self.launch;
+        let Launch { attempt, segment, .. } = *self.launch;
         // It only helps a sweep, which has the marker too.
         let _ = self.journal.append(segment, &Record::Spawned { attempt, process });
-        Watch::new(&mut self.control, part, process.pid, grant.mem).run()
+    }
+
+    pub fn watcher<'w>(&'w mut self, process: Birth, part: Part<'w>) -> Watch<'w, 'a> {
+        Watch::new(&mut self.control, part, process.pid, self.launch.grant.mem)
     }
 
     pub fn ending_for(&self, failure: Failure, image: &Image) -> Ending {

@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-use xce_protocol::job::{Ending, Exit, Options, StopCause};
+use xce_protocol::job::{Call, Ending, Exit, Options, StopCause};
 use xce_protocol::message::Action;
 use xce_protocol::units::Size;
 
@@ -47,6 +47,17 @@ pub struct Tally {
     pub sampled_peak: u64,
     /// It ended by itself, and left nothing to kill.
     pub was_tidy: bool,
+    /// A function call's own, without the time of its helper's start or of its followers.
+    pub run_time: Option<Duration>,
+}
+
+impl Tally {
+    /// Takes a function call's figures in place of its process's, and returns its result.
+    pub fn credit(&mut self, call: Call) -> bstr::BString {
+        self.exit = Some(Exit::Code(call.code));
+        (self.run_time, self.cpu_time) = (Some(call.run_time), call.cpu_time);
+        call.result
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -89,12 +100,13 @@ impl<'a, 'b> Watch<'a, 'b> {
         }
     }
 
-    pub fn run(mut self) -> Tally {
+    /// Stops early, with the processes still there, once a function call `has_returned`.
+    pub fn run_until(mut self, mut has_returned: impl FnMut() -> bool) -> Tally {
         if let Part::Job { .. } = self.part {
             self.control.open_input();
             self.control.held_signal.take().inspect(|&signal| self.act(signal));
         }
-        loop {
+        while self.phase != Phase::Running || self.is_paused || !has_returned() {
             let next = self.keep_time(Instant::now());
             if self.control.wait(next) && !self.reap() {
                 break;

@@ -1,0 +1,75 @@
+//! The helper process in which function tasks run, and what it says to its shepherd.
+//!
+//! A shepherd starts it as it would a job, with a socket as standard input. For each *run* of calls
+//! it sends one byte with five descriptors, and gets one byte back when the run is over:
+//!
+//! - The three standard streams.
+//! - The *sheet*, a file in memory. It starts with a [`Request`], and the helper adds an [`Answer`]
+//!   after each call. So a crash loses no earlier call's result, and shows whose crash it is.
+//! - The *tickets*, a socket with a byte for each call but the first. The helper takes one before
+//!   it calls. By taking the rest, the shepherd ends the run and learns exactly how far it got.
+
+mod host;
+
+use std::time::Duration;
+
+use bstr::BString;
+use serde::{Deserialize, Serialize};
+use xce_protocol::job::{Call, Function};
+use xce_protocol::{JobId, codec};
+
+pub use host::main;
+
+/// Its `argv[0]`, which selects this mode, and its name in `ps`.
+pub const NAME: &str = "xce-function";
+
+/// A run starts no further call after this long, or after this many bytes of answers.
+pub const RUN_TIME: Duration = Duration::from_millis(10);
+pub const RUN_BYTES: usize = 512 * 1024;
+
+pub fn is_requested() -> bool {
+    std::env::args_os().next().is_some_and(|name| name == NAME)
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Request {
+    pub function: Function,
+    pub input: BString,
+    pub job: JobId,
+    pub is_array: bool,
+    /// The number of the first call's attempt. The others are first attempts.
+    pub attempt: u32,
+    pub indexes: Vec<u32>,
+    /// `NAME=value` for XCE's own, which differ from job to job.
+    pub variables: Vec<BString>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Answer {
+    Returned {
+        call: Call,
+        peak_mem: u64,
+    },
+    /// It claims to have written this many bytes. Like the next, this ends the run.
+    Overflowed(usize),
+    CannotLoad(String),
+}
+
+impl Answer {
+    /// After its length.
+    fn to_bytes(&self) -> Vec<u8> {
+        let body = codec::encode(self);
+        [&(body.len() as u32).to_le_bytes()[..], &body].concat()
+    }
+
+    /// As many as are whole. A function can write over anything, so none is trusted.
+    pub fn read_all(mut bytes: &[u8]) -> Vec<Self> {
+        let next = || {
+            let (length, rest) = bytes.split_first_chunk()?;
+            let body;
+            (body, bytes) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
+            codec::decode(body).ok()
+        };
+        std::iter::from_fn(next).collect()
+    }
+}

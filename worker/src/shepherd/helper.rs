@@ -1,0 +1,135 @@
+//! A shepherd's hold on the process that runs [functions](crate::function).
+
+use std::fs::File;
+use std::io::{self, IoSlice, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fs::{MemfdFlags, OFlags};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use xce_protocol::codec;
+use xce_protocol::job::Digest;
+
+use crate::account::privileged;
+use crate::function::{Answer, RUN_BYTES, Request};
+use crate::processes::{self, Birth};
+
+/// Dropping it kills the process and all that it has started, so nothing else may be running.
+pub struct Helper {
+    pub birth: Birth,
+    /// All that was settled when it started.
+    pub identity: Digest,
+    /// A run, and the position of its call that has outlasted the attempt which began it.
+    pub unfinished: Option<(Run, usize)>,
+    link: UnixStream,
+}
+
+/// Calls that a helper has been given.
+pub struct Run {
+    sheet: File,
+    answers_at: u64,
+    tickets: UnixStream,
+    pub indexes: Vec<u32>,
+    is_over: bool,
+}
+
+impl Helper {
+    /// Our end of a new link, and the helper's. Whatever comes on ours raises SIGCHLD, so that a
+    /// call that returns wakes the shepherd just as a process that ends does.
+    pub fn link() -> io::Result<(UnixStream, UnixStream)> {
+        const F_SETSIG: libc::c_int = 10;
+        let (ours, theirs) = UnixStream::pair()?;
+        let own_pid = std::process::id() as libc::c_int;
+        for (command, value) in [(libc::F_SETOWN, own_pid), (F_SETSIG, libc::SIGCHLD)] {
+            // SAFETY: the descriptor is open, and both commands take an integer.
+            if unsafe { libc::fcntl(ours.as_raw_fd(), command, value) } == -1 {
+                return Err(io::Error::last_os_error());
+            }
+        }
+        rustix::fs::fcntl_setfl(&ours, OFlags::ASYNC | OFlags::NONBLOCK)?;
+        Ok((ours, theirs))
+    }
+
+    pub fn new(birth: Birth, identity: Digest, link: UnixStream) -> Self {
+        Self { birth, identity, unfinished: None, link }
+    }
+
+    /// Whether it lives, and has said nothing unasked.
+    pub fn is_listening(&self) -> bool {
+        rustix::net::recv(&self.link, &mut [0], RecvFlags::PEEK) == Err(Errno::AGAIN)
+    }
+
+    /// Whether its calls have left no process behind.
+    pub fn is_alone(&self) -> bool {
+        privileged(processes::descendants).is_ok_and(|tree| tree.len() == 1)
+    }
+
+    pub fn begin(&self, request: Request, stdio: [BorrowedFd; 3]) -> io::Result<Run> {
+        let mut sheet = File::from(rustix::fs::memfd_create("xce-calls", MemfdFlags::CLOEXEC)?);
+        let bytes = codec::encode(&request);
+        sheet.write_all(&bytes)?;
+        let (mut issuer, tickets) = UnixStream::pair()?;
+        issuer.write_all(&vec![0; request.indexes.len() - 1])?;
+
+        let descriptors = [stdio[0], stdio[1], stdio[2], sheet.as_fd(), tickets.as_fd()];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(5))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(&descriptors));
+        let (message, flags) = ([IoSlice::new(&[0])], SendFlags::NOSIGNAL);
+        match rustix::net::sendmsg(&self.link, &message, &mut control, flags) {
+            // If it has died, that is seen as for a crash in the call.
+            Ok(_) | Err(Errno::PIPE | Errno::CONNRESET) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+        let answers_at = bytes.len() as u64;
+        Ok(Run { sheet, answers_at, tickets, indexes: request.indexes, is_over: false })
+    }
+
+    /// Never waits.
+    pub fn has_finished(&self, run: &mut Run) -> bool {
+        run.is_over = run.is_over || rustix::io::read(&self.link, &mut [0]) == Ok(1);
+        run.is_over
+    }
+
+    /// Lets the run go on for at most `time`, and returns how many of its calls were begun.
+    pub fn cut_off(&self, run: &mut Run, time: Duration) -> usize {
+        if run.indexes.len() == 1 {
+            return 1;
+        }
+        let until = Instant::now() + time;
+        let _ = rustix::io::retry_on_intr(|| {
+            let left = Timespec::try_from(until.saturating_duration_since(Instant::now())).ok();
+            rustix::event::poll(&mut [PollFd::new(&self.link, PollFlags::IN)], left.as_ref())
+        });
+        let mut unused = vec![0; run.indexes.len() - 1];
+        let taken_back = rustix::net::recv(&run.tickets, &mut unused[..], RecvFlags::DONTWAIT);
+        run.indexes.len() - taken_back.map_or(0, |(count, _)| count)
+    }
+}
+
+impl Run {
+    pub fn answers(&self) -> Vec<Answer> {
+        let length = self.sheet.metadata().map_or(0, |found| found.len());
+        let mut bytes =
+            vec![0; length.saturating_sub(self.answers_at).min(2 * RUN_BYTES as u64) as usize];
+        let read = self.sheet.read_at(&mut bytes, self.answers_at).unwrap_or(0);
+        Answer::read_all(&bytes[..read])
+    }
+}
+
+impl Drop for Helper {
+    fn drop(&mut self) {
+        loop {
+            privileged(processes::kill_descendants);
+            // SAFETY: the status may be null.
+            if unsafe { libc::waitpid(-1, std::ptr::null_mut(), libc::__WALL) } == -1 {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! What a workflow's step adds to an attempt: the cache before it, and its outputs afterwards.
+//!
+//! It is done here, as the job's owner, since a program around each step would double its cost.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use bstr::BString;
+use xce_cache::{Claim, Store, Surveyor};
+use xce_protocol::job::{Ending, Files};
+use xce_protocol::limits::FUNCTION_INPUT_BYTES;
+use xce_protocol::text::inert;
+use xce_protocol::units::Size;
+
+use super::recipe::{Recipe, as_path};
+use super::runner::Runner;
+use super::spawn::with_umask;
+use super::streams::cannot_use;
+
+/// How often to ask for outputs that another run is making.
+const CLAIM_RETRY: Duration = Duration::from_millis(50);
+
+/// A step that has to run. Unless it is finished, dropping it removes what it has made.
+pub struct Step<'a> {
+    files: &'a Files,
+    folder: &'a Path,
+    umask: u32,
+    store: Store,
+    claim: Claim<'a>,
+    is_unfinished: bool,
+}
+
+impl<'a> Step<'a> {
+    /// `None` for a job that is no step. The ending is [`Ending::Cached`] if it need not run.
+    pub fn begin(recipe: &'a Recipe, runner: &mut Runner) -> Result<Option<Self>, Ending> {
+        let Some(files) = recipe.plan.spec.options.files() else { return Ok(None) };
+        let (folder, root) = (as_path(recipe.cwd.to_bytes()), Path::new(&files.cache));
+        let failed = |error: xce_cache::Error| Ending::LaunchFailed(error.0);
+        // Otherwise a host that does not share it would make it, for the outputs.
+        folder
+            .metadata()
+            .map_err(|it| cannot_use("enter the folder", recipe.cwd.to_bytes(), &it))?;
+        let store = if root.exists() { Store::open(root) } else { Store::create(root) };
+        let store = store.map_err(failed)?;
+        let claim = loop {
+            match Claim::take(&store, files, folder).map_err(failed)? {
+                Some(claim) => break claim,
+                None => runner.control.idle(Some(Instant::now() + CLAIM_RETRY)),
+            }
+            runner.await_turn()?;
+        };
+        let umask = recipe.umask;
+        let mut step = Self { files, folder, umask, store, claim, is_unfinished: false };
+        let is_cached = with_umask(umask, || {
+            step.claim.reuse(&mut Surveyor::new(&step.store, &mut || must_stop(runner)))
+        });
+        runner.await_turn()?;
+        if is_cached.map_err(failed)? {
+            step.drop_spent();
+            return Err(Ending::Cached);
+        }
+        with_umask(umask, || step.claim.clear()).map_err(failed)?;
+        step.is_unfinished = true;
+        Ok(Some(step))
+    }
+
+    /// For a function: the contents of its inputs, one after another.
+    pub fn bytes_in(&self) -> Result<BString, Ending> {
+        let mut bytes = Vec::new();
+        for input in self.files.inputs.iter().take(self.files.fed as usize) {
+            let room = FUNCTION_INPUT_BYTES + 1 - bytes.len();
+            let read = |file: File| file.take(room as u64).read_to_end(&mut bytes);
+            let path = self.folder.join(input);
+            let opened = match path.is_file() {
+                true => File::open(path),
+                false => Err(io::Error::other("it is not a plain file")),
+            };
+            opened.and_then(read).map_err(|error| cannot_use("read", input.as_bytes(), &error))?;
+            if bytes.len() > FUNCTION_INPUT_BYTES {
+                let most = Size(FUNCTION_INPUT_BYTES as u64);
+                return Err(Ending::LaunchFailed(format!(
+                    "a function takes at most {most} of input"
+                )));
+            }
+        }
+        Ok(bytes.into())
+    }
+
+    /// After the job has succeeded. A function's `result` becomes the first output.
+    pub fn finish(
+        mut self,
+        result: Option<&BString>,
+        errors: BorrowedFd,
+        runner: &mut Runner,
+    ) -> Result<(), Ending> {
+        if let Some((result, output)) = result.zip(self.files.outputs.first()) {
+            let write = || std::fs::write(self.folder.join(&output.path), result);
+            with_umask(self.umask, write).map_err(|error| {
+                Ending::BadOutput(format!("cannot write {}: {error}", inert(&output.path)))
+            })?;
+        }
+        self.claim.verify().map_err(|error| Ending::BadOutput(error.0))?;
+        self.is_unfinished = false;
+        match self.claim.commit(&mut Surveyor::new(&self.store, &mut || must_stop(runner))) {
+            Ok(()) => self.drop_spent(),
+            Err(why) => {
+                let _ = rustix::io::write(errors, format!("xce: not cached: {why}\n").as_bytes());
+            }
+        }
+        Ok(())
+    }
+
+    fn drop_spent(&self) {
+        // One that stays only takes up room.
+        self.files.spent.iter().for_each(|file| drop(xce_cache::remove(self.folder, file)));
+    }
+}
+
+impl Drop for Step<'_> {
+    fn drop(&mut self) {
+        if self.is_unfinished {
+            self.claim.discard();
+        }
+    }
+}
+
+fn must_stop(runner: &mut Runner) -> bool {
+    runner.control.idle(Some(Instant::now()));
+    runner.await_turn().is_err()
+}
