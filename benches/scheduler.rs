@@ -114,7 +114,7 @@ impl Site {
                 .mul_f64((1 + scatter(!demand.job.0) % 10_000) as f64 / 10_000.0);
             self.ends.push(Reverse((self.now + run, demand.job, host.clone())));
             let (attempt, host) =
-                (AttemptId { job: demand.job, index: 0, number: 1 }, host.clone());
+                (AttemptId { job: demand.job, index: 0, number: 1, member: 0 }, host.clone());
             let allocation = Allocation {
                 attempt,
                 host,
@@ -134,8 +134,10 @@ impl Site {
         let Reverse((end, job, host)) = self.ends.pop().unwrap();
         self.now = end;
         let clock = Instant::now();
-        self.scheduler
-            .handle(&Change::Released { host, attempt: AttemptId { job, index: 0, number: 1 } });
+        self.scheduler.handle(&Change::Released {
+            host,
+            attempt: AttemptId { job, index: 0, number: 1, member: 0 },
+        });
         let started =
             std::iter::repeat_with(|| self.react()).take_while(|&started| started > 0).sum();
         let micros = clock.elapsed().as_secs_f64() * 1e6;

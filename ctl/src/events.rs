@@ -81,6 +81,11 @@ fn describe(event: &EventKind) -> String {
             format!("queue {name} is {}", queues::state(*open, *active))
         }
         EventKind::Configured => "the settings changed".into(),
+        EventKind::Resized { job, generation, size, kept } => {
+            let warning =
+                if *kept == 0 && *size > 0 { ", and none of them was there before" } else { "" };
+            format!("job {job} is in generation {generation}, with {size} member(s){warning}")
+        }
         EventKind::Leader { name } => format!("controller {name} leads"),
         other => format!("job {} {}", or_empty(other.job()), other.name()),
     }

@@ -116,6 +116,11 @@ fn flag(option: &JobOption, job: &JobInfo) -> Option<String> {
         O::Resource(resource) => format!("--resource {}={}", resource.0, resource.1),
         O::Require(requirement) => format!("--require {requirement}"),
         O::Type(name) => format!("--type {name}"),
+        O::Nodes(extent) => format!("--nodes {extent}"),
+        O::Tasks(extent) => format!("--tasks {extent}"),
+        O::TasksPerNode(count) => format!("--tasks-per-node {count}"),
+        O::Replace(count) => format!("--replace {count}"),
+        O::KeepOpen => "--keep-open".into(),
         O::Exclusive => "--exclusive".into(),
         O::Array(array) => {
             let throttle = or_empty(array.throttle.map(|most| format!("%{most}")));

@@ -43,13 +43,19 @@ impl OutputPosition {
     pub fn in_file(job: JobRef, stream: Stream, follow: bool) -> Self {
         let mut cursor = [None; 2];
         cursor[stream as usize] = Some(0);
-        Self { next: ReadOutput { job, attempt: None, cursor, wait: follow }, is_spool: false }
+        Self {
+            next: ReadOutput { job, attempt: None, member: None, cursor, wait: follow },
+            is_spool: false,
+        }
     }
 
     /// The start of an attached job's output. `streams` says, by [`Stream`], which are spooled.
     pub fn in_spool(job: JobRef, streams: [bool; 2]) -> Self {
         let cursor = streams.map(|is_spooled| is_spooled.then_some(0));
-        Self { next: ReadOutput { job, attempt: Some(1), cursor, wait: true }, is_spool: true }
+        Self {
+            next: ReadOutput { job, attempt: Some(1), member: None, cursor, wait: true },
+            is_spool: true,
+        }
     }
 
     pub fn advance(&mut self, answer: Option<Output>) -> OutputStep {

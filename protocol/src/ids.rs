@@ -27,6 +27,20 @@ pub struct AttemptId {
     pub index: u32,
     /// From 1.
     pub number: u32,
+    /// In a parallel job, from 1 for the part that one shepherd has, and 0 for the whole. An
+    /// ordinary job has no parts.
+    pub member: u32,
+}
+
+impl AttemptId {
+    /// The attempt that this is, or is a member of.
+    pub fn whole(self) -> Self {
+        Self { member: 0, ..self }
+    }
+
+    pub fn is_member(self) -> bool {
+        self.member > 0
+    }
 }
 
 impl JobRef {
@@ -74,6 +88,7 @@ impl fmt::Display for JobRef {
 
 impl fmt::Display for AttemptId {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}_{}.{}", self.job, self.index, self.number)
+        write!(f, "{}_{}.{}", self.job, self.index, self.number)?;
+        if self.is_member() { write!(f, "+{}", self.member) } else { Ok(()) }
     }
 }

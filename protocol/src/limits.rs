@@ -36,3 +36,11 @@ pub const FLOW_EDGES: usize = 1_000_000;
 /// Bytes that a function takes, and bytes that one call gives back.
 pub const FUNCTION_INPUT_BYTES: usize = 4 * MIB;
 pub const FUNCTION_RESULT_BYTES: usize = 64 * 1024;
+/// Hosts in one parallel job, or members in an elastic one.
+pub const MEMBERS: u32 = 1024;
+/// Tasks in one job, or in one task set.
+pub const TASKS: u32 = 65_536;
+/// Task sets that one job may have at a time.
+pub const TASK_SETS: usize = 4096;
+/// Bytes in the keys and values that one task set's tasks put through PMI.
+pub const PMI_BYTES: usize = 8 * MIB;

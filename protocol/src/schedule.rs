@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::{ClusterConf, Preempt, Reservation};
 use crate::host::{HostState, Offer};
-use crate::job::Requirement;
+use crate::job::{Layout, Placements, Requirement};
 use crate::units::{Gpus, Size};
 use crate::{AttemptId, JobId, Timestamp};
 
@@ -40,6 +40,8 @@ pub struct Shape {
     pub avoid: Option<String>,
     /// It may be ended and run again.
     pub requeueable: bool,
+    /// Only for a parallel job. Its members all have this shape, and hold a multiple of its need.
+    pub layout: Option<Layout>,
 }
 
 /// A job has one demand for each shape among its elements, which is nearly always one.
@@ -101,6 +103,20 @@ pub struct Backlog {
     pub recalled: bool,
 }
 
+/// How a running elastic job may change, in members.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Leeway {
+    pub shape: Arc<Shape>,
+    /// It takes no fewer newcomers than this at once, as it is below its least size.
+    pub missing: u32,
+    /// It lost them, and is soon requeued unless it gets them back.
+    pub is_owed: bool,
+    /// The most newcomers that it takes.
+    pub room: u32,
+    /// How many it can do without.
+    pub surplus: u32,
+}
+
 /// What is remembered of a user's ended attempts.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
@@ -141,6 +157,11 @@ pub enum Change {
         user: String,
         usage: Usage,
     },
+    /// `None` once the attempt is over.
+    Leeway {
+        attempt: AttemptId,
+        leeway: Option<Leeway>,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -167,5 +188,19 @@ pub enum Decision {
     },
     Resume {
         attempt: AttemptId,
+    },
+    /// Starts the first element of a demand that has a layout: on all of these hosts, or on none.
+    StartParallel {
+        demand: DemandId,
+        placements: Placements,
+    },
+    /// Adds members to an elastic job, within its [`Leeway`].
+    Grow {
+        attempt: AttemptId,
+        placements: Placements,
+    },
+    /// Tells a member that its job can do without to leave.
+    Shrink {
+        member: AttemptId,
     },
 }

@@ -38,6 +38,7 @@ impl Scheduler {
                 Some(first) => {
                     PendingReason::Behind { job: first.demand.job, queue: shape.queue.clone() }
                 }
+                None if shape.layout.is_some() => self.gang_obstacle(demand, now),
                 None => self.obstacle(demand, now),
             };
         let expected_start = match &reason {
@@ -63,7 +64,7 @@ impl Scheduler {
         let fitting =
             || self.suitable(shape).filter(|(_, host, need)| books.fits_when_idle(host, need));
         if fitting().any(|(_, host, _)| host.state == HostState::Ok) {
-            return None;
+            return self.gang_misfit(shape);
         }
         let not_open = |(_, host, _): Suitable| PendingReason::HostsNotOpen {
             host: host.name.clone(),

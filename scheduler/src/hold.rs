@@ -9,6 +9,7 @@ use xce_protocol::schedule::{Activity, Allocation, DemandId, Holding, Need, Shap
 use xce_protocol::units::Gpus;
 
 use crate::books::{Books, Host, HostId, Used, shared_draws};
+use crate::deal::Dealer;
 
 /// When an allocation is sure to be over. It may be in the past.
 pub fn latest_end(allocation: &Allocation) -> Timestamp {
@@ -120,6 +121,26 @@ impl Room {
         if holding.devices.len() < holding.need.gpus.devices() as usize {
             used.gpus = host.offer.gpus.iter().map(|id| (id.clone(), Gpus::DEVICE)).collect();
         }
+        Self { host: id, start, used, shared }
+    }
+
+    /// Likewise for one host's share of a job. `shared_after` includes all of its tasks.
+    pub fn for_tasks(
+        dealer: Dealer,
+        (id, tasks): (HostId, u32),
+        start: Timestamp,
+        mut used: Used,
+        shared_after: &[u64],
+    ) -> Self {
+        let (books, host) = (dealer.books, &dealer.books.hosts[id]);
+        let need = books.need_on(dealer.shape, host).unwrap_or_default();
+        let holding = host.member_holding(dealer.shape, &need, tasks, &used);
+        used.take(&holding);
+        if (holding.devices.len() as u64) < u64::from(need.gpus.devices()) * u64::from(tasks) {
+            used.gpus = host.offer.gpus.iter().map(|id| (id.clone(), Gpus::DEVICE)).collect();
+        }
+        let draws = shared_draws(&books.conf, &need, &host.name);
+        let shared = draws.map(|(position, _)| (position, shared_after[position])).collect();
         Self { host: id, start, used, shared }
     }
 

@@ -10,7 +10,9 @@
 
 pub mod books;
 mod classes;
+mod deal;
 mod explain;
+mod explain_gang;
 mod hold;
 mod hosts;
 mod pass;
@@ -19,9 +21,9 @@ mod reason;
 pub mod replay;
 pub mod usage;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use xce_protocol::schedule::{Activity, Allocation, Change, Decision, Demand};
+use xce_protocol::schedule::{Activity, Allocation, Change, Decision, Demand, Leeway};
 use xce_protocol::{AttemptId, Timestamp};
 
 use books::{Books, HostId};
@@ -42,6 +44,8 @@ pub struct Scheduler {
     holds: Vec<Hold>,
     /// Attempts that have lent their CPUs.
     preempted: BTreeSet<(HostId, AttemptId)>,
+    /// The elastic jobs that run.
+    leeways: BTreeMap<AttemptId, Leeway>,
     /// Hosts with elements sent ahead.
     backlogs: BTreeSet<HostId>,
     /// The host index's stamp when the last pass began.
@@ -56,6 +60,14 @@ impl Scheduler {
             Change::Demand(demand) => self.classes.set(demand, &self.books, &mut self.users),
             Change::DemandRemoved(id) => self.classes.remove(*id),
             Change::Usage { user, usage } => self.users.set(user, usage),
+            Change::Leeway { attempt, leeway: None } => drop(self.leeways.remove(attempt)),
+            Change::Leeway { attempt, leeway: Some(leeway) } => {
+                let old = self.leeways.insert(*attempt, leeway.clone());
+                // Any of its hosts may now be had, though nothing has been freed there.
+                if leeway.surplus > old.map_or(0, |old| old.surplus) {
+                    self.classes.reset(&self.books);
+                }
+            }
             Change::Allocated(allocation) => {
                 let Some(host) = self.books.id(&allocation.host) else { return };
                 let old = self.allocate(host, allocation.clone());

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use xce_protocol::host::HostState;
-use xce_protocol::job::{Explanation, Fact, Reason, Requirement};
+use xce_protocol::job::{Explanation, Fact, Layout, Reason, Requirement};
 use xce_protocol::units::{Gpus, Size};
 use xce_protocol::{JobId, Timestamp};
 
@@ -89,6 +89,15 @@ pub enum PendingReason {
         needs: Amount,
         host: String,
         free: Amount,
+    },
+    /// Of a parallel job, `fit` tasks would have room if the open hosts were idle.
+    ClusterTooSmall {
+        layout: Layout,
+        fit: u32,
+    },
+    TooFewFree {
+        layout: Layout,
+        fit: u32,
     },
     /// Of an array that must start whole, or not at all.
     OnlySomeFit {
@@ -210,13 +219,22 @@ impl fmt::Display for PendingReason {
                 write!(f, "would fit on {host}, but would delay job {job}, which is ahead of it")
             }
             Self::Preempting { host } => {
-                write!(f, "waits for jobs of a lower queue to leave {host}")
+                write!(f, "waits for less urgent jobs to leave {host}")
             }
             Self::Busy { needs, free, .. } if free.number() == 0 => {
                 write!(f, "needs {needs}, and none is free")
             }
             Self::Busy { needs, host, free } => {
                 write!(f, "needs {needs}; the most free is {}, on {host}", free.bare())
+            }
+            Self::ClusterTooSmall { layout, fit } => {
+                write!(f, "needs {layout}; the open hosts could take only {fit}")
+            }
+            Self::TooFewFree { layout, fit: 0 } => {
+                write!(f, "needs {layout}, and none has room now")
+            }
+            Self::TooFewFree { layout, fit } => {
+                write!(f, "needs {layout}; there is room for only {fit} now")
             }
             Self::OnlySomeFit { fit, count } => {
                 write!(f, "has room for only {fit} of its {count} elements")
@@ -252,6 +270,10 @@ impl PendingReason {
                 ("host", text(host)),
                 (key, Number(other.number())),
             ]
+        };
+        let tasks = |layout: &Layout, key, fit: &u32| {
+            let needs = Number(layout.least_tasks().into());
+            vec![("resource", text(&"tasks")), ("needs", needs), (key, Number((*fit).into()))]
         };
         let shared = |name: &String, needs: &u64, count: &u64| {
             vec![("resource", text(name)), ("needs", Number(*needs)), ("count", Number(*count))]
@@ -306,6 +328,8 @@ impl PendingReason {
                 "only_some_fit",
                 vec![("free", Number((*fit).into())), ("needs", Number((*count).into()))],
             ),
+            Self::ClusterTooSmall { layout, fit } => ("too_large", tasks(layout, "has", fit)),
+            Self::TooFewFree { layout, fit } => ("resources", tasks(layout, "free", fit)),
             Self::Placing => ("placing", vec![]),
         }
     }

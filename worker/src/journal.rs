@@ -208,7 +208,7 @@ mod tests {
     use super::*;
 
     fn attempt(index: u32) -> AttemptId {
-        AttemptId { job: JobId(1), index, number: 1 }
+        AttemptId { job: JobId(1), index, number: 1, member: 0 }
     }
 
     fn start(journal: &mut Journal, index: u32) -> Segment {

@@ -33,6 +33,7 @@ pub struct Duties {
     /// Attached jobs that have no client, and since when.
     orphans: BTreeMap<JobId, Duration>,
     next_chores: Duration,
+    pub attendance: super::attendance::Attendance,
 }
 
 struct HostTimer {
@@ -126,8 +127,7 @@ impl Duties {
         let unattended = state.attached_jobs().iter().filter(|&&job| !is_awaited(job));
         let since = |job: &JobId| (*job, self.orphans.get(job).copied().unwrap_or(clock.uptime));
         self.orphans = unattended.map(since).collect();
-        let patience =
-            state.stored().conf.timing.silence_limit() * ORPHAN_PATIENCE + REDIAL_ALLOWANCE;
+        let patience = orphan_patience(state);
         let overdue = self.orphans.extract_if(.., |_, since| *since + patience <= clock.uptime);
         let jobs: Vec<_> = overdue.map(|(job, _)| job.into()).collect();
         (!jobs.is_empty()).then(|| {
@@ -141,6 +141,11 @@ impl Duties {
             })
         })
     }
+}
+
+/// How long a client that should be there may be away.
+pub fn orphan_patience(state: &State) -> Duration {
+    state.stored().conf.timing.silence_limit() * ORPHAN_PATIENCE + REDIAL_ALLOWANCE
 }
 
 /// Clients that waited out a long absence must first get their chance to repeat themselves.

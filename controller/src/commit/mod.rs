@@ -4,6 +4,7 @@
 //! [`Core`] does this without sockets, threads or clocks, and reaches the rest of the controller
 //! through [`Outside`]. `thread.rs` runs it for real.
 
+mod attendance;
 mod duties;
 pub mod thread;
 
@@ -14,7 +15,7 @@ use std::time::Duration;
 use parking_lot::RwLock;
 use xce_protocol::cluster::ClusterConf;
 use xce_protocol::job::Explanation;
-use xce_protocol::message::{Answer, Fault, FaultKind, Order, Reply, Submitted};
+use xce_protocol::message::{Answer, Fault, FaultKind, Order, Reply, SetId, Submitted};
 use xce_protocol::text::suggestion;
 use xce_protocol::{JobId, Timestamp};
 use xce_scheduler::Scheduler;
@@ -76,6 +77,8 @@ pub trait Outside {
 
     /// Whether some client waits for the job's end.
     fn is_awaited(&self, job: JobId) -> bool;
+    /// Whether the set's client is connected.
+    fn is_attended(&self, set: SetId) -> bool;
 }
 
 /// A proposal that is in the log, and not yet applied.
@@ -205,7 +208,9 @@ impl<L: Log, O: Outside> Core<L, O> {
         let due = self
             .duties
             .take_due(&self.world.read().state, clock, |job| self.outside.is_awaited(job));
-        due.into_iter().try_for_each(|command| self.log(command, None, clock))?;
+        let is_attended = |set| self.outside.is_attended(set);
+        let orphans = self.duties.attendance.take_due(&self.world.read().state, clock, is_attended);
+        due.into_iter().chain(orphans).try_for_each(|command| self.log(command, None, clock))?;
         self.schedule(clock)?;
         if self.replica.has_work() {
             return Ok(Duration::ZERO);
@@ -293,6 +298,7 @@ impl<L: Log, O: Outside> Core<L, O> {
             Ok(Receipt::Configured) => {
                 Ok(Reply::Conf(Box::new((*world.state.stored().conf).clone())))
             }
+            Ok(Receipt::TaskSet(plan)) => Ok(Reply::TaskSet(plan)),
             Ok(Receipt::Done) => Ok(Reply::Done),
             Err(fault) => Err(fault),
         };

@@ -89,6 +89,10 @@ impl Outside for Wiring {
         self.shared.history.resume_at(index);
     }
 
+    fn is_attended(&self, set: xce_protocol::message::SetId) -> bool {
+        self.shared.parked.is_attended(set)
+    }
+
     fn is_awaited(&self, job: JobId) -> bool {
         self.shared.parked.is_awaited(job)
     }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
-use xce_protocol::message::{Answer, Fault, Order, Output};
+use xce_protocol::message::{Answer, Fault, Order};
 use xce_protocol::net::{Frame, Outgoing};
 
 use super::outbox::Message;
@@ -36,7 +36,7 @@ pub enum Item {
     Relayed {
         id: u32,
         relay: u64,
-        result: Result<Option<Output>, Fault>,
+        result: Answer,
     },
     Closed,
 }

@@ -128,6 +128,9 @@ impl Context<'_> {
             Decision::Start { count, .. } | Decision::Ahead { count, .. } => {
                 u64::from(*count).max(1)
             }
+            Decision::StartParallel { placements, .. } | Decision::Grow { placements, .. } => {
+                placements.len().max(1) as u64
+            }
             _ => 1,
         });
         if elements.sum::<u64>() > ELEMENTS_PER_DISPATCH {

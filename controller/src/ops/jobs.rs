@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use xce_protocol::job::{JobOption, check_submission};
-use xce_protocol::limits::JOBS_PER_LIST;
+use xce_protocol::limits::{JOBS_PER_LIST, MEMBERS};
 use xce_protocol::message::{Fault, JobControl, JobSub, JobVerb};
 use xce_protocol::{JobId, invalid};
 
@@ -55,7 +55,10 @@ impl Context<'_> {
         }
         match &verb {
             JobVerb::Update(options) => options.check()?,
-            JobVerb::Signal { signal, .. } if !signal.is_valid() => {
+            JobVerb::Resize(resize) if resize.remove.len() > MEMBERS as usize => {
+                return Err(invalid!("a job has at most {MEMBERS} members to remove").into());
+            }
+            JobVerb::Signal { signal, .. } | JobVerb::SignalTasks(signal) if !signal.is_valid() => {
                 return Err(invalid!("there is no {signal}").into());
             }
             _ => {}

@@ -10,6 +10,7 @@ mod output;
 mod parked;
 mod query;
 mod session;
+mod tasks;
 mod workers;
 
 use std::sync::Arc;
@@ -137,6 +138,7 @@ impl Context<'_> {
             Request::JobSub(submission) => self.submit(submission),
             Request::JobControl(control) => self.control(control),
             Request::Get(query) => self.query(query),
+            Request::RunTasks(request) => self.run_tasks(request),
             Request::Output(read) => self.read_output(&read),
             Request::Input(input) => self.write_input(input),
             Request::Update(update) => self.update(update),

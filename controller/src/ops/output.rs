@@ -1,8 +1,8 @@
 //! A job's output and input. They pass between client and worker a chunk at a time, when the client
 //! asks, so the controller holds no more than that and none of it enters the log.
 
-use xce_protocol::job::paths::Destination;
-use xce_protocol::job::{AttemptInfo, Ending};
+use xce_protocol::job::paths::{Destination, Writer};
+use xce_protocol::job::{AttemptInfo, Ending, MemberInfo};
 use xce_protocol::limits::CHUNK_BYTES;
 use xce_protocol::message::{
     Fault, FaultKind, Input, InputData, Order, Output, OutputSource, ReadOutput, Reply, Stream,
@@ -12,7 +12,8 @@ use xce_protocol::{AttemptId, JobRef, invalid};
 use super::parked::Trigger;
 use super::query::Found;
 use super::{Context, Handled, Step};
-use crate::state::{Phase, Presence};
+use crate::state::view::attempt_info;
+use crate::state::{FIRST_MEMBER, Phase, Presence};
 
 impl Context<'_> {
     /// A job that the peer may read and feed.
@@ -39,7 +40,9 @@ impl Context<'_> {
         };
         let made = job.attempts_made(index);
         let number = read.attempt.unwrap_or(made).max(1);
-        let current = job.attempt(index).filter(|attempt| attempt.number == number);
+        let whole = job.attempt(index).filter(|attempt| attempt.number == number);
+        let member = if job.is_parallel() { read.member.unwrap_or(FIRST_MEMBER) } else { 0 };
+        let current = whole.and_then(|whole| whole.part(member)).map(|(part, _)| part);
         // Until its start is reported, the worker may not know the attempt, and call it ended.
         if current.map_or(number > made, |attempt| attempt.phase != Phase::Started) {
             return Ok(match read.wait && job.results.verdict(index).is_none() {
@@ -48,23 +51,31 @@ impl Context<'_> {
             });
         }
 
-        let streams = [job.paths(index).stdout(), job.paths(index).stderr()];
+        let past = || self.shared.read_history(|history| history.attempt(job.id, index, number));
+        let listed = match whole {
+            _ if member == 0 => None,
+            Some(whole) => Some(attempt_info(None, whole)),
+            None => past()?,
+        };
+        let listed =
+            listed.and_then(|attempt| attempt.members.into_iter().find(|it| it.id == member));
+        let writer =
+            listed.as_ref().map(|it| Writer { rank: it.rank, generation: it.generation, set: 0 });
+        let streams = job.paths(index).streams_of(writer.unwrap_or_default());
         let mut cursor = read.cursor;
         for (offset, stream) in cursor.iter_mut().zip(&streams) {
             offset.take_if(|_| matches!(stream, Destination::Discard | Destination::WithStdout));
         }
         let host = match current {
             Some(attempt) => Some(attempt.host.clone()),
-            None if !streams.iter().any(is_file)
+            None if whole.is_none()
+                && !streams.iter().any(is_file)
                 && job.progress().is_some_and(|p| p.spooled == 0) =>
             {
                 None
             }
-            None => {
-                let ended =
-                    self.shared.read_history(|history| history.attempt(job.id, index, number))?;
-                ended.filter(may_have_output).map(|attempt| attempt.host)
-            }
+            None if member > 0 => listed.filter(member_may_have_output).map(|member| member.host),
+            None => past()?.filter(may_have_output).map(|attempt| attempt.host),
         };
         let Some(host) = host.filter(|_| cursor != [None; 2]) else {
             if current.is_some() && read.wait {
@@ -80,7 +91,7 @@ impl Context<'_> {
             };
             return Ok(Step::Reply(Reply::Output(Some(nothing))));
         };
-        let attempt = AttemptId { job: job.id, index, number };
+        let attempt = AttemptId { job: job.id, index, number, member };
         let (source, wait) = (OutputSource { attempt, user: job.user.clone(), streams }, read.wait);
         let order = Box::new(move |relay| Order::Read { relay, source, cursor, wait });
         self.relay_to(host, order, wait && current.is_some(), seen)
@@ -95,7 +106,9 @@ impl Context<'_> {
         if matches!(&data, InputData::Bytes { bytes, .. } if bytes.len() > CHUNK_BYTES) {
             return Err(invalid!("one message takes at most {CHUNK_BYTES} bytes of input").into());
         }
-        match job.attempts().find(|(_, attempt)| attempt.phase == Phase::Started) {
+        let parts = job.attempts().flat_map(|(id, attempt)| attempt.parts(id));
+        let mut parts = parts.filter(|(id, _)| id.member <= FIRST_MEMBER);
+        match parts.find(|(_, attempt)| attempt.phase == Phase::Started) {
             Some((attempt, started)) => {
                 let order = Box::new(move |relay| Order::Write { relay, attempt, data });
                 self.relay_to(started.host.clone(), order, true, seen)
@@ -106,7 +119,7 @@ impl Context<'_> {
     }
 
     /// A `patient` request waits for a worker that is away. Any waits for one that is expected.
-    fn relay_to(
+    pub(super) fn relay_to(
         &self,
         host: String,
         order: Box<dyn FnOnce(u64) -> Order>,
@@ -135,4 +148,8 @@ fn is_file(stream: &Destination) -> bool {
 fn may_have_output(attempt: &AttemptInfo) -> bool {
     let ending = attempt.outcome.as_ref().map(|outcome| &outcome.ending);
     !matches!(ending, Some(Ending::NotStarted | Ending::HostFault(_)))
+}
+
+fn member_may_have_output(member: &MemberInfo) -> bool {
+    member.exit.is_some() || member.reason.as_ref().is_none_or(|it| it.code != "launch_failed")
 }

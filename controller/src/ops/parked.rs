@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use xce_protocol::JobId;
+use xce_protocol::message::SetId;
 
 use crate::net::{EndpointId, Item, Peer};
 
@@ -14,6 +15,8 @@ pub enum Trigger {
     Anything,
     JobChanges(JobId),
     JobEnds(JobId),
+    /// Never. The request only shows that the set's client is there.
+    Attending(SetId),
 }
 
 #[derive(Default)]
@@ -59,6 +62,10 @@ impl Parked {
                 peer.deliver([Item::Recheck(id)]);
             }
         }
+    }
+
+    pub fn is_attended(&self, set: SetId) -> bool {
+        self.0.lock().waiting.contains_key(&Trigger::Attending(set))
     }
 
     pub fn is_awaited(&self, job: JobId) -> bool {

@@ -35,6 +35,7 @@ impl Context<'_> {
         Ok(Step::Reply(match query {
             Query::Wait(target) => return self.wait(target),
             Query::Events { after, wait } => return self.events(after, wait),
+            Query::Members { job, since } => return self.members(job, since),
             Query::Changes { wait } => return self.changes(wait),
             Query::Jobs { filter, after, limit } => self.list(&filter, after, limit)?,
             Query::Job(target) => Reply::Job(Box::new(self.detail(target)?)),

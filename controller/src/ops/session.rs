@@ -18,7 +18,8 @@ use crate::daemon::Event;
 use crate::net::{Call, Item, Peer};
 use crate::state::{Actor, Command};
 
-/// Relays that one peer may have open. Each can come back with a chunk of output.
+/// Relays that one peer may have open. Each can come back with a chunk of output. A set
+/// has one or two for each of its hosts, with smaller chunks, and is not held to this.
 const MOST_RELAYS: usize = 256;
 
 #[derive(Default)]
@@ -59,9 +60,7 @@ impl Session {
                 let current =
                     context.session.waiting.get(&id).is_some_and(|w| w.on == Awaited::Relay(relay));
                 if let Some(waiting) = current.then(|| context.stop_waiting(id)).flatten() {
-                    let is_read = matches!(waiting.request, Request::Output(_));
-                    let reply = |output| if is_read { Reply::Output(output) } else { Reply::Done };
-                    waiting.call.answer(&result.map(reply));
+                    waiting.call.answer(&result);
                 }
             }
             Item::Closed => context.close(),
@@ -122,6 +121,8 @@ impl Context<'_> {
         let may_wait = matches!(
             request,
             Request::Get(Query::Wait(_) | Query::Events { .. } | Query::Changes { .. })
+                | Request::Get(Query::Members { .. })
+                | Request::RunTasks(_)
                 | Request::Output(_)
                 | Request::Input(_)
         );
@@ -150,7 +151,7 @@ impl Context<'_> {
                     .insert(call.id(), Waiting { call, request, on: Awaited::Trigger(trigger) });
             }
             (Ok(Step::Relay { host, order }), Some(request))
-                if self.session.relays < MOST_RELAYS =>
+                if self.session.relays < MOST_RELAYS || opcode == Opcode::RunTasks =>
             {
                 let relay = self.shared.workers.relay(&host, self.peer, call.id(), order);
                 self.session.relays += 1;

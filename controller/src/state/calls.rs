@@ -20,7 +20,7 @@ impl State {
     pub(super) fn take_calls(&mut self, job: JobId, host: &str, calls: Vec<Call>, peak_mem: Size) {
         let mut plain = Vec::with_capacity(calls.len());
         for call in calls {
-            let id = AttemptId { job, index: call.index, number: 1 };
+            let id = AttemptId { job, index: call.index, number: 1, member: 0 };
             match self.attempt(id).filter(|attempt| attempt.host == host) {
                 Some(Attempt { phase: Phase::Ahead(_), intent: None, .. }) if call.code == 0 => {
                     plain.push(call);
@@ -71,7 +71,7 @@ impl State {
             .map(|call| Call { ended_at: call.ended_at.min(now), ..call })
             .peekable();
         while let Some(first) = calls.next() {
-            let id = AttemptId { job, index: first.index, number: 1 };
+            let id = AttemptId { job, index: first.index, number: 1, member: 0 };
             let in_block = || calls.next_if(|call| call.index / BLOCK == id.index / BLOCK);
             let mut outcome = first.into_outcome(peak_mem);
             outcome.calls.get_or_insert_default().followers =

@@ -9,7 +9,8 @@ use xce_protocol::codec;
 use xce_protocol::host::Offer;
 use xce_protocol::job::{Environment, JobSpec, JobState};
 use xce_protocol::message::{
-    Controlled, Fault, HostControl, JobVerb, QueueControl, Report, RequestKey, WorkerJoin,
+    Controlled, Fault, HostControl, JobVerb, QueueControl, Report, RequestKey, SetId, SetPlan,
+    SetRequest, WorkerJoin,
 };
 use xce_protocol::schedule::Decision;
 use xce_protocol::{JobId, JobRef, Timestamp};
@@ -68,6 +69,9 @@ pub enum Command {
         host_group: Option<String>,
         count: u64,
     },
+    ReserveSet(SetRequest),
+    /// Their clients are done with them, or have died.
+    FinishSets(Vec<SetId>),
 }
 
 /// A host, and which of its joins this is. What comes from an earlier one changes nothing.
@@ -98,7 +102,7 @@ pub struct Submit {
     pub environment: Arc<Environment>,
     pub jobs: Vec<Arc<JobSpec>>,
     pub recalled: Recalled,
-    /// Where its one job can start at once, and how many elements on each host.
+    /// Where its one job can start at once, and how many elements or tasks on each host.
     pub placements: Vec<(String, u32)>,
 }
 
@@ -140,6 +144,7 @@ pub enum Receipt {
     Configured,
     /// The decisions that were refused, by position.
     Decided(Vec<(u32, Fault)>),
+    TaskSet(SetPlan),
 }
 
 /// The first half of a value's SHA-256.

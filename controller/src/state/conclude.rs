@@ -32,19 +32,25 @@ enum Sequel {
 
 impl State {
     pub(super) fn conclude(&mut self, id: AttemptId, mut outcome: Outcome) {
+        if id.is_member() {
+            return self.conclude_member(id, outcome);
+        }
         self.leave_backlog(id);
         let now = self.stored.now;
         let job = self.edit(id.job);
         let Some(attempt) = job.progress_mut().attempts.remove(&id.index) else { return };
         job.count_attempt(id.index, id.number);
+        job.progress_mut().sets.retain(|(index, _), _| *index != id.index);
         let spooled = &mut job.progress_mut().spooled;
         *spooled = outcome.spooled.into_iter().fold(*spooled, u64::saturating_add);
         outcome.ended_at = outcome.ended_at.clamp(attempt.since, now);
         outcome.run_time = outcome.run_time.min(xce_protocol::units::LONGEST_DURATION);
-        self.publish(Change::Released { host: attempt.host.clone(), attempt: id });
-        self.unsettled_hosts.insert(attempt.host.clone());
-        if attempt.phase == Phase::Started && outcome.exit.is_some() {
-            self.learn(id.job, &attempt, &outcome);
+        if attempt.gang.is_none() {
+            self.publish(Change::Released { host: attempt.host.clone(), attempt: id });
+            self.unsettled_hosts.insert(attempt.host.clone());
+            if attempt.phase == Phase::Started && outcome.exit.is_some() {
+                self.learn(id.job, &attempt, &outcome);
+            }
         }
 
         let job = &self.stored.jobs[&id.job];
@@ -169,7 +175,7 @@ impl State {
     }
 
     /// Feeds an attempt's run time to fair share, to predictions, and to sending ahead.
-    fn learn(&mut self, id: JobId, attempt: &Attempt, outcome: &Outcome) {
+    pub(super) fn learn(&mut self, id: JobId, attempt: &Attempt, outcome: &Outcome) {
         let ran = outcome.run_time;
         // Quick to rise and slow to fall, since a long element that was sent ahead costs more.
         let averaged = |pace: Option<Duration>| {
@@ -240,6 +246,11 @@ pub(super) fn reason(attempt: &Attempt, outcome: &Outcome) -> Reason {
         (Ending::Stopped(StopCause::Preempted), _) => {
             ("preempted", "made way for a higher queue".into())
         }
+        (Ending::Stopped(StopCause::Resized), _) if attempt.gang.is_some() => {
+            ("resized", "fell below its least size".into())
+        }
+        (Ending::Stopped(StopCause::Resized), _) => ("resized", "was told to leave".into()),
+        (Ending::Stopped(StopCause::JobOver), _) => ("job_over", "ended with its job".into()),
         (Ending::Stopped(StopCause::Requeued), _) => ("requeued", "was requeued".into()),
         (Ending::Stopped(StopCause::Cancelled), _) => return cancelled(),
     };

@@ -72,16 +72,21 @@ impl State {
             JobVerb::Release => self.release(&selection),
             JobVerb::Suspend => self.suspend(&selection),
             JobVerb::Resume => self.resume(&selection)?,
-            &JobVerb::Signal { signal, main_only } => self.signal(&selection, signal, main_only)?,
+            &JobVerb::Signal { signal, main_only } => {
+                self.signal(&selection, signal, Action::Signal { signal, main_only })?
+            }
             JobVerb::Checkpoint => self.checkpoint(&selection)?,
             JobVerb::CheckpointDone => self.record_checkpoint(&selection),
             JobVerb::Update(options) => self.update(&selection, options, actor)?,
+            JobVerb::Resize(resize) => self.resize(&selection, resize)?,
+            &JobVerb::SignalTasks(signal) => {
+                self.signal(&selection, signal, Action::SignalTasks(signal))?
+            }
         };
         if affected > 0 {
             return Ok(affected);
         }
-        let is_stopping =
-            !self.selected_attempts(&selection, |a| a.stop_cause().is_some()).is_empty();
+        let is_stopping = !self.selected_attempts(&selection, Attempt::is_ending).is_empty();
         let state = if is_stopping { "being stopped" } else { state.name() };
         Err(FaultKind::Conflict.because(format!("job {target} is {state}, and {}", rule(verb))))
     }
@@ -102,7 +107,12 @@ impl State {
         let attempts = placed.iter().filter_map(|index| Some((index, job.attempt(index)?)));
         let fitting = attempts.filter(|(_, attempt)| fits(attempt));
         fitting
-            .map(|(index, attempt)| AttemptId { job: job.id, index, number: attempt.number })
+            .map(|(index, attempt)| AttemptId {
+                job: job.id,
+                index,
+                number: attempt.number,
+                member: 0,
+            })
             .collect()
     }
 
@@ -211,7 +221,7 @@ impl State {
         &mut self,
         selection: &Selection,
         signal: Signal,
-        main_only: bool,
+        action: Action,
     ) -> Result<u64, Fault> {
         // It would run on with its clock stopped, perhaps on CPUs that it has lent.
         if signal == Signal::CONT
@@ -221,7 +231,7 @@ impl State {
             return Err(FaultKind::Conflict
                 .because(format!("job {target} is suspended; use `resume` to continue it")));
         }
-        Ok(self.tell_running(selection, Action::Signal { signal, main_only }))
+        Ok(self.tell_running(selection, action))
     }
 
     fn checkpoint(&mut self, selection: &Selection) -> Result<u64, Fault> {
@@ -311,7 +321,8 @@ fn rule(verb: &JobVerb) -> &'static str {
         JobVerb::Suspend => "only a running job can be suspended",
         JobVerb::Resume => "only a suspended job can be resumed",
         JobVerb::Requeue => "only a job that is running or has ended can be requeued",
-        JobVerb::Signal { .. } => "only a running job can get a signal",
+        JobVerb::Resize(_) => "only a running job can be resized",
+        JobVerb::Signal { .. } | JobVerb::SignalTasks(_) => "only a running job can get a signal",
         JobVerb::Checkpoint | JobVerb::CheckpointDone => "only a running job can checkpoint",
         JobVerb::Update(_) => "only a live job can be updated",
     }

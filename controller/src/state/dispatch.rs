@@ -17,7 +17,7 @@ use super::{Attempt, Job, Phase, Receipt, State, Status};
 /// The most elements that one host's backlog may hold.
 const BACKLOG_LIMIT: usize = 1 << 16;
 
-fn stale(why: impl ToString) -> Fault {
+pub(super) fn stale(why: impl ToString) -> Fault {
     FaultKind::Conflict.because(why)
 }
 
@@ -31,19 +31,24 @@ impl State {
                 Decision::Recall { host } => self.host_id(&host).map(|_| self.recall(&host)),
                 Decision::Preempt { attempt, how } => self.preempt(attempt, how),
                 Decision::Resume { attempt } => self.end_preemption(attempt),
+                Decision::StartParallel { demand, placements } => {
+                    self.start_parallel(demand, &placements)
+                }
+                Decision::Grow { attempt, placements } => self.grow(attempt, &placements),
+                Decision::Shrink { member } => self.shrink(member),
             };
             refused.extend(result.err().map(|fault| (position, fault)));
         }
         Receipt::Decided(refused)
     }
 
-    fn host_id(&self, name: &str) -> Result<HostId, Fault> {
+    pub(super) fn host_id(&self, name: &str) -> Result<HostId, Fault> {
         let id = self.books.id(name).filter(|_| self.stored.hosts.contains_key(name));
         id.ok_or_else(|| stale(format!("there is no host {name:?}")))
     }
 
     /// A demand's job, its shape, and its elements that are ready.
-    fn wanted(&self, demand: DemandId) -> Result<(&Job, Arc<Shape>, IndexSet), Fault> {
+    pub(super) fn wanted(&self, demand: DemandId) -> Result<(&Job, Arc<Shape>, IndexSet), Fault> {
         let job = self.job(demand.job).map(|job| (job, job.ready(demand.variant)));
         match job.filter(|(job, ready)| !ready.is_empty() && job.allowance() > 0) {
             Some((job, ready)) => Ok((job, Arc::new(job.shape(demand.variant)), ready)),
@@ -78,13 +83,16 @@ impl State {
     /// Whether all of a new job's elements can start as placed. Changes nothing.
     pub(super) fn can_place(&mut self, job: &Job, placements: &[(String, u32)]) -> bool {
         let shape = Arc::new(job.shape(0));
+        if shape.layout.is_some() {
+            return self.berths_for_start(job.id, &shape, placements).is_ok();
+        }
         let mut trial = Vec::new();
         let hosts =
             placements.iter().flat_map(|(host, count)| std::iter::repeat_n(host, *count as usize));
         for (index, host) in (0..).zip(hosts) {
             let Ok(host_id) = self.host_id(host) else { break };
             let Ok(holding) = self.books.admit(&shape, host_id, self.stored.now) else { break };
-            let id = AttemptId { job: job.id, index, number: 0 };
+            let id = AttemptId { job: job.id, index, number: 0, member: 0 };
             let attempt = self.new_attempt(0, host, &shape, holding, Phase::Assigned);
             self.books.allocate(host_id, attempt.allocation(id));
             trial.push((host_id, id));
@@ -94,7 +102,7 @@ impl State {
         all
     }
 
-    fn new_attempt(
+    pub(super) fn new_attempt(
         &self,
         number: u32,
         host: &str,
@@ -112,10 +120,11 @@ impl State {
             intent: None,
             pause: None,
             paused_for: Duration::ZERO,
+            gang: None,
         }
     }
 
-    fn place(
+    pub(super) fn place(
         &mut self,
         job: JobId,
         index: u32,
@@ -127,7 +136,7 @@ impl State {
         let number = self.stored.jobs[&job].attempts_made(index) + 1;
         let attempt = self.new_attempt(number, host, shape, holding, phase);
         self.edit(job).progress_mut().attempts.insert(index, attempt);
-        AttemptId { job, index, number }
+        AttemptId { job, index, number, member: 0 }
     }
 
     /// Gives an attempt its resources, taking it from its host's backlog if it was there.
@@ -145,11 +154,15 @@ impl State {
 
     /// Changes a current attempt, and its entry in the books.
     pub(super) fn edit_attempt(&mut self, id: AttemptId, edit: impl FnOnce(&mut Attempt)) {
-        let Some(attempt) = self.edit(id.job).progress_mut().attempts.get_mut(&id.index) else {
-            return;
+        let attempt = match self.edit(id.job).progress_mut().attempts.get_mut(&id.index) {
+            Some(Attempt { gang: Some(gang), .. }) if id.is_member() => {
+                gang.member_mut(id.member).map(|member| &mut member.attempt)
+            }
+            whole => whole,
         };
+        let Some(attempt) = attempt else { return };
         edit(attempt);
-        if !attempt.is_ahead() {
+        if !attempt.is_ahead() && attempt.gang.is_none() {
             let allocation = attempt.allocation(id);
             self.publish(Change::Allocated(allocation));
         }
@@ -173,7 +186,7 @@ impl State {
     /// The attempts are all of one job.
     pub(super) fn order_start(&mut self, host: &str, ids: &[AttemptId]) {
         let Some(first) = ids.first() else { return };
-        let attempts = ids.iter().filter_map(|&id| Some((id, self.attempt(id)?.grant()))).collect();
+        let attempts = ids.iter().filter_map(|&id| Some((id, self.grant(id)?))).collect();
         self.order(host, Order::Start { plan: self.plan(first.job), attempts });
     }
 
@@ -189,20 +202,33 @@ impl State {
     }
 
     pub(super) fn tell(&mut self, id: AttemptId, action: Action) {
-        if let Some(host) = self.attempt(id).map(|attempt| attempt.host.clone()) {
-            self.act(&host, vec![id], action);
+        match self.attempt(id) {
+            Some(Attempt { gang: None, host, .. }) => self.act(&host.clone(), vec![id], action),
+            _ => self.member_ids(id).into_iter().for_each(|member| self.tell(member, action)),
+        }
+    }
+
+    /// Tells the attempt's worker, or has `spread` deal with its members.
+    fn tell_or(&mut self, id: AttemptId, action: Action, spread: impl FnOnce(&mut Self)) {
+        if self.attempt(id).is_some_and(|attempt| attempt.gang.is_some()) {
+            spread(self);
+            self.settle_gang(id);
+        } else {
+            self.tell(id, action);
         }
     }
 
     pub(super) fn stop(&mut self, id: AttemptId, cause: StopCause) {
         self.edit_attempt(id, |attempt| attempt.intent = Some(Intent::Stop(cause)));
-        self.tell(id, Action::Stop(cause));
+        self.tell_or(id, Action::Stop(cause), |state| state.stop_members(id, cause));
     }
 
     pub(super) fn pause(&mut self, id: AttemptId, preempted: bool) {
         let since = self.stored.now;
         self.edit_attempt(id, |attempt| attempt.pause = Some(Pause { since, preempted }));
-        self.tell(id, Action::Suspend);
+        self.tell_or(id, Action::Suspend, |state| {
+            state.member_ids(id).into_iter().for_each(|member| state.pause(member, preempted));
+        });
     }
 
     pub(super) fn unpause(&mut self, id: AttemptId) {
@@ -211,23 +237,40 @@ impl State {
             attempt.paused_for +=
                 attempt.pause.take().map_or(Duration::ZERO, |pause| now.since(pause.since));
         });
-        self.tell(id, Action::Resume);
+        self.tell_or(id, Action::Resume, |state| {
+            state.member_ids(id).into_iter().for_each(|member| state.unpause(member));
+        });
+    }
+
+    pub(super) fn set_time_limit(&mut self, id: AttemptId, limit: Duration) {
+        self.edit_attempt(id, |attempt| Arc::make_mut(&mut attempt.shape).time_limit = Some(limit));
+        self.tell_or(id, Action::SetTimeLimit(limit), |state| state.limit_members(id, limit));
     }
 
     fn preempt(&mut self, id: AttemptId, how: Preempt) -> Result<(), Fault> {
+        // Preempting one member stops the others, which the same decisions may name too.
+        if id.is_member() && self.attempt(id.whole()).is_some_and(Attempt::is_ending) {
+            return Ok(());
+        }
         let attempt =
             self.attempt(id).filter(|attempt| !attempt.is_ahead() && attempt.intent.is_none());
         match (attempt.ok_or_else(|| stale(format!("attempt {id} is not running")))?, how) {
+            (attempt, _) if attempt.gang.is_some() => {
+                return Err(stale(format!("attempt {id} is parallel; preempt one of its members")));
+            }
             (attempt, _) if !self.stored.hosts[&attempt.host].backlog.is_empty() => {
                 return Err(stale(format!(
                     "the backlog of {} must be recalled first",
                     attempt.host
                 )));
             }
-            (attempt, Preempt::Requeue) if attempt.shape.requeueable => {
-                self.stop(id, StopCause::Preempted)
+            (attempt, Preempt::Requeue) if attempt.shape.requeueable => match id.is_member() {
+                true => self.preempt_member(id),
+                false => self.stop(id, StopCause::Preempted),
+            },
+            (attempt, Preempt::Suspend) if attempt.pause.is_none() && !id.is_member() => {
+                self.pause(id, true)
             }
-            (attempt, Preempt::Suspend) if attempt.pause.is_none() => self.pause(id, true),
             _ => return Err(stale(format!("attempt {id} cannot be preempted that way"))),
         }
         Ok(())

@@ -74,8 +74,13 @@ impl Stored {
             changes.extend([host.as_change(name), self.backlog_change(name)]);
         }
         let attempts = self.jobs.values().flat_map(|job| job.attempts());
-        let holding = attempts.filter(|(_, attempt)| !attempt.is_ahead());
-        changes.extend(holding.map(|(id, attempt)| Change::Allocated(attempt.allocation(id))));
+        for (id, attempt) in attempts.filter(|(_, attempt)| !attempt.is_ahead()) {
+            changes
+                .extend(attempt.parts(id).map(|(id, part)| Change::Allocated(part.allocation(id))));
+            changes.extend(
+                attempt.leeway().map(|it| Change::Leeway { attempt: id, leeway: Some(it) }),
+            );
+        }
         changes.extend(self.users.iter().map(|(user, record)| Change::Usage {
             user: user.clone(),
             usage: record.usage.clone(),

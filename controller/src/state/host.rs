@@ -201,7 +201,9 @@ impl State {
         if attempt.phase == Phase::Assigned {
             self.order_start(&host, &[id]);
         }
+        self.repeat_roster(id, &host);
         actions.into_iter().for_each(|action| self.act(&host, vec![id], action));
+        self.tell_sets(id);
     }
 
     fn end_unreported(&mut self, id: AttemptId, ending: Ending) {
@@ -242,7 +244,9 @@ impl State {
                 self.job(id.job).is_some_and(|job| job.spec.options.checkpoint_before().is_some());
             let movable =
                 self.attempt(id).is_some_and(|a| a.shape.requeueable && a.intent.is_none());
-            if asked && movable {
+            if id.is_member() {
+                self.drain_member(id, asked);
+            } else if asked && movable {
                 self.stop(id, StopCause::Drained);
             }
         }

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use xce_protocol::job::{Checkpoints, Condition, JobOption, JobSpec, Options, StopCause};
+use xce_protocol::job::{Checkpoints, Condition, JobOption, JobSpec, Layout, Options, StopCause};
 use xce_protocol::message::Grant;
 use xce_protocol::schedule::{Activity, Allocation, Holding, Need, Shape};
 use xce_protocol::{AttemptId, IndexSet, JobId, JobRef, Timestamp};
 
+use super::gang::Gang;
+use super::sets::TaskSet;
 use super::{Digest, Results, Status};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -57,6 +59,8 @@ pub struct Progress {
     pub spooled: u64,
     /// The array was suspended as a whole, so no further element starts.
     pub frozen: bool,
+    /// The sets that hold slots, by element and number.
+    pub sets: BTreeMap<(u32, u32), TaskSet>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -68,6 +72,9 @@ pub struct Notes {
     /// Failed pre-execs and lost hosts, which have a bound of their own.
     pub setbacks: u32,
     pub checkpoints: Option<Checkpoints>,
+    /// How many of each it has had, over all of its attempts.
+    pub generations: u32,
+    pub sets: u32,
 }
 
 /// Elements whose request differs from their job's.
@@ -92,6 +99,8 @@ pub struct Attempt {
     pub pause: Option<Pause>,
     /// The sum of its earlier pauses.
     pub paused_for: Duration,
+    /// Only in the whole attempt of a parallel job.
+    pub gang: Option<Box<Gang>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -136,6 +145,7 @@ impl Attempt {
             mem: Some(need.mem).filter(|mem| mem.0 > 0),
             gpus: self.holding.devices.clone(),
             time_limit: self.shape.time_limit,
+            seat: None,
         }
     }
 
@@ -208,7 +218,7 @@ impl Job {
     pub fn attempts(&self) -> impl Iterator<Item = (AttemptId, &Attempt)> {
         let attempts = self.progress().into_iter().flat_map(|progress| &progress.attempts);
         attempts.map(|(&index, attempt)| {
-            (AttemptId { job: self.id, index, number: attempt.number }, attempt)
+            (AttemptId { job: self.id, index, number: attempt.number, member: 0 }, attempt)
         })
     }
 
@@ -256,6 +266,10 @@ impl Job {
             None if variant > 0 => IndexSet::new(),
             None => self.variants().iter().fold(ready.into_owned(), |rest, v| rest - &v.elements),
         }
+    }
+
+    pub fn is_parallel(&self) -> bool {
+        matches!(Layout::of(&self.spec.options), Ok(Some(_)))
     }
 
     pub fn is_frozen(&self) -> bool {
@@ -334,6 +348,8 @@ impl Job {
             avoid: variant.and_then(|variant| variant.avoid.clone()),
             // An attached job has consumed input that a second run would not get.
             requeueable: !options.has(JobOption::NoRequeue) && options.attach().is_none(),
+            // It was checked when the job was accepted.
+            layout: Layout::of(options).unwrap_or_default(),
         }
     }
 

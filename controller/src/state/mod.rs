@@ -17,10 +17,12 @@ mod dispatch;
 mod elements;
 mod feed;
 mod flow;
+mod gang;
 mod host;
 mod job;
 mod keys;
 mod reports;
+mod sets;
 mod settle;
 mod submit;
 #[cfg(test)]
@@ -45,8 +47,10 @@ pub use command::{
     Actor, Command, Connection, Control, Digest, FORMAT, Recalled, Receipt, Record, Remains, Submit,
 };
 pub use elements::{Results, Status};
+pub use gang::FIRST_MEMBER;
 pub use host::{Host, Presence};
 pub use job::{Attempt, Job, Phase};
+pub use sets::Prospect;
 pub use submit::Preview;
 
 use crate::tokens::TokenMint;
@@ -96,6 +100,8 @@ pub struct State {
     ended: BTreeSet<(Timestamp, JobId)>,
     /// Live jobs that need a client.
     attached: BTreeSet<JobId>,
+    /// Live jobs that have task sets.
+    with_sets: BTreeSet<JobId>,
     /// The elements of live jobs, by queue.
     counts: BTreeMap<String, Counts>,
     unsettled_jobs: BTreeSet<JobId>,
@@ -133,6 +139,7 @@ impl State {
             wakeups: BTreeSet::new(),
             ended: BTreeSet::new(),
             attached: BTreeSet::new(),
+            with_sets: BTreeSet::new(),
             counts: BTreeMap::new(),
             unsettled_jobs: BTreeSet::new(),
             unsettled_hosts: BTreeSet::new(),
@@ -163,6 +170,8 @@ impl State {
                 self.configure(conf);
                 return Ok(Receipt::Configured);
             }
+            Command::ReserveSet(request) => return self.reserve_set(&request),
+            Command::FinishSets(sets) => sets.into_iter().for_each(|id| self.finish_set(id)),
             Command::Tick => self.tick(),
             Command::Evict { count } => self.evict(count),
             Command::ExpireKeys { sessions_before, named_before } => {
@@ -210,7 +219,8 @@ impl State {
 
     /// The attempt, if it is still the one that its element counts on.
     pub fn attempt(&self, id: AttemptId) -> Option<&Attempt> {
-        self.job(id.job)?.attempt(id.index).filter(|attempt| attempt.number == id.number)
+        let whole = self.job(id.job)?.attempt(id.index).filter(|it| it.number == id.number)?;
+        if id.is_member() { whole.part(id.member).map(|(member, _)| member) } else { Some(whole) }
     }
 
     /// When a [`Command::Tick`] will next have something to do.
@@ -239,6 +249,7 @@ impl State {
             self.wakeups.pop_first();
             if self.job(id).is_some_and(|job| job.ended_at.is_none()) {
                 self.edit(id);
+                self.review_gangs(id);
             }
         }
         self.expire_reservations();

@@ -71,7 +71,7 @@ impl State {
     }
 
     fn is_on(&self, id: AttemptId, host: &str) -> bool {
-        self.attempt(id).is_some_and(|attempt| attempt.host == host)
+        self.attempt(id).is_some_and(|attempt| attempt.host == host && attempt.gang.is_none())
     }
 
     fn started(&mut self, id: AttemptId, at: Timestamp) {
@@ -88,6 +88,9 @@ impl State {
             }
         }
         self.edit_attempt(id, |attempt| (attempt.phase, attempt.since) = (Phase::Started, at));
+        if id.is_member() {
+            return self.started(id.whole(), at);
+        }
         let job = self.edit(id.job);
         let (reference, is_array) = (job.reference(id.index), job.results.is_array());
         let progress = job.progress_mut();
@@ -98,10 +101,11 @@ impl State {
         if progress.hosts.len() < HOSTS_LISTED && !progress.hosts.contains(&host) {
             progress.hosts.push(host.clone());
         }
+        self.note_hosts(id);
         self.event(EventKind::Started { job: reference, attempt: id.number, host });
     }
 
-    fn show_as(&mut self, id: AttemptId, from: Status, to: Status) {
+    pub(super) fn show_as(&mut self, id: AttemptId, from: Status, to: Status) {
         let job = self.edit(id.job);
         if job.results.status(id.index) == Some(from) {
             job.results.set_one(id.index, to);

@@ -46,6 +46,13 @@ impl State {
                 self.attached.remove(&id)
             };
         }
+        if job.has_sets() {
+            if present {
+                self.with_sets.insert(id)
+            } else {
+                self.with_sets.remove(&id)
+            };
+        }
         let (totals, counts) =
             (self.counts.entry(job.queue().into()).or_default(), job.results.counts());
         for state in JobState::ALL {
@@ -126,6 +133,8 @@ impl State {
             // A start time that has passed may not have been acted on yet.
             let blocked = job.results.count(super::Status::Blocked) > 0;
             self.wakeups.extend(times.filter(|_| blocked).map(|at| (at.max(now), id)));
+            let deadlines = job.attempts().filter_map(|(_, attempt)| attempt.gang_deadline());
+            self.wakeups.extend(deadlines.map(|at| (at, id)));
         }
     }
 }

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use xce_protocol::cluster::QueueConf;
-use xce_protocol::job::{FlowId, JobOption, JobSpec, Options, require_runtime};
+use xce_protocol::job::{FlowId, JobOption, JobSpec, Layout, Options, require_runtime};
 use xce_protocol::message::{EventKind, Fault, FaultKind};
 use xce_protocol::schedule::{Demand, DemandId};
 use xce_protocol::text::inert;
-use xce_protocol::units::Span;
+use xce_protocol::units::{Gpus, Span};
 use xce_protocol::{BString, JobId, Timestamp};
 
 use super::{Digest, Job, Receipt, State, Submit};
@@ -59,9 +59,14 @@ impl State {
         }
         if let Some(job) = starts_now {
             self.edit(job).unblock(now);
-            for (host, count) in &submit.placements {
-                // It has been checked, and would otherwise only wait like any other job.
-                let _ = self.start(DemandId { job, variant: 0 }, host, *count);
+            // It has been checked, and would otherwise only wait like any other job.
+            let demand = DemandId { job, variant: 0 };
+            if self.stored.jobs[&job].is_parallel() {
+                let _ = self.start_parallel(demand, &submit.placements);
+            } else {
+                for (host, count) in &submit.placements {
+                    let _ = self.start(demand, host, *count);
+                }
             }
         }
         let receipt = Receipt::Submitted(accepted.ids);
@@ -167,7 +172,26 @@ pub(super) fn fit_to_queue(options: &mut Options, queue: &QueueConf) -> Result<(
     at_most(queue, "time", options.time().map(Span), queue.max_time)?;
     at_most(queue, "mem", options.mem(), queue.max_mem)?;
     at_most(queue, "cpus", options.cpus(), queue.max_cpus)?;
-    at_most(queue, "gpus", options.gpus(), queue.max_gpus)
+    at_most(queue, "gpus", options.gpus(), queue.max_gpus)?;
+    Layout::of(options)?
+        .map_or(Ok(()), |layout| at_most_in_all(queue, options, layout.most_tasks()))
+}
+
+/// A queue's limits on CPUs and GPUs are for the whole of a parallel job.
+fn at_most_in_all(queue: &QueueConf, options: &Options, tasks: u32) -> Result<(), Fault> {
+    let cpus = options.cpus().unwrap_or(1).saturating_mul(tasks);
+    let gpus = Gpus(options.gpus().unwrap_or_default().0.saturating_mul(tasks));
+    let excess = (queue
+        .max_cpus
+        .filter(|&most| cpus > most)
+        .map(|most| format!("{cpus} CPUs, and queue {} allows {most}", queue.name)))
+    .or(queue
+        .max_gpus
+        .filter(|&most| gpus > most)
+        .map(|most| format!("{gpus} GPUs, and queue {} allows {most}", queue.name)));
+    excess.map_or(Ok(()), |excess| {
+        Err(FaultKind::Invalid.because(format!("{tasks} tasks take {excess}")))
+    })
 }
 
 fn at_most<T: PartialOrd + std::fmt::Display>(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use xce_protocol::job::{JobOption, JobSpec, Options};
-use xce_protocol::message::{Action, EventKind, Fault, FaultKind};
+use xce_protocol::message::{EventKind, Fault, FaultKind};
 
 use super::control::Selection;
 use super::submit::{fit_to_queue, pin_begin};
@@ -85,10 +85,7 @@ impl State {
             self.recall_with(id);
         }
         for (&id, limit) in running.iter().zip(options.time().into_iter().cycle()) {
-            self.edit_attempt(id, |attempt| {
-                Arc::make_mut(&mut attempt.shape).time_limit = Some(limit)
-            });
-            self.tell(id, Action::SetTimeLimit(limit));
+            self.set_time_limit(id, limit);
         }
         self.event(EventKind::Updated { job: target });
         Ok(waiting.len() + running.len() as u64)

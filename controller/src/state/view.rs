@@ -15,6 +15,8 @@ use super::{Attempt, Host, Job, Results, State, Status};
 
 /// Jobs or hosts that one row or reason lists.
 const LISTED: usize = 16;
+/// Hosts that the row of one parallel job lists.
+pub(super) const GANG_HOSTS_LISTED: usize = 256;
 
 pub fn no_such_job(target: JobRef) -> Fault {
     FaultKind::NotFound.because(format!("there is no job {target}"))
@@ -77,6 +79,7 @@ pub fn attempt_info(index: Option<u32>, attempt: &Attempt) -> AttemptInfo {
         started_at: attempt.since,
         outcome: None,
         reason: None,
+        members: attempt.gang.as_ref().map(|gang| gang.member_infos()).unwrap_or_default(),
     }
 }
 
@@ -103,11 +106,12 @@ impl Job {
         if let Some(first) = running.peek() {
             info.started_at =
                 info.started_at.filter(|_| self.results.is_array()).or(Some(first.since));
-            if !self.results.is_array() {
+            if self.results.is_array() {
+                let hosts: BTreeSet<_> = running.take(1024).map(|attempt| &attempt.host).collect();
+                info.hosts = hosts.into_iter().take(LISTED).cloned().collect();
+            } else {
                 show_holding(&mut info, first);
             }
-            let hosts: BTreeSet<_> = running.take(1024).map(|attempt| &attempt.host).collect();
-            info.hosts = hosts.into_iter().take(LISTED).cloned().collect();
         }
         if self.ended_at.is_some() {
             let (exit, reason) = overall_verdict(&self.results);
@@ -124,7 +128,7 @@ impl Job {
         let mut info = self.bare_info(Some(index), state, index);
         info.attempt = self.attempts_made(index);
         if let Some(attempt) = self.attempt(index).filter(|attempt| !attempt.is_ahead()) {
-            (info.started_at, info.hosts) = (Some(attempt.since), vec![attempt.host.clone()]);
+            info.started_at = Some(attempt.since);
             show_holding(&mut info, attempt);
         }
         if let Some(verdict) = self.results.verdict(index) {
@@ -146,6 +150,7 @@ impl Job {
     fn bare_info(&self, index: Option<u32>, state: JobState, shaped_as: u32) -> JobInfo {
         let whole_array = index.is_none() && self.results.is_array();
         let shape = self.shape(if whole_array { 0 } else { self.variant_of(shaped_as) });
+        let tasks = shape.layout.map_or(1, |layout| layout.least_tasks());
         JobInfo {
             id: self.id,
             index,
@@ -161,9 +166,9 @@ impl Job {
             started_at: None,
             ended_at: None,
             counts: None,
-            cpus: shape.need.cpus,
-            mem: Some(shape.need.mem).filter(|mem| mem.0 > 0),
-            gpus: shape.need.gpus,
+            cpus: shape.need.cpus.saturating_mul(tasks),
+            mem: Some(Size(shape.need.mem.0.saturating_mul(tasks.into()))).filter(|mem| mem.0 > 0),
+            gpus: Gpus(shape.need.gpus.0.saturating_mul(tasks)),
             time_limit: shape.time_limit,
             priority: shape.priority,
             post_exec: None,
@@ -201,6 +206,9 @@ impl Job {
             ),
             Status::Suspended => plain("suspended", "is suspended until it is resumed".into()),
             Status::Blocked => Some(self.blockage(index, now)),
+            Status::Running if attempt?.gang.as_ref().is_some_and(|gang| gang.is_empty()) => {
+                plain("no_members", "has no members now; `xcectl resize` gives it some".into())
+            }
             Status::Running => {
                 attempt?.stop_cause()?;
                 plain(
@@ -254,8 +262,12 @@ impl Job {
 
 /// A task type or an exclusive job takes other amounts than it asked for.
 fn show_holding(info: &mut JobInfo, attempt: &Attempt) {
-    let need = &attempt.holding.need;
-    (info.cpus, info.gpus, info.mem) = (need.cpus, need.gpus, attempt.grant().mem);
+    let need = attempt.held();
+    (info.cpus, info.gpus, info.mem) =
+        (need.cpus, need.gpus, Some(need.mem).filter(|mem| mem.0 > 0));
+    let hosts =
+        attempt.gang.as_ref().map_or(vec![(&*attempt.host, 1)], |gang| gang.roster().hosts());
+    info.hosts = hosts.into_iter().take(GANG_HOSTS_LISTED).map(|(host, _)| host.into()).collect();
 }
 
 impl State {

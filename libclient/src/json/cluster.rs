@@ -146,6 +146,9 @@ impl ToJson for Event {
             EventKind::Queue { name, open, active } => {
                 object! { "queue": name, "open": open, "active": active }
             }
+            EventKind::Resized { generation, size, kept, .. } => {
+                object! { "generation": generation, "size": size, "kept": kept }
+            }
             EventKind::Leader { name } => object! { "leader": name },
             _ => Value::Null,
         };

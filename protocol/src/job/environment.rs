@@ -21,6 +21,18 @@ pub mod variables {
     pub const RANK: &str = "XCE_RANK";
     pub const SIZE: &str = "XCE_SIZE";
     pub const GENERATION: &str = "XCE_GENERATION";
+    /// These three are set only in parallel jobs.
+    pub const MEMBER: &str = "XCE_MEMBER";
+    pub const HOSTFILE: &str = "XCE_HOSTFILE";
+    pub const MEMBERS_FILE: &str = "XCE_MEMBERS_FILE";
+    /// These are set only in the tasks of a task set.
+    pub const TASK_SET: &str = "XCE_TASK_SET";
+    pub const NODE_RANK: &str = "XCE_NODE_RANK";
+    pub const LOCAL_RANK: &str = "XCE_LOCAL_RANK";
+    pub const LOCAL_SIZE: &str = "XCE_LOCAL_SIZE";
+    pub const PMI_FD: &str = "PMI_FD";
+    pub const PMI_RANK: &str = "PMI_RANK";
+    pub const PMI_SIZE: &str = "PMI_SIZE";
     pub const CHECKPOINT_DIR: &str = "XCE_CHECKPOINT_DIR";
     /// For a post-exec command: the job's exit code, or 128 plus its signal.
     pub const EXIT_CODE: &str = "XCE_EXIT_CODE";
@@ -44,6 +56,16 @@ pub mod variables {
         RANK,
         SIZE,
         GENERATION,
+        MEMBER,
+        HOSTFILE,
+        MEMBERS_FILE,
+        TASK_SET,
+        NODE_RANK,
+        LOCAL_RANK,
+        LOCAL_SIZE,
+        PMI_FD,
+        PMI_RANK,
+        PMI_SIZE,
         CHECKPOINT_DIR,
         EXIT_CODE,
         ACCESS,
@@ -52,6 +74,37 @@ pub mod variables {
         GPUS,
         TMPDIR,
     ];
+
+    /// What makes MPI's launchers use a parallel job's hosts.
+    pub const FOR_LAUNCHERS: [(&str, ForLauncher); 8] = [
+        ("HYDRA_HOST_FILE", ForLauncher::HostFile),
+        ("HYDRA_LAUNCHER", ForLauncher::Text("rsh")),
+        ("HYDRA_LAUNCHER_EXEC", ForLauncher::Rsh),
+        ("OMPI_MCA_orte_default_hostfile", ForLauncher::SlotsFile),
+        ("OMPI_MCA_orte_keep_fqdn_hostnames", ForLauncher::Text("1")),
+        ("OMPI_MCA_plm_rsh_agent", ForLauncher::Rsh),
+        ("OMPI_MCA_plm_rsh_no_tree_spawn", ForLauncher::Text("1")),
+        // It would bind to the host's first cores, whichever the job has.
+        ("OMPI_MCA_hwloc_base_binding_policy", ForLauncher::Text("none")),
+    ];
+
+    #[derive(Debug, Clone, Copy)]
+    pub enum ForLauncher {
+        Text(&'static str),
+        /// The path of a file of `host:slots` lines.
+        HostFile,
+        /// Likewise, of `host slots=N` lines.
+        SlotsFile,
+        /// The path of `xcectl` under the name [`RSH`].
+        Rsh,
+    }
+
+    /// Under this name `xcectl` is `xcectl rsh`, since launchers take a program and no arguments.
+    pub const RSH: &str = "xce-rsh";
+
+    pub fn is_for_launchers(name: &[u8]) -> bool {
+        FOR_LAUNCHERS.iter().any(|(known, _)| known.as_bytes() == name)
+    }
 
     pub fn is_never_inherited(name: &[u8]) -> bool {
         NEVER_INHERITED.iter().any(|known| known.as_bytes() == name)
@@ -128,7 +181,12 @@ impl ResourceLimit {
 impl Environment {
     /// The variables, umask and resource limits of this process.
     pub fn capture() -> Self {
+        // In a parallel job they name files that are only there, and only on this host.
+        let launchers_are_ours = std::env::var_os(variables::HOSTFILE).is_some();
         let variables = std::env::vars_os()
+            .filter(|(name, _)| {
+                !(launchers_are_ours && variables::is_for_launchers(name.as_bytes()))
+            })
             .filter(|(name, _)| !variables::is_never_inherited(name.as_bytes()))
             .map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat());
         let limits = (0..).zip(ResourceLimit::INHERITED).map(|(position, resource)| {

@@ -7,7 +7,7 @@ use bstr::BString;
 use serde::{Deserialize, Serialize};
 
 use super::paths::Destination;
-use super::{Exit, JobSpec, Outcome};
+use super::{Exit, JobSpec, MemberInfo, Outcome};
 use crate::units::{Gpus, Size};
 use crate::{Invalid, JobId, JobRef, Timestamp, invalid};
 
@@ -182,6 +182,8 @@ pub struct AttemptInfo {
     /// Both are there once it has ended.
     pub outcome: Option<Outcome>,
     pub reason: Option<Reason>,
+    /// Only in a parallel job, in the order in which they joined.
+    pub members: Vec<MemberInfo>,
 }
 
 /// What `xcectl why` shows, and the answer to a dry run.

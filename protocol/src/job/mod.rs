@@ -5,10 +5,12 @@ mod environment;
 mod flow;
 mod function;
 mod info;
+mod layout;
 mod options;
 mod outcome;
 mod parse;
 pub mod paths;
+mod roster;
 mod script;
 mod spec;
 
@@ -21,10 +23,12 @@ pub use function::{Call, CallResult, Calls, Function};
 pub use info::{
     AttemptInfo, Checkpoints, Counts, Explanation, Fact, JobDetail, JobInfo, JobState, Reason,
 };
+pub use layout::{Extent, Layout, Placements, Portion};
 pub use options::{
     Array, Attach, Condition, Dependency, JobOption, Options, Requirement, Sink, Terminal,
 };
 pub use outcome::{Ending, Exit, Outcome, StopCause};
 pub use parse::{OPTIONS, OptionSyntax, parse_option};
+pub use roster::{Member, MemberInfo, Roster};
 pub use script::Script;
 pub use spec::JobSpec;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use super::{Files, Function, Step};
+use super::{Extent, Files, Function, Step};
 use crate::signal::Signal;
 use crate::time::When;
 use crate::units::{Gpus, Size};
@@ -61,6 +61,11 @@ pub enum JobOption {
     /// These two are set by a workflow.
     Step(Box<Step>),
     Files(Box<Files>),
+    Nodes(Extent),
+    Tasks(Extent),
+    TasksPerNode(u32),
+    Replace(u32),
+    KeepOpen,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -241,6 +246,10 @@ impl Options {
         account: Account -> &BString;
         comment: Comment -> &BString;
         attach: Attach -> =Attach;
+        nodes: Nodes -> =Extent;
+        tasks: Tasks -> =Extent;
+        tasks_per_node: TasksPerNode -> =u32;
+        replace: Replace -> =u32;
         function: Function -> &Function;
         input: Input -> &BString;
         image: Image -> &BString;

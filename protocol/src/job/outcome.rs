@@ -84,12 +84,16 @@ pub enum StopCause {
     WorkerStopped,
     /// The controller no longer counts on it. It gets no grace period and no post-exec.
     Superseded,
+    /// Its elastic job goes on without it, or has too few members to go on.
+    Resized,
+    /// Another member's end has ended its job.
+    JobOver,
 }
 
 impl StopCause {
     /// Whether a job that can checkpoint gets to do so first.
     pub fn allows_checkpoint(self) -> bool {
-        matches!(self, Self::Preempted | Self::Drained | Self::WorkerStopped)
+        matches!(self, Self::Preempted | Self::Drained | Self::WorkerStopped | Self::Resized)
     }
 }
 

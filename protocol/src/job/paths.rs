@@ -3,14 +3,14 @@
 use bstr::{BString, ByteSlice};
 use serde::{Deserialize, Serialize};
 
-use super::{JobSpec, Sink};
+use super::{JobSpec, Layout, Sink};
 use crate::{Invalid, JobId, invalid};
 
 /// Where one of an element's output streams goes.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Destination {
     Discard,
-    /// An absolute path. `shared` says that other elements write there too, so none may empty it.
+    /// An absolute path. `shared` says that other elements or members write there too, so none may empty it.
     File {
         path: BString,
         shared: bool,
@@ -30,30 +30,62 @@ pub struct Paths<'a> {
     pub index: u32,
 }
 
+/// Which member of an elastic job, or which task of a task set, a file is for.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Writer {
+    pub rank: u32,
+    pub generation: u32,
+    pub set: u32,
+}
+
+/// A path, and the letters of the placeholders that went into it.
+type Expanded = (BString, Vec<u8>);
+
 impl Paths<'_> {
     pub fn stdout(&self) -> Destination {
-        match self.spec.options.stdout() {
-            Some(sink) => self.destination(sink),
-            None if self.spec.options.attach().is_some() => Destination::Client,
-            // A file for each call would cost more than the call.
-            None if self.spec.options.function().is_some() => self.file(b"xce-%j.out"),
-            None => self.file(self.default_name("out").as_bytes()),
-        }
+        self.stdout_of(Writer::default())
     }
 
     pub fn stderr(&self) -> Destination {
+        self.stderr_of(Writer::default())
+    }
+
+    /// Both streams of a member.
+    pub fn streams_of(&self, writer: Writer) -> [Destination; 2] {
+        [self.stdout_of(writer), self.stderr_of(writer)]
+    }
+
+    fn stdout_of(&self, writer: Writer) -> Destination {
+        let extension = || if self.is_elastic() { "r%t.g%g.out" } else { "out" };
+        match self.spec.options.stdout() {
+            Some(sink) => self.destination(sink, writer),
+            None if self.spec.options.attach().is_some() => Destination::Client,
+            // A file for each call would cost more than the call.
+            None if self.spec.options.function().is_some() => self.file(b"xce-%j.out", writer),
+            None => self.file(self.default_name(extension()).as_bytes(), writer),
+        }
+    }
+
+    fn stderr_of(&self, writer: Writer) -> Destination {
         match (self.spec.options.stderr(), self.spec.options.attach()) {
-            (Some(sink), _) if Some(sink) != self.spec.options.stdout() => self.destination(sink),
+            (Some(sink), _) if Some(sink) != self.spec.options.stdout() => {
+                self.destination(sink, writer)
+            }
             (None, Some(super::Attach::Pipes)) => Destination::Client,
             _ => Destination::WithStdout,
         }
     }
 
+    /// The file of a task set's task, whose pattern is relative to the task set's folder.
+    pub fn task_file(&self, cwd: &[u8], pattern: &[u8], writer: Writer) -> BString {
+        self.expand_in(Some(cwd), pattern, writer).0
+    }
+
     /// The same for every attempt.
     pub fn checkpoint_dir(&self) -> BString {
         match self.spec.options.checkpoint_dir() {
-            Some(pattern) => self.expand(pattern).0,
-            None => self.expand(self.default_name("checkpoint").as_bytes()).0,
+            Some(pattern) => self.expand(pattern, Writer::default()).0,
+            None => self.expand(self.default_name("checkpoint").as_bytes(), Writer::default()).0,
         }
     }
 
@@ -61,53 +93,66 @@ impl Paths<'_> {
         self.spec.options.array().is_some()
     }
 
+    fn is_elastic(&self) -> bool {
+        Layout::of(&self.spec.options).is_ok_and(|layout| layout.is_some_and(Layout::is_elastic))
+    }
+
     fn default_name(&self, extension: &str) -> String {
         format!("xce-%j{}.{extension}", if self.is_array() { "_%a" } else { "" })
     }
 
-    fn destination(&self, sink: &Sink) -> Destination {
+    fn destination(&self, sink: &Sink, writer: Writer) -> Destination {
         match sink {
             Sink::Discard => Destination::Discard,
-            Sink::File(pattern) => self.file(pattern),
+            Sink::File(pattern) => self.file(pattern, writer),
         }
     }
 
-    fn file(&self, pattern: &[u8]) -> Destination {
-        let (path, has_index) = self.expand(pattern);
-        Destination::File { path, shared: self.is_array() && !has_index }
+    fn file(&self, pattern: &[u8], writer: Writer) -> Destination {
+        let (path, letters) = self.expand(pattern, writer);
+        let lacks = |letter| !letters.contains(&letter);
+        let shared =
+            (self.is_array() && lacks(b'a')) || (self.is_elastic() && (lacks(b't') || lacks(b'g')));
+        Destination::File { path, shared }
     }
 
-    /// The absolute path, and whether the element's index is part of it.
-    fn expand(&self, pattern: &[u8]) -> (BString, bool) {
-        let mut path = BString::default();
-        if let Some(cwd) = self.spec.options.cwd().filter(|_| !pattern.starts_with(b"/")) {
+    fn expand(&self, pattern: &[u8], writer: Writer) -> Expanded {
+        self.expand_in(self.spec.options.cwd().map(|cwd| cwd.as_slice()), pattern, writer)
+    }
+
+    fn expand_in(&self, cwd: Option<&[u8]>, pattern: &[u8], writer: Writer) -> Expanded {
+        let (mut path, mut letters) = Expanded::default();
+        if let Some(cwd) = cwd.filter(|_| !pattern.starts_with(b"/")) {
             path.extend(cwd.trim_end_with(|character| character == '/'));
             path.push(b'/');
         }
-        let mut has_index = false;
         let mut bytes = pattern.iter().copied();
         while let Some(byte) = bytes.next() {
-            match if byte == b'%' { bytes.next() } else { None } {
+            let letter = if byte == b'%' { bytes.next() } else { None };
+            letters.extend(letter);
+            match letter {
                 Some(b'j') => path.extend(self.job.to_string().bytes()),
-                Some(b'a') => {
-                    has_index = true;
-                    path.extend(self.index.to_string().bytes());
-                }
+                Some(b'a') => path.extend(self.index.to_string().bytes()),
+                Some(b't') => path.extend(writer.rank.to_string().bytes()),
+                Some(b'g') => path.extend(writer.generation.to_string().bytes()),
+                Some(b's') => path.extend(writer.set.to_string().bytes()),
                 // A name is text, and must not steer the file into another folder.
                 Some(b'x') => path.extend(self.spec.name().replace("/", "_")),
                 Some(b'u') => path.extend(self.user.bytes()),
                 _ => path.push(byte),
             }
         }
-        (path, has_index)
+        (path, letters)
     }
 }
 
 pub(super) fn check_pattern(pattern: &[u8]) -> Result<(), Invalid> {
     let mut bytes = pattern.iter();
     while bytes.any(|&byte| byte == b'%') {
-        if !bytes.next().is_some_and(|letter| b"jaxu%".contains(letter)) {
-            return Err(invalid!("a path knows %j (id), %a (index), %x (name), %u (user) and %%"));
+        if !bytes.next().is_some_and(|letter| b"jaxutgs%".contains(letter)) {
+            return Err(invalid!(
+                "a path knows %j (id), %a (index), %x (name), %u (user), %t (rank), %g (generation), %s (task set) and %%"
+            ));
         }
     }
     match pattern.is_empty() {
@@ -138,6 +183,12 @@ mod tests {
     fn both_streams_share_one_file_by_default() {
         assert_eq!(streams(&[]), [file("/100%/xce-12.out", false), Destination::WithStdout]);
         assert_eq!(streams(&[("array", "1-9")])[0], file("/100%/xce-12_3.out", false));
+    }
+
+    #[test]
+    fn each_member_of_an_elastic_job_has_a_file_unless_told_otherwise() {
+        assert_eq!(streams(&[("nodes", "1:4")])[0], file("/100%/xce-12.r0.g0.out", false));
+        assert_eq!(streams(&[("nodes", "1:4"), ("stdout", "/%t")])[0], file("/0", true));
     }
 
     #[test]

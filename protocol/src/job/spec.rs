@@ -3,7 +3,7 @@
 use bstr::{BStr, BString, ByteSlice};
 use serde::{Deserialize, Serialize};
 
-use super::{Condition, JobOption, Options, Script, Sink, Words, paths, variables};
+use super::{Condition, JobOption, Layout, Options, Script, Sink, Words, paths, variables};
 use crate::host::check_label;
 use crate::limits::{
     ARRAY_ELEMENTS, COMMAND_BYTES, JOB_OPTIONS, JOBS_PER_LIST, LABEL_BYTES, SCRIPT_BYTES,
@@ -60,6 +60,7 @@ impl JobSpec {
         self.command.iter().try_for_each(|word| within("an argument", word.len(), WORD_BYTES))?;
         within("the script", self.script.as_ref().map_or(0, |text| text.len()), SCRIPT_BYTES)?;
         self.options.check()?;
+        Layout::of(&self.options)?;
         self.check_combination()
     }
 
@@ -159,7 +160,10 @@ impl JobOption {
                 require(resource.1 > 0, "the count must be at least 1")
             }
             Self::Require(wanted) => check_label(&wanted.label, &wanted.values.join(",")),
-            Self::Cpus(cpus) => require(*cpus > 0, "must be at least 1"),
+            Self::Cpus(count) | Self::TasksPerNode(count) => {
+                require(*count > 0, "must be at least 1")
+            }
+            Self::Nodes(extent) | Self::Tasks(extent) => extent.check(),
             Self::Mem(size) => require(size.0 >= 1 << 20, "must be at least 1M"),
             Self::Gpus(gpus) => require(gpus.is_valid(), "must be whole GPUs, or a share of one"),
             Self::Time(time) | Self::CheckpointEvery(time) | Self::CheckpointBefore(time) => {
@@ -201,6 +205,8 @@ impl JobOption {
             | Self::Priority(_)
             | Self::Begin(_)
             | Self::Retries(_)
+            | Self::Replace(_)
+            | Self::KeepOpen
             | Self::Attach(_)
             | Self::Exclusive
             | Self::Hold

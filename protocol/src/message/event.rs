@@ -73,6 +73,13 @@ pub enum EventKind {
     Leader {
         name: String,
     },
+    /// An elastic job has a new generation of `size` members, of which `kept` were in the last.
+    Resized {
+        job: JobRef,
+        generation: u32,
+        size: u32,
+        kept: u32,
+    },
 }
 
 impl EventKind {
@@ -93,6 +100,7 @@ impl EventKind {
             Self::Queue { .. } => "queue",
             Self::Configured => "configured",
             Self::Leader { .. } => "leader",
+            Self::Resized { .. } => "resized",
         }
     }
 
@@ -107,6 +115,7 @@ impl EventKind {
             | Self::Suspended { job }
             | Self::Resumed { job }
             | Self::Updated { job }
+            | Self::Resized { job, .. }
             | Self::Checkpointed { job } => Some(*job),
             Self::Host { .. } | Self::Queue { .. } | Self::Configured | Self::Leader { .. } => None,
         }

@@ -9,6 +9,7 @@ mod event;
 mod opcode;
 mod reply;
 mod request;
+mod tasks;
 mod worker;
 
 pub use event::{Event, EventKind};
@@ -16,12 +17,16 @@ pub use opcode::{Opcode, Request, Role};
 pub use reply::{Answer, Controlled, Fault, FaultKind, Greeting, Output, Reply, Submitted};
 pub use request::{
     Access, Conf, Filter, Hello, HostControl, HostVerb, Input, InputData, JobControl, JobSub,
-    JobVerb, OutputCursor, Query, QueueControl, QueueVerb, ReadOutput, RequestKey, Stream, Token,
-    Update,
+    JobVerb, OutputCursor, Query, QueueControl, QueueVerb, ReadOutput, RequestKey, Resize, Stream,
+    Token, Update,
+};
+pub use tasks::{
+    Errand, Puts, RunTasks, SetId, SetPlan, SetRequest, SetShape, Share, Sharing, TaskInput,
+    TaskLaunch, TaskNews, TaskProgram,
 };
 pub use worker::{
-    Action, Fence, Grant, Incarnation, Join, Order, OutputSource, Plan, Relay, Report, Welcome,
-    WorkerJoin,
+    Action, Fence, Grant, Incarnation, Join, Order, OutputSource, Plan, Relay, Report, Seat,
+    Welcome, WorkerJoin,
 };
 
 /// The newest protocol version that this build speaks.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Access, Conf, Hello, HostControl, Input, JobControl, JobSub, Join, Query, QueueControl,
-    ReadOutput, Relay, Report, Update,
+    ReadOutput, Relay, Report, RunTasks, Update,
 };
 use crate::codec::{self, DecodeError};
 use crate::job::Explanation;
@@ -131,7 +131,7 @@ opcodes! {
     12 "shutdown" Shutdown(()) from Client,
     13 "output" Output(ReadOutput) from Client | Job | Apiserver,
     14 "input" Input(Input) from Client | Job,
-    /// A worker's result for an [`super::Order::Read`] or an [`super::Order::Write`].
+    /// A worker's result for an order that has a relay's number.
     15 "relay" Relay(Relay) from Worker,
     16 "access" Access(Access) from Client,
     /// Gives up the waiting request with this id, which is then answered with a fault.
@@ -141,4 +141,6 @@ opcodes! {
     /// These are shown in place of the built-in reasons, while the jobs wait for resources.
     19 "setpreason" SetPReason(Vec<(JobId, Explanation)>) from Scheduler,
     20 "clrpreason" ClrPReason(Vec<JobId>) from Scheduler,
+    /// Only for the job's owner.
+    21 "runtasks" RunTasks(RunTasks) from Client | Job,
 }

@@ -3,10 +3,10 @@
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use super::{Event, Role, Stream, Welcome};
+use super::{Event, Role, SetPlan, Stream, TaskNews, Welcome};
 use crate::cluster::{ClusterConf, ClusterInfo, QueueInfo, Reservation, ResourceInfo, Timing};
 use crate::host::HostInfo;
-use crate::job::{Explanation, JobDetail, JobInfo, JobState};
+use crate::job::{Explanation, JobDetail, JobInfo, JobState, Roster};
 use crate::schedule::Change;
 use crate::{Invalid, JobId, JobRef};
 
@@ -58,6 +58,11 @@ pub enum Reply {
     },
     /// The decisions that were refused, by position. All that the others changed is in the feed.
     Decided(Vec<(u32, Fault)>),
+    /// `None` if the job has ended.
+    Members(Option<Roster>),
+    TaskSet(SetPlan),
+    /// Never empty.
+    Tasks(Vec<TaskNews>),
     /// `next` is the index to go on after, if there may be more.
     Results {
         rows: Vec<crate::job::CallResult>,

@@ -117,6 +117,11 @@ pub enum Query {
     Changes {
         wait: bool,
     },
+    /// A running job's members. With `since`, the answer waits for that generation or a later one.
+    Members {
+        job: JobRef,
+        since: Option<u32>,
+    },
     /// One page of what a function's calls returned, from after the index `after`.
     Results {
         job: JobRef,
@@ -179,6 +184,19 @@ pub enum JobVerb {
     /// From the job: its checkpoint is complete.
     CheckpointDone,
     Update(Options),
+    Resize(Resize),
+    /// To the tasks of its task sets, and not to its command.
+    SignalTasks(Signal),
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Resize {
+    /// The members that it is to have, as room allows. By default, those that stay.
+    pub size: Option<u32>,
+    /// The ranks that must leave. If more must, they are the youngest.
+    pub remove: Vec<u32>,
+    /// It is refused unless the job is in this generation.
+    pub generation: Option<u32>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -256,6 +274,8 @@ pub struct ReadOutput {
     pub job: JobRef,
     /// `None` is the latest, or the first if none has started.
     pub attempt: Option<u32>,
+    /// In an elastic job, whose output. `None` is the first member's.
+    pub member: Option<u32>,
     pub cursor: OutputCursor,
     /// Waits for the attempt to start, and then for new bytes or its end.
     pub wait: bool,

@@ -6,11 +6,11 @@ use std::time::Duration;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, InputData, Output, OutputCursor, Token};
+use super::{Answer, Errand, InputData, OutputCursor, Token};
 use crate::cluster::Timing;
 use crate::host::Offer;
 use crate::job::paths::Destination;
-use crate::job::{Environment, JobSpec, Outcome, StopCause};
+use crate::job::{Environment, JobSpec, Outcome, Roster, StopCause};
 use crate::signal::Signal;
 use crate::units::Size;
 use crate::{AttemptId, IndexSet, JobId, Timestamp};
@@ -90,6 +90,21 @@ pub struct Grant {
     /// Device ids from the host's offer.
     pub gpus: Vec<String>,
     pub time_limit: Option<Duration>,
+    /// Only for a member of a parallel job. The amounts are then for all of its slots, in order.
+    pub seat: Option<Box<Seat>>,
+}
+
+/// A member's place in its job.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seat {
+    pub slots: u32,
+    /// Otherwise it only holds its slots for tasks.
+    pub runs_command: bool,
+    /// These three are as they were when it joined, and the roster as it is now.
+    pub rank: u32,
+    pub size: u32,
+    pub generation: u32,
+    pub roster: Arc<Roster>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -111,13 +126,19 @@ pub enum Order {
     Timing(Timing),
     /// A client's [`super::ReadOutput`]. Answered with a [`Relay`].
     Read { relay: u64, source: OutputSource, cursor: OutputCursor, wait: bool },
-    /// A client's [`super::Input`]. Answered with a [`Relay`] that has no output.
+    /// A client's [`super::Input`]. Answered with a [`Relay`].
     Write { relay: u64, attempt: AttemptId, data: InputData },
     /// The client no longer waits for this relay. All relays also end with their connection.
     Abandon { relay: u64 },
+    /// A new generation, for these members. It is sent again after a reconnect.
+    Roster { attempts: Vec<AttemptId>, roster: Arc<Roster> },
+    /// A client's [`super::RunTasks::Errand`]. Answered with a [`Relay`].
+    Errand { relay: u64, attempt: AttemptId, set: u32, errand: Errand },
+    /// Of the task sets numbered below `made`, only these go on. It is sent again after a reconnect.
+    Sets { attempt: AttemptId, made: u32, live: Vec<u32> },
 }
 
-/// All but `Signal` and `Checkpoint` are sent again after a reconnect, so must be safe to repeat.
+/// All but signals and `Checkpoint` are sent again after a reconnect, so must be safe to repeat.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
     Stop(StopCause),
@@ -132,6 +153,7 @@ pub enum Action {
     CheckpointDone,
     /// Counted from the attempt's start.
     SetTimeLimit(Duration),
+    SignalTasks(Signal),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -144,10 +166,11 @@ pub struct OutputSource {
     pub streams: [Destination; 2],
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Relay {
     pub relay: u64,
-    pub result: Result<Option<Output>, Fault>,
+    /// For the client.
+    pub result: Answer,
 }
 
 /// Kept until acknowledged, and sent again after a reconnect. The exception is `Returned`, which

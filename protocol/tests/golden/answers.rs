@@ -67,11 +67,22 @@ fn changes() -> Vec<Change> {
         time_limit: Some(seconds(7)),
         avoid: Some(s("h")),
         requeueable: false,
+        layout: Some(Layout::ElasticHosts { min: 1, max: 2, tasks_each: 3 }),
     });
     let holding = Holding { need, devices: vec![s("0")] };
     let (attempt, since, activity) = (ATTEMPT, Timestamp(8), Activity::Preempted);
     vec![
         Change::Conf(Arc::new(conf())),
+        Change::Leeway {
+            attempt,
+            leeway: Some(Leeway {
+                shape: shape.clone(),
+                missing: 1,
+                is_owed: false,
+                room: 2,
+                surplus: 3,
+            }),
+        },
         Change::InactiveQueues(vec![s("q")]),
         Change::Reservations(vec![reservation()]),
         Change::Host {
@@ -130,6 +141,7 @@ fn events() -> Vec<Event> {
         EventKind::Host { name: s("h"), state: HostState::Closed, reason: Some(s("why")) },
         EventKind::Queue { name: s("q"), open: true, active: false },
         EventKind::Configured,
+        EventKind::Resized { job, generation: 4, size: 5, kept: 6 },
         EventKind::Leader { name: s("c") },
     ];
     kinds.map(|kind| Event { sequence: 1, at: Timestamp(2), kind }).into()
@@ -186,6 +198,7 @@ fn job_detail(counts: Counts) -> JobDetail {
             started_at: Timestamp(6),
             outcome,
             reason,
+            members: vec![parallel::member_info()],
         }],
     }
 }
@@ -300,8 +313,13 @@ pub fn orders() -> Vec<Order> {
         queue_pre_exec: Some(s("pre")),
         queue_post_exec: Some(s("post")),
     });
-    let grant =
-        Grant { cpus: 1, mem: Some(Size(2)), gpus: vec![s("0")], time_limit: Some(seconds(3)) };
+    let grant = Grant {
+        cpus: 1,
+        mem: Some(Size(2)),
+        gpus: vec![s("0")],
+        time_limit: Some(seconds(3)),
+        seat: Some(parallel::seat().into()),
+    };
     let source = OutputSource {
         attempt: ATTEMPT,
         user: s("u"),
@@ -313,6 +331,7 @@ pub fn orders() -> Vec<Order> {
         Action::Resume,
         Action::Signal { signal: Signal(10), main_only: false },
         Action::Checkpoint,
+        Action::SignalTasks(Signal(12)),
         Action::CheckpointDone,
         Action::SetTimeLimit(seconds(4)),
     ];

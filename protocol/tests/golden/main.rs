@@ -3,6 +3,7 @@
 
 mod answers;
 mod compare;
+mod parallel;
 mod requests;
 
 use std::collections::BTreeMap;
@@ -27,7 +28,7 @@ use xce_protocol::{AttemptId, IndexSet, JobId, JobRef, Timestamp, codec};
 
 const JOB: JobId = JobId(12);
 const ELEMENT: JobRef = JobRef { job: JOB, index: Some(3) };
-const ATTEMPT: AttemptId = AttemptId { job: JOB, index: 3, number: 2 };
+const ATTEMPT: AttemptId = AttemptId { job: JOB, index: 3, number: 2, member: 5 };
 const DEMAND: DemandId = DemandId { job: JOB, variant: 1 };
 const KEY: RequestKey = RequestKey { session: 1 << 100, sequence: 9, oldest_open: 8 };
 const TOKEN: Token = Token { job: JOB, secret: 77 };
@@ -43,6 +44,7 @@ fn seconds(count: u64) -> Duration {
 /// One of each, through the parser.
 fn options() -> Vec<JobOption> {
     let value = |syntax: &OptionSyntax| match syntax.value_name? {
+        "N|MIN:MAX" => Some("2:3"),
         "N" | "F" | "IDS" | "SIG" => Some("2"),
         "SIZE" => Some("4G"),
         "LIB:SYMBOL" => Some("l:s"),
@@ -131,7 +133,7 @@ fn output() -> Output {
 
 #[test]
 fn version_1_keeps_its_bytes() {
-    let requests = requests();
+    let requests = [requests(), parallel::requests()].concat();
     assert!(
         Opcode::ALL.iter().all(|&opcode| requests.iter().any(|request| request.opcode() == opcode))
     );
@@ -146,10 +148,16 @@ fn version_1_keeps_its_bytes() {
         );
     }
     lines.extend(
-        answers().iter().map(|answer| line(answer, Outgoing::answer(7, answer).as_bytes())),
+        [answers(), parallel::answers()]
+            .concat()
+            .iter()
+            .map(|answer| line(answer, Outgoing::answer(7, answer).as_bytes())),
     );
     lines.extend(
-        orders().iter().map(|order| line(order, Outgoing::order(order).unwrap().as_bytes())),
+        [orders(), parallel::orders()]
+            .concat()
+            .iter()
+            .map(|order| line(order, Outgoing::order(order).unwrap().as_bytes())),
     );
     compare(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/golden/wire-1.txt"), &lines);
 }

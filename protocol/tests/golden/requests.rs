@@ -11,6 +11,8 @@ fn reports() -> Vec<Report> {
         StopCause::Drained,
         StopCause::WorkerStopped,
         StopCause::Superseded,
+        StopCause::Resized,
+        StopCause::JobOver,
     ];
     let endings = [
         Finished,
@@ -64,6 +66,7 @@ pub fn requests() -> Vec<Request> {
         Query::Resources,
         Query::Reservations,
         Query::Cluster,
+        Query::Members { job: ELEMENT, since: Some(4) },
         Query::Events { after: Some(4), wait: true },
         Query::Changes { wait: true },
     ];
@@ -76,6 +79,8 @@ pub fn requests() -> Vec<Request> {
         JobVerb::Requeue,
         JobVerb::Signal { signal: Signal(10), main_only: true },
         JobVerb::Checkpoint,
+        JobVerb::Resize(Resize { size: Some(1), remove: vec![2], generation: Some(3) }),
+        JobVerb::SignalTasks(Signal(12)),
         JobVerb::CheckpointDone,
         JobVerb::Update(spec().options),
     ];
@@ -118,6 +123,9 @@ pub fn requests() -> Vec<Request> {
         Decision::Recall { host: s("h") },
         Decision::Preempt { attempt: ATTEMPT, how: Preempt::Requeue },
         Decision::Resume { attempt: ATTEMPT },
+        Decision::StartParallel { demand: DEMAND, placements: vec![(s("h"), 2)] },
+        Decision::Grow { attempt: ATTEMPT, placements: vec![(s("h"), 2)] },
+        Decision::Shrink { member: ATTEMPT },
     ];
     let mut requests = vec![
         Request::Hello(Hello { oldest_version: 1, newest_version: 2, token: Some(TOKEN) }),
@@ -140,10 +148,11 @@ pub fn requests() -> Vec<Request> {
         Request::Output(ReadOutput {
             job: ELEMENT,
             attempt: Some(2),
+            member: Some(3),
             cursor: [Some(1), None],
             wait: true,
         }),
-        Request::Relay(Relay { relay: 6, result: Ok(Some(output())) }),
+        Request::Relay(Relay { relay: 6, result: Ok(Reply::Output(Some(output()))) }),
         Request::Withdraw(5),
         Request::JobDispatch(decisions),
         Request::SetPReason(vec![(JOB, Reason::new("code", "text").into())]),

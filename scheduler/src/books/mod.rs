@@ -4,13 +4,14 @@
 //! against them. So these rules are part of what a log means: policy belongs elsewhere.
 
 mod limits;
+mod members;
 mod pool;
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use xce_protocol::cluster::{ClusterConf, Reservation};
+use xce_protocol::cluster::{ClusterConf, Preempt, Reservation};
 use xce_protocol::host::{HostState, Offer};
 use xce_protocol::job::Requirement;
 use xce_protocol::schedule::{Activity, Allocation, Backlog, Change, Holding, Need, Shape};
@@ -32,6 +33,8 @@ pub struct Books {
     /// In the order of `conf.resources`.
     pub shared_used: Vec<u64>,
     running: limits::Running,
+    /// The number of members that each parallel job has.
+    gangs: BTreeMap<AttemptId, u32>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -74,6 +77,10 @@ pub enum Refusal {
     NoRoom,
     #[error("a shared resource is used up")]
     SharedResource,
+    #[error("the job is parallel, and its tasks must be placed together")]
+    Parallel,
+    #[error("the job allows no more tasks on one host")]
+    TooManyTasks,
 }
 
 impl Host {
@@ -117,7 +124,10 @@ impl Books {
                     self.hosts[id].backlog.clone_from(backlog);
                 }
             }
-            Change::Demand(_) | Change::DemandRemoved(_) | Change::Usage { .. } => {}
+            Change::Demand(_)
+            | Change::DemandRemoved(_)
+            | Change::Usage { .. }
+            | Change::Leeway { .. } => {}
         }
     }
 
@@ -163,9 +173,9 @@ impl Books {
         for (position, count) in shared_draws(&self.conf, &allocation.holding.need, &host.name) {
             self.shared_used[position] += count;
         }
-        self.running.count(&allocation.shape, 1);
         host.used.add(&allocation);
-        host.allocations.insert(allocation.attempt, allocation);
+        self.count(&allocation, 1);
+        self.hosts[id].allocations.insert(allocation.attempt, allocation);
         replaced
     }
 
@@ -175,15 +185,30 @@ impl Books {
         for (position, count) in shared_draws(&self.conf, &allocation.holding.need, &host.name) {
             self.shared_used[position] -= count;
         }
-        self.running.count(&allocation.shape, -1);
         host.used.remove(&allocation);
+        self.count(&allocation, -1);
         Some(allocation)
+    }
+
+    /// A parallel job runs from when its first member is booked until its last is released.
+    fn count(&mut self, allocation: &Allocation, change: i32) {
+        if allocation.attempt.is_member() {
+            let members = self.gangs.entry(allocation.attempt.whole()).or_default();
+            let before = std::mem::replace(members, members.saturating_add_signed(change));
+            if *members == 0 {
+                self.gangs.remove(&allocation.attempt.whole());
+            } else if before > 0 {
+                return;
+            }
+        }
+        self.running.count(&allocation.shape, change);
     }
 
     /// What one element would hold if it started on the host now, by all of the hard rules.
     pub fn admit(&self, shape: &Shape, id: HostId, now: Timestamp) -> Result<Holding, Refusal> {
         let host = &self.hosts[id];
         let require = |holds: bool, refusal| if holds { Ok(()) } else { Err(refusal) };
+        require(shape.layout.is_none(), Refusal::Parallel)?;
         require(host.takes_work(), Refusal::HostNotOpen)?;
         require(self.is_active(&shape.queue), Refusal::QueueInactive)?;
         require(self.limit(shape).is_none_or(|limit| limit.room() > 0), Refusal::RunningLimit)?;
@@ -229,6 +254,23 @@ impl Books {
         self.conf.queue(&shape.queue).map_or(0, |queue| queue.priority)
     }
 
+    /// Elastic jobs give up their spare members to whatever is higher in this.
+    pub fn urgency(&self, shape: &Shape) -> (i32, i32) {
+        (self.queue_priority(shape), shape.priority)
+    }
+
+    /// A parallel job never lends its CPUs, as it would need them back on all hosts at once.
+    pub fn may_preempt(&self, shape: &Shape, how: Preempt, other: &Allocation) -> bool {
+        let able = match how {
+            Preempt::Suspend => other.activity == Activity::Running && !other.attempt.is_member(),
+            Preempt::Requeue => {
+                other.shape.requeueable
+                    && matches!(other.activity, Activity::Running | Activity::Suspended)
+            }
+        };
+        able && self.queue_priority(&other.shape) < self.queue_priority(shape)
+    }
+
     pub fn is_active(&self, queue: &str) -> bool {
         !self.inactive_queues.iter().any(|inactive| inactive == queue)
     }
@@ -238,6 +280,7 @@ impl Books {
     }
 
     /// What one element takes on this host: its type's cost there, or all CPUs if it is exclusive.
+    /// For a parallel job, what one task takes.
     pub fn need_on<'a>(
         &self,
         shape: &'a Shape,
@@ -279,7 +322,7 @@ impl Books {
         if let Some(unmet) = shape.requirements.iter().find(|r| !r.is_met_by(label(&r.label))) {
             return Err(Mismatch::Label(unmet));
         }
-        if shape.exclusive && need.cpus < offer.cpus {
+        if shape.exclusive && shape.layout.is_none() && need.cpus < offer.cpus {
             need.to_mut().cpus = offer.cpus;
         }
         Ok(need)
@@ -346,6 +389,7 @@ impl Books {
         let reserved = |reserved: &Reservation| self.conf.lists_host(&reserved.hosts, &host.name);
         (disk.0 == 0 && gpus.0 == 0 && resources.is_empty())
             && (shape.requeueable && !shape.exclusive && shape.task_type.is_none())
+            && shape.layout.is_none()
             && host.takes_work()
             && self.is_active(&shape.queue)
             && self.limit(shape).is_none()

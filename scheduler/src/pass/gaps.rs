@@ -38,11 +38,12 @@ impl Free {
 
 impl Pass<'_> {
     /// None if the shortcut would not pay, or if a class that fits nowhere has more to do in its
-    /// turn: preempt, or call a backlog back.
+    /// turn: preempt, shrink an elastic job, or call a backlog back.
     pub(super) fn gaps(&self, queue: &QueueConf) -> Option<Gaps> {
-        let Scheduler { books, index, backlogs, .. } = &*self.scheduler;
+        let Scheduler { books, index, backlogs, leeways, .. } = &*self.scheduler;
         if queue.preempt.is_some()
             || !backlogs.is_empty()
+            || !leeways.is_empty()
             || index.fresh(self.since).nth(FEW_HOSTS).is_some()
         {
             return None;

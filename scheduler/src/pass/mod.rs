@@ -4,6 +4,9 @@
 //! back as changes, once the controller has accepted them.
 
 mod ahead;
+mod displace;
+mod gang;
+mod gang_reserve;
 mod gaps;
 mod line;
 mod place;
@@ -42,13 +45,16 @@ pub(crate) struct Pass<'a> {
     blocked: Vec<Turn>,
     /// Where each class's search for a host has got to.
     searches: BTreeMap<usize, Search>,
+    seedlings: Vec<gang::Seedling>,
+    /// The members that each parallel job has been asked for.
+    spared: BTreeMap<AttemptId, u32>,
 }
 
 impl<'a> Pass<'a> {
     pub fn new(scheduler: &'a mut Scheduler, now: Timestamp) -> Self {
         let fair = scheduler.books.conf.queues.iter().any(|queue| queue.fair_share);
         let shares = if fair { scheduler.users.shares(now) } else { Shares::default() };
-        let (decisions, undo, holds, blocked, searches) = Default::default();
+        let (decisions, undo, holds, blocked, searches, seedlings, spared) = Default::default();
         Self {
             since: scheduler.last_pass,
             scheduler,
@@ -59,6 +65,8 @@ impl<'a> Pass<'a> {
             holds,
             blocked,
             searches,
+            seedlings,
+            spared,
         }
     }
 
@@ -68,6 +76,7 @@ impl<'a> Pass<'a> {
             self.scheduler.index.refresh(hold.room.host);
         }
         self.since = std::mem::replace(&mut self.scheduler.last_pass, self.scheduler.index.stamp());
+        self.make_up_losses();
         let mut lenders = self.lenders();
         let mut line = Line::new(&self);
         while self.undo.len() < STARTS_PER_PASS
@@ -81,6 +90,7 @@ impl<'a> Pass<'a> {
         }
         self.resume_down_to(&mut lenders, i32::MIN);
         if self.undo.len() < STARTS_PER_PASS {
+            self.grow_into_idle_hosts();
             self.tend_backlogs();
         }
         self.roll_back();
@@ -97,13 +107,16 @@ impl<'a> Pass<'a> {
         }
         let mut search =
             self.searches.remove(&turn.class).unwrap_or_else(|| Search::new(self, class));
-        let started = match self.find_host(class, &mut search) {
-            Some((host, holding)) => {
-                self.start(turn.head.0, &class.shape.clone(), host, holding);
-                true
-            }
-            None => queue.preempt.is_some_and(|how| self.preempt_for(turn, how, &search)),
+        let started = if class.shape.layout.is_some() {
+            self.try_gang(turn.head.0, &class.shape.clone())
+        } else if let Some((host, holding)) = self.find_host(class, &mut search) {
+            self.start(turn.head.0, &class.shape.clone(), host, holding);
+            true
+        } else {
+            false
         };
+        let may_make_room = queue.preempt.is_some() || !self.scheduler.leeways.is_empty();
+        let started = started || (may_make_room && self.make_room(turn, queue.preempt, &search));
         if started {
             self.searches.insert(turn.class, search);
             turn.head.1.count -= 1;
@@ -137,6 +150,10 @@ impl<'a> Pass<'a> {
         self.holds =
             scheduler.holds.iter().filter(|hold| hold.precedes(books, shape)).cloned().collect();
         let stopped = self.holds.iter().any(|hold| hold.stops_queue_of(books, shape));
+        if shape.layout.is_some() {
+            let is_open = !stopped && class.queue.is_some() && books.admit_gang(shape).is_ok();
+            return self.probe_gang(demand, is_open);
+        }
         let mut search = Search::new(&self, &class);
         let mut refusal = None;
         for fit in 0..demand.count {
@@ -157,6 +174,18 @@ impl<'a> Pass<'a> {
             _ => None,
         });
         refusal.map_or_else(|| Ok(starts.collect()), Err)
+    }
+
+    /// For the first element only.
+    fn probe_gang(mut self, demand: &Demand, is_open: bool) -> Result<Vec<(String, u32)>, Waiting> {
+        if is_open && self.try_gang(demand.id, &demand.shape) {
+            self.grow_into_idle_hosts();
+        }
+        self.roll_back();
+        match self.decisions.into_iter().next() {
+            Some(Decision::StartParallel { placements, .. }) => Ok(placements),
+            _ => Err(self.scheduler.explain(demand, self.now)),
+        }
     }
 
     /// Books an allocation until the end of the pass.

@@ -30,7 +30,10 @@ pub struct Search {
 impl Search {
     pub fn new(pass: &Pass, class: &Class) -> Self {
         let avoid = pass.scheduler.avoided_host(&class.shape, pass.now);
-        Self { since: class.checked, avoid, last: None, inconclusive: class.shape.avoid.is_some() }
+        let shape = &class.shape;
+        let inconclusive =
+            shape.avoid.is_some() || (shape.layout.is_some() && !shape.need.resources.is_empty());
+        Self { since: class.checked, avoid, last: None, inconclusive }
     }
 
     pub fn anywhere() -> Self {
@@ -109,24 +112,35 @@ impl Pass<'_> {
         id: HostId,
         holding: Holding,
     ) {
-        let scheduler = &mut *self.scheduler;
-        let end = end_if_started(shape, self.now);
-        self.holds.iter_mut().for_each(|hold| hold.room.admit(&scheduler.books, id, &holding, end));
-        let user = scheduler.users.id(&shape.user);
-        scheduler.users.charge_start(&mut self.shares, user, holding.need.cpus);
-        scheduler.index.take_turn(id);
-
-        let host = scheduler.books.hosts[id].name.clone();
+        let host = &self.scheduler.books.hosts[id].name;
         match self.decisions.last_mut() {
             Some(Decision::Start { demand: same, host: there, count })
-                if (*same, &*there) == (demand, &host) =>
+                if (*same, &*there) == (demand, host) =>
             {
                 *count += 1
             }
             _ => self.decisions.push(Decision::Start { demand, host: host.clone(), count: 1 }),
         }
         // No real attempt has the number 0.
-        let attempt = AttemptId { job: demand.job, index: self.undo.len() as u32, number: 0 };
+        let attempt =
+            AttemptId { job: demand.job, index: self.undo.len() as u32, number: 0, member: 0 };
+        self.book_start(attempt, shape, id, holding);
+    }
+
+    pub(super) fn book_start(
+        &mut self,
+        attempt: AttemptId,
+        shape: &Arc<Shape>,
+        id: HostId,
+        holding: Holding,
+    ) {
+        let scheduler = &mut *self.scheduler;
+        let end = end_if_started(shape, self.now);
+        self.holds.iter_mut().for_each(|hold| hold.room.admit(&scheduler.books, id, &holding, end));
+        let user = scheduler.users.id(&shape.user);
+        scheduler.users.charge_start(&mut self.shares, user, holding.need.cpus);
+        scheduler.index.take_turn(id);
+        let host = scheduler.books.hosts[id].name.clone();
         let (shape, since, activity) = (shape.clone(), self.now, Activity::Running);
         self.book(id, Allocation { attempt, host, shape, holding, since, activity });
     }

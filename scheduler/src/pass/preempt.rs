@@ -45,6 +45,7 @@ impl Pass<'_> {
             if how == Preempt::Suspend { Activity::Preempted } else { Activity::Stopping };
         for victim in victims {
             self.decisions.push(Decision::Preempt { attempt: victim.attempt, how });
+            self.note_victim(victim.attempt);
             self.book(host, Allocation { activity, ..victim });
         }
         let books = &self.scheduler.books;
@@ -86,17 +87,7 @@ impl Pass<'_> {
                 host.allocations.values().filter(|other| other.activity == Activity::Stopping);
             stopping.for_each(|other| used.remove(other));
         }
-        let priority = books.queue_priority(shape);
-        let may_yield = |other: &&Allocation| {
-            let able = match how {
-                Preempt::Suspend => other.activity == Activity::Running,
-                Preempt::Requeue => {
-                    other.shape.requeueable
-                        && matches!(other.activity, Activity::Running | Activity::Suspended)
-                }
-            };
-            able && books.queue_priority(&other.shape) < priority
-        };
+        let may_yield = |other: &&Allocation| books.may_preempt(shape, how, other);
         let make_way = |used: &mut Used, victim: &Allocation| match how {
             Preempt::Suspend => used.cpus -= victim.holding.need.cpus,
             Preempt::Requeue => used.remove(victim),

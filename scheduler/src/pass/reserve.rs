@@ -15,12 +15,15 @@ use crate::hold::{Hold, HoldKind, Room, end_if_started};
 const HOSTS_COMPARED: usize = 24;
 /// How long a reservation with no known start first stays on a host. It doubles with each move, so
 /// it comes to outlast any jobs that end at all, and still escapes one that never does.
-const FIRST_PATIENCE: Duration = Duration::from_secs(60);
+pub const FIRST_PATIENCE: Duration = Duration::from_secs(60);
 
 impl Pass<'_> {
     /// Returns false if no host could take the class, which is then known to be hopeless.
     pub(super) fn reserve(&mut self, turn: Turn, search: &Search) -> bool {
         let shape = self.scheduler.classes.all[turn.class].shape.clone();
+        if shape.layout.is_some() {
+            return self.reserve_gang(turn);
+        }
         let Some((room, kind)) = self.find_room(&shape, search) else {
             let (books, class) =
                 (&self.scheduler.books, &mut self.scheduler.classes.all[turn.class]);
@@ -115,7 +118,7 @@ impl Pass<'_> {
         best
     }
 
-    fn holders_of_shared(&self, shape: &Shape) -> Vec<&Allocation> {
+    pub(super) fn holders_of_shared(&self, shape: &Shape) -> Vec<&Allocation> {
         let books = &self.scheduler.books;
         let shared: Vec<_> = shape
             .need

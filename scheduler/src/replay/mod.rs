@@ -96,7 +96,7 @@ fn at(offset: Duration) -> Timestamp {
 }
 
 fn attempt(position: usize) -> AttemptId {
-    AttemptId { job: JobId(position as u64), index: 0, number: 1 }
+    AttemptId { job: JobId(position as u64), index: 0, number: 1, member: 0 }
 }
 
 impl<'a> Machine<'a> {

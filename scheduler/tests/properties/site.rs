@@ -121,6 +121,9 @@ impl Site {
                         (Activity::Running, now - (run - running.left));
                 });
             }
+            Decision::StartParallel { .. } | Decision::Grow { .. } | Decision::Shrink { .. } => {
+                panic!("no job here is parallel")
+            }
             Decision::Ahead { .. } | Decision::Recall { .. } => panic!("no job here is short"),
         }
     }
@@ -132,7 +135,7 @@ impl Site {
             .admit(&shape, books.id(host).unwrap(), self.now)
             .expect("the controller would refuse this");
         self.attempts += 1;
-        let attempt = AttemptId { job, index: self.attempts, number: 1 };
+        let attempt = AttemptId { job, index: self.attempts, number: 1, member: 0 };
         let allocation = Allocation {
             attempt,
             host: host.into(),

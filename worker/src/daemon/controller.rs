@@ -156,6 +156,7 @@ impl Daemon {
                     self.relays.handle_ended(attempt, self.now);
                 }
             }
+            Order::Roster { .. } | Order::Errand { .. } | Order::Sets { .. } => {}
             Order::Abandon { relay } => self.relays.handle_abandon(relay),
         }
     }

@@ -158,7 +158,7 @@ mod tests {
 
     use super::*;
 
-    const ATTEMPT: AttemptId = AttemptId { job: JobId(1), index: 0, number: 1 };
+    const ATTEMPT: AttemptId = AttemptId { job: JobId(1), index: 0, number: 1, member: 0 };
 
     fn read(state: &StateFolder, to: &Destination, at: u64, ended: bool) -> Result<Output, Fault> {
         let (user, streams) = (xce_protocol::system::user_name(), [to.clone(), to.clone()]);

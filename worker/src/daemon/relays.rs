@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use xce_protocol::AttemptId;
 use xce_protocol::job::paths::Destination;
-use xce_protocol::message::{Fault, FaultKind, InputData, Output, Relay};
+use xce_protocol::message::{Fault, FaultKind, InputData, Output, Relay, Reply};
 
 use super::output::Read;
 use crate::channel::Command;
@@ -84,7 +84,8 @@ impl Relays {
     /// The end of input stays unanswered, so that its client passes it on to the next attempt too.
     pub fn handle_taken(&mut self, ticket: u64) {
         let taken = self.writes.extract_if(ticket..=ticket, |_, it| it.data != InputData::End);
-        self.answers.extend(taken.map(|(_, write)| Relay { relay: write.relay, result: Ok(None) }));
+        self.answers
+            .extend(taken.map(|(_, write)| Relay { relay: write.relay, result: Ok(Reply::Done) }));
     }
 
     /// The attempt has written something, or has ended.
@@ -126,7 +127,8 @@ impl Relays {
             }
             _ => {}
         }
-        self.answers.push(Relay { relay: reading.relay, result: result.map(Some) });
+        self.answers
+            .push(Relay { relay: reading.relay, result: result.map(Some).map(Reply::Output) });
         self.reads.remove(&ticket);
     }
 
@@ -155,7 +157,7 @@ mod tests {
 
     use super::*;
 
-    const ATTEMPT: AttemptId = AttemptId { job: JobId(1), index: 0, number: 1 };
+    const ATTEMPT: AttemptId = AttemptId { job: JobId(1), index: 0, number: 1, member: 0 };
 
     fn start_read(relays: &mut Relays, now: Instant) -> u64 {
         let streams = [Destination::Client, Destination::Client];
@@ -194,7 +196,7 @@ mod tests {
         let new = start_read(&mut relays, now);
         relays.handle_result(old, output("old"), now);
         relays.handle_result(new, output("new"), now);
-        let answer = Relay { relay: 7, result: output("new").map(Some) };
+        let answer = Relay { relay: 7, result: output("new").map(Some).map(Reply::Output) };
         assert_eq!(Vec::from_iter(relays.poll_answers()), [answer]);
     }
 }

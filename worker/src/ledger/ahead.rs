@@ -15,7 +15,7 @@ pub struct AheadQueue {
 }
 
 fn first_attempt(job: JobId, index: u32) -> AttemptId {
-    AttemptId { job, index, number: 1 }
+    AttemptId { job, index, number: 1, member: 0 }
 }
 
 impl AheadQueue {

@@ -22,11 +22,11 @@ pub fn plan(job: u64) -> Plan {
 }
 
 fn grant(cpus: u32) -> Grant {
-    Grant { cpus, mem: None, gpus: Vec::new(), time_limit: None }
+    Grant { cpus, mem: None, gpus: Vec::new(), time_limit: None, seat: None }
 }
 
 fn id(index: u32) -> AttemptId {
-    AttemptId { job: JobId(1), index, number: 1 }
+    AttemptId { job: JobId(1), index, number: 1, member: 0 }
 }
 
 /// Shorthand, in which every attempt is an element of job 1.

@@ -145,7 +145,10 @@ impl<'a> Control<'a> {
                 self.tether.send(&Notice::Suspended(self.is_suspended));
             }
             Action::SetTimeLimit(limit) => self.time_limit = Some(limit),
-            Action::Signal { .. } | Action::Checkpoint | Action::CheckpointDone => {}
+            Action::Signal { .. }
+            | Action::SignalTasks(_)
+            | Action::Checkpoint
+            | Action::CheckpointDone => {}
         }
         true
     }

@@ -158,7 +158,7 @@ impl Shepherd {
             return self.conclude(&launch, started.is_ok(), outcome, fault);
         };
         let successor = Launch {
-            attempt: AttemptId { job: launch.attempt.job, index, number: 1 },
+            attempt: AttemptId { job: launch.attempt.job, index, number: 1, member: 0 },
             // A later daemon orders them by time.
             at: outcome.ended_at + Duration::from_micros(1),
             ..launch.clone()

@@ -88,6 +88,7 @@ fn commands() -> Vec<Command> {
         job: JobId(1),
         index,
         number: 1,
+        member: 0,
     });
     let ended = |index, code| {
         let bare = Outcome::bare(Ending::Finished, Timestamp(1 << 40));

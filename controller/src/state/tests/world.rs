@@ -123,7 +123,7 @@ impl Worker {
             Order::Ahead { plan, grant, indexes } => {
                 let queued = |index| {
                     (
-                        AttemptId { job: plan.job, index, number: 1 },
+                        AttemptId { job: plan.job, index, number: 1, member: 0 },
                         (plan.queue.clone(), grant.clone()),
                     )
                 };

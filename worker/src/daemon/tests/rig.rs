@@ -71,7 +71,7 @@ impl Rig {
                 kill_grace: Duration::from_millis(100),
             },
             owner: None,
-            attempt: AttemptId { job: JobId(1), index: 0, number: 1 },
+            attempt: AttemptId { job: JobId(1), index: 0, number: 1, member: 0 },
             followed: false,
             poll,
             heard: VecDeque::new(),
@@ -98,7 +98,7 @@ impl Rig {
         self.attempt.index += 1;
         let launch = Launch {
             attempt: self.attempt,
-            grant: Grant { cpus: 1, mem, gpus: Vec::new(), time_limit },
+            grant: Grant { cpus: 1, mem, gpus: Vec::new(), time_limit, seat: None },
             at: Timestamp::now(),
             segment: self.journal.assign(self.attempt).unwrap(),
             cpus: Vec::new(),

@@ -1,0 +1,101 @@
+//! The `runtasks` opcode, and the query for a job's members.
+
+use xce_protocol::job::Roster;
+use xce_protocol::limits::MEMBERS;
+use xce_protocol::message::{Errand, Fault, FaultKind, Order, Reply, RunTasks, SetId, SetRequest};
+use xce_protocol::{AttemptId, JobRef, invalid};
+
+use super::parked::Trigger;
+use super::query::Found;
+use super::{Context, Handled, Step};
+use crate::state::{Command, Phase, Prospect};
+
+impl Context<'_> {
+    pub(super) fn run_tasks(&self, request: RunTasks) -> Handled {
+        match request {
+            RunTasks::Reserve(request) => self.reserve(request),
+            RunTasks::Attend(set) => {
+                let Found { seen, .. } = self.find_for_tasks(set.job.into())?;
+                Ok(Step::Park { trigger: Trigger::Attending(set), seen })
+            }
+            RunTasks::Errand { set, member, errand } => self.pass_errand(set, member, errand),
+            RunTasks::Finish(set) => {
+                self.find_for_tasks(set.job.into())?;
+                Ok(Command::FinishSets(vec![set]).into())
+            }
+        }
+    }
+
+    /// Tasks run as the job's owner, so not even an administrator may start them.
+    fn find_for_tasks(&self, target: JobRef) -> Result<Found, Fault> {
+        let found = self.find(target)?;
+        match self.actor()?.user == found.job.user {
+            true => Ok(found),
+            false => Err(FaultKind::Denied.because(format!(
+                "job {target} belongs to {}, who alone may start tasks in it",
+                found.job.user
+            ))),
+        }
+    }
+
+    fn reserve(&self, request: SetRequest) -> Handled {
+        let (target, shape) = (request.job, &request.shape);
+        if [shape.tasks, shape.nodes, shape.tasks_per_node].contains(&Some(0)) {
+            return Err(invalid!("a task set has at least one task, and one host").into());
+        }
+        if shape.hosts.len() > MEMBERS as usize {
+            return Err(invalid!("a task set may name at most {MEMBERS} hosts").into());
+        }
+        if self.find_for_tasks(target)?.job.ended_at.is_some() {
+            return Err(FaultKind::Conflict.because(format!("job {target} has ended")));
+        }
+        let world = self.shared.world.read();
+        match world.state.prospect(&request)? {
+            Prospect::Repeat(plan) => Ok(Step::Reply(Reply::TaskSet(plan))),
+            Prospect::Fits(_) => Ok(Command::ReserveSet(request).into()),
+            Prospect::Waits if shape.now => Err(FaultKind::CannotStart
+                .because(format!("other task sets of job {target} have the slots"))),
+            Prospect::Waits => Ok(Step::Park {
+                trigger: Trigger::JobChanges(target.job),
+                seen: world.applied.index,
+            }),
+        }
+    }
+
+    fn pass_errand(&self, set: SetId, member: u32, errand: Errand) -> Handled {
+        let Found { job, seen } = self.find_for_tasks(set.job.into())?;
+        let gone = |why: &str| FaultKind::Conflict.because(why);
+        let whole = job.attempt(set.index).ok_or_else(|| gone("the job's attempt has ended"))?;
+        let shares = &job.set(set).ok_or_else(|| gone("the task set has been given up"))?.shares;
+        let part = whole.part(member).filter(|_| shares.iter().any(|share| share.member == member));
+        let (part, _) = part.ok_or_else(|| gone("its host has left the job"))?;
+        // Until its start is reported, the worker may not know the attempt.
+        if part.phase != Phase::Started {
+            return Ok(Step::Park { trigger: Trigger::JobChanges(job.id), seen });
+        }
+        let attempt = AttemptId { job: job.id, index: set.index, number: whole.number, member };
+        let order =
+            Box::new(move |relay| Order::Errand { relay, attempt, set: set.number, errand });
+        self.relay_to(part.host.clone(), order, true, seen)
+    }
+
+    pub(super) fn members(&self, target: JobRef, since: Option<u32>) -> Handled {
+        let Found { job, seen } = self.find(target)?;
+        if job.results.is_array() && target.index.is_none() {
+            return Err(
+                invalid!("job {target} is an array; name one element, as in {target}_1").into()
+            );
+        }
+        let index = target.index.unwrap_or(0);
+        let roster =
+            job.attempt(index).map(|attempt| self.shared.world.read().state.roster(attempt));
+        match (roster, since) {
+            _ if job.results.verdict(index).is_some() => Ok(Step::Reply(Reply::Members(None))),
+            (Some(roster), since) if Some(roster.generation) >= since => {
+                Ok(Step::Reply(Reply::Members(Some(Roster::clone(&roster)))))
+            }
+            (_, Some(_)) => Ok(Step::Park { trigger: Trigger::JobChanges(job.id), seen }),
+            (_, None) => Err(FaultKind::Conflict.because(format!("job {target} has not started"))),
+        }
+    }
+}

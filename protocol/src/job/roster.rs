@@ -1,0 +1,89 @@
+//! Who a running job's members are.
+
+use std::fmt::Write;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Exit, Reason};
+
+/// One generation of a job. An ordinary job has a single member, and is always in generation 0.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Roster {
+    /// Rises with each change, and goes on from one attempt to the next.
+    pub generation: u32,
+    /// By rank, which is oldest first.
+    pub members: Vec<Member>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    /// As in [`crate::AttemptId::member`]. Unlike its rank, it never changes.
+    pub id: u32,
+    pub host: String,
+    /// Where other members reach the host: its label [`Member::ADDRESS_LABEL`], or else its name.
+    pub address: String,
+    /// How many tasks it has resources for.
+    pub slots: u32,
+}
+
+impl Member {
+    pub const ADDRESS_LABEL: &str = "address";
+}
+
+/// A present or past member, as `xcectl show` lists it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemberInfo {
+    pub id: u32,
+    pub host: String,
+    /// Both as they were when it joined. They name its log.
+    pub rank: u32,
+    pub generation: u32,
+    pub slots: u32,
+    pub gpus: Vec<String>,
+    pub exit: Option<Exit>,
+    /// Why it left, once it has.
+    pub reason: Option<Reason>,
+}
+
+impl Roster {
+    pub fn rank_of(&self, member: u32) -> Option<u32> {
+        (0..).zip(&self.members).find_map(|(rank, other)| (other.id == member).then_some(rank))
+    }
+
+    /// Each host with the slots of all its members, in the order of their first ranks.
+    pub fn hosts(&self) -> Vec<(&str, u32)> {
+        let mut hosts: Vec<(&str, u32)> = Vec::new();
+        for member in &self.members {
+            match hosts.iter_mut().find(|(host, _)| *host == member.host) {
+                Some((_, slots)) => *slots += member.slots,
+                None => hosts.push((&member.host, member.slots)),
+            }
+        }
+        hosts
+    }
+
+    /// A line for each host: its name, the separator, and its slots.
+    pub fn host_lines(&self, separator: &str) -> String {
+        self.hosts().into_iter().fold(String::new(), |mut lines, (host, slots)| {
+            let _ = writeln!(lines, "{host}{separator}{slots}");
+            lines
+        })
+    }
+
+    /// The members file, and what `xcectl members --json` prints. `rank` is that of `reader`, and
+    /// null if it is not, or no longer, a member.
+    pub fn to_json(&self, reader: Option<u32>) -> serde_json::Value {
+        let members = self.members.iter().enumerate().map(|(rank, member)| {
+            let Member { id, host, address, slots } = member;
+            serde_json::json!({
+                "rank": rank, "member": id, "host": host, "address": address, "slots": slots,
+            })
+        });
+        serde_json::json!({
+            "generation": self.generation,
+            "size": self.members.len(),
+            "rank": reader.and_then(|member| self.rank_of(member)),
+            "members": Vec::from_iter(members),
+        })
+    }
+}

@@ -1,0 +1,105 @@
+//! One of everything that parallel jobs and their tasks add.
+
+use super::*;
+
+const TASK_SET: SetId = SetId { job: JOB, index: 3, number: 4 };
+
+fn roster() -> Roster {
+    Roster {
+        generation: 1,
+        members: vec![Member { id: 2, host: s("h"), address: s("a"), slots: 3 }],
+    }
+}
+
+pub fn seat() -> Seat {
+    Seat { slots: 2, runs_command: true, rank: 3, size: 4, generation: 5, roster: roster().into() }
+}
+
+pub fn member_info() -> MemberInfo {
+    let (exit, reason) = (Some(Exit::Code(5)), Some(Reason::new("code", "text")));
+    MemberInfo {
+        id: 1,
+        host: s("h"),
+        rank: 2,
+        generation: 3,
+        slots: 4,
+        gpus: vec![s("0")],
+        exit,
+        reason,
+    }
+}
+
+fn puts() -> Puts {
+    vec![(s("k"), "v".into())]
+}
+
+fn errands() -> [Errand; 7] {
+    let program = TaskProgram {
+        command: Words::new(["a"]).unwrap(),
+        variables: Words::new(["A=1"]).unwrap(),
+        cwd: "/c".into(),
+        input: TaskInput::Rank(1),
+        outputs: [None, Some(Sink::Discard)],
+    };
+    let launch = TaskLaunch {
+        program: program.into(),
+        size: 9,
+        first_rank: 8,
+        slots: vec![7],
+        sharing: Sharing::Launcher,
+        node: 6,
+        first_local_rank: 5,
+        local_size: 4,
+        mapping: Some(s("m")),
+    };
+    [
+        Errand::Launch(launch.into()),
+        Errand::Read { from: 1 },
+        Errand::Signal { serial: 1, signal: Signal(2) },
+        Errand::Stop,
+        Errand::Input { offset: 1, bytes: "in".into() },
+        Errand::EndInput,
+        Errand::Release { round: 2, puts: puts().into() },
+    ]
+}
+
+pub fn requests() -> Vec<Request> {
+    let shape = SetShape {
+        tasks: Some(4),
+        nodes: Some(2),
+        tasks_per_node: Some(3),
+        hosts: vec![s("h")],
+        sharing: Sharing::Overlap,
+        generation: Some(5),
+        now: false,
+    };
+    let own = [
+        RunTasks::Reserve(SetRequest { job: ELEMENT, key: 6, shape }),
+        RunTasks::Attend(TASK_SET),
+        RunTasks::Finish(TASK_SET),
+    ];
+    let errands = errands().map(|errand| RunTasks::Errand { set: TASK_SET, member: 5, errand });
+    own.into_iter().chain(errands).map(Request::RunTasks).collect()
+}
+
+pub fn answers() -> Vec<Answer> {
+    let news = vec![
+        TaskNews::Started { rank: 1, pid: 2 },
+        TaskNews::Failed { rank: 1, cause: s("c") },
+        TaskNews::Output { rank: 2, stream: Stream::Stderr, bytes: "o".into() },
+        TaskNews::Ended { rank: 1, exit: Exit::Code(2) },
+        TaskNews::Aborted { rank: 1, code: 2 },
+        TaskNews::Barrier { puts: puts() },
+    ];
+    let plan =
+        SetPlan { id: TASK_SET, shares: vec![Share { member: 1, host: s("h"), slots: vec![2] }] };
+    [Reply::Members(Some(roster())), Reply::TaskSet(plan), Reply::Tasks(news)].map(Ok).into()
+}
+
+pub fn orders() -> Vec<Order> {
+    vec![
+        Order::Roster { attempts: vec![ATTEMPT], roster: roster().into() },
+        Order::Errand { relay: 1, attempt: ATTEMPT, set: 2, errand: Errand::Stop },
+        Order::Sets { attempt: ATTEMPT, made: 3, live: vec![2] },
+    ]
+}

@@ -1,0 +1,263 @@
+//! Making room on several hosts at once, or at the cost of an elastic job's spare members.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use xce_protocol::AttemptId;
+use xce_protocol::cluster::Preempt;
+use xce_protocol::schedule::{Activity, Allocation, Decision};
+
+use super::Pass;
+use super::line::Turn;
+use super::place::Search;
+use crate::books::{HostId, Used};
+use crate::deal::Dealer;
+use crate::hold::{Hold, HoldKind, Room};
+
+/// The less urgent elastic jobs, each with the members that it can still do without.
+type Surpluses = BTreeMap<AttemptId, u32>;
+
+struct Victim {
+    allocation: Allocation,
+    /// `None` for a spare member.
+    how: Option<Preempt>,
+}
+
+/// What must make way on one host.
+struct Clearance {
+    victims: Vec<Victim>,
+    /// What is in use once it has.
+    used: Used,
+}
+
+struct Clearer<'a> {
+    pass: &'a Pass<'a>,
+    dealer: Dealer<'a>,
+    surpluses: Surpluses,
+    preempt: Option<Preempt>,
+}
+
+impl Pass<'_> {
+    /// Returns whether the element has been started, or promised its room.
+    pub(super) fn make_room(
+        &mut self,
+        turn: Turn,
+        preempt: Option<Preempt>,
+        search: &Search,
+    ) -> bool {
+        let (books, shape) = (&self.scheduler.books, &self.scheduler.classes.all[turn.class].shape);
+        let lower = self
+            .scheduler
+            .leeways
+            .iter()
+            .filter(|(_, it)| books.urgency(&it.shape) < books.urgency(shape));
+        let left =
+            |id, surplus: u32| surplus.saturating_sub(self.spared.get(id).copied().unwrap_or(0));
+        let surpluses: Surpluses =
+            lower.map(|(id, leeway)| (*id, left(id, leeway.surplus))).collect();
+        let is_parallel = shape.layout.is_some();
+        if !surpluses.is_empty() && self.displace(turn, surpluses.clone(), None, search) {
+            return true;
+        }
+        match preempt {
+            None => false,
+            Some(how) if !is_parallel => self.preempt_for(turn, how, search),
+            Some(Preempt::Requeue) => self.displace(turn, surpluses, preempt, search),
+            // It starts at once on lent CPUs, so it cannot wait for members to leave.
+            Some(Preempt::Suspend) => self.displace(turn, Surpluses::new(), preempt, search),
+        }
+    }
+
+    fn displace(
+        &mut self,
+        turn: Turn,
+        surpluses: Surpluses,
+        preempt: Option<Preempt>,
+        search: &Search,
+    ) -> bool {
+        let (books, shape) =
+            (&self.scheduler.books, self.scheduler.classes.all[turn.class].shape.clone());
+        let (dealer, lends) = (Dealer::new(books, &shape), preempt == Some(Preempt::Suspend));
+        if lends && shape.exclusive {
+            return false;
+        }
+        let mut clearer = Clearer { pass: self, dealer, surpluses, preempt };
+        let since = if shape.layout.is_some() { 0 } else { search.since };
+        let hosts = self
+            .scheduler
+            .index
+            .fresh(since)
+            .filter(|&id| shape.layout.is_some() || search.avoid != Some(id));
+        let mut hosts: Vec<_> =
+            hosts.filter_map(|id| Some((id, clearer.without_victims(id)?.1))).collect();
+        // The youngest members go first, as the oldest are the ones that the others count on.
+        let youngest =
+            |id: HostId| books.hosts[id].allocations.keys().map(|other| other.member).max();
+        hosts.sort_by_cached_key(|&(id, free)| (Reverse(free), Reverse(youngest(id)), id));
+
+        let tasks = dealer.layout.least_tasks();
+        let mut deficit = hosts.iter().fold(tasks, |left, (_, free)| left.saturating_sub(*free));
+        let (free, mut clearances) = (BTreeMap::from_iter(hosts.iter().copied()), Vec::new());
+        let claim = |id, least: u32, most: u32| {
+            let (count, clearance) =
+                clearer.clear(id, least, most.min(free[&id] + deficit).max(least))?;
+            deficit = deficit.saturating_sub(count.saturating_sub(free[&id]));
+            clearances.push(clearance);
+            Some(count)
+        };
+        let shared_used = dealer.shared_now(&self.holds, self.now);
+        let deal = dealer.deal_by(tasks, hosts.iter().map(|(id, _)| *id), shared_used, claim);
+        let is_stopping = |other: &Allocation| other.activity == Activity::Stopping;
+        let is_clearing = clearances.iter().any(|clearance| !clearance.victims.is_empty())
+            || deal
+                .shares
+                .iter()
+                .any(|(id, _)| !lends && books.hosts[*id].allocations.values().any(is_stopping));
+        if !dealer.is_enough(&deal) || !is_clearing {
+            return false;
+        }
+
+        let room = |(&share, it): (_, &Clearance)| {
+            Room::for_tasks(dealer, share, self.now, it.used.clone(), &deal.shared_used)
+        };
+        let rooms: Vec<_> = deal.shares.iter().zip(&clearances).map(room).collect();
+        for (&(id, _), clearance) in deal.shares.iter().zip(clearances) {
+            clearance.victims.into_iter().for_each(|victim| self.evict(id, victim));
+        }
+        if lends {
+            self.start_gang(turn.head.0, &shape, &deal.shares);
+            return true;
+        }
+        for room in rooms {
+            self.holds.retain(|hold| hold.kind != HoldKind::Promise || hold.room.host != room.host);
+            self.holds.push(Hold {
+                demand: turn.head.0,
+                shape: shape.clone(),
+                kind: HoldKind::Promise,
+                room,
+            });
+        }
+        true
+    }
+
+    fn evict(&mut self, id: HostId, Victim { allocation, how }: Victim) {
+        let attempt = allocation.attempt;
+        self.decisions.push(how.map_or(Decision::Shrink { member: attempt }, |how| {
+            Decision::Preempt { attempt, how }
+        }));
+        self.note_victim(attempt);
+        let activity =
+            if how == Some(Preempt::Suspend) { Activity::Preempted } else { Activity::Stopping };
+        self.book(id, Allocation { activity, ..allocation });
+    }
+
+    /// Its job has one member less to spare, and does not grow in this pass.
+    pub(super) fn note_victim(&mut self, victim: AttemptId) {
+        if victim.is_member() {
+            *self.spared.entry(victim.whole()).or_default() += 1;
+        }
+    }
+}
+
+impl Clearer<'_> {
+    fn lends(&self) -> bool {
+        self.preempt == Some(Preempt::Suspend)
+    }
+
+    /// Room that a job further up the line is waiting for is not ours to clear.
+    fn is_contested(&self, id: HostId) -> bool {
+        let mut holds = self.pass.holds.iter().filter(|hold| hold.room.host == id);
+        holds.any(|hold| hold.kind != HoldKind::Promise || self.lends())
+    }
+
+    /// What will be in use on the host if nothing more is done, and the tasks that will then fit.
+    fn without_victims(&self, id: HostId) -> Option<(Used, u32)> {
+        let (pass, dealer, host) = (self.pass, self.dealer, &self.dealer.books.hosts[id]);
+        dealer.books.could_take(dealer.shape, host, pass.now)?;
+        if self.is_contested(id) {
+            return Some((host.used.clone(), dealer.room_now(id, &pass.holds, pass.now)));
+        }
+        let promised =
+            pass.holds.iter().find(|hold| hold.room.host == id).map(|hold| hold.room.used.clone());
+        let used = promised.unwrap_or_else(|| {
+            let mut used = host.used.clone();
+            let stopping =
+                host.allocations.values().filter(|other| other.activity == Activity::Stopping);
+            stopping.filter(|_| !self.lends()).for_each(|other| used.remove(other));
+            used
+        });
+        let room = dealer.room_with(id, &used);
+        Some((used, room))
+    }
+
+    /// The cheapest first.
+    fn candidates(&self, id: HostId) -> Vec<Victim> {
+        let (books, host) = (self.dealer.books, &self.dealer.books.hosts[id]);
+        // A victim there might have handed its slot on by the time that the order arrives.
+        if self.is_contested(id) || host.backlog.is_some() {
+            return Vec::new();
+        }
+        let mut surpluses = self.surpluses.clone();
+        let real = host.allocations.values().rev().filter(|other| other.attempt.number > 0);
+        let mut victims: Vec<_> = real
+            .filter_map(|other| {
+                let is_there = matches!(other.activity, Activity::Running | Activity::Suspended);
+                let surplus =
+                    surpluses.get_mut(&other.attempt.whole()).filter(|left| is_there && **left > 0);
+                let how = match surplus {
+                    Some(left) => {
+                        *left -= 1;
+                        None
+                    }
+                    None => Some(
+                        self.preempt
+                            .filter(|&how| books.may_preempt(self.dealer.shape, how, other))?,
+                    ),
+                };
+                Some(Victim { allocation: other.clone(), how })
+            })
+            .collect();
+        victims.sort_by_key(|Victim { allocation, how }| {
+            (
+                how.is_some(),
+                books.urgency(&allocation.shape),
+                Reverse((allocation.since, allocation.attempt)),
+            )
+        });
+        victims
+    }
+
+    /// Clears room for `most` tasks on the host or, if that cannot be done, for at least `least`.
+    fn clear(&mut self, id: HostId, least: u32, most: u32) -> Option<(u32, Clearance)> {
+        let (mut used, free) = self.without_victims(id)?;
+        let mut victims = if free < most { self.candidates(id) } else { Vec::new() };
+        let lends = self.lends();
+        let make_way = |used: &mut Used, victim: &Victim| match lends {
+            true => used.cpus -= victim.allocation.holding.need.cpus,
+            false => used.remove(&victim.allocation),
+        };
+        victims.iter().for_each(|victim| make_way(&mut used, victim));
+        let count =
+            most.min(if victims.is_empty() { free } else { self.dealer.room_with(id, &used) });
+        if count < least {
+            return None;
+        }
+        // With all of them gone, each is spared if there is room even so, the dearest first.
+        victims.reverse();
+        victims.retain(|victim| {
+            match lends {
+                true => used.cpus += victim.allocation.holding.need.cpus,
+                false => used.add(&victim.allocation),
+            }
+            (self.dealer.room_with(id, &used) < count)
+                .then(|| make_way(&mut used, victim))
+                .is_some()
+        });
+        victims.reverse();
+        for victim in &victims {
+            let surplus = self.surpluses.get_mut(&victim.allocation.attempt.whole());
+            surplus.into_iter().for_each(|left| *left = left.saturating_sub(1));
+        }
+        Some((count, Clearance { victims, used }))
+    }
+}

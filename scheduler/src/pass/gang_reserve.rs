@@ -1,0 +1,174 @@
+//! The reservation of a parallel job: room on each of its hosts, all from the same moment.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use xce_protocol::Timestamp;
+use xce_protocol::schedule::Allocation;
+
+use super::Pass;
+use super::line::Turn;
+use super::reserve::FIRST_PATIENCE;
+use crate::books::{HostId, Used, shared_draws};
+use crate::deal::{Deal, Dealer};
+use crate::hold::{Hold, HoldKind, Room, end_if_started, latest_end};
+
+/// On a larger cluster, a reservation looks only at the hosts that it has and those that changed.
+const ALWAYS_COMPARED: usize = 256;
+
+/// One host, as it will be at some time.
+struct Outlook {
+    used: Used,
+    room: u32,
+    /// When the jobs for which other queues have set it aside are over.
+    free_from: Timestamp,
+}
+
+struct Plan {
+    start: Timestamp,
+    deal: Deal,
+    /// What is in use at the start, where that is known.
+    outlooks: BTreeMap<HostId, Outlook>,
+}
+
+impl Pass<'_> {
+    /// Returns false if the hosts could not take the job however idle they were.
+    pub(super) fn reserve_gang(&mut self, turn: Turn) -> bool {
+        let (scheduler, now) = (&*self.scheduler, self.now);
+        let (books, shape) = (&scheduler.books, scheduler.classes.all[turn.class].shape.clone());
+        let dealer = Dealer::new(books, &shape);
+        let earlier = scheduler.holds.iter().filter(|hold| hold.shape == shape);
+        let earlier = earlier.filter(|hold| matches!(hold.kind, HoldKind::Reservation { .. }));
+        let (kind, kept): (_, BTreeSet<_>) =
+            match earlier.clone().next().map(|hold| (hold.kind, hold.room.start)) {
+                Some((HoldKind::Reservation { since, patience }, Timestamp::NEVER))
+                    if since + patience <= now =>
+                {
+                    (
+                        HoldKind::Reservation { since: now, patience: patience.saturating_mul(2) },
+                        BTreeSet::new(),
+                    )
+                }
+                Some((kind, _)) => (kind, earlier.map(|hold| hold.room.host).collect()),
+                None => (
+                    HoldKind::Reservation { since: now, patience: FIRST_PATIENCE },
+                    BTreeSet::new(),
+                ),
+            };
+
+        let plan_among = |is_wanted: &dyn Fn(&HostId) -> bool| {
+            let usable = |id: &HostId| books.could_take(&shape, &books.hosts[*id], now).is_some();
+            let hosts: Vec<_> = (0..books.hosts.len()).filter(is_wanted).filter(usable).collect();
+            self.by_time_limits(dealer, &hosts, &kept)
+                .or_else(|| self.by_guess(dealer, hosts, &kept))
+        };
+        let near = |id: &HostId| kept.contains(id) || scheduler.index.is_fresh(*id, self.since);
+        let is_large = books.hosts.len() > ALWAYS_COMPARED && !kept.is_empty();
+        let plan = is_large.then(|| plan_among(&near)).flatten().or_else(|| plan_among(&|_| true));
+        let Some(Plan { start, deal, outlooks }) = plan else {
+            self.scheduler.classes.all[turn.class].hopeless = true;
+            return false;
+        };
+        for &(id, tasks) in &deal.shares {
+            let used = outlooks.get(&id).map_or(&books.hosts[id].used, |outlook| &outlook.used);
+            let room = Room::for_tasks(dealer, (id, tasks), start, used.clone(), &deal.shared_used);
+            self.holds.push(Hold { demand: turn.head.0, shape: shape.clone(), kind, room });
+        }
+        true
+    }
+
+    /// The first moment at which time limits alone make room on enough of the hosts.
+    fn by_time_limits(
+        &self,
+        dealer: Dealer,
+        hosts: &[HostId],
+        kept: &BTreeSet<HostId>,
+    ) -> Option<Plan> {
+        let (books, now, tasks) = (dealer.books, self.now, dealer.layout.least_tasks());
+        let outlook = |&id: &HostId| {
+            let used = books.hosts[id].used.clone();
+            (id, Outlook { room: dealer.room_with(id, &used), used, free_from: now })
+        };
+        let mut outlooks: BTreeMap<_, _> = hosts.iter().map(outlook).collect();
+        let mut ends = BTreeMap::<Timestamp, Vec<&Allocation>>::from([(now, Vec::new())]);
+        for hold in &self.holds {
+            if let Some(outlook) = outlooks.get_mut(&hold.room.host) {
+                outlook.free_from =
+                    outlook.free_from.max(end_if_started(&hold.shape, hold.room.start));
+                ends.entry(outlook.free_from).or_default();
+            }
+        }
+        let is_elsewhere = |other: &&Allocation| {
+            books.id(&other.host).is_none_or(|id| !outlooks.contains_key(&id))
+        };
+        let elsewhere = self.holders_of_shared(dealer.shape).into_iter().filter(is_elsewhere);
+        for allocation in
+            hosts.iter().flat_map(|&id| books.hosts[id].allocations.values()).chain(elsewhere)
+        {
+            ends.entry(latest_end(allocation).max(now)).or_default().push(allocation);
+        }
+
+        let mut shared_used = books.shared_used.clone();
+        let mut all_room: u64 = outlooks.values().map(|outlook| u64::from(outlook.room)).sum();
+        for (start, ended) in ends.into_iter().take_while(|(end, _)| *end != Timestamp::NEVER) {
+            for allocation in ended {
+                for (position, count) in
+                    shared_draws(&books.conf, &allocation.holding.need, &allocation.host)
+                {
+                    shared_used[position] -= count;
+                }
+                let id = books.id(&allocation.host)?;
+                if let Some(outlook) = outlooks.get_mut(&id) {
+                    outlook.used.remove(allocation);
+                    let room = dealer.room_with(id, &outlook.used);
+                    all_room += u64::from(room - std::mem::replace(&mut outlook.room, room));
+                }
+            }
+            if all_room < tasks.into() {
+                continue;
+            }
+            let open = outlooks.iter().filter(|(id, outlook)| {
+                outlook.free_from <= start
+                    && books.reservation_against(dealer.shape, &books.hosts[**id], start).is_none()
+            });
+            let mut rooms: Vec<_> = open.map(|(id, outlook)| (*id, outlook.room)).collect();
+            rooms.sort_by_key(|(id, _)| !kept.contains(id));
+            let deal = dealer.deal_densely(tasks, rooms, shared_used.clone());
+            if dealer.is_enough(&deal) {
+                return Some(Plan { start, deal, outlooks });
+            }
+        }
+        None
+    }
+
+    /// With no known start, it takes the hosts that are ready, keeps those that it had, and among
+    /// the rest prefers young jobs, since one that has run for long tends to go on.
+    fn by_guess(
+        &self,
+        dealer: Dealer,
+        hosts: Vec<HostId>,
+        kept: &BTreeSet<HostId>,
+    ) -> Option<Plan> {
+        let (books, tasks) = (dealer.books, dealer.layout.least_tasks());
+        let mut rooms: Vec<_> =
+            hosts.into_iter().map(|id| (id, dealer.room_with(id, &Used::default()))).collect();
+        rooms.sort_by_cached_key(|&(id, room)| {
+            let host = &books.hosts[id];
+            let oldest = host.allocations.values().map(|allocation| allocation.since).min();
+            (dealer.room_with(id, &host.used) < room, !kept.contains(&id), Reverse(oldest))
+        });
+        let preferred = Some(dealer.deal(tasks, &rooms, dealer.nothing_shared()));
+        let deal = preferred.filter(|deal| dealer.is_enough(deal));
+        let mut deal =
+            deal.unwrap_or_else(|| dealer.deal_densely(tasks, rooms, dealer.nothing_shared()));
+        deal.shared_used
+            .iter_mut()
+            .zip(&books.shared_used)
+            .for_each(|(ours, theirs)| *ours += theirs);
+        dealer.is_enough(&deal).then_some(Plan {
+            start: Timestamp::NEVER,
+            deal,
+            outlooks: BTreeMap::new(),
+        })
+    }
+}
