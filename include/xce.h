@@ -102,6 +102,10 @@ typedef enum {
      * The controller, a worker or this library failed.
      */
     XCE_INTERNAL = 14,
+    /**
+     * The controller's disk is full. Nothing was changed.
+     */
+    XCE_NO_SPACE = 15,
 } xce_status;
 
 /**

@@ -1,6 +1,7 @@
 //! `controller.conf`: reading it, and checking what its syntax cannot.
 
 use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,12 +11,17 @@ use xce_protocol::cluster::{
     Timing,
 };
 use xce_protocol::job::Runtime;
+use xce_protocol::limits::CONTROLLERS;
 use xce_protocol::settings::{SettingsFile, WorkerSettings};
+use xce_protocol::system::host_name;
 use xce_protocol::text::{check_name, suggestion};
 use xce_protocol::units::Span;
 use xce_protocol::{Invalid, invalid};
 
 const MOST_VCPUS: usize = 1024;
+const DEFAULT_ELECTION_TIMEOUT: Duration = Duration::from_millis(500);
+const ELECTION_TIMEOUTS: RangeInclusive<Duration> =
+    Duration::from_millis(100)..=Duration::from_secs(60);
 const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(10);
 
 #[derive(Debug, Default, Deserialize)]
@@ -38,7 +44,8 @@ pub struct Config {
     host_group: Vec<GroupConf>,
     fair_share: FairShareConf,
     history: HistoryConf,
-    candidate: Vec<Candidate>,
+    election_timeout: Option<Span>,
+    pub candidate: Vec<Candidate>,
 }
 
 /// A value that cannot be used, and the keys that lead to it.
@@ -66,7 +73,23 @@ impl Config {
         Ok(config)
     }
 
-    /// The part that is replicated state.
+    pub fn election_timeout(&self) -> Duration {
+        self.election_timeout.map_or(DEFAULT_ELECTION_TIMEOUT, |span| span.0)
+    }
+
+    /// Controllers share one file, so a candidate keeps its own port whatever `listen` says.
+    pub fn listen_address(&self, own: Option<&Candidate>) -> String {
+        let listed = || self.candidate.iter().find(|candidate| candidate.name == host_name());
+        match (self.listen.as_deref().map(|listen| (listen, listen.rsplit_once(':'))), own) {
+            (Some((_, Some((host, _)))), Some(own)) => format!("{host}:{}", own.port),
+            (Some((listen, _)), _) => listen.into(),
+            (None, own) => {
+                own.or_else(listed).map_or(Self::DEFAULT_LISTEN.into(), Candidate::address)
+            }
+        }
+    }
+
+    /// The part that is replicated state. Candidates count only for `xced init`.
     pub fn cluster(&self) -> ClusterConf {
         let default = Timing::default();
         let or = |given: Option<Span>, default| given.map_or(default, |span| span.0);
@@ -81,7 +104,7 @@ impl Config {
                 host_lost_after: or(self.host_lost_after, default.host_lost_after),
                 kill_grace: or(self.kill_grace, default.kill_grace),
             },
-            candidates: self.candidate.clone(),
+            candidates: Vec::new(),
             queues: self.queue.iter().cloned().chain(default_queue).collect(),
             resources: self.resource.clone(),
             user_groups: self.user_group.clone(),
@@ -105,13 +128,9 @@ impl Config {
         at(&[&"heartbeat_interval"], require(interval, "the interval must be at least 10ms"))?;
         let count = self.inactive_heartbeat_count.is_none_or(|count| (1..=1000).contains(&count));
         at(&[&"inactive_heartbeat_count"], require(count, "the count must be between 1 and 1000"))?;
-        at(
-            &[&"candidate"],
-            require(
-                self.candidate.is_empty(),
-                "this release runs one controller, and takes no candidates",
-            ),
-        )?;
+        let election = ELECTION_TIMEOUTS.contains(&self.election_timeout());
+        at(&[&"election_timeout"], require(election, "the timeout must be between 100ms and 1m"))?;
+        self.check_candidates()?;
         let HistoryConf { max_age, max_jobs } = self.history;
         at(&[&"history", &"max_age"], require(!max_age.0.is_zero(), "the age cannot be zero"))?;
         at(&[&"history", &"max_jobs"], require(max_jobs > 0, "history keeps at least one job"))?;
@@ -123,6 +142,25 @@ impl Config {
             .iter()
             .enumerate()
             .try_for_each(|(position, queue)| self.check_queue(position, queue))
+    }
+
+    fn check_candidates(&self) -> Result<(), Mistake> {
+        let most = format!("a cluster has at most {CONTROLLERS} controllers");
+        at(&[&"candidate"], require(self.candidate.len() <= CONTROLLERS, &most))?;
+        check_names("candidate", self.candidate.iter().map(|candidate| &candidate.name))?;
+        for (position, candidate) in self.candidate.iter().enumerate() {
+            let check = |key: &str, check| at(&[&"candidate", &position, &key], check);
+            let (earlier, address) = (&self.candidate[..position], candidate.address());
+            let is_free = earlier.iter().all(|other| other.address() != address);
+            check(
+                "name",
+                require(candidate.name != "admin", "admin.access is the administrator's"),
+            )?;
+            check(if candidate.port == 0 { "port" } else { "host" }, candidate.check())?;
+            check("port", require(is_free, "another candidate has this host and port"))?;
+            check("host", earlier.iter().try_for_each(|other| other.check_reach(candidate)))?;
+        }
+        Ok(())
     }
 
     fn check_local_worker(&self) -> Result<(), Mistake> {

@@ -10,6 +10,7 @@ mod config;
 mod daemon;
 mod net;
 mod ops;
+mod replica;
 mod state;
 mod store;
 mod tokens;

@@ -46,15 +46,23 @@ impl AccessCommand {
             name = Some(client.greeting().wait()?.name);
         }
         let text = client.issue_access(Access::Issue { role, name, admin, user }).wait()?;
-        if output == Path::new("-") || output == Path::new("/dev/stdout") {
-            print::bytes(text)?;
-        } else {
-            // The new file would take the place of a device or a pipe.
-            let is_special = output.metadata().is_ok_and(|existing| !existing.is_file());
-            anyhow::ensure!(!is_special, "{} is not a plain file", output.display());
-            write_atomically(&output, 0o600, text.as_bytes())
-                .with_context(|| format!("cannot write {}", output.display()))?;
-        }
+        save(&text, &output)?;
         Ok(status::SUCCESS)
     }
+}
+
+pub fn save(text: &str, output: &Path) -> anyhow::Result<()> {
+    if output == Path::new("-") || output == Path::new("/dev/stdout") {
+        return print::bytes(text);
+    }
+    check_replaceable(output)?;
+    write_atomically(output, 0o600, text.as_bytes())
+        .with_context(|| format!("cannot write {}", output.display()))
+}
+
+/// A new file would take the place of a device or a pipe.
+pub fn check_replaceable(path: &Path) -> anyhow::Result<()> {
+    let is_special = path.metadata().is_ok_and(|existing| !existing.is_file());
+    anyhow::ensure!(!is_special, "{} is not a plain file", path.display());
+    Ok(())
 }

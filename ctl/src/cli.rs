@@ -10,7 +10,7 @@ use xce_protocol::units::Span;
 use xceclient::{Client, Settings};
 
 use crate::control::{self, Targets};
-use crate::{Outcome, access, cluster, events, hosts, jobs, logs, queues};
+use crate::{Outcome, access, cluster, controllers, events, hosts, jobs, logs, queues};
 use crate::{replay, run, show, status, submit, wait};
 
 /// The examples at the end of a command's help.
@@ -119,6 +119,10 @@ pub enum Command {
     /// Shows the cluster as a whole
     #[command(after_help = examples!("cluster", "cluster --json"))]
     Cluster,
+    #[command(subcommand)]
+    Controller(controllers::Controller),
+    /// Saves the cluster's state, history and keys in one file, while it runs
+    Backup(controllers::Backup),
     /// Prints what has happened recently, an event to a line
     Events(events::Events),
     /// Makes the controller apply its settings file again; a bad file changes nothing
@@ -126,7 +130,7 @@ pub enum Command {
     Reload,
     #[command(subcommand)]
     Access(access::AccessCommand),
-    /// Stops the controller and its local worker; running jobs go on
+    /// Stops the controllers and their local workers; running jobs go on
     #[command(after_help = examples!("shutdown"))]
     Shutdown,
     /// Replays a recorded workload through the scheduler, without a cluster
@@ -161,6 +165,8 @@ impl Cli {
             Command::Resources => queues::list_resources(global),
             Command::Resource(command) => command.execute(global),
             Command::Cluster => cluster::show(global),
+            Command::Controller(command) => command.execute(global),
+            Command::Backup(command) => command.execute(global),
             Command::Events(command) => command.execute(global),
             Command::Reload => cluster::reload(global),
             Command::Access(command) => command.execute(global),

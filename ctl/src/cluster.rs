@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Context;
+use xce_protocol::cluster::CandidateInfo;
 use xce_protocol::units::Span;
 
 use crate::cli::Global;
@@ -30,9 +31,10 @@ pub fn show(global: &Global) -> Outcome {
     sheet.field("Jobs", if has_jobs { words::counts(&cluster.counts) } else { "none".into() });
     sheet.print()?;
 
-    let mut table = Table::new(["CONTROLLER", "ADDRESS", "ROLE", "LAG"]);
+    let mut table = Table::new(["CONTROLLER", "ADDRESS", "ROLE", "LAG", "VERSION"]);
     for candidate in cluster.candidates {
-        table.push([candidate.name, candidate.address, candidate.role, candidate.lag.to_string()]);
+        let CandidateInfo { name, address, role, lag, version } = candidate;
+        table.push([name, address, role, lag.to_string(), version.unwrap_or_default()]);
     }
     print::line("")?;
     table.print()?;
@@ -45,7 +47,7 @@ pub fn reload(global: &Global) -> Outcome {
     let resources = counted(conf.resources.len() as u64, "shared resource");
     print::note(format_args!(
         "the settings are applied: {queues} and {resources}; \
- changes to state_dir, listen, advertise, vcpus and [local_worker] take a restart"
+ changes to state_dir, listen, advertise, vcpus, election_timeout and [local_worker] take a restart"
     ));
     Ok(status::SUCCESS)
 }

@@ -8,6 +8,7 @@ mod access;
 mod cli;
 mod cluster;
 mod control;
+mod controllers;
 mod events;
 mod hosts;
 mod job_options;

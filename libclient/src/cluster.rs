@@ -1,13 +1,16 @@
 //! Requests about hosts, queues, resources and the cluster as a whole.
 
+use std::io::Write;
+
 use xce_protocol::cluster::{ClusterConf, ClusterInfo, QueueInfo, Reservation, ResourceInfo};
 use xce_protocol::host::HostInfo;
 use xce_protocol::message::{
-    Access, Conf, HostControl, Query, QueueControl, QueueVerb, Reply, Request, Update,
+    Access, Conf, ControllerControl, HostControl, Query, QueueControl, QueueVerb, Reply, Request,
+    Update,
 };
 
 use crate::pending::expecting;
-use crate::{Client, Pending, Result};
+use crate::{Client, Error, Pending, Result};
 
 impl Client {
     /// All hosts, by name. It blocks, as they may take several pages.
@@ -72,7 +75,25 @@ impl Client {
         self.request(Request::Access(request), expecting!(Reply::AccessFile(text) => text))
     }
 
-    /// Answered once the controller has agreed to stop and has then hung up. Running jobs go on.
+    pub fn control_controllers(&self, control: ControllerControl) -> Pending<()> {
+        self.command(Request::ControllerControl(control))
+    }
+
+    /// Writes a backup, which holds the cluster's keys and its jobs' environments. It blocks.
+    pub fn backup(&self, file: &mut impl Write) -> Result<u64> {
+        let mut offset = 0;
+        loop {
+            let extract = expecting!(Reply::Backup { bytes, size } => (bytes, size));
+            let (bytes, size) = self.request(Request::Backup(offset), extract).wait()?;
+            file.write_all(&bytes).map_err(|cause| Error::system("write the backup", cause))?;
+            offset += bytes.len() as u64;
+            if offset >= size {
+                return Ok(size);
+            }
+        }
+    }
+
+    /// Stops every controller. Answered once the leader has agreed to stop and has then hung up. Running jobs go on.
     pub fn shutdown(&self) -> Pending<()> {
         self.command(Request::Shutdown(()))
     }

@@ -1,13 +1,15 @@
 //! The cluster's settings, and how the cluster, its queues and its resources are shown.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::job::Counts;
+use crate::text::check_name;
 use crate::units::{Gpus, Size, Span};
-use crate::{JobId, Timestamp};
+use crate::{Invalid, JobId, Timestamp, invalid};
 
 /// The settings that are replicated state, as the `clusterconf` opcode returns them.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,6 +67,57 @@ pub struct Candidate {
     pub name: String,
     pub host: String,
     pub port: u16,
+}
+
+impl Candidate {
+    /// From a name and `host:port`.
+    pub fn at(name: &str, address: &str) -> Result<Self, Invalid> {
+        let parts =
+            address.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+        let (host, port) = parts
+            .ok_or_else(|| invalid!("{address:?} is not a host and a port, such as head2:7460"))?;
+        Ok(Self { name: name.into(), host: host.trim_matches(['[', ']']).into(), port })
+    }
+
+    pub fn address(&self) -> String {
+        match self.host.contains(':') {
+            true => format!("[{}]:{}", self.host, self.port),
+            false => format!("{}:{}", self.host, self.port),
+        }
+    }
+
+    pub fn check(&self) -> Result<(), Invalid> {
+        check_name("controller", &self.name)?;
+        match self.host.parse::<IpAddr>() {
+            _ if self.port == 0 => Err(invalid!("a controller needs a fixed port")),
+            Ok(any) if any.is_unspecified() => {
+                Err(invalid!("the other machines cannot reach a controller at {any}"))
+            }
+            Ok(_) => Ok(()),
+            Err(_) => check_name("host", &self.host),
+        }
+    }
+
+    /// Fails if only one of the two is on loopback, where the other would never find it.
+    pub fn check_reach(&self, other: &Self) -> Result<(), Invalid> {
+        let is_local = |candidate: &Self| {
+            candidate
+                .host
+                .parse()
+                .map_or(candidate.host == "localhost", |ip: IpAddr| ip.is_loopback())
+        };
+        let (local, remote) = if is_local(self) { (self, other) } else { (other, self) };
+        match is_local(local) && !is_local(remote) {
+            true => Err(invalid!(
+                "{} is at {}, where {} on {} cannot reach it",
+                local.name,
+                local.address(),
+                remote.name,
+                remote.host
+            )),
+            false => Ok(()),
+        }
+    }
 }
 
 /// One `[[queue]]`. In its lists of users and hosts, `@name` is a group and empty means all.
@@ -282,8 +335,10 @@ pub struct ClusterInfo {
 pub struct CandidateInfo {
     pub name: String,
     pub address: String,
-    /// `leader` or `follower`.
+    /// `leader`, `follower`, `joining` or `unreachable`.
     pub role: String,
     /// Log entries that it is behind the leader.
     pub lag: u64,
+    /// Its release, once it has been heard from.
+    pub version: Option<String>,
 }

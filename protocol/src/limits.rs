@@ -44,3 +44,7 @@ pub const TASKS: u32 = 65_536;
 pub const TASK_SETS: usize = 4096;
 /// Bytes in the keys and values that one task set's tasks put through PMI.
 pub const PMI_BYTES: usize = 8 * MIB;
+/// Bytes in one entry of the log, which must fit a frame between controllers.
+pub const ENTRY_BYTES: usize = FRAME_BYTES - 4096;
+/// Controllers in one cluster.
+pub const CONTROLLERS: usize = 9;

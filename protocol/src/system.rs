@@ -34,10 +34,19 @@ pub fn random_id() -> u128 {
 
 /// Replaces a file, so that readers and a crash leave either the old bytes or the new.
 pub fn write_atomically(path: &Path, mode: u32, bytes: &[u8]) -> io::Result<()> {
+    replace_file(path, mode, |file| file.write_all(bytes))
+}
+
+/// The same, for contents that come bit by bit. If `fill` fails, the old file stays.
+pub fn replace_file(
+    path: &Path,
+    mode: u32,
+    fill: impl FnOnce(&mut File) -> io::Result<()>,
+) -> io::Result<()> {
     let path = std::path::absolute(path)?;
     let folder = path.parent().unwrap_or(&path);
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(bytes)?;
+    fill(file.as_file_mut())?;
     file.as_file().set_permissions(PermissionsExt::from_mode(mode))?;
     file.as_file().sync_all()?;
     file.persist(&path)?;

@@ -150,7 +150,9 @@ fn a_restart_loads_the_snapshot_and_then_the_log() {
     // Large enough to bring on a snapshot, and so to let the log drop its beginning.
     cluster.write("large.sh", format!("true\n{}", "# padding\n".repeat(300_000)));
     (0..2).for_each(|_| drop(cluster.ok("submit --hold large.sh")));
-    until("a snapshot is written", || cluster.path("state/snapshot").exists());
+    until("a snapshot is written", || {
+        cluster.path("state/snapshot").metadata().unwrap().len() > 1 << 20
+    });
     let last = cluster.submit("--array 1-1000000 --hold", "true");
     cluster.wait_for_state(running, "running");
     let before = cluster.json("jobs --all");
@@ -231,7 +233,7 @@ fn damage_in_the_middle_of_the_wal_is_refused_and_left_for_repair() {
     let at = position(&std::fs::read(cluster.path("state/log.db-wal")).unwrap(), "job-10");
     edit_file(&cluster, "state/log.db-wal", |bytes| flip(bytes, at));
     for _ in 0..2 {
-        assert_has(&refusal(&cluster), "log.db-wal is damaged at entry 13");
+        assert_has(&refusal(&cluster), "log.db-wal is damaged at entry 15");
     }
     edit_file(&cluster, "state/log.db-wal", |bytes| flip(bytes, at));
     cluster.start_controller();

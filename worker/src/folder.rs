@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use xce_protocol::message::Fence;
+use xce_protocol::net::AccessFile;
 use xce_protocol::{AttemptId, system};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -26,6 +27,22 @@ pub struct Identity {
     pub fence: Option<Fence>,
     /// Jobs that outlive a worker go on using it.
     pub runtime: Option<PathBuf>,
+    #[serde(default)]
+    pub controllers: Controllers,
+}
+
+/// The cluster's own list of its controllers, which may have changed since the access file was made.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Controllers {
+    pub learned: Vec<String>,
+    /// The file's list at the time. Once someone has changed that, it is the newer one.
+    pub in_file: Vec<String>,
+}
+
+impl Controllers {
+    pub fn beside(&self, access: &AccessFile) -> &[String] {
+        if self.in_file == access.controllers { &self.learned } else { &[] }
+    }
 }
 
 impl StateFolder {
@@ -63,9 +80,13 @@ impl StateFolder {
     pub fn identity(&self) -> anyhow::Result<Identity> {
         let path = self.identity_path();
         match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                Ok(Identity { folder: system::random_id(), name: None, fence: None, runtime: None })
-            }
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Identity {
+                folder: system::random_id(),
+                name: None,
+                fence: None,
+                runtime: None,
+                controllers: Controllers::default(),
+            }),
             read => (read.and_then(|text| Ok(serde_json::from_slice(&text)?)))
                 .with_context(|| format!("cannot read {}", path.display())),
         }

@@ -7,7 +7,8 @@ use std::time::Duration;
 use xce_protocol::JobId;
 use xce_protocol::message::JobVerb;
 
-use super::Clock;
+use super::attendance::Attendance;
+use super::{Clock, Outside};
 use crate::state::{Actor, Command, Connection, Control, Presence, Recalled, State};
 
 const CHORE_INTERVAL: Duration = Duration::from_secs(1);
@@ -33,7 +34,8 @@ pub struct Duties {
     /// Attached jobs that have no client, and since when.
     orphans: BTreeMap<JobId, Duration>,
     next_chores: Duration,
-    pub attendance: super::attendance::Attendance,
+    began: Duration,
+    attendance: Attendance,
 }
 
 struct HostTimer {
@@ -44,6 +46,10 @@ struct HostTimer {
 }
 
 impl Duties {
+    pub fn new(clock: Clock) -> Self {
+        Self { began: clock.uptime, ..Self::default() }
+    }
+
     /// Starts, keeps or stops a host's timer, after anything about it has changed.
     pub fn watch_host(&mut self, state: &State, name: &str, clock: Clock) {
         let old = self.hosts.remove(name);
@@ -77,7 +83,7 @@ impl Duties {
         &mut self,
         state: &State,
         clock: Clock,
-        is_awaited: impl Fn(JobId) -> bool,
+        outside: &impl Outside,
     ) -> Vec<Command> {
         let mut due = Vec::new();
         while self.host_deadlines.first().is_some_and(|(deadline, _)| *deadline <= clock.uptime)
@@ -90,18 +96,17 @@ impl Duties {
                 _ => Command::Lost(connection),
             });
         }
-        if state.next_tick().is_some_and(|at| at <= clock.wall.max(state.stored().now)) {
+        if state.next_tick().is_some_and(|at| at <= clock.wall) {
             due.push(Command::Tick);
         }
         if self.next_chores <= clock.uptime {
             self.next_chores = clock.uptime + CHORE_INTERVAL;
-            let orphans = self.cancel_orphans(state, clock, is_awaited);
-            due.extend(
-                [self.evict(state, clock), expire_keys(state, clock), orphans]
-                    .into_iter()
-                    .flatten(),
-            );
+            let orphans = self.cancel_orphans(state, clock, |job| outside.is_awaited(job));
+            // On a full disk, history may lack what would be evicted.
+            let eviction = outside.has_room().then(|| self.evict(state, clock)).flatten();
+            due.extend([eviction, self.expire_keys(state, clock), orphans].into_iter().flatten());
         }
+        due.extend(self.attendance.take_due(state, clock, |set| outside.is_attended(set)));
         due
     }
 
@@ -141,17 +146,18 @@ impl Duties {
             })
         })
     }
+
+    /// Clients that waited out a long absence must first get their chance to repeat themselves.
+    fn expire_keys(&self, state: &State, clock: Clock) -> Option<Command> {
+        let (sessions_before, named_before) =
+            (clock.wall - SESSION_LIFE, clock.wall - NAMED_KEY_LIFE);
+        let settled = clock.uptime >= self.began + SESSION_LIFE / 12;
+        (settled && state.has_keys_to_expire(sessions_before, named_before))
+            .then_some(Command::ExpireKeys { sessions_before, named_before })
+    }
 }
 
 /// How long a client that should be there may be away.
 pub fn orphan_patience(state: &State) -> Duration {
     state.stored().conf.timing.silence_limit() * ORPHAN_PATIENCE + REDIAL_ALLOWANCE
-}
-
-/// Clients that waited out a long absence must first get their chance to repeat themselves.
-fn expire_keys(state: &State, clock: Clock) -> Option<Command> {
-    let (sessions_before, named_before) = (clock.wall - SESSION_LIFE, clock.wall - NAMED_KEY_LIFE);
-    let settled = clock.uptime >= SESSION_LIFE / 12;
-    (settled && state.has_keys_to_expire(sessions_before, named_before))
-        .then_some(Command::ExpireKeys { sessions_before, named_before })
 }

@@ -1,50 +1,70 @@
 //! The only writer. Proposals go through Raft, one sync a batch; what is committed is applied; and
-//! the scheduler reacts to what changed.
+//! a leader reacts to what changed.
 //!
-//! [`Core`] does this without sockets, threads or clocks, and reaches the rest of the controller
-//! through [`Outside`]. `thread.rs` runs it for real.
+//! [`Core`] does this without sockets, disks, threads or clocks. It is fed [`Input`]s, and reaches
+//! the rest of the controller through [`Outside`]. `thread.rs` runs it for real, and so does the
+//! simulator.
 
+pub mod archivist;
 mod attendance;
+mod clock;
 mod duties;
+mod lead;
+mod placing;
 pub mod thread;
+pub mod wiring;
+mod world;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use parking_lot::RwLock;
-use xce_protocol::cluster::ClusterConf;
-use xce_protocol::job::Explanation;
-use xce_protocol::message::{Answer, Fault, FaultKind, Order, Reply, SetId, Submitted};
-use xce_protocol::text::suggestion;
-use xce_protocol::{JobId, Timestamp};
-use xce_scheduler::Scheduler;
+use xce_protocol::JobId;
+use xce_protocol::cluster::{Candidate, ClusterConf};
+use xce_protocol::limits::ENTRY_BYTES;
+use xce_protocol::message::{
+    Answer, ControllerControl, Fault, FaultKind, Order, Reply, SetId, Submitted,
+};
 
-use crate::state::{Command, Connection, Effects, Job, Preview, Receipt, Record, State, Submit};
-use crate::store::{Log, Position, Replica};
-use duties::Duties;
+pub use clock::Clock;
+pub use world::{Standing, World};
 
-/// Of a bulk submission, this many jobs are looked at for warnings.
-const JOBS_WARNED_ABOUT: usize = 8;
+use crate::replica::{Envelope, Notice, Replica};
+use crate::state::{Command, Connection, Effects, Receipt, Record, Stored, Submit};
+use crate::store::{Position, Write, record_in, seal, unseal};
+use lead::Tenure;
 
-/// What readers share with the writer. They hold its lock for one page of results at most.
-pub struct World {
-    pub state: State,
-    pub scheduler: Scheduler,
-    /// The last log entry that the state includes.
-    pub applied: Position,
-}
+/// A leader takes no proposals while it has this many, or this many bytes, uncommitted.
+const MOST_IN_FLIGHT: usize = 4096;
+const MOST_BYTES_IN_FLIGHT: usize = 32 << 20;
+const LONGEST_REST: Duration = Duration::from_secs(1);
 
-#[derive(Debug, Clone, Copy)]
-pub struct Clock {
-    pub wall: Timestamp,
-    /// Monotonic, from when this controller started. All timeouts use it.
-    pub uptime: Duration,
+pub enum Input<Caller> {
+    /// It is dropped unless this controller still leads in `term`.
+    Propose {
+        proposal: Box<Proposal>,
+        caller: Option<Caller>,
+        term: u64,
+    },
+    Envelope(Box<Envelope>),
+    /// The last [`Outside::write`] is durable.
+    Written,
+    /// The position and size of the last [`Outside::snapshot`], if it is durable.
+    Snapshotted(Option<(Position, u64)>),
+    /// What the last [`Outside::fetch`] brought and made durable.
+    Fetched(Option<Box<World>>),
+    /// Hands over the lead and ends, or with `everywhere` makes the other controllers end too.
+    Stop {
+        everywhere: bool,
+    },
 }
 
 pub enum Proposal {
     Command(Command),
     Probe(Probe),
+    Controllers(ControllerControl),
 }
 
 /// A `--now` job, which is placed before it is logged, or a dry run, which is never logged.
@@ -53,7 +73,7 @@ pub struct Probe {
     pub dry_run: bool,
 }
 
-/// These are called with the world locked, so none may take that lock.
+/// These may be called with the world locked, so none may take that lock.
 pub trait Outside {
     /// Whoever waits for the answer to a proposal.
     type Caller;
@@ -69,207 +89,284 @@ pub trait Outside {
     /// An entry has been applied. The effects' orders and hosts have been taken out.
     fn applied(&mut self, world: &World, effects: Effects);
 
+    /// The world's standing is new. If it no longer leads, everyone must be sent elsewhere.
+    fn stands(&mut self, world: &World);
+
+    /// It has been elected with a log that ends here, so nothing later has happened.
+    fn elected(&mut self, last_index: u64);
+
+    fn send(&mut self, address: &str, envelope: Envelope);
+
+    fn write(&mut self, write: Write);
+
+    fn snapshot(&mut self, position: Position, stored: Stored);
+
+    /// Gets the state and the history from the controller at this address.
+    fn fetch(&mut self, address: String);
+
     /// Whether an external scheduler is in charge.
     fn is_delegated(&self) -> bool;
 
-    /// The replay of the log has ended at this index.
-    fn replayed(&mut self, index: u64);
-
     /// Whether some client waits for the job's end.
     fn is_awaited(&self, job: JobId) -> bool;
+
     /// Whether the set's client is connected.
     fn is_attended(&self, set: SetId) -> bool;
+
+    fn has_room(&self) -> bool;
+
+    /// Whether history has fallen so far behind that commits must wait for it.
+    fn is_history_behind(&self) -> bool;
+}
+
+pub struct Settings {
+    /// What this controller's file says.
+    pub conf: ClusterConf,
+    /// Its name and address, which only a lone controller may change.
+    pub candidate: Candidate,
+    /// A snapshot is due once the log has grown by this much, and by the last snapshot's size.
+    pub snapshot_after: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Stopped,
+    Removed,
 }
 
 /// A proposal that is in the log, and not yet applied.
 struct InFlight<Caller> {
     position: Position,
     caller: Option<Caller>,
-    /// It places jobs. There is only ever one such, so the scheduler always sees what it decided.
-    decides: bool,
+    bytes: usize,
 }
 
-pub struct Core<L, O: Outside> {
-    pub replica: Replica<L>,
+pub struct Core<O: Outside> {
     pub outside: O,
+    replica: Replica,
     world: Arc<RwLock<World>>,
+    settings: Settings,
+    /// The cluster's.
+    clock: Clock,
+    tenure: Option<Tenure<O::Caller>>,
     in_flight: VecDeque<InFlight<O::Caller>>,
-    deciding: bool,
-    delegated: bool,
-    /// `--now` jobs and dry runs, which wait until the scheduler has had its turn.
-    probes: VecDeque<(Probe, O::Caller)>,
-    duties: Duties,
+    bytes_in_flight: usize,
+    /// It has not yet led, so a lone controller's file is still to be applied.
+    is_fresh: bool,
+    /// Bytes of entries applied since the last snapshot began.
+    growth: u64,
+    /// The growth at which the next is due. `None` while one is being written.
+    snapshot_at: Option<u64>,
+    is_fetching: bool,
+    /// The uptime by which it ends at the latest, and why.
+    ending: Option<(Duration, Ending)>,
 }
 
-impl World {
-    pub fn new(state: State, applied: Position) -> Self {
-        let mut scheduler = Scheduler::default();
-        state.stored().all_changes().for_each(|change| scheduler.handle(&change));
-        Self { state, scheduler, applied }
-    }
-
-    /// The hosts on which a new job would start at once, or why it would not. `None` for a repeat.
-    fn probe(&mut self, submit: &Submit, now: Timestamp) -> Result<Option<Placed>, Fault> {
-        Ok(match self.state.preview(submit, now)? {
-            Preview::Repeat => None,
-            Preview::Demands(demand) => {
-                Some(self.scheduler.probe(&demand, now).map_err(Into::into))
-            }
-            Preview::Waits(job) => {
-                job.foremost_waiting().and_then(|i| job.hindrance(i, now)).map(Err)
-            }
-        })
-    }
-
-    /// On a quiet cluster, one job is placed in the entry that submits it, which saves it a sync.
-    fn place_early(&mut self, submit: &Submit, now: Timestamp) -> Option<Vec<(String, u32)>> {
-        let is_single = matches!(&submit.jobs[..], [job] if job.options.array().is_none());
-        match is_single.then(|| self.state.preview(submit, now))? {
-            Ok(Preview::Demands(demand)) => self.scheduler.shortcut(&demand, now),
-            _ => None,
-        }
-    }
-
-    fn warnings(&self, ids: &[JobId]) -> Vec<String> {
-        let jobs = ids.iter().take(JOBS_WARNED_ABOUT).filter_map(|&id| self.state.job(id));
-        jobs.filter(|job| job.progress().is_none()).filter_map(|job| self.warning(job)).collect()
-    }
-
-    fn warning(&self, job: &Job) -> Option<String> {
-        let (id, shape) = (job.id, job.shape(0));
-        if job.ended_at.is_some() {
-            return Some(format!("job {id} is cancelled: {}", job.info().reason?.text));
-        }
-        let (why, books) = (self.scheduler.misfit(&shape)?, self.state.books());
-        let mut undeclared = shape.need.resources.iter().filter(|(name, _)| !books.is_shared(name));
-        let declared = || books.conf.resources.iter().map(|shared| shared.name.as_str());
-        let near =
-            undeclared.next().map(|(name, _)| suggestion(name, declared())).unwrap_or_default();
-        Some(format!("job {id} will wait: it {why}{near}"))
-    }
-}
-
-type Placed = Result<Vec<(String, u32)>, Explanation>;
-
-impl<L: Log, O: Outside> Core<L, O> {
-    /// Replays the log, takes the lead, and applies the settings.
-    pub fn start(
-        replica: Replica<L>,
+impl<O: Outside> Core<O> {
+    pub fn new(
+        replica: Replica,
         world: Arc<RwLock<World>>,
         outside: O,
-        (name, conf): (String, ClusterConf),
-        clock: Clock,
-    ) -> anyhow::Result<Self> {
-        let (in_flight, probes, duties) = Default::default();
-        let mut core = Self {
-            replica,
+        settings: Settings,
+        machine: Clock,
+    ) -> Self {
+        Self {
             outside,
+            replica,
             world,
-            in_flight,
-            deciding: false,
-            delegated: false,
-            probes,
-            duties,
-        };
-        core.commit_all(clock)?;
-        anyhow::ensure!(core.replica.is_leader(), "the only voter did not win its election");
-        core.duties = Duties::default();
-        core.outside.replayed(core.replica.applied().index);
-        core.log(Command::Configure(conf), None, clock)?;
-        core.log(Command::Lead { name }, None, clock)?;
-        core.commit_all(clock)?;
-        Ok(core)
+            snapshot_at: Some(settings.snapshot_after),
+            settings,
+            clock: machine,
+            tenure: None,
+            in_flight: VecDeque::new(),
+            bytes_in_flight: 0,
+            is_fresh: true,
+            growth: 0,
+            is_fetching: false,
+            ending: None,
+        }
     }
 
-    pub fn propose(
-        &mut self,
-        proposal: Proposal,
-        caller: Option<O::Caller>,
-        clock: Clock,
-    ) -> anyhow::Result<()> {
-        match proposal {
-            Proposal::Command(Command::Submit(mut submit))
-                if self.in_flight.is_empty() && !self.outside.is_delegated() =>
-            {
-                submit.placements =
-                    self.world.write().place_early(&submit, clock.wall).unwrap_or_default();
-                self.log(Command::Submit(submit), caller, clock)?;
+    /// While this is false, proposals should be left in their queue.
+    pub fn wants_proposals(&self) -> bool {
+        let has_room = self.in_flight.len() < MOST_IN_FLIGHT
+            && self.bytes_in_flight < MOST_BYTES_IN_FLIGHT
+            && !self.replica.is_busy;
+        has_room || self.tenure.is_none()
+    }
+
+    /// Fails if the controller cannot go on. [`Core::advance`] must follow, after any number.
+    pub fn handle(&mut self, input: Input<O::Caller>, machine: Clock) -> anyhow::Result<()> {
+        self.clock.advance(machine, self.clock.wall);
+        match input {
+            Input::Propose { proposal, caller, term } if self.is_open_in(term) => {
+                self.propose(*proposal, caller);
             }
-            Proposal::Command(command) => self.log(command, caller, clock)?,
-            Proposal::Probe(probe) => self.probes.extend(caller.map(|caller| (probe, caller))),
+            // Its connection is being closed, on which its sender will try again.
+            Input::Propose { .. } => {}
+            Input::Envelope(envelope) => {
+                let notice = self.replica.handle_envelope(*envelope, machine.uptime)?;
+                notice.into_iter().for_each(|notice| self.heed(notice));
+            }
+            Input::Written => self.replica.handle_written(),
+            Input::Snapshotted(written) => {
+                written.inspect(|(position, _)| self.replica.handle_snapshotted(position.index));
+                let size = written.map_or(0, |(_, size)| size);
+                self.snapshot_at = Some(size.max(self.settings.snapshot_after));
+            }
+            Input::Fetched(fetched) => {
+                self.is_fetching = false;
+                fetched.into_iter().for_each(|fetched| self.install(*fetched));
+            }
+            Input::Stop { everywhere } => self.stop(everywhere),
         }
+        self.follow_role(machine);
         Ok(())
     }
 
-    /// One round: one sync, then apply, then react. Returns how long the next round can wait if
-    /// nothing is proposed.
-    pub fn advance(&mut self, clock: Clock) -> anyhow::Result<Duration> {
-        self.commit(clock)?;
-        let due = self
-            .duties
-            .take_due(&self.world.read().state, clock, |job| self.outside.is_awaited(job));
-        let is_attended = |set| self.outside.is_attended(set);
-        let orphans = self.duties.attendance.take_due(&self.world.read().state, clock, is_attended);
-        due.into_iter().chain(orphans).try_for_each(|command| self.log(command, None, clock))?;
-        self.schedule(clock)?;
-        if self.replica.has_work() {
-            return Ok(Duration::ZERO);
+    fn heed(&mut self, notice: Notice) {
+        match notice {
+            Notice::LeaderTime(time) => self.clock.wall = time,
+            Notice::Fetch(_) if self.is_fetching || !self.replica.can_write() => {}
+            Notice::Fetch(address) => {
+                self.is_fetching = true;
+                self.outside.fetch(address);
+            }
+            Notice::Removed => self.ending = Some((Duration::ZERO, Ending::Removed)),
+            Notice::Stop => self.ending = Some((Duration::ZERO, Ending::Stopped)),
         }
-        let tick = self.world.read().state.next_tick().map(|at| at.since(clock.wall));
-        Ok(tick.into_iter().fold(self.duties.rest(clock), Duration::min))
     }
 
-    /// Applies everything that has been proposed, without reacting to it.
-    pub fn commit_all(&mut self, clock: Clock) -> anyhow::Result<()> {
-        while self.replica.has_work() {
-            self.commit(clock)?;
+    fn install(&mut self, fetched: World) {
+        if self.replica.handle_fetched(fetched.applied, &fetched.state.stored().members) {
+            self.replica.handle_snapshotted(fetched.applied.index);
+            self.growth = 0;
+            let mut world = self.world.write();
+            *world = World { standing: world.standing.clone(), ..fetched };
+            self.outside.applied(&world, Effects::default());
         }
-        Ok(())
     }
 
-    fn log(
-        &mut self,
-        command: Command,
-        caller: Option<O::Caller>,
-        clock: Clock,
-    ) -> anyhow::Result<()> {
-        let decides = match &command {
-            Command::Decide(_) => true,
-            Command::Submit(submit) => !submit.placements.is_empty(),
-            _ => false,
-        };
-        let position = self.replica.propose(&Record { at: clock.wall, command })?;
-        self.deciding |= decides;
-        self.in_flight.push_back(InFlight { position, caller, decides });
-        Ok(())
+    fn propose(&mut self, proposal: Proposal, caller: Option<O::Caller>) {
+        let submits = matches!(
+            proposal,
+            Proposal::Command(Command::Submit(_)) | Proposal::Probe(Probe { dry_run: false, .. })
+        );
+        match proposal {
+            _ if submits && !(self.outside.has_room() && self.replica.quorum_can_write()) => {
+                let text = "the controller's disk is full, so it takes no jobs until there is room";
+                self.refuse(caller, FaultKind::NoSpace.because(text));
+            }
+            Proposal::Command(Command::Submit(submit)) => self.submit(submit, caller),
+            Proposal::Command(command) => drop(self.log(command, caller)),
+            Proposal::Probe(probe) => self.queue_probe(probe, caller),
+            Proposal::Controllers(control) => self.control_controllers(control, caller),
+        }
     }
 
-    fn commit(&mut self, clock: Clock) -> anyhow::Result<()> {
-        let committed = self.replica.drive()?;
+    fn refuse(&mut self, caller: Option<O::Caller>, fault: Fault) {
+        match caller {
+            Some(caller) => self.outside.answer(caller, Err(fault)),
+            None => tracing::error!("{fault}"),
+        }
+    }
+
+    /// One round: applies what is committed, reacts to it, and starts a write and sends messages.
+    /// Returns how long the next round can wait if no input comes.
+    pub fn advance(&mut self, machine: Clock) -> anyhow::Result<Duration> {
+        let floor = self.world.read().state.stored().now;
+        self.clock.advance(machine, floor);
+        self.replica.has_room = self.outside.has_room();
+        self.replica.is_busy = self.outside.is_history_behind();
+        self.replica.handle_time(machine.uptime);
+        self.follow_role(machine);
+        self.replica.turn();
+        self.apply_committed()?;
+        let rest = self.lead();
+        self.replica.turn();
+
+        // Readers learn that the lease has ended before any vote for another leader leaves.
+        self.publish_standing();
+        for (address, envelope) in self.replica.poll_envelopes(self.clock.wall) {
+            self.outside.send(&address, envelope);
+        }
+        self.replica.poll_write().into_iter().for_each(|write| self.outside.write(write));
+        if self.snapshot_at.take_if(|due| self.growth >= *due).is_some() {
+            self.growth = 0;
+            self.snapshot();
+        }
+        let tick = self.replica.deadline().map(|at| at.saturating_sub(machine.uptime));
+        let at_once = self.replica.has_work().then_some(Duration::ZERO);
+        Ok([rest, tick, at_once].into_iter().flatten().fold(LONGEST_REST, Duration::min))
+    }
+
+    pub fn snapshot(&mut self) {
+        let world = self.world.read();
+        self.outside.snapshot(world.applied, world.state.stored().clone());
+    }
+
+    /// Returns the index at which it will be applied. Only for a leader.
+    fn log(&mut self, command: Command, caller: Option<O::Caller>) -> Option<u64> {
+        let changes_members = matches!(&command, Command::Member(change) if change.concerns_raft());
+        let record = seal(&Record { at: self.clock.wall, command });
+        let bytes = record.len();
+        if bytes > ENTRY_BYTES {
+            let text = format!("the change is {bytes} bytes, and the limit is {ENTRY_BYTES}");
+            self.refuse(caller, FaultKind::Invalid.because(text));
+            return None;
+        }
+        let position = self.replica.propose(record, changes_members);
+        self.bytes_in_flight += bytes;
+        self.in_flight.push_back(InFlight { position, caller, bytes });
+        Some(position.index)
+    }
+
+    fn apply_committed(&mut self) -> anyhow::Result<()> {
+        let (committed, bytes) = self.replica.poll_committed();
+        if committed.is_empty() {
+            return Ok(());
+        }
+        self.growth += bytes;
         let shared = self.world.clone();
         let mut world = shared.write();
         let mut dropped = Vec::new();
-        for (position, record) in committed {
-            world.applied = position;
-            let (receipt, mut effects) = world.state.apply(record);
-            effects.changes.iter().for_each(|change| world.scheduler.handle(change));
-            for name in effects.hosts.drain(..) {
-                self.duties.watch_host(&world.state, &name, clock);
+        for entry in committed {
+            world.applied = Position::of(&entry);
+            // Raft opens each term with an empty entry.
+            if let record @ [_, ..] = record_in(&entry) {
+                let place = || format!("cannot read entry {} of the log", entry.index);
+                dropped.extend(self.apply(unseal(record).with_context(place)?, &mut world));
             }
-            let orders = std::mem::take(&mut effects.orders);
-            self.outside.applied(&world, effects);
-
-            // The answer goes first, so that a welcome precedes its worker's orders.
-            if let Some(flight) = self.in_flight.pop_front_if(|flight| flight.position == position)
-            {
-                self.deciding &= !flight.decides;
-                dropped.extend(self.answer(flight.caller, receipt, &mut world));
-            }
-            orders.into_iter().for_each(|(host, order)| self.outside.order(&host, order));
+            self.replica.handle_applied(world.applied, &world.state.stored().members)?;
         }
-        world.applied = self.replica.applied();
         drop(world);
-        dropped.into_iter().try_for_each(|link| self.log(Command::Disconnected(link), None, clock))
+        if self.replica.members().has_removed(self.replica.id()) {
+            self.heed(Notice::Removed);
+            self.resign();
+        }
+        for link in dropped.into_iter().filter(|_| self.tenure.is_some()).collect::<Vec<_>>() {
+            self.log(Command::Disconnected(link), None);
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, record: Record, world: &mut World) -> Option<Connection> {
+        let (receipt, mut effects) = world.state.apply(record);
+        effects.changes.iter().for_each(|change| world.scheduler.handle(change));
+        let (hosts, orders) =
+            (std::mem::take(&mut effects.hosts), std::mem::take(&mut effects.orders));
+        self.outside.applied(world, effects);
+        let tenure = self.tenure.as_mut().filter(|tenure| tenure.term == world.applied.term)?;
+        hosts.iter().for_each(|name| tenure.duties.watch_host(&world.state, name, self.clock));
+
+        // The answer goes first, so that a welcome precedes its worker's orders.
+        let flight = self.in_flight.pop_front_if(|flight| flight.position == world.applied);
+        let dropped = flight.and_then(|flight| {
+            self.bytes_in_flight -= flight.bytes;
+            self.answer(flight.caller, receipt, world)
+        });
+        orders.into_iter().for_each(|(host, order)| self.outside.order(&host, order));
+        dropped
     }
 
     /// Returns the connection of a worker that hung up while it was joining.
@@ -295,70 +392,12 @@ impl<L: Log, O: Outside> Core<L, O> {
                 Ok(Reply::Submitted(Submitted { warnings: world.warnings(&ids), ids }))
             }
             Ok(Receipt::Controlled(controlled)) => Ok(Reply::Controlled(controlled)),
-            Ok(Receipt::Configured) => {
-                Ok(Reply::Conf(Box::new((*world.state.stored().conf).clone())))
-            }
+            Ok(Receipt::Configured) => Ok(Reply::Conf(Box::new(world.state.stored().full_conf()))),
             Ok(Receipt::TaskSet(plan)) => Ok(Reply::TaskSet(plan)),
             Ok(Receipt::Done) => Ok(Reply::Done),
             Err(fault) => Err(fault),
         };
         self.outside.answer(caller?, answer);
         None
-    }
-
-    fn schedule(&mut self, clock: Clock) -> anyhow::Result<()> {
-        if self.deciding {
-            return Ok(());
-        }
-        let now = clock.wall.max(self.world.read().state.stored().now);
-        let delegated = self.outside.is_delegated();
-        if std::mem::replace(&mut self.delegated, delegated) != delegated {
-            self.world.write().scheduler.reconsider();
-        }
-        let decisions = if delegated { Vec::new() } else { self.world.write().scheduler.pass(now) };
-        if !decisions.is_empty() {
-            return self.log(Command::Decide(decisions), None, clock);
-        }
-        while !self.deciding
-            && let Some((probe, caller)) = self.probes.pop_front()
-        {
-            self.probe(probe, caller, now, clock)?;
-        }
-        Ok(())
-    }
-
-    fn probe(
-        &mut self,
-        Probe { mut submit, dry_run }: Probe,
-        caller: O::Caller,
-        now: Timestamp,
-        clock: Clock,
-    ) -> anyhow::Result<()> {
-        let mut world = self.world.write();
-        if self.delegated {
-            // A pass that is not carried out shows what this policy would keep for blocked jobs.
-            world.scheduler.reconsider();
-            world.scheduler.pass(now);
-        }
-        let probe = world.probe(&submit, now);
-        self.delegated.then(|| world.scheduler.reconsider());
-        drop(world);
-        let answer = match probe {
-            Err(fault) => Err(fault),
-            Ok(None) if dry_run => {
-                Err(FaultKind::Conflict.because("that key has already made this job"))
-            }
-            Ok(Some(probe)) if dry_run => Ok(Reply::DryRun(
-                probe.map(|hosts| hosts.into_iter().map(|(host, _)| host).collect()),
-            )),
-            Ok(Some(Err(why))) => Err(FaultKind::CannotStart
-                .because(format!("the job cannot start now: it {}", why.reason.text))),
-            Ok(placed) => {
-                submit.placements = placed.and_then(Result::ok).unwrap_or_default();
-                return self.log(Command::Submit(submit), Some(caller), clock);
-            }
-        };
-        self.outside.answer(caller, answer);
-        Ok(())
     }
 }

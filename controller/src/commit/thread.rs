@@ -1,181 +1,114 @@
-//! The commit thread, and the archivist beside it that writes history and snapshots.
+//! The commit thread, and the scribe beside it that writes the log.
 
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::thread::JoinHandle;
+use std::time::Duration;
 
-use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
-use xce_protocol::cluster::Timing;
-use xce_protocol::message::{Answer, Fence, Order, Reply, Welcome};
-use xce_protocol::{JobId, Timestamp};
+use crossbeam_channel::{Receiver, Select, Sender};
+use parking_lot::Mutex;
+use xce_protocol::codec;
+use xce_protocol::message::{Opcode, Request};
 
-use super::{Clock, Core, Outside, Proposal, World};
+use super::wiring::Wiring;
+use super::{Clock, Core, Ending};
 use crate::net::Call;
-use crate::ops::Shared;
-use crate::state::{Connection, Effects, Stored};
-use crate::store::{History, Position, SqliteLog, snapshot};
+use crate::store::{Log, Write, is_full};
 
-/// Proposals that may wait for this thread, and the most that share one sync.
+/// What may wait in each of the thread's bounded queues, and the most that one round takes.
 pub const QUEUE_LENGTH: usize = 4096;
-/// A snapshot is due once the log has grown by this much, and by the size of the last snapshot.
-const SNAPSHOT_AFTER_BYTES: u64 = 4 << 20;
-const HISTORY_DELAY: Duration = Duration::from_millis(250);
-/// If history falls this many records behind, commits wait for it.
-const MOST_UNWRITTEN_HISTORY: usize = 500_000;
+const FULL_DISK_RETRY: Duration = Duration::from_millis(100);
+/// How soon it looks again whether history has caught up.
+const BACK_PRESSURE_POLL: Duration = Duration::from_millis(10);
 
-pub enum Input {
-    Propose(Box<Proposal>, Option<Call>),
-    /// The archivist is done with a snapshot: its position and size, if it was written.
-    Snapshotted(Option<(Position, u64)>),
-    Stop,
+pub type Input = super::Input<Call>;
+
+pub struct Queues {
+    /// It is left alone while the core wants no more, which slows the senders down.
+    pub proposals: Receiver<Input>,
+    /// The bodies of the other controllers' frames.
+    pub mail: Receiver<Vec<u8>>,
+    /// From this controller's own threads, each of which waits for its last to be taken up.
+    pub reports: Receiver<anyhow::Result<Input>>,
 }
 
-/// The real world, as the core sees it.
-pub struct Wiring {
-    shared: Arc<Shared>,
-    timing: Option<Timing>,
-}
-
-impl Wiring {
-    pub fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, timing: None }
-    }
-}
-
-impl Outside for Wiring {
-    type Caller = Call;
-
-    fn answer(&mut self, caller: Call, answer: Answer) {
-        caller.answer(&answer);
-    }
-
-    fn welcome(&mut self, caller: Call, connection: &Connection, world: &World) -> bool {
-        let shared = &self.shared;
-        let fence = Fence {
-            cluster: shared.authority.cluster_id(),
-            epoch: world.state.stored().epoch,
-            term: world.applied.term,
-        };
-        let (job_certificate, job_key) = shared.job_credentials.clone();
-        let peer = caller.peer().clone();
-        caller.answer(&Ok(Reply::Welcome(Welcome { fence, job_certificate, job_key })));
-        tracing::info!("host {} has joined from {}", connection.host, peer.address);
-        shared.workers.attach(connection, peer)
-    }
-
-    fn order(&mut self, host: &str, order: Order) {
-        self.shared.workers.order(host, &order);
-    }
-
-    fn applied(&mut self, world: &World, Effects { archive, changes, jobs, .. }: Effects) {
-        let shared = &self.shared;
-        shared.history.add(world.applied.index, archive);
-        if shared.history.backlog() > MOST_UNWRITTEN_HISTORY {
-            report(shared.history.flush());
-        }
-        shared.external.feed(changes, &jobs);
-        shared.parked.wake(world.applied.index, &jobs);
-        let timing = world.state.stored().conf.timing;
-        if self.timing.replace(timing) != Some(timing) {
-            shared.outbox.set_silence_limit(timing.silence_limit());
-        }
-    }
-
-    fn is_delegated(&self) -> bool {
-        self.shared.external.is_in_charge()
-    }
-
-    fn replayed(&mut self, index: u64) {
-        self.shared.history.resume_at(index);
-    }
-
-    fn is_attended(&self, set: xce_protocol::message::SetId) -> bool {
-        self.shared.parked.is_attended(set)
-    }
-
-    fn is_awaited(&self, job: JobId) -> bool {
-        self.shared.parked.is_awaited(job)
-    }
-}
-
-pub fn clock(started: Instant) -> Clock {
-    Clock { wall: Timestamp::now(), uptime: started.elapsed() }
-}
-
-/// Runs until it is told to stop, or the log cannot be written.
+/// Runs until the core ends, or cannot go on.
 pub fn run(
-    mut core: Core<SqliteLog, Wiring>,
-    inputs: &Receiver<Input>,
-    folder: PathBuf,
-    started: Instant,
-) -> anyhow::Result<()> {
+    mut core: Core<Wiring>,
+    log: Log,
+    queues: &Queues,
+    archivist: JoinHandle<()>,
+) -> anyhow::Result<Ending> {
     let shared = core.outside.shared.clone();
-    let (snapshots, requests) = crossbeam_channel::bounded(1);
-    let archivist = {
-        let (shared, folder) = (shared.clone(), folder.clone());
-        crate::spawn("archivist", move || archive(&shared, &requests, &folder))?
-    };
-    // None while a snapshot is being written.
-    let mut snapshot_after = Some(SNAPSHOT_AFTER_BYTES);
-    let mut rest = Duration::ZERO;
-    'running: loop {
-        let first = inputs.recv_timeout(rest).ok();
-        let now = clock(started);
-        for input in first.into_iter().chain(inputs.try_iter()).take(QUEUE_LENGTH) {
-            match input {
-                Input::Propose(proposal, caller) => core.propose(*proposal, caller, now)?,
-                Input::Snapshotted(written) => {
-                    written.inspect(|(position, _)| core.replica.release(position.index));
-                    snapshot_after =
-                        Some(written.map_or(0, |(_, size)| size).max(SNAPSHOT_AFTER_BYTES));
+    let log = Arc::new(Mutex::new(log));
+    let (writes, queue) = crossbeam_channel::unbounded();
+    let (scribe_log, reports) = (log.clone(), shared.reports.clone());
+    crate::spawn("scribe", move || scribe(&scribe_log, &queue, &reports))?;
+
+    let ending = loop {
+        core.outside.measure_room();
+        take_inputs(&mut core, queues)?;
+        let rest = core.advance(Clock::read())?;
+        if let Some(write) = core.outside.write.take() {
+            // With no heartbeats to keep up, waiting here saves two hops between threads.
+            let is_lone = core.replica.members().is_lone();
+            match is_lone.then(|| log.lock().write(&write)) {
+                Some(Ok(())) => {
+                    core.handle(Input::Written, Clock::read())?;
+                    continue;
                 }
-                Input::Stop => break 'running,
+                Some(Err(error)) if !is_full(&error) => return Err(error),
+                _ => drop(writes.send(write)),
             }
         }
-        rest = core.advance(now)?;
-        if snapshot_after.take_if(|bytes| core.replica.growth >= *bytes).is_some() {
-            core.replica.growth = 0;
-            request_snapshot(&shared, &snapshots);
+        if let Some(ending) = core.ending() {
+            break ending;
+        }
+        wait(queues, core.wants_proposals(), rest);
+    };
+    core.snapshot();
+    drop(core);
+    let _ = archivist.join();
+    Ok(ending)
+}
+
+/// Proposals come last, so that they reach Raft together.
+fn take_inputs(core: &mut Core<Wiring>, queues: &Queues) -> anyhow::Result<()> {
+    for body in queues.mail.try_iter().take(QUEUE_LENGTH) {
+        let Ok(Request::Raft(letter)) = Request::decode(Opcode::Raft, &body) else { continue };
+        match codec::decode(&letter) {
+            Ok(envelope) => core.handle(Input::Envelope(envelope), Clock::read())?,
+            Err(error) => tracing::warn!("cannot read another controller's message: {error}"),
         }
     }
-    core.commit_all(clock(started))?;
-    request_snapshot(&shared, &snapshots);
-    drop(snapshots);
-    // Requests may still be arriving, and must not keep the archivist from reporting back.
-    while !archivist.is_finished() {
-        let _ = inputs.recv_timeout(Duration::from_millis(1));
+    for report in queues.reports.try_iter() {
+        core.handle(report?, Clock::read())?;
+    }
+    for _ in 0..QUEUE_LENGTH {
+        let proposal = core.wants_proposals().then(|| queues.proposals.try_recv().ok());
+        let Some(proposal) = proposal.flatten() else { break };
+        core.handle(proposal, Clock::read())?;
     }
     Ok(())
 }
 
-fn request_snapshot(shared: &Shared, snapshots: &Sender<(Position, Stored)>) {
-    let world = shared.world.read();
-    let copy = (world.applied, world.state.stored().clone());
-    drop(world);
-    let _ = snapshots.send(copy);
+fn wait(queues: &Queues, wants_proposals: bool, rest: Duration) {
+    let mut select = Select::new();
+    select.recv(&queues.mail);
+    select.recv(&queues.reports);
+    wants_proposals.then(|| select.recv(&queues.proposals));
+    let _ = select.ready_timeout(if wants_proposals { rest } else { rest.min(BACK_PRESSURE_POLL) });
 }
 
-fn archive(shared: &Shared, snapshots: &Receiver<(Position, Stored)>, folder: &std::path::Path) {
-    let history: &History = &shared.history;
-    loop {
-        match snapshots.recv_timeout(HISTORY_DELAY) {
-            Ok((position, stored)) => {
-                // The log may only be cut where history no longer needs it either.
-                let written =
-                    history.sync().and_then(|()| snapshot::write(folder, position, &stored));
-                let _ = shared
-                    .commits
-                    .send(Input::Snapshotted(report(written).map(|size| (position, size))));
+/// A full disk is waited out. After any other failure the file's state is unknown, and only a
+/// restart can find it out.
+fn scribe(log: &Mutex<Log>, writes: &Receiver<Write>, reports: &Sender<anyhow::Result<Input>>) {
+    for write in writes {
+        let written = loop {
+            match log.lock().write(&write) {
+                Err(error) if is_full(&error) => std::thread::sleep(FULL_DISK_RETRY),
+                result => break result,
             }
-            Err(RecvTimeoutError::Timeout) => report(history.flush()).unwrap_or_default(),
-            Err(RecvTimeoutError::Disconnected) => return,
-        }
-        let conf = shared.world.read().state.stored().conf.history;
-        report(history.trim(conf, Timestamp::now()));
+        };
+        let _ = reports.send(written.map(|()| Input::Written));
     }
-}
-
-/// These failures lose nothing, since the log keeps what they would have written.
-fn report<T>(result: anyhow::Result<T>) -> Option<T> {
-    result.inspect_err(|error| tracing::error!("{error:#}")).ok()
 }

@@ -5,63 +5,110 @@ use std::net::{SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Instant;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use crossbeam_channel::Sender;
 use parking_lot::RwLock;
-use xce_protocol::message::Role;
-use xce_protocol::net::{AccessFile, tls};
-use xce_protocol::system::{FolderLock, host_name};
+use xce_protocol::cluster::Candidate;
+use xce_protocol::message::{RELEASE, Role};
+use xce_protocol::net::{AccessFile, Seat, tls};
+use xce_protocol::system::{FolderLock, host_name, random_id};
 
 use super::{Event, Reloader, children, credentials};
 use crate::authority::Identity;
-use crate::commit::thread::{self as commit_thread, Input, Wiring};
-use crate::commit::{Core, World};
+use crate::commit::thread::{self as commit_thread, Input, QUEUE_LENGTH, Queues};
+use crate::commit::wiring::Wiring;
+use crate::commit::{Clock, Core, Settings, Standing, World, archivist};
 use crate::config::Config;
-use crate::net::EventLoop;
+use crate::net::{Dialler, EventLoop};
 use crate::ops::{self, Shared};
-use crate::state::State;
-use crate::store::{History, Replica, SqliteLog, snapshot};
+use crate::replica::{Replica, Setup};
+use crate::state::{FORMAT, Profile, State, Stored};
+use crate::store::{Backup, History, Log, Position, snapshot};
+
+const SNAPSHOT_AFTER_BYTES: u64 = 4 << 20;
+const TRAILING_BYTES: u64 = 16 << 20;
 
 pub struct Controller {
     pub shared: Arc<Shared>,
     pub folder: PathBuf,
     /// How programs on this machine reach it.
     pub address: SocketAddr,
+    seat: Seat,
     /// The commit thread and the event loop, while they run.
     threads: Option<[JoinHandle<()>; 2]>,
     /// Released before the connections close, so a client that saw the close can start another.
     lock: Option<FolderLock>,
 }
 
+/// Reads the snapshot and the log. A founder of a new cluster first writes its snapshot.
+fn load(
+    folder: &Path,
+    seat: &Seat,
+    own: &Candidate,
+    config: &Config,
+) -> anyhow::Result<(Position, Stored, Log, Replica)> {
+    let (mut position, mut stored) = snapshot::read(folder)?;
+    let mut log = Log::open(folder)?;
+    let mut loaded = log.load(position)?;
+    let founders =
+        if seat.candidate.is_some() { &seat.founders } else { std::slice::from_ref(own) };
+    if position.index == 0 && !founders.is_empty() {
+        (position, stored) = (Position::FOUNDING, Stored::founded_by(founders.iter().cloned()));
+        snapshot::write(folder, position, &stored)?;
+        loaded = log.load(position)?;
+    }
+    ensure!(
+        position.index == 0 || stored.epoch == seat.epoch,
+        "the state in {} is of another epoch than its access file, as after an interrupted `xced \
+         recover`; run that again",
+        folder.display()
+    );
+    let setup = Setup {
+        epoch: seat.epoch,
+        id: seat.id,
+        profile: Profile { folder: log.identity()?, format: FORMAT, release: RELEASE.into() },
+        election_timeout: config.election_timeout(),
+        trailing_bytes: TRAILING_BYTES,
+        seed: random_id(),
+    };
+    let replica = Replica::open(setup, (position, &stored.members), loaded, Clock::read().uptime)?;
+    Ok((position, stored, log, replica))
+}
+
 impl Controller {
     pub fn start(
         config: &Config,
         folder: &Path,
+        access: Option<&Path>,
         reloader: Reloader,
         daemon: Sender<Event>,
     ) -> anyhow::Result<Self> {
-        let started = Instant::now();
         let lock = FolderLock::acquire(folder)?;
         children::raise_descriptor_limit();
-        let listener = listen(config.listen.as_deref().unwrap_or(Config::DEFAULT_LISTEN), folder)?;
+        Backup::clear_scratch(folder);
+        let (authority, own_access, seat) =
+            credentials::load_own(folder, access, !config.candidate.is_empty())?;
+        let listener = listen(&config.listen_address(seat.candidate.as_ref()), folder)?;
         let (address, advertised) = addresses(listener.local_addr()?, config.advertise.as_deref());
-        let (authority, own_access) = credentials::load_or_create(folder, address)?;
-        let job_access = authority.issue(&Identity::of_role(Role::Job), Vec::new())?;
-
-        let (position, stored) = snapshot::read(folder)?;
-        let replica = Replica::open(SqliteLog::open(folder)?, position)?;
+        let candidate =
+            seat.candidate.clone().map_or_else(|| Candidate::at(&host_name(), &advertised), Ok)?;
+        let (position, stored, log, replica) = load(folder, &seat, &candidate, config)?;
         let state = State::new(stored, authority.token_mint());
         let world = Arc::new(RwLock::new(World::new(state, position)));
 
         // A peer is in this channel at most once, so it is bounded by their number.
         let (peers, vcpu_queue) = crossbeam_channel::unbounded();
-        let (commits, inputs) = crossbeam_channel::bounded(commit_thread::QUEUE_LENGTH);
-        let mut event_loop = EventLoop::new(listener, tls::server_config(&own_access)?, peers)?;
+        let (proposals, proposal_queue) = crossbeam_channel::bounded(QUEUE_LENGTH);
+        let (mail, mail_queue) = crossbeam_channel::bounded(QUEUE_LENGTH);
+        let (reports, report_queue) = crossbeam_channel::unbounded();
+        let (tasks, task_queue) = crossbeam_channel::unbounded();
+        let queues = Queues { proposals: proposal_queue, mail: mail_queue, reports: report_queue };
+        let mut event_loop =
+            EventLoop::new(listener, tls::server_config(&own_access)?, peers, mail)?;
+        let job_access = authority.issue(&Identity::of_role(Role::Job), Vec::new())?;
         let shared = Arc::new(Shared {
-            name: host_name(),
-            address: advertised,
+            folder: folder.into(),
             world: world.clone(),
             history: History::open(folder)?,
             tokens: authority.token_mint(),
@@ -71,52 +118,87 @@ impl Controller {
             parked: Default::default(),
             workers: Default::default(),
             external: Default::default(),
-            commits,
+            proposals,
+            reports,
+            dialler: Dialler(tls::client_config(&own_access)?),
+            own_access,
             outbox: event_loop.outbox(),
             daemon: daemon.clone(),
         });
-        let lead = (shared.name.clone(), config.cluster());
-        let core = Core::start(
-            replica,
-            world,
-            Wiring::new(shared.clone()),
-            lead,
-            commit_thread::clock(started),
-        )?;
+        let mut controller = Self {
+            shared: shared.clone(),
+            folder: folder.into(),
+            address,
+            seat,
+            threads: None,
+            lock: Some(lock),
+        };
+        controller.write_admin_access()?;
 
         for number in 0..config.vcpus.unwrap_or_else(default_vcpus) {
             let (shared, queue) = (shared.clone(), vcpu_queue.clone());
             crate::spawn(&format!("vcpu-{number}"), move || ops::vcpu(&shared, &queue))?;
         }
-        let report = move |result: anyhow::Result<()>| {
-            drop(result.map_err(|error| daemon.send(Event::Failed(error))))
-        };
-        let (report_commit, state_dir) = (report.clone(), folder.to_owned());
-        let threads = [
+        let settings =
+            Settings { conf: config.cluster(), candidate, snapshot_after: SNAPSHOT_AFTER_BYTES };
+        let wiring = Wiring::new(shared.clone(), tasks);
+        let core = Core::new(replica, world, wiring, settings, Clock::read());
+        let archivist = crate::spawn("archivist", move || {
+            archivist::run(&shared, &task_queue, position.index)
+        })?;
+        let failures = daemon.clone();
+        controller.threads = Some([
             crate::spawn("commit", move || {
-                report_commit(commit_thread::run(core, &inputs, state_dir, started))
+                let ended = commit_thread::run(core, log, &queues, archivist);
+                let _ = daemon.send(ended.map_or_else(Event::Failed, Event::Ended));
             })?,
             crate::spawn("event-loop", move || {
-                report(event_loop.run().context("the event loop failed"))
+                let ran = event_loop.run().context("the event loop failed");
+                let _ = ran.map_err(|error| failures.send(Event::Failed(error)));
             })?,
-        ];
-        Ok(Self {
-            shared,
-            folder: folder.into(),
-            address,
-            threads: Some(threads),
-            lock: Some(lock),
-        })
+        ]);
+        Ok(controller)
+    }
+
+    pub fn is_lone(&self) -> bool {
+        self.shared.world.read().state.stored().members.is_lone()
+    }
+
+    pub fn leads(&self) -> bool {
+        matches!(self.shared.world.read().standing, Standing::Leads { .. })
+    }
+
+    /// Whether it was given its name and address, as a candidate.
+    pub fn has_fixed_address(&self) -> bool {
+        self.seat.candidate.is_some()
+    }
+
+    /// How programs on this machine reach the controllers, this one first.
+    pub fn addresses(&self) -> Vec<String> {
+        let members = self.shared.world.read().state.stored().members.clone();
+        let others = members.by_id.iter().filter(|(id, _)| **id != self.seat.id);
+        let others = others.map(|(_, member)| member.candidate.address());
+        std::iter::once(self.address.to_string()).chain(others).collect()
     }
 
     pub fn admin_access(&self) -> PathBuf {
         self.folder.join(credentials::ADMIN_FILE)
     }
 
-    /// Commits what has been proposed, writes a snapshot, and closes every connection.
-    pub fn stop(&mut self) {
+    fn write_admin_access(&self) -> anyhow::Result<()> {
+        let (path, admin) = (self.admin_access(), credentials::administrator());
+        credentials::provide(&self.shared.authority, &path, &admin, self.addresses())
+    }
+
+    pub fn renew_admin_access(&self) {
+        self.write_admin_access().unwrap_or_else(|error| tracing::warn!("{error:#}"));
+    }
+
+    /// Commits what has been proposed or hands over the lead, writes a snapshot, and closes every
+    /// connection. With `everywhere`, the other controllers stop too.
+    pub fn stop(&mut self, everywhere: bool) {
         let Some([commit, event_loop]) = self.threads.take() else { return };
-        let _ = self.shared.commits.send(Input::Stop);
+        let _ = self.shared.reports.send(Ok(Input::Stop { everywhere }));
         let _ = commit.join();
         self.lock = None;
         self.shared.outbox.stop();

@@ -1,59 +1,105 @@
 //! The access files in a controller's state folder, and the link that makes one the default.
 
-use std::net::{SocketAddr, TcpStream};
+use std::net::TcpStream;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use xce_protocol::job::variables;
 use xce_protocol::message::Role;
-use xce_protocol::net::AccessFile;
+use xce_protocol::net::{AccessFile, Seat};
 use xce_protocol::system::{host_name, user_name};
 
 use crate::authority::{Authority, Identity};
+use crate::config::Config;
 
 pub const ADMIN_FILE: &str = "admin.access";
-const CONTROLLER_FILE: &str = "controller.access";
+pub const CONTROLLER_FILE: &str = "controller.access";
 const PROBE_TIMEOUT: Duration = Duration::from_millis(300);
 
-/// Returns the CA and the controller's own credentials, making both on the first start.
-pub fn load_or_create(
-    folder: &Path,
-    address: SocketAddr,
-) -> anyhow::Result<(Authority, AccessFile)> {
-    let path = folder.join(CONTROLLER_FILE);
-    let authority = match path.exists() {
-        true => Authority::from_access(&AccessFile::read(&path)?, &path)?,
-        false => {
-            let lost =
-                format!("{} is missing, and with it the key of this cluster's CA", path.display());
-            ensure!(!folder.join("log.db").exists(), lost);
-            Authority::generate()?
-        }
-    };
-    let controller = Identity { name: Some(host_name()), ..Identity::of_role(Role::Controller) };
-    let own = provide(&authority, &path, &controller, address)?;
-    let admin =
-        Identity { name: Some(user_name()), admin: true, ..Identity::of_role(Role::Client) };
-    provide(&authority, &folder.join(ADMIN_FILE), &admin, address)?;
-    Ok((authority, own))
+pub fn administrator() -> Identity {
+    Identity { name: Some(user_name()), admin: true, ..Identity::of_role(Role::Client) }
 }
 
-/// Makes sure that the file is one of this cluster's, and has its present address.
+pub fn controller_named(name: &str) -> Identity {
+    Identity { name: Some(name.into()), ..Identity::of_role(Role::Controller) }
+}
+
+pub fn write(access: &AccessFile, path: &Path) -> anyhow::Result<()> {
+    access.write(path).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// The controller's own access file, which its folder keeps from the first start on. With none
+/// `given`, that start makes a cluster of one, unless the settings have candidates.
+pub fn load_own(
+    folder: &Path,
+    given: Option<&Path>,
+    has_candidates: bool,
+) -> anyhow::Result<(Authority, AccessFile, Seat)> {
+    let path = folder.join(CONTROLLER_FILE);
+    let read = |path: &Path| {
+        let access = AccessFile::read(path)?;
+        let remedy = "`xced init` and `xcectl controller add` write those";
+        let seat = (access.seat.clone()).with_context(|| {
+            format!("{} is not a controller's access file; {remedy}", path.display())
+        })?;
+        anyhow::Ok((access, seat))
+    };
+    let kept = path.exists().then(|| read(&path)).transpose()?;
+    let (access, seat) = match (kept.clone(), given.map(read).transpose()?) {
+        (Some(kept), None) => kept,
+        // The folder has been restored or recovered since that file was made.
+        (Some(kept), Some(given)) if kept.0.ca == given.0.ca && kept.1.epoch > given.1.epoch => {
+            kept
+        }
+        (Some((kept, old)), Some((given, new))) => {
+            ensure!(
+                (&kept.ca, old.epoch, old.id) == (&given.ca, new.epoch, new.id),
+                "{} holds the state of another controller than --access names, or of one that it \
+                 replaces; start it with an empty folder",
+                folder.display()
+            );
+            (given, new)
+        }
+        (None, Some(given)) => given,
+        (None, None) => {
+            ensure!(
+                !folder.join("log.db").exists(),
+                "{} is missing, and with it the key of this cluster's CA",
+                path.display()
+            );
+            ensure!(
+                !has_candidates,
+                "the settings have candidates, so this controller must be told which it is: \
+                 `xced init -c FILE --out DIR` writes a file for each, to pass as --access"
+            );
+            let seat = Seat { epoch: 0, id: 1, candidate: None, founders: Vec::new() };
+            let addresses = vec![Config::DEFAULT_LISTEN.into()];
+            let access =
+                Authority::generate()?.issue(&controller_named(&host_name()), addresses)?;
+            (AccessFile { seat: Some(seat.clone()), ..access }, seat)
+        }
+    };
+    let authority = Authority::from_access(&access, given.unwrap_or(&path))?;
+    if kept.is_none_or(|(kept, _)| kept != access) {
+        write(&access, &path)?;
+    }
+    Ok((authority, access, seat))
+}
+
+/// Makes sure that the file is one of this cluster's, and has these addresses.
 pub fn provide(
     authority: &Authority,
     path: &Path,
     identity: &Identity,
-    address: SocketAddr,
-) -> anyhow::Result<AccessFile> {
-    let controllers = vec![address.to_string()];
+    controllers: Vec<String>,
+) -> anyhow::Result<()> {
     let access = match AccessFile::read(path).ok().filter(|access| authority.has_issued(access)) {
-        Some(access) if access.controllers == controllers => return Ok(access),
+        Some(access) if access.controllers == controllers => return Ok(()),
         Some(access) => AccessFile { controllers, ..access },
         None => authority.issue(identity, controllers)?,
     };
-    access.write(path).with_context(|| format!("cannot write {}", path.display()))?;
-    Ok(access)
+    write(&access, path)
 }
 
 /// Links the user's default access file to `admin`, unless they have one that works. Returns

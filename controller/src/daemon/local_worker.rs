@@ -57,7 +57,7 @@ impl LocalWorker {
             &controller.shared.authority,
             &access,
             &Identity::of_role(Role::Worker),
-            controller.address,
+            controller.addresses(),
         )?;
         let name = settings.name.get_or_insert_with(host_name).clone();
         // Relative to the settings file, so that the state folder's path need not be UTF-8.

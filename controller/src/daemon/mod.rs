@@ -1,8 +1,10 @@
 //! The `xced` program: its command line, and the life of the process.
 
+mod arguments;
 mod children;
 mod controller;
 mod credentials;
+mod founding;
 mod local_worker;
 
 use std::ffi::OsString;
@@ -14,47 +16,27 @@ use anyhow::Context;
 use clap::Parser;
 use crossbeam_channel::{Receiver, Sender};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use xce_protocol::cluster::ClusterConf;
 use xce_protocol::job::JobState;
 use xce_protocol::system::default_state_dir;
 use xce_protocol::{Invalid, invalid};
 
+use crate::commit::{Ending, Proposal, Standing};
 use crate::config::Config;
-use crate::state::Command;
+use crate::state::{Command, Digest};
+use arguments::{Arguments, Place, Task};
 use children::Child;
 use controller::Controller;
 use local_worker::LocalWorker;
-
-const EXAMPLES: &str = "\
-Examples:
-  xced                                  Run a controller and a local worker, with the defaults
-  xced -c conf/controller.conf          The same, from a file
-  xced -c controller.conf --check       Only check the file
-  xced -- xcectl run -- hostname        Run one command on a throw-away cluster";
-
-/// The XCE controller. It runs in the foreground; stopping it leaves running jobs alone.
-#[derive(Parser)]
-#[command(name = "xced", version, after_help = EXAMPLES)]
-struct Arguments {
-    /// The settings, in TOML
-    #[arg(short, long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// Where the log, the history and the credentials are kept [default: ~/.local/state/xce]
-    #[arg(long, value_name = "DIR")]
-    state_dir: Option<PathBuf>,
-    /// Check the settings, and exit
-    #[arg(long, requires = "config", conflicts_with = "command")]
-    check: bool,
-    /// Run this with XCE_ACCESS set, then stop the cluster and its jobs, and exit with its code
-    #[arg(last = true, value_name = "COMMAND")]
-    command: Vec<OsString>,
-}
 
 /// What the main thread waits for.
 pub enum Event {
     Signal(i32),
     Shutdown,
     Failed(anyhow::Error),
+    /// The commit thread is over.
+    Ended(Ending),
+    /// The list of controllers, or this one's standing, has changed.
+    ClusterChanged,
     WorkerExited(ExitStatus),
     CommandExited(ExitStatus),
 }
@@ -63,12 +45,12 @@ pub enum Event {
 pub struct Reloader(Option<PathBuf>);
 
 impl Reloader {
-    pub fn read(&self) -> Result<ClusterConf, Invalid> {
+    pub fn read(&self) -> Result<Config, Invalid> {
         let path = self
             .0
             .as_ref()
             .ok_or_else(|| invalid!("the controller was started without a file (-c)"))?;
-        Ok(Config::read(path)?.cluster())
+        Config::read(path)
     }
 }
 
@@ -85,32 +67,58 @@ pub fn main() -> ExitCode {
     })
 }
 
-fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
-    let mut config = arguments.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
-    if let Some(path) = arguments.config.as_ref().filter(|_| arguments.check) {
+impl Place {
+    fn read_config(&self) -> Result<Config, Invalid> {
+        Ok(self.config.as_deref().map(Config::read).transpose()?.unwrap_or_default())
+    }
+
+    fn folder(&self, config: &Config) -> anyhow::Result<PathBuf> {
+        let folder = self.state_dir.clone().or(config.state_dir.clone()).or_else(default_state_dir);
+        Ok(std::path::absolute(folder.context("there is no home folder; pass --state-dir")?)?)
+    }
+}
+
+fn carry_out(task: Task) -> anyhow::Result<()> {
+    let folder = |place: &Place| place.folder(&place.read_config()?);
+    match task {
+        Task::Init { config, out } => founding::init(&Config::read(&config)?.candidate, &out),
+        Task::Restore { backup, name, refounding: to } => {
+            founding::restore(&backup, &folder(&to.place)?, name.as_deref(), to.skip_ids.into())
+        }
+        Task::Recover(to) => founding::recover(&folder(&to.place)?, to.skip_ids.into()),
+    }
+}
+
+fn run(Arguments { task, place, access, check, command }: Arguments) -> anyhow::Result<ExitCode> {
+    if let Some(task) = task {
+        return carry_out(task).map(|()| ExitCode::SUCCESS);
+    }
+    let mut config = place.read_config()?;
+    if let Some(path) = place.config.as_ref().filter(|_| check) {
         println!("{} is valid", path.display());
         return Ok(ExitCode::SUCCESS);
     }
-    let runs_command = !arguments.command.is_empty();
+    let runs_command = !command.is_empty();
     let mut temporary = None;
-    if runs_command && arguments.config.is_none() {
+    if runs_command && place.config.is_none() && access.is_none() {
         config.listen = Some("127.0.0.1:0".into());
-        if arguments.state_dir.is_none() {
+        if place.state_dir.is_none() {
             let folder = tempfile::Builder::new().prefix("xced-").tempdir();
             config.state_dir = Some(
                 temporary.insert(folder.context("cannot make a temporary folder")?).path().into(),
             );
         }
     }
-    let folder = arguments.state_dir.or(config.state_dir.clone()).or_else(default_state_dir);
-    let folder = std::path::absolute(folder.context("there is no home folder; pass --state-dir")?)?;
+    let folder = place.folder(&config)?;
 
     let (sender, events) = crossbeam_channel::unbounded();
     forward_signals(sender.clone())?;
-    let reloader = Reloader(arguments.config.map(std::path::absolute).transpose()?);
-    let controller = Controller::start(&config, &folder, reloader, sender.clone())?;
-    let mut daemon = Daemon { controller, worker: None, command: None, events, sender };
-    let result = daemon.serve(&config, &arguments.command);
+    let reloader = Reloader(place.config.map(std::path::absolute).transpose()?);
+    let controller =
+        Controller::start(&config, &folder, access.as_deref(), reloader, sender.clone())?;
+    let mut daemon =
+        Daemon { controller, worker: None, command: None, events, sender, compared: None };
+    let result = daemon.serve(&config, &command);
     daemon.stop(runs_command);
     result
 }
@@ -129,33 +137,41 @@ struct Daemon {
     command: Option<Child>,
     events: Receiver<Event>,
     sender: Sender<Event>,
+    /// The cluster's settings and controllers when they were last compared with the file.
+    compared: Option<Digest>,
 }
 
 impl Daemon {
     /// How often a local worker that has not yet joined is looked for.
     const JOIN_POLL: Duration = Duration::from_millis(2);
 
+    const COMPARISON_POLL: Duration = Duration::from_secs(1);
+
     fn serve(&mut self, config: &Config, command: &[OsString]) -> anyhow::Result<ExitCode> {
-        if config.local_worker.enabled != Some(false) {
-            let (settings, events) = (config.local_worker.clone(), self.sender.clone());
-            self.worker =
-                Some(LocalWorker::start(&self.controller, settings, events, !command.is_empty())?);
-        }
+        let is_head_node = !config.candidate.is_empty() || self.controller.has_fixed_address();
+        let mut wants_worker = config.local_worker.enabled.unwrap_or(!is_head_node);
         let mut ready = false;
         loop {
-            if !ready
-                && self.worker.as_ref().is_none_or(|worker| worker.has_joined(&self.controller))
-            {
+            // One of a group may never lead, and so never see its worker.
+            let (is_lone, leads) = (self.controller.is_lone(), self.controller.leads());
+            if (leads || !is_lone) && std::mem::take(&mut wants_worker) {
+                let (settings, events) = (config.local_worker.clone(), self.sender.clone());
+                let bound = !command.is_empty();
+                self.worker = Some(LocalWorker::start(&self.controller, settings, events, bound)?);
+            }
+            let has_joined = |worker: &LocalWorker| worker.has_joined(&self.controller);
+            if !ready && (!is_lone || leads && self.worker.as_ref().is_none_or(has_joined)) {
                 ready = true;
                 self.announce(command)?;
             }
-            let Ok(event) =
-                self.events.recv_timeout(if ready { Duration::MAX } else { Self::JOIN_POLL })
-            else {
+            let patience = if ready { Self::COMPARISON_POLL } else { Self::JOIN_POLL };
+            let Ok(event) = self.events.recv_timeout(patience) else {
+                self.compare_settings();
                 continue;
             };
             match (event, &self.command) {
                 (Event::Failed(error), _) => return Err(error),
+                (Event::ClusterChanged, _) => self.controller.renew_admin_access(),
                 (Event::CommandExited(status), _) => return Ok(children::exit_code(status)),
                 (Event::WorkerExited(status), _) => {
                     if let Some(worker) = self.worker.take() {
@@ -165,8 +181,18 @@ impl Daemon {
                 (Event::Signal(SIGHUP), None) => self.reload(),
                 (Event::Signal(signal), Some(command)) => command.forward(signal),
                 // The command ends the run, and its code is ours.
-                (Event::Shutdown, Some(_)) => self.stop_serving(true),
-                (Event::Signal(_) | Event::Shutdown, None) => return Ok(ExitCode::SUCCESS),
+                (Event::Shutdown | Event::Ended(_), Some(_)) => self.stop_serving(true, true),
+                (Event::Shutdown, None) => {
+                    self.stop_serving(false, true);
+                    return Ok(ExitCode::SUCCESS);
+                }
+                (Event::Ended(Ending::Removed), None) => {
+                    tracing::warn!("this controller has been removed from the cluster");
+                    return Ok(ExitCode::SUCCESS);
+                }
+                (Event::Signal(_) | Event::Ended(Ending::Stopped), None) => {
+                    return Ok(ExitCode::SUCCESS);
+                }
             }
         }
     }
@@ -193,25 +219,61 @@ impl Daemon {
 
     fn reload(&self) {
         let shared = &self.controller.shared;
+        let Standing::Leads { term, .. } = shared.world.read().standing else {
+            return tracing::warn!("only the leader applies its file; `xcectl reload` finds it");
+        };
         match shared.reloader.read() {
-            Ok(conf) => {
-                shared.propose(Command::Configure(conf));
+            Ok(config) => {
+                shared.propose(Proposal::Command(Command::Configure(config.cluster())), None, term);
                 tracing::info!("the settings have been read again");
             }
             Err(error) => tracing::error!("the settings are unchanged: {error}"),
         }
     }
 
+    /// In a group the file only seeds the settings, so an edit that has no effect must be said.
+    fn compare_settings(&mut self) {
+        let shared = &self.controller.shared;
+        let world = shared.world.read();
+        let stored = world.state.stored();
+        let (applied, members) =
+            (stored.conf_digest, Vec::from_iter(stored.members.candidates().cloned()));
+        if members.len() < 2 || applied.is_none() || !world.is_settled() {
+            return;
+        }
+        drop(world);
+        let digest = Digest::of(&(applied, &members));
+        let is_news = self.compared.replace(digest) != Some(digest);
+        let Some(Ok(file)) = is_news.then(|| shared.reloader.read()) else { return };
+        if applied != Some(Digest::of(&file.cluster())) {
+            tracing::warn!(
+                "this controller's file differs from the cluster's settings, which stay as they \
+                 are; `xcectl reload` applies the leader's file"
+            );
+        }
+        if let Some(stranger) = file.candidate.iter().find(|listed| !members.contains(listed)) {
+            tracing::warn!(
+                "this controller's file lists {} at {}, but the cluster does not; only `xcectl \
+                 controller` changes its controllers",
+                stranger.name,
+                stranger.address()
+            );
+        }
+    }
+
     /// With `end_jobs`, the local worker stops its jobs first, while it can still report them.
-    fn stop_serving(&mut self, end_jobs: bool) {
+    fn stop_serving(&mut self, end_jobs: bool, everywhere: bool) {
         let grace = self.controller.shared.world.read().state.stored().conf.timing.kill_grace;
         self.worker.take().inspect(|worker| worker.stop(end_jobs.then_some(grace)));
-        self.controller.stop();
+        self.controller.stop(everywhere);
     }
 
     fn stop(mut self, end_jobs: bool) {
         self.command.take().inspect(|command| command.signal(SIGTERM));
-        self.stop_serving(end_jobs);
+        self.stop_serving(end_jobs, false);
+        if !self.controller.is_lone() {
+            return tracing::info!("stopped; running jobs go on");
+        }
         let queues = self.controller.shared.world.read().state.queue_rows();
         let running: u64 = queues
             .iter()

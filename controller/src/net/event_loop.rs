@@ -52,6 +52,8 @@ pub struct EventLoop {
     inbox: Inbox,
     outbox: Outbox,
     vcpus: Sender<Arc<Peer>>,
+    /// To the commit thread, past the vcpus, which may all be waiting for it.
+    mail: Sender<Vec<u8>>,
 }
 
 enum Timer {
@@ -92,6 +94,7 @@ impl EventLoop {
         listener: std::net::TcpListener,
         tls: Arc<ServerConfig>,
         vcpus: Sender<Arc<Peer>>,
+        mail: Sender<Vec<u8>>,
     ) -> io::Result<Self> {
         let poll = Poll::new()?;
         listener.set_nonblocking(true)?;
@@ -114,6 +117,7 @@ impl EventLoop {
             inbox,
             outbox,
             vcpus,
+            mail,
         })
     }
 
@@ -203,6 +207,15 @@ impl EventLoop {
                 }
             }
             Message::Close(id) => self.linger(id),
+            Message::Broadcast { frame, then_close } => {
+                let peers =
+                    self.endpoints.iter().filter_map(|(_, endpoint)| endpoint.peer.as_ref());
+                let served = peers.filter(|peer| peer.identity.role != Role::Controller);
+                for to in served.map(|peer| peer.id).collect::<Vec<_>>() {
+                    self.handle(Message::Order { to, frame: frame.clone() });
+                    then_close.then(|| self.linger(to));
+                }
+            }
             Message::SilenceLimit(limit) => {
                 // Peers have kept to the old interval, and are only now being told the new one.
                 let now = self.now();
@@ -310,6 +323,13 @@ impl EventLoop {
                     endpoint.link.send(&Outgoing::answer(frame.id, &Ok(Reply::Done)));
                     continue;
                 }
+                let role = endpoint.peer.as_ref().map(|peer| peer.identity.role);
+                let is_mail = frame.kind == FrameKind::Request(Opcode::Raft as u16);
+                if is_mail && role == Some(Role::Controller) {
+                    // Raft makes up for what is dropped.
+                    let _ = self.mail.try_send(frame.body);
+                    continue;
+                }
                 endpoint.open_requests += 1;
                 endpoint.open_bytes += frame.body.len();
                 items.push(Item::Frame(frame));
@@ -349,7 +369,7 @@ impl EventLoop {
         let Some(endpoint) = self.endpoint(id) else { return };
         let (limit, what) = match endpoint.peer.as_ref().map(|peer| peer.identity.role) {
             None => (HANDSHAKE_LIMIT, "did not finish its handshake in"),
-            Some(Role::Client | Role::Job) => return,
+            Some(Role::Client | Role::Job | Role::Controller) => return,
             Some(_) => (silence_limit, "has been silent for"),
         };
         if endpoint.is_saturated() {

@@ -1,11 +1,13 @@
 //! The event loop: it owns every socket, moves frames in and out, and times heartbeats. It never
 //! blocks, and never decodes a body.
 
+mod dial;
 mod event_loop;
 mod outbox;
 mod peer;
 mod wheel;
 
+pub use dial::{Couriers, Dialler};
 pub use event_loop::EventLoop;
 pub use outbox::Outbox;
 pub use peer::{Call, Item, Peer};

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
 use mio::Waker;
+use xce_protocol::message::Reply;
 use xce_protocol::net::Outgoing;
 
 use super::EndpointId;
@@ -23,6 +24,11 @@ pub(super) enum Message {
     },
     /// Closes the endpoint once what it has been sent has had time to arrive.
     Close(EndpointId),
+    /// For everyone but the other controllers.
+    Broadcast {
+        frame: Outgoing,
+        then_close: bool,
+    },
     SilenceLimit(Duration),
     Stop,
 }
@@ -55,6 +61,14 @@ pub(super) fn channel(waker: Waker) -> (Outbox, Inbox) {
 impl Outbox {
     pub fn set_silence_limit(&self, limit: Duration) {
         self.post(Message::SilenceLimit(limit));
+    }
+
+    pub fn announce(&self, news: Reply) {
+        self.post(Message::Broadcast { frame: Outgoing::answer(0, &Ok(news)), then_close: false });
+    }
+
+    pub fn dismiss_all(&self, why: Reply) {
+        self.post(Message::Broadcast { frame: Outgoing::answer(0, &Ok(why)), then_close: true });
     }
 
     pub fn stop(&self) {

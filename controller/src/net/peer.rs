@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
-use xce_protocol::message::{Answer, Fault, Order};
+use xce_protocol::message::{Answer, Order};
 use xce_protocol::net::{Frame, Outgoing};
 
 use super::outbox::Message;
@@ -121,9 +121,14 @@ impl Peer {
         self.outbox.post(Message::Close(self.id));
     }
 
+    /// Says something that concerns the whole connection.
+    pub fn tell(&self, news: &Answer) {
+        self.outbox.post(Message::Order { to: self.id, frame: Outgoing::answer(0, news) });
+    }
+
     /// Tells the peer why, and closes its connection.
-    pub fn dismiss(&self, fault: Fault) {
-        self.outbox.post(Message::Order { to: self.id, frame: Outgoing::answer(0, &Err(fault)) });
+    pub fn dismiss(&self, why: &Answer) {
+        self.tell(why);
         self.close();
     }
 }

@@ -2,12 +2,16 @@
 
 use xce_protocol::host::check_label;
 use xce_protocol::limits::{JOBS_PER_LIST, LABEL_BYTES};
-use xce_protocol::message::{Access, Conf, HostControl, HostVerb, Reply, Role, Update};
+use xce_protocol::message::{
+    Access, Conf, ControllerControl, Fault, HostControl, HostVerb, Reply, Role, Update,
+};
+use xce_protocol::net::Seat;
 use xce_protocol::text::check_name;
 use xce_protocol::{Invalid, invalid};
 
 use super::{Context, Handled, Step, internal};
 use crate::authority::Identity;
+use crate::commit::Proposal;
 use crate::config::check_member;
 use crate::state::Command;
 
@@ -32,13 +36,12 @@ impl Context<'_> {
 
     pub(super) fn cluster_conf(&self, conf: Conf) -> Handled {
         match conf {
-            Conf::Read => {
-                let conf = self.shared.world.read().state.stored().conf.clone();
-                Ok(Step::Reply(Reply::Conf(Box::new((*conf).clone()))))
-            }
+            Conf::Read => Ok(Step::Reply(Reply::Conf(Box::new(
+                self.shared.world.read().state.stored().full_conf(),
+            )))),
             Conf::Reload => {
                 self.as_admin()?;
-                Ok(Command::Configure(self.shared.reloader.read()?).into())
+                Ok(Command::Configure(self.shared.reloader.read()?.cluster()).into())
             }
         }
     }
@@ -47,14 +50,32 @@ impl Context<'_> {
         self.as_admin()?;
         let identity = Identity { role, name, admin, user };
         check_identity(&identity)?;
-        let access = self
-            .shared
-            .authority
-            .issue(&identity, vec![self.shared.address.clone()])
-            .map_err(internal)?;
+        let (epoch, members) = {
+            let world = self.shared.world.read();
+            (world.state.stored().epoch, world.state.stored().members.clone())
+        };
+        let authority = &self.shared.authority;
+        let mut access = authority.issue(&identity, members.addresses()).map_err(internal)?;
+        if let (Role::Controller, Some(name)) = (role, &identity.name) {
+            let (id, member) = members.named(name).map_err(|Fault { kind, text }| {
+                kind.because(format!("{text}; `xcectl controller add` adds one"))
+            })?;
+            let candidate = Some(member.candidate.clone());
+            access.seat = Some(Seat { epoch, id, candidate, founders: Vec::new() });
+        }
         let holder = identity.name.as_deref().unwrap_or("any name");
         tracing::info!("{} has issued a {role} credential for {holder}", self.actor()?.user);
         Ok(Step::Reply(Reply::AccessFile(access.to_text())))
+    }
+
+    pub(super) fn control_controllers(&self, control: ControllerControl) -> Handled {
+        self.as_admin()?;
+        if let ControllerControl::Add(new) = &control {
+            let world = self.shared.world.read();
+            let mut members = world.state.stored().members.candidates();
+            new.check().and_then(|()| members.try_for_each(|old| old.check_reach(new)))?;
+        }
+        Ok(Step::Propose(Proposal::Controllers(control)))
     }
 
     /// The session stops the daemon once the answer is on its way.
@@ -101,6 +122,7 @@ fn check_identity(Identity { role, name, admin, user }: &Identity) -> Result<(),
         Role::Client if name.is_none() => {
             Err(invalid!("a client needs --name, which is its Unix user"))
         }
+        Role::Controller if name.is_none() => Err(invalid!("a controller needs --name")),
         _ if *admin && *role != Role::Client => Err(invalid!("only a client can be --admin")),
         _ if user.is_some() && *role != Role::Worker => {
             Err(invalid!("only a worker can be bound to a --user"))

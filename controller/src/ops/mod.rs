@@ -2,6 +2,7 @@
 //! themselves, and hand changes to the commit thread.
 
 mod admin;
+mod backup;
 mod calls;
 mod external;
 mod jobs;
@@ -13,11 +14,13 @@ mod session;
 mod tasks;
 mod workers;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::RwLock;
 use xce_protocol::message::{Fault, FaultKind, Join, Order, Reply, Request};
+use xce_protocol::net::AccessFile;
 
 pub use external::External;
 pub use parked::Parked;
@@ -28,7 +31,7 @@ use crate::authority::Authority;
 use crate::commit::thread::Input;
 use crate::commit::{Proposal, World};
 use crate::daemon::{Event, Reloader};
-use crate::net::{Outbox, Peer};
+use crate::net::{Call, Dialler, Outbox, Peer};
 use crate::state::Command;
 use crate::store::{History, HistoryReader};
 use crate::tokens::TokenMint;
@@ -39,9 +42,8 @@ const ITEMS_PER_TURN: usize = 32;
 
 /// What the controller's threads share.
 pub struct Shared {
-    pub name: String,
-    /// The address that goes into the access files which it issues.
-    pub address: String,
+    pub folder: PathBuf,
+    pub own_access: AccessFile,
     pub world: Arc<RwLock<World>>,
     pub history: History,
     pub authority: Authority,
@@ -52,7 +54,9 @@ pub struct Shared {
     pub parked: Parked,
     pub workers: Workers,
     pub external: External,
-    pub commits: Sender<Input>,
+    pub proposals: Sender<Input>,
+    pub reports: Sender<anyhow::Result<Input>>,
+    pub dialler: Dialler,
     pub outbox: Outbox,
     pub daemon: Sender<Event>,
 }
@@ -84,8 +88,8 @@ impl From<Command> for Step {
 
 impl Shared {
     /// Waits if the commit thread's queue is full, which is what slows a sender down.
-    pub fn propose(&self, command: Command) {
-        let _ = self.commits.send(Input::Propose(Box::new(Proposal::Command(command)), None));
+    pub fn propose(&self, proposal: Proposal, caller: Option<Call>, term: u64) {
+        let _ = self.proposals.send(Input::Propose { proposal: Box::new(proposal), caller, term });
     }
 
     fn read_history<T>(
@@ -102,7 +106,7 @@ fn internal(error: anyhow::Error) -> Fault {
 }
 
 /// The body of one vcpu thread.
-pub fn vcpu(shared: &Shared, peers: &Receiver<Arc<Peer>>) {
+pub fn vcpu(shared: &Arc<Shared>, peers: &Receiver<Arc<Peer>>) {
     for peer in peers {
         let mut session = peer.session.lock();
         for item in std::iter::from_fn(|| peer.next_item()).take(ITEMS_PER_TURN) {
@@ -115,9 +119,11 @@ pub fn vcpu(shared: &Shared, peers: &Receiver<Arc<Peer>>) {
 
 /// One request of one peer.
 struct Context<'a> {
-    shared: &'a Shared,
+    shared: &'a Arc<Shared>,
     peer: &'a Arc<Peer>,
     session: &'a mut Session,
+    /// The id of the request that is being handled.
+    request: u32,
 }
 
 impl Context<'_> {
@@ -149,6 +155,9 @@ impl Context<'_> {
             Request::ClusterConf(conf) => self.cluster_conf(conf),
             Request::Access(access) => self.issue(access),
             Request::Shutdown(()) => self.shutdown(),
+            Request::Backup(offset) => self.backup(offset),
+            Request::ControllerControl(control) => self.control_controllers(control),
+            Request::Raft(_) => Err(FaultKind::Internal.because("the event loop takes these")),
         }
     }
 }

@@ -17,6 +17,8 @@ pub enum Trigger {
     JobEnds(JobId),
     /// Never. The request only shows that the set's client is there.
     Attending(SetId),
+    /// Never fired here: the thread that makes it knows whom to wake.
+    BackupMade,
 }
 
 #[derive(Default)]

@@ -3,19 +3,19 @@
 use std::ops::Bound;
 use std::sync::Arc;
 
-use xce_protocol::cluster::{CandidateInfo, ClusterInfo};
+use xce_protocol::cluster::ClusterInfo;
 use xce_protocol::host::HostState;
 use xce_protocol::job::{
     AttemptInfo, Counts, Explanation, JobDetail, JobInfo, JobOption, JobSpec, JobState, Reason,
 };
 use xce_protocol::limits::PAGE_ROWS;
 use xce_protocol::message::{Fault, FaultKind, Query, RELEASE, Reply};
-use xce_protocol::{IndexSet, JobRef, Timestamp};
+use xce_protocol::{IndexSet, JobRef};
 
 use super::calls::Attempts;
 use super::parked::Trigger;
 use super::{Context, Handled, Step};
-use crate::commit::World;
+use crate::commit::{Clock, World};
 use crate::state::view::{attempt_info, check_element, no_such_job};
 use crate::state::{Job, Status};
 
@@ -51,7 +51,8 @@ impl Context<'_> {
 
     /// Why a job or an element is not running, if it is live and is not.
     pub(super) fn explain(&self, job: &Job, index: Option<u32>) -> Option<Explanation> {
-        let (index, now) = (index.or_else(|| job.foremost_waiting())?, Timestamp::now());
+        let index = index.or_else(|| job.foremost_waiting())?;
+        let now = self.shared.world.read().now(Clock::read());
         if job.results.status(index) != Some(Status::Ready) || job.allowance() == 0 {
             return job.hindrance(index, now);
         }
@@ -182,7 +183,8 @@ impl Context<'_> {
     }
 
     fn cluster(&self, world: &World) -> ClusterInfo {
-        let (state, name) = (&world.state, &self.shared.name);
+        let state = &world.state;
+        let leader = world.candidates.iter().find(|candidate| candidate.role == "leader");
         let hosts = || state.books().hosts.iter();
         let up =
             || hosts().filter(|host| !matches!(host.state, HostState::Gone | HostState::Unavail));
@@ -190,18 +192,12 @@ impl Context<'_> {
         for queue in state.queue_rows() {
             JobState::ALL.into_iter().for_each(|state| counts[state] += queue.counts[state]);
         }
-        let address = self.shared.address.clone();
         ClusterInfo {
             id: format!("{:032x}", self.shared.authority.cluster_id()),
             version: RELEASE.into(),
-            leader: name.clone(),
+            leader: leader.map(|leader| leader.name.clone()).unwrap_or_default(),
             term: world.applied.term,
-            candidates: vec![CandidateInfo {
-                name: name.clone(),
-                address,
-                role: "leader".into(),
-                lag: 0,
-            }],
+            candidates: world.candidates.clone(),
             timing: state.stored().conf.timing,
             scheduler: self.shared.external.name(),
             hosts: state.stored().hosts.len() as u32,

@@ -5,15 +5,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use xce_protocol::message::{
-    Fault, FaultKind, Greeting, Hello, OLDEST_VERSION, Opcode, Query, RELEASE, Reply, Request,
-    Role, VERSION,
+    Answer, Fault, FaultKind, Greeting, Hello, OLDEST_VERSION, Opcode, Query, RELEASE, Reply,
+    Request, Role, VERSION,
 };
 use xce_protocol::net::{Frame, FrameKind};
 use xce_protocol::{JobId, codec};
 
+use super::backup::Download;
 use super::parked::Trigger;
 use super::{Context, Handled, Shared, Step};
-use crate::commit::thread::Input;
+use crate::commit::{Clock, Proposal, Standing};
 use crate::daemon::Event;
 use crate::net::{Call, Item, Peer};
 use crate::state::{Actor, Command};
@@ -26,6 +27,9 @@ const MOST_RELAYS: usize = 256;
 pub struct Session {
     /// The agreed protocol version, from the greeting on.
     version: Option<u16>,
+    /// The term in which it was greeted. Nothing that it asks for is done in a later one.
+    term: u64,
+    pub(super) download: Option<Download>,
     /// The user that it acts as, if it is a client or a job.
     actor: Option<Actor>,
     /// The job that it is, and must still be live.
@@ -47,8 +51,8 @@ enum Awaited {
 }
 
 impl Session {
-    pub(super) fn take(&mut self, shared: &Shared, peer: &Arc<Peer>, item: Item) {
-        let mut context = Context { shared, peer, session: self };
+    pub(super) fn take(&mut self, shared: &Arc<Shared>, peer: &Arc<Peer>, item: Item) {
+        let mut context = Context { shared, peer, session: self, request: 0 };
         match item {
             Item::Frame(frame) => context.receive(&frame),
             Item::Recheck(id) => {
@@ -73,14 +77,14 @@ impl Context<'_> {
         let call = Call::new(self.peer, frame);
         match self.decode(frame) {
             Ok(request) => self.run(call, request),
-            Err(fault) if self.session.version.is_none() => self.refuse_greeting(call, fault),
+            Err(fault) if self.session.version.is_none() => self.turn_away(call, &Err(fault)),
             Err(fault) => call.answer(&Err(fault)),
         }
     }
 
-    fn refuse_greeting(&self, call: Call, fault: Fault) {
-        call.answer(&Err(fault.clone()));
-        self.peer.dismiss(fault);
+    fn turn_away(&self, call: Call, why: &Answer) {
+        call.answer(why);
+        self.peer.dismiss(why);
     }
 
     fn decode(&self, frame: &Frame) -> Result<Request, Fault> {
@@ -125,15 +129,21 @@ impl Context<'_> {
                 | Request::RunTasks(_)
                 | Request::Output(_)
                 | Request::Input(_)
+                | Request::Backup(_)
         );
         let (kept, opcode) = (may_wait.then(|| request.clone()), request.opcode());
-        let step =
-            catch_unwind(AssertUnwindSafe(|| self.check_job().and_then(|()| self.handle(request))));
+        self.request = call.id();
+        let step = catch_unwind(AssertUnwindSafe(|| {
+            self.check_lease(opcode)?;
+            self.check_job()?;
+            self.handle(request)
+        }));
         let step = step.unwrap_or_else(|_| {
             Err(FaultKind::Internal.because("the request hit a bug in the controller"))
         });
         match (step, kept) {
-            (Err(fault), _) if self.session.version.is_none() => self.refuse_greeting(call, fault),
+            (Err(fault), _) if self.session.version.is_none() => self.turn_away(call, &Err(fault)),
+            (Ok(Step::Reply(reply @ Reply::Elsewhere(_))), _) => self.turn_away(call, &Ok(reply)),
             (Err(fault), _) => call.answer(&Err(fault)),
             (Ok(Step::Reply(reply)), _) => {
                 call.answer(&Ok(reply));
@@ -142,7 +152,7 @@ impl Context<'_> {
                 }
             }
             (Ok(Step::Propose(proposal)), _) => {
-                let _ = self.shared.commits.send(Input::Propose(Box::new(proposal), Some(call)));
+                self.shared.propose(proposal, Some(call), self.session.term);
             }
             (Ok(Step::Park { trigger, seen }), Some(request)) => {
                 self.shared.parked.park(trigger, seen, self.peer, call.id());
@@ -192,11 +202,12 @@ impl Context<'_> {
         }
         if let Some(name) = self.shared.external.detach(self.peer) {
             tracing::info!("the scheduler {name} has left, and the built-in one takes over");
-            self.shared.propose(Command::Tick);
+            self.shared.propose(Proposal::Command(Command::Tick), None, self.session.term);
         }
         if let Some(connection) = self.shared.workers.detach(self.peer) {
             tracing::info!("host {} has disconnected", connection.host);
-            self.shared.propose(Command::Disconnected(connection));
+            let command = Command::Disconnected(connection);
+            self.shared.propose(Proposal::Command(command), None, self.session.term);
         }
     }
 
@@ -207,8 +218,20 @@ impl Context<'_> {
         let version = agree(hello.oldest_version, hello.newest_version)?;
         let identity = &self.peer.identity;
         let world = self.shared.world.read();
+        // A lone controller may be reached by addresses of which it knows nothing.
+        let members = &world.state.stored().members;
+        if members.by_id.len() > 1 {
+            self.peer.tell(&Ok(Reply::Controllers(members.addresses())));
+        }
+        self.session.term = match &world.standing {
+            Standing::Leads { term, .. } => *term,
+            Standing::Follows(elsewhere) => {
+                return Ok(Step::Reply(Reply::Elsewhere(elsewhere.clone())));
+            }
+        };
         let mut name = identity.name.clone().unwrap_or_default();
         if identity.role == Role::Job {
+            world.check_current(Clock::read().uptime)?;
             let token = hello.token.filter(|&token| self.shared.tokens.is_genuine(token));
             let denied = || {
                 FaultKind::Denied
@@ -230,6 +253,19 @@ impl Context<'_> {
         self.session.version = Some(version);
         let timing = world.state.stored().conf.timing;
         Ok(Step::Reply(Reply::Hello(Greeting { version, role, name, admin, timing })))
+    }
+
+    /// A controller that may have been deposed answers nothing from its state. What goes through
+    /// the log needs no such care, since a deposed leader can commit nothing.
+    fn check_lease(&self, opcode: Opcode) -> Result<(), Fault> {
+        use Opcode::{
+            Hello, JobControl, JobDispatch, JobSub, Join, Nop, Notify, Relay, Update, Withdraw,
+        };
+        match opcode {
+            Hello | Nop | Withdraw | Relay => Ok(()),
+            Join | JobSub | JobControl | JobDispatch | Notify | Update => Ok(()),
+            _ => self.shared.world.read().check_current(Clock::read().uptime),
+        }
     }
 
     fn check_job(&self) -> Result<(), Fault> {

@@ -21,6 +21,7 @@ pub struct Switches {
 
 impl State {
     pub(super) fn configure(&mut self, mut conf: ClusterConf) {
+        self.stored.conf_digest = Some(super::Digest::of(&conf));
         let old = self.stored.conf.clone();
         self.stored.switches.values_mut().for_each(|switches| switches.retired = false);
         for queue in &old.queues {

@@ -21,6 +21,7 @@ mod gang;
 mod host;
 mod job;
 mod keys;
+mod members;
 mod reports;
 mod sets;
 mod settle;
@@ -50,6 +51,7 @@ pub use elements::{Results, Status};
 pub use gang::FIRST_MEMBER;
 pub use host::{Host, Presence};
 pub use job::{Attempt, Job, Phase};
+pub use members::{MemberChange, Members, Profile};
 pub use sets::Prospect;
 pub use submit::Preview;
 
@@ -67,7 +69,10 @@ pub struct Stored {
     /// Numbers connections and backlog tickets.
     connections: u64,
     tickets: u64,
+    pub members: Members,
     pub conf: Arc<ClusterConf>,
+    /// Of the settings as they were last read from a file, which `conf` may since have left.
+    pub conf_digest: Option<Digest>,
     /// The counts in the file, as `conf` has those that an administrator set since.
     resources_in_file: Vec<ResourceConf>,
     switches: BTreeMap<String, configure::Switches>,
@@ -172,6 +177,7 @@ impl State {
             }
             Command::ReserveSet(request) => return self.reserve_set(&request),
             Command::FinishSets(sets) => sets.into_iter().for_each(|id| self.finish_set(id)),
+            Command::Member(change) => self.change_members(change)?,
             Command::Tick => self.tick(),
             Command::Evict { count } => self.evict(count),
             Command::ExpireKeys { sessions_before, named_before } => {

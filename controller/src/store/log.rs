@@ -8,18 +8,73 @@ use anyhow::{Context, bail, ensure};
 use raft::eraftpb::{Entry, EntryType, HardState};
 use rusqlite::{Connection, OptionalExtension, params};
 
-use super::{Log, Position, open_database};
+use serde::{Deserialize, Serialize};
+use xce_protocol::system::random_id;
+
+use super::open_database;
 
 const TABLES: &str = "
     CREATE TABLE entries (
         position INTEGER PRIMARY KEY, term INTEGER, kind INTEGER, checksum INTEGER, data BLOB
     );
-    CREATE TABLE vote (id INTEGER PRIMARY KEY, term INTEGER, candidate INTEGER);";
+    CREATE TABLE vote (id INTEGER PRIMARY KEY, term INTEGER, candidate INTEGER, committed INTEGER);
+    CREATE TABLE identity (id INTEGER PRIMARY KEY, folder BLOB);";
 
 /// Released entries that one append deletes, so that no commit is long.
 const DELETED_AT_ONCE: u64 = 512;
 
-pub struct SqliteLog {
+/// An entry's place in the log.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position {
+    pub index: u64,
+    pub term: u64,
+}
+
+impl Position {
+    /// Every founder of a cluster starts with the same snapshot, at this place.
+    pub const FOUNDING: Self = Self { index: 1, term: 1 };
+
+    pub fn of(entry: &Entry) -> Self {
+        Self { index: entry.index, term: entry.term }
+    }
+}
+
+/// Raft would parse the data of an entry that changes the members, so the record is its context.
+pub fn entry_of(
+    Position { index, term }: Position,
+    changes_members: bool,
+    record: Vec<u8>,
+) -> Entry {
+    let entry = Entry { index, term, ..Entry::default() };
+    match changes_members {
+        true => Entry { entry_type: EntryType::EntryConfChange, context: record.into(), ..entry },
+        false => Entry { data: record.into(), ..entry },
+    }
+}
+
+pub fn record_in(entry: &Entry) -> &[u8] {
+    if entry.entry_type == EntryType::EntryNormal { &entry.data } else { &entry.context }
+}
+
+/// What a log holds after a snapshot.
+pub struct Loaded {
+    pub state: HardState,
+    pub entries: Vec<Entry>,
+}
+
+/// One atomic change to the log.
+#[derive(Default)]
+pub struct Write {
+    /// A fetched snapshot replaces the whole log.
+    pub restarts_at: Option<Position>,
+    /// They replace everything from the first of them on.
+    pub entries: Vec<Entry>,
+    pub state: HardState,
+    /// The entries up to this index may be dropped, as a durable snapshot covers them.
+    pub released: u64,
+}
+
+pub struct Log {
     path: PathBuf,
     database: Connection,
     /// Holds the index up to which the log was durable before the latest write. SQLite takes
@@ -28,11 +83,10 @@ pub struct SqliteLog {
     mark: File,
     first: u64,
     last: u64,
-    released: u64,
-    vote: (u64, u64),
+    state: HardState,
 }
 
-impl SqliteLog {
+impl Log {
     pub fn open(folder: &Path) -> anyhow::Result<Self> {
         let path = folder.join("log.db");
         let open = || -> anyhow::Result<_> {
@@ -51,17 +105,46 @@ impl SqliteLog {
             Ok((database, mark))
         };
         let (database, mark) = open().with_context(|| format!("cannot open {}", path.display()))?;
-        Ok(Self { path, database, mark, first: 1, last: 0, released: 0, vote: (0, 0) })
+        Ok(Self { path, database, mark, first: 1, last: 0, state: HardState::default() })
+    }
+
+    /// Random for each log.
+    pub fn identity(&self) -> anyhow::Result<u128> {
+        let fresh = random_id().to_le_bytes();
+        self.database.execute("INSERT OR IGNORE INTO identity VALUES (1, ?)", [fresh])?;
+        let kept = self.database.query_row("SELECT folder FROM identity", [], |row| row.get(0))?;
+        Ok(u128::from_le_bytes(kept))
+    }
+
+    /// The entries have no gap. Damage is an error that names the place.
+    pub fn load(&mut self, snapshot: Position) -> anyhow::Result<Loaded> {
+        let entries = self.read(snapshot);
+        let entries = entries.with_context(|| format!("cannot read {}", self.path.display()))?;
+        Ok(Loaded { state: self.state.clone(), entries })
+    }
+
+    /// Returns once it is durable. After a failure, the same write can be tried again.
+    pub fn write(&mut self, write: &Write) -> anyhow::Result<()> {
+        self.try_write(write).with_context(|| format!("cannot write to {}", self.path.display()))
     }
 
     fn read(&mut self, snapshot: Position) -> anyhow::Result<Vec<Entry>> {
-        let vote =
-            self.database.query_row("SELECT term, candidate FROM vote", [], |row| row.try_into());
-        self.vote = vote.optional()?.unwrap_or_default();
+        let sql = "SELECT term, candidate, committed FROM vote";
+        let vote = self.database.query_row(sql, [], |row| row.try_into());
+        (self.state.term, self.state.vote, self.state.commit) =
+            vote.optional()?.unwrap_or_default();
         let first =
             self.database.query_row("SELECT min(position) FROM entries", [], |row| row.get(0));
         self.first = first.map(|first: Option<u64>| first.unwrap_or(snapshot.index + 1))?;
-        (self.last, self.released) = (snapshot.index, snapshot.index);
+        self.last = snapshot.index;
+
+        let sql = "SELECT term FROM entries WHERE position = ?";
+        let term = self.database.query_row(sql, [snapshot.index], |row| row.get(0)).optional()?;
+        if term.is_some_and(|term: u64| term != snapshot.term) {
+            // A crash came between fetching the snapshot and dropping the entries that it overrules.
+            let state = self.state.clone();
+            self.try_write(&Write { restarts_at: Some(snapshot), state, ..Write::default() })?;
+        }
 
         let sql = "SELECT position, term, kind, checksum, data FROM entries WHERE position > ?";
         let mut statement = self.database.prepare(sql)?;
@@ -75,11 +158,8 @@ impl SqliteLog {
                 stored == checksum(index, term, kind, &data),
                 "entry {index} is damaged: its checksum is wrong"
             );
-            ensure!(
-                kind == EntryType::EntryNormal as u8,
-                "entry {index} is of the unknown kind {kind}"
-            );
-            entries.push(Entry { index, term, data: data.into(), ..Entry::default() });
+            ensure!(kind <= 1, "entry {index} is of the unknown kind {kind}");
+            entries.push(entry_of(Position { index, term }, kind == 1, data));
             self.last = index;
         }
 
@@ -96,31 +176,36 @@ impl SqliteLog {
         Ok(entries)
     }
 
-    fn write(&mut self, entries: &[Entry], state: &HardState) -> anyhow::Result<()> {
-        let kept = entries.first().map_or(self.last, |first| first.index - 1);
+    fn try_write(&mut self, write: &Write) -> anyhow::Result<()> {
+        let Write { restarts_at, entries, state, released } = write;
+        let end = restarts_at.map_or(self.last, |snapshot| snapshot.index);
+        let kept = entries.first().map_or(end, |first| first.index - 1);
         self.mark.write_all_at(&kept.to_le_bytes(), 0)?;
-        let first = self.first.max((self.first + DELETED_AT_ONCE).min(self.released + 1));
+        let first = self.first.max((self.first + DELETED_AT_ONCE).min(released + 1));
 
         let transaction = self.database.transaction()?;
-        if kept < self.last {
+        if let Some(snapshot) = restarts_at {
+            transaction.execute("DELETE FROM entries WHERE position >= ?", [snapshot.index])?;
+        } else if kept < self.last {
             transaction.execute("DELETE FROM entries WHERE position > ?", [kept])?;
         }
         if first > self.first {
             transaction.execute("DELETE FROM entries WHERE position < ?", [first])?;
         }
-        if self.vote != (state.term, state.vote) {
-            transaction.execute("REPLACE INTO vote VALUES (1, ?, ?)", [state.term, state.vote])?;
+        if self.state != *state {
+            let values = [state.term, state.vote, state.commit];
+            transaction.execute("REPLACE INTO vote VALUES (1, ?, ?, ?)", values)?;
         }
         for entry in entries {
             let (index, term, kind, data) =
-                (entry.index, entry.term, entry.entry_type as u8, &entry.data[..]);
+                (entry.index, entry.term, entry.entry_type as u8, record_in(entry));
             let mut insert =
                 transaction.prepare_cached("INSERT INTO entries VALUES (?, ?, ?, ?, ?)")?;
             insert.execute(params![index, term, kind, checksum(index, term, kind, data), data])?;
         }
         transaction.commit()?;
         (self.first, self.last) = (first, kept + entries.len() as u64);
-        self.vote = (state.term, state.vote);
+        self.state = state.clone();
         Ok(())
     }
 }
@@ -131,25 +216,4 @@ fn checksum(index: u64, term: u64, kind: u8, data: &[u8]) -> u32 {
         hasher.update(part);
     }
     hasher.finalize()
-}
-
-impl Log for SqliteLog {
-    fn load(&mut self, snapshot: Position) -> anyhow::Result<(HardState, Vec<Entry>)> {
-        let entries =
-            self.read(snapshot).with_context(|| format!("cannot read {}", self.name()))?;
-        let (term, vote) = self.vote;
-        Ok((HardState { term: term.max(snapshot.term), vote, ..HardState::default() }, entries))
-    }
-
-    fn append(&mut self, entries: &[Entry], state: &HardState) -> anyhow::Result<()> {
-        self.write(entries, state).with_context(|| format!("cannot write to {}", self.name()))
-    }
-
-    fn release(&mut self, index: u64) {
-        self.released = index;
-    }
-
-    fn name(&self) -> String {
-        self.path.display().to_string()
-    }
 }

@@ -1,8 +1,8 @@
 //! What the controller keeps on disk: the Raft log, a snapshot, and the history of ended jobs.
 
+mod backup;
 mod history;
 mod log;
-mod replica;
 pub mod snapshot;
 
 use std::fs::OpenOptions;
@@ -14,9 +14,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xce_protocol::codec;
 
+pub use backup::Backup;
 pub use history::{History, HistoryReader};
-pub use log::SqliteLog;
-pub use replica::{Log, Position, Replica};
+pub use log::{Loaded, Log, Position, Write, entry_of, record_in};
 
 use crate::state::FORMAT;
 

@@ -44,6 +44,8 @@ pub enum xce_status {
     XCE_SYSTEM = 13,
     /// The controller, a worker or this library failed.
     XCE_INTERNAL = 14,
+    /// The controller's disk is full. Nothing was changed.
+    XCE_NO_SPACE = 15,
 }
 
 pub(super) struct Failure(pub xce_status, pub String);
@@ -68,6 +70,7 @@ impl From<Error> for Failure {
                 FaultKind::Unsupported => XCE_UNSUPPORTED,
                 FaultKind::Again => XCE_UNREACHABLE,
                 FaultKind::HostAway => XCE_HOST_AWAY,
+                FaultKind::NoSpace => XCE_NO_SPACE,
                 FaultKind::CannotStart => XCE_CANNOT_START,
                 FaultKind::Withdrawn | FaultKind::Internal => XCE_INTERNAL,
             },

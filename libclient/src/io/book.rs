@@ -156,6 +156,8 @@ impl Book {
                 }
                 self.paused.get_or_insert((Vec::new(), now + AGAIN_PAUSE)).0.push(ticket);
             }
+            // Refused without a look at its key, so an earlier copy may have been accepted.
+            Err(fault) if fault.kind == FaultKind::NoSpace => self.abandon(ticket, fault.into()),
             Ok(_) if matches!(call.request, Request::Shutdown(())) => {
                 let call = self.remove(ticket);
                 self.farewells.extend(call.map(|call| call.responder));
@@ -240,6 +242,7 @@ fn is_change(request: &Request) -> bool {
         Request::JobControl(_)
         | Request::QueueControl(_)
         | Request::HostControl(_)
+        | Request::ControllerControl(_)
         | Request::Update(_)
         | Request::Shutdown(()) => true,
         _ => false,

@@ -4,15 +4,19 @@ use std::time::{Duration, Instant};
 
 use xce_protocol::cluster::Timing;
 use xce_protocol::job::variables;
-use xce_protocol::message::{Answer, FaultKind, Greeting, Hello, Reply, Request};
+use xce_protocol::message::{Answer, Elsewhere, FaultKind, Greeting, Hello, Reply, Request};
 use xce_protocol::net::{FrameKind, Link, LinkError, Outgoing};
 
 use crate::Error;
 
 /// A busy controller is not a dead one, however tight the workers' heartbeat settings are.
 const SHORTEST_SILENCE_LIMIT: Duration = Duration::from_secs(10);
+/// But where another can take over, a leader whose machine has died must soon be left.
+const GROUP_SILENCE_LIMIT: Duration = Duration::from_secs(2);
 
 pub(super) enum Loss {
+    /// It does not lead.
+    Elsewhere(Elsewhere),
     /// Another connection may do better.
     Passing(String),
     /// One side does not trust the other's certificate.
@@ -35,6 +39,7 @@ impl From<LinkError> for Loss {
 
 pub(super) enum Incoming {
     Greeting(Greeting),
+    Controllers(Vec<String>),
     Answer(u32, Answer),
 }
 
@@ -46,6 +51,7 @@ enum Phase {
 pub(super) struct Connection {
     link: Link,
     phase: Phase,
+    is_to_group: bool,
     last_heard: Instant,
     last_sent: Instant,
 }
@@ -58,7 +64,8 @@ impl Connection {
     /// Requests may follow at once. It counts as lost unless it is greeted within `limit`.
     pub fn open(link: Link, hello: Hello, hello_id: u32, now: Instant, limit: Duration) -> Self {
         let phase = Phase::Greeting { hello_id, deadline: now + limit };
-        let mut connection = Self { link, phase, last_heard: now, last_sent: now };
+        let mut connection =
+            Self { link, phase, is_to_group: false, last_heard: now, last_sent: now };
         connection.send_chore(hello_id, &Request::Hello(hello), now);
         connection
     }
@@ -106,6 +113,11 @@ impl Connection {
                 self.phase = Phase::Open(greeting.timing);
                 Ok(Some(Incoming::Greeting(greeting)))
             }
+            Ok(Reply::Controllers(addresses)) => {
+                self.is_to_group = addresses.len() > 1;
+                Ok(Some(Incoming::Controllers(addresses)))
+            }
+            Ok(Reply::Elsewhere(elsewhere)) => Err(Loss::Elsewhere(elsewhere)),
             Err(fault) if to_hello || frame.id == 0 => Err(match fault.kind {
                 FaultKind::Again => Loss::Passing(fault.text),
                 _ => Loss::Refused(fault.into()),
@@ -118,6 +130,7 @@ impl Connection {
     pub fn lost_at(&self) -> Instant {
         match self.phase {
             Phase::Greeting { deadline, .. } => deadline,
+            Phase::Open(_) if self.is_to_group => self.last_heard + GROUP_SILENCE_LIMIT,
             Phase::Open(timing) => {
                 self.last_heard + timing.silence_limit().max(SHORTEST_SILENCE_LIMIT)
             }
@@ -127,6 +140,7 @@ impl Connection {
     pub fn heartbeat_at(&self) -> Option<Instant> {
         match self.phase {
             Phase::Greeting { .. } => None,
+            Phase::Open(_) if self.is_to_group => Some(self.last_sent + GROUP_SILENCE_LIMIT / 4),
             Phase::Open(timing) => Some(self.last_sent + timing.heartbeat_period()),
         }
     }

@@ -1,12 +1,13 @@
 //! Where to look for a controller, how often, and for how long.
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustls::ClientConfig;
+use xce_protocol::message::Elsewhere;
 use xce_protocol::net::{AccessFile, Link, LinkError, tls};
 use xce_protocol::units::Span;
 use xce_protocol::{Invalid, invalid};
@@ -16,9 +17,14 @@ use crate::{Error, Result, Settings};
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// While controllers answer but none leads, which seldom lasts a second.
+const LONGEST_ELECTION_PAUSE: Duration = Duration::from_millis(50);
+const ELECTION_ROUNDS: u32 = 40;
+/// With others to try, a dead machine is not waited for. Each round waits longer, for a slow one.
+const FIRST_GREETING_LIMIT: Duration = Duration::from_millis(300);
 
 /// It dials in rounds. Each reads the access file afresh, as a restarted controller may have
-/// moved, and tries every address once.
+/// moved, and tries every address once. One that is said to lead goes first.
 pub(super) struct Dialer {
     path: PathBuf,
     access: AccessFile,
@@ -26,7 +32,14 @@ pub(super) struct Dialer {
     connect_timeout: Option<Duration>,
     has_dialled: bool,
     has_connected: bool,
+    /// From a controller, whose list is newer than the file's.
+    learned: Vec<String>,
     untried: VecDeque<SocketAddr>,
+    tried: Vec<SocketAddr>,
+    /// What a controller that does not lead has said in this round.
+    elsewhere: Option<Elsewhere>,
+    /// Rounds in a row in which no leader answered.
+    failed_rounds: u32,
     /// When this round began, or when the next may.
     round_start: Instant,
     pause: Duration,
@@ -48,7 +61,11 @@ impl Dialer {
             connect_timeout: settings.connect_timeout,
             has_dialled: false,
             has_connected: false,
+            learned: Vec::new(),
             untried: VecDeque::new(),
+            tried: Vec::new(),
+            elsewhere: None,
+            failed_rounds: 0,
             round_start: Instant::now(),
             pause: Duration::ZERO,
         })
@@ -63,7 +80,11 @@ impl Dialer {
 
     /// How long one address gets to answer the hello.
     pub fn greeting_limit(&self) -> Duration {
-        let usual = Duration::from_secs(if self.access.controllers.len() > 1 { 3 } else { 10 });
+        let has_others = self.access.controllers.len() > 1 || self.learned.len() > 1;
+        if has_others && self.elsewhere.as_ref().is_none_or(|said| said.leader.is_none()) {
+            return FIRST_GREETING_LIMIT * (1 + self.failed_rounds).min(10);
+        }
+        let usual = Duration::from_secs(if has_others { 3 } else { 10 });
         self.connect_timeout.map_or(usual, |given| given.clamp(Duration::from_secs(1), usual))
     }
 
@@ -78,10 +99,36 @@ impl Dialer {
                 self.reread();
             }
             self.round_start = now;
-            self.untried = self.access.resolve()?.into();
+            self.untried = self.access.resolve_with(&self.learned)?.into();
+            // The one that has just been lost is the least likely to lead.
+            let lost = self.tried.last().filter(|_| self.failed_rounds == 0);
+            if let Some(position) = self.untried.iter().position(|address| Some(address) == lost) {
+                self.untried.rotate_left(position + 1);
+            }
+            self.tried.clear();
+            self.elsewhere.take().inspect(|said| self.prefer(said));
         }
         let address = self.untried.pop_front().ok_or(LinkError::Closed)?;
+        self.tried.push(address);
         Link::dial(address, self.tls.clone())
+    }
+
+    fn prefer(&mut self, said: &Elsewhere) {
+        let found = said.leader.iter().flat_map(|leader| leader.to_socket_addrs()).flatten();
+        for address in found.filter(|address| !self.tried.contains(address)) {
+            self.untried.retain(|other| *other != address);
+            self.untried.push_front(address);
+        }
+    }
+
+    pub fn handle_controllers(&mut self, addresses: Vec<String>) {
+        self.learned = addresses;
+    }
+
+    pub fn handle_elsewhere(&mut self, said: Elsewhere) {
+        self.has_connected = true;
+        self.prefer(&said);
+        self.elsewhere = Some(said);
     }
 
     /// A file that is unusable just now may be in the middle of being replaced.
@@ -90,14 +137,14 @@ impl Dialer {
             && access != self.access
             && let Ok(tls) = tls::client_config(&access)
         {
-            (self.access, self.tls) = (access, tls);
+            (self.access, self.tls, self.learned) = (access, tls, Vec::new());
         }
     }
 
     pub fn handle_greeting(&mut self, now: Instant) {
         self.has_connected = true;
         self.untried.clear();
-        self.pause = Duration::ZERO;
+        (self.pause, self.failed_rounds, self.elsewhere) = (Duration::ZERO, 0, None);
         // Should it hang up at once, every time, that must not become a busy loop.
         self.round_start = now + SHORTEST_PAUSE;
     }
@@ -105,7 +152,10 @@ impl Dialer {
     /// An address did not answer. If it was the last of its round, returns when the round began.
     pub fn handle_failure(&mut self, now: Instant) -> Option<Instant> {
         self.untried.is_empty().then(|| {
-            self.pause = (self.pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+            self.failed_rounds += 1;
+            let may_be_electing = self.elsewhere.is_some() && self.failed_rounds < ELECTION_ROUNDS;
+            let longest = if may_be_electing { LONGEST_ELECTION_PAUSE } else { LONGEST_PAUSE };
+            self.pause = (self.pause * 2).clamp(SHORTEST_PAUSE, longest);
             std::mem::replace(&mut self.round_start, now + self.pause)
         })
     }
@@ -115,6 +165,14 @@ impl Dialer {
             Duration::ZERO => String::new(),
             patience => format!(" within {}", Span(patience)),
         };
+        if let Some(Elsewhere { leader, why }) = &self.elsewhere {
+            let silent = leader.as_ref().map(|at| format!(", but does not answer at {at}"));
+            return Error::Unreachable(format!(
+                "no controller has led{tried} at {}: {why}{}. Running jobs go on",
+                self.describe(),
+                silent.unwrap_or_default()
+            ));
+        }
         Error::Unreachable(format!(
             "no controller answers at {}{tried}: {cause}. Start one with `xced`, or name another \
              cluster's access file with --access or XCE_ACCESS",

@@ -122,6 +122,7 @@ impl Driver {
                     self.dialer.handle_greeting(now);
                     self.book.handle_greeting(greeting);
                 }
+                Incoming::Controllers(addresses) => self.dialer.handle_controllers(addresses),
                 Incoming::Answer(id, answer) => {
                     self.book.handle_answer(id, answer, now, self.dialer.patience());
                 }
@@ -133,19 +134,26 @@ impl Driver {
     fn handle_loss(&mut self, loss: Loss) {
         let (lost, now) = (self.connection.take(), Instant::now());
         let was_greeted = lost.as_ref().is_some_and(Connection::is_greeted);
-        let was_turned_away = !was_greeted && matches!(loss, Loss::Rejected(_) | Loss::Refused(_));
+        let was_turned_away = !was_greeted
+            && matches!(loss, Loss::Rejected(_) | Loss::Refused(_) | Loss::Elsewhere(_));
         self.book.handle_loss(!was_turned_away && lost.is_some_and(|c| c.may_have_delivered()));
         match loss {
-            Loss::Passing(_) if was_greeted => {}
-            Loss::Passing(cause) => {
-                if let Some(since) = self.dialer.handle_failure(now) {
-                    let error = self.dialer.unreachable(&cause);
-                    self.book.expire(since, now, self.dialer.patience(), &error);
-                }
+            Loss::Elsewhere(elsewhere) => {
+                self.dialer.handle_elsewhere(elsewhere);
+                (!was_greeted).then(|| self.handle_failure("", now));
             }
+            Loss::Passing(_) if was_greeted => {}
+            Loss::Passing(cause) => self.handle_failure(&cause, now),
             Loss::Rejected(cause) => self.book.fail_all(&self.dialer.rejected(cause)),
             Loss::Refused(error) => self.book.fail_all(&error),
             Loss::Garbled(cause) => self.book.fail_all(&Error::Protocol(cause)),
+        }
+    }
+
+    fn handle_failure(&mut self, cause: &str, now: Instant) {
+        if let Some(since) = self.dialer.handle_failure(now) {
+            let error = self.dialer.unreachable(cause);
+            self.book.expire(since, now, self.dialer.patience(), &error);
         }
     }
 

@@ -121,7 +121,7 @@ impl ToJson for ClusterInfo {
 
 impl ToJson for CandidateInfo {
     fn to_json(&self) -> Value {
-        object! { "name": self.name, "address": self.address, "role": self.role, "lag": self.lag }
+        object! { "name": self.name, "address": self.address, "role": self.role, "lag": self.lag, "version": self.version }
     }
 }
 

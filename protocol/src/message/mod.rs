@@ -14,11 +14,13 @@ mod worker;
 
 pub use event::{Event, EventKind};
 pub use opcode::{Opcode, Request, Role};
-pub use reply::{Answer, Controlled, Fault, FaultKind, Greeting, Output, Reply, Submitted};
+pub use reply::{
+    Answer, Controlled, Elsewhere, Fault, FaultKind, Greeting, Output, Reply, Submitted,
+};
 pub use request::{
-    Access, Conf, Filter, Hello, HostControl, HostVerb, Input, InputData, JobControl, JobSub,
-    JobVerb, OutputCursor, Query, QueueControl, QueueVerb, ReadOutput, RequestKey, Resize, Stream,
-    Token, Update,
+    Access, Conf, ControllerControl, Filter, Hello, HostControl, HostVerb, Input, InputData,
+    JobControl, JobSub, JobVerb, OutputCursor, Query, QueueControl, QueueVerb, ReadOutput,
+    RequestKey, Resize, Stream, Token, Update,
 };
 pub use tasks::{
     Errand, Puts, RunTasks, SetId, SetPlan, SetRequest, SetShape, Share, Sharing, TaskInput,

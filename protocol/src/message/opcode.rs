@@ -6,13 +6,13 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Access, Conf, Hello, HostControl, Input, JobControl, JobSub, Join, Query, QueueControl,
-    ReadOutput, Relay, Report, RunTasks, Update,
+    Access, Conf, ControllerControl, Hello, HostControl, Input, JobControl, JobSub, Join, Query,
+    QueueControl, ReadOutput, Relay, Report, RunTasks, Update,
 };
 use crate::codec::{self, DecodeError};
 use crate::job::Explanation;
 use crate::schedule::Decision;
-use crate::{Invalid, JobId, invalid};
+use crate::{BString, Invalid, JobId, invalid};
 
 /// What a certificate lets its holder be.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -143,4 +143,9 @@ opcodes! {
     20 "clrpreason" ClrPReason(Vec<JobId>) from Scheduler,
     /// Only for the job's owner.
     21 "runtasks" RunTasks(RunTasks) from Client | Job,
+    /// One controller's message to another. It needs no hello, and gets no answer.
+    22 "raft" Raft(BString) from Controller,
+    /// The part of a backup from this offset. The first request on a connection makes it.
+    23 "backup" Backup(u64) from Client | Controller,
+    24 "controllercontrol" ControllerControl(ControllerControl) from Client | Apiserver,
 }

@@ -68,6 +68,23 @@ pub enum Reply {
         rows: Vec<crate::job::CallResult>,
         next: Option<u32>,
     },
+    /// Unasked, under the id 0: the addresses of all the cluster's controllers.
+    Controllers(Vec<String>),
+    /// To a hello, or unasked under the id 0. The connection then closes.
+    Elsewhere(Elsewhere),
+    /// `size` is that of the whole backup.
+    Backup {
+        bytes: BString,
+        size: u64,
+    },
+}
+
+/// This controller does not lead.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Elsewhere {
+    /// The address of the one that does, if it knows of one.
+    pub leader: Option<String>,
+    pub why: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -137,6 +154,8 @@ pub enum FaultKind {
     Withdrawn,
     /// The controller or the worker failed, such as at reading a file.
     Internal,
+    /// The controller's disk is full.
+    NoSpace,
 }
 
 impl FaultKind {

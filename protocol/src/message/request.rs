@@ -9,6 +9,7 @@ use bstr::BString;
 use serde::{Deserialize, Serialize};
 
 use super::{OLDEST_VERSION, Role, VERSION};
+use crate::cluster::Candidate;
 use crate::host::Offer;
 use crate::job::{Environment, JobSpec, JobState, Options, Terminal};
 use crate::signal::Signal;
@@ -247,6 +248,20 @@ pub enum HostVerb {
     Label(BTreeMap<String, Option<String>>),
     /// Forgets a host whose worker is not connected, and gives up its jobs at once.
     Remove,
+}
+
+/// Each is safe to repeat.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ControllerControl {
+    /// It gets its vote once it has started and caught up.
+    Add(Candidate),
+    Remove {
+        name: String,
+    },
+    /// Answered by that controller, once it leads.
+    Lead {
+        name: String,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -68,6 +68,13 @@ pub struct Fence {
     pub term: u64,
 }
 
+impl Fence {
+    /// Whether a controller with this fence has been replaced by the one that had `obeyed`.
+    pub fn is_behind(self, obeyed: Self) -> bool {
+        self.cluster == obeyed.cluster && (self.epoch, self.term) < (obeyed.epoch, obeyed.term)
+    }
+}
+
 /// All that a worker needs to run any element of a job.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Plan {

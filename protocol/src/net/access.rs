@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::Candidate;
 use crate::job::variables;
 use crate::settings::SettingsFile;
 use crate::{Invalid, invalid};
@@ -21,6 +22,22 @@ pub struct AccessFile {
     pub key: String,
     /// Only in a controller's file.
     pub ca_key: Option<String>,
+    /// Only in a controller's file.
+    pub seat: Option<Seat>,
+}
+
+/// Which of a cluster's controllers one is.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seat {
+    /// Controllers from before and after a restore ignore each other.
+    pub epoch: u64,
+    pub id: u64,
+    /// `None` for one that began alone, which goes by its settings and its host's name.
+    pub candidate: Option<Candidate>,
+    /// Those that start a new cluster together. They are here, and not taken from each one's
+    /// settings, so that all are sure to agree.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub founders: Vec<Candidate>,
 }
 
 impl AccessFile {
@@ -75,8 +92,19 @@ impl AccessFile {
 
     /// Looks up every controller, which may block. Fails only if none can be found.
     pub fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+        self.resolve_with(&[])
+    }
+
+    /// The file's addresses, and then those of `learned` that it lacks.
+    pub fn controllers_with(&self, learned: &[String]) -> Vec<String> {
+        let further = learned.iter().filter(|address| !self.controllers.contains(address));
+        self.controllers.iter().chain(further).cloned().collect()
+    }
+
+    pub fn resolve_with(&self, learned: &[String]) -> io::Result<Vec<SocketAddr>> {
         let mut failure = io::Error::from(io::ErrorKind::NotFound);
-        let lookups = self.controllers.iter().map(|name| name.to_socket_addrs());
+        let names = self.controllers_with(learned);
+        let lookups = names.iter().map(|name| name.to_socket_addrs());
         let found = lookups.filter_map(|lookup| lookup.map_err(|error| failure = error).ok());
         let addresses: Vec<_> = found.flatten().collect();
         if addresses.is_empty() { Err(failure) } else { Ok(addresses) }

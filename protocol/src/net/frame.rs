@@ -21,8 +21,8 @@ const ORDER: u16 = 0x8001;
 pub struct Frame {
     pub version: u16,
     pub kind: FrameKind,
-    /// Chosen by the sender of a request, and never 0. An answer with the id 0 is a fault of the
-    /// whole connection, which then closes.
+    /// Chosen by the sender of a request, and never 0. An answer with the id 0 concerns the
+    /// whole connection, which closes if it is a fault.
     pub id: u32,
     pub body: Vec<u8>,
 }

@@ -234,7 +234,13 @@ pub fn answers() -> Vec<Answer> {
         version: s("v"),
         leader: s("l"),
         term: 1,
-        candidates: vec![CandidateInfo { name: s("n"), address: s("a"), role: s("r"), lag: 2 }],
+        candidates: vec![CandidateInfo {
+            name: s("n"),
+            address: s("a"),
+            role: s("r"),
+            lag: 2,
+            version: Some(s("v")),
+        }],
         timing: Timing::default(),
         scheduler: Some(s("s")),
         hosts: 3,
@@ -283,6 +289,9 @@ pub fn answers() -> Vec<Answer> {
         Reply::Conf(Box::new(conf())),
         Reply::Output(Some(output())),
         Reply::AccessFile(s("a")),
+        Reply::Controllers(vec![s("a")]),
+        Reply::Elsewhere(Elsewhere { leader: Some(s("a")), why: s("w") }),
+        Reply::Backup { bytes: "b".into(), size: 3 },
         Reply::Changes { changes: changes(), more: true },
         Reply::Decided(vec![(1, fault)]),
     ];
@@ -298,6 +307,7 @@ pub fn answers() -> Vec<Answer> {
         CannotStart,
         Withdrawn,
         Internal,
+        NoSpace,
     ];
     replies.into_iter().map(Ok).chain(kinds.map(|kind| Err(kind.because("no")))).collect()
 }

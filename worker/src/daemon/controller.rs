@@ -7,7 +7,7 @@ use xce_protocol::Timestamp;
 use xce_protocol::cluster::Timing;
 use xce_protocol::job::paths::Destination;
 use xce_protocol::message::{
-    FaultKind, Incarnation, Order, RELEASE, Request, Update, Welcome, WorkerJoin,
+    Elsewhere, FaultKind, Incarnation, Order, RELEASE, Request, Update, Welcome, WorkerJoin,
 };
 use xce_protocol::text::inert;
 
@@ -15,6 +15,7 @@ use super::output::{self, Read};
 use super::uplink::{Breach, Event, Route};
 use super::{Daemon, Done, LINK, runtime};
 use crate::channel::Command;
+use crate::folder::Controllers;
 use crate::ledger::{Urgency, Work};
 
 /// How long reports may be gathered while no slot depends on them.
@@ -34,7 +35,9 @@ impl Daemon {
         }
         if self.may_dial() && self.uplink.poll_redial(self.now) {
             let path = self.config.access.clone();
-            self.chores.run(move || Done::Route(Route::find(&path).map(Box::new)));
+            let (known, leader) = (self.identity.controllers.clone(), self.uplink.leader.take());
+            let find = move || Route::find(&path, &known, leader.as_deref());
+            self.chores.run(move || Done::Route(find().map(Box::new)));
         }
     }
 
@@ -65,6 +68,7 @@ impl Daemon {
         while let Some(event) = self.uplink.receive(self.now)? {
             match event {
                 Event::Timing(timing) => self.set_timing(timing),
+                Event::Controllers(learned) => self.learn_controllers(learned),
                 Event::Welcome(welcome) => self.accept(welcome)?,
                 Event::Order(order) => self.obey(order),
                 Event::Acknowledged(id) => {
@@ -73,6 +77,19 @@ impl Daemon {
             }
         }
         Ok(())
+    }
+
+    fn learn_controllers(&mut self, learned: Vec<String>) {
+        let known = Controllers { learned, in_file: self.access.controllers.clone() };
+        if known != self.identity.controllers {
+            self.identity.controllers = known;
+            self.save_identity();
+            self.mend_runtime();
+        }
+    }
+
+    fn save_identity(&self) {
+        self.site.state.save(&self.identity).unwrap_or_else(|error| tracing::warn!("{error:#}"));
     }
 
     fn accept(&mut self, welcome: Welcome) -> Result<(), Breach> {
@@ -85,15 +102,13 @@ impl Daemon {
                 return Err(Breach::Passing(why.into()));
             }
             Some(last) if last.cluster != fence.cluster => output::remove_spools(&self.site.state),
-            Some(last) if (fence.epoch, fence.term) < (last.epoch, last.term) => {
+            Some(last) if fence.is_behind(last) => {
                 return Err(Breach::Passing("a newer controller has taken its place".into()));
             }
             _ => {}
         }
-        if self.identity.fence.replace(fence) != Some(fence)
-            && let Err(error) = self.site.state.save(&self.identity)
-        {
-            tracing::warn!("{error:#}");
+        if self.identity.fence.replace(fence) != Some(fence) {
+            self.save_identity();
         }
         self.job_access = Some(runtime::job_access(&self.access, welcome));
         self.mend_runtime();
@@ -188,7 +203,8 @@ impl Daemon {
     }
 
     pub(super) fn hang_up(&mut self, breach: Breach) {
-        self.uplink.hang_up(self.now);
+        let leader = if let Breach::Elsewhere(said) = &breach { said.leader.clone() } else { None };
+        self.uplink.hang_up(leader, self.now);
         self.relays.handle_hang_up();
         let address = self.controller_address();
         let why = match breach {
@@ -206,6 +222,8 @@ impl Daemon {
                     Some(anyhow!("cannot join the controller at {address}: {why}. {remedy}"));
                 return;
             }
+            Breach::Elsewhere(Elsewhere { leader: Some(_), .. }) => return,
+            Breach::Elsewhere(Elsewhere { why, .. }) => why,
             Breach::Refused(fault) => fault.text,
             Breach::Passing(why) => why,
         };

@@ -105,7 +105,7 @@ struct Daemon {
     pool: Pool,
     accounts: Accounts,
     looking_up: HashSet<String>,
-    job_access: Option<String>,
+    job_access: Option<AccessFile>,
     runtime_fault: Option<anyhow::Error>,
     relaunch_at: Option<Instant>,
     stillborn: u32,

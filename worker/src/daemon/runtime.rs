@@ -11,9 +11,9 @@ use super::Daemon;
 use crate::scratch;
 
 /// The job role's access file, which is useless without a job's token.
-pub fn job_access(own: &AccessFile, welcome: Welcome) -> String {
+pub fn job_access(own: &AccessFile, welcome: Welcome) -> AccessFile {
     let (certificate, key) = (welcome.job_certificate, welcome.job_key);
-    AccessFile { certificate, key, ca_key: None, ..own.clone() }.to_text()
+    AccessFile { certificate, key, ca_key: None, seat: None, ..own.clone() }
 }
 
 pub fn establish(parent: &std::path::Path, last: Option<&PathBuf>) -> anyhow::Result<PathBuf> {
@@ -36,7 +36,11 @@ impl Daemon {
             self.site.state.save(&self.identity)?;
         }
         let path = scratch::access_file(&self.site.runtime);
-        match &self.job_access {
+        let text = self.job_access.as_ref().map(|access| {
+            let controllers = access.controllers_with(self.identity.controllers.beside(access));
+            AccessFile { controllers, ..access.clone() }.to_text()
+        });
+        match text {
             Some(text) if !std::fs::read(&path).is_ok_and(|found| found == text.as_bytes()) => {
                 system::write_atomically(&path, 0o644, text.as_bytes())
                     .with_context(|| format!("cannot write {}", path.display()))

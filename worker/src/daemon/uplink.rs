@@ -1,6 +1,6 @@
 //! The connection to the controller: dialling, joining, heartbeats, and doing it all again.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,13 +9,19 @@ use anyhow::Context;
 use mio::{Registry, Token};
 use xce_protocol::cluster::Timing;
 use xce_protocol::message::{
-    Answer, Conf, Fault, FaultKind, Hello, Join, Order, Reply, Report, Request, Welcome, WorkerJoin,
+    Answer, Conf, Elsewhere, Fault, FaultKind, Hello, Join, Order, Reply, Report, Request, Welcome,
+    WorkerJoin,
 };
 use xce_protocol::net::{AccessFile, Frame, FrameKind, Link, LinkError, Outgoing, tls};
 use xce_protocol::units::Span;
 
+use crate::folder::Controllers;
+
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// How long one of several controllers gets to say its first word. It doubles with each silence.
+const FIRST_WORD_LIMIT: Duration = Duration::from_millis(750);
 
 /// Reports take the even request ids, and all else the odd ones.
 const HELLO: u32 = 1;
@@ -27,21 +33,25 @@ pub struct Route {
     pub access: AccessFile,
     tls: Arc<rustls::ClientConfig>,
     addresses: Vec<SocketAddr>,
+    /// Where the last controller said that the leader is.
+    leader: Option<SocketAddr>,
 }
 
 impl Route {
     /// Reads the file afresh, since a controller rewrites it when it moves. May block.
-    pub fn find(path: &Path) -> anyhow::Result<Self> {
+    pub fn find(path: &Path, known: &Controllers, leader: Option<&str>) -> anyhow::Result<Self> {
         let access = AccessFile::read(path)?;
-        let addresses = access.resolve();
+        let addresses = access.resolve_with(known.beside(&access));
         let addresses = addresses
             .with_context(|| format!("cannot resolve {}", access.controllers.join(", ")))?;
-        Ok(Self { tls: tls::client_config(&access)?, access, addresses })
+        let leader = leader.and_then(|leader| leader.to_socket_addrs().ok()?.next());
+        Ok(Self { tls: tls::client_config(&access)?, access, addresses, leader })
     }
 }
 
 pub enum Event {
     Timing(Timing),
+    Controllers(Vec<String>),
     Welcome(Welcome),
     Order(Order),
     /// The reports that were sent under this id are committed.
@@ -51,6 +61,7 @@ pub enum Event {
 /// Why a connection cannot go on.
 pub enum Breach {
     Passing(String),
+    Elsewhere(Elsewhere),
     /// Trying again is unlikely to help.
     Refused(Fault),
 }
@@ -73,6 +84,9 @@ enum State {
 struct Connection {
     link: Link,
     is_joined: bool,
+    opened: Instant,
+    /// Until it has spoken, if there are others to try.
+    give_up_at: Option<Instant>,
     last_sent: Instant,
     last_heard: Instant,
     last_heartbeat: Instant,
@@ -84,7 +98,13 @@ pub struct Uplink {
     /// The address that was last dialled.
     pub address: Option<SocketAddr>,
     pause: Duration,
-    failures: usize,
+    /// The address that the last controller gave for the leader.
+    pub leader: Option<String>,
+    was_redirected: bool,
+    /// Whether to dial the same address next, as a lone controller is likeliest to come back there.
+    stays: bool,
+    is_of_group: bool,
+    silences: u32,
     sequence: u32,
 }
 
@@ -95,7 +115,11 @@ impl Uplink {
             timing: Timing::default(),
             address: None,
             pause: FIRST_PAUSE,
-            failures: 0,
+            leader: None,
+            was_redirected: false,
+            stays: false,
+            is_of_group: false,
+            silences: 0,
             sequence: JOIN,
         }
     }
@@ -120,7 +144,11 @@ impl Uplink {
         (registry, token): (&Registry, Token),
         now: Instant,
     ) -> Result<(), Breach> {
-        let address = route.addresses[self.failures % route.addresses.len()];
+        let last = route.addresses.iter().position(|&address| Some(address) == self.address);
+        let next = last.map_or(0, |last| last + usize::from(!self.stays)) % route.addresses.len();
+        let address = route.leader.unwrap_or(route.addresses[next]);
+        self.was_redirected = route.leader.is_some();
+        self.is_of_group |= route.access.controllers.len() > 1;
         self.address = Some(address);
         let mut link = Link::dial(address, route.tls.clone())?;
         link.register(registry, token).map_err(LinkError::Io)?;
@@ -132,28 +160,47 @@ impl Uplink {
             link.send(&Outgoing::request(id, &request).map_err(|why| Breach::Refused(why.into()))?);
         }
         let (last_sent, last_heard, last_heartbeat) = (now, now, now);
-        let connection =
-            Connection { link, is_joined: false, last_sent, last_heard, last_heartbeat };
+        let give_up_at =
+            self.is_of_group.then(|| now + FIRST_WORD_LIMIT * (1 << self.silences.min(8)));
+        let connection = Connection {
+            link,
+            is_joined: false,
+            opened: now,
+            give_up_at,
+            last_sent,
+            last_heard,
+            last_heartbeat,
+        };
         self.state = State::Open(Box::new(connection));
         Ok(())
     }
 
-    pub fn hang_up(&mut self, now: Instant) {
-        // The controller that has just served us is the likeliest to do so again.
-        self.failures += usize::from(!self.is_joined());
-        self.state = State::Pausing { until: now + self.pause };
-        self.pause = LONGEST_PAUSE.min(self.pause * 2);
+    pub fn hang_up(&mut self, leader: Option<String>, now: Instant) {
+        if let State::Open(connection) = &self.state {
+            self.silences += u32::from(connection.give_up_at.is_some_and(|at| at <= now));
+            if connection.is_joined && now >= connection.opened + LONGEST_PAUSE {
+                self.pause = FIRST_PAUSE;
+            }
+        }
+        self.stays = self.is_joined() && !self.is_of_group;
+        // Controllers that point at each other must not be followed at full speed.
+        let pause =
+            if leader.is_some() && !self.was_redirected { Duration::ZERO } else { self.pause };
+        self.state = State::Pausing { until: now + pause };
+        self.pause = LONGEST_PAUSE.min(self.pause + pause / 2);
+        self.leader = leader;
     }
 
     /// Call until it returns `None`.
     pub fn receive(&mut self, now: Instant) -> Result<Option<Event>, Breach> {
         while let State::Open(connection) = &mut self.state {
             let Some(frame) = connection.link.receive()? else { break };
-            connection.last_heard = now;
+            (connection.last_heard, connection.give_up_at, self.silences) = (now, None, 0);
             let Some(event) = interpret(&frame)? else { continue };
             match event {
                 Event::Welcome(_) => connection.is_joined = true,
                 Event::Acknowledged(_) => self.pause = FIRST_PAUSE,
+                Event::Controllers(ref all) => self.is_of_group = all.len() > 1,
                 Event::Timing(_) | Event::Order(_) => {}
             }
             return Ok(Some(event));
@@ -189,6 +236,9 @@ impl Uplink {
         if now >= connection.last_heard + limit {
             return Err(Breach::Passing(format!("it has said nothing for {}", Span(limit))));
         }
+        if connection.give_up_at.is_some_and(|at| at <= now) {
+            return Err(Breach::Passing("it does not answer".into()));
+        }
         Ok(connection.link.flush()?)
     }
 
@@ -198,7 +248,10 @@ impl Uplink {
             State::Resolving => None,
             State::Open(connection) => {
                 let silence = connection.last_heard + self.timing.silence_limit();
-                Some(self.next_heartbeat().map_or(silence, |heartbeat| heartbeat.min(silence)))
+                [Some(silence), self.next_heartbeat(), connection.give_up_at]
+                    .into_iter()
+                    .flatten()
+                    .min()
             }
         }
     }
@@ -239,6 +292,8 @@ fn interpret(frame: &Frame) -> Result<Option<Event>, Breach> {
     let is_for_reports = frame.id > JOIN && frame.id.is_multiple_of(2);
     match answer {
         Ok(Reply::Conf(conf)) => Ok(Some(Event::Timing(conf.timing))),
+        Ok(Reply::Controllers(addresses)) => Ok(Some(Event::Controllers(addresses))),
+        Ok(Reply::Elsewhere(elsewhere)) => Err(Breach::Elsewhere(elsewhere)),
         Ok(Reply::Welcome(welcome)) => Ok(Some(Event::Welcome(welcome))),
         Ok(_) => Ok(is_for_reports.then_some(Event::Acknowledged(frame.id))),
         Err(fault) => match fault.kind {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use compare::{compare, line};
-use xce_protocol::cluster::{ClusterConf, QueueConf, ResourceConf};
+use xce_protocol::cluster::{Candidate, ClusterConf, QueueConf, ResourceConf};
 use xce_protocol::host::Offer;
 use xce_protocol::job::{Ending, Exit, JobSpec, JobState, Outcome, parse_option};
 use xce_protocol::message::{
@@ -22,8 +22,8 @@ use xce_protocol::{AttemptId, JobId, JobRef, Timestamp};
 
 use super::world::tokens;
 use crate::state::{
-    Actor, Archived, Command, Connection, Control, Digest, Recalled, Record, Remains, Results,
-    State, Status, Stored, Submit,
+    Actor, Archived, Command, Connection, Control, Digest, MemberChange, Profile, Recalled, Record,
+    Remains, Results, State, Status, Stored, Submit,
 };
 use crate::store::{Position, seal, unseal};
 
@@ -97,6 +97,7 @@ fn commands() -> Vec<Command> {
             outcome: Outcome { exit: Some(Exit::Code(code)), ..bare },
         }
     };
+    let candidate = |name| Candidate::at(name, &format!("{name}:7")).unwrap();
     let (hosts, length) = (vec!["g".to_owned()], Duration::from_secs(99));
     vec![
         Command::Configure(conf),
@@ -136,6 +137,15 @@ fn commands() -> Vec<Command> {
         Command::SetResource { name: "r".into(), host_group: None, count: 5 },
         Command::Disconnected(second.clone()),
         Command::Lost(second),
+        Command::Member(MemberChange::Add(candidate("c1"))),
+        Command::Member(MemberChange::Promote(1)),
+        Command::Member(MemberChange::Describe(
+            1,
+            Profile { folder: 3, format: 1, release: "1".into() },
+        )),
+        Command::Member(MemberChange::Move(1, candidate("c2"))),
+        Command::Member(MemberChange::Add(candidate("c3"))),
+        Command::Member(MemberChange::Remove { name: "c3".into() }),
         Command::Tick,
         Command::Evict { count: 0 },
         Command::ExpireKeys { sessions_before: Timestamp(1), named_before: Timestamp(2) },

@@ -3,6 +3,7 @@
 //! It is written off the path of acknowledgements, and not synced until a snapshot needs it: after
 //! a crash the log supplies whatever is missing.
 
+mod copy;
 mod read;
 mod retention;
 
@@ -94,9 +95,10 @@ impl History {
         self.pending.lock().records.len()
     }
 
-    /// Says that the replay ended at `index`, which is earlier than expected if the log was torn.
-    pub fn resume_at(&self, index: u64) {
-        self.pending.lock().applied = index;
+    /// Says that the log ends at `index`, which is earlier than expected if its tail was torn.
+    pub fn rewind_to(&self, index: u64) {
+        let mut pending = self.pending.lock();
+        pending.applied = pending.applied.min(index);
     }
 
     /// Makes all that was added visible to readers.
@@ -111,13 +113,26 @@ impl History {
 
     fn write_pending(&self, durably: bool) -> anyhow::Result<()> {
         let mut writer = self.writer.lock();
-        let mut pending = self.pending.lock();
-        let (mut records, applied) = (std::mem::take(&mut pending.records), pending.applied);
-        drop(pending);
-        if records.is_empty() && !durably {
+        let batch = self.take_pending();
+        if batch.records.is_empty() && !durably {
             return Ok(());
         }
-        write(&mut writer, &records, applied, durably).map_err(|error| {
+        self.write_batch(&mut writer, batch, durably)
+    }
+
+    /// Only for who holds the writer.
+    fn take_pending(&self) -> Pending {
+        let mut pending = self.pending.lock();
+        Pending { records: std::mem::take(&mut pending.records), applied: pending.applied }
+    }
+
+    fn write_batch(
+        &self,
+        writer: &mut Connection,
+        Pending { mut records, applied }: Pending,
+        durably: bool,
+    ) -> anyhow::Result<()> {
+        write(writer, &records, applied, durably).map_err(|error| {
             let mut pending = self.pending.lock();
             records.append(&mut pending.records);
             pending.records = records;

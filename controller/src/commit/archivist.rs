@@ -1,0 +1,105 @@
+//! The thread that writes and trims history, writes snapshots, and fetches the leader's.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use crossbeam_channel::{Receiver, RecvTimeoutError};
+
+use super::thread::Input;
+use super::{Clock, World};
+use crate::ops::Shared;
+use crate::state::{State, Stored};
+use crate::store::{Backup, Position, snapshot};
+
+const HISTORY_DELAY: Duration = Duration::from_millis(250);
+/// After a failed fetch, each of which costs the leader a copy of its history.
+const FETCH_PAUSE: Duration = Duration::from_secs(1);
+
+pub enum Task {
+    Snapshot(Position, Box<Stored>),
+    Fetch(String),
+}
+
+struct Archivist<'a> {
+    shared: &'a Shared,
+    /// The index of the snapshot on disk, which an older one must never replace.
+    written: u64,
+    last_complaint: String,
+}
+
+/// Runs until no more tasks can come.
+pub fn run(shared: &Shared, tasks: &Receiver<Task>, written: u64) {
+    let mut archivist = Archivist { shared, written, last_complaint: String::new() };
+    let mut has_more_to_trim = false;
+    loop {
+        let rest = if has_more_to_trim { Duration::ZERO } else { HISTORY_DELAY };
+        let report = match tasks.recv_timeout(rest) {
+            Ok(Task::Snapshot(position, stored)) => {
+                let size = archivist.attempt(|it| it.write_snapshot(position, &stored));
+                Input::Snapshotted(size.map(|size| (position, size)))
+            }
+            Ok(Task::Fetch(address)) => {
+                let fetched = archivist.attempt(|it| it.fetch(&address));
+                fetched.is_none().then(|| std::thread::sleep(FETCH_PAUSE));
+                Input::Fetched(fetched.map(Box::new))
+            }
+            Err(RecvTimeoutError::Timeout) => {
+                archivist.attempt(|_| shared.history.flush());
+                has_more_to_trim = archivist.attempt(|it| it.trim()).unwrap_or(false);
+                continue;
+            }
+            Err(RecvTimeoutError::Disconnected) => return,
+        };
+        let _ = shared.reports.send(Ok(report));
+    }
+}
+
+impl Archivist<'_> {
+    /// These failures lose nothing, since the log keeps what would have been written.
+    fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> anyhow::Result<T>) -> Option<T> {
+        let complaint = match work(self) {
+            Ok(value) => return Some(value),
+            Err(error) => format!("{error:#}"),
+        };
+        if complaint != self.last_complaint {
+            tracing::error!("{complaint}");
+            self.last_complaint = complaint;
+        }
+        None
+    }
+
+    fn trim(&self) -> anyhow::Result<bool> {
+        let world = self.shared.world.read();
+        // While the log is being replayed, the limits may be ones that have since been raised.
+        if !world.is_settled() {
+            return Ok(false);
+        }
+        let (limits, now) = (world.state.stored().conf.history, world.now(Clock::read()));
+        drop(world);
+        self.shared.history.trim(limits, now)
+    }
+
+    fn write_snapshot(&mut self, position: Position, stored: &Stored) -> anyhow::Result<u64> {
+        if position.index <= self.written {
+            return Ok(0);
+        }
+        // The log may only be cut where history no longer needs it either.
+        self.shared.history.sync()?;
+        let size = snapshot::write(&self.shared.folder, position, stored)?;
+        self.written = position.index;
+        Ok(size)
+    }
+
+    fn fetch(&mut self, address: &str) -> anyhow::Result<World> {
+        tracing::info!("fetching the state and the history from {address}");
+        let mut file = Backup::scratch_file(&self.shared.folder)?;
+        (self.shared.dialler.download(address, file.as_file_mut()))
+            .with_context(|| format!("cannot fetch a snapshot from {address}"))?;
+        let backup = Backup::open(file.path())?;
+        let (position, stored) = backup.state()?;
+        self.shared.history.replace_by(&backup)?;
+        self.write_snapshot(position, &stored)?;
+        tracing::info!("the snapshot from {address} reaches to entry {}", position.index);
+        Ok(World::new(State::new(stored, self.shared.tokens.clone()), position))
+    }
+}

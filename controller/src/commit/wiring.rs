@@ -1,0 +1,168 @@
+//! The real world, as the core sees it.
+
+use std::sync::Arc;
+
+use crossbeam_channel::Sender;
+use xce_protocol::JobId;
+use xce_protocol::cluster::Timing;
+use xce_protocol::message::{Answer, Elsewhere, Fence, Order, Reply, SetId, Welcome};
+
+use super::archivist::Task;
+use super::{Outside, Standing, World};
+use crate::daemon::Event;
+use crate::net::{Call, Couriers};
+use crate::ops::Shared;
+use crate::replica::Envelope;
+use crate::state::{Connection, Effects, Stored};
+use crate::store::{Position, Write};
+
+/// If history falls this many records behind, commits wait for it.
+const MOST_UNWRITTEN_HISTORY: usize = 500_000;
+/// With less free space than this no job is taken, so that running ones can still be recorded.
+const LEAST_ROOM_BYTES: u64 = 32 << 20;
+
+pub struct Wiring {
+    pub shared: Arc<Shared>,
+    /// For the thread that runs the core to carry out.
+    pub write: Option<Write>,
+    couriers: Couriers,
+    archivist: Sender<Task>,
+    has_room: bool,
+    leads: bool,
+    /// What the rest of the controller was last told.
+    timing: Option<Timing>,
+    addresses: Vec<String>,
+}
+
+impl Wiring {
+    pub fn new(shared: Arc<Shared>, archivist: Sender<Task>) -> Self {
+        Self {
+            couriers: Couriers::new(shared.dialler.clone()),
+            shared,
+            write: None,
+            archivist,
+            has_room: true,
+            leads: false,
+            timing: None,
+            addresses: Vec::new(),
+        }
+    }
+
+    pub fn measure_room(&mut self) {
+        let free =
+            rustix::fs::statvfs(&self.shared.folder).map(|disk| disk.f_bavail * disk.f_frsize);
+        let has_room = free.is_ok_and(|bytes| bytes >= LEAST_ROOM_BYTES);
+        let folder = self.shared.folder.display();
+        match (std::mem::replace(&mut self.has_room, has_room), has_room) {
+            (true, false) => tracing::error!("the disk of {folder} is full, so no job is taken"),
+            (false, true) => tracing::info!("the disk of {folder} has room again"),
+            _ => {}
+        }
+    }
+
+    fn tell_changes(&mut self, stored: &Stored) {
+        let shared = &self.shared;
+        if self.timing.replace(stored.conf.timing) != Some(stored.conf.timing) {
+            shared.outbox.set_silence_limit(stored.conf.timing.silence_limit());
+        }
+        // Members come and go one at a time.
+        if self.addresses.len() != stored.members.by_id.len() {
+            self.addresses = stored.members.addresses();
+            self.couriers.keep_only(&self.addresses);
+            if self.leads {
+                shared.outbox.announce(Reply::Controllers(self.addresses.clone()));
+            }
+            let _ = shared.daemon.send(Event::ClusterChanged);
+        }
+    }
+}
+
+impl Outside for Wiring {
+    type Caller = Call;
+
+    fn answer(&mut self, caller: Call, answer: Answer) {
+        caller.answer(&answer);
+    }
+
+    fn welcome(&mut self, caller: Call, connection: &Connection, world: &World) -> bool {
+        let shared = &self.shared;
+        let fence = Fence {
+            cluster: shared.authority.cluster_id(),
+            epoch: world.state.stored().epoch,
+            term: world.applied.term,
+        };
+        let (job_certificate, job_key) = shared.job_credentials.clone();
+        let peer = caller.peer().clone();
+        caller.answer(&Ok(Reply::Welcome(Welcome { fence, job_certificate, job_key })));
+        tracing::info!("host {} has joined from {}", connection.host, peer.address);
+        shared.workers.attach(connection, peer)
+    }
+
+    fn order(&mut self, host: &str, order: Order) {
+        self.shared.workers.order(host, &order);
+    }
+
+    fn applied(&mut self, world: &World, Effects { archive, changes, jobs, .. }: Effects) {
+        let shared = &self.shared;
+        shared.history.add(world.applied.index, archive);
+        shared.external.feed(changes, &jobs);
+        shared.parked.wake(world.applied.index, &jobs);
+        self.tell_changes(world.state.stored());
+    }
+
+    fn stands(&mut self, world: &World) {
+        let is_lone = world.state.stored().members.is_lone();
+        let leads = matches!(world.standing, Standing::Leads { .. });
+        match &world.standing {
+            Standing::Follows(elsewhere) if self.leads => {
+                tracing::info!("this controller no longer leads");
+                self.shared.outbox.dismiss_all(Reply::Elsewhere(elsewhere.clone()));
+            }
+            _ if is_lone => {}
+            Standing::Leads { term, .. } => tracing::info!("this controller leads, in term {term}"),
+            Standing::Follows(Elsewhere { why, .. }) => tracing::info!("{why}"),
+        }
+        self.leads = leads;
+        let _ = self.shared.daemon.send(Event::ClusterChanged);
+    }
+
+    fn elected(&mut self, last_index: u64) {
+        self.shared.history.rewind_to(last_index);
+    }
+
+    fn send(&mut self, address: &str, envelope: Envelope) {
+        self.couriers.send(address, envelope);
+    }
+
+    fn write(&mut self, write: Write) {
+        self.write = Some(write);
+    }
+
+    fn snapshot(&mut self, position: Position, stored: Stored) {
+        let _ = self.archivist.send(Task::Snapshot(position, Box::new(stored)));
+    }
+
+    fn fetch(&mut self, address: String) {
+        let _ = self.archivist.send(Task::Fetch(address));
+    }
+
+    fn is_delegated(&self) -> bool {
+        self.shared.external.is_in_charge()
+    }
+
+    fn is_awaited(&self, job: JobId) -> bool {
+        self.shared.parked.is_awaited(job)
+    }
+
+    fn is_attended(&self, set: SetId) -> bool {
+        self.shared.parked.is_attended(set)
+    }
+
+    fn has_room(&self) -> bool {
+        self.has_room
+    }
+
+    fn is_history_behind(&self) -> bool {
+        self.shared.history.backlog() > MOST_UNWRITTEN_HISTORY
+    }
+}

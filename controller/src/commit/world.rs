@@ -1,0 +1,124 @@
+//! What readers share with the writer.
+
+use std::time::Duration;
+
+use xce_protocol::cluster::CandidateInfo;
+use xce_protocol::job::Explanation;
+use xce_protocol::message::{Elsewhere, Fault, FaultKind};
+use xce_protocol::text::suggestion;
+use xce_protocol::{JobId, Timestamp};
+use xce_scheduler::Scheduler;
+
+use super::Clock;
+use crate::state::{Job, Preview, State, Submit};
+use crate::store::Position;
+
+/// Of a bulk submission, this many jobs are looked at for warnings.
+const JOBS_WARNED_ABOUT: usize = 8;
+
+/// Readers hold its lock for one page of results at most, and never while they read history.
+pub struct World {
+    pub state: State,
+    pub scheduler: Scheduler,
+    /// The last log entry that the state includes.
+    pub applied: Position,
+    pub standing: Standing,
+    /// It has applied an entry of the present leader's, and all that it knows to be committed.
+    pub(super) is_caught_up: bool,
+    /// Kept up to date by a leader only.
+    pub candidates: Vec<CandidateInfo>,
+    /// The cluster's, as of the last round.
+    pub clock: Clock,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Standing {
+    /// No other controller can have taken over before the uptime `lease`.
+    Leads {
+        term: u64,
+        lease: Duration,
+    },
+    Follows(Elsewhere),
+}
+
+impl World {
+    pub fn new(state: State, applied: Position) -> Self {
+        let mut scheduler = Scheduler::default();
+        state.stored().all_changes().for_each(|change| scheduler.handle(&change));
+        let why = "the controller is starting".into();
+        let standing = Standing::Follows(Elsewhere { leader: None, why });
+        let (candidates, clock) = Default::default();
+        Self { state, scheduler, applied, standing, is_caught_up: false, candidates, clock }
+    }
+
+    /// The cluster's time.
+    pub fn now(&self, machine: Clock) -> Timestamp {
+        let mut clock = self.clock;
+        clock.advance(machine, self.state.stored().now);
+        clock.wall
+    }
+
+    /// Whether it leads or follows a leader, so that its state is about as new as any.
+    pub fn is_settled(&self) -> bool {
+        self.is_caught_up
+            && !matches!(self.standing, Standing::Follows(Elsewhere { leader: None, .. }))
+    }
+
+    /// Succeeds if the state holds all that any controller has acknowledged until now.
+    pub fn check_current(&self, uptime: Duration) -> Result<(), Fault> {
+        match self.standing {
+            Standing::Leads { lease, .. } if uptime < lease => Ok(()),
+            _ => Err(FaultKind::Again.because("the controller is not sure that it still leads")),
+        }
+    }
+
+    /// The hosts on which a new job would start at once, or why it would not. `None` for a repeat.
+    pub(super) fn probe(
+        &mut self,
+        submit: &Submit,
+        now: Timestamp,
+    ) -> Result<Option<Placed>, Fault> {
+        Ok(match self.state.preview(submit, now)? {
+            Preview::Repeat => None,
+            Preview::Demands(demand) => {
+                Some(self.scheduler.probe(&demand, now).map_err(Into::into))
+            }
+            Preview::Waits(job) => {
+                job.foremost_waiting().and_then(|i| job.hindrance(i, now)).map(Err)
+            }
+        })
+    }
+
+    /// On a quiet cluster, one job is placed in the entry that submits it, which saves it a sync.
+    pub(super) fn place_early(
+        &mut self,
+        submit: &Submit,
+        now: Timestamp,
+    ) -> Option<Vec<(String, u32)>> {
+        let is_single = matches!(&submit.jobs[..], [job] if job.options.array().is_none());
+        match is_single.then(|| self.state.preview(submit, now))? {
+            Ok(Preview::Demands(demand)) => self.scheduler.shortcut(&demand, now),
+            _ => None,
+        }
+    }
+
+    pub(super) fn warnings(&self, ids: &[JobId]) -> Vec<String> {
+        let jobs = ids.iter().take(JOBS_WARNED_ABOUT).filter_map(|&id| self.state.job(id));
+        jobs.filter(|job| job.progress().is_none()).filter_map(|job| self.warning(job)).collect()
+    }
+
+    fn warning(&self, job: &Job) -> Option<String> {
+        let (id, shape) = (job.id, job.shape(0));
+        if job.ended_at.is_some() {
+            return Some(format!("job {id} is cancelled: {}", job.info().reason?.text));
+        }
+        let (why, books) = (self.scheduler.misfit(&shape)?, self.state.books());
+        let mut undeclared = shape.need.resources.iter().filter(|(name, _)| !books.is_shared(name));
+        let declared = || books.conf.resources.iter().map(|shared| shared.name.as_str());
+        let near =
+            undeclared.next().map(|(name, _)| suggestion(name, declared())).unwrap_or_default();
+        Some(format!("job {id} will wait: it {why}{near}"))
+    }
+}
+
+type Placed = Result<Vec<(String, u32)>, Explanation>;

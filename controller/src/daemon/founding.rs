@@ -1,0 +1,115 @@
+//! The commands that begin a cluster, or begin it again: `init`, `restore` and `recover`.
+
+use std::path::Path;
+
+use anyhow::{Context, bail, ensure};
+use xce_protocol::Timestamp;
+use xce_protocol::cluster::Candidate;
+use xce_protocol::net::{AccessFile, Seat};
+use xce_protocol::system::FolderLock;
+
+use super::credentials::{ADMIN_FILE, CONTROLLER_FILE, administrator, controller_named, write};
+use crate::authority::Authority;
+use crate::state::{State, Stored};
+use crate::store::{Backup, History, Log, Position, record_in, snapshot, unseal};
+
+/// Writes an access file for each candidate, and one for the administrator.
+pub fn init(founders: &[Candidate], out: &Path) -> anyhow::Result<()> {
+    ensure!(!founders.is_empty(), "the file has no [[candidate]]; a lone controller needs no init");
+    let authority = Authority::generate()?;
+    let addresses: Vec<_> = founders.iter().map(Candidate::address).collect();
+    let mut files =
+        vec![(out.join(ADMIN_FILE), authority.issue(&administrator(), addresses.clone())?)];
+    for (id, founder) in (1..).zip(founders) {
+        let mut access = authority.issue(&controller_named(&founder.name), addresses.clone())?;
+        let (candidate, founders) = (Some(founder.clone()), founders.to_vec());
+        access.seat = Some(Seat { epoch: 0, id, candidate, founders });
+        files.push((out.join(format!("{}.access", founder.name)), access));
+    }
+    if let Some((path, _)) = files.iter().find(|(path, _)| path.exists()) {
+        bail!("{} exists, and may be a running cluster's; name another --out", path.display());
+    }
+    std::fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
+    for (path, access) in files {
+        write(&access, &path)?;
+        println!("{}", path.display());
+    }
+    Ok(())
+}
+
+/// Fills an empty state folder from a backup, for the controller `name` or the one that made it.
+pub fn restore(
+    file: &Path,
+    folder: &Path,
+    name: Option<&str>,
+    skipped_ids: u64,
+) -> anyhow::Result<()> {
+    let backup = Backup::open(file)?;
+    let _lock = FolderLock::acquire(folder)?;
+    let is_used = [CONTROLLER_FILE, "log.db"].iter().any(|name| folder.join(name).exists());
+    ensure!(
+        !is_used,
+        "{} holds a controller's state; restore into an empty folder",
+        folder.display()
+    );
+    let (position, stored) = backup.state()?;
+    let mut access: AccessFile = toml::from_slice(&backup.access()?)
+        .map_err(|_| anyhow::anyhow!("the access file in {} is damaged", file.display()))?;
+    if let Some((name, seat)) = name.zip(access.seat.as_mut()) {
+        let (id, member) = stored.members.named(name)?;
+        (seat.id, seat.candidate) = (id, Some(member.candidate.clone()));
+    }
+    let history = History::open(folder)?;
+    history.replace_by(&backup)?;
+    history.sync()?;
+    refound(folder, access, (position, stored), skipped_ids)
+}
+
+/// Makes a stopped controller the whole cluster, with all that its log holds, committed or not.
+pub fn recover(folder: &Path, skipped_ids: u64) -> anyhow::Result<()> {
+    let path = folder.join(CONTROLLER_FILE);
+    ensure!(path.exists(), "{} holds no controller's state", folder.display());
+    let _lock = FolderLock::acquire(folder)?;
+    let access = AccessFile::read(&path)?;
+    let (mut position, stored) = snapshot::read(folder)?;
+    let log = Log::open(folder)?.load(position)?;
+    let history = History::open(folder)?;
+    let mut state = State::new(stored, Authority::from_access(&access, &path)?.token_mint());
+    for entry in &log.entries {
+        position = Position::of(entry);
+        if let record @ [_, ..] = record_in(entry) {
+            let place = || format!("cannot read entry {} of the log", entry.index);
+            history.add(entry.index, state.apply(unseal(record).with_context(place)?).1.archive);
+        }
+    }
+    history.rewind_to(position.index);
+    history.sync()?;
+    let position = Position { term: position.term.max(log.state.term), ..position };
+    refound(folder, access, (position, state.stored().clone()), skipped_ids)
+}
+
+/// The access file comes last: a controller refuses to start while its epoch is not the state's.
+fn refound(
+    folder: &Path,
+    mut access: AccessFile,
+    (last, mut stored): (Position, Stored),
+    skipped_ids: u64,
+) -> anyhow::Result<()> {
+    let seat = access.seat.as_mut().context("its access file is not a controller's")?;
+    let member = stored.members.by_id.get(&seat.id).context("it was not part of the cluster")?;
+    let Candidate { name, .. } = &member.candidate;
+    let summary = format!(
+        "{name} is now the only controller, at {}, with the state as of {}; the last job that it \
+         knows is {}, and the next will be {}",
+        member.candidate.address(),
+        stored.now,
+        stored.last_job,
+        stored.last_job.0 + skipped_ids + 1
+    );
+    stored.refound(seat.id, skipped_ids, Timestamp::now());
+    (seat.epoch, seat.founders) = (stored.epoch, Vec::new());
+    snapshot::write(folder, Position { index: last.index + 1, term: last.term + 1 }, &stored)?;
+    write(&access, &folder.join(CONTROLLER_FILE))?;
+    println!("{summary}\nStart it with: xced --state-dir {} -c FILE", folder.display());
+    Ok(())
+}

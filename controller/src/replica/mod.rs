@@ -1,0 +1,412 @@
+//! This controller's member of the Raft group: records go in, and come out committed.
+//!
+//! It does no I/O and reads no clock. Feed it with `handle_*` and [`Replica::propose`], call
+//! [`Replica::turn`], and drain it with `poll_*`. The log is written beside all this, so a slow
+//! disk delays commits but no heartbeat.
+
+mod envelope;
+mod peers;
+mod window;
+mod writes;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use raft::eraftpb::{
+    ConfChange, ConfChangeType, ConfState, Entry, EntryType, HardState, Message, MessageType,
+    Snapshot,
+};
+use raft::{RaftState, RawNode, StateRole};
+use xce_protocol::Timestamp;
+
+pub use envelope::{Body, Card, Envelope};
+pub use peers::Notice;
+
+use crate::state::{Digest, Members, Profile};
+use crate::store::{Loaded, Position, Write, entry_of};
+use peers::Contact;
+use window::{Window, weight};
+use writes::{Waiting, Writes};
+
+/// Ticks in an election timeout. A follower waits for one to five more than that, at random.
+const ELECTION_TICKS: usize = 10;
+const JITTER_TICKS: u8 = 5;
+/// One round applies about this many bytes of entries, which keeps it short.
+const ROUND_BYTES: u64 = 256 << 10;
+const MESSAGE_BYTES: u64 = 1 << 20;
+const MESSAGES_IN_FLIGHT: usize = 64;
+/// The log stays in memory, up to this size, for a follower that is there and still needs it.
+const MOST_WINDOW_BYTES: u64 = 256 << 20;
+/// A disk that takes this long over one write counts as unable to.
+const STUCK_AFTER: Duration = Duration::from_secs(5);
+
+pub struct Setup {
+    pub epoch: u64,
+    pub id: u64,
+    pub profile: Profile,
+    pub election_timeout: Duration,
+    /// The applied entries that a group keeps in memory, for a follower that has been away.
+    pub trailing_bytes: u64,
+    pub seed: u128,
+}
+
+pub struct Replica {
+    setup: Setup,
+    node: RawNode<Window>,
+    members: Members,
+    contacts: BTreeMap<u64, Contact>,
+    /// Monotonic, and as of the last call that gave it.
+    now: Duration,
+    next_tick: Duration,
+    ticks: u64,
+    /// Counts the elections that it has begun, each of which gets a new timeout.
+    campaigns: u64,
+    /// It votes for nobody until then, which is what a leader's lease rests on.
+    loyal_until: Duration,
+    lease_until: Duration,
+    /// It has begun to hand over the lead, and will not act as the leader again in this term.
+    is_yielding: bool,
+    pub has_room: bool,
+    /// A follower takes no entries while this holds, and the leader sends them again later.
+    pub is_busy: bool,
+    proposed: Vec<Entry>,
+    committed: Vec<Entry>,
+    applied: Position,
+    writes: Writes,
+    /// Raft can relearn the commit index, except where it decides who votes. Only then is it kept.
+    durable_commit: u64,
+    released: u64,
+    outgoing: Vec<(u64, Body)>,
+}
+
+fn conf_state(members: &Members) -> ConfState {
+    let learners = members.by_id.iter().filter(|(_, member)| !member.votes).map(|(&id, _)| id);
+    ConfState::from((members.voters(), learners))
+}
+
+fn snapshot_at(position: Position, conf: ConfState) -> Snapshot {
+    let mut snapshot = Snapshot::default();
+    let metadata = snapshot.mut_metadata();
+    (metadata.index, metadata.term) = (position.index, position.term);
+    metadata.set_conf_state(conf);
+    snapshot
+}
+
+impl Replica {
+    /// The entries after the snapshot come out of [`Replica::poll_committed`] like any others.
+    pub fn open(
+        setup: Setup,
+        (snapshot, members): (Position, &Members),
+        Loaded { mut state, entries }: Loaded,
+        now: Duration,
+    ) -> anyhow::Result<Self> {
+        state.term = state.term.max(snapshot.term);
+        state.commit = state.commit.clamp(snapshot.index, snapshot.index + entries.len() as u64);
+        let mut window = Window::new(RaftState::new(state.clone(), conf_state(members)), snapshot);
+        window.append(&entries);
+        let config = raft::Config {
+            id: setup.id,
+            applied: snapshot.index,
+            pre_vote: true,
+            check_quorum: true,
+            election_tick: ELECTION_TICKS,
+            // Each tick also renews the lease, which is a heartbeat too.
+            heartbeat_tick: ELECTION_TICKS / 2,
+            skip_bcast_commit: true,
+            max_size_per_msg: MESSAGE_BYTES,
+            max_inflight_msgs: MESSAGES_IN_FLIGHT,
+            max_committed_size_per_ready: ROUND_BYTES,
+            ..raft::Config::default()
+        };
+        let logger = slog::Logger::root(slog::Discard, slog::o!());
+        let mut writes = Writes::default();
+        writes.durable_term = state.term;
+        Ok(Self {
+            node: RawNode::new(&config, window, &logger)?,
+            members: members.clone(),
+            contacts: BTreeMap::new(),
+            now,
+            next_tick: now,
+            ticks: 0,
+            campaigns: 0,
+            // It may have promised as much just before it stopped.
+            loyal_until: now + setup.election_timeout,
+            lease_until: Duration::ZERO,
+            is_yielding: false,
+            has_room: true,
+            is_busy: false,
+            proposed: Vec::new(),
+            committed: Vec::new(),
+            applied: snapshot,
+            writes,
+            durable_commit: state.commit,
+            released: snapshot.index,
+            outgoing: Vec::new(),
+            setup,
+        })
+    }
+
+    pub fn id(&self) -> u64 {
+        self.setup.id
+    }
+
+    pub fn members(&self) -> &Members {
+        &self.members
+    }
+
+    pub fn term(&self) -> u64 {
+        self.node.raft.term
+    }
+
+    /// The term in which it leads.
+    pub fn leading(&self) -> Option<u64> {
+        (self.is_leader() && !self.is_yielding).then_some(self.node.raft.term)
+    }
+
+    fn is_leader(&self) -> bool {
+        self.node.raft.state == StateRole::Leader
+    }
+
+    fn is_only_voter(&self) -> bool {
+        self.members.voters().eq([self.id()])
+    }
+
+    /// Until when no other controller can have been elected.
+    pub fn lease(&self) -> Duration {
+        if self.is_only_voter() { Duration::MAX } else { self.lease_until }
+    }
+
+    pub fn can_write(&self) -> bool {
+        self.has_room && self.writes.delay(self.now) < STUCK_AFTER
+    }
+
+    /// Whether all that it knows to be committed has been applied.
+    pub fn is_caught_up(&self) -> bool {
+        self.applied.index >= self.node.raft.raft_log.committed
+    }
+
+    pub fn is_changing_members(&self) -> bool {
+        self.node.raft.has_pending_conf()
+    }
+
+    /// Only for while it leads. The record comes out at this position, or the lead is lost.
+    pub fn propose(&mut self, record: Vec<u8>, changes_members: bool) -> Position {
+        self.proposed.push(entry_of(Position::default(), changes_members, record));
+        let index = self.node.raft.raft_log.last_index() + self.proposed.len() as u64;
+        if changes_members {
+            self.submit_proposed();
+        }
+        Position { index, term: self.node.raft.term }
+    }
+
+    /// Raft would send each proposal in a message of its own, so it is given them together.
+    fn submit_proposed(&mut self) {
+        if !self.proposed.is_empty() {
+            let (msg_type, entries) = (MessageType::MsgPropose, self.proposed.drain(..).collect());
+            let taken = self.node.step(Message { msg_type, entries, ..Message::default() });
+            debug_assert!(taken.is_ok(), "nothing is stepped between a proposal and this");
+        }
+    }
+
+    pub fn hand_over(&mut self, successor: u64) {
+        self.submit_proposed();
+        self.node.transfer_leader(successor);
+        self.is_yielding = true;
+    }
+
+    /// Makes one tick at most: time in which this process stood still says nothing about others.
+    pub fn handle_time(&mut self, now: Duration) {
+        self.now = now;
+        // Raft counts on a new leader's having nothing unwritten.
+        let may_campaign = self.writes.is_idle() && self.is_caught_up();
+        if self.is_only_voter() && !self.is_leader() && may_campaign {
+            let _ = self.node.campaign();
+        }
+        if self.deadline().is_none_or(|deadline| now < deadline) {
+            return;
+        }
+        self.submit_proposed();
+        self.next_tick = now + self.setup.election_timeout / ELECTION_TICKS as u32;
+        self.ticks += 1;
+        if self.is_leader() || self.writes.is_idle() {
+            self.tick();
+        }
+        if self.leading().is_some() {
+            self.node.read_index((now.as_micros() as u64).to_le_bytes().into());
+        }
+        if self.ticks.is_multiple_of(ELECTION_TICKS as u64 / 2) {
+            self.look_after_peers();
+        }
+    }
+
+    fn tick(&mut self) {
+        let raft = &mut self.node.raft;
+        // Raft's own jitter comes from a source that no seed can replay.
+        let die = Digest::of(&(self.setup.seed, raft.term, self.campaigns)).0[0];
+        raft.set_randomized_election_timeout(ELECTION_TICKS + 1 + usize::from(die % JITTER_TICKS));
+        let was_waiting = raft.state != StateRole::Leader;
+        self.campaigns += u64::from(raft.tick() && was_waiting);
+        // The successor's call to campaign may yet arrive, so the lease cannot be trusted again.
+        if self.is_yielding && raft.state == StateRole::Leader && raft.lead_transferee.is_none() {
+            raft.become_follower(raft.term, raft::INVALID_ID);
+        }
+    }
+
+    /// When [`Replica::handle_time`] is next needed. A lone controller has nothing to time.
+    pub fn deadline(&self) -> Option<Duration> {
+        (!self.members.is_lone()).then_some(self.next_tick)
+    }
+
+    /// The write that [`Replica::poll_write`] gave is durable.
+    pub fn handle_written(&mut self) {
+        if let Some(waiting) = self.writes.finish() {
+            self.release(waiting);
+        }
+    }
+
+    fn release(&mut self, waiting: Waiting) {
+        self.node.on_persist_ready(waiting.ready);
+        self.send(waiting.messages);
+    }
+
+    fn send(&mut self, messages: Vec<Message>) {
+        let own = |sent: Message| Some((sent.to, Body::Raft(envelope::Message::from_raft(&sent)?)));
+        self.outgoing.extend(messages.into_iter().filter_map(own));
+    }
+
+    /// A snapshot of the leader's is durable. Returns whether the state must be replaced by it.
+    pub fn handle_fetched(&mut self, position: Position, members: &Members) -> bool {
+        let raft = &self.node.raft;
+        if raft.state != StateRole::Follower || raft.leader_id == raft::INVALID_ID {
+            return false;
+        }
+        // Any leader has all that is committed, so it need not be the one that sent this.
+        let (msg_type, from, term) = (MessageType::MsgSnapshot, raft.leader_id, raft.term);
+        let mut message = Message { msg_type, from, to: self.id(), term, ..Message::default() };
+        message.set_snapshot(snapshot_at(position, conf_state(members)));
+        let _ = self.node.step(message);
+        if self.node.snap().is_none() {
+            return false;
+        }
+        self.committed.clear();
+        (self.applied, self.members) = (position, members.clone());
+        self.turn();
+        self.node.advance_apply_to(position.index);
+        true
+    }
+
+    /// A durable snapshot covers the log up to here.
+    pub fn handle_snapshotted(&mut self, index: u64) {
+        self.released = self.released.max(index.min(self.applied.index));
+    }
+
+    /// Takes from Raft what follows from all that it has been given.
+    pub fn turn(&mut self) {
+        self.submit_proposed();
+        if self.node.has_ready() {
+            self.take_ready();
+        }
+        if !self.is_leader() {
+            (self.lease_until, self.is_yielding) = (Duration::ZERO, false);
+        }
+    }
+
+    fn take_ready(&mut self) {
+        let mut ready = self.node.ready();
+        self.send(ready.take_messages());
+        for confirmed in ready.take_read_states() {
+            let micros = confirmed.request_ctx.try_into().map_or(0, u64::from_le_bytes);
+            self.lease_until = Duration::from_micros(micros) + self.lease_length();
+        }
+        let snapshot = ready.snapshot().get_metadata();
+        let restarts_at =
+            (snapshot.index > 0).then_some(Position { index: snapshot.index, term: snapshot.term });
+        restarts_at.inspect(|&base| self.node.mut_store().restart_at(base));
+        let entries = ready.take_entries();
+        self.node.mut_store().append(&entries);
+        if entries.iter().any(|entry| entry.entry_type == EntryType::EntryConfChange) {
+            self.durable_commit = self.node.raft.raft_log.committed;
+        }
+        if ready.must_sync() {
+            self.writes.add(restarts_at, entries);
+        }
+        // The answer to a heartbeat promises nothing about the log, so it need not wait for it.
+        let term = self.writes.durable_term;
+        let (prompt, held) = ready.take_persisted_messages().into_iter().partition(|message| {
+            message.msg_type == MessageType::MsgHeartbeatResponse && message.term == term
+        });
+        self.send(prompt);
+        self.committed.extend(ready.take_committed_entries());
+        let number = ready.number();
+        self.node.advance_append_async(ready);
+        if let Some(waiting) = self.writes.hold(number, held) {
+            self.release(waiting);
+        }
+    }
+
+    /// Whether another turn would bring something.
+    pub fn has_work(&self) -> bool {
+        !self.committed.is_empty() || !self.proposed.is_empty() || self.node.has_ready()
+    }
+
+    pub fn is_written(&self) -> bool {
+        self.writes.is_idle()
+    }
+
+    /// Apply each, and then call [`Replica::handle_applied`]. Returns their weight too.
+    pub fn poll_committed(&mut self) -> (Vec<Entry>, u64) {
+        let bytes = self.committed.iter().map(weight).sum();
+        (std::mem::take(&mut self.committed), bytes)
+    }
+
+    pub fn handle_applied(&mut self, position: Position, members: &Members) -> anyhow::Result<()> {
+        if *members != self.members {
+            self.follow_members(members)?;
+        }
+        self.applied = position;
+        self.node.advance_apply_to(position.index);
+        let trailing = if self.members.is_lone() { 0 } else { self.setup.trailing_bytes };
+        let needless = self.least_matched().map_or(position.index, |had| had.min(position.index));
+        self.node.mut_store().trim(needless, trailing);
+        self.node.mut_store().trim(position.index, MOST_WINDOW_BYTES);
+        Ok(())
+    }
+
+    /// Makes Raft's configuration that of the state. It differs by one step at most.
+    fn follow_members(&mut self, members: &Members) -> anyhow::Result<()> {
+        let old = std::mem::replace(&mut self.members, members.clone());
+        for (node_id, before, after) in (old.by_id.keys().chain(members.by_id.keys()))
+            .map(|&id| (id, old.by_id.get(&id), members.by_id.get(&id)))
+            .map(|(id, old, new)| (id, old.map(|old| old.votes), new.map(|new| new.votes)))
+        {
+            let change_type = match after {
+                _ if after == before => continue,
+                Some(true) => ConfChangeType::AddNode,
+                Some(false) => ConfChangeType::AddLearnerNode,
+                None => ConfChangeType::RemoveNode,
+            };
+            self.submit_proposed();
+            self.node.apply_conf_change(&ConfChange {
+                change_type,
+                node_id,
+                ..Default::default()
+            })?;
+            self.outgoing.extend(after.is_none().then_some((node_id, Body::Removed)));
+            self.durable_commit = self.node.raft.raft_log.committed;
+            self.writes.add(None, Vec::new());
+        }
+        Ok(())
+    }
+
+    /// Make it durable, and then call [`Replica::handle_written`]. Only for just after a turn.
+    pub fn poll_write(&mut self) -> Option<Write> {
+        let state = HardState { commit: self.durable_commit, ..self.node.raft.hard_state() };
+        self.writes.begin(state, self.released, self.now)
+    }
+
+    /// Messages, each with its receiver's address. Any may be lost.
+    pub fn poll_envelopes(&mut self, cluster_time: Timestamp) -> Vec<(String, Envelope)> {
+        let outgoing = std::mem::take(&mut self.outgoing).into_iter();
+        outgoing.filter_map(|(to, body)| self.address_envelope(to, body, cluster_time)).collect()
+    }
+}

@@ -1,0 +1,241 @@
+//! The other controllers: taking their messages, and what is known of each.
+
+use std::time::Duration;
+
+use anyhow::bail;
+use raft::eraftpb::{Message, MessageType};
+use raft::{ProgressState, SnapshotStatus};
+use xce_protocol::Timestamp;
+use xce_protocol::cluster::CandidateInfo;
+
+use super::{Body, Card, Envelope, Replica};
+use crate::state::{MemberChange, Profile};
+
+/// A new controller gets its vote once it is at most this many entries behind.
+const PROMOTION_LAG: u64 = 64;
+/// Marks the votes that a leader's chosen successor asks for.
+const TRANSFER: &[u8] = b"CampaignTransfer";
+
+pub(super) struct Contact {
+    card: Card,
+    heard_at: Duration,
+}
+
+/// What a message asks of the rest of the controller.
+pub enum Notice {
+    LeaderTime(Timestamp),
+    /// The leader at this address no longer has the entries that this controller lacks.
+    Fetch(String),
+    Removed,
+    Stop,
+}
+
+impl Replica {
+    /// Fails if this controller must not take part.
+    pub fn handle_envelope(
+        &mut self,
+        Envelope { from, to, to_folder, body }: Envelope,
+        now: Duration,
+    ) -> anyhow::Result<Option<Notice>> {
+        self.now = now;
+        if from.epoch != self.setup.epoch || to != self.id() {
+            return Ok(None);
+        }
+        if to_folder.is_some_and(|known| known != self.setup.profile.folder) {
+            return self.has_forgotten("is not the one that the cluster knows it by");
+        }
+        let id = from.id;
+        if self.profile_of(id).is_some_and(|known| known.folder != from.profile.folder) {
+            return Ok(None);
+        }
+        let (address, time) = (from.address.clone(), from.cluster_time);
+        self.contacts.insert(id, Contact { card: from, heard_at: now });
+        let message = match body {
+            Body::Removed => return Ok(Some(Notice::Removed)),
+            _ if self.members.has_removed(id) => {
+                self.outgoing.push((id, Body::Removed));
+                return Ok(None);
+            }
+            Body::Stop => return Ok(Some(Notice::Stop)),
+            Body::Ping => None,
+            Body::Raft(message) => message.into_raft(id, to),
+        };
+        message.map_or(Ok(None), |message| self.step(message, address, time))
+    }
+
+    fn step(
+        &mut self,
+        message: Message,
+        address: String,
+        time: Timestamp,
+    ) -> anyhow::Result<Option<Notice>> {
+        use MessageType::{
+            MsgAppend, MsgHeartbeat, MsgRequestPreVote, MsgRequestVote, MsgSnapshot,
+        };
+        self.submit_proposed();
+        let raft = &self.node.raft;
+        let is_current = message.term >= raft.term;
+        let mut notice = None;
+        match message.msg_type {
+            MsgSnapshot => return Ok(is_current.then_some(Notice::Fetch(address))),
+            MsgAppend if self.is_busy || self.writes.delay(self.now) >= super::STUCK_AFTER => {
+                return Ok(None);
+            }
+            MsgHeartbeat if is_current && message.commit > raft.raft_log.last_index() => {
+                return self.has_forgotten("lacks entries that it once had");
+            }
+            MsgAppend | MsgHeartbeat if is_current => {
+                self.loyal_until = self.now + self.setup.election_timeout;
+                notice = Some(Notice::LeaderTime(time));
+            }
+            MsgRequestPreVote | MsgRequestVote
+                if self.now < self.loyal_until && message.context != TRANSFER =>
+            {
+                return Ok(None);
+            }
+            _ => {}
+        }
+        // It refuses only answers from a controller that it does not count.
+        let _ = self.node.step(message);
+        Ok(notice)
+    }
+
+    fn has_forgotten<T>(&self, symptom: &str) -> anyhow::Result<T> {
+        bail!(
+            "this controller's state folder {symptom}, so its vote could lose jobs. Replace it: \
+             `xcectl controller remove NAME`, then `xcectl controller add`, and start it with the \
+             new access file and an empty folder"
+        )
+    }
+
+    pub(super) fn look_after_peers(&mut self) {
+        let others = self.members.by_id.keys().filter(|&&id| id != self.setup.id);
+        for id in others.copied().collect::<Vec<_>>() {
+            self.outgoing.push((id, Body::Ping));
+            // The notice may have been lost. A follower that is fetching ignores a second one.
+            if self.node.raft.prs().get(id).is_some_and(|of| of.state == ProgressState::Snapshot) {
+                self.node.report_snapshot(id, SnapshotStatus::Failure);
+            }
+        }
+    }
+
+    pub fn tell_peers_to_stop(&mut self) {
+        let others = self.members.by_id.keys().filter(|&&id| id != self.setup.id);
+        self.outgoing.extend(others.map(|&id| (id, Body::Stop)));
+    }
+
+    pub(super) fn address_envelope(
+        &self,
+        to: u64,
+        body: Body,
+        cluster_time: Timestamp,
+    ) -> Option<(String, Envelope)> {
+        let from = Card {
+            epoch: self.setup.epoch,
+            id: self.id(),
+            address: self.address_of(self.id()).unwrap_or_default(),
+            profile: self.setup.profile.clone(),
+            election_timeout: self.setup.election_timeout,
+            can_write: self.can_write(),
+            cluster_time,
+        };
+        let to_folder = self.profile_of(to).map(|known| known.folder);
+        Some((self.address_of(to)?, Envelope { from, to, to_folder, body }))
+    }
+
+    fn address_of(&self, id: u64) -> Option<String> {
+        let told = || self.contacts.get(&id).map(|contact| contact.card.address.clone());
+        let listed = self.members.by_id.get(&id).map(|member| member.candidate.address());
+        listed.or_else(told).filter(|address| !address.is_empty())
+    }
+
+    fn profile_of(&self, id: u64) -> Option<&Profile> {
+        self.members.by_id.get(&id)?.profile.as_ref()
+    }
+
+    /// Its card, if it has been heard within an election timeout.
+    fn present(&self, id: u64) -> Option<&Card> {
+        let Contact { card, heard_at } = self.contacts.get(&id)?;
+        (self.now < *heard_at + self.setup.election_timeout.max(card.election_timeout))
+            .then_some(card)
+    }
+
+    pub fn is_present(&self, id: u64) -> bool {
+        id == self.id() || self.present(id).is_some()
+    }
+
+    /// A little under the shortest time for which any follower stays loyal.
+    pub(super) fn lease_length(&self) -> Duration {
+        let theirs = self.contacts.values().map(|contact| contact.card.election_timeout);
+        theirs.fold(self.setup.election_timeout, Duration::min) * 9 / 10
+    }
+
+    fn matched(&self, id: u64) -> u64 {
+        self.node.raft.prs().get(id).map_or(0, |progress| progress.matched)
+    }
+
+    /// How much of the log all the followers that are there have.
+    pub(super) fn least_matched(&self) -> Option<u64> {
+        let followers = self.members.by_id.keys().filter(|&&id| self.present(id).is_some());
+        followers.filter(|_| self.is_leader()).map(|&id| self.matched(id)).min()
+    }
+
+    /// Whether enough of the voters have room for more.
+    pub fn quorum_can_write(&self) -> bool {
+        let is_full = |id| self.present(id).is_some_and(|card| !card.can_write);
+        self.has_room && self.members.is_quorum(|id| !is_full(id))
+    }
+
+    pub fn could_lead(&self, id: u64) -> bool {
+        let is_following = |of: &raft::Progress| of.state == ProgressState::Replicate;
+        self.members.voters().any(|voter| voter == id)
+            && self.present(id).is_some_and(|card| card.can_write)
+            && self.node.raft.prs().get(id).is_some_and(is_following)
+    }
+
+    pub fn best_successor(&self) -> Option<u64> {
+        self.members.voters().filter(|&id| self.could_lead(id)).max_by_key(|&id| self.matched(id))
+    }
+
+    /// What a leader should log, from what it has heard.
+    pub fn due_change(&self) -> Option<MemberChange> {
+        self.members.by_id.iter().find_map(|(&id, member)| {
+            let own = (id == self.id()).then_some(&self.setup.profile);
+            let profile = own.or(self.present(id).map(|card| &card.profile))?;
+            if member.profile.as_ref() != Some(profile) {
+                return Some(MemberChange::Describe(id, profile.clone()));
+            }
+            let has_caught_up = self.matched(id) > 0
+                && self.matched(id) + PROMOTION_LAG >= self.node.raft.raft_log.committed;
+            (!member.votes && has_caught_up && !self.is_changing_members())
+                .then_some(MemberChange::Promote(id))
+        })
+    }
+
+    /// The name and address of another controller that has lately been heard to lead.
+    pub fn leader(&self) -> Option<(&str, String)> {
+        let id = self.node.raft.leader_id;
+        let is_fresh = self.now + self.setup.election_timeout / 2 < self.loyal_until;
+        let name = self.members.by_id.get(&id).map_or("the leader", |m| &m.candidate.name);
+        Some((name, self.address_of(id).filter(|_| is_fresh && id != self.id())?))
+    }
+
+    /// As a leader sees them.
+    pub fn candidate_rows(&self) -> Vec<CandidateInfo> {
+        let committed = self.node.raft.raft_log.committed;
+        let rows = self.members.by_id.iter().map(|(&id, member)| CandidateInfo {
+            name: member.candidate.name.clone(),
+            address: member.candidate.address(),
+            role: match (id == self.id(), self.is_present(id), member.votes) {
+                (true, ..) => "leader",
+                (_, false, _) => "unreachable",
+                (_, _, true) => "follower",
+                (_, _, false) => "joining",
+            }
+            .into(),
+            lag: if id == self.id() { 0 } else { committed.saturating_sub(self.matched(id)) },
+            version: member.profile.as_ref().map(|profile| profile.release.clone()),
+        });
+        rows.collect()
+    }
+}

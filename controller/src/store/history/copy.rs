@@ -1,0 +1,61 @@
+//! Copying history out while it is written, and replacing it by a copy.
+
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use rusqlite::Connection;
+use rusqlite::backup::{self, StepResult};
+
+use super::{History, applied_in};
+use crate::store::Backup;
+
+impl History {
+    /// Copies history to an empty file as of one moment: that at which `cut` calls what it is given.
+    /// No entry may be applied during that call.
+    pub fn copy_to<T>(
+        &self,
+        path: &Path,
+        cut: impl FnOnce(&mut dyn FnMut()) -> T,
+    ) -> anyhow::Result<(Backup, T)> {
+        let mut writer = self.writer.lock();
+        let mut batch = None;
+        let value = cut(&mut || batch = Some(self.take_pending()));
+        self.write_batch(&mut writer, batch.context("history was not cut")?, false)?;
+        let source = Connection::open(&self.path)?;
+        // The first read fixes what the transaction sees, and writing can then go on.
+        source.execute_batch("BEGIN")?;
+        applied_in(&source)?;
+        drop(writer);
+
+        let mut copy = Connection::open(path)?;
+        let unjournalled = "PRAGMA synchronous = OFF; PRAGMA journal_mode = OFF;";
+        copy.execute_batch(unjournalled)?;
+        copy_pages(&source, &mut copy)?;
+        // The pages have brought the original's mode along.
+        drop(copy);
+        let copy = Connection::open(path)?;
+        copy.execute_batch(unjournalled)?;
+        Ok((Backup(copy), value))
+    }
+
+    /// Atomic, and durable after [`History::sync`]. Does nothing if this one has come further.
+    pub fn replace_by(&self, Backup(source): &Backup) -> anyhow::Result<()> {
+        let (mut writer, applied) = (self.writer.lock(), applied_in(source)?);
+        if applied_in(&writer)? >= applied {
+            return Ok(());
+        }
+        (copy_pages(source, &mut writer))
+            .and_then(|()| Ok(writer.execute_batch("DROP TABLE files")?))
+            .with_context(|| format!("cannot write to {}", self.path.display()))?;
+        let mut pending = self.pending.lock();
+        if pending.applied <= applied {
+            *pending = super::Pending { records: Vec::new(), applied };
+        }
+        Ok(())
+    }
+}
+
+fn copy_pages(from: &Connection, to: &mut Connection) -> anyhow::Result<()> {
+    ensure!(backup::Backup::new(from, to)?.step(-1)? == StepResult::Done, "it is in use");
+    Ok(())
+}

@@ -1,0 +1,79 @@
+//! Keeping the cluster's state safe: `controller` and `backup`.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use clap::{Args, Subcommand};
+use xce_protocol::cluster::Candidate;
+use xce_protocol::message::{Access, ControllerControl, Role};
+use xce_protocol::system::replace_file;
+use xce_protocol::units::Size;
+
+use crate::cli::{Global, examples};
+use crate::{Outcome, access, print, status};
+
+/// Adds or removes a controller, or hands it the lead
+#[derive(Subcommand)]
+#[command(after_help = examples!("controller add c2 head2:7460 -o c2.access", "controller lead c2"))]
+pub enum Controller {
+    /// Adds a controller, and writes the access file to start it with; it votes once it has caught up
+    #[command(after_help = examples!("controller add c2 head2:7460 -o c2.access"))]
+    Add {
+        name: String,
+        /// Where it will listen
+        #[arg(value_name = "HOST:PORT")]
+        address: String,
+        /// The file to write, or - for stdout
+        #[arg(short, long, value_name = "FILE")]
+        output: PathBuf,
+    },
+    /// Takes a controller out of the cluster, on which it exits
+    #[command(after_help = examples!("controller remove c2"))]
+    Remove { name: String },
+    /// Makes a controller the leader
+    #[command(after_help = examples!("controller lead c2"))]
+    Lead { name: String },
+}
+
+impl Controller {
+    pub fn execute(self, global: &Global) -> Outcome {
+        let client = global.client()?;
+        let control = |control| client.control_controllers(control).wait();
+        match self {
+            Self::Remove { name } => control(ControllerControl::Remove { name })?,
+            Self::Lead { name } => control(ControllerControl::Lead { name })?,
+            Self::Add { name, address, output } => {
+                control(ControllerControl::Add(Candidate::at(&name, &address)?))?;
+                let (role, holder) = (Role::Controller, Some(name.clone()));
+                let issue = Access::Issue { role, name: holder, admin: false, user: None };
+                access::save(&client.issue_access(issue).wait()?, &output)?;
+                print::note(format_args!(
+                    "{name} is added; start it on its machine with `xced --access {} --state-dir \
+                     DIR`, where DIR is empty",
+                    output.display()
+                ));
+            }
+        }
+        Ok(status::SUCCESS)
+    }
+}
+
+#[derive(Args)]
+#[command(after_help = examples!("backup monday.backup"))]
+pub struct Backup {
+    /// The file to write, which only its owner can read; `xced restore` takes it
+    file: PathBuf,
+}
+
+impl Backup {
+    pub fn execute(self, global: &Global) -> Outcome {
+        let (client, mut size) = (global.client()?, 0);
+        access::check_replaceable(&self.file)?;
+        replace_file(&self.file, 0o600, |file| {
+            client.backup(file).map(|written| size = written).map_err(std::io::Error::other)
+        })
+        .with_context(|| format!("cannot back up to {}", self.file.display()))?;
+        print::note(format_args!("{} holds {}", self.file.display(), Size(size)));
+        Ok(status::SUCCESS)
+    }
+}
