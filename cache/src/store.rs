@@ -107,10 +107,6 @@ impl Store {
         &self.root
     }
 
-    pub fn logs(&self) -> PathBuf {
-        self.root.join(LOGS)
-    }
-
     pub(crate) fn path(&self, part: &str, name: &Digest) -> PathBuf {
         self.root.join(part).join(hex(name))
     }

@@ -72,6 +72,8 @@ pub enum Command {
     Why(show::Why),
     /// Prints a job's output, from whichever host has it
     Logs(logs::Logs),
+    /// Prints what a function task returned; exits 0 only if it is done
+    Results(crate::results::Results),
     /// Waits for jobs to end; exits 0 if all are done, 1 if any is not, 124 on timeout
     Wait(wait::Wait),
     /// Ends jobs: TERM, then KILL after the grace period
@@ -98,6 +100,8 @@ pub enum Command {
     Signal(control::SendSignal),
     /// Changes jobs' options
     Update(control::Update),
+    #[command(subcommand)]
+    Flow(crate::flow::FlowCommand),
     /// Lists the hosts
     #[command(after_help = examples!("hosts", "hosts --json"))]
     Hosts,
@@ -147,6 +151,8 @@ impl Cli {
             Command::Show(command) => command.execute(global),
             Command::Why(command) => command.execute(global),
             Command::Logs(command) => command.execute(global),
+            Command::Results(command) => command.execute(global),
+            Command::Flow(command) => command.execute(global),
             Command::Wait(command) => command.execute(global),
             Command::Cancel(targets) => targets.apply(JobVerb::Cancel, global),
             Command::Hold(targets) => targets.apply(JobVerb::Hold, global),

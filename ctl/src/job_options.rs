@@ -1,22 +1,39 @@
 //! The job options as command-line flags, built from the table that scripts and C share.
 
 use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
-use xce_protocol::Invalid;
-use xce_protocol::job::{OPTIONS, OptionSyntax, Options};
+use xce_protocol::job::{JobOption, OPTIONS, OptionSyntax, Options, parse_option};
+use xce_protocol::limits::FUNCTION_INPUT_BYTES;
+use xce_protocol::{Invalid, invalid};
 
 /// As they were written. They are parsed later, so that errors read the same as in a script.
-pub struct JobOptions(Vec<(&'static OptionSyntax, Option<OsString>)>);
+pub struct JobOptions(Vec<(&'static OptionSyntax, Option<OsString>)>, Option<PathBuf>);
+
+/// Only the command line has it, as it is read where the job is submitted.
+const INPUT_FILE: &str = "input-file";
 
 impl JobOptions {
     pub fn parse(&self) -> Result<Options, Invalid> {
         let given = self.0.iter();
         given
             .map(|(syntax, value)| syntax.parse(value.as_deref().map(OsStrExt::as_bytes)))
+            .chain(self.1.as_deref().map(read_input))
             .collect()
     }
+}
+
+fn read_input(path: &Path) -> Result<JobOption, Invalid> {
+    let path = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(FUNCTION_INPUT_BYTES as u64 + 1).read_to_end(&mut bytes))
+        .map_err(|error| invalid!("cannot read {}: {error}", path.display()))?;
+    parse_option("input", Some(&bytes))
 }
 
 fn flag(syntax: &'static OptionSyntax) -> Arg {
@@ -38,14 +55,21 @@ pub fn hide_if_settled(flag: Arg) -> Arg {
     const CHANGEABLE: &str = "name comment account priority time retries retry-delay mem-growth \
         array queue cpus mem disk gpus resource require type exclusive begin no-requeue";
     let name = flag.get_id().as_str();
-    let is_settled = OPTIONS.iter().any(|syntax| syntax.name == name)
+    let is_settled = (name == INPUT_FILE || OPTIONS.iter().any(|syntax| syntax.name == name))
         && !CHANGEABLE.split(' ').any(|changeable| changeable == name);
     if is_settled { flag.hide(true) } else { flag }
 }
 
 impl Args for JobOptions {
     fn augment_args(command: Command) -> Command {
-        command.args(OPTIONS.iter().map(flag))
+        let input_file = Arg::new(INPUT_FILE)
+            .long(INPUT_FILE)
+            .help("Takes the function's bytes from a file, or from stdin for -")
+            .help_heading("Job options")
+            .value_name("FILE")
+            .value_parser(value_parser!(PathBuf))
+            .conflicts_with("input");
+        command.args(OPTIONS.iter().map(flag)).arg(input_file)
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -64,7 +88,7 @@ impl FromArgMatches for JobOptions {
                 given.push((syntax, None));
             }
         }
-        Ok(Self(given))
+        Ok(Self(given, matches.get_one(INPUT_FILE).cloned()))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -76,8 +100,6 @@ impl FromArgMatches for JobOptions {
 #[cfg(test)]
 mod tests {
     use std::ffi::OsStr;
-
-    use xce_protocol::job::JobOption;
 
     use super::*;
 

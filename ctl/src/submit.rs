@@ -25,12 +25,17 @@ use crate::{Outcome, print, status, wait, words};
         "submit --cpus 4 --mem 8G --time 2h train.sh --epochs 10",
         "submit --array 1-100%10 --wait -- sh -c './render $XCE_ARRAY_INDEX'",
         "submit --after-ok 12,13 report.sh",
+        "submit --array 1-100000 --function ./libf.so:score --input-file model.bin",
     ),
 )]
 pub struct Submit {
     /// A command, after --. Otherwise a script, or - for stdin, which is copied and may start with
     /// `#XCE --option` lines
-    #[arg(required = true, trailing_var_arg = true, value_name = "SCRIPT|COMMAND")]
+    #[arg(
+        required_unless_present = "function",
+        trailing_var_arg = true,
+        value_name = "SCRIPT|COMMAND"
+    )]
     words: Vec<OsString>,
     /// Then waits, and exits 0 only if the job is done
     #[arg(long, conflicts_with = "dry_run")]

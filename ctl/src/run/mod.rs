@@ -39,7 +39,7 @@ const EXPLAIN_AFTER: Duration = Duration::from_millis(1500);
 ))]
 pub struct Run {
     /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    #[arg(required_unless_present = "function", trailing_var_arg = true, value_name = "COMMAND")]
     words: Vec<OsString>,
     /// Gives the job a terminal, as an interactive shell needs
     #[arg(long)]
@@ -57,6 +57,7 @@ impl Run {
         let paths = Paths { spec: &spec, user: "", job: JobId(0), index: 0 };
         let spooled = [paths.stdout(), paths.stderr()].map(|to| to == Destination::Client);
 
+        let is_function = spec.options.function().is_some();
         let (client, bell) = (global.client()?, Bell::new()?);
         let id = submit::accept(&client.submit(vec![spec]).wait()?)?;
         // Exiting closes the connection sooner than waiting for its thread to.
@@ -71,7 +72,11 @@ impl Run {
             explain_at: Some(Instant::now() + EXPLAIN_AFTER),
             explanation: None,
         };
-        session.run(&job)
+        let status = session.run(&job)?;
+        if is_function {
+            crate::results::print_bytes(&job.client, id.into(), false)?;
+        }
+        Ok(status)
     }
 }
 
