@@ -76,6 +76,8 @@ impl Show {
 fn describe_state(sheet: &mut Sheet, job: &JobInfo) {
     sheet.field("Job", job.reference());
     sheet.field("Name", inert(&job.name));
+    let run = job.step.as_ref().map(|step| format!("{}, run {}", step.flow_name, step.flow.first));
+    sheet.optional("Workflow", run);
     sheet.field("User", &job.user);
     sheet.field("Queue", &job.queue);
     sheet.field("State", job.state);
@@ -96,6 +98,8 @@ fn describe_state(sheet: &mut Sheet, job: &JobInfo) {
 fn describe_request(sheet: &mut Sheet, spec: &JobSpec, job: &JobInfo) {
     let command = joined(spec.command.iter().map(|word| quoted(word)), " ");
     sheet.field(if spec.script.is_some() { "Script" } else { "Command" }, command);
+    sheet.optional("Function", spec.options.function());
+    sheet.optional("Image", spec.options.image().map(inert));
     sheet.optional("Folder", spec.options.cwd().map(inert));
     sheet.field("Options", joined(spec.options.iter().filter_map(|o| flag(o, job)), " "));
 }

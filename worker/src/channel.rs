@@ -14,10 +14,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bstr::ByteSlice;
 use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use xce_protocol::job::Outcome;
+use xce_protocol::job::{Outcome, Sink};
 use xce_protocol::message::{Action, Grant, InputData, Plan};
 use xce_protocol::{AttemptId, Timestamp, codec};
 
@@ -74,8 +75,6 @@ pub enum Command {
         offset: u64,
     },
     KillGrace(Duration),
-    /// The followers of the next launch. See [`xce_protocol::job::Calls`].
-    Followers(xce_protocol::IndexSet),
     /// The daemon has heard of a successor. What it sent before this was for the last attempt.
     Proceed,
 }
@@ -99,6 +98,8 @@ pub struct Site {
     pub epilog: Option<String>,
     pub script_timeout: Duration,
     pub kill_grace: Duration,
+    /// With the path of each.
+    pub containers: Vec<(xce_protocol::job::Runtime, PathBuf)>,
 }
 
 impl Site {
@@ -110,6 +111,18 @@ impl Site {
             && scripts.iter().all(|script| script.is_none())
             && options.pre_exec().or(options.post_exec()).is_none()
             && options.attach().is_none()
+    }
+
+    /// Whether calls can follow each other with no shepherd's work between them.
+    pub fn allows_followers(&self, plan: &Plan) -> bool {
+        let is_for_one = |sink: &Sink| matches!(sink, Sink::File(path) if path.contains_str("%a"));
+        let options = &plan.spec.options;
+        self.runs_calls_alone(plan)
+            && !options.stdout().into_iter().chain(options.stderr()).any(is_for_one)
+            && options.files().is_none()
+            && options.checkpoint_signal().is_none()
+            // A run's first moments are not watched.
+            && options.time().is_none_or(|limit| limit > 10 * crate::function::RUN_TIME)
     }
 }
 
@@ -123,6 +136,8 @@ pub struct Launch {
     pub cpus: Vec<usize>,
     /// Another element is likely to follow at once, so what this one leaves untouched is kept.
     pub followed: bool,
+    /// For a function, the elements to go on to. See [`xce_protocol::job::Calls`].
+    pub followers: xce_protocol::IndexSet,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -143,6 +158,8 @@ pub enum Notice {
     Output,
     /// The job has taken the input with this ticket.
     Taken(u64),
+    /// The call is taking its time, so none of its followers will run.
+    Unfollowed,
 }
 
 /// Messages, each after its length, over a socket that never blocks.

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use xce_protocol::job::Outcome;
-use xce_protocol::{AttemptId, Timestamp};
+use xce_protocol::{AttemptId, IndexSet, Timestamp};
 
 use crate::account::privileged;
 use crate::channel::ShepherdId;
@@ -53,6 +53,11 @@ pub enum Record {
     },
     /// From the daemon.
     Acknowledged(Vec<AttemptId>),
+    /// The followers that an attempt may run, in place of any that were recorded before.
+    Followers {
+        attempt: AttemptId,
+        indexes: IndexSet,
+    },
 }
 
 /// All that the journal says about an attempt.
@@ -65,6 +70,7 @@ pub struct Entry {
     pub process: Option<Birth>,
     pub outcome: Option<Outcome>,
     pub fault: Option<String>,
+    pub followers: IndexSet,
 }
 
 pub type Entries = BTreeMap<AttemptId, Entry>;
@@ -76,8 +82,9 @@ pub fn replay(folder: &Path, segment: Segment, entries: &mut Entries) -> io::Res
     for record in lines.filter_map(|line| serde_json::from_slice(line).ok()) {
         match record {
             Record::Started { attempt, at, shepherd, cpus } => {
-                let (process, outcome, fault) = (None, None, None);
-                let entry = Entry { segment, at, shepherd, cpus, process, outcome, fault };
+                let (process, outcome, fault, followers) = Default::default();
+                let entry =
+                    Entry { segment, at, shepherd, cpus, process, outcome, fault, followers };
                 entries.insert(attempt, entry);
             }
             Record::Spawned { attempt, process } => {
@@ -87,6 +94,9 @@ pub fn replay(folder: &Path, segment: Segment, entries: &mut Entries) -> io::Res
                 if let Some(entry) = entries.get_mut(&attempt) {
                     (entry.outcome, entry.fault) = (Some(outcome), fault);
                 }
+            }
+            Record::Followers { attempt, indexes } => {
+                entries.entry(attempt).and_modify(|entry| entry.followers = indexes);
             }
             Record::Acknowledged(attempts) => {
                 attempts.iter().for_each(|attempt| drop(entries.remove(attempt)));
@@ -174,6 +184,15 @@ impl Journal {
         self.segment_of.insert(attempt, self.current);
         *self.owed.entry(self.current).or_default() += 1;
         Ok(self.current)
+    }
+
+    /// A shepherd has gone on to `successor` by itself, in the same segment.
+    pub fn assign_beside(&mut self, successor: AttemptId, attempt: AttemptId) {
+        if let Some(&segment) = self.segment_of.get(&attempt)
+            && self.segment_of.insert(successor, segment).is_none()
+        {
+            *self.owed.entry(segment).or_default() += 1;
+        }
     }
 
     pub fn acknowledge(&mut self, attempts: &[AttemptId]) {

@@ -9,6 +9,7 @@ mod account;
 mod cgroup;
 mod channel;
 mod config;
+mod container;
 mod daemon;
 mod folder;
 mod function;

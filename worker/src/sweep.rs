@@ -47,7 +47,10 @@ pub fn sweep(site: &Site, orphan: Orphan) -> Fate {
     let entry = entries.remove(&orphan.attempt).filter(|entry| entry.shepherd == orphan.shepherd);
     let fate = match entry {
         None if replayed.is_ok() => Fate::NeverStarted,
-        Some(journal::Entry { outcome: Some(outcome), fault, .. }) => {
+        // With a successor, a call was still under way.
+        Some(journal::Entry { outcome: Some(outcome), fault, .. })
+            if outcome.successor_of(orphan.attempt).is_none() =>
+        {
             Fate::Ended { outcome, fault }
         }
         unfinished => {

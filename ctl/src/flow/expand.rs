@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 
-use xce_protocol::job::{ImageKind, JobOption, JobSpec, Options, Product, Script};
+use xce_protocol::job::{ImageKind, JobOption, JobSpec, Layout, Options, Product, Script};
 use xce_protocol::limits::STEPS_PER_FLOW;
 use xce_protocol::{Invalid, indexes, invalid};
 
@@ -328,7 +328,7 @@ impl<'a> Expansion<'a> {
             JobOption::Name(name.as_str().into()),
             JobOption::Cwd(self.folder.path.as_str().into()),
         ]);
-        job.check().map_err(self.blame(name, entry.name.at))?;
+        check_job(&job).map_err(self.blame(name, entry.name.at))?;
 
         let after = entry.after.iter().map(|Located { text, at }| {
             let text = values.text(text, str::to_owned).map_err(self.blame(name, *at))?;
@@ -347,6 +347,14 @@ impl<'a> Expansion<'a> {
             is_cached: entry.is_cached,
             needs: Vec::new(),
         })
+    }
+}
+
+fn check_job(job: &JobSpec) -> Result<(), Invalid> {
+    job.check()?;
+    match Layout::of(&job.options)?.is_some_and(Layout::is_elastic) {
+        true => Err(invalid!("a step cannot be elastic, as each member would make its outputs")),
+        false => Ok(()),
     }
 }
 

@@ -180,7 +180,7 @@ impl Quoting {
             match (self.context(), character) {
                 _ if std::mem::take(&mut self.is_escaped) => {}
                 (Single, '\'') | (Double, '"') | (Backticks, '`') | (Bare, ')') => {
-                    drop(self.open.pop())
+                    self.open.pop();
                 }
                 (HereDocument, '\n') if self.delimiter.as_deref() == Some(self.line.trim()) => {
                     self.open.pop();

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Ending, Exit, Outcome};
 use crate::units::Size;
-use crate::{Invalid, Timestamp, invalid};
+use crate::{AttemptId, Invalid, Timestamp, invalid};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Function {
@@ -59,6 +59,13 @@ impl Calls {
     pub fn weight(&self) -> usize {
         let followers = self.followers.iter().map(|call| size_of::<Call>() + call.result.len());
         self.result.len() + followers.sum::<usize>()
+    }
+}
+
+impl Outcome {
+    /// The follower that has taken over the slot of `attempt`, whose outcome this is.
+    pub fn successor_of(&self, attempt: AttemptId) -> Option<AttemptId> {
+        Some(AttemptId { index: self.calls.as_ref()?.successor?, number: 1, ..attempt })
     }
 }
 

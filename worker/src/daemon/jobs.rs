@@ -3,7 +3,7 @@
 use std::io;
 
 use xce_protocol::job::{Ending, Outcome};
-use xce_protocol::{AttemptId, Timestamp};
+use xce_protocol::{AttemptId, IndexSet, Timestamp};
 
 use super::pool::Tidings;
 use super::{Daemon, Done, throttle};
@@ -34,6 +34,7 @@ impl Daemon {
             Notice::Suspended(suspended) => self.ledger.handle_suspended(attempt, suspended),
             Notice::Output => self.relays.handle_news(attempt, self.now),
             Notice::Taken(ticket) => self.relays.handle_taken(ticket),
+            Notice::Unfollowed => self.ledger.handle_unfollowed(attempt, Timestamp::now()),
             Notice::Adopted { .. } => {}
         }
     }
@@ -65,6 +66,9 @@ impl Daemon {
         if outcome.spooled != [0; 2] {
             self.relays.expect_fetch(attempt, self.now);
         }
+        if let Some(successor) = outcome.successor_of(attempt) {
+            self.journal.assign_beside(successor, attempt);
+        }
         self.ledger.handle_ended(attempt, outcome, fault, Timestamp::now());
     }
 
@@ -76,20 +80,24 @@ impl Daemon {
         let mut ledger = std::mem::take(&mut self.ledger);
         let (time, followed) = (Timestamp::now(), ledger.has_work_ahead());
         self.relaunch_at = None;
+        let mut loans = ledger.lend(|plan| self.site.allows_followers(plan));
         ledger.launch_waiting(time, |attempt, work| {
-            let verdict = self.launch(attempt, work, time, followed).unwrap_or_else(|error| {
-                if crate::is_scarcity(&error) {
-                    self.pool.handle_shortage(self.now);
-                    return Verdict::Full;
-                }
-                tracing::error!("cannot run job {attempt}: {error}");
-                Verdict::Failed(Ending::HostFault(error.to_string()))
-            });
+            let followers = loans.remove(&attempt).unwrap_or_default();
+            let verdict =
+                self.launch(attempt, work, time, (followed, followers)).unwrap_or_else(|error| {
+                    if crate::is_scarcity(&error) {
+                        self.pool.handle_shortage(self.now);
+                        return Verdict::Full;
+                    }
+                    tracing::error!("cannot run job {attempt}: {error}");
+                    Verdict::Failed(Ending::HostFault(error.to_string()))
+                });
             if matches!(verdict, Verdict::Full | Verdict::Later) {
                 self.relaunch_at = Some(self.now + throttle::STEP);
             }
             verdict
         });
+        ledger.reclaim_unlaunched(time);
         self.ledger = ledger;
         while let Some(attempt) = self.ledger.poll_ended() {
             self.relays.handle_ended(attempt, self.now);
@@ -101,7 +109,7 @@ impl Daemon {
         attempt: AttemptId,
         Work { plan, grant }: &Work,
         at: Timestamp,
-        followed: bool,
+        (followed, followers): (bool, IndexSet),
     ) -> io::Result<Verdict> {
         if !self.pool.has_room(self.now) {
             return Ok(Verdict::Full);
@@ -123,7 +131,15 @@ impl Daemon {
             return Ok(if is_scarcity { Verdict::Full } else { failed });
         }
         let segment = self.journal.assign(attempt).map_err(doing("write the worker's journal"))?;
-        let launch = Launch { attempt, grant: grant.clone(), at, segment, cpus: vec![], followed };
+        let launch = Launch {
+            attempt,
+            grant: grant.clone(),
+            at,
+            segment,
+            cpus: vec![],
+            followed,
+            followers,
+        };
         self.pool.launch(&self.site, owner, plan, launch).map_err(doing("start a shepherd"))?;
         self.relays.waiting_input(attempt).for_each(|input| self.pool.send(attempt, &input));
         Ok(Verdict::Launched)

@@ -30,6 +30,7 @@ use signal_hook_mio::v1_0::Signals;
 use xce_protocol::AttemptId;
 use xce_protocol::cluster::Timing;
 use xce_protocol::host::{Containment, Offer};
+use xce_protocol::job::Runtime;
 use xce_protocol::message::{Fault, Output};
 use xce_protocol::net::{AccessFile, tls};
 use xce_protocol::system::{self, FolderLock, LockError};
@@ -170,8 +171,12 @@ impl Daemon {
         let accounts = Accounts::new();
         let containment =
             site.cgroups.as_ref().map_or(Containment::Sampling, |_| Containment::Cgroup);
-        let offer =
+        let mut offer =
             Offer { only_user: accounts.only_user(), containment, ..config.declared_offer() };
+        let runtimes: Vec<_> = site.containers.iter().map(|(runtime, _)| *runtime).collect();
+        if !runtimes.is_empty() {
+            offer.labels.insert(Runtime::LABEL.into(), Runtime::label(&runtimes));
+        }
         let hardware = detect::detect(&config, offer);
         hardware.offer.check()?;
         if throttle.ceiling() < hardware.offer.cpus as usize {
@@ -313,6 +318,9 @@ fn prepare_site(
         state,
         runtime,
         cgroups,
+        containers: crate::container::detect(
+            config.settings.containers.as_deref().unwrap_or(&Runtime::ALL),
+        ),
         prolog: config.settings.prolog.clone(),
         epilog: config.settings.epilog.clone(),
         script_timeout: config.script_timeout,

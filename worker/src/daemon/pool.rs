@@ -137,13 +137,18 @@ impl Pool {
         let is_alive = shepherd.line.fill(is_closing);
         let mut tidings = Vec::new();
         while let Some(notice) = shepherd.line.pop() {
-            let Some((attempt, _)) = shepherd.running else { continue };
-            match notice {
-                Notice::Suspended(suspended) => shepherd.is_suspended = suspended,
-                Notice::Ended { .. } => {
-                    shepherd.running = None;
+            let Some((attempt, segment)) = shepherd.running else { continue };
+            match &notice {
+                Notice::Suspended(suspended) => shepherd.is_suspended = *suspended,
+                Notice::Ended { outcome, .. } => {
+                    shepherd.running = outcome.successor_of(attempt).map(|next| (next, segment));
                     self.busy.remove(&attempt);
-                    self.idle.push_back((key, now));
+                    if let Some((successor, _)) = shepherd.running {
+                        self.busy.insert(successor, key);
+                        shepherd.line.queue(&Command::Proceed);
+                    } else {
+                        self.idle.push_back((key, now));
+                    }
                 }
                 _ => {}
             }

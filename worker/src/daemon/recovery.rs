@@ -100,6 +100,7 @@ impl Daemon {
         for (time, attempt, outcome) in events {
             let Some(outcome) = outcome else {
                 self.ledger.handle_adopted(attempt, time);
+                self.ledger.handle_adopted_followers(attempt, entries[&attempt].followers.clone());
                 continue;
             };
             let fault = entries[&attempt].fault.clone();

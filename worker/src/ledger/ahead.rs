@@ -14,7 +14,7 @@ pub struct AheadQueue {
     runs: VecDeque<(Work, IndexSet)>,
 }
 
-fn first_attempt(job: JobId, index: u32) -> AttemptId {
+pub fn first_attempt(job: JobId, index: u32) -> AttemptId {
     AttemptId { job, index, number: 1, member: 0 }
 }
 
@@ -23,6 +23,25 @@ impl AheadQueue {
         if !indexes.is_empty() {
             self.runs.push_back((Work { plan, grant }, indexes));
         }
+    }
+
+    pub fn push_front(&mut self, work: Work, indexes: IndexSet) {
+        self.runs.push_front((work, indexes));
+    }
+
+    /// Takes up to `most` from the head, as long as they are elements of the same job as `work`.
+    pub fn take_like(&mut self, work: &Work, most: usize) -> IndexSet {
+        let mut taken = IndexSet::new();
+        while let Some((head, indexes)) = self.runs.front_mut()
+            && (head.plan.job, &head.grant) == (work.plan.job, &work.grant)
+            && taken.len() < most as u64
+        {
+            let some: IndexSet = indexes.iter().take(most - taken.len() as usize).collect();
+            *indexes -= &some;
+            taken |= some;
+            self.runs.pop_front_if(|(_, indexes)| indexes.is_empty());
+        }
+        taken
     }
 
     pub fn len(&self) -> u64 {

@@ -7,6 +7,7 @@
 //! may start.
 
 mod ahead;
+mod loans;
 mod outbox;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -19,6 +20,7 @@ use xce_protocol::message::{Action, Grant, Plan, Report};
 use xce_protocol::{AttemptId, IndexSet, Timestamp};
 
 use ahead::AheadQueue;
+use loans::{Deferred, Loan};
 use outbox::Outbox;
 
 #[derive(Debug, Clone)]
@@ -81,6 +83,8 @@ pub struct Ledger {
     /// Attempts whose end is not yet acknowledged.
     ended: BTreeSet<AttemptId>,
     ahead: AheadQueue,
+    /// By the attempt that has each.
+    loans: BTreeMap<AttemptId, Loan>,
     actions: VecDeque<(AttemptId, Action)>,
     just_ended: VecDeque<AttemptId>,
     outbox: Outbox,
@@ -102,6 +106,9 @@ impl Ledger {
         if self.live.contains_key(&attempt) || self.ended.contains(&attempt) {
             return;
         }
+        if let Some(orders) = self.deferred_for(attempt) {
+            return orders.push((attempt, Deferred::Start(work)));
+        }
         self.ahead.remove(attempt);
         let has_left = matches!(self.drain, Drain::Leaving | Drain::Left);
         if self.is_stopping || has_left || self.health_failure.is_some() {
@@ -118,6 +125,8 @@ impl Ledger {
         for held in held.filter(|held| held.number == 1) {
             indexes.remove(held.index);
         }
+        indexes -=
+            self.lent().filter(|it| it.job == plan.job).map(|it| it.index).collect::<IndexSet>();
         self.ahead.push(plan, grant, indexes);
         if self.drain != Drain::No || self.health_failure.is_some() {
             self.handle_recall();
@@ -125,6 +134,7 @@ impl Ledger {
     }
 
     pub fn handle_recall(&mut self) {
+        self.loans.values_mut().for_each(|loan| loan.is_recalled = true);
         for (job, indexes) in self.ahead.drain() {
             self.outbox.push(Report::Returned { job, indexes });
         }
@@ -132,7 +142,9 @@ impl Ledger {
 
     pub fn handle_act(&mut self, attempt: AttemptId, action: Action, now: Timestamp) {
         let Some(live) = self.live.get_mut(&attempt) else {
-            if matches!(action, Action::Stop(_)) && self.ahead.remove(attempt) {
+            if let Some(orders) = self.deferred_for(attempt) {
+                orders.push((attempt, Deferred::Act(action)));
+            } else if matches!(action, Action::Stop(_)) && self.ahead.remove(attempt) {
                 let indexes = IndexSet::from([attempt.index]);
                 self.outbox.push(Report::Returned { job: attempt.job, indexes });
             }
@@ -219,8 +231,13 @@ impl Ledger {
             self.outbox.push(Report::Fault { cause: cause.into() });
             self.handle_recall();
         }
+        let successor = self.settle_loan(attempt, &outcome, now);
+        let ended_at = outcome.ended_at;
         self.end(attempt, outcome);
-        if let Some((attempt, work)) = work.and_then(|work| self.ahead.pop_successor(&work)) {
+        if let Some(attempt) = successor {
+            self.outbox.push(Report::Started { attempt, at: ended_at });
+        } else if let Some((attempt, work)) = work.and_then(|work| self.ahead.pop_successor(&work))
+        {
             let live = Live { work: Some(work), is_announced: true, ..Live::default() };
             self.live.insert(attempt, live);
             self.waiting.push_front(attempt);
@@ -230,6 +247,7 @@ impl Ledger {
 
     /// A launched attempt turns out not to have started, and can be launched again.
     pub fn handle_handed_back(&mut self, attempt: AttemptId, now: Timestamp) {
+        self.handle_unfollowed(attempt, now);
         let Some(live) = self.live.get_mut(&attempt) else { return };
         match (live.stop, &live.work) {
             (None, Some(_)) => {
@@ -260,7 +278,8 @@ impl Ledger {
     /// Starts over on a new connection, and returns the attempts to list in the join.
     pub fn handle_join(&mut self) -> Vec<AttemptId> {
         self.outbox.rewind();
-        self.live.keys().chain(&self.ended).copied().chain(self.ahead.attempts()).collect()
+        let queued = self.lent().chain(self.ahead.attempts());
+        self.live.keys().chain(&self.ended).copied().chain(queued).collect()
     }
 
     /// The controller has committed a batch. Returns the attempts that can now be forgotten.
@@ -268,7 +287,10 @@ impl Ledger {
         let mut settled = Vec::new();
         for report in self.outbox.acknowledge(id) {
             match (report, self.drain) {
-                (Report::Ended { attempt, .. }, _) => {
+                (Report::Ended { attempt, outcome }, _) => {
+                    for call in outcome.calls.iter().flat_map(|calls| &calls.followers) {
+                        self.ended.remove(&ahead::first_attempt(attempt.job, call.index));
+                    }
                     self.ended.remove(&attempt);
                     settled.push(attempt);
                 }
@@ -352,7 +374,7 @@ impl Ledger {
 
     /// Whether the attempt is here and has yet to end.
     pub fn is_unfinished(&self, attempt: AttemptId) -> bool {
-        self.live.contains_key(&attempt) || self.ahead.contains(attempt)
+        self.live.contains_key(&attempt) || self.ahead.contains(attempt) || self.is_lent(attempt)
     }
 
     pub fn live(&self) -> impl Iterator<Item = AttemptId> {

@@ -5,6 +5,8 @@ use std::collections::VecDeque;
 use xce_protocol::message::Report;
 
 const BATCH_REPORTS: usize = 1024;
+/// A batch ends once its functions' results weigh this much, which keeps it within a frame.
+const BATCH_WEIGHT: usize = 2 << 20;
 
 #[derive(Debug, Default)]
 pub struct Outbox {
@@ -18,7 +20,14 @@ pub struct Outbox {
 impl Outbox {
     pub fn push(&mut self, report: Report) {
         self.has_news |= !matches!(report, Report::Started { .. } | Report::Ended { .. });
-        self.unsent.push_back(report);
+        match (self.unsent.back_mut(), report) {
+            // The controller goes through the whole backlog for each.
+            (
+                Some(Report::Returned { job, indexes }),
+                Report::Returned { job: same, indexes: more },
+            ) if *job == same => *indexes |= more,
+            (_, report) => self.unsent.push_back(report),
+        }
     }
 
     pub fn unsent(&self) -> usize {
@@ -35,7 +44,15 @@ impl Outbox {
 
     /// The next batch, which is kept under `id`.
     pub fn send(&mut self, id: u32) -> Vec<Report> {
-        let mut length = self.unsent.len().min(BATCH_REPORTS);
+        let mut weight = 0;
+        let has_room = |report: &&Report| {
+            let had_room = weight < BATCH_WEIGHT;
+            if let Report::Ended { outcome, .. } = report {
+                weight += outcome.calls.as_ref().map_or(0, |calls| calls.weight());
+            }
+            had_room
+        };
+        let mut length = self.unsent.iter().take(BATCH_REPORTS).take_while(has_room).count();
         // A start that took over an attempt's resources must arrive with that attempt's end.
         if matches!(self.unsent.get(length), Some(Report::Started { .. })) {
             length += 1;

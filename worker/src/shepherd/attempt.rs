@@ -11,9 +11,9 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
+use xce_protocol::Timestamp;
 use xce_protocol::job::{Ending, Exit, Outcome, StopCause, variables};
 use xce_protocol::units::Size;
-use xce_protocol::{IndexSet, Timestamp};
 
 use super::control::Control;
 use super::helper::Helper;
@@ -59,7 +59,6 @@ pub struct Attempt<'a> {
     spare: &'a Spare,
     pub(super) recipe: &'a Recipe,
     pub(super) launch: &'a Launch,
-    pub(super) followers: &'a IndexSet,
     pub(super) runner: Runner<'a>,
     pub(super) outcome: Outcome,
     /// A checkpoint folder that was made for this attempt, and that no other job uses.
@@ -78,7 +77,6 @@ impl<'a> Attempt<'a> {
             spawner,
             kept,
             spare,
-            followers,
             ..
         } = shepherd;
         let control = Control::new(tether, launch.grant.time_limit, setup.site.kill_grace);
@@ -91,7 +89,6 @@ impl<'a> Attempt<'a> {
             spare,
             recipe,
             launch,
-            followers,
             runner: Runner { launch, spawner, journal, control, has_begun: false },
             outcome: Outcome::bare(Ending::Finished, launch.at),
             own_folder: None,
@@ -234,11 +231,17 @@ impl<'a> Attempt<'a> {
     ) -> Result<Tally, Ending> {
         self.runner.await_turn()?;
         let (recipe, cgroup) = (self.recipe, quarters.cgroup.as_ref());
-        let program = recipe.program().map_err(Ending::LaunchFailed)?;
+        let wrapper =
+            self.wrapper(quarters.scratch.script.as_deref(), streams.has_terminal, variables)?;
+        let runtime = wrapper.as_ref().map_or(&[][..], |wrapper| &wrapper.lead);
+        let program = match runtime.first() {
+            Some(program) => program,
+            None => recipe.program().map_err(Ending::LaunchFailed)?,
+        };
         let script =
             quarters.scratch.script.as_ref().map(|path| c_string(path.as_os_str().as_bytes()));
         let words = recipe.plan.spec.command.c_strings().skip(usize::from(script.is_some()));
-        let lead = recipe.interpreter.iter().chain(&script).map(CString::as_c_str);
+        let lead = runtime.iter().chain(&recipe.interpreter).chain(&script).map(CString::as_c_str);
         let mut image = Image {
             stdio: streams.for_job(self.null),
             has_terminal: streams.has_terminal,
@@ -254,7 +257,14 @@ impl<'a> Attempt<'a> {
             spawned = self.runner.spawn(&image, Spawner::spawn);
         }
         let birth = spawned.map_err(|failure| self.runner.ending_for(failure, &image))?;
-        Ok(self.runner.watch(birth, Part::Job { options: &recipe.plan.spec.options, cgroup }))
+        let tally =
+            self.runner.watch(birth, Part::Job { options: &recipe.plan.spec.options, cgroup });
+        if let Some(wrapper) =
+            wrapper.filter(|_| !tally.was_tidy || tally.exit != Some(Exit::Code(0)))
+        {
+            self.remove_container(&wrapper, variables);
+        }
+        Ok(tally)
     }
 
     /// Notes what the job used, and returns the ending unless it ended by itself.

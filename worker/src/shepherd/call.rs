@@ -15,7 +15,9 @@ use super::recipe::{as_path, c_string, name_of};
 use super::spawn::{Image, Spawner};
 use super::streams::Streams;
 use super::watch::{Part, Tally};
+use crate::channel::Launch;
 use crate::function::{self, Answer, RUN_TIME, Request};
+use crate::journal::Record;
 
 impl Attempt<'_> {
     /// Whether a helper that is already running can make this attempt's call.
@@ -84,6 +86,7 @@ impl Attempt<'_> {
                     quarters.helper = self.worth_keeping(helper, &tally);
                     return Ok(tally);
                 }
+                self.give_up_followers();
                 (run, 0)
             }
         };
@@ -97,6 +100,16 @@ impl Attempt<'_> {
         }
         quarters.helper = self.worth_keeping(helper, &tally);
         Ok(tally)
+    }
+
+    /// Tells this daemon, and any later one, that none of the followers has run.
+    fn give_up_followers(&mut self) {
+        let Launch { attempt, segment, ref followers, .. } = *self.launch;
+        if !followers.is_empty() {
+            // Without the record, a later daemon waits for this attempt's end to learn it.
+            let none = Record::Followers { attempt, indexes: Default::default() };
+            let _ = self.runner.journal.append(segment, &none);
+        }
     }
 
     fn start_helper(
@@ -133,7 +146,7 @@ impl Attempt<'_> {
             job: attempt.job,
             is_array: self.recipe.plan.spec.options.array().is_some(),
             attempt: attempt.number,
-            indexes: [attempt.index].into_iter().chain(self.followers).collect(),
+            indexes: [attempt.index].into_iter().chain(&self.launch.followers).collect(),
             variables: own.map(Into::into).collect(),
         }
     }

@@ -6,6 +6,7 @@
 
 mod attempt;
 mod call;
+mod contained;
 mod control;
 pub mod health;
 mod helper;
@@ -29,7 +30,7 @@ use std::time::{Duration, Instant};
 use rustix::process::DumpableBehavior;
 use rustix::thread::CpuSet;
 use xce_protocol::job::{Ending, Outcome};
-use xce_protocol::{AttemptId, IndexSet, Timestamp};
+use xce_protocol::{IndexSet, Timestamp};
 
 use crate::account::Account;
 use crate::channel::{Command, Launch, Notice, Setup};
@@ -79,8 +80,6 @@ struct Shepherd {
     journal: journal::Writer,
     spawner: Spawner,
     pinned_to: Vec<usize>,
-    /// Those of the next launch.
-    followers: IndexSet,
     kept: Option<Quarters>,
     /// After `kept`, which may become the spare as it is dropped.
     spare: Spare,
@@ -113,7 +112,6 @@ impl Shepherd {
             journal: journal::Writer::new(setup.site.state.journal()),
             spawner: Spawner::new(),
             pinned_to: Vec::new(),
-            followers: IndexSet::new(),
             kept: None,
             spare: Spare::new(&setup.site.runtime, setup.id),
             setup,
@@ -129,7 +127,6 @@ impl Shepherd {
                     self.kept.take_if(|kept| kept.helper.is_none());
                     recipe = Some(Recipe::new(plan, &self.setup.site, self.worker_umask));
                 }
-                Some(Command::Followers(followers)) => self.followers = followers,
                 Some(Command::Launch(launch)) => {
                     if !recipe.as_ref().is_some_and(|recipe| self.run(recipe, launch)) {
                         return;
@@ -154,11 +151,12 @@ impl Shepherd {
     fn run(&mut self, recipe: &Recipe, launch: Launch) -> bool {
         let started = self.note_start(&launch);
         let (outcome, fault) = self.attempt(recipe, &launch, &started);
-        let Some(index) = outcome.calls.as_ref().and_then(|calls| calls.successor) else {
+        let Some(attempt) = outcome.successor_of(launch.attempt) else {
             return self.conclude(&launch, started.is_ok(), outcome, fault);
         };
         let successor = Launch {
-            attempt: AttemptId { job: launch.attempt.job, index, number: 1, member: 0 },
+            attempt,
+            followers: IndexSet::new(),
             // A later daemon orders them by time.
             at: outcome.ended_at + Duration::from_micros(1),
             ..launch.clone()
@@ -183,7 +181,12 @@ impl Shepherd {
     fn note_start(&mut self, launch: &Launch) -> io::Result<()> {
         let Launch { attempt, at, segment, .. } = *launch;
         let (shepherd, cpus) = (self.setup.id, launch.cpus.clone());
-        self.journal.append(segment, &Record::Started { attempt, at, shepherd, cpus })
+        self.journal.append(segment, &Record::Started { attempt, at, shepherd, cpus })?;
+        if !launch.followers.is_empty() {
+            let indexes = launch.followers.clone();
+            self.journal.append(segment, &Record::Followers { attempt, indexes })?;
+        }
+        Ok(())
     }
 
     fn attempt(
@@ -192,7 +195,7 @@ impl Shepherd {
         launch: &Launch,
         started: &io::Result<()>,
     ) -> (Outcome, Option<String>) {
-        let ended = match started {
+        match started {
             Ok(()) => {
                 self.pin(&launch.cpus);
                 Attempt::new(self, recipe, launch).run()
@@ -201,9 +204,7 @@ impl Shepherd {
                 let ending = attempt::host_fault("cannot write the worker's journal", error);
                 (Outcome::bare(ending, Timestamp::now()), None)
             }
-        };
-        self.followers.clear();
-        ended
+        }
     }
 
     /// Records and reports an attempt's end, and says whether to stay for another.

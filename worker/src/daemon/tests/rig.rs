@@ -65,6 +65,7 @@ impl Rig {
                 state,
                 runtime: scratch::establish(root.path(), None).unwrap(),
                 cgroups: None,
+                containers: Vec::new(),
                 prolog: None,
                 epilog: None,
                 script_timeout: PATIENCE,
@@ -103,6 +104,7 @@ impl Rig {
             segment: self.journal.assign(self.attempt).unwrap(),
             cpus: Vec::new(),
             followed: self.followed,
+            followers: Default::default(),
         };
         self.pool.launch(&self.site, self.owner.clone(), &plan, launch).unwrap();
     }

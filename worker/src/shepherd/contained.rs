@@ -1,0 +1,93 @@
+//! An attempt that has an image.
+
+use std::ffi::CString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::Instant;
+
+use rustix::process::{Resource, getrlimit};
+use xce_protocol::job::{Ending, variables};
+
+use super::attempt::Attempt;
+use super::recipe::{as_path, c_string, name_of};
+use super::spawn::Spawner;
+use super::watch::Part;
+use crate::container::{self, Container};
+
+/// The variables that name files or folders of XCE's own.
+const MOUNTED: [&str; 5] = [
+    variables::TMPDIR,
+    variables::ACCESS,
+    variables::CHECKPOINT_DIR,
+    variables::HOSTFILE,
+    variables::MEMBERS_FILE,
+];
+
+/// Two command lines of a runtime, each with its program first.
+pub struct Wrapper {
+    /// The job's command follows it.
+    pub lead: Vec<CString>,
+    removal: Option<Vec<CString>>,
+}
+
+impl Attempt<'_> {
+    /// `None` for a job without an image.
+    pub(super) fn wrapper(
+        &self,
+        script: Option<&Path>,
+        has_terminal: bool,
+        variables: &[CString],
+    ) -> Result<Option<Wrapper>, Ending> {
+        let (recipe, options) = (self.recipe, &self.recipe.plan.spec.options);
+        let Some(image) = options.image() else { return Ok(None) };
+        let found = self.setup.site.containers.iter().find(|(runtime, _)| runtime.suits(options));
+        let (runtime, program) = found.ok_or_else(|| {
+            Ending::LaunchFailed(format!(
+                "{} has no container runtime for this image",
+                self.setup.site.host
+            ))
+        })?;
+        let all = recipe.common_variables().chain(variables.iter().map(CString::as_c_str));
+        let all: Vec<_> = all.map(|entry| entry.to_bytes()).collect();
+        let paths = MOUNTED.iter().filter_map(|name| {
+            all.iter().find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+        });
+        let limit = |resource: Resource| {
+            let changed = recipe.limits.iter().find(|(changed, _)| *changed == resource);
+            (resource, changed.map_or_else(|| getrlimit(resource), |(_, limit)| *limit).current)
+        };
+        let name = format!("xce-{}", self.setup.id.marker(self.launch.attempt).replace('+', "-"));
+        let container = Container {
+            image,
+            name: &name,
+            cwd: as_path(recipe.cwd.to_bytes()),
+            mounts: paths
+                .map(as_path)
+                .filter(|it| it.is_absolute() && it.exists())
+                .chain(script)
+                .collect(),
+            variables: all.iter().map(|entry| name_of(entry)).collect(),
+            gpus: &self.launch.grant.gpus,
+            limits: [Resource::Nofile, Resource::Nproc].map(limit),
+            has_terminal,
+            is_root: rustix::process::geteuid().is_root(),
+        };
+        let line = |arguments: Vec<bstr::BString>| {
+            let program = c_string(program.as_os_str().as_bytes());
+            [program].into_iter().chain(arguments.into_iter().map(c_string)).collect()
+        };
+        let removal = container::removal(*runtime, &name).map(line);
+        Ok(Some(Wrapper { lead: line(container.arguments(*runtime)), removal }))
+    }
+
+    /// For when the runtime was killed with the job, and so could not clear up.
+    pub(super) fn remove_container(&mut self, wrapper: &Wrapper, variables: &[CString]) {
+        let Some(line @ [program, ..]) = wrapper.removal.as_deref() else { return };
+        let image =
+            self.owner_image(program, line.iter().map(CString::as_c_str).collect(), variables);
+        if let Ok(birth) = self.runner.spawn(&image, Spawner::spawn) {
+            let deadline = Instant::now() + self.setup.site.script_timeout;
+            self.runner.watch(birth, Part::Site { deadline });
+        }
+    }
+}
