@@ -42,6 +42,17 @@
 #define XCE_EVENTS_FROM_NOW -1
 
 /**
+ * As a job's id, for tasks and members: the job or element that this process is part of. The index
+ * is then ignored.
+ */
+#define XCE_THIS_JOB 0
+
+/**
+ * As a generation or a size: none is given.
+ */
+#define XCE_ANY -1
+
+/**
  * How a call went. The numbers never change, and more may be added.
  */
 typedef enum {
@@ -127,6 +138,27 @@ typedef enum {
 } xce_state;
 
 /**
+ * More may be added.
+ */
+typedef enum {
+    XCE_TASK_STARTED = 0,
+    XCE_TASK_STDOUT = 1,
+    XCE_TASK_STDERR = 2,
+    /**
+     * It comes after all of the task's output.
+     */
+    XCE_TASK_ENDED = 3,
+    /**
+     * It could not be started, or its host has left the job. It has no further event.
+     */
+    XCE_TASK_FAILED = 4,
+    /**
+     * Because of this task, the others are being ended.
+     */
+    XCE_TASK_STOPPING = 5,
+} xce_task_event_kind;
+
+/**
  * A connection to a cluster. It has one thread of its own, which takes no signals. It reconnects
  * by itself, so calls ride out a controller's restart.
  */
@@ -165,6 +197,11 @@ typedef struct xce_job_spec xce_job_spec;
 typedef struct xce_json xce_json;
 
 /**
+ * One generation of a job.
+ */
+typedef struct xce_members xce_members;
+
+/**
  * A job's output, read through the controller, so that no shared file system is needed.
  */
 typedef struct xce_output xce_output;
@@ -176,6 +213,56 @@ typedef struct xce_output xce_output;
  * Heartbeats are sent only during calls, so a policy that hangs is replaced by the built-in one.
  */
 typedef struct xce_scheduler xce_scheduler;
+
+/**
+ * Tasks that were started together.
+ */
+typedef struct xce_tasks xce_tasks;
+
+/**
+ * Fields may be added at the end.
+ */
+typedef struct {
+    /**
+     * As in $XCE_MEMBER. Unlike its rank, it never changes.
+     */
+    uint32_t id;
+    /**
+     * How many tasks it has resources for.
+     */
+    uint32_t slots;
+    const char *host;
+    /**
+     * The host's label "address", or else its name.
+     */
+    const char *address;
+} xce_member;
+
+/**
+ * Fields may be added at the end.
+ */
+typedef struct {
+    xce_task_event_kind kind;
+    uint32_t rank;
+    const char *host;
+    /**
+     * Of a task that has started, and otherwise 0.
+     */
+    uint32_t pid;
+    /**
+     * Of a task that has ended by itself, and otherwise -1.
+     */
+    int exit_code;
+    /**
+     * The signal that ended it, or 0.
+     */
+    int signal;
+    /**
+     * Output, or the cause of a failure or a stop. A NUL follows, which `length` does not count.
+     */
+    const char *data;
+    size_t length;
+} xce_task_event;
 
 /**
  * A job's elements that wait for nothing but resources. Amounts are for one element. Fields may
@@ -207,6 +294,18 @@ typedef struct {
      * In microseconds since the Unix epoch.
      */
     uint64_t submitted_at;
+    /**
+     * For a parallel job, the tasks that it needs to start, each with the amounts above. Otherwise 0.
+     */
+    uint32_t tasks;
+    /**
+     * The most of them that one host may take.
+     */
+    uint32_t tasks_per_host;
+    /**
+     * The hosts that they must be spread over evenly, or 0 if any number will do.
+     */
+    uint32_t hosts;
 } xce_demand;
 
 /**
@@ -512,6 +611,14 @@ xce_status xce_signal(const xce_client *client, uint64_t id, int64_t index, int 
 xce_status xce_signal_main(const xce_client *client, uint64_t id, int64_t index, int signal_number);
 
 /**
+ * Sends a signal to the tasks that a running job has started, and not to its command.
+ */
+xce_status xce_signal_tasks(const xce_client *client,
+                            uint64_t id,
+                            int64_t index,
+                            int signal_number);
+
+/**
  * Changes a job's options, all together or not at all. `options` ends in NULL, such as
  * {"time=4h", "priority=5", NULL}.
  */
@@ -694,6 +801,117 @@ const char *xce_event_json(const xce_event *event);
 void xce_event_free(xce_event *event);
 
 /**
+ * A running job's members. `id` may be XCE_THIS_JOB. With a generation for `since` instead of
+ * XCE_ANY, it waits up to `timeout_ms` (-1: without limit) for that one or a later one. So to watch
+ * for changes, pass one more than the last. XCE_CONFLICT means that the job is not running.
+ */
+xce_status xce_members_get(const xce_client *client,
+                           uint64_t id,
+                           int64_t index,
+                           int64_t since,
+                           int timeout_ms,
+                           xce_members **out);
+
+/**
+ * Its number, which rises with each change.
+ */
+int64_t xce_members_generation(const xce_members *members);
+
+/**
+ * How many members it has.
+ */
+uint32_t xce_members_size(const xce_members *members);
+
+/**
+ * The rank of the member that this process is part of, or -1 if it has to leave or never was one.
+ */
+int64_t xce_members_own_rank(const xce_members *members);
+
+/**
+ * The member of this rank, or NULL past the last.
+ */
+const xce_member *xce_members_at(const xce_members *members, uint32_t rank);
+
+/**
+ * Frees the generation and its members.
+ */
+void xce_members_free(xce_members *members);
+
+/**
+ * Gives an elastic job `size` members, as room allows, or with XCE_ANY keeps those that stay. The
+ * `count` ranks in `remove` must leave; if more must, they are the youngest. Unless `generation` is
+ * XCE_ANY, the job must still be in it, or the result is XCE_CONFLICT. `id` may be XCE_THIS_JOB.
+ */
+xce_status xce_resize(const xce_client *client,
+                      uint64_t id,
+                      int64_t index,
+                      int64_t size,
+                      const uint32_t *remove,
+                      size_t count,
+                      int64_t generation);
+
+/**
+ * Starts tasks in a running job of the caller's own, once it has the slots free. `id` may be
+ * XCE_THIS_JOB. `argv` is the program and its arguments, and ends in NULL. `options` is NULL, or
+ * ends in NULL and is spelt as for `xcectl tasks`: {"tasks=4", "keep-going", NULL}. The tasks get
+ * no input unless "stdin" says who does.
+ *
+ * They need xce_tasks_next() to be called: it is what passes on MPI's barriers, and what ends the
+ * rest when one fails.
+ */
+xce_status xce_tasks_start(const xce_client *client,
+                           uint64_t id,
+                           int64_t index,
+                           const char *const *argv,
+                           const char *const *options,
+                           xce_tasks **out);
+
+/**
+ * How many tasks there are.
+ */
+uint32_t xce_tasks_size(const xce_tasks *tasks);
+
+/**
+ * Waits up to `timeout_ms` (-1: without limit) for an event, which lasts until the next call.
+ * XCE_OK with a NULL event means that all tasks have ended.
+ */
+xce_status xce_tasks_next(xce_tasks *tasks, int timeout_ms, const xce_task_event **event);
+
+/**
+ * A descriptor that poll() finds readable when xce_tasks_next() has more to do. Before each poll,
+ * call that with a timeout of 0 until it gives XCE_TIMEOUT. Do not read or close it.
+ */
+int xce_tasks_fd(const xce_tasks *tasks);
+
+/**
+ * Sends a signal to each task's process group.
+ */
+xce_status xce_tasks_signal(xce_tasks *tasks, int signal_number);
+
+/**
+ * Ends the tasks: TERM, then KILL after the grace period. Their ends still come as events.
+ */
+xce_status xce_tasks_stop(xce_tasks *tasks);
+
+/**
+ * Passes input to the tasks without blocking, and sets `taken` to how much. A `length` of 0 ends
+ * the input. XCE_TIMEOUT means that they have yet to take the last: call xce_tasks_next(), with a
+ * timeout, and try again.
+ */
+xce_status xce_tasks_write(xce_tasks *tasks, const void *data, size_t length, size_t *taken);
+
+/**
+ * The worst exit code so far, with 128 added to a signal, 127 for a task that could not start and
+ * 125 for one that was lost. Tasks that were ended because of another do not count.
+ */
+int xce_tasks_exit_code(const xce_tasks *tasks);
+
+/**
+ * Frees the handle and the tasks' slots, and kills any task that still runs.
+ */
+void xce_tasks_free(xce_tasks *tasks);
+
+/**
  * Takes charge of placement under this name, or stands by if another scheduler has it. The client
  * needs a scheduler's access file. The view is empty until the first xce_scheduler_wait().
  */
@@ -735,6 +953,16 @@ xce_status xce_scheduler_dispatch(xce_scheduler *scheduler,
                                   size_t demand,
                                   size_t host,
                                   uint32_t count);
+
+/**
+ * Starts one element of a parallel job, whole or not at all, with `tasks[N]` of its tasks on the
+ * host at position N, for N below `hosts`. Such a job fits no host by itself. If it is elastic it
+ * keeps the size that it is given here.
+ */
+xce_status xce_scheduler_dispatch_parallel(xce_scheduler *scheduler,
+                                           size_t demand,
+                                           const uint32_t *tasks,
+                                           size_t hosts);
 
 /**
  * Says why a job waits, in place of the built-in reason. `code` is one word, for programs, and

@@ -11,6 +11,7 @@ use xceclient::{Client, Settings};
 
 use crate::control::{self, Targets};
 use crate::{Outcome, access, cluster, controllers, events, hosts, jobs, logs, queues};
+use crate::{members, tasks};
 use crate::{replay, run, show, status, submit, wait};
 
 /// The examples at the end of a command's help.
@@ -100,6 +101,14 @@ pub enum Command {
     Signal(control::SendSignal),
     /// Changes jobs' options
     Update(control::Update),
+    /// Changes how many members an elastic job has
+    Resize(members::Resize),
+    /// Prints a running job's hosts as HOST:SLOTS lines
+    Members(members::Members),
+    /// Starts tasks on a running job's hosts, and exits with their worst code
+    Tasks(tasks::Tasks),
+    /// Inside a job, runs a shell command on one of its hosts, as MPI's launchers do
+    Rsh(tasks::Rsh),
     #[command(subcommand)]
     Flow(crate::flow::FlowCommand),
     /// Lists the hosts
@@ -163,6 +172,10 @@ impl Cli {
             Command::Checkpoint(command) => command.execute(global),
             Command::Signal(command) => command.execute(global),
             Command::Update(command) => command.execute(global),
+            Command::Resize(command) => command.execute(global),
+            Command::Members(command) => command.execute(global),
+            Command::Tasks(command) => command.execute(global),
+            Command::Rsh(command) => command.execute(global),
             Command::Hosts => hosts::list(global),
             Command::Host(command) => command.execute(global),
             Command::Reservations => hosts::list_reservations(global),

@@ -115,13 +115,22 @@ pub struct SendSignal {
     /// Only to each job's first process, instead of all of them
     #[arg(long)]
     main: bool,
+    /// Only to the tasks that each job has started with `xcectl tasks`
+    #[arg(long, conflicts_with = "main")]
+    tasks: bool,
     #[command(flatten)]
     targets: Targets,
 }
 
 impl SendSignal {
     pub fn execute(self, global: &Global) -> Outcome {
-        self.targets.apply(JobVerb::Signal { signal: self.signal, main_only: self.main }, global)
+        let Self { signal, main: main_only, tasks, targets } = self;
+        let verb = if tasks {
+            JobVerb::SignalTasks(signal)
+        } else {
+            JobVerb::Signal { signal, main_only }
+        };
+        targets.apply(verb, global)
     }
 }
 

@@ -36,10 +36,10 @@ fn read_input(path: &Path) -> Result<JobOption, Invalid> {
     parse_option("input", Some(&bytes))
 }
 
-fn flag(syntax: &'static OptionSyntax) -> Arg {
-    let flag =
-        Arg::new(syntax.name).long(syntax.name).help(syntax.help).help_heading("Job options");
-    match syntax.value_name {
+/// A flag whose values are kept as bytes, to be parsed later.
+pub fn raw_flag(name: &'static str, value_name: Option<&'static str>, help: &'static str) -> Arg {
+    let flag = Arg::new(name).long(name).help(help);
+    match value_name {
         None => flag.action(ArgAction::Count),
         Some(value_name) => flag
             .action(ArgAction::Append)
@@ -47,6 +47,27 @@ fn flag(syntax: &'static OptionSyntax) -> Arg {
             .value_parser(value_parser!(OsString))
             .allow_negative_numbers(true),
     }
+}
+
+/// Each use of such flags, with the key that goes with its name and its value's name.
+pub fn as_written<K: Copy>(
+    matches: &ArgMatches,
+    flags: impl Iterator<Item = (K, &'static str, Option<&'static str>)>,
+) -> Vec<(K, Option<OsString>)> {
+    let mut given = Vec::new();
+    for (key, name, value_name) in flags {
+        if value_name.is_some() {
+            let values = matches.get_many::<OsString>(name).into_iter().flatten();
+            given.extend(values.map(|value| (key, Some(value.clone()))));
+        } else if matches.get_count(name) > 0 {
+            given.push((key, None));
+        }
+    }
+    given
+}
+
+fn flag(syntax: &'static OptionSyntax) -> Arg {
+    raw_flag(syntax.name, syntax.value_name, syntax.help).help_heading("Job options")
 }
 
 /// Hides a job option that no update can change. It is still parsed, so that the controller can
@@ -79,15 +100,7 @@ impl Args for JobOptions {
 
 impl FromArgMatches for JobOptions {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let mut given = Vec::new();
-        for syntax in OPTIONS {
-            if syntax.value_name.is_some() {
-                let values = matches.get_many::<OsString>(syntax.name).into_iter().flatten();
-                given.extend(values.map(|value| (syntax, Some(value.clone()))));
-            } else if matches.get_count(syntax.name) > 0 {
-                given.push((syntax, None));
-            }
-        }
+        let given = as_written(matches, OPTIONS.iter().map(|it| (it, it.name, it.value_name)));
         Ok(Self(given, matches.get_one(INPUT_FILE).cloned()))
     }
 

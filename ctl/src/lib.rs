@@ -15,6 +15,7 @@ mod hosts;
 mod job_options;
 mod jobs;
 mod logs;
+mod members;
 mod print;
 mod queues;
 mod replay;
@@ -24,13 +25,17 @@ pub mod scheduler;
 mod show;
 mod submit;
 mod table;
+mod tasks;
 mod wait;
 mod words;
 
+use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Parser;
 use xce_protocol::Invalid;
+use xce_protocol::job::variables;
 
 use crate::cli::{Cli, Command};
 use crate::print::{ClosedPipe, note};
@@ -44,7 +49,7 @@ mod status {
     pub const FAILURE: u8 = 1;
     pub const USAGE: u8 = 2;
     pub const TIMEOUT: u8 = 124;
-    /// From `run`, whose lower statuses are the job's.
+    /// From `run` and `tasks`, whose lower statuses are their commands'.
     pub const OWN_FAILURE: u8 = 125;
     pub const CLOSED_PIPE: u8 = for_signal(libc::SIGPIPE);
 
@@ -65,13 +70,22 @@ pub fn main() -> ExitCode {
     unsafe {
         libc::mallopt(libc::M_ARENA_MAX, 1)
     };
-    let cli = match Cli::try_parse() {
+    let cli = match Cli::try_parse_from(arguments()) {
         Ok(cli) => cli,
         Err(error) => return cli::report(&error).into(),
     };
-    let is_run = matches!(cli.command, Command::Run(_));
+    let is_run = matches!(cli.command, Command::Run(_) | Command::Tasks(_) | Command::Rsh(_));
     let failure = if is_run { status::OWN_FAILURE } else { status::FAILURE };
     cli.execute().unwrap_or_else(|error| report(&error, failure)).into()
+}
+
+/// Under the launchers' name for it, this program is `xcectl rsh`.
+fn arguments() -> Vec<OsString> {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    if words.first().is_some_and(|name| Path::new(name).ends_with(variables::RSH)) {
+        words.splice(..1, ["xcectl".into(), "rsh".into()]);
+    }
+    words
 }
 
 fn report(error: &anyhow::Error, failure: u8) -> u8 {

@@ -1,11 +1,11 @@
 //! `xcectl logs`.
 
 use clap::Args;
-use xce_protocol::JobRef;
-use xce_protocol::job::JobDetail;
 use xce_protocol::job::paths::Destination;
+use xce_protocol::job::{JobDetail, Layout};
 use xce_protocol::message::{FaultKind, Filter, Stream};
-use xceclient::Client;
+use xce_protocol::{JobRef, invalid};
+use xceclient::{Client, Log, member_output};
 
 use crate::cli::{Global, examples};
 use crate::{Outcome, print, status};
@@ -21,6 +21,9 @@ pub struct Logs {
     /// Standard error instead of standard output
     #[arg(long)]
     stderr: bool,
+    /// Of an elastic job, only the members that joined with this rank [default: all, in turn]
+    #[arg(long, value_name = "N")]
+    rank: Option<u32>,
 }
 
 impl Logs {
@@ -80,11 +83,50 @@ impl Logs {
 
     fn print(&self, client: &Client, job: &JobDetail) -> anyhow::Result<()> {
         let stream = if self.stderr { Stream::Stderr } else { Stream::Stdout };
-        let mut log = client.log(job, stream, self.follow)?;
-        while let Some(chunk) = log.next_chunk()? {
-            print::bytes(chunk)?;
+        let layout = job.spec.as_ref().and_then(|spec| Layout::of(&spec.options).ok()?);
+        match layout.is_some_and(Layout::is_elastic) {
+            true => self.print_members(client, job.clone(), stream),
+            false if self.rank.is_some() => {
+                Err(invalid!("--rank is for elastic jobs, whose members each have a log").into())
+            }
+            false => print_log(client.log(job, stream, self.follow)?),
         }
-        Ok(())
+    }
+
+    /// The logs of the latest attempt's members, in the order in which they joined.
+    fn print_members(
+        &self,
+        client: &Client,
+        mut job: JobDetail,
+        stream: Stream,
+    ) -> anyhow::Result<()> {
+        let (id, mut last, mut generation, mut files) =
+            (job.info.reference(), (0, 0), 0, Vec::new());
+        loop {
+            let members = job.attempts.last().map_or(&[][..], |attempt| &attempt.members);
+            for member in members {
+                if (job.info.attempt, member.id) <= last {
+                    continue;
+                }
+                last = (job.info.attempt, member.id);
+                // Members may have been told to share one.
+                let file = (member.host.clone(), member_output(&job, member));
+                if self.rank.is_none_or(|rank| rank == member.rank) && !files.contains(&file) {
+                    print::note(format_args!(
+                        "rank {} of generation {}, on {}:",
+                        member.rank, member.generation, member.host
+                    ));
+                    print_log(client.log(&job, stream, self.follow)?.of_member(&job, member))?;
+                    files.push(file);
+                }
+            }
+            if !self.follow || job.info.state.has_ended() {
+                return Ok(());
+            }
+            generation =
+                client.members(id, Some(generation)).wait()?.map_or(0, |it| it.generation + 1);
+            job = client.job(id).wait()?;
+        }
     }
 
     fn mention_merging(&self, job: &JobDetail) {
@@ -100,6 +142,13 @@ impl Logs {
         let read = if self.stderr && *stderr != Destination::WithStdout { stderr } else { stdout };
         matches!(read, Destination::File { shared: true, .. })
     }
+}
+
+fn print_log(mut log: Log) -> anyhow::Result<()> {
+    while let Some(chunk) = log.next_chunk()? {
+        print::bytes(chunk)?;
+    }
+    Ok(())
 }
 
 fn is_host_away(error: &anyhow::Error) -> bool {

@@ -69,6 +69,11 @@ impl Show {
             print::line("")?;
             table.print()?;
         }
+        let latest = job.attempts.last().filter(|_| job.info.counts.is_none());
+        if let Some(members @ [_, ..]) = latest.map(|attempt| &attempt.members[..]) {
+            print::line("")?;
+            crate::members::print_history(members)?;
+        }
         Ok(status::SUCCESS)
     }
 }

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use bstr::BString;
 use rustix::fs::{Mode, OFlags};
-use xce_protocol::job::JobDetail;
-use xce_protocol::job::paths::Destination;
+use xce_protocol::job::paths::{Destination, Paths, Writer};
+use xce_protocol::job::{JobDetail, MemberInfo};
 use xce_protocol::limits::CHUNK_BYTES;
 use xce_protocol::message::{FaultKind, Output, ReadOutput, Reply, Request, Stream};
 use xce_protocol::{JobRef, invalid};
@@ -69,6 +69,9 @@ impl OutputPosition {
         if !self.next.wait {
             return OutputStep::End;
         }
+        if output.end && self.next.member.is_some() {
+            return OutputStep::End;
+        }
         if output.end {
             self.skip_to(output.attempt.saturating_add(1));
         }
@@ -119,7 +122,7 @@ impl Client {
             _ => Err(not_kept("was told to discard that output"))?,
         };
         let position = OutputPosition::in_file(id, stream, follow);
-        Ok(Log { client: self.clone(), position, stream, path, local: None })
+        Ok(Log { client: self.clone(), position, stream, path, host: None, local: None })
     }
 }
 
@@ -129,10 +132,25 @@ pub struct Log {
     position: OutputPosition,
     stream: Stream,
     path: BString,
+    /// Where the file is, if not on the host of the latest attempt.
+    host: Option<String>,
     local: Option<File>,
 }
 
 impl Log {
+    /// Makes it the log of one member of an elastic job's latest attempt, which ends with that member.
+    pub fn of_member(mut self, job: &JobDetail, member: &MemberInfo) -> Self {
+        (self.position.next.attempt, self.position.next.member) =
+            (Some(job.info.attempt), Some(member.id));
+        if let Some(Destination::File { path, .. }) =
+            member_output(job, member).map(|it| it[self.stream as usize].clone())
+        {
+            self.path = path;
+        }
+        self.host = Some(member.host.clone());
+        self
+    }
+
     /// Blocks until there are bytes. `None` is the end.
     pub fn next_chunk(&mut self) -> Result<Option<BString>> {
         while self.local.is_none() {
@@ -157,14 +175,23 @@ impl Log {
 
     fn do_without_host(&mut self) -> Result<()> {
         let job = self.client.job(self.position.next.job).wait()?;
-        if self.position.skip_to(job.info.attempt) {
+        if self.host.is_none() && self.position.skip_to(job.info.attempt) {
             return Ok(());
         }
-        if self.position.next.wait && !job.info.state.has_ended() {
+        let members = job
+            .attempts
+            .iter()
+            .filter(|it| Some(it.number) == self.position.next.attempt)
+            .flat_map(|it| &it.members);
+        let has_left = members
+            .into_iter()
+            .any(|it| Some(it.id) == self.position.next.member && it.reason.is_some());
+        if self.position.next.wait && !job.info.state.has_ended() && !has_left {
             std::thread::sleep(HOST_AWAY_PAUSE);
             return Ok(());
         }
-        let host = job.attempts.last().map_or("its host", |attempt| &attempt.host);
+        let host = self.host.as_ref().or(job.attempts.last().map(|attempt| &attempt.host));
+        let host = host.map_or("its host", String::as_str);
         self.local = Some(open_plain_file(&self.path).map_err(|cause| {
             FaultKind::HostAway.because(format!(
                 "the output is in {} on {host}, whose worker is not connected, and it cannot be \
@@ -174,6 +201,18 @@ impl Log {
         })?);
         Ok(())
     }
+}
+
+/// Where a member's streams go. `None` for those who may not see the job's options.
+pub fn member_output(job: &JobDetail, member: &MemberInfo) -> Option<[Destination; 2]> {
+    let info = &job.info;
+    let paths = Paths {
+        spec: job.spec.as_ref()?,
+        user: &info.user,
+        job: info.id,
+        index: info.index.unwrap_or(0),
+    };
+    Some(paths.streams_of(Writer { rank: member.rank, generation: member.generation, set: 0 }))
 }
 
 /// The path is the job's choice, and may name a pipe or a device that would never end.

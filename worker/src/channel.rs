@@ -18,8 +18,9 @@ use bstr::ByteSlice;
 use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use xce_protocol::job::{Outcome, Sink};
-use xce_protocol::message::{Action, Grant, InputData, Plan};
+use xce_protocol::job::paths::Writer;
+use xce_protocol::job::{Outcome, Roster, Sink};
+use xce_protocol::message::{Action, Answer, Errand, Grant, InputData, Plan};
 use xce_protocol::{AttemptId, Timestamp, codec};
 
 use crate::account::Owner;
@@ -77,6 +78,17 @@ pub enum Command {
     KillGrace(Duration),
     /// The daemon has heard of a successor. What it sent before this was for the last attempt.
     Proceed,
+    /// These three are for the attempt that is running, as in the orders of their names.
+    Roster(Arc<Roster>),
+    Errand {
+        ticket: u64,
+        set: u32,
+        errand: Errand,
+    },
+    Sets {
+        made: u32,
+        live: Vec<u32>,
+    },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -140,6 +152,22 @@ pub struct Launch {
     pub followers: xce_protocol::IndexSet,
 }
 
+impl Launch {
+    /// Otherwise it is a member that only holds its slots for tasks.
+    pub fn runs_command(&self) -> bool {
+        self.grant.seat.as_ref().is_none_or(|seat| seat.runs_command)
+    }
+
+    pub fn writer(&self) -> Writer {
+        let seat = self.grant.seat.as_ref();
+        seat.map_or_else(Writer::default, |it| Writer {
+            rank: it.rank,
+            generation: it.generation,
+            set: 0,
+        })
+    }
+}
+
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Notice {
     /// To a daemon that has just connected: all that the last one asked for is in the journal.
@@ -160,6 +188,8 @@ pub enum Notice {
     Taken(u64),
     /// The call is taking its time, so none of its followers will run.
     Unfollowed,
+    /// To the errand with this ticket.
+    Answered(u64, Box<Answer>),
 }
 
 /// Messages, each after its length, over a socket that never blocks.

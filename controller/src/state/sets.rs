@@ -65,9 +65,6 @@ impl State {
         }
         let refuse = |why: &str| FaultKind::Conflict.because(format!("job {target} {why}"));
         let attempt = job.attempt(index).ok_or_else(|| refuse("is not running"))?;
-        if attempt.is_ending() {
-            return Err(refuse("is being stopped"));
-        }
         let roster = self.roster(attempt);
         check_generation(target, roster.generation, shape.generation)?;
 

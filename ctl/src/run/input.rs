@@ -15,7 +15,7 @@ use super::terminal::{self, RawMode};
 use super::{Attached, is_ready};
 
 /// Nothing tells a running process that it has been brought to the foreground.
-const BACKGROUND_PAUSE: Duration = Duration::from_millis(250);
+pub const BACKGROUND_PAUSE: Duration = Duration::from_millis(250);
 
 enum Phase {
     /// A job with a terminal has yet to start. Until it does, Ctrl-C must still cancel it.

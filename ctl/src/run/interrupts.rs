@@ -93,7 +93,7 @@ impl<'a> Interrupts<'a> {
 }
 
 /// As it is under `nohup`.
-fn is_ignored(signal: i32) -> bool {
+pub fn is_ignored(signal: i32) -> bool {
     // SAFETY: all zeroes is a valid `sigaction`, and with no new action the call only reads.
     unsafe {
         let mut current: libc::sigaction = std::mem::zeroed();

@@ -20,9 +20,13 @@ use xce_protocol::job::paths::{Destination, Paths};
 use xce_protocol::job::{Attach, Exit, Explanation, JobInfo, JobOption, JobSpec, JobState};
 use xceclient::{Bell, Client, Pending};
 
+pub use self::input::BACKGROUND_PAUSE;
 use self::input::Input;
+pub use self::interrupts::is_ignored;
 use self::interrupts::{Interrupts, Notice};
 use self::output::Output;
+pub use self::output::{room_in, write_some};
+pub use self::terminal::is_in_background;
 use crate::cli::{Global, examples};
 use crate::job_options::JobOptions;
 use crate::print::{self, ClosedPipe};
@@ -172,7 +176,7 @@ impl Session<'_> {
 }
 
 /// Whether a descriptor can be used without blocking, which includes failing at once.
-fn is_ready(descriptor: PollFd) -> bool {
+pub fn is_ready(descriptor: PollFd) -> bool {
     rustix::event::poll(&mut [descriptor], Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
 }
 

@@ -137,13 +137,13 @@ fn descriptor(stream: Stream) -> BorrowedFd<'static> {
     }
 }
 
-fn room_in(stream: Stream) -> PollFd<'static> {
+pub fn room_in(stream: Stream) -> PollFd<'static> {
     PollFd::from_borrowed_fd(descriptor(stream), PollFlags::OUT)
 }
 
 /// Writes what fits. The descriptor is shared with other processes and so cannot be made
 /// non-blocking, but a pipe that polls as writable takes `PIPE_BUF` bytes at once.
-fn write_some(stream: Stream, bytes: &[u8]) -> Result<usize> {
+pub fn write_some(stream: Stream, bytes: &[u8]) -> Result<usize> {
     let mut written = 0;
     while written < bytes.len() && is_ready(room_in(stream)) {
         let piece = &bytes[written..bytes.len().min(written + PIPE_BUF)];

@@ -98,10 +98,30 @@ pub extern "C" fn xce_signal_main(
     guard(|| control(client_of(client)?, job_ref(id, index)?, signal(signal_number, true)?))
 }
 
+/// Sends a signal to the tasks that a running job has started, and not to its command.
+#[unsafe(no_mangle)]
+pub extern "C" fn xce_signal_tasks(
+    client: Option<&xce_client>,
+    id: u64,
+    index: i64,
+    signal_number: c_int,
+) -> xce_status {
+    guard(|| {
+        control(
+            client_of(client)?,
+            job_ref(id, index)?,
+            JobVerb::SignalTasks(signal_of(signal_number)?),
+        )
+    })
+}
+
 fn signal(number: c_int, main_only: bool) -> Outcome<JobVerb> {
+    Ok(JobVerb::Signal { signal: signal_of(number)?, main_only })
+}
+
+pub(super) fn signal_of(number: c_int) -> Outcome<Signal> {
     let signal = u8::try_from(number).ok().map(Signal).filter(|signal| signal.is_valid());
-    let signal = signal.ok_or_else(|| invalid!("{number} is not a signal"))?;
-    Ok(JobVerb::Signal { signal, main_only })
+    Ok(signal.ok_or_else(|| invalid!("{number} is not a signal"))?)
 }
 
 /// Changes a job's options, all together or not at all. `options` ends in NULL, such as

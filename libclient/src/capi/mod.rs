@@ -25,6 +25,10 @@ mod output;
 
 mod events;
 
+mod members;
+
+mod tasks;
+
 mod scheduler;
 mod view;
 

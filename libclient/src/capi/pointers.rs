@@ -62,6 +62,15 @@ pub(super) unsafe fn strings<'a>(list: *const *const c_char) -> Option<Vec<&'a [
     Some((0..).map_while(entry).collect())
 }
 
+/// The values in a C array, or `None` if the array is NULL.
+///
+/// # Safety
+/// `array` is NULL or holds `count` values that outlive `'a`.
+pub(super) unsafe fn values<'a, T>(array: *const T, count: usize) -> Option<&'a [T]> {
+    // SAFETY: it is not NULL, and the caller vouches for the rest.
+    (!array.is_null()).then(|| unsafe { std::slice::from_raw_parts(array, count) })
+}
+
 /// The handles in a C array, or `None` if the array is NULL.
 ///
 /// # Safety

@@ -3,11 +3,12 @@
 use std::ffi::{c_char, c_int};
 
 use xce_protocol::job::Reason;
+use xce_protocol::schedule::Decision;
 use xce_protocol::{JobId, invalid};
 
 use super::client::{client_of, milliseconds, xce_client};
-use super::pointers::{Out, Text, required};
-use super::status::{Failure, guard, guard_free, xce_status};
+use super::pointers::{Out, Text, required, values};
+use super::status::{Failure, Outcome, guard, guard_free, xce_status};
 use super::view::{View, xce_demand, xce_host};
 use crate::{Error, Feed, SchedulerRole};
 
@@ -111,10 +112,33 @@ pub extern "C" fn xce_scheduler_dispatch(
     guard(|| {
         let xce_scheduler { role, view, .. } = required(scheduler, "scheduler")?;
         let missing = || invalid!("the view lacks demand {demand} or host {host}");
-        let decision = view.start(demand, host, count).ok_or_else(missing)?;
-        let refusal = role.dispatch(&[decision])?.pop();
-        refusal.map_or(Ok(()), |(_, fault)| Err(Error::from(fault).into()))
+        decide(role, view.start(demand, host, count).ok_or_else(missing)?)
     })
+}
+
+/// Starts one element of a parallel job, whole or not at all, with `tasks[N]` of its tasks on the
+/// host at position N, for N below `hosts`. Such a job fits no host by itself. If it is elastic it
+/// keeps the size that it is given here.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn xce_scheduler_dispatch_parallel(
+    scheduler: Option<&mut xce_scheduler>,
+    demand: usize,
+    tasks: *const u32,
+    hosts: usize,
+) -> xce_status {
+    // SAFETY: the header asks for `hosts` numbers, or NULL.
+    let tasks = unsafe { values(tasks, hosts) };
+    guard(|| {
+        let xce_scheduler { role, view, .. } = required(scheduler, "scheduler")?;
+        let missing =
+            || invalid!("the view lacks demand {demand}, or has fewer than {hosts} hosts");
+        decide(role, view.start_parallel(demand, required(tasks, "tasks")?).ok_or_else(missing)?)
+    })
+}
+
+fn decide(role: &mut SchedulerRole, decision: Decision) -> Outcome {
+    let refusal = role.dispatch(&[decision])?.pop();
+    refusal.map_or(Ok(()), |(_, fault)| Err(Error::from(fault).into()))
 }
 
 /// Says why a job waits, in place of the built-in reason. `code` is one word, for programs, and

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{CString, c_char};
 
 use xce_protocol::Timestamp;
+use xce_protocol::job::Layout;
 use xce_protocol::schedule::{Change, Decision, Demand, DemandId};
 use xce_protocol::units::Gpus;
 use xce_scheduler::books::{Books, Host, HostId};
@@ -29,6 +30,12 @@ pub struct xce_demand {
     pub time_limit: u64,
     /// In microseconds since the Unix epoch.
     pub submitted_at: u64,
+    /// For a parallel job, the tasks that it needs to start, each with the amounts above. Otherwise 0.
+    pub tasks: u32,
+    /// The most of them that one host may take.
+    pub tasks_per_host: u32,
+    /// The hosts that they must be spread over evenly, or 0 if any number will do.
+    pub hosts: u32,
 }
 
 /// A host that takes work, in the units of xce_demand. Fields may be added at the end.
@@ -100,6 +107,18 @@ impl View {
         Some(Decision::Start { demand: *self.oldest_first.get(demand)?, host, count })
     }
 
+    /// `tasks` is by the position of each host.
+    pub fn start_parallel(&self, demand: usize, tasks: &[u32]) -> Option<Decision> {
+        let shares =
+            self.hosts.get(..tasks.len())?.iter().zip(tasks).filter(|(_, tasks)| **tasks > 0);
+        let placements =
+            shares.map(|(host, tasks)| (self.books.hosts[host.id].name.clone(), *tasks));
+        Some(Decision::StartParallel {
+            demand: *self.oldest_first.get(demand)?,
+            placements: placements.collect(),
+        })
+    }
+
     fn entry(&self, position: usize) -> Option<&ShownDemand> {
         self.demands.get(self.oldest_first.get(position)?)
     }
@@ -120,6 +139,9 @@ impl From<Demand> for ShownDemand {
             mem: shape.need.mem.0,
             time_limit: shape.time_limit.map_or(0, |limit| limit.as_micros() as u64),
             submitted_at: demand.submitted_at.0,
+            tasks: shape.layout.map_or(0, Layout::least_tasks),
+            tasks_per_host: shape.layout.map_or(0, Layout::most_per_host),
+            hosts: shape.layout.and_then(Layout::least_hosts).unwrap_or(0),
         };
         Self { demand, shown, _names: names }
     }

@@ -144,6 +144,23 @@ impl ToJson for AttemptInfo {
             "cpu_time": outcome.map(|outcome| outcome.cpu_time),
             "peak_mem": outcome.map(|outcome| outcome.peak_mem),
             "post_exec": outcome.and_then(|outcome| outcome.post_exec),
+            "members": self.members,
+        }
+    }
+}
+
+impl ToJson for xce_protocol::job::MemberInfo {
+    fn to_json(&self) -> Value {
+        object! {
+            "member": self.id,
+            "host": self.host,
+            "rank": self.rank,
+            "generation": self.generation,
+            "slots": self.slots,
+            "gpus": self.gpus,
+            "exit_code": own_exit_code(self.exit, self.reason.as_ref()),
+            "signal": signal_number(self.exit),
+            "reason": self.reason,
         }
     }
 }

@@ -158,6 +158,14 @@ impl Layout {
         }
     }
 
+    /// The hosts that those tasks must be spread over, unless any number will do.
+    pub fn least_hosts(self) -> Option<u32> {
+        match self {
+            Self::Spread { hosts, .. } | Self::ElasticHosts { min: hosts, .. } => Some(hosts),
+            Self::Packed { .. } | Self::ElasticTasks { .. } => None,
+        }
+    }
+
     pub fn most_tasks(self) -> u32 {
         match self {
             Self::Spread { tasks, .. } | Self::Packed { tasks } => tasks,

@@ -107,7 +107,8 @@ pub struct Seat {
     pub slots: u32,
     /// Otherwise it only holds its slots for tasks.
     pub runs_command: bool,
-    /// These three are as they were when it joined, and the roster as it is now.
+    /// These three are as they were when it joined, and the roster as it is now. The size is in
+    /// members if the job is elastic, and otherwise in tasks.
     pub rank: u32,
     pub size: u32,
     pub generation: u32,

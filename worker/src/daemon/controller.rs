@@ -171,8 +171,17 @@ impl Daemon {
                     self.relays.handle_ended(attempt, self.now);
                 }
             }
-            Order::Roster { .. } | Order::Errand { .. } | Order::Sets { .. } => {}
-            Order::Abandon { relay } => self.relays.handle_abandon(relay),
+            Order::Roster { attempts, roster } => self.pass_roster(attempts, roster),
+            Order::Errand { relay, attempt, set, errand } => {
+                self.pass_errand(relay, attempt, set, errand)
+            }
+            Order::Sets { attempt, made, live } => {
+                self.pool.send(attempt, &Command::Sets { made, live })
+            }
+            Order::Abandon { relay } => {
+                self.relays.handle_abandon(relay);
+                self.errands.handle_abandon(relay);
+            }
         }
     }
 
@@ -196,7 +205,7 @@ impl Daemon {
         if self.uplink.is_joined() && std::mem::take(&mut self.is_offer_new) {
             self.uplink.tell(&Request::Update(Update::Offer(self.offer.clone())), now);
         }
-        for answer in self.relays.poll_answers() {
+        for answer in self.relays.poll_answers().chain(self.errands.poll_answers()) {
             self.uplink.tell(&Request::Relay(answer), now);
         }
         self.uplink.flush(now).unwrap_or_else(|breach| self.hang_up(breach));
@@ -206,6 +215,7 @@ impl Daemon {
         let leader = if let Breach::Elsewhere(said) = &breach { said.leader.clone() } else { None };
         self.uplink.hang_up(leader, self.now);
         self.relays.handle_hang_up();
+        self.errands.handle_hang_up();
         let address = self.controller_address();
         let why = match breach {
             Breach::Refused(fault) if !self.has_joined => {

@@ -35,6 +35,7 @@ impl Daemon {
             Notice::Output => self.relays.handle_news(attempt, self.now),
             Notice::Taken(ticket) => self.relays.handle_taken(ticket),
             Notice::Unfollowed => self.ledger.handle_unfollowed(attempt, Timestamp::now()),
+            Notice::Answered(ticket, answer) => self.errands.handle_answer(ticket, *answer),
             Notice::Adopted { .. } => {}
         }
     }
@@ -101,6 +102,7 @@ impl Daemon {
         self.ledger = ledger;
         while let Some(attempt) = self.ledger.poll_ended() {
             self.relays.handle_ended(attempt, self.now);
+            self.errands.handle_ended(attempt);
         }
     }
 
@@ -141,7 +143,8 @@ impl Daemon {
             followers,
         };
         self.pool.launch(&self.site, owner, plan, launch).map_err(doing("start a shepherd"))?;
-        self.relays.waiting_input(attempt).for_each(|input| self.pool.send(attempt, &input));
+        let waiting = self.relays.waiting_input(attempt).chain(self.errands.waiting(attempt));
+        waiting.for_each(|command| self.pool.send(attempt, &command));
         Ok(Verdict::Launched)
     }
 

@@ -2,6 +2,7 @@
 
 mod controller;
 mod detect;
+mod errands;
 mod helpers;
 mod jobs;
 mod leaving;
@@ -44,6 +45,7 @@ use crate::ledger::Ledger;
 use crate::sweep::Fate;
 use crate::{cgroup, scratch};
 use detect::Hardware;
+use errands::Errands;
 use helpers::{Helpers, Mailbox};
 use pool::Pool;
 use relays::Relays;
@@ -94,6 +96,7 @@ struct Daemon {
     uplink: Uplink,
     access: AccessFile,
     relays: Relays,
+    errands: Errands,
     offer: Offer,
     is_offer_new: bool,
     reports_due: Option<Instant>,
@@ -207,6 +210,7 @@ impl Daemon {
             uplink: Uplink::new(now),
             access,
             relays: Relays::default(),
+            errands: Errands::new(system::random_id()),
             offer: Offer::default(),
             is_offer_new: false,
             reports_due: None,

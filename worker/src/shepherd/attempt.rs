@@ -10,7 +10,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use rustix::io::Errno;
 use xce_protocol::Timestamp;
 use xce_protocol::job::{Ending, Exit, Outcome, StopCause, variables};
 use xce_protocol::units::Size;
@@ -19,10 +18,12 @@ use super::control::Control;
 use super::helper::Helper;
 use super::recipe::{Recipe, SHELL, as_path, c_string, variable};
 use super::runner::Runner;
-use super::spawn::{Failure, Image, Spawner, Step, with_umask};
+use super::seat::SeatFiles;
+use super::spawn::{Failure, Image, Spawner, with_umask};
 use super::step::Step as FlowStep;
 use super::streams::{Streams, cannot_use};
-use super::watch::{Part, Tally};
+use super::tasks::Workshop;
+use super::watch::{NOBODY, Part, Tally, Watch};
 use super::{Shepherd, memory};
 use crate::account::Account;
 use crate::cgroup::{self, JobCgroup};
@@ -131,6 +132,9 @@ impl<'a> Attempt<'a> {
     fn run_as_owner(&mut self) -> Result<(), Ending> {
         let (recipe, attempt) = (self.recipe, self.launch.attempt);
         self.runner.await_turn()?;
+        if !self.launch.runs_command() {
+            return self.hold_slots();
+        }
         let step = FlowStep::begin(recipe, &mut self.runner)?;
         let mut quarters = self.quarters()?;
         let paths = recipe.paths(attempt.index);
@@ -141,7 +145,7 @@ impl<'a> Attempt<'a> {
             as_path(cwd).metadata().map_err(|error| cannot_use("enter the folder", cwd, &error))?;
         }
         let (streams, pump) =
-            with_umask(recipe.umask, || Streams::open(paths, attempt, &self.setup.site.state))?;
+            with_umask(recipe.umask, || Streams::open(paths, self.launch, &self.setup.site.state))?;
         self.runner.control.pump = pump;
         if options.checkpoint_signal().is_some() || options.checkpoint_dir().is_some() {
             let folder = paths.checkpoint_dir();
@@ -151,8 +155,7 @@ impl<'a> Attempt<'a> {
                 .map_err(|error| cannot_use("make the folder", &folder, &error))?;
             self.own_folder = is_own.then(|| path.into());
         }
-        let mut variables = recipe.attempt_variables(self.launch, self.setup.id);
-        variables.extend(recipe.folder_variables(attempt.index, &quarters.scratch.tmpdir));
+        let mut variables = self.take_seat(&quarters)?;
 
         self.runner.control.start_clock();
         self.run_pre_execs(&streams, &variables)?;
@@ -180,6 +183,39 @@ impl<'a> Attempt<'a> {
             *self.kept = Some(Quarters { is_new: false, ..quarters });
         }
         ending.map_or(Ok(()), Err)
+    }
+
+    /// For a member that runs nothing but tasks, until it is stopped.
+    fn hold_slots(&mut self) -> Result<(), Ending> {
+        let quarters = self.quarters()?;
+        self.take_seat(&quarters)?;
+        self.runner.control.start_clock();
+        let part =
+            Part::Job { options: &self.recipe.plan.spec.options, cgroup: quarters.cgroup.as_ref() };
+        // There is no process to note in the journal. A sweep finds the tasks by their marker.
+        self.runner.has_begun = true;
+        let tally = Watch::new(&mut self.runner.control, part, NOBODY, self.launch.grant.mem)
+            .run_until(|| false);
+        self.record(&tally, &quarters).map_or(Ok(()), Err)
+    }
+
+    /// Gets ready for tasks and for news of the job's members, and returns XCE's variables.
+    fn take_seat(&mut self, quarters: &Quarters) -> Result<Vec<CString>, Ending> {
+        let Self { setup, recipe, launch, null, .. } = *self;
+        let (control, attempt) = (&mut self.runner.control, launch.attempt);
+        let mut variables = recipe.attempt_variables(launch, setup);
+        variables.extend(recipe.folder_variables(attempt.index, &quarters.scratch.tmpdir));
+        if let Some(seat) = &launch.grant.seat {
+            let folder = setup.site.runtime.join(setup.id.marker(attempt) + ".seat");
+            let roster = control.roster.as_ref().unwrap_or(&seat.roster);
+            let files = SeatFiles::create(folder, attempt.member, roster, recipe)
+                .map_err(|error| host_fault("cannot write the job's host files", &error))?;
+            variables.extend(files.variables(recipe));
+            control.seat_files = Some(files);
+        }
+        control.crew.workshop =
+            Some(Workshop { setup, recipe, launch, null, variables: variables.clone() });
+        Ok(variables)
     }
 
     fn quarters(&mut self) -> Result<Quarters, Ending> {
@@ -249,11 +285,7 @@ impl<'a> Attempt<'a> {
             ..self.owner_image(program, lead.chain(words).collect(), variables)
         };
         let mut spawned = self.runner.spawn(&image, Spawner::spawn);
-        if spawned == Err(Failure { step: Step::Execute, errno: Errno::NOEXEC }) && is_text(program)
-        {
-            // As in a shell, a script needs no `#!`.
-            image.arguments.splice(..1, [SHELL, program]);
-            image.program = SHELL;
+        if image.resort_to_shell(spawned) {
             spawned = self.runner.spawn(&image, Spawner::spawn);
         }
         let birth = spawned.map_err(|failure| self.runner.ending_for(failure, &image))?;
@@ -350,7 +382,7 @@ impl<'a> Attempt<'a> {
         let cannot_run = |error: io::Error| host_fault(&format!("cannot run the {what}"), &error);
         let complaints = Complaints::new().map_err(cannot_run)?;
         let mut variables = self.recipe.site_variables();
-        variables.extend(self.recipe.attempt_variables(self.launch, self.setup.id));
+        variables.extend(self.recipe.attempt_variables(self.launch, self.setup));
         variables.extend(self.exit_code_variable());
         let image = Image {
             program: SHELL,
@@ -380,12 +412,4 @@ impl<'a> Attempt<'a> {
     fn exit_code_variable(&self) -> Option<CString> {
         Some(variable(variables::EXIT_CODE, self.outcome.exit?.shell_status().to_string()))
     }
-}
-
-/// Whether a file could be a script, and is not a program for another kind of machine.
-fn is_text(path: &CStr) -> bool {
-    let mut start = [0; 80];
-    let read =
-        File::open(as_path(path.to_bytes())).and_then(|mut f| io::Read::read(&mut f, &mut start));
-    read.map_or(true, |read| !start[..read].contains(&0))
 }

@@ -65,6 +65,7 @@ impl Attempt<'_> {
                 .map(as_path)
                 .filter(|it| it.is_absolute() && it.exists())
                 .chain(script)
+                .chain(self.runner.control.seat_files.as_ref().map(|files| &*files.folder))
                 .collect(),
             variables: all.iter().map(|entry| name_of(entry)).collect(),
             gpus: &self.launch.grant.gpus,

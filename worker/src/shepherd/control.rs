@@ -1,11 +1,14 @@
 //! What the daemon has asked of an attempt, which holds from one of its processes to the next.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use xce_protocol::job::StopCause;
+use xce_protocol::job::{Roster, StopCause};
 use xce_protocol::message::{Action, InputData};
 
 use super::pump::Pump;
+use super::seat::SeatFiles;
+use super::tasks::{Crew, Readiness};
 use super::tether::Tether;
 use crate::channel::{Command, Notice};
 
@@ -34,6 +37,10 @@ impl RunClock {
 pub struct Control<'a> {
     tether: &'a mut Tether,
     pub pump: Option<Pump>,
+    pub crew: Crew<'a>,
+    /// The latest generation that has come since the launch, and where the job reads of it.
+    pub roster: Option<Arc<Roster>>,
+    pub seat_files: Option<SeatFiles>,
     pub clock: RunClock,
     pub time_limit: Option<Duration>,
     pub kill_grace: Duration,
@@ -51,6 +58,9 @@ impl<'a> Control<'a> {
         Self {
             tether,
             pump: None,
+            crew: Crew::default(),
+            roster: None,
+            seat_files: None,
             clock: RunClock::default(),
             time_limit,
             kill_grace,
@@ -101,8 +111,23 @@ impl<'a> Control<'a> {
 
     /// Waits for something to happen, and says whether a child may have ended.
     pub fn wait(&mut self, until: Option<Instant>) -> bool {
-        self.tether.wait(until, self.pump.as_mut());
+        let until = until.into_iter().chain(self.crew.deadline()).min();
+        self.tether.wait_also_for(self.crew.interests(), until, self.pump.as_mut());
         self.tether.take_child_news()
+    }
+
+    pub fn tend_crew(&mut self, readiness: Readiness) {
+        if !self.crew.is_idle() {
+            for (ticket, answer) in self.crew.advance(readiness, self.kill_grace) {
+                self.tether.send(&Notice::Answered(ticket, answer.into()));
+            }
+        }
+    }
+
+    fn handle_roster(&mut self, roster: Arc<Roster>) {
+        // On a full disk the job keeps the old files, and `xcectl members` still knows.
+        let _ = self.seat_files.as_ref().map(|files| files.write(&roster));
+        self.roster = Some(roster);
     }
 
     /// Waits while no process runs.
@@ -124,6 +149,11 @@ impl<'a> Control<'a> {
                         pump.handle_consumed(stream, offset);
                     }
                 }
+                Command::Roster(roster) => self.handle_roster(roster),
+                Command::Errand { ticket, set, errand } => {
+                    self.crew.handle_errand(ticket, set, errand)
+                }
+                Command::Sets { made, live } => self.crew.handle_sets(made, &live),
                 Command::KillGrace(grace) => self.kill_grace = grace,
                 _ => {}
             }
@@ -135,7 +165,9 @@ impl<'a> Control<'a> {
         match action {
             // A stop is sent again after a reconnect, and must not then end the post-exec.
             Action::Stop(_) if self.stop == Some(StopCause::Superseded) => return false,
-            Action::Stop(StopCause::Drained | StopCause::Preempted) if self.stop.is_some() => {
+            Action::Stop(StopCause::Drained | StopCause::Preempted | StopCause::Resized)
+                if self.stop.is_some() =>
+            {
                 return false;
             }
             Action::Stop(cause) => return self.stop.replace(cause) != Some(cause),

@@ -14,9 +14,11 @@ mod memory;
 mod pump;
 mod recipe;
 mod runner;
+mod seat;
 mod spawn;
 mod step;
 mod streams;
+mod tasks;
 mod tether;
 mod watch;
 

@@ -10,11 +10,11 @@ use bstr::ByteSlice;
 use rustix::fs::{Access, AtFlags, CWD};
 use rustix::process::{Resource, Rlimit};
 use xce_protocol::job::paths::Paths;
-use xce_protocol::job::{ResourceLimit, variables};
+use xce_protocol::job::{Layout, ResourceLimit, variables};
 use xce_protocol::message::Plan;
 use xce_protocol::text::inert;
 
-use crate::channel::{Launch, ShepherdId, Site};
+use crate::channel::{Launch, Setup, Site};
 use crate::scratch;
 
 pub const SHELL: &CStr = c"/bin/sh";
@@ -31,7 +31,7 @@ pub struct Recipe {
     /// The submitter's variables, with those of `--env`.
     user_variables: Vec<CString>,
     /// XCE's own that are the same for every element.
-    job_variables: Vec<CString>,
+    pub job_variables: Vec<CString>,
     sets_tmpdir: bool,
     sets_device_order: bool,
     program: OnceCell<CString>,
@@ -80,10 +80,6 @@ impl Recipe {
             job_variables: vec![
                 variable(variables::JOB_ID, plan.job.to_string()),
                 variable(variables::HOST, &site.host),
-                variable(variables::HOSTS, &site.host),
-                variable(variables::RANK, "0"),
-                variable(variables::SIZE, "1"),
-                variable(variables::GENERATION, "0"),
                 variable(variables::ACCESS, access.as_os_str().as_bytes()),
                 variable(variables::JOB_TOKEN, plan.token.expose()),
             ],
@@ -104,14 +100,18 @@ impl Recipe {
         self.user_variables.iter().chain(&self.job_variables).map(CString::as_c_str)
     }
 
-    pub fn attempt_variables(&self, launch: &Launch, shepherd: ShepherdId) -> Vec<CString> {
+    pub fn attempt_variables(&self, launch: &Launch, setup: &Setup) -> Vec<CString> {
         let Launch { attempt, grant, .. } = launch;
+        // Slots that share a GPU each list it.
+        let mut gpus = grant.gpus.clone();
+        gpus.dedup();
         let mut all = vec![
             variable(variables::ATTEMPT, attempt.number.to_string()),
             variable(variables::CPUS, grant.cpus.to_string()),
-            variable(variables::GPUS, grant.gpus.join(",")),
-            variable(variables::MARKER, shepherd.marker(*attempt)),
+            variable(variables::GPUS, gpus.join(",")),
+            variable(variables::MARKER, setup.id.marker(*attempt)),
         ];
+        all.extend(place_variables(launch, &setup.site.host));
         if self.plan.spec.options.array().is_some() {
             all.push(variable(variables::ARRAY_INDEX, attempt.index.to_string()));
         }
@@ -156,27 +156,51 @@ impl Recipe {
         Ok(self.program.get_or_init(|| found))
     }
 
-    fn search(&self, name: &CStr) -> Result<CString, String> {
-        if name.to_bytes().contains(&b'/') {
-            return Ok(name.into());
-        }
-        let (cwd, file) = (as_path(self.cwd.to_bytes()), as_path(name.to_bytes()));
-        let folders = value_of(&self.user_variables, "PATH").unwrap_or(DEFAULT_PATH).split_str(":");
-        let candidates = folders.map(|folder| cwd.join(as_path(folder)).join(file));
-        let mut files = candidates.filter(|candidate| candidate.is_file()).peekable();
-        // If none can be executed, trying the first gives the right error.
-        let first = files.peek().cloned();
-        let may_execute = |path: &std::path::PathBuf| {
-            rustix::fs::accessat(CWD, path, Access::EXEC_OK, AtFlags::EACCESS).is_ok()
-        };
-        match files.find(may_execute).or(first) {
-            Some(path) => Ok(c_string(path.as_os_str().as_bytes())),
-            None => Err(format!(
-                "cannot run {}: No such file or directory in the job's PATH",
-                inert(name.to_bytes())
-            )),
-        }
+    pub fn search(&self, name: &CStr) -> Result<CString, String> {
+        search(name, &self.cwd, &self.user_variables)
     }
+}
+
+/// Finds a program as a shell would, in that folder and with those variables.
+pub fn search(name: &CStr, cwd: &CStr, variables: &[CString]) -> Result<CString, String> {
+    if name.to_bytes().contains(&b'/') {
+        return Ok(name.into());
+    }
+    let (cwd, file) = (as_path(cwd.to_bytes()), as_path(name.to_bytes()));
+    let folders = value_of(variables, "PATH").unwrap_or(DEFAULT_PATH).split_str(":");
+    let candidates = folders.map(|folder| cwd.join(as_path(folder)).join(file));
+    let mut files = candidates.filter(|candidate| candidate.is_file()).peekable();
+    // If none can be executed, trying the first gives the right error.
+    let first = files.peek().cloned();
+    let may_execute = |path: &std::path::PathBuf| {
+        rustix::fs::accessat(CWD, path, Access::EXEC_OK, AtFlags::EACCESS).is_ok()
+    };
+    match files.find(may_execute).or(first) {
+        Some(path) => Ok(c_string(path.as_os_str().as_bytes())),
+        None => Err(format!(
+            "cannot run {}: No such file or directory in the job's PATH",
+            inert(name.to_bytes())
+        )),
+    }
+}
+
+/// Where the attempt stands among its job's hosts and members.
+fn place_variables(launch: &Launch, host: &str) -> Vec<CString> {
+    use variables::{GENERATION, HOSTS, MEMBER, RANK, SIZE};
+    let Some(seat) = &launch.grant.seat else {
+        return [(HOSTS, host), (RANK, "0"), (SIZE, "1"), (GENERATION, "0")]
+            .map(|(name, value)| variable(name, value))
+            .into();
+    };
+    let hosts: Vec<_> = seat.roster.hosts().into_iter().map(|(host, _)| host).collect();
+    let numbers = [
+        (RANK, seat.rank),
+        (SIZE, seat.size),
+        (GENERATION, seat.generation),
+        (MEMBER, launch.attempt.member),
+    ];
+    let numbers = numbers.into_iter().map(|(name, number)| variable(name, number.to_string()));
+    numbers.chain([variable(HOSTS, hosts.join(","))]).collect()
 }
 
 fn user_variables(plan: &Plan, cwd: &CStr) -> Vec<CString> {
@@ -185,9 +209,11 @@ fn user_variables(plan: &Plan, cwd: &CStr) -> Vec<CString> {
     if value_of(&all, "PWD").is_none() {
         all.push(variable("PWD", cwd.to_bytes()));
     }
+    let is_parallel = matches!(Layout::of(&plan.spec.options), Ok(Some(_)));
     let is_inherited = |entry: &&CStr| {
         let name = name_of(entry.to_bytes());
         !variables::is_never_inherited(name)
+            && !(is_parallel && variables::is_for_launchers(name))
             && !all.iter().any(|set| name_of(set.to_bytes()) == name)
     };
     let inherited = plan.environment.variables.c_strings().filter(is_inherited);

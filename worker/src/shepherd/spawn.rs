@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
@@ -14,6 +15,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Gid, Resource, Rlimit, Uid};
 
+use super::recipe::{SHELL, as_path};
 use crate::account::{Account, privileged};
 use crate::processes::{self, Birth, Pid};
 
@@ -33,6 +35,27 @@ pub struct Image<'a> {
     /// The ids to take for good. The supplementary groups are the caller's.
     pub account: Option<&'a Account>,
     pub cgroup: Option<BorrowedFd<'a>>,
+}
+
+impl Image<'_> {
+    /// As in a shell, a script needs no `#!`. Says whether to spawn it again, with one.
+    pub fn resort_to_shell(&mut self, spawned: Result<Birth, Failure>) -> bool {
+        let is_script = spawned == Err(Failure { step: Step::Execute, errno: Errno::NOEXEC })
+            && is_text(self.program);
+        if is_script {
+            self.arguments.splice(..1, [SHELL, self.program]);
+            self.program = SHELL;
+        }
+        is_script
+    }
+}
+
+/// Whether a file could be a script, and is not a program for another kind of machine.
+fn is_text(path: &CStr) -> bool {
+    let mut start = [0; 80];
+    let read =
+        File::open(as_path(path.to_bytes())).and_then(|mut f| io::Read::read(&mut f, &mut start));
+    read.map_or(true, |read| !start[..read].contains(&0))
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -7,7 +7,6 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use rustix::fs::OFlags;
-use xce_protocol::AttemptId;
 use xce_protocol::job::paths::{Destination, Paths};
 use xce_protocol::job::{Attach, Ending};
 use xce_protocol::text::inert;
@@ -15,6 +14,7 @@ use xce_protocol::text::inert;
 use super::attempt::host_fault;
 use super::pump::Pump;
 use super::recipe::as_path;
+use crate::channel::Launch;
 use crate::folder::StateFolder;
 
 /// The job's ends. What is missing is `/dev/null`.
@@ -30,16 +30,17 @@ impl Streams {
     /// An attached job also gets a pump, which holds our ends.
     pub fn open(
         paths: Paths,
-        attempt: AttemptId,
+        launch: &Launch,
         state: &StateFolder,
     ) -> Result<(Self, Option<Pump>), Ending> {
+        let attempt = launch.attempt;
         let cannot_attach = |error| host_fault("cannot make a pipe or a terminal", &error);
         let attach = paths.spec.options.attach();
         let attached = attach.map(Pump::new).transpose().map_err(cannot_attach)?;
         let (mut pump, input) = attached.unzip();
         let has_terminal = matches!(attach, Some(Attach::Pty(_)));
         let mut streams = Self { input, has_terminal, ..Self::default() };
-        for (stream, destination) in [paths.stdout(), paths.stderr()].into_iter().enumerate() {
+        for (stream, destination) in paths.streams_of(launch.writer()).into_iter().enumerate() {
             streams.shares_output = destination == Destination::WithStdout;
             streams.outputs[stream] = match (destination, pump.as_mut().zip(streams.input.as_ref()))
             {
@@ -78,7 +79,7 @@ pub fn cannot_use(verb: &str, path: &[u8], error: &io::Error) -> Ending {
     }
 }
 
-fn open_output(path: &Path, truncate: bool) -> io::Result<File> {
+pub fn open_output(path: &Path, truncate: bool) -> io::Result<File> {
     // Without `O_NONBLOCK`, a FIFO that nobody reads would hold the shepherd for ever.
     let flags = libc::O_APPEND | libc::O_NONBLOCK | libc::O_NOCTTY;
     let mut options = OpenOptions::new();

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Instant;
 
@@ -66,11 +66,20 @@ impl Tether {
 
     /// Sleeps until something happens, and meanwhile moves the job's input and output.
     pub fn wait(&mut self, until: Option<Instant>, pump: Option<&mut Pump>) {
+        self.wait_also_for([], until, pump);
+    }
+
+    pub fn wait_also_for<'a>(
+        &mut self,
+        others: impl IntoIterator<Item = (BorrowedFd<'a>, PollFlags)>,
+        until: Option<Instant>,
+        pump: Option<&mut Pump>,
+    ) {
         if !self.commands.is_empty() {
             return;
         }
         let until = until.into_iter().chain(pump.as_deref().and_then(Pump::retry_at)).min();
-        let [has_child_news, has_daemon_news] = self.poll(until, pump.as_deref());
+        let [has_child_news, has_daemon_news] = self.poll(others, until, pump.as_deref());
         if has_child_news {
             let _ = self.children.read_signal();
             self.has_child_news = true;
@@ -86,7 +95,12 @@ impl Tether {
         }
     }
 
-    fn poll(&self, until: Option<Instant>, pump: Option<&Pump>) -> [bool; 2] {
+    fn poll<'a>(
+        &self,
+        others: impl IntoIterator<Item = (BorrowedFd<'a>, PollFlags)>,
+        until: Option<Instant>,
+        pump: Option<&Pump>,
+    ) -> [bool; 2] {
         // A new daemon is heard only when the last has been heard out, so that a launch that was
         // on its way is in the journal by the time the new one reads it.
         let daemon = match &self.link {
@@ -98,6 +112,7 @@ impl Tether {
         let wanted = wanted.chain(pump.into_iter().flat_map(Pump::interests));
         let mut polled: Vec<_> =
             wanted.map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
+        polled.extend(others.into_iter().map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)));
         let timeout = until.map(|until| until.saturating_duration_since(Instant::now()));
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         // After a failure nothing is ready, and the caller comes back.

@@ -1,6 +1,7 @@
 //! Watching over one process and its descendants, until the last of them is gone.
 
 use std::collections::HashSet;
+use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
@@ -11,6 +12,7 @@ use xce_protocol::units::Size;
 
 use super::control::Control;
 use super::memory::Sampler;
+use super::tasks::Readiness;
 use crate::account::privileged;
 use crate::cgroup::JobCgroup;
 use crate::processes::{self, Pid};
@@ -18,6 +20,9 @@ use crate::site::exit_of;
 
 /// How often KILL is sent again, to catch what was forked meanwhile.
 const KILL_REPEAT: Duration = Duration::from_millis(100);
+
+/// The main process of a member that only holds its slots. It is watched until it is stopped.
+pub const NOBODY: Pid = 0;
 
 /// Which part of an attempt a process is.
 #[derive(Clone, Copy)]
@@ -108,7 +113,11 @@ impl<'a, 'b> Watch<'a, 'b> {
         }
         while self.phase != Phase::Running || self.is_paused || !has_returned() {
             let next = self.keep_time(Instant::now());
-            if self.control.wait(next) && !self.reap() {
+            if self.main == NOBODY && self.is_ending() && !self.reap() {
+                break;
+            }
+            self.control.tend_crew(self.readiness());
+            if self.control.wait(next) && !self.reap() && self.main != NOBODY {
                 break;
             }
             if self.tally.exit.is_some() {
@@ -118,12 +127,31 @@ impl<'a, 'b> Watch<'a, 'b> {
                 self.act(action);
             }
         }
+        if let Part::Job { .. } = self.part {
+            self.control.tend_crew(Readiness::Over);
+        }
         self.control.close_input();
         self.pause(false);
         Tally {
             sampled_peak: self.sampler.map_or(0, |sampler| sampler.peak),
             was_tidy: self.phase == Phase::Running,
             ..self.tally
+        }
+    }
+
+    fn is_ending(&self) -> bool {
+        matches!(self.phase, Phase::Terminating { .. } | Phase::Killing { .. })
+    }
+
+    fn readiness(&self) -> Readiness<'a> {
+        match self.part {
+            Part::PreExec => Readiness::PreExec,
+            Part::Job { .. } if self.is_ending() => Readiness::Over,
+            Part::Job { cgroup, .. } if !self.is_paused => {
+                Readiness::Ready(cgroup.map(|it| it.folder.as_fd()))
+            }
+            Part::Job { .. } | Part::Site { .. } => Readiness::Later,
+            Part::PostExec { .. } => Readiness::Over,
         }
     }
 
@@ -144,7 +172,7 @@ impl<'a, 'b> Watch<'a, 'b> {
                 pid if pid == self.main && self.tally.exit.is_none() => {
                     self.tally.exit = Some(exit_of(ExitStatus::from_raw(status)));
                 }
-                _ => {}
+                pid => self.control.crew.handle_exit(pid, exit_of(ExitStatus::from_raw(status))),
             }
             for time in [usage.ru_utime, usage.ru_stime] {
                 self.tally.cpu_time +=
@@ -212,6 +240,7 @@ impl<'a, 'b> Watch<'a, 'b> {
             (Action::Stop(cause), _) => self.stop(cause),
             (Action::Signal { signal, main_only: true }, _) => self.signal_main(signal.0.into()),
             (Action::Signal { signal, .. }, _) => drop(signal_all(signal.0.into())),
+            (Action::SignalTasks(signal), _) => self.control.crew.signal(signal),
             (_, Part::PostExec { .. }) => {}
             (Action::Suspend, _) if self.phase == Phase::Running => self.pause(true),
             (Action::Resume, _) => self.pause(false),
@@ -241,7 +270,8 @@ impl<'a, 'b> Watch<'a, 'b> {
     fn checkpoint_time(&self, cause: StopCause) -> Option<Duration> {
         let options = self.options().filter(|_| cause.allows_checkpoint())?;
         options.checkpoint_signal()?;
-        let unasked = (cause == StopCause::Preempted).then_some(self.control.kill_grace);
+        let unasked = matches!(cause, StopCause::Preempted | StopCause::Resized)
+            .then_some(self.control.kill_grace);
         options.checkpoint_before().or(unasked)
     }
 

@@ -213,6 +213,8 @@ impl State {
             let &Member { slots, rank, size, generation, .. } = gang.member(id.member)?;
             let runs_command = gang.layout.is_elastic() || id.member == FIRST_MEMBER;
             let roster = gang.roster.clone();
+            let tasks = || roster.members.iter().map(|member| member.slots).sum();
+            let size = if gang.layout.is_elastic() { size } else { tasks() };
             Some(Box::new(Seat { slots, runs_command, rank, size, generation, roster }))
         };
         let seat = id.is_member().then(|| self.gang(id).and_then(seat)).flatten();

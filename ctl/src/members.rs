@@ -1,0 +1,132 @@
+//! `xcectl members` and `xcectl resize`.
+
+use clap::Args;
+use xce_protocol::job::{MemberInfo, Roster};
+use xce_protocol::message::{FaultKind, Resize as Request};
+use xce_protocol::text::suggestion;
+use xce_protocol::{Invalid, JobRef, invalid};
+use xceclient::{Client, Error, calling_job, calling_member, json};
+
+use crate::cli::{Global, examples};
+use crate::table::Table;
+use crate::words::joined;
+use crate::{Outcome, print, status};
+
+#[derive(Args)]
+#[command(after_help = examples!("members", "members 12 --json", "members --watch"))]
+pub struct Members {
+    /// A running job [default: the one that runs this]
+    id: Option<JobRef>,
+    /// Prints a line for each new generation, `NUMBER HOST:SLOTS...`, until the job ends
+    #[arg(short, long)]
+    watch: bool,
+}
+
+#[derive(Args)]
+#[command(after_help = examples!("resize 12 4", "resize 12 --remove 2,3 --generation 5", "resize 12 4 --remove node7"))]
+pub struct Resize {
+    /// An elastic job
+    id: JobRef,
+    /// The members that it is to have, as room allows [default: those that stay]
+    #[arg(value_name = "N", required_unless_present = "remove")]
+    size: Option<u32>,
+    /// Members that must leave, by rank or by host. If more must, they are the youngest
+    #[arg(long, value_name = "MEMBER", value_delimiter = ',')]
+    remove: Vec<String>,
+    /// Fails unless the job is in this generation
+    #[arg(long, value_name = "N")]
+    generation: Option<u32>,
+}
+
+/// The job that was named, or else the one that this process is part of.
+pub fn named_or_own(job: Option<JobRef>, how_to_name: &str) -> Result<JobRef, Invalid> {
+    let outside =
+        |_| invalid!("this is not inside a job; submit one that runs it, or {how_to_name}");
+    job.map_or_else(|| calling_job().map_err(outside), Ok)
+}
+
+fn present_roster(client: &Client, job: JobRef) -> anyhow::Result<Roster> {
+    client.members(job, None).wait()?.ok_or_else(|| anyhow::anyhow!("job {job} has ended"))
+}
+
+impl Members {
+    pub fn execute(self, global: &Global) -> Outcome {
+        let job = named_or_own(self.id, "give a running job's id")?;
+        let (client, own) = (global.client()?, calling_member(job));
+        if !self.watch {
+            let roster = present_roster(&client, job)?;
+            match global.json {
+                true => print::object(&roster.to_json(own)),
+                false => print::bytes(roster.host_lines(":")),
+            }?;
+            return Ok(status::SUCCESS);
+        }
+        let mut next = 0;
+        loop {
+            let roster = match client.members(job, Some(next)).wait() {
+                Ok(Some(roster)) => roster,
+                Ok(None) => return Ok(status::SUCCESS),
+                // A job goes on without a controller, and so must what it relies on.
+                Err(error)
+                    if next > 0
+                        && (matches!(error, Error::Unreachable(_))
+                            || error.is(FaultKind::Again)) =>
+                {
+                    continue;
+                }
+                Err(error) => return Err(error.into()),
+            };
+            next = roster.generation.saturating_add(1);
+            let hosts = roster.hosts().into_iter().map(|(host, slots)| format!(" {host}:{slots}"));
+            match global.json {
+                true => print::line(json::compact(&roster.to_json(own))),
+                false => print::line(format_args!("{}{}", roster.generation, joined(hosts, ""))),
+            }?;
+        }
+    }
+}
+
+impl Resize {
+    pub fn execute(self, global: &Global) -> Outcome {
+        let Self { id, size, remove: names, mut generation } = self;
+        let (client, mut remove, mut keeps_none) = (global.client()?, Vec::new(), false);
+        if !names.is_empty() {
+            let roster = present_roster(&client, id)?;
+            // Ranks mean other members in another generation.
+            let is_present = *generation.get_or_insert(roster.generation) == roster.generation;
+            for name in names.iter().filter(|_| is_present) {
+                remove.extend(
+                    ranks_named(&roster, name.trim())
+                        .map_err(|why| anyhow::anyhow!("job {id} {why}"))?,
+                );
+            }
+            keeps_none = (0..roster.members.len() as u32).all(|rank| remove.contains(&rank));
+        }
+        client.resize(id, Request { size, remove, generation })?;
+        if keeps_none {
+            print::note(format_args!(
+                "warning: no member of job {id} stays, so the new ones start from its files alone"
+            ));
+        }
+        Ok(status::SUCCESS)
+    }
+}
+
+fn ranks_named(roster: &Roster, name: &str) -> Result<Vec<u32>, String> {
+    let on_host = (0..).zip(&roster.members).filter(|(_, member)| member.host == name);
+    let ranks: Vec<_> =
+        name.parse().map_or_else(|_| on_host.map(|(rank, _)| rank).collect(), |rank| vec![rank]);
+    let near = || suggestion(name, roster.members.iter().map(|member| member.host.as_str()));
+    if ranks.is_empty() { Err(format!("has no member on {name:?}{}", near())) } else { Ok(ranks) }
+}
+
+/// For `xcectl show`: each member as it joined, and how it left.
+pub fn print_history(members: &[MemberInfo]) -> anyhow::Result<()> {
+    let mut table = Table::new(["MEMBER", "HOST", "GENERATION", "RANK", "SLOTS", "GPUS", "RESULT"]);
+    for MemberInfo { id, host, generation, rank, slots, gpus, reason, .. } in members {
+        let [id, generation, rank, slots] = [id, generation, rank, slots].map(u32::to_string);
+        let result = reason.as_ref().map_or("has not ended", |reason| &reason.text).into();
+        table.push([id, host.clone(), generation, rank, slots, gpus.join(","), result]);
+    }
+    table.print()
+}

@@ -1,0 +1,30 @@
+//! A running job's members, and changing how many there are.
+
+use xce_protocol::JobRef;
+use xce_protocol::job::{Roster, variables};
+use xce_protocol::message::{JobVerb, Query, Reply, Resize};
+
+use crate::pending::expecting;
+use crate::{Client, Pending, Result, calling_job};
+
+impl Client {
+    /// The present generation, or `None` if the job has ended. With `since`, the answer waits for
+    /// that generation or a later one, so `Some(0)` waits for the job to start.
+    pub fn members(&self, job: JobRef, since: Option<u32>) -> Pending<Option<Roster>> {
+        self.query(Query::Members { job, since }, expecting!(Reply::Members(roster) => roster))
+    }
+
+    /// Returns once the leavers have been told. Newcomers start as there is room.
+    pub fn resize(&self, job: JobRef, resize: Resize) -> Result<()> {
+        match self.control(JobVerb::Resize(resize), vec![job], Vec::new()).wait()?.refused.pop() {
+            Some((_, fault)) => Err(fault.into()),
+            None => Ok(()),
+        }
+    }
+}
+
+/// The id of the member of `job` that this process is part of, if it is part of one.
+pub fn calling_member(job: JobRef) -> Option<u32> {
+    calling_job().ok().filter(|own| *own == job)?;
+    std::env::var(variables::MEMBER).map_or(Some(0), |member| member.parse().ok())
+}

@@ -1,0 +1,145 @@
+//! What to start as tasks, and the one parser of its options, for the command line and for C.
+
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+
+use bstr::{BString, ByteSlice};
+use xce_protocol::job::{Environment, JobOption, JobSpec, Sink, Words, parse_option};
+use xce_protocol::message::{SetShape, Sharing, TaskInput, TaskProgram};
+use xce_protocol::text::{inert, suggestion};
+use xce_protocol::{Invalid, invalid};
+
+#[derive(Debug, Clone, Default)]
+pub struct TaskSpec {
+    pub command: Words,
+    pub shape: SetShape,
+    /// `NAME=value`, on top of this process's variables.
+    pub variables: Vec<BString>,
+    /// Relative to the current folder.
+    pub cwd: BString,
+    pub input: TaskInput,
+    /// By stream. `None` comes back as events. A file's pattern may hold `%t`, the rank.
+    pub outputs: [Option<Sink>; 2],
+    /// Otherwise the first task that fails ends the rest.
+    pub keep_going: bool,
+}
+
+/// Each option's name, what help calls its value unless it is a flag, and its help.
+#[rustfmt::skip]
+pub const TASK_OPTIONS: &[(&str, Option<&str>, &str)] = &[
+    ("tasks", Some("N"), "How many to start [default: one in each slot]"),
+    ("nodes", Some("N"), "On exactly this many of the job's hosts"),
+    ("tasks-per-node", Some("N"), "Tasks on each host, or with --tasks the most"),
+    ("host", Some("HOSTS"), "Only on these hosts, ranked in this order; may be repeated"),
+    ("overlap", None, "Shares slots with other tasks, and may start more tasks than there are slots"),
+    ("now", None, "Fails, instead of waiting, while other tasks have the slots"),
+    ("generation", Some("N"), "Fails unless the job is in this generation"),
+    ("keep-going", None, "Lets the other tasks go on when one fails"),
+    ("stdin", Some("RANK"), "Who gets standard input: a rank, all or none [default: 0]"),
+    ("stdout", Some("PATH"), "Appends output to a file on each task's host, or none; %t is the rank"),
+    ("stderr", Some("PATH"), "Likewise for errors"),
+    ("env", Some("K=V"), "Sets a variable; may be repeated"),
+    ("cwd", Some("DIR"), "The folder to run in [default: this one]"),
+];
+
+impl TaskSpec {
+    pub fn new<W: AsRef<[u8]>>(words: impl IntoIterator<Item = W>) -> Result<Self, Invalid> {
+        Ok(Self { command: Words::new(words)?, ..Self::default() })
+    }
+
+    /// Takes one of [`TASK_OPTIONS`], spelt as freely as a job's option.
+    pub fn set(&mut self, name: &str, value: Option<&[u8]>) -> Result<(), Invalid> {
+        let plain = name.trim_start_matches('-').to_ascii_lowercase().replace('_', "-");
+        let Some((name, value_name, _)) = TASK_OPTIONS.iter().find(|(known, ..)| *known == plain)
+        else {
+            let near = suggestion(&plain, TASK_OPTIONS.iter().map(|(known, ..)| *known));
+            return Err(invalid!("unknown task option `{}`{near}", inert(name)));
+        };
+        let text = value.unwrap_or_default().to_str_lossy().trim().to_ascii_lowercase();
+        match (value_name, value) {
+            (Some(value_name), None) => {
+                return Err(invalid!("--{name}: needs a value ({value_name})"));
+            }
+            (None, _) if !matches!(&*text, "" | "1" | "true" | "yes") => {
+                return Err(invalid!("--{name}: takes no value"));
+            }
+            _ => {}
+        }
+        let number = |least: u32| {
+            let number = text.parse().ok().filter(|&number| number >= least);
+            number.ok_or_else(|| {
+                invalid!("--{name}: \"{}\" is not a whole number from {least} up", inert(&text))
+            })
+        };
+        match *name {
+            "tasks" => self.shape.tasks = Some(number(1)?),
+            "nodes" => self.shape.nodes = Some(number(1)?),
+            "tasks-per-node" => self.shape.tasks_per_node = Some(number(1)?),
+            "generation" => self.shape.generation = Some(number(0)?),
+            "host" => {
+                let hosts = value.unwrap_or_default().to_str_lossy();
+                self.shape.hosts.extend(hosts.split(',').map(|host| host.trim().to_owned()));
+            }
+            "overlap" => self.shape.sharing = Sharing::Overlap,
+            "now" => self.shape.now = true,
+            "keep-going" => self.keep_going = true,
+            "stdin" if text == "all" => self.input = TaskInput::All,
+            "stdin" if text == "none" => self.input = TaskInput::None,
+            "stdin" => self.input = TaskInput::Rank(number(0)?),
+            _ => match parse_option(name, value)? {
+                JobOption::Stdout(sink) => self.outputs[0] = Some(sink),
+                JobOption::Stderr(sink) => self.outputs[1] = Some(sink),
+                JobOption::Env(entry) => self.variables.push(entry),
+                JobOption::Cwd(folder) => self.cwd = folder,
+                _ => {}
+            },
+        }
+        Ok(())
+    }
+
+    /// With this process's variables and folder, and held to the same limits as a job.
+    pub(super) fn program(&self) -> Result<TaskProgram, Invalid> {
+        let given = Path::new(std::ffi::OsStr::from_bytes(&self.cwd));
+        let cwd = std::path::absolute(Path::new(".").join(given));
+        let cwd = cwd.map_err(|cause| {
+            invalid!("cannot find the current folder ({cause}); give an absolute --cwd")
+        })?;
+        let cwd = BString::from(
+            cwd.components().collect::<std::path::PathBuf>().into_os_string().into_vec(),
+        );
+        let set = self.variables.iter().cloned().map(JobOption::Env);
+        let options = set.chain([JobOption::Cwd(cwd.clone())]).collect();
+        let as_job = JobSpec { command: self.command.clone(), script: None, options };
+        as_job.check()?;
+
+        let mut environment = Environment::capture();
+        let name = |entry: &[u8]| entry.split_str("=").next().map(<[u8]>::to_vec);
+        let is_kept = |entry: &&[u8]| self.variables.iter().all(|set| name(set) != name(entry));
+        let inherited = environment.variables.iter().map(|entry| entry.as_bytes()).filter(is_kept);
+        environment.variables =
+            Words::new(inherited.chain(as_job.options.variables().map(|it| it.as_slice())))?;
+        environment.check()?;
+        let (variables, outputs) = (environment.variables, self.outputs.clone());
+        Ok(TaskProgram { command: as_job.command, variables, cwd, input: self.input, outputs })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_option_changes_the_spec_and_a_bad_one_is_named() {
+        for (name, value_name, _) in TASK_OPTIONS {
+            let (mut spec, value) = (TaskSpec::default(), if *name == "env" { "A=2" } else { "2" });
+            spec.set(name, value_name.map(|_| value.as_bytes())).unwrap();
+            assert_ne!(format!("{spec:?}"), format!("{:?}", TaskSpec::default()), "{name}");
+        }
+        let error = |name, value: &str| {
+            TaskSpec::default().set(name, Some(value.as_bytes())).unwrap_err().0
+        };
+        assert_eq!(error("task", "1"), "unknown task option `task`; did you mean `tasks`?");
+        assert_eq!(error("tasks", "0"), "--tasks: \"0\" is not a whole number from 1 up");
+        assert_eq!(error("overlap", "no"), "--overlap: takes no value");
+    }
+}

@@ -1,0 +1,193 @@
+//! What the shepherds' news comes to: events, barriers, whether to stop, and the exit status. It
+//! does no I/O.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use bstr::BString;
+use xce_protocol::job::Exit;
+use xce_protocol::message::{Puts, Stream, TaskNews};
+
+/// A shell's status for a command that cannot be run.
+const CANNOT_RUN: u8 = 127;
+/// As `xcectl run` has it, for a failure that is not the program's.
+const NO_RESULT: u8 = 125;
+/// For TERM and KILL.
+const STOPPED: [u8; 2] = [143, 137];
+
+/// Each rank has `Failed` or `Lost`, or else `Ended` after all of its output.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum TaskEvent {
+    Started {
+        rank: u32,
+        pid: u32,
+    },
+    Output {
+        rank: u32,
+        stream: Stream,
+        bytes: BString,
+    },
+    Ended {
+        rank: u32,
+        exit: Exit,
+    },
+    /// It could not be started.
+    Failed {
+        rank: u32,
+        cause: String,
+    },
+    /// Its member has gone, and the task with it.
+    Lost {
+        rank: u32,
+        cause: String,
+    },
+    /// Because of this rank, the others are being ended.
+    Stopping {
+        rank: u32,
+        cause: String,
+    },
+}
+
+#[derive(Default)]
+pub struct Tally {
+    pub events: VecDeque<TaskEvent>,
+    keep_going: bool,
+    /// The ranks that have yet to end.
+    running: BTreeSet<u32>,
+    first_ended: Option<u32>,
+    /// The shares that are in the next barrier, and what they have put.
+    at_barrier: usize,
+    puts: Puts,
+    pub is_stopping: bool,
+    worst: u8,
+    /// A rank's own word on the status, which comes first.
+    aborted_with: Option<u8>,
+}
+
+impl Tally {
+    pub fn new(size: u32, keep_going: bool) -> Self {
+        Self { keep_going, running: (0..size).collect(), ..Self::default() }
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.running.is_empty()
+    }
+
+    pub fn running(&self, ranks: std::ops::Range<u32>) -> impl Iterator<Item = u32> {
+        self.running.range(ranks).copied()
+    }
+
+    pub fn status(&self) -> u8 {
+        self.aborted_with.unwrap_or(self.worst)
+    }
+
+    pub fn handle_news(&mut self, news: TaskNews) {
+        match news {
+            TaskNews::Started { rank, pid } => {
+                self.events.push_back(TaskEvent::Started { rank, pid })
+            }
+            TaskNews::Output { rank, stream, bytes } => {
+                self.events.push_back(TaskEvent::Output { rank, stream, bytes })
+            }
+            TaskNews::Ended { rank, exit } => self.end(
+                rank,
+                exit.shell_status(),
+                TaskEvent::Ended { rank, exit },
+                exit.to_string(),
+            ),
+            TaskNews::Failed { rank, cause } => self.end(
+                rank,
+                CANNOT_RUN,
+                TaskEvent::Failed { rank, cause },
+                "could not start".into(),
+            ),
+            TaskNews::Aborted { rank, code } => {
+                self.aborted_with.get_or_insert(code);
+                self.stop_for(rank, format!("aborted with code {code}"));
+            }
+            TaskNews::Barrier { puts } => {
+                self.at_barrier += 1;
+                self.puts.extend(puts);
+            }
+        }
+        self.check_barrier();
+    }
+
+    pub fn handle_loss(&mut self, rank: u32, cause: &str) {
+        self.end(rank, NO_RESULT, TaskEvent::Lost { rank, cause: cause.into() }, "was lost".into());
+        self.check_barrier();
+    }
+
+    /// What was put before a barrier, once all of the `shares` are in it.
+    pub fn poll_release(&mut self, shares: usize) -> Option<Puts> {
+        (self.at_barrier == shares && !self.is_stopping).then(|| {
+            self.at_barrier = 0;
+            std::mem::take(&mut self.puts)
+        })
+    }
+
+    fn end(&mut self, rank: u32, status: u8, event: TaskEvent, how: String) {
+        if !self.running.remove(&rank) {
+            return;
+        }
+        self.events.push_back(event);
+        self.first_ended.get_or_insert(rank);
+        // The task that made the others stop is worse than what stopping did to them.
+        if !(self.is_stopping && self.worst > 0 && STOPPED.contains(&status)) {
+            self.worst = self.worst.max(status);
+        }
+        if status != 0 && !self.keep_going {
+            self.stop_for(rank, how);
+        }
+    }
+
+    fn check_barrier(&mut self) {
+        if let Some(rank) = self.first_ended.filter(|_| self.at_barrier > 0 && !self.is_stopping) {
+            self.worst = self.worst.max(1);
+            self.stop_for(rank, "has ended while others wait for it in a barrier".into());
+        }
+    }
+
+    fn stop_for(&mut self, rank: u32, cause: String) {
+        if !self.is_over() && !std::mem::replace(&mut self.is_stopping, true) {
+            self.events.push_back(TaskEvent::Stopping { rank, cause });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use xce_protocol::signal::Signal;
+
+    use super::*;
+
+    fn after(keep_going: bool, exits: &[Exit]) -> (bool, u8) {
+        let mut tally = Tally::new(exits.len() as u32, keep_going);
+        (0..)
+            .zip(exits)
+            .for_each(|(rank, &exit)| tally.handle_news(TaskNews::Ended { rank, exit }));
+        (tally.is_stopping, tally.status())
+    }
+
+    #[test]
+    fn the_status_is_the_worst_that_stopping_did_not_cause() {
+        let (code, term) = (Exit::Code, Exit::Signal(Signal(15)));
+        assert_eq!(after(false, &[code(0), code(0)]), (false, 0));
+        assert_eq!(after(false, &[code(3), term, code(5)]), (true, 5));
+        assert_eq!(after(true, &[code(3), term]), (false, 143));
+        assert_eq!(after(false, &[term, term]), (true, 143));
+    }
+
+    #[test]
+    fn a_barrier_opens_when_all_are_in_it_and_fails_when_one_never_will_be() {
+        let mut tally = Tally::new(2, true);
+        let enter = |key: &str| TaskNews::Barrier { puts: vec![(key.into(), "v".into())] };
+        tally.handle_news(enter("a"));
+        assert_eq!(tally.poll_release(2), None);
+        tally.handle_news(enter("b"));
+        assert_eq!(tally.poll_release(2).map(|puts| puts.len()), Some(2));
+        tally.handle_news(TaskNews::Ended { rank: 0, exit: Exit::Code(0) });
+        assert!(!tally.is_stopping);
+        tally.handle_news(enter("c"));
+        assert_eq!((tally.is_stopping, tally.status()), (true, 1));
+    }
+}

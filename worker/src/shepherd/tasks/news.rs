@@ -1,0 +1,122 @@
+//! What a set's client has yet to confirm that it has heard.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use xce_protocol::job::Exit;
+use xce_protocol::message::{Answer, FaultKind, Reply, TaskNews};
+
+/// With this much output unconfirmed, tasks that write more block.
+const UNREAD_BYTES: usize = 1 << 20;
+/// One answer ends with the news that takes it past this.
+pub const ANSWER_BYTES: usize = 64 * 1024;
+/// How long starts and successes wait for others to share an answer with.
+const GATHERING: Duration = Duration::from_millis(10);
+
+#[derive(Default)]
+pub struct NewsLog {
+    /// The number of the first entry.
+    first: u64,
+    entries: VecDeque<TaskNews>,
+    bytes: usize,
+    /// The tickets of the reads that wait. Only the last can be of a connection that is still there.
+    readers: Vec<u64>,
+    due: Option<Instant>,
+}
+
+fn weight(news: &TaskNews) -> usize {
+    size_of::<TaskNews>() + if let TaskNews::Output { bytes, .. } = news { bytes.len() } else { 0 }
+}
+
+impl NewsLog {
+    pub fn push(&mut self, news: TaskNews) {
+        let can_wait =
+            matches!(news, TaskNews::Started { .. } | TaskNews::Ended { exit: Exit::Code(0), .. });
+        let due = Instant::now() + if can_wait { GATHERING } else { Duration::ZERO };
+        self.due = Some(self.due.map_or(due, |earlier| earlier.min(due)));
+        self.bytes += weight(&news);
+        self.entries.push_back(news);
+    }
+
+    /// Nothing more will come that is worth waiting for.
+    pub fn hurry(&mut self) {
+        self.due = self.due.map(|_| Instant::now());
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.bytes < UNREAD_BYTES
+    }
+
+    /// Returns the answer, unless that is to come from [`Self::answer_reads`].
+    pub fn handle_read(&mut self, ticket: u64, from: u64) -> Option<Answer> {
+        let Some(heard) =
+            from.checked_sub(self.first).filter(|&it| it <= self.entries.len() as u64)
+        else {
+            return Some(
+                Err(FaultKind::Invalid.because(format!("there is no news number {from}"))),
+            );
+        };
+        self.bytes -= self.entries.drain(..heard as usize).map(|news| weight(&news)).sum::<usize>();
+        self.first = from;
+        self.due.take_if(|_| self.entries.is_empty());
+        self.readers.push(ticket);
+        None
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.due.filter(|_| !self.readers.is_empty())
+    }
+
+    pub fn answer_reads(&mut self, answers: &mut Vec<(u64, Answer)>) {
+        if self.deadline().is_some_and(|due| due <= Instant::now()) {
+            let mut bytes = 0;
+            let fits = |news: &&TaskNews| {
+                let before = bytes;
+                bytes += weight(news);
+                before < ANSWER_BYTES
+            };
+            let page: Vec<_> = self.entries.iter().take_while(fits).cloned().collect();
+            answers.extend(
+                self.readers.drain(..).map(|ticket| (ticket, Ok(Reply::Tasks(page.clone())))),
+            );
+        }
+    }
+
+    pub fn into_readers(self) -> Vec<u64> {
+        self.readers
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use xce_protocol::message::Stream;
+
+    use super::*;
+
+    fn read(log: &mut NewsLog, from: u64) -> Option<Answer> {
+        let mut answers = Vec::new();
+        log.handle_read(7, from).or_else(|| {
+            log.answer_reads(&mut answers);
+            answers.pop().map(|(_, answer)| answer)
+        })
+    }
+
+    #[test]
+    fn news_is_repeated_until_it_is_confirmed_and_holds_output_back_meanwhile() {
+        let mut log = NewsLog::default();
+        let output = |rank| TaskNews::Output {
+            rank,
+            stream: Stream::Stdout,
+            bytes: vec![0; UNREAD_BYTES / 2].into(),
+        };
+        [0, 1].into_iter().for_each(|rank| log.push(output(rank)));
+        for _ in 0..2 {
+            assert_eq!(read(&mut log, 0), Some(Ok(Reply::Tasks(vec![output(0)]))));
+            assert!(!log.has_room());
+        }
+        assert_eq!(read(&mut log, 1), Some(Ok(Reply::Tasks(vec![output(1)]))));
+        assert!(log.has_room());
+        assert!(read(&mut log, 0).unwrap().is_err() && read(&mut log, 3).unwrap().is_err());
+        assert_eq!(read(&mut log, 2), None);
+    }
+}

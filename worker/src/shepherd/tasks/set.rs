@@ -1,0 +1,225 @@
+//! The tasks of one set that are in this attempt.
+
+use std::collections::BTreeSet;
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use xce_protocol::job::Exit;
+use xce_protocol::message::{
+    Answer, Errand, Fault, FaultKind, Reply, Sharing, Stream, TaskLaunch, TaskNews,
+};
+use xce_protocol::signal::Signal;
+
+use super::news::NewsLog;
+use super::pmi::{BARRIER_OUT, Pmi};
+use super::start::Workshop;
+use super::task::{End, Task};
+use crate::account::privileged;
+use crate::processes::{self, Pid};
+
+/// Enough to empty the largest pipe. What a task has left behind may never stop writing.
+const LAST_READS: usize = 16;
+
+pub fn given_up() -> Fault {
+    FaultKind::Conflict.because("the task set has been given up")
+}
+
+pub struct TaskSet {
+    /// Those that have yet to exit.
+    tasks: Vec<Task>,
+    sharing: Sharing,
+    log: NewsLog,
+    pmi: Pmi,
+    /// The barriers that are over, and whether the client has been told of the next.
+    rounds: u32,
+    is_at_barrier: bool,
+    signals_sent: BTreeSet<u64>,
+    is_stopped: bool,
+    kill_at: Option<Instant>,
+    /// The offset in the client's input after all that was accepted.
+    accepted: u64,
+    input_has_ended: bool,
+    /// To be answered once the tasks have taken their input.
+    writers: Vec<u64>,
+}
+
+impl TaskSet {
+    pub fn launch(
+        workshop: &Workshop,
+        number: u32,
+        launch: &TaskLaunch,
+        cgroup: Option<BorrowedFd>,
+    ) -> Self {
+        let (mut tasks, mut log) = (Vec::new(), NewsLog::default());
+        for (rank, started) in workshop.start(number, launch, cgroup) {
+            log.push(match &started {
+                Ok(task) => TaskNews::Started { rank, pid: task.pid as u32 },
+                Err(cause) => TaskNews::Failed { rank, cause: cause.clone() },
+            });
+            tasks.extend(started);
+        }
+        let name = format!("xce_{}_{number}", workshop.launch.attempt.whole());
+        Self {
+            tasks,
+            sharing: launch.sharing,
+            log,
+            pmi: Pmi::new(name, launch.size, launch.mapping.as_ref()),
+            rounds: 0,
+            is_at_barrier: false,
+            signals_sent: BTreeSet::new(),
+            is_stopped: false,
+            kill_at: None,
+            accepted: 0,
+            input_has_ended: false,
+            writers: Vec::new(),
+        }
+    }
+
+    /// Returns the answer, unless that is to come from [`Self::advance`].
+    pub fn handle_errand(
+        &mut self,
+        ticket: u64,
+        errand: Errand,
+        end_of_grace: Instant,
+    ) -> Option<Answer> {
+        match errand {
+            Errand::Launch(_) => return self.log.handle_read(ticket, 0),
+            Errand::Read { from } => return self.log.handle_read(ticket, from),
+            Errand::Signal { serial, signal } if self.signals_sent.insert(serial) => {
+                self.signal(signal)
+            }
+            Errand::Stop if !self.is_stopped => {
+                (self.is_stopped, self.kill_at) = (true, Some(end_of_grace));
+                self.signal_trees(&[libc::SIGTERM, libc::SIGCONT]);
+            }
+            Errand::Input { offset, bytes } => {
+                let repeated =
+                    self.accepted.saturating_sub(offset).min(bytes.len() as u64) as usize;
+                self.accepted = self.accepted.max(offset.saturating_add(bytes.len() as u64));
+                let readers = self.tasks.iter_mut().filter(|task| task.input.is_some());
+                readers.for_each(|task| task.unwritten.extend(&bytes[repeated..]));
+                self.writers.push(ticket);
+                return None;
+            }
+            Errand::EndInput => self.input_has_ended = true,
+            Errand::Release { round, puts } if round == self.rounds && self.is_at_barrier => {
+                (self.rounds, self.is_at_barrier) = (round + 1, false);
+                self.pmi.learn(&puts);
+                for task in &mut self.tasks {
+                    task.is_in_barrier = false;
+                    task.reply(BARRIER_OUT);
+                }
+            }
+            Errand::Signal { .. } | Errand::Stop | Errand::Release { .. } => {}
+        }
+        Some(Ok(Reply::Done))
+    }
+
+    /// Says whether the process was one of its tasks.
+    pub fn handle_exit(&mut self, pid: Pid, exit: Exit) -> bool {
+        let Some(position) = self.tasks.iter().position(|task| task.pid == pid) else {
+            return false;
+        };
+        let mut task = self.tasks.remove(position);
+        if self.sharing != Sharing::Launcher {
+            // Its slot is about to go to another.
+            privileged(|| processes::signal(-pid, libc::SIGKILL));
+        }
+        // It may have asked for an abort as its last act.
+        task.serve_pmi(&mut self.pmi, &mut self.log);
+        for stream in [Stream::Stdout, Stream::Stderr] {
+            (0..LAST_READS).all(|_| task.read_output(stream, &mut self.log));
+        }
+        self.log.push(TaskNews::Ended { rank: task.rank, exit });
+        if self.tasks.is_empty() {
+            self.log.hurry();
+        }
+        true
+    }
+
+    /// To each task's process group, as a terminal would send it.
+    pub fn signal(&self, signal: Signal) {
+        privileged(|| {
+            self.tasks.iter().for_each(|task| processes::signal(-task.pid, signal.0.into()))
+        });
+    }
+
+    /// To the tasks' sessions, and to all that descends from those.
+    fn signal_trees(&self, signals: &[libc::c_int]) {
+        if self.tasks.is_empty() {
+            return;
+        }
+        privileged(|| {
+            let table = processes::descendants().unwrap_or_default();
+            let trees = processes::trees(&table, |process| {
+                self.tasks.iter().any(|task| task.pid == process.session)
+            });
+            for &signal in signals {
+                trees.iter().for_each(|process| processes::signal(process.pid, signal));
+            }
+        });
+    }
+
+    fn kill(&self) {
+        self.signal_trees(&[libc::SIGKILL]);
+        self.signal(Signal(libc::SIGKILL as u8));
+    }
+
+    pub fn dissolve(self, answers: &mut Vec<(u64, Answer)>) {
+        self.kill();
+        let tickets = self.log.into_readers().into_iter().chain(self.writers);
+        answers.extend(tickets.map(|ticket| (ticket, Err(given_up()))));
+    }
+
+    pub fn interests(&self) -> impl Iterator<Item = (BorrowedFd<'_>, PollFlags)> {
+        let ends = self.tasks.iter().flat_map(|task| task.interests(self.log.has_room()));
+        ends.map(|(_, fd, flags)| (fd, flags))
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.kill_at.into_iter().chain(self.log.deadline()).min()
+    }
+
+    /// The ends that can be used now, each with the position of its task.
+    fn ready(&self) -> Vec<(usize, End)> {
+        let tasks = self.tasks.iter().enumerate();
+        let ends = tasks
+            .flat_map(|(at, task)| task.interests(self.log.has_room()).map(move |end| (at, end)));
+        let (ends, mut polled): (Vec<_>, Vec<_>) = ends
+            .map(|(at, (end, fd, flags))| ((at, end), PollFd::from_borrowed_fd(fd, flags)))
+            .unzip();
+        let _ = rustix::event::poll(&mut polled, Some(&Timespec::default()));
+        ends.into_iter()
+            .zip(polled)
+            .filter(|(_, fd)| !fd.revents().is_empty())
+            .map(|(end, _)| end)
+            .collect()
+    }
+
+    pub fn advance(&mut self, now: Instant, answers: &mut Vec<(u64, Answer)>) {
+        for (position, end) in self.ready() {
+            let task = &mut self.tasks[position];
+            match end {
+                End::Output(stream) => drop(task.read_output(stream, &mut self.log)),
+                End::Input => task.write_input(),
+                End::Pmi => task.serve_pmi(&mut self.pmi, &mut self.log),
+            }
+        }
+        if self.tasks.iter().all(|task| task.unwritten.is_empty()) {
+            answers.extend(self.writers.drain(..).map(|ticket| (ticket, Ok(Reply::Done))));
+            self.tasks
+                .iter_mut()
+                .filter(|_| self.input_has_ended)
+                .for_each(|task| task.input = None);
+        }
+        let all_wait = !self.tasks.is_empty() && self.tasks.iter().all(|task| task.is_in_barrier);
+        if all_wait && !std::mem::replace(&mut self.is_at_barrier, true) {
+            self.log.push(TaskNews::Barrier { puts: self.pmi.take_fresh() });
+        }
+        if self.kill_at.take_if(|at| *at <= now).is_some() {
+            self.kill();
+        }
+        self.log.answer_reads(answers);
+    }
+}

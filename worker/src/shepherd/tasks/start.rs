@@ -1,0 +1,219 @@
+//! Starting a set's tasks: their variables, their GPUs and their streams.
+
+use std::ffi::{CStr, CString};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use xce_protocol::job::paths::Writer;
+use xce_protocol::job::{Sink, variables};
+use xce_protocol::message::{Sharing, TaskLaunch};
+use xce_protocol::text::inert;
+
+use super::task::Task;
+use crate::channel::{Launch, Setup};
+use crate::shepherd::recipe::{Recipe, as_path, c_string, name_of, search, variable};
+use crate::shepherd::spawn::{Image, Spawner, Step, with_umask};
+use crate::shepherd::streams::open_output;
+
+/// What an attempt's tasks have in common with its command.
+pub struct Workshop<'a> {
+    pub setup: &'a Setup,
+    pub recipe: &'a Recipe,
+    pub launch: &'a Launch,
+    pub null: &'a File,
+    /// XCE's own for the attempt.
+    pub variables: Vec<CString>,
+}
+
+/// Likewise for the tasks of one set.
+struct Mould<'a> {
+    workshop: &'a Workshop<'a>,
+    number: u32,
+    launch: &'a TaskLaunch,
+    cgroup: Option<BorrowedFd<'a>>,
+    cwd: CString,
+    variables: Vec<CString>,
+    program: Result<CString, String>,
+}
+
+/// Our end, which does not block, and the task's.
+type Ends = (Option<OwnedFd>, Option<OwnedFd>);
+
+fn ends(ours: impl Into<OwnedFd>, theirs: impl Into<OwnedFd>) -> io::Result<Ends> {
+    let ours = ours.into();
+    rustix::io::ioctl_fionbio(&ours, true)?;
+    Ok((Some(ours), Some(theirs.into())))
+}
+
+/// `entries` without those that `overrides` set too, and then those.
+fn overridden<'e>(
+    entries: impl Iterator<Item = &'e CStr>,
+    overrides: &'e [CString],
+) -> impl Iterator<Item = &'e CStr> {
+    let names: Vec<_> = overrides.iter().map(|entry| name_of(entry.to_bytes())).collect();
+    let kept = entries.filter(move |entry| !names.contains(&name_of(entry.to_bytes())));
+    kept.chain(overrides.iter().map(CString::as_c_str))
+}
+
+impl Workshop<'_> {
+    /// Each rank, with its task or why it has none.
+    pub fn start(
+        &self,
+        number: u32,
+        launch: &TaskLaunch,
+        cgroup: Option<BorrowedFd>,
+    ) -> Vec<(u32, Result<Task, String>)> {
+        let (program, cwd) = (&launch.program, c_string(launch.program.cwd.to_vec()));
+        // The client passes on neither kind, so the job's own word on them stands.
+        let is_ours =
+            |name| variables::is_never_inherited(name) || variables::is_for_launchers(name);
+        let given =
+            self.recipe.plan.spec.options.variables().filter(|entry| is_ours(name_of(entry)));
+        let mut own: Vec<_> = given.map(|entry| c_string(entry.to_vec())).collect();
+        own.extend(self.recipe.job_variables.iter().chain(&self.variables).cloned());
+        own.push(variable("PWD", cwd.to_bytes()));
+        let inherited = program
+            .variables
+            .c_strings()
+            .filter(|it| !variables::is_never_inherited(name_of(it.to_bytes())));
+        let variables: Vec<_> = overridden(inherited, &own).map(CString::from).collect();
+        let program =
+            search(program.command.c_strings().next().unwrap_or_default(), &cwd, &variables);
+
+        let mould = Mould { workshop: self, number, launch, cgroup, cwd, variables, program };
+        let mut spawner = Spawner::new();
+        let start = |(position, &slot): (u32, &u32)| {
+            let rank = launch.first_rank.saturating_add(position);
+            (rank, mould.start(&mut spawner, position, rank, slot))
+        };
+        (0..).zip(&launch.slots).map(start).collect()
+    }
+}
+
+impl Mould<'_> {
+    fn start(
+        &self,
+        spawner: &mut Spawner,
+        position: u32,
+        rank: u32,
+        slot: u32,
+    ) -> Result<Task, String> {
+        let (Workshop { setup, recipe, null, .. }, launch) = (self.workshop, self.launch);
+        let program = self.program.as_ref().map_err(String::clone)?;
+        let cannot_connect = |error: io::Error| format!("cannot make a pipe: {error}");
+        let (input, stdin) = match launch.program.input.reaches(rank) {
+            true => io::pipe()
+                .and_then(|(reader, writer)| ends(writer, reader))
+                .map_err(cannot_connect)?,
+            false => (None, None),
+        };
+        let (pmi, socket) = match launch.sharing {
+            Sharing::Launcher => (None, None),
+            _ => UnixStream::pair()
+                .and_then(|(ours, theirs)| ends(ours, theirs))
+                .map_err(cannot_connect)?,
+        };
+        let [stdout, stderr] =
+            [0, 1].map(|stream| self.open(launch.program.outputs[stream].as_ref(), rank));
+        let ((output, stdout), (errors, stderr)) = (stdout?, stderr?);
+
+        let own = self.own_variables(position, rank, slot, socket.as_ref());
+        let mut image = Image {
+            program,
+            arguments: launch.program.command.c_strings().collect(),
+            variables: overridden(self.variables.iter().map(CString::as_c_str), &own).collect(),
+            cwd: &self.cwd,
+            stdio: [&stdin, &stdout, &stderr]
+                .map(|end| end.as_ref().map_or(null.as_fd(), AsFd::as_fd)),
+            has_terminal: false,
+            umask: recipe.umask,
+            limits: &recipe.limits,
+            account: setup.owner.as_ref(),
+            cgroup: self.cgroup,
+        };
+        // The shepherd has one thread, so no other process is started while this is inheritable.
+        socket
+            .iter()
+            .try_for_each(|socket| rustix::io::fcntl_setfd(socket, rustix::io::FdFlags::empty()))
+            .map_err(|errno| cannot_connect(errno.into()))?;
+        let mut spawned = spawner.spawn(&image);
+        if image.resort_to_shell(spawned) {
+            spawned = spawner.spawn(&image);
+        }
+        let birth = spawned.map_err(|failure| {
+            let (verb, path) = match failure.step {
+                Step::Prepare | Step::Execute => ("run", program),
+                Step::EnterFolder => ("enter the folder", &self.cwd),
+            };
+            format!("cannot {verb} {}: {}", inert(path.to_bytes()), io::Error::from(failure.errno))
+        })?;
+        let (unwritten, request) = Default::default();
+        Ok(Task {
+            rank,
+            pid: birth.pid,
+            outputs: [output, errors],
+            input,
+            unwritten,
+            pmi,
+            request,
+            is_in_barrier: false,
+        })
+    }
+
+    fn open(&self, sink: Option<&Sink>, rank: u32) -> Result<Ends, String> {
+        let Workshop { recipe, launch, .. } = self.workshop;
+        match sink {
+            None => io::pipe()
+                .and_then(|(reader, writer)| ends(reader, writer))
+                .map_err(|error| format!("cannot make a pipe: {error}")),
+            Some(Sink::Discard) => Ok((None, None)),
+            Some(Sink::File(pattern)) => {
+                let writer = Writer { rank, set: self.number, ..launch.writer() };
+                let path = recipe.paths(launch.attempt.index).task_file(
+                    self.cwd.to_bytes(),
+                    pattern,
+                    writer,
+                );
+                let file = with_umask(recipe.umask, || open_output(as_path(&path), false));
+                let file =
+                    file.map_err(|error| format!("cannot write {}: {error}", inert(&path)))?;
+                Ok((None, Some(file.into())))
+            }
+        }
+    }
+
+    fn own_variables(
+        &self,
+        position: u32,
+        rank: u32,
+        slot: u32,
+        pmi: Option<&OwnedFd>,
+    ) -> Vec<CString> {
+        let (launch, grant) = (self.launch, &self.workshop.launch.grant);
+        let mut numbers = vec![
+            (variables::TASK_SET, self.number),
+            (variables::RANK, rank),
+            (variables::SIZE, launch.size),
+            (variables::NODE_RANK, launch.node),
+            (variables::LOCAL_RANK, launch.first_local_rank.saturating_add(position)),
+            (variables::LOCAL_SIZE, launch.local_size),
+        ];
+        let mut all = Vec::new();
+        if let Some(socket) = pmi {
+            let slots = grant.seat.as_ref().map_or(1, |seat| seat.slots).max(1);
+            numbers.extend([
+                (variables::CPUS, grant.cpus / slots),
+                (variables::PMI_FD, socket.as_raw_fd() as u32),
+                (variables::PMI_RANK, rank),
+                (variables::PMI_SIZE, launch.size),
+            ]);
+            let each = (grant.gpus.len() / slots as usize).max(1);
+            let gpus = grant.gpus.chunks(each).nth(slot as usize).unwrap_or_default();
+            all.push(variable(variables::GPUS, gpus.join(",")));
+        }
+        all.extend(numbers.into_iter().map(|(name, number)| variable(name, number.to_string())));
+        all
+    }
+}

@@ -1,0 +1,103 @@
+//! One running task, and our ends of its streams.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use bstr::ByteSlice;
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use xce_protocol::message::{Stream, TaskNews};
+
+use super::news::{ANSWER_BYTES, NewsLog};
+use super::pmi::{LINE_BYTES, Pmi, Response};
+use crate::processes::Pid;
+
+/// Each is `None` once it is closed, or if the task never had it.
+pub struct Task {
+    pub rank: u32,
+    /// It leads a session and a process group.
+    pub pid: Pid,
+    pub outputs: [Option<OwnedFd>; 2],
+    pub input: Option<OwnedFd>,
+    pub unwritten: VecDeque<u8>,
+    pub pmi: Option<OwnedFd>,
+    /// The start of a PMI request.
+    pub request: Vec<u8>,
+    pub is_in_barrier: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum End {
+    Output(Stream),
+    Input,
+    Pmi,
+}
+
+/// Says whether there was anything, and closes the descriptor at its end.
+fn read_more(source: &mut Option<OwnedFd>, bytes: &mut Vec<u8>) -> bool {
+    let read = source
+        .as_ref()
+        .map(|source| rustix::io::read(source, rustix::buffer::spare_capacity(bytes)));
+    source.take_if(|_| !matches!(read, Some(Ok(1..) | Err(Errno::AGAIN | Errno::INTR))));
+    matches!(read, Some(Ok(1..)))
+}
+
+impl Task {
+    pub fn interests(
+        &self,
+        may_read: bool,
+    ) -> impl Iterator<Item = (End, BorrowedFd<'_>, PollFlags)> {
+        let [stdout, stderr] = &self.outputs;
+        let ends = [
+            (End::Output(Stream::Stdout), stdout, may_read, PollFlags::IN),
+            (End::Output(Stream::Stderr), stderr, may_read, PollFlags::IN),
+            (End::Input, &self.input, !self.unwritten.is_empty(), PollFlags::OUT),
+            (End::Pmi, &self.pmi, true, PollFlags::IN),
+        ];
+        let wanted = ends.into_iter().filter(|(_, _, is_wanted, _)| *is_wanted);
+        wanted.filter_map(|(end, fd, _, flags)| Some((end, fd.as_ref()?.as_fd(), flags)))
+    }
+
+    /// Says whether there was any.
+    pub fn read_output(&mut self, stream: Stream, log: &mut NewsLog) -> bool {
+        let mut bytes = Vec::with_capacity(ANSWER_BYTES);
+        let has_more = read_more(&mut self.outputs[stream as usize], &mut bytes);
+        if has_more {
+            bytes.shrink_to_fit();
+            log.push(TaskNews::Output { rank: self.rank, stream, bytes: bytes.into() });
+        }
+        has_more
+    }
+
+    pub fn write_input(&mut self) {
+        match self
+            .input
+            .as_ref()
+            .map(|input| rustix::io::write(input, self.unwritten.as_slices().0))
+        {
+            Some(Ok(written)) => drop(self.unwritten.drain(..written)),
+            Some(Err(Errno::AGAIN | Errno::INTR)) => {}
+            _ => (self.input, self.unwritten) = (None, VecDeque::new()),
+        }
+    }
+
+    pub fn serve_pmi(&mut self, pmi: &mut Pmi, log: &mut NewsLog) {
+        self.request.reserve(LINE_BYTES);
+        read_more(&mut self.pmi, &mut self.request);
+        while let Some(end) = self.request.find_byte(b'\n') {
+            match pmi.respond(&self.request[..end]) {
+                Response::Line(line) => self.reply(&line),
+                Response::EnterBarrier => self.is_in_barrier = true,
+                Response::Abort(code) => log.push(TaskNews::Aborted { rank: self.rank, code }),
+                Response::Nothing => {}
+            }
+            self.request.drain(..=end);
+        }
+        self.pmi.take_if(|_| self.request.len() > LINE_BYTES);
+    }
+
+    /// A rank waits for each reply, so the socket has room unless it has broken the protocol.
+    pub fn reply(&mut self, line: &[u8]) {
+        self.pmi.take_if(|socket| rustix::io::write(socket, line) != Ok(line.len()));
+    }
+}
