@@ -137,7 +137,7 @@ impl Authority {
             certificate: params.signed_by(&key, &self.issuer)?.pem(),
             key: key.serialize_pem(),
             ca_key: is_controller.then(|| self.issuer.key().serialize_pem()),
-            seat: None,
+            candidacy: None,
         })
     }
 }

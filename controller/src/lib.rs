@@ -11,6 +11,8 @@ mod daemon;
 mod net;
 mod ops;
 mod replica;
+#[cfg(test)]
+mod simulation;
 mod state;
 mod store;
 mod tokens;

@@ -52,16 +52,21 @@ fn each_role_may_send_only_its_own_opcodes() {
     for (role, own) in [
         (
             "client",
-            "jobsub update jobcontrol queuecontrol hostcontrol shutdown output input access",
+            "backup controllercontrol jobsub update jobcontrol queuecontrol hostcontrol shutdown output input access runtasks",
         ),
         ("worker", "join update notify relay"),
         ("scheduler", "join jobdispatch setpreason clrpreason"),
-        ("apiserver", "join jobsub update jobcontrol queuecontrol hostcontrol output"),
-        ("controller", "join"),
+        (
+            "apiserver",
+            "join jobsub update jobcontrol queuecontrol hostcontrol output controllercontrol",
+        ),
+        ("controller", "join raft backup"),
     ] {
-        cluster.ok(&format!("access issue --role {role} --name someone -o {role}.access"));
+        let name = cluster.json("cluster")["leader"].clone();
+        cluster.ok(&format!("access issue --role {role} --name {name} -o {role}.access"));
         let mut link = RawLink::greeted(&cluster.path(format!("{role}.access")));
-        for &opcode in Opcode::ALL {
+        // A controller's Raft messages get no answer.
+        for &opcode in Opcode::ALL.iter().filter(|&&o| (role, o) != ("controller", Opcode::Raft)) {
             // No opcode decodes this, so one that is allowed does nothing either.
             link.send_frame(1, VERSION, opcode as u16, &[255]);
             let denial = format!("the {role} role may not send {}", opcode.name());
@@ -86,6 +91,8 @@ fn only_an_administrator_runs_the_cluster_and_only_an_owner_a_job() {
         "host close local",
         "queue close normal",
         "reload",
+        "backup all.backup",
+        "controller add c2 127.0.0.1:1 -o x",
     ] {
         assert_has(&cluster.fails(&format!("{ann} {command}")), "only an administrator");
     }

@@ -11,7 +11,7 @@ use crossbeam_channel::Sender;
 use parking_lot::RwLock;
 use xce_protocol::cluster::Candidate;
 use xce_protocol::message::{RELEASE, Role};
-use xce_protocol::net::{AccessFile, Seat, tls};
+use xce_protocol::net::{AccessFile, Candidacy, tls};
 use xce_protocol::system::{FolderLock, host_name, random_id};
 
 use super::{Event, Reloader, children, credentials};
@@ -34,7 +34,7 @@ pub struct Controller {
     pub folder: PathBuf,
     /// How programs on this machine reach it.
     pub address: SocketAddr,
-    seat: Seat,
+    candidacy: Candidacy,
     /// The commit thread and the event loop, while they run.
     threads: Option<[JoinHandle<()>; 2]>,
     /// Released before the connections close, so a client that saw the close can start another.
@@ -44,7 +44,7 @@ pub struct Controller {
 /// Reads the snapshot and the log. A founder of a new cluster first writes its snapshot.
 fn load(
     folder: &Path,
-    seat: &Seat,
+    candidacy: &Candidacy,
     own: &Candidate,
     config: &Config,
 ) -> anyhow::Result<(Position, Stored, Log, Replica)> {
@@ -52,21 +52,21 @@ fn load(
     let mut log = Log::open(folder)?;
     let mut loaded = log.load(position)?;
     let founders =
-        if seat.candidate.is_some() { &seat.founders } else { std::slice::from_ref(own) };
+        if candidacy.candidate.is_some() { &candidacy.founders } else { std::slice::from_ref(own) };
     if position.index == 0 && !founders.is_empty() {
         (position, stored) = (Position::FOUNDING, Stored::founded_by(founders.iter().cloned()));
         snapshot::write(folder, position, &stored)?;
         loaded = log.load(position)?;
     }
     ensure!(
-        position.index == 0 || stored.epoch == seat.epoch,
+        position.index == 0 || stored.epoch == candidacy.epoch,
         "the state in {} is of another epoch than its access file, as after an interrupted `xced \
          recover`; run that again",
         folder.display()
     );
     let setup = Setup {
-        epoch: seat.epoch,
-        id: seat.id,
+        epoch: candidacy.epoch,
+        id: candidacy.id,
         profile: Profile { folder: log.identity()?, format: FORMAT, release: RELEASE.into() },
         election_timeout: config.election_timeout(),
         trailing_bytes: TRAILING_BYTES,
@@ -87,13 +87,15 @@ impl Controller {
         let lock = FolderLock::acquire(folder)?;
         children::raise_descriptor_limit();
         Backup::clear_scratch(folder);
-        let (authority, own_access, seat) =
+        let (authority, own_access, candidacy) =
             credentials::load_own(folder, access, !config.candidate.is_empty())?;
-        let listener = listen(&config.listen_address(seat.candidate.as_ref()), folder)?;
+        let listener = listen(&config.listen_address(candidacy.candidate.as_ref()), folder)?;
         let (address, advertised) = addresses(listener.local_addr()?, config.advertise.as_deref());
-        let candidate =
-            seat.candidate.clone().map_or_else(|| Candidate::at(&host_name(), &advertised), Ok)?;
-        let (position, stored, log, replica) = load(folder, &seat, &candidate, config)?;
+        let candidate = candidacy
+            .candidate
+            .clone()
+            .map_or_else(|| Candidate::at(&host_name(), &advertised), Ok)?;
+        let (position, stored, log, replica) = load(folder, &candidacy, &candidate, config)?;
         let state = State::new(stored, authority.token_mint());
         let world = Arc::new(RwLock::new(World::new(state, position)));
 
@@ -129,7 +131,7 @@ impl Controller {
             shared: shared.clone(),
             folder: folder.into(),
             address,
-            seat,
+            candidacy,
             threads: None,
             lock: Some(lock),
         };
@@ -170,13 +172,13 @@ impl Controller {
 
     /// Whether it was given its name and address, as a candidate.
     pub fn has_fixed_address(&self) -> bool {
-        self.seat.candidate.is_some()
+        self.candidacy.candidate.is_some()
     }
 
     /// How programs on this machine reach the controllers, this one first.
     pub fn addresses(&self) -> Vec<String> {
         let members = self.shared.world.read().state.stored().members.clone();
-        let others = members.by_id.iter().filter(|(id, _)| **id != self.seat.id);
+        let others = members.by_id.iter().filter(|(id, _)| **id != self.candidacy.id);
         let others = others.map(|(_, member)| member.candidate.address());
         std::iter::once(self.address.to_string()).chain(others).collect()
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use xce_protocol::job::variables;
 use xce_protocol::message::Role;
-use xce_protocol::net::{AccessFile, Seat};
+use xce_protocol::net::{AccessFile, Candidacy};
 use xce_protocol::system::{host_name, user_name};
 
 use crate::authority::{Authority, Identity};
@@ -35,18 +35,18 @@ pub fn load_own(
     folder: &Path,
     given: Option<&Path>,
     has_candidates: bool,
-) -> anyhow::Result<(Authority, AccessFile, Seat)> {
+) -> anyhow::Result<(Authority, AccessFile, Candidacy)> {
     let path = folder.join(CONTROLLER_FILE);
     let read = |path: &Path| {
         let access = AccessFile::read(path)?;
         let remedy = "`xced init` and `xcectl controller add` write those";
-        let seat = (access.seat.clone()).with_context(|| {
+        let candidacy = (access.candidacy.clone()).with_context(|| {
             format!("{} is not a controller's access file; {remedy}", path.display())
         })?;
-        anyhow::Ok((access, seat))
+        anyhow::Ok((access, candidacy))
     };
     let kept = path.exists().then(|| read(&path)).transpose()?;
-    let (access, seat) = match (kept.clone(), given.map(read).transpose()?) {
+    let (access, candidacy) = match (kept.clone(), given.map(read).transpose()?) {
         (Some(kept), None) => kept,
         // The folder has been restored or recovered since that file was made.
         (Some(kept), Some(given)) if kept.0.ca == given.0.ca && kept.1.epoch > given.1.epoch => {
@@ -73,18 +73,18 @@ pub fn load_own(
                 "the settings have candidates, so this controller must be told which it is: \
                  `xced init -c FILE --out DIR` writes a file for each, to pass as --access"
             );
-            let seat = Seat { epoch: 0, id: 1, candidate: None, founders: Vec::new() };
+            let candidacy = Candidacy { epoch: 0, id: 1, candidate: None, founders: Vec::new() };
             let addresses = vec![Config::DEFAULT_LISTEN.into()];
             let access =
                 Authority::generate()?.issue(&controller_named(&host_name()), addresses)?;
-            (AccessFile { seat: Some(seat.clone()), ..access }, seat)
+            (AccessFile { candidacy: Some(candidacy.clone()), ..access }, candidacy)
         }
     };
     let authority = Authority::from_access(&access, given.unwrap_or(&path))?;
     if kept.is_none_or(|(kept, _)| kept != access) {
         write(&access, &path)?;
     }
-    Ok((authority, access, seat))
+    Ok((authority, access, candidacy))
 }
 
 /// Makes sure that the file is one of this cluster's, and has these addresses.

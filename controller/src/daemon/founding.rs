@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 use xce_protocol::Timestamp;
 use xce_protocol::cluster::Candidate;
-use xce_protocol::net::{AccessFile, Seat};
+use xce_protocol::net::{AccessFile, Candidacy};
 use xce_protocol::system::FolderLock;
 
 use super::credentials::{ADMIN_FILE, CONTROLLER_FILE, administrator, controller_named, write};
@@ -23,7 +23,7 @@ pub fn init(founders: &[Candidate], out: &Path) -> anyhow::Result<()> {
     for (id, founder) in (1..).zip(founders) {
         let mut access = authority.issue(&controller_named(&founder.name), addresses.clone())?;
         let (candidate, founders) = (Some(founder.clone()), founders.to_vec());
-        access.seat = Some(Seat { epoch: 0, id, candidate, founders });
+        access.candidacy = Some(Candidacy { epoch: 0, id, candidate, founders });
         files.push((out.join(format!("{}.access", founder.name)), access));
     }
     if let Some((path, _)) = files.iter().find(|(path, _)| path.exists()) {
@@ -55,9 +55,9 @@ pub fn restore(
     let (position, stored) = backup.state()?;
     let mut access: AccessFile = toml::from_slice(&backup.access()?)
         .map_err(|_| anyhow::anyhow!("the access file in {} is damaged", file.display()))?;
-    if let Some((name, seat)) = name.zip(access.seat.as_mut()) {
+    if let Some((name, candidacy)) = name.zip(access.candidacy.as_mut()) {
         let (id, member) = stored.members.named(name)?;
-        (seat.id, seat.candidate) = (id, Some(member.candidate.clone()));
+        (candidacy.id, candidacy.candidate) = (id, Some(member.candidate.clone()));
     }
     let history = History::open(folder)?;
     history.replace_by(&backup)?;
@@ -95,8 +95,9 @@ fn refound(
     (last, mut stored): (Position, Stored),
     skipped_ids: u64,
 ) -> anyhow::Result<()> {
-    let seat = access.seat.as_mut().context("its access file is not a controller's")?;
-    let member = stored.members.by_id.get(&seat.id).context("it was not part of the cluster")?;
+    let candidacy = access.candidacy.as_mut().context("its access file is not a controller's")?;
+    let member =
+        stored.members.by_id.get(&candidacy.id).context("it was not part of the cluster")?;
     let Candidate { name, .. } = &member.candidate;
     let summary = format!(
         "{name} is now the only controller, at {}, with the state as of {}; the last job that it \
@@ -106,8 +107,8 @@ fn refound(
         stored.last_job,
         stored.last_job.0 + skipped_ids + 1
     );
-    stored.refound(seat.id, skipped_ids, Timestamp::now());
-    (seat.epoch, seat.founders) = (stored.epoch, Vec::new());
+    stored.refound(candidacy.id, skipped_ids, Timestamp::now());
+    (candidacy.epoch, candidacy.founders) = (stored.epoch, Vec::new());
     snapshot::write(folder, Position { index: last.index + 1, term: last.term + 1 }, &stored)?;
     write(&access, &folder.join(CONTROLLER_FILE))?;
     println!("{summary}\nStart it with: xced --state-dir {} -c FILE", folder.display());

@@ -49,7 +49,7 @@ impl Dialler {
         Ok(line)
     }
 
-    /// Writes a backup from the leader at `address` to the file.
+    /// Writes a backup from the controller at `address` to the file.
     pub fn download(&self, address: &str, file: &mut impl Write) -> anyhow::Result<()> {
         let mut line = self.dial(address)?;
         line.sock.set_read_timeout(Some(DOWNLOAD_PATIENCE))?;
@@ -70,7 +70,7 @@ impl Dialler {
                         return Ok(());
                     }
                 }
-                _ => bail!("it no longer leads"),
+                _ => bail!("it has sent something else"),
             }
             send(&mut line, &Request::Backup(offset))?;
         }

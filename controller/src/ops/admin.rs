@@ -5,7 +5,7 @@ use xce_protocol::limits::{JOBS_PER_LIST, LABEL_BYTES};
 use xce_protocol::message::{
     Access, Conf, ControllerControl, Fault, HostControl, HostVerb, Reply, Role, Update,
 };
-use xce_protocol::net::Seat;
+use xce_protocol::net::Candidacy;
 use xce_protocol::text::check_name;
 use xce_protocol::{Invalid, invalid};
 
@@ -61,7 +61,7 @@ impl Context<'_> {
                 kind.because(format!("{text}; `xcectl controller add` adds one"))
             })?;
             let candidate = Some(member.candidate.clone());
-            access.seat = Some(Seat { epoch, id, candidate, founders: Vec::new() });
+            access.candidacy = Some(Candidacy { epoch, id, candidate, founders: Vec::new() });
         }
         let holder = identity.name.as_deref().unwrap_or("any name");
         tracing::info!("{} has issued a {role} credential for {holder}", self.actor()?.user);

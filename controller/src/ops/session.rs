@@ -225,6 +225,8 @@ impl Context<'_> {
         }
         self.session.term = match &world.standing {
             Standing::Leads { term, .. } => *term,
+            // A new leader may need this one to catch up before it can commit anything.
+            Standing::Follows(_) if identity.role == Role::Controller => 0,
             Standing::Follows(elsewhere) => {
                 return Ok(Step::Reply(Reply::Elsewhere(elsewhere.clone())));
             }
@@ -263,6 +265,7 @@ impl Context<'_> {
         };
         match opcode {
             Hello | Nop | Withdraw | Relay => Ok(()),
+            Opcode::Backup if self.peer.identity.role == Role::Controller => Ok(()),
             Join | JobSub | JobControl | JobDispatch | Notify | Update => Ok(()),
             _ => self.shared.world.read().check_current(Clock::read().uptime),
         }

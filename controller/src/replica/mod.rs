@@ -266,6 +266,8 @@ impl Replica {
 
     fn release(&mut self, waiting: Waiting) {
         self.node.on_persist_ready(waiting.ready);
+        // A fetched snapshot counts as applied only now.
+        self.node.advance_apply_to(self.applied.index.min(self.node.raft.raft_log.persisted));
         self.send(waiting.messages);
     }
 
@@ -291,7 +293,6 @@ impl Replica {
         self.committed.clear();
         (self.applied, self.members) = (position, members.clone());
         self.turn();
-        self.node.advance_apply_to(position.index);
         true
     }
 

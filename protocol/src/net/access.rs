@@ -23,12 +23,12 @@ pub struct AccessFile {
     /// Only in a controller's file.
     pub ca_key: Option<String>,
     /// Only in a controller's file.
-    pub seat: Option<Seat>,
+    pub candidacy: Option<Candidacy>,
 }
 
 /// Which of a cluster's controllers one is.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Seat {
+pub struct Candidacy {
     /// Controllers from before and after a restore ignore each other.
     pub epoch: u64,
     pub id: u64,

@@ -5,6 +5,6 @@ mod frame;
 mod link;
 pub mod tls;
 
-pub use access::{AccessFile, Seat};
+pub use access::{AccessFile, Candidacy};
 pub use frame::{Frame, FrameKind, HEADER_BYTES, Outgoing};
 pub use link::{Link, LinkError};

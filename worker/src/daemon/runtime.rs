@@ -13,7 +13,7 @@ use crate::scratch;
 /// The job role's access file, which is useless without a job's token.
 pub fn job_access(own: &AccessFile, welcome: Welcome) -> AccessFile {
     let (certificate, key) = (welcome.job_certificate, welcome.job_key);
-    AccessFile { certificate, key, ca_key: None, seat: None, ..own.clone() }
+    AccessFile { certificate, key, ca_key: None, candidacy: None, ..own.clone() }
 }
 
 pub fn establish(parent: &std::path::Path, last: Option<&PathBuf>) -> anyhow::Result<PathBuf> {

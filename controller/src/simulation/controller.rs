@@ -1,0 +1,374 @@
+//! A controller's machine: its clock, its disk, and the process that runs the core.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::RwLock;
+use xce_protocol::Timestamp;
+use xce_protocol::cluster::{Candidate, ClusterConf, QueueConf, ResourceConf, Timing};
+use xce_protocol::message::{Reply, Request};
+
+use super::disk::Disk;
+use super::front::{Front, Output, Session};
+use super::network::{End, LinkId, Packet};
+use super::{DAWN, Event, Fault, Node, Sabotage, Simulation};
+use crate::commit::{Clock, Core, Ending, Proposal, Settings, Standing, World};
+use crate::replica::{Envelope, Replica, Setup};
+use crate::state::{Command, FORMAT, Profile, State, Stored};
+use crate::store::{Position, Write};
+use crate::tokens::TokenMint;
+
+type Input = crate::commit::Input<(LinkId, u32)>;
+
+const FULL_DISK_RETRY: Duration = Duration::from_millis(100);
+
+pub struct Controller {
+    pub epoch: u64,
+    pub id: u64,
+    pub disk: Disk,
+    /// Counts its processes.
+    pub life: u32,
+    pub process: Option<Process>,
+    /// What its wall clock showed at the start of the run.
+    pub dawn: Timestamp,
+    pub stopped_until: Duration,
+    pub full_until: Duration,
+    /// The machine is off, so nobody is told that the process has gone.
+    pub is_off: bool,
+    pub is_retired: bool,
+}
+
+pub struct Process {
+    core: Core<Front>,
+    pub world: Arc<RwLock<World>>,
+    round_at: Option<Duration>,
+}
+
+pub enum Chore {
+    Round,
+    Take(Box<Input>),
+    Write(Write),
+    /// A write that [`Sabotage::AcknowledgeBeforeSync`] has already called done.
+    WriteLate(Write),
+    Snapshot(Position, Box<Stored>),
+    Fetch(usize),
+    Store(Position, Box<Stored>),
+}
+
+impl std::fmt::Debug for Chore {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Round => write!(f, "round"),
+            Self::Take(_) => write!(f, "input"),
+            Self::Write(write) | Self::WriteLate(write) => {
+                write!(f, "write {:?}", Vec::from_iter(write.entries.iter().map(Position::of)))
+            }
+            Self::Snapshot(position, _) => write!(f, "snapshot {position:?}"),
+            Self::Fetch(from) => write!(f, "fetch from {from}"),
+            Self::Store(position, _) => write!(f, "store {position:?}"),
+        }
+    }
+}
+
+pub fn candidate(number: usize) -> Candidate {
+    Candidate { name: format!("c{number}"), host: "head".into(), port: number as u16 }
+}
+
+pub fn number_at(address: &str) -> usize {
+    Candidate::at("", address).unwrap().port.into()
+}
+
+pub fn state_of(stored: Stored) -> State {
+    State::new(stored, TokenMint::new(b"simulation"))
+}
+
+fn conf() -> ClusterConf {
+    ClusterConf {
+        timing: Timing { host_lost_after: Duration::from_secs(5), ..Timing::default() },
+        queues: vec![QueueConf::named("normal")],
+        resources: vec![ResourceConf { name: "licence".into(), count: 2, host_group: None }],
+        ..ClusterConf::default()
+    }
+}
+
+impl Controller {
+    pub fn has_life(&self, life: u32) -> bool {
+        self.life == life && self.process.is_some()
+    }
+
+    pub fn is_mute(&self, now: Duration) -> bool {
+        self.is_off || now < self.stopped_until
+    }
+
+    fn clock(&self, now: Duration) -> Clock {
+        Clock { wall: self.dawn + now, uptime: now }
+    }
+
+    pub fn leading_world(&self) -> Option<parking_lot::RwLockReadGuard<'_, World>> {
+        let world = self.process.as_ref()?.world.read();
+        matches!(world.standing, Standing::Leads { .. }).then_some(world)
+    }
+}
+
+impl Simulation {
+    pub fn found(&mut self, founders: usize) {
+        let stored = Stored::founded_by((0..founders).map(candidate));
+        for number in 0..founders {
+            self.add_controller(number as u64 + 1);
+            self.controllers[number].disk.write_snapshot(Position::FOUNDING, &stored);
+        }
+    }
+
+    pub fn add_controller(&mut self, id: u64) {
+        let delay = self.span(0, 500);
+        self.after(delay, Event::Start(Node::Controller(self.controllers.len())));
+        let dawn = DAWN + self.span(0, 100);
+        self.controllers.push(Controller {
+            epoch: self.epoch,
+            id,
+            disk: Disk::default(),
+            life: 0,
+            process: None,
+            dawn,
+            stopped_until: Duration::ZERO,
+            full_until: Duration::ZERO,
+            is_off: false,
+            is_retired: false,
+        });
+    }
+
+    pub fn start_controller(&mut self, number: usize) {
+        // Small, so that short runs have snapshots, and followers that need them.
+        let (trailing_bytes, snapshot_after) =
+            (self.pick(&[0, 5000, 1 << 20]), self.rng.u64(1000..50_000));
+        let (seed, controller) = (self.rng.u128(..), &mut self.controllers[number]);
+        if controller.process.is_some() || controller.is_retired {
+            return;
+        }
+        let profile = Profile { folder: number as u128, format: FORMAT, release: String::new() };
+        let (epoch, id) = (controller.epoch, controller.id);
+        let election_timeout = Duration::from_millis(500);
+        let setup = Setup { epoch, id, profile, election_timeout, trailing_bytes, seed };
+        let (position, stored, loaded) = controller.disk.load();
+        let replica = Replica::open(setup, (position, &stored.members), loaded, self.now).unwrap();
+        let world = Arc::new(RwLock::new(World::new(state_of(stored), position)));
+        let settings = Settings { conf: conf(), candidate: candidate(number), snapshot_after };
+        let clock = controller.clock(self.now);
+        let core = Core::new(replica, world.clone(), Front::default(), settings, clock);
+        controller.life += 1;
+        (controller.is_off, controller.stopped_until) = (false, Duration::ZERO);
+        controller.process = Some(Process { core, world, round_at: None });
+        self.plan_round(number, Duration::ZERO);
+    }
+
+    pub fn plan(&mut self, number: usize, delay: Duration, chore: Chore) {
+        self.after(delay, Event::Controller { number, life: self.controllers[number].life, chore });
+    }
+
+    fn plan_round(&mut self, number: usize, rest: Duration) {
+        // Long enough for several inputs to share a round.
+        let delay = rest + Duration::from_micros(self.rng.u64(1..300));
+        let Some(process) = &mut self.controllers[number].process else { return };
+        if process.round_at.is_none_or(|at| self.now + delay < at) {
+            process.round_at = Some(self.now + delay);
+            self.plan(number, delay, Chore::Round);
+        }
+    }
+
+    pub fn take_envelope(&mut self, number: usize, envelope: Box<Envelope>) {
+        let life = self.controllers[number].life;
+        self.do_chore(number, life, Chore::Take(Box::new(Input::Envelope(envelope))));
+    }
+
+    pub fn do_chore(&mut self, number: usize, life: u32, chore: Chore) {
+        let (now, controller) = (self.now, &mut self.controllers[number]);
+        if !controller.has_life(life) {
+            return;
+        }
+        let (stopped_for, is_full) =
+            (controller.stopped_until.saturating_sub(now), now < controller.full_until);
+        match chore {
+            _ if !stopped_for.is_zero() => {
+                // Its threads wake in any order.
+                let lag = self.span(0, 300);
+                self.plan(number, stopped_for + lag, chore);
+            }
+            Chore::Round => self.round(number),
+            Chore::Take(input) => self.feed(number, *input),
+            Chore::Write(_) if is_full => self.plan(number, FULL_DISK_RETRY, chore),
+            Chore::Write(write) => {
+                controller.disk.write(write);
+                self.report(number, Input::Written);
+            }
+            Chore::WriteLate(write) => controller.disk.write(write),
+            Chore::Snapshot(..) if is_full => self.report(number, Input::Snapshotted(None)),
+            Chore::Snapshot(position, stored) => {
+                controller.disk.write_snapshot(position, &stored);
+                self.report(number, Input::Snapshotted(Some((position, 0))));
+            }
+            Chore::Fetch(from) => self.fetch(number, from),
+            Chore::Store(..) if is_full => self.report(number, Input::Fetched(None)),
+            Chore::Store(position, stored) => {
+                controller.disk.write_snapshot(position, &stored);
+                self.checks.count("snapshots fetched");
+                let world = World::new(state_of(*stored), position);
+                self.report(number, Input::Fetched(Some(Box::new(world))));
+            }
+        }
+    }
+
+    /// A crash may come between something's being durable and the core's hearing of it.
+    fn report(&mut self, number: usize, input: Input) {
+        let delay = self.latency(0, 100, Fault::SlowDisk);
+        self.plan(number, delay, Chore::Take(Box::new(input)));
+    }
+
+    fn fetch(&mut self, number: usize, from: usize) {
+        let is_reachable = self.network.connects(Node::Controller(number), Node::Controller(from));
+        let source = self.controllers[from].process.as_ref().filter(|_| is_reachable);
+        let world = source.map(|process| process.world.read());
+        let copy = world.map(|world| (world.applied, Box::new(world.state.stored().clone())));
+        let delay = self.latency(50, 3000, Fault::Delay);
+        let failure = || Chore::Take(Box::new(Input::Fetched(None)));
+        self.plan(
+            number,
+            delay,
+            copy.map_or_else(failure, |(at, stored)| Chore::Store(at, stored)),
+        );
+    }
+
+    pub fn feed(&mut self, number: usize, input: Input) {
+        let controller = &mut self.controllers[number];
+        let (clock, is_full) = (controller.clock(self.now), self.now < controller.full_until);
+        let Some(Process { core, .. }) = &mut controller.process else { return };
+        core.outside.is_full = is_full;
+        if let Err(error) = core.handle(input, clock) {
+            self.checks.fail(format!("c{number} failed: {error}"));
+        }
+        self.carry_out(number);
+        self.plan_round(number, Duration::ZERO);
+    }
+
+    fn round(&mut self, number: usize) {
+        let controller = &mut self.controllers[number];
+        let (clock, is_full) = (controller.clock(self.now), self.now < controller.full_until);
+        let process = controller.process.as_mut().unwrap();
+        if process.round_at.take_if(|at| *at <= self.now).is_none() {
+            return;
+        }
+        process.core.outside.is_full = is_full;
+        let (rest, ending) = (process.core.advance(clock).unwrap(), process.core.ending());
+        self.carry_out(number);
+        match ending {
+            None => self.plan_round(number, rest),
+            Some(Ending::Stopped) => self.kill_controller(number, false),
+            Some(Ending::Removed) => {
+                self.checks.count("controllers removed");
+                self.retire(number);
+            }
+        }
+    }
+
+    fn carry_out(&mut self, number: usize) {
+        let controller = &mut self.controllers[number];
+        let outputs =
+            std::mem::take(&mut controller.process.as_mut().unwrap().core.outside.outputs);
+        for output in outputs {
+            match output {
+                Output::Packet(link, packet) => self.send(link, End::Dialler, packet),
+                Output::Close(link) => self.hang_up(link, End::Controller),
+                Output::Envelope(to, sent) if number_at(&to) < self.controllers.len() => {
+                    self.post_envelope(number, number_at(&to), &sent);
+                }
+                Output::Envelope(..) => {}
+                Output::Write(write) if self.sabotage == Some(Sabotage::AcknowledgeBeforeSync) => {
+                    self.plan(number, Duration::from_millis(20), Chore::WriteLate(write));
+                    self.report(number, Input::Written);
+                }
+                Output::Write(write) => {
+                    let delay = self.latency(5, 6000, Fault::SlowDisk);
+                    self.plan(number, delay, Chore::Write(write));
+                }
+                Output::Snapshot(position, stored) => {
+                    let delay = self.latency(50, 3000, Fault::SlowDisk);
+                    self.plan(number, delay, Chore::Snapshot(position, Box::new(stored)));
+                }
+                Output::Fetch(from) => {
+                    let delay = self.span(1, 20);
+                    self.plan(number, delay, Chore::Fetch(number_at(&from)));
+                }
+                Output::Applied(applied) => self.checks.note_applied(applied),
+            }
+        }
+    }
+
+    /// A packet for the process that had this `life` when its link was dialled.
+    pub fn serve(&mut self, number: usize, life: u32, link: LinkId, packet: Packet) {
+        let controller = &mut self.controllers[number];
+        let is_current = controller.life == life;
+        let Some(Process { core, world, .. }) = controller.process.as_mut().filter(|_| is_current)
+        else {
+            return self.hang_up(link, End::Controller);
+        };
+        let (front, shared) = (&mut core.outside, world.clone());
+        let world = shared.read();
+        let (proposal, caller, term) = match (packet, &world.standing, front.sessions.get(&link)) {
+            (Packet::Closed, ..) => match front.sessions.remove(&link) {
+                Some(Session { term, worker: Some(gone) }) => {
+                    (Proposal::Command(Command::Disconnected(gone)), None, term)
+                }
+                _ => return,
+            },
+            (Packet::Request(id, _), Standing::Follows(elsewhere), None) => {
+                self.send(
+                    link,
+                    End::Dialler,
+                    Packet::Answer(id, Ok(Reply::Elsewhere(elsewhere.clone()))),
+                );
+                return self.hang_up(link, End::Controller);
+            }
+            (Packet::Request(id, request), &Standing::Leads { term, .. }, _) => {
+                let term =
+                    front.sessions.entry(link).or_insert(Session { term, worker: None }).term;
+                if let Request::Get(_) = *request {
+                    let is_careless = self.sabotage == Some(Sabotage::IgnoreLease);
+                    let lease = if is_careless { Ok(()) } else { world.check_current(self.now) };
+                    let newest = world.state.stored().last_event;
+                    let reply = Reply::Events { events: Vec::new(), cursor: newest, newest };
+                    return self.send(
+                        link,
+                        End::Dialler,
+                        Packet::Answer(id, lease.map(|()| reply)),
+                    );
+                }
+                (front.proposal(link, *request, &world), Some((link, id)), term)
+            }
+            (packet, ..) => unreachable!("a controller that does not lead got {packet:?}"),
+        };
+        drop(world);
+        self.feed(number, Input::Propose { proposal: Box::new(proposal), caller, term });
+    }
+
+    pub fn stop_controller(&mut self, number: usize) {
+        let life = self.controllers[number].life;
+        self.do_chore(number, life, Chore::Take(Box::new(Input::Stop { everywhere: false })));
+    }
+
+    /// It starts again after a while.
+    pub fn kill_controller(&mut self, number: usize, is_power_cut: bool) {
+        let controller = &mut self.controllers[number];
+        let Some(process) = controller.process.take() else { return };
+        (controller.is_off, controller.stopped_until) = (is_power_cut, Duration::ZERO);
+        for link in process.core.outside.sessions.into_keys().filter(|_| !is_power_cut) {
+            self.hang_up(link, End::Controller);
+        }
+        let most = self.pick(&[100, 2000, 10_000]);
+        let delay = self.span(0, most);
+        self.after(delay, Event::Start(Node::Controller(number)));
+    }
+
+    pub fn retire(&mut self, number: usize) {
+        self.kill_controller(number, false);
+        (self.controllers[number].is_retired, self.controllers[number].is_off) = (true, false);
+    }
+}

@@ -1,0 +1,157 @@
+//! What goes wrong.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::controller::state_of;
+use super::{DAWN, Event, Node, Simulation};
+use crate::store::{Position, record_in, unseal};
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Fault {
+    /// A controller's process is killed, or its machine loses power.
+    Crash,
+    /// All of their machines lose power.
+    Blackout,
+    Restart,
+    /// SIGSTOP.
+    Freeze,
+    FullDisk,
+    SlowDisk,
+    Partition,
+    Delay,
+    Loss,
+    BrokenLink,
+    ClockStep,
+    WorkerCrash,
+    /// Controllers are added, removed, and handed the lead.
+    Members,
+    /// An administrator takes one controller for the last survivor, while the others still run.
+    Recovery,
+}
+
+impl Fault {
+    pub fn choose(rng: &mut Rng) -> Vec<Self> {
+        use Fault::*;
+        let common = [
+            Crash,
+            Blackout,
+            Restart,
+            Freeze,
+            FullDisk,
+            SlowDisk,
+            Partition,
+            Delay,
+            Loss,
+            BrokenLink,
+            ClockStep,
+            WorkerCrash,
+            Members,
+        ];
+        let mut faults: Vec<_> = common.into_iter().filter(|_| rng.bool()).collect();
+        faults.extend((rng.u8(..6) == 0).then_some(Recovery));
+        faults.extend(faults.is_empty().then_some(Crash));
+        faults
+    }
+}
+
+impl Simulation {
+    pub fn strike(&mut self) {
+        if self.is_calm {
+            return;
+        }
+        let pause = self.span(0, 3000);
+        self.after(pause, Event::Fault);
+        let (count, most) = (self.controllers.len(), self.pick(&[300, 3000, 15_000]));
+        let leader = self.controllers.iter().position(|one| one.leading_world().is_some());
+        let (any, length) = (self.rng.usize(..count), self.span(0, most));
+        let victim = leader.filter(|_| self.rng.bool()).unwrap_or(any);
+        let (fault, coin) = (self.pick(&self.faults.clone()), self.rng.bool());
+        match fault {
+            Fault::Crash => self.kill_controller(victim, coin),
+            Fault::Blackout => (0..count).for_each(|number| self.kill_controller(number, true)),
+            Fault::Restart => self.stop_controller(victim),
+            Fault::Freeze => self.controllers[victim].stopped_until = self.now + length,
+            Fault::FullDisk => self.controllers[victim].full_until = self.now + length,
+            Fault::Partition => self.partition(victim, length),
+            Fault::BrokenLink => {
+                self.rng.choice(self.network.links()).inspect(|&link| self.break_link(link));
+            }
+            Fault::ClockStep => {
+                let dawn = &mut self.controllers[victim].dawn;
+                *dawn = if *dawn > DAWN + HOUR / 2 || (coin && *dawn > DAWN - HOUR / 2) {
+                    *dawn - HOUR
+                } else {
+                    *dawn + HOUR
+                };
+            }
+            Fault::WorkerCrash => {
+                let worker = self.rng.usize(..self.workers.len());
+                self.kill_worker(worker, coin);
+            }
+            Fault::Recovery if self.epoch == 0 => self.recover(any),
+            // These work by themselves.
+            Fault::SlowDisk | Fault::Delay | Fault::Loss | Fault::Members | Fault::Recovery => {}
+        }
+    }
+
+    /// Cuts the victim and some others off from the rest, in one direction or both.
+    fn partition(&mut self, victim: usize, length: Duration) {
+        let nodes = ((0..self.controllers.len()).map(Node::Controller))
+            .chain((0..self.workers.len()).map(Node::Worker))
+            .chain((0..self.clients.len()).map(Node::Client));
+        let (inside, outside): (Vec<_>, Vec<_>) =
+            nodes.partition(|&node| node == Node::Controller(victim) || self.one_in(3));
+        let (outwards, inwards) =
+            self.pick(&[(true, true), (true, true), (true, false), (false, true)]);
+        for (one, other) in
+            inside.iter().flat_map(|&one| outside.iter().map(move |&other| (one, other)))
+        {
+            for (from, to) in
+                outwards.then_some((one, other)).into_iter().chain(inwards.then_some((other, one)))
+            {
+                self.network.cut(from, to);
+                self.after(length, Event::Mend(from, to));
+            }
+        }
+    }
+
+    /// What `xced recover` does.
+    fn recover(&mut self, number: usize) {
+        self.kill_controller(number, false);
+        let controller = &mut self.controllers[number];
+        let (mut last, stored, log) = controller.disk.load();
+        let mut state = state_of(stored);
+        for entry in &log.entries {
+            last = Position::of(entry);
+            if let record @ [_, ..] = record_in(entry) {
+                let _ = state.apply(unseal(record).unwrap());
+            }
+        }
+        let mut stored = state.stored().clone();
+        if controller.is_retired || !stored.members.by_id.contains_key(&controller.id) {
+            return;
+        }
+        stored.refound(controller.id, 1000, DAWN + self.now);
+        let position = Position { index: last.index + 1, term: last.term.max(log.state.term) + 1 };
+        controller.disk.write_snapshot(position, &stored);
+        (controller.epoch, self.epoch) = (stored.epoch, stored.epoch);
+        self.checks.note_recovery();
+    }
+
+    /// Ends all the faults, but leaves the clocks as they are.
+    pub fn calm(&mut self) {
+        self.is_calm = true;
+        self.network.mend_all();
+        for number in 0..self.controllers.len() {
+            let controller = &mut self.controllers[number];
+            (controller.stopped_until, controller.full_until) = Default::default();
+            if controller.epoch != self.epoch {
+                self.retire(number);
+            }
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! What surrounds a simulated controller's core: its sessions, and a list of what it wants done.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use xce_protocol::JobId;
+use xce_protocol::message::{
+    Answer, Fence, JobControl, JobSub, Join, Order, Reply, Request, SetId, Welcome,
+};
+
+use super::checks::Applied;
+use super::network::{LinkId, Packet};
+use crate::commit::{Outside, Proposal, Standing, World};
+use crate::replica::Envelope;
+use crate::state::{
+    Actor, Command, Connection, Control, Digest, Effects, Recalled, Stored, Submit,
+};
+use crate::store::{Position, Write};
+
+pub enum Output {
+    Packet(LinkId, Packet),
+    Close(LinkId),
+    Envelope(String, Envelope),
+    Write(Write),
+    Snapshot(Position, Stored),
+    Fetch(String),
+    Applied(Applied),
+}
+
+pub struct Session {
+    pub term: u64,
+    pub worker: Option<Connection>,
+}
+
+#[derive(Default)]
+pub struct Front {
+    pub outputs: Vec<Output>,
+    pub sessions: BTreeMap<LinkId, Session>,
+    pub is_full: bool,
+}
+
+impl Front {
+    fn link_of(&self, host: &str) -> Option<LinkId> {
+        let is_its = |session: &Session| session.worker.as_ref().is_some_and(|w| w.host == host);
+        self.sessions.iter().find(|(_, session)| is_its(session)).map(|(&link, _)| link)
+    }
+
+    /// What the vcpus would make of a request that changes something.
+    pub fn proposal(&self, link: LinkId, request: Request, world: &World) -> Proposal {
+        let user = "ann".to_owned();
+        // There is no history here, so a job that has left memory is one that has been purged.
+        let recall = |ids: Vec<JobId>| Recalled {
+            jobs: ids
+                .into_iter()
+                .filter(|&id| world.state.job(id).is_none())
+                .map(|id| (id, None))
+                .collect(),
+            ..Recalled::default()
+        };
+        Proposal::Command(match request {
+            Request::ControllerControl(control) => return Proposal::Controllers(control),
+            Request::Join(Join::Worker(join)) => Command::Join(join),
+            Request::Notify(reports) => {
+                Command::Reports { from: self.sessions[&link].worker.clone().unwrap(), reports }
+            }
+            Request::JobSub(JobSub { key, environment, jobs, .. }) => Command::Submit(Submit {
+                user,
+                key,
+                environment_id: Digest::of(&environment),
+                environment: Arc::new(environment),
+                recalled: recall(jobs[0].options.dependencies().map(|(_, on)| on.job).collect()),
+                jobs: jobs.into_iter().map(Arc::new).collect(),
+                placements: Vec::new(),
+            }),
+            Request::JobControl(JobControl { key, verb, jobs, only_states }) => {
+                let recalled = recall(jobs.iter().map(|target| target.job).collect());
+                let (actor, key) = (Actor { user, admin: true }, Some(key));
+                Command::Control(Control { actor, key, verb, jobs, only_states, recalled })
+            }
+            other => unreachable!("nobody sends {other:?}"),
+        })
+    }
+}
+
+impl Outside for Front {
+    type Caller = (LinkId, u32);
+
+    fn answer(&mut self, (link, id): Self::Caller, answer: Answer) {
+        self.outputs.push(Output::Packet(link, Packet::Answer(id, answer)));
+    }
+
+    fn welcome(&mut self, caller: Self::Caller, connection: &Connection, world: &World) -> bool {
+        let fence =
+            Fence { cluster: 1, epoch: world.state.stored().epoch, term: world.applied.term };
+        let (job_certificate, job_key) = Default::default();
+        self.answer(caller, Ok(Reply::Welcome(Welcome { fence, job_certificate, job_key })));
+        if let Some(replaced) = self.link_of(&connection.host) {
+            self.sessions.remove(&replaced);
+            self.outputs.push(Output::Close(replaced));
+        }
+        let session = self.sessions.get_mut(&caller.0);
+        session.map(|session| session.worker = Some(connection.clone())).is_some()
+    }
+
+    fn order(&mut self, host: &str, order: Order) {
+        self.outputs.extend(self.link_of(host).map(|to| Output::Packet(to, Packet::Order(order))));
+    }
+
+    fn applied(&mut self, world: &World, effects: Effects) {
+        self.outputs.push(Output::Applied(Applied::new(world, effects)));
+    }
+
+    fn stands(&mut self, world: &World) {
+        if matches!(world.standing, Standing::Follows(_)) {
+            self.outputs.extend(std::mem::take(&mut self.sessions).into_keys().map(Output::Close));
+        }
+    }
+
+    fn elected(&mut self, _: u64) {}
+
+    fn send(&mut self, address: &str, envelope: Envelope) {
+        self.outputs.push(Output::Envelope(address.into(), envelope));
+    }
+
+    fn write(&mut self, write: Write) {
+        self.outputs.push(Output::Write(write));
+    }
+
+    fn snapshot(&mut self, position: Position, stored: Stored) {
+        self.outputs.push(Output::Snapshot(position, stored));
+    }
+
+    fn fetch(&mut self, address: String) {
+        self.outputs.push(Output::Fetch(address));
+    }
+
+    fn is_delegated(&self) -> bool {
+        false
+    }
+
+    fn is_awaited(&self, _: JobId) -> bool {
+        true
+    }
+
+    fn is_attended(&self, _: SetId) -> bool {
+        true
+    }
+
+    fn has_room(&self) -> bool {
+        !self.is_full
+    }
+
+    fn is_history_behind(&self) -> bool {
+        false
+    }
+}

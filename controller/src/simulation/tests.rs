@@ -1,0 +1,67 @@
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::panic::catch_unwind;
+
+use super::{Sabotage, Simulation, Summary};
+
+const QUICK_SEEDS: Range<u64> = 0..40;
+
+fn run(seed: u64, sabotage: Option<Sabotage>) -> Result<Summary, String> {
+    catch_unwind(|| Simulation::new(seed, sabotage).run()).unwrap_or(Err("it panicked".into()))
+}
+
+/// `N` or `FIRST..END`.
+fn chosen_seeds() -> Option<Range<u64>> {
+    let text = std::env::var("XCE_SEEDS").ok()?;
+    let number = |text: &str| text.parse::<u64>().expect("XCE_SEEDS is N or FIRST..END");
+    Some(match text.split_once("..") {
+        Some((first, end)) => number(first)..number(end),
+        None => number(&text)..number(&text) + 1,
+    })
+}
+
+#[test]
+fn every_seed_keeps_the_promises() {
+    let (mut totals, mut failures) = (BTreeMap::new(), Vec::new());
+    for seed in chosen_seeds().unwrap_or(QUICK_SEEDS) {
+        match run(seed, None) {
+            Ok(Summary { counts, .. }) => {
+                counts
+                    .into_iter()
+                    .for_each(|(what, count)| *totals.entry(what).or_insert(0) += count);
+            }
+            Err(violation) => failures.push(format!("seed {seed}: {violation}")),
+        }
+    }
+    println!("{totals:?}");
+    assert!(failures.is_empty(), "{} failed:\n{}", failures.len(), failures.join("\n"));
+    for what in
+        ["attempts", "snapshots fetched", "controllers added", "controllers removed", "recoveries"]
+    {
+        assert!(totals.contains_key(what) || chosen_seeds().is_some(), "no seed got to {what}");
+    }
+}
+
+#[test]
+fn a_seed_replays_its_run_exactly() {
+    let runs = || [0, 1].map(|seed| run(seed, None));
+    let (first, second) = (runs(), runs());
+    assert_eq!(first, second);
+    assert_ne!(first[0], first[1]);
+}
+
+#[test]
+fn planted_defects_are_caught() {
+    for (sabotage, symptom) in [
+        (Sabotage::AcknowledgeBeforeSync, "replicas disagree"),
+        (Sabotage::IgnoreFence, "obeyed a deposed leader"),
+        (Sabotage::IgnoreLease, "a stale read"),
+        (Sabotage::ForgetKeys, "one submission made the jobs"),
+    ] {
+        let is_caught =
+            |seed| run(seed, Some(sabotage)).is_err_and(|found| found.contains(symptom));
+        let seed = (0..500).find(|&seed| is_caught(seed));
+        println!("{sabotage:?}: seed {seed:?}");
+        assert!(seed.is_some(), "{sabotage:?} went unnoticed");
+    }
+}

@@ -1,0 +1,229 @@
+//! A worker's machine: its processes and journal, and the daemon that drives the real ledger.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use xce_protocol::AttemptId;
+use xce_protocol::host::Offer;
+use xce_protocol::job::{Ending, Exit, Outcome};
+use xce_protocol::message::{
+    Action, Fence, Incarnation, Join, Order, Reply, Request, Welcome, WorkerJoin,
+};
+use xce_protocol::units::Size;
+use xce_worker::ledger::{Ledger, Urgency, Verdict, Work};
+
+use super::controller::number_at;
+use super::network::{End, LinkId, Packet};
+use super::{DAWN, Event, Node, Sabotage, Simulation};
+
+const CPUS: u32 = 3;
+
+#[derive(Default)]
+pub struct Worker {
+    boot: u128,
+    /// Durable.
+    fence: Option<Fence>,
+    /// Starts, and ends with their outcomes. It lasts as long as the boot.
+    journal: Vec<(AttemptId, Option<Outcome>)>,
+    processes: BTreeMap<AttemptId, Process>,
+    daemon: Option<Daemon>,
+}
+
+struct Process {
+    cpus: u32,
+    began: Duration,
+    ending: Ending,
+}
+
+#[derive(Default)]
+struct Daemon {
+    session: u128,
+    ledger: Ledger,
+    link: Option<LinkId>,
+    is_joined: bool,
+    leader: Option<usize>,
+    last_id: u32,
+}
+
+impl Worker {
+    pub fn is_idle(&self) -> bool {
+        self.processes.is_empty()
+            && self.daemon.as_ref().is_some_and(|d| d.is_joined && d.ledger.holds_nothing())
+    }
+}
+
+impl Simulation {
+    pub fn add_worker(&mut self) {
+        self.workers.push(Worker::default());
+        self.start_worker(self.workers.len() - 1);
+    }
+
+    pub fn start_worker(&mut self, number: usize) {
+        let (worker, time) = (&mut self.workers[number], DAWN + self.now);
+        if worker.daemon.is_some() {
+            return;
+        }
+        let mut ledger = Ledger::default();
+        for (attempt, outcome) in worker.journal.clone() {
+            match outcome {
+                None => ledger.handle_adopted(attempt, time),
+                Some(outcome) => ledger.handle_ended(attempt, outcome, None, time),
+            }
+        }
+        worker.daemon = Some(Daemon { session: self.rng.u128(..), ledger, ..Daemon::default() });
+        self.after(Duration::ZERO, Event::Wake(Node::Worker(number)));
+    }
+
+    /// Its jobs go on, unless the machine reboots.
+    pub fn kill_worker(&mut self, number: usize, reboots: bool) {
+        let worker = &mut self.workers[number];
+        let link = worker.daemon.take().and_then(|daemon| daemon.link);
+        if reboots {
+            *worker = Worker { boot: worker.boot + 1, fence: worker.fence, ..Worker::default() };
+        }
+        link.inspect(|&link| self.hang_up(link, End::Dialler));
+        let delay = self.span(0, 8000);
+        self.after(delay, Event::Start(Node::Worker(number)));
+    }
+
+    /// Dials, or sends the reports that have been gathered.
+    pub fn wake_worker(&mut self, number: usize) {
+        let any = self.rng.usize(..self.controllers.len());
+        let worker = &mut self.workers[number];
+        let Some(daemon) = &mut worker.daemon else { return };
+        if daemon.link.is_some() {
+            return self.notify(number);
+        }
+        let join = WorkerJoin {
+            name: format!("w{number}"),
+            session: daemon.session,
+            incarnation: Incarnation { folder: number as u128, boot: worker.boot },
+            offer: Offer { cpus: CPUS, mem: Size(1 << 30), ..Offer::default() },
+            attempts: daemon.ledger.handle_join(),
+            draining: false,
+            unhealthy: None,
+            release: String::new(),
+        };
+        let controller = daemon.leader.take().unwrap_or(any);
+        let link = self.dial(Node::Worker(number), controller);
+        self.daemon(number).link = Some(link);
+        self.send(
+            link,
+            End::Controller,
+            Packet::Request(0, Box::new(Request::Join(Join::Worker(join)))),
+        );
+    }
+
+    fn daemon(&mut self, number: usize) -> &mut Daemon {
+        self.workers[number].daemon.as_mut().unwrap()
+    }
+
+    fn notify(&mut self, number: usize) {
+        while let Daemon { link: Some(link), is_joined: true, ledger, last_id, .. } =
+            self.daemon(number)
+            && let Some(reports) = ledger.poll_reports(*last_id + 1)
+        {
+            *last_id += 1;
+            let (link, packet) =
+                (*link, Packet::Request(*last_id, Box::new(Request::Notify(reports))));
+            self.send(link, End::Controller, packet);
+        }
+    }
+
+    pub fn tell_worker(&mut self, number: usize, link: LinkId, packet: Packet) {
+        let worker = &mut self.workers[number];
+        let Some(daemon) = worker.daemon.as_mut().filter(|daemon| daemon.link == Some(link)) else {
+            return;
+        };
+        let is_careless = self.sabotage == Some(Sabotage::IgnoreFence);
+        match packet {
+            Packet::Answer(_, Ok(Reply::Welcome(Welcome { fence, .. })))
+                if is_careless || !worker.fence.is_some_and(|last| fence.is_behind(last)) =>
+            {
+                (worker.fence, daemon.is_joined) = (Some(fence), true);
+            }
+            Packet::Answer(id, Ok(Reply::Done)) => {
+                let settled = daemon.ledger.handle_acknowledged(id);
+                worker.journal.retain(|(attempt, _)| !settled.contains(attempt));
+            }
+            Packet::Order(order) => {
+                self.checks.note_order(number, worker.fence.unwrap());
+                obey(&mut daemon.ledger, order, DAWN + self.now);
+            }
+            other => {
+                if let Packet::Answer(_, Ok(Reply::Elsewhere(elsewhere))) = other {
+                    daemon.leader = elsewhere.leader.as_deref().map(number_at);
+                }
+                (daemon.link, daemon.is_joined) = (None, false);
+                self.hang_up(link, End::Dialler);
+                let pause = self.span(1, 200);
+                return self.after(pause, Event::Wake(Node::Worker(number)));
+            }
+        }
+        self.drive(number);
+    }
+
+    fn drive(&mut self, number: usize) {
+        let (worker, now) = (&mut self.workers[number], self.now);
+        let Some(Daemon { ledger, .. }) = &mut worker.daemon else { return };
+        let mut exits = Vec::new();
+        while let Some((attempt, action)) = ledger.poll_action() {
+            if let (Action::Stop(cause), Some(process)) =
+                (action, worker.processes.get_mut(&attempt))
+            {
+                process.ending = Ending::Stopped(cause);
+                exits.push((attempt, 200));
+            }
+        }
+        ledger.launch_waiting(DAWN + now, |attempt, Work { plan, grant }| {
+            let process = Process { cpus: grant.cpus, began: now, ending: Ending::Finished };
+            worker.processes.insert(attempt, process);
+            worker.journal.push((attempt, None));
+            let used = worker.processes.values().map(|process| process.cpus).sum();
+            self.checks.note_start(attempt, plan, worker.fence.unwrap().epoch, (used, CPUS), now);
+            exits.push((attempt, if plan.spec.options.array().is_some() { 20 } else { 1500 }));
+            Verdict::Launched
+        });
+        while ledger.poll_ended().is_some() {}
+        match ledger.urgency() {
+            Some(Urgency::Now) => self.notify(number),
+            Some(_) if worker.daemon.as_ref().is_some_and(|daemon| daemon.is_joined) => {
+                self.after(Duration::from_millis(10), Event::Wake(Node::Worker(number)));
+            }
+            _ => {}
+        }
+        for (attempt, longest) in exits {
+            let delay = self.span(1, longest);
+            self.after(delay, Event::Exit { worker: number, attempt });
+        }
+    }
+
+    pub fn exit(&mut self, number: usize, attempt: AttemptId) {
+        let (code, time) = (u8::from(self.one_in(10)), DAWN + self.now);
+        let worker = &mut self.workers[number];
+        let Some(Process { began, ending, .. }) = worker.processes.remove(&attempt) else { return };
+        let (exit, run_time) = (Some(Exit::Code(code)), self.now - began);
+        let outcome = Outcome { exit, run_time, ..Outcome::bare(ending, time) };
+        worker.journal.push((attempt, Some(outcome.clone())));
+        if let Some(daemon) = &mut worker.daemon {
+            daemon.ledger.handle_ended(attempt, outcome, None, time);
+        }
+        self.drive(number);
+    }
+}
+
+fn obey(ledger: &mut Ledger, order: Order, time: xce_protocol::Timestamp) {
+    match order {
+        Order::Start { plan, attempts } => {
+            for (attempt, grant) in attempts {
+                ledger.handle_start(attempt, Work { plan: plan.clone(), grant }, time);
+            }
+        }
+        Order::Ahead { plan, grant, indexes } => ledger.handle_ahead(plan, grant, indexes),
+        Order::Recall => ledger.handle_recall(),
+        Order::Act { attempts, action } => {
+            attempts.into_iter().for_each(|attempt| ledger.handle_act(attempt, action, time));
+        }
+        _ => {}
+    }
+}
