@@ -9,6 +9,7 @@ build: prerequisites
 
 demo: build
 	$(RELEASE)/xced -- sh examples/demo.sh
+	$(RELEASE)/xced -- sh examples/demo-flow.sh target/demo-report.html
 
 test: test-prerequisites
 	cargo test --locked --workspace --no-fail-fast
@@ -17,11 +18,18 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 
-bench: prerequisites
+bench: prerequisites target/snakemake/bin/snakemake
 	cargo bench --locked --bench cluster --bench scheduler
+
+# What the workflow benchmarks compare with.
+target/snakemake/bin/snakemake:
+	@.ci/need python3
+	python3 -m venv target/snakemake
+	target/snakemake/bin/pip install --quiet snakemake
 
 prerequisites:
 	@.ci/need cargo cc
 
 test-prerequisites:
-	@.ci/need cargo cc c++ readelf script taskset valgrind
+	@.ci/need-apptainer
+	@.ci/need busybox cargo cc c++ readelf script taskset valgrind

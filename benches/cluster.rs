@@ -2,6 +2,7 @@
 //! Rounds are interleaved, and the results are ratios within this one run.
 
 mod common;
+mod flows;
 
 use std::ffi::{CString, c_char};
 use std::io::{BufRead, BufReader};
@@ -111,10 +112,14 @@ fn launch_rate(slots: u32) {
             serde_json::from_str(&cluster.xcectl(&format!("show --json {id}"))).unwrap();
         assert_eq!(job["counts"]["done"], TASKS);
     }
-    let ratios: Vec<_> = xce.iter().zip(&bare).map(|(xce, bare)| xce / bare).collect();
-    println!("Array of {TASKS} /bin/true on {slots} slots");
-    println!("  posix_spawn loop, tasks/s   {}", spread(&bare, 0));
-    println!("  XCE, tasks/s                {}", spread(&xce, 0));
+    report_rates(&format!("Array of {TASKS} /bin/true on {slots} slots"), &bare, &xce);
+}
+
+fn report_rates(title: &str, bare: &[f64], xce: &[f64]) {
+    let ratios: Vec<_> = xce.iter().zip(bare).map(|(xce, bare)| xce / bare).collect();
+    println!("{title}");
+    println!("  posix_spawn loop, tasks/s   {}", spread(bare, 0));
+    println!("  XCE, tasks/s                {}", spread(xce, 0));
     println!("  ratio                       {}", spread(&ratios, 2));
 }
 
@@ -200,12 +205,15 @@ fn footprint() {
 fn main() {
     let cores = std::thread::available_parallelism().unwrap().get() as u32;
     println!("{cores} cores; medians of {ROUNDS} rounds, with their ranges");
-    let parts: [(&str, &dyn Fn()); 5] = [
+    let parts: [(&str, &dyn Fn()); 8] = [
         ("launch", &|| launch_rate(cores)),
         ("oversubscribed", &|| launch_rate(8 * cores)),
         ("run", &run_latency),
         ("array", &huge_array),
         ("footprint", &footprint),
+        ("chain", &flows::chain),
+        ("up-to-date", &flows::up_to_date),
+        ("functions", &|| flows::functions(cores)),
     ];
     parts.into_iter().filter(|(name, _)| is_wanted(name)).for_each(|(_, part)| part());
 }

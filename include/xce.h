@@ -37,6 +37,12 @@
 #define XCE_OUTPUT_FOLLOW 2
 
 /**
+ * After a failure, the steps that do not depend on it go on. Otherwise all that have not started
+ * are cancelled.
+ */
+#define XCE_GRAPH_KEEP_GOING 1
+
+/**
  * As the place to start: only the events that happen after the call.
  */
 #define XCE_EVENTS_FROM_NOW -1
@@ -177,6 +183,12 @@ typedef struct xce_event xce_event;
 typedef struct xce_events xce_events;
 
 /**
+ * Up to 25,000 jobs, its steps, and which of them waits for which. It can be submitted any number
+ * of times.
+ */
+typedef struct xce_graph xce_graph;
+
+/**
  * A job, a whole array or one element, as it was when it was fetched.
  */
 typedef struct xce_job xce_job;
@@ -207,6 +219,11 @@ typedef struct xce_members xce_members;
 typedef struct xce_output xce_output;
 
 /**
+ * A function task's results, fetched a page at a time as they are read.
+ */
+typedef struct xce_results xce_results;
+
+/**
  * A policy's place in charge of a cluster, and its view of that cluster. Demands and hosts are
  * named by their positions in the view, which last until the next xce_scheduler_wait().
  *
@@ -218,6 +235,25 @@ typedef struct xce_scheduler xce_scheduler;
  * Tasks that were started together.
  */
 typedef struct xce_tasks xce_tasks;
+
+/**
+ * What one call returned. Later releases add to its end.
+ */
+typedef struct {
+    /**
+     * An element's index, or XCE_WHOLE_JOB.
+     */
+    int64_t index;
+    /**
+     * What the function returned.
+     */
+    int exit_code;
+    /**
+     * A NUL follows them, and is not counted.
+     */
+    const char *bytes;
+    size_t length;
+} xce_result;
 
 /**
  * Fields may be added at the end.
@@ -369,6 +405,12 @@ xce_job_spec *xce_job_spec_new(const char *const *argv);
  * failure.
  */
 xce_job_spec *xce_job_spec_new_script(const char *script, const char *const *argv);
+
+/**
+ * A job that calls `function`, written "./libf.so:symbol", with the `length` bytes at `input`.
+ * xce_function.h has the function's side. Returns NULL on failure.
+ */
+xce_job_spec *xce_job_spec_new_function(const char *function, const void *input, size_t length);
 
 /**
  * Sets an option, spelt as for `xcectl submit`: ("cpus", "4"), ("mem", "8G"), ("array", "1-100").
@@ -729,6 +771,60 @@ xce_status xce_output_read(xce_output *output, void *buffer, size_t capacity, si
  * Frees the handle, whether or not it was read to its end.
  */
 void xce_output_free(xce_output *output);
+
+/**
+ * Opens the results of a job, a whole array or one element. Only a call that has returned has one,
+ * so wait for the job first.
+ */
+xce_status xce_results_open(const xce_client *client,
+                            uint64_t id,
+                            int64_t index,
+                            xce_results **out);
+
+/**
+ * Gives the next result by rising index, or NULL after the last. It lasts until the next call.
+ */
+xce_status xce_results_next(xce_results *results, const xce_result **out);
+
+/**
+ * Frees the handle, whether or not it was read to its end.
+ */
+void xce_results_free(xce_results *results);
+
+/**
+ * An empty graph. `name` is what `xcectl flow status` calls it. Returns NULL on failure.
+ */
+xce_graph *xce_graph_new(const char *name);
+
+/**
+ * Adds a step that starts once the `count` steps in `after` are done. Steps are named by their
+ * positions, from 0; `position`, unless it is NULL, gets this one's.
+ */
+xce_status xce_graph_add(xce_graph *graph,
+                         const xce_job_spec *spec,
+                         const uint32_t *after,
+                         size_t count,
+                         uint32_t *position);
+
+/**
+ * Submits all of the steps, or none, and the controller sees them through. `flags` is 0 or
+ * XCE_GRAPH_KEEP_GOING. The step at position `p` becomes the job `*id + p`.
+ */
+xce_status xce_graph_submit(const xce_client *client,
+                            const xce_graph *graph,
+                            unsigned int flags,
+                            uint64_t *id);
+
+/**
+ * Frees a graph. The jobs that were submitted from it are unaffected.
+ */
+void xce_graph_free(xce_graph *graph);
+
+/**
+ * The graph or workflow that job `id` is a step of, with each step's state and times, as
+ * `xcectl flow status --json` prints it.
+ */
+xce_status xce_flow_get(const xce_client *client, uint64_t id, xce_json **out);
 
 /**
  * Opens a stream of the events after the one numbered `after`: 0 for all that are kept, or

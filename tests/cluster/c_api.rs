@@ -101,6 +101,26 @@ fn the_submit_example_passes_output_and_exit_code_on() {
 }
 
 #[test]
+fn the_graph_example_sorts() {
+    let cluster = Cluster::with_cpus(2, "");
+    build(&cluster, C, "examples/c/graph.c");
+    assert_has(
+        &run_checked(&cluster, "./graph", 0),
+        r#"{"id":1,"name":"merge-sort","state":"done""#,
+    );
+    assert!(cluster.lines("sorted").into_iter().eq((1..=1000).map(|it| it.to_string())));
+}
+
+#[test]
+fn the_calls_example_reads_every_result() {
+    let cluster = Cluster::with_cpus(2, "");
+    crate::functions::build_library(&cluster, "examples/functions/collatz.c");
+    build(&cluster, C, "examples/c/calls.c");
+    let printed = run_checked(&cluster, "./calls ./libf.so:collatz 0-20000", 0);
+    assert_has(&printed, "20001 results; the largest is 278, from 17647");
+}
+
+#[test]
 fn the_events_example_sees_every_end() {
     let cluster = Cluster::with_cpus(2, "");
     build(&cluster, C, "examples/c/events.c");

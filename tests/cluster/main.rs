@@ -34,3 +34,8 @@ mod retries;
 mod scarcity;
 mod site_scripts;
 mod users;
+
+mod containers;
+mod flow_cache;
+mod flows;
+mod functions;

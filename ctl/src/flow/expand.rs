@@ -275,7 +275,7 @@ impl<'a> Expansion<'a> {
         Ok(inputs)
     }
 
-    /// A path that names a file as it stands is never a glob.
+    /// Brackets are common in names, so a path that exists with them is no glob.
     fn resolve(
         &mut self,
         template: &str,
@@ -283,10 +283,8 @@ impl<'a> Expansion<'a> {
         step: usize,
     ) -> Result<Vec<String>, Invalid> {
         let path = self.folder.normal(&checked(values.path(template, str::to_owned)?)?);
-        if !Glob::is_one(template)
-            || self.outputs.contains_key(&path)
-            || self.folder.join(&path).exists()
-        {
+        let exists = || self.outputs.contains_key(&path) || self.folder.join(&path).exists();
+        if !Glob::is_one(template) || (!template.contains(['*', '?']) && exists()) {
             return Ok(vec![path]);
         }
         let glob = Glob::new(&values.path(template, glob::Pattern::escape)?, self.folder)?;

@@ -22,6 +22,9 @@ mod control;
 mod admin;
 
 mod output;
+mod results;
+
+mod graph;
 
 mod events;
 

@@ -1,12 +1,12 @@
 //! Describing a job.
 
-use std::ffi::c_char;
+use std::ffi::{c_char, c_void};
 
 use xce_protocol::invalid;
 use xce_protocol::job::{JobSpec, Script, parse_option};
 use xce_protocol::text::inert;
 
-use super::pointers::{Text, required, strings};
+use super::pointers::{Text, required, strings, values};
 use super::status::{Outcome, guard, guard_free, guard_new, xce_status};
 
 /// What to run, and its options. It can be submitted any number of times.
@@ -42,6 +42,31 @@ pub unsafe extern "C" fn xce_job_spec_new_script(
         let words = argv.filter(|words| !words.is_empty()).unwrap_or(vec![b"script"]);
         let script = Script::read(&inert(words[0]), script.bytes()?)?;
         Ok(xce_job_spec(JobSpec::script(script, words)?))
+    })
+}
+
+/// A job that calls `function`, written "./libf.so:symbol", with the `length` bytes at `input`,
+/// which may be NULL if there are none. xce_function.h has the function's side. Returns NULL on
+/// failure.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn xce_job_spec_new_function(
+    function: *const c_char,
+    input: *const c_void,
+    length: usize,
+) -> Option<Box<xce_job_spec>> {
+    // SAFETY: the header asks for a string and `length` bytes, or NULL.
+    let (function, input) =
+        unsafe { (Text::new(function, "function"), values(input.cast::<u8>(), length)) };
+    guard_new(|| {
+        let function = parse_option("function", Some(function.bytes()?))?;
+        let input = parse_option(
+            "input",
+            Some(required(input.or((length == 0).then_some(&[])), "input")?),
+        )?;
+        Ok(xce_job_spec(JobSpec {
+            options: [function, input].into_iter().collect(),
+            ..JobSpec::default()
+        }))
     })
 }
 

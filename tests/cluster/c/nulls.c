@@ -42,6 +42,16 @@ static void calls(void)
     REFUSED(xce_resource_set(NULL, NULL, NULL, 1));
     REFUSED(xce_reload(NULL));
     REFUSED(xce_shutdown(NULL));
+    REFUSED(xce_results_open(NULL, 1, 1, NULL));
+    REFUSED(xce_results_next(NULL, NULL));
+    REFUSED(xce_graph_add(NULL, NULL, NULL, 1, NULL));
+    REFUSED(xce_graph_submit(NULL, NULL, 1, NULL));
+    REFUSED(xce_flow_get(NULL, 1, NULL));
+    CHECK(!xce_graph_new(NULL));
+    CHECK(!xce_job_spec_new_function(NULL, NULL, 0));
+    CHECK(!xce_job_spec_new_function("l:s", NULL, 1));
+    xce_graph_free(NULL);
+    xce_results_free(NULL);
     REFUSED(xce_output_open(NULL, 1, 1, 1, NULL));
     REFUSED(xce_output_read(NULL, NULL, 1, NULL));
     REFUSED(xce_events_open(NULL, 1, NULL));

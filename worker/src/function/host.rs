@@ -46,8 +46,11 @@ pub fn main() -> ExitCode {
 
 fn serve() -> io::Result<()> {
     rustix::thread::set_name(&CString::new(NAME)?)?;
-    // SAFETY: it installs no handler. Rust has ignored the signal, which no job would expect.
-    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+    // Rust ignores the first and catches the others, which no C function would expect.
+    for signal in [libc::SIGPIPE, libc::SIGSEGV, libc::SIGBUS] {
+        // SAFETY: it installs no handler.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
     let link = io::stdin().as_fd().try_clone_to_owned()?;
     // A shepherd starts another helper for another library.
     let mut host = Host { library: None, output: vec![0; FUNCTION_RESULT_BYTES] };

@@ -15,7 +15,7 @@ use super::recipe::{as_path, c_string, name_of};
 use super::spawn::{Image, Spawner};
 use super::streams::Streams;
 use super::watch::{Part, Tally};
-use crate::channel::Launch;
+use crate::channel::{Launch, Notice};
 use crate::function::{self, Answer, RUN_TIME, Request};
 use crate::journal::Record;
 
@@ -109,6 +109,7 @@ impl Attempt<'_> {
             // Without the record, a later daemon waits for this attempt's end to learn it.
             let none = Record::Followers { attempt, indexes: Default::default() };
             let _ = self.runner.journal.append(segment, &none);
+            self.runner.control.tell(&Notice::Unfollowed);
         }
     }
 

@@ -71,6 +71,10 @@ impl<'a> Control<'a> {
         }
     }
 
+    pub fn tell(&mut self, notice: &Notice) {
+        self.tether.send(notice);
+    }
+
     pub fn open_input(&mut self) {
         for (ticket, data) in self.held_input.take().into_iter().flatten() {
             self.handle_input(ticket, data);

@@ -1,0 +1,154 @@
+//! Workflows beside GNU make and Snakemake on the same graph, and function tasks.
+
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use crate::common::spread;
+use crate::{Cluster, ROUNDS, TASKS, seconds, spawn_loop};
+
+const HOPS: usize = 200;
+const WIDTH: usize = 5000;
+const CALLS: u32 = 500_000;
+
+/// A program that makes the graph's outputs, in a folder of its own.
+struct Tool {
+    name: &'static str,
+    program: PathBuf,
+    arguments: &'static str,
+}
+
+fn tools() -> Vec<Tool> {
+    let snakemake = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/snakemake/bin/snakemake");
+    let mut tools = vec![
+        Tool {
+            name: "XCE",
+            program: env!("CARGO_BIN_EXE_xcectl").into(),
+            arguments: "flow run flow.toml",
+        },
+        Tool { name: "make", program: "make".into(), arguments: "-j2" },
+    ];
+    match snakemake.exists() {
+        true => tools.push(Tool { name: "Snakemake", program: snakemake, arguments: "--cores 2" }),
+        false => println!("Snakemake is left out; `make bench` installs it"),
+    }
+    tools
+}
+
+/// Each step copies one file to another, through a shell. They are written out one by one, except
+/// for Snakemake's `rules`, which is far slower with a rule for each.
+fn prepare(folder: &Path, steps: &[(String, String)], rules: &str) {
+    let (mut flow, mut makefile) = (String::new(), String::from("all:"));
+    steps.iter().for_each(|(_, to)| makefile += &format!(" {to}"));
+    std::fs::create_dir(folder).unwrap();
+    for (position, (from, to)) in steps.iter().enumerate() {
+        // The echo makes every output differ, so that none is in the cache already.
+        let run = format!("{{ cat {from}; echo {to}; }} > {to}");
+        flow += &format!(
+            "[[step]]\nname = 's{position}'\nrun = '{run}'\ninputs = ['{from}']\noutputs = ['{to}']\n"
+        );
+        makefile += &format!("\n{to}: {from}\n\t{run}");
+    }
+    for (name, text) in
+        [("flow.toml", &*flow), ("Makefile", &makefile), ("Snakefile", rules), ("f0", "seed\n")]
+    {
+        std::fs::write(folder.join(name), text).unwrap();
+    }
+}
+
+fn run(cluster: &Cluster, tool: &Tool, folder: &Path) -> f64 {
+    let mut command = Cluster::command(&cluster.folder, tool.program.to_str().unwrap());
+    command.args(tool.arguments.split(' ')).current_dir(folder).env("HOME", folder);
+    command.stdout(Stdio::null()).stderr(Stdio::null());
+    seconds(|| assert!(command.status().unwrap().success(), "{} failed", tool.name))
+}
+
+fn report(tools: &[Tool], samples: &[Vec<f64>], decimals: usize) {
+    for (tool, own) in tools.iter().zip(samples) {
+        let ratios: Vec<_> = own.iter().zip(&samples[0]).map(|(own, xce)| own / xce).collect();
+        println!(
+            "  {:<10} {:<28} {} times XCE's",
+            tool.name,
+            spread(own, decimals),
+            spread(&ratios, 2)
+        );
+    }
+}
+
+const SHELL_RULE: &str = "    shell: '{{ cat {input}; echo {output}; }} > {output}'\n";
+
+pub fn chain() {
+    let (cluster, tools) = (Cluster::start(2), tools());
+    let steps: Vec<_> = (0..HOPS).map(|hop| (format!("f{hop}"), format!("f{}", hop + 1))).collect();
+    let mut rules =
+        format!("import sys\nsys.setrecursionlimit(20000)\nrule all:\n    input: 'f{HOPS}'\n");
+    for (from, to) in &steps {
+        rules += &format!("rule {to}:\n    input: '{from}'\n    output: '{to}'\n{SHELL_RULE}");
+    }
+    let mut samples = vec![Vec::new(); tools.len()];
+    for round in 0..ROUNDS {
+        for (tool, samples) in tools.iter().zip(&mut samples) {
+            let folder = cluster.folder.path().join(format!("{}-{round}", tool.name));
+            prepare(&folder, &steps, &rules);
+            samples.push(1e3 * run(&cluster, tool, &folder) / HOPS as f64);
+            let last = std::fs::read_to_string(folder.join(format!("f{HOPS}"))).unwrap();
+            assert_eq!(last.lines().count(), HOPS + 1);
+        }
+    }
+    println!("A chain of {HOPS} steps, ms a hop");
+    report(&tools, &samples, 2);
+}
+
+pub fn up_to_date() {
+    let (cluster, tools) = (Cluster::start(2), tools());
+    let pair = |number| {
+        [("f0".into(), format!("a{number}")), (format!("a{number}"), format!("b{number}"))]
+    };
+    let steps: Vec<_> = (0..WIDTH).flat_map(pair).collect();
+    let rules = format!(
+        "rule all:\n    input: expand('b{{n}}', n=range({WIDTH}))\n\
+         rule a:\n    input: 'f0'\n    output: 'a{{n}}'\n{SHELL_RULE}\
+         rule b:\n    input: 'a{{n}}'\n    output: 'b{{n}}'\n{SHELL_RULE}"
+    );
+    // The other two go by the files' times, so XCE's outputs serve all three.
+    let folder = cluster.folder.path().join("wide");
+    prepare(&folder, &steps, &rules);
+    let first = run(&cluster, &tools[0], &folder);
+    let made_at = || {
+        Vec::from_iter(
+            steps.iter().map(|(_, to)| folder.join(to).metadata().unwrap().modified().unwrap()),
+        )
+    };
+    let before = made_at();
+    let mut samples = vec![Vec::new(); tools.len()];
+    for _ in 0..ROUNDS {
+        tools
+            .iter()
+            .zip(&mut samples)
+            .for_each(|(tool, own)| own.push(run(&cluster, tool, &folder)));
+    }
+    assert!(made_at() == before, "a step ran again");
+    println!("{} steps that are up to date, s (XCE first ran them in {first:.1} s)", steps.len());
+    report(&tools, &samples, 3);
+}
+
+pub fn functions(slots: u32) {
+    let cluster = Cluster::start(slots);
+    std::fs::write(
+        cluster.folder.path().join("empty.c"),
+        "int empty(void *call) { return !call; }",
+    )
+    .unwrap();
+    let mut cc = Cluster::command(&cluster.folder, "cc");
+    assert!(
+        cc.args("-shared -fPIC -O2 empty.c -o empty.so".split(' ')).status().unwrap().success()
+    );
+    let (mut bare, mut xce) = (Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        bare.push(f64::from(TASKS) / seconds(|| spawn_loop(slots, TASKS)));
+        let (mut id, submit) =
+            (String::new(), format!("submit --wait --array 1-{CALLS} --function empty.so:empty"));
+        xce.push(f64::from(CALLS) / seconds(|| id = cluster.xcectl(&submit)));
+        assert_eq!(cluster.xcectl(&format!("results {id}")).len(), CALLS as usize);
+    }
+    crate::report_rates(&format!("Array of {CALLS} empty functions on {slots} slots"), &bare, &xce);
+}

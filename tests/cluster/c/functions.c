@@ -1,0 +1,97 @@
+/* Function tasks that do what the tests need, mischief included. */
+#define _POSIX_C_SOURCE 200809L
+#include <fcntl.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include <xce_function.h>
+
+xce_function echo, whoami, tally, overflow, leave, hog, daemonise;
+
+static void nap(void)
+{
+    struct timespec moment = {0, 10000000};
+    nanosleep(&moment, NULL);
+}
+
+int echo(xce_call *call)
+{
+    call->output_length = call->input_length;
+    if (call->input_length <= call->output_capacity)
+        memcpy(call->output, call->input, call->input_length);
+    return 0;
+}
+
+int whoami(xce_call *call)
+{
+    printf("printed by job %s\n", getenv("XCE_JOB_ID"));
+    call->output_length = (size_t)sprintf(call->output, "%d %d %" PRIu64 " %" PRId64 " %" PRIu32,
+                                          (int)getpid(), (int)getuid(), call->job_id, call->index,
+                                          call->attempt);
+    return 0;
+}
+
+/* Whether the input has the word, such as `crash=7;`, for this call's index. */
+static int asks(const xce_call *call, const char *what)
+{
+    char word[64];
+    sprintf(word, "%s=%" PRId64 ";", what, call->index);
+    return strstr(call->input, word) != NULL;
+}
+
+/* Adds its index to the file `ran`, and returns it. */
+int tally(xce_call *call)
+{
+    static int ran = -1;
+
+    if (ran < 0)
+        ran = open("ran", O_WRONLY | O_CREAT | O_APPEND, 0666);
+    call->output_length = (size_t)sprintf(call->output, "%" PRId64 "\n", call->index);
+    if (write(ran, call->output, call->output_length) < 0)
+        return 1;
+    if (asks(call, "crash"))
+        raise(SIGSEGV);
+    while (asks(call, "hang") && access("go", F_OK) != 0)
+        nap();
+    return asks(call, "fail") ? 3 : 0;
+}
+
+int overflow(xce_call *call)
+{
+    call->output_length = call->output_capacity + 1;
+    return 0;
+}
+
+int leave(xce_call *call)
+{
+    exit(atoi(call->input));
+}
+
+int hog(xce_call *call)
+{
+    enum { BYTES = 200 << 20 };
+    char *memory = malloc(BYTES);
+
+    if (memory)
+        memset(memory, (int)call->attempt, BYTES);
+    while (memory && memory[0])
+        nap();
+    return 1;
+}
+
+/* Leaves a process behind, and returns its id. */
+int daemonise(xce_call *call)
+{
+    pid_t child = fork();
+
+    if (child == 0 && setsid() > 0)
+        for (;;)
+            pause();
+    call->output_length = (size_t)sprintf(call->output, "%d", (int)child);
+    return child < 0;
+}

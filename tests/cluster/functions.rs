@@ -1,0 +1,251 @@
+//! Function tasks: warm helpers, results, and that one call's trouble stays its own.
+
+use std::path::Path;
+
+use rustix::process::Signal;
+
+use crate::harness::{Cluster, Ran, assert_has, is_alive, is_root, until};
+
+/// Enough for most calls to be followers of others.
+const MANY: u32 = 20_000;
+
+/// Makes `./libf.so` in the cluster's folder.
+pub fn build_library(cluster: &Cluster, source: &str) {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let mut cc = cluster.command("cc");
+    cc.args("-std=c99 -Wall -Wextra -Werror -pedantic -shared -fPIC -o libf.so -I".split(' '));
+    Ran::of(cc.args([root.join("include"), root.join(source)])).ok();
+}
+
+fn with_library(cluster: Cluster) -> Cluster {
+    build_library(&cluster, "tests/cluster/c/functions.c");
+    cluster
+}
+
+fn call(cluster: &Cluster, symbol: &str, options: &str) -> u64 {
+    cluster.ok(&format!("submit --function ./libf.so:{symbol} {options}")).trim().parse().unwrap()
+}
+
+#[track_caller]
+fn result(cluster: &Cluster, symbol: &str, options: &str) -> String {
+    cluster.ok(&format!("results {}", call(cluster, symbol, &format!("--wait {options}"))))
+}
+
+fn numbers(text: &str) -> Vec<u32> {
+    text.lines().map(|line| line.parse().unwrap()).collect()
+}
+
+#[track_caller]
+fn assert_each_ran_once(cluster: &Cluster) {
+    let mut ran = numbers(&cluster.read("ran"));
+    ran.sort_unstable();
+    assert!(ran.iter().copied().eq(1..=MANY), "{} calls", ran.len());
+}
+
+/// Starts an array in which one call hangs, and waits for all of the others.
+fn with_one_hanging(cluster: &Cluster, hanging: u32) -> u64 {
+    let id = call(cluster, "tally", &format!("--array 1-{MANY} --input 'hang={hanging};'"));
+    until("the others are done", || cluster.job(id)["counts"]["done"] == MANY - 1);
+    cluster.wait_for_state(format!("{id}_{hanging}"), "running");
+    id
+}
+
+#[test]
+fn any_bytes_go_in_and_come_out() {
+    let cluster = with_library(Cluster::with_cpus(1, ""));
+    let bytes: Vec<u8> = (0..=255).cycle().take(65_536).collect();
+    cluster.write("bytes", &bytes);
+    let output = cluster.xcectl("run --function libf.so:echo --input-file bytes").output().unwrap();
+    assert!(output.status.success() && output.stdout == bytes, "{:?}", output.status);
+    assert_eq!(cluster.rows("results 1")[0]["hex"].as_str().unwrap()[..6], *"000102");
+
+    // More than one frame holds, both on the way to the controller and back.
+    let id = call(&cluster, "echo", "--wait --array 1-300 --input-file bytes");
+    let output = cluster.xcectl(&format!("results {id}")).output().unwrap();
+    assert!(output.stdout == [&bytes[..], b"\n"].concat().repeat(300));
+}
+
+#[test]
+fn a_helper_serves_job_after_job_until_the_library_or_the_variables_change() {
+    let cluster = with_library(Cluster::with_cpus(1, ""));
+    let helper =
+        |options| result(&cluster, "whoami", options).split(' ').next().unwrap().to_owned();
+    // A helper that has been idle for some seconds goes, which a busy machine can bring about.
+    let mut warm = String::new();
+    until("two jobs share a helper", || {
+        warm = helper("");
+        helper("") == warm
+    });
+    let id = call(&cluster, "whoami", "--wait");
+    assert_eq!(cluster.ok(&format!("logs {id}")), format!("printed by job {id}\n"));
+    assert!(cluster.ok(&format!("results {id}")).ends_with(&format!(" {id} -1 1")));
+
+    let other = helper("--env A=1");
+    assert!(other != warm && !is_alive(warm.parse().unwrap()));
+    build_library(&cluster, "examples/functions/collatz.c");
+    assert_eq!(result(&cluster, "collatz", "--env A=1 --input 27"), "111\n");
+    assert_eq!(cluster.ok("run -- echo a command too"), "a command too\n");
+}
+
+#[test]
+fn it_runs_as_its_owner_and_nobody_else_sees_its_result() {
+    if !is_root("a function runs as its owner") {
+        return;
+    }
+    let cluster = with_library(Cluster::with_cpus(1, ""));
+    let said = result(&cluster, "whoami", &cluster.as_user("nobody"));
+    assert_eq!(said.split(' ').nth(1), Some("65534"));
+    assert_has(
+        &cluster.fails(&format!("results 1 {}", cluster.as_user("other"))),
+        "belongs to nobody",
+    );
+}
+
+#[test]
+fn each_element_runs_once_and_has_its_own_record() {
+    let cluster = with_library(Cluster::with_cpus(2, ""));
+    let _second = cluster.worker("second", "--cpus 2");
+    let id = call(&cluster, "tally", &format!("--wait --array 1-{MANY}"));
+    assert_each_ran_once(&cluster);
+    assert!(numbers(&cluster.ok(&format!("results {id}"))).into_iter().eq(1..=MANY));
+    let rows = cluster.rows(&format!("jobs --elements {id}"));
+    let is_whole =
+        |row: &&serde_json::Value| row["started_at"].is_string() && row["hosts"][0].is_string();
+    assert_eq!(rows.iter().filter(is_whole).count(), MANY as usize);
+    // Calls that were reported in bulk have no events.
+    let events = cluster.ok("--json events");
+    let newest: serde_json::Value = serde_json::from_str(events.lines().last().unwrap()).unwrap();
+    assert!(newest["sequence"].as_u64().unwrap() < MANY.into(), "{newest}");
+
+    cluster.ok(&format!("requeue {id}_12345"));
+    let again = cluster.done(format!("{id}_12345"));
+    let attempts = again["attempts"].as_array().unwrap();
+    assert_eq!(Vec::from_iter(attempts.iter().map(|it| it["attempt"].as_u64().unwrap())), [1, 2]);
+    assert_eq!(cluster.ok(&format!("results {id}_12345")), "12345\n");
+}
+
+#[test]
+fn a_crash_a_hang_or_a_failure_is_that_calls_alone() {
+    let cluster = with_library(Cluster::with_cpus(2, ""));
+    let mischief = "crash=1;crash=7001;crash=7002;hang=9003;fail=11004;";
+    let id = call(&cluster, "tally", &format!("--array 1-{MANY} --time 3s --input '{mischief}'"));
+    assert_eq!(cluster.ended(id)["counts"]["done"], MANY - 5);
+    assert_each_ran_once(&cluster);
+    let failed = cluster.rows(&format!("jobs --elements --state failed {id}"));
+    let causes = failed
+        .iter()
+        .map(|row| (row["index"].as_u64().unwrap(), row["reason"]["code"].as_str().unwrap()));
+    let expected =
+        [(1, "signal"), (7001, "signal"), (7002, "signal"), (9003, "time_limit"), (11004, "exit")];
+    assert_eq!(Vec::from_iter(causes), expected);
+    let refused = cluster.run(&format!("results {id}_11004"));
+    assert_eq!((refused.code, &*refused.stdout), (Some(1), "11004\n"));
+}
+
+#[test]
+fn a_call_that_hangs_holds_no_other_back_and_can_be_cancelled() {
+    // The third element is likely to have followers, and the other to be one.
+    for hanging in [3, 15_000] {
+        let cluster = with_library(Cluster::with_cpus(2, ""));
+        let id = with_one_hanging(&cluster, hanging);
+        cluster.ok(&format!("cancel {id}_{hanging}"));
+        assert_eq!(cluster.ended(id)["counts"]["cancelled"], 1);
+        assert_each_ran_once(&cluster);
+    }
+}
+
+#[test]
+fn a_call_that_is_under_way_outlives_its_worker_and_its_controller() {
+    let mut cluster = with_library(Cluster::without_workers(""));
+    let mut worker = cluster.worker("w", "--cpus 2");
+    let id = with_one_hanging(&cluster, 15_000);
+    worker.signal(Signal::KILL);
+    worker.wait();
+    cluster.crash_and_restart();
+    let _worker = cluster.worker("w", "--cpus 2");
+    cluster.touch("go");
+    cluster.done(id);
+    assert_each_ran_once(&cluster);
+    assert!(numbers(&cluster.ok(&format!("results {id}"))).into_iter().eq(1..=MANY));
+}
+
+#[test]
+fn no_call_is_lost_or_repeated_when_workers_are_killed_at_full_speed() {
+    let cluster = with_library(Cluster::without_workers(""));
+    let id = call(&cluster, "tally", &format!("--array 1-{MANY}"));
+    for share in 1..5 {
+        let mut worker = cluster.spawn_worker("w", "--cpus 2");
+        until("more have run", || cluster.lines("ran").len() as u32 > MANY / 5 * share);
+        worker.signal(Signal::KILL);
+        worker.wait();
+    }
+    let _worker = cluster.worker("w", "--cpus 2");
+    cluster.done(id);
+    assert_each_ran_once(&cluster);
+}
+
+#[test]
+fn a_huge_array_can_be_cancelled() {
+    let cluster = with_library(Cluster::with_cpus(2, ""));
+    let id = call(&cluster, "tally", "--array 1-10000000");
+    cluster.wait_for_lines("ran", 5000);
+    cluster.ok(&format!("cancel {id}"));
+    let job = cluster.ended(id);
+    // One in each slot may have been stopped after it had written.
+    let uncounted = cluster.lines("ran").len() as u64 - job["counts"]["done"].as_u64().unwrap();
+    assert!(job["state"] == "cancelled" && uncounted <= 2, "{uncounted} {job:#}");
+}
+
+#[test]
+fn what_goes_wrong_is_named() {
+    let cluster = with_library(Cluster::with_cpus(1, ""));
+    for (function, options, code, cause) in [
+        ("nosuch", "", "launch_failed", "undefined symbol: nosuch"),
+        ("overflow", "", "bad_output", "65537 bytes; the limit is 65536"),
+        ("leave", "--input 0", "bad_output", "without returning"),
+        ("leave", "--input 4", "exit", "code 4"),
+        ("hog", "--mem 50M", "out_of_memory", "50M"),
+    ] {
+        let job = cluster.ended(call(&cluster, function, options));
+        assert_eq!(job["reason"]["code"], code, "{job:#}");
+        assert_has(job["reason"]["text"].as_str().unwrap(), cause);
+    }
+    assert_has(&cluster.fails("run --function ./no.so:f"), "No such file");
+    assert_has(&cluster.fails("submit --function libf.so"), "LIBRARY:SYMBOL");
+    assert_has(
+        &cluster.fails("submit --function libf.so:echo -- true"),
+        "takes the place of a command",
+    );
+    assert_has(
+        &cluster.fails("submit --function libf.so:echo --input-file /dev/zero"),
+        "limit of 4M",
+    );
+    assert_has(
+        &cluster.fails(&format!("results {}", cluster.submit("", "true"))),
+        "runs a command",
+    );
+}
+
+#[test]
+fn hooks_surround_each_call_and_no_process_is_left() {
+    let cluster = with_library(Cluster::with_cpus(1, ""));
+    let hooks = "--pre-exec 'echo before >> ran' --post-exec 'echo after >> ran'";
+    call(&cluster, "tally", &format!("--wait --array 1-2 {hooks}"));
+    assert_eq!(cluster.lines("ran"), ["before", "1", "after", "before", "2", "after"]);
+    assert!(!is_alive(result(&cluster, "daemonise", "").parse().unwrap()));
+}
+
+#[test]
+fn a_step_can_be_a_function_that_another_step_builds() {
+    let cluster = with_library(Cluster::with_cpus(1, ""));
+    let steps = "[[step]]\nname = 'call'\nfunction = 'built.so:echo'\ninputs = ['a', 'b']\noutputs = ['ab']\n\
+                 [[step]]\nname = 'build'\nrun = 'cp libf.so built.so'\ninputs = ['libf.so']\noutputs = ['built.so']";
+    [("f.toml", steps), ("a", "1"), ("b", "2")]
+        .into_iter()
+        .for_each(|(name, text)| cluster.write(name, text));
+    cluster.ok("flow run f.toml");
+    assert_eq!(cluster.read("ab"), "12");
+    assert_has(&cluster.run("flow run f.toml").stderr, "nothing to run");
+    build_library(&cluster, "examples/functions/collatz.c");
+    assert_has(&cluster.fails("flow run f.toml"), "undefined symbol: echo");
+}
