@@ -407,8 +407,9 @@ xce_job_spec *xce_job_spec_new(const char *const *argv);
 xce_job_spec *xce_job_spec_new_script(const char *script, const char *const *argv);
 
 /**
- * A job that calls `function`, written "./libf.so:symbol", with the `length` bytes at `input`.
- * xce_function.h has the function's side. Returns NULL on failure.
+ * A job that calls `function`, written "./libf.so:symbol", with the `length` bytes at `input`,
+ * which may be NULL if there are none. xce_function.h has the function's side. Returns NULL on
+ * failure.
  */
 xce_job_spec *xce_job_spec_new_function(const char *function, const void *input, size_t length);
 
@@ -797,8 +798,8 @@ void xce_results_free(xce_results *results);
 xce_graph *xce_graph_new(const char *name);
 
 /**
- * Adds a step that starts once the `count` steps in `after` are done. Steps are named by their
- * positions, from 0; `position`, unless it is NULL, gets this one's.
+ * Adds a step that starts once the `count` steps in `after` are done; it may be NULL if there
+ * are none. Steps go by their positions, from 0. `position`, unless it is NULL, gets this one's.
  */
 xce_status xce_graph_add(xce_graph *graph,
                          const xce_job_spec *spec,
