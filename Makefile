@@ -19,7 +19,7 @@ lint:
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 
 bench: prerequisites target/snakemake/bin/snakemake
-	cargo bench --locked --bench cluster --bench scheduler
+	cargo bench --locked --bench cluster --bench controllers --bench scheduler
 
 # What the workflow benchmarks compare with.
 target/snakemake/bin/snakemake:
@@ -32,4 +32,4 @@ prerequisites:
 
 test-prerequisites:
 	@.ci/need-apptainer
-	@.ci/need busybox cargo cc c++ readelf script taskset valgrind
+	@.ci/need busybox cargo cc c++ ip nft nsenter readelf script taskset valgrind

@@ -11,7 +11,7 @@ use crate::harness::{Cluster, Ran, assert_has, programs, until};
 use crate::scenario::*;
 
 const SONAME: &str = "libxceclient.so.0";
-const C: [&str; 4] = ["cc", "-std=c99", "-x", "c"];
+pub const C: [&str; 4] = ["cc", "-std=c99", "-x", "c"];
 const CXX: [&str; 4] = ["c++", "-std=c++11", "-x", "c++"];
 const VALGRIND: &str =
     "-q --error-exitcode=99 --leak-check=full --errors-for-leak-kinds=definite,indirect,possible";
@@ -36,7 +36,7 @@ fn link(cluster: &Cluster, [compiler, flags @ ..]: [&str; 4], path: &Path, libra
 
 /// Against the shared library, which the program finds by its soname.
 #[track_caller]
-fn build(cluster: &Cluster, language: [&str; 4], path: impl AsRef<Path>) {
+pub fn build(cluster: &Cluster, language: [&str; 4], path: impl AsRef<Path>) {
     if !cluster.path(SONAME).exists() {
         std::os::unix::fs::symlink(library("so"), cluster.path(SONAME)).unwrap();
     }

@@ -15,6 +15,12 @@ mod queues;
 mod replay;
 mod resources;
 
+mod chaos;
+mod failover;
+mod membership;
+mod recovery;
+mod upkeep;
+
 mod probes;
 mod relay;
 

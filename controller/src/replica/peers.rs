@@ -187,7 +187,9 @@ impl Replica {
     }
 
     pub fn could_lead(&self, id: u64) -> bool {
-        let is_following = |of: &raft::Progress| of.state == ProgressState::Replicate;
+        let is_following = |of: &raft::Progress| {
+            of.state == ProgressState::Replicate || of.matched >= self.node.raft.raft_log.committed
+        };
         self.members.voters().any(|voter| voter == id)
             && self.present(id).is_some_and(|card| card.can_write)
             && self.node.raft.prs().get(id).is_some_and(is_following)
@@ -215,7 +217,7 @@ impl Replica {
     /// The name and address of another controller that has lately been heard to lead.
     pub fn leader(&self) -> Option<(&str, String)> {
         let id = self.node.raft.leader_id;
-        let is_fresh = self.now + self.setup.election_timeout / 2 < self.loyal_until;
+        let is_fresh = self.now < self.loyal_until;
         let name = self.members.by_id.get(&id).map_or("the leader", |m| &m.candidate.name);
         Some((name, self.address_of(id).filter(|_| is_fresh && id != self.id())?))
     }

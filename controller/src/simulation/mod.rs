@@ -4,7 +4,7 @@
 //! are the production code. All else is drawn from a seed, so a seed replays its run exactly:
 //!
 //! ```text
-//! XCE_SEEDS=0..10000 cargo test --release -p xce-controller simulation
+//! XCE_SEEDS=0..10000 cargo test --profile simulation -p xce-controller every_seed
 //! XCE_SEEDS=17 XCE_SHOW=1 cargo test -p xce-controller every_seed -- --nocapture
 //! ```
 

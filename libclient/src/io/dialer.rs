@@ -1,6 +1,6 @@
 //! Where to look for a controller, how often, and for how long.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// While controllers answer but none leads, which seldom lasts a second.
 const LONGEST_ELECTION_PAUSE: Duration = Duration::from_millis(50);
 const ELECTION_ROUNDS: u32 = 40;
-/// With others to try, a dead machine is not waited for. Each round waits longer, for a slow one.
+/// With others to try, a dead machine is not waited for. It doubles each time, for a slow one.
 const FIRST_GREETING_LIMIT: Duration = Duration::from_millis(300);
 
 /// It dials in rounds. Each reads the access file afresh, as a restarted controller may have
@@ -36,6 +36,9 @@ pub(super) struct Dialer {
     learned: Vec<String>,
     untried: VecDeque<SocketAddr>,
     tried: Vec<SocketAddr>,
+    dialled_at: Instant,
+    /// How often each has been waited for in vain, since a leader last answered.
+    silences: BTreeMap<SocketAddr, u32>,
     /// What a controller that does not lead has said in this round.
     elsewhere: Option<Elsewhere>,
     /// Rounds in a row in which no leader answered.
@@ -64,6 +67,8 @@ impl Dialer {
             learned: Vec::new(),
             untried: VecDeque::new(),
             tried: Vec::new(),
+            dialled_at: Instant::now(),
+            silences: BTreeMap::new(),
             elsewhere: None,
             failed_rounds: 0,
             round_start: Instant::now(),
@@ -80,11 +85,11 @@ impl Dialer {
 
     /// How long one address gets to answer the hello.
     pub fn greeting_limit(&self) -> Duration {
-        let has_others = self.access.controllers.len() > 1 || self.learned.len() > 1;
-        if has_others && self.elsewhere.as_ref().is_none_or(|said| said.leader.is_none()) {
-            return FIRST_GREETING_LIMIT * (1 + self.failed_rounds).min(10);
+        if self.access.controllers.len() > 1 || self.learned.len() > 1 {
+            let silences = self.tried.last().map_or(0, |address| self.silences_of(address));
+            return FIRST_GREETING_LIMIT * (1 << silences.min(4));
         }
-        let usual = Duration::from_secs(if has_others { 3 } else { 10 });
+        let usual = Duration::from_secs(10);
         self.connect_timeout.map_or(usual, |given| given.clamp(Duration::from_secs(1), usual))
     }
 
@@ -107,10 +112,18 @@ impl Dialer {
             }
             self.tried.clear();
             self.elsewhere.take().inspect(|said| self.prefer(said));
+            self.untried
+                .make_contiguous()
+                .sort_by_key(|address| self.silences.contains_key(address));
         }
         let address = self.untried.pop_front().ok_or(LinkError::Closed)?;
         self.tried.push(address);
+        self.dialled_at = now;
         Link::dial(address, self.tls.clone())
+    }
+
+    fn silences_of(&self, address: &SocketAddr) -> u32 {
+        self.silences.get(address).copied().unwrap_or(0)
     }
 
     fn prefer(&mut self, said: &Elsewhere) {
@@ -144,6 +157,7 @@ impl Dialer {
     pub fn handle_greeting(&mut self, now: Instant) {
         self.has_connected = true;
         self.untried.clear();
+        self.silences.clear();
         (self.pause, self.failed_rounds, self.elsewhere) = (Duration::ZERO, 0, None);
         // Should it hang up at once, every time, that must not become a busy loop.
         self.round_start = now + SHORTEST_PAUSE;
@@ -151,6 +165,11 @@ impl Dialer {
 
     /// An address did not answer. If it was the last of its round, returns when the round began.
     pub fn handle_failure(&mut self, now: Instant) -> Option<Instant> {
+        if let Some(&address) =
+            self.tried.last().filter(|_| now >= self.dialled_at + FIRST_GREETING_LIMIT)
+        {
+            *self.silences.entry(address).or_default() += 1;
+        }
         self.untried.is_empty().then(|| {
             self.failed_rounds += 1;
             let may_be_electing = self.elsewhere.is_some() && self.failed_rounds < ELECTION_ROUNDS;

@@ -1,6 +1,8 @@
 //! A real cluster for one test: its own folder, home and port, and nothing left running after it.
 
 mod daemon;
+mod group;
+mod network;
 mod raw;
 
 use std::ffi::OsStr;
@@ -14,6 +16,8 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 pub use daemon::{Daemon, is_alive, memory_kib, signal};
+pub use group::{Group, TRIO, free_address};
+pub use network::Network;
 pub use raw::RawLink;
 
 /// How long a condition may take. It only ends tests that have already failed.
@@ -54,13 +58,15 @@ pub fn gate(name: &str) -> String {
 pub fn is_root(test: &str) -> bool {
     let root = rustix::process::geteuid().is_root();
     if !root {
-        // Written directly, since the test runner hides what `eprintln!` prints.
-        let _ = std::io::Write::write_all(
-            &mut std::io::stderr(),
-            format!("skipped, needs root: {test}\n").as_bytes(),
-        );
+        say_skipped(&format!("needs root: {test}"));
     }
     root
+}
+
+pub fn say_skipped(what: &str) {
+    // Written directly, since the test runner hides what `eprintln!` prints.
+    let _ =
+        std::io::Write::write_all(&mut std::io::stderr(), format!("skipped, {what}\n").as_bytes());
 }
 
 /// The folder of the programs under test.
