@@ -1,4 +1,5 @@
 RELEASE := target/release
+LINTERS := target/linters
 
 .PHONY: build demo test lint bench prerequisites test-prerequisites
 
@@ -14,12 +15,20 @@ demo: build
 test: test-prerequisites
 	cargo test --locked --workspace --no-fail-fast
 
-lint:
+lint: $(LINTERS)/bin/mypy
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(LINTERS)/bin/ruff check --no-cache --line-length 100 --extend-select B,E,I,UP examples
+	$(LINTERS)/bin/ruff format --no-cache --line-length 100 --check examples
+	$(LINTERS)/bin/mypy --strict --ignore-missing-imports --cache-dir $(LINTERS)/cache examples/pytorch
+
+$(LINTERS)/bin/mypy:
+	@.ci/need python3
+	python3 -m venv $(LINTERS)
+	$(LINTERS)/bin/pip install --quiet mypy==2.5.0 ruff==0.17.8
 
 bench: prerequisites target/snakemake/bin/snakemake
-	cargo bench --locked --bench cluster --bench controllers --bench scheduler
+	cargo bench --locked --bench cluster --bench controllers --bench parallel --bench scheduler
 
 # What the workflow benchmarks compare with.
 target/snakemake/bin/snakemake:

@@ -8,11 +8,13 @@
  *     mpicc.openmpi allreduce.c -o allreduce
  *     xcectl run --nodes 2 --tasks-per-node 2 -- mpirun.openmpi ./allreduce
  */
+
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-int main(int argc, char **argv) {
+int main(int argc, char **argv)
+{
     int rank, size, sum;
     const char *host = getenv("XCE_HOST");
 

@@ -213,3 +213,19 @@ fn every_control_verb_works() {
     build(&cluster, C, "tests/cluster/c/verbs.c");
     run_checked(&cluster, "./verbs", 0);
 }
+
+#[test]
+fn tasks_members_and_resizing_work_from_c() {
+    let (cluster, _workers) = crate::parallel::cluster_of("ab", "");
+    build(&cluster, C, "examples/c/tasks.c");
+    let ran =
+        cluster.run("run --nodes 2 -- ./tasks sh -c 'echo I am $XCE_RANK; exit $((XCE_RANK * 4))'");
+    assert!(
+        ran.code == Some(4)
+            && ran.stdout.contains("I am 1\n")
+            && ran.stdout.contains("ended with 0"),
+        "{ran:#?}"
+    );
+    build(&cluster, C, "tests/cluster/c/parallel.c");
+    run_checked(&cluster, "./parallel", 0);
+}

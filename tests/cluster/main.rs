@@ -45,3 +45,8 @@ mod containers;
 mod flow_cache;
 mod flows;
 mod functions;
+
+mod elastic;
+mod mpi;
+mod parallel;
+mod tasks;

@@ -19,7 +19,7 @@ use super::{Job, Receipt, State};
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct TaskSet {
     key: u128,
-    sharing: Sharing,
+    pub sharing: Sharing,
     pub shares: Vec<Share>,
 }
 

@@ -76,8 +76,10 @@ pub mod variables {
     ];
 
     /// What makes MPI's launchers use a parallel job's hosts.
-    pub const FOR_LAUNCHERS: [(&str, ForLauncher); 8] = [
+    pub const FOR_LAUNCHERS: [(&str, ForLauncher); 9] = [
         ("HYDRA_HOST_FILE", ForLauncher::HostFile),
+        // Its proxies get the variables from XCE. It would replace their hosts' GPUs with the first's.
+        ("HYDRA_ENV", ForLauncher::Text("none")),
         ("HYDRA_LAUNCHER", ForLauncher::Text("rsh")),
         ("HYDRA_LAUNCHER_EXEC", ForLauncher::Rsh),
         ("OMPI_MCA_orte_default_hostfile", ForLauncher::SlotsFile),

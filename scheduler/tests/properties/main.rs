@@ -1,6 +1,7 @@
 //! What must hold for any workload. The seed is fixed, so a run can be repeated; set
 //! `PROPTEST_CASES` for a longer one.
 
+mod gangs;
 mod site;
 
 use std::collections::BTreeMap;
@@ -13,7 +14,7 @@ use site::Site;
 use xce_protocol::Timestamp;
 use xce_protocol::cluster::{ClusterConf, Placement, Policy, Preempt, QueueConf, ResourceConf};
 use xce_protocol::host::Offer;
-use xce_protocol::job::Requirement;
+use xce_protocol::job::{Layout, Requirement};
 use xce_protocol::schedule::{Need, Shape};
 use xce_protocol::units::{Gpus, Size, Span};
 use xce_scheduler::PendingReason;
@@ -59,13 +60,26 @@ fn need() -> impl Strategy<Value = Need> {
     )
 }
 
+fn layout() -> impl Strategy<Value = Option<Layout>> {
+    let layout = (1..4u32, 0..4u32, 1..3u32).prop_flat_map(|(min, more, each)| {
+        select(vec![
+            Layout::Spread { hosts: min, tasks: min + more },
+            Layout::Packed { tasks: min + more },
+            Layout::ElasticHosts { min, max: min + more, tasks_each: each },
+            Layout::ElasticTasks { min, max: min + more, per_host: each },
+        ])
+    });
+    prop::option::weighted(0.3, layout)
+}
+
 /// All in the queue `q0`, at one priority. `limited` is the share of them with a time limit.
 fn arrivals(limited: f64) -> impl Strategy<Value = Vec<Arrival>> {
     let limit = (prop::bool::weighted(limited), seconds(1..200))
         .prop_map(|(has, limit)| has.then_some(limit));
     let flags = (prop::bool::weighted(0.2), prop::bool::weighted(0.05), prop::bool::weighted(0.8));
-    let shape = (need(), 0..3, limit, flags).prop_map(
-        |(need, user, time_limit, (fast, exclusive, requeueable))| {
+    let shape = (need(), 0..3, limit, flags, layout()).prop_map(
+        |(need, user, time_limit, (fast, exclusive, requeueable), layout)| {
+            let exclusive = exclusive && !matches!(layout, Some(Layout::ElasticTasks { .. }));
             let fast = fast.then(|| Requirement {
                 label: "fast".into(),
                 values: vec!["true".into()],
@@ -81,6 +95,7 @@ fn arrivals(limited: f64) -> impl Strategy<Value = Vec<Arrival>> {
                 exclusive,
                 time_limit,
                 requeueable,
+                layout,
                 ..Shape::default()
             }
         },
@@ -160,6 +175,9 @@ proptest! {
             for demand in site.waiting() {
                 assert_ne!(site.scheduler.explain(demand, site.now).reason, PendingReason::Placing, "{demand:?}");
             }
+            if site.waiting().next().is_none() && site.running.iter().all(|it| it.end.is_some()) {
+                assert_eq!(site.stunted().next(), None, "an elastic job leaves a host idle");
+            }
         });
         prop_assert!(site.running.is_empty(), "a preempted job was never resumed");
         for demand in site.waiting() {
@@ -184,12 +202,13 @@ proptest! {
 
     /// Small jobs never run out, and one host may have a job that never ends.
     #[test]
-    fn a_job_that_needs_a_whole_host_is_not_starved(
+    fn a_job_that_needs_whole_hosts_is_not_starved(
         hosts in 1..4usize,
         policy in select(&POLICIES),
         fair_share: bool,
         limited: bool,
         eternal: bool,
+        parallel: bool,
         needs in prop::collection::vec((1..4u32, select(vec![0, 0, 300]), 0..2u64, seconds(5..400)), 1..5),
     ) {
         let offer = Offer { cpus: 8, gpus: vec!["0".into()], ..Offer::default() };
@@ -213,7 +232,10 @@ proptest! {
                 site.settle();
             }
             if big.is_none() && site.now > Timestamp(0) + Duration::from_secs(500) {
-                big = Some(site.submit(shape("big", 8, 1000, 3, None), 1, Duration::from_secs(1)));
+                let spanned = (hosts - usize::from(eternal && hosts > 1)) as u32;
+                let layout = parallel.then_some(Layout::Spread { hosts: spanned, tasks: spanned });
+                let licences = if parallel { 3 / u64::from(spanned) } else { 3 };
+                big = Some(site.submit(Shape { layout, ..shape("big", 8, 1000, licences, None) }, 1, Duration::from_secs(1)));
             }
             site.settle();
             site.advance(site.next_end().unwrap());

@@ -1,7 +1,7 @@
 //! A simulated site around the scheduler. It keeps accounts of its own, so that it can tell when
 //! the scheduler's are wrong.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,12 +12,13 @@ use xce_protocol::{AttemptId, JobId, Timestamp};
 use xce_scheduler::Scheduler;
 
 /// How long a job takes to end once it has been told to.
-const STOP_TIME: Duration = Duration::from_secs(3);
+pub const STOP_TIME: Duration = Duration::from_secs(3);
 
 pub struct Running {
     pub allocation: Allocation,
+    slots: u32,
     /// None while it is suspended.
-    end: Option<Timestamp>,
+    pub end: Option<Timestamp>,
     left: Duration,
 }
 
@@ -30,7 +31,10 @@ pub struct Site {
     pub jobs: Vec<(Demand, Duration)>,
     pub running: Vec<Running>,
     pub first_starts: BTreeMap<JobId, Timestamp>,
-    attempts: u32,
+    pub attempts: u32,
+    /// When each parallel attempt ends by itself, and those that are to run again instead.
+    pub gangs: BTreeMap<AttemptId, Timestamp>,
+    pub requeued: BTreeSet<AttemptId>,
 }
 
 impl Site {
@@ -44,8 +48,19 @@ impl Site {
         for (name, offer) in hosts.clone() {
             scheduler.handle(&Change::Host { name, offer, state: HostState::Ok, connected: true });
         }
-        let (jobs, running, first_starts) = Default::default();
-        Self { scheduler, now: Timestamp(0), conf, hosts, jobs, running, first_starts, attempts: 0 }
+        let (jobs, running, first_starts, gangs, requeued) = Default::default();
+        Self {
+            scheduler,
+            now: Timestamp(0),
+            conf,
+            hosts,
+            jobs,
+            running,
+            first_starts,
+            attempts: 0,
+            gangs,
+            requeued,
+        }
     }
 
     pub fn submit(&mut self, shape: Shape, count: u32, run: Duration) -> JobId {
@@ -77,7 +92,9 @@ impl Site {
         for Running { allocation, .. } in ended {
             self.scheduler
                 .handle(&Change::Released { host: allocation.host, attempt: allocation.attempt });
-            if allocation.activity == Activity::Stopping {
+            if allocation.attempt.is_member() {
+                self.member_ended(allocation.attempt.whole());
+            } else if allocation.activity == Activity::Stopping {
                 self.add_waiting(allocation.attempt.job, 1);
             }
         }
@@ -104,6 +121,18 @@ impl Site {
             Decision::Start { demand, host, count } => {
                 (0..count).for_each(|_| self.start(demand.job, &host))
             }
+            Decision::StartParallel { demand, placements } => {
+                self.start_parallel(demand.job, &placements)
+            }
+            Decision::Grow { attempt, placements } => self.grow(attempt, &placements),
+            Decision::Shrink { member } => self.remove_member(member, false),
+            Decision::Preempt { attempt, how } if attempt.is_member() => {
+                assert!(
+                    how == Preempt::Requeue
+                        && self.jobs[attempt.job.0 as usize].0.shape.requeueable
+                );
+                self.remove_member(attempt, true);
+            }
             Decision::Preempt { attempt, how: Preempt::Requeue } => self.edit(attempt, |running| {
                 assert!(running.allocation.shape.requeueable);
                 (running.allocation.activity, running.end) =
@@ -121,9 +150,7 @@ impl Site {
                         (Activity::Running, now - (run - running.left));
                 });
             }
-            Decision::StartParallel { .. } | Decision::Grow { .. } | Decision::Shrink { .. } => {
-                panic!("no job here is parallel")
-            }
+
             Decision::Ahead { .. } | Decision::Recall { .. } => panic!("no job here is short"),
         }
     }
@@ -134,8 +161,7 @@ impl Site {
         let holding = books
             .admit(&shape, books.id(host).unwrap(), self.now)
             .expect("the controller would refuse this");
-        self.attempts += 1;
-        let attempt = AttemptId { job, index: self.attempts, number: 1, member: 0 };
+        let attempt = self.begin(job);
         let allocation = Allocation {
             attempt,
             host: host.into(),
@@ -144,20 +170,30 @@ impl Site {
             since: self.now,
             activity: Activity::Running,
         };
-        self.scheduler.handle(&Change::Allocated(allocation.clone()));
-        self.running.push(Running { allocation, end: Some(self.now + run), left: run });
-        self.first_starts.entry(job).or_insert(self.now);
-        self.add_waiting(job, -1);
+        self.add_running(allocation, 1, self.now + run);
     }
 
-    fn edit(&mut self, attempt: AttemptId, edit: impl FnOnce(&mut Running)) {
+    /// Takes one of the job's waiting elements.
+    pub fn begin(&mut self, job: JobId) -> AttemptId {
+        self.attempts += 1;
+        self.first_starts.entry(job).or_insert(self.now);
+        self.add_waiting(job, -1);
+        AttemptId { job, index: self.attempts, number: 1, member: 0 }
+    }
+
+    pub fn add_running(&mut self, allocation: Allocation, slots: u32, end: Timestamp) {
+        self.scheduler.handle(&Change::Allocated(allocation.clone()));
+        self.running.push(Running { allocation, slots, end: Some(end), left: end.since(self.now) });
+    }
+
+    pub fn edit(&mut self, attempt: AttemptId, edit: impl FnOnce(&mut Running)) {
         let running =
             self.running.iter_mut().find(|running| running.allocation.attempt == attempt).unwrap();
         edit(running);
         self.scheduler.handle(&Change::Allocated(running.allocation.clone()));
     }
 
-    fn add_waiting(&mut self, job: JobId, change: i32) {
+    pub fn add_waiting(&mut self, job: JobId, change: i32) {
         let demand = &mut self.jobs[job.0 as usize].0;
         demand.count =
             demand.count.checked_add_signed(change).expect("more started than were waiting");
@@ -171,25 +207,39 @@ impl Site {
 
     /// Nothing is over-committed, by the requests themselves.
     fn audit(&self) {
-        let all = || self.running.iter().map(|running| &running.allocation);
+        // Each allocation comes once for each of its tasks.
+        let all = || {
+            self.running
+                .iter()
+                .flat_map(|it| std::iter::repeat_n(&it.allocation, it.slots as usize))
+        };
+        let distinct = || self.running.iter().map(|running| &running.allocation);
         for (name, offer) in &self.hosts {
             let here = || all().filter(|allocation| allocation.host == *name);
-            let awake = here().filter(|allocation| allocation.activity != Activity::Preempted);
-            let cpus =
-                |a: &Allocation| if a.shape.exclusive { offer.cpus } else { a.shape.need.cpus };
-            assert!(awake.map(cpus).sum::<u32>() <= offer.cpus, "CPUs on {name}");
+            let awake = |a: &&Allocation| a.host == *name && a.activity != Activity::Preempted;
+            assert!(
+                all().filter(awake).map(|a| a.shape.need.cpus).sum::<u32>() <= offer.cpus,
+                "CPUs on {name}"
+            );
+            let together = || distinct().filter(awake);
+            assert!(
+                together().count() < 2 || together().all(|a| !a.shape.exclusive),
+                "{name} is shared"
+            );
             assert!(
                 here().map(|a| a.shape.need.mem.0).sum::<u64>() <= offer.mem.0,
                 "memory on {name}"
             );
-            assert!(here().all(|a| a.holding.devices.len() as u32 == a.shape.need.gpus.devices()));
+            let running_here = || self.running.iter().filter(|it| it.allocation.host == *name);
+            assert!(running_here().all(|Running { allocation: a, slots, .. }| {
+                a.holding.devices.len() as u32 == a.shape.need.gpus.devices() * slots
+            }));
             for device in &offer.gpus {
-                let sharing =
-                    here().filter(|allocation| allocation.holding.devices.contains(device));
-                assert!(
-                    sharing.map(|a| a.shape.need.gpus.share()).sum::<u32>() <= 1000,
-                    "GPU {device} on {name}"
-                );
+                let load = |Running { allocation: a, .. }: &Running| {
+                    a.holding.devices.iter().filter(|id| *id == device).count() as u32
+                        * a.shape.need.gpus.share()
+                };
+                assert!(running_here().map(load).sum::<u32>() <= 1000, "GPU {device} on {name}");
             }
             let label = |key: &str| offer.labels.get(key).map(String::as_str);
             assert!(here().all(|a| {
@@ -204,7 +254,9 @@ impl Site {
         }
         for queue in &self.conf.queues {
             let of = |user: &str| {
-                all().filter(|a| a.shape.queue == queue.name && a.shape.user == user).count() as u32
+                let own =
+                    distinct().filter(|a| a.shape.queue == queue.name && a.shape.user == user);
+                own.map(|a| a.attempt.whole()).collect::<BTreeSet<_>>().len() as u32
             };
             assert!(
                 all().all(|a| queue

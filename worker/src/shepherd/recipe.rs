@@ -56,7 +56,7 @@ pub fn name_of(entry: &[u8]) -> &[u8] {
     entry.split_once_str("=").map_or(entry, |(name, _)| name)
 }
 
-fn value_of<'a>(entries: &'a [CString], name: &str) -> Option<&'a [u8]> {
+pub fn value_of<'a>(entries: &'a [CString], name: &str) -> Option<&'a [u8]> {
     let mut entries = entries.iter().map(|entry| entry.to_bytes());
     entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
 }

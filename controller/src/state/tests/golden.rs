@@ -14,7 +14,7 @@ use xce_protocol::host::Offer;
 use xce_protocol::job::{Ending, Exit, JobSpec, JobState, Outcome, parse_option};
 use xce_protocol::message::{
     HostControl, HostVerb, Incarnation, JobVerb, QueueControl, QueueVerb, Report, RequestKey,
-    WorkerJoin,
+    Resize, SetId, SetRequest, SetShape, WorkerJoin,
 };
 use xce_protocol::schedule::{Decision, DemandId};
 use xce_protocol::time::When;
@@ -26,6 +26,9 @@ use crate::state::{
     Remains, Results, State, Status, Stored, Submit,
 };
 use crate::store::{Position, seal, unseal};
+
+/// The id of the elastic job.
+const PARALLEL: u64 = 4;
 
 fn submit(sequence: u64, options: &[(&str, &str)]) -> Command {
     let mut spec = JobSpec::command(["job"]).unwrap();
@@ -121,6 +124,22 @@ fn commands() -> Vec<Command> {
         control(JobVerb::CheckpointDone, JobRef::element(JobId(1), 3)),
         control(JobVerb::Cancel, JobRef::element(JobId(1), 4)),
         control(JobVerb::Cancel, JobId(3).into()),
+        join("p", 3),
+        submit(9, &[("tasks", "1:2"), ("time", "1h")]),
+        Command::Decide(vec![Decision::StartParallel {
+            demand: DemandId { job: JobId(PARALLEL), variant: 0 },
+            placements: vec![("p".into(), 2)],
+        }]),
+        Command::ReserveSet(SetRequest {
+            job: JobId(PARALLEL).into(),
+            key: 5,
+            shape: SetShape::default(),
+        }),
+        Command::FinishSets(vec![SetId { job: JobId(PARALLEL), index: 0, number: 1 }]),
+        control(
+            JobVerb::Resize(Resize { size: Some(1), remove: vec![0, 1], generation: Some(0) }),
+            JobId(PARALLEL).into(),
+        ),
         Command::Offer { from: second.clone(), offer },
         Command::Hosts(HostControl::Change {
             hosts: hosts.clone(),

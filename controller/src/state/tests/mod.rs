@@ -1,6 +1,7 @@
 //! The state machine under random commands, with the real scheduler and model workers whose
 //! messages are late or lost. The seed is fixed; set `PROPTEST_CASES` for a longer run.
 
+mod gangs;
 mod golden;
 mod world;
 
@@ -14,8 +15,10 @@ use world::{Step, World, tokens};
 fn step() -> impl Strategy<Value = Step> {
     let host = || 0..world::HOSTS;
     prop_oneof![
-        4 => any::<[u8; 6]>().prop_map(Step::Submit),
+        4 => any::<[u8; 7]>().prop_map(Step::Submit),
         4 => any::<[u8; 3]>().prop_map(Step::Control),
+        2 => any::<[u8; 3]>().prop_map(Step::Resize),
+        3 => any::<[u8; 3]>().prop_map(Step::Tasks),
         10 => Just(Step::Decide),
         10 => host().prop_map(Step::Deliver),
         12 => (host(), any::<[u8; 2]>()).prop_map(|(host, dice)| Step::Finish(host, dice)),
@@ -57,6 +60,7 @@ fn assert_indexes_follow_from_a_snapshot(state: &State) {
         State::new(codec::decode_trusted(&codec::encode(&state.stored)).unwrap(), tokens());
     assert_eq!(loaded.stored, state.stored);
     assert_eq!((&loaded.dependants, &loaded.ended), (&state.dependants, &state.ended));
+    assert!(loaded.attended_sets().eq(state.attended_sets()));
     assert_eq!(loaded.queue_rows(), state.queue_rows());
     assert_eq!(loaded.books.shared_used, state.books.shared_used);
     for host in &loaded.books.hosts {

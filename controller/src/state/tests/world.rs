@@ -6,15 +6,17 @@ use std::time::Duration;
 
 use xce_protocol::cluster::{ClusterConf, Preempt, QueueConf, ResourceConf};
 use xce_protocol::host::Offer;
-use xce_protocol::job::{Ending, Exit, JobSpec, Outcome, parse_option};
+use xce_protocol::job::{Ending, Exit, JobSpec, Outcome, Roster, parse_option};
 use xce_protocol::message::{
-    Action, Fault, Incarnation, JobVerb, Order, Report, RequestKey, WorkerJoin,
+    Action, Fault, Incarnation, JobVerb, Order, Report, RequestKey, Resize, SetRequest, SetShape,
+    Sharing, WorkerJoin,
 };
 use xce_protocol::schedule::Decision;
 use xce_protocol::units::Size;
 use xce_protocol::{AttemptId, IndexSet, JobId, JobRef, Timestamp, codec};
 use xce_scheduler::Scheduler;
 
+use super::gangs::{Chronicle, sets_of};
 use crate::state::{
     Actor, Command, Connection, Control, Digest, Recalled, Receipt, Record, State, Stored, Submit,
 };
@@ -30,7 +32,10 @@ pub fn tokens() -> TokenMint {
 /// The arrays of bytes are dice.
 #[derive(Debug, Clone)]
 pub enum Step {
-    Submit([u8; 6]),
+    Submit([u8; 7]),
+    Resize([u8; 3]),
+    /// Starts a set of tasks, or finishes one.
+    Tasks([u8; 3]),
     Control([u8; 3]),
     /// Logs the decisions of the last pass, which may be stale by now, or else makes a pass.
     Decide,
@@ -57,6 +62,8 @@ struct Worker {
     suspended: BTreeSet<AttemptId>,
     ahead: VecDeque<(AttemptId, Lane)>,
     started: BTreeSet<AttemptId>,
+    /// What each member has last been told.
+    rosters: BTreeMap<AttemptId, Arc<Roster>>,
 }
 
 pub struct World {
@@ -66,6 +73,7 @@ pub struct World {
     decisions: Vec<Decision>,
     workers: [Worker; HOSTS],
     now: Timestamp,
+    chronicle: Chronicle,
 }
 
 fn name(host: usize) -> String {
@@ -117,6 +125,7 @@ impl Worker {
             Order::Start { plan, attempts } => {
                 for (id, grant) in attempts {
                     self.ahead.retain(|(queued, _)| *queued != id);
+                    grant.seat.iter().for_each(|seat| self.learn(id, &seat.roster));
                     self.start(id, (plan.queue.clone(), grant), now);
                 }
             }
@@ -129,12 +138,20 @@ impl Worker {
                 };
                 self.ahead.extend(indexes.into_iter().map(queued));
             }
+            Order::Roster { attempts, roster } => {
+                attempts.into_iter().for_each(|id| self.learn(id, &roster))
+            }
             Order::Recall => self.give_back(|_| true),
             Order::Act { attempts, action } => {
                 attempts.into_iter().for_each(|id| self.act(id, action, now))
             }
             _ => {}
         }
+    }
+
+    fn learn(&mut self, id: AttemptId, roster: &Arc<Roster>) {
+        let last = self.rosters.insert(id, roster.clone());
+        assert!(last.is_none_or(|last| last.generation <= roster.generation), "{id} went back");
     }
 
     fn act(&mut self, attempt: AttemptId, action: Action, now: Timestamp) {
@@ -158,7 +175,7 @@ impl Worker {
 
 impl World {
     pub fn new() -> Self {
-        let (log, scheduler, decisions, workers, now) = Default::default();
+        let (log, scheduler, decisions, workers, now, chronicle) = Default::default();
         let mut world = Self {
             state: State::new(Stored::default(), tokens()),
             log,
@@ -166,6 +183,7 @@ impl World {
             decisions,
             workers,
             now,
+            chronicle,
         };
         let higher = |name, priority, how| QueueConf {
             priority,
@@ -189,6 +207,7 @@ impl World {
         let record = Record { at: self.now, command };
         self.log.push(codec::encode(&record));
         let (receipt, effects) = self.state.apply(record);
+        self.chronicle.audit(&self.state);
         effects.changes.iter().for_each(|change| self.scheduler.handle(change));
         for (host, order) in effects.orders {
             let worker = (0..HOSTS)
@@ -230,6 +249,15 @@ impl World {
                     },
                 );
             }
+            Step::Resize([job, size, remove]) => {
+                let size = pick(&[None, Some(0), Some(1), Some(2), Some(3)], size);
+                let remove = pick(&[vec![], vec![], vec![0], vec![0, 1]], remove);
+                self.control(
+                    JobVerb::Resize(Resize { size, remove, generation: None }),
+                    self.some_running(job),
+                );
+            }
+            Step::Tasks(dice) => self.tasks(dice),
             Step::Decide => self.decide(),
             Step::Deliver(host) => {
                 let worker = &mut self.workers[host];
@@ -238,6 +266,7 @@ impl World {
                         worker.obey(order, self.now);
                     }
                 }
+                self.assert_members_agree(host);
                 let started: Vec<_> =
                     self.workers.iter().flat_map(|worker| &worker.started).collect();
                 assert_eq!(
@@ -250,9 +279,12 @@ impl World {
                 let worker = &mut self.workers[host];
                 let awake: Vec<_> = worker
                     .running
-                    .keys()
+                    .iter()
+                    .filter(|(_, (_, grant))| {
+                        grant.seat.as_ref().is_none_or(|seat| seat.runs_command)
+                    })
+                    .map(|(id, _)| *id)
                     .filter(|id| !worker.suspended.contains(id))
-                    .copied()
                     .collect();
                 if !awake.is_empty() {
                     let (ending, code) = match how % 16 {
@@ -284,17 +316,66 @@ impl World {
         }
     }
 
+    /// For a worker that has had all of its orders.
+    fn assert_members_agree(&self, host: usize) {
+        let worker = &self.workers[host];
+        for (id, roster) in worker.rosters.iter().filter(|(id, _)| worker.running.contains_key(id))
+        {
+            assert!(self.chronicle.confirms(*id, roster));
+            let whole = self.state.attempt(*id).and(self.state.attempt(id.whole()));
+            if let Some(whole) = whole.filter(|_| worker.link.is_some()) {
+                assert_eq!(*roster, self.state.roster(whole), "{id} has missed a generation");
+            }
+        }
+    }
+
+    fn tasks(&mut self, [job, tasks, how]: [u8; 3]) {
+        let sets: Vec<_> = self.state.stored.jobs.values().flat_map(|job| sets_of(job)).collect();
+        let _ = self.apply(if how % 4 == 0 && !sets.is_empty() {
+            Command::FinishSets(vec![pick(&sets, job)])
+        } else {
+            let tasks = pick(&[None, Some(1), Some(1), Some(2)], tasks);
+            let sharing = pick(&[Sharing::Own, Sharing::Own, Sharing::Overlap], how);
+            let shape = SetShape { tasks, sharing, ..SetShape::default() };
+            Command::ReserveSet(SetRequest { job: self.some_running(job), key: how.into(), shape })
+        });
+    }
+
+    /// A parallel element if any runs.
+    fn some_running(&self, die: u8) -> JobRef {
+        let jobs = self.state.stored.jobs.values().filter(|job| job.is_parallel());
+        let running: Vec<_> =
+            jobs.flat_map(|job| job.attempts().map(|(id, _)| job.reference(id.index))).collect();
+        if running.is_empty() { self.some_job(die).into() } else { pick(&running, die) }
+    }
+
     fn some_job(&self, die: u8) -> JobId {
         JobId(self.state.stored.last_job.0.saturating_sub(u64::from(die) % 4))
     }
 
-    fn submit(&mut self, dice: [u8; 6]) {
+    fn submit(&mut self, dice: [u8; 7]) {
         let other = self.some_job(dice[5]).to_string();
         let after = |option| (option, other.as_str());
         let none = ("comment", "");
+        let layouts = [
+            [("nodes", "2"), none],
+            [("tasks", "2"), ("time", "1m")],
+            [("nodes", "1:2"), ("replace", "1")],
+            [("nodes", "2:2"), none],
+            [("tasks", "2:5"), none],
+            [("tasks", "1:3"), ("keep-open", "")],
+        ];
+        let layout = layouts.get(usize::from(dice[6]) % (2 * layouts.len()));
+        let arrays = match layout {
+            Some(_) => [none, none, none, ("array", "1-4%2")],
+            None => [none, ("array", "1-30"), ("array", "1-30"), ("array", "1-6%2")],
+        };
+        let [first, second] = *layout.unwrap_or(&[none; 2]);
         let options = [
             ("cwd", "/"),
-            pick(&[none, ("array", "1-30"), ("array", "1-30"), ("array", "1-6%2")], dice[0]),
+            first,
+            second,
+            pick(&arrays, dice[0]),
             pick(
                 &[none, none, none, ("cpus", "2"), ("resource", "licence"), ("mem", "1M")],
                 dice[1],
@@ -417,6 +498,15 @@ impl World {
                 return;
             }
             if round % 20 == 0 {
+                let jobs = self.state.stored.jobs.values().filter(|job| job.is_parallel());
+                let open =
+                    jobs.flat_map(|job| job.attempts().map(|(id, _)| job.reference(id.index)));
+                for job in open.collect::<Vec<_>>() {
+                    self.control(
+                        JobVerb::Resize(Resize { size: Some(0), ..Resize::default() }),
+                        job,
+                    );
+                }
                 self.take(Step::Upkeep(30));
                 for (job, verb) in live
                     .into_iter()

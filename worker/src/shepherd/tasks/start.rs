@@ -9,11 +9,12 @@ use std::os::unix::net::UnixStream;
 use xce_protocol::job::paths::Writer;
 use xce_protocol::job::{Sink, variables};
 use xce_protocol::message::{Sharing, TaskLaunch};
+use xce_protocol::system;
 use xce_protocol::text::inert;
 
 use super::task::Task;
 use crate::channel::{Launch, Setup};
-use crate::shepherd::recipe::{Recipe, as_path, c_string, name_of, search, variable};
+use crate::shepherd::recipe::{Recipe, as_path, c_string, name_of, search, value_of, variable};
 use crate::shepherd::spawn::{Image, Spawner, Step, with_umask};
 use crate::shepherd::streams::open_output;
 
@@ -74,6 +75,13 @@ impl Workshop<'_> {
         let mut own: Vec<_> = given.map(|entry| c_string(entry.to_vec())).collect();
         own.extend(self.recipe.job_variables.iter().chain(&self.variables).cloned());
         own.push(variable("PWD", cwd.to_bytes()));
+        if launch.sharing == Sharing::Launcher && self.setup.site.host != system::host_name() {
+            // Open MPI names shared memory after the machine, which other workers may be on too.
+            let tmpdir = value_of(&own, variables::TMPDIR);
+            own.extend(
+                tmpdir.map(|folder| variable("OMPI_MCA_btl_vader_backing_directory", folder)),
+            );
+        }
         let inherited = program
             .variables
             .c_strings()

@@ -1,0 +1,119 @@
+//! The site's side of parallel and elastic jobs.
+
+use xce_protocol::AttemptId;
+use xce_protocol::schedule::{Activity, Allocation, Change, Leeway};
+
+use crate::site::{Running, STOP_TIME, Site};
+
+impl Site {
+    fn members(&self, whole: AttemptId) -> impl Iterator<Item = &Running> {
+        self.running.iter().filter(move |running| running.allocation.attempt.whole() == whole)
+    }
+
+    pub fn start_parallel(&mut self, job: xce_protocol::JobId, placements: &[(String, u32)]) {
+        let (demand, run) = self.jobs[job.0 as usize].clone();
+        assert!(demand.shape.layout.unwrap().allows_start(placements), "{placements:?}");
+        self.scheduler.books().admit_gang(&demand.shape).expect("the controller would refuse this");
+        let whole = self.begin(job);
+        self.gangs.insert(whole, self.now + run);
+        self.enrol(whole, placements);
+    }
+
+    pub fn grow(&mut self, whole: AttemptId, placements: &[(String, u32)]) {
+        // A victim's job may have been told to grow earlier in the same pass, but never later.
+        let leeway = self.leeway(whole).expect("only an elastic job that goes on may grow");
+        let layout = leeway.shape.layout.unwrap();
+        let tasks: u32 = placements.iter().map(|(_, tasks)| tasks).sum();
+        assert!(
+            layout.allows_shares(placements)
+                && tasks <= leeway.room * layout.member_tasks().unwrap()
+        );
+        self.enrol(whole, placements);
+    }
+
+    fn enrol(&mut self, whole: AttemptId, placements: &[(String, u32)]) {
+        let mut shape = self.jobs[whole.job.0 as usize].0.shape.clone();
+        let (layout, end) = (shape.layout.unwrap(), self.gangs[&whole]);
+        let late = self.now.since(end - self.jobs[whole.job.0 as usize].1);
+        std::sync::Arc::make_mut(&mut shape).time_limit =
+            shape.time_limit.map(|limit| limit - late);
+        for (host, tasks) in placements {
+            let slots = layout.member_tasks().unwrap_or(*tasks);
+            for _ in 0..tasks / slots {
+                let books = self.scheduler.books();
+                let holding =
+                    books.admit_member(&shape, whole, books.id(host).unwrap(), slots, self.now);
+                let holding = holding.expect("the controller would refuse this");
+                self.attempts += 1;
+                let (attempt, since) = (AttemptId { member: self.attempts, ..whole }, self.now);
+                let (host, shape, activity) = (host.clone(), shape.clone(), Activity::Running);
+                self.add_running(
+                    Allocation { attempt, host, shape, holding, since, activity },
+                    slots,
+                    end,
+                );
+            }
+        }
+        self.publish_leeway(whole);
+    }
+
+    /// `None` unless it is elastic, and some of its members stay.
+    fn leeway(&self, whole: AttemptId) -> Option<Leeway> {
+        let shape = self.jobs[whole.job.0 as usize].0.shape.clone();
+        let (min, max) = shape.layout?.range()?;
+        let staying = self.members(whole).filter(|it| it.allocation.activity != Activity::Stopping);
+        let surplus = (staying.count() as u32).checked_sub(min)?;
+        Some(Leeway {
+            shape,
+            missing: 0,
+            is_owed: false,
+            room: max - self.members(whole).count() as u32,
+            surplus,
+        })
+    }
+
+    fn publish_leeway(&mut self, attempt: AttemptId) {
+        self.scheduler.handle(&Change::Leeway { attempt, leeway: self.leeway(attempt) });
+    }
+
+    /// If its job cannot spare the member, all of it goes, provided that `may_requeue`.
+    pub fn remove_member(&mut self, member: AttemptId, may_requeue: bool) {
+        let whole = member.whole();
+        let is_spare = self.leeway(whole).is_some_and(|leeway| leeway.surplus > 0);
+        assert!(is_spare || may_requeue, "{member} cannot be spared");
+        let all = self.members(whole).map(|running| running.allocation.attempt);
+        let end = Some(self.now + STOP_TIME);
+        for leaver in all.filter(|&other| other == member || !is_spare).collect::<Vec<_>>() {
+            self.edit(leaver, |running| {
+                (running.allocation.activity, running.end) = (Activity::Stopping, end)
+            });
+        }
+        if !is_spare {
+            self.requeued.insert(whole);
+        }
+        self.publish_leeway(whole);
+    }
+
+    pub fn member_ended(&mut self, whole: AttemptId) {
+        let is_over = self.gangs[&whole] <= self.now;
+        if self.members(whole).next().is_none() && self.requeued.remove(&whole) {
+            self.add_waiting(whole.job, 1);
+        }
+        let leeway = self.leeway(whole).filter(|_| !is_over);
+        self.scheduler.handle(&Change::Leeway { attempt: whole, leeway });
+    }
+
+    /// The elastic jobs that could take another member on some host, were nothing set aside.
+    pub fn stunted(&self) -> impl Iterator<Item = AttemptId> {
+        let books = self.scheduler.books();
+        self.gangs.keys().copied().filter(move |&whole| {
+            self.leeway(whole).filter(|leeway| leeway.room > 0).is_some_and(
+                |Leeway { shape, .. }| {
+                    let slots = shape.layout.and_then(|layout| layout.member_tasks()).unwrap();
+                    (0..books.hosts.len())
+                        .any(|id| books.admit_member(&shape, whole, id, slots, self.now).is_ok())
+                },
+            )
+        })
+    }
+}
