@@ -22,7 +22,9 @@ const MACHINES: [&str; 2] = ["one", "two"];
 /// Each machine is named by its address, so that no name has to be looked up.
 fn isolated(name: &str, test: impl FnOnce(&Network) + Send) {
     Network::with(&MACHINES, |network| {
-        let Some(network) = network else { return say_skipped("network namespaces", name) };
+        let Some(network) = network else {
+            return say_skipped(&format!("needs network namespaces: {name}"));
+        };
         // SAFETY: only `FILES` could leave this thread with descriptors that others lack.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWUTS) }.unwrap();
         rustix::system::sethostname(HUB.as_bytes()).unwrap();
