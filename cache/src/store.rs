@@ -26,6 +26,8 @@ use crate::{Content, Result, cannot, digest_of, from_hex, hex};
 
 /// Part of every key, so that a new format finds none of the old one's records.
 const FORMAT: u8 = 1;
+/// The rest of a key is zeros. A link with a longer text would take a disk block of its own.
+const KEY_BYTES: usize = 28;
 /// A record's time says when it was last used, to within this.
 const USE_PRECISION: Duration = Duration::from_secs(600);
 
@@ -50,7 +52,13 @@ pub struct Record {
 /// Names the result of a step whose inputs have these digests.
 pub fn key(files: &Files, inputs: &[Digest]) -> Digest {
     let outputs: Vec<_> = files.outputs.iter().map(|it| (&it.path, it.is_folder)).collect();
-    digest_of(&(FORMAT, &files.definition, &files.inputs, inputs, outputs))
+    let mut key = digest_of(&(FORMAT, &files.definition, &files.inputs, inputs, outputs));
+    key[KEY_BYTES..].fill(0);
+    key
+}
+
+pub(crate) fn linked_key(link: &Path) -> Option<Digest> {
+    from_hex(format!("{:0<64}", fs::read_link(link).ok()?.to_str()?))
 }
 
 pub struct Store {
@@ -130,13 +138,13 @@ impl Store {
 
     /// The key of the result that the step with this identity last made or used.
     pub fn latest(&self, identity: &Digest) -> Option<Digest> {
-        from_hex(fs::read_link(self.path(LATEST, identity)).ok()?.as_os_str().as_bytes())
+        linked_key(&self.path(LATEST, identity))
     }
 
     /// Notes a use, for `flow gc` and for saying what has changed since. Neither is worth failing for.
     pub fn mark_used(&self, identity: &Digest, key: &Digest) {
         if self.latest(identity) != Some(*key) {
-            self.set_link(&self.path(LATEST, identity), &hex(key));
+            self.set_link(&self.path(LATEST, identity), &hex(key)[..2 * KEY_BYTES]);
         }
         let path = self.path(RESULTS, key);
         let age = fs::metadata(&path).ok().and_then(|found| found.modified().ok()?.elapsed().ok());

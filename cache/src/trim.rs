@@ -10,7 +10,7 @@ use std::time::Duration;
 use xce_protocol::job::Digest;
 use xce_protocol::units::Size;
 
-use crate::store::{HASHES, LATEST, LOGS, OBJECTS, RESULTS, TEMPORARY};
+use crate::store::{HASHES, LATEST, LOGS, OBJECTS, RESULTS, TEMPORARY, linked_key};
 use crate::{Result, Store, cannot, from_hex};
 
 /// What is younger may belong to a step that is running.
@@ -52,7 +52,7 @@ impl Item {
     }
 
     fn target(&self) -> Option<Digest> {
-        from_hex(fs::read_link(&self.path).ok()?.as_os_str().as_bytes())
+        linked_key(&self.path)
     }
 }
 

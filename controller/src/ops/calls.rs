@@ -56,10 +56,7 @@ impl<'a> Attempts<'a> {
     ) -> anyhow::Result<&BTreeMap<(u32, u32), AttemptInfo>> {
         let first = index / BLOCK * BLOCK;
         if self.block != Some((job, first)) {
-            let mut rows = Vec::new();
-            for index in first..=first + (BLOCK - 1) {
-                rows.extend(self.history.attempts(job, index, 100)?);
-            }
+            let rows = self.history.attempts_in(job, first..=first + (BLOCK - 1))?;
             let attempts = rows.into_iter().flat_map(unpack);
             self.unpacked = attempts.map(|it| ((it.index.unwrap_or(0), it.number), it)).collect();
             self.block = Some((job, first));

@@ -98,6 +98,12 @@ impl HistoryReader<'_> {
         Ok(attempts)
     }
 
+    /// Every row of these elements' attempts.
+    pub fn attempts_in(self, job: JobId, elements: RangeInclusive<u32>) -> anyhow::Result<Vec<AttemptInfo>> {
+        let sql = "SELECT record FROM attempts WHERE job = ? AND element BETWEEN ? AND ?";
+        self.many(sql, params![signed(job.0), elements.start(), elements.end()])
+    }
+
     pub fn attempt(
         self,
         job: JobId,
