@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::harness::{Cluster, Ran, assert_has, gate, until};
+use crate::harness::{Cluster, Group, Ran, assert_has, gate, until};
 
 /// A `[[step]]` that first adds its name to the file `log`. Paths are parted by spaces.
 pub fn step(name: &str, command: &str, inputs: &str, outputs: &str) -> String {
@@ -65,6 +65,22 @@ fn a_detached_run_goes_on_through_a_crash_of_the_controller() {
     assert_eq!(ran(&cluster, ""), [""; 0]);
     let edges = "\"setup\" -> \"first\" [style=dashed];\n  \"slow\";\n  \"first\" -> \"slow\";";
     assert_has(&cluster.ok("flow graph f.toml"), edges);
+}
+
+#[test]
+fn a_run_and_its_client_go_on_under_a_new_leader() {
+    let mut group = Group::start("");
+    let _workers = ["a", "b"].map(|name| group.worker(name, "--cpus 1"));
+    let wide = step("wide", &format!("{}; echo $XCE_HOSTS > a", gate("go")), "", "a") + "nodes = 2";
+    flow(&group, [wide, step("next", "cp a b", "a", "b")]);
+    let mut client = group.daemon("xcectl", "flow run f.toml");
+    group.wait_for_lines("log", 1);
+    group.kill_leader();
+    group.touch("go");
+    assert!(client.wait().success(), "{}", client.log());
+    assert_eq!(group.lines("log"), ["wide", "next"]);
+    assert!(["a", "b"].iter().all(|host| group.read("b").contains(host)));
+    assert_eq!(ran(&group, ""), [""; 0]);
 }
 
 #[test]

@@ -135,9 +135,8 @@ fn write_timeline_head(page: &mut String, summary: &Summary, now: Duration) {
         "<section class=\"timeline\" style=\"--grid:{grid:.4}%\">\n<header><h2>Timeline</h2><ul>"
     );
     *page += "<li><i class=\"wait\"></i>ready, waiting for a slot";
-    for fate in
-        Fate::ALL.into_iter().filter(|&fate| fate != Fate::Waiting && summary.count(fate) > 0)
-    {
+    let drawn = || summary.flow.steps.iter().filter(|step| step.started_at.is_some());
+    for fate in Fate::ALL.into_iter().filter(|&fate| drawn().any(|step| Fate::of(step) == fate)) {
         let _ = write!(page, "<li><i class=\"bar {0}\"></i>{0}", fate.name());
     }
     *page += "<li><i class=\"bar path\"></i>critical path</ul>\
@@ -200,7 +199,7 @@ fn tick_step(whole: Duration) -> Duration {
 /// To about three digits.
 fn short(time: Duration) -> String {
     match time.as_secs_f64() {
-        0.0 => "0".into(),
+        0.0 => "0s".into(),
         seconds @ ..0.01 => format!("{:.1}ms", seconds * 1e3),
         seconds @ ..1.0 => format!("{:.0}ms", seconds * 1e3),
         seconds @ ..10.0 => format!("{seconds:.2}s"),

@@ -15,6 +15,7 @@ use super::workflow::Workflow;
 use super::{conclude, follow, jobs};
 use crate::cli::{Global, examples};
 use crate::table::Table;
+use crate::words::counted;
 use crate::{Outcome, print, status, submit};
 
 #[derive(Args)]
@@ -82,9 +83,9 @@ impl Run {
             return Ok(status::SUCCESS);
         }
         print::note(format_args!(
-            "run {id} has {steps} of the {} steps of {}",
-            workflow.steps.len().max(steps),
-            workflow.name
+            "{} is run {id}, with {}",
+            workflow.name,
+            counted(steps as u64, "step")
         ));
         let flow = follow::follow(&client, id, &interrupted)
             .map_err(|error| error.context(format!("run {id} goes on, but cannot be followed")))?;

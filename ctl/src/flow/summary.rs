@@ -56,7 +56,7 @@ impl From<Flow> for Summary {
 }
 
 impl Summary {
-    pub fn count(&self, fate: Fate) -> usize {
+    fn count(&self, fate: Fate) -> usize {
         self.flow.steps.iter().filter(|step| Fate::of(step) == fate).count()
     }
 

@@ -99,7 +99,11 @@ impl HistoryReader<'_> {
     }
 
     /// Every row of these elements' attempts.
-    pub fn attempts_in(self, job: JobId, elements: RangeInclusive<u32>) -> anyhow::Result<Vec<AttemptInfo>> {
+    pub fn attempts_in(
+        self,
+        job: JobId,
+        elements: RangeInclusive<u32>,
+    ) -> anyhow::Result<Vec<AttemptInfo>> {
         let sql = "SELECT record FROM attempts WHERE job = ? AND element BETWEEN ? AND ?";
         self.many(sql, params![signed(job.0), elements.start(), elements.end()])
     }
