@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use xce_protocol::message::{JobVerb, RELEASE};
 use xce_protocol::text::inert;
-use xce_protocol::units::Span;
+use xce_protocol::units::{LONGEST_DURATION, Span};
 use xceclient::{Client, Settings};
 
 use crate::control::{self, Targets};
@@ -53,6 +53,13 @@ pub struct Global {
 impl Global {
     pub fn client(&self) -> xceclient::Result<Client> {
         let connect_timeout = self.connect_timeout.map(|span| span.0);
+        Client::new(Settings { access: self.access.clone(), connect_timeout })
+    }
+
+    /// Inside a job it waits out any absence of the controller, which would otherwise fail the job.
+    pub fn patient_client(&self) -> xceclient::Result<Client> {
+        let in_job = || xceclient::calling_job().ok().map(|_| LONGEST_DURATION);
+        let connect_timeout = self.connect_timeout.map(|span| span.0).or_else(in_job);
         Client::new(Settings { access: self.access.clone(), connect_timeout })
     }
 }

@@ -52,7 +52,7 @@ fn present_roster(client: &Client, job: JobRef) -> anyhow::Result<Roster> {
 impl Members {
     pub fn execute(self, global: &Global) -> Outcome {
         let job = named_or_own(self.id, "give a running job's id")?;
-        let (client, own) = (global.client()?, calling_member(job));
+        let (client, own) = (global.patient_client()?, calling_member(job));
         if !self.watch {
             let roster = present_roster(&client, job)?;
             match global.json {

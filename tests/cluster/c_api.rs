@@ -216,7 +216,7 @@ fn every_control_verb_works() {
 
 #[test]
 fn tasks_members_and_resizing_work_from_c() {
-    let (cluster, _workers) = crate::parallel::cluster_of("ab", "");
+    let (cluster, _workers) = crate::parallel::cluster_of("ab", "heartbeat_interval = '20s'");
     build(&cluster, C, "examples/c/tasks.c");
     let ran =
         cluster.run("run --nodes 2 -- ./tasks sh -c 'echo I am $XCE_RANK; exit $((XCE_RANK * 4))'");
@@ -227,5 +227,7 @@ fn tasks_members_and_resizing_work_from_c() {
         "{ran:#?}"
     );
     build(&cluster, C, "tests/cluster/c/parallel.c");
+    cluster.ok("access issue --role scheduler -o scheduler.access");
+    make_persistent(&cluster.path("scheduler.access"));
     run_checked(&cluster, "./parallel", 0);
 }

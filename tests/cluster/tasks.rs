@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use rustix::process::Signal;
 
-use crate::harness::{Cluster, Daemon, Ran, assert_has, gate, is_alive, signal, until};
+use crate::harness::{Cluster, Daemon, Group, Ran, assert_has, gate, is_alive, signal, until};
 use crate::parallel::{HASTY, cluster_of, sorted, worker};
 use crate::probes::{FOR_EVER, pid_in};
 use crate::scenario::*;
@@ -240,6 +240,41 @@ fn tasks_in_a_barrier_outlive_the_controller_and_a_worker() {
     let job = cluster.ended(id);
     assert_eq!([&job["exit_code"], &job["attempt"]], [7, 1]);
     assert_eq!(sorted(cluster.lines("out")), ["0 from2", "1 from3", "2 from0", "3 from1"]);
+}
+
+#[test]
+fn tasks_go_on_under_a_new_leader_and_keep_their_slots() {
+    let mut group = Group::start("");
+    let _workers = ['a', 'b'].map(|name| worker(&group, name));
+    group.write("ring", PMI_RING);
+    let id = script(
+        &group,
+        "--nodes 2 --tasks-per-node 2 --stdout out --stderr none",
+        "xcectl tasks --keep-going -- bash ring",
+    );
+    (0..4).for_each(|rank| _ = pid_in(&group, &format!("pid{rank}")));
+    group.kill_leader();
+    assert_has(&group.fails(&format!("tasks --job {id} --now -- true")), "have the slots");
+    group.touch("go");
+    assert_eq!(group.ended(id)["exit_code"], 7);
+    assert_eq!(sorted(group.lines("out")), ["0 from2", "1 from3", "2 from0", "3 from1"]);
+}
+
+#[test]
+fn a_job_that_starts_tasks_while_no_controller_answers_waits_for_one() {
+    let (mut cluster, _workers) = cluster_of("ab", "");
+    let command =
+        format!("echo > began; {}; xcectl tasks -- true & echo $! > client; wait $!", gate("go"));
+    let id = script(&cluster, "--nodes 2", &command);
+    cluster.wait_for_lines("began", 1);
+    cluster.stop_controller(Signal::KILL);
+    cluster.touch("go");
+    let threads = format!("/proc/{}/task", pid_in(&cluster, "client"));
+    until("it has tried to connect", || {
+        std::fs::read_dir(&threads).map_or(true, |it| it.count() > 1)
+    });
+    cluster.start_controller();
+    cluster.done(id);
 }
 
 #[test]

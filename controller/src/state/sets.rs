@@ -27,7 +27,7 @@ pub struct TaskSet {
 pub enum Prospect {
     Repeat(SetPlan),
     Fits(Vec<Share>),
-    /// Other task sets have the slots.
+    /// The slots are not to be had yet.
     Waits,
 }
 
@@ -65,6 +65,10 @@ impl State {
         }
         let refuse = |why: &str| FaultKind::Conflict.because(format!("job {target} {why}"));
         let attempt = job.attempt(index).ok_or_else(|| refuse("is not running"))?;
+        if attempt.is_ahead() {
+            // It may be running, with the report of its start still on its way.
+            return Ok(Prospect::Waits);
+        }
         let roster = self.roster(attempt);
         check_generation(target, roster.generation, shape.generation)?;
 

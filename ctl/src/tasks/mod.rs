@@ -70,7 +70,7 @@ impl Tasks {
             spec.set(name, value.as_deref().map(OsStrExt::as_bytes))?;
         }
         let job = named_or_own(job, "pass --job with a running job's id")?;
-        follow(&global.client()?, job, &spec, Style { label, unbuffered, verbose })
+        follow(&global.patient_client()?, job, &spec, Style { label, unbuffered, verbose })
     }
 }
 
@@ -88,7 +88,7 @@ impl Rsh {
             ..TaskSpec::new([&b"/bin/sh"[..], b"-c", &line])?
         };
         let job = named_or_own(None, "use `xcectl tasks --job`")?;
-        follow(&global.client()?, job, &spec, Style::default())
+        follow(&global.patient_client()?, job, &spec, Style::default())
     }
 }
 

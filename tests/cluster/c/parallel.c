@@ -1,4 +1,4 @@
-/* Tasks, members and resizing, on a cluster that has the hosts a and b. */
+/* Placing, tasks, members and resizing, on a cluster that has the hosts a and b. */
 
 #include <poll.h>
 #include <signal.h>
@@ -93,6 +93,39 @@ static void resizing(xce_client *client, uint64_t id, const xce_members *first)
     xce_members_free(second);
 }
 
+/* As a policy, gives a job of three tasks to the hosts unevenly, after trying it wrongly. */
+static void placing(xce_client *client, const char *access)
+{
+    const char *argv[] = {"true", NULL};
+    const uint32_t too_few[] = {1, 1}, all[] = {1, 2};
+    xce_job_spec *spec = xce_job_spec_new(argv);
+    const xce_demand *demand;
+    xce_scheduler *scheduler;
+    xce_client *policy;
+    xce_job *job;
+    uint64_t id;
+
+    OK(xce_connect(access, &policy));
+    OK(xce_scheduler_join(policy, "test", &scheduler));
+    OK(xce_job_spec_set(spec, "nodes", "2"));
+    OK(xce_job_spec_set(spec, "tasks", "3"));
+    OK(xce_submit(client, spec, &id));
+    while (!(demand = xce_scheduler_demand(scheduler, 0)))
+        OK(xce_scheduler_wait(scheduler, -1));
+    CHECK(demand->tasks == 3 && demand->tasks_per_host == 2 && demand->hosts == 2);
+    CHECK(!xce_scheduler_fits(scheduler, 0, 0));
+    CHECK(xce_scheduler_dispatch(scheduler, 0, 0, 1) == XCE_CONFLICT);
+    CHECK(xce_scheduler_dispatch_parallel(scheduler, 0, too_few, 2) == XCE_CONFLICT);
+    OK(xce_scheduler_dispatch_parallel(scheduler, 0, all, 2));
+    OK(xce_wait(client, id, XCE_WHOLE_JOB, -1, &job));
+    CHECK(xce_job_exit_code(job) == 0);
+
+    xce_job_free(job);
+    xce_job_spec_free(spec);
+    xce_scheduler_free(scheduler);
+    xce_disconnect(policy);
+}
+
 int main(void)
 {
     const char *argv[] = {"sleep", "1000", NULL};
@@ -103,6 +136,7 @@ int main(void)
 
     OK(xce_connect(NULL, &client));
     nulls(client);
+    placing(client, "scheduler.access");
     OK(xce_job_spec_set(spec, "nodes", "1:2"));
     OK(xce_submit(client, spec, &id));
     OK(xce_members_get(client, id, XCE_WHOLE_JOB, 0, -1, &members));
