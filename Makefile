@@ -40,5 +40,7 @@ prerequisites:
 	@.ci/need cargo cc
 
 test-prerequisites:
+	@command -v mpicc.mpich > /dev/null || .ci/need mpich libmpich-dev
+	@command -v mpicc.openmpi > /dev/null || .ci/need openmpi-bin libopenmpi-dev
 	@.ci/need-apptainer
 	@.ci/need busybox cargo cc c++ ip nft nsenter readelf script taskset valgrind

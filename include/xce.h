@@ -899,8 +899,8 @@ void xce_event_free(xce_event *event);
 
 /**
  * A running job's members. `id` may be XCE_THIS_JOB. With a generation for `since` instead of
- * XCE_ANY, it waits up to `timeout_ms` (-1: without limit) for that one or a later one. So to watch
- * for changes, pass one more than the last. XCE_CONFLICT means that the job is not running.
+ * XCE_ANY, it waits up to `timeout_ms` (-1: without limit) for that one or a later one. So to
+ * watch for changes, pass one more than the last. XCE_CONFLICT means that the job is not running.
  */
 xce_status xce_members_get(const xce_client *client,
                            uint64_t id,
@@ -936,8 +936,9 @@ void xce_members_free(xce_members *members);
 
 /**
  * Gives an elastic job `size` members, as room allows, or with XCE_ANY keeps those that stay. The
- * `count` ranks in `remove` must leave; if more must, they are the youngest. Unless `generation` is
- * XCE_ANY, the job must still be in it, or the result is XCE_CONFLICT. `id` may be XCE_THIS_JOB.
+ * `count` ranks in `remove` must leave; if more must, they are the youngest. Unless `generation`
+ * is XCE_ANY, the job must still be in it, or the result is XCE_CONFLICT. `id` may be
+ * XCE_THIS_JOB.
  */
 xce_status xce_resize(const xce_client *client,
                       uint64_t id,

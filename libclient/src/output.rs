@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bstr::BString;
 use rustix::fs::{Mode, OFlags};
-use xce_protocol::job::paths::{Destination, Paths, Writer};
+use xce_protocol::job::paths::{Destination, Paths};
 use xce_protocol::job::{JobDetail, MemberInfo};
 use xce_protocol::limits::CHUNK_BYTES;
 use xce_protocol::message::{FaultKind, Output, ReadOutput, Reply, Request, Stream};
@@ -212,7 +212,7 @@ pub fn member_output(job: &JobDetail, member: &MemberInfo) -> Option<[Destinatio
         job: info.id,
         index: info.index.unwrap_or(0),
     };
-    Some(paths.streams_of(Writer { rank: member.rank, generation: member.generation, set: 0 }))
+    Some(paths.streams_of(member.writer()))
 }
 
 /// The path is the job's choice, and may name a pipe or a device that would never end.

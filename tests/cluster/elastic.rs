@@ -219,7 +219,9 @@ fn it_leaves_a_host_that_drains_or_is_lost_and_is_requeued_below_its_least() {
     );
     assert!(!is_alive(last));
     let _another = worker(&cluster, 'f');
-    wait_for_attempt(&cluster, id, 2);
+    let job = wait_for_attempt(&cluster, id, 2);
+    let log = format!(".r0.g{}.out", job["attempts"][1]["members"][0]["generation"]);
+    assert_has(job["stdout"].as_str().unwrap(), &log);
     assert!(
         cluster.json(&format!("members {id}"))["generation"].as_u64()
             > roster["generation"].as_u64()

@@ -5,7 +5,9 @@ use std::process::{Command, Stdio};
 
 use rustix::process::Signal;
 
-use crate::harness::{Cluster, Daemon, Group, Ran, assert_has, gate, is_alive, signal, until};
+use crate::harness::{
+    Cluster, Daemon, Group, Ran, assert_has, gate, is_alive, is_root, signal, until,
+};
 use crate::parallel::{HASTY, cluster_of, sorted, worker};
 use crate::probes::{FOR_EVER, pid_in};
 use crate::scenario::*;
@@ -104,6 +106,19 @@ fn only_a_running_jobs_owner_starts_tasks_and_only_on_its_hosts() {
         "has no host \"b\"",
     );
     assert!(!cluster.path("ran").exists());
+}
+
+#[test]
+fn tasks_run_as_the_jobs_owner_who_cannot_change_the_host_files() {
+    if !is_root("tasks of another user") {
+        return;
+    }
+    let (cluster, _workers) = cluster_of("ab", "");
+    let user = cluster.as_user("nobody");
+    let id = running(&cluster, &format!("{user} --nodes 2"));
+    let script = "id -un; wc -l < $XCE_HOSTFILE; rm -f $XCE_HOSTFILE 2> /dev/null || echo kept";
+    let printed = cluster.ok(&format!("{user} tasks --job {id} -- sh -c '{script}'"));
+    assert_eq!(sorted(printed.lines()), ["2", "2", "kept", "kept", "nobody", "nobody"]);
 }
 
 #[test]

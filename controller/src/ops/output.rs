@@ -1,7 +1,7 @@
 //! A job's output and input. They pass between client and worker a chunk at a time, when the client
 //! asks, so the controller holds no more than that and none of it enters the log.
 
-use xce_protocol::job::paths::{Destination, Writer};
+use xce_protocol::job::paths::Destination;
 use xce_protocol::job::{AttemptInfo, Ending, MemberInfo};
 use xce_protocol::limits::CHUNK_BYTES;
 use xce_protocol::message::{
@@ -59,8 +59,7 @@ impl Context<'_> {
         };
         let listed =
             listed.and_then(|attempt| attempt.members.into_iter().find(|it| it.id == member));
-        let writer =
-            listed.as_ref().map(|it| Writer { rank: it.rank, generation: it.generation, set: 0 });
+        let writer = listed.as_ref().map(MemberInfo::writer);
         let streams = job.paths(index).streams_of(writer.unwrap_or_default());
         let mut cursor = read.cursor;
         for (offset, stream) in cursor.iter_mut().zip(&streams) {

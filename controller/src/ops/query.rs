@@ -6,7 +6,8 @@ use std::sync::Arc;
 use xce_protocol::cluster::ClusterInfo;
 use xce_protocol::host::HostState;
 use xce_protocol::job::{
-    AttemptInfo, Counts, Explanation, JobDetail, JobInfo, JobOption, JobSpec, JobState, Reason,
+    AttemptInfo, Counts, Explanation, JobDetail, JobInfo, JobOption, JobSpec, JobState, MemberInfo,
+    Reason,
 };
 use xce_protocol::limits::PAGE_ROWS;
 use xce_protocol::message::{Fault, FaultKind, Query, RELEASE, Reply};
@@ -131,13 +132,17 @@ impl Context<'_> {
         let options = &job.spec.options;
         let checkpoints =
             options.checkpoint_signal().is_some() || options.checkpoint_dir().is_some();
+        let attempts = self.attempts(&job, element)?;
+        // Of an elastic job's logs, it names the latest attempt's first.
+        let first = attempts.last().and_then(|attempt| attempt.members.first());
+        let writer = first.map(MemberInfo::writer).unwrap_or_default();
         Ok(JobDetail {
             info,
             spec: private.then(|| without_variables(&job.spec)),
-            output: paths.map(|paths| [paths.stdout(), paths.stderr()]),
+            output: paths.map(|paths| paths.streams_of(writer)),
             checkpoint_dir: paths.filter(|_| checkpoints).map(|paths| paths.checkpoint_dir()),
             checkpoints: element.and_then(|index| job.notes(index)?.checkpoints),
-            attempts: self.attempts(&job, element)?,
+            attempts,
         })
     }
 

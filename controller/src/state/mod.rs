@@ -128,6 +128,7 @@ pub struct Effects {
 
 /// What goes to history.
 #[derive(Debug, Clone, PartialEq)]
+#[allow(clippy::large_enum_variant, reason = "the largest is also the commonest")]
 pub enum Archived {
     Event(Event),
     Attempt(AttemptId, AttemptInfo),

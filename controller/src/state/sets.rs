@@ -1,5 +1,5 @@
-//! Which of a running job's slots each of its task sets has. What a task set's tasks run, and all that
-//! they do, passes between its client and the shepherds and is never logged.
+//! Which of a running job's slots each of its task sets has. What a task set's tasks run, and all
+//! that they do, passes between its client and the shepherds and is never logged.
 
 use std::collections::BTreeSet;
 

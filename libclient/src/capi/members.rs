@@ -60,8 +60,8 @@ impl xce_members {
 }
 
 /// A running job's members. `id` may be XCE_THIS_JOB. With a generation for `since` instead of
-/// XCE_ANY, it waits up to `timeout_ms` (-1: without limit) for that one or a later one. So to watch
-/// for changes, pass one more than the last. XCE_CONFLICT means that the job is not running.
+/// XCE_ANY, it waits up to `timeout_ms` (-1: without limit) for that one or a later one. So to
+/// watch for changes, pass one more than the last. XCE_CONFLICT means that the job is not running.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn xce_members_get(
     client: Option<&xce_client>,
@@ -125,8 +125,9 @@ pub extern "C" fn xce_members_free(members: Option<Box<xce_members>>) {
 }
 
 /// Gives an elastic job `size` members, as room allows, or with XCE_ANY keeps those that stay. The
-/// `count` ranks in `remove` must leave; if more must, they are the youngest. Unless `generation` is
-/// XCE_ANY, the job must still be in it, or the result is XCE_CONFLICT. `id` may be XCE_THIS_JOB.
+/// `count` ranks in `remove` must leave; if more must, they are the youngest. Unless `generation`
+/// is XCE_ANY, the job must still be in it, or the result is XCE_CONFLICT. `id` may be
+/// XCE_THIS_JOB.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn xce_resize(
     client: Option<&xce_client>,

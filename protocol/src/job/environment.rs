@@ -78,7 +78,8 @@ pub mod variables {
     /// What makes MPI's launchers use a parallel job's hosts.
     pub const FOR_LAUNCHERS: [(&str, ForLauncher); 9] = [
         ("HYDRA_HOST_FILE", ForLauncher::HostFile),
-        // Its proxies get the variables from XCE. It would replace their hosts' GPUs with the first's.
+        // Its proxies get the variables from XCE. It would replace their hosts' GPUs with the
+        // first's.
         ("HYDRA_ENV", ForLauncher::Text("none")),
         ("HYDRA_LAUNCHER", ForLauncher::Text("rsh")),
         ("HYDRA_LAUNCHER_EXEC", ForLauncher::Rsh),

@@ -10,7 +10,8 @@ use crate::{Invalid, JobId, invalid};
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Destination {
     Discard,
-    /// An absolute path. `shared` says that other elements or members write there too, so none may empty it.
+    /// An absolute path. `shared` says that other elements or members write there too, so none may
+    /// empty it.
     File {
         path: BString,
         shared: bool,

@@ -4,6 +4,7 @@ use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
 
+use super::paths::Writer;
 use super::{Exit, Reason};
 
 /// One generation of a job. An ordinary job has a single member, and is always in generation 0.
@@ -43,6 +44,12 @@ pub struct MemberInfo {
     pub exit: Option<Exit>,
     /// Why it left, once it has.
     pub reason: Option<Reason>,
+}
+
+impl MemberInfo {
+    pub fn writer(&self) -> Writer {
+        Writer { rank: self.rank, generation: self.generation, set: 0 }
+    }
 }
 
 impl Roster {

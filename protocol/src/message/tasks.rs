@@ -19,10 +19,11 @@ use crate::{JobId, JobRef};
 pub enum RunTasks {
     /// Sets slots aside. The answer is [`super::Reply::TaskSet`].
     Reserve(SetRequest),
-    /// Stays open for as long as the client leads the task set. A task set that nobody attends is soon
-    /// finished, as its client must have died.
+    /// Stays open for as long as the client leads the task set. A task set that nobody attends is
+    /// soon finished, as its client must have died.
     Attend(SetId),
-    /// For the shepherd of one member. A `Conflict` means that the member, or the task set, is gone.
+    /// For the shepherd of one member. A `Conflict` means that the member, or the task set, is
+    /// gone.
     Errand { set: SetId, member: u32, errand: Errand },
     /// Frees the slots, and kills any task that still runs.
     Finish(SetId),

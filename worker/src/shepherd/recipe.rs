@@ -212,9 +212,9 @@ fn user_variables(plan: &Plan, cwd: &CStr) -> Vec<CString> {
     let is_parallel = matches!(Layout::of(&plan.spec.options), Ok(Some(_)));
     let is_inherited = |entry: &&CStr| {
         let name = name_of(entry.to_bytes());
-        !variables::is_never_inherited(name)
-            && !(is_parallel && variables::is_for_launchers(name))
-            && !all.iter().any(|set| name_of(set.to_bytes()) == name)
+        let is_ours = variables::is_never_inherited(name)
+            || (is_parallel && variables::is_for_launchers(name));
+        !is_ours && !all.iter().any(|set| name_of(set.to_bytes()) == name)
     };
     let inherited = plan.environment.variables.c_strings().filter(is_inherited);
     let mut inherited: Vec<_> = inherited.map(CString::from).collect();

@@ -1,5 +1,6 @@
 //! Parallel jobs. The attempt of one holds nothing itself: it has a [`Gang`] of members, each an
-//! attempt of its own to the books and to its worker. Verbs act on the whole, and spread from there.
+//! attempt of its own to the books and to its worker. Verbs act on the whole, and spread from
+//! there.
 
 mod depart;
 mod place;

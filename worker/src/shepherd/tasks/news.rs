@@ -19,7 +19,8 @@ pub struct NewsLog {
     first: u64,
     entries: VecDeque<TaskNews>,
     bytes: usize,
-    /// The tickets of the reads that wait. Only the last can be of a connection that is still there.
+    /// The tickets of the reads that wait. Only the last can be of a connection that is still
+    /// there.
     readers: Vec<u64>,
     due: Option<Instant>,
 }

@@ -1,4 +1,5 @@
-//! The server's side of PMI-1, by which the ranks of an MPI program find each other. It does no I/O.
+//! The server's side of PMI-1, by which the ranks of an MPI program find each other. It does no
+//! I/O.
 //!
 //! A request and its reply are each a line of `key=value` words. Puts stay on their host until a
 //! barrier, with which the set's client passes all of them to every host. So a get is always local.
