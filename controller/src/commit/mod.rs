@@ -340,8 +340,7 @@ impl<O: Outside> Core<O> {
             self.replica.handle_applied(world.applied, &world.state.stored().members)?;
         }
         drop(world);
-        if self.replica.members().has_removed(self.replica.id()) {
-            self.heed(Notice::Removed);
+        if self.replica.leading().is_none() {
             self.resign();
         }
         for link in dropped.into_iter().filter(|_| self.tenure.is_some()).collect::<Vec<_>>() {

@@ -120,7 +120,7 @@ impl Replica {
         };
         let logger = slog::Logger::root(slog::Discard, slog::o!());
         let mut writes = Writes::default();
-        writes.durable_term = state.term;
+        writes.durable = state.clone();
         Ok(Self {
             node: RawNode::new(&config, window, &logger)?,
             members: members.clone(),
@@ -254,7 +254,7 @@ impl Replica {
 
     /// When [`Replica::handle_time`] is next needed. A lone controller has nothing to time.
     pub fn deadline(&self) -> Option<Duration> {
-        (!self.members.is_lone()).then_some(self.next_tick)
+        self.members.by_id.keys().ne([&self.id()]).then_some(self.next_tick)
     }
 
     /// The write that [`Replica::poll_write`] gave is durable.
@@ -332,7 +332,7 @@ impl Replica {
             self.writes.add(restarts_at, entries);
         }
         // The answer to a heartbeat promises nothing about the log, so it need not wait for it.
-        let term = self.writes.durable_term;
+        let term = self.writes.durable.term;
         let (prompt, held) = ready.take_persisted_messages().into_iter().partition(|message| {
             message.msg_type == MessageType::MsgHeartbeatResponse && message.term == term
         });
@@ -392,9 +392,13 @@ impl Replica {
                 node_id,
                 ..Default::default()
             })?;
-            self.outgoing.extend(after.is_none().then_some((node_id, Body::Removed)));
             self.durable_commit = self.node.raft.raft_log.committed;
             self.writes.add(None, Vec::new());
+        }
+        // It stays to vote until another tells it to go, as that one may not know yet.
+        if self.is_leader() && members.has_removed(self.id()) {
+            let term = self.term();
+            self.node.raft.become_follower(term, raft::INVALID_ID);
         }
         Ok(())
     }

@@ -53,7 +53,9 @@ impl Replica {
         let message = match body {
             Body::Removed => return Ok(Some(Notice::Removed)),
             _ if self.members.has_removed(id) => {
-                self.outgoing.push((id, Body::Removed));
+                // Until that is on disk, a crash could make this one need its vote again.
+                let is_final = self.writes.durable.commit >= self.durable_commit;
+                self.outgoing.extend(is_final.then_some((id, Body::Removed)));
                 return Ok(None);
             }
             Body::Stop => return Ok(Some(Notice::Stop)),

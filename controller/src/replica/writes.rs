@@ -11,9 +11,9 @@ use crate::store::{Position, Write};
 pub struct Writes {
     next: Option<(Write, Waiting)>,
     /// With when it began.
-    under_way: Option<(Duration, Waiting)>,
-    /// The term that the disk has.
-    pub durable_term: u64,
+    under_way: Option<(Duration, HardState, Waiting)>,
+    /// What the disk has.
+    pub durable: HardState,
 }
 
 #[derive(Default)]
@@ -21,7 +21,6 @@ pub struct Waiting {
     /// The number of the last of Raft's `Ready`s that the write settles.
     pub ready: u64,
     pub messages: Vec<Message>,
-    term: u64,
 }
 
 impl Writes {
@@ -40,8 +39,8 @@ impl Writes {
     /// Holds the messages until all that has been added is durable, or returns them if it is.
     pub fn hold(&mut self, ready: u64, messages: Vec<Message>) -> Option<Waiting> {
         let next = self.next.as_mut().map(|(_, waiting)| waiting);
-        let Some(waiting) = next.or(self.under_way.as_mut().map(|(_, waiting)| waiting)) else {
-            return Some(Waiting { ready, messages, term: self.durable_term });
+        let Some(waiting) = next.or(self.under_way.as_mut().map(|(.., waiting)| waiting)) else {
+            return Some(Waiting { ready, messages });
         };
         waiting.ready = ready;
         waiting.messages.extend(messages);
@@ -50,13 +49,13 @@ impl Writes {
 
     pub fn begin(&mut self, state: HardState, released: u64, now: Duration) -> Option<Write> {
         let (write, waiting) = self.next.take_if(|_| self.under_way.is_none())?;
-        self.under_way = Some((now, Waiting { term: state.term, ..waiting }));
+        self.under_way = Some((now, state.clone(), waiting));
         Some(Write { state, released, ..write })
     }
 
     pub fn finish(&mut self) -> Option<Waiting> {
-        let (_, waiting) = self.under_way.take()?;
-        self.durable_term = waiting.term;
+        let (_, state, waiting) = self.under_way.take()?;
+        self.durable = state;
         Some(waiting)
     }
 
@@ -66,6 +65,6 @@ impl Writes {
 
     /// How long the write that is under way has taken.
     pub fn delay(&self, now: Duration) -> Duration {
-        self.under_way.as_ref().map_or(Duration::ZERO, |(began, _)| now.saturating_sub(*began))
+        self.under_way.as_ref().map_or(Duration::ZERO, |(began, ..)| now.saturating_sub(*began))
     }
 }

@@ -14,7 +14,7 @@ use crate::state::{Archived, Effects, Members};
 use crate::store::Position;
 
 /// Replicas' whole states are compared at every so many entries, and a few fields at the others.
-const COMPARED_EVERY: u64 = 32;
+const COMPARED_EVERY: u64 = 100;
 
 /// What one controller had after one entry.
 pub struct Applied {

@@ -93,11 +93,20 @@ impl Simulation {
                     (format!("{number}-{sequence}"), recent.map(|id| id.to_string()));
                 let (none, begin) = (("comment", ""), format!("+{}s", BEGIN_DELAY.as_secs()));
                 let after = other.as_deref().map_or(none, |id| ("after-any", id));
+                let hosts = self.workers.len().to_string();
+                let parallel = self.pick(&[("nodes", &*hosts), ("tasks", "2"), ("tasks", "2:4")]);
                 let options = [
                     ("cwd", "/"),
                     ("name", &name),
                     self.pick(&[none, none, none, ("array", "1-24"), ("array", "1-6%2")]),
-                    self.pick(&[none, none, none, ("cpus", "2"), ("resource", "licence")]),
+                    self.pick(&[
+                        none,
+                        none,
+                        none,
+                        ("cpus", "2"),
+                        ("resource", "licence"),
+                        parallel,
+                    ]),
                     self.pick(&[
                         none,
                         none,

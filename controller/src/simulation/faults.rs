@@ -63,7 +63,7 @@ impl Simulation {
         if self.is_calm {
             return;
         }
-        let pause = self.span(0, 3000);
+        let pause = self.span(0, 2000);
         self.after(pause, Event::Fault);
         let (count, most) = (self.controllers.len(), self.pick(&[300, 3000, 15_000]));
         let leader = self.controllers.iter().position(|one| one.leading_world().is_some());

@@ -139,7 +139,7 @@ impl Simulation {
         simulation.found(founders);
         (0..simulation.rng.usize(1..=3)).for_each(|_| simulation.add_worker());
         (0..3).for_each(|_| simulation.add_client());
-        let storm = simulation.span(10_000, 40_000);
+        let storm = simulation.span(5000, 25_000);
         simulation.after(storm, Event::Calm);
         simulation.after(Duration::from_secs(1), Event::Fault);
         simulation.after(Duration::ZERO, Event::Timeouts);

@@ -181,7 +181,10 @@ impl Simulation {
             worker.journal.push((attempt, None));
             let used = worker.processes.values().map(|process| process.cpus).sum();
             self.checks.note_start(attempt, plan, worker.fence.unwrap().epoch, (used, CPUS), now);
-            exits.push((attempt, if plan.spec.options.array().is_some() { 20 } else { 1500 }));
+            // A member that only holds slots lasts until it is stopped.
+            if grant.seat.as_ref().is_none_or(|seat| seat.runs_command) {
+                exits.push((attempt, if plan.spec.options.array().is_some() { 20 } else { 1500 }));
+            }
             Verdict::Launched
         });
         while ledger.poll_ended().is_some() {}
