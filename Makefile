@@ -1,5 +1,6 @@
 RELEASE := target/release
 LINTERS := target/linters
+CLIENTS := target/slurm-clients
 
 .PHONY: build demo test lint bench prerequisites test-prerequisites
 
@@ -12,14 +13,14 @@ demo: build
 	$(RELEASE)/xced -- sh examples/demo.sh
 	$(RELEASE)/xced -- sh examples/demo-flow.sh target/demo-report.html
 
-test: test-prerequisites
+test: test-prerequisites $(CLIENTS)/installed
 	cargo test --locked --workspace --no-fail-fast
 
 lint: $(LINTERS)/bin/mypy
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	$(LINTERS)/bin/ruff check --no-cache --line-length 100 --extend-select B,E,I,UP examples
-	$(LINTERS)/bin/ruff format --no-cache --line-length 100 --check examples
+	$(LINTERS)/bin/ruff check --no-cache --line-length 100 --extend-select B,E,I,UP examples tests
+	$(LINTERS)/bin/ruff format --no-cache --line-length 100 --check examples tests
 	$(LINTERS)/bin/mypy --strict --ignore-missing-imports --cache-dir $(LINTERS)/cache examples/pytorch
 
 $(LINTERS)/bin/mypy:
@@ -27,14 +28,15 @@ $(LINTERS)/bin/mypy:
 	python3 -m venv $(LINTERS)
 	$(LINTERS)/bin/pip install --quiet mypy==2.5.0 ruff==0.17.8
 
-bench: prerequisites target/snakemake/bin/snakemake
+bench: prerequisites $(CLIENTS)/installed
 	cargo bench --locked --bench cluster --bench controllers --bench parallel --bench scheduler
 
-# What the workflow benchmarks compare with.
-target/snakemake/bin/snakemake:
+# Programs that drive Slurm. The workflow benchmarks compare with Snakemake too.
+$(CLIENTS)/installed: tests/slurm/clients/requirements.txt
 	@.ci/need python3
-	python3 -m venv target/snakemake
-	target/snakemake/bin/pip install --quiet snakemake
+	python3 -m venv $(CLIENTS)
+	$(CLIENTS)/bin/pip install --quiet --requirement $<
+	touch $@
 
 prerequisites:
 	@.ci/need cargo cc
@@ -43,4 +45,4 @@ test-prerequisites:
 	@command -v mpicc.mpich > /dev/null || .ci/need mpich libmpich-dev
 	@command -v mpicc.openmpi > /dev/null || .ci/need openmpi-bin libopenmpi-dev
 	@.ci/need-apptainer
-	@.ci/need busybox cargo cc c++ ip nft nsenter readelf script taskset valgrind
+	@.ci/need busybox cargo cc c++ ip nft nsenter perl readelf script taskset valgrind

@@ -18,7 +18,8 @@ struct Tool {
 }
 
 fn tools() -> Vec<Tool> {
-    let snakemake = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/snakemake/bin/snakemake");
+    let snakemake =
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("target/slurm-clients/bin/snakemake");
     let mut tools = vec![
         Tool {
             name: "XCE",

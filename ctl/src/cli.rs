@@ -12,7 +12,7 @@ use xceclient::{Client, Settings};
 use crate::control::{self, Targets};
 use crate::{Outcome, access, cluster, controllers, events, hosts, jobs, logs, queues};
 use crate::{members, tasks};
-use crate::{replay, run, show, status, submit, wait};
+use crate::{replay, run, show, slurm, status, submit, wait};
 
 /// The examples at the end of a command's help.
 macro_rules! examples {
@@ -153,6 +153,8 @@ pub enum Command {
     /// Stops the controllers and their local workers; running jobs go on
     #[command(after_help = examples!("shutdown"))]
     Shutdown,
+    /// Puts look-alikes of Slurm's commands in a folder
+    Compat(slurm::Compat),
     /// Replays a recorded workload through the scheduler, without a cluster
     Replay(replay::Replay),
 }
@@ -197,6 +199,7 @@ impl Cli {
             Command::Reload => cluster::reload(global),
             Command::Access(command) => command.execute(global),
             Command::Shutdown => cluster::shutdown(global),
+            Command::Compat(command) => command.execute(),
             Command::Replay(command) => command.execute(global),
         }
     }

@@ -23,6 +23,7 @@ mod results;
 mod run;
 pub mod scheduler;
 mod show;
+mod slurm;
 mod submit;
 mod table;
 mod tasks;
@@ -70,7 +71,11 @@ pub fn main() -> ExitCode {
     unsafe {
         libc::mallopt(libc::M_ARENA_MAX, 1)
     };
-    let cli = match Cli::try_parse_from(arguments()) {
+    let words = arguments();
+    if let Some(status) = slurm::run_if_called(&words) {
+        return status.into();
+    }
+    let cli = match Cli::try_parse_from(words) {
         Ok(cli) => cli,
         Err(error) => return cli::report(&error).into(),
     };

@@ -39,6 +39,7 @@ mod reconnects;
 mod retries;
 mod scarcity;
 mod site_scripts;
+mod slurm;
 mod users;
 
 mod containers;

@@ -20,7 +20,7 @@ const HUB: &str = "10.9.0.254";
 const MACHINES: [&str; 2] = ["one", "two"];
 
 /// Each machine is named by its address, so that no name has to be looked up.
-fn isolated(name: &str, test: impl FnOnce(&Network) + Send) {
+pub fn isolated(name: &str, test: impl FnOnce(&Network) + Send) {
     Network::with(&MACHINES, |network| {
         let Some(network) = network else {
             return say_skipped(&format!("needs network namespaces: {name}"));

@@ -56,32 +56,37 @@ impl Run {
     pub fn execute(self, global: &Global) -> Outcome {
         let mut spec = JobSpec::command(self.words.iter().map(|word| word.as_bytes()))?;
         spec.options = self.options.parse()?;
-        let attach = if self.pty { Attach::Pty(terminal::size()) } else { Attach::Pipes };
-        spec.options.set(JobOption::Attach(attach));
-        let paths = Paths { spec: &spec, user: "", job: JobId(0), index: 0 };
-        let spooled = [paths.stdout(), paths.stderr()].map(|to| to == Destination::Client);
-
-        let is_function = spec.options.function().is_some();
-        let (client, bell) = (global.client()?, Bell::new()?);
-        let id = submit::accept(&client.submit(vec![spec]).wait()?)?;
-        // Exiting closes the connection sooner than waiting for its thread to.
-        let job = std::mem::ManuallyDrop::new(Attached { client, bell, id });
-        // Until there is an id a signal just ends this process, and the controller cancels the
-        // job when it finds that nobody waits for it.
-        let session = Session {
-            end: job.client.ended(id.into()).ringing(&job.bell),
-            output: Output::new(&job, spooled),
-            input: Input::new(&job, self.pty),
-            interrupts: Interrupts::new(&job, self.pty)?,
-            explain_at: Some(Instant::now() + EXPLAIN_AFTER),
-            explanation: None,
-        };
-        let status = session.run(&job)?;
-        if is_function {
-            crate::results::print_bytes(&job.client, id.into(), false)?;
-        }
-        Ok(status)
+        attached(global.client()?, spec, self.pty)
     }
+}
+
+/// Submits the job, and stays with it to its end.
+pub fn attached(client: Client, mut spec: JobSpec, pty: bool) -> Outcome {
+    let attach = if pty { Attach::Pty(terminal::size()) } else { Attach::Pipes };
+    spec.options.set(JobOption::Attach(attach));
+    let paths = Paths { spec: &spec, user: "", job: JobId(0), index: 0 };
+    let spooled = [paths.stdout(), paths.stderr()].map(|to| to == Destination::Client);
+
+    let is_function = spec.options.function().is_some();
+    let bell = Bell::new()?;
+    let id = submit::accept(&client.submit(vec![spec]).wait()?)?;
+    // Exiting closes the connection sooner than waiting for its thread to.
+    let job = std::mem::ManuallyDrop::new(Attached { client, bell, id });
+    // Until there is an id a signal just ends this process, and the controller cancels the
+    // job when it finds that nobody waits for it.
+    let session = Session {
+        end: job.client.ended(id.into()).ringing(&job.bell),
+        output: Output::new(&job, spooled),
+        input: Input::new(&job, pty),
+        interrupts: Interrupts::new(&job, pty)?,
+        explain_at: Some(Instant::now() + EXPLAIN_AFTER),
+        explanation: None,
+    };
+    let status = session.run(&job)?;
+    if is_function {
+        crate::results::print_bytes(&job.client, id.into(), false)?;
+    }
+    Ok(status)
 }
 
 /// The job, and the way to ask about it.

@@ -1,0 +1,225 @@
+//! The look-alikes of Slurm's commands: against what a real Slurm printed, and under real clients.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Mutex, PoisonError};
+
+use crate::harness::{Cluster, Daemon, Network, Ran, assert_has, gate, programs, until};
+
+fn source(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// Like that of `tests/slurm/with-real-slurm.sh`.
+struct Site {
+    _workers: [Daemon; 2],
+    cluster: Cluster,
+}
+
+impl Site {
+    fn new() -> Self {
+        let cluster =
+            Cluster::without_workers("kill_grace = '2s'\n[[resource]]\nname = 'tool'\ncount = 2");
+        let workers = [("n1", "--label fast=true --gpus 0,1"), ("n2", "")]
+            .map(|(name, more)| cluster.worker(name, &format!("--cpus 4 --mem 4G {more}")));
+        cluster.ok("compat slurm");
+        Self { _workers: workers, cluster }
+    }
+
+    /// The look-alikes come first on its `PATH`, and so hide any real Slurm.
+    fn command(&self, program: &str) -> Command {
+        let folders =
+            [self.cluster.path("slurm"), source("target/slurm-clients/bin"), programs().into()];
+        let path =
+            std::env::join_paths(folders.into_iter().chain(["/usr/bin".into(), "/bin".into()]));
+        let mut command = self.cluster.command(program);
+        command.env("PATH", path.unwrap()).env("USER", xce_protocol::system::user_name());
+        command
+    }
+
+    fn run(&self, script: &str) -> Ran {
+        Ran::of(self.command("timeout").args(["90", "sh", "-c", script]))
+    }
+
+    fn submit(&self, options: &str, script: &str) -> u64 {
+        self.run(&format!("sbatch --parsable {options} --wrap '{script}'"))
+            .ok()
+            .trim()
+            .parse()
+            .unwrap()
+    }
+}
+
+/// `tests/slurm/compare.sh` runs the same on a real Slurm.
+fn agrees_with_slurm(case: &str) {
+    let (site, path) = (Site::new(), source("tests/slurm/cases").join(case));
+    let ran = Ran::of(site.command("timeout").args(["90", "sh"]).arg(path.with_extension("sh")));
+    let expected = std::fs::read_to_string(path.with_extension("out")).unwrap();
+    assert!(
+        ran.stdout == expected,
+        "expected:\n{expected}\nprinted:\n{}\nsaid:\n{}",
+        ran.stdout,
+        ran.stderr
+    );
+}
+
+/// One at a time, as each starts many Pythons. Some listen on every address, so they get a network
+/// of their own where that is allowed.
+fn serves(client: &str) {
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    assert!(source("target/slurm-clients/bin/python").exists(), "`make test` installs the clients");
+    Network::with(&[], |_| {
+        let (site, script) =
+            (Site::new(), source(&format!("tests/slurm/clients/with_{client}.py")));
+        Ran::of(site.command("timeout").args(["400", "python"]).arg(script)).ok();
+        assert!(!site.cluster.rows("jobs --all").is_empty(), "its jobs went to another scheduler");
+    });
+}
+
+macro_rules! each {
+    ($check:ident: $($name:ident)*) => {
+        mod $check {
+            $(#[test] fn $name() { super::$check(stringify!($name)) })*
+        }
+    };
+}
+
+each!(agrees_with_slurm: arrays scripts signals spellings states steps variables);
+each!(serves: dask parsl psij snakemake submitit);
+
+#[test]
+fn requests_become_the_right_jobs_or_are_refused_by_name() {
+    let site = Site::new();
+    for (options, field, value) in [
+        ("--gres=gpu:2 -n2", "gpus", "2"),
+        ("--gpus-per-task=1 --cpus-per-gpu=3", "cpus", "3"),
+        ("-N2 -n4 --mem=1G", "mem", "2147483648"),
+        ("-c2 --mem-per-cpu=100", "mem", "209715200"),
+        ("--nice=5 --wckey=x --mail-type=END --qos=high", "priority", "-5"),
+    ] {
+        let job = site.cluster.job(site.submit(&format!("--hold {options}"), "true"));
+        assert_eq!(job[field].to_string().trim_end_matches(".0"), value, "{options}: {job:#}");
+    }
+    let holder = site.submit(
+        "-L tool:2 -C fast -G1",
+        &format!("echo $SLURM_GPUS_ON_NODE > gpus; {}", gate("go")),
+    );
+    assert_eq!(site.cluster.wait_for_lines("gpus", 1), ["1"]);
+    assert_eq!(site.cluster.job(holder)["hosts"][0], "n1");
+    assert_eq!(site.cluster.rows("resources")[0]["used"], 2);
+    for (options, message) in [
+        ("--reservation=mine", "--reservation is not supported"),
+        ("--ntasks-per-core 1", "--ntasks-per-core is not supported"),
+        ("--gres=bandwidth:1", "--gres: only gpu"),
+        ("-C 'a|b'", "--constraint: only features joined by &"),
+        ("-d after:1", "--dependency: after is not supported"),
+        ("--gpus=3 -n2", "must divide evenly"),
+        ("--mem=1G --mem-per-cpu=1G", "exclude each other"),
+        ("-a 5-1", "--array"),
+        ("-w 'n[1-999999999]'", "--nodelist"),
+    ] {
+        assert_has(&site.run(&format!("sbatch {options} --wrap true")).failed(), message);
+    }
+}
+
+#[test]
+fn a_script_from_another_system_runs_and_a_bad_directive_is_located() {
+    let site = Site::new();
+    site.cluster.write(
+        "job.sh",
+        "\u{feff}#!/usr/bin/env perl\r\n\r\n#SBATCH -o out\r\nprint __LINE__, \"\\n\";\r\n",
+    );
+    site.run("sbatch --wait job.sh").ok();
+    assert_eq!(site.cluster.read("out"), "4\n");
+    site.cluster.write("job.sh", "#!/bin/sh\n#SBATCH -c 2\n#SBATCH --switches=1\ntrue\n");
+    assert_has(&site.run("sbatch job.sh").failed(), "job.sh:3: the option --switches");
+}
+
+#[test]
+fn sacct_tells_how_jobs_ended() {
+    let site = Site::new();
+    let warned = site.submit("-J warned -t 1 --signal=B:USR1@59", "exec sleep 1000");
+    let array = site
+        .submit("-J \"a\x1b[31m|long-name\" -a 1-2 -A lab", "exit $((SLURM_ARRAY_TASK_ID - 1))");
+    let late = site.cluster.submit("--name late --time 100ms", "sleep 1000");
+    let held = site.submit("-J held -H -a 4-9%2", "true");
+    [warned, array, late].iter().for_each(|id| drop(site.cluster.ended(id)));
+    let rows = site.run("sacct -X --parsable2 --noheader -o jobid,State,ExitCode,Account").ok();
+    let expected = [
+        format!("{warned}|FAILED|0:10|"),
+        format!("{array}_1|COMPLETED|0:0|lab"),
+        format!("{array}_2|FAILED|1:0|lab"),
+        format!("{late}|TIMEOUT|0:15|"),
+        format!("{held}_[4-9%2]|PENDING|0:0|"),
+    ];
+    assert_eq!(Vec::from_iter(rows.lines()), expected);
+    let table =
+        site.run(&format!("sacct -j {array}_2 -j 999 --format=JobID%-5,JobName%4,State")).ok();
+    assert_eq!(
+        table,
+        format!("JobID JobN      State \n----- ---- ---------- \n{array}_2   a\\x+     FAILED \n")
+    );
+    assert_eq!(site.run("sacct -n -s TO,CD -o jobid -P").ok(), format!("{array}_1\n{late}\n"));
+    assert_eq!(site.run("sacct -n -E now-1day").ok(), "");
+}
+
+#[test]
+fn a_job_that_a_job_submits_does_not_inherit_its_place() {
+    let site = Site::new();
+    site.cluster
+        .write("inner.sh", "#!/bin/sh\necho ${SLURM_ARRAY_JOB_ID-no} ${SLURM_NTASKS-no} > inner\n");
+    site.run("sbatch -W -a 3 -n2 --wrap 'sbatch -W inner.sh'").ok();
+    assert_eq!(site.cluster.read("inner"), "no no\n");
+}
+
+#[test]
+fn srun_gives_a_terminal_and_a_killed_srun_ends_its_job() {
+    let site = Site::new();
+    assert_has(
+        &site
+            .run("script -qec 'srun --pty sh -c \"tty; echo step \\$SLURM_STEP_ID\"' /dev/null")
+            .ok(),
+        "step 0",
+    );
+    let mut srun = Daemon::spawn(
+        site.command("srun").args(["-N2", "sh", "-c", "echo up >> tasks; exec sleep 1000"]),
+        &site.cluster.path(""),
+    );
+    site.cluster.wait_for_lines("tasks", 2);
+    srun.signal(rustix::process::Signal::TERM);
+    srun.wait();
+    until("the job has gone", || site.run("squeue -h").ok().is_empty());
+}
+
+#[test]
+fn mpi_s_launchers_work_among_slurm_s_variables() {
+    crate::mpi::isolated("MPI under sbatch", |_| launch_in_every_way(&Site::new()));
+}
+
+fn launch_in_every_way(site: &Site) {
+    let root = "OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1";
+    for (library, launcher) in
+        [("mpich", "srun"), ("mpich", "mpiexec.mpich"), ("openmpi", "mpirun.openmpi")]
+    {
+        site.run(&format!(
+            "mpicc.{library} {} -o allreduce",
+            source("examples/mpi/allreduce.c").display()
+        ))
+        .ok();
+        let ran = site.run(&format!(
+            "{root} sbatch -W -N2 --ntasks-per-node=2 -o out --wrap '{launcher} ./allreduce'"
+        ));
+        assert_eq!(ran.code, Some(0), "{launcher}: {}", site.cluster.read("out"));
+        assert_has(&site.cluster.read("out"), "of 4");
+    }
+}
+
+#[test]
+fn compat_replaces_no_other_program() {
+    let cluster = Cluster::unstarted("");
+    (0..2).for_each(|_| assert_has(&cluster.run("compat 'my tools'").stderr, "export PATH='/"));
+    assert_eq!(std::fs::read_dir(cluster.path("my tools")).unwrap().count(), 7);
+    cluster.write("srun", "the real one");
+    assert_has(&cluster.fails("compat ."), "srun is another program");
+}
