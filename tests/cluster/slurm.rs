@@ -2,7 +2,6 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Mutex, PoisonError};
 
 use crate::harness::{Cluster, Daemon, Network, Ran, assert_has, gate, programs, until};
 
@@ -20,8 +19,8 @@ impl Site {
     fn new() -> Self {
         let cluster =
             Cluster::without_workers("kill_grace = '2s'\n[[resource]]\nname = 'tool'\ncount = 2");
-        let workers = [("n1", "--label fast=true --gpus 0,1"), ("n2", "")]
-            .map(|(name, more)| cluster.worker(name, &format!("--cpus 4 --mem 4G {more}")));
+        let workers = [("n1", "--label fast=true"), ("n2", "")]
+            .map(|(name, more)| cluster.worker(name, &format!("--cpus 4 --mem 4G --gpus 0,1 {more}")));
         cluster.ok("compat slurm");
         Self { _workers: workers, cluster }
     }
@@ -63,11 +62,8 @@ fn agrees_with_slurm(case: &str) {
     );
 }
 
-/// One at a time, as each starts many Pythons. Some listen on every address, so they get a network
-/// of their own where that is allowed.
+/// Some listen on every address, so they get a network of their own where that is allowed.
 fn serves(client: &str) {
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     assert!(source("target/slurm-clients/bin/python").exists(), "`make test` installs the clients");
     Network::with(&[], |_| {
         let (site, script) =
@@ -158,7 +154,7 @@ fn sacct_tells_how_jobs_ended() {
         site.run(&format!("sacct -j {array}_2 -j 999 --format=JobID%-5,JobName%4,State")).ok();
     assert_eq!(
         table,
-        format!("JobID JobN      State \n----- ---- ---------- \n{array}_2   a\\x+     FAILED \n")
+        format!("JobID JobN      State \n----- ---- ---------- \n{array}_2   a\\u+     FAILED \n")
     );
     assert_eq!(site.run("sacct -n -s TO,CD -o jobid -P").ok(), format!("{array}_1\n{late}\n"));
     assert_eq!(site.run("sacct -n -E now-1day").ok(), "");
