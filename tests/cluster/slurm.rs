@@ -19,8 +19,9 @@ impl Site {
     fn new() -> Self {
         let cluster =
             Cluster::without_workers("kill_grace = '2s'\n[[resource]]\nname = 'tool'\ncount = 2");
-        let workers = [("n1", "--label fast=true"), ("n2", "")]
-            .map(|(name, more)| cluster.worker(name, &format!("--cpus 4 --mem 4G --gpus 0,1 {more}")));
+        let workers = [("n1", "--label fast=true"), ("n2", "")].map(|(name, more)| {
+            cluster.worker(name, &format!("--cpus 4 --mem 4G --gpus 0,1 {more}"))
+        });
         cluster.ok("compat slurm");
         Self { _workers: workers, cluster }
     }

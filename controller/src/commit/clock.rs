@@ -9,9 +9,6 @@ use xce_protocol::Timestamp;
 const SLEW_DIVISOR: u32 = 10;
 /// A wall clock that is this far ahead was wrong before, and is believed at once.
 const LEAP: Duration = Duration::from_secs(6 * 3600);
-/// A new leader goes by its own wall clock if that is no further than this from its predecessor's
-/// time, which it knows only from a message of some age.
-const AGREEMENT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Clock {
@@ -38,10 +35,9 @@ impl Clock {
         *self = Self { wall: wall.max(floor), uptime: machine.uptime };
     }
 
-    pub fn take_over(&mut self, machine: Self) {
-        if machine.wall.since(self.wall) <= AGREEMENT {
-            self.wall = self.wall.max(machine.wall);
-        }
+    /// What this reading would have become by that uptime.
+    pub fn carried_to(self, uptime: Duration) -> Self {
+        Self { wall: self.wall + uptime.saturating_sub(self.uptime), uptime }
     }
 }
 

@@ -7,7 +7,7 @@ use xce_protocol::Timestamp;
 use xce_protocol::message::{ControllerControl, Elsewhere, Fault, FaultKind, Reply};
 
 use super::duties::Duties;
-use super::{Clock, Core, Ending, Outside, Probe, Standing};
+use super::{Core, Ending, Outside, Probe, Standing};
 use crate::state::{Command, MemberChange};
 
 /// How long a controller that is told to stop waits for its last writes, or for a successor.
@@ -52,14 +52,13 @@ impl<O: Outside> Core<O> {
     }
 
     /// Must follow whatever can change Raft's role, before anything more is logged.
-    pub(super) fn follow_role(&mut self, machine: Clock) {
+    pub(super) fn follow_role(&mut self) {
         let leading = self.replica.leading();
         if leading == self.tenure.as_ref().map(|tenure| tenure.term) {
             return;
         }
         self.resign();
         let Some(term) = leading else { return };
-        self.clock.take_over(machine);
         self.tenure = Some(Tenure {
             term,
             phase: Phase::CatchingUp,

@@ -21,12 +21,12 @@ use std::time::Duration;
 
 use anyhow::Context;
 use parking_lot::RwLock;
-use xce_protocol::JobId;
 use xce_protocol::cluster::{Candidate, ClusterConf};
 use xce_protocol::limits::ENTRY_BYTES;
 use xce_protocol::message::{
     Answer, ControllerControl, Fault, FaultKind, Order, Reply, SetId, Submitted,
 };
+use xce_protocol::{JobId, Timestamp};
 
 pub use clock::Clock;
 pub use world::{Standing, World};
@@ -148,6 +148,8 @@ pub struct Core<O: Outside> {
     settings: Settings,
     /// The cluster's.
     clock: Clock,
+    /// The last that a leader has said.
+    leader_clock: Option<Clock>,
     tenure: Option<Tenure<O::Caller>>,
     in_flight: VecDeque<InFlight<O::Caller>>,
     bytes_in_flight: usize,
@@ -177,6 +179,7 @@ impl<O: Outside> Core<O> {
             snapshot_at: Some(settings.snapshot_after),
             settings,
             clock: machine,
+            leader_clock: None,
             tenure: None,
             in_flight: VecDeque::new(),
             bytes_in_flight: 0,
@@ -197,7 +200,7 @@ impl<O: Outside> Core<O> {
 
     /// Fails if the controller cannot go on. [`Core::advance`] must follow, after any number.
     pub fn handle(&mut self, input: Input<O::Caller>, machine: Clock) -> anyhow::Result<()> {
-        self.clock.advance(machine, self.clock.wall);
+        self.keep_time(machine, self.clock.wall);
         match input {
             Input::Propose { proposal, caller, term } if self.is_open_in(term) => {
                 self.propose(*proposal, caller);
@@ -220,13 +223,23 @@ impl<O: Outside> Core<O> {
             }
             Input::Stop { everywhere } => self.stop(everywhere),
         }
-        self.follow_role(machine);
+        self.follow_role();
         Ok(())
+    }
+
+    /// A follower goes by its leader's clock, so that the time does not step when it takes over.
+    fn keep_time(&mut self, machine: Clock, floor: Timestamp) {
+        let followed = self.leader_clock.filter(|_| self.tenure.is_none());
+        self.clock.advance(followed.map_or(machine, |it| it.carried_to(machine.uptime)), floor);
     }
 
     fn heed(&mut self, notice: Notice) {
         match notice {
-            Notice::LeaderTime(time) => self.clock.wall = time,
+            // A message may be old, so only the first sets the clock back.
+            Notice::LeaderTime(wall) => {
+                let is_first = self.leader_clock.replace(Clock { wall, ..self.clock }).is_none();
+                self.clock.wall = if is_first { wall } else { wall.max(self.clock.wall) };
+            }
             Notice::Fetch(_) if self.is_fetching || !self.replica.can_write() => {}
             Notice::Fetch(address) => {
                 self.is_fetching = true;
@@ -275,11 +288,11 @@ impl<O: Outside> Core<O> {
     /// Returns how long the next round can wait if no input comes.
     pub fn advance(&mut self, machine: Clock) -> anyhow::Result<Duration> {
         let floor = self.world.read().state.stored().now;
-        self.clock.advance(machine, floor);
+        self.keep_time(machine, floor);
         self.replica.has_room = self.outside.has_room();
         self.replica.is_busy = self.outside.is_history_behind();
         self.replica.handle_time(machine.uptime);
-        self.follow_role(machine);
+        self.follow_role();
         self.replica.turn();
         self.apply_committed()?;
         let rest = self.lead();

@@ -314,7 +314,6 @@ impl Replica {
 
     fn take_ready(&mut self) {
         let mut ready = self.node.ready();
-        self.send(ready.take_messages());
         for confirmed in ready.take_read_states() {
             let micros = confirmed.request_ctx.try_into().map_or(0, u64::from_le_bytes);
             self.lease_until = Duration::from_micros(micros) + self.lease_length();
@@ -331,11 +330,16 @@ impl Replica {
         if ready.must_sync() {
             self.writes.add(restarts_at, entries);
         }
-        // The answer to a heartbeat promises nothing about the log, so it need not wait for it.
-        let term = self.writes.durable.term;
-        let (prompt, held) = ready.take_persisted_messages().into_iter().partition(|message| {
-            message.msg_type == MessageType::MsgHeartbeatResponse && message.term == term
-        });
+        // A leader's messages need not wait for the disk, nor need the answer to a heartbeat, which
+        // promises nothing about the log. But their term must be durable: an only voter elects
+        // itself without a write, and after a crash would use the same term for other entries.
+        let (term, is_leader) = (self.writes.durable.term, self.is_leader());
+        let is_prompt = |message: &Message| {
+            let needs_no_write = is_leader || message.msg_type == MessageType::MsgHeartbeatResponse;
+            needs_no_write && message.term == term
+        };
+        let messages = ready.take_messages().into_iter().chain(ready.take_persisted_messages());
+        let (prompt, held) = messages.partition(is_prompt);
         self.send(prompt);
         self.committed.extend(ready.take_committed_entries());
         let number = ready.number();

@@ -27,7 +27,16 @@ static void calls(void)
     REFUSED(xce_checkpoint_done(NULL));
     REFUSED(xce_signal(NULL, 1, 1, 1));
     REFUSED(xce_signal_main(NULL, 1, 1, 1));
+    REFUSED(xce_signal_tasks(NULL, 1, 1, 1));
     REFUSED(xce_update(NULL, 1, 1, NULL));
+    REFUSED(xce_resize(NULL, 1, 1, 1, NULL, 1, 1));
+    REFUSED(xce_members_get(NULL, 1, 1, 1, 1, NULL));
+    REFUSED(xce_tasks_start(NULL, 1, 1, NULL, NULL, NULL));
+    REFUSED(xce_tasks_next(NULL, 1, NULL));
+    REFUSED(xce_tasks_signal(NULL, 1));
+    REFUSED(xce_tasks_stop(NULL));
+    REFUSED(xce_tasks_write(NULL, NULL, 1, NULL));
+    REFUSED(xce_scheduler_dispatch_parallel(NULL, 1, NULL, 1));
     REFUSED(xce_host_open(NULL, NULL));
     REFUSED(xce_host_close(NULL, NULL, NULL));
     REFUSED(xce_host_drain(NULL, NULL, NULL));
@@ -98,6 +107,13 @@ static void accessors(void)
     CHECK(xce_event_end_state(NULL) == XCE_STATE_NONE);
     CHECK(xce_event_exit_code(NULL) == -1);
     CHECK(xce_scheduler_fits(NULL, 1, 1) == 0);
+    CHECK(xce_members_at(NULL, 1) == NULL);
+    CHECK(xce_members_generation(NULL) == -1);
+    CHECK(xce_members_own_rank(NULL) == -1);
+    CHECK(xce_members_size(NULL) == 0);
+    CHECK(xce_tasks_exit_code(NULL) == -1);
+    CHECK(xce_tasks_fd(NULL) == -1);
+    CHECK(xce_tasks_size(NULL) == 0);
 }
 
 static void destructors(void)
@@ -111,6 +127,8 @@ static void destructors(void)
     xce_events_free(NULL);
     xce_event_free(NULL);
     xce_scheduler_free(NULL);
+    xce_members_free(NULL);
+    xce_tasks_free(NULL);
 }
 
 static void with_a_client(void)

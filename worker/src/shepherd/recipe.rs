@@ -214,7 +214,7 @@ fn user_variables(plan: &Plan, cwd: &CStr) -> Vec<CString> {
         let name = name_of(entry.to_bytes());
         let is_ours = variables::is_never_inherited(name)
             || (is_parallel && variables::is_for_launchers(name));
-        !is_ours && !all.iter().any(|set| name_of(set.to_bytes()) == name)
+        !is_ours && all.iter().all(|set| name_of(set.to_bytes()) != name)
     };
     let inherited = plan.environment.variables.c_strings().filter(is_inherited);
     let mut inherited: Vec<_> = inherited.map(CString::from).collect();
