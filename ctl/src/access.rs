@@ -1,11 +1,11 @@
 //! `xcectl access`.
 
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
 use clap::Subcommand;
 use xce_protocol::message::{Access, Role};
-use xce_protocol::system::write_atomically;
+use xce_protocol::system::replace_file;
 
 use crate::cli::{Global, examples};
 use crate::{Outcome, print, status};
@@ -45,19 +45,27 @@ impl AccessCommand {
         if role == Role::Client && name.is_none() {
             name = Some(client.greeting().wait()?.name);
         }
-        let text = client.issue_access(Access::Issue { role, name, admin, user }).wait()?;
-        save(&text, &output)?;
+        save(&output, || client.issue_access(Access::Issue { role, name, admin, user }).wait())?;
         Ok(status::SUCCESS)
     }
 }
 
-pub fn save(text: &str, output: &Path) -> anyhow::Result<()> {
+/// `issue` is called only once the file is known to be writable.
+pub fn save(
+    output: &Path,
+    issue: impl FnOnce() -> xceclient::Result<String>,
+) -> anyhow::Result<()> {
     if output == Path::new("-") || output == Path::new("/dev/stdout") {
-        return print::bytes(text);
+        return print::bytes(issue()?);
     }
     check_replaceable(output)?;
-    write_atomically(output, 0o600, text.as_bytes())
-        .with_context(|| format!("cannot write {}", output.display()))
+    let written = replace_file(output, 0o600, |file| {
+        file.write_all(issue().map_err(io::Error::other)?.as_bytes())
+    });
+    written.map_err(|error| match error.downcast::<xceclient::Error>() {
+        Ok(refusal) => refusal.into(),
+        Err(error) => anyhow::anyhow!("cannot write {}: {error}", output.display()),
+    })
 }
 
 /// A new file would take the place of a device or a pipe.

@@ -1,5 +1,7 @@
 //! Keeping the cluster's state safe: `controller` and `backup`.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::PathBuf;
 
 use anyhow::Context;
@@ -11,6 +13,9 @@ use xce_protocol::units::Size;
 
 use crate::cli::{Global, examples};
 use crate::{Outcome, access, print, status};
+
+/// How a backup begins.
+const SQLITE: &[u8] = b"SQLite format 3";
 
 /// Adds or removes a controller, or hands it the lead
 #[derive(Subcommand)]
@@ -43,10 +48,19 @@ impl Controller {
             Self::Remove { name } => control(ControllerControl::Remove { name })?,
             Self::Lead { name } => control(ControllerControl::Lead { name })?,
             Self::Add { name, address, output } => {
-                control(ControllerControl::Add(Candidate::at(&name, &address)?))?;
-                let (role, holder) = (Role::Controller, Some(name.clone()));
-                let issue = Access::Issue { role, name: holder, admin: false, user: None };
-                access::save(&client.issue_access(issue).wait()?, &output)?;
+                let candidate = Candidate::at(&name, &address)?;
+                let mut known = client.cluster().wait()?.candidates.into_iter();
+                anyhow::ensure!(
+                    !known.any(|it| it.name == name && it.version.is_some()),
+                    "{name} is a controller already; to replace it, remove it first"
+                );
+                access::save(&output, || {
+                    control(ControllerControl::Add(candidate))?;
+                    let (role, name) = (Role::Controller, Some(name.clone()));
+                    client
+                        .issue_access(Access::Issue { role, name, admin: false, user: None })
+                        .wait()
+                })?;
                 print::note(format_args!(
                     "{name} is added; start it on its machine with `xced --access {} --state-dir \
                      DIR`, where DIR is empty",
@@ -69,6 +83,14 @@ impl Backup {
     pub fn execute(self, global: &Global) -> Outcome {
         let (client, mut size) = (global.client()?, 0);
         access::check_replaceable(&self.file)?;
+        let mut start = Vec::new();
+        let _ = File::open(&self.file)
+            .and_then(|old| old.take(SQLITE.len() as u64).read_to_end(&mut start));
+        anyhow::ensure!(
+            SQLITE.starts_with(&start),
+            "{} exists, and is not a backup",
+            self.file.display()
+        );
         replace_file(&self.file, 0o600, |file| {
             client.backup(file).map(|written| size = written).map_err(std::io::Error::other)
         })

@@ -121,7 +121,9 @@ impl Logs {
                 }
             }
             if !self.follow || job.info.state.has_ended() {
-                return Ok(());
+                let unseen = self.rank.filter(|_| files.is_empty());
+                return unseen
+                    .map_or(Ok(()), |rank| Err(anyhow::anyhow!("no member has had rank {rank}")));
             }
             generation =
                 client.members(id, Some(generation)).wait()?.map_or(0, |it| it.generation + 1);

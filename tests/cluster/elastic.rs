@@ -192,6 +192,23 @@ fn it_shrinks_for_more_urgent_work_only_and_grows_back() {
 }
 
 #[test]
+fn it_never_shrinks_to_a_member_on_a_silent_host() {
+    let (cluster, mut workers) = cluster_of("ab", "");
+    let id = elastic(&cluster, "--nodes 1:2 --cpus 2", "");
+    let before = settled(&cluster, id, 2);
+    let oldest = host_of_rank(&before, 0);
+    drop(workers.remove(usize::from(oldest == "b")));
+    cluster.wait_for_host(oldest, "unavail");
+
+    let urgent = quick(&cluster, "--priority 1");
+    waits(&cluster, urgent, "resources");
+    assert_eq!(cluster.json(&format!("members {id}"))["size"], 2);
+    cluster.ok(&format!("resize {id} 1"));
+    assert_eq!(ids_in(&settled(&cluster, id, 1)), ids_in(&before)[1..]);
+    assert_has(&cluster.fails(&format!("logs --rank 7 {id}")), "no member has had rank 7");
+}
+
+#[test]
 fn it_leaves_a_host_that_drains_or_is_lost_and_is_requeued_below_its_least() {
     let (cluster, mut workers) = cluster_of("abcd", HASTY);
     let id = elastic(&cluster, "--nodes 2:4", "");

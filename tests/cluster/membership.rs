@@ -27,12 +27,18 @@ fn a_lone_controller_grows_to_three_and_then_leaves() {
 
     ["c2", "c3"].iter().for_each(|name| add(&mut group, name));
     group.wait_until_level(3);
-    assert_has(&group.fails("controller add c2 127.0.0.1:9 -o x"), "controller c2 is at 127.");
+    assert_has(&group.fails("controller add c2 127.0.0.1:9 -o x"), "c2 is a controller already");
+    assert_has(
+        &group.fails("controller add c4 127.0.0.1:9 -o missing/x"),
+        "cannot write missing/x",
+    );
     group.ok(&format!("controller remove {first}"));
     let removed = group.cluster.controller.as_mut().unwrap();
     assert!(removed.wait().success());
     assert_has(&removed.log(), "has been removed");
     group.wait_until_level(2);
+    let mut again = group.daemon("xced", "-c controller.conf");
+    assert!(again.wait().success() && again.log().contains("has been removed"));
 
     // The worker's file names only the controller that has gone.
     worker.signal(Signal::KILL);
@@ -127,7 +133,15 @@ fn a_controller_that_has_lost_its_folder_is_refused_until_it_is_replaced() {
     let address = group.candidates()[0]["address"].clone();
     (0..2).for_each(|_| drop(group.ok("controller remove c1")));
     assert_has(&group.fails("controller remove c22"), "there is no controller \"c22\"");
+    std::fs::rename(group.path("state/c1.access"), group.path("old.access")).unwrap();
     group.ok(&format!("controller add c1 {address} -o state/c1.access"));
+    assert_has(&group.fails("controller add c1 127.0.0.1:9 -o x"), "controller c1 is at 127.");
+    let mut old = group.daemon("xced", "--access old.access --state-dir old.state");
+    until("the old one is told", || {
+        ["has been removed", "expects a newer"].iter().any(|it| old.log().contains(it))
+    });
+    old.signal(Signal::KILL);
+    old.wait();
     let mut stale = group.spawn_controller("c1", "group.conf");
     assert_eq!(stale.wait().code(), Some(1));
     assert_has(&stale.log(), "start it with an empty folder");

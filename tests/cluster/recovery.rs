@@ -49,7 +49,8 @@ fn a_backup_made_online_is_restored_under_running_workers() {
 fn a_damaged_backup_is_refused() {
     let cluster = Cluster::without_workers("");
     cluster.submit("--name precious --hold", "true");
-    cluster.ok("backup whole.backup");
+    (0..2).for_each(|_| drop(cluster.ok("backup whole.backup")));
+    assert_has(&cluster.fails("backup controller.conf"), "is not a backup");
     let whole = std::fs::read(cluster.path("whole.backup")).unwrap();
     let mut flipped = whole.clone();
     flipped[whole.windows(8).position(|window| window == b"precious").unwrap()] ^= 1;

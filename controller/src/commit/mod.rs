@@ -160,6 +160,7 @@ pub struct Core<O: Outside> {
     /// The growth at which the next is due. `None` while one is being written.
     snapshot_at: Option<u64>,
     is_fetching: bool,
+    is_superseded: bool,
     /// The uptime by which it ends at the latest, and why.
     ending: Option<(Duration, Ending)>,
 }
@@ -186,6 +187,7 @@ impl<O: Outside> Core<O> {
             is_fresh: true,
             growth: 0,
             is_fetching: false,
+            is_superseded: false,
             ending: None,
         }
     }
@@ -245,6 +247,12 @@ impl<O: Outside> Core<O> {
                 self.is_fetching = true;
                 self.outside.fetch(address);
             }
+            // It goes on, in case an administrator has only given another a second name for this address.
+            Notice::Superseded if std::mem::replace(&mut self.is_superseded, true) => {}
+            Notice::Superseded => tracing::error!(
+                "the cluster expects a newer controller at this address; start it with the access \
+                 file of the latest `xcectl controller add`, and an empty folder"
+            ),
             Notice::Removed => self.ending = Some((Duration::ZERO, Ending::Removed)),
             Notice::Stop => self.ending = Some((Duration::ZERO, Ending::Stopped)),
         }

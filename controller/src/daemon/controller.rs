@@ -67,6 +67,7 @@ fn load(
     let setup = Setup {
         epoch: candidacy.epoch,
         id: candidacy.id,
+        address: own.address(),
         profile: Profile { folder: log.identity()?, format: FORMAT, release: RELEASE.into() },
         election_timeout: config.election_timeout(),
         trailing_bytes: TRAILING_BYTES,

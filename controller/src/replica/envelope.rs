@@ -23,7 +23,6 @@ pub struct Envelope {
 pub struct Card {
     pub epoch: u64,
     pub id: u64,
-    /// Empty until it knows.
     pub address: String,
     pub profile: Profile,
     pub election_timeout: Duration,

@@ -43,6 +43,8 @@ const STUCK_AFTER: Duration = Duration::from_secs(5);
 pub struct Setup {
     pub epoch: u64,
     pub id: u64,
+    /// Where it listens, for as long as the state does not list it.
+    pub address: String,
     pub profile: Profile,
     pub election_timeout: Duration,
     /// The applied entries that a group keeps in memory, for a follower that has been away.

@@ -27,6 +27,8 @@ pub enum Notice {
     /// The leader at this address no longer has the entries that this controller lacks.
     Fetch(String),
     Removed,
+    /// It is for a newer controller at this address.
+    Superseded,
     Stop,
 }
 
@@ -39,7 +41,8 @@ impl Replica {
     ) -> anyhow::Result<Option<Notice>> {
         self.now = now;
         if from.epoch != self.setup.epoch || to != self.id() {
-            return Ok(None);
+            let is_newer = (from.epoch, to) > (self.setup.epoch, self.id());
+            return Ok(is_newer.then_some(Notice::Superseded));
         }
         if to_folder.is_some_and(|known| known != self.setup.profile.folder) {
             return self.has_forgotten("is not the one that the cluster knows it by");
@@ -135,7 +138,7 @@ impl Replica {
         let from = Card {
             epoch: self.setup.epoch,
             id: self.id(),
-            address: self.address_of(self.id()).unwrap_or_default(),
+            address: self.address_of(self.id()).unwrap_or_else(|| self.setup.address.clone()),
             profile: self.setup.profile.clone(),
             election_timeout: self.setup.election_timeout,
             can_write: self.can_write(),
@@ -148,7 +151,7 @@ impl Replica {
     fn address_of(&self, id: u64) -> Option<String> {
         let told = || self.contacts.get(&id).map(|contact| contact.card.address.clone());
         let listed = self.members.by_id.get(&id).map(|member| member.candidate.address());
-        listed.or_else(told).filter(|address| !address.is_empty())
+        listed.or_else(told)
     }
 
     fn profile_of(&self, id: u64) -> Option<&Profile> {
@@ -217,11 +220,12 @@ impl Replica {
     }
 
     /// The name and address of another controller that has lately been heard to lead.
-    pub fn leader(&self) -> Option<(&str, String)> {
+    pub fn leader(&self) -> Option<(String, String)> {
         let id = self.node.raft.leader_id;
-        let is_fresh = self.now < self.loyal_until;
-        let name = self.members.by_id.get(&id).map_or("the leader", |m| &m.candidate.name);
-        Some((name, self.address_of(id).filter(|_| is_fresh && id != self.id())?))
+        let address =
+            self.address_of(id).filter(|_| self.now < self.loyal_until && id != self.id())?;
+        let name = self.members.by_id.get(&id).map_or(&address, |member| &member.candidate.name);
+        Some((name.clone(), address))
     }
 
     /// As a leader sees them.

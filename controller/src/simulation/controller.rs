@@ -148,7 +148,15 @@ impl Simulation {
         let profile = Profile { folder: number as u128, format: FORMAT, release: String::new() };
         let (epoch, id) = (controller.epoch, controller.id);
         let election_timeout = Duration::from_millis(500);
-        let setup = Setup { epoch, id, profile, election_timeout, trailing_bytes, seed };
+        let setup = Setup {
+            epoch,
+            id,
+            address: candidate(number).address(),
+            profile,
+            election_timeout,
+            trailing_bytes,
+            seed,
+        };
         let (position, stored, loaded) = controller.disk.load();
         let replica = Replica::open(setup, (position, &stored.members), loaded, self.now).unwrap();
         let world = Arc::new(RwLock::new(World::new(state_of(stored), position)));

@@ -121,7 +121,8 @@ impl Partition {
 #[rustfmt::skip]
 fn fields() -> Vec<Field<Partition>> {
     let field = |names, letter, heading, value| Field { names, letter, heading, width: 20, value };
-    let list: [(_, _, _, fn(&Partition) -> String); 18] = [
+    type Value = fn(&Partition) -> String;
+    let list: [(_, _, _, Value); 18] = [
         ("Partition", 'P', "PARTITION", |it| format!("{}{}", it.queue.conf.name, if it.is_default { "*" } else { "" })),
         ("PartitionName", 'R', "PARTITION", |it| it.queue.conf.name.clone()),
         ("Available", 'a', "AVAIL", |it| it.availability().into()),

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use xce_protocol::AttemptId;
 use xce_protocol::cluster::Preempt;
+use xce_protocol::host::HostState;
 use xce_protocol::schedule::{Activity, Allocation, Decision};
 
 use super::Pass;
@@ -53,8 +54,20 @@ impl Pass<'_> {
             .filter(|(_, it)| books.urgency(&it.shape) < books.urgency(shape));
         let left =
             |id, surplus: u32| surplus.saturating_sub(self.spared.get(id).copied().unwrap_or(0));
-        let surpluses: Surpluses =
+        let mut surpluses: Surpluses =
             lower.map(|(id, leeway)| (*id, left(id, leeway.surplus))).collect();
+        if !surpluses.is_empty() {
+            // A job cannot count on its members on a silent host to make up its least size.
+            let silent = books.hosts.iter().filter(|host| host.state == HostState::Unavail);
+            for member in silent
+                .flat_map(|host| host.allocations.values())
+                .filter(|it| it.activity != Activity::Stopping)
+            {
+                surpluses
+                    .entry(member.attempt.whole())
+                    .and_modify(|left| *left = left.saturating_sub(1));
+            }
+        }
         let is_parallel = shape.layout.is_some();
         if !surpluses.is_empty() && self.displace(turn, surpluses.clone(), None, search) {
             return true;

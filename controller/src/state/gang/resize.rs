@@ -6,7 +6,7 @@ use xce_protocol::message::{Fault, FaultKind, Resize};
 
 use crate::state::control::Selection;
 use crate::state::dispatch::stale;
-use crate::state::{Attempt, State};
+use crate::state::{Attempt, Presence, State};
 
 /// Refuses a request that was made for another generation than the present one.
 pub fn check_generation(
@@ -62,6 +62,13 @@ impl State {
                 if resize.size.is_none() { "; give a size too, to have them replaced" } else { "" };
             return refuse(format!("takes {min} to {max} members, not {size}{advice}"));
         }
+        // Those on a host that has fallen silent go first, as they may be gone already.
+        let is_silent = |member: &u32| {
+            let host = self.attempt(AttemptId { member: *member, ..whole }).map(|it| &it.host);
+            host.and_then(|name| self.stored.hosts.get(name))
+                .is_some_and(|it| it.presence == Presence::Silent)
+        };
+        staying.sort_by_key(is_silent);
         leavers.extend(staying.drain(staying.len().min(size as usize)..));
 
         let gang = self.gang_mut(whole);
