@@ -11,6 +11,9 @@ use crate::ops::Shared;
 use crate::state::{State, Stored};
 use crate::store::{Backup, Position, snapshot};
 
+/// If history falls this many records behind, commits wait for it. That bounds memory, and how long
+/// a reader of history waits.
+pub const MOST_UNWRITTEN_HISTORY: usize = 40_000;
 const HISTORY_DELAY: Duration = Duration::from_millis(250);
 /// After a failed fetch, each of which costs the leader a copy of its history.
 const FETCH_PAUSE: Duration = Duration::from_secs(1);
@@ -30,9 +33,9 @@ struct Archivist<'a> {
 /// Runs until no more tasks can come.
 pub fn run(shared: &Shared, tasks: &Receiver<Task>, written: u64) {
     let mut archivist = Archivist { shared, written, last_complaint: String::new() };
-    let mut has_more_to_trim = false;
+    let mut is_busy = false;
     loop {
-        let rest = if has_more_to_trim { Duration::ZERO } else { HISTORY_DELAY };
+        let rest = if is_busy { Duration::ZERO } else { HISTORY_DELAY };
         let report = match tasks.recv_timeout(rest) {
             Ok(Task::Snapshot(position, stored)) => {
                 let size = archivist.attempt(|it| it.write_snapshot(position, &stored));
@@ -44,8 +47,10 @@ pub fn run(shared: &Shared, tasks: &Receiver<Task>, written: u64) {
                 Input::Fetched(fetched.map(Box::new))
             }
             Err(RecvTimeoutError::Timeout) => {
-                archivist.attempt(|_| shared.history.flush());
-                has_more_to_trim = archivist.attempt(|it| it.trim()).unwrap_or(false);
+                let is_long = shared.history.backlog() > MOST_UNWRITTEN_HISTORY / 8;
+                let is_written = archivist.attempt(|_| shared.history.flush()).is_some();
+                is_busy =
+                    archivist.attempt(|it| it.trim()) == Some(true) || (is_long && is_written);
                 continue;
             }
             Err(RecvTimeoutError::Disconnected) => return,

@@ -7,7 +7,7 @@ use xce_protocol::JobId;
 use xce_protocol::cluster::Timing;
 use xce_protocol::message::{Answer, Elsewhere, Fence, Order, Reply, SetId, Welcome};
 
-use super::archivist::Task;
+use super::archivist::{MOST_UNWRITTEN_HISTORY, Task};
 use super::{Outside, Standing, World};
 use crate::daemon::Event;
 use crate::net::{Call, Couriers};
@@ -16,8 +16,6 @@ use crate::replica::Envelope;
 use crate::state::{Connection, Effects, Stored};
 use crate::store::{Position, Write};
 
-/// If history falls this many records behind, commits wait for it.
-const MOST_UNWRITTEN_HISTORY: usize = 500_000;
 /// With less free space than this no job is taken, so that running ones can still be recorded.
 const LEAST_ROOM_BYTES: u64 = 32 << 20;
 
@@ -163,6 +161,7 @@ impl Outside for Wiring {
     }
 
     fn is_history_behind(&self) -> bool {
-        self.shared.history.backlog() > MOST_UNWRITTEN_HISTORY
+        // On a full disk it cannot catch up, and submissions must get as far as their refusal.
+        self.has_room && self.shared.history.backlog() > MOST_UNWRITTEN_HISTORY
     }
 }

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use parking_lot::Mutex;
-use rusqlite::{Connection, params};
+use rusqlite::{Connection, OptionalExtension, params};
 use xce_protocol::message::Event;
 
 pub use read::HistoryReader;
@@ -34,10 +34,6 @@ const TABLES: &str = "
     CREATE INDEX jobs_by_end ON jobs (ended_at);
     CREATE TABLE kept (elements INTEGER);
     INSERT INTO kept VALUES (0);
-    CREATE TRIGGER job_added AFTER INSERT ON jobs
-        BEGIN UPDATE kept SET elements = elements + new.elements; END;
-    CREATE TRIGGER job_dropped AFTER DELETE ON jobs
-        BEGIN UPDATE kept SET elements = elements - old.elements; END;
     CREATE TABLE attempts (
         job INTEGER, element INTEGER, number INTEGER, record BLOB, PRIMARY KEY (job, element, number)
     ) WITHOUT ROWID;
@@ -45,9 +41,8 @@ const TABLES: &str = "
     CREATE INDEX environments_by_use ON environments (used_at);
     CREATE TABLE events (last INTEGER PRIMARY KEY, at INTEGER, record BLOB);";
 
-/// Without recursive triggers, a row that is replaced would not count as deleted.
 const SETTINGS: &str =
-    "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = FAST; PRAGMA recursive_triggers = ON;";
+    "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = FAST; PRAGMA temp_store = MEMORY;";
 
 /// Events in one row.
 const EVENT_CHUNK: usize = 256;
@@ -189,7 +184,7 @@ fn write(
     let execute = |sql: &str, values: &[&dyn rusqlite::ToSql]| {
         transaction.prepare_cached(sql)?.execute(values)
     };
-    let mut events = Vec::new();
+    let (mut events, mut added) = (Vec::new(), 0);
     let mut environments = BTreeMap::new();
     for record in records {
         match record {
@@ -204,6 +199,10 @@ fn write(
                 let (queue, ended_at) = (job.queue(), job.ended_at.unwrap_or_default().0);
                 let values =
                     params![job.id.0, job.user, queue, name, state, ended_at, elements, seal(job)];
+                let mut find =
+                    transaction.prepare_cached("SELECT elements FROM jobs WHERE id = ?")?;
+                let replaced = find.query_row([job.id.0], |row| row.get(0)).optional()?;
+                added += elements as i64 - replaced.unwrap_or(0);
                 execute("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)?;
                 environments.insert(job.environment, (ended_at, environment));
             }
@@ -220,6 +219,7 @@ fn write(
         let (last, at) = chunk.last().map(|event| (event.sequence, event.at.0)).unzip();
         execute("REPLACE INTO events VALUES (?, ?, ?)", params![last, at, seal(&chunk)])?;
     }
+    execute("UPDATE kept SET elements = elements + ?", params![added])?;
     // Deleted and inserted, as SQLite skips an update that changes nothing, and the sync with it.
     execute("DELETE FROM applied", &[])?;
     execute("INSERT INTO applied VALUES (?)", params![applied])?;

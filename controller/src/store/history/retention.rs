@@ -39,27 +39,32 @@ impl History {
 }
 
 fn trim_jobs(database: &Connection, limits: HistoryConf, now: Timestamp) -> rusqlite::Result<bool> {
-    let mut oldest = database.prepare_cached(
-        "SELECT id, ended_at, (SELECT elements FROM kept) - elements FROM jobs
-         ORDER BY ended_at, id LIMIT 1",
-    )?;
+    let mut oldest = database
+        .prepare_cached("SELECT id, ended_at, elements FROM jobs ORDER BY ended_at, id LIMIT 1")?;
     let mut drop_attempts = database.prepare_cached(
         "DELETE FROM attempts WHERE job = ?1
             AND element IN (SELECT element FROM attempts WHERE job = ?1 LIMIT ?2)",
     )?;
     let mut drop_job = database.prepare_cached("DELETE FROM jobs WHERE id = ?")?;
-    let mut dropped = 0;
-    while dropped < ROWS_PER_SLICE {
-        let row: Option<(u64, u64, u64)> = oldest.query_row([], |row| row.try_into()).optional()?;
-        let Some((id, ended_at, others)) = row else { return Ok(false) };
+    let before: u64 =
+        database.prepare_cached("SELECT elements FROM kept")?.query_row([], |row| row.get(0))?;
+    let (mut kept, mut dropped) = (before, 0);
+    while dropped < ROWS_PER_SLICE
+        && let Some((id, ended_at, elements)) = oldest.query_row([], |row| <(u64, u64, u64)>::try_from(row)).optional()?
         // An array stays whole for as long as any of it is within the count.
-        if others < limits.max_jobs && Timestamp(ended_at) + limits.max_age.0 > now {
-            return Ok(false);
-        }
+        && (kept - elements >= limits.max_jobs || Timestamp(ended_at) + limits.max_age.0 <= now)
+    {
         let attempts = drop_attempts.execute(params![id, ROWS_PER_SLICE])?;
-        dropped += attempts + if attempts < ROWS_PER_SLICE { drop_job.execute([id])? } else { 0 };
+        dropped += attempts;
+        if attempts < ROWS_PER_SLICE {
+            dropped += drop_job.execute([id])?;
+            kept -= elements;
+        }
     }
-    Ok(true)
+    if kept != before {
+        database.execute("UPDATE kept SET elements = ?", [kept])?;
+    }
+    Ok(dropped >= ROWS_PER_SLICE)
 }
 
 fn trim_events(
