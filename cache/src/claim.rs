@@ -26,6 +26,8 @@ pub struct Claim<'a> {
     _locks: File,
     /// The inputs' digests, and their stamps from before they were read.
     inputs: Option<(Vec<Digest>, Digest)>,
+    /// What has been set aside, for the user to be told.
+    pub notices: Vec<String>,
 }
 
 impl<'a> Claim<'a> {
@@ -41,7 +43,7 @@ impl<'a> Claim<'a> {
                 return Ok(None);
             }
         }
-        Ok(Some(Self { files, folder, _locks: locks, inputs: None }))
+        Ok(Some(Self { files, folder, _locks: locks, inputs: None, notices: Vec::new() }))
     }
 
     /// Says whether the outputs now hold the result for the present inputs.
@@ -66,21 +68,37 @@ impl<'a> Claim<'a> {
     }
 
     /// Says whether the output has this content, after restoring it if need be.
-    pub fn reinstate(&self, surveyor: &mut Surveyor, output: &Product, content: &Content) -> bool {
+    pub fn reinstate(
+        &mut self,
+        surveyor: &mut Surveyor,
+        output: &Product,
+        content: &Content,
+    ) -> bool {
         let path = self.folder.join(&output.path);
         if surveyor.survey(&path).is_ok_and(|found| found.digest() == content.digest()) {
             return true;
         }
-        if !surveyor.store.can_restore(content) || self.make_way(output).is_err() {
+        if !surveyor.store.can_restore(content) || self.make_way(surveyor.store, output).is_err() {
             return false;
         }
         let restored = restore(surveyor, content, &path);
-        restored.inspect_err(|_| drop(remove(self.folder, output))).is_ok()
+        match restored {
+            Ok(()) => surveyor.store.take_inventory(self.folder, output),
+            Err(_) => drop(remove(self.folder, output)),
+        }
+        restored.is_ok()
     }
 
-    /// Removes the outputs, so that an old one cannot pass for the step's work.
-    pub fn clear(&self) -> Result<()> {
-        self.files.outputs.iter().try_for_each(|output| self.make_way(output))
+    /// Removes the files and empties the folders, so that nothing old can pass for the step's work.
+    pub fn clear(&mut self, store: &Store) -> Result<()> {
+        for output in &self.files.outputs {
+            self.make_way(store, output)?;
+            if output.is_folder {
+                let path = self.folder.join(&output.path);
+                fs::create_dir(&path).map_err(cannot("make", &path))?;
+            }
+        }
+        Ok(())
     }
 
     /// Fails unless the step has made every output.
@@ -104,8 +122,9 @@ impl<'a> Claim<'a> {
 
     /// Stores the result. After an error the outputs are still good, and only not cached.
     pub fn commit(&self, surveyor: &mut Surveyor) -> Result<()> {
-        let Some((digests, before)) = &self.inputs else { return Ok(()) };
         let (files, store) = (self.files, surveyor.store);
+        files.outputs.iter().for_each(|output| store.take_inventory(self.folder, output));
+        let Some((digests, before)) = &self.inputs else { return Ok(()) };
         if stamps(self.input_paths(), store).as_ref() != Ok(before) {
             return Err(Error("an input changed while the step ran".into()));
         }
@@ -131,8 +150,8 @@ impl<'a> Claim<'a> {
         self.files.inputs.iter().map(|input| self.folder.join(input))
     }
 
-    fn make_way(&self, output: &Product) -> Result<()> {
-        remove(self.folder, output)?;
+    fn make_way(&mut self, store: &Store, output: &Product) -> Result<()> {
+        self.notices.extend(store.vacate(self.folder, output)?);
         let path = self.folder.join(&output.path);
         let parent = path.parent().filter(|parent| !parent.is_dir());
         parent.map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(cannot("make", parent)))
@@ -140,7 +159,7 @@ impl<'a> Claim<'a> {
 }
 
 /// Removes an output if it is there. A folder goes only if it was declared as one.
-pub fn remove(folder: &Path, output: &Product) -> Result<()> {
+pub(crate) fn remove(folder: &Path, output: &Product) -> Result<()> {
     let path = folder.join(&output.path);
     let removed = match fs::symlink_metadata(&path) {
         Err(_) => Ok(()),

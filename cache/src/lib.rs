@@ -6,6 +6,7 @@
 //! Nothing is synced, and nothing is trusted: records carry a checksum and copies are hashed as
 //! they are restored. So a crash, a race or a careless `rm` costs a rerun and no more.
 
+mod aside;
 mod claim;
 mod content;
 mod store;
@@ -20,7 +21,7 @@ use serde::Serialize;
 use xce_protocol::job::Digest;
 use xce_protocol::text::inert;
 
-pub use claim::{Claim, remove};
+pub use claim::Claim;
 pub use content::{Content, Surveyor};
 pub use store::{Record, Store, key};
 pub use trim::{Retention, Trimmed};

@@ -6,7 +6,9 @@
 //! | `objects/HASH` | A copy of a file |
 //! | `latest/STEP` | A link whose text is the key of the step's latest result |
 //! | `hashes/PATH` | A link whose text is a large file's version and its hash |
-//! | `logs/` | The steps' standard streams |
+//! | `made/PATH` | A hash of the name, size and time of each file that a step left in a folder |
+//! | `aside/` | Other files that were found in such folders. It is never trimmed |
+//! | `logs/` | The steps' standard streams, and their notices for the client |
 //! | `tmp/` | What is being written. It enters the others by a rename |
 //! | `lock` | No data. A step locks one byte for each of its outputs |
 
@@ -19,8 +21,8 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
-use xce_protocol::codec;
 use xce_protocol::job::{Definition, Digest, Files};
+use xce_protocol::{JobId, codec};
 
 use crate::{Content, Result, cannot, digest_of, from_hex, hex};
 
@@ -35,6 +37,8 @@ pub(crate) const RESULTS: &str = "results";
 pub(crate) const OBJECTS: &str = "objects";
 pub(crate) const LATEST: &str = "latest";
 pub(crate) const HASHES: &str = "hashes";
+pub(crate) const MADE: &str = "made";
+pub(crate) const ASIDE: &str = "aside";
 pub(crate) const LOGS: &str = "logs";
 pub(crate) const TEMPORARY: &str = "tmp";
 /// Backup programs know it. It also tells a cache from a folder that must not be trimmed.
@@ -151,6 +155,11 @@ impl Store {
         if age > Some(USE_PRECISION) {
             let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
         }
+    }
+
+    /// The file in which a step's shepherd leaves lines for whoever follows the run.
+    pub fn notices(&self, job: JobId) -> PathBuf {
+        self.root.join(LOGS).join(format!("{job}.notices"))
     }
 
     /// Whether it has a copy of every file.

@@ -47,7 +47,7 @@ impl Bench {
         if claim.reuse(surveyor)? {
             return Ok(false);
         }
-        claim.clear()?;
+        claim.clear(&self.store)?;
         step();
         claim.verify().and_then(|()| claim.commit(surveyor)).map(|()| true)
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use xce_protocol::job::Digest;
 use xce_protocol::units::Size;
 
-use crate::store::{HASHES, LATEST, LOGS, OBJECTS, RESULTS, TEMPORARY, linked_key};
+use crate::store::{HASHES, LATEST, LOGS, MADE, OBJECTS, RESULTS, TEMPORARY, linked_key};
 use crate::{Result, Store, cannot, from_hex};
 
 /// What is younger may belong to a step that is running.
@@ -91,6 +91,7 @@ impl Store {
         doomed.extend(objects.into_iter().filter(|item| !is_in(item.name(), &kept_objects)));
         doomed.extend(links.into_iter().filter(|item| !is_in(item.target(), &kept_keys)));
         doomed.extend(self.list(HASHES)?.into_iter().filter(is_expired));
+        doomed.extend(self.list(MADE)?.into_iter().filter(is_expired));
         doomed.extend(self.list(TEMPORARY)?.into_iter().filter(|it| it.age() >= TEMPORARY_LIFE));
         let log_life = retention.unused_for.unwrap_or(LOG_LIFE);
         doomed.extend(self.list(LOGS)?.into_iter().filter(|item| item.age() >= log_life));

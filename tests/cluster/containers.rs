@@ -161,3 +161,18 @@ fn a_step_runs_again_when_its_image_changes() {
     cluster.write("tools.tar", "two");
     assert_eq!(with("oci-archive:tools.tar"), 1);
 }
+
+#[test]
+fn a_step_s_files_outside_its_folder_are_mounted() {
+    let cluster = Cluster::without_workers("");
+    let _worker = worker(&cluster, "w", &mock_podman(&cluster), "");
+    std::fs::create_dir(cluster.path("work")).unwrap();
+    ["up", "linked", "work/own"].into_iter().for_each(|name| cluster.touch(name));
+    symlink("../linked", cluster.path("work/link")).unwrap();
+    let boxed = step("boxed", "cp ../up ../out/a", "../up link own", "../out/a");
+    cluster.write("work/f.toml", boxed + "image = 'tools'");
+    cluster.ok("flow run work/f.toml");
+    let (call, top) = (cluster.read("work/calls"), cluster.path("").canonicalize().unwrap());
+    let is_mounted = |name| call.contains(&format!("\"dst={}\"", top.join(name).display()));
+    assert_eq!(["up", "linked", "out", "work/own"].map(is_mounted), [true, true, true, false]);
+}

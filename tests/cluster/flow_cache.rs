@@ -227,3 +227,50 @@ fn the_cache_is_private_and_a_worker_uses_it_only_as_the_owner() {
     assert_has(&refusal, "belongs to another user");
     assert_eq!(cluster.read("mid"), "abc");
 }
+
+#[test]
+fn files_in_an_output_folder_that_its_step_did_not_make_are_set_aside() {
+    let cluster = Cluster::with_cpus(1, "");
+    let make = step("make", "ls results > seen; echo 1 > results/n", "", "results/");
+    let said = |options: &str| {
+        let ran = cluster.run(&format!("flow run f.toml {options}"));
+        assert_eq!(ran.code, Some(0), "{ran:?}");
+        ran.stderr
+    };
+    let assert_saved = |name: &str, options: &str| {
+        cluster.write(name, "precious");
+        let said = said(options);
+        let (_, notice) = said.split_once(&format!("moved {name}, ")).expect(&said);
+        let (_, place) = notice.lines().next().unwrap().split_once(" to ").unwrap();
+        cluster.ok("flow gc");
+        assert_eq!(cluster.read(&format!("{place}/{name}")), "precious");
+    };
+    flow(&cluster, [make.clone()]);
+    fs::create_dir_all(cluster.path("results/deep")).unwrap();
+    assert_saved("results/deep/old.csv", "");
+    assert_eq!([cluster.read("seen"), cluster.read("results/n")], ["", "1\n"]);
+    assert_saved("results/added", "");
+    assert_saved("results/n", "--force make");
+
+    // Its own files go without a word, whether or not they are cached.
+    flow(&cluster, [make.clone() + "cache = false"]);
+    assert!(!(said("") + &said("")).contains("moved"));
+
+    flow(&cluster, [make, step("use", "cp results/n out", "results", "out")]);
+    said("");
+    assert_saved("results/late", "--drop-intermediates");
+    assert!(!cluster.path("results").exists());
+    cluster.ok("flow gc --older-than 0s");
+    assert_eq!(fs::read_dir(cluster.path(".xce-cache/aside")).unwrap().count(), 4);
+}
+
+#[test]
+fn the_client_says_that_an_input_changed_while_its_step_ran() {
+    let cluster = Cluster::with_cpus(1, "");
+    cluster.write("in", "1");
+    flow(&cluster, [step("copy", "cp in out; echo more >> in", "in", "out")]);
+    for command in ["flow run f.toml", "flow wait 1"] {
+        let notice = "step copy: not cached: an input changed while the step ran";
+        assert_has(&cluster.run(command).stderr, notice);
+    }
+}

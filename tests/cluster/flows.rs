@@ -221,7 +221,7 @@ fn lists_ranges_folders_and_the_outputs_of_a_fan_out_feed_further_steps() {
             step("word", "printf $W > {outputs}", "", "w/{item}.w")
                 + "each = ['b', 7]\nenv = { W = '{item}' }",
             step("twice", "cat {item} {item} > {outputs}", "", "w/{stem}.2") + "each = 'w/*.w'",
-            step("pack", "mkdir box; cat w/* > box/f", "w", "box/"),
+            step("pack", "cat w/* > box/f", "w", "box/"),
             step("unpack", "cp box/f end", "box/f", "end"),
         ],
     );
@@ -251,6 +251,7 @@ fn mistakes_are_refused_by_name_and_line_with_no_cluster() {
         (a("", "d/x") + &b("", "d/"), ":12: step b: the output d overlaps d/x, an output of step a"),
         (a("", "x") + "each = [1, 2]", "step a[2]: the output x is also an output of step a[1]"),
         (a("", "./"), ":6: step a: the output ./ would overwrite the workflow file"),
+        (a("", "~/res.txt"), ":6: step a: the ~ in ~/res.txt is not expanded"),
         (a("", "") + &a("", ""), ":9: there is already a step a (line 3)"),
         (a("", "") + "ouputs = []", "f.toml:7: unknown key `ouputs`; did you mean `outputs`?"),
         (a("", "") + "after = ['c']", ":7: step a: there is no step c"),
@@ -271,6 +272,55 @@ fn mistakes_are_refused_by_name_and_line_with_no_cluster() {
         assert_eq!(refused.code, Some(2));
     }
     assert!(!cluster.path("log").exists() && !cluster.path(".xce-cache").exists());
+}
+
+#[test]
+fn a_link_does_not_hide_that_two_paths_are_one() {
+    let cluster = Cluster::with_cpus(1, "");
+    std::fs::create_dir(cluster.path("data")).unwrap();
+    cluster.write("data/raw", "precious");
+    for (target, link) in [("data", "lnk"), ("data/raw", "alias"), (".", "here")] {
+        std::os::unix::fs::symlink(target, cluster.path(link)).unwrap();
+    }
+    for (inputs, outputs, message) in [
+        ("lnk/raw", "data/raw", "its input lnk/raw overlaps its output data/raw"),
+        ("data/raw", "lnk/raw", "its input data/raw overlaps its output lnk/raw"),
+        ("lnk", "data/raw", "its input lnk overlaps"),
+        ("alias", "data/", "its input alias overlaps"),
+        ("", "data/new/x lnk/new/x", "the output lnk/new/x overlaps data/new/x"),
+        ("", "here/f.toml", "would overwrite the workflow file"),
+    ] {
+        flow(&cluster, [step("a", "true", inputs, outputs)]);
+        assert_has(&cluster.fails("flow run f.toml"), message);
+    }
+    assert_eq!(cluster.read("data/raw"), "precious");
+    flow(
+        &cluster,
+        [step("use", "cp lnk/x y", "lnk/x", "y"), step("make", "touch data/x", "", "data/x")],
+    );
+    assert_eq!(ran(&cluster, ""), ["make", "use"]);
+}
+
+#[test]
+fn a_range_keeps_its_padding() {
+    let cluster = Cluster::unstarted("");
+    for (range, items) in [("08-10", ["08", "09", "10"]), ("0-10:05", ["0", "5", "10"])] {
+        flow(&cluster, [step("a", "true", "", "") + &format!("each = '{range}'")]);
+        let rows = cluster.rows("flow run f.toml --dry-run");
+        let names = Vec::from_iter(rows.iter().map(|row| row["step"].as_str().unwrap()));
+        assert_eq!(names, items.map(|item| format!("a[{item}]")));
+    }
+}
+
+#[test]
+fn a_report_that_cannot_be_written_is_refused_before_the_run() {
+    let cluster = Cluster::with_cpus(1, "");
+    flow(&cluster, [step("a", "touch out/a", "", "out/a")]);
+    for path in ["nodir/r.html", ".", "f.toml/r.html"] {
+        assert_has(&cluster.fails(&format!("flow run f.toml --report {path}")), "cannot write");
+    }
+    assert_eq!(ran(&cluster, "--report out/r.html"), ["a"]);
+    assert_has(&cluster.read("out/r.html"), "Timeline");
 }
 
 #[test]

@@ -249,3 +249,12 @@ fn a_step_can_be_a_function_that_another_step_builds() {
     build_library(&cluster, "examples/functions/collatz.c");
     assert_has(&cluster.fails("flow run f.toml"), "undefined symbol: echo");
 }
+
+#[test]
+fn a_step_that_fails_shows_what_its_function_gave_back() {
+    let cluster = with_library(Cluster::with_cpus(1, ""));
+    let step = "[[step]]\nname = 'call'\nfunction = './libf.so:complain'\ninputs = ['libf.so']";
+    cluster.write("f.toml", format!("{step}\ninput = 'no <model>'"));
+    assert_has(&cluster.fails("flow run f.toml --report r.html"), "result:  no <model>\n");
+    assert_has(&cluster.read("r.html"), "<pre>no &lt;model&gt;</pre>");
+}

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 
 use xce_protocol::job::{ImageKind, JobOption, JobSpec, Layout, Options, Product, Script};
-use xce_protocol::limits::STEPS_PER_FLOW;
+use xce_protocol::limits::{NAME_BYTES, STEPS_PER_FLOW};
 use xce_protocol::{Invalid, indexes, invalid};
 
 use super::file::{Each, Entry, Located, Setting, Source};
@@ -21,9 +21,11 @@ pub struct Expansion<'a> {
     source: &'a Source,
     folder: &'a mut Folder,
     /// What no output may hold or lie within, as absolute paths.
-    protected: [(&'static str, String); 2],
+    protected: Vec<(&'static str, String)>,
     instances: Vec<Instance<'a>>,
     outputs: BTreeMap<String, Origin>,
+    /// The same by absolute paths, both as they are written and past any links.
+    places: BTreeMap<String, Origin>,
 }
 
 /// A step whose outputs are known. Its inputs may depend on those of any other.
@@ -51,6 +53,7 @@ impl Instance<'_> {
 }
 
 impl<'a> Expansion<'a> {
+    /// Returns the steps, and their outputs by absolute paths.
     pub fn run(
         source: &'a Source,
         folder: &'a mut Folder,
@@ -58,9 +61,13 @@ impl<'a> Expansion<'a> {
         entries: &'a [Entry],
     ) -> Result<(Vec<Step>, BTreeMap<String, Origin>), Invalid> {
         let file = folder.absolute(&source.path.file_name().unwrap_or_default().to_string_lossy());
-        let protected = [("the workflow file", file), ("the cache", cache.into())];
+        let protected = [("the workflow file", &*file), ("the cache", cache)].into_iter();
+        let protected = protected
+            .flat_map(|(what, path)| folder.reach(path).map(move |it| (what, it)))
+            .collect();
+        let (outputs, places) = Default::default();
         let mut expansion =
-            Self { source, folder, protected, instances: Vec::new(), outputs: BTreeMap::new() };
+            Self { source, folder, protected, instances: Vec::new(), outputs, places };
         let mut globs = Vec::new();
         for entry in entries {
             let glob = expansion.fan_out(entry)?;
@@ -84,7 +91,7 @@ impl<'a> Expansion<'a> {
             }
             steps.push(expansion.step(instance, inputs)?);
         }
-        Ok((steps, expansion.outputs))
+        Ok((steps, expansion.places))
     }
 
     /// Turns an error about a value into one that names the step and the line.
@@ -135,9 +142,18 @@ impl<'a> Expansion<'a> {
                     |_| invalid!("{text} is neither a glob nor a range; write a list in brackets");
                 let numbers =
                     indexes::parse(text).map_err(wrong)?.into_iter().take(STEPS_PER_FLOW + 1);
-                return Ok((numbers.map(|number| Some(number.to_string())).collect(), None));
+                let bounds = text
+                    .split(',')
+                    .flat_map(|range| range.split(':').take(1))
+                    .flat_map(|range| range.split('-'));
+                let padded = bounds.map(str::trim).filter(|bound| bound.starts_with('0'));
+                let width = padded.map(str::len).max().unwrap_or(0).min(NAME_BYTES);
+                return Ok((
+                    numbers.map(|number| Some(format!("{number:0width$}"))).collect(),
+                    None,
+                ));
             }
-            let glob = Glob::new(text, self.folder)?;
+            let glob = Glob::new(&checked(text.clone())?, self.folder)?;
             match self.folder.matches(&glob, &self.outputs)? {
                 none if none.is_empty() => {
                     Err(invalid!("{text} matches no file, and no output of a step above"))
@@ -169,9 +185,10 @@ impl<'a> Expansion<'a> {
         }
         let path = checked(values.path(template, str::to_owned)?)?;
         // It is removed before the step runs.
-        let absolute = self.folder.absolute(&path);
+        let spellings = [self.folder.absolute(&path), self.folder.place(&path)];
         let overlaps = |other: &str| {
-            Path::new(other).starts_with(&absolute) || Path::new(&absolute).starts_with(other)
+            let nest = |it| Path::new(other).starts_with(it) || Path::new(it).starts_with(other);
+            spellings.iter().any(nest)
         };
         match self.protected.iter().find(|(_, other)| overlaps(other)) {
             Some((what, _)) => Err(invalid!("the output {path} would overwrite {what}")),
@@ -188,8 +205,12 @@ impl<'a> Expansion<'a> {
         self.instances.push(instance);
         let Instance { name, entry, outputs, .. } = &self.instances[step];
         for (output, Product { path, .. }) in outputs.iter().enumerate() {
-            if let Some((other, origin)) = overlapping(&self.outputs, path).next() {
+            let spellings = [self.folder.absolute(path), self.folder.place(path)];
+            if let Some((_, origin)) =
+                spellings.iter().find_map(|it| overlapping(&self.places, it).next())
+            {
                 let rival = &self.instances[origin.step];
+                let other = &rival.outputs[origin.output].path;
                 let line = self.source.line(rival.entry.outputs[origin.output].at);
                 let relation = if other == path {
                     "is also an".into()
@@ -203,6 +224,7 @@ impl<'a> Expansion<'a> {
                 return Err(self.blame(name, entry.outputs[output].at)(why));
             }
             self.outputs.insert(path.clone(), Origin { step, output });
+            self.places.extend(spellings.map(|it| (it, Origin { step, output })));
         }
         Ok(())
     }
@@ -357,6 +379,9 @@ fn check_job(job: &JobSpec) -> Result<(), Invalid> {
 }
 
 fn checked(path: String) -> Result<String, Invalid> {
+    if path == "~" || path.starts_with("~/") {
+        return Err(invalid!("the ~ in {path} is not expanded; write the folder's full path"));
+    }
     match path.is_empty() || path.contains('\0') {
         true => Err(invalid!("a path cannot be empty, or hold a NUL")),
         false => Ok(path),

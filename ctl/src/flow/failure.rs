@@ -23,6 +23,8 @@ pub struct Failure {
     pub command: Vec<String>,
     pub log: Option<String>,
     pub last_words: Vec<String>,
+    /// The start of what a function gave back.
+    pub result: Vec<String>,
 }
 
 impl Failure {
@@ -35,7 +37,16 @@ impl Failure {
         });
         let command =
             shortened(job.spec.as_ref().map(command).unwrap_or_default(), COMMAND_CHARACTERS);
+        let is_call = job.spec.as_ref().is_some_and(|spec| spec.options.function().is_some());
+        let page = is_call.then(|| client.results(id.into()).next()?.ok()).flatten();
+        let bytes = page.and_then(|mut page| page.pop()).map(|call| call.bytes).unwrap_or_default();
+        let mut result = lines(&bytes[..bytes.len().min(LAST_BYTES)]);
+        if result.len() > LAST_LINES || bytes.len() > LAST_BYTES {
+            result.truncate(LAST_LINES);
+            result.push(format!("... (xcectl results {id} prints it all)"));
+        }
         Ok(Self {
+            result,
             id,
             step: inert(&job.info.name),
             reason: job.info.reason.as_ref().map(|reason| inert(&reason.text)).unwrap_or_default(),
@@ -59,6 +70,9 @@ impl std::fmt::Display for Failure {
             write!(f, "\n    host:    {}", self.host)?;
         }
         write!(f, "\n    command: {}", self.command.join("\n             "))?;
+        if !self.result.is_empty() {
+            write!(f, "\n    result:  {}", self.result.join("\n             "))?;
+        }
         if let Some(log) = self.log.as_ref().filter(|_| !self.last_words.is_empty()) {
             write!(f, "\n    stderr:  {log}, which ends:")?;
         }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use xce_cache::Store;
 use xce_protocol::job::{JobInfo, JobState, Reason};
 use xce_protocol::limits::JOBS_PER_LIST;
 use xce_protocol::message::{EventKind, JobVerb};
@@ -63,7 +64,25 @@ pub fn follow(client: &Client, job: JobId, interrupted: &AtomicBool) -> Result<F
             next_look = Instant::now() + PERIOD;
         }
     }
-    Ok(client.flow(job)?)
+    drop(follower);
+    let flow = client.flow(job)?;
+    print_notices(client, &flow)?;
+    Ok(flow)
+}
+
+/// What the steps' shepherds have left in the cache, if this user can read it from here.
+fn print_notices(client: &Client, flow: &Flow) -> Result<()> {
+    let spec = client.job(flow.id.first.into()).wait()?.spec;
+    let files = spec.as_ref().and_then(|spec| spec.options.files());
+    let Some(Ok(store)) = files.map(|files| Store::open(files.cache.as_ref())) else {
+        return Ok(());
+    };
+    for step in flow.steps.iter().filter(|step| step.started_at.is_some()) {
+        for notice in std::fs::read_to_string(store.notices(step.id)).unwrap_or_default().lines() {
+            print::note(format_args!("step {}: {notice}", inert(&step.name)));
+        }
+    }
+    Ok(())
 }
 
 /// Returns how many steps had not ended.

@@ -1,5 +1,6 @@
 //! The paths in a workflow: one spelling for each, and globs.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound;
 use std::path::Path;
@@ -23,6 +24,8 @@ pub struct Folder {
     pub path: String,
     /// What is below a path, to a depth. The flag says that the name is really UTF-8.
     listings: HashMap<(String, usize), BTreeMap<String, bool>>,
+    /// Absolute paths, with their links followed.
+    followed: RefCell<HashMap<String, String>>,
 }
 
 impl Folder {
@@ -33,7 +36,7 @@ impl Folder {
             parent.canonicalize().map_err(|error| invalid!("cannot find {parent:?}: {error}"))?;
         let path = found.into_os_string().into_string();
         let path = path.map_err(|path| invalid!("the workflow's folder {path:?} is not UTF-8"))?;
-        Ok(Self { path, listings: HashMap::new() })
+        Ok(Self { path, listings: HashMap::new(), followed: RefCell::default() })
     }
 
     pub fn join(&self, path: &str) -> std::path::PathBuf {
@@ -62,6 +65,36 @@ impl Folder {
             Some(within) => within.into(),
             None => absolute,
         }
+    }
+
+    /// What removing a path would remove: an absolute path with no link among its folders.
+    pub fn place(&self, path: &str) -> String {
+        let absolute = self.absolute(path);
+        match absolute.rsplit_once('/') {
+            Some(("", _)) | None => absolute,
+            Some((parent, name)) => format!("{}/{name}", self.follow(parent).trim_end_matches('/')),
+        }
+    }
+
+    /// The absolute paths that reading a path depends on: as it is written, its place, and what
+    /// that leads to if it is a link.
+    pub fn reach(&self, path: &str) -> impl Iterator<Item = String> {
+        let place = self.place(path);
+        let target = Path::new(&place).is_symlink().then(|| self.follow(&place));
+        [self.absolute(path), place].into_iter().chain(target)
+    }
+
+    /// Follows the links in as much of an absolute path as exists.
+    fn follow(&self, path: &str) -> String {
+        if let Some(known) = self.followed.borrow().get(path) {
+            return known.clone();
+        }
+        let real = Path::new(path).ancestors().find_map(|start| {
+            Some(start.canonicalize().ok()?.join(Path::new(path).strip_prefix(start).ok()?))
+        });
+        let real = real.map_or_else(|| path.into(), |real| self.absolute(&real.to_string_lossy()));
+        self.followed.borrow_mut().insert(path.into(), real.clone());
+        real
     }
 
     /// The paths on disk and among `declared` that match, in order.
@@ -140,13 +173,12 @@ fn starting_with<'a, T>(
     from.take_while(move |(path, _)| path.starts_with(&prefix))
 }
 
-/// The entries that are this normal path, lie within it, or hold it.
+/// The entries that are this absolute path, lie within it, or hold it.
 pub fn overlapping<'a, T>(
     paths: &'a BTreeMap<String, T>,
     path: &'a str,
 ) -> impl Iterator<Item = (&'a String, &'a T)> {
     let holders = path.match_indices('/').map(|(slash, _)| &path[..slash]).chain([path]);
-    let below = starting_with(paths, &if path == "." { String::new() } else { format!("{path}/") });
-    let below = below.filter(move |(other, _)| path != "." || !other.starts_with('/'));
+    let below = starting_with(paths, &format!("{}/", path.trim_end_matches('/')));
     holders.filter_map(|holder| paths.get_key_value(holder)).chain(below)
 }

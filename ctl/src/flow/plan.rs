@@ -10,6 +10,7 @@ use xce_protocol::job::{Definition, Digest, Files, Product, Reuse, Sink};
 use xce_protocol::{Invalid, invalid};
 
 use super::workflow::{Origin, Step, Workflow};
+use crate::print;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Verdict {
@@ -101,10 +102,11 @@ impl Plan {
         let verdicts = planner.verdicts;
         for (origin, readers) in intermediates.iter().filter(|_| !wishes.dry_run) {
             if !readers.iter().any(|&reader| verdicts[reader].is_submitted()) {
-                xce_cache::remove(
-                    workflow.folder.path.as_ref(),
-                    &files[origin.step].outputs[origin.output],
-                )?;
+                let output = &files[origin.step].outputs[origin.output];
+                store
+                    .vacate(workflow.folder.path.as_ref(), output)?
+                    .into_iter()
+                    .for_each(print::note);
             }
         }
         Ok(Self { verdicts, files, intermediates })
@@ -227,10 +229,10 @@ impl<'a> Planner<'a> {
             return self.store.can_restore(content);
         }
         let claim = Claim::take(self.store, files, self.workflow.folder.path.as_ref());
-        claim
-            .ok()
-            .flatten()
-            .is_some_and(|claim| claim.reinstate(&mut self.surveyor, output, content))
+        let Ok(Some(mut claim)) = claim else { return false };
+        let is_restored = claim.reinstate(&mut self.surveyor, output, content);
+        claim.notices.iter().for_each(print::note);
+        is_restored
     }
 
     /// A step that is submitted needs its inputs on disk. Making one again may change it, so all
@@ -272,13 +274,14 @@ fn intermediates(workflow: &Workflow) -> BTreeMap<Origin, Vec<usize>> {
         for input in &step.inputs {
             match input.origin {
                 Some(origin) => readers.entry(origin).or_default().push(position),
-                None => drop(others.insert(input.path.text.clone(), ())),
+                None => others.extend(workflow.folder.reach(&input.path.text).map(|it| (it, ()))),
             }
         }
     }
     readers.retain(|origin, _| {
         let path = &workflow.steps[origin.step].outputs[origin.output].path;
-        !others.contains_key(".") && super::paths::overlapping(&others, path).next().is_none()
+        let spellings = [workflow.folder.absolute(path), workflow.folder.place(path)];
+        spellings.iter().all(|path| super::paths::overlapping(&others, path).next().is_none())
     });
     readers
 }

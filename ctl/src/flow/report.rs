@@ -120,6 +120,9 @@ fn write_failure(page: &mut String, failure: &Failure) {
         text(reason),
         block(&failure.command)
     );
+    if !failure.result.is_empty() {
+        let _ = write!(page, "<h3>Its result</h3><pre>{}</pre>", block(&failure.result));
+    }
     if !failure.last_words.is_empty() {
         let _ =
             write!(page, "<h3>The end of its stderr</h3><pre>{}</pre>", block(&failure.last_words));

@@ -1,12 +1,14 @@
 //! `xcectl flow run`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::Args;
+use rustix::fs::{Access, access};
 use serde_json::json;
 use xce_protocol::job::FlowId;
+use xce_protocol::{Invalid, invalid};
 use xceclient::Flow;
 
 use super::plan::{Plan, Verdict, Wishes};
@@ -54,6 +56,7 @@ pub struct Run {
 impl Run {
     pub fn execute(self, global: &Global) -> Outcome {
         let workflow = Workflow::load(&self.file, self.cache.as_deref())?;
+        self.report.iter().try_for_each(|report| check_report(report, &workflow))?;
         let Self { ref force, drop_intermediates, dry_run, .. } = self;
         let plan = Plan::make(&workflow, &Wishes { force, drop_intermediates, dry_run })?;
         if dry_run {
@@ -96,6 +99,28 @@ impl Run {
             status => Ok(status),
         }
     }
+}
+
+/// Fails now if the report could not be written after the run, which may make its folder.
+fn check_report(report: &Path, workflow: &Workflow) -> Result<(), Invalid> {
+    let refuse =
+        |why: std::io::Error| invalid!("--report: cannot write {}: {why}", report.display());
+    let path = std::path::absolute(report).map_err(refuse)?;
+    let folder = path.parent().unwrap_or(&path);
+    let mut outputs = workflow.steps.iter().flat_map(|step| &step.outputs);
+    let allowed = match path.metadata() {
+        Ok(found) if found.is_dir() => Err(rustix::io::Errno::ISDIR),
+        Ok(_) => access(&path, Access::WRITE_OK),
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => return Err(refuse(error)),
+        Err(_)
+            if !folder.exists()
+                && outputs.any(|it| workflow.folder.join(&it.path).starts_with(folder)) =>
+        {
+            Ok(())
+        }
+        Err(_) => access(folder, Access::WRITE_OK),
+    };
+    allowed.map_err(|errno| refuse(errno.into()))
 }
 
 fn print_plan(workflow: &Workflow, plan: &Plan, global: &Global) -> Outcome {

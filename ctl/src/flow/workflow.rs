@@ -116,7 +116,8 @@ impl Workflow {
             for Input { path, .. } in step.inputs.iter().filter(|input| input.origin.is_none()) {
                 let Err(error) = self.folder.join(&path.text).metadata() else { continue };
                 let is_made = |output: &Product| {
-                    let (made, wanted) = (Path::new(&output.path), Path::new(&path.text));
+                    let [made, wanted] = [&output.path, &path.text].map(|it| self.folder.place(it));
+                    let (made, wanted) = (Path::new(&made), Path::new(&wanted));
                     made.starts_with(wanted) || (output.is_folder && wanted.starts_with(made))
                 };
                 if step.needs.iter().flat_map(|&need| &self.steps[need].outputs).any(is_made) {
@@ -147,12 +148,20 @@ impl Workflow {
         let (names, mut edges) = (self.names(), 0);
         for position in 0..self.steps.len() {
             let (step, mut needs) = (&self.steps[position], Vec::new());
+            let mut origins = Vec::with_capacity(step.inputs.len());
             for Input { path, .. } in &step.inputs {
-                for (output, origin) in overlapping(outputs, &path.text) {
+                let exact = outputs.get(&self.folder.absolute(&path.text)).copied();
+                origins.push(exact);
+                // An output overlaps no other, and is about to be made anew.
+                let reach = Vec::from_iter(
+                    exact.is_none().then(|| self.folder.reach(&path.text)).into_iter().flatten(),
+                );
+                let near = reach.iter().flat_map(|it| overlapping(outputs, it)).map(|(_, it)| *it);
+                for origin in near.chain(exact) {
                     if origin.step == position {
                         let why = format!(
-                            "its input {} overlaps its output {output}, which is a cycle",
-                            path.text
+                            "its input {} overlaps its output {}, which is a cycle",
+                            path.text, step.outputs[origin.output].path
                         );
                         return Err(self.error(step, path.at, why));
                     }
@@ -172,9 +181,7 @@ impl Workflow {
                 return Err(self.error(step, step.family.at, why));
             }
             let step = &mut self.steps[position];
-            step.inputs
-                .iter_mut()
-                .for_each(|input| input.origin = outputs.get(&input.path.text).copied());
+            step.inputs.iter_mut().zip(origins).for_each(|(input, origin)| input.origin = origin);
             step.needs = needs;
         }
         Ok(())

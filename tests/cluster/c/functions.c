@@ -11,7 +11,7 @@
 
 #include <xce_function.h>
 
-xce_function echo, whoami, tally, overflow, leave, hog, daemonise;
+xce_function echo, complain, whoami, tally, overflow, leave, hog, daemonise;
 
 static void nap(void)
 {
@@ -25,6 +25,11 @@ int echo(xce_call *call)
     if (call->input_length <= call->output_capacity)
         memcpy(call->output, call->input, call->input_length);
     return 0;
+}
+
+int complain(xce_call *call)
+{
+    return echo(call) + 3;
 }
 
 int whoami(xce_call *call)

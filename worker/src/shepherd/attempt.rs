@@ -135,7 +135,7 @@ impl<'a> Attempt<'a> {
         if !self.launch.runs_command() {
             return self.hold_slots();
         }
-        let step = FlowStep::begin(recipe, &mut self.runner)?;
+        let step = FlowStep::begin(recipe, attempt, &mut self.runner)?;
         let mut quarters = self.quarters()?;
         let paths = recipe.paths(attempt.index);
         let options = &paths.spec.options;

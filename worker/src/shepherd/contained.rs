@@ -11,6 +11,7 @@ use xce_protocol::job::{Ending, variables};
 use super::attempt::Attempt;
 use super::recipe::{as_path, c_string, name_of};
 use super::spawn::Spawner;
+use super::step::paths_outside;
 use super::watch::Part;
 use crate::container::{self, Container};
 
@@ -57,14 +58,17 @@ impl Attempt<'_> {
             (resource, changed.map_or_else(|| getrlimit(resource), |(_, limit)| *limit).current)
         };
         let name = format!("xce-{}", self.setup.id.marker(self.launch.attempt).replace('+', "-"));
+        let cwd = as_path(recipe.cwd.to_bytes());
+        let declared = options.files().map(|files| paths_outside(files, cwd)).unwrap_or_default();
         let container = Container {
             image,
             name: &name,
-            cwd: as_path(recipe.cwd.to_bytes()),
+            cwd,
             mounts: paths
                 .map(as_path)
                 .filter(|it| it.is_absolute() && it.exists())
                 .chain(script)
+                .chain(declared.iter().map(|path| &**path))
                 .chain(self.runner.control.seat_files.as_ref().map(|files| &*files.folder))
                 .collect(),
             variables: all.iter().map(|entry| name_of(entry)).collect(),

@@ -2,14 +2,16 @@
 //!
 //! It is done here, as the job's owner, since a program around each step would double its cost.
 
+use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::fd::BorrowedFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use bstr::BString;
 use xce_cache::{Claim, Store, Surveyor};
+use xce_protocol::AttemptId;
 use xce_protocol::job::{Ending, Files};
 use xce_protocol::limits::FUNCTION_INPUT_BYTES;
 use xce_protocol::text::inert;
@@ -30,12 +32,17 @@ pub struct Step<'a> {
     umask: u32,
     store: Store,
     claim: Claim<'a>,
+    notices: PathBuf,
     is_unfinished: bool,
 }
 
 impl<'a> Step<'a> {
     /// `None` for a job that is no step. The ending is [`Ending::Cached`] if it need not run.
-    pub fn begin(recipe: &'a Recipe, runner: &mut Runner) -> Result<Option<Self>, Ending> {
+    pub fn begin(
+        recipe: &'a Recipe,
+        attempt: AttemptId,
+        runner: &mut Runner,
+    ) -> Result<Option<Self>, Ending> {
         let Some(files) = recipe.plan.spec.options.files() else { return Ok(None) };
         let (folder, root) = (as_path(recipe.cwd.to_bytes()), Path::new(&files.cache));
         let failed = |error: xce_cache::Error| Ending::LaunchFailed(error.0);
@@ -45,6 +52,11 @@ impl<'a> Step<'a> {
             .map_err(|it| cannot_use("enter the folder", recipe.cwd.to_bytes(), &it))?;
         let store = if root.exists() { Store::open(root) } else { Store::create(root) };
         let store = store.map_err(failed)?;
+        let notices = store.notices(attempt.job);
+        if attempt.number == 1 {
+            // Another cluster may have had a job with this id.
+            let _ = std::fs::remove_file(&notices);
+        }
         let claim = loop {
             match Claim::take(&store, files, folder).map_err(failed)? {
                 Some(claim) => break claim,
@@ -53,16 +65,19 @@ impl<'a> Step<'a> {
             runner.await_turn()?;
         };
         let umask = recipe.umask;
-        let mut step = Self { files, folder, umask, store, claim, is_unfinished: false };
+        let mut step = Self { files, folder, umask, store, claim, notices, is_unfinished: false };
         let is_cached = with_umask(umask, || {
             step.claim.reuse(&mut Surveyor::new(&step.store, &mut || must_stop(runner)))
         });
+        step.tell_of_moves();
         runner.await_turn()?;
         if is_cached.map_err(failed)? {
             step.drop_spent();
             return Err(Ending::Cached);
         }
-        with_umask(umask, || step.claim.clear()).map_err(failed)?;
+        let cleared = with_umask(umask, || step.claim.clear(&step.store));
+        step.tell_of_moves();
+        cleared.map_err(failed)?;
         step.is_unfinished = true;
         Ok(Some(step))
     }
@@ -108,6 +123,7 @@ impl<'a> Step<'a> {
             Ok(()) => self.drop_spent(),
             Err(why) => {
                 let _ = rustix::io::write(errors, format!("xce: not cached: {why}\n").as_bytes());
+                self.tell(&format!("not cached: {why}"));
             }
         }
         Ok(())
@@ -115,8 +131,35 @@ impl<'a> Step<'a> {
 
     fn drop_spent(&self) {
         // One that stays only takes up room.
-        self.files.spent.iter().for_each(|file| drop(xce_cache::remove(self.folder, file)));
+        let vacated = self.files.spent.iter().map(|file| self.store.vacate(self.folder, file));
+        vacated.flatten().flatten().for_each(|notice| self.tell(&notice));
     }
+
+    fn tell_of_moves(&mut self) {
+        std::mem::take(&mut self.claim.notices).iter().for_each(|notice| self.tell(notice));
+    }
+
+    /// Leaves a line for the client. It is not worth failing the step for.
+    fn tell(&self, notice: &str) {
+        let file = File::options().append(true).create(true).open(&self.notices);
+        let _ = file.and_then(|mut file| writeln!(file, "{notice}"));
+    }
+}
+
+/// What a step's container needs besides its folder: the declared inputs that lie elsewhere, and
+/// the folders that such outputs go in.
+pub fn paths_outside(files: &Files, folder: &Path) -> BTreeSet<PathBuf> {
+    let inputs = files.inputs.iter().take(files.fed as usize).map(Path::new);
+    let outputs = files.outputs.iter().filter_map(|output| match Path::new(&output.path) {
+        path if output.is_folder => Some(path),
+        path => path.parent(),
+    });
+    // A link in the folder is there already, and lacks only what it leads to.
+    let place = |path: &Path| match path.is_absolute() {
+        true => Some(path.into()),
+        false => folder.join(path).canonicalize().ok(),
+    };
+    inputs.chain(outputs).filter_map(place).filter(|path| !path.starts_with(folder)).collect()
 }
 
 impl Drop for Step<'_> {
