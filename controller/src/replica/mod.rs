@@ -6,6 +6,8 @@
 
 mod envelope;
 mod peers;
+#[cfg(test)]
+mod tests;
 mod window;
 mod writes;
 

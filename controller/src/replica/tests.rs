@@ -1,0 +1,59 @@
+//! Rules that the simulator breaks only once in thousands of seeds, and the bytes between peers.
+
+#[path = "../../../protocol/tests/golden/compare.rs"]
+#[allow(clippy::duplicate_mod, reason = "the state's golden test is not a module to share from")]
+mod compare;
+
+use std::path::Path;
+
+use xce_protocol::cluster::Candidate;
+use xce_protocol::codec;
+
+use super::*;
+use crate::state::Stored;
+
+const TIMEOUT: Duration = Duration::from_millis(500);
+
+/// The only voter, which has elected itself beside a controller that is joining.
+fn elected() -> Replica {
+    let candidates = ["a:1", "b:2"].map(|address| Candidate::at(&address[..1], address).unwrap());
+    let mut members = Stored::founded_by(candidates).members;
+    members.by_id.get_mut(&2).unwrap().votes = false;
+    let setup = Setup {
+        epoch: 7,
+        id: 1,
+        address: "a:1".into(),
+        profile: Profile { folder: 8, format: 1, release: "1".into() },
+        election_timeout: TIMEOUT,
+        trailing_bytes: 0,
+        seed: 0,
+    };
+    let log = Loaded { state: HardState::default(), entries: Vec::new() };
+    let mut replica = Replica::open(setup, (Position::FOUNDING, &members), log, TIMEOUT).unwrap();
+    replica.handle_time(TIMEOUT);
+    replica.turn();
+    assert_eq!(replica.leading(), Some(2));
+    replica
+}
+
+#[test]
+fn no_entry_leaves_before_its_term_is_durable() {
+    let mut replica = elected();
+    assert_eq!(replica.poll_write().unwrap().state.term, 2);
+    assert_eq!(replica.poll_envelopes(Timestamp(9)), []);
+    replica.handle_written();
+    assert_eq!(replica.poll_envelopes(Timestamp(9)).len(), 1);
+}
+
+#[test]
+fn messages_keep_their_bytes() {
+    let mut replica = elected();
+    replica.poll_write();
+    replica.handle_written();
+    let (_, append) = replica.poll_envelopes(Timestamp(9)).remove(0);
+    let others =
+        [Body::Ping, Body::Removed, Body::Stop].map(|body| Envelope { body, ..append.clone() });
+    let line = |envelope: &Envelope| compare::line(&envelope.body, &codec::encode(envelope));
+    let lines: Vec<_> = [&append].into_iter().chain(&others).map(line).collect();
+    compare::compare(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/replica/wire-1.txt"), &lines);
+}
