@@ -22,5 +22,5 @@ while not Path("is_cancelled/id").exists():
     time.sleep(0.2)
 subprocess.check_call(["scancel", Path("is_cancelled/id").read_text().strip()])
 
-assert {name: run.wait() for name, run in runs.items()} == dict(zip(RULES, [0, 1, 1]))
+assert [run.wait() for run in runs.values()] == [0, 1, 1]
 assert Path("succeeds/a.txt").read_text().strip().endswith(".0")
