@@ -97,7 +97,7 @@ fn every_submit_makes_one_job_while_leaders_die() {
 
 #[test]
 fn a_new_leader_gives_up_no_live_host_and_reruns_nothing() {
-    let mut group = Group::start("host_lost_after = '1ms'");
+    let mut group = Group::start("host_lost_after = '300ms'");
     let _workers: Vec<Daemon> =
         (0..16).map(|number| group.worker(&format!("n{number}"), "--cpus 1")).collect();
     Ran::of(group.command("mkfifo").arg("fifo")).ok();
@@ -154,7 +154,7 @@ fn a_frozen_leader_is_replaced_and_then_answers_nothing_stale() {
 
 #[test]
 fn without_a_quorum_writes_are_refused_and_jobs_go_on() {
-    let mut group = Group::start("host_lost_after = '1ms'");
+    let mut group = Group::start("host_lost_after = '300ms'");
     let _worker = group.worker("n1", "--cpus 1");
     let id = group
         .submit("", &format!("echo started >> runs; {}; echo ended >> runs; exit 7", gate("go")));

@@ -65,7 +65,10 @@ fn an_administrators_labels_win_and_outlast_the_worker() {
 
     drop(worker);
     let _worker = cluster.worker("a", "--label rack=2 --label os=new");
-    assert_eq!(cluster.host("a")["labels"], json!({"os": "new", "owner": "lab", "rack": "9"}));
+    let mut labels = cluster.host("a")["labels"].take();
+    // This one depends on what the machine has installed.
+    labels.as_object_mut().unwrap().remove("container");
+    assert_eq!(labels, json!({"os": "new", "owner": "lab", "rack": "9"}));
     cluster.ok("host label a --remove rack");
     assert_eq!(cluster.host("a")["labels"]["rack"], "2");
 }

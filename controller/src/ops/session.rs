@@ -265,6 +265,8 @@ impl Context<'_> {
         };
         match opcode {
             Hello | Nop | Withdraw | Relay => Ok(()),
+            // Its join follows, and a refusal would make it hang up on one that succeeds.
+            Opcode::ClusterConf if self.peer.identity.role == Role::Worker => Ok(()),
             Opcode::Backup if self.peer.identity.role == Role::Controller => Ok(()),
             Join | JobSub | JobControl | JobDispatch | Notify | Update => Ok(()),
             _ => self.shared.world.read().check_current(Clock::read().uptime),
