@@ -1,21 +1,48 @@
-//! Jobs' own credentials: a keyed hash of the job's id, which costs no key pair and no storage.
+//! Jobs' own credentials and users' bearer tokens: keyed hashes, which cost no key pair and no
+//! storage.
 
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use ring::hmac;
-use xce_protocol::JobId;
-use xce_protocol::message::Token;
+use xce_protocol::message::{Bearer, Claims, Token};
+use xce_protocol::{JobId, codec};
+
+/// Lets scanners for leaked secrets know a token, and gives its format a version.
+const BEARER_PREFIX: &str = "xce1_";
+const TAG_BYTES: usize = 32;
 
 #[derive(Clone)]
-pub struct TokenMint(hmac::Key);
+pub struct TokenMint {
+    jobs: hmac::Key,
+    bearers: hmac::Key,
+}
 
 impl TokenMint {
     /// Every controller of a cluster must use the same secret.
     pub fn new(secret: &[u8]) -> Self {
-        let purpose = hmac::Key::new(hmac::HMAC_SHA256, b"xce job tokens");
-        Self(hmac::Key::new(hmac::HMAC_SHA256, hmac::sign(&purpose, secret).as_ref()))
+        let key = |purpose: &[u8]| {
+            let purpose = hmac::Key::new(hmac::HMAC_SHA256, purpose);
+            hmac::Key::new(hmac::HMAC_SHA256, hmac::sign(&purpose, secret).as_ref())
+        };
+        Self { jobs: key(b"xce job tokens"), bearers: key(b"xce bearer tokens") }
+    }
+
+    pub fn seal(&self, claims: &Claims) -> Bearer {
+        let mut bytes = codec::encode(claims);
+        bytes.extend(hmac::sign(&self.bearers, &bytes).as_ref());
+        Bearer(format!("{BEARER_PREFIX}{}", URL_SAFE_NO_PAD.encode(bytes)))
+    }
+
+    /// `None` unless this cluster sealed it.
+    pub fn open(&self, token: &Bearer) -> Option<Claims> {
+        let bytes = URL_SAFE_NO_PAD.decode(token.0.strip_prefix(BEARER_PREFIX)?).ok()?;
+        let (claims, tag) = bytes.split_last_chunk::<TAG_BYTES>()?;
+        hmac::verify(&self.bearers, claims, tag).ok()?;
+        codec::decode(claims).ok()
     }
 
     pub fn token(&self, job: JobId) -> Token {
-        let tag = hmac::sign(&self.0, &job.0.to_le_bytes());
+        let tag = hmac::sign(&self.jobs, &job.0.to_le_bytes());
         let secret =
             u128::from_le_bytes(*tag.as_ref().first_chunk().expect("the tag has 32 bytes"));
         Token { job, secret }
@@ -24,5 +51,29 @@ impl TokenMint {
     pub fn is_genuine(&self, token: Token) -> bool {
         // One comparison of whole words, whose time says nothing about where they differ.
         (self.token(token.job).secret ^ token.secret) == 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use xce_protocol::Timestamp;
+
+    use super::*;
+
+    #[test]
+    fn a_bearer_token_opens_only_unchanged_and_in_its_own_cluster() {
+        let (issued_at, expires_at) = (Timestamp(1), Timestamp(2));
+        let claims = Claims { id: 7, user: "ann".into(), admin: false, issued_at, expires_at };
+        let mint = TokenMint::new(b"ours");
+        let token = mint.seal(&claims);
+        assert_eq!(mint.open(&token), Some(claims));
+        assert_eq!(TokenMint::new(b"theirs").open(&token), None);
+        for position in 0..token.0.len() {
+            let mut changed = token.0.clone();
+            let other = if changed.as_bytes()[position] == b'A' { "B" } else { "A" };
+            changed.replace_range(position..=position, other);
+            assert_eq!(mint.open(&Bearer(changed)), None);
+            assert_eq!(mint.open(&Bearer(token.0[..position].into())), None);
+        }
     }
 }

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use clap::Subcommand;
 use xce_protocol::message::{Access, Role};
 use xce_protocol::system::replace_file;
+use xce_protocol::units::Span;
+use xceclient::json;
 
 use crate::cli::{Global, examples};
 use crate::{Outcome, print, status};
@@ -36,16 +38,40 @@ pub enum AccessCommand {
         #[arg(short, long, value_name = "FILE")]
         output: PathBuf,
     },
+    /// Prints a bearer token for the REST API, which acts with your rights
+    #[command(after_help = examples!("access token", "access token --name ann --expires 90d"))]
+    Token {
+        /// Makes it this user's, with no more than a user's rights
+        #[arg(long)]
+        name: Option<String>,
+        /// Makes that user an administrator
+        #[arg(long)]
+        admin: bool,
+        /// How long it lasts
+        #[arg(long, value_name = "TIME", default_value = "30d")]
+        expires: Span,
+    },
 }
 
 impl AccessCommand {
     pub fn execute(self, global: &Global) -> Outcome {
-        let Self::Issue { role, mut name, admin, user, output } = self;
         let client = global.client()?;
-        if role == Role::Client && name.is_none() {
-            name = Some(client.greeting().wait()?.name);
+        match self {
+            Self::Issue { role, mut name, admin, user, output } => {
+                if role == Role::Client && name.is_none() {
+                    name = Some(client.greeting().wait()?.name);
+                }
+                let request = Access::Issue { role, name, admin, user };
+                save(&output, || client.issue_access(request).wait())?;
+            }
+            Self::Token { name, admin, expires } => {
+                let (token, claims) = client.issue_token(name, admin, expires.0).wait()?;
+                match global.json {
+                    true => print::object(&json::token(&token, &claims))?,
+                    false => print::line(token.0)?,
+                }
+            }
         }
-        save(&output, || client.issue_access(Access::Issue { role, name, admin, user }).wait())?;
         Ok(status::SUCCESS)
     }
 }

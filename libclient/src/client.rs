@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use xce_protocol::message::{Greeting, Hello, Query, Reply, Request};
+use xce_protocol::message::{Bearer, Greeting, Hello, Query, Reply, Request};
 
 use crate::io::IoThread;
 use crate::pending::expecting;
@@ -21,13 +21,21 @@ pub struct Settings {
 
 /// A connection to a cluster. Clones share it, and it closes with the last of them.
 #[derive(Clone)]
-pub struct Client(Arc<IoThread>);
+pub struct Client {
+    thread: Arc<IoThread>,
+    token: Option<Bearer>,
+}
 
 impl Client {
     /// Reads the access file. The connection is made by the first request, which travels with the
     /// handshake and so costs no round trip of its own.
     pub fn new(settings: Settings) -> Result<Self> {
-        IoThread::spawn(settings).map(|thread| Self(Arc::new(thread)))
+        IoThread::spawn(settings).map(|thread| Self { thread: Arc::new(thread), token: None })
+    }
+
+    /// For an API server: a handle on the same connection whose requests have this token's rights.
+    pub fn acting_for(&self, token: Bearer) -> Self {
+        Self { thread: self.thread.clone(), token: Some(token) }
     }
 
     /// Who the controller takes this client for. It is answered once there has been a connection.
@@ -40,7 +48,7 @@ impl Client {
         request: Request,
         extract: fn(Reply) -> Option<T>,
     ) -> Pending<T> {
-        self.0.start(request, extract)
+        self.thread.start(request, self.token.clone(), extract)
     }
 
     pub(crate) fn query<T>(&self, query: Query, extract: fn(Reply) -> Option<T>) -> Pending<T> {

@@ -12,7 +12,7 @@ use xce_protocol::job::{
 use xce_protocol::limits::{JOBS_PER_LIST, PAGE_ROWS};
 use xce_protocol::message::{
     Controlled, Filter, Input, InputData, JobControl, JobSub, JobVerb, Query, Reply, Request,
-    Submitted,
+    RequestKey, Submitted,
 };
 use xce_protocol::{Invalid, JobId, JobRef, invalid};
 
@@ -36,6 +36,13 @@ impl Client {
             Ok(request) => self.request(request, expecting!(Reply::Submitted(done) => done)),
             Err(invalid) => Pending::failed(invalid),
         }
+    }
+
+    /// Submits a job as it is, with `environment` in place of this process's.
+    pub fn submit_in(&self, environment: Environment, job: JobSpec) -> Pending<Submitted> {
+        let submission =
+            JobSub { key: UNASSIGNED_KEY, environment, jobs: vec![job], dry_run: false };
+        self.request(Request::JobSub(submission), expecting!(Reply::Submitted(done) => done))
     }
 
     /// The hosts that the job would start on now, or why it would wait. Nothing is submitted.
@@ -91,6 +98,19 @@ impl Client {
             return Pending::failed(invalid!("one request may name at most {JOBS_PER_LIST} jobs"));
         }
         let control = JobControl { key: UNASSIGNED_KEY, verb, jobs, only_states };
+        self.request(Request::JobControl(control), expecting!(Reply::Controlled(done) => done))
+    }
+
+    /// Like [`Self::control`], but for an hour any client that repeats `key` gets the first answer.
+    pub fn control_once(
+        &self,
+        key: u128,
+        verb: JobVerb,
+        jobs: Vec<JobRef>,
+        only_states: Vec<JobState>,
+    ) -> Pending<Controlled> {
+        let key = RequestKey { session: key, sequence: 1, oldest_open: 1 };
+        let control = JobControl { key, verb, jobs, only_states };
         self.request(Request::JobControl(control), expecting!(Reply::Controlled(done) => done))
     }
 

@@ -21,6 +21,7 @@ mod cluster;
 mod error;
 mod events;
 mod flows;
+mod gauges;
 mod io;
 mod jobs;
 pub mod json;

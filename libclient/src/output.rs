@@ -78,6 +78,12 @@ impl OutputPosition {
         OutputStep::More
     }
 
+    /// The same stream, from another byte on.
+    pub fn at(&self, offset: u64, follow: bool) -> Self {
+        let cursor = self.next.cursor.map(|own| own.and(Some(offset)));
+        Self { next: ReadOutput { cursor, wait: follow, ..self.next.clone() }, ..*self }
+    }
+
     /// Moves on to an attempt, if that is a later one, and says whether it was.
     pub fn skip_to(&mut self, attempt: u32) -> bool {
         let is_later = self.next.attempt.is_some_and(|current| current < attempt);
@@ -149,6 +155,11 @@ impl Log {
         }
         self.host = Some(member.host.clone());
         self
+    }
+
+    /// For reading it through its worker only, and never from this machine's disk.
+    pub fn into_position(self) -> OutputPosition {
+        self.position
     }
 
     /// Blocks until there are bytes. `None` is the end.

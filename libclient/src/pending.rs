@@ -3,7 +3,9 @@
 //! This uses a plain mutex and condition variable because a channel would leave a thread handle
 //! behind in every C thread that waits, which leak checkers report.
 
+use std::pin::Pin;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use xce_protocol::message::Reply;
@@ -31,6 +33,7 @@ struct Slot {
 struct Contents {
     answer: Option<Result<Reply>>,
     bell: Option<Bell>,
+    task: Option<Waker>,
 }
 
 impl Slot {
@@ -42,6 +45,7 @@ impl Slot {
         let mut contents = self.lock();
         contents.answer = Some(answer);
         contents.bell.take().inspect(Bell::ring);
+        contents.task.take().inspect(Waker::wake_by_ref);
         drop(contents);
         self.filled.notify_all();
     }
@@ -105,6 +109,15 @@ impl<T> Pending<T> {
         self.open = None;
         let mismatch = || Error::Protocol("its answer does not fit the request".into());
         Some(answer.and_then(|reply| (self.extract)(reply).ok_or_else(mismatch)))
+    }
+}
+
+impl<T> Future for Pending<T> {
+    type Output = Result<T>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Result<T>> {
+        self.slot.lock().task = Some(context.waker().clone());
+        self.try_take().map_or(Poll::Pending, Poll::Ready)
     }
 }
 

@@ -6,6 +6,7 @@
 
 pub mod cluster;
 pub mod codec;
+pub mod gauges;
 pub mod host;
 pub mod ids;
 pub mod indexes;

@@ -48,3 +48,7 @@ pub const PMI_BYTES: usize = 8 * MIB;
 pub const ENTRY_BYTES: usize = FRAME_BYTES - 4096;
 /// Controllers in one cluster.
 pub const CONTROLLERS: usize = 9;
+/// How long a bearer token may last.
+pub const TOKEN_LIFE: std::time::Duration = std::time::Duration::from_secs(366 * 86_400);
+/// Pairs of a job and a host in the map of slots.
+pub const SLOT_ROWS: usize = 20_000;

@@ -58,7 +58,7 @@ fn each_role_may_send_only_its_own_opcodes() {
         ("scheduler", "join jobdispatch setpreason clrpreason"),
         (
             "apiserver",
-            "join jobsub update jobcontrol queuecontrol hostcontrol output controllercontrol",
+            "join jobsub update jobcontrol queuecontrol hostcontrol output controllercontrol forward",
         ),
         ("controller", "join raft backup"),
     ] {

@@ -117,6 +117,11 @@ pub trait Outside {
 
     /// Whether history has fallen so far behind that commits must wait for it.
     fn is_history_behind(&self) -> bool;
+
+    /// Runs a pass of the scheduler, which it may time.
+    fn time_pass<T>(&self, pass: impl FnOnce() -> T) -> T {
+        pass()
+    }
 }
 
 pub struct Settings {

@@ -41,7 +41,8 @@ impl<O: Outside> Core<O> {
         if std::mem::replace(&mut tenure.is_delegated, delegated) != delegated {
             world.scheduler.reconsider();
         }
-        let decisions = if delegated { Vec::new() } else { world.scheduler.pass(self.clock.wall) };
+        let pass = || world.scheduler.pass(self.clock.wall);
+        let decisions = if delegated { Vec::new() } else { self.outside.time_pass(pass) };
         drop(world);
         if !decisions.is_empty() {
             return self.log_decision(Command::Decide(decisions), None);

@@ -79,6 +79,7 @@ impl Outside for Wiring {
     type Caller = Call;
 
     fn answer(&mut self, caller: Call, answer: Answer) {
+        self.shared.meters.commit.stop(caller.taken_up);
         caller.answer(&answer);
     }
 
@@ -102,6 +103,9 @@ impl Outside for Wiring {
 
     fn applied(&mut self, world: &World, Effects { archive, changes, jobs, .. }: Effects) {
         let shared = &self.shared;
+        if self.leads {
+            shared.meters.count(&world.state, &archive);
+        }
         shared.history.add(world.applied.index, archive);
         shared.external.feed(changes, &jobs);
         shared.parked.wake(world.applied.index, &jobs);
@@ -154,6 +158,12 @@ impl Outside for Wiring {
 
     fn is_attended(&self, set: SetId) -> bool {
         self.shared.parked.is_attended(set)
+    }
+
+    fn time_pass<T>(&self, pass: impl FnOnce() -> T) -> T {
+        let (started, decisions) = (std::time::Instant::now(), pass());
+        self.shared.meters.scheduling.stop(started);
+        decisions
     }
 
     fn has_room(&self) -> bool {

@@ -110,6 +110,7 @@ impl Controller {
         let mut event_loop =
             EventLoop::new(listener, tls::server_config(&own_access)?, peers, mail)?;
         let job_access = authority.issue(&Identity::of_role(Role::Job), Vec::new())?;
+        let meters = Arc::<crate::meters::Meters>::default();
         let shared = Arc::new(Shared {
             folder: folder.into(),
             world: world.clone(),
@@ -121,6 +122,8 @@ impl Controller {
             parked: Default::default(),
             workers: Default::default(),
             external: Default::default(),
+            apiservers: Default::default(),
+            meters: meters.clone(),
             proposals,
             reports,
             dialler: Dialler(tls::client_config(&own_access)?),
@@ -156,7 +159,7 @@ impl Controller {
                 let _ = daemon.send(ended.map_or_else(Event::Failed, Event::Ended));
             })?,
             crate::spawn("event-loop", move || {
-                let ran = event_loop.run().context("the event loop failed");
+                let ran = event_loop.run(&meters.event_loop).context("the event loop failed");
                 let _ = ran.map_err(|error| failures.send(Event::Failed(error)));
             })?,
         ]);

@@ -20,6 +20,7 @@ use super::outbox::{self, Inbox, Message};
 use super::wheel::Wheel;
 use super::{EndpointId, Item, Outbox, Peer};
 use crate::authority::Identity;
+use crate::meters::Stopwatch;
 
 const LISTENER: Token = Token(usize::MAX);
 const WAKER: Token = Token(usize::MAX - 1);
@@ -126,7 +127,7 @@ impl EventLoop {
     }
 
     /// Runs until [`Outbox::stop`]. Dropping the loop then closes every connection.
-    pub fn run(&mut self) -> io::Result<()> {
+    pub fn run(&mut self, wake_ups: &Stopwatch) -> io::Result<()> {
         let mut events = Events::with_capacity(1024);
         loop {
             let busy = self.may_accept || !self.ready.is_empty();
@@ -138,6 +139,7 @@ impl EventLoop {
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                 result => result?,
             }
+            let woke = Instant::now();
             events.iter().for_each(|event| self.note(event));
             let mut stopping = false;
             for message in self.inbox.take() {
@@ -158,6 +160,7 @@ impl EventLoop {
                     Timer::Accept => self.may_accept = true,
                 }
             }
+            wake_ups.stop(woke);
         }
     }
 

@@ -138,11 +138,17 @@ pub struct Call {
     peer: Arc<Peer>,
     id: u32,
     cost: usize,
+    pub taken_up: std::time::Instant,
 }
 
 impl Call {
     pub fn new(peer: &Arc<Peer>, frame: &Frame) -> Self {
-        Self { peer: peer.clone(), id: frame.id, cost: frame.body.len() }
+        Self {
+            peer: peer.clone(),
+            id: frame.id,
+            cost: frame.body.len(),
+            taken_up: std::time::Instant::now(),
+        }
     }
 
     pub fn peer(&self) -> &Arc<Peer> {

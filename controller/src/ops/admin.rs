@@ -3,7 +3,7 @@
 use xce_protocol::host::check_label;
 use xce_protocol::limits::{JOBS_PER_LIST, LABEL_BYTES};
 use xce_protocol::message::{
-    Access, Conf, ControllerControl, Fault, HostControl, HostVerb, Reply, Role, Update,
+    Conf, ControllerControl, Fault, HostControl, HostVerb, Reply, Role, Update,
 };
 use xce_protocol::net::Candidacy;
 use xce_protocol::text::check_name;
@@ -46,9 +46,9 @@ impl Context<'_> {
         }
     }
 
-    pub(super) fn issue(&self, Access::Issue { role, name, admin, user }: Access) -> Handled {
+    pub(super) fn issue(&self, identity: Identity) -> Handled {
         self.as_admin()?;
-        let identity = Identity { role, name, admin, user };
+        let role = identity.role;
         check_identity(&identity)?;
         let (epoch, members) = {
             let world = self.shared.world.read();

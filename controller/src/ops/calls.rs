@@ -70,7 +70,7 @@ fn has_shared_rows(job: &Job) -> bool {
 }
 
 /// A row's own attempt, and those of its followers.
-fn unpack(mut row: AttemptInfo) -> Vec<AttemptInfo> {
+pub(super) fn unpack(mut row: AttemptInfo) -> Vec<AttemptInfo> {
     let Some(outcome) = &mut row.outcome else { return vec![row] };
     let peak_mem = outcome.peak_mem;
     let followers = outcome.calls.as_mut().map(|calls| std::mem::take(&mut calls.followers));

@@ -14,6 +14,8 @@ use crate::state::{Job, Status};
 
 /// Jobs in memory that one page looks at, so that a rare filter cannot hold a vcpu for long.
 const SCANNED_PER_PAGE: usize = 20_000;
+/// Likewise in history, for a search.
+const SEARCHED_PER_PAGE: u64 = 100_000;
 
 /// Jobs in the listing's order, each with the elements that were named, if any were.
 #[derive(Default)]
@@ -27,6 +29,29 @@ fn passes(filter: &Filter, job: &Job) -> bool {
     filter.user.as_ref().is_none_or(|user| *user == job.user)
         && filter.queue.as_ref().is_none_or(|queue| queue == job.queue())
         && filter.name.as_ref().is_none_or(|name| name == job.spec.name())
+        && filter.search.as_ref().is_none_or(|part| has_part(job.spec.name(), part))
+}
+
+fn has_part(name: &[u8], part: &[u8]) -> bool {
+    part.is_empty() || name.windows(part.len()).any(|window| window.eq_ignore_ascii_case(part))
+}
+
+/// The part of `ids` that one page of a search looks at, as no index helps it, and its far end if
+/// there is more beyond.
+fn searched(
+    filter: &Filter,
+    ids: RangeInclusive<JobId>,
+    last_job: JobId,
+) -> (RangeInclusive<JobId>, Option<JobId>) {
+    let (first, last) = (ids.start().0, ids.end().0.min(last_job.0));
+    if filter.search.is_none() || last.saturating_sub(first) <= SEARCHED_PER_PAGE {
+        return (ids, None);
+    }
+    let (low, high) = (JobId(last - SEARCHED_PER_PAGE), JobId(first + SEARCHED_PER_PAGE));
+    match filter.newest_first {
+        true => (low..=JobId(last), Some(low)),
+        false => (JobId(first)..=high, Some(high)),
+    }
 }
 
 fn passes_states(filter: &Filter, job: &Job) -> bool {
@@ -132,6 +157,9 @@ impl Context<'_> {
             }
         }
         if filter.all {
+            let last_job = self.shared.world.read().state.stored().last_job;
+            let (ids, horizon) = searched(filter, ids, last_job);
+            horizons.extend(horizon);
             let archived =
                 self.shared.read_history(|history| history.jobs(filter, ids, limit + 1))?;
             horizons.extend(archived.get(limit).map(|job| job.id));

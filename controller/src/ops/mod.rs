@@ -2,6 +2,7 @@
 //! themselves, and hand changes to the commit thread.
 
 mod admin;
+mod apiservers;
 mod backup;
 mod calls;
 mod external;
@@ -12,6 +13,7 @@ mod parked;
 mod query;
 mod session;
 mod tasks;
+mod usage;
 mod workers;
 
 use std::path::PathBuf;
@@ -19,18 +21,20 @@ use std::sync::Arc;
 
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::RwLock;
-use xce_protocol::message::{Fault, FaultKind, Join, Order, Reply, Request};
+use xce_protocol::message::{Access, Claims, Fault, FaultKind, Join, Order, Reply, Request};
 use xce_protocol::net::AccessFile;
 
+pub use apiservers::Apiservers;
 pub use external::External;
 pub use parked::Parked;
 pub use session::Session;
 pub use workers::Workers;
 
-use crate::authority::Authority;
+use crate::authority::{Authority, Identity};
 use crate::commit::thread::Input;
 use crate::commit::{Proposal, World};
 use crate::daemon::{Event, Reloader};
+use crate::meters::Meters;
 use crate::net::{Call, Dialler, Outbox, Peer};
 use crate::state::Command;
 use crate::store::{History, HistoryReader};
@@ -54,6 +58,8 @@ pub struct Shared {
     pub parked: Parked,
     pub workers: Workers,
     pub external: External,
+    pub apiservers: Apiservers,
+    pub meters: Arc<Meters>,
     pub proposals: Sender<Input>,
     pub reports: Sender<anyhow::Result<Input>>,
     pub dialler: Dialler,
@@ -124,6 +130,8 @@ struct Context<'a> {
     session: &'a mut Session,
     /// The id of the request that is being handled.
     request: u32,
+    /// What its token says, if it was forwarded.
+    claims: Option<Claims>,
 }
 
 impl Context<'_> {
@@ -134,6 +142,7 @@ impl Context<'_> {
             Request::Withdraw(id) => self.withdraw(id),
             Request::Join(Join::Worker(join)) => self.join_as_worker(join),
             Request::Join(Join::Scheduler { name }) => self.join_as_scheduler(name),
+            Request::Join(Join::Apiserver { url }) => self.join_as_apiserver(url),
             Request::JobDispatch(decisions) => self.dispatch(decisions),
             Request::SetPReason(reasons) => self.set_reasons(reasons),
             Request::ClrPReason(jobs) => self.clear_reasons(&jobs),
@@ -153,7 +162,13 @@ impl Context<'_> {
             }
             Request::HostControl(control) => self.control_hosts(control),
             Request::ClusterConf(conf) => self.cluster_conf(conf),
-            Request::Access(access) => self.issue(access),
+            Request::Access(Access::Issue { role, name, admin, user }) => {
+                self.issue(Identity { role, name, admin, user })
+            }
+            Request::Access(Access::Token { name, admin, life }) => {
+                self.issue_token(name, admin, life)
+            }
+            Request::Forward(_) => Err(FaultKind::Internal.because("the session unwraps these")),
             Request::Shutdown(()) => self.shutdown(),
             Request::Backup(offset) => self.backup(offset),
             Request::ControllerControl(control) => self.control_controllers(control),

@@ -19,6 +19,8 @@ pub enum Trigger {
     Attending(SetId),
     /// Never fired here: the thread that makes it knows whom to wake.
     BackupMade,
+    /// The request only waits to be sent again to the next leader.
+    Never,
 }
 
 #[derive(Default)]

@@ -43,6 +43,15 @@ impl Context<'_> {
             Query::Results { job, after } => self.results(job, after)?,
             Query::Why(target) => self.why(target)?,
             Query::Hosts { after } => hosts(&world(), after),
+            Query::Claims => Reply::Claims(
+                self.claims
+                    .clone()
+                    .ok_or_else(|| FaultKind::Invalid.because("there is no token"))?,
+            ),
+            Query::Apiservers => Reply::Apiservers(self.shared.apiservers.urls()),
+            Query::Metrics => Reply::Metrics(Box::new(self.shared.meters.read())),
+            Query::Slots => Reply::Slots(super::usage::slots(&world())),
+            Query::Usage(period) => self.usage(&period)?,
             Query::Queues => Reply::Queues(world().state.queue_rows()),
             Query::Resources => Reply::Resources(world().state.resource_rows()),
             Query::Reservations => Reply::Reservations(world().state.stored().reservations.clone()),

@@ -5,8 +5,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use xce_protocol::message::{
-    Answer, Fault, FaultKind, Greeting, Hello, OLDEST_VERSION, Opcode, Query, RELEASE, Reply,
-    Request, Role, VERSION,
+    Answer, Fault, FaultKind, Forward, Greeting, Hello, Join, OLDEST_VERSION, Opcode, Query,
+    RELEASE, Reply, Request, Role, VERSION,
 };
 use xce_protocol::net::{Frame, FrameKind};
 use xce_protocol::{JobId, codec};
@@ -52,7 +52,7 @@ enum Awaited {
 
 impl Session {
     pub(super) fn take(&mut self, shared: &Arc<Shared>, peer: &Arc<Peer>, item: Item) {
-        let mut context = Context { shared, peer, session: self, request: 0 };
+        let mut context = Context { shared, peer, session: self, request: 0, claims: None };
         match item {
             Item::Frame(frame) => context.receive(&frame),
             Item::Recheck(id) => {
@@ -121,7 +121,26 @@ impl Context<'_> {
         .map_err(|error| FaultKind::Invalid.because(format!("cannot decode {name}: {error}")))
     }
 
+    /// Gives the session the rights of a forwarded request's token, for that request alone.
+    fn unwrap(&mut self, forward: &Forward) -> Result<Request, Fault> {
+        let claims = self.claims.insert(self.check_token(&forward.token)?);
+        self.session.actor = Some(Actor { user: claims.user.clone(), admin: claims.admin });
+        super::apiservers::unwrap(forward)
+    }
+
     fn run(&mut self, call: Call, request: Request) {
+        let Request::Forward(forward) = &request else {
+            return self.carry_out(call, request, None);
+        };
+        match self.unwrap(forward) {
+            Ok(inner) => self.carry_out(call, inner, Some(request)),
+            Err(fault) => call.answer(&Err(fault)),
+        }
+        (self.session.actor, self.claims) = (None, None);
+    }
+
+    /// A request that waits is kept in its `wrapper`, so that its token is checked again.
+    fn carry_out(&mut self, call: Call, request: Request, wrapper: Option<Request>) {
         let may_wait = matches!(
             request,
             Request::Get(Query::Wait(_) | Query::Events { .. } | Query::Changes { .. })
@@ -130,8 +149,10 @@ impl Context<'_> {
                 | Request::Output(_)
                 | Request::Input(_)
                 | Request::Backup(_)
+                | Request::Join(Join::Apiserver { .. })
         );
-        let (kept, opcode) = (may_wait.then(|| request.clone()), request.opcode());
+        let kept = may_wait.then(|| wrapper.unwrap_or_else(|| request.clone()));
+        let opcode = request.opcode();
         self.request = call.id();
         let step = catch_unwind(AssertUnwindSafe(|| {
             self.check_lease(opcode)?;
@@ -200,6 +221,7 @@ impl Context<'_> {
         while let Some(&id) = self.session.waiting.keys().next() {
             self.stop_waiting(id);
         }
+        self.shared.apiservers.detach(self.peer);
         if let Some(name) = self.shared.external.detach(self.peer) {
             tracing::info!("the scheduler {name} has left, and the built-in one takes over");
             self.shared.propose(Proposal::Command(Command::Tick), None, self.session.term);

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use xce_protocol::limits::OPEN_REQUESTS;
-use xce_protocol::message::{Answer, FaultKind, Greeting, Reply, Request, RequestKey};
+use xce_protocol::message::{
+    Answer, Bearer, FaultKind, Forward, Greeting, Reply, Request, RequestKey,
+};
 use xce_protocol::net::Outgoing;
 
 use super::Ticket;
@@ -23,6 +25,8 @@ const ACCEPTED_AFTER: Duration = Duration::from_secs(5);
 
 struct Call {
     request: Request,
+    /// What it is forwarded with.
+    token: Option<Bearer>,
     responder: Responder,
     /// Its id on this connection, and when it was sent.
     flight: Option<(u32, Instant)>,
@@ -76,18 +80,25 @@ impl Book {
     }
 
     /// A hello is never sent, as each connection has its own. It gets that one's answer.
-    pub fn admit(&mut self, ticket: Ticket, mut request: Request, responder: Responder) {
+    pub fn admit(
+        &mut self,
+        ticket: Ticket,
+        mut request: Request,
+        token: Option<Bearer>,
+        responder: Responder,
+    ) {
         if let (Request::Hello(_), Some(greeting)) = (&request, &self.greeting) {
             return responder.answer(Ok(Reply::Hello(greeting.clone())));
         }
-        if let Some(key) = key_of(&mut request) {
+        if let Some(key) = key_of(&mut request).filter(|key| **key == UNASSIGNED_KEY) {
             self.last_sequence += 1;
             let sequence = self.last_sequence;
             let oldest_open = self.open_sequences.first().copied().unwrap_or(sequence);
             self.open_sequences.insert(sequence);
             *key = RequestKey { session: self.session, sequence, oldest_open };
         }
-        let call = Call { request, responder, flight: None, stuck_since: None, in_doubt: false };
+        let call =
+            Call { request, token, responder, flight: None, stuck_since: None, in_doubt: false };
         self.calls.insert(ticket, call);
         self.unsent.insert(ticket);
     }
@@ -126,7 +137,9 @@ impl Book {
             let id = self.fresh_id();
             let call = self.calls.get_mut(&ticket);
             let Some(call) = call.filter(|call| !call.is_hello()) else { continue };
-            match Outgoing::request(id, &call.request) {
+            let wrap = |token| Request::Forward(Forward::new(token, &call.request));
+            let wrapper = call.token.clone().map(wrap);
+            match Outgoing::request(id, wrapper.as_ref().unwrap_or(&call.request)) {
                 Ok(frame) => {
                     call.flight = Some((id, now));
                     self.in_flight.insert(id, ticket);
@@ -221,7 +234,7 @@ impl Book {
     fn remove(&mut self, ticket: Ticket) -> Option<Call> {
         let mut call = self.calls.remove(&ticket)?;
         self.unsent.remove(&ticket);
-        if let Some(key) = key_of(&mut call.request) {
+        if let Some(key) = key_of(&mut call.request).filter(|key| key.session == self.session) {
             self.open_sequences.remove(&key.sequence);
         }
         Some(call)
@@ -261,7 +274,7 @@ mod tests {
 
     fn admit(book: &mut Book, ticket: Ticket, request: Request) -> Pending<Reply> {
         let (pending, responder) = Pending::new(Some);
-        book.admit(ticket, request, responder);
+        book.admit(ticket, request, None, responder);
         pending
     }
 

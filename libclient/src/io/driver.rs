@@ -54,11 +54,11 @@ impl Driver {
         // Only those that are here already, so that busy callers cannot starve the socket.
         for command in self.inbox.try_iter().take(self.inbox.len()) {
             match (command, &mut self.connection) {
-                (Command::Start(ticket, request, responder), connection) => {
+                (Command::Start(ticket, request, token, responder), connection) => {
                     if let Some(idle) = connection.as_mut().filter(|_| self.book.is_empty()) {
                         idle.reset_silence(now);
                     }
-                    self.book.admit(ticket, *request, responder);
+                    self.book.admit(ticket, *request, token, responder);
                 }
                 (Command::Withdraw(ticket), connection) => {
                     if let (Some(id), Some(connection)) = (self.book.withdraw(ticket), connection) {

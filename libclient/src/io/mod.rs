@@ -12,7 +12,7 @@ use std::thread::JoinHandle;
 use crossbeam_channel::Sender;
 use mio::{Poll, Token, Waker};
 use nix::sys::signal::{SigSet, SigmaskHow};
-use xce_protocol::message::{Reply, Request};
+use xce_protocol::message::{Bearer, Reply, Request};
 
 pub(crate) use self::book::UNASSIGNED_KEY;
 use self::dialer::Dialer;
@@ -27,7 +27,7 @@ const LINK: Token = Token(1);
 pub(crate) type Ticket = u64;
 
 enum Command {
-    Start(Ticket, Box<Request>, Responder),
+    Start(Ticket, Box<Request>, Option<Bearer>, Responder),
     Withdraw(Ticket),
     Interrupt(Ticket),
     Stop,
@@ -89,14 +89,19 @@ impl IoThread {
         Ok(Self { mailbox, thread: Some(thread) })
     }
 
-    pub fn start<T>(&self, request: Request, extract: fn(Reply) -> Option<T>) -> Pending<T> {
+    pub fn start<T>(
+        &self,
+        request: Request,
+        token: Option<Bearer>,
+        extract: fn(Reply) -> Option<T>,
+    ) -> Pending<T> {
         if self.mailbox.is_inherited() {
             let advice = "a client cannot be used across fork; connect again in the child";
             return Pending::failed(Error::System(advice.into()));
         }
         let ticket = self.mailbox.next_ticket.fetch_add(1, Ordering::Relaxed);
         let (pending, responder) = Pending::new(extract);
-        self.mailbox.post(Command::Start(ticket, request.into(), responder));
+        self.mailbox.post(Command::Start(ticket, request.into(), token, responder));
         pending.withdrawn_at(self.mailbox.clone(), ticket)
     }
 }

@@ -1,128 +1,112 @@
 //! Hosts, queues, resources, the cluster and its events.
 
 use xce_protocol::cluster::{CandidateInfo, ClusterInfo, QueueInfo, Reservation, ResourceInfo};
+use xce_protocol::gauges::Slots;
 use xce_protocol::host::{Cost, HostInfo};
-use xce_protocol::message::{Event, EventKind};
+use xce_protocol::message::{Bearer, Claims, Event, EventKind};
 
 use super::job::signal_number;
 use super::{ToJson, Value, merged, object};
-use crate::own_exit_code;
+use crate::{own_exit_code, record};
 
-impl ToJson for HostInfo {
-    fn to_json(&self) -> Value {
-        object! {
-            "name": self.name,
-            "state": self.state.name(),
-            "reason": self.reason,
-            "since": self.since,
-            "cpus": self.offer.cpus,
-            "cpus_used": self.cpus_used,
-            "mem": self.offer.mem,
-            "mem_used": self.mem_used,
-            "disk": self.offer.disk,
-            "disk_used": self.disk_used,
-            "gpus": self.offer.gpus.len() as u64,
-            "gpus_used": self.gpus_used,
-            "gpu_ids": self.offer.gpus,
-            "labels": self.offer.labels,
-            "resources": self.offer.resources,
-            "resources_used": self.resources_used,
-            "types": self.offer.types,
-            "types_only": self.offer.types_only,
-            "only_user": self.offer.only_user,
-            "containment": self.offer.containment.name(),
-            "jobs": self.jobs,
-            "version": self.version,
-        }
-    }
+record! {
+    "Host" for |host: HostInfo|
+    "name": host.name,
+    "state": host.state.name(),
+    "reason": host.reason,
+    "since": host.since,
+    "cpus": host.offer.cpus,
+    "cpus_used": host.cpus_used,
+    "mem": host.offer.mem,
+    "mem_used": host.mem_used,
+    "disk": host.offer.disk,
+    "disk_used": host.disk_used,
+    "gpus": host.offer.gpus.len() as u64,
+    "gpus_used": host.gpus_used,
+    "gpu_ids": host.offer.gpus,
+    "labels": host.offer.labels,
+    "resources": host.offer.resources,
+    "resources_used": host.resources_used,
+    "types": host.offer.types,
+    "types_only": host.offer.types_only,
+    "only_user": host.offer.only_user,
+    "containment": host.offer.containment.name(),
+    "jobs": host.jobs,
+    "version": host.version,
 }
 
-impl ToJson for Cost {
-    fn to_json(&self) -> Value {
-        object! { "cpus": self.cpus, "mem": self.mem, "gpus": self.gpus, "resources": self.resources }
-    }
+record! {
+    "Cost" for |cost: Cost|
+    "cpus": cost.cpus, "mem": cost.mem, "gpus": cost.gpus, "resources": cost.resources
 }
 
-impl ToJson for QueueInfo {
-    fn to_json(&self) -> Value {
-        let conf = &self.conf;
-        object! {
-            "name": conf.name,
-            "open": self.open,
-            "active": self.active,
-            "priority": conf.priority,
-            // These three are spelt as in the settings file.
-            "policy": serde_json::json!(conf.policy),
-            "placement": serde_json::json!(conf.placement),
-            "preempt": serde_json::json!(conf.preempt),
-            "largest_first": conf.largest_first,
-            "fair_share": conf.fair_share,
-            "users": conf.users,
-            "hosts": conf.hosts,
-            "default_time": conf.default_time,
-            "default_mem": conf.default_mem,
-            "max_time": conf.max_time,
-            "max_mem": conf.max_mem,
-            "max_cpus": conf.max_cpus,
-            "max_gpus": conf.max_gpus,
-            "max_running": conf.max_running,
-            "max_running_per_user": conf.max_running_per_user,
-            "max_running_per_group": conf.max_running_per_group,
-            "counts": self.counts,
-        }
-    }
+record! {
+    "Queue" for |queue: QueueInfo|
+    let conf = &queue.conf;
+    "name": conf.name,
+    "open": queue.open,
+    "active": queue.active,
+    "priority": conf.priority,
+    // These three are spelt as in the settings file.
+    "policy": serde_json::json!(conf.policy),
+    "placement": serde_json::json!(conf.placement),
+    "preempt": serde_json::json!(conf.preempt),
+    "largest_first": conf.largest_first,
+    "fair_share": conf.fair_share,
+    "users": conf.users,
+    "hosts": conf.hosts,
+    "default_time": conf.default_time,
+    "default_mem": conf.default_mem,
+    "max_time": conf.max_time,
+    "max_mem": conf.max_mem,
+    "max_cpus": conf.max_cpus,
+    "max_gpus": conf.max_gpus,
+    "max_running": conf.max_running,
+    "max_running_per_user": conf.max_running_per_user,
+    "max_running_per_group": conf.max_running_per_group,
+    "counts": queue.counts,
 }
 
-impl ToJson for ResourceInfo {
-    fn to_json(&self) -> Value {
-        object! {
-            "name": self.conf.name,
-            "host_group": self.conf.host_group,
-            "count": self.conf.count,
-            "used": self.used,
-            "holders": self.holders,
-        }
-    }
+record! {
+    "Resource" for |resource: ResourceInfo|
+    "name": resource.conf.name,
+    "host_group": resource.conf.host_group,
+    "count": resource.conf.count,
+    "used": resource.used,
+    "holders": resource.holders,
 }
 
-impl ToJson for Reservation {
-    fn to_json(&self) -> Value {
-        object! {
-            "name": self.name,
-            "hosts": self.hosts,
-            "users": self.users,
-            "start": self.start,
-            "end": self.end,
-        }
-    }
+record! {
+    "Reservation" for |reservation: Reservation|
+    "name": reservation.name,
+    "hosts": reservation.hosts,
+    "users": reservation.users,
+    "start": reservation.start,
+    "end": reservation.end,
 }
 
-impl ToJson for ClusterInfo {
-    fn to_json(&self) -> Value {
-        object! {
-            "id": self.id,
-            "version": self.version,
-            "leader": self.leader,
-            "term": self.term,
-            "candidates": self.candidates,
-            "scheduler": self.scheduler,
-            "hosts": self.hosts,
-            "hosts_ok": self.hosts_ok,
-            "cpus": self.cpus,
-            "cpus_used": self.cpus_used,
-            "counts": self.counts,
-            "heartbeat_interval": self.timing.heartbeat_interval,
-            "inactive_heartbeat_count": self.timing.inactive_heartbeat_count,
-            "host_lost_after": self.timing.host_lost_after,
-            "kill_grace": self.timing.kill_grace,
-        }
-    }
+record! {
+    "Cluster" for |cluster: ClusterInfo|
+    "id": cluster.id,
+    "version": cluster.version,
+    "leader": cluster.leader,
+    "term": cluster.term,
+    "candidates": cluster.candidates,
+    "scheduler": cluster.scheduler,
+    "hosts": cluster.hosts,
+    "hosts_ok": cluster.hosts_ok,
+    "cpus": cluster.cpus,
+    "cpus_used": cluster.cpus_used,
+    "counts": cluster.counts,
+    "heartbeat_interval": cluster.timing.heartbeat_interval,
+    "inactive_heartbeat_count": cluster.timing.inactive_heartbeat_count,
+    "host_lost_after": cluster.timing.host_lost_after,
+    "kill_grace": cluster.timing.kill_grace,
 }
 
-impl ToJson for CandidateInfo {
-    fn to_json(&self) -> Value {
-        object! { "name": self.name, "address": self.address, "role": self.role, "lag": self.lag, "version": self.version }
-    }
+record! {
+    "Candidate" for |candidate: CandidateInfo|
+    "name": candidate.name, "address": candidate.address, "role": candidate.role, "lag": candidate.lag, "version": candidate.version
 }
 
 impl ToJson for Event {
@@ -154,4 +138,33 @@ impl ToJson for Event {
         };
         merged(merged(head, self.kind.job().to_json()), details)
     }
+
+    fn schema() -> Value {
+        let head = object! { "sequence": u64::schema(), "at": xce_protocol::Timestamp::schema(), "kind": str::schema() };
+        super::schema::object("Event", head.as_object().cloned().unwrap_or_default())
+    }
+}
+
+record! {
+    "Slots" for |slots: Slots|
+    "host": slots.host,
+    "id": slots.job,
+    "name": slots.name,
+    "user": slots.user,
+    "cpus": slots.cpus,
+    "gpus": slots.gpus,
+}
+
+record! {
+    "Token" for |claims: Claims|
+    "id": format!("{:016x}", claims.id),
+    "user": claims.user,
+    "admin": claims.admin,
+    "issued_at": claims.issued_at,
+    "expires_at": claims.expires_at,
+}
+
+/// The answer to [`crate::Client::issue_token`].
+pub fn token(token: &Bearer, claims: &Claims) -> Value {
+    merged(object! { "token": token.0 }, claims.to_json())
 }

@@ -2,49 +2,52 @@
 
 use std::collections::BTreeSet;
 
-use xce_protocol::job::{CallResult, StepInfo};
+use xce_protocol::Timestamp;
+use xce_protocol::job::{CallResult, JobInfo, StepInfo};
 
-use super::{ToJson, Value, merged, object};
-use crate::Flow;
+use crate::{Flow, record};
 
-impl ToJson for StepInfo {
-    fn to_json(&self) -> Value {
-        object! {
-            "id": self.flow.first,
-            "name": self.flow_name,
-            "steps": self.flow.steps,
-            "after": self.after,
-        }
-    }
+record! {
+    "Step" for |step: StepInfo|
+    "id": step.flow.first,
+    "name": step.flow_name,
+    "steps": step.flow.steps,
+    "after": step.after,
 }
 
-impl ToJson for Flow {
-    fn to_json(&self) -> Value {
-        let critical = BTreeSet::from_iter(self.critical_path());
-        let steps = self.steps.iter().map(|step| {
-            let (ready_at, is_critical) = (self.ready_at(step), critical.contains(&step.id));
-            merged(step.to_json(), object! { "ready_at": ready_at, "critical": is_critical })
-        });
-        object! {
-            "id": self.id.first,
-            "name": self.name,
-            "state": self.counts().overall(),
-            "counts": self.counts(),
-            "submitted_at": self.submitted_at(),
-            "ended_at": self.ended_at(),
-            "steps": Value::from_iter(steps),
-        }
-    }
+/// A step as a part of its run.
+struct InFlow<'a> {
+    job: &'a JobInfo,
+    ready_at: Option<Timestamp>,
+    is_critical: bool,
 }
 
-impl ToJson for CallResult {
-    fn to_json(&self) -> Value {
-        let hex: String = self.bytes.iter().map(|byte| format!("{byte:02x}")).collect();
-        object! {
-            "index": self.index,
-            "exit_code": self.code,
-            "text": str::from_utf8(&self.bytes).ok(),
-            "hex": hex,
-        }
-    }
+record! {
+    "FlowStep" for |step: InFlow<'_>|
+    ..step.job;
+    "ready_at": step.ready_at,
+    "critical": step.is_critical,
+}
+
+record! {
+    "Flow" for |flow: Flow|
+    let critical = BTreeSet::from_iter(flow.critical_path());
+    "id": flow.id.first,
+    "name": flow.name,
+    "state": flow.counts().overall(),
+    "counts": flow.counts(),
+    "submitted_at": flow.submitted_at(),
+    "ended_at": flow.ended_at(),
+    "steps": Vec::from_iter(flow.steps.iter().map(|job| {
+        InFlow { job, ready_at: flow.ready_at(job), is_critical: critical.contains(&job.id) }
+    })),
+}
+
+record! {
+    "CallResult" for |result: CallResult|
+    let hex = result.bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
+    "index": result.index,
+    "exit_code": result.code,
+    "text": str::from_utf8(&result.bytes).ok(),
+    "hex": hex,
 }

@@ -1,174 +1,192 @@
 //! Jobs, their attempts, and why they wait.
 
-use xce_protocol::JobRef;
+use std::collections::BTreeMap;
+
+use serde_json::json;
 use xce_protocol::indexes;
 use xce_protocol::job::paths::Destination;
 use xce_protocol::job::{
-    AttemptInfo, Counts, Exit, Explanation, Fact, JobDetail, JobInfo, JobSpec, JobState, Reason,
+    AttemptInfo, Condition, Counts, Exit, Explanation, Fact, JobDetail, JobInfo, JobSpec, JobState,
+    Reason,
 };
-use xce_protocol::message::Submitted;
+use xce_protocol::message::{Controlled, Fault, Submitted};
+use xce_protocol::{BString, JobRef};
 
 use super::{ToJson, Value, merged, object};
-use crate::own_exit_code;
+use crate::{own_exit_code, record};
 
 impl ToJson for JobState {
     fn to_json(&self) -> Value {
         self.name().into()
     }
-}
 
-impl ToJson for JobRef {
-    fn to_json(&self) -> Value {
-        object! { "id": self.job, "index": self.index }
+    fn schema() -> Value {
+        json!({ "title": "State", "type": "string", "enum": Self::ALL.map(Self::name) })
     }
 }
 
-impl ToJson for Reason {
-    fn to_json(&self) -> Value {
-        object! { "code": self.code, "text": self.text }
-    }
+record! {
+    "JobId" for |job: JobRef|
+    "id": job.job, "index": job.index
+}
+
+record! {
+    "Reason" for |reason: Reason|
+    "code": reason.code, "text": reason.text
 }
 
 impl ToJson for Counts {
     fn to_json(&self) -> Value {
         JobState::ALL.into_iter().map(|state| (state.name(), self[state])).collect()
     }
+
+    fn schema() -> Value {
+        let fields = JobState::ALL.map(|state| (state.name().into(), u64::schema()));
+        super::schema::object("Counts", fields.into_iter().collect())
+    }
 }
 
-impl ToJson for Exit {
-    fn to_json(&self) -> Value {
-        object! { "exit_code": self.code(), "signal": signal_number(Some(*self)) }
-    }
+record! {
+    "Exit" for |exit: Exit|
+    "exit_code": exit.code(), "signal": signal_number(Some(*exit))
 }
 
 pub(super) fn signal_number(exit: Option<Exit>) -> Option<u8> {
     exit?.signal().map(|signal| signal.0)
 }
 
-impl ToJson for JobInfo {
-    fn to_json(&self) -> Value {
-        object! {
-            "id": self.id,
-            "index": self.index,
-            "name": self.name,
-            "user": self.user,
-            "queue": self.queue,
-            "state": self.state,
-            "exit_code": own_exit_code(self.exit, self.reason.as_ref()),
-            "signal": signal_number(self.exit),
-            "reason": self.reason,
-            "attempt": self.attempt,
-            "hosts": self.hosts,
-            "submitted_at": self.submitted_at,
-            "started_at": self.started_at,
-            "ended_at": self.ended_at,
-            "counts": self.counts,
-            "cpus": self.cpus,
-            "mem": self.mem,
-            "gpus": self.gpus,
-            "time_limit": self.time_limit,
-            "priority": self.priority,
-            "post_exec": self.post_exec,
-            "flow": self.step,
-        }
-    }
+record! {
+    "Job" for |job: JobInfo|
+    "id": job.id,
+    "index": job.index,
+    "name": job.name,
+    "user": job.user,
+    "queue": job.queue,
+    "state": job.state,
+    "exit_code": own_exit_code(job.exit, job.reason.as_ref()),
+    "signal": signal_number(job.exit),
+    "reason": job.reason,
+    "attempt": job.attempt,
+    "hosts": job.hosts,
+    "submitted_at": job.submitted_at,
+    "started_at": job.started_at,
+    "ended_at": job.ended_at,
+    "counts": job.counts,
+    "cpus": job.cpus,
+    "mem": job.mem,
+    "gpus": job.gpus,
+    "time_limit": job.time_limit,
+    "priority": job.priority,
+    "post_exec": job.post_exec,
+    "flow": job.step,
 }
 
-impl ToJson for JobDetail {
-    fn to_json(&self) -> Value {
-        let path = |destination: &Destination| match destination {
-            Destination::File { path, .. } => path.to_json(),
-            _ => Value::Null,
-        };
-        let output = self.output.as_ref();
-        let detail = object! {
-            "stdout": output.map(|[stdout, _]| path(stdout)),
-            "stderr": output.map(|[stdout, stderr]| match stderr {
-                Destination::WithStdout => path(stdout),
-                _ => path(stderr),
-            }),
-            "checkpoint_dir": self.checkpoint_dir,
-            "checkpoints": self.checkpoints.map_or(0, |taken| taken.count),
-            "checkpointed_at": self.checkpoints.map(|taken| taken.last_at),
-            "attempts": self.attempts,
-        };
-        merged(merged(self.info.to_json(), request(self.spec.as_ref())), detail)
+record! {
+    "JobDetail" for |job: JobDetail|
+    let output = job.output.as_ref();
+    ..job.info;
+    ..Asked(job.spec.as_ref());
+    "stdout": output.and_then(|[stdout, _]| path(stdout)),
+    "stderr": output.and_then(|[stdout, stderr]| match stderr {
+        Destination::WithStdout => path(stdout),
+        _ => path(stderr),
+    }),
+    "checkpoint_dir": job.checkpoint_dir,
+    "checkpoints": job.checkpoints.map_or(0, |taken| taken.count),
+    "checkpointed_at": job.checkpoints.map(|taken| taken.last_at),
+    "attempts": job.attempts,
+}
+
+fn path(destination: &Destination) -> Option<&BString> {
+    match destination {
+        Destination::File { path, .. } => Some(path),
+        _ => None,
     }
 }
 
 /// All null for those who may not see it.
-fn request(spec: Option<&JobSpec>) -> Value {
+struct Asked<'a>(Option<&'a JobSpec>);
+
+record! {
+    "Request" for |asked: Asked<'_>|
+    let spec = asked.0;
     let options = spec.map(|spec| &spec.options);
     let array = options.and_then(|options| options.array());
-    object! {
-        "command": spec.map(|spec| spec.command.iter().collect::<Vec<_>>()),
-        "script": spec.and_then(|spec| spec.script.as_ref()),
-        "function": options.and_then(|options| options.function()).map(ToString::to_string),
-        "image": options.and_then(|options| options.image()),
-        "cwd": options.and_then(|options| options.cwd()),
-        "array": array.map(|array| indexes::format(&array.indexes, usize::MAX)),
-        "throttle": array.and_then(|array| array.throttle),
-        "type": options.and_then(|options| options.task_type()),
-        "resources": options.map(|options| Value::from_iter(options.resources().cloned())),
-        "require": options.map(|options| {
-            options.requirements().map(ToString::to_string).collect::<Vec<_>>()
-        }),
-        "dependencies": options.map(|options| {
-            Value::from_iter(options.dependencies().map(|(condition, job)| {
-                merged(job.to_json(), object! { "condition": condition.option_name() })
-            }))
-        }),
-        "retries": options.map(|options| options.retries().unwrap_or(0)),
-        "account": options.and_then(|options| options.account()),
-        "comment": options.and_then(|options| options.comment()),
-    }
+    "command": spec.map(|spec| spec.command.iter().collect::<Vec<_>>()),
+    "script": spec.and_then(|spec| spec.script.as_ref()),
+    "function": options.and_then(|options| options.function()).map(ToString::to_string),
+    "image": options.and_then(|options| options.image()),
+    "cwd": options.and_then(|options| options.cwd()),
+    "array": array.map(|array| indexes::format(&array.indexes, usize::MAX)),
+    "throttle": array.and_then(|array| array.throttle),
+    "type": options.and_then(|options| options.task_type()),
+    "resources": options.map(|options| BTreeMap::from_iter(options.resources().cloned())),
+    "require": options.map(|it| Vec::from_iter(it.requirements().map(ToString::to_string))),
+    "dependencies": options.map(|options| Vec::from_iter(options.dependencies())),
+    "retries": options.map(|options| options.retries().unwrap_or(0)),
+    "account": options.and_then(|options| options.account()),
+    "comment": options.and_then(|options| options.comment()),
 }
 
-impl ToJson for AttemptInfo {
-    fn to_json(&self) -> Value {
-        let outcome = self.outcome.as_ref();
-        let exit = outcome.and_then(|outcome| outcome.exit);
-        object! {
-            "index": self.index,
-            "attempt": self.number,
-            "host": self.host,
-            "cpus": self.cpus,
-            "mem": self.mem,
-            "gpus": self.gpus,
-            "started_at": self.started_at,
-            "ended_at": outcome.map(|outcome| outcome.ended_at),
-            "exit_code": own_exit_code(exit, self.reason.as_ref()),
-            "signal": signal_number(exit),
-            "reason": self.reason,
-            "run_time": outcome.map(|outcome| outcome.run_time),
-            "cpu_time": outcome.map(|outcome| outcome.cpu_time),
-            "peak_mem": outcome.map(|outcome| outcome.peak_mem),
-            "post_exec": outcome.and_then(|outcome| outcome.post_exec),
-            "members": self.members,
-        }
-    }
+record! {
+    "Dependency" for |pair: (Condition, JobRef)|
+    ..pair.1;
+    "condition": pair.0.option_name(),
 }
 
-impl ToJson for xce_protocol::job::MemberInfo {
-    fn to_json(&self) -> Value {
-        object! {
-            "member": self.id,
-            "host": self.host,
-            "rank": self.rank,
-            "generation": self.generation,
-            "slots": self.slots,
-            "gpus": self.gpus,
-            "exit_code": own_exit_code(self.exit, self.reason.as_ref()),
-            "signal": signal_number(self.exit),
-            "reason": self.reason,
-        }
-    }
+record! {
+    "Refusal" for |pair: (JobRef, Fault)|
+    ..pair.0;
+    "message": pair.1.text,
 }
 
-impl ToJson for Submitted {
-    fn to_json(&self) -> Value {
-        object! { "id": self.ids.first(), "ids": self.ids, "warnings": self.warnings }
-    }
+record! {
+    "Controlled" for |done: Controlled|
+    "affected": done.affected,
+    "refused": done.refused,
+}
+
+record! {
+    "Attempt" for |attempt: AttemptInfo|
+    let outcome = attempt.outcome.as_ref();
+    let exit = outcome.and_then(|outcome| outcome.exit);
+    "index": attempt.index,
+    "attempt": attempt.number,
+    "host": attempt.host,
+    "cpus": attempt.cpus,
+    "mem": attempt.mem,
+    "gpus": attempt.gpus,
+    "started_at": attempt.started_at,
+    "ended_at": outcome.map(|outcome| outcome.ended_at),
+    "exit_code": own_exit_code(exit, attempt.reason.as_ref()),
+    "signal": signal_number(exit),
+    "reason": attempt.reason,
+    "run_time": outcome.map(|outcome| outcome.run_time),
+    "cpu_time": outcome.map(|outcome| outcome.cpu_time),
+    "peak_mem": outcome.map(|outcome| outcome.peak_mem),
+    "post_exec": outcome.and_then(|outcome| outcome.post_exec),
+    "members": attempt.members,
+}
+
+record! {
+    "Member" for |member: xce_protocol::job::MemberInfo|
+    "member": member.id,
+    "host": member.host,
+    "rank": member.rank,
+    "generation": member.generation,
+    "slots": member.slots,
+    "gpus": member.gpus,
+    "exit_code": own_exit_code(member.exit, member.reason.as_ref()),
+    "signal": signal_number(member.exit),
+    "reason": member.reason,
+    "cpus": member.cpus,
+    "started_at": member.started_at,
+    "run_time": member.run_time,
+}
+
+record! {
+    "Submitted" for |submitted: Submitted|
+    "id": submitted.ids.first(), "ids": submitted.ids, "warnings": submitted.warnings
 }
 
 impl ToJson for Fact {
@@ -182,23 +200,33 @@ impl ToJson for Fact {
     }
 }
 
-fn explanation(explanation: Option<&Explanation>) -> Value {
-    let facts = explanation.into_iter().flat_map(|known| &known.facts);
-    object! {
-        "reason": explanation.map(|known| &known.reason),
-        "facts": Value::from_iter(facts.map(|(name, fact)| (name.as_str(), fact.to_json()))),
-        "expected_start": explanation.and_then(|known| known.expected_start),
-    }
+struct Explained<'a>(Option<&'a Explanation>);
+
+record! {
+    "Explanation" for |why: Explained<'_>|
+    let facts = why.0.into_iter().flat_map(|known| &known.facts);
+    "reason": why.0.map(|known| &known.reason),
+    "facts": Value::from_iter(facts.map(|(name, fact)| (name.as_str(), fact.to_json()))),
+    "expected_start": why.0.and_then(|known| known.expected_start),
 }
 
 /// The answer to [`crate::Client::why`].
+pub struct Why(pub JobRef, pub JobState, pub Explanation);
+
+record! {
+    "Why" for |why: Why|
+    ..why.0;
+    ..Explained(Some(&why.2));
+    "state": why.1,
+}
+
 pub fn why(job: JobRef, state: JobState, why: &Explanation) -> Value {
-    merged(merged(job.to_json(), object! { "state": state }), explanation(Some(why)))
+    Why(job, state, why.clone()).to_json()
 }
 
 /// The answer to [`crate::Client::dry_run`].
 pub fn dry_run(verdict: &Result<Vec<String>, Explanation>) -> Value {
     let hosts = verdict.clone().unwrap_or_default();
     let start = object! { "can_start": verdict.is_ok(), "hosts": hosts };
-    merged(start, explanation(verdict.as_ref().err()))
+    merged(start, Explained(verdict.as_ref().err()).to_json())
 }

@@ -6,19 +6,27 @@
 mod cluster;
 mod flow;
 mod job;
+pub mod schema;
 
 use std::fmt::Write;
 use std::time::Duration;
 
 pub use serde_json::Value;
+use serde_json::json;
 use xce_protocol::Timestamp;
 use xce_protocol::text::is_active;
 use xce_protocol::units::{Gpus, Size, Span};
 
-pub use self::job::{dry_run, why};
+pub use self::cluster::token;
+pub use self::job::{Why, dry_run, why};
 
 pub trait ToJson {
     fn to_json(&self) -> Value;
+
+    /// The JSON Schema of what [`Self::to_json`] gives.
+    fn schema() -> Value {
+        json!({})
+    }
 }
 
 /// On one line.
@@ -55,7 +63,7 @@ macro_rules! object {
 use object;
 
 /// The fields of both objects.
-fn merged(mut first: Value, second: Value) -> Value {
+pub fn merged(mut first: Value, second: Value) -> Value {
     if let (Value::Object(fields), Value::Object(more)) = (&mut first, second) {
         fields.extend(more);
     }
@@ -68,38 +76,47 @@ fn number(value: f64) -> Value {
 }
 
 macro_rules! conversions {
-    ($($type:ty: |$value:ident| $json:expr;)*) => {
+    ($($type:ty as $schema:tt: |$value:ident| $json:expr;)*) => {
         $(impl ToJson for $type {
             fn to_json(&self) -> Value {
                 let $value = self;
                 Value::from($json)
+            }
+
+            fn schema() -> Value {
+                json!($schema)
             }
         })*
     };
 }
 
 conversions! {
-    Value: |value| value.clone();
-    bool: |value| *value;
-    u8: |value| *value;
-    u32: |value| *value;
-    u64: |value| *value;
-    i32: |value| *value;
-    str: |text| text;
-    String: |text| text.as_str();
-    bstr::BStr: |bytes| String::from_utf8_lossy(bytes);
-    bstr::BString: |bytes| String::from_utf8_lossy(bytes);
-    Size: |size| size.0;
-    Gpus: |gpus| number(gpus.as_f64());
-    Duration: |duration| number(duration.as_secs_f64());
-    Span: |span| span.0.to_json();
-    Timestamp: |time| format!("{:.6}", time.to_jiff());
-    xce_protocol::JobId: |id| id.0;
+    Value as {}: |value| value.clone();
+    bool as { "type": "boolean" }: |value| *value;
+    u8 as { "type": "integer" }: |value| *value;
+    u32 as { "type": "integer" }: |value| *value;
+    u64 as { "type": "integer" }: |value| *value;
+    i32 as { "type": "integer" }: |value| *value;
+    f64 as { "type": "number" }: |value| *value;
+    str as { "type": "string" }: |text| text;
+    String as { "type": "string" }: |text| text.as_str();
+    bstr::BStr as { "type": "string" }: |bytes| String::from_utf8_lossy(bytes);
+    bstr::BString as { "type": "string" }: |bytes| String::from_utf8_lossy(bytes);
+    Size as { "type": "integer", "description": "Bytes" }: |size| size.0;
+    Gpus as { "type": "number" }: |gpus| number(gpus.as_f64());
+    Duration as { "type": "number", "description": "Seconds" }: |duration| number(duration.as_secs_f64());
+    Span as { "type": "number", "description": "Seconds" }: |span| span.0.to_json();
+    Timestamp as { "type": "string", "format": "date-time" }: |time| format!("{:.6}", time.to_jiff());
+    xce_protocol::JobId as { "type": "integer" }: |id| id.0;
 }
 
 impl<T: ToJson + ?Sized> ToJson for &T {
     fn to_json(&self) -> Value {
         T::to_json(self)
+    }
+
+    fn schema() -> Value {
+        T::schema()
     }
 }
 
@@ -107,17 +124,29 @@ impl<T: ToJson> ToJson for Option<T> {
     fn to_json(&self) -> Value {
         self.as_ref().map_or(Value::Null, T::to_json)
     }
+
+    fn schema() -> Value {
+        schema::nullable(T::schema())
+    }
 }
 
 impl<T: ToJson> ToJson for Vec<T> {
     fn to_json(&self) -> Value {
         self.iter().map(T::to_json).collect()
     }
+
+    fn schema() -> Value {
+        json!({ "type": "array", "items": T::schema() })
+    }
 }
 
 impl<T: ToJson> ToJson for std::collections::BTreeMap<String, T> {
     fn to_json(&self) -> Value {
         self.iter().map(|(name, value)| (name.as_str(), value.to_json())).collect()
+    }
+
+    fn schema() -> Value {
+        json!({ "type": "object", "additionalProperties": T::schema() })
     }
 }
 

@@ -44,6 +44,11 @@ pub struct MemberInfo {
     pub exit: Option<Exit>,
     /// Why it left, once it has.
     pub reason: Option<Reason>,
+    /// For all its slots together.
+    pub cpus: u32,
+    pub started_at: crate::Timestamp,
+    /// Once it has left.
+    pub run_time: Option<std::time::Duration>,
 }
 
 impl MemberInfo {

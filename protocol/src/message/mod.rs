@@ -5,6 +5,7 @@
 //! cursor, so a slow reader holds nothing up and any request can be sent again after a reconnect.
 //! The controller also sends [`Order`]s to workers, which get no answer.
 
+mod bearer;
 mod event;
 mod opcode;
 mod reply;
@@ -12,6 +13,7 @@ mod request;
 mod tasks;
 mod worker;
 
+pub use bearer::{Bearer, Claims, Forward};
 pub use event::{Event, EventKind};
 pub use opcode::{Opcode, Request, Role};
 pub use reply::{

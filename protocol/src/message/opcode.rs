@@ -6,8 +6,8 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Access, Conf, ControllerControl, Hello, HostControl, Input, JobControl, JobSub, Join, Query,
-    QueueControl, ReadOutput, Relay, Report, RunTasks, Update,
+    Access, Conf, ControllerControl, Forward, Hello, HostControl, Input, JobControl, JobSub, Join,
+    Query, QueueControl, ReadOutput, Relay, Report, RunTasks, Update,
 };
 use crate::codec::{self, DecodeError};
 use crate::job::Explanation;
@@ -148,4 +148,13 @@ opcodes! {
     /// The part of a backup from this offset. The first request on a connection makes it.
     23 "backup" Backup(u64) from Client | Controller,
     24 "controllercontrol" ControllerControl(ControllerControl) from Client | Apiserver,
+    25 "forward" Forward(Forward) from Apiserver,
+}
+
+impl Opcode {
+    /// Whether it may travel inside a [`Forward`]. The others are about the connection itself.
+    pub fn may_be_forwarded(self) -> bool {
+        use Opcode::{Forward, Hello, Join, Nop, Withdraw};
+        self.allows(Role::Apiserver) && !matches!(self, Hello | Nop | Join | Withdraw | Forward)
+    }
 }

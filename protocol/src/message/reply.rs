@@ -3,8 +3,9 @@
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use super::{Event, Role, SetPlan, Stream, TaskNews, Welcome};
+use super::{Bearer, Claims, Event, Role, SetPlan, Stream, TaskNews, Welcome};
 use crate::cluster::{ClusterConf, ClusterInfo, QueueInfo, Reservation, ResourceInfo, Timing};
+use crate::gauges::{Metrics, Slots, Spender, Spent};
 use crate::host::HostInfo;
 use crate::job::{Explanation, JobDetail, JobInfo, JobState, Roster};
 use crate::schedule::Change;
@@ -76,6 +77,17 @@ pub enum Reply {
     Backup {
         bytes: BString,
         size: u64,
+    },
+    Token(Bearer, Claims),
+    Claims(Claims),
+    /// Their URLs.
+    Apiservers(Vec<String>),
+    Metrics(Box<Metrics>),
+    Slots(Vec<Slots>),
+    /// A spender may come again on a later page, which starts at `next`.
+    Usage {
+        rows: Vec<(Spender, Spent)>,
+        next: Option<JobRef>,
     },
 }
 

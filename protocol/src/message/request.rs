@@ -128,6 +128,12 @@ pub enum Query {
         job: JobRef,
         after: Option<u32>,
     },
+    /// What the token says that this request is forwarded with.
+    Claims,
+    Apiservers,
+    Metrics,
+    Slots,
+    Usage(crate::gauges::UsageQuery),
 }
 
 /// An empty list, or `None`, lets everything through.
@@ -146,6 +152,8 @@ pub struct Filter {
     pub elements: bool,
     /// Jobs by falling id. An array's elements still rise.
     pub newest_first: bool,
+    /// Part of the name, in either case of ASCII.
+    pub search: Option<BString>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -328,4 +336,6 @@ pub enum Access {
         /// Binds a worker to one user's jobs.
         user: Option<String>,
     },
+    /// The sender's own bearer token or, for administrators, that of the user `name`.
+    Token { name: Option<String>, admin: bool, life: Duration },
 }

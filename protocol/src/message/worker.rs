@@ -24,6 +24,8 @@ pub enum Join {
     /// Takes charge of placement for as long as the connection lasts, unless another scheduler has
     /// (a `Conflict`). Its [`super::Query::Changes`] then start with the whole state.
     Scheduler { name: String },
+    /// Says where it serves. It stays unanswered, so that it is sent again to each new leader.
+    Apiserver { url: String },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

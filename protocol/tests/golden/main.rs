@@ -2,6 +2,7 @@
 //! fields or variants changing places. Neighbouring fields therefore have different values here.
 
 mod answers;
+mod api;
 mod compare;
 mod parallel;
 mod requests;
@@ -133,7 +134,7 @@ fn output() -> Output {
 
 #[test]
 fn version_1_keeps_its_bytes() {
-    let requests = [requests(), parallel::requests()].concat();
+    let requests = [requests(), parallel::requests(), api::requests()].concat();
     assert!(
         Opcode::ALL.iter().all(|&opcode| requests.iter().any(|request| request.opcode() == opcode))
     );
@@ -148,7 +149,7 @@ fn version_1_keeps_its_bytes() {
         );
     }
     lines.extend(
-        [answers(), parallel::answers()]
+        [answers(), parallel::answers(), api::answers()]
             .concat()
             .iter()
             .map(|answer| line(answer, Outgoing::answer(7, answer).as_bytes())),

@@ -18,6 +18,9 @@ pub fn seat() -> Seat {
 pub fn member_info() -> MemberInfo {
     let (exit, reason) = (Some(Exit::Code(5)), Some(Reason::new("code", "text")));
     MemberInfo {
+        cpus: 11,
+        started_at: Timestamp(12),
+        run_time: Some(seconds(13)),
         id: 1,
         host: s("h"),
         rank: 2,

@@ -54,6 +54,7 @@ pub fn requests() -> Vec<Request> {
         name: Some("n".into()),
         elements: false,
         newest_first: true,
+        search: Some("s".into()),
     };
     let queries = [
         Query::Jobs { filter, after: Some(JOB.into()), limit: 10 },

@@ -40,7 +40,10 @@ impl State {
             gang.departed.pop_front();
         }
         let (exit, reason) = (outcome.exit, Some(reason(&member.attempt, &outcome)));
-        gang.departed.push_back(MemberInfo { exit, reason, ..member.info(id.member) });
+        // Nothing is measured of a member that was lost.
+        let held = || outcome.ended_at.since(member.attempt.since);
+        let run_time = Some(if outcome.run_time.is_zero() { held() } else { outcome.run_time });
+        gang.departed.push_back(MemberInfo { exit, reason, run_time, ..member.info(id.member) });
         let is_elastic = gang.layout.is_elastic();
 
         let host = member.attempt.host.clone();

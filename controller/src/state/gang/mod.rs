@@ -124,6 +124,9 @@ impl Member {
             gpus,
             exit,
             reason,
+            cpus: attempt.holding.need.cpus,
+            started_at: attempt.since,
+            run_time: None,
         }
     }
 }

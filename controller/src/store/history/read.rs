@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use rusqlite::{Connection, OptionalExtension, Params, named_params, params};
 use serde::de::DeserializeOwned;
-use xce_protocol::JobId;
 use xce_protocol::job::{AttemptInfo, Environment, JobState};
 use xce_protocol::message::{Event, Filter};
+use xce_protocol::{JobId, Timestamp};
 
 use crate::state::{Digest, Job};
 use crate::store::unseal;
@@ -54,7 +54,8 @@ impl HistoryReader<'_> {
             format!(
                 "SELECT record, id FROM jobs {index} WHERE {equal} AND id BETWEEN :first AND :last
                     AND (:user IS NULL OR user = :user) AND (:queue IS NULL OR queue = :queue)
-                    AND (:name IS NULL OR name = :name) AND (:states = 0 OR :states >> state & 1)"
+                    AND (:name IS NULL OR name = :name) AND (:states = 0 OR :states >> state & 1)
+                    AND (:search IS NULL OR instr(CAST(lower(name) AS BLOB), :search))"
             )
         };
         let by = |column: &str, value: &str| {
@@ -85,9 +86,30 @@ impl HistoryReader<'_> {
                 ":queue": filter.queue,
                 ":name": filter.name.as_ref().map(|name| name.as_slice()),
                 ":states": states.iter().fold(0, |bits, state| bits | 1 << state),
+                ":search": filter.search.as_ref().map(|part| part.to_ascii_lowercase()),
                 ":limit": limit,
             },
         )
+    }
+
+    /// The first `limit` jobs that ended no sooner than that, from the id `first` on.
+    pub fn jobs_ended_since(
+        self,
+        since: Timestamp,
+        first: Option<JobId>,
+        limit: usize,
+    ) -> anyhow::Result<Vec<Arc<Job>>> {
+        let sql = "SELECT record FROM jobs NOT INDEXED WHERE ended_at >= ?1
+            AND id >= coalesce(?2, (SELECT min(id) FROM jobs INDEXED BY jobs_by_end WHERE ended_at >= ?1))
+            ORDER BY id LIMIT ?3";
+        self.many(sql, params![signed(since.0), first.map(|id| signed(id.0)), limit])
+    }
+
+    /// The element that is reached by going past `first`, and past `rows` more rows of attempts.
+    pub fn element_after(self, job: JobId, first: u32, rows: usize) -> anyhow::Result<Option<u32>> {
+        let sql = "SELECT element FROM attempts WHERE job = ? AND element > ? ORDER BY element LIMIT 1 OFFSET ?";
+        let mut statement = self.0.prepare_cached(sql)?;
+        Ok(statement.query_row(params![signed(job.0), first, rows], |row| row.get(0)).optional()?)
     }
 
     /// An element's newest `limit` attempts that have ended, oldest first.

@@ -1,0 +1,64 @@
+//! What the controller measures of itself. Each meter has one writer, so its lock is all but free.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use xce_protocol::gauges::{Histogram, Metrics, QueueMetrics};
+use xce_protocol::job::JobState;
+use xce_protocol::message::{Event, EventKind};
+
+use crate::state::{Archived, Job, State};
+
+#[derive(Default)]
+pub struct Meters {
+    pub commit: Stopwatch,
+    pub scheduling: Stopwatch,
+    pub event_loop: Stopwatch,
+    queues: Mutex<BTreeMap<String, QueueMetrics>>,
+}
+
+#[derive(Default)]
+pub struct Stopwatch(Mutex<Histogram>);
+
+impl Stopwatch {
+    pub fn stop(&self, started: Instant) {
+        self.0.lock().record(started.elapsed());
+    }
+}
+
+impl Meters {
+    /// Counts the starts and ends among what an entry has just made.
+    pub fn count(&self, state: &State, records: &[Archived]) {
+        let mut queues = self.queues.lock();
+        for record in records {
+            match record {
+                Archived::Event(Event {
+                    at,
+                    kind: EventKind::Started { job, attempt: 1, .. },
+                    ..
+                }) => {
+                    if let Some(job) = state.job(job.job) {
+                        of_queue(&mut queues, job).waits.record(at.since(job.submitted_at));
+                    }
+                }
+                Archived::Job(job, _) => {
+                    let (ended, counts) =
+                        (&mut of_queue(&mut queues, job).ended, job.results.counts());
+                    JobState::ALL.into_iter().for_each(|state| ended[state] += counts[state]);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub fn read(&self) -> Metrics {
+        let [commit, scheduling, event_loop] =
+            [&self.commit, &self.scheduling, &self.event_loop].map(|watch| watch.0.lock().clone());
+        Metrics { commit, scheduling, event_loop, queues: self.queues.lock().clone() }
+    }
+}
+
+fn of_queue<'a>(queues: &'a mut BTreeMap<String, QueueMetrics>, job: &Job) -> &'a mut QueueMetrics {
+    queues.entry(job.queue().into()).or_default()
+}

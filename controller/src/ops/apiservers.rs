@@ -1,0 +1,94 @@
+//! API servers: where they are, and the tokens with which they act for users.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use xce_protocol::limits::{LABEL_BYTES, TOKEN_LIFE};
+use xce_protocol::message::{Bearer, Claims, Fault, FaultKind, Forward, Opcode, Reply, Request};
+use xce_protocol::system::random_id;
+use xce_protocol::text::check_name;
+use xce_protocol::units::Span;
+use xce_protocol::{Timestamp, invalid};
+
+use super::parked::Trigger;
+use super::{Context, Handled, Step};
+use crate::net::{EndpointId, Peer};
+
+/// The links of those that have joined.
+#[derive(Default)]
+pub struct Apiservers(Mutex<BTreeMap<EndpointId, String>>);
+
+impl Apiservers {
+    pub fn urls(&self) -> Vec<String> {
+        self.0.lock().values().cloned().collect()
+    }
+
+    pub(super) fn detach(&self, peer: &Peer) {
+        self.0.lock().remove(&peer.id);
+    }
+}
+
+/// The request inside.
+pub(super) fn unwrap(Forward { opcode, body, .. }: &Forward) -> Result<Request, Fault> {
+    let opcode = Opcode::from_number(*opcode)
+        .filter(|opcode| opcode.may_be_forwarded())
+        .ok_or_else(|| FaultKind::Denied.because(format!("opcode {opcode} cannot be forwarded")))?;
+    Request::decode(opcode, body)
+        .map_err(|error| invalid!("cannot decode {}: {error}", opcode.name()).into())
+}
+
+impl Context<'_> {
+    pub(super) fn join_as_apiserver(&self, url: String) -> Handled {
+        if self.peer.identity.role != xce_protocol::message::Role::Apiserver {
+            return Err(FaultKind::Denied.because("only the apiserver role may serve the API"));
+        }
+        if url.len() > LABEL_BYTES {
+            return Err(invalid!("the URL is longer than {LABEL_BYTES} bytes").into());
+        }
+        self.shared.apiservers.0.lock().insert(self.peer.id, url);
+        Ok(Step::Park { trigger: Trigger::Never, seen: u64::MAX })
+    }
+
+    /// With no `name` the token is the sender's own, with the sender's rights.
+    pub(super) fn issue_token(&self, name: Option<String>, admin: bool, life: Duration) -> Handled {
+        let actor = self.actor()?;
+        if admin || name.as_ref().is_some_and(|name| *name != actor.user) {
+            self.as_admin()?;
+        }
+        if life.is_zero() || life > TOKEN_LIFE {
+            return Err(invalid!(
+                "a token lasts for up to {}, and not for no time",
+                Span(TOKEN_LIFE)
+            )
+            .into());
+        }
+        let admin = admin || (name.is_none() && actor.admin);
+        let user = name.unwrap_or_else(|| actor.user.clone());
+        check_name("user", &user)?;
+        let issued_at = Timestamp::now();
+        let claims =
+            Claims { id: random_id() as u64, user, admin, issued_at, expires_at: issued_at + life };
+        tracing::info!(
+            "{} has issued the token {:016x} for {}",
+            actor.user,
+            claims.id,
+            claims.user
+        );
+        Ok(Step::Reply(Reply::Token(self.shared.tokens.seal(&claims), claims)))
+    }
+
+    /// Every forwarded request passes here, and again each time that it has waited.
+    pub(super) fn check_token(&self, token: &Bearer) -> Result<Claims, Fault> {
+        let denied = |why: String| {
+            FaultKind::Denied.because(format!("the token {why}; `xcectl access token` makes one"))
+        };
+        match self.shared.tokens.open(token) {
+            None => Err(denied("is not one of this cluster's".into())),
+            Some(claims) if claims.expires_at <= Timestamp::now() => {
+                Err(denied(format!("expired at {:.0}", claims.expires_at.to_jiff())))
+            }
+            Some(claims) => Ok(claims),
+        }
+    }
+}

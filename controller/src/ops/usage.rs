@@ -1,0 +1,170 @@
+//! Who holds what now, and who has used what over a period.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use xce_protocol::gauges::{Slots, Spender, Spent, UsageQuery};
+use xce_protocol::job::AttemptInfo;
+use xce_protocol::limits::{PAGE_ROWS, SLOT_ROWS};
+use xce_protocol::message::{Fault, Reply};
+use xce_protocol::schedule::Activity;
+use xce_protocol::units::Gpus;
+use xce_protocol::{JobId, JobRef, Timestamp};
+
+use super::Context;
+use super::calls::unpack;
+use crate::commit::{Clock, World};
+use crate::state::Job;
+use crate::state::view::attempt_info;
+
+/// A page ends after about this many attempts.
+const PAGE_ATTEMPTS: usize = 20_000;
+
+pub(super) fn slots(world: &World) -> Vec<Slots> {
+    let mut rows = Vec::<Slots>::new();
+    let allocations = world.state.books().hosts.iter().flat_map(|host| host.allocations.values());
+    for held in allocations.filter(|held| held.activity != Activity::Preempted) {
+        let (job, need, is_full) = (held.attempt.job, &held.holding.need, rows.len() == SLOT_ROWS);
+        match rows.last_mut().filter(|last| last.job == job && last.host == held.host) {
+            Some(row) => {
+                row.cpus = row.cpus.saturating_add(need.cpus);
+                row.gpus = Gpus(row.gpus.0.saturating_add(need.gpus.0));
+            }
+            None if is_full => break,
+            None => {
+                // A label needs no more, and all rows must fit one frame.
+                let name = world.state.job(job).map(|job| job.spec.name().iter().take(64).copied());
+                let name = Vec::from_iter(name.into_iter().flatten()).into();
+                let (host, user) = (held.host.clone(), held.shape.user.clone());
+                rows.push(Slots { host, job, name, user, cpus: need.cpus, gpus: need.gpus });
+            }
+        }
+    }
+    rows
+}
+
+impl Context<'_> {
+    pub(super) fn usage(&self, query: &UsageQuery) -> Result<Reply, Fault> {
+        let from = query.from.unwrap_or(JobId(0).into());
+        let (in_memory, now) = {
+            let world = self.shared.world.read();
+            (world.state.stored().jobs.clone(), world.now(Clock::read()))
+        };
+        self.shared.read_history(|history| {
+            // Each source gives one job more than a page, which is where the next page starts.
+            let limit = PAGE_ROWS as usize + 1;
+            let archived =
+                history.jobs_ended_since(query.since, query.from.map(|it| it.job), limit)?;
+            let live = in_memory.range(from.job..).map(|(_, job)| job.clone()).take(limit);
+            let jobs: BTreeMap<JobId, Arc<Job>> =
+                archived.into_iter().chain(live).map(|job| (job.id, job)).collect();
+
+            let (mut sums, mut seen) = (BTreeMap::<Spender, Spent>::new(), 0);
+            let mut next = jobs.keys().nth(limit - 1).map(|&id| JobRef::from(id));
+            for job in jobs.values().take(limit - 1).filter(|job| job.progress().is_some()) {
+                let first = from.index.filter(|_| job.id == from.job).unwrap_or(0);
+                let room = PAGE_ATTEMPTS.saturating_sub(seen);
+                let end = history.element_after(job.id, first, room)?;
+                let elements = first..=end.map_or(u32::MAX, |end| end - 1);
+                let running = job
+                    .attempts()
+                    .filter(|(id, attempt)| elements.contains(&id.index) && !attempt.is_ahead());
+                let ended =
+                    history.attempts_in(job.id, elements.clone())?.into_iter().flat_map(unpack);
+                // History may have moved on since the job was read, and then it has the last word.
+                let attempts: BTreeMap<_, _> = running
+                    .map(|(id, attempt)| attempt_info(job.reference(id.index).index, attempt))
+                    .chain(ended)
+                    .map(|attempt| ((attempt.index, attempt.number), attempt))
+                    .collect();
+                seen += attempts.len();
+                let sum = sums.entry(self.spender(job)).or_default();
+                attempts.values().for_each(|attempt| *sum += spent(job, attempt, query, now));
+                if let Some(end) = end {
+                    next = Some(JobRef::element(job.id, end));
+                    break;
+                }
+                if seen >= PAGE_ATTEMPTS {
+                    next = Some(JobId(job.id.0 + 1).into());
+                    break;
+                }
+            }
+            Ok(Reply::Usage {
+                rows: sums.into_iter().filter(|(_, it)| it.attempts > 0).collect(),
+                next,
+            })
+        })
+    }
+
+    fn spender(&self, job: &Job) -> Spender {
+        let is_own = self.actor().is_ok_and(|actor| actor.may_manage(job));
+        let account = job.spec.options.account().filter(|_| is_own).cloned();
+        Spender { user: job.user.clone(), queue: job.queue().into(), account }
+    }
+}
+
+/// The part of what ran for `run_time`, between `start` and `end`, that falls into the period.
+fn seconds_within(period: &UsageQuery, start: Timestamp, end: Timestamp, ran: Duration) -> f64 {
+    let overlap = end.min(period.until).since(start.max(period.since));
+    match end.since(start) {
+        Duration::ZERO => ran.as_secs_f64(),
+        whole => ran.as_secs_f64() * overlap.div_duration_f64(whole),
+    }
+}
+
+fn spent(job: &Job, attempt: &AttemptInfo, period: &UsageQuery, now: Timestamp) -> Spent {
+    let (start, outcome) = (attempt.started_at, attempt.outcome.as_ref());
+    let end = outcome.map_or(now, |outcome| outcome.ended_at);
+    if end < period.since || start >= period.until {
+        return Spent::default();
+    }
+    // Nothing is measured of an attempt that was lost, which held its resources all the same.
+    let measured = outcome.filter(|outcome| !outcome.run_time.is_zero());
+    let ran = measured.map_or(end.since(start), |outcome| outcome.run_time);
+    let seconds = seconds_within(period, start, end, ran);
+    let asked = job.shape(job.variant_of(attempt.index.unwrap_or(0))).need.gpus.as_f64();
+    let gpus = |ids: &[String], tasks: u32| match asked > 0.0 && asked < 1.0 {
+        true => asked * f64::from(tasks),
+        false => ids.len() as f64,
+    };
+
+    let mut spent = Spent { attempts: 1, ..Spent::default() };
+    if attempt.members.is_empty() {
+        spent.cpus = f64::from(attempt.cpus) * seconds;
+        spent.gpus = gpus(&attempt.gpus, 1) * seconds;
+    }
+    for member in &attempt.members {
+        let start = member.started_at;
+        let ran = member.run_time.unwrap_or(end.since(start));
+        let seconds = seconds_within(period, start, start + ran, ran);
+        spent.cpus += f64::from(member.cpus) * seconds;
+        spent.gpus += gpus(&member.gpus, member.slots) * seconds;
+    }
+    if let Some(outcome) = measured {
+        spent.cpus_measured = spent.cpus;
+        spent.cpus_used = outcome.cpu_time.as_secs_f64() * seconds / ran.as_secs_f64();
+        if let Some(mem) = attempt.mem.filter(|_| attempt.members.is_empty()) {
+            spent.mem_measured = mem.0 as f64 * seconds;
+            spent.mem_used = outcome.peak_mem.0 as f64 * seconds;
+        }
+    }
+    spent
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_counts_for_its_share_of_the_period() {
+        let at = |seconds: u64| Timestamp(seconds * 1_000_000);
+        let period = UsageQuery { since: at(100), until: at(200), from: None };
+        let within =
+            |start, end, ran| seconds_within(&period, at(start), at(end), Duration::from_secs(ran));
+        assert_eq!(within(120, 130, 10), 10.0);
+        assert_eq!(within(50, 150, 100), 50.0);
+        assert_eq!(within(0, 400, 200), 50.0, "it was suspended for half of the time");
+        assert_eq!(within(0, 50, 50), 0.0);
+    }
+}

@@ -1,0 +1,64 @@
+//! Requests about how the cluster is doing, and about API servers and their tokens.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use xce_protocol::Timestamp;
+use xce_protocol::gauges::{Metrics, Slots, Spender, Spent, UsageQuery};
+use xce_protocol::message::{Access, Bearer, Claims, Join, Query, Reply, Request};
+
+use crate::pending::expecting;
+use crate::{Client, Pending, Result};
+
+impl Client {
+    pub fn metrics(&self) -> Pending<Metrics> {
+        self.query(Query::Metrics, expecting!(Reply::Metrics(metrics) => *metrics))
+    }
+
+    /// Which jobs are on which hosts.
+    pub fn slots(&self) -> Pending<Vec<Slots>> {
+        self.query(Query::Slots, expecting!(Reply::Slots(rows) => rows))
+    }
+
+    /// What was used in a period. It blocks, as that may take many pages.
+    pub fn usage(&self, since: Timestamp, until: Timestamp) -> Result<BTreeMap<Spender, Spent>> {
+        let (mut sums, mut from) = (BTreeMap::<_, Spent>::new(), None);
+        loop {
+            let query = Query::Usage(UsageQuery { since, until, from });
+            let page = self.query(query, expecting!(Reply::Usage { rows, next } => (rows, next)));
+            let (rows, next) = page.wait()?;
+            rows.into_iter()
+                .for_each(|(spender, spent)| *sums.entry(spender).or_default() += spent);
+            from = next;
+            if from.is_none() {
+                return Ok(sums);
+            }
+        }
+    }
+
+    /// With no `name` it is this client's own, with its rights.
+    pub fn issue_token(
+        &self,
+        name: Option<String>,
+        admin: bool,
+        life: Duration,
+    ) -> Pending<(Bearer, Claims)> {
+        let request = Request::Access(Access::Token { name, admin, life });
+        self.request(request, expecting!(Reply::Token(token, claims) => (token, claims)))
+    }
+
+    /// What the token of [`Self::acting_for`] says, if the controller accepts it.
+    pub fn claims(&self) -> Pending<Claims> {
+        self.query(Query::Claims, expecting!(Reply::Claims(claims) => claims))
+    }
+
+    /// The URLs of the API servers that have joined.
+    pub fn apiservers(&self) -> Pending<Vec<String>> {
+        self.query(Query::Apiservers, expecting!(Reply::Apiservers(urls) => urls))
+    }
+
+    /// Tells each leader of an API server. It is answered only if it fails.
+    pub fn serve_api(&self, url: String) -> Pending<()> {
+        self.request(Request::Join(Join::Apiserver { url }), |_| None)
+    }
+}
