@@ -170,7 +170,10 @@ fn history() {
     };
     report("two new controllers catch up with a million", &mut || {
         for name in ["c2", "c3"] {
-            group.ok(&format!("controller add {name} {} -o state/{name}.access", free_address()));
+            group.ok(&format!(
+                "controller add {name} {} -o state/{name}.access --force",
+                free_address()
+            ));
             running.push(group.spawn_controller(name, "group.conf"));
         }
         until("they vote", || {

@@ -1,75 +1,21 @@
-//! The cluster's certificate authority, and the identities that its certificates carry.
+//! The cluster's certificate authority.
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Context;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
-    Issuer, KeyPair, KeyUsagePurpose,
+    Issuer, KeyPair, KeyUsagePurpose, PublicKeyData, SubjectPublicKeyInfo,
 };
 use x509_parser::prelude::{FromDer, X509Certificate};
+use xce_protocol::Timestamp;
 use xce_protocol::message::Role;
-use xce_protocol::net::{AccessFile, tls};
+pub use xce_protocol::net::Identity;
+use xce_protocol::net::{AccessFile, Credential, CredentialId, Life, tls};
 
 use crate::state::Digest;
 use crate::tokens::TokenMint;
-
-/// Attribute types of a certificate's subject.
-const NAME: &[u64] = &[2, 5, 4, 3];
-const ROLE: &[u64] = &[2, 5, 4, 11];
-const TITLE: &[u64] = &[2, 5, 4, 12];
-const USER: &[u64] = &[0, 9, 2342, 19_200_300, 100, 1, 1];
-const ADMIN_TITLE: &str = "admin";
-
-/// Who a certificate's holder is. Its subject has the role as OU, the name as CN, the title
-/// `admin`, and the bound user as UID.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Identity {
-    pub role: Role,
-    /// A client's Unix user, or the one name that a worker may take.
-    pub name: Option<String>,
-    pub admin: bool,
-    /// The only user whose jobs a worker may be given.
-    pub user: Option<String>,
-}
-
-impl Identity {
-    pub fn of_role(role: Role) -> Self {
-        Self { role, name: None, admin: false, user: None }
-    }
-
-    /// The certificate must already have been verified.
-    pub fn read(der: &[u8]) -> Option<Self> {
-        let (_, certificate) = X509Certificate::from_der(der).ok()?;
-        let attribute = |wanted: &[u64]| {
-            let mut attributes = certificate.subject().iter_attributes();
-            let found = attributes
-                .find(|a| a.attr_type().iter().is_some_and(|arcs| arcs.eq(wanted.iter().copied())));
-            found?.as_str().ok().map(String::from)
-        };
-        Some(Self {
-            role: attribute(ROLE)?.parse().ok()?,
-            name: attribute(NAME),
-            admin: attribute(TITLE).is_some_and(|title| title == ADMIN_TITLE),
-            user: attribute(USER),
-        })
-    }
-
-    fn subject(&self) -> DistinguishedName {
-        let title = self.admin.then_some(ADMIN_TITLE);
-        let attributes = [
-            (ROLE, Some(self.role.name())),
-            (NAME, self.name.as_deref()),
-            (TITLE, title),
-            (USER, self.user.as_deref()),
-        ];
-        let mut subject = DistinguishedName::new();
-        for (kind, value) in attributes {
-            value.inspect(|value| subject.push(DnType::from_oid(kind), *value));
-        }
-        subject
-    }
-}
 
 /// P-256, whose handshake costs a tenth of that of rcgen's default, P-384.
 fn new_key() -> Result<KeyPair, rcgen::Error> {
@@ -115,30 +61,57 @@ impl Authority {
         access.ca == self.certificate
     }
 
+    /// A credential that never expires.
     pub fn issue(
         &self,
         identity: &Identity,
         controllers: Vec<String>,
     ) -> anyhow::Result<AccessFile> {
-        let is_controller = identity.role == Role::Controller;
-        let mut params = CertificateParams::new(Vec::from_iter(
-            is_controller.then(|| tls::CONTROLLER_NAME.into()),
-        ))?;
-        params.distinguished_name = identity.subject();
-        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        params
-            .extended_key_usages
-            .extend(is_controller.then_some(ExtendedKeyUsagePurpose::ServerAuth));
-        let key = new_key()?;
+        let (id, identity) = (CredentialId::new(Timestamp::now()), identity.clone());
+        self.grant(&Credential { id, identity, life: Life::Endless }, controllers)
+    }
+
+    pub fn grant(
+        &self,
+        credential: &Credential,
+        controllers: Vec<String>,
+    ) -> anyhow::Result<AccessFile> {
+        let (key, is_controller) = (new_key()?, credential.identity.role == Role::Controller);
         Ok(AccessFile {
             version: AccessFile::VERSION,
             controllers,
             ca: self.certificate.clone(),
-            certificate: params.signed_by(&key, &self.issuer)?.pem(),
+            certificate: self.certify(credential, &key)?,
             key: key.serialize_pem(),
             ca_key: is_controller.then(|| self.issuer.key().serialize_pem()),
             candidacy: None,
         })
+    }
+
+    /// A certificate for the key of an `old` one, which must have been verified. No secret travels.
+    pub fn renew(&self, credential: &Credential, old: &[u8]) -> anyhow::Result<String> {
+        let (_, old) = X509Certificate::from_der(old)?;
+        self.certify(credential, &SubjectPublicKeyInfo::from_der(old.public_key().raw)?)
+    }
+
+    /// It is valid from long ago, so that no clock that is behind refuses it.
+    fn certify(&self, credential: &Credential, key: &impl PublicKeyData) -> anyhow::Result<String> {
+        let is_controller = credential.identity.role == Role::Controller;
+        let mut params = CertificateParams::new(Vec::from_iter(
+            is_controller.then(|| tls::CONTROLLER_NAME.into()),
+        ))?;
+        params.distinguished_name = DistinguishedName::new();
+        for (kind, value) in credential.subject() {
+            params.distinguished_name.push(DnType::from_oid(kind), value);
+        }
+        if let Some(end) = credential.life.end() {
+            params.not_after = rcgen::date_time_ymd(1970, 1, 1) + Duration::from_micros(end.0);
+        }
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        params
+            .extended_key_usages
+            .extend(is_controller.then_some(ExtendedKeyUsagePurpose::ServerAuth));
+        Ok(params.signed_by(key, &self.issuer)?.pem())
     }
 }
 
@@ -147,16 +120,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_identity_survives_its_certificate() {
+    fn a_credential_survives_its_certificate() {
         let authority = Authority::generate().unwrap();
-        let admin =
-            Identity { name: Some("zoë".into()), admin: true, ..Identity::of_role(Role::Client) };
-        let bound = Identity { user: Some("ann".into()), ..Identity::of_role(Role::Worker) };
-        for identity in [admin, bound, Identity::of_role(Role::Job)] {
-            let access = authority.issue(&identity, Vec::new()).unwrap();
-            let (_, pem) = x509_parser::pem::parse_x509_pem(access.certificate.as_bytes()).unwrap();
-            assert_eq!(Identity::read(&pem.contents), Some(identity));
-            assert_eq!(access.ca_key, None);
+        let admin = Identity { admin: true, ..Identity::of_user("zoë") };
+        let bound =
+            Identity { user: Some("ann".into()), login: true, ..Identity::of_role(Role::Worker) };
+        let end = Timestamp(2_000_000_000_000_000);
+        for (identity, life) in [
+            (admin, Life::Renewed(end)),
+            (bound, Life::Fixed(end)),
+            (Identity::of_role(Role::Job), Life::Endless),
+        ] {
+            let credential = Credential { id: CredentialId::new(Timestamp::now()), identity, life };
+            let access = authority.grant(&credential, Vec::new()).unwrap();
+            assert_eq!((access.credential(), access.ca_key), (Ok(credential), None));
         }
     }
 }

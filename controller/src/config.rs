@@ -16,6 +16,7 @@ use xce_protocol::settings::{SettingsFile, WorkerSettings};
 use xce_protocol::system::host_name;
 use xce_protocol::text::{check_name, suggestion};
 use xce_protocol::units::Span;
+use xce_protocol::users::UsersConf;
 use xce_protocol::{Invalid, invalid};
 
 const MOST_VCPUS: usize = 1024;
@@ -44,6 +45,7 @@ pub struct Config {
     host_group: Vec<GroupConf>,
     fair_share: FairShareConf,
     history: HistoryConf,
+    users: UsersConf,
     election_timeout: Option<Span>,
     pub candidate: Vec<Candidate>,
 }
@@ -112,6 +114,7 @@ impl Config {
             fair_share: self.fair_share.clone(),
             containers: self.containers.clone().unwrap_or_else(|| Runtime::ALL.into()),
             history: self.history,
+            users: self.users,
         }
     }
 
@@ -134,6 +137,7 @@ impl Config {
         let HistoryConf { max_age, max_jobs } = self.history;
         at(&[&"history", &"max_age"], require(!max_age.0.is_zero(), "the age cannot be zero"))?;
         at(&[&"history", &"max_jobs"], require(max_jobs > 0, "history keeps at least one job"))?;
+        self.check_users()?;
         self.check_local_worker()?;
         self.check_groups()?;
         self.check_resources()?;
@@ -142,6 +146,26 @@ impl Config {
             .iter()
             .enumerate()
             .try_for_each(|(position, queue)| self.check_queue(position, queue))
+    }
+
+    fn check_users(&self) -> Result<(), Mistake> {
+        let users = &self.users;
+        let checks = [
+            ("max_priority", users.max_priority >= 0, "it cannot be below the default priority, 0"),
+            ("max_connections", users.max_connections > 0, "this cannot be zero"),
+            ("max_request_rate", users.max_request_rate > 0, "this cannot be zero"),
+            ("max_pending_jobs", users.max_pending_jobs > 0, "this cannot be zero"),
+            ("max_pending_size", users.max_pending_size.0 > 0, "this cannot be zero"),
+            ("idle_timeout", users.idle_timeout.0.as_secs() >= 1, "it must be at least 1s"),
+            (
+                "credential_lifetime",
+                users.credential_lifetime.0.as_secs() >= 5,
+                "it must be at least 5s",
+            ),
+        ];
+        checks
+            .into_iter()
+            .try_for_each(|(key, holds, why)| at(&[&"users", &key], require(holds, why)))
     }
 
     fn check_candidates(&self) -> Result<(), Mistake> {

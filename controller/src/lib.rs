@@ -18,7 +18,7 @@ mod state;
 mod store;
 mod tokens;
 
-pub use daemon::main;
+pub use daemon::{command, main};
 
 /// Starts a thread that the controller cannot do without. If it panics the process ends, which a
 /// restart recovers from, rather than limping on.

@@ -63,7 +63,9 @@ mod tests {
     #[test]
     fn a_bearer_token_opens_only_unchanged_and_in_its_own_cluster() {
         let (issued_at, expires_at) = (Timestamp(1), Timestamp(2));
-        let claims = Claims { id: 7, user: "ann".into(), admin: false, issued_at, expires_at };
+        let id = xce_protocol::net::CredentialId::new(issued_at);
+        let claims =
+            Claims { id, issuer: id, user: "ann".into(), admin: false, issued_at, expires_at };
         let mint = TokenMint::new(b"ours");
         let token = mint.seal(&claims);
         assert_eq!(mint.open(&token), Some(claims));

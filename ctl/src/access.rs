@@ -3,16 +3,19 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use clap::Subcommand;
+use anyhow::{Context, ensure};
+use clap::{ArgGroup, Args, Subcommand};
 use xce_protocol::message::{Access, Role};
+use xce_protocol::net::{AccessFile, CredentialId};
 use xce_protocol::system::replace_file;
 use xce_protocol::units::Span;
+use xce_protocol::users::Revocation;
 use xceclient::json;
 
 use crate::cli::{Global, examples};
 use crate::{Outcome, print, status};
 
-/// Makes credentials
+/// Makes and revokes credentials
 #[derive(Subcommand)]
 #[command(after_help = examples!("access issue --role worker -o worker.access"))]
 pub enum AccessCommand {
@@ -34,9 +37,31 @@ pub enum AccessCommand {
         /// Binds a worker to this user's jobs
         #[arg(long)]
         user: Option<String>,
-        /// The file to write, or - for stdout
-        #[arg(short, long, value_name = "FILE")]
-        output: PathBuf,
+        /// Lets a worker vouch for its host's users, for `xcectl login`
+        #[arg(long)]
+        login: bool,
+        /// Ends it after this long [default: it renews itself for as long as it is used]
+        #[arg(long, value_name = "TIME")]
+        expires: Option<Span>,
+        #[command(flatten)]
+        destination: Destination,
+    },
+    /// Ends credentials and tokens for good, and closes their connections
+    #[command(group = ArgGroup::new("which").required(true), after_help = examples!(
+        "access revoke ann.access",
+        "access revoke 065d3a1f0c2b10-9f2e41aa",
+        "access revoke --user ann",
+    ))]
+    Revoke {
+        /// An access file, or an id from `xcectl events --admin`; with the tokens that it has made
+        #[arg(value_name = "FILE|ID", group = "which")]
+        credential: Option<PathBuf>,
+        /// All that this user has so far: files, tokens, bound workers' and jobs' own
+        #[arg(long, group = "which")]
+        user: Option<String>,
+        /// All that were issued so far with this host as their --name
+        #[arg(long, group = "which")]
+        host: Option<String>,
     },
     /// Prints a bearer token for the REST API, which acts with your rights
     #[command(after_help = examples!("access token", "access token --name ann --expires 90d"))]
@@ -57,12 +82,28 @@ impl AccessCommand {
     pub fn execute(self, global: &Global) -> Outcome {
         let client = global.client()?;
         match self {
-            Self::Issue { role, mut name, admin, user, output } => {
+            Self::Issue { role, mut name, admin, user, login, expires, destination } => {
                 if role == Role::Client && name.is_none() {
                     name = Some(client.greeting().wait()?.name);
                 }
-                let request = Access::Issue { role, name, admin, user };
-                save(&output, || client.issue_access(request).wait())?;
+                let request = Access::Issue {
+                    role,
+                    name,
+                    admin,
+                    user,
+                    login,
+                    life: expires.map(|span| span.0),
+                };
+                destination.save(|| client.issue_access(request).wait())?;
+            }
+            Self::Revoke { credential, user, host } => {
+                let one = credential.map(|given| id_of(&given)).transpose()?.map(Revocation::One);
+                let revocation = one.or(user.map(Revocation::User)).or(host.map(Revocation::Host));
+                let revocation = revocation.context("name what to revoke")?;
+                client.revoke(revocation.clone()).wait()?;
+                print::note(format_args!(
+                    "{revocation} is revoked; jobs go on until they are cancelled"
+                ));
             }
             Self::Token { name, admin, expires } => {
                 let (token, claims) = client.issue_token(name, admin, expires.0).wait()?;
@@ -76,27 +117,53 @@ impl AccessCommand {
     }
 }
 
-/// `issue` is called only once the file is known to be writable.
-pub fn save(
-    output: &Path,
-    issue: impl FnOnce() -> xceclient::Result<String>,
-) -> anyhow::Result<()> {
-    if output == Path::new("-") || output == Path::new("/dev/stdout") {
-        return print::bytes(issue()?);
+fn id_of(given: &Path) -> anyhow::Result<CredentialId> {
+    if let Some(id) = given.to_str().and_then(|text| text.parse().ok()) {
+        return Ok(id);
     }
-    check_replaceable(output)?;
-    let written = replace_file(output, 0o600, |file| {
-        file.write_all(issue().map_err(io::Error::other)?.as_bytes())
-    });
-    written.map_err(|error| match error.downcast::<xceclient::Error>() {
-        Ok(refusal) => refusal.into(),
-        Err(error) => anyhow::anyhow!("cannot write {}: {error}", output.display()),
-    })
+    let credential = AccessFile::read(given)?.credential()?;
+    ensure!(
+        credential.identity.role != Role::Controller,
+        "a controller's file has the CA's key, so revoking it would stop nobody"
+    );
+    ensure!(credential.identity.role != Role::Job, "all jobs share that file; cancel the job");
+    Ok(credential.id)
+}
+
+/// Where a new access file goes.
+#[derive(Args)]
+pub struct Destination {
+    /// The file to write, or - for stdout
+    #[arg(short, long, value_name = "FILE")]
+    pub output: PathBuf,
+    /// Replaces the file if it exists; the credential in it stays valid
+    #[arg(long)]
+    pub force: bool,
+}
+
+impl Destination {
+    /// `issue` is called only once the file is known to be writable.
+    pub fn save(&self, issue: impl FnOnce() -> xceclient::Result<String>) -> anyhow::Result<()> {
+        let Self { output, force } = self;
+        if output == Path::new("-") || output == Path::new("/dev/stdout") {
+            return print::bytes(issue()?);
+        }
+        check_replaceable(output)?;
+        let is_free = output.metadata().map_or(true, |found| found.len() == 0);
+        ensure!(is_free || *force, "{} exists; --force replaces it", output.display());
+        let written = replace_file(output, 0o600, |file| {
+            file.write_all(issue().map_err(io::Error::other)?.as_bytes())
+        });
+        written.map_err(|error| match error.downcast::<xceclient::Error>() {
+            Ok(refusal) => refusal.into(),
+            Err(error) => anyhow::anyhow!("cannot write {}: {error}", output.display()),
+        })
+    }
 }
 
 /// A new file would take the place of a device or a pipe.
 pub fn check_replaceable(path: &Path) -> anyhow::Result<()> {
     let is_special = path.metadata().is_ok_and(|existing| !existing.is_file());
-    anyhow::ensure!(!is_special, "{} is not a plain file", path.display());
+    ensure!(!is_special, "{} is not a plain file", path.display());
     Ok(())
 }

@@ -41,7 +41,7 @@ pub struct Cli {
 pub struct Global {
     /// The cluster's access file [default: $XCE_ACCESS, ~/.config/xce/access, /etc/xce/access]
     #[arg(long, global = true, value_name = "FILE")]
-    access: Option<PathBuf>,
+    pub access: Option<PathBuf>,
     /// How long to keep trying while no controller answers [default: 30s once connected]
     #[arg(long, global = true, value_name = "TIME")]
     connect_timeout: Option<Span>,
@@ -150,6 +150,11 @@ pub enum Command {
     Reload,
     #[command(subcommand)]
     Access(access::AccessCommand),
+    /// Gets you an access file, on a host of the cluster
+    Login(crate::login::Login),
+    /// Checks your access and the cluster's health, and says what to do; exits 1 on an error
+    #[command(after_help = examples!("doctor", "doctor --access worker.access --json"))]
+    Doctor,
     /// Stops the controllers and their local workers; running jobs go on
     #[command(after_help = examples!("shutdown"))]
     Shutdown,
@@ -198,6 +203,8 @@ impl Cli {
             Command::Events(command) => command.execute(global),
             Command::Reload => cluster::reload(global),
             Command::Access(command) => command.execute(global),
+            Command::Login(command) => command.execute(),
+            Command::Doctor => crate::doctor::run(global),
             Command::Shutdown => cluster::shutdown(global),
             Command::Compat(command) => command.execute(),
             Command::Replay(command) => command.execute(global),

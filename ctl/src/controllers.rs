@@ -28,9 +28,8 @@ pub enum Controller {
         /// Where it will listen
         #[arg(value_name = "HOST:PORT")]
         address: String,
-        /// The file to write, or - for stdout
-        #[arg(short, long, value_name = "FILE")]
-        output: PathBuf,
+        #[command(flatten)]
+        destination: access::Destination,
     },
     /// Takes a controller out of the cluster, on which it exits
     #[command(after_help = examples!("controller remove c2"))]
@@ -47,24 +46,31 @@ impl Controller {
         match self {
             Self::Remove { name } => control(ControllerControl::Remove { name })?,
             Self::Lead { name } => control(ControllerControl::Lead { name })?,
-            Self::Add { name, address, output } => {
+            Self::Add { name, address, destination } => {
                 let candidate = Candidate::at(&name, &address)?;
                 let mut known = client.cluster().wait()?.candidates.into_iter();
                 anyhow::ensure!(
                     !known.any(|it| it.name == name && it.version.is_some()),
                     "{name} is a controller already; to replace it, remove it first"
                 );
-                access::save(&output, || {
+                destination.save(|| {
                     control(ControllerControl::Add(candidate))?;
                     let (role, name) = (Role::Controller, Some(name.clone()));
                     client
-                        .issue_access(Access::Issue { role, name, admin: false, user: None })
+                        .issue_access(Access::Issue {
+                            role,
+                            name,
+                            admin: false,
+                            user: None,
+                            login: false,
+                            life: None,
+                        })
                         .wait()
                 })?;
                 print::note(format_args!(
                     "{name} is added; start it on its machine with `xced --access {} --state-dir \
                      DIR`, where DIR is empty",
-                    output.display()
+                    destination.output.display()
                 ));
             }
         }

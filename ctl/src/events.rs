@@ -14,7 +14,7 @@ use crate::{Outcome, print, queues, status};
 const RECENT: u64 = 1000;
 
 #[derive(Args)]
-#[command(after_help = examples!("events", "events -f --json", "events -f --after 1234"))]
+#[command(after_help = examples!("events", "events -f --json", "events -f --after 1234", "events --admin"))]
 pub struct Events {
     /// Prints events as they happen, from now on or from --after
     #[arg(short, long)]
@@ -22,13 +22,17 @@ pub struct Events {
     /// Starts after the event with this number; 0 gives all that are kept
     #[arg(long, value_name = "N")]
     after: Option<u64>,
+    /// Prints only administrative actions and logins, from the oldest that is kept
+    #[arg(long)]
+    admin: bool,
 }
 
 impl Events {
     pub fn execute(self, global: &Global) -> Outcome {
         let client = global.client()?;
         let newest = client.event_page(None, false).wait()?.newest;
-        let start = if self.follow { newest } else { newest.saturating_sub(RECENT) };
+        let recent = if self.admin { 0 } else { newest.saturating_sub(RECENT) };
+        let start = if self.follow { newest } else { recent };
         let mut cursor = self.after.unwrap_or(start);
         // Only someone who names a place, or has been reading, can miss anything.
         let mut expects_all = self.follow || self.after.is_some_and(|after| after > 0);
@@ -39,7 +43,9 @@ impl Events {
                 let last_missed = first.sequence - 1;
                 print::note(format_args!("events {next} to {last_missed} are no longer kept"));
             }
-            print_events(&page.events, global)?;
+            let is_wanted =
+                |it: &&Event| !self.admin || matches!(it.kind, EventKind::Administered { .. });
+            print_events(page.events.iter().filter(is_wanted), global)?;
             if page.events.is_empty() && !self.follow {
                 break;
             }
@@ -49,7 +55,7 @@ impl Events {
     }
 }
 
-fn print_events(events: &[Event], global: &Global) -> Result<()> {
+fn print_events<'a>(events: impl Iterator<Item = &'a Event>, global: &Global) -> Result<()> {
     let line = |event: &Event| match global.json {
         true => json::compact(&event.to_json()) + "\n",
         false => {
@@ -57,7 +63,7 @@ fn print_events(events: &[Event], global: &Global) -> Result<()> {
             inert(format!("{number:<6}  {time}  {}", describe(&event.kind))) + "\n"
         }
     };
-    print::bytes(events.iter().map(line).collect::<String>())
+    print::bytes(events.map(line).collect::<String>())
 }
 
 fn describe(event: &EventKind) -> String {
@@ -87,6 +93,7 @@ fn describe(event: &EventKind) -> String {
             format!("job {job} is in generation {generation}, with {size} member(s){warning}")
         }
         EventKind::Leader { name } => format!("controller {name} leads"),
+        EventKind::Administered { user, action } => format!("{user} {action}"),
         other => format!("job {} {}", or_empty(other.job()), other.name()),
     }
 }

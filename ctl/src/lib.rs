@@ -9,11 +9,13 @@ mod cli;
 mod cluster;
 mod control;
 mod controllers;
+mod doctor;
 mod events;
 mod flow;
 mod hosts;
 mod job_options;
 mod jobs;
+mod login;
 mod logs;
 mod members;
 mod print;
@@ -62,6 +64,11 @@ mod status {
     pub fn of(succeeded: bool) -> u8 {
         if succeeded { SUCCESS } else { FAILURE }
     }
+}
+
+/// For the man pages and the completions.
+pub fn command() -> clap::Command {
+    <Cli as clap::CommandFactory>::command()
 }
 
 pub fn main() -> ExitCode {

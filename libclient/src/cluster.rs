@@ -75,6 +75,11 @@ impl Client {
         self.request(Request::Access(request), expecting!(Reply::AccessFile(text) => text))
     }
 
+    /// It also closes the connections that the credentials have open.
+    pub fn revoke(&self, revocation: xce_protocol::users::Revocation) -> Pending<()> {
+        self.command(Request::Access(Access::Revoke(revocation)))
+    }
+
     pub fn control_controllers(&self, control: ControllerControl) -> Pending<()> {
         self.command(Request::ControllerControl(control))
     }

@@ -25,6 +25,7 @@ pub struct ClusterConf {
     /// The runtimes that `--image` may use.
     pub containers: Vec<crate::job::Runtime>,
     pub history: HistoryConf,
+    pub users: crate::users::UsersConf,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

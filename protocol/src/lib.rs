@@ -21,6 +21,7 @@ pub mod system;
 pub mod text;
 pub mod time;
 pub mod units;
+pub mod users;
 
 pub use bstr::{BStr, BString};
 pub use ids::{AttemptId, JobId, JobRef};

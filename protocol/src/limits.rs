@@ -52,3 +52,5 @@ pub const CONTROLLERS: usize = 9;
 pub const TOKEN_LIFE: std::time::Duration = std::time::Duration::from_secs(366 * 86_400);
 /// Pairs of a job and a host in the map of slots.
 pub const SLOT_ROWS: usize = 20_000;
+/// Bytes of requests and answers that a controller holds for all of one user's connections.
+pub const BYTES_IN_TRANSIT: usize = 256 * MIB;

@@ -119,6 +119,8 @@ pub struct WorkerSettings {
     pub idle_timeout: Option<Span>,
     /// Whether jobs go into cgroups. By default they do if the worker has a delegated subtree.
     pub cgroup: Option<bool>,
+    /// Where it takes the calls of `xcectl login`.
+    pub login_socket: Option<PathBuf>,
     /// Shell commands, run as the worker's user.
     pub prolog: Option<String>,
     pub epilog: Option<String>,
@@ -140,7 +142,8 @@ pub struct WorkerSettings {
 impl WorkerSettings {
     /// Takes the paths relative to the file that they came from.
     pub fn resolve_paths(&mut self, file: &SettingsFile) {
-        let paths = [&mut self.access, &mut self.state_dir, &mut self.scratch_dir];
+        let paths =
+            [&mut self.access, &mut self.state_dir, &mut self.scratch_dir, &mut self.login_socket];
         for path in paths.into_iter().flatten() {
             *path = file.resolve(path);
         }

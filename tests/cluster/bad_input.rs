@@ -46,42 +46,6 @@ fn a_foreign_certificate_is_refused_in_both_directions() {
 }
 
 #[test]
-fn each_role_may_send_only_its_own_opcodes() {
-    let cluster = Cluster::without_workers("");
-    let common = "hello nop get clusterconf withdraw";
-    for (role, own) in [
-        (
-            "client",
-            "backup controllercontrol jobsub update jobcontrol queuecontrol hostcontrol shutdown output input access runtasks",
-        ),
-        ("worker", "join update notify relay"),
-        ("scheduler", "join jobdispatch setpreason clrpreason"),
-        (
-            "apiserver",
-            "join jobsub update jobcontrol queuecontrol hostcontrol output controllercontrol forward",
-        ),
-        ("controller", "join raft backup"),
-    ] {
-        let name = cluster.json("cluster")["leader"].clone();
-        cluster.ok(&format!("access issue --role {role} --name {name} -o {role}.access"));
-        let mut link = RawLink::greeted(&cluster.path(format!("{role}.access")));
-        // A controller's Raft messages get no answer.
-        for &opcode in Opcode::ALL.iter().filter(|&&o| (role, o) != ("controller", Opcode::Raft)) {
-            // No opcode decodes this, so one that is allowed does nothing either.
-            link.send_frame(1, VERSION, opcode as u16, &[255]);
-            let denial = format!("the {role} role may not send {}", opcode.name());
-            let denied = link
-                .answer()
-                .unwrap()
-                .is_err_and(|fault| fault.kind == FaultKind::Denied && fault.text == denial);
-            let allowed = common.split(' ').chain(own.split(' ')).any(|name| name == opcode.name());
-            assert_eq!(denied, !allowed, "{role} sending {opcode:?}");
-        }
-        assert_usable(&mut link);
-    }
-}
-
-#[test]
 fn only_an_administrator_runs_the_cluster_and_only_an_owner_a_job() {
     let cluster = Cluster::with_cpus(1, "");
     let (ann, bob) = (cluster.as_user("ann"), cluster.as_user("bob"));

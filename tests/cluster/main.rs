@@ -40,6 +40,12 @@ mod retries;
 mod scarcity;
 mod site_scripts;
 mod slurm;
+
+mod credentials;
+mod doctor;
+mod quotas;
+mod roles;
+mod strangers;
 mod users;
 
 mod containers;

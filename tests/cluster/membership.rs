@@ -5,7 +5,7 @@ use rustix::process::Signal;
 use crate::harness::{Cluster, Group, Ran, TRIO, assert_has, free_address, gate, until};
 
 fn add(group: &mut Group, name: &str) {
-    group.ok(&format!("controller add {name} {} -o state/{name}.access", free_address()));
+    group.ok(&format!("controller add {name} {} -o state/{name}.access --force", free_address()));
     group.launch(name);
 }
 
@@ -134,7 +134,7 @@ fn a_controller_that_has_lost_its_folder_is_refused_until_it_is_replaced() {
     (0..2).for_each(|_| drop(group.ok("controller remove c1")));
     assert_has(&group.fails("controller remove c22"), "there is no controller \"c22\"");
     std::fs::rename(group.path("state/c1.access"), group.path("old.access")).unwrap();
-    group.ok(&format!("controller add c1 {address} -o state/c1.access"));
+    group.ok(&format!("controller add c1 {address} -o state/c1.access --force"));
     assert_has(&group.fails("controller add c1 127.0.0.1:9 -o x"), "controller c1 is at 127.");
     let mut old = group.daemon("xced", "--access old.access --state-dir old.state");
     until("the old one is told", || {

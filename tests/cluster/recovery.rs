@@ -92,7 +92,7 @@ fn one_survivor_recovers_the_cluster_and_the_lost_ones_cannot_take_it_back() {
     for name in ["c2", "c3"] {
         std::fs::remove_dir_all(group.path(format!("{name}.state"))).unwrap();
         group.ok(&format!(
-            "controller add {name} {} -o state/{name}.access",
+            "controller add {name} {} -o state/{name}.access --force",
             crate::harness::free_address()
         ));
         group.launch(name);

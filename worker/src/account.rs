@@ -119,6 +119,10 @@ impl Accounts {
             return Ok(lookup);
         }
         let lookup = match Account::named(user) {
+            // The controller knows root only by its name.
+            Ok(Some(Account { uid: 0, .. })) if !xce_protocol::users::is_root(user) => {
+                Err(format!("{user} is another name for root on this host"))
+            }
             Ok(Some(account)) => Ok(Some(account)),
             Ok(None) => Err(format!("there is no user {user} on this host")),
             Err(error) if crate::is_scarcity(&error) => return Err(error),

@@ -30,7 +30,7 @@ Signals:
 /// Runs an XCE cluster's jobs on this host. What is not given is detected.
 #[derive(Parser)]
 #[command(name = "xce-worker", version, after_help = EPILOGUE)]
-struct Flags {
+pub struct Flags {
     /// A settings file; the options below win over it
     #[arg(short, long, value_name = "FILE")]
     config: Option<PathBuf>,

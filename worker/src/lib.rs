@@ -15,6 +15,7 @@ mod folder;
 mod function;
 mod journal;
 pub mod ledger;
+mod login;
 mod processes;
 mod scratch;
 mod shepherd;
@@ -27,6 +28,11 @@ use std::process::ExitCode;
 use rustix::io::Errno;
 
 const USAGE_ERROR: u8 = 2;
+
+/// For the man page and the completions.
+pub fn command() -> clap::Command {
+    <config::Flags as clap::CommandFactory>::command()
+}
 
 pub fn main() -> ExitCode {
     if shepherd::is_requested() {

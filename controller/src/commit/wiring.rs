@@ -5,7 +5,9 @@ use std::sync::Arc;
 use crossbeam_channel::Sender;
 use xce_protocol::JobId;
 use xce_protocol::cluster::Timing;
-use xce_protocol::message::{Answer, Elsewhere, Fence, Order, Reply, SetId, Welcome};
+use xce_protocol::message::{Answer, Elsewhere, EventKind, Fence, Order, Reply, SetId, Welcome};
+use xce_protocol::text::inert;
+use xce_protocol::users::UsersConf;
 
 use super::archivist::{MOST_UNWRITTEN_HISTORY, Task};
 use super::{Outside, Standing, World};
@@ -13,11 +15,15 @@ use crate::daemon::Event;
 use crate::net::{Call, Couriers};
 use crate::ops::Shared;
 use crate::replica::Envelope;
-use crate::state::{Connection, Effects, Stored};
+use crate::state::{Archived, Connection, Effects, Stored};
 use crate::store::{Position, Write};
 
 /// With less free space than this no job is taken, so that running ones can still be recorded.
-const LEAST_ROOM_BYTES: u64 = 32 << 20;
+pub const LEAST_ROOM_BYTES: u64 = 32 << 20;
+
+pub fn free_room(folder: &std::path::Path) -> u64 {
+    rustix::fs::statvfs(folder).map_or(0, |disk| disk.f_bavail * disk.f_frsize)
+}
 
 pub struct Wiring {
     pub shared: Arc<Shared>,
@@ -29,6 +35,7 @@ pub struct Wiring {
     leads: bool,
     /// What the rest of the controller was last told.
     timing: Option<Timing>,
+    limits: Option<UsersConf>,
     addresses: Vec<String>,
 }
 
@@ -42,14 +49,13 @@ impl Wiring {
             has_room: true,
             leads: false,
             timing: None,
+            limits: None,
             addresses: Vec::new(),
         }
     }
 
     pub fn measure_room(&mut self) {
-        let free =
-            rustix::fs::statvfs(&self.shared.folder).map(|disk| disk.f_bavail * disk.f_frsize);
-        let has_room = free.is_ok_and(|bytes| bytes >= LEAST_ROOM_BYTES);
+        let has_room = free_room(&self.shared.folder) >= LEAST_ROOM_BYTES;
         let folder = self.shared.folder.display();
         match (std::mem::replace(&mut self.has_room, has_room), has_room) {
             (true, false) => tracing::error!("the disk of {folder} is full, so no job is taken"),
@@ -58,8 +64,12 @@ impl Wiring {
         }
     }
 
-    fn tell_changes(&mut self, stored: &Stored) {
+    fn tell_changes(&mut self, stored: &Stored, has_revoked: bool) {
         let shared = &self.shared;
+        if self.limits.replace(stored.conf.users) != Some(stored.conf.users) || has_revoked {
+            shared.outbox.review_all(stored.conf.users.idle_timeout.0);
+            let _ = shared.daemon.send(Event::ClusterChanged);
+        }
         if self.timing.replace(stored.conf.timing) != Some(stored.conf.timing) {
             shared.outbox.set_silence_limit(stored.conf.timing.silence_limit());
         }
@@ -71,6 +81,17 @@ impl Wiring {
                 shared.outbox.announce(Reply::Controllers(self.addresses.clone()));
             }
             let _ = shared.daemon.send(Event::ClusterChanged);
+        }
+    }
+}
+
+/// Events are trimmed in the end, and a site may keep its logs for longer.
+fn log_deeds(archive: &[Archived]) {
+    for record in archive {
+        if let Archived::Event(event) = record
+            && let EventKind::Administered { user, action } = &event.kind
+        {
+            tracing::info!("{user} {}", inert(action));
         }
     }
 }
@@ -101,7 +122,9 @@ impl Outside for Wiring {
         self.shared.workers.order(host, &order);
     }
 
-    fn applied(&mut self, world: &World, Effects { archive, changes, jobs, .. }: Effects) {
+    fn applied(&mut self, world: &World, effects: Effects) {
+        let Effects { archive, changes, jobs, has_revoked, .. } = effects;
+        self.leads.then(|| log_deeds(&archive));
         let shared = &self.shared;
         if self.leads {
             shared.meters.count(&world.state, &archive);
@@ -109,7 +132,7 @@ impl Outside for Wiring {
         shared.history.add(world.applied.index, archive);
         shared.external.feed(changes, &jobs);
         shared.parked.wake(world.applied.index, &jobs);
-        self.tell_changes(world.state.stored());
+        self.tell_changes(world.state.stored(), has_revoked);
     }
 
     fn stands(&mut self, world: &World) {

@@ -123,6 +123,7 @@ impl Controller {
             workers: Default::default(),
             external: Default::default(),
             apiservers: Default::default(),
+            shares: Default::default(),
             meters: meters.clone(),
             proposals,
             reports,
@@ -193,7 +194,7 @@ impl Controller {
 
     fn write_admin_access(&self) -> anyhow::Result<()> {
         let (path, admin) = (self.admin_access(), credentials::administrator());
-        credentials::provide(&self.shared.authority, &path, &admin, self.addresses())
+        credentials::provide(&self.shared, &path, &admin, self.addresses())
     }
 
     pub fn renew_admin_access(&self) {

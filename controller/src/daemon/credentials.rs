@@ -7,18 +7,19 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use xce_protocol::job::variables;
 use xce_protocol::message::Role;
-use xce_protocol::net::{AccessFile, Candidacy};
+use xce_protocol::net::{AccessFile, Candidacy, Credential, Life};
 use xce_protocol::system::{host_name, user_name};
 
 use crate::authority::{Authority, Identity};
 use crate::config::Config;
+use crate::ops::Shared;
 
 pub const ADMIN_FILE: &str = "admin.access";
 pub const CONTROLLER_FILE: &str = "controller.access";
 const PROBE_TIMEOUT: Duration = Duration::from_millis(300);
 
 pub fn administrator() -> Identity {
-    Identity { name: Some(user_name()), admin: true, ..Identity::of_role(Role::Client) }
+    Identity { admin: true, ..Identity::of_user(&user_name()) }
 }
 
 pub fn controller_named(name: &str) -> Identity {
@@ -87,17 +88,31 @@ pub fn load_own(
     Ok((authority, access, candidacy))
 }
 
-/// Makes sure that the file is one of this cluster's, and has these addresses.
+/// Makes sure that the file is one of this cluster's that still counts, and has these addresses.
+/// It does not expire, as it lies beside the CA's key.
 pub fn provide(
-    authority: &Authority,
+    shared: &Shared,
     path: &Path,
     identity: &Identity,
     controllers: Vec<String>,
 ) -> anyhow::Result<()> {
-    let access = match AccessFile::read(path).ok().filter(|access| authority.has_issued(access)) {
+    let counts = |credential: Credential| {
+        let world = shared.world.read();
+        credential.identity == *identity
+            && world.state.stored().trust.revoked_at(&credential).is_none()
+    };
+    let is_good = |access: &AccessFile| {
+        shared.authority.has_issued(access) && access.credential().is_ok_and(counts)
+    };
+    let access = match AccessFile::read(path).ok().filter(is_good) {
         Some(access) if access.controllers == controllers => return Ok(()),
         Some(access) => AccessFile { controllers, ..access },
-        None => authority.issue(identity, controllers)?,
+        None => {
+            let (id, identity) = (shared.new_id(), identity.clone());
+            shared
+                .authority
+                .grant(&Credential { id, identity, life: Life::Endless }, controllers)?
+        }
     };
     write(&access, path)
 }

@@ -54,9 +54,9 @@ impl LocalWorker {
         let (access, folder) = (file("worker.access"), file("worker"));
         retire_predecessor(&folder)?;
         credentials::provide(
-            &controller.shared.authority,
+            &controller.shared,
             &access,
-            &Identity::of_role(Role::Worker),
+            &Identity { login: settings.login_socket.is_some(), ..Identity::of_role(Role::Worker) },
             controller.addresses(),
         )?;
         let name = settings.name.get_or_insert_with(host_name).clone();
@@ -120,6 +120,7 @@ impl Launcher {
         let program = children::program_folder()?.join("xce-worker");
         let mut command = Command::new(&program);
         command
+            .env_remove("NOTIFY_SOCKET")
             .arg("-c")
             .arg(&self.settings)
             .stdin(Stdio::null())

@@ -17,12 +17,12 @@ use clap::Parser;
 use crossbeam_channel::{Receiver, Sender};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use xce_protocol::job::JobState;
-use xce_protocol::system::default_state_dir;
+use xce_protocol::system::{default_state_dir, user_name};
 use xce_protocol::{Invalid, invalid};
 
 use crate::commit::{Ending, Proposal, Standing};
 use crate::config::Config;
-use crate::state::{Command, Digest};
+use crate::state::{Command, Deed, Digest};
 use arguments::{Arguments, Place, Task};
 use children::Child;
 use controller::Controller;
@@ -35,7 +35,7 @@ pub enum Event {
     Failed(anyhow::Error),
     /// The commit thread is over.
     Ended(Ending),
-    /// The list of controllers, or this one's standing, has changed.
+    /// The list of controllers, this one's standing, or which credentials count has changed.
     ClusterChanged,
     WorkerExited(ExitStatus),
     CommandExited(ExitStatus),
@@ -52,6 +52,11 @@ impl Reloader {
             .ok_or_else(|| invalid!("the controller was started without a file (-c)"))?;
         Config::read(path)
     }
+}
+
+/// For the man page and the completions.
+pub fn command() -> clap::Command {
+    <Arguments as clap::CommandFactory>::command()
 }
 
 pub fn main() -> ExitCode {
@@ -214,6 +219,7 @@ impl Daemon {
         };
         let (address, folder) = (self.controller.address, self.controller.folder.display());
         tracing::info!("ready on {address}, with its state in {folder}; {how}");
+        let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
         Ok(())
     }
 
@@ -224,7 +230,13 @@ impl Daemon {
         };
         match shared.reloader.read() {
             Ok(config) => {
-                shared.propose(Proposal::Command(Command::Configure(config.cluster())), None, term);
+                let command = Some(Command::Configure(config.cluster()).into());
+                let (by, action) = (user_name(), "reloaded the settings with SIGHUP".into());
+                shared.propose(
+                    Proposal::Command(Command::Deed(Deed { by, action, command })),
+                    None,
+                    term,
+                );
                 tracing::info!("the settings have been read again");
             }
             Err(error) => tracing::error!("the settings are unchanged: {error}"),

@@ -12,14 +12,15 @@ use mio::{Events, Interest, Poll, Token, Waker};
 use rustls::ServerConfig;
 use slab::Slab;
 use xce_protocol::cluster::Timing;
-use xce_protocol::limits::{FRAME_BYTES, OPEN_REQUESTS};
+use xce_protocol::limits::{BYTES_IN_TRANSIT, FRAME_BYTES, OPEN_REQUESTS};
 use xce_protocol::message::{FaultKind, Opcode, Reply, Role};
-use xce_protocol::net::{FrameKind, Link, LinkError, Outgoing};
+use xce_protocol::net::{Credential, FrameKind, Link, LinkError, Outgoing};
+use xce_protocol::units::Size;
+use xce_protocol::users::UsersConf;
 
 use super::outbox::{self, Inbox, Message};
 use super::wheel::Wheel;
 use super::{EndpointId, Item, Outbox, Peer};
-use crate::authority::Identity;
 use crate::meters::Stopwatch;
 
 const LISTENER: Token = Token(usize::MAX);
@@ -27,6 +28,12 @@ const WAKER: Token = Token(usize::MAX - 1);
 
 /// From accepting a connection to its first frame.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+/// The same, while others wait to be accepted.
+const CROWDED_HANDSHAKE_LIMIT: Duration = Duration::from_secs(2);
+/// Of a first frame, which but for a controller's is a greeting.
+const FIRST_FRAME_BYTES: usize = 64 << 10;
+/// Descriptors that connections never take, so that history, snapshots and hooks always have some.
+const SPARE_DESCRIPTORS: u64 = 512;
 /// Closing with unread input resets the connection, so a peer first gets time to read why.
 const LINGER: Duration = Duration::from_secs(1);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
@@ -47,8 +54,14 @@ pub struct EventLoop {
     /// Endpoints with something to do. Buffered plaintext raises no event, so they are remembered.
     ready: VecDeque<EndpointId>,
     may_accept: bool,
+    /// Until a [`Timer::Accept`].
+    is_pausing: bool,
+    most_endpoints: usize,
+    /// Accepting has had to pause, which has been logged.
+    is_crowded: bool,
     timers: Wheel<Timer>,
     silence_limit: Duration,
+    idle_limit: Duration,
     started: Instant,
     inbox: Inbox,
     outbox: Outbox,
@@ -61,6 +74,7 @@ enum Timer {
     Silence(EndpointId),
     Linger(EndpointId),
     Accept,
+    Rest(Arc<Peer>),
 }
 
 struct Endpoint {
@@ -104,6 +118,8 @@ impl EventLoop {
         let mut listener = TcpListener::from_std(listener);
         poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
         let (outbox, inbox) = outbox::channel(Waker::new(poll.registry(), WAKER)?);
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+        let descriptors = limit.current.unwrap_or(u32::MAX.into());
         Ok(Self {
             poll,
             listener,
@@ -112,8 +128,12 @@ impl EventLoop {
             generations: 0,
             ready: VecDeque::new(),
             may_accept: true,
+            most_endpoints: (descriptors - SPARE_DESCRIPTORS.min(descriptors / 2)) as usize,
+            is_pausing: false,
+            is_crowded: false,
             timers: Wheel::new(),
             silence_limit: Timing::default().silence_limit(),
+            idle_limit: UsersConf::default().idle_timeout.0,
             started: Instant::now(),
             inbox,
             outbox,
@@ -157,7 +177,8 @@ impl EventLoop {
                 match timer {
                     Timer::Silence(id) => self.check_silence(id),
                     Timer::Linger(id) => self.remove(id),
-                    Timer::Accept => self.may_accept = true,
+                    Timer::Accept => (self.may_accept, self.is_pausing) = (true, false),
+                    Timer::Rest(peer) => peer.end_turn(true),
                 }
             }
             wake_ups.stop(woke);
@@ -182,7 +203,7 @@ impl EventLoop {
 
     fn note(&mut self, event: &mio::event::Event) {
         let Token(slot) = event.token();
-        self.may_accept |= event.token() == LISTENER;
+        self.may_accept |= event.token() == LISTENER && !self.is_pausing;
         let Some(endpoint) = self.endpoints.get_mut(slot) else { return };
         let id = EndpointId { slot, generation: endpoint.generation };
         let hung_up = event.is_read_closed() || event.is_error();
@@ -225,6 +246,11 @@ impl EventLoop {
                 self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.heard_at = now);
                 self.silence_limit = limit;
             }
+            Message::Review { idle_limit } => {
+                self.idle_limit = idle_limit;
+                self.endpoints.iter().filter_map(|(_, it)| it.peer.as_ref()).for_each(Peer::review);
+            }
+            Message::Rest(peer, time) => self.timers.insert(self.now() + time, Timer::Rest(peer)),
             Message::Stop => {}
         }
     }
@@ -234,6 +260,9 @@ impl EventLoop {
             if !self.may_accept {
                 return;
             }
+            if self.endpoints.len() >= self.most_endpoints {
+                return self.pause_accepting("the limit on open files allows no more");
+            }
             match self.listener.accept() {
                 Ok((socket, address)) => {
                     if let Err(error) = self.add(socket, address) {
@@ -241,22 +270,33 @@ impl EventLoop {
                     }
                 }
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
-                Err(error) => {
-                    self.may_accept = false;
-                    // Out of descriptors, say. Those who wait raise no second event.
-                    if error.kind() != ErrorKind::WouldBlock {
-                        tracing::warn!("cannot accept a connection: {error}");
-                        self.timers.insert(self.now() + ACCEPT_RETRY, Timer::Accept);
-                    }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    (self.may_accept, self.is_crowded) = (false, false);
                 }
+                Err(error) => self.pause_accepting(error),
             }
         }
+    }
+
+    /// Those who wait raise no second event. Strangers who say nothing make room for them.
+    fn pause_accepting(&mut self, why: impl std::fmt::Display) {
+        let now = self.now();
+        if !std::mem::replace(&mut self.is_crowded, true) {
+            tracing::warn!("new connections must wait, with {} open: {why}", self.endpoints.len());
+        }
+        self.endpoints
+            .retain(|_, it| it.peer.is_some() || now < it.heard_at + CROWDED_HANDSHAKE_LIMIT);
+        (self.may_accept, self.is_pausing) = (false, true);
+        self.timers.insert(now + ACCEPT_RETRY, Timer::Accept);
     }
 
     fn add(&mut self, socket: mio::net::TcpStream, address: SocketAddr) -> Result<(), LinkError> {
         // Clients send no heartbeats when idle, so the kernel must notice one whose host has died.
         rustix::net::sockopt::set_socket_keepalive(&socket, true).map_err(io::Error::from)?;
         rustix::net::sockopt::set_tcp_keepidle(&socket, Duration::from_secs(60))
+            .and_then(|()| {
+                rustix::net::sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(10))
+            })
             .map_err(io::Error::from)?;
         let mut link = Link::accept(socket, self.tls.clone())?;
         self.generations += 1;
@@ -286,7 +326,7 @@ impl EventLoop {
         endpoint.queued = false;
         let address = endpoint.address;
         match self.read(id).and_then(|()| self.write(id)) {
-            Ok(()) => {}
+            Ok(()) => self.check_memory(id),
             Err(LinkError::Closed | LinkError::Io(_)) => self.remove(id),
             Err(error) => {
                 tracing::warn!("dropping the connection from {address}: {error}");
@@ -315,12 +355,13 @@ impl EventLoop {
                 };
                 endpoint.heard_at = now;
                 if endpoint.peer.is_none() {
-                    let identity =
-                        endpoint.link.peer_certificate().and_then(|der| Identity::read(der));
-                    let identity =
-                        identity.ok_or(LinkError::Rejected("its certificate names no role"))?;
+                    let certificate = endpoint.link.peer_certificate();
+                    let holder =
+                        certificate.and_then(|der| Some((Credential::read(der)?, der.to_vec())));
+                    let holder =
+                        holder.ok_or(LinkError::Rejected("its certificate names no role"))?;
                     let (outbox, vcpus) = (self.outbox.clone(), self.vcpus.clone());
-                    endpoint.peer = Some(Peer::new(id, endpoint.address, identity, outbox, vcpus));
+                    endpoint.peer = Some(Peer::new(id, endpoint.address, holder, outbox, vcpus));
                 } else if frame.kind == FrameKind::Request(Opcode::Nop as u16) {
                     // Answered here, so that no slow request can delay a heartbeat.
                     endpoint.link.send(&Outgoing::answer(frame.id, &Ok(Reply::Done)));
@@ -362,17 +403,49 @@ impl EventLoop {
         Ok(())
     }
 
+    /// Closes a connection that would keep more in memory than its sender may have there.
+    fn check_memory(&mut self, id: EndpointId) {
+        let Endpoint { link, peer, open_bytes, closing, .. } = &mut self.endpoints[id.slot];
+        let is_controller = || {
+            let credential = link.peer_certificate().and_then(|der| Credential::read(der));
+            credential.is_some_and(|it| it.identity.role == Role::Controller)
+        };
+        let fault = match peer.as_ref().map(|peer| peer.seat.get()) {
+            None if !*closing && link.unread() > FIRST_FRAME_BYTES && !is_controller() => {
+                FaultKind::Invalid.because("the first frame must be a hello")
+            }
+            Some(Some(seat)) if !seat.hold(link.unread() + *open_bytes + link.backlog()) => {
+                let most = Size(BYTES_IN_TRANSIT as u64);
+                FaultKind::Again.because(format!("one user may have {most} on its way at a time"))
+            }
+            _ => return,
+        };
+        // At once, since lingering would keep the memory.
+        link.send(&Outgoing::answer(0, &Err(fault)));
+        let _ = link.flush();
+        self.remove(id);
+    }
+
     fn check_silence(&mut self, id: EndpointId) {
         // If this process was the one that stalled, the peer's words may be waiting in the socket.
         let Some(endpoint) = self.endpoint(id).filter(|endpoint| !endpoint.closing) else { return };
         endpoint.readable = true;
         self.serve(id);
 
-        let (now, silence_limit) = (self.now(), self.silence_limit);
+        let (now, silence_limit, idle_limit) = (self.now(), self.silence_limit, self.idle_limit);
         let Some(endpoint) = self.endpoint(id) else { return };
+        endpoint.peer.iter().for_each(Peer::review_if_due);
         let (limit, what) = match endpoint.peer.as_ref().map(|peer| peer.identity.role) {
             None => (HANDSHAKE_LIMIT, "did not finish its handshake in"),
-            Some(Role::Client | Role::Job | Role::Controller) => return,
+            Some(Role::Controller) => return,
+            // One with something open may only have been stopped, as by Ctrl-Z.
+            Some(Role::Client | Role::Job) => {
+                let is_idle = endpoint.open_requests == 0 && endpoint.link.backlog() == 0;
+                if is_idle && endpoint.heard_at + idle_limit <= now {
+                    return self.remove(id);
+                }
+                return self.timers.insert(now + silence_limit.min(idle_limit), Timer::Silence(id));
+            }
             Some(_) => (silence_limit, "has been silent for"),
         };
         if endpoint.is_saturated() {

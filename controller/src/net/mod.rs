@@ -5,12 +5,14 @@ mod dial;
 mod event_loop;
 mod outbox;
 mod peer;
+mod share;
 mod wheel;
 
 pub use dial::{Couriers, Dialler};
 pub use event_loop::EventLoop;
 pub use outbox::Outbox;
 pub use peer::{Call, Item, Peer};
+pub use share::Shares;
 
 /// A slot in the event loop's slab, and which of that slot's occupants is meant.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

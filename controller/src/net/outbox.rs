@@ -9,7 +9,7 @@ use mio::Waker;
 use xce_protocol::message::Reply;
 use xce_protocol::net::Outgoing;
 
-use super::EndpointId;
+use super::{EndpointId, Peer};
 
 pub(super) enum Message {
     /// `cost` is what the request was counted as while it was open.
@@ -30,6 +30,12 @@ pub(super) enum Message {
         then_close: bool,
     },
     SilenceLimit(Duration),
+    /// Has every peer's rights looked at again, and sets the time after which a client is idle.
+    Review {
+        idle_limit: Duration,
+    },
+    /// Ends the peer's turn only after this long.
+    Rest(Arc<Peer>, Duration),
     Stop,
 }
 
@@ -61,6 +67,10 @@ pub(super) fn channel(waker: Waker) -> (Outbox, Inbox) {
 impl Outbox {
     pub fn set_silence_limit(&self, limit: Duration) {
         self.post(Message::SilenceLimit(limit));
+    }
+
+    pub fn review_all(&self, idle_limit: Duration) {
+        self.post(Message::Review { idle_limit });
     }
 
     pub fn announce(&self, news: Reply) {

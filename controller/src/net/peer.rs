@@ -5,14 +5,18 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
-use xce_protocol::message::{Answer, Order};
-use xce_protocol::net::{Frame, Outgoing};
+use xce_protocol::Timestamp;
+use xce_protocol::message::{Answer, Order, Reply};
+use xce_protocol::net::{Credential, CredentialId, Frame, Life, Outgoing};
 
 use super::outbox::Message;
+use super::share::Seat;
 use super::{EndpointId, Outbox};
 use crate::authority::Identity;
 use crate::ops::Session;
@@ -21,6 +25,13 @@ pub struct Peer {
     pub id: EndpointId,
     pub address: SocketAddr,
     pub identity: Identity,
+    credential: CredentialId,
+    pub life: Life,
+    pub certificate: Vec<u8>,
+    /// From the greeting on, for a user's connection. An administrator's has no limits.
+    pub seat: OnceLock<Seat>,
+    /// The wall-clock time at which its certificate next needs attention.
+    review_at: AtomicU64,
     /// Only the vcpu that has the peer locks this, so nobody waits for it.
     pub session: Mutex<Session>,
     inbox: Mutex<Inbox>,
@@ -38,6 +49,8 @@ pub enum Item {
         relay: u64,
         result: Answer,
     },
+    /// Its credential may have been revoked or be near its end, or the limits may have changed.
+    Review,
     Closed,
 }
 
@@ -55,14 +68,19 @@ impl Peer {
     pub(super) fn new(
         id: EndpointId,
         address: SocketAddr,
-        identity: Identity,
+        (credential, certificate): (Credential, Vec<u8>),
         outbox: Outbox,
         vcpus: Sender<Arc<Peer>>,
     ) -> Arc<Self> {
         Arc::new(Self {
             id,
             address,
-            identity,
+            identity: credential.identity,
+            credential: credential.id,
+            life: credential.life,
+            certificate,
+            seat: OnceLock::new(),
+            review_at: AtomicU64::new(Timestamp::NEVER.0),
             session: Mutex::default(),
             inbox: Mutex::default(),
             outbox,
@@ -72,6 +90,29 @@ impl Peer {
 
     pub fn deliver(self: &Arc<Self>, items: impl IntoIterator<Item = Item>) {
         self.edit_inbox(|inbox| inbox.items.extend(items));
+    }
+
+    pub fn credential(&self) -> Credential {
+        Credential { id: self.credential, identity: self.identity.clone(), life: self.life }
+    }
+
+    /// It goes before the requests that wait, which a revoked peer must not get through.
+    pub(super) fn review(self: &Arc<Self>) {
+        self.edit_inbox(|inbox| {
+            if !matches!(inbox.items.front(), Some(Item::Review)) {
+                inbox.items.push_front(Item::Review);
+            }
+        });
+    }
+
+    pub fn review_at(&self, time: Timestamp) {
+        self.review_at.store(time.0, Ordering::Relaxed);
+    }
+
+    pub(super) fn review_if_due(self: &Arc<Self>) {
+        if self.review_at.load(Ordering::Relaxed) <= Timestamp::now().0 {
+            self.review();
+        }
     }
 
     pub(super) fn set_congested(self: &Arc<Self>, congested: bool) {
@@ -96,8 +137,16 @@ impl Peer {
     }
 
     /// Ends a vcpu's turn. With items left, the peer goes to the back of the line.
-    pub fn end_turn(self: &Arc<Self>) {
+    pub fn end_turn(self: &Arc<Self>, had_lane: bool) {
+        if let Some(next) = self.seat.get().filter(|_| had_lane).and_then(Seat::leave_lane) {
+            let _ = self.vcpus.send(next);
+        }
         self.edit_inbox(|inbox| inbox.scheduled = false);
+    }
+
+    /// Ends a turn after a while, until when it keeps its user's lane empty.
+    pub fn rest(self: &Arc<Self>, time: Duration) {
+        self.outbox.post(Message::Rest(self.clone(), time));
     }
 
     fn edit_inbox(self: &Arc<Self>, edit: impl FnOnce(&mut Inbox)) {
@@ -106,7 +155,11 @@ impl Peer {
         if !inbox.scheduled && !inbox.congested && !inbox.items.is_empty() {
             inbox.scheduled = true;
             drop(inbox);
-            let _ = self.vcpus.send(self.clone());
+            let ready = match self.seat.get() {
+                Some(seat) => seat.take_lane(self.clone()),
+                None => Some(self.clone()),
+            };
+            ready.map(|peer| self.vcpus.send(peer));
         }
     }
 
@@ -139,6 +192,8 @@ pub struct Call {
     id: u32,
     cost: usize,
     pub taken_up: std::time::Instant,
+    /// Takes the place of the commit thread's reply.
+    pub prepared: Option<Box<Reply>>,
 }
 
 impl Call {
@@ -148,6 +203,7 @@ impl Call {
             id: frame.id,
             cost: frame.body.len(),
             taken_up: std::time::Instant::now(),
+            prepared: None,
         }
     }
 
@@ -160,7 +216,8 @@ impl Call {
     }
 
     pub fn answer(self, answer: &Answer) {
-        let frame = Outgoing::answer(self.id, answer);
+        let prepared = self.prepared.filter(|_| answer.is_ok()).map(|reply| Ok(*reply));
+        let frame = Outgoing::answer(self.id, prepared.as_ref().unwrap_or(answer));
         self.peer.outbox.post(Message::Answer { to: self.peer.id, frame, cost: self.cost });
     }
 }

@@ -1,37 +1,41 @@
-//! Running the cluster: hosts, shared resources, settings, credentials, and stopping it.
+//! Running the cluster: hosts, shared resources, settings, its health, and stopping it.
 
 use xce_protocol::host::check_label;
 use xce_protocol::limits::{JOBS_PER_LIST, LABEL_BYTES};
 use xce_protocol::message::{
-    Conf, ControllerControl, Fault, HostControl, HostVerb, Reply, Role, Update,
+    Conf, ControllerControl, HostControl, HostVerb, OLDEST_VERSION, RELEASE, Reply, Update,
+    VERSION, Vitals,
 };
-use xce_protocol::net::Candidacy;
+use xce_protocol::system::host_name;
 use xce_protocol::text::check_name;
-use xce_protocol::{Invalid, invalid};
+use xce_protocol::units::Size;
+use xce_protocol::{Invalid, Timestamp, invalid};
 
-use super::{Context, Handled, Step, internal};
-use crate::authority::Identity;
-use crate::commit::Proposal;
+use super::{Context, Handled, Step, deeds};
+use crate::commit::wiring::{LEAST_ROOM_BYTES, free_room};
+use crate::commit::{Proposal, Standing};
 use crate::config::check_member;
 use crate::state::Command;
 
 impl Context<'_> {
     pub(super) fn update(&self, update: Update) -> Handled {
-        Ok(Step::from(match update {
+        match update {
             Update::Offer(offer) => {
-                Command::Offer { from: self.connection()?, offer: self.checked_offer(offer)? }
+                Ok(Command::Offer { from: self.connection()?, offer: self.checked_offer(offer)? }
+                    .into())
             }
             Update::Resource { name, host_group, count } => {
                 self.as_admin()?;
-                Command::SetResource { name, host_group, count }
+                let action = format!("set the resource {name} to {count}");
+                self.recorded(action, Command::SetResource { name, host_group, count })
             }
-        }))
+        }
     }
 
     pub(super) fn control_hosts(&self, control: HostControl) -> Handled {
         self.as_admin()?;
         check_host_control(&control)?;
-        Ok(Command::Hosts(control).into())
+        self.recorded(deeds::of_hosts(&control), Command::Hosts(control))
     }
 
     pub(super) fn cluster_conf(&self, conf: Conf) -> Handled {
@@ -41,31 +45,33 @@ impl Context<'_> {
             )))),
             Conf::Reload => {
                 self.as_admin()?;
-                Ok(Command::Configure(self.shared.reloader.read()?.cluster()).into())
+                let conf = self.shared.reloader.read()?.cluster();
+                self.recorded("reloaded the settings".into(), Command::Configure(conf))
             }
         }
     }
 
-    pub(super) fn issue(&self, identity: Identity) -> Handled {
-        self.as_admin()?;
-        let role = identity.role;
-        check_identity(&identity)?;
-        let (epoch, members) = {
-            let world = self.shared.world.read();
-            (world.state.stored().epoch, world.state.stored().members.clone())
-        };
-        let authority = &self.shared.authority;
-        let mut access = authority.issue(&identity, members.addresses()).map_err(internal)?;
-        if let (Role::Controller, Some(name)) = (role, &identity.name) {
-            let (id, member) = members.named(name).map_err(|Fault { kind, text }| {
-                kind.because(format!("{text}; `xcectl controller add` adds one"))
-            })?;
-            let candidate = Some(member.candidate.clone());
-            access.candidacy = Some(Candidacy { epoch, id, candidate, founders: Vec::new() });
-        }
-        let holder = identity.name.as_deref().unwrap_or("any name");
-        tracing::info!("{} has issued a {role} credential for {holder}", self.actor()?.user);
-        Ok(Step::Reply(Reply::AccessFile(access.to_text())))
+    pub(super) fn vitals(&self) -> Handled {
+        let free_disk = free_room(&self.shared.folder);
+        let world = self.shared.world.read();
+        self.check_standing(&world)?;
+        let own = self.shared.own_access.candidacy.as_ref().map(|candidacy| candidacy.id);
+        let members = world.state.stored().members.by_id.iter();
+        let (own, others): (Vec<_>, Vec<_>) = members.partition(|(id, _)| Some(**id) == own);
+        Ok(Step::Reply(Reply::Vitals(Vitals {
+            oldest_version: OLDEST_VERSION,
+            newest_version: VERSION,
+            release: RELEASE.into(),
+            name: own.first().map_or_else(host_name, |(_, own)| own.candidate.name.clone()),
+            now: Timestamp::now(),
+            free_disk: Size(free_disk),
+            has_room: free_disk >= LEAST_ROOM_BYTES,
+            leader: match &world.standing {
+                Standing::Leads { .. } => Ok(()),
+                Standing::Follows(elsewhere) => Err(elsewhere.why.clone()),
+            },
+            others: others.iter().map(|(_, other)| other.candidate.address()).collect(),
+        })))
     }
 
     pub(super) fn control_controllers(&self, control: ControllerControl) -> Handled {
@@ -75,13 +81,16 @@ impl Context<'_> {
             let mut members = world.state.stored().members.candidates();
             new.check().and_then(|()| members.try_for_each(|old| old.check_reach(new)))?;
         }
+        self.record_aside(deeds::of_controllers(&control))?;
         Ok(Step::Propose(Proposal::Controllers(control)))
     }
 
     /// The session stops the daemon once the answer is on its way.
     pub(super) fn shutdown(&self) -> Handled {
         self.as_admin()?;
+        // A group may stop before the record is committed.
         tracing::info!("{} has asked for a shutdown", self.actor()?.user);
+        self.record_aside("shut the cluster down".into())?;
         Ok(Step::Reply(Reply::Done))
     }
 }
@@ -109,24 +118,5 @@ fn check_host_control(control: &HostControl) -> Result<(), Invalid> {
             users.iter().try_for_each(|user| check_member("user", user))
         }
         HostControl::Unreserve { .. } => Ok(()),
-    }
-}
-
-fn check_identity(Identity { role, name, admin, user }: &Identity) -> Result<(), Invalid> {
-    name.iter().try_for_each(|name| {
-        check_name(if *role == Role::Client { "user" } else { "host" }, name)
-    })?;
-    user.iter().try_for_each(|user| check_name("user", user))?;
-    match role {
-        Role::Job => Err(invalid!("a job gets its credential from its worker")),
-        Role::Client if name.is_none() => {
-            Err(invalid!("a client needs --name, which is its Unix user"))
-        }
-        Role::Controller if name.is_none() => Err(invalid!("a controller needs --name")),
-        _ if *admin && *role != Role::Client => Err(invalid!("only a client can be --admin")),
-        _ if user.is_some() && *role != Role::Worker => {
-            Err(invalid!("only a worker can be bound to a --user"))
-        }
-        _ => Ok(()),
     }
 }

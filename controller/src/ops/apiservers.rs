@@ -6,14 +6,16 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use xce_protocol::limits::{LABEL_BYTES, TOKEN_LIFE};
 use xce_protocol::message::{Bearer, Claims, Fault, FaultKind, Forward, Opcode, Reply, Request};
-use xce_protocol::system::random_id;
+use xce_protocol::net::Life;
 use xce_protocol::text::check_name;
 use xce_protocol::units::Span;
+use xce_protocol::users::{Revocation, is_root};
 use xce_protocol::{Timestamp, invalid};
 
 use super::parked::Trigger;
 use super::{Context, Handled, Step};
 use crate::net::{EndpointId, Peer};
+use crate::state::{Command, TrustChange};
 
 /// The links of those that have joined.
 #[derive(Default)]
@@ -66,16 +68,18 @@ impl Context<'_> {
         let admin = admin || (name.is_none() && actor.admin);
         let user = name.unwrap_or_else(|| actor.user.clone());
         check_name("user", &user)?;
-        let issued_at = Timestamp::now();
-        let claims =
-            Claims { id: random_id() as u64, user, admin, issued_at, expires_at: issued_at + life };
-        tracing::info!(
-            "{} has issued the token {:016x} for {}",
-            actor.user,
-            claims.id,
-            claims.user
-        );
-        Ok(Step::Reply(Reply::Token(self.shared.tokens.seal(&claims), claims)))
+        if is_root(&user) && user != actor.user {
+            return Err(FaultKind::Denied.because("only root can make a token for root"));
+        }
+        let (id, issued_at) = (self.shared.new_id(), Timestamp::now());
+        let last_day = if let Life::Fixed(end) = self.peer.life { end } else { Timestamp::NEVER };
+        let (issuer, expires_at) = (self.peer.credential().id, last_day.min(issued_at + life));
+        let rights = if admin { "the administrator" } else { "the user" };
+        let action = format!("issued the token {id} for {rights} {user}");
+        let command = admin.then(|| Command::Trust(TrustChange::Appoint(user.clone())));
+        let claims = Claims { id, issuer, user, admin, issued_at, expires_at };
+        let reply = Reply::Token(self.shared.tokens.seal(&claims), claims);
+        Ok(Step::Record(self.deed(action, command)?, reply))
     }
 
     /// Every forwarded request passes here, and again each time that it has waited.
@@ -88,7 +92,19 @@ impl Context<'_> {
             Some(claims) if claims.expires_at <= Timestamp::now() => {
                 Err(denied(format!("expired at {:.0}", claims.expires_at.to_jiff())))
             }
-            Some(claims) => Ok(claims),
+            Some(claims) => {
+                let holders = [
+                    Revocation::One(claims.id),
+                    Revocation::One(claims.issuer),
+                    Revocation::User(claims.user.clone()),
+                ];
+                let world = self.shared.world.read();
+                let trust = &world.state.stored().trust;
+                match holders.iter().find_map(|it| trust.revoked_since(it, claims.id.issued_at)) {
+                    Some(at) => Err(denied(format!("was revoked on {:.0}", at.to_jiff()))),
+                    None => Ok(claims),
+                }
+            }
         }
     }
 }

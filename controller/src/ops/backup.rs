@@ -29,7 +29,12 @@ impl Context<'_> {
                 let text = "the connection was lost in the middle of the backup; start it again";
                 return Err(FaultKind::Conflict.because(text));
             }
-            None => Download::Preparing(self.prepare().map_err(internal)?),
+            None => {
+                if self.peer.identity.role != Role::Controller {
+                    self.record_aside("took a backup".into())?;
+                }
+                Download::Preparing(self.prepare().map_err(internal)?)
+            }
             Some(Download::Preparing(made)) => match made.try_recv() {
                 Err(TryRecvError::Empty) => Download::Preparing(made),
                 made => {

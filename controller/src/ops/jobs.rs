@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use xce_protocol::job::{JobOption, check_submission};
+use xce_protocol::job::{JobOption, Options, check_submission};
 use xce_protocol::limits::{JOBS_PER_LIST, MEMBERS};
-use xce_protocol::message::{Fault, JobControl, JobSub, JobVerb};
+use xce_protocol::message::{Fault, FaultKind, JobControl, JobSub, JobVerb};
 use xce_protocol::{JobId, invalid};
 
 use super::{Context, Handled, Step};
@@ -23,6 +23,7 @@ impl Context<'_> {
                 1 => cause,
                 count => invalid!("job {} of {count}: {cause}", position + 1),
             })?;
+            self.check_priority(&job.options)?;
         }
         let starts_now = jobs.iter().any(|job| job.options.has(JobOption::Now));
         if (starts_now || dry_run) && jobs.len() > 1 {
@@ -54,7 +55,10 @@ impl Context<'_> {
             return Err(invalid!("one request may name at most {JOBS_PER_LIST} jobs").into());
         }
         match &verb {
-            JobVerb::Update(options) => options.check()?,
+            JobVerb::Update(options) => {
+                options.check()?;
+                self.check_priority(options)?;
+            }
             JobVerb::Resize(resize) if resize.remove.len() > MEMBERS as usize => {
                 return Err(invalid!("a job has at most {MEMBERS} members to remove").into());
             }
@@ -72,6 +76,16 @@ impl Context<'_> {
         }
         Ok(Command::Control(Control { actor, key: Some(key), verb, jobs, only_states, recalled })
             .into())
+    }
+
+    fn check_priority(&self, options: &Options) -> Result<(), Fault> {
+        let most = self.session.limits.max_priority;
+        match options.priority().is_some_and(|asked| asked > most) && !self.actor()?.admin {
+            true => Err(FaultKind::Denied.because(format!(
+                "only an administrator may set --priority above {most}; lower your other jobs' instead"
+            ))),
+            false => Ok(()),
+        }
     }
 
     /// Looks up in history those of the jobs that have left memory, and returns them.

@@ -5,6 +5,8 @@ mod admin;
 mod apiservers;
 mod backup;
 mod calls;
+mod credentials;
+mod deeds;
 mod external;
 mod jobs;
 mod list;
@@ -21,7 +23,7 @@ use std::sync::Arc;
 
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::RwLock;
-use xce_protocol::message::{Access, Claims, Fault, FaultKind, Join, Order, Reply, Request};
+use xce_protocol::message::{Claims, Fault, FaultKind, Join, Order, Reply, Request};
 use xce_protocol::net::AccessFile;
 
 pub use apiservers::Apiservers;
@@ -30,13 +32,13 @@ pub use parked::Parked;
 pub use session::Session;
 pub use workers::Workers;
 
-use crate::authority::{Authority, Identity};
+use crate::authority::Authority;
 use crate::commit::thread::Input;
 use crate::commit::{Proposal, World};
 use crate::daemon::{Event, Reloader};
 use crate::meters::Meters;
-use crate::net::{Call, Dialler, Outbox, Peer};
-use crate::state::Command;
+use crate::net::{Call, Dialler, Outbox, Peer, Shares};
+use crate::state::{Command, Deed};
 use crate::store::{History, HistoryReader};
 use crate::tokens::TokenMint;
 use parked::Trigger;
@@ -59,6 +61,7 @@ pub struct Shared {
     pub workers: Workers,
     pub external: External,
     pub apiservers: Apiservers,
+    pub shares: Shares,
     pub meters: Arc<Meters>,
     pub proposals: Sender<Input>,
     pub reports: Sender<anyhow::Result<Input>>,
@@ -72,6 +75,8 @@ pub struct Shared {
 enum Step {
     Reply(Reply),
     Propose(Proposal),
+    /// The reply is sent once the deed is in the log.
+    Record(Deed, Reply),
     /// Run it again when this happens. It has seen the state up to the log index `seen`.
     Park {
         trigger: Trigger,
@@ -114,12 +119,18 @@ fn internal(error: anyhow::Error) -> Fault {
 /// The body of one vcpu thread.
 pub fn vcpu(shared: &Arc<Shared>, peers: &Receiver<Arc<Peer>>) {
     for peer in peers {
-        let mut session = peer.session.lock();
+        let is_seated = || peer.seat.get().is_some();
+        let (mut session, has_lane) = (peer.session.lock(), is_seated());
         for item in std::iter::from_fn(|| peer.next_item()).take(ITEMS_PER_TURN) {
             session.take(shared, &peer, item);
+            // One that has just been greeted as a user goes on only in one of that user's lanes.
+            if session.rest.is_some() || is_seated() != has_lane {
+                break;
+            }
         }
+        let rest = session.rest.take();
         drop(session);
-        peer.end_turn();
+        rest.map_or_else(|| peer.end_turn(has_lane), |time| peer.rest(time));
     }
 }
 
@@ -158,16 +169,13 @@ impl Context<'_> {
             Request::Input(input) => self.write_input(input),
             Request::Update(update) => self.update(update),
             Request::QueueControl(control) => {
-                self.as_admin().map(|()| Command::Queue(control).into())
+                self.as_admin()?;
+                self.recorded(deeds::of_queue(&control), Command::Queue(control))
             }
             Request::HostControl(control) => self.control_hosts(control),
             Request::ClusterConf(conf) => self.cluster_conf(conf),
-            Request::Access(Access::Issue { role, name, admin, user }) => {
-                self.issue(Identity { role, name, admin, user })
-            }
-            Request::Access(Access::Token { name, admin, life }) => {
-                self.issue_token(name, admin, life)
-            }
+            Request::Access(access) => self.access(access),
+            Request::Vitals(()) => self.vitals(),
             Request::Forward(_) => Err(FaultKind::Internal.because("the session unwraps these")),
             Request::Shutdown(()) => self.shutdown(),
             Request::Backup(offset) => self.backup(offset),

@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::time::Duration;
 
 use xce_protocol::message::{
     Answer, Fault, FaultKind, Forward, Greeting, Hello, Join, OLDEST_VERSION, Opcode, Query,
     RELEASE, Reply, Request, Role, VERSION,
 };
 use xce_protocol::net::{Frame, FrameKind};
-use xce_protocol::{JobId, codec};
+use xce_protocol::users::UsersConf;
+use xce_protocol::{JobId, Timestamp, codec};
 
 use super::backup::Download;
 use super::parked::Trigger;
@@ -28,12 +30,20 @@ pub struct Session {
     /// The agreed protocol version, from the greeting on.
     version: Option<u16>,
     /// The term in which it was greeted. Nothing that it asks for is done in a later one.
-    term: u64,
+    pub(super) term: u64,
     pub(super) download: Option<Download>,
     /// The user that it acts as, if it is a client or a job.
     actor: Option<Actor>,
     /// The job that it is, and must still be live.
-    job: Option<JobId>,
+    pub(super) job: Option<JobId>,
+    /// A copy, so that a submission need not wait for the state's lock.
+    pub(super) limits: UsersConf,
+    /// The end of the latest certificate that it has, or has been sent.
+    pub(super) renewed_until: Option<Timestamp>,
+    /// Why it has been dismissed.
+    refusal: Option<Fault>,
+    /// It is over its user's rate by this much.
+    pub(super) rest: Option<Duration>,
     waiting: BTreeMap<u32, Waiting>,
     relays: usize,
 }
@@ -67,6 +77,7 @@ impl Session {
                     waiting.call.answer(&result);
                 }
             }
+            Item::Review => context.review(),
             Item::Closed => context.close(),
         }
     }
@@ -75,6 +86,8 @@ impl Session {
 impl Context<'_> {
     fn receive(&mut self, frame: &Frame) {
         let call = Call::new(self.peer, frame);
+        let rate = self.session.limits.max_request_rate;
+        self.session.rest = self.peer.seat.get().and_then(|seat| seat.charge(rate));
         match self.decode(frame) {
             Ok(request) => self.run(call, request),
             Err(fault) if self.session.version.is_none() => self.turn_away(call, &Err(fault)),
@@ -96,7 +109,7 @@ impl Context<'_> {
         })?;
         let (name, role) = (opcode.name(), self.peer.identity.role);
         match self.session.version {
-            None if opcode == Opcode::Hello => {}
+            None if matches!(opcode, Opcode::Hello | Opcode::Vitals) => {}
             None => return Err(FaultKind::Invalid.because(format!("{name} came before hello"))),
             Some(agreed) if agreed == frame.version => {}
             Some(agreed) => {
@@ -124,6 +137,9 @@ impl Context<'_> {
     /// Gives the session the rights of a forwarded request's token, for that request alone.
     fn unwrap(&mut self, forward: &Forward) -> Result<Request, Fault> {
         let claims = self.claims.insert(self.check_token(&forward.token)?);
+        if !claims.admin {
+            self.shared.shares.admit(&claims.user, self.session.limits.max_request_rate)?;
+        }
         self.session.actor = Some(Actor { user: claims.user.clone(), admin: claims.admin });
         super::apiservers::unwrap(forward)
     }
@@ -140,7 +156,7 @@ impl Context<'_> {
     }
 
     /// A request that waits is kept in its `wrapper`, so that its token is checked again.
-    fn carry_out(&mut self, call: Call, request: Request, wrapper: Option<Request>) {
+    fn carry_out(&mut self, mut call: Call, request: Request, wrapper: Option<Request>) {
         let may_wait = matches!(
             request,
             Request::Get(Query::Wait(_) | Query::Events { .. } | Query::Changes { .. })
@@ -155,6 +171,7 @@ impl Context<'_> {
         let opcode = request.opcode();
         self.request = call.id();
         let step = catch_unwind(AssertUnwindSafe(|| {
+            self.session.refusal.clone().map_or(Ok(()), Err)?;
             self.check_lease(opcode)?;
             self.check_job()?;
             self.handle(request)
@@ -164,7 +181,9 @@ impl Context<'_> {
         });
         match (step, kept) {
             (Err(fault), _) if self.session.version.is_none() => self.turn_away(call, &Err(fault)),
-            (Ok(Step::Reply(reply @ Reply::Elsewhere(_))), _) => self.turn_away(call, &Ok(reply)),
+            (Ok(Step::Reply(reply)), _) if self.session.version.is_none() => {
+                self.turn_away(call, &Ok(reply))
+            }
             (Err(fault), _) => call.answer(&Err(fault)),
             (Ok(Step::Reply(reply)), _) => {
                 call.answer(&Ok(reply));
@@ -174,6 +193,14 @@ impl Context<'_> {
             }
             (Ok(Step::Propose(proposal)), _) => {
                 self.shared.propose(proposal, Some(call), self.session.term);
+            }
+            (Ok(Step::Record(deed, reply)), _) => {
+                call.prepared = Some(reply.into());
+                self.shared.propose(
+                    Proposal::Command(Command::Deed(deed)),
+                    Some(call),
+                    self.session.term,
+                );
             }
             (Ok(Step::Park { trigger, seen }), Some(request)) => {
                 self.shared.parked.park(trigger, seen, self.peer, call.id());
@@ -215,6 +242,29 @@ impl Context<'_> {
             waiting.call.answer(&Err(FaultKind::Withdrawn.because("the request was withdrawn")));
         }
         Ok(Step::Reply(Reply::Done))
+    }
+
+    fn review(&mut self) {
+        if self.session.version.is_none() || self.session.refusal.is_some() {
+            return;
+        }
+        let world = self.shared.world.read();
+        self.session.limits = world.state.stored().conf.users;
+        self.session.refusal = self.check_standing(&world).err();
+        drop(world);
+        if let Some(fault) = &self.session.refusal {
+            tracing::info!("closing the connection from {}: {fault}", self.peer.address);
+            return self.peer.dismiss(&Err(fault.clone()));
+        }
+        self.renew_if_due();
+        let lapsed =
+            self.session.waiting.iter().filter_map(|(&id, waiting)| match &waiting.request {
+                Request::Forward(forward) => Some((id, self.check_token(&forward.token).err()?)),
+                _ => None,
+            });
+        for (id, fault) in lapsed.collect::<Vec<_>>() {
+            self.stop_waiting(id).into_iter().for_each(|it| it.call.answer(&Err(fault.clone())));
+        }
     }
 
     fn close(&mut self) {
@@ -272,10 +322,16 @@ impl Context<'_> {
             self.session.job = Some(id);
         }
         let (role, admin) = (identity.role, identity.admin && identity.role == Role::Client);
-        self.session.actor =
-            matches!(role, Role::Client | Role::Job).then(|| Actor { user: name.clone(), admin });
-        self.session.version = Some(version);
-        let timing = world.state.stored().conf.timing;
+        self.check_standing(&world)?;
+        let (timing, limits) = (world.state.stored().conf.timing, world.state.stored().conf.users);
+        drop(world);
+        let is_user = matches!(role, Role::Client | Role::Job);
+        if is_user && !admin {
+            let _ = self.peer.seat.set(self.shared.shares.seat(&name, limits.max_connections)?);
+        }
+        self.session.actor = is_user.then(|| Actor { user: name.clone(), admin });
+        (self.session.version, self.session.limits) = (Some(version), limits);
+        self.renew_if_due();
         Ok(Step::Reply(Reply::Hello(Greeting { version, role, name, admin, timing })))
     }
 
@@ -286,7 +342,7 @@ impl Context<'_> {
             Hello, JobControl, JobDispatch, JobSub, Join, Nop, Notify, Relay, Update, Withdraw,
         };
         match opcode {
-            Hello | Nop | Withdraw | Relay => Ok(()),
+            Hello | Nop | Withdraw | Relay | Opcode::Vitals => Ok(()),
             // Its join follows, and a refusal would make it hang up on one that succeeds.
             Opcode::ClusterConf if self.peer.identity.role == Role::Worker => Ok(()),
             Opcode::Backup if self.peer.identity.role == Role::Controller => Ok(()),

@@ -117,6 +117,14 @@ impl Context<'_> {
         if self.connection().is_ok() {
             return Err(FaultKind::Invalid.because("this connection has already joined"));
         }
+        // It would cost that host its jobs, and be asked for other users' output.
+        if let (Some(bound), None) = (&identity.user, &identity.name)
+            && let Some(host) = self.shared.world.read().state.stored().hosts.get(&join.name)
+            && host.offer.only_user != identity.user
+        {
+            let name = &join.name;
+            return denied(format!("the host {name} is not {bound}'s alone; pass another --name"));
+        }
         check_name("host", &join.name)?;
         check_name("release", &join.release)?;
         join.offer = self.checked_offer(join.offer)?;

@@ -15,7 +15,7 @@ use xce_protocol::message::{
 use xce_protocol::schedule::Decision;
 use xce_protocol::{JobId, JobRef, Timestamp};
 
-use super::{Job, MemberChange, Results};
+use super::{Deed, Job, MemberChange, Results, TrustChange};
 
 /// The version of log records, snapshots and history rows. It is the first byte of each.
 pub const FORMAT: u8 = 1;
@@ -73,6 +73,8 @@ pub enum Command {
     /// Their clients are done with them, or have died.
     FinishSets(Vec<SetId>),
     Member(MemberChange),
+    Trust(TrustChange),
+    Deed(Deed),
 }
 
 /// A host, and which of its joins this is. What comes from an earlier one changes nothing.

@@ -7,6 +7,7 @@ use xce_protocol::cluster::{ClusterConf, QueueConf, QueueInfo, Reservation, Reso
 use xce_protocol::message::{EventKind, Fault, FaultKind, Order, QueueControl, QueueVerb};
 use xce_protocol::schedule::Change;
 use xce_protocol::text::suggestion;
+use xce_protocol::users::is_root;
 
 use super::State;
 
@@ -109,6 +110,10 @@ impl State {
         let (name, switches) = (&queue.name, self.switches(&queue.name));
         if switches.closed || switches.retired {
             return Err(FaultKind::Conflict.because(format!("queue {name} is closed")));
+        }
+        if is_root(user) && !self.stored.conf.users.root_jobs {
+            let text = "this cluster runs no job as root, as its root_jobs is false";
+            return Err(FaultKind::Denied.because(text));
         }
         if !queue.users.is_empty() && !self.stored.conf.lists_user(&queue.users, user) {
             return Err(

@@ -33,11 +33,22 @@ impl State {
         targets.sort();
         targets.dedup();
         let mut controlled = Controlled::default();
+        // The jobs for which it took an administrator.
+        let mut overruled = Vec::new();
         for target in targets {
             match self.control_one(target, &control) {
-                Ok(affected) => controlled.affected += affected,
+                Ok(affected) => {
+                    controlled.affected += affected;
+                    let is_foreign = self.job(target.job).is_some_and(|job| job.user != *user);
+                    overruled.extend(is_foreign.then(|| target.to_string()));
+                }
                 Err(fault) => controlled.refused.push((target, fault)),
             }
+        }
+        if control.key.is_some() && !overruled.is_empty() {
+            let (count, jobs) = (overruled.len(), overruled.join(", "));
+            let action = format!("{} {count} job(s) of other users: {jobs}", past(&control.verb));
+            self.record(user.clone(), &action);
         }
         let receipt = Receipt::Controlled(controlled);
         if let Some(key) = control.key {
@@ -325,5 +336,20 @@ fn rule(verb: &JobVerb) -> &'static str {
         JobVerb::Signal { .. } | JobVerb::SignalTasks(_) => "only a running job can get a signal",
         JobVerb::Checkpoint | JobVerb::CheckpointDone => "only a running job can checkpoint",
         JobVerb::Update(_) => "only a live job can be updated",
+    }
+}
+
+fn past(verb: &JobVerb) -> &'static str {
+    match verb {
+        JobVerb::Cancel => "cancelled",
+        JobVerb::Hold => "held",
+        JobVerb::Release => "released",
+        JobVerb::Suspend => "suspended",
+        JobVerb::Resume => "resumed",
+        JobVerb::Requeue => "requeued",
+        JobVerb::Resize(_) => "resized",
+        JobVerb::Signal { .. } | JobVerb::SignalTasks(_) => "signalled",
+        JobVerb::Checkpoint | JobVerb::CheckpointDone => "checkpointed",
+        JobVerb::Update(_) => "updated",
     }
 }

@@ -21,6 +21,8 @@ pub struct Job {
     /// With its queue and the queue's defaults filled in, and its start time resolved.
     pub spec: Arc<JobSpec>,
     pub environment: Digest,
+    /// What it counts against its user: its spec as submitted, and its environment if that was new.
+    pub bytes: u32,
     pub submitted_at: Timestamp,
     pub ended_at: Option<Timestamp>,
     pub results: Results,
@@ -186,6 +188,7 @@ impl Job {
             user: user.into(),
             spec,
             environment,
+            bytes: 0,
             submitted_at: now,
             ended_at: None,
             results,

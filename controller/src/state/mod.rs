@@ -21,6 +21,7 @@ mod gang;
 mod host;
 mod job;
 mod keys;
+mod load;
 mod members;
 mod reports;
 mod sets;
@@ -28,6 +29,7 @@ mod settle;
 mod submit;
 #[cfg(test)]
 mod tests;
+mod trust;
 mod update;
 pub mod view;
 
@@ -54,6 +56,7 @@ pub use job::{Attempt, Job, Phase};
 pub use members::{MemberChange, Members, Profile};
 pub use sets::Prospect;
 pub use submit::Preview;
+pub use trust::{Deed, TrustChange};
 
 use crate::tokens::TokenMint;
 
@@ -84,6 +87,7 @@ pub struct Stored {
     environments: OrdMap<Digest, (Arc<Environment>, u64)>,
     keys: keys::Keys,
     users: BTreeMap<String, UserRecord>,
+    pub trust: trust::Trust,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -109,6 +113,7 @@ pub struct State {
     with_sets: BTreeSet<JobId>,
     /// The elements of live jobs, by queue.
     counts: BTreeMap<String, Counts>,
+    loads: load::Loads,
     unsettled_jobs: BTreeSet<JobId>,
     unsettled_hosts: BTreeSet<String>,
     unsettled_users: BTreeSet<String>,
@@ -124,6 +129,7 @@ pub struct Effects {
     /// The jobs that changed, and whether each has now ended.
     pub jobs: Vec<(JobId, bool)>,
     pub hosts: Vec<String>,
+    pub has_revoked: bool,
 }
 
 /// What goes to history.
@@ -147,6 +153,7 @@ impl State {
             attached: BTreeSet::new(),
             with_sets: BTreeSet::new(),
             counts: BTreeMap::new(),
+            loads: load::Loads::default(),
             unsettled_jobs: BTreeSet::new(),
             unsettled_hosts: BTreeSet::new(),
             unsettled_users: BTreeSet::new(),
@@ -179,6 +186,8 @@ impl State {
             Command::ReserveSet(request) => return self.reserve_set(&request),
             Command::FinishSets(sets) => sets.into_iter().for_each(|id| self.finish_set(id)),
             Command::Member(change) => self.change_members(change)?,
+            Command::Deed(deed) => return self.carry_out(deed),
+            Command::Trust(change) => self.change_trust(change),
             Command::Tick => self.tick(),
             Command::Evict { count } => self.evict(count),
             Command::ExpireKeys { sessions_before, named_before } => {

@@ -25,6 +25,7 @@ impl State {
         entry.or_insert_with(|| (environment.clone(), 0)).1 += 1;
         self.dependants.extend(Edge::all_of(&job));
         self.unsettled_jobs.insert(job.id);
+        job.ended_at.is_none().then(|| self.loads.add(&job));
         self.stored.jobs.insert(job.id, job);
     }
 
@@ -109,6 +110,11 @@ impl State {
         let job = self.stored.jobs[&id].clone();
         self.stored.keys.mark_end(&job);
         if ended_at.is_some() {
+            self.loads.remove(&job)
+        } else {
+            self.loads.add(&job)
+        }
+        if ended_at.is_some() {
             let (exit, reason) = view::overall_verdict(&job.results);
             let state = job.results.counts().overall();
             self.event(EventKind::Ended { job: id.into(), state, exit, reason });
@@ -126,6 +132,7 @@ impl State {
         }
         for (&id, job) in &self.stored.jobs.clone() {
             self.index(id, true);
+            job.ended_at.is_none().then(|| self.loads.add(job));
             self.dependants.extend(Edge::all_of(job));
             let delayed = job.progress().and_then(|progress| progress.delayed.first());
             let times = job.begin().into_iter().chain(delayed.map(|(until, _)| *until));

@@ -9,7 +9,7 @@ use xce_protocol::message::{EventKind, Fault, FaultKind};
 use xce_protocol::schedule::{Demand, DemandId};
 use xce_protocol::text::inert;
 use xce_protocol::units::{Gpus, Span};
-use xce_protocol::{BString, JobId, Timestamp};
+use xce_protocol::{BString, JobId, Timestamp, codec};
 
 use super::{Digest, Job, Receipt, State, Submit};
 
@@ -93,6 +93,8 @@ impl State {
         let mut accepted = Accepted::default();
         let flow =
             FlowId { first: JobId(self.stored.last_job.0 + 1), steps: submit.jobs.len() as u32 };
+        let is_known = self.stored.environments.contains_key(&submit.environment_id);
+        let mut new_bytes = if is_known { 0 } else { submit.environment.variables.byte_len() };
         for spec in &submit.jobs {
             let id = JobId(self.stored.last_job.0 + accepted.jobs.len() as u64 + 1);
             if let Some(key) = spec.options.key() {
@@ -117,9 +119,11 @@ impl State {
             let mut job = Job::new(id, &submit.user, spec, submit.environment_id, now);
             job.waits = self.waits_for(&job, &job.results.shown_as(&[]), &submit.recalled)?;
             job.join_flow(flow);
+            job.bytes = (codec::encode(&job.spec).len() + std::mem::take(&mut new_bytes)) as u32;
             accepted.ids.push(id);
             accepted.jobs.push(job);
         }
+        self.loads.check(&submit.user, &accepted.jobs, &self.stored.conf.users)?;
         Ok(accepted)
     }
 
@@ -137,7 +141,7 @@ impl State {
 
 /// Environments differ from shell to shell, so they are left out; so is the order of options.
 fn request_digest(spec: &JobSpec) -> Digest {
-    let mut options: Vec<_> = spec.options.iter().map(xce_protocol::codec::encode).collect();
+    let mut options: Vec<_> = spec.options.iter().map(codec::encode).collect();
     options.sort();
     Digest::of(&(&spec.command, &spec.script, options))
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use xce_protocol::cluster::Timing;
 use xce_protocol::job::variables;
-use xce_protocol::message::{Answer, Elsewhere, FaultKind, Greeting, Hello, Reply, Request};
+use xce_protocol::message::{Answer, Elsewhere, Fault, FaultKind, Greeting, Hello, Reply, Request};
 use xce_protocol::net::{FrameKind, Link, LinkError, Outgoing};
 
 use crate::Error;
@@ -21,6 +21,9 @@ pub(super) enum Loss {
     Passing(String),
     /// One side does not trust the other's certificate.
     Rejected(&'static str),
+    Expired,
+    /// The controller takes no more from this user just now.
+    Busy(Fault),
     /// The controller turned the whole connection away.
     Refused(Error),
     /// The controller cannot be understood.
@@ -31,6 +34,7 @@ impl From<LinkError> for Loss {
     fn from(error: LinkError) -> Self {
         match error {
             LinkError::Rejected(cause) => Self::Rejected(cause),
+            LinkError::Expired => Self::Expired,
             LinkError::Oversized(cause) => Self::Garbled(cause.0),
             other => Self::Passing(other.to_string()),
         }
@@ -40,6 +44,7 @@ impl From<LinkError> for Loss {
 pub(super) enum Incoming {
     Greeting(Greeting),
     Controllers(Vec<String>),
+    Renewed(String),
     Answer(u32, Answer),
 }
 
@@ -117,9 +122,10 @@ impl Connection {
                 self.is_to_group = addresses.len() > 1;
                 Ok(Some(Incoming::Controllers(addresses)))
             }
+            Ok(Reply::Renewed(certificate)) => Ok(Some(Incoming::Renewed(certificate))),
             Ok(Reply::Elsewhere(elsewhere)) => Err(Loss::Elsewhere(elsewhere)),
             Err(fault) if to_hello || frame.id == 0 => Err(match fault.kind {
-                FaultKind::Again => Loss::Passing(fault.text),
+                FaultKind::Again => Loss::Busy(fault),
                 _ => Loss::Refused(fault.into()),
             }),
             answer => Ok(Some(Incoming::Answer(frame.id, answer))),

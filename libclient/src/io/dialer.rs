@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustls::ClientConfig;
 use xce_protocol::message::Elsewhere;
-use xce_protocol::net::{AccessFile, Link, LinkError, tls};
+use xce_protocol::net::{AccessFile, Amendment, Link, LinkError, tls};
 use xce_protocol::units::Span;
 use xce_protocol::{Invalid, invalid};
 
@@ -135,7 +135,23 @@ impl Dialer {
     }
 
     pub fn handle_controllers(&mut self, addresses: Vec<String>) {
+        if self.access.controllers_with(&addresses) != self.access.controllers {
+            // A file that is not ours to change works for as long as one of its controllers does.
+            let _ = self.access.amend(&self.path, Amendment::Controllers(addresses.clone()));
+        }
         self.learned = addresses;
+    }
+
+    /// If it cannot be kept, the next connection gets another, and `xcectl doctor` says so.
+    pub fn handle_renewal(&self, certificate: String) {
+        let _ = self.access.amend(&self.path, Amendment::Certificate(certificate));
+    }
+
+    /// The leader has said to come back later, which ends the round. Returns when that began.
+    pub fn handle_busy(&mut self, now: Instant) -> Instant {
+        self.has_connected = true;
+        self.untried.clear();
+        self.handle_failure(now).unwrap_or(now)
     }
 
     pub fn handle_elsewhere(&mut self, said: Elsewhere) {
@@ -203,6 +219,14 @@ impl Dialer {
         Error::Access(format!(
             "cannot use the controller at {}: {cause}. Get a new access file from that cluster",
             self.describe()
+        ))
+    }
+
+    pub fn expired(&self) -> Error {
+        Error::Access(format!(
+            "cannot use {}: {}. Run `xcectl login`, or ask for a new access file",
+            self.path.display(),
+            self.access.expiry_notice()
         ))
     }
 

@@ -123,6 +123,7 @@ impl Driver {
                     self.book.handle_greeting(greeting);
                 }
                 Incoming::Controllers(addresses) => self.dialer.handle_controllers(addresses),
+                Incoming::Renewed(certificate) => self.dialer.handle_renewal(certificate),
                 Incoming::Answer(id, answer) => {
                     self.book.handle_answer(id, answer, now, self.dialer.patience());
                 }
@@ -134,15 +135,19 @@ impl Driver {
     fn handle_loss(&mut self, loss: Loss) {
         let (lost, now) = (self.connection.take(), Instant::now());
         let was_greeted = lost.as_ref().is_some_and(Connection::is_greeted);
-        let was_turned_away = !was_greeted
-            && matches!(loss, Loss::Rejected(_) | Loss::Refused(_) | Loss::Elsewhere(_));
+        let was_turned_away = !was_greeted && !matches!(loss, Loss::Passing(_) | Loss::Garbled(_));
         self.book.handle_loss(!was_turned_away && lost.is_some_and(|c| c.may_have_delivered()));
         match loss {
             Loss::Elsewhere(elsewhere) => {
                 self.dialer.handle_elsewhere(elsewhere);
                 (!was_greeted).then(|| self.handle_failure("", now));
             }
-            Loss::Passing(_) if was_greeted => {}
+            Loss::Passing(_) | Loss::Busy(_) if was_greeted => {}
+            Loss::Busy(fault) => {
+                let since = self.dialer.handle_busy(now);
+                self.book.expire(since, now, self.dialer.patience(), &fault.into());
+            }
+            Loss::Expired => self.book.fail_all(&self.dialer.expired()),
             Loss::Passing(cause) => self.handle_failure(&cause, now),
             Loss::Rejected(cause) => self.book.fail_all(&self.dialer.rejected(cause)),
             Loss::Refused(error) => self.book.fail_all(&error),

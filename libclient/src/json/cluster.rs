@@ -134,6 +134,7 @@ impl ToJson for Event {
                 object! { "generation": generation, "size": size, "kept": kept }
             }
             EventKind::Leader { name } => object! { "leader": name },
+            EventKind::Administered { user, action } => object! { "user": user, "action": action },
             _ => Value::Null,
         };
         merged(merged(head, self.kind.job().to_json()), details)
@@ -157,7 +158,7 @@ record! {
 
 record! {
     "Token" for |claims: Claims|
-    "id": format!("{:016x}", claims.id),
+    "id": claims.id.to_string(),
     "user": claims.user,
     "admin": claims.admin,
     "issued_at": claims.issued_at,

@@ -171,7 +171,13 @@ impl JobOption {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Options(Vec<JobOption>);
+pub struct Options(
+    // Twice the limit, as a queue's defaults come on top of a user's options.
+    #[serde(
+        deserialize_with = "crate::codec::at_most::<_, _, { 2 * crate::limits::JOB_OPTIONS }>"
+    )]
+    Vec<JobOption>,
+);
 
 /// Defines a getter for each option that occurs at most once.
 macro_rules! getters {

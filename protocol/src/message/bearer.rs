@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Request;
 use crate::Timestamp;
+use crate::net::CredentialId;
 
 /// A token as its user holds it. Only a controller can read it.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,8 +22,9 @@ impl fmt::Debug for Bearer {
 /// What a token says.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claims {
-    /// Random.
-    pub id: u64,
+    pub id: CredentialId,
+    /// The credential that asked for it, and whose revocation ends it too.
+    pub issuer: CredentialId,
     pub user: String,
     pub admin: bool,
     pub issued_at: Timestamp,

@@ -80,6 +80,11 @@ pub enum EventKind {
         size: u32,
         kept: u32,
     },
+    /// Someone has used an administrator's rights, or has logged in. `action` goes on from the name.
+    Administered {
+        user: String,
+        action: String,
+    },
 }
 
 impl EventKind {
@@ -101,6 +106,7 @@ impl EventKind {
             Self::Configured => "configured",
             Self::Leader { .. } => "leader",
             Self::Resized { .. } => "resized",
+            Self::Administered { .. } => "administered",
         }
     }
 
@@ -117,7 +123,11 @@ impl EventKind {
             | Self::Updated { job }
             | Self::Resized { job, .. }
             | Self::Checkpointed { job } => Some(*job),
-            Self::Host { .. } | Self::Queue { .. } | Self::Configured | Self::Leader { .. } => None,
+            Self::Host { .. }
+            | Self::Queue { .. }
+            | Self::Configured
+            | Self::Leader { .. }
+            | Self::Administered { .. } => None,
         }
     }
 }

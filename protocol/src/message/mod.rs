@@ -17,7 +17,7 @@ pub use bearer::{Bearer, Claims, Forward};
 pub use event::{Event, EventKind};
 pub use opcode::{Opcode, Request, Role};
 pub use reply::{
-    Answer, Controlled, Elsewhere, Fault, FaultKind, Greeting, Output, Reply, Submitted,
+    Answer, Controlled, Elsewhere, Fault, FaultKind, Greeting, Output, Reply, Submitted, Vitals,
 };
 pub use request::{
     Access, Conf, ControllerControl, Filter, Hello, HostControl, HostVerb, Input, InputData,

@@ -133,7 +133,7 @@ opcodes! {
     14 "input" Input(Input) from Client | Job,
     /// A worker's result for an order that has a relay's number.
     15 "relay" Relay(Relay) from Worker,
-    16 "access" Access(Access) from Client,
+    16 "access" Access(Access) from Client | Worker,
     /// Gives up the waiting request with this id, which is then answered with a fault.
     17 "withdraw" Withdraw(u32) from _,
     /// Each decision is checked by itself. The answer is [`super::Reply::Decided`].
@@ -149,6 +149,8 @@ opcodes! {
     23 "backup" Backup(u64) from Client | Controller,
     24 "controllercontrol" ControllerControl(ControllerControl) from Client | Apiserver,
     25 "forward" Forward(Forward) from Apiserver,
+    /// Any controller answers it, leader or not. It may take the place of a hello.
+    26 "vitals" Vitals(()) from _,
 }
 
 impl Opcode {

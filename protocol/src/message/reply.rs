@@ -89,6 +89,27 @@ pub enum Reply {
         rows: Vec<(Spender, Spent)>,
         next: Option<JobRef>,
     },
+    /// Unasked, under the id 0: a certificate with a later end, as PEM, for the same key.
+    Renewed(String),
+    Vitals(Vitals),
+}
+
+/// How one controller is doing. Its layout is the same in every protocol version.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Vitals {
+    pub oldest_version: u16,
+    pub newest_version: u16,
+    pub release: String,
+    pub name: String,
+    /// By its machine's clock, and not the cluster's.
+    pub now: crate::Timestamp,
+    /// In its state folder, and whether that is enough to take jobs.
+    pub free_disk: crate::units::Size,
+    pub has_room: bool,
+    /// Why it does not lead, unless it does.
+    pub leader: Result<(), String>,
+    /// The addresses of the other controllers.
+    pub others: Vec<String>,
 }
 
 /// This controller does not lead.

@@ -81,6 +81,7 @@ pub struct RequestKey {
 pub struct JobSub {
     pub key: RequestKey,
     pub environment: Environment,
+    #[serde(deserialize_with = "crate::codec::at_most::<_, _, { crate::limits::STEPS_PER_FLOW }>")]
     pub jobs: Vec<JobSpec>,
     /// Only asks whether the one job could start now. The answer is [`super::Reply::DryRun`].
     pub dry_run: bool,
@@ -335,7 +336,20 @@ pub enum Access {
         admin: bool,
         /// Binds a worker to one user's jobs.
         user: Option<String>,
+        /// Lets a worker send [`Access::Login`].
+        login: bool,
+        /// It ends after this long, instead of being renewed.
+        life: Option<Duration>,
     },
     /// The sender's own bearer token or, for administrators, that of the user `name`.
-    Token { name: Option<String>, admin: bool, life: Duration },
+    Token {
+        name: Option<String>,
+        admin: bool,
+        life: Duration,
+    },
+    /// From a worker, whose kernel has said who is calling. Answered like [`Access::Issue`].
+    Login {
+        user: String,
+    },
+    Revoke(crate::users::Revocation),
 }

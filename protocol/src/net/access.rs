@@ -2,10 +2,14 @@
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
 
+use super::Credential;
 use crate::cluster::Candidate;
 use crate::job::variables;
 use crate::settings::SettingsFile;
@@ -40,6 +44,13 @@ pub struct Candidacy {
     pub founders: Vec<Candidate>,
 }
 
+pub enum Amendment {
+    /// For the same key, with a later end.
+    Certificate(String),
+    /// Addresses are only added, as the file's own may be the ones that work from here.
+    Controllers(Vec<String>),
+}
+
 impl AccessFile {
     pub const VERSION: u32 = 1;
     pub const SYSTEM_PATH: &str = "/etc/xce/access";
@@ -59,7 +70,8 @@ impl AccessFile {
                 let places: Vec<_> = defaults.map(|path| path.display().to_string()).collect();
                 invalid!(
                     "no controller is known: there is no --access, no XCE_ACCESS, and no file at {}. \
-                     Start one with `xced`, or ask the cluster's administrator for an access file",
+                     Start one with `xced`, run `xcectl login` on a cluster's host, or ask its \
+                     administrator for an access file",
                     places.join(" or ")
                 )
             })
@@ -88,6 +100,43 @@ impl AccessFile {
     /// Writes it atomically, for its owner alone.
     pub fn write(&self, path: &Path) -> io::Result<()> {
         crate::system::write_atomically(path, 0o600, self.to_text().as_bytes())
+    }
+
+    pub fn credential(&self) -> Result<Credential, Invalid> {
+        let certificate = CertificateDer::from_pem_slice(self.certificate.as_bytes()).ok();
+        let credential = certificate.and_then(|der| Credential::read(&der));
+        credential.ok_or_else(|| invalid!("the access file's certificate is damaged"))
+    }
+
+    /// Why a controller has refused it with [`super::LinkError::Expired`].
+    pub fn expiry_notice(&self) -> String {
+        self.credential().map_or_else(|damage| damage.0, |credential| credential.expiry_notice())
+    }
+
+    /// Writes what a controller has said into the file that this was read from, unless that holds
+    /// another credential by now. Only its owner does so, since a new file would change hands.
+    pub fn amend(&self, path: &Path, news: Amendment) -> io::Result<()> {
+        static ONE_AT_A_TIME: std::sync::Mutex<()> = std::sync::Mutex::new(());
+        let _turn = ONE_AT_A_TIME.lock();
+        let path = path.canonicalize()?;
+        let found = path.metadata()?;
+        if !found.is_file() || found.uid() != rustix::process::geteuid().as_raw() {
+            return Err(io::Error::other("it is not a plain file of this user's"));
+        }
+        let old = Self::read(&path).map_err(io::Error::other)?;
+        let new = match news {
+            Amendment::Certificate(certificate) => Self { certificate, ..old.clone() },
+            Amendment::Controllers(all) => {
+                Self { controllers: old.controllers_with(&all), ..old.clone() }
+            }
+        };
+        if old.key != self.key || new == old {
+            return Ok(());
+        }
+        crate::system::replace_file(&path, found.mode() & 0o777, |file| {
+            std::os::unix::fs::fchown(&file, None, Some(found.gid()))?;
+            io::Write::write_all(file, new.to_text().as_bytes())
+        })
     }
 
     /// Looks up every controller, which may block. Fails only if none can be found.

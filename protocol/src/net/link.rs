@@ -25,6 +25,9 @@ pub enum LinkError {
     Truncated,
     #[error(transparent)]
     Oversized(Invalid),
+    /// By the controller's clock. [`super::Credential::expiry_notice`] says more.
+    #[error("our certificate has expired")]
+    Expired,
     /// Trying again will not help.
     #[error("{0}")]
     Rejected(&'static str),
@@ -45,7 +48,7 @@ impl From<rustls::Error> for LinkError {
             rustls::Error::AlertReceived(UnknownCA | DecryptError | BadCertificate) => {
                 "the peer refused our certificate, which belongs to another cluster"
             }
-            rustls::Error::AlertReceived(CertificateExpired) => "our certificate has expired",
+            rustls::Error::AlertReceived(CertificateExpired) => return Self::Expired,
             other => return Self::Tls(other),
         })
     }
@@ -102,6 +105,11 @@ impl Link {
     /// Bytes that are queued because the peer has not taken earlier ones.
     pub fn backlog(&self) -> usize {
         self.outgoing.len()
+    }
+
+    /// Bytes that have arrived, and have not yet been returned as a frame.
+    pub fn unread(&self) -> usize {
+        self.incoming.len() - self.consumed
     }
 
     /// Whether the kernel has everything that was sent.

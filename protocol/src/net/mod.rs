@@ -1,10 +1,14 @@
 //! Getting messages from one process to another: access files, TLS, frames and links.
 
 mod access;
+mod credential;
 mod frame;
+mod line;
 mod link;
 pub mod tls;
 
-pub use access::{AccessFile, Candidacy};
+pub use access::{AccessFile, Amendment, Candidacy};
+pub use credential::{Credential, CredentialId, Identity, Life};
 pub use frame::{Frame, FrameKind, HEADER_BYTES, Outgoing};
+pub use line::ask;
 pub use link::{Link, LinkError};

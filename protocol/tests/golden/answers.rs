@@ -40,6 +40,16 @@ fn conf() -> ClusterConf {
             shares: BTreeMap::from([(s("u"), 2)]),
         },
         history: HistoryConf { max_age: Span(seconds(10)), max_jobs: 11 },
+        users: xce_protocol::users::UsersConf {
+            root_jobs: true,
+            max_priority: 12,
+            max_connections: 13,
+            max_request_rate: 14,
+            max_pending_jobs: 15,
+            max_pending_size: Size(16),
+            idle_timeout: Span(seconds(17)),
+            credential_lifetime: Span(seconds(18)),
+        },
     }
 }
 

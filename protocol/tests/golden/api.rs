@@ -18,7 +18,14 @@ pub fn requests() -> Vec<Request> {
 
 pub fn answers() -> Vec<Answer> {
     let (issued_at, expires_at) = (Timestamp(3), Timestamp(4));
-    let claims = Claims { id: 2, user: s("u"), admin: true, issued_at, expires_at };
+    let claims = Claims {
+        id: CredentialId { random: 2, ..trust::CREDENTIAL },
+        issuer: trust::CREDENTIAL,
+        user: s("u"),
+        admin: true,
+        issued_at,
+        expires_at,
+    };
     let [commit, scheduling, event_loop, waits] = [1, 2, 3, 4].map(|count| {
         let mut histogram = Histogram::default();
         histogram.record(seconds(count));

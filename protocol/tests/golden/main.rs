@@ -6,6 +6,7 @@ mod api;
 mod compare;
 mod parallel;
 mod requests;
+mod trust;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -20,7 +21,7 @@ use xce_protocol::host::*;
 use xce_protocol::job::paths::Destination;
 use xce_protocol::job::*;
 use xce_protocol::message::*;
-use xce_protocol::net::{HEADER_BYTES, Outgoing};
+use xce_protocol::net::{CredentialId, HEADER_BYTES, Outgoing};
 use xce_protocol::schedule::*;
 use xce_protocol::signal::Signal;
 use xce_protocol::time::When;
@@ -134,7 +135,7 @@ fn output() -> Output {
 
 #[test]
 fn version_1_keeps_its_bytes() {
-    let requests = [requests(), parallel::requests(), api::requests()].concat();
+    let requests = [requests(), parallel::requests(), api::requests(), trust::requests()].concat();
     assert!(
         Opcode::ALL.iter().all(|&opcode| requests.iter().any(|request| request.opcode() == opcode))
     );
@@ -149,7 +150,7 @@ fn version_1_keeps_its_bytes() {
         );
     }
     lines.extend(
-        [answers(), parallel::answers(), api::answers()]
+        [answers(), parallel::answers(), api::answers(), trust::answers()]
             .concat()
             .iter()
             .map(|answer| line(answer, Outgoing::answer(7, answer).as_bytes())),

@@ -182,7 +182,14 @@ pub fn requests() -> Vec<Request> {
     );
     requests.extend(inputs.map(|data| Request::Input(Input { job: JOB, data })));
     requests.extend(Role::ALL.map(|role| {
-        Request::Access(Access::Issue { role, name: Some(s("n")), admin: true, user: Some(s("u")) })
+        Request::Access(Access::Issue {
+            role,
+            name: Some(s("n")),
+            admin: true,
+            user: Some(s("u")),
+            login: false,
+            life: Some(seconds(3)),
+        })
     }));
     requests.extend(reports().into_iter().map(|report| Request::Notify(vec![report])));
     requests

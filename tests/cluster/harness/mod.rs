@@ -3,6 +3,7 @@
 mod daemon;
 mod group;
 mod network;
+mod person;
 mod raw;
 
 use std::ffi::OsStr;
@@ -293,7 +294,7 @@ impl Cluster {
 
     /// An access file for a client that is not an administrator. Returns the option that uses it.
     pub fn as_user(&self, user: &str) -> String {
-        self.ok(&format!("access issue --role client --name {user} -o {user}.access"));
+        self.ok(&format!("access issue --role client --name {user} -o {user}.access --force"));
         format!("--access {user}.access")
     }
 

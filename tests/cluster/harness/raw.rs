@@ -59,6 +59,15 @@ impl RawLink {
         let _ = self.link.flush();
     }
 
+    /// Waits until the kernel has all that was sent, or the connection is closed.
+    pub fn drain(&mut self) {
+        super::until("all is sent", || self.link.flush().is_err() || self.link.is_flushed());
+    }
+
+    pub fn is_closed(&mut self) -> bool {
+        self.link.receive().is_err()
+    }
+
     /// The next answer. Orders are passed over.
     #[track_caller]
     pub fn answer(&mut self) -> Result<Answer, LinkError> {

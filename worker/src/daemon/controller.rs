@@ -9,6 +9,7 @@ use xce_protocol::job::paths::Destination;
 use xce_protocol::message::{
     Elsewhere, FaultKind, Incarnation, Order, RELEASE, Request, Update, Welcome, WorkerJoin,
 };
+use xce_protocol::net::Amendment;
 use xce_protocol::text::inert;
 
 use super::output::{self, Read};
@@ -69,6 +70,7 @@ impl Daemon {
             match event {
                 Event::Timing(timing) => self.set_timing(timing),
                 Event::Controllers(learned) => self.learn_controllers(learned),
+                Event::Renewed(certificate) => self.keep_renewal(certificate),
                 Event::Welcome(welcome) => self.accept(welcome)?,
                 Event::Order(order) => self.obey(order),
                 Event::Acknowledged(id) => {
@@ -80,12 +82,31 @@ impl Daemon {
     }
 
     fn learn_controllers(&mut self, learned: Vec<String>) {
+        if self.access.controllers_with(&learned) != self.access.controllers {
+            let (access, path, all) =
+                (self.access.clone(), self.config.access.clone(), learned.clone());
+            self.chores.run(move || {
+                // The state folder remembers them too, for a file that is not ours to change.
+                let _ = access.amend(&path, Amendment::Controllers(all));
+                Done::Nothing
+            });
+        }
         let known = Controllers { learned, in_file: self.access.controllers.clone() };
         if known != self.identity.controllers {
             self.identity.controllers = known;
             self.save_identity();
             self.mend_runtime();
         }
+    }
+
+    fn keep_renewal(&mut self, certificate: String) {
+        let (access, path) = (self.access.clone(), self.config.access.clone());
+        self.chores.run(move || {
+            if let Err(error) = access.amend(&path, Amendment::Certificate(certificate)) {
+                tracing::warn!("cannot renew {}, which will expire: {error}", path.display());
+            }
+            Done::Nothing
+        });
     }
 
     fn save_identity(&self) {
@@ -218,6 +239,11 @@ impl Daemon {
         self.errands.handle_hang_up();
         let address = self.controller_address();
         let why = match breach {
+            Breach::Expired if self.has_joined => self.access.expiry_notice(),
+            Breach::Expired => {
+                let fault = FaultKind::Denied.because(self.access.expiry_notice());
+                return self.hang_up(Breach::Refused(fault));
+            }
             Breach::Refused(fault) if !self.has_joined => {
                 let mut remedy = format!("Check the access file {}", self.config.access.display());
                 if fault.kind == FaultKind::Denied {

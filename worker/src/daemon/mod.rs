@@ -126,7 +126,12 @@ pub fn run(config: Config) -> anyhow::Result<()> {
     let access = AccessFile::read(&config.access)?;
     tls::client_config(&access)?;
     let _lock = lock(&config.state_dir)?;
+    if let Some(socket) = &config.settings.login_socket {
+        crate::login::serve(socket, &config.access)?;
+    }
     let mut daemon = Daemon::start(config, access, signals)?;
+    // It has adopted its jobs. Joining is not waited for, or a host could not boot before the controller.
+    let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     let result = daemon.serve();
     daemon.pool.close();
     scratch::dismantle(&daemon.site.runtime);

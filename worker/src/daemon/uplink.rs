@@ -52,6 +52,7 @@ impl Route {
 pub enum Event {
     Timing(Timing),
     Controllers(Vec<String>),
+    Renewed(String),
     Welcome(Welcome),
     Order(Order),
     /// The reports that were sent under this id are committed.
@@ -64,12 +65,14 @@ pub enum Breach {
     Elsewhere(Elsewhere),
     /// Trying again is unlikely to help.
     Refused(Fault),
+    Expired,
 }
 
 impl From<LinkError> for Breach {
     fn from(error: LinkError) -> Self {
         match error {
             LinkError::Rejected(why) => Self::Refused(FaultKind::Denied.because(why)),
+            LinkError::Expired => Self::Expired,
             other => Self::Passing(other.to_string()),
         }
     }
@@ -201,7 +204,7 @@ impl Uplink {
                 Event::Welcome(_) => connection.is_joined = true,
                 Event::Acknowledged(_) => self.pause = FIRST_PAUSE,
                 Event::Controllers(ref all) => self.is_of_group = all.len() > 1,
-                Event::Timing(_) | Event::Order(_) => {}
+                Event::Timing(_) | Event::Renewed(_) | Event::Order(_) => {}
             }
             return Ok(Some(event));
         }
@@ -293,6 +296,7 @@ fn interpret(frame: &Frame) -> Result<Option<Event>, Breach> {
     match answer {
         Ok(Reply::Conf(conf)) => Ok(Some(Event::Timing(conf.timing))),
         Ok(Reply::Controllers(addresses)) => Ok(Some(Event::Controllers(addresses))),
+        Ok(Reply::Renewed(certificate)) => Ok(Some(Event::Renewed(certificate))),
         Ok(Reply::Elsewhere(elsewhere)) => Err(Breach::Elsewhere(elsewhere)),
         Ok(Reply::Welcome(welcome)) => Ok(Some(Event::Welcome(welcome))),
         Ok(_) => Ok(is_for_reports.then_some(Event::Acknowledged(frame.id))),

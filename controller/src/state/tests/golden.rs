@@ -18,12 +18,13 @@ use xce_protocol::message::{
 };
 use xce_protocol::schedule::{Decision, DemandId};
 use xce_protocol::time::When;
+use xce_protocol::users::Revocation;
 use xce_protocol::{AttemptId, JobId, JobRef, Timestamp};
 
 use super::world::tokens;
 use crate::state::{
-    Actor, Archived, Command, Connection, Control, Digest, MemberChange, Profile, Recalled, Record,
-    Remains, Results, State, Status, Stored, Submit,
+    Actor, Archived, Command, Connection, Control, Deed, Digest, MemberChange, Profile, Recalled,
+    Record, Remains, Results, State, Status, Stored, Submit, TrustChange,
 };
 use crate::store::{Position, seal, unseal};
 
@@ -165,6 +166,15 @@ fn commands() -> Vec<Command> {
         Command::Member(MemberChange::Move(1, candidate("c2"))),
         Command::Member(MemberChange::Add(candidate("c3"))),
         Command::Member(MemberChange::Remove { name: "c3".into() }),
+        Command::Trust(TrustChange::Appoint("a".into())),
+        Command::Deed(Deed {
+            by: "b".into(),
+            action: "c".into(),
+            command: Some(
+                Command::Trust(TrustChange::Revoke(Revocation::User("d".into()), Timestamp(5)))
+                    .into(),
+            ),
+        }),
         Command::Tick,
         Command::Evict { count: 0 },
         Command::ExpireKeys { sessions_before: Timestamp(1), named_before: Timestamp(2) },

@@ -61,6 +61,7 @@ fn assert_indexes_follow_from_a_snapshot(state: &State) {
     assert_eq!(loaded.stored, state.stored);
     assert_eq!((&loaded.dependants, &loaded.ended), (&state.dependants, &state.ended));
     assert!(loaded.attended_sets().eq(state.attended_sets()));
+    assert_eq!(loaded.loads, state.loads);
     assert_eq!(loaded.queue_rows(), state.queue_rows());
     assert_eq!(loaded.books.shared_used, state.books.shared_used);
     for host in &loaded.books.hosts {

@@ -25,8 +25,9 @@ const TABLES: &str = "
     INSERT INTO applied VALUES (0);
     CREATE TABLE jobs (
         id INTEGER PRIMARY KEY, user TEXT, queue TEXT, name BLOB, state INTEGER, ended_at INTEGER,
-        elements INTEGER, record BLOB
+        elements INTEGER, has_variables INTEGER, record BLOB
     );
+    CREATE INDEX jobs_with_variables ON jobs (ended_at) WHERE has_variables;
     CREATE INDEX jobs_by_user ON jobs (user);
     CREATE INDEX jobs_by_queue ON jobs (queue);
     CREATE INDEX jobs_by_name ON jobs (name);
@@ -197,13 +198,23 @@ fn write(
                 let (name, counts) = (job.spec.name().to_vec(), job.results.counts());
                 let (state, elements) = (counts.overall() as u8, counts.total());
                 let (queue, ended_at) = (job.queue(), job.ended_at.unwrap_or_default().0);
-                let values =
-                    params![job.id.0, job.user, queue, name, state, ended_at, elements, seal(job)];
+                let (id, has_variables) = (job.id.0, job.spec.options.variables().next().is_some());
+                let values = params![
+                    id,
+                    job.user,
+                    queue,
+                    name,
+                    state,
+                    ended_at,
+                    elements,
+                    has_variables,
+                    seal(job)
+                ];
                 let mut find =
                     transaction.prepare_cached("SELECT elements FROM jobs WHERE id = ?")?;
                 let replaced = find.query_row([job.id.0], |row| row.get(0)).optional()?;
                 added += elements as i64 - replaced.unwrap_or(0);
-                execute("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)?;
+                execute("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values)?;
                 environments.insert(job.environment, (ended_at, environment));
             }
         }

@@ -1,14 +1,18 @@
 //! Dropping what is too old or too much. Each controller does it for itself, from the replicated
 //! limits: no command reads history, so nothing depends on their doing it at the same moment.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use rusqlite::{Connection, OptionalExtension, params};
 use xce_protocol::Timestamp;
 use xce_protocol::cluster::HistoryConf;
+use xce_protocol::job::JobOption;
 
 use super::History;
+use crate::state::{Digest, Job};
+use crate::store::{seal, unseal};
 
 /// How long after its end a job can be requeued. Then its environment, which holds secrets, goes.
 const ENVIRONMENT_LIFE: Duration = Duration::from_secs(7 * 86_400);
@@ -18,6 +22,7 @@ const FEWEST_EVENTS: u64 = 10_000;
 /// Rows that one slice drops, since readers of history wait for it.
 const ROWS_PER_SLICE: usize = 2000;
 const EVENT_ROWS_PER_SLICE: usize = 100;
+const REWRITES_PER_SLICE: usize = 200;
 
 impl History {
     /// Drops one slice, and returns whether there may be more to drop.
@@ -25,17 +30,39 @@ impl History {
         let mut writer = self.writer.lock();
         let mut trim = || {
             let transaction = writer.transaction()?;
-            let environments = "DELETE FROM environments WHERE used_at < ?";
-            let oldest = now - limits.max_age.0.min(ENVIRONMENT_LIFE);
-            transaction.prepare_cached(environments)?.execute([oldest.0])?;
-            let more =
-                trim_jobs(&transaction, limits, now)? | trim_events(&transaction, limits, now)?;
-            transaction.commit().map(|()| more)
+            // Freed pages are not overwritten otherwise, and large values have pages of their own.
+            transaction.pragma_update(None, "secure_delete", "ON")?;
+            let secrets = drop_secrets(&transaction, now - limits.max_age.0.min(ENVIRONMENT_LIFE));
+            transaction.pragma_update(None, "secure_delete", "FAST")?;
+            let more = secrets?
+                | trim_jobs(&transaction, limits, now)?
+                | trim_events(&transaction, limits, now)?;
+            transaction.commit()?;
+            anyhow::Ok(more)
         };
         let more = trim().with_context(|| format!("cannot trim {}", self.path.display()));
         parking_lot::MutexGuard::unlock_fair(writer);
         more
     }
+}
+
+/// Drops the environments, and the values of `--env`, of the jobs that ended before `oldest`.
+fn drop_secrets(database: &Connection, oldest: Timestamp) -> anyhow::Result<bool> {
+    database.prepare_cached("DELETE FROM environments WHERE used_at < ?")?.execute([oldest.0])?;
+    let sql = "SELECT record FROM jobs WHERE has_variables AND ended_at < ? LIMIT ?";
+    let records: Vec<Vec<u8>> = (database.prepare_cached(sql)?)
+        .query_map(params![oldest.0, REWRITES_PER_SLICE], |row| row.get(0))?
+        .collect::<Result<_, _>>()?;
+    let mut rewrite =
+        database.prepare_cached("UPDATE jobs SET has_variables = 0, record = ? WHERE id = ?")?;
+    for record in &records {
+        let mut job: Job = unseal(record)?;
+        Arc::make_mut(&mut job.spec).options.retain(|option| !matches!(option, JobOption::Env(_)));
+        // A later job may have kept the environment, but without its `--env` this one must not run.
+        job.environment = Digest([0; 16]);
+        rewrite.execute(params![seal(&job), job.id.0])?;
+    }
+    Ok(records.len() == REWRITES_PER_SLICE)
 }
 
 fn trim_jobs(database: &Connection, limits: HistoryConf, now: Timestamp) -> rusqlite::Result<bool> {
@@ -79,4 +106,42 @@ fn trim_events(
         AND (at < ?2 OR last <= (SELECT max(last) FROM events) - ?3)";
     let values = params![EVENT_ROWS_PER_SLICE, (now - limits.max_age.0).0, most];
     Ok(database.prepare_cached(sql)?.execute(values)? == EVENT_ROWS_PER_SLICE)
+}
+
+#[cfg(test)]
+mod tests {
+    use xce_protocol::JobId;
+    use xce_protocol::job::{Environment, JobSpec, Words};
+
+    use super::*;
+    use crate::state::Archived;
+
+    #[test]
+    fn a_week_after_its_end_no_variable_of_a_job_is_left_in_the_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let history = History::open(folder.path()).unwrap();
+        let long = |name: &str| format!("{name}={}", "hunter2".repeat(3000));
+        let mut spec = JobSpec::command(["kept-command"]).unwrap();
+        spec.options
+            .extend(["SHORT=hunter2".into(), long("LONG")].map(|it| JobOption::Env(it.into())));
+        let variables = Words::new([long("EXPORTED")]).unwrap();
+        let environment = Environment { variables, ..Environment::default() };
+        let (id, digest, end) = (JobId(1), Digest::of(&environment), Timestamp(1 << 50));
+        let mut job = Job::new(id, "ann", spec.into(), digest, end);
+        job.ended_at = Some(end);
+        history.add(1, vec![Archived::Job(job.into(), environment.into())]);
+        history.flush().unwrap();
+
+        let file_has = |text: &str, now| {
+            history.trim(HistoryConf::default(), now).unwrap();
+            history.writer.lock().execute_batch("PRAGMA wal_checkpoint(TRUNCATE)").unwrap();
+            let bytes = std::fs::read(&history.path).unwrap();
+            bytes.windows(text.len()).any(|window| window == text.as_bytes())
+        };
+        assert!(file_has("SHORT=hunter2", end + ENVIRONMENT_LIFE));
+        let later = end + ENVIRONMENT_LIFE + Duration::from_secs(1);
+        assert!(!file_has("hunter2", later) && file_has("kept-command", later));
+        let job = history.read(|history| history.job(id)).unwrap().unwrap();
+        assert_ne!(job.environment, digest);
+    }
 }
