@@ -93,7 +93,11 @@ fn requests_become_the_right_jobs_or_are_refused_by_name() {
         ("--gpus-per-task=1 --cpus-per-gpu=3", "cpus", "3"),
         ("-N2 -n4 --mem=1G", "mem", "2147483648"),
         ("-c2 --mem-per-cpu=100", "mem", "209715200"),
-        ("--nice=5 --wckey=x --mail-type=END --qos=high", "priority", "-5"),
+        (
+            "--nice=5 --wckey=x --mail-type=END --qos=high -m block:block --hint=multithread",
+            "priority",
+            "-5",
+        ),
     ] {
         let job = site.cluster.job(site.submit(&format!("--hold {options}"), "true"));
         assert_eq!(job[field].to_string().trim_end_matches(".0"), value, "{options}: {job:#}");
@@ -105,9 +109,14 @@ fn requests_become_the_right_jobs_or_are_refused_by_name() {
     assert_eq!(site.cluster.wait_for_lines("gpus", 1), ["1"]);
     assert_eq!(site.cluster.job(holder)["hosts"][0], "n1");
     assert_eq!(site.cluster.rows("resources")[0]["used"], 2);
+    let later = site.submit("--begin=2099-01-02T03:04", "true");
+    let starts = site.run("squeue --start -h -o %i/%S").ok();
+    assert_has(&starts, &format!("{later}/2099-01-02T03:04:00"));
+    assert!(!starts.contains(&format!("{holder}/")), "{starts}");
     for (options, message) in [
         ("--reservation=mine", "--reservation is not supported"),
         ("--ntasks-per-core 1", "--ntasks-per-core is not supported"),
+        ("--distribution=cyclic", "--distribution: only block"),
         ("--gres=bandwidth:1", "--gres: only gpu"),
         ("-C 'a|b'", "--constraint: only features joined by &"),
         ("-d after:1", "--dependency: after is not supported"),

@@ -49,7 +49,7 @@ pub fn queue_fields<'a>() -> Vec<Field<Row<'a>>> {
         "TimeLimit" 'l' "TIME_LIMIT" 20 |row| limit(row, Duration::ZERO, false);
         "TimeLeft" 'L' "TIME_LEFT" 20 |row| limit(row, elapsed(row), false);
         "SubmitTime" 'V' "SUBMIT_TIME" 20 |row| show_moment(Some(row.job.submitted_at), "");
-        "StartTime" 'S' "START_TIME" 20 |row| show_moment(start(row), "N/A");
+        "StartTime" 'S' "START_TIME" 20 |row| show_moment(start(row).or_else(|| row.expected_start()), "N/A");
         "EndTime" 'e' "END_TIME" 20 |row| show_moment(expected_end(row), "N/A");
         "PriorityLong Priority" 'Q' "PRIORITY" 20 |row| row.job.priority;
         "Account" 'a' "ACCOUNT" 20 |row| account(row).unwrap_or(NULL.into());

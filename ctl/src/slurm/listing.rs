@@ -5,7 +5,7 @@ use std::cell::OnceCell;
 use anyhow::Result;
 use xce_protocol::job::{JobDetail, JobInfo, JobSpec, JobState};
 use xce_protocol::message::{FaultKind, Filter};
-use xce_protocol::{IndexSet, Invalid, JobRef, indexes, invalid};
+use xce_protocol::{IndexSet, Invalid, JobRef, Timestamp, indexes, invalid};
 use xceclient::{Client, Error};
 
 use super::flags::Flags;
@@ -42,6 +42,11 @@ pub struct Row<'a> {
 impl Row<'_> {
     pub fn detail(&self) -> Option<&JobDetail> {
         self.detail.get_or_init(|| self.client.job(self.job.reference()).wait().ok()).as_ref()
+    }
+
+    pub fn expected_start(&self) -> Option<Timestamp> {
+        let why = self.is_waiting().then(|| self.client.why(self.job.reference()))?;
+        why.wait().ok()?.1.expected_start
     }
 
     /// Only the owner and administrators have it.

@@ -19,6 +19,7 @@ pub const OPTIONS: &str = "
     nodes/N= ntasks/n= ntasks-per-node|tasks-per-node= cpus-per-task/c= nodelist/w= exclude/x= constraint/C=
     mem= mem-per-cpu= mem-per-gpu= tmp= exclusive? licenses/L=
     gres= gpus/G= gpus-per-node= gpus-per-task= cpus-per-gpu= ntasks-per-gpu=
+    distribution/m= hint= ntasks-per-core= threads-per-core=
     output/o= error/e= input/i= open-mode= export= signal= quiet/Q";
 
 /// These only label a job, or ask for what XCE does anyway.
@@ -231,7 +232,29 @@ impl<'a> Request<'a> {
         Ok(())
     }
 
+    /// Of these options, only the values that describe what XCE does anyway are accepted.
+    fn check_topology(&self) -> Result<()> {
+        let is_block = |levels: String| levels.split(':').all(|it| matches!(it, "block" | "*"));
+        ensure!(
+            self.flags.text("distribution").is_none_or(is_block),
+            "--distribution: only block is supported"
+        );
+        let asks_for_cores = [
+            ("hint", self.flags.text("hint").is_some_and(|hint| hint != "multithread")),
+            ("ntasks-per-core", self.flags.has("ntasks-per-core")),
+            ("threads-per-core", self.flags.has("threads-per-core")),
+        ];
+        match asks_for_cores.into_iter().find(|(_, is_given)| *is_given) {
+            Some((name, _)) => bail!(
+                "the option --{name} is not supported by XCE, where a CPU is one hardware thread; \
+                 for whole cores, raise --cpus-per-task"
+            ),
+            None => Ok(()),
+        }
+    }
+
     fn placement(&mut self) -> Result<()> {
+        self.check_topology()?;
         for (name, operator) in [("nodelist", "="), ("exclude", "!=")] {
             if let Some(hosts) =
                 self.flags.read(name, hostlist::expand)?.filter(|hosts| !hosts.is_empty())

@@ -17,15 +17,19 @@ const SYNTAX: Syntax = Syntax {
     program: "squeue",
     options: &["
         jobs|job/j= user|users/u= me name/n= partition/p= account/A= nodelist/w= states|state/t= array/r
-        format/o= Format/O= long/l noheader/h sort/S= all/a noconvert only-job-state local"],
+        format/o= Format/O= long/l noheader/h sort/S= all/a noconvert only-job-state local start"],
     takes_command: false,
 };
 
 const USUAL: &str = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R";
 const LONG: &str = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R";
+const START: &str = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %R";
 
 pub fn main(words: &[OsString]) -> Outcome {
-    let flags = SYNTAX.parse(words)?;
+    let mut flags = SYNTAX.parse(words)?;
+    if flags.has("start") && !flags.has("states") {
+        flags.set("states", "PENDING".into());
+    }
     let client = client()?;
     let fields = queue_fields();
     ensure!(flags.operands.is_empty(), "name jobs with --jobs, and commas between them");
@@ -34,6 +38,7 @@ pub fn main(words: &[OsString]) -> Outcome {
     let format = match (given("Format"), given("format")) {
         (Some(names), _) => Format::of_names(&fields, &names)?,
         (None, Some(letters)) => Format::of_letters(&fields, &letters)?,
+        (None, None) if flags.has("start") => Format::of_letters(&fields, START)?,
         (None, None) => {
             Format::of_letters(&fields, if flags.has("long") { LONG } else { &default })?
         }
