@@ -28,8 +28,8 @@ $(LINTERS)/bin/mypy:
 	python3 -m venv $(LINTERS)
 	$(LINTERS)/bin/pip install --quiet mypy==2.5.0 ruff==0.17.8
 
-bench: prerequisites $(CLIENTS)/installed
-	cargo bench --locked --bench cluster --bench controllers --bench parallel --bench scheduler
+bench: test-prerequisites $(CLIENTS)/installed
+	cargo bench --locked --bench '*'
 
 # Programs that drive Slurm. The workflow benchmarks compare with Snakemake too.
 $(CLIENTS)/installed: tests/slurm/clients/requirements.txt
@@ -45,4 +45,5 @@ test-prerequisites:
 	@command -v mpicc.mpich > /dev/null || .ci/need mpich libmpich-dev
 	@command -v mpicc.openmpi > /dev/null || .ci/need openmpi-bin libopenmpi-dev
 	@.ci/need-apptainer
-	@.ci/need busybox cargo cc c++ ip nft nsenter perl readelf script taskset valgrind
+	@.ci/need busybox cargo cc c++ ip munged nft nsenter perl readelf sbatch script slurmctld slurmd \
+		taskset valgrind

@@ -8,9 +8,8 @@ use std::ffi::{CString, c_char};
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Instant;
 
-use common::{is_wanted, percentile, spread};
+use common::{is_wanted, percentile, seconds, spread};
 
 const ROUNDS: usize = 5;
 const TASKS: u32 = 10_000;
@@ -59,12 +58,6 @@ impl Drop for Cluster {
         self.xcectl("shutdown");
         self.controller.wait().unwrap();
     }
-}
-
-fn seconds(work: impl FnOnce()) -> f64 {
-    let started = Instant::now();
-    work();
-    started.elapsed().as_secs_f64()
 }
 
 /// Spawns and reaps `/bin/true` `count` times, on `slots` threads.

@@ -9,7 +9,7 @@ mod harness;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use common::{is_wanted, percentile, spread};
+use common::{is_wanted, percentile, seconds, spread};
 use harness::{Cluster, Group, free_address, memory_kib, until};
 use rustix::process::Signal;
 use xce_protocol::job::{JobOption, JobSpec};
@@ -20,12 +20,6 @@ const KILLS: usize = 30;
 const SATURATED_FOR: Duration = Duration::from_secs(600);
 const ROUND: usize = 100_000;
 const BATCH: usize = 2000;
-
-fn seconds(work: impl FnOnce()) -> f64 {
-    let started = Instant::now();
-    work();
-    started.elapsed().as_secs_f64()
-}
 
 /// Repeats `load` for as long as `work` takes, and returns what each of them gave.
 fn under_load<L: Send, T>(load: impl Fn() -> L + Sync, work: impl FnOnce() -> T) -> (Vec<L>, T) {

@@ -1,4 +1,11 @@
-//! Summing up measurements.
+//! Taking measurements, and summing them up.
+
+#[allow(dead_code, reason = "some benchmarks time from inside")]
+pub fn seconds(work: impl FnOnce()) -> f64 {
+    let started = std::time::Instant::now();
+    work();
+    started.elapsed().as_secs_f64()
+}
 
 /// The value that this share of `samples` does not exceed.
 pub fn percentile(samples: &[f64], share: f64) -> f64 {

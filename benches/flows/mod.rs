@@ -35,15 +35,24 @@ fn tools() -> Vec<Tool> {
     tools
 }
 
-/// Each step copies one file to another, through a shell. They are written out one by one, except
-/// for Snakemake's `rules`, which is far slower with a rule for each.
-fn prepare(folder: &Path, steps: &[(String, String)], rules: &str) {
+/// What a step runs, given its input and its output. Every output differs, so that none is in the
+/// cache already.
+type Run = fn(&str, &str) -> String;
+const WITH_CAT: Run = |from, to| format!("exec > {to}; cat {from}; echo {to}");
+const SHELL_ALONE: Run = |from, to| format!("test -s {from} && echo {to} > {to}");
+
+fn shell_rule(run: Run) -> String {
+    format!("    shell: '{}'\n", run("{input}", "{output}"))
+}
+
+/// The steps are written out one by one, except for Snakemake's `rules`, which is far slower with a
+/// rule for each.
+fn prepare(folder: &Path, steps: &[(String, String)], run: Run, rules: &str) {
     let (mut flow, mut makefile) = (String::new(), String::from("all:"));
     steps.iter().for_each(|(_, to)| makefile += &format!(" {to}"));
     std::fs::create_dir(folder).unwrap();
     for (position, (from, to)) in steps.iter().enumerate() {
-        // The echo makes every output differ, so that none is in the cache already.
-        let run = format!("{{ cat {from}; echo {to}; }} > {to}");
+        let run = run(from, to);
         flow += &format!(
             "[[step]]\nname = 's{position}'\nrun = '{run}'\ninputs = ['{from}']\noutputs = ['{to}']\n"
         );
@@ -75,27 +84,31 @@ fn report(tools: &[Tool], samples: &[Vec<f64>], decimals: usize) {
     }
 }
 
-const SHELL_RULE: &str = "    shell: '{{ cat {input}; echo {output}; }} > {output}'\n";
-
 pub fn chain() {
+    chain_of("a shell alone", SHELL_ALONE);
+    chain_of("a shell and cat", WITH_CAT);
+}
+
+fn chain_of(title: &str, step: Run) {
+    let rule = shell_rule(step);
     let (cluster, tools) = (Cluster::start(2), tools());
     let steps: Vec<_> = (0..HOPS).map(|hop| (format!("f{hop}"), format!("f{}", hop + 1))).collect();
     let mut rules =
         format!("import sys\nsys.setrecursionlimit(20000)\nrule all:\n    input: 'f{HOPS}'\n");
     for (from, to) in &steps {
-        rules += &format!("rule {to}:\n    input: '{from}'\n    output: '{to}'\n{SHELL_RULE}");
+        rules += &format!("rule {to}:\n    input: '{from}'\n    output: '{to}'\n{rule}");
     }
     let mut samples = vec![Vec::new(); tools.len()];
     for round in 0..ROUNDS {
         for (tool, samples) in tools.iter().zip(&mut samples) {
             let folder = cluster.folder.path().join(format!("{}-{round}", tool.name));
-            prepare(&folder, &steps, &rules);
+            prepare(&folder, &steps, step, &rules);
             samples.push(1e3 * run(&cluster, tool, &folder) / HOPS as f64);
             let last = std::fs::read_to_string(folder.join(format!("f{HOPS}"))).unwrap();
-            assert_eq!(last.lines().count(), HOPS + 1);
+            assert!(last.ends_with(&format!("f{HOPS}\n")));
         }
     }
-    println!("A chain of {HOPS} steps, ms a hop");
+    println!("A chain of {HOPS} steps that each run {title}, ms a hop");
     report(&tools, &samples, 2);
 }
 
@@ -105,14 +118,15 @@ pub fn up_to_date() {
         [("f0".into(), format!("a{number}")), (format!("a{number}"), format!("b{number}"))]
     };
     let steps: Vec<_> = (0..WIDTH).flat_map(pair).collect();
+    let rule = shell_rule(WITH_CAT);
     let rules = format!(
         "rule all:\n    input: expand('b{{n}}', n=range({WIDTH}))\n\
-         rule a:\n    input: 'f0'\n    output: 'a{{n}}'\n{SHELL_RULE}\
-         rule b:\n    input: 'a{{n}}'\n    output: 'b{{n}}'\n{SHELL_RULE}"
+         rule a:\n    input: 'f0'\n    output: 'a{{n}}'\n{rule}\
+         rule b:\n    input: 'a{{n}}'\n    output: 'b{{n}}'\n{rule}"
     );
     // The other two go by the files' times, so XCE's outputs serve all three.
     let folder = cluster.folder.path().join("wide");
-    prepare(&folder, &steps, &rules);
+    prepare(&folder, &steps, WITH_CAT, &rules);
     let first = run(&cluster, &tools[0], &folder);
     let made_at = || {
         Vec::from_iter(

@@ -1,5 +1,7 @@
 //! `controller.conf`: reading it, and checking what its syntax cannot.
 
+mod provisioner;
+
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -46,6 +48,7 @@ pub struct Config {
     fair_share: FairShareConf,
     history: HistoryConf,
     users: UsersConf,
+    provisioner: Vec<provisioner::Provisioner>,
     election_timeout: Option<Span>,
     pub candidate: Vec<Candidate>,
 }
@@ -72,6 +75,9 @@ impl Config {
         })?;
         config.state_dir = config.state_dir.map(|dir| file.resolve(&dir));
         config.local_worker.resolve_paths(&file);
+        for folder in config.provisioner.iter_mut().filter_map(|it| it.log_dir.as_mut()) {
+            *folder = file.resolve(folder);
+        }
         Ok(config)
     }
 
@@ -115,6 +121,7 @@ impl Config {
             containers: self.containers.clone().unwrap_or_else(|| Runtime::ALL.into()),
             history: self.history,
             users: self.users,
+            provisioners: self.provisioner.iter().map(|it| it.conf()).collect(),
         }
     }
 
@@ -141,6 +148,7 @@ impl Config {
         self.check_local_worker()?;
         self.check_groups()?;
         self.check_resources()?;
+        self.check_provisioners()?;
         check_names("queue", self.queue.iter().map(|queue| &queue.name))?;
         self.queue
             .iter()
@@ -203,6 +211,13 @@ impl Config {
             &[&"local_worker", &"name"],
             worker.name.iter().try_for_each(|name| check_name("host", name)),
         )
+    }
+
+    fn check_provisioners(&self) -> Result<(), Mistake> {
+        check_names("provisioner", self.provisioner.iter().map(|provisioner| &provisioner.name))?;
+        let kill_grace = self.kill_grace.map_or(Timing::default().kill_grace, |grace| grace.0);
+        let mut provisioners = self.provisioner.iter().enumerate();
+        provisioners.try_for_each(|(position, it)| it.check(position, &self.user_group, kill_grace))
     }
 
     fn check_groups(&self) -> Result<(), Mistake> {

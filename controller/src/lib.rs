@@ -11,6 +11,8 @@ mod daemon;
 mod meters;
 mod net;
 mod ops;
+mod program;
+mod provision;
 mod replica;
 #[cfg(test)]
 mod simulation;

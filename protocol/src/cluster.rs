@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::job::Counts;
+use crate::provision::ProvisionerConf;
 use crate::text::check_name;
 use crate::units::{Gpus, Size, Span};
 use crate::{Invalid, JobId, Timestamp, invalid};
@@ -26,6 +27,8 @@ pub struct ClusterConf {
     pub containers: Vec<crate::job::Runtime>,
     pub history: HistoryConf,
     pub users: crate::users::UsersConf,
+    /// Their commands may hold secrets, so the `clusterconf` opcode leaves them out.
+    pub provisioners: Vec<ProvisionerConf>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -238,6 +241,10 @@ impl Default for HistoryConf {
 }
 
 impl ClusterConf {
+    pub fn provisioner(&self, name: &str) -> Option<&ProvisionerConf> {
+        self.provisioners.iter().find(|provisioner| provisioner.name == name)
+    }
+
     pub fn queue(&self, name: &str) -> Option<&QueueConf> {
         self.queues.iter().find(|queue| queue.name == name)
     }

@@ -26,6 +26,8 @@ pub struct Offer {
     /// Set by a worker that is not root, and so can run only this user's jobs.
     pub only_user: Option<String>,
     pub containment: Containment,
+    /// When its worker will stop whatever still runs, and leave.
+    pub leaves_at: Option<Timestamp>,
 }
 
 /// What one task of a type takes on one host.

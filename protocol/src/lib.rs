@@ -14,6 +14,7 @@ pub mod job;
 pub mod limits;
 pub mod message;
 pub mod net;
+pub mod provision;
 pub mod schedule;
 pub mod settings;
 pub mod signal;

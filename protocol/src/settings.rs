@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::host::Cost;
+use crate::host::{Cost, Offer};
 use crate::text::{inert, suggestion};
 use crate::units::{Size, Span};
 use crate::{Invalid, invalid};
@@ -117,6 +117,7 @@ pub struct WorkerSettings {
     pub disk: Option<Size>,
     pub gpus: Option<Vec<Scalar>>,
     pub idle_timeout: Option<Span>,
+    pub lifetime: Option<Span>,
     /// Whether jobs go into cgroups. By default they do if the worker has a delegated subtree.
     pub cgroup: Option<bool>,
     /// Where it takes the calls of `xcectl login`.
@@ -140,6 +141,22 @@ pub struct WorkerSettings {
 }
 
 impl WorkerSettings {
+    /// What the settings say of the host, with the least possible for what must be detected.
+    pub fn declared_offer(&self) -> Offer {
+        let labels = self.labels.iter().map(|(key, value)| (key.clone(), value.0.clone()));
+        Offer {
+            cpus: self.cpus.unwrap_or(1),
+            mem: self.mem.unwrap_or_default(),
+            disk: self.disk.unwrap_or_default(),
+            gpus: self.gpus.iter().flatten().map(|id| id.0.clone()).collect(),
+            labels: labels.collect(),
+            resources: self.resources.clone(),
+            types: self.types.clone(),
+            types_only: self.types_only,
+            ..Offer::default()
+        }
+    }
+
     /// Takes the paths relative to the file that they came from.
     pub fn resolve_paths(&mut self, file: &SettingsFile) {
         let paths =

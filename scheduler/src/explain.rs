@@ -138,9 +138,8 @@ impl Scheduler {
                     && books.fits_when_idle(host, need)
             })
         };
-        let unreserved = || {
-            usable().filter(|(_, host, _)| books.reservation_against(shape, host, now).is_none())
-        };
+        let unreserved =
+            || usable().filter(|(_, host, _)| books.check_span(shape, host, now).is_ok());
 
         let mut delayed = None;
         for (id, host, _) in unreserved() {
@@ -190,7 +189,14 @@ impl Scheduler {
                 until: reserved.end,
             })
         };
-        delayed.or_else(shared).or_else(busy).or_else(reserved).unwrap_or(PendingReason::Placing)
+        let leaving = || {
+            let ends = usable()
+                .filter_map(|(_, host, _)| Some((host.leaves_before_end(shape, now)?, host)));
+            let (at, host) = ends.max_by_key(|(at, _)| *at)?;
+            Some(PendingReason::HostLeaves { host: host.name.clone(), at })
+        };
+        (delayed.or_else(shared).or_else(busy).or_else(reserved).or_else(leaving))
+            .unwrap_or(PendingReason::Placing)
     }
 
     /// Of the hosts that are short of something, the one that gets furthest through the resources

@@ -98,7 +98,7 @@ impl Room {
                 shared_used[position] -= count;
             }
         }
-        let clear = books.reservation_against(shape, host, start).is_none();
+        let clear = books.check_span(shape, host, start).is_ok();
         clear.then(|| Self::with(books, id, need.into_owned(), start, used, &shared_used))
     }
 

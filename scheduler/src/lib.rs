@@ -13,6 +13,7 @@ mod classes;
 mod deal;
 mod explain;
 mod explain_gang;
+mod forecast;
 mod hold;
 mod hosts;
 mod pass;
@@ -128,9 +129,23 @@ impl Scheduler {
 
     /// Where the next pass would start a new demand, if nothing else has changed or waits.
     pub fn shortcut(&mut self, demand: &Demand, now: Timestamp) -> Option<Vec<(String, u32)>> {
-        let is_quiet = !self.changed && self.classes.all.is_empty() && self.backlogs.is_empty();
         let has_room = self.index.most_free_cpus() >= demand.shape.need.cpus;
-        (is_quiet && has_room).then(|| self.probe(demand, now).ok())?
+        (self.is_quiet() && has_room).then(|| self.probe(demand, now).ok())?
+    }
+
+    /// Where to start the one element that waits for an attempt which is just ending on `host`, if
+    /// nothing else has a claim. On a full cluster it takes that attempt's place.
+    pub fn succession(&mut self, demand: &Demand, host: &str, now: Timestamp) -> Option<String> {
+        if let Some(mut placements) = self.shortcut(demand, now) {
+            return placements.pop().map(|(host, _)| host);
+        }
+        let is_unclaimed = self.is_quiet() && self.preempted.is_empty() && self.leeways.is_empty();
+        let suits = self.books.could_take(&demand.shape, self.books.host(host)?, now).is_some();
+        (is_unclaimed && suits).then(|| host.into())
+    }
+
+    fn is_quiet(&self) -> bool {
+        !self.changed && self.classes.all.is_empty() && self.backlogs.is_empty()
     }
 
     pub fn books(&self) -> &Books {

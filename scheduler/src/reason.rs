@@ -65,6 +65,11 @@ pub enum PendingReason {
         from: Timestamp,
         until: Timestamp,
     },
+    /// The host that stays longest is named.
+    HostLeaves {
+        host: String,
+        at: Timestamp,
+    },
     SharedInUse {
         name: String,
         needs: u64,
@@ -209,6 +214,9 @@ impl fmt::Display for PendingReason {
             Self::Reserved { reservation, host, .. } => {
                 write!(f, "would run into the reservation {reservation} on {host}")
             }
+            Self::HostLeaves { host, at } => {
+                write!(f, "has a time limit that would outlast {host}, which leaves at {at}")
+            }
             Self::SharedInUse { name, needs, count, holders } => {
                 write!(f, "waits for {needs} of {count} {name}, held by {}", list(holders))
             }
@@ -311,6 +319,9 @@ impl PendingReason {
             Self::Reserved { reservation, host, from, until } => {
                 let names = [("reservation", text(reservation)), ("host", text(host))];
                 ("reserved", [names, [("from", Time(*from)), ("until", Time(*until))]].concat())
+            }
+            Self::HostLeaves { host, at } => {
+                ("host_leaves", vec![("host", text(host)), ("until", Time(*at))])
             }
             Self::SharedInUse { name, needs, count, holders } => (
                 "shared_resource",

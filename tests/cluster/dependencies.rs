@@ -174,3 +174,20 @@ fn a_throttle_bounds_an_array_s_running_elements() {
     ["go4", "go5"].iter().for_each(|name| cluster.touch(name));
     cluster.done(id);
 }
+
+#[test]
+fn the_next_job_of_a_chain_jumps_no_queue_and_no_hold() {
+    let cluster = Cluster::with_cpus(1, "");
+    let first = cluster.submit("", &gate("first"));
+    let second = cluster.submit(&format!("--after-ok {first}"), "echo second >> order");
+    let held = cluster.submit(&format!("--after-ok {second} --hold"), "echo held >> order");
+    let large = cluster.submit(&format!("--after-ok {held} --cpus 2"), "true");
+    cluster.submit("--priority 1", "echo urgent >> order");
+    cluster.touch("first");
+    cluster.done(second);
+    assert_eq!(cluster.job(held)["state"], "held");
+    cluster.ok(&format!("release {held}"));
+    cluster.done(held);
+    assert_eq!(cluster.lines("order"), ["urgent", "second", "held"]);
+    assert_eq!(cluster.json(&format!("why {large}"))["reason"]["code"], "too_large");
+}

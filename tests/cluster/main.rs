@@ -11,6 +11,7 @@ mod dependencies;
 mod durability;
 mod external_scheduler;
 mod policies;
+mod provisioners;
 mod queues;
 mod replay;
 mod resources;

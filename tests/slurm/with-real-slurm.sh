@@ -43,6 +43,7 @@ SchedulerType=sched/builtin
 PriorityType=priority/basic
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 Epilog=/bin/true
+${SLURM_SETTING:-}
 NodeName=n1 NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=17001 CPUs=4 RealMemory=4096
 NodeName=n2 NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=17002 CPUs=4 RealMemory=4096
 PartitionName=normal Nodes=n1,n2 Default=YES

@@ -110,6 +110,8 @@ pub struct Site {
     pub epilog: Option<String>,
     pub script_timeout: Duration,
     pub kill_grace: Duration,
+    /// The worker has a lifetime, so it runs in an allocation that may be taken away.
+    pub is_borrowed: bool,
     /// With the path of each.
     pub containers: Vec<(xce_protocol::job::Runtime, PathBuf)>,
 }

@@ -4,12 +4,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Parser;
-use xce_protocol::host::Offer;
 use xce_protocol::net::AccessFile;
 use xce_protocol::settings::{Scalar, SettingsFile, WorkerSettings};
 use xce_protocol::text::check_name;
 use xce_protocol::units::{Size, Span};
-use xce_protocol::{Invalid, invalid, system};
+use xce_protocol::{Invalid, Timestamp, invalid, system};
 
 const HEALTH_CHECK_INTERVAL: Duration = Duration::from_secs(60);
 const SCRIPT_TIMEOUT: Duration = Duration::from_secs(300);
@@ -67,6 +66,9 @@ pub struct Flags {
     /// Leave after this long with nothing to do, such as 10m
     #[arg(long, value_name = "TIME")]
     idle_timeout: Option<Span>,
+    /// Stop the jobs and leave after this long, and take none whose time limit would pass that
+    #[arg(long, value_name = "TIME")]
+    lifetime: Option<Span>,
 }
 
 fn pair<T: std::str::FromStr<Err: std::fmt::Display>>(text: &str) -> Result<(String, T), Invalid> {
@@ -104,6 +106,7 @@ pub struct Config {
     pub scratch_dir: PathBuf,
     pub health_check_interval: Duration,
     pub script_timeout: Duration,
+    pub leaves_at: Option<Timestamp>,
     /// For all that has no field above.
     pub settings: WorkerSettings,
 }
@@ -129,27 +132,11 @@ impl Config {
             health_check_interval: (settings.health_check_interval)
                 .map_or(HEALTH_CHECK_INTERVAL, |span| span.0),
             script_timeout: settings.script_timeout.map_or(SCRIPT_TIMEOUT, |span| span.0),
+            leaves_at: settings.lifetime.map(|lifetime| Timestamp::now() + lifetime.0),
             settings,
         };
-        config.declared_offer().check()?;
+        config.settings.declared_offer().check()?;
         Ok(config)
-    }
-
-    /// What the settings say of the host, with the least possible for what must be detected.
-    pub fn declared_offer(&self) -> Offer {
-        let settings = &self.settings;
-        let labels = settings.labels.iter().map(|(key, value)| (key.clone(), value.0.clone()));
-        Offer {
-            cpus: settings.cpus.unwrap_or(1),
-            mem: settings.mem.unwrap_or_default(),
-            disk: settings.disk.unwrap_or_default(),
-            gpus: settings.gpus.iter().flatten().map(|id| id.0.clone()).collect(),
-            labels: labels.collect(),
-            resources: settings.resources.clone(),
-            types: settings.types.clone(),
-            types_only: settings.types_only,
-            ..Offer::default()
-        }
     }
 }
 
@@ -175,6 +162,7 @@ impl Flags {
             disk: self.disk.or(file.disk),
             gpus: self.gpus.map(|list| gpu_ids(&list).map(Scalar).collect()).or(file.gpus),
             idle_timeout: self.idle_timeout.or(file.idle_timeout),
+            lifetime: self.lifetime.or(file.lifetime),
             ..file
         })
     }
@@ -213,7 +201,7 @@ mod tests {
     fn flags_win_over_the_file() {
         let text = "name = 'a'\ncpus = 2\nmem = '1G'\ngpus = [0]\n[labels]\nrack = 1\nrow = 2";
         let config = config(text, &["--cpus=8", "--gpus=", "--label=rack=7"]).unwrap();
-        let offer = config.declared_offer();
+        let offer = config.settings.declared_offer();
         assert_eq!((offer.cpus, offer.mem, offer.gpus.len()), (8, Size(1 << 30), 0));
         assert_eq!(Vec::from_iter(offer.labels.values()), ["7", "2"]);
         assert!(config.state_dir.ends_with("xce/worker-a"));
@@ -221,7 +209,7 @@ mod tests {
 
     #[test]
     fn a_range_of_gpus_is_expanded() {
-        let offer = config("", &["--gpus=0-2,GPU-1-2,7"]).unwrap().declared_offer();
+        let offer = config("", &["--gpus=0-2,GPU-1-2,7"]).unwrap().settings.declared_offer();
         assert_eq!(offer.gpus, ["0", "1", "2", "GPU-1-2", "7"]);
     }
 

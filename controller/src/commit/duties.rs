@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use xce_protocol::JobId;
-use xce_protocol::message::JobVerb;
+use xce_protocol::message::{JobVerb, SetId};
 
-use super::attendance::Attendance;
+use super::absences::Absences;
 use super::{Clock, Outside};
 use crate::state::{Actor, Command, Connection, Control, Presence, Recalled, State};
 
@@ -31,11 +31,11 @@ const ORPHAN_PATIENCE: u32 = 5;
 pub struct Duties {
     hosts: BTreeMap<String, HostTimer>,
     host_deadlines: BTreeSet<(Duration, String)>,
-    /// Attached jobs that have no client, and since when.
-    orphans: BTreeMap<JobId, Duration>,
+    /// Attached jobs and task sets that have no client.
+    orphan_jobs: Absences<JobId>,
+    orphan_sets: Absences<SetId>,
     next_chores: Duration,
     began: Duration,
-    attendance: Attendance,
 }
 
 struct HostTimer {
@@ -102,11 +102,14 @@ impl Duties {
         if self.next_chores <= clock.uptime {
             self.next_chores = clock.uptime + CHORE_INTERVAL;
             let orphans = self.cancel_orphans(state, clock, |job| outside.is_awaited(job));
+            let unattended = state.attended_sets().filter(|&set| !outside.is_attended(set));
+            let sets =
+                self.orphan_sets.take_overdue(unattended, orphan_patience(state), clock.uptime);
+            due.extend((!sets.is_empty()).then_some(Command::FinishSets(sets)));
             // On a full disk, history may lack what would be evicted.
             let eviction = outside.has_room().then(|| self.evict(state, clock)).flatten();
             due.extend([eviction, self.expire_keys(state, clock), orphans].into_iter().flatten());
         }
-        due.extend(self.attendance.take_due(state, clock, |set| outside.is_attended(set)));
         due
     }
 
@@ -129,12 +132,10 @@ impl Duties {
         clock: Clock,
         is_awaited: impl Fn(JobId) -> bool,
     ) -> Option<Command> {
-        let unattended = state.attached_jobs().iter().filter(|&&job| !is_awaited(job));
-        let since = |job: &JobId| (*job, self.orphans.get(job).copied().unwrap_or(clock.uptime));
-        self.orphans = unattended.map(since).collect();
-        let patience = orphan_patience(state);
-        let overdue = self.orphans.extract_if(.., |_, since| *since + patience <= clock.uptime);
-        let jobs: Vec<_> = overdue.map(|(job, _)| job.into()).collect();
+        let unattended = state.attached_jobs().iter().copied().filter(|&job| !is_awaited(job));
+        let overdue =
+            self.orphan_jobs.take_overdue(unattended, orphan_patience(state), clock.uptime);
+        let jobs: Vec<_> = overdue.into_iter().map(Into::into).collect();
         (!jobs.is_empty()).then(|| {
             Command::Control(Control {
                 actor: Actor { user: String::new(), admin: true },
@@ -158,6 +159,6 @@ impl Duties {
 }
 
 /// How long a client that should be there may be away.
-pub fn orphan_patience(state: &State) -> Duration {
+fn orphan_patience(state: &State) -> Duration {
     state.stored().conf.timing.silence_limit() * ORPHAN_PATIENCE + REDIAL_ALLOWANCE
 }

@@ -5,8 +5,8 @@
 //! the rest of the controller through [`Outside`]. `thread.rs` runs it for real, and so does the
 //! simulator.
 
+mod absences;
 pub mod archivist;
-mod attendance;
 mod clock;
 mod duties;
 mod lead;
@@ -19,7 +19,6 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
 use parking_lot::RwLock;
 use xce_protocol::cluster::{Candidate, ClusterConf};
 use xce_protocol::limits::ENTRY_BYTES;
@@ -33,7 +32,7 @@ pub use world::{Standing, World};
 
 use crate::replica::{Envelope, Notice, Replica};
 use crate::state::{Command, Connection, Effects, Receipt, Record, Stored, Submit};
-use crate::store::{Position, Write, record_in, seal, unseal};
+use crate::store::{Position, Write, read_record, seal};
 use lead::Tenure;
 
 /// A leader takes no proposals while it has this many, or this many bytes, uncommitted.
@@ -284,6 +283,9 @@ impl<O: Outside> Core<O> {
                 self.refuse(caller, FaultKind::NoSpace.because(text));
             }
             Proposal::Command(Command::Submit(submit)) => self.submit(submit, caller),
+            Proposal::Command(Command::Reports { from, reports }) => {
+                self.report(from, reports, caller)
+            }
             Proposal::Command(command) => drop(self.log(command, caller)),
             Proposal::Probe(probe) => self.queue_probe(probe, caller),
             Proposal::Controllers(control) => self.control_controllers(control, caller),
@@ -358,11 +360,7 @@ impl<O: Outside> Core<O> {
         let mut dropped = Vec::new();
         for entry in committed {
             world.applied = Position::of(&entry);
-            // Raft opens each term with an empty entry.
-            if let record @ [_, ..] = record_in(&entry) {
-                let place = || format!("cannot read entry {} of the log", entry.index);
-                dropped.extend(self.apply(unseal(record).with_context(place)?, &mut world));
-            }
+            dropped.extend(read_record(&entry)?.and_then(|record| self.apply(record, &mut world)));
             self.replica.handle_applied(world.applied, &world.state.stored().members)?;
         }
         drop(world);

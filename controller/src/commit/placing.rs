@@ -1,9 +1,9 @@
 //! When a leader asks the scheduler, and what it logs of the answer.
 
-use xce_protocol::message::{FaultKind, Reply};
+use xce_protocol::message::{FaultKind, Reply, Report};
 
 use super::{Core, Outside, Probe};
-use crate::state::{Command, Submit};
+use crate::state::{Command, Connection, Submit};
 
 impl<O: Outside> Core<O> {
     pub(super) fn submit(&mut self, mut submit: Submit, caller: Option<O::Caller>) {
@@ -14,6 +14,20 @@ impl<O: Outside> Core<O> {
         match submit.placements.is_empty() {
             true => drop(self.log(Command::Submit(submit), caller)),
             false => self.log_decision(Command::Submit(submit), caller),
+        }
+    }
+
+    pub(super) fn report(
+        &mut self,
+        from: Connection,
+        reports: Vec<Report>,
+        caller: Option<O::Caller>,
+    ) {
+        let heir = (self.may_decide() && !self.outside.is_delegated())
+            .then(|| self.world.write().place_heir(&from.host, &reports, self.clock.wall));
+        self.log(Command::Reports { from, reports }, caller);
+        if let Some(decision) = heir.flatten() {
+            self.log_decision(Command::Decide(vec![decision]), None);
         }
     }
 

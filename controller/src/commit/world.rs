@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use xce_protocol::cluster::CandidateInfo;
 use xce_protocol::job::Explanation;
-use xce_protocol::message::{Elsewhere, Fault, FaultKind};
+use xce_protocol::message::{Elsewhere, Fault, FaultKind, Report};
+use xce_protocol::schedule::Decision;
 use xce_protocol::text::suggestion;
 use xce_protocol::{JobId, Timestamp};
 use xce_scheduler::Scheduler;
@@ -102,6 +103,24 @@ impl World {
         }
     }
 
+    /// Likewise the next job of a chain is placed in the write that records its predecessor's end.
+    /// The decision is checked when it is applied, so a wrong guess costs nothing but itself.
+    pub(super) fn place_heir(
+        &mut self,
+        host: &str,
+        reports: &[Report],
+        now: Timestamp,
+    ) -> Option<Decision> {
+        let mut others = reports.iter().filter(|report| !matches!(report, Report::Started { .. }));
+        let (Some(Report::Ended { attempt, outcome }), None) = (others.next(), others.next())
+        else {
+            return None;
+        };
+        let demand = outcome.is_success().then(|| self.state.heir(attempt.job))??;
+        let host = self.scheduler.succession(&demand, host, now)?;
+        Some(Decision::Start { demand: demand.id, host, count: 1 })
+    }
+
     pub(super) fn warnings(&self, ids: &[JobId]) -> Vec<String> {
         let jobs = ids.iter().take(JOBS_WARNED_ABOUT).filter_map(|&id| self.state.job(id));
         jobs.filter(|job| job.progress().is_none()).filter_map(|job| self.warning(job)).collect()
@@ -112,12 +131,14 @@ impl World {
         if job.ended_at.is_some() {
             return Some(format!("job {id} is cancelled: {}", job.info().reason?.text));
         }
-        let (why, books) = (self.scheduler.misfit(&shape)?, self.state.books());
+        let why = self.scheduler.misfit(&shape);
+        let why = why.filter(|_| self.provisioners_for(&shape).next().is_none())?;
+        let (books, excuse) = (self.state.books(), self.provisioners_excuse(&shape));
         let mut undeclared = shape.need.resources.iter().filter(|(name, _)| !books.is_shared(name));
         let declared = || books.conf.resources.iter().map(|shared| shared.name.as_str());
         let near =
             undeclared.next().map(|(name, _)| suggestion(name, declared())).unwrap_or_default();
-        Some(format!("job {id} will wait: it {why}{near}"))
+        Some(format!("job {id} will wait: it {why}{near}{excuse}"))
     }
 }
 

@@ -146,6 +146,8 @@ impl Controller {
             let (shared, queue) = (shared.clone(), vcpu_queue.clone());
             crate::spawn(&format!("vcpu-{number}"), move || ops::vcpu(&shared, &queue))?;
         }
+        let kept = shared.clone();
+        crate::spawn("keeper", move || crate::provision::keep(&kept))?;
         let settings =
             Settings { conf: config.cluster(), candidate, snapshot_after: SNAPSHOT_AFTER_BYTES };
         let wiring = Wiring::new(shared.clone(), tasks);

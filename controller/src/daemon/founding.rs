@@ -11,7 +11,7 @@ use xce_protocol::system::FolderLock;
 use super::credentials::{ADMIN_FILE, CONTROLLER_FILE, administrator, controller_named, write};
 use crate::authority::Authority;
 use crate::state::{State, Stored};
-use crate::store::{Backup, History, Log, Position, record_in, snapshot, unseal};
+use crate::store::{Backup, History, Log, Position, snapshot};
 
 /// Writes an access file for each candidate, and one for the administrator.
 pub fn init(founders: &[Candidate], out: &Path) -> anyhow::Result<()> {
@@ -71,20 +71,14 @@ pub fn recover(folder: &Path, skipped_ids: u64) -> anyhow::Result<()> {
     ensure!(path.exists(), "{} holds no controller's state", folder.display());
     let _lock = FolderLock::acquire(folder)?;
     let access = AccessFile::read(&path)?;
-    let (mut position, stored) = snapshot::read(folder)?;
+    let (position, stored) = snapshot::read(folder)?;
     let log = Log::open(folder)?.load(position)?;
     let history = History::open(folder)?;
     let mut state = State::new(stored, Authority::from_access(&access, &path)?.token_mint());
-    for entry in &log.entries {
-        position = Position::of(entry);
-        if let record @ [_, ..] = record_in(entry) {
-            let place = || format!("cannot read entry {} of the log", entry.index);
-            history.add(entry.index, state.apply(unseal(record).with_context(place)?).1.archive);
-        }
-    }
+    let position =
+        log.replay(position, |index, record| history.add(index, state.apply(record).1.archive))?;
     history.rewind_to(position.index);
     history.sync()?;
-    let position = Position { term: position.term.max(log.state.term), ..position };
     refound(folder, access, (position, state.stored().clone()), skipped_ids)
 }
 

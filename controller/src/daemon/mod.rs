@@ -8,7 +8,7 @@ mod founding;
 mod local_worker;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{ExitCode, ExitStatus};
 use std::time::Duration;
 
@@ -25,6 +25,7 @@ use crate::config::Config;
 use crate::state::{Command, Deed, Digest};
 use arguments::{Arguments, Place, Task};
 use children::Child;
+pub use children::program_folder;
 use controller::Controller;
 use local_worker::LocalWorker;
 
@@ -45,6 +46,11 @@ pub enum Event {
 pub struct Reloader(Option<PathBuf>);
 
 impl Reloader {
+    /// Where the file's commands run.
+    pub fn folder(&self) -> &Path {
+        self.0.as_deref().and_then(Path::parent).unwrap_or(Path::new("."))
+    }
+
     pub fn read(&self) -> Result<Config, Invalid> {
         let path = self
             .0

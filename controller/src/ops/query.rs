@@ -69,7 +69,12 @@ impl Context<'_> {
         self.shared.external.reason(job.id).or_else(|| {
             let world = self.shared.world.read();
             let demand = world.state.stored().demand(job, job.variant_of(index))?;
-            Some(world.scheduler.explain(&demand, now).into())
+            Some(
+                world.explain_with_provisioners(
+                    &demand.shape,
+                    world.scheduler.explain(&demand, now),
+                ),
+            )
         })
     }
 

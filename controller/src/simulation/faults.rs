@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::controller::state_of;
 use super::{DAWN, Event, Node, Simulation};
-use crate::store::{Position, record_in, unseal};
+use crate::store::Position;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -123,20 +123,15 @@ impl Simulation {
     fn recover(&mut self, number: usize) {
         self.kill_controller(number, false);
         let controller = &mut self.controllers[number];
-        let (mut last, stored, log) = controller.disk.load();
+        let (snapshot, stored, log) = controller.disk.load();
         let mut state = state_of(stored);
-        for entry in &log.entries {
-            last = Position::of(entry);
-            if let record @ [_, ..] = record_in(entry) {
-                let _ = state.apply(unseal(record).unwrap());
-            }
-        }
+        let last = log.replay(snapshot, |_, record| drop(state.apply(record))).unwrap();
         let mut stored = state.stored().clone();
         if controller.is_retired || !stored.members.by_id.contains_key(&controller.id) {
             return;
         }
         stored.refound(controller.id, 1000, DAWN + self.now);
-        let position = Position { index: last.index + 1, term: last.term.max(log.state.term) + 1 };
+        let position = Position { index: last.index + 1, term: last.term + 1 };
         controller.disk.write_snapshot(position, &stored);
         (controller.epoch, self.epoch) = (stored.epoch, stored.epoch);
         self.checks.note_recovery();

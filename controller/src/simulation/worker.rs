@@ -7,7 +7,7 @@ use xce_protocol::AttemptId;
 use xce_protocol::host::Offer;
 use xce_protocol::job::{Ending, Exit, Outcome};
 use xce_protocol::message::{
-    Action, Fence, Incarnation, Join, Order, Reply, Request, Welcome, WorkerJoin,
+    Action, Fence, Incarnation, Join, Reply, Request, Welcome, WorkerJoin,
 };
 use xce_protocol::units::Size;
 use xce_worker::ledger::{Ledger, Urgency, Verdict, Work};
@@ -148,7 +148,7 @@ impl Simulation {
             }
             Packet::Order(order) => {
                 self.checks.note_order(number, worker.fence.unwrap());
-                obey(&mut daemon.ledger, order, DAWN + self.now);
+                daemon.ledger.handle_order(order, DAWN + self.now);
             }
             other => {
                 if let Packet::Answer(_, Ok(Reply::Elsewhere(elsewhere))) = other {
@@ -212,21 +212,5 @@ impl Simulation {
             daemon.ledger.handle_ended(attempt, outcome, None, time);
         }
         self.drive(number);
-    }
-}
-
-fn obey(ledger: &mut Ledger, order: Order, time: xce_protocol::Timestamp) {
-    match order {
-        Order::Start { plan, attempts } => {
-            for (attempt, grant) in attempts {
-                ledger.handle_start(attempt, Work { plan: plan.clone(), grant }, time);
-            }
-        }
-        Order::Ahead { plan, grant, indexes } => ledger.handle_ahead(plan, grant, indexes),
-        Order::Recall => ledger.handle_recall(),
-        Order::Act { attempts, action } => {
-            attempts.into_iter().for_each(|attempt| ledger.handle_act(attempt, action, time));
-        }
-        _ => {}
     }
 }

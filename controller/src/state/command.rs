@@ -15,7 +15,7 @@ use xce_protocol::message::{
 use xce_protocol::schedule::Decision;
 use xce_protocol::{JobId, JobRef, Timestamp};
 
-use super::{Deed, Job, MemberChange, Results, TrustChange};
+use super::{Deed, Job, MemberChange, ProvisionChange, Results, TrustChange};
 
 /// The version of log records, snapshots and history rows. It is the first byte of each.
 pub const FORMAT: u8 = 1;
@@ -75,6 +75,7 @@ pub enum Command {
     Member(MemberChange),
     Trust(TrustChange),
     Deed(Deed),
+    Provision(ProvisionChange),
 }
 
 /// A host, and which of its joins this is. What comes from an earlier one changes nothing.

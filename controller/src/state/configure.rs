@@ -51,6 +51,9 @@ impl State {
                 self.unsettled_hosts.insert(name);
             }
         }
+        if conf.provisioners != old.provisioners {
+            self.stored.provisions.forget_setbacks();
+        }
         if conf != *old {
             self.set_conf(conf);
         }

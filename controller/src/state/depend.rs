@@ -2,6 +2,7 @@
 
 use xce_protocol::job::{Condition, Exit, Reason};
 use xce_protocol::message::{Fault, FaultKind};
+use xce_protocol::schedule::{Demand, DemandId};
 use xce_protocol::{IndexSet, JobId, JobRef};
 
 use super::job::Wait;
@@ -119,6 +120,23 @@ impl State {
                 Some((position, judge(wait, self.results(wait.on.job, recalled).ok()?)))
             });
         self.act_on(id, judgements.collect());
+    }
+
+    /// What the one job that waits for this one, and for no other, will ask for once it succeeds.
+    pub fn heir(&self, on: JobId) -> Option<Demand> {
+        let edge = |whole_job, dependant| Edge { on, whole_job, dependant };
+        let mut edges = self.dependants.range(edge(false, JobId(0))..=edge(true, JobId(u64::MAX)));
+        let (Some(only), None) = (edges.next(), edges.next()) else { return None };
+        let job = self.job(only.dependant)?;
+        let is_plain = |job: &Job| !job.results.is_array() && !job.is_parallel();
+        let is_next = matches!(&job.waits[..], [wait] if wait.condition != Condition::Fail);
+        (is_next && is_plain(job) && is_plain(self.job(on)?)).then(|| Demand {
+            id: DemandId { job: job.id, variant: 0 },
+            shape: job.shape(0).into(),
+            count: 1,
+            submitted_at: job.submitted_at,
+            pace: None,
+        })
     }
 
     pub(super) fn inform_dependants(&mut self, target: &Job) {

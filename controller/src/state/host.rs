@@ -111,9 +111,10 @@ impl State {
         let name = &join.name;
         if let Some(known) = self.stored.hosts.get(name) {
             check_rival(known, &join)?;
-            if known.incarnation != join.incarnation {
-                self.give_up_attempts(name);
-            }
+        }
+        self.stored.provisions.admit(name)?;
+        if self.stored.hosts.get(name).is_some_and(|known| known.incarnation != join.incarnation) {
+            self.give_up_attempts(name);
         }
         self.stored.connections += 1;
         let number = self.stored.connections;
@@ -277,15 +278,17 @@ impl State {
                         };
                     }
                 }),
-                HostVerb::Remove => {
-                    self.give_up_attempts(name);
-                    self.edit_host(name, |host| host.presence = Presence::Gone);
-                    self.stored.hosts.remove(name);
-                    self.publish(Change::HostRemoved(name.clone()));
-                }
+                HostVerb::Remove => self.remove_host(name),
             }
         }
         Ok(())
+    }
+
+    pub(super) fn remove_host(&mut self, name: &str) {
+        self.give_up_attempts(name);
+        self.edit_host(name, |host| host.presence = Presence::Gone);
+        self.stored.hosts.remove(name);
+        self.publish(Change::HostRemoved(name.into()));
     }
 
     fn check_host_verb(&self, name: &str, verb: &HostVerb) -> Result<(), Fault> {

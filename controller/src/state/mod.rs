@@ -23,6 +23,7 @@ mod job;
 mod keys;
 mod load;
 mod members;
+mod provisions;
 mod reports;
 mod sets;
 mod settle;
@@ -54,6 +55,7 @@ pub use gang::FIRST_MEMBER;
 pub use host::{Host, Presence};
 pub use job::{Attempt, Job, Phase};
 pub use members::{MemberChange, Members, Profile};
+pub use provisions::{Provision, ProvisionChange, Stage, Supply};
 pub use sets::Prospect;
 pub use submit::Preview;
 pub use trust::{Deed, TrustChange};
@@ -88,6 +90,7 @@ pub struct Stored {
     keys: keys::Keys,
     users: BTreeMap<String, UserRecord>,
     pub trust: trust::Trust,
+    pub provisions: provisions::Provisions,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -188,6 +191,7 @@ impl State {
             Command::Member(change) => self.change_members(change)?,
             Command::Deed(deed) => return self.carry_out(deed),
             Command::Trust(change) => self.change_trust(change),
+            Command::Provision(change) => self.change_provisions(change),
             Command::Tick => self.tick(),
             Command::Evict { count } => self.evict(count),
             Command::ExpireKeys { sessions_before, named_before } => {

@@ -11,7 +11,8 @@ use rusqlite::{Connection, OptionalExtension, params};
 use serde::{Deserialize, Serialize};
 use xce_protocol::system::random_id;
 
-use super::open_database;
+use super::{open_database, unseal};
+use crate::state::Record;
 
 const TABLES: &str = "
     CREATE TABLE entries (
@@ -56,10 +57,35 @@ pub fn record_in(entry: &Entry) -> &[u8] {
     if entry.entry_type == EntryType::EntryNormal { &entry.data } else { &entry.context }
 }
 
+/// `None` for the empty entry with which Raft opens each term.
+pub fn read_record(entry: &Entry) -> anyhow::Result<Option<Record>> {
+    let bytes = Some(record_in(entry)).filter(|bytes| !bytes.is_empty());
+    bytes
+        .map(unseal)
+        .transpose()
+        .with_context(|| format!("cannot read entry {} of the log", entry.index))
+}
+
 /// What a log holds after a snapshot.
 pub struct Loaded {
     pub state: HardState,
     pub entries: Vec<Entry>,
+}
+
+impl Loaded {
+    /// Applies every entry, committed or not, on top of the snapshot at `from`. Returns the last
+    /// index, with the highest term that the log has seen.
+    pub fn replay(
+        &self,
+        from: Position,
+        mut apply: impl FnMut(u64, Record),
+    ) -> anyhow::Result<Position> {
+        for entry in &self.entries {
+            read_record(entry)?.into_iter().for_each(|record| apply(entry.index, record));
+        }
+        let last = self.entries.last().map_or(from, Position::of);
+        Ok(Position { term: last.term.max(self.state.term), ..last })
+    }
 }
 
 /// One atomic change to the log.

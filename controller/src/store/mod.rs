@@ -16,7 +16,7 @@ use xce_protocol::codec;
 
 pub use backup::Backup;
 pub use history::{History, HistoryReader};
-pub use log::{Loaded, Log, Position, Write, entry_of, record_in};
+pub use log::{Loaded, Log, Position, Write, entry_of, read_record, record_in};
 
 use crate::state::FORMAT;
 

@@ -54,9 +54,7 @@ fn variable(name: &str) -> Option<String> {
 }
 
 fn script(interpreter: &[u8], words: &[OsString]) -> Outcome {
-    let line = interpreter.trim_ascii();
-    let (program, argument) = line.split_at(line.find_byteset(b" \t").unwrap_or(line.len()));
-    let own = [program, argument.trim_ascii()].into_iter().filter(|word| !word.is_empty());
+    let own = xce_protocol::job::interpreter_words(interpreter);
     let words: Vec<_> =
         own.map(|word| OsStr::from_bytes(word).to_owned()).chain(words.to_vec()).collect();
     Launch::of_job()?.become_program(&words)

@@ -30,5 +30,5 @@ pub use options::{
 pub use outcome::{Ending, Exit, Outcome, StopCause};
 pub use parse::{OPTIONS, OptionSyntax, parse_option};
 pub use roster::{Member, MemberInfo, Roster};
-pub use script::Script;
+pub use script::{Script, interpreter_words};
 pub use spec::JobSpec;

@@ -30,6 +30,13 @@ impl Script {
     }
 }
 
+/// The program and the one argument, if any, in what follows a `#!`, as the kernel splits them.
+pub fn interpreter_words(line: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let line = line.trim_ascii();
+    let (program, argument) = line.split_at(line.find_byteset(b" \t").unwrap_or(line.len()));
+    [program, argument.trim_ascii()].into_iter().filter(|word| !word.is_empty())
+}
+
 fn clean(name: &str, bytes: &[u8]) -> Result<BString, Invalid> {
     if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
         return Err(invalid!("{name} is saved as UTF-16; save it as UTF-8"));

@@ -1,5 +1,7 @@
 //! One of everything that the controller sends.
 
+use xce_protocol::provision::{Means, ProvisionerConf};
+
 use super::*;
 
 fn conf() -> ClusterConf {
@@ -26,6 +28,25 @@ fn conf() -> ClusterConf {
         pre_exec: Some(s("pre")),
         post_exec: Some(s("post")),
     };
+    let means = [
+        Means::Slurm { options: vec![s("-p")], log_dir: Some(s("/l")), check_interval: seconds(1) },
+        Means::Commands { start: s("up"), stop: s("down") },
+    ];
+    let provisioner = |means| ProvisionerConf {
+        name: s("p"),
+        users: vec![s("u")],
+        max_workers: 2,
+        max_workers_per_user: 1,
+        offer: offer(),
+        time: Some(seconds(2)),
+        idle_timeout: seconds(3),
+        retry_delay: seconds(4),
+        start_timeout: Some(seconds(5)),
+        means,
+        setup: s("setup"),
+        program: Some(s("/w")),
+        worker_settings: s("cpus = 1"),
+    };
     let group = |name| vec![GroupConf { name: s(name), members: vec![s("m")] }];
     ClusterConf {
         timing: Timing::default(),
@@ -50,6 +71,7 @@ fn conf() -> ClusterConf {
             idle_timeout: Span(seconds(17)),
             credential_lifetime: Span(seconds(18)),
         },
+        provisioners: means.map(provisioner).into(),
     }
 }
 

@@ -110,6 +110,7 @@ fn offer() -> Offer {
         types_only: true,
         only_user: Some(s("ann")),
         containment: Containment::Cgroup,
+        leaves_at: Some(Timestamp(11)),
     }
 }
 

@@ -35,7 +35,7 @@ impl Books {
         require(host.takes_work(), Refusal::HostNotOpen)?;
         require(self.is_active(&shape.queue), Refusal::QueueInactive)?;
         let need = self.need_on(shape, host).map_err(|_| Refusal::Mismatch)?;
-        require(self.reservation_against(shape, host, now).is_none(), Refusal::Reserved)?;
+        self.check_span(shape, host, now)?;
         require(slots <= host.allowance(shape, whole), Refusal::TooManyTasks)?;
         let alone = !shape.exclusive || host.allocations.is_empty();
         require(alone && slots <= self.room(shape, &need, host, &host.used), Refusal::NoRoom)?;

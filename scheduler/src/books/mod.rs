@@ -81,11 +81,20 @@ pub enum Refusal {
     Parallel,
     #[error("the job allows no more tasks on one host")]
     TooManyTasks,
+    #[error("the host leaves before the job would end")]
+    Leaves,
 }
 
 impl Host {
     pub fn takes_work(&self) -> bool {
         self.state == HostState::Ok && self.connected
+    }
+
+    /// When it leaves, if an element that starts at `start` would reach its time limit later. One
+    /// with no limit takes its chance.
+    pub fn leaves_before_end(&self, shape: &Shape, start: Timestamp) -> Option<Timestamp> {
+        let end = start + shape.time_limit?;
+        self.offer.leaves_at.filter(|&leaves_at| leaves_at < end)
     }
 
     pub fn free_cpus(&self) -> u32 {
@@ -213,7 +222,7 @@ impl Books {
         require(self.is_active(&shape.queue), Refusal::QueueInactive)?;
         require(self.limit(shape).is_none_or(|limit| limit.room() > 0), Refusal::RunningLimit)?;
         let need = self.need_on(shape, host).map_err(|_| Refusal::Mismatch)?;
-        require(self.reservation_against(shape, host, now).is_none(), Refusal::Reserved)?;
+        self.check_span(shape, host, now)?;
         let alone = !shape.exclusive || host.allocations.is_empty();
         require(alone && self.shortage(&host.used, host, &need).is_none(), Refusal::NoRoom)?;
         let lacking = self.shared_shortage(&self.shared_used, host, &need);
@@ -228,7 +237,7 @@ impl Books {
         host: &Host,
         now: Timestamp,
     ) -> Option<Cow<'a, Need>> {
-        let open = host.takes_work() && self.reservation_against(shape, host, now).is_none();
+        let open = host.takes_work() && self.check_span(shape, host, now).is_ok();
         self.need_on(shape, host).ok().filter(|need| open && self.fits_when_idle(host, need))
     }
 
@@ -366,6 +375,15 @@ impl Books {
         jobs.into_iter().take(most).collect()
     }
 
+    /// Whether the host is there for an element that starts at `start`, until its time limit.
+    pub fn check_span(&self, shape: &Shape, host: &Host, start: Timestamp) -> Result<(), Refusal> {
+        match self.reservation_against(shape, host, start) {
+            Some(_) => Err(Refusal::Reserved),
+            None if host.leaves_before_end(shape, start).is_some() => Err(Refusal::Leaves),
+            None => Ok(()),
+        }
+    }
+
     /// A reservation of the host for others that an element starting at `start` would run into.
     pub fn reservation_against(
         &self,
@@ -394,6 +412,7 @@ impl Books {
             && self.is_active(&shape.queue)
             && self.limit(shape).is_none()
             && !self.reservations.iter().any(reserved)
+            && (shape.time_limit.is_none() || host.offer.leaves_at.is_none())
             && host.allocations.values().all(|other| other.activity != Activity::Preempted)
             && self.need_on(shape, host).is_ok_and(|need| self.fits_when_idle(host, &need))
     }

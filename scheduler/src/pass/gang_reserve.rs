@@ -129,7 +129,7 @@ impl Pass<'_> {
             }
             let open = outlooks.iter().filter(|(id, outlook)| {
                 outlook.free_from <= start
-                    && books.reservation_against(dealer.shape, &books.hosts[**id], start).is_none()
+                    && books.check_span(dealer.shape, &books.hosts[**id], start).is_ok()
             });
             let mut rooms: Vec<_> = open.map(|(id, outlook)| (*id, outlook.room)).collect();
             rooms.sort_by_key(|(id, _)| !kept.contains(id));

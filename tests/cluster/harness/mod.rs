@@ -26,6 +26,10 @@ const PATIENCE: Duration = Duration::from_secs(90);
 /// Every process of a cluster inherits this variable, which is how strays are found.
 const MARKER: &str = "XCE_TEST_CLUSTER";
 
+/// Runs a command beside a throw-away Slurm, which its `SLURM_CONF` names.
+pub const WITH_REAL_SLURM: &str =
+    concat!(env!("CARGO_MANIFEST_DIR"), "/tests/slurm/with-real-slurm.sh");
+
 /// Polls until `condition` gives something.
 #[track_caller]
 pub fn until_some<T>(what: &str, mut condition: impl FnMut() -> Option<T>) -> T {
@@ -112,13 +116,15 @@ impl Ran {
 pub struct Cluster {
     folder: tempfile::TempDir,
     pub controller: Option<Daemon>,
+    /// Added to every command's environment.
+    pub variables: Vec<(&'static str, String)>,
 }
 
 impl Cluster {
     /// Only the folder and `controller.conf`, to which `settings` are added.
     pub fn unstarted(settings: &str) -> Self {
         let folder = tempfile::Builder::new().prefix("xce-test-").tempdir().unwrap();
-        let cluster = Self { folder, controller: None };
+        let cluster = Self { folder, controller: None, variables: Vec::new() };
         std::fs::create_dir(cluster.path("tmp")).unwrap();
         // Jobs of other users run here too.
         for shared in [cluster.path(""), cluster.path("tmp")] {
@@ -204,7 +210,7 @@ impl Cluster {
             .env("HOME", self.folder.path())
             .env("TMPDIR", self.path("tmp"))
             .env(MARKER, self.folder.path());
-        command.env("XCE_ACCESS", self.admin_access());
+        command.env("XCE_ACCESS", self.admin_access()).envs(self.variables.clone());
         command
     }
 

@@ -17,11 +17,10 @@ use super::uplink::{Breach, Event, Route};
 use super::{Daemon, Done, LINK, runtime};
 use crate::channel::Command;
 use crate::folder::Controllers;
-use crate::ledger::{Urgency, Work};
+use crate::ledger::Urgency;
 
 /// How long reports may be gathered while no slot depends on them.
 const GATHERING: Duration = Duration::from_millis(10);
-const START_DELAY: Duration = Duration::from_millis(3);
 
 impl Daemon {
     /// No work is taken before the health check has run, or while another cluster's is dying.
@@ -149,21 +148,12 @@ impl Daemon {
     }
 
     fn obey(&mut self, order: Order) {
-        let time = Timestamp::now();
+        if let Order::Start { .. } = order {
+            self.mend_runtime();
+        }
+        let Some(order) = self.ledger.handle_order(order, Timestamp::now()) else { return };
         match order {
-            Order::Start { plan, attempts } => {
-                self.mend_runtime();
-                for (attempt, grant) in attempts {
-                    self.ledger.handle_start(attempt, Work { plan: plan.clone(), grant }, time);
-                }
-            }
-            Order::Ahead { plan, grant, indexes } => self.ledger.handle_ahead(plan, grant, indexes),
-            Order::Recall => self.ledger.handle_recall(),
-            Order::Act { attempts, action } => {
-                attempts
-                    .into_iter()
-                    .for_each(|attempt| self.ledger.handle_act(attempt, action, time));
-            }
+            Order::Start { .. } | Order::Ahead { .. } | Order::Recall | Order::Act { .. } => {}
             Order::Drain(drain) => {
                 let was_draining = self.ledger.is_draining();
                 self.ledger.handle_drain_order(drain);
@@ -217,7 +207,6 @@ impl Daemon {
         let now = self.now;
         self.reports_due = match self.ledger.urgency().filter(|_| self.uplink.is_joined()) {
             Some(Urgency::Soon) if !at_once => self.reports_due.or(Some(now + GATHERING)),
-            Some(Urgency::Shortly) if !at_once => self.reports_due.or(Some(now + START_DELAY)),
             urgency => urgency.map(|_| now),
         };
         if self.reports_due.take_if(|due| *due <= now).is_some() {

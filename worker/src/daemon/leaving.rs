@@ -43,6 +43,22 @@ impl Daemon {
 
     /// Takes the next step towards leaving, and returns when there may be another.
     pub(super) fn wind_down(&mut self) -> Option<Instant> {
+        [self.keep_to_lifetime(), self.leave_when_done()].into_iter().flatten().min()
+    }
+
+    /// It goes by the wall clock, as the allocation that it runs in does.
+    fn keep_to_lifetime(&mut self) -> Option<Instant> {
+        let end = self.config.leaves_at.filter(|_| !self.ledger.is_stopping())?;
+        let now = Timestamp::now();
+        if now < end {
+            return self.now.checked_add(end.since(now));
+        }
+        tracing::info!("its time is up: running jobs are ended, and will be requeued");
+        self.ledger.handle_stop(now);
+        Some(self.now)
+    }
+
+    fn leave_when_done(&mut self) -> Option<Instant> {
         let (now, ledger) = (self.now, &mut self.ledger);
         self.idle_since = ledger.is_idle().then(|| self.idle_since.unwrap_or(now));
         if !ledger.is_draining() {

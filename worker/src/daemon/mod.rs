@@ -179,8 +179,12 @@ impl Daemon {
         let accounts = Accounts::new();
         let containment =
             site.cgroups.as_ref().map_or(Containment::Sampling, |_| Containment::Cgroup);
-        let mut offer =
-            Offer { only_user: accounts.only_user(), containment, ..config.declared_offer() };
+        let mut offer = Offer {
+            only_user: accounts.only_user(),
+            containment,
+            leaves_at: config.leaves_at,
+            ..config.settings.declared_offer()
+        };
         let runtimes: Vec<_> = site.containers.iter().map(|(runtime, _)| *runtime).collect();
         if !runtimes.is_empty() {
             offer.labels.insert(Runtime::LABEL.into(), Runtime::label(&runtimes));
@@ -330,6 +334,7 @@ fn prepare_site(
         containers: crate::container::detect(
             config.settings.containers.as_deref().unwrap_or(&Runtime::ALL),
         ),
+        is_borrowed: config.leaves_at.is_some(),
         prolog: config.settings.prolog.clone(),
         epilog: config.settings.epilog.clone(),
         script_timeout: config.script_timeout,

@@ -16,7 +16,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use xce_protocol::job::{Ending, Outcome, StopCause};
-use xce_protocol::message::{Action, Grant, Plan, Report};
+use xce_protocol::message::{Action, Grant, Order, Plan, Report};
 use xce_protocol::{AttemptId, IndexSet, Timestamp};
 
 use ahead::AheadQueue;
@@ -44,9 +44,7 @@ pub enum Verdict {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Urgency {
     Now,
-    /// Only starts. If the jobs are short, their ends can share the message and its sync.
-    Shortly,
-    /// No slot will wait for the controller, so more may be gathered first.
+    /// No slot will wait for the controller, so more may be gathered first, to share a sync.
     Soon,
 }
 
@@ -100,6 +98,24 @@ impl Ledger {
         let live = Live { is_launched: true, is_announced: true, ..Live::default() };
         self.live.insert(attempt, live);
         self.outbox.push(Report::Started { attempt, at });
+    }
+
+    /// Returns the order if it is not about which attempts run.
+    pub fn handle_order(&mut self, order: Order, now: Timestamp) -> Option<Order> {
+        match order {
+            Order::Start { plan, attempts } => {
+                for (attempt, grant) in attempts {
+                    self.handle_start(attempt, Work { plan: plan.clone(), grant }, now);
+                }
+            }
+            Order::Ahead { plan, grant, indexes } => self.handle_ahead(plan, grant, indexes),
+            Order::Recall => self.handle_recall(),
+            Order::Act { attempts, action } => {
+                attempts.into_iter().for_each(|attempt| self.handle_act(attempt, action, now));
+            }
+            other => return Some(other),
+        }
+        None
     }
 
     pub fn handle_start(&mut self, attempt: AttemptId, work: Work, now: Timestamp) {
@@ -362,7 +378,7 @@ impl Ledger {
             0 => None,
             // Each task makes two reports, so they go once a third of the queue is used up.
             unsent if unsent < self.ahead.len() && !self.outbox.has_news() => Some(Urgency::Soon),
-            _ if self.outbox.has_only_starts() => Some(Urgency::Shortly),
+            _ if self.outbox.has_only_starts() => Some(Urgency::Soon),
             _ => Some(Urgency::Now),
         }
     }

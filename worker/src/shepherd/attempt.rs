@@ -289,8 +289,11 @@ impl<'a> Attempt<'a> {
             spawned = self.runner.spawn(&image, Spawner::spawn);
         }
         let birth = spawned.map_err(|failure| self.runner.ending_for(failure, &image))?;
-        let tally =
+        let mut tally =
             self.runner.watch(birth, Part::Job { options: &recipe.plan.spec.options, cgroup });
+        if self.setup.site.is_borrowed && tally.cut_short.is_none() {
+            tally.cut_short = self.runner.eviction(tally.exit);
+        }
         if let Some(wrapper) =
             wrapper.filter(|_| !tally.was_tidy || tally.exit != Some(Exit::Code(0)))
         {

@@ -233,12 +233,8 @@ fn changed_limit(wanted: &ResourceLimit) -> Option<(Resource, Rlimit)> {
 /// Reads `#!` as the kernel does. Running the interpreter ourselves works on a `noexec` mount.
 fn interpreter(script: &[u8]) -> Vec<CString> {
     let line = script.lines().next().and_then(|line| line.strip_prefix(b"#!")).unwrap_or_default();
-    let line = line.trim_ascii();
-    match line.find_byteset(b" \t").map(|gap| line.split_at(gap)) {
-        Some((program, argument)) => vec![c_string(program), c_string(argument.trim_ascii())],
-        None if line.is_empty() => vec![SHELL.into()],
-        None => vec![c_string(line)],
-    }
+    let words: Vec<_> = xce_protocol::job::interpreter_words(line).map(c_string).collect();
+    if words.is_empty() { vec![SHELL.into()] } else { words }
 }
 
 #[cfg(test)]

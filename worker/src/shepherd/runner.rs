@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::io;
 use std::time::{Duration, Instant};
 
-use xce_protocol::job::Ending;
+use xce_protocol::job::{Ending, Exit, StopCause};
 use xce_protocol::text::inert;
 
 use super::attempt::host_fault;
@@ -16,6 +16,7 @@ use crate::journal::{self, Record};
 use crate::processes::Birth;
 
 const SPAWN_RETRY: Duration = Duration::from_millis(100);
+const EVICTION_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Runner<'a> {
     pub launch: &'a Launch,
@@ -57,6 +58,17 @@ impl<'a> Runner<'a> {
     pub fn watch(&mut self, process: Birth, part: Part) -> Tally {
         self.note(process);
         self.watcher(process, part).run_until(|| false)
+    }
+
+    /// Whoever takes an allocation back sends TERM to all of its processes, and a job may die of it
+    /// before its worker has heard. That is no failure of the job's.
+    pub fn eviction(&mut self, exit: Option<Exit>) -> Option<Ending> {
+        exit.filter(|exit| i32::from(exit.shell_status()) == 128 + libc::SIGTERM)?;
+        let until = Instant::now() + EVICTION_WAIT;
+        while self.control.stop.is_none() && Instant::now() < until {
+            self.control.idle(Some(until));
+        }
+        self.control.stop.filter(|&cause| cause == StopCause::WorkerStopped).map(Ending::Stopped)
     }
 
     /// Records that a process works for this attempt.

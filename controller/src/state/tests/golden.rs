@@ -16,6 +16,7 @@ use xce_protocol::message::{
     HostControl, HostVerb, Incarnation, JobVerb, QueueControl, QueueVerb, Report, RequestKey,
     Resize, SetId, SetRequest, SetShape, WorkerJoin,
 };
+use xce_protocol::provision::{Means, ProvisionerConf};
 use xce_protocol::schedule::{Decision, DemandId};
 use xce_protocol::time::When;
 use xce_protocol::users::Revocation;
@@ -25,6 +26,7 @@ use super::world::tokens;
 use crate::state::{
     Actor, Archived, Command, Connection, Control, Deed, Digest, MemberChange, Profile, Recalled,
     Record, Remains, Results, State, Status, Stored, Submit, TrustChange,
+ProvisionChange, Supply,
 };
 use crate::store::{Position, seal, unseal};
 
@@ -66,9 +68,26 @@ fn control(verb: JobVerb, job: JobRef) -> Command {
 /// One of each kind, in an order that leaves something in every part of the state.
 fn commands() -> Vec<Command> {
     let resources = vec![ResourceConf { name: "r".into(), count: 2, host_group: None }];
+    let provisioner = ProvisionerConf {
+        name: "p".into(),
+        users: Vec::new(),
+        max_workers: 3,
+        max_workers_per_user: 2,
+        offer: Offer::default(),
+        time: None,
+        idle_timeout: Duration::from_secs(1),
+        retry_delay: Duration::from_secs(2),
+        start_timeout: None,
+        means: Means::Commands { start: "up".into(), stop: "down".into() },
+        setup: String::new(),
+        program: None,
+        worker_settings: String::new(),
+    };
+    let supply = Supply::of(&provisioner, "ann");
     let conf = ClusterConf {
         queues: vec![QueueConf::named("q"), QueueConf::named("p")],
         resources,
+        provisioners: vec![provisioner],
         ..ClusterConf::default()
     };
     let offer = Offer { cpus: 4, ..Offer::default() };
@@ -175,6 +194,14 @@ fn commands() -> Vec<Command> {
                     .into(),
             ),
         }),
+        Command::Provision(ProvisionChange::Request { number: 1, supply: supply.clone() }),
+        Command::Provision(ProvisionChange::Request { number: 2, supply }),
+        Command::Provision(ProvisionChange::Started { host: "p-1".into() }),
+        Command::Provision(ProvisionChange::Stop {
+            host: "p-2".into(),
+            failure: Some("why".into()),
+        }),
+        Command::Provision(ProvisionChange::Release { host: "p-2".into() }),
         Command::Tick,
         Command::Evict { count: 0 },
         Command::ExpireKeys { sessions_before: Timestamp(1), named_before: Timestamp(2) },

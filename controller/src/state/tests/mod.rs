@@ -3,6 +3,7 @@
 
 mod gangs;
 mod golden;
+mod worker;
 mod world;
 
 use proptest::prelude::*;

@@ -1,29 +1,29 @@
 //! A state machine, a scheduler and model workers, joined by links that the test works by hand.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use xce_protocol::cluster::{ClusterConf, Preempt, QueueConf, ResourceConf};
 use xce_protocol::host::Offer;
-use xce_protocol::job::{Ending, Exit, JobSpec, Outcome, Roster, parse_option};
+use xce_protocol::job::{Ending, JobSpec, parse_option};
 use xce_protocol::message::{
-    Action, Fault, Incarnation, JobVerb, Order, Report, RequestKey, Resize, SetRequest, SetShape,
-    Sharing, WorkerJoin,
+    Fault, Incarnation, JobVerb, Report, RequestKey, Resize, SetRequest, SetShape, Sharing,
+    WorkerJoin,
 };
 use xce_protocol::schedule::Decision;
 use xce_protocol::units::Size;
-use xce_protocol::{AttemptId, IndexSet, JobId, JobRef, Timestamp, codec};
+use xce_protocol::{JobId, JobRef, Timestamp, codec};
 use xce_scheduler::Scheduler;
 
 use super::gangs::{Chronicle, sets_of};
+use super::worker::{CPUS, Worker};
 use crate::state::{
-    Actor, Command, Connection, Control, Digest, Recalled, Receipt, Record, State, Stored, Submit,
+    Actor, Command, Control, Digest, Recalled, Receipt, Record, State, Stored, Submit,
 };
 use crate::tokens::TokenMint;
 
 pub const HOSTS: usize = 2;
-const CPUS: u32 = 3;
 
 pub fn tokens() -> TokenMint {
     TokenMint::new(b"test")
@@ -50,22 +50,6 @@ pub enum Step {
     Upkeep(u8),
 }
 
-/// What decides whether one attempt may take over another's slot.
-type Lane = (String, xce_protocol::message::Grant);
-
-#[derive(Default)]
-struct Worker {
-    link: Option<Connection>,
-    orders: VecDeque<Order>,
-    reports: Vec<Report>,
-    running: BTreeMap<AttemptId, Lane>,
-    suspended: BTreeSet<AttemptId>,
-    ahead: VecDeque<(AttemptId, Lane)>,
-    started: BTreeSet<AttemptId>,
-    /// What each member has last been told.
-    rosters: BTreeMap<AttemptId, Arc<Roster>>,
-}
-
 pub struct World {
     pub state: State,
     pub log: Vec<Vec<u8>>,
@@ -82,95 +66,6 @@ fn name(host: usize) -> String {
 
 fn pick<T: Clone>(choices: &[T], die: u8) -> T {
     choices[usize::from(die) % choices.len()].clone()
-}
-
-impl Worker {
-    fn start(&mut self, id: AttemptId, lane: Lane, at: Timestamp) {
-        if self.started.insert(id) {
-            self.running.insert(id, lane);
-            self.reports.push(Report::Started { attempt: id, at });
-        }
-        let awake = self.running.iter().filter(|(id, _)| !self.suspended.contains(id));
-        assert!(
-            awake.map(|(_, (_, grant))| grant.cpus).sum::<u32>() <= CPUS,
-            "over-committed: {:?}",
-            self.running
-        );
-    }
-
-    fn end(&mut self, id: AttemptId, ending: Ending, code: u8, now: Timestamp) {
-        let Some(lane) = self.running.remove(&id) else { return };
-        let hands_on = !self.suspended.remove(&id) && ending == Ending::Finished;
-        let outcome = Outcome {
-            exit: Some(Exit::Code(code)),
-            run_time: Duration::from_millis(30),
-            ..Outcome::bare(ending, now)
-        };
-        self.reports.push(Report::Ended { attempt: id, outcome });
-        if let Some((next, lane)) = self.ahead.pop_front_if(|(_, next)| hands_on && *next == lane) {
-            self.start(next, lane, now);
-        }
-    }
-
-    fn give_back(&mut self, which: impl Fn(AttemptId) -> bool) {
-        for (id, _) in self.ahead.iter().filter(|(id, _)| which(*id)) {
-            self.reports
-                .push(Report::Returned { job: id.job, indexes: IndexSet::from([id.index]) });
-        }
-        self.ahead.retain(|(id, _)| !which(*id));
-    }
-
-    fn obey(&mut self, order: Order, now: Timestamp) {
-        match order {
-            Order::Start { plan, attempts } => {
-                for (id, grant) in attempts {
-                    self.ahead.retain(|(queued, _)| *queued != id);
-                    grant.seat.iter().for_each(|seat| self.learn(id, &seat.roster));
-                    self.start(id, (plan.queue.clone(), grant), now);
-                }
-            }
-            Order::Ahead { plan, grant, indexes } => {
-                let queued = |index| {
-                    (
-                        AttemptId { job: plan.job, index, number: 1, member: 0 },
-                        (plan.queue.clone(), grant.clone()),
-                    )
-                };
-                self.ahead.extend(indexes.into_iter().map(queued));
-            }
-            Order::Roster { attempts, roster } => {
-                attempts.into_iter().for_each(|id| self.learn(id, &roster))
-            }
-            Order::Recall => self.give_back(|_| true),
-            Order::Act { attempts, action } => {
-                attempts.into_iter().for_each(|id| self.act(id, action, now))
-            }
-            _ => {}
-        }
-    }
-
-    fn learn(&mut self, id: AttemptId, roster: &Arc<Roster>) {
-        let last = self.rosters.insert(id, roster.clone());
-        assert!(last.is_none_or(|last| last.generation <= roster.generation), "{id} went back");
-    }
-
-    fn act(&mut self, attempt: AttemptId, action: Action, now: Timestamp) {
-        match action {
-            Action::Stop(cause) => {
-                self.give_back(|id| id == attempt);
-                self.end(attempt, Ending::Stopped(cause), 0, now);
-            }
-            Action::Suspend
-                if self.running.contains_key(&attempt) && self.suspended.insert(attempt) =>
-            {
-                self.reports.push(Report::Suspended { attempt });
-            }
-            Action::Resume if self.suspended.remove(&attempt) => {
-                self.reports.push(Report::Resumed { attempt })
-            }
-            _ => {}
-        }
-    }
 }
 
 impl World {

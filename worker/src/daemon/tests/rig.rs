@@ -69,6 +69,7 @@ impl Rig {
                 prolog: None,
                 epilog: None,
                 script_timeout: PATIENCE,
+                is_borrowed: false,
                 kill_grace: Duration::from_millis(100),
             },
             owner: None,

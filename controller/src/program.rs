@@ -1,0 +1,100 @@
+//! Running the site's programs: with input, a time limit, and their last words on failure.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitStatus};
+use std::time::{Duration, Instant};
+
+use bstr::ByteSlice;
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{Pid, PidfdFlags, Signal};
+use xce_protocol::text::inert;
+use xce_protocol::units::{Size, Span};
+
+const OUTPUT_BYTES: u64 = 1 << 20;
+const COMPLAINT_BYTES: u64 = 512;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Failure {
+    /// What became of it, in words that follow its name.
+    pub verdict: String,
+    /// The end of its standard error, on one line.
+    pub complaint: String,
+}
+
+impl Failure {
+    pub fn of(&self, what: &str) -> String {
+        match self.complaint.as_str() {
+            "" => format!("{what} {}", self.verdict),
+            complaint => format!("{what} {}: {complaint}", self.verdict),
+        }
+    }
+}
+
+pub fn shell(line: &str) -> Command {
+    let mut command = Command::new("/bin/sh");
+    command.arg("-c").arg(line);
+    command
+}
+
+/// Returns its standard output. At the time limit, its whole process group is killed.
+pub fn run(command: &mut Command, input: &[u8], limit: Duration) -> Result<Vec<u8>, Failure> {
+    // Files, not pipes: nobody need read them as they fill, and a daemon may keep them open.
+    let mut attempt = || {
+        let [mut stdin, stdout, stderr] =
+            [tempfile::tempfile()?, tempfile::tempfile()?, tempfile::tempfile()?];
+        stdin.write_all(input)?;
+        io::Seek::rewind(&mut stdin)?;
+        command.stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
+        let verdict = match run_within(command, limit)? {
+            None => format!("did not end within {}", Span(limit)),
+            Some(status) if !status.success() => format!("failed ({status})"),
+            Some(_) if stdout.metadata()?.len() > OUTPUT_BYTES => {
+                format!("printed more than {}", Size(OUTPUT_BYTES))
+            }
+            Some(_) => return Ok(Ok(tail(&stdout, OUTPUT_BYTES)?)),
+        };
+        io::Result::Ok(Err(Failure {
+            verdict,
+            complaint: one_line(&tail(&stderr, COMPLAINT_BYTES)?),
+        }))
+    };
+    attempt().unwrap_or_else(|error| {
+        Err(Failure { verdict: format!("cannot be run ({error})"), complaint: String::new() })
+    })
+}
+
+fn run_within(command: &mut Command, limit: Duration) -> io::Result<Option<ExitStatus>> {
+    let mut child = command.process_group(0).spawn()?;
+    let pid = Pid::from_child(&child);
+    let ended = ends_within(pid, limit);
+    if !matches!(ended, Ok(true)) {
+        let _ = rustix::process::kill_process_group(pid, Signal::KILL);
+    }
+    let status = child.wait()?;
+    Ok(ended?.then_some(status))
+}
+
+fn ends_within(pid: Pid, limit: Duration) -> io::Result<bool> {
+    let (process, started) =
+        (rustix::process::pidfd_open(pid, PidfdFlags::empty())?, Instant::now());
+    let ready = rustix::io::retry_on_intr(|| {
+        let left = limit.saturating_sub(started.elapsed()).try_into().ok();
+        rustix::event::poll(&mut [PollFd::new(&process, PollFlags::IN)], left.as_ref())
+    })?;
+    Ok(ready > 0)
+}
+
+fn tail(file: &File, most: u64) -> io::Result<Vec<u8>> {
+    let length = file.metadata()?.len();
+    let mut bytes = vec![0; length.min(most) as usize];
+    file.read_exact_at(&mut bytes, length.saturating_sub(most))?;
+    Ok(bytes)
+}
+
+pub fn one_line(text: &[u8]) -> String {
+    let lines = text.lines().map(|line| line.trim_ascii()).filter(|line| !line.is_empty());
+    lines.map(inert).collect::<Vec<_>>().join("; ")
+}

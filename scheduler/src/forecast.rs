@@ -1,0 +1,148 @@
+//! How many workers that do not yet exist the waiting jobs would keep busy.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use xce_protocol::Timestamp;
+use xce_protocol::host::HostState;
+use xce_protocol::provision::ProvisionerConf;
+use xce_protocol::schedule::Shape;
+use xce_protocol::units::Span;
+
+use crate::Scheduler;
+use crate::books::{Books, Host, Mismatch, Used};
+use crate::classes::Class;
+use crate::deal::Dealer;
+
+/// Why a provisioner's workers could never run a shape, in words that follow "they".
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Unfit {
+    #[error("are not for this user")]
+    User,
+    #[error("are not among the queue's hosts")]
+    Queue,
+    #[error("do not serve its type")]
+    Type,
+    #[error("lack {0}")]
+    Label(String),
+    #[error("are too small")]
+    Size,
+    #[error("are too few")]
+    Count,
+    #[error("take time limits of up to {0}")]
+    Time(Span),
+}
+
+/// What one element takes of a provisioner's workers.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Fit {
+    /// A fraction, unless the job is parallel.
+    workers: f64,
+    tasks_per_worker: u32,
+    /// How many elements the shared resources would allow now.
+    allowed: u32,
+}
+
+impl Books {
+    pub fn fit(&self, shape: &Shape, provisioner: &ProvisionerConf) -> Result<Fit, Unfit> {
+        let ProvisionerConf { users, max_workers, max_workers_per_user, .. } = provisioner;
+        if !users.is_empty() && !self.conf.lists_user(users, &shape.user) {
+            return Err(Unfit::User);
+        }
+        let host = Host {
+            name: provisioner.host_name(0),
+            offer: Arc::new(provisioner.offer.clone()),
+            state: HostState::Ok,
+            connected: true,
+            used: Used::default(),
+            allocations: BTreeMap::new(),
+            backlog: None,
+        };
+        let need = self.need_on(shape, &host).map_err(|mismatch| match mismatch {
+            Mismatch::Queue => Unfit::Queue,
+            Mismatch::User => Unfit::User,
+            Mismatch::Type => Unfit::Type,
+            Mismatch::Label(requirement) => Unfit::Label(requirement.to_string()),
+        })?;
+        let longest = provisioner.longest_job(self.conf.timing.kill_grace);
+        if let Some(longest) = longest.filter(|&longest| shape.time_limit > Some(longest)) {
+            return Err(Unfit::Time(Span(longest)));
+        }
+        let (room, layout) =
+            (self.room(shape, &need, &host, &host.used), Dealer::new(self, shape).layout);
+        let portions = || layout.portions(layout.least_tasks());
+        if !self.fits_when_idle(&host, &need) || portions().any(|portion| portion.least > room) {
+            return Err(Unfit::Size);
+        }
+        let hosts: u32 = portions().map(|it| it.tasks.div_ceil(it.most.min(room))).sum();
+        if hosts > *max_workers.min(max_workers_per_user) {
+            return Err(Unfit::Count);
+        }
+        Ok(Fit {
+            workers: match hosts {
+                1 if !shape.exclusive => 1.0 / f64::from(room / layout.least_tasks()),
+                _ => hosts.into(),
+            },
+            tasks_per_worker: room.min(layout.most_per_host()),
+            allowed: self.shared_room(&need, &host, &self.shared_used) / layout.least_tasks(),
+        })
+    }
+}
+
+/// What rounding may have added to a sum of fractions of a worker.
+const SLACK: f64 = 1e-6;
+
+impl Scheduler {
+    /// For each user who waits, the new workers of each provisioner that their jobs would use.
+    /// `most` says how many the provisioner at a position could have on the way for a user. A job
+    /// goes to the first provisioner that has room for it.
+    pub fn forecast(
+        &self,
+        most: impl Fn(usize, &str) -> u32,
+        now: Timestamp,
+    ) -> BTreeMap<&str, Vec<u32>> {
+        let provisioners = &self.books.conf.provisioners;
+        let mut filled = BTreeMap::<&str, Vec<f64>>::new();
+        for (_, class) in self.classes.all.iter().filter(|(_, class)| class.queue.is_some()) {
+            let user = &class.shape.user;
+            let filled = filled.entry(user).or_insert_with(|| vec![0.0; provisioners.len()]);
+            let mut served = 0;
+            for (position, filled) in filled.iter_mut().enumerate() {
+                let Ok(fit) = self.books.fit(&class.shape, &provisioners[position]) else {
+                    continue;
+                };
+                let idle = self.idle_hosts_for(&class.shape, fit, now);
+                let left = f64::from(most(position, user)) + idle - *filled;
+                let room = ((left / fit.workers + SLACK) as u32).min(fit.allowed);
+                let count = self.startable(class, served + u64::from(room)) - served;
+                *filled += (count as f64 * fit.workers - idle).max(0.0);
+                served += count;
+            }
+        }
+        let whole = |filled: Vec<f64>| filled.iter().map(|it| (it - SLACK).ceil() as u32).collect();
+        filled.into_iter().map(|(user, filled)| (user, whole(filled))).collect()
+    }
+
+    /// How many of the class's elements wait for nothing but hosts, counting no further than `most`.
+    fn startable(&self, class: &Class, most: u64) -> u64 {
+        let most = self.books.limit(&class.shape).map_or(most, |it| most.min(it.room().into()));
+        let mut total = 0;
+        for entry in class.waiting.values() {
+            total += u64::from(entry.count);
+            if total >= most {
+                return most;
+            }
+        }
+        total
+    }
+
+    /// The hosts that stand empty while a job of several waits for the rest.
+    fn idle_hosts_for(&self, shape: &Shape, fit: Fit, now: Timestamp) -> f64 {
+        if fit.workers <= 1.0 {
+            return 0.0;
+        }
+        let dealer = Dealer::new(&self.books, shape);
+        let is_idle = |&id: &usize| dealer.room_now(id, &[], now) >= fit.tasks_per_worker;
+        (0..self.books.hosts.len()).filter(is_idle).count() as f64
+    }
+}
