@@ -24,9 +24,9 @@ use xce_protocol::{AttemptId, JobId, JobRef, Timestamp};
 
 use super::world::tokens;
 use crate::state::{
-    Actor, Archived, Command, Connection, Control, Deed, Digest, MemberChange, Profile, Recalled,
-    Record, Remains, Results, State, Status, Stored, Submit, TrustChange,
-ProvisionChange, Supply,
+    Actor, Archived, Command, Connection, Control, Deed, Digest, MemberChange, Profile,
+    ProvisionChange, Recalled, Record, Remains, Results, State, Status, Stored, Submit, Supply,
+    TrustChange,
 };
 use crate::store::{Position, seal, unseal};
 
