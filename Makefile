@@ -1,6 +1,8 @@
 RELEASE := target/release
 LINTERS := target/linters
 CLIENTS := target/slurm-clients
+CHECKERS := target/api-checkers
+NODE_MODULES := tests/web/node_modules
 
 .PHONY: build demo test lint bench prerequisites test-prerequisites
 
@@ -13,12 +15,13 @@ demo: build
 	$(RELEASE)/xced -- sh examples/demo.sh
 	$(RELEASE)/xced -- sh examples/demo-flow.sh target/demo-report.html
 
-test: test-prerequisites $(CLIENTS)/installed
+test: test-prerequisites $(CLIENTS)/installed $(CHECKERS)/installed $(NODE_MODULES)/installed
 	cargo test --locked --workspace --no-fail-fast
 
-lint: $(LINTERS)/bin/mypy
+lint: $(LINTERS)/bin/mypy $(NODE_MODULES)/installed
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(NODE_MODULES)/.bin/eslint --config tests/web/eslint.config.js --max-warnings 0 apiserver/page tests/web
 	$(LINTERS)/bin/ruff check --no-cache --line-length 100 --extend-select B,E,I,UP examples tests
 	$(LINTERS)/bin/ruff format --no-cache --line-length 100 --check examples tests
 	$(LINTERS)/bin/mypy --strict --ignore-missing-imports --cache-dir $(LINTERS)/cache examples/pytorch
@@ -36,6 +39,19 @@ $(CLIENTS)/installed: tests/slurm/clients/requirements.txt
 	@.ci/need python3
 	python3 -m venv $(CLIENTS)
 	$(CLIENTS)/bin/pip install --quiet --requirement $<
+	touch $@
+
+# What judges the API server from outside.
+$(CHECKERS)/installed: tests/web/requirements.txt
+	@.ci/need python3 chromium curl openssl
+	python3 -m venv $(CHECKERS)
+	$(CHECKERS)/bin/pip install --quiet --requirement $<
+	.ci/need-promtool $(CHECKERS)/bin
+	touch $@
+
+$(NODE_MODULES)/installed: tests/web/package-lock.json
+	@.ci/need npm
+	npm ci --silent --prefix tests/web
 	touch $@
 
 prerequisites:

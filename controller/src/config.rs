@@ -21,6 +21,8 @@ use xce_protocol::units::Span;
 use xce_protocol::users::UsersConf;
 use xce_protocol::{Invalid, invalid};
 
+use crate::daemon::ApiserverSettings;
+
 const MOST_VCPUS: usize = 1024;
 const DEFAULT_ELECTION_TIMEOUT: Duration = Duration::from_millis(500);
 const ELECTION_TIMEOUTS: RangeInclusive<Duration> =
@@ -41,6 +43,7 @@ pub struct Config {
     kill_grace: Option<Span>,
     containers: Option<Vec<Runtime>>,
     pub local_worker: WorkerSettings,
+    pub apiserver: Option<ApiserverSettings>,
     queue: Vec<QueueConf>,
     resource: Vec<ResourceConf>,
     user_group: Vec<GroupConf>,
@@ -78,6 +81,7 @@ impl Config {
         for folder in config.provisioner.iter_mut().filter_map(|it| it.log_dir.as_mut()) {
             *folder = file.resolve(folder);
         }
+        config.apiserver.iter_mut().for_each(|settings| settings.resolve_paths(&file));
         Ok(config)
     }
 
@@ -146,6 +150,9 @@ impl Config {
         at(&[&"history", &"max_jobs"], require(max_jobs > 0, "history keeps at least one job"))?;
         self.check_users()?;
         self.check_local_worker()?;
+        if let Some(Err((key, cause))) = self.apiserver.as_ref().map(ApiserverSettings::check) {
+            at(&[&"apiserver", &key], Err(cause))?;
+        }
         self.check_groups()?;
         self.check_resources()?;
         self.check_provisioners()?;

@@ -145,6 +145,12 @@ pub enum Command {
     Backup(controllers::Backup),
     /// Prints what has happened recently, an event to a line
     Events(events::Events),
+    /// Shows the cluster live, in the terminal
+    Top(crate::top::Top),
+    /// Prints a link that signs you in to the web page
+    Web(crate::web::Web),
+    /// Sums up CPU and GPU hours and efficiency over a period
+    Usage(crate::usage::Usage),
     /// Makes the controller apply its settings file again; a bad file changes nothing
     #[command(after_help = examples!("reload"))]
     Reload,
@@ -201,6 +207,9 @@ impl Cli {
             Command::Controller(command) => command.execute(global),
             Command::Backup(command) => command.execute(global),
             Command::Events(command) => command.execute(global),
+            Command::Top(command) => command.execute(global),
+            Command::Web(command) => command.execute(global),
+            Command::Usage(command) => command.execute(global),
             Command::Reload => cluster::reload(global),
             Command::Access(command) => command.execute(global),
             Command::Login(command) => command.execute(),

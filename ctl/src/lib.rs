@@ -29,7 +29,10 @@ mod slurm;
 mod submit;
 mod table;
 mod tasks;
+mod top;
+mod usage;
 mod wait;
+mod web;
 mod words;
 
 use std::ffi::OsString;

@@ -31,6 +31,7 @@ mod pending;
 mod results;
 mod scheduling;
 mod tasks;
+mod usage;
 
 pub use bell::Bell;
 pub use client::{Client, Settings};
@@ -44,3 +45,4 @@ pub use pending::Pending;
 pub use results::ResultPages;
 pub use scheduling::{Feed, SchedulerRole};
 pub use tasks::{TASK_OPTIONS, TaskEvent, TaskSpec, Tasks};
+pub use usage::{Dimension, Past, UsageRow};

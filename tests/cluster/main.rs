@@ -49,6 +49,11 @@ mod roles;
 mod strangers;
 mod users;
 
+mod api;
+mod api_streams;
+mod usage;
+mod web;
+
 mod containers;
 mod flow_cache;
 mod flows;

@@ -5,6 +5,7 @@ mod children;
 mod controller;
 mod credentials;
 mod founding;
+mod local_apiserver;
 mod local_worker;
 
 use std::ffi::OsString;
@@ -27,6 +28,8 @@ use arguments::{Arguments, Place, Task};
 use children::Child;
 pub use children::program_folder;
 use controller::Controller;
+pub use local_apiserver::ApiserverSettings;
+use local_apiserver::LocalApiserver;
 use local_worker::LocalWorker;
 
 /// What the main thread waits for.
@@ -39,6 +42,7 @@ pub enum Event {
     /// The list of controllers, this one's standing, or which credentials count has changed.
     ClusterChanged,
     WorkerExited(ExitStatus),
+    ApiserverExited(ExitStatus),
     CommandExited(ExitStatus),
 }
 
@@ -127,8 +131,15 @@ fn run(Arguments { task, place, access, check, command }: Arguments) -> anyhow::
     let reloader = Reloader(place.config.map(std::path::absolute).transpose()?);
     let controller =
         Controller::start(&config, &folder, access.as_deref(), reloader, sender.clone())?;
-    let mut daemon =
-        Daemon { controller, worker: None, command: None, events, sender, compared: None };
+    let mut daemon = Daemon {
+        controller,
+        worker: None,
+        apiserver: None,
+        command: None,
+        events,
+        sender,
+        compared: None,
+    };
     let result = daemon.serve(&config, &command);
     daemon.stop(runs_command);
     result
@@ -145,6 +156,7 @@ fn forward_signals(events: Sender<Event>) -> anyhow::Result<()> {
 struct Daemon {
     controller: Controller,
     worker: Option<LocalWorker>,
+    apiserver: Option<LocalApiserver>,
     command: Option<Child>,
     events: Receiver<Event>,
     sender: Sender<Event>,
@@ -161,7 +173,7 @@ impl Daemon {
     fn serve(&mut self, config: &Config, command: &[OsString]) -> anyhow::Result<ExitCode> {
         let is_head_node = !config.candidate.is_empty() || self.controller.has_fixed_address();
         let mut wants_worker = config.local_worker.enabled.unwrap_or(!is_head_node);
-        let mut ready = false;
+        let (mut ready, mut wanted_apiserver) = (false, config.apiserver.clone());
         loop {
             // One of a group may never lead, and so never see its worker.
             let (is_lone, leads) = (self.controller.is_lone(), self.controller.leads());
@@ -170,8 +182,16 @@ impl Daemon {
                 let bound = !command.is_empty();
                 self.worker = Some(LocalWorker::start(&self.controller, settings, events, bound)?);
             }
+            if let Some(settings) = wanted_apiserver.take_if(|_| leads || !is_lone) {
+                let events = self.sender.clone();
+                self.apiserver = Some(LocalApiserver::start(&self.controller, settings, events)?);
+            }
+            let serves =
+                || self.apiserver.is_none() || !self.controller.shared.apiservers.urls().is_empty();
             let has_joined = |worker: &LocalWorker| worker.has_joined(&self.controller);
-            if !ready && (!is_lone || leads && self.worker.as_ref().is_none_or(has_joined)) {
+            if !ready
+                && (!is_lone || leads && serves() && self.worker.as_ref().is_none_or(has_joined))
+            {
                 ready = true;
                 self.announce(command)?;
             }
@@ -187,6 +207,13 @@ impl Daemon {
                 (Event::WorkerExited(status), _) => {
                     if let Some(worker) = self.worker.take() {
                         self.worker = worker.after_exit(status, ready)?;
+                    }
+                }
+                (Event::ApiserverExited(status), _) => {
+                    if let Some(server) = self.apiserver.take() {
+                        let events = self.sender.clone();
+                        self.apiserver =
+                            server.after_exit(&self.controller, status, ready, events)?;
                     }
                 }
                 (Event::Signal(SIGHUP), None) => self.reload(),
@@ -224,6 +251,11 @@ impl Daemon {
             false => format!("to use it: export XCE_ACCESS={}", children::quote(&admin_access)),
         };
         let (address, folder) = (self.controller.address, self.controller.folder.display());
+        for url in self.controller.shared.apiservers.urls() {
+            tracing::info!(
+                "the web page is at {url}; `xcectl web` prints a link that signs you in"
+            );
+        }
         tracing::info!("ready on {address}, with its state in {folder}; {how}");
         let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
         Ok(())
@@ -283,6 +315,7 @@ impl Daemon {
     fn stop_serving(&mut self, end_jobs: bool, everywhere: bool) {
         let grace = self.controller.shared.world.read().state.stored().conf.timing.kill_grace;
         self.worker.take().inspect(|worker| worker.stop(end_jobs.then_some(grace)));
+        self.apiserver.take().inspect(LocalApiserver::stop);
         self.controller.stop(everywhere);
     }
 

@@ -6,7 +6,7 @@
 mod input;
 mod interrupts;
 mod output;
-mod terminal;
+pub mod terminal;
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;

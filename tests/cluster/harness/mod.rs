@@ -2,6 +2,7 @@
 
 mod daemon;
 mod group;
+mod http;
 mod network;
 mod person;
 mod raw;
@@ -18,6 +19,7 @@ use serde_json::Value;
 
 pub use daemon::{Daemon, is_alive, memory_kib, signal};
 pub use group::{Group, TRIO, free_address};
+pub use http::{Api, WITH_API};
 pub use network::Network;
 pub use raw::RawLink;
 

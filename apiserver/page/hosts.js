@@ -1,0 +1,86 @@
+// Hosts, as a map of their slots.
+
+import { hostButtons } from "./actions.js";
+import { h, patch } from "./dom.js";
+import { counted, number, size } from "./format.js";
+import { live, onLive } from "./live.js";
+import { choice, empty, href, jobLink, meter, pager, pill } from "./widgets.js";
+
+const HOSTS_PER_PAGE = 60;
+/** A larger host has a square for several CPUs. */
+const MOST_SQUARES = 256;
+const JOBS_LISTED = 6;
+
+/** Neighbouring numbers get hues far apart. */
+const hueOf = (number) => Math.round((number * 137.508) % 360);
+const hash = (text) => [...text].reduce((sum, it) => (sum * 31 + it.codePointAt(0)) % 9973, 0);
+
+export function hosts(root, { query, signal, remember }) {
+  let [search, colour, first] = [query.get("search") ?? "", query.get("colour") ?? "", 0];
+  const hue = (slots) => `--hue: ${hueOf(colour === "user" ? hash(slots.user) : slots.id)}`;
+
+  function change(edit) {
+    edit();
+    remember({ search, colour });
+    render();
+  }
+
+  /** A square for each unit of `field`, in the colour of the job that holds it. */
+  function squares(host, holders, field, unit) {
+    const each = Math.ceil(host[field] / MOST_SQUARES);
+    const all = Array.from({ length: Math.ceil(host[field] / each) }, () => h("i", { title: "free" }));
+    let taken = 0;
+    for (const slots of holders.filter((it) => it[field] > 0)) {
+      const title = `${slots.id} ${slots.name} (${slots.user}): ${counted(slots[field], unit)}`;
+      const end = Math.min(all.length, Math.ceil((taken + slots[field]) / each));
+      for (let place = Math.floor(taken / each); place < end; place += 1) {
+        all[place] = h("a", { href: href(`jobs/${slots.id}`), title, tabindex: -1, style: hue(slots) });
+      }
+      taken += slots[field];
+    }
+    const label = `${number(host[`${field}_used`])} of ${counted(host[field], unit)}`;
+    return host[field] > 0 && h("div.resource", h("span.muted", label), h(`div.slots.${field}`, { "aria-hidden": "true" }, all));
+  }
+
+  function hostCard(host) {
+    const holders = live.slots.filter((slots) => slots.host === host.name);
+    const holder = (slots) =>
+      h("p.line", { key: slots.id }, h("i.swatch", { style: hue(slots) }),
+        jobLink(slots, h("span.muted", `${slots.id} `), slots.name), h("span.muted", slots.user));
+    return h(
+      "section.card.host",
+      { key: host.name, "aria-label": host.name, "data-host": host.state },
+      h("header", h("h2", host.name), pill(host.state), h("span.buttons", hostButtons(host))),
+      host.reason && h("p.muted", host.reason),
+      squares(host, holders, "cpus", "CPU"),
+      squares(host, holders, "gpus", "GPU"),
+      h("div.resource", h("span.muted", `${size(host.mem_used)} of ${size(host.mem)}`), meter(host.mem_used / host.mem)),
+      h("div", holders.slice(0, JOBS_LISTED).map(holder)),
+      holders.length > JOBS_LISTED && h("p.muted", `and ${counted(holders.length - JOBS_LISTED, "more job")}`),
+      h("p.labels", labels(host).map((label) => h("code", label))),
+    );
+  }
+
+  function render() {
+    const matches = (host) => [host.name, host.state, ...labels(host)].join(" ").toLowerCase().includes(search.toLowerCase());
+    const found = live.hosts.filter(matches);
+    const last = Math.min(found.length, first + HOSTS_PER_PAGE);
+    const turn = (by) => () => change(() => (first += by * HOSTS_PER_PAGE));
+    const oninput = (event) => change(() => ([search, first] = [event.target.value, 0]));
+    patch(
+      root,
+      h(
+        "div.toolbar",
+        h("h1", "Hosts"),
+        h("input", { type: "search", value: search, placeholder: "Name, state or label", "aria-label": "Search hosts", oninput }),
+        choice("Colour", [["", "By job"], ["user", "By user"]], colour, (it) => change(() => (colour = it))),
+        found.length > HOSTS_PER_PAGE &&
+          pager(first > 0 && turn(-1), last < found.length && turn(1), `${first + 1} to ${last} of ${number(found.length)}`),
+      ),
+      found.length ? h("div.hosts", found.slice(first, last).map(hostCard)) : empty("No host matches."),
+    );
+  }
+  onLive(signal, render);
+}
+
+const labels = (host) => Object.entries(host.labels).map(([key, value]) => `${key}=${value}`);

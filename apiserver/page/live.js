@@ -1,0 +1,96 @@
+// The one stream that keeps the page up to date.
+
+import { events, get, pause, refused } from "./api.js";
+
+/** A round comes every second or so, and so does word of an outage. */
+const SILENCE_LIMIT = 7000;
+const RETRY_PAUSE = 1000;
+const SAMPLES = 3600;
+
+/** The latest of each part. It fires "change" after each round, and when `trouble` changes. */
+export const live = Object.assign(new EventTarget(), { samples: [], trouble: null, tick: null, skew: 0 });
+
+/** By the server's clock. */
+export const now = () => Date.now() + live.skew;
+
+function announce(trouble) {
+  live.trouble = trouble;
+  live.dispatchEvent(new Event("change"));
+}
+
+async function follow(signal) {
+  const stop = new AbortController();
+  const abort = () => stop.abort();
+  // A browser has few connections for one server, so a hidden tab gives up its own.
+  document.addEventListener("visibilitychange", abort, { signal: stop.signal });
+  signal.addEventListener("abort", abort, { signal: stop.signal });
+  let watchdog = setTimeout(abort, SILENCE_LIMIT);
+  try {
+    live.samples = (await get("samples", {}, stop.signal)).map(timed);
+    for await (const [name, data] of events("overview", stop.signal)) {
+      clearTimeout(watchdog);
+      watchdog = setTimeout(abort, SILENCE_LIMIT);
+      take(name, data);
+    }
+  } finally {
+    clearTimeout(watchdog);
+    abort();
+  }
+}
+
+const timed = (sample) => ({ ...sample, at: Date.parse(sample.at) });
+
+function take(name, data) {
+  if (name === "error") return refused(data.error);
+  if (name === "outage") return announce("The API server has lost the controller.");
+  live[name] = data;
+  if (name !== "tick") return;
+  live.skew = Date.parse(data.at) - Date.now();
+  live.samples = [...live.samples.slice(1 - SAMPLES), timed(data)];
+  announce(null);
+}
+
+export async function stayConnected(signal) {
+  while (!signal.aborted) {
+    if (document.hidden) {
+      await new Promise((resume) => document.addEventListener("visibilitychange", resume, { once: true }));
+    }
+    const status = await follow(signal).catch((error) => error.status);
+    if (signal.aborted || document.hidden) continue;
+    announce(status === 503 ? "The API server has lost the controller." : "The connection is lost.");
+    await pause(RETRY_PAUSE);
+  }
+}
+
+/** Calls `render` now, if there is data yet, and after each round. */
+export function onLive(signal, render) {
+  live.addEventListener("change", () => live.tick && render(), { signal });
+  if (live.tick) render();
+}
+
+/**
+ * Calls `load` now, and again when something has happened in the cluster. The longer it takes, the
+ * less often. Returns a function that calls it at once.
+ */
+export function keepFresh(signal, load, failed) {
+  let [seen, due, running] = [null, 0, 0];
+  const version = () => live.events?.at(-1)?.sequence ?? 0;
+  async function run() {
+    const started = performance.now();
+    seen = version();
+    running += 1;
+    try {
+      await load();
+    } catch (error) {
+      seen = null;
+      if (!signal.aborted) failed(error);
+    }
+    running -= 1;
+    due = started + Math.max(1900, 20 * (performance.now() - started));
+  }
+  // Reasons change with time too, as in "begins in 5m".
+  const isStale = () => performance.now() > due + (seen === version() ? 10000 : 0);
+  live.addEventListener("change", () => !live.trouble && !running && isStale() && run(), { signal });
+  run();
+  return run;
+}

@@ -1,0 +1,47 @@
+// Jobs as bars on a common axis of time, and how far a set of them has got.
+
+import { h } from "./dom.js";
+import { STATES, clock, elapsed, ended, hasEnded, number, percent, reference, span, total } from "./format.js";
+import { now } from "./live.js";
+import { jobLink, progress } from "./widgets.js";
+
+/** A job with `ready_at` also gets a line for its wait. */
+export function timeline(jobs, label) {
+  const endOf = (job) => (job.ended_at ? Date.parse(job.ended_at) : now());
+  const hasRun = (job) => elapsed(job) !== null;
+  const starts = jobs.flatMap((job) => [job.ready_at, hasRun(job) && job.started_at]).filter(Boolean).map(Date.parse);
+  const start = Math.min(now(), ...starts);
+  const end = Math.max(start + 1, ...jobs.filter((job) => hasRun(job) || job.ready_at).map(endOf));
+  const share = (time) => `${((100 * time) / (end - start)).toFixed(2)}%`;
+  const bar = (kind, state, from, to) =>
+    h(`i.${kind}`, { "data-state": state, style: `left: ${share(from - start)}; width: ${share(Math.max(0, to - from))}` });
+
+  function lane(job) {
+    const began = hasRun(job) ? Date.parse(job.started_at) : endOf(job);
+    const track = h(
+      "span.track",
+      job.ready_at && bar("wait", "pending", Date.parse(job.ready_at), began),
+      hasRun(job) && bar(job.critical ? "run.critical" : "run", job.state, began, endOf(job)),
+    );
+    const title = [job.state, job.reason?.text, job.hosts.join(", ")].filter(Boolean).join(": ");
+    const isPlain = hasRun(job) && ["done", "running"].includes(job.state) && job.reason?.code !== "cached";
+    const note = isPlain ? span(elapsed(job)) : job.reason?.code === "cached" ? "cached" : job.state;
+    return h("div.lane", { key: reference(job), title }, jobLink(job, label(job)), track, h("span.key", { "data-state": job.state }, note));
+  }
+  const ticks = [clock(start), ...[1, 2, 3, 4].map((quarter) => `+${span(((end - start) * quarter) / 4000)}`)];
+  const axis = starts.length > 0 && h("div.lane", h("span"), h("div.times", ticks.map((tick) => h("span", tick))), h("span"));
+  return h("div.timeline", axis, h("div.lanes", jobs.map(lane)));
+}
+
+/** `whole` has a state, counts, and the time at which it started. */
+export function summary(whole, startedAt) {
+  const { counts } = whole;
+  const [done, all] = [ended(counts), total(counts)];
+  const pace = (counts.done + counts.failed) / ((now() - Date.parse(startedAt)) / 1000);
+  const left = !hasEnded(whole) && counts.running > 0 && pace > 0 && `about ${span(Math.ceil((all - done) / pace))} left`;
+  const keys = STATES.filter((state) => counts[state]).map((state) =>
+    h("span.key", { key: state, "data-state": state }, h("b", number(counts[state])), ` ${state}`),
+  );
+  const share = percent(Math.floor((100 * done) / all) / 100);
+  return [h("div.large", progress(counts)), h("div.legend", keys, h("span.muted.end", `${share} of ${number(all)}`, left && `, ${left}`))];
+}

@@ -1,0 +1,230 @@
+//! One request to `/v1`, once its token and its inputs have been checked.
+
+use std::fmt::Display;
+use std::str::FromStr;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::{FromRequestParts, RawPathParams, Request};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::{Map, Value};
+use xce_protocol::JobRef;
+use xce_protocol::message::{Bearer, Claims, FaultKind};
+use xce_protocol::text::suggestion;
+use xceclient::Client;
+use xceclient::json::{ToJson, compact};
+
+use crate::field::{Field, Place, whole};
+use crate::problem::Problem;
+use crate::server::Server;
+
+/// It leaves room for the largest script, with its escapes.
+pub const BODY_BYTES: usize = 8 << 20;
+const BODY_PATIENCE: Duration = Duration::from_secs(60);
+
+pub type Answer = Result<Response, Problem>;
+
+pub struct Call {
+    pub server: &'static Server,
+    /// It has the token's rights.
+    pub client: Client,
+    pub claims: Claims,
+    pub uri: Uri,
+    /// By name, from every place.
+    pub inputs: Map<String, Value>,
+}
+
+impl Call {
+    pub async fn admit(
+        server: &'static Server,
+        fields: &[Field],
+        request: Request,
+    ) -> Result<Self, Problem> {
+        let (mut head, body) = request.into_parts();
+        refuse_other_sites(&head)?;
+        let client = server.client().acting_for(bearer(&head.headers)?);
+        let claims = authenticate(&client).await?;
+        let mut inputs = read_head(&mut head, fields).await?;
+        if head.method != Method::GET {
+            for (name, value) in read_body(&head.headers, body).await? {
+                let field = find(fields, Place::Body, &name)?;
+                inputs.extend((!value.is_null()).then(|| (field.name.clone(), value)));
+            }
+        }
+        for Field { name, kind, is_required, .. } in fields {
+            match inputs.get(name) {
+                Some(value) => kind.check(value).map_err(|why| Problem::malformed(name, why))?,
+                None if *is_required => return Err(Problem::malformed(name, "is missing")),
+                None => {}
+            }
+        }
+        Ok(Self { server, client, claims, uri: head.uri, inputs })
+    }
+
+    pub fn text(&self, name: &str) -> Option<String> {
+        self.inputs.get(name)?.as_str().map(Into::into)
+    }
+
+    pub fn flag(&self, name: &str) -> Option<bool> {
+        self.inputs.get(name)?.as_bool()
+    }
+
+    pub fn is(&self, name: &str) -> bool {
+        self.flag(name) == Some(true)
+    }
+
+    /// `T` must hold the field's range.
+    pub fn number<T: TryFrom<u64>>(&self, name: &str) -> Option<T> {
+        whole(self.inputs.get(name)?)?.try_into().ok()
+    }
+
+    pub fn parsed<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<T>, Problem> {
+        self.inputs.get(name).map(|value| parse(name, value)).transpose()
+    }
+
+    pub fn list<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Vec<T>, Problem> {
+        let items = self.inputs.get(name).and_then(Value::as_array).into_iter().flatten();
+        items.map(|item| parse(name, item)).collect()
+    }
+
+    /// The one in the path.
+    pub fn job(&self) -> Result<JobRef, Problem> {
+        self.parsed("id")?.ok_or_else(|| Problem::malformed("id", "is missing"))
+    }
+
+    /// A page of a listing, with a link to the next if there is one.
+    pub fn page(&self, rows: &impl ToJson, after: Option<impl ToString>) -> Response {
+        let mut response = json(rows);
+        if let Some(after) = after {
+            let others = query_of(&self.uri).filter(|(name, _)| name != "after");
+            let mut query = form_urlencoded::Serializer::new(String::new());
+            let query =
+                query.extend_pairs(others).append_pair("after", &after.to_string()).finish();
+            let link =
+                HeaderValue::try_from(format!("<{}?{query}>; rel=\"next\"", self.uri.path()));
+            response.headers_mut().extend(link.map(|link| (header::LINK, link)));
+        }
+        response
+    }
+}
+
+pub fn json(value: &impl ToJson) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], compact(&value.to_json()) + "\n").into_response()
+}
+
+/// A string as it is, and a number as JSON writes it.
+pub fn plain(value: &Value) -> String {
+    match (value, whole(value)) {
+        (Value::String(text), _) => text.clone(),
+        (_, Some(number)) => number.to_string(),
+        _ => value.to_string(),
+    }
+}
+
+fn parse<T: FromStr<Err: Display>>(name: &str, value: &Value) -> Result<T, Problem> {
+    plain(value).parse().map_err(|why| Problem::unusable(name, why))
+}
+
+pub async fn authenticate(client: &Client) -> Result<Claims, Problem> {
+    client.claims().await.map_err(|error| match error.is(FaultKind::Denied) {
+        true => Problem::new(StatusCode::UNAUTHORIZED, error),
+        false => error.into(),
+    })
+}
+
+fn bearer(headers: &HeaderMap) -> Result<Bearer, Problem> {
+    let given =
+        headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    match given {
+        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => {
+            Ok(Bearer(token.trim().into()))
+        }
+        _ => {
+            let advice = "write `Bearer TOKEN`, with a token from `xcectl access token`";
+            Err(Problem::new(StatusCode::UNAUTHORIZED, advice).about("Authorization"))
+        }
+    }
+}
+
+/// A browser adds no token by itself, and lets another site add one only if a preflight allows it,
+/// which none does. This is a second lock on that door.
+fn refuse_other_sites(head: &Parts) -> Result<(), Problem> {
+    let text = |name: &str| head.headers.get(name).map(|value| value.to_str().unwrap_or_default());
+    let is_own = |origin: &str| origin.split_once("://").map(|(_, host)| host) == text("host");
+    // The browser's own word holds behind a proxy too, which may have changed the host.
+    match text("sec-fetch-site") == Some("same-origin") || text("origin").is_none_or(is_own) {
+        true => Ok(()),
+        false => Err(Problem::new(StatusCode::FORBIDDEN, "other sites may not call this API")
+            .about("Origin")),
+    }
+}
+
+fn query_of(uri: &Uri) -> form_urlencoded::Parse<'_> {
+    form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes())
+}
+
+/// A name may be spelt with dashes, as on the command line.
+fn find<'a>(fields: &'a [Field], place: Place, name: &str) -> Result<&'a Field, Problem> {
+    let (known, plain) =
+        (|| fields.iter().filter(move |it| it.place == place), name.replace('-', "_"));
+    known().find(|field| field.name == plain).ok_or_else(|| {
+        let near = suggestion(name, known().map(|field| field.name.as_str()));
+        Problem::malformed(name, format!("is not known here{near}"))
+    })
+}
+
+async fn read_head(head: &mut Parts, fields: &[Field]) -> Result<Map<String, Value>, Problem> {
+    let mut inputs = Map::new();
+    for field in fields {
+        let not_text = || Problem::malformed(&field.name, "is not UTF-8");
+        let text = match field.place {
+            Place::Path => {
+                let all =
+                    RawPathParams::from_request_parts(head, &()).await.map_err(|_| not_text())?;
+                all.iter().find(|(name, _)| *name == field.name).map(|(_, text)| text.to_owned())
+            }
+            Place::Header => {
+                let value = head.headers.get(&field.name);
+                value.map(|it| String::from_utf8_lossy(it.as_bytes()).into_owned())
+            }
+            Place::Query | Place::Body => None,
+        };
+        inputs.extend(text.map(|text| (field.name.clone(), field.kind.read(&text))));
+    }
+    for (name, text) in query_of(&head.uri) {
+        let field = find(fields, Place::Query, &name)?;
+        match (inputs.get_mut(&field.name), field.kind.read(&text)) {
+            (None, value) => drop(inputs.insert(field.name.clone(), value)),
+            (Some(Value::Array(items)), Value::Array(more)) => items.extend(more),
+            _ => return Err(Problem::malformed(&name, "is given twice")),
+        }
+    }
+    Ok(inputs)
+}
+
+async fn read_body(headers: &HeaderMap, body: Body) -> Result<Map<String, Value>, Problem> {
+    let too_large = || {
+        let limit = format!("is larger than the limit of {} MiB", BODY_BYTES >> 20);
+        Problem::new(StatusCode::PAYLOAD_TOO_LARGE, limit).about("body")
+    };
+    if axum::body::HttpBody::size_hint(&body).lower() > BODY_BYTES as u64 {
+        return Err(too_large());
+    }
+    let read = tokio::time::timeout(BODY_PATIENCE, axum::body::to_bytes(body, BODY_BYTES)).await;
+    let too_slow =
+        |_| Problem::new(StatusCode::REQUEST_TIMEOUT, "did not arrive in time").about("body");
+    let bytes = read.map_err(too_slow)?.map_err(|_| too_large())?;
+    if bytes.is_empty() {
+        return Ok(Map::new());
+    }
+    let kind = headers.get(header::CONTENT_TYPE).and_then(|it| it.to_str().ok()?.split(';').next());
+    if !kind.is_some_and(|kind| kind.trim().eq_ignore_ascii_case("application/json")) {
+        let problem = Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "must be application/json");
+        return Err(problem.about("Content-Type"));
+    }
+    let text = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes);
+    serde_json::from_slice(text)
+        .map_err(|why| Problem::malformed("body", format!("is not a JSON object: {why}")))
+}

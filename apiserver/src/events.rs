@@ -1,0 +1,181 @@
+//! One watch on the controller's events, fanned out to every stream.
+//!
+//! Each batch is turned into text once. A stream is only a cursor: it takes what follows from the
+//! batches that are kept, and asks the controller itself only while it is further behind.
+
+use std::collections::VecDeque;
+use std::pin::pin;
+use std::time::Duration;
+
+use axum::body::Bytes;
+use futures_util::future::{Either, select};
+use serde_json::json;
+use tokio::sync::{Notify, watch};
+use xce_protocol::message::Event;
+use xceclient::Client;
+
+use crate::problem::Problem;
+use crate::stream::{self, Sink};
+
+const KEPT_BYTES: usize = 32 << 20;
+/// The least time between two requests, so that a burst costs the controller a few large ones.
+const PACE: Duration = Duration::from_millis(200);
+
+#[derive(Default)]
+pub struct Feed {
+    kept: watch::Sender<Kept>,
+    wanted: Notify,
+}
+
+/// Batches that follow each other without a gap.
+#[derive(Default)]
+struct Kept {
+    batches: VecDeque<Batch>,
+    bytes: usize,
+    /// The number of the last event, while the watch runs.
+    newest: Option<u64>,
+}
+
+struct Batch {
+    /// The number of the event before its first.
+    after: u64,
+    text: Bytes,
+    /// Where in the text each event starts.
+    starts: Vec<usize>,
+}
+
+impl Batch {
+    fn of(events: &[Event]) -> Option<Self> {
+        let (mut text, mut starts) = (String::new(), Vec::new());
+        for event in events {
+            starts.push(text.len());
+            text += &stream::event(None, Some(event.sequence), event);
+        }
+        Some(Self { after: events.first()?.sequence.saturating_sub(1), text: text.into(), starts })
+    }
+
+    fn last(&self) -> u64 {
+        self.after + self.starts.len() as u64
+    }
+}
+
+impl Kept {
+    fn push(&mut self, batch: Batch) {
+        if self.newest != Some(batch.after) {
+            *self = Self::default();
+        }
+        (self.newest, self.bytes) = (Some(batch.last()), self.bytes + batch.text.len());
+        self.batches.push_back(batch);
+        while self.bytes > KEPT_BYTES
+            && let Some(oldest) = self.batches.pop_front()
+        {
+            self.bytes -= oldest.text.len();
+        }
+    }
+
+    /// Some of the events that follow `cursor`, and the number of the last of them.
+    fn after(&self, cursor: u64) -> Option<(Bytes, u64)> {
+        let batch = self.batches.get(self.batches.partition_point(|it| it.last() <= cursor))?;
+        let start = batch.starts.get(usize::try_from(cursor.checked_sub(batch.after)?).ok()?)?;
+        Some((batch.text.slice(start..), batch.last()))
+    }
+}
+
+impl Feed {
+    /// Watches the controller, while there is any stream.
+    pub async fn follow(&self, client: Client) {
+        loop {
+            while self.kept.is_closed() {
+                self.wanted.notified().await;
+            }
+            let cursor = self.kept.borrow().newest;
+            let (page, unwanted) = (client.event_page(cursor, true), pin!(self.kept.closed()));
+            let is_behind = match select(page, unwanted).await {
+                Either::Left((Ok(page), _)) => {
+                    let batch = Batch::of(&page.events);
+                    self.kept.send_modify(|kept| match batch {
+                        Some(batch) => kept.push(batch),
+                        None => *kept = Kept { newest: Some(page.cursor), ..Kept::default() },
+                    });
+                    cursor.is_none() || page.cursor < page.newest
+                }
+                Either::Left((Err(_), _)) => false,
+                Either::Right(_) => {
+                    self.kept.send_replace(Kept::default());
+                    true
+                }
+            };
+            if !is_behind {
+                tokio::time::sleep(PACE).await;
+            }
+        }
+    }
+
+    /// Sends the events after `cursor`, up to `last` or for ever. `client` is the reader's own.
+    pub async fn relay(
+        &self,
+        client: Client,
+        mut cursor: u64,
+        last: Option<u64>,
+        sink: Sink,
+    ) -> Result<(), Problem> {
+        let mut kept = self.kept.subscribe();
+        self.wanted.notify_one();
+        // It gives a reader that is cut off before the first event a place to resume from.
+        sink.send(format!("retry: 1000\nid: {cursor}\n\n")).await;
+        while last.is_none_or(|last| cursor < last) {
+            let has_more = |kept: &Kept| kept.newest.is_some_and(|newest| newest > cursor);
+            let shared = kept.wait_for(has_more).await.ok().and_then(|kept| kept.after(cursor));
+            if let Some((text, newest)) = shared {
+                sink.send(text).await;
+                cursor = newest;
+                continue;
+            }
+            let page = client.event_page(Some(cursor), false).await?;
+            let batch = Batch::of(&page.events);
+            let resumes_after = batch.as_ref().map_or(page.cursor, |batch| batch.after);
+            if resumes_after != cursor {
+                sink.send(gap(cursor, resumes_after)).await;
+            }
+            sink.send(batch.map(|batch| batch.text).unwrap_or_default()).await;
+            cursor = page.cursor;
+        }
+        Ok(())
+    }
+}
+
+/// Says that the stream cannot go on after the event `from`, and goes on after `to`.
+pub fn gap(from: u64, to: u64) -> String {
+    stream::event(Some("gap"), Some(to), &json!({ "from": from, "to": to }))
+}
+
+#[cfg(test)]
+mod tests {
+    use xce_protocol::Timestamp;
+    use xce_protocol::message::EventKind;
+
+    use super::*;
+
+    fn batch(numbers: std::ops::RangeInclusive<u64>) -> Batch {
+        let event = |sequence| Event { sequence, at: Timestamp(0), kind: EventKind::Configured };
+        Batch::of(&Vec::from_iter(numbers.map(event))).unwrap()
+    }
+
+    #[test]
+    fn a_cursor_finds_its_place_inside_a_batch_or_finds_nothing() {
+        let mut kept = Kept::default();
+        kept.push(batch(5..=7));
+        kept.push(batch(8..=9));
+        let found = |kept: &Kept, cursor| {
+            let (text, last) = kept.after(cursor)?;
+            Some((String::from_utf8_lossy(&text).lines().next()?.to_owned(), last))
+        };
+        assert_eq!(found(&kept, 3), None);
+        assert_eq!(found(&kept, 4), Some(("id: 5".into(), 7)));
+        assert_eq!(found(&kept, 6), Some(("id: 7".into(), 7)));
+        assert_eq!(found(&kept, 7), Some(("id: 8".into(), 9)));
+        assert_eq!(found(&kept, 9), None);
+        kept.push(batch(20..=21));
+        assert_eq!(found(&kept, 7), None, "what lies before a gap is dropped");
+    }
+}

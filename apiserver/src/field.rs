@@ -1,0 +1,139 @@
+//! The inputs of a route. One declaration both checks a request and describes it in OpenAPI.
+
+use serde_json::{Value, json};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Place {
+    Path,
+    Query,
+    Header,
+    Body,
+}
+
+#[derive(Clone)]
+pub enum Kind {
+    Text,
+    Flag,
+    Whole {
+        least: u64,
+        most: u64,
+    },
+    /// Such as `12` or `12_3`.
+    Job,
+    OneOf(Vec<&'static str>),
+    /// In a query its items are repeated, or have commas between them.
+    List(Box<Kind>),
+    /// A job option's value: text or a number.
+    Setting,
+    /// One of those, a list of them, or an object of them.
+    Settings,
+}
+
+#[derive(Clone)]
+pub struct Field {
+    pub place: Place,
+    pub name: String,
+    pub kind: Kind,
+    pub help: &'static str,
+    pub is_required: bool,
+}
+
+impl Place {
+    pub fn field(self, name: &str, kind: Kind, help: &'static str) -> Field {
+        Field { place: self, name: name.into(), kind, help, is_required: self == Self::Path }
+    }
+}
+
+impl Field {
+    pub fn required(self) -> Self {
+        Self { is_required: true, ..self }
+    }
+}
+
+impl Kind {
+    pub const U32: Self = Self::Whole { least: 0, most: u32::MAX as u64 };
+    /// As far as JavaScript's numbers are exact.
+    pub const U53: Self = Self::Whole { least: 0, most: (1 << 53) - 1 };
+
+    pub fn list(self) -> Self {
+        Self::List(Box::new(self))
+    }
+
+    pub fn schema(&self) -> Value {
+        match self {
+            Self::Text => json!({ "type": "string" }),
+            Self::Flag => json!({ "type": "boolean" }),
+            Self::Whole { least, most } => {
+                json!({ "type": "integer", "minimum": least, "maximum": most })
+            }
+            Self::Job => {
+                json!({ "type": "string", "pattern": "^[0-9]{1,19}(_[0-9]{1,10})?$", "examples": ["1"] })
+            }
+            Self::OneOf(words) => json!({ "type": "string", "enum": words }),
+            Self::List(item) => json!({ "type": "array", "items": item.schema() }),
+            Self::Setting => json!({ "type": ["string", "number"] }),
+            Self::Settings => {
+                let one = Self::Setting.schema();
+                json!({ "type": ["string", "number", "array", "object"], "items": one, "additionalProperties": one })
+            }
+        }
+    }
+
+    /// What the text of a path, a query or a header stands for. It is yet to be checked.
+    pub fn read(&self, text: &str) -> Value {
+        match self {
+            Self::Flag => text.parse().map_or_else(|_| text.into(), Value::Bool),
+            Self::Whole { .. } => text.parse::<u64>().map_or_else(|_| text.into(), Value::from),
+            Self::List(item) => text.split(',').map(|part| item.read(part)).collect(),
+            _ => text.into(),
+        }
+    }
+
+    /// Fails with what the value should have been.
+    pub fn check(&self, value: &Value) -> Result<(), String> {
+        let expect =
+            |holds: bool, what: &str| if holds { Ok(()) } else { Err(format!("must be {what}")) };
+        match (self, value) {
+            (Self::Text, _) => expect(value.is_string(), "a string"),
+            (Self::Flag, _) => expect(value.is_boolean(), "true or false"),
+            (Self::Whole { least, most }, _) => expect(
+                whole(value).is_some_and(|number| (*least..=*most).contains(&number)),
+                &format!("a whole number from {least} to {most}"),
+            ),
+            (Self::Job, _) => expect(
+                value.as_str().is_some_and(is_job),
+                "a job's id, such as 12, or 12_3 for an array's element",
+            ),
+            (Self::OneOf(words), _) => expect(
+                value.as_str().is_some_and(|word| words.contains(&word)),
+                &format!("one of {}", words.join(", ")),
+            ),
+            (Self::List(item), Value::Array(items)) => items
+                .iter()
+                .try_for_each(|it| item.check(it))
+                .map_err(|why| format!("each item {why}")),
+            (Self::List(_), _) => expect(false, "a list"),
+            (Self::Settings, Value::Array(_)) => Self::Setting.list().check(value),
+            (Self::Settings, Value::Object(pairs)) => {
+                pairs.values().try_for_each(|it| Self::Setting.check(it))
+            }
+            (Self::Setting | Self::Settings, _) => {
+                expect(value.is_string() || value.is_number(), "a string or a number")
+            }
+        }
+    }
+}
+
+/// JSON does not tell 2 from 2.0.
+pub fn whole(value: &Value) -> Option<u64> {
+    let exact = |number: &f64| number.fract() == 0.0 && *number >= 0.0;
+    value.as_u64().or_else(|| value.as_f64().filter(exact).map(|number| number as u64))
+}
+
+fn is_job(text: &str) -> bool {
+    let (job, index) = text.split_once('_').unwrap_or((text, "0"));
+    let has_digits = |part: &str, most| {
+        (1..=most).contains(&part.len()) && part.bytes().all(|it| it.is_ascii_digit())
+    };
+    has_digits(job, 19) && has_digits(index, 10)
+}

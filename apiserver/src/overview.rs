@@ -1,0 +1,134 @@
+//! The cluster at a glance, fetched once a second for all the pages that are open.
+//!
+//! It holds only what any user may read.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use axum::body::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use xce_protocol::Timestamp;
+use xce_protocol::cluster::ClusterInfo;
+use xce_protocol::job::JobState;
+use xce_protocol::message::Filter;
+use xceclient::json::ToJson;
+use xceclient::{Client, record};
+
+use crate::problem::Problem;
+use crate::server::blocking;
+use crate::stream::{self, Sink};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+/// The controller counts as absent after this long, which a failover stays under.
+const PATIENCE: Duration = Duration::from_secs(3);
+const SAMPLES: usize = 3600;
+const NEWEST_JOBS: u32 = 100;
+const LATEST_EVENTS: u64 = 12;
+
+#[derive(Default)]
+pub struct Overview {
+    /// The text of each part's event, by name.
+    parts: watch::Sender<Parts>,
+    samples: Mutex<VecDeque<Sample>>,
+    wanted: Notify,
+}
+
+type Parts = BTreeMap<&'static str, Bytes>;
+
+#[derive(Clone, Copy)]
+pub struct Sample {
+    at: Timestamp,
+    cpus: u64,
+    cpus_used: u64,
+    pending: u64,
+    running: u64,
+}
+
+record! {
+    "Sample" for |sample: Sample|
+    "at": sample.at,
+    "cpus": sample.cpus,
+    "cpus_used": sample.cpus_used,
+    "pending": sample.pending,
+    "running": sample.running,
+}
+
+impl Overview {
+    pub fn samples(&self) -> Vec<Sample> {
+        self.samples.lock().iter().copied().collect()
+    }
+
+    pub async fn follow(&self, client: Client) {
+        loop {
+            let fetched = tokio::time::timeout(PATIENCE, self.fetch(&client)).await;
+            let parts = fetched.ok().and_then(Result::ok).unwrap_or_else(|| {
+                Parts::from([part(
+                    "outage",
+                    &serde_json::json!({ "at": Timestamp::now().to_json() }),
+                )])
+            });
+            self.parts.send_replace(parts);
+            let _ = tokio::time::timeout(INTERVAL, self.wanted.notified()).await;
+        }
+    }
+
+    /// While no page is open it takes only the sample.
+    async fn fetch(&self, client: &Client) -> xceclient::Result<Parts> {
+        if self.parts.is_closed() {
+            self.record(&client.cluster().await?);
+            return Ok(Parts::new());
+        }
+        let newest = Filter { all: true, newest_first: true, ..Filter::default() };
+        let (cluster, queues, resources) = (client.cluster(), client.queues(), client.resources());
+        let (slots, jobs) = (client.slots(), client.job_page(newest, None, NEWEST_JOBS));
+        let last_event = client.event_page(None, false);
+        let hosts = blocking(client, |client| client.hosts()).await?;
+        let first_event = last_event.await?.newest.saturating_sub(LATEST_EVENTS);
+        let mut events = client.event_page(Some(first_event), false).await?.events;
+        events.drain(..events.len().saturating_sub(LATEST_EVENTS as usize));
+        let cluster = cluster.await?;
+        Ok(Parts::from([
+            part("cluster", &cluster),
+            part("events", &events),
+            part("hosts", &hosts),
+            part("jobs", &jobs.await?.rows),
+            part("queues", &queues.await?),
+            part("resources", &resources.await?),
+            part("slots", &slots.await?),
+            // By its name it comes last, so it also says that the round is complete.
+            part("tick", &self.record(&cluster)),
+        ]))
+    }
+
+    fn record(&self, &ClusterInfo { cpus, cpus_used, counts, .. }: &ClusterInfo) -> Sample {
+        let (pending, running) = (counts[JobState::Pending], counts[JobState::Running]);
+        let sample = Sample { at: Timestamp::now(), cpus, cpus_used, pending, running };
+        let mut samples = self.samples.lock();
+        if samples.len() == SAMPLES {
+            samples.pop_front();
+        }
+        samples.push_back(sample);
+        sample
+    }
+
+    /// Sends every part, and from then on those that change. A slow reader skips rounds.
+    pub async fn relay(&self, sink: Sink) -> Result<(), Problem> {
+        let (mut parts, mut sent) = (self.parts.subscribe(), Parts::new());
+        if parts.borrow().is_empty() {
+            self.wanted.notify_one();
+        }
+        loop {
+            let latest = parts.borrow_and_update().clone();
+            for (_, text) in latest.iter().filter(|(name, text)| sent.get(*name) != Some(text)) {
+                sink.send(text.clone()).await;
+            }
+            sent = latest;
+            let _ = parts.changed().await;
+        }
+    }
+}
+
+fn part(name: &'static str, data: &impl ToJson) -> (&'static str, Bytes) {
+    (name, stream::event(Some(name), None, data).into())
+}

@@ -1,0 +1,89 @@
+//! Refusals and failures, as JSON with a status.
+
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use xce_protocol::message::{Fault, FaultKind};
+use xceclient::{Error, record};
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Problem {
+    pub status: StatusCode,
+    pub message: String,
+    /// The parameter, header or field of the body that is at fault.
+    pub field: Option<String>,
+}
+
+record! {
+    "Problem" for |problem: Problem|
+    "error": problem.message,
+    "field": problem.field,
+}
+
+impl Problem {
+    pub fn new(status: StatusCode, message: impl ToString) -> Self {
+        Self { status, message: message.to_string(), field: None }
+    }
+
+    /// The field is not of the form that the OpenAPI document gives.
+    pub fn malformed(field: &str, why: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, why).about(field)
+    }
+
+    /// The field has the right form, and a value that cannot be used.
+    pub fn unusable(field: &str, why: impl ToString) -> Self {
+        Self::new(StatusCode::UNPROCESSABLE_ENTITY, why).about(field)
+    }
+
+    pub fn about(self, field: &str) -> Self {
+        let field: String = field.chars().take(xce_protocol::limits::NAME_BYTES).collect();
+        Self { message: format!("{field}: {}", self.message), field: Some(field), ..self }
+    }
+}
+
+impl From<Fault> for Problem {
+    fn from(fault: Fault) -> Self {
+        let status = match fault.kind {
+            FaultKind::Invalid => StatusCode::UNPROCESSABLE_ENTITY,
+            FaultKind::Denied => StatusCode::FORBIDDEN,
+            FaultKind::NotFound => StatusCode::NOT_FOUND,
+            FaultKind::Conflict | FaultKind::CannotStart => StatusCode::CONFLICT,
+            FaultKind::Again | FaultKind::HostAway | FaultKind::NoSpace => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
+            _ => StatusCode::BAD_GATEWAY,
+        };
+        Self::new(status, fault)
+    }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        let status = match error {
+            Error::Refused(fault) => return fault.into(),
+            Error::Invalid(_) => StatusCode::UNPROCESSABLE_ENTITY,
+            Error::OutcomeUnknown(_) => StatusCode::GATEWAY_TIMEOUT,
+            // The client's own text has addresses and paths, and this goes to anyone.
+            Error::Unreachable(_) | Error::Access(_) => {
+                return Self::new(StatusCode::SERVICE_UNAVAILABLE, "no controller answers");
+            }
+            Error::Protocol(_) => StatusCode::BAD_GATEWAY,
+            Error::System(_) => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self::new(status, error)
+    }
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, crate::call::json(&self)).into_response();
+        let advice = match self.status {
+            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
+            StatusCode::SERVICE_UNAVAILABLE => Some((header::RETRY_AFTER, "1")),
+            _ => None,
+        };
+        response
+            .headers_mut()
+            .extend(advice.map(|(name, it)| (name, HeaderValue::from_static(it))));
+        response
+    }
+}

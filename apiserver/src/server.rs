@@ -1,0 +1,56 @@
+//! What all requests share.
+
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use xceclient::{Client, Settings};
+
+use crate::events::Feed;
+use crate::overview::Overview;
+
+/// The controller takes up one connection's requests in turn, so a slow one delays only a part.
+const CONNECTIONS: usize = 4;
+/// Long enough for a failover. After it a request gets a 503.
+const CONTROLLER_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Server {
+    clients: Vec<Client>,
+    turn: AtomicUsize,
+    pub feed: Feed,
+    pub overview: Overview,
+}
+
+impl Server {
+    /// It lasts as long as the process.
+    pub fn start(access: &Path) -> xceclient::Result<&'static Self> {
+        let connect = || {
+            Client::new(Settings {
+                access: Some(access.into()),
+                connect_timeout: Some(CONTROLLER_PATIENCE),
+            })
+        };
+        let clients = (0..CONNECTIONS).map(|_| connect()).collect::<Result<_, _>>()?;
+        let (turn, feed, overview) = Default::default();
+        let server: &Self = Box::leak(Box::new(Self { clients, turn, feed, overview }));
+        let watcher = connect()?;
+        tokio::spawn(server.feed.follow(watcher.clone()));
+        tokio::spawn(server.overview.follow(watcher));
+        Ok(server)
+    }
+
+    /// With no rights but those of the apiserver role, which can read what any user can.
+    pub fn client(&self) -> &Client {
+        &self.clients[self.turn.fetch_add(1, Ordering::Relaxed) % CONNECTIONS]
+    }
+}
+
+/// For the client's methods that take several requests, and block.
+pub async fn blocking<T: Send + 'static>(
+    client: &Client,
+    work: impl FnOnce(Client) -> xceclient::Result<T> + Send + 'static,
+) -> xceclient::Result<T> {
+    let client = client.clone();
+    let done = tokio::task::spawn_blocking(|| work(client)).await;
+    done.map_err(|panic| xceclient::Error::System(panic.to_string()))?
+}

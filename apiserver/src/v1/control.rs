@@ -1,0 +1,104 @@
+//! The verbs that act on a job.
+
+use axum::http::Method;
+use ring::digest::{SHA256, digest};
+use xce_protocol::codec;
+use xce_protocol::message::{Controlled, JobVerb, Resize};
+
+use super::submit::{blame, option_fields, options};
+use super::{IDEMPOTENCY_KEY, idempotency_key, job_id, states};
+use crate::call::{Answer, Call, json};
+use crate::field::Place::Body;
+use crate::field::{Field, Kind};
+use crate::problem::Problem;
+use crate::route::{Gives, Route};
+
+pub fn routes() -> Vec<Route> {
+    let plain = [
+        ("cancel", JobVerb::Cancel, "Ends a job: TERM, then KILL after the grace period"),
+        ("hold", JobVerb::Hold, "Keeps a pending job from starting"),
+        ("release", JobVerb::Release, "Lets a held job start"),
+        ("suspend", JobVerb::Suspend, "Stops a running job in place"),
+        ("resume", JobVerb::Resume, "Lets a suspended job go on"),
+        ("requeue", JobVerb::Requeue, "Runs a job again from the start"),
+        ("checkpoint", JobVerb::Checkpoint, "Asks a job to write a checkpoint"),
+    ];
+    let signal_fields = [
+        Body.field("signal", Kind::Setting, "A name, such as USR1, or a number").required(),
+        Body.field("main", Kind::Flag, "Only to the job's first process"),
+    ];
+    let resize_fields = [
+        Body.field("size", Kind::U32, "The members that it is to have"),
+        Body.field("remove", Kind::U32.list(), "The ranks that must leave"),
+        Body.field("generation", Kind::U32, "Refuses unless the job is in this generation"),
+    ];
+    let others = [
+        route(Method::POST, "/signal", "Sends a signal to a running job", signal_fields, signal),
+        route(
+            Method::POST,
+            "/resize",
+            "Changes how many members an elastic job has",
+            resize_fields,
+            resize,
+        ),
+        route(Method::PATCH, "", "Changes a job's options", option_fields(), update),
+    ];
+    let plain = plain.map(|(name, verb, summary)| {
+        route(Method::POST, &format!("/{name}"), summary, [], move |_| Ok(verb.clone()))
+    });
+    plain.into_iter().chain(others).collect()
+}
+
+fn route(
+    method: Method,
+    suffix: &str,
+    summary: &'static str,
+    fields: impl IntoIterator<Item = Field>,
+    verb: impl Fn(&Call) -> Result<JobVerb, Problem> + Send + Sync + 'static,
+) -> Route {
+    let only = Body.field("state", states(), "Only the elements in these states");
+    let fields = [job_id(), idempotency_key(), only].into_iter().chain(fields);
+    let path = format!("/v1/jobs/{{id}}{suffix}");
+    Route::new((method, &path), summary, fields, Gives::json::<Controlled>(), move |call| {
+        apply(verb(&call), call)
+    })
+}
+
+async fn apply(verb: Result<JobVerb, Problem>, call: Call) -> Answer {
+    let (verb, jobs, only_states) = (verb?, vec![call.job()?], call.list("state")?);
+    let pending = match call.text(IDEMPOTENCY_KEY) {
+        Some(key) => {
+            // With the request in it, a key that is used for another cannot get this one's answer.
+            let hash = digest(&SHA256, &codec::encode(&(key, &verb, &jobs, &only_states)));
+            let key = hash.as_ref().iter().fold(0, |key: u128, &byte| key << 8 | u128::from(byte));
+            call.client.control_once(key, verb, jobs, only_states)
+        }
+        None => call.client.control(verb, jobs, only_states),
+    };
+    let mut done = pending.await?;
+    match done.refused.pop() {
+        Some((_, fault)) => Err(blame(fault.into(), &call)),
+        None => Ok(json(&done)),
+    }
+}
+
+fn signal(call: &Call) -> Result<JobVerb, Problem> {
+    let signal =
+        call.parsed("signal")?.ok_or_else(|| Problem::malformed("signal", "is missing"))?;
+    Ok(JobVerb::Signal { signal, main_only: call.is("main") })
+}
+
+fn resize(call: &Call) -> Result<JobVerb, Problem> {
+    let (size, remove) = (call.number("size"), call.list("remove")?);
+    if size.is_none() && remove.is_empty() {
+        return Err(Problem::unusable("size", "is needed, or else ranks to remove"));
+    }
+    Ok(JobVerb::Resize(Resize { size, remove, generation: call.number("generation") }))
+}
+
+fn update(call: &Call) -> Result<JobVerb, Problem> {
+    let options = Some(options(call)?).filter(|options| !options.is_empty());
+    options
+        .map(JobVerb::Update)
+        .ok_or_else(|| Problem::unusable("body", "names no option to change"))
+}

@@ -1,0 +1,130 @@
+//! Reading jobs.
+
+use std::time::{Duration, Instant};
+
+use axum::http::{Method, StatusCode};
+use serde_json::{Value, json};
+use xce_protocol::job::{JobDetail, JobInfo};
+use xce_protocol::message::Filter;
+use xceclient::Flow;
+use xceclient::json::{ToJson, Why, schema};
+
+use super::{job_id, limit, states};
+use crate::call::{Answer, Call, json};
+use crate::field::Kind;
+use crate::field::Place::Query;
+use crate::problem::Problem;
+use crate::route::{Gives, Route};
+use crate::server::blocking;
+
+const DEFAULT_LIMIT: u32 = 100;
+/// A page that few jobs match is sent short after this long.
+const SEARCH_PATIENCE: Duration = Duration::from_secs(1);
+
+pub fn routes() -> Vec<Route> {
+    let filters = [
+        Query.field("id", Kind::Job.list(), "Only these jobs, however old"),
+        Query.field("all", Kind::Flag, "Adds all history to the live jobs and those just ended"),
+        Query.field("state", states(), "Only jobs in these states"),
+        Query.field("queue", Kind::Text, "Only jobs in this queue"),
+        Query.field("user", Kind::Text, "Only this user's jobs"),
+        Query.field("name", Kind::Text, "Only jobs of this name"),
+        Query.field("search", Kind::Text, "Only jobs with this in their name, in either case"),
+        Query.field("elements", Kind::Flag, "A row for each element of an array"),
+        Query.field("newest_first", Kind::Flag, "By falling id"),
+        Query.field("after", Kind::Job, "Starts after this row"),
+        limit("Rows in the page [default: 100]"),
+    ];
+    let get = |path| (Method::GET, path);
+    vec![
+        Route::new(get("/v1/jobs"), "Lists jobs", filters, Gives::Page(JobInfo::schema()), list),
+        Route::new(
+            get("/v1/jobs/{id}"),
+            "Shows a job, with its attempts",
+            [job_id()],
+            Gives::json::<JobDetail>(),
+            show,
+        ),
+        Route::new(
+            get("/v1/jobs/{id}/why"),
+            "Says why a job waits, or ended",
+            [job_id()],
+            Gives::json::<Why>(),
+            why,
+        ),
+        Route::new(
+            get("/v1/jobs/{id}/members"),
+            "Shows a running job's present generation",
+            [job_id()],
+            Gives::Json(roster_schema()),
+            members,
+        ),
+        Route::new(
+            get("/v1/flows/{id}"),
+            "Shows the run of a workflow that this job is a step of",
+            [job_id()],
+            Gives::json::<Flow>(),
+            flow,
+        ),
+    ]
+}
+
+async fn list(call: Call) -> Answer {
+    let filter = Filter {
+        jobs: call.list("id")?,
+        all: call.is("all"),
+        states: call.list("state")?,
+        queue: call.text("queue"),
+        user: call.text("user"),
+        name: call.text("name").map(Into::into),
+        search: call.text("search").map(Into::into),
+        elements: call.is("elements"),
+        newest_first: call.is("newest_first"),
+    };
+    let (limit, mut after) = (call.number("limit").unwrap_or(DEFAULT_LIMIT), call.parsed("after")?);
+    let (started, mut rows) = (Instant::now(), Vec::new());
+    loop {
+        let page = call.client.job_page(filter.clone(), after, limit - rows.len() as u32).await?;
+        rows.extend(page.rows);
+        after = page.next;
+        if after.is_none() || rows.len() >= limit as usize || started.elapsed() > SEARCH_PATIENCE {
+            return Ok(call.page(&rows, after));
+        }
+    }
+}
+
+async fn show(call: Call) -> Answer {
+    Ok(json(&call.client.job(call.job()?).await?))
+}
+
+async fn why(call: Call) -> Answer {
+    let job = call.job()?;
+    let (state, explanation) = call.client.why(job).await?;
+    Ok(json(&Why(job, state, explanation)))
+}
+
+async fn members(call: Call) -> Answer {
+    let job = call.job()?;
+    let ended = || Problem::new(StatusCode::CONFLICT, format!("job {job} has ended"));
+    Ok(json(&call.client.members(job, None).await?.ok_or_else(ended)?.to_json(None)))
+}
+
+async fn flow(call: Call) -> Answer {
+    let id = call.job()?.job;
+    Ok(json(&blocking(&call.client, move |client| client.flow(id)).await?))
+}
+
+/// Workers write this JSON too, so it is not among the client's records.
+pub fn roster_schema() -> Value {
+    let object = |title, fields: Value| {
+        schema::object(title, fields.as_object().cloned().unwrap_or_default())
+    };
+    let (number, text) = (u32::schema(), str::schema());
+    let member =
+        json!({ "rank": number, "member": number, "host": text, "address": text, "slots": number });
+    let members = json!({ "type": "array", "items": object("GenerationMember", member) });
+    object(
+        "Generation",
+        json!({ "generation": number, "size": number, "rank": { "type": "null" }, "members": members }),
+    )
+}

@@ -1,0 +1,106 @@
+//! A job's output. It comes through the job's worker only: a file that this process could read
+//! itself might be one that the user cannot.
+
+use axum::http::Method;
+use axum::response::IntoResponse;
+use xce_protocol::JobRef;
+use xce_protocol::limits::CHUNK_BYTES;
+use xce_protocol::message::{FaultKind, Stream};
+use xceclient::{Client, HOST_AWAY_PAUSE, OutputPosition, OutputStep};
+
+use super::job_id;
+use crate::call::{Answer, Call};
+use crate::field::Kind;
+use crate::field::Place::Query;
+use crate::problem::Problem;
+use crate::route::{Gives, Route};
+use crate::stream::{self, Sink};
+
+pub fn routes() -> Vec<Route> {
+    let fields = [
+        job_id(),
+        Query.field("stderr", Kind::Flag, "Standard error, if it has a file of its own"),
+        Query.field("follow", Kind::Flag, "Goes on until the job ends"),
+        Query.field("offset", Kind::U53, "Starts at this byte, as after a disconnect"),
+        Query.field("tail", Kind::U53, "Starts no more than this many bytes before the end"),
+        Query.field(
+            "member",
+            Kind::U32,
+            "In an elastic job, this member's output [default: the first's]",
+        ),
+    ];
+    vec![Route::new(
+        (Method::GET, "/v1/jobs/{id}/logs"),
+        "Reads a job's output",
+        fields,
+        Gives::Log,
+        logs,
+    )]
+}
+
+async fn logs(call: Call) -> Answer {
+    let (client, id, follow) = (&call.client, call.job()?, call.is("follow"));
+    let job = client.job(id).await?;
+    let mut log = client.log(
+        &job,
+        if call.is("stderr") { Stream::Stderr } else { Stream::Stdout },
+        follow,
+    )?;
+    if let Some(wanted) = call.number::<u32>("member") {
+        let mut members = job.attempts.last().into_iter().flat_map(|attempt| &attempt.members);
+        let unknown = || Problem::unusable("member", format!("job {id} has no member {wanted}"));
+        log = log.of_member(&job, members.find(|member| member.id == wanted).ok_or_else(unknown)?);
+    }
+    let file = log.into_position();
+    let mut offset = call.number("offset").unwrap_or(0);
+    if let Some(tail) = call.number::<u64>("tail") {
+        offset = offset.max(length(client, &file).await?.saturating_sub(tail));
+    }
+    // A first look, while a failure can still be a status. A file that has shrunk is read anew.
+    let offset = client.read_output(&file.at(offset, false)).await?.map_or(0, |found| found.offset);
+    let body = stream::of_bytes(client, |sink| {
+        copy(client.clone(), id, file.at(offset, follow), follow, sink)
+    });
+    Ok(([("xce-offset", offset.to_string())], body).into_response())
+}
+
+/// Finds a file's end in a few reads, as one from beyond the end is answered from the start.
+async fn length(client: &Client, file: &OutputPosition) -> Result<u64, Problem> {
+    let (mut least, mut beyond, mut guess) = (0, None, 0);
+    loop {
+        let found = client.read_output(&file.at(guess, false)).await?;
+        match found.filter(|found| found.offset == guess).map(|found| found.bytes.len()) {
+            Some(read) if read < CHUNK_BYTES => return Ok(guess + read as u64),
+            Some(read) => least = guess + read as u64,
+            None if guess <= least => return Ok(0),
+            None => beyond = Some(guess),
+        }
+        guess = beyond.map_or(least.saturating_mul(2), |beyond: u64| {
+            least + beyond.saturating_sub(least) / 2
+        });
+    }
+}
+
+async fn copy(
+    client: Client,
+    id: JobRef,
+    mut position: OutputPosition,
+    follow: bool,
+    sink: Sink,
+) -> Result<(), Problem> {
+    loop {
+        match client.read_output(&position).await.map(|answer| position.advance(answer)) {
+            Ok(OutputStep::Bytes(_, bytes)) => sink.send(Vec::from(bytes)).await,
+            Ok(OutputStep::More) => {}
+            Ok(OutputStep::End) => return Ok(()),
+            Err(away) if follow && away.is(FaultKind::HostAway) => {
+                let job = client.job(id).await?.info;
+                if !position.skip_to(job.attempt) && job.state.has_ended() {
+                    return Err(away.into());
+                }
+                tokio::time::sleep(HOST_AWAY_PAUSE).await;
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! The routes under `/v1`. `docs/api.md` describes them for users.
+
+mod cluster;
+mod control;
+mod jobs;
+mod logs;
+mod streams;
+mod submit;
+
+use xce_protocol::job::JobState;
+use xce_protocol::limits::PAGE_ROWS;
+
+use crate::field::{Field, Kind, Place};
+use crate::route::Route;
+
+const IDEMPOTENCY_KEY: &str = "Idempotency-Key";
+
+pub fn routes() -> Vec<Route> {
+    let parts = [
+        jobs::routes,
+        submit::routes,
+        control::routes,
+        logs::routes,
+        cluster::routes,
+        streams::routes,
+    ];
+    parts.into_iter().flat_map(|part| part()).collect()
+}
+
+fn job_id() -> Field {
+    Place::Path.field("id", Kind::Job, "A job, or an array's element as ID_INDEX")
+}
+
+fn idempotency_key() -> Field {
+    Place::Header.field(
+        IDEMPOTENCY_KEY,
+        Kind::Text,
+        "Makes the request safe to repeat, on any API server",
+    )
+}
+
+fn states() -> Kind {
+    Kind::OneOf(JobState::ALL.map(JobState::name).into()).list()
+}
+
+fn limit(help: &'static str) -> Field {
+    Place::Query.field("limit", Kind::Whole { least: 1, most: PAGE_ROWS.into() }, help)
+}

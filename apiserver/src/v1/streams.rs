@@ -1,0 +1,97 @@
+//! The routes that answer with server-sent events.
+
+use axum::http::Method;
+use serde_json::{Value, json};
+use xce_protocol::message::Event;
+use xceclient::json::ToJson;
+
+use super::job_id;
+use super::jobs::roster_schema;
+use crate::call::{Answer, Call};
+use crate::field::Place::{Header, Query};
+use crate::field::{Field, Kind};
+use crate::route::{Gives, Route};
+use crate::{events, stream};
+
+const LAST_EVENT_ID: &str = "Last-Event-ID";
+
+pub fn routes() -> Vec<Route> {
+    let follow =
+        Query.field("follow", Kind::Flag, "With false, it ends after what has happened so far");
+    let get = |path| (Method::GET, path);
+    vec![
+        Route::new(
+            get("/v1/events"),
+            "Follows what happens, from now or from a cursor",
+            cursor(Kind::U53).into_iter().chain([follow]),
+            Gives::Stream(Event::schema()),
+            events,
+        ),
+        Route::new(
+            get("/v1/jobs/{id}/generations"),
+            "Follows a job's generations until it ends",
+            cursor(Kind::U32).into_iter().chain([job_id()]),
+            Gives::Stream(roster_schema()),
+            generations,
+        ),
+        Route::new(
+            get("/v1/overview"),
+            "Follows the cluster at a glance, as the web page does",
+            [],
+            Gives::Stream(Value::schema()),
+            overview,
+        ),
+    ]
+}
+
+fn cursor(kind: Kind) -> [Field; 2] {
+    [
+        Query.field("after", kind.clone(), "Starts after the event with this id"),
+        Header.field(LAST_EVENT_ID, kind, "The same, and it wins"),
+    ]
+}
+
+fn resumes_after<T: TryFrom<u64>>(call: &Call) -> Option<T> {
+    call.number(LAST_EVENT_ID).or(call.number("after"))
+}
+
+async fn events(call: Call) -> Answer {
+    let newest = call.client.event_page(None, false).await?.newest;
+    let (cursor, last) = (
+        resumes_after(&call).unwrap_or(newest),
+        (call.flag("follow") == Some(false)).then_some(newest),
+    );
+    let (server, client) = (call.server, call.client.clone());
+    Ok(stream::of_events(&call.client, |sink| async move {
+        // As after a backup has been restored.
+        if cursor > newest {
+            sink.send(events::gap(cursor, newest)).await;
+        }
+        server.feed.relay(client, cursor.min(newest), last, sink).await
+    }))
+}
+
+async fn generations(call: Call) -> Answer {
+    let (job, client) = (call.job()?, call.client.clone());
+    let mut next = resumes_after(&call).map_or(0, |last: u32| last.saturating_add(1));
+    let detail = client.job(job).await?;
+    if detail.info.counts.is_some() {
+        return Err(crate::problem::Problem::unusable(
+            "id",
+            "is an array; name one of its elements",
+        ));
+    }
+    Ok(stream::of_events(&call.client, |sink| async move {
+        while let Some(roster) = client.members(job, Some(next)).await? {
+            sink.send(stream::event(None, Some(roster.generation.into()), &roster.to_json(None)))
+                .await;
+            next = roster.generation.saturating_add(1);
+        }
+        sink.send(stream::event(Some("end"), None, &json!({}))).await;
+        Ok(())
+    }))
+}
+
+async fn overview(call: Call) -> Answer {
+    Ok(stream::of_events(&call.client, |sink| call.server.overview.relay(sink)))
+}

@@ -1,0 +1,162 @@
+//! Submitting jobs, and the job options that a body may have.
+
+use axum::http::{Method, StatusCode, header};
+use axum::response::IntoResponse;
+use nix::unistd::User;
+use serde_json::Value;
+use xce_protocol::job::{
+    Environment, JobOption, JobSpec, OPTIONS, OptionSyntax, Options, Script, Words,
+};
+use xce_protocol::message::Submitted;
+use xceclient::json::ToJson;
+
+use super::{IDEMPOTENCY_KEY, idempotency_key};
+use crate::call::{Answer, Call, json, plain};
+use crate::field::Place::Body;
+use crate::field::{Field, Kind};
+use crate::problem::Problem;
+use crate::route::{Gives, Route};
+use crate::server::blocking;
+
+const PATH: &str = "PATH=/usr/local/bin:/usr/bin:/bin";
+
+pub fn routes() -> Vec<Route> {
+    let fields = [
+        idempotency_key(),
+        Body.field(
+            "command",
+            Kind::Text.list(),
+            "The program and its arguments; with a script, its name and its arguments",
+        ),
+        Body.field("script", Kind::Text, "A script, which may start with #XCE lines"),
+    ];
+    let (fields, gives) =
+        (fields.into_iter().chain(option_fields()), Gives::Created(Submitted::schema()));
+    vec![Route::new((Method::POST, "/v1/jobs"), "Submits a job or an array", fields, gives, submit)]
+}
+
+fn field_name(syntax: &OptionSyntax) -> String {
+    syntax.name.replace('-', "_")
+}
+
+pub fn option_fields() -> impl Iterator<Item = Field> {
+    OPTIONS.iter().map(|syntax| {
+        let kind = match syntax.value_name {
+            None => Kind::Flag,
+            Some("IDS" | "K=V" | "NAME=N") => Kind::Settings,
+            Some(_) => Kind::Setting,
+        };
+        Body.field(&field_name(syntax), kind, syntax.help)
+    })
+}
+
+pub fn options(call: &Call) -> Result<Options, Problem> {
+    let mut options = Options::default();
+    for syntax in OPTIONS {
+        let name = field_name(syntax);
+        for text in call.inputs.get(&name).into_iter().flat_map(|value| spell(syntax, value)) {
+            options.set(syntax.parse(Some(text.as_bytes())).map_err(|why| {
+                Problem::unusable(&name, why.0.split_once(": ").map_or(&*why.0, |(_, cause)| cause))
+            })?);
+        }
+    }
+    Ok(options)
+}
+
+/// The value as the command line would have it, once for each time that the option is given.
+fn spell(syntax: &OptionSyntax, value: &Value) -> Vec<String> {
+    match (syntax.value_name, value) {
+        (_, Value::Bool(false)) => Vec::new(),
+        (_, Value::Array(items)) if items.is_empty() => Vec::new(),
+        (Some("IDS"), Value::Array(items)) => {
+            vec![Vec::from_iter(items.iter().map(plain)).join(",")]
+        }
+        (_, Value::Array(items)) => items.iter().map(plain).collect(),
+        (_, Value::Object(pairs)) => {
+            pairs.iter().map(|(name, it)| format!("{name}={}", plain(it))).collect()
+        }
+        // In JSON a bare size is bytes and a bare time seconds, as in the answers.
+        (Some("SIZE"), Value::Number(_)) => vec![plain(value) + "B"],
+        (Some("TIME"), Value::Number(_)) => vec![plain(value) + "s"],
+        _ => vec![plain(value)],
+    }
+}
+
+/// Names the option that a refusal of the whole job speaks of, if there is one.
+pub fn blame(mut problem: Problem, call: &Call) -> Problem {
+    let mentioned = |syntax: &OptionSyntax| {
+        let at = |word: &str| problem.message.split([' ', ',', ':', ';']).position(|it| it == word);
+        let is_given = call.inputs.contains_key(&field_name(syntax));
+        let word = if syntax.value_name == Some("IDS") { "job" } else { syntax.name };
+        let is_about = is_given && (word != "job" || problem.status == StatusCode::NOT_FOUND);
+        at(&format!("--{}", syntax.name)).or(at(word).filter(|_| is_about))
+    };
+    let first =
+        OPTIONS.iter().filter_map(|syntax| Some((mentioned(syntax)?, field_name(syntax)))).min();
+    if problem.status.is_client_error() {
+        problem.field = first.map(|(_, name)| name);
+    }
+    // What is missing is not what the path names.
+    if problem.field.is_some() && problem.status == StatusCode::NOT_FOUND {
+        problem.status = StatusCode::UNPROCESSABLE_ENTITY;
+    }
+    problem
+}
+
+async fn submit(call: Call) -> Answer {
+    let mut job = program(&call)?;
+    job.options.extend(options(&call)?.iter().cloned());
+    if let Some(key) = call.text(IDEMPOTENCY_KEY) {
+        let option = xce_protocol::job::parse_option("key", Some(key.as_bytes()));
+        let option = option.map_err(|why| Problem::unusable(IDEMPOTENCY_KEY, why))?;
+        if job.options.key().is_some_and(|own| *own != key) {
+            return Err(Problem::unusable("key", "differs from the Idempotency-Key header"));
+        }
+        job.options.set(option);
+    }
+
+    let user = call.claims.user.clone();
+    let account =
+        blocking(&call.client, move |_| Ok(User::from_name(&user).ok().flatten())).await?;
+    let home = account.map(|account| account.dir.into_os_string().into_encoded_bytes());
+    if job.options.cwd().is_none() {
+        let homeless = || {
+            Problem::unusable("cwd", format!("is needed, as {} has no home here", call.claims.user))
+        };
+        job.options.set(JobOption::Cwd(home.clone().ok_or_else(homeless)?.into()));
+    }
+    let submitted = call.client.submit_in(environment(&call.claims.user, home), job).await;
+    let submitted = submitted.map_err(|error| blame(error.into(), &call))?;
+    let location = submitted.ids.first().map(|id| [(header::LOCATION, format!("/v1/jobs/{id}"))]);
+    Ok((StatusCode::CREATED, location, json(&submitted)).into_response())
+}
+
+fn program(call: &Call) -> Result<JobSpec, Problem> {
+    let mut words: Vec<String> = call.list("command")?;
+    let job = match call.text("script") {
+        Some(text) => {
+            let script = Script::read("script", text.as_bytes())
+                .map_err(|why| Problem::unusable("script", why))?;
+            words.extend(words.is_empty().then(|| "script".into()));
+            JobSpec::script(script, words)
+        }
+        None if words.first().is_none_or(String::is_empty)
+            && !call.inputs.contains_key("function") =>
+        {
+            return Err(Problem::unusable("command", "is needed, or else a script or a function"));
+        }
+        None => JobSpec::command(words),
+    };
+    job.map_err(|why| Problem::unusable("command", why))
+}
+
+/// Like a fresh login's. Nothing comes from this process.
+fn environment(user: &str, home: Option<Vec<u8>>) -> Environment {
+    let fixed =
+        [PATH.into(), format!("USER={user}"), format!("LOGNAME={user}")].map(String::into_bytes);
+    let home = home.map(|home| [b"HOME=", &home[..]].concat());
+    Environment {
+        variables: Words::new(fixed.into_iter().chain(home)).unwrap_or_default(),
+        ..Environment::default()
+    }
+}

@@ -1,0 +1,141 @@
+//! What was used over a period, summed up by user, group, queue or account.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::time::Duration;
+
+use bstr::BString;
+use xce_protocol::gauges::Spent;
+use xce_protocol::time::When;
+use xce_protocol::{Invalid, Timestamp, invalid};
+
+use crate::{Client, Result, record};
+
+const DAY: Duration = Duration::from_secs(86_400);
+
+/// What rows can be told apart by.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Dimension {
+    User,
+    Group,
+    Queue,
+    Account,
+}
+
+impl Dimension {
+    pub const ALL: [Self; 4] = [Self::User, Self::Group, Self::Queue, Self::Account];
+
+    pub fn name(self) -> &'static str {
+        ["user", "group", "queue", "account"][self as usize]
+    }
+}
+
+impl FromStr for Dimension {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let found = Self::ALL.into_iter().find(|it| it.name().eq_ignore_ascii_case(text.trim()));
+        found.ok_or_else(|| invalid!("write user, group, queue or account"))
+    }
+}
+
+/// A time that is given as a date, as the last such time of day, or as how long ago.
+#[derive(Debug, Clone, Copy)]
+pub struct Past(pub Timestamp);
+
+impl Past {
+    pub fn month_ago() -> Self {
+        Self(Timestamp::now() - 30 * DAY)
+    }
+}
+
+impl FromStr for Past {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let when = text.parse().ok().filter(|_| !text.trim_start().starts_with(['+', '-']));
+        match when
+            .ok_or_else(|| invalid!("{text:?} is not a time; write 7d, 09:00 or 2030-01-31"))?
+        {
+            When::In(ago) => Ok(Self(Timestamp::now() - ago)),
+            When::At(next) if !text.contains('-') => Ok(Self(next - DAY)),
+            When::At(time) => Ok(Self(time)),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct UsageRow {
+    /// By [`Dimension`]. `None` if it was not asked for, or there is none.
+    pub names: [Option<BString>; 4],
+    pub spent: Spent,
+}
+
+impl UsageRow {
+    pub fn cpu_hours(&self) -> f64 {
+        self.spent.cpus / 3600.0
+    }
+
+    pub fn gpu_hours(&self) -> f64 {
+        self.spent.gpus / 3600.0
+    }
+
+    /// CPU time used over CPU time held, in the attempts that have ended.
+    pub fn cpu_efficiency(&self) -> Option<f64> {
+        (self.spent.cpus_measured > 0.0).then(|| self.spent.cpus_used / self.spent.cpus_measured)
+    }
+
+    /// Peak memory over the memory asked for, weighted by time.
+    pub fn mem_efficiency(&self) -> Option<f64> {
+        (self.spent.mem_measured > 0.0).then(|| self.spent.mem_used / self.spent.mem_measured)
+    }
+}
+
+record! {
+    "Usage" for |row: UsageRow|
+    "user": row.names[Dimension::User as usize],
+    "group": row.names[Dimension::Group as usize],
+    "queue": row.names[Dimension::Queue as usize],
+    "account": row.names[Dimension::Account as usize],
+    "attempts": row.spent.attempts,
+    "cpu_hours": row.cpu_hours(),
+    "gpu_hours": row.gpu_hours(),
+    "cpu_efficiency": row.cpu_efficiency(),
+    "mem_efficiency": row.mem_efficiency(),
+}
+
+impl Client {
+    /// The rows with the most CPU hours come first. With no dimension they are by user. A user who
+    /// is in several groups counts in each. It blocks.
+    pub fn usage_by(
+        &self,
+        by: &[Dimension],
+        since: Timestamp,
+        until: Timestamp,
+    ) -> Result<Vec<UsageRow>> {
+        let by = if by.is_empty() { &[Dimension::User] } else { by };
+        let (conf, mut sums) = (self.conf(), BTreeMap::<_, Spent>::new());
+        let (spenders, groups) = (self.usage(since, until)?, conf.wait()?.user_groups);
+        for (spender, spent) in spenders {
+            let counts = |group: &&xce_protocol::cluster::GroupConf| {
+                by.contains(&Dimension::Group) && group.contains(&spender.user)
+            };
+            let mut own = Vec::from_iter(groups.iter().filter(counts).map(|it| Some(&*it.name)));
+            own.extend(own.is_empty().then_some(None));
+            for group in own {
+                let names = Dimension::ALL.map(|dimension| match dimension {
+                    _ if !by.contains(&dimension) => None,
+                    Dimension::User => Some(spender.user.as_str().into()),
+                    Dimension::Group => group.map(Into::into),
+                    Dimension::Queue => Some(spender.queue.as_str().into()),
+                    Dimension::Account => spender.account.clone(),
+                });
+                *sums.entry(names).or_default() += spent;
+            }
+        }
+        let mut rows =
+            Vec::from_iter(sums.into_iter().map(|(names, spent)| UsageRow { names, spent }));
+        rows.sort_by(|one, other| other.spent.cpus.total_cmp(&one.spent.cpus));
+        Ok(rows)
+    }
+}

@@ -1,0 +1,93 @@
+//! The API server before outside judges: schemathesis, promtool and Chromium. `make test` installs
+//! them.
+
+use std::fs::File;
+use std::path::PathBuf;
+
+use rustix::process::Signal;
+
+use crate::harness::{Api, Cluster, Ran, WITH_API, assert_has, gate, programs};
+
+fn checker(name: &str) -> PathBuf {
+    let path = programs().join("../api-checkers/bin").join(name);
+    assert!(path.exists(), "{name} is missing; `make test` installs it");
+    path
+}
+
+fn beside_the_page_s_test(name: &str) -> String {
+    format!("{}/tests/web/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
+#[test]
+fn the_server_keeps_to_its_openapi_document() {
+    let cluster =
+        Cluster::with_cpus(2, &format!("{WITH_API}[[resource]]\nname = 'licence'\ncount = 2"));
+    cluster.ended(cluster.submit("--tasks 1:2 --mem 50M --time 1m --account a", "echo hi; exit 3"));
+    cluster.done(cluster.submit("--array 1-2", "true"));
+    // It submits random commands, none of which may run.
+    cluster.ok("host close local");
+    let api = cluster.api();
+    let mut schemathesis = cluster.command(checker("schemathesis"));
+    schemathesis.args(["--config-file", &beside_the_page_s_test("schemathesis.toml"), "run"]);
+    schemathesis.args([
+        format!("{}/openapi.json", api.url),
+        format!("-HAuthorization: Bearer {}", api.token),
+    ]);
+    let options = "--checks all --exclude-tag streams --max-examples 10 --seed 1 --no-color";
+    let ran = Ran::of(schemathesis.args(options.split(' ')).env("LC_ALL", "C.UTF-8"));
+    assert!(ran.code == Some(0), "{}\n{}", ran.stdout, ran.stderr);
+    assert_eq!(cluster.host("local")["state"], "closed");
+    assert!(cluster.rows("jobs --all").len() > 2, "it submitted nothing");
+}
+
+fn checked_metrics(api: &Api) -> String {
+    let text = api.request("/metrics", &["-H", "Authorization:"]).body;
+    api.cluster.write("metrics.txt", &text);
+    let file = File::open(api.cluster.path("metrics.txt")).unwrap();
+    Ran::of(api.cluster.command(checker("promtool")).args(["check", "metrics"]).stdin(file)).ok();
+    text
+}
+
+#[test]
+fn metrics_count_what_happened_and_say_when_the_controller_is_away() {
+    let cluster = Cluster::with_cpus(2, "[[queue]]\nname = 'a\\b'");
+    let (_server, api) = cluster.apiserver("--listen 127.0.0.1:0");
+    cluster.ended(cluster.submit("--array 0-2", "exit $XCE_ARRAY_INDEX"));
+    cluster.wait_for_state(cluster.submit("--cpus 2", &gate("end")), "running");
+    cluster.submit("--array 1-5 --hold", "true");
+    let text = checked_metrics(&api);
+    let value = |name: &str| {
+        let found = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
+        found.unwrap_or_else(|| panic!("no {name} in:\n{text}")).parse::<f64>().unwrap()
+    };
+    assert_eq!(value(r#"xce_jobs{queue="a\\b",state="held"}"#), 5.0);
+    assert_eq!(value(r#"xce_jobs_ended_total{queue="a\\b",state="failed"}"#), 2.0);
+    assert_eq!(value(r#"xce_job_wait_seconds_count{queue="a\\b"}"#), 4.0);
+    assert_eq!((value(r#"xce_hosts{state="ok"}"#), value("xce_cpus_used")), (1.0, 2.0));
+    for part in ["commit", "scheduling", "event_loop"] {
+        assert!(value(&format!("xce_{part}_latency_seconds_count")) >= 3.0, "{part}");
+        assert!(value(&format!("xce_{part}_latency_seconds_sum")) > 0.0, "{part}");
+    }
+    assert_eq!(api.request("/healthz", &[]).status, 200);
+
+    let mut overview = api.follow("/v1/overview", &[]);
+    overview.wait_for_log("event: tick");
+    cluster.controller().signal(Signal::STOP);
+    assert_has(&checked_metrics(&api), "\nxce_controller_up 0\n");
+    assert_eq!(api.request("/healthz", &[]).status, 503);
+    overview.wait_for_log("event: outage");
+}
+
+#[test]
+fn the_page_works_in_chromium() {
+    let cluster = Cluster::with_cpus(4, WITH_API);
+    let mut node = cluster.command("node");
+    node.env("PATH", format!("{}:{}", programs().display(), std::env::var("PATH").unwrap()));
+    node.envs(
+        ["CHROMIUM", "SCREENSHOTS"]
+            .into_iter()
+            .filter_map(|name| Some((name, std::env::var_os(name)?))),
+    );
+    let ran = Ran::of(node.arg(beside_the_page_s_test("page.test.js")));
+    assert!(ran.code == Some(0), "{}\n{}", ran.stdout, ran.stderr);
+}
