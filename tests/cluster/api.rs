@@ -24,7 +24,7 @@ fn it_gives_the_json_of_xcectl() {
         (&json!("héllo"), &json!(100_000_000), &json!(3600))
     );
     let (user, folder) =
-        (job["user"].as_str().unwrap(), job["cwd"].as_str().unwrap().trim_end_matches('/'));
+        (job["user"].as_str().unwrap(), job["cwd"].as_str().unwrap());
     assert_eq!(api.request("/v1/jobs/1/logs", &[]).body, format!("hi 1 {user}\n{folder}\n"));
 
     cluster.submit("--hold --array 1-3", "true");
@@ -81,12 +81,12 @@ fn the_verbs_act_with_the_rights_of_the_token() {
     for path in ["jobs/1/cancel", "hosts/local/close", "queues/normal/close"] {
         assert_eq!(bob.post(&format!("/v1/{path}"), json!({}), &[]).status, 403, "{path}");
     }
-    ann.post("/v1/jobs/1", json!({ "priority": 5 }), &["-XPATCH"]).json(200);
+    ann.post("/v1/jobs/1", json!({ "priority": -5 }), &["-XPATCH"]).json(200);
     assert_eq!(ann.post("/v1/jobs/1/resume", json!({}), &[]).status, 409);
     assert_eq!(ann.request("/v1/jobs/1/cancel", &["-XPOST"]).json(200)["affected"], 1);
     assert_eq!(
         (&cluster.job(1)["state"], &cluster.job(1)["priority"]),
-        (&json!("cancelled"), &json!(5))
+        (&json!("cancelled"), &json!(-5))
     );
     assert_eq!(admin.post("/v1/hosts/local/close", json!({ "reason": "fan" }), &[]).status, 204);
     assert_eq!(cluster.host("local")["reason"], "fan");

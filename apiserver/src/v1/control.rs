@@ -75,7 +75,7 @@ async fn apply(verb: Result<JobVerb, Problem>, call: Call) -> Answer {
         }
         None => call.client.control(verb, jobs, only_states),
     };
-    let mut done = pending.await?;
+    let mut done = pending.await.map_err(|error| blame(error.into(), &call))?;
     match done.refused.pop() {
         Some((_, fault)) => Err(blame(fault.into(), &call)),
         None => Ok(json(&done)),

@@ -35,7 +35,7 @@ impl Cluster {
 
     /// Starts one more, on a free port.
     pub fn apiserver(&self, arguments: &str) -> (Daemon, Api<'_>) {
-        self.ok("access issue --role apiserver -o api.access");
+        self.ok("access issue --role apiserver -o api.access --force");
         let mut daemon = self.daemon("xce-apiserver", &format!("--access api.access {arguments}"));
         daemon.wait_for_log("ready on");
         let log = daemon.log();
