@@ -7,7 +7,7 @@ mod harness;
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use common::{is_wanted, spread};
@@ -20,6 +20,9 @@ const ROUNDS: usize = 9;
 const TASKS: usize = 10_000;
 /// Of each kind.
 const READERS: usize = 200;
+/// Pages that show the running array itself, and so also ask for its elements.
+const CLOSE_READERS: u32 = 10;
+const PAGE_REFRESH: Duration = Duration::from_secs(2);
 
 /// Of all its threads.
 fn cpu_ms(pid: u32) -> f64 {
@@ -57,7 +60,24 @@ fn read_all(mut socket: &TcpStream, enough: usize, complete: &AtomicUsize) {
     }
 }
 
-fn array_with_readers(api: &Api) -> f64 {
+/// What the page of the array that is submitted next asks for, until `is_over`.
+fn look_closely(api: &Api, id: u64, is_over: &AtomicBool) {
+    while !is_over.load(Ordering::Relaxed) {
+        for path in
+            [format!("/{id}"), format!("/{id}/why"), format!("?id={id}&elements=true&limit=200")]
+        {
+            std::io::copy(&mut open(api, &format!("/v1/jobs{path}")), &mut std::io::sink())
+                .unwrap();
+        }
+        std::thread::sleep(PAGE_REFRESH);
+    }
+}
+
+fn array_with_readers(api: &Api, close_readers: u32) -> f64 {
+    let (id, is_over) = (
+        api.cluster.rows("jobs --all --limit 1")[0]["id"].as_u64().unwrap() + 1,
+        &AtomicBool::new(false),
+    );
     let sockets = Vec::from_iter(
         (0..READERS).map(|_| ["/v1/events", "/v1/overview"].map(|it| open(api, it))),
     );
@@ -68,8 +88,15 @@ fn array_with_readers(api: &Api) -> f64 {
             scope.spawn(|| read_all(events, TASKS * 2 * 130, &complete));
             scope.spawn(|| read_all(page, 1000, &complete));
         }
+        for reader in 1..=close_readers {
+            scope.spawn(move || {
+                std::thread::sleep(PAGE_REFRESH * reader / close_readers);
+                look_closely(api, id, is_over);
+            });
+        }
         let all_served = || complete.load(Ordering::Relaxed) == 2 * READERS;
         let cost = array(api.cluster, || until("every reader has had its share", all_served));
+        is_over.store(true, Ordering::Relaxed);
         sockets.iter().flatten().for_each(|socket| socket.shutdown(Shutdown::Both).unwrap());
         cost
     })
@@ -81,23 +108,26 @@ fn streams() {
     let api = cluster.api();
     // So that the pages have their hundred newest jobs.
     (0..100).for_each(|_| drop(cluster.ok("submit --stdout none -- /bin/true")));
-    let (mut alone, mut watched) = (Vec::new(), Vec::new());
+    let (mut alone, mut watched) = (Vec::new(), [Vec::new(), Vec::new()]);
     for _ in 0..ROUNDS {
         alone.push(array(&cluster, || ()));
-        watched.push(array_with_readers(&api));
-        // The watch ends with its last reader.
-        std::thread::sleep(Duration::from_secs(1));
+        watched[0].push(array_with_readers(&api, 0));
+        watched[1].push(array_with_readers(&api, CLOSE_READERS));
     }
-    let ratios = Vec::from_iter(watched.iter().zip(&alone).map(|(watched, alone)| watched / alone));
-    println!("The controller's CPU time for an array of {TASKS} /bin/true; {ROUNDS} rounds");
-    println!("  with no reader, ms                       {}", spread(&alone, 0));
-    println!("  with {READERS} event streams and {READERS} pages, ms  {}", spread(&watched, 0));
-    println!("  ratio                                    {}", spread(&ratios, 2));
+    println!("The controller's CPU ms for an array of {TASKS} /bin/true, in {ROUNDS} rounds");
+    println!("  with no reader: {}", spread(&alone, 0));
+    for (watched, close) in watched.iter().zip([0, CLOSE_READERS]) {
+        let ratios =
+            Vec::from_iter(watched.iter().zip(&alone).map(|(with, without)| with / without));
+        println!(
+            "  with {READERS} event streams and {READERS} pages, {close} of them on the array:"
+        );
+        println!("    {}; ratio {}", spread(watched, 0), spread(&ratios, 2));
+    }
 }
 
 fn million() {
-    let cluster =
-        Cluster::without_workers(WITH_API);
+    let cluster = Cluster::without_workers(WITH_API);
     let client =
         Client::new(Settings { access: Some(cluster.admin_access()), connect_timeout: None })
             .unwrap();

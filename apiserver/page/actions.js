@@ -32,16 +32,14 @@ export function ask(title, content, confirmation, inputs = []) {
   });
 }
 
-/** With a `warning` or `inputs` it asks first. */
+/** With a `warning` or `inputs` it asks first. `send` resolves to the words for its result. */
 function button({ label, subject, warning, inputs, send, done }) {
   async function onclick() {
     const title = `${label} ${subject}`;
     const values = warning || inputs ? await ask(`${title}?`, warning && h("p", warning), title, inputs) : {};
     if (!values) return;
     try {
-      const response = await send(values);
-      const { affected } = response.status === 200 ? await response.json() : {};
-      toast(`${title}: done${affected > 1 ? `, for ${counted(affected, "element")}` : ""}`);
+      toast(`${title}: ${await send(values)}`);
     } catch (error) {
       toast(`${title}: ${error.message}`, "failed");
     }
@@ -50,8 +48,17 @@ function button({ label, subject, warning, inputs, send, done }) {
   return h(label === "Cancel" ? "button.danger" : "button", { key: label, onclick }, label);
 }
 
-const post = (path, body) => request(path, { method: "POST", body });
+/** Resolves to what there is to say. */
+async function change(method, path, body) {
+  const response = await request(path, { method, body });
+  const { affected } = response.status === 200 ? await response.json() : {};
+  return affected > 1 ? `done, for ${counted(affected, "element")}` : "done";
+}
 
+const post = (path, body) => change("POST", path, body);
+
+const RERUN = "It runs again from the start.";
+const KILLING = "What runs gets TERM, and KILL after the grace period.";
 const OPTIONS = [
   ["time", "Time limit", "2h30m"],
   ["priority", "Priority", "0"],
@@ -79,28 +86,37 @@ export function jobButtons(job, done) {
       inputs: [["size", "Members", "4"]],
       send: ({ size }) => post(`${path}/resize`, { size: /^\d+$/.test(size) ? Number(size) : size }),
     }),
-    !hasEnded(job) && verb("update", { inputs: OPTIONS, send: (body) => request(path, { method: "PATCH", body }) }),
+    !hasEnded(job) && verb("update", { inputs: OPTIONS, send: (body) => change("PATCH", path, body) }),
     job.counts?.failed > 0 && verb("requeue", {
       label: "Retry failed",
       subject: `elements of job ${job.id}`,
       send: () => post(`${path}/requeue`, { state: ["failed"] }),
     }),
-    (hasEnded(job) || has("running", "suspended")) && verb("requeue", { warning: "It runs again from the start." }),
-    !hasEnded(job) && verb("cancel", { warning: "What runs gets TERM, and KILL after the grace period." }),
+    (hasEnded(job) || has("running", "suspended")) && verb("requeue", { warning: RERUN }),
+    !hasEnded(job) && verb("cancel", { warning: KILLING }),
   ];
+}
+
+/** Sends a verb for each job. One that is in no state for it is left alone. */
+async function postAll(jobs, verb) {
+  let refusals = 0;
+  for (const job of jobs) {
+    await post(`jobs/${job.id}/${verb}`).catch((error) => (error.status === 409 ? (refusals += 1) : Promise.reject(error)));
+  }
+  return refusals ? `done, but for ${counted(refusals, "job")} in another state` : "done";
 }
 
 export function flowButtons(flow, done) {
   const steps = flow.steps.filter((step) => !hasEnded(step) && session.owns(step)).reverse();
-  async function send() {
-    for (const step of steps) {
-      // It may have ended meanwhile.
-      await post(`jobs/${step.id}/cancel`).catch((error) => error.status === 409 || Promise.reject(error));
-    }
-    return new Response(null, { status: 204 });
-  }
   const warning = `${counted(steps.length, "step")} will be cancelled.`;
+  const send = () => postAll(steps, "cancel");
   return steps.length > 0 && button({ label: "Cancel", subject: `run ${flow.id}`, warning, send, done });
+}
+
+export function selectionButtons(jobs, done) {
+  const verb = (name, warning) =>
+    button({ label: capital(name), subject: counted(jobs.length, "job"), warning, done, send: () => postAll(jobs, name) });
+  return [verb("hold"), verb("release"), verb("suspend"), verb("resume"), verb("requeue", RERUN), verb("cancel", KILLING)];
 }
 
 function adminButton(kind, name, verb, more) {

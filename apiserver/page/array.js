@@ -1,14 +1,17 @@
 // An array's elements, a page at a time.
 
 import { jobPage } from "./api.js";
-import { STATES, capital } from "./format.js";
+import { STATES, capital, reference } from "./format.js";
 import { summary, timeline } from "./timeline.js";
 import { card, choice, empty, pager } from "./widgets.js";
 
-const ELEMENTS_PER_PAGE = 100;
+const ELEMENTS_PER_PAGE = 200;
+/** More than this are drawn densely, unless the list is asked for. */
+const FEW = 20;
 
 export class Elements {
   state = "";
+  isListed = false;
   /** The cursors of the pages up to this one. */
   trail = [undefined];
   page = { rows: [] };
@@ -27,14 +30,14 @@ export class Elements {
     const present = STATES.filter((state) => job.counts[state] || state === this.state);
     const states = [["", "All"], ...present.map((state) => [state, capital(state)])];
     const { rows, next } = this.page;
+    const canBeDense = rows.length > FEW && rows.some((it) => it.started_at);
     const controls = [
+      canBeDense && choice("Form", [[false, "Chart"], [true, "List"]], this.isListed, then((it) => (this.isListed = it))),
       choice("State", states, this.state, then((state) => ([this.state, this.trail] = [state, [undefined]]))),
       (next || this.trail.length > 1) &&
         pager(this.trail.length > 1 && then(() => this.trail.pop()), next && then(() => this.trail.at(-1) === next || this.trail.push(next))),
     ];
-    return [
-      card("Progress", null, summary(job, job.started_at)),
-      card("Timeline", controls, rows.length ? timeline(rows, (it) => `${it.id}_${it.index}`) : empty("No element matches.")),
-    ];
+    const drawing = rows.length ? timeline(rows, reference, canBeDense && !this.isListed) : empty("No element matches.");
+    return [card("Progress", null, summary(job)), card("Timeline", controls, drawing)];
   }
 }

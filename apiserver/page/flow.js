@@ -30,7 +30,7 @@ export function flow(root, { id, signal }) {
       root,
       h("div.toolbar", h("h1", h("span.muted", `Run ${run.id} `), run.name), pill(run.state), h("span.buttons", flowButtons(run, reload))),
       failed.map((step) => h("p.notice", { key: step.id, "data-state": "failed" }, jobLink(step, step.name), ` ${step.reason.text}`)),
-      card("Progress", h("span.muted", `${steps[0].user}, ${date(run.submitted_at)}, ${length}`), summary(run, run.submitted_at)),
+      card("Progress", h("span.muted", `${steps[0].user}, ${date(run.submitted_at)}, ${length}`), summary(run)),
       card("Timeline", [h("span.muted", "A line is a wait for resources. The outlined steps set the run's length."), pages],
         timeline(steps.slice(first, last), (step) => step.name)),
     );

@@ -11,13 +11,26 @@ const HOSTS_PER_PAGE = 60;
 const MOST_SQUARES = 256;
 const JOBS_LISTED = 6;
 
-/** Neighbouring numbers get hues far apart. */
-const hueOf = (number) => Math.round((number * 137.508) % 360);
-const hash = (text) => [...text].reduce((sum, it) => (sum * 31 + it.codePointAt(0)) % 9973, 0);
+const HUES = [255, 60, 150, 330, 200, 25, 110, 295];
+
+/** Gives each key the hue that is least in use, and keeps it for as long as the key stays. */
+function shareHues(before, keys) {
+  const hues = new Map(keys.filter((key) => before.has(key)).map((key) => [key, before.get(key)]));
+  const uses = new Map(HUES.map((hue) => [hue, 0]));
+  const use = (hue) => uses.set(hue, uses.get(hue) + 1);
+  hues.forEach(use);
+  for (const key of new Set(keys.filter((it) => !hues.has(it)))) {
+    hues.set(key, HUES.reduce((best, hue) => (uses.get(hue) < uses.get(best) ? hue : best)));
+    use(hues.get(key));
+  }
+  return hues;
+}
 
 export function hosts(root, { query, signal, remember }) {
   let [search, colour, first] = [query.get("search") ?? "", query.get("colour") ?? "", 0];
-  const hue = (slots) => `--hue: ${hueOf(colour === "user" ? hash(slots.user) : slots.id)}`;
+  let hues = new Map();
+  const owner = (slots) => (colour === "user" ? slots.user : slots.id);
+  const hue = (slots) => `--hue: ${hues.get(owner(slots))}`;
 
   function change(edit) {
     edit();
@@ -62,6 +75,7 @@ export function hosts(root, { query, signal, remember }) {
   }
 
   function render() {
+    hues = shareHues(hues, live.slots.map(owner));
     const matches = (host) => [host.name, host.state, ...labels(host)].join(" ").toLowerCase().includes(search.toLowerCase());
     const found = live.hosts.filter(matches);
     const last = Math.min(found.length, first + HOSTS_PER_PAGE);

@@ -4,14 +4,15 @@ import { jobButtons } from "./actions.js";
 import { get, session } from "./api.js";
 import { Elements } from "./array.js";
 import { h, patch } from "./dom.js";
-import { counted, date, elapsed, hasEnded, isWaiting, percent, reference, size, span, sum } from "./format.js";
-import { keepFresh, onLive } from "./live.js";
+import { clock, counted, date, elapsed, hasEnded, isWaiting, percent, reference, size, span, sum } from "./format.js";
+import { keepFresh, lastEvent, live, onLive } from "./live.js";
 import { Log } from "./log.js";
 import { card, commas, empty, hostLink, href, jobLink, meter, pill, table } from "./widgets.js";
 
 export function job(root, { id, signal }) {
-  const [above, below, log, elements] = [h("div.stack"), h("div.stack"), new Log(id, signal), new Elements()];
-  root.append(above, log.element, below);
+  const [above, left, right] = [h("div.stack"), h("div.stack"), h("div.stack")];
+  const [log, elements] = [new Log(id, signal), new Elements()];
+  root.append(above, h("div.pair.uneven", h("div.stack", log.element, left), right));
   let [shown, why] = [null, null];
 
   async function load() {
@@ -26,17 +27,26 @@ export function job(root, { id, signal }) {
   function render() {
     if (!shown) return;
     const title = h("h1", h("span.muted", `${shown.counts ? "Array" : "Job"} ${reference(shown)} `), shown.name);
-    const details = h("div.pair.uneven", card("Details", null, facts(shown)), use(shown));
     patch(
       above,
       h("div.toolbar", title, pill(shown.state), h("span.buttons", jobButtons(shown, reload))),
       notice(shown, why),
-      shown.counts ? elements.cards(shown, reload) : details,
+      shown.counts && elements.cards(shown, reload),
     );
+    // The details make way for the log, or for an array's attempts.
+    const details = card("Details", null, facts(shown));
+    const isAside = !log.element.hidden || (shown.counts && shown.attempts.length > 0);
     const script = shown.script && card("Script", null, h("pre.log", { tabindex: 0 }, shown.script));
-    patch(below, shown.counts && details, attempts(shown), members(shown), script);
+    patch(left, !isAside && details, attempts(shown), members(shown), script);
+    patch(right, !shown.counts && use(shown), isAside && details);
   }
-  const reload = keepFresh(signal, load, (error) => shown || patch(above, empty(error.message)));
+
+  /** The stream says for free whether one of the newest jobs has changed. */
+  function version() {
+    const row = live.jobs?.find((it) => it.id === parseInt(id));
+    return row ? JSON.stringify(row) : shown && hasEnded(shown) ? "ended" : lastEvent();
+  }
+  const reload = keepFresh(signal, load, (error) => shown || patch(above, empty(error.message)), version);
   onLive(signal, render);
 }
 
@@ -96,7 +106,6 @@ function cpuGiven(attempt) {
 }
 
 function use(job) {
-  if (job.counts) return card("Use against request", null, empty("Each element's page has its own."));
   const measured = job.attempts.findLast((attempt) => attempt.run_time > 0);
   const isCurrent = measured?.attempt === job.attempt;
   const time = isCurrent ? measured.run_time : elapsed(job);
@@ -120,7 +129,7 @@ function attempts(job) {
   const cells = (it) => [
     job.counts ? jobLink({ id: job.id, index: it.index }) : it.attempt,
     hostLink(it.host),
-    date(it.started_at),
+    h("span", { title: date(it.started_at) }, clock(it.started_at)),
     span(it.run_time ?? elapsed(it)),
     it.cpu_time !== null && span(it.cpu_time),
     it.peak_mem !== null && size(it.peak_mem),
@@ -133,7 +142,7 @@ function attempts(job) {
 
 function members(job) {
   const all = job.counts ? [] : (job.attempts.at(-1)?.members ?? []);
-  const cells = (it) => [it.member, hostLink(it.host), it.generation, it.rank, it.slots, date(it.started_at), it.reason?.text ?? pill("running")];
-  const headings = ["Member", "Host", "#Joined generation", "#Rank then", "#Slots", "Started", "Result"];
+  const cells = (it) => [it.member, hostLink(it.host), it.generation, it.rank, it.slots, clock(it.started_at), it.reason?.text ?? pill("running")];
+  const headings = ["Member", "Host", "#Generation", "#Rank", "#Slots", "Started", "Result"];
   return all.length > 0 && card("Members", null, table(headings, all, cells, (it) => it.member));
 }

@@ -1,6 +1,7 @@
 // The list of jobs. The controller searches, pages arrive as they are needed, and only the rows in
 // sight are elements.
 
+import { selectionButtons } from "./actions.js";
 import { jobPage, session } from "./api.js";
 import { h, patch } from "./dom.js";
 import { ago, counted, date, elapsed, number, span } from "./format.js";
@@ -13,7 +14,7 @@ const PAGE_ROWS = 200;
 /** As many as the live stream has of the newest. */
 const HEAD_ROWS = 100;
 const TYPING_PAUSE = 150;
-const HEADINGS = ["ID", "Name", "User", "Queue", "State", "CPUs", "Time", "Submitted", "Detail"];
+const HEADINGS = ["", "ID", "Name", "User", "Queue", "State", "CPUs", "Time", "Submitted", "Detail"];
 const STATES = [
   ["", "All"], ["running", "Running"], ["pending", "Pending"], ["held,suspended", "Paused"],
   ["failed", "Failed"], ["cancelled", "Cancelled"], ["done", "Done"],
@@ -82,11 +83,12 @@ class Listing {
 
 export function jobs(root, { query, signal, remember }) {
   const filters = Object.fromEntries(["search", "state", "user", "queue", "oldest"].map((it) => [it, query.get(it) ?? ""]));
-  const [toolbar, sheet, footer] = [h("div.toolbar"), h("div.rows", { role: "rowgroup" }), h("p.muted", { role: "status" })];
+  const [toolbar, sheet, footer] = [h("div.toolbar"), h("div.rows", { role: "rowgroup" }), h("div.toolbar.footer")];
   const headings = h("div.row.headings", { role: "row" }, HEADINGS.map((it) => h("span", { role: "columnheader" }, it)));
-  const scroller = h("div.card.listing", { role: "table", "aria-label": "Jobs", tabindex: -1, onkeydown: moveFocus }, headings, sheet);
+  const scroller = h("div.card.listing", { role: "table", "aria-label": "Jobs", tabindex: -1, onkeydown: onKey }, headings, sheet);
   root.append(toolbar, scroller, footer);
   let [listing, typing] = [new Listing(queryFor(filters)), null];
+  const selected = new Map();
   signal.addEventListener("abort", () => listing.stop.abort());
 
   function change(changes) {
@@ -94,6 +96,7 @@ export function jobs(root, { query, signal, remember }) {
     remember(Object.assign(filters, changes));
     listing.stop.abort();
     listing = new Listing(queryFor(filters));
+    selected.clear();
     scroller.scrollTop = 0;
     render();
   }
@@ -116,11 +119,34 @@ export function jobs(root, { query, signal, remember }) {
     const { rows, isComplete, isLoading, failure } = listing;
     if (last + PAGE_ROWS / 4 > rows.length && !isComplete && !isLoading && !failure) loadMore();
     sheet.style.height = rows.length ? `${rows.length * ROW_HEIGHT}px` : "";
-    const shown = rows.slice(first, last).map((job, place) => row(job, first + place));
+    const shown = rows.slice(first, last).map((job, place) => row(job, first + place, tick(job)));
     patch(sheet, shown, isComplete && !rows.length && empty("No job matches."));
     const reach = listing.isLoading && listing.next ? `, looking past job ${listing.next}` : ", and more as you scroll";
-    patch(footer, failure?.message ?? counted(rows.length, "job") + (isComplete ? "" : reach));
+    const status = failure?.message ?? counted(rows.length, "job") + (isComplete ? "" : reach);
+    patch(footer, h("span.muted", { role: "status" }, status), selected.size > 0 && selection());
     patch(toolbar, controls());
+  }
+
+  function toggleSelected(job) {
+    if (!selected.delete(job.id) && session.owns(job)) selected.set(job.id, job);
+    render();
+  }
+
+  function tick(job) {
+    const state = { role: "checkbox", "aria-checked": String(selected.has(job.id)), "aria-label": `Select job ${job.id}` };
+    return session.owns(job) && h("button.tick", { ...state, tabindex: -1, onclick: () => toggleSelected(job) });
+  }
+
+  function selection() {
+    const clear = () => {
+      selected.clear();
+      render();
+    };
+    const buttons = selectionButtons([...selected.values()], () => {
+      clear();
+      reload();
+    });
+    return h("span.buttons", h("b", `${selected.size} selected`), buttons, h("button", { onclick: clear }, "Clear"));
   }
 
   function controls() {
@@ -146,12 +172,16 @@ export function jobs(root, { query, signal, remember }) {
     ];
   }
 
-  function moveFocus(event) {
+  function onKey(event) {
+    const from = Number(event.target.closest(".row")?.dataset.place ?? -1);
+    if (["x", " "].includes(event.key) && event.target.matches(".row a")) {
+      event.preventDefault();
+      return toggleSelected(listing.rows[from]);
+    }
     const page = Math.floor(scroller.clientHeight / ROW_HEIGHT) - 1;
     const step = { ArrowDown: 1, j: 1, ArrowUp: -1, k: -1, PageDown: page, PageUp: -page, Home: -Infinity, End: Infinity }[event.key];
     if (!step || event.ctrlKey || event.metaKey || event.altKey) return;
     event.preventDefault();
-    const from = Number(event.target.closest(".row")?.dataset.place ?? -1);
     const place = Math.max(0, Math.min(listing.rows.length - 1, from + step));
     // The headings cover one row.
     const least = (place + 2) * ROW_HEIGHT - scroller.clientHeight;
@@ -175,7 +205,8 @@ export function jobs(root, { query, signal, remember }) {
   scroller.addEventListener("scroll", render, { passive: true });
   window.addEventListener("resize", render, { signal });
   render();
-  keepFresh(signal, refresh, () => {});
+  // The bar at the top says when the connection is lost.
+  const reload = keepFresh(signal, refresh, () => {});
   onLive(signal, () => {
     if (listing.isPlain && isAtTop() && !listing.isLoading) {
       listing.renewHead({ rows: live.jobs, next: live.jobs.length === HEAD_ROWS ? String(live.jobs.at(-1).id) : undefined });
@@ -184,8 +215,9 @@ export function jobs(root, { query, signal, remember }) {
   });
 }
 
-function row(job, place) {
+function row(job, place, tick) {
   const cells = [
+    tick,
     h("span.muted", job.id),
     [jobLink(job, job.name || "(no name)"), job.flow && h("a.tag", { href: href(`flows/${job.flow.id}`), tabindex: -1 }, job.flow.name)],
     job.user,

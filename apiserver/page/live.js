@@ -62,6 +62,8 @@ export async function stayConnected(signal) {
   }
 }
 
+export const lastEvent = () => live.events?.at(-1)?.sequence ?? 0;
+
 /** Calls `render` now, if there is data yet, and after each round. */
 export function onLive(signal, render) {
   live.addEventListener("change", () => live.tick && render(), { signal });
@@ -69,12 +71,11 @@ export function onLive(signal, render) {
 }
 
 /**
- * Calls `load` now, and again when something has happened in the cluster. The longer it takes, the
- * less often. Returns a function that calls it at once.
+ * Calls `load` now, and again when `version` changes, which by default any event makes it do. The
+ * longer it takes, the less often. Returns a function that calls it at once.
  */
-export function keepFresh(signal, load, failed) {
+export function keepFresh(signal, load, failed, version = lastEvent) {
   let [seen, due, running] = [null, 0, 0];
-  const version = () => live.events?.at(-1)?.sequence ?? 0;
   async function run() {
     const started = performance.now();
     seen = version();

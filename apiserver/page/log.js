@@ -71,7 +71,8 @@ export class Log {
       } catch (error) {
         if (signal.aborted) return;
         this.report(error instanceof Refusal ? error.message : "Reconnecting");
-        if (error.status < 500) return;
+        // 409 is for a worker that is away.
+        if (error.status < 500 && error.status !== 409) return;
         await pause(RETRY_PAUSE);
       }
     }

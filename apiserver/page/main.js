@@ -19,6 +19,7 @@ const KEYS = [
   ["1 to 4", "Overview, jobs, hosts, usage"],
   ["/", "Search"],
   ["↓ ↑ or j k", "Move through the jobs; Enter opens one"],
+  ["x or Space", "Select a job, for the buttons below the list"],
   ["Tab", "The next link or button"],
   ["t", "Light or dark"],
   ["?", "These keys"],

@@ -55,8 +55,13 @@ function tiles() {
   const { cluster, hosts: all } = live;
   const up = all.filter((host) => !["unavail", "gone"].includes(host.state));
   const tile = (label, link, value, note, share) =>
-    h("a.tile", { key: label, href: link }, h("span.muted", label), h("span", h("b", value), " ", h("span.muted", note)),
-      share !== undefined && meter(share));
+    h(
+      "a.tile",
+      { key: label, href: link },
+      h("span.inline.muted", label, h("small.end", note)),
+      h("b", value),
+      share !== undefined && meter(share),
+    );
   const resource = (label, field, show) => {
     const [used, whole] = [sum(up, (it) => it[`${field}_used`]), sum(up, (it) => it[field])];
     return (whole > 0 || field === "cpus") && tile(label, href("hosts"), show(used), `of ${show(whole)}`, used / whole);
@@ -69,7 +74,7 @@ function tiles() {
     resource("CPUs", "cpus", number),
     resource("Memory", "mem", size),
     resource("GPUs", "gpus", number),
-    tile("Hosts", href("hosts"), number(cluster.hosts_ok), `of ${number(cluster.hosts)} ok`),
+    tile("Hosts ok", href("hosts"), number(cluster.hosts_ok), `of ${number(cluster.hosts)}`),
   );
 }
 

@@ -3,10 +3,10 @@
 import { h } from "./dom.js";
 import { STATES, clock, elapsed, ended, hasEnded, number, percent, reference, span, total } from "./format.js";
 import { now } from "./live.js";
-import { jobLink, progress } from "./widgets.js";
+import { href, jobLink, progress } from "./widgets.js";
 
-/** A job with `ready_at` also gets a line for its wait. */
-export function timeline(jobs, label) {
+/** A job with `ready_at` also gets a line for its wait. A dense one has thin bars and no labels. */
+export function timeline(jobs, label, isDense) {
   const endOf = (job) => (job.ended_at ? Date.parse(job.ended_at) : now());
   const hasRun = (job) => elapsed(job) !== null;
   const starts = jobs.flatMap((job) => [job.ready_at, hasRun(job) && job.started_at]).filter(Boolean).map(Date.parse);
@@ -18,26 +18,28 @@ export function timeline(jobs, label) {
 
   function lane(job) {
     const began = hasRun(job) ? Date.parse(job.started_at) : endOf(job);
-    const track = h(
-      "span.track",
+    const bars = [
       job.ready_at && bar("wait", "pending", Date.parse(job.ready_at), began),
       hasRun(job) && bar(job.critical ? "run.critical" : "run", job.state, began, endOf(job)),
-    );
-    const title = [job.state, job.reason?.text, job.hosts.join(", ")].filter(Boolean).join(": ");
+    ];
+    const title = [label(job), job.state, job.reason?.text, job.hosts.join(", ")].filter(Boolean).join(", ");
+    if (isDense) return h("a.track", { key: reference(job), href: href(`jobs/${reference(job)}`), title, tabindex: -1 }, bars);
+    const track = h("span.track", bars);
     const isPlain = hasRun(job) && ["done", "running"].includes(job.state) && job.reason?.code !== "cached";
     const note = isPlain ? span(elapsed(job)) : job.reason?.code === "cached" ? "cached" : job.state;
     return h("div.lane", { key: reference(job), title }, jobLink(job, label(job)), track, h("span.key", { "data-state": job.state }, note));
   }
   const ticks = [clock(start), ...[1, 2, 3, 4].map((quarter) => `+${span(((end - start) * quarter) / 4000)}`)];
-  const axis = starts.length > 0 && h("div.lane", h("span"), h("div.times", ticks.map((tick) => h("span", tick))), h("span"));
-  return h("div.timeline", axis, h("div.lanes", jobs.map(lane)));
+  const times = h("div.times", ticks.map((tick) => h("span", tick)));
+  if (isDense) return h("div.timeline.dense", { style: `--lanes: ${jobs.length}` }, times, jobs.map(lane));
+  return h("div.timeline", starts.length > 0 && h("div.lane", h("span"), times), h("div.lanes", jobs.map(lane)));
 }
 
-/** `whole` has a state, counts, and the time at which it started. */
-export function summary(whole, startedAt) {
+/** Of an array or a run. Only an array has a start, as its elements are alike enough for a forecast. */
+export function summary(whole) {
   const { counts } = whole;
   const [done, all] = [ended(counts), total(counts)];
-  const pace = (counts.done + counts.failed) / ((now() - Date.parse(startedAt)) / 1000);
+  const pace = (counts.done + counts.failed) / ((now() - Date.parse(whole.started_at)) / 1000);
   const left = !hasEnded(whole) && counts.running > 0 && pace > 0 && `about ${span(Math.ceil((all - done) / pace))} left`;
   const keys = STATES.filter((state) => counts[state]).map((state) =>
     h("span.key", { key: state, "data-state": state }, h("b", number(counts[state])), ` ${state}`),

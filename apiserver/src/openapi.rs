@@ -14,11 +14,11 @@ const PROBLEMS: [(&str, &str); 10] = [
     ("401", "The token is missing, or is not valid"),
     ("403", "The token's user may not do this"),
     ("404", "What it names does not exist"),
-    ("409", "It does not fit the present state, or the key belongs to another request"),
+    ("409", "It does not fit the present state of a job, a queue, a key or a worker"),
     ("413", "The body is too large"),
     ("415", "The body is not JSON"),
     ("422", "An input has a value that cannot be used"),
-    ("503", "No controller answers, or the worker that has the output does not; nothing was done"),
+    ("503", "No controller answers, or it cannot take the request now; nothing was done"),
     ("504", "The change was sent and not answered; repeat it with its Idempotency-Key"),
 ];
 

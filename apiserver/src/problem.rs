@@ -46,10 +46,10 @@ impl From<Fault> for Problem {
             FaultKind::Invalid => StatusCode::UNPROCESSABLE_ENTITY,
             FaultKind::Denied => StatusCode::FORBIDDEN,
             FaultKind::NotFound => StatusCode::NOT_FOUND,
-            FaultKind::Conflict | FaultKind::CannotStart => StatusCode::CONFLICT,
-            FaultKind::Again | FaultKind::HostAway | FaultKind::NoSpace => {
-                StatusCode::SERVICE_UNAVAILABLE
+            FaultKind::Conflict | FaultKind::CannotStart | FaultKind::HostAway => {
+                StatusCode::CONFLICT
             }
+            FaultKind::Again | FaultKind::NoSpace => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::BAD_GATEWAY,
         };
         Self::new(status, fault)

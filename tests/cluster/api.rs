@@ -23,8 +23,7 @@ fn it_gives_the_json_of_xcectl() {
         (&job["name"], &job["mem"], &job["time_limit"]),
         (&json!("héllo"), &json!(100_000_000), &json!(3600))
     );
-    let (user, folder) =
-        (job["user"].as_str().unwrap(), job["cwd"].as_str().unwrap());
+    let (user, folder) = (job["user"].as_str().unwrap(), job["cwd"].as_str().unwrap());
     assert_eq!(api.request("/v1/jobs/1/logs", &[]).body, format!("hi 1 {user}\n{folder}\n"));
 
     cluster.submit("--hold --array 1-3", "true");
@@ -206,7 +205,7 @@ fn a_log_is_read_from_any_place_and_only_through_its_worker() {
     }
     drop(worker);
     until("the log is out of reach, though it is on this disk", || {
-        api.request(path, &[]).status == 503
+        api.request(path, &[]).status == 409
     });
 }
 

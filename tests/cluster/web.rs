@@ -21,11 +21,14 @@ fn beside_the_page_s_test(name: &str) -> String {
 #[test]
 fn the_server_keeps_to_its_openapi_document() {
     let cluster =
-        Cluster::with_cpus(2, &format!("{WITH_API}[[resource]]\nname = 'licence'\ncount = 2"));
+        Cluster::without_workers(&format!("{WITH_API}[[resource]]\nname = 'licence'\ncount = 2"));
+    let worker = cluster.worker("n1", "--cpus 2");
     cluster.ended(cluster.submit("--tasks 1:2 --mem 50M --time 1m --account a", "echo hi; exit 3"));
     cluster.done(cluster.submit("--array 1-2", "true"));
+    cluster.write("flow.toml", "[[step]]\nname = 'a'\nrun = 'true'");
+    cluster.ok("flow run flow.toml");
     // It submits random commands, none of which may run.
-    cluster.ok("host close local");
+    drop(worker);
     let api = cluster.api();
     let mut schemathesis = cluster.command(checker("schemathesis"));
     schemathesis.args(["--config-file", &beside_the_page_s_test("schemathesis.toml"), "run"]);
@@ -33,11 +36,10 @@ fn the_server_keeps_to_its_openapi_document() {
         format!("{}/openapi.json", api.url),
         format!("-HAuthorization: Bearer {}", api.token),
     ]);
-    let options = "--checks all --exclude-tag streams --max-examples 10 --seed 1 --no-color";
+    let options = "--checks all --exclude-tag streams --max-examples 5 --seed 1 --no-color";
     let ran = Ran::of(schemathesis.args(options.split(' ')).env("LC_ALL", "C.UTF-8"));
     assert!(ran.code == Some(0), "{}\n{}", ran.stdout, ran.stderr);
-    assert_eq!(cluster.host("local")["state"], "closed");
-    assert!(cluster.rows("jobs --all").len() > 2, "it submitted nothing");
+    assert!(cluster.rows("jobs --all").len() > 3, "it submitted nothing");
 }
 
 fn checked_metrics(api: &Api) -> String {

@@ -119,13 +119,17 @@ pageTest("the buttons control a job, and it says why it waits", async (page, go)
 pageTest("a long list is searched and walked by keyboard, with few rows in the page", async (page) => {
   const steps = Array.from({ length: 3000 }, (_, n) => `[[step]]\nname = "part${n}x"\nrun = "true"\nhold = true\n`);
   writeFileSync("long.toml", steps.join(""));
-  xcectl("flow", "run", "--detach", "long.toml");
+  xcectl("flow", "run", "--detach", "--keep-going", "long.toml");
   await page.keyboard.press("2");
   await shows(page, "part2999x");
   const focused = () => page.evaluate(() => document.activeElement.textContent);
   await page.keyboard.press("j");
   await page.keyboard.press("ArrowDown");
   assert.equal(await focused(), "part2998x");
+  for (const key of ["x", "j", "x"]) await page.keyboard.press(key);
+  await confirm(page, "Cancel");
+  await page.waitForFunction(() => document.querySelectorAll(".row .pill[data-state=cancelled]").length === 2);
+  await page.locator(".rows a").first().focus();
   while (!(await page.getByText("part0x").count())) await page.keyboard.press("End");
   assert.ok((await page.locator(".rows .row").count()) < 60);
 
