@@ -1,15 +1,22 @@
-RELEASE := target/release
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+RELEASE := $(TARGET)/release
+SONAME := libxceclient.so.0
 LINTERS := target/linters
 CLIENTS := target/slurm-clients
 CHECKERS := target/api-checkers
 NODE_MODULES := tests/web/node_modules
 
-.PHONY: build demo test lint bench prerequisites test-prerequisites
+.PHONY: build demo test lint bench fixtures fuzz prerequisites test-prerequisites
 
-# The programs and both C libraries.
+# The programs, both C libraries, the man pages and the completions.
 build: prerequisites
-	cargo build --locked --release --workspace
-	ln -sf libxceclient.so $(RELEASE)/libxceclient.so.0
+	cargo build --locked --release --workspace --lib --bins --examples
+	ln -sf libxceclient.so $(RELEASE)/$(SONAME)
+	rm -rf $(MANUALS)
+	$(RELEASE)/examples/manuals $(MANUALS)
+	touch $(MANUALS)/made
+
+include packaging/install.mk
 
 demo: build
 	$(RELEASE)/xced -- sh examples/demo.sh
@@ -18,8 +25,19 @@ demo: build
 test: test-prerequisites $(CLIENTS)/installed $(CHECKERS)/installed $(NODE_MODULES)/installed
 	cargo test --locked --workspace --no-fail-fast
 
+# Writes the golden bytes, the frozen state folder, the header and the list of C symbols anew. Once a
+# format is released, this may only add to them. It needs root.
+fixtures:
+	XCE_BLESS=1 cargo test --locked --workspace --tests -- its_bytes their_bytes committed_header frozen::
+
+FUZZ_SECONDS ?= 60
+fuzz:
+	@command -v cargo-fuzz > /dev/null || cargo install --locked cargo-fuzz
+	.fuzz/run $(FUZZ_SECONDS)
+
 lint: $(LINTERS)/bin/mypy $(NODE_MODULES)/installed
 	cargo fmt --all --check
+	rustfmt --check --edition 2024 .fuzz/parser.rs
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(NODE_MODULES)/.bin/eslint --config tests/web/eslint.config.js --max-warnings 0 apiserver/page tests/web
 	$(LINTERS)/bin/ruff check --no-cache --line-length 100 --extend-select B,E,I,UP examples tests

@@ -55,6 +55,11 @@ struct Arguments {
     url: Option<String>,
 }
 
+/// For the man page and the completions.
+pub fn command() -> clap::Command {
+    <Arguments as clap::CommandFactory>::command()
+}
+
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
     let logger = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
@@ -79,6 +84,7 @@ fn run(arguments: Arguments) -> anyhow::Result<std::convert::Infallible> {
         Settings { access: Some(access.clone()), connect_timeout: Some(LONGEST_DURATION) };
     let member = Client::new(settings)?;
     tracing::info!("listening on {url}, and waiting for the controller");
+    let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     let role = member.greeting().wait()?.role;
     ensure!(
         role == Role::Apiserver,

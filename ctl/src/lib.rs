@@ -46,6 +46,13 @@ use xce_protocol::job::variables;
 use crate::cli::{Cli, Command};
 use crate::print::{ClosedPipe, note};
 
+/// For the fuzzers.
+#[doc(hidden)]
+pub mod parsers {
+    pub use crate::slurm::hostlist::{compress, expand};
+    pub use crate::slurm::sbatch::read_directives as read_sbatch_directives;
+}
+
 /// A command's exit status, or why it could not do its work.
 type Outcome = anyhow::Result<u8>;
 

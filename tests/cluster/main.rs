@@ -44,6 +44,7 @@ mod slurm;
 
 mod credentials;
 mod doctor;
+mod frozen;
 mod quotas;
 mod roles;
 mod strangers;

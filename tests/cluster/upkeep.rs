@@ -53,9 +53,8 @@ fn on_a_full_disk_submits_are_refused_and_reads_go_on_until_there_is_room() {
     assert_has(&controller.log(), "has room again");
 }
 
-#[test]
-fn limits_and_delays_hold_when_the_wall_clock_steps_an_hour_either_way() {
-    let cluster = Cluster::unstarted("[local_worker]\ncpus = 4");
+/// Its wall clock is off by the size of the file `step`, less a day, in seconds.
+pub fn start_with_stepped_clock(cluster: &Cluster) -> Daemon {
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/c/stepped_clock.c");
     let flags = "-Wall -Wextra -Werror -shared -fPIC -o step.so".split(' ');
     Ran::of(cluster.command("cc").args(flags).arg(source)).ok();
@@ -64,6 +63,13 @@ fn limits_and_delays_hold_when_the_wall_clock_steps_an_hour_either_way() {
     let mut controller =
         Daemon::spawn(xced.env("STEP_FILE", cluster.path("step")), &cluster.path(""));
     controller.wait_for_log("ready on");
+    controller
+}
+
+#[test]
+fn limits_and_delays_hold_when_the_wall_clock_steps_an_hour_either_way() {
+    let cluster = Cluster::unstarted("[local_worker]\ncpus = 4");
+    let controller = start_with_stepped_clock(&cluster);
     let step = std::fs::File::create(cluster.path("next")).unwrap();
 
     let delayed = cluster.submit("--begin +30m", "true");
@@ -81,7 +87,7 @@ fn limits_and_delays_hold_when_the_wall_clock_steps_an_hour_either_way() {
         assert_eq!(cluster.job(limited)["state"], "running");
 
         // The controller's own log shows that its clock has moved.
-        cluster.ok("access issue --role worker -o probe.access");
+        cluster.ok("access issue --role worker -o -");
         let logged: jiff::Timestamp =
             controller.log().lines().last().unwrap().split(' ').next().unwrap().parse().unwrap();
         assert_eq!(

@@ -27,6 +27,12 @@ use std::process::ExitCode;
 
 use rustix::io::Errno;
 
+/// For the fuzzers.
+#[doc(hidden)]
+pub mod parsers {
+    pub use crate::shepherd::tasks::pmi::{Pmi, Response};
+}
+
 const USAGE_ERROR: u8 = 2;
 
 /// For the man page and the completions.

@@ -43,7 +43,8 @@ impl Child {
                 command.pre_exec(move || Ok(rustix::process::setrlimit(Resource::Nofile, limit)?))
             };
         }
-        let mut child = command.spawn()?;
+        // Only this process tells systemd when the service is ready.
+        let mut child = command.env_remove("NOTIFY_SOCKET").spawn()?;
         let pid = Pid::from_child(&child);
         let (alive, reaped) = crossbeam_channel::bounded(0);
         crate::spawn("reaper", move || {

@@ -120,7 +120,6 @@ impl Launcher {
         let program = children::program_folder()?.join("xce-worker");
         let mut command = Command::new(&program);
         command
-            .env_remove("NOTIFY_SOCKET")
             .arg("-c")
             .arg(&self.settings)
             .stdin(Stdio::null())

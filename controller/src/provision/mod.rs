@@ -10,7 +10,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
+use xce_protocol::Timestamp;
 use xce_protocol::message::Role;
+use xce_protocol::net::{Credential, Life};
 use xce_protocol::provision::{Means, ProvisionerConf};
 use xce_protocol::units::Span;
 
@@ -246,13 +248,16 @@ impl Keeper {
     fn start(&self, world: &World, berth: Berth) {
         let stored = world.state.stored();
         let (shared, kill_grace) = (self.shared.clone(), stored.conf.timing.kill_grace);
-        let controllers = stored.members.addresses();
+        let (controllers, lifetime) =
+            (stored.members.addresses(), stored.conf.users.credential_lifetime.0);
         tracing::info!("starting {} for the jobs of {}", berth.host, berth.user);
         self.in_background(move || {
             let (name, user) = (Some(berth.host.clone()), Some(berth.user.clone()));
             let identity = Identity { name, user, ..Identity::of_role(Role::Worker) };
             let prepare = || {
-                let access = shared.authority.issue(&identity, controllers)?;
+                let (id, life) = (shared.new_id(), Life::Renewed(Timestamp::now() + lifetime));
+                let access =
+                    shared.authority.grant(&Credential { id, identity, life }, controllers)?;
                 anyhow::Ok((access.to_text(), crate::daemon::program_folder()?.join("xce-worker")))
             };
             let prepared = prepare().map_err(|error| format!("{error:#}"));

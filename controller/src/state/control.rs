@@ -23,6 +23,9 @@ impl State {
         {
             return Ok(receipt);
         }
+        if !control.actor.admin {
+            self.stored.keys.check_room(user, self.stored.conf.users.max_pending_size)?;
+        }
         let mut moved =
             control.jobs.iter().filter_map(|job| self.results(job.job, &control.recalled).err());
         if let Some(fault) = moved.find(|fault| fault.kind == FaultKind::Again) {

@@ -5,12 +5,15 @@ use std::collections::BTreeMap;
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 use xce_protocol::message::{Fault, FaultKind, RequestKey};
+use xce_protocol::units::Size;
 use xce_protocol::{BString, JobId, Timestamp};
 
 use super::{Digest, Job, Receipt};
 
 /// Keys dropped by one command, which keeps it short.
 const EXPIRED_AT_ONCE: usize = 10_000;
+/// About what a session, an answer or a key takes in the maps, apart from its contents.
+const ENTRY_BYTES: u64 = 128;
 
 /// All keys are per user.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -21,6 +24,8 @@ pub struct Keys {
     named: OrdMap<(String, BString), Named>,
     sessions_by_use: OrdSet<(Timestamp, (String, u128))>,
     named_by_end: OrdSet<(Timestamp, (String, BString))>,
+    /// What each user's take. Clients choose their keys, so nothing else would bound it.
+    bytes: BTreeMap<String, u64>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -50,15 +55,37 @@ impl Keys {
         }
     }
 
+    /// Fails if the user has no room for another answer or key.
+    pub fn check_room(&self, user: &str, most: Size) -> Result<(), Fault> {
+        match self.bytes.get(user).is_some_and(|&bytes| bytes > most.0) {
+            true => Err(FaultKind::Conflict.because(format!(
+                "the answers kept for {user} to repeat requests take over max_pending_size, {most}; \
+                 they are dropped after an hour, and those of --key after a day"
+            ))),
+            false => Ok(()),
+        }
+    }
+
+    fn account(&mut self, user: &str, added: u64, freed: u64) {
+        match self.bytes.get_mut(user) {
+            Some(bytes) if *bytes + added > freed => *bytes = *bytes + added - freed,
+            Some(_) => drop(self.bytes.remove(user)),
+            None => drop(self.bytes.insert(user.into(), added)),
+        }
+    }
+
     pub fn remember(&mut self, user: &str, key: RequestKey, receipt: &Receipt, now: Timestamp) {
         let id = (user.to_owned(), key.session);
         let session = self.sessions.entry(id.clone()).or_default();
         self.sessions_by_use.remove(&(session.used_at, id.clone()));
         self.sessions_by_use.insert((now, id));
+        let added = weight(receipt) + if session.receipts.is_empty() { ENTRY_BYTES } else { 0 };
         session.used_at = now;
         session.oldest_open = session.oldest_open.max(key.oldest_open);
-        session.receipts = session.receipts.split_off(&session.oldest_open);
+        let open = session.receipts.split_off(&session.oldest_open);
+        let freed = std::mem::replace(&mut session.receipts, open).values().map(weight).sum();
         session.receipts.insert(key.sequence, receipt.clone());
+        self.account(user, added, freed);
     }
 
     /// The job that has this key, and the digest of the request that made it.
@@ -67,6 +94,7 @@ impl Keys {
     }
 
     pub fn name(&mut self, user: &str, key: BString, job: JobId, request: Digest) {
+        self.account(user, ENTRY_BYTES + key.len() as u64, 0);
         self.named.insert((user.into(), key), Named { job, request, ended_at: None });
     }
 
@@ -89,19 +117,67 @@ impl Keys {
     }
 
     pub fn expire(&mut self, sessions_before: Timestamp, named_before: Timestamp) {
-        expire(&mut self.sessions, &mut self.sessions_by_use, sessions_before);
-        expire(&mut self.named, &mut self.named_by_end, named_before);
+        for ((user, _), session) in
+            expire(&mut self.sessions, &mut self.sessions_by_use, sessions_before)
+        {
+            self.account(
+                &user,
+                0,
+                ENTRY_BYTES + session.receipts.values().map(weight).sum::<u64>(),
+            );
+        }
+        for ((user, key), _) in expire(&mut self.named, &mut self.named_by_end, named_before) {
+            self.account(&user, 0, ENTRY_BYTES + key.len() as u64);
+        }
     }
 }
 
+fn weight(receipt: &Receipt) -> u64 {
+    let contents = match receipt {
+        Receipt::Submitted(ids) => size_of_val(&ids[..]),
+        Receipt::Controlled(it) => it.refused.iter().map(|(_, why)| 48 + why.text.len()).sum(),
+        _ => 0,
+    };
+    ENTRY_BYTES + contents as u64
+}
+
+/// Returns what it has dropped.
 fn expire<K: Ord + Clone, V: Clone>(
     entries: &mut OrdMap<K, V>,
     by_time: &mut OrdSet<(Timestamp, K)>,
     before: Timestamp,
-) {
+) -> Vec<(K, V)> {
     let old = by_time.iter().take_while(|(at, _)| *at < before).take(EXPIRED_AT_ONCE);
-    for entry in old.cloned().collect::<Vec<_>>() {
-        entries.remove(&entry.1);
-        by_time.remove(&entry);
+    let old: Vec<_> = old.cloned().collect();
+    old.iter().for_each(|entry| drop(by_time.remove(entry)));
+    old.iter().filter_map(|(_, key)| entries.remove_with_key(key)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_users_answers_count_against_them_until_they_are_dropped() {
+        let (mut keys, most) = (Keys::default(), Size(10_000));
+        let receipt = Receipt::Submitted(vec![JobId(1); 100]);
+        let mut send = |user, session, sequence, oldest_open| {
+            keys.remember(
+                user,
+                RequestKey { session, sequence, oldest_open },
+                &receipt,
+                Timestamp(1),
+            );
+        };
+        for number in 1..100 {
+            send("tidy", 1, number, number);
+            send("hoarder", 1, number, 0);
+            send("nomad", number.into(), 1, 1);
+        }
+        let has_room =
+            |keys: &Keys| ["tidy", "hoarder", "nomad"].map(|it| keys.check_room(it, most).is_ok());
+        assert_eq!(has_room(&keys), [true, false, false]);
+        keys.expire(Timestamp(2), Timestamp(2));
+        assert_eq!(keys, Keys::default());
     }
 }

@@ -123,6 +123,7 @@ impl State {
             accepted.ids.push(id);
             accepted.jobs.push(job);
         }
+        self.stored.keys.check_room(&submit.user, self.stored.conf.users.max_pending_size)?;
         self.loads.check(&submit.user, &accepted.jobs, &self.stored.conf.users)?;
         Ok(accepted)
     }

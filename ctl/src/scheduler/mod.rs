@@ -44,6 +44,11 @@ struct Flags {
     name: Option<String>,
 }
 
+/// For the man page and the completions.
+pub fn command() -> clap::Command {
+    <Flags as clap::CommandFactory>::command()
+}
+
 pub fn main() -> ExitCode {
     let mut log = Log::default();
     let Err(error) = match Flags::try_parse() {

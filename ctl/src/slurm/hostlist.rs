@@ -1,5 +1,6 @@
 //! Lists of hosts such as `n[01-03,7],m2`, and of counts such as `2(x3),1`.
 
+use xce_protocol::limits::NAME_BYTES;
 use xce_protocol::{Invalid, invalid};
 
 use super::flags::split_list;
@@ -19,24 +20,28 @@ pub fn expand(list: &str) -> Result<Vec<String>, Invalid> {
 
 fn expand_item(item: &str, most: usize) -> Option<Vec<String>> {
     let (mut names, mut rest) = (vec![String::new()], item);
+    // Of the longest name so far, which is known before the names are made.
+    let mut length = 0;
     while let Some((text, bracketed)) = rest.split_once('[') {
-        let (ranges, after) = bracketed.split_once(']')?;
-        let mut numbers = Vec::new();
+        let (ranges, after) = bracketed.split_once(']').filter(|_| !text.contains(']'))?;
+        let (mut numbers, mut widest) = (Vec::new(), 0);
         for range in ranges.split(',') {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
             let (start, end, width) =
                 (first.parse::<u32>().ok()?, last.parse::<u32>().ok()?, first.len());
             let count = numbers.len() + end.checked_sub(start)? as usize + 1;
-            (count.checked_mul(names.len())? <= most && width <= 10).then_some(())?;
+            widest = widest.max(width).max(end.to_string().len());
+            let fits = length + text.len() + widest <= NAME_BYTES && width <= 10;
+            (fits && count.checked_mul(names.len())? <= most).then_some(())?;
             numbers.extend((start..=end).map(|number| format!("{text}{number:0width$}")));
         }
         names = names
             .iter()
             .flat_map(|name| numbers.iter().map(move |end| format!("{name}{end}")))
             .collect();
-        rest = after;
+        (rest, length) = (after, length + text.len() + widest);
     }
-    let is_whole = !rest.contains(']') && most > 0 && item.len() <= 1 << 16;
+    let is_whole = !rest.contains(']') && most > 0 && length + rest.len() <= NAME_BYTES;
     is_whole.then(|| names.into_iter().map(|name| name + rest).collect())
 }
 
@@ -102,7 +107,9 @@ mod tests {
 
     #[test]
     fn a_list_that_is_malformed_or_huge_is_refused() {
-        for list in ["n[", "n]", "n[3-1]", "n[a]", "n[]", "n[0-4000000000]", "n[1-999]r[1-999]"] {
+        for list in
+            ["n[", "n]", "a]n[1]", "n[3-1]", "n[a]", "n[]", "n[0-4000000000]", "n[1-999]r[1-999]"]
+        {
             assert!(expand(list).is_err(), "{list}");
         }
     }

@@ -4,13 +4,13 @@
 mod columns;
 mod fields;
 mod flags;
-mod hostlist;
+pub mod hostlist;
 mod inside;
 mod listing;
 mod pattern;
 mod request;
 mod sacct;
-mod sbatch;
+pub mod sbatch;
 mod scancel;
 mod scontrol;
 mod sinfo;

@@ -113,6 +113,14 @@ fn read_script(given: &Flags) -> Result<(OsString, BString)> {
     Ok((name, script.text))
 }
 
+/// Whether a script's directives make a request. It asks no controller.
+pub fn read_directives(script: &[u8]) -> bool {
+    let flags = directives(&"script".into(), script);
+    flags.is_ok_and(|flags| {
+        Request::new(&flags, b"script").and_then(|mut it| add_array(&flags, &mut it)).is_ok()
+    })
+}
+
 /// They end at the first command.
 fn directives(name: &OsString, script: &[u8]) -> Result<Flags> {
     let mut flags = Flags::default();

@@ -18,7 +18,7 @@ mod seat;
 mod spawn;
 mod step;
 mod streams;
-mod tasks;
+pub mod tasks;
 mod tether;
 mod watch;
 

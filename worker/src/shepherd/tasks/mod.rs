@@ -2,7 +2,7 @@
 //! itself, so they share its cgroup and its fate, and outlive the daemon.
 
 mod news;
-mod pmi;
+pub mod pmi;
 mod set;
 mod start;
 mod task;
