@@ -14,9 +14,9 @@ use xce_protocol::JobRef;
 use xce_protocol::message::{Bearer, Claims, FaultKind};
 use xce_protocol::text::suggestion;
 use xceclient::Client;
-use xceclient::json::{ToJson, compact};
+use xceclient::json::{ToJson, compact, plain, whole};
 
-use crate::field::{Field, Place, whole};
+use crate::field::{Field, Place};
 use crate::problem::Problem;
 use crate::server::Server;
 
@@ -112,15 +112,6 @@ impl Call {
 
 pub fn json(value: &impl ToJson) -> Response {
     ([(header::CONTENT_TYPE, "application/json")], compact(&value.to_json()) + "\n").into_response()
-}
-
-/// A string as it is, and a number as JSON writes it.
-pub fn plain(value: &Value) -> String {
-    match (value, whole(value)) {
-        (Value::String(text), _) => text.clone(),
-        (_, Some(number)) => number.to_string(),
-        _ => value.to_string(),
-    }
 }
 
 fn parse<T: FromStr<Err: Display>>(name: &str, value: &Value) -> Result<T, Problem> {

@@ -1,6 +1,7 @@
 //! The inputs of a route. One declaration both checks a request and describes it in OpenAPI.
 
 use serde_json::{Value, json};
+use xceclient::json::whole;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Place {
@@ -122,12 +123,6 @@ impl Kind {
             }
         }
     }
-}
-
-/// JSON does not tell 2 from 2.0.
-pub fn whole(value: &Value) -> Option<u64> {
-    let exact = |number: &f64| number.fract() == 0.0 && *number >= 0.0;
-    value.as_u64().or_else(|| value.as_f64().filter(exact).map(|number| number as u64))
 }
 
 fn is_job(text: &str) -> bool {

@@ -51,6 +51,7 @@ pub struct Config {
     fair_share: FairShareConf,
     history: HistoryConf,
     users: UsersConf,
+    pub hooks: crate::hooks::Hooks,
     provisioner: Vec<provisioner::Provisioner>,
     election_timeout: Option<Span>,
     pub candidate: Vec<Candidate>,
@@ -125,6 +126,7 @@ impl Config {
             containers: self.containers.clone().unwrap_or_else(|| Runtime::ALL.into()),
             history: self.history,
             users: self.users,
+            hooks: self.hooks.conf(),
             provisioners: self.provisioner.iter().map(|it| it.conf()).collect(),
         }
     }
@@ -156,6 +158,8 @@ impl Config {
         self.check_groups()?;
         self.check_resources()?;
         self.check_provisioners()?;
+        let timeout = self.hooks.timeout != Some(Span::default());
+        at(&[&"hooks", &"timeout"], require(timeout, "the timeout cannot be zero"))?;
         check_names("queue", self.queue.iter().map(|queue| &queue.name))?;
         self.queue
             .iter()

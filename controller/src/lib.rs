@@ -8,6 +8,7 @@ mod authority;
 mod commit;
 mod config;
 mod daemon;
+mod hooks;
 mod meters;
 mod net;
 mod ops;

@@ -20,6 +20,8 @@ const COMPLAINT_BYTES: u64 = 512;
 pub struct Failure {
     /// What became of it, in words that follow its name.
     pub verdict: String,
+    /// It ended by itself, with a code other than 0.
+    pub has_exited: bool,
     /// The end of its standard error, on one line.
     pub complaint: String,
 }
@@ -48,7 +50,9 @@ pub fn run(command: &mut Command, input: &[u8], limit: Duration) -> Result<Vec<u
         stdin.write_all(input)?;
         io::Seek::rewind(&mut stdin)?;
         command.stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
-        let verdict = match run_within(command, limit)? {
+        let status = run_within(command, limit)?;
+        let has_exited = status.and_then(|status| status.code()).is_some_and(|code| code != 0);
+        let verdict = match status {
             None => format!("did not end within {}", Span(limit)),
             Some(status) if !status.success() => format!("failed ({status})"),
             Some(_) if stdout.metadata()?.len() > OUTPUT_BYTES => {
@@ -58,11 +62,16 @@ pub fn run(command: &mut Command, input: &[u8], limit: Duration) -> Result<Vec<u
         };
         io::Result::Ok(Err(Failure {
             verdict,
+            has_exited,
             complaint: one_line(&tail(&stderr, COMPLAINT_BYTES)?),
         }))
     };
     attempt().unwrap_or_else(|error| {
-        Err(Failure { verdict: format!("cannot be run ({error})"), complaint: String::new() })
+        Err(Failure {
+            verdict: format!("cannot be run ({error})"),
+            has_exited: false,
+            complaint: String::new(),
+        })
     })
 }
 

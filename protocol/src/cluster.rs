@@ -27,8 +27,18 @@ pub struct ClusterConf {
     pub containers: Vec<crate::job::Runtime>,
     pub history: HistoryConf,
     pub users: crate::users::UsersConf,
-    /// Their commands may hold secrets, so the `clusterconf` opcode leaves them out.
+    /// The commands of these two may hold secrets, so the `clusterconf` opcode leaves them out.
     pub provisioners: Vec<ProvisionerConf>,
+    pub hooks: HooksConf,
+}
+
+/// The shell commands that the leader runs.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HooksConf {
+    pub on_submit: Option<String>,
+    pub on_job_end: Option<String>,
+    pub on_host_change: Option<String>,
+    pub timeout: Duration,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,6 +6,7 @@ mod scenario;
 
 mod bad_input;
 mod c_api;
+mod controller_hooks;
 mod daemon;
 mod dependencies;
 mod durability;

@@ -3,15 +3,14 @@
 use axum::http::{Method, StatusCode, header};
 use axum::response::IntoResponse;
 use nix::unistd::User;
-use serde_json::Value;
 use xce_protocol::job::{
     Environment, JobOption, JobSpec, OPTIONS, OptionSyntax, Options, Script, Words,
 };
 use xce_protocol::message::Submitted;
-use xceclient::json::ToJson;
+use xceclient::json::{ToJson, parse_options};
 
 use super::{IDEMPOTENCY_KEY, idempotency_key};
-use crate::call::{Answer, Call, json, plain};
+use crate::call::{Answer, Call, json};
 use crate::field::Place::Body;
 use crate::field::{Field, Kind};
 use crate::problem::Problem;
@@ -54,32 +53,12 @@ pub fn options(call: &Call) -> Result<Options, Problem> {
     let mut options = Options::default();
     for syntax in OPTIONS {
         let name = field_name(syntax);
-        for text in call.inputs.get(&name).into_iter().flat_map(|value| spell(syntax, value)) {
-            options.set(syntax.parse(Some(text.as_bytes())).map_err(|why| {
-                Problem::unusable(&name, why.0.split_once(": ").map_or(&*why.0, |(_, cause)| cause))
-            })?);
-        }
+        let Some(value) = call.inputs.get(&name) else { continue };
+        options.extend(parse_options(syntax, value).map_err(|why| {
+            Problem::unusable(&name, why.0.split_once(": ").map_or(&*why.0, |(_, cause)| cause))
+        })?);
     }
     Ok(options)
-}
-
-/// The value as the command line would have it, once for each time that the option is given.
-fn spell(syntax: &OptionSyntax, value: &Value) -> Vec<String> {
-    match (syntax.value_name, value) {
-        (_, Value::Bool(false)) => Vec::new(),
-        (_, Value::Array(items)) if items.is_empty() => Vec::new(),
-        (Some("IDS"), Value::Array(items)) => {
-            vec![Vec::from_iter(items.iter().map(plain)).join(",")]
-        }
-        (_, Value::Array(items)) => items.iter().map(plain).collect(),
-        (_, Value::Object(pairs)) => {
-            pairs.iter().map(|(name, it)| format!("{name}={}", plain(it))).collect()
-        }
-        // In JSON a bare size is bytes and a bare time seconds, as in the answers.
-        (Some("SIZE"), Value::Number(_)) => vec![plain(value) + "B"],
-        (Some("TIME"), Value::Number(_)) => vec![plain(value) + "s"],
-        _ => vec![plain(value)],
-    }
 }
 
 /// Names the option that a refusal of the whole job speaks of, if there is one.

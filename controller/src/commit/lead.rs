@@ -109,7 +109,7 @@ impl<O: Outside> Core<O> {
         let is_lone_start = std::mem::take(&mut self.is_fresh) && self.replica.members().is_lone();
         let is_seeded = self.world.read().state.stored().conf_digest.is_some();
         if is_lone_start || !is_seeded {
-            self.log(Command::Configure(self.settings.conf.clone()), None);
+            self.log(Command::Configure(Box::new(self.settings.conf.clone())), None);
         }
         let own = self.settings.candidate.clone();
         if is_lone_start && self.replica.members().candidates().ne([&own]) {

@@ -84,18 +84,22 @@ pub fn program_folder() -> anyhow::Result<PathBuf> {
     Ok(program.parent().unwrap_or(&program).into())
 }
 
+/// This process's `PATH`, after that folder.
+pub fn search_path() -> anyhow::Result<OsString> {
+    let inherited = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
+    Ok(std::env::join_paths(
+        [program_folder()?].into_iter().chain(std::env::split_paths(&inherited)),
+    )?)
+}
+
 pub fn run_command(
     program: &OsStr,
     arguments: &[OsString],
     access: &Path,
     events: Sender<Event>,
 ) -> anyhow::Result<Child> {
-    let inherited = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
-    let path = std::env::join_paths(
-        [program_folder()?].into_iter().chain(std::env::split_paths(&inherited)),
-    )?;
     let mut command = Command::new(program);
-    command.args(arguments).env("PATH", path).env(variables::ACCESS, access);
+    command.args(arguments).env("PATH", search_path()?).env(variables::ACCESS, access);
     Child::spawn(command, events, Event::CommandExited)
         .with_context(|| format!("cannot run {program:?}"))
 }

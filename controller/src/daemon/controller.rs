@@ -20,6 +20,7 @@ use crate::commit::thread::{self as commit_thread, Input, QUEUE_LENGTH, Queues};
 use crate::commit::wiring::Wiring;
 use crate::commit::{Clock, Core, Settings, Standing, World, archivist};
 use crate::config::Config;
+use crate::hooks;
 use crate::net::{Dialler, EventLoop};
 use crate::ops::{self, Shared};
 use crate::replica::{Replica, Setup};
@@ -83,6 +84,7 @@ impl Controller {
         folder: &Path,
         access: Option<&Path>,
         reloader: Reloader,
+        hooks: hooks::Runner,
         daemon: Sender<Event>,
     ) -> anyhow::Result<Self> {
         let lock = FolderLock::acquire(folder)?;
@@ -122,6 +124,8 @@ impl Controller {
             parked: Default::default(),
             workers: Default::default(),
             external: Default::default(),
+            hooks,
+            lanes: Default::default(),
             apiservers: Default::default(),
             shares: Default::default(),
             meters: meters.clone(),
@@ -146,7 +150,8 @@ impl Controller {
             let (shared, queue) = (shared.clone(), vcpu_queue.clone());
             crate::spawn(&format!("vcpu-{number}"), move || ops::vcpu(&shared, &queue))?;
         }
-        let kept = shared.clone();
+        let (kept, followed) = (shared.clone(), shared.clone());
+        crate::spawn("event-hooks", move || hooks::events::follow(&followed))?;
         crate::spawn("keeper", move || crate::provision::keep(&kept))?;
         let settings =
             Settings { conf: config.cluster(), candidate, snapshot_after: SNAPSHOT_AFTER_BYTES };

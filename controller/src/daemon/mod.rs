@@ -7,6 +7,7 @@ mod credentials;
 mod founding;
 mod local_apiserver;
 mod local_worker;
+mod turning_points;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -31,6 +32,7 @@ use controller::Controller;
 pub use local_apiserver::ApiserverSettings;
 use local_apiserver::LocalApiserver;
 use local_worker::LocalWorker;
+use turning_points::TurningPoints;
 
 /// What the main thread waits for.
 pub enum Event {
@@ -129,10 +131,13 @@ fn run(Arguments { task, place, access, check, command }: Arguments) -> anyhow::
     let (sender, events) = crossbeam_channel::unbounded();
     forward_signals(sender.clone())?;
     let reloader = Reloader(place.config.map(std::path::absolute).transpose()?);
-    let controller =
-        Controller::start(&config, &folder, access.as_deref(), reloader, sender.clone())?;
+    let hooks = TurningPoints::new(config.hooks.clone(), &reloader, &folder)?;
+    hooks.before_start()?;
+    let (access, runner) = (access.as_deref(), hooks.runner.clone());
+    let controller = Controller::start(&config, &folder, access, reloader, runner, sender.clone())?;
     let mut daemon = Daemon {
         controller,
+        hooks,
         worker: None,
         apiserver: None,
         command: None,
@@ -155,6 +160,7 @@ fn forward_signals(events: Sender<Event>) -> anyhow::Result<()> {
 
 struct Daemon {
     controller: Controller,
+    hooks: TurningPoints,
     worker: Option<LocalWorker>,
     apiserver: Option<LocalApiserver>,
     command: Option<Child>,
@@ -193,6 +199,7 @@ impl Daemon {
                 && (!is_lone || leads && serves() && self.worker.as_ref().is_none_or(has_joined))
             {
                 ready = true;
+                self.hooks.after_start();
                 self.announce(command)?;
             }
             let patience = if ready { Self::COMPARISON_POLL } else { Self::JOIN_POLL };
@@ -268,7 +275,7 @@ impl Daemon {
         };
         match shared.reloader.read() {
             Ok(config) => {
-                let command = Some(Command::Configure(config.cluster()).into());
+                let command = Some(Command::Configure(Box::new(config.cluster())).into());
                 let (by, action) = (user_name(), "reloaded the settings with SIGHUP".into());
                 shared.propose(
                     Proposal::Command(Command::Deed(Deed { by, action, command })),
@@ -313,10 +320,12 @@ impl Daemon {
 
     /// With `end_jobs`, the local worker stops its jobs first, while it can still report them.
     fn stop_serving(&mut self, end_jobs: bool, everywhere: bool) {
+        self.hooks.before_shutdown();
         let grace = self.controller.shared.world.read().state.stored().conf.timing.kill_grace;
         self.worker.take().inspect(|worker| worker.stop(end_jobs.then_some(grace)));
         self.apiserver.take().inspect(LocalApiserver::stop);
         self.controller.stop(everywhere);
+        self.hooks.after_shutdown();
     }
 
     fn stop(mut self, end_jobs: bool) {

@@ -46,7 +46,7 @@ impl Context<'_> {
             Conf::Reload => {
                 self.as_admin()?;
                 let conf = self.shared.reloader.read()?.cluster();
-                self.recorded("reloaded the settings".into(), Command::Configure(conf))
+                self.recorded("reloaded the settings".into(), Command::Configure(Box::new(conf)))
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Submitting and controlling jobs.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use xce_protocol::job::{JobOption, Options, check_submission};
@@ -8,15 +8,15 @@ use xce_protocol::limits::{JOBS_PER_LIST, MEMBERS};
 use xce_protocol::message::{Fault, FaultKind, JobControl, JobSub, JobVerb};
 use xce_protocol::{JobId, invalid};
 
-use super::{Context, Handled, Step};
+use super::{Context, Handled, Shared, Step};
 use crate::commit::{Probe, Proposal};
 use crate::state::{Command, Control, Digest, Job, Recalled, Remains, Submit};
 
 impl Context<'_> {
     pub(super) fn submit(&self, submission: JobSub) -> Handled {
-        let JobSub { key, environment, jobs, dry_run } = submission;
+        let JobSub { environment, jobs, dry_run, .. } = &submission;
         let user = self.actor()?.user.clone();
-        check_submission(&jobs)?;
+        check_submission(jobs)?;
         environment.check()?;
         for (position, job) in jobs.iter().enumerate() {
             job.check().map_err(|cause| match jobs.len() {
@@ -26,26 +26,13 @@ impl Context<'_> {
             self.check_priority(&job.options)?;
         }
         let starts_now = jobs.iter().any(|job| job.options.has(JobOption::Now));
-        if (starts_now || dry_run) && jobs.len() > 1 {
+        if (starts_now || *dry_run) && jobs.len() > 1 {
             return Err(invalid!("--now and a dry run take one job at a time").into());
         }
-
-        let mut recalled = Recalled::default();
-        let dependencies = jobs.iter().flat_map(|job| job.options.dependencies());
-        self.recall(dependencies.map(|(_, on)| on.job).collect(), &mut recalled)?;
-        let submit = Submit {
-            user,
-            key,
-            environment_id: Digest::of(&environment),
-            environment: Arc::new(environment),
-            jobs: jobs.into_iter().map(Arc::new).collect(),
-            recalled,
-            placements: Vec::new(),
-        };
-        Ok(match dry_run || starts_now {
-            true => Step::Propose(Proposal::Probe(Probe { submit, dry_run })),
-            false => Command::Submit(submit).into(),
-        })
+        if self.shared.world.read().state.stored().conf.hooks.on_submit.is_some() {
+            return Ok(Step::Screen(user, submission));
+        }
+        self.shared.prepare_submission(&user, submission, BTreeMap::new()).map(Step::Propose)
     }
 
     pub(super) fn control(&self, control: JobControl) -> Handled {
@@ -69,10 +56,10 @@ impl Context<'_> {
         }
         let mut recalled = Recalled::default();
         let ids: BTreeSet<_> = jobs.iter().map(|target| target.job).collect();
-        let mut found = self.recall(ids.clone(), &mut recalled)?;
+        let mut found = self.shared.recall(ids.clone(), &mut recalled)?;
         if verb == JobVerb::Requeue {
             found.retain(|job| actor.may_manage(job));
-            self.recall_for_requeue(&ids, found, &mut recalled)?;
+            self.shared.recall_for_requeue(&ids, found, &mut recalled)?;
         }
         Ok(Command::Control(Control { actor, key: Some(key), verb, jobs, only_states, recalled })
             .into())
@@ -87,6 +74,35 @@ impl Context<'_> {
             false => Ok(()),
         }
     }
+}
+
+impl Shared {
+    /// For a submission that has been checked.
+    pub fn prepare_submission(
+        &self,
+        user: &str,
+        JobSub { key, environment, jobs, dry_run }: JobSub,
+        unamended: BTreeMap<u32, Digest>,
+    ) -> Result<Proposal, Fault> {
+        let starts_now = jobs.iter().any(|job| job.options.has(JobOption::Now));
+        let mut recalled = Recalled::default();
+        let dependencies = jobs.iter().flat_map(|job| job.options.dependencies());
+        self.recall(dependencies.map(|(_, on)| on.job).collect(), &mut recalled)?;
+        let submit = Submit {
+            user: user.into(),
+            key,
+            environment_id: Digest::of(&environment),
+            environment: Arc::new(environment),
+            jobs: jobs.into_iter().map(Arc::new).collect(),
+            recalled,
+            placements: Vec::new(),
+            unamended,
+        };
+        Ok(match dry_run || starts_now {
+            true => Proposal::Probe(Probe { submit, dry_run }),
+            false => Proposal::Command(Command::Submit(submit)),
+        })
+    }
 
     /// Looks up in history those of the jobs that have left memory, and returns them.
     fn recall(
@@ -95,13 +111,13 @@ impl Context<'_> {
         recalled: &mut Recalled,
     ) -> Result<Vec<Arc<Job>>, Fault> {
         if !ids.is_empty() {
-            let state = &self.shared.world.read().state;
+            let state = &self.world.read().state;
             ids.retain(|&id| state.job(id).is_none() && id <= state.stored().last_job);
         }
         if ids.is_empty() {
             return Ok(Vec::new());
         }
-        self.shared.read_history(|history| {
+        self.read_history(|history| {
             let mut found = Vec::new();
             for id in ids {
                 let job = history.job(id)?;
@@ -123,7 +139,7 @@ impl Context<'_> {
         evicted: Vec<Arc<Job>>,
         recalled: &mut Recalled,
     ) -> Result<(), Fault> {
-        let world = self.shared.world.read();
+        let world = self.world.read();
         let jobs = ids.iter().filter_map(|&id| world.state.job(id)).chain(&evicted);
         let dependencies =
             jobs.flat_map(|job| job.spec.options.dependencies()).map(|(_, on)| on.job).collect();
@@ -132,7 +148,7 @@ impl Context<'_> {
         if evicted.is_empty() {
             return Ok(());
         }
-        self.shared.read_history(|history| {
+        self.read_history(|history| {
             for job in evicted {
                 if let Some(environment) = history.environment(job.environment)? {
                     recalled.environments.insert(job.environment, environment);

@@ -23,7 +23,7 @@ use std::sync::Arc;
 
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::RwLock;
-use xce_protocol::message::{Claims, Fault, FaultKind, Join, Order, Reply, Request};
+use xce_protocol::message::{Claims, Fault, FaultKind, JobSub, Join, Order, Reply, Request};
 use xce_protocol::net::AccessFile;
 
 pub use apiservers::Apiservers;
@@ -36,6 +36,7 @@ use crate::authority::Authority;
 use crate::commit::thread::Input;
 use crate::commit::{Proposal, World};
 use crate::daemon::{Event, Reloader};
+use crate::hooks;
 use crate::meters::Meters;
 use crate::net::{Call, Dialler, Outbox, Peer, Shares};
 use crate::state::{Command, Deed};
@@ -60,6 +61,8 @@ pub struct Shared {
     pub parked: Parked,
     pub workers: Workers,
     pub external: External,
+    pub hooks: hooks::Runner,
+    pub lanes: hooks::submit::Lanes,
     pub apiservers: Apiservers,
     pub shares: Shares,
     pub meters: Arc<Meters>,
@@ -75,6 +78,8 @@ pub struct Shared {
 enum Step {
     Reply(Reply),
     Propose(Proposal),
+    /// Propose this user's jobs once the submit hook has passed them.
+    Screen(String, JobSub),
     /// The reply is sent once the deed is in the log.
     Record(Deed, Reply),
     /// Run it again when this happens. It has seen the state up to the log index `seen`.

@@ -18,6 +18,7 @@ use super::parked::Trigger;
 use super::{Context, Handled, Shared, Step};
 use crate::commit::{Clock, Proposal, Standing};
 use crate::daemon::Event;
+use crate::hooks::submit::{self, Screening};
 use crate::net::{Call, Item, Peer};
 use crate::state::{Actor, Command};
 
@@ -193,6 +194,10 @@ impl Context<'_> {
             }
             (Ok(Step::Propose(proposal)), _) => {
                 self.shared.propose(proposal, Some(call), self.session.term);
+            }
+            (Ok(Step::Screen(user, submission)), _) => {
+                let screening = Screening { submission, call, term: self.session.term };
+                submit::enqueue(self.shared, user, screening);
             }
             (Ok(Step::Record(deed, reply)), _) => {
                 call.prepared = Some(reply.into());

@@ -299,7 +299,7 @@ impl Simulation {
                 }
                 Output::Snapshot(position, stored) => {
                     let delay = self.latency(50, 3000, Fault::SlowDisk);
-                    self.plan(number, delay, Chore::Snapshot(position, Box::new(stored)));
+                    self.plan(number, delay, Chore::Snapshot(position, stored));
                 }
                 Output::Fetch(from) => {
                     let delay = self.span(1, 20);

@@ -22,7 +22,7 @@ pub enum Output {
     Close(LinkId),
     Envelope(String, Envelope),
     Write(Write),
-    Snapshot(Position, Stored),
+    Snapshot(Position, Box<Stored>),
     Fetch(String),
     Applied(Applied),
 }
@@ -71,6 +71,7 @@ impl Front {
                 recalled: recall(jobs[0].options.dependencies().map(|(_, on)| on.job).collect()),
                 jobs: jobs.into_iter().map(Arc::new).collect(),
                 placements: Vec::new(),
+                unamended: Default::default(),
             }),
             Request::JobControl(JobControl { key, verb, jobs, only_states }) => {
                 let recalled = recall(jobs.iter().map(|target| target.job).collect());
@@ -127,7 +128,7 @@ impl Outside for Front {
     }
 
     fn snapshot(&mut self, position: Position, stored: Stored) {
-        self.outputs.push(Output::Snapshot(position, stored));
+        self.outputs.push(Output::Snapshot(position, stored.into()));
     }
 
     fn fetch(&mut self, address: String) {

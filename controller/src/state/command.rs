@@ -34,7 +34,7 @@ pub enum Command {
     Lead {
         name: String,
     },
-    Configure(ClusterConf),
+    Configure(Box<ClusterConf>),
     /// Something was due: a start time, a retry, or the end of a reservation.
     Tick,
     /// Drops from memory the `count` jobs that ended first. History has them.
@@ -76,6 +76,10 @@ pub enum Command {
     Trust(TrustChange),
     Deed(Deed),
     Provision(ProvisionChange),
+    /// The hooks have run for all events up to this one.
+    Hooked {
+        event: u64,
+    },
 }
 
 /// A host, and which of its joins this is. What comes from an earlier one changes nothing.
@@ -108,6 +112,8 @@ pub struct Submit {
     pub recalled: Recalled,
     /// Where its one job can start at once, and how many elements or tasks on each host.
     pub placements: Vec<(String, u32)>,
+    /// By position, what the jobs with a `--key` were before the submit hook saw them.
+    pub unamended: BTreeMap<u32, Digest>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

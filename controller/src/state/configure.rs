@@ -51,6 +51,9 @@ impl State {
                 self.unsettled_hosts.insert(name);
             }
         }
+        let follows_events = conf.hooks.on_job_end.is_some() || conf.hooks.on_host_change.is_some();
+        let from = self.stored.hooked_event.unwrap_or(self.stored.last_event);
+        self.stored.hooked_event = follows_events.then_some(from);
         if conf.provisioners != old.provisioners {
             self.stored.provisions.forget_setbacks();
         }

@@ -137,7 +137,8 @@ impl Stored {
     /// The settings, with the controllers as their candidates.
     pub fn full_conf(&self) -> ClusterConf {
         let candidates = self.members.candidates().cloned().collect();
-        ClusterConf { candidates, provisioners: Vec::new(), ..ClusterConf::clone(&self.conf) }
+        let (provisioners, hooks) = Default::default();
+        ClusterConf { candidates, provisioners, hooks, ..ClusterConf::clone(&self.conf) }
     }
 
     /// Makes one member the whole cluster. The cluster that it replaces may have gone further than

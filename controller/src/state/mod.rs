@@ -57,7 +57,7 @@ pub use job::{Attempt, Job, Phase};
 pub use members::{MemberChange, Members, Profile};
 pub use provisions::{Provision, ProvisionChange, Stage, Supply};
 pub use sets::Prospect;
-pub use submit::Preview;
+pub use submit::{Preview, request_digest};
 pub use trust::{Deed, TrustChange};
 
 use crate::tokens::TokenMint;
@@ -91,6 +91,8 @@ pub struct Stored {
     users: BTreeMap<String, UserRecord>,
     pub trust: trust::Trust,
     pub provisions: provisions::Provisions,
+    /// The last event whose hook has run, while events have hooks.
+    pub hooked_event: Option<u64>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -183,7 +185,7 @@ impl State {
                 self.expect_hosts();
             }
             Command::Configure(conf) => {
-                self.configure(conf);
+                self.configure(*conf);
                 return Ok(Receipt::Configured);
             }
             Command::ReserveSet(request) => return self.reserve_set(&request),
@@ -192,6 +194,9 @@ impl State {
             Command::Deed(deed) => return self.carry_out(deed),
             Command::Trust(change) => self.change_trust(change),
             Command::Provision(change) => self.change_provisions(change),
+            Command::Hooked { event } => {
+                self.stored.hooked_event = self.stored.hooked_event.map(|last| last.max(event));
+            }
             Command::Tick => self.tick(),
             Command::Evict { count } => self.evict(count),
             Command::ExpireKeys { sessions_before, named_before } => {

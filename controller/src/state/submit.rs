@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use xce_protocol::cluster::QueueConf;
 use xce_protocol::job::{FlowId, JobOption, JobSpec, Layout, Options, require_runtime};
-use xce_protocol::message::{EventKind, Fault, FaultKind};
+use xce_protocol::message::{EventKind, Fault, FaultKind, RequestKey};
 use xce_protocol::schedule::{Demand, DemandId};
 use xce_protocol::text::inert;
 use xce_protocol::units::{Gpus, Span};
@@ -74,6 +74,10 @@ impl State {
         Ok(receipt)
     }
 
+    pub fn has_answered(&self, user: &str, key: RequestKey) -> bool {
+        !matches!(self.stored.keys.receipt(user, key), Ok(None))
+    }
+
     pub fn preview(&self, submit: &Submit, now: Timestamp) -> Result<Preview, Fault> {
         if self.stored.keys.receipt(&submit.user, submit.key)?.is_some() {
             return Ok(Preview::Repeat);
@@ -95,10 +99,11 @@ impl State {
             FlowId { first: JobId(self.stored.last_job.0 + 1), steps: submit.jobs.len() as u32 };
         let is_known = self.stored.environments.contains_key(&submit.environment_id);
         let mut new_bytes = if is_known { 0 } else { submit.environment.variables.byte_len() };
-        for spec in &submit.jobs {
+        for (spec, position) in submit.jobs.iter().zip(0..) {
             let id = JobId(self.stored.last_job.0 + accepted.jobs.len() as u64 + 1);
             if let Some(key) = spec.options.key() {
-                let request = request_digest(spec);
+                let unamended = submit.unamended.get(&position).copied();
+                let request = unamended.unwrap_or_else(|| request_digest(spec));
                 let earlier = accepted.keys.get(key).copied();
                 match earlier.or_else(|| self.stored.keys.job_named(&submit.user, key)) {
                     Some((job, same)) if same == request => {
@@ -141,7 +146,7 @@ impl State {
 }
 
 /// Environments differ from shell to shell, so they are left out; so is the order of options.
-fn request_digest(spec: &JobSpec) -> Digest {
+pub fn request_digest(spec: &JobSpec) -> Digest {
     let mut options: Vec<_> = spec.options.iter().map(codec::encode).collect();
     options.sort();
     Digest::of(&(&spec.command, &spec.script, options))

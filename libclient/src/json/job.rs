@@ -6,8 +6,8 @@ use serde_json::json;
 use xce_protocol::indexes;
 use xce_protocol::job::paths::Destination;
 use xce_protocol::job::{
-    AttemptInfo, Condition, Counts, Exit, Explanation, Fact, JobDetail, JobInfo, JobSpec, JobState,
-    Reason,
+    AttemptInfo, Condition, Counts, Exit, Explanation, Fact, JobDetail, JobInfo, JobOption,
+    JobSpec, JobState, Layout, Reason,
 };
 use xce_protocol::message::{Controlled, Fault, Submitted};
 use xce_protocol::{BString, JobRef};
@@ -126,6 +126,29 @@ record! {
     "retries": options.map(|options| options.retries().unwrap_or(0)),
     "account": options.and_then(|options| options.account()),
     "comment": options.and_then(|options| options.comment()),
+}
+
+/// A job that has no id yet, as a submit hook sees it.
+pub struct Submission<'a> {
+    pub user: &'a str,
+    pub default_queue: &'a str,
+    pub spec: &'a JobSpec,
+}
+
+record! {
+    "Submission" for |job: Submission<'_>|
+    let options = &job.spec.options;
+    ..Asked(Some(job.spec));
+    "user": job.user,
+    "name": job.spec.name(),
+    "queue": options.queue().unwrap_or(job.default_queue),
+    "cpus": options.cpus(),
+    "mem": options.mem(),
+    "gpus": options.gpus(),
+    "time_limit": options.time(),
+    "priority": options.priority(),
+    "tasks": Layout::of(options).ok().flatten().map(Layout::most_tasks),
+    "exclusive": options.has(JobOption::Exclusive),
 }
 
 record! {

@@ -6,6 +6,7 @@
 mod cluster;
 mod flow;
 mod job;
+mod options;
 pub mod schema;
 
 use std::fmt::Write;
@@ -18,7 +19,8 @@ use xce_protocol::text::is_active;
 use xce_protocol::units::{Gpus, Size, Span};
 
 pub use self::cluster::token;
-pub use self::job::{Why, dry_run, why};
+pub use self::job::{Submission, Why, dry_run, why};
+pub use self::options::{parse_options, plain, whole};
 
 pub trait ToJson {
     fn to_json(&self) -> Value;

@@ -72,6 +72,12 @@ fn conf() -> ClusterConf {
             credential_lifetime: Span(seconds(18)),
         },
         provisioners: means.map(provisioner).into(),
+        hooks: HooksConf {
+            on_submit: Some(s("a")),
+            on_job_end: Some(s("b")),
+            on_host_change: Some(s("c")),
+            timeout: seconds(19),
+        },
     }
 }
 

@@ -50,6 +50,7 @@ fn submit(sequence: u64, options: &[(&str, &str)]) -> Command {
             ..Recalled::default()
         },
         placements: Vec::new(),
+        unamended: BTreeMap::from([(3, Digest([8; 16]))]),
     })
 }
 
@@ -123,7 +124,7 @@ fn commands() -> Vec<Command> {
     let candidate = |name| Candidate::at(name, &format!("{name}:7")).unwrap();
     let (hosts, length) = (vec!["g".to_owned()], Duration::from_secs(99));
     vec![
-        Command::Configure(conf),
+        Command::Configure(Box::new(conf)),
         Command::Lead { name: "c".into() },
         join("h", 1),
         join("g", 2),
@@ -202,6 +203,7 @@ fn commands() -> Vec<Command> {
             failure: Some("why".into()),
         }),
         Command::Provision(ProvisionChange::Release { host: "p-2".into() }),
+        Command::Hooked { event: 3 },
         Command::Tick,
         Command::Evict { count: 0 },
         Command::ExpireKeys { sessions_before: Timestamp(1), named_before: Timestamp(2) },

@@ -92,7 +92,11 @@ impl World {
         ];
         let resources = vec![ResourceConf { name: "licence".into(), count: 2, host_group: None }];
         world
-            .apply(Command::Configure(ClusterConf { queues, resources, ..ClusterConf::default() }))
+            .apply(Command::Configure(Box::new(ClusterConf {
+                queues,
+                resources,
+                ..ClusterConf::default()
+            })))
             .unwrap();
         world
     }
@@ -318,6 +322,7 @@ impl World {
             jobs: vec![Arc::new(spec)],
             recalled: Recalled::default(),
             placements: Vec::new(),
+            unamended: Default::default(),
         }));
     }
 

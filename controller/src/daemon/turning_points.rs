@@ -1,0 +1,58 @@
+//! The hooks around this controller's start and shutdown. They come from its own file.
+
+use std::path::Path;
+
+use anyhow::anyhow;
+use xce_protocol::system::host_name;
+use xceclient::json::Value;
+
+use super::{Reloader, children, credentials};
+use crate::hooks::{Hooks, Runner};
+
+pub struct TurningPoints {
+    pub runner: Runner,
+    hooks: Hooks,
+    facts: Value,
+}
+
+impl TurningPoints {
+    pub fn new(hooks: Hooks, reloader: &Reloader, state: &Path) -> anyhow::Result<Self> {
+        let runner = Runner {
+            folder: reloader.folder().into(),
+            admin_access: state.join(credentials::ADMIN_FILE),
+            path: children::search_path()?,
+        };
+        let facts = [("host", host_name()), ("state_dir", state.to_string_lossy().into())];
+        Ok(Self { runner, hooks, facts: Value::from_iter(facts) })
+    }
+
+    /// The only one whose failure stops anything.
+    pub fn before_start(&self) -> anyhow::Result<()> {
+        self.run("before_start", &self.hooks.before_start)
+    }
+
+    pub fn after_start(&self) {
+        self.notify("after_start", &self.hooks.after_start);
+    }
+
+    /// Each of these two runs once, however often it is called.
+    pub fn before_shutdown(&mut self) {
+        let line = self.hooks.before_shutdown.take();
+        self.notify("before_shutdown", &line);
+    }
+
+    pub fn after_shutdown(&mut self) {
+        let line = self.hooks.after_shutdown.take();
+        self.notify("after_shutdown", &line);
+    }
+
+    fn notify(&self, name: &str, line: &Option<String>) {
+        self.run(name, line).unwrap_or_else(|error| tracing::warn!("{error}"));
+    }
+
+    fn run(&self, name: &str, line: &Option<String>) -> anyhow::Result<()> {
+        let Some(line) = line else { return Ok(()) };
+        let ran = self.runner.run((name, line), self.facts.clone(), self.hooks.conf().timeout);
+        ran.map(drop).map_err(|failure| anyhow!(failure.of(&format!("the hook {name}"))))
+    }
+}
