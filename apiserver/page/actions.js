@@ -74,7 +74,6 @@ export function jobButtons(job, done) {
   const has = (...states) => states.some((state) => (job.counts ? job.counts[state] > 0 : job.state === state));
   const verb = (name, more) =>
     button({ label: capital(name), subject, done, send: (values) => post(`${path}/${name}`, values), ...more });
-  const isParallel = job.attempts.at(-1)?.members.length > 0;
   return [
     has("pending") && verb("hold"),
     has("held") && verb("release"),
@@ -82,7 +81,7 @@ export function jobButtons(job, done) {
     has("suspended") && verb("resume"),
     has("running") && job.checkpoint_dir && verb("checkpoint"),
     has("running") && verb("signal", { inputs: [["signal", "Signal", "USR1"]] }),
-    has("running") && isParallel && verb("resize", {
+    has("running") && job.elastic && !job.counts && verb("resize", {
       inputs: [["size", "Members", "4"]],
       send: ({ size }) => post(`${path}/resize`, { size: /^\d+$/.test(size) ? Number(size) : size }),
     }),

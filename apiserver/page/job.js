@@ -4,14 +4,15 @@ import { jobButtons } from "./actions.js";
 import { get, session } from "./api.js";
 import { Elements } from "./array.js";
 import { h, patch } from "./dom.js";
-import { clock, counted, date, elapsed, hasEnded, isWaiting, percent, reference, size, span, sum } from "./format.js";
+import { clock, counted, date, elapsed, hasEnded, isWaiting, reference, size, span } from "./format.js";
 import { keepFresh, lastEvent, live, onLive } from "./live.js";
 import { Log } from "./log.js";
-import { card, commas, empty, hostLink, href, jobLink, meter, pill, table } from "./widgets.js";
+import { Use } from "./use.js";
+import { card, commas, empty, hostLink, href, jobLink, pill, table } from "./widgets.js";
 
 export function job(root, { id, signal }) {
   const [above, left, right] = [h("div.stack"), h("div.stack"), h("div.stack")];
-  const [log, elements] = [new Log(id, signal), new Elements()];
+  const [log, elements, use] = [new Log(id, signal), new Elements(), new Use(id, signal, render)];
   root.append(above, h("div.pair.uneven", h("div.stack", log.element, left), right));
   let [shown, why] = [null, null];
 
@@ -21,6 +22,7 @@ export function job(root, { id, signal }) {
     const asked = [waits ? get(`jobs/${id}/why`, {}, signal) : null, fresh.counts && elements.load(id, signal)];
     [shown, [why]] = [fresh, await Promise.all(asked)];
     if (!shown.counts && (shown.stdout || shown.stderr) && shown.attempt > 0) log.show(shown);
+    use.follow(shown);
     render();
   }
 
@@ -38,7 +40,7 @@ export function job(root, { id, signal }) {
     const isAside = !log.element.hidden || (shown.counts && shown.attempts.length > 0);
     const script = shown.script && card("Script", null, h("pre.log", { tabindex: 0 }, shown.script));
     patch(left, !isAside && details, attempts(shown), members(shown), script);
-    patch(right, !shown.counts && use(shown), isAside && details);
+    patch(right, !shown.counts && use.card(shown), isAside && details);
   }
 
   /** The stream says for free whether one of the newest jobs has changed. */
@@ -60,7 +62,7 @@ function notice(job, why) {
     { "data-state": why ? "pending" : job.state },
     h("b", `${lead}: `),
     reason.text,
-    why?.expected_start && `. Expected to start ${date(why.expected_start)}`,
+    job.state !== "running" && why?.expected_start && `. Expected to start ${date(why.expected_start)}`,
     others.length > 0 && [". See ", commas(others.map((id) => jobLink({ id })))],
   );
 }
@@ -98,31 +100,6 @@ function facts(job) {
   };
   const present = Object.entries(rows).filter(([, value]) => value);
   return h("dl", present.map(([label, value]) => h("div", { key: label }, h("dt", label), h("dd", value))));
-}
-
-/** The seconds of CPU that an attempt which has ended was given. */
-function cpuGiven(attempt) {
-  return attempt.members.length ? sum(attempt.members, (it) => it.cpus * it.run_time) : attempt.cpus * attempt.run_time;
-}
-
-function use(job) {
-  const measured = job.attempts.findLast((attempt) => attempt.run_time > 0);
-  const isCurrent = measured?.attempt === job.attempt;
-  const time = isCurrent ? measured.run_time : elapsed(job);
-  const gauge = (label, text, share, isLimit) =>
-    h("div.resource", { key: label }, h("span.inline", h("b", label), h("span.muted.end", text)),
-      meter(share, isLimit && share > 0.9 ? "failed" : "running"));
-  const against = (label, used, limit, show) =>
-    gauge(label, limit ? `${show(used)} of ${show(limit)}, ${percent(used / limit)}` : `${show(used)}, with no limit`, limit && used / limit, true);
-  const busy = measured && measured.cpu_time / cpuGiven(measured);
-  return card(
-    "Use against request",
-    measured && !isCurrent && h("span.muted", `CPU and memory of attempt ${measured.attempt}`),
-    time !== null && against("Time", time, job.time_limit, span),
-    measured && gauge("CPU", `${span(measured.cpu_time)} of ${span(cpuGiven(measured))}, ${percent(busy)}`, busy),
-    measured && against("Peak memory", measured.peak_mem, measured.mem, size),
-    !measured && h("p.muted", time === null ? "It has not run." : "CPU and memory are known when the attempt ends."),
-  );
 }
 
 function attempts(job) {

@@ -118,7 +118,7 @@ export class Log {
       this.header,
       h("h2", "Log"),
       h("span.muted", { role: "status" }, this.status, this.isCut && `, the last ${size(TAIL_BYTES)}`),
-      members.length > 1 &&
+      job.elastic && members.length > 1 &&
         h("select", { "aria-label": "Member", onchange }, members.map((it) => h("option", { value: it.member }, `Member ${it.member} on ${it.host}`))),
       job.stderr !== job.stdout &&
         choice("Stream", [[false, "stdout"], [true, "stderr"]], source.stderr, (stderr) => this.restart({ stderr })),

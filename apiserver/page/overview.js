@@ -64,7 +64,7 @@ function tiles() {
     );
   const resource = (label, field, show) => {
     const [used, whole] = [sum(up, (it) => it[`${field}_used`]), sum(up, (it) => it[field])];
-    return (whole > 0 || field === "cpus") && tile(label, href("hosts"), show(used), `of ${show(whole)}`, used / whole);
+    return (whole > 0 || field === "cpus") && tile(label, href("hosts"), show(used), `${show(whole)} in all`, used / whole);
   };
   const { running, suspended, pending, held } = cluster.counts;
   return h(
@@ -74,7 +74,7 @@ function tiles() {
     resource("CPUs", "cpus", number),
     resource("Memory", "mem", size),
     resource("GPUs", "gpus", number),
-    tile("Hosts ok", href("hosts"), number(cluster.hosts_ok), `of ${number(cluster.hosts)}`),
+    tile("Hosts ok", href("hosts"), number(cluster.hosts_ok), `${number(cluster.hosts)} in all`),
   );
 }
 

@@ -33,6 +33,7 @@ pub fn router() -> Router {
         "plot.js" SCRIPT,
         "timeline.js" SCRIPT,
         "usage.js" SCRIPT,
+        "use.js" SCRIPT,
         "widgets.js" SCRIPT,
     };
     files.into_iter().chain([index]).fold(Router::new(), |router, (path, kind, text)| {

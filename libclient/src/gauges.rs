@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use xce_protocol::Timestamp;
-use xce_protocol::gauges::{Metrics, Slots, Spender, Spent, UsageQuery};
+use xce_protocol::gauges::{Metrics, Reading, Slots, Spender, Spent, UsageQuery};
 use xce_protocol::message::{Access, Bearer, Claims, Join, Query, Reply, Request};
+use xce_protocol::{JobRef, Timestamp};
 
 use crate::pending::expecting;
 use crate::{Client, Pending, Result};
@@ -18,6 +18,11 @@ impl Client {
     /// Which jobs are on which hosts.
     pub fn slots(&self) -> Pending<Vec<Slots>> {
         self.query(Query::Slots, expecting!(Reply::Slots(rows) => rows))
+    }
+
+    /// What a running job has used so far. In a parallel job it is one member's: by default the first's.
+    pub fn reading(&self, job: JobRef, member: Option<u32>) -> Pending<Reading> {
+        self.query(Query::Reading { job, member }, expecting!(Reply::Reading(reading) => reading))
     }
 
     /// What was used in a period. It blocks, as that may take many pages.

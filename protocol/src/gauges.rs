@@ -8,7 +8,7 @@ use bstr::BString;
 use serde::{Deserialize, Serialize};
 
 use crate::job::Counts;
-use crate::units::Gpus;
+use crate::units::{Gpus, Size};
 use crate::{JobId, JobRef, Timestamp};
 
 /// What the leader has measured since its process started.
@@ -67,6 +67,15 @@ pub struct Slots {
     pub user: String,
     pub cpus: u32,
     pub gpus: Gpus,
+}
+
+/// What the processes of a running attempt, or of one of its members, have used so far.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reading {
+    pub run_time: Duration,
+    pub cpu_time: Duration,
+    /// At this moment.
+    pub mem: Size,
 }
 
 /// Asks for a page of what was used in a period. An attempt counts for its time within it.

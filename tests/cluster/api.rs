@@ -210,6 +210,29 @@ fn a_log_is_read_from_any_place_and_only_through_its_worker() {
 }
 
 #[test]
+fn a_running_job_s_use_is_measured_for_its_owner() {
+    let cluster = Cluster::with_cpus(1, WITH_API);
+    let api = cluster.api();
+    let hog =
+        "perl -e '$x = 1 x shift; 1 until (times)[0] > 0.3; mkdir q(held); sleep 600' 50000000";
+    let id = cluster.submit("", &format!("{hog} & {}", gate("end")));
+    let path = format!("/v1/jobs/{id}/usage");
+    until("it holds its memory", || cluster.path("held").exists());
+    cluster.wait_for_state(id, "running");
+    until("its start is known", || api.request(&path, &[]).status == 200);
+    let [mem, cpu_time, run_time] =
+        ["mem", "cpu_time", "run_time"].map(|it| api.get(&path)[it].as_f64().unwrap());
+    assert!(
+        (5e7..2e8).contains(&mem) && cpu_time >= 0.3 && run_time >= 0.3,
+        "{mem} {cpu_time} {run_time}"
+    );
+    assert_eq!(api.with_token("--name ann").request(&path, &[]).status, 403);
+    cluster.touch("end");
+    assert!(cluster.done(id)["attempts"][0]["cpu_time"].as_f64().unwrap() >= cpu_time);
+    assert_eq!(api.request(&path, &[]).status, 409);
+}
+
+#[test]
 fn beyond_loopback_it_needs_tls() {
     let mut cluster = Cluster::unstarted("apiserver.listen = '0.0.0.0:0'");
     let refusal = Ran::of(cluster.command("xced").args(["-c", "controller.conf"])).failed();

@@ -86,9 +86,10 @@ pageTest("names and logs stay text, and the log is live", async (page, go) => {
   const log = region(page, "Log").locator("pre");
   await shows(log, "99%");
   assert.equal(await log.textContent(), `${markup}\nred\n99%\n`);
+  await shows(region(page, "Use against request"), "Memory now");
   writeFileSync("logged", "");
   await shows(log, "later");
-  await shows(region(page, "Use against request"), /of 100 MiB, \d+%/);
+  await shows(region(page, "Use against request"), /Peak memory.* of 100 MiB, \d+%/);
   await shows(region(page, "Attempts"), "exited with code 0");
   assert.equal(await page.locator("main img").count(), 0);
 });

@@ -22,6 +22,8 @@ pub struct Process {
     /// In clock ticks since boot.
     pub started: u64,
     pub resident_bytes: u64,
+    /// Its own, and those of the children that it has reaped.
+    pub cpu_ticks: u64,
 }
 
 /// Tells a process from a later one with the same pid. Reading the clock before and after a spawn
@@ -69,6 +71,7 @@ impl Process {
             is_dead: matches!(fields[0], "Z" | "X") && field(20)? <= 1,
             started: field(22)?,
             resident_bytes: field(24)? * rustix::param::page_size() as u64,
+            cpu_ticks: (14..=17).filter_map(field).sum(),
         })
     }
 

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use axum::http::{Method, StatusCode};
 use serde_json::{Value, json};
+use xce_protocol::gauges::Reading;
 use xce_protocol::job::{JobDetail, JobInfo};
 use xce_protocol::message::Filter;
 use xceclient::Flow;
@@ -35,6 +36,7 @@ pub fn routes() -> Vec<Route> {
         Query.field("after", Kind::Job, "Starts after this row"),
         limit("Rows in the page [default: 100]"),
     ];
+    let member = Query.field("member", Kind::U32, "In a parallel job, which [default: the first]");
     let get = |path| (Method::GET, path);
     vec![
         Route::new(get("/v1/jobs"), "Lists jobs", filters, Gives::Page(JobInfo::schema()), list),
@@ -58,6 +60,13 @@ pub fn routes() -> Vec<Route> {
             [job_id()],
             Gives::Json(roster_schema()),
             members,
+        ),
+        Route::new(
+            get("/v1/jobs/{id}/usage"),
+            "Measures what a running job has used so far",
+            [job_id(), member],
+            Gives::json::<Reading>(),
+            reading,
         ),
         Route::new(
             get("/v1/flows/{id}"),
@@ -101,6 +110,10 @@ async fn why(call: Call) -> Answer {
     let job = call.job()?;
     let (state, explanation) = call.client.why(job).await?;
     Ok(json(&Why(job, state, explanation)))
+}
+
+async fn reading(call: Call) -> Answer {
+    Ok(json(&call.client.reading(call.job()?, call.number("member")).await?))
 }
 
 async fn members(call: Call) -> Answer {

@@ -5,7 +5,8 @@ use xce_protocol::job::paths::Destination;
 use xce_protocol::job::{AttemptInfo, Ending, MemberInfo};
 use xce_protocol::limits::CHUNK_BYTES;
 use xce_protocol::message::{
-    Fault, FaultKind, Input, InputData, Order, Output, OutputSource, ReadOutput, Reply, Stream,
+    Errand, Fault, FaultKind, Input, InputData, Order, Output, OutputSource, ReadOutput, Reply,
+    Stream,
 };
 use xce_protocol::{AttemptId, JobRef, invalid};
 
@@ -115,6 +116,30 @@ impl Context<'_> {
             None if job.ended_at.is_some() => Ok(Step::Reply(Reply::Done)),
             None => Ok(Step::Park { trigger: Trigger::JobChanges(job.id), seen }),
         }
+    }
+
+    pub(super) fn take_reading(&self, target: JobRef, member: Option<u32>) -> Handled {
+        let Found { job, seen } = self.find_own(target)?;
+        let index = target.index.or((!job.results.is_array()).then_some(0));
+        let index = index.ok_or_else(|| invalid!("job {target} is an array; name one element"))?;
+        let whole = job.attempt(index).into_iter();
+        let mut parts = whole.flat_map(|it| {
+            it.parts(AttemptId { job: job.id, index, number: it.number, member: 0 })
+        });
+        let (attempt, part) = parts
+            .find(|(id, part)| {
+                part.phase == Phase::Started && member.is_none_or(|it| it == id.member)
+            })
+            .ok_or_else(|| {
+                FaultKind::Conflict.because(format!("job {target} has nothing running to measure"))
+            })?;
+        let order = Box::new(move |relay| Order::Errand {
+            relay,
+            attempt,
+            set: 0,
+            errand: Errand::Measure,
+        });
+        self.relay_to(part.host.clone(), order, false, seen)
     }
 
     /// A `patient` request waits for a worker that is away. Any waits for one that is expected.

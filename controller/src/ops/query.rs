@@ -37,6 +37,7 @@ impl Context<'_> {
             Query::Wait(target) => return self.wait(target),
             Query::Events { after, wait } => return self.events(after, wait),
             Query::Members { job, since } => return self.members(job, since),
+            Query::Reading { job, member } => return self.take_reading(job, member),
             Query::Changes { wait } => return self.changes(wait),
             Query::Jobs { filter, after, limit } => self.list(&filter, after, limit)?,
             Query::Job(target) => Reply::Job(Box::new(self.detail(target)?)),

@@ -161,7 +161,7 @@ impl Context<'_> {
         let may_wait = matches!(
             request,
             Request::Get(Query::Wait(_) | Query::Events { .. } | Query::Changes { .. })
-                | Request::Get(Query::Members { .. })
+                | Request::Get(Query::Members { .. } | Query::Reading { .. })
                 | Request::RunTasks(_)
                 | Request::Output(_)
                 | Request::Input(_)

@@ -119,6 +119,7 @@ record! {
     "cwd": options.and_then(|options| options.cwd()),
     "array": array.map(|array| indexes::format(&array.indexes, usize::MAX)),
     "throttle": array.and_then(|array| array.throttle),
+    "elastic": options.map(|it| Layout::of(it).ok().flatten().is_some_and(Layout::is_elastic)),
     "type": options.and_then(|options| options.task_type()),
     "resources": options.map(|options| BTreeMap::from_iter(options.resources().cloned())),
     "require": options.map(|it| Vec::from_iter(it.requirements().map(ToString::to_string))),
@@ -252,4 +253,11 @@ pub fn dry_run(verdict: &Result<Vec<String>, Explanation>) -> Value {
     let hosts = verdict.clone().unwrap_or_default();
     let start = object! { "can_start": verdict.is_ok(), "hosts": hosts };
     merged(start, Explained(verdict.as_ref().err()).to_json())
+}
+
+record! {
+    "Reading" for |reading: xce_protocol::gauges::Reading|
+    "run_time": reading.run_time,
+    "cpu_time": reading.cpu_time,
+    "mem": reading.mem,
 }

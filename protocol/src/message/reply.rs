@@ -92,6 +92,7 @@ pub enum Reply {
     /// Unasked, under the id 0: a certificate with a later end, as PEM, for the same key.
     Renewed(String),
     Vitals(Vitals),
+    Reading(crate::gauges::Reading),
 }
 
 /// How one controller is doing. Its layout is the same in every protocol version.

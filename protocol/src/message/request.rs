@@ -135,6 +135,11 @@ pub enum Query {
     Metrics,
     Slots,
     Usage(crate::gauges::UsageQuery),
+    /// What a running job has used so far, from its worker. `None` is a parallel job's first member.
+    Reading {
+        job: JobRef,
+        member: Option<u32>,
+    },
 }
 
 /// An empty list, or `None`, lets everything through.

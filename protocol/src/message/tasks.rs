@@ -122,6 +122,8 @@ pub enum Errand {
         round: u32,
         puts: Arc<Puts>,
     },
+    /// Is for no set, but for all of the attempt's processes. See [`super::Query::Reading`].
+    Measure,
 }
 
 /// PMI's keys, with their values.

@@ -10,6 +10,7 @@ pub fn requests() -> Vec<Request> {
         [Query::Claims, Query::Apiservers, Query::Metrics, Query::Slots, Query::Usage(period)];
     let others = [
         Request::Forward(Forward::new(Bearer(s("t")), &Request::Get(Query::Queues))),
+        Request::Get(Query::Reading { job: ELEMENT, member: Some(2) }),
         Request::Join(Join::Apiserver { url: s("u") }),
         Request::Access(Access::Token { name: Some(s("n")), admin: true, life: seconds(3) }),
     ];
@@ -49,6 +50,7 @@ pub fn answers() -> Vec<Answer> {
         Reply::Claims(claims),
         Reply::Apiservers(vec![s("u")]),
         Reply::Metrics(Box::new(Metrics { commit, scheduling, event_loop, queues })),
+        Reply::Reading(Reading { run_time: seconds(1), cpu_time: seconds(2), mem: Size(3) }),
         Reply::Slots(vec![slots]),
         Reply::Usage { rows: vec![(spender, spent)], next: Some(ELEMENT) },
     ];

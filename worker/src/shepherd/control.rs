@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use xce_protocol::job::{Roster, StopCause};
-use xce_protocol::message::{Action, InputData};
+use xce_protocol::message::{Action, Errand, InputData};
 
 use super::pump::Pump;
 use super::seat::SeatFiles;
@@ -51,6 +51,8 @@ pub struct Control<'a> {
     held_input: Option<Vec<(u64, InputData)>>,
     /// A signal to end the job, which came when there was no process of its owner's to get it.
     pub held_signal: Option<Action>,
+    /// The tickets of those who want to know what it has used so far.
+    pub readers: Vec<u64>,
 }
 
 impl<'a> Control<'a> {
@@ -68,6 +70,7 @@ impl<'a> Control<'a> {
             is_suspended: false,
             held_input: Some(Vec::new()),
             held_signal: None,
+            readers: Vec::new(),
         }
     }
 
@@ -154,6 +157,9 @@ impl<'a> Control<'a> {
                     }
                 }
                 Command::Roster(roster) => self.handle_roster(roster),
+                Command::Errand { ticket, errand: Errand::Measure, .. } => {
+                    self.readers.push(ticket)
+                }
                 Command::Errand { ticket, set, errand } => {
                     self.crew.handle_errand(ticket, set, errand)
                 }

@@ -51,6 +51,17 @@ impl Sampler {
     }
 }
 
+/// The CPU time of the descendants that are there, with the children that they have reaped, and
+/// their memory.
+pub fn present_use() -> (Duration, Size) {
+    privileged(|| {
+        let tree = processes::descendants().unwrap_or_default();
+        let ticks: u64 = tree.iter().map(|process| process.cpu_ticks).sum();
+        let millis = ticks * 1000 / rustix::param::clock_ticks_per_second();
+        (Duration::from_millis(millis), Size(tree.iter().map(proportional_bytes).sum()))
+    })
+}
+
 fn proportional_bytes(process: &Process) -> u64 {
     // Either it is hidden from us, or it has just exited and its pages are counted with others.
     process.proportional_bytes().unwrap_or_else(|| process.resident_bytes_now())

@@ -6,20 +6,24 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
+use xce_protocol::gauges::Reading;
 use xce_protocol::job::{Call, Ending, Exit, Options, StopCause};
-use xce_protocol::message::Action;
+use xce_protocol::message::{Action, Reply};
 use xce_protocol::units::Size;
 
 use super::control::Control;
-use super::memory::Sampler;
+use super::memory::{self, Sampler};
 use super::tasks::Readiness;
 use crate::account::privileged;
 use crate::cgroup::JobCgroup;
+use crate::channel::Notice;
 use crate::processes::{self, Pid};
 use crate::site::exit_of;
 
 /// How often KILL is sent again, to catch what was forked meanwhile.
 const KILL_REPEAT: Duration = Duration::from_millis(100);
+/// However many ask what a job uses, its processes are looked at no more often than this.
+const READING_LIFE: Duration = Duration::from_secs(1);
 
 /// The main process of a member that only holds its slots. It is watched until it is stopped.
 pub const NOBODY: Pid = 0;
@@ -85,6 +89,8 @@ pub struct Watch<'a, 'b> {
     /// The run time at which the checkpoint signal was last sent.
     last_checkpoint: Duration,
     tally: Tally,
+    /// The latest, and when it was taken.
+    reading: Option<(Instant, Reading)>,
 }
 
 impl<'a, 'b> Watch<'a, 'b> {
@@ -102,6 +108,7 @@ impl<'a, 'b> Watch<'a, 'b> {
             is_paused: false,
             sampler: is_sampled.then(|| Sampler::new(mem, now)),
             tally: Tally::default(),
+            reading: None,
         }
     }
 
@@ -117,6 +124,7 @@ impl<'a, 'b> Watch<'a, 'b> {
                 break;
             }
             self.control.tend_crew(self.readiness());
+            self.answer_readers();
             if self.control.wait(next) && !self.reap() && self.main != NOBODY {
                 break;
             }
@@ -136,6 +144,19 @@ impl<'a, 'b> Watch<'a, 'b> {
             sampled_peak: self.sampler.map_or(0, |sampler| sampler.peak),
             was_tidy: self.phase == Phase::Running,
             ..self.tally
+        }
+    }
+
+    fn answer_readers(&mut self) {
+        for ticket in std::mem::take(&mut self.control.readers) {
+            let now = Instant::now();
+            self.reading.take_if(|(at, _)| now - *at > READING_LIFE);
+            let (_, reading) = *self.reading.get_or_insert_with(|| {
+                let (cpu_time, mem) = memory::present_use();
+                let run_time = self.control.clock.elapsed(now);
+                (now, Reading { run_time, cpu_time: cpu_time + self.tally.cpu_time, mem })
+            });
+            self.control.tell(&Notice::Answered(ticket, Box::new(Ok(Reply::Reading(reading)))));
         }
     }
 

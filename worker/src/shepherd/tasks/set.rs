@@ -111,7 +111,7 @@ impl TaskSet {
                     task.reply(BARRIER_OUT);
                 }
             }
-            Errand::Signal { .. } | Errand::Stop | Errand::Release { .. } => {}
+            Errand::Signal { .. } | Errand::Stop | Errand::Release { .. } | Errand::Measure => {}
         }
         Some(Ok(Reply::Done))
     }
