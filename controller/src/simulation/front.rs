@@ -17,6 +17,7 @@ use crate::state::{
 };
 use crate::store::{Position, Write};
 
+#[allow(clippy::large_enum_variant, reason = "few of them exist at a time")]
 pub enum Output {
     Packet(LinkId, Packet),
     Close(LinkId),
