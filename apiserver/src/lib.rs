@@ -83,6 +83,8 @@ fn run(arguments: Arguments) -> anyhow::Result<std::convert::Infallible> {
     let settings =
         Settings { access: Some(access.clone()), connect_timeout: Some(LONGEST_DURATION) };
     let member = Client::new(settings)?;
+    let server = Server::start(&access).context("cannot connect")?;
+    runtime.spawn(listener.serve(route::router(server)));
     tracing::info!("listening on {url}, and waiting for the controller");
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     let role = member.greeting().wait()?.role;
@@ -91,8 +93,6 @@ fn run(arguments: Arguments) -> anyhow::Result<std::convert::Infallible> {
         "{} is of the {role} role; `xcectl access issue --role apiserver` makes the right file",
         access.display()
     );
-    let server = Server::start(&access).context("cannot connect")?;
-    runtime.spawn(listener.serve(route::router(server)));
 
     loop {
         let joining = member.serve_api(url.clone());
