@@ -37,15 +37,27 @@ pub struct Field {
     pub kind: Kind,
     pub help: &'static str,
     pub is_required: bool,
+    pub example: Option<Value>,
 }
 
 impl Place {
     pub fn field(self, name: &str, kind: Kind, help: &'static str) -> Field {
-        Field { place: self, name: name.into(), kind, help, is_required: self == Self::Path }
+        Field {
+            place: self,
+            name: name.into(),
+            kind,
+            help,
+            is_required: self == Self::Path,
+            example: None,
+        }
     }
 }
 
 impl Field {
+    pub fn such_as(self, example: Value) -> Self {
+        Self { example: Some(example), ..self }
+    }
+
     pub fn required(self) -> Self {
         Self { is_required: true, ..self }
     }

@@ -97,6 +97,9 @@ fn parameter(field: &Field) -> Option<Value> {
 fn property(field: &Field) -> Value {
     let mut schema = field.kind.schema();
     schema["description"] = field.help.into();
+    if let Some(example) = &field.example {
+        schema["examples"] = json!([example]);
+    }
     if !field.is_required {
         let kinds =
             schema["type"].as_array().cloned().unwrap_or_else(|| vec![schema["type"].clone()]);

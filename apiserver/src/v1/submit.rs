@@ -26,7 +26,8 @@ pub fn routes() -> Vec<Route> {
             "command",
             Kind::Text.list(),
             "The program and its arguments; with a script, its name and its arguments",
-        ),
+        )
+        .such_as(serde_json::json!(["echo", "hello"])),
         Body.field("script", Kind::Text, "A script, which may start with #XCE lines"),
     ];
     let (fields, gives) =

@@ -438,8 +438,12 @@ impl EventLoop {
         let (limit, what) = match endpoint.peer.as_ref().map(|peer| peer.identity.role) {
             None => (HANDSHAKE_LIMIT, "did not finish its handshake in"),
             Some(Role::Controller) => return,
+            // It sends heartbeats only while it has something open.
+            Some(Role::Apiserver) if endpoint.open_requests > 0 => {
+                (silence_limit, "has been silent for")
+            }
             // One with something open may only have been stopped, as by Ctrl-Z.
-            Some(Role::Client | Role::Job) => {
+            Some(Role::Client | Role::Job | Role::Apiserver) => {
                 let is_idle = endpoint.open_requests == 0 && endpoint.link.backlog() == 0;
                 if is_idle && endpoint.heard_at + idle_limit <= now {
                     return self.remove(id);
