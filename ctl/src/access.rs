@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use clap::{ArgGroup, Args, Subcommand};
-use xce_protocol::message::{Access, Role};
+use xce_protocol::message::{Access, Filter, Role};
 use xce_protocol::net::{AccessFile, CredentialId};
 use xce_protocol::system::replace_file;
 use xce_protocol::units::Span;
 use xce_protocol::users::Revocation;
-use xceclient::json;
+use xceclient::{Client, json};
 
 use crate::cli::{Global, examples};
 use crate::{Outcome, print, status};
@@ -100,7 +100,11 @@ impl AccessCommand {
                 let one = credential.map(|given| id_of(&given)).transpose()?.map(Revocation::One);
                 let revocation = one.or(user.map(Revocation::User)).or(host.map(Revocation::Host));
                 let revocation = revocation.context("name what to revoke")?;
+                let is_familiar = is_familiar(&client, &revocation)?;
                 client.revoke(revocation.clone()).wait()?;
+                if !is_familiar {
+ print::note("warning: the cluster has no job or host of that name, so check its spelling");
+ }
                 print::note(format_args!(
                     "{revocation} is revoked; jobs go on until they are cancelled"
                 ));
@@ -115,6 +119,18 @@ impl AccessCommand {
         }
         Ok(status::SUCCESS)
     }
+}
+
+/// The cluster keeps no list of what it has issued, so any name can be revoked.
+fn is_familiar(client: &Client, revocation: &Revocation) -> xceclient::Result<bool> {
+    Ok(match revocation {
+        Revocation::One(_) => true,
+        Revocation::Host(name) => client.hosts()?.iter().any(|host| host.name == *name),
+        Revocation::User(name) => {
+            let filter = Filter { user: Some(name.clone()), all: true, ..Filter::default() };
+            client.jobs(filter).limit(1).collect::<xceclient::Result<Vec<_>>>()?.iter().any(|page| !page.is_empty())
+        }
+    })
 }
 
 fn id_of(given: &Path) -> anyhow::Result<CredentialId> {
