@@ -103,8 +103,10 @@ impl AccessCommand {
                 let is_familiar = is_familiar(&client, &revocation)?;
                 client.revoke(revocation.clone()).wait()?;
                 if !is_familiar {
- print::note("warning: the cluster has no job or host of that name, so check its spelling");
- }
+                    print::note(
+                        "warning: the cluster has no job or host of that name, so check its spelling",
+                    );
+                }
                 print::note(format_args!(
                     "{revocation} is revoked; jobs go on until they are cancelled"
                 ));
@@ -128,7 +130,12 @@ fn is_familiar(client: &Client, revocation: &Revocation) -> xceclient::Result<bo
         Revocation::Host(name) => client.hosts()?.iter().any(|host| host.name == *name),
         Revocation::User(name) => {
             let filter = Filter { user: Some(name.clone()), all: true, ..Filter::default() };
-            client.jobs(filter).limit(1).collect::<xceclient::Result<Vec<_>>>()?.iter().any(|page| !page.is_empty())
+            client
+                .jobs(filter)
+                .limit(1)
+                .collect::<xceclient::Result<Vec<_>>>()?
+                .iter()
+                .any(|page| !page.is_empty())
         }
     })
 }

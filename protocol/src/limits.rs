@@ -54,3 +54,5 @@ pub const TOKEN_LIFE: std::time::Duration = std::time::Duration::from_secs(366 *
 pub const SLOT_ROWS: usize = 20_000;
 /// Bytes of requests and answers that a controller holds for all of one user's connections.
 pub const BYTES_IN_TRANSIT: usize = 256 * MIB;
+/// One user's requests that wait for a job's end, its output or the like, over all connections.
+pub const WAITING_REQUESTS: usize = 32_768;

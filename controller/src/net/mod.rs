@@ -12,7 +12,7 @@ pub use dial::{Couriers, Dialler};
 pub use event_loop::EventLoop;
 pub use outbox::Outbox;
 pub use peer::{Call, Item, Peer};
-pub use share::Shares;
+pub use share::{Place, Shares, WaitingRoom};
 
 /// A slot in the event loop's slab, and which of that slot's occupants is meant.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

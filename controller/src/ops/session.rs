@@ -19,7 +19,7 @@ use super::{Context, Handled, Shared, Step};
 use crate::commit::{Clock, Proposal, Standing};
 use crate::daemon::Event;
 use crate::hooks::submit::{self, Screening};
-use crate::net::{Call, Item, Peer};
+use crate::net::{Call, Item, Peer, Place, WaitingRoom};
 use crate::state::{Actor, Command};
 
 /// Relays that one peer may have open. Each can come back with a chunk of output. A set
@@ -47,12 +47,15 @@ pub struct Session {
     pub(super) rest: Option<Duration>,
     waiting: BTreeMap<u32, Waiting>,
     relays: usize,
+    /// For an API server, by user.
+    waiting_rooms: BTreeMap<String, WaitingRoom>,
 }
 
 struct Waiting {
     call: Call,
     request: Request,
     on: Awaited,
+    _place: Option<Place>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -180,6 +183,13 @@ impl Context<'_> {
         let step = step.unwrap_or_else(|_| {
             Err(FaultKind::Internal.because("the request hit a bug in the controller"))
         });
+        let mut place = None;
+        let step = step.and_then(|step| {
+            if matches!(step, Step::Park { .. } | Step::Relay { .. }) {
+                place = self.place_to_wait()?;
+            }
+            Ok(step)
+        });
         match (step, kept) {
             (Err(fault), _) if self.session.version.is_none() => self.turn_away(call, &Err(fault)),
             (Ok(Step::Reply(reply)), _) if self.session.version.is_none() => {
@@ -209,18 +219,20 @@ impl Context<'_> {
             }
             (Ok(Step::Park { trigger, seen }), Some(request)) => {
                 self.shared.parked.park(trigger, seen, self.peer, call.id());
-                self.session
-                    .waiting
-                    .insert(call.id(), Waiting { call, request, on: Awaited::Trigger(trigger) });
+                self.session.waiting.insert(
+                    call.id(),
+                    Waiting { call, request, on: Awaited::Trigger(trigger), _place: place },
+                );
             }
             (Ok(Step::Relay { host, order }), Some(request))
                 if self.session.relays < MOST_RELAYS || opcode == Opcode::RunTasks =>
             {
                 let relay = self.shared.workers.relay(&host, self.peer, call.id(), order);
                 self.session.relays += 1;
-                self.session
-                    .waiting
-                    .insert(call.id(), Waiting { call, request, on: Awaited::Relay(relay) });
+                self.session.waiting.insert(
+                    call.id(),
+                    Waiting { call, request, on: Awaited::Relay(relay), _place: place },
+                );
             }
             (Ok(Step::Park { .. } | Step::Relay { .. }), _) => {
                 call.answer(&Err(
@@ -228,6 +240,15 @@ impl Context<'_> {
                 ));
             }
         }
+    }
+
+    /// On an API server's connection, one user must leave relays for the others.
+    fn place_to_wait(&mut self) -> Result<Option<Place>, Fault> {
+        let Some(claims) = self.claims.as_ref().filter(|claims| !claims.admin) else {
+            return self.peer.seat.get().map(|seat| seat.place_to_wait()).transpose();
+        };
+        let room = self.session.waiting_rooms.entry(claims.user.clone()).or_default();
+        room.enter(MOST_RELAYS / 2).map(Some)
     }
 
     fn stop_waiting(&mut self, id: u32) -> Option<Waiting> {
