@@ -1,5 +1,7 @@
 TARGET := $(or $(CARGO_TARGET_DIR),target)
-RELEASE := $(TARGET)/release
+# `make PROFILE=dev` builds and installs without optimising.
+PROFILE ?= release
+RELEASE := $(TARGET)/$(PROFILE:dev=debug)
 SONAME := libxceclient.so.0
 LINTERS := target/linters
 CLIENTS := target/slurm-clients
@@ -10,7 +12,7 @@ NODE_MODULES := tests/web/node_modules
 
 # The programs, both C libraries, the man pages and the completions.
 build: prerequisites
-	cargo build --locked --release --workspace --lib --bins --examples
+	cargo build --locked --profile $(PROFILE) --workspace --lib --bins --examples
 	ln -sf libxceclient.so $(RELEASE)/$(SONAME)
 	rm -rf $(MANUALS)
 	$(RELEASE)/examples/manuals $(MANUALS)

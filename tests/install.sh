@@ -1,7 +1,7 @@
 #!/bin/sh
 # Installs the last commit in each of the three ways, into a temporary folder, and runs a job with
 # each from the shell and from C. The builds share CARGO_TARGET_DIR, which is target/install unless
-# it is set. Arguments, such as --debug, go to `cargo install`.
+# it is set. PROFILE=dev makes them quicker.
 set -eu
 
 repository=$(cd "$(dirname "$0")/.." && pwd)
@@ -64,7 +64,7 @@ package/usr/bin/xced -c package/etc/xce/controller.conf --check
 
 # It gives no library, so `submit` stays the package's.
 echo "== cargo install"
-cargo install --locked --git "file://$work/source" --root "$work/cargo" "$@"
+cargo install --locked --git "file://$work/source" --root "$work/cargo" --profile "${PROFILE:-release}"
 try "$work/cargo"
 
 echo "All three ways work."
