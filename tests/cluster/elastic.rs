@@ -137,7 +137,7 @@ fn a_resize_that_cannot_be_says_why_and_one_that_keeps_nobody_warns() {
         (format!("{id} --remove a"), "not 1; give a size too"),
         (format!("{id} 2 --remove 2"), "has no rank 2"),
         (format!("{id} 2 --remove z"), "has no member on \"z\""),
-        (format!("{id} 2 {}", cluster.as_user("nobody")), "belongs to"),
+        (format!("{id} 2 {}", cluster.as_user("someone-else")), "belongs to"),
     ] {
         assert_has(&cluster.fails(&format!("resize {arguments}")), error);
     }

@@ -84,11 +84,11 @@ fn only_a_running_jobs_owner_starts_tasks_and_only_on_its_hosts() {
     let outside = cluster.run("tasks -- true");
     assert_eq!(outside.code, Some(2));
     assert_has(&outside.stderr, "this is not inside a job");
-    let stranger = cluster.as_user("nobody");
+    let stranger = cluster.as_user("someone-else");
     let theirs = cluster.ok(&format!("{stranger} submit --hold -- true"));
     for (arguments, error) in [
         (format!("{stranger} tasks --job 1"), "who alone may start tasks in it"),
-        (format!("tasks --job {theirs}"), "belongs to nobody"),
+        (format!("tasks --job {theirs}"), "belongs to someone-else"),
         (format!("{stranger} tasks --job {theirs}"), "is not running"),
         ("tasks --job 1 --host c".into(), "has no host \"c\""),
         ("tasks --job 1 --nodes 3".into(), "has 2 host(s)"),

@@ -31,10 +31,16 @@ fn on_a_full_disk_submits_are_refused_and_reads_go_on_until_there_is_room() {
     ));
     std::fs::copy(disk.join("admin.access"), cluster.admin_access()).unwrap();
     let _worker = cluster.worker("n1", "--cpus 2");
-    let old = cluster.submit("", "exit 3");
+    // In its namespace the controller is root, which the worker may not be.
+    let user = if rustix::process::geteuid().is_root() {
+        String::new()
+    } else {
+        cluster.as_user(&xce_protocol::system::user_name())
+    };
+    let old = cluster.submit(&user, "exit 3");
     cluster.ended(old);
     let running =
-        cluster.submit("", &format!("echo started >> runs; {}; echo ended >> runs", gate("go")));
+        cluster.submit(&user, &format!("echo started >> runs; {}; echo ended >> runs", gate("go")));
     cluster.wait_for_state(running, "running");
 
     assert!(std::fs::write(disk.join("filler"), vec![0; 48 << 20]).is_err());
@@ -49,7 +55,7 @@ fn on_a_full_disk_submits_are_refused_and_reads_go_on_until_there_is_room() {
 
     std::fs::remove_file(disk.join("filler")).unwrap();
     assert_eq!(cluster.done(running)["attempt"], 1);
-    assert_eq!(cluster.done(cluster.submit("", "true"))["id"], running + 1);
+    assert_eq!(cluster.done(cluster.submit(&user, "true"))["id"], running + 1);
     assert_has(&controller.log(), "has room again");
 }
 
@@ -147,7 +153,7 @@ fn after_rounds_of_jobs_the_memory_the_log_and_the_history_level_off() {
         ("--name true --queue normal", 12_000),
         ("--name other", 0),
         ("--queue other", 0),
-        ("--user nobody", 0),
+        ("--user someone-else", 0),
         ("--state cancelled --limit 11000", 11_000),
     ] {
         assert_eq!(cluster.rows(&format!("jobs --all {filter}")).len(), count, "{filter}");
