@@ -16,7 +16,7 @@ use xce_protocol::job::{JobOption, JobSpec};
 use xce_protocol::message::JobVerb;
 use xceclient::{Client, Settings};
 
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 5;
 const TASKS: usize = 10_000;
 /// Of each kind.
 const READERS: usize = 200;
