@@ -352,7 +352,17 @@ impl Cluster {
         let pids = std::fs::read_dir("/proc")
             .unwrap()
             .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-        pids.filter(is_ours).collect()
+        // Only root can read a shepherd's variables, so anyone else knows it by its job.
+        let shepherd_of = |pid: &u32| {
+            let status = |pid: u32| std::fs::read_to_string(format!("/proc/{pid}/status")).ok();
+            let parent = status(*pid)?
+                .lines()
+                .find_map(|line| line.strip_prefix("PPid:\t")?.parse().ok())?;
+            status(parent)?.starts_with("Name:\txce-shepherd").then_some(parent)
+        };
+        let mut found: std::collections::BTreeSet<_> = pids.filter(is_ours).collect();
+        found.extend(found.iter().filter_map(shepherd_of).collect::<Vec<u32>>());
+        found.into_iter().collect()
     }
 }
 
