@@ -1,7 +1,7 @@
 #!/bin/sh
 # Installs the last commit in each of the three ways, into a temporary folder, and runs a job with
 # each from the shell and from C. The builds share CARGO_TARGET_DIR, which is target/install unless
-# it is set. PROFILE=dev makes them quicker.
+# it is set. PROFILE=dev makes them quicker. Cargo keeps its own clone in ~/.cargo/git.
 set -eu
 
 repository=$(cd "$(dirname "$0")/.." && pwd)

@@ -31,7 +31,7 @@ fn expand_item(item: &str, most: usize) -> Option<Vec<String>> {
                 (first.parse::<u32>().ok()?, last.parse::<u32>().ok()?, first.len());
             let count = numbers.len() + end.checked_sub(start)? as usize + 1;
             widest = widest.max(width).max(end.to_string().len());
-            let fits = length + text.len() + widest <= NAME_BYTES && width <= 10;
+            let fits = length + text.len() + widest <= NAME_BYTES;
             (fits && count.checked_mul(names.len())? <= most).then_some(())?;
             numbers.extend((start..=end).map(|number| format!("{text}{number:0width$}")));
         }
