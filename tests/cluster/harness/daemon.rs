@@ -1,9 +1,11 @@
 //! Background processes.
 
+use std::cell::RefCell;
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus};
 
-use rustix::process::{Pid, Signal};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::{until, until_some};
 
@@ -50,11 +52,36 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
+        if self.child.try_wait().is_ok_and(|exited| exited.is_none()) {
+            note_shepherds_of(self.pid());
+        }
         let _ = self.child.kill();
         let _ = self.child.wait();
         if std::thread::panicking() {
             eprintln!("--- the log of process {}\n{}", self.pid(), self.log());
         }
+    }
+}
+
+thread_local! {
+    /// Shepherds of this test. Only root could read the variable that marks them.
+    static SHEPHERDS: RefCell<Vec<OwnedFd>> = const { RefCell::new(Vec::new()) };
+}
+
+/// For a worker that is about to be killed. A shepherd that only holds slots has no job to show it.
+pub(super) fn note_shepherds_of(pid: u32) {
+    let read = |path: String| std::fs::read_to_string(path).unwrap_or_default();
+    let children = read(format!("/proc/{pid}/task/{pid}/children"));
+    let shepherds = children
+        .split_whitespace()
+        .filter(|it| read(format!("/proc/{it}/comm")) == "xce-shepherd\n");
+    let open = |pid: &str| pidfd_open(Pid::from_raw(pid.parse().ok()?)?, PidfdFlags::empty()).ok();
+    SHEPHERDS.with_borrow_mut(|known| known.extend(shepherds.filter_map(open)));
+}
+
+pub(super) fn kill_noted_shepherds() {
+    for shepherd in SHEPHERDS.take() {
+        let _ = pidfd_send_signal(shepherd, Signal::KILL);
     }
 }
 

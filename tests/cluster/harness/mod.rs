@@ -380,7 +380,9 @@ impl Drop for Cluster {
         while let strays @ [_, ..] = &self.processes()[..]
             && started.elapsed() < PATIENCE
         {
+            strays.iter().for_each(|&pid| daemon::note_shepherds_of(pid));
             strays.iter().for_each(|&pid| signal(pid, Signal::KILL));
         }
+        daemon::kill_noted_shepherds();
     }
 }
