@@ -1,17 +1,15 @@
 //! What the API server's readers cost the controller, and how it answers with a million jobs.
 
 mod common;
-#[path = "../tests/cluster/harness/mod.rs"]
-#[allow(dead_code, unused_imports, reason = "the tests use the rest")]
-mod harness;
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use common::harness::{Api, Cluster, WITH_API, until};
+use common::load::cpu_ms;
 use common::{is_wanted, spread};
-use harness::{Api, Cluster, WITH_API, until};
 use xce_protocol::job::{JobOption, JobSpec};
 use xce_protocol::message::JobVerb;
 use xceclient::{Client, Settings};
@@ -23,14 +21,6 @@ const READERS: usize = 200;
 /// Pages that show the running array itself, and so also ask for its elements.
 const CLOSE_READERS: u32 = 10;
 const PAGE_REFRESH: Duration = Duration::from_secs(2);
-
-/// Of all its threads.
-fn cpu_ms(pid: u32) -> f64 {
-    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap();
-    let stats =
-        threads.filter_map(|it| std::fs::read_to_string(it.ok()?.path().join("schedstat")).ok());
-    stats.map(|stat| stat.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e6).sum()
-}
 
 /// The array of the launch benchmark. Returns the controller's CPU time once `settle` is over.
 fn array(cluster: &Cluster, settle: impl FnOnce()) -> f64 {

@@ -2,15 +2,12 @@
 //! busy one is kept, and what a long history costs.
 
 mod common;
-#[path = "../tests/cluster/harness/mod.rs"]
-#[allow(dead_code, unused_imports, reason = "the tests use the rest")]
-mod harness;
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use common::harness::{Cluster, Group, free_address, memory_kib, until};
+use common::load::under_load;
 use common::{is_wanted, percentile, seconds, spread};
-use harness::{Cluster, Group, free_address, memory_kib, until};
 use rustix::process::Signal;
 use xce_protocol::job::{JobOption, JobSpec};
 use xce_protocol::message::{Filter, JobVerb};
@@ -20,18 +17,6 @@ const KILLS: usize = 30;
 const SATURATED_FOR: Duration = Duration::from_secs(600);
 const ROUND: usize = 100_000;
 const BATCH: usize = 2000;
-
-/// Repeats `load` for as long as `work` takes, and returns what each of them gave.
-fn under_load<L: Send, T>(load: impl Fn() -> L + Sync, work: impl FnOnce() -> T) -> (Vec<L>, T) {
-    let is_over = AtomicBool::new(false);
-    std::thread::scope(|scope| {
-        let next = || (!is_over.load(Ordering::Relaxed)).then(&load);
-        let loader = scope.spawn(move || std::iter::from_fn(next).collect());
-        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
-        is_over.store(true, Ordering::Relaxed);
-        (loader.join().unwrap(), result.unwrap())
-    })
-}
 
 fn term(cluster: &Cluster) -> u64 {
     cluster.json("cluster")["term"].as_u64().unwrap()

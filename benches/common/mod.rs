@@ -1,6 +1,30 @@
 //! Taking measurements, and summing them up.
 
-#[allow(dead_code, reason = "some benchmarks time from inside")]
+#![allow(dead_code, reason = "no benchmark uses all of it")]
+
+#[path = "../../tests/cluster/harness/mod.rs"]
+#[allow(unused_imports, reason = "the tests use the rest")]
+pub mod harness;
+pub mod load;
+
+use std::process::Command;
+
+use harness::Ran;
+
+/// Call it first, before any thread is started.
+pub fn begin(rounds: usize) {
+    // SAFETY: no other thread exists yet. The usual folder may be in memory, where a sync is free.
+    unsafe { std::env::set_var("TMPDIR", env!("CARGO_TARGET_TMPDIR")) };
+    let cores = std::thread::available_parallelism().unwrap();
+    println!("{cores} cores; medians of {rounds} rounds, with their ranges");
+}
+
+/// The seconds that a command takes to succeed, and what it prints.
+pub fn time(command: &mut Command) -> (f64, String) {
+    let mut output = String::new();
+    (seconds(|| output = Ran::of(command).ok()), output)
+}
+
 pub fn seconds(work: impl FnOnce()) -> f64 {
     let started = std::time::Instant::now();
     work();

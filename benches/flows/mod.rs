@@ -3,12 +3,15 @@
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use crate::common::spread;
-use crate::{Cluster, ROUNDS, TASKS, seconds, spawn_loop};
+use crate::ROUNDS;
+use crate::common::harness::{Cluster, Ran};
+use crate::common::load::spawn_loop;
+use crate::common::{seconds, spread};
 
 const HOPS: usize = 200;
 const WIDTH: usize = 5000;
 const CALLS: u32 = 500_000;
+const SPAWNS: u32 = 10_000;
 
 /// A program that makes the graph's outputs, in a folder of its own.
 struct Tool {
@@ -66,7 +69,7 @@ fn prepare(folder: &Path, steps: &[(String, String)], run: Run, rules: &str) {
 }
 
 fn run(cluster: &Cluster, tool: &Tool, folder: &Path) -> f64 {
-    let mut command = Cluster::command(&cluster.folder, tool.program.to_str().unwrap());
+    let mut command = cluster.command(&tool.program);
     command.args(tool.arguments.split(' ')).current_dir(folder).env("HOME", folder);
     command.stdout(Stdio::null()).stderr(Stdio::null());
     seconds(|| assert!(command.status().unwrap().success(), "{} failed", tool.name))
@@ -91,7 +94,7 @@ pub fn chain() {
 
 fn chain_of(title: &str, step: Run) {
     let rule = shell_rule(step);
-    let (cluster, tools) = (Cluster::start(2), tools());
+    let (cluster, tools) = (Cluster::with_cpus(2, ""), tools());
     let steps: Vec<_> = (0..HOPS).map(|hop| (format!("f{hop}"), format!("f{}", hop + 1))).collect();
     let mut rules =
         format!("import sys\nsys.setrecursionlimit(20000)\nrule all:\n    input: 'f{HOPS}'\n");
@@ -101,7 +104,7 @@ fn chain_of(title: &str, step: Run) {
     let mut samples = vec![Vec::new(); tools.len()];
     for round in 0..ROUNDS {
         for (tool, samples) in tools.iter().zip(&mut samples) {
-            let folder = cluster.folder.path().join(format!("{}-{round}", tool.name));
+            let folder = cluster.path(format!("{}-{round}", tool.name));
             prepare(&folder, &steps, step, &rules);
             samples.push(1e3 * run(&cluster, tool, &folder) / HOPS as f64);
             let last = std::fs::read_to_string(folder.join(format!("f{HOPS}"))).unwrap();
@@ -113,7 +116,7 @@ fn chain_of(title: &str, step: Run) {
 }
 
 pub fn up_to_date() {
-    let (cluster, tools) = (Cluster::start(2), tools());
+    let (cluster, tools) = (Cluster::with_cpus(2, ""), tools());
     let pair = |number| {
         [("f0".into(), format!("a{number}")), (format!("a{number}"), format!("b{number}"))]
     };
@@ -125,7 +128,7 @@ pub fn up_to_date() {
          rule b:\n    input: 'a{{n}}'\n    output: 'b{{n}}'\n{rule}"
     );
     // The other two go by the files' times, so XCE's outputs serve all three.
-    let folder = cluster.folder.path().join("wide");
+    let folder = cluster.path("wide");
     prepare(&folder, &steps, WITH_CAT, &rules);
     let first = run(&cluster, &tools[0], &folder);
     let made_at = || {
@@ -146,24 +149,21 @@ pub fn up_to_date() {
     report(&tools, &samples, 3);
 }
 
-pub fn functions(slots: u32) {
-    let cluster = Cluster::start(slots);
-    std::fs::write(
-        cluster.folder.path().join("empty.c"),
-        "int empty(void *call) { return !call; }",
-    )
-    .unwrap();
-    let mut cc = Cluster::command(&cluster.folder, "cc");
-    assert!(
-        cc.args("-shared -fPIC -O2 empty.c -o empty.so".split(' ')).status().unwrap().success()
-    );
+pub fn functions() {
+    let cluster = Cluster::with_cpus(2, "");
+    cluster.write("empty.c", "int empty(void *call) { return !call; }");
+    Ran::of(cluster.command("cc").args("-shared -fPIC -O2 empty.c -o empty.so".split(' '))).ok();
     let (mut bare, mut xce) = (Vec::new(), Vec::new());
     for _ in 0..ROUNDS {
-        bare.push(f64::from(TASKS) / seconds(|| spawn_loop(slots, TASKS)));
+        bare.push(f64::from(SPAWNS) / seconds(|| spawn_loop(&cluster.command(""), 2, SPAWNS)));
         let (mut id, submit) =
             (String::new(), format!("submit --wait --array 1-{CALLS} --function empty.so:empty"));
-        xce.push(f64::from(CALLS) / seconds(|| id = cluster.xcectl(&submit)));
-        assert_eq!(cluster.xcectl(&format!("results {id}")).len(), CALLS as usize);
+        xce.push(f64::from(CALLS) / seconds(|| id = cluster.ok(&submit)));
+        assert_eq!(cluster.ok(&format!("results {id}")).len(), CALLS as usize);
     }
-    crate::report_rates(&format!("Array of {CALLS} empty functions on {slots} slots"), &bare, &xce);
+    let ratios: Vec<_> = xce.iter().zip(&bare).map(|(xce, bare)| xce / bare).collect();
+    println!("An array of {CALLS} empty functions on 2 slots");
+    println!("  posix_spawn loop, tasks/s   {}", spread(&bare, 0));
+    println!("  XCE, tasks/s                {}", spread(&xce, 0));
+    println!("  ratio                       {}", spread(&ratios, 2));
 }

@@ -1,0 +1,52 @@
+/* submit JOBS BATCH THREADS [wait]: submits separate jobs, no two alike, from several threads that
+ * share one client. With `wait`, it then waits for each, and fails unless each has exited with 0. */
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <xce.h>
+
+static xce_client *client;
+static uint64_t *ids;
+static long jobs, batch, threads;
+
+static void check(xce_status status) {
+    if (status != XCE_OK) {
+        fprintf(stderr, "%s\n", xce_last_error());
+        exit(1);
+    }
+}
+
+static void *submit_share(void *thread) {
+    xce_job_spec **specs = calloc((size_t)batch, sizeof *specs);
+    for (long first = (long)thread * batch; first < jobs; first += threads * batch) {
+        long count = jobs - first < batch ? jobs - first : batch;
+        for (long i = 0; i < count; i++) {
+            char number[24];
+            snprintf(number, sizeof number, "%ld", first + i);
+            specs[i] = xce_job_spec_new((const char *[]){"/bin/true", number, NULL});
+            check(xce_job_spec_set(specs[i], "stdout", "none"));
+        }
+        check(xce_submit_bulk(client, (const xce_job_spec *const *)specs, (size_t)count, ids + first));
+        for (long i = 0; i < count; i++) xce_job_spec_free(specs[i]);
+    }
+    free(specs);
+    return NULL;
+}
+
+int main(int argc, char **argv) {
+    if (argc < 4) return 2;
+    jobs = atol(argv[1]), batch = atol(argv[2]), threads = atol(argv[3]);
+    ids = calloc((size_t)jobs, sizeof *ids);
+    pthread_t *handles = calloc((size_t)threads, sizeof *handles);
+    check(xce_connect(NULL, &client));
+    for (long i = 0; i < threads; i++) pthread_create(&handles[i], NULL, submit_share, (void *)i);
+    for (long i = 0; i < threads; i++) pthread_join(handles[i], NULL);
+    for (long i = jobs - 1; argc > 4 && i >= 0; i--) {
+        xce_job *job;
+        check(xce_wait(client, ids[i], XCE_WHOLE_JOB, -1, &job));
+        if (xce_job_exit_code(job) != 0) return 1;
+        xce_job_free(job);
+    }
+    xce_disconnect(client);
+    return 0;
+}

@@ -1,0 +1,205 @@
+//! Thousands of workers in one thread. Each has a TLS connection and a real worker's ledger, and
+//! its tasks end as soon as they start.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use mio::{Events, Poll, Token};
+use rustix::process::{Resource, Rlimit};
+use xce_protocol::Timestamp;
+use xce_protocol::cluster::Timing;
+use xce_protocol::host::Offer;
+use xce_protocol::job::{Ending, Exit, Outcome};
+use xce_protocol::message::{Answer, Hello, Incarnation, Join, Reply, Request, WorkerJoin};
+use xce_protocol::net::{AccessFile, FrameKind, Link, LinkError, Outgoing, tls};
+use xce_worker::ledger::{Ledger, Verdict};
+
+const LONGEST_REDIAL_MS: u64 = 1000;
+/// Between polls. A real worker shares its thread with no other.
+const WORKERS_PER_TURN: usize = 64;
+
+#[derive(Default)]
+struct Tally {
+    joined: AtomicU32,
+    tasks: AtomicU64,
+    is_over: AtomicBool,
+}
+
+pub struct Crowd {
+    tally: Arc<Tally>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Crowd {
+    pub fn start(access: &Path, hosts: u32) -> Self {
+        let limit = rustix::process::getrlimit(Resource::Nofile);
+        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })
+            .unwrap();
+        let (access, tally) = (AccessFile::read(access).unwrap(), Arc::<Tally>::default());
+        let site = Site {
+            address: access.resolve().unwrap()[0],
+            tls: tls::client_config(&access).unwrap(),
+            poll: Poll::new().unwrap(),
+            tally: tally.clone(),
+        };
+        Self { tally, thread: Some(std::thread::spawn(move || site.run(hosts as usize))) }
+    }
+
+    pub fn joined(&self) -> u32 {
+        self.tally.joined.load(Relaxed)
+    }
+
+    pub fn tasks_run(&self) -> u64 {
+        self.tally.tasks.load(Relaxed)
+    }
+}
+
+impl Drop for Crowd {
+    fn drop(&mut self) {
+        self.tally.is_over.store(true, Relaxed);
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+struct Site {
+    address: SocketAddr,
+    tls: Arc<tls::ClientConfig>,
+    poll: Poll,
+    tally: Arc<Tally>,
+}
+
+struct Worker {
+    number: usize,
+    link: Option<Link>,
+    is_joined: bool,
+    ledger: Ledger,
+    last_id: u32,
+    /// When it next dials, or sends a heartbeat unless it has spoken since.
+    due: Instant,
+}
+
+impl Site {
+    fn run(mut self, hosts: usize) {
+        let due = Instant::now();
+        let worker = |number| Worker {
+            number,
+            link: None,
+            is_joined: false,
+            ledger: Ledger::default(),
+            last_id: 0,
+            due,
+        };
+        let mut workers = Vec::from_iter((0..hosts).map(worker));
+        let mut timers = BTreeSet::from_iter((0..hosts).map(|number| (due, number)));
+        let mut events = Events::with_capacity(WORKERS_PER_TURN);
+        while !self.tally.is_over.load(Relaxed) {
+            let wait = timers.first().map(|(at, _)| at.saturating_duration_since(Instant::now()));
+            let _ = self.poll.poll(&mut events, wait);
+            let now = Instant::now();
+            let overdue = timers.iter().take_while(|(at, _)| *at <= now).take(WORKERS_PER_TURN);
+            let numbers =
+                overdue.map(|(_, number)| *number).chain(events.iter().map(|it| it.token().0));
+            for number in Vec::from_iter(numbers) {
+                let worker = &mut workers[number];
+                timers.remove(&(worker.due, number));
+                if worker.step(&self, now).is_err() {
+                    self.tally
+                        .joined
+                        .fetch_sub(std::mem::take(&mut worker.is_joined).into(), Relaxed);
+                    worker.link = None;
+                    worker.due = now + Duration::from_millis(fastrand::u64(..LONGEST_REDIAL_MS));
+                }
+                timers.insert((worker.due, number));
+            }
+        }
+    }
+}
+
+impl Worker {
+    fn step(&mut self, site: &Site, now: Instant) -> Result<(), LinkError> {
+        match (&self.link, self.due <= now) {
+            (None, false) => return Ok(()),
+            (None, true) => self.dial(site, now)?,
+            (Some(_), true) => self.send(&Request::Nop(()), now),
+            (Some(_), false) => {}
+        }
+        while let Some(frame) = self.link().receive()? {
+            if frame.kind != FrameKind::Answer {
+                self.ledger.handle_order(frame.decode().unwrap(), Timestamp::now());
+                continue;
+            }
+            match frame.decode::<Answer>().unwrap() {
+                Ok(Reply::Welcome(_)) => {
+                    self.is_joined = true;
+                    site.tally.joined.fetch_add(1, Relaxed);
+                }
+                Ok(Reply::Elsewhere(_)) | Err(_) => return Err(LinkError::Closed),
+                Ok(_) => drop(self.ledger.handle_acknowledged(frame.id)),
+            }
+        }
+        site.tally.tasks.fetch_add(self.run_tasks(), Relaxed);
+        while self.is_joined
+            && let Some(reports) = self.ledger.poll_reports(self.last_id + 1)
+        {
+            self.send(&Request::Notify(reports), now);
+        }
+        self.link().flush()
+    }
+
+    fn dial(&mut self, site: &Site, now: Instant) -> Result<(), LinkError> {
+        let link = self.link.insert(Link::dial(site.address, site.tls.clone())?);
+        link.register(site.poll.registry(), Token(self.number))?;
+        let join = WorkerJoin {
+            name: format!("n{}", self.number),
+            session: 1,
+            incarnation: Incarnation { folder: self.number as u128, boot: 1 },
+            offer: Offer { cpus: 1, ..Offer::default() },
+            attempts: self.ledger.handle_join(),
+            draining: false,
+            unhealthy: None,
+            release: "0".into(),
+        };
+        self.send(&Request::Hello(Hello::new(None)), now);
+        self.send(&Request::Join(Join::Worker(join)), now);
+        Ok(())
+    }
+
+    /// Returns how many.
+    fn run_tasks(&mut self) -> u64 {
+        let (time, mut count) = (Timestamp::now(), 0);
+        loop {
+            let mut launched = Vec::new();
+            self.ledger.launch_waiting(time, |attempt, _| {
+                launched.push(attempt);
+                Verdict::Launched
+            });
+            while self.ledger.poll_ended().is_some() {}
+            if launched.is_empty() {
+                return count;
+            }
+            for attempt in launched {
+                let outcome =
+                    Outcome { exit: Some(Exit::Code(0)), ..Outcome::bare(Ending::Finished, time) };
+                self.ledger.handle_ended(attempt, outcome, None, time);
+                count += 1;
+            }
+        }
+    }
+
+    fn send(&mut self, request: &Request, now: Instant) {
+        self.last_id += 1;
+        let frame = Outgoing::request(self.last_id, request).unwrap();
+        self.link().send(&frame);
+        self.due = now + Timing::default().heartbeat_period();
+    }
+
+    fn link(&mut self) -> &mut Link {
+        self.link.as_mut().expect("it has dialled")
+    }
+}

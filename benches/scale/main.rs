@@ -1,0 +1,192 @@
+//! One controller at the sizes of a large site, and at a tenth of them.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod crowd;
+
+use std::time::Duration;
+
+use common::harness::{Cluster, Group, memory_kib, until};
+use common::load::{compile_submitter, cpu_ms, submit_from_c, under_load};
+use common::{is_wanted, percentile, seconds, spread};
+use crowd::Crowd;
+use rustix::process::Signal;
+use xce_protocol::job::{JobOption, JobSpec, JobState};
+use xce_protocol::message::Filter;
+use xceclient::{Client, Settings};
+
+const ROUNDS: usize = 3;
+const POLLERS: usize = 200;
+/// Of each poller, which asks for the first page of jobs.
+const POLL_PAUSE: Duration = Duration::from_millis(100);
+const PROBE_PAUSE: Duration = Duration::from_millis(5);
+
+fn client(cluster: &Cluster) -> Client {
+    Client::new(Settings { access: Some(cluster.admin_access()), connect_timeout: None }).unwrap()
+}
+
+fn count(cluster: &Cluster, state: JobState) -> u64 {
+    client(cluster).cluster().wait().unwrap().counts[state]
+}
+
+fn report(what: &str, samples: &[f64], decimals: usize) {
+    println!("  {what:<52}{}", spread(samples, decimals));
+}
+
+fn submits(jobs: u64) {
+    println!("{jobs} separate jobs submitted from C, durably, jobs/s");
+    for (title, start) in [
+        ("one controller", (|| Group::around(Cluster::without_workers(""))) as fn() -> Group),
+        ("three controllers", || Group::start("")),
+    ] {
+        for (how, batch, threads) in
+            [("100 a call, 4 threads", 100, 4), ("1 a call, 256 threads", 1, 256)]
+        {
+            let rate = |_| {
+                let group = start();
+                compile_submitter(&group);
+                let time = seconds(|| submit_from_c(&group, &format!("{jobs} {batch} {threads}")));
+                assert_eq!(count(&group, JobState::Pending), jobs);
+                jobs as f64 / time
+            };
+            report(&format!("{title}, {how}"), &Vec::from_iter((0..ROUNDS).map(rate)), 0);
+        }
+    }
+}
+
+fn with_pending(jobs: u64) -> (Cluster, u64) {
+    let cluster = Cluster::without_workers("");
+    compile_submitter(&cluster);
+    let empty = memory_kib(cluster.controller().pid(), "VmRSS");
+    submit_from_c(&cluster, &format!("{jobs} 1000 2"));
+    (cluster, empty)
+}
+
+fn pending(jobs: u64) {
+    let (mut cluster, empty) = with_pending(jobs);
+    let bytes_each = |cluster: &Cluster| {
+        (memory_kib(cluster.controller().pid(), "VmRSS") - empty) as f64 * 1024.0 / jobs as f64
+    };
+    std::thread::sleep(Duration::from_secs(3));
+    println!("{jobs} separate jobs that are pending");
+    report("resident bytes each, as submitted", &[bytes_each(&cluster)], 0);
+    let [mut restarts, mut sizes, mut pages] = [const { Vec::new() }; 3];
+    for _ in 0..ROUNDS {
+        cluster.stop_controller(Signal::KILL);
+        restarts.push(seconds(|| cluster.start_controller()));
+        assert_eq!(count(&cluster, JobState::Pending), jobs);
+        sizes.push(bytes_each(&cluster));
+        pages.push(
+            1e3 * seconds(|| assert_eq!(cluster.ok("jobs --limit 1000").lines().count(), 1001)),
+        );
+    }
+    report("resident bytes each, after a restart", &sizes, 0);
+    report("restart after kill -9, s", &restarts, 2);
+    report("xcectl jobs --limit 1000, ms", &pages, 1);
+}
+
+/// Every small request must succeed.
+fn small_requests_during(cluster: &Cluster, what: &str, work: impl FnOnce()) {
+    let (client, mut spec) = (client(cluster), JobSpec::command(["probe"]).unwrap());
+    spec.options.set(JobOption::Hold);
+    let probe = || {
+        std::thread::sleep(PROBE_PAUSE);
+        [
+            1e3 * seconds(|| drop(client.queues().wait().unwrap())),
+            1e3 * seconds(|| drop(client.submit(vec![spec.clone()]).wait().unwrap())),
+        ]
+    };
+    probe();
+    let (waits, time) = under_load(probe, || seconds(work));
+    let tail = |kind: usize| {
+        let waits = Vec::from_iter(waits.iter().map(|pair| pair[kind]));
+        format!("{:.1} (worst {:.1})", percentile(&waits, 0.99), percentile(&waits, 1.0))
+    };
+    println!("  {what} ({time:.1} s): a query {}, a submit {}", tail(0), tail(1));
+}
+
+fn responsiveness(jobs: u64) {
+    let (cluster, _) = with_pending(jobs);
+    println!("Small requests beside {jobs} jobs, p99 in ms");
+    let pollers = Vec::from_iter((0..POLLERS).map(|_| client(&cluster)));
+    pollers.iter().for_each(|poller| drop(poller.greeting().wait().unwrap()));
+    small_requests_during(&cluster, &format!("while {POLLERS} clients poll"), || {
+        std::thread::scope(|scope| {
+            for poller in &pollers {
+                scope.spawn(move || {
+                    for _ in 0..50 {
+                        std::thread::sleep(POLL_PAUSE.mul_f64(2.0 * fastrand::f64()));
+                        assert_eq!(
+                            poller.job_page(Filter::default(), None, 50).wait().unwrap().rows.len(),
+                            50
+                        );
+                    }
+                });
+            }
+        });
+    });
+    small_requests_during(&cluster, "while they are listed", || {
+        let pages =
+            client(&cluster).jobs(Filter { name: Some("true".into()), ..Filter::default() });
+        assert_eq!(pages.map(|page| page.unwrap().len() as u64).sum::<u64>(), jobs);
+    });
+    small_requests_during(&cluster, "while they are cancelled", || {
+        drop(cluster.ok("cancel --name true"))
+    });
+    assert_eq!(count(&cluster, JobState::Pending), 0);
+}
+
+fn workers(hosts: u32) {
+    let mut cluster = Cluster::without_workers("");
+    cluster.ok("access issue --role worker -o workers.access");
+    let empty = memory_kib(cluster.controller().pid(), "VmRSS");
+    println!("{hosts} workers whose tasks start no process");
+    let crowd = Crowd::start(&cluster.path("workers.access"), hosts);
+    let all_join = || until("all have joined", || crowd.joined() == hosts);
+    report("all join, s", &[seconds(all_join)], 1);
+
+    let pid = cluster.controller().pid();
+    let idle = |_| {
+        let before = cpu_ms(pid);
+        std::thread::sleep(Duration::from_secs(4));
+        (cpu_ms(pid) - before) / 4000.0
+    };
+    report("idle, cores", &Vec::from_iter((0..ROUNDS).map(idle)), 3);
+    report("resident KiB each", &[(memory_kib(pid, "VmRSS") - empty) as f64 / f64::from(hosts)], 1);
+
+    let (tasks, mut costs) = (50 * hosts, Vec::new());
+    let rate = |_| {
+        let (before, ran) = (cpu_ms(pid), crowd.tasks_run());
+        let time = seconds(|| {
+            drop(cluster.ok(&format!("submit --wait --array 1-{tasks} --stdout none -- none")))
+        });
+        assert_eq!(crowd.tasks_run() - ran, u64::from(tasks));
+        costs.push(1e3 * (cpu_ms(pid) - before) / f64::from(tasks));
+        f64::from(tasks) / time
+    };
+    report(&format!("an array of {tasks}, tasks/s"), &Vec::from_iter((0..ROUNDS).map(rate)), 0);
+    report("the controller's CPU time for each task, µs", &costs, 1);
+
+    cluster.stop_controller(Signal::KILL);
+    until("all have noticed", || crowd.joined() == 0);
+    let restart = seconds(|| {
+        cluster.start_controller();
+        all_join();
+    });
+    report("restart after kill -9, until all have joined, s", &[restart], 1);
+    let events = cluster.ok("events --after 0 --json");
+    let unavailable = events.lines().filter(|event| event.contains(r#""state":"unavail""#)).count();
+    report("times that a host was taken for unavailable", &[unavailable as f64], 0);
+}
+
+fn main() {
+    common::begin(ROUNDS);
+    for (name, part) in [
+        ("submits", (|share| submits(200_000 / u64::from(share))) as fn(u32)),
+        ("pending", |share| pending(1_000_000 / u64::from(share))),
+        ("responsive", |share| responsiveness(1_000_000 / u64::from(share))),
+        ("workers", |share| workers(10_000 / share)),
+    ] {
+        [10, 1].into_iter().filter(|_| is_wanted(name)).for_each(part);
+    }
+}
