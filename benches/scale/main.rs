@@ -167,7 +167,7 @@ fn workers(hosts: u32) {
     report(&format!("an array of {tasks}, tasks/s"), &Vec::from_iter((0..ROUNDS).map(rate)), 0);
     report("the controller's CPU time for each task, µs", &costs, 1);
 
-    cluster.stop_controller(Signal::KILL);
+    let log = cluster.stop_controller(Signal::KILL);
     until("all have noticed", || crowd.joined() == 0);
     let restart = seconds(|| {
         cluster.start_controller();
@@ -177,6 +177,8 @@ fn workers(hosts: u32) {
     let events = cluster.ok("events --after 0 --json");
     let unavailable = events.lines().filter(|event| event.contains(r#""state":"unavail""#)).count();
     report("times that a host was taken for unavailable", &[unavailable as f64], 0);
+    let dropped = [log, cluster.controller().log()].map(|log| log.matches("dropping the").count());
+    println!("  connections dropped before the restart, and after: {dropped:?}");
 }
 
 fn main() {

@@ -9,6 +9,7 @@ use xce_protocol::Timestamp;
 use xce_protocol::schedule::{Demand, DemandId, Shape};
 
 use crate::books::Books;
+use crate::dense::DenseMap;
 use crate::usage::{UserId, Users};
 
 pub type ClassId = usize;
@@ -17,7 +18,7 @@ pub type ClassId = usize;
 pub struct Classes {
     pub all: Slab<Class>,
     by_shape: BTreeMap<Arc<Shape>, ClassId>,
-    by_demand: BTreeMap<DemandId, ClassId>,
+    by_demand: DenseMap<DemandId, ClassId>,
 }
 
 pub struct Class {
@@ -26,7 +27,7 @@ pub struct Class {
     /// The position of its queue in the settings, if that queue is active.
     pub queue: Option<usize>,
     /// Oldest first, and never empty.
-    pub waiting: BTreeMap<DemandId, Entry>,
+    pub waiting: DenseMap<DemandId, Entry>,
     /// A copy of the first of those, which every pass reads.
     pub head: (DemandId, Entry),
     /// It fits on no host whose stamp is this or lower.
@@ -39,7 +40,8 @@ pub struct Class {
 pub struct Entry {
     pub count: u32,
     pub submitted_at: Timestamp,
-    pub pace: Option<Duration>,
+    /// `u32::MAX` if it is unknown, which is as good as long.
+    pace_micros: u32,
 }
 
 fn active_queue(books: &Books, shape: &Shape) -> Option<usize> {
@@ -49,12 +51,13 @@ fn active_queue(books: &Books, shape: &Shape) -> Option<usize> {
 
 impl Class {
     pub fn new(demand: &Demand, books: &Books, users: &mut Users) -> Self {
-        let head = (demand.id, Entry::of(demand));
+        let (head, mut waiting) = ((demand.id, Entry::of(demand)), DenseMap::default());
+        waiting.insert(head.0, head.1);
         Self {
             shape: demand.shape.clone(),
             user: users.id(&demand.shape.user),
             queue: active_queue(books, &demand.shape),
-            waiting: BTreeMap::from([head]),
+            waiting,
             head,
             checked: 0,
             hopeless: false,
@@ -63,20 +66,27 @@ impl Class {
 
     /// Returns false if there is no head any more.
     fn update_head(&mut self) -> bool {
-        self.waiting.first_key_value().map(|(id, entry)| self.head = (*id, *entry)).is_some()
+        self.waiting.iter().next().map(|first| self.head = *first).is_some()
     }
 }
 
 impl Entry {
     fn of(demand: &Demand) -> Self {
-        Self { count: demand.count, submitted_at: demand.submitted_at, pace: demand.pace }
+        let pace_micros =
+            demand.pace.and_then(|pace| pace.as_micros().try_into().ok()).unwrap_or(u32::MAX);
+        Self { count: demand.count, submitted_at: demand.submitted_at, pace_micros }
+    }
+
+    pub fn pace(&self) -> Duration {
+        Duration::from_micros(self.pace_micros.into())
     }
 }
 
 impl Classes {
     pub fn set(&mut self, demand: &Demand, books: &Books, users: &mut Users) {
         let known = self.by_shape.get(&demand.shape).copied();
-        if self.by_demand.get(&demand.id).copied() != known || demand.count == 0 {
+        let before = self.by_demand.get(&demand.id).copied();
+        if before.is_some() && (before != known || demand.count == 0) {
             self.remove(demand.id);
         }
         if demand.count == 0 {
@@ -88,8 +98,11 @@ impl Classes {
             id
         });
         self.by_demand.insert(demand.id, id);
-        self.all[id].waiting.insert(demand.id, Entry::of(demand));
-        self.all[id].update_head();
+        let (class, entry) = (&mut self.all[id], Entry::of(demand));
+        class.waiting.insert(demand.id, entry);
+        if demand.id <= class.head.0 {
+            class.head = (demand.id, entry);
+        }
     }
 
     pub fn remove(&mut self, demand: DemandId) {

@@ -127,7 +127,7 @@ impl Scheduler {
     fn startable(&self, class: &Class, most: u64) -> u64 {
         let most = self.books.limit(&class.shape).map_or(most, |it| most.min(it.room().into()));
         let mut total = 0;
-        for entry in class.waiting.values() {
+        for (_, entry) in class.waiting.iter() {
             total += u64::from(entry.count);
             if total >= most {
                 return most;

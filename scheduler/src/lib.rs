@@ -11,6 +11,7 @@
 pub mod books;
 mod classes;
 mod deal;
+mod dense;
 mod explain;
 mod explain_gang;
 mod forecast;

@@ -8,7 +8,7 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 use super::thread::Input;
 use super::{Clock, World};
 use crate::ops::Shared;
-use crate::state::{State, Stored};
+use crate::state::Stored;
 use crate::store::{Backup, Position, snapshot};
 
 /// If history falls this many records behind, commits wait for it. That bounds memory, and how long
@@ -105,6 +105,6 @@ impl Archivist<'_> {
         self.shared.history.replace_by(&backup)?;
         self.write_snapshot(position, &stored)?;
         tracing::info!("the snapshot from {address} reaches to entry {}", position.index);
-        Ok(World::new(State::new(stored, self.shared.tokens.clone()), position))
+        Ok(World::load(stored, self.shared.tokens.clone(), position))
     }
 }

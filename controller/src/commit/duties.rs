@@ -18,7 +18,7 @@ const REDIAL_ALLOWANCE: Duration = Duration::from_secs(2);
 /// Ended jobs stay in memory, and in `xcectl jobs`, for this long, unless there are too many.
 const ENDED_JOB_LIFE: Duration = Duration::from_secs(300);
 const MOST_ENDED_JOBS: usize = 10_000;
-const EVICTED_AT_ONCE: usize = 10_000;
+const EVICTED_AT_ONCE: usize = 2000;
 
 /// How long a client may go on repeating a request, and how long a `--key` outlives its job.
 const SESSION_LIFE: Duration = Duration::from_secs(3600);
@@ -36,6 +36,8 @@ pub struct Duties {
     orphan_sets: Absences<SetId>,
     next_chores: Duration,
     began: Duration,
+    /// When a host that was expected has last come back.
+    last_return: Duration,
 }
 
 struct HostTimer {
@@ -57,6 +59,11 @@ impl Duties {
             self.host_deadlines.remove(&(old.deadline, name.into()));
         }
         let Some(host) = state.stored().hosts.get(name) else { return };
+        if old.as_ref().is_some_and(|old| old.presence == Presence::Expected)
+            && host.presence == Presence::Connected
+        {
+            self.last_return = clock.uptime;
+        }
         let timing = state.stored().conf.timing;
         let patience = match host.presence {
             Presence::Expected => timing.silence_limit() + REDIAL_ALLOWANCE,
@@ -90,6 +97,13 @@ impl Duties {
             && let Some((_, host)) = self.host_deadlines.pop_first()
             && let Some(timer) = self.hosts.remove(&host)
         {
+            // While thousands are still coming back, this one may only be in line.
+            let deadline = self.last_return + state.stored().conf.timing.silence_limit();
+            if timer.presence == Presence::Expected && clock.uptime < deadline {
+                self.host_deadlines.insert((deadline, host.clone()));
+                self.hosts.insert(host, HostTimer { deadline, ..timer });
+                continue;
+            }
             let connection = Connection { host, number: timer.connection };
             due.push(match timer.presence {
                 Presence::Expected => Command::Disconnected(connection),
@@ -121,7 +135,7 @@ impl Duties {
             .take_while(|&at| at + ENDED_JOB_LIFE <= clock.wall);
         let count = old.count().max(surplus).min(EVICTED_AT_ONCE);
         if count == EVICTED_AT_ONCE {
-            self.next_chores = clock.uptime + CHORE_INTERVAL / 20;
+            self.next_chores = clock.uptime + CHORE_INTERVAL / 100;
         }
         (count > 0).then_some(Command::Evict { count: count as u32 })
     }

@@ -38,6 +38,7 @@ use lead::Tenure;
 /// A leader takes no proposals while it has this many, or this many bytes, uncommitted.
 const MOST_IN_FLIGHT: usize = 4096;
 const MOST_BYTES_IN_FLIGHT: usize = 32 << 20;
+const LULL: Duration = Duration::from_secs(1);
 const LONGEST_REST: Duration = Duration::from_secs(1);
 
 pub enum Input<Caller> {
@@ -128,7 +129,8 @@ pub struct Settings {
     pub conf: ClusterConf,
     /// Its name and address, which only a lone controller may change.
     pub candidate: Candidate,
-    /// A snapshot is due once the log has grown by this much, and by the last snapshot's size.
+    /// A snapshot is due once the log has grown by this much, and unless the cluster is quiet,
+    /// by the last snapshot's size.
     pub snapshot_after: u64,
 }
 
@@ -161,6 +163,7 @@ pub struct Core<O: Outside> {
     is_fresh: bool,
     /// Bytes of entries applied since the last snapshot began.
     growth: u64,
+    last_growth: Duration,
     /// The growth at which the next is due. `None` while one is being written.
     snapshot_at: Option<u64>,
     is_fetching: bool,
@@ -190,6 +193,7 @@ impl<O: Outside> Core<O> {
             bytes_in_flight: 0,
             is_fresh: true,
             growth: 0,
+            last_growth: machine.uptime,
             is_fetching: false,
             is_superseded: false,
             ending: None,
@@ -319,7 +323,10 @@ impl<O: Outside> Core<O> {
             self.outside.send(&address, envelope);
         }
         self.replica.poll_write().into_iter().for_each(|write| self.outside.write(write));
-        if self.snapshot_at.take_if(|due| self.growth >= *due).is_some() {
+        // A restart replays the log far more slowly than it reads a snapshot, so a lull is used.
+        let is_lull = machine.uptime >= self.last_growth + LULL;
+        let early = if is_lull { self.settings.snapshot_after } else { u64::MAX };
+        if self.snapshot_at.take_if(|due| self.growth >= early.min(*due)).is_some() {
             self.growth = 0;
             self.snapshot();
         }
@@ -355,6 +362,7 @@ impl<O: Outside> Core<O> {
             return Ok(());
         }
         self.growth += bytes;
+        self.last_growth = self.clock.uptime;
         let shared = self.world.clone();
         let mut world = shared.write();
         let mut dropped = Vec::new();

@@ -11,8 +11,9 @@ use xce_protocol::{JobId, Timestamp};
 use xce_scheduler::Scheduler;
 
 use super::Clock;
-use crate::state::{Job, Preview, State, Submit};
+use crate::state::{Job, Preview, State, Stored, Submit};
 use crate::store::Position;
+use crate::tokens::TokenMint;
 
 /// Of a bulk submission, this many jobs are looked at for warnings.
 const JOBS_WARNED_ABOUT: usize = 8;
@@ -43,9 +44,24 @@ pub enum Standing {
 }
 
 impl World {
+    #[cfg(test)]
     pub fn new(state: State, applied: Position) -> Self {
-        let mut scheduler = Scheduler::default();
-        state.stored().all_changes().for_each(|change| scheduler.handle(&change));
+        let scheduler = scheduler_for(state.stored());
+        Self::of(state, scheduler, applied)
+    }
+
+    /// It takes two threads, since each half takes a while with a long queue.
+    pub fn load(stored: Stored, tokens: TokenMint, applied: Position) -> Self {
+        let copy = stored.clone();
+        let (state, scheduler) = std::thread::scope(|scope| {
+            let state = scope.spawn(|| State::new(copy, tokens));
+            let scheduler = scheduler_for(&stored);
+            (state.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), scheduler)
+        });
+        Self::of(state, scheduler, applied)
+    }
+
+    fn of(state: State, scheduler: Scheduler, applied: Position) -> Self {
         let why = "the controller is starting".into();
         let standing = Standing::Follows(Elsewhere { leader: None, why });
         let (candidates, clock) = Default::default();
@@ -140,6 +156,12 @@ impl World {
             undeclared.next().map(|(name, _)| suggestion(name, declared())).unwrap_or_default();
         Some(format!("job {id} will wait: it {why}{near}{excuse}"))
     }
+}
+
+fn scheduler_for(stored: &Stored) -> Scheduler {
+    let mut scheduler = Scheduler::default();
+    stored.all_changes().for_each(|change| scheduler.handle(&change));
+    scheduler
 }
 
 type Placed = Result<Vec<(String, u32)>, Explanation>;

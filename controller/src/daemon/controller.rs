@@ -24,7 +24,7 @@ use crate::hooks;
 use crate::net::{Dialler, EventLoop};
 use crate::ops::{self, Shared};
 use crate::replica::{Replica, Setup};
-use crate::state::{FORMAT, Profile, State, Stored};
+use crate::state::{FORMAT, Profile, Stored};
 use crate::store::{Backup, History, Log, Position, snapshot};
 
 const SNAPSHOT_AFTER_BYTES: u64 = 4 << 20;
@@ -99,8 +99,7 @@ impl Controller {
             .clone()
             .map_or_else(|| Candidate::at(&host_name(), &advertised), Ok)?;
         let (position, stored, log, replica) = load(folder, &candidacy, &candidate, config)?;
-        let state = State::new(stored, authority.token_mint());
-        let world = Arc::new(RwLock::new(World::new(state, position)));
+        let world = Arc::new(RwLock::new(World::load(stored, authority.token_mint(), position)));
 
         // A peer is in this channel at most once, so it is bounded by their number.
         let (peers, vcpu_queue) = crossbeam_channel::unbounded();

@@ -12,6 +12,8 @@ use super::{Context, Handled, Shared, Step};
 use crate::commit::{Probe, Proposal};
 use crate::state::{Command, Control, Digest, Job, Recalled, Remains, Submit};
 
+const FEW_JOBS: usize = 100;
+
 impl Context<'_> {
     pub(super) fn submit(&self, submission: JobSub) -> Handled {
         let JobSub { environment, jobs, dry_run, .. } = &submission;
@@ -53,6 +55,10 @@ impl Context<'_> {
                 return Err(invalid!("there is no {signal}").into());
             }
             _ => {}
+        }
+        // Whoever ends jobs in bulk waits for history, or everyone's commits soon would.
+        if jobs.len() > FEW_JOBS {
+            self.shared.read_history(|_| Ok(()))?;
         }
         let mut recalled = Recalled::default();
         let ids: BTreeSet<_> = jobs.iter().map(|target| target.job).collect();
@@ -122,7 +128,7 @@ impl Shared {
             for id in ids {
                 let job = history.job(id)?;
                 let remains = |job: &Arc<Job>| Remains {
-                    user: job.user.clone(),
+                    user: job.user.to_string(),
                     results: job.results.clone(),
                 };
                 recalled.jobs.insert(id, job.as_ref().map(remains));

@@ -92,7 +92,8 @@ impl Context<'_> {
             return Ok(Step::Reply(Reply::Output(Some(nothing))));
         };
         let attempt = AttemptId { job: job.id, index, number, member };
-        let (source, wait) = (OutputSource { attempt, user: job.user.clone(), streams }, read.wait);
+        let (source, wait) =
+            (OutputSource { attempt, user: job.user.to_string(), streams }, read.wait);
         let order = Box::new(move |relay| Order::Read { relay, source, cursor, wait });
         self.relay_to(host, order, wait && current.is_some(), seen)
     }

@@ -344,7 +344,7 @@ impl Context<'_> {
                 .filter(|job| job.ended_at.is_none())
                 .ok_or_else(|| job_over(id))?
                 .user
-                .clone();
+                .to_string();
             self.session.job = Some(id);
         }
         let (role, admin) = (identity.role, identity.admin && identity.role == Role::Client);

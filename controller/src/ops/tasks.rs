@@ -29,7 +29,7 @@ impl Context<'_> {
     /// Tasks run as the job's owner, so not even an administrator may start them.
     fn find_for_tasks(&self, target: JobRef) -> Result<Found, Fault> {
         let found = self.find(target)?;
-        match self.actor()?.user == found.job.user {
+        match self.actor()?.user == *found.job.user {
             true => Ok(found),
             false => Err(FaultKind::Denied.because(format!(
                 "job {target} belongs to {}, who alone may start tasks in it",

@@ -100,7 +100,7 @@ impl Context<'_> {
     fn spender(&self, job: &Job) -> Spender {
         let is_own = self.actor().is_ok_and(|actor| actor.may_manage(job));
         let account = job.spec.options.account().filter(|_| is_own).cloned();
-        Spender { user: job.user.clone(), queue: job.queue().into(), account }
+        Spender { user: job.user.to_string(), queue: job.queue().into(), account }
     }
 }
 

@@ -98,7 +98,7 @@ pub struct Actor {
 
 impl Actor {
     pub fn may_manage(&self, job: &Job) -> bool {
-        self.admin || self.user == job.user
+        self.admin || self.user == *job.user
     }
 }
 

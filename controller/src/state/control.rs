@@ -42,7 +42,7 @@ impl State {
             match self.control_one(target, &control) {
                 Ok(affected) => {
                     controlled.affected += affected;
-                    let is_foreign = self.job(target.job).is_some_and(|job| job.user != *user);
+                    let is_foreign = self.job(target.job).is_some_and(|job| *job.user != *user);
                     overruled.extend(is_foreign.then(|| target.to_string()));
                 }
                 Err(fault) => controlled.refused.push((target, fault)),
@@ -67,7 +67,7 @@ impl State {
         check_element(results, target)?;
         let remains = recalled.jobs.get(&target.job).and_then(Option::as_ref);
         let owner =
-            self.job(target.job).map(|job| &job.user).or(remains.map(|remains| &remains.user));
+            self.job(target.job).map(|job| &*job.user).or(remains.map(|remains| &remains.user));
         if let Some(owner) = owner.filter(|owner| !actor.admin && **owner != actor.user) {
             return Err(FaultKind::Denied.because(format!("job {target} belongs to {owner}")));
         }

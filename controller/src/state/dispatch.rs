@@ -173,7 +173,7 @@ impl State {
         let queue = self.stored.conf.queue(job.queue());
         Arc::new(Plan {
             job: id,
-            user: job.user.clone(),
+            user: job.user.to_string(),
             queue: job.queue().into(),
             spec: job.spec.clone(),
             environment: self.stored.environments[&job.environment].0.clone(),

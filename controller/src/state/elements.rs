@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
+use thin_vec::ThinVec;
 use xce_protocol::job::{Counts, Exit, JobState, Reason};
 use xce_protocol::{IndexSet, Timestamp};
 
@@ -88,7 +89,7 @@ impl Verdict {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Results {
     statuses: Statuses,
-    verdicts: Vec<(Verdict, IndexSet)>,
+    verdicts: ThinVec<(Verdict, IndexSet)>,
 }
 
 impl Results {
@@ -101,7 +102,7 @@ impl Results {
             sets[status as usize] = indexes.clone();
             Statuses::Many(sets)
         });
-        Self { statuses, verdicts: Vec::new() }
+        Self { statuses, verdicts: ThinVec::new() }
     }
 
     pub fn is_array(&self) -> bool {

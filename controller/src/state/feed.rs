@@ -6,23 +6,26 @@ use std::time::Duration;
 use xce_protocol::AttemptId;
 use xce_protocol::schedule::{Backlog, Change, Demand, DemandId};
 
-use super::{Attempt, Job, Stored};
+use super::{Attempt, Job, Status, Stored};
 
 impl Stored {
     /// What a variant of a job asks of a scheduler now, if anything.
     pub fn demand(&self, job: &Job, variant: u32) -> Option<Demand> {
-        let ready = job.ready(variant);
-        let count = ready.len().min(job.allowance()) as u32;
-        let may_go_ahead = || {
-            job.allowance() == u64::MAX
-                && ready.min().is_some_and(|first| job.attempts_made(first) == 0)
+        // A long queue is mostly of jobs to which nothing has happened, and those need no set.
+        let (count, is_untried) = match job.progress() {
+            None if variant == 0 => (job.results.count(Status::Ready), true),
+            _ => {
+                let ready = job.ready(variant);
+                (ready.len(), ready.min().is_some_and(|first| job.attempts_made(first) == 0))
+            }
         };
+        let count = count.min(job.allowance()) as u32;
         (count > 0).then(|| Demand {
             id: DemandId { job: job.id, variant },
             shape: Arc::new(job.shape(variant)),
             count,
             submitted_at: job.submitted_at,
-            pace: self.pace(job).filter(|_| may_go_ahead()),
+            pace: self.pace(job).filter(|_| is_untried && job.allowance() == u64::MAX),
         })
     }
 
@@ -31,7 +34,7 @@ impl Stored {
         if job.results.is_array() {
             return job.progress()?.pace;
         }
-        let (name, pace) = self.users.get(&job.user)?.pace.as_ref()?;
+        let (name, pace) = self.users.get(&*job.user)?.pace.as_ref()?;
         (name == job.spec.name()).then_some(*pace)
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use thin_vec::ThinVec;
 use xce_protocol::job::{Checkpoints, Condition, JobOption, JobSpec, Layout, Options, StopCause};
 use xce_protocol::message::Grant;
 use xce_protocol::schedule::{Activity, Allocation, Holding, Need, Shape};
@@ -17,7 +18,7 @@ use super::{Digest, Results, Status};
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub id: JobId,
-    pub user: String,
+    pub user: Arc<String>,
     /// With its queue and the queue's defaults filled in, and its start time resolved.
     pub spec: Arc<JobSpec>,
     pub environment: Digest,
@@ -27,7 +28,7 @@ pub struct Job {
     pub ended_at: Option<Timestamp>,
     pub results: Results,
     /// The dependencies that are not yet met.
-    pub waits: Vec<Wait>,
+    pub waits: ThinVec<Wait>,
     /// Absent until something happens, which keeps a long queue small.
     progress: Option<Box<Progress>>,
 }
@@ -185,14 +186,14 @@ impl Job {
         let results = Results::new(spec.options.array().map(|array| &array.indexes), status);
         Self {
             id,
-            user: user.into(),
+            user: Arc::new(user.into()),
             spec,
             environment,
             bytes: 0,
             submitted_at: now,
             ended_at: None,
             results,
-            waits: Vec::new(),
+            waits: ThinVec::new(),
             progress: None,
         }
     }
@@ -334,7 +335,7 @@ impl Job {
         let resources: BTreeMap<_, _> = options.resources().cloned().collect();
         let requirements: BTreeSet<_> = options.requirements().cloned().collect();
         Shape {
-            user: self.user.clone(),
+            user: String::clone(&self.user),
             queue: self.queue().into(),
             priority: options.priority().unwrap_or(0),
             need: Need {

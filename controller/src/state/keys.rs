@@ -101,7 +101,7 @@ impl Keys {
     /// Starts the clock on a job's key when the job ends, and stops it if the job is requeued.
     pub fn mark_end(&mut self, job: &Job) {
         let Some(key) = job.spec.options.key() else { return };
-        let id = (job.user.clone(), key.clone());
+        let id = (job.user.to_string(), key.clone());
         let Some(named) = self.named.get_mut(&id).filter(|named| named.job == job.id) else {
             return;
         };

@@ -21,6 +21,7 @@ mod gang;
 mod host;
 mod job;
 mod keys;
+mod likeness;
 mod load;
 mod members;
 mod provisions;
@@ -84,6 +85,7 @@ pub struct Stored {
     pub reservations: Vec<Reservation>,
     pub hosts: OrdMap<String, Host>,
     /// Live jobs, and ended ones until they are evicted.
+    #[serde(deserialize_with = "likeness::read_jobs")]
     pub jobs: OrdMap<JobId, Arc<Job>>,
     /// With the number of jobs that use each.
     environments: OrdMap<Digest, (Arc<Environment>, u64)>,
@@ -119,6 +121,7 @@ pub struct State {
     /// The elements of live jobs, by queue.
     counts: BTreeMap<String, Counts>,
     loads: load::Loads,
+    likeness: likeness::Likeness,
     unsettled_jobs: BTreeSet<JobId>,
     unsettled_hosts: BTreeSet<String>,
     unsettled_users: BTreeSet<String>,
@@ -159,6 +162,7 @@ impl State {
             with_sets: BTreeSet::new(),
             counts: BTreeMap::new(),
             loads: load::Loads::default(),
+            likeness: Default::default(),
             unsettled_jobs: BTreeSet::new(),
             unsettled_hosts: BTreeSet::new(),
             unsettled_users: BTreeSet::new(),

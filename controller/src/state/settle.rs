@@ -14,7 +14,7 @@ impl State {
     /// A job to change. It must be in memory.
     pub(super) fn edit(&mut self, id: JobId) -> &mut Job {
         if self.unsettled_jobs.insert(id) {
-            self.index(id, false);
+            self.index(&self.stored.jobs[&id].clone(), false);
         }
         Arc::make_mut(self.stored.jobs.get_mut(&id).expect("the caller has looked the job up"))
     }
@@ -30,8 +30,8 @@ impl State {
     }
 
     /// Enters a job in the indexes that follow its state, or takes it out while it is edited.
-    fn index(&mut self, id: JobId, present: bool) {
-        let job = &self.stored.jobs[&id];
+    fn index(&mut self, job: &Job, present: bool) {
+        let id = job.id;
         if let Some(at) = job.ended_at {
             if present {
                 self.ended.insert((at, id))
@@ -54,8 +54,11 @@ impl State {
                 self.with_sets.remove(&id)
             };
         }
-        let (totals, counts) =
-            (self.counts.entry(job.queue().into()).or_default(), job.results.counts());
+        let (queue, counts) = (job.queue(), job.results.counts());
+        let totals = match self.counts.get_mut(queue) {
+            Some(totals) => totals,
+            None => self.counts.entry(queue.into()).or_default(),
+        };
         for state in JobState::ALL {
             if present { totals[state] += counts[state] } else { totals[state] -= counts[state] }
         }
@@ -87,8 +90,8 @@ impl State {
             self.mark_end(id, ended.then_some(now));
         }
         self.unsettled_jobs.remove(&id);
-        self.index(id, true);
         let job = self.stored.jobs[&id].clone();
+        self.index(&job, true);
         for variant in job.variant_numbers() {
             let removed = Change::DemandRemoved(DemandId { job: id, variant });
             self.publish(self.stored.demand(&job, variant).map_or(removed, Change::Demand));
@@ -131,7 +134,7 @@ impl State {
             self.books.handle(&change);
         }
         for (&id, job) in &self.stored.jobs.clone() {
-            self.index(id, true);
+            self.index(job, true);
             job.ended_at.is_none().then(|| self.loads.add(job));
             self.dependants.extend(Edge::all_of(job));
             let delayed = job.progress().and_then(|progress| progress.delayed.first());

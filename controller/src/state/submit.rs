@@ -50,7 +50,8 @@ impl State {
         for (key, (job, request)) in accepted.keys {
             self.stored.keys.name(user, key, job, request);
         }
-        for job in accepted.jobs {
+        for mut job in accepted.jobs {
+            self.likeness.share(&mut job);
             let (id, queue) = (job.id, job.queue().into());
             self.stored.last_job = id;
             self.event(EventKind::Submitted { job: id.into(), user: user.clone(), queue });
@@ -122,7 +123,7 @@ impl State {
             }
             let spec = self.complete(spec, &submit.user, now)?;
             let mut job = Job::new(id, &submit.user, spec, submit.environment_id, now);
-            job.waits = self.waits_for(&job, &job.results.shown_as(&[]), &submit.recalled)?;
+            job.waits = self.waits_for(&job, &job.results.shown_as(&[]), &submit.recalled)?.into();
             job.join_flow(flow);
             job.bytes = (codec::encode(&job.spec).len() + std::mem::take(&mut new_bytes)) as u32;
             accepted.ids.push(id);

@@ -1,6 +1,7 @@
 //! A job's options: a list of tagged values, so that new ones leave stored jobs readable.
 
 use std::mem::discriminant;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bstr::BString;
@@ -170,14 +171,17 @@ impl JobOption {
     }
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Options(
-    // Twice the limit, as a queue's defaults come on top of a user's options.
-    #[serde(
-        deserialize_with = "crate::codec::at_most::<_, _, { 2 * crate::limits::JOB_OPTIONS }>"
-    )]
-    Vec<JobOption>,
-);
+/// Copies share their list until one is changed.
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+pub struct Options(Arc<Vec<JobOption>>);
+
+impl<'de> Deserialize<'de> for Options {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        // Twice the limit, as a queue's defaults come on top of a user's options.
+        let list = crate::codec::at_most::<_, _, { 2 * crate::limits::JOB_OPTIONS }>(deserializer);
+        list.map(|list| Self(Arc::new(list)))
+    }
+}
 
 /// Defines a getter for each option that occurs at most once.
 macro_rules! getters {
@@ -203,12 +207,13 @@ macro_rules! getters {
 impl Options {
     /// Adds an option in place of any earlier one for the same thing, so the last word wins.
     pub fn set(&mut self, option: JobOption) {
-        self.0.retain(|old| !option.replaces(old));
-        self.0.push(option);
+        let list = Arc::make_mut(&mut self.0);
+        list.retain(|old| !option.replaces(old));
+        list.push(option);
     }
 
     pub fn retain(&mut self, keep: impl FnMut(&JobOption) -> bool) {
-        self.0.retain(keep);
+        Arc::make_mut(&mut self.0).retain(keep);
     }
 
     pub fn iter(&self) -> std::slice::Iter<'_, JobOption> {
@@ -313,6 +318,6 @@ impl IntoIterator for Options {
     type IntoIter = std::vec::IntoIter<JobOption>;
 
     fn into_iter(self) -> Self::IntoIter {
-        self.0.into_iter()
+        Arc::unwrap_or_clone(self.0).into_iter()
     }
 }

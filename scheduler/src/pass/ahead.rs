@@ -80,8 +80,10 @@ impl Pass<'_> {
     /// Tops up the hosts on which elements of the first blocked class are turning over.
     fn send_ahead(&self, first: Turn, hosts: impl Iterator<Item = HostId>) -> Vec<Decision> {
         let class = &self.scheduler.classes.all[first.class];
-        let is_short = |pace: Option<Duration>| pace.filter(|&pace| pace <= HORIZON);
-        let Some(pace) = is_short(first.head.1.pace) else { return Vec::new() };
+        let pace = first.head.1.pace();
+        if pace > HORIZON {
+            return Vec::new();
+        }
         let per_slot = (HORIZON.div_duration_f32(pace) as u32).min(MOST_PER_SLOT);
 
         // A first-in, first-out queue stops at its first blocked class, so look at all of them.
@@ -98,19 +100,21 @@ impl Pass<'_> {
             .filter(|turn| turn.queue == first.queue)
             .chain(self.blocked[1..].iter().copied())
             .collect();
-        let later = class.waiting.range(first.head.0..).skip(1).map(|(id, entry)| (*id, *entry));
+        let later = class.waiting.after(first.head.0).copied();
         let mut supply = [first.head].into_iter().chain(later).take_while(|(id, entry)| {
-            is_short(entry.pace).is_some()
+            entry.pace() <= HORIZON
                 && !rivals.iter().any(|&rival| self.is_more_urgent(rival, &class.shape, id.job))
         });
 
-        let mut decisions = Vec::new();
+        let (mut decisions, mut room) = (Vec::new(), STARTS_PER_PASS as u32);
         let mut current = supply.next();
         for host in hosts.map(|id| &self.scheduler.books.hosts[id]) {
-            let mut wanted = self.appetite(host, &class.shape, per_slot);
-            while let Some((demand, entry)) =
-                current.as_mut().filter(|_| wanted > 0 && decisions.len() < STARTS_PER_PASS)
-            {
+            if room == 0 || current.is_none() {
+                break;
+            }
+            let mut wanted = self.appetite(host, &class.shape, per_slot).min(room);
+            room -= wanted;
+            while let Some((demand, entry)) = current.as_mut().filter(|_| wanted > 0) {
                 let count = wanted.min(entry.count);
                 decisions.push(Decision::Ahead { demand: *demand, host: host.name.clone(), count });
                 (wanted, entry.count) = (wanted - count, entry.count - count);

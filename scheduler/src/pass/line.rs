@@ -2,7 +2,6 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::ops::Bound::{Excluded, Unbounded};
 
 use xce_protocol::cluster::Policy;
 
@@ -80,10 +79,9 @@ impl Line {
 
     /// Returns a class to the line, with its next demand if this one is used up.
     pub fn put_back(&mut self, pass: &Pass, Turn { class, queue, head }: Turn) {
-        let mut later =
-            pass.scheduler.classes.all[class].waiting.range((Excluded(head.0), Unbounded));
+        let next = || pass.scheduler.classes.all[class].waiting.after(head.0).next().copied();
         let remaining = Some(head).filter(|(_, entry)| entry.count > 0);
-        let Some(head) = remaining.or_else(|| later.next().map(|(id, entry)| (*id, *entry))) else {
+        let Some(head) = remaining.or_else(next) else {
             return;
         };
         if self.heads.len() <= class {

@@ -201,7 +201,7 @@ fn write(
                 let (id, has_variables) = (job.id.0, job.spec.options.variables().next().is_some());
                 let values = params![
                     id,
-                    job.user,
+                    *job.user,
                     queue,
                     name,
                     state,
