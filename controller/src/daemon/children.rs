@@ -5,7 +5,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus};
 use std::sync::OnceLock;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use crossbeam_channel::{Receiver, Sender};
@@ -13,6 +13,9 @@ use rustix::process::{Pid, Resource, Rlimit, Signal};
 use xce_protocol::job::variables;
 
 use super::Event;
+
+/// A program that keeps crashing is started no more often than this.
+const RESTART_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The limit on descriptors that `xced` was started with, which its children get back.
 static INHERITED_LIMIT: OnceLock<Rlimit> = OnceLock::new();
@@ -76,6 +79,21 @@ impl Child {
             self.signal(signal);
         }
     }
+}
+
+/// Whether to start a program again that has failed, which is only if a signal killed it. One that
+/// fails before the cluster is `ready` is an error, since its settings must be wrong.
+pub fn await_restart(
+    failure: String,
+    status: ExitStatus,
+    ready: bool,
+    started: Instant,
+) -> anyhow::Result<bool> {
+    anyhow::ensure!(ready, failure);
+    tracing::error!("{failure}");
+    let restarts = status.signal().is_some();
+    restarts.then(|| std::thread::sleep(RESTART_INTERVAL.saturating_sub(started.elapsed())));
+    Ok(restarts)
 }
 
 /// The folder of XCE's programs.

@@ -3,12 +3,12 @@
 
 use std::fs::File;
 use std::net::SocketAddr;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use crossbeam_channel::Sender;
 use rustix::process::Signal;
 use serde::Deserialize;
@@ -22,8 +22,6 @@ use super::{Event, credentials};
 use crate::authority::Identity;
 
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
-/// One that keeps crashing is started no more often than this.
-const RESTART_INTERVAL: Duration = Duration::from_secs(1);
 const LOG_FILE: &str = "apiserver.log";
 
 /// The `[apiserver]` table. Each key is the option of that name.
@@ -110,8 +108,7 @@ impl LocalApiserver {
         Ok(Self { settings, child, started: Instant::now() })
     }
 
-    /// Starts it again if it was killed. One that fails before the cluster is `ready` is an error,
-    /// since its settings must be wrong.
+    /// Starts it again if it was killed.
     pub fn after_exit(
         self,
         controller: &Controller,
@@ -122,14 +119,9 @@ impl LocalApiserver {
         let log = std::fs::read_to_string(controller.folder.join(LOG_FILE)).unwrap_or_default();
         let failure =
             format!("the API server failed ({status}): {}", log.lines().last().unwrap_or_default());
-        if !ready {
-            bail!(failure);
-        }
-        tracing::error!("{failure}");
-        if status.signal().is_none() {
+        if !children::await_restart(failure, status, ready, self.started)? {
             return Ok(None);
         }
-        std::thread::sleep(RESTART_INTERVAL.saturating_sub(self.started.elapsed()));
         // The cluster can do without it.
         Ok(Self::start(controller, self.settings, events)
             .inspect_err(|error| tracing::error!("{error:#}"))

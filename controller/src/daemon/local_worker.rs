@@ -4,12 +4,12 @@
 use std::fs::OpenOptions;
 use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::fs::OpenOptionsExt;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use crossbeam_channel::Sender;
 use rustix::process::Signal;
 use xce_protocol::message::Role;
@@ -23,8 +23,6 @@ use crate::authority::Identity;
 
 /// How long a worker may take to exit, beyond any grace that its jobs get.
 const EXIT_PATIENCE: Duration = Duration::from_secs(10);
-/// A worker that keeps crashing is started no more often than this.
-const RESTART_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct LocalWorker {
     launcher: Launcher,
@@ -83,22 +81,16 @@ impl LocalWorker {
         controller.shared.workers.is_connected(&self.launcher.name)
     }
 
-    /// Starts the worker again if it crashed. One that fails before the cluster is `ready` is an
-    /// error, since its settings must be wrong.
+    /// Starts the worker again if it crashed.
     pub fn after_exit(self, status: ExitStatus, ready: bool) -> anyhow::Result<Option<Self>> {
         if status.success() {
             tracing::info!("the local worker has left");
             return Ok(None);
         }
         let failure = format!("the local worker failed ({status}): {}", self.launcher.last_words());
-        if !ready {
-            bail!(failure);
-        }
-        tracing::error!("{failure}");
-        if status.signal().is_none() {
+        if !children::await_restart(failure, status, ready, self.started)? {
             return Ok(None);
         }
-        std::thread::sleep(RESTART_INTERVAL.saturating_sub(self.started.elapsed()));
         self.launcher.launch().map(Some)
     }
 

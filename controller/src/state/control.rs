@@ -289,7 +289,7 @@ impl State {
         if !ended.is_empty() {
             self.accepting_queue(Some(job.queue()), &job.user)?;
             if job.ended_at.is_some() {
-                self.loads.check(&job.user, std::slice::from_ref(&job), &self.stored.conf.users)?;
+                self.loads.check(std::slice::from_ref(&job), &self.stored.conf.users)?;
             }
             // Those that never started have their dependencies still before them.
             let unstarted =

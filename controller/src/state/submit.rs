@@ -130,7 +130,7 @@ impl State {
             accepted.jobs.push(job);
         }
         self.stored.keys.check_room(&submit.user, self.stored.conf.users.max_pending_size)?;
-        self.loads.check(&submit.user, &accepted.jobs, &self.stored.conf.users)?;
+        self.loads.check(&accepted.jobs, &self.stored.conf.users)?;
         Ok(accepted)
     }
 
