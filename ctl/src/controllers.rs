@@ -68,9 +68,8 @@ impl Controller {
                         .wait()
                 })?;
                 print::note(format_args!(
-                    "{name} is added; start it on its machine with `xced --access {} --state-dir \
-                     DIR`, where DIR is empty",
-                    destination.output.display()
+                    "{name} is added; start it on its machine with `xced --access FILE --state-dir \
+                     DIR`, where FILE is the one just issued and DIR is empty"
                 ));
             }
         }

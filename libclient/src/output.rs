@@ -4,15 +4,17 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::Duration;
 
 use bstr::BString;
+use nix::unistd::User;
 use rustix::fs::{Mode, OFlags};
 use xce_protocol::job::paths::{Destination, Paths};
 use xce_protocol::job::{JobDetail, MemberInfo};
 use xce_protocol::limits::CHUNK_BYTES;
 use xce_protocol::message::{FaultKind, Output, ReadOutput, Reply, Request, Stream};
+use xce_protocol::system::user_name;
 use xce_protocol::{JobRef, invalid};
 
 use crate::pending::expecting;
@@ -203,7 +205,7 @@ impl Log {
         }
         let host = self.host.as_ref().or(job.attempts.last().map(|attempt| &attempt.host));
         let host = host.map_or("its host", String::as_str);
-        self.local = Some(open_plain_file(&self.path).map_err(|cause| {
+        self.local = Some(open_plain_file(&self.path, &job.info.user).map_err(|cause| {
             FaultKind::HostAway.because(format!(
                 "the output is in {} on {host}, whose worker is not connected, and it cannot be \
                  read from here: {cause}",
@@ -226,12 +228,18 @@ pub fn member_output(job: &JobDetail, member: &MemberInfo) -> Option<[Destinatio
     Some(paths.streams_of(member.writer()))
 }
 
-/// The path is the job's choice, and may name a pipe or a device that would never end.
-fn open_plain_file(path: &[u8]) -> io::Result<File> {
+/// The path is the job's choice. It may name a pipe or a device that would never end, or for an
+/// administrator to print, a file that the job's owner could not read.
+fn open_plain_file(path: &[u8], owner: &str) -> io::Result<File> {
     let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
     let file = File::from(rustix::fs::open(OsStr::from_bytes(path), flags, Mode::empty())?);
-    match file.metadata()?.is_file() {
-        true => Ok(file),
+    let found = file.metadata()?;
+    let is_owners = || {
+        User::from_name(owner).is_ok_and(|it| it.is_some_and(|it| it.uid.as_raw() == found.uid()))
+    };
+    match found.is_file() {
+        true if owner == user_name() || is_owners() => Ok(file),
+        true => Err(io::Error::other(format!("it does not belong to {owner}"))),
         false => Err(io::Error::other("it is not a plain file")),
     }
 }

@@ -123,6 +123,16 @@ impl Scheduler {
         filled.into_iter().map(|(user, filled)| (user, whole(filled))).collect()
     }
 
+    /// Whether the host is open and empty, and no waiting job could use it.
+    pub fn is_spare(&self, name: &str, now: Timestamp) -> bool {
+        self.books.host(name).is_some_and(|host| {
+            let suits = |class: &Class| self.books.could_take(&class.shape, host, now).is_some();
+            host.takes_work()
+                && host.allocations.is_empty()
+                && !self.classes.all.iter().any(|(_, class)| suits(class))
+        })
+    }
+
     /// How many of the class's elements wait for nothing but hosts, counting no further than `most`.
     fn startable(&self, class: &Class, most: u64) -> u64 {
         let most = self.books.limit(&class.shape).map_or(most, |it| most.min(it.room().into()));

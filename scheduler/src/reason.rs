@@ -215,7 +215,7 @@ impl fmt::Display for PendingReason {
                 write!(f, "would run into the reservation {reservation} on {host}")
             }
             Self::HostLeaves { host, at } => {
-                write!(f, "has a time limit that would outlast {host}, which leaves at {at}")
+                write!(f, "has a time limit that would outlast {host}, which leaves at {at:.0}")
             }
             Self::SharedInUse { name, needs, count, holders } => {
                 write!(f, "waits for {needs} of {count} {name}, held by {}", list(holders))

@@ -140,6 +140,35 @@ fn a_worker_that_vanishes_is_stopped_and_replaced() {
 }
 
 #[test]
+fn an_idle_worker_makes_way_for_one_that_is_needed() {
+    if !is_root("provisioned workers of two users") {
+        return;
+    }
+    let cluster = Cluster::without_workers(&site("cpus = 1\nmax_workers = 1\nidle_timeout = '1h'"));
+    cluster.touch("boot");
+    for (user, host) in [("nobody", "cloud-1\n"), ("daemon", "cloud-2\n")] {
+        let job =
+            cluster.ok(&format!("{} submit -- sh -c 'echo $XCE_HOST'", cluster.as_user(user)));
+        cluster.done(job.trim());
+        assert_eq!(cluster.ok(&format!("logs {job}")), host);
+    }
+    assert_eq!(cluster.lines("stopped"), ["cloud-1"]);
+}
+
+#[test]
+fn a_job_that_outlasts_every_allocation_fails_in_the_end() {
+    let cluster = Cluster::without_workers("");
+    let job = cluster.submit("", "echo >> began; sleep 1000");
+    for round in 1..=5 {
+        let mut worker = cluster.worker("n1", "--cpus 1 --lifetime 1h");
+        cluster.wait_for_lines("began", round);
+        worker.signal(Signal::TERM);
+        worker.wait();
+    }
+    assert_eq!(cluster.ended(job)["reason"]["code"], "host_lost");
+}
+
+#[test]
 fn each_user_gets_workers_of_their_own() {
     if !is_root("provisioned workers of two users") {
         return;
@@ -267,7 +296,7 @@ fn slurms_refusals_time_limits_and_cancellations_reach_the_jobs() {
     assert_eq!(slurm("squeue -h -t running -o %u"), ["nobody"]);
     // Slurm has granted three minutes of the ten.
     let long = submit("--time 5m");
-    waits_for(&cluster, long, "would outlast");
+    waits_for(&cluster, long, "for jobs, where `time` promises 8m57s");
     cluster.ok(&format!("cancel {long}"));
 
     slurm("scancel --user nobody");

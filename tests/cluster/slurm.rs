@@ -82,7 +82,7 @@ macro_rules! each {
     };
 }
 
-each!(agrees_with_slurm: arrays scripts signals spellings states steps variables);
+each!(agrees_with_slurm: arrays scripts shares signals spellings states steps variables);
 each!(serves: dask parsl psij snakemake submitit);
 
 #[test]
@@ -117,6 +117,7 @@ fn requests_become_the_right_jobs_or_are_refused_by_name() {
         ("--reservation=mine", "--reservation is not supported"),
         ("--ntasks-per-core 1", "--ntasks-per-core is not supported"),
         ("--distribution=cyclic", "--distribution: only block"),
+        ("-N2 -w n2", "--nodelist: a job stays within its list"),
         ("--gres=bandwidth:1", "--gres: only gpu"),
         ("-C 'a|b'", "--constraint: only features joined by &"),
         ("-d after:1", "--dependency: after is not supported"),
@@ -228,4 +229,12 @@ fn compat_replaces_no_other_program() {
     assert_eq!(std::fs::read_dir(cluster.path("my tools")).unwrap().count(), 7);
     cluster.write("srun", "the real one");
     assert_has(&cluster.fails("compat ."), "srun is another program");
+}
+
+#[test]
+fn a_step_keeps_to_its_own_time_limit() {
+    let site = Site::new();
+    let job = site.submit("-o out", "srun -n1 -t 0:01 sleep 1000 || echo cut short");
+    site.cluster.done(job);
+    assert_has(&site.cluster.read("out"), "cut short");
 }

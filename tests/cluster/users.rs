@@ -81,3 +81,25 @@ fn a_job_uses_xcectl_as_its_owner_without_admin_rights_until_it_ends() {
     );
     assert_has(&cluster.fails("--access job.access jobs"), "works only in a job");
 }
+
+#[test]
+fn an_administrator_is_not_made_to_print_or_rerun_what_is_roots() {
+    if !is_root("a user's job that names root's file") {
+        return;
+    }
+    let cluster = Cluster::without_workers("");
+    let mut worker = cluster.worker("n1", "--cpus 1");
+    let user = cluster.as_user("nobody");
+    let job = cluster.ok(&format!("{user} submit --wait --stdout own -- echo mine"));
+    let roots = cluster.submit("", "true");
+    cluster.done(roots);
+    cluster.ok("host drain n1");
+    worker.wait();
+    assert_eq!(cluster.ok(&format!("logs {job}")), "mine\n");
+    std::fs::remove_file(cluster.path("own")).unwrap();
+    std::os::unix::fs::symlink(cluster.admin_access(), cluster.path("own")).unwrap();
+    assert_has(&cluster.fails(&format!("logs {job}")), "it does not belong to nobody");
+
+    cluster.ok("access issue --role client --name daemon --admin -o other.access");
+    assert_has(&cluster.fails(&format!("--access other.access requeue {roots}")), "only root may");
+}

@@ -59,6 +59,9 @@ pub fn claim_subtree(insist: bool) -> anyhow::Result<PathBuf> {
     let (mut subtree, _) = own(None).context("cgroup v2 is not mounted")?;
     if subtree.ends_with(DAEMON_LEAF) {
         subtree.pop();
+    } else if subtree.extension().is_some_and(|kind| kind == "service") {
+        // Once it had children with controllers, systemd could not start the next worker there.
+        ensure!(insist, "the unit lacks DelegateSubgroup={DAEMON_LEAF}, which needs systemd 254");
     }
     let shown = subtree.display();
     let lists_memory = |file| {

@@ -68,8 +68,8 @@ pub fn blame(mut problem: Problem, call: &Call) -> Problem {
         let at = |word: &str| problem.message.split([' ', ',', ':', ';']).position(|it| it == word);
         let is_given = call.inputs.contains_key(&field_name(syntax));
         let word = if syntax.value_name == Some("IDS") { "job" } else { syntax.name };
-        let is_about = is_given && (word != "job" || problem.status == StatusCode::NOT_FOUND);
-        at(&format!("--{}", syntax.name)).or(at(word).filter(|_| is_about))
+        let is_about = word != "job" || problem.status == StatusCode::NOT_FOUND;
+        at(&format!("--{}", syntax.name)).or(at(word).filter(|_| is_about)).filter(|_| is_given)
     };
     let first =
         OPTIONS.iter().filter_map(|syntax| Some((mentioned(syntax)?, field_name(syntax)))).min();

@@ -113,9 +113,9 @@ impl Outside for Wiring {
         };
         let (job_certificate, job_key) = shared.job_credentials.clone();
         let peer = caller.peer().clone();
-        caller.answer(&Ok(Reply::Welcome(Welcome { fence, job_certificate, job_key })));
+        let welcome = Reply::Welcome(Welcome { fence, job_certificate, job_key });
         tracing::info!("host {} has joined from {}", connection.host, peer.address);
-        shared.workers.attach(connection, peer)
+        shared.workers.attach(connection, peer, || caller.answer(&Ok(welcome)))
     }
 
     fn order(&mut self, host: &str, order: Order) {

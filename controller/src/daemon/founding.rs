@@ -45,7 +45,7 @@ pub fn restore(
     skipped_ids: u64,
 ) -> anyhow::Result<()> {
     let backup = Backup::open(file)?;
-    let _lock = FolderLock::acquire(folder)?;
+    let _lock = lock_own(folder)?;
     let is_used = [CONTROLLER_FILE, "log.db"].iter().any(|name| folder.join(name).exists());
     ensure!(
         !is_used,
@@ -69,7 +69,7 @@ pub fn restore(
 pub fn recover(folder: &Path, skipped_ids: u64) -> anyhow::Result<()> {
     let path = folder.join(CONTROLLER_FILE);
     ensure!(path.exists(), "{} holds no controller's state", folder.display());
-    let _lock = FolderLock::acquire(folder)?;
+    let _lock = lock_own(folder)?;
     let access = AccessFile::read(&path)?;
     let (position, stored) = snapshot::read(folder)?;
     let log = Log::open(folder)?.load(position)?;
@@ -80,6 +80,15 @@ pub fn recover(folder: &Path, skipped_ids: u64) -> anyhow::Result<()> {
     history.rewind_to(position.index);
     history.sync()?;
     refound(folder, access, (position, state.stored().clone()), skipped_ids)
+}
+
+/// Files that another user wrote there, as root may, the controller could not read.
+fn lock_own(folder: &Path) -> anyhow::Result<FolderLock> {
+    let owner = folder.metadata().map(|found| std::os::unix::fs::MetadataExt::uid(&found));
+    if let Some(owner) = owner.ok().filter(|&uid| uid != rustix::process::geteuid().as_raw()) {
+        anyhow::bail!("{} belongs to uid {owner}; run this as that user", folder.display());
+    }
+    Ok(FolderLock::acquire(folder)?)
 }
 
 /// The access file comes last: a controller refuses to start while its epoch is not the state's.

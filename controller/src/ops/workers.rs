@@ -31,8 +31,10 @@ struct OpenRelay {
 
 impl Workers {
     /// Returns false if the peer has already closed, and so will never be detached.
-    pub fn attach(&self, connection: &Connection, peer: Arc<Peer>) -> bool {
+    pub fn attach(&self, connection: &Connection, peer: Arc<Peer>, welcome: impl FnOnce()) -> bool {
         let mut links = self.0.lock();
+        // Under the lock, so that no order can overtake it, and its worker's next request finds it.
+        welcome();
         if let Some(replaced) =
             links.by_host.remove(&connection.host).filter(|old| old.id != peer.id)
         {

@@ -117,6 +117,8 @@ impl Keeper {
         let number = provisions.last_number + 1;
         changes.extend(plan.next.map(|supply| ProvisionChange::Request { number, supply }));
 
+        changes.extend(plan.to_retire.map(|host| ProvisionChange::Retire { host }));
+
         // The oldest are likely to come first, so they are the ones that are wanted.
         let mut by_age: Vec<_> = provisions.by_host.iter().collect();
         by_age.sort_by_key(|(_, provision)| provision.number);

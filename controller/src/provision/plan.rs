@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use xce_protocol::Timestamp;
+use xce_protocol::host::HostState;
 use xce_protocol::job::{Explanation, Fact, Reason};
 use xce_protocol::provision::ProvisionerConf;
 use xce_protocol::schedule::Shape;
@@ -17,6 +18,8 @@ const MOST_STARTING: usize = 8;
 #[derive(Default)]
 pub struct Plan {
     pub next: Option<Supply>,
+    /// An idle worker whose place is wanted.
+    pub to_retire: Option<String>,
     /// How many workers that have not yet joined the waiting jobs would use.
     pub wanted: BTreeMap<Supply, u32>,
 }
@@ -28,19 +31,25 @@ impl World {
         let (provisions, confs) = (&stored.provisions, &stored.conf.provisioners);
         let most = |position: usize, user: &str| {
             let conf = &confs[position];
+            let coming = provisions.coming(&Supply::of(conf, user));
             // All that the limits allow, or a job of several hosts would never seem worth a try.
-            let more = match provisions.allowance(conf, user, now) {
-                0 if provisions.coming(&Supply::of(conf, user)) == 0 => 0,
-                _ => provisions.places(conf, user),
-            };
-            provisions.coming(&Supply::of(conf, user)) + more
+            match provisions.allowance(conf, user, now) + coming {
+                0 => self.in_the_way(conf, user, now).is_some().into(),
+                _ => coming + provisions.places(conf, user),
+            }
         };
         let (mut plan, mut short) = (Plan::default(), Vec::new());
         for (user, counts) in self.scheduler.forecast(most, now) {
             for (conf, count) in confs.iter().zip(counts) {
                 let supply = Supply::of(conf, user);
-                if count > provisions.coming(&supply) && provisions.allowance(conf, user, now) > 0 {
-                    short.push(supply.clone());
+                if count > provisions.coming(&supply) {
+                    match provisions.allowance(conf, user, now) {
+                        0 => {
+                            plan.to_retire =
+                                plan.to_retire.or_else(|| self.in_the_way(conf, user, now))
+                        }
+                        _ => short.push(supply.clone()),
+                    }
                 }
                 plan.wanted.insert(supply, count);
             }
@@ -52,6 +61,28 @@ impl World {
             plan.next = short.into_iter().min_by_key(|supply| provisions.of(supply).count());
         }
         plan
+    }
+
+    /// A spare worker whose leaving would make a place for one of the user's, unless one is leaving.
+    fn in_the_way(&self, conf: &ProvisionerConf, user: &str, now: Timestamp) -> Option<String> {
+        let (stored, supply) = (self.state.stored(), Supply::of(conf, user));
+        let provisions = &stored.provisions;
+        let is_pausing = provisions.setback(&supply).is_some_and(|it| now < it.retry_at);
+        if is_pausing || provisions.places(conf, user) > 0 {
+            return None;
+        }
+        let has_most = provisions.of(&supply).count() >= conf.max_workers_per_user as usize;
+        let mut rivals = provisions.by_host.iter().filter(|(_, it)| {
+            it.supply.provisioner == conf.name && (!has_most || it.supply == supply)
+        });
+        let is_leaving = |host: &String| {
+            let state = stored.hosts.get(host).map(|host| host.state());
+            matches!(state, Some(HostState::Draining | HostState::Gone))
+        };
+        if rivals.clone().any(|(host, it)| it.stage == Stage::Stopping || is_leaving(host)) {
+            return None;
+        }
+        rivals.find(|(host, _)| self.scheduler.is_spare(host, now)).map(|(host, _)| host.clone())
     }
 
     /// The provisioners whose workers could run the shape.
@@ -107,7 +138,7 @@ impl World {
                 facts.push(("retry_at".into(), Fact::Time(setback.retry_at)));
                 let times = if failures == 1 { "once".into() } else { format!("{failures} times") };
                 let next = match coming {
-                    0 => format!("tries again at {}", setback.retry_at),
+                    0 => format!("tries again at {:.0}", setback.retry_at),
                     _ => "is trying again".into(),
                 };
                 let text = format!(

@@ -91,7 +91,12 @@ impl State {
             true => Sequel::Retry,
             false => Sequel::End(Status::Failed),
         };
-        match (attempt.stop_cause(), &outcome.ending) {
+        // One that outlasts any allocation would start afresh in each, for ever.
+        let is_evicted = outcome.ending == Ending::Stopped(StopCause::WorkerStopped)
+            && self.stored.hosts.get(&attempt.host).is_some_and(|it| it.offer.leaves_at.is_some())
+            && job.spec.options.checkpoint_signal().is_none();
+        let ending = if is_evicted { &Ending::HostLost } else { &outcome.ending };
+        match (attempt.stop_cause(), ending) {
             // A job may ask to be requeued and then exit before the order reaches it.
             (Some(StopCause::Requeued), _) => Sequel::Again,
             _ if outcome.is_success() => Sequel::End(Status::Done),

@@ -3,6 +3,7 @@
 use xce_protocol::job::{Checkpoints, Reason, StopCause};
 use xce_protocol::message::{Action, Controlled, EventKind, Fault, FaultKind, JobVerb};
 use xce_protocol::signal::Signal;
+use xce_protocol::users::is_root;
 use xce_protocol::{AttemptId, IndexSet, JobId, JobRef};
 
 use super::job::Intent;
@@ -70,6 +71,10 @@ impl State {
             self.job(target.job).map(|job| &*job.user).or(remains.map(|remains| &remains.user));
         if let Some(owner) = owner.filter(|owner| !actor.admin && **owner != actor.user) {
             return Err(FaultKind::Denied.because(format!("job {target} belongs to {owner}")));
+        }
+        if *verb == JobVerb::Requeue && owner.is_some_and(|it| is_root(it)) && !is_root(&actor.user)
+        {
+            return Err(FaultKind::Denied.because(format!("only root may run job {target} again")));
         }
         let mut indexes = results.shown_as(&control.only_states);
         let mut state = results.counts().overall();

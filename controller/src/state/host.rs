@@ -112,7 +112,7 @@ impl State {
         if let Some(known) = self.stored.hosts.get(name) {
             check_rival(known, &join)?;
         }
-        self.stored.provisions.admit(name)?;
+        self.stored.provisions.admit(&join, &self.stored.conf, self.stored.now)?;
         if self.stored.hosts.get(name).is_some_and(|known| known.incarnation != join.incarnation) {
             self.give_up_attempts(name);
         }

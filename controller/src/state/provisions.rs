@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use xce_protocol::Timestamp;
-use xce_protocol::message::{Fault, FaultKind};
+use xce_protocol::cluster::ClusterConf;
+use xce_protocol::message::{Fault, FaultKind, Order, WorkerJoin};
 use xce_protocol::provision::ProvisionerConf;
+use xce_protocol::units::Span;
 
 use super::{Presence, State};
 
@@ -71,6 +73,10 @@ pub enum ProvisionChange {
     Release {
         host: String,
     },
+    /// It is idle, and its place is wanted for a worker that it cannot be.
+    Retire {
+        host: String,
+    },
 }
 
 impl Supply {
@@ -120,14 +126,32 @@ impl Provisions {
         self.setbacks.clear();
     }
 
-    /// Refuses a worker that has been given up.
-    pub(super) fn admit(&mut self, host: &str) -> Result<(), Fault> {
+    /// Refuses a worker that has been given up. One that has less time than it should is taken, but
+    /// counts as a failure, or a job that it was meant for would bring on one after another.
+    pub(super) fn admit(
+        &mut self,
+        join: &WorkerJoin,
+        conf: &ClusterConf,
+        now: Timestamp,
+    ) -> Result<(), Fault> {
+        let host = &join.name;
         let Some(provision) = self.by_host.get_mut(host) else { return Ok(()) };
         if provision.stage == Stage::Stopping {
             return Err(FaultKind::Conflict.because(format!("{host} is no longer wanted")));
         }
-        if std::mem::replace(&mut provision.stage, Stage::Joined) != Stage::Joined {
-            self.setbacks.remove(&provision.supply);
+        if std::mem::replace(&mut provision.stage, Stage::Joined) == Stage::Joined {
+            return Ok(());
+        }
+        let own = conf.provisioner(&provision.supply.provisioner);
+        let promised = own.and_then(|own| own.longest_job(conf.timing.kill_grace));
+        match (own, promised, join.offer.leaves_at.map(|at| at.since(now))) {
+            (Some(own), Some(promised), Some(left)) if left < promised => {
+                let (left, promised) = (Span(left), Span(promised));
+                let cause =
+                    format!("{host} came with {left} for jobs, where `time` promises {promised}");
+                self.fail(host, cause, own.retry_delay, now);
+            }
+            _ => drop(self.setbacks.remove(&provision.supply)),
         }
         Ok(())
     }
@@ -178,6 +202,11 @@ impl State {
                     provisions.fail(&host, cause, conf.retry_delay, now);
                 }
             }
+            ProvisionChange::Retire { host } if self.stored.hosts.contains_key(&host) => {
+                self.drain(&host, Some("another worker needs its place".into()), false);
+                self.order(&host, Order::Drain(true));
+            }
+            ProvisionChange::Retire { .. } => {}
             ProvisionChange::Release { host } => {
                 let is_away = |it: &super::Host| it.presence != Presence::Connected;
                 if provisions.by_host.remove(&host).is_some()

@@ -1,7 +1,7 @@
 //! Which of a running job's slots each of its task sets has. What a task set's tasks run, and all
 //! that they do, passes between its client and the shepherds and is never logged.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use xce_protocol::job::{Member, Roster};
@@ -78,11 +78,18 @@ impl State {
         if others().count() >= TASK_SETS {
             return Ok(Prospect::Waits);
         }
-        if shape.sharing != Sharing::Own {
+        let wanted = shape.sharing.thousandths();
+        if wanted == 0 {
             return Ok(Prospect::Fits(on_idle_job));
         }
-        let shares = others().filter(|set| set.sharing == Sharing::Own).flat_map(|set| &set.shares);
-        let taken = shares.flat_map(|share| share.slots.iter().map(|&slot| (share.member, slot)));
+        let mut loads = BTreeMap::<_, u32>::new();
+        for (set, share) in others().flat_map(|set| set.shares.iter().map(move |it| (set, it))) {
+            for &slot in &share.slots {
+                *loads.entry((share.member, slot)).or_default() += set.sharing.thousandths();
+            }
+        }
+        let full = loads.into_iter().filter(|(_, load)| load + wanted > Sharing::WHOLE_SLOT);
+        let taken = full.map(|(slot, _)| slot);
         // A task set of no stated size is as large as it would be alone.
         let tasks = Some(on_idle_job.iter().map(|share| share.slots.len() as u32).sum());
         let shares = deal(&members, &SetShape { tasks, ..shape.clone() }, &taken.collect());
@@ -175,7 +182,7 @@ fn deal(
     let per_host = shape.tasks_per_node.unwrap_or(TASKS);
     let fitting = |slots: &Vec<_>| per_host.min(slots.len() as u32);
     let room =
-        |slots: &Vec<_>| if shape.sharing == Sharing::Own { fitting(slots) } else { per_host };
+        |slots: &Vec<_>| if shape.sharing.thousandths() > 0 { fitting(slots) } else { per_host };
     let natural = free.iter().map(|(_, slots)| shape.tasks_per_node.unwrap_or(fitting(slots)));
     let tasks = shape.tasks.unwrap_or(natural.fold(0, u32::saturating_add));
     let all_room = free.iter().map(|(_, slots)| room(slots)).fold(0, u32::saturating_add);

@@ -221,8 +221,10 @@ impl Job {
             }
             Status::Ready if self.allowance() == 0 => {
                 let most = self.spec.options.array()?.throttle?;
-                let reason =
-                    Reason::new("throttle", format!("its array may run only {most} at a time"));
+                let reason = Reason::new(
+                    "throttle",
+                    format!("is in an array that may run only {most} at a time"),
+                );
                 let facts = vec![("limit".into(), Fact::Number(most.into()))];
                 Some(Explanation { facts, ..reason.into() })
             }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bstr::ByteSlice;
 use xce_protocol::job::paths::Destination;
-use xce_protocol::job::{Exit, JobState, Layout, Outcome};
+use xce_protocol::job::{Exit, JobOption, JobState, Layout, Outcome, Requirement};
 use xce_protocol::units::Size;
 use xce_protocol::{JobRef, Timestamp};
 
@@ -60,6 +60,16 @@ pub fn queue_fields<'a>() -> Vec<Field<Row<'a>>> {
         "Dependency" 'E' "DEPENDENCY" 20 |row| dependencies(row);
         "StdOut" ' ' "STDOUT" 20 |row| stream(row, 0);
         "StdErr" ' ' "STDERR" 20 |row| stream(row, 1);
+        "ReqNodes" 'n' "REQ_NODES" 20 |row| named_hosts(row, false);
+        "ExcNodes" 'x' "EXC_NODES" 20 |row| named_hosts(row, true);
+        "Nice" 'y' "NICE" 20 |row| row.job.priority.saturating_neg();
+        "MinTmpDisk" 'd' "MIN_TMP_DISK" 20 |row| row.spec().and_then(|spec| spec.options.disk()).map_or("0".into(), show_size);
+        "OverSubscribe" 'h' "OVER_SUBSCRIBE" 20 |row| if row.spec().is_some_and(|spec| spec.options.has(JobOption::Exclusive)) { "NO" } else { "OK" };
+        "Contiguous" 'O' "CONTIGUOUS" 20 |_row| 0;
+        "Reservation" 'v' "RESERVATION" 20 |_row| NULL;
+        "SchedNodes" 'Y' "SCHEDNODES" 20 |_row| NULL;
+        "tres-alloc" ' ' "TRES_ALLOC" 20 |row| resources(row);
+        "exit_code" ' ' "EXIT_CODE" 20 |row| row.job.exit.and_then(Exit::code).unwrap_or(0);
         "RestartCnt" ' ' "RESTART_COUNT" 20 |row| row.job.attempt.saturating_sub(1);
     }
 }
@@ -164,6 +174,13 @@ fn reason_or_hosts(row: &Row) -> String {
 
 fn hosts(row: &Row) -> String {
     if row.is_waiting() { String::new() } else { hostlist::compress(&row.job.hosts) }
+}
+
+/// Those of `--nodelist`, or of `--exclude`.
+fn named_hosts(row: &Row, negated: bool) -> String {
+    let mut all = row.spec().into_iter().flat_map(|spec| spec.options.requirements());
+    let named = all.find(|it| it.label == Requirement::HOST_LABEL && it.negated == negated);
+    or_empty(named.map(|named| hostlist::compress(&named.values)))
 }
 
 fn layout(row: &Row) -> Option<Layout> {

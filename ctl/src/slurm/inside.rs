@@ -32,6 +32,7 @@ const RING: &str = "slurm-alarm";
 pub const STREAMS: [&str; 3] = ["XCE_SLURM_STDIN", "XCE_SLURM_STDOUT", "XCE_SLURM_STDERR"];
 pub const APPEND: &str = "XCE_SLURM_APPEND";
 pub const ALARM: &str = "XCE_SLURM_SIGNAL";
+pub const STEP_SECONDS: &str = "XCE_SLURM_STEP_SECONDS";
 
 /// Slurm's variables that are a user's settings, and not a job's place in the cluster.
 pub const SETTINGS: [&str; 3] = ["SLURM_CONF", "SLURM_TIME_FORMAT", "SLURM_EXPORT_ENV"];
@@ -144,6 +145,10 @@ impl Launch {
         if variable(xce::SIZE).is_none_or(|size| size == "1") {
             self.set(&["SLURM_STEP_NODELIST"], variable(xce::HOST).unwrap_or_default());
         }
+        if let Some(seconds) = variable(STEP_SECONDS).and_then(|seconds| seconds.parse().ok()) {
+            // SAFETY: it only sets this process's timer, which outlasts the `exec`.
+            unsafe { libc::alarm(seconds) };
+        }
         self.become_program(words)
     }
 
@@ -186,7 +191,7 @@ impl Launch {
         self.open(0)?.map_or(Ok(()), rustix::stdio::dup2_stdin)?;
         let mut command = Command::new(program);
         command.args(arguments).envs(&self.0);
-        for order in STREAMS.into_iter().chain([APPEND, ALARM]) {
+        for order in STREAMS.into_iter().chain([APPEND, ALARM, STEP_SECONDS]) {
             command.env_remove(order);
         }
         say("xcectl", format_args!("error: cannot run {}: {}", program.display(), command.exec()));

@@ -189,6 +189,7 @@ impl Selection {
             .collect();
         filters.extend(named.is_empty().then_some(filter));
 
+        let joins_elements = joins_elements && named.iter().all(|job| job.index.is_none());
         let mut rows = Vec::<Row>::new();
         for page in filters.into_iter().flat_map(|filter| client.jobs(filter)) {
             let page = match page {

@@ -12,6 +12,7 @@ use xce_protocol::{Invalid, invalid};
 use xceclient::Client;
 
 use super::flags::{Flags, split_list};
+use super::sinfo::present_hosts;
 use super::{hostlist, inside, values};
 
 pub const OPTIONS: &str = "
@@ -39,6 +40,8 @@ struct Shape {
 pub struct Request<'a> {
     flags: &'a Flags,
     pub options: Options,
+    /// The tasks and CPUs of a job that has been put on one node only because it names no number.
+    crowded: Option<(u32, u32)>,
 }
 
 /// The least of `MIN-MAX`.
@@ -47,7 +50,7 @@ pub fn node_count(text: &str) -> Result<u32, Invalid> {
 }
 
 /// A model, if it names one, and a count, from `[MODEL:]N`.
-fn gpu_count(text: &str) -> Result<(Option<String>, u32), Invalid> {
+pub fn gpu_count(text: &str) -> Result<(Option<String>, u32), Invalid> {
     let (model, count) = text.rsplit_once(':').map_or((None, text), |(m, n)| (Some(m.into()), n));
     match count.parse() {
         Ok(count) => Ok((model, count)),
@@ -56,10 +59,23 @@ fn gpu_count(text: &str) -> Result<(Option<String>, u32), Invalid> {
     }
 }
 
+/// The GPUs of `--gres`. Other kinds are refused.
+pub fn gres(flags: &Flags) -> Result<Option<(Option<String>, u32)>> {
+    let parse = |text: &str| match text.trim_start_matches("gres:").trim_start_matches("gres/") {
+        "none" | "" => Ok(None),
+        "gpu" => Ok(Some((None, 1))),
+        other => match other.strip_prefix("gpu:").filter(|gpus| !gpus.contains(',')) {
+            Some(gpus) => gpu_count(gpus).map(Some),
+            None => Err(invalid!("only gpu[:MODEL][:N] is supported, not {text:?}")),
+        },
+    };
+    Ok(flags.read("gres", parse)?.flatten())
+}
+
 impl<'a> Request<'a> {
     /// It leaves the streams and the variables to export to its caller.
     pub fn new(flags: &'a Flags, default_name: &[u8]) -> Result<Self> {
-        let mut request = Self { flags, options: Options::default() };
+        let mut request = Self { flags, options: Options::default(), crowded: None };
         let name = flags.bytes("job-name").map_or(default_name, |name| name);
         request.set("job-name", "name", name)?;
         request.variable("SLURM_JOB_NAME", name);
@@ -75,7 +91,7 @@ impl<'a> Request<'a> {
         request.variable("SLURM_SUBMIT_DIR", std::env::current_dir()?.as_os_str().as_bytes());
         request.variable("SLURM_SUBMIT_HOST", host_name());
         request.timing()?;
-        let shape = request.shape()?;
+        let shape = request.shape(1)?;
         request.amounts(&shape)?;
         request.placement()?;
         Ok(request)
@@ -114,13 +130,20 @@ impl<'a> Request<'a> {
         Ok(())
     }
 
-    fn shape(&mut self) -> Result<Shape> {
+    /// What is asked by node is spread over `assumed` nodes, unless the options say how many.
+    fn shape(&mut self, assumed: u32) -> Result<Shape> {
         let flags = self.flags;
         let count = |name| flags.read(name, values::count);
         let (per_node, listed) =
             (count("ntasks-per-node")?, flags.read("nodelist", hostlist::expand)?);
-        let mut nodes = flags.read("nodes", node_count)?.or(listed.map(|hosts| hosts.len() as u32));
-        let gres = self.gres()?;
+        let (counted, listed) =
+            (flags.read("nodes", node_count)?, listed.map(|hosts| hosts.len() as u32));
+        ensure!(
+            counted.zip(listed).is_none_or(|(counted, listed)| counted <= listed),
+            "--nodelist: a job stays within its list in XCE, so it must have as many hosts as --nodes"
+        );
+        let mut nodes = counted.or(listed);
+        let gres = gres(flags)?;
         let on_each_node = flags.read("gpus-per-node", gpu_count)?.or(gres);
         let (in_all, each) =
             (flags.read("gpus", gpu_count)?, flags.read("gpus-per-task", gpu_count)?);
@@ -136,7 +159,9 @@ impl<'a> Request<'a> {
         // XCE asks by task, so what is asked by node needs a known number of nodes.
         let asks_by_node = on_each_node.is_some()
             || ["mem", "tmp", "exclusive"].iter().any(|name| flags.has(name));
-        nodes = nodes.or(per_node.map(|most| tasks.div_ceil(most))).or(asks_by_node.then_some(1));
+        let is_assumed = asks_by_node && nodes.is_none() && per_node.is_none();
+        nodes =
+            nodes.or(per_node.map(|most| tasks.div_ceil(most))).or(asks_by_node.then_some(assumed));
         nodes = nodes.map(|nodes| nodes.min(tasks));
         ensure!(
             per_node.zip(nodes).is_none_or(|(most, nodes)| tasks.div_ceil(nodes) <= most),
@@ -169,21 +194,9 @@ impl<'a> Request<'a> {
         ] {
             value.inspect(|value| self.variable(&format!("SLURM_{name}"), value.to_string()));
         }
-        Ok(Shape { tasks, nodes, cpus: cpus.unwrap_or(1), gpus })
-    }
-
-    /// The GPUs of `--gres`. Other kinds are refused.
-    fn gres(&self) -> Result<Option<(Option<String>, u32)>> {
-        let parse = |text: &str| match text.trim_start_matches("gres:").trim_start_matches("gres/")
-        {
-            "none" | "" => Ok(None),
-            "gpu" => Ok(Some((None, 1))),
-            other => match other.strip_prefix("gpu:").filter(|gpus| !gpus.contains(',')) {
-                Some(gpus) => gpu_count(gpus).map(Some),
-                None => Err(invalid!("only gpu[:MODEL][:N] is supported, not {text:?}")),
-            },
-        };
-        Ok(self.flags.read("gres", parse)?.flatten())
+        let cpus = cpus.unwrap_or(1);
+        self.crowded = (is_assumed && tasks > 1).then_some((tasks, cpus));
+        Ok(Shape { tasks, nodes, cpus, gpus })
     }
 
     fn amounts(&mut self, &Shape { tasks, nodes, cpus, gpus }: &Shape) -> Result<()> {
@@ -246,8 +259,8 @@ impl<'a> Request<'a> {
         ];
         match asks_for_cores.into_iter().find(|(_, is_given)| *is_given) {
             Some((name, _)) => bail!(
-                "the option --{name} is not supported by XCE, where a CPU is one hardware thread; \
-                 for whole cores, raise --cpus-per-task"
+                "--{name} is not supported for asking for whole cores, as a CPU of XCE's is one \
+                 hardware thread; raise --cpus-per-task"
             ),
             None => Ok(()),
         }
@@ -287,6 +300,13 @@ impl<'a> Request<'a> {
                 .unwrap_or_default(),
         };
         self.variable("SLURM_JOB_PARTITION", queue);
+        if let Some((tasks, cpus)) = self.crowded {
+            let largest = present_hosts(client)?.iter().map(|host| host.offer.cpus).max();
+            if let Some(each @ 1..) = largest.and_then(|largest| largest.checked_div(cpus)) {
+                let shape = self.shape(tasks.div_ceil(each))?;
+                self.amounts(&shape)?;
+            }
+        }
         self.add_dependencies(client)
     }
 

@@ -58,6 +58,8 @@ pub fn main(words: &[OsString]) -> Outcome {
     request.consult(&client)?;
     let arguments = flags.operands.iter().skip(1).map(|word| word.as_bytes());
     let script = Script { text: through_helper(&script)?, options: request.options };
+    // Scripts find their own folder in what `scontrol show job` says of this.
+    let name = if flags.operands.is_empty() { name } else { std::path::absolute(name)?.into() };
     let job = JobSpec::script(script, [name.as_bytes()].into_iter().chain(arguments))?;
     if flags.has("test-only") {
         match client.dry_run(job).wait()? {

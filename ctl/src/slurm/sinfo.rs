@@ -122,7 +122,7 @@ impl Partition {
 fn fields() -> Vec<Field<Partition>> {
     let field = |names, letter, heading, value| Field { names, letter, heading, width: 20, value };
     type Value = fn(&Partition) -> String;
-    let list: [(_, _, _, Value); 18] = [
+    let list: [(_, _, _, Value); 24] = [
         ("Partition", 'P', "PARTITION", |it| format!("{}{}", it.queue.conf.name, if it.is_default { "*" } else { "" })),
         ("PartitionName", 'R', "PARTITION", |it| it.queue.conf.name.clone()),
         ("Available", 'a', "AVAIL", |it| it.availability().into()),
@@ -138,6 +138,12 @@ fn fields() -> Vec<Field<Partition>> {
         ("StateLong", 'T', "STATE", |it| it.of_first(|host| node_state(host).1.into())),
         ("CPUs", 'c', "CPUS", |it| it.of_first(|host| host.offer.cpus.to_string())),
         ("Memory", 'm', "MEMORY", |it| it.of_first(|host| (host.offer.mem.0 >> 20).to_string())),
+        ("AllocMem", ' ', "ALLOCMEM", |it| it.of_first(|host| (host.mem_used.0 >> 20).to_string())),
+        ("FreeMem", 'e', "FREE_MEM", |it| it.of_first(|host| (host.offer.mem.0.saturating_sub(host.mem_used.0) >> 20).to_string())),
+        ("Disk", 'd', "TMP_DISK", |it| it.of_first(|host| (host.offer.disk.0 >> 20).to_string())),
+        ("CPUsLoad", 'O', "CPU_LOAD", |_| "N/A".into()),
+        ("Weight", 'w', "WEIGHT", |_| "1".into()),
+        ("features_act", 'b', "ACTIVE_FEATURES", |it| it.of_first(features)),
         ("Gres", 'G', "GRES", |it| it.of_first(gres)),
         ("Features", 'f', "AVAIL_FEATURES", |it| it.of_first(features)),
         ("Reason", 'E', "REASON", |it| it.of_first(|host| host.reason.clone().unwrap_or("none".into()))),

@@ -5,9 +5,9 @@ use std::io::IsTerminal;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use xce_protocol::JobRef;
-use xce_protocol::job::{JobOption, JobSpec};
+use xce_protocol::job::{JobInfo, JobOption, JobSpec};
 use xce_protocol::message::{SetShape, Sharing, TaskInput};
 use xceclient::{Client, TaskSpec, calling_job};
 
@@ -56,8 +56,8 @@ pub fn main(words: &[OsString]) -> Outcome {
 /// As the command of the job that [`main`] has asked for.
 pub fn in_own_job(mut launch: Launch, words: &[OsString]) -> Outcome {
     let mut flags = SYNTAX.parse(words)?;
-    // The job has been given that shape and folder.
-    ["chdir", "nodes", "ntasks", "ntasks-per-node", "nodelist", "exclude"]
+    // The job has been given that shape, folder and time.
+    ["chdir", "time", "nodes", "ntasks", "ntasks-per-node", "nodelist", "exclude"]
         .iter()
         .for_each(|name| flags.remove(name));
     let is_single = launch.0.get("SLURM_TASKS_PER_NODE").is_some_and(|tasks| tasks == "1");
@@ -112,6 +112,8 @@ fn step(client: &Client, job: JobRef, flags: &Flags, mut launch: Launch) -> Outc
     // Some callers remove these first, and count on their tasks' having them.
     launch.set(&["SLURM_JOB_ID", "SLURM_JOBID"], values::raw_id(job));
     flags.text("cpus-per-task").inspect(|cpus| launch.set(&["SLURM_CPUS_PER_TASK"], cpus));
+    let limit = flags.read("time", values::time_limit)?.flatten();
+    limit.inspect(|limit| launch.set(&[inside::STEP_SECONDS], limit.as_secs()));
     let own = [own_path()?.into(), inside::TASK.into()];
     let entry = |(name, value): (String, OsString)| {
         [name.as_bytes(), b"=", value.as_bytes()].concat().into()
@@ -154,24 +156,50 @@ fn shape(client: &Client, job: JobRef, flags: &Flags) -> Result<(SetShape, Vec<S
     let wanted = tasks
         .or(tasks_per_node.map(|each| each.saturating_mul(nodes.unwrap_or(hosts.len() as u32))));
     // More tasks than the job has may still fit its CPUs, as when it has asked for whole hosts.
-    let outnumbers = wanted.filter(|&wanted| wanted > slots && slots > 0);
-    if let Some(wanted) = outnumbers.filter(|_| !flags.has("overcommit")) {
-        let here = std::env::var(xce_protocol::job::variables::CPUS)
-            .ok()
-            .and_then(|cpus| cpus.parse().ok());
-        let cpus = u64::from(info.cpus).max(here.unwrap_or(0) * hosts.len() as u64);
-        let needed = u64::from(wanted) * u64::from(count("cpus-per-task")?.unwrap_or(1));
-        ensure!(
-            needed <= cpus,
-            "More processors requested than permitted: {needed}, of job {job}'s {cpus}"
-        );
-    }
-    let sharing =
-        if flags.has("overlap") || outnumbers.is_some() { Sharing::Overlap } else { Sharing::Own };
+    let outnumbers = wanted.is_some_and(|wanted| wanted > slots && slots > 0);
+    let here = std::env::var(xce_protocol::job::variables::CPUS).ok();
+    let here = here.and_then(|cpus| cpus.parse().ok()).unwrap_or(0);
+    let cpus = u64::from(info.cpus).max(here * hosts.len() as u64);
+    let each = count("cpus-per-task")?;
+    let needed = u64::from(wanted.unwrap_or(1)) * u64::from(each.unwrap_or(1));
+    ensure!(
+        needed <= cpus || flags.has("overcommit"),
+        "More processors requested than permitted: {needed}, of job {job}'s {cpus}"
+    );
+    check_amounts(flags, &info)?;
+    let all_slots: u32 = roster.hosts().iter().map(|(_, slots)| slots).sum();
+    let part = each.map(|each| {
+        u64::from(each) * u64::from(all_slots) * u64::from(Sharing::WHOLE_SLOT)
+            / u64::from(info.cpus.max(1))
+    });
+    let sharing = match part.filter(|&part| part < Sharing::WHOLE_SLOT.into()) {
+        _ if flags.has("overlap") || outnumbers => Sharing::Overlap,
+        Some(part) => Sharing::Part(part as u16),
+        None => Sharing::Own,
+    };
     let only = if is_limited { hosts.clone() } else { Vec::new() };
     let now = flags.has("immediate");
     Ok((
         SetShape { tasks, nodes, tasks_per_node, hosts: only, sharing, generation: None, now },
         hosts,
     ))
+}
+
+/// A step is held to its job's limits, and has none of its own.
+fn check_amounts(flags: &Flags, job: &JobInfo) -> Result<()> {
+    for name in ["mem", "mem-per-cpu"] {
+        let asked = flags.read(name, values::mebibytes)?.unwrap_or(0);
+        if let Some(has) = job.mem.filter(|has| asked > has.0 >> 20) {
+            bail!("--{name}: job {} has only {has} of memory", job.id);
+        }
+    }
+    let counts = ["gpus", "gpus-per-node", "gpus-per-task"]
+        .map(|name| Ok((name, flags.read(name, request::gpu_count)?)));
+    for count in counts.into_iter().chain([request::gres(flags).map(|gpus| ("gres", gpus))]) {
+        if let (name, Some((_, asked))) = count? {
+            let has = job.gpus.as_f64().ceil();
+            ensure!(f64::from(asked) <= has, "--{name}: job {} has {has} GPU(s)", job.id);
+        }
+    }
+    Ok(())
 }

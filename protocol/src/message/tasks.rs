@@ -77,6 +77,21 @@ pub enum Sharing {
     /// Likewise, but a task sees all that its member has, and may leave daemons behind. This is
     /// for launchers that start tasks of their own.
     Launcher,
+    /// Like [`Self::Own`], but a task takes only this many thousandths of its slot.
+    Part(u16),
+}
+
+impl Sharing {
+    pub const WHOLE_SLOT: u32 = 1000;
+
+    /// How much of its slot a task keeps from others.
+    pub fn thousandths(self) -> u32 {
+        match self {
+            Self::Own => Self::WHOLE_SLOT,
+            Self::Overlap | Self::Launcher => 0,
+            Self::Part(part) => u32::from(part).clamp(1, Self::WHOLE_SLOT),
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -203,6 +203,7 @@ fn commands() -> Vec<Command> {
             failure: Some("why".into()),
         }),
         Command::Provision(ProvisionChange::Release { host: "p-2".into() }),
+        Command::Provision(ProvisionChange::Retire { host: "p-1".into() }),
         Command::Hooked { event: 3 },
         Command::Tick,
         Command::Evict { count: 0 },
