@@ -1,5 +1,7 @@
 //! Values to bytes and back. This is the only module that knows about bincode.
 
+use std::io;
+
 use bincode::config::{Config, Configuration, Limit, LittleEndian, Varint};
 use serde::de::{DeserializeOwned, Error, SeqAccess, Visitor, value::SeqAccessDeserializer};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -17,8 +19,16 @@ pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
 }
 
 pub fn encode_into<T: Serialize + ?Sized>(value: &T, bytes: &mut Vec<u8>) {
-    bincode::serde::encode_into_std_write(value, bytes, bincode::config::standard())
-        .expect("every XCE type can be encoded, and a vector takes any write");
+    write(value, bytes).expect("every XCE type can be encoded, and a vector takes any write");
+}
+
+/// For a value too large to be held twice.
+pub fn write<T: Serialize + ?Sized>(value: &T, out: &mut impl io::Write) -> io::Result<()> {
+    match bincode::serde::encode_into_std_write(value, out, bincode::config::standard()) {
+        Ok(_) => Ok(()),
+        Err(bincode::error::EncodeError::Io { inner, .. }) => Err(inner),
+        Err(error) => Err(io::Error::other(error)),
+    }
 }
 
 /// The limit keeps a forged length from exhausting memory. It counts integers at their full

@@ -2,21 +2,47 @@
 //!
 //! It is [`MAGIC`], a CRC-32 of the rest, and the sealed position and state.
 
-use std::io::ErrorKind;
+use std::io::{self, BufWriter, Cursor, ErrorKind, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-use xce_protocol::system::write_atomically;
+use xce_protocol::codec;
+use xce_protocol::system::replace_file;
 
-use super::{Position, seal, unseal};
-use crate::state::Stored;
+use super::{Position, unseal};
+use crate::state::{FORMAT, Stored};
 
 const FILE: &str = "snapshot";
 const MAGIC: &[u8; 8] = b"XCE snap";
+const BUFFER_BYTES: usize = 256 << 10;
+
+struct Checksummed<W>(W, crc32fast::Hasher);
+
+impl<W: Write> Write for Checksummed<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes).inspect(|&taken| self.1.update(&bytes[..taken]))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+/// Bit by bit, since the allocator would long keep the room of a whole copy. Returns the size.
+fn stream(out: &mut (impl Write + Seek), position: Position, stored: &Stored) -> io::Result<u64> {
+    out.write_all(&[&MAGIC[..], &[0; 4]].concat())?;
+    let mut body = BufWriter::with_capacity(BUFFER_BYTES, Checksummed(out, Default::default()));
+    codec::write(&(FORMAT, position, stored), &mut body)?;
+    let Checksummed(out, checksum) = body.into_inner()?;
+    let size = out.stream_position()?;
+    out.seek(SeekFrom::Start(MAGIC.len() as u64))?;
+    out.write_all(&checksum.finalize().to_le_bytes()).map(|()| size)
+}
 
 pub fn encode(position: Position, stored: &Stored) -> Vec<u8> {
-    let sealed = seal(&(position, stored));
-    [&MAGIC[..], &crc32fast::hash(&sealed).to_le_bytes(), &sealed].concat()
+    let mut bytes = Cursor::new(Vec::new());
+    stream(&mut bytes, position, stored).expect("a vector takes any write");
+    bytes.into_inner()
 }
 
 pub fn decode(bytes: &[u8]) -> anyhow::Result<(Position, Stored)> {
@@ -31,10 +57,10 @@ pub fn decode(bytes: &[u8]) -> anyhow::Result<(Position, Stored)> {
 
 /// Returns the file's size.
 pub fn write(folder: &Path, position: Position, stored: &Stored) -> anyhow::Result<u64> {
-    let (path, bytes) = (folder.join(FILE), encode(position, stored));
-    write_atomically(&path, 0o600, &bytes)
+    let (path, mut size) = (folder.join(FILE), 0);
+    replace_file(&path, 0o600, |file| stream(file, position, stored).map(|all| size = all))
         .with_context(|| format!("cannot write {}", path.display()))?;
-    Ok(bytes.len() as u64)
+    Ok(size)
 }
 
 /// An empty state, if there is no snapshot yet.
