@@ -4,8 +4,10 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
 use serde_json::{Value, json};
+use xce_protocol::job::{JobOption, JobSpec, Script, parse_option};
 
 use crate::harness::{Cluster, Ran, assert_has, gate, until};
+use crate::scenario::client;
 
 fn ids(rows: &[Value]) -> Vec<u64> {
     rows.iter().map(|row| row["id"].as_u64().unwrap()).collect()
@@ -212,16 +214,36 @@ fn an_output_folder_is_made_and_a_failed_launch_names_the_path_and_the_error() {
 }
 
 #[test]
+fn short_jobs_that_follow_each_other_run_their_own_script_in_an_empty_tmpdir() {
+    let cluster = Cluster::with_cpus(1, "");
+    let job = |number: u32| {
+        let litter = if number.is_multiple_of(7) { ": > $TMPDIR/file" } else { "" };
+        let text =
+            format!("test -O $TMPDIR -a ! -e $TMPDIR/file && echo {number} >> ran\n{litter}");
+        let mut job = match number % 5 {
+            0 | 1 => JobSpec::script(Script::read("job", text.as_bytes()).unwrap(), ["job"]),
+            _ => JobSpec::command(["/bin/sh", "-c", &text]),
+        }
+        .unwrap();
+        // Namesakes are sent ahead.
+        let folder = cluster.path("");
+        let options = [("name", "same"), ("stdout", "none"), ("cwd", folder.to_str().unwrap())];
+        job.options
+            .extend(options.map(|(name, it)| parse_option(name, Some(it.as_bytes())).unwrap()));
+        job
+    };
+    let submitted = client(&cluster, "state/admin.access").submit((0..200).map(job).collect());
+    cluster.done(submitted.wait().unwrap().ids[199]);
+    assert_eq!(cluster.lines("ran"), Vec::from_iter((0..200).map(|number| number.to_string())));
+}
+
+#[test]
 fn listings_filter_and_page_over_memory_and_history() {
     let cluster = Cluster::without_workers("");
-    let client = xceclient::Client::new(xceclient::Settings {
-        access: Some(cluster.admin_access()),
-        ..Default::default()
-    });
-    let client = client.unwrap();
+    let client = client(&cluster, "state/admin.access");
     let named = |name: &str| {
-        let mut job = xce_protocol::job::JobSpec::command([name]).unwrap();
-        job.options.set(xce_protocol::job::JobOption::Hold);
+        let mut job = JobSpec::command([name]).unwrap();
+        job.options.set(JobOption::Hold);
         job
     };
     client.submit(vec![named("old"); 1200]).wait().unwrap();

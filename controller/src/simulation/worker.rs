@@ -190,8 +190,10 @@ impl Simulation {
         while ledger.poll_ended().is_some() {}
         match ledger.urgency() {
             Some(Urgency::Now) => self.notify(number),
-            Some(_) if worker.daemon.as_ref().is_some_and(|daemon| daemon.is_joined) => {
-                self.after(Duration::from_millis(10), Event::Wake(Node::Worker(number)));
+            Some(Urgency::Within(time))
+                if worker.daemon.as_ref().is_some_and(|daemon| daemon.is_joined) =>
+            {
+                self.after(time, Event::Wake(Node::Worker(number)));
             }
             _ => {}
         }

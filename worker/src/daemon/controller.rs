@@ -1,7 +1,5 @@
 //! The daemon's dealings with the controller.
 
-use std::time::Duration;
-
 use anyhow::anyhow;
 use xce_protocol::Timestamp;
 use xce_protocol::cluster::Timing;
@@ -18,9 +16,6 @@ use super::{Daemon, Done, LINK, runtime};
 use crate::channel::Command;
 use crate::folder::Controllers;
 use crate::ledger::Urgency;
-
-/// How long reports may be gathered while no slot depends on them.
-const GATHERING: Duration = Duration::from_millis(10);
 
 impl Daemon {
     /// No work is taken before the health check has run, or while another cluster's is dying.
@@ -206,7 +201,9 @@ impl Daemon {
     pub(super) fn tell_controller(&mut self, at_once: bool) {
         let now = self.now;
         self.reports_due = match self.ledger.urgency().filter(|_| self.uplink.is_joined()) {
-            Some(Urgency::Soon) if !at_once => self.reports_due.or(Some(now + GATHERING)),
+            Some(Urgency::Within(time)) if !at_once => {
+                self.reports_due.into_iter().chain([now + time]).min()
+            }
             urgency => urgency.map(|_| now),
         };
         if self.reports_due.take_if(|due| *due <= now).is_some() {

@@ -48,6 +48,16 @@ impl AheadQueue {
         self.runs.iter().map(|(_, indexes)| indexes.len()).sum()
     }
 
+    /// It looks no further than it must, as separate jobs are a run each.
+    pub fn is_longer_than(&self, count: u64) -> bool {
+        let mut seen = 0;
+        self.runs.len() as u64 > count
+            || self.runs.iter().any(|(_, indexes)| {
+                seen += indexes.len();
+                seen > count
+            })
+    }
+
     pub fn is_empty(&self) -> bool {
         self.runs.is_empty()
     }
@@ -77,13 +87,14 @@ impl AheadQueue {
 
     /// Takes the head, if it can use exactly what `ended` has left.
     pub fn pop_successor(&mut self, ended: &Work) -> Option<(AttemptId, Work)> {
-        let (work, indexes) = self.runs.front()?;
+        let (work, indexes) = self.runs.front_mut()?;
         let fits = work.grant == ended.grant
             && work.plan.user == ended.plan.user
             && work.plan.queue == ended.plan.queue;
         let attempt = first_attempt(work.plan.job, indexes.min().filter(|_| fits)?);
         let work = work.clone();
-        self.remove(attempt);
+        indexes.remove(attempt.index);
+        self.runs.pop_front_if(|(_, indexes)| indexes.is_empty());
         Some((attempt, work))
     }
 

@@ -14,6 +14,7 @@ pub(crate) mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use xce_protocol::job::{Ending, Outcome, StopCause};
 use xce_protocol::message::{Action, Grant, Order, Plan, Report};
@@ -44,8 +45,15 @@ pub enum Verdict {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Urgency {
     Now,
-    /// No slot will wait for the controller, so more may be gathered first, to share a sync.
-    Soon,
+    /// No slot will wait for the controller, so more may be gathered for this long, to share a sync.
+    Within(Duration),
+}
+
+impl Urgency {
+    /// For starts, whose ends may be just behind them.
+    const SOON: Self = Self::Within(Duration::from_millis(10));
+    /// While the queue is well filled. A commit costs the controller as much as ten tasks do.
+    const AT_LEISURE: Self = Self::Within(Duration::from_millis(40));
 }
 
 /// An attempt that has resources and has not ended.
@@ -377,8 +385,10 @@ impl Ledger {
         match self.outbox.unsent() as u64 {
             0 => None,
             // Each task makes two reports, so they go once a third of the queue is used up.
-            unsent if unsent < self.ahead.len() && !self.outbox.has_news() => Some(Urgency::Soon),
-            _ if self.outbox.has_only_starts() => Some(Urgency::Soon),
+            unsent if self.ahead.is_longer_than(unsent) && !self.outbox.has_news() => {
+                Some(Urgency::AT_LEISURE)
+            }
+            _ if self.outbox.has_only_starts() => Some(Urgency::SOON),
             _ => Some(Urgency::Now),
         }
     }

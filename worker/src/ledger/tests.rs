@@ -107,7 +107,7 @@ fn reports_wait_only_while_the_queue_is_well_filled() {
     ledger.send_ahead(1..6);
     assert_eq!(ledger.urgency(), None);
     ledger.finish(0, Ending::Finished);
-    assert_eq!(ledger.urgency(), Some(Urgency::Soon));
+    assert_eq!(ledger.urgency(), Some(Urgency::AT_LEISURE));
     ledger.launch_all();
     ledger.finish(1, Ending::Finished);
     assert_eq!(ledger.urgency(), Some(Urgency::Now));

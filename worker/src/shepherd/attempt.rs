@@ -10,9 +10,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use xce_protocol::Timestamp;
 use xce_protocol::job::{Ending, Exit, Outcome, StopCause, variables};
 use xce_protocol::units::Size;
+use xce_protocol::{JobId, Timestamp};
 
 use super::control::Control;
 use super::helper::Helper;
@@ -42,12 +42,13 @@ pub fn host_fault(what: &str, error: &io::Error) -> Ending {
     }
 }
 
-/// Where a job lives. Short elements of an array hand them on.
+/// Where a job lives. Short elements of an array hand them on, and short jobs their folder.
 pub struct Quarters {
     /// A function's process. It comes first, to be gone before the others are removed.
     pub helper: Option<Helper>,
     scratch: Scratch,
     pub cgroup: Option<JobCgroup>,
+    job: JobId,
     is_new: bool,
 }
 
@@ -220,24 +221,31 @@ impl<'a> Attempt<'a> {
 
     fn quarters(&mut self) -> Result<Quarters, Ending> {
         let (Setup { id, owner, site }, mem) = (self.setup, self.launch.grant.mem);
-        let fits = |kept: &Quarters| kept.cgroup.as_ref().is_none_or(|cgroup| cgroup.limit == mem);
-        if let Some(kept) = self.kept.take().filter(fits) {
+        let job = self.launch.attempt.job;
+        let fits = |kept: &mut Quarters| {
+            (kept.job == job || kept.helper.is_some())
+                && kept.cgroup.as_ref().is_none_or(|cgroup| cgroup.limit == mem)
+        };
+        if let Some(kept) = self.kept.take_if(fits) {
             return Ok(kept);
         }
-        if !scratch::is_sound(&site.runtime) {
-            // The daemon makes it again before it retries.
-            return Err(Ending::NotStarted);
-        }
         let script = self.recipe.plan.spec.script.as_ref().map(|text| text.as_slice());
-        let scratch = Scratch::create(self.spare, &id.marker(self.launch.attempt), owner, script)
-            .map_err(|error| {
-            host_fault(&format!("cannot write in {}", site.runtime.display()), &error)
-        })?;
+        let is_bare = |kept: &Quarters| kept.helper.is_none() && kept.scratch.script.is_none();
+        let left = self.kept.take().filter(|kept| is_bare(kept) && script.is_none());
+        let scratch = match left.map(|kept| kept.scratch) {
+            Some(scratch) => scratch,
+            // The daemon makes it again before it retries.
+            None if !scratch::is_sound(&site.runtime) => return Err(Ending::NotStarted),
+            None => Scratch::create(self.spare, &id.marker(self.launch.attempt), owner, script)
+                .map_err(|error| {
+                    host_fault(&format!("cannot write in {}", site.runtime.display()), &error)
+                })?,
+        };
         let cgroup =
             site.cgroups.as_ref().map(|root| JobCgroup::create(cgroup::job_path(root, *id), mem));
         let cgroup =
             cgroup.transpose().map_err(|error| host_fault("cannot make a cgroup", &error))?;
-        Ok(Quarters { helper: None, scratch, cgroup, is_new: true })
+        Ok(Quarters { helper: None, scratch, cgroup, job, is_new: true })
     }
 
     fn run_pre_execs(&mut self, streams: &Streams, variables: &[CString]) -> Result<(), Ending> {

@@ -126,7 +126,6 @@ impl Shepherd {
         loop {
             match self.tether.next_command() {
                 Some(Command::Plan(plan)) => {
-                    self.kept.take_if(|kept| kept.helper.is_none());
                     recipe = Some(Recipe::new(plan, &self.setup.site, self.worker_umask));
                 }
                 Some(Command::Launch(launch)) => {
