@@ -1,5 +1,6 @@
 //! The commands, and the options that all of them take.
 
+use std::ffi::OsString;
 use std::io::Write;
 use std::path::PathBuf;
 
@@ -170,7 +171,39 @@ pub enum Command {
     Replay(replay::Replay),
 }
 
+/// The commands that scripts call in loops. Building all the others would cost each call 0.4 ms.
+#[derive(Parser)]
+struct Shortcut {
+    #[command(subcommand)]
+    command: Frequent,
+    #[command(flatten)]
+    global: Global,
+}
+
+#[derive(Subcommand)]
+#[command(defer = true)]
+enum Frequent {
+    Submit(submit::Submit),
+    Run(run::Run),
+}
+
 impl Cli {
+    pub fn read(words: &[OsString]) -> Result<Self, clap::Error> {
+        let is_frequent =
+            words.get(1).and_then(|it| it.to_str()).is_some_and(Frequent::has_subcommand);
+        // Help and errors come from the whole.
+        let Some(Ok(Shortcut { command, global })) =
+            is_frequent.then(|| Shortcut::try_parse_from(words))
+        else {
+            return Self::try_parse_from(words);
+        };
+        let command = match command {
+            Frequent::Submit(command) => Command::Submit(command),
+            Frequent::Run(command) => Command::Run(command),
+        };
+        Ok(Self { command, global })
+    }
+
     pub fn execute(self) -> Outcome {
         let global = &self.global;
         match self.command {

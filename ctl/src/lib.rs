@@ -39,7 +39,6 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::Parser;
 use xce_protocol::Invalid;
 use xce_protocol::job::variables;
 
@@ -92,7 +91,7 @@ pub fn main() -> ExitCode {
     if let Some(status) = slurm::run_if_called(&words) {
         return status.into();
     }
-    let cli = match Cli::try_parse_from(words) {
+    let cli = match Cli::read(&words) {
         Ok(cli) => cli,
         Err(error) => return cli::report(&error).into(),
     };

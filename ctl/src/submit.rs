@@ -57,7 +57,8 @@ impl Submit {
         };
         job.options.extend(options);
 
-        let client = global.client()?;
+        // Exiting closes the connection sooner than waiting for its thread to.
+        let client = std::mem::ManuallyDrop::new(global.client()?);
         if self.dry_run {
             return dry_run(&client, job, global);
         }

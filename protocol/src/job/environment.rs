@@ -1,5 +1,7 @@
 //! What a job inherits from the process that submitted it.
 
+use std::fs::File;
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 
 use bstr::{BStr, BString, ByteSlice};
@@ -217,8 +219,10 @@ impl Environment {
 
 /// The `umask` call can only read by writing, which would race with the caller's other threads.
 fn current_umask() -> Option<u32> {
-    let status = std::fs::read("/proc/self/status").ok()?;
-    let value = status.lines().find_map(|line| line.strip_prefix(b"Umask:"))?;
+    // It is on the second line.
+    let mut start = [0; 128];
+    let length = File::open("/proc/self/status").and_then(|mut it| it.read(&mut start)).ok()?;
+    let value = start[..length].lines().find_map(|line| line.strip_prefix(b"Umask:"))?;
     u32::from_str_radix(value.to_str().ok()?.trim(), 8).ok()
 }
 
