@@ -42,9 +42,9 @@ lint: $(LINTERS)/bin/mypy $(NODE_MODULES)/installed
 	rustfmt --check --edition 2024 .fuzz/parser.rs
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(NODE_MODULES)/.bin/eslint --config tests/web/eslint.config.js --max-warnings 0 apiserver/page tests/web
-	$(LINTERS)/bin/ruff check --no-cache --line-length 100 --extend-select B,E,I,UP examples tests
-	$(LINTERS)/bin/ruff format --no-cache --line-length 100 --check examples tests
-	$(LINTERS)/bin/mypy --strict --ignore-missing-imports --cache-dir $(LINTERS)/cache examples/pytorch
+	$(LINTERS)/bin/ruff check --no-cache --line-length 100 --extend-select B,E,I,UP benches examples tests
+	$(LINTERS)/bin/ruff format --no-cache --line-length 100 --check benches examples tests
+	$(LINTERS)/bin/mypy --strict --ignore-missing-imports --cache-dir $(LINTERS)/cache benches examples/pytorch
 
 $(LINTERS)/bin/mypy:
 	@.ci/need python3

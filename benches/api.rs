@@ -12,7 +12,6 @@ use common::load::cpu_ms;
 use common::{is_wanted, spread};
 use xce_protocol::job::{JobOption, JobSpec};
 use xce_protocol::message::JobVerb;
-use xceclient::{Client, Settings};
 
 const ROUNDS: usize = 5;
 const TASKS: usize = 10_000;
@@ -118,9 +117,7 @@ fn streams() {
 
 fn million() {
     let cluster = Cluster::without_workers(WITH_API);
-    let client =
-        Client::new(Settings { access: Some(cluster.admin_access()), connect_timeout: None })
-            .unwrap();
+    let client = common::client(&cluster);
     for batch in 0..500 {
         let mut spec = JobSpec::command(["/bin/true"]).unwrap();
         spec.options.extend([JobOption::Hold, JobOption::Name(format!("batch-{batch}-x").into())]);

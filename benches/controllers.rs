@@ -11,7 +11,7 @@ use common::{is_wanted, percentile, seconds, spread};
 use rustix::process::Signal;
 use xce_protocol::job::{JobOption, JobSpec};
 use xce_protocol::message::{Filter, JobVerb};
-use xceclient::{Client, Settings};
+use xceclient::Client;
 
 const KILLS: usize = 30;
 const SATURATED_FOR: Duration = Duration::from_secs(600);
@@ -109,9 +109,7 @@ fn rounds(cluster: &mut Cluster, client: &Client) {
 fn history() {
     let mut cluster = Cluster::without_workers("");
     let _worker = cluster.worker("n1", "--cpus 1");
-    let client =
-        Client::new(Settings { access: Some(cluster.admin_access()), connect_timeout: None })
-            .unwrap();
+    let client = common::client(&cluster);
     rounds(&mut cluster, &client);
     for filter in [
         "",

@@ -9,7 +9,8 @@ pub mod load;
 
 use std::process::Command;
 
-use harness::Ran;
+use harness::{Cluster, Ran};
+use xceclient::{Client, Settings};
 
 /// Call it first, before any thread is started.
 pub fn begin(rounds: usize) {
@@ -17,6 +18,10 @@ pub fn begin(rounds: usize) {
     unsafe { std::env::set_var("TMPDIR", env!("CARGO_TARGET_TMPDIR")) };
     let cores = std::thread::available_parallelism().unwrap();
     println!("{cores} cores; medians of {rounds} rounds, with their ranges");
+}
+
+pub fn client(cluster: &Cluster) -> Client {
+    Client::new(Settings { access: Some(cluster.admin_access()), connect_timeout: None }).unwrap()
 }
 
 /// The seconds that a command takes to succeed, and what it prints.

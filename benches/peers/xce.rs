@@ -1,12 +1,12 @@
 //! XCE, with syncing, TLS and containment on.
 
-use xce_protocol::job::{JobSpec, parse_option};
-use xceclient::{Client, Settings};
+use xce_protocol::job::{JobSpec, JobState, parse_option};
+use xce_protocol::message::Filter;
 
 use crate::Scheduler;
 use crate::common::harness::{Cluster, Daemon, Group, programs};
 use crate::common::load::{compile, compile_submitter, submit_from_c};
-use crate::common::{seconds, time};
+use crate::common::{client, seconds, time};
 
 pub struct Xce {
     _worker: Daemon,
@@ -41,7 +41,22 @@ impl Xce {
     }
 
     pub fn separate_jobs(&self, jobs: u32) -> f64 {
-        seconds(|| submit_from_c(&self.group, &format!("{jobs} 100 1 wait")))
+        let client = client(&self.group);
+        let done = || {
+            let filter = Filter { all: true, states: vec![JobState::Done], ..Filter::default() };
+            client.jobs(filter).map(|page| page.unwrap().len()).sum::<usize>()
+        };
+        let is_idle = || {
+            let counts = client.cluster().wait().unwrap().counts;
+            counts[JobState::Pending] + counts[JobState::Running] == 0
+        };
+        let before = done();
+        let time = seconds(|| {
+            submit_from_c(&self.group, &format!("{jobs} 100 1 wait"));
+            while !is_idle() {}
+        });
+        assert_eq!(done() - before, jobs as usize);
+        time
     }
 
     fn xcectl(&self, arguments: &str) -> (f64, String) {
@@ -70,8 +85,7 @@ impl Scheduler for Xce {
     }
 
     fn chain(&self, hops: u32) -> f64 {
-        let settings = Settings { access: Some(self.group.admin_access()), connect_timeout: None };
-        let client = Client::new(settings).unwrap();
+        let client = client(&self.group);
         let submit = |name: &str, value: &str| {
             let mut spec = JobSpec::command(["/bin/true"]).unwrap();
             let options = [(name, value), ("stdout", "none"), ("cwd", "/")];

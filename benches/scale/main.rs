@@ -8,22 +8,17 @@ use std::time::Duration;
 
 use common::harness::{Cluster, Group, memory_kib, until};
 use common::load::{compile_submitter, cpu_ms, submit_from_c, under_load};
-use common::{is_wanted, percentile, seconds, spread};
+use common::{client, is_wanted, percentile, seconds, spread};
 use crowd::Crowd;
 use rustix::process::Signal;
 use xce_protocol::job::{JobOption, JobSpec, JobState};
 use xce_protocol::message::Filter;
-use xceclient::{Client, Settings};
 
 const ROUNDS: usize = 3;
 const POLLERS: usize = 200;
 /// Of each poller, which asks for the first page of jobs.
 const POLL_PAUSE: Duration = Duration::from_millis(100);
 const PROBE_PAUSE: Duration = Duration::from_millis(5);
-
-fn client(cluster: &Cluster) -> Client {
-    Client::new(Settings { access: Some(cluster.admin_access()), connect_timeout: None }).unwrap()
-}
 
 fn count(cluster: &Cluster, state: JobState) -> u64 {
     client(cluster).cluster().wait().unwrap().counts[state]
