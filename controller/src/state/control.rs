@@ -182,13 +182,6 @@ impl State {
         affected
     }
 
-    /// Recalls the backlog that an attempt is in.
-    pub(super) fn recall_with(&mut self, id: AttemptId) {
-        if let Some(host) = self.attempt(id).map(|attempt| attempt.host.clone()) {
-            self.recall(&host);
-        }
-    }
-
     fn suspend(&mut self, selection: &Selection) -> u64 {
         let running = |a: &Attempt| !a.is_ahead() && a.pause.is_none() && a.intent.is_none();
         let ids = self.selected_attempts(selection, running);

@@ -14,9 +14,6 @@ use xce_scheduler::books::HostId;
 use super::job::{Intent, Pause};
 use super::{Attempt, Job, Phase, Receipt, State, Status};
 
-/// The most elements that one host's backlog may hold.
-const BACKLOG_LIMIT: usize = 1 << 16;
-
 pub(super) fn stale(why: impl ToString) -> Fault {
     FaultKind::Conflict.because(why)
 }
@@ -168,7 +165,7 @@ impl State {
         }
     }
 
-    fn plan(&self, id: JobId) -> Arc<Plan> {
+    pub(super) fn plan(&self, id: JobId) -> Arc<Plan> {
         let job = &self.stored.jobs[&id];
         let queue = self.stored.conf.queue(job.queue());
         Arc::new(Plan {
@@ -284,83 +281,5 @@ impl State {
         }
         self.unpause(id);
         Ok(())
-    }
-
-    fn send_ahead(&mut self, demand: DemandId, name: &str, count: u32) -> Result<(), Fault> {
-        let book = &self.books.hosts[self.host_id(name)?];
-        let (job, shape, ready) = self.wanted(demand)?;
-        let host = &self.stored.hosts[name];
-        let same_shape =
-            self.stored.first_in_backlog(name).is_none_or(|(_, first)| first.shape == shape);
-        let allowed = job.allowance() == u64::MAX && self.books.allows_backlog(&shape, book);
-        if host.recalled || !same_shape || !allowed {
-            return Err(stale(format!("job {} may not wait on {name}", demand.job)));
-        }
-        let most = (count as usize).min(BACKLOG_LIMIT - host.backlog.len());
-        let first_attempts = ready.into_iter().take_while(|&index| job.attempts_made(index) == 0);
-        let mut indexes: IndexSet = first_attempts.take(most).collect();
-        indexes.optimize();
-        let mut last = None;
-        for index in &indexes {
-            self.stored.tickets += 1;
-            let (ticket, holding) =
-                (self.stored.tickets, Holding { need: shape.need.clone(), devices: Vec::new() });
-            let id = self.place(demand.job, index, name, &shape, holding, Phase::Ahead(ticket));
-            self.stored.hosts[name].backlog.insert(ticket, id);
-            last = Some(id);
-        }
-        let grant = last.and_then(|id| self.attempt(id)).map(Attempt::grant);
-        let grant = grant.ok_or_else(|| stale("only first attempts may wait on a host"))?;
-        self.edit(demand.job).results.set(&indexes, Status::Ahead);
-        self.unsettled_hosts.insert(name.into());
-        self.order(name, Order::Ahead { plan: self.plan(demand.job), grant, indexes });
-        Ok(())
-    }
-
-    pub(super) fn recall(&mut self, name: &str) {
-        if let Some(host) = self.stored.hosts.get_mut(name)
-            && !host.backlog.is_empty()
-            && !std::mem::replace(&mut host.recalled, true)
-        {
-            self.unsettled_hosts.insert(name.into());
-            self.order(name, Order::Recall);
-        }
-    }
-
-    pub(super) fn leave_backlog(&mut self, id: AttemptId) {
-        if let Some(Attempt { phase: Phase::Ahead(ticket), host, .. }) = self.attempt(id) {
-            let (ticket, host) = (*ticket, host.clone());
-            self.stored.hosts[&host].backlog.remove(&ticket);
-            self.unsettled_hosts.insert(host);
-        }
-    }
-
-    /// A worker only hands a slot on from one element to the next. If its backlog arrived just
-    /// after a slot fell idle, that slot has to be filled from here.
-    pub(super) fn settle_backlog(&mut self, name: &str) {
-        let Ok(host_id) = self.host_id(name) else { return };
-        while let Some((id, first)) = self.stored.first_in_backlog(name)
-            && !self.stored.hosts[name].recalled
-        {
-            if !self.books.allows_backlog(&first.shape, &self.books.hosts[host_id]) {
-                self.recall(name);
-            } else if first.intent.is_none()
-                && self.books.admit(&first.shape, host_id, self.stored.now).is_ok()
-            {
-                self.occupy(id);
-                self.order_start(name, &[id]);
-            } else {
-                break;
-            }
-        }
-        let host = &mut self.stored.hosts[name];
-        host.recalled &= !host.backlog.is_empty();
-        self.publish(self.stored.backlog_change(name));
-    }
-
-    /// After a change to the rules, each backlog must be judged again.
-    pub(super) fn review_backlogs(&mut self) {
-        let hosts = self.stored.hosts.iter().filter(|(_, host)| !host.backlog.is_empty());
-        self.unsettled_hosts.extend(hosts.map(|(name, _)| name.clone()));
     }
 }

@@ -7,6 +7,7 @@
 //! everything before its first edit. What follows from the edits (demands, dependants, a job's
 //! end) is worked out once, afterwards, in `settle.rs`.
 
+mod backlog;
 mod calls;
 mod command;
 mod conclude;

@@ -1,12 +1,11 @@
 //! What workers report. A report can come twice, or for an attempt that was given up: then it
 //! changes nothing.
 
-use xce_protocol::job::{Ending, Outcome, StopCause};
+use xce_protocol::job::{Ending, Outcome};
 use xce_protocol::message::{EventKind, Fault, Report};
-use xce_protocol::{AttemptId, BString, IndexSet, Timestamp};
+use xce_protocol::{AttemptId, BString, Timestamp};
 
-use super::job::Intent;
-use super::view::{cancelled, clip};
+use super::view::clip;
 use super::{Connection, Phase, Presence, State, Status};
 
 /// An array's row lists no more hosts than this.
@@ -116,19 +115,6 @@ impl State {
             } else {
                 EventKind::Resumed { job }
             });
-        }
-    }
-
-    /// Takes an element that never started out of a backlog. It keeps its attempt's number.
-    pub(super) fn take_back(&mut self, id: AttemptId) {
-        self.leave_backlog(id);
-        let job = self.edit(id.job);
-        match job.progress_mut().attempts.remove(&id.index).and_then(|attempt| attempt.intent) {
-            Some(Intent::Stop(StopCause::Cancelled)) => {
-                self.end_waiting(id.job, &IndexSet::from([id.index]), cancelled());
-            }
-            Some(Intent::Hold) => job.results.set_one(id.index, Status::Held),
-            _ => job.results.set_one(id.index, Status::Blocked),
         }
     }
 
