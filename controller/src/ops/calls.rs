@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use xce_protocol::job::{AttemptInfo, CallResult, Exit};
-use xce_protocol::message::{Fault, FaultKind, Reply};
+use xce_protocol::message::{Fault, Reply};
 use xce_protocol::{IndexSet, JobId, JobRef, invalid};
 
 use super::Context;
@@ -87,10 +87,7 @@ pub(super) fn unpack(mut row: AttemptInfo) -> Vec<AttemptInfo> {
 impl Context<'_> {
     /// One page of what a function's calls returned, by index.
     pub(super) fn results(&self, target: JobRef, after: Option<u32>) -> Result<Reply, Fault> {
-        let job = self.find(target)?.job;
-        if !self.actor()?.may_manage(&job) {
-            return Err(FaultKind::Denied.because(format!("job {target} belongs to {}", job.user)));
-        }
+        let job = self.find_own(target)?.job;
         if job.spec.options.function().is_none() {
             return Err(
                 invalid!("job {target} runs a command, so it has logs and no result").into()

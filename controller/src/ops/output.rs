@@ -13,12 +13,12 @@ use xce_protocol::{AttemptId, JobRef, invalid};
 use super::parked::Trigger;
 use super::query::Found;
 use super::{Context, Handled, Step};
-use crate::state::view::attempt_info;
+use crate::state::view::{attempt_info, one_element};
 use crate::state::{FIRST_MEMBER, Phase, Presence};
 
 impl Context<'_> {
     /// A job that the peer may read and feed.
-    fn find_own(&self, target: JobRef) -> Result<Found, Fault> {
+    pub(super) fn find_own(&self, target: JobRef) -> Result<Found, Fault> {
         let found = self.find(target)?;
         match self.actor()?.may_manage(&found.job) {
             true => Ok(found),
@@ -31,14 +31,7 @@ impl Context<'_> {
 
     pub(super) fn read_output(&self, read: &ReadOutput) -> Handled {
         let Found { job, seen } = self.find_own(read.job)?;
-        let index = match read.job.index {
-            None if job.results.is_array() => {
-                return Err(
-                    invalid!("job {} is an array; name one element, as in {0}_1", job.id).into()
-                );
-            }
-            index => index.unwrap_or(0),
-        };
+        let index = one_element(&job.results, read.job)?;
         let made = job.attempts_made(index);
         let number = read.attempt.unwrap_or(made).max(1);
         let whole = job.attempt(index).filter(|attempt| attempt.number == number);
@@ -121,8 +114,7 @@ impl Context<'_> {
 
     pub(super) fn take_reading(&self, target: JobRef, member: Option<u32>) -> Handled {
         let Found { job, seen } = self.find_own(target)?;
-        let index = target.index.or((!job.results.is_array()).then_some(0));
-        let index = index.ok_or_else(|| invalid!("job {target} is an array; name one element"))?;
+        let index = one_element(&job.results, target)?;
         let whole = job.attempt(index).into_iter();
         let mut parts = whole.flat_map(|it| {
             it.parts(AttemptId { job: job.id, index, number: it.number, member: 0 })

@@ -8,6 +8,7 @@ use xce_protocol::{AttemptId, JobRef, invalid};
 use super::parked::Trigger;
 use super::query::Found;
 use super::{Context, Handled, Step};
+use crate::state::view::one_element;
 use crate::state::{Command, Phase, Prospect};
 
 impl Context<'_> {
@@ -81,12 +82,7 @@ impl Context<'_> {
 
     pub(super) fn members(&self, target: JobRef, since: Option<u32>) -> Handled {
         let Found { job, seen } = self.find(target)?;
-        if job.results.is_array() && target.index.is_none() {
-            return Err(
-                invalid!("job {target} is an array; name one element, as in {target}_1").into()
-            );
-        }
-        let index = target.index.unwrap_or(0);
+        let index = one_element(&job.results, target)?;
         let roster =
             job.attempt(index).map(|attempt| self.shared.world.read().state.roster(attempt));
         match (roster, since) {

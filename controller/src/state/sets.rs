@@ -4,16 +4,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
+use xce_protocol::AttemptId;
 use xce_protocol::job::{Member, Roster};
 use xce_protocol::limits::{TASK_SETS, TASKS};
 use xce_protocol::message::{
     Fault, FaultKind, Order, SetId, SetPlan, SetRequest, SetShape, Share, Sharing,
 };
 use xce_protocol::text::suggestion;
-use xce_protocol::{AttemptId, invalid};
 
 use super::gang::check_generation;
-use super::view::{check_element, no_such_job};
+use super::view::{check_element, no_such_job, one_element};
 use super::{Job, Receipt, State};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -54,12 +54,7 @@ impl State {
         let SetRequest { job: target, key, shape } = request;
         let job = self.job(target.job).ok_or_else(|| no_such_job(*target))?;
         check_element(&job.results, *target)?;
-        if job.results.is_array() && target.index.is_none() {
-            return Err(
-                invalid!("job {target} is an array; name one element, as in {target}_1").into()
-            );
-        }
-        let index = target.index.unwrap_or(0);
+        let index = one_element(&job.results, *target)?;
         if let Some((id, set)) = job.sets_of(index).find(|(_, set)| set.key == *key) {
             return Ok(Prospect::Repeat(SetPlan { id, shares: set.shares.clone() }));
         }

@@ -9,7 +9,7 @@ use xce_protocol::job::{AttemptInfo, Exit, Explanation, Fact, JobInfo, JobState,
 use xce_protocol::limits::LABEL_BYTES;
 use xce_protocol::message::{Fault, FaultKind};
 use xce_protocol::units::{Gpus, Size, Span};
-use xce_protocol::{JobRef, Timestamp};
+use xce_protocol::{JobRef, Timestamp, invalid};
 
 use super::{Attempt, Host, Job, Results, State, Status};
 
@@ -32,6 +32,16 @@ pub fn check_element(results: &Results, target: JobRef) -> Result<(), Fault> {
             Err(no_such_job(target))
         }
         _ => Ok(()),
+    }
+}
+
+/// The index that a request for a single element means.
+pub fn one_element(results: &Results, target: JobRef) -> Result<u32, Fault> {
+    match target.index {
+        None if results.is_array() => {
+            Err(invalid!("job {target} is an array; name one element, as in {target}_1").into())
+        }
+        index => Ok(index.unwrap_or(0)),
     }
 }
 
