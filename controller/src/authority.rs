@@ -11,8 +11,7 @@ use rcgen::{
 use x509_parser::prelude::{FromDer, X509Certificate};
 use xce_protocol::Timestamp;
 use xce_protocol::message::Role;
-pub use xce_protocol::net::Identity;
-use xce_protocol::net::{AccessFile, Credential, CredentialId, Life, tls};
+use xce_protocol::net::{AccessFile, Credential, CredentialId, Identity, Life, tls};
 
 use crate::state::Digest;
 use crate::tokens::TokenMint;

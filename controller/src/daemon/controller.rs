@@ -11,11 +11,10 @@ use crossbeam_channel::Sender;
 use parking_lot::RwLock;
 use xce_protocol::cluster::Candidate;
 use xce_protocol::message::{RELEASE, Role};
-use xce_protocol::net::{AccessFile, Candidacy, tls};
+use xce_protocol::net::{AccessFile, Candidacy, Identity, tls};
 use xce_protocol::system::{FolderLock, host_name, random_id};
 
 use super::{Event, Reloader, children, credentials};
-use crate::authority::Identity;
 use crate::commit::thread::{self as commit_thread, Input, QUEUE_LENGTH, Queues};
 use crate::commit::wiring::Wiring;
 use crate::commit::{Clock, Core, Settings, Standing, World, archivist};

@@ -7,10 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use xce_protocol::job::variables;
 use xce_protocol::message::Role;
-use xce_protocol::net::{AccessFile, Candidacy, Credential, Life};
+use xce_protocol::net::{AccessFile, Candidacy, Credential, Identity, Life};
 use xce_protocol::system::{host_name, user_name};
 
-use crate::authority::{Authority, Identity};
+use crate::authority::Authority;
 use crate::config::Config;
 use crate::ops::Shared;
 

@@ -13,13 +13,13 @@ use crossbeam_channel::Sender;
 use rustix::process::Signal;
 use serde::Deserialize;
 use xce_protocol::message::Role;
+use xce_protocol::net::Identity;
 use xce_protocol::settings::SettingsFile;
 use xce_protocol::{Invalid, invalid};
 
 use super::children::{self, Child};
 use super::controller::Controller;
 use super::{Event, credentials};
-use crate::authority::Identity;
 
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 const LOG_FILE: &str = "apiserver.log";

@@ -13,13 +13,13 @@ use anyhow::Context;
 use crossbeam_channel::Sender;
 use rustix::process::Signal;
 use xce_protocol::message::Role;
+use xce_protocol::net::Identity;
 use xce_protocol::settings::WorkerSettings;
 use xce_protocol::system::{FolderLock, LockError, host_name, write_atomically};
 
 use super::children::{self, Child};
 use super::controller::Controller;
 use super::{Event, credentials};
-use crate::authority::Identity;
 
 /// How long a worker may take to exit, beyond any grace that its jobs get.
 const EXIT_PATIENCE: Duration = Duration::from_secs(10);

@@ -13,12 +13,11 @@ use crossbeam_channel::Sender;
 use parking_lot::Mutex;
 use xce_protocol::Timestamp;
 use xce_protocol::message::{Answer, Order, Reply};
-use xce_protocol::net::{Credential, CredentialId, Frame, Life, Outgoing};
+use xce_protocol::net::{Credential, CredentialId, Frame, Identity, Life, Outgoing};
 
 use super::outbox::Message;
 use super::share::Seat;
 use super::{EndpointId, Outbox};
-use crate::authority::Identity;
 use crate::ops::Session;
 
 pub struct Peer {

@@ -12,11 +12,10 @@ use std::time::Duration;
 use crossbeam_channel::{Receiver, Sender};
 use xce_protocol::Timestamp;
 use xce_protocol::message::Role;
-use xce_protocol::net::{Credential, Life};
+use xce_protocol::net::{Credential, Identity, Life};
 use xce_protocol::provision::{Means, ProvisionerConf};
 use xce_protocol::units::Span;
 
-use crate::authority::Identity;
 use crate::commit::{Clock, Proposal, Standing, World};
 use crate::ops::Shared;
 use crate::state::{Command, Presence, Provision, ProvisionChange, Stage};
