@@ -13,6 +13,7 @@ use xce_protocol::system::{host_name, user_name};
 use crate::authority::Authority;
 use crate::config::Config;
 use crate::ops::Shared;
+use crate::store::Log;
 
 pub const ADMIN_FILE: &str = "admin.access";
 pub const CONTROLLER_FILE: &str = "controller.access";
@@ -65,7 +66,7 @@ pub fn load_own(
         (None, Some(given)) => given,
         (None, None) => {
             ensure!(
-                !folder.join("log.db").exists(),
+                !Log::exists_in(folder),
                 "{} is missing, and with it the key of this cluster's CA",
                 path.display()
             );

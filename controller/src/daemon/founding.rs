@@ -46,7 +46,7 @@ pub fn restore(
 ) -> anyhow::Result<()> {
     let backup = Backup::open(file)?;
     let _lock = lock_own(folder)?;
-    let is_used = [CONTROLLER_FILE, "log.db"].iter().any(|name| folder.join(name).exists());
+    let is_used = folder.join(CONTROLLER_FILE).exists() || Log::exists_in(folder);
     ensure!(
         !is_used,
         "{} holds a controller's state; restore into an empty folder",

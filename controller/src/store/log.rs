@@ -14,6 +14,8 @@ use xce_protocol::system::random_id;
 use super::{open_database, unseal};
 use crate::state::Record;
 
+const FILE: &str = "log.db";
+
 const TABLES: &str = "
     CREATE TABLE entries (
         position INTEGER PRIMARY KEY, term INTEGER, kind INTEGER, checksum INTEGER, data BLOB
@@ -113,8 +115,12 @@ pub struct Log {
 }
 
 impl Log {
+    pub fn exists_in(folder: &Path) -> bool {
+        folder.join(FILE).exists()
+    }
+
     pub fn open(folder: &Path) -> anyhow::Result<Self> {
-        let path = folder.join("log.db");
+        let path = folder.join(FILE);
         let open = || -> anyhow::Result<_> {
             let database = open_database(&path, TABLES)?;
             database
