@@ -5,7 +5,6 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use xce_protocol::gauges::{Histogram, Metrics, QueueMetrics};
-use xce_protocol::job::JobState;
 use xce_protocol::message::{Event, EventKind};
 
 use crate::state::{Archived, Job, State};
@@ -43,9 +42,7 @@ impl Meters {
                     }
                 }
                 Archived::Job(job, _) => {
-                    let (ended, counts) =
-                        (&mut of_queue(&mut queues, job).ended, job.results.counts());
-                    JobState::ALL.into_iter().for_each(|state| ended[state] += counts[state]);
+                    of_queue(&mut queues, job).ended += job.results.counts();
                 }
                 _ => {}
             }

@@ -210,7 +210,7 @@ impl Context<'_> {
             || hosts().filter(|host| !matches!(host.state, HostState::Gone | HostState::Unavail));
         let mut counts = Counts::default();
         for queue in state.queue_rows() {
-            JobState::ALL.into_iter().for_each(|state| counts[state] += queue.counts[state]);
+            counts += queue.counts;
         }
         ClusterInfo {
             id: format!("{:032x}", self.shared.authority.cluster_id()),

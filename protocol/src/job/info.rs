@@ -77,6 +77,12 @@ impl std::ops::IndexMut<JobState> for Counts {
     }
 }
 
+impl std::ops::AddAssign for Counts {
+    fn add_assign(&mut self, more: Self) {
+        JobState::ALL.into_iter().for_each(|state| self[state] += more[state]);
+    }
+}
+
 impl Counts {
     pub fn total(&self) -> u64 {
         self.0.iter().sum()
