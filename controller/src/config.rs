@@ -132,10 +132,7 @@ impl Config {
     }
 
     fn check(&self) -> Result<(), Mistake> {
-        let has_port = |address: &String| {
-            address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok())
-        };
-        let listen = self.listen.as_ref().is_none_or(has_port);
+        let listen = self.listen.as_deref().is_none_or(has_port);
         at(&[&"listen"], require(listen, "write an address and a port, such as \"0.0.0.0:7460\""))?;
         let vcpus = self.vcpus.is_none_or(|vcpus| (1..=MOST_VCPUS).contains(&vcpus));
         at(&[&"vcpus"], require(vcpus, "vcpus must be between 1 and 1024"))?;
@@ -318,6 +315,10 @@ fn check_names<'a>(table: &str, names: impl Iterator<Item = &'a String>) -> Resu
         let once = require(seen.insert(name), &format!("there is already a {kind} named {name:?}"));
         at(&[&table, &position, &"name"], check_name(&kind, name).and(once))
     })
+}
+
+pub fn has_port(address: &str) -> bool {
+    address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok())
 }
 
 /// Checks one entry in a list of users or hosts: a name, a prefix with `*`, or `@group`.

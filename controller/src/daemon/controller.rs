@@ -1,7 +1,7 @@
 //! Recovering the state, and starting and stopping the controller's threads.
 
 use std::io::ErrorKind;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -18,7 +18,7 @@ use super::{Event, Reloader, children, credentials};
 use crate::commit::thread::{self as commit_thread, Input, QUEUE_LENGTH, Queues};
 use crate::commit::wiring::Wiring;
 use crate::commit::{Clock, Core, Settings, Standing, World, archivist};
-use crate::config::Config;
+use crate::config::{Config, has_port};
 use crate::hooks;
 use crate::net::{Dialler, EventLoop};
 use crate::ops::{self, Shared};
@@ -243,19 +243,35 @@ fn listen(address: &str, folder: &Path) -> anyhow::Result<TcpListener> {
 fn addresses(bound: SocketAddr, advertise: Option<&str>) -> (SocketAddr, String) {
     let (port, everywhere) = (bound.port(), bound.ip().is_unspecified());
     let local = match bound {
-        SocketAddr::V4(_) if everywhere => (std::net::Ipv4Addr::LOCALHOST, port).into(),
-        SocketAddr::V6(_) if everywhere => (std::net::Ipv6Addr::LOCALHOST, port).into(),
+        SocketAddr::V4(_) if everywhere => (Ipv4Addr::LOCALHOST, port).into(),
+        SocketAddr::V6(_) if everywhere => (Ipv6Addr::LOCALHOST, port).into(),
         _ => bound,
     };
     let advertised = match advertise {
-        Some(host)
-            if host.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok()) =>
-        {
-            host.into()
-        }
+        // Its last group would pass for a port.
+        Some(host) if host.parse::<Ipv6Addr>().is_ok() => format!("[{host}]:{port}"),
+        Some(host) if has_port(host) => host.into(),
         Some(host) => format!("{host}:{port}"),
         None if everywhere => format!("{}:{port}", host_name()),
         None => bound.to_string(),
     };
     (local, advertised)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_advertised_host_gets_the_port_unless_it_has_one() {
+        for (given, expected) in [
+            ("head", "head:7460"),
+            ("head:99", "head:99"),
+            ("2001:db8::1", "[2001:db8::1]:7460"),
+            ("[2001:db8::1]", "[2001:db8::1]:7460"),
+            ("[2001:db8::1]:99", "[2001:db8::1]:99"),
+        ] {
+            assert_eq!(addresses("[::]:7460".parse().unwrap(), Some(given)).1, expected);
+        }
+    }
 }

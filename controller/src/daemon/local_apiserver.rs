@@ -20,6 +20,7 @@ use xce_protocol::{Invalid, invalid};
 use super::children::{self, Child};
 use super::controller::Controller;
 use super::{Event, credentials};
+use crate::config::has_port;
 
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 const LOG_FILE: &str = "apiserver.log";
@@ -43,12 +44,9 @@ impl ApiserverSettings {
 
     /// Fails with the key. The API server itself checks what takes a look-up or a file.
     pub fn check(&self) -> Result<(), (&'static str, Invalid)> {
-        let has_port = |address: &String| {
-            address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok())
-        };
         let address = self.listen.as_ref().and_then(|listen| listen.parse::<SocketAddr>().ok());
         match (&self.tls_cert, &self.tls_key) {
-            _ if !self.listen.iter().all(has_port) => {
+            _ if !self.listen.as_deref().is_none_or(has_port) => {
                 Err(("listen", invalid!("write an address and a port, such as \"127.0.0.1:7480\"")))
             }
             (Some(_), None) => Err(("tls_cert", invalid!("it needs a tls_key too"))),
