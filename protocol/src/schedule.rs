@@ -71,6 +71,13 @@ pub struct Holding {
     pub devices: Vec<String>,
 }
 
+impl Holding {
+    /// In all. A member whose tasks each have a share of a GPU has only that share as its need.
+    pub fn gpus(&self) -> Gpus {
+        Gpus(self.need.gpus.share().saturating_mul(self.devices.len() as u32))
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Allocation {
     pub attempt: AttemptId,

@@ -26,10 +26,11 @@ pub(super) fn slots(world: &World) -> Vec<Slots> {
     let allocations = world.state.books().hosts.iter().flat_map(|host| host.allocations.values());
     for held in allocations.filter(|held| held.activity != Activity::Preempted) {
         let (job, need, is_full) = (held.attempt.job, &held.holding.need, rows.len() == SLOT_ROWS);
+        let gpus = held.holding.gpus();
         match rows.last_mut().filter(|last| last.job == job && last.host == held.host) {
             Some(row) => {
                 row.cpus = row.cpus.saturating_add(need.cpus);
-                row.gpus = Gpus(row.gpus.0.saturating_add(need.gpus.0));
+                row.gpus = Gpus(row.gpus.0.saturating_add(gpus.0));
             }
             None if is_full => break,
             None => {
@@ -37,7 +38,7 @@ pub(super) fn slots(world: &World) -> Vec<Slots> {
                 let name = world.state.job(job).map(|job| job.spec.name().iter().take(64).copied());
                 let name = Vec::from_iter(name.into_iter().flatten()).into();
                 let (host, user) = (held.host.clone(), held.shape.user.clone());
-                rows.push(Slots { host, job, name, user, cpus: need.cpus, gpus: need.gpus });
+                rows.push(Slots { host, job, name, user, cpus: need.cpus, gpus });
             }
         }
     }

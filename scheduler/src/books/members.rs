@@ -114,3 +114,24 @@ impl Host {
         Holding { need, devices }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use xce_protocol::host::Offer;
+
+    use super::*;
+
+    #[test]
+    fn a_member_holds_the_gpus_of_all_its_tasks() {
+        let mut books = Books::default();
+        let id = books.add_host("h");
+        let host = &mut books.hosts[id];
+        let gpus = (0..6).map(|id| id.to_string()).collect();
+        host.offer = Offer { gpus, ..Offer::default() }.into();
+        for each in [0, 500, 1000, 2000] {
+            let need = Need { gpus: Gpus(each), ..Need::default() };
+            let holding = host.member_holding(&Shape::default(), &need, 3, &host.used);
+            assert_eq!(holding.gpus(), Gpus(3 * each));
+        }
+    }
+}

@@ -166,12 +166,11 @@ impl crate::state::Attempt {
     pub fn held(&self) -> Need {
         let Some(gang) = &self.gang else { return self.holding.need.clone() };
         gang.members.values().fold(Need::default(), |sum, member| {
-            let Holding { need, devices } = &member.attempt.holding;
-            let gpus = need.gpus.share().saturating_mul(devices.len() as u32);
+            let (need, gpus) = (&member.attempt.holding.need, member.attempt.holding.gpus());
             Need {
                 cpus: sum.cpus.saturating_add(need.cpus),
                 mem: Size(sum.mem.0.saturating_add(need.mem.0)),
-                gpus: Gpus(sum.gpus.0.saturating_add(gpus)),
+                gpus: Gpus(sum.gpus.0.saturating_add(gpus.0)),
                 ..sum
             }
         })
