@@ -118,7 +118,7 @@ impl Scheduler {
         if !self.books.is_active(&queue) {
             return Some(PendingReason::QueueInactive { queue });
         }
-        let limit = self.books.limit(shape).filter(|limit| limit.room() == 0)?;
+        let limit = self.books.reached_limit(shape)?;
         let (scope, who) = match limit.scope {
             Scope::Queue => ("queue", queue.clone()),
             Scope::User => ("user", shape.user.clone()),
@@ -176,19 +176,7 @@ impl Scheduler {
                 self.nearest_miss(unreserved(), |host| Cow::Borrowed(&host.used))?;
             Some(PendingReason::Busy { needs, host, free })
         };
-        let reserved = || {
-            let against = usable().filter_map(|(_, host, _)| {
-                Some((books.reservation_against(shape, host, now)?, host))
-            });
-            let (reserved, host) = against.min_by_key(|(reserved, _)| reserved.end)?;
-            let (reservation, host) = (reserved.name.clone(), host.name.clone());
-            Some(PendingReason::Reserved {
-                reservation,
-                host,
-                from: reserved.start,
-                until: reserved.end,
-            })
-        };
+        let reserved = || self.reserved(shape, usable().map(|(_, host, _)| host), now);
         let leaving = || {
             let ends = usable()
                 .filter_map(|(_, host, _)| Some((host.leaves_before_end(shape, now)?, host)));
@@ -197,6 +185,24 @@ impl Scheduler {
         };
         (delayed.or_else(shared).or_else(busy).or_else(reserved).or_else(leaving))
             .unwrap_or(PendingReason::Placing)
+    }
+
+    /// Of the reservations that keep the shape off these hosts, the first to end.
+    pub(crate) fn reserved<'a>(
+        &self,
+        shape: &Shape,
+        hosts: impl Iterator<Item = &'a Host>,
+        now: Timestamp,
+    ) -> Option<PendingReason> {
+        let against = hosts
+            .filter_map(|host| Some((self.books.reservation_against(shape, host, now)?, host)));
+        let (reserved, host) = against.min_by_key(|(reserved, _)| reserved.end)?;
+        Some(PendingReason::Reserved {
+            reservation: reserved.name.clone(),
+            host: host.name.clone(),
+            from: reserved.start,
+            until: reserved.end,
+        })
     }
 
     /// Of the hosts that are short of something, the one that gets furthest through the resources
@@ -238,7 +244,10 @@ impl Scheduler {
     }
 
     /// A waiting job has had its turn, so whichever of these is in its way came before it.
-    fn holds_of_others<'a>(&'a self, demand: &'a Demand) -> impl Iterator<Item = &'a Hold> {
+    pub(crate) fn holds_of_others<'a>(
+        &'a self,
+        demand: &'a Demand,
+    ) -> impl Iterator<Item = &'a Hold> {
         self.holds.iter().filter(|hold| hold.demand != demand.id)
     }
 

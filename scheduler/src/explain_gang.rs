@@ -21,26 +21,13 @@ impl Scheduler {
         let (dealer, hosts) = (Dealer::new(books, shape), 0..books.hosts.len());
         let unhindered = dealer.deal_now(hosts.clone(), &[], now);
         if !dealer.is_enough(&unhindered) {
-            let reserved = books.hosts.iter().filter(|host| books.need_on(shape, host).is_ok());
-            let reserved = reserved
-                .filter_map(|host| Some((books.reservation_against(shape, host, now)?, host)));
-            return match reserved.min_by_key(|(reserved, _)| reserved.end) {
-                Some((reserved, host))
-                    if self.holds.iter().all(|hold| hold.demand != demand.id) =>
-                {
-                    let (reservation, host) = (reserved.name.clone(), host.name.clone());
-                    PendingReason::Reserved {
-                        reservation,
-                        host,
-                        from: reserved.start,
-                        until: reserved.end,
-                    }
-                }
-                _ => PendingReason::TooFewFree { layout: dealer.layout, fit: unhindered.tasks() },
-            };
+            let suitable = books.hosts.iter().filter(|host| books.need_on(shape, host).is_ok());
+            let has_no_hold = self.holds.iter().all(|hold| hold.demand != demand.id);
+            let reserved = self.reserved(shape, suitable, now).filter(|_| has_no_hold);
+            let (layout, fit) = (dealer.layout, unhindered.tasks());
+            return reserved.unwrap_or(PendingReason::TooFewFree { layout, fit });
         }
-        let others: Vec<_> =
-            self.holds.iter().filter(|hold| hold.demand != demand.id).cloned().collect();
+        let others: Vec<_> = self.holds_of_others(demand).cloned().collect();
         if dealer.is_enough(&dealer.deal_now(hosts, &others, now)) {
             return PendingReason::Placing;
         }

@@ -203,9 +203,9 @@ impl Hold {
 
     /// Whether this would keep its place before a new job of that shape.
     pub fn precedes(&self, books: &Books, shape: &Shape) -> bool {
-        let key = |shape: &Shape| (books.queue_priority(shape), shape.priority);
         let fair = books.conf.queue(&self.shape.queue).is_some_and(|queue| queue.fair_share);
-        key(&self.shape) >= key(shape) || (fair && self.shape.queue == shape.queue)
+        books.urgency(&self.shape) >= books.urgency(shape)
+            || (fair && self.shape.queue == shape.queue)
     }
 
     /// Whether this is the first blocked job of the shape's queue, and that queue keeps its order.

@@ -4,7 +4,7 @@ use xce_protocol::schedule::{Holding, Need, Shape};
 use xce_protocol::units::{Gpus, Size};
 use xce_protocol::{AttemptId, Timestamp};
 
-use super::{Books, Host, HostId, Refusal, Used};
+use super::{Books, Host, HostId, Refusal, Used, require};
 
 /// How many times `each` goes into what is left. Nothing goes in any number of times.
 fn times(has: u64, used: u64, each: u64) -> u32 {
@@ -15,10 +15,7 @@ fn times(has: u64, used: u64, each: u64) -> u32 {
 impl Books {
     /// A parallel job counts once against running limits, however many members it has.
     pub fn admit_gang(&self, shape: &Shape) -> Result<(), Refusal> {
-        match self.limit(shape).is_none_or(|limit| limit.room() > 0) {
-            true => Ok(()),
-            false => Err(Refusal::RunningLimit),
-        }
+        require(self.reached_limit(shape).is_none(), Refusal::RunningLimit)
     }
 
     /// What a new member of `whole` would hold if it started on the host now.
@@ -31,7 +28,6 @@ impl Books {
         now: Timestamp,
     ) -> Result<Holding, Refusal> {
         let host = &self.hosts[id];
-        let require = |holds: bool, refusal| if holds { Ok(()) } else { Err(refusal) };
         require(host.takes_work(), Refusal::HostNotOpen)?;
         require(self.is_active(&shape.queue), Refusal::QueueInactive)?;
         let need = self.need_on(shape, host).map_err(|_| Refusal::Mismatch)?;

@@ -85,6 +85,10 @@ pub enum Refusal {
     Leaves,
 }
 
+fn require(holds: bool, otherwise: Refusal) -> Result<(), Refusal> {
+    if holds { Ok(()) } else { Err(otherwise) }
+}
+
 impl Host {
     pub fn takes_work(&self) -> bool {
         self.state == HostState::Ok && self.connected
@@ -216,11 +220,10 @@ impl Books {
     /// What one element would hold if it started on the host now, by all of the hard rules.
     pub fn admit(&self, shape: &Shape, id: HostId, now: Timestamp) -> Result<Holding, Refusal> {
         let host = &self.hosts[id];
-        let require = |holds: bool, refusal| if holds { Ok(()) } else { Err(refusal) };
         require(shape.layout.is_none(), Refusal::Parallel)?;
         require(host.takes_work(), Refusal::HostNotOpen)?;
         require(self.is_active(&shape.queue), Refusal::QueueInactive)?;
-        require(self.limit(shape).is_none_or(|limit| limit.room() > 0), Refusal::RunningLimit)?;
+        require(self.reached_limit(shape).is_none(), Refusal::RunningLimit)?;
         let need = self.need_on(shape, host).map_err(|_| Refusal::Mismatch)?;
         self.check_span(shape, host, now)?;
         let alone = !shape.exclusive || host.allocations.is_empty();
@@ -286,6 +289,10 @@ impl Books {
 
     pub fn limit(&self, shape: &Shape) -> Option<Limit<'_>> {
         self.running.tightest(&self.conf, shape)
+    }
+
+    pub(crate) fn reached_limit(&self, shape: &Shape) -> Option<Limit<'_>> {
+        self.limit(shape).filter(|limit| limit.room() == 0)
     }
 
     /// What one element takes on this host: its type's cost there, or all CPUs if it is exclusive.

@@ -37,7 +37,7 @@ impl Pass<'_> {
     fn is_more_urgent(&self, waiting: Turn, shape: &Shape, job: JobId) -> bool {
         let books = &self.scheduler.books;
         let other = &*self.scheduler.classes.all[waiting.class].shape;
-        let key = |shape: &Shape, job| (books.queue_priority(shape), shape.priority, Reverse(job));
+        let key = |shape: &Shape, job| (books.urgency(shape), Reverse(job));
         let reordered = other.queue == shape.queue && !is_by_age(&books.conf.queues[waiting.queue]);
         other != shape && (reordered || key(other, waiting.head.0.job) > key(shape, job))
     }

@@ -13,7 +13,7 @@ use super::line::Turn;
 use super::place::Search;
 use crate::books::{HostId, Used};
 use crate::deal::Dealer;
-use crate::hold::{Hold, HoldKind, Room};
+use crate::hold::{HoldKind, Room};
 
 /// The less urgent elastic jobs, each with the members that it can still do without.
 type Surpluses = BTreeMap<AttemptId, u32>;
@@ -142,13 +142,7 @@ impl Pass<'_> {
             return true;
         }
         for room in rooms {
-            self.holds.retain(|hold| hold.kind != HoldKind::Promise || hold.room.host != room.host);
-            self.holds.push(Hold {
-                demand: turn.head.0,
-                shape: shape.clone(),
-                kind: HoldKind::Promise,
-                room,
-            });
+            self.promise(turn.head.0, shape.clone(), room);
         }
         true
     }

@@ -10,6 +10,7 @@ use xce_protocol::job::Placements;
 use xce_protocol::schedule::{Decision, DemandId, Leeway, Shape};
 
 use super::Pass;
+use super::place::least_cpus;
 use crate::books::HostId;
 use crate::deal::{Dealer, Shares};
 
@@ -25,8 +26,7 @@ impl Pass<'_> {
     /// The hosts with CPUs for a task, in the order that the shape's queue prefers.
     fn roomy_hosts(&self, shape: &Shape) -> impl Iterator<Item = HostId> {
         let placement = self.scheduler.books.conf.queue(&shape.queue).map(|queue| queue.placement);
-        // What a task type costs is known only at each host.
-        let cpus = if shape.task_type.is_some() { 1 } else { shape.need.cpus };
+        let cpus = least_cpus(shape);
         self.scheduler.index.with_room(cpus, placement.unwrap_or_default(), None).map(|(.., id)| id)
     }
 
@@ -38,9 +38,7 @@ impl Pass<'_> {
     }
 
     pub(super) fn start_gang(&mut self, demand: DemandId, shape: &Arc<Shape>, shares: &Shares) {
-        // No real attempt has the number 0.
-        let attempt =
-            AttemptId { job: demand.job, index: self.undo.len() as u32, number: 0, member: 0 };
+        let attempt = self.trial_attempt(demand);
         let placements = self.book_members(attempt, shape, shares);
         if let Some((min, max)) = shape.layout.and_then(|layout| layout.range()) {
             let leeway = Leeway {

@@ -102,7 +102,7 @@ impl<'a> Pass<'a> {
         let conf = self.scheduler.books.conf.clone();
         let queue = &conf.queues[turn.queue];
         let class = &self.scheduler.classes.all[turn.class];
-        if self.scheduler.books.limit(&class.shape).is_some_and(|limit| limit.room() == 0) {
+        if self.scheduler.books.reached_limit(&class.shape).is_some() {
             return;
         }
         let mut search =
@@ -186,6 +186,11 @@ impl<'a> Pass<'a> {
             Some(Decision::StartParallel { placements, .. }) => Ok(placements),
             _ => Err(self.scheduler.explain(demand, self.now)),
         }
+    }
+
+    /// An id to book the next start under. No real attempt has the number 0.
+    fn trial_attempt(&self, demand: DemandId) -> AttemptId {
+        AttemptId { job: demand.job, index: self.undo.len() as u32, number: 0, member: 0 }
     }
 
     /// Books an allocation until the end of the pass.

@@ -41,6 +41,12 @@ impl Search {
     }
 }
 
+/// The CPUs that a host must have free to be worth a try. What a task type costs is known only at
+/// each host.
+pub fn least_cpus(shape: &Shape) -> u32 {
+    if shape.task_type.is_some() { 1 } else { shape.need.cpus }
+}
+
 impl Pass<'_> {
     pub(super) fn find_host(
         &self,
@@ -48,8 +54,7 @@ impl Pass<'_> {
         search: &mut Search,
     ) -> Option<(HostId, Holding)> {
         let (books, index, shape) = (&self.scheduler.books, &self.scheduler.index, &*class.shape);
-        // What a task type costs is known only at each host.
-        let cpus = if shape.task_type.is_some() { 1 } else { shape.need.cpus };
+        let cpus = least_cpus(shape);
         if cpus > index.most_free_cpus() {
             return None;
         }
@@ -121,9 +126,7 @@ impl Pass<'_> {
             }
             _ => self.decisions.push(Decision::Start { demand, host: host.clone(), count: 1 }),
         }
-        // No real attempt has the number 0.
-        let attempt =
-            AttemptId { job: demand.job, index: self.undo.len() as u32, number: 0, member: 0 };
+        let attempt = self.trial_attempt(demand);
         self.book_start(attempt, shape, id, holding);
     }
 

@@ -1,6 +1,7 @@
 //! Making room for a job of a higher queue, and giving the room back.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 
 use xce_protocol::cluster::Preempt;
 use xce_protocol::schedule::{Activity, Allocation, Decision, DemandId, Need, Shape};
@@ -56,11 +57,16 @@ impl Pass<'_> {
             }
             Preempt::Requeue => {
                 let room = Room::with(books, host, need, self.now, used, &books.shared_used);
-                self.holds.retain(|hold| hold.kind != HoldKind::Promise || hold.room.host != host);
-                self.holds.push(Hold { demand: turn.head.0, shape, kind: HoldKind::Promise, room });
+                self.promise(turn.head.0, shape, room);
             }
         }
         true
+    }
+
+    /// It takes the place of an earlier promise on that host, which `room` must include.
+    pub(super) fn promise(&mut self, demand: DemandId, shape: Arc<Shape>, room: Room) {
+        self.holds.retain(|hold| hold.kind != HoldKind::Promise || hold.room.host != room.host);
+        self.holds.push(Hold { demand, shape, kind: HoldKind::Promise, room });
     }
 
     fn clearance(&self, shape: &Shape, id: HostId, how: Preempt) -> Option<Clearance> {
