@@ -40,7 +40,7 @@ impl SettingsFile {
     }
 
     /// An error at a byte offset in the file.
-    pub fn error_at(&self, offset: Option<usize>, message: &str) -> Invalid {
+    fn error_at(&self, offset: Option<usize>, message: &str) -> Invalid {
         let (path, message) = (self.path.display(), inert(message.trim()));
         let Some(before) = offset.and_then(|offset| self.text.get(..offset)) else {
             return invalid!("{path}: {message}");

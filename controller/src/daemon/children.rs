@@ -1,4 +1,5 @@
-//! The processes that `xced` starts: its local worker, and the command of `xced -- COMMAND`.
+//! The processes that `xced` starts: its local worker and API server, and the command of
+//! `xced -- COMMAND`.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::process::{CommandExt, ExitStatusExt};

@@ -29,7 +29,7 @@ pub struct Berth {
 
 impl Berth {
     /// Slurm knows the worker's job by this, so no id of Slurm's has to survive a crash.
-    pub fn job_name(&self) -> String {
+    fn job_name(&self) -> String {
         format!("xce-{:08x}-{}", self.cluster as u32, self.host)
     }
 

@@ -158,7 +158,8 @@ impl JobInfo {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct JobDetail {
     pub info: JobInfo,
-    /// Only for the owner and administrators, as are the paths. It leaves out `--env`.
+    /// Only for the owner and administrators, as are the paths. It leaves out `--env` and
+    /// `--input`.
     pub spec: Option<JobSpec>,
     /// Standard output and standard error. None for a whole array.
     pub output: Option<[Destination; 2]>,

@@ -110,7 +110,8 @@ pub struct Share {
     pub slots: Vec<u32>,
 }
 
-/// The first two are answered with [`super::Reply::Tasks`], and the others with `Done`.
+/// The first two are answered with [`super::Reply::Tasks`], `Measure` with `Reading`, and the others
+/// with `Done`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Errand {
     /// Starts the tasks unless that has been done, and then reads from 0.
