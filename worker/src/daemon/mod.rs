@@ -323,7 +323,7 @@ fn prepare_site(
         Some(false) => None,
         None => cgroup::claim_subtree(false).ok(),
     };
-    let runtime = runtime::establish(&config.scratch_dir, identity.runtime.as_ref())?;
+    let runtime = runtime::establish(&config.scratch_dir, identity.runtime.as_deref())?;
     identity.runtime = Some(runtime.clone());
     state.save(identity).inspect_err(|_| scratch::dismantle(&runtime))?;
     Ok(Site {

@@ -1,6 +1,6 @@
 //! Keeps the runtime folder in existence, with the jobs' access file in it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use xce_protocol::message::Welcome;
@@ -16,8 +16,8 @@ pub fn job_access(own: &AccessFile, welcome: Welcome) -> AccessFile {
     AccessFile { certificate, key, ca_key: None, candidacy: None, ..own.clone() }
 }
 
-pub fn establish(parent: &std::path::Path, last: Option<&PathBuf>) -> anyhow::Result<PathBuf> {
-    scratch::establish(parent, last.map(PathBuf::as_path))
+pub fn establish(parent: &Path, last: Option<&Path>) -> anyhow::Result<PathBuf> {
+    scratch::establish(parent, last)
         .with_context(|| format!("cannot make a folder for jobs in {}", parent.display()))
 }
 

@@ -192,6 +192,5 @@ fn usage() -> (Duration, u64) {
         libc::getrusage(libc::RUSAGE_SELF, &mut usage);
         usage
     };
-    let span = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
-    (span(usage.ru_utime) + span(usage.ru_stime), usage.ru_maxrss as u64 * 1024)
+    crate::processes::time_and_peak(&usage)
 }

@@ -195,11 +195,8 @@ impl<'a, 'b> Watch<'a, 'b> {
                 }
                 pid => self.control.crew.handle_exit(pid, exit_of(ExitStatus::from_raw(status))),
             }
-            for time in [usage.ru_utime, usage.ru_stime] {
-                self.tally.cpu_time +=
-                    Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
-            }
-            let resident = usage.ru_maxrss as u64 * 1024;
+            let (cpu_time, resident) = processes::time_and_peak(&usage);
+            self.tally.cpu_time += cpu_time;
             self.tally.largest_process = self.tally.largest_process.max(resident);
         }
     }

@@ -47,10 +47,7 @@ pub struct Crew<'a> {
 
 impl Crew<'_> {
     pub fn is_idle(&self) -> bool {
-        self.sets.is_empty()
-            && self.errands.is_empty()
-            && self.answers.is_empty()
-            && self.answers.is_empty()
+        self.sets.is_empty() && self.errands.is_empty() && self.answers.is_empty()
     }
 
     pub fn handle_errand(&mut self, ticket: u64, set: u32, errand: Errand) {
