@@ -54,4 +54,8 @@ impl Client {
     pub(crate) fn query<T>(&self, query: Query, extract: fn(Reply) -> Option<T>) -> Pending<T> {
         self.request(Request::Get(query), extract)
     }
+
+    pub(crate) fn command(&self, request: Request) -> Pending<()> {
+        self.request(request, expecting!(Reply::Done => ()))
+    }
 }

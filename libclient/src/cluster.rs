@@ -98,12 +98,9 @@ impl Client {
         }
     }
 
-    /// Stops every controller. Answered once the leader has agreed to stop and has then hung up. Running jobs go on.
+    /// Stops every controller. Answered once the leader has agreed to stop and has then hung up.
+    /// Running jobs go on.
     pub fn shutdown(&self) -> Pending<()> {
         self.command(Request::Shutdown(()))
-    }
-
-    fn command(&self, request: Request) -> Pending<()> {
-        self.request(request, expecting!(Reply::Done => ()))
     }
 }

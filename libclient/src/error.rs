@@ -36,6 +36,10 @@ impl Error {
         matches!(self, Self::Refused(fault) if fault.kind == kind)
     }
 
+    pub(crate) fn unfitting_answer() -> Self {
+        Self::Protocol("its answer does not fit the request".into())
+    }
+
     pub(crate) fn system(action: &str, cause: impl Into<std::io::Error>) -> Self {
         Self::System(format!("cannot {action}: {}", cause.into()))
     }

@@ -101,6 +101,14 @@ impl Client {
         self.request(Request::JobControl(control), expecting!(Reply::Controlled(done) => done))
     }
 
+    /// Like [`Self::control`] for one job, whose refusal is then the error. It blocks.
+    pub(crate) fn control_job(&self, job: JobRef, verb: JobVerb) -> Result<()> {
+        match self.control(verb, vec![job], Vec::new()).wait()?.refused.pop() {
+            Some((_, fault)) => Err(fault.into()),
+            None => Ok(()),
+        }
+    }
+
     /// Like [`Self::control`], but for an hour any client that repeats `key` gets the first answer.
     pub fn control_once(
         &self,
@@ -116,7 +124,7 @@ impl Client {
 
     /// For an attached job. Answered once the job has taken it, or has ended.
     pub fn input(&self, job: JobId, data: InputData) -> Pending<()> {
-        self.request(Request::Input(Input { job, data }), expecting!(Reply::Done => ()))
+        self.command(Request::Input(Input { job, data }))
     }
 }
 

@@ -16,10 +16,7 @@ impl Client {
 
     /// Returns once the leavers have been told. Newcomers start as there is room.
     pub fn resize(&self, job: JobRef, resize: Resize) -> Result<()> {
-        match self.control(JobVerb::Resize(resize), vec![job], Vec::new()).wait()?.refused.pop() {
-            Some((_, fault)) => Err(fault.into()),
-            None => Ok(()),
-        }
+        self.control_job(job, JobVerb::Resize(resize))
     }
 }
 

@@ -191,14 +191,12 @@ impl Log {
         if self.host.is_none() && self.position.skip_to(job.info.attempt) {
             return Ok(());
         }
-        let members = job
+        let mut members = job
             .attempts
             .iter()
             .filter(|it| Some(it.number) == self.position.next.attempt)
             .flat_map(|it| &it.members);
-        let has_left = members
-            .into_iter()
-            .any(|it| Some(it.id) == self.position.next.member && it.reason.is_some());
+        let has_left = members.any(|it| Some(it.id) == self.position.next.member && it.reason.is_some());
         if self.position.next.wait && !job.info.state.has_ended() && !has_left {
             std::thread::sleep(HOST_AWAY_PAUSE);
             return Ok(());

@@ -107,8 +107,7 @@ impl<T> Pending<T> {
     pub fn try_take(&mut self) -> Option<Result<T>> {
         let answer = self.slot.lock().answer.take()?;
         self.open = None;
-        let mismatch = || Error::Protocol("its answer does not fit the request".into());
-        Some(answer.and_then(|reply| (self.extract)(reply).ok_or_else(mismatch)))
+        Some(answer.and_then(|reply| (self.extract)(reply).ok_or_else(Error::unfitting_answer)))
     }
 }
 

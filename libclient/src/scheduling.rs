@@ -64,7 +64,7 @@ impl SchedulerRole {
     }
 
     fn join(&self) -> Result<Feed> {
-        self.command(Request::Join(Join::Scheduler { name: self.name.clone() })).wait()?;
+        self.client.command(Request::Join(Join::Scheduler { name: self.name.clone() })).wait()?;
         self.changes(Some(Duration::ZERO)).map(Feed::Whole)
     }
 
@@ -111,15 +111,11 @@ impl SchedulerRole {
 
     /// These are shown in place of the built-in reasons, for as long as this scheduler is in charge.
     pub fn set_reasons(&self, reasons: Vec<(JobId, Explanation)>) -> Pending<()> {
-        self.command(Request::SetPReason(reasons))
+        self.client.command(Request::SetPReason(reasons))
     }
 
     pub fn clear_reasons(&self, jobs: Vec<JobId>) -> Pending<()> {
-        self.command(Request::ClrPReason(jobs))
-    }
-
-    fn command(&self, request: Request) -> Pending<()> {
-        self.client.request(request, expecting!(Reply::Done => ()))
+        self.client.command(Request::ClrPReason(jobs))
     }
 }
 

@@ -11,13 +11,10 @@ use super::client::{client_of, xce_client};
 use super::pointers::{job_ref, required, strings};
 use super::query::split_setting;
 use super::status::{Outcome, guard, xce_status};
-use crate::{Client, Error, calling_job};
+use crate::{Client, calling_job};
 
 fn control(client: &Client, job: JobRef, verb: JobVerb) -> Outcome {
-    match client.control(verb, vec![job], Vec::new()).wait()?.refused.pop() {
-        Some((_, fault)) => Err(Error::from(fault).into()),
-        None => Ok(()),
-    }
+    Ok(client.control_job(job, verb)?)
 }
 
 fn apply(client: Option<&xce_client>, id: u64, index: i64, verb: JobVerb) -> xce_status {

@@ -286,7 +286,7 @@ impl Tasks {
                     self.tally.handle_loss(rank, &fault.text);
                 }
             }
-            Ok(_) => return Err(Error::Protocol("its answer does not fit the request".into())),
+            Ok(_) => return Err(Error::unfitting_answer()),
             Err(error) => return Err(error),
         }
         if self.tally.running(part.ranks.clone()).next().is_some() {
