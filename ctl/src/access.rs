@@ -130,12 +130,7 @@ fn is_familiar(client: &Client, revocation: &Revocation) -> xceclient::Result<bo
         Revocation::Host(name) => client.hosts()?.iter().any(|host| host.name == *name),
         Revocation::User(name) => {
             let filter = Filter { user: Some(name.clone()), all: true, ..Filter::default() };
-            client
-                .jobs(filter)
-                .limit(1)
-                .collect::<xceclient::Result<Vec<_>>>()?
-                .iter()
-                .any(|page| !page.is_empty())
+            client.jobs(filter).limit(1).next().transpose()?.is_some()
         }
     })
 }

@@ -46,8 +46,8 @@ pub fn reload(global: &Global) -> Outcome {
     let queues = counted(conf.queues.len() as u64, "queue");
     let resources = counted(conf.resources.len() as u64, "shared resource");
     print::note(format_args!(
-        "the settings are applied: {queues} and {resources}; \
- changes to state_dir, listen, advertise, vcpus, election_timeout and [local_worker] take a restart"
+        "the settings are applied: {queues} and {resources}; changes to state_dir, listen, \
+         advertise, vcpus, election_timeout and [local_worker] take a restart"
     ));
     Ok(status::SUCCESS)
 }

@@ -104,6 +104,12 @@ fn collect_ends(
     }
 }
 
+/// The look of every progress bar. It is cleared when it is dropped.
+pub fn styled(bar: ProgressBar) -> ProgressBar {
+    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} [{elapsed}] {wide_msg}");
+    bar.with_style(style.expect("the template is valid")).with_finish(ProgressFinish::AndClear)
+}
+
 /// It appears only once the wait has lasted a moment, and never holds the wait up.
 struct Progress {
     bar: ProgressBar,
@@ -114,10 +120,7 @@ struct Progress {
 
 impl Progress {
     fn new() -> Self {
-        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} [{elapsed}] {wide_msg}");
-        let bar = ProgressBar::no_length()
-            .with_style(style.expect("the template is valid"))
-            .with_finish(ProgressFinish::AndClear);
+        let bar = styled(ProgressBar::no_length());
         Self { bar, next_redraw: Instant::now() + REDRAW_PERIOD, listing: None }
     }
 

@@ -185,7 +185,7 @@ impl<'a> Expansion<'a> {
         }
         let path = checked(values.path(template, str::to_owned)?)?;
         // It is removed before the step runs.
-        let spellings = [self.folder.absolute(&path), self.folder.place(&path)];
+        let spellings = self.folder.spellings(&path);
         let overlaps = |other: &str| {
             let nest = |it| Path::new(other).starts_with(it) || Path::new(it).starts_with(other);
             spellings.iter().any(nest)
@@ -205,7 +205,7 @@ impl<'a> Expansion<'a> {
         self.instances.push(instance);
         let Instance { name, entry, outputs, .. } = &self.instances[step];
         for (output, Product { path, .. }) in outputs.iter().enumerate() {
-            let spellings = [self.folder.absolute(path), self.folder.place(path)];
+            let spellings = self.folder.spellings(path);
             if let Some((_, origin)) =
                 spellings.iter().find_map(|it| overlapping(&self.places, it).next())
             {

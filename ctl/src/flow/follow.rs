@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::ProgressBar;
 use xce_cache::Store;
 use xce_protocol::job::{JobInfo, JobState, Reason};
 use xce_protocol::limits::JOBS_PER_LIST;
@@ -17,7 +17,7 @@ use xce_protocol::{JobId, JobRef, Timestamp};
 use xceclient::{Client, Flow, Pending};
 
 use super::failure::Failure;
-use crate::{print, words};
+use crate::{print, wait, words};
 
 /// Events are fetched this often. Asking for each as it happens would slow a run of short steps.
 const PERIOD: Duration = Duration::from_millis(200);
@@ -107,12 +107,8 @@ impl<'a> Follower<'a> {
     fn new(client: &'a Client, job: JobId) -> Result<Self> {
         let cursor = client.event_page(None, false).wait()?.cursor;
         let flow = client.flow(job)?;
-        let bar = std::io::stderr().is_terminal().then(|| {
-            let style = ProgressStyle::with_template("{bar:30} {pos}/{len} [{elapsed}] {wide_msg}");
-            let bar =
-                ProgressBar::new(flow.steps.len() as u64).with_finish(ProgressFinish::AndClear);
-            bar.with_style(style.expect("the template is valid"))
-        });
+        let bar = || wait::styled(ProgressBar::new(flow.steps.len() as u64));
+        let bar = std::io::stderr().is_terminal().then(bar);
         let unfinished = (0..flow.steps.len()).collect();
         let (running, idle_since) = (BTreeSet::new(), Instant::now());
         let mut follower = Self {

@@ -76,6 +76,11 @@ impl Folder {
         }
     }
 
+    /// The absolute paths that an output goes by: as it is written, and its place.
+    pub fn spellings(&self, path: &str) -> [String; 2] {
+        [self.absolute(path), self.place(path)]
+    }
+
     /// The absolute paths that reading a path depends on: as it is written, its place, and what
     /// that leads to if it is a link.
     pub fn reach(&self, path: &str) -> impl Iterator<Item = String> {

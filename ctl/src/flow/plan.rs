@@ -38,7 +38,6 @@ impl Verdict {
     }
 }
 
-#[derive(Default)]
 pub struct Wishes<'a> {
     pub force: &'a [String],
     pub drop_intermediates: bool,
@@ -280,7 +279,7 @@ fn intermediates(workflow: &Workflow) -> BTreeMap<Origin, Vec<usize>> {
     }
     readers.retain(|origin, _| {
         let path = &workflow.steps[origin.step].outputs[origin.output].path;
-        let spellings = [workflow.folder.absolute(path), workflow.folder.place(path)];
+        let spellings = workflow.folder.spellings(path);
         spellings.iter().all(|path| super::paths::overlapping(&others, path).next().is_none())
     });
     readers

@@ -77,20 +77,11 @@ impl std::fmt::Display for Summary {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         let Flow { name, id, steps } = &self.flow;
         let counts = joined(self.counts().map(|(count, what)| format!("{count} {what}")), ", ");
-        match self.flow.counts().overall() {
-            _ if steps.is_empty() => write!(f, "{name} has nothing to run: {counts}"),
-            JobState::Failed => write!(
-                f,
-                "{name} (run {}) failed after {}: {counts}",
-                id.first,
-                Span(self.length())
-            ),
-            state => write!(
-                f,
-                "{name} (run {}) is {state} after {}: {counts}",
-                id.first,
-                Span(self.length())
-            ),
-        }
+        let verb = match self.flow.counts().overall() {
+            _ if steps.is_empty() => return write!(f, "{name} has nothing to run: {counts}"),
+            JobState::Failed => "failed".into(),
+            state => format!("is {state}"),
+        };
+        write!(f, "{name} (run {}) {verb} after {}: {counts}", id.first, Span(self.length()))
     }
 }
