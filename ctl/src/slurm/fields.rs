@@ -193,14 +193,9 @@ fn tasks(row: &Row) -> u64 {
 }
 
 fn nodes(row: &Row) -> u64 {
-    match layout(row) {
-        Some(Layout::Spread { hosts, .. } | Layout::ElasticHosts { min: hosts, .. })
-            if row.is_waiting() =>
-        {
-            hosts.into()
-        }
-        _ if row.is_waiting() => 1,
-        _ => row.job.hosts.len().max(1) as u64,
+    match row.is_waiting() {
+        true => layout(row).and_then(Layout::least_hosts).map_or(1, u64::from),
+        false => row.job.hosts.len().max(1) as u64,
     }
 }
 

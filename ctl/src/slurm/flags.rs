@@ -49,10 +49,6 @@ fn argument(entry: &'static str) -> Arg {
 }
 
 impl Syntax {
-    fn arguments(&self) -> impl Iterator<Item = Arg> {
-        self.entries().map(argument)
-    }
-
     fn entries(&self) -> impl Iterator<Item = &'static str> {
         self.options.iter().flat_map(|group| group.split_whitespace())
     }
@@ -74,7 +70,7 @@ impl Syntax {
             .no_binary_name(true)
             .infer_long_args(true)
             .disable_help_flag(true)
-            .args(self.arguments())
+            .args(self.entries().map(argument))
             .arg(Arg::new("help").long("help").alias("usage").action(ArgAction::Help))
             .arg(
                 operands.value_parser(value_parser!(OsString)).trailing_var_arg(self.takes_command),

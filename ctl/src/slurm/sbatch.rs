@@ -27,12 +27,8 @@ const SYNTAX: Syntax = Syntax {
 };
 
 /// Variables that are not simply `SBATCH_` and the option's name.
-const IRREGULAR: [(&str, &str); 4] = [
-    ("time", "TIMELIMIT"),
-    ("array", "ARRAY_INX"),
-    ("mem", "MEM_PER_NODE"),
-    ("constraint", "CONSTRAINT"),
-];
+const IRREGULAR: [(&str, &str); 3] =
+    [("time", "TIMELIMIT"), ("array", "ARRAY_INX"), ("mem", "MEM_PER_NODE")];
 const MEMORY: [&str; 3] = ["mem", "mem-per-cpu", "mem-per-gpu"];
 
 pub fn main(words: &[OsString]) -> Outcome {

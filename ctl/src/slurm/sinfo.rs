@@ -120,7 +120,6 @@ impl Partition {
 
 #[rustfmt::skip]
 fn fields() -> Vec<Field<Partition>> {
-    let field = |names, letter, heading, value| Field { names, letter, heading, width: 20, value };
     type Value = fn(&Partition) -> String;
     let list: [(_, _, _, Value); 24] = [
         ("Partition", 'P', "PARTITION", |it| format!("{}{}", it.queue.conf.name, if it.is_default { "*" } else { "" })),
@@ -148,7 +147,7 @@ fn fields() -> Vec<Field<Partition>> {
         ("Features", 'f', "AVAIL_FEATURES", |it| it.of_first(features)),
         ("Reason", 'E', "REASON", |it| it.of_first(|host| host.reason.clone().unwrap_or("none".into()))),
     ];
-    list.map(|(names, letter, heading, value)| field(names, letter, heading, value)).into()
+    list.map(|(names, letter, heading, value)| Field { names, letter, heading, width: 20, value }).into()
 }
 
 pub fn main(words: &[OsString]) -> Outcome {
