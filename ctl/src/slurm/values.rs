@@ -88,8 +88,10 @@ pub fn moment(text: &str, is_ahead: bool) -> Result<When, Invalid> {
                 let zoned = text.parse::<civil::DateTime>().ok()?.to_zoned(now.time_zone().clone());
                 return Some(When::At(zoned.ok()?.timestamp().into()));
             }
-            _ if text.contains(':') => format!("{text:0>5}").parse().ok()?,
-            _ => return None,
+            _ => {
+                let (hour, rest) = text.split_once(':')?;
+                format!("{hour:0>2}:{rest}").parse().ok()?
+            }
         };
         let today = now.with().time(time).build().ok()?;
         let days = i64::from(is_ahead && today < now);
@@ -179,6 +181,7 @@ mod tests {
         let at = |text, is_ahead| moment(text, is_ahead).unwrap().resolve(Timestamp::now());
         assert!(at("0:00", false) <= Timestamp::now() && Timestamp::now() < at("midnight", true));
         assert_eq!(at("2030-01-31", true), at("2030-01-31T00:00", true));
+        assert_eq!(at("9:30:00", false), at("09:30", false));
         assert!(
             ["", "soon", "now+", "now+1year", "25:00"]
                 .iter()
