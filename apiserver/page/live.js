@@ -7,6 +7,9 @@ const SILENCE_LIMIT = 7000;
 const RETRY_PAUSE = 1000;
 const SAMPLES = 3600;
 
+export const NO_CONTROLLER = "The API server has lost the controller.";
+export const NO_CONNECTION = "The connection is lost.";
+
 /** The latest of each part. It fires "change" after each round, and when `trouble` changes. */
 export const live = Object.assign(new EventTarget(), { samples: [], trouble: null, tick: null, skew: 0 });
 
@@ -42,7 +45,7 @@ const timed = (sample) => ({ ...sample, at: Date.parse(sample.at) });
 
 function take(name, data) {
   if (name === "error") return refused(data.error);
-  if (name === "outage") return announce("The API server has lost the controller.");
+  if (name === "outage") return announce(NO_CONTROLLER);
   live[name] = data;
   if (name !== "tick") return;
   live.skew = Date.parse(data.at) - Date.now();
@@ -57,7 +60,7 @@ export async function stayConnected(signal) {
     }
     const status = await follow(signal).catch((error) => error.status);
     if (signal.aborted || document.hidden) continue;
-    announce(status === 503 ? "The API server has lost the controller." : "The connection is lost.");
+    announce(status === 503 ? NO_CONTROLLER : NO_CONNECTION);
     await pause(RETRY_PAUSE);
   }
 }

@@ -8,7 +8,7 @@ import { clock } from "./format.js";
 import { hosts } from "./hosts.js";
 import { job } from "./job.js";
 import { jobs } from "./jobs.js";
-import { live, stayConnected } from "./live.js";
+import { NO_CONNECTION, NO_CONTROLLER, live, stayConnected } from "./live.js";
 import { overview } from "./overview.js";
 import { usage } from "./usage.js";
 import { href, table } from "./widgets.js";
@@ -71,7 +71,7 @@ async function signIn(token) {
       return route();
     } catch (error) {
       if (signal.aborted) return;
-      live.trouble = error.status ? "The API server has lost the controller." : "The connection is lost.";
+      live.trouble = error.status ? NO_CONTROLLER : NO_CONNECTION;
       renderFrame();
       await pause(1000);
     }
