@@ -196,7 +196,8 @@ impl Log {
             .iter()
             .filter(|it| Some(it.number) == self.position.next.attempt)
             .flat_map(|it| &it.members);
-        let has_left = members.any(|it| Some(it.id) == self.position.next.member && it.reason.is_some());
+        let has_left =
+            members.any(|it| Some(it.id) == self.position.next.member && it.reason.is_some());
         if self.position.next.wait && !job.info.state.has_ended() && !has_left {
             std::thread::sleep(HOST_AWAY_PAUSE);
             return Ok(());
