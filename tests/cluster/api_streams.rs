@@ -13,14 +13,6 @@ fn data(stream: &Daemon) -> Vec<Value> {
     lines.map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-fn logged_events(cluster: &Cluster) -> Vec<Value> {
-    cluster
-        .ok("events --json --after 0")
-        .lines()
-        .map(|line| serde_json::from_str(line).unwrap())
-        .collect()
-}
-
 #[test]
 fn streams_get_every_event_once_and_resume_on_another_server() {
     let cluster = Cluster::with_cpus(2, "");
@@ -39,7 +31,7 @@ fn streams_get_every_event_once_and_resume_on_another_server() {
     assert_has(&cut.log(), &format!("id: {last}\n"));
     let resumed = second.follow("/v1/events?after=0", &["-H", &format!("Last-Event-ID: {last}")]);
     cluster.done(cluster.submit("", "true"));
-    let all = logged_events(&cluster);
+    let all = cluster.events();
     assert!(all.len() > 1300);
     for (stream, before) in unbroken.iter().map(|it| (it, Vec::new())).chain([(&resumed, before)]) {
         until("a stream has caught up", || data(stream).last() == all.last());
@@ -61,7 +53,7 @@ fn a_stream_and_a_token_outlive_the_leader() {
     let submit = || api.post("/v1/jobs", job.clone(), &["-H", "Idempotency-Key: k"]);
     until("a new leader takes the job", || submit().status == 201);
     stream.wait_for_log("\"submitted\"");
-    assert!(logged_events(&group).starts_with(&data(&stream)));
+    assert!(group.events().starts_with(&data(&stream)));
     assert_eq!(group.api().url, api.url);
     assert_eq!(api.request("/metrics", &[]).body.matches("\nxce_raft_lag_entries{").count(), 3);
 }

@@ -4,7 +4,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use crate::flows::{flow, ran, step};
-use crate::harness::{Cluster, Daemon, Ran, assert_has, programs, until};
+use crate::harness::{Cluster, Daemon, Ran, assert_has, programs, say_skipped, until};
 
 /// A worker that finds its runtimes in `folder`, and nowhere else.
 fn worker(cluster: &Cluster, name: &str, folder: &Path, options: &str) -> Daemon {
@@ -43,11 +43,7 @@ fn build_image(cluster: &Cluster) {
 #[test]
 fn apptainer_carries_a_job_in_and_leaves_nothing_behind() {
     let Some(folder) = apptainer_folder() else {
-        let _ = std::io::Write::write_all(
-            &mut std::io::stderr(),
-            b"skipped, needs Apptainer: --image\n",
-        );
-        return;
+        return say_skipped("needs Apptainer: --image");
     };
     let cluster = Cluster::without_workers("");
     let _worker = worker(&cluster, "w", &folder, "--cpus 1 --gpus 3,5");

@@ -73,9 +73,7 @@ pub fn host_of(job: &Value) -> String {
 #[track_caller]
 pub fn start_order(cluster: &Cluster, ids: &[u64]) -> Vec<u64> {
     ids.iter().for_each(|id| drop(cluster.done(id)));
-    let events = cluster.ok("events --json");
-    let events = events.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-    let starts = events.filter(|event| event["kind"] == "started");
+    let starts = cluster.events().into_iter().filter(|event| event["kind"] == "started");
     starts.filter_map(|event| event["id"].as_u64()).filter(|id| ids.contains(id)).collect()
 }
 

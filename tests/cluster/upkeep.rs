@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use xce_protocol::job::{JobOption, JobSpec};
 use xce_protocol::message::JobVerb;
-use xceclient::{Client, Settings};
 
 use crate::harness::{Cluster, Daemon, Ran, assert_has, gate, say_skipped, until};
+use crate::scenario::client;
 
 #[test]
 fn on_a_full_disk_submits_are_refused_and_reads_go_on_until_there_is_room() {
@@ -116,9 +116,7 @@ fn after_rounds_of_jobs_the_memory_the_log_and_the_history_level_off() {
     const ROUND: u64 = 10_000;
     let cluster = Cluster::without_workers("[history]\nmax_jobs = 12000");
     let _worker = cluster.worker("n1", "--cpus 1");
-    let client =
-        Client::new(Settings { access: Some(cluster.admin_access()), connect_timeout: None })
-            .unwrap();
+    let client = client(&cluster, "state/admin.access");
     let mut spec = JobSpec::command(["true", &"padding ".repeat(40)]).unwrap();
     spec.options.set(JobOption::Hold);
     let mut sizes = Vec::new();

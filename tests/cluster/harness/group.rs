@@ -122,10 +122,4 @@ impl Group {
             rows.len() == count && rows.iter().all(is_level)
         });
     }
-
-    /// All that are kept.
-    pub fn events(&self) -> Vec<Value> {
-        let lines = self.ok("events --after 0 --json");
-        lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-    }
 }

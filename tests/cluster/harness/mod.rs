@@ -249,6 +249,12 @@ impl Cluster {
         serde_json::from_value(self.json(arguments)).unwrap()
     }
 
+    /// All that are kept.
+    pub fn events(&self) -> Vec<Value> {
+        let lines = self.ok("events --after 0 --json");
+        lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
     /// Submits a shell command.
     #[track_caller]
     pub fn submit(&self, options: &str, script: &str) -> u64 {
