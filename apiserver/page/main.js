@@ -42,7 +42,7 @@ function route() {
   const [, title, plain] = TABS.find(([tab]) => tab === name) ?? TABS[0];
   const detail = /^[\d_]+$/.test(id) && BY_ID.get(name);
   section = name === "flows" ? "jobs" : name;
-  document.title = `${detail ? `Job ${id}` : title} · XCE`;
+  document.title = `${detail ? `${name === "flows" ? "Run" : "Job"} ${id}` : title} · XCE`;
   const remember = (query) => history.replaceState(null, "", href(path, query));
   (detail || plain)(freshView(), { id, query: new URLSearchParams(search), signal: view.signal, remember });
   main.focus({ preventScroll: true });

@@ -105,7 +105,9 @@ impl FromArgMatches for JobOptions {
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        self.0.extend(Self::from_arg_matches(matches)?.0);
+        let Self(given, input_file) = Self::from_arg_matches(matches)?;
+        self.0.extend(given);
+        self.1 = input_file.or(self.1.take());
         Ok(())
     }
 }

@@ -161,7 +161,7 @@ impl Progress {
 fn tally(mut counts: Counts, jobs: &[JobInfo]) -> Counts {
     for job in jobs {
         match job.counts {
-            Some(elements) => JobState::ALL.into_iter().for_each(|s| counts[s] += elements[s]),
+            Some(elements) => counts += elements,
             None => counts[job.state] += 1,
         }
     }

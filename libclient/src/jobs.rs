@@ -94,10 +94,13 @@ impl Client {
         jobs: Vec<JobRef>,
         only_states: Vec<JobState>,
     ) -> Pending<Controlled> {
-        if jobs.len() > JOBS_PER_LIST {
+        self.send_control(JobControl { key: UNASSIGNED_KEY, verb, jobs, only_states })
+    }
+
+    fn send_control(&self, control: JobControl) -> Pending<Controlled> {
+        if control.jobs.len() > JOBS_PER_LIST {
             return Pending::failed(invalid!("one request may name at most {JOBS_PER_LIST} jobs"));
         }
-        let control = JobControl { key: UNASSIGNED_KEY, verb, jobs, only_states };
         self.request(Request::JobControl(control), expecting!(Reply::Controlled(done) => done))
     }
 
@@ -118,8 +121,7 @@ impl Client {
         only_states: Vec<JobState>,
     ) -> Pending<Controlled> {
         let key = RequestKey { session: key, sequence: 1, oldest_open: 1 };
-        let control = JobControl { key, verb, jobs, only_states };
-        self.request(Request::JobControl(control), expecting!(Reply::Controlled(done) => done))
+        self.send_control(JobControl { key, verb, jobs, only_states })
     }
 
     /// For an attached job. Answered once the job has taken it, or has ended.

@@ -114,7 +114,8 @@ fn parse_absolute(text: &str) -> Option<jiff::Timestamp> {
     if let Ok(local) = text.parse::<jiff::civil::DateTime>() {
         return Some(local.to_zoned(now.time_zone().clone()).ok()?.timestamp());
     }
-    let today = now.with().time(format!("{text:0>5}").parse().ok()?).build().ok()?;
+    let (hour, rest) = text.split_once(':')?;
+    let today = now.with().time(format!("{hour:0>2}:{rest}").parse().ok()?).build().ok()?;
     Some(if today > now { today } else { today.tomorrow().ok()? }.timestamp())
 }
 
@@ -135,7 +136,7 @@ mod tests {
 
     #[test]
     fn a_time_of_day_is_the_next_one() {
-        for text in ["0:00", "9:30", "23:59:59"] {
+        for text in ["0:00", "9:30", "9:30:00", "23:59:59"] {
             let now = Timestamp::now();
             let time = text.parse::<When>().unwrap().resolve(now);
             assert!(time > now && time.since(now) <= Duration::from_secs(25 * 3600), "{text}");

@@ -125,6 +125,8 @@ fn only_a_host_with_an_allowed_runtime_is_chosen() {
 
     cluster.configure("containers = ['apptainer']\n[local_worker]\nenabled = false");
     cluster.ok("reload");
+    let update = format!("update {sif} --require container=podman");
+    assert_has(&cluster.fails(&update), "its container runtime is settled");
     assert_has(
         &cluster.fails("submit --image tools -- true"),
         "needs podman, which this cluster does not allow",

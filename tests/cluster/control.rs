@@ -189,6 +189,17 @@ fn update_changes_jobs_arrays_elements_and_filters() {
 }
 
 #[test]
+fn an_update_of_an_array_leaves_an_elements_other_requirements() {
+    let cluster = Cluster::with_cpus(2, "");
+    let array = cluster.submit("--array 1-2 --hold", "true");
+    cluster.ok(&format!("update {array}_1 --require rack=absent"));
+    cluster.ok(&format!("update {array} --require room!=absent"));
+    cluster.ok(&format!("release {array}"));
+    cluster.done(format!("{array}_2"));
+    assert_has(&cluster.ok(&format!("why {array}_1")), "rack=absent");
+}
+
+#[test]
 fn a_running_job_can_be_given_more_time() {
     let cluster = Cluster::with_cpus(2, "");
     let id = cluster.submit("--time 3s", &gate("go"));

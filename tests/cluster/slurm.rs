@@ -141,6 +141,9 @@ fn a_script_from_another_system_runs_and_a_bad_directive_is_located() {
     assert_eq!(site.cluster.read("out"), "4\n");
     site.cluster.write("job.sh", "#!/bin/sh\n#SBATCH -c 2\n#SBATCH --switches=1\ntrue\n");
     assert_has(&site.run("sbatch job.sh").failed(), "job.sh:3: the option --switches");
+    site.cluster.write("job.sh", "#!/bin/sh\n#SBATCH -V\ntrue\n");
+    assert_has(&site.run("sbatch job.sh").failed(), "job.sh:2: the option -V");
+    assert_has(&site.run("sbatch -V").ok(), "slurm 22.05");
 }
 
 #[test]

@@ -43,6 +43,16 @@ pub enum Standing {
     Follows(Elsewhere),
 }
 
+impl Standing {
+    /// The term in which it leads, if it is sure to.
+    pub fn sure_term(&self, uptime: Duration) -> Option<u64> {
+        match *self {
+            Self::Leads { term, lease } if uptime < lease => Some(term),
+            _ => None,
+        }
+    }
+}
+
 impl World {
     #[cfg(test)]
     pub fn new(state: State, applied: Position) -> Self {
@@ -83,9 +93,9 @@ impl World {
 
     /// Succeeds if the state holds all that any controller has acknowledged until now.
     pub fn check_current(&self, uptime: Duration) -> Result<(), Fault> {
-        match self.standing {
-            Standing::Leads { lease, .. } if uptime < lease => Ok(()),
-            _ => Err(FaultKind::Again.because("the controller is not sure that it still leads")),
+        match self.standing.sure_term(uptime) {
+            Some(_) => Ok(()),
+            None => Err(FaultKind::Again.because("the controller is not sure that it still leads")),
         }
     }
 

@@ -56,10 +56,7 @@ pub fn follow(shared: &Shared) {
 }
 
 fn current_term(standing: &Standing) -> Option<u64> {
-    match standing {
-        Standing::Leads { term, lease } if Clock::read().uptime < *lease => Some(*term),
-        _ => None,
-    }
+    standing.sure_term(Clock::read().uptime)
 }
 
 /// Returns whether the event has a hook.

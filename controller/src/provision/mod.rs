@@ -16,7 +16,7 @@ use xce_protocol::net::{Credential, Identity, Life};
 use xce_protocol::provision::{Means, ProvisionerConf};
 use xce_protocol::units::Span;
 
-use crate::commit::{Clock, Proposal, Standing, World};
+use crate::commit::{Clock, Proposal, World};
 use crate::ops::Shared;
 use crate::state::{Command, Presence, Provision, ProvisionChange, Stage};
 use means::{Berth, COMMAND_LIMIT};
@@ -36,10 +36,7 @@ pub fn keep(shared: &Arc<Shared>) {
         let has_work =
             !stored.conf.provisioners.is_empty() || !stored.provisions.by_host.is_empty();
         let mut changes = Vec::new();
-        if let Standing::Leads { term, lease } = world.standing
-            && has_work
-            && uptime < lease
-        {
+        if let Some(term) = world.standing.sure_term(uptime).filter(|_| has_work) {
             keeper.take_if(|keeper| keeper.term != term);
             let keeper = keeper.get_or_insert_with(|| Keeper::new(shared, &world, term));
             changes = keeper.look(&world, uptime);

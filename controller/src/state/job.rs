@@ -22,7 +22,7 @@ pub struct Job {
     /// With its queue and the queue's defaults filled in, and its start time resolved.
     pub spec: Arc<JobSpec>,
     pub environment: Digest,
-    /// What it counts against its user: its spec as submitted, and its environment if that was new.
+    /// What it counts against its user: its spec, and its environment if that was new.
     pub bytes: u32,
     pub submitted_at: Timestamp,
     pub ended_at: Option<Timestamp>,

@@ -1,10 +1,10 @@
 //! Changing the options of a live job, or of one of its elements.
 
-use std::mem::discriminant;
 use std::sync::Arc;
 use std::time::Duration;
 
-use xce_protocol::job::{JobOption, JobSpec, Options};
+use xce_protocol::codec;
+use xce_protocol::job::{JobOption, JobSpec, Options, Runtime};
 use xce_protocol::message::{EventKind, Fault, FaultKind};
 
 use super::control::Selection;
@@ -71,7 +71,12 @@ impl State {
             return Err(FaultKind::Denied.because(text));
         }
 
-        let now = self.stored.now;
+        if !actor.admin {
+            let growth = codec::encode(options).len() as u64;
+            self.loads.check_size(&job.user, growth, &self.stored.conf.users)?;
+        }
+
+        let (now, before) = (self.stored.now, options_bytes(job));
         let job = self.edit(target.job);
         match target.index {
             Some(index) => job.vary(index, options.iter().cloned(), None),
@@ -81,6 +86,9 @@ impl State {
             let ready = job.results.with(Status::Ready).into_owned();
             job.results.set(&ready, Status::Blocked);
         }
+        let bytes = job.bytes.saturating_add(options_bytes(job)).saturating_sub(before);
+        let old_bytes = std::mem::replace(&mut job.bytes, bytes);
+        self.loads.recount(&self.stored.jobs[&target.job], old_bytes);
         for id in self.selected_attempts(selection, Attempt::is_ahead) {
             self.recall_with(id);
         }
@@ -130,6 +138,10 @@ fn check_reach(
             "one element can get other resources, time or priority; the rest belongs to job {}",
             job.id
         )
+    } else if job.spec.options.image().is_some()
+        && options.requirements().any(|it| it.label == Runtime::LABEL)
+    {
+        format!("job {target} has an image, so its container runtime is settled")
     } else if !any_waiting && options.iter().any(|option| reach(option) == Reach::Waiting) {
         format!("job {target} is running, so its queue, resources and start time are settled")
     } else {
@@ -143,9 +155,14 @@ fn replace_spec(job: &mut Job, spec: JobSpec, changed: &Options) {
     job.spec = Arc::new(spec);
     if job.progress().is_some() {
         for variant in &mut job.progress_mut().variants {
-            variant
-                .overrides
-                .retain(|old| changed.iter().all(|new| discriminant(new) != discriminant(old)));
+            variant.overrides.retain(|old| changed.iter().all(|new| !new.replaces(old)));
         }
     }
+}
+
+/// Of all that an update can change.
+fn options_bytes(job: &Job) -> u32 {
+    let variants = job.progress().into_iter().flat_map(|progress| &progress.variants);
+    let all = variants.map(|variant| &variant.overrides).chain([&job.spec.options]);
+    all.map(|options| codec::encode(options).len()).sum::<usize>().try_into().unwrap_or(u32::MAX)
 }

@@ -11,9 +11,6 @@ use clap::{Arg, ArgAction, Command, value_parser};
 use xce_protocol::Invalid;
 use xce_protocol::message::RELEASE;
 
-/// Programs compare this with the releases in which Slurm gained features.
-const SLURM_RELEASE: &str = "22.05.8";
-
 /// Options are separated by blanks. Each is its long names, with `|` between them; then `/` and its
 /// letter, if it has one; and then `=` if it takes a value, or `?` if it may.
 pub struct Syntax {
@@ -58,10 +55,6 @@ impl Syntax {
     }
 
     pub fn parse(&self, words: &[OsString]) -> Result<Flags> {
-        if matches!(words, [only] if only == "--version" || only == "-V") {
-            crate::print::line(format_args!("slurm {SLURM_RELEASE}"))?;
-            std::process::exit(0);
-        }
         let operands = Arg::new("ARGUMENT").num_args(0..).action(ArgAction::Append);
         let command = Command::new(self.program)
             .about(format!(

@@ -32,6 +32,9 @@ use crate::cli::examples;
 use crate::print::ClosedPipe;
 use crate::{Outcome, print, status};
 
+/// Programs compare this with the releases in which Slurm gained features.
+const SLURM_RELEASE: &str = "22.05.8";
+
 type Program = fn(&[OsString]) -> Outcome;
 
 const PROGRAMS: [(&str, Program); 7] = [
@@ -49,6 +52,9 @@ pub fn run_if_called(words: &[OsString]) -> Option<u8> {
     let (path, arguments) = words.split_first()?;
     let called = Path::new(path).file_name()?;
     let (name, outcome) = match PROGRAMS.iter().find(|(name, _)| *name == called) {
+        Some((name, _)) if matches!(arguments, [only] if only == "--version" || only == "-V") => {
+            (*name, print::line(format_args!("slurm {SLURM_RELEASE}")).map(|()| status::SUCCESS))
+        }
         Some((name, program)) => (*name, program(arguments)),
         None => ("xcectl", inside::run_if_called(arguments)?),
     };

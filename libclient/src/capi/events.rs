@@ -92,8 +92,8 @@ pub extern "C" fn xce_event_time(event: Option<&xce_event>) -> u64 {
 }
 
 /// For a job: "submitted", "started", "ended", "requeued", "held", "released", "suspended",
-/// "resumed", "updated" or "checkpointed". Otherwise "host", "queue", "configured" or "leader".
-/// More may be added.
+/// "resumed", "updated", "resized" or "checkpointed". Otherwise "host", "queue", "configured",
+/// "administered" or "leader". More may be added.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_event_kind(event: Option<&xce_event>) -> *const c_char {
     c_pointer(event.map(|held| &held.kind))

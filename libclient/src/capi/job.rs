@@ -147,7 +147,8 @@ pub extern "C" fn xce_job_host(job: Option<&xce_job>, position: usize) -> *const
 }
 
 /// Why it waits or why it ended, for programs, or NULL. Once it has ended: "exit", "signal",
-/// "time_limit", "out_of_memory", "host_lost", "launch_failed", "dependency_failed", "cancelled".
+/// "time_limit", "out_of_memory", "host_lost", "launch_failed", "dependency_failed", "cancelled",
+/// and for a workflow's step "cached" or "bad_output".
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_job_reason_code(job: Option<&xce_job>) -> *const c_char {
     c_pointer(job.and_then(|job| job.reason_code.as_ref()))

@@ -155,7 +155,7 @@ pub struct Terminal {
 
 impl JobOption {
     /// Whether this takes the place of `other`, rather than adding to it.
-    fn replaces(&self, other: &Self) -> bool {
+    pub fn replaces(&self, other: &Self) -> bool {
         fn variable(entry: &[u8]) -> Option<&[u8]> {
             entry.split(|&byte| byte == b'=').next()
         }

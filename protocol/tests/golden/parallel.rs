@@ -36,7 +36,7 @@ fn puts() -> Puts {
     vec![(s("k"), "v".into())]
 }
 
-fn errands() -> [Errand; 7] {
+fn errands() -> [Errand; 8] {
     let program = TaskProgram {
         command: Words::new(["a"]).unwrap(),
         variables: Words::new(["A=1"]).unwrap(),
@@ -63,6 +63,7 @@ fn errands() -> [Errand; 7] {
         Errand::Input { offset: 1, bytes: "in".into() },
         Errand::EndInput,
         Errand::Release { round: 2, puts: puts().into() },
+        Errand::Measure,
     ]
 }
 
@@ -77,7 +78,12 @@ pub fn requests() -> Vec<Request> {
         now: false,
     };
     let own = [
-        RunTasks::Reserve(SetRequest { job: ELEMENT, key: 6, shape }),
+        RunTasks::Reserve(SetRequest { job: ELEMENT, key: 6, shape: shape.clone() }),
+        RunTasks::Reserve(SetRequest {
+            job: ELEMENT,
+            key: 6,
+            shape: SetShape { sharing: Sharing::Part(500), ..shape },
+        }),
         RunTasks::Attend(TASK_SET),
         RunTasks::Finish(TASK_SET),
     ];

@@ -143,7 +143,7 @@ impl Ledger {
     }
 
     pub fn handle_ahead(&mut self, plan: Arc<Plan>, grant: Grant, mut indexes: IndexSet) {
-        let first = |index| AttemptId { job: plan.job, index, number: 1, member: 0 };
+        let first = |index| ahead::first_attempt(plan.job, index);
         let all = first(0)..=first(u32::MAX);
         let held = self.live.range(all.clone()).map(|(held, _)| held).chain(self.ended.range(all));
         for held in held.filter(|held| held.number == 1) {
