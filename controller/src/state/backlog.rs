@@ -92,13 +92,18 @@ impl State {
     /// after a slot fell idle, that slot has to be filled from here.
     pub(super) fn settle_backlog(&mut self, name: &str) {
         let Ok(host_id) = self.host_id(name) else { return };
-        while let Some((id, first)) = self.stored.first_in_backlog(name)
+        let running = || self.books.hosts[host_id].allocations.values();
+        // A worker that is going through its backlog would take the head before the order came, and
+        // then the next head, and the slot would stay idle for as long as there is work.
+        let is_under_way = (self.stored.first_in_backlog(name))
+            .is_some_and(|(_, first)| running().any(|slot| slot.shape == first.shape));
+        while let Some((id, next)) = self.end_of_backlog(name, is_under_way)
             && !self.stored.hosts[name].recalled
         {
-            if !self.books.allows_backlog(&first.shape, &self.books.hosts[host_id]) {
+            if !self.books.allows_backlog(&next.shape, &self.books.hosts[host_id]) {
                 self.recall(name);
-            } else if first.intent.is_none()
-                && self.books.admit(&first.shape, host_id, self.stored.now).is_ok()
+            } else if next.intent.is_none()
+                && self.books.admit(&next.shape, host_id, self.stored.now).is_ok()
             {
                 self.occupy(id);
                 self.order_start(name, &[id]);
@@ -109,6 +114,12 @@ impl State {
         let host = &mut self.stored.hosts[name];
         host.recalled &= !host.backlog.is_empty();
         self.publish(self.stored.backlog_change(name));
+    }
+
+    fn end_of_backlog(&self, name: &str, is_tail: bool) -> Option<(AttemptId, &Attempt)> {
+        let mut ids = self.stored.hosts.get(name)?.backlog.values();
+        let id = *if is_tail { ids.next_back() } else { ids.next() }?;
+        Some((id, self.attempt(id)?))
     }
 
     /// After a change to the rules, each backlog must be judged again.

@@ -431,3 +431,17 @@ impl World {
         }
     }
 }
+
+#[test]
+fn a_slot_beside_a_backlog_is_filled_though_the_worker_outruns_its_orders() {
+    use Step::{Decide, Deliver, Finish, Join, Notify};
+    let (mut world, succeed) = (World::new(), || Finish(0, [0, 15]));
+    let array = Step::Submit([1, 0, 0, 0, 0, 0, 6]);
+    let start = [Join(0), array, Decide, Decide, Deliver(0), succeed(), Notify(0)];
+    start.into_iter().chain([Decide, Decide, Deliver(0)]).for_each(|step| world.take(step));
+    assert!(world.workers[0].ahead.len() > 2);
+
+    let hand_nothing_on = Finish(0, [0, 0]);
+    [hand_nothing_on, Notify(0), succeed(), Deliver(0)].into_iter().for_each(|it| world.take(it));
+    assert_eq!(world.workers[0].running.len(), CPUS as usize);
+}
