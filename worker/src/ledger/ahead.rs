@@ -10,8 +10,10 @@ use super::Work;
 
 #[derive(Debug, Default)]
 pub struct AheadQueue {
-    /// No set is empty.
+    /// No set is empty, and no element is in two.
     runs: VecDeque<(Work, IndexSet)>,
+    /// Separate jobs come in order and are a run each, so this spares them the search for repeats.
+    newest: Option<JobId>,
 }
 
 pub fn first_attempt(job: JobId, index: u32) -> AttemptId {
@@ -19,7 +21,13 @@ pub fn first_attempt(job: JobId, index: u32) -> AttemptId {
 }
 
 impl AheadQueue {
-    pub fn push(&mut self, plan: Arc<Plan>, grant: Grant, indexes: IndexSet) {
+    pub fn push(&mut self, plan: Arc<Plan>, grant: Grant, mut indexes: IndexSet) {
+        if Some(plan.job) <= self.newest {
+            for (_, queued) in self.runs.iter().filter(|(work, _)| work.plan.job == plan.job) {
+                indexes -= queued;
+            }
+        }
+        self.newest = self.newest.max(Some(plan.job));
         if !indexes.is_empty() {
             self.runs.push_back((Work { plan, grant }, indexes));
         }
