@@ -1,6 +1,6 @@
 //! Work that several benchmarks put on a machine or a cluster.
 
-use std::ffi::{CString, c_char, c_short};
+use std::ffi::{CString, c_char};
 use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
@@ -9,11 +9,6 @@ use crate::common::harness::{Cluster, Ran, programs};
 
 /// Spawns and reaps `/bin/true` `count` times on `slots` threads, with the variables of `like`.
 pub fn spawn_loop(like: &Command, slots: u32, count: u32) {
-    spawn_loop_with(0, like, slots, count);
-}
-
-/// The same, with these `POSIX_SPAWN_` flags.
-pub fn spawn_loop_with(flags: c_short, like: &Command, slots: u32, count: u32) {
     let entry = |name: &[u8], value: &[u8]| CString::new([name, b"=", value].concat()).unwrap();
     let variables =
         like.get_envs().filter_map(|(name, it)| Some(entry(name.as_bytes(), it?.as_bytes())));
@@ -23,13 +18,6 @@ pub fn spawn_loop_with(flags: c_short, like: &Command, slots: u32, count: u32) {
         let argv = [program as *mut c_char, end];
         let envp =
             Vec::from_iter(variables.iter().map(|it| it.as_ptr() as *mut c_char).chain([end]));
-        // SAFETY: zeros are a valid value, which the calls then fill in.
-        let attributes = unsafe {
-            let mut attributes = std::mem::zeroed();
-            libc::posix_spawnattr_init(&mut attributes);
-            libc::posix_spawnattr_setflags(&mut attributes, flags);
-            attributes
-        };
         while taken.fetch_add(1, Ordering::Relaxed) < count {
             let (mut pid, mut status, none) = (0, -1, std::ptr::null());
             // SAFETY: both lists end in NULL, and their strings outlive the calls.
@@ -38,7 +26,7 @@ pub fn spawn_loop_with(flags: c_short, like: &Command, slots: u32, count: u32) {
                     &mut pid,
                     program,
                     none,
-                    &attributes,
+                    none.cast(),
                     argv.as_ptr(),
                     envp.as_ptr(),
                 );

@@ -1,13 +1,18 @@
 //! HyperQueue, with its journal on, if `hq` is on `PATH`.
 
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::Scheduler;
 use crate::common::harness::{Cluster, Daemon, Ran, until};
 use crate::common::time;
 
 const QUIET: &str = "--stdout none --stderr none";
+const STUCK_AFTER: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
 
 pub struct HyperQueue {
     _daemons: Vec<Daemon>,
@@ -19,6 +24,17 @@ fn program() -> Option<PathBuf> {
     std::env::split_paths(&std::env::var_os("PATH")?)
         .map(|it| it.join("hq"))
         .find(|it| it.is_file())
+}
+
+fn time_unless_stuck(command: &mut Command) -> Option<f64> {
+    let started = Instant::now();
+    let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let end = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).unwrap();
+    let has_ended = poll(&mut [PollFd::new(&end, PollFlags::IN)], Some(&STUCK_AFTER)).unwrap() > 0;
+    let time = started.elapsed().as_secs_f64();
+    child.kill().unwrap();
+    assert_eq!(child.wait().unwrap().success(), has_ended);
+    has_ended.then_some(time)
 }
 
 pub fn is_installed() -> bool {
@@ -67,7 +83,9 @@ impl Scheduler for HyperQueue {
     }
 
     fn run(&self) -> f64 {
-        time(&mut self.command(&format!("submit --wait {QUIET} /bin/true"))).0
+        // Now and then `hq submit --wait` never returns. That is not counted against it.
+        let mut submit = self.command(&format!("submit --wait {QUIET} /bin/true"));
+        std::iter::repeat_with(|| time_unless_stuck(&mut submit)).take(3).flatten().next().unwrap()
     }
 
     fn submit(&self) -> f64 {

@@ -10,7 +10,7 @@ mod xce;
 use std::time::Duration;
 
 use common::harness::{Cluster, Ran};
-use common::load::{spawn_loop, spawn_loop_with};
+use common::load::spawn_loop;
 use common::{is_wanted, percentile, seconds, spread};
 use hyperqueue::HyperQueue;
 use slurm::Slurm;
@@ -90,14 +90,7 @@ fn arrays(slots: u32, tasks: u32) {
     let (folder, all) = (Cluster::unstarted(""), schedulers(slots));
     let line = format!("seq {tasks} | xargs -n 1 -P {slots} /bin/true");
     let xargs = || seconds(|| drop(Ran::of(folder.command("sh").args(["-c", &line])).ok()));
-    // A job needs a session of its own, by which it can be found if its shepherd dies.
-    let in_sessions =
-        || seconds(|| spawn_loop_with(libc::POSIX_SPAWN_SETSID, &folder.command(""), slots, tasks));
-    let mut sides = vec![
-        bare(&folder, slots, tasks),
-        rate("the loop, with setsid", tasks, in_sessions),
-        rate("xargs -P", tasks, xargs),
-    ];
+    let mut sides = vec![bare(&folder, slots, tasks), rate("xargs -P", tasks, xargs)];
     for scheduler in &all {
         let tasks = tasks / scheduler.handicap();
         sides.push(rate(scheduler.name(), tasks, move || scheduler.array(tasks)));
