@@ -509,7 +509,8 @@ const char *xce_job_host(const xce_job *job, size_t position);
 
 /**
  * Why it waits or why it ended, for programs, or NULL. Once it has ended: "exit", "signal",
- * "time_limit", "out_of_memory", "host_lost", "launch_failed", "dependency_failed", "cancelled".
+ * "time_limit", "out_of_memory", "host_lost", "launch_failed", "dependency_failed", "cancelled",
+ * and for a workflow's step "cached" or "bad_output".
  */
 const char *xce_job_reason_code(const xce_job *job);
 
@@ -862,8 +863,8 @@ uint64_t xce_event_time(const xce_event *event);
 
 /**
  * For a job: "submitted", "started", "ended", "requeued", "held", "released", "suspended",
- * "resumed", "updated" or "checkpointed". Otherwise "host", "queue", "configured" or "leader".
- * More may be added.
+ * "resumed", "updated", "resized" or "checkpointed". Otherwise "host", "queue", "configured",
+ * "administered" or "leader". More may be added.
  */
 const char *xce_event_kind(const xce_event *event);
 

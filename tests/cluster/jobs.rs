@@ -232,8 +232,8 @@ fn short_jobs_that_follow_each_other_run_their_own_script_in_an_empty_tmpdir() {
             .extend(options.map(|(name, it)| parse_option(name, Some(it.as_bytes())).unwrap()));
         job
     };
-    let submitted = client(&cluster, "state/admin.access").submit((0..200).map(job).collect());
-    cluster.done(submitted.wait().unwrap().ids[199]);
+    let client = client(&cluster, "state/admin.access");
+    cluster.done(client.submit((0..200).map(job).collect()).wait().unwrap().ids[199]);
     assert_eq!(cluster.lines("ran"), Vec::from_iter((0..200).map(|number| number.to_string())));
 }
 
