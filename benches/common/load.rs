@@ -1,5 +1,6 @@
 //! Work that several benchmarks put on a machine or a cluster.
 
+use std::collections::BTreeMap;
 use std::ffi::{CString, c_char};
 use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
@@ -82,8 +83,18 @@ pub fn submit_from_c(cluster: &Cluster, arguments: &str) {
 
 /// Of all the process's threads.
 pub fn cpu_ms(pid: u32) -> f64 {
-    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap();
-    let stats =
-        threads.filter_map(|it| std::fs::read_to_string(it.ok()?.path().join("schedstat")).ok());
-    stats.map(|stat| stat.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e6).sum()
+    cpu_ms_by_thread(pid).values().sum()
+}
+
+/// Threads of one name are added up.
+pub fn cpu_ms_by_thread(pid: u32) -> BTreeMap<String, f64> {
+    let mut times = BTreeMap::new();
+    for thread in std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten() {
+        let read = |file| std::fs::read_to_string(thread.path().join(file));
+        let (Ok(name), Ok(stat)) = (read("comm"), read("schedstat")) else { continue };
+        let name = name.trim_end_matches(|letter: char| !letter.is_alphabetic());
+        let nanoseconds: f64 = stat.split(' ').next().unwrap().parse().unwrap();
+        *times.entry(name.into()).or_default() += nanoseconds / 1e6;
+    }
+    times
 }

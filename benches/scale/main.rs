@@ -7,7 +7,7 @@ mod crowd;
 use std::time::Duration;
 
 use common::harness::{Cluster, Group, memory_kib, until};
-use common::load::{compile_submitter, cpu_ms, submit_from_c, under_load};
+use common::load::{compile_submitter, cpu_ms, cpu_ms_by_thread, submit_from_c, under_load};
 use common::{client, is_wanted, percentile, seconds, spread};
 use crowd::Crowd;
 use rustix::process::Signal;
@@ -149,7 +149,7 @@ fn workers(hosts: u32) {
     report("idle, cores", &Vec::from_iter((0..ROUNDS).map(idle)), 3);
     report("resident KiB each", &[(memory_kib(pid, "VmRSS") - empty) as f64 / f64::from(hosts)], 1);
 
-    let (tasks, mut costs) = (50 * hosts, Vec::new());
+    let (tasks, mut costs, threads_before) = (50 * hosts, Vec::new(), cpu_ms_by_thread(pid));
     let rate = |_| {
         let (before, ran) = (cpu_ms(pid), crowd.tasks_run());
         let time = seconds(|| {
@@ -161,6 +161,10 @@ fn workers(hosts: u32) {
     };
     report(&format!("an array of {tasks}, tasks/s"), &Vec::from_iter((0..ROUNDS).map(rate)), 0);
     report("the controller's CPU time for each task, µs", &costs, 1);
+    for (thread, ms) in cpu_ms_by_thread(pid) {
+        let spent = ms - threads_before.get(&thread).unwrap_or(&0.0);
+        println!("    {thread:<20}{:.1}", 1e3 * spent / f64::from(tasks) / ROUNDS as f64);
+    }
 
     let log = cluster.stop_controller(Signal::KILL);
     until("all have noticed", || crowd.joined() == 0);
