@@ -17,6 +17,8 @@ use slurm::Slurm;
 use xce::Xce;
 
 const ROUNDS: usize = 5;
+/// The spawn loop varies by more from round to round than XCE differs from it.
+const ARRAY_ROUNDS: usize = 15;
 const TASKS: u32 = 10_000;
 const HOPS: u32 = 200;
 const CALLS: usize = 40;
@@ -95,7 +97,8 @@ fn arrays(slots: u32, tasks: u32) {
         let tasks = tasks / scheduler.handicap();
         sides.push(rate(scheduler.name(), tasks, move || scheduler.array(tasks)));
     }
-    compare(&format!("An array of {tasks} /bin/true on {slots} slots, tasks/s"), 0, sides);
+    let title = format!("An array of {tasks} /bin/true on {slots} slots");
+    compare_in(ARRAY_ROUNDS, &format!("{title}, in {ARRAY_ROUNDS} rounds, tasks/s"), 0, sides);
 }
 
 fn harder_ways(tasks: u32) {
@@ -152,16 +155,14 @@ fn main() {
     if !hyperqueue::is_installed() {
         println!("HyperQueue is left out, as there is no hq on PATH");
     }
-    let parts: [(&str, &dyn Fn()); 6] = [
-        ("array", &|| [2, 16].into_iter().for_each(|slots| arrays(slots, TASKS))),
-        ("harder", &|| harder_ways(TASKS)),
-        ("latency", &latencies),
-        ("chain", &|| chains(HOPS)),
-        ("tenth", &|| {
+    let parts: [(&str, &dyn Fn()); 5] = [
+        ("array", &|| {
+            [2, 16].into_iter().for_each(|slots| arrays(slots, TASKS));
             arrays(2, TASKS / 10);
-            harder_ways(TASKS / 10);
-            chains(HOPS / 10);
         }),
+        ("harder", &|| [TASKS, TASKS / 10].into_iter().for_each(harder_ways)),
+        ("latency", &latencies),
+        ("chain", &|| [HOPS, HOPS / 10].into_iter().for_each(chains)),
         ("growing", &|| Slurm::find(8).iter().for_each(Slurm::beside_provisioned_workers)),
     ];
     parts.into_iter().filter(|(name, _)| is_wanted(name)).for_each(|(_, part)| part());
