@@ -10,7 +10,7 @@ FIGURE = re.compile(r"([\d,.]+) \(([\d,.]+) to ([\d,.]+)\)")
 ROWS = {
     "An array on 2 slots": "An array of /bin/true on 2 slots\ntasks/s, higher is better",
     "Running one job, idle": "Running one job on an idle cluster\nms, lower is better",
-    "A chain of jobs": "A chain of dependent jobs\nms a hop, lower is better",
+    "A chain of jobs, 200 long": "A chain of dependent jobs\nms a hop, lower is better",
 }
 
 
