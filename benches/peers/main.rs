@@ -29,9 +29,9 @@ const IDLE: Duration = Duration::from_millis(100);
 trait Scheduler {
     fn name(&self) -> &'static str;
 
-    /// It is given less work if it is this many times slower than the others.
-    fn handicap(&self) -> u32 {
-        1
+    /// A slow one is given no larger an array than this.
+    fn most_tasks(&self) -> u32 {
+        u32::MAX
     }
 
     fn array(&self, tasks: u32) -> f64;
@@ -42,6 +42,7 @@ trait Scheduler {
     /// Submits one job that will not start.
     fn submit(&self) -> f64;
 
+    /// Submits jobs that each wait for the one before, and waits for the last.
     fn chain(&self, hops: u32) -> f64;
 }
 
@@ -94,7 +95,7 @@ fn arrays(slots: u32, tasks: u32) {
     let xargs = || seconds(|| drop(Ran::of(folder.command("sh").args(["-c", &line])).ok()));
     let mut sides = vec![bare(&folder, slots, tasks), rate("xargs -P", tasks, xargs)];
     for scheduler in &all {
-        let tasks = tasks / scheduler.handicap();
+        let tasks = tasks.min(scheduler.most_tasks());
         sides.push(rate(scheduler.name(), tasks, move || scheduler.array(tasks)));
     }
     let title = format!("An array of {tasks} /bin/true on {slots} slots");
@@ -126,9 +127,7 @@ fn latencies() {
     for (title, count, pause) in
         [("idle", CALLS / 4, IDLE), ("back to back", CALLS, Duration::ZERO)]
     {
-        let run = |it: &dyn Scheduler| {
-            median_ms(count.div_ceil(it.handicap().isqrt() as usize), pause, || it.run())
-        };
+        let run = |it: &dyn Scheduler| median_ms(count, pause, || it.run());
         compare(&format!("Running one job, {title}, p50 in ms"), 2, each(&all, &run));
     }
     let submit = |it: &dyn Scheduler| median_ms(CALLS, Duration::ZERO, || it.submit());
@@ -136,10 +135,7 @@ fn latencies() {
 }
 
 fn chains(hops: u32) {
-    let chain = |it: &dyn Scheduler| {
-        let hops = hops / it.handicap().isqrt();
-        1e3 * it.chain(hops) / f64::from(hops)
-    };
+    let chain = |it: &dyn Scheduler| 1e3 * it.chain(hops) / f64::from(hops);
     compare(
         &format!("A chain of {hops} dependent jobs, ms a hop"),
         2,
@@ -157,8 +153,9 @@ fn main() {
     }
     let parts: [(&str, &dyn Fn()); 5] = [
         ("array", &|| {
-            [2, 16].into_iter().for_each(|slots| arrays(slots, TASKS));
-            arrays(2, TASKS / 10);
+            for tasks in [TASKS, TASKS / 10] {
+                [2, 16].into_iter().for_each(|slots| arrays(slots, tasks));
+            }
         }),
         ("harder", &|| [TASKS, TASKS / 10].into_iter().for_each(harder_ways)),
         ("latency", &latencies),

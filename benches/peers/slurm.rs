@@ -58,17 +58,20 @@ impl Slurm {
         Ran::of(sbatch.args(["--wrap", "echo >> ran"])).ok().trim().into()
     }
 
-    /// `sbatch --wait` looks ever more seldom, which would count against Slurm.
+    /// From the first task to the last, scaled to all of them. The wait for Slurm's next pass would
+    /// weigh on its small share of work, and `sbatch --wait` looks ever more seldom.
     fn time_until_ran(&self, tasks: u32, start: impl FnOnce()) -> f64 {
         self.folder.touch("ran");
-        let time = seconds(|| {
-            start();
-            while self.folder.path("ran").metadata().unwrap().len() < tasks.into() {
+        let wait_for = |count: u32| {
+            while self.folder.path("ran").metadata().unwrap().len() < count.into() {
                 std::thread::sleep(Duration::from_millis(5));
             }
-        });
+        };
+        start();
+        wait_for(1);
+        let time = seconds(|| wait_for(tasks));
         self.settle();
-        time
+        time * f64::from(tasks) / f64::from(tasks - 1)
     }
 
     fn settle(&self) {
@@ -116,8 +119,8 @@ impl Scheduler for Slurm {
         "Slurm"
     }
 
-    fn handicap(&self) -> u32 {
-        50
+    fn most_tasks(&self) -> u32 {
+        200
     }
 
     fn array(&self, tasks: u32) -> f64 {

@@ -93,8 +93,11 @@ impl Scheduler for Xce {
                 .extend(options.map(|(name, it)| parse_option(name, Some(it.as_bytes())).unwrap()));
             client.submit_in(Default::default(), spec).wait().unwrap().ids[0]
         };
-        let first = submit("hold", "true");
-        let last = (1..hops).fold(first, |before, _| submit("after-ok", &before.to_string()));
-        self.xcectl(&format!("release {first}")).0 + self.xcectl(&format!("wait {last}")).0
+        seconds(|| {
+            let first = submit("hold", "true");
+            let last = (1..hops).fold(first, |before, _| submit("after-ok", &before.to_string()));
+            self.xcectl(&format!("release {first}"));
+            self.xcectl(&format!("wait {last}"));
+        })
     }
 }

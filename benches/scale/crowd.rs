@@ -28,6 +28,7 @@ const WORKERS_PER_TURN: usize = 64;
 struct Tally {
     joined: AtomicU32,
     tasks: AtomicU64,
+    claimed_seconds: AtomicU64,
     is_over: AtomicBool,
 }
 
@@ -53,6 +54,11 @@ impl Crowd {
 
     pub fn joined(&self) -> u32 {
         self.tally.joined.load(Relaxed)
+    }
+
+    /// How long tasks are reported to have run, which decides whether more are sent ahead.
+    pub fn claim_run_time(&self, seconds: u64) {
+        self.tally.claimed_seconds.store(seconds, Relaxed);
     }
 
     pub fn tasks_run(&self) -> u64 {
@@ -143,7 +149,8 @@ impl Worker {
                 Ok(_) => drop(self.ledger.handle_acknowledged(frame.id)),
             }
         }
-        site.tally.tasks.fetch_add(self.run_tasks(), Relaxed);
+        let run_time = Duration::from_secs(site.tally.claimed_seconds.load(Relaxed));
+        site.tally.tasks.fetch_add(self.run_tasks(run_time), Relaxed);
         while self.is_joined
             && let Some(reports) = self.ledger.poll_reports(self.last_id + 1)
         {
@@ -171,7 +178,7 @@ impl Worker {
     }
 
     /// Returns how many.
-    fn run_tasks(&mut self) -> u64 {
+    fn run_tasks(&mut self, run_time: Duration) -> u64 {
         let (time, mut count) = (Timestamp::now(), 0);
         loop {
             let mut launched = Vec::new();
@@ -184,8 +191,11 @@ impl Worker {
                 return count;
             }
             for attempt in launched {
-                let outcome =
-                    Outcome { exit: Some(Exit::Code(0)), ..Outcome::bare(Ending::Finished, time) };
+                let outcome = Outcome {
+                    exit: Some(Exit::Code(0)),
+                    run_time,
+                    ..Outcome::bare(Ending::Finished, time)
+                };
                 self.ledger.handle_ended(attempt, outcome, None, time);
                 count += 1;
             }

@@ -131,6 +131,26 @@ fn responsiveness(jobs: u64) {
     assert_eq!(count(&cluster, JobState::Pending), 0);
 }
 
+fn throughput(cluster: &Cluster, crowd: &Crowd, title: &str, tasks: u32) {
+    let pid = cluster.controller().pid();
+    let (mut costs, threads_before) = (Vec::new(), cpu_ms_by_thread(pid));
+    let rate = |_| {
+        let (before, ran) = (cpu_ms(pid), crowd.tasks_run());
+        let time = seconds(|| {
+            drop(cluster.ok(&format!("submit --wait --array 1-{tasks} --stdout none -- none")))
+        });
+        assert_eq!(crowd.tasks_run() - ran, u64::from(tasks));
+        costs.push(1e3 * (cpu_ms(pid) - before) / f64::from(tasks));
+        f64::from(tasks) / time
+    };
+    report(&format!("{tasks} {title}, tasks/s"), &Vec::from_iter((0..ROUNDS).map(rate)), 0);
+    report("the controller's CPU time for each task, µs", &costs, 1);
+    for (thread, ms) in cpu_ms_by_thread(pid) {
+        let spent = ms - threads_before.get(&thread).unwrap_or(&0.0);
+        println!("    {thread:<20}{:.1}", 1e3 * spent / f64::from(tasks) / ROUNDS as f64);
+    }
+}
+
 fn workers(hosts: u32) {
     let mut cluster = Cluster::without_workers("");
     cluster.ok("access issue --role worker -o workers.access");
@@ -149,21 +169,10 @@ fn workers(hosts: u32) {
     report("idle, cores", &Vec::from_iter((0..ROUNDS).map(idle)), 3);
     report("resident KiB each", &[(memory_kib(pid, "VmRSS") - empty) as f64 / f64::from(hosts)], 1);
 
-    let (tasks, mut costs, threads_before) = (50 * hosts, Vec::new(), cpu_ms_by_thread(pid));
-    let rate = |_| {
-        let (before, ran) = (cpu_ms(pid), crowd.tasks_run());
-        let time = seconds(|| {
-            drop(cluster.ok(&format!("submit --wait --array 1-{tasks} --stdout none -- none")))
-        });
-        assert_eq!(crowd.tasks_run() - ran, u64::from(tasks));
-        costs.push(1e3 * (cpu_ms(pid) - before) / f64::from(tasks));
-        f64::from(tasks) / time
-    };
-    report(&format!("an array of {tasks}, tasks/s"), &Vec::from_iter((0..ROUNDS).map(rate)), 0);
-    report("the controller's CPU time for each task, µs", &costs, 1);
-    for (thread, ms) in cpu_ms_by_thread(pid) {
-        let spent = ms - threads_before.get(&thread).unwrap_or(&0.0);
-        println!("    {thread:<20}{:.1}", 1e3 * spent / f64::from(tasks) / ROUNDS as f64);
+    for (title, seconds) in [("short tasks, sent ahead", 0), ("long tasks, placed one by one", 60)]
+    {
+        crowd.claim_run_time(seconds);
+        throughput(&cluster, &crowd, title, 50 * hosts);
     }
 
     let log = cluster.stop_controller(Signal::KILL);
