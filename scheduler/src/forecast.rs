@@ -95,13 +95,17 @@ const SLACK: f64 = 1e-6;
 impl Scheduler {
     /// For each user who waits, the new workers of each provisioner that their jobs would use.
     /// `most` says how many the provisioner at a position could have on the way for a user. A job
-    /// goes to the first provisioner that has room for it.
-    pub fn forecast(
+    /// goes to the first provisioner that has room for it. `provided` names the workers that they
+    /// have supplied so far.
+    pub fn forecast<'a>(
         &self,
+        provided: impl Iterator<Item = &'a String>,
         most: impl Fn(usize, &str) -> u32,
         now: Timestamp,
     ) -> BTreeMap<&str, Vec<u32>> {
         let provisioners = &self.books.conf.provisioners;
+        let provided = provided.filter_map(|name| self.books.host(name));
+        let empty = Vec::from_iter(provided.filter(|host| host.allocations.is_empty()));
         let mut filled = BTreeMap::<&str, Vec<f64>>::new();
         for (_, class) in self.classes.all.iter().filter(|(_, class)| class.queue.is_some()) {
             let user = &class.shape.user;
@@ -111,7 +115,7 @@ impl Scheduler {
                 let Ok(fit) = self.books.fit(&class.shape, &provisioners[position]) else {
                     continue;
                 };
-                let idle = self.idle_hosts_for(&class.shape, fit, now);
+                let idle = self.idle_hosts_for(&class.shape, fit, &empty, now);
                 let left = f64::from(most(position, user)) + idle - *filled;
                 let room = ((left / fit.workers + SLACK) as u32).min(fit.allowed);
                 let count = self.startable(class, served + u64::from(room)) - served;
@@ -146,10 +150,12 @@ impl Scheduler {
         total
     }
 
-    /// The hosts that stand empty while a job of several waits for the rest.
-    fn idle_hosts_for(&self, shape: &Shape, fit: Fit, now: Timestamp) -> f64 {
+    /// The hosts that stand empty while a job of several waits for the rest, or the provided ones
+    /// that do so between joining and being given their first job.
+    fn idle_hosts_for(&self, shape: &Shape, fit: Fit, empty: &[&Host], now: Timestamp) -> f64 {
         if fit.workers <= 1.0 {
-            return 0.0;
+            let suits = |host: &&&Host| self.books.could_take(shape, host, now).is_some();
+            return empty.iter().filter(suits).count() as f64;
         }
         let dealer = Dealer::new(&self.books, shape);
         let is_idle = |&id: &usize| dealer.room_now(id, &[], now) >= fit.tasks_per_worker;

@@ -39,7 +39,7 @@ impl World {
             }
         };
         let (mut plan, mut short) = (Plan::default(), Vec::new());
-        for (user, counts) in self.scheduler.forecast(most, now) {
+        for (user, counts) in self.scheduler.forecast(provisions.by_host.keys(), most, now) {
             for (conf, count) in confs.iter().zip(counts) {
                 let supply = Supply::of(conf, user);
                 if count > provisions.coming(&supply) {
