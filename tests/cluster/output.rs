@@ -137,8 +137,9 @@ fn a_gigabyte_that_nobody_reads_stays_out_of_the_controller_and_none_is_lost() {
         assert_eq!(stdout.read(&mut chunk).unwrap(), 0);
         assert!(follower.wait().unwrap().success());
     }
-    let growth = memory_kib(controller, "VmHWM") - before;
-    assert!(growth < 16 * 1024, "the controller's peak grew by {growth} KiB");
+    // The kernel's counters are approximate, so a later peak can read lower than an earlier one.
+    let peak = memory_kib(controller, "VmHWM");
+    assert!(peak < before + 16 * 1024, "the controller's peak grew from {before} to {peak} KiB");
 }
 
 #[test]
