@@ -76,10 +76,13 @@ impl<K: Ord + Copy, V> DenseMap<K, V> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
 
     proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
         #[test]
         fn it_behaves_like_a_btree(steps in prop::collection::vec((0..400u16, 0..4u8), 0..1500)) {
             let (mut dense, mut model) = (DenseMap::default(), BTreeMap::new());

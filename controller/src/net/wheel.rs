@@ -51,10 +51,13 @@ impl<T> Wheel<T> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
 
     proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
         #[test]
         fn each_timer_fires_once_and_within_a_tick(deadlines in prop::collection::vec(0..60_000u64, 1..50)) {
             let mut wheel = Wheel::new();

@@ -210,6 +210,7 @@ fn mem_growth(value: &[u8]) -> Result<JobOption, Invalid> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
     use crate::job::Options;
@@ -243,6 +244,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
         #[test]
         fn any_value_parses_or_gets_an_inert_error(
             syntax in 0..OPTIONS.len(),

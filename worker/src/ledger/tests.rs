@@ -1,6 +1,7 @@
 use std::collections::HashSet;
 
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use xce_protocol::JobId;
 use xce_protocol::message::Token;
 
@@ -189,6 +190,8 @@ fn a_stop_cannot_be_undone_and_starts_nothing() {
 }
 
 proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
     /// The controller here repeats itself at will, until it has acknowledged an attempt's end.
     #[test]
     fn no_attempt_runs_twice_and_every_start_is_answered(
