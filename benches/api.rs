@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use common::harness::{Api, Cluster, WITH_API, until};
 use common::load::cpu_ms;
 use common::{is_wanted, spread};
-use xce_protocol::job::{JobOption, JobSpec};
+use xce_model::job::{JobOption, JobSpec};
 use xce_protocol::message::JobVerb;
 
 const ROUNDS: usize = 5;

@@ -9,7 +9,7 @@ use common::harness::{Cluster, Group, free_address, memory_kib, until};
 use common::load::under_load;
 use common::{is_wanted, percentile, seconds, spread};
 use rustix::process::Signal;
-use xce_protocol::job::{JobOption, JobSpec};
+use xce_model::job::{JobOption, JobSpec};
 use xce_protocol::message::{Filter, JobVerb};
 use xceclient::Client;
 
@@ -76,7 +76,7 @@ fn saturation() {
     );
 }
 
-fn submit_held(client: &Client, count: usize, name: &str) -> Vec<xce_protocol::JobRef> {
+fn submit_held(client: &Client, count: usize, name: &str) -> Vec<xce_model::JobRef> {
     let mut spec = JobSpec::command(["/bin/true"]).unwrap();
     spec.options.extend([JobOption::Hold, JobOption::Name(name.into())]);
     let batch = |_| client.submit(vec![spec.clone(); BATCH]).wait().unwrap().ids;

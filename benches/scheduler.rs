@@ -9,13 +9,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use common::{is_wanted, percentile, spread};
-use xce_protocol::cluster::{ClusterConf, Policy, QueueConf};
-use xce_protocol::host::{HostState, Offer};
-use xce_protocol::schedule::{
-    Activity, Allocation, Change, Decision, Demand, DemandId, Need, Shape,
+use xce_model::cluster::{ClusterConf, Policy, QueueConf};
+use xce_model::host::{HostState, Offer};
+use xce_model::schedule::{
+    Activity, Allocation, Change, Decision, Demand, DemandId, Resources, Shape,
 };
-use xce_protocol::units::Size;
-use xce_protocol::{AttemptId, JobId, Timestamp};
+use xce_model::units::Size;
+use xce_model::{AttemptId, JobId, Timestamp};
 use xce_scheduler::Scheduler;
 use xce_scheduler::replay::{Trace, replay, summarise};
 
@@ -63,10 +63,10 @@ impl Site {
         // 25 users, 8 sizes and 5 amounts of memory.
         let shape = |number: u64| {
             let cpus = [1, 2, 3, 4, 8, 12, 16, 32][number as usize % 8];
-            let need = Need {
+            let need = Resources {
                 cpus,
                 mem: Size((u64::from(cpus) * (2 + number / 8 % 5)) << 30),
-                ..Need::default()
+                ..Resources::default()
             };
             let time_limit = Some(Duration::from_secs(1800 * (1 + scatter(number) % 48)));
             Arc::new(Shape {
@@ -106,8 +106,8 @@ impl Site {
             let Decision::Start { demand, host, .. } = decision else {
                 panic!("unexpected {decision:?}")
             };
-            let (shape, books) = (self.shape(demand.job), self.scheduler.books());
-            let holding = books.admit(&shape, books.id(host).unwrap(), self.now).unwrap();
+            let (shape, allocations) = (self.shape(demand.job), self.scheduler.allocations());
+            let grant = allocations.admit(&shape, allocations.id(host).unwrap(), self.now).unwrap();
             let run = shape
                 .time_limit
                 .unwrap()
@@ -119,7 +119,7 @@ impl Site {
                 attempt,
                 host,
                 shape,
-                holding,
+                grant,
                 since: self.now,
                 activity: Activity::Running,
             };

@@ -10,9 +10,10 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Map, Value};
-use xce_protocol::JobRef;
-use xce_protocol::message::{Bearer, Claims, FaultKind};
-use xce_protocol::text::suggestion;
+use xce_model::JobRef;
+use xce_model::fault::FaultKind;
+use xce_model::identity::{Bearer, Claims};
+use xce_model::text::suggestion;
 use xceclient::Client;
 use xceclient::json::{ToJson, compact, plain, whole};
 

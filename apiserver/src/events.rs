@@ -11,7 +11,7 @@ use axum::body::Bytes;
 use futures_util::future::{Either, select};
 use serde_json::json;
 use tokio::sync::{Notify, watch};
-use xce_protocol::message::Event;
+use xce_model::event::Event;
 use xceclient::Client;
 
 use crate::problem::Problem;
@@ -151,8 +151,8 @@ pub fn gap(from: u64, to: u64) -> String {
 
 #[cfg(test)]
 mod tests {
-    use xce_protocol::Timestamp;
-    use xce_protocol::message::EventKind;
+    use xce_model::Timestamp;
+    use xce_model::event::EventKind;
 
     use super::*;
 

@@ -24,8 +24,9 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Parser;
-use xce_protocol::message::{RELEASE, Role};
-use xce_protocol::units::LONGEST_DURATION;
+use xce_model::identity::Role;
+use xce_model::units::LONGEST_DURATION;
+use xce_protocol::message::RELEASE;
 use xceclient::{Client, Settings};
 
 use crate::listen::Listener;
@@ -65,7 +66,7 @@ pub fn main() -> ExitCode {
     let logger = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
     logger.with_max_level(tracing::Level::INFO).with_target(false).init();
     let Err(error) = run(arguments);
-    eprintln!("xce-apiserver: {}", xce_protocol::text::inert(format!("{error:#}")));
+    eprintln!("xce-apiserver: {}", xce_model::text::printable(format!("{error:#}")));
     ExitCode::FAILURE
 }
 

@@ -16,7 +16,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
-use xce_protocol::system::host_name;
+use xce_system::host_name;
 
 /// Further ones wait to be accepted.
 const MOST_CONNECTIONS: usize = 10_000;

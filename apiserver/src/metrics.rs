@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use xce_protocol::cluster::{ClusterInfo, QueueInfo};
-use xce_protocol::gauges::{Histogram, Metrics, QueueMetrics};
-use xce_protocol::host::{HostInfo, HostState};
-use xce_protocol::job::JobState;
+use xce_model::cluster::{ClusterInfo, QueueInfo};
+use xce_model::host::{HostInfo, HostState};
+use xce_model::job::JobState;
+use xce_model::metrics::{Histogram, Metrics, QueueMetrics};
 use xceclient::Client;
 
 use crate::server::{Server, blocking};

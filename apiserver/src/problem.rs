@@ -2,7 +2,7 @@
 
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use xce_protocol::message::{Fault, FaultKind};
+use xce_model::fault::{Fault, FaultKind};
 use xceclient::{Error, record};
 
 #[derive(Debug, Clone, PartialEq)]
@@ -35,7 +35,7 @@ impl Problem {
     }
 
     pub fn about(self, field: &str) -> Self {
-        let field: String = field.chars().take(xce_protocol::limits::NAME_BYTES).collect();
+        let field: String = field.chars().take(xce_model::limits::NAME_BYTES).collect();
         Self { message: format!("{field}: {}", self.message), field: Some(field), ..self }
     }
 }

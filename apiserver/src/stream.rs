@@ -8,7 +8,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::future::select;
 use tokio::sync::mpsc;
-use xce_protocol::Timestamp;
+use xce_model::Timestamp;
 use xceclient::Client;
 use xceclient::json::{ToJson, compact};
 

@@ -1,6 +1,6 @@
 //! XCE, with syncing, TLS and containment on.
 
-use xce_protocol::job::{JobSpec, JobState, parse_option};
+use xce_model::job::{JobSpec, JobState, parse_option};
 use xce_protocol::message::Filter;
 
 use crate::Scheduler;

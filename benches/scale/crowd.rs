@@ -12,10 +12,10 @@ use std::time::{Duration, Instant};
 
 use mio::{Events, Poll, Token};
 use rustix::process::{Resource, Rlimit};
-use xce_protocol::Timestamp;
-use xce_protocol::cluster::Timing;
-use xce_protocol::host::Offer;
-use xce_protocol::job::{Ending, Exit, Outcome};
+use xce_model::Timestamp;
+use xce_model::cluster::Timing;
+use xce_model::host::Offer;
+use xce_model::job::{Ending, Exit, Outcome};
 use xce_protocol::message::{Answer, Hello, Incarnation, Join, Reply, Request, WorkerJoin};
 use xce_protocol::net::{AccessFile, FrameKind, Link, LinkError, Outgoing, tls};
 use xce_worker::ledger::{Ledger, Verdict};
@@ -145,7 +145,7 @@ impl Worker {
                     self.is_joined = true;
                     site.tally.joined.fetch_add(1, Relaxed);
                 }
-                Ok(Reply::Elsewhere(_)) | Err(_) => return Err(LinkError::Closed),
+                Ok(Reply::Redirect(_)) | Err(_) => return Err(LinkError::Closed),
                 Ok(_) => drop(self.ledger.handle_acknowledged(frame.id)),
             }
         }

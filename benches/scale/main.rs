@@ -11,7 +11,7 @@ use common::load::{compile_submitter, cpu_ms, cpu_ms_by_thread, submit_from_c, u
 use common::{client, is_wanted, percentile, seconds, spread};
 use crowd::Crowd;
 use rustix::process::Signal;
-use xce_protocol::job::{JobOption, JobSpec, JobState};
+use xce_model::job::{JobOption, JobSpec, JobState};
 use xce_protocol::message::Filter;
 
 const ROUNDS: usize = 3;

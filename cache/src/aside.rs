@@ -8,8 +8,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
-use xce_protocol::job::{Digest, Product};
-use xce_protocol::text::inert;
+use xce_model::job::{Digest, FlowOutput};
+use xce_model::text::printable;
 
 use crate::claim::remove;
 use crate::store::{ASIDE, MADE};
@@ -18,7 +18,7 @@ use crate::{Result, Store, cannot, digest_of};
 impl Store {
     /// Removes an output. Files in a folder that are not as its step left them are moved into the
     /// cache instead, and the message that it returns says where.
-    pub fn vacate(&self, folder: &Path, output: &Product) -> Result<Option<String>> {
+    pub fn vacate(&self, folder: &Path, output: &FlowOutput) -> Result<Option<String>> {
         let path = folder.join(&output.path);
         let mut notice = None;
         if output.is_folder && path.symlink_metadata().is_ok() {
@@ -27,7 +27,7 @@ impl Store {
             let mut foreign = contents(&path).map_err(cannot("read", &path))?;
             foreign.retain(|(file, found)| !made.contains(&version(file, found)[..]));
             if let [(first, _), others @ ..] = &foreign[..] {
-                let shown = |path: &Path| inert(path.as_os_str().as_bytes());
+                let shown = |path: &Path| printable(path.as_os_str().as_bytes());
                 let place = shown(&self.set_aside(path.parent().unwrap_or(&path), &foreign)?);
                 let first = shown(first.strip_prefix(folder).unwrap_or(first));
                 let more = match others.len() {
@@ -44,7 +44,7 @@ impl Store {
 
     /// Notes that all that an output folder now holds is its step's work. If that fails, the files
     /// are only set aside needlessly.
-    pub(crate) fn take_inventory(&self, folder: &Path, output: &Product) {
+    pub(crate) fn take_inventory(&self, folder: &Path, output: &FlowOutput) {
         let path = folder.join(&output.path);
         let Some(Ok(files)) = output.is_folder.then(|| contents(&path)) else { return };
         let versions = Vec::from_iter(files.iter().flat_map(|(file, found)| version(file, found)));
@@ -74,7 +74,7 @@ impl Store {
                     renamed => renamed,
                 }
             });
-            let verb = format!("move to {} the file", inert(place.as_os_str().as_bytes()));
+            let verb = format!("move to {} the file", printable(place.as_os_str().as_bytes()));
             moved.map_err(cannot(&verb, file))?;
         }
         Ok(place)

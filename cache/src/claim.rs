@@ -8,8 +8,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use xce_protocol::job::{Digest, Files, Product, Reuse};
-use xce_protocol::text::inert;
+use xce_model::job::{Digest, Files, FlowOutput, Reuse};
+use xce_model::text::printable;
 
 use crate::content::{Entry, locate, stamps};
 use crate::store::OBJECTS;
@@ -71,7 +71,7 @@ impl<'a> Claim<'a> {
     pub fn reinstate(
         &mut self,
         surveyor: &mut Surveyor,
-        output: &Product,
+        output: &FlowOutput,
         content: &Content,
     ) -> bool {
         let path = self.folder.join(&output.path);
@@ -103,9 +103,9 @@ impl<'a> Claim<'a> {
 
     /// Fails unless the step has made every output.
     pub fn verify(&self) -> Result<()> {
-        for Product { path, is_folder, .. } in &self.files.outputs {
+        for FlowOutput { path, is_folder, .. } in &self.files.outputs {
             let found = fs::metadata(self.folder.join(path));
-            let path = inert(path);
+            let path = printable(path);
             return Err(Error(match (found, is_folder) {
                 (Ok(found), true) if found.is_dir() => continue,
                 (Ok(found), false) if found.is_file() => continue,
@@ -150,7 +150,7 @@ impl<'a> Claim<'a> {
         self.files.inputs.iter().map(|input| self.folder.join(input))
     }
 
-    fn make_way(&mut self, store: &Store, output: &Product) -> Result<()> {
+    fn make_way(&mut self, store: &Store, output: &FlowOutput) -> Result<()> {
         self.notices.extend(store.vacate(self.folder, output)?);
         let path = self.folder.join(&output.path);
         let parent = path.parent().filter(|parent| !parent.is_dir());
@@ -159,7 +159,7 @@ impl<'a> Claim<'a> {
 }
 
 /// Removes an output if it is there. A folder goes only if it was declared as one.
-pub(crate) fn remove(folder: &Path, output: &Product) -> Result<()> {
+pub(crate) fn remove(folder: &Path, output: &FlowOutput) -> Result<()> {
     let path = folder.join(&output.path);
     let removed = match fs::symlink_metadata(&path) {
         Err(_) => Ok(()),

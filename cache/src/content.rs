@@ -10,8 +10,8 @@ use std::time::Duration;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
-use xce_protocol::Timestamp;
-use xce_protocol::job::Digest;
+use xce_model::Timestamp;
+use xce_model::job::Digest;
 
 use crate::{Result, Store, cannot, digest_of};
 

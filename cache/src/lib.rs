@@ -18,8 +18,8 @@ use std::io;
 use std::path::Path;
 
 use serde::Serialize;
-use xce_protocol::job::Digest;
-use xce_protocol::text::inert;
+use xce_model::job::Digest;
+use xce_model::text::printable;
 
 pub use claim::Claim;
 pub use content::{Content, Surveyor};
@@ -37,7 +37,7 @@ fn cannot<E: Into<io::Error>>(verb: &str, path: &Path) -> impl FnOnce(E) -> Erro
     move |cause| {
         Error(format!(
             "cannot {verb} {}: {}",
-            inert(path.as_os_str().as_encoded_bytes()),
+            printable(path.as_os_str().as_encoded_bytes()),
             cause.into()
         ))
     }

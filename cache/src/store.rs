@@ -21,8 +21,9 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
-use xce_protocol::job::{Definition, Digest, Files};
-use xce_protocol::{JobId, codec};
+use xce_model::JobId;
+use xce_model::job::{Definition, Digest, Files};
+use xce_protocol::codec;
 
 use crate::{Content, Result, cannot, digest_of, from_hex, hex};
 

@@ -2,8 +2,8 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
 
-use xce_protocol::job::{Files, Product};
-use xce_protocol::units::Size;
+use xce_model::job::{Files, FlowOutput};
+use xce_model::units::Size;
 
 use super::*;
 
@@ -19,7 +19,7 @@ impl Bench {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::create(&folder.path().join("cache")).unwrap();
         let (path, is_folder) = (output.trim_end_matches('/').into(), output.ends_with('/'));
-        let outputs = vec![Product { path, is_folder, is_intermediate: false }];
+        let outputs = vec![FlowOutput { path, is_folder, is_intermediate: false }];
         fs::write(folder.path().join("in"), "1").unwrap();
         Self {
             folder,

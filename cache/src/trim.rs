@@ -7,8 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use xce_protocol::job::Digest;
-use xce_protocol::units::Size;
+use xce_model::job::Digest;
+use xce_model::units::Size;
 
 use crate::store::{HASHES, LATEST, LOGS, MADE, OBJECTS, RESULTS, TEMPORARY, linked_key};
 use crate::{Result, Store, cannot, from_hex};

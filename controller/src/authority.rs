@@ -9,9 +9,9 @@ use rcgen::{
     Issuer, KeyPair, KeyUsagePurpose, PublicKeyData, SubjectPublicKeyInfo,
 };
 use x509_parser::prelude::{FromDer, X509Certificate};
-use xce_protocol::Timestamp;
-use xce_protocol::message::Role;
-use xce_protocol::net::{AccessFile, Credential, CredentialId, Identity, Life, tls};
+use xce_model::Timestamp;
+use xce_model::identity::{CredentialId, Role};
+use xce_protocol::net::{AccessFile, Credential, Identity, Validity, tls};
 
 use crate::state::Digest;
 use crate::tokens::TokenMint;
@@ -26,10 +26,14 @@ pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
 }
 
+pub fn new_credential_id(issued_at: Timestamp) -> CredentialId {
+    CredentialId { issued_at, random: xce_system::random_id() as u32 }
+}
+
 impl Authority {
     pub fn generate() -> anyhow::Result<Self> {
         let mut params = CertificateParams::default();
-        let name = format!("XCE cluster {:032x}", xce_protocol::system::random_id());
+        let name = format!("XCE cluster {:032x}", xce_system::random_id());
         params.distinguished_name.push(DnType::CommonName, name);
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
@@ -66,8 +70,8 @@ impl Authority {
         identity: &Identity,
         controllers: Vec<String>,
     ) -> anyhow::Result<AccessFile> {
-        let (id, identity) = (CredentialId::new(Timestamp::now()), identity.clone());
-        self.grant(&Credential { id, identity, life: Life::Endless }, controllers)
+        let (id, identity) = (new_credential_id(Timestamp::now()), identity.clone());
+        self.grant(&Credential { id, identity, life: Validity::Endless }, controllers)
     }
 
     pub fn grant(
@@ -126,11 +130,11 @@ mod tests {
             Identity { user: Some("ann".into()), login: true, ..Identity::of_role(Role::Worker) };
         let end = Timestamp(2_000_000_000_000_000);
         for (identity, life) in [
-            (admin, Life::Renewed(end)),
-            (bound, Life::Fixed(end)),
-            (Identity::of_role(Role::Job), Life::Endless),
+            (admin, Validity::Renewed(end)),
+            (bound, Validity::Fixed(end)),
+            (Identity::of_role(Role::Job), Validity::Endless),
         ] {
-            let credential = Credential { id: CredentialId::new(Timestamp::now()), identity, life };
+            let credential = Credential { id: new_credential_id(Timestamp::now()), identity, life };
             let access = authority.grant(&credential, Vec::new()).unwrap();
             assert_eq!((access.credential(), access.ca_key), (Ok(credential), None));
         }

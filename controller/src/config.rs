@@ -8,18 +8,18 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::Deserialize;
-use xce_protocol::cluster::{
+use xce_model::cluster::{
     Candidate, ClusterConf, FairShareConf, GroupConf, HistoryConf, Policy, QueueConf, ResourceConf,
     Timing,
 };
-use xce_protocol::job::Runtime;
-use xce_protocol::limits::CONTROLLERS;
-use xce_protocol::settings::{SettingsFile, WorkerSettings};
-use xce_protocol::system::host_name;
-use xce_protocol::text::{check_name, suggestion};
-use xce_protocol::units::Span;
-use xce_protocol::users::UsersConf;
-use xce_protocol::{Invalid, invalid};
+use xce_model::job::Runtime;
+use xce_model::limits::CONTROLLERS;
+use xce_model::text::{check_name, suggestion};
+use xce_model::units::Span;
+use xce_model::users::UsersConf;
+use xce_model::worker_settings::WorkerSettings;
+use xce_model::{Invalid, invalid};
+use xce_system::{SettingsFile, host_name};
 
 use crate::daemon::ApiserverSettings;
 
@@ -78,7 +78,7 @@ impl Config {
             file.error_in(&keys.iter().map(String::as_str).collect::<Vec<_>>(), &cause.0)
         })?;
         config.state_dir = config.state_dir.map(|dir| file.resolve(&dir));
-        config.local_worker.resolve_paths(&file);
+        file.resolve_all(config.local_worker.paths_mut());
         for folder in config.provisioner.iter_mut().filter_map(|it| it.log_dir.as_mut()) {
             *folder = file.resolve(folder);
         }

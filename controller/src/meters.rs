@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use xce_protocol::gauges::{Histogram, Metrics, QueueMetrics};
-use xce_protocol::message::{Event, EventKind};
+use xce_model::event::{Event, EventKind};
+use xce_model::metrics::{Histogram, Metrics, QueueMetrics};
 
 use crate::state::{Archived, Job, State};
 

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use bstr::ByteSlice;
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, PidfdFlags, Signal};
-use xce_protocol::text::inert;
-use xce_protocol::units::{Size, Span};
+use xce_model::text::printable;
+use xce_model::units::{Size, Span};
 
 const OUTPUT_BYTES: u64 = 1 << 20;
 const COMPLAINT_BYTES: u64 = 512;
@@ -105,5 +105,5 @@ fn tail(file: &File, most: u64) -> io::Result<Vec<u8>> {
 
 pub fn one_line(text: &[u8]) -> String {
     let lines = text.lines().map(|line| line.trim_ascii()).filter(|line| !line.is_empty());
-    lines.map(inert).collect::<Vec<_>>().join("; ")
+    lines.map(printable).collect::<Vec<_>>().join("; ")
 }

@@ -4,8 +4,10 @@
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use ring::hmac;
-use xce_protocol::message::{Bearer, Claims, Token};
-use xce_protocol::{JobId, codec};
+use xce_model::JobId;
+use xce_model::identity::{Bearer, Claims};
+use xce_protocol::codec;
+use xce_protocol::message::Token;
 
 /// Lets scanners for leaked secrets know a token, and gives its format a version.
 const BEARER_PREFIX: &str = "xce1_";
@@ -56,14 +58,14 @@ impl TokenMint {
 
 #[cfg(test)]
 mod tests {
-    use xce_protocol::Timestamp;
+    use xce_model::Timestamp;
 
     use super::*;
 
     #[test]
     fn a_bearer_token_opens_only_unchanged_and_in_its_own_cluster() {
         let (issued_at, expires_at) = (Timestamp(1), Timestamp(2));
-        let id = xce_protocol::net::CredentialId::new(issued_at);
+        let id = xce_model::identity::CredentialId { issued_at, random: 7 };
         let claims =
             Claims { id, issuer: id, user: "ann".into(), admin: false, issued_at, expires_at };
         let mint = TokenMint::new(b"ours");

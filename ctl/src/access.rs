@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use clap::{ArgGroup, Args, Subcommand};
-use xce_protocol::message::{Access, Filter, Role};
-use xce_protocol::net::{AccessFile, CredentialId};
-use xce_protocol::system::replace_file;
-use xce_protocol::units::Span;
-use xce_protocol::users::Revocation;
+use xce_model::identity::{CredentialId, Role};
+use xce_model::units::Span;
+use xce_model::users::Revocation;
+use xce_protocol::message::{Access, Filter};
+use xce_protocol::net::AccessFile;
+use xce_system::replace_file;
 use xceclient::{Client, json};
 
 use crate::cli::{Global, examples};

@@ -5,9 +5,9 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
+use xce_model::text::printable;
+use xce_model::units::{LONGEST_DURATION, Span};
 use xce_protocol::message::{JobVerb, RELEASE};
-use xce_protocol::text::inert;
-use xce_protocol::units::{LONGEST_DURATION, Span};
 use xceclient::{Client, Settings};
 
 use crate::control::{self, Targets};
@@ -260,7 +260,7 @@ pub fn report(error: &clap::Error) -> u8 {
         return error.print().map_or(status::CLOSED_PIPE, |()| status::SUCCESS);
     }
     // It quotes the arguments.
-    let lines: Vec<_> = error.to_string().lines().map(inert).collect();
+    let lines: Vec<_> = error.to_string().lines().map(printable).collect();
     let _ = writeln!(std::io::stderr(), "{}", lines.join("\n"));
     status::USAGE
 }

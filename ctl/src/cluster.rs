@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::Context;
-use xce_protocol::cluster::CandidateInfo;
-use xce_protocol::units::Span;
+use xce_model::cluster::CandidateInfo;
+use xce_model::units::Span;
 
 use crate::cli::Global;
 use crate::table::{Sheet, Table};

@@ -3,11 +3,11 @@
 use std::ffi::OsString;
 
 use clap::Args;
-use xce_protocol::job::{JobInfo, JobState};
-use xce_protocol::limits::JOBS_PER_LIST;
+use xce_model::job::{JobInfo, JobState};
+use xce_model::limits::JOBS_PER_LIST;
+use xce_model::signal::Signal;
+use xce_model::{JobRef, invalid};
 use xce_protocol::message::{Filter, JobVerb};
-use xce_protocol::signal::Signal;
-use xce_protocol::{JobRef, invalid};
 use xceclient::Client;
 
 use crate::cli::{Global, examples};

@@ -6,10 +6,11 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
-use xce_protocol::cluster::Candidate;
-use xce_protocol::message::{Access, ControllerControl, Role};
-use xce_protocol::system::replace_file;
-use xce_protocol::units::Size;
+use xce_model::cluster::Candidate;
+use xce_model::identity::Role;
+use xce_model::units::Size;
+use xce_protocol::message::{Access, ControllerControl};
+use xce_system::replace_file;
 
 use crate::cli::{Global, examples};
 use crate::{Outcome, access, print, status};

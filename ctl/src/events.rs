@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 use clap::Args;
-use xce_protocol::message::{Event, EventKind};
-use xce_protocol::text::inert;
-use xceclient::json::{self, ToJson};
+use xce_model::event::{Event, EventKind};
+use xce_model::text::printable;
+use xceclient::json;
+use xceclient::json::ToJson;
 
 use crate::cli::{Global, examples};
 use crate::words::{self, or_empty};
@@ -60,7 +61,7 @@ fn print_events<'a>(events: impl Iterator<Item = &'a Event>, global: &Global) ->
         true => json::compact(&event.to_json()) + "\n",
         false => {
             let (number, time) = (event.sequence, words::local_time(event.at));
-            inert(format!("{number:<6}  {time}  {}", describe(&event.kind))) + "\n"
+            printable(format!("{number:<6}  {time}  {}", describe(&event.kind))) + "\n"
         }
     };
     print::bytes(events.map(line).collect::<String>())

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use clap::{Args, Subcommand};
-use xce_protocol::host::{HostInfo, check_label};
+use xce_model::host::{HostInfo, check_label};
+use xce_model::time::When;
+use xce_model::units::Span;
+use xce_model::{Invalid, invalid};
 use xce_protocol::message::{HostControl, HostVerb};
-use xce_protocol::time::When;
-use xce_protocol::units::Span;
-use xce_protocol::{Invalid, invalid};
 
 use crate::cli::{Global, examples};
 use crate::words::{joined, local_time, or_empty};

@@ -7,9 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
-use xce_protocol::job::{JobOption, OPTIONS, OptionSyntax, Options, parse_option};
-use xce_protocol::limits::FUNCTION_INPUT_BYTES;
-use xce_protocol::{Invalid, invalid};
+use xce_model::job::{JobOption, OPTIONS, OptionSyntax, Options, parse_option};
+use xce_model::limits::FUNCTION_INPUT_BYTES;
+use xce_model::{Invalid, invalid};
 
 /// As they were written. They are parsed later, so that errors read the same as in a script.
 pub struct JobOptions(Vec<(&'static OptionSyntax, Option<OsString>)>, Option<PathBuf>);

@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use clap::Args;
-use xce_protocol::JobRef;
-use xce_protocol::job::{JobInfo, JobState};
+use xce_model::JobRef;
+use xce_model::job::{JobInfo, JobState};
 use xce_protocol::message::Filter;
 
 use crate::cli::{Global, examples};
@@ -99,7 +99,7 @@ fn print_pages(
 fn cells(job: &JobInfo) -> [String; 9] {
     [
         job.reference().to_string(),
-        shortened(xce_protocol::text::inert(&job.name), 40),
+        shortened(xce_model::text::printable(&job.name), 40),
         job.user.clone(),
         job.queue.clone(),
         job.state.to_string(),

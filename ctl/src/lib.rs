@@ -39,8 +39,8 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 
-use xce_protocol::Invalid;
-use xce_protocol::job::variables;
+use xce_model::Invalid;
+use xce_model::job::variables;
 
 use crate::cli::{Cli, Command};
 use crate::print::{ClosedPipe, note};

@@ -1,10 +1,11 @@
 //! `xcectl logs`.
 
 use clap::Args;
-use xce_protocol::job::paths::Destination;
-use xce_protocol::job::{JobDetail, Layout};
-use xce_protocol::message::{FaultKind, Filter, Stream};
-use xce_protocol::{JobRef, invalid};
+use xce_model::fault::FaultKind;
+use xce_model::job::paths::Destination;
+use xce_model::job::{JobDetail, Layout};
+use xce_model::{JobRef, invalid};
+use xce_protocol::message::{Filter, Stream};
 use xceclient::{Client, Log, member_output};
 
 use crate::cli::{Global, examples};

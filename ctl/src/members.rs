@@ -1,10 +1,11 @@
 //! `xcectl members` and `xcectl resize`.
 
 use clap::Args;
-use xce_protocol::job::{MemberInfo, Roster};
-use xce_protocol::message::{FaultKind, Resize as Request};
-use xce_protocol::text::suggestion;
-use xce_protocol::{Invalid, JobRef, invalid};
+use xce_model::fault::FaultKind;
+use xce_model::job::{MemberInfo, Roster};
+use xce_model::text::suggestion;
+use xce_model::{Invalid, JobRef, invalid};
+use xce_protocol::message::Resize as Request;
 use xceclient::{Client, Error, calling_job, calling_member, json};
 
 use crate::cli::{Global, examples};

@@ -4,8 +4,9 @@ use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 
 use anyhow::Result;
-use xce_protocol::text::inert;
-use xceclient::json::{self, ToJson};
+use xce_model::text::printable;
+use xceclient::json;
+use xceclient::json::ToJson;
 
 /// Nobody reads the results any more, which ends the program quietly.
 #[derive(Debug)]
@@ -33,7 +34,7 @@ pub fn bytes(bytes: impl AsRef<[u8]>) -> Result<()> {
 }
 
 pub fn line(text: impl Display) -> Result<()> {
-    bytes(inert(text.to_string()) + "\n")
+    bytes(printable(text.to_string()) + "\n")
 }
 
 pub fn object(value: &impl ToJson) -> Result<()> {
@@ -43,7 +44,7 @@ pub fn object(value: &impl ToJson) -> Result<()> {
 /// A message on stderr. It may go on in indented lines; any other line end is shown as an escape,
 /// so that a job's name cannot pose as a message.
 pub fn note(text: impl Display) {
-    let lines: Vec<_> = text.to_string().split("\n    ").map(inert).collect();
+    let lines: Vec<_> = text.to_string().split("\n    ").map(printable).collect();
     let _ = io::stderr().write_all(format!("xcectl: {}\n", lines.join("\n    ")).as_bytes());
 }
 

@@ -1,8 +1,8 @@
 //! Queues and shared resources.
 
 use clap::{Args, Subcommand};
-use xce_protocol::cluster::{Policy, QueueConf};
-use xce_protocol::job::JobState;
+use xce_model::cluster::{Policy, QueueConf};
+use xce_model::job::JobState;
 use xce_protocol::message::QueueVerb;
 
 use crate::cli::{Global, examples};

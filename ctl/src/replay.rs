@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use clap::{Args, ValueEnum, value_parser};
-use xce_protocol::cluster::Policy;
-use xce_protocol::invalid;
-use xce_protocol::units::{Size, Span};
-use xce_scheduler::replay::{self, Run, Summary, Trace};
+use xce_model::cluster::Policy;
+use xce_model::invalid;
+use xce_model::units::{Size, Span};
+use xce_scheduler::replay;
+use xce_scheduler::replay::{Run, Summary, Trace};
 use xceclient::json::{ToJson, Value};
 
 use crate::cli::{Global, examples};

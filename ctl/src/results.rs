@@ -1,8 +1,8 @@
 //! `xcectl results`.
 
 use clap::Args;
-use xce_protocol::JobRef;
-use xce_protocol::job::{CallResult, JobState};
+use xce_model::JobRef;
+use xce_model::job::{CallResult, JobState};
 use xceclient::Client;
 
 use crate::cli::{Global, examples};

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use clap::Args;
-use xce_protocol::job::paths::Destination;
-use xce_protocol::job::{AttemptInfo, JobDetail, JobInfo, JobOption, JobSpec};
-use xce_protocol::text::inert;
-use xce_protocol::time::When;
-use xce_protocol::units::Span;
-use xce_protocol::{JobRef, indexes};
+use xce_model::job::paths::Destination;
+use xce_model::job::{AttemptInfo, JobDetail, JobInfo, JobOption, JobSpec};
+use xce_model::text::printable;
+use xce_model::time::When;
+use xce_model::units::Span;
+use xce_model::{JobRef, indexes};
 use xceclient::json;
 
 use crate::cli::{Global, examples};
@@ -80,7 +80,7 @@ impl Show {
 
 fn describe_state(sheet: &mut Sheet, job: &JobInfo) {
     sheet.field("Job", job.reference());
-    sheet.field("Name", inert(&job.name));
+    sheet.field("Name", printable(&job.name));
     let run = job.step.as_ref().map(|step| format!("{}, run {}", step.flow_name, step.flow.first));
     sheet.optional("Workflow", run);
     sheet.field("User", &job.user);
@@ -104,16 +104,16 @@ fn describe_request(sheet: &mut Sheet, spec: &JobSpec, job: &JobInfo) {
     let command = joined(spec.command.iter().map(|word| quoted(word)), " ");
     sheet.field(if spec.script.is_some() { "Script" } else { "Command" }, command);
     sheet.optional("Function", spec.options.function());
-    sheet.optional("Image", spec.options.image().map(inert));
-    sheet.optional("Folder", spec.options.cwd().map(inert));
+    sheet.optional("Image", spec.options.image().map(printable));
+    sheet.optional("Folder", spec.options.cwd().map(printable));
     sheet.field("Options", joined(spec.options.iter().filter_map(|o| flag(o, job)), " "));
 }
 
 fn quoted(word: &[u8]) -> String {
     let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_./=:,@%+".contains(byte);
     match !word.is_empty() && word.iter().all(is_plain) {
-        true => inert(word),
-        false => format!("'{}'", inert(word).replace('\'', r"'\''")),
+        true => printable(word),
+        false => format!("'{}'", printable(word).replace('\'', r"'\''")),
     }
 }
 
@@ -162,7 +162,7 @@ fn describe_files(sheet: &mut Sheet, job: &JobDetail) {
     for (label, destination) in ["Stdout", "Stderr"].into_iter().zip(job.output.iter().flatten()) {
         match destination {
             Destination::Discard => sheet.field(label, "discarded"),
-            Destination::File { path, .. } => sheet.field(label, inert(path)),
+            Destination::File { path, .. } => sheet.field(label, printable(path)),
             Destination::Client => sheet.field(label, "sent to `xcectl run`"),
             Destination::WithStdout => sheet.field(label, "with stdout"),
         }
@@ -170,7 +170,7 @@ fn describe_files(sheet: &mut Sheet, job: &JobDetail) {
     let taken = job
         .checkpoints
         .map(|taken| format!("{}, the last at {}", taken.count, local_time(taken.last_at)));
-    sheet.optional("Checkpoint folder", job.checkpoint_dir.as_ref().map(inert));
+    sheet.optional("Checkpoint folder", job.checkpoint_dir.as_ref().map(printable));
     sheet.optional("Checkpoints", taken);
 }
 

@@ -7,10 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 
 use anyhow::Context;
 use clap::Args;
-use xce_protocol::job::{JobSpec, Script};
-use xce_protocol::message::Submitted;
-use xce_protocol::text::inert;
-use xce_protocol::{Invalid, JobId, invalid};
+use xce_model::job::{JobSpec, Script, Submitted};
+use xce_model::text::printable;
+use xce_model::{Invalid, JobId, invalid};
 use xceclient::{Client, json};
 
 use crate::cli::{Global, examples};
@@ -84,7 +83,7 @@ pub fn accept(submitted: &Submitted) -> anyhow::Result<JobId> {
 }
 
 fn read_script(path: &OsStr) -> Result<Script, Invalid> {
-    let name = inert(path.as_bytes());
+    let name = printable(path.as_bytes());
     if path == "-" {
         return Script::read("stdin", std::io::stdin().lock());
     }

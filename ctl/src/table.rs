@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use comfy_table::{ColumnConstraint, Width, presets};
-use xce_protocol::text::inert;
+use xce_model::text::printable;
 use xceclient::json::ToJson;
 
 use crate::cli::Global;
@@ -31,7 +31,7 @@ impl<const COLUMNS: usize> Table<COLUMNS> {
             .iter_mut()
             .filter(|cell| cell.is_empty())
             .for_each(|cell| cell.push('-'));
-        self.rows.push(row.map(inert));
+        self.rows.push(row.map(printable));
     }
 
     /// Prints the rows that were added since the last time.

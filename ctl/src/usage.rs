@@ -1,8 +1,8 @@
 //! `xcectl usage`.
 
 use clap::Args;
-use xce_protocol::text::inert;
-use xce_protocol::{Timestamp, invalid};
+use xce_model::text::printable;
+use xce_model::{Timestamp, invalid};
 use xceclient::{Dimension, Past, UsageRow};
 
 use crate::cli::{Global, examples};
@@ -53,7 +53,7 @@ impl Usage {
 }
 
 fn names<'a>(by: &'a [Dimension], row: &'a UsageRow) -> impl Iterator<Item = String> + 'a {
-    by.iter().map(|&dimension| or_empty(row.names[dimension as usize].as_ref().map(inert)))
+    by.iter().map(|&dimension| or_empty(row.names[dimension as usize].as_ref().map(printable)))
 }
 
 fn list<const COLUMNS: usize>(global: &Global, by: &[Dimension], rows: &[UsageRow]) -> Outcome {

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use clap::Args;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use xce_protocol::JobRef;
-use xce_protocol::job::{Counts, JobInfo, JobState};
-use xce_protocol::limits::PAGE_ROWS;
+use xce_model::JobRef;
+use xce_model::job::{Counts, JobInfo, JobState};
+use xce_model::limits::PAGE_ROWS;
+use xce_model::units::Span;
 use xce_protocol::message::Filter;
-use xce_protocol::units::Span;
 use xceclient::{Bell, Client, JobPage, Pending};
 
 use crate::cli::{Global, examples};
@@ -153,7 +153,7 @@ impl Progress {
         let reason = words::or_empty(reason.map(|reason| format!("; {}", reason.text)));
         self.bar.set_length(counts.total());
         self.bar.set_position(counts.ended());
-        self.bar.set_message(xce_protocol::text::inert(words::counts(&counts) + &reason));
+        self.bar.set_message(xce_model::text::printable(words::counts(&counts) + &reason));
     }
 }
 

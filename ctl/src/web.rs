@@ -2,7 +2,7 @@
 
 use anyhow::Context;
 use clap::Args;
-use xce_protocol::units::Span;
+use xce_model::units::Span;
 
 use crate::cli::{Global, examples};
 use crate::{Outcome, print, status};

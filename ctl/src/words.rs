@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use xce_protocol::Timestamp;
-use xce_protocol::job::{Counts, Explanation, JobInfo, JobState};
-use xce_protocol::units::Span;
+use xce_model::Timestamp;
+use xce_model::job::{Counts, Explanation, JobInfo, JobState};
+use xce_model::units::Span;
 
 pub fn or_empty(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use xce_protocol::message::{Bearer, Greeting, Hello, Query, Reply, Request};
+use xce_model::identity::Bearer;
+use xce_protocol::message::{Greeting, Hello, Query, Reply, Request};
 
 use crate::io::IoThread;
 use crate::pending::expecting;

@@ -2,8 +2,8 @@
 
 use std::io::Write;
 
-use xce_protocol::cluster::{ClusterConf, ClusterInfo, QueueInfo, Reservation, ResourceInfo};
-use xce_protocol::host::HostInfo;
+use xce_model::cluster::{ClusterConf, ClusterInfo, QueueInfo, Reservation, ResourceInfo};
+use xce_model::host::HostInfo;
 use xce_protocol::message::{
     Access, Conf, ControllerControl, HostControl, Query, QueueControl, QueueVerb, Reply, Request,
     Update,
@@ -76,7 +76,7 @@ impl Client {
     }
 
     /// It also closes the connections that the credentials have open.
-    pub fn revoke(&self, revocation: xce_protocol::users::Revocation) -> Pending<()> {
+    pub fn revoke(&self, revocation: xce_model::users::Revocation) -> Pending<()> {
         self.command(Request::Access(Access::Revoke(revocation)))
     }
 

@@ -1,11 +1,11 @@
 //! Why a request came to nothing.
 
-use xce_protocol::Invalid;
-use xce_protocol::message::{Fault, FaultKind};
+use xce_model::Invalid;
+use xce_model::fault::{Fault, FaultKind};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// The text may quote users' bytes, so show it through [`xce_protocol::text::inert`].
+/// The text may quote users' bytes, so show it through [`xce_model::text::printable`].
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     /// The request is wrong in itself, and was not sent.

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use xce_protocol::message::{Event, Query, Reply};
+use xce_model::event::Event;
+use xce_protocol::message::{Query, Reply};
 
 use crate::pending::expecting;
 use crate::{Bell, Client, Pending, Result};

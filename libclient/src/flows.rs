@@ -1,10 +1,10 @@
 //! Runs of workflows: submitting a graph, and seeing its steps together.
 
 use bstr::BString;
-use xce_protocol::job::{Counts, FlowId, JobInfo, JobOption, JobSpec, JobState, Step};
-use xce_protocol::limits::PAGE_ROWS;
-use xce_protocol::message::{Filter, Submitted};
-use xce_protocol::{JobId, Timestamp, invalid};
+use xce_model::job::{Counts, FlowId, FlowStep, JobInfo, JobOption, JobSpec, JobState, Submitted};
+use xce_model::limits::PAGE_ROWS;
+use xce_model::{JobId, Timestamp, invalid};
+use xce_protocol::message::Filter;
 
 use crate::{Client, Pending, Result};
 
@@ -31,8 +31,9 @@ impl Client {
     /// All of the steps are accepted, or none. The first one's id is the run's.
     pub fn submit_graph(&self, Graph { name, keep_going, steps }: Graph) -> Pending<Submitted> {
         let as_step = |(mut job, after): (JobSpec, _)| {
-            let step = Step { flow_name: name.clone(), after, keep_going, ..Step::default() };
-            job.options.set(JobOption::Step(Box::new(step)));
+            let step =
+                FlowStep { flow_name: name.clone(), after, keep_going, ..FlowStep::default() };
+            job.options.set(JobOption::FlowStep(Box::new(step)));
             job
         };
         self.submit(steps.into_iter().map(as_step).collect())

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use xce_protocol::gauges::{Metrics, Reading, Slots, Spender, Spent, UsageQuery};
-use xce_protocol::message::{Access, Bearer, Claims, Join, Query, Reply, Request};
-use xce_protocol::{JobRef, Timestamp};
+use xce_model::identity::{Bearer, Claims};
+use xce_model::metrics::{HostShare, LiveUsage, Metrics, UsageKey, UsageQuery, UsageTotals};
+use xce_model::{JobRef, Timestamp};
+use xce_protocol::message::{Access, Join, Query, Reply, Request};
 
 use crate::pending::expecting;
 use crate::{Client, Pending, Result};
@@ -16,18 +17,25 @@ impl Client {
     }
 
     /// Which jobs are on which hosts.
-    pub fn slots(&self) -> Pending<Vec<Slots>> {
-        self.query(Query::Slots, expecting!(Reply::Slots(rows) => rows))
+    pub fn slots(&self) -> Pending<Vec<HostShare>> {
+        self.query(Query::HostShare, expecting!(Reply::HostShare(rows) => rows))
     }
 
     /// What a running job has used so far. In a parallel job it is one member's: by default the first's.
-    pub fn reading(&self, job: JobRef, member: Option<u32>) -> Pending<Reading> {
-        self.query(Query::Reading { job, member }, expecting!(Reply::Reading(reading) => reading))
+    pub fn reading(&self, job: JobRef, member: Option<u32>) -> Pending<LiveUsage> {
+        self.query(
+            Query::LiveUsage { job, member },
+            expecting!(Reply::LiveUsage(reading) => reading),
+        )
     }
 
     /// What was used in a period. It blocks, as that may take many pages.
-    pub fn usage(&self, since: Timestamp, until: Timestamp) -> Result<BTreeMap<Spender, Spent>> {
-        let (mut sums, mut from) = (BTreeMap::<_, Spent>::new(), None);
+    pub fn usage(
+        &self,
+        since: Timestamp,
+        until: Timestamp,
+    ) -> Result<BTreeMap<UsageKey, UsageTotals>> {
+        let (mut sums, mut from) = (BTreeMap::<_, UsageTotals>::new(), None);
         loop {
             let query = Query::Usage(UsageQuery { since, until, from });
             let page = self.query(query, expecting!(Reply::Usage { rows, next } => (rows, next)));

@@ -5,16 +5,15 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use xce_protocol::job::{
-    Environment, Exit, Explanation, JobDetail, JobInfo, JobOption, JobSpec, JobState, Reason,
-    variables,
+use xce_model::job::{
+    Controlled, Environment, Exit, Explanation, JobDetail, JobInfo, JobOption, JobSpec, JobState,
+    Reason, Submitted, variables,
 };
-use xce_protocol::limits::{JOBS_PER_LIST, PAGE_ROWS};
+use xce_model::limits::{JOBS_PER_LIST, PAGE_ROWS};
+use xce_model::{Invalid, JobId, JobRef, invalid};
 use xce_protocol::message::{
-    Controlled, Filter, Input, InputData, JobControl, JobSub, JobVerb, Query, Reply, Request,
-    RequestKey, Submitted,
+    Filter, Input, InputData, JobControl, JobSub, JobVerb, Query, Reply, Request, RequestKey,
 };
-use xce_protocol::{Invalid, JobId, JobRef, invalid};
 
 use crate::io::UNASSIGNED_KEY;
 use crate::pending::expecting;
@@ -131,7 +130,7 @@ impl Client {
 }
 
 fn submission(mut jobs: Vec<JobSpec>, dry_run: bool) -> Result<Request, Invalid> {
-    xce_protocol::job::check_submission(&jobs)?;
+    xce_model::job::check_submission(&jobs)?;
     let (here, is_bulk) = (std::env::current_dir(), jobs.len() > 1);
     for (position, job) in jobs.iter_mut().enumerate() {
         settle_folder(job, &here).and_then(|()| job.check()).map_err(|cause| match is_bulk {
@@ -139,7 +138,7 @@ fn submission(mut jobs: Vec<JobSpec>, dry_run: bool) -> Result<Request, Invalid>
             false => cause,
         })?;
     }
-    let environment = Environment::capture();
+    let environment = xce_system::capture_environment();
     environment.check()?;
     Ok(Request::JobSub(JobSub { key: UNASSIGNED_KEY, environment, jobs, dry_run }))
 }

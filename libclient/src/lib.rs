@@ -5,7 +5,7 @@
 //! after a controller's restart.
 //!
 //! ```no_run
-//! use xce_protocol::job::JobSpec;
+//! use xce_model::job::JobSpec;
 //!
 //! let client = xceclient::Client::new(xceclient::Settings::default())?;
 //! let submitted = client.submit(vec![JobSpec::command(["echo", "hello"])?]).wait()?;

@@ -1,7 +1,7 @@
 //! A running job's members, and changing how many there are.
 
-use xce_protocol::JobRef;
-use xce_protocol::job::{Roster, variables};
+use xce_model::JobRef;
+use xce_model::job::{Roster, variables};
 use xce_protocol::message::{JobVerb, Query, Reply, Resize};
 
 use crate::pending::expecting;

@@ -10,12 +10,13 @@ use std::time::Duration;
 use bstr::BString;
 use nix::unistd::User;
 use rustix::fs::{Mode, OFlags};
-use xce_protocol::job::paths::{Destination, Paths};
-use xce_protocol::job::{JobDetail, MemberInfo};
-use xce_protocol::limits::CHUNK_BYTES;
-use xce_protocol::message::{FaultKind, Output, ReadOutput, Reply, Request, Stream};
-use xce_protocol::system::user_name;
-use xce_protocol::{JobRef, invalid};
+use xce_model::fault::FaultKind;
+use xce_model::job::paths::{Destination, Paths};
+use xce_model::job::{JobDetail, MemberInfo};
+use xce_model::limits::CHUNK_BYTES;
+use xce_model::{JobRef, invalid};
+use xce_protocol::message::{Output, ReadOutput, Reply, Request, Stream};
+use xce_system::user_name;
 
 use crate::pending::expecting;
 use crate::{Client, Pending, Result};
@@ -245,7 +246,7 @@ fn open_plain_file(path: &[u8], owner: &str) -> io::Result<File> {
 
 #[cfg(test)]
 mod tests {
-    use xce_protocol::JobId;
+    use xce_model::JobId;
 
     use super::*;
 

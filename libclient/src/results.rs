@@ -1,7 +1,7 @@
 //! What function tasks returned.
 
-use xce_protocol::JobRef;
-use xce_protocol::job::CallResult;
+use xce_model::JobRef;
+use xce_model::job::CallResult;
 use xce_protocol::message::{Query, Reply};
 
 use crate::pending::expecting;

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use xce_protocol::JobId;
-use xce_protocol::job::Explanation;
-use xce_protocol::limits::ELEMENTS_PER_DISPATCH;
-use xce_protocol::message::{Fault, FaultKind, Join, Query, Reply, Request};
-use xce_protocol::schedule::{Change, Decision};
+use xce_model::JobId;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::Explanation;
+use xce_model::limits::ELEMENTS_PER_DISPATCH;
+use xce_model::schedule::{Change, Decision};
+use xce_protocol::message::{Join, Query, Reply, Request};
 
 use crate::pending::expecting;
 use crate::{Client, Error, Pending, Result};
@@ -124,7 +125,9 @@ fn first_batch(decisions: &[Decision]) -> &[Decision] {
     let mut elements = 0;
     let fitting = decisions.iter().take_while(|decision| {
         elements += match decision {
-            Decision::Start { count, .. } | Decision::Ahead { count, .. } => (*count).max(1).into(),
+            Decision::Start { count, .. } | Decision::Prefetch { count, .. } => {
+                (*count).max(1).into()
+            }
             _ => 1,
         };
         elements <= ELEMENTS_PER_DISPATCH
@@ -134,7 +137,7 @@ fn first_batch(decisions: &[Decision]) -> &[Decision] {
 
 #[cfg(test)]
 mod tests {
-    use xce_protocol::schedule::DemandId;
+    use xce_model::schedule::DemandId;
 
     use super::*;
 

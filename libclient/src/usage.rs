@@ -5,9 +5,9 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use bstr::BString;
-use xce_protocol::gauges::Spent;
-use xce_protocol::time::When;
-use xce_protocol::{Invalid, Timestamp, invalid};
+use xce_model::metrics::UsageTotals;
+use xce_model::time::When;
+use xce_model::{Invalid, Timestamp, invalid};
 
 use crate::{Client, Result, record};
 
@@ -68,7 +68,7 @@ impl FromStr for Past {
 pub struct UsageRow {
     /// By [`Dimension`]. `None` if it was not asked for, or there is none.
     pub names: [Option<BString>; 4],
-    pub spent: Spent,
+    pub spent: UsageTotals,
 }
 
 impl UsageRow {
@@ -114,10 +114,10 @@ impl Client {
         until: Timestamp,
     ) -> Result<Vec<UsageRow>> {
         let by = if by.is_empty() { &[Dimension::User] } else { by };
-        let (conf, mut sums) = (self.conf(), BTreeMap::<_, Spent>::new());
+        let (conf, mut sums) = (self.conf(), BTreeMap::<_, UsageTotals>::new());
         let (spenders, groups) = (self.usage(since, until)?, conf.wait()?.user_groups);
         for (spender, spent) in spenders {
-            let counts = |group: &&xce_protocol::cluster::GroupConf| {
+            let counts = |group: &&xce_model::cluster::GroupConf| {
                 by.contains(&Dimension::Group) && group.contains(&spender.user)
             };
             let mut own = Vec::from_iter(groups.iter().filter(counts).map(|it| Some(&*it.name)));

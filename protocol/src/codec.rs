@@ -3,10 +3,10 @@
 use std::io;
 
 use bincode::config::{Config, Configuration, Limit, LittleEndian, Varint};
-use serde::de::{DeserializeOwned, Error, SeqAccess, Visitor, value::SeqAccessDeserializer};
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use crate::limits::FRAME_BYTES;
+use xce_model::limits::FRAME_BYTES;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -49,30 +49,6 @@ pub fn decode_prefix<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError
 /// Decodes a value of any size. Only for bytes that XCE itself stored.
 pub fn decode_trusted<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
     decode_with(bytes, bincode::config::standard()).and_then(whole)
-}
-
-/// For `deserialize_with`: refuses a longer list from its length, before any of it takes memory.
-pub(crate) fn at_most<'de, D: Deserializer<'de>, T: Deserialize<'de>, const MOST: usize>(
-    deserializer: D,
-) -> Result<Vec<T>, D::Error> {
-    struct Bounded<T>(usize, std::marker::PhantomData<T>);
-
-    impl<'de, T: Deserialize<'de>> Visitor<'de> for Bounded<T> {
-        type Value = Vec<T>;
-
-        fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-            write!(f, "a list of at most {}", self.0)
-        }
-
-        fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Vec<T>, A::Error> {
-            match list.size_hint() {
-                Some(length) if length > self.0 => Err(Error::invalid_length(length, &self)),
-                _ => Vec::deserialize(SeqAccessDeserializer::new(list)),
-            }
-        }
-    }
-
-    deserializer.deserialize_seq(Bounded(MOST, std::marker::PhantomData))
 }
 
 /// The value, and the number of bytes left over.

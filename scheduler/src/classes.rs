@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use slab::Slab;
-use xce_protocol::Timestamp;
-use xce_protocol::schedule::{Demand, DemandId, Shape};
+use xce_model::Timestamp;
+use xce_model::schedule::{Demand, DemandId, Shape};
 
-use crate::books::Books;
 use crate::dense::DenseMap;
 use crate::usage::{UserId, Users};
+use xce_model::allocations::Allocations;
 
 pub type ClassId = usize;
 
@@ -44,19 +44,19 @@ pub struct Entry {
     pace_micros: u32,
 }
 
-fn active_queue(books: &Books, shape: &Shape) -> Option<usize> {
-    let position = books.conf.queues.iter().position(|queue| queue.name == shape.queue);
-    position.filter(|_| books.is_active(&shape.queue))
+fn active_queue(allocations: &Allocations, shape: &Shape) -> Option<usize> {
+    let position = allocations.conf.queues.iter().position(|queue| queue.name == shape.queue);
+    position.filter(|_| allocations.is_active(&shape.queue))
 }
 
 impl Class {
-    pub fn new(demand: &Demand, books: &Books, users: &mut Users) -> Self {
+    pub fn new(demand: &Demand, allocations: &Allocations, users: &mut Users) -> Self {
         let (head, mut waiting) = ((demand.id, Entry::of(demand)), DenseMap::default());
         waiting.insert(head.0, head.1);
         Self {
             shape: demand.shape.clone(),
             user: users.id(&demand.shape.user),
-            queue: active_queue(books, &demand.shape),
+            queue: active_queue(allocations, &demand.shape),
             waiting,
             head,
             checked: 0,
@@ -83,7 +83,7 @@ impl Entry {
 }
 
 impl Classes {
-    pub fn set(&mut self, demand: &Demand, books: &Books, users: &mut Users) {
+    pub fn set(&mut self, demand: &Demand, allocations: &Allocations, users: &mut Users) {
         let known = self.by_shape.get(&demand.shape).copied();
         let before = self.by_demand.get(&demand.id).copied();
         if before.is_some() && (before != known || demand.count == 0) {
@@ -93,7 +93,7 @@ impl Classes {
             return;
         }
         let id = known.unwrap_or_else(|| {
-            let id = self.all.insert(Class::new(demand, books, users));
+            let id = self.all.insert(Class::new(demand, allocations, users));
             self.by_shape.insert(demand.shape.clone(), id);
             id
         });
@@ -113,10 +113,10 @@ impl Classes {
         }
     }
 
-    pub fn reset(&mut self, books: &Books) {
+    pub fn reset(&mut self, allocations: &Allocations) {
         for (_, class) in &mut self.all {
             (class.checked, class.hopeless) = (0, false);
-            class.queue = active_queue(books, &class.shape);
+            class.queue = active_queue(allocations, &class.shape);
         }
     }
 }

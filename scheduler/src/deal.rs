@@ -3,14 +3,14 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use xce_protocol::Timestamp;
-use xce_protocol::host::HostState;
-use xce_protocol::job::Layout;
-use xce_protocol::limits::MEMBERS;
-use xce_protocol::schedule::Shape;
+use xce_model::Timestamp;
+use xce_model::host::HostState;
+use xce_model::job::Layout;
+use xce_model::limits::MEMBERS;
+use xce_model::schedule::Shape;
 
-use crate::books::{Books, HostId, Used, shared_draws};
 use crate::hold::{Hold, end_if_started, outlasts};
+use xce_model::allocations::{Allocations, HostId, Used, shared_draws};
 
 /// Hosts, each with a number of tasks.
 pub type Shares = Vec<(HostId, u32)>;
@@ -29,15 +29,15 @@ impl Deal {
 
 #[derive(Clone, Copy)]
 pub struct Dealer<'a> {
-    pub books: &'a Books,
+    pub allocations: &'a Allocations,
     pub shape: &'a Shape,
     pub layout: Layout,
 }
 
 impl<'a> Dealer<'a> {
     /// An ordinary job is dealt as one task.
-    pub fn new(books: &'a Books, shape: &'a Shape) -> Self {
-        Self { books, shape, layout: shape.layout.unwrap_or(Layout::Packed { tasks: 1 }) }
+    pub fn new(allocations: &'a Allocations, shape: &'a Shape) -> Self {
+        Self { allocations, shape, layout: shape.layout.unwrap_or(Layout::Packed { tasks: 1 }) }
     }
 
     /// Deals as many of `tasks` as it can. Each host in turn is asked to `claim` from a least to a
@@ -49,21 +49,23 @@ impl<'a> Dealer<'a> {
         mut shared_used: Vec<u64>,
         mut claim: impl FnMut(HostId, u32, u32) -> Option<u32>,
     ) -> Deal {
-        let (books, mut shares, mut taken) = (self.books, Shares::new(), BTreeSet::new());
+        let (allocations, mut shares, mut taken) =
+            (self.allocations, Shares::new(), BTreeSet::new());
         for portion in self.layout.portions(tasks) {
             let mut left = portion.tasks;
             for id in hosts.clone() {
                 if left == 0 || shares.len() == MEMBERS as usize {
                     break;
                 }
-                let host = &books.hosts[id];
-                let Ok(need) = books.need_on(self.shape, host) else { continue };
-                let most = portion.most.min(left).min(books.shared_room(&need, host, &shared_used));
+                let host = &allocations.hosts[id];
+                let Ok(need) = allocations.need_on(self.shape, host) else { continue };
+                let most =
+                    portion.most.min(left).min(allocations.shared_room(&need, host, &shared_used));
                 let is_open = most >= portion.least && !taken.contains(&id);
                 let Some(count) = is_open.then(|| claim(id, portion.least, most)).flatten() else {
                     continue;
                 };
-                for (position, each) in shared_draws(&books.conf, &need, &host.name) {
+                for (position, each) in shared_draws(&allocations.conf, &need, &host.name) {
                     shared_used[position] += each * u64::from(count);
                 }
                 left -= count;
@@ -92,30 +94,35 @@ impl<'a> Dealer<'a> {
 
     /// The tasks that would fit on the host if `used` were in use there.
     pub fn room_with(self, id: HostId, used: &Used) -> u32 {
-        let host = &self.books.hosts[id];
+        let host = &self.allocations.hosts[id];
         let room = self
-            .books
+            .allocations
             .need_on(self.shape, host)
-            .map(|need| self.books.room(self.shape, &need, host, used));
+            .map(|need| self.allocations.room(self.shape, &need, host, used));
         room.unwrap_or(0).min(self.layout.most_per_host())
     }
 
     pub fn nothing_shared(self) -> Vec<u64> {
-        vec![0; self.books.shared_used.len()]
+        vec![0; self.allocations.shared_used.len()]
     }
 
     /// What it would get if the open hosts were idle.
     pub fn deal_when_idle(self) -> Deal {
-        let open =
-            self.books.hosts.iter().enumerate().filter(|(_, host)| host.state == HostState::Ok);
+        let open = self
+            .allocations
+            .hosts
+            .iter()
+            .enumerate()
+            .filter(|(_, host)| host.state == HostState::Ok);
         let rooms = open.map(|(id, _)| (id, self.room_with(id, &Used::default()))).collect();
         self.deal_densely(self.layout.least_tasks(), rooms, self.nothing_shared())
     }
 
     /// The tasks that could start on the host now, without delaying any of `holds`.
     pub fn room_now(self, id: HostId, holds: &[Hold], now: Timestamp) -> u32 {
-        let (books, shape, host) = (self.books, self.shape, &self.books.hosts[id]);
-        let need = books
+        let (allocations, shape, host) =
+            (self.allocations, self.shape, &self.allocations.hosts[id]);
+        let need = allocations
             .could_take(shape, host, now)
             .filter(|_| !shape.exclusive || host.allocations.is_empty());
         let Some(need) = need else { return 0 };
@@ -126,10 +133,10 @@ impl<'a> Dealer<'a> {
             // Which GPUs a task would get matters too, so they are tried one by one.
             let (mut used, mut room) = (host.used.clone(), hold.room.clone());
             let fits = |_: &u32| {
-                let holding = host.member_holding(shape, &need, 1, &used);
-                let is_crowding = room.is_crowded_by(books, id, &holding, end);
-                used.take(&holding);
-                room.used.take(&holding);
+                let grant = host.member_holding(shape, &need, 1, &used);
+                let is_crowding = room.is_crowded_by(allocations, id, &grant, end);
+                used.take(&grant);
+                room.used.take(&grant);
                 !is_crowding
             };
             (0..most).take_while(fits).count() as u32
@@ -138,7 +145,8 @@ impl<'a> Dealer<'a> {
 
     /// The use of the shared resources that a start now has to reckon with.
     pub fn shared_now(self, holds: &[Hold], now: Timestamp) -> Vec<u64> {
-        let (mut used, end) = (self.books.shared_used.clone(), end_if_started(self.shape, now));
+        let (mut used, end) =
+            (self.allocations.shared_used.clone(), end_if_started(self.shape, now));
         let outlasted = holds.iter().filter(|hold| outlasts(end, hold.room.start));
         for &(position, then) in outlasted.flat_map(|hold| &hold.room.shared) {
             used[position] = used[position].max(then);

@@ -2,19 +2,19 @@
 
 use std::borrow::Cow;
 
-use xce_protocol::Timestamp;
-use xce_protocol::host::HostState;
-use xce_protocol::schedule::{Demand, Need, Shape};
-use xce_protocol::units::{Gpus, Size};
+use xce_model::Timestamp;
+use xce_model::host::HostState;
+use xce_model::schedule::{Demand, Resources, Shape};
+use xce_model::units::{Gpus, Size};
 
-use crate::books::{Host, HostId, Mismatch, Scope, Shortage, Used};
 use crate::hold::{Hold, HoldKind, end_if_started};
 use crate::{Amount, PendingReason, Scheduler, Waiting};
+use xce_model::allocations::{Host, HostId, Mismatch, Scope, Shortage, Used};
 
 const HOLDERS_NAMED: usize = 8;
 
 /// A host that a shape may use, and what it takes there.
-type Suitable<'a> = (HostId, &'a Host, Cow<'a, Need>);
+type Suitable<'a> = (HostId, &'a Host, Cow<'a, Resources>);
 
 impl Scheduler {
     pub fn explain(&self, demand: &Demand, now: Timestamp) -> Waiting {
@@ -28,19 +28,20 @@ impl Scheduler {
             .find(|hold| hold.demand == demand.id && hold.kind != HoldKind::Resumption);
         if let Some(promise) = own.filter(|hold| hold.kind == HoldKind::Promise) {
             return PendingReason::Preempting {
-                host: self.books.hosts[promise.room.host].name.clone(),
+                host: self.allocations.hosts[promise.room.host].name.clone(),
             }
             .into();
         }
-        let reason =
-            match self.holds_of_others(demand).find(|hold| hold.stops_queue_of(&self.books, shape))
-            {
-                Some(first) => {
-                    PendingReason::Behind { job: first.demand.job, queue: shape.queue.clone() }
-                }
-                None if shape.layout.is_some() => self.gang_obstacle(demand, now),
-                None => self.obstacle(demand, now),
-            };
+        let reason = match self
+            .holds_of_others(demand)
+            .find(|hold| hold.stops_queue_of(&self.allocations, shape))
+        {
+            Some(first) => {
+                PendingReason::Behind { job: first.demand.job, queue: shape.queue.clone() }
+            }
+            None if shape.layout.is_some() => self.gang_obstacle(demand, now),
+            None => self.obstacle(demand, now),
+        };
         let expected_start = match &reason {
             PendingReason::Reserved { until, .. } => Some(*until),
             _ => {
@@ -60,9 +61,10 @@ impl Scheduler {
 
     /// Why no open host could run the shape, even if the cluster were idle.
     pub fn misfit(&self, shape: &Shape) -> Option<PendingReason> {
-        let books = &self.books;
-        let fitting =
-            || self.suitable(shape).filter(|(_, host, need)| books.fits_when_idle(host, need));
+        let allocations = &self.allocations;
+        let fitting = || {
+            self.suitable(shape).filter(|(_, host, need)| allocations.fits_when_idle(host, need))
+        };
         if fitting().any(|(_, host, _)| host.state == HostState::Ok) {
             return self.gang_misfit(shape);
         }
@@ -72,14 +74,15 @@ impl Scheduler {
         };
         let open = || self.suitable(shape).filter(|(_, host, _)| host.state == HostState::Ok);
         let too_few = || {
-            let mut large_enough = open()
-                .filter(|(_, host, need)| books.shortage(&Used::default(), host, need).is_none());
+            let mut large_enough = open().filter(|(_, host, need)| {
+                allocations.shortage(&Used::default(), host, need).is_none()
+            });
             let (_, host, need) = large_enough.next()?;
-            let (name, needs) = books.shared_shortage(&[], host, &need)?.clone();
-            let count = books
+            let (name, needs) = allocations.shared_shortage(&[], host, &need)?.clone();
+            let count = allocations
                 .conf
                 .shared_resource(&name, &host.name)
-                .map_or(0, |at| books.conf.resources[at].count);
+                .map_or(0, |at| allocations.conf.resources[at].count);
             Some(PendingReason::TooFewShared { name, needs, count })
         };
         let too_large = || {
@@ -92,15 +95,20 @@ impl Scheduler {
     }
 
     fn suitable<'a>(&'a self, shape: &'a Shape) -> impl Iterator<Item = Suitable<'a>> {
-        let present =
-            self.books.hosts.iter().enumerate().filter(|(_, host)| host.state != HostState::Gone);
-        present.filter_map(|(id, host)| Some((id, host, self.books.need_on(shape, host).ok()?)))
+        let present = self
+            .allocations
+            .hosts
+            .iter()
+            .enumerate()
+            .filter(|(_, host)| host.state != HostState::Gone);
+        present
+            .filter_map(|(id, host)| Some((id, host, self.allocations.need_on(shape, host).ok()?)))
     }
 
     /// The rule that stops the host which gets furthest.
     fn mismatch(&self, shape: &Shape) -> PendingReason {
-        let present = self.books.hosts.iter().filter(|host| host.state != HostState::Gone);
-        match present.filter_map(|host| self.books.need_on(shape, host).err()).max() {
+        let present = self.allocations.hosts.iter().filter(|host| host.state != HostState::Gone);
+        match present.filter_map(|host| self.allocations.need_on(shape, host).err()).max() {
             None => PendingReason::NoHosts,
             Some(Mismatch::Queue) => PendingReason::NoHostInQueue { queue: shape.queue.clone() },
             Some(Mismatch::User) => PendingReason::NoHostForUser { user: shape.user.clone() },
@@ -115,10 +123,10 @@ impl Scheduler {
 
     fn queue_rule(&self, shape: &Shape) -> Option<PendingReason> {
         let queue = shape.queue.clone();
-        if !self.books.is_active(&queue) {
+        if !self.allocations.is_active(&queue) {
             return Some(PendingReason::QueueInactive { queue });
         }
-        let limit = self.books.reached_limit(shape)?;
+        let limit = self.allocations.reached_limit(shape)?;
         let (scope, who) = match limit.scope {
             Scope::Queue => ("queue", queue.clone()),
             Scope::User => ("user", shape.user.clone()),
@@ -129,25 +137,25 @@ impl Scheduler {
 
     /// What is in the way on the host where it comes closest to starting.
     fn obstacle(&self, demand: &Demand, now: Timestamp) -> PendingReason {
-        let (books, shape) = (&self.books, &*demand.shape);
+        let (allocations, shape) = (&self.allocations, &*demand.shape);
         let avoided = self.avoided_host(shape, now);
         let usable = || {
             self.suitable(shape).filter(move |(id, host, need)| {
                 host.state == HostState::Ok
                     && avoided != Some(*id)
-                    && books.fits_when_idle(host, need)
+                    && allocations.fits_when_idle(host, need)
             })
         };
         let unreserved =
-            || usable().filter(|(_, host, _)| books.check_span(shape, host, now).is_ok());
+            || usable().filter(|(_, host, _)| allocations.check_span(shape, host, now).is_ok());
 
         let mut delayed = None;
         for (id, host, _) in unreserved() {
-            let Ok(holding) = books.admit(shape, id, now) else { continue };
+            let Ok(grant) = allocations.admit(shape, id, now) else { continue };
             let end = end_if_started(shape, now);
             match self
                 .holds_of_others(demand)
-                .find(|hold| hold.is_delayed_by(books, id, &holding, end))
+                .find(|hold| hold.is_delayed_by(allocations, id, &grant, end))
             {
                 Some(hold) => {
                     delayed = Some(PendingReason::WouldDelay {
@@ -160,15 +168,18 @@ impl Scheduler {
         }
         let shared = || {
             let lacking = |(_, host, need): Suitable| {
-                let (name, needs) = books.shared_shortage(&books.shared_used, host, &need)?.clone();
-                Some((books.conf.shared_resource(&name, &host.name)?, name, needs))
+                let (name, needs) =
+                    allocations.shared_shortage(&allocations.shared_used, host, &need)?.clone();
+                Some((allocations.conf.shared_resource(&name, &host.name)?, name, needs))
             };
             let roomy = unreserved()
-                .filter(|(_, host, need)| books.shortage(&host.used, host, need).is_none());
-            let anywhere = unreserved().filter(|_| books.is_used_up(&shape.need));
+                .filter(|(_, host, need)| allocations.shortage(&host.used, host, need).is_none());
+            let anywhere = unreserved().filter(|_| allocations.is_used_up(&shape.need));
             let (position, name, needs) = roomy.chain(anywhere).find_map(lacking)?;
-            let (count, holders) =
-                (books.conf.resources[position].count, books.holders(position, HOLDERS_NAMED));
+            let (count, holders) = (
+                allocations.conf.resources[position].count,
+                allocations.holders(position, HOLDERS_NAMED),
+            );
             Some(PendingReason::SharedInUse { name, needs, count, holders })
         };
         let busy = || {
@@ -194,8 +205,9 @@ impl Scheduler {
         hosts: impl Iterator<Item = &'a Host>,
         now: Timestamp,
     ) -> Option<PendingReason> {
-        let against = hosts
-            .filter_map(|host| Some((self.books.reservation_against(shape, host, now)?, host)));
+        let against = hosts.filter_map(|host| {
+            Some((self.allocations.reservation_against(shape, host, now)?, host))
+        });
         let (reserved, host) = against.min_by_key(|(reserved, _)| reserved.end)?;
         Some(PendingReason::Reserved {
             reservation: reserved.name.clone(),
@@ -215,7 +227,7 @@ impl Scheduler {
         let miss = |(_, host, need): Suitable<'a>| {
             let (used, offer) = (used(host), &host.offer);
             let left = |has: Size, used: u64| Size(has.0.saturating_sub(used));
-            let (needs, has) = match self.books.shortage(&used, host, &need)? {
+            let (needs, has) = match self.allocations.shortage(&used, host, &need)? {
                 Shortage::Cpus => {
                     (Amount::Cpus(need.cpus), Amount::Cpus(offer.cpus.saturating_sub(used.cpus)))
                 }
@@ -253,8 +265,10 @@ impl Scheduler {
 
     /// The host on which the shape has just failed, if another could take it.
     pub(crate) fn avoided_host(&self, shape: &Shape, now: Timestamp) -> Option<HostId> {
-        let avoided = self.books.id(shape.avoid.as_ref()?)?;
-        let mut others = self.books.hosts.iter().enumerate().filter(|(id, _)| *id != avoided);
-        others.any(|(_, host)| self.books.could_take(shape, host, now).is_some()).then_some(avoided)
+        let avoided = self.allocations.id(shape.avoid.as_ref()?)?;
+        let mut others = self.allocations.hosts.iter().enumerate().filter(|(id, _)| *id != avoided);
+        others
+            .any(|(_, host)| self.allocations.could_take(shape, host, now).is_some())
+            .then_some(avoided)
     }
 }

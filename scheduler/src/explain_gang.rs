@@ -1,7 +1,7 @@
 //! Why a parallel job waits, when each of its tasks would fit somewhere.
 
-use xce_protocol::Timestamp;
-use xce_protocol::schedule::{Demand, Shape};
+use xce_model::Timestamp;
+use xce_model::schedule::{Demand, Shape};
 
 use crate::deal::Dealer;
 use crate::hold::{Hold, end_if_started, outlasts};
@@ -10,18 +10,19 @@ use crate::{PendingReason, Scheduler};
 impl Scheduler {
     /// Why all of the open hosts together could not run it, even if they were idle.
     pub(crate) fn gang_misfit(&self, shape: &Shape) -> Option<PendingReason> {
-        let (layout, dealer) = (shape.layout?, Dealer::new(&self.books, shape));
+        let (layout, dealer) = (shape.layout?, Dealer::new(&self.allocations, shape));
         let deal = dealer.deal_when_idle();
         (!dealer.is_enough(&deal))
             .then(|| PendingReason::ClusterTooSmall { layout, fit: deal.tasks() })
     }
 
     pub(crate) fn gang_obstacle(&self, demand: &Demand, now: Timestamp) -> PendingReason {
-        let (books, shape) = (&self.books, &*demand.shape);
-        let (dealer, hosts) = (Dealer::new(books, shape), 0..books.hosts.len());
+        let (allocations, shape) = (&self.allocations, &*demand.shape);
+        let (dealer, hosts) = (Dealer::new(allocations, shape), 0..allocations.hosts.len());
         let unhindered = dealer.deal_now(hosts.clone(), &[], now);
         if !dealer.is_enough(&unhindered) {
-            let suitable = books.hosts.iter().filter(|host| books.need_on(shape, host).is_ok());
+            let suitable =
+                allocations.hosts.iter().filter(|host| allocations.need_on(shape, host).is_ok());
             let has_no_hold = self.holds.iter().all(|hold| hold.demand != demand.id);
             let reserved = self.reserved(shape, suitable, now).filter(|_| has_no_hold);
             let (layout, fit) = (dealer.layout, unhindered.tasks());
@@ -38,7 +39,7 @@ impl Scheduler {
         let hold = binding().find(is_in_the_way).or_else(|| binding().next());
         hold.map_or(PendingReason::Placing, |hold| PendingReason::WouldDelay {
             job: hold.demand.job,
-            host: books.hosts[hold.room.host].name.clone(),
+            host: allocations.hosts[hold.room.host].name.clone(),
         })
     }
 }

@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use xce_protocol::Timestamp;
-use xce_protocol::host::HostState;
-use xce_protocol::provision::ProvisionerConf;
-use xce_protocol::schedule::Shape;
-use xce_protocol::units::Span;
+use xce_model::Timestamp;
+use xce_model::host::HostState;
+use xce_model::provision::ProvisionerConf;
+use xce_model::schedule::Shape;
+use xce_model::units::Span;
 
 use crate::Scheduler;
-use crate::books::{Books, Host, Mismatch, Used};
 use crate::classes::Class;
 use crate::deal::Dealer;
+use xce_model::allocations::{Allocations, Host, Mismatch, Used};
 
 /// Why a provisioner's workers could never run a shape, in words that follow "they".
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -43,50 +43,54 @@ pub struct Fit {
     allowed: u32,
 }
 
-impl Books {
-    pub fn fit(&self, shape: &Shape, provisioner: &ProvisionerConf) -> Result<Fit, Unfit> {
-        let ProvisionerConf { users, max_workers, max_workers_per_user, .. } = provisioner;
-        if !users.is_empty() && !self.conf.lists_user(users, &shape.user) {
-            return Err(Unfit::User);
-        }
-        let host = Host {
-            name: provisioner.host_name(0),
-            offer: Arc::new(provisioner.offer.clone()),
-            state: HostState::Ok,
-            connected: true,
-            used: Used::default(),
-            allocations: BTreeMap::new(),
-            backlog: None,
-        };
-        let need = self.need_on(shape, &host).map_err(|mismatch| match mismatch {
-            Mismatch::Queue => Unfit::Queue,
-            Mismatch::User => Unfit::User,
-            Mismatch::Type => Unfit::Type,
-            Mismatch::Label(requirement) => Unfit::Label(requirement.to_string()),
-        })?;
-        let longest = provisioner.longest_job(self.conf.timing.kill_grace);
-        if let Some(longest) = longest.filter(|&longest| shape.time_limit > Some(longest)) {
-            return Err(Unfit::Time(Span(longest)));
-        }
-        let (room, layout) =
-            (self.room(shape, &need, &host, &host.used), Dealer::new(self, shape).layout);
-        let portions = || layout.portions(layout.least_tasks());
-        if !self.fits_when_idle(&host, &need) || portions().any(|portion| portion.least > room) {
-            return Err(Unfit::Size);
-        }
-        let hosts: u32 = portions().map(|it| it.tasks.div_ceil(it.most.min(room))).sum();
-        if hosts > *max_workers.min(max_workers_per_user) {
-            return Err(Unfit::Count);
-        }
-        Ok(Fit {
-            workers: match hosts {
-                1 if !shape.exclusive => 1.0 / f64::from(room / layout.least_tasks()),
-                _ => hosts.into(),
-            },
-            tasks_per_worker: room.min(layout.most_per_host()),
-            allowed: self.shared_room(&need, &host, &self.shared_used) / layout.least_tasks(),
-        })
+/// What one element of the shape would take of the provisioner's workers.
+pub fn fit(
+    allocations: &Allocations,
+    shape: &Shape,
+    provisioner: &ProvisionerConf,
+) -> Result<Fit, Unfit> {
+    let ProvisionerConf { users, max_workers, max_workers_per_user, .. } = provisioner;
+    if !users.is_empty() && !allocations.conf.lists_user(users, &shape.user) {
+        return Err(Unfit::User);
     }
+    let host = Host {
+        name: provisioner.host_name(0),
+        offer: Arc::new(provisioner.offer.clone()),
+        state: HostState::Ok,
+        connected: true,
+        used: Used::default(),
+        allocations: BTreeMap::new(),
+        backlog: None,
+    };
+    let need = allocations.need_on(shape, &host).map_err(|mismatch| match mismatch {
+        Mismatch::Queue => Unfit::Queue,
+        Mismatch::User => Unfit::User,
+        Mismatch::Type => Unfit::Type,
+        Mismatch::Label(requirement) => Unfit::Label(requirement.to_string()),
+    })?;
+    let longest = provisioner.longest_job(allocations.conf.timing.kill_grace);
+    if let Some(longest) = longest.filter(|&longest| shape.time_limit > Some(longest)) {
+        return Err(Unfit::Time(Span(longest)));
+    }
+    let (room, layout) =
+        (allocations.room(shape, &need, &host, &host.used), Dealer::new(allocations, shape).layout);
+    let portions = || layout.portions(layout.least_tasks());
+    if !allocations.fits_when_idle(&host, &need) || portions().any(|portion| portion.least > room) {
+        return Err(Unfit::Size);
+    }
+    let hosts: u32 = portions().map(|it| it.tasks.div_ceil(it.most.min(room))).sum();
+    if hosts > *max_workers.min(max_workers_per_user) {
+        return Err(Unfit::Count);
+    }
+    Ok(Fit {
+        workers: match hosts {
+            1 if !shape.exclusive => 1.0 / f64::from(room / layout.least_tasks()),
+            _ => hosts.into(),
+        },
+        tasks_per_worker: room.min(layout.most_per_host()),
+        allowed: allocations.shared_room(&need, &host, &allocations.shared_used)
+            / layout.least_tasks(),
+    })
 }
 
 /// What rounding may have added to a sum of fractions of a worker.
@@ -103,8 +107,8 @@ impl Scheduler {
         most: impl Fn(usize, &str) -> u32,
         now: Timestamp,
     ) -> BTreeMap<&str, Vec<u32>> {
-        let provisioners = &self.books.conf.provisioners;
-        let provided = provided.filter_map(|name| self.books.host(name));
+        let provisioners = &self.allocations.conf.provisioners;
+        let provided = provided.filter_map(|name| self.allocations.host(name));
         let empty = Vec::from_iter(provided.filter(|host| host.allocations.is_empty()));
         let mut filled = BTreeMap::<&str, Vec<f64>>::new();
         for (_, class) in self.classes.all.iter().filter(|(_, class)| class.queue.is_some()) {
@@ -112,7 +116,7 @@ impl Scheduler {
             let filled = filled.entry(user).or_insert_with(|| vec![0.0; provisioners.len()]);
             let mut served = 0;
             for (position, filled) in filled.iter_mut().enumerate() {
-                let Ok(fit) = self.books.fit(&class.shape, &provisioners[position]) else {
+                let Ok(fit) = fit(&self.allocations, &class.shape, &provisioners[position]) else {
                     continue;
                 };
                 let idle = self.idle_hosts_for(&class.shape, fit, &empty, now);
@@ -129,8 +133,9 @@ impl Scheduler {
 
     /// Whether the host is open and empty, and no waiting job could use it.
     pub fn is_spare(&self, name: &str, now: Timestamp) -> bool {
-        self.books.host(name).is_some_and(|host| {
-            let suits = |class: &Class| self.books.could_take(&class.shape, host, now).is_some();
+        self.allocations.host(name).is_some_and(|host| {
+            let suits =
+                |class: &Class| self.allocations.could_take(&class.shape, host, now).is_some();
             host.takes_work()
                 && host.allocations.is_empty()
                 && !self.classes.all.iter().any(|(_, class)| suits(class))
@@ -139,7 +144,8 @@ impl Scheduler {
 
     /// How many of the class's elements wait for nothing but hosts, counting no further than `most`.
     fn startable(&self, class: &Class, most: u64) -> u64 {
-        let most = self.books.limit(&class.shape).map_or(most, |it| most.min(it.room().into()));
+        let most =
+            self.allocations.limit(&class.shape).map_or(most, |it| most.min(it.room().into()));
         let mut total = 0;
         for (_, entry) in class.waiting.iter() {
             total += u64::from(entry.count);
@@ -154,11 +160,11 @@ impl Scheduler {
     /// that do so between joining and being given their first job.
     fn idle_hosts_for(&self, shape: &Shape, fit: Fit, empty: &[&Host], now: Timestamp) -> f64 {
         if fit.workers <= 1.0 {
-            let suits = |host: &&&Host| self.books.could_take(shape, host, now).is_some();
+            let suits = |host: &&&Host| self.allocations.could_take(shape, host, now).is_some();
             return empty.iter().filter(suits).count() as f64;
         }
-        let dealer = Dealer::new(&self.books, shape);
+        let dealer = Dealer::new(&self.allocations, shape);
         let is_idle = |&id: &usize| dealer.room_now(id, &[], now) >= fit.tasks_per_worker;
-        (0..self.books.hosts.len()).filter(is_idle).count() as f64
+        (0..self.allocations.hosts.len()).filter(is_idle).count() as f64
     }
 }

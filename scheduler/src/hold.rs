@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use xce_protocol::Timestamp;
-use xce_protocol::cluster::Policy;
-use xce_protocol::schedule::{Activity, Allocation, DemandId, Holding, Need, Shape};
-use xce_protocol::units::Gpus;
+use xce_model::Timestamp;
+use xce_model::cluster::Policy;
+use xce_model::schedule::{Activity, Allocation, DemandId, Grant, Resources, Shape};
+use xce_model::units::Gpus;
 
-use crate::books::{Books, Host, HostId, Used, shared_draws};
 use crate::deal::Dealer;
+use xce_model::allocations::{Allocations, Host, HostId, Used, shared_draws};
 
 /// When an allocation is sure to be over. It may be in the past.
 pub fn latest_end(allocation: &Allocation) -> Timestamp {
@@ -54,25 +54,25 @@ impl Room {
     /// The earliest that the shape is sure to fit on the host. `elsewhere` are the allocations on
     /// any host that hold a shared resource which it needs.
     pub fn earliest(
-        books: &Books,
+        allocations: &Allocations,
         shape: &Shape,
         id: HostId,
         elsewhere: &[&Allocation],
         now: Timestamp,
     ) -> Option<Self> {
-        let host = &books.hosts[id];
-        let need = books.could_take(shape, host, now)?;
+        let host = &allocations.hosts[id];
+        let need = allocations.could_take(shape, host, now)?;
         let others = elsewhere.iter().copied().filter(|other| other.host != host.name);
         let mut ending: Vec<_> =
             host.allocations.values().chain(others).map(|a| (latest_end(a).max(now), a)).collect();
         ending.sort_unstable_by_key(|(end, allocation)| (*end, allocation.attempt));
 
         let (mut used, mut shared_used, mut start) =
-            (host.used.clone(), books.shared_used.clone(), now);
+            (host.used.clone(), allocations.shared_used.clone(), now);
         for (end, allocation) in ending {
             let fits = || {
-                books.shortage(&used, host, &need).is_none()
-                    && books.shared_shortage(&shared_used, host, &need).is_none()
+                allocations.shortage(&used, host, &need).is_none()
+                    && allocations.shared_shortage(&shared_used, host, &need).is_none()
             };
             if end > start && fits() {
                 break;
@@ -80,12 +80,12 @@ impl Room {
             if end == Timestamp::NEVER {
                 // Any of them may be the one that ends, so nothing that it needs is spare.
                 return Some(Self::with(
-                    books,
+                    allocations,
                     id,
                     need.into_owned(),
                     end,
                     host.used.clone(),
-                    &books.shared_used,
+                    &allocations.shared_used,
                 ));
             }
             start = end;
@@ -93,32 +93,32 @@ impl Room {
                 used.remove(allocation);
             }
             for (position, count) in
-                shared_draws(&books.conf, &allocation.holding.need, &allocation.host)
+                shared_draws(&allocations.conf, &allocation.grant.need, &allocation.host)
             {
                 shared_used[position] -= count;
             }
         }
-        let clear = books.check_span(shape, host, start).is_ok();
-        clear.then(|| Self::with(books, id, need.into_owned(), start, used, &shared_used))
+        let clear = allocations.check_span(shape, host, start).is_ok();
+        clear.then(|| Self::with(allocations, id, need.into_owned(), start, used, &shared_used))
     }
 
     /// `need` on top of what is in use, even where there is too little.
     pub fn with(
-        books: &Books,
+        allocations: &Allocations,
         id: HostId,
-        need: Need,
+        need: Resources,
         start: Timestamp,
         mut used: Used,
         shared_used: &[u64],
     ) -> Self {
-        let host = &books.hosts[id];
-        let draws = shared_draws(&books.conf, &need, &host.name);
+        let host = &allocations.hosts[id];
+        let draws = shared_draws(&allocations.conf, &need, &host.name);
         let shared = draws
             .map(|(position, count)| (position, shared_used[position].saturating_add(count)))
             .collect();
-        let holding = used.holding(&host.offer, need);
-        used.take(&holding);
-        if holding.devices.len() < holding.need.gpus.devices() as usize {
+        let grant = used.grant(&host.offer, need);
+        used.take(&grant);
+        if grant.devices.len() < grant.need.gpus.devices() as usize {
             used.gpus = host.offer.gpus.iter().map(|id| (id.clone(), Gpus::DEVICE)).collect();
         }
         Self { host: id, start, used, shared }
@@ -132,14 +132,14 @@ impl Room {
         mut used: Used,
         shared_after: &[u64],
     ) -> Self {
-        let (books, host) = (dealer.books, &dealer.books.hosts[id]);
-        let need = books.need_on(dealer.shape, host).unwrap_or_default();
-        let holding = host.member_holding(dealer.shape, &need, tasks, &used);
-        used.take(&holding);
-        if (holding.devices.len() as u64) < u64::from(need.gpus.devices()) * u64::from(tasks) {
+        let (allocations, host) = (dealer.allocations, &dealer.allocations.hosts[id]);
+        let need = allocations.need_on(dealer.shape, host).unwrap_or_default();
+        let grant = host.member_holding(dealer.shape, &need, tasks, &used);
+        used.take(&grant);
+        if (grant.devices.len() as u64) < u64::from(need.gpus.devices()) * u64::from(tasks) {
             used.gpus = host.offer.gpus.iter().map(|id| (id.clone(), Gpus::DEVICE)).collect();
         }
-        let draws = shared_draws(&books.conf, &need, &host.name);
+        let draws = shared_draws(&allocations.conf, &need, &host.name);
         let shared = draws.map(|(position, _)| (position, shared_after[position])).collect();
         Self { host: id, start, used, shared }
     }
@@ -147,40 +147,48 @@ impl Room {
     /// Whether starting this on `id` would delay the blocked job on its host.
     pub fn is_crowded_by(
         &self,
-        books: &Books,
+        allocations: &Allocations,
         id: HostId,
-        holding: &Holding,
+        grant: &Grant,
         end: Timestamp,
     ) -> bool {
-        let host = &books.hosts[id];
-        let share = holding.need.gpus.share();
+        let host = &allocations.hosts[id];
+        let share = grant.need.gpus.share();
         let full = |device: &String| {
             self.used.gpus.get(device).is_some_and(|load| load + share > Gpus::DEVICE)
         };
         id == self.host
             && outlasts(end, self.start)
-            && (books.shortage(&self.used, host, &holding.need).is_some()
-                || holding.devices.iter().any(full))
+            && (allocations.shortage(&self.used, host, &grant.need).is_some()
+                || grant.devices.iter().any(full))
     }
 
     /// Whether it would delay the blocked job by taking a shared resource.
-    pub fn is_drained_by(&self, books: &Books, host: &Host, need: &Need, end: Timestamp) -> bool {
+    pub fn is_drained_by(
+        &self,
+        allocations: &Allocations,
+        host: &Host,
+        need: &Resources,
+        end: Timestamp,
+    ) -> bool {
         outlasts(end, self.start)
-            && shared_draws(&books.conf, need, &host.name).any(|(drawn, count)| {
-                let left = |used: u64| books.conf.resources[drawn].count.saturating_sub(used);
+            && shared_draws(&allocations.conf, need, &host.name).any(|(drawn, count)| {
+                let left = |used: u64| allocations.conf.resources[drawn].count.saturating_sub(used);
                 self.shared.iter().any(|&(position, used)| position == drawn && count > left(used))
             })
     }
 
     /// Counts in a job that has been allowed to start.
-    pub fn admit(&mut self, books: &Books, id: HostId, holding: &Holding, end: Timestamp) {
+    pub fn admit(&mut self, allocations: &Allocations, id: HostId, grant: &Grant, end: Timestamp) {
         if !outlasts(end, self.start) {
             return;
         }
         if id == self.host {
-            self.used.take(holding);
+            self.used.take(grant);
         }
-        for (drawn, count) in shared_draws(&books.conf, &holding.need, &books.hosts[id].name) {
+        for (drawn, count) in
+            shared_draws(&allocations.conf, &grant.need, &allocations.hosts[id].name)
+        {
             self.shared
                 .iter_mut()
                 .filter(|(position, _)| *position == drawn)
@@ -192,27 +200,30 @@ impl Room {
 impl Hold {
     pub fn is_delayed_by(
         &self,
-        books: &Books,
+        allocations: &Allocations,
         id: HostId,
-        holding: &Holding,
+        grant: &Grant,
         end: Timestamp,
     ) -> bool {
-        self.room.is_crowded_by(books, id, holding, end)
-            || self.room.is_drained_by(books, &books.hosts[id], &holding.need, end)
+        self.room.is_crowded_by(allocations, id, grant, end)
+            || self.room.is_drained_by(allocations, &allocations.hosts[id], &grant.need, end)
     }
 
     /// Whether this would keep its place before a new job of that shape.
-    pub fn precedes(&self, books: &Books, shape: &Shape) -> bool {
-        let fair = books.conf.queue(&self.shape.queue).is_some_and(|queue| queue.fair_share);
-        books.urgency(&self.shape) >= books.urgency(shape)
+    pub fn precedes(&self, allocations: &Allocations, shape: &Shape) -> bool {
+        let fair = allocations.conf.queue(&self.shape.queue).is_some_and(|queue| queue.fair_share);
+        allocations.urgency(&self.shape) >= allocations.urgency(shape)
             || (fair && self.shape.queue == shape.queue)
     }
 
     /// Whether this is the first blocked job of the shape's queue, and that queue keeps its order.
-    pub fn stops_queue_of(&self, books: &Books, shape: &Shape) -> bool {
+    pub fn stops_queue_of(&self, allocations: &Allocations, shape: &Shape) -> bool {
         matches!(self.kind, HoldKind::Reservation { .. })
             && self.shape.queue == shape.queue
-            && books.conf.queue(&shape.queue).is_some_and(|queue| queue.policy == Policy::Fifo)
+            && allocations
+                .conf
+                .queue(&shape.queue)
+                .is_some_and(|queue| queue.policy == Policy::Fifo)
     }
 }
 

@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
-use xce_protocol::Timestamp;
-use xce_protocol::cluster::Placement;
+use xce_model::Timestamp;
+use xce_model::cluster::Placement;
 
-use crate::books::{Host, HostId};
 use crate::hold::latest_end;
+use xce_model::allocations::{Host, HostId};
 
 /// Free CPUs, then how long ago the host was last chosen. Packing goes up this order, and spreading
 /// goes down it, which makes it rotate among equal hosts.

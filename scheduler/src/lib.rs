@@ -8,13 +8,12 @@
 //! A pass costs what changed. Waiting jobs are grouped by shape, and a shape that fitted nowhere
 //! is tried again only on the hosts that have had something freed since.
 
-pub mod books;
 mod classes;
 mod deal;
 mod dense;
 mod explain;
 mod explain_gang;
-mod forecast;
+pub mod forecast;
 mod hold;
 mod hosts;
 mod pass;
@@ -25,20 +24,20 @@ pub mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use xce_protocol::schedule::{Activity, Allocation, Change, Decision, Demand, Leeway};
-use xce_protocol::{AttemptId, Timestamp};
+use xce_model::schedule::{Activity, Allocation, Change, Decision, Demand, ElasticBounds};
+use xce_model::{AttemptId, Timestamp};
 
-use books::{Books, HostId};
 use classes::Classes;
 use hold::Hold;
 use hosts::HostIndex;
 use pass::Pass;
 pub use reason::{Amount, PendingReason, Waiting};
 use usage::Users;
+use xce_model::allocations::{Allocations, HostId};
 
 #[derive(Default)]
 pub struct Scheduler {
-    books: Books,
+    allocations: Allocations,
     index: HostIndex,
     classes: Classes,
     users: Users,
@@ -47,7 +46,7 @@ pub struct Scheduler {
     /// Attempts that have lent their CPUs.
     preempted: BTreeSet<(HostId, AttemptId)>,
     /// The elastic jobs that run.
-    leeways: BTreeMap<AttemptId, Leeway>,
+    elastic_jobs: BTreeMap<AttemptId, ElasticBounds>,
     /// Hosts with elements sent ahead.
     backlogs: BTreeSet<HostId>,
     /// The host index's stamp when the last pass began.
@@ -59,19 +58,21 @@ impl Scheduler {
     pub fn handle(&mut self, change: &Change) {
         self.changed = true;
         match change {
-            Change::Demand(demand) => self.classes.set(demand, &self.books, &mut self.users),
+            Change::Demand(demand) => self.classes.set(demand, &self.allocations, &mut self.users),
             Change::DemandRemoved(id) => self.classes.remove(*id),
             Change::Usage { user, usage } => self.users.set(user, usage),
-            Change::Leeway { attempt, leeway: None } => drop(self.leeways.remove(attempt)),
-            Change::Leeway { attempt, leeway: Some(leeway) } => {
-                let old = self.leeways.insert(*attempt, leeway.clone());
+            Change::ElasticBounds { attempt, bounds: None } => {
+                drop(self.elastic_jobs.remove(attempt))
+            }
+            Change::ElasticBounds { attempt, bounds: Some(bounds) } => {
+                let old = self.elastic_jobs.insert(*attempt, bounds.clone());
                 // Any of its hosts may now be had, though nothing has been freed there.
-                if leeway.surplus > old.map_or(0, |old| old.surplus) {
-                    self.classes.reset(&self.books);
+                if bounds.surplus > old.map_or(0, |old| old.surplus) {
+                    self.classes.reset(&self.allocations);
                 }
             }
             Change::Allocated(allocation) => {
-                let Some(host) = self.books.id(&allocation.host) else { return };
+                let Some(host) = self.allocations.id(&allocation.host) else { return };
                 let old = self.allocate(host, allocation.clone());
                 // A start frees nothing, but a pause or a new limit may let others in.
                 if old.is_some_and(|old| {
@@ -81,22 +82,26 @@ impl Scheduler {
                 }
             }
             Change::Released { host, attempt } => {
-                let Some(host) = self.books.id(host) else { return };
+                let Some(host) = self.allocations.id(host) else { return };
                 self.release(host, *attempt);
                 self.index.refresh(host);
             }
             Change::Host { name, .. }
             | Change::HostRemoved(name)
-            | Change::Backlog { host: name, .. } => {
-                self.books.handle(change);
-                let Some(host) = self.books.id(name) else { return };
-                self.index.update(host, &self.books.hosts[host]);
+            | Change::PrefetchQueue { host: name, .. } => {
+                self.allocations.handle(change);
+                let Some(host) = self.allocations.id(name) else { return };
+                self.index.update(host, &self.allocations.hosts[host]);
                 self.index.refresh(host);
-                set_member(&mut self.backlogs, host, self.books.hosts[host].backlog.is_some());
+                set_member(
+                    &mut self.backlogs,
+                    host,
+                    self.allocations.hosts[host].backlog.is_some(),
+                );
             }
             Change::Conf(_) | Change::InactiveQueues(_) | Change::Reservations(_) => {
-                self.books.handle(change);
-                self.users.configure(&self.books.conf);
+                self.allocations.handle(change);
+                self.users.configure(&self.allocations.conf);
                 self.reconsider();
             }
         }
@@ -105,7 +110,7 @@ impl Scheduler {
     /// Forgets what is known not to fit, and what was set aside. Call it when decisions were
     /// refused or not carried out.
     pub fn reconsider(&mut self) {
-        self.classes.reset(&self.books);
+        self.classes.reset(&self.allocations);
         self.holds.clear();
         self.changed = true;
     }
@@ -140,8 +145,10 @@ impl Scheduler {
         if let Some(mut placements) = self.shortcut(demand, now) {
             return placements.pop().map(|(host, _)| host);
         }
-        let is_unclaimed = self.is_quiet() && self.preempted.is_empty() && self.leeways.is_empty();
-        let suits = self.books.could_take(&demand.shape, self.books.host(host)?, now).is_some();
+        let is_unclaimed =
+            self.is_quiet() && self.preempted.is_empty() && self.elastic_jobs.is_empty();
+        let suits =
+            self.allocations.could_take(&demand.shape, self.allocations.host(host)?, now).is_some();
         (is_unclaimed && suits).then(|| host.into())
     }
 
@@ -149,8 +156,8 @@ impl Scheduler {
         !self.changed && self.classes.all.is_empty() && self.backlogs.is_empty()
     }
 
-    pub fn books(&self) -> &Books {
-        &self.books
+    pub fn allocations(&self) -> &Allocations {
+        &self.allocations
     }
 
     /// Returns the allocation that this one replaces.
@@ -158,16 +165,16 @@ impl Scheduler {
         let preempted = allocation.activity == Activity::Preempted;
         set_member(&mut self.preempted, (host, allocation.attempt), preempted);
         self.users.charge(&allocation, 1.0);
-        let old = self.books.allocate(host, allocation);
+        let old = self.allocations.allocate(host, allocation);
         old.iter().for_each(|old| self.users.charge(old, -1.0));
-        self.index.update(host, &self.books.hosts[host]);
+        self.index.update(host, &self.allocations.hosts[host]);
         old
     }
 
     fn release(&mut self, host: HostId, attempt: AttemptId) {
         self.preempted.remove(&(host, attempt));
-        self.books.release(host, attempt).inspect(|old| self.users.charge(old, -1.0));
-        self.index.update(host, &self.books.hosts[host]);
+        self.allocations.release(host, attempt).inspect(|old| self.users.charge(old, -1.0));
+        self.index.update(host, &self.allocations.hosts[host]);
     }
 }
 

@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use xce_protocol::Timestamp;
-use xce_protocol::cluster::{Policy, QueueConf};
-use xce_protocol::schedule::DemandId;
+use xce_model::Timestamp;
+use xce_model::cluster::{Policy, QueueConf};
+use xce_model::schedule::DemandId;
 
 use crate::classes::{Class, Entry};
 use crate::usage::{Shares, Standing, Users};

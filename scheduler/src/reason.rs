@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use xce_protocol::host::HostState;
-use xce_protocol::job::{Explanation, Fact, Layout, Reason, Requirement};
-use xce_protocol::units::{Gpus, Size};
-use xce_protocol::{JobId, Timestamp};
+use xce_model::host::HostState;
+use xce_model::job::{Explanation, Fact, Layout, Reason, Requirement};
+use xce_model::units::{Gpus, Size};
+use xce_model::{JobId, Timestamp};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Waiting {

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use xce_protocol::Timestamp;
-use xce_protocol::cluster::ClusterConf;
-use xce_protocol::schedule::{Allocation, Usage};
+use xce_model::Timestamp;
+use xce_model::cluster::ClusterConf;
+use xce_model::schedule::{Allocation, Usage};
 
 const RUNS_REMEMBERED: usize = 2;
 /// Charged for each CPU from the moment it is given, so that equal users take turns in one pass.
@@ -94,7 +94,7 @@ impl Users {
     /// Counts an allocation in, or with a `sign` of -1 out again.
     pub fn charge(&mut self, allocation: &Allocation, sign: f64) {
         let id = self.id(&allocation.shape.user);
-        let (user, cpus) = (&mut self.all[id], sign * f64::from(allocation.holding.need.cpus));
+        let (user, cpus) = (&mut self.all[id], sign * f64::from(allocation.grant.need.cpus));
         user.cpus += cpus;
         // Whole seconds keep the sum exact, so that it returns to zero.
         user.cpu_starts += cpus * whole_seconds(allocation.since);

@@ -3,9 +3,10 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
+use xce_model::fault::FaultKind;
+use xce_model::limits::{FRAME_BYTES, SCRIPT_BYTES};
 use xce_protocol::codec;
-use xce_protocol::limits::{FRAME_BYTES, SCRIPT_BYTES};
-use xce_protocol::message::{Answer, FaultKind, Hello, Opcode, Query, Reply, Request, VERSION};
+use xce_protocol::message::{Answer, Hello, Opcode, Query, Reply, Request, VERSION};
 use xce_protocol::net::{AccessFile, LinkError};
 
 use crate::harness::{Cluster, Ran, RawLink, assert_has, until};

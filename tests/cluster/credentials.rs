@@ -3,8 +3,10 @@
 use std::os::unix::fs::{PermissionsExt, symlink};
 
 use rustix::process::Signal;
-use xce_protocol::Timestamp;
-use xce_protocol::message::{Access, Answer, Bearer, FaultKind, Forward, Query, Reply, Request};
+use xce_model::Timestamp;
+use xce_model::fault::FaultKind;
+use xce_model::identity::Bearer;
+use xce_protocol::message::{Access, Answer, Forward, Query, Reply, Request};
 use xce_protocol::net::{AccessFile, Credential};
 
 use crate::harness::{Cluster, Group, Ran, RawLink, assert_has, free_address, gate, until};
@@ -84,7 +86,7 @@ fn revoking_the_administrator_ends_their_jobs_credentials_and_replaces_their_fil
     cluster.wait_for_lines("asked", 1);
     std::fs::copy(cluster.admin_access(), cluster.path("leaked.access")).unwrap();
     // The answer may lose the race with the closing of its connection.
-    cluster.run(&format!("access revoke --user {}", xce_protocol::system::user_name()));
+    cluster.run(&format!("access revoke --user {}", xce_system::user_name()));
     assert_has(&cluster.fails("--access leaked.access jobs"), "was revoked");
     until("admin.access is new", || cluster.run("jobs").code == Some(0));
     cluster.touch("go");
@@ -103,7 +105,7 @@ fn a_token_ends_with_its_id_its_user_or_the_file_that_made_it() {
         let token = cluster.json(&format!("{} access token", cluster.as_user("ann")));
         let bearer = Bearer(token["token"].as_str().unwrap().into());
         let get = |query| Request::Forward(Forward::new(bearer.clone(), &Request::Get(query)));
-        api.send(&get(Query::Wait(xce_protocol::JobId(id).into())));
+        api.send(&get(Query::Wait(xce_model::JobId(id).into())));
         assert!(api.call(&get(Query::Queues)).is_ok());
         cluster
             .ok(&format!("access revoke {}", which.replace("ID", token["id"].as_str().unwrap())));
@@ -197,7 +199,7 @@ fn only_a_marked_worker_vouches_and_a_bound_one_only_for_its_user() {
         assert_denied(vouch(unmarked, "ann"), "may not vouch");
     }
     assert_denied(vouch("worker --login --user bob", "ann"), "bound to bob");
-    for privileged in ["root", "0", "boss", &xce_protocol::system::user_name()] {
+    for privileged in ["root", "0", "boss", &xce_system::user_name()] {
         assert_denied(vouch("worker --login", privileged), "no host may vouch");
     }
     let Ok(Reply::AccessFile(text)) = vouch("worker --login --user ann", "ann") else { panic!() };

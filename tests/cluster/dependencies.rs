@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use xce_protocol::job::{JobOption, JobSpec};
+use xce_model::job::{JobOption, JobSpec};
 use xce_protocol::message::JobVerb;
 
 use crate::harness::{Cluster, assert_has, gate, until};

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use rustix::process::Signal;
-use xce_protocol::JobId;
-use xce_protocol::job::{Environment, JobOption, JobSpec};
+use xce_model::JobId;
+use xce_model::job::{Environment, JobOption, JobSpec};
 use xce_protocol::message::{JobSub, Reply, Request, RequestKey};
 
 use crate::harness::{Cluster, Ran, RawLink, assert_has, gate, until};

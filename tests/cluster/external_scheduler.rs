@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use rustix::process::Signal;
-use xce_protocol::JobId;
-use xce_protocol::job::Reason;
-use xce_protocol::message::FaultKind;
-use xce_protocol::schedule::{Change, Decision, DemandId};
+use xce_model::JobId;
+use xce_model::fault::FaultKind;
+use xce_model::job::Reason;
+use xce_model::schedule::{Change, Decision, DemandId};
 use xceclient::{Feed, SchedulerRole};
 
 use crate::harness::{Cluster, Daemon, Ran, assert_has, until};

@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::process::Signal;
 use serde_json::Value;
-use xce_protocol::message::{FaultKind, Query, Reply, Request};
+use xce_model::fault::FaultKind;
+use xce_protocol::message::{Query, Reply, Request};
 use xce_protocol::net::AccessFile;
 
 use crate::c_api::{C, build};
@@ -141,11 +142,11 @@ fn a_frozen_leader_is_replaced_and_then_answers_nothing_stale() {
     group.done(later);
     group.touch("go");
     assert!(waiter.wait().success());
-    link.send(&Request::Get(Query::Job(xce_protocol::JobId(later).into())));
+    link.send(&Request::Get(Query::Job(xce_model::JobId(later).into())));
     frozen.signal(Signal::CONT);
     match link.answer() {
         Ok(Err(fault)) => assert_eq!(fault.kind, FaultKind::Again, "{fault}"),
-        Ok(Ok(reply)) => assert!(matches!(reply, Reply::Elsewhere(_)), "{reply:?}"),
+        Ok(Ok(reply)) => assert!(matches!(reply, Reply::Redirect(_)), "{reply:?}"),
         Err(_closed) => {}
     }
     group.wait_until_level(3);

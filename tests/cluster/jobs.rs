@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
 use serde_json::{Value, json};
-use xce_protocol::job::{JobOption, JobSpec, Script, parse_option};
+use xce_model::job::{JobOption, JobSpec, Script, parse_option};
 
 use crate::harness::{Cluster, Ran, assert_has, gate, until};
 use crate::scenario::client;

@@ -67,7 +67,7 @@ fn responsive_favours_short_work_until_a_job_has_waited_too_long() {
         let [long, short] = ["--time 9h", "--time 5m"].map(|options| quick(&cluster, options));
         let submitted = seconds(&cluster.job(long)["submitted_at"]);
         until("a second has passed", || {
-            xce_protocol::Timestamp::now().0 as f64 / 1e6 > submitted + 1.0
+            xce_model::Timestamp::now().0 as f64 / 1e6 > submitted + 1.0
         });
         cluster.wait_for_host("local", "ok");
         cluster.ok("queue activate normal");

@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use xce_protocol::host::Offer;
-use xce_protocol::job::{Ending, Exit, Outcome};
+use xce_model::fault::FaultKind;
+use xce_model::host::Offer;
+use xce_model::job::{Ending, Exit, Outcome};
+use xce_model::{AttemptId, JobId, Timestamp};
 use xce_protocol::message::{
-    Answer, FaultKind, Hello, Incarnation, Join, Opcode, Reply, Report, Request, VERSION,
-    WorkerJoin,
+    Answer, Hello, Incarnation, Join, Opcode, Reply, Report, Request, VERSION, WorkerJoin,
 };
 use xce_protocol::net::AccessFile;
-use xce_protocol::{AttemptId, JobId, Timestamp};
 
 use crate::harness::{Cluster, RawLink, assert_has, gate};
 
@@ -58,7 +58,7 @@ fn each_role_may_send_only_its_own_opcodes() {
             let allowed = COMMON.split(' ').chain(own.split(' ')).any(|name| name == opcode.name());
             assert_eq!(denied, !allowed, "{role} sending {opcode:?}");
         }
-        assert!(link.call(&Request::Vitals(())).is_ok());
+        assert!(link.call(&Request::ControllerStatus(())).is_ok());
     }
 }
 

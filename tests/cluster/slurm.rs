@@ -33,7 +33,7 @@ impl Site {
         let path =
             std::env::join_paths(folders.into_iter().chain(["/usr/bin".into(), "/bin".into()]));
         let mut command = self.cluster.command(program);
-        command.env("PATH", path.unwrap()).env("USER", xce_protocol::system::user_name());
+        command.env("PATH", path.unwrap()).env("USER", xce_system::user_name());
         command
     }
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use xce_protocol::job::{JobOption, JobSpec};
+use xce_model::job::{JobOption, JobSpec};
 use xce_protocol::message::JobVerb;
 
 use crate::harness::{Cluster, Daemon, Ran, assert_has, gate, say_skipped, until};
@@ -35,7 +35,7 @@ fn on_a_full_disk_submits_are_refused_and_reads_go_on_until_there_is_room() {
     let user = if rustix::process::geteuid().is_root() {
         String::new()
     } else {
-        cluster.as_user(&xce_protocol::system::user_name())
+        cluster.as_user(&xce_system::user_name())
     };
     let old = cluster.submit(&user, "exit 3");
     cluster.ended(old);

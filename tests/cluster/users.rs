@@ -36,7 +36,7 @@ fn any_other_worker_runs_only_its_own_users_jobs() {
     let cluster = Cluster::without_workers("");
     cluster.ok("access issue --role worker -o own.access");
     let mut command = cluster.command("xce-worker");
-    let mut user = xce_protocol::system::user_name();
+    let mut user = xce_system::user_name();
     if rustix::process::geteuid().is_root() {
         // The build folder may be closed to other users.
         std::fs::copy(programs().join("xce-worker"), cluster.path("xce-worker")).unwrap();

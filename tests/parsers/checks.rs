@@ -1,11 +1,12 @@
 //! What must hold for any bytes at all, for each parser that XCE has of its own. The seeded test
 //! beside this file and the fuzzers in `.fuzz/` both call these.
 
-use xce_protocol::job::{JobOption, JobSpec, Layout, OPTIONS, Script, check_submission};
-use xce_protocol::limits::NAME_BYTES;
+use xce_model::Invalid;
+use xce_model::job::{JobOption, JobSpec, Layout, OPTIONS, Script, check_submission};
+use xce_model::limits::NAME_BYTES;
+use xce_protocol::codec;
 use xce_protocol::message::{Answer, Opcode, Order, Request};
 use xce_protocol::net::{Frame, FrameKind, HEADER_BYTES, Outgoing};
-use xce_protocol::{Invalid, codec};
 use xce_scheduler::replay::{Trace, replay, summarise};
 
 fn assert_inert(error: &Invalid) {

@@ -7,8 +7,8 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::path::Path;
 
-use xce_protocol::job::OPTIONS;
-use xce_protocol::limits::{FRAME_BYTES, SCRIPT_BYTES};
+use xce_model::job::OPTIONS;
+use xce_model::limits::{FRAME_BYTES, SCRIPT_BYTES};
 use xce_protocol::message::{Opcode, VERSION};
 
 const MIB: isize = 1 << 20;

@@ -92,7 +92,7 @@ pub struct Accounts {
 impl Accounts {
     pub fn new() -> Self {
         let is_root = rustix::process::geteuid().is_root();
-        Self { own_name: xce_protocol::system::user_name(), is_root, known: Arc::default() }
+        Self { own_name: xce_system::user_name(), is_root, known: Arc::default() }
     }
 
     pub fn only_user(&self) -> Option<String> {
@@ -120,7 +120,7 @@ impl Accounts {
         }
         let lookup = match Account::named(user) {
             // The controller knows root only by its name.
-            Ok(Some(Account { uid: 0, .. })) if !xce_protocol::users::is_root(user) => {
+            Ok(Some(Account { uid: 0, .. })) if !xce_model::users::is_root(user) => {
                 Err(format!("{user} is another name for root on this host"))
             }
             Ok(Some(account)) => Ok(Some(account)),

@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use xce_protocol::units::Size;
+use xce_model::units::Size;
 
 use crate::account::privileged;
 use crate::channel::ShepherdId;

@@ -18,10 +18,11 @@ use bstr::ByteSlice;
 use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use xce_protocol::job::paths::Writer;
-use xce_protocol::job::{Outcome, Roster, Sink};
-use xce_protocol::message::{Action, Answer, Errand, Grant, InputData, Plan};
-use xce_protocol::{AttemptId, Timestamp, codec};
+use xce_model::job::paths::Writer;
+use xce_model::job::{Outcome, Roster, Sink};
+use xce_model::{AttemptId, Timestamp};
+use xce_protocol::codec;
+use xce_protocol::message::{Action, Answer, Assignment, InputData, JobLaunch, StepRequest};
 
 use crate::account::Owner;
 use crate::folder::StateFolder;
@@ -38,7 +39,7 @@ pub struct ShepherdId(pub u64);
 impl ShepherdId {
     pub fn random() -> Self {
         // Short enough to leave a job room for socket paths in its TMPDIR.
-        Self(xce_protocol::system::random_id() as u64 >> 16)
+        Self(xce_system::random_id() as u64 >> 16)
     }
 
     pub fn parse(text: &str) -> Option<Self> {
@@ -62,7 +63,7 @@ pub enum Command {
     /// Comes first, once.
     Setup(Box<Setup>),
     /// For all launches until the next one.
-    Plan(Arc<Plan>),
+    JobLaunch(Arc<JobLaunch>),
     Launch(Launch),
     /// These three are for the attempt that is running, and are ignored between attempts.
     Act(Action),
@@ -80,10 +81,10 @@ pub enum Command {
     Proceed,
     /// These three are for the attempt that is running, as in the orders of their names.
     Roster(Arc<Roster>),
-    Errand {
+    StepRequest {
         ticket: u64,
         set: u32,
-        errand: Errand,
+        errand: StepRequest,
     },
     Sets {
         made: u32,
@@ -113,12 +114,12 @@ pub struct Site {
     /// The worker has a lifetime, so it runs in an allocation that may be taken away.
     pub is_borrowed: bool,
     /// With the path of each.
-    pub containers: Vec<(xce_protocol::job::Runtime, PathBuf)>,
+    pub containers: Vec<(xce_model::job::Runtime, PathBuf)>,
 }
 
 impl Site {
     /// Whether the plan is for a function, with nothing to run or to pump around each call.
-    pub fn runs_calls_alone(&self, plan: &Plan) -> bool {
+    pub fn runs_calls_alone(&self, plan: &JobLaunch) -> bool {
         let options = &plan.spec.options;
         let scripts = [&self.prolog, &self.epilog, &plan.queue_pre_exec, &plan.queue_post_exec];
         options.function().is_some()
@@ -128,7 +129,7 @@ impl Site {
     }
 
     /// Whether calls can follow each other with no shepherd's work between them.
-    pub fn allows_followers(&self, plan: &Plan) -> bool {
+    pub fn allows_followers(&self, plan: &JobLaunch) -> bool {
         let is_for_one = |sink: &Sink| matches!(sink, Sink::File(path) if path.contains_str("%a"));
         let options = &plan.spec.options;
         self.runs_calls_alone(plan)
@@ -143,26 +144,26 @@ impl Site {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Launch {
     pub attempt: AttemptId,
-    pub grant: Grant,
+    pub grant: Assignment,
     pub at: Timestamp,
     pub segment: Segment,
     /// The CPUs that it may use, or none to leave them as they are.
     pub cpus: Vec<usize>,
     /// Another element is likely to follow at once, so what this one leaves untouched is kept.
     pub followed: bool,
-    /// For a function, the elements to go on to. See [`xce_protocol::job::Calls`].
-    pub followers: xce_protocol::IndexSet,
+    /// For a function, the elements to go on to. See [`xce_model::job::Calls`].
+    pub followers: xce_model::IndexSet,
 }
 
 impl Launch {
     /// Otherwise it is a member that only holds its slots for tasks.
     pub fn runs_command(&self) -> bool {
-        self.grant.seat.as_ref().is_none_or(|seat| seat.runs_command)
+        self.grant.membership.as_ref().is_none_or(|membership| membership.runs_command)
     }
 
     pub fn writer(&self) -> Writer {
-        let seat = self.grant.seat.as_ref();
-        seat.map_or_else(Writer::default, |it| Writer {
+        let membership = self.grant.membership.as_ref();
+        membership.map_or_else(Writer::default, |it| Writer {
             rank: it.rank,
             generation: it.generation,
             set: 0,

@@ -4,11 +4,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Parser;
+use xce_model::text::check_name;
+use xce_model::units::{Size, Span};
+use xce_model::worker_settings::{Scalar, WorkerSettings};
+use xce_model::{Invalid, Timestamp, invalid};
 use xce_protocol::net::AccessFile;
-use xce_protocol::settings::{Scalar, SettingsFile, WorkerSettings};
-use xce_protocol::text::check_name;
-use xce_protocol::units::{Size, Span};
-use xce_protocol::{Invalid, Timestamp, invalid, system};
+use xce_system::SettingsFile;
 
 const HEALTH_CHECK_INTERVAL: Duration = Duration::from_secs(60);
 const SCRIPT_TIMEOUT: Duration = Duration::from_secs(300);
@@ -118,10 +119,10 @@ impl Config {
 
     fn from_settings(mut settings: WorkerSettings) -> Result<Self, Invalid> {
         settings.gpus = settings.gpus.map(expand_gpu_ranges).transpose()?;
-        let name = settings.name.clone().unwrap_or_else(system::host_name);
+        let name = settings.name.clone().unwrap_or_else(xce_system::host_name);
         check_name("host", &name)?;
         let state_dir = (settings.state_dir.clone())
-            .or_else(|| Some(system::default_state_dir()?.join(format!("worker-{name}"))))
+            .or_else(|| Some(xce_system::default_state_dir()?.join(format!("worker-{name}"))))
             .ok_or_else(|| invalid!("this user has no home folder; pass --state-dir"))?;
         let scratch_dir = settings.scratch_dir.clone().unwrap_or_else(std::env::temp_dir);
         let config = Self {
@@ -182,7 +183,7 @@ fn read_settings(file: &SettingsFile) -> Result<WorkerSettings, Invalid> {
             return Err(file.error_in(&[key], &format!("`{key}` cannot be zero")));
         }
     }
-    settings.resolve_paths(file);
+    file.resolve_all(settings.paths_mut());
     Ok(settings)
 }
 

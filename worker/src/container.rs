@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use bstr::{BString, ByteSlice};
 use rustix::fs::Access;
 use rustix::process::Resource;
-use xce_protocol::job::{ImageKind, Runtime, variables};
+use xce_model::job::{ImageKind, Runtime, variables};
 
 /// They describe the host's software, and the image has its own.
 const HOST_VARIABLES: [&str; 6] =

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
+use xce_model::AttemptId;
 use xce_protocol::message::Fence;
 use xce_protocol::net::AccessFile;
-use xce_protocol::{AttemptId, system};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StateFolder {
@@ -81,7 +81,7 @@ impl StateFolder {
         let path = self.identity_path();
         match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(Identity {
-                folder: system::random_id(),
+                folder: xce_system::random_id(),
                 name: None,
                 fence: None,
                 runtime: None,
@@ -94,7 +94,7 @@ impl StateFolder {
 
     pub fn save(&self, identity: &Identity) -> anyhow::Result<()> {
         let path = self.identity_path();
-        system::write_atomically(&path, 0o600, &serde_json::to_vec(identity)?)
+        xce_system::write_atomically(&path, 0o600, &serde_json::to_vec(identity)?)
             .with_context(|| format!("cannot write {}", path.display()))
     }
 

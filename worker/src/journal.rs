@@ -11,8 +11,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use xce_protocol::job::Outcome;
-use xce_protocol::{AttemptId, IndexSet, Timestamp};
+use xce_model::job::Outcome;
+use xce_model::{AttemptId, IndexSet, Timestamp};
 
 use crate::account::privileged;
 use crate::channel::ShepherdId;
@@ -220,9 +220,9 @@ impl Journal {
 
 #[cfg(test)]
 mod tests {
-    use xce_protocol::JobId;
-    use xce_protocol::job::Ending;
-    use xce_protocol::units::Size;
+    use xce_model::JobId;
+    use xce_model::job::Ending;
+    use xce_model::units::Size;
 
     use super::*;
 

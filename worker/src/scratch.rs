@@ -13,7 +13,6 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, RawDir};
 use rustix::io::Errno;
-use xce_protocol::system;
 
 use crate::account::{Account, Owner, privileged};
 use crate::channel::ShepherdId;
@@ -51,7 +50,7 @@ pub fn establish(parent: &Path, last: Option<&Path>) -> io::Result<PathBuf> {
         return Ok(last.into());
     }
     fs::create_dir_all(parent)?;
-    let path = parent.join(format!("xce-{:08x}", system::random_id() as u32));
+    let path = parent.join(format!("xce-{:08x}", xce_system::random_id() as u32));
     make(&path).map(|()| path)
 }
 

@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use bstr::ByteSlice;
 use rustix::fs::MemfdFlags;
-use xce_protocol::job::Exit;
-use xce_protocol::signal::Signal;
-use xce_protocol::text::inert;
-use xce_protocol::units::Span;
+use xce_model::job::Exit;
+use xce_model::signal::Signal;
+use xce_model::text::printable;
+use xce_model::units::Span;
 
 const TAIL_BYTES: u64 = 512;
 
@@ -50,7 +50,7 @@ impl Complaints {
         let mut tail = [0; TAIL_BYTES as usize];
         let read = self.0.read_at(&mut tail, length.saturating_sub(TAIL_BYTES)).unwrap_or(0);
         let lines = tail[..read].lines().map(|line| line.trim_ascii());
-        lines.filter(|line| !line.is_empty()).map(inert).collect::<Vec<_>>().join("; ")
+        lines.filter(|line| !line.is_empty()).map(printable).collect::<Vec<_>>().join("; ")
     }
 }
 

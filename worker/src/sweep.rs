@@ -7,8 +7,8 @@
 use std::io;
 use std::time::Duration;
 
-use xce_protocol::job::{Ending, Outcome, variables};
-use xce_protocol::{AttemptId, Timestamp};
+use xce_model::job::{Ending, Outcome, variables};
+use xce_model::{AttemptId, Timestamp};
 
 use crate::channel::{ShepherdId, Site};
 use crate::journal::{self, Entries, Segment};

@@ -2,12 +2,13 @@
 
 use axum::http::{Method, StatusCode};
 use axum::response::IntoResponse;
-use xce_protocol::Timestamp;
-use xce_protocol::cluster::{ClusterInfo, QueueInfo, Reservation, ResourceInfo};
-use xce_protocol::gauges::Slots;
-use xce_protocol::host::HostInfo;
-use xce_protocol::limits::PAGE_ROWS;
-use xce_protocol::message::{Claims, HostControl, HostVerb, QueueVerb};
+use xce_model::Timestamp;
+use xce_model::cluster::{ClusterInfo, QueueInfo, Reservation, ResourceInfo};
+use xce_model::host::HostInfo;
+use xce_model::identity::Claims;
+use xce_model::limits::PAGE_ROWS;
+use xce_model::metrics::HostShare;
+use xce_protocol::message::{HostControl, HostVerb, QueueVerb};
 use xceclient::json::ToJson;
 use xceclient::{Client, Dimension, Past, Pending, UsageRow};
 
@@ -53,7 +54,11 @@ pub fn routes() -> Vec<Route> {
             "Lists the times for which hosts are set aside",
             Client::reservations,
         ),
-        reading::<Vec<Slots>>("/v1/slots", "Lists what each job holds on each host", Client::slots),
+        reading::<Vec<HostShare>>(
+            "/v1/slots",
+            "Lists what each job holds on each host",
+            Client::slots,
+        ),
         reading::<Claims>("/v1/token", "Shows whose this token is", Client::claims),
         Route::new(
             get("/v1/hosts"),

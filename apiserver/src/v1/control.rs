@@ -2,8 +2,9 @@
 
 use axum::http::Method;
 use ring::digest::{SHA256, digest};
+use xce_model::job::Controlled;
 use xce_protocol::codec;
-use xce_protocol::message::{Controlled, JobVerb, Resize};
+use xce_protocol::message::{JobVerb, Resize};
 
 use super::submit::{blame, option_fields, options};
 use super::{IDEMPOTENCY_KEY, idempotency_key, job_id, states};

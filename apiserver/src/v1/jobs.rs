@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use axum::http::{Method, StatusCode};
 use serde_json::{Value, json};
-use xce_protocol::gauges::Reading;
-use xce_protocol::job::{JobDetail, JobInfo};
+use xce_model::job::{JobDetail, JobInfo};
+use xce_model::metrics::LiveUsage;
 use xce_protocol::message::Filter;
 use xceclient::Flow;
 use xceclient::json::{ToJson, Why, schema};
@@ -65,7 +65,7 @@ pub fn routes() -> Vec<Route> {
             get("/v1/jobs/{id}/usage"),
             "Measures what a running job has used so far",
             [job_id(), member],
-            Gives::json::<Reading>(),
+            Gives::json::<LiveUsage>(),
             reading,
         ),
         Route::new(

@@ -3,9 +3,10 @@
 
 use axum::http::Method;
 use axum::response::IntoResponse;
-use xce_protocol::JobRef;
-use xce_protocol::limits::CHUNK_BYTES;
-use xce_protocol::message::{FaultKind, Stream};
+use xce_model::JobRef;
+use xce_model::fault::FaultKind;
+use xce_model::limits::CHUNK_BYTES;
+use xce_protocol::message::Stream;
 use xceclient::{Client, HOST_AWAY_PAUSE, OutputPosition, OutputStep};
 
 use super::job_id;

@@ -7,8 +7,8 @@ mod logs;
 mod streams;
 mod submit;
 
-use xce_protocol::job::JobState;
-use xce_protocol::limits::PAGE_ROWS;
+use xce_model::job::JobState;
+use xce_model::limits::PAGE_ROWS;
 
 use crate::field::{Field, Kind, Place};
 use crate::route::Route;

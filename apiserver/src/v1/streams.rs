@@ -2,7 +2,7 @@
 
 use axum::http::Method;
 use serde_json::{Value, json};
-use xce_protocol::message::Event;
+use xce_model::event::Event;
 use xceclient::json::ToJson;
 
 use super::job_id;

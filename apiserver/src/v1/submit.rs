@@ -3,10 +3,9 @@
 use axum::http::{Method, StatusCode, header};
 use axum::response::IntoResponse;
 use nix::unistd::User;
-use xce_protocol::job::{
-    Environment, JobOption, JobSpec, OPTIONS, OptionSyntax, Options, Script, Words,
+use xce_model::job::{
+    Environment, JobOption, JobSpec, OPTIONS, OptionSyntax, Options, Script, Submitted, Words,
 };
-use xce_protocol::message::Submitted;
 use xceclient::json::{ToJson, parse_options};
 
 use super::{IDEMPOTENCY_KEY, idempotency_key};
@@ -87,7 +86,7 @@ async fn submit(call: Call) -> Answer {
     let mut job = program(&call)?;
     job.options.extend(options(&call)?.iter().cloned());
     if let Some(key) = call.text(IDEMPOTENCY_KEY) {
-        let option = xce_protocol::job::parse_option("key", Some(key.as_bytes()));
+        let option = xce_model::job::parse_option("key", Some(key.as_bytes()));
         let option = option.map_err(|why| Problem::unusable(IDEMPOTENCY_KEY, why))?;
         if job.options.key().is_some_and(|own| *own != key) {
             return Err(Problem::unusable("key", "differs from the Idempotency-Key header"));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use xce_protocol::Timestamp;
+use xce_model::Timestamp;
 
 /// The cluster's time runs at most a tenth faster or slower than real time, until it agrees with
 /// the wall clock again.

@@ -4,8 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use xce_protocol::JobId;
-use xce_protocol::message::{JobVerb, SetId};
+use xce_model::JobId;
+use xce_protocol::message::{JobVerb, StepId};
 
 use super::absences::Absences;
 use super::{Clock, Outside};
@@ -33,7 +33,7 @@ pub struct Duties {
     host_deadlines: BTreeSet<(Duration, String)>,
     /// Attached jobs and task sets that have no client.
     orphan_jobs: Absences<JobId>,
-    orphan_sets: Absences<SetId>,
+    orphan_sets: Absences<StepId>,
     next_chores: Duration,
     began: Duration,
     /// When a host that was expected has last come back.

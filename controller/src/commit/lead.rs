@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use xce_protocol::Timestamp;
-use xce_protocol::message::{ControllerControl, Elsewhere, Fault, FaultKind, Reply};
+use xce_model::Timestamp;
+use xce_model::fault::{Fault, FaultKind};
+use xce_protocol::message::{ControllerControl, Redirect, Reply};
 
 use super::duties::Duties;
 use super::{Core, Ending, Outside, Probe, Standing};
@@ -237,10 +238,10 @@ impl<O: Outside> Core<O> {
         }
     }
 
-    fn elsewhere(&self) -> Elsewhere {
+    fn elsewhere(&self) -> Redirect {
         let (members, own) = (self.replica.members(), self.name());
         if let Some((name, address)) = self.replica.leader() {
-            return Elsewhere { leader: Some(address), why: format!("{name} leads") };
+            return Redirect { leader: Some(address), why: format!("{name} leads") };
         }
         let is_present = |id| self.replica.is_present(id);
         let away = members.voters().filter(|&id| !is_present(id));
@@ -254,7 +255,7 @@ impl<O: Outside> Core<O> {
         } else {
             "a leader is being chosen".into()
         };
-        Elsewhere { leader: None, why }
+        Redirect { leader: None, why }
     }
 }
 

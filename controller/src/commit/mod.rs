@@ -20,12 +20,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::RwLock;
-use xce_protocol::cluster::{Candidate, ClusterConf};
-use xce_protocol::limits::ENTRY_BYTES;
-use xce_protocol::message::{
-    Answer, ControllerControl, Fault, FaultKind, Order, Reply, SetId, Submitted,
-};
-use xce_protocol::{JobId, Timestamp};
+use xce_model::cluster::{Candidate, ClusterConf};
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::Submitted;
+use xce_model::limits::ENTRY_BYTES;
+use xce_model::{JobId, Timestamp};
+use xce_protocol::message::{Answer, ControllerControl, Order, Reply, StepId};
 
 pub use clock::Clock;
 pub use world::{Standing, World};
@@ -111,7 +111,7 @@ pub trait Outside {
     fn is_awaited(&self, job: JobId) -> bool;
 
     /// Whether the set's client is connected.
-    fn is_attended(&self, set: SetId) -> bool;
+    fn is_attended(&self, set: StepId) -> bool;
 
     fn has_room(&self) -> bool;
 

@@ -1,6 +1,7 @@
 //! When a leader asks the scheduler, and what it logs of the answer.
 
-use xce_protocol::message::{FaultKind, Reply, Report};
+use xce_model::fault::FaultKind;
+use xce_protocol::message::{Reply, Report};
 
 use super::{Core, Outside, Probe};
 use crate::state::{Command, Connection, Submit};

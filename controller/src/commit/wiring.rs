@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use crossbeam_channel::Sender;
-use xce_protocol::JobId;
-use xce_protocol::cluster::Timing;
-use xce_protocol::message::{Answer, Elsewhere, EventKind, Fence, Order, Reply, SetId, Welcome};
-use xce_protocol::text::inert;
-use xce_protocol::users::UsersConf;
+use xce_model::JobId;
+use xce_model::cluster::Timing;
+use xce_model::event::EventKind;
+use xce_model::text::printable;
+use xce_model::users::UsersConf;
+use xce_protocol::message::{Answer, Fence, Order, Redirect, Reply, StepId, Welcome};
 
 use super::archivist::{MOST_UNWRITTEN_HISTORY, Task};
 use super::{Outside, Standing, World};
@@ -91,7 +92,7 @@ fn log_deeds(archive: &[Archived]) {
         if let Archived::Event(event) = record
             && let EventKind::Administered { user, action } = &event.kind
         {
-            tracing::info!("{user} {}", inert(action));
+            tracing::info!("{user} {}", printable(action));
         }
     }
 }
@@ -141,11 +142,11 @@ impl Outside for Wiring {
         match &world.standing {
             Standing::Follows(elsewhere) if self.leads => {
                 tracing::info!("this controller no longer leads");
-                self.shared.outbox.dismiss_all(Reply::Elsewhere(elsewhere.clone()));
+                self.shared.outbox.dismiss_all(Reply::Redirect(elsewhere.clone()));
             }
             _ if is_lone => {}
             Standing::Leads { term, .. } => tracing::info!("this controller leads, in term {term}"),
-            Standing::Follows(Elsewhere { why, .. }) => tracing::info!("{why}"),
+            Standing::Follows(Redirect { why, .. }) => tracing::info!("{why}"),
         }
         self.leads = leads;
         let _ = self.shared.daemon.send(Event::ClusterChanged);
@@ -179,7 +180,7 @@ impl Outside for Wiring {
         self.shared.parked.is_awaited(job)
     }
 
-    fn is_attended(&self, set: SetId) -> bool {
+    fn is_attended(&self, set: StepId) -> bool {
         self.shared.parked.is_attended(set)
     }
 

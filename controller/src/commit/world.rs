@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use xce_protocol::cluster::CandidateInfo;
-use xce_protocol::job::Explanation;
-use xce_protocol::message::{Elsewhere, Fault, FaultKind, Report};
-use xce_protocol::schedule::Decision;
-use xce_protocol::text::suggestion;
-use xce_protocol::{JobId, Timestamp};
+use xce_model::cluster::CandidateInfo;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::Explanation;
+use xce_model::schedule::Decision;
+use xce_model::text::suggestion;
+use xce_model::{JobId, Timestamp};
+use xce_protocol::message::{Redirect, Report};
 use xce_scheduler::Scheduler;
 
 use super::Clock;
@@ -40,7 +41,7 @@ pub enum Standing {
         term: u64,
         lease: Duration,
     },
-    Follows(Elsewhere),
+    Follows(Redirect),
 }
 
 impl Standing {
@@ -73,7 +74,7 @@ impl World {
 
     fn of(state: State, scheduler: Scheduler, applied: Position) -> Self {
         let why = "the controller is starting".into();
-        let standing = Standing::Follows(Elsewhere { leader: None, why });
+        let standing = Standing::Follows(Redirect { leader: None, why });
         let (candidates, clock) = Default::default();
         Self { state, scheduler, applied, standing, is_caught_up: false, candidates, clock }
     }
@@ -88,7 +89,7 @@ impl World {
     /// Whether it leads or follows a leader, so that its state is about as new as any.
     pub fn is_settled(&self) -> bool {
         self.is_caught_up
-            && !matches!(self.standing, Standing::Follows(Elsewhere { leader: None, .. }))
+            && !matches!(self.standing, Standing::Follows(Redirect { leader: None, .. }))
     }
 
     /// Succeeds if the state holds all that any controller has acknowledged until now.
@@ -159,9 +160,10 @@ impl World {
         }
         let why = self.scheduler.misfit(&shape);
         let why = why.filter(|_| self.provisioners_for(&shape).next().is_none())?;
-        let (books, excuse) = (self.state.books(), self.provisioners_excuse(&shape));
-        let mut undeclared = shape.need.resources.iter().filter(|(name, _)| !books.is_shared(name));
-        let declared = || books.conf.resources.iter().map(|shared| shared.name.as_str());
+        let (allocations, excuse) = (self.state.allocations(), self.provisioners_excuse(&shape));
+        let mut undeclared =
+            shape.need.resources.iter().filter(|(name, _)| !allocations.is_shared(name));
+        let declared = || allocations.conf.resources.iter().map(|shared| shared.name.as_str());
         let near =
             undeclared.next().map(|(name, _)| suggestion(name, declared())).unwrap_or_default();
         Some(format!("job {id} will wait: it {why}{near}{excuse}"))

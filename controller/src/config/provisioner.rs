@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::Deserialize;
-use xce_protocol::cluster::GroupConf;
-use xce_protocol::host::Offer;
-use xce_protocol::job::Runtime;
-use xce_protocol::provision::{Means, ProvisionerConf};
-use xce_protocol::settings::WorkerSettings;
-use xce_protocol::text::check_name;
-use xce_protocol::units::{Size, Span};
+use xce_model::cluster::GroupConf;
+use xce_model::host::Offer;
+use xce_model::job::Runtime;
+use xce_model::provision::{Backend, ProvisionerConf};
+use xce_model::text::check_name;
+use xce_model::units::{Size, Span};
+use xce_model::worker_settings::WorkerSettings;
 
 use super::{Mistake, at, check_list, require};
 
@@ -67,21 +67,21 @@ impl Provisioner {
             offer.labels.insert(Runtime::LABEL.into(), Runtime::label(runtimes));
         }
         let (mut users, mut start_timeout) = (self.users.clone(), self.start_timeout);
-        let means = match self.sbatch.clone() {
+        let backend = match self.sbatch.clone() {
             Some(options) => {
                 // Only root can run sbatch as another user.
                 if !rustix::process::geteuid().is_root() {
-                    users = vec![xce_protocol::system::user_name()];
+                    users = vec![xce_system::user_name()];
                 }
                 let log_dir = self.log_dir.as_ref().map(|path| path.to_string_lossy().into());
                 let check_interval = or(self.check_interval, CHECK_INTERVAL);
-                Means::Slurm { options, log_dir, check_interval }
+                Backend::Slurm { options, log_dir, check_interval }
             }
             None => {
                 start_timeout.get_or_insert(Span(START_TIMEOUT));
                 let [start, stop] =
                     [&self.start, &self.stop].map(|it| it.clone().unwrap_or_default());
-                Means::Commands { start, stop }
+                Backend::Commands { start, stop }
             }
         };
         ProvisionerConf {
@@ -94,7 +94,7 @@ impl Provisioner {
             idle_timeout,
             retry_delay: or(self.retry_delay, RETRY_DELAY),
             start_timeout: start_timeout.map(|timeout| timeout.0),
-            means,
+            backend,
             setup: self.setup.clone(),
             program: self.program.clone(),
             worker_settings: toml::to_string(&worker).unwrap_or_default(),

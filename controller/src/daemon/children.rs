@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use crossbeam_channel::{Receiver, Sender};
 use rustix::process::{Pid, Resource, Rlimit, Signal};
-use xce_protocol::job::variables;
+use xce_model::job::variables;
 
 use super::Event;
 

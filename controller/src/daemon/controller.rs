@@ -9,10 +9,11 @@ use std::thread::JoinHandle;
 use anyhow::{Context, anyhow, ensure};
 use crossbeam_channel::Sender;
 use parking_lot::RwLock;
-use xce_protocol::cluster::Candidate;
-use xce_protocol::message::{RELEASE, Role};
+use xce_model::cluster::Candidate;
+use xce_model::identity::Role;
+use xce_protocol::message::RELEASE;
 use xce_protocol::net::{AccessFile, Candidacy, Identity, tls};
-use xce_protocol::system::{FolderLock, host_name, random_id};
+use xce_system::{FolderLock, host_name, random_id};
 
 use super::{Event, Reloader, children, credentials};
 use crate::commit::thread::{self as commit_thread, Input, QUEUE_LENGTH, Queues};

@@ -5,10 +5,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use xce_protocol::job::variables;
-use xce_protocol::message::Role;
-use xce_protocol::net::{AccessFile, Candidacy, Credential, Identity, Life};
-use xce_protocol::system::{host_name, user_name};
+use xce_model::identity::Role;
+use xce_model::job::variables;
+use xce_protocol::net::{AccessFile, Candidacy, Credential, Identity, Validity};
+use xce_system::{host_name, user_name};
 
 use crate::authority::Authority;
 use crate::config::Config;
@@ -112,7 +112,7 @@ pub fn provide(
             let (id, identity) = (shared.new_id(), identity.clone());
             shared
                 .authority
-                .grant(&Credential { id, identity, life: Life::Endless }, controllers)?
+                .grant(&Credential { id, identity, life: Validity::Endless }, controllers)?
         }
     };
     write(&access, path)

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
-use xce_protocol::Timestamp;
-use xce_protocol::cluster::Candidate;
+use xce_model::Timestamp;
+use xce_model::cluster::Candidate;
 use xce_protocol::net::{AccessFile, Candidacy};
-use xce_protocol::system::FolderLock;
+use xce_system::FolderLock;
 
 use super::credentials::{ADMIN_FILE, CONTROLLER_FILE, administrator, controller_named, write};
 use crate::authority::Authority;

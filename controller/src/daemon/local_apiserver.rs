@@ -12,10 +12,10 @@ use anyhow::Context;
 use crossbeam_channel::Sender;
 use rustix::process::Signal;
 use serde::Deserialize;
-use xce_protocol::message::Role;
+use xce_model::identity::Role;
+use xce_model::{Invalid, invalid};
 use xce_protocol::net::Identity;
-use xce_protocol::settings::SettingsFile;
-use xce_protocol::{Invalid, invalid};
+use xce_system::SettingsFile;
 
 use super::children::{self, Child};
 use super::controller::Controller;

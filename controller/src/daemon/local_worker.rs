@@ -12,10 +12,10 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use crossbeam_channel::Sender;
 use rustix::process::Signal;
-use xce_protocol::message::Role;
+use xce_model::identity::Role;
+use xce_model::worker_settings::WorkerSettings;
 use xce_protocol::net::Identity;
-use xce_protocol::settings::WorkerSettings;
-use xce_protocol::system::{FolderLock, LockError, host_name, write_atomically};
+use xce_system::{FolderLock, LockError, host_name, write_atomically};
 
 use super::children::{self, Child};
 use super::controller::Controller;

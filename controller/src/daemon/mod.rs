@@ -18,9 +18,9 @@ use anyhow::Context;
 use clap::Parser;
 use crossbeam_channel::{Receiver, Sender};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use xce_protocol::job::JobState;
-use xce_protocol::system::{default_state_dir, user_name};
-use xce_protocol::{Invalid, invalid};
+use xce_model::job::JobState;
+use xce_model::{Invalid, invalid};
+use xce_system::{default_state_dir, user_name};
 
 use crate::commit::{Ending, Proposal, Standing};
 use crate::config::Config;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::anyhow;
-use xce_protocol::system::host_name;
+use xce_system::host_name;
 use xceclient::json::Value;
 
 use super::{Reloader, children, credentials};

@@ -3,11 +3,12 @@
 
 use std::time::Duration;
 
-use xce_protocol::cluster::HooksConf;
-use xce_protocol::limits::PAGE_ROWS;
-use xce_protocol::message::{Event, EventKind};
-use xce_protocol::{JobId, JobRef};
-use xceclient::json::{self, ToJson, Value};
+use xce_model::cluster::HooksConf;
+use xce_model::event::{Event, EventKind};
+use xce_model::limits::PAGE_ROWS;
+use xce_model::{JobId, JobRef};
+use xceclient::json;
+use xceclient::json::{ToJson, Value};
 
 use crate::commit::{Clock, Proposal, Standing};
 use crate::ops::Shared;

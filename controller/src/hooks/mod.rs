@@ -8,10 +8,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::Deserialize;
-use xce_protocol::cluster::HooksConf;
-use xce_protocol::job::variables;
-use xce_protocol::units::Span;
-use xceclient::json::{self, Value};
+use xce_model::cluster::HooksConf;
+use xce_model::job::variables;
+use xce_model::units::Span;
+use xceclient::json;
+use xceclient::json::Value;
 
 use crate::program::{self, Failure};
 

@@ -5,11 +5,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use xce_protocol::cluster::ClusterConf;
-use xce_protocol::job::{JobOption, JobSpec, OptionSyntax};
-use xce_protocol::message::{Fault, FaultKind, JobSub};
-use xce_protocol::{Invalid, invalid};
-use xceclient::json::{self, ToJson, Value};
+use xce_model::cluster::ClusterConf;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::{JobOption, JobSpec, OptionSyntax};
+use xce_model::{Invalid, invalid};
+use xce_protocol::message::JobSub;
+use xceclient::json;
+use xceclient::json::{ToJson, Value};
 
 use crate::net::Call;
 use crate::ops::Shared;

@@ -11,9 +11,10 @@ use std::time::Duration;
 
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
-use xce_protocol::Timestamp;
+use xce_model::Timestamp;
+use xce_model::identity::CredentialId;
 use xce_protocol::message::{Answer, Order, Reply};
-use xce_protocol::net::{Credential, CredentialId, Frame, Identity, Life, Outgoing};
+use xce_protocol::net::{Credential, Frame, Identity, Outgoing, Validity};
 
 use super::outbox::Message;
 use super::share::Seat;
@@ -25,7 +26,7 @@ pub struct Peer {
     pub address: SocketAddr,
     pub identity: Identity,
     credential: CredentialId,
-    pub life: Life,
+    pub life: Validity,
     pub certificate: Vec<u8>,
     /// From the greeting on, for a user's connection. An administrator's has no limits.
     pub seat: OnceLock<Seat>,

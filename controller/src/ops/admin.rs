@@ -1,15 +1,15 @@
 //! Running the cluster: hosts, shared resources, settings, its health, and stopping it.
 
-use xce_protocol::host::check_label;
-use xce_protocol::limits::{JOBS_PER_LIST, LABEL_BYTES};
+use xce_model::host::check_label;
+use xce_model::limits::{JOBS_PER_LIST, LABEL_BYTES};
+use xce_model::text::check_name;
+use xce_model::units::Size;
+use xce_model::{Invalid, Timestamp, invalid};
 use xce_protocol::message::{
-    Conf, ControllerControl, HostControl, HostVerb, OLDEST_VERSION, RELEASE, Reply, Update,
-    VERSION, Vitals,
+    Conf, ControllerControl, ControllerStatus, HostControl, HostVerb, OLDEST_VERSION, RELEASE,
+    Reply, Update, VERSION,
 };
-use xce_protocol::system::host_name;
-use xce_protocol::text::check_name;
-use xce_protocol::units::Size;
-use xce_protocol::{Invalid, Timestamp, invalid};
+use xce_system::host_name;
 
 use super::{Context, Handled, Step, deeds};
 use crate::commit::wiring::{LEAST_ROOM_BYTES, free_room};
@@ -58,7 +58,7 @@ impl Context<'_> {
         let own = self.shared.own_access.candidacy.as_ref().map(|candidacy| candidacy.id);
         let members = world.state.stored().members.by_id.iter();
         let (own, others): (Vec<_>, Vec<_>) = members.partition(|(id, _)| Some(**id) == own);
-        Ok(Step::Reply(Reply::Vitals(Vitals {
+        Ok(Step::Reply(Reply::ControllerStatus(ControllerStatus {
             oldest_version: OLDEST_VERSION,
             newest_version: VERSION,
             release: RELEASE.into(),

@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use xce_protocol::limits::{LABEL_BYTES, TOKEN_LIFE};
-use xce_protocol::message::{Bearer, Claims, Fault, FaultKind, Forward, Opcode, Reply, Request};
-use xce_protocol::net::Life;
-use xce_protocol::text::check_name;
-use xce_protocol::units::Span;
-use xce_protocol::users::{Revocation, is_root};
-use xce_protocol::{Timestamp, invalid};
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::identity::{Bearer, Claims};
+use xce_model::limits::{LABEL_BYTES, TOKEN_LIFE};
+use xce_model::text::check_name;
+use xce_model::units::Span;
+use xce_model::users::{Revocation, is_root};
+use xce_model::{Timestamp, invalid};
+use xce_protocol::message::{Forward, Opcode, Reply, Request};
+use xce_protocol::net::Validity;
 
 use super::parked::Trigger;
 use super::{Context, Handled, Step};
@@ -42,7 +44,7 @@ pub(super) fn unwrap(Forward { opcode, body, .. }: &Forward) -> Result<Request, 
 
 impl Context<'_> {
     pub(super) fn join_as_apiserver(&self, url: String) -> Handled {
-        if self.peer.identity.role != xce_protocol::message::Role::Apiserver {
+        if self.peer.identity.role != xce_model::identity::Role::Apiserver {
             return Err(FaultKind::Denied.because("only the apiserver role may serve the API"));
         }
         if url.len() > LABEL_BYTES {
@@ -72,7 +74,8 @@ impl Context<'_> {
             return Err(FaultKind::Denied.because("only root can make a token for root"));
         }
         let (id, issued_at) = (self.shared.new_id(), Timestamp::now());
-        let last_day = if let Life::Fixed(end) = self.peer.life { end } else { Timestamp::NEVER };
+        let last_day =
+            if let Validity::Fixed(end) = self.peer.life { end } else { Timestamp::NEVER };
         let (issuer, expires_at) = (self.peer.credential().id, last_day.min(issued_at + life));
         let rights = if admin { "the administrator" } else { "the user" };
         let action = format!("issued the token {id} for {rights} {user}");

@@ -5,7 +5,9 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use crossbeam_channel::{Receiver, TryRecvError};
-use xce_protocol::message::{FaultKind, Reply, Role};
+use xce_model::fault::FaultKind;
+use xce_model::identity::Role;
+use xce_protocol::message::Reply;
 
 use super::parked::Trigger;
 use super::{Context, Handled, Shared, Step, internal};

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use xce_protocol::job::{AttemptInfo, CallResult, Exit};
-use xce_protocol::message::{Fault, Reply};
-use xce_protocol::{IndexSet, JobId, JobRef, invalid};
+use xce_model::fault::Fault;
+use xce_model::job::{AttemptInfo, CallResult, Exit};
+use xce_model::{IndexSet, JobId, JobRef, invalid};
+use xce_protocol::message::Reply;
 
 use super::Context;
 use crate::state::{BLOCK, Job, Status};

@@ -1,8 +1,7 @@
 //! Recording administrative actions, with who did them.
 
-use xce_protocol::message::{
-    ControllerControl, Fault, HostControl, HostVerb, QueueControl, QueueVerb,
-};
+use xce_model::fault::Fault;
+use xce_protocol::message::{ControllerControl, HostControl, HostVerb, QueueControl, QueueVerb};
 
 use super::{Context, Handled};
 use crate::commit::Proposal;

@@ -4,12 +4,15 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use parking_lot::Mutex;
-use xce_protocol::job::Explanation;
-use xce_protocol::limits::{ELEMENTS_PER_DISPATCH, JOBS_PER_LIST, LABEL_BYTES};
-use xce_protocol::message::{Fault, FaultKind, Reply, Role};
-use xce_protocol::schedule::{Change, Decision};
-use xce_protocol::text::check_name;
-use xce_protocol::{JobId, codec, invalid};
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::identity::Role;
+use xce_model::job::Explanation;
+use xce_model::limits::{ELEMENTS_PER_DISPATCH, JOBS_PER_LIST, LABEL_BYTES};
+use xce_model::schedule::{Change, Decision};
+use xce_model::text::check_name;
+use xce_model::{JobId, invalid};
+use xce_protocol::codec;
+use xce_protocol::message::Reply;
 
 use super::parked::Trigger;
 use super::{Context, Handled, Step};
@@ -125,7 +128,7 @@ impl Context<'_> {
     pub(super) fn dispatch(&self, decisions: Vec<Decision>) -> Handled {
         self.in_charge(|_| ())?;
         let elements = decisions.iter().map(|decision| match decision {
-            Decision::Start { count, .. } | Decision::Ahead { count, .. } => {
+            Decision::Start { count, .. } | Decision::Prefetch { count, .. } => {
                 u64::from(*count).max(1)
             }
             Decision::StartParallel { placements, .. } | Decision::Grow { placements, .. } => {

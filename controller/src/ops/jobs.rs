@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use xce_protocol::job::{JobOption, Options, check_submission};
-use xce_protocol::limits::{JOBS_PER_LIST, MEMBERS};
-use xce_protocol::message::{Fault, FaultKind, JobControl, JobSub, JobVerb};
-use xce_protocol::{JobId, invalid};
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::{JobOption, Options, check_submission};
+use xce_model::limits::{JOBS_PER_LIST, MEMBERS};
+use xce_model::{JobId, invalid};
+use xce_protocol::message::{JobControl, JobSub, JobVerb};
 
 use super::{Context, Handled, Shared, Step};
 use crate::commit::{Probe, Proposal};

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use xce_protocol::job::{JobInfo, JobState};
-use xce_protocol::limits::{JOBS_PER_LIST, PAGE_ROWS};
-use xce_protocol::message::{Fault, Filter, Reply};
-use xce_protocol::{IndexSet, JobId, JobRef, invalid};
+use xce_model::fault::Fault;
+use xce_model::job::{JobInfo, JobState};
+use xce_model::limits::{JOBS_PER_LIST, PAGE_ROWS};
+use xce_model::{IndexSet, JobId, JobRef, invalid};
+use xce_protocol::message::{Filter, Reply};
 
 use super::Context;
 use crate::state::{Job, Status};

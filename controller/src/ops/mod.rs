@@ -23,7 +23,9 @@ use std::sync::Arc;
 
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::RwLock;
-use xce_protocol::message::{Claims, Fault, FaultKind, JobSub, Join, Order, Reply, Request};
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::identity::Claims;
+use xce_protocol::message::{JobSub, Join, Order, Reply, Request};
 use xce_protocol::net::AccessFile;
 
 pub use apiservers::Apiservers;
@@ -180,7 +182,7 @@ impl Context<'_> {
             Request::HostControl(control) => self.control_hosts(control),
             Request::ClusterConf(conf) => self.cluster_conf(conf),
             Request::Access(access) => self.access(access),
-            Request::Vitals(()) => self.vitals(),
+            Request::ControllerStatus(()) => self.vitals(),
             Request::Forward(_) => Err(FaultKind::Internal.because("the session unwraps these")),
             Request::Shutdown(()) => self.shutdown(),
             Request::Backup(offset) => self.backup(offset),

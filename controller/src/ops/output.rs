@@ -1,14 +1,14 @@
 //! A job's output and input. They pass between client and worker a chunk at a time, when the client
 //! asks, so the controller holds no more than that and none of it enters the log.
 
-use xce_protocol::job::paths::Destination;
-use xce_protocol::job::{AttemptInfo, Ending, MemberInfo};
-use xce_protocol::limits::CHUNK_BYTES;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::paths::Destination;
+use xce_model::job::{AttemptInfo, Ending, MemberInfo};
+use xce_model::limits::CHUNK_BYTES;
+use xce_model::{AttemptId, JobRef, invalid};
 use xce_protocol::message::{
-    Errand, Fault, FaultKind, Input, InputData, Order, Output, OutputSource, ReadOutput, Reply,
-    Stream,
+    Input, InputData, Order, Output, OutputSource, ReadOutput, Reply, StepRequest, Stream,
 };
-use xce_protocol::{AttemptId, JobRef, invalid};
 
 use super::parked::Trigger;
 use super::query::Found;
@@ -126,11 +126,11 @@ impl Context<'_> {
             .ok_or_else(|| {
                 FaultKind::Conflict.because(format!("job {target} has nothing running to measure"))
             })?;
-        let order = Box::new(move |relay| Order::Errand {
+        let order = Box::new(move |relay| Order::StepRequest {
             relay,
             attempt,
             set: 0,
-            errand: Errand::Measure,
+            errand: StepRequest::Measure,
         });
         self.relay_to(part.host.clone(), order, false, seen)
     }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use xce_protocol::JobId;
-use xce_protocol::message::SetId;
+use xce_model::JobId;
+use xce_protocol::message::StepId;
 
 use crate::net::{EndpointId, Item, Peer};
 
@@ -16,7 +16,7 @@ pub enum Trigger {
     JobChanges(JobId),
     JobEnds(JobId),
     /// Never. The request only shows that the set's client is there.
-    Attending(SetId),
+    Attending(StepId),
     /// Never fired here: the thread that makes it knows whom to wake.
     BackupMade,
     /// The request only waits to be sent again to the next leader.
@@ -68,7 +68,7 @@ impl Parked {
         }
     }
 
-    pub fn is_attended(&self, set: SetId) -> bool {
+    pub fn is_attended(&self, set: StepId) -> bool {
         self.0.lock().waiting.contains_key(&Trigger::Attending(set))
     }
 

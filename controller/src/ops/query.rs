@@ -3,15 +3,16 @@
 use std::ops::Bound;
 use std::sync::Arc;
 
-use xce_protocol::cluster::ClusterInfo;
-use xce_protocol::host::HostState;
-use xce_protocol::job::{
+use xce_model::cluster::ClusterInfo;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::host::HostState;
+use xce_model::job::{
     AttemptInfo, Counts, Explanation, JobDetail, JobInfo, JobOption, JobSpec, JobState, MemberInfo,
     Reason,
 };
-use xce_protocol::limits::PAGE_ROWS;
-use xce_protocol::message::{Fault, FaultKind, Query, RELEASE, Reply};
-use xce_protocol::{IndexSet, JobRef};
+use xce_model::limits::PAGE_ROWS;
+use xce_model::{IndexSet, JobRef};
+use xce_protocol::message::{Query, RELEASE, Reply};
 
 use super::calls::Attempts;
 use super::parked::Trigger;
@@ -37,7 +38,7 @@ impl Context<'_> {
             Query::Wait(target) => return self.wait(target),
             Query::Events { after, wait } => return self.events(after, wait),
             Query::Members { job, since } => return self.members(job, since),
-            Query::Reading { job, member } => return self.take_reading(job, member),
+            Query::LiveUsage { job, member } => return self.take_reading(job, member),
             Query::Changes { wait } => return self.changes(wait),
             Query::Jobs { filter, after, limit } => self.list(&filter, after, limit)?,
             Query::Job(target) => Reply::Job(Box::new(self.detail(target)?)),
@@ -51,7 +52,7 @@ impl Context<'_> {
             ),
             Query::Apiservers => Reply::Apiservers(self.shared.apiservers.urls()),
             Query::Metrics => Reply::Metrics(Box::new(self.shared.meters.read())),
-            Query::Slots => Reply::Slots(super::usage::slots(&world())),
+            Query::HostShare => Reply::HostShare(super::usage::slots(&world())),
             Query::Usage(period) => self.usage(&period)?,
             Query::Queues => Reply::Queues(world().state.queue_rows()),
             Query::Resources => Reply::Resources(world().state.resource_rows()),
@@ -205,7 +206,7 @@ impl Context<'_> {
     fn cluster(&self, world: &World) -> ClusterInfo {
         let state = &world.state;
         let leader = world.candidates.iter().find(|candidate| candidate.role == "leader");
-        let hosts = || state.books().hosts.iter();
+        let hosts = || state.allocations().hosts.iter();
         let up =
             || hosts().filter(|host| !matches!(host.state, HostState::Gone | HostState::Unavail));
         let mut counts = Counts::default();

@@ -5,13 +5,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::identity::Role;
+use xce_model::users::UsersConf;
+use xce_model::{JobId, Timestamp};
+use xce_protocol::codec;
 use xce_protocol::message::{
-    Answer, Fault, FaultKind, Forward, Greeting, Hello, Join, OLDEST_VERSION, Opcode, Query,
-    RELEASE, Reply, Request, Role, VERSION,
+    Answer, Forward, Greeting, Hello, Join, OLDEST_VERSION, Opcode, Query, RELEASE, Reply, Request,
+    VERSION,
 };
 use xce_protocol::net::{Frame, FrameKind};
-use xce_protocol::users::UsersConf;
-use xce_protocol::{JobId, Timestamp, codec};
 
 use super::backup::Download;
 use super::parked::Trigger;
@@ -113,7 +116,7 @@ impl Context<'_> {
         })?;
         let (name, role) = (opcode.name(), self.peer.identity.role);
         match self.session.version {
-            None if matches!(opcode, Opcode::Hello | Opcode::Vitals) => {}
+            None if matches!(opcode, Opcode::Hello | Opcode::ControllerStatus) => {}
             None => return Err(FaultKind::Invalid.because(format!("{name} came before hello"))),
             Some(agreed) if agreed == frame.version => {}
             Some(agreed) => {
@@ -164,7 +167,7 @@ impl Context<'_> {
         let may_wait = matches!(
             request,
             Request::Get(Query::Wait(_) | Query::Events { .. } | Query::Changes { .. })
-                | Request::Get(Query::Members { .. } | Query::Reading { .. })
+                | Request::Get(Query::Members { .. } | Query::LiveUsage { .. })
                 | Request::RunTasks(_)
                 | Request::Output(_)
                 | Request::Input(_)
@@ -326,7 +329,7 @@ impl Context<'_> {
             // A new leader may need this one to catch up before it can commit anything.
             Standing::Follows(_) if identity.role == Role::Controller => 0,
             Standing::Follows(elsewhere) => {
-                return Ok(Step::Reply(Reply::Elsewhere(elsewhere.clone())));
+                return Ok(Step::Reply(Reply::Redirect(elsewhere.clone())));
             }
         };
         let mut name = identity.name.clone().unwrap_or_default();
@@ -368,7 +371,7 @@ impl Context<'_> {
             Hello, JobControl, JobDispatch, JobSub, Join, Nop, Notify, Relay, Update, Withdraw,
         };
         match opcode {
-            Hello | Nop | Withdraw | Relay | Opcode::Vitals => Ok(()),
+            Hello | Nop | Withdraw | Relay | Opcode::ControllerStatus => Ok(()),
             // Its join follows, and a refusal would make it hang up on one that succeeds.
             Opcode::ClusterConf if self.peer.identity.role == Role::Worker => Ok(()),
             Opcode::Backup if self.peer.identity.role == Role::Controller => Ok(()),

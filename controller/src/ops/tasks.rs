@@ -1,9 +1,10 @@
 //! The `runtasks` opcode, and the query for a job's members.
 
-use xce_protocol::job::Roster;
-use xce_protocol::limits::MEMBERS;
-use xce_protocol::message::{Errand, Fault, FaultKind, Order, Reply, RunTasks, SetId, SetRequest};
-use xce_protocol::{AttemptId, JobRef, invalid};
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::Roster;
+use xce_model::limits::MEMBERS;
+use xce_model::{AttemptId, JobRef, invalid};
+use xce_protocol::message::{NewStep, Order, Reply, RunTasks, StepId, StepRequest};
 
 use super::parked::Trigger;
 use super::query::Found;
@@ -19,7 +20,7 @@ impl Context<'_> {
                 let Found { seen, .. } = self.find_for_tasks(set.job.into())?;
                 Ok(Step::Park { trigger: Trigger::Attending(set), seen })
             }
-            RunTasks::Errand { set, member, errand } => self.pass_errand(set, member, errand),
+            RunTasks::StepRequest { set, member, errand } => self.pass_errand(set, member, errand),
             RunTasks::Finish(set) => {
                 self.find_for_tasks(set.job.into())?;
                 Ok(Command::FinishSets(vec![set]).into())
@@ -39,7 +40,7 @@ impl Context<'_> {
         }
     }
 
-    fn reserve(&self, request: SetRequest) -> Handled {
+    fn reserve(&self, request: NewStep) -> Handled {
         let (target, shape) = (request.job, &request.shape);
         if [shape.tasks, shape.nodes, shape.tasks_per_node].contains(&Some(0)) {
             return Err(invalid!("a task set has at least one task, and one host").into());
@@ -63,7 +64,7 @@ impl Context<'_> {
         }
     }
 
-    fn pass_errand(&self, set: SetId, member: u32, errand: Errand) -> Handled {
+    fn pass_errand(&self, set: StepId, member: u32, errand: StepRequest) -> Handled {
         let Found { job, seen } = self.find_for_tasks(set.job.into())?;
         let gone = |why: &str| FaultKind::Conflict.because(why);
         let whole = job.attempt(set.index).ok_or_else(|| gone("the job's attempt has ended"))?;
@@ -76,7 +77,7 @@ impl Context<'_> {
         }
         let attempt = AttemptId { job: job.id, index: set.index, number: whole.number, member };
         let order =
-            Box::new(move |relay| Order::Errand { relay, attempt, set: set.number, errand });
+            Box::new(move |relay| Order::StepRequest { relay, attempt, set: set.number, errand });
         self.relay_to(part.host.clone(), order, true, seen)
     }
 

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use xce_protocol::gauges::{Slots, Spender, Spent, UsageQuery};
-use xce_protocol::job::AttemptInfo;
-use xce_protocol::limits::{PAGE_ROWS, SLOT_ROWS};
-use xce_protocol::message::{Fault, Reply};
-use xce_protocol::schedule::Activity;
-use xce_protocol::units::Gpus;
-use xce_protocol::{JobId, JobRef, Timestamp};
+use xce_model::fault::Fault;
+use xce_model::job::AttemptInfo;
+use xce_model::limits::{PAGE_ROWS, SLOT_ROWS};
+use xce_model::metrics::{HostShare, UsageKey, UsageQuery, UsageTotals};
+use xce_model::schedule::Activity;
+use xce_model::units::Gpus;
+use xce_model::{JobId, JobRef, Timestamp};
+use xce_protocol::message::Reply;
 
 use super::Context;
 use super::calls::unpack;
@@ -21,12 +22,13 @@ use crate::state::view::attempt_info;
 /// A page ends after about this many attempts.
 const PAGE_ATTEMPTS: usize = 20_000;
 
-pub(super) fn slots(world: &World) -> Vec<Slots> {
-    let mut rows = Vec::<Slots>::new();
-    let allocations = world.state.books().hosts.iter().flat_map(|host| host.allocations.values());
+pub(super) fn slots(world: &World) -> Vec<HostShare> {
+    let mut rows = Vec::<HostShare>::new();
+    let allocations =
+        world.state.allocations().hosts.iter().flat_map(|host| host.allocations.values());
     for held in allocations.filter(|held| held.activity != Activity::Preempted) {
-        let (job, need, is_full) = (held.attempt.job, &held.holding.need, rows.len() == SLOT_ROWS);
-        let gpus = held.holding.gpus();
+        let (job, need, is_full) = (held.attempt.job, &held.grant.need, rows.len() == SLOT_ROWS);
+        let gpus = held.grant.gpus();
         match rows.last_mut().filter(|last| last.job == job && last.host == held.host) {
             Some(row) => {
                 row.cpus = row.cpus.saturating_add(need.cpus);
@@ -38,7 +40,7 @@ pub(super) fn slots(world: &World) -> Vec<Slots> {
                 let name = world.state.job(job).map(|job| job.spec.name().iter().take(64).copied());
                 let name = Vec::from_iter(name.into_iter().flatten()).into();
                 let (host, user) = (held.host.clone(), held.shape.user.clone());
-                rows.push(Slots { host, job, name, user, cpus: need.cpus, gpus });
+                rows.push(HostShare { host, job, name, user, cpus: need.cpus, gpus });
             }
         }
     }
@@ -61,7 +63,7 @@ impl Context<'_> {
             let jobs: BTreeMap<JobId, Arc<Job>> =
                 archived.into_iter().chain(live).map(|job| (job.id, job)).collect();
 
-            let (mut sums, mut seen) = (BTreeMap::<Spender, Spent>::new(), 0);
+            let (mut sums, mut seen) = (BTreeMap::<UsageKey, UsageTotals>::new(), 0);
             let mut next = jobs.keys().nth(limit - 1).map(|&id| JobRef::from(id));
             for job in jobs.values().take(limit - 1).filter(|job| job.progress().is_some()) {
                 let first = from.index.filter(|_| job.id == from.job).unwrap_or(0);
@@ -98,10 +100,10 @@ impl Context<'_> {
         })
     }
 
-    fn spender(&self, job: &Job) -> Spender {
+    fn spender(&self, job: &Job) -> UsageKey {
         let is_own = self.actor().is_ok_and(|actor| actor.may_manage(job));
         let account = job.spec.options.account().filter(|_| is_own).cloned();
-        Spender { user: job.user.to_string(), queue: job.queue().into(), account }
+        UsageKey { user: job.user.to_string(), queue: job.queue().into(), account }
     }
 }
 
@@ -114,11 +116,11 @@ fn seconds_within(period: &UsageQuery, start: Timestamp, end: Timestamp, ran: Du
     }
 }
 
-fn spent(job: &Job, attempt: &AttemptInfo, period: &UsageQuery, now: Timestamp) -> Spent {
+fn spent(job: &Job, attempt: &AttemptInfo, period: &UsageQuery, now: Timestamp) -> UsageTotals {
     let (start, outcome) = (attempt.started_at, attempt.outcome.as_ref());
     let end = outcome.map_or(now, |outcome| outcome.ended_at);
     if end < period.since || start >= period.until {
-        return Spent::default();
+        return UsageTotals::default();
     }
     // Nothing is measured of an attempt that was lost, which held its resources all the same.
     let measured = outcome.filter(|outcome| !outcome.run_time.is_zero());
@@ -130,7 +132,7 @@ fn spent(job: &Job, attempt: &AttemptInfo, period: &UsageQuery, now: Timestamp) 
         false => ids.len() as f64,
     };
 
-    let mut spent = Spent { attempts: 1, ..Spent::default() };
+    let mut spent = UsageTotals { attempts: 1, ..UsageTotals::default() };
     if attempt.members.is_empty() {
         spent.cpus = f64::from(attempt.cpus) * seconds;
         spent.gpus = gpus(&attempt.gpus, 1) * seconds;

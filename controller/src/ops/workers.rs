@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use xce_protocol::host::Offer;
-use xce_protocol::message::{Fault, FaultKind, Order, Relay, Reply, Role, WorkerJoin};
-use xce_protocol::text::check_name;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::host::Offer;
+use xce_model::identity::Role;
+use xce_model::text::check_name;
+use xce_protocol::message::{Order, Relay, Reply, WorkerJoin};
 
 use super::{Context, Handled, Step};
 use crate::net::{EndpointId, Item, Peer};

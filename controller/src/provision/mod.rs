@@ -1,7 +1,7 @@
 //! Growing the cluster when jobs wait. A leader's keeper looks at the state again and again, logs
 //! what should happen next, and runs a command only for what the log already has.
 
-mod means;
+mod backend;
 mod plan;
 mod script;
 
@@ -10,16 +10,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
-use xce_protocol::Timestamp;
-use xce_protocol::message::Role;
-use xce_protocol::net::{Credential, Identity, Life};
-use xce_protocol::provision::{Means, ProvisionerConf};
-use xce_protocol::units::Span;
+use xce_model::Timestamp;
+use xce_model::identity::Role;
+use xce_model::provision::{Backend, ProvisionerConf};
+use xce_model::units::Span;
+use xce_protocol::net::{Credential, Identity, Validity};
 
 use crate::commit::{Clock, Proposal, World};
 use crate::ops::Shared;
 use crate::state::{Command, Presence, Provision, ProvisionChange, Stage};
-use means::{Berth, COMMAND_LIMIT};
+use backend::{Berth, COMMAND_LIMIT};
 
 /// The pauses between looks: after a change, with provisioners, and without.
 const BUSY_PAUSE: Duration = Duration::from_millis(5);
@@ -165,10 +165,10 @@ impl Keeper {
                 None if useless_for >= Some(conf.idle_timeout) => stop(None),
                 None => None,
             },
-            Stage::Joined => match (presence, &conf.means) {
+            Stage::Joined => match (presence, &conf.backend) {
                 // Its Slurm job ends with it.
-                (Presence::Gone, Means::Slurm { .. }) => release(),
-                (Presence::Gone, Means::Commands { .. }) => stop(None),
+                (Presence::Gone, Backend::Slurm { .. }) => release(),
+                (Presence::Gone, Backend::Commands { .. }) => stop(None),
                 _ if useless_for >= Some(stored.conf.timing.host_lost_after) => {
                     stop(Some(format!("{host} fell silent")))
                 }
@@ -216,8 +216,8 @@ impl Keeper {
                 (watch.is_busy, watch.next_stop) = (false, uptime + delay * watch.failed_stops);
             }
             Outcome::Checked(provisioner, workers) => {
-                if let Some(Means::Slurm { check_interval, .. }) =
-                    stored.conf.provisioner(&provisioner).map(|conf| &conf.means)
+                if let Some(Backend::Slurm { check_interval, .. }) =
+                    stored.conf.provisioner(&provisioner).map(|conf| &conf.backend)
                 {
                     self.next_checks.insert(provisioner, uptime + *check_interval);
                 } else {
@@ -253,7 +253,7 @@ impl Keeper {
             let (name, user) = (Some(berth.host.clone()), Some(berth.user.clone()));
             let identity = Identity { name, user, ..Identity::of_role(Role::Worker) };
             let prepare = || {
-                let (id, life) = (shared.new_id(), Life::Renewed(Timestamp::now() + lifetime));
+                let (id, life) = (shared.new_id(), Validity::Renewed(Timestamp::now() + lifetime));
                 let access =
                     shared.authority.grant(&Credential { id, identity, life }, controllers)?;
                 anyhow::Ok((access.to_text(), crate::daemon::program_folder()?.join("xce-worker")))
@@ -268,7 +268,7 @@ impl Keeper {
     /// Asks Slurm about the workers that should be there and are not connected.
     fn check_slurm(&mut self, world: &World, conf: &ProvisionerConf, uptime: Duration) {
         let is_due = self.next_checks.get(&conf.name).is_none_or(|&next| next <= uptime);
-        if !is_due || !matches!(conf.means, Means::Slurm { .. }) {
+        if !is_due || !matches!(conf.backend, Backend::Slurm { .. }) {
             return;
         }
         let (stored, now) = (world.state.stored(), world.now(Clock::read()));
@@ -293,7 +293,7 @@ impl Keeper {
         self.next_checks.insert(name.clone(), Duration::MAX);
         self.in_background(move || {
             let listed =
-                means::listed_in_slurm(&berths).inspect_err(|cause| tracing::warn!("{cause}"));
+                backend::listed_in_slurm(&berths).inspect_err(|cause| tracing::warn!("{cause}"));
             let fate = |berth: &Berth| {
                 let is_missing = !listed.as_ref().ok()?.contains(&berth.host);
                 Some((berth.host.clone(), is_missing.then(|| berth.last_words())))

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use xce_protocol::Timestamp;
-use xce_protocol::host::HostState;
-use xce_protocol::job::{Explanation, Fact, Reason};
-use xce_protocol::provision::ProvisionerConf;
-use xce_protocol::schedule::Shape;
+use xce_model::Timestamp;
+use xce_model::host::HostState;
+use xce_model::job::{Explanation, Fact, Reason};
+use xce_model::provision::ProvisionerConf;
+use xce_model::schedule::Shape;
 use xce_scheduler::{PendingReason, Waiting};
 
 use crate::commit::World;
@@ -90,18 +90,23 @@ impl World {
         &'a self,
         shape: &'a Shape,
     ) -> impl Iterator<Item = &'a ProvisionerConf> {
-        let books = self.state.books();
-        books.conf.provisioners.iter().filter(|conf| books.fit(shape, conf).is_ok())
+        let allocations = self.state.allocations();
+        allocations
+            .conf
+            .provisioners
+            .iter()
+            .filter(|conf| xce_scheduler::forecast::fit(allocations, shape, conf).is_ok())
     }
 
     /// Why no provisioner helps, to go after the reason that no host would do.
     pub fn provisioners_excuse(&self, shape: &Shape) -> String {
-        let books = self.state.books();
-        let excuse = |conf: &ProvisionerConf| match books.fit(shape, conf) {
-            Ok(_) => format!("; provisioner {} is at its limit of workers", conf.name),
-            Err(unfit) => format!("; the workers of provisioner {} {unfit}", conf.name),
-        };
-        books.conf.provisioners.iter().map(excuse).collect()
+        let allocations = self.state.allocations();
+        let excuse =
+            |conf: &ProvisionerConf| match xce_scheduler::forecast::fit(allocations, shape, conf) {
+                Ok(_) => format!("; provisioner {} is at its limit of workers", conf.name),
+                Err(unfit) => format!("; the workers of provisioner {} {unfit}", conf.name),
+            };
+        allocations.conf.provisioners.iter().map(excuse).collect()
     }
 
     /// The scheduler's reason, or in its place what the provisioners are doing about it.

@@ -4,7 +4,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use xce_protocol::provision::{Means, ProvisionerConf};
+use xce_model::provision::{Backend, ProvisionerConf};
 
 pub struct Script<'a> {
     pub conf: &'a ProvisionerConf,
@@ -29,8 +29,8 @@ impl Script<'_> {
         let (host, access, settings) =
             (quote(self.host), quote(self.access), quote(&conf.worker_settings));
         // A site may grant less time than was asked for, so Slurm is asked.
-        let end = match (&conf.means, conf.time) {
-            (Means::Slurm { .. }, _) => {
+        let end = match (&conf.backend, conf.time) {
+            (Backend::Slurm { .. }, _) => {
                 r#"end=$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o %e)"#.into()
             }
             (_, Some(time)) => format!("end=$(($(date +%s) + {}))", time.as_secs()),

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use raft::eraftpb::{self, EntryType, MessageType};
+use raft::eraftpb;
+use raft::eraftpb::{EntryType, MessageType};
 use serde::{Deserialize, Serialize};
-use xce_protocol::{BString, Timestamp};
+use xce_model::{BString, Timestamp};
 
 use crate::state::Profile;
 use crate::store::{Position, entry_of, record_in};

@@ -19,7 +19,7 @@ use raft::eraftpb::{
     Snapshot,
 };
 use raft::{RaftState, RawNode, StateRole};
-use xce_protocol::Timestamp;
+use xce_model::Timestamp;
 
 pub use envelope::{Body, Card, Envelope};
 pub use peers::Notice;

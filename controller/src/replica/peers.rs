@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::bail;
 use raft::eraftpb::{Message, MessageType};
 use raft::{ProgressState, SnapshotStatus};
-use xce_protocol::Timestamp;
-use xce_protocol::cluster::CandidateInfo;
+use xce_model::Timestamp;
+use xce_model::cluster::CandidateInfo;
 
 use super::{Body, Card, Envelope, Replica};
 use crate::state::{MemberChange, Profile};

@@ -6,7 +6,7 @@ mod compare;
 
 use std::path::Path;
 
-use xce_protocol::cluster::Candidate;
+use xce_model::cluster::Candidate;
 use xce_protocol::codec;
 
 use super::*;

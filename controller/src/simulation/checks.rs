@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use xce_protocol::message::{Fence, Plan};
-use xce_protocol::{AttemptId, BString, JobId, codec};
+use xce_model::{AttemptId, BString, JobId};
+use xce_protocol::codec;
+use xce_protocol::message::{Fence, JobLaunch};
 
 use super::client::{BEGIN_DELAY, Client};
 use super::worker::Worker;
@@ -28,7 +29,7 @@ pub struct Applied {
 
 impl Applied {
     pub fn new(world: &World, effects: Effects) -> Self {
-        let (stored, books) = (world.state.stored(), world.state.books());
+        let (stored, allocations) = (world.state.stored(), world.state.allocations());
         let bytes = match world.applied.index % COMPARED_EVERY {
             0 => codec::encode(stored),
             _ => codec::encode(&(stored.now, stored.last_job, stored.last_event)),
@@ -37,14 +38,17 @@ impl Applied {
             Archived::Job(job, _) => Some((job.id, job.spec.name().into())),
             _ => None,
         });
-        let mut shared = books.shared_used.iter().zip(&books.conf.resources);
+        let mut shared = allocations.shared_used.iter().zip(&allocations.conf.resources);
         Self {
             epoch: stored.epoch,
             position: world.applied,
             checksum: crc32fast::hash(&bytes),
             members: stored.members.clone(),
             ended: ended.collect(),
-            is_over_committed: books.hosts.iter().any(|host| host.used.cpus > host.offer.cpus)
+            is_over_committed: allocations
+                .hosts
+                .iter()
+                .any(|host| host.used.cpus > host.offer.cpus)
                 || shared.any(|(used, resource)| *used > resource.count),
         }
     }
@@ -147,7 +151,7 @@ impl Checks {
     pub fn note_start(
         &mut self,
         id: AttemptId,
-        plan: &Plan,
+        plan: &JobLaunch,
         epoch: u64,
         (used, cpus): (u32, u32),
         now: Duration,
@@ -211,7 +215,8 @@ impl Simulation {
             checks
                 .require(world.state.stored() == stored, || "replicas disagree at the end".into());
         }
-        let is_free = leader.state.books().hosts.iter().all(|host| host.used == Default::default());
+        let is_free =
+            leader.state.allocations().hosts.iter().all(|host| host.used == Default::default());
         checks.require(is_free, || "capacity has not come back".into());
         for (id, name) in std::mem::take(&mut checks.acknowledged) {
             let is_there = stored.jobs.get(&id).map_or_else(

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use xce_protocol::job::{Environment, JobSpec, parse_option};
+use xce_model::fault::FaultKind;
+use xce_model::job::{Environment, JobSpec, parse_option};
 use xce_protocol::message::{
-    ControllerControl, FaultKind, JobControl, JobSub, JobVerb, Query, Reply, Request, RequestKey,
+    ControllerControl, JobControl, JobSub, JobVerb, Query, Reply, Request, RequestKey,
 };
 
 use super::controller::{candidate, number_at};
@@ -151,7 +152,7 @@ impl Simulation {
             {
                 50
             }
-            Packet::Answer(_, Ok(Reply::Elsewhere(elsewhere))) => {
+            Packet::Answer(_, Ok(Reply::Redirect(elsewhere))) => {
                 (client.link, client.leader) = (None, elsewhere.leader.as_deref().map(number_at));
                 20
             }

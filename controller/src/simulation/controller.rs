@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::RwLock;
-use xce_protocol::Timestamp;
-use xce_protocol::cluster::{Candidate, ClusterConf, QueueConf, ResourceConf, Timing};
+use xce_model::Timestamp;
+use xce_model::cluster::{Candidate, ClusterConf, QueueConf, ResourceConf, Timing};
 use xce_protocol::message::{Reply, Request};
 
 use super::disk::Disk;
@@ -331,7 +331,7 @@ impl Simulation {
                 self.send(
                     link,
                     End::Dialler,
-                    Packet::Answer(id, Ok(Reply::Elsewhere(elsewhere.clone()))),
+                    Packet::Answer(id, Ok(Reply::Redirect(elsewhere.clone()))),
                 );
                 return self.hang_up(link, End::Controller);
             }

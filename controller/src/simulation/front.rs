@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use xce_protocol::JobId;
+use xce_model::JobId;
 use xce_protocol::message::{
-    Answer, Fence, JobControl, JobSub, Join, Order, Reply, Request, SetId, Welcome,
+    Answer, Fence, JobControl, JobSub, Join, Order, Reply, Request, StepId, Welcome,
 };
 
 use super::checks::Applied;
@@ -144,7 +144,7 @@ impl Outside for Front {
         true
     }
 
-    fn is_attended(&self, _: SetId) -> bool {
+    fn is_attended(&self, _: StepId) -> bool {
         true
     }
 

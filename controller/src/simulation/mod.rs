@@ -22,7 +22,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fastrand::Rng;
-use xce_protocol::{AttemptId, Timestamp};
+use xce_model::{AttemptId, Timestamp};
 
 use crate::replica::Envelope;
 use checks::Checks;

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use xce_protocol::AttemptId;
-use xce_protocol::host::Offer;
-use xce_protocol::job::{Ending, Exit, Outcome};
+use xce_model::AttemptId;
+use xce_model::host::Offer;
+use xce_model::job::{Ending, Exit, Outcome};
+use xce_model::units::Size;
 use xce_protocol::message::{
     Action, Fence, Incarnation, Join, Reply, Request, Welcome, WorkerJoin,
 };
-use xce_protocol::units::Size;
 use xce_worker::ledger::{Ledger, Urgency, Verdict, Work};
 
 use super::controller::number_at;
@@ -151,7 +151,7 @@ impl Simulation {
                 daemon.ledger.handle_order(order, DAWN + self.now);
             }
             other => {
-                if let Packet::Answer(_, Ok(Reply::Elsewhere(elsewhere))) = other {
+                if let Packet::Answer(_, Ok(Reply::Redirect(elsewhere))) = other {
                     daemon.leader = elsewhere.leader.as_deref().map(number_at);
                 }
                 (daemon.link, daemon.is_joined) = (None, false);
@@ -182,7 +182,7 @@ impl Simulation {
             let used = worker.processes.values().map(|process| process.cpus).sum();
             self.checks.note_start(attempt, plan, worker.fence.unwrap().epoch, (used, CPUS), now);
             // A member that only holds slots lasts until it is stopped.
-            if grant.seat.as_ref().is_none_or(|seat| seat.runs_command) {
+            if grant.membership.as_ref().is_none_or(|membership| membership.runs_command) {
                 exits.push((attempt, if plan.spec.options.array().is_some() { 20 } else { 1500 }));
             }
             Verdict::Launched

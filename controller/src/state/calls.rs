@@ -5,9 +5,9 @@
 
 use std::time::Duration;
 
-use xce_protocol::job::{Call, Exit};
-use xce_protocol::units::Size;
-use xce_protocol::{AttemptId, IndexSet, JobId};
+use xce_model::job::{Call, Exit};
+use xce_model::units::Size;
+use xce_model::{AttemptId, IndexSet, JobId};
 
 use super::elements::Verdict;
 use super::view::attempt_info;
@@ -22,7 +22,7 @@ impl State {
         for call in calls {
             let id = AttemptId { job, index: call.index, number: 1, member: 0 };
             match self.attempt(id).filter(|attempt| attempt.host == host) {
-                Some(Attempt { phase: Phase::Ahead(_), intent: None, .. }) if call.code == 0 => {
+                Some(Attempt { phase: Phase::Prefetch(_), intent: None, .. }) if call.code == 0 => {
                     plain.push(call);
                 }
                 Some(_) => self.ended(id, host, call.into_outcome(peak_mem)),
@@ -41,7 +41,7 @@ impl State {
         let (mut done, mut tickets, mut sample) = (IndexSet::new(), Vec::new(), None);
         let job = (!calls.is_empty()).then(|| self.edit(id))?;
         for call in calls {
-            if let Some(attempt @ Attempt { phase: Phase::Ahead(ticket), .. }) =
+            if let Some(attempt @ Attempt { phase: Phase::Prefetch(ticket), .. }) =
                 job.progress_mut().attempts.remove(&call.index)
             {
                 job.count_attempt(call.index, 1);
@@ -61,7 +61,7 @@ impl State {
         }
         self.unsettled_hosts.insert(host.into());
         let ran = calls.iter().fold(Duration::ZERO, |sum, call| sum.saturating_add(call.run_time));
-        self.charge(sample.as_ref()?, ran.min(xce_protocol::units::LONGEST_DURATION));
+        self.charge(sample.as_ref()?, ran.min(xce_model::units::LONGEST_DURATION));
         sample
     }
 

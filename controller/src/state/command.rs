@@ -4,16 +4,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use xce_protocol::cluster::ClusterConf;
+use xce_model::cluster::ClusterConf;
+use xce_model::fault::Fault;
+use xce_model::host::Offer;
+use xce_model::job::{Controlled, Environment, JobSpec, JobState};
+use xce_model::schedule::Decision;
+use xce_model::{JobId, JobRef, Timestamp};
 use xce_protocol::codec;
-use xce_protocol::host::Offer;
-use xce_protocol::job::{Environment, JobSpec, JobState};
 use xce_protocol::message::{
-    Controlled, Fault, HostControl, JobVerb, QueueControl, Report, RequestKey, SetId, SetPlan,
-    SetRequest, WorkerJoin,
+    HostControl, JobVerb, NewStep, QueueControl, Report, RequestKey, StepId, StepPlacement,
+    WorkerJoin,
 };
-use xce_protocol::schedule::Decision;
-use xce_protocol::{JobId, JobRef, Timestamp};
 
 use super::{Deed, Job, MemberChange, ProvisionChange, Results, TrustChange};
 
@@ -69,9 +70,9 @@ pub enum Command {
         host_group: Option<String>,
         count: u64,
     },
-    ReserveSet(SetRequest),
+    ReserveSet(NewStep),
     /// Their clients are done with them, or have died.
-    FinishSets(Vec<SetId>),
+    FinishSets(Vec<StepId>),
     Member(MemberChange),
     Trust(TrustChange),
     Deed(Deed),
@@ -154,7 +155,7 @@ pub enum Receipt {
     Configured,
     /// The decisions that were refused, by position.
     Decided(Vec<(u32, Fault)>),
-    TaskSet(SetPlan),
+    TaskSet(StepPlacement),
 }
 
 /// The first half of a value's SHA-256.

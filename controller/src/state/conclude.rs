@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use xce_protocol::job::{Ending, Exit, JobOption, Outcome, Reason, StopCause};
-use xce_protocol::message::EventKind;
-use xce_protocol::schedule::Change;
-use xce_protocol::units::{Size, Span};
-use xce_protocol::{AttemptId, IndexSet, JobId};
+use xce_model::event::EventKind;
+use xce_model::job::{Ending, Exit, JobOption, Outcome, Reason, StopCause};
+use xce_model::schedule::Change;
+use xce_model::units::{Size, Span};
+use xce_model::{AttemptId, IndexSet, JobId};
 
 use super::elements::Verdict;
 use super::job::Notes;
@@ -44,7 +44,7 @@ impl State {
         let spooled = &mut job.progress_mut().spooled;
         *spooled = outcome.spooled.into_iter().fold(*spooled, u64::saturating_add);
         outcome.ended_at = outcome.ended_at.clamp(attempt.since, now);
-        outcome.run_time = outcome.run_time.min(xce_protocol::units::LONGEST_DURATION);
+        outcome.run_time = outcome.run_time.min(xce_model::units::LONGEST_DURATION);
         if attempt.gang.is_none() {
             self.publish(Change::Released { host: attempt.host.clone(), attempt: id });
             self.unsettled_hosts.insert(attempt.host.clone());
@@ -129,11 +129,11 @@ impl State {
         let had = attempt.shape.need.mem;
         let wanted = Size(had.0.saturating_mul(job.spec.options.mem_growth()?.into()) / 100);
         let present = self
-            .books
+            .allocations
             .hosts
             .iter()
-            .filter(|host| host.state != xce_protocol::host::HostState::Gone);
-        let usable = present.filter(|host| self.books.need_on(&attempt.shape, host).is_ok());
+            .filter(|host| host.state != xce_model::host::HostState::Gone);
+        let usable = present.filter(|host| self.allocations.need_on(&attempt.shape, host).is_ok());
         let largest = usable.map(|host| host.offer.mem).max()?;
         let allowed = self.stored.conf.queue(job.queue()).and_then(|queue| queue.max_mem);
         Some(wanted.min(largest).min(allowed.unwrap_or(largest))).filter(|&grown| grown > had)
@@ -202,7 +202,7 @@ impl State {
 
     /// Counts time in which the attempt's CPUs were held against its user's share.
     pub(super) fn charge(&mut self, attempt: &Attempt, ran: Duration) -> &mut super::UserRecord {
-        let (user, cpus) = (&attempt.shape.user, attempt.holding.need.cpus);
+        let (user, cpus) = (&attempt.shape.user, attempt.grant.need.cpus);
         let (now, half_life) = (self.stored.now, self.stored.conf.fair_share.half_life.0);
         self.unsettled_users.insert(user.clone());
         let record = self.stored.users.entry(user.clone()).or_default();
@@ -226,7 +226,7 @@ pub(super) fn reason(attempt: &Attempt, outcome: &Outcome) -> Reason {
             }
             _ => ("time_limit", "reached its time limit".into()),
         },
-        (Ending::OutOfMemory, _) => match attempt.holding.need.mem {
+        (Ending::OutOfMemory, _) => match attempt.grant.need.mem {
             Size(0) => ("out_of_memory", format!("{host} ran out of memory")),
             limit => ("out_of_memory", format!("used more than its {limit} of memory")),
         },

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use xce_protocol::cluster::{ClusterConf, QueueConf, QueueInfo, Reservation, ResourceConf};
-use xce_protocol::message::{EventKind, Fault, FaultKind, Order, QueueControl, QueueVerb};
-use xce_protocol::schedule::Change;
-use xce_protocol::text::suggestion;
-use xce_protocol::users::is_root;
+use xce_model::cluster::{ClusterConf, QueueConf, QueueInfo, Reservation, ResourceConf};
+use xce_model::event::EventKind;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::schedule::Change;
+use xce_model::text::suggestion;
+use xce_model::users::is_root;
+use xce_protocol::message::{Order, QueueControl, QueueVerb};
 
 use super::State;
 

@@ -1,10 +1,12 @@
 //! The verbs of job control. One that fits no element of a job says why, and changes nothing.
 
-use xce_protocol::job::{Checkpoints, Reason, StopCause};
-use xce_protocol::message::{Action, Controlled, EventKind, Fault, FaultKind, JobVerb};
-use xce_protocol::signal::Signal;
-use xce_protocol::users::is_root;
-use xce_protocol::{AttemptId, IndexSet, JobId, JobRef};
+use xce_model::event::EventKind;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::{Checkpoints, Controlled, Reason, StopCause};
+use xce_model::signal::Signal;
+use xce_model::users::is_root;
+use xce_model::{AttemptId, IndexSet, JobId, JobRef};
+use xce_protocol::message::{Action, JobVerb};
 
 use super::job::Intent;
 use super::view::{cancelled, check_element};

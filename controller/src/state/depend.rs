@@ -1,9 +1,9 @@
 //! Dependencies between jobs. A job can only depend on older ones, so there are no cycles.
 
-use xce_protocol::job::{Condition, Exit, Reason};
-use xce_protocol::message::{Fault, FaultKind};
-use xce_protocol::schedule::{Demand, DemandId};
-use xce_protocol::{IndexSet, JobId, JobRef};
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::{Condition, Exit, Reason};
+use xce_model::schedule::{Demand, DemandId};
+use xce_model::{IndexSet, JobId, JobRef};
 
 use super::job::Wait;
 use super::{Job, Recalled, Results, State, Status};

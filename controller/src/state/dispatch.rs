@@ -4,12 +4,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use xce_protocol::cluster::Preempt;
-use xce_protocol::job::StopCause;
-use xce_protocol::message::{Action, Fault, FaultKind, Order, Plan};
-use xce_protocol::schedule::{Change, Decision, DemandId, Holding, Shape};
-use xce_protocol::{AttemptId, IndexSet, JobId};
-use xce_scheduler::books::HostId;
+use xce_model::allocations::HostId;
+use xce_model::cluster::Preempt;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::StopCause;
+use xce_model::schedule::{Change, Decision, DemandId, Grant, Shape};
+use xce_model::{AttemptId, IndexSet, JobId};
+use xce_protocol::message::{Action, JobLaunch, Order};
 
 use super::job::{Intent, Pause};
 use super::{Attempt, Job, Phase, Receipt, State, Status};
@@ -24,8 +25,10 @@ impl State {
         for (position, decision) in (0..).zip(decisions) {
             let result = match decision {
                 Decision::Start { demand, host, count } => self.start(demand, &host, count),
-                Decision::Ahead { demand, host, count } => self.send_ahead(demand, &host, count),
-                Decision::Recall { host } => self.host_id(&host).map(|_| self.recall(&host)),
+                Decision::Prefetch { demand, host, count } => self.send_ahead(demand, &host, count),
+                Decision::RevokePrefetch { host } => {
+                    self.host_id(&host).map(|_| self.recall(&host))
+                }
                 Decision::Preempt { attempt, how } => self.preempt(attempt, how),
                 Decision::Resume { attempt } => self.end_preemption(attempt),
                 Decision::StartParallel { demand, placements } => {
@@ -40,7 +43,7 @@ impl State {
     }
 
     pub(super) fn host_id(&self, name: &str) -> Result<HostId, Fault> {
-        let id = self.books.id(name).filter(|_| self.stored.hosts.contains_key(name));
+        let id = self.allocations.id(name).filter(|_| self.stored.hosts.contains_key(name));
         id.ok_or_else(|| stale(format!("there is no host {name:?}")))
     }
 
@@ -61,9 +64,9 @@ impl State {
         let mut started = Vec::new();
         let mut shortfall = stale(format!("job {} has fewer elements ready", demand.job));
         for index in indexes {
-            match self.books.admit(&shape, host_id, self.stored.now) {
-                Ok(holding) => {
-                    let id = self.place(demand.job, index, host, &shape, holding, Phase::Assigned);
+            match self.allocations.admit(&shape, host_id, self.stored.now) {
+                Ok(grant) => {
+                    let id = self.place(demand.job, index, host, &shape, grant, Phase::Assigned);
                     self.occupy(id);
                     started.push(id);
                 }
@@ -88,14 +91,14 @@ impl State {
             placements.iter().flat_map(|(host, count)| std::iter::repeat_n(host, *count as usize));
         for (index, host) in (0..).zip(hosts) {
             let Ok(host_id) = self.host_id(host) else { break };
-            let Ok(holding) = self.books.admit(&shape, host_id, self.stored.now) else { break };
+            let Ok(grant) = self.allocations.admit(&shape, host_id, self.stored.now) else { break };
             let id = AttemptId { job: job.id, index, number: 0, member: 0 };
-            let attempt = self.new_attempt(0, host, &shape, holding, Phase::Assigned);
-            self.books.allocate(host_id, attempt.allocation(id));
+            let attempt = self.new_attempt(0, host, &shape, grant, Phase::Assigned);
+            self.allocations.allocate(host_id, attempt.allocation(id));
             trial.push((host_id, id));
         }
         let all = trial.len() as u64 == job.results.counts().total().min(job.allowance());
-        trial.into_iter().for_each(|(host_id, id)| drop(self.books.release(host_id, id)));
+        trial.into_iter().for_each(|(host_id, id)| drop(self.allocations.release(host_id, id)));
         all
     }
 
@@ -104,14 +107,14 @@ impl State {
         number: u32,
         host: &str,
         shape: &Arc<Shape>,
-        holding: Holding,
+        grant: Grant,
         phase: Phase,
     ) -> Attempt {
         Attempt {
             number,
             host: host.into(),
             shape: shape.clone(),
-            holding,
+            grant,
             phase,
             since: self.stored.now,
             intent: None,
@@ -127,11 +130,11 @@ impl State {
         index: u32,
         host: &str,
         shape: &Arc<Shape>,
-        holding: Holding,
+        grant: Grant,
         phase: Phase,
     ) -> AttemptId {
         let number = self.stored.jobs[&job].attempts_made(index) + 1;
-        let attempt = self.new_attempt(number, host, shape, holding, phase);
+        let attempt = self.new_attempt(number, host, shape, grant, phase);
         self.edit(job).progress_mut().attempts.insert(index, attempt);
         AttemptId { job, index, number, member: 0 }
     }
@@ -165,10 +168,10 @@ impl State {
         }
     }
 
-    pub(super) fn plan(&self, id: JobId) -> Arc<Plan> {
+    pub(super) fn plan(&self, id: JobId) -> Arc<JobLaunch> {
         let job = &self.stored.jobs[&id];
         let queue = self.stored.conf.queue(job.queue());
-        Arc::new(Plan {
+        Arc::new(JobLaunch {
             job: id,
             user: job.user.to_string(),
             queue: job.queue().into(),
@@ -276,7 +279,9 @@ impl State {
     fn end_preemption(&mut self, id: AttemptId) -> Result<(), Fault> {
         let attempt = self.attempt(id).filter(|a| a.pause.is_some_and(|pause| pause.preempted));
         let attempt = attempt.ok_or_else(|| stale(format!("attempt {id} is not preempted")))?;
-        if self.books.hosts[self.host_id(&attempt.host)?].free_cpus() < attempt.holding.need.cpus {
+        if self.allocations.hosts[self.host_id(&attempt.host)?].free_cpus()
+            < attempt.grant.need.cpus
+        {
             return Err(stale(format!("the CPUs of attempt {id} are still in use")));
         }
         self.unpause(id);

@@ -4,8 +4,8 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 use thin_vec::ThinVec;
-use xce_protocol::job::{Counts, Exit, JobState, Reason};
-use xce_protocol::{IndexSet, Timestamp};
+use xce_model::job::{Counts, Exit, JobState, Reason};
+use xce_model::{IndexSet, Timestamp};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Status {
@@ -15,7 +15,7 @@ pub enum Status {
     Ready,
     Held,
     /// Waits on a worker for a slot.
-    Ahead,
+    Prefetch,
     Running,
     Suspended,
     Done,
@@ -28,7 +28,7 @@ impl Status {
         Self::Blocked,
         Self::Ready,
         Self::Held,
-        Self::Ahead,
+        Self::Prefetch,
         Self::Running,
         Self::Suspended,
         Self::Done,
@@ -38,12 +38,12 @@ impl Status {
     /// Live, and with no worker.
     pub const WAITING: [Self; 3] = [Self::Blocked, Self::Ready, Self::Held];
     /// Live, and with a worker.
-    pub const PLACED: [Self; 3] = [Self::Ahead, Self::Running, Self::Suspended];
+    pub const PLACED: [Self; 3] = [Self::Prefetch, Self::Running, Self::Suspended];
     pub const ENDED: [Self; 3] = [Self::Done, Self::Failed, Self::Cancelled];
 
     pub fn shown(self) -> JobState {
         match self {
-            Self::Blocked | Self::Ready | Self::Ahead => JobState::Pending,
+            Self::Blocked | Self::Ready | Self::Prefetch => JobState::Pending,
             Self::Held => JobState::Held,
             Self::Running => JobState::Running,
             Self::Suspended => JobState::Suspended,

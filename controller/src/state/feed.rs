@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use xce_protocol::AttemptId;
-use xce_protocol::schedule::{Backlog, Change, Demand, DemandId};
+use xce_model::AttemptId;
+use xce_model::schedule::{Change, Demand, DemandId, PrefetchQueue};
 
 use super::{Attempt, Job, Status, Stored};
 
@@ -45,13 +45,13 @@ impl Stored {
 
     pub(super) fn backlog_change(&self, name: &str) -> Change {
         let host = &self.hosts[name];
-        let backlog = self.first_in_backlog(name).map(|(id, first)| Backlog {
+        let backlog = self.first_in_backlog(name).map(|(id, first)| PrefetchQueue {
             shape: first.shape.clone(),
             count: host.backlog.len() as u32,
             first: id.job,
             recalled: host.recalled,
         });
-        Change::Backlog { host: name.into(), backlog }
+        Change::PrefetchQueue { host: name.into(), backlog }
     }
 
     pub(super) fn inactive_queues(&self) -> Change {
@@ -81,7 +81,7 @@ impl Stored {
             changes
                 .extend(attempt.parts(id).map(|(id, part)| Change::Allocated(part.allocation(id))));
             changes.extend(
-                attempt.leeway().map(|it| Change::Leeway { attempt: id, leeway: Some(it) }),
+                attempt.bounds().map(|it| Change::ElasticBounds { attempt: id, bounds: Some(it) }),
             );
         }
         changes.extend(self.users.iter().map(|(user, record)| Change::Usage {

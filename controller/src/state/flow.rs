@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use xce_protocol::job::{Condition, Dependency, FlowId, JobOption, Reason, Step, StepInfo};
-use xce_protocol::text::inert;
-use xce_protocol::{JobId, JobRef};
+use xce_model::job::{Condition, Dependency, FlowId, FlowStep, FlowStepInfo, JobOption, Reason};
+use xce_model::text::printable;
+use xce_model::{JobId, JobRef};
 
 use super::job::Wait;
 use super::{Job, State, Status};
@@ -23,17 +23,17 @@ impl Job {
         }));
 
         let options = &mut Arc::make_mut(&mut self.spec).options;
-        options.set(JobOption::Step(Box::new(Step { flow, ..step })));
+        options.set(JobOption::FlowStep(Box::new(FlowStep { flow, ..step })));
         if !jobs.is_empty() {
             options.set(JobOption::After(Box::new(Dependency { condition, jobs })));
         }
     }
 
-    pub(super) fn step_info(&self) -> Option<StepInfo> {
-        let Step { flow, flow_name, .. } = self.spec.options.step()?;
+    pub(super) fn step_info(&self) -> Option<FlowStepInfo> {
+        let FlowStep { flow, flow_name, .. } = self.spec.options.step()?;
         let dependencies = self.spec.options.dependencies().map(|(_, on)| on.job);
         let after = dependencies.filter(|&job| flow.position(job).is_some()).collect();
-        Some(StepInfo { flow: *flow, flow_name: flow_name.clone(), after })
+        Some(FlowStepInfo { flow: *flow, flow_name: flow_name.clone(), after })
     }
 }
 
@@ -42,7 +42,7 @@ impl State {
     /// result will be of use to the next run.
     pub(super) fn stop_flow_of(&mut self, failed: &Job) {
         let Some(step) = failed.spec.options.step().filter(|step| !step.keep_going) else { return };
-        let text = format!("step {} (job {}) failed", inert(failed.spec.name()), failed.id);
+        let text = format!("step {} (job {}) failed", printable(failed.spec.name()), failed.id);
         let run = self.stored.jobs.range(step.flow.first..step.flow.job(step.flow.steps));
         let live: Vec<JobId> =
             run.filter(|(_, job)| job.ended_at.is_none()).map(|(&id, _)| id).collect();

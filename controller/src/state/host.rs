@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use xce_protocol::host::{HostState, Offer};
-use xce_protocol::job::{Ending, Outcome, StopCause};
-use xce_protocol::message::{
-    Action, EventKind, Fault, FaultKind, HostVerb, Incarnation, Order, WorkerJoin,
-};
-use xce_protocol::schedule::Change;
-use xce_protocol::text::suggestion;
-use xce_protocol::{AttemptId, Timestamp};
+use xce_model::event::EventKind;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::host::{HostState, Offer};
+use xce_model::job::{Ending, Outcome, StopCause};
+use xce_model::schedule::Change;
+use xce_model::text::suggestion;
+use xce_model::{AttemptId, Timestamp};
+use xce_protocol::message::{Action, HostVerb, Incarnation, Order, WorkerJoin};
 
 use super::job::Phase;
 use super::{Connection, State};
@@ -102,7 +102,8 @@ impl State {
 
     /// Everything that the host's worker should have: running attempts, then its backlog.
     pub fn attempts_on(&self, name: &str) -> Vec<AttemptId> {
-        let running = self.books.host(name).into_iter().flat_map(|host| host.allocations.keys());
+        let running =
+            self.allocations.host(name).into_iter().flat_map(|host| host.allocations.keys());
         let ahead = self.stored.hosts.get(name).into_iter().flat_map(|host| host.backlog.values());
         running.chain(ahead).copied().collect()
     }
@@ -168,7 +169,7 @@ impl State {
             self.resolve_unknown(id, true);
         }
         if self.stored.hosts[name].recalled {
-            self.order(name, Order::Recall);
+            self.order(name, Order::RevokePrefetch);
         }
     }
 
@@ -176,7 +177,7 @@ impl State {
     pub(super) fn resolve_unknown(&mut self, id: AttemptId, may_resend: bool) {
         let Some(attempt) = self.attempt(id) else { return };
         match attempt.phase {
-            Phase::Ahead(_) => self.take_back(id),
+            Phase::Prefetch(_) => self.take_back(id),
             Phase::Assigned if may_resend && attempt.intent.is_none() => self.repeat_orders(id),
             Phase::Assigned => self.end_unreported(id, Ending::NotStarted),
             Phase::Started => self.end_unreported(id, Ending::HostLost),

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use thin_vec::ThinVec;
-use xce_protocol::job::{Checkpoints, Condition, JobOption, JobSpec, Layout, Options, StopCause};
-use xce_protocol::message::Grant;
-use xce_protocol::schedule::{Activity, Allocation, Holding, Need, Shape};
-use xce_protocol::{AttemptId, IndexSet, JobId, JobRef, Timestamp};
+use xce_model::job::{Checkpoints, Condition, JobOption, JobSpec, Layout, Options, StopCause};
+use xce_model::schedule::{Activity, Allocation, Grant, Resources, Shape};
+use xce_model::{AttemptId, IndexSet, JobId, JobRef, Timestamp};
+use xce_protocol::message::Assignment;
 
 use super::gang::Gang;
 use super::sets::TaskSet;
@@ -93,7 +93,7 @@ pub struct Attempt {
     pub number: u32,
     pub host: String,
     pub shape: Arc<Shape>,
-    pub holding: Holding,
+    pub grant: Grant,
     pub phase: Phase,
     /// When it was placed, and later when it started.
     pub since: Timestamp,
@@ -109,7 +109,7 @@ pub struct Attempt {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
     /// In its host's backlog under this ticket, holding nothing.
-    Ahead(u64),
+    Prefetch(u64),
     /// It holds its resources, and the worker has been told to start it.
     Assigned,
     Started,
@@ -131,7 +131,7 @@ pub struct Pause {
 
 impl Attempt {
     pub fn is_ahead(&self) -> bool {
-        matches!(self.phase, Phase::Ahead(_))
+        matches!(self.phase, Phase::Prefetch(_))
     }
 
     pub fn stop_cause(&self) -> Option<StopCause> {
@@ -141,14 +141,14 @@ impl Attempt {
         }
     }
 
-    pub fn grant(&self) -> Grant {
-        let need = &self.holding.need;
-        Grant {
+    pub fn grant(&self) -> Assignment {
+        let need = &self.grant.need;
+        Assignment {
             cpus: need.cpus,
             mem: Some(need.mem).filter(|mem| mem.0 > 0),
-            gpus: self.holding.devices.clone(),
+            gpus: self.grant.devices.clone(),
             time_limit: self.shape.time_limit,
-            seat: None,
+            membership: None,
         }
     }
 
@@ -164,7 +164,7 @@ impl Attempt {
             attempt: id,
             host: self.host.clone(),
             shape: self.shape.clone(),
-            holding: self.holding.clone(),
+            grant: self.grant.clone(),
             since: self.since + self.paused_for,
             activity,
         }
@@ -338,7 +338,7 @@ impl Job {
             user: String::clone(&self.user),
             queue: self.queue().into(),
             priority: options.priority().unwrap_or(0),
-            need: Need {
+            need: Resources {
                 cpus: options.cpus().unwrap_or(1),
                 mem: options.mem().unwrap_or_default(),
                 disk: options.disk().unwrap_or_default(),

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
-use xce_protocol::message::{Fault, FaultKind, RequestKey};
-use xce_protocol::units::Size;
-use xce_protocol::{BString, JobId, Timestamp};
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::units::Size;
+use xce_model::{BString, JobId, Timestamp};
+use xce_protocol::message::RequestKey;
 
 use super::{Digest, Job, Receipt};
 

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use imbl::OrdMap;
 use serde::Deserializer;
 use serde::de::{MapAccess, Visitor};
-use xce_protocol::JobId;
-use xce_protocol::job::Options;
+use xce_model::JobId;
+use xce_model::job::Options;
 
 use super::Job;
 

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use xce_protocol::cluster::{Candidate, ClusterConf};
-use xce_protocol::limits::CONTROLLERS;
-use xce_protocol::message::{EventKind, Fault, FaultKind};
-use xce_protocol::text::suggestion;
-use xce_protocol::{JobId, Timestamp};
+use xce_model::cluster::{Candidate, ClusterConf};
+use xce_model::event::EventKind;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::limits::CONTROLLERS;
+use xce_model::text::suggestion;
+use xce_model::{JobId, Timestamp};
 
 use super::{State, Stored};
 

@@ -7,7 +7,6 @@
 //! everything before its first edit. What follows from the edits (demands, dependants, a job's
 //! end) is worked out once, afterwards, in `settle.rs`.
 
-mod backlog;
 mod calls;
 mod command;
 mod conclude;
@@ -25,6 +24,7 @@ mod keys;
 mod likeness;
 mod load;
 mod members;
+mod prefetch;
 mod provisions;
 mod reports;
 mod sets;
@@ -41,12 +41,14 @@ use std::sync::Arc;
 
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
-use xce_protocol::cluster::{ClusterConf, Reservation, ResourceConf};
-use xce_protocol::job::{AttemptInfo, Counts, Environment};
-use xce_protocol::message::{Event, EventKind, Fault, HostControl, Order};
-use xce_protocol::schedule::{Change, Usage};
-use xce_protocol::{AttemptId, JobId, Timestamp};
-use xce_scheduler::books::Books;
+use xce_model::allocations::Allocations;
+use xce_model::cluster::{ClusterConf, Reservation, ResourceConf};
+use xce_model::event::{Event, EventKind};
+use xce_model::fault::Fault;
+use xce_model::job::{AttemptInfo, Counts, Environment};
+use xce_model::schedule::{Change, Usage};
+use xce_model::{AttemptId, JobId, Timestamp};
+use xce_protocol::message::{HostControl, Order};
 
 pub use calls::BLOCK;
 pub use command::{
@@ -102,14 +104,14 @@ pub struct Stored {
 struct UserRecord {
     usage: Usage,
     /// The run time of their latest single jobs, averaged, and those jobs' name.
-    pace: Option<(xce_protocol::BString, std::time::Duration)>,
+    pace: Option<(xce_model::BString, std::time::Duration)>,
 }
 
 /// The stored state, and indexes that can be rebuilt from it.
 pub struct State {
     stored: Stored,
     tokens: TokenMint,
-    books: Books,
+    allocations: Allocations,
     dependants: BTreeSet<depend::Edge>,
     /// Jobs that time alone will unblock.
     wakeups: BTreeSet<(Timestamp, JobId)>,
@@ -155,7 +157,7 @@ impl State {
         let mut state = Self {
             stored,
             tokens,
-            books: Books::default(),
+            allocations: Allocations::default(),
             dependants: BTreeSet::new(),
             wakeups: BTreeSet::new(),
             ended: BTreeSet::new(),
@@ -239,8 +241,8 @@ impl State {
         &self.stored
     }
 
-    pub fn books(&self) -> &Books {
-        &self.books
+    pub fn allocations(&self) -> &Allocations {
+        &self.allocations
     }
 
     pub fn job(&self, id: JobId) -> Option<&Arc<Job>> {
@@ -306,7 +308,7 @@ impl State {
     }
 
     fn publish(&mut self, change: Change) {
-        self.books.handle(&change);
+        self.allocations.handle(&change);
         self.effects.changes.push(change);
     }
 

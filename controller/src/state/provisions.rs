@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use xce_protocol::Timestamp;
-use xce_protocol::cluster::ClusterConf;
-use xce_protocol::message::{Fault, FaultKind, Order, WorkerJoin};
-use xce_protocol::provision::ProvisionerConf;
-use xce_protocol::units::Span;
+use xce_model::Timestamp;
+use xce_model::cluster::ClusterConf;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::provision::ProvisionerConf;
+use xce_model::units::Span;
+use xce_protocol::message::{Order, WorkerJoin};
 
 use super::{Presence, State};
 

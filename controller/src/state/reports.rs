@@ -1,9 +1,11 @@
 //! What workers report. A report can come twice, or for an attempt that was given up: then it
 //! changes nothing.
 
-use xce_protocol::job::{Ending, Outcome};
-use xce_protocol::message::{EventKind, Fault, Report};
-use xce_protocol::{AttemptId, BString, Timestamp};
+use xce_model::event::EventKind;
+use xce_model::fault::Fault;
+use xce_model::job::{Ending, Outcome};
+use xce_model::{AttemptId, BString, Timestamp};
+use xce_protocol::message::Report;
 
 use super::view::clip;
 use super::{Connection, Phase, Presence, State, Status};

@@ -4,13 +4,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use xce_protocol::AttemptId;
-use xce_protocol::job::{Member, Roster};
-use xce_protocol::limits::{TASK_SETS, TASKS};
+use xce_model::AttemptId;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::{Member, Roster};
+use xce_model::limits::{TASK_SETS, TASKS};
+use xce_model::text::suggestion;
 use xce_protocol::message::{
-    Fault, FaultKind, Order, SetId, SetPlan, SetRequest, SetShape, Share, Sharing,
+    NewStep, Order, Sharing, StepId, StepMember, StepPlacement, StepShape,
 };
-use xce_protocol::text::suggestion;
 
 use super::gang::check_generation;
 use super::view::{check_element, no_such_job, one_element};
@@ -20,28 +21,28 @@ use super::{Job, Receipt, State};
 pub struct TaskSet {
     key: u128,
     pub sharing: Sharing,
-    pub shares: Vec<Share>,
+    pub shares: Vec<StepMember>,
 }
 
 /// What would become of a request for a task set.
 pub enum Prospect {
-    Repeat(SetPlan),
-    Fits(Vec<Share>),
+    Repeat(StepPlacement),
+    Fits(Vec<StepMember>),
     /// The slots are not to be had yet.
     Waits,
 }
 
 impl Job {
-    pub fn set(&self, id: SetId) -> Option<&TaskSet> {
+    pub fn set(&self, id: StepId) -> Option<&TaskSet> {
         self.progress()?.sets.get(&(id.index, id.number))
     }
 
-    fn sets_of(&self, index: u32) -> impl Iterator<Item = (SetId, &TaskSet)> {
+    fn sets_of(&self, index: u32) -> impl Iterator<Item = (StepId, &TaskSet)> {
         let sets = self
             .progress()
             .into_iter()
             .flat_map(move |it| it.sets.range((index, 0)..=(index, u32::MAX)));
-        sets.map(|(&(index, number), set)| (SetId { job: self.id, index, number }, set))
+        sets.map(|(&(index, number), set)| (StepId { job: self.id, index, number }, set))
     }
 
     pub fn has_sets(&self) -> bool {
@@ -50,13 +51,13 @@ impl Job {
 }
 
 impl State {
-    pub fn prospect(&self, request: &SetRequest) -> Result<Prospect, Fault> {
-        let SetRequest { job: target, key, shape } = request;
+    pub fn prospect(&self, request: &NewStep) -> Result<Prospect, Fault> {
+        let NewStep { job: target, key, shape } = request;
         let job = self.job(target.job).ok_or_else(|| no_such_job(*target))?;
         check_element(&job.results, *target)?;
         let index = one_element(&job.results, *target)?;
         if let Some((id, set)) = job.sets_of(index).find(|(_, set)| set.key == *key) {
-            return Ok(Prospect::Repeat(SetPlan { id, shares: set.shares.clone() }));
+            return Ok(Prospect::Repeat(StepPlacement { id, shares: set.shares.clone() }));
         }
         let refuse = |why: &str| FaultKind::Conflict.because(format!("job {target} {why}"));
         let attempt = job.attempt(index).ok_or_else(|| refuse("is not running"))?;
@@ -87,11 +88,11 @@ impl State {
         let taken = full.map(|(slot, _)| slot);
         // A task set of no stated size is as large as it would be alone.
         let tasks = Some(on_idle_job.iter().map(|share| share.slots.len() as u32).sum());
-        let shares = deal(&members, &SetShape { tasks, ..shape.clone() }, &taken.collect());
+        let shares = deal(&members, &StepShape { tasks, ..shape.clone() }, &taken.collect());
         Ok(shares.map_or(Prospect::Waits, Prospect::Fits))
     }
 
-    pub(super) fn reserve_set(&mut self, request: &SetRequest) -> Result<Receipt, Fault> {
+    pub(super) fn reserve_set(&mut self, request: &NewStep) -> Result<Receipt, Fault> {
         let shares = match self.prospect(request)? {
             Prospect::Repeat(plan) => return Ok(Receipt::TaskSet(plan)),
             Prospect::Fits(shares) => shares,
@@ -104,14 +105,14 @@ impl State {
         let set =
             TaskSet { key: request.key, sharing: request.shape.sharing, shares: shares.clone() };
         progress.sets.insert((index, number), set);
-        Ok(Receipt::TaskSet(SetPlan { id: SetId { job, index, number }, shares }))
+        Ok(Receipt::TaskSet(StepPlacement { id: StepId { job, index, number }, shares }))
     }
 
-    pub(super) fn finish_set(&mut self, id: SetId) {
+    pub(super) fn finish_set(&mut self, id: StepId) {
         let Some(job) = self.job(id.job).filter(|job| job.set(id).is_some()) else { return };
         let Some(number) = job.attempt(id.index).map(|attempt| attempt.number) else { return };
         let set = self.edit(id.job).progress_mut().sets.remove(&(id.index, id.number));
-        for Share { member, .. } in set.into_iter().flat_map(|set| set.shares) {
+        for StepMember { member, .. } in set.into_iter().flat_map(|set| set.shares) {
             self.tell_sets(AttemptId { job: id.job, index: id.index, number, member });
         }
     }
@@ -127,19 +128,19 @@ impl State {
     }
 
     /// The task sets whose clients should be there. One inside a suspended job cannot be.
-    pub fn attended_sets(&self) -> impl Iterator<Item = SetId> {
+    pub fn attended_sets(&self) -> impl Iterator<Item = StepId> {
         self.with_sets.iter().flat_map(|id| {
             let job = &self.stored.jobs[id];
             let sets = job.progress().into_iter().flat_map(|progress| progress.sets.keys());
             let awake =
                 sets.filter(|(index, _)| job.attempt(*index).is_some_and(|it| it.pause.is_none()));
-            awake.map(|&(index, number)| SetId { job: job.id, index, number })
+            awake.map(|&(index, number)| StepId { job: job.id, index, number })
         })
     }
 }
 
 /// The members that the task set may use, by host, in the order of its ranks.
-fn eligible<'a>(roster: &'a Roster, shape: &SetShape) -> Result<Vec<Vec<&'a Member>>, String> {
+fn eligible<'a>(roster: &'a Roster, shape: &StepShape) -> Result<Vec<Vec<&'a Member>>, String> {
     let all: Vec<_> = roster.hosts().into_iter().map(|(host, _)| host).collect();
     let mut hosts = Vec::new();
     for name in &shape.hosts {
@@ -154,9 +155,9 @@ fn eligible<'a>(roster: &'a Roster, shape: &SetShape) -> Result<Vec<Vec<&'a Memb
 /// Deals the task set's tasks to the hosts in turn. The error is in words that follow the job's id.
 fn deal(
     hosts: &[Vec<&Member>],
-    shape: &SetShape,
+    shape: &StepShape,
     taken: &BTreeSet<(u32, u32)>,
-) -> Result<Vec<Share>, String> {
+) -> Result<Vec<StepMember>, String> {
     let free_slots = |members: &Vec<&Member>| {
         let slots =
             members.iter().flat_map(|member| (0..member.slots).map(|slot| (member.id, slot)));
@@ -207,11 +208,11 @@ fn deal(
         }
     }
 
-    let mut shares: Vec<Share> = Vec::new();
+    let mut shares: Vec<StepMember> = Vec::new();
     for ((host, slots), count) in free.into_iter().zip(counts) {
         let mut chosen: Vec<_> = slots.into_iter().cycle().take(count as usize).collect();
         chosen.sort_by_key(|(member, _)| *member);
-        shares.extend(chosen.chunk_by(|one, other| one.0 == other.0).map(|same| Share {
+        shares.extend(chosen.chunk_by(|one, other| one.0 == other.0).map(|same| StepMember {
             member: same[0].0,
             host: host.clone(),
             slots: same.iter().map(|(_, slot)| *slot).collect(),
@@ -225,7 +226,7 @@ mod tests {
     use super::*;
 
     /// Two slots on `a`, and on `b` two members with one each.
-    fn dealt(shape: SetShape, taken: &[(u32, u32)]) -> Result<Vec<(u32, Vec<u32>)>, String> {
+    fn dealt(shape: StepShape, taken: &[(u32, u32)]) -> Result<Vec<(u32, Vec<u32>)>, String> {
         let member = |(id, host, slots): (u32, &str, u32)| Member {
             id,
             host: host.into(),
@@ -240,28 +241,28 @@ mod tests {
         Ok(shares.into_iter().map(|share| (share.member, share.slots)).collect())
     }
 
-    fn tasks(count: u32) -> SetShape {
-        SetShape { tasks: Some(count), ..SetShape::default() }
+    fn tasks(count: u32) -> StepShape {
+        StepShape { tasks: Some(count), ..StepShape::default() }
     }
 
     #[test]
     fn tasks_go_to_the_hosts_in_turn_and_around_what_is_taken() {
         assert_eq!(
-            dealt(SetShape::default(), &[]).unwrap(),
+            dealt(StepShape::default(), &[]).unwrap(),
             [(1, vec![0, 1]), (2, vec![0]), (3, vec![0])]
         );
         assert_eq!(dealt(tasks(2), &[]).unwrap(), [(1, vec![0]), (2, vec![0])]);
         assert_eq!(dealt(tasks(2), &[(1, 0), (2, 0)]).unwrap(), [(1, vec![1]), (3, vec![0])]);
-        let one_host = SetShape { nodes: Some(1), ..tasks(2) };
+        let one_host = StepShape { nodes: Some(1), ..tasks(2) };
         assert_eq!(dealt(one_host, &[(1, 0)]).unwrap(), [(2, vec![0]), (3, vec![0])]);
-        let backwards = SetShape { hosts: vec!["b".into(), "a".into()], ..tasks(2) };
+        let backwards = StepShape { hosts: vec!["b".into(), "a".into()], ..tasks(2) };
         assert_eq!(dealt(backwards, &[]).unwrap(), [(2, vec![0]), (1, vec![0])]);
     }
 
     #[test]
     fn only_overlapping_tasks_outnumber_the_slots() {
         assert!(dealt(tasks(5), &[]).unwrap_err().contains("slots for 4 such task(s), not 5"));
-        let overlapping = SetShape { sharing: Sharing::Overlap, ..tasks(6) };
+        let overlapping = StepShape { sharing: Sharing::Overlap, ..tasks(6) };
         assert_eq!(
             dealt(overlapping, &[]).unwrap(),
             [(1, vec![0, 1, 0]), (2, vec![0, 0]), (3, vec![0])]

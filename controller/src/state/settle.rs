@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use xce_protocol::job::{Environment, JobState};
-use xce_protocol::message::EventKind;
-use xce_protocol::schedule::{Change, DemandId};
-use xce_protocol::{JobId, Timestamp};
+use xce_model::event::EventKind;
+use xce_model::job::{Environment, JobState};
+use xce_model::schedule::{Change, DemandId};
+use xce_model::{JobId, Timestamp};
 
 use super::depend::Edge;
 use super::{Archived, Job, State, view};
@@ -131,7 +131,7 @@ impl State {
 
     pub(super) fn rebuild_indexes(&mut self) {
         for change in self.stored.cluster_changes() {
-            self.books.handle(&change);
+            self.allocations.handle(&change);
         }
         for (&id, job) in &self.stored.jobs.clone() {
             self.index(job, true);

@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use xce_protocol::cluster::QueueConf;
-use xce_protocol::job::{FlowId, JobOption, JobSpec, Layout, Options, require_runtime};
-use xce_protocol::message::{EventKind, Fault, FaultKind, RequestKey};
-use xce_protocol::schedule::{Demand, DemandId};
-use xce_protocol::text::inert;
-use xce_protocol::units::{Gpus, Span};
-use xce_protocol::{BString, JobId, Timestamp, codec};
+use xce_model::cluster::QueueConf;
+use xce_model::event::EventKind;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::{FlowId, JobOption, JobSpec, Layout, Options, require_runtime};
+use xce_model::schedule::{Demand, DemandId};
+use xce_model::text::printable;
+use xce_model::units::{Gpus, Span};
+use xce_model::{BString, JobId, Timestamp};
+use xce_protocol::codec;
+use xce_protocol::message::RequestKey;
 
 use super::{Digest, Job, Receipt, State, Submit};
 
@@ -112,7 +115,7 @@ impl State {
                         continue;
                     }
                     Some((job, _)) => {
-                        let key = inert(key);
+                        let key = printable(key);
                         let text = format!(
                             "the key \"{key}\" belongs to job {job}, which was another request"
                         );
@@ -156,7 +159,7 @@ pub fn request_digest(spec: &JobSpec) -> Digest {
 /// Turns a delay into the time at which it ends.
 pub(super) fn pin_begin(options: &mut Options, now: Timestamp) {
     if let Some(when) = options.begin() {
-        options.set(JobOption::Begin(xce_protocol::time::When::At(when.resolve(now))));
+        options.set(JobOption::Begin(xce_model::time::When::At(when.resolve(now))));
     }
 }
 

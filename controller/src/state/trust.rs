@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
-use xce_protocol::Timestamp;
-use xce_protocol::message::{EventKind, Fault, Role};
+use xce_model::Timestamp;
+use xce_model::event::EventKind;
+use xce_model::fault::Fault;
+use xce_model::identity::Role;
+use xce_model::users::Revocation;
 use xce_protocol::net::Credential;
-use xce_protocol::users::Revocation;
 
 use super::view::clip;
 use super::{Command, Receipt, State};

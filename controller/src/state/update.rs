@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use xce_model::event::EventKind;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::{JobOption, JobSpec, Options, Runtime};
 use xce_protocol::codec;
-use xce_protocol::job::{JobOption, JobSpec, Options, Runtime};
-use xce_protocol::message::{EventKind, Fault, FaultKind};
 
 use super::control::Selection;
 use super::submit::{fit_to_queue, pin_begin};
@@ -57,7 +58,7 @@ impl State {
     ) -> Result<u64, Fault> {
         let target = selection.target;
         let waiting = self
-            .selected(selection, &[Status::Blocked, Status::Ready, Status::Held, Status::Ahead]);
+            .selected(selection, &[Status::Blocked, Status::Ready, Status::Held, Status::Prefetch]);
         let running = self.selected_attempts(selection, |attempt| !attempt.is_ahead());
         let job = &self.stored.jobs[&target.job];
         check_reach(job, selection, options, !waiting.is_empty())?;

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use xce_protocol::cluster::ResourceInfo;
-use xce_protocol::host::HostInfo;
-use xce_protocol::job::paths::Paths;
-use xce_protocol::job::{AttemptInfo, Exit, Explanation, Fact, JobInfo, JobState, Reason};
-use xce_protocol::limits::LABEL_BYTES;
-use xce_protocol::message::{Fault, FaultKind};
-use xce_protocol::units::{Gpus, Size, Span};
-use xce_protocol::{JobRef, Timestamp, invalid};
+use xce_model::cluster::ResourceInfo;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::host::HostInfo;
+use xce_model::job::paths::Paths;
+use xce_model::job::{AttemptInfo, Exit, Explanation, Fact, JobInfo, JobState, Reason};
+use xce_model::limits::LABEL_BYTES;
+use xce_model::units::{Gpus, Size, Span};
+use xce_model::{JobRef, Timestamp, invalid};
 
 use super::{Attempt, Host, Job, Results, State, Status};
 
@@ -191,7 +191,7 @@ impl Job {
     pub fn foremost_waiting(&self) -> Option<u32> {
         let order = [
             Status::Ready,
-            Status::Ahead,
+            Status::Prefetch,
             Status::Blocked,
             Status::Held,
             Status::Suspended,
@@ -207,7 +207,7 @@ impl Job {
         let plain = |code, text: String| Some(Reason::new(code, text).into());
         match self.results.status(index)? {
             Status::Held => plain("held", "is held until it is released".into()),
-            Status::Ahead => {
+            Status::Prefetch => {
                 plain("sent_ahead", format!("is in line for the next free slot on {host}"))
             }
             Status::Suspended if attempt?.pause.is_some_and(|pause| pause.preempted) => plain(
@@ -284,7 +284,7 @@ fn show_holding(info: &mut JobInfo, attempt: &Attempt) {
 
 impl State {
     pub fn host_row(&self, name: &str, host: &Host) -> Option<HostInfo> {
-        let book = self.books.host(name)?;
+        let book = self.allocations.host(name)?;
         Some(HostInfo {
             name: name.into(),
             state: host.state(),
@@ -303,9 +303,9 @@ impl State {
 
     pub fn resource_rows(&self) -> Vec<ResourceInfo> {
         let conf = &self.stored.conf;
-        let rows = conf.resources.iter().zip(&self.books.shared_used).enumerate();
+        let rows = conf.resources.iter().zip(&self.allocations.shared_used).enumerate();
         let row = |(position, (conf, &used)): (usize, (&_, &u64))| {
-            let holders = self.books.holders(position, LISTED);
+            let holders = self.allocations.holders(position, LISTED);
             ResourceInfo { conf: Clone::clone(conf), used, holders }
         };
         rows.map(row).collect()

@@ -9,7 +9,7 @@ use raft::eraftpb::{Entry, EntryType, HardState};
 use rusqlite::{Connection, OptionalExtension, params};
 
 use serde::{Deserialize, Serialize};
-use xce_protocol::system::random_id;
+use xce_system::random_id;
 
 use super::{open_database, unseal};
 use crate::state::Record;

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 use xce_protocol::codec;
-use xce_protocol::system::replace_file;
+use xce_system::replace_file;
 
 use super::{Position, unseal};
 use crate::state::{FORMAT, Stored};

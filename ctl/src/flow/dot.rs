@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use xce_protocol::text::inert;
+use xce_model::text::printable;
 
 use super::workflow::Workflow;
 
@@ -28,5 +28,5 @@ pub fn render(workflow: &Workflow) -> String {
 }
 
 fn quoted(name: &str) -> String {
-    format!("\"{}\"", inert(name).replace('\\', r"\\").replace('"', "\\\""))
+    format!("\"{}\"", printable(name).replace('\\', r"\\").replace('"', "\\\""))
 }

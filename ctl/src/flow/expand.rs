@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 
-use xce_protocol::job::{ImageKind, JobOption, JobSpec, Layout, Options, Product, Script};
-use xce_protocol::limits::{NAME_BYTES, STEPS_PER_FLOW};
-use xce_protocol::{Invalid, indexes, invalid};
+use xce_model::job::{FlowOutput, ImageKind, JobOption, JobSpec, Layout, Options, Script};
+use xce_model::limits::{NAME_BYTES, STEPS_PER_FLOW};
+use xce_model::{Invalid, indexes, invalid};
 
 use super::file::{Each, Entry, Located, Setting, Source};
 use super::paths::{Folder, Glob, overlapping};
@@ -33,7 +33,7 @@ struct Instance<'a> {
     entry: &'a Entry,
     name: String,
     item: Option<Item>,
-    outputs: Vec<Product>,
+    outputs: Vec<FlowOutput>,
 }
 
 struct Item {
@@ -177,7 +177,7 @@ impl<'a> Expansion<'a> {
         Ok(instance)
     }
 
-    fn output(&self, template: &str, values: Values) -> Result<Product, Invalid> {
+    fn output(&self, template: &str, values: Values) -> Result<FlowOutput, Invalid> {
         if template.contains('*') {
             return Err(invalid!(
                 "an output cannot be a glob; name each, or their folder with a / at its end"
@@ -192,7 +192,7 @@ impl<'a> Expansion<'a> {
         };
         match self.protected.iter().find(|(_, other)| overlaps(other)) {
             Some((what, _)) => Err(invalid!("the output {path} would overwrite {what}")),
-            None => Ok(Product {
+            None => Ok(FlowOutput {
                 path: self.folder.normal(&path),
                 is_folder: template.ends_with('/'),
                 is_intermediate: false,
@@ -204,7 +204,7 @@ impl<'a> Expansion<'a> {
         let step = self.instances.len();
         self.instances.push(instance);
         let Instance { name, entry, outputs, .. } = &self.instances[step];
-        for (output, Product { path, .. }) in outputs.iter().enumerate() {
+        for (output, FlowOutput { path, .. }) in outputs.iter().enumerate() {
             let spellings = self.folder.spellings(path);
             if let Some((_, origin)) =
                 spellings.iter().find_map(|it| overlapping(&self.places, it).next())

@@ -1,11 +1,11 @@
 //! What there is to say about a step that failed.
 
 use bstr::ByteSlice;
-use xce_protocol::JobId;
-use xce_protocol::job::paths::Destination;
-use xce_protocol::job::{JobDetail, JobSpec};
+use xce_model::JobId;
+use xce_model::job::paths::Destination;
+use xce_model::job::{JobDetail, JobSpec};
+use xce_model::text::printable;
 use xce_protocol::message::Stream;
-use xce_protocol::text::inert;
 use xceclient::{Client, Result};
 
 use crate::words::{joined, shortened};
@@ -32,7 +32,7 @@ impl Failure {
         let job = client.job(id.into()).wait()?;
         let log = job.output.as_ref().and_then(|streams| match streams {
             [_, Destination::File { path, .. }]
-            | [Destination::File { path, .. }, Destination::WithStdout] => Some(inert(path)),
+            | [Destination::File { path, .. }, Destination::WithStdout] => Some(printable(path)),
             _ => None,
         });
         let command =
@@ -48,8 +48,13 @@ impl Failure {
         Ok(Self {
             result,
             id,
-            step: inert(&job.info.name),
-            reason: job.info.reason.as_ref().map(|reason| inert(&reason.text)).unwrap_or_default(),
+            step: printable(&job.info.name),
+            reason: job
+                .info
+                .reason
+                .as_ref()
+                .map(|reason| printable(&reason.text))
+                .unwrap_or_default(),
             host: job.info.hosts.join(", "),
             command: lines(command.as_bytes()),
             // A step that never started has none, and that is no second failure.
@@ -103,5 +108,5 @@ fn last_words(client: &Client, job: &JobDetail) -> Result<Vec<String>> {
 }
 
 fn lines(text: &[u8]) -> Vec<String> {
-    text.trim_ascii_end().lines().map(|line| inert(line.replace("\t", "    "))).collect()
+    text.trim_ascii_end().lines().map(|line| printable(line.replace("\t", "    "))).collect()
 }

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
-use xce_protocol::job::{OPTIONS, OptionSyntax};
-use xce_protocol::limits::NAME_BYTES;
-use xce_protocol::text::{inert, suggestion};
-use xce_protocol::units::Size;
-use xce_protocol::{Invalid, invalid};
+use xce_model::job::{OPTIONS, OptionSyntax};
+use xce_model::limits::NAME_BYTES;
+use xce_model::text::{printable, suggestion};
+use xce_model::units::Size;
+use xce_model::{Invalid, invalid};
 
 use crate::words::shortened;
 
@@ -73,7 +73,7 @@ type Value<'a> = Spanned<DeValue<'a>>;
 
 impl Source {
     pub fn read(path: &Path) -> Result<Self, Invalid> {
-        let (mut bytes, name) = (Vec::new(), inert(path.as_os_str().as_encoded_bytes()));
+        let (mut bytes, name) = (Vec::new(), printable(path.as_os_str().as_encoded_bytes()));
         std::fs::File::open(path)
             .and_then(|file| file.take(FILE_BYTES + 1).read_to_end(&mut bytes))
             .map_err(|error| invalid!("cannot read {name}: {error}"))?;
@@ -101,7 +101,7 @@ impl Source {
     pub fn error(&self, at: usize, message: impl Display) -> Invalid {
         let number = self.line(at);
         let line = self.text.lines().nth(number - 1).unwrap_or_default().trim().replace('\t', " ");
-        let (message, line) = (inert(message.to_string()), inert(shortened(line, 200)));
+        let (message, line) = (printable(message.to_string()), printable(shortened(line, 200)));
         invalid!("{}:{number}: {message}\n    {line}", self.path.display())
     }
 

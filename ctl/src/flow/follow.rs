@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use indicatif::ProgressBar;
 use xce_cache::Store;
-use xce_protocol::job::{JobInfo, JobState, Reason};
-use xce_protocol::limits::JOBS_PER_LIST;
-use xce_protocol::message::{EventKind, JobVerb};
-use xce_protocol::text::inert;
-use xce_protocol::units::Span;
-use xce_protocol::{JobId, JobRef, Timestamp};
+use xce_model::event::EventKind;
+use xce_model::job::{JobInfo, JobState, Reason};
+use xce_model::limits::JOBS_PER_LIST;
+use xce_model::text::printable;
+use xce_model::units::Span;
+use xce_model::{JobId, JobRef, Timestamp};
+use xce_protocol::message::JobVerb;
 use xceclient::{Client, Flow, Pending};
 
 use super::failure::Failure;
@@ -79,7 +80,7 @@ fn print_notices(client: &Client, flow: &Flow) -> Result<()> {
     };
     for step in flow.steps.iter().filter(|step| step.started_at.is_some()) {
         for notice in std::fs::read_to_string(store.notices(step.id)).unwrap_or_default().lines() {
-            print::note(format_args!("step {}: {notice}", inert(&step.name)));
+            print::note(format_args!("step {}: {notice}", printable(&step.name)));
         }
     }
     Ok(())
@@ -96,7 +97,7 @@ pub fn cancel(client: &Client, flow: &Flow) -> Result<u64> {
         let denial = done
             .refused
             .into_iter()
-            .find(|(_, why)| why.kind == xce_protocol::message::FaultKind::Denied);
+            .find(|(_, why)| why.kind == xce_model::fault::FaultKind::Denied);
         denial.map_or(Ok(()), |(_, why)| Err(why))?;
         affected += done.affected;
     }
@@ -221,14 +222,14 @@ impl<'a> Follower<'a> {
             words::or_empty((self.failures > 0).then(|| format!("{} failed; ", self.failures)));
         bar.set_position((self.flow.steps.len() - self.unfinished.len()) as u64);
         bar.set_message(match self.running.len() {
-            0 => failed + &inert(self.hindrance.as_deref().unwrap_or_default()),
+            0 => failed + &printable(self.hindrance.as_deref().unwrap_or_default()),
             count => format!("{failed}{count} running: {names}"),
         });
         Ok(())
     }
 
     fn name(&self, position: usize) -> String {
-        inert(&self.flow.steps[position].name)
+        printable(&self.flow.steps[position].name)
     }
 
     fn say(&self, text: impl std::fmt::Display) {

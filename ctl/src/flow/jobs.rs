@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use xce_cache::digest_of;
-use xce_protocol::Invalid;
-use xce_protocol::job::{Files, JobOption, JobSpec, Product, Reuse, Sink};
+use xce_model::Invalid;
+use xce_model::job::{Files, FlowOutput, JobOption, JobSpec, Reuse, Sink};
 use xceclient::Graph;
 
 use super::plan::Plan;
@@ -12,7 +12,7 @@ use super::workflow::{Step, Workflow};
 
 pub fn graph(workflow: &Workflow, plan: &Plan, keep_going: bool) -> Result<Graph, Invalid> {
     // What is to go once these steps are done, with the step that made it.
-    let mut spent = BTreeMap::<Vec<usize>, (usize, Vec<Product>)>::new();
+    let mut spent = BTreeMap::<Vec<usize>, (usize, Vec<FlowOutput>)>::new();
     for (origin, readers) in &plan.intermediates {
         let mut readers = readers.clone();
         readers.retain(|&reader| plan.verdicts[reader].is_submitted());
@@ -50,7 +50,7 @@ pub fn graph(workflow: &Workflow, plan: &Plan, keep_going: bool) -> Result<Graph
 }
 
 /// A job that only drops files. Several steps read them, and any of those may be the last.
-fn sweeper(workflow: &Workflow, maker: &Step, spent: Vec<Product>) -> Result<JobSpec, Invalid> {
+fn sweeper(workflow: &Workflow, maker: &Step, spent: Vec<FlowOutput>) -> Result<JobSpec, Invalid> {
     let (cache, identity) = (workflow.cache.clone(), digest_of(&(&workflow.folder.path, &spent)));
     let files = Files { cache, identity, spent, reuse: Reuse::Never, ..Files::default() };
     let mut job = JobSpec::command(["/bin/sh", "-c", ":"])?;

@@ -25,10 +25,10 @@ use anyhow::Context;
 use clap::{Args, Subcommand};
 use serde_json::json;
 use xce_cache::{Retention, Store};
-use xce_protocol::job::{JobInfo, JobState};
-use xce_protocol::text::inert;
-use xce_protocol::units::{Size, Span};
-use xce_protocol::{Invalid, JobId, JobRef, invalid};
+use xce_model::job::{JobInfo, JobState};
+use xce_model::text::printable;
+use xce_model::units::{Size, Span};
+use xce_model::{Invalid, JobId, JobRef, invalid};
 use xceclient::json::ToJson;
 
 use self::failure::Failure;
@@ -220,7 +220,7 @@ fn print_status(summary: &Summary, global: &Global) -> anyhow::Result<()> {
         let (fate, time) = (Fate::of(step).name(), words::or_empty(words::elapsed(step)));
         [
             step.id.to_string(),
-            inert(&step.name),
+            printable(&step.name),
             fate.into(),
             time,
             step.hosts.join(","),

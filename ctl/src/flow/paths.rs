@@ -7,8 +7,8 @@ use std::path::Path;
 
 use glob::{MatchOptions, Pattern};
 use walkdir::WalkDir;
-use xce_protocol::text::inert;
-use xce_protocol::{Invalid, invalid};
+use xce_model::text::printable;
+use xce_model::{Invalid, invalid};
 
 /// As in a shell.
 const MATCHING: MatchOptions = MatchOptions {
@@ -125,7 +125,7 @@ impl Folder {
         let mut found = Vec::new();
         for (path, is_utf8) in glob.among(listing) {
             if !is_utf8 {
-                return Err(invalid!("the name of {} is not UTF-8", inert(path)));
+                return Err(invalid!("the name of {} is not UTF-8", printable(path)));
             }
             found.push(path.clone());
         }

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 use std::fmt::Write;
 
-use xce_protocol::text::suggestion;
-use xce_protocol::{Invalid, invalid};
+use xce_model::text::suggestion;
+use xce_model::{Invalid, invalid};
 
 /// What the placeholders stand for in one step.
 #[derive(Default, Clone, Copy)]

@@ -6,8 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use xce_cache::{Claim, Content, Record, Store, Surveyor, digest_of};
-use xce_protocol::job::{Definition, Digest, Files, Product, Reuse, Sink};
-use xce_protocol::{Invalid, invalid};
+use xce_model::job::{Definition, Digest, Files, FlowOutput, Reuse, Sink};
+use xce_model::{Invalid, invalid};
 
 use super::workflow::{Origin, Step, Workflow};
 use crate::print;
@@ -223,7 +223,7 @@ impl<'a> Planner<'a> {
     }
 
     /// If another run has the output, a shepherd will wait for it instead.
-    fn restore(&mut self, files: &Files, output: &Product, content: &Content) -> bool {
+    fn restore(&mut self, files: &Files, output: &FlowOutput, content: &Content) -> bool {
         if self.dry_run {
             return self.store.can_restore(content);
         }

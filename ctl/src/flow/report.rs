@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::time::Duration;
 
-use xce_protocol::Timestamp;
-use xce_protocol::job::JobInfo;
-use xce_protocol::text::inert;
-use xce_protocol::units::Span;
+use xce_model::Timestamp;
+use xce_model::job::JobInfo;
+use xce_model::text::printable;
+use xce_model::units::Span;
 
 use super::failure::Failure;
 use super::summary::{Fate, Summary};
@@ -213,7 +213,7 @@ fn short(time: Duration) -> String {
 
 /// Safe between tags, and in an attribute.
 fn text(bytes: impl AsRef<[u8]>) -> String {
-    inert(bytes)
+    printable(bytes)
         .replace('&', "&amp;")
         .replace('<', "&lt;")
         .replace('>', "&gt;")

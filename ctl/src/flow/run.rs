@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use clap::Args;
 use rustix::fs::{Access, access};
 use serde_json::json;
-use xce_protocol::job::FlowId;
-use xce_protocol::{Invalid, invalid};
+use xce_model::job::FlowId;
+use xce_model::{Invalid, invalid};
 use xceclient::Flow;
 
 use super::plan::{Plan, Verdict, Wishes};

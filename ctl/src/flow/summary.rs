@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use xce_protocol::Timestamp;
-use xce_protocol::job::{JobInfo, JobState};
-use xce_protocol::units::Span;
+use xce_model::Timestamp;
+use xce_model::job::{JobInfo, JobState};
+use xce_model::units::Span;
 use xceclient::Flow;
 
 use crate::words::joined;

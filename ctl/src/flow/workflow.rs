@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, HashMap};
 use std::path::Path;
 
-use xce_protocol::Invalid;
-use xce_protocol::job::{JobSpec, Product};
-use xce_protocol::limits::{FLOW_EDGES, JOBS_PER_LIST};
-use xce_protocol::text::suggestion;
+use xce_model::Invalid;
+use xce_model::job::{FlowOutput, JobSpec};
+use xce_model::limits::{FLOW_EDGES, JOBS_PER_LIST};
+use xce_model::text::suggestion;
 
 use super::expand::Expansion;
 use super::file::{Located, Source};
@@ -35,7 +35,7 @@ pub struct Step {
     /// The declared ones, and then its library or its image.
     pub inputs: Vec<Input>,
     pub declared_inputs: usize,
-    pub outputs: Vec<Product>,
+    pub outputs: Vec<FlowOutput>,
     pub after: Vec<Located>,
     pub is_cached: bool,
     /// The steps that come before it, for any reason.
@@ -115,7 +115,7 @@ impl Workflow {
         for step in &self.steps {
             for Input { path, .. } in step.inputs.iter().filter(|input| input.origin.is_none()) {
                 let Err(error) = self.folder.join(&path.text).metadata() else { continue };
-                let is_made = |output: &Product| {
+                let is_made = |output: &FlowOutput| {
                     let [made, wanted] = [&output.path, &path.text].map(|it| self.folder.place(it));
                     let (made, wanted) = (Path::new(&made), Path::new(&wanted));
                     made.starts_with(wanted) || (output.is_folder && wanted.starts_with(made))

@@ -7,8 +7,9 @@ use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::stdio::stdin;
-use xce_protocol::limits::CHUNK_BYTES;
-use xce_protocol::message::{FaultKind, InputData};
+use xce_model::fault::FaultKind;
+use xce_model::limits::CHUNK_BYTES;
+use xce_protocol::message::InputData;
 use xceclient::{HOST_AWAY_PAUSE, Pending};
 
 use super::terminal::{self, RawMode};
@@ -20,7 +21,7 @@ pub const BACKGROUND_PAUSE: Duration = Duration::from_millis(250);
 enum Phase {
     /// A job with a terminal has yet to start. Until it does, Ctrl-C must still cancel it.
     Starting(Pending<()>),
-    Reading,
+    LiveUsage,
     Sending(InputData, Pending<()>),
     /// With what is to be sent again afterwards.
     Pausing(Instant, Option<InputData>),
@@ -38,7 +39,7 @@ pub struct Input<'a> {
 impl<'a> Input<'a> {
     pub fn new(job: &'a Attached, has_pty: bool) -> Self {
         let mut input =
-            Self { job, phase: Phase::Reading, bytes_read: 0, resizing: None, raw_mode: None };
+            Self { job, phase: Phase::LiveUsage, bytes_read: 0, resizing: None, raw_mode: None };
         if has_pty && stdin().is_terminal() {
             // Like all input, it is answered only once the job has started.
             input.phase = Phase::Starting(input.request(InputData::Resize(terminal::size())));
@@ -55,7 +56,7 @@ impl<'a> Input<'a> {
     }
 
     pub fn interest(&self) -> Option<PollFd<'static>> {
-        matches!(self.phase, Phase::Reading).then(more_input)
+        matches!(self.phase, Phase::LiveUsage).then(more_input)
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -68,13 +69,13 @@ impl<'a> Input<'a> {
                 None => Phase::Starting(started),
                 Some(_) => {
                     self.raw_mode = RawMode::enter();
-                    Phase::Reading
+                    Phase::LiveUsage
                 }
             },
-            Phase::Reading if is_ready(more_input()) => self.read(),
+            Phase::LiveUsage if is_ready(more_input()) => self.read(),
             Phase::Sending(data, mut taken) => match taken.try_take() {
                 None => Phase::Sending(data, taken),
-                Some(Ok(())) if data != InputData::End => Phase::Reading,
+                Some(Ok(())) if data != InputData::End => Phase::LiveUsage,
                 // What an attempt did not take, and the end of input, are for the next one.
                 Some(Err(error)) if error.is(FaultKind::HostAway) || error.is(FaultKind::Again) => {
                     Phase::Pausing(Instant::now() + HOST_AWAY_PAUSE, Some(data))
@@ -83,7 +84,7 @@ impl<'a> Input<'a> {
                 Some(_) => Phase::Over,
             },
             Phase::Pausing(until, unsent) if until <= Instant::now() => {
-                unsent.map_or(Phase::Reading, |data| self.send(data))
+                unsent.map_or(Phase::LiveUsage, |data| self.send(data))
             }
             unchanged => unchanged,
         };
@@ -95,7 +96,7 @@ impl<'a> Input<'a> {
         }
         let mut bytes = Vec::with_capacity(CHUNK_BYTES);
         match rustix::io::read(stdin(), spare_capacity(&mut bytes)) {
-            Err(Errno::AGAIN | Errno::INTR) => Phase::Reading,
+            Err(Errno::AGAIN | Errno::INTR) => Phase::LiveUsage,
             Ok(0) | Err(_) => self.send(InputData::End),
             Ok(length) => {
                 let offset = self.bytes_read;

@@ -11,9 +11,9 @@ use libc::{SIGHUP, SIGINT, SIGTERM, SIGWINCH};
 use rustix::event::{PollFd, PollFlags};
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::SignalOnly;
-use xce_protocol::job::JobState;
-use xce_protocol::message::{Controlled, JobVerb};
-use xce_protocol::signal::Signal;
+use xce_model::job::{Controlled, JobState};
+use xce_model::signal::Signal;
+use xce_protocol::message::JobVerb;
 use xceclient::Pending;
 
 use super::Attached;

@@ -15,9 +15,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use clap::Args;
 use rustix::event::{PollFd, PollFlags, Timespec};
-use xce_protocol::JobId;
-use xce_protocol::job::paths::{Destination, Paths};
-use xce_protocol::job::{Attach, Exit, Explanation, JobInfo, JobOption, JobSpec, JobState};
+use xce_model::JobId;
+use xce_model::job::paths::{Destination, Paths};
+use xce_model::job::{Attach, Exit, Explanation, JobInfo, JobOption, JobSpec, JobState};
 use xceclient::{Bell, Client, Pending};
 
 pub use self::input::BACKGROUND_PAUSE;
@@ -206,7 +206,7 @@ fn exit_status(state: JobState, exit: Option<Exit>, cancelled_by: Option<i32>) -
 
 #[cfg(test)]
 mod tests {
-    use xce_protocol::signal::Signal;
+    use xce_model::signal::Signal;
 
     use super::*;
 

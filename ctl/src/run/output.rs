@@ -8,8 +8,10 @@ use bstr::BString;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::pipe::PIPE_BUF;
-use xce_protocol::job::JobDetail;
-use xce_protocol::message::{self, FaultKind, Stream};
+use xce_model::fault::FaultKind;
+use xce_model::job::JobDetail;
+use xce_protocol::message;
+use xce_protocol::message::Stream;
 use xceclient::{HOST_AWAY_PAUSE, OutputPosition, OutputStep, Pending};
 
 use super::{Attached, is_ready};
@@ -19,7 +21,7 @@ use crate::print;
 const LAST_OUTPUT_PATIENCE: Duration = Duration::from_secs(30);
 
 enum Phase {
-    Reading(Pending<Option<message::Output>>),
+    LiveUsage(Pending<Option<message::Output>>),
     Printing {
         stream: Stream,
         bytes: BString,
@@ -59,7 +61,7 @@ impl<'a> Output<'a> {
     }
 
     pub fn is_stalled(&self) -> bool {
-        !matches!(self.phase, Phase::Reading(_))
+        !matches!(self.phase, Phase::LiveUsage(_))
     }
 
     /// Knowing the total spares the round trips that would find the end.
@@ -96,7 +98,7 @@ impl<'a> Output<'a> {
 
     fn take_answer(&mut self) -> Result<()> {
         self.phase = match &mut self.phase {
-            Phase::Reading(read) => match read.try_take() {
+            Phase::LiveUsage(read) => match read.try_take() {
                 None => return Ok(()),
                 Some(Ok(answer)) => match self.position.advance(answer) {
                     OutputStep::Bytes(stream, bytes) => {
@@ -126,7 +128,7 @@ impl<'a> Output<'a> {
     }
 
     fn read(&self) -> Phase {
-        Phase::Reading(self.job.client.read_output(&self.position).ringing(&self.job.bell))
+        Phase::LiveUsage(self.job.client.read_output(&self.position).ringing(&self.job.bell))
     }
 }
 

@@ -1,8 +1,9 @@
 //! The terminal that `run` was started from.
 
 use rustix::stdio::{stderr, stdin, stdout};
-use rustix::termios::{self, OptionalActions, Termios};
-use xce_protocol::job::Terminal;
+use rustix::termios;
+use rustix::termios::{OptionalActions, Termios};
+use xce_model::job::Terminal;
 
 pub fn size() -> Terminal {
     let sizes = [stdin(), stdout(), stderr()].map(termios::tcgetwinsize);

@@ -9,11 +9,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Parser;
-use xce_protocol::limits::ELEMENTS_PER_DISPATCH;
-use xce_protocol::message::{FaultKind, RELEASE};
-use xce_protocol::schedule::{Change, Decision};
-use xce_protocol::text::inert;
-use xce_protocol::{Timestamp, system};
+use xce_model::Timestamp;
+use xce_model::fault::FaultKind;
+use xce_model::limits::ELEMENTS_PER_DISPATCH;
+use xce_model::schedule::{Change, Decision};
+use xce_model::text::printable;
+use xce_protocol::message::RELEASE;
 use xce_scheduler::Scheduler;
 use xceclient::{Client, Error, Feed, Result, SchedulerRole, Settings};
 
@@ -66,7 +67,8 @@ pub fn main() -> ExitCode {
 /// Returns only with an error that waiting would not mend.
 fn serve(flags: Flags, log: &mut Log) -> Result<Infallible> {
     let settings = Settings { access: flags.access, connect_timeout: Some(ABSENCE_WORTH_A_LINE) };
-    let mut role = Client::new(settings)?.scheduler(flags.name.unwrap_or_else(system::host_name));
+    let mut role =
+        Client::new(settings)?.scheduler(flags.name.unwrap_or_else(xce_system::host_name));
     loop {
         let ended = match role.next(None) {
             Ok(feed) => follow(&mut role, feed, log),
@@ -127,7 +129,7 @@ impl Tenure {
             return Ok(self.reasons.publish(&self.scheduler, role));
         }
         for decision in &mut decisions {
-            if let Decision::Ahead { count, .. } = decision {
+            if let Decision::Prefetch { count, .. } = decision {
                 *count = (*count).min(ELEMENTS_PER_DISPATCH as u32);
             }
         }
@@ -157,7 +159,8 @@ impl Log {
     }
 
     fn write(&mut self, text: String) {
-        let _ = writeln!(std::io::stderr(), "{:.0} {}", Timestamp::now().to_jiff(), inert(&text));
+        let _ =
+            writeln!(std::io::stderr(), "{:.0} {}", Timestamp::now().to_jiff(), printable(&text));
         self.last = text;
     }
 }

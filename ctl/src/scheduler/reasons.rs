@@ -6,9 +6,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use xce_protocol::job::Explanation;
-use xce_protocol::schedule::{Change, Demand, DemandId};
-use xce_protocol::{JobId, Timestamp};
+use xce_model::job::Explanation;
+use xce_model::schedule::{Change, Demand, DemandId};
+use xce_model::{JobId, Timestamp};
 use xce_scheduler::Scheduler;
 use xceclient::{Pending, SchedulerRole};
 

@@ -1,7 +1,7 @@
 //! Format strings, and the tables that they make.
 
 use anyhow::{Context, Result};
-use xce_protocol::text::inert;
+use xce_model::text::printable;
 
 const WIDEST: usize = 4096;
 
@@ -94,7 +94,7 @@ impl<'a, R> Format<'a, R> {
     /// `cell` gives each column's text, in which control characters are made harmless.
     pub fn line(&self, cell: impl Fn(&Column<R>) -> String) -> String {
         let fit = |column: &Column<R>| {
-            let (text, width) = (inert(cell(column)), column.width);
+            let (text, width) = (printable(cell(column)), column.width);
             match (width, column.is_right_aligned) {
                 (0, _) => format!("{}{text}", column.prefix),
                 (_, true) => format!("{}{text:>width$.width$}", column.prefix),

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use bstr::ByteSlice;
-use xce_protocol::job::paths::Destination;
-use xce_protocol::job::{Exit, JobOption, JobState, Layout, Outcome, Requirement};
-use xce_protocol::units::Size;
-use xce_protocol::{JobRef, Timestamp};
+use xce_model::job::paths::Destination;
+use xce_model::job::{Exit, JobOption, JobState, Layout, Outcome, Requirement};
+use xce_model::units::Size;
+use xce_model::{JobRef, Timestamp};
 
 use super::columns::Field;
 use super::hostlist;
@@ -269,7 +269,7 @@ fn command(row: &Row) -> String {
 }
 
 fn dependencies(row: &Row) -> String {
-    use xce_protocol::job::Condition::{Any, Each, Fail, Ok, Post};
+    use xce_model::job::Condition::{Any, Each, Fail, Ok, Post};
     let all = row
         .spec()
         .filter(|_| row.is_waiting())

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow};
 use bstr::{BString, ByteSlice};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgAction, Command, value_parser};
-use xce_protocol::Invalid;
+use xce_model::Invalid;
 use xce_protocol::message::RELEASE;
 
 /// Options are separated by blanks. Each is its long names, with `|` between them; then `/` and its

@@ -1,7 +1,7 @@
 //! Lists of hosts such as `n[01-03,7],m2`, and of counts such as `2(x3),1`.
 
-use xce_protocol::limits::NAME_BYTES;
-use xce_protocol::{Invalid, invalid};
+use xce_model::limits::NAME_BYTES;
+use xce_model::{Invalid, invalid};
 
 use super::flags::split_list;
 

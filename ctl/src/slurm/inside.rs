@@ -12,11 +12,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use bstr::{BString, ByteSlice};
-use xce_protocol::job::variables as xce;
+use xce_model::job::variables as xce;
+use xce_model::signal::Signal;
+use xce_model::{Invalid, invalid};
 use xce_protocol::message::JobVerb;
-use xce_protocol::signal::Signal;
-use xce_protocol::system::user_name;
-use xce_protocol::{Invalid, invalid};
+use xce_system::user_name;
 use xceclient::calling_job;
 
 use super::{client, hostlist, own_path, pattern, say, srun, values};
@@ -55,7 +55,7 @@ fn variable(name: &str) -> Option<String> {
 }
 
 fn script(interpreter: &[u8], words: &[OsString]) -> Outcome {
-    let own = xce_protocol::job::interpreter_words(interpreter);
+    let own = xce_model::job::interpreter_words(interpreter);
     let words: Vec<_> =
         own.map(|word| OsStr::from_bytes(word).to_owned()).chain(words.to_vec()).collect();
     Launch::of_job()?.become_program(&words)

@@ -3,9 +3,10 @@
 use std::cell::OnceCell;
 
 use anyhow::Result;
-use xce_protocol::job::{JobDetail, JobInfo, JobSpec, JobState};
-use xce_protocol::message::{FaultKind, Filter};
-use xce_protocol::{IndexSet, Invalid, JobRef, Timestamp, indexes, invalid};
+use xce_model::fault::FaultKind;
+use xce_model::job::{JobDetail, JobInfo, JobSpec, JobState};
+use xce_model::{IndexSet, Invalid, JobRef, Timestamp, indexes, invalid};
+use xce_protocol::message::Filter;
 use xceclient::{Client, Error};
 
 use super::flags::Flags;

@@ -25,7 +25,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use clap::Args;
-use xce_protocol::text::inert;
+use xce_model::text::printable;
 use xceclient::{Client, Settings};
 
 use crate::cli::examples;
@@ -69,7 +69,7 @@ pub fn run_if_called(words: &[OsString]) -> Option<u8> {
 }
 
 fn say(program: &str, text: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stderr(), "{program}: {}", inert(text.to_string()));
+    let _ = writeln!(std::io::stderr(), "{program}: {}", printable(text.to_string()));
 }
 
 fn client() -> xceclient::Result<Client> {
@@ -108,7 +108,7 @@ impl Compat {
                 .with_context(|| format!("cannot make {}", link.display()))?;
         }
         let quoted = shlex::bytes::try_quote(folder.as_os_str().as_bytes())?;
-        print::note(format_args!("to use them: export PATH={}:\"$PATH\"", inert(quoted)));
+        print::note(format_args!("to use them: export PATH={}:\"$PATH\"", printable(quoted)));
         Ok(status::SUCCESS)
     }
 }

@@ -4,11 +4,11 @@ use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use bstr::{BString, ByteSlice};
-use xce_protocol::job::{JobOption, Options, parse_option, variables};
+use xce_model::job::{JobOption, Options, parse_option, variables};
+use xce_model::units::{Gpus, Size};
+use xce_model::{Invalid, invalid};
 use xce_protocol::message::Filter;
-use xce_protocol::system::host_name;
-use xce_protocol::units::{Gpus, Size};
-use xce_protocol::{Invalid, invalid};
+use xce_system::host_name;
 use xceclient::Client;
 
 use super::flags::{Flags, split_list};
@@ -335,7 +335,7 @@ impl<'a> Request<'a> {
         Ok(())
     }
 
-    fn namesakes(&self, client: &Client) -> Result<Vec<xce_protocol::JobRef>> {
+    fn namesakes(&self, client: &Client) -> Result<Vec<xce_model::JobRef>> {
         let (name, user) = (self.options.name().cloned(), Some(client.greeting().wait()?.name));
         let rows = client
             .jobs(Filter { name, user, ..Filter::default() })

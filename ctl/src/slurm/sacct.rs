@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 
 use anyhow::{Result, bail};
-use xce_protocol::Timestamp;
-use xce_protocol::text::inert;
+use xce_model::Timestamp;
+use xce_model::text::printable;
 
 use super::columns::{Column, Field, Format, named};
 use super::fields::account_fields;
@@ -77,7 +77,7 @@ pub fn main(words: &[OsString]) -> Outcome {
 
 /// What is cut short ends in a plus.
 fn marked(text: String, width: usize) -> String {
-    let text = inert(text);
+    let text = printable(text);
     match width > 0 && text.chars().count() > width {
         true => text.chars().take(width - 1).chain(['+']).collect(),
         false => text,

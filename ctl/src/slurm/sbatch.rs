@@ -8,8 +8,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bstr::{BString, ByteSlice};
-use xce_protocol::job::{Exit, JobOption, JobSpec, JobState, Script};
-use xce_protocol::text::inert;
+use xce_model::job::{Exit, JobOption, JobSpec, JobState, Script};
+use xce_model::text::printable;
 
 use super::flags::{Flags, Syntax};
 use super::request::{self, Request};
@@ -93,7 +93,7 @@ fn read_script(given: &Flags) -> Result<(OsString, BString)> {
             return Ok(("wrap".into(), [b"#!/bin/sh\n", &command[..], b"\n"].concat().into()));
         }
         (None, Some(path)) => {
-            let name = inert(path.as_bytes());
+            let name = printable(path.as_bytes());
             let file = File::open(path).with_context(|| format!("Unable to open file {name}"))?;
             (path.clone(), Script::read(&name, file)?)
         }

@@ -3,10 +3,11 @@
 use std::ffi::OsString;
 
 use anyhow::{Result, ensure};
-use xce_protocol::JobRef;
-use xce_protocol::limits::JOBS_PER_LIST;
-use xce_protocol::message::{Fault, FaultKind, JobVerb};
-use xce_protocol::signal::Signal;
+use xce_model::JobRef;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::limits::JOBS_PER_LIST;
+use xce_model::signal::Signal;
+use xce_protocol::message::JobVerb;
 use xceclient::Client;
 
 use super::flags::{Syntax, split_list};

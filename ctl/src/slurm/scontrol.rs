@@ -5,11 +5,11 @@ use std::ffi::OsString;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use xce_protocol::JobRef;
-use xce_protocol::job::{JobOption, Options, parse_option};
-use xce_protocol::limits::ARRAY_ELEMENTS;
+use xce_model::JobRef;
+use xce_model::job::{JobOption, Options, parse_option};
+use xce_model::limits::ARRAY_ELEMENTS;
+use xce_model::text::printable;
 use xce_protocol::message::{HostControl, HostVerb, JobVerb};
-use xce_protocol::text::inert;
 
 use super::flags::{Syntax, split_list};
 use super::listing::Selection;
@@ -88,7 +88,8 @@ fn show(words: &[String], on_one_line: bool) -> Result<()> {
     };
     ensure!(name.is_none() || !records.is_empty(), "Invalid {what} specified");
     let (between, after) = if on_one_line { (" ", "\n") } else { ("\n   ", "\n\n") };
-    let text = |lines: Vec<String>| Vec::from_iter(lines.iter().map(inert)).join(between) + after;
+    let text =
+        |lines: Vec<String>| Vec::from_iter(lines.iter().map(printable)).join(between) + after;
     print::bytes(records.into_iter().map(text).collect::<String>())
 }
 

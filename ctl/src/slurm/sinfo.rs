@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 
 use anyhow::{Result, ensure};
-use xce_protocol::cluster::QueueInfo;
-use xce_protocol::host::{HostInfo, HostState};
+use xce_model::cluster::QueueInfo;
+use xce_model::host::{HostInfo, HostState};
 use xceclient::Client;
 
 use super::columns::{Field, Format};

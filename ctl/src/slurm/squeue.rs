@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use anyhow::{Result, bail, ensure};
-use xce_protocol::message::FaultKind;
+use xce_model::fault::FaultKind;
 use xceclient::Error;
 
 use super::client;

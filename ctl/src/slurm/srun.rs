@@ -6,9 +6,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use xce_protocol::JobRef;
-use xce_protocol::job::{JobInfo, JobOption, JobSpec};
-use xce_protocol::message::{SetShape, Sharing, TaskInput};
+use xce_model::JobRef;
+use xce_model::job::{JobInfo, JobOption, JobSpec};
+use xce_protocol::message::{Sharing, StepShape, TaskInput};
 use xceclient::{Client, TaskSpec, calling_job};
 
 use super::flags::{Flags, Syntax};
@@ -132,7 +132,7 @@ fn step(client: &Client, job: JobRef, flags: &Flags, mut launch: Launch) -> Outc
 }
 
 /// With the hosts that it may use.
-fn shape(client: &Client, job: JobRef, flags: &Flags) -> Result<(SetShape, Vec<String>)> {
+fn shape(client: &Client, job: JobRef, flags: &Flags) -> Result<(StepShape, Vec<String>)> {
     let (detail, roster) = (client.job(job), client.members(job, None));
     let (info, roster) =
         (detail.wait()?.info, roster.wait()?.ok_or_else(|| anyhow!("job {job} has ended"))?);
@@ -157,7 +157,7 @@ fn shape(client: &Client, job: JobRef, flags: &Flags) -> Result<(SetShape, Vec<S
         .or(tasks_per_node.map(|each| each.saturating_mul(nodes.unwrap_or(hosts.len() as u32))));
     // More tasks than the job has may still fit its CPUs, as when it has asked for whole hosts.
     let outnumbers = wanted.is_some_and(|wanted| wanted > slots && slots > 0);
-    let here = std::env::var(xce_protocol::job::variables::CPUS).ok();
+    let here = std::env::var(xce_model::job::variables::CPUS).ok();
     let here = here.and_then(|cpus| cpus.parse().ok()).unwrap_or(0);
     let cpus = u64::from(info.cpus).max(here * hosts.len() as u64);
     let each = count("cpus-per-task")?;
@@ -180,7 +180,7 @@ fn shape(client: &Client, job: JobRef, flags: &Flags) -> Result<(SetShape, Vec<S
     let only = if is_limited { hosts.clone() } else { Vec::new() };
     let now = flags.has("immediate");
     Ok((
-        SetShape { tasks, nodes, tasks_per_node, hosts: only, sharing, generation: None, now },
+        StepShape { tasks, nodes, tasks_per_node, hosts: only, sharing, generation: None, now },
         hosts,
     ))
 }

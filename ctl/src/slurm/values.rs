@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use jiff::{Span, Zoned, civil};
-use xce_protocol::time::When;
-use xce_protocol::units::Size;
-use xce_protocol::{Invalid, JobId, JobRef, Timestamp, indexes, invalid};
+use xce_model::time::When;
+use xce_model::units::Size;
+use xce_model::{Invalid, JobId, JobRef, Timestamp, indexes, invalid};
 
 const MIB: u64 = 1 << 20;
 /// Slurm gives each element of an array an id of its own. Here that is the array's id, followed by

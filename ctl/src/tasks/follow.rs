@@ -10,12 +10,12 @@ use rustix::io::Errno;
 use rustix::stdio::stdin;
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::SignalOnly;
-use xce_protocol::JobRef;
-use xce_protocol::job::Exit;
-use xce_protocol::limits::CHUNK_BYTES;
+use xce_model::JobRef;
+use xce_model::job::Exit;
+use xce_model::limits::CHUNK_BYTES;
+use xce_model::signal::Signal;
+use xce_model::text::printable;
 use xce_protocol::message::{Stream, TaskInput};
-use xce_protocol::signal::Signal;
-use xce_protocol::text::inert;
 use xceclient::{Client, TaskEvent, TaskSpec, Tasks};
 
 use super::lines::Lines;
@@ -167,7 +167,7 @@ impl Follower {
     /// In order with what the tasks have written.
     fn note(&mut self, text: String) {
         self.unprinted[Stream::Stderr as usize]
-            .extend(format!("xcectl: {}\n", inert(text)).bytes());
+            .extend(format!("xcectl: {}\n", printable(text)).bytes());
     }
 
     fn input_interest(&self) -> Option<PollFd<'static>> {

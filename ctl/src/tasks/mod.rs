@@ -7,8 +7,8 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 
 use clap::{ArgMatches, Args, Command, FromArgMatches};
-use xce_protocol::JobRef;
-use xce_protocol::message::{SetShape, Sharing, TaskInput};
+use xce_model::JobRef;
+use xce_protocol::message::{Sharing, StepShape, TaskInput};
 use xceclient::{TASK_OPTIONS, TaskSpec};
 
 pub use self::follow::{Style, follow};
@@ -78,11 +78,11 @@ impl Rsh {
     pub fn execute(self, global: &Global) -> Outcome {
         let line = self.words.iter().map(|word| word.as_bytes()).collect::<Vec<_>>().join(&b' ');
         let spec = TaskSpec {
-            shape: SetShape {
+            shape: StepShape {
                 tasks: Some(1),
                 hosts: vec![self.host],
                 sharing: Sharing::Launcher,
-                ..SetShape::default()
+                ..StepShape::default()
             },
             input: if self.no_input { TaskInput::None } else { TaskInput::Rank(0) },
             ..TaskSpec::new([&b"/bin/sh"[..], b"-c", &line])?

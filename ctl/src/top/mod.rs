@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::stdio::stdin;
-use xce_protocol::cluster::{ClusterInfo, QueueInfo};
-use xce_protocol::host::HostInfo;
-use xce_protocol::job::{JobDetail, JobInfo, JobState};
+use xce_model::cluster::{ClusterInfo, QueueInfo};
+use xce_model::host::HostInfo;
+use xce_model::job::{JobDetail, JobInfo, JobState};
+use xce_model::units::Span;
+use xce_model::{JobId, invalid};
 use xce_protocol::message::Filter;
-use xce_protocol::units::Span;
-use xce_protocol::{JobId, invalid};
 use xceclient::{Bell, Client};
 
 use self::screen::{Screen, View};

@@ -1,14 +1,14 @@
-//! What `top` shows, as lines of text. Users' text passes through [`cell`] or [`inert`].
+//! What `top` shows, as lines of text. Users' text passes through [`cell`] or [`printable`].
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use console::{Alignment, Style, pad_str, strip_ansi_codes, style, truncate_str};
-use xce_protocol::JobId;
-use xce_protocol::host::{HostInfo, HostState};
-use xce_protocol::job::{JobDetail, JobInfo, JobState, Terminal};
-use xce_protocol::text::inert;
-use xce_protocol::units::{Size, Span};
+use xce_model::JobId;
+use xce_model::host::{HostInfo, HostState};
+use xce_model::job::{JobDetail, JobInfo, JobState, Terminal};
+use xce_model::text::printable;
+use xce_model::units::{Size, Span};
 
 use super::{Key, Snapshot};
 use crate::words::{self, joined, or_empty};
@@ -152,8 +152,8 @@ impl Screen {
         let mut lines = vec![
             format!(
                 "{}   leader {}   {} of {} ok",
-                style(format!("XCE {}", inert(&cluster.version))).bold(),
-                inert(&cluster.leader),
+                style(format!("XCE {}", printable(&cluster.version))).bold(),
+                printable(&cluster.leader),
                 cluster.hosts_ok,
                 words::counted(cluster.hosts.into(), "host"),
             ),
@@ -193,13 +193,13 @@ impl Screen {
         let line = |[id, name, user, state, cpus, time, detail]: [String; 7], colour: Style| {
             let (name, user, state) =
                 (cell(&name, 20), cell(&user, 10), colour.apply_to(cell(&state, 9)));
-            format!("{id:>width$} {name} {user} {state} {cpus:>4} {time:>8}  {}", inert(detail))
+            format!("{id:>width$} {name} {user} {state} {cpus:>4} {time:>8}  {}", printable(detail))
         };
         let headings = ["ID", "NAME", "USER", "STATE", "CPUS", "TIME", "DETAIL"].map(String::from);
         let rows = jobs.iter().map(|job| {
             let cells = [
                 job.id.to_string(),
-                inert(&job.name),
+                printable(&job.name),
                 job.user.clone(),
                 job.state.to_string(),
                 job.cpus.to_string(),
@@ -216,7 +216,7 @@ impl Screen {
             format!(
                 "{} {state:8} {bar:BAR_WIDTH$} {cpus:>7} {mem:>13} {gpus:>5} {jobs:>4}  {}",
                 cell(&name, 14),
-                inert(reason)
+                printable(reason)
             )
         };
         let headings =
@@ -265,7 +265,7 @@ fn details(job: &JobDetail) -> Vec<String> {
         ("Owner", format!("{} in {}", info.user, info.queue)),
         (
             "Command",
-            or_empty(job.spec.as_ref().map(|spec| joined(spec.command.iter().map(inert), " "))),
+            or_empty(job.spec.as_ref().map(|spec| joined(spec.command.iter().map(printable), " "))),
         ),
         ("Request", joined(asked.into_iter().flatten(), ", ")),
         ("Submitted", words::local_time(info.submitted_at)),
@@ -290,13 +290,13 @@ fn details(job: &JobDetail) -> Vec<String> {
     });
     let title = format!(
         "{} {}",
-        style(format!("Job {} {}", info.id, inert(&info.name))).bold(),
+        style(format!("Job {} {}", info.id, printable(&info.name))).bold(),
         colour(info.state).apply_to(info.state)
     );
     let lines = fields.into_iter().chain(attempts).filter(|(_, text)| !text.is_empty());
     [title]
         .into_iter()
-        .chain(lines.map(|(label, text)| format!("{label:10} {}", inert(text))))
+        .chain(lines.map(|(label, text)| format!("{label:10} {}", printable(text))))
         .collect()
 }
 
@@ -313,7 +313,7 @@ fn colour(state: JobState) -> Style {
 
 /// Inert, and exactly that many columns wide.
 fn cell(text: &str, width: usize) -> String {
-    let text = inert(text);
+    let text = printable(text);
     pad_str(&truncate_str(&text, width, "…"), width, Alignment::Left, None).into()
 }
 

@@ -2,8 +2,8 @@
 
 use std::ffi::c_char;
 
+use xce_model::units::parse_duration;
 use xce_protocol::message::{HostControl, HostVerb, QueueVerb};
-use xce_protocol::units::parse_duration;
 
 use super::client::{client_of, xce_client};
 use super::pointers::Text;

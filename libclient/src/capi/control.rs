@@ -2,10 +2,10 @@
 
 use std::ffi::{c_char, c_int};
 
-use xce_protocol::job::{Options, parse_option};
+use xce_model::job::{Options, parse_option};
+use xce_model::signal::Signal;
+use xce_model::{JobRef, invalid};
 use xce_protocol::message::JobVerb;
-use xce_protocol::signal::Signal;
-use xce_protocol::{JobRef, invalid};
 
 use super::client::{client_of, xce_client};
 use super::pointers::{job_ref, required, strings};

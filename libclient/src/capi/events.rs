@@ -3,8 +3,8 @@
 use std::ffi::{CString, c_char, c_int};
 use std::os::fd::{AsFd, AsRawFd};
 
-use xce_protocol::invalid;
-use xce_protocol::message::{Event, EventKind};
+use xce_model::event::{Event, EventKind};
+use xce_model::invalid;
 
 use super::client::{client_of, xce_client};
 use super::job::xce_state;

@@ -2,8 +2,8 @@
 
 use std::ffi::{c_char, c_uint};
 
-use xce_protocol::limits::STEPS_PER_FLOW;
-use xce_protocol::{JobId, invalid};
+use xce_model::limits::STEPS_PER_FLOW;
+use xce_model::{JobId, invalid};
 
 use super::client::{client_of, xce_client};
 use super::pointers::{Out, Text, required, values};

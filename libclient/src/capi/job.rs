@@ -2,8 +2,8 @@
 
 use std::ffi::{CString, c_char, c_int};
 
-use xce_protocol::Timestamp;
-use xce_protocol::job::{Exit, JobDetail, JobInfo, JobState};
+use xce_model::Timestamp;
+use xce_model::job::{Exit, JobDetail, JobInfo, JobState};
 
 use super::pointers::{LazyJson, XCE_WHOLE_JOB, c_index, c_pointer, c_string};
 use super::status::guard_free;

@@ -3,9 +3,10 @@
 use std::ffi::{CString, c_char, c_int};
 use std::time::Duration;
 
-use xce_protocol::job::Roster;
-use xce_protocol::message::{FaultKind, Resize};
-use xce_protocol::{JobRef, invalid};
+use xce_model::fault::FaultKind;
+use xce_model::job::Roster;
+use xce_model::{JobRef, invalid};
+use xce_protocol::message::Resize;
 
 use super::client::{client_of, milliseconds, xce_client};
 use super::pointers::{Out, c_string, job_ref, required, values};

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ffi::{c_uint, c_void};
 
-use xce_protocol::invalid;
+use xce_model::invalid;
 use xce_protocol::message::Stream;
 
 use super::client::{client_of, xce_client};

@@ -4,8 +4,8 @@ use std::ffi::{CStr, CString, c_char};
 use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
 
-use xce_protocol::text::inert;
-use xce_protocol::{JobId, JobRef, invalid};
+use xce_model::text::printable;
+use xce_model::{JobId, JobRef, invalid};
 
 use super::status::{Failure, Outcome, xce_status};
 use crate::json::{self, ToJson};
@@ -46,7 +46,7 @@ impl<'a> Text<'a> {
 
     pub fn string(self) -> Outcome<String> {
         let bytes = self.bytes()?;
-        let not_utf8 = |_| invalid!("`{}` is not UTF-8: {}", self.name, inert(bytes)).into();
+        let not_utf8 = |_| invalid!("`{}` is not UTF-8: {}", self.name, printable(bytes)).into();
         String::from_utf8(bytes.into()).map_err(not_utf8)
     }
 }

@@ -2,10 +2,10 @@
 
 use std::ffi::{CString, c_char};
 
-use xce_protocol::job::JobInfo;
+use xce_model::job::JobInfo;
+use xce_model::text::{printable, suggestion};
+use xce_model::{Invalid, invalid};
 use xce_protocol::message::Filter;
-use xce_protocol::text::{inert, suggestion};
-use xce_protocol::{Invalid, invalid};
 
 use super::client::{client_of, xce_client};
 use super::job::xce_job;
@@ -69,7 +69,7 @@ pub unsafe extern "C" fn xce_job_list_open(
 /// `name=value`, or a bare name.
 pub(super) fn split_setting(setting: &[u8]) -> (String, Option<&[u8]>) {
     let mut parts = setting.splitn(2, |&byte| byte == b'=');
-    (inert(parts.next().unwrap_or_default()), parts.next())
+    (printable(parts.next().unwrap_or_default()), parts.next())
 }
 
 pub(super) fn parse_filter(settings: &[&[u8]]) -> Result<Filter, Invalid> {
@@ -80,7 +80,7 @@ pub(super) fn parse_filter(settings: &[&[u8]]) -> Result<Filter, Invalid> {
         let (name, value) = split_setting(setting);
         let text = value.map(String::from_utf8_lossy);
         match (name.as_str(), text.as_deref()) {
-            ("id", Some(ids)) => filter.jobs.extend(parse_list::<xce_protocol::JobRef>(ids)?),
+            ("id", Some(ids)) => filter.jobs.extend(parse_list::<xce_model::JobRef>(ids)?),
             ("state", Some(states)) => filter.states.append(&mut parse_list(states)?),
             ("queue", Some(queue)) => filter.queue = Some(queue.into()),
             ("user", Some(user)) => filter.user = Some(user.into()),

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int};
 
 use bstr::BString;
-use xce_protocol::job::CallResult;
+use xce_model::job::CallResult;
 
 use super::client::{client_of, xce_client};
 use super::pointers::{Out, c_index, job_ref, required};

@@ -2,9 +2,9 @@
 
 use std::ffi::{c_char, c_int};
 
-use xce_protocol::job::Reason;
-use xce_protocol::schedule::Decision;
-use xce_protocol::{JobId, invalid};
+use xce_model::job::Reason;
+use xce_model::schedule::Decision;
+use xce_model::{JobId, invalid};
 
 use super::client::{client_of, milliseconds, xce_client};
 use super::pointers::{Out, Text, required, values};

@@ -2,9 +2,9 @@
 
 use std::ffi::{c_char, c_void};
 
-use xce_protocol::invalid;
-use xce_protocol::job::{JobSpec, Script, parse_option};
-use xce_protocol::text::inert;
+use xce_model::invalid;
+use xce_model::job::{JobSpec, Script, parse_option};
+use xce_model::text::printable;
 
 use super::pointers::{Text, required, strings, values};
 use super::status::{Outcome, guard, guard_free, guard_new, xce_status};
@@ -40,7 +40,7 @@ pub unsafe extern "C" fn xce_job_spec_new_script(
     let (script, argv) = unsafe { (Text::new(script, "script"), strings(argv)) };
     guard_new(|| {
         let words = argv.filter(|words| !words.is_empty()).unwrap_or(vec![b"script"]);
-        let script = Script::read(&inert(words[0]), script.bytes()?)?;
+        let script = Script::read(&printable(words[0]), script.bytes()?)?;
         Ok(xce_job_spec(JobSpec::script(script, words)?))
     })
 }

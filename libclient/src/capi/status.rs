@@ -4,9 +4,9 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use xce_protocol::Invalid;
-use xce_protocol::message::FaultKind;
-use xce_protocol::text::inert;
+use xce_model::Invalid;
+use xce_model::fault::FaultKind;
+use xce_model::text::printable;
 
 use super::pointers::c_string;
 use crate::Error;
@@ -97,7 +97,7 @@ pub(super) fn guard(work: impl FnOnce() -> Outcome) -> xce_status {
         return xce_status::XCE_OK;
     };
     // A call from an exit handler may come after the thread's storage has gone.
-    let _ = LAST_ERROR.try_with(|last| last.replace(Some(c_string(inert(text)))));
+    let _ = LAST_ERROR.try_with(|last| last.replace(Some(c_string(printable(text)))));
     status
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use xce_protocol::units::Span;
+use xce_model::units::Span;
 
 use super::client::{client_of, milliseconds, xce_client};
 use super::job::xce_job;

@@ -3,7 +3,7 @@
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::os::fd::{AsFd, AsRawFd};
 
-use xce_protocol::job::Exit;
+use xce_model::job::Exit;
 use xce_protocol::message::Stream;
 
 use super::client::{client_of, milliseconds, xce_client};

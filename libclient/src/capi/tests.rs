@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_int};
 use std::ptr::{dangling_mut, null, null_mut};
 
-use xce_protocol::job::JobState;
+use xce_model::job::JobState;
 
 use super::client::xce_connect;
 use super::job::{xce_state, xce_state_name};

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_char};
 
-use xce_protocol::Timestamp;
-use xce_protocol::job::Layout;
-use xce_protocol::schedule::{Change, Decision, Demand, DemandId};
-use xce_protocol::units::Gpus;
-use xce_scheduler::books::{Books, Host, HostId};
+use xce_model::Timestamp;
+use xce_model::allocations::{Allocations, Host, HostId};
+use xce_model::job::Layout;
+use xce_model::schedule::{Change, Decision, Demand, DemandId};
+use xce_model::units::Gpus;
 
 use super::pointers::c_string;
 
@@ -66,7 +66,7 @@ struct ShownHost {
 
 #[derive(Default)]
 pub(super) struct View {
-    books: Books,
+    allocations: Allocations,
     demands: BTreeMap<DemandId, ShownDemand>,
     /// The keys of `demands`, so that they can be found by position.
     oldest_first: Vec<DemandId>,
@@ -79,11 +79,11 @@ impl View {
             match change {
                 Change::Demand(demand) => drop(self.demands.insert(demand.id, demand.into())),
                 Change::DemandRemoved(id) => drop(self.demands.remove(&id)),
-                other => self.books.handle(&other),
+                other => self.allocations.handle(&other),
             }
         }
         self.oldest_first = self.demands.keys().copied().collect();
-        let open = self.books.hosts.iter().enumerate().filter(|(_, host)| host.takes_work());
+        let open = self.allocations.hosts.iter().enumerate().filter(|(_, host)| host.takes_work());
         self.hosts = open.map(|(id, host)| ShownHost::new(id, host)).collect();
     }
 
@@ -97,13 +97,13 @@ impl View {
 
     pub fn fits(&self, demand: usize, host: usize) -> bool {
         self.entry(demand).zip(self.hosts.get(host)).is_some_and(|(entry, host)| {
-            self.books.admit(&entry.demand.shape, host.id, Timestamp::now()).is_ok()
+            self.allocations.admit(&entry.demand.shape, host.id, Timestamp::now()).is_ok()
         })
     }
 
     /// `None` if either position is past the end.
     pub fn start(&self, demand: usize, host: usize, count: u32) -> Option<Decision> {
-        let host = self.books.hosts[self.hosts.get(host)?.id].name.clone();
+        let host = self.allocations.hosts[self.hosts.get(host)?.id].name.clone();
         Some(Decision::Start { demand: *self.oldest_first.get(demand)?, host, count })
     }
 
@@ -112,7 +112,7 @@ impl View {
         let shares =
             self.hosts.get(..tasks.len())?.iter().zip(tasks).filter(|(_, tasks)| **tasks > 0);
         let placements =
-            shares.map(|(host, tasks)| (self.books.hosts[host.id].name.clone(), *tasks));
+            shares.map(|(host, tasks)| (self.allocations.hosts[host.id].name.clone(), *tasks));
         Some(Decision::StartParallel {
             demand: *self.oldest_first.get(demand)?,
             placements: placements.collect(),

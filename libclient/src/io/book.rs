@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
-use xce_protocol::limits::OPEN_REQUESTS;
-use xce_protocol::message::{
-    Answer, Bearer, FaultKind, Forward, Greeting, Reply, Request, RequestKey,
-};
+use xce_model::fault::FaultKind;
+use xce_model::identity::Bearer;
+use xce_model::limits::OPEN_REQUESTS;
+use xce_protocol::message::{Answer, Forward, Greeting, Reply, Request, RequestKey};
 use xce_protocol::net::Outgoing;
 
 use super::Ticket;
@@ -264,7 +264,8 @@ fn is_change(request: &Request) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use xce_protocol::message::{Hello, JobControl, JobVerb, Opcode, Query, Role};
+    use xce_model::identity::Role;
+    use xce_protocol::message::{Hello, JobControl, JobVerb, Opcode, Query};
     use xce_protocol::net::{Frame, FrameKind};
 
     use super::*;

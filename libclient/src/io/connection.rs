@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use xce_protocol::cluster::Timing;
-use xce_protocol::job::variables;
-use xce_protocol::message::{Answer, Elsewhere, Fault, FaultKind, Greeting, Hello, Reply, Request};
+use xce_model::cluster::Timing;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::variables;
+use xce_protocol::message::{Answer, Greeting, Hello, Redirect, Reply, Request};
 use xce_protocol::net::{FrameKind, Link, LinkError, Outgoing};
 
 use crate::Error;
@@ -16,7 +17,7 @@ const GROUP_SILENCE_LIMIT: Duration = Duration::from_secs(2);
 
 pub(super) enum Loss {
     /// It does not lead.
-    Elsewhere(Elsewhere),
+    Redirect(Redirect),
     /// Another connection may do better.
     Passing(String),
     /// One side does not trust the other's certificate.
@@ -123,7 +124,7 @@ impl Connection {
                 Ok(Some(Incoming::Controllers(addresses)))
             }
             Ok(Reply::Renewed(certificate)) => Ok(Some(Incoming::Renewed(certificate))),
-            Ok(Reply::Elsewhere(elsewhere)) => Err(Loss::Elsewhere(elsewhere)),
+            Ok(Reply::Redirect(elsewhere)) => Err(Loss::Redirect(elsewhere)),
             Err(fault) if to_hello || frame.id == 0 => Err(match fault.kind {
                 FaultKind::Again => Loss::Busy(fault),
                 _ => Loss::Refused(fault.into()),

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustls::ClientConfig;
-use xce_protocol::message::Elsewhere;
+use xce_model::units::Span;
+use xce_model::{Invalid, invalid};
+use xce_protocol::message::Redirect;
 use xce_protocol::net::{AccessFile, Amendment, Link, LinkError, tls};
-use xce_protocol::units::Span;
-use xce_protocol::{Invalid, invalid};
 
 use crate::{Error, Result, Settings};
 
@@ -40,7 +40,7 @@ pub(super) struct Dialer {
     /// How often each has been waited for in vain, since a leader last answered.
     silences: BTreeMap<SocketAddr, u32>,
     /// What a controller that does not lead has said in this round.
-    elsewhere: Option<Elsewhere>,
+    elsewhere: Option<Redirect>,
     /// Rounds in a row in which no leader answered.
     failed_rounds: u32,
     /// When this round began, or when the next may.
@@ -126,7 +126,7 @@ impl Dialer {
         self.silences.get(address).copied().unwrap_or(0)
     }
 
-    fn prefer(&mut self, said: &Elsewhere) {
+    fn prefer(&mut self, said: &Redirect) {
         let found = said.leader.iter().flat_map(|leader| leader.to_socket_addrs()).flatten();
         for address in found.filter(|address| !self.tried.contains(address)) {
             self.untried.retain(|other| *other != address);
@@ -154,7 +154,7 @@ impl Dialer {
         self.handle_failure(now).unwrap_or(now)
     }
 
-    pub fn handle_elsewhere(&mut self, said: Elsewhere) {
+    pub fn handle_elsewhere(&mut self, said: Redirect) {
         self.has_connected = true;
         self.prefer(&said);
         self.elsewhere = Some(said);
@@ -200,7 +200,7 @@ impl Dialer {
             Duration::ZERO => String::new(),
             patience => format!(" within {}", Span(patience)),
         };
-        if let Some(Elsewhere { leader, why }) = &self.elsewhere {
+        if let Some(Redirect { leader, why }) = &self.elsewhere {
             let silent = leader.as_ref().map(|at| format!(", but does not answer at {at}"));
             return Error::Unreachable(format!(
                 "no controller has led{tried} at {}: {why}{}. Running jobs go on",

@@ -7,7 +7,7 @@ use crossbeam_channel::Receiver;
 use mio::{Events, Poll};
 use xce_protocol::message::{Hello, Request};
 use xce_protocol::net::LinkError;
-use xce_protocol::system::random_id;
+use xce_system::random_id;
 
 use super::book::Book;
 use super::connection::{Connection, Incoming, Loss};
@@ -138,7 +138,7 @@ impl Driver {
         let was_turned_away = !was_greeted && !matches!(loss, Loss::Passing(_) | Loss::Garbled(_));
         self.book.handle_loss(!was_turned_away && lost.is_some_and(|c| c.may_have_delivered()));
         match loss {
-            Loss::Elsewhere(elsewhere) => {
+            Loss::Redirect(elsewhere) => {
                 self.dialer.handle_elsewhere(elsewhere);
                 (!was_greeted).then(|| self.handle_failure("", now));
             }

@@ -12,7 +12,8 @@ use std::thread::JoinHandle;
 use crossbeam_channel::Sender;
 use mio::{Poll, Token, Waker};
 use nix::sys::signal::{SigSet, SigmaskHow};
-use xce_protocol::message::{Bearer, Reply, Request};
+use xce_model::identity::Bearer;
+use xce_protocol::message::{Reply, Request};
 
 pub(crate) use self::book::UNASSIGNED_KEY;
 use self::dialer::Dialer;

@@ -1,9 +1,10 @@
 //! Hosts, queues, resources, the cluster and its events.
 
-use xce_protocol::cluster::{CandidateInfo, ClusterInfo, QueueInfo, Reservation, ResourceInfo};
-use xce_protocol::gauges::Slots;
-use xce_protocol::host::{Cost, HostInfo};
-use xce_protocol::message::{Bearer, Claims, Event, EventKind};
+use xce_model::cluster::{CandidateInfo, ClusterInfo, QueueInfo, Reservation, ResourceInfo};
+use xce_model::event::{Event, EventKind};
+use xce_model::host::{Cost, HostInfo};
+use xce_model::identity::{Bearer, Claims};
+use xce_model::metrics::HostShare;
 
 use super::job::signal_number;
 use super::{ToJson, Value, merged, object};
@@ -141,13 +142,13 @@ impl ToJson for Event {
     }
 
     fn schema() -> Value {
-        let head = object! { "sequence": u64::schema(), "at": xce_protocol::Timestamp::schema(), "kind": str::schema() };
+        let head = object! { "sequence": u64::schema(), "at": xce_model::Timestamp::schema(), "kind": str::schema() };
         super::schema::object("Event", head.as_object().cloned().unwrap_or_default())
     }
 }
 
 record! {
-    "Slots" for |slots: Slots|
+    "Slots" for |slots: HostShare|
     "host": slots.host,
     "id": slots.job,
     "name": slots.name,

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use xce_protocol::Timestamp;
-use xce_protocol::job::{CallResult, JobInfo, StepInfo};
+use xce_model::Timestamp;
+use xce_model::job::{CallResult, FlowStepInfo, JobInfo};
 
 use crate::{Flow, record};
 
 record! {
-    "Step" for |step: StepInfo|
+    "Step" for |step: FlowStepInfo|
     "id": step.flow.first,
     "name": step.flow_name,
     "steps": step.flow.steps,

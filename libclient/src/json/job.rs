@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 
 use serde_json::json;
-use xce_protocol::indexes;
-use xce_protocol::job::paths::Destination;
-use xce_protocol::job::{
-    AttemptInfo, Condition, Counts, Exit, Explanation, Fact, JobDetail, JobInfo, JobOption,
-    JobSpec, JobState, Layout, Reason,
+use xce_model::fault::Fault;
+use xce_model::job::paths::Destination;
+use xce_model::job::{
+    AttemptInfo, Condition, Controlled, Counts, Exit, Explanation, Fact, JobDetail, JobInfo,
+    JobOption, JobSpec, JobState, Layout, Reason, Submitted,
 };
-use xce_protocol::message::{Controlled, Fault, Submitted};
-use xce_protocol::{BString, JobRef};
+use xce_model::{BString, JobRef, indexes};
 
 use super::{ToJson, Value, merged, object};
 use crate::{own_exit_code, record};
@@ -193,7 +192,7 @@ record! {
 }
 
 record! {
-    "Member" for |member: xce_protocol::job::MemberInfo|
+    "Member" for |member: xce_model::job::MemberInfo|
     "member": member.id,
     "host": member.host,
     "rank": member.rank,
@@ -256,7 +255,7 @@ pub fn dry_run(verdict: &Result<Vec<String>, Explanation>) -> Value {
 }
 
 record! {
-    "Reading" for |reading: xce_protocol::gauges::Reading|
+    "Reading" for |reading: xce_model::metrics::LiveUsage|
     "run_time": reading.run_time,
     "cpu_time": reading.cpu_time,
     "mem": reading.mem,

@@ -14,9 +14,9 @@ use std::time::Duration;
 
 pub use serde_json::Value;
 use serde_json::json;
-use xce_protocol::Timestamp;
-use xce_protocol::text::is_active;
-use xce_protocol::units::{Gpus, Size, Span};
+use xce_model::Timestamp;
+use xce_model::text::is_active;
+use xce_model::units::{Gpus, Size, Span};
 
 pub use self::cluster::token;
 pub use self::job::{Submission, Why, dry_run, why};
@@ -47,12 +47,12 @@ fn escape_active(json: String) -> String {
     if !json.contains(needs_escape) {
         return json;
     }
-    json.chars().fold(String::new(), |mut inert, character| {
+    json.chars().fold(String::new(), |mut printable, character| {
         match needs_escape(character) {
-            true => drop(write!(inert, "\\u{:04x}", u32::from(character))),
-            false => inert.push(character),
+            true => drop(write!(printable, "\\u{:04x}", u32::from(character))),
+            false => printable.push(character),
         }
-        inert
+        printable
     })
 }
 
@@ -109,7 +109,7 @@ conversions! {
     Duration as { "type": "number", "description": "Seconds" }: |duration| number(duration.as_secs_f64());
     Span as { "type": "number", "description": "Seconds" }: |span| span.0.to_json();
     Timestamp as { "type": "string", "format": "date-time" }: |time| format!("{:.6}", time.to_jiff());
-    xce_protocol::JobId as { "type": "integer" }: |id| id.0;
+    xce_model::JobId as { "type": "integer" }: |id| id.0;
 }
 
 impl<T: ToJson + ?Sized> ToJson for &T {

@@ -1,8 +1,8 @@
 //! Job options as JSON has them.
 
 use serde_json::Value;
-use xce_protocol::Invalid;
-use xce_protocol::job::{JobOption, OptionSyntax};
+use xce_model::Invalid;
+use xce_model::job::{JobOption, OptionSyntax};
 
 /// JSON does not tell 2 from 2.0.
 pub fn whole(value: &Value) -> Option<u64> {

@@ -2,14 +2,18 @@
 
 use std::sync::Arc;
 
-use xce_protocol::message::{Share, Sharing, TaskLaunch, TaskProgram};
+use xce_protocol::message::{Sharing, StepMember, TaskLaunch, TaskProgram};
 
 /// What MPICH has room for in one PMI value.
 const MAPPING_BYTES: usize = 700;
 
 /// One for each share. Those of one host follow each other.
-pub fn launches(shares: &[Share], program: &Arc<TaskProgram>, sharing: Sharing) -> Vec<TaskLaunch> {
-    let count = |shares: &[Share]| shares.iter().map(|share| share.slots.len() as u32).sum();
+pub fn launches(
+    shares: &[StepMember],
+    program: &Arc<TaskProgram>,
+    sharing: Sharing,
+) -> Vec<TaskLaunch> {
+    let count = |shares: &[StepMember]| shares.iter().map(|share| share.slots.len() as u32).sum();
     let hosts = || shares.chunk_by(|one, other| one.host == other.host);
     let (size, mapping) = (count(shares), process_mapping(&Vec::from_iter(hosts().map(count))));
     let (mut launches, mut first_rank) = (Vec::new(), 0);
@@ -49,7 +53,7 @@ mod tests {
 
     #[test]
     fn members_on_one_host_are_one_node() {
-        let share = |(host, tasks): (&str, u32)| Share {
+        let share = |(host, tasks): (&str, u32)| StepMember {
             member: 1,
             host: host.into(),
             slots: (0..tasks).collect(),

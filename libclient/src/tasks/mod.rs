@@ -12,12 +12,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use xce_protocol::limits::CHUNK_BYTES;
-use xce_protocol::message::{
-    Errand, FaultKind, Reply, Request, RunTasks, SetId, SetRequest, TaskInput,
-};
-use xce_protocol::signal::Signal;
-use xce_protocol::{JobRef, invalid, system};
+use xce_model::fault::FaultKind;
+use xce_model::limits::CHUNK_BYTES;
+use xce_model::signal::Signal;
+use xce_model::{JobRef, invalid};
+use xce_protocol::message::{NewStep, Reply, Request, RunTasks, StepId, StepRequest, TaskInput};
 
 pub use self::spec::{TASK_OPTIONS, TaskSpec};
 use self::tally::Tally;
@@ -48,7 +47,7 @@ struct Part {
 /// A running set of tasks. Dropping it kills those that have not ended.
 pub struct Tasks {
     line: Line,
-    id: SetId,
+    id: StepId,
     parts: Vec<Part>,
     tally: Tally,
     attending: Insistence,
@@ -90,9 +89,9 @@ impl Client {
     pub fn run_tasks(&self, job: JobRef, spec: &TaskSpec) -> Result<Tasks> {
         let (program, line) =
             (Arc::new(spec.program()?), Line { client: self.clone(), bell: Bell::new()? });
-        let request = RunTasks::Reserve(SetRequest {
+        let request = RunTasks::Reserve(NewStep {
             job,
-            key: system::random_id(),
+            key: xce_system::random_id(),
             shape: spec.shape.clone(),
         });
         let plan = self
@@ -124,7 +123,7 @@ impl Client {
             .zip(plan.shares)
         {
             let ranks = launch.first_rank..launch.first_rank + share.slots.len() as u32;
-            let reading = Some(tasks.errand(share.member, Errand::Launch(launch.into())));
+            let reading = Some(tasks.errand(share.member, StepRequest::Launch(launch.into())));
             tasks.parts.push(Part {
                 member: share.member,
                 host: share.host,
@@ -138,7 +137,7 @@ impl Client {
 }
 
 impl Tasks {
-    pub fn id(&self) -> SetId {
+    pub fn id(&self) -> StepId {
         self.id
     }
 
@@ -192,14 +191,14 @@ impl Tasks {
     /// To each task's process group.
     pub fn signal(&mut self, signal: Signal) {
         self.signals += 1;
-        self.tell_all(&Errand::Signal { serial: self.signals, signal });
+        self.tell_all(&StepRequest::Signal { serial: self.signals, signal });
     }
 
     /// TERM, and KILL after the grace period. Their ends still come as events.
     pub fn stop(&mut self) {
         self.tally.is_stopping = true;
         if !std::mem::replace(&mut self.has_told_to_stop, true) {
-            self.tell_all(&Errand::Stop);
+            self.tell_all(&StepRequest::Stop);
         }
     }
 
@@ -213,7 +212,7 @@ impl Tasks {
     pub fn write_input(&mut self, bytes: &[u8]) -> usize {
         let bytes = &bytes[..if self.wants_input() { bytes.len().min(CHUNK_BYTES) } else { 0 }];
         if !bytes.is_empty() {
-            self.tell_readers(&Errand::Input { offset: self.input_sent, bytes: bytes.into() });
+            self.tell_readers(&StepRequest::Input { offset: self.input_sent, bytes: bytes.into() });
             self.input_sent += bytes.len() as u64;
         }
         bytes.len()
@@ -221,24 +220,24 @@ impl Tasks {
 
     /// Says whether it was done, which likewise must wait until input is wanted.
     pub fn end_input(&mut self) -> bool {
-        self.wants_input().then(|| self.tell_readers(&Errand::EndInput)).is_some()
+        self.wants_input().then(|| self.tell_readers(&StepRequest::EndInput)).is_some()
     }
 
-    fn errand(&self, member: u32, errand: Errand) -> Insistence {
-        self.line.send(RunTasks::Errand { set: self.id, member, errand })
+    fn errand(&self, member: u32, errand: StepRequest) -> Insistence {
+        self.line.send(RunTasks::StepRequest { set: self.id, member, errand })
     }
 
-    fn to_running(&self, is_for: impl Fn(u32) -> bool, errand: &Errand) -> Vec<Insistence> {
+    fn to_running(&self, is_for: impl Fn(u32) -> bool, errand: &StepRequest) -> Vec<Insistence> {
         let parts =
             self.parts.iter().filter(|part| self.tally.running(part.ranks.clone()).any(&is_for));
         parts.map(|part| self.errand(part.member, errand.clone())).collect()
     }
 
-    fn tell_all(&mut self, errand: &Errand) {
+    fn tell_all(&mut self, errand: &StepRequest) {
         self.telling.extend(self.to_running(|_| true, errand));
     }
 
-    fn tell_readers(&mut self, errand: &Errand) {
+    fn tell_readers(&mut self, errand: &StepRequest) {
         self.writing = self.to_running(|rank| self.input.reaches(rank), errand);
     }
 
@@ -261,7 +260,7 @@ impl Tasks {
         }
         (0..self.parts.len()).try_for_each(|position| self.hear(position))?;
         if let Some(puts) = self.tally.poll_release(self.parts.len()) {
-            self.tell_all(&Errand::Release { round: self.barriers, puts: puts.into() });
+            self.tell_all(&StepRequest::Release { round: self.barriers, puts: puts.into() });
             self.barriers += 1;
         }
         if self.tally.is_stopping {
@@ -291,7 +290,7 @@ impl Tasks {
         }
         if self.tally.running(part.ranks.clone()).next().is_some() {
             let (member, from) = (part.member, part.heard);
-            self.parts[position].reading = Some(self.errand(member, Errand::Read { from }));
+            self.parts[position].reading = Some(self.errand(member, StepRequest::Read { from }));
         }
         Ok(())
     }

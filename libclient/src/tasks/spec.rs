@@ -4,15 +4,15 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
 use bstr::{BString, ByteSlice};
-use xce_protocol::job::{Environment, JobOption, JobSpec, Sink, Words, parse_option};
-use xce_protocol::message::{SetShape, Sharing, TaskInput, TaskProgram};
-use xce_protocol::text::{inert, suggestion};
-use xce_protocol::{Invalid, invalid};
+use xce_model::job::{JobOption, JobSpec, Sink, Words, parse_option};
+use xce_model::text::{printable, suggestion};
+use xce_model::{Invalid, invalid};
+use xce_protocol::message::{Sharing, StepShape, TaskInput, TaskProgram};
 
 #[derive(Debug, Clone, Default)]
 pub struct TaskSpec {
     pub command: Words,
-    pub shape: SetShape,
+    pub shape: StepShape,
     /// `NAME=value`, on top of this process's variables.
     pub variables: Vec<BString>,
     /// Relative to the current folder.
@@ -53,7 +53,7 @@ impl TaskSpec {
         let Some((name, value_name, _)) = TASK_OPTIONS.iter().find(|(known, ..)| *known == plain)
         else {
             let near = suggestion(&plain, TASK_OPTIONS.iter().map(|(known, ..)| *known));
-            return Err(invalid!("unknown task option `{}`{near}", inert(name)));
+            return Err(invalid!("unknown task option `{}`{near}", printable(name)));
         };
         let text = value.unwrap_or_default().to_str_lossy().trim().to_ascii_lowercase();
         match (value_name, value) {
@@ -68,7 +68,7 @@ impl TaskSpec {
         let number = |least: u32| {
             let number = text.parse().ok().filter(|&number| number >= least);
             number.ok_or_else(|| {
-                invalid!("--{name}: \"{}\" is not a whole number from {least} up", inert(&text))
+                invalid!("--{name}: \"{}\" is not a whole number from {least} up", printable(&text))
             })
         };
         match *name {
@@ -112,7 +112,7 @@ impl TaskSpec {
         let as_job = JobSpec { command: self.command.clone(), script: None, options };
         as_job.check()?;
 
-        let mut environment = Environment::capture();
+        let mut environment = xce_system::capture_environment();
         let name = |entry: &[u8]| entry.split_str("=").next().map(<[u8]>::to_vec);
         let is_kept = |entry: &&[u8]| self.variables.iter().all(|set| name(set) != name(entry));
         let inherited = environment.variables.iter().map(|entry| entry.as_bytes()).filter(is_kept);

@@ -4,8 +4,8 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use bstr::BString;
-use xce_protocol::job::Exit;
-use xce_protocol::message::{Puts, Stream, TaskNews};
+use xce_model::job::Exit;
+use xce_protocol::message::{Puts, Stream, TaskReport};
 
 /// A shell's status for a command that cannot be run.
 const CANNOT_RUN: u8 = 127;
@@ -80,31 +80,31 @@ impl Tally {
         self.aborted_with.unwrap_or(self.worst)
     }
 
-    pub fn handle_news(&mut self, news: TaskNews) {
+    pub fn handle_news(&mut self, news: TaskReport) {
         match news {
-            TaskNews::Started { rank, pid } => {
+            TaskReport::Started { rank, pid } => {
                 self.events.push_back(TaskEvent::Started { rank, pid })
             }
-            TaskNews::Output { rank, stream, bytes } => {
+            TaskReport::Output { rank, stream, bytes } => {
                 self.events.push_back(TaskEvent::Output { rank, stream, bytes })
             }
-            TaskNews::Ended { rank, exit } => self.end(
+            TaskReport::Ended { rank, exit } => self.end(
                 rank,
                 exit.shell_status(),
                 TaskEvent::Ended { rank, exit },
                 exit.to_string(),
             ),
-            TaskNews::Failed { rank, cause } => self.end(
+            TaskReport::Failed { rank, cause } => self.end(
                 rank,
                 CANNOT_RUN,
                 TaskEvent::Failed { rank, cause },
                 "could not start".into(),
             ),
-            TaskNews::Aborted { rank, code } => {
+            TaskReport::Aborted { rank, code } => {
                 self.aborted_with.get_or_insert(code);
                 self.stop_for(rank, format!("aborted with code {code}"));
             }
-            TaskNews::Barrier { puts } => {
+            TaskReport::Barrier { puts } => {
                 self.at_barrier += 1;
                 self.puts.extend(puts);
             }
@@ -156,7 +156,7 @@ impl Tally {
 
 #[cfg(test)]
 mod tests {
-    use xce_protocol::signal::Signal;
+    use xce_model::signal::Signal;
 
     use super::*;
 
@@ -164,7 +164,7 @@ mod tests {
         let mut tally = Tally::new(exits.len() as u32, keep_going);
         (0..)
             .zip(exits)
-            .for_each(|(rank, &exit)| tally.handle_news(TaskNews::Ended { rank, exit }));
+            .for_each(|(rank, &exit)| tally.handle_news(TaskReport::Ended { rank, exit }));
         (tally.is_stopping, tally.status())
     }
 
@@ -180,12 +180,12 @@ mod tests {
     #[test]
     fn a_barrier_opens_when_all_are_in_it_and_fails_when_one_never_will_be() {
         let mut tally = Tally::new(2, true);
-        let enter = |key: &str| TaskNews::Barrier { puts: vec![(key.into(), "v".into())] };
+        let enter = |key: &str| TaskReport::Barrier { puts: vec![(key.into(), "v".into())] };
         tally.handle_news(enter("a"));
         assert_eq!(tally.poll_release(2), None);
         tally.handle_news(enter("b"));
         assert_eq!(tally.poll_release(2).map(|puts| puts.len()), Some(2));
-        tally.handle_news(TaskNews::Ended { rank: 0, exit: Exit::Code(0) });
+        tally.handle_news(TaskReport::Ended { rank: 0, exit: Exit::Code(0) });
         assert!(!tally.is_stopping);
         tally.handle_news(enter("c"));
         assert_eq!((tally.is_stopping, tally.status()), (true, 1));

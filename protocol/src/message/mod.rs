@@ -5,32 +5,28 @@
 //! cursor, so a slow reader holds nothing up and any request can be sent again after a reconnect.
 //! The controller also sends [`Order`]s to workers, which get no answer.
 
-mod bearer;
-mod event;
+mod forward;
 mod opcode;
 mod reply;
 mod request;
-mod tasks;
+mod steps;
 mod worker;
 
-pub use bearer::{Bearer, Claims, Forward};
-pub use event::{Event, EventKind};
-pub use opcode::{Opcode, Request, Role};
-pub use reply::{
-    Answer, Controlled, Elsewhere, Fault, FaultKind, Greeting, Output, Reply, Submitted, Vitals,
-};
+pub use forward::Forward;
+pub use opcode::{Opcode, Request};
+pub use reply::{Answer, ControllerStatus, Greeting, Output, Redirect, Reply};
 pub use request::{
     Access, Conf, ControllerControl, Filter, Hello, HostControl, HostVerb, Input, InputData,
     JobControl, JobSub, JobVerb, OutputCursor, Query, QueueControl, QueueVerb, ReadOutput,
     RequestKey, Resize, Stream, Token, Update,
 };
-pub use tasks::{
-    Errand, Puts, RunTasks, SetId, SetPlan, SetRequest, SetShape, Share, Sharing, TaskInput,
-    TaskLaunch, TaskNews, TaskProgram,
+pub use steps::{
+    NewStep, Puts, RunTasks, Sharing, StepId, StepMember, StepPlacement, StepRequest, StepShape,
+    TaskInput, TaskLaunch, TaskProgram, TaskReport,
 };
 pub use worker::{
-    Action, Fence, Grant, Incarnation, Join, Order, OutputSource, Plan, Relay, Report, Seat,
-    Welcome, WorkerJoin,
+    Action, Assignment, Fence, Incarnation, JobLaunch, Join, Membership, Order, OutputSource,
+    Relay, Report, Welcome, WorkerJoin,
 };
 
 /// The newest protocol version that this build speaks.

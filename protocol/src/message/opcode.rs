@@ -1,57 +1,16 @@
 //! The opcodes, their bodies, and which role may send which.
 
-use std::fmt;
-use std::str::FromStr;
-
-use serde::{Deserialize, Serialize};
+use xce_model::identity::Role;
 
 use super::{
     Access, Conf, ControllerControl, Forward, Hello, HostControl, Input, JobControl, JobSub, Join,
     Query, QueueControl, ReadOutput, Relay, Report, RunTasks, Update,
 };
-use crate::codec::{self, DecodeError};
-use crate::job::Explanation;
-use crate::schedule::Decision;
-use crate::{BString, Invalid, JobId, invalid};
-
-/// What a certificate lets its holder be.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Role {
-    Client,
-    Worker,
-    Scheduler,
-    Apiserver,
-    Controller,
-    /// One certificate that all jobs share. It is nobody until a job's token comes with it.
-    Job,
-}
-
-impl Role {
-    pub const ALL: [Self; 6] =
-        [Self::Client, Self::Worker, Self::Scheduler, Self::Apiserver, Self::Controller, Self::Job];
-
-    pub fn name(self) -> &'static str {
-        ["client", "worker", "scheduler", "apiserver", "controller", "job"][self as usize]
-    }
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
-
-impl FromStr for Role {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        Self::ALL.into_iter().find(|role| role.name().eq_ignore_ascii_case(text)).ok_or_else(|| {
-            invalid!(
-                "{text:?} is not a role; write client, worker, scheduler, apiserver or controller"
-            )
-        })
-    }
-}
+use crate::codec;
+use crate::codec::DecodeError;
+use xce_model::job::Explanation;
+use xce_model::schedule::Decision;
+use xce_model::{BString, JobId};
 
 macro_rules! opcodes {
     ($($(#[$doc:meta])* $number:literal $name:literal $variant:ident($body:ty) from $roles:pat,)*) => {
@@ -150,7 +109,7 @@ opcodes! {
     24 "controllercontrol" ControllerControl(ControllerControl) from Client | Apiserver,
     25 "forward" Forward(Forward) from Apiserver,
     /// Any controller answers it, leader or not. It may take the place of a hello.
-    26 "vitals" Vitals(()) from _,
+    26 "vitals" ControllerStatus(()) from _,
 }
 
 impl Opcode {

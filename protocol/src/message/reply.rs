@@ -3,13 +3,16 @@
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use super::{Bearer, Claims, Event, Role, SetPlan, Stream, TaskNews, Welcome};
-use crate::cluster::{ClusterConf, ClusterInfo, QueueInfo, Reservation, ResourceInfo, Timing};
-use crate::gauges::{Metrics, Slots, Spender, Spent};
-use crate::host::HostInfo;
-use crate::job::{Explanation, JobDetail, JobInfo, JobState, Roster};
-use crate::schedule::Change;
-use crate::{Invalid, JobId, JobRef};
+use super::{StepPlacement, Stream, TaskReport, Welcome};
+use xce_model::JobRef;
+use xce_model::cluster::{ClusterConf, ClusterInfo, QueueInfo, Reservation, ResourceInfo, Timing};
+use xce_model::event::Event;
+use xce_model::fault::Fault;
+use xce_model::host::HostInfo;
+use xce_model::identity::{Bearer, Claims, Role};
+use xce_model::job::{Controlled, Explanation, JobDetail, JobInfo, JobState, Roster, Submitted};
+use xce_model::metrics::{HostShare, Metrics, UsageKey, UsageTotals};
+use xce_model::schedule::Change;
 
 pub type Answer = Result<Reply, Fault>;
 
@@ -61,18 +64,18 @@ pub enum Reply {
     Decided(Vec<(u32, Fault)>),
     /// `None` if the job has ended.
     Members(Option<Roster>),
-    TaskSet(SetPlan),
+    TaskSet(StepPlacement),
     /// Never empty.
-    Tasks(Vec<TaskNews>),
+    Tasks(Vec<TaskReport>),
     /// `next` is the index to go on after, if there may be more.
     Results {
-        rows: Vec<crate::job::CallResult>,
+        rows: Vec<xce_model::job::CallResult>,
         next: Option<u32>,
     },
     /// Unasked, under the id 0: the addresses of all the cluster's controllers.
     Controllers(Vec<String>),
     /// To a hello, or unasked under the id 0. The connection then closes.
-    Elsewhere(Elsewhere),
+    Redirect(Redirect),
     /// `size` is that of the whole backup.
     Backup {
         bytes: BString,
@@ -83,29 +86,29 @@ pub enum Reply {
     /// Their URLs.
     Apiservers(Vec<String>),
     Metrics(Box<Metrics>),
-    Slots(Vec<Slots>),
+    HostShare(Vec<HostShare>),
     /// A spender may come again on a later page, which starts at `next`.
     Usage {
-        rows: Vec<(Spender, Spent)>,
+        rows: Vec<(UsageKey, UsageTotals)>,
         next: Option<JobRef>,
     },
     /// Unasked, under the id 0: a certificate with a later end, as PEM, for the same key.
     Renewed(String),
-    Vitals(Vitals),
-    Reading(crate::gauges::Reading),
+    ControllerStatus(ControllerStatus),
+    LiveUsage(xce_model::metrics::LiveUsage),
 }
 
 /// How one controller is doing. Its layout is the same in every protocol version.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Vitals {
+pub struct ControllerStatus {
     pub oldest_version: u16,
     pub newest_version: u16,
     pub release: String,
     pub name: String,
     /// By its machine's clock, and not the cluster's.
-    pub now: crate::Timestamp,
+    pub now: xce_model::Timestamp,
     /// In its state folder, and whether that is enough to take jobs.
-    pub free_disk: crate::units::Size,
+    pub free_disk: xce_model::units::Size,
     pub has_room: bool,
     /// Why it does not lead, unless it does.
     pub leader: Result<(), String>,
@@ -115,7 +118,7 @@ pub struct Vitals {
 
 /// This controller does not lead.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Elsewhere {
+pub struct Redirect {
     /// The address of the one that does, if it knows of one.
     pub leader: Option<String>,
     pub why: String,
@@ -133,22 +136,6 @@ pub struct Greeting {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Submitted {
-    /// In the order of the request.
-    pub ids: Vec<JobId>,
-    /// Such as that a job fits no host today.
-    pub warnings: Vec<String>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Controlled {
-    /// Elements that the verb acted on.
-    pub affected: u64,
-    /// The jobs in which it could act on none, and why.
-    pub refused: Vec<(JobRef, Fault)>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Output {
     pub attempt: u32,
     pub stream: Stream,
@@ -158,48 +145,4 @@ pub struct Output {
     pub bytes: BString,
     /// The attempt has ended, and there is nothing at the cursor. Then `bytes` is empty.
     pub end: bool,
-}
-
-/// A refusal. Its layout is the same in every protocol version.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-#[error("{text}")]
-pub struct Fault {
-    pub kind: FaultKind,
-    pub text: String,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum FaultKind {
-    /// The request is malformed, or past a limit.
-    Invalid,
-    /// The sender has no right to it.
-    Denied,
-    NotFound,
-    /// It does not fit the present state: of a job, a queue, a key or a host's name.
-    Conflict,
-    /// An unknown opcode, or no protocol version in common.
-    Unsupported,
-    /// Nothing was done, and the same request may succeed shortly. Clients send it again.
-    Again,
-    /// The worker that has the output is not connected.
-    HostAway,
-    /// A `--now` job cannot start at once.
-    CannotStart,
-    Withdrawn,
-    /// The controller or the worker failed, such as at reading a file.
-    Internal,
-    /// The controller's disk is full.
-    NoSpace,
-}
-
-impl FaultKind {
-    pub fn because(self, text: impl ToString) -> Fault {
-        Fault { kind: self, text: text.to_string() }
-    }
-}
-
-impl From<Invalid> for Fault {
-    fn from(invalid: Invalid) -> Self {
-        Self { kind: FaultKind::Invalid, text: invalid.0 }
-    }
 }

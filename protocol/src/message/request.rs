@@ -8,13 +8,15 @@ use std::time::Duration;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use super::{OLDEST_VERSION, Role, VERSION};
-use crate::cluster::Candidate;
-use crate::host::Offer;
-use crate::job::{Environment, JobSpec, JobState, Options, Terminal};
-use crate::signal::Signal;
-use crate::time::When;
-use crate::{Invalid, JobId, JobRef, invalid};
+use xce_model::identity::Role;
+
+use super::{OLDEST_VERSION, VERSION};
+use xce_model::cluster::Candidate;
+use xce_model::host::Offer;
+use xce_model::job::{Environment, JobSpec, JobState, Options, Terminal};
+use xce_model::signal::Signal;
+use xce_model::time::When;
+use xce_model::{Invalid, JobId, JobRef, invalid, limits};
 
 /// Later versions only add to its end, so that any two can tell each other what they speak.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,7 +83,7 @@ pub struct RequestKey {
 pub struct JobSub {
     pub key: RequestKey,
     pub environment: Environment,
-    #[serde(deserialize_with = "crate::codec::at_most::<_, _, { crate::limits::STEPS_PER_FLOW }>")]
+    #[serde(deserialize_with = "limits::at_most::<_, _, { limits::STEPS_PER_FLOW }>")]
     pub jobs: Vec<JobSpec>,
     /// Only asks whether the one job could start now. The answer is [`super::Reply::DryRun`].
     pub dry_run: bool,
@@ -133,10 +135,10 @@ pub enum Query {
     Claims,
     Apiservers,
     Metrics,
-    Slots,
-    Usage(crate::gauges::UsageQuery),
+    HostShare,
+    Usage(xce_model::metrics::UsageQuery),
     /// What a running job has used so far, from its worker. `None` is a parallel job's first member.
-    Reading {
+    LiveUsage {
         job: JobRef,
         member: Option<u32>,
     },
@@ -235,7 +237,7 @@ pub enum HostControl {
         hosts: Vec<String>,
         verb: HostVerb,
     },
-    /// Makes a reservation, or replaces the one of that name. See [`crate::cluster::Reservation`].
+    /// Makes a reservation, or replaces the one of that name. See [`xce_model::cluster::Reservation`].
     Reserve {
         name: String,
         hosts: Vec<String>,
@@ -356,5 +358,5 @@ pub enum Access {
     Login {
         user: String,
     },
-    Revoke(crate::users::Revocation),
+    Revoke(xce_model::users::Revocation),
 }

@@ -6,14 +6,14 @@ use std::time::Duration;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, Errand, InputData, OutputCursor, Token};
-use crate::cluster::Timing;
-use crate::host::Offer;
-use crate::job::paths::Destination;
-use crate::job::{Environment, JobSpec, Outcome, Roster, StopCause};
-use crate::signal::Signal;
-use crate::units::Size;
-use crate::{AttemptId, IndexSet, JobId, Timestamp};
+use super::{Answer, InputData, OutputCursor, StepRequest, Token};
+use xce_model::cluster::Timing;
+use xce_model::host::Offer;
+use xce_model::job::paths::Destination;
+use xce_model::job::{Environment, JobSpec, Outcome, Roster, StopCause};
+use xce_model::signal::Signal;
+use xce_model::units::Size;
+use xce_model::{AttemptId, IndexSet, JobId, Timestamp};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(clippy::large_enum_variant, reason = "there is one for each connection")]
@@ -79,7 +79,7 @@ impl Fence {
 
 /// All that a worker needs to run any element of a job.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Plan {
+pub struct JobLaunch {
     pub job: JobId,
     pub user: String,
     pub queue: String,
@@ -93,19 +93,19 @@ pub struct Plan {
 
 /// What one attempt is given. This counts, not the job's options.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Grant {
+pub struct Assignment {
     pub cpus: u32,
     pub mem: Option<Size>,
     /// Device ids from the host's offer.
     pub gpus: Vec<String>,
     pub time_limit: Option<Duration>,
     /// Only for a member of a parallel job. The amounts are then for all of its slots, in order.
-    pub seat: Option<Box<Seat>>,
+    pub membership: Option<Box<Membership>>,
 }
 
 /// A member's place in its job.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Seat {
+pub struct Membership {
     pub slots: u32,
     /// Otherwise it only holds its slots for tasks.
     pub runs_command: bool,
@@ -120,14 +120,14 @@ pub struct Seat {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Order {
     /// The controller has set resources aside for each of these. One that the worker holds from
-    /// [`Order::Ahead`] starts now; one that it has already started is left alone.
-    Start { plan: Arc<Plan>, attempts: Vec<(AttemptId, Grant)> },
+    /// [`Order::Prefetch`] starts now; one that it has already started is left alone.
+    Start { plan: Arc<JobLaunch>, attempts: Vec<(AttemptId, Assignment)> },
     /// First attempts that have no resources yet. They join the end of the worker's one queue.
     /// When an attempt ends, the head of the queue takes over its resources if both have the same
     /// user, queue and grant. Its `Started` then follows the `Ended` in the same `notify`.
-    Ahead { plan: Arc<Plan>, grant: Grant, indexes: IndexSet },
+    Prefetch { plan: Arc<JobLaunch>, grant: Assignment, indexes: IndexSet },
     /// Empties that queue. The worker reports `Returned` for all that was in it.
-    Recall,
+    RevokePrefetch,
     /// Attempts that the worker does not hold are ignored. Stopping one in the queue returns it.
     Act { attempts: Vec<AttemptId>, action: Action },
     /// Whether to leave once nothing runs. `false` also undoes a drain of the worker's own.
@@ -142,8 +142,8 @@ pub enum Order {
     Abandon { relay: u64 },
     /// A new generation, for these members. It is sent again after a reconnect.
     Roster { attempts: Vec<AttemptId>, roster: Arc<Roster> },
-    /// A client's [`super::RunTasks::Errand`]. Answered with a [`Relay`].
-    Errand { relay: u64, attempt: AttemptId, set: u32, errand: Errand },
+    /// A client's [`super::RunTasks::StepRequest`]. Answered with a [`Relay`].
+    StepRequest { relay: u64, attempt: AttemptId, set: u32, errand: StepRequest },
     /// Of the task sets numbered below `made`, only these go on. It is sent again after a reconnect.
     Sets { attempt: AttemptId, made: u32, live: Vec<u32> },
 }
@@ -197,7 +197,7 @@ pub enum Report {
         attempt: AttemptId,
         outcome: Outcome,
     },
-    /// Taken from the queue of [`Order::Ahead`] without having started.
+    /// Taken from the queue of [`Order::Prefetch`] without having started.
     Returned {
         job: JobId,
         indexes: IndexSet,

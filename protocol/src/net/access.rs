@@ -10,10 +10,10 @@ use rustls::pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
 
 use super::Credential;
-use crate::cluster::Candidate;
-use crate::job::variables;
-use crate::settings::SettingsFile;
-use crate::{Invalid, invalid};
+use xce_model::cluster::Candidate;
+use xce_model::job::variables;
+use xce_model::{Invalid, invalid};
+use xce_system::SettingsFile;
 
 /// Stored as TOML. Certificates and keys are PEM.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,7 +99,7 @@ impl AccessFile {
 
     /// Writes it atomically, for its owner alone.
     pub fn write(&self, path: &Path) -> io::Result<()> {
-        crate::system::write_atomically(path, 0o600, self.to_text().as_bytes())
+        xce_system::write_atomically(path, 0o600, self.to_text().as_bytes())
     }
 
     pub fn credential(&self) -> Result<Credential, Invalid> {
@@ -133,7 +133,7 @@ impl AccessFile {
         if old.key != self.key || new == old {
             return Ok(());
         }
-        crate::system::replace_file(&path, found.mode() & 0o777, |file| {
+        xce_system::replace_file(&path, found.mode() & 0o777, |file| {
             std::os::unix::fs::fchown(&file, None, Some(found.gid()))?;
             io::Write::write_all(file, new.to_text().as_bytes())
         })

@@ -5,11 +5,12 @@
 
 use serde::de::DeserializeOwned;
 
-use crate::codec::{self, DecodeError};
-use crate::limits::FRAME_BYTES;
+use crate::codec;
+use crate::codec::DecodeError;
 use crate::message::{Answer, Order, Request, VERSION};
-use crate::units::Size;
-use crate::{Invalid, invalid};
+use xce_model::limits::FRAME_BYTES;
+use xce_model::units::Size;
+use xce_model::{Invalid, invalid};
 
 pub const HEADER_BYTES: usize = 12;
 

@@ -12,7 +12,7 @@ use rustls::{AlertDescription, CertificateError, ClientConfig, Connection, Serve
 
 use super::tls::CONTROLLER_NAME;
 use super::{Frame, Outgoing};
-use crate::Invalid;
+use xce_model::Invalid;
 
 /// An empty buffer keeps at most this much memory, as a controller has many thousands of links.
 const IDLE_BUFFER_BYTES: usize = 2048;

@@ -8,7 +8,7 @@ mod link;
 pub mod tls;
 
 pub use access::{AccessFile, Amendment, Candidacy};
-pub use credential::{Credential, CredentialId, Identity, Life};
+pub use credential::{Credential, Identity, Validity};
 pub use frame::{Frame, FrameKind, HEADER_BYTES, Outgoing};
 pub use line::ask;
 pub use link::{Link, LinkError};

@@ -10,7 +10,7 @@ use rustls::{RootCertStore, ServerConfig};
 pub use rustls::ClientConfig;
 
 use super::AccessFile;
-use crate::{Invalid, invalid};
+use xce_model::{Invalid, invalid};
 
 /// The name in every controller's certificate and in no other, so addresses can change freely.
 pub const CONTROLLER_NAME: &str = "controller.xce.internal";

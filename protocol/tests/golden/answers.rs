@@ -1,6 +1,6 @@
 //! One of everything that the controller sends.
 
-use xce_protocol::provision::{Means, ProvisionerConf};
+use xce_model::provision::{Backend, ProvisionerConf};
 
 use super::*;
 
@@ -28,11 +28,15 @@ fn conf() -> ClusterConf {
         pre_exec: Some(s("pre")),
         post_exec: Some(s("post")),
     };
-    let means = [
-        Means::Slurm { options: vec![s("-p")], log_dir: Some(s("/l")), check_interval: seconds(1) },
-        Means::Commands { start: s("up"), stop: s("down") },
+    let backend = [
+        Backend::Slurm {
+            options: vec![s("-p")],
+            log_dir: Some(s("/l")),
+            check_interval: seconds(1),
+        },
+        Backend::Commands { start: s("up"), stop: s("down") },
     ];
-    let provisioner = |means| ProvisionerConf {
+    let provisioner = |backend| ProvisionerConf {
         name: s("p"),
         users: vec![s("u")],
         max_workers: 2,
@@ -42,7 +46,7 @@ fn conf() -> ClusterConf {
         idle_timeout: seconds(3),
         retry_delay: seconds(4),
         start_timeout: Some(seconds(5)),
-        means,
+        backend,
         setup: s("setup"),
         program: Some(s("/w")),
         worker_settings: s("cpus = 1"),
@@ -61,7 +65,7 @@ fn conf() -> ClusterConf {
             shares: BTreeMap::from([(s("u"), 2)]),
         },
         history: HistoryConf { max_age: Span(seconds(10)), max_jobs: 11 },
-        users: xce_protocol::users::UsersConf {
+        users: xce_model::users::UsersConf {
             root_jobs: true,
             max_priority: 12,
             max_connections: 13,
@@ -71,7 +75,7 @@ fn conf() -> ClusterConf {
             idle_timeout: Span(seconds(17)),
             credential_lifetime: Span(seconds(18)),
         },
-        provisioners: means.map(provisioner).into(),
+        provisioners: backend.map(provisioner).into(),
         hooks: HooksConf {
             on_submit: Some(s("a")),
             on_job_end: Some(s("b")),
@@ -92,8 +96,13 @@ fn reservation() -> Reservation {
 }
 
 fn changes() -> Vec<Change> {
-    let need =
-        Need { cpus: 1, mem: Size(2), disk: Size(3), gpus: Gpus(4), resources: vec![(s("r"), 5)] };
+    let need = Resources {
+        cpus: 1,
+        mem: Size(2),
+        disk: Size(3),
+        gpus: Gpus(4),
+        resources: vec![(s("r"), 5)],
+    };
     let shape = Arc::new(Shape {
         user: s("u"),
         queue: s("q"),
@@ -107,13 +116,13 @@ fn changes() -> Vec<Change> {
         requeueable: false,
         layout: Some(Layout::ElasticHosts { min: 1, max: 2, tasks_each: 3 }),
     });
-    let holding = Holding { need, devices: vec![s("0")] };
+    let grant = Grant { need, devices: vec![s("0")] };
     let (attempt, since, activity) = (ATTEMPT, Timestamp(8), Activity::Preempted);
     vec![
         Change::Conf(Arc::new(conf())),
-        Change::Leeway {
+        Change::ElasticBounds {
             attempt,
-            leeway: Some(Leeway {
+            bounds: Some(ElasticBounds {
                 shape: shape.clone(),
                 missing: 1,
                 is_owed: false,
@@ -142,14 +151,14 @@ fn changes() -> Vec<Change> {
             attempt,
             host: s("h"),
             shape: shape.clone(),
-            holding,
+            grant,
             since,
             activity,
         }),
         Change::Released { host: s("h"), attempt },
-        Change::Backlog {
+        Change::PrefetchQueue {
             host: s("h"),
-            backlog: Some(Backlog { shape, count: 2, first: JOB, recalled: true }),
+            backlog: Some(PrefetchQueue { shape, count: 2, first: JOB, recalled: true }),
         },
         Change::Usage {
             user: s("u"),
@@ -209,7 +218,7 @@ fn job_detail(counts: Counts) -> JobDetail {
         priority: 11,
         post_exec: Some(Exit::Code(13)),
         spooled: 14,
-        step: Some(StepInfo {
+        step: Some(FlowStepInfo {
             flow: FlowId { first: JOB, steps: 15 },
             flow_name: "f".into(),
             after: vec![JOB],
@@ -328,7 +337,7 @@ pub fn answers() -> Vec<Answer> {
         Reply::Output(Some(output())),
         Reply::AccessFile(s("a")),
         Reply::Controllers(vec![s("a")]),
-        Reply::Elsewhere(Elsewhere { leader: Some(s("a")), why: s("w") }),
+        Reply::Redirect(Redirect { leader: Some(s("a")), why: s("w") }),
         Reply::Backup { bytes: "b".into(), size: 3 },
         Reply::Changes { changes: changes(), more: true },
         Reply::Decided(vec![(1, fault)]),
@@ -351,7 +360,7 @@ pub fn answers() -> Vec<Answer> {
 }
 
 pub fn orders() -> Vec<Order> {
-    let plan = Arc::new(Plan {
+    let plan = Arc::new(JobLaunch {
         job: JOB,
         user: s("u"),
         queue: s("q"),
@@ -361,12 +370,12 @@ pub fn orders() -> Vec<Order> {
         queue_pre_exec: Some(s("pre")),
         queue_post_exec: Some(s("post")),
     });
-    let grant = Grant {
+    let grant = Assignment {
         cpus: 1,
         mem: Some(Size(2)),
         gpus: vec![s("0")],
         time_limit: Some(seconds(3)),
-        seat: Some(parallel::seat().into()),
+        membership: Some(parallel::membership().into()),
     };
     let source = OutputSource {
         attempt: ATTEMPT,
@@ -385,8 +394,8 @@ pub fn orders() -> Vec<Order> {
     ];
     let orders = [
         Order::Start { plan: plan.clone(), attempts: vec![(ATTEMPT, grant.clone())] },
-        Order::Ahead { plan, grant, indexes: IndexSet::from([1, 5]) },
-        Order::Recall,
+        Order::Prefetch { plan, grant, indexes: IndexSet::from([1, 5]) },
+        Order::RevokePrefetch,
         Order::Drain(true),
         Order::Timing(Timing::default()),
         Order::Read { relay: 1, source, cursor: [None, Some(2)], wait: true },

@@ -1,16 +1,16 @@
 //! The messages of API servers, tokens, metrics and usage.
 
-use xce_protocol::gauges::*;
+use xce_model::metrics::*;
 
 use super::*;
 
 pub fn requests() -> Vec<Request> {
     let period = UsageQuery { since: Timestamp(1), until: Timestamp(2), from: Some(ELEMENT) };
     let queries =
-        [Query::Claims, Query::Apiservers, Query::Metrics, Query::Slots, Query::Usage(period)];
+        [Query::Claims, Query::Apiservers, Query::Metrics, Query::HostShare, Query::Usage(period)];
     let others = [
         Request::Forward(Forward::new(Bearer(s("t")), &Request::Get(Query::Queues))),
-        Request::Get(Query::Reading { job: ELEMENT, member: Some(2) }),
+        Request::Get(Query::LiveUsage { job: ELEMENT, member: Some(2) }),
         Request::Join(Join::Apiserver { url: s("u") }),
         Request::Access(Access::Token { name: Some(s("n")), admin: true, life: seconds(3) }),
     ];
@@ -33,10 +33,16 @@ pub fn answers() -> Vec<Answer> {
         histogram
     });
     let queues = BTreeMap::from([(s("q"), QueueMetrics { waits, ended: Counts::default() })]);
-    let slots =
-        Slots { host: s("h"), job: JOB, name: "n".into(), user: s("u"), cpus: 2, gpus: Gpus(3) };
-    let spender = Spender { user: s("u"), queue: s("q"), account: Some("a".into()) };
-    let spent = Spent {
+    let slots = HostShare {
+        host: s("h"),
+        job: JOB,
+        name: "n".into(),
+        user: s("u"),
+        cpus: 2,
+        gpus: Gpus(3),
+    };
+    let spender = UsageKey { user: s("u"), queue: s("q"), account: Some("a".into()) };
+    let spent = UsageTotals {
         attempts: 1,
         cpus: 2.0,
         gpus: 3.0,
@@ -50,8 +56,8 @@ pub fn answers() -> Vec<Answer> {
         Reply::Claims(claims),
         Reply::Apiservers(vec![s("u")]),
         Reply::Metrics(Box::new(Metrics { commit, scheduling, event_loop, queues })),
-        Reply::Reading(Reading { run_time: seconds(1), cpu_time: seconds(2), mem: Size(3) }),
-        Reply::Slots(vec![slots]),
+        Reply::LiveUsage(LiveUsage { run_time: seconds(1), cpu_time: seconds(2), mem: Size(3) }),
+        Reply::HostShare(vec![slots]),
         Reply::Usage { rows: vec![(spender, spent)], next: Some(ELEMENT) },
     ];
     replies.map(Ok).into()

@@ -16,17 +16,20 @@ use std::time::Duration;
 use answers::{answers, orders};
 use compare::{compare, line};
 use requests::requests;
-use xce_protocol::cluster::*;
-use xce_protocol::host::*;
-use xce_protocol::job::paths::Destination;
-use xce_protocol::job::*;
+use xce_model::cluster::*;
+use xce_model::host::*;
+use xce_model::identity::CredentialId;
+use xce_model::job::paths::Destination;
+use xce_model::job::*;
+use xce_model::schedule::*;
+use xce_model::signal::Signal;
+use xce_model::time::When;
+use xce_model::units::{Gpus, Size, Span};
+use xce_model::{AttemptId, IndexSet, JobId, JobRef, Timestamp};
+use xce_model::{event::*, fault::*, identity::*};
+use xce_protocol::codec;
 use xce_protocol::message::*;
-use xce_protocol::net::{CredentialId, HEADER_BYTES, Outgoing};
-use xce_protocol::schedule::*;
-use xce_protocol::signal::Signal;
-use xce_protocol::time::When;
-use xce_protocol::units::{Gpus, Size, Span};
-use xce_protocol::{AttemptId, IndexSet, JobId, JobRef, Timestamp, codec};
+use xce_protocol::net::{HEADER_BYTES, Outgoing};
 
 const JOB: JobId = JobId(12);
 const ELEMENT: JobRef = JobRef { job: JOB, index: Some(3) };
@@ -65,8 +68,9 @@ fn options() -> Vec<JobOption> {
 
 fn step_options() -> [JobOption; 2] {
     let flow = FlowId { first: JOB, steps: 3 };
-    let step = Step { flow_name: "f".into(), after: vec![1], keep_going: true, flow };
-    let product = |path| vec![Product { path: s(path), is_folder: true, is_intermediate: false }];
+    let step = FlowStep { flow_name: "f".into(), after: vec![1], keep_going: true, flow };
+    let product =
+        |path| vec![FlowOutput { path: s(path), is_folder: true, is_intermediate: false }];
     let files = Files {
         cache: s("/c"),
         identity: [1; 32],
@@ -77,7 +81,7 @@ fn step_options() -> [JobOption; 2] {
         spent: product("s"),
         fed: 5,
     };
-    [JobOption::Step(step.into()), JobOption::Files(files.into())]
+    [JobOption::FlowStep(step.into()), JobOption::Files(files.into())]
 }
 
 fn calls() -> Calls {

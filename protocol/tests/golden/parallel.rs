@@ -2,7 +2,7 @@
 
 use super::*;
 
-const TASK_SET: SetId = SetId { job: JOB, index: 3, number: 4 };
+const TASK_SET: StepId = StepId { job: JOB, index: 3, number: 4 };
 
 fn roster() -> Roster {
     Roster {
@@ -11,8 +11,15 @@ fn roster() -> Roster {
     }
 }
 
-pub fn seat() -> Seat {
-    Seat { slots: 2, runs_command: true, rank: 3, size: 4, generation: 5, roster: roster().into() }
+pub fn membership() -> Membership {
+    Membership {
+        slots: 2,
+        runs_command: true,
+        rank: 3,
+        size: 4,
+        generation: 5,
+        roster: roster().into(),
+    }
 }
 
 pub fn member_info() -> MemberInfo {
@@ -36,7 +43,7 @@ fn puts() -> Puts {
     vec![(s("k"), "v".into())]
 }
 
-fn errands() -> [Errand; 8] {
+fn errands() -> [StepRequest; 8] {
     let program = TaskProgram {
         command: Words::new(["a"]).unwrap(),
         variables: Words::new(["A=1"]).unwrap(),
@@ -56,19 +63,19 @@ fn errands() -> [Errand; 8] {
         mapping: Some(s("m")),
     };
     [
-        Errand::Launch(launch.into()),
-        Errand::Read { from: 1 },
-        Errand::Signal { serial: 1, signal: Signal(2) },
-        Errand::Stop,
-        Errand::Input { offset: 1, bytes: "in".into() },
-        Errand::EndInput,
-        Errand::Release { round: 2, puts: puts().into() },
-        Errand::Measure,
+        StepRequest::Launch(launch.into()),
+        StepRequest::Read { from: 1 },
+        StepRequest::Signal { serial: 1, signal: Signal(2) },
+        StepRequest::Stop,
+        StepRequest::Input { offset: 1, bytes: "in".into() },
+        StepRequest::EndInput,
+        StepRequest::Release { round: 2, puts: puts().into() },
+        StepRequest::Measure,
     ]
 }
 
 pub fn requests() -> Vec<Request> {
-    let shape = SetShape {
+    let shape = StepShape {
         tasks: Some(4),
         nodes: Some(2),
         tasks_per_node: Some(3),
@@ -78,37 +85,40 @@ pub fn requests() -> Vec<Request> {
         now: false,
     };
     let own = [
-        RunTasks::Reserve(SetRequest { job: ELEMENT, key: 6, shape: shape.clone() }),
-        RunTasks::Reserve(SetRequest {
+        RunTasks::Reserve(NewStep { job: ELEMENT, key: 6, shape: shape.clone() }),
+        RunTasks::Reserve(NewStep {
             job: ELEMENT,
             key: 6,
-            shape: SetShape { sharing: Sharing::Part(500), ..shape },
+            shape: StepShape { sharing: Sharing::Part(500), ..shape },
         }),
         RunTasks::Attend(TASK_SET),
         RunTasks::Finish(TASK_SET),
     ];
-    let errands = errands().map(|errand| RunTasks::Errand { set: TASK_SET, member: 5, errand });
+    let errands =
+        errands().map(|errand| RunTasks::StepRequest { set: TASK_SET, member: 5, errand });
     own.into_iter().chain(errands).map(Request::RunTasks).collect()
 }
 
 pub fn answers() -> Vec<Answer> {
     let news = vec![
-        TaskNews::Started { rank: 1, pid: 2 },
-        TaskNews::Failed { rank: 1, cause: s("c") },
-        TaskNews::Output { rank: 2, stream: Stream::Stderr, bytes: "o".into() },
-        TaskNews::Ended { rank: 1, exit: Exit::Code(2) },
-        TaskNews::Aborted { rank: 1, code: 2 },
-        TaskNews::Barrier { puts: puts() },
+        TaskReport::Started { rank: 1, pid: 2 },
+        TaskReport::Failed { rank: 1, cause: s("c") },
+        TaskReport::Output { rank: 2, stream: Stream::Stderr, bytes: "o".into() },
+        TaskReport::Ended { rank: 1, exit: Exit::Code(2) },
+        TaskReport::Aborted { rank: 1, code: 2 },
+        TaskReport::Barrier { puts: puts() },
     ];
-    let plan =
-        SetPlan { id: TASK_SET, shares: vec![Share { member: 1, host: s("h"), slots: vec![2] }] };
+    let plan = StepPlacement {
+        id: TASK_SET,
+        shares: vec![StepMember { member: 1, host: s("h"), slots: vec![2] }],
+    };
     [Reply::Members(Some(roster())), Reply::TaskSet(plan), Reply::Tasks(news)].map(Ok).into()
 }
 
 pub fn orders() -> Vec<Order> {
     vec![
         Order::Roster { attempts: vec![ATTEMPT], roster: roster().into() },
-        Order::Errand { relay: 1, attempt: ATTEMPT, set: 2, errand: Errand::Stop },
+        Order::StepRequest { relay: 1, attempt: ATTEMPT, set: 2, errand: StepRequest::Stop },
         Order::Sets { attempt: ATTEMPT, made: 3, live: vec![2] },
     ]
 }

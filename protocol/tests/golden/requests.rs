@@ -120,8 +120,8 @@ pub fn requests() -> Vec<Request> {
     };
     let decisions = vec![
         Decision::Start { demand: DEMAND, host: s("h"), count: 2 },
-        Decision::Ahead { demand: DEMAND, host: s("h"), count: 3 },
-        Decision::Recall { host: s("h") },
+        Decision::Prefetch { demand: DEMAND, host: s("h"), count: 3 },
+        Decision::RevokePrefetch { host: s("h") },
         Decision::Preempt { attempt: ATTEMPT, how: Preempt::Requeue },
         Decision::Resume { attempt: ATTEMPT },
         Decision::StartParallel { demand: DEMAND, placements: vec![(s("h"), 2)] },

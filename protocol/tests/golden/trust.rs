@@ -1,6 +1,6 @@
 //! The messages of logins, revocation, renewal and `xcectl doctor`.
 
-use xce_protocol::users::Revocation;
+use xce_model::users::Revocation;
 
 use super::*;
 
@@ -11,11 +11,11 @@ pub fn requests() -> Vec<Request> {
         [Revocation::One(CREDENTIAL), Revocation::User(s("u")), Revocation::Host(s("h"))];
     let access =
         revocations.map(Access::Revoke).into_iter().chain([Access::Login { user: s("u") }]);
-    access.map(Request::Access).chain([Request::Vitals(())]).collect()
+    access.map(Request::Access).chain([Request::ControllerStatus(())]).collect()
 }
 
 pub fn answers() -> Vec<Answer> {
-    let vitals = Vitals {
+    let vitals = ControllerStatus {
         oldest_version: 1,
         newest_version: 2,
         release: s("r"),
@@ -29,5 +29,5 @@ pub fn answers() -> Vec<Answer> {
     let kind = EventKind::Administered { user: s("u"), action: s("a") };
     let events = vec![Event { sequence: 1, at: Timestamp(2), kind }];
     let events = Reply::Events { events, cursor: 3, newest: 4 };
-    [Reply::Renewed(s("c")), Reply::Vitals(vitals), events].map(Ok).into()
+    [Reply::Renewed(s("c")), Reply::ControllerStatus(vitals), events].map(Ok).into()
 }

@@ -5,14 +5,14 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use xce_protocol::JobId;
-use xce_protocol::schedule::{Activity, Backlog, Decision, Shape};
+use xce_model::JobId;
+use xce_model::schedule::{Activity, Decision, PrefetchQueue, Shape};
 
 use super::line::Turn;
 use super::place::Search;
 use super::{Pass, STARTS_PER_PASS};
-use crate::books::{Host, HostId};
 use crate::rank::is_by_age;
+use xce_model::allocations::{Host, HostId};
 
 /// A backlog holds about this much work for each slot. Longer elements are not sent ahead.
 const HORIZON: Duration = Duration::from_millis(100);
@@ -22,9 +22,11 @@ const MOST_PER_SLOT: u32 = 1024;
 impl Pass<'_> {
     pub(super) fn tend_backlogs(&mut self) {
         let recalled = self.misplaced_backlogs();
-        let books = &self.scheduler.books;
+        let allocations = &self.scheduler.allocations;
         self.decisions.extend(
-            recalled.iter().map(|&id| Decision::Recall { host: books.hosts[id].name.clone() }),
+            recalled
+                .iter()
+                .map(|&id| Decision::RevokePrefetch { host: allocations.hosts[id].name.clone() }),
         );
         if let Some(&first) = self.blocked.first() {
             let hosts = self.scheduler.index.fresh(self.since).filter(|id| !recalled.contains(id));
@@ -35,25 +37,28 @@ impl Pass<'_> {
 
     /// Whether a waiting job should get a slot before one that is being sent ahead.
     fn is_more_urgent(&self, waiting: Turn, shape: &Shape, job: JobId) -> bool {
-        let books = &self.scheduler.books;
+        let allocations = &self.scheduler.allocations;
         let other = &*self.scheduler.classes.all[waiting.class].shape;
-        let key = |shape: &Shape, job| (books.urgency(shape), Reverse(job));
-        let reordered = other.queue == shape.queue && !is_by_age(&books.conf.queues[waiting.queue]);
+        let key = |shape: &Shape, job| (allocations.urgency(shape), Reverse(job));
+        let reordered =
+            other.queue == shape.queue && !is_by_age(&allocations.conf.queues[waiting.queue]);
         other != shape && (reordered || key(other, waiting.head.0.job) > key(shape, job))
     }
 
     /// Those that a more urgent job waits behind, and for each shape that another host has room
     /// for, the longest.
     fn misplaced_backlogs(&self) -> Vec<HostId> {
-        let (books, classes) = (&self.scheduler.books, &self.scheduler.classes);
+        let (allocations, classes) = (&self.scheduler.allocations, &self.scheduler.classes);
         let mut misplaced = Vec::new();
-        let mut longest = BTreeMap::<&Shape, (&Backlog, HostId)>::new();
+        let mut longest = BTreeMap::<&Shape, (&PrefetchQueue, HostId)>::new();
         for &id in &self.scheduler.backlogs {
-            let host = &books.hosts[id];
+            let host = &allocations.hosts[id];
             let Some(backlog) = &host.backlog else { continue };
             let overtakes = |&turn: &Turn| {
                 self.is_more_urgent(turn, &backlog.shape, backlog.first)
-                    && books.could_take(&classes.all[turn.class].shape, host, self.now).is_some()
+                    && allocations
+                        .could_take(&classes.all[turn.class].shape, host, self.now)
+                        .is_some()
             };
             if !backlog.recalled && self.blocked.iter().any(overtakes) {
                 misplaced.push(id);
@@ -108,7 +113,7 @@ impl Pass<'_> {
 
         let (mut decisions, mut room) = (Vec::new(), STARTS_PER_PASS as u32);
         let mut current = supply.next();
-        for host in hosts.map(|id| &self.scheduler.books.hosts[id]) {
+        for host in hosts.map(|id| &self.scheduler.allocations.hosts[id]) {
             if room == 0 || current.is_none() {
                 break;
             }
@@ -116,7 +121,11 @@ impl Pass<'_> {
             room -= wanted;
             while let Some((demand, entry)) = current.as_mut().filter(|_| wanted > 0) {
                 let count = wanted.min(entry.count);
-                decisions.push(Decision::Ahead { demand: *demand, host: host.name.clone(), count });
+                decisions.push(Decision::Prefetch {
+                    demand: *demand,
+                    host: host.name.clone(),
+                    count,
+                });
                 (wanted, entry.count) = (wanted - count, entry.count - count);
                 if entry.count == 0 {
                     current = supply.next();
@@ -138,7 +147,7 @@ impl Pass<'_> {
                 && *slot.shape == *shape
         });
         let depth = turning_over.count() as u32 * per_slot;
-        match held <= depth / 2 && self.scheduler.books.allows_backlog(shape, host) {
+        match held <= depth / 2 && self.scheduler.allocations.allows_backlog(shape, host) {
             true => depth - held,
             false => 0,
         }

@@ -3,17 +3,17 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use xce_protocol::AttemptId;
-use xce_protocol::cluster::Preempt;
-use xce_protocol::host::HostState;
-use xce_protocol::schedule::{Activity, Allocation, Decision};
+use xce_model::AttemptId;
+use xce_model::cluster::Preempt;
+use xce_model::host::HostState;
+use xce_model::schedule::{Activity, Allocation, Decision};
 
 use super::Pass;
 use super::line::Turn;
 use super::place::Search;
-use crate::books::{HostId, Used};
 use crate::deal::Dealer;
 use crate::hold::{HoldKind, Room};
+use xce_model::allocations::{HostId, Used};
 
 /// The less urgent elastic jobs, each with the members that it can still do without.
 type Surpluses = BTreeMap<AttemptId, u32>;
@@ -46,19 +46,20 @@ impl Pass<'_> {
         preempt: Option<Preempt>,
         search: &Search,
     ) -> bool {
-        let (books, shape) = (&self.scheduler.books, &self.scheduler.classes.all[turn.class].shape);
+        let (allocations, shape) =
+            (&self.scheduler.allocations, &self.scheduler.classes.all[turn.class].shape);
         let lower = self
             .scheduler
-            .leeways
+            .elastic_jobs
             .iter()
-            .filter(|(_, it)| books.urgency(&it.shape) < books.urgency(shape));
+            .filter(|(_, it)| allocations.urgency(&it.shape) < allocations.urgency(shape));
         let left =
             |id, surplus: u32| surplus.saturating_sub(self.spared.get(id).copied().unwrap_or(0));
         let mut surpluses: Surpluses =
-            lower.map(|(id, leeway)| (*id, left(id, leeway.surplus))).collect();
+            lower.map(|(id, bounds)| (*id, left(id, bounds.surplus))).collect();
         if !surpluses.is_empty() {
             // A job cannot count on its members on a silent host to make up its least size.
-            let silent = books.hosts.iter().filter(|host| host.state == HostState::Unavail);
+            let silent = allocations.hosts.iter().filter(|host| host.state == HostState::Unavail);
             for member in silent
                 .flat_map(|host| host.allocations.values())
                 .filter(|it| it.activity != Activity::Stopping)
@@ -88,9 +89,9 @@ impl Pass<'_> {
         preempt: Option<Preempt>,
         search: &Search,
     ) -> bool {
-        let (books, shape) =
-            (&self.scheduler.books, self.scheduler.classes.all[turn.class].shape.clone());
-        let (dealer, lends) = (Dealer::new(books, &shape), preempt == Some(Preempt::Suspend));
+        let (allocations, shape) =
+            (&self.scheduler.allocations, self.scheduler.classes.all[turn.class].shape.clone());
+        let (dealer, lends) = (Dealer::new(allocations, &shape), preempt == Some(Preempt::Suspend));
         if lends && shape.exclusive {
             return false;
         }
@@ -105,7 +106,7 @@ impl Pass<'_> {
             hosts.filter_map(|id| Some((id, clearer.without_victims(id)?.1))).collect();
         // The youngest members go first, as the oldest are the ones that the others count on.
         let youngest =
-            |id: HostId| books.hosts[id].allocations.keys().map(|other| other.member).max();
+            |id: HostId| allocations.hosts[id].allocations.keys().map(|other| other.member).max();
         hosts.sort_by_cached_key(|&(id, free)| (Reverse(free), Reverse(youngest(id)), id));
 
         let tasks = dealer.layout.least_tasks();
@@ -122,10 +123,9 @@ impl Pass<'_> {
         let deal = dealer.deal_by(tasks, hosts.iter().map(|(id, _)| *id), shared_used, claim);
         let is_stopping = |other: &Allocation| other.activity == Activity::Stopping;
         let is_clearing = clearances.iter().any(|clearance| !clearance.victims.is_empty())
-            || deal
-                .shares
-                .iter()
-                .any(|(id, _)| !lends && books.hosts[*id].allocations.values().any(is_stopping));
+            || deal.shares.iter().any(|(id, _)| {
+                !lends && allocations.hosts[*id].allocations.values().any(is_stopping)
+            });
         if !dealer.is_enough(&deal) || !is_clearing {
             return false;
         }
@@ -179,8 +179,8 @@ impl Clearer<'_> {
 
     /// What will be in use on the host if nothing more is done, and the tasks that will then fit.
     fn without_victims(&self, id: HostId) -> Option<(Used, u32)> {
-        let (pass, dealer, host) = (self.pass, self.dealer, &self.dealer.books.hosts[id]);
-        dealer.books.could_take(dealer.shape, host, pass.now)?;
+        let (pass, dealer, host) = (self.pass, self.dealer, &self.dealer.allocations.hosts[id]);
+        dealer.allocations.could_take(dealer.shape, host, pass.now)?;
         if self.is_contested(id) {
             return Some((host.used.clone(), dealer.room_now(id, &pass.holds, pass.now)));
         }
@@ -199,7 +199,7 @@ impl Clearer<'_> {
 
     /// The cheapest first.
     fn candidates(&self, id: HostId) -> Vec<Victim> {
-        let (books, host) = (self.dealer.books, &self.dealer.books.hosts[id]);
+        let (allocations, host) = (self.dealer.allocations, &self.dealer.allocations.hosts[id]);
         // A victim there might have handed its slot on by the time that the order arrives.
         if self.is_contested(id) || host.backlog.is_some() {
             return Vec::new();
@@ -211,23 +211,23 @@ impl Clearer<'_> {
                 let is_there = matches!(other.activity, Activity::Running | Activity::Suspended);
                 let surplus =
                     surpluses.get_mut(&other.attempt.whole()).filter(|left| is_there && **left > 0);
-                let how = match surplus {
-                    Some(left) => {
-                        *left -= 1;
-                        None
-                    }
-                    None => Some(
-                        self.preempt
-                            .filter(|&how| books.may_preempt(self.dealer.shape, how, other))?,
-                    ),
-                };
+                let how =
+                    match surplus {
+                        Some(left) => {
+                            *left -= 1;
+                            None
+                        }
+                        None => Some(self.preempt.filter(|&how| {
+                            allocations.may_preempt(self.dealer.shape, how, other)
+                        })?),
+                    };
                 Some(Victim { allocation: other.clone(), how })
             })
             .collect();
         victims.sort_by_key(|Victim { allocation, how }| {
             (
                 how.is_some(),
-                books.urgency(&allocation.shape),
+                allocations.urgency(&allocation.shape),
                 Reverse((allocation.since, allocation.attempt)),
             )
         });
@@ -240,7 +240,7 @@ impl Clearer<'_> {
         let mut victims = if free < most { self.candidates(id) } else { Vec::new() };
         let lends = self.lends();
         let make_way = |used: &mut Used, victim: &Victim| match lends {
-            true => used.cpus -= victim.allocation.holding.need.cpus,
+            true => used.cpus -= victim.allocation.grant.need.cpus,
             false => used.remove(&victim.allocation),
         };
         victims.iter().for_each(|victim| make_way(&mut used, victim));
@@ -253,7 +253,7 @@ impl Clearer<'_> {
         victims.reverse();
         victims.retain(|victim| {
             match lends {
-                true => used.cpus += victim.allocation.holding.need.cpus,
+                true => used.cpus += victim.allocation.grant.need.cpus,
                 false => used.add(&victim.allocation),
             }
             (self.dealer.room_with(id, &used) < count)

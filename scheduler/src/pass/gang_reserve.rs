@@ -3,15 +3,15 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use xce_protocol::Timestamp;
-use xce_protocol::schedule::Allocation;
+use xce_model::Timestamp;
+use xce_model::schedule::Allocation;
 
 use super::Pass;
 use super::line::Turn;
 use super::reserve::FIRST_PATIENCE;
-use crate::books::{HostId, Used, shared_draws};
 use crate::deal::{Deal, Dealer};
 use crate::hold::{Hold, HoldKind, Room, end_if_started, latest_end};
+use xce_model::allocations::{HostId, Used, shared_draws};
 
 /// On a larger cluster, a reservation looks only at the hosts that it has and those that changed.
 const ALWAYS_COMPARED: usize = 256;
@@ -35,8 +35,9 @@ impl Pass<'_> {
     /// Returns false if the hosts could not take the job however idle they were.
     pub(super) fn reserve_gang(&mut self, turn: Turn) -> bool {
         let (scheduler, now) = (&*self.scheduler, self.now);
-        let (books, shape) = (&scheduler.books, scheduler.classes.all[turn.class].shape.clone());
-        let dealer = Dealer::new(books, &shape);
+        let (allocations, shape) =
+            (&scheduler.allocations, scheduler.classes.all[turn.class].shape.clone());
+        let dealer = Dealer::new(allocations, &shape);
         let earlier = scheduler.holds.iter().filter(|hold| hold.shape == shape);
         let earlier = earlier.filter(|hold| matches!(hold.kind, HoldKind::Reservation { .. }));
         let (kind, kept): (_, BTreeSet<_>) =
@@ -57,20 +58,24 @@ impl Pass<'_> {
             };
 
         let plan_among = |is_wanted: &dyn Fn(&HostId) -> bool| {
-            let usable = |id: &HostId| books.could_take(&shape, &books.hosts[*id], now).is_some();
-            let hosts: Vec<_> = (0..books.hosts.len()).filter(is_wanted).filter(usable).collect();
+            let usable = |id: &HostId| {
+                allocations.could_take(&shape, &allocations.hosts[*id], now).is_some()
+            };
+            let hosts: Vec<_> =
+                (0..allocations.hosts.len()).filter(is_wanted).filter(usable).collect();
             self.by_time_limits(dealer, &hosts, &kept)
                 .or_else(|| self.by_guess(dealer, hosts, &kept))
         };
         let near = |id: &HostId| kept.contains(id) || scheduler.index.is_fresh(*id, self.since);
-        let is_large = books.hosts.len() > ALWAYS_COMPARED && !kept.is_empty();
+        let is_large = allocations.hosts.len() > ALWAYS_COMPARED && !kept.is_empty();
         let plan = is_large.then(|| plan_among(&near)).flatten().or_else(|| plan_among(&|_| true));
         let Some(Plan { start, deal, outlooks }) = plan else {
             self.scheduler.classes.all[turn.class].hopeless = true;
             return false;
         };
         for &(id, tasks) in &deal.shares {
-            let used = outlooks.get(&id).map_or(&books.hosts[id].used, |outlook| &outlook.used);
+            let used =
+                outlooks.get(&id).map_or(&allocations.hosts[id].used, |outlook| &outlook.used);
             let room = Room::for_tasks(dealer, (id, tasks), start, used.clone(), &deal.shared_used);
             self.holds.push(Hold { demand: turn.head.0, shape: shape.clone(), kind, room });
         }
@@ -84,9 +89,9 @@ impl Pass<'_> {
         hosts: &[HostId],
         kept: &BTreeSet<HostId>,
     ) -> Option<Plan> {
-        let (books, now, tasks) = (dealer.books, self.now, dealer.layout.least_tasks());
+        let (allocations, now, tasks) = (dealer.allocations, self.now, dealer.layout.least_tasks());
         let outlook = |&id: &HostId| {
-            let used = books.hosts[id].used.clone();
+            let used = allocations.hosts[id].used.clone();
             (id, Outlook { room: dealer.room_with(id, &used), used, free_from: now })
         };
         let mut outlooks: BTreeMap<_, _> = hosts.iter().map(outlook).collect();
@@ -99,25 +104,25 @@ impl Pass<'_> {
             }
         }
         let is_elsewhere = |other: &&Allocation| {
-            books.id(&other.host).is_none_or(|id| !outlooks.contains_key(&id))
+            allocations.id(&other.host).is_none_or(|id| !outlooks.contains_key(&id))
         };
         let elsewhere = self.holders_of_shared(dealer.shape).into_iter().filter(is_elsewhere);
         for allocation in
-            hosts.iter().flat_map(|&id| books.hosts[id].allocations.values()).chain(elsewhere)
+            hosts.iter().flat_map(|&id| allocations.hosts[id].allocations.values()).chain(elsewhere)
         {
             ends.entry(latest_end(allocation).max(now)).or_default().push(allocation);
         }
 
-        let mut shared_used = books.shared_used.clone();
+        let mut shared_used = allocations.shared_used.clone();
         let mut all_room: u64 = outlooks.values().map(|outlook| u64::from(outlook.room)).sum();
         for (start, ended) in ends.into_iter().take_while(|(end, _)| *end != Timestamp::NEVER) {
             for allocation in ended {
                 for (position, count) in
-                    shared_draws(&books.conf, &allocation.holding.need, &allocation.host)
+                    shared_draws(&allocations.conf, &allocation.grant.need, &allocation.host)
                 {
                     shared_used[position] -= count;
                 }
-                let id = books.id(&allocation.host)?;
+                let id = allocations.id(&allocation.host)?;
                 if let Some(outlook) = outlooks.get_mut(&id) {
                     outlook.used.remove(allocation);
                     let room = dealer.room_with(id, &outlook.used);
@@ -129,7 +134,7 @@ impl Pass<'_> {
             }
             let open = outlooks.iter().filter(|(id, outlook)| {
                 outlook.free_from <= start
-                    && books.check_span(dealer.shape, &books.hosts[**id], start).is_ok()
+                    && allocations.check_span(dealer.shape, &allocations.hosts[**id], start).is_ok()
             });
             let mut rooms: Vec<_> = open.map(|(id, outlook)| (*id, outlook.room)).collect();
             rooms.sort_by_key(|(id, _)| !kept.contains(id));
@@ -149,11 +154,11 @@ impl Pass<'_> {
         hosts: Vec<HostId>,
         kept: &BTreeSet<HostId>,
     ) -> Option<Plan> {
-        let (books, tasks) = (dealer.books, dealer.layout.least_tasks());
+        let (allocations, tasks) = (dealer.allocations, dealer.layout.least_tasks());
         let mut rooms: Vec<_> =
             hosts.into_iter().map(|id| (id, dealer.room_with(id, &Used::default()))).collect();
         rooms.sort_by_cached_key(|&(id, room)| {
-            let host = &books.hosts[id];
+            let host = &allocations.hosts[id];
             let oldest = host.allocations.values().map(|allocation| allocation.since).min();
             (dealer.room_with(id, &host.used) < room, !kept.contains(&id), Reverse(oldest))
         });
@@ -163,7 +168,7 @@ impl Pass<'_> {
             deal.unwrap_or_else(|| dealer.deal_densely(tasks, rooms, dealer.nothing_shared()));
         deal.shared_used
             .iter_mut()
-            .zip(&books.shared_used)
+            .zip(&allocations.shared_used)
             .for_each(|(ours, theirs)| *ours += theirs);
         dealer.is_enough(&deal).then_some(Plan {
             start: Timestamp::NEVER,

@@ -1,16 +1,16 @@
 //! A shortcut for backfilling. After one job has ended, a thousand shapes may wait and hardly any
 //! fit the room that it left. A few comparisons rule those out before they are put in order.
 
-use xce_protocol::Timestamp;
-use xce_protocol::cluster::QueueConf;
-use xce_protocol::schedule::Need;
+use xce_model::Timestamp;
+use xce_model::cluster::QueueConf;
+use xce_model::schedule::Resources;
 
 use super::Pass;
 use super::place::FEW_HOSTS;
 use crate::Scheduler;
-use crate::books::{HostId, Used};
 use crate::classes::ClassId;
 use crate::hold::{end_if_started, outlasts};
+use xce_model::allocations::{HostId, Used};
 
 /// The room on the hosts that have been refreshed since the last pass.
 pub struct Gaps {
@@ -31,7 +31,7 @@ struct Free {
 }
 
 impl Free {
-    fn covers(&self, need: &Need) -> bool {
+    fn covers(&self, need: &Resources) -> bool {
         need.cpus <= self.cpus && need.mem.0 <= self.mem
     }
 }
@@ -40,23 +40,23 @@ impl Pass<'_> {
     /// None if the shortcut would not pay, or if a class that fits nowhere has more to do in its
     /// turn: preempt, shrink an elastic job, or call a backlog back.
     pub(super) fn gaps(&self, queue: &QueueConf) -> Option<Gaps> {
-        let Scheduler { books, index, backlogs, leeways, .. } = &*self.scheduler;
+        let Scheduler { allocations, index, backlogs, elastic_jobs, .. } = &*self.scheduler;
         if queue.preempt.is_some()
             || !backlogs.is_empty()
-            || !leeways.is_empty()
+            || !elastic_jobs.is_empty()
             || index.fresh(self.since).nth(FEW_HOSTS).is_some()
         {
             return None;
         }
         let gap = |id: HostId| {
-            let offer = &books.hosts[id].offer;
+            let offer = &allocations.hosts[id].offer;
             let free = |used: &Used| Free {
                 cpus: offer.cpus.saturating_sub(used.cpus),
                 mem: offer.mem.0.saturating_sub(used.mem),
             };
             let hold = self.holds.iter().find(|hold| hold.room.host == id);
             Gap {
-                free: free(&books.hosts[id].used),
+                free: free(&allocations.hosts[id].used),
                 held: hold.map(|hold| (hold.room.start, free(&hold.room.used))),
             }
         };

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use xce_protocol::cluster::Policy;
+use xce_model::cluster::Policy;
 
 use super::{Head, Pass};
 use crate::classes::ClassId;
@@ -33,7 +33,7 @@ struct Lane {
 impl Pass<'_> {
     fn rank(&self, queue: usize, class: ClassId, head: Head, backfilling: bool) -> Rank {
         let scheduler = &*self.scheduler;
-        let (queue, users) = (&scheduler.books.conf.queues[queue], &scheduler.users);
+        let (queue, users) = (&scheduler.allocations.conf.queues[queue], &scheduler.users);
         Ranking { queue, users, shares: &self.shares, now: self.now, backfilling }
             .rank(&scheduler.classes.all[class], head)
     }
@@ -42,7 +42,7 @@ impl Pass<'_> {
 impl Line {
     pub fn new(pass: &Pass) -> Self {
         let scheduler = &*pass.scheduler;
-        let mut ranked = vec![Vec::new(); scheduler.books.conf.queues.len()];
+        let mut ranked = vec![Vec::new(); scheduler.allocations.conf.queues.len()];
         for (id, class) in &scheduler.classes.all {
             if let Some(queue) = class.queue {
                 ranked[queue].push(Reverse((pass.rank(queue, id, class.head, false), id)));
@@ -59,7 +59,7 @@ impl Line {
 
     /// Queues of equal priority are merged by the priority and age of their first jobs.
     pub fn next(&mut self, pass: &Pass) -> Option<Turn> {
-        let confs = &pass.scheduler.books.conf.queues;
+        let confs = &pass.scheduler.allocations.conf.queues;
         loop {
             let firsts = self.queues.iter().enumerate().filter_map(|(queue, lane)| {
                 let Reverse((rank, _)) = lane.heap.peek()?;
@@ -107,7 +107,7 @@ impl Line {
 
     pub fn start_backfilling(&mut self, pass: &Pass, queue: usize) {
         self.queues[queue].backfilling = true;
-        if pass.scheduler.books.conf.queues[queue].policy == Policy::Responsive {
+        if pass.scheduler.allocations.conf.queues[queue].policy == Policy::Responsive {
             let classes = std::mem::take(&mut self.queues[queue].heap)
                 .into_iter()
                 .map(|Reverse((_, class))| class);

@@ -15,17 +15,17 @@ mod reserve;
 
 use std::collections::BTreeMap;
 
-use xce_protocol::cluster::Policy;
-use xce_protocol::schedule::{Allocation, Decision, Demand, DemandId};
-use xce_protocol::{AttemptId, Timestamp};
+use xce_model::cluster::Policy;
+use xce_model::schedule::{Allocation, Decision, Demand, DemandId};
+use xce_model::{AttemptId, Timestamp};
 
-use crate::books::HostId;
 use crate::classes::{Class, Entry};
 use crate::hold::Hold;
 use crate::usage::Shares;
 use crate::{PendingReason, Scheduler, Waiting};
 use line::{Line, Turn};
 use place::Search;
+use xce_model::allocations::HostId;
 
 /// Elements that one pass starts, which bounds the log entry. Its own changes bring on the next.
 const STARTS_PER_PASS: usize = 10_000;
@@ -52,7 +52,7 @@ pub(crate) struct Pass<'a> {
 
 impl<'a> Pass<'a> {
     pub fn new(scheduler: &'a mut Scheduler, now: Timestamp) -> Self {
-        let fair = scheduler.books.conf.queues.iter().any(|queue| queue.fair_share);
+        let fair = scheduler.allocations.conf.queues.iter().any(|queue| queue.fair_share);
         let shares = if fair { scheduler.users.shares(now) } else { Shares::default() };
         let (decisions, undo, holds, blocked, searches, seedlings, spared) = Default::default();
         Self {
@@ -84,7 +84,7 @@ impl<'a> Pass<'a> {
         {
             self.resume_down_to(
                 &mut lenders,
-                self.scheduler.books.conf.queues[turn.queue].priority,
+                self.scheduler.allocations.conf.queues[turn.queue].priority,
             );
             self.take_turn(turn, &mut line);
         }
@@ -99,23 +99,23 @@ impl<'a> Pass<'a> {
     }
 
     fn take_turn(&mut self, mut turn: Turn, line: &mut Line) {
-        let conf = self.scheduler.books.conf.clone();
+        let conf = self.scheduler.allocations.conf.clone();
         let queue = &conf.queues[turn.queue];
         let class = &self.scheduler.classes.all[turn.class];
-        if self.scheduler.books.reached_limit(&class.shape).is_some() {
+        if self.scheduler.allocations.reached_limit(&class.shape).is_some() {
             return;
         }
         let mut search =
             self.searches.remove(&turn.class).unwrap_or_else(|| Search::new(self, class));
         let started = if class.shape.layout.is_some() {
             self.try_gang(turn.head.0, &class.shape.clone())
-        } else if let Some((host, holding)) = self.find_host(class, &mut search) {
-            self.start(turn.head.0, &class.shape.clone(), host, holding);
+        } else if let Some((host, grant)) = self.find_host(class, &mut search) {
+            self.start(turn.head.0, &class.shape.clone(), host, grant);
             true
         } else {
             false
         };
-        let may_make_room = queue.preempt.is_some() || !self.scheduler.leeways.is_empty();
+        let may_make_room = queue.preempt.is_some() || !self.scheduler.elastic_jobs.is_empty();
         let started = started || (may_make_room && self.make_room(turn, queue.preempt, &search));
         if started {
             self.searches.insert(turn.class, search);
@@ -145,20 +145,25 @@ impl<'a> Pass<'a> {
 
     pub fn probe(mut self, demand: &Demand) -> Result<Vec<(String, u32)>, Waiting> {
         let scheduler = &mut *self.scheduler;
-        let class = Class::new(demand, &scheduler.books, &mut scheduler.users);
-        let (books, shape) = (&scheduler.books, &demand.shape);
-        self.holds =
-            scheduler.holds.iter().filter(|hold| hold.precedes(books, shape)).cloned().collect();
-        let stopped = self.holds.iter().any(|hold| hold.stops_queue_of(books, shape));
+        let class = Class::new(demand, &scheduler.allocations, &mut scheduler.users);
+        let (allocations, shape) = (&scheduler.allocations, &demand.shape);
+        self.holds = scheduler
+            .holds
+            .iter()
+            .filter(|hold| hold.precedes(allocations, shape))
+            .cloned()
+            .collect();
+        let stopped = self.holds.iter().any(|hold| hold.stops_queue_of(allocations, shape));
         if shape.layout.is_some() {
-            let is_open = !stopped && class.queue.is_some() && books.admit_gang(shape).is_ok();
+            let is_open =
+                !stopped && class.queue.is_some() && allocations.admit_gang(shape).is_ok();
             return self.probe_gang(demand, is_open);
         }
         let mut search = Search::new(&self, &class);
         let mut refusal = None;
         for fit in 0..demand.count {
             let open = !stopped && self.undo.len() < STARTS_PER_PASS;
-            let Some((host, holding)) = open.then(|| self.find_host(&class, &mut search)).flatten()
+            let Some((host, grant)) = open.then(|| self.find_host(&class, &mut search)).flatten()
             else {
                 refusal = Some(match fit {
                     0 => self.scheduler.explain(demand, self.now),
@@ -166,7 +171,7 @@ impl<'a> Pass<'a> {
                 });
                 break;
             };
-            self.start(demand.id, &demand.shape, host, holding);
+            self.start(demand.id, &demand.shape, host, grant);
         }
         self.roll_back();
         let starts = self.decisions.into_iter().filter_map(|decision| match decision {

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use xce_protocol::AttemptId;
-use xce_protocol::cluster::Placement;
-use xce_protocol::schedule::{Activity, Allocation, Decision, DemandId, Holding, Shape};
+use xce_model::AttemptId;
+use xce_model::cluster::Placement;
+use xce_model::schedule::{Activity, Allocation, Decision, DemandId, Grant, Shape};
 
 use super::Pass;
-use crate::books::{HostId, Refusal};
 use crate::classes::{Class, ClassId};
 use crate::hold::end_if_started;
 use crate::hosts::RoomKey;
+use xce_model::allocations::{HostId, Refusal};
 
 /// Up to this many refreshed hosts are tried directly, instead of by a walk over all with room.
 pub const FEW_HOSTS: usize = 16;
@@ -48,21 +48,18 @@ pub fn least_cpus(shape: &Shape) -> u32 {
 }
 
 impl Pass<'_> {
-    pub(super) fn find_host(
-        &self,
-        class: &Class,
-        search: &mut Search,
-    ) -> Option<(HostId, Holding)> {
-        let (books, index, shape) = (&self.scheduler.books, &self.scheduler.index, &*class.shape);
+    pub(super) fn find_host(&self, class: &Class, search: &mut Search) -> Option<(HostId, Grant)> {
+        let (allocations, index, shape) =
+            (&self.scheduler.allocations, &self.scheduler.index, &*class.shape);
         let cpus = least_cpus(shape);
         if cpus > index.most_free_cpus() {
             return None;
         }
-        if books.is_used_up(&shape.need) {
+        if allocations.is_used_up(&shape.need) {
             search.inconclusive = true;
             return None;
         }
-        let placement = class.queue.map(|queue| books.conf.queues[queue].placement)?;
+        let placement = class.queue.map(|queue| allocations.conf.queues[queue].placement)?;
         let (since, last) = (search.since, search.last);
         let mut attempt = |key: RoomKey| Some((key, self.try_host(shape, key.2, search)?));
         let roomy = |id| index.room_key(id).filter(|(free, ..)| *free >= cpus);
@@ -82,42 +79,30 @@ impl Pass<'_> {
             let all = same.into_iter().chain(onward).chain(index.with_room(cpus, placement, None));
             all.filter(|(.., id)| index.is_fresh(*id, since)).find_map(&mut attempt)
         };
-        let (key, holding) = found?;
+        let (key, grant) = found?;
         search.last = Some(key);
-        Some((key.2, holding))
+        Some((key.2, grant))
     }
 
-    pub(super) fn try_host(
-        &self,
-        shape: &Shape,
-        id: HostId,
-        search: &mut Search,
-    ) -> Option<Holding> {
-        let books = &self.scheduler.books;
+    pub(super) fn try_host(&self, shape: &Shape, id: HostId, search: &mut Search) -> Option<Grant> {
+        let allocations = &self.scheduler.allocations;
         if search.avoid == Some(id) {
             return None;
         }
-        let admitted = books.admit(shape, id, self.now);
+        let admitted = allocations.admit(shape, id, self.now);
         search.inconclusive |= admitted == Err(Refusal::SharedResource);
-        let (holding, end) = (admitted.ok()?, end_if_started(shape, self.now));
-        let drains = self
-            .holds
-            .iter()
-            .any(|hold| hold.room.is_drained_by(books, &books.hosts[id], &holding.need, end));
+        let (grant, end) = (admitted.ok()?, end_if_started(shape, self.now));
+        let drains = self.holds.iter().any(|hold| {
+            hold.room.is_drained_by(allocations, &allocations.hosts[id], &grant.need, end)
+        });
         search.inconclusive |= drains;
         let crowds =
-            self.holds.iter().any(|hold| hold.room.is_crowded_by(books, id, &holding, end));
-        (!drains && !crowds).then_some(holding)
+            self.holds.iter().any(|hold| hold.room.is_crowded_by(allocations, id, &grant, end));
+        (!drains && !crowds).then_some(grant)
     }
 
-    pub(super) fn start(
-        &mut self,
-        demand: DemandId,
-        shape: &Arc<Shape>,
-        id: HostId,
-        holding: Holding,
-    ) {
-        let host = &self.scheduler.books.hosts[id].name;
+    pub(super) fn start(&mut self, demand: DemandId, shape: &Arc<Shape>, id: HostId, grant: Grant) {
+        let host = &self.scheduler.allocations.hosts[id].name;
         match self.decisions.last_mut() {
             Some(Decision::Start { demand: same, host: there, count })
                 if (*same, &*there) == (demand, host) =>
@@ -127,7 +112,7 @@ impl Pass<'_> {
             _ => self.decisions.push(Decision::Start { demand, host: host.clone(), count: 1 }),
         }
         let attempt = self.trial_attempt(demand);
-        self.book_start(attempt, shape, id, holding);
+        self.book_start(attempt, shape, id, grant);
     }
 
     pub(super) fn book_start(
@@ -135,26 +120,28 @@ impl Pass<'_> {
         attempt: AttemptId,
         shape: &Arc<Shape>,
         id: HostId,
-        holding: Holding,
+        grant: Grant,
     ) {
         let scheduler = &mut *self.scheduler;
         let end = end_if_started(shape, self.now);
-        self.holds.iter_mut().for_each(|hold| hold.room.admit(&scheduler.books, id, &holding, end));
+        self.holds
+            .iter_mut()
+            .for_each(|hold| hold.room.admit(&scheduler.allocations, id, &grant, end));
         let user = scheduler.users.id(&shape.user);
-        scheduler.users.charge_start(&mut self.shares, user, holding.need.cpus);
+        scheduler.users.charge_start(&mut self.shares, user, grant.need.cpus);
         scheduler.index.take_turn(id);
-        let host = scheduler.books.hosts[id].name.clone();
+        let host = scheduler.allocations.hosts[id].name.clone();
         let (shape, since, activity) = (shape.clone(), self.now, Activity::Running);
-        self.book(id, Allocation { attempt, host, shape, holding, since, activity });
+        self.book(id, Allocation { attempt, host, shape, grant, since, activity });
     }
 
     /// Remembers that a class fits nowhere. Returns whether some host may take it in time.
     pub(super) fn note_failure(&mut self, id: ClassId, search: &Search) -> bool {
-        let (books, index) = (&self.scheduler.books, &self.scheduler.index);
+        let (allocations, index) = (&self.scheduler.allocations, &self.scheduler.index);
         let class = &mut self.scheduler.classes.all[id];
         if class.hopeless {
             let possible = |host: HostId| {
-                books.could_take(&class.shape, &books.hosts[host], self.now).is_some()
+                allocations.could_take(&class.shape, &allocations.hosts[host], self.now).is_some()
             };
             class.hopeless = !index.fresh(search.since).any(possible);
         }

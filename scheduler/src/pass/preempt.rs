@@ -3,15 +3,15 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use xce_protocol::cluster::Preempt;
-use xce_protocol::schedule::{Activity, Allocation, Decision, DemandId, Need, Shape};
-use xce_protocol::{AttemptId, Timestamp};
+use xce_model::cluster::Preempt;
+use xce_model::schedule::{Activity, Allocation, Decision, DemandId, Resources, Shape};
+use xce_model::{AttemptId, Timestamp};
 
 use super::Pass;
 use super::line::Turn;
 use super::place::Search;
-use crate::books::{HostId, Used};
 use crate::hold::{Hold, HoldKind, Room, end_if_started};
+use xce_model::allocations::{HostId, Used};
 
 /// Hosts compared for the fewest victims.
 const HOSTS_COMPARED: usize = 32;
@@ -19,7 +19,7 @@ const HOSTS_COMPARED: usize = 32;
 /// How a job can be made to fit on one host.
 struct Clearance {
     host: HostId,
-    need: Need,
+    need: Resources,
     victims: Vec<Allocation>,
     /// What is in use once they have made way.
     used: Used,
@@ -35,7 +35,7 @@ impl Pass<'_> {
         let hosts = self.scheduler.index.fresh(search.since).filter(|&id| search.avoid != Some(id));
         let possible = hosts.filter_map(|id| self.clearance(&shape, id, how)).take(HOSTS_COMPARED);
         let cost = |clearance: &Clearance| {
-            clearance.victims.iter().map(|victim| victim.holding.need.cpus).sum::<u32>()
+            clearance.victims.iter().map(|victim| victim.grant.need.cpus).sum::<u32>()
         };
         let Some(Clearance { host, need, victims, used }) =
             possible.min_by_key(|c| (cost(c), c.host))
@@ -49,14 +49,15 @@ impl Pass<'_> {
             self.note_victim(victim.attempt);
             self.book(host, Allocation { activity, ..victim });
         }
-        let books = &self.scheduler.books;
+        let allocations = &self.scheduler.allocations;
         match how {
             Preempt::Suspend => {
-                let holding = used.holding(&books.hosts[host].offer, need);
-                self.start(turn.head.0, &shape, host, holding);
+                let grant = used.grant(&allocations.hosts[host].offer, need);
+                self.start(turn.head.0, &shape, host, grant);
             }
             Preempt::Requeue => {
-                let room = Room::with(books, host, need, self.now, used, &books.shared_used);
+                let room =
+                    Room::with(allocations, host, need, self.now, used, &allocations.shared_used);
                 self.promise(turn.head.0, shape, room);
             }
         }
@@ -70,17 +71,18 @@ impl Pass<'_> {
     }
 
     fn clearance(&self, shape: &Shape, id: HostId, how: Preempt) -> Option<Clearance> {
-        let books = &self.scheduler.books;
-        let host = &books.hosts[id];
-        let need = books.could_take(shape, host, self.now)?.into_owned();
+        let allocations = &self.scheduler.allocations;
+        let host = &allocations.hosts[id];
+        let need = allocations.could_take(shape, host, self.now)?.into_owned();
         let mut holds = self.holds.iter().filter(|hold| hold.room.host == id);
         let promise =
             holds.clone().find(|hold| hold.kind == HoldKind::Promise && how == Preempt::Requeue);
         let end = end_if_started(shape, self.now);
         // Room that a job further up the line is waiting for is not ours to clear.
         let contested = holds.any(|hold| hold.kind != HoldKind::Promise || promise.is_none())
-            || self.holds.iter().any(|hold| hold.room.is_drained_by(books, host, &need, end));
-        let lacks_shared = books.shared_shortage(&books.shared_used, host, &need).is_some();
+            || self.holds.iter().any(|hold| hold.room.is_drained_by(allocations, host, &need, end));
+        let lacks_shared =
+            allocations.shared_shortage(&allocations.shared_used, host, &need).is_some();
         // A victim there might have handed its slot on by the time that the order arrives.
         let fluid = host.backlog.is_some();
         if contested || fluid || lacks_shared || (how == Preempt::Suspend && shape.exclusive) {
@@ -93,12 +95,12 @@ impl Pass<'_> {
                 host.allocations.values().filter(|other| other.activity == Activity::Stopping);
             stopping.for_each(|other| used.remove(other));
         }
-        let may_yield = |other: &&Allocation| books.may_preempt(shape, how, other);
+        let may_yield = |other: &&Allocation| allocations.may_preempt(shape, how, other);
         let make_way = |used: &mut Used, victim: &Allocation| match how {
-            Preempt::Suspend => used.cpus -= victim.holding.need.cpus,
+            Preempt::Suspend => used.cpus -= victim.grant.need.cpus,
             Preempt::Requeue => used.remove(victim),
         };
-        let fits = |used: &Used| books.shortage(used, host, &need).is_none();
+        let fits = |used: &Used| allocations.shortage(used, host, &need).is_none();
 
         // With all of them gone, each is spared if there is room even so: the most important and
         // the oldest first, as they have most to lose.
@@ -108,11 +110,11 @@ impl Pass<'_> {
             return None;
         }
         victims.sort_by_key(|victim| {
-            (Reverse(books.queue_priority(&victim.shape)), victim.since, victim.attempt)
+            (Reverse(allocations.queue_priority(&victim.shape)), victim.since, victim.attempt)
         });
         victims.retain(|victim| {
             match how {
-                Preempt::Suspend => used.cpus += victim.holding.need.cpus,
+                Preempt::Suspend => used.cpus += victim.grant.need.cpus,
                 Preempt::Requeue => used.add(victim),
             }
             let needed = !fits(&used);
@@ -123,10 +125,10 @@ impl Pass<'_> {
 
     /// In rising order, so that the most important is last.
     pub(super) fn lenders(&self) -> Vec<Lender> {
-        let books = &self.scheduler.books;
+        let allocations = &self.scheduler.allocations;
         let lender = |&(host, attempt): &(HostId, AttemptId)| {
             (
-                books.queue_priority(&books.hosts[host].allocations[&attempt].shape),
+                allocations.queue_priority(&allocations.hosts[host].allocations[&attempt].shape),
                 Reverse(attempt),
                 host,
             )
@@ -139,24 +141,25 @@ impl Pass<'_> {
     /// Lenders of at least this priority get their CPUs back, or first claim on them.
     pub(super) fn resume_down_to(&mut self, lenders: &mut Vec<Lender>, priority: i32) {
         while let Some((_, Reverse(attempt), id)) = lenders.pop_if(|(own, ..)| *own >= priority) {
-            let books = &self.scheduler.books;
-            let (host, lender) = (&books.hosts[id], books.hosts[id].allocations[&attempt].clone());
-            let cpus = Need { cpus: lender.holding.need.cpus, ..Need::default() };
+            let allocations = &self.scheduler.allocations;
+            let (host, lender) =
+                (&allocations.hosts[id], allocations.hosts[id].allocations[&attempt].clone());
+            let cpus = Resources { cpus: lender.grant.need.cpus, ..Resources::default() };
             if host.free_cpus() >= cpus.cpus {
-                let holding = host.used.holding(&host.offer, cpus);
+                let grant = host.used.grant(&host.offer, cpus);
                 self.holds
                     .iter_mut()
-                    .for_each(|hold| hold.room.admit(books, id, &holding, Timestamp::NEVER));
+                    .for_each(|hold| hold.room.admit(allocations, id, &grant, Timestamp::NEVER));
                 self.decisions.push(Decision::Resume { attempt });
                 self.book(id, Allocation { activity: Activity::Running, ..lender });
             } else {
                 let room = Room::with(
-                    books,
+                    allocations,
                     id,
                     cpus,
                     Timestamp::NEVER,
                     host.used.clone(),
-                    &books.shared_used,
+                    &allocations.shared_used,
                 );
                 let demand = DemandId { job: attempt.job, variant: 0 };
                 self.holds.push(Hold {

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use xce_protocol::Timestamp;
-use xce_protocol::schedule::{Allocation, Holding, Shape};
+use xce_model::Timestamp;
+use xce_model::schedule::{Allocation, Grant, Shape};
 
 use super::Pass;
 use super::line::Turn;
 use super::place::Search;
-use crate::books::HostId;
 use crate::hold::{Hold, HoldKind, Room, end_if_started};
+use xce_model::allocations::HostId;
 
 /// Hosts compared for one reservation. On a larger cluster it is good rather than best.
 const HOSTS_COMPARED: usize = 24;
@@ -25,11 +25,13 @@ impl Pass<'_> {
             return self.reserve_gang(turn);
         }
         let Some((room, kind)) = self.find_room(&shape, search) else {
-            let (books, class) =
-                (&self.scheduler.books, &mut self.scheduler.classes.all[turn.class]);
+            let (allocations, class) =
+                (&self.scheduler.allocations, &mut self.scheduler.classes.all[turn.class]);
             // It may have been only a coming reservation of hosts that was in the way.
-            class.hopeless =
-                books.hosts.iter().all(|host| books.could_take(&shape, host, self.now).is_none());
+            class.hopeless = allocations
+                .hosts
+                .iter()
+                .all(|host| allocations.could_take(&shape, host, self.now).is_none());
             return false;
         };
         self.holds.push(Hold { demand: turn.head.0, shape, kind, room });
@@ -81,16 +83,16 @@ impl Pass<'_> {
         id: HostId,
         elsewhere: &[&Allocation],
     ) -> Option<Room> {
-        let books = &self.scheduler.books;
-        let mut room = Room::earliest(books, shape, id, elsewhere, self.now)?;
+        let allocations = &self.scheduler.allocations;
+        let mut room = Room::earliest(allocations, shape, id, elsewhere, self.now)?;
         for hold in &self.holds {
-            let need = books.need_on(shape, &books.hosts[id]).ok()?.into_owned();
-            let holding = Holding { need, devices: Vec::new() };
+            let need = allocations.need_on(shape, &allocations.hosts[id]).ok()?.into_owned();
+            let grant = Grant { need, devices: Vec::new() };
             let over = end_if_started(&hold.shape, hold.room.start);
             if room.start < over
-                && hold.is_delayed_by(books, id, &holding, end_if_started(shape, room.start))
+                && hold.is_delayed_by(allocations, id, &grant, end_if_started(shape, room.start))
             {
-                room = Room::earliest(books, shape, id, elsewhere, over)?;
+                room = Room::earliest(allocations, shape, id, elsewhere, over)?;
             }
         }
         Some(room)
@@ -100,7 +102,7 @@ impl Pass<'_> {
     /// that has run for long tends to go on.
     fn best_room(&self, room_on: impl Fn(HostId) -> Option<Room>) -> Option<Room> {
         let key = |room: &Room| {
-            let allocations = self.scheduler.books.hosts[room.host].allocations.values();
+            let allocations = self.scheduler.allocations.hosts[room.host].allocations.values();
             (room.start, std::cmp::Reverse(allocations.map(|allocation| allocation.since).min()))
         };
         let mut best: Option<Room> = None;
@@ -119,20 +121,20 @@ impl Pass<'_> {
     }
 
     pub(super) fn holders_of_shared(&self, shape: &Shape) -> Vec<&Allocation> {
-        let books = &self.scheduler.books;
+        let allocations = &self.scheduler.allocations;
         let shared: Vec<_> = shape
             .need
             .resources
             .iter()
             .map(|(name, _)| name)
-            .filter(|name| books.is_shared(name))
+            .filter(|name| allocations.is_shared(name))
             .collect();
         if shared.is_empty() {
             return Vec::new();
         }
-        let hosts = books.hosts.iter().filter(|host| !host.used.resources.is_empty());
+        let hosts = allocations.hosts.iter().filter(|host| !host.used.resources.is_empty());
         let holds_one = |allocation: &&Allocation| {
-            allocation.holding.need.resources.iter().any(|(name, _)| shared.contains(&name))
+            allocation.grant.need.resources.iter().any(|(name, _)| shared.contains(&name))
         };
         hosts.flat_map(|host| host.allocations.values()).filter(holds_one).collect()
     }

@@ -10,12 +10,12 @@ use std::collections::{BTreeMap, BinaryHeap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use xce_protocol::cluster::{ClusterConf, Policy, QueueConf};
-use xce_protocol::host::{HostState, Offer};
-use xce_protocol::schedule::{
-    Activity, Allocation, Change, Decision, Demand, DemandId, Need, Shape, Usage,
+use xce_model::cluster::{ClusterConf, Policy, QueueConf};
+use xce_model::host::{HostState, Offer};
+use xce_model::schedule::{
+    Activity, Allocation, Change, Decision, Demand, DemandId, Resources, Shape, Usage,
 };
-use xce_protocol::{AttemptId, JobId, Timestamp};
+use xce_model::{AttemptId, JobId, Timestamp};
 
 pub use swf::{Trace, TraceJob};
 
@@ -131,7 +131,7 @@ impl<'a> Machine<'a> {
             let job = self.jobs[position];
             let (usage, half_life) = (
                 self.users.entry(job.user).or_default(),
-                self.scheduler.books.conf.fair_share.half_life,
+                self.scheduler.allocations.conf.fair_share.half_life,
             );
             usage::record(usage, job.cpus, job.run, now, half_life.0);
             self.scheduler.handle(&Change::Usage {
@@ -149,7 +149,7 @@ impl<'a> Machine<'a> {
             let shape = Arc::new(Shape {
                 user: job.user.to_string(),
                 queue: QueueConf::DEFAULT_NAME.into(),
-                need: Need { cpus: job.cpus, ..Need::default() },
+                need: Resources { cpus: job.cpus, ..Resources::default() },
                 time_limit: job.limit,
                 ..Shape::default()
             });
@@ -171,9 +171,9 @@ impl<'a> Machine<'a> {
                 let &Decision::Start { demand, .. } = decision else { continue };
                 let position = demand.job.0 as usize;
                 let shape = self.shapes[position].clone();
-                let holding = self
+                let grant = self
                     .scheduler
-                    .books
+                    .allocations
                     .admit(&shape, 0, now)
                     .expect("the scheduler keeps to the books");
                 let (attempt, host, activity) = (attempt(position), HOST.into(), Activity::Running);
@@ -182,7 +182,7 @@ impl<'a> Machine<'a> {
                     attempt,
                     host,
                     shape,
-                    holding,
+                    grant,
                     since: now,
                     activity,
                 }));

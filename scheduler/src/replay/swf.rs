@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use xce_protocol::text::inert;
-use xce_protocol::units::LONGEST_DURATION;
-use xce_protocol::{Invalid, invalid};
+use xce_model::text::printable;
+use xce_model::units::LONGEST_DURATION;
+use xce_model::{Invalid, invalid};
 
 const FIELDS: usize = 18;
 
@@ -70,7 +70,7 @@ fn parse_job(line: &str) -> Result<Option<TraceJob>, Invalid> {
     let mut fields = [0.0; FIELDS];
     for (position, word) in words.iter().enumerate() {
         let number = word.parse().ok().filter(|number: &f64| number.is_finite());
-        let shown = || inert(&word[..word.floor_char_boundary(40)]);
+        let shown = || printable(&word[..word.floor_char_boundary(40)]);
         fields[position] = number
             .ok_or_else(|| invalid!("field {} is \"{}\", not a number", position + 1, shown()))?;
     }

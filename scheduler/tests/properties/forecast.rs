@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use xce_protocol::cluster::{ClusterConf, QueueConf};
-use xce_protocol::host::Offer;
-use xce_protocol::provision::{Means, ProvisionerConf};
-use xce_protocol::schedule::{Need, Shape};
+use xce_model::cluster::{ClusterConf, QueueConf};
+use xce_model::host::Offer;
+use xce_model::provision::{Backend, ProvisionerConf};
+use xce_model::schedule::{Resources, Shape};
 
 use crate::conf;
 use crate::site::Site;
@@ -23,14 +23,14 @@ fn a_worker_that_has_joined_and_awaits_its_first_job_is_not_asked_for_again() {
         idle_timeout: minute,
         retry_delay: minute,
         start_timeout: None,
-        means: Means::Commands { start: String::new(), stop: String::new() },
+        backend: Backend::Commands { start: String::new(), stop: String::new() },
         setup: String::new(),
         program: None,
         worker_settings: String::new(),
     }];
     let mut site =
         Site::new(ClusterConf { provisioners, ..conf(vec![QueueConf::default()]) }, &[offer]);
-    let need = Need { cpus: 1, ..Need::default() };
+    let need = Resources { cpus: 1, ..Resources::default() };
     let shape = Shape { user: "u".into(), queue: "q0".into(), need, ..Shape::default() };
     let wanted =
         |site: &Site| site.scheduler.forecast(["n0".to_owned()].iter(), |_, _| 9, site.now)["u"][0];

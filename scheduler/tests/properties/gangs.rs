@@ -1,7 +1,7 @@
 //! The site's side of parallel and elastic jobs.
 
-use xce_protocol::AttemptId;
-use xce_protocol::schedule::{Activity, Allocation, Change, Leeway};
+use xce_model::AttemptId;
+use xce_model::schedule::{Activity, Allocation, Change, ElasticBounds};
 
 use crate::site::{Running, STOP_TIME, Site};
 
@@ -10,10 +10,13 @@ impl Site {
         self.running.iter().filter(move |running| running.allocation.attempt.whole() == whole)
     }
 
-    pub fn start_parallel(&mut self, job: xce_protocol::JobId, placements: &[(String, u32)]) {
+    pub fn start_parallel(&mut self, job: xce_model::JobId, placements: &[(String, u32)]) {
         let (demand, run) = self.jobs[job.0 as usize].clone();
         assert!(demand.shape.layout.unwrap().allows_start(placements), "{placements:?}");
-        self.scheduler.books().admit_gang(&demand.shape).expect("the controller would refuse this");
+        self.scheduler
+            .allocations()
+            .admit_gang(&demand.shape)
+            .expect("the controller would refuse this");
         let whole = self.begin(job);
         self.gangs.insert(whole, self.now + run);
         self.enrol(whole, placements);
@@ -21,12 +24,12 @@ impl Site {
 
     pub fn grow(&mut self, whole: AttemptId, placements: &[(String, u32)]) {
         // A victim's job may have been told to grow earlier in the same pass, but never later.
-        let leeway = self.leeway(whole).expect("only an elastic job that goes on may grow");
-        let layout = leeway.shape.layout.unwrap();
+        let bounds = self.bounds(whole).expect("only an elastic job that goes on may grow");
+        let layout = bounds.shape.layout.unwrap();
         let tasks: u32 = placements.iter().map(|(_, tasks)| tasks).sum();
         assert!(
             layout.allows_shares(placements)
-                && tasks <= leeway.room * layout.member_tasks().unwrap()
+                && tasks <= bounds.room * layout.member_tasks().unwrap()
         );
         self.enrol(whole, placements);
     }
@@ -40,30 +43,35 @@ impl Site {
         for (host, tasks) in placements {
             let slots = layout.member_tasks().unwrap_or(*tasks);
             for _ in 0..tasks / slots {
-                let books = self.scheduler.books();
-                let holding =
-                    books.admit_member(&shape, whole, books.id(host).unwrap(), slots, self.now);
-                let holding = holding.expect("the controller would refuse this");
+                let allocations = self.scheduler.allocations();
+                let grant = allocations.admit_member(
+                    &shape,
+                    whole,
+                    allocations.id(host).unwrap(),
+                    slots,
+                    self.now,
+                );
+                let grant = grant.expect("the controller would refuse this");
                 self.attempts += 1;
                 let (attempt, since) = (AttemptId { member: self.attempts, ..whole }, self.now);
                 let (host, shape, activity) = (host.clone(), shape.clone(), Activity::Running);
                 self.add_running(
-                    Allocation { attempt, host, shape, holding, since, activity },
+                    Allocation { attempt, host, shape, grant, since, activity },
                     slots,
                     end,
                 );
             }
         }
-        self.publish_leeway(whole);
+        self.publish_bounds(whole);
     }
 
     /// `None` unless it is elastic, and some of its members stay.
-    fn leeway(&self, whole: AttemptId) -> Option<Leeway> {
+    fn bounds(&self, whole: AttemptId) -> Option<ElasticBounds> {
         let shape = self.jobs[whole.job.0 as usize].0.shape.clone();
         let (min, max) = shape.layout?.range()?;
         let staying = self.members(whole).filter(|it| it.allocation.activity != Activity::Stopping);
         let surplus = (staying.count() as u32).checked_sub(min)?;
-        Some(Leeway {
+        Some(ElasticBounds {
             shape,
             missing: 0,
             is_owed: false,
@@ -72,14 +80,14 @@ impl Site {
         })
     }
 
-    fn publish_leeway(&mut self, attempt: AttemptId) {
-        self.scheduler.handle(&Change::Leeway { attempt, leeway: self.leeway(attempt) });
+    fn publish_bounds(&mut self, attempt: AttemptId) {
+        self.scheduler.handle(&Change::ElasticBounds { attempt, bounds: self.bounds(attempt) });
     }
 
     /// If its job cannot spare the member, all of it goes, provided that `may_requeue`.
     pub fn remove_member(&mut self, member: AttemptId, may_requeue: bool) {
         let whole = member.whole();
-        let is_spare = self.leeway(whole).is_some_and(|leeway| leeway.surplus > 0);
+        let is_spare = self.bounds(whole).is_some_and(|bounds| bounds.surplus > 0);
         assert!(is_spare || may_requeue, "{member} cannot be spared");
         let all = self.members(whole).map(|running| running.allocation.attempt);
         let end = Some(self.now + STOP_TIME);
@@ -91,7 +99,7 @@ impl Site {
         if !is_spare {
             self.requeued.insert(whole);
         }
-        self.publish_leeway(whole);
+        self.publish_bounds(whole);
     }
 
     pub fn member_ended(&mut self, whole: AttemptId) {
@@ -99,19 +107,20 @@ impl Site {
         if self.members(whole).next().is_none() && self.requeued.remove(&whole) {
             self.add_waiting(whole.job, 1);
         }
-        let leeway = self.leeway(whole).filter(|_| !is_over);
-        self.scheduler.handle(&Change::Leeway { attempt: whole, leeway });
+        let bounds = self.bounds(whole).filter(|_| !is_over);
+        self.scheduler.handle(&Change::ElasticBounds { attempt: whole, bounds });
     }
 
     /// The elastic jobs that could take another member on some host, were nothing set aside.
     pub fn stunted(&self) -> impl Iterator<Item = AttemptId> {
-        let books = self.scheduler.books();
+        let allocations = self.scheduler.allocations();
         self.gangs.keys().copied().filter(move |&whole| {
-            self.leeway(whole).filter(|leeway| leeway.room > 0).is_some_and(
-                |Leeway { shape, .. }| {
+            self.bounds(whole).filter(|bounds| bounds.room > 0).is_some_and(
+                |ElasticBounds { shape, .. }| {
                     let slots = shape.layout.and_then(|layout| layout.member_tasks()).unwrap();
-                    (0..books.hosts.len())
-                        .any(|id| books.admit_member(&shape, whole, id, slots, self.now).is_ok())
+                    (0..allocations.hosts.len()).any(|id| {
+                        allocations.admit_member(&shape, whole, id, slots, self.now).is_ok()
+                    })
                 },
             )
         })

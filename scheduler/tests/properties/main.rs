@@ -12,12 +12,12 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use site::Site;
-use xce_protocol::Timestamp;
-use xce_protocol::cluster::{ClusterConf, Placement, Policy, Preempt, QueueConf, ResourceConf};
-use xce_protocol::host::Offer;
-use xce_protocol::job::{Layout, Requirement};
-use xce_protocol::schedule::{Need, Shape};
-use xce_protocol::units::{Gpus, Size, Span};
+use xce_model::Timestamp;
+use xce_model::cluster::{ClusterConf, Placement, Policy, Preempt, QueueConf, ResourceConf};
+use xce_model::host::Offer;
+use xce_model::job::{Layout, Requirement};
+use xce_model::schedule::{Resources, Shape};
+use xce_model::units::{Gpus, Size, Span};
 use xce_scheduler::PendingReason;
 
 const LICENCE: &str = "licence";
@@ -48,15 +48,15 @@ fn hosts() -> impl Strategy<Value = Vec<Offer>> {
     prop_oneof![4 => prop::collection::vec(host.clone(), 1..5), 1 => prop::collection::vec(host, 18..24)]
 }
 
-fn need() -> impl Strategy<Value = Need> {
+fn need() -> impl Strategy<Value = Resources> {
     let gpus = select(vec![0, 0, 0, 0, 300, 500, 1000, 2000]);
     (1..7u32, 0..6u64, gpus, select(vec![0, 0, 0, 1, 2, 3])).prop_map(
-        |(cpus, mem, gpus, licences)| Need {
+        |(cpus, mem, gpus, licences)| Resources {
             cpus,
             mem: Size(mem),
             gpus: Gpus(gpus),
             resources: (licences > 0).then(|| (LICENCE.into(), licences)).into_iter().collect(),
-            ..Need::default()
+            ..Resources::default()
         },
     )
 }
@@ -217,7 +217,7 @@ proptest! {
         let mut site = Site::new(conf(vec![queue]), &vec![offer; hosts]);
         let shape = |user: &str, cpus, gpus, licences, time_limit| {
             let resources = (licences > 0).then(|| (LICENCE.into(), licences)).into_iter().collect();
-            let need = Need { cpus, gpus: Gpus(gpus), resources, ..Need::default() };
+            let need = Resources { cpus, gpus: Gpus(gpus), resources, ..Resources::default() };
             Shape { user: user.into(), queue: "q0".into(), need, time_limit, ..Shape::default() }
         };
         if eternal && hosts > 1 {

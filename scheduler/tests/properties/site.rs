@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use xce_protocol::cluster::{ClusterConf, Preempt};
-use xce_protocol::host::{HostState, Offer};
-use xce_protocol::schedule::{Activity, Allocation, Change, Decision, Demand, DemandId, Shape};
-use xce_protocol::{AttemptId, JobId, Timestamp};
+use xce_model::cluster::{ClusterConf, Preempt};
+use xce_model::host::{HostState, Offer};
+use xce_model::schedule::{Activity, Allocation, Change, Decision, Demand, DemandId, Shape};
+use xce_model::{AttemptId, JobId, Timestamp};
 use xce_scheduler::Scheduler;
 
 /// How long a job takes to end once it has been told to.
@@ -151,22 +151,24 @@ impl Site {
                 });
             }
 
-            Decision::Ahead { .. } | Decision::Recall { .. } => panic!("no job here is short"),
+            Decision::Prefetch { .. } | Decision::RevokePrefetch { .. } => {
+                panic!("no job here is short")
+            }
         }
     }
 
     fn start(&mut self, job: JobId, host: &str) {
         let (Demand { shape, .. }, run) = self.jobs[job.0 as usize].clone();
-        let books = self.scheduler.books();
-        let holding = books
-            .admit(&shape, books.id(host).unwrap(), self.now)
+        let allocations = self.scheduler.allocations();
+        let grant = allocations
+            .admit(&shape, allocations.id(host).unwrap(), self.now)
             .expect("the controller would refuse this");
         let attempt = self.begin(job);
         let allocation = Allocation {
             attempt,
             host: host.into(),
             shape,
-            holding,
+            grant,
             since: self.now,
             activity: Activity::Running,
         };
@@ -232,11 +234,11 @@ impl Site {
             );
             let running_here = || self.running.iter().filter(|it| it.allocation.host == *name);
             assert!(running_here().all(|Running { allocation: a, slots, .. }| {
-                a.holding.devices.len() as u32 == a.shape.need.gpus.devices() * slots
+                a.grant.devices.len() as u32 == a.shape.need.gpus.devices() * slots
             }));
             for device in &offer.gpus {
                 let load = |Running { allocation: a, .. }: &Running| {
-                    a.holding.devices.iter().filter(|id| *id == device).count() as u32
+                    a.grant.devices.iter().filter(|id| *id == device).count() as u32
                         * a.shape.need.gpus.share()
                 };
                 assert!(running_here().map(load).sum::<u32>() <= 1000, "GPU {device} on {name}");

@@ -1,14 +1,15 @@
 //! The daemon's dealings with the controller.
 
 use anyhow::anyhow;
-use xce_protocol::Timestamp;
-use xce_protocol::cluster::Timing;
-use xce_protocol::job::paths::Destination;
+use xce_model::Timestamp;
+use xce_model::cluster::Timing;
+use xce_model::fault::FaultKind;
+use xce_model::job::paths::Destination;
+use xce_model::text::printable;
 use xce_protocol::message::{
-    Elsewhere, FaultKind, Incarnation, Order, RELEASE, Request, Update, Welcome, WorkerJoin,
+    Incarnation, Order, RELEASE, Redirect, Request, Update, Welcome, WorkerJoin,
 };
 use xce_protocol::net::Amendment;
-use xce_protocol::text::inert;
 
 use super::output::{self, Read};
 use super::uplink::{Breach, Event, Route};
@@ -148,7 +149,10 @@ impl Daemon {
         }
         let Some(order) = self.ledger.handle_order(order, Timestamp::now()) else { return };
         match order {
-            Order::Start { .. } | Order::Ahead { .. } | Order::Recall | Order::Act { .. } => {}
+            Order::Start { .. }
+            | Order::Prefetch { .. }
+            | Order::RevokePrefetch
+            | Order::Act { .. } => {}
             Order::Drain(drain) => {
                 let was_draining = self.ledger.is_draining();
                 self.ledger.handle_drain_order(drain);
@@ -178,7 +182,7 @@ impl Daemon {
                 }
             }
             Order::Roster { attempts, roster } => self.pass_roster(attempts, roster),
-            Order::Errand { relay, attempt, set, errand } => {
+            Order::StepRequest { relay, attempt, set, errand } => {
                 self.pass_errand(relay, attempt, set, errand)
             }
             Order::Sets { attempt, made, live } => {
@@ -219,7 +223,7 @@ impl Daemon {
     }
 
     pub(super) fn hang_up(&mut self, breach: Breach) {
-        let leader = if let Breach::Elsewhere(said) = &breach { said.leader.clone() } else { None };
+        let leader = if let Breach::Redirect(said) = &breach { said.leader.clone() } else { None };
         self.uplink.hang_up(leader, self.now);
         self.relays.handle_hang_up();
         self.errands.handle_hang_up();
@@ -239,18 +243,18 @@ impl Daemon {
                     // The other worker has the host, so the controller has given these jobs up.
                     self.ledger.handle_stop(Timestamp::now());
                 }
-                let why = inert(fault.text);
+                let why = printable(fault.text);
                 self.failure =
                     Some(anyhow!("cannot join the controller at {address}: {why}. {remedy}"));
                 return;
             }
-            Breach::Elsewhere(Elsewhere { leader: Some(_), .. }) => return,
-            Breach::Elsewhere(Elsewhere { why, .. }) => why,
+            Breach::Redirect(Redirect { leader: Some(_), .. }) => return,
+            Breach::Redirect(Redirect { why, .. }) => why,
             Breach::Refused(fault) => fault.text,
             Breach::Passing(why) => why,
         };
         if self.complaint.as_ref() != Some(&why) && !self.ledger.has_left() {
-            tracing::warn!("no controller at {address}: {}; trying again", inert(&why));
+            tracing::warn!("no controller at {address}: {}; trying again", printable(&why));
             self.complaint = Some(why);
         }
     }

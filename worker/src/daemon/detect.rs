@@ -3,9 +3,9 @@
 use std::num::NonZero;
 
 use rustix::thread::CpuSet;
-use xce_protocol::host::Offer;
-use xce_protocol::job::variables;
-use xce_protocol::units::Size;
+use xce_model::host::Offer;
+use xce_model::job::variables;
+use xce_model::units::Size;
 
 use crate::config::{Config, gpu_ids};
 use crate::{cgroup, processes};

@@ -4,9 +4,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use xce_protocol::AttemptId;
-use xce_protocol::job::Roster;
-use xce_protocol::message::{Answer, Errand, FaultKind, Relay};
+use xce_model::AttemptId;
+use xce_model::fault::FaultKind;
+use xce_model::job::Roster;
+use xce_protocol::message::{Answer, Relay, StepRequest};
 
 use super::Daemon;
 use crate::channel::Command;
@@ -15,7 +16,7 @@ struct Open {
     relay: u64,
     attempt: AttemptId,
     set: u32,
-    errand: Errand,
+    errand: StepRequest,
 }
 
 pub struct Errands {
@@ -35,7 +36,7 @@ impl Errands {
     /// The commands for a shepherd that has just been given the attempt.
     pub fn waiting(&self, attempt: AttemptId) -> impl Iterator<Item = Command> {
         let open = self.open.iter().filter(move |(_, open)| open.attempt == attempt);
-        let open = open.map(|(&ticket, it)| Command::Errand {
+        let open = open.map(|(&ticket, it)| Command::StepRequest {
             ticket,
             set: it.set,
             errand: it.errand.clone(),
@@ -70,10 +71,16 @@ impl Errands {
 }
 
 impl Daemon {
-    pub(super) fn pass_errand(&mut self, relay: u64, attempt: AttemptId, set: u32, errand: Errand) {
+    pub(super) fn pass_errand(
+        &mut self,
+        relay: u64,
+        attempt: AttemptId,
+        set: u32,
+        errand: StepRequest,
+    ) {
         self.errands.last_ticket += 1;
         let ticket = self.errands.last_ticket;
-        self.pool.send(attempt, &Command::Errand { ticket, set, errand: errand.clone() });
+        self.pool.send(attempt, &Command::StepRequest { ticket, set, errand: errand.clone() });
         self.errands.open.insert(ticket, Open { relay, attempt, set, errand });
         if !self.ledger.is_unfinished(attempt) {
             self.errands.handle_ended(attempt);

@@ -2,8 +2,8 @@
 
 use std::io;
 
-use xce_protocol::job::{Ending, Outcome};
-use xce_protocol::{AttemptId, IndexSet, Timestamp};
+use xce_model::job::{Ending, Outcome};
+use xce_model::{AttemptId, IndexSet, Timestamp};
 
 use super::pool::Tidings;
 use super::{Daemon, Done, throttle};

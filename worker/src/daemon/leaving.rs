@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1};
-use xce_protocol::Timestamp;
+use xce_model::Timestamp;
 
 use super::Daemon;
 

@@ -28,13 +28,14 @@ use anyhow::{Context, bail};
 use crossbeam_channel::Receiver;
 use mio::{Events, Interest, Poll, Token, Waker};
 use signal_hook_mio::v1_0::Signals;
-use xce_protocol::AttemptId;
-use xce_protocol::cluster::Timing;
-use xce_protocol::host::{Containment, Offer};
-use xce_protocol::job::Runtime;
-use xce_protocol::message::{Fault, Output};
+use xce_model::AttemptId;
+use xce_model::cluster::Timing;
+use xce_model::fault::Fault;
+use xce_model::host::{Containment, Offer};
+use xce_model::job::Runtime;
+use xce_protocol::message::Output;
 use xce_protocol::net::{AccessFile, tls};
-use xce_protocol::system::{self, FolderLock, LockError};
+use xce_system::{FolderLock, LockError};
 
 use crate::account::Accounts;
 use crate::channel::Site;
@@ -206,7 +207,7 @@ impl Daemon {
             config: Arc::new(config),
             site,
             identity,
-            session: system::random_id(),
+            session: xce_system::random_id(),
             ledger: Ledger::default(),
             journal,
             poll,
@@ -219,7 +220,7 @@ impl Daemon {
             uplink: Uplink::new(now),
             access,
             relays: Relays::default(),
-            errands: Errands::new(system::random_id()),
+            errands: Errands::new(xce_system::random_id()),
             offer: Offer::default(),
             is_offer_new: false,
             reports_due: None,

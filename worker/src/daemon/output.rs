@@ -9,10 +9,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::fs::FallocateFlags;
-use xce_protocol::job::paths::Destination;
-use xce_protocol::limits::CHUNK_BYTES;
-use xce_protocol::message::{Fault, FaultKind, Output, OutputCursor, OutputSource, Stream};
-use xce_protocol::text::inert;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::paths::Destination;
+use xce_model::limits::CHUNK_BYTES;
+use xce_model::text::printable;
+use xce_protocol::message::{Output, OutputCursor, OutputSource, Stream};
 
 use crate::account::Accounts;
 use crate::folder::StateFolder;
@@ -133,7 +134,7 @@ fn fault(path: &[u8], error: &io::Error) -> Fault {
         ErrorKind::InvalidInput => FaultKind::Invalid,
         _ => FaultKind::Internal,
     };
-    kind.because(format!("cannot read {}: {error}", inert(path)))
+    kind.because(format!("cannot read {}: {error}", printable(path)))
 }
 
 /// Removes the spools that nobody has touched for a day, unless they are `in_use`.
@@ -154,14 +155,14 @@ pub fn remove_spools(state: &StateFolder) {
 
 #[cfg(test)]
 mod tests {
-    use xce_protocol::{AttemptId, JobId};
+    use xce_model::{AttemptId, JobId};
 
     use super::*;
 
     const ATTEMPT: AttemptId = AttemptId { job: JobId(1), index: 0, number: 1, member: 0 };
 
     fn read(state: &StateFolder, to: &Destination, at: u64, ended: bool) -> Result<Output, Fault> {
-        let (user, streams) = (xce_protocol::system::user_name(), [to.clone(), to.clone()]);
+        let (user, streams) = (xce_system::user_name(), [to.clone(), to.clone()]);
         let source = OutputSource { attempt: ATTEMPT, user, streams };
         Read { source, cursor: [Some(at), None] }.perform(ended, state, &Accounts::new())
     }

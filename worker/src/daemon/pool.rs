@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use slab::Slab;
-use xce_protocol::AttemptId;
-use xce_protocol::message::Plan;
+use xce_model::AttemptId;
+use xce_protocol::message::JobLaunch;
 
 use super::FIRST_SHEPHERD;
 use super::sockets::Sockets;
@@ -36,7 +36,7 @@ struct Shepherd {
     child: Option<Child>,
     /// Whom it can run further attempts for, if anybody.
     serves: Option<Owner>,
-    plan: Option<Arc<Plan>>,
+    plan: Option<Arc<JobLaunch>>,
     running: Option<(AttemptId, Segment)>,
     cpus: Vec<usize>,
     /// A suspended job lends its CPUs.
@@ -94,7 +94,7 @@ impl Pool {
         &mut self,
         site: &Site,
         owner: Owner,
-        plan: &Arc<Plan>,
+        plan: &Arc<JobLaunch>,
         mut launch: Launch,
     ) -> io::Result<()> {
         let serves = |&(key, _): &(usize, _)| self.shepherds[key].serves.as_ref() == Some(&owner);
@@ -114,7 +114,7 @@ impl Pool {
         self.busy.insert(launch.attempt, key);
         let last = shepherd.plan.replace(plan.clone());
         if last.is_none_or(|last| !Arc::ptr_eq(&last, plan) && last != *plan) {
-            shepherd.line.queue(&Command::Plan(plan.clone()));
+            shepherd.line.queue(&Command::JobLaunch(plan.clone()));
         }
         self.send_to(key, &Command::Launch(launch));
         Ok(())

@@ -5,7 +5,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use xce_protocol::Timestamp;
+use xce_model::Timestamp;
 
 use super::pool::Line;
 use super::sockets::Sockets;
@@ -91,7 +91,7 @@ impl Daemon {
         let mut events = Vec::new();
         for (&attempt, entry) in entries {
             events.push((entry.at, attempt, None));
-            let end = |outcome: &xce_protocol::job::Outcome| outcome.ended_at.max(entry.at);
+            let end = |outcome: &xce_model::job::Outcome| outcome.ended_at.max(entry.at);
             events.extend(
                 entry.outcome.as_ref().map(|outcome| (end(outcome), attempt, Some(outcome))),
             );

@@ -7,9 +7,10 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use xce_protocol::AttemptId;
-use xce_protocol::job::paths::Destination;
-use xce_protocol::message::{Fault, FaultKind, InputData, Output, Relay, Reply};
+use xce_model::AttemptId;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::paths::Destination;
+use xce_protocol::message::{InputData, Output, Relay, Reply};
 
 use super::output::Read;
 use crate::channel::Command;
@@ -152,7 +153,7 @@ impl Relays {
 
 #[cfg(test)]
 mod tests {
-    use xce_protocol::JobId;
+    use xce_model::JobId;
     use xce_protocol::message::{OutputSource, Stream};
 
     use super::*;

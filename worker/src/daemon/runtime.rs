@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use xce_protocol::message::Welcome;
 use xce_protocol::net::AccessFile;
-use xce_protocol::system;
 
 use super::Daemon;
 use crate::scratch;
@@ -42,7 +41,7 @@ impl Daemon {
         });
         match text {
             Some(text) if !std::fs::read(&path).is_ok_and(|found| found == text.as_bytes()) => {
-                system::write_atomically(&path, 0o644, text.as_bytes())
+                xce_system::write_atomically(&path, 0o644, text.as_bytes())
                     .with_context(|| format!("cannot write {}", path.display()))
             }
             _ => Ok(()),

@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use mio::{Registry, Token};
-use xce_protocol::cluster::Timing;
+use xce_model::cluster::Timing;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::units::Span;
 use xce_protocol::message::{
-    Answer, Conf, Elsewhere, Fault, FaultKind, Hello, Join, Order, Reply, Report, Request, Welcome,
-    WorkerJoin,
+    Answer, Conf, Hello, Join, Order, Redirect, Reply, Report, Request, Welcome, WorkerJoin,
 };
 use xce_protocol::net::{AccessFile, Frame, FrameKind, Link, LinkError, Outgoing, tls};
-use xce_protocol::units::Span;
 
 use crate::folder::Controllers;
 
@@ -62,7 +62,7 @@ pub enum Event {
 /// Why a connection cannot go on.
 pub enum Breach {
     Passing(String),
-    Elsewhere(Elsewhere),
+    Redirect(Redirect),
     /// Trying again is unlikely to help.
     Refused(Fault),
     Expired,
@@ -297,7 +297,7 @@ fn interpret(frame: &Frame) -> Result<Option<Event>, Breach> {
         Ok(Reply::Conf(conf)) => Ok(Some(Event::Timing(conf.timing))),
         Ok(Reply::Controllers(addresses)) => Ok(Some(Event::Controllers(addresses))),
         Ok(Reply::Renewed(certificate)) => Ok(Some(Event::Renewed(certificate))),
-        Ok(Reply::Elsewhere(elsewhere)) => Err(Breach::Elsewhere(elsewhere)),
+        Ok(Reply::Redirect(elsewhere)) => Err(Breach::Redirect(elsewhere)),
         Ok(Reply::Welcome(welcome)) => Ok(Some(Event::Welcome(welcome))),
         Ok(_) => Ok(is_for_reports.then_some(Event::Acknowledged(frame.id))),
         Err(fault) => match fault.kind {

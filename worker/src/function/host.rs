@@ -13,9 +13,10 @@ use std::time::{Duration, Instant};
 use bstr::ByteSlice;
 use libloading::os::unix::{Library, RTLD_NOW};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
-use xce_protocol::job::{Call, Function};
-use xce_protocol::limits::FUNCTION_RESULT_BYTES;
-use xce_protocol::{Timestamp, codec};
+use xce_model::Timestamp;
+use xce_model::job::{Call, Function};
+use xce_model::limits::FUNCTION_RESULT_BYTES;
+use xce_protocol::codec;
 
 use super::{Answer, NAME, RUN_BYTES, RUN_TIME, Request};
 

@@ -15,8 +15,9 @@ use std::time::Duration;
 
 use bstr::BString;
 use serde::{Deserialize, Serialize};
-use xce_protocol::job::{Call, Function};
-use xce_protocol::{JobId, codec};
+use xce_model::JobId;
+use xce_model::job::{Call, Function};
+use xce_protocol::codec;
 
 pub use host::main;
 

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use xce_protocol::message::{Grant, Plan};
-use xce_protocol::{AttemptId, IndexSet, JobId};
+use xce_model::{AttemptId, IndexSet, JobId};
+use xce_protocol::message::{Assignment, JobLaunch};
 
 use super::Work;
 
@@ -21,7 +21,7 @@ pub fn first_attempt(job: JobId, index: u32) -> AttemptId {
 }
 
 impl AheadQueue {
-    pub fn push(&mut self, plan: Arc<Plan>, grant: Grant, mut indexes: IndexSet) {
+    pub fn push(&mut self, plan: Arc<JobLaunch>, grant: Assignment, mut indexes: IndexSet) {
         if Some(plan.job) <= self.newest {
             for (_, queued) in self.runs.iter().filter(|(work, _)| work.plan.job == plan.job) {
                 indexes -= queued;

@@ -5,9 +5,9 @@
 
 use std::collections::BTreeMap;
 
-use xce_protocol::job::{Ending, Outcome};
-use xce_protocol::message::{Action, Plan, Report};
-use xce_protocol::{AttemptId, IndexSet, Timestamp};
+use xce_model::job::{Ending, Outcome};
+use xce_model::{AttemptId, IndexSet, Timestamp};
+use xce_protocol::message::{Action, JobLaunch, Report};
 
 use super::ahead::first_attempt;
 use super::{Ledger, Live, Work};
@@ -32,7 +32,7 @@ pub(super) enum Deferred {
 impl Ledger {
     /// Gives followers to the waiting attempts whose plans allow it. Launch them with these, and
     /// then call [`Self::reclaim_unlaunched`].
-    pub fn lend(&mut self, allows: impl Fn(&Plan) -> bool) -> BTreeMap<AttemptId, IndexSet> {
+    pub fn lend(&mut self, allows: impl Fn(&JobLaunch) -> bool) -> BTreeMap<AttemptId, IndexSet> {
         let mut lent = BTreeMap::new();
         for &attempt in &self.waiting {
             if self.ahead.is_empty() {
@@ -167,9 +167,9 @@ mod tests {
     use std::sync::Arc;
     use std::time::Duration;
 
-    use xce_protocol::JobId;
-    use xce_protocol::job::{Call, Calls, StopCause};
-    use xce_protocol::message::Grant;
+    use xce_model::JobId;
+    use xce_model::job::{Call, Calls, StopCause};
+    use xce_protocol::message::Assignment;
 
     use super::super::Verdict;
     use super::*;
@@ -181,7 +181,8 @@ mod tests {
     }
 
     fn work() -> Work {
-        let grant = Grant { cpus: 1, mem: None, gpus: Vec::new(), time_limit: None, seat: None };
+        let grant =
+            Assignment { cpus: 1, mem: None, gpus: Vec::new(), time_limit: None, membership: None };
         Work { plan: Arc::new(super::super::tests::plan(1)), grant }
     }
 

@@ -16,9 +16,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use xce_protocol::job::{Ending, Outcome, StopCause};
-use xce_protocol::message::{Action, Grant, Order, Plan, Report};
-use xce_protocol::{AttemptId, IndexSet, Timestamp};
+use xce_model::job::{Ending, Outcome, StopCause};
+use xce_model::{AttemptId, IndexSet, Timestamp};
+use xce_protocol::message::{Action, Assignment, JobLaunch, Order, Report};
 
 use ahead::AheadQueue;
 use loans::{Deferred, Loan};
@@ -26,8 +26,8 @@ use outbox::Outbox;
 
 #[derive(Debug, Clone)]
 pub struct Work {
-    pub plan: Arc<Plan>,
-    pub grant: Grant,
+    pub plan: Arc<JobLaunch>,
+    pub grant: Assignment,
 }
 
 /// What came of trying to launch an attempt.
@@ -116,8 +116,8 @@ impl Ledger {
                     self.handle_start(attempt, Work { plan: plan.clone(), grant }, now);
                 }
             }
-            Order::Ahead { plan, grant, indexes } => self.handle_ahead(plan, grant, indexes),
-            Order::Recall => self.handle_recall(),
+            Order::Prefetch { plan, grant, indexes } => self.handle_ahead(plan, grant, indexes),
+            Order::RevokePrefetch => self.handle_recall(),
             Order::Act { attempts, action } => {
                 attempts.into_iter().for_each(|attempt| self.handle_act(attempt, action, now));
             }
@@ -142,7 +142,7 @@ impl Ledger {
         self.waiting.push_back(attempt);
     }
 
-    pub fn handle_ahead(&mut self, plan: Arc<Plan>, grant: Grant, mut indexes: IndexSet) {
+    pub fn handle_ahead(&mut self, plan: Arc<JobLaunch>, grant: Assignment, mut indexes: IndexSet) {
         let first = |index| ahead::first_attempt(plan.job, index);
         let all = first(0)..=first(u32::MAX);
         let held = self.live.range(all.clone()).map(|(held, _)| held).chain(self.ended.range(all));

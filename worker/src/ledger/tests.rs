@@ -2,15 +2,15 @@ use std::collections::HashSet;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use xce_protocol::JobId;
+use xce_model::JobId;
 use xce_protocol::message::Token;
 
 use super::*;
 
 const NOW: Timestamp = Timestamp(1);
 
-pub fn plan(job: u64) -> Plan {
-    Plan {
+pub fn plan(job: u64) -> JobLaunch {
+    JobLaunch {
         job: JobId(job),
         user: "ann".into(),
         queue: "normal".into(),
@@ -22,8 +22,8 @@ pub fn plan(job: u64) -> Plan {
     }
 }
 
-fn grant(cpus: u32) -> Grant {
-    Grant { cpus, mem: None, gpus: Vec::new(), time_limit: None, seat: None }
+fn grant(cpus: u32) -> Assignment {
+    Assignment { cpus, mem: None, gpus: Vec::new(), time_limit: None, membership: None }
 }
 
 fn id(index: u32) -> AttemptId {

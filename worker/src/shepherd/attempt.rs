@@ -10,15 +10,15 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use xce_protocol::job::{Ending, Exit, Outcome, StopCause, variables};
-use xce_protocol::units::Size;
-use xce_protocol::{JobId, Timestamp};
+use xce_model::job::{Ending, Exit, Outcome, StopCause, variables};
+use xce_model::units::Size;
+use xce_model::{JobId, Timestamp};
 
 use super::control::Control;
 use super::helper::Helper;
+use super::membership::SeatFiles;
 use super::recipe::{Recipe, SHELL, as_path, c_string, variable};
 use super::runner::Runner;
-use super::seat::SeatFiles;
 use super::spawn::{Failure, Image, Spawner, with_umask};
 use super::step::Step as FlowStep;
 use super::streams::{Streams, cannot_use};
@@ -206,9 +206,9 @@ impl<'a> Attempt<'a> {
         let (control, attempt) = (&mut self.runner.control, launch.attempt);
         let mut variables = recipe.attempt_variables(launch, setup);
         variables.extend(recipe.folder_variables(attempt.index, &quarters.scratch.tmpdir));
-        if let Some(seat) = &launch.grant.seat {
+        if let Some(membership) = &launch.grant.membership {
             let folder = setup.site.runtime.join(setup.id.marker(attempt) + ".seat");
-            let roster = control.roster.as_ref().unwrap_or(&seat.roster);
+            let roster = control.roster.as_ref().unwrap_or(&membership.roster);
             let files = SeatFiles::create(folder, attempt.member, roster, recipe)
                 .map_err(|error| host_fault("cannot write the job's host files", &error))?;
             variables.extend(files.variables(recipe));

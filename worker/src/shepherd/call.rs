@@ -5,9 +5,9 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 
 use bstr::BString;
-use xce_protocol::job::{Calls, Digest, Ending, Exit, Function, variables};
-use xce_protocol::limits::FUNCTION_RESULT_BYTES;
-use xce_protocol::text::inert;
+use xce_model::job::{Calls, Digest, Ending, Exit, Function, variables};
+use xce_model::limits::FUNCTION_RESULT_BYTES;
+use xce_model::text::printable;
 
 use super::attempt::{Attempt, Quarters, host_fault};
 use super::helper::{Helper, Run};
@@ -186,7 +186,7 @@ impl Attempt<'_> {
                 return Ok(());
             }
             Some(Answer::CannotLoad(why)) => {
-                let (function, why) = (inert(function.to_string()), inert(why));
+                let (function, why) = (printable(function.to_string()), printable(why));
                 return Err(Ending::LaunchFailed(format!("cannot load {function}: {why}")));
             }
             Some(Answer::Overflowed(length)) => {

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use rustix::process::{Resource, getrlimit};
-use xce_protocol::job::{Ending, variables};
+use xce_model::job::{Ending, variables};
 
 use super::attempt::Attempt;
 use super::recipe::{as_path, c_string, name_of};

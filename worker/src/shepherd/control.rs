@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use xce_protocol::job::{Roster, StopCause};
-use xce_protocol::message::{Action, Errand, InputData};
+use xce_model::job::{Roster, StopCause};
+use xce_protocol::message::{Action, InputData, StepRequest};
 
+use super::membership::SeatFiles;
 use super::pump::Pump;
-use super::seat::SeatFiles;
 use super::tasks::{Crew, Readiness};
 use super::tether::Tether;
 use crate::channel::{Command, Notice};
@@ -157,10 +157,10 @@ impl<'a> Control<'a> {
                     }
                 }
                 Command::Roster(roster) => self.handle_roster(roster),
-                Command::Errand { ticket, errand: Errand::Measure, .. } => {
+                Command::StepRequest { ticket, errand: StepRequest::Measure, .. } => {
                     self.readers.push(ticket)
                 }
-                Command::Errand { ticket, set, errand } => {
+                Command::StepRequest { ticket, set, errand } => {
                     self.crew.handle_errand(ticket, set, errand)
                 }
                 Command::Sets { made, live } => self.crew.handle_sets(made, &live),

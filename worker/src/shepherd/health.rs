@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::WaitOptions;
 use rustix::stdio::stdin;
-use xce_protocol::job::variables;
+use xce_model::job::variables;
 
 use super::NAME;
 use crate::processes;

@@ -12,8 +12,8 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{MemfdFlags, OFlags};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use xce_model::job::Digest;
 use xce_protocol::codec;
-use xce_protocol::job::Digest;
 
 use crate::account::privileged;
 use crate::function::{Answer, RUN_BYTES, Request};

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use xce_protocol::units::Size;
+use xce_model::units::Size;
 
 use crate::account::privileged;
 use crate::processes::{self, Process};

@@ -10,11 +10,11 @@ mod contained;
 mod control;
 pub mod health;
 mod helper;
+mod membership;
 mod memory;
 mod pump;
 mod recipe;
 mod runner;
-mod seat;
 mod spawn;
 mod step;
 mod streams;
@@ -31,8 +31,8 @@ use std::time::{Duration, Instant};
 
 use rustix::process::DumpableBehavior;
 use rustix::thread::CpuSet;
-use xce_protocol::job::{Ending, Outcome};
-use xce_protocol::{IndexSet, Timestamp};
+use xce_model::job::{Ending, Outcome};
+use xce_model::{IndexSet, Timestamp};
 
 use crate::account::Account;
 use crate::channel::{Command, Launch, Notice, Setup};
@@ -125,7 +125,7 @@ impl Shepherd {
         let mut recipe = None;
         loop {
             match self.tether.next_command() {
-                Some(Command::Plan(plan)) => {
+                Some(Command::JobLaunch(plan)) => {
                     recipe = Some(Recipe::new(plan, &self.setup.site, self.worker_umask));
                 }
                 Some(Command::Launch(launch)) => {

@@ -12,7 +12,7 @@ use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::pty::OpenptFlags;
 use rustix::termios::{SpecialCodeIndex, Winsize};
-use xce_protocol::job::{Attach, Terminal};
+use xce_model::job::{Attach, Terminal};
 use xce_protocol::message::InputData;
 
 use crate::account::privileged;

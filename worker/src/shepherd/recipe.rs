@@ -9,10 +9,10 @@ use std::sync::Arc;
 use bstr::ByteSlice;
 use rustix::fs::{Access, AtFlags, CWD};
 use rustix::process::{Resource, Rlimit};
-use xce_protocol::job::paths::Paths;
-use xce_protocol::job::{Layout, ResourceLimit, variables};
-use xce_protocol::message::Plan;
-use xce_protocol::text::inert;
+use xce_model::job::paths::Paths;
+use xce_model::job::{Layout, ResourceLimit, variables};
+use xce_model::text::printable;
+use xce_protocol::message::JobLaunch;
 
 use crate::channel::{Launch, Setup, Site};
 use crate::scratch;
@@ -21,7 +21,7 @@ pub const SHELL: &CStr = c"/bin/sh";
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 
 pub struct Recipe {
-    pub plan: Arc<Plan>,
+    pub plan: Arc<JobLaunch>,
     pub cwd: CString,
     pub umask: u32,
     /// Only those that differ from the shepherd's own.
@@ -64,7 +64,7 @@ pub fn value_of<'a>(entries: &'a [CString], name: &str) -> Option<&'a [u8]> {
 impl Recipe {
     const DEVICE_ORDER: &str = "CUDA_DEVICE_ORDER";
 
-    pub fn new(plan: Arc<Plan>, site: &Site, default_umask: u32) -> Self {
+    pub fn new(plan: Arc<JobLaunch>, site: &Site, default_umask: u32) -> Self {
         let cwd = c_string(plan.spec.options.cwd().map_or(&b"/"[..], |cwd| cwd));
         let user_variables = user_variables(&plan, &cwd);
         let access = scratch::access_file(&site.runtime);
@@ -179,7 +179,7 @@ pub fn search(name: &CStr, cwd: &CStr, variables: &[CString]) -> Result<CString,
         Some(path) => Ok(c_string(path.as_os_str().as_bytes())),
         None => Err(format!(
             "cannot run {}: No such file or directory in the job's PATH",
-            inert(name.to_bytes())
+            printable(name.to_bytes())
         )),
     }
 }
@@ -187,23 +187,23 @@ pub fn search(name: &CStr, cwd: &CStr, variables: &[CString]) -> Result<CString,
 /// Where the attempt stands among its job's hosts and members.
 fn place_variables(launch: &Launch, host: &str) -> Vec<CString> {
     use variables::{GENERATION, HOSTS, MEMBER, RANK, SIZE};
-    let Some(seat) = &launch.grant.seat else {
+    let Some(membership) = &launch.grant.membership else {
         return [(HOSTS, host), (RANK, "0"), (SIZE, "1"), (GENERATION, "0")]
             .map(|(name, value)| variable(name, value))
             .into();
     };
-    let hosts: Vec<_> = seat.roster.hosts().into_iter().map(|(host, _)| host).collect();
+    let hosts: Vec<_> = membership.roster.hosts().into_iter().map(|(host, _)| host).collect();
     let numbers = [
-        (RANK, seat.rank),
-        (SIZE, seat.size),
-        (GENERATION, seat.generation),
+        (RANK, membership.rank),
+        (SIZE, membership.size),
+        (GENERATION, membership.generation),
         (MEMBER, launch.attempt.member),
     ];
     let numbers = numbers.into_iter().map(|(name, number)| variable(name, number.to_string()));
     numbers.chain([variable(HOSTS, hosts.join(","))]).collect()
 }
 
-fn user_variables(plan: &Plan, cwd: &CStr) -> Vec<CString> {
+fn user_variables(plan: &JobLaunch, cwd: &CStr) -> Vec<CString> {
     let given = plan.spec.options.variables().map(|entry| entry.as_slice());
     let mut all: Vec<_> = given.map(c_string).collect();
     if value_of(&all, "PWD").is_none() {
@@ -224,7 +224,7 @@ fn user_variables(plan: &Plan, cwd: &CStr) -> Vec<CString> {
 
 /// The submitter's soft limit, as far as this host allows.
 fn changed_limit(wanted: &ResourceLimit) -> Option<(Resource, Rlimit)> {
-    let resource = *ResourceLimit::INHERITED.get(usize::from(wanted.resource))?;
+    let resource = *xce_system::INHERITED_LIMITS.get(usize::from(wanted.resource))?;
     let own = rustix::process::getrlimit(resource);
     let current = wanted.soft.into_iter().chain(own.maximum).min();
     (current != own.current).then_some((resource, Rlimit { current, ..own }))
@@ -233,13 +233,13 @@ fn changed_limit(wanted: &ResourceLimit) -> Option<(Resource, Rlimit)> {
 /// Reads `#!` as the kernel does. Running the interpreter ourselves works on a `noexec` mount.
 fn interpreter(script: &[u8]) -> Vec<CString> {
     let line = script.lines().next().and_then(|line| line.strip_prefix(b"#!")).unwrap_or_default();
-    let words: Vec<_> = xce_protocol::job::interpreter_words(line).map(c_string).collect();
+    let words: Vec<_> = xce_model::job::interpreter_words(line).map(c_string).collect();
     if words.is_empty() { vec![SHELL.into()] } else { words }
 }
 
 #[cfg(test)]
 mod tests {
-    use xce_protocol::job::{Environment, JobOption, JobSpec, Words};
+    use xce_model::job::{Environment, JobOption, JobSpec, Words};
 
     use super::*;
 
@@ -256,7 +256,7 @@ mod tests {
         spec.options.set(JobOption::Env("B=new".into()));
         let exported = ["A=1", "B=old", "PWD=/old", "CUDA_VISIBLE_DEVICES=0", "XCE_JOB_ID=9"];
         let variables = Words::new(exported).unwrap();
-        let plan = Plan {
+        let plan = JobLaunch {
             spec: spec.into(),
             environment: Environment { variables, ..Environment::default() }.into(),
             ..crate::ledger::tests::plan(1)

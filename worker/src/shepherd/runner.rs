@@ -4,8 +4,8 @@ use std::ffi::CStr;
 use std::io;
 use std::time::{Duration, Instant};
 
-use xce_protocol::job::{Ending, Exit, StopCause};
-use xce_protocol::text::inert;
+use xce_model::job::{Ending, Exit, StopCause};
+use xce_model::text::printable;
 
 use super::attempt::host_fault;
 use super::control::Control;
@@ -86,7 +86,7 @@ impl<'a> Runner<'a> {
     pub fn ending_for(&self, failure: Failure, image: &Image) -> Ending {
         let error = io::Error::from(failure.errno);
         let cannot = |verb, path: &CStr| {
-            Ending::LaunchFailed(format!("cannot {verb} {}: {error}", inert(path.to_bytes())))
+            Ending::LaunchFailed(format!("cannot {verb} {}: {error}", printable(path.to_bytes())))
         };
         match failure.step {
             _ if failure.is_transient() => {

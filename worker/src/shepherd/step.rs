@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 
 use bstr::BString;
 use xce_cache::{Claim, Store, Surveyor};
-use xce_protocol::AttemptId;
-use xce_protocol::job::{Ending, Files};
-use xce_protocol::limits::FUNCTION_INPUT_BYTES;
-use xce_protocol::text::inert;
-use xce_protocol::units::Size;
+use xce_model::AttemptId;
+use xce_model::job::{Ending, Files};
+use xce_model::limits::FUNCTION_INPUT_BYTES;
+use xce_model::text::printable;
+use xce_model::units::Size;
 
 use super::recipe::{Recipe, as_path};
 use super::runner::Runner;
@@ -114,7 +114,7 @@ impl<'a> Step<'a> {
         if let Some((result, output)) = result.zip(self.files.outputs.first()) {
             let write = || std::fs::write(self.folder.join(&output.path), result);
             with_umask(self.umask, write).map_err(|error| {
-                Ending::BadOutput(format!("cannot write {}: {error}", inert(&output.path)))
+                Ending::BadOutput(format!("cannot write {}: {error}", printable(&output.path)))
             })?;
         }
         self.claim.verify().map_err(|error| Ending::BadOutput(error.0))?;

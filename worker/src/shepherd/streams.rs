@@ -7,9 +7,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use rustix::fs::OFlags;
-use xce_protocol::job::paths::{Destination, Paths};
-use xce_protocol::job::{Attach, Ending};
-use xce_protocol::text::inert;
+use xce_model::job::paths::{Destination, Paths};
+use xce_model::job::{Attach, Ending};
+use xce_model::text::printable;
 
 use super::attempt::host_fault;
 use super::pump::Pump;
@@ -75,7 +75,7 @@ impl Streams {
 pub fn cannot_use(verb: &str, path: &[u8], error: &io::Error) -> Ending {
     match crate::is_scarcity(error) {
         true => Ending::NotStarted,
-        false => Ending::LaunchFailed(format!("cannot {verb} {}: {error}", inert(path))),
+        false => Ending::LaunchFailed(format!("cannot {verb} {}: {error}", printable(path))),
     }
 }
 

@@ -6,10 +6,10 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-use xce_protocol::gauges::Reading;
-use xce_protocol::job::{Call, Ending, Exit, Options, StopCause};
+use xce_model::job::{Call, Ending, Exit, Options, StopCause};
+use xce_model::metrics::LiveUsage;
+use xce_model::units::Size;
 use xce_protocol::message::{Action, Reply};
-use xce_protocol::units::Size;
 
 use super::control::Control;
 use super::memory::{self, Sampler};
@@ -90,7 +90,7 @@ pub struct Watch<'a, 'b> {
     last_checkpoint: Duration,
     tally: Tally,
     /// The latest, and when it was taken.
-    reading: Option<(Instant, Reading)>,
+    reading: Option<(Instant, LiveUsage)>,
 }
 
 impl<'a, 'b> Watch<'a, 'b> {
@@ -154,9 +154,9 @@ impl<'a, 'b> Watch<'a, 'b> {
             let (_, reading) = *self.reading.get_or_insert_with(|| {
                 let (cpu_time, mem) = memory::present_use();
                 let run_time = self.control.clock.elapsed(now);
-                (now, Reading { run_time, cpu_time: cpu_time + self.tally.cpu_time, mem })
+                (now, LiveUsage { run_time, cpu_time: cpu_time + self.tally.cpu_time, mem })
             });
-            self.control.tell(&Notice::Answered(ticket, Box::new(Ok(Reply::Reading(reading)))));
+            self.control.tell(&Notice::Answered(ticket, Box::new(Ok(Reply::LiveUsage(reading)))));
         }
     }
 

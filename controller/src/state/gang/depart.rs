@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use xce_protocol::job::{Ending, Exit, JobOption, MemberInfo, Outcome, StopCause};
-use xce_protocol::limits::MEMBERS;
-use xce_protocol::schedule::Change;
-use xce_protocol::units::LONGEST_DURATION;
-use xce_protocol::{AttemptId, JobId};
+use xce_model::job::{Ending, Exit, JobOption, MemberInfo, Outcome, StopCause};
+use xce_model::limits::MEMBERS;
+use xce_model::schedule::Change;
+use xce_model::units::LONGEST_DURATION;
+use xce_model::{AttemptId, JobId};
 
 use super::{FIRST_MEMBER, Member, Shortfall};
 use crate::state::conclude::reason;
@@ -169,7 +169,7 @@ impl State {
             self.conclude_if_over(whole);
         }
         if is_elastic {
-            self.publish_leeway(whole);
+            self.publish_bounds(whole);
         }
     }
 

@@ -11,11 +11,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use xce_protocol::job::{Ending, Layout, MemberInfo, Outcome, Roster};
-use xce_protocol::message::{EventKind, Grant, Order, Seat};
-use xce_protocol::schedule::{Change, Leeway};
-use xce_protocol::units::Size;
-use xce_protocol::{AttemptId, Timestamp};
+use xce_model::event::EventKind;
+use xce_model::job::{Ending, Layout, MemberInfo, Outcome, Roster};
+use xce_model::schedule::{Change, ElasticBounds};
+use xce_model::units::Size;
+use xce_model::{AttemptId, Timestamp};
+use xce_protocol::message::{Assignment, Membership, Order};
 
 pub use self::resize::check_generation;
 use super::{Attempt, State};
@@ -112,7 +113,7 @@ impl Gang {
 impl Member {
     fn info(&self, id: u32) -> MemberInfo {
         let Self { attempt, slots, rank, generation, .. } = self;
-        let mut gpus = attempt.holding.devices.clone();
+        let mut gpus = attempt.grant.devices.clone();
         gpus.dedup();
         let (host, exit, reason) = (attempt.host.clone(), None, None);
         MemberInfo {
@@ -124,7 +125,7 @@ impl Member {
             gpus,
             exit,
             reason,
-            cpus: attempt.holding.need.cpus,
+            cpus: attempt.grant.need.cpus,
             started_at: attempt.since,
             run_time: None,
         }
@@ -158,13 +159,13 @@ impl Attempt {
     }
 
     /// How it may change now, if it is elastic.
-    pub(super) fn leeway(&self) -> Option<Leeway> {
+    pub(super) fn bounds(&self) -> Option<ElasticBounds> {
         let gang = self.gang.as_ref().filter(|gang| gang.layout.is_elastic())?;
         let is_fixed = self.is_ending() || gang.is_finishing;
         let unless = |barred: bool, count: u32| if barred { 0 } else { count };
         // Leavers count, so that they are gone before anyone starts in their place.
         let room = gang.target.saturating_sub(gang.members.len() as u32);
-        Some(Leeway {
+        Some(ElasticBounds {
             shape: self.shape.clone(),
             missing: gang.least().saturating_sub(gang.size()),
             is_owed: gang.shortfall.is_some(),
@@ -206,23 +207,24 @@ impl State {
         )
     }
 
-    fn listing(&self, id: u32, host: &str, slots: u32) -> xce_protocol::job::Member {
-        use xce_protocol::job::Member;
-        let label = self.books.host(host).and_then(|it| it.offer.labels.get(Member::ADDRESS_LABEL));
+    fn listing(&self, id: u32, host: &str, slots: u32) -> xce_model::job::Member {
+        use xce_model::job::Member;
+        let label =
+            self.allocations.host(host).and_then(|it| it.offer.labels.get(Member::ADDRESS_LABEL));
         Member { id, host: host.into(), address: label.map_or(host, |label| label).into(), slots }
     }
 
-    pub(super) fn grant(&self, id: AttemptId) -> Option<Grant> {
-        let seat = |gang: &Gang| {
+    pub(super) fn grant(&self, id: AttemptId) -> Option<Assignment> {
+        let membership = |gang: &Gang| {
             let &Member { slots, rank, size, generation, .. } = gang.member(id.member)?;
             let runs_command = gang.layout.is_elastic() || id.member == FIRST_MEMBER;
             let roster = gang.roster.clone();
             let tasks = || roster.members.iter().map(|member| member.slots).sum();
             let size = if gang.layout.is_elastic() { size } else { tasks() };
-            Some(Box::new(Seat { slots, runs_command, rank, size, generation, roster }))
+            Some(Box::new(Membership { slots, runs_command, rank, size, generation, roster }))
         };
-        let seat = id.is_member().then(|| self.gang(id).and_then(seat)).flatten();
-        Some(Grant { seat, ..self.attempt(id)?.grant() })
+        let membership = id.is_member().then(|| self.gang(id).and_then(membership)).flatten();
+        Some(Assignment { membership, ..self.attempt(id)?.grant() })
     }
 
     /// Makes the members that stay the next generation, tells all of the old ones, and starts the
@@ -292,8 +294,8 @@ impl State {
         }
     }
 
-    fn publish_leeway(&mut self, attempt: AttemptId) {
-        let leeway = self.attempt(attempt).and_then(Attempt::leeway);
-        self.publish(Change::Leeway { attempt, leeway });
+    fn publish_bounds(&mut self, attempt: AttemptId) {
+        let bounds = self.attempt(attempt).and_then(Attempt::bounds);
+        self.publish(Change::ElasticBounds { attempt, bounds });
     }
 }

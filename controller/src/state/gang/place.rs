@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use xce_protocol::job::Layout;
-use xce_protocol::message::Fault;
-use xce_protocol::schedule::{Change, DemandId, Holding, Need, Shape};
-use xce_protocol::units::{Gpus, Size};
-use xce_protocol::{AttemptId, JobId};
+use xce_model::fault::Fault;
+use xce_model::job::Layout;
+use xce_model::schedule::{Change, DemandId, Grant, Resources, Shape};
+use xce_model::units::{Gpus, Size};
+use xce_model::{AttemptId, JobId};
 
 use super::{Gang, Member};
 use crate::state::dispatch::stale;
@@ -17,7 +17,7 @@ use crate::state::{Phase, State};
 pub struct Berth {
     host: String,
     slots: u32,
-    holding: Holding,
+    grant: Grant,
 }
 
 impl State {
@@ -32,7 +32,7 @@ impl State {
         if !layout.allows_start(placements) {
             return Err(stale(format!("job {job} needs {layout}")));
         }
-        self.books.admit_gang(shape).map_err(stale)?;
+        self.allocations.admit_gang(shape).map_err(stale)?;
         // No real attempt has the number 0.
         self.berths(AttemptId { job, index: 0, number: 0, member: 0 }, shape, layout, placements)
     }
@@ -52,16 +52,17 @@ impl State {
         let (mut berths, mut trial) = (Vec::new(), Vec::new());
         let admitted = members.try_for_each(|(host, slots)| {
             let host_id = self.host_id(host)?;
-            let holding = self.books.admit_member(shape, whole, host_id, slots, self.stored.now);
-            let holding = holding.map_err(|refusal| stale(format!("on {host}, {refusal}")))?;
+            let grant =
+                self.allocations.admit_member(shape, whole, host_id, slots, self.stored.now);
+            let grant = grant.map_err(|refusal| stale(format!("on {host}, {refusal}")))?;
             let id = AttemptId { member: u32::MAX - trial.len() as u32, ..whole };
-            let attempt = self.new_attempt(0, host, shape, holding.clone(), Phase::Assigned);
-            self.books.allocate(host_id, attempt.allocation(id));
+            let attempt = self.new_attempt(0, host, shape, grant.clone(), Phase::Assigned);
+            self.allocations.allocate(host_id, attempt.allocation(id));
             trial.push((host_id, id));
-            berths.push(Berth { host: host.clone(), slots, holding });
+            berths.push(Berth { host: host.clone(), slots, grant });
             Ok(())
         });
-        trial.into_iter().for_each(|(host_id, id)| drop(self.books.release(host_id, id)));
+        trial.into_iter().for_each(|(host_id, id)| drop(self.allocations.release(host_id, id)));
         admitted.map(|()| berths)
     }
 
@@ -76,7 +77,7 @@ impl State {
         else {
             return Ok(());
         };
-        let nothing = Holding { need: Need::default(), devices: Vec::new() };
+        let nothing = Grant { need: Resources::default(), devices: Vec::new() };
         let whole = self.place(demand.job, index, &first.host, &shape, nothing, Phase::Assigned);
         let gang = Gang {
             layout,
@@ -104,17 +105,17 @@ impl State {
         whole: AttemptId,
         placements: &[(String, u32)],
     ) -> Result<(), Fault> {
-        let leeway = self.attempt(whole).and_then(|attempt| attempt.leeway());
-        let leeway = leeway.ok_or_else(|| stale(format!("attempt {whole} is not elastic")))?;
-        let layout = leeway.shape.layout.filter(|layout| layout.allows_shares(placements));
+        let bounds = self.attempt(whole).and_then(|attempt| attempt.bounds());
+        let bounds = bounds.ok_or_else(|| stale(format!("attempt {whole} is not elastic")))?;
+        let layout = bounds.shape.layout.filter(|layout| layout.allows_shares(placements));
         let layout =
             layout.ok_or_else(|| stale(format!("attempt {whole} cannot grow like that")))?;
         let tasks: u32 = placements.iter().map(|(_, tasks)| tasks).sum();
         let count = tasks / layout.member_tasks().unwrap_or(1);
-        if !(leeway.missing.max(1)..=leeway.room).contains(&count) {
+        if !(bounds.missing.max(1)..=bounds.room).contains(&count) {
             return Err(stale(format!("attempt {whole} cannot take {count} more members")));
         }
-        let berths = self.berths(whole, &leeway.shape, layout, placements)?;
+        let berths = self.berths(whole, &bounds.shape, layout, placements)?;
         self.enrol(whole, berths);
         self.settle_gang(whole);
         Ok(())
@@ -139,8 +140,8 @@ impl State {
             Arc::make_mut(&mut shape).time_limit = Some(limit.saturating_sub(late));
         }
         let mut newcomers = Vec::new();
-        for Berth { host, slots, holding } in berths {
-            let attempt = self.new_attempt(whole.number, &host, &shape, holding, Phase::Assigned);
+        for Berth { host, slots, grant } in berths {
+            let attempt = self.new_attempt(whole.number, &host, &shape, grant, Phase::Assigned);
             let gang = self.gang_mut(whole);
             gang.last_member += 1;
             let id = AttemptId { member: gang.last_member, ..whole };
@@ -155,7 +156,7 @@ impl State {
         // For `xcectl show`, the whole remembers the most that its members have held together.
         self.edit_attempt(whole, |attempt| {
             let held = attempt.held();
-            attempt.holding.need = std::mem::take(&mut attempt.holding.need).max(held);
+            attempt.grant.need = std::mem::take(&mut attempt.grant.need).max(held);
         });
         self.announce(whole, &newcomers);
     }
@@ -163,11 +164,11 @@ impl State {
 
 impl crate::state::Attempt {
     /// The CPUs, memory and GPUs of all of its parts.
-    pub fn held(&self) -> Need {
-        let Some(gang) = &self.gang else { return self.holding.need.clone() };
-        gang.members.values().fold(Need::default(), |sum, member| {
-            let (need, gpus) = (&member.attempt.holding.need, member.attempt.holding.gpus());
-            Need {
+    pub fn held(&self) -> Resources {
+        let Some(gang) = &self.gang else { return self.grant.need.clone() };
+        gang.members.values().fold(Resources::default(), |sum, member| {
+            let (need, gpus) = (&member.attempt.grant.need, member.attempt.grant.gpus());
+            Resources {
                 cpus: sum.cpus.saturating_add(need.cpus),
                 mem: Size(sum.mem.0.saturating_add(need.mem.0)),
                 gpus: Gpus(sum.gpus.0.saturating_add(gpus.0)),

@@ -1,8 +1,9 @@
 //! Asking members to leave: for the job's owner, for more urgent work, or for a drain.
 
-use xce_protocol::AttemptId;
-use xce_protocol::job::{Ending, JobOption, Outcome, StopCause};
-use xce_protocol::message::{Fault, FaultKind, Resize};
+use xce_model::AttemptId;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::{Ending, JobOption, Outcome, StopCause};
+use xce_protocol::message::Resize;
 
 use crate::state::control::Selection;
 use crate::state::dispatch::stale;
@@ -94,9 +95,9 @@ impl State {
 
     /// Whether this is a member that is not leaving, of a job that can do without one.
     fn is_spare(&self, id: AttemptId) -> bool {
-        let leeway = self.attempt(id.whole()).and_then(Attempt::leeway);
+        let bounds = self.attempt(id.whole()).and_then(Attempt::bounds);
         let stays = self.attempt(id).is_some_and(|member| member.intent.is_none());
-        id.is_member() && stays && leeway.is_some_and(|leeway| leeway.surplus > 0)
+        id.is_member() && stays && bounds.is_some_and(|bounds| bounds.surplus > 0)
     }
 
     pub(in crate::state) fn shrink(&mut self, id: AttemptId) -> Result<(), Fault> {

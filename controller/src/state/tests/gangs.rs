@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use xce_protocol::job::Roster;
-use xce_protocol::message::{SetId, Sharing};
-use xce_protocol::{AttemptId, JobId};
+use xce_model::job::Roster;
+use xce_model::{AttemptId, JobId};
+use xce_protocol::message::{Sharing, StepId};
 
 use crate::state::{Attempt, Job, State};
 
@@ -48,7 +48,7 @@ impl Chronicle {
         assert!(layout.range().is_none_or(|(_, max)| parts().count() <= max as usize));
         for (member, part) in parts() {
             let booked =
-                state.books.host(&part.host).and_then(|host| host.allocations.get(&member));
+                state.allocations.host(&part.host).and_then(|host| host.allocations.get(&member));
             assert_eq!(booked, Some(&part.allocation(member)));
             let must_go = attempt.is_ending() || roster.rank_of(member.member).is_none();
             assert_eq!(part.stop_cause().is_some(), must_go, "{member}");
@@ -61,9 +61,9 @@ impl Chronicle {
     }
 }
 
-pub fn sets_of(job: &Job) -> impl Iterator<Item = SetId> {
+pub fn sets_of(job: &Job) -> impl Iterator<Item = StepId> {
     let keys = job.progress().into_iter().flat_map(|progress| progress.sets.keys());
-    keys.map(|&(index, number)| SetId { job: job.id, index, number })
+    keys.map(|&(index, number)| StepId { job: job.id, index, number })
 }
 
 fn audit_sets(job: &Job) {

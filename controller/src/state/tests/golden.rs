@@ -9,18 +9,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use compare::{compare, line};
-use xce_protocol::cluster::{Candidate, ClusterConf, QueueConf, ResourceConf};
-use xce_protocol::host::Offer;
-use xce_protocol::job::{Ending, Exit, JobSpec, JobState, Outcome, parse_option};
+use xce_model::cluster::{Candidate, ClusterConf, QueueConf, ResourceConf};
+use xce_model::host::Offer;
+use xce_model::job::{Ending, Exit, JobSpec, JobState, Outcome, parse_option};
+use xce_model::provision::{Backend, ProvisionerConf};
+use xce_model::schedule::{Decision, DemandId};
+use xce_model::time::When;
+use xce_model::users::Revocation;
+use xce_model::{AttemptId, JobId, JobRef, Timestamp};
 use xce_protocol::message::{
-    HostControl, HostVerb, Incarnation, JobVerb, QueueControl, QueueVerb, Report, RequestKey,
-    Resize, SetId, SetRequest, SetShape, WorkerJoin,
+    HostControl, HostVerb, Incarnation, JobVerb, NewStep, QueueControl, QueueVerb, Report,
+    RequestKey, Resize, StepId, StepShape, WorkerJoin,
 };
-use xce_protocol::provision::{Means, ProvisionerConf};
-use xce_protocol::schedule::{Decision, DemandId};
-use xce_protocol::time::When;
-use xce_protocol::users::Revocation;
-use xce_protocol::{AttemptId, JobId, JobRef, Timestamp};
 
 use super::world::tokens;
 use crate::state::{
@@ -79,7 +79,7 @@ fn commands() -> Vec<Command> {
         idle_timeout: Duration::from_secs(1),
         retry_delay: Duration::from_secs(2),
         start_timeout: None,
-        means: Means::Commands { start: "up".into(), stop: "down".into() },
+        backend: Backend::Commands { start: "up".into(), stop: "down".into() },
         setup: String::new(),
         program: None,
         worker_settings: String::new(),
@@ -140,7 +140,7 @@ fn commands() -> Vec<Command> {
                 Report::Started { attempt: attempt(3), at: Timestamp(0) },
             ],
         },
-        Command::Decide(vec![Decision::Ahead { demand, host: "h".into(), count: 4 }]),
+        Command::Decide(vec![Decision::Prefetch { demand, host: "h".into(), count: 4 }]),
         control(JobVerb::Suspend, JobRef::element(JobId(1), 3)),
         control(JobVerb::CheckpointDone, JobRef::element(JobId(1), 3)),
         control(JobVerb::Cancel, JobRef::element(JobId(1), 4)),
@@ -151,12 +151,12 @@ fn commands() -> Vec<Command> {
             demand: DemandId { job: JobId(PARALLEL), variant: 0 },
             placements: vec![("p".into(), 2)],
         }]),
-        Command::ReserveSet(SetRequest {
+        Command::ReserveSet(NewStep {
             job: JobId(PARALLEL).into(),
             key: 5,
-            shape: SetShape::default(),
+            shape: StepShape::default(),
         }),
-        Command::FinishSets(vec![SetId { job: JobId(PARALLEL), index: 0, number: 1 }]),
+        Command::FinishSets(vec![StepId { job: JobId(PARALLEL), index: 0, number: 1 }]),
         control(
             JobVerb::Resize(Resize { size: Some(1), remove: vec![0, 1], generation: Some(0) }),
             JobId(PARALLEL).into(),

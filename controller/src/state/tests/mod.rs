@@ -45,7 +45,7 @@ proptest! {
         }
         world.run_out();
         prop_assert!(world.state.stored.jobs.values().all(|job| job.ended_at.is_some()), "{:#?}", world.state.stored.jobs);
-        prop_assert!(world.state.books.hosts.iter().all(|host| host.used == Default::default()));
+        prop_assert!(world.state.allocations.hosts.iter().all(|host| host.used == Default::default()));
         prop_assert!(world.state.dependants.is_empty());
 
         let mut replayed = State::new(Stored::default(), tokens());
@@ -64,8 +64,8 @@ fn assert_indexes_follow_from_a_snapshot(state: &State) {
     assert!(loaded.attended_sets().eq(state.attended_sets()));
     assert_eq!(loaded.loads, state.loads);
     assert_eq!(loaded.queue_rows(), state.queue_rows());
-    assert_eq!(loaded.books.shared_used, state.books.shared_used);
-    for host in &loaded.books.hosts {
-        assert_eq!(Some(host), state.books.host(&host.name));
+    assert_eq!(loaded.allocations.shared_used, state.allocations.shared_used);
+    for host in &loaded.allocations.hosts {
+        assert_eq!(Some(host), state.allocations.host(&host.name));
     }
 }

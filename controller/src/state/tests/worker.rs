@@ -4,16 +4,16 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use xce_protocol::job::{Ending, Exit, Outcome, Roster};
+use xce_model::job::{Ending, Exit, Outcome, Roster};
+use xce_model::{AttemptId, IndexSet, Timestamp};
 use xce_protocol::message::{Action, Order, Report};
-use xce_protocol::{AttemptId, IndexSet, Timestamp};
 
 use crate::state::Connection;
 
 pub const CPUS: u32 = 3;
 
 /// What decides whether one attempt may take over another's slot.
-type Lane = (String, xce_protocol::message::Grant);
+type Lane = (String, xce_protocol::message::Assignment);
 
 #[derive(Default)]
 pub struct Worker {
@@ -69,11 +69,14 @@ impl Worker {
             Order::Start { plan, attempts } => {
                 for (id, grant) in attempts {
                     self.ahead.retain(|(queued, _)| *queued != id);
-                    grant.seat.iter().for_each(|seat| self.learn(id, &seat.roster));
+                    grant
+                        .membership
+                        .iter()
+                        .for_each(|membership| self.learn(id, &membership.roster));
                     self.start(id, (plan.queue.clone(), grant), now);
                 }
             }
-            Order::Ahead { plan, grant, indexes } => {
+            Order::Prefetch { plan, grant, indexes } => {
                 let queued = |index| {
                     (
                         AttemptId { job: plan.job, index, number: 1, member: 0 },
@@ -85,7 +88,7 @@ impl Worker {
             Order::Roster { attempts, roster } => {
                 attempts.into_iter().for_each(|id| self.learn(id, &roster))
             }
-            Order::Recall => self.give_back(|_| true),
+            Order::RevokePrefetch => self.give_back(|_| true),
             Order::Act { attempts, action } => {
                 attempts.into_iter().for_each(|id| self.act(id, action, now))
             }

@@ -4,16 +4,17 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use xce_protocol::cluster::{ClusterConf, Preempt, QueueConf, ResourceConf};
-use xce_protocol::host::Offer;
-use xce_protocol::job::{Ending, JobSpec, parse_option};
+use xce_model::cluster::{ClusterConf, Preempt, QueueConf, ResourceConf};
+use xce_model::fault::Fault;
+use xce_model::host::Offer;
+use xce_model::job::{Ending, JobSpec, parse_option};
+use xce_model::schedule::Decision;
+use xce_model::units::Size;
+use xce_model::{JobId, JobRef, Timestamp};
+use xce_protocol::codec;
 use xce_protocol::message::{
-    Fault, Incarnation, JobVerb, Report, RequestKey, Resize, SetRequest, SetShape, Sharing,
-    WorkerJoin,
+    Incarnation, JobVerb, NewStep, Report, RequestKey, Resize, Sharing, StepShape, WorkerJoin,
 };
-use xce_protocol::schedule::Decision;
-use xce_protocol::units::Size;
-use xce_protocol::{JobId, JobRef, Timestamp, codec};
 use xce_scheduler::Scheduler;
 
 use super::gangs::{Chronicle, sets_of};
@@ -180,7 +181,7 @@ impl World {
                     .running
                     .iter()
                     .filter(|(_, (_, grant))| {
-                        grant.seat.as_ref().is_none_or(|seat| seat.runs_command)
+                        grant.membership.as_ref().is_none_or(|membership| membership.runs_command)
                     })
                     .map(|(id, _)| *id)
                     .filter(|id| !worker.suspended.contains(id))
@@ -235,8 +236,8 @@ impl World {
         } else {
             let tasks = pick(&[None, Some(1), Some(1), Some(2)], tasks);
             let sharing = pick(&[Sharing::Own, Sharing::Own, Sharing::Overlap], how);
-            let shape = SetShape { tasks, sharing, ..SetShape::default() };
-            Command::ReserveSet(SetRequest { job: self.some_running(job), key: how.into(), shape })
+            let shape = StepShape { tasks, sharing, ..StepShape::default() };
+            Command::ReserveSet(NewStep { job: self.some_running(job), key: how.into(), shape })
         });
     }
 

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use parking_lot::Mutex;
 use rusqlite::{Connection, OptionalExtension, params};
-use xce_protocol::message::Event;
+use xce_model::event::Event;
 
 pub use read::HistoryReader;
 

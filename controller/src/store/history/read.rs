@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use rusqlite::{Connection, OptionalExtension, Params, named_params, params};
 use serde::de::DeserializeOwned;
-use xce_protocol::job::{AttemptInfo, Environment, JobState};
-use xce_protocol::message::{Event, Filter};
-use xce_protocol::{JobId, Timestamp};
+use xce_model::event::Event;
+use xce_model::job::{AttemptInfo, Environment, JobState};
+use xce_model::{JobId, Timestamp};
+use xce_protocol::message::Filter;
 
 use crate::state::{Digest, Job};
 use crate::store::unseal;

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use rusqlite::{Connection, OptionalExtension, params};
-use xce_protocol::Timestamp;
-use xce_protocol::cluster::HistoryConf;
-use xce_protocol::job::JobOption;
+use xce_model::Timestamp;
+use xce_model::cluster::HistoryConf;
+use xce_model::job::JobOption;
 
 use super::History;
 use crate::state::{Digest, Job};
@@ -110,8 +110,8 @@ fn trim_events(
 
 #[cfg(test)]
 mod tests {
-    use xce_protocol::JobId;
-    use xce_protocol::job::{Environment, JobSpec, Words};
+    use xce_model::JobId;
+    use xce_model::job::{Environment, JobSpec, Words};
 
     use super::*;
     use crate::state::Archived;

@@ -5,9 +5,9 @@ mod rig;
 use std::fs;
 use std::time::Duration;
 
-use xce_protocol::job::{Attach, Ending, Exit, JobOption, JobSpec, StopCause, Terminal};
+use xce_model::job::{Attach, Ending, Exit, JobOption, JobSpec, StopCause, Terminal};
+use xce_model::units::Size;
 use xce_protocol::message::{Action, InputData};
-use xce_protocol::units::Size;
 
 use super::pool::Tidings;
 use crate::account::Account;

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use mio::{Events, Poll};
 use tempfile::TempDir;
-use xce_protocol::job::{Environment, JobOption, JobSpec, Outcome, parse_option};
-use xce_protocol::message::{Action, Grant, Plan};
-use xce_protocol::{AttemptId, JobId, Timestamp};
+use xce_model::job::{JobOption, JobSpec, Outcome, parse_option};
+use xce_model::{AttemptId, JobId, Timestamp};
+use xce_protocol::message::{Action, Assignment, JobLaunch};
 
 use crate::account::Owner;
 use crate::channel::{Command, Launch, Notice, Site};
@@ -95,12 +95,12 @@ impl Rig {
         let is_attached = spec.options.attach().is_some();
         spec.options.retain(|option| !is_attached || !matches!(option, JobOption::Stdout(_)));
         let (mem, time_limit) = (spec.options.mem(), spec.options.time());
-        let (spec, environment) = (spec.into(), Environment::capture().into());
-        let plan = Arc::new(Plan { spec, environment, ..crate::ledger::tests::plan(1) });
+        let (spec, environment) = (spec.into(), xce_system::capture_environment().into());
+        let plan = Arc::new(JobLaunch { spec, environment, ..crate::ledger::tests::plan(1) });
         self.attempt.index += 1;
         let launch = Launch {
             attempt: self.attempt,
-            grant: Grant { cpus: 1, mem, gpus: Vec::new(), time_limit, seat: None },
+            grant: Assignment { cpus: 1, mem, gpus: Vec::new(), time_limit, membership: None },
             at: Timestamp::now(),
             segment: self.journal.assign(self.attempt).unwrap(),
             cpus: Vec::new(),
@@ -194,7 +194,7 @@ impl Rig {
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        self.pool.broadcast(&Command::Act(Action::Stop(xce_protocol::job::StopCause::Superseded)));
+        self.pool.broadcast(&Command::Act(Action::Stop(xce_model::job::StopCause::Superseded)));
         self.pool.close();
     }
 }

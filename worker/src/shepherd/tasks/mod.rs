@@ -12,9 +12,10 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
-use xce_protocol::job::Exit;
-use xce_protocol::message::{Answer, Errand, FaultKind};
-use xce_protocol::signal::Signal;
+use xce_model::fault::FaultKind;
+use xce_model::job::Exit;
+use xce_model::signal::Signal;
+use xce_protocol::message::{Answer, StepRequest};
 
 use crate::processes::Pid;
 use set::TaskSet;
@@ -40,7 +41,7 @@ pub struct Crew<'a> {
     pub workshop: Option<Workshop<'a>>,
     sets: BTreeMap<u32, TaskSet>,
     /// With their tickets and their sets' numbers, in the order of arrival.
-    errands: Vec<(u64, u32, Errand)>,
+    errands: Vec<(u64, u32, StepRequest)>,
     answers: Vec<(u64, Answer)>,
     refuse_at: Option<Instant>,
 }
@@ -50,7 +51,7 @@ impl Crew<'_> {
         self.sets.is_empty() && self.errands.is_empty() && self.answers.is_empty()
     }
 
-    pub fn handle_errand(&mut self, ticket: u64, set: u32, errand: Errand) {
+    pub fn handle_errand(&mut self, ticket: u64, set: u32, errand: StepRequest) {
         self.errands.push((ticket, set, errand));
     }
 
@@ -84,7 +85,7 @@ impl Crew<'_> {
     pub fn advance(&mut self, readiness: Readiness, kill_grace: Duration) -> Vec<(u64, Answer)> {
         let now = Instant::now();
         for (ticket, number, errand) in std::mem::take(&mut self.errands) {
-            if let Errand::Launch(launch) = &errand
+            if let StepRequest::Launch(launch) = &errand
                 && !self.sets.contains_key(&number)
                 && let (Readiness::Ready(cgroup), Some(workshop)) = (readiness, &self.workshop)
             {

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use xce_protocol::job::Exit;
-use xce_protocol::message::{Answer, FaultKind, Reply, TaskNews};
+use xce_model::fault::FaultKind;
+use xce_model::job::Exit;
+use xce_protocol::message::{Answer, Reply, TaskReport};
 
 /// With this much output unconfirmed, tasks that write more block.
 const UNREAD_BYTES: usize = 1 << 20;
@@ -17,7 +18,7 @@ const GATHERING: Duration = Duration::from_millis(10);
 pub struct NewsLog {
     /// The number of the first entry.
     first: u64,
-    entries: VecDeque<TaskNews>,
+    entries: VecDeque<TaskReport>,
     bytes: usize,
     /// The tickets of the reads that wait. Only the last can be of a connection that is still
     /// there.
@@ -25,14 +26,17 @@ pub struct NewsLog {
     due: Option<Instant>,
 }
 
-fn weight(news: &TaskNews) -> usize {
-    size_of::<TaskNews>() + if let TaskNews::Output { bytes, .. } = news { bytes.len() } else { 0 }
+fn weight(news: &TaskReport) -> usize {
+    size_of::<TaskReport>()
+        + if let TaskReport::Output { bytes, .. } = news { bytes.len() } else { 0 }
 }
 
 impl NewsLog {
-    pub fn push(&mut self, news: TaskNews) {
-        let can_wait =
-            matches!(news, TaskNews::Started { .. } | TaskNews::Ended { exit: Exit::Code(0), .. });
+    pub fn push(&mut self, news: TaskReport) {
+        let can_wait = matches!(
+            news,
+            TaskReport::Started { .. } | TaskReport::Ended { exit: Exit::Code(0), .. }
+        );
         let due = Instant::now() + if can_wait { GATHERING } else { Duration::ZERO };
         self.due = Some(self.due.map_or(due, |earlier| earlier.min(due)));
         self.bytes += weight(&news);
@@ -71,7 +75,7 @@ impl NewsLog {
     pub fn answer_reads(&mut self, answers: &mut Vec<(u64, Answer)>) {
         if self.deadline().is_some_and(|due| due <= Instant::now()) {
             let mut bytes = 0;
-            let fits = |news: &&TaskNews| {
+            let fits = |news: &&TaskReport| {
                 let before = bytes;
                 bytes += weight(news);
                 before < ANSWER_BYTES
@@ -105,7 +109,7 @@ mod tests {
     #[test]
     fn news_is_repeated_until_it_is_confirmed_and_holds_output_back_meanwhile() {
         let mut log = NewsLog::default();
-        let output = |rank| TaskNews::Output {
+        let output = |rank| TaskReport::Output {
             rank,
             stream: Stream::Stdout,
             bytes: vec![0; UNREAD_BYTES / 2].into(),

@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 
 use bstr::{BString, ByteSlice};
-use xce_protocol::limits::PMI_BYTES;
+use xce_model::limits::PMI_BYTES;
 use xce_protocol::message::Puts;
 
 const KEY_BYTES: usize = 64;

@@ -5,11 +5,10 @@ use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use xce_protocol::job::Exit;
-use xce_protocol::message::{
-    Answer, Errand, Fault, FaultKind, Reply, Sharing, Stream, TaskLaunch, TaskNews,
-};
-use xce_protocol::signal::Signal;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::Exit;
+use xce_model::signal::Signal;
+use xce_protocol::message::{Answer, Reply, Sharing, StepRequest, Stream, TaskLaunch, TaskReport};
 
 use super::news::NewsLog;
 use super::pmi::{BARRIER_OUT, Pmi};
@@ -54,8 +53,8 @@ impl TaskSet {
         let (mut tasks, mut log) = (Vec::new(), NewsLog::default());
         for (rank, started) in workshop.start(number, launch, cgroup) {
             log.push(match &started {
-                Ok(task) => TaskNews::Started { rank, pid: task.pid as u32 },
-                Err(cause) => TaskNews::Failed { rank, cause: cause.clone() },
+                Ok(task) => TaskReport::Started { rank, pid: task.pid as u32 },
+                Err(cause) => TaskReport::Failed { rank, cause: cause.clone() },
             });
             tasks.extend(started);
         }
@@ -80,20 +79,20 @@ impl TaskSet {
     pub fn handle_errand(
         &mut self,
         ticket: u64,
-        errand: Errand,
+        errand: StepRequest,
         end_of_grace: Instant,
     ) -> Option<Answer> {
         match errand {
-            Errand::Launch(_) => return self.log.handle_read(ticket, 0),
-            Errand::Read { from } => return self.log.handle_read(ticket, from),
-            Errand::Signal { serial, signal } if self.signals_sent.insert(serial) => {
+            StepRequest::Launch(_) => return self.log.handle_read(ticket, 0),
+            StepRequest::Read { from } => return self.log.handle_read(ticket, from),
+            StepRequest::Signal { serial, signal } if self.signals_sent.insert(serial) => {
                 self.signal(signal)
             }
-            Errand::Stop if !self.is_stopped => {
+            StepRequest::Stop if !self.is_stopped => {
                 (self.is_stopped, self.kill_at) = (true, Some(end_of_grace));
                 self.signal_trees(&[libc::SIGTERM, libc::SIGCONT]);
             }
-            Errand::Input { offset, bytes } => {
+            StepRequest::Input { offset, bytes } => {
                 let repeated =
                     self.accepted.saturating_sub(offset).min(bytes.len() as u64) as usize;
                 self.accepted = self.accepted.max(offset.saturating_add(bytes.len() as u64));
@@ -102,8 +101,8 @@ impl TaskSet {
                 self.writers.push(ticket);
                 return None;
             }
-            Errand::EndInput => self.input_has_ended = true,
-            Errand::Release { round, puts } if round == self.rounds && self.is_at_barrier => {
+            StepRequest::EndInput => self.input_has_ended = true,
+            StepRequest::Release { round, puts } if round == self.rounds && self.is_at_barrier => {
                 (self.rounds, self.is_at_barrier) = (round + 1, false);
                 self.pmi.learn(&puts);
                 for task in &mut self.tasks {
@@ -111,7 +110,10 @@ impl TaskSet {
                     task.reply(BARRIER_OUT);
                 }
             }
-            Errand::Signal { .. } | Errand::Stop | Errand::Release { .. } | Errand::Measure => {}
+            StepRequest::Signal { .. }
+            | StepRequest::Stop
+            | StepRequest::Release { .. }
+            | StepRequest::Measure => {}
         }
         Some(Ok(Reply::Done))
     }
@@ -131,7 +133,7 @@ impl TaskSet {
         for stream in [Stream::Stdout, Stream::Stderr] {
             (0..LAST_READS).all(|_| task.read_output(stream, &mut self.log));
         }
-        self.log.push(TaskNews::Ended { rank: task.rank, exit });
+        self.log.push(TaskReport::Ended { rank: task.rank, exit });
         if self.tasks.is_empty() {
             self.log.hurry();
         }
@@ -215,7 +217,7 @@ impl TaskSet {
         }
         let all_wait = !self.tasks.is_empty() && self.tasks.iter().all(|task| task.is_in_barrier);
         if all_wait && !std::mem::replace(&mut self.is_at_barrier, true) {
-            self.log.push(TaskNews::Barrier { puts: self.pmi.take_fresh() });
+            self.log.push(TaskReport::Barrier { puts: self.pmi.take_fresh() });
         }
         if self.kill_at.take_if(|at| *at <= now).is_some() {
             self.kill();

@@ -6,11 +6,10 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use xce_protocol::job::paths::Writer;
-use xce_protocol::job::{Sink, variables};
+use xce_model::job::paths::Writer;
+use xce_model::job::{Sink, variables};
+use xce_model::text::printable;
 use xce_protocol::message::{Sharing, TaskLaunch};
-use xce_protocol::system;
-use xce_protocol::text::inert;
 
 use super::task::Task;
 use crate::channel::{Launch, Setup};
@@ -75,7 +74,7 @@ impl Workshop<'_> {
         let mut own: Vec<_> = given.map(|entry| c_string(entry.to_vec())).collect();
         own.extend(self.recipe.job_variables.iter().chain(&self.variables).cloned());
         own.push(variable("PWD", cwd.to_bytes()));
-        if launch.sharing == Sharing::Launcher && self.setup.site.host != system::host_name() {
+        if launch.sharing == Sharing::Launcher && self.setup.site.host != xce_system::host_name() {
             // Open MPI names shared memory after the machine, which other workers may be on too.
             let tmpdir = value_of(&own, variables::TMPDIR);
             own.extend(
@@ -155,7 +154,11 @@ impl Mould<'_> {
                 Step::Prepare | Step::Execute => ("run", program),
                 Step::EnterFolder => ("enter the folder", &self.cwd),
             };
-            format!("cannot {verb} {}: {}", inert(path.to_bytes()), io::Error::from(failure.errno))
+            format!(
+                "cannot {verb} {}: {}",
+                printable(path.to_bytes()),
+                io::Error::from(failure.errno)
+            )
         })?;
         let (unwritten, request) = Default::default();
         Ok(Task {
@@ -186,7 +189,7 @@ impl Mould<'_> {
                 );
                 let file = with_umask(recipe.umask, || open_output(as_path(&path), false));
                 let file =
-                    file.map_err(|error| format!("cannot write {}: {error}", inert(&path)))?;
+                    file.map_err(|error| format!("cannot write {}: {error}", printable(&path)))?;
                 Ok((None, Some(file.into())))
             }
         }
@@ -210,7 +213,7 @@ impl Mould<'_> {
         ];
         let mut all = Vec::new();
         if let Some(socket) = pmi {
-            let slots = grant.seat.as_ref().map_or(1, |seat| seat.slots).max(1);
+            let slots = grant.membership.as_ref().map_or(1, |membership| membership.slots).max(1);
             numbers.extend([
                 (variables::CPUS, grant.cpus / slots),
                 (variables::PMI_FD, socket.as_raw_fd() as u32),

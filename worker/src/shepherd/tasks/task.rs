@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use bstr::ByteSlice;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use xce_protocol::message::{Stream, TaskNews};
+use xce_protocol::message::{Stream, TaskReport};
 
 use super::news::{ANSWER_BYTES, NewsLog};
 use super::pmi::{LINE_BYTES, Pmi, Response};
@@ -64,7 +64,7 @@ impl Task {
         let has_more = read_more(&mut self.outputs[stream as usize], &mut bytes);
         if has_more {
             bytes.shrink_to_fit();
-            log.push(TaskNews::Output { rank: self.rank, stream, bytes: bytes.into() });
+            log.push(TaskReport::Output { rank: self.rank, stream, bytes: bytes.into() });
         }
         has_more
     }
@@ -88,7 +88,7 @@ impl Task {
             match pmi.respond(&self.request[..end]) {
                 Response::Line(line) => self.reply(&line),
                 Response::EnterBarrier => self.is_in_barrier = true,
-                Response::Abort(code) => log.push(TaskNews::Aborted { rank: self.rank, code }),
+                Response::Abort(code) => log.push(TaskReport::Aborted { rank: self.rank, code }),
                 Response::Nothing => {}
             }
             self.request.drain(..=end);

@@ -1,0 +1,35 @@
+//! What a job is, from the options that describe it to the record of how it ended.
+
+mod container;
+mod environment;
+mod flow;
+mod function;
+mod info;
+mod layout;
+mod options;
+mod outcome;
+mod parse;
+pub mod paths;
+mod roster;
+mod script;
+mod spec;
+
+pub use container::{ImageKind, Runtime, require_runtime};
+pub use environment::{Environment, ResourceLimit, Words, variables};
+pub use flow::{
+    Definition, Digest, Files, FlowId, FlowOutput, FlowStep, FlowStepInfo, Reuse, check_submission,
+};
+pub use function::{Call, CallResult, Calls, Function};
+pub use info::{
+    AttemptInfo, Checkpoints, Controlled, Counts, Explanation, Fact, JobDetail, JobInfo, JobState,
+    Reason, Submitted,
+};
+pub use layout::{Extent, Layout, Placements, Portion};
+pub use options::{
+    Array, Attach, Condition, Dependency, JobOption, Options, Requirement, Sink, Terminal,
+};
+pub use outcome::{Ending, Exit, Outcome, StopCause};
+pub use parse::{OPTIONS, OptionSyntax, parse_option};
+pub use roster::{Member, MemberInfo, Roster};
+pub use script::{Script, interpreter_words};
+pub use spec::JobSpec;

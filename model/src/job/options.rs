@@ -1,0 +1,323 @@
+//! A job's options: a list of tagged values, so that new ones leave stored jobs readable.
+
+use std::mem::discriminant;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bstr::BString;
+use serde::{Deserialize, Serialize};
+
+use super::{Extent, Files, FlowStep, Function};
+use crate::signal::Signal;
+use crate::time::When;
+use crate::units::{Gpus, Size};
+use crate::{IndexSet, JobRef};
+
+/// Only grows at the end. [`super::OPTIONS`] says what each one means.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum JobOption {
+    Name(BString),
+    Queue(String),
+    Cpus(u32),
+    Mem(Size),
+    Disk(Size),
+    Gpus(Gpus),
+    Resource(Box<(String, u64)>),
+    Require(Box<Requirement>),
+    Type(String),
+    Exclusive,
+    Time(Duration),
+    Priority(i32),
+    Hold,
+    Array(Box<Array>),
+    After(Box<Dependency>),
+    Begin(When),
+    Retries(u32),
+    RetryDelay(Duration),
+    /// In percent of the last attempt's memory.
+    MemGrowth(u32),
+    NoRequeue,
+    Now,
+    Key(BString),
+    /// `NAME=value`.
+    Env(BString),
+    Cwd(BString),
+    Stdout(Sink),
+    Stderr(Sink),
+    PreExec(BString),
+    PostExec(BString),
+    CheckpointSignal(Signal),
+    CheckpointEvery(Duration),
+    CheckpointBefore(Duration),
+    CheckpointDir(BString),
+    Account(BString),
+    Comment(BString),
+    /// Set by `xcectl run`: streams without a [`Sink`] go to the client instead of a file.
+    Attach(Attach),
+    /// Called in place of a command.
+    Function(Box<Function>),
+    /// The function's bytes in.
+    Input(BString),
+    Image(BString),
+    /// These two are set by a workflow.
+    FlowStep(Box<FlowStep>),
+    Files(Box<Files>),
+    Nodes(Extent),
+    Tasks(Extent),
+    TasksPerNode(u32),
+    Replace(u32),
+    KeepOpen,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Array {
+    pub indexes: IndexSet,
+    /// The most elements that may run at once.
+    pub throttle: Option<u32>,
+}
+
+/// A condition on a host's labels. The label `host` is always the host's name.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Requirement {
+    pub label: String,
+    /// Any one of these will do.
+    pub values: Vec<String>,
+    /// The label must have none of the values instead.
+    pub negated: bool,
+}
+
+impl Requirement {
+    pub const HOST_LABEL: &str = "host";
+
+    pub fn is_met_by(&self, value: Option<&str>) -> bool {
+        value.is_some_and(|value| self.values.iter().any(|wanted| wanted == value)) != self.negated
+    }
+}
+
+impl std::fmt::Display for Requirement {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let operator = if self.negated { "!=" } else { "=" };
+        write!(f, "{}{operator}{}", self.label, self.values.join(","))
+    }
+}
+
+/// Every one of `jobs` must meet the condition.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Dependency {
+    pub condition: Condition,
+    pub jobs: Vec<JobRef>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Condition {
+    /// It is done.
+    Ok,
+    /// It has ended.
+    Any,
+    /// It has ended and is not done.
+    Fail,
+    /// Its element with the same index is done.
+    Each,
+    /// It is done, and its post-exec commands succeeded.
+    Post,
+}
+
+impl Condition {
+    pub fn option_name(self) -> &'static str {
+        match self {
+            Self::Ok => "after-ok",
+            Self::Any => "after-any",
+            Self::Fail => "after-fail",
+            Self::Each => "after-each",
+            Self::Post => "after-post",
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Sink {
+    Discard,
+    /// A pattern for [`super::paths`].
+    File(BString),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Attach {
+    Pipes,
+    Pty(Terminal),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terminal {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+impl JobOption {
+    /// Whether this takes the place of `other`, rather than adding to it.
+    pub fn replaces(&self, other: &Self) -> bool {
+        fn variable(entry: &[u8]) -> Option<&[u8]> {
+            entry.split(|&byte| byte == b'=').next()
+        }
+        match (self, other) {
+            (Self::Resource(new), Self::Resource(old)) => new.0 == old.0,
+            (Self::Require(new), Self::Require(old)) => {
+                (&new.label, new.negated) == (&old.label, old.negated)
+            }
+            (Self::Env(new), Self::Env(old)) => variable(new) == variable(old),
+            (Self::After(new), Self::After(old)) => new == old,
+            _ => discriminant(self) == discriminant(other),
+        }
+    }
+}
+
+/// Copies share their list until one is changed.
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+pub struct Options(Arc<Vec<JobOption>>);
+
+impl<'de> Deserialize<'de> for Options {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        // Twice the limit, as a queue's defaults come on top of a user's options.
+        let list = crate::limits::at_most::<_, _, { 2 * crate::limits::JOB_OPTIONS }>(deserializer);
+        list.map(|list| Self(Arc::new(list)))
+    }
+}
+
+/// Defines a getter for each option that occurs at most once.
+macro_rules! getters {
+    ($($name:ident: $variant:ident -> $(&$borrowed:ty)? $(=$copied:ty)?;)*) => {
+        $(getters!(@one $name $variant $(&$borrowed)? $(=$copied)?);)*
+    };
+    (@one $name:ident $variant:ident &$borrowed:ty) => {
+        pub fn $name(&self) -> Option<&$borrowed> {
+            self.iter().find_map(|option| -> Option<&$borrowed> {
+                if let JobOption::$variant(value) = option { Some(value) } else { None }
+            })
+        }
+    };
+    (@one $name:ident $variant:ident =$copied:ty) => {
+        pub fn $name(&self) -> Option<$copied> {
+            self.iter().find_map(|option| {
+                if let JobOption::$variant(value) = option { Some(*value) } else { None }
+            })
+        }
+    };
+}
+
+impl Options {
+    /// Adds an option in place of any earlier one for the same thing, so the last word wins.
+    pub fn set(&mut self, option: JobOption) {
+        let list = Arc::make_mut(&mut self.0);
+        list.retain(|old| !option.replaces(old));
+        list.push(option);
+    }
+
+    pub fn retain(&mut self, keep: impl FnMut(&JobOption) -> bool) {
+        Arc::make_mut(&mut self.0).retain(keep);
+    }
+
+    pub fn iter(&self) -> std::slice::Iter<'_, JobOption> {
+        self.0.iter()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Whether an option without a value, such as [`JobOption::Hold`], is set.
+    pub fn has(&self, flag: JobOption) -> bool {
+        self.0.contains(&flag)
+    }
+
+    getters! {
+        name: Name -> &BString;
+        queue: Queue -> &str;
+        cpus: Cpus -> =u32;
+        mem: Mem -> =Size;
+        disk: Disk -> =Size;
+        gpus: Gpus -> =Gpus;
+        task_type: Type -> &str;
+        time: Time -> =Duration;
+        priority: Priority -> =i32;
+        array: Array -> &Array;
+        begin: Begin -> =When;
+        retries: Retries -> =u32;
+        retry_delay: RetryDelay -> =Duration;
+        mem_growth: MemGrowth -> =u32;
+        key: Key -> &BString;
+        cwd: Cwd -> &BString;
+        stdout: Stdout -> &Sink;
+        stderr: Stderr -> &Sink;
+        pre_exec: PreExec -> &BString;
+        post_exec: PostExec -> &BString;
+        checkpoint_signal: CheckpointSignal -> =Signal;
+        checkpoint_every: CheckpointEvery -> =Duration;
+        checkpoint_before: CheckpointBefore -> =Duration;
+        checkpoint_dir: CheckpointDir -> &BString;
+        account: Account -> &BString;
+        comment: Comment -> &BString;
+        attach: Attach -> =Attach;
+        nodes: Nodes -> =Extent;
+        tasks: Tasks -> =Extent;
+        tasks_per_node: TasksPerNode -> =u32;
+        replace: Replace -> =u32;
+        function: Function -> &Function;
+        input: Input -> &BString;
+        image: Image -> &BString;
+        step: FlowStep -> &FlowStep;
+        files: Files -> &Files;
+    }
+
+    pub fn resources(&self) -> impl Iterator<Item = &(String, u64)> {
+        self.iter().filter_map(|option| match option {
+            JobOption::Resource(resource) => Some(&**resource),
+            _ => None,
+        })
+    }
+
+    pub fn requirements(&self) -> impl Iterator<Item = &Requirement> {
+        self.iter().filter_map(|option| match option {
+            JobOption::Require(requirement) => Some(&**requirement),
+            _ => None,
+        })
+    }
+
+    pub fn dependencies(&self) -> impl Iterator<Item = (Condition, JobRef)> {
+        let lists = self.iter().filter_map(|option| match option {
+            JobOption::After(dependency) => Some(dependency),
+            _ => None,
+        });
+        lists.flat_map(|list| list.jobs.iter().map(|&job| (list.condition, job)))
+    }
+
+    /// The `NAME=value` entries of `--env`.
+    pub fn variables(&self) -> impl Iterator<Item = &BString> {
+        self.iter().filter_map(|option| match option {
+            JobOption::Env(entry) => Some(entry),
+            _ => None,
+        })
+    }
+}
+
+impl Extend<JobOption> for Options {
+    fn extend<I: IntoIterator<Item = JobOption>>(&mut self, options: I) {
+        options.into_iter().for_each(|option| self.set(option));
+    }
+}
+
+impl FromIterator<JobOption> for Options {
+    fn from_iter<I: IntoIterator<Item = JobOption>>(options: I) -> Self {
+        let mut all = Self::default();
+        all.extend(options);
+        all
+    }
+}
+
+impl IntoIterator for Options {
+    type Item = JobOption;
+    type IntoIter = std::vec::IntoIter<JobOption>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        Arc::unwrap_or_clone(self.0).into_iter()
+    }
+}

@@ -1,0 +1,262 @@
+//! The one parser of job options, for the command line, script directives and the C library.
+
+use std::str::FromStr;
+
+use bstr::ByteSlice;
+
+use super::{Array, Condition, Dependency, JobOption, Requirement, Sink};
+use crate::text::{printable, suggestion};
+use crate::units::parse_duration;
+use crate::{Invalid, indexes, invalid};
+
+/// How one option is written.
+pub struct OptionSyntax {
+    /// Without the dashes.
+    pub name: &'static str,
+    /// What help calls its value. A flag has none.
+    pub value_name: Option<&'static str>,
+    pub help: &'static str,
+    parse: fn(&[u8]) -> Result<JobOption, Invalid>,
+}
+
+const fn option(
+    name: &'static str,
+    value_name: &'static str,
+    help: &'static str,
+    parse: fn(&[u8]) -> Result<JobOption, Invalid>,
+) -> OptionSyntax {
+    let value_name = if value_name.is_empty() { None } else { Some(value_name) };
+    OptionSyntax { name, value_name, help, parse }
+}
+
+#[rustfmt::skip]
+pub const OPTIONS: &[OptionSyntax] = &[
+    option("name", "NAME", "The job's name [default: the program's]",
+        |v| Ok(JobOption::Name(v.into()))),
+    option("queue", "QUEUE", "The queue to wait in [default: the first]",
+        |v| Ok(JobOption::Queue(text(v)?.into()))),
+    option("cpus", "N", "CPUs for each task [default: 1]",
+        |v| number(v).map(JobOption::Cpus)),
+    option("mem", "SIZE", "Memory for each task, such as 512M or 4G; more ends it",
+        |v| text(v)?.parse().map(JobOption::Mem)),
+    option("disk", "SIZE", "Scratch space to set aside for each task",
+        |v| text(v)?.parse().map(JobOption::Disk)),
+    option("gpus", "N", "GPUs for each task, or a share of one, such as 0.5",
+        |v| text(v)?.parse().map(JobOption::Gpus)),
+    option("resource", "NAME=N", "A counted resource, such as a licence; may be repeated",
+        resource),
+    option("require", "K=V", "A label that the host must have; also K=V1,V2 and K!=V; may be repeated",
+        requirement),
+    option("type", "TYPE", "A task type: runs only on hosts that serve it, at their cost",
+        |v| Ok(JobOption::Type(text(v)?.into()))),
+    option("nodes", "N|MIN:MAX", "Hosts to run on; with a range, the command runs on each and the job is elastic",
+        |v| text(v)?.parse().map(JobOption::Nodes)),
+    option("tasks", "N|MIN:MAX", "Tasks in all; with a range, the command runs as each and the job is elastic",
+        |v| text(v)?.parse().map(JobOption::Tasks)),
+    option("tasks-per-node", "N", "Tasks on each host, or with --tasks the most",
+        |v| number(v).map(JobOption::TasksPerNode)),
+    option("replace", "N", "Replaces up to N failed members of an elastic job [default: one ends it]",
+        |v| number(v).map(JobOption::Replace)),
+    option("keep-open", "", "Keeps an elastic job open for a resize once its members have exited",
+        |_| Ok(JobOption::KeepOpen)),
+    option("exclusive", "", "Takes whole hosts",
+        |_| Ok(JobOption::Exclusive)),
+    option("time", "TIME", "Time limit, such as 90s, 2h30m or 1:30:00",
+        |v| parse_duration(text(v)?).map(JobOption::Time)),
+    option("priority", "N", "Higher starts sooner within the queue [default: 0]",
+        |v| number(v).map(JobOption::Priority)),
+    option("hold", "", "Waits until it is released",
+        |_| Ok(JobOption::Hold)),
+    option("array", "INDEXES", "One element for each index, such as 1-100:2,7; %4 at the end runs 4 at a time",
+        array),
+    option("after-ok", "IDS", "Starts once these jobs are done",
+        |v| after(Condition::Ok, v)),
+    option("after-any", "IDS", "Starts once these jobs have ended in any way",
+        |v| after(Condition::Any, v)),
+    option("after-fail", "IDS", "Starts once these jobs have failed or been cancelled",
+        |v| after(Condition::Fail, v)),
+    option("after-each", "IDS", "Each element starts once the same element of these arrays is done",
+        |v| after(Condition::Each, v)),
+    option("after-post", "IDS", "Starts once these jobs are done and their post-exec succeeded",
+        |v| after(Condition::Post, v)),
+    option("begin", "WHEN", "Starts no sooner than +10m, 22:00 or 2030-01-31T22:00",
+        |v| text(v)?.parse().map(JobOption::Begin)),
+    option("retries", "N", "Runs again up to N times after a failure",
+        |v| number(v).map(JobOption::Retries)),
+    option("retry-delay", "TIME", "The wait before the first retry, which then doubles [default: 1s]",
+        |v| parse_duration(text(v)?).map(JobOption::RetryDelay)),
+    option("mem-growth", "F", "After running out of memory, runs again with F times as much",
+        mem_growth),
+    option("no-requeue", "", "Never runs again because its host left or it was preempted",
+        |_| Ok(JobOption::NoRequeue)),
+    option("now", "", "Starts at once, or is refused with the reason",
+        |_| Ok(JobOption::Now)),
+    option("key", "KEY", "Makes the submission safe to repeat: the same key gives the same job",
+        |v| Ok(JobOption::Key(v.into()))),
+    option("env", "K=V", "Sets a variable; may be repeated",
+        |v| Ok(JobOption::Env(v.into()))),
+    option("cwd", "DIR", "The folder to run in [default: this one]",
+        |v| Ok(JobOption::Cwd(v.into()))),
+    option("stdout", "PATH", "Where output goes, or none; %j is the id, %a the index [default: xce-%j.out]",
+        |v| Ok(JobOption::Stdout(sink(v)))),
+    option("stderr", "PATH", "Where errors go, or none [default: with the output]",
+        |v| Ok(JobOption::Stderr(sink(v)))),
+    option("pre-exec", "CMD", "A shell command to run first; if it fails, the job waits again",
+        |v| Ok(JobOption::PreExec(v.into()))),
+    option("post-exec", "CMD", "A shell command to run afterwards, however the job ended",
+        |v| Ok(JobOption::PostExec(v.into()))),
+    option("checkpoint-signal", "SIG", "The signal that asks the job to write a checkpoint",
+        |v| text(v)?.parse().map(JobOption::CheckpointSignal)),
+    option("checkpoint-every", "TIME", "Asks for a checkpoint this often",
+        |v| parse_duration(text(v)?).map(JobOption::CheckpointEvery)),
+    option("checkpoint-before", "TIME", "Asks for a checkpoint this long before the time limit, and before its host drains or stops",
+        |v| parse_duration(text(v)?).map(JobOption::CheckpointBefore)),
+    option("checkpoint-dir", "DIR", "The folder for checkpoints [default: xce-%j.checkpoint]",
+        |v| Ok(JobOption::CheckpointDir(v.into()))),
+    option("account", "NAME", "A label for accounting",
+        |v| Ok(JobOption::Account(v.into()))),
+    option("comment", "TEXT", "A note that is kept with the job",
+        |v| Ok(JobOption::Comment(v.into()))),
+    option("image", "IMAGE", "Runs in a container: FILE.sif, ./FOLDER, docker://NAME, or a name that Podman knows",
+        |v| Ok(JobOption::Image(v.trim_ascii().into()))),
+    option("function", "LIB:SYMBOL", "Calls this function of a shared object, in place of a command",
+        |v| super::Function::parse(v).map(|function| JobOption::Function(function.into()))),
+    option("input", "TEXT", "The bytes that the function gets",
+        |v| Ok(JobOption::Input(v.into()))),
+];
+
+impl OptionSyntax {
+    /// Takes the name with or without its dashes, in any letter case, and with `_` for `-`.
+    pub fn find(name: &str) -> Result<&'static Self, Invalid> {
+        let plain = name.trim_start_matches('-').to_ascii_lowercase().replace('_', "-");
+        OPTIONS.iter().find(|syntax| syntax.name == plain).ok_or_else(|| {
+            let near = suggestion(&plain, OPTIONS.iter().map(|syntax| syntax.name));
+            invalid!("unknown job option `{}`{near}", printable(name))
+        })
+    }
+
+    /// A flag takes no value, or `true`. Errors start with the option's name.
+    pub fn parse(&self, value: Option<&[u8]>) -> Result<JobOption, Invalid> {
+        let is_yes =
+            |value: &[u8]| matches!(&value.to_ascii_lowercase()[..], b"" | b"1" | b"true" | b"yes");
+        match (self.value_name, value) {
+            (Some(_), Some(value)) => (self.parse)(value),
+            (Some(value_name), None) => Err(invalid!("needs a value ({value_name})")),
+            (None, Some(value)) if !is_yes(value) => Err(invalid!("takes no value")),
+            (None, _) => (self.parse)(b""),
+        }
+        .and_then(|option| option.check().map(|()| option))
+        .map_err(|cause| invalid!("--{}: {cause}", self.name))
+    }
+}
+
+/// Parses one option, given by name.
+pub fn parse_option(name: &str, value: Option<&[u8]>) -> Result<JobOption, Invalid> {
+    OptionSyntax::find(name)?.parse(value)
+}
+
+fn text(value: &[u8]) -> Result<&str, Invalid> {
+    value.to_str().map(str::trim).map_err(|_| invalid!("\"{}\" is not UTF-8", printable(value)))
+}
+
+fn number<T: FromStr>(value: &[u8]) -> Result<T, Invalid> {
+    text(value)?
+        .parse()
+        .map_err(|_| invalid!("\"{}\" is not a whole number in range", printable(value)))
+}
+
+fn sink(value: &[u8]) -> Sink {
+    match value.eq_ignore_ascii_case(b"none") || value == b"/dev/null" {
+        true => Sink::Discard,
+        false => Sink::File(value.into()),
+    }
+}
+
+fn resource(value: &[u8]) -> Result<JobOption, Invalid> {
+    let (name, count) = value.split_once_str("=").unwrap_or((value, b"1"));
+    Ok(JobOption::Resource(Box::new((text(name)?.into(), number(count)?))))
+}
+
+fn requirement(value: &[u8]) -> Result<JobOption, Invalid> {
+    let (label, values) =
+        text(value)?.split_once('=').ok_or_else(|| invalid!("write it as LABEL=VALUE"))?;
+    Ok(JobOption::Require(Box::new(Requirement {
+        label: label.trim_end_matches('!').trim().into(),
+        values: values.split(',').map(|value| value.trim().into()).collect(),
+        negated: label.ends_with('!'),
+    })))
+}
+
+fn array(value: &[u8]) -> Result<JobOption, Invalid> {
+    let (list, throttle) = match value.split_once_str("%") {
+        Some((list, throttle)) => (list, Some(number(throttle)?)),
+        None => (value, None),
+    };
+    Ok(JobOption::Array(Box::new(Array { indexes: indexes::parse(text(list)?)?, throttle })))
+}
+
+fn after(condition: Condition, value: &[u8]) -> Result<JobOption, Invalid> {
+    let ids = text(value)?.split([',', ':', ' ', '\n']).filter(|id| !id.is_empty());
+    let jobs = ids.map(str::parse).collect::<Result<_, _>>()?;
+    Ok(JobOption::After(Box::new(Dependency { condition, jobs })))
+}
+
+fn mem_growth(value: &[u8]) -> Result<JobOption, Invalid> {
+    let factor: f64 =
+        text(value)?.parse().map_err(|_| invalid!("write a factor, such as 2 or 1.5"))?;
+    Ok(JobOption::MemGrowth((factor * 100.0).round() as u32))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::job::Options;
+
+    fn parse(name: &str, value: &str) -> Result<JobOption, Invalid> {
+        parse_option(name, Some(value.as_bytes()))
+    }
+
+    #[test]
+    fn the_last_word_wins_for_each_thing() {
+        let given = [("cpus", "1"), ("env", "A=1"), ("env", "B=1"), ("CPUS", "4"), ("env", "A=2")];
+        let options: Options =
+            given.iter().map(|(name, value)| parse(name, value).unwrap()).collect();
+        assert_eq!(options.cpus(), Some(4));
+        assert_eq!(options.variables().collect::<Vec<_>>(), ["B=1", "A=2"]);
+    }
+
+    #[test]
+    fn errors_name_the_option_and_the_cause() {
+        for (name, value, message) in [
+            ("cpu", "1", "unknown job option `cpu`; did you mean `cpus`?"),
+            ("cpus", "0", "--cpus: must be at least 1"),
+            ("mem", "4", "--mem: the size 4 has no unit; write 4M or 4G"),
+            ("hold", "false", "--hold: takes no value"),
+            ("array", "1-4%0", "--array: the number after % must be at least 1"),
+            ("after-ok", "", "--after-ok: names no job"),
+            ("env", "XCE_JOB_ID=1", "--env: XCE sets XCE_JOB_ID itself"),
+        ] {
+            assert_eq!(parse(name, value).unwrap_err().0, message);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn any_value_parses_or_gets_an_inert_error(
+            syntax in 0..OPTIONS.len(),
+            value in prop_oneof![
+                any::<Vec<u8>>(),
+                "[-0-9:,%=._+ a-zGM\x1b]{0,12}".prop_map(String::into_bytes),
+            ],
+        ) {
+            if let Err(error) = OPTIONS[syntax].parse(Some(&value)) {
+                prop_assert!(!error.0.chars().any(char::is_control), "{error:?}");
+            }
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! A job as it is submitted, and the checks that both client and controller make on it.
+
+use bstr::{BStr, BString, ByteSlice};
+use serde::{Deserialize, Serialize};
+
+use super::{Condition, JobOption, Layout, Options, Script, Sink, Words, paths, variables};
+use crate::host::check_label;
+use crate::limits::{
+    ARRAY_ELEMENTS, COMMAND_BYTES, JOB_OPTIONS, JOBS_PER_LIST, LABEL_BYTES, SCRIPT_BYTES,
+};
+use crate::text::{check_name, printable};
+use crate::units::{LONGEST_DURATION, Size};
+use crate::{Invalid, invalid};
+
+/// Linux's limit on one argument or variable.
+const WORD_BYTES: usize = 128 * 1024 - 1;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct JobSpec {
+    /// The program and its arguments. With a script, the first word is only the script's name.
+    pub command: Words,
+    pub script: Option<BString>,
+    pub options: Options,
+}
+
+impl JobSpec {
+    pub fn command<W: AsRef<[u8]>>(words: impl IntoIterator<Item = W>) -> Result<Self, Invalid> {
+        Ok(Self { command: Words::new(words)?, ..Self::default() })
+    }
+
+    /// `words` are the script's name and its arguments. The options start as its directives.
+    pub fn script<W: AsRef<[u8]>>(
+        script: Script,
+        words: impl IntoIterator<Item = W>,
+    ) -> Result<Self, Invalid> {
+        Ok(Self { command: Words::new(words)?, script: Some(script.text), options: script.options })
+    }
+
+    /// The name that was given, or else the program's.
+    pub fn name(&self) -> &BStr {
+        let program = || self.command.iter().next()?.rsplit_str("/").next();
+        let given = self.options.name().map(|name| name.as_slice());
+        let symbol = || Some(self.options.function()?.symbol.as_slice());
+        let name = given.or_else(program).or_else(symbol).unwrap_or_default();
+        name[..name.len().min(LABEL_BYTES)].as_bstr()
+    }
+
+    pub fn check(&self) -> Result<(), Invalid> {
+        match self.options.function() {
+            Some(_) => self.check_function()?,
+            None if self.command.iter().next().is_none_or(|program| program.is_empty()) => {
+                return Err(invalid!("the job has no command"));
+            }
+            None if self.options.input().is_some() => {
+                return Err(invalid!("--input is for --function"));
+            }
+            None => {}
+        }
+        within("the command line", self.command.byte_len(), COMMAND_BYTES)?;
+        self.command.iter().try_for_each(|word| within("an argument", word.len(), WORD_BYTES))?;
+        within("the script", self.script.as_ref().map_or(0, |text| text.len()), SCRIPT_BYTES)?;
+        self.options.check()?;
+        Layout::of(&self.options)?;
+        self.check_combination()
+    }
+
+    fn check_function(&self) -> Result<(), Invalid> {
+        if self.command.byte_len() > 0 || self.script.is_some() {
+            return Err(invalid!(
+                "--function takes the place of a command; pass bytes with --input"
+            ));
+        }
+        match self.options.image() {
+            Some(_) => Err(invalid!("--function cannot go with --image")),
+            None => Ok(()),
+        }
+    }
+
+    fn check_combination(&self) -> Result<(), Invalid> {
+        let options = &self.options;
+        let refuse_if =
+            |wrong: bool, why: &str| if wrong { Err(invalid!("{why}")) } else { Ok(()) };
+        let waits = options.has(JobOption::Hold)
+            || options.begin().is_some()
+            || options.dependencies().next().is_some();
+        let sized = options.cpus().is_some() || options.mem().is_some() || options.gpus().is_some();
+        let timed_checkpoints = options.checkpoint_every().or(options.checkpoint_before());
+        refuse_if(
+            options.cwd().is_none_or(|cwd| !cwd.starts_with(b"/")),
+            "the job needs an absolute --cwd",
+        )?;
+        refuse_if(
+            options.has(JobOption::Now) && waits,
+            "--now cannot go with --hold, --begin or a dependency",
+        )?;
+        refuse_if(
+            options.task_type().is_some() && sized,
+            "--type takes its cost from the host, so it cannot go with --cpus, --mem or --gpus",
+        )?;
+        refuse_if(
+            timed_checkpoints.is_some() && options.checkpoint_signal().is_none(),
+            "--checkpoint-every and --checkpoint-before need --checkpoint-signal",
+        )?;
+        refuse_if(
+            options.array().is_none()
+                && options.dependencies().any(|(on, _)| on == Condition::Each),
+            "--after-each pairs the elements of two arrays, so it needs --array",
+        )?;
+        refuse_if(
+            options.attach().is_some() && options.array().is_some(),
+            "`run` follows one process; use `submit --wait` for an array",
+        )
+    }
+}
+
+impl Options {
+    /// Checks each option by itself.
+    pub fn check(&self) -> Result<(), Invalid> {
+        if self.iter().len() > JOB_OPTIONS {
+            return Err(invalid!("a job may have at most {JOB_OPTIONS} options"));
+        }
+        if self.dependencies().count() > JOBS_PER_LIST {
+            return Err(invalid!("a job may depend on at most {JOBS_PER_LIST} others"));
+        }
+        self.iter().try_for_each(JobOption::check)
+    }
+}
+
+impl JobOption {
+    pub(super) fn check(&self) -> Result<(), Invalid> {
+        let require = |holds: bool, why: &str| if holds { Ok(()) } else { Err(invalid!("{why}")) };
+        match self {
+            Self::Name(text) | Self::Key(text) | Self::Account(text) | Self::Cwd(text) => {
+                require(!text.is_empty(), "cannot be empty")?;
+                plain(text, LABEL_BYTES)
+            }
+            Self::Comment(text) => plain(text, LABEL_BYTES),
+            Self::Image(image) => {
+                require(!image.is_empty() && !image.starts_with(b"-"), "must name an image")?;
+                plain(image, LABEL_BYTES)
+            }
+            Self::Function(function) => function.check(),
+            Self::Input(bytes) => {
+                within("the input", bytes.len(), crate::limits::FUNCTION_INPUT_BYTES)
+            }
+            Self::FlowStep(step) => plain(&step.flow_name, crate::limits::NAME_BYTES),
+            Self::Files(files) => {
+                require(files.cache.starts_with('/'), "the cache needs an absolute path")
+            }
+            Self::PreExec(command) | Self::PostExec(command) => plain(command, WORD_BYTES),
+            Self::Stdout(Sink::File(pattern))
+            | Self::Stderr(Sink::File(pattern))
+            | Self::CheckpointDir(pattern) => {
+                plain(pattern, LABEL_BYTES).and_then(|()| paths::check_pattern(pattern))
+            }
+            Self::Queue(name) => check_name("queue", name),
+            Self::Type(name) => check_name("task type", name),
+            Self::Resource(resource) => {
+                check_name("resource", &resource.0)?;
+                require(resource.1 > 0, "the count must be at least 1")
+            }
+            Self::Require(wanted) => check_label(&wanted.label, &wanted.values.join(",")),
+            Self::Cpus(count) | Self::TasksPerNode(count) => {
+                require(*count > 0, "must be at least 1")
+            }
+            Self::Nodes(extent) | Self::Tasks(extent) => extent.check(),
+            Self::Mem(size) => require(size.0 >= 1 << 20, "must be at least 1M"),
+            Self::Gpus(gpus) => require(gpus.is_valid(), "must be whole GPUs, or a share of one"),
+            Self::Time(time) | Self::CheckpointEvery(time) | Self::CheckpointBefore(time) => {
+                require(
+                    time.as_millis() > 0 && *time <= LONGEST_DURATION,
+                    "must be between a millisecond and ten years",
+                )
+            }
+            Self::RetryDelay(time) => {
+                require(*time <= LONGEST_DURATION, "is longer than ten years")
+            }
+            Self::MemGrowth(percent) => {
+                require((110..=10_000).contains(percent), "must be between 1.1 and 100")
+            }
+            Self::CheckpointSignal(signal) => {
+                require(signal.can_be_caught(), "must be a signal that a job can catch")
+            }
+            Self::After(dependency) => require(!dependency.jobs.is_empty(), "names no job"),
+            Self::Array(array) => {
+                require(array.throttle != Some(0), "the number after % must be at least 1")?;
+                match (1..=ARRAY_ELEMENTS).contains(&array.indexes.len()) {
+                    true => Ok(()),
+                    false => Err(invalid!("an array must have 1 to {ARRAY_ELEMENTS} elements")),
+                }
+            }
+            Self::Env(entry) => match entry.split_once_str("=") {
+                None | Some((b"", _)) => Err(invalid!("write it as NAME=value")),
+                Some((name, _))
+                    if variables::is_never_inherited(name)
+                        && name != variables::TMPDIR.as_bytes() =>
+                {
+                    Err(invalid!("XCE sets {} itself", printable(name)))
+                }
+                Some(_) => plain(entry, WORD_BYTES),
+            },
+            Self::Stdout(Sink::Discard)
+            | Self::Stderr(Sink::Discard)
+            | Self::Disk(_)
+            | Self::Priority(_)
+            | Self::Begin(_)
+            | Self::Retries(_)
+            | Self::Replace(_)
+            | Self::KeepOpen
+            | Self::Attach(_)
+            | Self::Exclusive
+            | Self::Hold
+            | Self::NoRequeue
+            | Self::Now => Ok(()),
+        }
+    }
+}
+
+/// Text that must be able to become a C string.
+pub(super) fn plain(text: &[u8], most: usize) -> Result<(), Invalid> {
+    match text.contains(&0) {
+        true => Err(invalid!("cannot hold a NUL byte")),
+        false => within("the value", text.len(), most),
+    }
+}
+
+pub(super) fn within(what: &str, bytes: usize, most: usize) -> Result<(), Invalid> {
+    match bytes > most {
+        true => Err(invalid!("{what} is larger than the limit of {}", Size(most as u64))),
+        false => Ok(()),
+    }
+}

@@ -1,0 +1,38 @@
+//! The types that every part of XCE shares: ids, job options, resources, allocations, settings and
+//! outcomes. Nothing here opens a socket or a file.
+
+pub mod allocations;
+pub mod cluster;
+pub mod event;
+pub mod fault;
+pub mod host;
+pub mod identity;
+pub mod ids;
+pub mod indexes;
+pub mod job;
+pub mod limits;
+pub mod metrics;
+pub mod provision;
+pub mod schedule;
+pub mod signal;
+pub mod text;
+pub mod time;
+pub mod units;
+pub mod users;
+pub mod worker_settings;
+
+pub use bstr::{BStr, BString};
+pub use ids::{AttemptId, JobId, JobRef};
+pub use indexes::IndexSet;
+pub use time::Timestamp;
+
+/// A value that a user wrote and that cannot be used. The text says why, and what would do.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);
+
+/// Builds an [`Invalid`] from a format string.
+#[macro_export]
+macro_rules! invalid {
+    ($($format:tt)*) => { $crate::Invalid(format!($($format)*)) };
+}

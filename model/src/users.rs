@@ -1,0 +1,70 @@
+//! What keeps the users of one cluster apart.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::identity::CredentialId;
+use crate::units::{Size, Span};
+
+/// Where `xcectl login` looks for a worker that will vouch for its user.
+pub const LOGIN_SOCKET: &str = "/run/xce/login.sock";
+
+/// The `[users]` table. Each limit is for one user.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct UsersConf {
+    pub root_jobs: bool,
+    /// The highest `--priority` for anyone but an administrator.
+    pub max_priority: i32,
+    pub max_connections: u32,
+    /// In a second. Further ones wait.
+    pub max_request_rate: u32,
+    /// Jobs that have not ended, with an array as one.
+    pub max_pending_jobs: u64,
+    /// The size of those jobs' scripts, commands, options and environments.
+    pub max_pending_size: Size,
+    pub idle_timeout: Span,
+    /// How long a credential lasts from its issue or its latest renewal.
+    pub credential_lifetime: Span,
+}
+
+impl Default for UsersConf {
+    fn default() -> Self {
+        Self {
+            root_jobs: true,
+            max_priority: 0,
+            max_connections: 4096,
+            max_request_rate: 100_000,
+            max_pending_jobs: 2_000_000,
+            max_pending_size: Size(2 << 30),
+            idle_timeout: Span(Duration::from_secs(600)),
+            credential_lifetime: Span(Duration::from_secs(365 * 86_400)),
+        }
+    }
+}
+
+/// Whether jobs of this user would run as root. A worker refuses every other name for uid 0.
+pub fn is_root(user: &str) -> bool {
+    matches!(user, "root" | "0")
+}
+
+/// Which credentials to revoke.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Revocation {
+    One(CredentialId),
+    /// All that act as this user or are bound to them, of those issued so far.
+    User(String),
+    /// All that name this host, of those issued so far.
+    Host(String),
+}
+
+impl std::fmt::Display for Revocation {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::One(id) => write!(f, "the credential {id}"),
+            Self::User(name) => write!(f, "every credential of the user {name}"),
+            Self::Host(name) => write!(f, "every credential of the host {name}"),
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! A worker's settings, which `controller.conf` can hold too.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::host::{Cost, Offer};
+use crate::units::{Size, Span};
+
+/// The file that `xce-worker -c` reads, and the `[local_worker]` table. What is missing is
+/// detected, or has the default that `docs/workers.md` gives.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct WorkerSettings {
+    /// Only in `[local_worker]`.
+    pub enabled: Option<bool>,
+    pub name: Option<String>,
+    pub access: Option<PathBuf>,
+    pub state_dir: Option<PathBuf>,
+    /// Holds each job's `TMPDIR`, and is where free disk is measured.
+    pub scratch_dir: Option<PathBuf>,
+    pub cpus: Option<u32>,
+    pub mem: Option<Size>,
+    pub disk: Option<Size>,
+    pub gpus: Option<Vec<Scalar>>,
+    pub idle_timeout: Option<Span>,
+    pub lifetime: Option<Span>,
+    /// Whether jobs go into cgroups. By default they do if the worker has a delegated subtree.
+    pub cgroup: Option<bool>,
+    /// Where it takes the calls of `xcectl login`.
+    pub login_socket: Option<PathBuf>,
+    /// Shell commands, run as the worker's user.
+    pub prolog: Option<String>,
+    pub epilog: Option<String>,
+    pub health_check: Option<String>,
+    pub health_check_interval: Option<Span>,
+    /// How long each of the three may take.
+    pub script_timeout: Option<Span>,
+    /// Keeps the host for the task types below.
+    pub types_only: bool,
+    /// The container runtimes to offer, of those that are on `PATH`.
+    pub containers: Option<Vec<crate::job::Runtime>>,
+    pub labels: BTreeMap<String, Scalar>,
+    /// Counted resources of this host alone.
+    pub resources: BTreeMap<String, u64>,
+    /// The task types that it serves, and what one task of each costs here.
+    pub types: BTreeMap<String, Cost>,
+}
+
+impl WorkerSettings {
+    /// What the settings say of the host, with the least possible for what must be detected.
+    pub fn declared_offer(&self) -> Offer {
+        let labels = self.labels.iter().map(|(key, value)| (key.clone(), value.0.clone()));
+        Offer {
+            cpus: self.cpus.unwrap_or(1),
+            mem: self.mem.unwrap_or_default(),
+            disk: self.disk.unwrap_or_default(),
+            gpus: self.gpus.iter().flatten().map(|id| id.0.clone()).collect(),
+            labels: labels.collect(),
+            resources: self.resources.clone(),
+            types: self.types.clone(),
+            types_only: self.types_only,
+            ..Offer::default()
+        }
+    }
+
+    /// The paths that a file may give relative to its own folder.
+    pub fn paths_mut(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        let paths =
+            [&mut self.access, &mut self.state_dir, &mut self.scratch_dir, &mut self.login_socket];
+        paths.into_iter().flatten()
+    }
+}
+
+/// Text that people also write without quotes, such as `rack = 7` or `gpus = [0, 1]`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Scalar(pub String);
+
+impl<'de> Deserialize<'de> for Scalar {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match toml::Value::deserialize(deserializer)? {
+            toml::Value::String(text) => Ok(Self(text)),
+            toml::Value::Array(_) | toml::Value::Table(_) => {
+                Err(serde::de::Error::custom("expected a single value"))
+            }
+            other => Ok(Self(other.to_string())),
+        }
+    }
+}

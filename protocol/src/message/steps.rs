@@ -1,0 +1,230 @@
+//! The `runtasks` opcode. Tasks that are started together on a running job's hosts are a *set*.
+//!
+//! The controller logs only which slots a set has. All else passes through it, between the client
+//! that leads the set and the shepherds of the job's members. Each of those [`StepRequest`]s is safe to
+//! repeat, so a set notices no failover.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bstr::BString;
+use serde::{Deserialize, Serialize};
+
+use super::Stream;
+use xce_model::job::{Exit, Sink, Words};
+use xce_model::signal::Signal;
+use xce_model::{JobId, JobRef};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RunTasks {
+    /// Sets slots aside. The answer is [`super::Reply::TaskSet`].
+    Reserve(NewStep),
+    /// Stays open for as long as the client leads the task set. A task set that nobody attends is
+    /// soon finished, as its client must have died.
+    Attend(StepId),
+    /// For the shepherd of one member. A `Conflict` means that the member, or the task set, is
+    /// gone.
+    StepRequest { set: StepId, member: u32, errand: StepRequest },
+    /// Frees the slots, and kills any task that still runs.
+    Finish(StepId),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct StepId {
+    pub job: JobId,
+    pub index: u32,
+    /// From 0, and on through all of the element's attempts.
+    pub number: u32,
+}
+
+impl fmt::Display for StepId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "task set {} of job {}", self.number, self.job)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NewStep {
+    pub job: JobRef,
+    /// Random. A repeat gets the task set that the first made.
+    pub key: u128,
+    pub shape: StepShape,
+}
+
+/// Which of a job's slots a task set wants. By default that is all of them.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StepShape {
+    pub tasks: Option<u32>,
+    /// On exactly this many hosts.
+    pub nodes: Option<u32>,
+    pub tasks_per_node: Option<u32>,
+    /// Only on these, and ranked in this order.
+    pub hosts: Vec<String>,
+    pub sharing: Sharing,
+    /// It is refused unless the job is in this generation.
+    pub generation: Option<u32>,
+    /// It is refused, instead of waiting, while other task sets have the slots.
+    pub now: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Sharing {
+    /// Each task has a slot that no other such task has.
+    #[default]
+    Own,
+    /// Its tasks use slots in turn, whoever else does, and may outnumber them.
+    Overlap,
+    /// Likewise, but a task sees all that its member has, and may leave daemons behind. This is
+    /// for launchers that start tasks of their own.
+    Launcher,
+    /// Like [`Self::Own`], but a task takes only this many thousandths of its slot.
+    Part(u16),
+}
+
+impl Sharing {
+    pub const WHOLE_SLOT: u32 = 1000;
+
+    /// How much of its slot a task keeps from others.
+    pub fn thousandths(self) -> u32 {
+        match self {
+            Self::Own => Self::WHOLE_SLOT,
+            Self::Overlap | Self::Launcher => 0,
+            Self::Part(part) => u32::from(part).clamp(1, Self::WHOLE_SLOT),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StepPlacement {
+    pub id: StepId,
+    /// Ranks count on from one share to the next.
+    pub shares: Vec<StepMember>,
+}
+
+/// A task set's tasks in one member.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StepMember {
+    pub member: u32,
+    pub host: String,
+    /// For each task, which of the member's slots it has.
+    pub slots: Vec<u32>,
+}
+
+/// The first two are answered with [`super::Reply::Tasks`], `Measure` with `LiveUsage`, and the others
+/// with `Done`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StepRequest {
+    /// Starts the tasks unless that has been done, and then reads from 0.
+    Launch(Box<TaskLaunch>),
+    /// Waits for the events from this one on. Earlier ones are forgotten.
+    Read {
+        from: u64,
+    },
+    /// `serial` tells a second signal from a repeat of the first.
+    Signal {
+        serial: u64,
+        signal: Signal,
+    },
+    /// TERM, and KILL after the grace period.
+    Stop,
+    /// Answered once the tasks have taken it. `offset` counts the bytes that were sent before.
+    Input {
+        offset: u64,
+        bytes: BString,
+    },
+    EndInput,
+    /// Every rank has entered PMI barrier number `round`, and these were put before it.
+    Release {
+        round: u32,
+        puts: Arc<Puts>,
+    },
+    /// Is for no set, but for all of the attempt's processes. See [`super::Query::LiveUsage`].
+    Measure,
+}
+
+/// PMI's keys, with their values.
+pub type Puts = Vec<(String, BString)>;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TaskLaunch {
+    pub program: Arc<TaskProgram>,
+    /// The tasks in the whole task set.
+    pub size: u32,
+    pub first_rank: u32,
+    pub slots: Vec<u32>,
+    pub sharing: Sharing,
+    /// The position of the member's host among the task set's.
+    pub node: u32,
+    /// The task set's tasks of lower rank on that host, and all that are there.
+    pub first_local_rank: u32,
+    pub local_size: u32,
+    /// `PMI_process_mapping`, if the hosts' shares are regular enough to fit one value.
+    pub mapping: Option<String>,
+}
+
+/// What all of a task set's tasks have in common.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TaskProgram {
+    pub command: Words,
+    /// Each is `NAME=value`. XCE adds its own.
+    pub variables: Words,
+    pub cwd: BString,
+    pub input: TaskInput,
+    /// By [`Stream`]. `None` goes to the client. Files are appended to.
+    pub outputs: [Option<Sink>; 2],
+}
+
+/// Variables hold secrets, which must not reach a log.
+impl fmt::Debug for TaskProgram {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "TaskProgram({:?})", self.command)
+    }
+}
+
+/// Which tasks get the client's input. The others read `/dev/null`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum TaskInput {
+    #[default]
+    None,
+    Rank(u32),
+    All,
+}
+
+impl TaskInput {
+    pub fn reaches(self, rank: u32) -> bool {
+        self == Self::All || self == Self::Rank(rank)
+    }
+}
+
+/// What a shepherd tells a task set's client.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum TaskReport {
+    Started {
+        rank: u32,
+        pid: u32,
+    },
+    /// It could not be started.
+    Failed {
+        rank: u32,
+        cause: String,
+    },
+    Output {
+        rank: u32,
+        stream: Stream,
+        bytes: BString,
+    },
+    /// It comes after all of the task's output.
+    Ended {
+        rank: u32,
+        exit: Exit,
+    },
+    /// It has asked, through PMI, for the whole task set to end with this code.
+    Aborted {
+        rank: u32,
+        code: u8,
+    },
+    /// All of the member's tasks that still run have entered the next PMI barrier.
+    Barrier {
+        puts: Puts,
+    },
+}

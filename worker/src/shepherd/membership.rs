@@ -1,0 +1,87 @@
+//! The files that tell a parallel job's processes about its members, and let launchers reach them.
+
+use std::ffi::CString;
+use std::fs;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use xce_model::job::variables::ForLauncher;
+use xce_model::job::{Roster, variables};
+
+use super::recipe::{Recipe, as_path, name_of, variable};
+use crate::account::privileged;
+
+const HOSTS: &str = "hosts";
+const SLOTS: &str = "slots";
+const MEMBERS: &str = "members.json";
+
+/// A folder that the job can read and not change. Dropping it removes it.
+pub struct SeatFiles {
+    pub folder: PathBuf,
+    member: u32,
+}
+
+impl SeatFiles {
+    /// The folder's name must start with the shepherd's id.
+    pub fn create(
+        folder: PathBuf,
+        member: u32,
+        roster: &Roster,
+        recipe: &Recipe,
+    ) -> io::Result<Self> {
+        privileged(|| fs::create_dir_all(&folder))?;
+        let files = Self { folder, member };
+        files.write(roster)?;
+        let beside = privileged(std::env::current_exe).map(|own| own.with_file_name("xcectl"));
+        let on_path =
+            || recipe.search(c"xcectl").ok().map(|found| as_path(found.to_bytes()).into());
+        // Without it only the launchers fail, and they name the missing file.
+        if let Some(xcectl) = beside.ok().filter(|path| path.is_file()).or_else(on_path) {
+            privileged(|| std::os::unix::fs::symlink(xcectl, files.folder.join(variables::RSH)))?;
+        }
+        Ok(files)
+    }
+
+    /// Each file is replaced whole. None is synced, as none outlives a reboot.
+    pub fn write(&self, roster: &Roster) -> io::Result<()> {
+        let members = format!("{}\n", roster.to_json(Some(self.member)));
+        let files = [
+            (HOSTS, roster.host_lines(":")),
+            (SLOTS, roster.host_lines(" slots=")),
+            (MEMBERS, members),
+        ];
+        let draft = self.folder.join("draft");
+        files.into_iter().try_for_each(|(name, text)| {
+            privileged(|| {
+                fs::write(&draft, text).and_then(|()| fs::rename(&draft, self.folder.join(name)))
+            })
+        })
+    }
+
+    /// Those for launchers yield to the job's `--env`.
+    pub fn variables(&self, recipe: &Recipe) -> Vec<CString> {
+        let path =
+            |name: &str, file: &str| variable(name, self.folder.join(file).as_os_str().as_bytes());
+        let is_given = |name: &str| {
+            recipe.plan.spec.options.variables().any(|entry| name_of(entry) == name.as_bytes())
+        };
+        let for_launchers =
+            variables::FOR_LAUNCHERS.into_iter().filter(|(name, _)| !is_given(name));
+        let for_launchers = for_launchers.map(|(name, value)| match value {
+            ForLauncher::Text(text) => variable(name, text),
+            ForLauncher::HostFile => path(name, HOSTS),
+            ForLauncher::SlotsFile => path(name, SLOTS),
+            ForLauncher::Rsh => path(name, variables::RSH),
+        });
+        for_launchers
+            .chain([path(variables::HOSTFILE, HOSTS), path(variables::MEMBERS_FILE, MEMBERS)])
+            .collect()
+    }
+}
+
+impl Drop for SeatFiles {
+    fn drop(&mut self) {
+        let _ = privileged(|| fs::remove_dir_all(&self.folder));
+    }
+}
