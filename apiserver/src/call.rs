@@ -13,9 +13,9 @@ use serde_json::{Map, Value};
 use xce_model::JobRef;
 use xce_model::fault::FaultKind;
 use xce_model::identity::{Bearer, Claims};
+use xce_model::json::{ToJson, compact, plain, whole};
 use xce_model::text::suggestion;
 use xceclient::Client;
-use xceclient::json::{ToJson, compact, plain, whole};
 
 use crate::field::{Field, Place};
 use crate::problem::Problem;

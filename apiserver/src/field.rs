@@ -1,7 +1,7 @@
 //! The inputs of a route. One declaration both checks a request and describes it in OpenAPI.
 
 use serde_json::{Value, json};
-use xceclient::json::whole;
+use xce_model::json::whole;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Place {

@@ -1,8 +1,8 @@
 //! The OpenAPI document, from the routes that are served and the types that they answer with.
 
 use serde_json::{Map, Value, json};
+use xce_model::json::ToJson;
 use xce_protocol::message::RELEASE;
-use xceclient::json::ToJson;
 
 use crate::call::BODY_BYTES;
 use crate::field::{Field, Place};

@@ -8,12 +8,12 @@ use std::time::Duration;
 use axum::body::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
-use xce_model::Timestamp;
 use xce_model::cluster::ClusterInfo;
 use xce_model::job::JobState;
+use xce_model::json::ToJson;
+use xce_model::{Timestamp, record};
 use xce_protocol::message::Filter;
-use xceclient::json::ToJson;
-use xceclient::{Client, record};
+use xceclient::Client;
 
 use crate::problem::Problem;
 use crate::server::blocking;

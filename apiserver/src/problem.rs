@@ -3,7 +3,8 @@
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use xce_model::fault::{Fault, FaultKind};
-use xceclient::{Error, record};
+use xce_model::record;
+use xceclient::Error;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Problem {

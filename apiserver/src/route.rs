@@ -9,7 +9,7 @@ use axum::http::{HeaderName, HeaderValue, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, get, on};
 use serde_json::Value;
-use xceclient::json::ToJson;
+use xce_model::json::ToJson;
 
 use crate::call::{Answer, Call, json};
 use crate::field::Field;

@@ -9,8 +9,8 @@ use axum::response::{IntoResponse, Response};
 use futures_util::future::select;
 use tokio::sync::mpsc;
 use xce_model::Timestamp;
+use xce_model::json::{ToJson, compact};
 use xceclient::Client;
-use xceclient::json::{ToJson, compact};
 
 use crate::call::authenticate;
 use crate::problem::Problem;

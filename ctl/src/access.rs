@@ -5,16 +5,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use clap::{ArgGroup, Args, Subcommand};
+use xce_cli::{Global, Outcome, examples, print, status};
 use xce_model::identity::{CredentialId, Role};
+use xce_model::json;
 use xce_model::units::Span;
 use xce_model::users::Revocation;
 use xce_protocol::message::{Access, Filter};
 use xce_protocol::net::AccessFile;
 use xce_system::replace_file;
-use xceclient::{Client, json};
-
-use crate::cli::{Global, examples};
-use crate::{Outcome, print, status};
+use xceclient::Client;
 
 /// Makes and revokes credentials
 #[derive(Subcommand)]

@@ -1,25 +1,16 @@
-//! The commands, and the options that all of them take.
+//! The list of commands, and the dispatch to them.
 
 use std::ffi::OsString;
-use std::io::Write;
-use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
-use xce_model::text::printable;
-use xce_model::units::{LONGEST_DURATION, Span};
+use clap::{Parser, Subcommand};
+use xce_cli::{Global, Outcome, examples};
 use xce_protocol::message::{JobVerb, RELEASE};
-use xceclient::{Client, Settings};
 
 use crate::control::{self, Targets};
-use crate::{Outcome, access, cluster, controllers, events, hosts, jobs, logs, queues};
-use crate::{members, tasks};
-use crate::{replay, run, show, slurm, status, submit, wait};
-
-/// The examples at the end of a command's help.
-macro_rules! examples {
-    ($($arguments:literal),* $(,)?) => { concat!("Examples:" $(, "\n  xcectl ", $arguments)*) };
-}
-pub(crate) use examples;
+use crate::{
+    access, cluster, controllers, events, hosts, jobs, logs, members, queues, replay, run, show,
+    submit, tasks, wait,
+};
 
 /// Runs jobs on an XCE cluster, and looks after the cluster.
 #[derive(Parser)]
@@ -35,34 +26,6 @@ pub struct Cli {
     pub command: Command,
     #[command(flatten)]
     global: Global,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Global options", next_display_order = 1000)]
-pub struct Global {
-    /// The cluster's access file [default: $XCE_ACCESS, ~/.config/xce/access, /etc/xce/access]
-    #[arg(long, global = true, value_name = "FILE")]
-    pub access: Option<PathBuf>,
-    /// How long to keep trying while no controller answers [default: 30s once connected]
-    #[arg(long, global = true, value_name = "TIME")]
-    connect_timeout: Option<Span>,
-    /// Prints results as JSON
-    #[arg(long, global = true)]
-    pub json: bool,
-}
-
-impl Global {
-    pub fn client(&self) -> xceclient::Result<Client> {
-        let connect_timeout = self.connect_timeout.map(|span| span.0);
-        Client::new(Settings { access: self.access.clone(), connect_timeout })
-    }
-
-    /// Inside a job it waits out any absence of the controller, which would otherwise fail the job.
-    pub fn patient_client(&self) -> xceclient::Result<Client> {
-        let in_job = || xceclient::calling_job().ok().map(|_| LONGEST_DURATION);
-        let connect_timeout = self.connect_timeout.map(|span| span.0).or_else(in_job);
-        Client::new(Settings { access: self.access.clone(), connect_timeout })
-    }
 }
 
 // Deferred, as building every command's options would cost each call a millisecond.
@@ -118,7 +81,7 @@ pub enum Command {
     /// Inside a job, runs a shell command on one of its hosts, as MPI's launchers do
     Rsh(tasks::Rsh),
     #[command(subcommand)]
-    Flow(crate::flow::FlowCommand),
+    Flow(xce_flow::FlowCommand),
     /// Lists the hosts
     #[command(after_help = examples!("hosts", "hosts --json"))]
     Hosts,
@@ -166,7 +129,7 @@ pub enum Command {
     #[command(after_help = examples!("shutdown"))]
     Shutdown,
     /// Puts look-alikes of Slurm's commands in a folder
-    Compat(slurm::Compat),
+    Compat(xce_slurm::Compat),
     /// Replays a recorded workload through the scheduler, without a cluster
     Replay(replay::Replay),
 }
@@ -252,17 +215,6 @@ impl Cli {
             Command::Replay(command) => command.execute(global),
         }
     }
-}
-
-/// Prints help, the version or a usage error, and returns the exit status.
-pub fn report(error: &clap::Error) -> u8 {
-    if !error.use_stderr() {
-        return error.print().map_or(status::CLOSED_PIPE, |()| status::SUCCESS);
-    }
-    // It quotes the arguments.
-    let lines: Vec<_> = error.to_string().lines().map(printable).collect();
-    let _ = writeln!(std::io::stderr(), "{}", lines.join("\n"));
-    status::USAGE
 }
 
 #[cfg(test)]

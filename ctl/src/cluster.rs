@@ -3,13 +3,11 @@
 use std::time::Duration;
 
 use anyhow::Context;
+use xce_cli::format::{self, counted};
+use xce_cli::table::{Sheet, Table};
+use xce_cli::{Global, Outcome, print, status};
 use xce_model::cluster::CandidateInfo;
 use xce_model::units::Span;
-
-use crate::cli::Global;
-use crate::table::{Sheet, Table};
-use crate::words::{self, counted};
-use crate::{Outcome, print, status};
 
 const STOP_LIMIT: Duration = Duration::from_secs(120);
 
@@ -28,7 +26,7 @@ pub fn show(global: &Global) -> Outcome {
     sheet.field("Hosts", format!("{} of {} ok", cluster.hosts_ok, cluster.hosts));
     sheet.field("CPUs", format!("{} of {} in use", cluster.cpus_used, cluster.cpus));
     let has_jobs = cluster.counts.total() > 0;
-    sheet.field("Jobs", if has_jobs { words::counts(&cluster.counts) } else { "none".into() });
+    sheet.field("Jobs", if has_jobs { format::counts(&cluster.counts) } else { "none".into() });
     sheet.print()?;
 
     let mut table = Table::new(["CONTROLLER", "ADDRESS", "ROLE", "LAG", "VERSION"]);

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 
 use clap::Args;
+use xce_cli::{Global, Outcome, examples, print, status};
 use xce_model::job::{JobInfo, JobState};
 use xce_model::limits::JOBS_PER_LIST;
 use xce_model::signal::Signal;
@@ -10,10 +11,8 @@ use xce_model::{JobRef, invalid};
 use xce_protocol::message::{Filter, JobVerb};
 use xceclient::Client;
 
-use crate::cli::{Global, examples};
 use crate::job_options::{JobOptions, hide_if_settled};
 use crate::jobs::Filters;
-use crate::{Outcome, print, status};
 
 #[derive(Args)]
 pub struct Targets {

@@ -6,14 +6,14 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
+use xce_cli::{Global, Outcome, examples, print, status};
 use xce_model::cluster::Candidate;
 use xce_model::identity::Role;
 use xce_model::units::Size;
 use xce_protocol::message::{Access, ControllerControl};
 use xce_system::replace_file;
 
-use crate::cli::{Global, examples};
-use crate::{Outcome, access, print, status};
+use crate::access;
 
 /// How a backup begins.
 const SQLITE: &[u8] = b"SQLite format 3";

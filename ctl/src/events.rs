@@ -2,14 +2,13 @@
 
 use anyhow::Result;
 use clap::Args;
+use xce_cli::format::{self, or_empty};
+use xce_cli::{Global, Outcome, examples, print, status};
 use xce_model::event::{Event, EventKind};
+use xce_model::json::{self, ToJson};
 use xce_model::text::printable;
-use xceclient::json;
-use xceclient::json::ToJson;
 
-use crate::cli::{Global, examples};
-use crate::words::{self, or_empty};
-use crate::{Outcome, print, queues, status};
+use crate::queues;
 
 /// How many events count as recent.
 const RECENT: u64 = 1000;
@@ -60,7 +59,7 @@ fn print_events<'a>(events: impl Iterator<Item = &'a Event>, global: &Global) ->
     let line = |event: &Event| match global.json {
         true => json::compact(&event.to_json()) + "\n",
         false => {
-            let (number, time) = (event.sequence, words::local_time(event.at));
+            let (number, time) = (event.sequence, format::local_time(event.at));
             printable(format!("{number:<6}  {time}  {}", describe(&event.kind))) + "\n"
         }
     };

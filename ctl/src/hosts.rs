@@ -3,15 +3,13 @@
 use std::collections::BTreeMap;
 
 use clap::{Args, Subcommand};
+use xce_cli::format::{joined, local_time, or_empty};
+use xce_cli::{Global, Outcome, examples, print, status, table};
 use xce_model::host::{HostInfo, check_label};
 use xce_model::time::When;
 use xce_model::units::Span;
 use xce_model::{Invalid, invalid};
 use xce_protocol::message::{HostControl, HostVerb};
-
-use crate::cli::{Global, examples};
-use crate::words::{joined, local_time, or_empty};
-use crate::{Outcome, print, status, table};
 
 pub fn list(global: &Global) -> Outcome {
     let headings =

@@ -4,15 +4,13 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use clap::Args;
+use xce_cli::format::{self, or_empty, shortened};
+use xce_cli::print::JsonArray;
+use xce_cli::table::Table;
+use xce_cli::{Global, Outcome, examples, status};
 use xce_model::JobRef;
 use xce_model::job::{JobInfo, JobState};
 use xce_protocol::message::Filter;
-
-use crate::cli::{Global, examples};
-use crate::print::JsonArray;
-use crate::table::Table;
-use crate::words::{self, or_empty, shortened};
-use crate::{Outcome, status};
 
 #[derive(Args, Default, PartialEq)]
 pub struct Filters {
@@ -104,8 +102,8 @@ fn cells(job: &JobInfo) -> [String; 9] {
         job.queue.clone(),
         job.state.to_string(),
         job.cpus.to_string(),
-        or_empty(words::elapsed(job)),
+        or_empty(format::elapsed(job)),
         shortened(job.hosts.join(","), 40),
-        words::remarks(job),
+        format::remarks(job),
     ]
 }

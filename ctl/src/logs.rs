@@ -1,15 +1,13 @@
 //! `xcectl logs`.
 
 use clap::Args;
+use xce_cli::{Global, Outcome, examples, print, status};
 use xce_model::fault::FaultKind;
 use xce_model::job::paths::Destination;
 use xce_model::job::{JobDetail, Layout};
 use xce_model::{JobRef, invalid};
 use xce_protocol::message::{Filter, Stream};
 use xceclient::{Client, Log, member_output};
-
-use crate::cli::{Global, examples};
-use crate::{Outcome, print, status};
 
 #[derive(Args)]
 #[command(after_help = examples!("logs 12", "logs -f 12_7", "logs --stderr 12"))]

@@ -1,17 +1,15 @@
 //! `xcectl members` and `xcectl resize`.
 
 use clap::Args;
+use xce_cli::format::joined;
+use xce_cli::table::Table;
+use xce_cli::{Global, Outcome, examples, print, status};
 use xce_model::fault::FaultKind;
 use xce_model::job::{MemberInfo, Roster};
 use xce_model::text::suggestion;
-use xce_model::{Invalid, JobRef, invalid};
+use xce_model::{Invalid, JobRef, invalid, json};
 use xce_protocol::message::Resize as Request;
-use xceclient::{Client, Error, calling_job, calling_member, json};
-
-use crate::cli::{Global, examples};
-use crate::table::Table;
-use crate::words::joined;
-use crate::{Outcome, print, status};
+use xceclient::{Client, Error, calling_job, calling_member};
 
 #[derive(Args)]
 #[command(after_help = examples!("members", "members 12 --json", "members --watch"))]

@@ -1,13 +1,11 @@
 //! Queues and shared resources.
 
 use clap::{Args, Subcommand};
+use xce_cli::format::joined;
+use xce_cli::{Global, Outcome, examples, status, table};
 use xce_model::cluster::{Policy, QueueConf};
 use xce_model::job::JobState;
 use xce_protocol::message::QueueVerb;
-
-use crate::cli::{Global, examples};
-use crate::words::joined;
-use crate::{Outcome, status, table};
 
 pub fn list(global: &Global) -> Outcome {
     let headings = [

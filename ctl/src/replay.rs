@@ -7,16 +7,13 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use clap::{Args, ValueEnum, value_parser};
+use xce_cli::table::Sheet;
+use xce_cli::{Global, Outcome, examples, format, print, status};
 use xce_model::cluster::Policy;
 use xce_model::invalid;
+use xce_model::json::{ToJson, Value};
 use xce_model::units::{Size, Span};
-use xce_scheduler::replay;
-use xce_scheduler::replay::{Run, Summary, Trace};
-use xceclient::json::{ToJson, Value};
-
-use crate::cli::{Global, examples};
-use crate::table::Sheet;
-use crate::{Outcome, print, status, words};
+use xce_scheduler::replay::{self, Run, Summary, Trace};
 
 /// Some ten million jobs.
 const LARGEST_TRACE: Size = Size(1 << 30);
@@ -70,7 +67,7 @@ impl Replay {
 
         let runs = replay::replay(&trace, cpus, policy);
         let Some(summary) = replay::summarise(&runs, cpus) else {
-            bail!("every job in {name} needs more than {}", words::counted(cpus.into(), "CPU"));
+            bail!("every job in {name} needs more than {}", format::counted(cpus.into(), "CPU"));
         };
         if let Some(path) = &self.csv {
             write_csv(path, &runs).with_context(|| format!("cannot write {}", path.display()))?;

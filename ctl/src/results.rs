@@ -1,13 +1,10 @@
 //! `xcectl results`.
 
 use clap::Args;
+use xce_cli::print::{self, JsonArray};
+use xce_cli::{Global, Outcome, examples, format, status};
 use xce_model::JobRef;
-use xce_model::job::{CallResult, JobState};
-use xceclient::Client;
-
-use crate::cli::{Global, examples};
-use crate::print::{self, JsonArray};
-use crate::{Outcome, status, words};
+use xce_model::job::JobState;
 
 #[derive(Args)]
 #[command(after_help = examples!("results 12", "results 12_7", "results --json 12"))]
@@ -25,23 +22,11 @@ impl Results {
             client.results(self.id).try_for_each(|page| array.extend(&page?))?;
             array.finish()?;
         } else {
-            print_bytes(&client, self.id, job.counts.is_some())?;
+            xce_cli::replies::print_results(&client, self.id, job.counts.is_some())?;
         }
         if job.state != JobState::Done {
-            print::note(words::ending(&job));
+            print::note(format::ending(&job));
         }
         Ok(status::of(job.state == JobState::Done))
     }
-}
-
-pub fn print_bytes(client: &Client, job: JobRef, as_lines: bool) -> anyhow::Result<()> {
-    for page in client.results(job) {
-        let mut text = Vec::new();
-        for CallResult { bytes, .. } in page? {
-            text.extend_from_slice(&bytes);
-            text.extend((as_lines && !bytes.ends_with(b"\n")).then_some(b'\n'));
-        }
-        print::bytes(text)?;
-    }
-    Ok(())
 }

@@ -3,18 +3,15 @@
 use std::time::Duration;
 
 use clap::Args;
+use xce_cli::format::{self, joined, local_time, or_empty};
+use xce_cli::table::{Sheet, Table};
+use xce_cli::{Global, Outcome, examples, print, status};
 use xce_model::job::paths::Destination;
 use xce_model::job::{AttemptInfo, JobDetail, JobInfo, JobOption, JobSpec};
 use xce_model::text::printable;
 use xce_model::time::When;
 use xce_model::units::Span;
-use xce_model::{JobRef, indexes};
-use xceclient::json;
-
-use crate::cli::{Global, examples};
-use crate::table::{Sheet, Table};
-use crate::words::{self, joined, local_time, or_empty};
-use crate::{Outcome, print, status};
+use xce_model::{JobRef, indexes, json};
 
 #[derive(Args)]
 #[command(after_help = examples!("show 12", "show 12_7 --json"))]
@@ -33,7 +30,7 @@ pub struct Why {
 impl Why {
     pub fn execute(self, global: &Global) -> Outcome {
         let (state, why) = global.client()?.why(self.id).wait()?;
-        let (id, words) = (self.id, words::explanation(&why));
+        let (id, words) = (self.id, format::explanation(&why));
         match global.json {
             true => print::object(&json::why(id, state, &why)),
             false
@@ -87,7 +84,7 @@ fn describe_state(sheet: &mut Sheet, job: &JobInfo) {
     sheet.field("Queue", &job.queue);
     sheet.field("State", job.state);
     sheet.optional("Reason", job.reason.as_ref().map(|reason| &reason.text));
-    sheet.optional("Elements", job.counts.as_ref().map(words::counts));
+    sheet.optional("Elements", job.counts.as_ref().map(format::counts));
     sheet.optional("Post-exec", job.post_exec);
     sheet.field("Hosts", job.hosts.join(", "));
     sheet.field("Submitted", local_time(job.submitted_at));
@@ -203,7 +200,7 @@ fn out_of<T: std::fmt::Display>(used: T, limit: Option<T>) -> String {
 fn cpu_use(cpu_time: Duration, run_time: Duration, cpus: u32) -> String {
     match 100.0 * cpu_time.div_duration_f64(run_time) / f64::from(cpus) {
         percent if percent.is_finite() => {
-            format!("{} ({percent:.0}% of {})", Span(cpu_time), words::counted(cpus.into(), "CPU"))
+            format!("{} ({percent:.0}% of {})", Span(cpu_time), format::counted(cpus.into(), "CPU"))
         }
         _ => Span(cpu_time).to_string(),
     }

@@ -5,16 +5,15 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 
-use anyhow::Context;
 use clap::Args;
-use xce_model::job::{JobSpec, Script, Submitted};
+use xce_cli::{Global, Outcome, examples, format, print, status};
+use xce_model::job::{JobSpec, Script};
 use xce_model::text::printable;
-use xce_model::{Invalid, JobId, invalid};
-use xceclient::{Client, json};
+use xce_model::{Invalid, invalid, json};
+use xceclient::Client;
 
-use crate::cli::{Global, examples};
 use crate::job_options::JobOptions;
-use crate::{Outcome, print, status, wait, words};
+use crate::wait;
 
 #[derive(Args)]
 #[command(
@@ -62,7 +61,7 @@ impl Submit {
             return dry_run(&client, job, global);
         }
         let submitted = client.submit(vec![job]).wait()?;
-        let id = accept(&submitted)?;
+        let id = xce_cli::replies::submitted_id(&submitted)?;
         if global.json { print::object(&submitted) } else { print::line(id) }?;
         match self.wait {
             true => Ok(wait::for_jobs(&client, &[id.into()], None)?.status()),
@@ -74,12 +73,6 @@ impl Submit {
     fn follows_separator(&self) -> bool {
         std::env::args_os().nth_back(self.words.len()).is_some_and(|word| word == "--")
     }
-}
-
-/// Passes the controller's warnings on, and returns the one job's id.
-pub fn accept(submitted: &Submitted) -> anyhow::Result<JobId> {
-    submitted.warnings.iter().for_each(|warning| print::note(format_args!("warning: {warning}")));
-    submitted.ids.first().copied().context("the controller accepted the job but gave no id")
 }
 
 fn read_script(path: &OsStr) -> Result<Script, Invalid> {
@@ -101,7 +94,7 @@ fn dry_run(client: &Client, job: JobSpec, global: &Global) -> Outcome {
     match &verdict {
         _ if global.json => print::object(&json::dry_run(&verdict)),
         Ok(hosts) => print::line(format_args!("would start now on {}", hosts.join(", "))),
-        Err(why) => print::line(format_args!("would wait: {}", words::explanation(why))),
+        Err(why) => print::line(format_args!("would wait: {}", format::explanation(why))),
     }?;
     Ok(status::of(verdict.is_ok()))
 }

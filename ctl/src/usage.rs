@@ -1,13 +1,11 @@
 //! `xcectl usage`.
 
 use clap::Args;
+use xce_cli::format::or_empty;
+use xce_cli::{Global, Outcome, examples, print, status, table};
 use xce_model::text::printable;
 use xce_model::{Timestamp, invalid};
 use xceclient::{Dimension, Past, UsageRow};
-
-use crate::cli::{Global, examples};
-use crate::words::or_empty;
-use crate::{Outcome, print, status, table};
 
 #[derive(Args)]
 #[command(after_help = examples!(

@@ -5,16 +5,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::Args;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::ProgressBar;
+use xce_cli::{Global, Outcome, examples, format, print, status};
 use xce_model::JobRef;
 use xce_model::job::{Counts, JobInfo, JobState};
 use xce_model::limits::PAGE_ROWS;
 use xce_model::units::Span;
 use xce_protocol::message::Filter;
 use xceclient::{Bell, Client, JobPage, Pending};
-
-use crate::cli::{Global, examples};
-use crate::{Outcome, print, status, words};
 
 /// How many jobs are waited for at once, which leaves the connection room for other requests.
 const WINDOW: usize = PAGE_ROWS as usize;
@@ -69,7 +67,7 @@ pub fn for_jobs(client: &Client, jobs: &[JobRef], timeout: Option<Span>) -> Resu
     }
     ended.sort_by_key(JobInfo::reference);
     let unsuccessful = ended.iter().filter(|job| job.state != JobState::Done);
-    unsuccessful.for_each(|job| print::note(words::ending(job)));
+    unsuccessful.for_each(|job| print::note(format::ending(job)));
     if let (Some(job), Some(timeout)) = (live, timeout) {
         print::note(format_args!("timed out: job {job} has not ended after {timeout}"));
     }
@@ -104,12 +102,6 @@ fn collect_ends(
     }
 }
 
-/// The look of every progress bar. It is cleared when it is dropped.
-pub fn styled(bar: ProgressBar) -> ProgressBar {
-    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} [{elapsed}] {wide_msg}");
-    bar.with_style(style.expect("the template is valid")).with_finish(ProgressFinish::AndClear)
-}
-
 /// It appears only once the wait has lasted a moment, and never holds the wait up.
 struct Progress {
     bar: ProgressBar,
@@ -120,7 +112,7 @@ struct Progress {
 
 impl Progress {
     fn new() -> Self {
-        let bar = styled(ProgressBar::no_length());
+        let bar = xce_cli::progress::styled(ProgressBar::no_length());
         Self { bar, next_redraw: Instant::now() + REDRAW_PERIOD, listing: None }
     }
 
@@ -150,10 +142,10 @@ impl Progress {
         let counts = tally(others, open);
         let reason = open.iter().find_map(|job| job.reason.as_ref());
         let reason = reason.filter(|_| counts[JobState::Running] == 0);
-        let reason = words::or_empty(reason.map(|reason| format!("; {}", reason.text)));
+        let reason = format::or_empty(reason.map(|reason| format!("; {}", reason.text)));
         self.bar.set_length(counts.total());
         self.bar.set_position(counts.ended());
-        self.bar.set_message(xce_model::text::printable(words::counts(&counts) + &reason));
+        self.bar.set_message(xce_model::text::printable(format::counts(&counts) + &reason));
     }
 }
 

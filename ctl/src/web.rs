@@ -2,10 +2,8 @@
 
 use anyhow::Context;
 use clap::Args;
+use xce_cli::{Global, Outcome, examples, print, status};
 use xce_model::units::Span;
-
-use crate::cli::{Global, examples};
-use crate::{Outcome, print, status};
 
 #[derive(Args)]
 #[command(after_help = examples!("web", "web --expires 7d", "web --url http://localhost:8000"))]

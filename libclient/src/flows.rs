@@ -1,9 +1,11 @@
 //! Runs of workflows: submitting a graph, and seeing its steps together.
 
+use std::collections::BTreeSet;
+
 use bstr::BString;
 use xce_model::job::{Counts, FlowId, FlowStep, JobInfo, JobOption, JobSpec, JobState, Submitted};
 use xce_model::limits::PAGE_ROWS;
-use xce_model::{JobId, Timestamp, invalid};
+use xce_model::{JobId, Timestamp, invalid, record};
 use xce_protocol::message::Filter;
 
 use crate::{Client, Pending, Result};
@@ -95,4 +97,32 @@ impl Flow {
         path.reverse();
         path
     }
+}
+
+/// A step as a part of its run.
+struct InFlow<'a> {
+    job: &'a JobInfo,
+    ready_at: Option<Timestamp>,
+    is_critical: bool,
+}
+
+record! {
+    "FlowStep" for |step: InFlow<'_>|
+    ..step.job;
+    "ready_at": step.ready_at,
+    "critical": step.is_critical,
+}
+
+record! {
+    "Flow" for |flow: Flow|
+    let critical = BTreeSet::from_iter(flow.critical_path());
+    "id": flow.id.first,
+    "name": flow.name,
+    "state": flow.counts().overall(),
+    "counts": flow.counts(),
+    "submitted_at": flow.submitted_at(),
+    "ended_at": flow.ended_at(),
+    "steps": Vec::from_iter(flow.steps.iter().map(|job| {
+        InFlow { job, ready_at: flow.ready_at(job), is_critical: critical.contains(&job.id) }
+    })),
 }

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use xce_model::job::{
-    Controlled, Environment, Exit, Explanation, JobDetail, JobInfo, JobOption, JobSpec, JobState,
-    Reason, Submitted, variables,
+    Controlled, Environment, Explanation, JobDetail, JobInfo, JobOption, JobSpec, JobState,
+    Submitted, variables,
 };
 use xce_model::limits::{JOBS_PER_LIST, PAGE_ROWS};
 use xce_model::{Invalid, JobId, JobRef, invalid};
@@ -156,13 +156,6 @@ fn settle_folder(job: &mut JobSpec, here: &std::io::Result<PathBuf>) -> Result<(
     Ok(())
 }
 
-/// The exit code of a job that ended by itself. One that XCE stopped has none, whatever its
-/// process returned on the way out.
-pub fn own_exit_code(exit: Option<Exit>, reason: Option<&Reason>) -> Option<u8> {
-    let is_own = |reason: &Reason| matches!(&*reason.code, "exit" | "signal" | "cached");
-    exit?.code().filter(|_| reason.is_none_or(is_own))
-}
-
 /// The job or array element that this process is part of.
 pub fn calling_job() -> Result<JobRef, Invalid> {
     let job = std::env::var(variables::JOB_ID)
@@ -224,12 +217,6 @@ mod tests {
             settle_folder(&mut job, &Ok("/home/ann".into())).unwrap();
             assert_eq!(job.options.cwd().unwrap(), settled);
         }
-    }
-
-    #[test]
-    fn a_job_that_was_stopped_has_no_exit_code() {
-        let code = |reason| own_exit_code(Some(Exit::Code(0)), Some(&Reason::new(reason, "")));
-        assert_eq!((code("exit"), code("time_limit")), (Some(0), None));
     }
 
     #[test]

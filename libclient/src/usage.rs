@@ -7,9 +7,9 @@ use std::time::Duration;
 use bstr::BString;
 use xce_model::metrics::UsageTotals;
 use xce_model::time::When;
-use xce_model::{Invalid, Timestamp, invalid};
+use xce_model::{Invalid, Timestamp, invalid, record};
 
-use crate::{Client, Result, record};
+use crate::{Client, Result};
 
 const DAY: Duration = Duration::from_secs(86_400);
 

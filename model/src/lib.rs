@@ -10,6 +10,7 @@ pub mod identity;
 pub mod ids;
 pub mod indexes;
 pub mod job;
+pub mod json;
 pub mod limits;
 pub mod metrics;
 pub mod provision;

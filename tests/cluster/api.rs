@@ -143,7 +143,7 @@ fn a_bad_request_gets_a_4xx_that_names_the_field() {
         (json!({ "queue": "norml" }), 422, "queue", "did you mean `normal`"),
         (json!({ "after_ok": [77] }), 422, "after_ok", "77"),
     ] {
-        let job = xceclient::json::merged(json!({ "command": ["true"] }), more);
+        let job = xce_model::json::merged(json!({ "command": ["true"] }), more);
         let problem = api.post("/v1/jobs", job, &[]).json(status);
         assert_eq!(problem["field"], field, "{problem}");
         assert_has(problem["error"].as_str().unwrap(), text);

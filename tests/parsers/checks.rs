@@ -62,7 +62,7 @@ pub fn options(bytes: &[u8]) {
 pub fn directives(bytes: &[u8]) {
     match Script::read("script", bytes) {
         Ok(script) => {
-            xce_ctl::parsers::read_sbatch_directives(&script.text);
+            xce_slurm::sbatch::read_directives(&script.text);
             job(&JobSpec::script(script, ["script"]).unwrap());
         }
         Err(error) => assert_inert(&error),
@@ -70,7 +70,7 @@ pub fn directives(bytes: &[u8]) {
 }
 
 pub fn host_lists(bytes: &[u8]) {
-    use xce_ctl::parsers::{compress, expand};
+    use xce_slurm::hostlist::{compress, expand};
     match expand(&String::from_utf8_lossy(bytes)) {
         Ok(hosts) => {
             assert!(hosts.iter().all(|host| host.len() <= NAME_BYTES));

@@ -6,10 +6,10 @@ use xce_model::Timestamp;
 use xce_model::cluster::{ClusterInfo, QueueInfo, Reservation, ResourceInfo};
 use xce_model::host::HostInfo;
 use xce_model::identity::Claims;
+use xce_model::json::ToJson;
 use xce_model::limits::PAGE_ROWS;
 use xce_model::metrics::HostShare;
 use xce_protocol::message::{HostControl, HostVerb, QueueVerb};
-use xceclient::json::ToJson;
 use xceclient::{Client, Dimension, Past, Pending, UsageRow};
 
 use super::limit;

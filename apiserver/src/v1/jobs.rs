@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use axum::http::{Method, StatusCode};
 use serde_json::{Value, json};
 use xce_model::job::{JobDetail, JobInfo};
+use xce_model::json::{ToJson, Why, schema};
 use xce_model::metrics::LiveUsage;
 use xce_protocol::message::Filter;
 use xceclient::Flow;
-use xceclient::json::{ToJson, Why, schema};
 
 use super::{job_id, limit, states};
 use crate::call::{Answer, Call, json};

@@ -3,7 +3,7 @@
 use axum::http::Method;
 use serde_json::{Value, json};
 use xce_model::event::Event;
-use xceclient::json::ToJson;
+use xce_model::json::ToJson;
 
 use super::job_id;
 use super::jobs::roster_schema;

@@ -6,7 +6,7 @@ use nix::unistd::User;
 use xce_model::job::{
     Environment, JobOption, JobSpec, OPTIONS, OptionSyntax, Options, Script, Submitted, Words,
 };
-use xceclient::json::{ToJson, parse_options};
+use xce_model::json::{ToJson, parse_options};
 
 use super::{IDEMPOTENCY_KEY, idempotency_key};
 use crate::call::{Answer, Call, json};

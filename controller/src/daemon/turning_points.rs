@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use anyhow::anyhow;
+use xce_model::json::Value;
 use xce_system::host_name;
-use xceclient::json::Value;
 
 use super::{Reloader, children, credentials};
 use crate::hooks::{Hooks, Runner};

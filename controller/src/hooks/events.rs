@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use xce_model::cluster::HooksConf;
 use xce_model::event::{Event, EventKind};
+use xce_model::json::{ToJson, Value};
 use xce_model::limits::PAGE_ROWS;
-use xce_model::{JobId, JobRef};
-use xceclient::json;
-use xceclient::json::{ToJson, Value};
+use xce_model::{JobId, JobRef, json};
 
 use crate::commit::{Clock, Proposal, Standing};
 use crate::ops::Shared;

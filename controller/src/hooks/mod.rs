@@ -10,9 +10,9 @@ use std::time::Duration;
 use serde::Deserialize;
 use xce_model::cluster::HooksConf;
 use xce_model::job::variables;
+use xce_model::json;
+use xce_model::json::Value;
 use xce_model::units::Span;
-use xceclient::json;
-use xceclient::json::Value;
 
 use crate::program::{self, Failure};
 

@@ -8,10 +8,9 @@ use parking_lot::Mutex;
 use xce_model::cluster::ClusterConf;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::{JobOption, JobSpec, OptionSyntax};
-use xce_model::{Invalid, invalid};
+use xce_model::json::{ToJson, Value};
+use xce_model::{Invalid, invalid, json};
 use xce_protocol::message::JobSub;
-use xceclient::json;
-use xceclient::json::{ToJson, Value};
 
 use crate::net::Call;
 use crate::ops::Shared;

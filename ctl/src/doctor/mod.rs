@@ -5,10 +5,8 @@ mod file;
 mod hosts;
 
 use serde_json::json;
-use xceclient::json::Value;
-
-use crate::cli::Global;
-use crate::{Outcome, print, status};
+use xce_cli::{Global, Outcome, print, status};
+use xce_model::json::Value;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Level {

@@ -54,7 +54,7 @@ pub fn main() -> ExitCode {
     let mut log = Log::default();
     let Err(error) = match Flags::try_parse() {
         Ok(flags) => serve(flags, &mut log),
-        Err(error) => return crate::cli::report(&error).into(),
+        Err(error) => return xce_cli::print::help_or_usage_error(&error).into(),
     };
     let advice = match error.is(FaultKind::Denied) {
         true => "; `xcectl access issue --role scheduler -o FILE` makes the access file for this",

@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::stdio::stdin;
+use xce_cli::terminal::{self, RawMode};
+use xce_cli::{Global, Outcome, examples, print, status};
 use xce_model::cluster::{ClusterInfo, QueueInfo};
 use xce_model::host::HostInfo;
 use xce_model::job::{JobDetail, JobInfo, JobState};
@@ -19,10 +21,7 @@ use xce_protocol::message::Filter;
 use xceclient::{Bell, Client};
 
 use self::screen::{Screen, View};
-use crate::cli::{Global, examples};
 use crate::jobs::Filters;
-use crate::run::terminal::{self, RawMode};
-use crate::{Outcome, print, status};
 
 /// Of running jobs, and again of the newest.
 const JOBS_FETCHED: u32 = 200;

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use console::{Alignment, Style, pad_str, strip_ansi_codes, style, truncate_str};
+use xce_cli::format::{self, joined, or_empty};
 use xce_model::JobId;
 use xce_model::host::{HostInfo, HostState};
 use xce_model::job::{JobDetail, JobInfo, JobState, Terminal};
@@ -11,7 +12,6 @@ use xce_model::text::printable;
 use xce_model::units::{Size, Span};
 
 use super::{Key, Snapshot};
-use crate::words::{self, joined, or_empty};
 
 const PLOT_WIDTH: usize = 40;
 const BAR_WIDTH: usize = 20;
@@ -155,7 +155,7 @@ impl Screen {
                 style(format!("XCE {}", printable(&cluster.version))).bold(),
                 printable(&cluster.leader),
                 cluster.hosts_ok,
-                words::counted(cluster.hosts.into(), "host"),
+                format::counted(cluster.hosts.into(), "host"),
             ),
             format!(
                 "{} load  {}",
@@ -177,7 +177,7 @@ impl Screen {
             let flags = [(!queue.open).then_some("closed"), (!queue.active).then_some("inactive")];
             let flags = style(joined(flags.into_iter().flatten(), ", ")).yellow();
             let counts = if queue.counts.total() > 0 {
-                words::counts(&queue.counts)
+                format::counts(&queue.counts)
             } else {
                 "empty".into()
             };
@@ -203,7 +203,7 @@ impl Screen {
                 job.user.clone(),
                 job.state.to_string(),
                 job.cpus.to_string(),
-                or_empty(words::elapsed(job)),
+                or_empty(format::elapsed(job)),
                 remark(job),
             ];
             line(cells, colour(job.state))
@@ -249,14 +249,14 @@ fn sample(snapshot: &Snapshot) -> [u64; 2] {
 fn remark(job: &JobInfo) -> String {
     let share =
         job.counts.map(|counts| format!("{}%: ", counts.ended() * 100 / counts.total().max(1)));
-    let remarks = words::remarks(job);
+    let remarks = format::remarks(job);
     or_empty(share) + &if remarks.is_empty() { job.hosts.join(",") } else { remarks }
 }
 
 fn details(job: &JobDetail) -> Vec<String> {
     let info = &job.info;
     let asked = [
-        Some(words::counted(info.cpus.into(), "CPU")),
+        Some(format::counted(info.cpus.into(), "CPU")),
         info.mem.map(|mem| mem.to_string()),
         (info.gpus.0 > 0).then(|| format!("{} GPUs", info.gpus)),
         info.time_limit.map(|limit| Span(limit).to_string()),
@@ -268,8 +268,8 @@ fn details(job: &JobDetail) -> Vec<String> {
             or_empty(job.spec.as_ref().map(|spec| joined(spec.command.iter().map(printable), " "))),
         ),
         ("Request", joined(asked.into_iter().flatten(), ", ")),
-        ("Submitted", words::local_time(info.submitted_at)),
-        ("Elements", or_empty(info.counts.as_ref().map(words::counts))),
+        ("Submitted", format::local_time(info.submitted_at)),
+        ("Elements", or_empty(info.counts.as_ref().map(format::counts))),
         ("Reason", or_empty(info.reason.as_ref().map(|reason| &reason.text))),
     ];
     let attempts = job.attempts.iter().rev().map(|attempt| {
@@ -283,7 +283,7 @@ fn details(job: &JobDetail) -> Vec<String> {
                     used.peak_mem
                 )
             }
-            None => format!("since {}", words::local_time(attempt.started_at)),
+            None => format!("since {}", format::local_time(attempt.started_at)),
         };
         let element = or_empty(attempt.index.map(|index| format!(" of element {index}")));
         ("Attempt", format!("{}{element} on {}: {result}", attempt.number, attempt.host))

@@ -5,12 +5,13 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use xce_model::event::{Event, EventKind};
 use xce_model::invalid;
+use xce_model::json::own_exit_code;
 
 use super::client::{client_of, xce_client};
 use super::job::xce_state;
 use super::pointers::{LazyJson, Out, c_index, c_pointer, c_string, required};
 use super::status::{guard, guard_free, xce_status};
-use crate::{Events, own_exit_code};
+use crate::Events;
 
 /// As the place to start: only the events that happen after the call.
 pub const XCE_EVENTS_FROM_NOW: i64 = -1;

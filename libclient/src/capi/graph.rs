@@ -2,6 +2,7 @@
 
 use std::ffi::{c_char, c_uint};
 
+use xce_model::json::ToJson;
 use xce_model::limits::STEPS_PER_FLOW;
 use xce_model::{JobId, invalid};
 
@@ -11,7 +12,6 @@ use super::query::xce_json;
 use super::spec::{spec_of, xce_job_spec};
 use super::status::{guard, guard_free, guard_new, xce_status};
 use crate::Graph;
-use crate::json::ToJson;
 
 /// After a failure, the steps that do not depend on it go on. Otherwise all that have not started
 /// are cancelled.

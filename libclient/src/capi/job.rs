@@ -4,10 +4,10 @@ use std::ffi::{CString, c_char, c_int};
 
 use xce_model::Timestamp;
 use xce_model::job::{Exit, JobDetail, JobInfo, JobState};
+use xce_model::json::own_exit_code;
 
 use super::pointers::{LazyJson, XCE_WHOLE_JOB, c_index, c_pointer, c_string};
 use super::status::guard_free;
-use crate::own_exit_code;
 
 /// Where a job is in its life. An array is live while any element is; then it is done if all are,
 /// else failed if any is, else cancelled.

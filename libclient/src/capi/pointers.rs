@@ -4,11 +4,11 @@ use std::ffi::{CStr, CString, c_char};
 use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
 
+use xce_model::json::{self, ToJson};
 use xce_model::text::printable;
 use xce_model::{JobId, JobRef, invalid};
 
 use super::status::{Failure, Outcome, xce_status};
-use crate::json::{self, ToJson};
 
 /// As an index: the job itself, or the whole of an array.
 pub const XCE_WHOLE_JOB: i64 = -1;

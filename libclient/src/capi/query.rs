@@ -3,6 +3,7 @@
 use std::ffi::{CString, c_char};
 
 use xce_model::job::JobInfo;
+use xce_model::json::{self, ToJson, Value};
 use xce_model::text::{printable, suggestion};
 use xce_model::{Invalid, invalid};
 use xce_protocol::message::Filter;
@@ -12,7 +13,6 @@ use super::job::xce_job;
 use super::pointers::{Out, Text, c_pointer, c_string, job_ref, required, strings};
 use super::status::{guard, guard_free, xce_status};
 use crate::JobPages;
-use crate::json::{self, ToJson, Value};
 
 /// A listing of jobs, fetched a page at a time as it is read.
 pub struct xce_job_list {

@@ -1,0 +1,118 @@
+//! Passing standard input and the terminal's size on to an attached job.
+
+use std::io::IsTerminal;
+use std::time::Instant;
+
+use rustix::buffer::spare_capacity;
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::stdio::stdin;
+use xce_model::fault::FaultKind;
+use xce_model::limits::CHUNK_BYTES;
+use xce_protocol::message::InputData;
+use xceclient::{HOST_AWAY_PAUSE, Pending};
+
+use super::job::Attached;
+use crate::stdio::is_ready;
+use crate::terminal::{self, BACKGROUND_PAUSE, RawMode};
+
+enum Phase {
+    /// A job with a terminal has yet to start. Until it does, Ctrl-C must still cancel it.
+    Starting(Pending<()>),
+    Reading,
+    Sending(InputData, Pending<()>),
+    /// With what is to be sent again afterwards.
+    Pausing(Instant, Option<InputData>),
+    Over,
+}
+
+pub struct Input<'a> {
+    job: &'a Attached,
+    phase: Phase,
+    bytes_read: u64,
+    resizing: Option<Pending<()>>,
+    raw_mode: Option<RawMode>,
+}
+
+impl<'a> Input<'a> {
+    pub fn new(job: &'a Attached, has_pty: bool) -> Self {
+        let mut input =
+            Self { job, phase: Phase::Reading, bytes_read: 0, resizing: None, raw_mode: None };
+        if has_pty && stdin().is_terminal() {
+            // Like all input, it is answered only once the job has started.
+            input.phase = Phase::Starting(input.request(InputData::Resize(terminal::size())));
+        }
+        input
+    }
+
+    pub fn resize(&mut self) {
+        self.resizing = Some(self.request(InputData::Resize(terminal::size())));
+    }
+
+    pub fn stop(&mut self) {
+        self.phase = Phase::Over;
+    }
+
+    pub fn interest(&self) -> Option<PollFd<'static>> {
+        matches!(self.phase, Phase::Reading).then(more_input)
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        if let Phase::Pausing(until, _) = self.phase { Some(until) } else { None }
+    }
+
+    pub fn advance(&mut self) {
+        self.phase = match std::mem::replace(&mut self.phase, Phase::Over) {
+            Phase::Starting(mut started) => match started.try_take() {
+                None => Phase::Starting(started),
+                Some(_) => {
+                    self.raw_mode = RawMode::enter();
+                    Phase::Reading
+                }
+            },
+            Phase::Reading if is_ready(more_input()) => self.read(),
+            Phase::Sending(data, mut taken) => match taken.try_take() {
+                None => Phase::Sending(data, taken),
+                Some(Ok(())) if data != InputData::End => Phase::Reading,
+                // What an attempt did not take, and the end of input, are for the next one.
+                Some(Err(error)) if error.is(FaultKind::HostAway) || error.is(FaultKind::Again) => {
+                    Phase::Pausing(Instant::now() + HOST_AWAY_PAUSE, Some(data))
+                }
+                // If the job takes no more input, its end will say what became of it.
+                Some(_) => Phase::Over,
+            },
+            Phase::Pausing(until, unsent) if until <= Instant::now() => {
+                unsent.map_or(Phase::Reading, |data| self.send(data))
+            }
+            unchanged => unchanged,
+        };
+    }
+
+    fn read(&mut self) -> Phase {
+        if terminal::is_in_background() {
+            return Phase::Pausing(Instant::now() + BACKGROUND_PAUSE, None);
+        }
+        let mut bytes = Vec::with_capacity(CHUNK_BYTES);
+        match rustix::io::read(stdin(), spare_capacity(&mut bytes)) {
+            Err(Errno::AGAIN | Errno::INTR) => Phase::Reading,
+            Ok(0) | Err(_) => self.send(InputData::End),
+            Ok(length) => {
+                let offset = self.bytes_read;
+                self.bytes_read += length as u64;
+                self.send(InputData::Bytes { offset, bytes: bytes.into() })
+            }
+        }
+    }
+
+    fn send(&self, data: InputData) -> Phase {
+        Phase::Sending(data.clone(), self.request(data))
+    }
+
+    fn request(&self, data: InputData) -> Pending<()> {
+        self.job.client.input(self.job.id, data).ringing(&self.job.bell)
+    }
+}
+
+fn more_input() -> PollFd<'static> {
+    PollFd::from_borrowed_fd(stdin(), PollFlags::IN)
+}

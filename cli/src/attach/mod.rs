@@ -1,0 +1,183 @@
+//! Staying attached to a job, so that it behaves like a local command: `xcectl run` and `srun`.
+//!
+//! One thread polls for answers, signals, input and room for output, so that none of them can
+//! hold up another.
+
+mod input;
+mod interrupts;
+mod job;
+mod output;
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use xce_model::JobId;
+use xce_model::job::paths::{Destination, Paths};
+use xce_model::job::{Attach, Exit, Explanation, JobInfo, JobOption, JobSpec, JobState};
+use xceclient::{Bell, Client, Pending};
+
+use self::input::Input;
+use self::interrupts::{Interrupts, Notice};
+use self::job::Attached;
+use self::output::Output;
+use crate::print::{self, ClosedPipe};
+use crate::{Outcome, format, replies, status, terminal};
+
+/// A job that has not started by then gets its reason shown.
+const EXPLAIN_AFTER: Duration = Duration::from_millis(1500);
+
+/// Submits the job, and stays with it to its end.
+pub fn run(client: Client, mut spec: JobSpec, pty: bool) -> Outcome {
+    let attach = if pty { Attach::Pty(terminal::size()) } else { Attach::Pipes };
+    spec.options.set(JobOption::Attach(attach));
+    let paths = Paths { spec: &spec, user: "", job: JobId(0), index: 0 };
+    let spooled = [paths.stdout(), paths.stderr()].map(|to| to == Destination::Client);
+
+    let is_function = spec.options.function().is_some();
+    let bell = Bell::new()?;
+    let id = replies::submitted_id(&client.submit(vec![spec]).wait()?)?;
+    // Exiting closes the connection sooner than waiting for its thread to.
+    let job = std::mem::ManuallyDrop::new(Attached { client, bell, id });
+    // Until there is an id a signal just ends this process, and the controller cancels the
+    // job when it finds that nobody waits for it.
+    let session = Session {
+        end: job.client.ended(id.into()).ringing(&job.bell),
+        output: Output::new(&job, spooled),
+        input: Input::new(&job, pty),
+        interrupts: Interrupts::new(&job, pty)?,
+        explain_at: Some(Instant::now() + EXPLAIN_AFTER),
+        explanation: None,
+    };
+    let status = session.run(&job)?;
+    if is_function {
+        replies::print_results(&job.client, id.into(), false)?;
+    }
+    Ok(status)
+}
+
+struct Session<'a> {
+    /// Open throughout, which tells the controller that this client is alive.
+    end: Pending<JobInfo>,
+    output: Output<'a>,
+    input: Input<'a>,
+    interrupts: Interrupts<'a>,
+    explain_at: Option<Instant>,
+    explanation: Option<Pending<(JobState, Explanation)>>,
+}
+
+impl Session<'_> {
+    fn run(mut self, job: &Attached) -> Outcome {
+        let followed = self.follow(job);
+        if followed.as_ref().is_err_and(|error| !error.is::<xceclient::Error>()) {
+            self.interrupts.cancel_and_leave();
+        }
+        let cancelled_by = self.interrupts.cancelled_by();
+        // The terminal must be back to normal before anything is said.
+        drop(self);
+        let ended = match followed {
+            Ok(Some(ended)) => ended,
+            Ok(None) => return Ok(cancelled_by.map_or(status::OWN_FAILURE, status::for_signal)),
+            Err(error) if error.is::<ClosedPipe>() => return Err(error),
+            Err(error) => return Err(error.context(format!("job {}", job.id))),
+        };
+        if !speaks_for_itself(&ended) {
+            print::note(format::ending(&ended));
+        }
+        Ok(exit_status(ended.state, ended.exit, cancelled_by))
+    }
+
+    /// Until the job has ended and its output is printed. `None` if the user would not wait.
+    fn follow(&mut self, job: &Attached) -> Result<Option<JobInfo>> {
+        let mut ended = None;
+        loop {
+            if let Some(answer) = self.end.try_take() {
+                let info = ended.insert(answer?);
+                self.output.expect(info.spooled);
+                self.input.stop();
+            }
+            while let Some(notice) = self.interrupts.advance(ended.is_some())? {
+                match notice {
+                    Notice::Resized => self.input.resize(),
+                    Notice::Leave => return Ok(None),
+                }
+            }
+            self.output.advance()?;
+            let is_impatient = self.interrupts.cancelled_by().is_some() && self.output.is_stalled();
+            if ended.is_some() && (self.output.is_complete() || is_impatient) {
+                return Ok(ended);
+            }
+            self.input.advance();
+            self.explain(job);
+            self.sleep(job);
+        }
+    }
+
+    fn explain(&mut self, job: &Attached) {
+        if self.explain_at.take_if(|at| *at <= Instant::now()).is_some() && !self.output.has_begun()
+        {
+            self.explanation = Some(job.client.why(job.id.into()).ringing(&job.bell));
+        }
+        if let Some(Ok((JobState::Pending | JobState::Held, why))) =
+            self.explanation.as_mut().and_then(Pending::try_take)
+        {
+            print::note(format_args!("job {} is waiting: {}", job.id, format::explanation(&why)));
+        }
+    }
+
+    fn sleep(&mut self, job: &Attached) {
+        let deadlines = [self.explain_at, self.output.deadline(), self.input.deadline()];
+        let timeout =
+            deadlines.into_iter().flatten().min().and_then(|at| {
+                Timespec::try_from(at.saturating_duration_since(Instant::now())).ok()
+            });
+        let always = [PollFd::new(&job.bell, PollFlags::IN), self.interrupts.interest()];
+        let mut watched = Vec::from(always);
+        watched.extend(self.output.interest().into_iter().chain(self.input.interest()));
+        // It fails when a signal is handled, which is a reason to look around like any other.
+        let _ = rustix::event::poll(&mut watched, timeout.as_ref());
+        job.bell.clear();
+    }
+}
+
+/// A local command that exits with a code, or on Ctrl-C, gets no comment either.
+fn speaks_for_itself(job: &JobInfo) -> bool {
+    let by_ctrl_c =
+        job.exit.and_then(Exit::signal).is_some_and(|by| i32::from(by.0) == libc::SIGINT);
+    match job.reason.as_ref().map(|reason| reason.code.as_str()) {
+        Some("exit") => true,
+        Some("signal") => by_ctrl_c,
+        _ => job.state == JobState::Done,
+    }
+}
+
+fn exit_status(state: JobState, exit: Option<Exit>, cancelled_by: Option<i32>) -> u8 {
+    match (state, cancelled_by) {
+        (JobState::Done, _) => status::SUCCESS,
+        (JobState::Cancelled, Some(signal)) => status::for_signal(signal),
+        _ => exit.map(Exit::shell_status).filter(|&code| code != 0).unwrap_or(status::OWN_FAILURE),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use xce_model::signal::Signal;
+
+    use super::*;
+
+    #[test]
+    fn only_a_job_that_is_done_exits_0() {
+        use JobState::{Cancelled, Done, Failed};
+        for (state, exit, cancelled_by, status) in [
+            (Done, Some(Exit::Code(0)), Some(libc::SIGTERM), 0),
+            (Failed, Some(Exit::Code(7)), None, 7),
+            (Failed, Some(Exit::Signal(Signal(9))), None, 137),
+            (Failed, Some(Exit::Code(0)), None, 125),
+            (Failed, None, None, 125),
+            (Cancelled, Some(Exit::Code(0)), None, 125),
+            (Cancelled, None, Some(libc::SIGINT), 130),
+        ] {
+            assert_eq!(exit_status(state, exit, cancelled_by), status, "{state} {exit:?}");
+        }
+    }
+}

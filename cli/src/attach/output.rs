@@ -1,0 +1,129 @@
+//! Printing an attached job's output, no faster than it is read here.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use bstr::BString;
+use rustix::event::PollFd;
+use xce_model::fault::FaultKind;
+use xce_model::job::JobDetail;
+use xce_protocol::message::{self, Stream};
+use xceclient::{HOST_AWAY_PAUSE, OutputPosition, OutputStep, Pending};
+
+use super::job::Attached;
+use crate::stdio::{room_in, write_some};
+
+/// How long the last output of an ended job is waited for while its worker is not connected.
+const LAST_OUTPUT_PATIENCE: Duration = Duration::from_secs(30);
+
+enum Phase {
+    Reading(Pending<Option<message::Output>>),
+    Printing {
+        stream: Stream,
+        bytes: BString,
+        printed: usize,
+    },
+    /// The worker is away, so the job may have moved on to another attempt.
+    Locating(Pending<JobDetail>),
+    Pausing(Instant),
+    Over,
+}
+
+pub struct Output<'a> {
+    job: &'a Attached,
+    position: OutputPosition,
+    phase: Phase,
+    printed: u64,
+    /// Once the job has ended: how much it wrote in all, and when that became known.
+    total: Option<(u64, Instant)>,
+}
+
+impl<'a> Output<'a> {
+    pub fn new(job: &'a Attached, spooled: [bool; 2]) -> Self {
+        let position = OutputPosition::in_spool(job.id.into(), spooled);
+        let mut output = Self { job, position, phase: Phase::Over, printed: 0, total: None };
+        if spooled.contains(&true) {
+            output.phase = output.read();
+        }
+        output
+    }
+
+    pub fn expect(&mut self, total: u64) {
+        self.total = Some((total, Instant::now()));
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.printed > 0
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        !matches!(self.phase, Phase::Reading(_))
+    }
+
+    /// Knowing the total spares the round trips that would find the end.
+    pub fn is_complete(&self) -> bool {
+        match self.phase {
+            Phase::Over => true,
+            Phase::Printing { .. } => false,
+            _ => self.total.is_some_and(|(total, _)| self.printed >= total),
+        }
+    }
+
+    pub fn interest(&self) -> Option<PollFd<'static>> {
+        let Phase::Printing { stream, .. } = self.phase else { return None };
+        Some(room_in(stream))
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        if let Phase::Pausing(until) = self.phase { Some(until) } else { None }
+    }
+
+    /// Does all that can be done without blocking, up to asking for the next chunk.
+    pub fn advance(&mut self) -> Result<()> {
+        self.take_answer()?;
+        if let Phase::Printing { stream, bytes, printed } = &mut self.phase {
+            let written = write_some(*stream, &bytes[*printed..])?;
+            *printed += written;
+            self.printed += written as u64;
+            if *printed == bytes.len() {
+                self.phase = self.read();
+            }
+        }
+        Ok(())
+    }
+
+    fn take_answer(&mut self) -> Result<()> {
+        self.phase = match &mut self.phase {
+            Phase::Reading(read) => match read.try_take() {
+                None => return Ok(()),
+                Some(Ok(answer)) => match self.position.advance(answer) {
+                    OutputStep::Bytes(stream, bytes) => {
+                        Phase::Printing { stream, bytes, printed: 0 }
+                    }
+                    OutputStep::More => self.read(),
+                    OutputStep::End => Phase::Over,
+                },
+                Some(Err(error)) if error.is(FaultKind::HostAway) && self.is_patient() => {
+                    Phase::Locating(self.job.client.job(self.job.id.into()).ringing(&self.job.bell))
+                }
+                Some(Err(error)) => return Err(anyhow::Error::new(error).context("output is lost")),
+            },
+            Phase::Locating(job) => match job.try_take().transpose()? {
+                None => return Ok(()),
+                Some(job) if self.position.skip_to(job.info.attempt) => self.read(),
+                Some(_) => Phase::Pausing(Instant::now() + HOST_AWAY_PAUSE),
+            },
+            Phase::Pausing(until) if *until <= Instant::now() => self.read(),
+            _ => return Ok(()),
+        };
+        Ok(())
+    }
+
+    fn is_patient(&self) -> bool {
+        self.total.is_none_or(|(_, ended_at)| ended_at.elapsed() < LAST_OUTPUT_PATIENCE)
+    }
+
+    fn read(&self) -> Phase {
+        Phase::Reading(self.job.client.read_output(&self.position).ringing(&self.job.bell))
+    }
+}

@@ -1,0 +1,35 @@
+//! The options that every `xcectl` command takes.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use xce_model::units::{LONGEST_DURATION, Span};
+use xceclient::{Client, Settings};
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options", next_display_order = 1000)]
+pub struct Global {
+    /// The cluster's access file [default: $XCE_ACCESS, ~/.config/xce/access, /etc/xce/access]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub access: Option<PathBuf>,
+    /// How long to keep trying while no controller answers [default: 30s once connected]
+    #[arg(long, global = true, value_name = "TIME")]
+    connect_timeout: Option<Span>,
+    /// Prints results as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+impl Global {
+    pub fn client(&self) -> xceclient::Result<Client> {
+        let connect_timeout = self.connect_timeout.map(|span| span.0);
+        Client::new(Settings { access: self.access.clone(), connect_timeout })
+    }
+
+    /// Inside a job it waits out any absence of the controller, which would otherwise fail the job.
+    pub fn patient_client(&self) -> xceclient::Result<Client> {
+        let in_job = || xceclient::calling_job().ok().map(|_| LONGEST_DURATION);
+        let connect_timeout = self.connect_timeout.map(|span| span.0).or_else(in_job);
+        Client::new(Settings { access: self.access.clone(), connect_timeout })
+    }
+}

@@ -1,0 +1,42 @@
+//! Using the standard streams from a poll loop, without ever blocking on them.
+
+use std::os::fd::BorrowedFd;
+
+use anyhow::Result;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+use rustix::pipe::PIPE_BUF;
+use xce_protocol::message::Stream;
+
+use crate::print;
+
+/// Whether a descriptor can be used without blocking, which includes failing at once.
+pub fn is_ready(descriptor: PollFd) -> bool {
+    rustix::event::poll(&mut [descriptor], Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+}
+
+fn descriptor(stream: Stream) -> BorrowedFd<'static> {
+    match stream {
+        Stream::Stdout => rustix::stdio::stdout(),
+        Stream::Stderr => rustix::stdio::stderr(),
+    }
+}
+
+pub fn room_in(stream: Stream) -> PollFd<'static> {
+    PollFd::from_borrowed_fd(descriptor(stream), PollFlags::OUT)
+}
+
+/// Writes what fits. The descriptor is shared with other processes and so cannot be made
+/// non-blocking, but a pipe that polls as writable takes `PIPE_BUF` bytes at once.
+pub fn write_some(stream: Stream, bytes: &[u8]) -> Result<usize> {
+    let mut written = 0;
+    while written < bytes.len() && is_ready(room_in(stream)) {
+        let piece = &bytes[written..bytes.len().min(written + PIPE_BUF)];
+        match rustix::io::write(descriptor(stream), piece) {
+            Ok(taken) => written += taken,
+            Err(Errno::AGAIN | Errno::INTR) => break,
+            Err(errno) => return Err(print::write_failure(errno.into())),
+        }
+    }
+    Ok(written)
+}

@@ -1,0 +1,207 @@
+//! Seeing tasks through: their output here, and this process's input and signals there.
+
+mod lines;
+
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+use rustix::stdio::stdin;
+use signal_hook::iterator::backend::SignalDelivery;
+use signal_hook::iterator::exfiltrator::SignalOnly;
+use xce_model::JobRef;
+use xce_model::job::Exit;
+use xce_model::limits::CHUNK_BYTES;
+use xce_model::signal::Signal;
+use xce_model::text::printable;
+use xce_protocol::message::{Stream, TaskInput};
+use xceclient::{Client, TaskEvent, TaskSpec, Tasks};
+
+use self::lines::Lines;
+use crate::stdio::{is_ready, room_in, write_some};
+use crate::terminal::{BACKGROUND_PAUSE, is_ignored, is_in_background};
+use crate::{Outcome, status};
+
+const FORWARDED: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
+/// A second Ctrl-C this soon kills the tasks.
+const INSISTENCE: Duration = Duration::from_secs(1);
+
+/// How tasks' output and fate are shown.
+#[derive(Default, Clone, Copy)]
+pub struct Style {
+    pub label: bool,
+    pub unbuffered: bool,
+    pub verbose: bool,
+}
+
+struct Follower {
+    tasks: Tasks,
+    style: Style,
+    /// By stream, as are the bytes that have yet to be printed.
+    lines: [Lines; 2],
+    unprinted: [Vec<u8>; 2],
+    signals: SignalDelivery<UnixStream, SignalOnly>,
+    interrupted_at: Option<Instant>,
+    has_input: bool,
+    is_stopping: bool,
+    /// Why the last task that had no result had none. Its neighbours mostly share the cause.
+    last_complaint: String,
+}
+
+/// Runs the tasks, and returns their worst status.
+pub fn follow(client: &Client, job: JobRef, spec: &TaskSpec, style: Style) -> Outcome {
+    // While it waits for slots, a signal just ends this process.
+    let tasks = client.run_tasks(job, spec)?;
+    let (read, write) = UnixStream::pair()?;
+    let forwarded = FORWARDED.into_iter().filter(|&signal| signal != SIGHUP || !is_ignored(signal));
+    let mut follower = Follower {
+        lines: [(); 2].map(|()| Lines::new(tasks.size(), style.label, !style.unbuffered)),
+        tasks,
+        style,
+        unprinted: Default::default(),
+        signals: SignalDelivery::with_pipe(read, write, SignalOnly, forwarded)?,
+        interrupted_at: None,
+        has_input: spec.input != TaskInput::None,
+        is_stopping: false,
+        last_complaint: String::new(),
+    };
+    follower.run()
+}
+
+impl Follower {
+    fn run(&mut self) -> Outcome {
+        loop {
+            if let Some(status) = self.forward_signals() {
+                return Ok(status);
+            }
+            // Nothing more is asked for while the last is unprinted, which holds the tasks back.
+            while self.print()? {
+                match self.tasks.poll_event()? {
+                    Some(event) => self.show(event),
+                    None if self.tasks.is_over() => return Ok(self.tasks.exit_status()),
+                    None => break,
+                }
+            }
+            self.pass_input();
+            self.sleep();
+        }
+    }
+
+    /// Returns the status to leave with, if the user will wait no longer.
+    fn forward_signals(&mut self) -> Option<u8> {
+        for signal in self.signals.pending() {
+            let last =
+                if signal == SIGINT { self.interrupted_at.replace(Instant::now()) } else { None };
+            if last.is_some_and(|at| at.elapsed() < INSISTENCE) {
+                return Some(status::for_signal(signal));
+            }
+            self.tasks.signal(Signal(signal as u8));
+        }
+        None
+    }
+
+    /// Says whether all has been printed.
+    fn print(&mut self) -> Result<bool> {
+        for (stream, bytes) in [Stream::Stdout, Stream::Stderr].into_iter().zip(&mut self.unprinted)
+        {
+            bytes.drain(..write_some(stream, bytes)?);
+        }
+        Ok(self.unprinted.iter().all(Vec::is_empty))
+    }
+
+    fn show(&mut self, event: TaskEvent) {
+        let verbose = self.style.verbose;
+        match event {
+            TaskEvent::Output { rank, stream, bytes } => {
+                self.lines[stream as usize].handle_output(
+                    rank,
+                    &bytes,
+                    &mut self.unprinted[stream as usize],
+                );
+            }
+            TaskEvent::Started { rank, pid } if verbose => {
+                self.say(rank, format!("started as process {pid}"))
+            }
+            TaskEvent::Started { .. } => {}
+            TaskEvent::Ended { rank, exit } => {
+                self.flush(rank);
+                // A lone task's exit code speaks for itself, as a local command's does.
+                let is_plain = exit.code().is_some() && self.tasks.size() == 1;
+                if verbose || !(exit == Exit::Code(0) || is_plain || self.is_stopping) {
+                    self.say(rank, exit.to_string());
+                }
+            }
+            TaskEvent::Failed { rank, cause } => {
+                self.complain(rank, format!("could not start: {cause}"))
+            }
+            TaskEvent::Lost { rank, cause } => self.complain(rank, format!("was lost: {cause}")),
+            TaskEvent::Stopping { rank, cause } => {
+                self.is_stopping = true;
+                self.note(format!("ending the other tasks, since task {rank} {cause}"));
+            }
+        }
+    }
+
+    fn flush(&mut self, rank: u32) {
+        self.lines
+            .iter_mut()
+            .zip(&mut self.unprinted)
+            .for_each(|(lines, merged)| lines.handle_end(rank, merged));
+    }
+
+    fn complain(&mut self, rank: u32, complaint: String) {
+        self.flush(rank);
+        if self.style.verbose || complaint != self.last_complaint {
+            self.last_complaint.clone_from(&complaint);
+            self.say(rank, complaint);
+        }
+    }
+
+    fn say(&mut self, rank: u32, what: String) {
+        self.note(format!(
+            "task {rank} on {} {what}",
+            self.tasks.host_of(rank).unwrap_or_default()
+        ));
+    }
+
+    /// In order with what the tasks have written.
+    fn note(&mut self, text: String) {
+        self.unprinted[Stream::Stderr as usize]
+            .extend(format!("xcectl: {}\n", printable(text)).bytes());
+    }
+
+    fn input_interest(&self) -> Option<PollFd<'static>> {
+        let is_wanted = self.has_input && self.tasks.wants_input() && !is_in_background();
+        is_wanted.then(|| PollFd::from_borrowed_fd(stdin(), PollFlags::IN))
+    }
+
+    fn pass_input(&mut self) {
+        if self.input_interest().is_some_and(is_ready) {
+            let mut bytes = Vec::with_capacity(CHUNK_BYTES);
+            match rustix::io::read(stdin(), rustix::buffer::spare_capacity(&mut bytes)) {
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                Ok(0) | Err(_) => self.has_input = !self.tasks.end_input(),
+                Ok(_) => drop(self.tasks.write_input(&bytes)),
+            }
+        }
+    }
+
+    fn sleep(&self) {
+        let streams = [Stream::Stdout, Stream::Stderr].into_iter();
+        let mut watched: Vec<_> =
+            streams.filter(|&it| !self.unprinted[it as usize].is_empty()).map(room_in).collect();
+        if watched.is_empty() {
+            watched.push(PollFd::new(self.tasks.bell(), PollFlags::IN));
+        }
+        watched.push(PollFd::new(self.signals.get_read(), PollFlags::IN));
+        watched.extend(self.input_interest());
+        let timeout = Timespec::try_from(BACKGROUND_PAUSE)
+            .ok()
+            .filter(|_| self.has_input && is_in_background());
+        // It fails when a signal is handled, which is a reason to look around like any other.
+        let _ = rustix::event::poll(&mut watched, timeout.as_ref());
+    }
+}

@@ -1,0 +1,35 @@
+//! `xcectl run`: a job that behaves like a local command.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+
+use clap::Args;
+use xce_cli::{Global, Outcome, attach, examples};
+use xce_model::job::JobSpec;
+
+use crate::job_options::JobOptions;
+
+#[derive(Args)]
+#[command(override_usage = "xcectl run [OPTIONS] -- COMMAND...", after_help = examples!(
+    "run -- hostname",
+    "run --cpus 8 --mem 16G -- make -j8",
+    "run --pty --gpus 1 -- bash",
+))]
+pub struct Run {
+    /// The program and its arguments
+    #[arg(required_unless_present = "function", trailing_var_arg = true, value_name = "COMMAND")]
+    words: Vec<OsString>,
+    /// Gives the job a terminal, as an interactive shell needs
+    #[arg(long)]
+    pty: bool,
+    #[command(flatten)]
+    options: JobOptions,
+}
+
+impl Run {
+    pub fn execute(self, global: &Global) -> Outcome {
+        let mut spec = JobSpec::command(self.words.iter().map(|word| word.as_bytes()))?;
+        spec.options = self.options.parse()?;
+        attach::run(global.client()?, spec, self.pty)
+    }
+}

@@ -1,0 +1,241 @@
+//! Watching a run until it is over. The run does not depend on it.
+
+use std::collections::BTreeSet;
+use std::io::IsTerminal;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use indicatif::ProgressBar;
+use xce_cache::Store;
+use xce_cli::{format, print, progress};
+use xce_model::event::EventKind;
+use xce_model::job::{JobInfo, JobState, Reason};
+use xce_model::limits::JOBS_PER_LIST;
+use xce_model::text::printable;
+use xce_model::units::Span;
+use xce_model::{JobId, JobRef, Timestamp};
+use xce_protocol::message::JobVerb;
+use xceclient::{Client, Flow, Pending};
+
+use crate::failure::Failure;
+
+/// Events are fetched this often. Asking for each as it happens would slow a run of short steps.
+const PERIOD: Duration = Duration::from_millis(200);
+/// After this long with nothing running, the reason is shown.
+const EXPLAIN_AFTER: Duration = Duration::from_millis(1500);
+/// Later failures get one line each.
+pub const FAILURES_IN_FULL: usize = 5;
+
+struct Follower<'a> {
+    client: &'a Client,
+    flow: Flow,
+    cursor: u64,
+    /// Both by position.
+    unfinished: BTreeSet<usize>,
+    running: BTreeSet<usize>,
+    failures: usize,
+    /// Only on a terminal. Otherwise each step's end gets a line.
+    bar: Option<ProgressBar>,
+    idle_since: Instant,
+    hindrance: Option<String>,
+}
+
+/// Cancels the run when `interrupted` is set, and returns it once all of its steps have ended.
+pub fn follow(client: &Client, job: JobId, interrupted: &AtomicBool) -> Result<Flow> {
+    let mut follower = Follower::new(client, job)?;
+    let mut awaited: Option<(usize, Pending<JobInfo>)> = None;
+    let (mut next_look, mut is_cancelled) = (Instant::now() + PERIOD, false);
+    while let Some(&last) = follower.unfinished.last() {
+        let ask = || (last, client.ended(follower.flow.steps[last].id.into()));
+        let (position, end) = awaited.get_or_insert_with(ask);
+        let (position, ended) =
+            (*position, end.wait_timeout(next_look.saturating_duration_since(Instant::now())));
+        follower.catch_up()?;
+        if let Some(ended) = ended.transpose()? {
+            awaited = None;
+            follower.end(position, ended.state, ended.reason.as_ref(), ended.ended_at)?;
+        }
+        if interrupted.load(Ordering::Relaxed) && !std::mem::replace(&mut is_cancelled, true) {
+            follower.say("cancelling the run; press Ctrl-C again to leave without waiting");
+            cancel(client, &follower.flow)?;
+        }
+        if next_look <= Instant::now() {
+            follower.draw()?;
+            next_look = Instant::now() + PERIOD;
+        }
+    }
+    drop(follower);
+    let flow = client.flow(job)?;
+    print_notices(client, &flow)?;
+    Ok(flow)
+}
+
+/// What the steps' shepherds have left in the cache, if this user can read it from here.
+fn print_notices(client: &Client, flow: &Flow) -> Result<()> {
+    let spec = client.job(flow.id.first.into()).wait()?.spec;
+    let files = spec.as_ref().and_then(|spec| spec.options.files());
+    let Some(Ok(store)) = files.map(|files| Store::open(files.cache.as_ref())) else {
+        return Ok(());
+    };
+    for step in flow.steps.iter().filter(|step| step.started_at.is_some()) {
+        for notice in std::fs::read_to_string(store.notices(step.id)).unwrap_or_default().lines() {
+            print::note(format_args!("step {}: {notice}", printable(&step.name)));
+        }
+    }
+    Ok(())
+}
+
+/// Returns how many steps had not ended.
+pub fn cancel(client: &Client, flow: &Flow) -> Result<u64> {
+    let live = flow.steps.iter().filter(|step| !step.state.has_ended());
+    // Last first, so that none starts, or is put down to a dependency, while the others are stopped.
+    let live: Vec<JobRef> = live.rev().map(JobInfo::reference).collect();
+    let mut affected = 0;
+    for some in live.chunks(JOBS_PER_LIST) {
+        let done = client.control(JobVerb::Cancel, some.into(), Vec::new()).wait()?;
+        let denial = done
+            .refused
+            .into_iter()
+            .find(|(_, why)| why.kind == xce_model::fault::FaultKind::Denied);
+        denial.map_or(Ok(()), |(_, why)| Err(why))?;
+        affected += done.affected;
+    }
+    Ok(affected)
+}
+
+impl<'a> Follower<'a> {
+    fn new(client: &'a Client, job: JobId) -> Result<Self> {
+        let cursor = client.event_page(None, false).wait()?.cursor;
+        let flow = client.flow(job)?;
+        let bar = || progress::styled(ProgressBar::new(flow.steps.len() as u64));
+        let bar = std::io::stderr().is_terminal().then(bar);
+        let unfinished = (0..flow.steps.len()).collect();
+        let (running, idle_since) = (BTreeSet::new(), Instant::now());
+        let mut follower = Self {
+            client,
+            flow,
+            cursor,
+            unfinished,
+            running,
+            failures: 0,
+            bar,
+            idle_since,
+            hindrance: None,
+        };
+        for position in 0..follower.flow.steps.len() {
+            let JobInfo { state, ref reason, ended_at, .. } = follower.flow.steps[position];
+            if state.has_ended() {
+                follower.end(position, state, reason.clone().as_ref(), ended_at)?;
+            } else if state == JobState::Running {
+                follower.running.insert(position);
+            }
+        }
+        Ok(follower)
+    }
+
+    fn catch_up(&mut self) -> Result<()> {
+        let mut newest = None;
+        while newest.is_none_or(|newest| self.cursor < newest) {
+            let page = self.client.event_page(Some(self.cursor), false).wait()?;
+            (self.cursor, newest) = (page.cursor, newest.or(Some(page.newest)));
+            for event in page.events {
+                let whole_job = event.kind.job().filter(|job| job.index.is_none());
+                let Some(position) = whole_job.and_then(|it| self.flow.id.position(it.job)) else {
+                    continue;
+                };
+                match event.kind {
+                    EventKind::Started { .. } if self.unfinished.contains(&position) => {
+                        self.flow.steps[position].started_at = Some(event.at);
+                        self.running.insert(position);
+                    }
+                    EventKind::Requeued { reason, .. } => {
+                        self.running.remove(&position);
+                        self.say(format_args!(
+                            "step {} {}, and will run again",
+                            self.name(position),
+                            reason.text
+                        ));
+                    }
+                    EventKind::Ended { state, reason, .. } => {
+                        self.end(position, state, Some(&reason), Some(event.at))?
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn end(
+        &mut self,
+        position: usize,
+        state: JobState,
+        reason: Option<&Reason>,
+        at: Option<Timestamp>,
+    ) -> Result<()> {
+        if !self.unfinished.remove(&position) {
+            return Ok(());
+        }
+        self.running.remove(&position);
+        (self.idle_since, self.hindrance) = (Instant::now(), None);
+        let (step, name) = (&self.flow.steps[position], self.name(position));
+        self.failures += usize::from(state == JobState::Failed);
+        match state {
+            JobState::Failed if self.failures <= FAILURES_IN_FULL => {
+                self.say(Failure::fetch(self.client, step.id)?)
+            }
+            JobState::Failed => {
+                let why = format::or_empty(reason.map(|reason| &reason.text));
+                self.say(format_args!("step {name} (job {}) failed: {why}", step.id));
+            }
+            JobState::Done if self.bar.is_none() => {
+                let how = match (reason, step.started_at.zip(at)) {
+                    (Some(reason), _) if reason.code == "cached" => "was cached".into(),
+                    (_, Some((from, to))) => format!("ran in {}", Span(to.since(from))),
+                    _ => "ran".into(),
+                };
+                let total = self.flow.steps.len();
+                self.say(format_args!("[{}/{total}] {name} {how}", total - self.unfinished.len()));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn draw(&mut self) -> Result<()> {
+        const NAMED: usize = 8;
+        let is_stalled = self.running.is_empty() && self.idle_since.elapsed() > EXPLAIN_AFTER;
+        // The first that is left waits for no other step.
+        if let Some(&first) = self.unfinished.first().filter(|_| is_stalled) {
+            let (state, why) = self.client.why(self.flow.steps[first].id.into()).wait()?;
+            let text = format!("step {} is waiting: {}", self.name(first), why.reason.text);
+            let is_waiting = matches!(state, JobState::Pending | JobState::Held);
+            if is_waiting && self.hindrance.replace(text.clone()).is_none() && self.bar.is_none() {
+                self.say(text);
+            }
+            self.idle_since = Instant::now();
+        }
+        let Some(bar) = &self.bar else { return Ok(()) };
+        let names = format::joined(self.running.iter().take(NAMED).map(|&it| self.name(it)), ", ");
+        let failed =
+            format::or_empty((self.failures > 0).then(|| format!("{} failed; ", self.failures)));
+        bar.set_position((self.flow.steps.len() - self.unfinished.len()) as u64);
+        bar.set_message(match self.running.len() {
+            0 => failed + &printable(self.hindrance.as_deref().unwrap_or_default()),
+            count => format!("{failed}{count} running: {names}"),
+        });
+        Ok(())
+    }
+
+    fn name(&self, position: usize) -> String {
+        printable(&self.flow.steps[position].name)
+    }
+
+    fn say(&self, text: impl std::fmt::Display) {
+        match &self.bar {
+            Some(bar) => bar.suspend(|| print::note(text)),
+            None => print::note(text),
+        }
+    }
+}

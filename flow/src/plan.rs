@@ -1,0 +1,320 @@
+//! Working out which steps have to run, and why.
+//!
+//! A step is judged here if all that comes before it is up to date. Any other is submitted, and
+//! its shepherd looks in the cache again once its inputs exist.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use xce_cache::{Claim, Content, Record, Store, Surveyor, digest_of};
+use xce_cli::print;
+use xce_model::job::{Definition, Digest, Files, FlowOutput, Reuse, Sink};
+use xce_model::{Invalid, invalid};
+
+use crate::step::{Origin, Step};
+use crate::workflow::Workflow;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Verdict {
+    UpToDate,
+    /// Up to date once this output, and perhaps others, has been copied from the cache.
+    Restore(String),
+    Run(String),
+    /// It runs unless its inputs turn out as they were.
+    Check(String),
+}
+
+impl Verdict {
+    pub fn is_submitted(&self) -> bool {
+        matches!(self, Self::Run(_) | Self::Check(_))
+    }
+
+    /// What is to be done, and why.
+    pub fn explained(&self) -> (&'static str, &str) {
+        match self {
+            Self::UpToDate => ("skip", "is up to date"),
+            Self::Restore(why) => ("restore", why),
+            Self::Run(why) => ("run", why),
+            Self::Check(why) => ("check", why),
+        }
+    }
+}
+
+pub struct Wishes<'a> {
+    pub force: &'a [String],
+    pub drop_intermediates: bool,
+    /// Otherwise outputs are restored and dropped as the plan is made.
+    pub dry_run: bool,
+}
+
+/// Each list is by the steps' positions in the workflow.
+pub struct Plan {
+    pub verdicts: Vec<Verdict>,
+    pub files: Vec<Files>,
+    /// The outputs that are to be dropped, with the steps that read each.
+    pub intermediates: BTreeMap<Origin, Vec<usize>>,
+}
+
+struct Planner<'a> {
+    workflow: &'a Workflow,
+    store: &'a Store,
+    surveyor: Surveyor<'a>,
+    dry_run: bool,
+    verdicts: Vec<Verdict>,
+    /// What each path holds or, if it has been dropped or is yet to be restored, would hold.
+    digests: HashMap<&'a str, Digest>,
+    dropped: BTreeSet<Origin>,
+}
+
+impl Plan {
+    pub fn make(workflow: &Workflow, wishes: &Wishes) -> anyhow::Result<Self> {
+        workflow.check_sources()?;
+        let intermediates =
+            if wishes.drop_intermediates { intermediates(workflow) } else { BTreeMap::new() };
+        let mut files: Vec<_> =
+            workflow.steps.iter().map(|step| files_of(workflow, step)).collect();
+        intermediates
+            .keys()
+            .for_each(|it| files[it.step].outputs[it.output].is_intermediate = true);
+        let names = (!wishes.force.is_empty()).then(|| workflow.names());
+        for (names, name) in names.iter().cycle().zip(wishes.force) {
+            for &step in names.find(name).map_err(|why| invalid!("--force: {why}"))? {
+                if files[step].reuse == Reuse::Allowed {
+                    files[step].reuse = Reuse::Forced;
+                }
+            }
+        }
+
+        let open = if wishes.dry_run { Store::open } else { Store::create };
+        let (store, mut never) = (open(workflow.cache.as_ref())?, || false);
+        let mut planner = Planner {
+            workflow,
+            store: &store,
+            surveyor: Surveyor::new(&store, &mut never),
+            dry_run: wishes.dry_run,
+            verdicts: vec![Verdict::UpToDate; files.len()],
+            digests: HashMap::new(),
+            dropped: BTreeSet::new(),
+        };
+        for &position in &workflow.order {
+            planner.verdicts[position] = planner.judge(position, &files[position])?;
+        }
+        planner.remake_dropped();
+        let verdicts = planner.verdicts;
+        for (origin, readers) in intermediates.iter().filter(|_| !wishes.dry_run) {
+            if !readers.iter().any(|&reader| verdicts[reader].is_submitted()) {
+                let output = &files[origin.step].outputs[origin.output];
+                store
+                    .vacate(workflow.folder.path.as_ref(), output)?
+                    .into_iter()
+                    .for_each(print::note);
+            }
+        }
+        Ok(Self { verdicts, files, intermediates })
+    }
+
+    pub fn count(&self, like: fn(&Verdict) -> bool) -> usize {
+        self.verdicts.iter().filter(|verdict| like(verdict)).count()
+    }
+}
+
+impl<'a> Planner<'a> {
+    fn judge(&mut self, position: usize, files: &Files) -> Result<Verdict, Invalid> {
+        let step = &self.workflow.steps[position];
+        match files.reuse {
+            Reuse::Forced => return Ok(Verdict::Run("is forced".into())),
+            Reuse::Never => return Ok(Verdict::Run("has cache = false".into())),
+            Reuse::Allowed => {}
+        }
+        // A dry run leaves outputs unrestored, and so cannot tell what a folder with them will hold.
+        let reads_folders = || {
+            step.inputs.iter().any(|it| {
+                it.origin.is_none() && !self.workflow.folder.join(&it.path.text).is_file()
+            })
+        };
+        let is_unsettled = |&&need: &&usize| match &self.verdicts[need] {
+            Verdict::Restore(_) => self.dry_run && reads_folders(),
+            verdict => verdict.is_submitted(),
+        };
+        if let Some(&need) = step.needs.iter().find(is_unsettled) {
+            return Ok(self.change(files, &[]).map_or_else(|| self.follows(need), Verdict::Run));
+        }
+        let digests = self.input_digests(step)?;
+        let key = xce_cache::key(files, &digests);
+        let Some(record) = self.store.record(&key) else {
+            let why = self.change(files, &digests);
+            return Ok(Verdict::Run(why.unwrap_or_else(|| "has no result in the cache".into())));
+        };
+        let verdict = self.judge_outputs(position, files, &record);
+        if !self.dry_run && !verdict.is_submitted() {
+            self.store.mark_used(&files.identity, &key);
+        }
+        Ok(verdict)
+    }
+
+    fn follows(&self, need: usize) -> Verdict {
+        Verdict::Check(format!(
+            "follows {}, and runs if its inputs change",
+            self.workflow.steps[need].name
+        ))
+    }
+
+    fn input_digests(&mut self, step: &'a Step) -> Result<Vec<Digest>, Invalid> {
+        let mut digests = Vec::with_capacity(step.inputs.len());
+        for path in step.inputs.iter().map(|input| &input.path) {
+            if !self.digests.contains_key(&*path.text) {
+                let content = self.surveyor.survey(&self.workflow.folder.join(&path.text));
+                let content = content.map_err(|why| self.workflow.error(step, path.at, why))?;
+                self.digests.insert(&path.text, content.digest());
+            }
+            digests.push(self.digests[&*path.text]);
+        }
+        Ok(digests)
+    }
+
+    /// How the step differs from when it last succeeded, going by as many digests as are known.
+    fn change(&self, files: &Files, digests: &[Digest]) -> Option<String> {
+        let Some(last) = self.store.latest(&files.identity).and_then(|key| self.store.record(&key))
+        else {
+            return Some("has no result yet".into());
+        };
+        let (old, new) = (&last.definition, &files.definition);
+        let changed = last.inputs.iter().zip(digests).find(|((_, old), new)| old != *new);
+        let what = match changed {
+            _ if !last.inputs.iter().map(|(path, _)| path).eq(&files.inputs) => {
+                "its list of inputs".into()
+            }
+            _ if !last
+                .outputs
+                .iter()
+                .map(|(path, _)| path)
+                .eq(files.outputs.iter().map(|it| &it.path)) =>
+            {
+                "its list of outputs".into()
+            }
+            _ if old.command != new.command => "its command".into(),
+            _ if old.variables != new.variables => "one of its variables".into(),
+            _ if old.image != new.image => "its image".into(),
+            changed => format!("its input {}", changed?.0.0),
+        };
+        Some(format!("{what} has changed"))
+    }
+
+    fn judge_outputs(&mut self, position: usize, files: &Files, record: &Record) -> Verdict {
+        let mut verdict = Verdict::UpToDate;
+        let declared = self.workflow.steps[position].outputs.iter().zip(&files.outputs);
+        for (output, ((declared, product), (_, content))) in
+            declared.zip(&record.outputs).enumerate()
+        {
+            let digest = content.digest();
+            self.digests.insert(&declared.path, digest);
+            let fault = match self.surveyor.survey(&self.workflow.folder.join(&product.path)) {
+                Ok(found) if found.digest() == digest => continue,
+                Ok(_) => format!("its output {} was altered", product.path),
+                Err(_) => format!("its output {} is missing", product.path),
+            };
+            if product.is_intermediate {
+                self.dropped.insert(Origin { step: position, output });
+            } else if !self.restore(files, product, content) {
+                return Verdict::Run(fault);
+            } else if verdict == Verdict::UpToDate {
+                verdict = Verdict::Restore(fault);
+            }
+        }
+        verdict
+    }
+
+    /// If another run has the output, a shepherd will wait for it instead.
+    fn restore(&mut self, files: &Files, output: &FlowOutput, content: &Content) -> bool {
+        if self.dry_run {
+            return self.store.can_restore(content);
+        }
+        let claim = Claim::take(self.store, files, self.workflow.folder.path.as_ref());
+        let Ok(Some(mut claim)) = claim else { return false };
+        let is_restored = claim.reinstate(&mut self.surveyor, output, content);
+        claim.notices.iter().for_each(print::note);
+        is_restored
+    }
+
+    /// A step that is submitted needs its inputs on disk. Making one again may change it, so all
+    /// that follows its maker has to be looked at too.
+    fn remake_dropped(&mut self) {
+        let (steps, dependants) = (&self.workflow.steps, self.workflow.dependants());
+        let mut unvisited: Vec<_> =
+            (0..steps.len()).filter(|&it| self.verdicts[it].is_submitted()).collect();
+        while let Some(position) = unvisited.pop() {
+            let step = &steps[position];
+            for input in &step.inputs {
+                let dropped = input.origin.filter(|origin| self.dropped.contains(origin));
+                if let Some(maker) =
+                    dropped.map(|it| it.step).filter(|&it| !self.verdicts[it].is_submitted())
+                {
+                    let why = format!(
+                        "its output {} was dropped, and {} needs it",
+                        input.path.text, step.name
+                    );
+                    self.verdicts[maker] = Verdict::Run(why);
+                    unvisited.push(maker);
+                }
+            }
+            for &dependant in &dependants[position] {
+                if !self.verdicts[dependant].is_submitted() {
+                    self.verdicts[dependant] = self.follows(position);
+                    unvisited.push(dependant);
+                }
+            }
+        }
+    }
+}
+
+/// The outputs that other steps name as inputs. One that is also read as part of a folder, or in
+/// part, is kept, since no record could stand in for it.
+fn intermediates(workflow: &Workflow) -> BTreeMap<Origin, Vec<usize>> {
+    let (mut readers, mut others) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
+    for (position, step) in workflow.steps.iter().enumerate() {
+        for input in &step.inputs {
+            match input.origin {
+                Some(origin) => readers.entry(origin).or_default().push(position),
+                None => others.extend(workflow.folder.reach(&input.path.text).map(|it| (it, ()))),
+            }
+        }
+    }
+    readers.retain(|origin, _| {
+        let path = &workflow.steps[origin.step].outputs[origin.output].path;
+        let spellings = workflow.folder.spellings(path);
+        spellings.iter().all(|path| crate::paths::overlapping(&others, path).next().is_none())
+    });
+    readers
+}
+
+fn files_of(workflow: &Workflow, step: &Step) -> Files {
+    let (job, options) = (&step.job, &step.job.options);
+    let identity = digest_of(&(&workflow.folder.path, &workflow.name, &step.name));
+    let mut variables = Vec::from_iter(options.variables());
+    variables.sort();
+    // Where a stream goes matters only if that is an output.
+    let captures = [options.stdout(), options.stderr()].map(|sink| match sink {
+        Some(Sink::File(pattern)) => {
+            let path = workflow.folder.normal(&pattern.to_string().replace("%%", "%"));
+            step.outputs.iter().position(|output| output.path == path)
+        }
+        _ => None,
+    });
+    // Without outputs its work is all side effects, which no other step's can stand in for.
+    let owner = step.outputs.is_empty().then_some(identity);
+    let action =
+        (&job.command, &job.script, options.function(), options.input(), options.pre_exec());
+    Files {
+        cache: workflow.cache.clone(),
+        identity,
+        definition: Definition {
+            command: digest_of(&(action, captures, owner)),
+            variables: digest_of(&variables),
+            image: digest_of(&options.image()),
+        },
+        inputs: step.inputs.iter().map(|input| input.path.text.clone()).collect(),
+        outputs: step.outputs.clone(),
+        reuse: if step.is_cached { Reuse::Allowed } else { Reuse::Never },
+        spent: Vec::new(),
+        fed: step.declared_inputs as u32,
+    }
+}

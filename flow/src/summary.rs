@@ -1,0 +1,86 @@
+//! A run's steps, sorted by what became of them.
+
+use std::time::Duration;
+
+use xce_cli::format::joined;
+use xce_model::Timestamp;
+use xce_model::job::{JobInfo, JobState};
+use xce_model::units::Span;
+use xceclient::Flow;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Fate {
+    Ran,
+    Cached,
+    Failed,
+    Cancelled,
+    Running,
+    Waiting,
+}
+
+impl Fate {
+    pub const ALL: [Self; 6] =
+        [Self::Ran, Self::Cached, Self::Failed, Self::Cancelled, Self::Running, Self::Waiting];
+
+    pub fn of(step: &JobInfo) -> Self {
+        match step.state {
+            JobState::Done if step.reason.as_ref().is_some_and(|it| it.code == "cached") => {
+                Self::Cached
+            }
+            JobState::Done => Self::Ran,
+            JobState::Failed => Self::Failed,
+            JobState::Cancelled => Self::Cancelled,
+            JobState::Running | JobState::Suspended => Self::Running,
+            JobState::Pending | JobState::Held => Self::Waiting,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        ["ran", "cached", "failed", "cancelled", "running", "waiting"][self as usize]
+    }
+}
+
+/// A run, and the steps that were left out of it.
+pub struct Summary {
+    /// It has no steps if there was nothing to run.
+    pub flow: Flow,
+    pub up_to_date: usize,
+    pub restored: usize,
+}
+
+impl From<Flow> for Summary {
+    fn from(flow: Flow) -> Self {
+        Self { flow, up_to_date: 0, restored: 0 }
+    }
+}
+
+impl Summary {
+    fn count(&self, fate: Fate) -> usize {
+        self.flow.steps.iter().filter(|step| Fate::of(step) == fate).count()
+    }
+
+    /// Those that occur, by name.
+    pub fn counts(&self) -> impl Iterator<Item = (usize, &'static str)> {
+        let submitted = Fate::ALL.map(|fate| (self.count(fate), fate.name()));
+        let left_out = [(self.restored, "restored"), (self.up_to_date, "up to date")];
+        submitted.into_iter().chain(left_out).filter(|(count, _)| *count > 0)
+    }
+
+    /// To its end, or to now.
+    pub fn length(&self) -> Duration {
+        self.flow.ended_at().unwrap_or_else(Timestamp::now).since(self.flow.submitted_at())
+    }
+}
+
+impl std::fmt::Display for Summary {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Flow { name, id, steps } = &self.flow;
+        let counts = joined(self.counts().map(|(count, what)| format!("{count} {what}")), ", ");
+        let verb = match self.flow.counts().overall() {
+            _ if steps.is_empty() => return write!(f, "{name} has nothing to run: {counts}"),
+            JobState::Failed => "failed".into(),
+            state => format!("is {state}"),
+        };
+        write!(f, "{name} (run {}) {verb} after {}: {counts}", id.first, Span(self.length()))
+    }
+}

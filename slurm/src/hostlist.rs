@@ -1,0 +1,116 @@
+//! Lists of hosts such as `n[01-03,7],m2`, and of counts such as `2(x3),1`.
+
+use xce_model::limits::NAME_BYTES;
+use xce_model::{Invalid, invalid};
+
+use crate::flags::split_list;
+
+const MOST_HOSTS: usize = 100_000;
+
+pub fn expand(list: &str) -> Result<Vec<String>, Invalid> {
+    let mut hosts = Vec::new();
+    for item in list.split_whitespace().flat_map(split_list) {
+        let names = expand_item(&item, MOST_HOSTS - hosts.len());
+        hosts.extend(
+            names.ok_or_else(|| invalid!("{item:?} is not a list of up to {MOST_HOSTS} hosts"))?,
+        );
+    }
+    Ok(hosts)
+}
+
+fn expand_item(item: &str, most: usize) -> Option<Vec<String>> {
+    let (mut names, mut rest) = (vec![String::new()], item);
+    // Of the longest name so far, which is known before the names are made.
+    let mut length = 0;
+    while let Some((text, bracketed)) = rest.split_once('[') {
+        let (ranges, after) = bracketed.split_once(']').filter(|_| !text.contains(']'))?;
+        let (mut numbers, mut widest) = (Vec::new(), 0);
+        for range in ranges.split(',') {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            let (start, end, width) =
+                (first.parse::<u32>().ok()?, last.parse::<u32>().ok()?, first.len());
+            let count = numbers.len() + end.checked_sub(start)? as usize + 1;
+            widest = widest.max(width).max(end.to_string().len());
+            let fits = length + text.len() + widest <= NAME_BYTES;
+            (fits && count.checked_mul(names.len())? <= most).then_some(())?;
+            numbers.extend((start..=end).map(|number| format!("{text}{number:0width$}")));
+        }
+        names = names
+            .iter()
+            .flat_map(|name| numbers.iter().map(move |end| format!("{name}{end}")))
+            .collect();
+        (rest, length) = (after, length + text.len() + widest);
+    }
+    let is_whole = !rest.contains(']') && most > 0 && length + rest.len() <= NAME_BYTES;
+    is_whole.then(|| names.into_iter().map(|name| name + rest).collect())
+}
+
+/// The text before a name's last digits, and those digits.
+fn split(name: &str) -> (&str, &str) {
+    let prefix = name.trim_end_matches(|character: char| character.is_ascii_digit());
+    if name[prefix.len()..].parse::<u32>().is_ok() {
+        name.split_at(prefix.len())
+    } else {
+        (name, "")
+    }
+}
+
+pub fn sort(hosts: &mut [String]) {
+    hosts.sort_by_cached_key(|name| (split(name).0.to_owned(), split(name).1.parse::<u32>().ok()));
+}
+
+/// It keeps their order.
+pub fn compress<S: AsRef<str>>(hosts: &[S]) -> String {
+    let names: Vec<_> = hosts.iter().map(|name| split(name.as_ref())).collect();
+    let families =
+        names.chunk_by(|one, next| one.0 == next.0 && !one.1.is_empty() && !next.1.is_empty());
+    let follows = |(_, one): &(&str, &str), (_, next): &(&str, &str)| {
+        one.parse::<u64>().is_ok_and(|number| format!("{:01$}", number + 1, one.len()) == *next)
+    };
+    let range = |run: &[(&str, &str)]| match run {
+        [(_, first), .., (_, last)] => format!("{first}-{last}"),
+        _ => run[0].1.into(),
+    };
+    let family = |family: &[(&str, &str)]| match family {
+        [(prefix, number)] => format!("{prefix}{number}"),
+        _ => format!(
+            "{}[{}]",
+            family[0].0,
+            Vec::from_iter(family.chunk_by(follows).map(range)).join(",")
+        ),
+    };
+    Vec::from_iter(families.map(family)).join(",")
+}
+
+pub fn compress_counts(counts: &[u32]) -> String {
+    let run = |run: &[u32]| match run.len() {
+        1 => run[0].to_string(),
+        times => format!("{}(x{times})", run[0]),
+    };
+    Vec::from_iter(counts.chunk_by(PartialEq::eq).map(run)).join(",")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_compressed_expands_to_itself() {
+        let names =
+            ["n", "n0", "n1", "n09", "n10", "n9", "n010", "7", "8", "m99", "m100", "n99999999999"];
+        for picks in 0..names.len().pow(3) {
+            let hosts =
+                [1, names.len(), names.len().pow(2)].map(|step| names[picks / step % names.len()]);
+            assert_eq!(expand(&compress(&hosts)).unwrap(), hosts);
+        }
+    }
+
+    #[test]
+    fn a_list_that_is_malformed_or_huge_is_refused() {
+        for list in
+            ["n[", "n]", "a]n[1]", "n[3-1]", "n[a]", "n[]", "n[0-4000000000]", "n[1-999]r[1-999]"]
+        {
+            assert!(expand(list).is_err(), "{list}");
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! What runs on a job's hosts just before a script or a task: it turns XCE's variables into Slurm's,
+//! opens the files that XCE could not name, and then becomes the user's program.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::fs::{File, OpenOptions};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use bstr::{BString, ByteSlice};
+use xce_cli::{Outcome, status};
+use xce_model::job::variables as xce;
+use xce_model::signal::Signal;
+use xce_model::{Invalid, invalid};
+use xce_protocol::message::JobVerb;
+use xce_system::user_name;
+use xceclient::calling_job;
+
+use crate::{client, hostlist, own_path, pattern, say, srun, values};
+
+/// The first words of `xcectl`'s hidden commands. Queued jobs hold them, so they cannot change.
+pub const SCRIPT: &str = "slurm-script";
+pub const TASK: &str = "slurm-task";
+pub const ALLOCATED: &str = "slurm-allocated";
+const RING: &str = "slurm-alarm";
+
+/// The variables by which they get their orders.
+pub const STREAMS: [&str; 3] = ["XCE_SLURM_STDIN", "XCE_SLURM_STDOUT", "XCE_SLURM_STDERR"];
+pub const APPEND: &str = "XCE_SLURM_APPEND";
+pub const ALARM: &str = "XCE_SLURM_SIGNAL";
+pub const STEP_SECONDS: &str = "XCE_SLURM_STEP_SECONDS";
+
+/// Slurm's variables that are a user's settings, and not a job's place in the cluster.
+pub const SETTINGS: [&str; 3] = ["SLURM_CONF", "SLURM_TIME_FORMAT", "SLURM_EXPORT_ENV"];
+const COMMAND_NOT_FOUND: u8 = 2;
+
+pub fn run_if_called(words: &[OsString]) -> Option<Outcome> {
+    let (first, rest) = words.split_first()?;
+    let mut parts = first.as_bytes().splitn_str(2, " ");
+    Some(match parts.next()?.to_str().ok()? {
+        SCRIPT => script(parts.next()?, rest),
+        TASK => Launch::default().task(rest),
+        ALLOCATED => Launch::of_job().and_then(|launch| srun::in_own_job(launch, rest)),
+        RING => ring(rest.first()?),
+        _ => return None,
+    })
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn script(interpreter: &[u8], words: &[OsString]) -> Outcome {
+    let own = xce_model::job::interpreter_words(interpreter);
+    let words: Vec<_> =
+        own.map(|word| OsStr::from_bytes(word).to_owned()).chain(words.to_vec()).collect();
+    Launch::of_job()?.become_program(&words)
+}
+
+/// The variables to add to this process's own.
+#[derive(Default)]
+pub struct Launch(pub BTreeMap<String, OsString>);
+
+impl Launch {
+    pub fn set(&mut self, names: &[&str], value: impl ToString) {
+        self.0.extend(names.iter().map(|name| (name.to_string(), value.to_string().into())));
+    }
+
+    fn get(&self, name: &str) -> Option<BString> {
+        self.0
+            .get(name)
+            .cloned()
+            .or_else(|| std::env::var_os(name))
+            .map(|value| value.into_vec().into())
+    }
+
+    /// Also sets the alarm, if the job has asked for one.
+    fn of_job() -> Result<Self> {
+        let (mut launch, job) = (Self::default(), calling_job()?);
+        let host = variable(xce::HOST).unwrap_or_default();
+        let listed = variable(xce::HOSTFILE).map(std::fs::read_to_string).transpose()?;
+        let listed = listed.unwrap_or_else(|| format!("{host}:1"));
+        let line = |line| {
+            str::rsplit_once(line, ':').and_then(|(host, n)| Some((host, n.parse::<u32>().ok()?)))
+        };
+        let (hosts, tasks): (Vec<_>, Vec<_>) = listed.lines().filter_map(line).unzip();
+        let here: u32 = variable(xce::CPUS).and_then(|cpus| cpus.parse().ok()).unwrap_or(1);
+        let cpus = tasks.iter().map(|count| count * here / tasks[0].max(1));
+
+        launch.set(&["SLURM_JOB_ID", "SLURM_JOBID"], values::raw_id(job));
+        if let Some(index) = job.index {
+            launch.set(&["SLURM_ARRAY_JOB_ID"], job.job);
+            launch.set(&["SLURM_ARRAY_TASK_ID"], index);
+        }
+        launch.set(&["SLURM_JOB_NODELIST", "SLURM_NODELIST"], hostlist::compress(&hosts));
+        launch.set(&["SLURM_JOB_NUM_NODES", "SLURM_NNODES"], hosts.len());
+        launch.set(&["SLURM_TASKS_PER_NODE"], hostlist::compress_counts(&tasks));
+        launch.set(&["SLURM_JOB_CPUS_PER_NODE"], hostlist::compress_counts(&Vec::from_iter(cpus)));
+        launch.set(&["SLURM_CPUS_ON_NODE"], here);
+        launch.set(&["SLURMD_NODENAME"], &host);
+        launch.set(&["SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID"], 0);
+        launch.set(&["SLURM_JOB_USER"], user_name());
+        launch.set(&["SLURM_JOB_UID"], rustix::process::getuid().as_raw());
+        launch.set(&["SLURM_CLUSTER_NAME"], "xce");
+        launch.set(&["SLURM_TASK_PID"], std::process::id());
+        if let Some(gpus) = variable(xce::GPUS) {
+            launch.set(&["SLURM_GPUS_ON_NODE"], gpus.split(',').count());
+            launch.set(&["SLURM_JOB_GPUS"], gpus);
+        }
+        let restarts =
+            variable(xce::ATTEMPT).and_then(|attempt| attempt.parse::<u32>().ok()?.checked_sub(1));
+        restarts
+            .filter(|&count| count > 0)
+            .inspect(|count| launch.set(&["SLURM_RESTART_COUNT"], count));
+        // Open MPI would prefer Slurm's way of starting daemons to the one that XCE has set up.
+        for name in
+            ["OMPI_MCA_plm", "OMPI_MCA_ras"].into_iter().filter(|name| variable(name).is_none())
+        {
+            launch.set(&[name], "^slurm");
+        }
+        if let Some(alarm) = variable(ALARM) {
+            let mut ringer = Command::new(own_path()?);
+            ringer.args([RING, &alarm]).stdin(Stdio::null()).stdout(Stdio::null()).spawn()?;
+        }
+        Ok(launch)
+    }
+
+    /// As a task of a set, or as the only task of its job.
+    pub fn task(mut self, words: &[OsString]) -> Outcome {
+        for (theirs, ours, default) in [
+            (&["SLURM_PROCID"][..], xce::RANK, "0"),
+            (&["SLURM_LOCALID"], xce::LOCAL_RANK, "0"),
+            (&["SLURM_NODEID"], xce::NODE_RANK, "0"),
+            (&["SLURM_STEP_ID", "SLURM_STEPID"], xce::TASK_SET, "0"),
+            (&["SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"], xce::SIZE, "1"),
+            (&["SLURMD_NODENAME"], xce::HOST, ""),
+        ] {
+            self.set(theirs, variable(ours).as_deref().unwrap_or(default));
+        }
+        self.set(&["SLURM_TASK_PID"], std::process::id());
+        if variable(xce::SIZE).is_none_or(|size| size == "1") {
+            self.set(&["SLURM_STEP_NODELIST"], variable(xce::HOST).unwrap_or_default());
+        }
+        if let Some(seconds) = variable(STEP_SECONDS).and_then(|seconds| seconds.parse().ok()) {
+            // SAFETY: it only sets this process's timer, which outlasts the `exec`.
+            unsafe { libc::alarm(seconds) };
+        }
+        self.become_program(words)
+    }
+
+    fn open(&self, stream: usize) -> Result<Option<File>> {
+        let Some(pattern) = self.get(STREAMS[stream]) else { return Ok(None) };
+        let path = pattern::expand(&pattern, |name| self.get(name));
+        let path = Path::new(OsStr::from_bytes(&path));
+        let open = || {
+            if stream == 0 {
+                return File::open(path);
+            }
+            path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+            let file = OpenOptions::new().create(true).append(true).open(path)?;
+            // Others may be writing to it, unless its name is this process's alone.
+            let has = |letters| {
+                pattern.find_iter("%").any(|at| {
+                    pattern[at + 1..].trim_start_with(|c| c.is_ascii_digit()).find_byteset(letters)
+                        == Some(0)
+                })
+            };
+            let is_alone = match self.get("SLURM_STEP_ID") {
+                Some(_) => has("t") || self.get("SLURM_NTASKS").is_some_and(|count| count == "1"),
+                None => has("ajJ") || self.get("SLURM_ARRAY_TASK_ID").is_none(),
+            };
+            let is_fresh = self.get(APPEND).is_none() && self.get("SLURM_RESTART_COUNT").is_none();
+            if is_alone && is_fresh && file.metadata()?.is_file() {
+                file.set_len(0)?;
+            }
+            Ok(file)
+        };
+        open().map(Some).with_context(|| format!("cannot open {}", path.display()))
+    }
+
+    /// Returns only if it could not.
+    pub fn become_program(self, words: &[OsString]) -> Outcome {
+        let (program, arguments) = words.split_first().context("no command was given")?;
+        // In place, so that a failure to start is written there too.
+        self.open(1)?.map_or(Ok(()), rustix::stdio::dup2_stdout)?;
+        self.open(2)?.map_or(Ok(()), rustix::stdio::dup2_stderr)?;
+        self.open(0)?.map_or(Ok(()), rustix::stdio::dup2_stdin)?;
+        let mut command = Command::new(program);
+        command.args(arguments).envs(&self.0);
+        for order in STREAMS.into_iter().chain([APPEND, ALARM, STEP_SECONDS]) {
+            command.env_remove(order);
+        }
+        say("xcectl", format_args!("error: cannot run {}: {}", program.display(), command.exec()));
+        Ok(COMMAND_NOT_FOUND)
+    }
+}
+
+/// `--signal=[B:]SIG[@SECONDS]`.
+pub struct Alarm {
+    is_for_script: bool,
+    signal: Signal,
+    before: Duration,
+}
+
+impl std::str::FromStr for Alarm {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let (whom, rest) = text.split_once(':').unwrap_or(("", text));
+        let (signal, before) = rest.split_once('@').unwrap_or((rest, "60"));
+        let seconds =
+            before.parse::<u16>().map_err(|_| invalid!("{before:?} is not a number of seconds"))?;
+        let (is_for_script, before) =
+            (whom.contains(['B', 'b']), Duration::from_secs(seconds.into()));
+        Ok(Self { is_for_script, signal: signal.parse()?, before })
+    }
+}
+
+/// Sleeps beside the script until its time limit is near. It ends with the job.
+fn ring(alarm: &OsStr) -> Outcome {
+    let (Alarm { is_for_script, signal, before }, began) =
+        (alarm.to_string_lossy().parse()?, Instant::now());
+    let job = calling_job()?;
+    // The limit may be the queue's, and may be raised meanwhile.
+    while let Some(limit) = client()?.job(job).wait()?.info.time_limit {
+        let left = limit.saturating_sub(before).saturating_sub(began.elapsed());
+        if left.is_zero() {
+            let verb = match is_for_script {
+                true => JobVerb::Signal { signal, main_only: true },
+                false => JobVerb::SignalTasks(signal),
+            };
+            client()?.control(verb, vec![job], Vec::new()).wait()?;
+            break;
+        }
+        std::thread::sleep(left);
+    }
+    Ok(status::SUCCESS)
+}

@@ -1,0 +1,112 @@
+//! Slurm's commands, as a translation onto the client library. `xcectl` is each of them when it is
+//! run under that name. The controller knows nothing of this.
+
+mod columns;
+mod fields;
+mod flags;
+pub mod hostlist;
+mod inside;
+mod listing;
+mod pattern;
+mod request;
+mod sacct;
+pub mod sbatch;
+mod scancel;
+mod scontrol;
+mod sinfo;
+mod squeue;
+mod srun;
+mod values;
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use clap::Args;
+use xce_cli::print::{self, ClosedPipe};
+use xce_cli::{Outcome, examples, status};
+use xce_model::text::printable;
+use xceclient::{Client, Settings};
+
+/// Programs compare this with the releases in which Slurm gained features.
+const SLURM_RELEASE: &str = "22.05.8";
+
+type Program = fn(&[OsString]) -> Outcome;
+
+const PROGRAMS: [(&str, Program); 7] = [
+    ("sacct", sacct::main),
+    ("sbatch", sbatch::main),
+    ("scancel", scancel::main),
+    ("scontrol", scontrol::main),
+    ("sinfo", sinfo::main),
+    ("squeue", squeue::main),
+    ("srun", srun::main),
+];
+
+/// The exit status, if this process is a look-alike or one of their helpers inside a job.
+pub fn run_if_called(words: &[OsString]) -> Option<u8> {
+    let (path, arguments) = words.split_first()?;
+    let called = Path::new(path).file_name()?;
+    let (name, outcome) = match PROGRAMS.iter().find(|(name, _)| *name == called) {
+        Some((name, _)) if matches!(arguments, [only] if only == "--version" || only == "-V") => {
+            (*name, print::line(format_args!("slurm {SLURM_RELEASE}")).map(|()| status::SUCCESS))
+        }
+        Some((name, program)) => (*name, program(arguments)),
+        None => ("xcectl", inside::run_if_called(arguments)?),
+    };
+    Some(outcome.unwrap_or_else(|error| match error.downcast_ref::<clap::Error>() {
+        _ if error.is::<ClosedPipe>() => status::CLOSED_PIPE,
+        Some(help) => print::help_or_usage_error(help),
+        None => {
+            say(name, format_args!("error: {error:#}"));
+            status::FAILURE
+        }
+    }))
+}
+
+fn say(program: &str, text: impl std::fmt::Display) {
+    let _ = writeln!(std::io::stderr(), "{program}: {}", printable(text.to_string()));
+}
+
+fn client() -> xceclient::Result<Client> {
+    Client::new(Settings::default())
+}
+
+/// Jobs run it again on their hosts, to get Slurm's variables.
+fn own_path() -> anyhow::Result<PathBuf> {
+    std::env::current_exe().context("cannot find this program's own path")
+}
+
+#[derive(Args)]
+#[command(after_help = examples!("compat /opt/xce/slurm"))]
+pub struct Compat {
+    /// The folder for sbatch, srun, squeue, sacct, scancel, sinfo and scontrol
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+}
+
+impl Compat {
+    pub fn execute(self) -> Outcome {
+        let (own, folder) = (own_path()?, std::path::absolute(&self.folder)?);
+        let links = PROGRAMS.map(|(name, _)| folder.join(name));
+        let is_ours =
+            |link: &Path| link.read_link().is_ok_and(|to| to.file_name() == own.file_name());
+        if let Some(other) =
+            links.iter().find(|link| link.symlink_metadata().is_ok() && !is_ours(link))
+        {
+            anyhow::bail!("{} is another program; name a folder of its own", other.display());
+        }
+        std::fs::create_dir_all(&folder)
+            .with_context(|| format!("cannot make {}", folder.display()))?;
+        for link in links {
+            let _ = std::fs::remove_file(&link);
+            std::os::unix::fs::symlink(&own, &link)
+                .with_context(|| format!("cannot make {}", link.display()))?;
+        }
+        let quoted = shlex::bytes::try_quote(folder.as_os_str().as_bytes())?;
+        print::note(format_args!("to use them: export PATH={}:\"$PATH\"", printable(quoted)));
+        Ok(status::SUCCESS)
+    }
+}

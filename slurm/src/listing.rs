@@ -1,0 +1,228 @@
+//! The jobs that `squeue`, `sacct`, `scancel` and `scontrol` are about, in Slurm's terms.
+
+use std::cell::OnceCell;
+
+use anyhow::Result;
+use xce_model::fault::FaultKind;
+use xce_model::job::{JobDetail, JobInfo, JobSpec, JobState};
+use xce_model::{IndexSet, Invalid, JobRef, Timestamp, indexes, invalid};
+use xce_protocol::message::Filter;
+use xceclient::{Client, Error};
+
+use crate::flags::Flags;
+use crate::{hostlist, values};
+
+/// Slurm's name for each state, and its code. The last few never occur, but can be asked for.
+const STATES: [(&str, &str); 15] = [
+    ("PENDING", "PD"),
+    ("RUNNING", "R"),
+    ("SUSPENDED", "S"),
+    ("COMPLETED", "CD"),
+    ("CANCELLED", "CA"),
+    ("FAILED", "F"),
+    ("TIMEOUT", "TO"),
+    ("OUT_OF_MEMORY", "OOM"),
+    ("NODE_FAIL", "NF"),
+    ("COMPLETING", "CG"),
+    ("CONFIGURING", "CF"),
+    ("PREEMPTED", "PR"),
+    ("REQUEUED", "RQ"),
+    ("BOOT_FAIL", "BF"),
+    ("DEADLINE", "DL"),
+];
+
+/// A job, an element, or an array's waiting elements together.
+pub struct Row<'a> {
+    pub job: JobInfo,
+    pub elements: Option<IndexSet>,
+    client: &'a Client,
+    /// Fetched only for the fields that need it.
+    detail: OnceCell<Option<JobDetail>>,
+}
+
+impl Row<'_> {
+    pub fn detail(&self) -> Option<&JobDetail> {
+        self.detail.get_or_init(|| self.client.job(self.job.reference()).wait().ok()).as_ref()
+    }
+
+    pub fn expected_start(&self) -> Option<Timestamp> {
+        let why = self.is_waiting().then(|| self.client.why(self.job.reference()))?;
+        why.wait().ok()?.1.expected_start
+    }
+
+    /// Only the owner and administrators have it.
+    pub fn spec(&self) -> Option<&JobSpec> {
+        self.detail()?.spec.as_ref()
+    }
+
+    /// As in `12_[4-9%2]`, without the brackets.
+    pub fn indexes(&self) -> Option<String> {
+        let Some(elements) = &self.elements else {
+            return self.job.index.map(|index| index.to_string());
+        };
+        let throttle = self.spec().and_then(|spec| spec.options.array()?.throttle);
+        let throttle = throttle.map(|most| format!("%{most}")).unwrap_or_default();
+        Some(indexes::format(elements, usize::MAX) + &throttle)
+    }
+
+    pub fn id(&self) -> String {
+        match (self.indexes(), &self.elements) {
+            (Some(indexes), Some(_)) => format!("{}_[{indexes}]", self.job.id),
+            _ => self.job.reference().to_string(),
+        }
+    }
+
+    pub fn code(&self) -> &str {
+        self.job.reason.as_ref().map_or("", |reason| &reason.code)
+    }
+
+    /// Its name and its code.
+    pub fn state(&self) -> (&'static str, &'static str) {
+        STATES[match (self.job.state, self.code()) {
+            (JobState::Pending | JobState::Held, _) => 0,
+            (JobState::Running, _) => 1,
+            (JobState::Suspended, _) => 2,
+            (JobState::Done, _) => 3,
+            (JobState::Cancelled, _) => 4,
+            (JobState::Failed, "time_limit") => 6,
+            (JobState::Failed, "out_of_memory") => 7,
+            (JobState::Failed, "host_lost") => 8,
+            (JobState::Failed, _) => 5,
+        }]
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        matches!(self.job.state, JobState::Pending | JobState::Held)
+    }
+}
+
+/// Each list that is not empty must hold the job's value.
+#[derive(Default)]
+pub struct Selection {
+    pub jobs: Vec<JobRef>,
+    pub users: Vec<String>,
+    pub names: Vec<String>,
+    pub queues: Vec<String>,
+    pub accounts: Vec<String>,
+    pub hosts: Vec<String>,
+    /// By Slurm's names.
+    pub states: Vec<&'static str>,
+    pub includes_history: bool,
+}
+
+pub fn live_states() -> Vec<&'static str> {
+    STATES[..3].iter().map(|(name, _)| *name).collect()
+}
+
+fn state_named(text: &str) -> Result<&'static str, Invalid> {
+    let is_it = |(name, code): &&(&str, &str)| {
+        text.eq_ignore_ascii_case(name) || text.eq_ignore_ascii_case(code)
+    };
+    STATES
+        .iter()
+        .find(is_it)
+        .map(|(name, _)| *name)
+        .ok_or_else(|| invalid!("Invalid job state specified: {text}"))
+}
+
+impl Selection {
+    /// From the options that the commands name alike.
+    pub fn from(flags: &Flags, client: &Client) -> Result<Self> {
+        let states = flags.list("states");
+        let is_any = states.iter().any(|state| state.eq_ignore_ascii_case("all"));
+        let mut users = flags.list("user");
+        if flags.has("me") {
+            users.push(client.greeting().wait()?.name);
+        }
+        Ok(Self {
+            jobs: values::all_job_ids(&flags.list("jobs"))?,
+            users,
+            names: flags.list("name"),
+            queues: flags.list("partition"),
+            accounts: flags.list("account"),
+            hosts: flags.read("nodelist", hostlist::expand)?.unwrap_or_default(),
+            states: states
+                .iter()
+                .filter(|_| !is_any)
+                .map(|state| state_named(state))
+                .collect::<Result<_, _>>()?,
+            includes_history: false,
+        })
+    }
+
+    fn takes(&self, row: &Row) -> bool {
+        let holds = |list: &[String], value: &[u8]| {
+            list.is_empty() || list.iter().any(|it| it.as_bytes() == value)
+        };
+        let (job, account) = (&row.job, || row.spec()?.options.account());
+        holds(&self.users, job.user.as_bytes())
+            && holds(&self.names, &job.name)
+            && holds(&self.queues, job.queue.as_bytes())
+            && (self.states.is_empty() || self.states.contains(&row.state().0))
+            && (self.hosts.is_empty()
+                || (!row.is_waiting() && job.hosts.iter().any(|host| self.hosts.contains(host))))
+            && (self.accounts.is_empty()
+                || account().is_some_and(|account| holds(&self.accounts, account)))
+    }
+
+    /// In the order of their ids. An id that is unknown gives no row.
+    pub fn rows<'a>(&self, client: &'a Client, joins_elements: bool) -> Result<Vec<Row<'a>>> {
+        let only = |list: &[String]| list.first().filter(|_| list.len() == 1).cloned();
+        let (user, queue, name) =
+            (only(&self.users), only(&self.queues), only(&self.names).map(Into::into));
+        let is_live = !self.states.is_empty()
+            && self.states.iter().all(|state| live_states().contains(state));
+        let states =
+            JobState::ALL.into_iter().filter(|state| is_live && !state.has_ended()).collect();
+        let filter = Filter {
+            user,
+            queue,
+            name,
+            states,
+            all: self.includes_history,
+            elements: true,
+            ..Filter::default()
+        };
+        let mut named = self.jobs.clone();
+        named.sort();
+        let mut filters: Vec<_> = (named.chunk_by(|one, next| one.job == next.job))
+            .map(|jobs| Filter { jobs: jobs.into(), ..filter.clone() })
+            .collect();
+        filters.extend(named.is_empty().then_some(filter));
+
+        let joins_elements = joins_elements && named.iter().all(|job| job.index.is_none());
+        let mut rows = Vec::<Row>::new();
+        for page in filters.into_iter().flat_map(|filter| client.jobs(filter)) {
+            let page = match page {
+                Err(Error::Refused(fault)) if fault.kind == FaultKind::NotFound => continue,
+                page => page?,
+            };
+            let each = page.into_iter().map(|job| Row {
+                job,
+                elements: None,
+                client,
+                detail: OnceCell::new(),
+            });
+            each.filter(|row| self.takes(row)).for_each(|row| add(&mut rows, row, joins_elements));
+        }
+        Ok(rows)
+    }
+}
+
+fn add<'a>(rows: &mut Vec<Row<'a>>, mut row: Row<'a>, joins_elements: bool) {
+    // One that has run before has a story of its own.
+    let index =
+        row.job.index.filter(|_| joins_elements && row.is_waiting() && row.job.attempt == 0);
+    let Some(index) = index else { return rows.push(row) };
+    let of_array = rows.iter_mut().rev().take_while(|other| other.job.id == row.job.id);
+    let alike = of_array
+        .filter(|other| other.job.state == row.job.state)
+        .find_map(|other| other.elements.as_mut());
+    match alike {
+        Some(elements) => drop(elements.insert(index)),
+        None => {
+            row.elements = Some(IndexSet::from([index]));
+            rows.push(row);
+        }
+    }
+}

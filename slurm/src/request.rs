@@ -1,0 +1,397 @@
+//! The options with which `sbatch` and `srun` ask for a job, as XCE's.
+
+use std::os::unix::ffi::OsStrExt;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use bstr::{BString, ByteSlice};
+use xce_model::job::{JobOption, Options, parse_option, variables};
+use xce_model::units::{Gpus, Size};
+use xce_model::{Invalid, invalid};
+use xce_protocol::message::Filter;
+use xce_system::host_name;
+use xceclient::Client;
+
+use crate::flags::{Flags, split_list};
+use crate::sinfo::present_hosts;
+use crate::{hostlist, inside, values};
+
+pub const OPTIONS: &str = "
+    job-name/J= partition/p= account/A= comment= time/t= nice? hold/H begin/b= dependency/d= chdir|workdir/D=
+    nodes/N= ntasks/n= ntasks-per-node|tasks-per-node= cpus-per-task/c= nodelist/w= exclude/x= constraint/C=
+    mem= mem-per-cpu= mem-per-gpu= tmp= exclusive? licenses/L=
+    gres= gpus/G= gpus-per-node= gpus-per-task= cpus-per-gpu= ntasks-per-gpu=
+    distribution/m= hint= ntasks-per-core= threads-per-core=
+    output/o= error/e= input/i= open-mode= export= signal= quiet/Q";
+
+/// These only label a job, or ask for what XCE does anyway.
+pub const WITHOUT_EFFECT: &str = "
+    wckey= qos/q= mail-type= mail-user= mcs-label= verbose/v profile= acctg-freq= propagate? get-user-env?
+    kill-on-invalid-dep= wait-all-nodes= time-min= requeue";
+
+/// How many tasks there are, and on how many hosts if that is fixed.
+struct Shape {
+    tasks: u32,
+    nodes: Option<u32>,
+    cpus: u32,
+    /// For each task.
+    gpus: Gpus,
+}
+
+pub struct Request<'a> {
+    flags: &'a Flags,
+    pub options: Options,
+    /// The tasks and CPUs of a job that has been put on one node only because it names no number.
+    crowded: Option<(u32, u32)>,
+}
+
+/// The least of `MIN-MAX`.
+pub fn node_count(text: &str) -> Result<u32, Invalid> {
+    values::count(text.split('-').next().unwrap_or_default())
+}
+
+/// A model, if it names one, and a count, from `[MODEL:]N`.
+pub fn gpu_count(text: &str) -> Result<(Option<String>, u32), Invalid> {
+    let (model, count) = text.rsplit_once(':').map_or((None, text), |(m, n)| (Some(m.into()), n));
+    match count.parse() {
+        Ok(count) => Ok((model, count)),
+        Err(_) if model.is_none() && !count.is_empty() => Ok((Some(count.into()), 1)),
+        Err(_) => Err(invalid!("{text:?} is not a number of GPUs")),
+    }
+}
+
+/// The GPUs of `--gres`. Other kinds are refused.
+pub fn gres(flags: &Flags) -> Result<Option<(Option<String>, u32)>> {
+    let parse = |text: &str| match text.trim_start_matches("gres:").trim_start_matches("gres/") {
+        "none" | "" => Ok(None),
+        "gpu" => Ok(Some((None, 1))),
+        other => match other.strip_prefix("gpu:").filter(|gpus| !gpus.contains(',')) {
+            Some(gpus) => gpu_count(gpus).map(Some),
+            None => Err(invalid!("only gpu[:MODEL][:N] is supported, not {text:?}")),
+        },
+    };
+    Ok(flags.read("gres", parse)?.flatten())
+}
+
+impl<'a> Request<'a> {
+    /// It leaves the streams and the variables to export to its caller.
+    pub fn new(flags: &'a Flags, default_name: &[u8]) -> Result<Self> {
+        let mut request = Self { flags, options: Options::default(), crowded: None };
+        let name = flags.bytes("job-name").map_or(default_name, |name| name);
+        request.set("job-name", "name", name)?;
+        request.variable("SLURM_JOB_NAME", name);
+        for (theirs, ours) in [
+            ("partition", "queue"),
+            ("account", "account"),
+            ("comment", "comment"),
+            ("chdir", "cwd"),
+        ] {
+            flags.bytes(theirs).map_or(Ok(()), |value| request.set(theirs, ours, value))?;
+        }
+        flags.bytes("account").inspect(|account| request.variable("SLURM_JOB_ACCOUNT", account));
+        request.variable("SLURM_SUBMIT_DIR", std::env::current_dir()?.as_os_str().as_bytes());
+        request.variable("SLURM_SUBMIT_HOST", host_name());
+        request.timing()?;
+        let shape = request.shape(1)?;
+        request.amounts(&shape)?;
+        request.placement()?;
+        Ok(request)
+    }
+
+    /// One of XCE's options, which Slurm's option `theirs` has led to.
+    pub fn set(&mut self, theirs: &str, ours: &str, value: impl AsRef<[u8]>) -> Result<()> {
+        let option = parse_option(ours, Some(value.as_ref()));
+        let reword = |Invalid(cause)| anyhow!(cause.replacen(ours, theirs, 1));
+        self.options.set(option.map_err(reword)?);
+        Ok(())
+    }
+
+    pub fn variable(&mut self, name: &str, value: impl AsRef<[u8]>) {
+        self.options.set(JobOption::Env([name.as_bytes(), b"=", value.as_ref()].concat().into()));
+    }
+
+    fn timing(&mut self) -> Result<()> {
+        let flags = self.flags;
+        let nice = |text: &str| match text {
+            "" => Ok(100),
+            _ => text.parse::<i32>().map_err(|_| invalid!("{text:?} is not a number")),
+        };
+        self.options.extend(flags.read("time", values::time_limit)?.flatten().map(JobOption::Time));
+        self.options
+            .extend(flags.read("begin", |text| values::moment(text, true))?.map(JobOption::Begin));
+        self.options.extend(
+            flags.read("nice", nice)?.map(|nice| JobOption::Priority(nice.saturating_neg())),
+        );
+        self.options.extend(flags.has("hold").then_some(JobOption::Hold));
+        if let Some(alarm) =
+            flags.read("signal", |text| text.parse::<inside::Alarm>().map(|_| text.to_owned()))?
+        {
+            self.variable(inside::ALARM, alarm);
+        }
+        Ok(())
+    }
+
+    /// What is asked by node is spread over `assumed` nodes, unless the options say how many.
+    fn shape(&mut self, assumed: u32) -> Result<Shape> {
+        let flags = self.flags;
+        let count = |name| flags.read(name, values::count);
+        let (per_node, listed) =
+            (count("ntasks-per-node")?, flags.read("nodelist", hostlist::expand)?);
+        let (counted, listed) =
+            (flags.read("nodes", node_count)?, listed.map(|hosts| hosts.len() as u32));
+        ensure!(
+            counted.zip(listed).is_none_or(|(counted, listed)| counted <= listed),
+            "--nodelist: a job stays within its list in XCE, so it must have as many hosts as --nodes"
+        );
+        let mut nodes = counted.or(listed);
+        let gres = gres(flags)?;
+        let on_each_node = flags.read("gpus-per-node", gpu_count)?.or(gres);
+        let (in_all, each) =
+            (flags.read("gpus", gpu_count)?, flags.read("gpus-per-task", gpu_count)?);
+        let all_gpus = |nodes: Option<u32>| match &on_each_node {
+            Some((_, count)) => count.saturating_mul(nodes.unwrap_or(1)),
+            None => in_all.as_ref().map_or(0, |(_, count)| *count),
+        };
+
+        let implied = per_node.map(|each| each.saturating_mul(nodes.unwrap_or(1)));
+        let by_gpus = count("ntasks-per-gpu")?.map(|each| each.saturating_mul(all_gpus(nodes)));
+        let given = count("ntasks")?.or(implied).or(by_gpus);
+        let tasks = given.or(nodes).unwrap_or(1).max(1);
+        // XCE asks by task, so what is asked by node needs a known number of nodes.
+        let asks_by_node = on_each_node.is_some()
+            || ["mem", "tmp", "exclusive"].iter().any(|name| flags.has(name));
+        let is_assumed = asks_by_node && nodes.is_none() && per_node.is_none();
+        nodes =
+            nodes.or(per_node.map(|most| tasks.div_ceil(most))).or(asks_by_node.then_some(assumed));
+        nodes = nodes.map(|nodes| nodes.min(tasks));
+        ensure!(
+            per_node.zip(nodes).is_none_or(|(most, nodes)| tasks.div_ceil(nodes) <= most),
+            "--ntasks is more than --nodes and --ntasks-per-node allow"
+        );
+
+        let thousandths = match &each {
+            Some((_, count)) => u64::from(*count) * u64::from(Gpus::DEVICE),
+            None => u64::from(all_gpus(nodes)) * u64::from(Gpus::DEVICE) / u64::from(tasks),
+        };
+        let gpus = Gpus(thousandths.try_into().unwrap_or(u32::MAX));
+        ensure!(
+            thousandths == 0 || gpus.is_valid(),
+            "--gpus or --gres: the GPUs must divide evenly among the {tasks} tasks"
+        );
+        if let Some(model) =
+            [each, on_each_node, in_all].into_iter().flatten().find_map(|(model, _)| model)
+        {
+            self.set("gpus", "require", format!("gpu={model}"))?;
+        }
+        let for_gpus =
+            count("cpus-per-gpu")?.map(|each| (f64::from(each) * gpus.as_f64()).ceil() as u32);
+        let cpus = count("cpus-per-task")?.or(for_gpus.filter(|&cpus| cpus > 0));
+
+        for (name, value) in [
+            ("NTASKS", given),
+            ("NPROCS", given),
+            ("NTASKS_PER_NODE", per_node),
+            ("CPUS_PER_TASK", cpus),
+        ] {
+            value.inspect(|value| self.variable(&format!("SLURM_{name}"), value.to_string()));
+        }
+        let cpus = cpus.unwrap_or(1);
+        self.crowded = (is_assumed && tasks > 1).then_some((tasks, cpus));
+        Ok(Shape { tasks, nodes, cpus, gpus })
+    }
+
+    fn amounts(&mut self, &Shape { tasks, nodes, cpus, gpus }: &Shape) -> Result<()> {
+        let flags = self.flags;
+        if tasks > 1 {
+            self.set("ntasks", "tasks", tasks.to_string())?;
+            nodes.map_or(Ok(()), |nodes| self.set("nodes", "nodes", nodes.to_string()))?;
+        }
+        self.options.set(JobOption::Cpus(cpus));
+        self.options.extend((gpus.0 > 0).then_some(JobOption::Gpus(gpus)));
+
+        let size = |name| flags.read(name, values::mebibytes);
+        let (by_node, by_cpu, by_gpu) = (size("mem")?, size("mem-per-cpu")?, size("mem-per-gpu")?);
+        ensure!(
+            [by_node, by_cpu, by_gpu].iter().flatten().count() < 2,
+            "--mem, --mem-per-cpu and --mem-per-gpu exclude each other"
+        );
+        by_node.inspect(|mem| self.variable("SLURM_MEM_PER_NODE", mem.to_string()));
+        by_cpu.inspect(|mem| self.variable("SLURM_MEM_PER_CPU", mem.to_string()));
+        // The node with the fewest tasks must still get all that was asked for.
+        let share = |on_node: u64| on_node.div_ceil((tasks / nodes.unwrap_or(1)).into());
+        let mem = (by_node.map(share))
+            .or(by_cpu.map(|each| each.saturating_mul(cpus.into())))
+            .or(by_gpu.map(|each| (each as f64 * gpus.as_f64()).ceil() as u64));
+        let bytes = |mebibytes: Option<u64>| {
+            mebibytes.filter(|&m| m > 0).map(|m| Size(m.saturating_mul(1 << 20)))
+        };
+        self.options.extend(bytes(mem).map(JobOption::Mem));
+        self.options.extend(bytes(size("tmp")?.map(share)).map(JobOption::Disk));
+        ensure!(
+            flags.text("exclusive").is_none_or(|how| how.is_empty()),
+            "--exclusive takes no value in XCE"
+        );
+        self.options
+            .extend((flags.has("exclusive") || by_node == Some(0)).then_some(JobOption::Exclusive));
+
+        for licence in flags.list("licenses") {
+            let (name, count) = licence.split_once([':', '*']).unwrap_or((&licence, "1"));
+            let count = values::count(count).map_err(|cause| anyhow!("--licenses: {cause}"))?;
+            ensure!(
+                count % tasks == 0,
+                "--licenses: XCE counts them by task, so {count} must be a multiple of the {tasks} tasks"
+            );
+            self.set("licenses", "resource", format!("{name}={}", count / tasks))?;
+        }
+        Ok(())
+    }
+
+    /// Of these options, only the values that describe what XCE does anyway are accepted.
+    fn check_topology(&self) -> Result<()> {
+        let is_block = |levels: String| levels.split(':').all(|it| matches!(it, "block" | "*"));
+        ensure!(
+            self.flags.text("distribution").is_none_or(is_block),
+            "--distribution: only block is supported"
+        );
+        let asks_for_cores = [
+            ("hint", self.flags.text("hint").is_some_and(|hint| hint != "multithread")),
+            ("ntasks-per-core", self.flags.has("ntasks-per-core")),
+            ("threads-per-core", self.flags.has("threads-per-core")),
+        ];
+        match asks_for_cores.into_iter().find(|(_, is_given)| *is_given) {
+            Some((name, _)) => bail!(
+                "--{name} is not supported for asking for whole cores, as a CPU of XCE's is one \
+                 hardware thread; raise --cpus-per-task"
+            ),
+            None => Ok(()),
+        }
+    }
+
+    fn placement(&mut self) -> Result<()> {
+        self.check_topology()?;
+        for (name, operator) in [("nodelist", "="), ("exclude", "!=")] {
+            if let Some(hosts) =
+                self.flags.read(name, hostlist::expand)?.filter(|hosts| !hosts.is_empty())
+            {
+                self.set(name, "require", format!("host{operator}{}", hosts.join(",")))?;
+            }
+        }
+        let constraint = self.flags.text("constraint").unwrap_or_default();
+        ensure!(
+            !constraint.contains(['|', '[', '(', '*']),
+            "--constraint: only features joined by & are supported"
+        );
+        for feature in constraint.split(['&', ',']).filter(|feature| !feature.is_empty()) {
+            let label =
+                if feature.contains('=') { feature.into() } else { format!("{feature}=true") };
+            self.set("constraint", "require", label)?;
+        }
+        Ok(())
+    }
+
+    /// Adds what only the controller knows.
+    pub fn consult(&mut self, client: &Client) -> Result<()> {
+        let queue = match self.options.queue() {
+            Some(named) => named.into(),
+            None => client
+                .queues()
+                .wait()?
+                .first()
+                .map(|queue| queue.conf.name.clone())
+                .unwrap_or_default(),
+        };
+        self.variable("SLURM_JOB_PARTITION", queue);
+        if let Some((tasks, cpus)) = self.crowded {
+            let largest = present_hosts(client)?.iter().map(|host| host.offer.cpus).max();
+            if let Some(each @ 1..) = largest.and_then(|largest| largest.checked_div(cpus)) {
+                let shape = self.shape(tasks.div_ceil(each))?;
+                self.amounts(&shape)?;
+            }
+        }
+        self.add_dependencies(client)
+    }
+
+    fn add_dependencies(&mut self, client: &Client) -> Result<()> {
+        let text = self.flags.text("dependency").unwrap_or_default();
+        ensure!(!text.contains('?'), "--dependency: ? (any one of them) is not supported");
+        for item in split_list(&text) {
+            let (kind, ids) = item.split_once(':').unwrap_or(("afterany", &item));
+            let ours = match &*kind.to_ascii_lowercase() {
+                "afterok" => "after-ok",
+                "afterany" => "after-any",
+                "afternotok" => "after-fail",
+                "aftercorr" => "after-each",
+                _ => bail!(
+                    "--dependency: {kind} is not supported; there are afterok, afterany, afternotok, aftercorr and singleton"
+                ),
+            };
+            let jobs = match item.eq_ignore_ascii_case("singleton") {
+                true => self.namesakes(client)?,
+                false => values::all_job_ids(&Vec::from_iter(ids.split(':').map(Into::into)))?,
+            };
+            if !jobs.is_empty() {
+                self.set("dependency", ours, xce_cli::format::joined(jobs, ","))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn namesakes(&self, client: &Client) -> Result<Vec<xce_model::JobRef>> {
+        let (name, user) = (self.options.name().cloned(), Some(client.greeting().wait()?.name));
+        let rows = client
+            .jobs(Filter { name, user, ..Filter::default() })
+            .collect::<Result<Vec<_>, _>>()?;
+        Ok(rows
+            .iter()
+            .flatten()
+            .filter(|job| !job.state.has_ended())
+            .map(|job| job.reference())
+            .collect())
+    }
+}
+
+/// Makes this process's variables those that a job or its tasks should inherit, by `--export`.
+/// A new job does not inherit another's place in the cluster.
+///
+/// # Safety
+/// No other thread may exist yet.
+pub unsafe fn export(flags: &Flags, is_new_job: bool) {
+    let value = flags.bytes("export").cloned().unwrap_or("ALL".into());
+    let items: Vec<_> = value.split_str(",").collect();
+    let keeps_all = items.iter().any(|item| item.eq_ignore_ascii_case(b"ALL"));
+    for (name, _) in std::env::vars_os() {
+        let bytes = name.as_bytes();
+        let is_placement = bytes.starts_with(b"SLURM")
+            && !inside::SETTINGS.iter().any(|kept| kept.as_bytes() == bytes);
+        // Slurm would fill these in from a login shell.
+        let is_basic = ["PATH", "HOME", "USER", "LOGNAME", "SHELL", "XDG_CONFIG_HOME"]
+            .iter()
+            .any(|basic| *basic == name);
+        let is_needed = is_basic || is_placement || variables::is_never_inherited(bytes);
+        if (is_new_job && is_placement) || !(keeps_all || is_needed || items.contains(&bytes)) {
+            // SAFETY: the caller has made sure that no other thread can be reading them.
+            unsafe { std::env::remove_var(name) };
+        }
+    }
+    let is_valid = |(name, value): &(&[u8], &[u8])| {
+        !name.is_empty() && !name.contains(&0) && !value.contains(&0)
+    };
+    for (name, value) in items.iter().filter_map(|item| item.split_once_str("=")).filter(is_valid) {
+        let [name, value] = [name, value].map(std::ffi::OsStr::from_bytes);
+        // SAFETY: as above.
+        unsafe { std::env::set_var(name, value) };
+    }
+}
+
+/// What a helper inside the job needs to open the streams that XCE will not.
+pub fn redirections(flags: &Flags, streams: [Option<&BString>; 3]) -> Result<Vec<BString>> {
+    let appends = match flags.text("open-mode").as_deref() {
+        None | Some("truncate") => false,
+        Some("append") => true,
+        Some(other) => bail!("--open-mode: write append or truncate, not {other:?}"),
+    };
+    let named = inside::STREAMS
+        .iter()
+        .zip(streams)
+        .filter_map(|(name, pattern)| Some([name.as_bytes(), b"=", pattern?].concat().into()));
+    Ok(named.chain(appends.then(|| format!("{}=1", inside::APPEND).into())).collect())
+}
