@@ -27,10 +27,10 @@ demo: build
 test: test-prerequisites $(CLIENTS)/installed $(CHECKERS)/installed $(NODE_MODULES)/installed
 	cargo test --locked --workspace --no-fail-fast
 
-# Writes the golden bytes, the frozen state folder, the header and the list of C symbols anew. Once a
-# format is released, this may only add to them. It needs root.
+# Writes the golden bytes, the header and the list of C symbols anew. Once a
+# format is released, this may only add to them.
 fixtures:
-	XCE_BLESS=1 cargo test --locked --workspace --tests -- its_bytes their_bytes committed_header frozen::
+	XCE_BLESS=1 cargo test --locked --workspace --tests -- its_bytes their_bytes committed_header exports_its_symbols
 
 FUZZ_SECONDS ?= 60
 fuzz:

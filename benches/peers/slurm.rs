@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use crate::common::harness::{Cluster, Ran, WITH_REAL_SLURM, is_root, until};
+use crate::common::harness::{Cluster, Ran, WITH_REAL_SLURM, until};
 use crate::common::{seconds, time};
 use crate::{Scheduler, compare_in};
 
@@ -21,7 +21,11 @@ pub struct Slurm {
 
 /// Unless it cannot be had, or this is that run.
 pub fn has_run_again_beside_slurm() -> bool {
-    if std::env::var_os("SLURM_SANDBOX").is_some() || !is_root("Slurm and HyperQueue") {
+    if std::env::var_os("SLURM_SANDBOX").is_some() {
+        return false;
+    }
+    if !rustix::process::geteuid().is_root() {
+        eprintln!("Slurm and HyperQueue are left out, as they need root");
         return false;
     }
     let mut again = Command::new(WITH_REAL_SLURM);

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::process::Signal;
 
-use crate::harness::{Daemon, Group, Network, TRIO, say_skipped, until};
+use crate::harness::{Daemon, Group, Network, TRIO, skip, until};
 
 const WORKERS: [&str; 3] = ["n1", "n2", "n3"];
 const ELEMENTS: u32 = 8;
@@ -69,9 +69,6 @@ fn strike(group: &Group, daemons: &mut BTreeMap<String, Daemon>, blow: Blow, vic
 fn run(network: Option<Network>) {
     let blows = &[Blow::Kill, Blow::Freeze, Blow::Isolate, Blow::Deafen]
         [..if network.is_some() { 4 } else { 2 }];
-    if network.is_none() {
-        say_skipped("needs network namespaces: the chaos test's partitions");
-    }
     let mut group = Group::start_on(network, "heartbeat_interval = '700ms'");
     group.ok("access issue --role worker -o workers.access");
     let mut daemons = std::mem::take(&mut group.running);
@@ -121,6 +118,14 @@ fn run(network: Option<Network>) {
 }
 
 #[test]
-fn every_acknowledged_task_runs_exactly_once() {
-    Network::with(&[TRIO, WORKERS].concat(), run);
+fn every_acknowledged_task_runs_exactly_once_through_kills_and_freezes() {
+    run(None);
+}
+
+#[test]
+fn every_acknowledged_task_runs_exactly_once_through_partitions_too() {
+    Network::with(&[TRIO, WORKERS].concat(), |network| match network {
+        Some(_) => run(network),
+        None => skip("needs network namespaces"),
+    });
 }

@@ -4,7 +4,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use crate::flows::{flow, ran, step};
-use crate::harness::{Cluster, Daemon, Ran, assert_has, programs, say_skipped, until};
+use crate::harness::{Cluster, Daemon, Ran, assert_has, programs, skip, until};
 
 /// A worker that finds its runtimes in `folder`, and nowhere else.
 fn worker(cluster: &Cluster, name: &str, folder: &Path, options: &str) -> Daemon {
@@ -42,9 +42,7 @@ fn build_image(cluster: &Cluster) {
 
 #[test]
 fn apptainer_carries_a_job_in_and_leaves_nothing_behind() {
-    let Some(folder) = apptainer_folder() else {
-        return say_skipped("needs Apptainer: --image");
-    };
+    let Some(folder) = apptainer_folder() else { skip("needs Apptainer") };
     let cluster = Cluster::without_workers("");
     let _worker = worker(&cluster, "w", &folder, "--cpus 1 --gpus 3,5");
     build_image(&cluster);

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::harness::{Cluster, assert_has, gate, is_alive, is_root, until};
+use crate::harness::{Cluster, assert_has, gate, is_alive, needs_root, until};
 use crate::probes::{FOR_EVER, Unprivileged, failed_with, pid_in, wrapped_worker};
 
 /// Leaves five processes that ignore TERM, each in another way, and lists them in `pids`.
@@ -38,11 +38,10 @@ fn nothing_survives(cluster: &Cluster, user: &str) {
 
 #[test]
 fn no_descendant_escapes_a_root_worker() {
-    if is_root("no_descendant_escapes_a_root_worker") {
-        let cluster = Cluster::with_cpus(1, "kill_grace = '300ms'");
-        nothing_survives(&cluster, "");
-        nothing_survives(&cluster, &cluster.as_user("nobody"));
-    }
+    needs_root();
+    let cluster = Cluster::with_cpus(1, "kill_grace = '300ms'");
+    nothing_survives(&cluster, "");
+    nothing_survives(&cluster, &cluster.as_user("nobody"));
 }
 
 #[test]

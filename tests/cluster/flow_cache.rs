@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use crate::flows::{flow, ran, step};
-use crate::harness::{Cluster, Ran, assert_has, gate, is_root, until};
+use crate::harness::{Cluster, Ran, assert_has, gate, needs_root, until};
 
 /// `in` is lower-cased into `mid`, which is copied to `out`.
 fn chain() -> Cluster {
@@ -216,12 +216,15 @@ fn a_copy_of_the_project_shares_results_through_one_cache() {
 }
 
 #[test]
-fn the_cache_is_private_and_a_worker_uses_it_only_as_the_owner() {
+fn the_cache_is_private() {
     let cluster = chain();
     assert_eq!(cluster.path(".xce-cache").metadata().unwrap().mode() & 0o777, 0o700);
-    if !is_root("a worker uses the cache as the job's owner") {
-        return;
-    }
+}
+
+#[test]
+fn a_worker_uses_the_cache_only_as_the_owner() {
+    needs_root();
+    let cluster = chain();
     let refusal =
         cluster.fails(&format!("flow run f.toml --force lower {}", cluster.as_user("nobody")));
     assert_has(&refusal, "belongs to another user");

@@ -1,16 +1,13 @@
-//! What every later release must still open and keep. `make fixtures` writes the newest of each.
+//! What every later release must still open and keep.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use rustix::process::Signal;
 use serde_json::{Value, json};
 use xce_protocol::net::AccessFile;
 
-use crate::harness::{Cluster, Ran, assert_has, is_root, programs};
+use crate::harness::{Cluster, Ran, assert_has, needs_root, programs};
 
-/// The newest stored format. The folders of earlier ones stay, and are never written again.
-const FORMAT: u32 = 1;
 const SETTINGS: &str = "[history]\nmax_age = '3650d'\n[[queue]]\nname = 'normal'\n[[queue]]\nname = 'shut'\n\
                         [[resource]]\nname = 'licence'\ncount = 1\n";
 const NO_WORKER: &str = "[local_worker]\nenabled = false";
@@ -22,59 +19,6 @@ fn fixture(name: &str) -> PathBuf {
 
 fn is_blessing() -> bool {
     std::env::var_os("XCE_BLESS").is_some()
-}
-
-/// A folder with a snapshot, a log that goes on from it, history, and a backup.
-fn freeze_state() {
-    assert!(is_root("writing the state folder's fixture"));
-    let mut cluster = Cluster::with_cpus(2, SETTINGS);
-    // No variable or folder of this machine goes into it.
-    let submit = |cluster: &Cluster, options: &str| {
-        let mut command = cluster.command("env");
-        command.args(["-i", "KEPT=variable"]).arg(programs().join("xcectl"));
-        command.args([
-            "--access",
-            "state/admin.access",
-            "submit",
-            "--cwd",
-            "/",
-            "--stdout",
-            "none",
-        ]);
-        Ran::of(command.args(shlex::split(options).unwrap())).ok()
-    };
-    submit(&cluster, "--array 1-3 -- sh -c 'exit $((XCE_ARRAY_INDEX - 1))'");
-    submit(&cluster, "--name done --time 1h --mem 64M -- true");
-    cluster.ended(1);
-    cluster.done(2);
-    std::fs::copy(cluster.admin_access(), cluster.path("revoked.access")).unwrap();
-    cluster.run("access revoke revoked.access");
-    cluster.stop_controller(Signal::TERM);
-
-    cluster.configure(&format!("{SETTINGS}{NO_WORKER}"));
-    cluster.start_controller();
-    submit(
-        &cluster,
-        "--hold --key k --env GIVEN=option -- sh -c 'test $KEPT$GIVEN = variableoption'",
-    );
-    submit(&cluster, "--after-ok 3 --resource licence=3 --tasks 2 -- true");
-    cluster.ok("queue close shut");
-    cluster.ok("resource set licence 6");
-    cluster.write("listings.json", json!(LISTINGS.map(|it| cluster.json(it))).to_string());
-    cluster.write("events.json", cluster.ok("events --json"));
-    cluster.ok("backup all.backup");
-    std::fs::copy(cluster.admin_access(), cluster.path("kept.access")).unwrap();
-    cluster.stop_controller(Signal::KILL);
-
-    let mut tar = cluster.command("tar");
-    tar.args(["--exclude=worker*", "--exclude=*-shm", "-czf"])
-        .arg(fixture(&format!("state-{FORMAT}.tar.gz")));
-    Ran::of(
-        tar.args(
-            "state all.backup listings.json events.json kept.access revoked.access".split(' '),
-        ),
-    )
-    .ok();
 }
 
 /// A later release may add fields.
@@ -91,10 +35,9 @@ fn assert_keeps(now: &Value, then: &Value) {
     }
 }
 
-fn open_state(format: u32, from_backup: bool) {
+fn open_state(from_backup: bool) -> Cluster {
     let mut cluster = Cluster::unstarted(&format!("{SETTINGS}{NO_WORKER}"));
-    Ran::of(cluster.command("tar").arg("-xzf").arg(fixture(&format!("state-{format}.tar.gz"))))
-        .ok();
+    Ran::of(cluster.command("tar").arg("-xzf").arg(fixture("state-1.tar.gz"))).ok();
     // It holds the port of that day, which another test may be about to use.
     std::fs::remove_file(cluster.admin_access()).unwrap();
     if from_backup {
@@ -117,20 +60,23 @@ fn open_state(format: u32, from_backup: bool) {
     assert!(now.lines().count() > then.len());
     now.lines().zip(then).for_each(|(now, then)| assert_keeps(&parse(now), &parse(&then)));
     assert!(cluster.submit("--hold", "true") > 4);
-
-    if is_root("running the jobs of a frozen state folder") {
-        let _worker = cluster.worker("n1", "--cpus 2");
-        cluster.ok("release 3");
-        cluster.done(4);
-    }
+    cluster
 }
 
 #[test]
-fn every_state_folder_and_backup_opens_and_its_jobs_run() {
-    is_blessing().then(freeze_state);
-    for format in 1..=FORMAT {
-        open_state(format, false);
-        open_state(format, true);
+fn a_small_state_folder_and_its_backup_open() {
+    open_state(false);
+    open_state(true);
+}
+
+#[test]
+fn the_jobs_of_a_small_state_folder_and_of_its_backup_run() {
+    needs_root();
+    for from_backup in [false, true] {
+        let cluster = open_state(from_backup);
+        let _worker = cluster.worker("n1", "--cpus 2");
+        cluster.ok("release 3");
+        cluster.done(4);
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use rustix::process::Signal;
 
-use crate::harness::{Cluster, Ran, assert_has, is_alive, is_root, until};
+use crate::harness::{Cluster, Ran, assert_has, is_alive, needs_root, until};
 
 /// Enough for most calls to be followers of others.
 const MANY: u32 = 20_000;
@@ -89,9 +89,7 @@ fn a_helper_serves_job_after_job_until_the_library_or_the_variables_change() {
 
 #[test]
 fn it_runs_as_its_owner_and_nobody_else_sees_its_result() {
-    if !is_root("a function runs as its owner") {
-        return;
-    }
+    needs_root();
     let cluster = with_library(Cluster::with_cpus(1, ""));
     let said = result(&cluster, "whoami", &cluster.as_user("nobody"));
     assert_eq!(said.split(' ').nth(1), Some("65534"));

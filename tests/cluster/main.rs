@@ -1,6 +1,10 @@
 //! End-to-end tests, on the real programs with real processes, sockets, TLS and disks. They are one
 //! executable so that they are linked once.
 
+#[macro_use]
+extern crate xce_test_runner;
+use xce_test_runner::main;
+
 mod harness;
 mod scenario;
 

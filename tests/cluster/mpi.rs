@@ -5,7 +5,7 @@ use std::path::Path;
 
 use rustix::thread::UnshareFlags;
 
-use crate::harness::{Cluster, Network, Ran, assert_has, is_alive, say_skipped};
+use crate::harness::{Cluster, Network, Ran, assert_has, is_alive, skip};
 use crate::parallel::{cluster_of, sorted};
 use crate::probes::wrapped_worker;
 use crate::scenario::script;
@@ -20,11 +20,9 @@ const HUB: &str = "10.9.0.254";
 const MACHINES: [&str; 2] = ["one", "two"];
 
 /// Each machine is named by its address, so that no name has to be looked up.
-pub fn isolated(name: &str, test: impl FnOnce(&Network) + Send) {
+pub fn isolated(test: impl FnOnce(&Network) + Send) {
     Network::with(&MACHINES, |network| {
-        let Some(network) = network else {
-            return say_skipped(&format!("needs network namespaces: {name}"));
-        };
+        let Some(network) = network else { skip("needs network namespaces") };
         // SAFETY: only `FILES` could leave this thread with descriptors that others lack.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWUTS) }.unwrap();
         rustix::system::sethostname(HUB.as_bytes()).unwrap();
@@ -58,7 +56,7 @@ fn allreduce_in_every_way(cluster: &Cluster, hosts: [&str; 2]) {
 
 #[test]
 fn an_allreduce_spans_two_workers_of_one_machine() {
-    isolated("MPI on one machine", |_| {
+    isolated(|_| {
         let (cluster, _workers) = cluster_of("ab", "");
         allreduce_in_every_way(&cluster, ["a", "b"]);
 
@@ -74,7 +72,7 @@ fn an_allreduce_spans_two_workers_of_one_machine() {
 
 #[test]
 fn an_allreduce_spans_hosts_with_their_own_addresses_and_a_cut_ends_the_job() {
-    isolated("MPI across namespaces", |network| {
+    isolated(|network| {
         let mut cluster = Cluster::unstarted("");
         let listen = format!("listen = '{HUB}:0'");
         let timing = "heartbeat_interval = '1s'\nhost_lost_after = '1s'";
@@ -120,7 +118,7 @@ fn an_abort_ends_every_rank_with_its_code_and_a_cancel_ends_what_a_launcher_star
             return pause();
         }
     "#;
-    isolated("MPI's abort", |_| {
+    isolated(|_| {
         let (cluster, _workers) = cluster_of("ab", "");
         cluster.write("waits.c", PROGRAM);
         ["mpich", "openmpi"]

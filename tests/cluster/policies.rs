@@ -1,6 +1,6 @@
 //! Who goes next: the three policies, fair share and preemption.
 
-use crate::harness::{Cluster, assert_has, gate, is_root, until};
+use crate::harness::{Cluster, assert_has, gate, needs_root, until};
 use crate::scenario::*;
 
 fn with_queue(cpus: u32, settings: &str) -> Cluster {
@@ -77,9 +77,7 @@ fn responsive_favours_short_work_until_a_job_has_waited_too_long() {
 
 #[test]
 fn responsive_learns_whose_jobs_are_short() {
-    if !is_root("run times of two users") {
-        return;
-    }
+    needs_root();
     let cluster = with_queue(1, "policy = 'responsive'");
     let [known, unknown] = ["daemon", "nobody"].map(|user| cluster.as_user(user));
     cluster.done(quick(&cluster, &known));
@@ -104,9 +102,7 @@ fn first_after_use(settings: &str, users: &[&'static str]) -> &'static str {
 
 #[test]
 fn fair_share_favours_users_and_groups_that_have_used_less() {
-    if !is_root("fair share") {
-        return;
-    }
+    needs_root();
     assert_eq!(first_after_use("", &["daemon", "bin", "nobody"]), "bin");
     let lab = "[[user_group]]\nname = 'lab'\nmembers = ['daemon', 'bin']\n\
                [fair_share]\nshares = { '@lab' = 1 }";
@@ -115,9 +111,7 @@ fn fair_share_favours_users_and_groups_that_have_used_less() {
 
 #[test]
 fn usage_decays_and_is_weighed_by_shares() {
-    if !is_root("decaying usage") {
-        return;
-    }
+    needs_root();
     for (settings, is_forgiven) in
         [("", false), ("half_life = '20ms'", true), ("shares = { daemon = 1000000 }", true)]
     {

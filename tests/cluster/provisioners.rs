@@ -5,7 +5,7 @@ use std::process::Command;
 use rustix::process::Signal;
 
 use crate::harness::{
-    Cluster, Ran, WITH_REAL_SLURM, assert_has, gate, is_root, signal, until, until_some,
+    Cluster, Ran, WITH_REAL_SLURM, assert_has, gate, needs_root, signal, until, until_some,
 };
 
 /// Runs each worker on this machine, once the file `boot` exists, and notes what it is asked to do.
@@ -141,9 +141,7 @@ fn a_worker_that_vanishes_is_stopped_and_replaced() {
 
 #[test]
 fn an_idle_worker_makes_way_for_one_that_is_needed() {
-    if !is_root("provisioned workers of two users") {
-        return;
-    }
+    needs_root();
     let cluster = Cluster::without_workers(&site("cpus = 1\nmax_workers = 1\nidle_timeout = '1h'"));
     cluster.touch("boot");
     for (user, host) in [("nobody", "cloud-1\n"), ("daemon", "cloud-2\n")] {
@@ -170,9 +168,7 @@ fn a_job_that_outlasts_every_allocation_fails_in_the_end() {
 
 #[test]
 fn each_user_gets_workers_of_their_own() {
-    if !is_root("provisioned workers of two users") {
-        return;
-    }
+    needs_root();
     let cluster =
         Cluster::without_workers(&site("cpus = 8\nmax_workers = 4\nusers = ['nobody', 'daemon']"));
     cluster.touch("boot");
@@ -224,11 +220,10 @@ fn beside_real_slurm() -> Option<String> {
         return std::env::var("SLURM_CONF").ok();
     }
     let test = std::thread::current().name().unwrap().to_owned();
-    if is_root(&test) {
-        let mut again = Command::new(WITH_REAL_SLURM);
-        again.arg(std::env::current_exe().unwrap()).args(["--exact", &test]);
-        assert_has(&Ran::of(&mut again).ok(), "1 passed");
-    }
+    needs_root();
+    let mut again = Command::new(WITH_REAL_SLURM);
+    again.arg(std::env::current_exe().unwrap()).args(["--exact", &test]);
+    assert_has(&Ran::of(&mut again).ok(), "1 passed");
     None
 }
 

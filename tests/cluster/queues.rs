@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::harness::{Cluster, assert_has, is_root, until};
+use crate::harness::{Cluster, assert_has, needs_root, until};
 use crate::scenario::*;
 
 const LOCAL_WORKER: &str = "[local_worker]\nname = 'local'\ncpus = 4\n";
@@ -98,9 +98,7 @@ fn running_limits_hold_for_a_queue_a_user_and_a_group() {
 
 #[test]
 fn a_user_s_limit_spares_other_users_and_a_group_s_does_not() {
-    if !is_root("running limits across users") {
-        return;
-    }
+    needs_root();
     let cluster = Cluster::with_cpus(
         8,
         "[[queue]]\nname = 'normal'\nmax_running_per_user = 1\nmax_running_per_group = 1\n\

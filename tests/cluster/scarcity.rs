@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::harness::{Cluster, Ran, gate, is_root, memory_kib, until};
+use crate::harness::{Cluster, Ran, gate, memory_kib, needs_root, until};
 use crate::probes::{Unprivileged, of_attempts, pid_in, stat_field, wrapped_worker};
 
 /// Sets a soft limit, such as `nproc`, of a running process. Returns the one before.
@@ -42,13 +42,12 @@ fn few_descriptors_for_many_slots_fail_no_job() {
 #[test]
 fn few_processes_for_many_slots_fail_no_job() {
     // The limit counts all of a user's processes, so it takes a user that nothing else here uses.
-    if is_root("few_processes_for_many_slots_fail_no_job") {
-        let cluster = Cluster::without_workers("");
-        let user = Unprivileged::new(&cluster, "daemon");
-        let wrapper = format!("{} prlimit --nproc=32", user.wrapper);
-        let _worker = wrapped_worker(&cluster, &wrapper, "a", "--cpus 100");
-        assert_unharmed(&cluster, &submit_sleepers(&cluster, &user.access));
-    }
+    needs_root();
+    let cluster = Cluster::without_workers("");
+    let user = Unprivileged::new(&cluster, "daemon");
+    let wrapper = format!("{} prlimit --nproc=32", user.wrapper);
+    let _worker = wrapped_worker(&cluster, &wrapper, "a", "--cpus 100");
+    assert_unharmed(&cluster, &submit_sleepers(&cluster, &user.access));
 }
 
 #[test]

@@ -204,7 +204,7 @@ fn srun_gives_a_terminal_and_a_killed_srun_ends_its_job() {
 
 #[test]
 fn mpi_s_launchers_work_among_slurm_s_variables() {
-    crate::mpi::isolated("MPI under sbatch", |_| launch_in_every_way(&Site::new()));
+    crate::mpi::isolated(|_| launch_in_every_way(&Site::new()));
 }
 
 fn launch_in_every_way(site: &Site) {

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use crate::harness::{Cluster, Daemon, Ran, assert_has, gate, is_root, say_skipped};
+use crate::harness::{Cluster, Daemon, Ran, assert_has, gate, needs_root, skip};
 
 #[track_caller]
 fn assert_not_launched(cluster: &Cluster, id: u64) {
@@ -13,9 +13,22 @@ fn assert_not_launched(cluster: &Cluster, id: u64) {
 
 #[test]
 fn a_job_has_its_owners_ids_and_nothing_of_the_workers() {
-    if !is_root("a job has its owner's ids, and nothing of the worker's") {
-        return;
-    }
+    needs_root();
+    assert_jobs_have_the_ids_of(&["nobody", "daemon"]);
+}
+
+#[test]
+fn a_job_has_its_owners_supplementary_groups() {
+    needs_root();
+    let groups = std::fs::read_to_string("/etc/group").unwrap();
+    let mut members = groups.lines().filter_map(|line| line.rsplit(':').next()?.split(',').next());
+    let Some(member) = members.find(|name| !["", "root", "nobody", "daemon"].contains(name)) else {
+        skip("needs an account in a second group")
+    };
+    assert_jobs_have_the_ids_of(&[member, "nobody"]);
+}
+
+fn assert_jobs_have_the_ids_of(users: &[&str]) {
     let cluster = Cluster::without_workers("");
     cluster.ok("access issue --role worker -o worker.access");
     let start = "exec 7< worker.access; exec setpriv --groups 0,6 xce-worker --access worker.access \
@@ -25,14 +38,8 @@ fn a_job_has_its_owners_ids_and_nothing_of_the_workers() {
         Daemon::spawn(command.args(["-c", start]).env("OF_THE_WORKER", "1"), &cluster.path(""));
     worker.wait_for_log("joined");
 
-    let groups = std::fs::read_to_string("/etc/group").unwrap();
-    let mut members = groups.lines().filter_map(|line| line.rsplit(':').next()?.split(',').next());
-    let member = members.find(|name| !["", "root", "nobody", "daemon"].contains(name));
-    member
-        .is_none()
-        .then(|| say_skipped("needs an account in a second group: supplementary groups"));
     // One slot serves them in turn.
-    for person in ["nobody", "daemon"].into_iter().chain(member).map(|name| cluster.enrol(name)) {
+    for person in users.iter().map(|name| cluster.enrol(name)) {
         let in_job = |script: &str| person.ok(&format!("xcectl run -- sh -c '{script}'"));
         let sorted = "| tr \" \" \"\\n\" | sort -u";
         assert_eq!(
@@ -53,9 +60,7 @@ fn a_job_has_its_owners_ids_and_nothing_of_the_workers() {
 
 #[test]
 fn a_symlink_gains_nothing() {
-    if !is_root("a symlink gains nothing") {
-        return;
-    }
+    needs_root();
     let cluster = Cluster::with_cpus(1, "");
     let (ann, bob) = (cluster.enrol("daemon"), cluster.enrol("nobody"));
     ann.ok("echo 'echo private words' > secret");
@@ -85,9 +90,7 @@ fn a_symlink_gains_nothing() {
 
 #[test]
 fn only_the_owner_and_administrators_control_or_read_a_job() {
-    if !is_root("only the owner and administrators control or read a job") {
-        return;
-    }
+    needs_root();
     let cluster = Cluster::with_cpus(2, "");
     let (ann, bob) = (cluster.enrol("daemon"), cluster.enrol("nobody"));
     let script = format!("echo $$ $0 $TMPDIR > ../places; echo private output\n{}", gate("../go"));
@@ -139,9 +142,7 @@ fn only_the_owner_and_administrators_control_or_read_a_job() {
 
 #[test]
 fn only_the_clusters_own_administrator_runs_jobs_as_root_unless_a_setting_forbids_it() {
-    if !is_root("who may run jobs as root") {
-        return;
-    }
+    needs_root();
     let cluster = Cluster::with_cpus(2, "");
     assert_eq!(cluster.ok("run -- xcectl run -- id -u"), "0\n");
     for name in ["root", "root --admin", "0"] {
@@ -162,9 +163,7 @@ fn only_the_clusters_own_administrator_runs_jobs_as_root_unless_a_setting_forbid
 
 #[test]
 fn a_user_logs_in_with_no_administrator_involved() {
-    if !is_root("xcectl login") {
-        return;
-    }
+    needs_root();
     let cluster = Cluster::start("[local_worker]\ncpus = 1\nlogin_socket = 'login.sock'");
     let (ann, bob) = (cluster.person("daemon"), cluster.person("nobody"));
     for person in [&ann, &bob] {

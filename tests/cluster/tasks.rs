@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use rustix::process::Signal;
 
 use crate::harness::{
-    Cluster, Daemon, Group, Ran, assert_has, gate, is_alive, is_root, signal, until,
+    Cluster, Daemon, Group, Ran, assert_has, gate, is_alive, needs_root, signal, until,
 };
 use crate::parallel::{HASTY, cluster_of, sorted, worker};
 use crate::probes::{FOR_EVER, pid_in};
@@ -110,9 +110,7 @@ fn only_a_running_jobs_owner_starts_tasks_and_only_on_its_hosts() {
 
 #[test]
 fn tasks_run_as_the_jobs_owner_who_cannot_change_the_host_files() {
-    if !is_root("tasks of another user") {
-        return;
-    }
+    needs_root();
     let (cluster, _workers) = cluster_of("ab", "");
     let user = cluster.as_user("nobody");
     let id = running(&cluster, &format!("{user} --nodes 2"));

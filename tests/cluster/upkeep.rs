@@ -5,11 +5,15 @@ use std::path::PathBuf;
 use xce_model::job::{JobOption, JobSpec};
 use xce_protocol::message::JobVerb;
 
-use crate::harness::{Cluster, Daemon, Ran, assert_has, gate, say_skipped, until};
+use crate::harness::{Cluster, Daemon, Ran, assert_has, gate, skip, until};
 use crate::scenario::client;
 
 #[test]
 fn on_a_full_disk_submits_are_refused_and_reads_go_on_until_there_is_room() {
+    let probe = "--map-root-user --mount mount -t tmpfs probe /tmp".split(' ');
+    if Ran::of(std::process::Command::new("unshare").args(probe)).code != Some(0) {
+        skip("needs a mount namespace");
+    }
     let cluster = Cluster::unstarted("[local_worker]\nenabled = false");
     std::fs::create_dir(cluster.path("state")).unwrap();
     let confined = |script: &str| {
@@ -18,9 +22,6 @@ fn on_a_full_disk_submits_are_refused_and_reads_go_on_until_there_is_room() {
         command.arg(format!("mount -t tmpfs -o size=48m disk state; {script}"));
         command
     };
-    if Ran::of(&mut confined("true")).code != Some(0) {
-        return say_skipped("needs a mount namespace: a full disk");
-    }
     let mut controller =
         Daemon::spawn(&mut confined("exec xced -c controller.conf"), &cluster.path(""));
     controller.wait_for_log("ready on");

@@ -3,15 +3,13 @@
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 
-use crate::harness::{Cluster, Daemon, Ran, assert_has, is_root, programs};
+use crate::harness::{Cluster, Daemon, Ran, assert_has, needs_root, programs};
 
 const NOBODY: u32 = 65534;
 
 #[test]
 fn a_root_worker_runs_a_job_as_its_owner() {
-    if !is_root("a root worker runs a job as its owner") {
-        return;
-    }
+    needs_root();
     let cluster = Cluster::with_cpus(1, "");
     let nobody = cluster.as_user("nobody");
     let id = cluster.submit(&nobody, "id -ru; id -u; id -G; cat state/admin.access");
@@ -84,9 +82,7 @@ fn a_job_uses_xcectl_as_its_owner_without_admin_rights_until_it_ends() {
 
 #[test]
 fn an_administrator_is_not_made_to_print_or_rerun_what_is_roots() {
-    if !is_root("a user's job that names root's file") {
-        return;
-    }
+    needs_root();
     let cluster = Cluster::without_workers("");
     let mut worker = cluster.worker("n1", "--cpus 1");
     let user = cluster.as_user("nobody");

@@ -5,6 +5,10 @@
 //! runs one attempt at a time and outlives the daemon. The two talk over a [`channel`], and what
 //! must survive the daemon's death is in the [`journal`].
 
+#[cfg(test)]
+#[macro_use]
+extern crate xce_test_runner;
+
 mod account;
 mod cgroup;
 mod channel;
@@ -41,6 +45,11 @@ pub fn command() -> clap::Command {
 }
 
 pub fn main() -> ExitCode {
+    // The unit tests' executable starts here too, and they run it again as their shepherds.
+    #[cfg(test)]
+    if !shepherd::is_requested() && !function::is_requested() {
+        return xce_test_runner::main();
+    }
     if shepherd::is_requested() {
         return shepherd::main();
     }

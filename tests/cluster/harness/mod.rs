@@ -22,6 +22,7 @@ pub use group::{Group, TRIO, free_address};
 pub use http::{Api, WITH_API};
 pub use network::Network;
 pub use raw::RawLink;
+pub use xce_test_runner::{needs_root, skip};
 
 /// How long a condition may take. It only ends tests that have already failed.
 const PATIENCE: Duration = Duration::from_secs(90);
@@ -59,21 +60,6 @@ pub fn assert_has(text: &str, part: &str) {
 /// A shell command that ends once the test has called [`Cluster::touch`] with that name.
 pub fn gate(name: &str) -> String {
     format!("until [ -e {name} ]; do sleep 0.02; done")
-}
-
-/// Whether the test can go on. If it needs root and has not got it, this says so.
-pub fn is_root(test: &str) -> bool {
-    let root = rustix::process::geteuid().is_root();
-    if !root {
-        say_skipped(&format!("needs root: {test}"));
-    }
-    root
-}
-
-pub fn say_skipped(what: &str) {
-    // Written directly, since the test runner hides what `eprintln!` prints.
-    let _ =
-        std::io::Write::write_all(&mut std::io::stderr(), format!("skipped, {what}\n").as_bytes());
 }
 
 /// The folder of the programs under test.

@@ -159,9 +159,7 @@ fn an_untouched_scratch_folder_is_kept_only_for_a_moment() {
 
 #[test]
 fn a_job_runs_as_its_owner_and_cannot_signal_its_shepherd() {
-    if !rustix::process::getuid().is_root() {
-        return;
-    }
+    xce_test_runner::needs_root();
     let mut rig = Rig::new();
     rig.owner = Some(Account { uid: 61001, gid: 61002, groups: vec![61003] });
     rig.site.prolog = Some("[ $(id -u) = 0 ] && ! id -G | grep 6100".into());

@@ -20,22 +20,9 @@ use crate::daemon::{FIRST_SHEPHERD, recovery};
 use crate::folder::StateFolder;
 use crate::journal::{Entries, Journal};
 use crate::processes::{self, Pid};
-use crate::{scratch, shepherd};
+use crate::scratch;
 
 const PATIENCE: Duration = Duration::from_secs(60);
-
-/// The pool executes this very program, so it must become a shepherd before the test harness runs.
-#[used]
-#[unsafe(link_section = ".init_array")]
-static BECOME_SHEPHERD: extern "C" fn() = {
-    extern "C" fn become_shepherd() {
-        if shepherd::is_requested() {
-            shepherd::main();
-            std::process::exit(0);
-        }
-    }
-    become_shepherd
-};
 
 pub struct Rig {
     pub site: Site,
