@@ -8,17 +8,18 @@ use axum::body::Body;
 use axum::extract::{FromRequestParts, RawPathParams, Request};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use serde_json::{Map, Value};
 use xce_model::JobRef;
-use xce_model::fault::FaultKind;
-use xce_model::identity::{Bearer, Claims};
-use xce_model::json::{ToJson, compact, plain, whole};
+use xce_model::identity::Claims;
+use xce_model::json::{ToJson, plain, whole};
 use xce_model::text::suggestion;
 use xceclient::Client;
 
+use crate::auth::{authenticate, bearer, refuse_other_sites};
 use crate::field::{Field, Place};
 use crate::problem::Problem;
+use crate::response::json;
 use crate::server::Server;
 
 /// It leaves room for the largest script, with its escapes.
@@ -111,46 +112,8 @@ impl Call {
     }
 }
 
-pub fn json(value: &impl ToJson) -> Response {
-    ([(header::CONTENT_TYPE, "application/json")], compact(&value.to_json()) + "\n").into_response()
-}
-
 fn parse<T: FromStr<Err: Display>>(name: &str, value: &Value) -> Result<T, Problem> {
     plain(value).parse().map_err(|why| Problem::unusable(name, why))
-}
-
-pub async fn authenticate(client: &Client) -> Result<Claims, Problem> {
-    client.claims().await.map_err(|error| match error.is(FaultKind::Denied) {
-        true => Problem::new(StatusCode::UNAUTHORIZED, error),
-        false => error.into(),
-    })
-}
-
-fn bearer(headers: &HeaderMap) -> Result<Bearer, Problem> {
-    let given =
-        headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    match given {
-        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => {
-            Ok(Bearer(token.trim().into()))
-        }
-        _ => {
-            let advice = "write `Bearer TOKEN`, with a token from `xcectl access token`";
-            Err(Problem::new(StatusCode::UNAUTHORIZED, advice).about("Authorization"))
-        }
-    }
-}
-
-/// A browser adds no token by itself, and lets another site add one only if a preflight allows it,
-/// which none does. This is a second lock on that door.
-fn refuse_other_sites(head: &Parts) -> Result<(), Problem> {
-    let text = |name: &str| head.headers.get(name).map(|value| value.to_str().unwrap_or_default());
-    let is_own = |origin: &str| origin.split_once("://").map(|(_, host)| host) == text("host");
-    // The browser's own word holds behind a proxy too, which may have changed the host.
-    match text("sec-fetch-site") == Some("same-origin") || text("origin").is_none_or(is_own) {
-        true => Ok(()),
-        false => Err(Problem::new(StatusCode::FORBIDDEN, "other sites may not call this API")
-            .about("Origin")),
-    }
 }
 
 fn query_of(uri: &Uri) -> form_urlencoded::Parse<'_> {

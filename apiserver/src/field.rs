@@ -1,6 +1,6 @@
 //! The inputs of a route. One declaration both checks a request and describes it in OpenAPI.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use xce_model::json::whole;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -70,26 +70,6 @@ impl Kind {
 
     pub fn list(self) -> Self {
         Self::List(Box::new(self))
-    }
-
-    pub fn schema(&self) -> Value {
-        match self {
-            Self::Text => json!({ "type": "string" }),
-            Self::Flag => json!({ "type": "boolean" }),
-            Self::Whole { least, most } => {
-                json!({ "type": "integer", "minimum": least, "maximum": most })
-            }
-            Self::Job => {
-                json!({ "type": "string", "pattern": "^[0-9]{1,19}(_[0-9]{1,10})?$", "examples": ["1"] })
-            }
-            Self::OneOf(words) => json!({ "type": "string", "enum": words }),
-            Self::List(item) => json!({ "type": "array", "items": item.schema() }),
-            Self::Setting => json!({ "type": ["string", "number"] }),
-            Self::Settings => {
-                let one = Self::Setting.schema();
-                json!({ "type": ["string", "number", "array", "object"], "items": one, "additionalProperties": one })
-            }
-        }
     }
 
     /// What the text of a path, a query or a header stands for. It is yet to be checked.

@@ -4,6 +4,8 @@
 //! controller with its user's token. What many streams share is fetched once, by [`events`] and
 //! [`overview`].
 
+mod auth;
+mod blocking;
 mod call;
 mod events;
 mod field;
@@ -13,7 +15,9 @@ mod openapi;
 mod overview;
 mod page;
 mod problem;
+mod response;
 mod route;
+mod router;
 mod server;
 mod stream;
 mod v1;
@@ -85,7 +89,7 @@ fn run(arguments: Arguments) -> anyhow::Result<std::convert::Infallible> {
         Settings { access: Some(access.clone()), connect_timeout: Some(LONGEST_DURATION) };
     let member = Client::new(settings)?;
     let server = Server::start(&access).context("cannot connect")?;
-    runtime.spawn(listener.serve(route::router(server)));
+    runtime.spawn(listener.serve(router::router(server)));
     tracing::info!("listening on {url}, and waiting for the controller");
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     let role = member.greeting().wait()?.role;

@@ -1,26 +1,30 @@
 //! `/metrics`, in Prometheus's text format, and `/healthz`. Neither needs a token or names a user.
+//!
+//! The controller does the counting, so each scrape converts its figures and nothing is registered.
 
 use std::collections::BTreeMap;
-use std::fmt::{Display, Write};
 use std::time::Duration;
 
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use xce_model::cluster::{ClusterInfo, QueueInfo};
+use prometheus::TextEncoder;
+use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
+use xce_model::cluster::{ClusterInfo, QueueInfo, ResourceInfo};
 use xce_model::host::{HostInfo, HostState};
 use xce_model::job::JobState;
 use xce_model::metrics::{Histogram, Metrics, QueueMetrics};
 use xceclient::Client;
 
-use crate::server::{Server, blocking};
+use crate::blocking::blocking;
+use crate::server::Server;
 
-/// Less than the time that probes and scrapes usually allow.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// The wait for the controller, which is shorter than probes and scrapes usually allow.
+const TIMEOUT: Duration = Duration::from_secs(3);
 const HOST_STATES: [HostState; 5] =
     [HostState::Ok, HostState::Closed, HostState::Draining, HostState::Unavail, HostState::Gone];
 
 pub async fn health(server: &Server) -> Response {
-    match tokio::time::timeout(PATIENCE, server.client().cluster()).await {
+    match tokio::time::timeout(TIMEOUT, server.client().cluster()).await {
         Ok(Ok(_)) => "ok\n".into_response(),
         _ => (StatusCode::SERVICE_UNAVAILABLE, "no controller answers\n").into_response(),
     }
@@ -28,171 +32,189 @@ pub async fn health(server: &Server) -> Response {
 
 pub async fn scrape(server: &Server) -> Response {
     let fetched =
-        tokio::time::timeout(PATIENCE, fetch(server.client())).await.ok().and_then(Result::ok);
-    let mut page = Page::default();
-    page.gauge("controller_up", "Whether the leader answered.", u8::from(fetched.is_some()));
-    (
-        [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
-        page.text + &fetched.unwrap_or_default(),
-    )
-        .into_response()
+        tokio::time::timeout(TIMEOUT, fetch(server.client())).await.ok().and_then(Result::ok);
+    let up = gauge("controller_up", "Whether the leader answered.", fetched.is_some().into());
+    // The encoder refuses a family without samples.
+    let families = fetched.into_iter().flatten().filter(|family| !family.get_metric().is_empty());
+    match TextEncoder::new().encode_to_string(&Vec::from_iter([up].into_iter().chain(families))) {
+        Ok(text) => ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
+            .into_response(),
+        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
+    }
 }
 
-async fn fetch(client: &Client) -> xceclient::Result<String> {
+async fn fetch(client: &Client) -> xceclient::Result<Vec<MetricFamily>> {
     let (cluster, queues, metrics) = (client.cluster(), client.queues(), client.metrics());
     let (hosts, resources) = (blocking(client, |client| client.hosts()), client.resources());
-    let (mut page, mut metrics) = (Page::default(), metrics.await?);
-    page.jobs(&queues.await?, &mut metrics.queues);
-    page.hosts(&hosts.await?);
-    let resources = resources.await?;
-    for (name, help, is_used) in [
-        ("resource_units", "The count of a shared resource.", false),
-        ("resource_units_used", "How much of it jobs hold.", true),
-    ] {
-        page.family(name, "gauge", help);
-        for it in &resources {
-            let labels = [
-                ("resource", &*it.conf.name),
-                ("host_group", it.conf.host_group.as_deref().unwrap_or("")),
-            ];
-            page.sample("", &labels, if is_used { it.used } else { it.conf.count });
+    let mut metrics = metrics.await?;
+    let mut families = Vec::from(of_jobs(&queues.await?, &mut metrics.queues));
+    families.extend(of_hosts(&hosts.await?));
+    families.extend(of_resources(&resources.await?));
+    families.extend(of_controllers(&cluster.await?, &metrics));
+    Ok(families)
+}
+
+fn of_jobs(
+    queues: &[QueueInfo],
+    measured: &mut BTreeMap<String, QueueMetrics>,
+) -> [MetricFamily; 3] {
+    let (mut live, mut ended) = (Vec::new(), Vec::new());
+    for QueueInfo { conf, counts, .. } in queues {
+        measured.entry(conf.name.clone()).or_default();
+        for state in JobState::ALL.into_iter().filter(|state| !state.has_ended()) {
+            live.push(level(
+                &[("queue", &conf.name), ("state", state.name())],
+                counts[state] as f64,
+            ));
         }
     }
-    page.controllers(&cluster.await?, &metrics);
-    Ok(page.text)
-}
-
-#[derive(Default)]
-struct Page {
-    text: String,
-    /// The name of the family that samples go to.
-    family: &'static str,
-}
-
-impl Page {
-    fn jobs(&mut self, queues: &[QueueInfo], measured: &mut BTreeMap<String, QueueMetrics>) {
-        let (ended, live): (Vec<_>, Vec<_>) =
-            JobState::ALL.into_iter().partition(|it| it.has_ended());
-        self.family("jobs", "gauge", "Live jobs. Each element of an array counts.");
-        for QueueInfo { conf, counts, .. } in queues {
-            measured.entry(conf.name.clone()).or_default();
-            for &state in &live {
-                self.sample("", &[("queue", &conf.name), ("state", state.name())], counts[state]);
-            }
+    for (queue, measured) in &*measured {
+        for state in JobState::ALL.into_iter().filter(|state| state.has_ended()) {
+            ended.push(total(&[("queue", queue), ("state", state.name())], measured.ended[state]));
         }
-        self.family(
+    }
+    let waits = measured.iter().map(|(queue, it)| buckets(&[("queue", queue)], &it.waits));
+    [
+        gauges("jobs", "Live jobs. Each element of an array counts.", live),
+        family(
+            MetricType::COUNTER,
             "jobs_ended_total",
-            "counter",
             "Ended jobs. An array's elements count when it ends.",
-        );
-        for (queue, measured) in &*measured {
-            for &state in &ended {
-                self.sample(
-                    "",
-                    &[("queue", queue), ("state", state.name())],
-                    measured.ended[state],
-                );
-            }
-        }
-        self.family("job_wait_seconds", "histogram", "From submission to the first start.");
-        measured.iter().for_each(|(queue, it)| self.histogram(&[("queue", queue)], &it.waits));
-    }
-
-    fn hosts(&mut self, hosts: &[HostInfo]) {
-        self.family("hosts", "gauge", "Hosts by state.");
-        for state in HOST_STATES {
-            self.sample(
-                "",
-                &[("state", state.name())],
-                hosts.iter().filter(|it| it.state == state).count(),
-            );
-        }
-        let up =
-            || hosts.iter().filter(|it| !matches!(it.state, HostState::Unavail | HostState::Gone));
-        let sum = |amount: fn(&HostInfo) -> f64| up().map(amount).fold(0.0, |sum, it| sum + it);
-        self.gauge("cpus", "CPUs of the hosts that are up.", sum(|it| it.offer.cpus.into()));
-        self.gauge("cpus_used", "Those that jobs hold.", sum(|it| it.cpus_used.into()));
-        self.gauge("gpus", "GPUs of the hosts that are up.", sum(|it| it.offer.gpus.len() as f64));
-        self.gauge("gpus_used", "Those that jobs hold.", sum(|it| it.gpus_used.as_f64()));
-        self.gauge(
-            "memory_bytes",
-            "Memory of the hosts that are up.",
-            sum(|it| it.offer.mem.0 as f64),
-        );
-        self.gauge("memory_used_bytes", "What jobs hold of it.", sum(|it| it.mem_used.0 as f64));
-    }
-
-    fn controllers(&mut self, cluster: &ClusterInfo, metrics: &Metrics) {
-        for (name, help, histogram) in [
-            (
-                "commit_latency_seconds",
-                "From taking up a change to its answer, once durable.",
-                &metrics.commit,
-            ),
-            ("scheduling_latency_seconds", "One pass of the scheduler.", &metrics.scheduling),
-            ("event_loop_latency_seconds", "One wake-up of the event loop.", &metrics.event_loop),
-        ] {
-            self.family(name, "histogram", help);
-            self.histogram(&[], histogram);
-        }
-        self.gauge("raft_term", "It rises with each election.", cluster.term);
-        self.family(
-            "raft_lag_entries",
-            "gauge",
-            "Log entries that a controller is behind the leader.",
-        );
-        cluster
-            .candidates
-            .iter()
-            .for_each(|it| self.sample("", &[("controller", &it.name)], it.lag));
-        self.family("controller_info", "gauge", "Each controller's role.");
-        for it in &cluster.candidates {
-            self.sample("", &[("controller", &it.name), ("role", &it.role)], 1);
-        }
-    }
-
-    fn family(&mut self, name: &'static str, kind: &str, help: &str) {
-        self.family = name;
-        let _ = writeln!(self.text, "# HELP xce_{name} {help}\n# TYPE xce_{name} {kind}");
-    }
-
-    fn gauge(&mut self, name: &'static str, help: &str, value: impl Display) {
-        self.family(name, "gauge", help);
-        self.sample("", &[], value);
-    }
-
-    fn histogram(&mut self, labels: &[(&str, &str)], histogram: &Histogram) {
-        let mut count = 0;
-        for (bucket, more) in histogram.buckets.iter().enumerate() {
-            count += more;
-            let bound = Histogram::bound(bucket)
-                .map_or("+Inf".into(), |it| (it.as_micros() as f64 / 1e6).to_string());
-            self.sample("_bucket", &[labels, &[("le", &bound)]].concat(), count);
-        }
-        self.sample("_sum", labels, histogram.sum.as_secs_f64());
-        self.sample("_count", labels, count);
-    }
-
-    fn sample(&mut self, suffix: &str, labels: &[(&str, &str)], value: impl Display) {
-        let escaped =
-            |text: &str| text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-        let labels = Vec::from_iter(
-            labels.iter().map(|(name, text)| format!("{name}=\"{}\"", escaped(text))),
-        );
-        let labels =
-            if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
-        let _ = writeln!(self.text, "xce_{}{suffix}{labels} {value}", self.family);
-    }
+            ended,
+        ),
+        family(
+            MetricType::HISTOGRAM,
+            "job_wait_seconds",
+            "From submission to the first start.",
+            waits,
+        ),
+    ]
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+fn of_hosts(hosts: &[HostInfo]) -> [MetricFamily; 7] {
+    let by_state = HOST_STATES.map(|state| {
+        level(
+            &[("state", state.name())],
+            hosts.iter().filter(|it| it.state == state).count() as f64,
+        )
+    });
+    let up = || hosts.iter().filter(|it| !matches!(it.state, HostState::Unavail | HostState::Gone));
+    let sum = |amount: fn(&HostInfo) -> f64| up().map(amount).fold(0.0, |sum, it| sum + it);
+    [
+        gauges("hosts", "Hosts by state.", by_state),
+        gauge("cpus", "CPUs of the hosts that are up.", sum(|it| it.offer.cpus.into())),
+        gauge("cpus_used", "CPUs that jobs hold.", sum(|it| it.cpus_used.into())),
+        gauge("gpus", "GPUs of the hosts that are up.", sum(|it| it.offer.gpus.len() as f64)),
+        gauge("gpus_used", "GPUs that jobs hold.", sum(|it| it.gpus_used.as_f64())),
+        gauge("memory_bytes", "Memory of the hosts that are up.", sum(|it| it.offer.mem.0 as f64)),
+        gauge("memory_used_bytes", "Memory that jobs hold.", sum(|it| it.mem_used.0 as f64)),
+    ]
+}
 
-    #[test]
-    fn a_label_cannot_end_its_quotes_or_its_line() {
-        let mut page = Page { family: "x", ..Page::default() };
-        page.sample("", &[("queue", "a\\\"} 1\nb")], 2);
-        assert_eq!(page.text, r#"xce_x{queue="a\\\"} 1\nb"} 2"#.to_owned() + "\n");
+fn of_resources(resources: &[ResourceInfo]) -> [MetricFamily; 2] {
+    let each = |amount: fn(&ResourceInfo) -> u64| {
+        resources.iter().map(move |it| {
+            let group = it.conf.host_group.as_deref().unwrap_or("");
+            level(&[("resource", &it.conf.name), ("host_group", group)], amount(it) as f64)
+        })
+    };
+    [
+        gauges("resource_units", "The count of a shared resource.", each(|it| it.conf.count)),
+        gauges(
+            "resource_units_used",
+            "How much of a shared resource jobs hold.",
+            each(|it| it.used),
+        ),
+    ]
+}
+
+fn of_controllers(cluster: &ClusterInfo, metrics: &Metrics) -> [MetricFamily; 6] {
+    let latency = |name, help, histogram| {
+        family(MetricType::HISTOGRAM, name, help, [buckets(&[], histogram)])
+    };
+    let controllers = || cluster.candidates.iter();
+    let lags = controllers().map(|it| level(&[("controller", &it.name)], it.lag as f64));
+    let roles = controllers().map(|it| level(&[("controller", &it.name), ("role", &it.role)], 1.0));
+    [
+        latency(
+            "commit_latency_seconds",
+            "From taking up a change to its answer, once durable.",
+            &metrics.commit,
+        ),
+        latency("scheduling_latency_seconds", "One pass of the scheduler.", &metrics.scheduling),
+        latency(
+            "event_loop_latency_seconds",
+            "One wake-up of the event loop.",
+            &metrics.event_loop,
+        ),
+        gauge("raft_term", "The Raft term, which rises with each election.", cluster.term as f64),
+        gauges("raft_lag_entries", "Log entries that a controller is behind the leader.", lags),
+        gauges("controller_info", "Each controller's role.", roles),
+    ]
+}
+
+fn family(
+    kind: MetricType,
+    name: &str,
+    help: &str,
+    samples: impl IntoIterator<Item = Metric>,
+) -> MetricFamily {
+    let mut family = MetricFamily::default();
+    family.set_field_type(kind);
+    family.set_name(format!("xce_{name}"));
+    family.set_help(help.into());
+    family.set_metric(Vec::from_iter(samples));
+    family
+}
+
+fn gauges(name: &str, help: &str, samples: impl IntoIterator<Item = Metric>) -> MetricFamily {
+    family(MetricType::GAUGE, name, help, samples)
+}
+
+fn gauge(name: &str, help: &str, value: f64) -> MetricFamily {
+    gauges(name, help, [level(&[], value)])
+}
+
+fn labelled(labels: &[(&str, &str)]) -> Metric {
+    let pair = |&(name, value): &(&str, &str)| {
+        let mut pair = LabelPair::default();
+        pair.set_name(name.into());
+        pair.set_value(value.into());
+        pair
+    };
+    Metric::from_label(labels.iter().map(pair).collect())
+}
+
+/// A gauge's sample.
+fn level(labels: &[(&str, &str)], value: f64) -> Metric {
+    let (mut sample, mut gauge) = (labelled(labels), proto::Gauge::default());
+    gauge.set_value(value);
+    sample.set_gauge(gauge);
+    sample
+}
+
+/// A counter's sample.
+fn total(labels: &[(&str, &str)], value: u64) -> Metric {
+    let (mut sample, mut counter) = (labelled(labels), proto::Counter::default());
+    counter.set_value(value as f64);
+    sample.set_counter(counter);
+    sample
+}
+
+/// A histogram's sample. The encoder adds the last bucket, which has no bound.
+fn buckets(labels: &[(&str, &str)], measured: &Histogram) -> Metric {
+    let (mut buckets, mut count) = (Vec::new(), 0);
+    for (bound, more) in (0..).map_while(Histogram::bound).zip(measured.buckets) {
+        count += more;
+        let mut bucket = proto::Bucket::default();
+        bucket.set_upper_bound(bound.as_micros() as f64 / 1e6);
+        bucket.set_cumulative_count(count);
+        buckets.push(bucket);
     }
+    let (mut sample, mut histogram) = (labelled(labels), proto::Histogram::default());
+    histogram.set_bucket(buckets);
+    histogram.set_sample_count(measured.count());
+    histogram.set_sample_sum(measured.sum.as_secs_f64());
+    sample.set_histogram(histogram);
+    sample
 }

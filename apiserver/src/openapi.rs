@@ -1,13 +1,26 @@
-//! The OpenAPI document, from the routes that are served and the types that they answer with.
+//! The OpenAPI document, made from the routes that are served and the views that they answer with.
 
-use serde_json::{Map, Value, json};
-use xce_model::json::ToJson;
+use axum::http::Method;
+use schemars::SchemaGenerator;
+use schemars::generate::SchemaSettings;
+use schemars::transform::RecursiveTransform;
+use serde_json::{Value, json};
+use utoipa::openapi::path::{Operation, Parameter, ParameterIn};
+use utoipa::openapi::request_body::RequestBody;
+use utoipa::openapi::schema::{AdditionalProperties, AnyOf, SchemaType};
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
+use utoipa::openapi::{
+    Array, Components, Content, Header, HttpMethod, Info, Object, ObjectBuilder, OpenApi, Paths,
+    Ref, RefOr, Required, Response, ResponseBuilder, Schema, Type,
+};
 use xce_protocol::message::RELEASE;
 
 use crate::call::BODY_BYTES;
-use crate::field::{Field, Place};
+use crate::field::{Field, Kind, Place};
 use crate::problem::Problem;
-use crate::route::{Gives, Route};
+use crate::route::{BodySchema, Gives, Route, schema_of};
+
+const JSON: &str = "application/json";
 
 const PROBLEMS: [(&str, &str); 10] = [
     ("400", "An input is not of the form given here"),
@@ -23,149 +36,175 @@ const PROBLEMS: [(&str, &str); 10] = [
 ];
 
 pub fn document(routes: &[Route]) -> Value {
-    let (mut paths, mut schemas) = (json!({}), Map::new());
+    let mut generator = schema_generator();
+    let mut paths = Paths::new();
     for route in routes {
-        paths[&route.path][route.method.as_str().to_lowercase()] = operation(route);
+        let method = match route.method {
+            Method::GET => HttpMethod::Get,
+            Method::POST => HttpMethod::Post,
+            Method::PATCH => HttpMethod::Patch,
+            ref other => unreachable!("no route is declared with {other}"),
+        };
+        paths.add_path_operation(&route.path, vec![method], operation(route, &mut generator));
     }
-    let problems =
-        PROBLEMS.map(|(status, why)| (status, body(why, "application/json", &Problem::schema())));
-    let mut problems = Value::from_iter(problems);
-    [&mut paths, &mut problems].into_iter().for_each(|part| name_schemas(part, &mut schemas));
+    let token = Http::builder()
+        .scheme(HttpAuthScheme::Bearer)
+        .description(Some("From `xcectl access token`"));
+    let mut components =
+        Components::builder().security_scheme("token", SecurityScheme::Http(token.build()));
+    for (status, why) in PROBLEMS {
+        let problem = body_schema(schema_of::<Problem>, &mut generator);
+        components = components.response(status, response(why, JSON, problem).build());
+    }
     let about = format!(
         "Sizes are bytes, durations are seconds, and times are RFC 3339. A body may have up to {} MiB.",
         BODY_BYTES >> 20
     );
-    json!({
-        "openapi": "3.1.0",
-        "info": { "title": "XCE", "version": RELEASE, "description": about },
-        "security": [{ "token": [] }],
-        "paths": paths,
-        "components": {
-            "securitySchemes": {
-                "token": { "type": "http", "scheme": "bearer", "description": "From `xcectl access token`" },
-            },
-            "responses": problems,
-            "schemas": schemas,
-        },
-    })
+    let document = OpenApi::builder()
+        .info(Info::builder().title("XCE").version(RELEASE).description(Some(about)))
+        .security(Some([SecurityRequirement::new("token", [""; 0])]))
+        .paths(paths)
+        .components(Some(components.build()));
+    // The named schemas go in as schemars wrote them, since utoipa's types lack some keywords.
+    let mut document = json!(document.build());
+    document["components"]["schemas"] = generator.take_definitions(true).into();
+    document
 }
 
-fn operation(route: &Route) -> Value {
-    let words = route.path.split('/').skip(2).map(|word| match word.starts_with('{') {
-        true => format!("by_{}", word.trim_matches(['{', '}'])),
-        false => word.into(),
+fn schema_generator() -> SchemaGenerator {
+    // Formats such as `uint32` are not OpenAPI's, and generators of clients warn about them.
+    let keep_only_date_formats = RecursiveTransform(|schema: &mut schemars::Schema| {
+        if schema.get("format").is_some_and(|format| format != "date-time") {
+            schema.remove("format");
+        }
     });
-    let id =
-        format!("{}_{}", route.method.as_str().to_lowercase(), Vec::from_iter(words).join("_"));
-    let problems = PROBLEMS
-        .map(|(status, _)| (status, json!({ "$ref": format!("#/components/responses/{status}") })));
-    let mut operation = json!({
-        "operationId": id,
-        "summary": route.summary,
-        "tags": [if matches!(route.gives, Gives::Stream(_)) { Some("streams") } else { route.path.split('/').nth(2) }],
-        "parameters": Vec::from_iter(route.fields.iter().filter_map(parameter)),
-        "responses": Value::from_iter([success(&route.gives)].into_iter().chain(problems)),
-    });
-    let fields = Vec::from_iter(route.fields.iter().filter(|field| field.place == Place::Body));
-    if !fields.is_empty() {
-        let required = Vec::from_iter(fields.iter().filter(|it| it.is_required).map(|it| &it.name));
-        let schema = json!({
-            "type": "object",
-            "properties": Value::from_iter(fields.iter().map(|field| (&field.name, property(field)))),
-            "required": required,
-            "additionalProperties": false,
-        });
-        operation["requestBody"] = json!({ "required": !required.is_empty(), "content": { "application/json": { "schema": schema } } });
+    let settings =
+        SchemaSettings::draft2020_12().for_serialize().with_transform(keep_only_date_formats);
+    settings.with(|settings| settings.definitions_path = "/components/schemas".into()).into()
+}
+
+/// A body is a named view, a list of them, or any JSON.
+fn body_schema(describe: BodySchema, generator: &mut SchemaGenerator) -> RefOr<Schema> {
+    match describe(generator).to_value() {
+        Value::Bool(_) => Object::with_type(SchemaType::AnyValue).into(),
+        schema => serde_json::from_value(schema).expect("it is a reference or a list of them"),
     }
-    operation
 }
 
-fn parameter(field: &Field) -> Option<Value> {
+fn operation(route: &Route, generator: &mut SchemaGenerator) -> Operation {
+    let words =
+        Vec::from_iter(route.path.split('/').skip(2).map(|word| match word.starts_with('{') {
+            true => format!("by_{}", word.trim_matches(['{', '}'])),
+            false => word.into(),
+        }));
+    let is_stream = matches!(route.gives, Gives::Stream(_));
+    let (status, success) = success(&route.gives, generator);
+    let mut operation = Operation::builder()
+        .operation_id(Some(format!("{}_{}", route.method.as_str().to_lowercase(), words.join("_"))))
+        .summary(Some(route.summary))
+        .tag(if is_stream { "streams" } else { &words[0] })
+        .parameters(Some(route.fields.iter().filter_map(parameter)))
+        .request_body(request_body(&route.fields))
+        .response(status, success);
+    for (status, _) in PROBLEMS {
+        operation = operation.response(status, Ref::from_response_name(status));
+    }
+    operation.build()
+}
+
+fn required(is_required: bool) -> Required {
+    if is_required { Required::True } else { Required::False }
+}
+
+fn parameter(field: &Field) -> Option<Parameter> {
     let place = match field.place {
-        Place::Path => "path",
-        Place::Query => "query",
-        Place::Header => "header",
+        Place::Path => ParameterIn::Path,
+        Place::Query => ParameterIn::Query,
+        Place::Header => ParameterIn::Header,
         Place::Body => return None,
     };
-    let Field { name, help, is_required, kind, .. } = field;
-    Some(
-        json!({ "name": name, "in": place, "description": help, "required": is_required, "schema": kind.schema() }),
-    )
+    let parameter = Parameter::builder()
+        .name(&field.name)
+        .parameter_in(place)
+        .description(Some(field.help))
+        .required(required(field.is_required))
+        .schema(Some(input_schema(&field.kind)));
+    Some(parameter.build())
 }
 
-/// A null counts as left out.
-fn property(field: &Field) -> Value {
-    let mut schema = field.kind.schema();
-    schema["description"] = field.help.into();
-    if let Some(example) = &field.example {
-        schema["examples"] = json!([example]);
+fn request_body(fields: &[Field]) -> Option<RequestBody> {
+    let mut body =
+        Object::builder().additional_properties(Some(AdditionalProperties::FreeForm(false)));
+    for field in fields.iter().filter(|field| field.place == Place::Body) {
+        let mut choices = AnyOf::builder().item(input_schema(&field.kind));
+        match field.is_required {
+            true => body = body.required(&field.name),
+            // A null counts as left out.
+            false => choices = choices.item(Object::with_type(Type::Null)),
+        }
+        let property = choices.description(Some(field.help)).examples(field.example.clone());
+        body = body.property(&field.name, property);
     }
-    if !field.is_required {
-        let kinds =
-            schema["type"].as_array().cloned().unwrap_or_else(|| vec![schema["type"].clone()]);
-        schema["type"] = kinds.into_iter().chain(["null".into()]).collect();
-    }
-    schema
+    let body = Some(body.build()).filter(|body| !body.properties.is_empty())?;
+    let request = RequestBody::builder().required(Some(required(!body.required.is_empty())));
+    Some(request.content(JSON, Content::new(Some(body))).build())
 }
 
-fn body(description: &str, media: &str, schema: &Value) -> Value {
-    json!({ "description": description, "content": { media: { "schema": schema } } })
-}
-
-fn success(gives: &Gives) -> (&'static str, Value) {
-    let with_header = |mut response: Value, name: &str, help: &str| {
-        response["headers"] = json!({ name: { "description": help, "schema": str::schema() } });
-        response
+fn input_schema(kind: &Kind) -> Schema {
+    let typed = |kind: Type| ObjectBuilder::new().schema_type(kind);
+    let scalar = match kind {
+        Kind::Text => typed(Type::String),
+        Kind::Flag => typed(Type::Boolean),
+        Kind::Whole { least, most } => {
+            typed(Type::Integer).minimum(Some(*least)).maximum(Some(*most))
+        }
+        Kind::Job => {
+            typed(Type::String).pattern(Some("^[0-9]{1,19}(_[0-9]{1,10})?$")).examples(["1"])
+        }
+        Kind::OneOf(words) => typed(Type::String).enum_values(Some(words.iter().copied())),
+        Kind::Setting => {
+            Object::builder().schema_type(SchemaType::from_iter([Type::String, Type::Number]))
+        }
+        Kind::List(item) => return Array::new(input_schema(item)).into(),
+        Kind::Settings => {
+            let one = || input_schema(&Kind::Setting);
+            let by_name = Object::builder().additional_properties(Some(one()));
+            return Schema::AnyOf(
+                AnyOf::builder().item(one()).item(Array::new(one())).item(by_name).build(),
+            );
+        }
     };
-    match gives {
-        Gives::Json(schema) => ("200", body("Done", "application/json", schema)),
-        Gives::Created(schema) => (
-            "201",
-            with_header(
-                body("Accepted durably", "application/json", schema),
-                "Location",
-                "The job",
-            ),
-        ),
-        Gives::Page(row) => {
-            let page =
-                body("One page", "application/json", &json!({ "type": "array", "items": row }));
-            (
-                "200",
-                with_header(
-                    page,
-                    "Link",
-                    "With rel=\"next\" if more may follow, even after a short page",
-                ),
-            )
-        }
-        Gives::Nothing => ("204", json!({ "description": "Done" })),
-        Gives::Log => {
-            let log = body("The bytes that the job wrote", "text/plain", &str::schema());
-            ("200", with_header(log, "XCE-Offset", "Where in the file they start"))
-        }
-        Gives::Stream(data) => (
-            "200",
-            body(
-                "Server-sent events; the schema is that of each one's data",
-                "text/event-stream",
-                data,
-            ),
-        ),
-    }
+    scalar.build().into()
 }
 
-/// Moves each schema that has a title into `named`, and leaves a reference.
-fn name_schemas(value: &mut Value, named: &mut Map<String, Value>) {
-    match value {
-        Value::Array(items) => items.iter_mut().for_each(|item| name_schemas(item, named)),
-        Value::Object(fields) => {
-            fields.values_mut().for_each(|field| name_schemas(field, named));
-            if let Some(title) = value["title"].as_str().map(String::from) {
-                let reference = json!({ "$ref": format!("#/components/schemas/{title}") });
-                named.insert(title, std::mem::replace(value, reference));
-            }
+fn response(description: &str, media: &str, schema: RefOr<Schema>) -> ResponseBuilder {
+    Response::builder().description(description).content(media, Content::new(Some(schema)))
+}
+
+/// The status and the response of a route that succeeds.
+fn success(gives: &Gives, generator: &mut SchemaGenerator) -> (&'static str, Response) {
+    let text = || Object::with_type(Type::String);
+    let header = |help| Header::builder().schema(Some(text())).description(Some(help)).build();
+    let mut schema = |describe| body_schema(describe, generator);
+    let (status, response) = match *gives {
+        Gives::Json(body) => ("200", response("Done", JSON, schema(body))),
+        Gives::Created(body) => {
+            let created = response("Accepted durably", JSON, schema(body));
+            ("201", created.header("Location", header("The job")))
         }
-        _ => {}
-    }
+        Gives::Page(rows) => {
+            let link = header("With rel=\"next\" if more may follow, even after a short page");
+            ("200", response("One page", JSON, schema(rows)).header("Link", link))
+        }
+        Gives::NoContent => ("204", Response::builder().description("Done")),
+        Gives::Log => {
+            let log = response("The bytes that the job wrote", "text/plain", text().into());
+            ("200", log.header("XCE-Offset", header("Where in the file they start")))
+        }
+        Gives::Stream(data) => {
+            let about = "Server-sent events; the schema is that of each one's data";
+            ("200", response(about, "text/event-stream", schema(data)))
+        }
+    };
+    (status, response.build())
 }

@@ -7,16 +7,18 @@ use std::time::Duration;
 
 use axum::body::Bytes;
 use parking_lot::Mutex;
+use schemars::JsonSchema;
+use serde::Serialize;
 use tokio::sync::{Notify, watch};
+use xce_model::Timestamp;
 use xce_model::cluster::ClusterInfo;
 use xce_model::job::JobState;
-use xce_model::json::ToJson;
-use xce_model::{Timestamp, record};
+use xce_model::json::{Time, ToJson};
 use xce_protocol::message::Filter;
 use xceclient::Client;
 
+use crate::blocking::blocking;
 use crate::problem::Problem;
-use crate::server::blocking;
 use crate::stream::{self, Sink};
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -36,23 +38,17 @@ pub struct Overview {
 
 type Parts = BTreeMap<&'static str, Bytes>;
 
-#[derive(Clone, Copy)]
+/// The cluster's load at one moment.
+#[derive(Clone, Copy, Serialize, JsonSchema)]
 pub struct Sample {
-    at: Timestamp,
+    at: Time,
     cpus: u64,
     cpus_used: u64,
     pending: u64,
     running: u64,
 }
 
-record! {
-    "Sample" for |sample: Sample|
-    "at": sample.at,
-    "cpus": sample.cpus,
-    "cpus_used": sample.cpus_used,
-    "pending": sample.pending,
-    "running": sample.running,
-}
+xce_model::is_own_view!(Sample);
 
 impl Overview {
     pub fn samples(&self) -> Vec<Sample> {
@@ -103,7 +99,7 @@ impl Overview {
 
     fn record(&self, &ClusterInfo { cpus, cpus_used, counts, .. }: &ClusterInfo) -> Sample {
         let (pending, running) = (counts[JobState::Pending], counts[JobState::Running]);
-        let sample = Sample { at: Timestamp::now(), cpus, cpus_used, pending, running };
+        let sample = Sample { at: Timestamp::now().view(), cpus, cpus_used, pending, running };
         let mut samples = self.samples.lock();
         if samples.len() == SAMPLES {
             samples.pop_front();

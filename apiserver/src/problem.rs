@@ -2,23 +2,22 @@
 
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use schemars::JsonSchema;
+use serde::Serialize;
 use xce_model::fault::{Fault, FaultKind};
-use xce_model::record;
 use xceclient::Error;
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, JsonSchema)]
 pub struct Problem {
+    #[serde(skip)]
     pub status: StatusCode,
+    #[serde(rename = "error")]
     pub message: String,
     /// The parameter, header or field of the body that is at fault.
     pub field: Option<String>,
 }
 
-record! {
-    "Problem" for |problem: Problem|
-    "error": problem.message,
-    "field": problem.field,
-}
+xce_model::is_own_view!(Problem);
 
 impl Problem {
     pub fn new(status: StatusCode, message: impl ToString) -> Self {
@@ -76,7 +75,7 @@ impl From<Error> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let mut response = (self.status, crate::call::json(&self)).into_response();
+        let mut response = (self.status, crate::response::json(&self)).into_response();
         let advice = match self.status {
             StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
             StatusCode::SERVICE_UNAVAILABLE => Some((header::RETRY_AFTER, "1")),

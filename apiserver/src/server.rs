@@ -44,13 +44,3 @@ impl Server {
         &self.clients[self.turn.fetch_add(1, Ordering::Relaxed) % CONNECTIONS]
     }
 }
-
-/// For the client's methods that take several requests, and block.
-pub async fn blocking<T: Send + 'static>(
-    client: &Client,
-    work: impl FnOnce(Client) -> xceclient::Result<T> + Send + 'static,
-) -> xceclient::Result<T> {
-    let client = client.clone();
-    let done = tokio::task::spawn_blocking(|| work(client)).await;
-    done.map_err(|panic| xceclient::Error::System(panic.to_string()))?
-}

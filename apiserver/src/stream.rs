@@ -12,7 +12,7 @@ use xce_model::Timestamp;
 use xce_model::json::{ToJson, compact};
 use xceclient::Client;
 
-use crate::call::authenticate;
+use crate::auth::authenticate;
 use crate::problem::Problem;
 
 /// How often each stream's token is checked again, and a quiet stream shows that it is there.
@@ -35,7 +35,7 @@ impl Sink {
 pub fn event(name: Option<&str>, id: Option<u64>, data: &impl ToJson) -> String {
     let name = name.map(|name| format!("event: {name}\n")).unwrap_or_default();
     let id = id.map(|id| format!("id: {id}\n")).unwrap_or_default();
-    format!("{name}{id}data: {}\n\n", compact(&data.to_json()))
+    format!("{name}{id}data: {}\n\n", compact(data))
 }
 
 /// Server-sent events. A failure is the last of them, named `error`.

@@ -39,7 +39,7 @@ pub fn line(text: impl Display) -> Result<()> {
 }
 
 pub fn object(value: &impl ToJson) -> Result<()> {
-    bytes(json::pretty(&value.to_json()) + "\n")
+    bytes(json::pretty(value) + "\n")
 }
 
 /// A message on stderr. It may go on in indented lines; any other line end is shown as an escape,
@@ -71,7 +71,7 @@ impl JsonArray {
         let mut text = String::new();
         for row in rows {
             text += if std::mem::replace(&mut self.has_begun, true) { ",\n" } else { "[\n" };
-            text += &json::compact(&row.to_json());
+            text += &json::compact(row);
         }
         bytes(text)
     }

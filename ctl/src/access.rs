@@ -114,7 +114,7 @@ impl AccessCommand {
             Self::Token { name, admin, expires } => {
                 let (token, claims) = client.issue_token(name, admin, expires.0).wait()?;
                 match global.json {
-                    true => print::object(&json::token(&token, &claims))?,
+                    true => print::object(&json::IssuedTokenView::new(&token, &claims))?,
                     false => print::line(token.0)?,
                 }
             }

@@ -5,7 +5,7 @@ use clap::Args;
 use xce_cli::format::{self, or_empty};
 use xce_cli::{Global, Outcome, examples, print, status};
 use xce_model::event::{Event, EventKind};
-use xce_model::json::{self, ToJson};
+use xce_model::json;
 use xce_model::text::printable;
 
 use crate::queues;
@@ -57,7 +57,7 @@ impl Events {
 
 fn print_events<'a>(events: impl Iterator<Item = &'a Event>, global: &Global) -> Result<()> {
     let line = |event: &Event| match global.json {
-        true => json::compact(&event.to_json()) + "\n",
+        true => json::compact(event) + "\n",
         false => {
             let (number, time) = (event.sequence, format::local_time(event.at));
             printable(format!("{number:<6}  {time}  {}", describe(&event.kind))) + "\n"

@@ -55,7 +55,7 @@ impl Members {
         if !self.watch {
             let roster = present_roster(&client, job)?;
             match global.json {
-                true => print::object(&roster.to_json(own)),
+                true => print::object(&json::GenerationView::new(&roster, own)),
                 false => print::bytes(roster.host_lines(":")),
             }?;
             return Ok(status::SUCCESS);
@@ -78,7 +78,7 @@ impl Members {
             next = roster.generation.saturating_add(1);
             let hosts = roster.hosts().into_iter().map(|(host, slots)| format!(" {host}:{slots}"));
             match global.json {
-                true => print::line(json::compact(&roster.to_json(own))),
+                true => print::line(json::compact(&json::GenerationView::new(&roster, own))),
                 false => print::line(format_args!("{}{}", roster.generation, joined(hosts, ""))),
             }?;
         }

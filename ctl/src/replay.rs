@@ -126,7 +126,9 @@ impl Report {
 }
 
 impl ToJson for Report {
-    fn to_json(&self) -> Value {
+    type View<'a> = Value;
+
+    fn view(&self) -> Value {
         serde_json::json!({
             "policy": self.policy,
             "cpus": self.cpus,

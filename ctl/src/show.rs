@@ -32,7 +32,7 @@ impl Why {
         let (state, why) = global.client()?.why(self.id).wait()?;
         let (id, words) = (self.id, format::explanation(&why));
         match global.json {
-            true => print::object(&json::why(id, state, &why)),
+            true => print::object(&json::WhyView::new(id, state, &why)),
             false
                 if ["is", "was"]
                     .iter()

@@ -92,7 +92,7 @@ fn read_script(path: &OsStr) -> Result<Script, Invalid> {
 fn dry_run(client: &Client, job: JobSpec, global: &Global) -> Outcome {
     let verdict = client.dry_run(job).wait()?;
     match &verdict {
-        _ if global.json => print::object(&json::dry_run(&verdict)),
+        _ if global.json => print::object(&json::DryRunView::new(&verdict)),
         Ok(hosts) => print::line(format_args!("would start now on {}", hosts.join(", "))),
         Err(why) => print::line(format_args!("would wait: {}", format::explanation(why))),
     }?;

@@ -1,11 +1,15 @@
 //! Runs of workflows: submitting a graph, and seeing its steps together.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use bstr::BString;
+use schemars::JsonSchema;
+use serde::Serialize;
 use xce_model::job::{Counts, FlowId, FlowStep, JobInfo, JobOption, JobSpec, JobState, Submitted};
+use xce_model::json::{CountsView, JobView, StateName, Time, ToJson};
 use xce_model::limits::PAGE_ROWS;
-use xce_model::{JobId, Timestamp, invalid, record};
+use xce_model::{JobId, Timestamp, invalid};
 use xce_protocol::message::Filter;
 
 use crate::{Client, Pending, Result};
@@ -99,30 +103,45 @@ impl Flow {
     }
 }
 
-/// A step as a part of its run.
-struct InFlow<'a> {
-    job: &'a JobInfo,
-    ready_at: Option<Timestamp>,
-    is_critical: bool,
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Flow")]
+pub struct FlowView<'a> {
+    id: u64,
+    name: Cow<'a, str>,
+    state: StateName,
+    counts: CountsView,
+    submitted_at: Time,
+    ended_at: Option<Time>,
+    steps: Vec<FlowStepView<'a>>,
 }
 
-record! {
-    "FlowStep" for |step: InFlow<'_>|
-    ..step.job;
-    "ready_at": step.ready_at,
-    "critical": step.is_critical,
+impl ToJson for Flow {
+    type View<'a> = FlowView<'a>;
+
+    fn view(&self) -> Self::View<'_> {
+        let critical = BTreeSet::from_iter(self.critical_path());
+        let steps = self.steps.iter().map(|step| FlowStepView {
+            job: step.view(),
+            ready_at: self.ready_at(step).view(),
+            critical: critical.contains(&step.id),
+        });
+        FlowView {
+            id: self.id.first.0,
+            name: self.name.view(),
+            state: self.counts().overall().view(),
+            counts: self.counts().view(),
+            submitted_at: self.submitted_at().view(),
+            ended_at: self.ended_at().view(),
+            steps: steps.collect(),
+        }
+    }
 }
 
-record! {
-    "Flow" for |flow: Flow|
-    let critical = BTreeSet::from_iter(flow.critical_path());
-    "id": flow.id.first,
-    "name": flow.name,
-    "state": flow.counts().overall(),
-    "counts": flow.counts(),
-    "submitted_at": flow.submitted_at(),
-    "ended_at": flow.ended_at(),
-    "steps": Vec::from_iter(flow.steps.iter().map(|job| {
-        InFlow { job, ready_at: flow.ready_at(job), is_critical: critical.contains(&job.id) }
-    })),
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "FlowStep")]
+struct FlowStepView<'a> {
+    #[serde(flatten)]
+    job: JobView<'a>,
+    ready_at: Option<Time>,
+    critical: bool,
 }

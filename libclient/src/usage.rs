@@ -1,13 +1,17 @@
 //! What was used over a period, summed up by user, group, queue or account.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::time::Duration;
 
 use bstr::BString;
+use schemars::JsonSchema;
+use serde::Serialize;
+use xce_model::json::ToJson;
 use xce_model::metrics::UsageTotals;
 use xce_model::time::When;
-use xce_model::{Invalid, Timestamp, invalid, record};
+use xce_model::{Invalid, Timestamp, invalid};
 
 use crate::{Client, Result};
 
@@ -91,17 +95,36 @@ impl UsageRow {
     }
 }
 
-record! {
-    "Usage" for |row: UsageRow|
-    "user": row.names[Dimension::User as usize],
-    "group": row.names[Dimension::Group as usize],
-    "queue": row.names[Dimension::Queue as usize],
-    "account": row.names[Dimension::Account as usize],
-    "attempts": row.spent.attempts,
-    "cpu_hours": row.cpu_hours(),
-    "gpu_hours": row.gpu_hours(),
-    "cpu_efficiency": row.cpu_efficiency(),
-    "mem_efficiency": row.mem_efficiency(),
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Usage")]
+pub struct UsageView<'a> {
+    user: Option<Cow<'a, str>>,
+    group: Option<Cow<'a, str>>,
+    queue: Option<Cow<'a, str>>,
+    account: Option<Cow<'a, str>>,
+    attempts: u64,
+    cpu_hours: f64,
+    gpu_hours: f64,
+    cpu_efficiency: Option<f64>,
+    mem_efficiency: Option<f64>,
+}
+
+impl ToJson for UsageRow {
+    type View<'a> = UsageView<'a>;
+
+    fn view(&self) -> Self::View<'_> {
+        UsageView {
+            user: self.names[Dimension::User as usize].view(),
+            group: self.names[Dimension::Group as usize].view(),
+            queue: self.names[Dimension::Queue as usize].view(),
+            account: self.names[Dimension::Account as usize].view(),
+            attempts: self.spent.attempts,
+            cpu_hours: self.cpu_hours(),
+            gpu_hours: self.gpu_hours(),
+            cpu_efficiency: self.cpu_efficiency(),
+            mem_efficiency: self.mem_efficiency(),
+        }
+    }
 }
 
 impl Client {

@@ -81,8 +81,13 @@ fn top_follows_the_cluster_in_a_terminal_and_prints_once_into_a_pipe() {
     script.args(["-qefc", "stty rows 30 cols 120; xcectl top --interval 100ms", "screen"]);
     let mut top = script.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
     let mut keyboard = top.stdin.take().unwrap();
-    let shows =
-        |text: &str| until(&format!("top shows {text}"), || cluster.read("screen").contains(text));
+    // Only the cells that change are sent, so the text has to be read off an emulated terminal.
+    let visible = || {
+        let mut terminal = vt100::Parser::new(30, 120, 0);
+        terminal.process(&std::fs::read(cluster.path("screen")).unwrap_or_default());
+        terminal.screen().contents()
+    };
+    let shows = |text: &str| until(&format!("top shows {text}"), || visible().contains(text));
     shows("q quit");
     cluster.submit("--name newcomer --cpus 2", "true");
     shows("newcomer");

@@ -13,13 +13,14 @@ use xce_protocol::message::{HostControl, HostVerb, QueueVerb};
 use xceclient::{Client, Dimension, Past, Pending, UsageRow};
 
 use super::limit;
-use crate::call::{Answer, Call, json};
+use crate::blocking::blocking;
+use crate::call::{Answer, Call};
 use crate::field::Place::{Body, Path, Query};
 use crate::field::{Field, Kind};
 use crate::overview::Sample;
 use crate::problem::Problem;
-use crate::route::{Gives, Route};
-use crate::server::blocking;
+use crate::response::json;
+use crate::route::{Gives, Route, schema_of};
 
 pub fn routes() -> Vec<Route> {
     let get = |path| (Method::GET, path);
@@ -64,7 +65,7 @@ pub fn routes() -> Vec<Route> {
             get("/v1/hosts"),
             "Lists the hosts",
             paging,
-            Gives::Page(HostInfo::schema()),
+            Gives::Page(schema_of::<Vec<HostInfo>>),
             hosts,
         ),
         Route::new(
@@ -99,7 +100,7 @@ pub fn routes() -> Vec<Route> {
             (Method::PATCH, "/v1/resources/{name}"),
             "Changes a shared resource's count",
             count,
-            Gives::Nothing,
+            Gives::NoContent,
             set_resource,
         ),
     ];
@@ -142,7 +143,7 @@ fn host_verb(word: &str, summary: &'static str, verb: fn(Option<String>) -> Host
     let reason = (verb(None) != HostVerb::Open)
         .then(|| Body.field("reason", Kind::Text, "Shown with the host"));
     let (path, fields) = (format!("/v1/hosts/{{name}}/{word}"), [name()].into_iter().chain(reason));
-    Route::new((Method::POST, &path), summary, fields, Gives::Nothing, move |call| {
+    Route::new((Method::POST, &path), summary, fields, Gives::NoContent, move |call| {
         let (hosts, verb) = (Vec::from_iter(call.text("name")), verb(call.text("reason")));
         done(call.client.control_hosts(HostControl::Change { hosts, verb }))
     })
@@ -150,7 +151,7 @@ fn host_verb(word: &str, summary: &'static str, verb: fn(Option<String>) -> Host
 
 fn queue_verb(word: &str, summary: &'static str, verb: QueueVerb) -> Route {
     let path = format!("/v1/queues/{{name}}/{word}");
-    Route::new((Method::POST, &path), summary, [name()], Gives::Nothing, move |call| {
+    Route::new((Method::POST, &path), summary, [name()], Gives::NoContent, move |call| {
         done(call.client.control_queue(call.text("name").unwrap_or_default(), verb))
     })
 }

@@ -8,10 +8,11 @@ use xce_protocol::message::{JobVerb, Resize};
 
 use super::submit::{blame, option_fields, options};
 use super::{IDEMPOTENCY_KEY, idempotency_key, job_id, states};
-use crate::call::{Answer, Call, json};
+use crate::call::{Answer, Call};
 use crate::field::Place::Body;
 use crate::field::{Field, Kind};
 use crate::problem::Problem;
+use crate::response::json;
 use crate::route::{Gives, Route};
 
 pub fn routes() -> Vec<Route> {

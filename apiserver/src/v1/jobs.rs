@@ -3,20 +3,20 @@
 use std::time::{Duration, Instant};
 
 use axum::http::{Method, StatusCode};
-use serde_json::{Value, json};
 use xce_model::job::{JobDetail, JobInfo};
-use xce_model::json::{ToJson, Why, schema};
+use xce_model::json::{GenerationView, WhyView};
 use xce_model::metrics::LiveUsage;
 use xce_protocol::message::Filter;
 use xceclient::Flow;
 
 use super::{job_id, limit, states};
-use crate::call::{Answer, Call, json};
+use crate::blocking::blocking;
+use crate::call::{Answer, Call};
 use crate::field::Kind;
 use crate::field::Place::Query;
 use crate::problem::Problem;
-use crate::route::{Gives, Route};
-use crate::server::blocking;
+use crate::response::json;
+use crate::route::{Gives, Route, schema_of};
 
 const DEFAULT_LIMIT: u32 = 100;
 /// A page that few jobs match is sent short after this long.
@@ -39,7 +39,13 @@ pub fn routes() -> Vec<Route> {
     let member = Query.field("member", Kind::U32, "In a parallel job, which [default: the first]");
     let get = |path| (Method::GET, path);
     vec![
-        Route::new(get("/v1/jobs"), "Lists jobs", filters, Gives::Page(JobInfo::schema()), list),
+        Route::new(
+            get("/v1/jobs"),
+            "Lists jobs",
+            filters,
+            Gives::Page(schema_of::<Vec<JobInfo>>),
+            list,
+        ),
         Route::new(
             get("/v1/jobs/{id}"),
             "Shows a job, with its attempts",
@@ -51,14 +57,14 @@ pub fn routes() -> Vec<Route> {
             get("/v1/jobs/{id}/why"),
             "Says why a job waits, or ended",
             [job_id()],
-            Gives::json::<Why>(),
+            Gives::json::<WhyView>(),
             why,
         ),
         Route::new(
             get("/v1/jobs/{id}/members"),
             "Shows a running job's present generation",
             [job_id()],
-            Gives::Json(roster_schema()),
+            Gives::json::<GenerationView>(),
             members,
         ),
         Route::new(
@@ -109,7 +115,7 @@ async fn show(call: Call) -> Answer {
 async fn why(call: Call) -> Answer {
     let job = call.job()?;
     let (state, explanation) = call.client.why(job).await?;
-    Ok(json(&Why(job, state, explanation)))
+    Ok(json(&WhyView::new(job, state, &explanation)))
 }
 
 async fn reading(call: Call) -> Answer {
@@ -119,25 +125,11 @@ async fn reading(call: Call) -> Answer {
 async fn members(call: Call) -> Answer {
     let job = call.job()?;
     let ended = || Problem::new(StatusCode::CONFLICT, format!("job {job} has ended"));
-    Ok(json(&call.client.members(job, None).await?.ok_or_else(ended)?.to_json(None)))
+    let roster = call.client.members(job, None).await?.ok_or_else(ended)?;
+    Ok(json(&GenerationView::new(&roster, None)))
 }
 
 async fn flow(call: Call) -> Answer {
     let id = call.job()?.job;
     Ok(json(&blocking(&call.client, move |client| client.flow(id)).await?))
-}
-
-/// Workers write this JSON too, so it is not among the client's records.
-pub fn roster_schema() -> Value {
-    let object = |title, fields: Value| {
-        schema::object(title, fields.as_object().cloned().unwrap_or_default())
-    };
-    let (number, text) = (u32::schema(), str::schema());
-    let member =
-        json!({ "rank": number, "member": number, "host": text, "address": text, "slots": number });
-    let members = json!({ "type": "array", "items": object("GenerationMember", member) });
-    object(
-        "Generation",
-        json!({ "generation": number, "size": number, "rank": { "type": "null" }, "members": members }),
-    )
 }

@@ -3,14 +3,13 @@
 use axum::http::Method;
 use serde_json::{Value, json};
 use xce_model::event::Event;
-use xce_model::json::ToJson;
+use xce_model::json::GenerationView;
 
 use super::job_id;
-use super::jobs::roster_schema;
 use crate::call::{Answer, Call};
 use crate::field::Place::{Header, Query};
 use crate::field::{Field, Kind};
-use crate::route::{Gives, Route};
+use crate::route::{Gives, Route, schema_of};
 use crate::{events, stream};
 
 const LAST_EVENT_ID: &str = "Last-Event-ID";
@@ -24,21 +23,21 @@ pub fn routes() -> Vec<Route> {
             get("/v1/events"),
             "Follows what happens, from now or from a cursor",
             cursor(Kind::U53).into_iter().chain([follow]),
-            Gives::Stream(Event::schema()),
+            Gives::Stream(schema_of::<Event>),
             events,
         ),
         Route::new(
             get("/v1/jobs/{id}/generations"),
             "Follows a job's generations until it ends",
             cursor(Kind::U32).into_iter().chain([job_id()]),
-            Gives::Stream(roster_schema()),
+            Gives::Stream(schema_of::<GenerationView>),
             generations,
         ),
         Route::new(
             get("/v1/overview"),
             "Follows the cluster at a glance, as the web page does",
             [],
-            Gives::Stream(Value::schema()),
+            Gives::Stream(schema_of::<Value>),
             overview,
         ),
     ]
@@ -83,8 +82,8 @@ async fn generations(call: Call) -> Answer {
     }
     Ok(stream::of_events(&call.client, |sink| async move {
         while let Some(roster) = client.members(job, Some(next)).await? {
-            sink.send(stream::event(None, Some(roster.generation.into()), &roster.to_json(None)))
-                .await;
+            let generation = GenerationView::new(&roster, None);
+            sink.send(stream::event(None, Some(roster.generation.into()), &generation)).await;
             next = roster.generation.saturating_add(1);
         }
         sink.send(stream::event(Some("end"), None, &json!({}))).await;

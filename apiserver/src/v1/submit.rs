@@ -6,15 +6,16 @@ use nix::unistd::User;
 use xce_model::job::{
     Environment, JobOption, JobSpec, OPTIONS, OptionSyntax, Options, Script, Submitted, Words,
 };
-use xce_model::json::{ToJson, parse_options};
+use xce_model::json::parse_options;
 
 use super::{IDEMPOTENCY_KEY, idempotency_key};
-use crate::call::{Answer, Call, json};
+use crate::blocking::blocking;
+use crate::call::{Answer, Call};
 use crate::field::Place::Body;
 use crate::field::{Field, Kind};
 use crate::problem::Problem;
-use crate::route::{Gives, Route};
-use crate::server::blocking;
+use crate::response::json;
+use crate::route::{Gives, Route, schema_of};
 
 const PATH: &str = "PATH=/usr/local/bin:/usr/bin:/bin";
 
@@ -30,7 +31,7 @@ pub fn routes() -> Vec<Route> {
         Body.field("script", Kind::Text, "A script, which may start with #XCE lines"),
     ];
     let (fields, gives) =
-        (fields.into_iter().chain(option_fields()), Gives::Created(Submitted::schema()));
+        (fields.into_iter().chain(option_fields()), Gives::Created(schema_of::<Submitted>));
     vec![Route::new((Method::POST, "/v1/jobs"), "Submits a job or an array", fields, gives, submit)]
 }
 

@@ -74,7 +74,7 @@ fn screen(shared: &Shared, user: &str, submission: &mut JobSub) -> Result<(), Fa
     let Some(line) = &conf.hooks.on_submit else { return Ok(()) };
     let default_queue = conf.queues.first().map_or("", |queue| &queue.name);
     for spec in &mut submission.jobs {
-        let job = json::Submission { user, default_queue, spec }.to_json();
+        let job = json::SubmissionView::new(user, default_queue, spec).to_json();
         let facts = Value::from_iter([("dry_run", submission.dry_run.into()), ("job", job)]);
         let ran = shared.hooks.run(("on_submit", line), facts, conf.hooks.timeout);
         let cause = match ran.map(|output| amend(spec, &output)) {

@@ -2,7 +2,6 @@
 
 use std::ffi::{c_char, c_uint};
 
-use xce_model::json::ToJson;
 use xce_model::limits::STEPS_PER_FLOW;
 use xce_model::{JobId, invalid};
 
@@ -96,7 +95,7 @@ pub unsafe extern "C" fn xce_flow_get(
     let out = unsafe { Out::handle(out) };
     guard(|| {
         let (client, out) = (client_of(client)?, out.required("out")?);
-        out.give(Some(client.flow(JobId(id))?.to_json().into()));
+        out.give(Some(xce_json::of(&client.flow(JobId(id))?)));
         Ok(())
     })
 }

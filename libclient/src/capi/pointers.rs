@@ -171,6 +171,6 @@ pub(super) struct LazyJson(OnceLock<CString>);
 
 impl LazyJson {
     pub fn of(&self, value: &impl ToJson) -> &CString {
-        self.0.get_or_init(|| c_string(json::compact(&value.to_json())))
+        self.0.get_or_init(|| c_string(json::compact(value)))
     }
 }

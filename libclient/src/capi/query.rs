@@ -3,7 +3,7 @@
 use std::ffi::{CString, c_char};
 
 use xce_model::job::JobInfo;
-use xce_model::json::{self, ToJson, Value};
+use xce_model::json::{self, ToJson};
 use xce_model::text::{printable, suggestion};
 use xce_model::{Invalid, invalid};
 use xce_protocol::message::Filter;
@@ -23,9 +23,9 @@ pub struct xce_job_list {
 /// A JSON document, with the fields that `xcectl --json` prints.
 pub struct xce_json(CString);
 
-impl From<Value> for xce_json {
-    fn from(value: Value) -> Self {
-        Self(c_string(json::compact(&value)))
+impl xce_json {
+    pub(super) fn of(value: &impl ToJson) -> Self {
+        Self(c_string(json::compact(value)))
     }
 }
 
@@ -138,7 +138,7 @@ pub unsafe extern "C" fn xce_why(
     guard(|| {
         let (client, out, job) = (client_of(client)?, out.required("out")?, job_ref(id, index)?);
         let (state, why) = client.why(job).wait()?;
-        out.give(Some(json::why(job, state, &why).into()));
+        out.give(Some(xce_json::of(&json::WhyView::new(job, state, &why))));
         Ok(())
     })
 }
@@ -155,11 +155,11 @@ pub unsafe extern "C" fn xce_describe(
     guard(|| {
         let (client, out) = (client_of(client)?, out.required("out")?);
         let description = match subject.string()?.as_str() {
-            "hosts" => client.hosts()?.to_json(),
-            "queues" => client.queues().wait()?.to_json(),
-            "resources" => client.resources().wait()?.to_json(),
-            "reservations" => client.reservations().wait()?.to_json(),
-            "cluster" => client.cluster().wait()?.to_json(),
+            "hosts" => xce_json::of(&client.hosts()?),
+            "queues" => xce_json::of(&client.queues().wait()?),
+            "resources" => xce_json::of(&client.resources().wait()?),
+            "reservations" => xce_json::of(&client.reservations().wait()?),
+            "cluster" => xce_json::of(&client.cluster().wait()?),
             other => Err(invalid!(
                 "cannot describe {other:?}; write hosts, queues, resources, reservations or cluster"
             ))?,

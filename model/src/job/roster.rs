@@ -81,21 +81,4 @@ impl Roster {
             lines
         })
     }
-
-    /// The members file, and what `xcectl members --json` prints. `rank` is that of `reader`, and
-    /// null if it is not, or no longer, a member.
-    pub fn to_json(&self, reader: Option<u32>) -> serde_json::Value {
-        let members = self.members.iter().enumerate().map(|(rank, member)| {
-            let Member { id, host, address, slots } = member;
-            serde_json::json!({
-                "rank": rank, "member": id, "host": host, "address": address, "slots": slots,
-            })
-        });
-        serde_json::json!({
-            "generation": self.generation,
-            "size": self.members.len(),
-            "rank": reader.and_then(|member| self.rank_of(member)),
-            "members": Vec::from_iter(members),
-        })
-    }
 }

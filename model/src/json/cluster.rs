@@ -1,171 +1,341 @@
-//! Hosts, queues, resources, the cluster and its events.
+//! The JSON views of hosts, queues, resources, tokens and the cluster as a whole.
 
-use super::job::{own_exit_code, signal_number};
-use super::{ToJson, Value, merged, object};
-use crate::cluster::{CandidateInfo, ClusterInfo, QueueInfo, Reservation, ResourceInfo};
-use crate::event::{Event, EventKind};
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::job::CountsView;
+use super::view::{Amount, Bytes, Seconds, Time, ToJson};
+use crate::cluster::{
+    CandidateInfo, ClusterInfo, Placement, Policy, Preempt, QueueInfo, Reservation, ResourceInfo,
+};
 use crate::host::{Cost, HostInfo};
 use crate::identity::{Bearer, Claims};
+use crate::is_own_view;
 use crate::metrics::HostShare;
-use crate::record;
 
-record! {
-    "Host" for |host: HostInfo|
-    "name": host.name,
-    "state": host.state.name(),
-    "reason": host.reason,
-    "since": host.since,
-    "cpus": host.offer.cpus,
-    "cpus_used": host.cpus_used,
-    "mem": host.offer.mem,
-    "mem_used": host.mem_used,
-    "disk": host.offer.disk,
-    "disk_used": host.disk_used,
-    "gpus": host.offer.gpus.len() as u64,
-    "gpus_used": host.gpus_used,
-    "gpu_ids": host.offer.gpus,
-    "labels": host.offer.labels,
-    "resources": host.offer.resources,
-    "resources_used": host.resources_used,
-    "types": host.offer.types,
-    "types_only": host.offer.types_only,
-    "only_user": host.offer.only_user,
-    "containment": host.offer.containment.name(),
-    "jobs": host.jobs,
-    "version": host.version,
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Host")]
+pub struct HostView<'a> {
+    name: &'a str,
+    state: &'static str,
+    reason: Option<&'a str>,
+    since: Time,
+    cpus: u32,
+    cpus_used: u32,
+    mem: Bytes,
+    mem_used: Bytes,
+    disk: Bytes,
+    disk_used: Bytes,
+    gpus: usize,
+    gpus_used: Amount,
+    gpu_ids: &'a [String],
+    labels: &'a BTreeMap<String, String>,
+    resources: &'a BTreeMap<String, u64>,
+    resources_used: &'a BTreeMap<String, u64>,
+    types: BTreeMap<&'a str, CostView<'a>>,
+    types_only: bool,
+    only_user: Option<&'a str>,
+    containment: &'static str,
+    jobs: u32,
+    version: &'a str,
 }
 
-record! {
-    "Cost" for |cost: Cost|
-    "cpus": cost.cpus, "mem": cost.mem, "gpus": cost.gpus, "resources": cost.resources
-}
+impl ToJson for HostInfo {
+    type View<'a> = HostView<'a>;
 
-record! {
-    "Queue" for |queue: QueueInfo|
-    let conf = &queue.conf;
-    "name": conf.name,
-    "open": queue.open,
-    "active": queue.active,
-    "priority": conf.priority,
-    // These three are spelt as in the settings file.
-    "policy": serde_json::json!(conf.policy),
-    "placement": serde_json::json!(conf.placement),
-    "preempt": serde_json::json!(conf.preempt),
-    "largest_first": conf.largest_first,
-    "fair_share": conf.fair_share,
-    "users": conf.users,
-    "hosts": conf.hosts,
-    "default_time": conf.default_time,
-    "default_mem": conf.default_mem,
-    "max_time": conf.max_time,
-    "max_mem": conf.max_mem,
-    "max_cpus": conf.max_cpus,
-    "max_gpus": conf.max_gpus,
-    "max_running": conf.max_running,
-    "max_running_per_user": conf.max_running_per_user,
-    "max_running_per_group": conf.max_running_per_group,
-    "counts": queue.counts,
-}
-
-record! {
-    "Resource" for |resource: ResourceInfo|
-    "name": resource.conf.name,
-    "host_group": resource.conf.host_group,
-    "count": resource.conf.count,
-    "used": resource.used,
-    "holders": resource.holders,
-}
-
-record! {
-    "Reservation" for |reservation: Reservation|
-    "name": reservation.name,
-    "hosts": reservation.hosts,
-    "users": reservation.users,
-    "start": reservation.start,
-    "end": reservation.end,
-}
-
-record! {
-    "Cluster" for |cluster: ClusterInfo|
-    "id": cluster.id,
-    "version": cluster.version,
-    "leader": cluster.leader,
-    "term": cluster.term,
-    "candidates": cluster.candidates,
-    "scheduler": cluster.scheduler,
-    "hosts": cluster.hosts,
-    "hosts_ok": cluster.hosts_ok,
-    "cpus": cluster.cpus,
-    "cpus_used": cluster.cpus_used,
-    "counts": cluster.counts,
-    "heartbeat_interval": cluster.timing.heartbeat_interval,
-    "inactive_heartbeat_count": cluster.timing.inactive_heartbeat_count,
-    "host_lost_after": cluster.timing.host_lost_after,
-    "kill_grace": cluster.timing.kill_grace,
-}
-
-record! {
-    "Candidate" for |candidate: CandidateInfo|
-    "name": candidate.name, "address": candidate.address, "role": candidate.role, "lag": candidate.lag, "version": candidate.version
-}
-
-impl ToJson for Event {
-    fn to_json(&self) -> Value {
-        let head = object! { "sequence": self.sequence, "at": self.at, "kind": self.kind.name() };
-        let details = match &self.kind {
-            EventKind::Submitted { user, queue, .. } => object! { "user": user, "queue": queue },
-            EventKind::Started { attempt, host, .. } => {
-                object! { "attempt": attempt, "host": host }
-            }
-            EventKind::Ended { state, exit, reason, .. } => object! {
-                "state": state,
-                "exit_code": own_exit_code(*exit, Some(reason)),
-                "signal": signal_number(*exit),
-                "reason": reason,
-            },
-            EventKind::Requeued { reason, .. } => object! { "reason": reason },
-            EventKind::Host { name, state, reason } => {
-                object! { "host": name, "state": state.name(), "reason": reason }
-            }
-            EventKind::Queue { name, open, active } => {
-                object! { "queue": name, "open": open, "active": active }
-            }
-            EventKind::Resized { generation, size, kept, .. } => {
-                object! { "generation": generation, "size": size, "kept": kept }
-            }
-            EventKind::Leader { name } => object! { "leader": name },
-            EventKind::Administered { user, action } => object! { "user": user, "action": action },
-            _ => Value::Null,
-        };
-        merged(merged(head, self.kind.job().to_json()), details)
-    }
-
-    fn schema() -> Value {
-        let head = object! { "sequence": u64::schema(), "at": crate::Timestamp::schema(), "kind": str::schema() };
-        super::schema::object("Event", head.as_object().cloned().unwrap_or_default())
+    fn view(&self) -> Self::View<'_> {
+        let offer = &self.offer;
+        HostView {
+            name: &self.name,
+            state: self.state.name(),
+            reason: self.reason.as_deref(),
+            since: self.since.view(),
+            cpus: offer.cpus,
+            cpus_used: self.cpus_used,
+            mem: offer.mem.view(),
+            mem_used: self.mem_used.view(),
+            disk: offer.disk.view(),
+            disk_used: self.disk_used.view(),
+            gpus: offer.gpus.len(),
+            gpus_used: self.gpus_used.view(),
+            gpu_ids: &offer.gpus,
+            labels: &offer.labels,
+            resources: &offer.resources,
+            resources_used: &self.resources_used,
+            types: offer.types.iter().map(|(name, cost)| (name.as_str(), cost.view())).collect(),
+            types_only: offer.types_only,
+            only_user: offer.only_user.as_deref(),
+            containment: offer.containment.name(),
+            jobs: self.jobs,
+            version: &self.version,
+        }
     }
 }
 
-record! {
-    "Slots" for |slots: HostShare|
-    "host": slots.host,
-    "id": slots.job,
-    "name": slots.name,
-    "user": slots.user,
-    "cpus": slots.cpus,
-    "gpus": slots.gpus,
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Cost")]
+pub struct CostView<'a> {
+    cpus: u32,
+    mem: Bytes,
+    gpus: Amount,
+    resources: &'a BTreeMap<String, u64>,
 }
 
-record! {
-    "Token" for |claims: Claims|
-    "id": claims.id.to_string(),
-    "user": claims.user,
-    "admin": claims.admin,
-    "issued_at": claims.issued_at,
-    "expires_at": claims.expires_at,
+impl ToJson for Cost {
+    type View<'a> = CostView<'a>;
+
+    fn view(&self) -> Self::View<'_> {
+        CostView {
+            cpus: self.cpus,
+            mem: self.mem.view(),
+            gpus: self.gpus.view(),
+            resources: &self.resources,
+        }
+    }
 }
 
-/// The answer to `Client::issue_token`.
-pub fn token(token: &Bearer, claims: &Claims) -> Value {
-    merged(object! { "token": token.0 }, claims.to_json())
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Queue")]
+pub struct QueueView<'a> {
+    name: &'a str,
+    open: bool,
+    active: bool,
+    priority: i32,
+    #[schemars(with = "String")]
+    policy: Policy,
+    #[schemars(with = "String")]
+    placement: Placement,
+    #[schemars(with = "Option<String>")]
+    preempt: Option<Preempt>,
+    largest_first: bool,
+    fair_share: bool,
+    users: &'a [String],
+    hosts: &'a [String],
+    default_time: Option<Seconds>,
+    default_mem: Option<Bytes>,
+    max_time: Option<Seconds>,
+    max_mem: Option<Bytes>,
+    max_cpus: Option<u32>,
+    max_gpus: Option<Amount>,
+    max_running: Option<u32>,
+    max_running_per_user: Option<u32>,
+    max_running_per_group: Option<u32>,
+    counts: CountsView,
 }
+
+impl ToJson for QueueInfo {
+    type View<'a> = QueueView<'a>;
+
+    fn view(&self) -> Self::View<'_> {
+        let conf = &self.conf;
+        QueueView {
+            name: &conf.name,
+            open: self.open,
+            active: self.active,
+            priority: conf.priority,
+            policy: conf.policy,
+            placement: conf.placement,
+            preempt: conf.preempt,
+            largest_first: conf.largest_first,
+            fair_share: conf.fair_share,
+            users: &conf.users,
+            hosts: &conf.hosts,
+            default_time: conf.default_time.view(),
+            default_mem: conf.default_mem.view(),
+            max_time: conf.max_time.view(),
+            max_mem: conf.max_mem.view(),
+            max_cpus: conf.max_cpus,
+            max_gpus: conf.max_gpus.view(),
+            max_running: conf.max_running,
+            max_running_per_user: conf.max_running_per_user,
+            max_running_per_group: conf.max_running_per_group,
+            counts: self.counts.view(),
+        }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Resource")]
+pub struct ResourceView<'a> {
+    name: &'a str,
+    host_group: Option<&'a str>,
+    count: u64,
+    used: u64,
+    holders: Vec<u64>,
+}
+
+impl ToJson for ResourceInfo {
+    type View<'a> = ResourceView<'a>;
+
+    fn view(&self) -> Self::View<'_> {
+        ResourceView {
+            name: &self.conf.name,
+            host_group: self.conf.host_group.as_deref(),
+            count: self.conf.count,
+            used: self.used,
+            holders: self.holders.view(),
+        }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Reservation")]
+pub struct ReservationView<'a> {
+    name: &'a str,
+    hosts: &'a [String],
+    users: &'a [String],
+    start: Time,
+    end: Time,
+}
+
+impl ToJson for Reservation {
+    type View<'a> = ReservationView<'a>;
+
+    fn view(&self) -> Self::View<'_> {
+        ReservationView {
+            name: &self.name,
+            hosts: &self.hosts,
+            users: &self.users,
+            start: self.start.view(),
+            end: self.end.view(),
+        }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Cluster")]
+pub struct ClusterView<'a> {
+    id: &'a str,
+    version: &'a str,
+    leader: &'a str,
+    term: u64,
+    candidates: Vec<CandidateView<'a>>,
+    scheduler: Option<&'a str>,
+    hosts: u32,
+    hosts_ok: u32,
+    cpus: u64,
+    cpus_used: u64,
+    counts: CountsView,
+    heartbeat_interval: Seconds,
+    inactive_heartbeat_count: u32,
+    host_lost_after: Seconds,
+    kill_grace: Seconds,
+}
+
+impl ToJson for ClusterInfo {
+    type View<'a> = ClusterView<'a>;
+
+    fn view(&self) -> Self::View<'_> {
+        ClusterView {
+            id: &self.id,
+            version: &self.version,
+            leader: &self.leader,
+            term: self.term,
+            candidates: self.candidates.view(),
+            scheduler: self.scheduler.as_deref(),
+            hosts: self.hosts,
+            hosts_ok: self.hosts_ok,
+            cpus: self.cpus,
+            cpus_used: self.cpus_used,
+            counts: self.counts.view(),
+            heartbeat_interval: self.timing.heartbeat_interval.view(),
+            inactive_heartbeat_count: self.timing.inactive_heartbeat_count,
+            host_lost_after: self.timing.host_lost_after.view(),
+            kill_grace: self.timing.kill_grace.view(),
+        }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Candidate")]
+pub struct CandidateView<'a> {
+    name: &'a str,
+    address: &'a str,
+    role: &'a str,
+    lag: u64,
+    version: Option<&'a str>,
+}
+
+impl ToJson for CandidateInfo {
+    type View<'a> = CandidateView<'a>;
+
+    fn view(&self) -> Self::View<'_> {
+        CandidateView {
+            name: &self.name,
+            address: &self.address,
+            role: &self.role,
+            lag: self.lag,
+            version: self.version.as_deref(),
+        }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Slots")]
+pub struct HostShareView<'a> {
+    host: &'a str,
+    id: u64,
+    name: Cow<'a, str>,
+    user: &'a str,
+    cpus: u32,
+    gpus: Amount,
+}
+
+impl ToJson for HostShare {
+    type View<'a> = HostShareView<'a>;
+
+    fn view(&self) -> Self::View<'_> {
+        HostShareView {
+            host: &self.host,
+            id: self.job.0,
+            name: self.name.view(),
+            user: &self.user,
+            cpus: self.cpus,
+            gpus: self.gpus.view(),
+        }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Token")]
+pub struct ClaimsView<'a> {
+    id: String,
+    user: &'a str,
+    admin: bool,
+    issued_at: Time,
+    expires_at: Time,
+}
+
+impl ToJson for Claims {
+    type View<'a> = ClaimsView<'a>;
+
+    fn view(&self) -> Self::View<'_> {
+        ClaimsView {
+            id: self.id.to_string(),
+            user: &self.user,
+            admin: self.admin,
+            issued_at: self.issued_at.view(),
+            expires_at: self.expires_at.view(),
+        }
+    }
+}
+
+/// A token that has just been issued, with its claims.
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "IssuedToken")]
+pub struct IssuedTokenView<'a> {
+    token: &'a str,
+    #[serde(flatten)]
+    claims: ClaimsView<'a>,
+}
+
+impl<'a> IssuedTokenView<'a> {
+    pub fn new(token: &'a Bearer, claims: &'a Claims) -> Self {
+        Self { token: &token.0, claims: claims.view() }
+    }
+}
+
+is_own_view!(IssuedTokenView<'_>);

@@ -1,53 +1,18 @@
-//! Jobs, their attempts, and why they wait.
+//! The JSON views of jobs, their requests and their attempts.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use serde_json::json;
+use schemars::JsonSchema;
+use serde::Serialize;
 
-use super::{ToJson, Value, merged, object};
-use crate::fault::Fault;
+use super::view::{Amount, Bytes, Seconds, Time, ToJson};
 use crate::job::paths::Destination;
 use crate::job::{
-    AttemptInfo, Condition, Controlled, Counts, Exit, Explanation, Fact, JobDetail, JobInfo,
-    JobOption, JobSpec, JobState, Layout, Reason, Submitted,
+    AttemptInfo, Condition, Counts, Exit, FlowStepInfo, JobDetail, JobInfo, JobOption, JobSpec,
+    JobState, Layout, MemberInfo, Reason,
 };
-use crate::{BString, JobRef, indexes, record};
-
-impl ToJson for JobState {
-    fn to_json(&self) -> Value {
-        self.name().into()
-    }
-
-    fn schema() -> Value {
-        json!({ "title": "State", "type": "string", "enum": Self::ALL.map(Self::name) })
-    }
-}
-
-record! {
-    "JobId" for |job: JobRef|
-    "id": job.job, "index": job.index
-}
-
-record! {
-    "Reason" for |reason: Reason|
-    "code": reason.code, "text": reason.text
-}
-
-impl ToJson for Counts {
-    fn to_json(&self) -> Value {
-        JobState::ALL.into_iter().map(|state| (state.name(), self[state])).collect()
-    }
-
-    fn schema() -> Value {
-        let fields = JobState::ALL.map(|state| (state.name().into(), u64::schema()));
-        super::schema::object("Counts", fields.into_iter().collect())
-    }
-}
-
-record! {
-    "Exit" for |exit: Exit|
-    "exit_code": exit.code(), "signal": signal_number(Some(*exit))
-}
+use crate::{JobRef, indexes, is_own_view};
 
 /// The exit code of a job that ended by itself. One that XCE stopped has none, whatever its
 /// process returned on the way out.
@@ -60,211 +25,397 @@ pub(super) fn signal_number(exit: Option<Exit>) -> Option<u8> {
     exit?.signal().map(|signal| signal.0)
 }
 
-record! {
-    "Job" for |job: JobInfo|
-    "id": job.id,
-    "index": job.index,
-    "name": job.name,
-    "user": job.user,
-    "queue": job.queue,
-    "state": job.state,
-    "exit_code": own_exit_code(job.exit, job.reason.as_ref()),
-    "signal": signal_number(job.exit),
-    "reason": job.reason,
-    "attempt": job.attempt,
-    "hosts": job.hosts,
-    "submitted_at": job.submitted_at,
-    "started_at": job.started_at,
-    "ended_at": job.ended_at,
-    "counts": job.counts,
-    "cpus": job.cpus,
-    "mem": job.mem,
-    "gpus": job.gpus,
-    "time_limit": job.time_limit,
-    "priority": job.priority,
-    "post_exec": job.post_exec,
-    "flow": job.step,
-}
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "State", extend("enum" = JobState::ALL.map(JobState::name)))]
+pub struct StateName(&'static str);
 
-record! {
-    "JobDetail" for |job: JobDetail|
-    let output = job.output.as_ref();
-    ..job.info;
-    ..Asked(job.spec.as_ref());
-    "stdout": output.and_then(|[stdout, _]| path(stdout)),
-    "stderr": output.and_then(|[stdout, stderr]| match stderr {
-        Destination::WithStdout => path(stdout),
-        _ => path(stderr),
-    }),
-    "checkpoint_dir": job.checkpoint_dir,
-    "checkpoints": job.checkpoints.map_or(0, |taken| taken.count),
-    "checkpointed_at": job.checkpoints.map(|taken| taken.last_at),
-    "attempts": job.attempts,
-}
+impl ToJson for JobState {
+    type View<'a> = StateName;
 
-fn path(destination: &Destination) -> Option<&BString> {
-    match destination {
-        Destination::File { path, .. } => Some(path),
-        _ => None,
+    fn view(&self) -> StateName {
+        StateName(self.name())
     }
 }
 
-/// All null for those who may not see it.
-struct Asked<'a>(Option<&'a JobSpec>);
-
-record! {
-    "Request" for |asked: Asked<'_>|
-    let spec = asked.0;
-    let options = spec.map(|spec| &spec.options);
-    let array = options.and_then(|options| options.array());
-    "command": spec.map(|spec| spec.command.iter().collect::<Vec<_>>()),
-    "script": spec.and_then(|spec| spec.script.as_ref()),
-    "function": options.and_then(|options| options.function()).map(ToString::to_string),
-    "image": options.and_then(|options| options.image()),
-    "cwd": options.and_then(|options| options.cwd()),
-    "array": array.map(|array| indexes::format(&array.indexes, usize::MAX)),
-    "throttle": array.and_then(|array| array.throttle),
-    "elastic": options.map(|it| Layout::of(it).ok().flatten().is_some_and(Layout::is_elastic)),
-    "type": options.and_then(|options| options.task_type()),
-    "resources": options.map(|options| BTreeMap::from_iter(options.resources().cloned())),
-    "require": options.map(|it| Vec::from_iter(it.requirements().map(ToString::to_string))),
-    "dependencies": options.map(|options| Vec::from_iter(options.dependencies())),
-    "retries": options.map(|options| options.retries().unwrap_or(0)),
-    "account": options.and_then(|options| options.account()),
-    "comment": options.and_then(|options| options.comment()),
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "JobId")]
+pub struct JobIdView {
+    id: u64,
+    index: Option<u32>,
 }
 
-/// A job that has no id yet, as a submit hook sees it.
-pub struct Submission<'a> {
-    pub user: &'a str,
-    pub default_queue: &'a str,
-    pub spec: &'a JobSpec,
+impl ToJson for JobRef {
+    type View<'a> = JobIdView;
+
+    fn view(&self) -> Self::View<'_> {
+        JobIdView { id: self.job.0, index: self.index }
+    }
 }
 
-record! {
-    "Submission" for |job: Submission<'_>|
-    let options = &job.spec.options;
-    ..Asked(Some(job.spec));
-    "user": job.user,
-    "name": job.spec.name(),
-    "queue": options.queue().unwrap_or(job.default_queue),
-    "cpus": options.cpus(),
-    "mem": options.mem(),
-    "gpus": options.gpus(),
-    "time_limit": options.time(),
-    "priority": options.priority(),
-    "tasks": Layout::of(options).ok().flatten().map(Layout::most_tasks),
-    "exclusive": options.has(JobOption::Exclusive),
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Reason")]
+pub struct ReasonView<'a> {
+    code: &'a str,
+    text: &'a str,
 }
 
-record! {
-    "Dependency" for |pair: (Condition, JobRef)|
-    ..pair.1;
-    "condition": pair.0.option_name(),
+impl ToJson for Reason {
+    type View<'a> = ReasonView<'a>;
+
+    fn view(&self) -> Self::View<'_> {
+        ReasonView { code: &self.code, text: &self.text }
+    }
 }
 
-record! {
-    "Refusal" for |pair: (JobRef, Fault)|
-    ..pair.0;
-    "message": pair.1.text,
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Counts")]
+pub struct CountsView {
+    pending: u64,
+    held: u64,
+    running: u64,
+    suspended: u64,
+    done: u64,
+    failed: u64,
+    cancelled: u64,
 }
 
-record! {
-    "Controlled" for |done: Controlled|
-    "affected": done.affected,
-    "refused": done.refused,
-}
+impl ToJson for Counts {
+    type View<'a> = CountsView;
 
-record! {
-    "Attempt" for |attempt: AttemptInfo|
-    let outcome = attempt.outcome.as_ref();
-    let exit = outcome.and_then(|outcome| outcome.exit);
-    "index": attempt.index,
-    "attempt": attempt.number,
-    "host": attempt.host,
-    "cpus": attempt.cpus,
-    "mem": attempt.mem,
-    "gpus": attempt.gpus,
-    "started_at": attempt.started_at,
-    "ended_at": outcome.map(|outcome| outcome.ended_at),
-    "exit_code": own_exit_code(exit, attempt.reason.as_ref()),
-    "signal": signal_number(exit),
-    "reason": attempt.reason,
-    "run_time": outcome.map(|outcome| outcome.run_time),
-    "cpu_time": outcome.map(|outcome| outcome.cpu_time),
-    "peak_mem": outcome.map(|outcome| outcome.peak_mem),
-    "post_exec": outcome.and_then(|outcome| outcome.post_exec),
-    "members": attempt.members,
-}
-
-record! {
-    "Member" for |member: crate::job::MemberInfo|
-    "member": member.id,
-    "host": member.host,
-    "rank": member.rank,
-    "generation": member.generation,
-    "slots": member.slots,
-    "gpus": member.gpus,
-    "exit_code": own_exit_code(member.exit, member.reason.as_ref()),
-    "signal": signal_number(member.exit),
-    "reason": member.reason,
-    "cpus": member.cpus,
-    "started_at": member.started_at,
-    "run_time": member.run_time,
-}
-
-record! {
-    "Submitted" for |submitted: Submitted|
-    "id": submitted.ids.first(), "ids": submitted.ids, "warnings": submitted.warnings
-}
-
-impl ToJson for Fact {
-    fn to_json(&self) -> Value {
-        match self {
-            Self::Number(number) => number.to_json(),
-            Self::Text(text) => text.to_json(),
-            Self::Jobs(jobs) => jobs.to_json(),
-            Self::Time(time) => time.to_json(),
+    fn view(&self) -> Self::View<'_> {
+        CountsView {
+            pending: self[JobState::Pending],
+            held: self[JobState::Held],
+            running: self[JobState::Running],
+            suspended: self[JobState::Suspended],
+            done: self[JobState::Done],
+            failed: self[JobState::Failed],
+            cancelled: self[JobState::Cancelled],
         }
     }
 }
 
-struct Explained<'a>(Option<&'a Explanation>);
-
-record! {
-    "Explanation" for |why: Explained<'_>|
-    let facts = why.0.into_iter().flat_map(|known| &known.facts);
-    "reason": why.0.map(|known| &known.reason),
-    "facts": Value::from_iter(facts.map(|(name, fact)| (name.as_str(), fact.to_json()))),
-    "expected_start": why.0.and_then(|known| known.expected_start),
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Exit")]
+pub struct ExitView {
+    exit_code: Option<u8>,
+    signal: Option<u8>,
 }
 
-/// The answer to `Client::why`.
-pub struct Why(pub JobRef, pub JobState, pub Explanation);
+impl ToJson for Exit {
+    type View<'a> = ExitView;
 
-record! {
-    "Why" for |why: Why|
-    ..why.0;
-    ..Explained(Some(&why.2));
-    "state": why.1,
+    fn view(&self) -> Self::View<'_> {
+        ExitView { exit_code: self.code(), signal: signal_number(Some(*self)) }
+    }
 }
 
-pub fn why(job: JobRef, state: JobState, why: &Explanation) -> Value {
-    Why(job, state, why.clone()).to_json()
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Step")]
+pub struct StepView<'a> {
+    id: u64,
+    name: Cow<'a, str>,
+    steps: u32,
+    after: Vec<u64>,
 }
 
-/// The answer to `Client::dry_run`.
-pub fn dry_run(verdict: &Result<Vec<String>, Explanation>) -> Value {
-    let hosts = verdict.clone().unwrap_or_default();
-    let start = object! { "can_start": verdict.is_ok(), "hosts": hosts };
-    merged(start, Explained(verdict.as_ref().err()).to_json())
+impl ToJson for FlowStepInfo {
+    type View<'a> = StepView<'a>;
+
+    fn view(&self) -> Self::View<'_> {
+        StepView {
+            id: self.flow.first.0,
+            name: self.flow_name.view(),
+            steps: self.flow.steps,
+            after: self.after.view(),
+        }
+    }
 }
 
-record! {
-    "Reading" for |reading: crate::metrics::LiveUsage|
-    "run_time": reading.run_time,
-    "cpu_time": reading.cpu_time,
-    "mem": reading.mem,
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Job")]
+pub struct JobView<'a> {
+    id: u64,
+    index: Option<u32>,
+    name: Cow<'a, str>,
+    user: &'a str,
+    queue: &'a str,
+    state: StateName,
+    exit_code: Option<u8>,
+    signal: Option<u8>,
+    reason: Option<ReasonView<'a>>,
+    attempt: u32,
+    hosts: &'a [String],
+    submitted_at: Time,
+    started_at: Option<Time>,
+    ended_at: Option<Time>,
+    counts: Option<CountsView>,
+    cpus: u32,
+    mem: Option<Bytes>,
+    gpus: Amount,
+    time_limit: Option<Seconds>,
+    priority: i32,
+    post_exec: Option<ExitView>,
+    flow: Option<StepView<'a>>,
+}
+
+impl ToJson for JobInfo {
+    type View<'a> = JobView<'a>;
+
+    fn view(&self) -> Self::View<'_> {
+        JobView {
+            id: self.id.0,
+            index: self.index,
+            name: self.name.view(),
+            user: &self.user,
+            queue: &self.queue,
+            state: self.state.view(),
+            exit_code: own_exit_code(self.exit, self.reason.as_ref()),
+            signal: signal_number(self.exit),
+            reason: self.reason.view(),
+            attempt: self.attempt,
+            hosts: &self.hosts,
+            submitted_at: self.submitted_at.view(),
+            started_at: self.started_at.view(),
+            ended_at: self.ended_at.view(),
+            counts: self.counts.view(),
+            cpus: self.cpus,
+            mem: self.mem.view(),
+            gpus: self.gpus.view(),
+            time_limit: self.time_limit.view(),
+            priority: self.priority,
+            post_exec: self.post_exec.view(),
+            flow: self.step.view(),
+        }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "JobDetail")]
+pub struct JobDetailView<'a> {
+    #[serde(flatten)]
+    job: JobView<'a>,
+    #[serde(flatten)]
+    request: RequestView<'a>,
+    stdout: Option<Cow<'a, str>>,
+    stderr: Option<Cow<'a, str>>,
+    checkpoint_dir: Option<Cow<'a, str>>,
+    checkpoints: u32,
+    checkpointed_at: Option<Time>,
+    attempts: Vec<AttemptView<'a>>,
+}
+
+impl ToJson for JobDetail {
+    type View<'a> = JobDetailView<'a>;
+
+    fn view(&self) -> Self::View<'_> {
+        let output = self.output.as_ref();
+        JobDetailView {
+            job: self.info.view(),
+            request: RequestView::new(self.spec.as_ref()),
+            stdout: output.and_then(|[stdout, _]| path(stdout)),
+            stderr: output.and_then(|[stdout, stderr]| match stderr {
+                Destination::WithStdout => path(stdout),
+                _ => path(stderr),
+            }),
+            checkpoint_dir: self.checkpoint_dir.view(),
+            checkpoints: self.checkpoints.map_or(0, |taken| taken.count),
+            checkpointed_at: self.checkpoints.map(|taken| taken.last_at.view()),
+            attempts: self.attempts.view(),
+        }
+    }
+}
+
+fn path(destination: &Destination) -> Option<Cow<'_, str>> {
+    match destination {
+        Destination::File { path, .. } => Some(path.view()),
+        _ => None,
+    }
+}
+
+// Every field is null for a reader who may not see the request.
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Request")]
+struct RequestView<'a> {
+    command: Option<Vec<Cow<'a, str>>>,
+    script: Option<Cow<'a, str>>,
+    function: Option<String>,
+    image: Option<Cow<'a, str>>,
+    cwd: Option<Cow<'a, str>>,
+    array: Option<String>,
+    throttle: Option<u32>,
+    elastic: Option<bool>,
+    r#type: Option<&'a str>,
+    resources: Option<BTreeMap<String, u64>>,
+    require: Option<Vec<String>>,
+    dependencies: Option<Vec<DependencyView>>,
+    retries: Option<u32>,
+    account: Option<Cow<'a, str>>,
+    comment: Option<Cow<'a, str>>,
+}
+
+impl<'a> RequestView<'a> {
+    fn new(spec: Option<&'a JobSpec>) -> Self {
+        let options = spec.map(|spec| &spec.options);
+        let array = options.and_then(|options| options.array());
+        Self {
+            command: spec.map(|spec| spec.command.iter().map(ToJson::view).collect()),
+            script: spec.and_then(|spec| spec.script.as_ref()).map(ToJson::view),
+            function: options.and_then(|options| options.function()).map(ToString::to_string),
+            image: options.and_then(|options| options.image()).map(ToJson::view),
+            cwd: options.and_then(|options| options.cwd()).map(ToJson::view),
+            array: array.map(|array| indexes::format(&array.indexes, usize::MAX)),
+            throttle: array.and_then(|array| array.throttle),
+            elastic: options
+                .map(|it| Layout::of(it).ok().flatten().is_some_and(Layout::is_elastic)),
+            r#type: options.and_then(|options| options.task_type()),
+            resources: options.map(|options| options.resources().cloned().collect()),
+            require: options.map(|it| it.requirements().map(ToString::to_string).collect()),
+            dependencies: options.map(|it| it.dependencies().map(DependencyView::new).collect()),
+            retries: options.map(|options| options.retries().unwrap_or(0)),
+            account: options.and_then(|options| options.account()).map(ToJson::view),
+            comment: options.and_then(|options| options.comment()).map(ToJson::view),
+        }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Dependency")]
+struct DependencyView {
+    #[serde(flatten)]
+    job: JobIdView,
+    condition: &'static str,
+}
+
+impl DependencyView {
+    fn new((condition, job): (Condition, JobRef)) -> Self {
+        Self { job: job.view(), condition: condition.option_name() }
+    }
+}
+
+/// A job that has no id yet, as a submit hook sees it.
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Submission")]
+pub struct SubmissionView<'a> {
+    #[serde(flatten)]
+    request: RequestView<'a>,
+    user: &'a str,
+    name: String,
+    queue: &'a str,
+    cpus: Option<u32>,
+    mem: Option<Bytes>,
+    gpus: Option<Amount>,
+    time_limit: Option<Seconds>,
+    priority: Option<i32>,
+    tasks: Option<u32>,
+    exclusive: bool,
+}
+
+impl<'a> SubmissionView<'a> {
+    pub fn new(user: &'a str, default_queue: &'a str, spec: &'a JobSpec) -> Self {
+        let options = &spec.options;
+        Self {
+            request: RequestView::new(Some(spec)),
+            user,
+            name: spec.name().view().into_owned(),
+            queue: options.queue().unwrap_or(default_queue),
+            cpus: options.cpus(),
+            mem: options.mem().view(),
+            gpus: options.gpus().view(),
+            time_limit: options.time().view(),
+            priority: options.priority(),
+            tasks: Layout::of(options).ok().flatten().map(Layout::most_tasks),
+            exclusive: options.has(JobOption::Exclusive),
+        }
+    }
+}
+
+is_own_view!(SubmissionView<'_>);
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Attempt")]
+pub struct AttemptView<'a> {
+    index: Option<u32>,
+    attempt: u32,
+    host: &'a str,
+    cpus: u32,
+    mem: Option<Bytes>,
+    gpus: &'a [String],
+    started_at: Time,
+    ended_at: Option<Time>,
+    exit_code: Option<u8>,
+    signal: Option<u8>,
+    reason: Option<ReasonView<'a>>,
+    run_time: Option<Seconds>,
+    cpu_time: Option<Seconds>,
+    peak_mem: Option<Bytes>,
+    post_exec: Option<ExitView>,
+    members: Vec<MemberView<'a>>,
+}
+
+impl ToJson for AttemptInfo {
+    type View<'a> = AttemptView<'a>;
+
+    fn view(&self) -> Self::View<'_> {
+        let outcome = self.outcome.as_ref();
+        let exit = outcome.and_then(|outcome| outcome.exit);
+        AttemptView {
+            index: self.index,
+            attempt: self.number,
+            host: &self.host,
+            cpus: self.cpus,
+            mem: self.mem.view(),
+            gpus: &self.gpus,
+            started_at: self.started_at.view(),
+            ended_at: outcome.map(|outcome| outcome.ended_at.view()),
+            exit_code: own_exit_code(exit, self.reason.as_ref()),
+            signal: signal_number(exit),
+            reason: self.reason.view(),
+            run_time: outcome.map(|outcome| outcome.run_time.view()),
+            cpu_time: outcome.map(|outcome| outcome.cpu_time.view()),
+            peak_mem: outcome.map(|outcome| outcome.peak_mem.view()),
+            post_exec: outcome.and_then(|outcome| outcome.post_exec.view()),
+            members: self.members.view(),
+        }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Member")]
+pub struct MemberView<'a> {
+    member: u32,
+    host: &'a str,
+    rank: u32,
+    generation: u32,
+    slots: u32,
+    gpus: &'a [String],
+    exit_code: Option<u8>,
+    signal: Option<u8>,
+    reason: Option<ReasonView<'a>>,
+    cpus: u32,
+    started_at: Time,
+    run_time: Option<Seconds>,
+}
+
+impl ToJson for MemberInfo {
+    type View<'a> = MemberView<'a>;
+
+    fn view(&self) -> Self::View<'_> {
+        MemberView {
+            member: self.id,
+            host: &self.host,
+            rank: self.rank,
+            generation: self.generation,
+            slots: self.slots,
+            gpus: &self.gpus,
+            exit_code: own_exit_code(self.exit, self.reason.as_ref()),
+            signal: signal_number(self.exit),
+            reason: self.reason.view(),
+            cpus: self.cpus,
+            started_at: self.started_at.view(),
+            run_time: self.run_time.view(),
+        }
+    }
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 
 use xce_model::job::variables::ForLauncher;
 use xce_model::job::{Roster, variables};
+use xce_model::json;
 
 use super::recipe::{Recipe, as_path, name_of, variable};
 use crate::account::privileged;
@@ -45,7 +46,7 @@ impl SeatFiles {
 
     /// Each file is replaced whole. None is synced, as none outlives a reboot.
     pub fn write(&self, roster: &Roster) -> io::Result<()> {
-        let members = format!("{}\n", roster.to_json(Some(self.member)));
+        let members = json::compact(&json::GenerationView::new(roster, Some(self.member))) + "\n";
         let files = [
             (HOSTS, roster.host_lines(":")),
             (SLOTS, roster.host_lines(" slots=")),
