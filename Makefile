@@ -2,6 +2,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 # `make PROFILE=dev` builds and installs without optimising.
 PROFILE ?= release
 RELEASE := $(TARGET)/$(PROFILE:dev=debug)
+QUICK := $(TARGET)/quick
 SONAME := libxceclient.so.0
 LINTERS := target/linters
 CLIENTS := target/slurm-clients
@@ -20,9 +21,12 @@ build: prerequisites
 
 include packaging/install.mk
 
-demo: build
-	$(RELEASE)/xced -- sh examples/demo.sh
-	$(RELEASE)/xced -- sh examples/demo-flow.sh target/demo-report.html
+# Only the programs and the C library, unoptimised, so that a first run comes soon.
+demo: prerequisites
+	cargo build --locked --profile quick --package xce --package xce-client
+	ln -sf libxceclient.so $(QUICK)/$(SONAME)
+	$(QUICK)/xced -- sh examples/demo.sh
+	$(QUICK)/xced -- sh examples/demo-flow.sh target/demo-report.html
 
 test: test-prerequisites $(CLIENTS)/installed $(CHECKERS)/installed $(NODE_MODULES)/installed
 	cargo test --locked --workspace --no-fail-fast
