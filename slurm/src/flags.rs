@@ -121,6 +121,11 @@ impl Flags {
         items.collect()
     }
 
+    /// Like [`Self::list`], but tells an option that is absent from one that names nothing.
+    pub fn filter(&self, name: &str) -> Option<Vec<String>> {
+        self.has(name).then(|| self.list(name))
+    }
+
     pub fn set(&mut self, name: &'static str, value: BString) {
         self.values.insert(name, vec![value]);
     }

@@ -96,17 +96,19 @@ impl Row<'_> {
     }
 }
 
-/// Each list that is not empty must hold the job's value.
+/// Which jobs a command is about. `None` is a filter that was not given, and matches every job.
+///
+/// An empty list matches no job, so that `scancel --name "$unset"` cancels nothing.
 #[derive(Default)]
 pub struct Selection {
-    pub jobs: Vec<JobRef>,
-    pub users: Vec<String>,
-    pub names: Vec<String>,
-    pub queues: Vec<String>,
-    pub accounts: Vec<String>,
-    pub hosts: Vec<String>,
+    pub jobs: Option<Vec<JobRef>>,
+    pub users: Option<Vec<String>>,
+    pub names: Option<Vec<String>>,
+    pub queues: Option<Vec<String>>,
+    pub accounts: Option<Vec<String>>,
+    pub hosts: Option<Vec<String>>,
     /// By Slurm's names.
-    pub states: Vec<&'static str>,
+    pub states: Option<Vec<&'static str>>,
     pub includes_history: bool,
 }
 
@@ -128,50 +130,53 @@ fn state_named(text: &str) -> Result<&'static str, Invalid> {
 impl Selection {
     /// From the options that the commands name alike.
     pub fn from(flags: &Flags, client: &Client) -> Result<Self> {
-        let states = flags.list("states");
-        let is_any = states.iter().any(|state| state.eq_ignore_ascii_case("all"));
-        let mut users = flags.list("user");
-        if flags.has("me") {
-            users.push(client.greeting().wait()?.name);
+        let is_any = |states: &Vec<String>| states.iter().any(|it| it.eq_ignore_ascii_case("all"));
+        let states = flags.filter("states").filter(|states| !is_any(states));
+        let mut users = flags.filter("user");
+        if flags.has("me") && !users.as_ref().is_some_and(Vec::is_empty) {
+            users.get_or_insert_default().push(client.greeting().wait()?.name);
         }
         Ok(Self {
-            jobs: values::all_job_ids(&flags.list("jobs"))?,
+            jobs: flags.filter("jobs").as_deref().map(values::all_job_ids).transpose()?,
             users,
-            names: flags.list("name"),
-            queues: flags.list("partition"),
-            accounts: flags.list("account"),
-            hosts: flags.read("nodelist", hostlist::expand)?.unwrap_or_default(),
+            names: flags.filter("name"),
+            queues: flags.filter("partition"),
+            accounts: flags.filter("account"),
+            hosts: flags.read("nodelist", hostlist::expand)?,
             states: states
-                .iter()
-                .filter(|_| !is_any)
-                .map(|state| state_named(state))
-                .collect::<Result<_, _>>()?,
+                .map(|states| states.iter().map(|it| state_named(it)).collect())
+                .transpose()?,
             includes_history: false,
         })
     }
 
-    fn takes(&self, row: &Row) -> bool {
-        let holds = |list: &[String], value: &[u8]| {
-            list.is_empty() || list.iter().any(|it| it.as_bytes() == value)
-        };
+    fn matches(&self, row: &Row) -> bool {
+        let holds = |list: &[String], value: &[u8]| list.iter().any(|it| it.as_bytes() == value);
         let (job, account) = (&row.job, || row.spec()?.options.account());
-        holds(&self.users, job.user.as_bytes())
-            && holds(&self.names, &job.name)
-            && holds(&self.queues, job.queue.as_bytes())
-            && (self.states.is_empty() || self.states.contains(&row.state().0))
-            && (self.hosts.is_empty()
-                || (!row.is_waiting() && job.hosts.iter().any(|host| self.hosts.contains(host))))
-            && (self.accounts.is_empty()
-                || account().is_some_and(|account| holds(&self.accounts, account)))
+        self.users.as_ref().is_none_or(|users| users.contains(&job.user))
+            && self.names.as_ref().is_none_or(|names| holds(names, &job.name))
+            && self.queues.as_ref().is_none_or(|queues| queues.contains(&job.queue))
+            && self.states.as_ref().is_none_or(|states| states.contains(&row.state().0))
+            && self.hosts.as_ref().is_none_or(|hosts| {
+                !row.is_waiting() && job.hosts.iter().any(|it| hosts.contains(it))
+            })
+            && self
+                .accounts
+                .as_ref()
+                .is_none_or(|accounts| account().is_some_and(|it| holds(accounts, it)))
     }
 
-    /// In the order of their ids. An id that is unknown gives no row.
+    /// The matching rows, in the order of their ids. An id that is unknown gives no row.
     pub fn rows<'a>(&self, client: &'a Client, joins_elements: bool) -> Result<Vec<Row<'a>>> {
-        let only = |list: &[String]| list.first().filter(|_| list.len() == 1).cloned();
+        // The controller can filter by a single value. Longer lists are matched here.
+        let only =
+            |list: &Option<Vec<String>>| list.as_ref().filter(|it| it.len() == 1)?.first().cloned();
         let (user, queue, name) =
             (only(&self.users), only(&self.queues), only(&self.names).map(Into::into));
-        let is_live = !self.states.is_empty()
-            && self.states.iter().all(|state| live_states().contains(state));
+        let is_live = self
+            .states
+            .as_ref()
+            .is_some_and(|states| states.iter().all(|it| live_states().contains(it)));
         let states =
             JobState::ALL.into_iter().filter(|state| is_live && !state.has_ended()).collect();
         let filter = Filter {
@@ -183,12 +188,14 @@ impl Selection {
             elements: true,
             ..Filter::default()
         };
-        let mut named = self.jobs.clone();
+        let mut named = self.jobs.clone().unwrap_or_default();
         named.sort();
         let mut filters: Vec<_> = (named.chunk_by(|one, next| one.job == next.job))
             .map(|jobs| Filter { jobs: jobs.into(), ..filter.clone() })
             .collect();
-        filters.extend(named.is_empty().then_some(filter));
+        if self.jobs.is_none() {
+            filters.push(filter);
+        }
 
         let joins_elements = joins_elements && named.iter().all(|job| job.index.is_none());
         let mut rows = Vec::<Row>::new();
@@ -203,7 +210,9 @@ impl Selection {
                 client,
                 detail: OnceCell::new(),
             });
-            each.filter(|row| self.takes(row)).for_each(|row| add(&mut rows, row, joins_elements));
+            for row in each.filter(|row| self.matches(row)) {
+                add(&mut rows, row, joins_elements);
+            }
         }
         Ok(rows)
     }

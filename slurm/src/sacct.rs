@@ -38,23 +38,23 @@ pub fn main(words: &[OsString]) -> Outcome {
     }
     let format = format(&flags, &fields)?;
     let names_jobs = flags.has("jobs");
-    let whole: Vec<_> = flags.list("jobs").into_iter().filter(|id| !id.contains('.')).collect();
-    flags.set("jobs", whole.join(",").into());
+    if let Some(mut ids) = flags.filter("jobs") {
+        // An id with a dot names a step, and steps have no rows.
+        ids.retain(|id| !id.contains('.'));
+        flags.set("jobs", ids.join(",").into());
+    }
 
     let mut selection = Selection { includes_history: true, ..Selection::from(&flags, &client)? };
     let greeting = client.greeting().wait()?;
     if !(names_jobs || greeting.admin || flags.has("allusers") || flags.has("user")) {
-        selection.users = vec![greeting.name];
+        selection.users = Some(vec![greeting.name]);
     }
     let moment =
         |text: &str| values::moment(text, false).map(|when| when.resolve(Timestamp::now()));
     let midnight = (!names_jobs).then(|| moment("today")).transpose()?;
     let (since, until) =
         (flags.read("starttime", moment)?.or(midnight), flags.read("endtime", moment)?);
-    let mut rows = match names_jobs && whole.is_empty() {
-        true => Vec::new(),
-        false => selection.rows(&client, !flags.has("array"))?,
-    };
+    let mut rows = selection.rows(&client, !flags.has("array"))?;
     rows.retain(|Row { job, .. }| {
         since.zip(job.ended_at).is_none_or(|(since, ended)| ended >= since)
             && until.is_none_or(|until| job.submitted_at <= until)

@@ -42,10 +42,9 @@ pub fn main(words: &[OsString]) -> Outcome {
     ensure!(is_filtered || !jobs.is_empty(), "No job identification provided");
     let client = client()?;
     if is_filtered {
-        let mut selection = Selection { jobs, ..Selection::from(&flags, &client)? };
-        if selection.states.is_empty() {
-            selection.states = live_states();
-        }
+        let named = (!flags.operands.is_empty()).then_some(jobs);
+        let mut selection = Selection { jobs: named, ..Selection::from(&flags, &client)? };
+        selection.states.get_or_insert_with(live_states);
         let caller = client.greeting().wait()?;
         let rows = selection.rows(&client, false)?;
         let own = rows

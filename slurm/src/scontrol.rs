@@ -105,7 +105,7 @@ fn show_config() -> Result<()> {
 }
 
 fn describe_jobs(id: Option<&str>) -> Result<Vec<Vec<String>>> {
-    let (client, jobs) = (client()?, id.map(values::job_ids).transpose()?.unwrap_or_default());
+    let (client, jobs) = (client()?, id.map(values::job_ids).transpose()?);
     Ok(Selection { jobs, ..Selection::default() }
         .rows(&client, true)?
         .iter()

@@ -162,7 +162,7 @@ pub fn main(words: &[OsString]) -> Outcome {
         Some(names) => Format::of_names(&fields, &names)?,
         None => Format::of_letters(&fields, given("format").as_deref().unwrap_or(preset))?,
     };
-    let (queues, states) = (flags.list("partition"), flags.list("states"));
+    let (queues, states) = (flags.filter("partition"), flags.filter("states"));
     let named = flags.read("nodes", hostlist::expand)?;
     let is_in = |host: &HostInfo, wanted: &String| {
         let (short, long) = node_state(host);
@@ -173,7 +173,7 @@ pub fn main(words: &[OsString]) -> Outcome {
     };
     let is_wanted = |host: &HostInfo| {
         named.as_ref().is_none_or(|names| names.contains(&host.name))
-            && (states.is_empty() || states.iter().any(|state| is_in(host, state)))
+            && states.as_ref().is_none_or(|states| states.iter().any(|state| is_in(host, state)))
             && (!flags.has("list-reasons") || host.state != HostState::Ok)
     };
     let is_by_node =
@@ -183,7 +183,7 @@ pub fn main(words: &[OsString]) -> Outcome {
 
     let mut lines = Vec::<(Vec<String>, Partition)>::new();
     for mut partition in partitions(&client()?)? {
-        if !queues.is_empty() && !queues.contains(&partition.queue.conf.name) {
+        if queues.as_ref().is_some_and(|queues| !queues.contains(&partition.queue.conf.name)) {
             continue;
         }
         let hosts: Vec<_> =

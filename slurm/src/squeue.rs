@@ -45,10 +45,10 @@ pub fn main(words: &[OsString]) -> Outcome {
     };
     let mut selection = Selection::from(&flags, &client)?;
     if !flags.has("states") {
-        selection.states = live_states();
+        selection.states = Some(live_states());
     }
     let mut rows = selection.rows(&client, !flags.has("array"))?;
-    if let ([], &[only]) = (&rows[..], &selection.jobs[..])
+    if let ([], Some(&[only])) = (&rows[..], selection.jobs.as_deref())
         && let Err(Error::Refused(fault)) = client.job(only).wait()
         && fault.kind == FaultKind::NotFound
     {

@@ -14,6 +14,7 @@ mod controller_hooks;
 mod daemon;
 mod dependencies;
 mod durability;
+mod empty_filters;
 mod external_scheduler;
 mod policies;
 mod provisioners;

@@ -68,6 +68,10 @@ fn route(
 
 async fn apply(verb: Result<JobVerb, Problem>, call: Call) -> Answer {
     let (verb, jobs, only_states) = (verb?, vec![call.job()?], call.list("state")?);
+    // To the controller an empty list means every state.
+    if only_states.is_empty() && call.inputs.contains_key("state") {
+        return Err(Problem::unusable("state", "is empty, so it matches nothing"));
+    }
     let pending = match call.text(IDEMPOTENCY_KEY) {
         Some(key) => {
             // With the request in it, a key that is used for another cannot get this one's answer.
