@@ -50,8 +50,8 @@ mod slurm;
 
 mod credentials;
 mod doctor;
-mod frozen;
 mod quotas;
+mod released;
 mod roles;
 mod strangers;
 mod users;
