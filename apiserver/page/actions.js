@@ -32,7 +32,10 @@ export function ask(title, content, confirmation, inputs = []) {
   });
 }
 
-/** With a `warning` or `inputs` it asks first. `send` resolves to the words for its result. */
+/**
+ * An action's button. With a `warning` or `inputs` it opens a dialog first. `send` resolves to the
+ * result's text.
+ */
 function button({ label, subject, warning, inputs, send, done }) {
   async function onclick() {
     const title = `${label} ${subject}`;
@@ -48,7 +51,7 @@ function button({ label, subject, warning, inputs, send, done }) {
   return h(label === "Cancel" ? "button.danger" : "button", { key: label, onclick }, label);
 }
 
-/** Resolves to what there is to say. */
+/** Sends a change, and resolves to the text for its toast. */
 async function change(method, path, body) {
   const response = await request(path, { method, body });
   const { affected } = response.status === 200 ? await response.json() : {};
@@ -96,7 +99,7 @@ export function jobButtons(job, done) {
   ];
 }
 
-/** Sends a verb for each job. One that is in no state for it is left alone. */
+/** Sends a verb for each job. A job whose state does not allow the verb is left alone. */
 async function postAll(jobs, verb) {
   let refusals = 0;
   for (const job of jobs) {

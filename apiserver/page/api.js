@@ -2,7 +2,7 @@
 
 const TOKEN = "xce-token";
 
-/** It fires "refused" when the token is no longer taken. */
+/** The signed-in user. The object fires "refused" when the server no longer accepts the token. */
 export const session = Object.assign(new EventTarget(), {
   claims: null,
   hasToken: () => localStorage.getItem(TOKEN) !== null,
@@ -22,7 +22,7 @@ export function refused(message) {
   session.dispatchEvent(new CustomEvent("refused", { detail: message }));
 }
 
-/** Leaves out what is empty or false. */
+/** Builds a query string, leaving out the values that are empty or false. */
 export function queryOf(values) {
   return new URLSearchParams(Object.entries(values).filter(([, value]) => value || value === 0)).toString();
 }

@@ -6,7 +6,7 @@ import { summary, timeline } from "./timeline.js";
 import { card, choice, empty, pager } from "./widgets.js";
 
 const ELEMENTS_PER_PAGE = 200;
-/** More than this are drawn densely, unless the list is asked for. */
+/** A page with more elements than this is drawn as a dense chart, unless the user asks for the list. */
 const FEW = 20;
 
 export class Elements {

@@ -9,7 +9,7 @@ export function inert(text) {
   return String(text).replace(ACTIVE, (it) => `\\u{${it.codePointAt(0).toString(16)}}`);
 }
 
-/** `h("a.big", {href}, "text")`. The attributes may be left out, and so may any child. */
+/** Makes an element, as in `h("a.big", {href}, "text")`. The attributes may be left out, and so may any child. */
 export function h(selector, ...rest) {
   const [tag, ...classes] = selector.split(".");
   const element = SVG_TAGS.has(tag)
@@ -34,7 +34,7 @@ function nodes(children) {
 
 const identity = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
 
-/** Makes `parent` hold these children, keeping the nodes that it can, and so the focus. */
+/** Makes `parent` hold these children. Existing nodes are reused where they can be, which keeps the focus. */
 export function patch(parent, ...children) {
   const spare = new Map();
   for (const node of parent.childNodes) {

@@ -1,4 +1,4 @@
-// How values read.
+// Formatting numbers, sizes, times and jobs.
 
 import { now } from "./live.js";
 
@@ -39,7 +39,7 @@ export function ago(time) {
   return seconds < 10 ? "just now" : `${span(seconds).split(" ")[0]} ago`;
 }
 
-/** Seconds from its start to its end, or to now. Null while it waits. */
+/** The seconds from a job's start to its end, or to now. Null while the job waits. */
 export function elapsed(job) {
   if (!job.started_at || isWaiting(job)) return null;
   const start = Date.parse(job.started_at);

@@ -7,7 +7,7 @@ import { live, onLive } from "./live.js";
 import { choice, empty, href, jobLink, meter, pager, pill } from "./widgets.js";
 
 const HOSTS_PER_PAGE = 60;
-/** A larger host has a square for several CPUs. */
+/** The limit on a host's squares. On a larger host each square stands for several CPUs. */
 const MOST_SQUARES = 256;
 const JOBS_LISTED = 6;
 

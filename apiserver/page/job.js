@@ -43,7 +43,10 @@ export function job(root, { id, signal }) {
     patch(right, !shown.counts && use.card(shown), isAside && details);
   }
 
-  /** The stream says for free whether one of the newest jobs has changed. */
+  /**
+   * A value that changes when the job may have. For one of the newest jobs, the live stream has its
+   * row at no cost.
+   */
   function version() {
     const row = live.jobs?.find((it) => it.id === parseInt(id));
     return row ? JSON.stringify(row) : shown && hasEnded(shown) ? "ended" : lastEvent();

@@ -11,7 +11,7 @@ import { choice, empty, href, jobLink, pill, remark } from "./widgets.js";
 const ROW_HEIGHT = 36;
 const OVERSCAN = 10;
 const PAGE_ROWS = 200;
-/** As many as the live stream has of the newest. */
+/** The rows of a refreshed first page, which are as many as the live stream has of the newest jobs. */
 const HEAD_ROWS = 100;
 const TYPING_PAUSE = 150;
 const HEADINGS = ["", "ID", "Name", "User", "Queue", "State", "CPUs", "Time", "Submitted", "Detail"];
@@ -190,7 +190,7 @@ export function jobs(root, { query, signal, remember }) {
     sheet.querySelector(`[data-place="${place}"] a`)?.focus({ preventScroll: true });
   }
 
-  /** Rows that are being read further down stay where they are. */
+  /** The first page is replaced only at the top, so that rows being read further down stay where they are. */
   const isAtTop = () => scroller.scrollTop < ROW_HEIGHT;
 
   async function refresh() {
@@ -205,7 +205,7 @@ export function jobs(root, { query, signal, remember }) {
   scroller.addEventListener("scroll", render, { passive: true });
   window.addEventListener("resize", render, { signal });
   render();
-  // The bar at the top says when the connection is lost.
+  // A failure is not shown here, because the bar at the top says when the connection is lost.
   const reload = keepFresh(signal, refresh, () => {});
   onLive(signal, () => {
     if (listing.isPlain && isAtTop() && !listing.isLoading) {

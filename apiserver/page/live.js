@@ -2,7 +2,7 @@
 
 import { events, get, pause, refused } from "./api.js";
 
-/** A round comes every second or so, and so does word of an outage. */
+/** The silence after which the stream is reopened. A round, or word of an outage, comes every second or so. */
 const SILENCE_LIMIT = 7000;
 const RETRY_PAUSE = 1000;
 const SAMPLES = 3600;
@@ -10,10 +10,13 @@ const SAMPLES = 3600;
 export const NO_CONTROLLER = "The API server has lost the controller.";
 export const NO_CONNECTION = "The connection is lost.";
 
-/** The latest of each part. It fires "change" after each round, and when `trouble` changes. */
+/**
+ * The latest data of each part of the overview. The object fires "change" after each round, and
+ * when `problem` changes.
+ */
 export const live = Object.assign(new EventTarget(), { samples: [], trouble: null, tick: null, skew: 0 });
 
-/** By the server's clock. */
+/** The time by the server's clock. */
 export const now = () => Date.now() + live.skew;
 
 function announce(trouble) {
@@ -74,8 +77,8 @@ export function onLive(signal, render) {
 }
 
 /**
- * Calls `load` now, and again when `version` changes, which by default any event makes it do. The
- * longer it takes, the less often. Returns a function that calls it at once.
+ * Calls `load` now, and again when `version` changes, which by default any event makes it do. A
+ * slow `load` is called less often. Returns a function that calls `load` at once.
  */
 export function keepFresh(signal, load, failed, version = lastEvent) {
   let [seen, due, running] = [null, 0, 0];

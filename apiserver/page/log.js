@@ -8,10 +8,10 @@ import { choice } from "./widgets.js";
 
 const TAIL_BYTES = 256 * 1024;
 const RETRY_PAUSE = 2000;
-/** The end of a colour or a movement of the cursor, which a page has no use for. */
+/** What follows ESC in a colour code or a cursor movement, which a page has no use for. */
 const CONTROL_SEQUENCE = /^\[[0-9;?]*[A-Za-z]/;
 
-/** Much as a terminal would leave it: a line that was written over shows its last state. */
+/** The text much as a terminal would leave it: a line that was written over shows its last state. */
 function readable(text) {
   const [start, ...escaped] = text.split("\x1b");
   const plain = start + escaped.map((part) => (CONTROL_SEQUENCE.test(part) ? part.replace(CONTROL_SEQUENCE, "") : `\x1b${part}`)).join("");
@@ -34,7 +34,7 @@ export class Log {
     document.addEventListener("visibilitychange", () => this.job && this.restart(), { signal });
   }
 
-  /** Takes the job as it is now. One that runs again has more to say. */
+  /** Shows the log of the job as it is now. The log restarts if the job has begun another attempt. */
   show(job) {
     const isNew = !this.job || (this.status === "Complete" && (!hasEnded(job) || job.attempt > this.job.attempt));
     this.job = job;
@@ -71,7 +71,7 @@ export class Log {
       } catch (error) {
         if (signal.aborted) return;
         this.report(error instanceof Refusal ? error.message : "Reconnecting");
-        // 409 is for a worker that is away.
+        // A 409 means that the worker is away, which is worth a retry.
         if (error.status < 500 && error.status !== 409) return;
         await pause(RETRY_PAUSE);
       }
@@ -85,7 +85,7 @@ export class Log {
       const { screen } = this;
       const isAtEnd = screen.scrollTop + screen.clientHeight >= screen.scrollHeight - 20;
       const [shown, wanted] = [screen.textContent, readable(this.text)];
-      // Adding to it leaves a selection as it is.
+      // Appending, unlike replacing, keeps the user's selection.
       if (wanted.startsWith(shown)) screen.append(wanted.slice(shown.length));
       else screen.textContent = wanted;
       if (isAtEnd) screen.scrollTop = screen.scrollHeight;

@@ -32,7 +32,7 @@ let [view, connection, section] = [new AbortController(), new AbortController(),
 function route() {
   const token = location.hash.match(/^#token=(.*)/)?.[1];
   if (token) {
-    // Out of the address bar and the history, where others could see it.
+    // The token is taken out of the address bar and the history, where others could see it.
     history.replaceState(null, "", "#/");
     return signIn(token);
   }

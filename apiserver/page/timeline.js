@@ -5,7 +5,10 @@ import { STATES, clock, elapsed, ended, hasEnded, number, percent, reference, sp
 import { now } from "./live.js";
 import { href, jobLink, progress } from "./widgets.js";
 
-/** A job with `ready_at` also gets a line for its wait. A dense one has thin bars and no labels. */
+/**
+ * Draws a bar for each job, and a line for the wait of a job with `ready_at`. A dense timeline has
+ * thin bars and no labels.
+ */
 export function timeline(jobs, label, isDense) {
   const endOf = (job) => (job.ended_at ? Date.parse(job.ended_at) : now());
   const hasRun = (job) => elapsed(job) !== null;
@@ -35,7 +38,10 @@ export function timeline(jobs, label, isDense) {
   return h("div.timeline", starts.length > 0 && h("div.lane", h("span"), times), h("div.lanes", jobs.map(lane)));
 }
 
-/** Of an array or a run. Only an array has a start, as its elements are alike enough for a forecast. */
+/**
+ * The progress of an array or a run. Only an array gets a forecast, as only its elements are alike
+ * enough for one.
+ */
 export function summary(whole) {
   const { counts } = whole;
   const [done, all] = [ended(counts), total(counts)];

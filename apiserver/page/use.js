@@ -22,7 +22,7 @@ function cpuGauge(label, busy, cpus) {
 }
 
 export class Use {
-  /** The last two from the worker, while the job runs. */
+  /** The worker's last two measurements, while the job runs. */
   readings = [];
   isFollowing = false;
 

@@ -18,7 +18,7 @@ export function card(title, aside, ...content) {
 
 export const empty = (...text) => h("p.empty", text);
 
-/** A heading that starts with `#` is for a column of numbers. */
+/** A table. A heading that starts with `#` marks a column of numbers. */
 export function table(headings, rows, cells, key = () => null) {
   const cell = (tag, place, content) => h(headings[place].startsWith("#") ? `${tag}.number` : tag, content);
   const head = h("tr", headings.map((heading, place) => cell("th", place, heading.replace("#", ""))));

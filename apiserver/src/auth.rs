@@ -29,12 +29,12 @@ pub fn bearer(headers: &HeaderMap) -> Result<Bearer, Problem> {
     }
 }
 
-/// A browser adds no token by itself, and lets another site add one only if a preflight allows it,
-/// which none does. This is a second lock on that door.
+/// Refuses a request that another site's page sent. This is a second defence: a browser adds no
+/// token by itself, and lets another site add one only if a preflight allows it, which none does.
 pub fn refuse_other_sites(head: &Parts) -> Result<(), Problem> {
     let text = |name: &str| head.headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let is_own = |origin: &str| origin.split_once("://").map(|(_, host)| host) == text("host");
-    // The browser's own word holds behind a proxy too, which may have changed the host.
+    // `Sec-Fetch-Site` is still right behind a proxy, which may have changed `Host`.
     match text("sec-fetch-site") == Some("same-origin") || text("origin").is_none_or(is_own) {
         true => Ok(()),
         false => Err(Problem::new(StatusCode::FORBIDDEN, "other sites may not call this API")

@@ -22,7 +22,7 @@ use crate::problem::Problem;
 use crate::response::json;
 use crate::server::Server;
 
-/// It leaves room for the largest script, with its escapes.
+/// The limit on a body, which leaves room for the largest script with its escapes.
 pub const BODY_BYTES: usize = 8 << 20;
 const BODY_PATIENCE: Duration = Duration::from_secs(60);
 
@@ -30,11 +30,11 @@ pub type Answer = Result<Response, Problem>;
 
 pub struct Call {
     pub server: &'static Server,
-    /// It has the token's rights.
+    /// A client with the rights of the request's token.
     pub client: Client,
     pub claims: Claims,
     pub uri: Uri,
-    /// By name, from every place.
+    /// The inputs from the path, the query, the headers and the body, by name.
     pub inputs: Map<String, Value>,
 }
 
@@ -77,7 +77,7 @@ impl Call {
         self.flag(name) == Some(true)
     }
 
-    /// `T` must hold the field's range.
+    /// A whole number. `T` must be wide enough for the field's range.
     pub fn number<T: TryFrom<u64>>(&self, name: &str) -> Option<T> {
         whole(self.inputs.get(name)?)?.try_into().ok()
     }
@@ -91,7 +91,7 @@ impl Call {
         items.map(|item| parse(name, item)).collect()
     }
 
-    /// The one in the path.
+    /// The job that the path names.
     pub fn job(&self) -> Result<JobRef, Problem> {
         self.parsed("id")?.ok_or_else(|| Problem::malformed("id", "is missing"))
     }
@@ -120,7 +120,7 @@ fn query_of(uri: &Uri) -> form_urlencoded::Parse<'_> {
     form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes())
 }
 
-/// A name may be spelt with dashes, as on the command line.
+/// Finds a field by its name, which may be spelt with dashes as on the command line.
 fn find<'a>(fields: &'a [Field], place: Place, name: &str) -> Result<&'a Field, Problem> {
     let (known, plain) =
         (|| fields.iter().filter(move |it| it.place == place), name.replace('-', "_"));

@@ -37,7 +37,7 @@ struct Kept {
 }
 
 struct Batch {
-    /// The number of the event before its first.
+    /// The number of the event before the batch's first.
     after: u64,
     text: Bytes,
     /// Where in the text each event starts.
@@ -82,7 +82,7 @@ impl Kept {
 }
 
 impl Feed {
-    /// Watches the controller, while there is any stream.
+    /// Fetches the controller's events for as long as any stream is open.
     pub async fn follow(&self, client: Client) {
         loop {
             while self.kept.is_closed() {
@@ -121,7 +121,7 @@ impl Feed {
     ) -> Result<(), Problem> {
         let mut kept = self.kept.subscribe();
         self.wanted.notify_one();
-        // It gives a reader that is cut off before the first event a place to resume from.
+        // The first id gives a reader that is cut off before any event a place to resume from.
         sink.send(format!("retry: 1000\nid: {cursor}\n\n")).await;
         while last.is_none_or(|last| cursor < last) {
             let has_more = |kept: &Kept| kept.newest.is_some_and(|newest| newest > cursor);
@@ -144,7 +144,7 @@ impl Feed {
     }
 }
 
-/// Says that the stream cannot go on after the event `from`, and goes on after `to`.
+/// The event that tells a reader that the stream skips from the event `from` to the one after `to`.
 pub fn gap(from: u64, to: u64) -> String {
     stream::event(Some("gap"), Some(to), &json!({ "from": from, "to": to }))
 }

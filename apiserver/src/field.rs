@@ -19,14 +19,14 @@ pub enum Kind {
         least: u64,
         most: u64,
     },
-    /// Such as `12` or `12_3`.
+    /// A job's id, such as `12` or `12_3`.
     Job,
     OneOf(Vec<&'static str>),
-    /// In a query its items are repeated, or have commas between them.
+    /// A list. In a query its items are repeated, or have commas between them.
     List(Box<Kind>),
     /// A job option's value: text or a number.
     Setting,
-    /// One of those, a list of them, or an object of them.
+    /// A job option's value, a list of such values, or an object of them.
     Settings,
 }
 
@@ -65,14 +65,14 @@ impl Field {
 
 impl Kind {
     pub const U32: Self = Self::Whole { least: 0, most: u32::MAX as u64 };
-    /// As far as JavaScript's numbers are exact.
+    /// The whole numbers that JavaScript holds exactly.
     pub const U53: Self = Self::Whole { least: 0, most: (1 << 53) - 1 };
 
     pub fn list(self) -> Self {
         Self::List(Box::new(self))
     }
 
-    /// What the text of a path, a query or a header stands for. It is yet to be checked.
+    /// Converts the text of a path, a query or a header into a value, which has yet to be checked.
     pub fn read(&self, text: &str) -> Value {
         match self {
             Self::Flag => text.parse().map_or_else(|_| text.into(), Value::Bool),
@@ -82,7 +82,7 @@ impl Kind {
         }
     }
 
-    /// Fails with what the value should have been.
+    /// Checks a value. The error says what the value should have been.
     pub fn check(&self, value: &Value) -> Result<(), String> {
         let expect =
             |holds: bool, what: &str| if holds { Ok(()) } else { Err(format!("must be {what}")) };

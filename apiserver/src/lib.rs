@@ -1,6 +1,6 @@
 //! The XCE API server, `xce-apiserver`: REST, streams of events, metrics and the web page.
 //!
-//! It keeps nothing that matters, and decides nobody's rights: each request goes on to the
+//! The server keeps no state that matters, and decides nobody's rights: each request goes on to the
 //! controller with its user's token. What many streams share is fetched once, by [`events`] and
 //! [`overview`].
 
@@ -60,7 +60,7 @@ struct Arguments {
     url: Option<String>,
 }
 
-/// For the man page and the completions.
+/// The command line's definition, from which the man page and the completions are made.
 pub fn command() -> clap::Command {
     <Arguments as clap::CommandFactory>::command()
 }
@@ -101,7 +101,8 @@ fn run(arguments: Arguments) -> anyhow::Result<std::convert::Infallible> {
 
     loop {
         let joining = member.serve_api(url.clone());
-        // Requests are taken up in order, so the join has been once this is answered.
+        // The controller handles a connection's requests in order, so the join is done once this
+        // query is answered.
         if member.apiservers().wait().is_ok_and(|urls| urls.contains(&url)) {
             tracing::info!("ready on {url}; `xcectl web` prints a link that signs you in");
         }

@@ -18,9 +18,9 @@ use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 use xce_system::host_name;
 
-/// Further ones wait to be accepted.
+/// The limit on open connections. Further connections wait to be accepted.
 const MOST_CONNECTIONS: usize = 10_000;
-/// For a handshake, and for a request's head, which also ends a connection that is idle.
+/// The time allowed for a TLS handshake, and for a request's head. It also ends an idle connection.
 const HEAD_PATIENCE: Duration = Duration::from_secs(30);
 const HEAD_BYTES: usize = 64 * 1024;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
@@ -31,7 +31,7 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// `tls` is the files of a certificate and its key.
+    /// Starts listening. `tls` names the files of a certificate and its key.
     pub fn bind(address: &str, tls: Option<(PathBuf, PathBuf)>) -> anyhow::Result<Self> {
         let failure = || format!("cannot listen on {address}");
         let addresses = Vec::from_iter(address.to_socket_addrs().with_context(failure)?);

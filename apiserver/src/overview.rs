@@ -1,6 +1,6 @@
 //! The cluster at a glance, fetched once a second for all the pages that are open.
 //!
-//! It holds only what any user may read.
+//! The overview holds only what any user may read.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -69,7 +69,7 @@ impl Overview {
         }
     }
 
-    /// While no page is open it takes only the sample.
+    /// Fetches one round of all parts. While no page is open, only the load is sampled.
     async fn fetch(&self, client: &Client) -> xceclient::Result<Parts> {
         if self.parts.is_closed() {
             self.record(&client.cluster().await?);
@@ -92,7 +92,8 @@ impl Overview {
             part("queues", &queues.await?),
             part("resources", &resources.await?),
             part("slots", &slots.await?),
-            // By its name it comes last, so it also says that the round is complete.
+            // Parts are sent in the order of their names, so `tick` comes last and marks the round
+            // as complete.
             part("tick", &self.record(&cluster)),
         ]))
     }

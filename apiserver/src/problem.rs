@@ -24,12 +24,12 @@ impl Problem {
         Self { status, message: message.to_string(), field: None }
     }
 
-    /// The field is not of the form that the OpenAPI document gives.
+    /// A 400, for a field that is not of the form that the OpenAPI document gives.
     pub fn malformed(field: &str, why: impl ToString) -> Self {
         Self::new(StatusCode::BAD_REQUEST, why).about(field)
     }
 
-    /// The field has the right form, and a value that cannot be used.
+    /// A 422, for a field that has the right form and a value that cannot be used.
     pub fn unusable(field: &str, why: impl ToString) -> Self {
         Self::new(StatusCode::UNPROCESSABLE_ENTITY, why).about(field)
     }
@@ -62,7 +62,8 @@ impl From<Error> for Problem {
             Error::Refused(fault) => return fault.into(),
             Error::Invalid(_) => StatusCode::UNPROCESSABLE_ENTITY,
             Error::OutcomeUnknown(_) => StatusCode::GATEWAY_TIMEOUT,
-            // The client's own text has addresses and paths, and this goes to anyone.
+            // The client's own message names addresses and paths, which not every caller should
+            // see.
             Error::Unreachable(_) | Error::Access(_) => {
                 return Self::new(StatusCode::SERVICE_UNAVAILABLE, "no controller answers");
             }

@@ -9,9 +9,10 @@ use xceclient::{Client, Settings};
 use crate::events::Feed;
 use crate::overview::Overview;
 
-/// The controller takes up one connection's requests in turn, so a slow one delays only a part.
+/// How many connections share the requests. The controller handles one connection's requests in
+/// turn, so a slow request delays only a part of the others.
 const CONNECTIONS: usize = 4;
-/// Long enough for a failover. After it a request gets a 503.
+/// How long a request waits for a controller before it gets a 503. A failover takes less.
 const CONTROLLER_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Server {
@@ -22,7 +23,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// It lasts as long as the process.
+    /// Starts the background tasks. The server is leaked, since it lasts as long as the process.
     pub fn start(access: &Path) -> xceclient::Result<&'static Self> {
         let connect = || {
             Client::new(Settings {
@@ -39,7 +40,8 @@ impl Server {
         Ok(server)
     }
 
-    /// With no rights but those of the apiserver role, which can read what any user can.
+    /// The next connection in turn. It has the rights of the apiserver role, which can read what
+    /// any user can.
     pub fn client(&self) -> &Client {
         &self.clients[self.turn.fetch_add(1, Ordering::Relaxed) % CONNECTIONS]
     }

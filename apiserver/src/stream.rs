@@ -20,12 +20,14 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(10);
 /// A line that readers of server-sent events ignore.
 const COMMENT: &[u8] = b":\n\n";
 
-/// It holds one piece, so a slow reader holds up its own stream and no other.
+/// The sending end of a response. It buffers one piece, so a slow reader holds up its own stream
+/// and no other.
 #[derive(Clone)]
 pub struct Sink(mpsc::Sender<Result<Bytes, Problem>>);
 
 impl Sink {
-    /// If the reader has gone, the stream's task is about to be dropped.
+    /// Sends a piece. A failure is ignored: the reader has gone, and the stream's task is about to
+    /// be dropped.
     pub async fn send(&self, bytes: impl Into<Bytes>) {
         let _ = self.0.send(Ok(bytes.into())).await;
     }
@@ -38,18 +40,18 @@ pub fn event(name: Option<&str>, id: Option<u64>, data: &impl ToJson) -> String 
     format!("{name}{id}data: {}\n\n", compact(data))
 }
 
-/// Server-sent events. A failure is the last of them, named `error`.
+/// A response of server-sent events. A failure becomes the last event, named `error`.
 pub fn of_events<F>(client: &Client, produce: impl FnOnce(Sink) -> F) -> Response
 where
     F: Future<Output = Result<(), Problem>> + Send + 'static,
 {
     let pieces = start(client, Some(COMMENT), produce);
     let body = body(pieces, |problem| Ok(event(Some("error"), None, &problem).into()));
-    // The second keeps nginx from holding events back.
+    // `x-accel-buffering` keeps nginx from holding events back.
     ([("content-type", "text/event-stream"), ("x-accel-buffering", "no")], body).into_response()
 }
 
-/// Plain bytes. A failure cuts the response off, so that it cannot pass for complete.
+/// A response of plain bytes. A failure cuts the response off, so that it cannot pass for complete.
 pub fn of_bytes<F>(client: &Client, produce: impl FnOnce(Sink) -> F) -> Response
 where
     F: Future<Output = Result<(), Problem>> + Send + 'static,
@@ -84,7 +86,8 @@ where
                 tokio::time::sleep(Duration::from_micros(interval - Timestamp::now().0 % interval))
                     .await;
                 filler.inspect(|filler| drop(sender.try_send(Ok(Bytes::from_static(filler)))));
-                // An absent controller is no verdict.
+                // Only a refusal ends the stream. An absent controller says nothing about the
+                // token.
                 authenticate(&client).await.map(drop).or_else(|problem| {
                     if problem.status == StatusCode::UNAUTHORIZED { Err(problem) } else { Ok(()) }
                 })?;

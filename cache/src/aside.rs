@@ -17,7 +17,7 @@ use crate::{Result, Store, cannot, digest_of};
 
 impl Store {
     /// Removes an output. Files in a folder that are not as its step left them are moved into the
-    /// cache instead, and the message that it returns says where.
+    /// cache instead, and the returned message says where.
     pub fn vacate(&self, folder: &Path, output: &FlowOutput) -> Result<Option<String>> {
         let path = folder.join(&output.path);
         let mut notice = None;
@@ -42,8 +42,8 @@ impl Store {
         remove(folder, output).map(|()| notice)
     }
 
-    /// Notes that all that an output folder now holds is its step's work. If that fails, the files
-    /// are only set aside needlessly.
+    /// Records that everything now in an output folder is its step's work. If recording fails, the
+    /// files are only set aside needlessly later.
     pub(crate) fn take_inventory(&self, folder: &Path, output: &FlowOutput) {
         let path = folder.join(&output.path);
         let Some(Ok(files)) = output.is_folder.then(|| contents(&path)) else { return };
@@ -56,7 +56,8 @@ impl Store {
         self.path(MADE, &digest_of(&path.as_os_str().as_bytes()))
     }
 
-    /// Returns a new folder that has the files, by their paths from `base`.
+    /// Moves the files into a new folder in the cache, keeping their paths from `base`, and returns
+    /// that folder.
     fn set_aside(&self, base: &Path, files: &[(PathBuf, Metadata)]) -> Result<PathBuf> {
         let aside = self.root().join(ASIDE);
         let place = fs::create_dir_all(&aside)
@@ -81,7 +82,7 @@ impl Store {
     }
 }
 
-/// All but the folders. It follows no link.
+/// Everything below `root` except the folders. No link is followed.
 fn contents(root: &Path) -> io::Result<Vec<(PathBuf, Metadata)>> {
     let mut files = Vec::new();
     for entry in WalkDir::new(root).follow_root_links(false).sort_by_file_name() {

@@ -15,7 +15,7 @@ use crate::content::{Entry, locate, stamps};
 use crate::store::OBJECTS;
 use crate::{Content, Error, Record, Result, Store, Surveyor, cannot, digest_of, key};
 
-/// While it lives, no other run writes the step's outputs. Otherwise one run could store what
+/// A lock on a step's outputs. While it is held no other run writes them, so no run can store what
 /// another has half written.
 ///
 /// Call [`Self::reuse`]. If that finds nothing call [`Self::clear`], run the step, and then call
@@ -26,12 +26,12 @@ pub struct Claim<'a> {
     _locks: File,
     /// The inputs' digests, and their stamps from before they were read.
     inputs: Option<(Vec<Digest>, Digest)>,
-    /// What has been set aside, for the user to be told.
+    /// Messages for the user about the files that were set aside.
     pub notices: Vec<String>,
 }
 
 impl<'a> Claim<'a> {
-    /// `None` while another run has any of the outputs.
+    /// Locks the outputs. Returns `None` while another run has any of them.
     pub fn take(store: &Store, files: &'a Files, folder: &'a Path) -> Result<Option<Self>> {
         let path = store.root().join("lock");
         let locks = File::options().append(true).create(true).open(&path);
@@ -46,7 +46,8 @@ impl<'a> Claim<'a> {
         Ok(Some(Self { files, folder, _locks: locks, inputs: None, notices: Vec::new() }))
     }
 
-    /// Says whether the outputs now hold the result for the present inputs.
+    /// Restores the cached result for the present inputs, and returns whether the outputs now hold
+    /// it.
     pub fn reuse(&mut self, surveyor: &mut Surveyor) -> Result<bool> {
         if self.files.reuse == Reuse::Never {
             return Ok(false);
@@ -67,7 +68,7 @@ impl<'a> Claim<'a> {
         Ok(true)
     }
 
-    /// Says whether the output has this content, after restoring it if need be.
+    /// Returns whether the output has this content, after restoring it if need be.
     pub fn reinstate(
         &mut self,
         surveyor: &mut Surveyor,
@@ -196,7 +197,8 @@ fn restore(surveyor: &mut Surveyor, content: &Content, root: &Path) -> io::Resul
     Ok(())
 }
 
-/// Says whether it got the lock. This kind lasts as long as the open file, and works over NFS.
+/// Tries to lock the byte that stands for `name`, and returns whether it did. An open file
+/// description's lock lasts as long as the file is open, and works over NFS.
 fn lock_byte(file: &File, name: &Digest) -> io::Result<bool> {
     let offset = name.iter().take(7).fold(0, |offset, &byte| offset << 8 | libc::off_t::from(byte));
     let range = libc::flock {

@@ -15,17 +15,20 @@ use xce_model::job::Digest;
 
 use crate::{Result, Store, cannot, digest_of};
 
-/// Hashing a smaller file takes no longer than looking its hash up.
+/// The size from which a file's hash is remembered. Hashing a smaller file takes no longer than
+/// looking its hash up.
 const WORTH_REMEMBERING: u64 = 16 * 1024;
-/// A file that changed more recently could change again and keep its times, which are coarse.
+/// The age from which a file's hash is remembered. A younger file could change again and keep its
+/// times, which are coarse.
 const SETTLED: Duration = Duration::from_secs(2);
-/// Between two chances to be interrupted.
+/// The bytes that are read between two checks for an interruption.
 const STRIDE: u64 = 32 << 20;
 
 /// A file, or a folder and all that is in it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Content {
-    /// By their paths within it, in order. The first is itself, and has an empty path.
+    /// The entries by relative path, in order. The first is the file or folder itself, and has an
+    /// empty path.
     pub(crate) entries: Vec<(BString, Entry)>,
 }
 
@@ -36,7 +39,7 @@ pub(crate) enum Entry {
         mode: u32,
     },
     Folder,
-    /// Within a folder. It has a digest if it leads to a file.
+    /// A symbolic link within a folder. It has a digest if it leads to a file.
     Link {
         target: BString,
         digest: Option<Digest>,
@@ -44,7 +47,7 @@ pub(crate) enum Entry {
 }
 
 impl Content {
-    /// Times and permissions play no part.
+    /// The digest of the whole content, in which times and permissions play no part.
     pub fn digest(&self) -> Digest {
         let without_mode = |entry: &Entry| match entry {
             Entry::File { digest, .. } => Entry::File { digest: *digest, mode: 0 },
@@ -67,10 +70,10 @@ pub(crate) fn locate(root: &Path, name: &[u8]) -> PathBuf {
     if name.is_empty() { root.into() } else { root.join(std::ffi::OsStr::from_bytes(name)) }
 }
 
-/// Reads users' files.
+/// Hashes and copies users' files.
 pub struct Surveyor<'a> {
     pub(crate) store: &'a Store,
-    /// Asked now and then during a long read.
+    /// Called now and then during a long read, which ends if it returns true.
     must_stop: &'a mut dyn FnMut() -> bool,
 }
 
@@ -83,7 +86,7 @@ impl<'a> Surveyor<'a> {
         self.survey_with(root, Self::digest)
     }
 
-    /// Also keeps a copy of each file.
+    /// Hashes a file or a folder, and keeps a copy of each file in the cache.
     pub(crate) fn preserve(&mut self, root: &Path) -> Result<Content> {
         self.survey_with(root, |surveyor, path, _| {
             let mut copy = surveyor.store.temporary()?;
@@ -119,7 +122,7 @@ impl<'a> Surveyor<'a> {
         if found.len() < WORTH_REMEMBERING {
             return self.hash(&open(path)?, found.len());
         }
-        // Unlike the others, the change time cannot be set back.
+        // The change time is included because, unlike the modification time, it cannot be set back.
         let version = digest_of(&(stamp(found), found.ctime(), found.ctime_nsec()));
         if let Some(digest) = self.store.recall_hash(path, &version) {
             return Ok(digest);
@@ -141,9 +144,10 @@ impl<'a> Surveyor<'a> {
         Ok(hasher.finalize().into())
     }
 
-    /// Returns the hash of the copy, which stays true if the original is changing.
+    /// Copies a file, and returns the hash of the copy, which stays true even if the original is
+    /// changing.
     pub(crate) fn copy(&mut self, mut from: &File, to: &mut File) -> io::Result<Digest> {
-        // From file to file, this clones the blocks where the file system can.
+        // A copy from file to file clones the blocks where the file system can.
         let length = self.pour(&mut from, to)?;
         to.rewind()?;
         self.hash(to, length)
@@ -173,7 +177,8 @@ fn stamp(found: &Metadata) -> (u64, u64, i64, i64) {
     (found.ino(), found.len(), found.mtime(), found.mtime_nsec())
 }
 
-/// Changes whenever any of these is written to or replaced. It reads none of them.
+/// A digest of the files' metadata, which changes whenever any of them is written to or replaced.
+/// No file is read.
 pub(crate) fn stamps(paths: impl Iterator<Item = PathBuf>, store: &Store) -> Result<Digest> {
     let mut all = Vec::new();
     for root in paths {

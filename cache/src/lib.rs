@@ -26,7 +26,7 @@ pub use content::{Content, Surveyor};
 pub use store::{Record, Store, key};
 pub use trim::{Retention, Trimmed};
 
-/// Says what could not be done to which path.
+/// A failure, whose text says what could not be done to which path.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(pub String);
@@ -43,7 +43,8 @@ fn cannot<E: Into<io::Error>>(verb: &str, path: &Path) -> impl FnOnce(E) -> Erro
     }
 }
 
-/// Every list and string is hashed with its length, so no two values run together.
+/// Hashes a value's encoding. Every list and string is encoded with its length, so no two values
+/// run together.
 pub fn digest_of(value: &impl Serialize) -> Digest {
     blake3::hash(&xce_protocol::codec::encode(value)).into()
 }

@@ -29,7 +29,8 @@ use crate::{Content, Result, cannot, digest_of, from_hex, hex};
 
 /// Part of every key, so that a new format finds none of the old one's records.
 const FORMAT: u8 = 1;
-/// The rest of a key is zeros. A link with a longer text would take a disk block of its own.
+/// The bytes of a key that count; the rest are zeros. A link with a longer text would take a disk
+/// block of its own.
 const KEY_BYTES: usize = 28;
 /// A record's time says when it was last used, to within this.
 const USE_PRECISION: Duration = Duration::from_secs(600);
@@ -42,7 +43,7 @@ pub(crate) const MADE: &str = "made";
 pub(crate) const ASIDE: &str = "aside";
 pub(crate) const LOGS: &str = "logs";
 pub(crate) const TEMPORARY: &str = "tmp";
-/// Backup programs know it. It also tells a cache from a folder that must not be trimmed.
+/// The file that marks a cache. Backup programs skip such a folder, and trimming refuses any other.
 const TAG: (&str, &str) =
     ("CACHEDIR.TAG", "Signature: 8a477f597d28d172789f06886806bc55\n# XCE's workflow cache\n");
 
@@ -71,7 +72,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// Makes the folder if it is not there.
+    /// Opens a cache, and makes its folder if that is not there.
     pub fn create(root: &Path) -> Result<Self> {
         let mut private = DirBuilder::new();
         private.mode(0o700).recursive(true);
@@ -88,8 +89,8 @@ impl Store {
         Ok(store)
     }
 
-    /// One that does not exist reads as empty. Whoever could write there could choose what a step
-    /// seems to have made, so it must be this user's alone.
+    /// Opens a cache, which reads as empty if it does not exist. Whoever could write there could
+    /// choose what a step seems to have made, so the folder must be this user's alone.
     pub fn open(root: &Path) -> Result<Self> {
         let store = Self { root: root.into() };
         let found = match fs::metadata(root) {
@@ -100,7 +101,7 @@ impl Store {
         let why = if found.uid() != rustix::process::geteuid().as_raw() {
             "it belongs to another user; choose one of your own with --cache"
         } else if !store.exists() && !is_empty() && !store.exists() {
-            // It is asked twice, as another run may just be making it.
+            // The tag is looked for twice, as another run may just be making the cache.
             "it holds other files; name a new or an empty folder"
         } else if found.mode() & 0o077 != 0 {
             "other users have access to it; run chmod 700 on it"
@@ -110,7 +111,7 @@ impl Store {
         Err(cannot("use the cache", root)(io::Error::other(why)))
     }
 
-    /// Whether there is a cache there yet.
+    /// Whether the folder has been made a cache yet.
     pub fn exists(&self) -> bool {
         // The tag is empty for a moment while it is written.
         fs::read(self.root.join(TAG.0)).is_ok_and(|tag| TAG.1.as_bytes().starts_with(&tag))
@@ -124,7 +125,7 @@ impl Store {
         self.root.join(part).join(hex(name))
     }
 
-    /// A damaged record is as good as none.
+    /// Reads the record with this key. A damaged record counts as none.
     pub fn record(&self, key: &Digest) -> Option<Record> {
         let bytes = fs::read(self.path(RESULTS, key)).ok()?;
         let (checksum, body) = bytes.split_first_chunk::<32>()?;
@@ -146,7 +147,8 @@ impl Store {
         linked_key(&self.path(LATEST, identity))
     }
 
-    /// Notes a use, for `flow gc` and for saying what has changed since. Neither is worth failing for.
+    /// Records that a result was used, for `flow gc` and for saying what has changed since. Neither
+    /// is worth failing for, so errors are ignored.
     pub fn mark_used(&self, identity: &Digest, key: &Digest) {
         if self.latest(identity) != Some(*key) {
             self.set_link(&self.path(LATEST, identity), &hex(key)[..2 * KEY_BYTES]);
@@ -163,7 +165,7 @@ impl Store {
         self.root.join(LOGS).join(format!("{job}.notices"))
     }
 
-    /// Whether it has a copy of every file.
+    /// Whether the cache has a copy of every file in the content.
     pub fn can_restore(&self, content: &Content) -> bool {
         content.files().all(|digest| self.path(OBJECTS, digest).is_file())
     }
@@ -193,7 +195,8 @@ impl Store {
         self.set_link(&self.hash_note(path), &(hex(version) + &hex(digest)));
     }
 
-    /// A link is a small note that is written whole, and read, in one call.
+    /// Stores a short text as a symbolic link, which is written whole, and read, in one system
+    /// call.
     fn set_link(&self, link: &Path, text: &str) {
         if symlink(text, link).is_err() {
             let _ = fs::remove_file(link).and_then(|()| symlink(text, link));

@@ -13,7 +13,7 @@ use xce_model::units::Size;
 use crate::store::{HASHES, LATEST, LOGS, MADE, OBJECTS, RESULTS, TEMPORARY, linked_key};
 use crate::{Result, Store, cannot, from_hex};
 
-/// What is younger may belong to a step that is running.
+/// How long a temporary file is kept. A younger one may belong to a step that is running.
 const TEMPORARY_LIFE: Duration = Duration::from_secs(86_400);
 const LOG_LIFE: Duration = Duration::from_secs(7 * 86_400);
 
@@ -24,7 +24,7 @@ pub struct Retention {
     pub unused_for: Option<Duration>,
     /// The least recently used results lose their copies until the others fit.
     pub max_size: Option<Size>,
-    /// Only counts.
+    /// Counts what would be removed, and removes nothing.
     pub dry_run: bool,
 }
 
@@ -33,7 +33,7 @@ pub struct Trimmed {
     pub results_removed: u64,
     pub results_kept: u64,
     pub freed: Size,
-    /// In copies of outputs.
+    /// The size of the copies of outputs that remain.
     pub kept: Size,
 }
 
@@ -59,7 +59,8 @@ impl Item {
 impl Store {
     pub fn trim(&self, retention: Retention) -> Result<Trimmed> {
         let is_expired = |item: &Item| retention.unused_for.is_some_and(|life| item.age() >= life);
-        // In the order of writing, so that whatever is listed has what refers to it listed too.
+        // The folders are listed in the order in which a step writes them, so that the record or
+        // link that refers to a listed item is listed too.
         let (objects, mut results) = (self.list(OBJECTS)?, self.list(RESULTS)?);
         let links = self.list(LATEST)?;
         let latest: HashSet<_> = links.iter().filter_map(Item::target).collect();

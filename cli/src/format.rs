@@ -1,4 +1,4 @@
-//! How values read in tables and messages.
+//! Formatting jobs, counts and times for tables and messages.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// At most `most` characters, ending in dots if some were left out.
+/// Cuts the text to at most `most` characters, ending in dots if some were left out.
 pub fn shortened(text: String, most: usize) -> String {
     match text.chars().nth(most) {
         Some(_) => text.chars().take(most.saturating_sub(3)).chain("...".chars()).collect(),
@@ -30,13 +30,13 @@ pub fn local_time(time: Timestamp) -> String {
     time.to_jiff().to_zoned(jiff::tz::TimeZone::system()).strftime("%F %T").to_string()
 }
 
-/// Such as `2 running, 98 pending`.
+/// Elements by state, such as `2 running, 98 pending`.
 pub fn counts(counts: &Counts) -> String {
     let present = JobState::ALL.into_iter().filter(|&state| counts[state] > 0);
     joined(present.map(|state| format!("{} {state}", counts[state])), ", ")
 }
 
-/// From its start to its end, or to now.
+/// The time from the job's start to its end, or to now. A waiting job has none.
 pub fn elapsed(job: &JobInfo) -> Option<Span> {
     let is_waiting = matches!(job.state, JobState::Pending | JobState::Held);
     let started_at = job.started_at.filter(|_| !is_waiting)?;
@@ -51,13 +51,13 @@ pub fn remarks(job: &JobInfo) -> String {
     joined(job.counts.as_ref().map(counts).into_iter().chain(own_reason(job)), "; ")
 }
 
-/// Its reason, unless that only repeats its state.
+/// The job's reason, unless that only repeats its state.
 fn own_reason(job: &JobInfo) -> Option<String> {
     let reason = job.reason.as_ref().filter(|_| job.state != JobState::Done)?;
     (reason.code != job.state.name()).then(|| reason.text.clone())
 }
 
-/// Such as `job 12 failed: exited with code 3`.
+/// A sentence on how the job ended, such as `job 12 failed: exited with code 3`.
 pub fn ending(job: &JobInfo) -> String {
     let verb = match job.state {
         JobState::Failed => "failed".into(),

@@ -26,7 +26,8 @@ impl Global {
         Client::new(Settings { access: self.access.clone(), connect_timeout })
     }
 
-    /// Inside a job it waits out any absence of the controller, which would otherwise fail the job.
+    /// A client that, inside a job, waits out any absence of the controller, since giving up would
+    /// fail the job.
     pub fn patient_client(&self) -> xceclient::Result<Client> {
         let in_job = || xceclient::calling_job().ok().map(|_| LONGEST_DURATION);
         let connect_timeout = self.connect_timeout.map(|span| span.0).or_else(in_job);

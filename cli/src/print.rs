@@ -9,7 +9,7 @@ use xce_model::text::printable;
 
 use crate::status;
 
-/// Nobody reads the results any more, which ends the program quietly.
+/// The error for a stdout that nobody reads any more. It ends the program quietly.
 #[derive(Debug)]
 pub struct ClosedPipe;
 
@@ -28,7 +28,7 @@ pub fn write_failure(cause: io::Error) -> anyhow::Error {
     }
 }
 
-/// Exactly these bytes, at once.
+/// Writes the bytes to stdout unchanged, and flushes them.
 pub fn bytes(bytes: impl AsRef<[u8]>) -> Result<()> {
     let mut stdout = io::stdout().lock();
     stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush()).map_err(write_failure)
@@ -42,8 +42,8 @@ pub fn object(value: &impl ToJson) -> Result<()> {
     bytes(json::pretty(value) + "\n")
 }
 
-/// A message on stderr. It may go on in indented lines; any other line end is shown as an escape,
-/// so that a job's name cannot pose as a message.
+/// Writes a message to stderr. The message may go on in indented lines. Any other line end is shown
+/// as an escape, so that a job's name cannot pose as a message.
 pub fn note(text: impl Display) {
     let lines: Vec<_> = text.to_string().split("\n    ").map(printable).collect();
     let _ = io::stderr().write_all(format!("xcectl: {}\n", lines.join("\n    ")).as_bytes());
@@ -54,7 +54,7 @@ pub fn help_or_usage_error(error: &clap::Error) -> u8 {
     if !error.use_stderr() {
         return error.print().map_or(status::CLOSED_PIPE, |()| status::SUCCESS);
     }
-    // It quotes the arguments.
+    // A usage error quotes the arguments, which may hold terminal escapes.
     let lines: Vec<_> = error.to_string().lines().map(printable).collect();
     let _ = writeln!(std::io::stderr(), "{}", lines.join("\n"));
     status::USAGE

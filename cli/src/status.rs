@@ -4,11 +4,11 @@ pub const SUCCESS: u8 = 0;
 pub const FAILURE: u8 = 1;
 pub const USAGE: u8 = 2;
 pub const TIMEOUT: u8 = 124;
-/// From `run` and `tasks`, whose lower statuses are their commands'.
+/// The failure of `run` or `tasks` itself. Their lower statuses are those of the user's command.
 pub const OWN_FAILURE: u8 = 125;
 pub const CLOSED_PIPE: u8 = for_signal(libc::SIGPIPE);
 
-/// As a shell reports a process that the signal ended.
+/// The status that a shell reports for a process that the signal ended.
 pub const fn for_signal(signal: i32) -> u8 {
     128 + signal as u8
 }

@@ -26,8 +26,9 @@ pub fn room_in(stream: Stream) -> PollFd<'static> {
     PollFd::from_borrowed_fd(descriptor(stream), PollFlags::OUT)
 }
 
-/// Writes what fits. The descriptor is shared with other processes and so cannot be made
-/// non-blocking, but a pipe that polls as writable takes `PIPE_BUF` bytes at once.
+/// Writes as much as fits without blocking, and returns how much. The descriptor is shared with
+/// other processes and so cannot be made non-blocking, but a pipe that polls as writable takes
+/// `PIPE_BUF` bytes at once.
 pub fn write_some(stream: Stream, bytes: &[u8]) -> Result<usize> {
     let mut written = 0;
     while written < bytes.len() && is_ready(room_in(stream)) {

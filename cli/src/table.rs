@@ -7,7 +7,8 @@ use xce_model::text::printable;
 
 use crate::{Global, Outcome, print, status};
 
-/// It can be printed a page at a time. Columns then widen as needed, and never narrow.
+/// A table that can be printed a page at a time. Its columns then widen as needed, and never
+/// narrow.
 pub struct Table<const COLUMNS: usize> {
     rows: Vec<[String; COLUMNS]>,
     widths: [u16; COLUMNS],
@@ -24,7 +25,7 @@ impl<const COLUMNS: usize> Table<COLUMNS> {
         Self { rows: Vec::new(), widths: [0; COLUMNS] }
     }
 
-    /// An empty cell shows a dash, unless it is the last.
+    /// Adds a row. An empty cell shows a dash, unless it is the row's last.
     pub fn push(&mut self, mut row: [String; COLUMNS]) {
         row[..COLUMNS - 1]
             .iter_mut()
@@ -64,7 +65,7 @@ impl<const COLUMNS: usize> Table<COLUMNS> {
 pub type Sheet = Table<2>;
 
 impl Sheet {
-    /// An empty value is left out.
+    /// Adds a labelled line, unless the value is empty.
     pub fn field(&mut self, label: &str, value: impl ToString) {
         let value = value.to_string();
         if !value.is_empty() {

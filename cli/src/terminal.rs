@@ -1,4 +1,4 @@
-//! The terminal that `run` was started from.
+//! The terminal that this process was started from.
 
 use std::time::Duration;
 
@@ -6,7 +6,8 @@ use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, OptionalActions, Termios};
 use xce_model::job::Terminal;
 
-/// Nothing tells a running process that it has been brought to the foreground.
+/// How often a background process checks whether it has been brought to the foreground, since no
+/// signal tells it.
 pub const BACKGROUND_PAUSE: Duration = Duration::from_millis(250);
 
 pub fn size() -> Terminal {
@@ -22,7 +23,8 @@ pub fn is_in_background() -> bool {
     termios::tcgetpgrp(stdin()).is_ok_and(|foreground| foreground != rustix::process::getpgrp())
 }
 
-/// While it lasts, every key goes to the job, whose own terminal gives it its meaning.
+/// Keeps the terminal in raw mode until it is dropped. Every key then arrives as bytes, even
+/// Ctrl-C.
 pub struct RawMode(Termios);
 
 impl RawMode {
@@ -37,7 +39,7 @@ impl RawMode {
 
 impl Drop for RawMode {
     fn drop(&mut self) {
-        // It fails only if the terminal has gone.
+        // Restoring the mode fails only if the terminal has gone.
         let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &self.0);
     }
 }

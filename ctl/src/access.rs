@@ -123,7 +123,8 @@ impl AccessCommand {
     }
 }
 
-/// The cluster keeps no list of what it has issued, so any name can be revoked.
+/// Whether the cluster has seen the host or user. It keeps no list of what it has issued, so even a
+/// misspelt name can be revoked, and deserves a warning.
 fn is_familiar(client: &Client, revocation: &Revocation) -> xceclient::Result<bool> {
     Ok(match revocation {
         Revocation::One(_) => true,
@@ -160,7 +161,8 @@ pub struct Destination {
 }
 
 impl Destination {
-    /// `issue` is called only once the file is known to be writable.
+    /// Writes the access file that `issue` returns. `issue` is called only once the file is known
+    /// to be writable.
     pub fn save(&self, issue: impl FnOnce() -> xceclient::Result<String>) -> anyhow::Result<()> {
         let Self { output, force } = self;
         if output == Path::new("-") || output == Path::new("/dev/stdout") {
@@ -179,7 +181,7 @@ impl Destination {
     }
 }
 
-/// A new file would take the place of a device or a pipe.
+/// Fails for a device or a pipe, which writing by rename would replace with a plain file.
 pub fn check_replaceable(path: &Path) -> anyhow::Result<()> {
     let is_special = path.metadata().is_ok_and(|existing| !existing.is_file());
     ensure!(!is_special, "{} is not a plain file", path.display());

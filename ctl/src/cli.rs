@@ -28,7 +28,8 @@ pub struct Cli {
     global: Global,
 }
 
-// Deferred, as building every command's options would cost each call a millisecond.
+// The subcommands are built lazily, since building every one's options would cost each call a
+// millisecond.
 #[derive(Subcommand)]
 #[command(defer = true)]
 pub enum Command {
@@ -154,7 +155,7 @@ impl Cli {
     pub fn read(words: &[OsString]) -> Result<Self, clap::Error> {
         let is_frequent =
             words.get(1).and_then(|it| it.to_str()).is_some_and(Frequent::has_subcommand);
-        // Help and errors come from the whole.
+        // Help and usage errors come from the full parser, so that they list every command.
         let Some(Ok(Shortcut { command, global })) =
             is_frequent.then(|| Shortcut::try_parse_from(words))
         else {

@@ -77,7 +77,7 @@ impl Targets {
     }
 }
 
-/// A refusal, with the job's id unless it names it already.
+/// The text of a refusal, with the job's id in front unless the text names the job already.
 fn about(job: JobRef, refusal: &str) -> String {
     let id = job.to_string();
     let mut words =

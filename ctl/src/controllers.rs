@@ -15,7 +15,7 @@ use xce_system::replace_file;
 
 use crate::access;
 
-/// How a backup begins.
+/// The first bytes of a backup, which is an SQLite database.
 const SQLITE: &[u8] = b"SQLite format 3";
 
 /// Adds or removes a controller, or hands it the lead

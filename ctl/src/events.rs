@@ -34,7 +34,8 @@ impl Events {
         let recent = if self.admin { 0 } else { newest.saturating_sub(RECENT) };
         let start = if self.follow { newest } else { recent };
         let mut cursor = self.after.unwrap_or(start);
-        // Only someone who names a place, or has been reading, can miss anything.
+        // A gap is worth reporting only to a reader who named a starting point, or who is
+        // following.
         let mut expects_all = self.follow || self.after.is_some_and(|after| after > 0);
         while self.follow || cursor < newest {
             let page = client.event_page(Some(cursor), self.follow).wait()?;

@@ -164,7 +164,7 @@ impl Host {
     }
 }
 
-/// A name for a reservation that replaces none.
+/// Picks a name that no reservation has, so that the new reservation replaces none.
 fn unused_name(host: &str, global: &Global) -> anyhow::Result<String> {
     let taken = global.client()?.reservations().wait()?;
     let stem = Some(host.trim_matches(['@', '*'])).filter(|stem| !stem.is_empty()).unwrap_or("all");

@@ -11,10 +11,11 @@ use xce_model::job::{JobOption, OPTIONS, OptionSyntax, Options, parse_option};
 use xce_model::limits::FUNCTION_INPUT_BYTES;
 use xce_model::{Invalid, invalid};
 
-/// As they were written. They are parsed later, so that errors read the same as in a script.
+/// The job options as they were written, and the `--input-file`. They are parsed later, so that
+/// errors read the same as in a script.
 pub struct JobOptions(Vec<(&'static OptionSyntax, Option<OsString>)>, Option<PathBuf>);
 
-/// Only the command line has it, as it is read where the job is submitted.
+/// This flag is not in the option table, because the file is read where the job is submitted.
 const INPUT_FILE: &str = "input-file";
 
 impl JobOptions {
@@ -49,7 +50,8 @@ pub fn raw_flag(name: &'static str, value_name: Option<&'static str>, help: &'st
     }
 }
 
-/// Each use of such flags, with the key that goes with its name and its value's name.
+/// Lists each use of the flags that [`raw_flag`] made. `flags` gives the key to return for each,
+/// its name, and its value's name.
 pub fn as_written<K: Copy>(
     matches: &ArgMatches,
     flags: impl Iterator<Item = (K, &'static str, Option<&'static str>)>,
@@ -70,8 +72,8 @@ fn flag(syntax: &'static OptionSyntax) -> Arg {
     raw_flag(syntax.name, syntax.value_name, syntax.help).help_heading("Job options")
 }
 
-/// Hides a job option that no update can change. It is still parsed, so that the controller can
-/// say why it refuses.
+/// Hides a job option that no update can change. The option is still parsed, so that the controller
+/// can say why it refuses.
 pub fn hide_if_settled(flag: Arg) -> Arg {
     const CHANGEABLE: &str = "name comment account priority time retries retry-delay mem-growth \
         array queue cpus mem disk gpus resource require type exclusive begin no-requeue";

@@ -38,15 +38,15 @@ use xce_model::job::variables;
 
 use crate::cli::{Cli, Command};
 
-/// For the man pages and the completions.
+/// The command line's definition, from which the man pages and the completions are made.
 pub fn command() -> clap::Command {
     <Cli as clap::CommandFactory>::command()
 }
 
 pub fn main() -> ExitCode {
-    // An arena of its own would cost the client's thread more than all that it allocates.
+    // A malloc arena for the client's thread would cost more than all that the thread allocates.
     #[cfg(target_env = "gnu")]
-    // SAFETY: it only sets a parameter, and no other thread exists yet.
+    // SAFETY: `mallopt` only sets a parameter, and no other thread exists yet.
     unsafe {
         libc::mallopt(libc::M_ARENA_MAX, 1)
     };
@@ -63,7 +63,8 @@ pub fn main() -> ExitCode {
     cli.execute().unwrap_or_else(|error| report(&error, failure)).into()
 }
 
-/// Under the launchers' name for it, this program is `xcectl rsh`.
+/// The command line. When an MPI launcher runs this program as its remote shell, the line becomes
+/// that of `xcectl rsh`.
 fn arguments() -> Vec<OsString> {
     let mut words: Vec<_> = std::env::args_os().collect();
     if words.first().is_some_and(|name| Path::new(name).ends_with(variables::RSH)) {

@@ -68,7 +68,8 @@ impl Logs {
         Ok(status::of(is_complete))
     }
 
-    /// Reading a file that all elements share once for each would repeat it.
+    /// Ends the listing of an array whose elements share one file, since reading it for each
+    /// element would repeat it.
     fn finish_shared(&self, client: &Client, first: &JobDetail, is_complete: bool) -> Outcome {
         let array = client.job(self.id).wait()?.info;
         if !array.state.has_ended() || array.hosts.len() > 1 {
@@ -92,7 +93,7 @@ impl Logs {
         }
     }
 
-    /// The logs of the latest attempt's members, in the order in which they joined.
+    /// Prints the logs of the latest attempt's members, in the order in which they joined.
     fn print_members(
         &self,
         client: &Client,
@@ -108,7 +109,7 @@ impl Logs {
                     continue;
                 }
                 last = (job.info.attempt, member.id);
-                // Members may have been told to share one.
+                // Members may share one file, which is then printed once.
                 let file = (member.host.clone(), member_output(&job, member));
                 if self.rank.is_none_or(|rank| rank == member.rank) && !files.contains(&file) {
                     print::note(format_args!(

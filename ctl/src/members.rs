@@ -65,7 +65,8 @@ impl Members {
             let roster = match client.members(job, Some(next)).wait() {
                 Ok(Some(roster)) => roster,
                 Ok(None) => return Ok(status::SUCCESS),
-                // A job goes on without a controller, and so must what it relies on.
+                // The job keeps running while the controller is away, so the watch must keep trying
+                // too.
                 Err(error)
                     if next > 0
                         && (matches!(error, Error::Unreachable(_))
@@ -91,7 +92,8 @@ impl Resize {
         let (client, mut remove, mut keeps_none) = (global.client()?, Vec::new(), false);
         if !names.is_empty() {
             let roster = present_roster(&client, id)?;
-            // Ranks mean other members in another generation.
+            // The ranks are looked up only in the generation that the user named. In any other, the
+            // controller refuses the request.
             let is_present = *generation.get_or_insert(roster.generation) == roster.generation;
             for name in names.iter().filter(|_| is_present) {
                 remove.extend(
@@ -119,7 +121,7 @@ fn ranks_named(roster: &Roster, name: &str) -> Result<Vec<u32>, String> {
     if ranks.is_empty() { Err(format!("has no member on {name:?}{}", near())) } else { Ok(ranks) }
 }
 
-/// For `xcectl show`: each member as it joined, and how it left.
+/// Prints the table of members in `xcectl show`: each member as it joined, and how it left.
 pub fn print_history(members: &[MemberInfo]) -> anyhow::Result<()> {
     let mut table = Table::new(["MEMBER", "HOST", "GENERATION", "RANK", "SLOTS", "GPUS", "RESULT"]);
     for MemberInfo { id, host, generation, rank, slots, gpus, reason, .. } in members {

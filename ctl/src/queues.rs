@@ -44,7 +44,7 @@ pub fn state(open: bool, active: bool) -> String {
     format!("{accepting},{}", if active { "active" } else { "inactive" })
 }
 
-/// Under their names in the settings file.
+/// The queue's limits, under the names that they have in the settings file.
 fn limits(queue: &QueueConf) -> String {
     fn limit(key: &str, value: Option<impl std::fmt::Display>) -> Option<String> {
         value.map(|value| format!("{key}={value}"))

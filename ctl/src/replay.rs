@@ -15,7 +15,7 @@ use xce_model::json::{ToJson, Value};
 use xce_model::units::{Size, Span};
 use xce_scheduler::replay::{self, Run, Summary, Trace};
 
-/// Some ten million jobs.
+/// The size limit of a trace, which allows about ten million jobs.
 const LARGEST_TRACE: Size = Size(1 << 30);
 
 #[derive(Args)]

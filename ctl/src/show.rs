@@ -114,7 +114,7 @@ fn quoted(word: &[u8]) -> String {
     }
 }
 
-/// An option as it would be written, unless it has a line of its own.
+/// An option as it would be written on the command line, or `None` if it has a line of its own.
 fn flag(option: &JobOption, job: &JobInfo) -> Option<String> {
     use JobOption as O;
     Some(match option {
@@ -171,7 +171,7 @@ fn describe_files(sheet: &mut Sheet, job: &JobDetail) {
     sheet.optional("Checkpoints", taken);
 }
 
-/// What it used, each against what it was given.
+/// An attempt's row, with what the attempt used beside what it was given.
 fn attempt_cells(attempt: &AttemptInfo, job: &JobInfo) -> [String; 8] {
     let outcome = attempt.outcome.as_ref();
     let number = match attempt.index.filter(|_| job.index.is_none()) {

@@ -55,7 +55,8 @@ impl Submit {
         };
         job.options.extend(options);
 
-        // Exiting closes the connection sooner than waiting for its thread to.
+        // The client is never dropped, because exiting closes the connection sooner than joining
+        // its thread.
         let client = std::mem::ManuallyDrop::new(global.client()?);
         if self.dry_run {
             return dry_run(&client, job, global);

@@ -88,7 +88,7 @@ impl Rsh {
     }
 }
 
-/// As they were written, from the table that C shares.
+/// The task options as they were written. Their table is shared with the C library.
 struct TaskOptions(Vec<(&'static str, Option<OsString>)>);
 
 impl Args for TaskOptions {

@@ -62,7 +62,7 @@ fn list<const COLUMNS: usize>(global: &Global, by: &[Dimension], rows: &[UsageRo
     let headings =
         cells::<COLUMNS>(by.iter().map(|it| it.name()).chain(figures).map(str::to_uppercase));
     let percent = |share: Option<f64>| share.map_or("-".into(), |it| format!("{:.0}%", it * 100.0));
-    // Enough digits to tell a few seconds from nothing.
+    // Less than an hour gets enough digits to tell a few seconds from nothing.
     let hours = |hours: f64| format!("{hours:.0$}", if hours > 0.0 && hours < 1.0 { 4 } else { 1 });
     table::list(global, rows, headings.each_ref().map(String::as_str), |row| {
         cells(names(by, row).chain([
@@ -93,8 +93,9 @@ fn csv(by: &[Dimension], rows: &[UsageRow]) -> String {
     text
 }
 
-/// A spreadsheet takes what follows an apostrophe for text. One may split cells at semicolons and
-/// ignore quotes, so what follows a semicolon gets the same care as the start.
+/// Quotes a CSV cell and keeps it from being a formula, by an apostrophe in front. Some
+/// spreadsheets split cells at semicolons and ignore quotes, so the text after a semicolon gets the
+/// same care as the start.
 fn text_cell(text: &str) -> String {
     let defuse = |part: &str| {
         let start = part.trim_start_matches(|it: char| it.is_whitespace() || it == '"');

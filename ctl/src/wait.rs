@@ -53,7 +53,7 @@ impl Waited {
     }
 }
 
-/// Waits, and then says on stderr what did not go well.
+/// Waits for the jobs, and then reports on stderr those that did not succeed.
 pub fn for_jobs(client: &Client, jobs: &[JobRef], timeout: Option<Span>) -> Result<Waited> {
     let deadline = timeout.map(|timeout| Instant::now() + timeout.0);
     let (mut ended, unanswered) = collect_ends(client, jobs, deadline)?;
@@ -74,7 +74,7 @@ pub fn for_jobs(client: &Client, jobs: &[JobRef], timeout: Option<Span>) -> Resu
     Ok(Waited { ended, timed_out: live.is_some() })
 }
 
-/// The jobs that ended before the deadline, and the others.
+/// Returns the jobs that ended before the deadline, and the ids of the others.
 fn collect_ends(
     client: &Client,
     jobs: &[JobRef],
@@ -102,11 +102,12 @@ fn collect_ends(
     }
 }
 
-/// It appears only once the wait has lasted a moment, and never holds the wait up.
+/// The progress bar. It appears only once the wait has lasted a moment, and never holds the wait
+/// up.
 struct Progress {
     bar: ProgressBar,
     next_redraw: Instant,
-    /// A listing of the open jobs, with the elements of the others when it was asked for.
+    /// The request that lists the open jobs, and the counts of all other jobs when it was sent.
     listing: Option<(Pending<JobPage>, Counts)>,
 }
 

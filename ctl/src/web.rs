@@ -20,7 +20,7 @@ impl Web {
     pub fn execute(self, global: &Global) -> Outcome {
         let client = global.client()?;
         let mut known = client.apiservers().wait()?;
-        // One that listens only on its own machine is the last choice.
+        // A server without TLS listens only on its own machine, so it is the last choice.
         known.sort_by_key(|url| url.starts_with("http://"));
         let url = self.url.or(known.into_iter().next()).context(
             "no API server is running. Either add this line at the top of controller.conf, and restart xced:\n    \

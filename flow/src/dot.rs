@@ -6,7 +6,7 @@ use xce_model::text::printable;
 
 use crate::workflow::Workflow;
 
-/// An edge is dashed if it stands only for an `after`.
+/// Renders the graph. An edge is dashed if it stands only for an `after`, and for no file.
 pub fn render(workflow: &Workflow) -> String {
     let mut dot = format!("digraph {} {{\n", quoted(&workflow.name));
     dot += "  rankdir=LR;\n  node [shape=box, style=rounded];\n";

@@ -14,17 +14,17 @@ use crate::step::{Input, Names, Origin, Step};
 
 /// A longer command becomes a script, as Linux limits the size of one argument.
 const LONGEST_ARGUMENT: usize = 100_000;
-/// Inputs of all steps together, which globs and `gather` can multiply.
+/// The limit on the inputs of all steps together, which globs and `gather` can multiply.
 const MOST_INPUTS: usize = 1_000_000;
 
 pub struct Expansion<'a> {
     source: &'a Source,
     folder: &'a mut Folder,
-    /// What no output may hold or lie within, as absolute paths.
+    /// The absolute paths that no output may contain or lie within, each with its description.
     protected: Vec<(&'static str, String)>,
     instances: Vec<Instance<'a>>,
     outputs: BTreeMap<String, Origin>,
-    /// The same by absolute paths, both as they are written and past any links.
+    /// The outputs by absolute path, both as written and with links resolved.
     places: BTreeMap<String, Origin>,
 }
 
@@ -114,7 +114,7 @@ impl<'a> Expansion<'a> {
         };
         let mut instances = items.into_iter().map(instance).collect::<Result<Vec<_>, _>>()?;
         if glob.is_some() {
-            // What the step made last time is not for it to work on now.
+            // The step's own outputs from an earlier run must not become its items now.
             let others =
                 instances.iter().flat_map(|it| it.outputs.iter().map(move |output| (it, output)));
             let made = others.filter(|(it, output)| it.values().item != Some(&output.path));
@@ -184,7 +184,7 @@ impl<'a> Expansion<'a> {
             ));
         }
         let path = checked(values.path(template, str::to_owned)?)?;
-        // It is removed before the step runs.
+        // An output is removed before its step runs, so it must not overlap a protected path.
         let spellings = self.folder.spellings(&path);
         let overlaps = |other: &str| {
             let nest = |it| Path::new(other).starts_with(it) || Path::new(it).starts_with(other);
@@ -248,7 +248,8 @@ impl<'a> Expansion<'a> {
         Ok(())
     }
 
-    /// Otherwise the second run would have more items than the first.
+    /// Refuses a glob that matches a later step's output, since the second run would then have more
+    /// items than the first.
     fn check_glob(&self, glob: &Glob, entry: &Entry, first_later: usize) -> Result<(), Invalid> {
         let Some((path, origin)) =
             glob.among(&self.outputs).find(|(_, origin)| origin.step >= first_later)
@@ -262,7 +263,7 @@ impl<'a> Expansion<'a> {
         Err(self.blame(&entry.name.text, entry.name.at)(why))
     }
 
-    /// Its item if that is a file, its `inputs`, and what it gathers.
+    /// A step's inputs: its item if that is a file, its `inputs`, and the outputs that it gathers.
     fn inputs(
         &mut self,
         position: usize,
@@ -297,7 +298,8 @@ impl<'a> Expansion<'a> {
         Ok(inputs)
     }
 
-    /// Brackets are common in names, so a path that exists with them is no glob.
+    /// The paths that one entry of `inputs` stands for. Brackets are common in names, so a path
+    /// that exists with them is no glob.
     fn resolve(
         &mut self,
         template: &str,
@@ -398,7 +400,8 @@ fn shell_job(template: &str, values: Values) -> Result<JobSpec, Invalid> {
     }
 }
 
-/// `None` for a variable that is to be passed on, and is not set.
+/// Fills in and parses one job option. Returns `None` for a variable that is to be passed on but is
+/// not set.
 fn job_option(
     (syntax, Located { text, .. }): &Setting,
     values: Values,

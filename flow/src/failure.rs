@@ -1,4 +1,4 @@
-//! What there is to say about a step that failed.
+//! The details of a failed step, for the terminal and for the report.
 
 use bstr::ByteSlice;
 use xce_cli::format::{joined, shortened};
@@ -13,7 +13,7 @@ const LAST_LINES: usize = 15;
 const LAST_BYTES: usize = 4096;
 const COMMAND_CHARACTERS: usize = 2000;
 
-/// Its texts are inert, line by line.
+/// A failed step. Every line of its texts is safe to print on a terminal.
 pub struct Failure {
     pub id: JobId,
     pub step: String,
@@ -56,7 +56,7 @@ impl Failure {
                 .unwrap_or_default(),
             host: job.info.hosts.join(", "),
             command: lines(command.as_bytes()),
-            // A step that never started has none, and that is no second failure.
+            // A step that never started has no log, and failing to read it is not worth reporting.
             last_words: log
                 .as_ref()
                 .and_then(|_| last_words(client, &job).ok())

@@ -27,7 +27,7 @@ const REFUSED_OPTIONS: [(&str, &str); 5] = [
 ];
 
 pub struct Source {
-    /// As it was given.
+    /// The path as the user gave it.
     pub path: PathBuf,
     text: String,
 }
@@ -46,7 +46,7 @@ pub struct Document {
     pub steps: Vec<Entry>,
 }
 
-/// One `[[step]]`, which `each` may make many of.
+/// One `[[step]]` of the file, which `each` may expand into many steps.
 pub struct Entry {
     pub name: Located,
     pub run: Option<Located>,
@@ -56,7 +56,7 @@ pub struct Entry {
     pub gather: Vec<Located>,
     pub each: Option<Each>,
     pub is_cached: bool,
-    /// The defaults, and then its own.
+    /// The options of `[defaults]`, followed by the step's own.
     pub options: Vec<Setting>,
 }
 
@@ -96,7 +96,7 @@ impl Source {
         self.text.as_bytes()[..at.min(self.text.len())].split(|&byte| byte == b'\n').count()
     }
 
-    /// Names the file and the line, and quotes the line.
+    /// An error that names the file and the line, and quotes the line.
     pub fn error(&self, at: usize, message: impl Display) -> Invalid {
         let number = self.line(at);
         let line = self.text.lines().nth(number - 1).unwrap_or_default().trim().replace('\t', " ");
@@ -249,13 +249,13 @@ impl Source {
         value.get_ref().as_table().ok_or_else(|| self.error(value.span().start, otherwise))
     }
 
-    /// One value counts as a list of one.
+    /// Reads a list of values. A single value counts as a list of one.
     fn list(&self, value: &Value) -> Result<Vec<Located>, Invalid> {
         let values = value.get_ref().as_array().map_or(std::slice::from_ref(value), |list| list);
         values.iter().map(|value| self.scalar(value)).collect()
     }
 
-    /// A number or a date stays as it is written.
+    /// Reads a single value as text. A number or a date stays as it is written.
     fn scalar(&self, value: &Value) -> Result<Located, Invalid> {
         let at = value.span().start;
         let text = match value.get_ref() {

@@ -1,4 +1,4 @@
-//! Watching a run until it is over. The run does not depend on it.
+//! Watching a run until it is over. The run goes on whether or not anyone watches.
 
 use std::collections::BTreeSet;
 use std::io::IsTerminal;
@@ -20,28 +20,30 @@ use xceclient::{Client, Flow, Pending};
 
 use crate::failure::Failure;
 
-/// Events are fetched this often. Asking for each as it happens would slow a run of short steps.
+/// The time between two fetches of events. Asking for each event as it happens would slow a run of
+/// short steps.
 const PERIOD: Duration = Duration::from_millis(200);
 /// After this long with nothing running, the reason is shown.
 const EXPLAIN_AFTER: Duration = Duration::from_millis(1500);
-/// Later failures get one line each.
+/// How many failures are reported in full. Later failures get one line each.
 pub const FAILURES_IN_FULL: usize = 5;
 
 struct Follower<'a> {
     client: &'a Client,
     flow: Flow,
     cursor: u64,
-    /// Both by position.
+    /// This and `running` hold positions in the run's steps.
     unfinished: BTreeSet<usize>,
     running: BTreeSet<usize>,
     failures: usize,
-    /// Only on a terminal. Otherwise each step's end gets a line.
+    /// The progress bar, on a terminal. Without it each step's end gets a line.
     bar: Option<ProgressBar>,
     idle_since: Instant,
     hindrance: Option<String>,
 }
 
-/// Cancels the run when `interrupted` is set, and returns it once all of its steps have ended.
+/// Reports the run's progress, and returns the run once all of its steps have ended. Cancels the
+/// run when `interrupted` is set.
 pub fn follow(client: &Client, job: JobId, interrupted: &AtomicBool) -> Result<Flow> {
     let mut follower = Follower::new(client, job)?;
     let mut awaited: Option<(usize, Pending<JobInfo>)> = None;
@@ -71,7 +73,8 @@ pub fn follow(client: &Client, job: JobId, interrupted: &AtomicBool) -> Result<F
     Ok(flow)
 }
 
-/// What the steps' shepherds have left in the cache, if this user can read it from here.
+/// Prints the notices that the steps' shepherds left in the cache, if this user can read it from
+/// here.
 fn print_notices(client: &Client, flow: &Flow) -> Result<()> {
     let spec = client.job(flow.id.first.into()).wait()?.spec;
     let files = spec.as_ref().and_then(|spec| spec.options.files());
@@ -86,10 +89,11 @@ fn print_notices(client: &Client, flow: &Flow) -> Result<()> {
     Ok(())
 }
 
-/// Returns how many steps had not ended.
+/// Cancels the run's steps, and returns how many had not ended.
 pub fn cancel(client: &Client, flow: &Flow) -> Result<u64> {
     let live = flow.steps.iter().filter(|step| !step.state.has_ended());
-    // Last first, so that none starts, or is put down to a dependency, while the others are stopped.
+    // The last step goes first, so that no step starts, or ends for a failed dependency, while the
+    // others are being cancelled.
     let live: Vec<JobRef> = live.rev().map(JobInfo::reference).collect();
     let mut affected = 0;
     for some in live.chunks(JOBS_PER_LIST) {
@@ -206,7 +210,7 @@ impl<'a> Follower<'a> {
     fn draw(&mut self) -> Result<()> {
         const NAMED: usize = 8;
         let is_stalled = self.running.is_empty() && self.idle_since.elapsed() > EXPLAIN_AFTER;
-        // The first that is left waits for no other step.
+        // The first unfinished step waits for no other step, so its reason is the run's.
         if let Some(&first) = self.unfinished.first().filter(|_| is_stalled) {
             let (state, why) = self.client.why(self.flow.steps[first].id.into()).wait()?;
             let text = format!("step {} is waiting: {}", self.name(first), why.reason.text);

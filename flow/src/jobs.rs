@@ -12,7 +12,8 @@ use crate::step::Step;
 use crate::workflow::Workflow;
 
 pub fn graph(workflow: &Workflow, plan: &Plan, keep_going: bool) -> Result<Graph, Invalid> {
-    // What is to go once these steps are done, with the step that made it.
+    // The intermediate outputs to remove, and the step that made them, by the set of steps that
+    // read them.
     let mut spent = BTreeMap::<Vec<usize>, (usize, Vec<FlowOutput>)>::new();
     for (origin, readers) in &plan.intermediates {
         let mut readers = readers.clone();
@@ -50,7 +51,8 @@ pub fn graph(workflow: &Workflow, plan: &Plan, keep_going: bool) -> Result<Graph
     Ok(graph)
 }
 
-/// A job that only drops files. Several steps read them, and any of those may be the last.
+/// A job that only removes intermediate outputs. It is needed when several steps read them, since
+/// any of those may end last.
 fn sweeper(workflow: &Workflow, maker: &Step, spent: Vec<FlowOutput>) -> Result<JobSpec, Invalid> {
     let (cache, identity) = (workflow.cache.clone(), digest_of(&(&workflow.folder.path, &spent)));
     let files = Files { cache, identity, spent, reuse: Reuse::Never, ..Files::default() };

@@ -1,8 +1,8 @@
 //! `xcectl flow`: workflows that rerun only what has changed.
 //!
-//! A [`file`] is [`expand`]ed into a [`workflow`]. The [`plan`] compares that with the cache, and
-//! what is left becomes a graph of [`jobs`], which the controller drives. This process can then
-//! [`follow`] the run, or leave.
+//! A [`file`] is [`expand`]ed into a [`workflow`]. The [`plan`] compares the workflow with the
+//! cache, and the steps that are left become a [`job_graph`], which the controller drives. This
+//! process can then [`follow`] the run, or leave.
 
 mod dot;
 mod expand;

@@ -13,7 +13,7 @@ use xce_model::{Invalid, invalid};
 /// The cache's default folder, beside the workflow file.
 pub const CACHE_NAME: &str = ".xce-cache";
 
-/// As in a shell.
+/// Globs match as they do in a shell.
 const MATCHING: MatchOptions = MatchOptions {
     case_sensitive: true,
     require_literal_separator: true,
@@ -23,11 +23,12 @@ const WILDCARDS: [char; 3] = ['*', '?', '['];
 
 /// The workflow's folder.
 pub struct Folder {
-    /// Absolute, and without links.
+    /// The folder's absolute path, with links resolved.
     pub path: String,
-    /// What is below a path, to a depth. The flag says that the name is really UTF-8.
+    /// The names found below a path, by that path and the depth searched. A name's flag says
+    /// whether it is valid UTF-8.
     listings: HashMap<(String, usize), BTreeMap<String, bool>>,
-    /// Absolute paths, with their links followed.
+    /// A memo of absolute paths and what they resolve to.
     followed: RefCell<HashMap<String, String>>,
 }
 
@@ -46,7 +47,7 @@ impl Folder {
         Path::new(&self.path).join(path)
     }
 
-    /// Without `.`, `..` or doubled slashes.
+    /// The absolute form of a path, without `.`, `..` or doubled slashes.
     pub fn absolute(&self, path: &str) -> String {
         let mut parts = Vec::new();
         let base = if path.starts_with('/') { "" } else { &self.path };
@@ -60,7 +61,7 @@ impl Folder {
         format!("/{}", parts.join("/"))
     }
 
-    /// Relative if it is within the folder, and otherwise absolute.
+    /// The one spelling of a path: relative if it is within the folder, and otherwise absolute.
     pub fn normal(&self, path: &str) -> String {
         let absolute = self.absolute(path);
         match Path::new(&absolute).strip_prefix(&self.path).ok().and_then(Path::to_str) {
@@ -79,13 +80,14 @@ impl Folder {
         }
     }
 
-    /// The absolute paths that an output goes by: as it is written, and its place.
+    /// The absolute paths that an output goes by: as it is written, and with its folders' links
+    /// resolved.
     pub fn spellings(&self, path: &str) -> [String; 2] {
         [self.absolute(path), self.place(path)]
     }
 
-    /// The absolute paths that reading a path depends on: as it is written, its place, and what
-    /// that leads to if it is a link.
+    /// The absolute paths that reading a path depends on: as it is written, with its folders' links
+    /// resolved, and what that leads to if it is a link.
     pub fn reach(&self, path: &str) -> impl Iterator<Item = String> {
         let place = self.place(path);
         let target = Path::new(&place).is_symlink().then(|| self.follow(&place));

@@ -10,9 +10,9 @@ use xce_model::{Invalid, invalid};
 #[derive(Default, Clone, Copy)]
 pub struct Values<'a> {
     pub item: Option<&'a str>,
-    /// The item is the path of a file.
+    /// Whether the item is the path of a file.
     pub is_path: bool,
-    /// Only commands know these.
+    /// The step's inputs and outputs, which only a command can refer to.
     pub files: Option<[&'a [&'a str]; 2]>,
 }
 
@@ -20,12 +20,12 @@ enum Piece<'a> {
     Text(&'a str),
     /// Words, and whether they are paths.
     Words(Vec<&'a str>, bool),
-    /// In braces, and not ours.
+    /// A word in braces that is no placeholder.
     Unknown(&'a str),
 }
 
 impl<'a> Values<'a> {
-    /// `None` for a name that is no placeholder.
+    /// What a placeholder stands for, or `None` if the name is no placeholder.
     fn look_up(&self, name: &str) -> Option<Result<Piece<'a>, Invalid>> {
         let item = || self.item.ok_or_else(|| invalid!("{{{name}}} needs `each`"));
         let stem = |item: &'a str| std::path::Path::new(item).file_stem()?.to_str();
@@ -38,7 +38,8 @@ impl<'a> Values<'a> {
         })
     }
 
-    /// `${item}` is the shell's, and `{{item}}` stands for the text `{item}`.
+    /// Splits a template at its placeholders. `${item}` is left to the shell, and `{{item}}` stands
+    /// for the text `{item}`.
     fn split(&self, template: &'a str) -> Result<Vec<Piece<'a>>, Invalid> {
         let (mut pieces, mut done) = (Vec::new(), 0);
         for (open, _) in template.match_indices('{') {
@@ -63,7 +64,7 @@ impl<'a> Values<'a> {
         Ok(pieces)
     }
 
-    /// For an option's value. `escape` is applied to what is put in.
+    /// Fills in an option's value. `escape` is applied to each value that is put in.
     pub fn text(
         &self,
         template: &'a str,
@@ -76,7 +77,7 @@ impl<'a> Values<'a> {
         Ok(self.split(template)?.into_iter().map(text).collect())
     }
 
-    /// In a path, other words in braces can only be mistakes.
+    /// Fills in a path, in which any other word in braces can only be a mistake.
     pub fn path(
         &self,
         template: &'a str,
@@ -91,10 +92,10 @@ impl<'a> Values<'a> {
         self.text(template, escape)
     }
 
-    /// Each value stays one word, inside quotes or out.
+    /// Fills in a shell command. Each value stays one word, inside quotes or out.
     ///
-    /// One with any character that a shell might act on is assigned to a variable in front of the
-    /// command. So the shell never parses it, even where [`Quoting`] misreads the command.
+    /// A value with any character that a shell might act on is assigned to a variable in front of
+    /// the command. So the shell never parses it, even where [`Quoting`] misreads the command.
     pub fn command(&self, template: &'a str) -> Result<String, Invalid> {
         let (mut assignments, mut command, mut variables) = (String::new(), String::new(), 0);
         let mut quoting = Quoting::default();
@@ -137,7 +138,7 @@ impl<'a> Values<'a> {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Context {
-    /// Also within `(...)` and `$(...)`.
+    /// Outside all quotes, which includes the inside of `(...)` and `$(...)`.
     Bare,
     Backticks,
     Single,
@@ -204,7 +205,8 @@ impl Quoting {
                 (_, '<') if last == Some('<') => {
                     let rest = text[offset + 1..].trim_start_matches(['-', ' ', '\'', '"', '\\']);
                     let word = rest.split(|it: char| !it.is_alphanumeric() && it != '_').next();
-                    // A number is the right side of a shift.
+                    // A number after `<<` is the right side of a shift, and starts no
+                    // here-document.
                     self.delimiter =
                         word.filter(|word| word.starts_with(char::is_alphabetic)).map(Into::into);
                 }

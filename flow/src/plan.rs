@@ -1,7 +1,7 @@
 //! Working out which steps have to run, and why.
 //!
-//! A step is judged here if all that comes before it is up to date. Any other is submitted, and
-//! its shepherd looks in the cache again once its inputs exist.
+//! A step is decided here only if all the steps before it are up to date. Any other step is
+//! submitted, and its shepherd looks in the cache again once its inputs exist.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -16,10 +16,11 @@ use crate::workflow::Workflow;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Verdict {
     UpToDate,
-    /// Up to date once this output, and perhaps others, has been copied from the cache.
+    /// The step is up to date once outputs have been copied from the cache. The text names the
+    /// first.
     Restore(String),
     Run(String),
-    /// It runs unless its inputs turn out as they were.
+    /// The step is submitted, and runs unless its inputs turn out as they were.
     Check(String),
 }
 
@@ -42,11 +43,11 @@ impl Verdict {
 pub struct Wishes<'a> {
     pub force: &'a [String],
     pub drop_intermediates: bool,
-    /// Otherwise outputs are restored and dropped as the plan is made.
+    /// Changes no file. Without this, outputs are restored and dropped as the plan is made.
     pub dry_run: bool,
 }
 
-/// Each list is by the steps' positions in the workflow.
+/// What to do with each step. The lists are indexed by the steps' positions in the workflow.
 pub struct Plan {
     pub verdicts: Vec<Verdict>,
     pub files: Vec<Files>,
@@ -60,7 +61,8 @@ struct Planner<'a> {
     surveyor: Surveyor<'a>,
     dry_run: bool,
     verdicts: Vec<Verdict>,
-    /// What each path holds or, if it has been dropped or is yet to be restored, would hold.
+    /// The digest of what each path holds, or would hold if it has been dropped or is yet to be
+    /// restored.
     digests: HashMap<&'a str, Digest>,
     dropped: BTreeSet<Origin>,
 }
@@ -223,7 +225,8 @@ impl<'a> Planner<'a> {
         verdict
     }
 
-    /// If another run has the output, a shepherd will wait for it instead.
+    /// Returns whether the output was restored. It is not if another run has claimed it, and the
+    /// step's shepherd then waits for that run.
     fn restore(&mut self, files: &Files, output: &FlowOutput, content: &Content) -> bool {
         if self.dry_run {
             return self.store.can_restore(content);
@@ -235,8 +238,8 @@ impl<'a> Planner<'a> {
         is_restored
     }
 
-    /// A step that is submitted needs its inputs on disk. Making one again may change it, so all
-    /// that follows its maker has to be looked at too.
+    /// Reruns the makers of dropped outputs that a submitted step reads. A remade output may
+    /// differ, so every step after its maker is submitted too.
     fn remake_dropped(&mut self) {
         let (steps, dependants) = (&self.workflow.steps, self.workflow.dependants());
         let mut unvisited: Vec<_> =
@@ -299,7 +302,8 @@ fn files_of(workflow: &Workflow, step: &Step) -> Files {
         }
         _ => None,
     });
-    // Without outputs its work is all side effects, which no other step's can stand in for.
+    // A step without outputs works only by side effects, so no other step's result can stand in for
+    // it.
     let owner = step.outputs.is_empty().then_some(identity);
     let action =
         (&job.command, &job.script, options.function(), options.input(), options.pre_exec());

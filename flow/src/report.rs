@@ -28,7 +28,7 @@ impl Times {
     fn of(step: &JobInfo, summary: &Summary, now: Duration) -> Self {
         let since = |time: Timestamp| time.since(summary.flow.submitted_at());
         let (started, ended) = (step.started_at.map(since), step.ended_at.map(since));
-        // One that was cancelled before its turn was never ready.
+        // A step that was cancelled before its turn was never ready.
         let ready =
             summary.flow.ready_at(step).map(since).filter(|&at| ended.is_none_or(|end| at <= end));
         Self { ready: ready.map(|at| at.min(started.unwrap_or(at))), started, ended, now }
@@ -199,7 +199,7 @@ fn tick_step(whole: Duration) -> Duration {
     steps.find(|&step| step * 8 >= whole).unwrap_or(whole)
 }
 
-/// To about three digits.
+/// Formats a duration to about three digits.
 fn short(time: Duration) -> String {
     match time.as_secs_f64() {
         0.0 => "0s".into(),
@@ -211,7 +211,7 @@ fn short(time: Duration) -> String {
     }
 }
 
-/// Safe between tags, and in an attribute.
+/// Escapes text for use between HTML tags or in an attribute.
 fn text(bytes: impl AsRef<[u8]>) -> String {
     printable(bytes)
         .replace('&', "&amp;")

@@ -8,28 +8,28 @@ use xce_model::text::suggestion;
 use crate::file::Located;
 
 pub struct Step {
-    /// Such as `count`, or `count[a.txt]` for one of a fan-out.
+    /// The step's name, such as `count`, or `count[a.txt]` for one step of a fan-out.
     pub name: String,
     /// The `name` of its `[[step]]`.
     pub family: Located,
     pub job: JobSpec,
-    /// The declared ones, and then its library or its image.
+    /// The declared inputs, followed by the step's library or image.
     pub inputs: Vec<Input>,
     pub declared_inputs: usize,
     pub outputs: Vec<FlowOutput>,
     pub after: Vec<Located>,
     pub is_cached: bool,
-    /// The steps that come before it, for any reason.
+    /// The positions of the steps that this one waits for, for any reason.
     pub needs: Vec<usize>,
 }
 
 pub struct Input {
     pub path: Located,
-    /// The output that it is, if it is one exactly.
+    /// The step's output that has exactly this path, if there is one.
     pub origin: Option<Origin>,
 }
 
-/// One step's output, by positions.
+/// One output of one step, by their positions.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Origin {
     pub step: usize,

@@ -42,7 +42,7 @@ impl Fate {
 
 /// A run, and the steps that were left out of it.
 pub struct Summary {
-    /// It has no steps if there was nothing to run.
+    /// The submitted run, which has no steps if there was nothing to run.
     pub flow: Flow,
     pub up_to_date: usize,
     pub restored: usize,
@@ -59,14 +59,14 @@ impl Summary {
         self.flow.steps.iter().filter(|step| Fate::of(step) == fate).count()
     }
 
-    /// Those that occur, by name.
+    /// The number of steps in each status that occurs, with the status's name.
     pub fn counts(&self) -> impl Iterator<Item = (usize, &'static str)> {
         let submitted = Fate::ALL.map(|fate| (self.count(fate), fate.name()));
         let left_out = [(self.restored, "restored"), (self.up_to_date, "up to date")];
         submitted.into_iter().chain(left_out).filter(|(count, _)| *count > 0)
     }
 
-    /// To its end, or to now.
+    /// The time from the run's submission to its end, or to now.
     pub fn length(&self) -> Duration {
         self.flow.ended_at().unwrap_or_else(Timestamp::now).since(self.flow.submitted_at())
     }

@@ -19,16 +19,17 @@ pub struct Workflow {
     pub source: Source,
     pub name: String,
     pub folder: Folder,
-    /// An absolute path.
+    /// The cache's absolute path.
     pub cache: String,
-    /// In the file's order.
+    /// The steps, in the file's order.
     pub steps: Vec<Step>,
     /// Positions in `steps`, each after all that it needs.
     pub order: Vec<usize>,
 }
 
 impl Workflow {
-    /// Everything that is wrong in the file is found here, except for inputs that do not exist.
+    /// Reads and checks a workflow. Every mistake in the file is found here, except for inputs that
+    /// do not exist.
     pub fn load(file: &Path, cache: Option<&Path>) -> Result<Self, Invalid> {
         let source = Source::read(file)?;
         let (document, mut folder) = (source.parse()?, Folder::of(file)?);
@@ -50,7 +51,7 @@ impl Workflow {
         self.source.error(at, format_args!("step {}: {message}", step.name))
     }
 
-    /// For each step, those that need it.
+    /// For each step, the positions of the steps that need it.
     pub fn dependants(&self) -> Vec<Vec<usize>> {
         let mut dependants = vec![Vec::new(); self.steps.len()];
         for (position, step) in self.steps.iter().enumerate() {
@@ -101,7 +102,8 @@ impl Workflow {
             for Input { path, .. } in &step.inputs {
                 let exact = outputs.get(&self.folder.absolute(&path.text)).copied();
                 origins.push(exact);
-                // An output overlaps no other, and is about to be made anew.
+                // An input that is exactly an output needs no search: outputs never overlap, and
+                // whatever is at that path now will be replaced.
                 let reach = Vec::from_iter(
                     exact.is_none().then(|| self.folder.reach(&path.text)).into_iter().flatten(),
                 );
@@ -136,7 +138,8 @@ impl Workflow {
         Ok(())
     }
 
-    /// As near to the file's order as the dependencies allow, since older jobs start first.
+    /// Sorts the steps topologically, as near to the file's order as the dependencies allow, since
+    /// older jobs start first.
     fn sort(&self) -> Result<Vec<usize>, Invalid> {
         let dependants = self.dependants();
         let mut unmet: Vec<_> = self.steps.iter().map(|step| step.needs.len()).collect();
@@ -156,7 +159,8 @@ impl Workflow {
         }
     }
 
-    /// Every step that is stuck needs another that is, so following them comes round.
+    /// Describes a cycle. Every unsorted step needs another unsorted step, so following those needs
+    /// must come round.
     fn cycle(&self, stuck: usize, unmet: &[usize]) -> Invalid {
         const NAMED: usize = 12;
         let next = |&step: &usize| self.steps[step].needs.iter().copied().find(|&it| unmet[it] > 0);
@@ -174,7 +178,7 @@ impl Workflow {
     }
 }
 
-/// `--cache`, or the file's `cache`, or the default; as an absolute path.
+/// The cache's absolute path: `--cache`, or else the file's `cache`, or else the default.
 pub fn locate_cache(
     given: Option<&Path>,
     document: &Document,

@@ -9,7 +9,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use crate::{Error, Result};
 
 /// Lets one thread wait for several [`crate::Pending`] answers, or for answers and other
-/// descriptors. Clear it first and look at the answers afterwards, so that none is missed.
+/// descriptors. Clear the waker first and look at the answers afterwards, so that none is missed.
 #[derive(Debug, Clone)]
 pub struct Bell(Arc<OwnedFd>);
 
@@ -21,16 +21,16 @@ impl Bell {
     }
 
     pub fn ring(&self) {
-        // It fails only if the counter is full, and then it is ringing already.
+        // The write fails only if the counter is full, and then the descriptor is readable already.
         let _ = rustix::io::write(self, &1u64.to_ne_bytes());
     }
 
     pub fn clear(&self) {
-        // It fails only if it is silent already.
+        // The read fails only if the waker is clear already.
         let _ = rustix::io::read(self, &mut [0; 8]);
     }
 
-    /// Returns when it rings, when the time is up, or when a signal is handled.
+    /// Blocks until the waker is woken, the time is up, or a signal is handled.
     pub fn wait(&self, timeout: Option<Duration>) {
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         let _ = rustix::event::poll(&mut [PollFd::new(self, PollFlags::IN)], timeout.as_ref());

@@ -13,7 +13,7 @@ use crate::{Pending, Result};
 
 #[derive(Debug, Clone, Default)]
 pub struct Settings {
-    /// By default `XCE_ACCESS`, then the user's file, then the system's.
+    /// The access file. By default it is `XCE_ACCESS`, then the user's file, then the system's.
     pub access: Option<PathBuf>,
     /// How long a request may go without a controller. By default 30 seconds once there has been
     /// a connection or when several controllers are known, and otherwise no time at all.
@@ -39,7 +39,7 @@ impl Client {
         Self { thread: self.thread.clone(), token: Some(token) }
     }
 
-    /// Who the controller takes this client for. It is answered once there has been a connection.
+    /// Who the controller takes this client for. The answer comes once there has been a connection.
     pub fn greeting(&self) -> Pending<Greeting> {
         self.request(Request::Hello(Hello::new(None)), expecting!(Reply::Hello(said) => said))
     }

@@ -13,7 +13,7 @@ use crate::pending::expecting;
 use crate::{Client, Error, Pending, Result};
 
 impl Client {
-    /// All hosts, by name. It blocks, as they may take several pages.
+    /// All hosts, by name. The call blocks, as the hosts may take several pages.
     pub fn hosts(&self) -> Result<Vec<HostInfo>> {
         let mut hosts = Vec::<HostInfo>::new();
         loop {
@@ -70,12 +70,12 @@ impl Client {
         self.command(Request::Update(Update::Resource { name, host_group, count }))
     }
 
-    /// The text of a new access file.
+    /// Issues a credential, and gives the text of its access file.
     pub fn issue_access(&self, request: Access) -> Pending<String> {
         self.request(Request::Access(request), expecting!(Reply::AccessFile(text) => text))
     }
 
-    /// It also closes the connections that the credentials have open.
+    /// Revokes credentials, and closes the connections that they have open.
     pub fn revoke(&self, revocation: xce_model::users::Revocation) -> Pending<()> {
         self.command(Request::Access(Access::Revoke(revocation)))
     }
@@ -84,7 +84,7 @@ impl Client {
         self.command(Request::ControllerControl(control))
     }
 
-    /// Writes a backup, which holds the cluster's keys and its jobs' environments. It blocks.
+    /// Writes a backup, which holds the cluster's keys and its jobs' environments. The call blocks.
     pub fn backup(&self, file: &mut impl Write) -> Result<u64> {
         let mut offset = 0;
         loop {

@@ -5,7 +5,8 @@ use xce_model::fault::{Fault, FaultKind};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// The text may quote users' bytes, so show it through [`xce_model::text::printable`].
+/// The failure of a request. Its text may quote users' bytes, so show it through
+/// [`xce_model::text::printable`].
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     /// The request is wrong in itself, and was not sent.

@@ -12,7 +12,7 @@ use crate::{Bell, Client, Pending, Result};
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct EventPage {
     pub events: Vec<Event>,
-    /// Go on after this number.
+    /// The number after which the next page starts.
     pub cursor: u64,
     /// The number of the newest event that exists.
     pub newest: u64,
@@ -53,7 +53,7 @@ pub struct Events {
 }
 
 impl Events {
-    /// Never blocks.
+    /// The next event, if one has arrived. It never blocks.
     pub fn try_next(&mut self) -> Result<Option<Event>> {
         while self.ready.is_empty() {
             self.bell.clear();

@@ -18,9 +18,10 @@ use crate::{Client, Pending, Result};
 #[derive(Debug, Clone, Default)]
 pub struct Graph {
     pub name: BString,
-    /// Otherwise the first failure cancels every step that has not started.
+    /// Whether other steps go on after a failure. If not, the first failure cancels every step that
+    /// has not started.
     pub keep_going: bool,
-    /// Each with the positions of the earlier ones that must be done first.
+    /// The steps, each with the positions of the earlier steps that must be done first.
     pub steps: Vec<(JobSpec, Vec<u32>)>,
 }
 
@@ -29,12 +30,12 @@ pub struct Graph {
 pub struct Flow {
     pub id: FlowId,
     pub name: BString,
-    /// By position. Each comes after those that it waits for.
+    /// The steps by position. Each step comes after those that it waits for.
     pub steps: Vec<JobInfo>,
 }
 
 impl Client {
-    /// All of the steps are accepted, or none. The first one's id is the run's.
+    /// Submits all of the steps or none. The first step's id is the run's id.
     pub fn submit_graph(&self, Graph { name, keep_going, steps }: Graph) -> Pending<Submitted> {
         let as_step = |(mut job, after): (JobSpec, _)| {
             let step =
@@ -71,7 +72,7 @@ impl Flow {
         self.steps.first().map(|step| step.submitted_at).unwrap_or_default()
     }
 
-    /// Once every step has ended.
+    /// When the last step ended, or `None` while any step has not.
     pub fn ended_at(&self) -> Option<Timestamp> {
         self.steps.iter().try_fold(self.submitted_at(), |last, step| Some(last.max(step.ended_at?)))
     }

@@ -21,7 +21,8 @@ impl Client {
         self.query(Query::HostShare, expecting!(Reply::HostShare(rows) => rows))
     }
 
-    /// What a running job has used so far. In a parallel job it is one member's: by default the first's.
+    /// What a running job has used so far. In a parallel job the figures are one member's, by
+    /// default the first's.
     pub fn reading(&self, job: JobRef, member: Option<u32>) -> Pending<LiveUsage> {
         self.query(
             Query::LiveUsage { job, member },
@@ -29,7 +30,7 @@ impl Client {
         )
     }
 
-    /// What was used in a period. It blocks, as that may take many pages.
+    /// What was used in a period. The call blocks, as the answer may take many pages.
     pub fn usage(
         &self,
         since: Timestamp,
@@ -49,7 +50,8 @@ impl Client {
         }
     }
 
-    /// With no `name` it is this client's own, with its rights.
+    /// Issues a bearer token. Without a `name`, the token is for this client's own user and has its
+    /// rights.
     pub fn issue_token(
         &self,
         name: Option<String>,
@@ -70,7 +72,7 @@ impl Client {
         self.query(Query::Apiservers, expecting!(Reply::Apiservers(urls) => urls))
     }
 
-    /// Tells each leader of an API server. It is answered only if it fails.
+    /// Announces an API server to each leader in turn. The request is answered only if it fails.
     pub fn serve_api(&self, url: String) -> Pending<()> {
         self.request(Request::Join(Join::Apiserver { url }), |_| None)
     }

@@ -19,7 +19,7 @@ use crate::io::UNASSIGNED_KEY;
 use crate::pending::expecting;
 use crate::{Client, Pending, Result};
 
-/// A page may be short or empty and still not be the last.
+/// One page of a listing. A page may be short or empty and still not be the last.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct JobPage {
     pub rows: Vec<JobInfo>,
@@ -73,20 +73,21 @@ impl Client {
         )
     }
 
-    /// Answered once the job has ended.
+    /// Waits for a job to end, and gives its final row.
     pub fn ended(&self, job: JobRef) -> Pending<JobInfo> {
         self.query(Query::Wait(job), expecting!(Reply::Ended(info) => *info))
     }
 
-    /// The last look of a wait whose time is up, so that even the shortest wait finds a job that
-    /// ended long ago. An absent controller delays it by a second at most.
+    /// Gives the job if it has ended, without waiting for that. A wait whose time is up calls this,
+    /// so that even the shortest wait finds a job that ended long ago. An absent controller delays
+    /// it by a second at most.
     pub fn ended_already(&self, job: JobRef) -> Result<Option<JobInfo>> {
         let detail = self.job(job).wait_timeout(Duration::from_secs(1)).transpose()?;
         Ok(detail.map(|detail| detail.info).filter(|info| info.state.has_ended()))
     }
 
-    /// Judges each job by itself. Unless `only_states` is empty, it leaves alone the elements that
-    /// are in none of them.
+    /// Applies a verb to each job separately, so some may be refused. Unless `only_states` is
+    /// empty, elements in other states are left alone.
     pub fn control(
         &self,
         verb: JobVerb,
@@ -103,7 +104,7 @@ impl Client {
         self.request(Request::JobControl(control), expecting!(Reply::Controlled(done) => done))
     }
 
-    /// Like [`Self::control`] for one job, whose refusal is then the error. It blocks.
+    /// Like [`Self::control`] for one job, whose refusal is then the error. The call blocks.
     pub(crate) fn control_job(&self, job: JobRef, verb: JobVerb) -> Result<()> {
         match self.control(verb, vec![job], Vec::new()).wait()?.refused.pop() {
             Some((_, fault)) => Err(fault.into()),
@@ -123,7 +124,8 @@ impl Client {
         self.send_control(JobControl { key, verb, jobs, only_states })
     }
 
-    /// For an attached job. Answered once the job has taken it, or has ended.
+    /// Sends input to an attached job. The answer comes once the job has taken the input, or has
+    /// ended.
     pub fn input(&self, job: JobId, data: InputData) -> Pending<()> {
         self.command(Request::Input(Input { job, data }))
     }
@@ -166,7 +168,8 @@ pub fn calling_job() -> Result<JobRef, Invalid> {
     }
 }
 
-/// Fetches each page when it is asked for. It yields no empty page, and ends after an error.
+/// The pages of a listing, each fetched when it is asked for. The iterator yields no empty page,
+/// and ends after an error.
 pub struct JobPages {
     client: Client,
     filter: Filter,

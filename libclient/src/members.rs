@@ -14,7 +14,8 @@ impl Client {
         self.query(Query::Members { job, since }, expecting!(Reply::Members(roster) => roster))
     }
 
-    /// Returns once the leavers have been told. Newcomers start as there is room.
+    /// Resizes an elastic job, and returns once the members that must leave have been told. New
+    /// members start as there is room.
     pub fn resize(&self, job: JobRef, resize: Resize) -> Result<()> {
         self.control_job(job, JobVerb::Resize(resize))
     }

@@ -28,7 +28,8 @@ pub const HOST_AWAY_PAUSE: Duration = Duration::from_millis(250);
 #[derive(Debug, Clone)]
 pub struct OutputPosition {
     next: ReadOutput,
-    /// Each attempt has a spool of its own, whereas all append to one file.
+    /// Whether the output is a spool. Each attempt has a spool of its own, whereas all attempts
+    /// append to one file.
     is_spool: bool,
 }
 
@@ -147,7 +148,8 @@ pub struct Log {
 }
 
 impl Log {
-    /// Makes it the log of one member of an elastic job's latest attempt, which ends with that member.
+    /// Switches to the log of one member of an elastic job's latest attempt, which ends with that
+    /// member.
     pub fn of_member(mut self, job: &JobDetail, member: &MemberInfo) -> Self {
         (self.position.next.attempt, self.position.next.member) =
             (Some(job.info.attempt), Some(member.id));
@@ -160,7 +162,8 @@ impl Log {
         self
     }
 
-    /// For reading it through its worker only, and never from this machine's disk.
+    /// The log's position, for a caller that must read through the worker and never from this
+    /// machine's disk.
     pub fn into_position(self) -> OutputPosition {
         self.position
     }
@@ -228,8 +231,9 @@ pub fn member_output(job: &JobDetail, member: &MemberInfo) -> Option<[Destinatio
     Some(paths.streams_of(member.writer()))
 }
 
-/// The path is the job's choice. It may name a pipe or a device that would never end, or for an
-/// administrator to print, a file that the job's owner could not read.
+/// Opens a job's output on this machine. The path is the job's choice, so it may name a pipe or a
+/// device that would never end, or a file that the job's owner could not read but an administrator
+/// would print. Both are refused.
 fn open_plain_file(path: &[u8], owner: &str) -> io::Result<File> {
     let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
     let file = File::from(rustix::fs::open(OsStr::from_bytes(path), flags, Mode::empty())?);

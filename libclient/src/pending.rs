@@ -19,7 +19,7 @@ use crate::{Bell, Error, Result};
 pub struct Pending<T> {
     slot: Arc<Slot>,
     extract: fn(Reply) -> Option<T>,
-    /// Where to withdraw it, until the answer is taken.
+    /// Where to withdraw the request, until its answer is taken.
     open: Option<(Arc<Mailbox>, Ticket)>,
 }
 
@@ -69,7 +69,7 @@ impl<T> Pending<T> {
         self
     }
 
-    /// Makes the answer's arrival ring `bell`, at once if it is here already.
+    /// Makes the answer's arrival wake `waker`, at once if the answer is here already.
     pub fn ringing(self, bell: &Bell) -> Self {
         let mut contents = self.slot.lock();
         match contents.answer {
@@ -88,7 +88,8 @@ impl<T> Pending<T> {
         }
     }
 
-    /// `None` if the time ran out, and then the request stays open. The answer is given only once.
+    /// Waits for the answer, which is given only once. Returns `None` if the time ran out, and the
+    /// request then stays open.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Option<Result<T>> {
         let is_empty = |contents: &mut Contents| contents.answer.is_none();
         let waited = self.slot.filled.wait_timeout_while(self.slot.lock(), timeout, is_empty);

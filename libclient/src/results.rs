@@ -15,7 +15,8 @@ impl Client {
     }
 }
 
-/// Fetches each page when it is asked for. It yields no empty page, and ends after an error.
+/// The pages of a job's results, each fetched when it is asked for. The iterator yields no empty
+/// page, and ends after an error.
 pub struct ResultPages {
     client: Client,
     job: JobRef,

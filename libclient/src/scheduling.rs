@@ -12,13 +12,13 @@ use xce_protocol::message::{Join, Query, Reply, Request};
 use crate::pending::expecting;
 use crate::{Client, Error, Pending, Result};
 
-/// How often a standby asks whether the place has fallen free.
+/// How often a standby scheduler asks whether the one in charge has left.
 const STANDBY_PAUSE: Duration = Duration::from_millis(250);
 
 /// What [`SchedulerRole::next`] brings.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Feed {
-    /// This scheduler has just taken charge. Start from a blank state: these are the whole of it.
+    /// This scheduler has just taken charge, and these changes build the whole state from nothing.
     Whole(Vec<Change>),
     /// All that has changed, up to and including the effects of the last dispatch. It is empty if
     /// the time ran out.
@@ -27,7 +27,7 @@ pub enum Feed {
     Standby(Fault),
 }
 
-/// A scheduler's side of the conversation. It is in charge for as long as the connection lasts.
+/// An external scheduler's session. The scheduler is in charge for as long as the connection lasts.
 ///
 /// A client sends heartbeats only while a request is open, and no request outlives a call here. So
 /// a scheduler that waits for changes stays in charge, and one that hangs is replaced.
@@ -39,7 +39,8 @@ pub struct SchedulerRole {
 }
 
 impl Client {
-    /// The first [`SchedulerRole::next`] joins. A name in the access file wins over this one.
+    /// Prepares a scheduler's session, which the first [`SchedulerRole::next`] joins. A name in the
+    /// access file wins over this one.
     pub fn scheduler(&self, name: impl Into<String>) -> SchedulerRole {
         SchedulerRole { client: self.clone(), name: name.into(), in_step: false }
     }
@@ -47,7 +48,8 @@ impl Client {
 
 impl SchedulerRole {
     /// Waits for changes, and joins first if this scheduler is not in charge. `timeout` bounds the
-    /// wait for a change, and not that for an absent controller. It can go on after an error.
+    /// wait for a change, and not that for an absent controller. It may be called again after an
+    /// error.
     pub fn next(&mut self, timeout: Option<Duration>) -> Result<Feed> {
         let was_in_step = std::mem::take(&mut self.in_step);
         let feed = match was_in_step.then(|| self.changes(timeout)) {
@@ -95,9 +97,9 @@ impl SchedulerRole {
         self.client.query(Query::Changes { wait }, extract)
     }
 
-    /// Returns the decisions that were refused, by position. It blocks, since the feed has their
-    /// effects only once they are answered. A `Conflict` error means that this scheduler is no
-    /// longer in charge.
+    /// Sends decisions, and returns those that were refused, by position. The call blocks, since
+    /// updates show the decisions' effects only once they are answered. A `Conflict` error means
+    /// that this scheduler is no longer in charge.
     pub fn dispatch(&mut self, decisions: &[Decision]) -> Result<Vec<(usize, Fault)>> {
         let (mut refused, mut sent) = (Vec::new(), 0);
         while sent < decisions.len() {
@@ -110,7 +112,8 @@ impl SchedulerRole {
         Ok(refused)
     }
 
-    /// These are shown in place of the built-in reasons, for as long as this scheduler is in charge.
+    /// Sets reasons that are shown in place of the built-in ones, for as long as this scheduler is
+    /// in charge.
     pub fn set_reasons(&self, reasons: Vec<(JobId, Explanation)>) -> Pending<()> {
         self.client.command(Request::SetPReason(reasons))
     }
@@ -120,7 +123,8 @@ impl SchedulerRole {
     }
 }
 
-/// As many of the decisions as one request may carry, and at least one. There must be one.
+/// As many of the decisions as one request may carry, and at least one. `decisions` must not be
+/// empty.
 fn first_batch(decisions: &[Decision]) -> &[Decision] {
     let mut elements = 0;
     let fitting = decisions.iter().take_while(|decision| {

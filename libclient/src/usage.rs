@@ -70,7 +70,8 @@ impl FromStr for Past {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct UsageRow {
-    /// By [`Dimension`]. `None` if it was not asked for, or there is none.
+    /// The row's name in each [`Dimension`], or `None` if it has none or that dimension was not
+    /// asked for.
     pub names: [Option<BString>; 4],
     pub spent: UsageTotals,
 }
@@ -128,8 +129,8 @@ impl ToJson for UsageRow {
 }
 
 impl Client {
-    /// The rows with the most CPU hours come first. With no dimension they are by user. A user who
-    /// is in several groups counts in each. It blocks.
+    /// Sums up usage by these dimensions, or by user if there are none. The rows with the most CPU
+    /// hours come first, and a user who is in several groups counts in each. The call blocks.
     pub fn usage_by(
         &self,
         by: &[Dimension],

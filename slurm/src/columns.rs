@@ -6,20 +6,20 @@ use xce_model::text::printable;
 const WIDEST: usize = 4096;
 
 pub struct Field<R> {
-    /// With blanks between them.
+    /// The field's names, with blanks between them.
     pub names: &'static str,
     pub letter: char,
     pub heading: &'static str,
-    /// Where a list of names gives it none.
+    /// The width that the field has when a format names it without one.
     pub width: isize,
     pub value: fn(&R) -> String,
 }
 
 pub struct Column<'a, R> {
-    /// Text that comes before it.
+    /// The text that comes before the column.
     pub prefix: String,
     pub field: &'a Field<R>,
-    /// It is cut or padded to this, unless that is 0.
+    /// The width that a value is cut or padded to, or 0 for none.
     pub width: usize,
     pub is_right_aligned: bool,
 }
@@ -53,7 +53,7 @@ pub fn lettered<R>(fields: &[Field<R>], letter: char) -> Result<&Field<R>> {
 }
 
 impl<'a, R> Format<'a, R> {
-    /// Such as `%.18i %9P|%j`.
+    /// Parses a format of letters, such as `%.18i %9P|%j`.
     pub fn of_letters(fields: &'a [Field<R>], mut text: &str) -> Result<Self> {
         let (mut columns, mut prefix) = (Vec::new(), String::new());
         while let Some((before, after)) = text.split_once('%') {
@@ -77,7 +77,8 @@ impl<'a, R> Format<'a, R> {
         Ok(Self { columns, suffix: prefix + text })
     }
 
-    /// Such as `JobID:.10,Name:20|`, where what follows a width comes after the field.
+    /// Parses a format of names, such as `JobID:.10,Name:20|`. Text after a width is printed after
+    /// the field.
     pub fn of_names(fields: &'a [Field<R>], text: &str) -> Result<Self> {
         let (mut columns, mut suffix) = (Vec::new(), "");
         for item in text.split(',').filter(|item| !item.is_empty()) {
@@ -91,7 +92,8 @@ impl<'a, R> Format<'a, R> {
         Ok(Self { columns, suffix: suffix.into() })
     }
 
-    /// `cell` gives each column's text, in which control characters are made harmless.
+    /// One line of the table. `cell` gives each column's text, in which control characters are then
+    /// made harmless.
     pub fn line(&self, cell: impl Fn(&Column<R>) -> String) -> String {
         let fit = |column: &Column<R>| {
             let (text, width) = (printable(cell(column)), column.width);

@@ -1,4 +1,4 @@
-//! What can be shown of a job.
+//! The fields of a job that `squeue`, `sacct` and `scontrol` can show.
 
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ macro_rules! fields {
     };
 }
 
-/// For `squeue`: the names of `--Format`, and the letters of `--format`.
+/// The fields of `squeue`, by their names in `--Format` and their letters in `--format`.
 #[rustfmt::skip]
 pub fn queue_fields<'a>() -> Vec<Field<Row<'a>>> {
     fields! {
@@ -74,7 +74,7 @@ pub fn queue_fields<'a>() -> Vec<Field<Row<'a>>> {
     }
 }
 
-/// For `sacct`. A negative width aligns to the left.
+/// The fields of `sacct`. A negative width aligns to the left.
 #[rustfmt::skip]
 pub fn account_fields<'a>() -> Vec<Field<Row<'a>>> {
     fields! {
@@ -115,7 +115,7 @@ pub fn account_fields<'a>() -> Vec<Field<Row<'a>>> {
     }
 }
 
-/// For `scontrol show job`, whose lines they are.
+/// The lines of `scontrol show job`.
 #[rustfmt::skip]
 pub fn description(row: &Row) -> Vec<String> {
     let job = &row.job;
@@ -145,7 +145,7 @@ fn raw(row: &Row) -> String {
     raw_id(if row.elements.is_some() { JobRef::from(row.job.id) } else { row.job.reference() })
 }
 
-/// Only words that Slurm has, since some programs refuse any other.
+/// The nearest of Slurm's reasons. No other word is used, since some programs refuse unknown ones.
 fn reason(row: &Row) -> &'static str {
     match (row.job.state, row.code()) {
         (JobState::Held, _) => "JobHeldUser",
@@ -176,7 +176,7 @@ fn hosts(row: &Row) -> String {
     if row.is_waiting() { String::new() } else { hostlist::compress(&row.job.hosts) }
 }
 
-/// Those of `--nodelist`, or of `--exclude`.
+/// The hosts of `--nodelist`, or with `negated` those of `--exclude`.
 fn named_hosts(row: &Row, negated: bool) -> String {
     let mut all = row.spec().into_iter().flat_map(|spec| spec.options.requirements());
     let named = all.find(|it| it.label == Requirement::HOST_LABEL && it.negated == negated);
@@ -184,7 +184,7 @@ fn named_hosts(row: &Row, negated: bool) -> String {
 }
 
 fn layout(row: &Row) -> Option<Layout> {
-    // One CPU is one task, which saves asking.
+    // A job with one CPU has one task, so its details need not be fetched.
     Layout::of(&Some(row).filter(|row| row.job.cpus > 1)?.spec()?.options).ok()?
 }
 

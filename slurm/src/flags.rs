@@ -11,8 +11,8 @@ use clap::{Arg, ArgAction, Command, value_parser};
 use xce_model::Invalid;
 use xce_protocol::message::RELEASE;
 
-/// Options are separated by blanks. Each is its long names, with `|` between them; then `/` and its
-/// letter, if it has one; and then `=` if it takes a value, or `?` if it may.
+/// A program's options, separated by blanks. Each is its long names, with `|` between them; then
+/// `/` and its letter, if it has one; and then `=` if it takes a value, or `?` if it may.
 pub struct Syntax {
     pub program: &'static str,
     pub options: &'static [&'static str],
@@ -20,7 +20,8 @@ pub struct Syntax {
     pub takes_command: bool,
 }
 
-/// By first long name. An option without a value has an empty one.
+/// A parsed command line. The values are kept by each option's first long name, and an option that
+/// takes no value has an empty one.
 #[derive(Default)]
 pub struct Flags {
     values: BTreeMap<&'static str, Vec<BString>>,
@@ -94,7 +95,7 @@ impl Flags {
         self.values.contains_key(name)
     }
 
-    /// The last value that it was given.
+    /// The last value that the option was given.
     pub fn bytes(&self, name: &str) -> Option<&BString> {
         self.values.get(name)?.last()
     }
@@ -103,7 +104,7 @@ impl Flags {
         self.bytes(name).map(|value| value.to_str_lossy().trim().into())
     }
 
-    /// Errors start with the option's name.
+    /// Parses the option's last value. An error starts with the option's name.
     pub fn read<T>(
         &self,
         name: &str,
@@ -114,7 +115,7 @@ impl Flags {
             .transpose()
     }
 
-    /// All that it was given, split at commas.
+    /// All of the option's values, split at commas.
     pub fn list(&self, name: &str) -> Vec<String> {
         let values = self.values.get(name).into_iter().flatten();
         let items = values.flat_map(|value| split_list(&value.to_str_lossy()));
@@ -134,14 +135,14 @@ impl Flags {
         self.values.remove(name);
     }
 
-    /// The later options take the place of these.
+    /// Replaces these options with those that `later` also has, and takes its operands.
     pub fn overrule(&mut self, later: Self) {
         self.values.extend(later.values);
         self.operands = later.operands;
     }
 }
 
-/// At the commas that are outside brackets.
+/// Splits a list at the commas that are outside brackets, and drops empty items.
 pub fn split_list(text: &str) -> Vec<String> {
     let mut is_inside = false;
     let is_separator = |character| {

@@ -20,7 +20,7 @@ pub fn expand(list: &str) -> Result<Vec<String>, Invalid> {
 
 fn expand_item(item: &str, most: usize) -> Option<Vec<String>> {
     let (mut names, mut rest) = (vec![String::new()], item);
-    // Of the longest name so far, which is known before the names are made.
+    // The length of the longest name so far, which is known before the names are made.
     let mut length = 0;
     while let Some((text, bracketed)) = rest.split_once('[') {
         let (ranges, after) = bracketed.split_once(']').filter(|_| !text.contains(']'))?;
@@ -59,7 +59,7 @@ pub fn sort(hosts: &mut [String]) {
     hosts.sort_by_cached_key(|name| (split(name).0.to_owned(), split(name).1.parse::<u32>().ok()));
 }
 
-/// It keeps their order.
+/// Writes hosts as a list with ranges, keeping their order.
 pub fn compress<S: AsRef<str>>(hosts: &[S]) -> String {
     let names: Vec<_> = hosts.iter().map(|name| split(name.as_ref())).collect();
     let families =

@@ -22,13 +22,14 @@ use xceclient::calling_job;
 
 use crate::{client, hostlist, own_path, pattern, say, srun, values};
 
-/// The first words of `xcectl`'s hidden commands. Queued jobs hold them, so they cannot change.
+/// The first words of `xcectl`'s hidden commands. Queued jobs' scripts contain them, so they cannot
+/// change.
 pub const SCRIPT: &str = "slurm-script";
 pub const TASK: &str = "slurm-task";
 pub const ALLOCATED: &str = "slurm-allocated";
 const RING: &str = "slurm-alarm";
 
-/// The variables by which they get their orders.
+/// The variables through which the hidden commands get their settings.
 pub const STREAMS: [&str; 3] = ["XCE_SLURM_STDIN", "XCE_SLURM_STDOUT", "XCE_SLURM_STDERR"];
 pub const APPEND: &str = "XCE_SLURM_APPEND";
 pub const ALARM: &str = "XCE_SLURM_SIGNAL";
@@ -61,7 +62,7 @@ fn script(interpreter: &[u8], words: &[OsString]) -> Outcome {
     Launch::of_job()?.become_program(&words)
 }
 
-/// The variables to add to this process's own.
+/// Slurm's variables, to be added to this process's own for the user's program.
 #[derive(Default)]
 pub struct Launch(pub BTreeMap<String, OsString>);
 
@@ -78,7 +79,8 @@ impl Launch {
             .map(|value| value.into_vec().into())
     }
 
-    /// Also sets the alarm, if the job has asked for one.
+    /// The variables of a whole job. Also starts the process that sends `--signal`, if the job
+    /// asked for one.
     fn of_job() -> Result<Self> {
         let (mut launch, job) = (Self::default(), calling_job()?);
         let host = variable(xce::HOST).unwrap_or_default();
@@ -129,7 +131,7 @@ impl Launch {
         Ok(launch)
     }
 
-    /// As a task of a set, or as the only task of its job.
+    /// Runs the program as one task of a step, or as the only task of its job.
     pub fn task(mut self, words: &[OsString]) -> Outcome {
         for (theirs, ours, default) in [
             (&["SLURM_PROCID"][..], xce::RANK, "0"),
@@ -146,7 +148,7 @@ impl Launch {
             self.set(&["SLURM_STEP_NODELIST"], variable(xce::HOST).unwrap_or_default());
         }
         if let Some(seconds) = variable(STEP_SECONDS).and_then(|seconds| seconds.parse().ok()) {
-            // SAFETY: it only sets this process's timer, which outlasts the `exec`.
+            // SAFETY: `alarm` only sets this process's timer, which outlasts the `exec`.
             unsafe { libc::alarm(seconds) };
         }
         self.become_program(words)
@@ -162,7 +164,8 @@ impl Launch {
             }
             path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
             let file = OpenOptions::new().create(true).append(true).open(path)?;
-            // Others may be writing to it, unless its name is this process's alone.
+            // The file may be truncated only if its name is this process's alone, since others may
+            // be writing to it.
             let has = |letters| {
                 pattern.find_iter("%").any(|at| {
                     pattern[at + 1..].trim_start_with(|c| c.is_ascii_digit()).find_byteset(letters)
@@ -182,10 +185,11 @@ impl Launch {
         open().map(Some).with_context(|| format!("cannot open {}", path.display()))
     }
 
-    /// Returns only if it could not.
+    /// Replaces this process with the program. Returns only if the program could not be started.
     pub fn become_program(self, words: &[OsString]) -> Outcome {
         let (program, arguments) = words.split_first().context("no command was given")?;
-        // In place, so that a failure to start is written there too.
+        // This process's own streams are redirected, so that a failure to start is written there
+        // too.
         self.open(1)?.map_or(Ok(()), rustix::stdio::dup2_stdout)?;
         self.open(2)?.map_or(Ok(()), rustix::stdio::dup2_stderr)?;
         self.open(0)?.map_or(Ok(()), rustix::stdio::dup2_stdin)?;
@@ -199,7 +203,7 @@ impl Launch {
     }
 }
 
-/// `--signal=[B:]SIG[@SECONDS]`.
+/// The value of `--signal=[B:]SIG[@SECONDS]`: a signal to send shortly before the time limit.
 pub struct Alarm {
     is_for_script: bool,
     signal: Signal,
@@ -220,7 +224,8 @@ impl std::str::FromStr for Alarm {
     }
 }
 
-/// Sleeps beside the script until its time limit is near. It ends with the job.
+/// Sleeps beside the script until the time limit is near, and then has the signal sent. This
+/// process ends with the job.
 fn ring(alarm: &OsStr) -> Outcome {
     let (Alarm { is_for_script, signal, before }, began) =
         (alarm.to_string_lossy().parse()?, Instant::now());

@@ -30,7 +30,8 @@ use xce_cli::{Outcome, examples, status};
 use xce_model::text::printable;
 use xceclient::{Client, Settings};
 
-/// Programs compare this with the releases in which Slurm gained features.
+/// The release that `--version` reports. Programs compare it with the releases in which Slurm
+/// gained features.
 const SLURM_RELEASE: &str = "22.05.8";
 
 type Program = fn(&[OsString]) -> Outcome;
@@ -45,7 +46,8 @@ const PROGRAMS: [(&str, Program); 7] = [
     ("srun", srun::main),
 ];
 
-/// The exit status, if this process is a look-alike or one of their helpers inside a job.
+/// Runs the look-alike, or the helper inside a job, that this process was started as. Returns
+/// `None` if it is neither.
 pub fn run_if_called(words: &[OsString]) -> Option<u8> {
     let (path, arguments) = words.split_first()?;
     let called = Path::new(path).file_name()?;
@@ -74,7 +76,7 @@ fn client() -> xceclient::Result<Client> {
     Client::new(Settings::default())
 }
 
-/// Jobs run it again on their hosts, to get Slurm's variables.
+/// This program's path. Jobs run the program again on their hosts, to get Slurm's variables.
 fn own_path() -> anyhow::Result<PathBuf> {
     std::env::current_exe().context("cannot find this program's own path")
 }

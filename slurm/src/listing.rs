@@ -36,7 +36,7 @@ pub struct Row<'a> {
     pub job: JobInfo,
     pub elements: Option<IndexSet>,
     client: &'a Client,
-    /// Fetched only for the fields that need it.
+    /// The job's details, which are fetched only for the fields that need them.
     detail: OnceCell<Option<JobDetail>>,
 }
 
@@ -50,12 +50,12 @@ impl Row<'_> {
         why.wait().ok()?.1.expected_start
     }
 
-    /// Only the owner and administrators have it.
+    /// The job's request, which only its owner and administrators may see.
     pub fn spec(&self) -> Option<&JobSpec> {
         self.detail()?.spec.as_ref()
     }
 
-    /// As in `12_[4-9%2]`, without the brackets.
+    /// The row's indexes and throttle, as they stand between the brackets of `12_[4-9%2]`.
     pub fn indexes(&self) -> Option<String> {
         let Some(elements) = &self.elements else {
             return self.job.index.map(|index| index.to_string());
@@ -76,7 +76,7 @@ impl Row<'_> {
         self.job.reason.as_ref().map_or("", |reason| &reason.code)
     }
 
-    /// Its name and its code.
+    /// Slurm's name for the row's state, and its short code.
     pub fn state(&self) -> (&'static str, &'static str) {
         STATES[match (self.job.state, self.code()) {
             (JobState::Pending | JobState::Held, _) => 0,
@@ -107,7 +107,7 @@ pub struct Selection {
     pub queues: Option<Vec<String>>,
     pub accounts: Option<Vec<String>>,
     pub hosts: Option<Vec<String>>,
-    /// By Slurm's names.
+    /// The states, by Slurm's names.
     pub states: Option<Vec<&'static str>>,
     pub includes_history: bool,
 }
@@ -128,7 +128,7 @@ fn state_named(text: &str) -> Result<&'static str, Invalid> {
 }
 
 impl Selection {
-    /// From the options that the commands name alike.
+    /// Reads the filters, which all of the commands name alike.
     pub fn from(flags: &Flags, client: &Client) -> Result<Self> {
         let is_any = |states: &Vec<String>| states.iter().any(|it| it.eq_ignore_ascii_case("all"));
         let states = flags.filter("states").filter(|states| !is_any(states));
@@ -219,7 +219,7 @@ impl Selection {
 }
 
 fn add<'a>(rows: &mut Vec<Row<'a>>, mut row: Row<'a>, joins_elements: bool) {
-    // One that has run before has a story of its own.
+    // An element that has run before keeps a row of its own, since its times and reason differ.
     let index =
         row.job.index.filter(|_| joins_elements && row.is_waiting() && row.job.attempt == 0);
     let Some(index) = index else { return rows.push(row) };

@@ -5,7 +5,8 @@ use bstr::{BString, ByteSlice};
 /// What `%a` gives outside an array.
 const NO_INDEX: &str = "4294967294";
 
-/// `value` gives what a letter stands for. A number before the letter pads numbers with zeros.
+/// Replaces each `%` and its letter with what `value` gives for the letter and a width. The width
+/// is the number before the letter, to which numbers are padded with zeros.
 fn fill(pattern: &[u8], value: impl Fn(u8, usize) -> Option<BString>) -> Option<BString> {
     let (mut path, mut rest) = (BString::default(), pattern);
     while let Some((text, after)) = rest.split_once_str("%") {
@@ -18,9 +19,9 @@ fn fill(pattern: &[u8], value: impl Fn(u8, usize) -> Option<BString>) -> Option<
     Some(path)
 }
 
-/// The same in XCE's own terms, if it has them.
+/// Translates a pattern into XCE's own syntax, if that can express it.
 pub fn translate(pattern: &[u8], is_array: bool) -> Option<BString> {
-    // To XCE that name would mean no file.
+    // To XCE the name `none` would mean no file.
     let is_reserved = pattern.eq_ignore_ascii_case(b"none");
     fill(pattern, |letter, width| match letter {
         _ if width > 0 => None,
@@ -33,7 +34,7 @@ pub fn translate(pattern: &[u8], is_array: bool) -> Option<BString> {
     .filter(|_| !is_reserved)
 }
 
-/// `variable` gives the job's or the task's variables.
+/// The path that a pattern stands for. `variable` gives the job's or the task's variables.
 pub fn expand(pattern: &[u8], variable: impl Fn(&str) -> Option<BString>) -> BString {
     let or = |name, default: &str| variable(name).unwrap_or_else(|| default.into());
     let (id, step) = (or("SLURM_JOB_ID", ""), variable("SLURM_STEP_ID"));

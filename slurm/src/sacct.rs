@@ -75,7 +75,7 @@ pub fn main(words: &[OsString]) -> Outcome {
     Ok(status::SUCCESS)
 }
 
-/// What is cut short ends in a plus.
+/// Cuts a value to the width, and marks a cut value with a plus, as Slurm does.
 fn marked(text: String, width: usize) -> String {
     let text = printable(text);
     match width > 0 && text.chars().count() > width {

@@ -54,7 +54,8 @@ pub fn main(words: &[OsString]) -> Outcome {
     request.consult(&client)?;
     let arguments = flags.operands.iter().skip(1).map(|word| word.as_bytes());
     let script = Script { text: through_helper(&script)?, options: request.options };
-    // Scripts find their own folder in what `scontrol show job` says of this.
+    // The name is made absolute, because scripts find their own folder from it in `scontrol show
+    // job`.
     let name = if flags.operands.is_empty() { name } else { std::path::absolute(name)?.into() };
     let job = JobSpec::script(script, [name.as_bytes()].into_iter().chain(arguments))?;
     if flags.has("test-only") {
@@ -85,7 +86,7 @@ pub fn main(words: &[OsString]) -> Outcome {
     Ok(code.unwrap_or(status::of(ended.state == JobState::Done)))
 }
 
-/// Its name, and its text with Unix line ends.
+/// Returns the script's name, and its text with Unix line ends.
 fn read_script(given: &Flags) -> Result<(OsString, BString)> {
     let (name, script) = match (given.bytes("wrap"), given.operands.first()) {
         (Some(_), Some(_)) => bail!("--wrap cannot go with a script"),
@@ -167,7 +168,8 @@ fn add_array(flags: &Flags, request: &mut Request) -> Result<()> {
     Ok(())
 }
 
-/// XCE opens the files where it can, so that `xcectl logs` finds them.
+/// Sets the job's output files. The worker opens them where it can, so that `xcectl logs` finds
+/// them. Otherwise the helper inside the job does.
 fn add_streams(flags: &Flags, request: &mut Request) -> Result<()> {
     let is_array = flags.has("array");
     let default = BString::from(if is_array { "slurm-%A_%a.out" } else { "slurm-%j.out" });

@@ -24,7 +24,7 @@ const SYNTAX: Syntax = Syntax {
 };
 const FILTERS: [&str; 7] = ["user", "me", "name", "partition", "account", "nodelist", "states"];
 
-/// Returns the jobs that it could not act on.
+/// Applies a verb to the jobs, and returns those that it could not act on.
 pub fn control(client: &Client, verb: &JobVerb, jobs: &[JobRef]) -> Result<Vec<(JobRef, Fault)>> {
     let mut refused = Vec::new();
     for some in jobs.chunks(JOBS_PER_LIST) {

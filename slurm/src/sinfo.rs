@@ -58,7 +58,7 @@ pub fn present_hosts(client: &Client) -> Result<Vec<HostInfo>> {
     Ok(client.hosts()?.into_iter().filter(|host| host.state != HostState::Gone).collect())
 }
 
-/// Its short name, and its long one.
+/// Slurm's short and long names for the host's state.
 pub fn node_state(host: &HostInfo) -> (&'static str, &'static str) {
     match (host.state, host.cpus_used) {
         (HostState::Unavail | HostState::Gone, _) => ("down*", "down*"),
@@ -101,7 +101,8 @@ impl Partition {
         self.hosts.first().map_or("n/a".into(), value)
     }
 
-    /// Allocated, idle, other and total, of `amounts`: what a host uses and has.
+    /// The allocated, idle, other and total amounts. `amounts` gives what one host uses and what it
+    /// has.
     fn tally(&self, amounts: impl Fn(&HostInfo) -> (u32, u32)) -> [u32; 4] {
         let mut tally = [0; 4];
         for host in &self.hosts {

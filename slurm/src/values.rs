@@ -17,7 +17,7 @@ pub fn count(text: &str) -> Result<u32, Invalid> {
     text.parse().ok().filter(|&count| count > 0).ok_or_else(|| invalid!("{text:?} is not a count"))
 }
 
-/// Rounded up to minutes. `None` is unlimited.
+/// Parses a time limit, rounded up to minutes. `None` is unlimited.
 pub fn time_limit(text: &str) -> Result<Option<Duration>, Invalid> {
     if ["infinite", "unlimited", "-1"].contains(&&*text.to_ascii_lowercase()) {
         return Ok(None);
@@ -40,7 +40,8 @@ pub fn time_limit(text: &str) -> Result<Option<Duration>, Invalid> {
     Ok((seconds > 0).then(|| Duration::from_secs(seconds.div_ceil(60) * 60)))
 }
 
-/// `[[D-]HH:]MM:SS`, as `squeue` has it. With `is_padded`, the hours are always there.
+/// Formats a duration as `[[D-]HH:]MM:SS`, as `squeue` does. With `is_padded`, the hours are always
+/// there.
 pub fn show_duration(duration: Duration, is_padded: bool) -> String {
     let total = duration.as_secs();
     let (days, hours, minutes, seconds) =
@@ -53,7 +54,7 @@ pub fn show_duration(duration: Duration, is_padded: bool) -> String {
     }
 }
 
-/// In MiB, rounded up, which is also the unit of a bare number.
+/// Parses a size into MiB, rounded up. A bare number is in MiB too.
 pub fn mebibytes(text: &str) -> Result<u64, Invalid> {
     let is_bare = text.bytes().all(|byte| byte.is_ascii_digit());
     let size = if is_bare { format!("{text}M").parse::<Size>() } else { text.parse() };
@@ -69,7 +70,8 @@ pub fn show_size(size: Size) -> String {
     }
 }
 
-/// A time of day alone is the next such time if `is_ahead`, and otherwise today's.
+/// Parses a point in time. A time of day alone is the next such time if `is_ahead`, and otherwise
+/// today's.
 pub fn moment(text: &str, is_ahead: bool) -> Result<When, Invalid> {
     let (now, lower) = (Zoned::now(), text.to_ascii_lowercase());
     let parse = || {
@@ -130,7 +132,7 @@ pub fn raw_id(job: JobRef) -> String {
     job.index.map_or(job.job.to_string(), |index| format!("{}{index:010}", job.job))
 }
 
-/// `12`, `12_3`, `12_[4-9]` or a [`raw_id`].
+/// Parses `12`, `12_3`, `12_[4-9]` or a [`raw_id`].
 pub fn job_ids(text: &str) -> Result<Vec<JobRef>, Invalid> {
     let parse = || {
         let Some((job, elements)) = text.split_once('_') else {

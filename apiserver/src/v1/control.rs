@@ -74,7 +74,8 @@ async fn apply(verb: Result<JobVerb, Problem>, call: Call) -> Answer {
     }
     let pending = match call.text(IDEMPOTENCY_KEY) {
         Some(key) => {
-            // With the request in it, a key that is used for another cannot get this one's answer.
+            // The request is hashed with the key, so that a key reused for another request cannot
+            // get this one's answer.
             let hash = digest(&SHA256, &codec::encode(&(key, &verb, &jobs, &only_states)));
             let key = hash.as_ref().iter().fold(0, |key: u128, &byte| key << 8 | u128::from(byte));
             call.client.control_once(key, verb, jobs, only_states)

@@ -19,7 +19,7 @@ use crate::response::json;
 use crate::route::{Gives, Route, schema_of};
 
 const DEFAULT_LIMIT: u32 = 100;
-/// A page that few jobs match is sent short after this long.
+/// How long to search for matching jobs before a short page is sent.
 const SEARCH_PATIENCE: Duration = Duration::from_secs(1);
 
 pub fn routes() -> Vec<Route> {

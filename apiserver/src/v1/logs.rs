@@ -1,5 +1,5 @@
-//! A job's output. It comes through the job's worker only: a file that this process could read
-//! itself might be one that the user cannot.
+//! A job's output. The bytes come only through the job's worker, because a file that this process
+//! could read itself might be one that the user cannot.
 
 use axum::http::Method;
 use axum::response::IntoResponse;
@@ -57,7 +57,8 @@ async fn logs(call: Call) -> Answer {
     if let Some(tail) = call.number::<u64>("tail") {
         offset = offset.max(length(client, &file).await?.saturating_sub(tail));
     }
-    // A first look, while a failure can still be a status. A file that has shrunk is read anew.
+    // The first read is made before the response starts, while a failure can still be a status. A
+    // file that has shrunk is read from its start.
     let offset = client.read_output(&file.at(offset, false)).await?.map_or(0, |found| found.offset);
     let body = stream::of_bytes(client, |sink| {
         copy(client.clone(), id, file.at(offset, follow), follow, sink)
@@ -65,7 +66,8 @@ async fn logs(call: Call) -> Answer {
     Ok(([("xce-offset", offset.to_string())], body).into_response())
 }
 
-/// Finds a file's end in a few reads, as one from beyond the end is answered from the start.
+/// Finds a file's length by bisection, which works because a read from beyond the end is answered
+/// from the start.
 async fn length(client: &Client, file: &OutputPosition) -> Result<u64, Problem> {
     let (mut least, mut beyond, mut guess) = (0, None, 0);
     loop {

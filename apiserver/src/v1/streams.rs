@@ -62,7 +62,7 @@ async fn events(call: Call) -> Answer {
     );
     let (server, client) = (call.server, call.client.clone());
     Ok(stream::of_events(&call.client, |sink| async move {
-        // As after a backup has been restored.
+        // A cursor can be ahead of the newest event after a backup has been restored.
         if cursor > newest {
             sink.send(events::gap(cursor, newest)).await;
         }

@@ -76,7 +76,7 @@ pub fn blame(mut problem: Problem, call: &Call) -> Problem {
     if problem.status.is_client_error() {
         problem.field = first.map(|(_, name)| name);
     }
-    // What is missing is not what the path names.
+    // A 404 would say that the path is wrong, whereas an option names something that is missing.
     if problem.field.is_some() && problem.status == StatusCode::NOT_FOUND {
         problem.status = StatusCode::UNPROCESSABLE_ENTITY;
     }
@@ -130,7 +130,7 @@ fn program(call: &Call) -> Result<JobSpec, Problem> {
     job.map_err(|why| Problem::unusable("command", why))
 }
 
-/// Like a fresh login's. Nothing comes from this process.
+/// A job's variables, which are like a fresh login's. None comes from this process.
 fn environment(user: &str, home: Option<Vec<u8>>) -> Environment {
     let fixed =
         [PATH.into(), format!("USER={user}"), format!("LOGNAME={user}")].map(String::into_bytes);

@@ -21,7 +21,7 @@ enum Phase {
     Starting(Pending<()>),
     Reading,
     Sending(InputData, Pending<()>),
-    /// With what is to be sent again afterwards.
+    /// Waiting until the time, and then sending the data again if there is any.
     Pausing(Instant, Option<InputData>),
     Over,
 }
@@ -39,7 +39,8 @@ impl<'a> Input<'a> {
         let mut input =
             Self { job, phase: Phase::Reading, bytes_read: 0, resizing: None, raw_mode: None };
         if has_pty && stdin().is_terminal() {
-            // Like all input, it is answered only once the job has started.
+            // The controller answers any input only once the job has started, so this detects the
+            // start.
             input.phase = Phase::Starting(input.request(InputData::Resize(terminal::size())));
         }
         input
@@ -78,7 +79,7 @@ impl<'a> Input<'a> {
                 Some(Err(error)) if error.is(FaultKind::HostAway) || error.is(FaultKind::Again) => {
                     Phase::Pausing(Instant::now() + HOST_AWAY_PAUSE, Some(data))
                 }
-                // If the job takes no more input, its end will say what became of it.
+                // The job takes no more input. The report of its end will say why.
                 Some(_) => Phase::Over,
             },
             Phase::Pausing(until, unsent) if until <= Instant::now() => {

@@ -1,4 +1,4 @@
-//! What signals to `run` mean for its job.
+//! Turning the signals that this process gets into actions on the attached job.
 //!
 //! The first Ctrl-C goes to the job if it runs, and cancels it if it does not. A second, SIGTERM
 //! or SIGHUP cancels it. A signal after that leaves without waiting for the end.
@@ -19,7 +19,8 @@ use xceclient::Pending;
 use super::job::Attached;
 use crate::terminal::is_ignored;
 
-/// Should it not be enough, the controller cancels the job when it finds nobody waiting.
+/// How long to wait for a last cancellation. If it does not get through, the controller cancels the
+/// job when it finds nobody waiting.
 const FAREWELL_LIMIT: Duration = Duration::from_secs(2);
 
 pub enum Notice {
@@ -55,7 +56,7 @@ impl<'a> Interrupts<'a> {
         self.cancelled_by
     }
 
-    /// Acts on what has arrived. Call it until it returns `None`.
+    /// Acts on the signals that have arrived. Call it until it returns `None`.
     pub fn advance(&mut self, has_ended: bool) -> Result<Option<Notice>> {
         let forwarded = self.forwarding.as_mut().and_then(Pending::try_take).transpose()?;
         if forwarded.is_some_and(|answer| answer.affected == 0) && self.cancelled_by.is_none() {
@@ -78,7 +79,8 @@ impl<'a> Interrupts<'a> {
         Ok(None)
     }
 
-    /// For when this process cannot go on, such as when nobody reads the output any more.
+    /// Cancels the job because this process cannot go on, such as when nobody reads its output any
+    /// more.
     pub fn cancel_and_leave(&mut self) {
         self.control(JobVerb::Cancel, Vec::new()).wait_timeout(FAREWELL_LIMIT);
     }

@@ -3,7 +3,7 @@
 use xce_model::JobId;
 use xceclient::{Bell, Client};
 
-/// The job, and the way to ask about it.
+/// The attached job, the client that asks about it, and the waker that all answers wake.
 pub struct Attached {
     pub client: Client,
     pub bell: Bell,

@@ -24,10 +24,11 @@ use self::output::Output;
 use crate::print::{self, ClosedPipe};
 use crate::{Outcome, format, replies, status, terminal};
 
-/// A job that has not started by then gets its reason shown.
+/// How long a job may wait before its reason is shown.
 const EXPLAIN_AFTER: Duration = Duration::from_millis(1500);
 
-/// Submits the job, and stays with it to its end.
+/// Submits the job, relays its input, output and signals until it ends, and returns its exit
+/// status.
 pub fn run(client: Client, mut spec: JobSpec, pty: bool) -> Outcome {
     let attach = if pty { Attach::Pty(terminal::size()) } else { Attach::Pipes };
     spec.options.set(JobOption::Attach(attach));
@@ -57,7 +58,8 @@ pub fn run(client: Client, mut spec: JobSpec, pty: bool) -> Outcome {
 }
 
 struct Session<'a> {
-    /// Open throughout, which tells the controller that this client is alive.
+    /// The wait for the job's end. It stays open throughout, which tells the controller that this
+    /// client is alive.
     end: Pending<JobInfo>,
     output: Output<'a>,
     input: Input<'a>,
@@ -87,7 +89,8 @@ impl Session<'_> {
         Ok(exit_status(ended.state, ended.exit, cancelled_by))
     }
 
-    /// Until the job has ended and its output is printed. `None` if the user would not wait.
+    /// Runs until the job has ended and its output is printed. Returns `None` if the user would not
+    /// wait.
     fn follow(&mut self, job: &Attached) -> Result<Option<JobInfo>> {
         let mut ended = None;
         loop {
@@ -134,13 +137,14 @@ impl Session<'_> {
         let always = [PollFd::new(&job.bell, PollFlags::IN), self.interrupts.interest()];
         let mut watched = Vec::from(always);
         watched.extend(self.output.interest().into_iter().chain(self.input.interest()));
-        // It fails when a signal is handled, which is a reason to look around like any other.
+        // A handled signal makes `poll` fail, which is a wake-up like any other.
         let _ = rustix::event::poll(&mut watched, timeout.as_ref());
         job.bell.clear();
     }
 }
 
-/// A local command that exits with a code, or on Ctrl-C, gets no comment either.
+/// Whether the job ended in a way that a shell would not remark on either: with an exit code, or on
+/// Ctrl-C.
 fn speaks_for_itself(job: &JobInfo) -> bool {
     let by_ctrl_c =
         job.exit.and_then(Exit::signal).is_some_and(|by| i32::from(by.0) == libc::SIGINT);

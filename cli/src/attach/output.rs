@@ -34,7 +34,8 @@ pub struct Output<'a> {
     position: OutputPosition,
     phase: Phase,
     printed: u64,
-    /// Once the job has ended: how much it wrote in all, and when that became known.
+    /// The bytes that the job wrote in all, and when that became known, which is once the job has
+    /// ended.
     total: Option<(u64, Instant)>,
 }
 
@@ -60,7 +61,8 @@ impl<'a> Output<'a> {
         !matches!(self.phase, Phase::Reading(_))
     }
 
-    /// Knowing the total spares the round trips that would find the end.
+    /// Whether all output has been printed. Comparing with the total spares the round trips that
+    /// would find the end.
     pub fn is_complete(&self) -> bool {
         match self.phase {
             Phase::Over => true,

@@ -7,9 +7,9 @@ use bstr::ByteSlice;
 /// A longer line is passed on in pieces.
 const LONGEST_LINE: usize = 64 * 1024;
 
-/// One stream of all tasks.
+/// Merges one stream, stdout or stderr, of all tasks.
 pub struct Lines {
-    /// The width of the ranks before each line, if there are any.
+    /// The width of the rank that starts each line, if lines are labelled.
     label: Option<usize>,
     is_buffered: bool,
     /// The start of each task's next line.
@@ -21,7 +21,7 @@ pub struct Lines {
 impl Lines {
     pub fn new(size: u32, label: bool, is_buffered: bool) -> Self {
         let label = label.then(|| size.saturating_sub(1).to_string().len());
-        // Alone, a task's prompts and progress bars can come as they are.
+        // A lone task is not buffered, so that its prompts and progress bars show at once.
         Self { label, is_buffered: is_buffered && size > 1, held: BTreeMap::new(), open_line: None }
     }
 

@@ -1,4 +1,5 @@
-//! Seeing tasks through: their output here, and this process's input and signals there.
+//! Running tasks inside a job, for `xcectl tasks` and `srun`: printing their output, and passing
+//! this process's input and signals on to them.
 
 mod lines;
 
@@ -29,7 +30,7 @@ const FORWARDED: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]
 /// A second Ctrl-C this soon kills the tasks.
 const INSISTENCE: Duration = Duration::from_secs(1);
 
-/// How tasks' output and fate are shown.
+/// How the tasks' output and ends are shown.
 #[derive(Default, Clone, Copy)]
 pub struct Style {
     pub label: bool,
@@ -40,20 +41,21 @@ pub struct Style {
 struct Follower {
     tasks: Tasks,
     style: Style,
-    /// By stream, as are the bytes that have yet to be printed.
+    /// This and `unprinted` have one entry for stdout and one for stderr.
     lines: [Lines; 2],
     unprinted: [Vec<u8>; 2],
     signals: SignalDelivery<UnixStream, SignalOnly>,
     interrupted_at: Option<Instant>,
     has_input: bool,
     is_stopping: bool,
-    /// Why the last task that had no result had none. Its neighbours mostly share the cause.
+    /// The last cause that was reported for a lost or unstarted task. Other tasks mostly share it,
+    /// and it is not repeated.
     last_complaint: String,
 }
 
 /// Runs the tasks, and returns their worst status.
 pub fn follow(client: &Client, job: JobRef, spec: &TaskSpec, style: Style) -> Outcome {
-    // While it waits for slots, a signal just ends this process.
+    // No handler is set yet, so a signal during the wait for slots just ends this process.
     let tasks = client.run_tasks(job, spec)?;
     let (read, write) = UnixStream::pair()?;
     let forwarded = FORWARDED.into_iter().filter(|&signal| signal != SIGHUP || !is_ignored(signal));
@@ -77,7 +79,8 @@ impl Follower {
             if let Some(status) = self.forward_signals() {
                 return Ok(status);
             }
-            // Nothing more is asked for while the last is unprinted, which holds the tasks back.
+            // No event is fetched while earlier output is unprinted, which makes the tasks wait for
+            // a slow reader.
             while self.print()? {
                 match self.tasks.poll_event()? {
                     Some(event) => self.show(event),
@@ -103,7 +106,7 @@ impl Follower {
         None
     }
 
-    /// Says whether all has been printed.
+    /// Prints what fits, and returns whether nothing is left.
     fn print(&mut self) -> Result<bool> {
         for (stream, bytes) in [Stream::Stdout, Stream::Stderr].into_iter().zip(&mut self.unprinted)
         {
@@ -128,7 +131,7 @@ impl Follower {
             TaskEvent::Started { .. } => {}
             TaskEvent::Ended { rank, exit } => {
                 self.flush(rank);
-                // A lone task's exit code speaks for itself, as a local command's does.
+                // A lone task's exit code needs no message, as it becomes this process's own.
                 let is_plain = exit.code().is_some() && self.tasks.size() == 1;
                 if verbose || !(exit == Exit::Code(0) || is_plain || self.is_stopping) {
                     self.say(rank, exit.to_string());
@@ -167,7 +170,7 @@ impl Follower {
         ));
     }
 
-    /// In order with what the tasks have written.
+    /// Queues a message behind the tasks' stderr, so that the two stay in order.
     fn note(&mut self, text: String) {
         self.unprinted[Stream::Stderr as usize]
             .extend(format!("xcectl: {}\n", printable(text)).bytes());
@@ -201,7 +204,7 @@ impl Follower {
         let timeout = Timespec::try_from(BACKGROUND_PAUSE)
             .ok()
             .filter(|_| self.has_input && is_in_background());
-        // It fails when a signal is handled, which is a reason to look around like any other.
+        // A handled signal makes `poll` fail, which is a wake-up like any other.
         let _ = rustix::event::poll(&mut watched, timeout.as_ref());
     }
 }

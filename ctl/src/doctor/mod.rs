@@ -11,7 +11,7 @@ use xce_model::json::Value;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Level {
     Ok,
-    /// It works, for now or in part.
+    /// The cluster works, but only for now or in part.
     Warning,
     Error,
 }
@@ -24,7 +24,7 @@ struct Finding {
     remedy: Option<String>,
 }
 
-/// Whatever is not in order comes with its remedy.
+/// The results of the checks. Every warning and error has a remedy.
 #[derive(Default)]
 struct Findings(Vec<Finding>);
 
@@ -44,7 +44,7 @@ impl Findings {
         self.0.push(Finding { check, level, text, remedy });
     }
 
-    /// Says that a check has passed, unless it has already said something.
+    /// Records that a check has passed, unless the check already has a finding.
     fn otherwise_ok(&mut self, check: &'static str, text: impl ToString) {
         if self.0.iter().all(|finding| finding.check != check) {
             self.ok(check, text);
@@ -52,7 +52,7 @@ impl Findings {
     }
 }
 
-/// Each step needs the one before it to have got through.
+/// Runs the checks in order, and stops at the first whose failure makes the rest impossible.
 fn examine(global: &Global, findings: &mut Findings) -> Option<()> {
     let (access, tls) = file::examine(global.access.as_deref(), findings)?;
     controllers::examine(&access, &tls, findings)?;

@@ -20,9 +20,10 @@ use xceclient::{Client, Error, Feed, Result, SchedulerRole, Settings};
 
 use self::reasons::Reasons;
 
-/// How long a controller may be away before the log says so. The search for it never ends.
+/// How long a controller may be away before the log says so. The scheduler keeps trying after that.
 const ABSENCE_WORTH_A_LINE: Duration = Duration::from_secs(10);
-/// A refusal nearly always comes with the change that caused it. This is for one that does not.
+/// How long to wait after a refused decision. The change that caused the refusal nearly always
+/// arrives at once, and ends the wait.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(100);
 
 const EPILOGUE: &str = "\
@@ -45,7 +46,7 @@ struct Flags {
     name: Option<String>,
 }
 
-/// For the man page and the completions.
+/// The command line's definition, from which the man page and the completions are made.
 pub fn command() -> clap::Command {
     <Flags as clap::CommandFactory>::command()
 }
@@ -107,7 +108,7 @@ fn follow(role: &mut SchedulerRole, mut feed: Feed, log: &mut Log) -> Result<()>
     }
 }
 
-/// What is known in one unbroken spell in charge.
+/// The scheduler's state during one unbroken period in charge.
 #[derive(Default)]
 struct Tenure {
     scheduler: Scheduler,
@@ -136,7 +137,7 @@ impl Tenure {
         match role.dispatch(&decisions) {
             Ok(refused) if refused.is_empty() => return Ok(Some(Duration::ZERO)),
             Ok(_) => {}
-            // If it has lost charge, the feed says so next.
+            // If this scheduler has lost charge, the next update says so.
             Err(error) if error.is(FaultKind::Conflict) || is_passing(&error) => {}
             Err(error) => return Err(error),
         }
@@ -151,7 +152,7 @@ struct Log {
 }
 
 impl Log {
-    /// For a condition that lasts, which is written once.
+    /// Writes a line unless it repeats the last, so that a lasting condition is reported once.
     fn say(&mut self, text: String) {
         if text != self.last {
             self.write(text);

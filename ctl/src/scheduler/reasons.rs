@@ -1,4 +1,5 @@
-//! Telling the controller why the oldest jobs wait. For the others it works that out by itself.
+//! Telling the controller why the oldest jobs wait. The controller works out the other jobs'
+//! reasons by itself.
 //!
 //! Placing jobs comes first, so this runs in short slices between looks at the feed, and never
 //! waits for an answer.
@@ -20,11 +21,11 @@ const SLICE: Duration = Duration::from_micros(200);
 pub struct Reasons {
     demands: BTreeMap<DemandId, Demand>,
     published: BTreeMap<JobId, Explanation>,
-    /// What is left of the review in progress.
+    /// The jobs that the review in progress has yet to look at.
     unreviewed: BTreeSet<JobId>,
     last_review: Option<Instant>,
     changed_since_review: bool,
-    /// Dropping one of these could withdraw it.
+    /// Requests that are kept until they are answered, because dropping one could withdraw it.
     unanswered: Vec<Pending<()>>,
 }
 
@@ -40,7 +41,8 @@ impl Reasons {
 
     /// Does one slice of the work. Returns when to do the next, if nothing changes before then.
     pub fn publish(&mut self, scheduler: &Scheduler, role: &SchedulerRole) -> Option<Duration> {
-        // A failure means that charge is lost, and these reasons with it.
+        // Errors are ignored: one means that this scheduler has lost charge, and its reasons no
+        // longer count.
         self.unanswered.retain_mut(|request| request.try_take().is_none());
         if self.unreviewed.is_empty() && self.next_review()?.is_zero() {
             self.begin_review();
@@ -69,7 +71,8 @@ impl Reasons {
         self.changed_since_review.then(|| REVIEW_INTERVAL.saturating_sub(since_last))
     }
 
-    /// Those already published are kept true, and the oldest others fill what room is left.
+    /// Picks the jobs to review: all whose reasons are published, and the oldest others that there
+    /// is room for.
     fn begin_review(&mut self) {
         (self.last_review, self.changed_since_review) = (Some(Instant::now()), false);
         let oldest = self.demands.keys().take(DEMANDS_EXPLAINED).map(|id| id.job);
@@ -79,7 +82,8 @@ impl Reasons {
         self.unreviewed = self.published.keys().copied().chain(new.take(room)).collect();
     }
 
-    /// A reason covers a whole job, so one whose elements differ in shape gets none.
+    /// The job's demand, if it has exactly one. A reason covers a whole job, so a job whose
+    /// elements differ in shape gets none.
     fn only_demand(&self, job: JobId) -> Option<&Demand> {
         let variants = DemandId { job, variant: 0 }..=DemandId { job, variant: u32::MAX };
         let mut demands = self.demands.range(variants).map(|(_, demand)| demand);

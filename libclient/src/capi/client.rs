@@ -16,7 +16,7 @@ pub(super) fn client_of(client: Option<&xce_client>) -> Outcome<&Client> {
     required(client, "client").map(|client| &client.0)
 }
 
-/// Negative means none.
+/// Converts a timeout from C, where a negative number means none.
 pub(super) fn milliseconds(timeout_ms: c_int) -> Option<Duration> {
     timeout_ms.try_into().ok().map(Duration::from_millis)
 }

@@ -13,11 +13,11 @@ use super::pointers::{LazyJson, Out, c_index, c_pointer, c_string, required};
 use super::status::{guard, guard_free, xce_status};
 use crate::Events;
 
-/// As the place to start: only the events that happen after the call.
+/// For xce_events_open(): only the events that happen after the call.
 pub const XCE_EVENTS_FROM_NOW: i64 = -1;
 
-/// The cluster's events, in order. It goes on across a controller's restart. A reader that falls
-/// behind what the controller keeps sees a gap in the sequence numbers.
+/// A stream of the cluster's events, in order, which goes on across a controller's restart. A
+/// reader that falls behind what the controller keeps sees a gap in the sequence numbers.
 pub struct xce_events(Events);
 
 /// One thing that happened. Each element of an array starts and ends with an event of its own, and
@@ -80,33 +80,33 @@ pub extern "C" fn xce_events_free(events: Option<Box<xce_events>>) {
     guard_free(events);
 }
 
-/// Its number, from 1, which a later xce_events_open() can go on after.
+/// The event's number, from 1, which a later xce_events_open() can go on after.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_event_sequence(event: Option<&xce_event>) -> u64 {
     event.map_or(0, |held| held.event.sequence)
 }
 
-/// When it happened, in microseconds since the Unix epoch.
+/// When the event happened, in microseconds since the Unix epoch.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_event_time(event: Option<&xce_event>) -> u64 {
     event.map_or(0, |held| held.event.at.0)
 }
 
-/// For a job: "submitted", "started", "ended", "requeued", "held", "released", "suspended",
-/// "resumed", "updated", "resized" or "checkpointed". Otherwise "host", "queue", "configured",
-/// "administered" or "leader". More may be added.
+/// The kind of event. For a job: "submitted", "started", "ended", "requeued", "held", "released",
+/// "suspended", "resumed", "updated", "resized" or "checkpointed". Otherwise "host", "queue",
+/// "configured", "administered" or "leader". More may be added.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_event_kind(event: Option<&xce_event>) -> *const c_char {
     c_pointer(event.map(|held| &held.kind))
 }
 
-/// The id of the job that it is about, or 0.
+/// The id of the job that the event is about, or 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_event_job_id(event: Option<&xce_event>) -> u64 {
     event.and_then(|held| held.event.kind.job()).map_or(0, |job| job.job.0)
 }
 
-/// The index of the element that it is about, or XCE_WHOLE_JOB.
+/// The index of the element that the event is about, or XCE_WHOLE_JOB.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_event_job_index(event: Option<&xce_event>) -> i64 {
     c_index(event.and_then(|held| held.event.kind.job()?.index))
@@ -132,7 +132,7 @@ pub extern "C" fn xce_event_exit_code(event: Option<&xce_event>) -> c_int {
     }
 }
 
-/// All of its fields, as `xcectl events --json` prints them.
+/// All of the event's fields, as `xcectl events --json` prints them.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_event_json(event: Option<&xce_event>) -> *const c_char {
     c_pointer(event.map(|held| held.json.of(&held.event)))

@@ -12,12 +12,12 @@ use super::spec::{spec_of, xce_job_spec};
 use super::status::{guard, guard_free, guard_new, xce_status};
 use crate::Graph;
 
-/// After a failure, the steps that do not depend on it go on. Otherwise all that have not started
-/// are cancelled.
+/// For xce_graph_submit(): after a failure, the steps that do not depend on the failed one go on.
+/// Without this flag, all steps that have not started are cancelled.
 pub const XCE_GRAPH_KEEP_GOING: c_uint = 1;
 
-/// Up to 25,000 jobs, its steps, and which of them waits for which. It can be submitted any number
-/// of times.
+/// A graph of up to 25,000 jobs, called its steps, and of which step waits for which. A graph can
+/// be submitted any number of times.
 pub struct xce_graph(Graph);
 
 /// An empty graph. `name` is what `xcectl flow status` calls it. Returns NULL on failure.
@@ -28,8 +28,9 @@ pub unsafe extern "C" fn xce_graph_new(name: *const c_char) -> Option<Box<xce_gr
     guard_new(|| Ok(xce_graph(Graph { name: name.bytes()?.into(), ..Graph::default() })))
 }
 
-/// Adds a step that starts once the `count` steps in `after` are done; it may be NULL if there
-/// are none. Steps go by their positions, from 0. `position`, unless it is NULL, gets this one's.
+/// Adds a step that starts once the `count` steps in `after` are done. `after` may be NULL if
+/// `count` is 0. Steps are named by their positions, from 0. `position`, unless it is NULL, gets
+/// the new step's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn xce_graph_add(
     graph: Option<&mut xce_graph>,

@@ -91,7 +91,7 @@ pub extern "C" fn xce_state_name(state: c_int) -> *const c_char {
     state_numbered(state).map_or(c"none", |state| names[state as usize]).as_ptr()
 }
 
-/// Its id, which is never 0.
+/// The job's id, which is never 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_job_id(job: Option<&xce_job>) -> u64 {
     job.map_or(0, |job| job.info.id.0)
@@ -103,70 +103,73 @@ pub extern "C" fn xce_job_index(job: Option<&xce_job>) -> i64 {
     job.map_or(XCE_WHOLE_JOB, |job| c_index(job.info.index))
 }
 
-/// Only XCE_STATE_DONE is a success.
+/// The job's state. Only XCE_STATE_DONE is a success.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_job_state(job: Option<&xce_job>) -> xce_state {
     job.map_or(xce_state::XCE_STATE_NONE, |job| job.info.state.into())
 }
 
-/// -1 unless it exited by itself. For an array, the highest.
+/// The job's exit code, or -1 unless the job exited by itself. For an array, the highest of its
+/// elements' codes.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_job_exit_code(job: Option<&xce_job>) -> c_int {
     let code = job.and_then(|job| own_exit_code(job.info.exit, job.info.reason.as_ref()));
     code.map_or(-1, c_int::from)
 }
 
-/// The signal that killed it, or 0.
+/// The signal that killed the job, or 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_job_signal(job: Option<&xce_job>) -> c_int {
     job.and_then(|job| job.info.exit).and_then(Exit::signal).map_or(0, |signal| signal.0.into())
 }
 
-/// Its name, as the bytes that were given.
+/// The job's name, as the bytes that were given.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_job_name(job: Option<&xce_job>) -> *const c_char {
     c_pointer(job.map(|job| &job.name))
 }
 
-/// Its owner.
+/// The user who owns the job.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_job_user(job: Option<&xce_job>) -> *const c_char {
     c_pointer(job.map(|job| &job.user))
 }
 
-/// Its queue.
+/// The job's queue.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_job_queue(job: Option<&xce_job>) -> *const c_char {
     c_pointer(job.map(|job| &job.queue))
 }
 
-/// The host at `position`, from 0, among those where it runs or last ran. NULL after the last.
+/// The host at `position`, from 0, among those where the job runs or last ran. NULL after the last.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_job_host(job: Option<&xce_job>, position: usize) -> *const c_char {
     c_pointer(job.and_then(|job| job.hosts.get(position)))
 }
 
-/// Why it waits or why it ended, for programs, or NULL. Once it has ended: "exit", "signal",
-/// "time_limit", "out_of_memory", "host_lost", "launch_failed", "dependency_failed", "cancelled",
-/// and for a workflow's step "cached" or "bad_output".
+/// Why the job waits or why it ended, as one word for programs, or NULL. The codes for an end are
+/// "exit", "signal", "time_limit", "out_of_memory", "host_lost", "launch_failed",
+/// "dependency_failed" and "cancelled"; "drained", "preempted" and "requeued" for an attempt that
+/// XCE stopped; "resized" and "job_over" in a parallel job; and "cached" and "bad_output" for a
+/// workflow's step or a function. More may be added.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_job_reason_code(job: Option<&xce_job>) -> *const c_char {
     c_pointer(job.and_then(|job| job.reason_code.as_ref()))
 }
 
-/// Why it waits or why it ended, in words, or NULL.
+/// Why the job waits or why it ended, in words, or NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_job_reason(job: Option<&xce_job>) -> *const c_char {
     c_pointer(job.and_then(|job| job.reason_text.as_ref()))
 }
 
-/// The number of its latest attempt; 0 before the first.
+/// The number of the job's latest attempt, or 0 before the first.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_job_attempt(job: Option<&xce_job>) -> u32 {
     job.map_or(0, |job| job.info.attempt)
 }
 
-/// How many of its elements are in an xce_state. A job that is not an array has one element.
+/// How many of the job's elements are in an xce_state. A job that is not an array has one element.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_job_count(job: Option<&xce_job>, state: c_int) -> u64 {
     job.zip(state_numbered(state)).map_or(0, |(job, state)| match job.info.counts {
@@ -175,26 +178,26 @@ pub extern "C" fn xce_job_count(job: Option<&xce_job>, state: c_int) -> u64 {
     })
 }
 
-/// In microseconds since the Unix epoch.
+/// When the job was submitted, in microseconds since the Unix epoch.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_job_submitted_at(job: Option<&xce_job>) -> u64 {
     c_time(job.map(|job| job.info.submitted_at))
 }
 
-/// In microseconds since the Unix epoch; 0 if it has not started.
+/// When the job started, in microseconds since the Unix epoch, or 0 if it has not.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_job_started_at(job: Option<&xce_job>) -> u64 {
     c_time(job.and_then(|job| job.info.started_at))
 }
 
-/// In microseconds since the Unix epoch; 0 if it has not ended.
+/// When the job ended, in microseconds since the Unix epoch, or 0 if it has not.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_job_ended_at(job: Option<&xce_job>) -> u64 {
     c_time(job.and_then(|job| job.info.ended_at))
 }
 
-/// All of its fields, as `xcectl jobs --json` prints them or, for a job from xce_job_get(), as
-/// `xcectl show --json` does.
+/// All of the job's fields, as `xcectl jobs --json` prints them or, for a job from xce_job_get(),
+/// as `xcectl show --json` does.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_job_json(job: Option<&xce_job>) -> *const c_char {
     c_pointer(job.map(|job| match &job.detail {

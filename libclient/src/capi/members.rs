@@ -32,16 +32,16 @@ fn optional(number: i64, name: &str) -> Outcome<Option<u32>> {
 pub struct xce_members {
     generation: u32,
     own_rank: Option<u32>,
-    /// Each with what it points into.
+    /// Each member, with the strings that it points into.
     members: Vec<(xce_member, [CString; 2])>,
 }
 
-/// Fields may be added at the end.
+/// One member of a job. Later releases may add fields at the end.
 #[repr(C)]
 pub struct xce_member {
-    /// As in $XCE_MEMBER. Unlike its rank, it never changes.
+    /// The member's id, as in $XCE_MEMBER. Unlike the rank, the id never changes.
     pub id: u32,
-    /// How many tasks it has resources for.
+    /// How many tasks the member has resources for.
     pub slots: u32,
     pub host: *const c_char,
     /// The host's label "address", or else its name.
@@ -79,7 +79,7 @@ pub unsafe extern "C" fn xce_members_get(
         let (job, since) = (job_or_own(id, index)?, optional(since, "generation")?);
         let mut pending = client.members(job, since);
         let timeout = since.and(milliseconds(timeout_ms)).unwrap_or(Duration::MAX);
-        // Withdrawing it still brings an answer that was ready, however short the wait.
+        // Interrupting the request still brings an answer that was ready, however short the wait.
         let roster = match pending.wait_timeout(timeout).unwrap_or_else(|| pending.interrupt()) {
             Err(error) if error.is(FaultKind::Withdrawn) => {
                 return Err(Failure(
@@ -95,19 +95,20 @@ pub unsafe extern "C" fn xce_members_get(
     })
 }
 
-/// Its number, which rises with each change.
+/// The generation's number, which rises with each change.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_members_generation(members: Option<&xce_members>) -> i64 {
     members.map_or(-1, |members| members.generation.into())
 }
 
-/// How many members it has.
+/// How many members the generation has.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_members_size(members: Option<&xce_members>) -> u32 {
     members.map_or(0, |members| members.members.len() as u32)
 }
 
-/// The rank of the member that this process is part of, or -1 if it has to leave or never was one.
+/// The rank of the member that this process is part of, or -1 if that member has to leave or this
+/// process is in none.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_members_own_rank(members: Option<&xce_members>) -> i64 {
     members.and_then(|members| members.own_rank).map_or(-1, i64::from)
@@ -126,9 +127,9 @@ pub extern "C" fn xce_members_free(members: Option<Box<xce_members>>) {
 }
 
 /// Gives an elastic job `size` members, as room allows, or with XCE_ANY keeps those that stay. The
-/// `count` ranks in `remove` must leave; if more must, they are the youngest. Unless `generation`
-/// is XCE_ANY, the job must still be in it, or the result is XCE_CONFLICT. `id` may be
-/// XCE_THIS_JOB.
+/// `count` ranks in `remove` must leave; if more members must leave, they are the youngest. Unless
+/// `generation` is XCE_ANY, the job must still be in that generation, or the result is
+/// XCE_CONFLICT. `id` may be XCE_THIS_JOB.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn xce_resize(
     client: Option<&xce_client>,

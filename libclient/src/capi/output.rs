@@ -11,7 +11,8 @@ use super::pointers::{Out, job_ref, required};
 use super::status::{guard, guard_free, xce_status};
 use crate::Log;
 
-/// Reads standard error instead of standard output. If they are merged, both give the two.
+/// Reads standard error instead of standard output. If the streams are merged, either choice gives
+/// both.
 pub const XCE_OUTPUT_STDERR: c_uint = 1;
 /// Waits for more until the job has ended, instead of stopping at what there is.
 pub const XCE_OUTPUT_FOLLOW: c_uint = 2;

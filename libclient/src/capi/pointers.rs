@@ -28,7 +28,7 @@ impl<'a> Text<'a> {
     /// # Safety
     /// `pointer` is NULL or a C string that outlives `'a`.
     pub unsafe fn new(pointer: *const c_char, name: &'static str) -> Self {
-        // SAFETY: it is not NULL, and the caller vouches for the rest.
+        // SAFETY: the pointer is not NULL, and the caller vouches for the rest.
         Self { value: (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }), name }
     }
 
@@ -67,7 +67,7 @@ pub(super) unsafe fn strings<'a>(list: *const *const c_char) -> Option<Vec<&'a [
 /// # Safety
 /// `array` is NULL or holds `count` values that outlive `'a`.
 pub(super) unsafe fn values<'a, T>(array: *const T, count: usize) -> Option<&'a [T]> {
-    // SAFETY: it is not NULL, and the caller vouches for the rest.
+    // SAFETY: the pointer is not NULL, and the caller vouches for the rest.
     (!array.is_null()).then(|| unsafe { std::slice::from_raw_parts(array, count) })
 }
 
@@ -107,7 +107,7 @@ impl<T> Out<T> {
         Self { place: NonNull::new(place), capacity }
     }
 
-    /// For a result without which the call makes no sense.
+    /// Fails if the pointer is NULL. It is for a result without which the call makes no sense.
     pub fn required(self, name: &str) -> Outcome<Self> {
         required(self.place, name).map(|_| self)
     }
@@ -116,7 +116,7 @@ impl<T> Out<T> {
         self.fill([value]);
     }
 
-    /// Values that do not fit, or that nobody asked for, are dropped.
+    /// Writes the values. Those that do not fit are dropped, as are all if the pointer is NULL.
     pub fn fill(&self, values: impl IntoIterator<Item = T>) {
         let Some(place) = self.place else { return };
         for (position, value) in (0..self.capacity).zip(values) {
@@ -127,7 +127,7 @@ impl<T> Out<T> {
 }
 
 impl<T> Out<*mut T> {
-    /// For a new handle. It reads as NULL unless one is given.
+    /// The place for a new handle. It is set to NULL, and stays so unless a handle is given.
     ///
     /// # Safety
     /// As for [`Self::new`].
@@ -155,7 +155,7 @@ pub(super) fn c_index(index: Option<u32>) -> i64 {
     index.map_or(XCE_WHOLE_JOB, i64::from)
 }
 
-/// Up to the first NUL, which is all that C would see.
+/// Copies the bytes up to the first NUL, which is all that C would see.
 pub(super) fn c_string(bytes: impl AsRef<[u8]>) -> CString {
     CString::new(bytes.as_ref().split(|&byte| byte == 0).next().unwrap_or_default())
         .unwrap_or_default()

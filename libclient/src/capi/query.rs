@@ -66,7 +66,7 @@ pub unsafe extern "C" fn xce_job_list_open(
     })
 }
 
-/// `name=value`, or a bare name.
+/// Splits `name=value`, or takes a bare name.
 pub(super) fn split_setting(setting: &[u8]) -> (String, Option<&[u8]>) {
     let mut parts = setting.splitn(2, |&byte| byte == b'=');
     (printable(parts.next().unwrap_or_default()), parts.next())

@@ -10,14 +10,14 @@ use super::pointers::{Out, c_index, job_ref, required};
 use super::status::{guard, guard_free, xce_status};
 use crate::ResultPages;
 
-/// What one call returned. Later releases add to its end.
+/// What one call of a function returned. Later releases may add fields at the end.
 #[repr(C)]
 pub struct xce_result {
     /// An element's index, or XCE_WHOLE_JOB.
     pub index: i64,
     /// What the function returned.
     pub exit_code: c_int,
-    /// A NUL follows them, and is not counted.
+    /// The bytes that the function gave back. A NUL follows them, which `length` does not count.
     pub bytes: *const c_char,
     pub length: usize,
 }
@@ -26,7 +26,7 @@ pub struct xce_result {
 pub struct xce_results {
     pages: ResultPages,
     rows: std::vec::IntoIter<CallResult>,
-    /// The last that was given out, and what it points to.
+    /// The last result that was given out, and the bytes that it points to.
     current: Option<(xce_result, BString)>,
 }
 
@@ -50,7 +50,8 @@ pub unsafe extern "C" fn xce_results_open(
     })
 }
 
-/// Gives the next result by rising index, or NULL after the last. It lasts until the next call.
+/// Gives the next result by rising index, or NULL after the last. The result lasts until the next
+/// call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn xce_results_next(
     results: Option<&mut xce_results>,

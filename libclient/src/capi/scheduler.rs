@@ -12,14 +12,14 @@ use super::status::{Failure, Outcome, guard, guard_free, xce_status};
 use super::view::{View, xce_demand, xce_host};
 use crate::{Error, Feed, SchedulerRole};
 
-/// A policy's place in charge of a cluster, and its view of that cluster. Demands and hosts are
-/// named by their positions in the view, which last until the next xce_scheduler_wait().
+/// A scheduling policy's session with a cluster, and its view of that cluster. Demands and hosts
+/// are named by their positions in the view, which last until the next xce_scheduler_wait().
 ///
 /// Heartbeats are sent only during calls, so a policy that hangs is replaced by the built-in one.
 pub struct xce_scheduler {
     role: SchedulerRole,
     view: View,
-    /// What joining brought, for the first wait.
+    /// The update that joining brought, which the first wait applies.
     first: Option<Feed>,
 }
 
@@ -45,8 +45,8 @@ pub unsafe extern "C" fn xce_scheduler_join(
 /// policy that has lost charge, as it does when the controller restarts, joins again.
 ///
 /// XCE_TIMEOUT means that nothing has changed. XCE_CONFLICT comes after a short pause, and means
-/// that another scheduler is in charge. After any failure it can be called again, and after any
-/// but XCE_TIMEOUT the view is empty.
+/// that another scheduler is in charge. After any failure this function can be called again, and
+/// after any but XCE_TIMEOUT the view is empty.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_scheduler_wait(
     scheduler: Option<&mut xce_scheduler>,
@@ -87,8 +87,9 @@ pub extern "C" fn xce_scheduler_host(
     scheduler?.view.host(position)
 }
 
-/// 1 if the view lets one element of the demand start on the host, and otherwise 0. It applies all
-/// of the controller's rules: resources, labels, task types, queue limits and reservations.
+/// 1 if the view lets one element of the demand start on the host, and otherwise 0. The check
+/// applies all of the controller's rules: resources, labels, task types, queue limits and
+/// reservations.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_scheduler_fits(
     scheduler: Option<&xce_scheduler>,

@@ -9,7 +9,7 @@ use xce_model::text::printable;
 use super::pointers::{Text, required, strings, values};
 use super::status::{Outcome, guard, guard_free, guard_new, xce_status};
 
-/// What to run, and its options. It can be submitted any number of times.
+/// A job's command and its options. A spec can be submitted any number of times.
 pub struct xce_job_spec(JobSpec);
 
 pub(super) fn spec_of(spec: Option<&xce_job_spec>) -> Outcome<JobSpec> {

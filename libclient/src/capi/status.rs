@@ -28,11 +28,11 @@ pub enum xce_status {
     XCE_UNREACHABLE = 5,
     /// A change was sent, and then the controller was lost. It may or may not have been made.
     XCE_OUTCOME_UNKNOWN = 6,
-    /// The caller has no right to it.
+    /// The caller has no right to do this.
     XCE_DENIED = 7,
     /// There is no such job, host, queue or output.
     XCE_NOT_FOUND = 8,
-    /// It does not fit the present state of a job, a queue or a key. Nothing was changed.
+    /// The request does not fit the present state of a job, a queue or a key. Nothing was changed.
     XCE_CONFLICT = 9,
     /// The job cannot start at once, which the option "now" or a dry run asked about.
     XCE_CANNOT_START = 10,
@@ -116,8 +116,8 @@ pub(super) fn guard_free<T>(handle: Option<Box<T>>) {
     });
 }
 
-/// Why this thread's last failed call failed, in words that are safe to print. It is empty before
-/// the first, never NULL, and lasts until the thread's next failure.
+/// Why this thread's last failed call failed, in words that are safe to print. The text is empty
+/// before the first failure, is never NULL, and lasts until the thread's next failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_last_error() -> *const c_char {
     let text = LAST_ERROR.try_with(|last| last.borrow().as_ref().map(|text| text.as_ptr()));

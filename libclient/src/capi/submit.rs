@@ -10,8 +10,8 @@ use super::pointers::{Out, handles, job_ref, required};
 use super::spec::{spec_of, xce_job_spec};
 use super::status::{Failure, guard, xce_status};
 
-/// Submits a job, with this process's variables, folder, umask and limits. On success it is on the
-/// controller's disk, and `id`, unless that is NULL, has its id.
+/// Submits a job, with this process's variables, folder, umask and limits. On success the job is on
+/// the controller's disk, and `id`, unless that is NULL, has its id.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn xce_submit(
     client: Option<&xce_client>,

@@ -20,32 +20,32 @@ pub struct xce_tasks {
     event: Option<Shown>,
 }
 
-/// More may be added.
+/// What a task's event reports. Later releases may add kinds.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub enum xce_task_event_kind {
     XCE_TASK_STARTED = 0,
     XCE_TASK_STDOUT = 1,
     XCE_TASK_STDERR = 2,
-    /// It comes after all of the task's output.
+    /// The task has ended. This event comes after all of the task's output.
     XCE_TASK_ENDED = 3,
-    /// It could not be started, or its host has left the job. It has no further event.
+    /// The task could not be started, or its host has left the job. The task has no further event.
     XCE_TASK_FAILED = 4,
     /// Because of this task, the others are being ended.
     XCE_TASK_STOPPING = 5,
 }
 
-/// Fields may be added at the end.
+/// One event of one task. Later releases may add fields at the end.
 #[repr(C)]
 pub struct xce_task_event {
     pub kind: xce_task_event_kind,
     pub rank: u32,
     pub host: *const c_char,
-    /// Of a task that has started, and otherwise 0.
+    /// The process id of a task that has started, and otherwise 0.
     pub pid: u32,
-    /// Of a task that has ended by itself, and otherwise -1.
+    /// The exit code of a task that has ended by itself, and otherwise -1.
     pub exit_code: c_int,
-    /// The signal that ended it, or 0.
+    /// The signal that ended the task, or 0.
     pub signal: c_int,
     /// Output, or the cause of a failure or a stop. A NUL follows, which `length` does not count.
     pub data: *const c_char,
@@ -105,8 +105,8 @@ impl Shown {
 /// ends in NULL and is spelt as for `xcectl tasks`: {"tasks=4", "keep-going", NULL}. The tasks get
 /// no input unless "stdin" says who does.
 ///
-/// They need xce_tasks_next() to be called: it is what passes on MPI's barriers, and what ends the
-/// rest when one fails.
+/// Keep calling xce_tasks_next() while the tasks run. That call passes on MPI's barriers, and ends
+/// the other tasks when one fails.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn xce_tasks_start(
     client: Option<&xce_client>,
@@ -186,8 +186,8 @@ pub extern "C" fn xce_tasks_stop(tasks: Option<&mut xce_tasks>) -> xce_status {
 }
 
 /// Passes input to the tasks without blocking, and sets `taken` to how much. A `length` of 0 ends
-/// the input. XCE_TIMEOUT means that they have yet to take the last: call xce_tasks_next(), with a
-/// timeout, and try again.
+/// the input. XCE_TIMEOUT means that the tasks have yet to take the last input: call
+/// xce_tasks_next(), with a timeout, and try again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn xce_tasks_write(
     tasks: Option<&mut xce_tasks>,

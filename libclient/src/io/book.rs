@@ -13,11 +13,12 @@ use super::Ticket;
 use crate::pending::Responder;
 use crate::{Error, Result};
 
-/// What callers put in a request. The book fills in the real key.
+/// The key that callers put in a request. The real key is filled in when the request is admitted.
 pub(crate) const UNASSIGNED_KEY: RequestKey =
     RequestKey { session: 0, sequence: 0, oldest_open: 0 };
 
-/// Leaves room for heartbeats and withdrawals, which must get through.
+/// The limit on sent requests. It leaves room for heartbeats and withdrawals, which must get
+/// through.
 const MOST_IN_FLIGHT: usize = OPEN_REQUESTS - 64;
 const AGAIN_PAUSE: Duration = Duration::from_millis(50);
 /// A request that was held for this long had been accepted, so a refusal after it is a new one.
@@ -25,14 +26,14 @@ const ACCEPTED_AFTER: Duration = Duration::from_secs(5);
 
 struct Call {
     request: Request,
-    /// What it is forwarded with.
+    /// The token on whose behalf an API server sends the request.
     token: Option<Bearer>,
     responder: Responder,
-    /// Its id on this connection, and when it was sent.
+    /// The request's id on this connection, and when it was sent.
     flight: Option<(u32, Instant)>,
-    /// Since when no controller has taken it.
+    /// Since when no controller has accepted the request.
     stuck_since: Option<Instant>,
-    /// It is a change, and was sent on a connection that was then lost.
+    /// Whether the request is a change that was sent on a connection that was then lost.
     in_doubt: bool,
 }
 
@@ -45,13 +46,15 @@ impl Call {
 pub(super) struct Book {
     calls: BTreeMap<Ticket, Call>,
     unsent: BTreeSet<Ticket>,
-    /// By id. A withdrawn request stays until it is answered, as the controller still counts it.
+    /// The requests that the controller has, by id. A withdrawn request stays until it is answered,
+    /// as the controller still counts it.
     in_flight: HashMap<u32, Ticket>,
-    /// Those that were told to try again, and when they will.
+    /// The requests that were told to try again, and when they will.
     paused: Option<(Vec<Ticket>, Instant)>,
     /// Shutdowns that were accepted, and are complete once the controller hangs up.
     farewells: Vec<Responder>,
-    /// The latest. A client keeps its identity from one connection to the next.
+    /// The latest greeting, which stays valid because a client keeps its identity from one
+    /// connection to the next.
     greeting: Option<Greeting>,
     last_id: u32,
     session: u128,
@@ -79,7 +82,8 @@ impl Book {
         self.calls.is_empty()
     }
 
-    /// A hello is never sent, as each connection has its own. It gets that one's answer.
+    /// Queues a request. A hello is never sent: each connection sends its own, and a caller's hello
+    /// gets that answer.
     pub fn admit(
         &mut self,
         ticket: Ticket,
@@ -156,7 +160,8 @@ impl Book {
         self.paused.as_ref().map(|(_, until)| *until)
     }
 
-    /// Answers to heartbeats and withdrawn requests are dropped.
+    /// Passes an answer to its caller, or queues a retry. Answers to heartbeats and to withdrawn
+    /// requests are dropped.
     pub fn handle_answer(&mut self, id: u32, answer: Answer, now: Instant, patience: Duration) {
         let Some(ticket) = self.in_flight.remove(&id) else { return };
         let Some(call) = self.calls.get_mut(&ticket) else { return };
@@ -169,7 +174,8 @@ impl Book {
                 }
                 self.paused.get_or_insert((Vec::new(), now + AGAIN_PAUSE)).0.push(ticket);
             }
-            // Refused without a look at its key, so an earlier copy may have been accepted.
+            // A full disk refuses a request without looking at its key, so an earlier copy may have
+            // been accepted.
             Err(fault) if fault.kind == FaultKind::NoSpace => self.abandon(ticket, fault.into()),
             Ok(_) if matches!(call.request, Request::Shutdown(())) => {
                 let call = self.remove(ticket);
@@ -179,7 +185,8 @@ impl Book {
         }
     }
 
-    /// A controller is there, so the time without one starts anew.
+    /// Answers the waiting hellos, and starts every request's timeout anew, since a controller has
+    /// been reached.
     pub fn handle_greeting(&mut self, greeting: Greeting) {
         for (_, hello) in self.calls.extract_if(.., |_, call| call.is_hello()) {
             hello.responder.answer(Ok(Reply::Hello(greeting.clone())));
@@ -200,7 +207,7 @@ impl Book {
         self.farewells.drain(..).for_each(|responder| responder.answer(Ok(Reply::Done)));
     }
 
-    /// No controller has answered since `since`. Fails the requests whose patience is used up.
+    /// No controller has answered since `since`. Fails the requests whose timeout has passed.
     pub fn expire(&mut self, since: Instant, now: Instant, patience: Duration, error: &Error) {
         let expired = self.calls.iter_mut().filter_map(|(&ticket, call)| {
             (now - *call.stuck_since.get_or_insert(since) >= patience).then_some(ticket)
@@ -216,7 +223,7 @@ impl Book {
         }
     }
 
-    /// Ends a request that got no verdict.
+    /// Fails a request that the controller neither did nor refused, as far as is known.
     fn abandon(&mut self, ticket: Ticket, error: Error) {
         let in_doubt = self.calls.get(&ticket).is_some_and(|call| call.in_doubt);
         self.finish(

@@ -10,13 +10,15 @@ use xce_protocol::net::{FrameKind, Link, LinkError, Outgoing};
 
 use crate::Error;
 
-/// A busy controller is not a dead one, however tight the workers' heartbeat settings are.
+/// The least silence that counts as a lost connection. A busy controller is not a dead one, however
+/// tight the workers' heartbeat settings are.
 const SHORTEST_SILENCE_LIMIT: Duration = Duration::from_secs(10);
-/// But where another can take over, a leader whose machine has died must soon be left.
+/// The silence limit with several controllers. It is short, so that a leader whose machine has died
+/// is soon left for its successor.
 const GROUP_SILENCE_LIMIT: Duration = Duration::from_secs(2);
 
 pub(super) enum Loss {
-    /// It does not lead.
+    /// The controller does not lead.
     Redirect(Redirect),
     /// Another connection may do better.
     Passing(String),
@@ -67,7 +69,8 @@ impl Connection {
         Hello::new(std::env::var(variables::JOB_TOKEN).ok().and_then(|token| token.parse().ok()))
     }
 
-    /// Requests may follow at once. It counts as lost unless it is greeted within `limit`.
+    /// Sends the hello, which requests may follow at once. The connection counts as lost unless the
+    /// hello is answered within `limit`.
     pub fn open(link: Link, hello: Hello, hello_id: u32, now: Instant, limit: Duration) -> Self {
         let phase = Phase::Greeting { hello_id, deadline: now + limit };
         let mut connection =
@@ -80,7 +83,8 @@ impl Connection {
         matches!(self.phase, Phase::Open(_))
     }
 
-    /// Nothing leaves before the TLS handshake is over.
+    /// Whether the controller may have received a request. Nothing is sent before the TLS handshake
+    /// is over.
     pub fn may_have_delivered(&self) -> bool {
         self.link.peer_certificate().is_some()
     }
@@ -133,7 +137,7 @@ impl Connection {
         }
     }
 
-    /// When it counts as lost, unless the controller is heard from.
+    /// When the connection counts as lost, unless the controller is heard from first.
     pub fn lost_at(&self) -> Instant {
         match self.phase {
             Phase::Greeting { deadline, .. } => deadline,

@@ -1,4 +1,5 @@
-//! The I/O thread's loop, which moves requests and answers between the book and a connection.
+//! The I/O thread's loop, which moves requests and answers between the table of open requests and a
+//! connection.
 
 use std::ops::ControlFlow;
 use std::time::Instant;
@@ -51,7 +52,8 @@ impl Driver {
     }
 
     fn take_commands(&mut self, now: Instant) -> ControlFlow<()> {
-        // Only those that are here already, so that busy callers cannot starve the socket.
+        // Only the commands that are here already are taken, so that busy callers cannot starve the
+        // socket.
         for command in self.inbox.try_iter().take(self.inbox.len()) {
             match (command, &mut self.connection) {
                 (Command::Start(ticket, request, token, responder), connection) => {
@@ -97,7 +99,8 @@ impl Driver {
                 connection.send_chore(self.book.fresh_id(), &Request::Nop(()), now);
             }
         }
-        // The peer's last words may hold answers, or a better reason than a broken pipe.
+        // What the controller sent before hanging up may hold answers, or a better reason than a
+        // broken pipe.
         connection.flush().map_err(|broken| match self.receive(now) {
             Ok(()) | Err(Loss::Passing(_)) => broken,
             Err(reason) => reason,
@@ -162,7 +165,7 @@ impl Driver {
         }
     }
 
-    /// An idle client has none, and so costs nothing.
+    /// When the loop must next wake. An idle client has no deadline, and so costs nothing.
     fn deadline(&self) -> Option<Instant> {
         match &self.connection {
             _ if self.book.is_empty() => None,

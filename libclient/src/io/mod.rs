@@ -24,7 +24,8 @@ use crate::{Error, Pending, Result, Settings};
 const WAKER: Token = Token(0);
 const LINK: Token = Token(1);
 
-/// Names a request for as long as it is open, whatever its ids on the wire. Later ones are higher.
+/// Names a request for as long as it is open, whatever its ids on the wire. Later requests have
+/// higher tickets.
 pub(crate) type Ticket = u64;
 
 enum Command {
@@ -38,7 +39,7 @@ pub(crate) struct Mailbox {
     commands: Sender<Command>,
     waker: Waker,
     next_ticket: AtomicU64,
-    /// The thread exists only in this process, and not in a forked child.
+    /// The process that has the thread. A forked child inherits the mailbox but no thread.
     process: u32,
 }
 
@@ -65,7 +66,8 @@ impl Mailbox {
     }
 }
 
-/// Dropping it fails the open requests, closes the connection and joins the thread.
+/// The I/O thread's handle. Dropping it fails the open requests, closes the connection and joins
+/// the thread.
 pub(crate) struct IoThread {
     mailbox: Arc<Mailbox>,
     thread: Option<JoinHandle<()>>,
@@ -112,7 +114,8 @@ impl Drop for IoThread {
         match self.thread.take() {
             Some(thread) if !self.mailbox.is_inherited() => {
                 self.mailbox.post(Command::Stop);
-                // Had it panicked, its callers would have been told by their responders.
+                // A panic needs no report here, because dropped responders have already told the
+                // callers.
                 let _ = thread.join();
             }
             absent => std::mem::forget(absent),

@@ -35,7 +35,9 @@ pub fn pretty(value: &impl ToJson) -> String {
 /// on them. The only raw line ends are those between values, which stay.
 fn escape_active(json: String) -> String {
     let needs_escape = |character| character != '\n' && is_active(character);
-    if !json.contains(needs_escape) {
+    // serde_json has escaped every ASCII control but DEL, so ASCII needs no slow search.
+    let is_plain_ascii = json.is_ascii() && !json.contains('\x7f');
+    if is_plain_ascii || !json.contains(needs_escape) {
         return json;
     }
     let mut escaped = String::with_capacity(json.len());
@@ -72,6 +74,7 @@ mod tests {
             let read: Value = serde_json::from_str(&text).unwrap();
             assert_eq!(read, "\x1b[2J\x7f\u{9b}\u{202e}\n\u{fffd}");
         }
+        assert_eq!(compact(&Value::from("\x1b\x7f")), r#""\u001b\u007f""#);
     }
 
     #[test]
