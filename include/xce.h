@@ -27,7 +27,8 @@
 #define XCE_WHOLE_JOB -1
 
 /**
- * Reads standard error instead of standard output. If they are merged, both give the two.
+ * Reads standard error instead of standard output. If the streams are merged, either choice gives
+ * both.
  */
 #define XCE_OUTPUT_STDERR 1
 
@@ -37,13 +38,13 @@
 #define XCE_OUTPUT_FOLLOW 2
 
 /**
- * After a failure, the steps that do not depend on it go on. Otherwise all that have not started
- * are cancelled.
+ * For xce_graph_submit(): after a failure, the steps that do not depend on the failed one go on.
+ * Without this flag, all steps that have not started are cancelled.
  */
 #define XCE_GRAPH_KEEP_GOING 1
 
 /**
- * As the place to start: only the events that happen after the call.
+ * For xce_events_open(): only the events that happen after the call.
  */
 #define XCE_EVENTS_FROM_NOW -1
 
@@ -88,7 +89,7 @@ typedef enum {
      */
     XCE_OUTCOME_UNKNOWN = 6,
     /**
-     * The caller has no right to it.
+     * The caller has no right to do this.
      */
     XCE_DENIED = 7,
     /**
@@ -96,7 +97,7 @@ typedef enum {
      */
     XCE_NOT_FOUND = 8,
     /**
-     * It does not fit the present state of a job, a queue or a key. Nothing was changed.
+     * The request does not fit the present state of a job, a queue or a key. Nothing was changed.
      */
     XCE_CONFLICT = 9,
     /**
@@ -144,18 +145,18 @@ typedef enum {
 } xce_state;
 
 /**
- * More may be added.
+ * What a task's event reports. Later releases may add kinds.
  */
 typedef enum {
     XCE_TASK_STARTED = 0,
     XCE_TASK_STDOUT = 1,
     XCE_TASK_STDERR = 2,
     /**
-     * It comes after all of the task's output.
+     * The task has ended. This event comes after all of the task's output.
      */
     XCE_TASK_ENDED = 3,
     /**
-     * It could not be started, or its host has left the job. It has no further event.
+     * The task could not be started, or its host has left the job. The task has no further event.
      */
     XCE_TASK_FAILED = 4,
     /**
@@ -177,14 +178,14 @@ typedef struct xce_client xce_client;
 typedef struct xce_event xce_event;
 
 /**
- * The cluster's events, in order. It goes on across a controller's restart. A reader that falls
- * behind what the controller keeps sees a gap in the sequence numbers.
+ * A stream of the cluster's events, in order, which goes on across a controller's restart. A
+ * reader that falls behind what the controller keeps sees a gap in the sequence numbers.
  */
 typedef struct xce_events xce_events;
 
 /**
- * Up to 25,000 jobs, its steps, and which of them waits for which. It can be submitted any number
- * of times.
+ * A graph of up to 25,000 jobs, called its steps, and of which step waits for which. A graph can
+ * be submitted any number of times.
  */
 typedef struct xce_graph xce_graph;
 
@@ -199,7 +200,7 @@ typedef struct xce_job xce_job;
 typedef struct xce_job_list xce_job_list;
 
 /**
- * What to run, and its options. It can be submitted any number of times.
+ * A job's command and its options. A spec can be submitted any number of times.
  */
 typedef struct xce_job_spec xce_job_spec;
 
@@ -224,8 +225,8 @@ typedef struct xce_output xce_output;
 typedef struct xce_results xce_results;
 
 /**
- * A policy's place in charge of a cluster, and its view of that cluster. Demands and hosts are
- * named by their positions in the view, which last until the next xce_scheduler_wait().
+ * A scheduling policy's session with a cluster, and its view of that cluster. Demands and hosts
+ * are named by their positions in the view, which last until the next xce_scheduler_wait().
  *
  * Heartbeats are sent only during calls, so a policy that hangs is replaced by the built-in one.
  */
@@ -237,7 +238,7 @@ typedef struct xce_scheduler xce_scheduler;
 typedef struct xce_tasks xce_tasks;
 
 /**
- * What one call returned. Later releases add to its end.
+ * What one call of a function returned. Later releases may add fields at the end.
  */
 typedef struct {
     /**
@@ -249,22 +250,22 @@ typedef struct {
      */
     int exit_code;
     /**
-     * A NUL follows them, and is not counted.
+     * The bytes that the function gave back. A NUL follows them, which `length` does not count.
      */
     const char *bytes;
     size_t length;
 } xce_result;
 
 /**
- * Fields may be added at the end.
+ * One member of a job. Later releases may add fields at the end.
  */
 typedef struct {
     /**
-     * As in $XCE_MEMBER. Unlike its rank, it never changes.
+     * The member's id, as in $XCE_MEMBER. Unlike the rank, the id never changes.
      */
     uint32_t id;
     /**
-     * How many tasks it has resources for.
+     * How many tasks the member has resources for.
      */
     uint32_t slots;
     const char *host;
@@ -275,22 +276,22 @@ typedef struct {
 } xce_member;
 
 /**
- * Fields may be added at the end.
+ * One event of one task. Later releases may add fields at the end.
  */
 typedef struct {
     xce_task_event_kind kind;
     uint32_t rank;
     const char *host;
     /**
-     * Of a task that has started, and otherwise 0.
+     * The process id of a task that has started, and otherwise 0.
      */
     uint32_t pid;
     /**
-     * Of a task that has ended by itself, and otherwise -1.
+     * The exit code of a task that has ended by itself, and otherwise -1.
      */
     int exit_code;
     /**
-     * The signal that ended it, or 0.
+     * The signal that ended the task, or 0.
      */
     int signal;
     /**
@@ -362,8 +363,8 @@ extern "C" {
 #endif // __cplusplus
 
 /**
- * Why this thread's last failed call failed, in words that are safe to print. It is empty before
- * the first, never NULL, and lasts until the thread's next failure.
+ * Why this thread's last failed call failed, in words that are safe to print. The text is empty
+ * before the first failure, is never NULL, and lasts until the thread's next failure.
  */
 const char *xce_last_error(void);
 
@@ -426,8 +427,8 @@ xce_status xce_job_spec_set(xce_job_spec *spec, const char *option, const char *
 void xce_job_spec_free(xce_job_spec *spec);
 
 /**
- * Submits a job, with this process's variables, folder, umask and limits. On success it is on the
- * controller's disk, and `id`, unless that is NULL, has its id.
+ * Submits a job, with this process's variables, folder, umask and limits. On success the job is on
+ * the controller's disk, and `id`, unless that is NULL, has its id.
  */
 xce_status xce_submit(const xce_client *client, const xce_job_spec *spec, uint64_t *id);
 
@@ -463,7 +464,7 @@ xce_status xce_wait(const xce_client *client,
 const char *xce_state_name(int state);
 
 /**
- * Its id, which is never 0.
+ * The job's id, which is never 0.
  */
 uint64_t xce_job_id(const xce_job *job);
 
@@ -473,80 +474,83 @@ uint64_t xce_job_id(const xce_job *job);
 int64_t xce_job_index(const xce_job *job);
 
 /**
- * Only XCE_STATE_DONE is a success.
+ * The job's state. Only XCE_STATE_DONE is a success.
  */
 xce_state xce_job_state(const xce_job *job);
 
 /**
- * -1 unless it exited by itself. For an array, the highest.
+ * The job's exit code, or -1 unless the job exited by itself. For an array, the highest of its
+ * elements' codes.
  */
 int xce_job_exit_code(const xce_job *job);
 
 /**
- * The signal that killed it, or 0.
+ * The signal that killed the job, or 0.
  */
 int xce_job_signal(const xce_job *job);
 
 /**
- * Its name, as the bytes that were given.
+ * The job's name, as the bytes that were given.
  */
 const char *xce_job_name(const xce_job *job);
 
 /**
- * Its owner.
+ * The user who owns the job.
  */
 const char *xce_job_user(const xce_job *job);
 
 /**
- * Its queue.
+ * The job's queue.
  */
 const char *xce_job_queue(const xce_job *job);
 
 /**
- * The host at `position`, from 0, among those where it runs or last ran. NULL after the last.
+ * The host at `position`, from 0, among those where the job runs or last ran. NULL after the last.
  */
 const char *xce_job_host(const xce_job *job, size_t position);
 
 /**
- * Why it waits or why it ended, for programs, or NULL. Once it has ended: "exit", "signal",
- * "time_limit", "out_of_memory", "host_lost", "launch_failed", "dependency_failed", "cancelled",
- * and for a workflow's step "cached" or "bad_output".
+ * Why the job waits or why it ended, as one word for programs, or NULL. The codes for an end are
+ * "exit", "signal", "time_limit", "out_of_memory", "host_lost", "launch_failed",
+ * "dependency_failed" and "cancelled"; "drained", "preempted" and "requeued" for an attempt that
+ * XCE stopped; "resized" and "job_over" in a parallel job; and "cached" and "bad_output" for a
+ * workflow's step or a function. More may be added.
  */
 const char *xce_job_reason_code(const xce_job *job);
 
 /**
- * Why it waits or why it ended, in words, or NULL.
+ * Why the job waits or why it ended, in words, or NULL.
  */
 const char *xce_job_reason(const xce_job *job);
 
 /**
- * The number of its latest attempt; 0 before the first.
+ * The number of the job's latest attempt, or 0 before the first.
  */
 uint32_t xce_job_attempt(const xce_job *job);
 
 /**
- * How many of its elements are in an xce_state. A job that is not an array has one element.
+ * How many of the job's elements are in an xce_state. A job that is not an array has one element.
  */
 uint64_t xce_job_count(const xce_job *job, int state);
 
 /**
- * In microseconds since the Unix epoch.
+ * When the job was submitted, in microseconds since the Unix epoch.
  */
 uint64_t xce_job_submitted_at(const xce_job *job);
 
 /**
- * In microseconds since the Unix epoch; 0 if it has not started.
+ * When the job started, in microseconds since the Unix epoch, or 0 if it has not.
  */
 uint64_t xce_job_started_at(const xce_job *job);
 
 /**
- * In microseconds since the Unix epoch; 0 if it has not ended.
+ * When the job ended, in microseconds since the Unix epoch, or 0 if it has not.
  */
 uint64_t xce_job_ended_at(const xce_job *job);
 
 /**
- * All of its fields, as `xcectl jobs --json` prints them or, for a job from xce_job_get(), as
- * `xcectl show --json` does.
+ * All of the job's fields, as `xcectl jobs --json` prints them or, for a job from xce_job_get(),
+ * as `xcectl show --json` does.
  */
 const char *xce_job_json(const xce_job *job);
 
@@ -784,7 +788,8 @@ xce_status xce_results_open(const xce_client *client,
                             xce_results **out);
 
 /**
- * Gives the next result by rising index, or NULL after the last. It lasts until the next call.
+ * Gives the next result by rising index, or NULL after the last. The result lasts until the next
+ * call.
  */
 xce_status xce_results_next(xce_results *results, const xce_result **out);
 
@@ -799,8 +804,9 @@ void xce_results_free(xce_results *results);
 xce_graph *xce_graph_new(const char *name);
 
 /**
- * Adds a step that starts once the `count` steps in `after` are done; it may be NULL if there
- * are none. Steps go by their positions, from 0. `position`, unless it is NULL, gets this one's.
+ * Adds a step that starts once the `count` steps in `after` are done. `after` may be NULL if
+ * `count` is 0. Steps are named by their positions, from 0. `position`, unless it is NULL, gets
+ * the new step's.
  */
 xce_status xce_graph_add(xce_graph *graph,
                          const xce_job_spec *spec,
@@ -852,29 +858,29 @@ xce_status xce_events_next(xce_events *events, xce_event **out);
 void xce_events_free(xce_events *events);
 
 /**
- * Its number, from 1, which a later xce_events_open() can go on after.
+ * The event's number, from 1, which a later xce_events_open() can go on after.
  */
 uint64_t xce_event_sequence(const xce_event *event);
 
 /**
- * When it happened, in microseconds since the Unix epoch.
+ * When the event happened, in microseconds since the Unix epoch.
  */
 uint64_t xce_event_time(const xce_event *event);
 
 /**
- * For a job: "submitted", "started", "ended", "requeued", "held", "released", "suspended",
- * "resumed", "updated", "resized" or "checkpointed". Otherwise "host", "queue", "configured",
- * "administered" or "leader". More may be added.
+ * The kind of event. For a job: "submitted", "started", "ended", "requeued", "held", "released",
+ * "suspended", "resumed", "updated", "resized" or "checkpointed". Otherwise "host", "queue",
+ * "configured", "administered" or "leader". More may be added.
  */
 const char *xce_event_kind(const xce_event *event);
 
 /**
- * The id of the job that it is about, or 0.
+ * The id of the job that the event is about, or 0.
  */
 uint64_t xce_event_job_id(const xce_event *event);
 
 /**
- * The index of the element that it is about, or XCE_WHOLE_JOB.
+ * The index of the element that the event is about, or XCE_WHOLE_JOB.
  */
 int64_t xce_event_job_index(const xce_event *event);
 
@@ -889,7 +895,7 @@ xce_state xce_event_end_state(const xce_event *event);
 int xce_event_exit_code(const xce_event *event);
 
 /**
- * All of its fields, as `xcectl events --json` prints them.
+ * All of the event's fields, as `xcectl events --json` prints them.
  */
 const char *xce_event_json(const xce_event *event);
 
@@ -911,17 +917,18 @@ xce_status xce_members_get(const xce_client *client,
                            xce_members **out);
 
 /**
- * Its number, which rises with each change.
+ * The generation's number, which rises with each change.
  */
 int64_t xce_members_generation(const xce_members *members);
 
 /**
- * How many members it has.
+ * How many members the generation has.
  */
 uint32_t xce_members_size(const xce_members *members);
 
 /**
- * The rank of the member that this process is part of, or -1 if it has to leave or never was one.
+ * The rank of the member that this process is part of, or -1 if that member has to leave or this
+ * process is in none.
  */
 int64_t xce_members_own_rank(const xce_members *members);
 
@@ -937,9 +944,9 @@ void xce_members_free(xce_members *members);
 
 /**
  * Gives an elastic job `size` members, as room allows, or with XCE_ANY keeps those that stay. The
- * `count` ranks in `remove` must leave; if more must, they are the youngest. Unless `generation`
- * is XCE_ANY, the job must still be in it, or the result is XCE_CONFLICT. `id` may be
- * XCE_THIS_JOB.
+ * `count` ranks in `remove` must leave; if more members must leave, they are the youngest. Unless
+ * `generation` is XCE_ANY, the job must still be in that generation, or the result is
+ * XCE_CONFLICT. `id` may be XCE_THIS_JOB.
  */
 xce_status xce_resize(const xce_client *client,
                       uint64_t id,
@@ -955,8 +962,8 @@ xce_status xce_resize(const xce_client *client,
  * ends in NULL and is spelt as for `xcectl tasks`: {"tasks=4", "keep-going", NULL}. The tasks get
  * no input unless "stdin" says who does.
  *
- * They need xce_tasks_next() to be called: it is what passes on MPI's barriers, and what ends the
- * rest when one fails.
+ * Keep calling xce_tasks_next() while the tasks run. That call passes on MPI's barriers, and ends
+ * the other tasks when one fails.
  */
 xce_status xce_tasks_start(const xce_client *client,
                            uint64_t id,
@@ -994,8 +1001,8 @@ xce_status xce_tasks_stop(xce_tasks *tasks);
 
 /**
  * Passes input to the tasks without blocking, and sets `taken` to how much. A `length` of 0 ends
- * the input. XCE_TIMEOUT means that they have yet to take the last: call xce_tasks_next(), with a
- * timeout, and try again.
+ * the input. XCE_TIMEOUT means that the tasks have yet to take the last input: call
+ * xce_tasks_next(), with a timeout, and try again.
  */
 xce_status xce_tasks_write(xce_tasks *tasks, const void *data, size_t length, size_t *taken);
 
@@ -1021,8 +1028,8 @@ xce_status xce_scheduler_join(const xce_client *client, const char *name, xce_sc
  * policy that has lost charge, as it does when the controller restarts, joins again.
  *
  * XCE_TIMEOUT means that nothing has changed. XCE_CONFLICT comes after a short pause, and means
- * that another scheduler is in charge. After any failure it can be called again, and after any
- * but XCE_TIMEOUT the view is empty.
+ * that another scheduler is in charge. After any failure this function can be called again, and
+ * after any but XCE_TIMEOUT the view is empty.
  */
 xce_status xce_scheduler_wait(xce_scheduler *scheduler, int timeout_ms);
 
@@ -1037,8 +1044,9 @@ const xce_demand *xce_scheduler_demand(const xce_scheduler *scheduler, size_t po
 const xce_host *xce_scheduler_host(const xce_scheduler *scheduler, size_t position);
 
 /**
- * 1 if the view lets one element of the demand start on the host, and otherwise 0. It applies all
- * of the controller's rules: resources, labels, task types, queue limits and reservations.
+ * 1 if the view lets one element of the demand start on the host, and otherwise 0. The check
+ * applies all of the controller's rules: resources, labels, task types, queue limits and
+ * reservations.
  */
 int xce_scheduler_fits(const xce_scheduler *scheduler, size_t demand, size_t host);
 

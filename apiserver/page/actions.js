@@ -103,7 +103,12 @@ export function jobButtons(job, done) {
 async function postAll(jobs, verb) {
   let refusals = 0;
   for (const job of jobs) {
-    await post(`jobs/${job.id}/${verb}`).catch((error) => (error.status === 409 ? (refusals += 1) : Promise.reject(error)));
+    try {
+      await post(`jobs/${job.id}/${verb}`);
+    } catch (error) {
+      if (error.status !== 409) throw error;
+      refusals += 1;
+    }
   }
   return refusals ? `done, but for ${counted(refusals, "job")} in another state` : "done";
 }

@@ -11,7 +11,7 @@ export const session = Object.assign(new EventTarget(), {
   owns: (job) => session.claims.admin || session.claims.user === job.user,
 });
 
-export class Refusal extends Error {
+export class ApiError extends Error {
   constructor(status, message) {
     super(message);
     this.status = status;
@@ -35,7 +35,7 @@ export async function request(path, { method = "GET", query = {}, body, signal }
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({ error: response.statusText }));
   if (response.status === 401) refused(error);
-  throw new Refusal(response.status, error);
+  throw new ApiError(response.status, error);
 }
 
 export async function get(path, query, signal) {

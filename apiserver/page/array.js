@@ -13,13 +13,13 @@ export class Elements {
   state = "";
   isListed = false;
   /** The cursors of the pages up to this one. */
-  trail = [undefined];
+  cursors = [undefined];
   page = { rows: [] };
 
   async load(id, signal) {
-    const [state, after] = [this.state, this.trail.at(-1)];
+    const [state, after] = [this.state, this.cursors.at(-1)];
     const page = await jobPage({ id, elements: true, state, after, limit: ELEMENTS_PER_PAGE }, signal);
-    if (state === this.state && after === this.trail.at(-1)) this.page = page;
+    if (state === this.state && after === this.cursors.at(-1)) this.page = page;
   }
 
   cards(job, reload) {
@@ -31,11 +31,14 @@ export class Elements {
     const states = [["", "All"], ...present.map((state) => [state, capital(state)])];
     const { rows, next } = this.page;
     const canBeDense = rows.length > FEW && rows.some((it) => it.started_at);
+    const advance = () => {
+      if (this.cursors.at(-1) !== next) this.cursors.push(next);
+    };
     const controls = [
       canBeDense && choice("Form", [[false, "Chart"], [true, "List"]], this.isListed, then((it) => (this.isListed = it))),
-      choice("State", states, this.state, then((state) => ([this.state, this.trail] = [state, [undefined]]))),
-      (next || this.trail.length > 1) &&
-        pager(this.trail.length > 1 && then(() => this.trail.pop()), next && then(() => this.trail.at(-1) === next || this.trail.push(next))),
+      choice("State", states, this.state, then((state) => ([this.state, this.cursors] = [state, [undefined]]))),
+      (next || this.cursors.length > 1) &&
+        pager(this.cursors.length > 1 && then(() => this.cursors.pop()), next && then(advance)),
     ];
     const drawing = rows.length ? timeline(rows, reference, canBeDense && !this.isListed) : empty("No element matches.");
     return [card("Progress", null, summary(job)), card("Timeline", controls, drawing)];

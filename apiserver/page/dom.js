@@ -5,7 +5,7 @@ const HANDLERS = ["onclick", "oninput", "onchange", "onkeydown", "onsubmit", "on
 /** Control characters but tab and line feed, and the marks that reorder text. */
 const ACTIVE = /(?![\t\n])[\p{Cc}\u2028-\u202e\u2066-\u2069]/gu;
 
-export function inert(text) {
+export function printable(text) {
   return String(text).replace(ACTIVE, (it) => `\\u{${it.codePointAt(0).toString(16)}}`);
 }
 
@@ -21,7 +21,7 @@ export function h(selector, ...rest) {
     if (value === undefined || value === null || value === false) continue;
     if (HANDLERS.includes(name)) element[name] = value;
     else if (name === "style") element.style.cssText = value;
-    else element.setAttribute(name === "key" ? "data-key" : name, value === true ? "" : inert(value));
+    else element.setAttribute(name === "key" ? "data-key" : name, value === true ? "" : printable(value));
   }
   element.append(...nodes(rest));
   return element;
@@ -29,7 +29,7 @@ export function h(selector, ...rest) {
 
 function nodes(children) {
   const present = children.flat(Infinity).filter((it) => it !== undefined && it !== null && it !== false);
-  return present.map((child) => (child instanceof Node ? child : document.createTextNode(inert(child))));
+  return present.map((child) => (child instanceof Node ? child : document.createTextNode(printable(child))));
 }
 
 const identity = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;

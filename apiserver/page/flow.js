@@ -40,6 +40,8 @@ export function flow(root, { id, signal }) {
     run = await get(`flows/${id}`, {}, signal);
     render();
   }
-  const reload = keepFresh(signal, load, (error) => run || patch(root, empty(error.message)));
+  const reload = keepFresh(signal, load, (error) => {
+    if (!run) patch(root, empty(error.message));
+  });
   onLive(signal, render);
 }

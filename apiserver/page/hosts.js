@@ -18,7 +18,7 @@ function shareHues(before, keys) {
   const hues = new Map(keys.filter((key) => before.has(key)).map((key) => [key, before.get(key)]));
   const uses = new Map(HUES.map((hue) => [hue, 0]));
   const use = (hue) => uses.set(hue, uses.get(hue) + 1);
-  hues.forEach(use);
+  for (const hue of hues.values()) use(hue);
   for (const key of new Set(keys.filter((it) => !hues.has(it)))) {
     hues.set(key, HUES.reduce((best, hue) => (uses.get(hue) < uses.get(best) ? hue : best)));
     use(hues.get(key));

@@ -5,14 +5,14 @@ import { get, session } from "./api.js";
 import { Elements } from "./array.js";
 import { h, patch } from "./dom.js";
 import { clock, counted, date, elapsed, hasEnded, isWaiting, reference, size, span } from "./format.js";
+import { UsageGauges } from "./gauges.js";
 import { keepFresh, lastEvent, live, onLive } from "./live.js";
 import { Log } from "./log.js";
-import { Use } from "./use.js";
 import { card, commas, empty, hostLink, href, jobLink, pill, table } from "./widgets.js";
 
 export function job(root, { id, signal }) {
   const [above, left, right] = [h("div.stack"), h("div.stack"), h("div.stack")];
-  const [log, elements, use] = [new Log(id, signal), new Elements(), new Use(id, signal, render)];
+  const [log, elements, gauges] = [new Log(id, signal), new Elements(), new UsageGauges(id, signal, render)];
   root.append(above, h("div.pair.uneven", h("div.stack", log.element, left), right));
   let [shown, why] = [null, null];
 
@@ -22,7 +22,7 @@ export function job(root, { id, signal }) {
     const asked = [waits ? get(`jobs/${id}/why`, {}, signal) : null, fresh.counts && elements.load(id, signal)];
     [shown, [why]] = [fresh, await Promise.all(asked)];
     if (!shown.counts && (shown.stdout || shown.stderr) && shown.attempt > 0) log.show(shown);
-    use.follow(shown);
+    gauges.follow(shown);
     render();
   }
 
@@ -40,7 +40,7 @@ export function job(root, { id, signal }) {
     const isAside = !log.element.hidden || (shown.counts && shown.attempts.length > 0);
     const script = shown.script && card("Script", null, h("pre.log", { tabindex: 0 }, shown.script));
     patch(left, !isAside && details, attempts(shown), members(shown), script);
-    patch(right, !shown.counts && use.card(shown), isAside && details);
+    patch(right, !shown.counts && gauges.card(shown), isAside && details);
   }
 
   /**
@@ -51,7 +51,10 @@ export function job(root, { id, signal }) {
     const row = live.jobs?.find((it) => it.id === parseInt(id));
     return row ? JSON.stringify(row) : shown && hasEnded(shown) ? "ended" : lastEvent();
   }
-  const reload = keepFresh(signal, load, (error) => shown || patch(above, empty(error.message)), version);
+  function failed(error) {
+    if (!shown) patch(above, empty(error.message));
+  }
+  const reload = keepFresh(signal, load, failed, version);
   onLive(signal, render);
 }
 

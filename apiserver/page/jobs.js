@@ -83,9 +83,9 @@ class Listing {
 
 export function jobs(root, { query, signal, remember }) {
   const filters = Object.fromEntries(["search", "state", "user", "queue", "oldest"].map((it) => [it, query.get(it) ?? ""]));
-  const [toolbar, sheet, footer] = [h("div.toolbar"), h("div.rows", { role: "rowgroup" }), h("div.toolbar.footer")];
+  const [toolbar, rowGroup, footer] = [h("div.toolbar"), h("div.rows", { role: "rowgroup" }), h("div.toolbar.footer")];
   const headings = h("div.row.headings", { role: "row" }, HEADINGS.map((it) => h("span", { role: "columnheader" }, it)));
-  const scroller = h("div.card.listing", { role: "table", "aria-label": "Jobs", tabindex: -1, onkeydown: onKey }, headings, sheet);
+  const scroller = h("div.card.listing", { role: "table", "aria-label": "Jobs", tabindex: -1, onkeydown: onKey }, headings, rowGroup);
   root.append(toolbar, scroller, footer);
   let [listing, typing] = [new Listing(queryFor(filters)), null];
   const selected = new Map();
@@ -118,9 +118,9 @@ export function jobs(root, { query, signal, remember }) {
     const [first, last] = inSight();
     const { rows, isComplete, isLoading, failure } = listing;
     if (last + PAGE_ROWS / 4 > rows.length && !isComplete && !isLoading && !failure) loadMore();
-    sheet.style.height = rows.length ? `${rows.length * ROW_HEIGHT}px` : "";
+    rowGroup.style.height = rows.length ? `${rows.length * ROW_HEIGHT}px` : "";
     const shown = rows.slice(first, last).map((job, place) => row(job, first + place, tick(job)));
-    patch(sheet, shown, isComplete && !rows.length && empty("No job matches."));
+    patch(rowGroup, shown, isComplete && !rows.length && empty("No job matches."));
     const reach = listing.isLoading && listing.next ? `, looking past job ${listing.next}` : ", and more as you scroll";
     const status = failure?.message ?? counted(rows.length, "job") + (isComplete ? "" : reach);
     patch(footer, h("span.muted", { role: "status" }, status), selected.size > 0 && selection());
@@ -157,7 +157,7 @@ export function jobs(root, { query, signal, remember }) {
     const onkeydown = (event) => {
       if (!["ArrowDown", "Enter"].includes(event.key)) return;
       event.preventDefault();
-      sheet.querySelector("a")?.focus();
+      rowGroup.querySelector("a")?.focus();
     };
     const toggle = (label, field, value) =>
       h("button", { key: label, "aria-pressed": String(filters[field] === value), onclick: () => change({ [field]: filters[field] === value ? "" : value }) }, label);
@@ -187,7 +187,7 @@ export function jobs(root, { query, signal, remember }) {
     const least = (place + 2) * ROW_HEIGHT - scroller.clientHeight;
     scroller.scrollTop = Math.min(place * ROW_HEIGHT, Math.max(least, scroller.scrollTop));
     render();
-    sheet.querySelector(`[data-place="${place}"] a`)?.focus({ preventScroll: true });
+    rowGroup.querySelector(`[data-place="${place}"] a`)?.focus({ preventScroll: true });
   }
 
   /** The first page is replaced only at the top, so that rows being read further down stay where they are. */

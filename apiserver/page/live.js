@@ -14,13 +14,13 @@ export const NO_CONNECTION = "The connection is lost.";
  * The latest data of each part of the overview. The object fires "change" after each round, and
  * when `problem` changes.
  */
-export const live = Object.assign(new EventTarget(), { samples: [], trouble: null, tick: null, skew: 0 });
+export const live = Object.assign(new EventTarget(), { samples: [], problem: null, tick: null, skew: 0 });
 
 /** The time by the server's clock. */
 export const now = () => Date.now() + live.skew;
 
-function announce(trouble) {
-  live.trouble = trouble;
+function announce(problem) {
+  live.problem = problem;
   live.dispatchEvent(new Event("change"));
 }
 
@@ -72,8 +72,11 @@ export const lastEvent = () => live.events?.at(-1)?.sequence ?? 0;
 
 /** Calls `render` now, if there is data yet, and after each round. */
 export function onLive(signal, render) {
-  live.addEventListener("change", () => live.tick && render(), { signal });
-  if (live.tick) render();
+  const renderIfReady = () => {
+    if (live.tick) render();
+  };
+  live.addEventListener("change", renderIfReady, { signal });
+  renderIfReady();
 }
 
 /**
@@ -97,7 +100,10 @@ export function keepFresh(signal, load, failed, version = lastEvent) {
   }
   // Reasons change with time too, as in "begins in 5m".
   const isStale = () => performance.now() > due + (seen === version() ? 10000 : 0);
-  live.addEventListener("change", () => !live.trouble && !running && isStale() && run(), { signal });
+  const runIfStale = () => {
+    if (!live.problem && !running && isStale()) run();
+  };
+  live.addEventListener("change", runIfStale, { signal });
   run();
   return run;
 }

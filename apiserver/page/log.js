@@ -1,8 +1,8 @@
 // A job's output, followed as it is written.
 
 import { toast } from "./actions.js";
-import { Refusal, chunks, pause, request } from "./api.js";
-import { h, inert, patch } from "./dom.js";
+import { ApiError, chunks, pause, request } from "./api.js";
+import { h, printable, patch } from "./dom.js";
 import { hasEnded, size } from "./format.js";
 import { choice } from "./widgets.js";
 
@@ -15,7 +15,7 @@ const CONTROL_SEQUENCE = /^\[[0-9;?]*[A-Za-z]/;
 function readable(text) {
   const [start, ...escaped] = text.split("\x1b");
   const plain = start + escaped.map((part) => (CONTROL_SEQUENCE.test(part) ? part.replace(CONTROL_SEQUENCE, "") : `\x1b${part}`)).join("");
-  return inert(plain.split("\n").map((line) => line.split("\r").findLast(Boolean) ?? "").join("\n"));
+  return printable(plain.split("\n").map((line) => line.split("\r").findLast(Boolean) ?? "").join("\n"));
 }
 
 export class Log {
@@ -31,7 +31,10 @@ export class Log {
     this.signal = signal;
     signal.addEventListener("abort", () => this.stop.abort());
     // As for the live stream, a hidden tab gives up its connection.
-    document.addEventListener("visibilitychange", () => this.job && this.restart(), { signal });
+    const restartIfShown = () => {
+      if (this.job) this.restart();
+    };
+    document.addEventListener("visibilitychange", restartIfShown, { signal });
   }
 
   /** Shows the log of the job as it is now. The log restarts if the job has begun another attempt. */
@@ -70,7 +73,7 @@ export class Log {
         return this.report("Complete");
       } catch (error) {
         if (signal.aborted) return;
-        this.report(error instanceof Refusal ? error.message : "Reconnecting");
+        this.report(error instanceof ApiError ? error.message : "Reconnecting");
         // A 409 means that the worker is away, which is worth a retry.
         if (error.status < 500 && error.status !== 409) return;
         await pause(RETRY_PAUSE);

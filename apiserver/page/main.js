@@ -66,12 +66,12 @@ async function signIn(token) {
   while (!signal.aborted) {
     try {
       session.claims = await get("token", {}, signal);
-      live.trouble = null;
+      live.problem = null;
       stayConnected(signal);
       return route();
     } catch (error) {
       if (signal.aborted) return;
-      live.trouble = error.status ? NO_CONTROLLER : NO_CONNECTION;
+      live.problem = error.status ? NO_CONTROLLER : NO_CONNECTION;
       renderFrame();
       await pause(1000);
     }
@@ -81,7 +81,7 @@ async function signIn(token) {
 function signOut(why) {
   connection.abort();
   session.end();
-  [session.claims, live.trouble] = [null, null];
+  [session.claims, live.problem] = [null, null];
   const input = h("input", { type: "password", "aria-label": "Token", placeholder: "xce1_…", required: true });
   const onsubmit = (event) => {
     event.preventDefault();
@@ -124,15 +124,15 @@ function renderFrame() {
     claims && h("nav", TABS.map(tab)),
     h(
       "div.inline.end",
-      claims && h("span.key", { key: "link", "data-state": live.trouble ? "failed" : "done" }, live.trouble ? "Offline" : "Live"),
+      claims && h("span.key", { key: "link", "data-state": live.problem ? "failed" : "done" }, live.problem ? "Offline" : "Live"),
       claims && h("span.muted", { key: "user" }, claims.user, claims.admin && " (admin)"),
       h("button", { key: "theme", onclick: toggleTheme }, "Theme"),
       h("button", { key: "keys", onclick: showKeys }, "Keys"),
       claims && h("button", { key: "out", onclick: () => signOut() }, "Sign out"),
     ),
   );
-  patch(outage, live.trouble && `${live.trouble} Trying again${live.tick ? `; what you see is from ${clock(live.tick.at)}` : ""}.`);
-  main.classList.toggle("stale", Boolean(live.trouble));
+  patch(outage, live.problem && `${live.problem} Trying again${live.tick ? `; what you see is from ${clock(live.tick.at)}` : ""}.`);
+  main.classList.toggle("stale", Boolean(live.problem));
 }
 
 function search() {

@@ -119,12 +119,12 @@ function hosts() {
     const link = { key: host.name, href: href("hosts", { search: host.name }), title, tabindex: -1 };
     return h("a", { ...link, "data-state": host.state, style: `--share: ${percent(share)}` });
   };
-  const troubled = live.hosts.filter((host) => !["ok", "gone"].includes(host.state)).slice(0, 5);
+  const unhealthy = live.hosts.filter((host) => !["ok", "gone"].includes(host.state)).slice(0, 5);
   return card(
     "Hosts",
     h("a", { href: href("hosts") }, "Map of slots"),
     live.hosts.length ? h("div.heat", live.hosts.slice(0, HOSTS_SHOWN).map(square)) : empty("No worker has joined."),
-    troubled.map((host) => h("p.line", { key: host.name }, pill(host.state), hostLink(host.name), h("span.muted", host.reason))),
+    unhealthy.map((host) => h("p.line", { key: host.name }, pill(host.state), hostLink(host.name), h("span.muted", host.reason))),
   );
 }
 
@@ -134,7 +134,7 @@ function controllers() {
   return candidates.length > 1 && card("Controllers", null, table(["Name", "Role", "#Entries behind"], candidates, cells));
 }
 
-function happening(event) {
+function describeEvent(event) {
   switch (event.kind) {
     case "submitted": return [jobLink(event), ` submitted by ${event.user}`];
     case "started": return [jobLink(event), ` started on ${event.host}`];
@@ -149,6 +149,6 @@ function happening(event) {
 
 function activity() {
   const line = (event) =>
-    h("p.line", { key: event.sequence }, h("time.muted", clock(event.at)), h("span", happening(event)));
+    h("p.line", { key: event.sequence }, h("time.muted", clock(event.at)), h("span", describeEvent(event)));
   return card("Activity", null, live.events.toReversed().map(line));
 }

@@ -15,10 +15,10 @@ function ceiling(value) {
 
 function unbrokenRuns(samples) {
   const runs = [];
-  samples.forEach((sample, place) => {
+  for (const [place, sample] of samples.entries()) {
     if (place === 0 || sample.at - samples[place - 1].at > GAP) runs.push([]);
     runs.at(-1).push(sample);
-  });
+  }
   return runs;
 }
 

@@ -45,8 +45,8 @@ export function timeline(jobs, label, isDense) {
 export function summary(whole) {
   const { counts } = whole;
   const [done, all] = [ended(counts), total(counts)];
-  const pace = (counts.done + counts.failed) / ((now() - Date.parse(whole.started_at)) / 1000);
-  const left = !hasEnded(whole) && counts.running > 0 && pace > 0 && `about ${span(Math.ceil((all - done) / pace))} left`;
+  const rate = (counts.done + counts.failed) / ((now() - Date.parse(whole.started_at)) / 1000);
+  const left = !hasEnded(whole) && counts.running > 0 && rate > 0 && `about ${span(Math.ceil((all - done) / rate))} left`;
   const keys = STATES.filter((state) => counts[state]).map((state) =>
     h("span.key", { key: state, "data-state": state }, h("b", number(counts[state])), ` ${state}`),
   );

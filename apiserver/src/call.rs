@@ -17,16 +17,16 @@ use xce_model::text::suggestion;
 use xceclient::Client;
 
 use crate::auth::{authenticate, bearer, refuse_other_sites};
-use crate::field::{Field, Place};
+use crate::field::{Field, Location};
 use crate::problem::Problem;
 use crate::response::json;
 use crate::server::Server;
 
 /// The limit on a body, which leaves room for the largest script with its escapes.
 pub const BODY_BYTES: usize = 8 << 20;
-const BODY_PATIENCE: Duration = Duration::from_secs(60);
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub type Answer = Result<Response, Problem>;
+pub type ApiResult = Result<Response, Problem>;
 
 pub struct Call {
     pub server: &'static Server,
@@ -39,7 +39,7 @@ pub struct Call {
 }
 
 impl Call {
-    pub async fn admit(
+    pub async fn parse_request(
         server: &'static Server,
         fields: &[Field],
         request: Request,
@@ -51,8 +51,10 @@ impl Call {
         let mut inputs = read_head(&mut head, fields).await?;
         if head.method != Method::GET {
             for (name, value) in read_body(&head.headers, body).await? {
-                let field = find(fields, Place::Body, &name)?;
-                inputs.extend((!value.is_null()).then(|| (field.name.clone(), value)));
+                let field = find(fields, Location::Body, &name)?;
+                if !value.is_null() {
+                    inputs.insert(field.name.clone(), value);
+                }
             }
         }
         for Field { name, kind, is_required, .. } in fields {
@@ -121,9 +123,9 @@ fn query_of(uri: &Uri) -> form_urlencoded::Parse<'_> {
 }
 
 /// Finds a field by its name, which may be spelt with dashes as on the command line.
-fn find<'a>(fields: &'a [Field], place: Place, name: &str) -> Result<&'a Field, Problem> {
+fn find<'a>(fields: &'a [Field], location: Location, name: &str) -> Result<&'a Field, Problem> {
     let (known, plain) =
-        (|| fields.iter().filter(move |it| it.place == place), name.replace('-', "_"));
+        (|| fields.iter().filter(move |it| it.location == location), name.replace('-', "_"));
     known().find(|field| field.name == plain).ok_or_else(|| {
         let near = suggestion(name, known().map(|field| field.name.as_str()));
         Problem::malformed(name, format!("is not known here{near}"))
@@ -134,24 +136,28 @@ async fn read_head(head: &mut Parts, fields: &[Field]) -> Result<Map<String, Val
     let mut inputs = Map::new();
     for field in fields {
         let not_text = || Problem::malformed(&field.name, "is not UTF-8");
-        let text = match field.place {
-            Place::Path => {
+        let text = match field.location {
+            Location::Path => {
                 let all =
                     RawPathParams::from_request_parts(head, &()).await.map_err(|_| not_text())?;
                 all.iter().find(|(name, _)| *name == field.name).map(|(_, text)| text.to_owned())
             }
-            Place::Header => {
+            Location::Header => {
                 let value = head.headers.get(&field.name);
                 value.map(|it| String::from_utf8_lossy(it.as_bytes()).into_owned())
             }
-            Place::Query | Place::Body => None,
+            Location::Query | Location::Body => None,
         };
-        inputs.extend(text.map(|text| (field.name.clone(), field.kind.read(&text))));
+        if let Some(text) = text {
+            inputs.insert(field.name.clone(), field.kind.read(&text));
+        }
     }
     for (name, text) in query_of(&head.uri) {
-        let field = find(fields, Place::Query, &name)?;
+        let field = find(fields, Location::Query, &name)?;
         match (inputs.get_mut(&field.name), field.kind.read(&text)) {
-            (None, value) => drop(inputs.insert(field.name.clone(), value)),
+            (None, value) => {
+                inputs.insert(field.name.clone(), value);
+            }
             (Some(Value::Array(items)), Value::Array(more)) => items.extend(more),
             _ => return Err(Problem::malformed(&name, "is given twice")),
         }
@@ -167,7 +173,7 @@ async fn read_body(headers: &HeaderMap, body: Body) -> Result<Map<String, Value>
     if axum::body::HttpBody::size_hint(&body).lower() > BODY_BYTES as u64 {
         return Err(too_large());
     }
-    let read = tokio::time::timeout(BODY_PATIENCE, axum::body::to_bytes(body, BODY_BYTES)).await;
+    let read = tokio::time::timeout(BODY_TIMEOUT, axum::body::to_bytes(body, BODY_BYTES)).await;
     let too_slow =
         |_| Problem::new(StatusCode::REQUEST_TIMEOUT, "did not arrive in time").about("body");
     let bytes = read.map_err(too_slow)?.map_err(|_| too_large())?;

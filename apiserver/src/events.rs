@@ -15,21 +15,21 @@ use xce_model::event::Event;
 use xceclient::Client;
 
 use crate::problem::Problem;
-use crate::stream::{self, Sink};
+use crate::stream::{self, BodySender};
 
-const KEPT_BYTES: usize = 32 << 20;
+const RECENT_BYTES: usize = 32 << 20;
 /// The least time between two requests, so that a burst costs the controller a few large ones.
-const PACE: Duration = Duration::from_millis(200);
+const REQUEST_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
-pub struct Feed {
-    kept: watch::Sender<Kept>,
+pub struct EventFeed {
+    recent: watch::Sender<RecentEvents>,
     wanted: Notify,
 }
 
 /// Batches that follow each other without a gap.
 #[derive(Default)]
-struct Kept {
+struct RecentEvents {
     batches: VecDeque<Batch>,
     bytes: usize,
     /// The number of the last event, while the watch runs.
@@ -59,14 +59,14 @@ impl Batch {
     }
 }
 
-impl Kept {
+impl RecentEvents {
     fn push(&mut self, batch: Batch) {
         if self.newest != Some(batch.after) {
             *self = Self::default();
         }
         (self.newest, self.bytes) = (Some(batch.last()), self.bytes + batch.text.len());
         self.batches.push_back(batch);
-        while self.bytes > KEPT_BYTES
+        while self.bytes > RECENT_BYTES
             && let Some(oldest) = self.batches.pop_front()
         {
             self.bytes -= oldest.text.len();
@@ -81,32 +81,37 @@ impl Kept {
     }
 }
 
-impl Feed {
+impl EventFeed {
     /// Fetches the controller's events for as long as any stream is open.
     pub async fn follow(&self, client: Client) {
         loop {
-            while self.kept.is_closed() {
+            while self.recent.is_closed() {
                 self.wanted.notified().await;
             }
-            let cursor = self.kept.borrow().newest;
-            let (page, unwanted) = (client.event_page(cursor, true), pin!(self.kept.closed()));
+            let cursor = self.recent.borrow().newest;
+            let (page, unwanted) = (client.event_page(cursor, true), pin!(self.recent.closed()));
             let is_behind = match select(page, unwanted).await {
                 Either::Left((Ok(page), _)) => {
                     let batch = Batch::of(&page.events);
-                    self.kept.send_modify(|kept| match batch {
-                        Some(batch) => kept.push(batch),
-                        None => *kept = Kept { newest: Some(page.cursor), ..Kept::default() },
+                    self.recent.send_modify(|recent| match batch {
+                        Some(batch) => recent.push(batch),
+                        None => {
+                            *recent = RecentEvents {
+                                newest: Some(page.cursor),
+                                ..RecentEvents::default()
+                            }
+                        }
                     });
                     cursor.is_none() || page.cursor < page.newest
                 }
                 Either::Left((Err(_), _)) => false,
                 Either::Right(_) => {
-                    self.kept.send_replace(Kept::default());
+                    self.recent.send_replace(RecentEvents::default());
                     true
                 }
             };
             if !is_behind {
-                tokio::time::sleep(PACE).await;
+                tokio::time::sleep(REQUEST_INTERVAL).await;
             }
         }
     }
@@ -117,15 +122,17 @@ impl Feed {
         client: Client,
         mut cursor: u64,
         last: Option<u64>,
-        sink: Sink,
+        sink: BodySender,
     ) -> Result<(), Problem> {
-        let mut kept = self.kept.subscribe();
+        let mut recent = self.recent.subscribe();
         self.wanted.notify_one();
         // The first id gives a reader that is cut off before any event a place to resume from.
         sink.send(format!("retry: 1000\nid: {cursor}\n\n")).await;
         while last.is_none_or(|last| cursor < last) {
-            let has_more = |kept: &Kept| kept.newest.is_some_and(|newest| newest > cursor);
-            let shared = kept.wait_for(has_more).await.ok().and_then(|kept| kept.after(cursor));
+            let has_more =
+                |recent: &RecentEvents| recent.newest.is_some_and(|newest| newest > cursor);
+            let shared =
+                recent.wait_for(has_more).await.ok().and_then(|recent| recent.after(cursor));
             if let Some((text, newest)) = shared {
                 sink.send(text).await;
                 cursor = newest;
@@ -163,19 +170,19 @@ mod tests {
 
     #[test]
     fn a_cursor_finds_its_place_inside_a_batch_or_finds_nothing() {
-        let mut kept = Kept::default();
-        kept.push(batch(5..=7));
-        kept.push(batch(8..=9));
-        let found = |kept: &Kept, cursor| {
-            let (text, last) = kept.after(cursor)?;
+        let mut recent = RecentEvents::default();
+        recent.push(batch(5..=7));
+        recent.push(batch(8..=9));
+        let found = |recent: &RecentEvents, cursor| {
+            let (text, last) = recent.after(cursor)?;
             Some((String::from_utf8_lossy(&text).lines().next()?.to_owned(), last))
         };
-        assert_eq!(found(&kept, 3), None);
-        assert_eq!(found(&kept, 4), Some(("id: 5".into(), 7)));
-        assert_eq!(found(&kept, 6), Some(("id: 7".into(), 7)));
-        assert_eq!(found(&kept, 7), Some(("id: 8".into(), 9)));
-        assert_eq!(found(&kept, 9), None);
-        kept.push(batch(20..=21));
-        assert_eq!(found(&kept, 7), None, "what lies before a gap is dropped");
+        assert_eq!(found(&recent, 3), None);
+        assert_eq!(found(&recent, 4), Some(("id: 5".into(), 7)));
+        assert_eq!(found(&recent, 6), Some(("id: 7".into(), 7)));
+        assert_eq!(found(&recent, 7), Some(("id: 8".into(), 9)));
+        assert_eq!(found(&recent, 9), None);
+        recent.push(batch(20..=21));
+        assert_eq!(found(&recent, 7), None, "what lies before a gap is dropped");
     }
 }

@@ -4,7 +4,7 @@ use serde_json::Value;
 use xce_model::json::whole;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Place {
+pub enum Location {
     Path,
     Query,
     Header,
@@ -12,7 +12,7 @@ pub enum Place {
 }
 
 #[derive(Clone)]
-pub enum Kind {
+pub enum FieldType {
     Text,
     Flag,
     Whole {
@@ -23,7 +23,7 @@ pub enum Kind {
     Job,
     OneOf(Vec<&'static str>),
     /// A list. In a query its items are repeated, or have commas between them.
-    List(Box<Kind>),
+    List(Box<FieldType>),
     /// A job option's value: text or a number.
     Setting,
     /// A job option's value, a list of such values, or an object of them.
@@ -32,18 +32,18 @@ pub enum Kind {
 
 #[derive(Clone)]
 pub struct Field {
-    pub place: Place,
+    pub location: Location,
     pub name: String,
-    pub kind: Kind,
+    pub kind: FieldType,
     pub help: &'static str,
     pub is_required: bool,
     pub example: Option<Value>,
 }
 
-impl Place {
-    pub fn field(self, name: &str, kind: Kind, help: &'static str) -> Field {
+impl Location {
+    pub fn field(self, name: &str, kind: FieldType, help: &'static str) -> Field {
         Field {
-            place: self,
+            location: self,
             name: name.into(),
             kind,
             help,
@@ -54,7 +54,7 @@ impl Place {
 }
 
 impl Field {
-    pub fn such_as(self, example: Value) -> Self {
+    pub fn with_example(self, example: Value) -> Self {
         Self { example: Some(example), ..self }
     }
 
@@ -63,7 +63,7 @@ impl Field {
     }
 }
 
-impl Kind {
+impl FieldType {
     pub const U32: Self = Self::Whole { least: 0, most: u32::MAX as u64 };
     /// The whole numbers that JavaScript holds exactly.
     pub const U53: Self = Self::Whole { least: 0, most: (1 << 53) - 1 };

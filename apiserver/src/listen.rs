@@ -21,7 +21,7 @@ use xce_system::host_name;
 /// The limit on open connections. Further connections wait to be accepted.
 const MOST_CONNECTIONS: usize = 10_000;
 /// The time allowed for a TLS handshake, and for a request's head. It also ends an idle connection.
-const HEAD_PATIENCE: Duration = Duration::from_secs(30);
+const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
 const HEAD_BYTES: usize = 64 * 1024;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
@@ -59,8 +59,8 @@ impl Listener {
     }
 
     pub async fn serve(self, router: Router) {
-        let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
-        while let Ok(place) = places.clone().acquire_owned().await {
+        let permits = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+        while let Ok(permit) = permits.clone().acquire_owned().await {
             let Ok((socket, _)) = self.socket.accept().await else {
                 tokio::time::sleep(ACCEPT_RETRY).await;
                 continue;
@@ -68,21 +68,23 @@ impl Listener {
             let _ = socket.set_nodelay(true);
             let (tls, router) = (self.tls.clone(), router.clone());
             tokio::spawn(async move {
-                let _held = place;
-                let Some(tls) = tls else { return converse(socket, router).await };
-                if let Ok(Ok(socket)) =
-                    tokio::time::timeout(HEAD_PATIENCE, tls.accept(socket)).await
+                let _held = permit;
+                let Some(tls) = tls else { return serve_connection(socket, router).await };
+                if let Ok(Ok(socket)) = tokio::time::timeout(HEAD_TIMEOUT, tls.accept(socket)).await
                 {
-                    converse(socket, router).await;
+                    serve_connection(socket, router).await;
                 }
             });
         }
     }
 }
 
-async fn converse(socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, router: Router) {
+async fn serve_connection(
+    socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    router: Router,
+) {
     let mut http = hyper::server::conn::http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(HEAD_PATIENCE).max_buf_size(HEAD_BYTES);
+    http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(HEAD_BYTES);
     // A connection that fails concerns only its peer.
     let _ = http.serve_connection(TokioIo::new(socket), TowerToHyperService::new(router)).await;
 }

@@ -16,9 +16,9 @@ use utoipa::openapi::{
 use xce_protocol::message::RELEASE;
 
 use crate::call::BODY_BYTES;
-use crate::field::{Field, Kind, Place};
+use crate::field::{Field, FieldType, Location};
 use crate::problem::Problem;
-use crate::route::{BodySchema, Gives, Route, schema_of};
+use crate::route::{BodySchema, ResponseKind, Route, schema_of};
 
 const JSON: &str = "application/json";
 
@@ -97,8 +97,8 @@ fn operation(route: &Route, generator: &mut SchemaGenerator) -> Operation {
             true => format!("by_{}", word.trim_matches(['{', '}'])),
             false => word.into(),
         }));
-    let is_stream = matches!(route.gives, Gives::Stream(_));
-    let (status, success) = success(&route.gives, generator);
+    let is_stream = matches!(route.response_kind, ResponseKind::Stream(_));
+    let (status, success) = success(&route.response_kind, generator);
     let mut operation = Operation::builder()
         .operation_id(Some(format!("{}_{}", route.method.as_str().to_lowercase(), words.join("_"))))
         .summary(Some(route.summary))
@@ -117,15 +117,15 @@ fn required(is_required: bool) -> Required {
 }
 
 fn parameter(field: &Field) -> Option<Parameter> {
-    let place = match field.place {
-        Place::Path => ParameterIn::Path,
-        Place::Query => ParameterIn::Query,
-        Place::Header => ParameterIn::Header,
-        Place::Body => return None,
+    let location = match field.location {
+        Location::Path => ParameterIn::Path,
+        Location::Query => ParameterIn::Query,
+        Location::Header => ParameterIn::Header,
+        Location::Body => return None,
     };
     let parameter = Parameter::builder()
         .name(&field.name)
-        .parameter_in(place)
+        .parameter_in(location)
         .description(Some(field.help))
         .required(required(field.is_required))
         .schema(Some(input_schema(&field.kind)));
@@ -135,7 +135,7 @@ fn parameter(field: &Field) -> Option<Parameter> {
 fn request_body(fields: &[Field]) -> Option<RequestBody> {
     let mut body =
         Object::builder().additional_properties(Some(AdditionalProperties::FreeForm(false)));
-    for field in fields.iter().filter(|field| field.place == Place::Body) {
+    for field in fields.iter().filter(|field| field.location == Location::Body) {
         let mut choices = AnyOf::builder().item(input_schema(&field.kind));
         match field.is_required {
             true => body = body.required(&field.name),
@@ -150,24 +150,24 @@ fn request_body(fields: &[Field]) -> Option<RequestBody> {
     Some(request.content(JSON, Content::new(Some(body))).build())
 }
 
-fn input_schema(kind: &Kind) -> Schema {
+fn input_schema(kind: &FieldType) -> Schema {
     let typed = |kind: Type| ObjectBuilder::new().schema_type(kind);
     let scalar = match kind {
-        Kind::Text => typed(Type::String),
-        Kind::Flag => typed(Type::Boolean),
-        Kind::Whole { least, most } => {
+        FieldType::Text => typed(Type::String),
+        FieldType::Flag => typed(Type::Boolean),
+        FieldType::Whole { least, most } => {
             typed(Type::Integer).minimum(Some(*least)).maximum(Some(*most))
         }
-        Kind::Job => {
+        FieldType::Job => {
             typed(Type::String).pattern(Some("^[0-9]{1,19}(_[0-9]{1,10})?$")).examples(["1"])
         }
-        Kind::OneOf(words) => typed(Type::String).enum_values(Some(words.iter().copied())),
-        Kind::Setting => {
+        FieldType::OneOf(words) => typed(Type::String).enum_values(Some(words.iter().copied())),
+        FieldType::Setting => {
             Object::builder().schema_type(SchemaType::from_iter([Type::String, Type::Number]))
         }
-        Kind::List(item) => return Array::new(input_schema(item)).into(),
-        Kind::Settings => {
-            let one = || input_schema(&Kind::Setting);
+        FieldType::List(item) => return Array::new(input_schema(item)).into(),
+        FieldType::Settings => {
+            let one = || input_schema(&FieldType::Setting);
             let by_name = Object::builder().additional_properties(Some(one()));
             return Schema::AnyOf(
                 AnyOf::builder().item(one()).item(Array::new(one())).item(by_name).build(),
@@ -182,26 +182,29 @@ fn response(description: &str, media: &str, schema: RefOr<Schema>) -> ResponseBu
 }
 
 /// The status and the response of a route that succeeds.
-fn success(gives: &Gives, generator: &mut SchemaGenerator) -> (&'static str, Response) {
+fn success(
+    response_kind: &ResponseKind,
+    generator: &mut SchemaGenerator,
+) -> (&'static str, Response) {
     let text = || Object::with_type(Type::String);
     let header = |help| Header::builder().schema(Some(text())).description(Some(help)).build();
     let mut schema = |describe| body_schema(describe, generator);
-    let (status, response) = match *gives {
-        Gives::Json(body) => ("200", response("Done", JSON, schema(body))),
-        Gives::Created(body) => {
+    let (status, response) = match *response_kind {
+        ResponseKind::Json(body) => ("200", response("Done", JSON, schema(body))),
+        ResponseKind::Created(body) => {
             let created = response("Accepted durably", JSON, schema(body));
             ("201", created.header("Location", header("The job")))
         }
-        Gives::Page(rows) => {
+        ResponseKind::Page(rows) => {
             let link = header("With rel=\"next\" if more may follow, even after a short page");
             ("200", response("One page", JSON, schema(rows)).header("Link", link))
         }
-        Gives::NoContent => ("204", Response::builder().description("Done")),
-        Gives::Log => {
+        ResponseKind::NoContent => ("204", Response::builder().description("Done")),
+        ResponseKind::Log => {
             let log = response("The bytes that the job wrote", "text/plain", text().into());
             ("200", log.header("XCE-Offset", header("Where in the file they start")))
         }
-        Gives::Stream(data) => {
+        ResponseKind::Stream(data) => {
             let about = "Server-sent events; the schema is that of each one's data";
             ("200", response(about, "text/event-stream", schema(data)))
         }

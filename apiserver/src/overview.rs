@@ -19,11 +19,11 @@ use xceclient::Client;
 
 use crate::blocking::blocking;
 use crate::problem::Problem;
-use crate::stream::{self, Sink};
+use crate::stream::{self, BodySender};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// The controller counts as absent after this long, which a failover stays under.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const SAMPLES: usize = 3600;
 const NEWEST_JOBS: u32 = 100;
 const LATEST_EVENTS: u64 = 12;
@@ -57,7 +57,7 @@ impl Overview {
 
     pub async fn follow(&self, client: Client) {
         loop {
-            let fetched = tokio::time::timeout(PATIENCE, self.fetch(&client)).await;
+            let fetched = tokio::time::timeout(TIMEOUT, self.fetch(&client)).await;
             let parts = fetched.ok().and_then(Result::ok).unwrap_or_else(|| {
                 Parts::from([part(
                     "outage",
@@ -77,7 +77,7 @@ impl Overview {
         }
         let newest = Filter { all: true, newest_first: true, ..Filter::default() };
         let (cluster, queues, resources) = (client.cluster(), client.queues(), client.resources());
-        let (slots, jobs) = (client.slots(), client.job_page(newest, None, NEWEST_JOBS));
+        let (slots, jobs) = (client.host_shares(), client.job_page(newest, None, NEWEST_JOBS));
         let last_event = client.event_page(None, false);
         let hosts = blocking(client, |client| client.hosts()).await?;
         let first_event = last_event.await?.newest.saturating_sub(LATEST_EVENTS);
@@ -110,7 +110,7 @@ impl Overview {
     }
 
     /// Sends every part, and from then on those that change. A slow reader skips rounds.
-    pub async fn relay(&self, sink: Sink) -> Result<(), Problem> {
+    pub async fn relay(&self, sink: BodySender) -> Result<(), Problem> {
         let (mut parts, mut sent) = (self.parts.subscribe(), Parts::new());
         if parts.borrow().is_empty() {
             self.wanted.notify_one();

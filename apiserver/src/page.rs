@@ -23,6 +23,7 @@ pub fn router() -> Router {
         "dom.js" SCRIPT,
         "flow.js" SCRIPT,
         "format.js" SCRIPT,
+        "gauges.js" SCRIPT,
         "hosts.js" SCRIPT,
         "job.js" SCRIPT,
         "jobs.js" SCRIPT,
@@ -33,7 +34,6 @@ pub fn router() -> Router {
         "plot.js" SCRIPT,
         "timeline.js" SCRIPT,
         "usage.js" SCRIPT,
-        "use.js" SCRIPT,
         "widgets.js" SCRIPT,
     };
     files.into_iter().chain([index]).fold(Router::new(), |router, (path, kind, text)| {

@@ -6,17 +6,17 @@ use axum::http::Method;
 use schemars::{Schema, SchemaGenerator};
 use xce_model::json::ToJson;
 
-use crate::call::{Answer, Call};
+use crate::call::{ApiResult, Call};
 use crate::field::Field;
 
-type Handler = dyn Fn(Call) -> Pin<Box<dyn Future<Output = Answer> + Send>> + Send + Sync;
+type Handler = dyn Fn(Call) -> Pin<Box<dyn Future<Output = ApiResult> + Send>> + Send + Sync;
 
 pub struct Route {
     pub method: Method,
     pub path: String,
     pub summary: &'static str,
     pub fields: Vec<Field>,
-    pub gives: Gives,
+    pub response_kind: ResponseKind,
     pub handler: Box<Handler>,
 }
 
@@ -28,7 +28,7 @@ pub fn schema_of<T: ToJson + 'static>(generator: &mut SchemaGenerator) -> Schema
 }
 
 /// What a route answers with when it succeeds.
-pub enum Gives {
+pub enum ResponseKind {
     Json(BodySchema),
     /// JSON with the status 201.
     Created(BodySchema),
@@ -40,21 +40,28 @@ pub enum Gives {
     Stream(BodySchema),
 }
 
-impl Gives {
+impl ResponseKind {
     pub fn json<T: ToJson + 'static>() -> Self {
         Self::Json(schema_of::<T>)
     }
 }
 
 impl Route {
-    pub fn new<F: Future<Output = Answer> + Send + 'static>(
+    pub fn new<F: Future<Output = ApiResult> + Send + 'static>(
         (method, path): (Method, &str),
         summary: &'static str,
         fields: impl IntoIterator<Item = Field>,
-        gives: Gives,
+        response_kind: ResponseKind,
         handler: impl Fn(Call) -> F + Send + Sync + 'static,
     ) -> Self {
         let handler: Box<Handler> = Box::new(move |call| Box::pin(handler(call)));
-        Self { method, path: path.into(), summary, fields: Vec::from_iter(fields), gives, handler }
+        Self {
+            method,
+            path: path.into(),
+            summary,
+            fields: Vec::from_iter(fields),
+            response_kind,
+            handler,
+        }
     }
 }

@@ -39,7 +39,7 @@ pub fn router(server: &'static Server) -> Router {
             MethodFilter::try_from(route.method.clone()).expect("the methods are the usual ones");
         let path = route.path.clone();
         let serve = async move |request: Request| {
-            let call = Call::admit(server, &route.fields, request).await?;
+            let call = Call::parse_request(server, &route.fields, request).await?;
             (route.handler)(call).await
         };
         router = router.route(&path, on(method, serve));

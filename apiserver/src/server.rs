@@ -6,19 +6,19 @@ use std::time::Duration;
 
 use xceclient::{Client, Settings};
 
-use crate::events::Feed;
+use crate::events::EventFeed;
 use crate::overview::Overview;
 
 /// How many connections share the requests. The controller handles one connection's requests in
 /// turn, so a slow request delays only a part of the others.
 const CONNECTIONS: usize = 4;
 /// How long a request waits for a controller before it gets a 503. A failover takes less.
-const CONTROLLER_PATIENCE: Duration = Duration::from_secs(10);
+const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Server {
     clients: Vec<Client>,
     turn: AtomicUsize,
-    pub feed: Feed,
+    pub feed: EventFeed,
     pub overview: Overview,
 }
 
@@ -28,7 +28,7 @@ impl Server {
         let connect = || {
             Client::new(Settings {
                 access: Some(access.into()),
-                connect_timeout: Some(CONTROLLER_PATIENCE),
+                connect_timeout: Some(CONTROLLER_TIMEOUT),
             })
         };
         let clients = (0..CONNECTIONS).map(|_| connect()).collect::<Result<_, _>>()?;

@@ -23,9 +23,9 @@ const COMMENT: &[u8] = b":\n\n";
 /// The sending end of a response. It buffers one piece, so a slow reader holds up its own stream
 /// and no other.
 #[derive(Clone)]
-pub struct Sink(mpsc::Sender<Result<Bytes, Problem>>);
+pub struct BodySender(mpsc::Sender<Result<Bytes, Problem>>);
 
-impl Sink {
+impl BodySender {
     /// Sends a piece. A failure is ignored: the reader has gone, and the stream's task is about to
     /// be dropped.
     pub async fn send(&self, bytes: impl Into<Bytes>) {
@@ -41,7 +41,7 @@ pub fn event(name: Option<&str>, id: Option<u64>, data: &impl ToJson) -> String 
 }
 
 /// A response of server-sent events. A failure becomes the last event, named `error`.
-pub fn of_events<F>(client: &Client, produce: impl FnOnce(Sink) -> F) -> Response
+pub fn of_events<F>(client: &Client, produce: impl FnOnce(BodySender) -> F) -> Response
 where
     F: Future<Output = Result<(), Problem>> + Send + 'static,
 {
@@ -52,7 +52,7 @@ where
 }
 
 /// A response of plain bytes. A failure cuts the response off, so that it cannot pass for complete.
-pub fn of_bytes<F>(client: &Client, produce: impl FnOnce(Sink) -> F) -> Response
+pub fn of_bytes<F>(client: &Client, produce: impl FnOnce(BodySender) -> F) -> Response
 where
     F: Future<Output = Result<(), Problem>> + Send + 'static,
 {
@@ -71,13 +71,13 @@ fn body(mut pieces: Pieces, failure: fn(Problem) -> Result<Bytes, String>) -> Bo
 fn start<F>(
     client: &Client,
     filler: Option<&'static [u8]>,
-    produce: impl FnOnce(Sink) -> F,
+    produce: impl FnOnce(BodySender) -> F,
 ) -> Pieces
 where
     F: Future<Output = Result<(), Problem>> + Send + 'static,
 {
     let (sender, pieces) = mpsc::channel(1);
-    let (producing, client) = (produce(Sink(sender.clone())), client.clone());
+    let (producing, client) = (produce(BodySender(sender.clone())), client.clone());
     tokio::spawn(async move {
         let guarding = async {
             loop {
@@ -85,12 +85,16 @@ where
                 let interval = CHECK_INTERVAL.as_micros() as u64;
                 tokio::time::sleep(Duration::from_micros(interval - Timestamp::now().0 % interval))
                     .await;
-                filler.inspect(|filler| drop(sender.try_send(Ok(Bytes::from_static(filler)))));
+                if let Some(filler) = filler {
+                    let _ = sender.try_send(Ok(Bytes::from_static(filler)));
+                }
                 // Only a refusal ends the stream. An absent controller says nothing about the
                 // token.
-                authenticate(&client).await.map(drop).or_else(|problem| {
-                    if problem.status == StatusCode::UNAUTHORIZED { Err(problem) } else { Ok(()) }
-                })?;
+                if let Err(problem) = authenticate(&client).await
+                    && problem.status == StatusCode::UNAUTHORIZED
+                {
+                    return Err(problem);
+                }
             }
         };
         let outcome = async { select(pin!(producing), pin!(guarding)).await.factor_first().0 };

@@ -11,16 +11,18 @@ use std::path::{Path, PathBuf};
 use xce_model::job::{Digest, Files, FlowOutput, Reuse};
 use xce_model::text::printable;
 
-use crate::content::{Entry, locate, stamps};
+use crate::content::{Entry, locate};
+use crate::foreign_files::remove;
+use crate::hasher::stamps;
 use crate::store::OBJECTS;
-use crate::{Content, Error, Record, Result, Store, Surveyor, cannot, digest_of, key};
+use crate::{Content, ContentHasher, Error, Record, Result, Store, cannot, digest_of, key};
 
 /// A lock on a step's outputs. While it is held no other run writes them, so no run can store what
 /// another has half written.
 ///
 /// Call [`Self::reuse`]. If that finds nothing call [`Self::clear`], run the step, and then call
 /// [`Self::verify`] and [`Self::commit`] if it succeeded, or else [`Self::discard`].
-pub struct Claim<'a> {
+pub struct OutputClaim<'a> {
     files: &'a Files,
     folder: &'a Path,
     _locks: File,
@@ -30,7 +32,7 @@ pub struct Claim<'a> {
     pub notices: Vec<String>,
 }
 
-impl<'a> Claim<'a> {
+impl<'a> OutputClaim<'a> {
     /// Locks the outputs. Returns `None` while another run has any of them.
     pub fn take(store: &Store, files: &'a Files, folder: &'a Path) -> Result<Option<Self>> {
         let path = store.root().join("lock");
@@ -48,44 +50,47 @@ impl<'a> Claim<'a> {
 
     /// Restores the cached result for the present inputs, and returns whether the outputs now hold
     /// it.
-    pub fn reuse(&mut self, surveyor: &mut Surveyor) -> Result<bool> {
+    pub fn reuse(&mut self, hasher: &mut ContentHasher) -> Result<bool> {
         if self.files.reuse == Reuse::Never {
             return Ok(false);
         }
-        let stamps = stamps(self.input_paths(), surveyor.store)?;
-        let digests = self.input_paths().map(|path| Ok(surveyor.survey(&path)?.digest()));
+        let stamps = stamps(self.input_paths(), hasher.store)?;
+        let digests = self.input_paths().map(|path| Ok(hasher.hash_path(&path)?.digest()));
         let digests = digests.collect::<Result<Vec<_>>>()?;
         let key = key(self.files, &digests);
         self.inputs = Some((digests, stamps));
-        let record = surveyor.store.record(&key).filter(|_| self.files.reuse == Reuse::Allowed);
+        let record = hasher.store.record(&key).filter(|_| self.files.reuse == Reuse::Allowed);
         let Some(record) = record else { return Ok(false) };
         for (output, (_, content)) in self.files.outputs.iter().zip(&record.outputs) {
-            if !self.reinstate(surveyor, output, content) {
+            if !self.ensure_restored(hasher, output, content) {
                 return Ok(false);
             }
         }
-        surveyor.store.mark_used(&self.files.identity, &key);
+        hasher.store.mark_used(&self.files.identity, &key);
         Ok(true)
     }
 
     /// Returns whether the output has this content, after restoring it if need be.
-    pub fn reinstate(
+    pub fn ensure_restored(
         &mut self,
-        surveyor: &mut Surveyor,
+        hasher: &mut ContentHasher,
         output: &FlowOutput,
         content: &Content,
     ) -> bool {
         let path = self.folder.join(&output.path);
-        if surveyor.survey(&path).is_ok_and(|found| found.digest() == content.digest()) {
+        if hasher.hash_path(&path).is_ok_and(|found| found.digest() == content.digest()) {
             return true;
         }
-        if !surveyor.store.can_restore(content) || self.make_way(surveyor.store, output).is_err() {
+        if !hasher.store.can_restore(content) || self.prepare_output(hasher.store, output).is_err()
+        {
             return false;
         }
-        let restored = restore(surveyor, content, &path);
+        let restored = restore(hasher, content, &path);
         match restored {
-            Ok(()) => surveyor.store.take_inventory(self.folder, output),
-            Err(_) => drop(remove(self.folder, output)),
+            Ok(()) => hasher.store.take_inventory(self.folder, output),
+            Err(_) => {
+                let _ = remove(self.folder, output);
+            }
         }
         restored.is_ok()
     }
@@ -93,7 +98,7 @@ impl<'a> Claim<'a> {
     /// Removes the files and empties the folders, so that nothing old can pass for the step's work.
     pub fn clear(&mut self, store: &Store) -> Result<()> {
         for output in &self.files.outputs {
-            self.make_way(store, output)?;
+            self.prepare_output(store, output)?;
             if output.is_folder {
                 let path = self.folder.join(&output.path);
                 fs::create_dir(&path).map_err(cannot("make", &path))?;
@@ -122,17 +127,23 @@ impl<'a> Claim<'a> {
     }
 
     /// Stores the result. After an error the outputs are still good, and only not cached.
-    pub fn commit(&self, surveyor: &mut Surveyor) -> Result<()> {
-        let (files, store) = (self.files, surveyor.store);
-        files.outputs.iter().for_each(|output| store.take_inventory(self.folder, output));
+    pub fn commit(&self, hasher: &mut ContentHasher) -> Result<()> {
+        let (files, store) = (self.files, hasher.store);
+        for output in files.outputs.iter() {
+            store.take_inventory(self.folder, output);
+        }
         let Some((digests, before)) = &self.inputs else { return Ok(()) };
         if stamps(self.input_paths(), store).as_ref() != Ok(before) {
             return Err(Error("an input changed while the step ran".into()));
         }
         let mut outputs = Vec::new();
         for output in &files.outputs {
-            let read = if output.is_intermediate { Surveyor::survey } else { Surveyor::preserve };
-            outputs.push((output.path.clone(), read(surveyor, &self.folder.join(&output.path))?));
+            let read = if output.is_intermediate {
+                ContentHasher::hash_path
+            } else {
+                ContentHasher::hash_and_store
+            };
+            outputs.push((output.path.clone(), read(hasher, &self.folder.join(&output.path))?));
         }
         let inputs = files.inputs.iter().cloned().zip(digests.iter().copied()).collect();
         let key = key(files, digests);
@@ -144,50 +155,34 @@ impl<'a> Claim<'a> {
 
     /// Removes what a step that did not succeed has left.
     pub fn discard(&self) {
-        self.files.outputs.iter().for_each(|output| drop(remove(self.folder, output)));
+        for output in &self.files.outputs {
+            let _ = remove(self.folder, output);
+        }
     }
 
     fn input_paths(&self) -> impl Iterator<Item = PathBuf> {
         self.files.inputs.iter().map(|input| self.folder.join(input))
     }
 
-    fn make_way(&mut self, store: &Store, output: &FlowOutput) -> Result<()> {
-        self.notices.extend(store.vacate(self.folder, output)?);
+    fn prepare_output(&mut self, store: &Store, output: &FlowOutput) -> Result<()> {
+        self.notices.extend(store.remove_output(self.folder, output)?);
         let path = self.folder.join(&output.path);
         let parent = path.parent().filter(|parent| !parent.is_dir());
         parent.map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(cannot("make", parent)))
     }
 }
 
-/// Removes an output if it is there. A folder goes only if it was declared as one.
-pub(crate) fn remove(folder: &Path, output: &FlowOutput) -> Result<()> {
-    let path = folder.join(&output.path);
-    let removed = match fs::symlink_metadata(&path) {
-        Err(_) => Ok(()),
-        Ok(found) if found.is_dir() && output.is_folder => fs::remove_dir_all(&path),
-        Ok(found) if found.is_dir() => {
-            Err(io::Error::other("it is a folder, and an output that is one must end in /"))
-        }
-        Ok(found) if found.is_file() || found.is_symlink() => fs::remove_file(&path),
-        Ok(_) => Err(io::Error::other("it is a device, a pipe or a socket")),
-    };
-    match removed {
-        Err(error) if error.kind() != ErrorKind::NotFound => Err(cannot("replace", &path)(error)),
-        _ => Ok(()),
-    }
-}
-
-fn restore(surveyor: &mut Surveyor, content: &Content, root: &Path) -> io::Result<()> {
+fn restore(hasher: &mut ContentHasher, content: &Content, root: &Path) -> io::Result<()> {
     for (name, entry) in &content.entries {
         let path = locate(root, name);
         match entry {
             Entry::Folder => fs::create_dir(path)?,
             Entry::Link { target, .. } => symlink(OsStr::from_bytes(target), path)?,
             Entry::File { digest, mode } => {
-                let object = surveyor.store.path(OBJECTS, digest);
+                let object = hasher.store.path(OBJECTS, digest);
                 let mut file = File::create_new(path)?;
                 file.set_permissions(Permissions::from_mode(*mode))?;
-                if surveyor.copy(&File::open(&object)?, &mut file)? != *digest {
+                if hasher.copy(&File::open(&object)?, &mut file)? != *digest {
                     fs::remove_file(object)?;
                     return Err(ErrorKind::InvalidData.into());
                 }

@@ -76,7 +76,9 @@ impl Store {
     pub fn create(root: &Path) -> Result<Self> {
         let mut private = DirBuilder::new();
         private.mode(0o700).recursive(true);
-        root.parent().map_or(Ok(()), fs::create_dir_all).map_err(cannot("make the cache", root))?;
+        if let Some(parent) = root.parent() {
+            fs::create_dir_all(parent).map_err(cannot("make the cache", root))?;
+        }
         private.create(root).map_err(cannot("make the cache", root))?;
         let store = Self::open(root)?;
         if !store.exists() {

@@ -36,20 +36,20 @@ impl Bench {
         fs::write(self.path(name), text).unwrap();
     }
 
-    fn claim(&self) -> Option<Claim<'_>> {
-        Claim::take(&self.store, &self.files, self.folder.path()).unwrap()
+    fn claim(&self) -> Option<OutputClaim<'_>> {
+        OutputClaim::take(&self.store, &self.files, self.folder.path()).unwrap()
     }
 
     /// Says whether the step had to run.
     fn run(&self, step: impl FnOnce()) -> Result<bool> {
         let (mut claim, mut never) = (self.claim().unwrap(), || false);
-        let surveyor = &mut Surveyor::new(&self.store, &mut never);
-        if claim.reuse(surveyor)? {
+        let hasher = &mut ContentHasher::new(&self.store, &mut never);
+        if claim.reuse(hasher)? {
             return Ok(false);
         }
         claim.clear(&self.store)?;
         step();
-        claim.verify().and_then(|()| claim.commit(surveyor)).map(|()| true)
+        claim.verify().and_then(|()| claim.commit(hasher)).map(|()| true)
     }
 
     fn spoil(&self, part: &str) {
@@ -98,7 +98,11 @@ fn damage_to_the_cache_costs_one_rerun() {
 #[test]
 fn a_result_is_not_stored_if_its_input_changed_meanwhile() {
     let bench = Bench::new("out");
-    let raced = bench.run(|| ["in", "out"].into_iter().for_each(|name| bench.write(name, "22")));
+    let raced = bench.run(|| {
+        for name in ["in", "out"] {
+            bench.write(name, "22");
+        }
+    });
     assert_eq!(raced.unwrap_err().0, "an input changed while the step ran");
     bench.write("in", "1");
     assert_eq!(bench.run(|| bench.write("out", "1")), Ok(true));

@@ -37,12 +37,12 @@ pub struct Trimmed {
     pub kept: Size,
 }
 
-struct Item {
+struct CacheFile {
     path: PathBuf,
     found: Metadata,
 }
 
-impl Item {
+impl CacheFile {
     fn name(&self) -> Option<Digest> {
         from_hex(self.path.file_name()?.as_bytes())
     }
@@ -58,22 +58,23 @@ impl Item {
 
 impl Store {
     pub fn trim(&self, retention: Retention) -> Result<Trimmed> {
-        let is_expired = |item: &Item| retention.unused_for.is_some_and(|life| item.age() >= life);
+        let is_expired =
+            |item: &CacheFile| retention.unused_for.is_some_and(|life| item.age() >= life);
         // The folders are listed in the order in which a step writes them, so that the record or
         // link that refers to a listed item is listed too.
         let (objects, mut results) = (self.list(OBJECTS)?, self.list(RESULTS)?);
         let links = self.list(LATEST)?;
-        let latest: HashSet<_> = links.iter().filter_map(Item::target).collect();
-        results.sort_by_cached_key(Item::age);
+        let latest: HashSet<_> = links.iter().filter_map(CacheFile::target).collect();
+        results.sort_by_cached_key(CacheFile::age);
 
         let mut trimmed = Trimmed::default();
-        let (mut doomed, mut kept_keys, mut kept_objects) =
+        let (mut garbage, mut kept_keys, mut kept_objects) =
             (Vec::new(), HashSet::new(), HashSet::new());
         for item in results {
             let key = item.name().filter(|key| latest.contains(key) && !is_expired(&item));
             let Some((key, record)) = key.and_then(|key| Some((key, self.record(&key)?))) else {
                 trimmed.results_removed += 1;
-                doomed.push(item);
+                garbage.push(item);
                 continue;
             };
             trimmed.results_kept += 1;
@@ -89,15 +90,15 @@ impl Store {
         }
         let is_in =
             |name: Option<Digest>, kept: &HashSet<_>| name.is_some_and(|it| kept.contains(&it));
-        doomed.extend(objects.into_iter().filter(|item| !is_in(item.name(), &kept_objects)));
-        doomed.extend(links.into_iter().filter(|item| !is_in(item.target(), &kept_keys)));
-        doomed.extend(self.list(HASHES)?.into_iter().filter(is_expired));
-        doomed.extend(self.list(MADE)?.into_iter().filter(is_expired));
-        doomed.extend(self.list(TEMPORARY)?.into_iter().filter(|it| it.age() >= TEMPORARY_LIFE));
+        garbage.extend(objects.into_iter().filter(|item| !is_in(item.name(), &kept_objects)));
+        garbage.extend(links.into_iter().filter(|item| !is_in(item.target(), &kept_keys)));
+        garbage.extend(self.list(HASHES)?.into_iter().filter(is_expired));
+        garbage.extend(self.list(MADE)?.into_iter().filter(is_expired));
+        garbage.extend(self.list(TEMPORARY)?.into_iter().filter(|it| it.age() >= TEMPORARY_LIFE));
         let log_life = retention.unused_for.unwrap_or(LOG_LIFE);
-        doomed.extend(self.list(LOGS)?.into_iter().filter(|item| item.age() >= log_life));
+        garbage.extend(self.list(LOGS)?.into_iter().filter(|item| item.age() >= log_life));
 
-        for Item { path, found } in doomed {
+        for CacheFile { path, found } in garbage {
             trimmed.freed.0 += found.len();
             match if retention.dry_run { Ok(()) } else { fs::remove_file(&path) } {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
@@ -107,14 +108,15 @@ impl Store {
         Ok(trimmed)
     }
 
-    fn list(&self, part: &str) -> Result<Vec<Item>> {
+    fn list(&self, part: &str) -> Result<Vec<CacheFile>> {
         let folder = self.root().join(part);
         let entries = match fs::read_dir(&folder) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries.map_err(cannot("read", &folder))?,
         };
-        let item =
-            |entry: fs::DirEntry| Some(Item { path: entry.path(), found: entry.metadata().ok()? });
+        let item = |entry: fs::DirEntry| {
+            Some(CacheFile { path: entry.path(), found: entry.metadata().ok()? })
+        };
         Ok(entries.flatten().filter_map(item).filter(|item| !item.found.is_dir()).collect())
     }
 }

@@ -8,7 +8,7 @@ use xceclient::{Client, Settings};
 
 #[derive(Args)]
 #[command(next_help_heading = "Global options", next_display_order = 1000)]
-pub struct Global {
+pub struct GlobalOptions {
     /// The cluster's access file [default: $XCE_ACCESS, ~/.config/xce/access, /etc/xce/access]
     #[arg(long, global = true, value_name = "FILE")]
     pub access: Option<PathBuf>,
@@ -20,7 +20,7 @@ pub struct Global {
     pub json: bool,
 }
 
-impl Global {
+impl GlobalOptions {
     pub fn client(&self) -> xceclient::Result<Client> {
         let connect_timeout = self.connect_timeout.map(|span| span.0);
         Client::new(Settings { access: self.access.clone(), connect_timeout })

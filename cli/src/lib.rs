@@ -15,7 +15,7 @@ pub mod table;
 pub mod tasks;
 pub mod terminal;
 
-pub use global::Global;
+pub use global::GlobalOptions;
 
 /// A command's exit status, or why it could not do its work.
 pub type Outcome = anyhow::Result<u8>;

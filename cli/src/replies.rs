@@ -9,7 +9,9 @@ use crate::print;
 
 /// Passes the controller's warnings on, and returns the one job's id.
 pub fn submitted_id(submitted: &Submitted) -> anyhow::Result<JobId> {
-    submitted.warnings.iter().for_each(|warning| print::note(format_args!("warning: {warning}")));
+    for warning in submitted.warnings.iter() {
+        print::note(format_args!("warning: {warning}"));
+    }
     submitted.ids.first().copied().context("the controller accepted the job but gave no id")
 }
 
@@ -19,7 +21,9 @@ pub fn print_results(client: &Client, job: JobRef, as_lines: bool) -> anyhow::Re
         let mut text = Vec::new();
         for CallResult { bytes, .. } in page? {
             text.extend_from_slice(&bytes);
-            text.extend((as_lines && !bytes.ends_with(b"\n")).then_some(b'\n'));
+            if as_lines && !bytes.ends_with(b"\n") {
+                text.push(b'\n');
+            }
         }
         print::bytes(text)?;
     }

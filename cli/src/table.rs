@@ -5,7 +5,7 @@ use comfy_table::{ColumnConstraint, Width, presets};
 use xce_model::json::ToJson;
 use xce_model::text::printable;
 
-use crate::{Global, Outcome, print, status};
+use crate::{GlobalOptions, Outcome, print, status};
 
 /// A table that can be printed a page at a time. Its columns then widen as needed, and never
 /// narrow.
@@ -27,10 +27,9 @@ impl<const COLUMNS: usize> Table<COLUMNS> {
 
     /// Adds a row. An empty cell shows a dash, unless it is the row's last.
     pub fn push(&mut self, mut row: [String; COLUMNS]) {
-        row[..COLUMNS - 1]
-            .iter_mut()
-            .filter(|cell| cell.is_empty())
-            .for_each(|cell| cell.push('-'));
+        for cell in row[..COLUMNS - 1].iter_mut().filter(|cell| cell.is_empty()) {
+            cell.push('-');
+        }
         self.rows.push(row.map(printable));
     }
 
@@ -62,9 +61,9 @@ impl<const COLUMNS: usize> Table<COLUMNS> {
 }
 
 /// Labelled values, one to a line.
-pub type Sheet = Table<2>;
+pub type FieldList = Table<2>;
 
-impl Sheet {
+impl FieldList {
     /// Adds a labelled line, unless the value is empty.
     pub fn field(&mut self, label: &str, value: impl ToString) {
         let value = value.to_string();
@@ -80,7 +79,7 @@ impl Sheet {
 
 /// Prints a whole listing, as JSON or as a table.
 pub fn list<T: ToJson, const COLUMNS: usize>(
-    global: &Global,
+    global: &GlobalOptions,
     rows: &[T],
     headings: [&str; COLUMNS],
     cells: impl Fn(&T) -> [String; COLUMNS],
@@ -89,7 +88,9 @@ pub fn list<T: ToJson, const COLUMNS: usize>(
         print::array(rows)?;
     } else {
         let mut table = Table::new(headings);
-        rows.iter().for_each(|row| table.push(cells(row)));
+        for row in rows.iter() {
+            table.push(cells(row));
+        }
         table.print()?;
     }
     Ok(status::SUCCESS)

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use clap::{ArgGroup, Args, Subcommand};
-use xce_cli::{Global, Outcome, examples, print, status};
+use xce_cli::{GlobalOptions, Outcome, examples, print, status};
 use xce_model::identity::{CredentialId, Role};
 use xce_model::json;
 use xce_model::units::Span;
@@ -44,7 +44,7 @@ pub enum AccessCommand {
         #[arg(long, value_name = "TIME")]
         expires: Option<Span>,
         #[command(flatten)]
-        destination: Destination,
+        destination: AccessFileTarget,
     },
     /// Ends credentials and tokens for good, and closes their connections
     #[command(group = ArgGroup::new("which").required(true), after_help = examples!(
@@ -79,7 +79,7 @@ pub enum AccessCommand {
 }
 
 impl AccessCommand {
-    pub fn execute(self, global: &Global) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let client = global.client()?;
         match self {
             Self::Issue { role, mut name, admin, user, login, expires, destination } => {
@@ -100,9 +100,9 @@ impl AccessCommand {
                 let one = credential.map(|given| id_of(&given)).transpose()?.map(Revocation::One);
                 let revocation = one.or(user.map(Revocation::User)).or(host.map(Revocation::Host));
                 let revocation = revocation.context("name what to revoke")?;
-                let is_familiar = is_familiar(&client, &revocation)?;
+                let is_known = is_known(&client, &revocation)?;
                 client.revoke(revocation.clone()).wait()?;
-                if !is_familiar {
+                if !is_known {
                     print::note(
                         "warning: the cluster has no job or host of that name, so check its spelling",
                     );
@@ -125,7 +125,7 @@ impl AccessCommand {
 
 /// Whether the cluster has seen the host or user. It keeps no list of what it has issued, so even a
 /// misspelt name can be revoked, and deserves a warning.
-fn is_familiar(client: &Client, revocation: &Revocation) -> xceclient::Result<bool> {
+fn is_known(client: &Client, revocation: &Revocation) -> xceclient::Result<bool> {
     Ok(match revocation {
         Revocation::One(_) => true,
         Revocation::Host(name) => client.hosts()?.iter().any(|host| host.name == *name),
@@ -151,7 +151,7 @@ fn id_of(given: &Path) -> anyhow::Result<CredentialId> {
 
 /// Where a new access file goes.
 #[derive(Args)]
-pub struct Destination {
+pub struct AccessFileTarget {
     /// The file to write, or - for stdout
     #[arg(short, long, value_name = "FILE")]
     pub output: PathBuf,
@@ -160,7 +160,7 @@ pub struct Destination {
     pub force: bool,
 }
 
-impl Destination {
+impl AccessFileTarget {
     /// Writes the access file that `issue` returns. `issue` is called only once the file is known
     /// to be writable.
     pub fn save(&self, issue: impl FnOnce() -> xceclient::Result<String>) -> anyhow::Result<()> {

@@ -4,30 +4,30 @@ use std::time::Duration;
 
 use anyhow::Context;
 use xce_cli::format::{self, counted};
-use xce_cli::table::{Sheet, Table};
-use xce_cli::{Global, Outcome, print, status};
+use xce_cli::table::{FieldList, Table};
+use xce_cli::{GlobalOptions, Outcome, print, status};
 use xce_model::cluster::CandidateInfo;
 use xce_model::units::Span;
 
 const STOP_LIMIT: Duration = Duration::from_secs(120);
 
-pub fn show(global: &Global) -> Outcome {
+pub fn show(global: &GlobalOptions) -> Outcome {
     let cluster = global.client()?.cluster().wait()?;
     if global.json {
         print::object(&cluster)?;
         return Ok(status::SUCCESS);
     }
-    let mut sheet = Sheet::without_headings();
-    sheet.field("Cluster", &cluster.id);
-    sheet.field("Version", &cluster.version);
-    sheet.field("Leader", format!("{}, in term {}", cluster.leader, cluster.term));
+    let mut fields = FieldList::without_headings();
+    fields.field("Cluster", &cluster.id);
+    fields.field("Version", &cluster.version);
+    fields.field("Leader", format!("{}, in term {}", cluster.leader, cluster.term));
     let external = cluster.scheduler.as_ref().map(|name| format!("{name} (external)"));
-    sheet.field("Scheduler", external.as_deref().unwrap_or("built in"));
-    sheet.field("Hosts", format!("{} of {} ok", cluster.hosts_ok, cluster.hosts));
-    sheet.field("CPUs", format!("{} of {} in use", cluster.cpus_used, cluster.cpus));
+    fields.field("Scheduler", external.as_deref().unwrap_or("built in"));
+    fields.field("Hosts", format!("{} of {} ok", cluster.hosts_ok, cluster.hosts));
+    fields.field("CPUs", format!("{} of {} in use", cluster.cpus_used, cluster.cpus));
     let has_jobs = cluster.counts.total() > 0;
-    sheet.field("Jobs", if has_jobs { format::counts(&cluster.counts) } else { "none".into() });
-    sheet.print()?;
+    fields.field("Jobs", if has_jobs { format::counts(&cluster.counts) } else { "none".into() });
+    fields.print()?;
 
     let mut table = Table::new(["CONTROLLER", "ADDRESS", "ROLE", "LAG", "VERSION"]);
     for candidate in cluster.candidates {
@@ -39,7 +39,7 @@ pub fn show(global: &Global) -> Outcome {
     Ok(status::SUCCESS)
 }
 
-pub fn reload(global: &Global) -> Outcome {
+pub fn reload(global: &GlobalOptions) -> Outcome {
     let conf = global.client()?.reload().wait()?;
     let queues = counted(conf.queues.len() as u64, "queue");
     let resources = counted(conf.resources.len() as u64, "shared resource");
@@ -50,7 +50,7 @@ pub fn reload(global: &Global) -> Outcome {
     Ok(status::SUCCESS)
 }
 
-pub fn shutdown(global: &Global) -> Outcome {
+pub fn shutdown(global: &GlobalOptions) -> Outcome {
     let client = global.client()?;
     let stopped = client.shutdown().wait_timeout(STOP_LIMIT);
     stopped

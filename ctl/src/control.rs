@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use clap::Args;
-use xce_cli::{Global, Outcome, examples, print, status};
+use xce_cli::{GlobalOptions, Outcome, examples, print, status};
 use xce_model::job::{JobInfo, JobState};
 use xce_model::limits::JOBS_PER_LIST;
 use xce_model::signal::Signal;
@@ -11,7 +11,7 @@ use xce_model::{JobRef, invalid};
 use xce_protocol::message::{Filter, JobVerb};
 use xceclient::Client;
 
-use crate::job_options::{JobOptions, hide_if_settled};
+use crate::job_options::{JobOptions, hide_if_immutable};
 use crate::jobs::Filters;
 
 #[derive(Args)]
@@ -36,7 +36,7 @@ impl Targets {
         self.ids.is_empty() && !self.all && !self.is_filtered()
     }
 
-    pub fn apply(self, verb: JobVerb, global: &Global) -> Outcome {
+    pub fn apply(self, verb: JobVerb, global: &GlobalOptions) -> Outcome {
         if self.is_empty() {
             Err(invalid!("name the jobs: by id, with a filter such as --name, or with --all"))?;
         }
@@ -45,7 +45,9 @@ impl Targets {
         let mut refusals = 0;
         let mut control = |jobs: Vec<JobRef>| -> anyhow::Result<()> {
             let answer = client.control(verb.clone(), jobs, only_states.clone()).wait()?;
-            answer.refused.iter().for_each(|(job, fault)| print::note(about(*job, &fault.text)));
+            for (job, fault) in answer.refused.iter() {
+                print::note(about(*job, &fault.text));
+            }
             refusals += answer.refused.len();
             Ok(())
         };
@@ -96,7 +98,7 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub fn execute(mut self, global: &Global) -> Outcome {
+    pub fn execute(mut self, global: &GlobalOptions) -> Outcome {
         if self.done && self.targets.is_empty() {
             self.targets.ids.push(xceclient::calling_job()?);
         }
@@ -122,7 +124,7 @@ pub struct SendSignal {
 }
 
 impl SendSignal {
-    pub fn execute(self, global: &Global) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let Self { signal, main: main_only, tasks, targets } = self;
         let verb = if tasks {
             JobVerb::SignalTasks(signal)
@@ -134,7 +136,7 @@ impl SendSignal {
 }
 
 #[derive(Args)]
-#[command(mut_args = hide_if_settled, after_help = examples!(
+#[command(mut_args = hide_if_immutable, after_help = examples!(
     "update 12 --time 4h",
     "update --where-name sweep --state pending --mem 8G --priority -1",
 ))]
@@ -162,7 +164,7 @@ pub struct Update {
 }
 
 impl Update {
-    pub fn execute(self, global: &Global) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let Self { ids, all, states, user, where_queue: queue, where_name: name, options } = self;
         let options = options.parse()?;
         if options.is_empty() {

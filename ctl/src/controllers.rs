@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
-use xce_cli::{Global, Outcome, examples, print, status};
+use xce_cli::{GlobalOptions, Outcome, examples, print, status};
 use xce_model::cluster::Candidate;
 use xce_model::identity::Role;
 use xce_model::units::Size;
@@ -21,7 +21,7 @@ const SQLITE: &[u8] = b"SQLite format 3";
 /// Adds or removes a controller, or hands it the lead
 #[derive(Subcommand)]
 #[command(after_help = examples!("controller add c2 head2:7460 -o c2.access", "controller lead c2"))]
-pub enum Controller {
+pub enum ControllerCommand {
     /// Adds a controller, and writes the access file to start it with; it votes once it has caught up
     #[command(after_help = examples!("controller add c2 head2:7460 -o c2.access"))]
     Add {
@@ -30,7 +30,7 @@ pub enum Controller {
         #[arg(value_name = "HOST:PORT")]
         address: String,
         #[command(flatten)]
-        destination: access::Destination,
+        destination: access::AccessFileTarget,
     },
     /// Takes a controller out of the cluster, on which it exits
     #[command(after_help = examples!("controller remove c2"))]
@@ -40,8 +40,8 @@ pub enum Controller {
     Lead { name: String },
 }
 
-impl Controller {
-    pub fn execute(self, global: &Global) -> Outcome {
+impl ControllerCommand {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let client = global.client()?;
         let control = |control| client.control_controllers(control).wait();
         match self {
@@ -86,7 +86,7 @@ pub struct Backup {
 }
 
 impl Backup {
-    pub fn execute(self, global: &Global) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let (client, mut size) = (global.client()?, 0);
         access::check_replaceable(&self.file)?;
         let mut start = Vec::new();
@@ -98,7 +98,8 @@ impl Backup {
             self.file.display()
         );
         replace_file(&self.file, 0o600, |file| {
-            client.backup(file).map(|written| size = written).map_err(std::io::Error::other)
+            size = client.backup(file).map_err(std::io::Error::other)?;
+            Ok(())
         })
         .with_context(|| format!("cannot back up to {}", self.file.display()))?;
         print::note(format_args!("{} holds {}", self.file.display(), Size(size)));

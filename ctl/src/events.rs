@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::Args;
 use xce_cli::format::{self, or_empty};
-use xce_cli::{Global, Outcome, examples, print, status};
+use xce_cli::{GlobalOptions, Outcome, examples, print, status};
 use xce_model::event::{Event, EventKind};
 use xce_model::json;
 use xce_model::text::printable;
@@ -15,7 +15,7 @@ const RECENT: u64 = 1000;
 
 #[derive(Args)]
 #[command(after_help = examples!("events", "events -f --json", "events -f --after 1234", "events --admin"))]
-pub struct Events {
+pub struct EventsCommand {
     /// Prints events as they happen, from now on or from --after
     #[arg(short, long)]
     follow: bool,
@@ -27,8 +27,8 @@ pub struct Events {
     admin: bool,
 }
 
-impl Events {
-    pub fn execute(self, global: &Global) -> Outcome {
+impl EventsCommand {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let client = global.client()?;
         let newest = client.event_page(None, false).wait()?.newest;
         let recent = if self.admin { 0 } else { newest.saturating_sub(RECENT) };
@@ -56,7 +56,7 @@ impl Events {
     }
 }
 
-fn print_events<'a>(events: impl Iterator<Item = &'a Event>, global: &Global) -> Result<()> {
+fn print_events<'a>(events: impl Iterator<Item = &'a Event>, global: &GlobalOptions) -> Result<()> {
     let line = |event: &Event| match global.json {
         true => json::compact(event) + "\n",
         false => {

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use clap::{Args, Subcommand};
 use xce_cli::format::{joined, local_time, or_empty};
-use xce_cli::{Global, Outcome, examples, print, status, table};
+use xce_cli::{GlobalOptions, Outcome, examples, print, status, table};
 use xce_model::host::{HostInfo, check_label};
 use xce_model::time::When;
 use xce_model::units::Span;
 use xce_model::{Invalid, invalid};
 use xce_protocol::message::{HostControl, HostVerb};
 
-pub fn list(global: &Global) -> Outcome {
+pub fn list(global: &GlobalOptions) -> Outcome {
     let headings =
         ["NAME", "STATE", "JOBS", "CPUS", "MEM", "GPUS", "CONTAINMENT", "LABELS", "DETAIL"];
     table::list(global, &global.client()?.hosts()?, headings, |host| {
@@ -43,7 +43,7 @@ fn remarks(host: &HostInfo) -> String {
     joined(host.reason.clone().into_iter().chain(resources).chain(types).chain(user), "; ")
 }
 
-pub fn list_reservations(global: &Global) -> Outcome {
+pub fn list_reservations(global: &GlobalOptions) -> Outcome {
     let reservations = global.client()?.reservations().wait()?;
     table::list(global, &reservations, ["NAME", "START", "END", "FOR", "HOSTS"], |reserved| {
         [
@@ -59,16 +59,16 @@ pub fn list_reservations(global: &Global) -> Outcome {
 /// Opens, closes, drains, labels, removes and reserves hosts
 #[derive(Subcommand)]
 #[command(after_help = examples!("host close n3 --reason 'bad disk'", "host open n3"))]
-pub enum Host {
+pub enum HostCommand {
     /// Lets hosts take jobs again, after closing or draining
     #[command(after_help = examples!("host open n3 n4"))]
-    Open(Names),
+    Open(HostNames),
     /// Starts no more jobs there; those that run go on
     #[command(after_help = examples!("host close n3 --reason 'bad disk'"))]
-    Close(NamesAndReason),
+    Close(HostNamesAndReason),
     /// Starts no more jobs there, and has the worker exit once its jobs have ended
     #[command(after_help = examples!("host drain n3 --reason upgrade"))]
-    Drain(NamesAndReason),
+    Drain(HostNamesAndReason),
     /// Sets labels, which win over the worker's own
     #[command(after_help = examples!("host label n3 rack=7 disk=ssd", "host label n3 --remove rack"))]
     Label {
@@ -83,7 +83,7 @@ pub enum Host {
     },
     /// Forgets hosts whose workers are not connected, and gives up their jobs at once
     #[command(after_help = examples!("host remove n3"))]
-    Remove(Names),
+    Remove(HostNames),
     /// Sets hosts aside for a time: for some users, or else for maintenance
     #[command(after_help = examples!(
         "host reserve n3 n4 --name repairs --begin 22:00 --time 2h",
@@ -91,7 +91,7 @@ pub enum Host {
     ))]
     Reserve {
         #[command(flatten)]
-        hosts: Names,
+        hosts: HostNames,
         /// The reservation's name; one of the same name is replaced [default: an unused one]
         #[arg(long)]
         name: Option<String>,
@@ -114,16 +114,16 @@ pub enum Host {
 }
 
 #[derive(Args)]
-pub struct Names {
+pub struct HostNames {
     /// The hosts
     #[arg(required = true, value_name = "NAME", value_delimiter = ',')]
     names: Vec<String>,
 }
 
 #[derive(Args)]
-pub struct NamesAndReason {
+pub struct HostNamesAndReason {
     #[command(flatten)]
-    hosts: Names,
+    hosts: HostNames,
     /// Shown by `xcectl hosts`
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
@@ -134,15 +134,15 @@ fn label(text: &str) -> Result<(String, String), Invalid> {
     check_label(key, value).map(|()| (key.into(), value.into()))
 }
 
-impl Host {
-    pub fn execute(self, global: &Global) -> Outcome {
-        let change = |hosts: Names, verb| HostControl::Change { hosts: hosts.names, verb };
+impl HostCommand {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+        let change = |hosts: HostNames, verb| HostControl::Change { hosts: hosts.names, verb };
         let control = match self {
             Self::Open(hosts) => change(hosts, HostVerb::Open),
-            Self::Close(NamesAndReason { hosts, reason }) => {
+            Self::Close(HostNamesAndReason { hosts, reason }) => {
                 change(hosts, HostVerb::Close { reason })
             }
-            Self::Drain(NamesAndReason { hosts, reason }) => {
+            Self::Drain(HostNamesAndReason { hosts, reason }) => {
                 change(hosts, HostVerb::Drain { reason })
             }
             Self::Remove(hosts) => change(hosts, HostVerb::Remove),
@@ -151,9 +151,9 @@ impl Host {
                     remove.into_iter().map(|key| (key, None)).collect();
                 changes.extend(labels.into_iter().map(|(key, value)| (key, Some(value))));
                 let names = name.split(',').map(String::from).collect();
-                change(Names { names }, HostVerb::Label(changes))
+                change(HostNames { names }, HostVerb::Label(changes))
             }
-            Self::Reserve { hosts: Names { names: hosts }, name, begin, time, users } => {
+            Self::Reserve { hosts: HostNames { names: hosts }, name, begin, time, users } => {
                 let name = name.map_or_else(|| unused_name(&hosts[0], global), Ok)?;
                 HostControl::Reserve { name, hosts, users, start: begin, length: time.0 }
             }
@@ -165,7 +165,7 @@ impl Host {
 }
 
 /// Picks a name that no reservation has, so that the new reservation replaces none.
-fn unused_name(host: &str, global: &Global) -> anyhow::Result<String> {
+fn unused_name(host: &str, global: &GlobalOptions) -> anyhow::Result<String> {
     let taken = global.client()?.reservations().wait()?;
     let stem = Some(host.trim_matches(['@', '*'])).filter(|stem| !stem.is_empty()).unwrap_or("all");
     let mut names =

@@ -74,13 +74,13 @@ fn flag(syntax: &'static OptionSyntax) -> Arg {
 
 /// Hides a job option that no update can change. The option is still parsed, so that the controller
 /// can say why it refuses.
-pub fn hide_if_settled(flag: Arg) -> Arg {
+pub fn hide_if_immutable(flag: Arg) -> Arg {
     const CHANGEABLE: &str = "name comment account priority time retries retry-delay mem-growth \
         array queue cpus mem disk gpus resource require type exclusive begin no-requeue";
     let name = flag.get_id().as_str();
-    let is_settled = (name == INPUT_FILE || OPTIONS.iter().any(|syntax| syntax.name == name))
+    let is_immutable = (name == INPUT_FILE || OPTIONS.iter().any(|syntax| syntax.name == name))
         && !CHANGEABLE.split(' ').any(|changeable| changeable == name);
-    if is_settled { flag.hide(true) } else { flag }
+    if is_immutable { flag.hide(true) } else { flag }
 }
 
 impl Args for JobOptions {

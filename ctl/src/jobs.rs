@@ -7,7 +7,7 @@ use clap::Args;
 use xce_cli::format::{self, or_empty, shortened};
 use xce_cli::print::JsonArray;
 use xce_cli::table::Table;
-use xce_cli::{Global, Outcome, examples, status};
+use xce_cli::{GlobalOptions, Outcome, examples, status};
 use xce_model::JobRef;
 use xce_model::job::{JobInfo, JobState};
 use xce_protocol::message::Filter;
@@ -60,7 +60,7 @@ pub struct Jobs {
 }
 
 impl Jobs {
-    pub fn execute(self, global: &Global) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let (all, elements, newest_first) = (self.all, self.elements, self.limit.is_some());
         let filter = Filter { all, elements, newest_first, ..self.filters.among(self.ids) };
         let pages = global.client()?.jobs(filter);
@@ -77,7 +77,7 @@ impl Jobs {
 
 fn print_pages(
     pages: impl IntoIterator<Item = xceclient::Result<Vec<JobInfo>>>,
-    global: &Global,
+    global: &GlobalOptions,
 ) -> Outcome {
     let mut array = JsonArray::default();
     let mut table =
@@ -86,7 +86,9 @@ fn print_pages(
         if global.json {
             array.extend(&page?)?;
         } else {
-            page?.iter().for_each(|job| table.push(cells(job)));
+            for job in page?.iter() {
+                table.push(cells(job));
+            }
             table.print()?;
         }
     }

@@ -2,8 +2,8 @@
 //! [`scheduler`], the other program that is nothing but a client.
 
 mod access;
-mod cli;
 mod cluster;
+mod commands;
 mod control;
 mod controllers;
 mod doctor;
@@ -36,7 +36,7 @@ use xce_cli::status;
 use xce_model::Invalid;
 use xce_model::job::variables;
 
-use crate::cli::{Cli, Command};
+use crate::commands::{Cli, Command};
 
 /// The command line's definition, from which the man pages and the completions are made.
 pub fn command() -> clap::Command {

@@ -1,13 +1,13 @@
 //! `xcectl logs`.
 
 use clap::Args;
-use xce_cli::{Global, Outcome, examples, print, status};
+use xce_cli::{GlobalOptions, Outcome, examples, print, status};
 use xce_model::fault::FaultKind;
 use xce_model::job::paths::Destination;
 use xce_model::job::{JobDetail, Layout};
 use xce_model::{JobRef, invalid};
 use xce_protocol::message::{Filter, Stream};
-use xceclient::{Client, Log, member_output};
+use xceclient::{Client, JobLog, member_output};
 
 #[derive(Args)]
 #[command(after_help = examples!("logs 12", "logs -f 12_7", "logs --stderr 12"))]
@@ -26,7 +26,7 @@ pub struct Logs {
 }
 
 impl Logs {
-    pub fn execute(self, global: &Global) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let client = global.client()?;
         let job = client.job(self.id).wait()?;
         if job.info.counts.is_some() {
@@ -146,7 +146,7 @@ impl Logs {
     }
 }
 
-fn print_log(mut log: Log) -> anyhow::Result<()> {
+fn print_log(mut log: JobLog) -> anyhow::Result<()> {
     while let Some(chunk) = log.next_chunk()? {
         print::bytes(chunk)?;
     }

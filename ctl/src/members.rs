@@ -3,12 +3,12 @@
 use clap::Args;
 use xce_cli::format::joined;
 use xce_cli::table::Table;
-use xce_cli::{Global, Outcome, examples, print, status};
+use xce_cli::{GlobalOptions, Outcome, examples, print, status};
 use xce_model::fault::FaultKind;
 use xce_model::job::{MemberInfo, Roster};
 use xce_model::text::suggestion;
 use xce_model::{Invalid, JobRef, invalid, json};
-use xce_protocol::message::Resize as Request;
+use xce_protocol::message::Resize;
 use xceclient::{Client, Error, calling_job, calling_member};
 
 #[derive(Args)]
@@ -23,7 +23,7 @@ pub struct Members {
 
 #[derive(Args)]
 #[command(after_help = examples!("resize 12 4", "resize 12 --remove 2,3 --generation 5", "resize 12 4 --remove node7"))]
-pub struct Resize {
+pub struct ResizeCommand {
     /// An elastic job
     id: JobRef,
     /// The members that it is to have, as room allows [default: those that stay]
@@ -49,7 +49,7 @@ fn present_roster(client: &Client, job: JobRef) -> anyhow::Result<Roster> {
 }
 
 impl Members {
-    pub fn execute(self, global: &Global) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let job = named_or_own(self.id, "give a running job's id")?;
         let (client, own) = (global.patient_client()?, calling_member(job));
         if !self.watch {
@@ -86,8 +86,8 @@ impl Members {
     }
 }
 
-impl Resize {
-    pub fn execute(self, global: &Global) -> Outcome {
+impl ResizeCommand {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let Self { id, size, remove: names, mut generation } = self;
         let (client, mut remove, mut keeps_none) = (global.client()?, Vec::new(), false);
         if !names.is_empty() {
@@ -103,7 +103,7 @@ impl Resize {
             }
             keeps_none = (0..roster.members.len() as u32).all(|rank| remove.contains(&rank));
         }
-        client.resize(id, Request { size, remove, generation })?;
+        client.resize(id, Resize { size, remove, generation })?;
         if keeps_none {
             print::note(format_args!(
                 "warning: no member of job {id} stays, so the new ones start from its files alone"

@@ -2,12 +2,12 @@
 
 use clap::{Args, Subcommand};
 use xce_cli::format::joined;
-use xce_cli::{Global, Outcome, examples, status, table};
+use xce_cli::{GlobalOptions, Outcome, examples, status, table};
 use xce_model::cluster::{Policy, QueueConf};
 use xce_model::job::JobState;
 use xce_protocol::message::QueueVerb;
 
-pub fn list(global: &Global) -> Outcome {
+pub fn list(global: &GlobalOptions) -> Outcome {
     let headings = [
         "NAME",
         "STATE",
@@ -67,7 +67,7 @@ fn limits(queue: &QueueConf) -> String {
 /// Governs whether a queue accepts jobs, and whether it starts them
 #[derive(Subcommand)]
 #[command(after_help = examples!("queue close long", "queue inactivate normal"))]
-pub enum Queue {
+pub enum QueueCommand {
     /// Accepts new jobs
     #[command(after_help = examples!("queue open long"))]
     Open(QueueName),
@@ -88,8 +88,8 @@ pub struct QueueName {
     name: String,
 }
 
-impl Queue {
-    pub fn execute(self, global: &Global) -> Outcome {
+impl QueueCommand {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let (queue, verb) = match self {
             Self::Open(queue) => (queue, QueueVerb::Open),
             Self::Close(queue) => (queue, QueueVerb::Close),
@@ -101,7 +101,7 @@ impl Queue {
     }
 }
 
-pub fn list_resources(global: &Global) -> Outcome {
+pub fn list_resources(global: &GlobalOptions) -> Outcome {
     let headings = ["NAME", "HOST GROUP", "COUNT", "USED", "HELD BY"];
     table::list(global, &global.client()?.resources().wait()?, headings, |resource| {
         [
@@ -117,7 +117,7 @@ pub fn list_resources(global: &Global) -> Outcome {
 /// Changes a shared resource
 #[derive(Subcommand)]
 #[command(after_help = examples!("resource set matlab 5"))]
-pub enum Resource {
+pub enum ResourceCommand {
     /// Sets its count, which holds until its count in the settings file changes
     #[command(after_help = examples!("resource set matlab 5", "resource set scratch 2 --host-group east"))]
     Set {
@@ -132,8 +132,8 @@ pub enum Resource {
     },
 }
 
-impl Resource {
-    pub fn execute(self, global: &Global) -> Outcome {
+impl ResourceCommand {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let Self::Set { name, count, host_group } = self;
         global.client()?.set_resource(name, host_group, count).wait()?;
         Ok(status::SUCCESS)

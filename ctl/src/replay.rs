@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use clap::{Args, ValueEnum, value_parser};
-use xce_cli::table::Sheet;
-use xce_cli::{Global, Outcome, examples, format, print, status};
+use xce_cli::table::FieldList;
+use xce_cli::{GlobalOptions, Outcome, examples, format, print, status};
 use xce_model::cluster::Policy;
 use xce_model::invalid;
 use xce_model::json::{ToJson, Value};
@@ -23,7 +23,7 @@ const LARGEST_TRACE: Size = Size(1 << 30);
     "replay year.swf",
     "replay year.swf --cpus 128 --policy responsive --csv runs.csv",
 ))]
-pub struct Replay {
+pub struct ReplayCommand {
     /// A trace in the Standard Workload Format, of up to 1G
     #[arg(value_name = "TRACE.swf")]
     trace: PathBuf,
@@ -55,8 +55,8 @@ impl From<PolicyName> for Policy {
     }
 }
 
-impl Replay {
-    pub fn execute(self, global: &Global) -> Outcome {
+impl ReplayCommand {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let name = self.trace.display().to_string();
         let bytes = read(&self.trace).with_context(|| format!("cannot read {name}"))?;
         // A bad file is not a usage error.
@@ -111,17 +111,17 @@ struct Report {
 impl Report {
     fn print(&self) -> anyhow::Result<()> {
         let span = |seconds: f64| Span(Duration::from_secs(seconds.round() as u64));
-        let mut sheet = Sheet::without_headings();
-        sheet.field("Policy", format!("{:?}", self.policy).to_lowercase());
-        sheet.field("CPUs", self.cpus);
-        sheet.field("Jobs", self.jobs);
-        sheet.field("Skipped", self.skipped);
-        sheet.field("Too large", self.too_large);
-        sheet.field("Mean wait", span(self.summary.mean_wait));
-        sheet.field("Longest wait", span(self.summary.longest_wait));
-        sheet.field("Mean slowdown", format!("{:.2}", self.summary.mean_slowdown));
-        sheet.field("Utilisation", format!("{:.1}%", 100.0 * self.summary.utilisation));
-        sheet.print()
+        let mut fields = FieldList::without_headings();
+        fields.field("Policy", format!("{:?}", self.policy).to_lowercase());
+        fields.field("CPUs", self.cpus);
+        fields.field("Jobs", self.jobs);
+        fields.field("Skipped", self.skipped);
+        fields.field("Too large", self.too_large);
+        fields.field("Mean wait", span(self.summary.mean_wait));
+        fields.field("Longest wait", span(self.summary.longest_wait));
+        fields.field("Mean slowdown", format!("{:.2}", self.summary.mean_slowdown));
+        fields.field("Utilisation", format!("{:.1}%", 100.0 * self.summary.utilisation));
+        fields.print()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use clap::Args;
 use xce_cli::print::{self, JsonArray};
-use xce_cli::{Global, Outcome, examples, format, status};
+use xce_cli::{GlobalOptions, Outcome, examples, format, status};
 use xce_model::JobRef;
 use xce_model::job::JobState;
 
@@ -14,7 +14,7 @@ pub struct Results {
 }
 
 impl Results {
-    pub fn execute(self, global: &Global) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let client = global.client()?;
         let job = client.job(self.id).wait()?.info;
         if global.json {

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 
 use clap::Args;
-use xce_cli::{Global, Outcome, attach, examples};
+use xce_cli::{GlobalOptions, Outcome, attach, examples};
 use xce_model::job::JobSpec;
 
 use crate::job_options::JobOptions;
@@ -15,7 +15,7 @@ use crate::job_options::JobOptions;
     "run --cpus 8 --mem 16G -- make -j8",
     "run --pty --gpus 1 -- bash",
 ))]
-pub struct Run {
+pub struct RunCommand {
     /// The program and its arguments
     #[arg(required_unless_present = "function", trailing_var_arg = true, value_name = "COMMAND")]
     words: Vec<OsString>,
@@ -26,8 +26,8 @@ pub struct Run {
     options: JobOptions,
 }
 
-impl Run {
-    pub fn execute(self, global: &Global) -> Outcome {
+impl RunCommand {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let mut spec = JobSpec::command(self.words.iter().map(|word| word.as_bytes()))?;
         spec.options = self.options.parse()?;
         attach::run(global.client()?, spec, self.pty)

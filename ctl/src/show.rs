@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use clap::Args;
 use xce_cli::format::{self, joined, local_time, or_empty};
-use xce_cli::table::{Sheet, Table};
-use xce_cli::{Global, Outcome, examples, print, status};
+use xce_cli::table::{FieldList, Table};
+use xce_cli::{GlobalOptions, Outcome, examples, print, status};
 use xce_model::job::paths::Destination;
 use xce_model::job::{AttemptInfo, JobDetail, JobInfo, JobOption, JobSpec};
 use xce_model::text::printable;
@@ -28,7 +28,7 @@ pub struct Why {
 }
 
 impl Why {
-    pub fn execute(self, global: &Global) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let (state, why) = global.client()?.why(self.id).wait()?;
         let (id, words) = (self.id, format::explanation(&why));
         match global.json {
@@ -47,22 +47,26 @@ impl Why {
 }
 
 impl Show {
-    pub fn execute(self, global: &Global) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let job = global.client()?.job(self.id).wait()?;
         if global.json {
             print::object(&job)?;
             return Ok(status::SUCCESS);
         }
-        let mut sheet = Sheet::without_headings();
-        describe_state(&mut sheet, &job.info);
-        job.spec.iter().for_each(|spec| describe_request(&mut sheet, spec, &job.info));
-        describe_files(&mut sheet, &job);
-        sheet.print()?;
+        let mut fields = FieldList::without_headings();
+        describe_state(&mut fields, &job.info);
+        if let Some(spec) = &job.spec {
+            describe_request(&mut fields, spec, &job.info);
+        }
+        describe_files(&mut fields, &job);
+        fields.print()?;
         if !job.attempts.is_empty() {
             let mut table = Table::new([
                 "ATTEMPT", "HOST", "STARTED", "TIME", "CPU TIME", "PEAK MEM", "GPUS", "RESULT",
             ]);
-            job.attempts.iter().for_each(|attempt| table.push(attempt_cells(attempt, &job.info)));
+            for attempt in job.attempts.iter() {
+                table.push(attempt_cells(attempt, &job.info));
+            }
             print::line("")?;
             table.print()?;
         }
@@ -75,35 +79,35 @@ impl Show {
     }
 }
 
-fn describe_state(sheet: &mut Sheet, job: &JobInfo) {
-    sheet.field("Job", job.reference());
-    sheet.field("Name", printable(&job.name));
+fn describe_state(fields: &mut FieldList, job: &JobInfo) {
+    fields.field("Job", job.reference());
+    fields.field("Name", printable(&job.name));
     let run = job.step.as_ref().map(|step| format!("{}, run {}", step.flow_name, step.flow.first));
-    sheet.optional("Workflow", run);
-    sheet.field("User", &job.user);
-    sheet.field("Queue", &job.queue);
-    sheet.field("State", job.state);
-    sheet.optional("Reason", job.reason.as_ref().map(|reason| &reason.text));
-    sheet.optional("Elements", job.counts.as_ref().map(format::counts));
-    sheet.optional("Post-exec", job.post_exec);
-    sheet.field("Hosts", job.hosts.join(", "));
-    sheet.field("Submitted", local_time(job.submitted_at));
-    sheet.optional("Started", job.started_at.map(local_time));
-    sheet.optional("Ended", job.ended_at.map(local_time));
-    sheet.field("CPUs", job.cpus);
-    sheet.optional("Memory", job.mem);
-    sheet.optional("GPUs", Some(job.gpus).filter(|gpus| gpus.0 > 0));
-    sheet.optional("Time limit", job.time_limit.map(Span));
-    sheet.optional("Priority", Some(job.priority).filter(|&priority| priority != 0));
+    fields.optional("Workflow", run);
+    fields.field("User", &job.user);
+    fields.field("Queue", &job.queue);
+    fields.field("State", job.state);
+    fields.optional("Reason", job.reason.as_ref().map(|reason| &reason.text));
+    fields.optional("Elements", job.counts.as_ref().map(format::counts));
+    fields.optional("Post-exec", job.post_exec);
+    fields.field("Hosts", job.hosts.join(", "));
+    fields.field("Submitted", local_time(job.submitted_at));
+    fields.optional("Started", job.started_at.map(local_time));
+    fields.optional("Ended", job.ended_at.map(local_time));
+    fields.field("CPUs", job.cpus);
+    fields.optional("Memory", job.mem);
+    fields.optional("GPUs", Some(job.gpus).filter(|gpus| gpus.0 > 0));
+    fields.optional("Time limit", job.time_limit.map(Span));
+    fields.optional("Priority", Some(job.priority).filter(|&priority| priority != 0));
 }
 
-fn describe_request(sheet: &mut Sheet, spec: &JobSpec, job: &JobInfo) {
+fn describe_request(fields: &mut FieldList, spec: &JobSpec, job: &JobInfo) {
     let command = joined(spec.command.iter().map(|word| quoted(word)), " ");
-    sheet.field(if spec.script.is_some() { "Script" } else { "Command" }, command);
-    sheet.optional("Function", spec.options.function());
-    sheet.optional("Image", spec.options.image().map(printable));
-    sheet.optional("Folder", spec.options.cwd().map(printable));
-    sheet.field("Options", joined(spec.options.iter().filter_map(|o| flag(o, job)), " "));
+    fields.field(if spec.script.is_some() { "Script" } else { "Command" }, command);
+    fields.optional("Function", spec.options.function());
+    fields.optional("Image", spec.options.image().map(printable));
+    fields.optional("Folder", spec.options.cwd().map(printable));
+    fields.field("Options", joined(spec.options.iter().filter_map(|o| flag(o, job)), " "));
 }
 
 fn quoted(word: &[u8]) -> String {
@@ -155,20 +159,20 @@ fn flag(option: &JobOption, job: &JobInfo) -> Option<String> {
     })
 }
 
-fn describe_files(sheet: &mut Sheet, job: &JobDetail) {
+fn describe_files(fields: &mut FieldList, job: &JobDetail) {
     for (label, destination) in ["Stdout", "Stderr"].into_iter().zip(job.output.iter().flatten()) {
         match destination {
-            Destination::Discard => sheet.field(label, "discarded"),
-            Destination::File { path, .. } => sheet.field(label, printable(path)),
-            Destination::Client => sheet.field(label, "sent to `xcectl run`"),
-            Destination::WithStdout => sheet.field(label, "with stdout"),
+            Destination::Discard => fields.field(label, "discarded"),
+            Destination::File { path, .. } => fields.field(label, printable(path)),
+            Destination::Client => fields.field(label, "sent to `xcectl run`"),
+            Destination::WithStdout => fields.field(label, "with stdout"),
         }
     }
     let taken = job
         .checkpoints
         .map(|taken| format!("{}, the last at {}", taken.count, local_time(taken.last_at)));
-    sheet.optional("Checkpoint folder", job.checkpoint_dir.as_ref().map(printable));
-    sheet.optional("Checkpoints", taken);
+    fields.optional("Checkpoint folder", job.checkpoint_dir.as_ref().map(printable));
+    fields.optional("Checkpoints", taken);
 }
 
 /// An attempt's row, with what the attempt used beside what it was given.

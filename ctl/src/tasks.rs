@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use xce_cli::tasks::{Style, follow};
-use xce_cli::{Global, Outcome, examples};
+use xce_cli::{GlobalOptions, Outcome, examples};
 use xce_model::JobRef;
 use xce_protocol::message::{Sharing, StepShape, TaskInput};
 use xceclient::{TASK_OPTIONS, TaskSpec};
@@ -19,7 +19,7 @@ use crate::members::named_or_own;
     "tasks --label --tasks-per-node 1 -- hostname",
     "tasks --job 12 --overlap --host node7 --tasks 1 -- nvidia-smi",
 ))]
-pub struct Tasks {
+pub struct TasksCommand {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     words: Vec<OsString>,
@@ -57,8 +57,8 @@ pub struct Rsh {
     words: Vec<OsString>,
 }
 
-impl Tasks {
-    pub fn execute(self, global: &Global) -> Outcome {
+impl TasksCommand {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let Self { words, job, label, unbuffered, verbose, options } = self;
         let mut spec = TaskSpec::new(words.iter().map(|word| word.as_bytes()))?;
         spec.input = TaskInput::Rank(0);
@@ -71,7 +71,7 @@ impl Tasks {
 }
 
 impl Rsh {
-    pub fn execute(self, global: &Global) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let line = self.words.iter().map(|word| word.as_bytes()).collect::<Vec<_>>().join(&b' ');
         let spec = TaskSpec {
             shape: StepShape {

@@ -2,10 +2,10 @@
 
 use clap::Args;
 use xce_cli::format::or_empty;
-use xce_cli::{Global, Outcome, examples, print, status, table};
+use xce_cli::{GlobalOptions, Outcome, examples, print, status, table};
 use xce_model::text::printable;
 use xce_model::{Timestamp, invalid};
-use xceclient::{Dimension, Past, UsageRow};
+use xceclient::{Dimension, PastTime, UsageRow};
 
 #[derive(Args)]
 #[command(after_help = examples!(
@@ -19,18 +19,18 @@ pub struct Usage {
     by: Vec<Dimension>,
     /// The start of the period: a date, a time, or how long ago [default: 30d]
     #[arg(long, value_name = "WHEN")]
-    since: Option<Past>,
+    since: Option<PastTime>,
     /// Its end, which is not part of it [default: now]
     #[arg(long, value_name = "WHEN")]
-    until: Option<Past>,
+    until: Option<PastTime>,
     /// Prints CSV, in which no name can become a spreadsheet's formula
     #[arg(long)]
     csv: bool,
 }
 
 impl Usage {
-    pub fn execute(self, global: &Global) -> Outcome {
-        let since = self.since.unwrap_or_else(Past::month_ago).0;
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+        let since = self.since.unwrap_or_else(PastTime::month_ago).0;
         let until = self.until.map_or_else(Timestamp::now, |until| until.0);
         if since >= until {
             Err(invalid!("--since must be before the end of the period"))?;
@@ -54,7 +54,11 @@ fn names<'a>(by: &'a [Dimension], row: &'a UsageRow) -> impl Iterator<Item = Str
     by.iter().map(|&dimension| or_empty(row.names[dimension as usize].as_ref().map(printable)))
 }
 
-fn list<const COLUMNS: usize>(global: &Global, by: &[Dimension], rows: &[UsageRow]) -> Outcome {
+fn list<const COLUMNS: usize>(
+    global: &GlobalOptions,
+    by: &[Dimension],
+    rows: &[UsageRow],
+) -> Outcome {
     fn cells<const COLUMNS: usize>(mut texts: impl Iterator<Item = String>) -> [String; COLUMNS] {
         std::array::from_fn(|_| texts.next().unwrap_or_default())
     }
@@ -66,7 +70,7 @@ fn list<const COLUMNS: usize>(global: &Global, by: &[Dimension], rows: &[UsageRo
     let hours = |hours: f64| format!("{hours:.0$}", if hours > 0.0 && hours < 1.0 { 4 } else { 1 });
     table::list(global, rows, headings.each_ref().map(String::as_str), |row| {
         cells(names(by, row).chain([
-            row.spent.attempts.to_string(),
+            row.totals.attempts.to_string(),
             hours(row.cpu_hours()),
             hours(row.gpu_hours()),
             percent(row.cpu_efficiency()),
@@ -87,7 +91,7 @@ fn csv(by: &[Dimension], rows: &[UsageRow]) -> String {
         ];
         let figures = figures.map(|figure| or_empty(figure.map(|it| format!("{it:.6}"))));
         let cells =
-            names(by, row).map(|name| text_cell(&name)).chain([row.spent.attempts.to_string()]);
+            names(by, row).map(|name| text_cell(&name)).chain([row.totals.attempts.to_string()]);
         text += &(Vec::from_iter(cells.chain(figures)).join(",") + "\n");
     }
     text

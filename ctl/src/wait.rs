@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use clap::Args;
 use indicatif::ProgressBar;
-use xce_cli::{Global, Outcome, examples, format, print, status};
+use xce_cli::{GlobalOptions, Outcome, examples, format, print, status};
 use xce_model::JobRef;
 use xce_model::job::{Counts, JobInfo, JobState};
 use xce_model::limits::PAGE_ROWS;
@@ -30,7 +30,7 @@ pub struct Wait {
 }
 
 impl Wait {
-    pub fn execute(self, global: &Global) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let waited = for_jobs(&global.client()?, &self.ids, self.timeout)?;
         if global.json {
             print::array(&waited.ended)?;
@@ -67,7 +67,9 @@ pub fn for_jobs(client: &Client, jobs: &[JobRef], timeout: Option<Span>) -> Resu
     }
     ended.sort_by_key(JobInfo::reference);
     let unsuccessful = ended.iter().filter(|job| job.state != JobState::Done);
-    unsuccessful.for_each(|job| print::note(format::ending(job)));
+    for job in unsuccessful {
+        print::note(format::ending(job));
+    }
     if let (Some(job), Some(timeout)) = (live, timeout) {
         print::note(format_args!("timed out: job {job} has not ended after {timeout}"));
     }
@@ -97,7 +99,13 @@ fn collect_ends(
         bell.wait(left.into_iter().chain(progress.as_ref().map(|_| REDRAW_PERIOD)).min());
         bell.clear();
         let mut answers = Vec::new();
-        open.retain_mut(|(_, end)| end.try_take().map(|answer| answers.push(answer)).is_none());
+        open.retain_mut(|(_, end)| match end.try_take() {
+            Some(answer) => {
+                answers.push(answer);
+                false
+            }
+            None => true,
+        });
         ended.extend(answers.into_iter().collect::<Result<Vec<_>, _>>()?);
     }
 }
@@ -131,7 +139,9 @@ impl Progress {
         if let Some((listing, others)) = &mut self.listing {
             let Some(answer) = listing.try_take() else { return };
             let others = *others;
-            answer.iter().for_each(|page| self.draw(&page.rows, others));
+            if let Ok(page) = answer {
+                self.draw(&page.rows, others);
+            }
         }
         let mut others = tally(Counts::default(), ended);
         others[JobState::Pending] += unasked as u64;

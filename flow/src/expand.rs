@@ -7,10 +7,10 @@ use xce_model::job::{FlowOutput, ImageKind, JobOption, JobSpec, Layout, Options,
 use xce_model::limits::{NAME_BYTES, STEPS_PER_FLOW};
 use xce_model::{Invalid, indexes, invalid};
 
-use crate::file::{Each, Entry, Located, Setting, Source};
-use crate::paths::{Folder, Glob, overlapping};
-use crate::placeholders::Values;
-use crate::step::{Input, Names, Origin, Step};
+use crate::file::{Each, Located, OptionSetting, SourceFile, StepEntry};
+use crate::paths::{Glob, WorkflowFolder, overlapping};
+use crate::placeholders::Placeholders;
+use crate::step::{OutputRef, StepInput, StepNames, WorkflowStep};
 
 /// A longer command becomes a script, as Linux limits the size of one argument.
 const LONGEST_ARGUMENT: usize = 100_000;
@@ -18,19 +18,19 @@ const LONGEST_ARGUMENT: usize = 100_000;
 const MOST_INPUTS: usize = 1_000_000;
 
 pub struct Expansion<'a> {
-    source: &'a Source,
-    folder: &'a mut Folder,
+    source: &'a SourceFile,
+    folder: &'a mut WorkflowFolder,
     /// The absolute paths that no output may contain or lie within, each with its description.
     protected: Vec<(&'static str, String)>,
-    instances: Vec<Instance<'a>>,
-    outputs: BTreeMap<String, Origin>,
+    instances: Vec<StepInstance<'a>>,
+    outputs: BTreeMap<String, OutputRef>,
     /// The outputs by absolute path, both as written and with links resolved.
-    places: BTreeMap<String, Origin>,
+    places: BTreeMap<String, OutputRef>,
 }
 
 /// A step whose outputs are known. Its inputs may depend on those of any other.
-struct Instance<'a> {
-    entry: &'a Entry,
+struct StepInstance<'a> {
+    entry: &'a StepEntry,
     name: String,
     item: Option<Item>,
     outputs: Vec<FlowOutput>,
@@ -41,10 +41,10 @@ struct Item {
     is_path: bool,
 }
 
-impl Instance<'_> {
-    fn values(&self) -> Values<'_> {
+impl StepInstance<'_> {
+    fn values(&self) -> Placeholders<'_> {
         let item = self.item.as_ref();
-        Values {
+        Placeholders {
             item: item.map(|it| &*it.text),
             is_path: item.is_some_and(|it| it.is_path),
             files: None,
@@ -55,15 +55,15 @@ impl Instance<'_> {
 impl<'a> Expansion<'a> {
     /// Returns the steps, and their outputs by absolute paths.
     pub fn run(
-        source: &'a Source,
-        folder: &'a mut Folder,
+        source: &'a SourceFile,
+        folder: &'a mut WorkflowFolder,
         cache: &str,
-        entries: &'a [Entry],
-    ) -> Result<(Vec<Step>, BTreeMap<String, Origin>), Invalid> {
+        entries: &'a [StepEntry],
+    ) -> Result<(Vec<WorkflowStep>, BTreeMap<String, OutputRef>), Invalid> {
         let file = folder.absolute(&source.path.file_name().unwrap_or_default().to_string_lossy());
         let protected = [("the workflow file", &*file), ("the cache", cache)].into_iter();
         let protected = protected
-            .flat_map(|(what, path)| folder.reach(path).map(move |it| (what, it)))
+            .flat_map(|(what, path)| folder.read_paths(path).map(move |it| (what, it)))
             .collect();
         let (outputs, places) = Default::default();
         let mut expansion =
@@ -79,7 +79,7 @@ impl<'a> Expansion<'a> {
             .try_for_each(|(glob, entry, later)| expansion.check_glob(glob, entry, *later))?;
 
         let instances = std::mem::take(&mut expansion.instances);
-        let names = Names::new(instances.iter().map(|it| (&*it.name, &*it.entry.name.text)));
+        let names = StepNames::new(instances.iter().map(|it| (&*it.name, &*it.entry.name.text)));
         let (mut steps, mut input_count) = (Vec::new(), 0);
         for (position, instance) in instances.iter().enumerate() {
             let inputs = expansion.inputs(position, &instances, &names)?;
@@ -95,12 +95,12 @@ impl<'a> Expansion<'a> {
     }
 
     /// Turns an error about a value into one that names the step and the line.
-    fn blame(&self, name: &str, at: usize) -> impl Fn(Invalid) -> Invalid {
+    fn error_at(&self, name: &str, at: usize) -> impl Fn(Invalid) -> Invalid {
         move |cause| self.source.error(at, format_args!("step {name}: {cause}"))
     }
 
     /// Adds an entry's instances, and returns its glob if it has one.
-    fn fan_out(&mut self, entry: &'a Entry) -> Result<Option<Glob>, Invalid> {
+    fn fan_out(&mut self, entry: &'a StepEntry) -> Result<Option<Glob>, Invalid> {
         let (items, glob) = match &entry.each {
             None => (vec![None], None),
             Some(each) => self.items(entry, each)?,
@@ -127,7 +127,7 @@ impl<'a> Expansion<'a> {
 
     fn items(
         &mut self,
-        entry: &Entry,
+        entry: &StepEntry,
         each: &Each,
     ) -> Result<(Vec<Option<String>>, Option<Glob>), Invalid> {
         let Located { text, at } = match each {
@@ -161,23 +161,27 @@ impl<'a> Expansion<'a> {
                 found => Ok((found.into_iter().map(Some).collect(), Some(glob))),
             }
         };
-        find().map_err(self.blame(&entry.name.text, *at))
+        find().map_err(self.error_at(&entry.name.text, *at))
     }
 
-    fn instance(&self, entry: &'a Entry, item: Option<Item>) -> Result<Instance<'a>, Invalid> {
+    fn instance(
+        &self,
+        entry: &'a StepEntry,
+        item: Option<Item>,
+    ) -> Result<StepInstance<'a>, Invalid> {
         let family = &entry.name.text;
         let name =
             item.as_ref().map_or_else(|| family.clone(), |it| format!("{family}[{}]", it.text));
-        let mut instance = Instance { entry, name, item, outputs: Vec::new() };
+        let mut instance = StepInstance { entry, name, item, outputs: Vec::new() };
         for Located { text, at } in &entry.outputs {
             let output =
-                self.output(text, instance.values()).map_err(self.blame(&instance.name, *at))?;
+                self.output(text, instance.values()).map_err(self.error_at(&instance.name, *at))?;
             instance.outputs.push(output);
         }
         Ok(instance)
     }
 
-    fn output(&self, template: &str, values: Values) -> Result<FlowOutput, Invalid> {
+    fn output(&self, template: &str, values: Placeholders) -> Result<FlowOutput, Invalid> {
         if template.contains('*') {
             return Err(invalid!(
                 "an output cannot be a glob; name each, or their folder with a / at its end"
@@ -200,10 +204,10 @@ impl<'a> Expansion<'a> {
         }
     }
 
-    fn add(&mut self, instance: Instance<'a>) -> Result<(), Invalid> {
+    fn add(&mut self, instance: StepInstance<'a>) -> Result<(), Invalid> {
         let step = self.instances.len();
         self.instances.push(instance);
-        let Instance { name, entry, outputs, .. } = &self.instances[step];
+        let StepInstance { name, entry, outputs, .. } = &self.instances[step];
         for (output, FlowOutput { path, .. }) in outputs.iter().enumerate() {
             let spellings = self.folder.spellings(path);
             if let Some((_, origin)) =
@@ -221,17 +225,17 @@ impl<'a> Expansion<'a> {
                     "the output {path} {relation} output of step {} (line {line})",
                     rival.name
                 );
-                return Err(self.blame(name, entry.outputs[output].at)(why));
+                return Err(self.error_at(name, entry.outputs[output].at)(why));
             }
-            self.outputs.insert(path.clone(), Origin { step, output });
-            self.places.extend(spellings.map(|it| (it, Origin { step, output })));
+            self.outputs.insert(path.clone(), OutputRef { step, output });
+            self.places.extend(spellings.map(|it| (it, OutputRef { step, output })));
         }
         Ok(())
     }
 
     fn check_names(&self) -> Result<(), Invalid> {
         let mut seen = HashMap::new();
-        for Instance { name, entry, item, .. } in &self.instances {
+        for StepInstance { name, entry, item, .. } in &self.instances {
             let (family, at) = (&entry.name.text, entry.name.at);
             let same_family =
                 item.as_ref().and_then(|_| seen.insert(family, at)).filter(|&first| first != at);
@@ -250,7 +254,12 @@ impl<'a> Expansion<'a> {
 
     /// Refuses a glob that matches a later step's output, since the second run would then have more
     /// items than the first.
-    fn check_glob(&self, glob: &Glob, entry: &Entry, first_later: usize) -> Result<(), Invalid> {
+    fn check_glob(
+        &self,
+        glob: &Glob,
+        entry: &StepEntry,
+        first_later: usize,
+    ) -> Result<(), Invalid> {
         let Some((path, origin)) =
             glob.among(&self.outputs).find(|(_, origin)| origin.step >= first_later)
         else {
@@ -260,32 +269,34 @@ impl<'a> Expansion<'a> {
         let why = invalid!(
             "`each` matches {path}, an output of the later step {maker}; move that step up, or narrow the glob"
         );
-        Err(self.blame(&entry.name.text, entry.name.at)(why))
+        Err(self.error_at(&entry.name.text, entry.name.at)(why))
     }
 
     /// A step's inputs: its item if that is a file, its `inputs`, and the outputs that it gathers.
     fn inputs(
         &mut self,
         position: usize,
-        all: &[Instance],
-        names: &Names,
+        all: &[StepInstance],
+        names: &StepNames,
     ) -> Result<Vec<Located>, Invalid> {
-        let instance @ Instance { entry, name, .. } = &all[position];
+        let instance @ StepInstance { entry, name, .. } = &all[position];
         let (mut inputs, values) = (Vec::new(), instance.values());
         for Located { text, at } in &entry.inputs {
-            let paths = self.resolve(text, values, position).map_err(self.blame(name, *at))?;
+            let paths = self.resolve(text, values, position).map_err(self.error_at(name, *at))?;
             inputs.extend(paths.into_iter().map(|text| Located { text, at: *at }));
         }
         for Located { text, at } in &entry.gather {
             let found = values
                 .text(text, str::to_owned)
                 .and_then(|text| names.find(&text).map_err(Invalid));
-            let outputs =
-                found.map_err(self.blame(name, *at))?.iter().flat_map(|&step| &all[step].outputs);
+            let outputs = found
+                .map_err(self.error_at(name, *at))?
+                .iter()
+                .flat_map(|&step| &all[step].outputs);
             let before = inputs.len();
             inputs.extend(outputs.map(|output| Located { text: output.path.clone(), at: *at }));
             if inputs.len() == before {
-                return Err(self.blame(name, *at)(invalid!(
+                return Err(self.error_at(name, *at)(invalid!(
                     "step {text} has no outputs to gather; use `after`"
                 )));
             }
@@ -303,7 +314,7 @@ impl<'a> Expansion<'a> {
     fn resolve(
         &mut self,
         template: &str,
-        values: Values,
+        values: Placeholders,
         step: usize,
     ) -> Result<Vec<String>, Invalid> {
         let path = self.folder.normal(&checked(values.path(template, str::to_owned)?)?);
@@ -320,18 +331,23 @@ impl<'a> Expansion<'a> {
         }
     }
 
-    fn step(&self, instance: &Instance, mut inputs: Vec<Located>) -> Result<Step, Invalid> {
-        let Instance { entry, name, outputs, .. } = instance;
+    fn step(
+        &self,
+        instance: &StepInstance,
+        mut inputs: Vec<Located>,
+    ) -> Result<WorkflowStep, Invalid> {
+        let StepInstance { entry, name, outputs, .. } = instance;
         let read: Vec<_> = inputs.iter().map(|input| &*input.text).collect();
         let written: Vec<_> = outputs.iter().map(|output| &*output.path).collect();
-        let values = Values { files: Some([&read, &written]), ..instance.values() };
+        let values = Placeholders { files: Some([&read, &written]), ..instance.values() };
         let mut job = match &entry.run {
-            Some(run) => shell_job(&run.text, values).map_err(self.blame(name, run.at))?,
+            Some(run) => shell_job(&run.text, values).map_err(self.error_at(name, run.at))?,
             None => JobSpec::default(),
         };
         let mut implied = Vec::new();
         for setting @ (_, Located { at, .. }) in &entry.options {
-            let Some(option) = job_option(setting, values).map_err(self.blame(name, *at))? else {
+            let Some(option) = job_option(setting, values).map_err(self.error_at(name, *at))?
+            else {
                 continue;
             };
             let file = match &option {
@@ -350,19 +366,19 @@ impl<'a> Expansion<'a> {
             JobOption::Name(name.as_str().into()),
             JobOption::Cwd(self.folder.path.as_str().into()),
         ]);
-        check_job(&job).map_err(self.blame(name, entry.name.at))?;
+        check_job(&job).map_err(self.error_at(name, entry.name.at))?;
 
         let after = entry.after.iter().map(|Located { text, at }| {
-            let text = values.text(text, str::to_owned).map_err(self.blame(name, *at))?;
+            let text = values.text(text, str::to_owned).map_err(self.error_at(name, *at))?;
             Ok(Located { text, at: *at })
         });
         let (after, declared_inputs) = (after.collect::<Result<_, Invalid>>()?, inputs.len());
         inputs.append(&mut implied);
-        Ok(Step {
+        Ok(WorkflowStep {
             name: name.clone(),
             family: entry.name.clone(),
             job,
-            inputs: inputs.into_iter().map(|path| Input { path, origin: None }).collect(),
+            inputs: inputs.into_iter().map(|path| StepInput { path, origin: None }).collect(),
             declared_inputs,
             outputs: outputs.clone(),
             after,
@@ -390,7 +406,7 @@ fn checked(path: String) -> Result<String, Invalid> {
     }
 }
 
-fn shell_job(template: &str, values: Values) -> Result<JobSpec, Invalid> {
+fn shell_job(template: &str, values: Placeholders) -> Result<JobSpec, Invalid> {
     match values.command(template)? {
         short if short.len() <= LONGEST_ARGUMENT => JobSpec::command(["/bin/sh", "-c", &short]),
         long => JobSpec::script(
@@ -403,8 +419,8 @@ fn shell_job(template: &str, values: Values) -> Result<JobSpec, Invalid> {
 /// Fills in and parses one job option. Returns `None` for a variable that is to be passed on but is
 /// not set.
 fn job_option(
-    (syntax, Located { text, .. }): &Setting,
-    values: Values,
+    (syntax, Located { text, .. }): &OptionSetting,
+    values: Placeholders,
 ) -> Result<Option<JobOption>, Invalid> {
     let value: Vec<u8> = match syntax.name {
         "pre-exec" | "post-exec" => values.command(text)?.into(),

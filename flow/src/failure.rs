@@ -14,19 +14,19 @@ const LAST_BYTES: usize = 4096;
 const COMMAND_CHARACTERS: usize = 2000;
 
 /// A failed step. Every line of its texts is safe to print on a terminal.
-pub struct Failure {
+pub struct StepFailure {
     pub id: JobId,
     pub step: String,
     pub reason: String,
     pub host: String,
     pub command: Vec<String>,
     pub log: Option<String>,
-    pub last_words: Vec<String>,
+    pub stderr_tail: Vec<String>,
     /// The start of what a function gave back.
     pub result: Vec<String>,
 }
 
-impl Failure {
+impl StepFailure {
     pub fn fetch(client: &Client, id: JobId) -> Result<Self> {
         let job = client.job(id.into()).wait()?;
         let log = job.output.as_ref().and_then(|streams| match streams {
@@ -57,16 +57,16 @@ impl Failure {
             host: job.info.hosts.join(", "),
             command: lines(command.as_bytes()),
             // A step that never started has no log, and failing to read it is not worth reporting.
-            last_words: log
+            stderr_tail: log
                 .as_ref()
-                .and_then(|_| last_words(client, &job).ok())
+                .and_then(|_| stderr_tail(client, &job).ok())
                 .unwrap_or_default(),
             log,
         })
     }
 }
 
-impl std::fmt::Display for Failure {
+impl std::fmt::Display for StepFailure {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "step {} failed: {}", self.step, self.reason)?;
         write!(f, "\n    job:     {}", self.id)?;
@@ -77,10 +77,10 @@ impl std::fmt::Display for Failure {
         if !self.result.is_empty() {
             write!(f, "\n    result:  {}", self.result.join("\n             "))?;
         }
-        if let Some(log) = self.log.as_ref().filter(|_| !self.last_words.is_empty()) {
+        if let Some(log) = self.log.as_ref().filter(|_| !self.stderr_tail.is_empty()) {
             write!(f, "\n    stderr:  {log}, which ends:")?;
         }
-        self.last_words.iter().try_for_each(|line| write!(f, "\n      | {line}"))
+        self.stderr_tail.iter().try_for_each(|line| write!(f, "\n      | {line}"))
     }
 }
 
@@ -96,7 +96,7 @@ fn command(spec: &JobSpec) -> String {
     }
 }
 
-fn last_words(client: &Client, job: &JobDetail) -> Result<Vec<String>> {
+fn stderr_tail(client: &Client, job: &JobDetail) -> Result<Vec<String>> {
     let (mut log, mut end) = (client.log(job, Stream::Stderr, false)?, Vec::new());
     while let Some(chunk) = log.next_chunk()? {
         end.extend_from_slice(&chunk);

@@ -26,7 +26,7 @@ const REFUSED_OPTIONS: [(&str, &str); 5] = [
     ("now", "steps wait for each other"),
 ];
 
-pub struct Source {
+pub struct SourceFile {
     /// The path as the user gave it.
     pub path: PathBuf,
     text: String,
@@ -40,14 +40,14 @@ pub struct Located {
 }
 
 #[derive(Default)]
-pub struct Document {
+pub struct WorkflowDocument {
     pub name: Option<String>,
     pub cache: Option<Located>,
-    pub steps: Vec<Entry>,
+    pub steps: Vec<StepEntry>,
 }
 
 /// One `[[step]]` of the file, which `each` may expand into many steps.
-pub struct Entry {
+pub struct StepEntry {
     pub name: Located,
     pub run: Option<Located>,
     pub inputs: Vec<Located>,
@@ -57,10 +57,10 @@ pub struct Entry {
     pub each: Option<Each>,
     pub is_cached: bool,
     /// The options of `[defaults]`, followed by the step's own.
-    pub options: Vec<Setting>,
+    pub options: Vec<OptionSetting>,
 }
 
-pub type Setting = (&'static OptionSyntax, Located);
+pub type OptionSetting = (&'static OptionSyntax, Located);
 
 pub enum Each {
     List(Vec<Located>),
@@ -70,7 +70,7 @@ pub enum Each {
 
 type Value<'a> = Spanned<DeValue<'a>>;
 
-impl Source {
+impl SourceFile {
     pub fn read(path: &Path) -> Result<Self, Invalid> {
         let (mut bytes, name) = (Vec::new(), printable(path.as_os_str().as_encoded_bytes()));
         std::fs::File::open(path)
@@ -104,11 +104,12 @@ impl Source {
         invalid!("{}:{number}: {message}\n    {line}", self.path.display())
     }
 
-    pub fn parse(&self) -> Result<Document, Invalid> {
+    pub fn parse(&self) -> Result<WorkflowDocument, Invalid> {
         let table = DeTable::parse(&self.text).map_err(|error| {
             self.error(error.span().map_or(0, |span| span.start), error.message())
         })?;
-        let (mut document, mut defaults, mut steps) = (Document::default(), Vec::new(), &[][..]);
+        let (mut document, mut defaults, mut steps) =
+            (WorkflowDocument::default(), Vec::new(), &[][..]);
         for (key, value) in table.get_ref() {
             match key.get_ref().to_ascii_lowercase().as_str() {
                 "name" => document.name = Some(self.name("workflow", value)?.text),
@@ -133,8 +134,8 @@ impl Source {
         }
     }
 
-    fn entry(&self, step: &Value, defaults: &[Setting]) -> Result<Entry, Invalid> {
-        let mut entry = Entry {
+    fn entry(&self, step: &Value, defaults: &[OptionSetting]) -> Result<StepEntry, Invalid> {
+        let mut entry = StepEntry {
             name: Located { text: String::new(), at: step.span().start },
             run: None,
             inputs: Vec::new(),
@@ -183,7 +184,7 @@ impl Source {
         key: &Spanned<std::borrow::Cow<str>>,
         value: &Value,
         other_keys: &[&'static str],
-        settings: &mut Vec<Setting>,
+        settings: &mut Vec<OptionSetting>,
     ) -> Result<(), Invalid> {
         let known = || other_keys.iter().copied().chain(OPTIONS.iter().map(|syntax| syntax.name));
         let syntax = OptionSyntax::find(key.get_ref()).map_err(|_| self.unknown(key, known()))?;

@@ -18,7 +18,7 @@ use xce_model::{JobId, JobRef, Timestamp};
 use xce_protocol::message::JobVerb;
 use xceclient::{Client, Flow, Pending};
 
-use crate::failure::Failure;
+use crate::failure::StepFailure;
 
 /// The time between two fetches of events. Asking for each event as it happens would slow a run of
 /// short steps.
@@ -28,7 +28,7 @@ const EXPLAIN_AFTER: Duration = Duration::from_millis(1500);
 /// How many failures are reported in full. Later failures get one line each.
 pub const FAILURES_IN_FULL: usize = 5;
 
-struct Follower<'a> {
+struct RunMonitor<'a> {
     client: &'a Client,
     flow: Flow,
     cursor: u64,
@@ -39,35 +39,36 @@ struct Follower<'a> {
     /// The progress bar, on a terminal. Without it each step's end gets a line.
     bar: Option<ProgressBar>,
     idle_since: Instant,
-    hindrance: Option<String>,
+    wait_reason: Option<String>,
 }
 
 /// Reports the run's progress, and returns the run once all of its steps have ended. Cancels the
 /// run when `interrupted` is set.
 pub fn follow(client: &Client, job: JobId, interrupted: &AtomicBool) -> Result<Flow> {
-    let mut follower = Follower::new(client, job)?;
+    let mut monitor = RunMonitor::new(client, job)?;
     let mut awaited: Option<(usize, Pending<JobInfo>)> = None;
     let (mut next_look, mut is_cancelled) = (Instant::now() + PERIOD, false);
-    while let Some(&last) = follower.unfinished.last() {
-        let ask = || (last, client.ended(follower.flow.steps[last].id.into()));
+    while let Some(&last) = monitor.unfinished.last() {
+        let ask = || (last, client.ended(monitor.flow.steps[last].id.into()));
         let (position, end) = awaited.get_or_insert_with(ask);
         let (position, ended) =
             (*position, end.wait_timeout(next_look.saturating_duration_since(Instant::now())));
-        follower.catch_up()?;
+        monitor.catch_up()?;
         if let Some(ended) = ended.transpose()? {
             awaited = None;
-            follower.end(position, ended.state, ended.reason.as_ref(), ended.ended_at)?;
+            monitor.end(position, ended.state, ended.reason.as_ref(), ended.ended_at)?;
         }
-        if interrupted.load(Ordering::Relaxed) && !std::mem::replace(&mut is_cancelled, true) {
-            follower.say("cancelling the run; press Ctrl-C again to leave without waiting");
-            cancel(client, &follower.flow)?;
+        if interrupted.load(Ordering::Relaxed) && !is_cancelled {
+            is_cancelled = true;
+            monitor.say("cancelling the run; press Ctrl-C again to leave without waiting");
+            cancel(client, &monitor.flow)?;
         }
         if next_look <= Instant::now() {
-            follower.draw()?;
+            monitor.draw()?;
             next_look = Instant::now() + PERIOD;
         }
     }
-    drop(follower);
+    drop(monitor);
     let flow = client.flow(job)?;
     print_notices(client, &flow)?;
     Ok(flow)
@@ -102,13 +103,15 @@ pub fn cancel(client: &Client, flow: &Flow) -> Result<u64> {
             .refused
             .into_iter()
             .find(|(_, why)| why.kind == xce_model::fault::FaultKind::Denied);
-        denial.map_or(Ok(()), |(_, why)| Err(why))?;
+        if let Some((_, why)) = denial {
+            return Err(why.into());
+        }
         affected += done.affected;
     }
     Ok(affected)
 }
 
-impl<'a> Follower<'a> {
+impl<'a> RunMonitor<'a> {
     fn new(client: &'a Client, job: JobId) -> Result<Self> {
         let cursor = client.event_page(None, false).wait()?.cursor;
         let flow = client.flow(job)?;
@@ -116,7 +119,7 @@ impl<'a> Follower<'a> {
         let bar = std::io::stderr().is_terminal().then(bar);
         let unfinished = (0..flow.steps.len()).collect();
         let (running, idle_since) = (BTreeSet::new(), Instant::now());
-        let mut follower = Self {
+        let mut monitor = Self {
             client,
             flow,
             cursor,
@@ -125,17 +128,17 @@ impl<'a> Follower<'a> {
             failures: 0,
             bar,
             idle_since,
-            hindrance: None,
+            wait_reason: None,
         };
-        for position in 0..follower.flow.steps.len() {
-            let JobInfo { state, ref reason, ended_at, .. } = follower.flow.steps[position];
+        for position in 0..monitor.flow.steps.len() {
+            let JobInfo { state, ref reason, ended_at, .. } = monitor.flow.steps[position];
             if state.has_ended() {
-                follower.end(position, state, reason.clone().as_ref(), ended_at)?;
+                monitor.end(position, state, reason.clone().as_ref(), ended_at)?;
             } else if state == JobState::Running {
-                follower.running.insert(position);
+                monitor.running.insert(position);
             }
         }
-        Ok(follower)
+        Ok(monitor)
     }
 
     fn catch_up(&mut self) -> Result<()> {
@@ -182,12 +185,12 @@ impl<'a> Follower<'a> {
             return Ok(());
         }
         self.running.remove(&position);
-        (self.idle_since, self.hindrance) = (Instant::now(), None);
+        (self.idle_since, self.wait_reason) = (Instant::now(), None);
         let (step, name) = (&self.flow.steps[position], self.name(position));
         self.failures += usize::from(state == JobState::Failed);
         match state {
             JobState::Failed if self.failures <= FAILURES_IN_FULL => {
-                self.say(Failure::fetch(self.client, step.id)?)
+                self.say(StepFailure::fetch(self.client, step.id)?)
             }
             JobState::Failed => {
                 let why = format::or_empty(reason.map(|reason| &reason.text));
@@ -215,7 +218,8 @@ impl<'a> Follower<'a> {
             let (state, why) = self.client.why(self.flow.steps[first].id.into()).wait()?;
             let text = format!("step {} is waiting: {}", self.name(first), why.reason.text);
             let is_waiting = matches!(state, JobState::Pending | JobState::Held);
-            if is_waiting && self.hindrance.replace(text.clone()).is_none() && self.bar.is_none() {
+            if is_waiting && self.wait_reason.replace(text.clone()).is_none() && self.bar.is_none()
+            {
                 self.say(text);
             }
             self.idle_since = Instant::now();
@@ -226,7 +230,7 @@ impl<'a> Follower<'a> {
             format::or_empty((self.failures > 0).then(|| format!("{} failed; ", self.failures)));
         bar.set_position((self.flow.steps.len() - self.unfinished.len()) as u64);
         bar.set_message(match self.running.len() {
-            0 => failed + &printable(self.hindrance.as_deref().unwrap_or_default()),
+            0 => failed + &printable(self.wait_reason.as_deref().unwrap_or_default()),
             count => format!("{failed}{count} running: {names}"),
         });
         Ok(())

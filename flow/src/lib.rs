@@ -4,16 +4,16 @@
 //! cache, and the steps that are left become a [`job_graph`], which the controller drives. This
 //! process can then [`follow`] the run, or leave.
 
+mod display;
 mod dot;
 mod expand;
 mod failure;
 mod file;
 mod follow;
-mod jobs;
+mod job_graph;
 mod paths;
 mod placeholders;
 mod plan;
-mod present;
 mod report;
 mod run;
 mod step;
@@ -26,13 +26,13 @@ use std::sync::atomic::AtomicBool;
 use clap::{Args, Subcommand};
 use serde_json::json;
 use xce_cache::{Retention, Store};
-use xce_cli::{Global, Outcome, examples, format, print, status};
+use xce_cli::{GlobalOptions, Outcome, examples, format, print, status};
 use xce_model::JobRef;
 use xce_model::units::{Size, Span};
 
-use self::file::Source;
-use self::paths::Folder;
-use self::present::{conclude, print_status, write_report};
+use self::display::{print_status, report_end, write_report};
+use self::file::SourceFile;
+use self::paths::WorkflowFolder;
 use self::workflow::{Workflow, locate_cache};
 
 /// Runs workflows, and reruns only the steps whose command or inputs have changed
@@ -40,7 +40,7 @@ use self::workflow::{Workflow, locate_cache};
 #[command(after_help = examples!("flow run pipeline.toml", "flow status 12", "flow gc"))]
 pub enum FlowCommand {
     /// Runs the steps that are not up to date; Ctrl-C cancels the run
-    Run(run::Run),
+    Run(run::RunCommand),
     /// Prints the steps and their dependencies in Graphviz's DOT language
     #[command(after_help = examples!("flow graph pipeline.toml"))]
     Graph { file: PathBuf },
@@ -92,7 +92,7 @@ pub struct Gc {
 }
 
 impl FlowCommand {
-    pub fn execute(self, global: &Global) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let fetch = |run: &RunId| anyhow::Ok(global.client()?.flow(run.id.job)?);
         match self {
             Self::Run(run) => return run.execute(global),
@@ -100,7 +100,7 @@ impl FlowCommand {
             Self::Status(run) => print_status(&fetch(&run)?.into(), global)?,
             Self::Wait(run) => {
                 let flow = follow::follow(&global.client()?, run.id.job, &AtomicBool::new(false))?;
-                return conclude(&flow.into(), None, global);
+                return report_end(&flow.into(), None, global);
             }
             Self::Cancel(run) => {
                 let cancelled = follow::cancel(&global.client()?, &fetch(&run)?)?;
@@ -116,9 +116,10 @@ impl FlowCommand {
 }
 
 impl Gc {
-    fn execute(self, global: &Global) -> anyhow::Result<()> {
-        let document = self.file.as_deref().map(|file| Source::read(file)?.parse()).transpose()?;
-        let folder = Folder::of(self.file.as_deref().unwrap_or(Path::new("")))?;
+    fn execute(self, global: &GlobalOptions) -> anyhow::Result<()> {
+        let document =
+            self.file.as_deref().map(|file| SourceFile::read(file)?.parse()).transpose()?;
+        let folder = WorkflowFolder::of(self.file.as_deref().unwrap_or(Path::new("")))?;
         let root = locate_cache(self.cache.as_deref(), &document.unwrap_or_default(), &folder)?;
         let store = Store::open(root.as_ref())?;
         anyhow::ensure!(

@@ -22,7 +22,7 @@ const MATCHING: MatchOptions = MatchOptions {
 const WILDCARDS: [char; 3] = ['*', '?', '['];
 
 /// The workflow's folder.
-pub struct Folder {
+pub struct WorkflowFolder {
     /// The folder's absolute path, with links resolved.
     pub path: String,
     /// The names found below a path, by that path and the depth searched. A name's flag says
@@ -32,7 +32,7 @@ pub struct Folder {
     followed: RefCell<HashMap<String, String>>,
 }
 
-impl Folder {
+impl WorkflowFolder {
     pub fn of(file: &Path) -> Result<Self, Invalid> {
         let parent =
             file.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
@@ -54,7 +54,9 @@ impl Folder {
         for part in base.split('/').chain(path.split('/')) {
             match part {
                 "" | "." => {}
-                ".." => drop(parts.pop()),
+                ".." => {
+                    parts.pop();
+                }
                 _ => parts.push(part),
             }
         }
@@ -72,7 +74,7 @@ impl Folder {
     }
 
     /// What removing a path would remove: an absolute path with no link among its folders.
-    pub fn place(&self, path: &str) -> String {
+    pub fn real_path(&self, path: &str) -> String {
         let absolute = self.absolute(path);
         match absolute.rsplit_once('/') {
             Some(("", _)) | None => absolute,
@@ -83,13 +85,13 @@ impl Folder {
     /// The absolute paths that an output goes by: as it is written, and with its folders' links
     /// resolved.
     pub fn spellings(&self, path: &str) -> [String; 2] {
-        [self.absolute(path), self.place(path)]
+        [self.absolute(path), self.real_path(path)]
     }
 
     /// The absolute paths that reading a path depends on: as it is written, with its folders' links
     /// resolved, and what that leads to if it is a link.
-    pub fn reach(&self, path: &str) -> impl Iterator<Item = String> {
-        let place = self.place(path);
+    pub fn read_paths(&self, path: &str) -> impl Iterator<Item = String> {
+        let place = self.real_path(path);
         let target = Path::new(&place).is_symlink().then(|| self.follow(&place));
         [self.absolute(path), place].into_iter().chain(target)
     }
@@ -152,7 +154,7 @@ impl Glob {
         text.contains(WILDCARDS)
     }
 
-    pub fn new(text: &str, folder: &Folder) -> Result<Self, Invalid> {
+    pub fn new(text: &str, folder: &WorkflowFolder) -> Result<Self, Invalid> {
         // The folder's own name is no pattern, and may have brackets in it.
         let literal = text.find(WILDCARDS).unwrap_or(text.len());
         let (base, rest) = text.split_at(text[..literal].rfind('/').map_or(0, |slash| slash + 1));

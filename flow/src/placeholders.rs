@@ -8,7 +8,7 @@ use xce_model::{Invalid, invalid};
 
 /// What the placeholders stand for in one step.
 #[derive(Default, Clone, Copy)]
-pub struct Values<'a> {
+pub struct Placeholders<'a> {
     pub item: Option<&'a str>,
     /// Whether the item is the path of a file.
     pub is_path: bool,
@@ -24,7 +24,7 @@ enum Piece<'a> {
     Unknown(&'a str),
 }
 
-impl<'a> Values<'a> {
+impl<'a> Placeholders<'a> {
     /// What a placeholder stands for, or `None` if the name is no placeholder.
     fn look_up(&self, name: &str) -> Option<Result<Piece<'a>, Invalid>> {
         let item = || self.item.ok_or_else(|| invalid!("{{{name}}} needs `each`"));
@@ -137,7 +137,7 @@ impl<'a> Values<'a> {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Context {
+enum QuoteContext {
     /// Outside all quotes, which includes the inside of `(...)` and `$(...)`.
     Bare,
     Backticks,
@@ -147,7 +147,7 @@ enum Context {
     HereDocument,
 }
 
-impl Context {
+impl QuoteContext {
     /// What goes between two words, and before and after a variable.
     fn syntax(self) -> (&'static str, &'static str, &'static str) {
         match self {
@@ -162,7 +162,7 @@ impl Context {
 /// Follows a shell command far enough to know which quotes are open.
 #[derive(Default)]
 struct Quoting {
-    open: Vec<Context>,
+    open: Vec<QuoteContext>,
     line: String,
     is_escaped: bool,
     /// The word that ends the here-document which is open, or starts on the next line.
@@ -170,16 +170,17 @@ struct Quoting {
 }
 
 impl Quoting {
-    fn context(&self) -> Context {
-        self.open.last().copied().unwrap_or(Context::Bare)
+    fn context(&self) -> QuoteContext {
+        self.open.last().copied().unwrap_or(QuoteContext::Bare)
     }
 
     fn read(&mut self, text: &str) {
-        use Context::*;
+        use QuoteContext::*;
         for (offset, character) in text.char_indices() {
             let last = self.line.chars().next_back();
+            let is_escaped = std::mem::take(&mut self.is_escaped);
             match (self.context(), character) {
-                _ if std::mem::take(&mut self.is_escaped) => {}
+                _ if is_escaped => {}
                 (Single, '\'') | (Double, '"') | (Backticks, '`') | (Bare, ')') => {
                     self.open.pop();
                 }
@@ -190,8 +191,9 @@ impl Quoting {
                 (Comment | Bare, '\n') => {
                     self.open.pop_if(|context| *context == Comment);
                     let is_inside = self.open.contains(&HereDocument);
-                    self.open
-                        .extend((self.delimiter.is_some() && !is_inside).then_some(HereDocument));
+                    if self.delimiter.is_some() && !is_inside {
+                        self.open.push(HereDocument);
+                    }
                 }
                 (Single | Comment, _) => {}
                 (_, '\\') => self.is_escaped = true,
@@ -224,7 +226,7 @@ impl Quoting {
 mod tests {
     use super::*;
 
-    fn run(template: &str, values: Values) -> String {
+    fn run(template: &str, values: Placeholders) -> String {
         let command = values.command(template).unwrap();
         let output = std::process::Command::new("sh").args(["-c", &command]).output().unwrap();
         assert!(output.status.success() && output.stderr.is_empty(), "{command}: {output:?}");
@@ -255,14 +257,15 @@ mod tests {
             "unset v; printf '<%s>' $v{item}",
         ];
         for (item, template) in items.into_iter().flat_map(|item| templates.map(|it| (item, it))) {
-            let values = Values { item: Some(item), ..Values::default() };
+            let values = Placeholders { item: Some(item), ..Placeholders::default() };
             assert_eq!(run(template, values), format!("<{item}>"), "{template}");
         }
     }
 
     #[test]
     fn each_path_is_a_word_and_no_option() {
-        let values = Values { files: Some([&["a", "b c", "-n"], &[]]), ..Values::default() };
+        let values =
+            Placeholders { files: Some([&["a", "b c", "-n"], &[]]), ..Placeholders::default() };
         for list in ["{inputs}", "\"{inputs}\"", "'{inputs}'"] {
             assert_eq!(run(&format!("printf '<%s>' {list}"), values), "<a><b c><./-n>");
         }
@@ -270,10 +273,10 @@ mod tests {
 
     #[test]
     fn other_braces_are_left_alone() {
-        let values = Values { item: Some("data/a.tar.gz"), ..Values::default() };
+        let values = Placeholders { item: Some("data/a.tar.gz"), ..Placeholders::default() };
         let command = values.command("awk '{print}' ${item} {{item}} {stem} {a,b} {").unwrap();
         assert_eq!(command, "awk '{print}' ${item} {item} a.tar {a,b} {");
         assert!(values.path("{itme}", str::to_owned).unwrap_err().0.ends_with("`{item}`?"));
-        assert_eq!(Values::default().command("{item}").unwrap_err().0, "{item} needs `each`");
+        assert_eq!(Placeholders::default().command("{item}").unwrap_err().0, "{item} needs `each`");
     }
 }

@@ -5,16 +5,16 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use xce_cache::{Claim, Content, Record, Store, Surveyor, digest_of};
+use xce_cache::{Content, ContentHasher, OutputClaim, Record, Store, digest_of};
 use xce_cli::print;
 use xce_model::job::{Definition, Digest, Files, FlowOutput, Reuse, Sink};
 use xce_model::{Invalid, invalid};
 
-use crate::step::{Origin, Step};
+use crate::step::{OutputRef, WorkflowStep};
 use crate::workflow::Workflow;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Verdict {
+pub enum StepAction {
     UpToDate,
     /// The step is up to date once outputs have been copied from the cache. The text names the
     /// first.
@@ -24,7 +24,7 @@ pub enum Verdict {
     Check(String),
 }
 
-impl Verdict {
+impl StepAction {
     pub fn is_submitted(&self) -> bool {
         matches!(self, Self::Run(_) | Self::Check(_))
     }
@@ -40,7 +40,7 @@ impl Verdict {
     }
 }
 
-pub struct Wishes<'a> {
+pub struct PlanOptions<'a> {
     pub force: &'a [String],
     pub drop_intermediates: bool,
     /// Changes no file. Without this, outputs are restored and dropped as the plan is made.
@@ -48,37 +48,37 @@ pub struct Wishes<'a> {
 }
 
 /// What to do with each step. The lists are indexed by the steps' positions in the workflow.
-pub struct Plan {
-    pub verdicts: Vec<Verdict>,
+pub struct RunPlan {
+    pub actions: Vec<StepAction>,
     pub files: Vec<Files>,
     /// The outputs that are to be dropped, with the steps that read each.
-    pub intermediates: BTreeMap<Origin, Vec<usize>>,
+    pub intermediates: BTreeMap<OutputRef, Vec<usize>>,
 }
 
 struct Planner<'a> {
     workflow: &'a Workflow,
     store: &'a Store,
-    surveyor: Surveyor<'a>,
+    hasher: ContentHasher<'a>,
     dry_run: bool,
-    verdicts: Vec<Verdict>,
+    actions: Vec<StepAction>,
     /// The digest of what each path holds, or would hold if it has been dropped or is yet to be
     /// restored.
     digests: HashMap<&'a str, Digest>,
-    dropped: BTreeSet<Origin>,
+    dropped: BTreeSet<OutputRef>,
 }
 
-impl Plan {
-    pub fn make(workflow: &Workflow, wishes: &Wishes) -> anyhow::Result<Self> {
+impl RunPlan {
+    pub fn make(workflow: &Workflow, options: &PlanOptions) -> anyhow::Result<Self> {
         workflow.check_sources()?;
         let intermediates =
-            if wishes.drop_intermediates { intermediates(workflow) } else { BTreeMap::new() };
+            if options.drop_intermediates { intermediates(workflow) } else { BTreeMap::new() };
         let mut files: Vec<_> =
             workflow.steps.iter().map(|step| files_of(workflow, step)).collect();
-        intermediates
-            .keys()
-            .for_each(|it| files[it.step].outputs[it.output].is_intermediate = true);
-        let names = (!wishes.force.is_empty()).then(|| workflow.names());
-        for (names, name) in names.iter().cycle().zip(wishes.force) {
+        for it in intermediates.keys() {
+            files[it.step].outputs[it.output].is_intermediate = true;
+        }
+        let names = (!options.force.is_empty()).then(|| workflow.names());
+        for (names, name) in names.iter().cycle().zip(options.force) {
             for &step in names.find(name).map_err(|why| invalid!("--force: {why}"))? {
                 if files[step].reuse == Reuse::Allowed {
                     files[step].reuse = Reuse::Forced;
@@ -86,45 +86,44 @@ impl Plan {
             }
         }
 
-        let open = if wishes.dry_run { Store::open } else { Store::create };
+        let open = if options.dry_run { Store::open } else { Store::create };
         let (store, mut never) = (open(workflow.cache.as_ref())?, || false);
         let mut planner = Planner {
             workflow,
             store: &store,
-            surveyor: Surveyor::new(&store, &mut never),
-            dry_run: wishes.dry_run,
-            verdicts: vec![Verdict::UpToDate; files.len()],
+            hasher: ContentHasher::new(&store, &mut never),
+            dry_run: options.dry_run,
+            actions: vec![StepAction::UpToDate; files.len()],
             digests: HashMap::new(),
             dropped: BTreeSet::new(),
         };
         for &position in &workflow.order {
-            planner.verdicts[position] = planner.judge(position, &files[position])?;
+            planner.actions[position] = planner.decide(position, &files[position])?;
         }
         planner.remake_dropped();
-        let verdicts = planner.verdicts;
-        for (origin, readers) in intermediates.iter().filter(|_| !wishes.dry_run) {
-            if !readers.iter().any(|&reader| verdicts[reader].is_submitted()) {
+        let actions = planner.actions;
+        for (origin, readers) in intermediates.iter().filter(|_| !options.dry_run) {
+            if !readers.iter().any(|&reader| actions[reader].is_submitted()) {
                 let output = &files[origin.step].outputs[origin.output];
-                store
-                    .vacate(workflow.folder.path.as_ref(), output)?
-                    .into_iter()
-                    .for_each(print::note);
+                if let Some(notice) = store.remove_output(workflow.folder.path.as_ref(), output)? {
+                    print::note(notice);
+                }
             }
         }
-        Ok(Self { verdicts, files, intermediates })
+        Ok(Self { actions, files, intermediates })
     }
 
-    pub fn count(&self, like: fn(&Verdict) -> bool) -> usize {
-        self.verdicts.iter().filter(|verdict| like(verdict)).count()
+    pub fn count(&self, like: fn(&StepAction) -> bool) -> usize {
+        self.actions.iter().filter(|action| like(action)).count()
     }
 }
 
 impl<'a> Planner<'a> {
-    fn judge(&mut self, position: usize, files: &Files) -> Result<Verdict, Invalid> {
+    fn decide(&mut self, position: usize, files: &Files) -> Result<StepAction, Invalid> {
         let step = &self.workflow.steps[position];
         match files.reuse {
-            Reuse::Forced => return Ok(Verdict::Run("is forced".into())),
-            Reuse::Never => return Ok(Verdict::Run("has cache = false".into())),
+            Reuse::Forced => return Ok(StepAction::Run("is forced".into())),
+            Reuse::Never => return Ok(StepAction::Run("has cache = false".into())),
             Reuse::Allowed => {}
         }
         // A dry run leaves outputs unrestored, and so cannot tell what a folder with them will hold.
@@ -133,38 +132,38 @@ impl<'a> Planner<'a> {
                 it.origin.is_none() && !self.workflow.folder.join(&it.path.text).is_file()
             })
         };
-        let is_unsettled = |&&need: &&usize| match &self.verdicts[need] {
-            Verdict::Restore(_) => self.dry_run && reads_folders(),
-            verdict => verdict.is_submitted(),
+        let is_unsettled = |&&need: &&usize| match &self.actions[need] {
+            StepAction::Restore(_) => self.dry_run && reads_folders(),
+            action => action.is_submitted(),
         };
         if let Some(&need) = step.needs.iter().find(is_unsettled) {
-            return Ok(self.change(files, &[]).map_or_else(|| self.follows(need), Verdict::Run));
+            return Ok(self.change(files, &[]).map_or_else(|| self.follows(need), StepAction::Run));
         }
         let digests = self.input_digests(step)?;
         let key = xce_cache::key(files, &digests);
         let Some(record) = self.store.record(&key) else {
             let why = self.change(files, &digests);
-            return Ok(Verdict::Run(why.unwrap_or_else(|| "has no result in the cache".into())));
+            return Ok(StepAction::Run(why.unwrap_or_else(|| "has no result in the cache".into())));
         };
-        let verdict = self.judge_outputs(position, files, &record);
-        if !self.dry_run && !verdict.is_submitted() {
+        let action = self.decide_by_outputs(position, files, &record);
+        if !self.dry_run && !action.is_submitted() {
             self.store.mark_used(&files.identity, &key);
         }
-        Ok(verdict)
+        Ok(action)
     }
 
-    fn follows(&self, need: usize) -> Verdict {
-        Verdict::Check(format!(
+    fn follows(&self, need: usize) -> StepAction {
+        StepAction::Check(format!(
             "follows {}, and runs if its inputs change",
             self.workflow.steps[need].name
         ))
     }
 
-    fn input_digests(&mut self, step: &'a Step) -> Result<Vec<Digest>, Invalid> {
+    fn input_digests(&mut self, step: &'a WorkflowStep) -> Result<Vec<Digest>, Invalid> {
         let mut digests = Vec::with_capacity(step.inputs.len());
         for path in step.inputs.iter().map(|input| &input.path) {
             if !self.digests.contains_key(&*path.text) {
-                let content = self.surveyor.survey(&self.workflow.folder.join(&path.text));
+                let content = self.hasher.hash_path(&self.workflow.folder.join(&path.text));
                 let content = content.map_err(|why| self.workflow.error(step, path.at, why))?;
                 self.digests.insert(&path.text, content.digest());
             }
@@ -201,28 +200,28 @@ impl<'a> Planner<'a> {
         Some(format!("{what} has changed"))
     }
 
-    fn judge_outputs(&mut self, position: usize, files: &Files, record: &Record) -> Verdict {
-        let mut verdict = Verdict::UpToDate;
+    fn decide_by_outputs(&mut self, position: usize, files: &Files, record: &Record) -> StepAction {
+        let mut action = StepAction::UpToDate;
         let declared = self.workflow.steps[position].outputs.iter().zip(&files.outputs);
         for (output, ((declared, product), (_, content))) in
             declared.zip(&record.outputs).enumerate()
         {
             let digest = content.digest();
             self.digests.insert(&declared.path, digest);
-            let fault = match self.surveyor.survey(&self.workflow.folder.join(&product.path)) {
+            let fault = match self.hasher.hash_path(&self.workflow.folder.join(&product.path)) {
                 Ok(found) if found.digest() == digest => continue,
                 Ok(_) => format!("its output {} was altered", product.path),
                 Err(_) => format!("its output {} is missing", product.path),
             };
             if product.is_intermediate {
-                self.dropped.insert(Origin { step: position, output });
+                self.dropped.insert(OutputRef { step: position, output });
             } else if !self.restore(files, product, content) {
-                return Verdict::Run(fault);
-            } else if verdict == Verdict::UpToDate {
-                verdict = Verdict::Restore(fault);
+                return StepAction::Run(fault);
+            } else if action == StepAction::UpToDate {
+                action = StepAction::Restore(fault);
             }
         }
-        verdict
+        action
     }
 
     /// Returns whether the output was restored. It is not if another run has claimed it, and the
@@ -231,10 +230,12 @@ impl<'a> Planner<'a> {
         if self.dry_run {
             return self.store.can_restore(content);
         }
-        let claim = Claim::take(self.store, files, self.workflow.folder.path.as_ref());
+        let claim = OutputClaim::take(self.store, files, self.workflow.folder.path.as_ref());
         let Ok(Some(mut claim)) = claim else { return false };
-        let is_restored = claim.reinstate(&mut self.surveyor, output, content);
-        claim.notices.iter().for_each(print::note);
+        let is_restored = claim.ensure_restored(&mut self.hasher, output, content);
+        for notice in &claim.notices {
+            print::note(notice);
+        }
         is_restored
     }
 
@@ -243,25 +244,25 @@ impl<'a> Planner<'a> {
     fn remake_dropped(&mut self) {
         let (steps, dependants) = (&self.workflow.steps, self.workflow.dependants());
         let mut unvisited: Vec<_> =
-            (0..steps.len()).filter(|&it| self.verdicts[it].is_submitted()).collect();
+            (0..steps.len()).filter(|&it| self.actions[it].is_submitted()).collect();
         while let Some(position) = unvisited.pop() {
             let step = &steps[position];
             for input in &step.inputs {
                 let dropped = input.origin.filter(|origin| self.dropped.contains(origin));
                 if let Some(maker) =
-                    dropped.map(|it| it.step).filter(|&it| !self.verdicts[it].is_submitted())
+                    dropped.map(|it| it.step).filter(|&it| !self.actions[it].is_submitted())
                 {
                     let why = format!(
                         "its output {} was dropped, and {} needs it",
                         input.path.text, step.name
                     );
-                    self.verdicts[maker] = Verdict::Run(why);
+                    self.actions[maker] = StepAction::Run(why);
                     unvisited.push(maker);
                 }
             }
             for &dependant in &dependants[position] {
-                if !self.verdicts[dependant].is_submitted() {
-                    self.verdicts[dependant] = self.follows(position);
+                if !self.actions[dependant].is_submitted() {
+                    self.actions[dependant] = self.follows(position);
                     unvisited.push(dependant);
                 }
             }
@@ -271,13 +272,15 @@ impl<'a> Planner<'a> {
 
 /// The outputs that other steps name as inputs. One that is also read as part of a folder, or in
 /// part, is kept, since no record could stand in for it.
-fn intermediates(workflow: &Workflow) -> BTreeMap<Origin, Vec<usize>> {
+fn intermediates(workflow: &Workflow) -> BTreeMap<OutputRef, Vec<usize>> {
     let (mut readers, mut others) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
     for (position, step) in workflow.steps.iter().enumerate() {
         for input in &step.inputs {
             match input.origin {
                 Some(origin) => readers.entry(origin).or_default().push(position),
-                None => others.extend(workflow.folder.reach(&input.path.text).map(|it| (it, ()))),
+                None => {
+                    others.extend(workflow.folder.read_paths(&input.path.text).map(|it| (it, ())))
+                }
             }
         }
     }
@@ -289,7 +292,7 @@ fn intermediates(workflow: &Workflow) -> BTreeMap<Origin, Vec<usize>> {
     readers
 }
 
-fn files_of(workflow: &Workflow, step: &Step) -> Files {
+fn files_of(workflow: &Workflow, step: &WorkflowStep) -> Files {
     let (job, options) = (&step.job, &step.job.options);
     let identity = digest_of(&(&workflow.folder.path, &workflow.name, &step.name));
     let mut variables = Vec::from_iter(options.variables());

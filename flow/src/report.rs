@@ -10,8 +10,8 @@ use xce_model::job::JobInfo;
 use xce_model::text::printable;
 use xce_model::units::Span;
 
-use crate::failure::Failure;
-use crate::summary::{Fate, Summary};
+use crate::failure::StepFailure;
+use crate::summary::{RunSummary, StepStatus};
 
 const STYLE: &str = include_str!("report.css");
 
@@ -25,7 +25,7 @@ struct Times {
 }
 
 impl Times {
-    fn of(step: &JobInfo, summary: &Summary, now: Duration) -> Self {
+    fn of(step: &JobInfo, summary: &RunSummary, now: Duration) -> Self {
         let since = |time: Timestamp| time.since(summary.flow.submitted_at());
         let (started, ended) = (step.started_at.map(since), step.ended_at.map(since));
         // A step that was cancelled before its turn was never ready.
@@ -47,7 +47,7 @@ fn length((from, to): (Duration, Duration)) -> Duration {
     to.saturating_sub(from)
 }
 
-pub fn render(summary: &Summary, failures: &[Failure]) -> String {
+pub fn render(summary: &RunSummary, failures: &[StepFailure]) -> String {
     let flow = &summary.flow;
     let (name, state) = (text(&flow.name), flow.counts().overall());
     let mut page = format!(
@@ -100,7 +100,9 @@ pub fn render(summary: &Summary, failures: &[Failure]) -> String {
         let _ = writeln!(page, "<div><dt>{label}</dt><dd><b>{figure}</b>{remark}</dd></div>");
     }
     page += "</dl>\n";
-    failures.iter().for_each(|failure| write_failure(&mut page, failure));
+    for failure in failures.iter() {
+        write_failure(&mut page, failure);
+    }
 
     write_timeline_head(&mut page, summary, now);
     for (step, times) in &rows {
@@ -109,8 +111,8 @@ pub fn render(summary: &Summary, failures: &[Failure]) -> String {
     page + "</tbody>\n</table></div>\n</section>\n</main>\n"
 }
 
-fn write_failure(page: &mut String, failure: &Failure) {
-    let Failure { id, step, reason, host, .. } = failure;
+fn write_failure(page: &mut String, failure: &StepFailure) {
+    let StepFailure { id, step, reason, host, .. } = failure;
     let block = |lines: &[String]| lines.iter().map(text).collect::<Vec<_>>().join("\n");
     let place = or_empty((!host.is_empty()).then(|| format!(" on {}", text(host))));
     let _ = write!(page, "<section class=\"failure\"><h2>{} failed</h2>", text(step));
@@ -123,14 +125,17 @@ fn write_failure(page: &mut String, failure: &Failure) {
     if !failure.result.is_empty() {
         let _ = write!(page, "<h3>Its result</h3><pre>{}</pre>", block(&failure.result));
     }
-    if !failure.last_words.is_empty() {
-        let _ =
-            write!(page, "<h3>The end of its stderr</h3><pre>{}</pre>", block(&failure.last_words));
+    if !failure.stderr_tail.is_empty() {
+        let _ = write!(
+            page,
+            "<h3>The end of its stderr</h3><pre>{}</pre>",
+            block(&failure.stderr_tail)
+        );
     }
     *page += "</section>\n";
 }
 
-fn write_timeline_head(page: &mut String, summary: &Summary, now: Duration) {
+fn write_timeline_head(page: &mut String, summary: &RunSummary, now: Duration) {
     let step = tick_step(now);
     let grid = 100.0 * step.div_duration_f64(now.max(step));
     let _ = write!(
@@ -139,8 +144,11 @@ fn write_timeline_head(page: &mut String, summary: &Summary, now: Duration) {
     );
     *page += "<li><i class=\"wait\"></i>ready, waiting for a slot";
     let drawn = || summary.flow.steps.iter().filter(|step| step.started_at.is_some());
-    for fate in Fate::ALL.into_iter().filter(|&fate| drawn().any(|step| Fate::of(step) == fate)) {
-        let _ = write!(page, "<li><i class=\"bar {0}\"></i>{0}", fate.name());
+    for status in StepStatus::ALL
+        .into_iter()
+        .filter(|&status| drawn().any(|step| StepStatus::of(step) == status))
+    {
+        let _ = write!(page, "<li><i class=\"bar {0}\"></i>{0}", status.name());
     }
     *page += "<li><i class=\"bar path\"></i>critical path</ul>\
               <label><input type=\"checkbox\" id=\"only\"> Critical path only</label></header>\n\
@@ -155,14 +163,14 @@ fn write_timeline_head(page: &mut String, summary: &Summary, now: Duration) {
 }
 
 fn write_row(page: &mut String, step: &JobInfo, times: &Times, is_critical: bool) {
-    let (name, fate) = (text(&step.name), Fate::of(step).name());
+    let (name, status) = (text(&step.name), StepStatus::of(step).name());
     let class = if is_critical { " class=\"critical\"" } else { "" };
     let _ = write!(
         page,
         "<tr{class}><th title=\"{name} (job {})\">{name}<td class=\"track\"><div>",
         step.id
     );
-    let bar = format!("bar {fate}");
+    let bar = format!("bar {status}");
     for (class, verb, span) in [("wait", "waited", times.waited()), (&bar, "took", times.ran())] {
         let Some(span) = span else { continue };
         let (left, width) = (percent(span.0, times.now), percent(length(span), times.now));
@@ -180,7 +188,7 @@ fn write_row(page: &mut String, step: &JobInfo, times: &Times, is_critical: bool
     let reason = or_empty(step.reason.as_ref().map(|reason| text(&reason.text)));
     let _ = writeln!(
         page,
-        "<td class=\"fate {fate}\" title=\"{reason}\">{fate}<td>{}",
+        "<td class=\"fate {status}\" title=\"{reason}\">{status}<td>{}",
         text(step.hosts.join(", "))
     );
 }

@@ -9,16 +9,16 @@ use rustix::fs::{Access, access};
 use serde_json::json;
 use xce_cli::format::counted;
 use xce_cli::table::Table;
-use xce_cli::{Global, Outcome, examples, print, replies, status};
+use xce_cli::{GlobalOptions, Outcome, examples, print, replies, status};
 use xce_model::job::FlowId;
 use xce_model::{Invalid, invalid};
 use xceclient::Flow;
 
-use crate::plan::{Plan, Verdict, Wishes};
-use crate::present::conclude;
-use crate::summary::Summary;
+use crate::display::report_end;
+use crate::plan::{PlanOptions, RunPlan, StepAction};
+use crate::summary::RunSummary;
 use crate::workflow::Workflow;
-use crate::{follow, jobs};
+use crate::{follow, job_graph};
 
 #[derive(Args)]
 #[command(after_help = examples!(
@@ -27,7 +27,7 @@ use crate::{follow, jobs};
     "flow run pipeline.toml --force align --report run.html",
     "flow run pipeline.toml --keep-going --detach",
 ))]
-pub struct Run {
+pub struct RunCommand {
     /// The workflow
     file: PathBuf,
     /// Runs nothing; says what would run, and why
@@ -53,24 +53,26 @@ pub struct Run {
     cache: Option<PathBuf>,
 }
 
-impl Run {
-    pub fn execute(self, global: &Global) -> Outcome {
+impl RunCommand {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         let workflow = Workflow::load(&self.file, self.cache.as_deref())?;
-        self.report.iter().try_for_each(|report| check_report(report, &workflow))?;
+        if let Some(report) = &self.report {
+            check_report(report, &workflow)?;
+        }
         let Self { ref force, drop_intermediates, dry_run, .. } = self;
-        let plan = Plan::make(&workflow, &Wishes { force, drop_intermediates, dry_run })?;
+        let plan = RunPlan::make(&workflow, &PlanOptions { force, drop_intermediates, dry_run })?;
         if dry_run {
             return print_plan(&workflow, &plan, global);
         }
-        let graph = jobs::graph(&workflow, &plan, self.keep_going)?;
-        let summary = |flow| Summary {
+        let graph = job_graph::build(&workflow, &plan, self.keep_going)?;
+        let summary = |flow| RunSummary {
             flow,
-            up_to_date: plan.count(|verdict| *verdict == Verdict::UpToDate),
-            restored: plan.count(|verdict| matches!(verdict, Verdict::Restore(_))),
+            up_to_date: plan.count(|action| *action == StepAction::UpToDate),
+            restored: plan.count(|action| matches!(action, StepAction::Restore(_))),
         };
         if graph.steps.is_empty() {
             let nothing = Flow { id: FlowId::default(), name: graph.name, steps: Vec::new() };
-            return conclude(&summary(nothing), self.report.as_deref(), global);
+            return report_end(&summary(nothing), self.report.as_deref(), global);
         }
 
         let interrupted = Arc::new(AtomicBool::new(false));
@@ -92,7 +94,7 @@ impl Run {
         ));
         let flow = follow::follow(&client, id, &interrupted)
             .map_err(|error| error.context(format!("run {id} goes on, but cannot be followed")))?;
-        match conclude(&summary(flow), self.report.as_deref(), global)? {
+        match report_end(&summary(flow), self.report.as_deref(), global)? {
             status::FAILURE if interrupted.load(Ordering::Relaxed) => {
                 Ok(status::for_signal(libc::SIGINT))
             }
@@ -123,25 +125,25 @@ fn check_report(report: &Path, workflow: &Workflow) -> Result<(), Invalid> {
     allowed.map_err(|errno| refuse(errno.into()))
 }
 
-fn print_plan(workflow: &Workflow, plan: &Plan, global: &Global) -> Outcome {
-    let steps = workflow.order.iter().map(|&it| (&workflow.steps[it].name, &plan.verdicts[it]));
+fn print_plan(workflow: &Workflow, plan: &RunPlan, global: &GlobalOptions) -> Outcome {
+    let steps = workflow.order.iter().map(|&it| (&workflow.steps[it].name, &plan.actions[it]));
     if global.json {
-        let row = |(name, verdict): (_, &Verdict)| {
-            let (action, reason) = verdict.explained();
+        let row = |(name, action): (_, &StepAction)| {
+            let (action, reason) = action.explained();
             json!({ "step": name, "action": action, "reason": reason })
         };
         print::array(&steps.map(row).collect::<Vec<_>>())?;
         return Ok(status::SUCCESS);
     }
-    let up_to_date = plan.count(|verdict| *verdict == Verdict::UpToDate);
+    let up_to_date = plan.count(|action| *action == StepAction::UpToDate);
     let mut table = Table::new(["STEP", "ACTION", "WHY"]);
-    for (name, verdict) in steps.filter(|(_, verdict)| **verdict != Verdict::UpToDate) {
-        let (action, reason) = verdict.explained();
+    for (name, action) in steps.filter(|(_, action)| **action != StepAction::UpToDate) {
+        let (action, reason) = action.explained();
         table.push([name.clone(), action.into(), reason.into()]);
     }
-    if up_to_date < plan.verdicts.len() {
+    if up_to_date < plan.actions.len() {
         table.print()?;
     }
-    print::note(format_args!("{up_to_date} of {} steps are up to date", plan.verdicts.len()));
+    print::note(format_args!("{up_to_date} of {} steps are up to date", plan.actions.len()));
     Ok(status::SUCCESS)
 }

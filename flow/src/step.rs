@@ -7,14 +7,14 @@ use xce_model::text::suggestion;
 
 use crate::file::Located;
 
-pub struct Step {
+pub struct WorkflowStep {
     /// The step's name, such as `count`, or `count[a.txt]` for one step of a fan-out.
     pub name: String,
     /// The `name` of its `[[step]]`.
     pub family: Located,
     pub job: JobSpec,
     /// The declared inputs, followed by the step's library or image.
-    pub inputs: Vec<Input>,
+    pub inputs: Vec<StepInput>,
     pub declared_inputs: usize,
     pub outputs: Vec<FlowOutput>,
     pub after: Vec<Located>,
@@ -23,23 +23,23 @@ pub struct Step {
     pub needs: Vec<usize>,
 }
 
-pub struct Input {
+pub struct StepInput {
     pub path: Located,
     /// The step's output that has exactly this path, if there is one.
-    pub origin: Option<Origin>,
+    pub origin: Option<OutputRef>,
 }
 
 /// One output of one step, by their positions.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Origin {
+pub struct OutputRef {
     pub step: usize,
     pub output: usize,
 }
 
 /// The steps that a name in `after`, `gather` or `--force` stands for.
-pub struct Names(HashMap<String, Vec<usize>>);
+pub struct StepNames(HashMap<String, Vec<usize>>);
 
-impl Names {
+impl StepNames {
     pub fn new<'a>(steps: impl Iterator<Item = (&'a str, &'a str)>) -> Self {
         let mut names = HashMap::<_, Vec<_>>::new();
         for (position, (name, family)) in steps.enumerate() {

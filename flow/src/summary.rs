@@ -9,7 +9,7 @@ use xce_model::units::Span;
 use xceclient::Flow;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Fate {
+pub enum StepStatus {
     Ran,
     Cached,
     Failed,
@@ -18,7 +18,7 @@ pub enum Fate {
     Waiting,
 }
 
-impl Fate {
+impl StepStatus {
     pub const ALL: [Self; 6] =
         [Self::Ran, Self::Cached, Self::Failed, Self::Cancelled, Self::Running, Self::Waiting];
 
@@ -41,27 +41,27 @@ impl Fate {
 }
 
 /// A run, and the steps that were left out of it.
-pub struct Summary {
+pub struct RunSummary {
     /// The submitted run, which has no steps if there was nothing to run.
     pub flow: Flow,
     pub up_to_date: usize,
     pub restored: usize,
 }
 
-impl From<Flow> for Summary {
+impl From<Flow> for RunSummary {
     fn from(flow: Flow) -> Self {
         Self { flow, up_to_date: 0, restored: 0 }
     }
 }
 
-impl Summary {
-    fn count(&self, fate: Fate) -> usize {
-        self.flow.steps.iter().filter(|step| Fate::of(step) == fate).count()
+impl RunSummary {
+    fn count(&self, status: StepStatus) -> usize {
+        self.flow.steps.iter().filter(|step| StepStatus::of(step) == status).count()
     }
 
     /// The number of steps in each status that occurs, with the status's name.
     pub fn counts(&self) -> impl Iterator<Item = (usize, &'static str)> {
-        let submitted = Fate::ALL.map(|fate| (self.count(fate), fate.name()));
+        let submitted = StepStatus::ALL.map(|status| (self.count(status), status.name()));
         let left_out = [(self.restored, "restored"), (self.up_to_date, "up to date")];
         submitted.into_iter().chain(left_out).filter(|(count, _)| *count > 0)
     }
@@ -72,7 +72,7 @@ impl Summary {
     }
 }
 
-impl std::fmt::Display for Summary {
+impl std::fmt::Display for RunSummary {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         let Flow { name, id, steps } = &self.flow;
         let counts = joined(self.counts().map(|(count, what)| format!("{count} {what}")), ", ");

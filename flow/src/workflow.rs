@@ -11,18 +11,18 @@ use xce_model::text::suggestion;
 use xce_model::{Invalid, invalid};
 
 use crate::expand::Expansion;
-use crate::file::{Document, Source};
-use crate::paths::{CACHE_NAME, Folder, overlapping};
-use crate::step::{Input, Names, Origin, Step};
+use crate::file::{SourceFile, WorkflowDocument};
+use crate::paths::{CACHE_NAME, WorkflowFolder, overlapping};
+use crate::step::{OutputRef, StepInput, StepNames, WorkflowStep};
 
 pub struct Workflow {
-    pub source: Source,
+    pub source: SourceFile,
     pub name: String,
-    pub folder: Folder,
+    pub folder: WorkflowFolder,
     /// The cache's absolute path.
     pub cache: String,
     /// The steps, in the file's order.
-    pub steps: Vec<Step>,
+    pub steps: Vec<WorkflowStep>,
     /// Positions in `steps`, each after all that it needs.
     pub order: Vec<usize>,
 }
@@ -31,8 +31,8 @@ impl Workflow {
     /// Reads and checks a workflow. Every mistake in the file is found here, except for inputs that
     /// do not exist.
     pub fn load(file: &Path, cache: Option<&Path>) -> Result<Self, Invalid> {
-        let source = Source::read(file)?;
-        let (document, mut folder) = (source.parse()?, Folder::of(file)?);
+        let source = SourceFile::read(file)?;
+        let (document, mut folder) = (source.parse()?, WorkflowFolder::of(file)?);
         let cache = locate_cache(cache, &document, &folder)?;
         let (steps, outputs) = Expansion::run(&source, &mut folder, &cache, &document.steps)?;
         let stem = || file.file_stem().unwrap_or_default().to_string_lossy().into();
@@ -43,11 +43,16 @@ impl Workflow {
         Ok(workflow)
     }
 
-    pub fn names(&self) -> Names {
-        Names::new(self.steps.iter().map(|step| (&*step.name, &*step.family.text)))
+    pub fn names(&self) -> StepNames {
+        StepNames::new(self.steps.iter().map(|step| (&*step.name, &*step.family.text)))
     }
 
-    pub fn error(&self, step: &Step, at: usize, message: impl std::fmt::Display) -> Invalid {
+    pub fn error(
+        &self,
+        step: &WorkflowStep,
+        at: usize,
+        message: impl std::fmt::Display,
+    ) -> Invalid {
         self.source.error(at, format_args!("step {}: {message}", step.name))
     }
 
@@ -55,7 +60,9 @@ impl Workflow {
     pub fn dependants(&self) -> Vec<Vec<usize>> {
         let mut dependants = vec![Vec::new(); self.steps.len()];
         for (position, step) in self.steps.iter().enumerate() {
-            step.needs.iter().for_each(|&need| dependants[need].push(position));
+            for &need in step.needs.iter() {
+                dependants[need].push(position);
+            }
         }
         dependants
     }
@@ -63,10 +70,12 @@ impl Workflow {
     /// Fails if an input is neither there nor any step's output.
     pub fn check_sources(&self) -> Result<(), Invalid> {
         for step in &self.steps {
-            for Input { path, .. } in step.inputs.iter().filter(|input| input.origin.is_none()) {
+            for StepInput { path, .. } in step.inputs.iter().filter(|input| input.origin.is_none())
+            {
                 let Err(error) = self.folder.join(&path.text).metadata() else { continue };
                 let is_made = |output: &FlowOutput| {
-                    let [made, wanted] = [&output.path, &path.text].map(|it| self.folder.place(it));
+                    let [made, wanted] =
+                        [&output.path, &path.text].map(|it| self.folder.real_path(it));
                     let (made, wanted) = (Path::new(&made), Path::new(&wanted));
                     made.starts_with(wanted) || (output.is_folder && wanted.starts_with(made))
                 };
@@ -94,20 +103,25 @@ impl Workflow {
         Ok(())
     }
 
-    fn link(&mut self, outputs: &BTreeMap<String, Origin>) -> Result<(), Invalid> {
+    fn link(&mut self, outputs: &BTreeMap<String, OutputRef>) -> Result<(), Invalid> {
         let (names, mut edges) = (self.names(), 0);
         for position in 0..self.steps.len() {
             let (step, mut needs) = (&self.steps[position], Vec::new());
             let mut origins = Vec::with_capacity(step.inputs.len());
-            for Input { path, .. } in &step.inputs {
+            for StepInput { path, .. } in &step.inputs {
                 let exact = outputs.get(&self.folder.absolute(&path.text)).copied();
                 origins.push(exact);
                 // An input that is exactly an output needs no search: outputs never overlap, and
                 // whatever is at that path now will be replaced.
-                let reach = Vec::from_iter(
-                    exact.is_none().then(|| self.folder.reach(&path.text)).into_iter().flatten(),
+                let read_paths = Vec::from_iter(
+                    exact
+                        .is_none()
+                        .then(|| self.folder.read_paths(&path.text))
+                        .into_iter()
+                        .flatten(),
                 );
-                let near = reach.iter().flat_map(|it| overlapping(outputs, it)).map(|(_, it)| *it);
+                let near =
+                    read_paths.iter().flat_map(|it| overlapping(outputs, it)).map(|(_, it)| *it);
                 for origin in near.chain(exact) {
                     if origin.step == position {
                         let why = format!(
@@ -132,7 +146,9 @@ impl Workflow {
                 return Err(self.error(step, step.family.at, why));
             }
             let step = &mut self.steps[position];
-            step.inputs.iter_mut().zip(origins).for_each(|(input, origin)| input.origin = origin);
+            for (input, origin) in step.inputs.iter_mut().zip(origins) {
+                input.origin = origin;
+            }
             step.needs = needs;
         }
         Ok(())
@@ -150,7 +166,9 @@ impl Workflow {
             order.push(step);
             for &dependant in &dependants[step] {
                 unmet[dependant] -= 1;
-                ready.extend((unmet[dependant] == 0).then_some(Reverse(dependant)));
+                if unmet[dependant] == 0 {
+                    ready.push(Reverse(dependant));
+                }
             }
         }
         match unmet.iter().position(|&count| count > 0) {
@@ -172,7 +190,7 @@ impl Workflow {
             _ if count == NAMED => "further steps".into(),
             step => format!("{} (line {})", step.name, self.source.line(step.family.at)),
         });
-        let Step { name, family, .. } = &self.steps[first];
+        let WorkflowStep { name, family, .. } = &self.steps[first];
         let chain = joined(others.chain([name.clone()]), ", which needs ");
         self.source.error(family.at, format!("there is a cycle: step {name} needs {chain}"))
     }
@@ -181,8 +199,8 @@ impl Workflow {
 /// The cache's absolute path: `--cache`, or else the file's `cache`, or else the default.
 pub fn locate_cache(
     given: Option<&Path>,
-    document: &Document,
-    folder: &Folder,
+    document: &WorkflowDocument,
+    folder: &WorkflowFolder,
 ) -> Result<String, Invalid> {
     let path = match (given, document.cache.as_ref().map_or(CACHE_NAME, |cache| &cache.text)) {
         (Some(given), _) => {

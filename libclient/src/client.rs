@@ -1,24 +1,13 @@
 //! The handle that callers hold.
 
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use xce_model::identity::Bearer;
 use xce_protocol::message::{Greeting, Hello, Query, Reply, Request};
 
 use crate::io::IoThread;
 use crate::pending::expecting;
-use crate::{Pending, Result};
-
-#[derive(Debug, Clone, Default)]
-pub struct Settings {
-    /// The access file. By default it is `XCE_ACCESS`, then the user's file, then the system's.
-    pub access: Option<PathBuf>,
-    /// How long a request may go without a controller. By default 30 seconds once there has been
-    /// a connection or when several controllers are known, and otherwise no time at all.
-    pub connect_timeout: Option<Duration>,
-}
+use crate::{Pending, Result, Settings};
 
 /// A connection to a cluster. Clones share it, and it closes with the last of them.
 #[derive(Clone)]
@@ -49,7 +38,11 @@ impl Client {
         request: Request,
         extract: fn(Reply) -> Option<T>,
     ) -> Pending<T> {
-        self.thread.start(request, self.token.clone(), extract)
+        let ((pending, responder), mailbox) = (Pending::new(extract), &self.thread.mailbox);
+        match mailbox.start(request, self.token.clone(), responder) {
+            Ok(ticket) => pending.withdrawn_at(mailbox.clone(), ticket),
+            Err(error) => Pending::failed(error),
+        }
     }
 
     pub(crate) fn query<T>(&self, query: Query, extract: fn(Reply) -> Option<T>) -> Pending<T> {

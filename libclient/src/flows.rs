@@ -64,7 +64,9 @@ impl Client {
 impl Flow {
     pub fn counts(&self) -> Counts {
         let mut counts = Counts::default();
-        self.steps.iter().for_each(|step| counts[step.state] += 1);
+        for step in self.steps.iter() {
+            counts[step.state] += 1;
+        }
         counts
     }
 

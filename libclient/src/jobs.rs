@@ -135,10 +135,12 @@ fn submission(mut jobs: Vec<JobSpec>, dry_run: bool) -> Result<Request, Invalid>
     xce_model::job::check_submission(&jobs)?;
     let (here, is_bulk) = (std::env::current_dir(), jobs.len() > 1);
     for (position, job) in jobs.iter_mut().enumerate() {
-        settle_folder(job, &here).and_then(|()| job.check()).map_err(|cause| match is_bulk {
-            true => invalid!("the job at position {position}: {cause}"),
-            false => cause,
-        })?;
+        make_folder_absolute(job, &here).and_then(|()| job.check()).map_err(
+            |cause| match is_bulk {
+                true => invalid!("the job at position {position}: {cause}"),
+                false => cause,
+            },
+        )?;
     }
     let environment = xce_system::capture_environment();
     environment.check()?;
@@ -146,7 +148,7 @@ fn submission(mut jobs: Vec<JobSpec>, dry_run: bool) -> Result<Request, Invalid>
 }
 
 /// Makes the job's folder absolute.
-fn settle_folder(job: &mut JobSpec, here: &std::io::Result<PathBuf>) -> Result<(), Invalid> {
+fn make_folder_absolute(job: &mut JobSpec, here: &std::io::Result<PathBuf>) -> Result<(), Invalid> {
     let given = Path::new(job.options.cwd().map_or(OsStr::new(""), |cwd| OsStr::from_bytes(cwd)));
     if given.is_relative() {
         let here = here.as_ref().map_err(|cause| {
@@ -217,7 +219,7 @@ mod tests {
         {
             let mut job = JobSpec::command(["true"]).unwrap();
             job.options.extend(given.map(|cwd| JobOption::Cwd(cwd.into())));
-            settle_folder(&mut job, &Ok("/home/ann".into())).unwrap();
+            make_folder_absolute(&mut job, &Ok("/home/ann".into())).unwrap();
             assert_eq!(job.options.cwd().unwrap(), settled);
         }
     }

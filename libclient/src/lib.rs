@@ -14,34 +14,38 @@
 //! # Ok::<(), xceclient::Error>(())
 //! ```
 
-mod bell;
 mod capi;
 mod client;
 mod cluster;
 mod error;
 mod events;
 mod flows;
-mod gauges;
 mod io;
 mod jobs;
 mod members;
+mod monitoring;
 mod output;
 mod pending;
 mod results;
 mod scheduling;
+mod settings;
+mod slot;
 mod tasks;
+mod tokens;
 mod usage;
+mod waker;
 
-pub use bell::Bell;
-pub use client::{Client, Settings};
+pub use client::Client;
 pub use error::{Error, Result};
 pub use events::{EventPage, Events};
 pub use flows::{Flow, Graph};
 pub use jobs::{JobPage, JobPages, calling_job};
 pub use members::calling_member;
-pub use output::{HOST_AWAY_PAUSE, Log, OutputPosition, OutputStep, member_output};
+pub use output::{HOST_AWAY_PAUSE, JobLog, OutputPosition, OutputProgress, member_output};
 pub use pending::Pending;
 pub use results::ResultPages;
-pub use scheduling::{Feed, SchedulerRole};
+pub use scheduling::{SchedulerRole, SchedulerUpdate};
+pub use settings::Settings;
 pub use tasks::{TASK_OPTIONS, TaskEvent, TaskSpec, Tasks};
-pub use usage::{Dimension, Past, UsageRow};
+pub use usage::{Dimension, PastTime, UsageRow};
+pub use waker::Bell;

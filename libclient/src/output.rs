@@ -35,7 +35,7 @@ pub struct OutputPosition {
 
 /// What an answer to [`Client::read_output`] comes to.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum OutputStep {
+pub enum OutputProgress {
     Bytes(Stream, BString),
     /// Nothing yet; ask again.
     More,
@@ -62,24 +62,24 @@ impl OutputPosition {
         }
     }
 
-    pub fn advance(&mut self, answer: Option<Output>) -> OutputStep {
-        let Some(output) = answer else { return OutputStep::End };
+    pub fn advance(&mut self, answer: Option<Output>) -> OutputProgress {
+        let Some(output) = answer else { return OutputProgress::End };
         self.next.attempt = Some(output.attempt);
         if !output.bytes.is_empty() {
             let end = output.offset.saturating_add(output.bytes.len() as u64);
             self.next.cursor[output.stream as usize] = Some(end);
-            return OutputStep::Bytes(output.stream, output.bytes);
+            return OutputProgress::Bytes(output.stream, output.bytes);
         }
         if !self.next.wait {
-            return OutputStep::End;
+            return OutputProgress::End;
         }
         if output.end && self.next.member.is_some() {
-            return OutputStep::End;
+            return OutputProgress::End;
         }
         if output.end {
             self.skip_to(output.attempt.saturating_add(1));
         }
-        OutputStep::More
+        OutputProgress::More
     }
 
     /// The same stream, from another byte on.
@@ -112,7 +112,7 @@ impl Client {
 
     /// One stream of a job or an element, from its start. Standard error that is merged into
     /// standard output gives the two together.
-    pub fn log(&self, job: &JobDetail, stream: Stream, follow: bool) -> Result<Log> {
+    pub fn log(&self, job: &JobDetail, stream: Stream, follow: bool) -> Result<JobLog> {
         let id = job.info.reference();
         if job.info.counts.is_some() {
             return Err(invalid!("job {id} is an array; name an element, as {id}_INDEX").into());
@@ -132,12 +132,12 @@ impl Client {
             _ => Err(not_kept("was told to discard that output"))?,
         };
         let position = OutputPosition::in_file(id, stream, follow);
-        Ok(Log { client: self.clone(), position, stream, path, host: None, local: None })
+        Ok(JobLog { client: self.clone(), position, stream, path, host: None, local: None })
     }
 }
 
 /// A job's output file, read through its worker or, once that has left, from where it lies.
-pub struct Log {
+pub struct JobLog {
     client: Client,
     position: OutputPosition,
     stream: Stream,
@@ -147,7 +147,7 @@ pub struct Log {
     local: Option<File>,
 }
 
-impl Log {
+impl JobLog {
     /// Switches to the log of one member of an elastic job's latest attempt, which ends with that
     /// member.
     pub fn of_member(mut self, job: &JobDetail, member: &MemberInfo) -> Self {
@@ -173,11 +173,11 @@ impl Log {
         while self.local.is_none() {
             match self.client.read_output(&self.position).wait() {
                 Ok(answer) => match self.position.advance(answer) {
-                    OutputStep::Bytes(_, bytes) => return Ok(Some(bytes)),
-                    OutputStep::More => {}
-                    OutputStep::End => return Ok(None),
+                    OutputProgress::Bytes(_, bytes) => return Ok(Some(bytes)),
+                    OutputProgress::More => {}
+                    OutputProgress::End => return Ok(None),
                 },
-                Err(error) if error.is(FaultKind::HostAway) => self.do_without_host()?,
+                Err(error) if error.is(FaultKind::HostAway) => self.handle_host_away()?,
                 Err(error) => return Err(error),
             }
         }
@@ -190,7 +190,7 @@ impl Log {
         Ok((!bytes.is_empty()).then(|| bytes.into()))
     }
 
-    fn do_without_host(&mut self) -> Result<()> {
+    fn handle_host_away(&mut self) -> Result<()> {
         let job = self.client.job(self.position.next.job).wait()?;
         if self.host.is_none() && self.position.skip_to(job.info.attempt) {
             return Ok(());
@@ -267,16 +267,16 @@ mod tests {
             (OutputPosition::in_spool(JOB, [true, false]), [Some(0), None]),
         ] {
             let step = position.advance(output(1, "abc", false));
-            assert_eq!(step, OutputStep::Bytes(Stream::Stdout, "abc".into()));
-            assert_eq!(position.advance(output(1, "", true)), OutputStep::More);
+            assert_eq!(step, OutputProgress::Bytes(Stream::Stdout, "abc".into()));
+            assert_eq!(position.advance(output(1, "", true)), OutputProgress::More);
             assert_eq!((position.next.attempt, position.next.cursor), (Some(2), cursor));
-            assert_eq!(position.advance(None), OutputStep::End);
+            assert_eq!(position.advance(None), OutputProgress::End);
         }
     }
 
     #[test]
     fn without_following_it_ends_with_what_there_is() {
         let mut position = OutputPosition::in_file(JOB, Stream::Stdout, false);
-        assert_eq!(position.advance(output(1, "", false)), OutputStep::End);
+        assert_eq!(position.advance(output(1, "", false)), OutputProgress::End);
     }
 }

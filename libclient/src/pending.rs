@@ -1,16 +1,14 @@
-//! An answer that has yet to arrive, and the end from which it is given.
-//!
-//! This uses a plain mutex and condition variable because a channel would leave a thread handle
-//! behind in every C thread that waits, which leak checkers report.
+//! An answer that has yet to arrive.
 
 use std::pin::Pin;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::task::{Context, Poll, Waker};
+use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use xce_protocol::message::Reply;
 
-use crate::io::{Mailbox, Ticket};
+use crate::io::mailbox::{Mailbox, Ticket};
+use crate::slot::{Contents, Responder, Slot};
 use crate::{Bell, Error, Result};
 
 /// A request in progress. Dropping it withdraws the request, though a change that has already
@@ -23,39 +21,11 @@ pub struct Pending<T> {
     open: Option<(Arc<Mailbox>, Ticket)>,
 }
 
-#[derive(Default)]
-struct Slot {
-    contents: Mutex<Contents>,
-    filled: Condvar,
-}
-
-#[derive(Default)]
-struct Contents {
-    answer: Option<Result<Reply>>,
-    bell: Option<Bell>,
-    task: Option<Waker>,
-}
-
-impl Slot {
-    fn lock(&self) -> MutexGuard<'_, Contents> {
-        self.contents.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn fill(&self, answer: Result<Reply>) {
-        let mut contents = self.lock();
-        contents.answer = Some(answer);
-        contents.bell.take().inspect(Bell::ring);
-        contents.task.take().inspect(Waker::wake_by_ref);
-        drop(contents);
-        self.filled.notify_all();
-    }
-}
-
 impl<T> Pending<T> {
     /// `extract` picks the value out of the one kind of reply that is expected.
     pub(crate) fn new(extract: fn(Reply) -> Option<T>) -> (Self, Responder) {
         let slot = Arc::<Slot>::default();
-        (Self { slot: slot.clone(), extract, open: None }, Responder(Some(slot)))
+        (Self { slot: slot.clone(), extract, open: None }, Responder::new(slot))
     }
 
     pub(crate) fn failed(error: impl Into<Error>) -> Self {
@@ -100,7 +70,9 @@ impl<T> Pending<T> {
     /// Withdraws a request that waits, without losing an answer that is already on its way. If
     /// there is none, the result is a `Withdrawn` fault.
     pub(crate) fn interrupt(self) -> Result<T> {
-        self.open.iter().for_each(|(mailbox, ticket)| mailbox.interrupt(*ticket));
+        if let Some((mailbox, ticket)) = &self.open {
+            mailbox.interrupt(*ticket);
+        }
         self.wait()
     }
 
@@ -125,25 +97,6 @@ impl<T> Drop for Pending<T> {
     fn drop(&mut self) {
         if let Some((mailbox, ticket)) = self.open.take() {
             mailbox.withdraw(ticket);
-        }
-    }
-}
-
-/// Answers exactly once, even if it is only dropped, so that no caller waits for ever.
-pub(crate) struct Responder(Option<Arc<Slot>>);
-
-impl Responder {
-    pub fn answer(mut self, answer: Result<Reply>) {
-        if let Some(slot) = self.0.take() {
-            slot.fill(answer);
-        }
-    }
-}
-
-impl Drop for Responder {
-    fn drop(&mut self) {
-        if let Some(slot) = self.0.take() {
-            slot.fill(Err(Error::System("the client has been closed".into())));
         }
     }
 }

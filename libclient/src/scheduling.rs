@@ -17,7 +17,7 @@ const STANDBY_PAUSE: Duration = Duration::from_millis(250);
 
 /// What [`SchedulerRole::next`] brings.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Feed {
+pub enum SchedulerUpdate {
     /// This scheduler has just taken charge, and these changes build the whole state from nothing.
     Whole(Vec<Change>),
     /// All that has changed, up to and including the effects of the last dispatch. It is empty if
@@ -35,14 +35,14 @@ pub struct SchedulerRole {
     client: Client,
     name: String,
     /// Whether the caller has had every change since this scheduler last took charge.
-    in_step: bool,
+    is_in_sync: bool,
 }
 
 impl Client {
     /// Prepares a scheduler's session, which the first [`SchedulerRole::next`] joins. A name in the
     /// access file wins over this one.
     pub fn scheduler(&self, name: impl Into<String>) -> SchedulerRole {
-        SchedulerRole { client: self.clone(), name: name.into(), in_step: false }
+        SchedulerRole { client: self.clone(), name: name.into(), is_in_sync: false }
     }
 }
 
@@ -50,25 +50,28 @@ impl SchedulerRole {
     /// Waits for changes, and joins first if this scheduler is not in charge. `timeout` bounds the
     /// wait for a change, and not that for an absent controller. It may be called again after an
     /// error.
-    pub fn next(&mut self, timeout: Option<Duration>) -> Result<Feed> {
-        let was_in_step = std::mem::take(&mut self.in_step);
-        let feed = match was_in_step.then(|| self.changes(timeout)) {
+    pub fn next(&mut self, timeout: Option<Duration>) -> Result<SchedulerUpdate> {
+        let was_in_sync = std::mem::take(&mut self.is_in_sync);
+        let update = match was_in_sync.then(|| self.changes(timeout)) {
             Some(Err(error)) if error.is(FaultKind::Conflict) => self.join(),
-            Some(changes) => changes.map(Feed::Changes),
+            Some(changes) => changes.map(SchedulerUpdate::Changes),
             None => self.join(),
         };
-        match feed {
+        match update {
             Err(Error::Refused(fault)) if fault.kind == FaultKind::Conflict => {
                 std::thread::sleep(timeout.map_or(STANDBY_PAUSE, |most| most.min(STANDBY_PAUSE)));
-                Ok(Feed::Standby(fault))
+                Ok(SchedulerUpdate::Standby(fault))
             }
-            feed => feed.inspect(|_| self.in_step = true),
+            update => {
+                self.is_in_sync = update.is_ok();
+                update
+            }
         }
     }
 
-    fn join(&self) -> Result<Feed> {
+    fn join(&self) -> Result<SchedulerUpdate> {
         self.client.command(Request::Join(Join::Scheduler { name: self.name.clone() })).wait()?;
-        self.changes(Some(Duration::ZERO)).map(Feed::Whole)
+        self.changes(Some(Duration::ZERO)).map(SchedulerUpdate::Whole)
     }
 
     fn changes(&self, timeout: Option<Duration>) -> Result<Vec<Change>> {

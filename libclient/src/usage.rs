@@ -45,15 +45,15 @@ impl FromStr for Dimension {
 
 /// A time that is given as a date, as the last such time of day, or as how long ago.
 #[derive(Debug, Clone, Copy)]
-pub struct Past(pub Timestamp);
+pub struct PastTime(pub Timestamp);
 
-impl Past {
+impl PastTime {
     pub fn month_ago() -> Self {
         Self(Timestamp::now() - 30 * DAY)
     }
 }
 
-impl FromStr for Past {
+impl FromStr for PastTime {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
@@ -73,26 +73,26 @@ pub struct UsageRow {
     /// The row's name in each [`Dimension`], or `None` if it has none or that dimension was not
     /// asked for.
     pub names: [Option<BString>; 4],
-    pub spent: UsageTotals,
+    pub totals: UsageTotals,
 }
 
 impl UsageRow {
     pub fn cpu_hours(&self) -> f64 {
-        self.spent.cpus / 3600.0
+        self.totals.cpus / 3600.0
     }
 
     pub fn gpu_hours(&self) -> f64 {
-        self.spent.gpus / 3600.0
+        self.totals.gpus / 3600.0
     }
 
     /// CPU time used over CPU time held, in the attempts that have ended.
     pub fn cpu_efficiency(&self) -> Option<f64> {
-        (self.spent.cpus_measured > 0.0).then(|| self.spent.cpus_used / self.spent.cpus_measured)
+        (self.totals.cpus_measured > 0.0).then(|| self.totals.cpus_used / self.totals.cpus_measured)
     }
 
     /// Peak memory over the memory asked for, weighted by time.
     pub fn mem_efficiency(&self) -> Option<f64> {
-        (self.spent.mem_measured > 0.0).then(|| self.spent.mem_used / self.spent.mem_measured)
+        (self.totals.mem_measured > 0.0).then(|| self.totals.mem_used / self.totals.mem_measured)
     }
 }
 
@@ -119,7 +119,7 @@ impl ToJson for UsageRow {
             group: self.names[Dimension::Group as usize].view(),
             queue: self.names[Dimension::Queue as usize].view(),
             account: self.names[Dimension::Account as usize].view(),
-            attempts: self.spent.attempts,
+            attempts: self.totals.attempts,
             cpu_hours: self.cpu_hours(),
             gpu_hours: self.gpu_hours(),
             cpu_efficiency: self.cpu_efficiency(),
@@ -139,27 +139,29 @@ impl Client {
     ) -> Result<Vec<UsageRow>> {
         let by = if by.is_empty() { &[Dimension::User] } else { by };
         let (conf, mut sums) = (self.conf(), BTreeMap::<_, UsageTotals>::new());
-        let (spenders, groups) = (self.usage(since, until)?, conf.wait()?.user_groups);
-        for (spender, spent) in spenders {
+        let (by_key, groups) = (self.usage(since, until)?, conf.wait()?.user_groups);
+        for (key, totals) in by_key {
             let counts = |group: &&xce_model::cluster::GroupConf| {
-                by.contains(&Dimension::Group) && group.contains(&spender.user)
+                by.contains(&Dimension::Group) && group.contains(&key.user)
             };
             let mut own = Vec::from_iter(groups.iter().filter(counts).map(|it| Some(&*it.name)));
-            own.extend(own.is_empty().then_some(None));
+            if own.is_empty() {
+                own.push(None);
+            }
             for group in own {
                 let names = Dimension::ALL.map(|dimension| match dimension {
                     _ if !by.contains(&dimension) => None,
-                    Dimension::User => Some(spender.user.as_str().into()),
+                    Dimension::User => Some(key.user.as_str().into()),
                     Dimension::Group => group.map(Into::into),
-                    Dimension::Queue => Some(spender.queue.as_str().into()),
-                    Dimension::Account => spender.account.clone(),
+                    Dimension::Queue => Some(key.queue.as_str().into()),
+                    Dimension::Account => key.account.clone(),
                 });
-                *sums.entry(names).or_default() += spent;
+                *sums.entry(names).or_default() += totals;
             }
         }
         let mut rows =
-            Vec::from_iter(sums.into_iter().map(|(names, spent)| UsageRow { names, spent }));
-        rows.sort_by(|one, other| other.spent.cpus.total_cmp(&one.spent.cpus));
+            Vec::from_iter(sums.into_iter().map(|(names, totals)| UsageRow { names, totals }));
+        rows.sort_by(|one, other| other.totals.cpus.total_cmp(&one.totals.cpus));
         Ok(rows)
     }
 }

@@ -11,20 +11,20 @@ use xce_model::{JobRef, Timestamp};
 
 use crate::columns::Field;
 use crate::hostlist;
-use crate::listing::Row;
+use crate::listing::JobRow;
 use crate::values::{raw_id, show_duration, show_moment, show_size};
 
 const NULL: &str = "(null)";
 
 macro_rules! fields {
     ($($names:literal $letter:literal $heading:literal $width:literal |$row:ident| $value:expr;)*) => {
-        vec![$(Field { names: $names, letter: $letter, heading: $heading, width: $width, value: |$row: &Row| $value.to_string() },)*]
+        vec![$(Field { names: $names, letter: $letter, heading: $heading, width: $width, value: |$row: &JobRow| $value.to_string() },)*]
     };
 }
 
 /// The fields of `squeue`, by their names in `--Format` and their letters in `--format`.
 #[rustfmt::skip]
-pub fn queue_fields<'a>() -> Vec<Field<Row<'a>>> {
+pub fn queue_fields<'a>() -> Vec<Field<JobRow<'a>>> {
     fields! {
         "JobArrayID" 'i' "JOBID" 20 |row| row.id();
         "JobID" 'A' "JOBID" 20 |row| raw(row);
@@ -76,7 +76,7 @@ pub fn queue_fields<'a>() -> Vec<Field<Row<'a>>> {
 
 /// The fields of `sacct`. A negative width aligns to the left.
 #[rustfmt::skip]
-pub fn account_fields<'a>() -> Vec<Field<Row<'a>>> {
+pub fn account_fields<'a>() -> Vec<Field<JobRow<'a>>> {
     fields! {
         "JobID" ' ' "JobID" -12 |row| row.id();
         "JobIDRaw" ' ' "JobIDRaw" -12 |row| raw(row);
@@ -117,7 +117,7 @@ pub fn account_fields<'a>() -> Vec<Field<Row<'a>>> {
 
 /// The lines of `scontrol show job`.
 #[rustfmt::skip]
-pub fn description(row: &Row) -> Vec<String> {
+pub fn description(row: &JobRow) -> Vec<String> {
     let job = &row.job;
     let array = row.indexes().map(|indexes| format!(" ArrayJobId={} ArrayTaskId={indexes}", job.id));
     let null = |text: String| if text.is_empty() { NULL.into() } else { text };
@@ -141,12 +141,12 @@ pub fn description(row: &Row) -> Vec<String> {
     ]
 }
 
-fn raw(row: &Row) -> String {
+fn raw(row: &JobRow) -> String {
     raw_id(if row.elements.is_some() { JobRef::from(row.job.id) } else { row.job.reference() })
 }
 
 /// The nearest of Slurm's reasons. No other word is used, since some programs refuse unknown ones.
-fn reason(row: &Row) -> &'static str {
+fn reason(row: &JobRow) -> &'static str {
     match (row.job.state, row.code()) {
         (JobState::Held, _) => "JobHeldUser",
         (JobState::Pending, "dependency") => "Dependency",
@@ -165,53 +165,53 @@ fn reason(row: &Row) -> &'static str {
     }
 }
 
-fn reason_or_hosts(row: &Row) -> String {
+fn reason_or_hosts(row: &JobRow) -> String {
     match row.is_waiting() || row.job.state == JobState::Failed {
         true => format!("({})", reason(row)),
         false => hosts(row),
     }
 }
 
-fn hosts(row: &Row) -> String {
+fn hosts(row: &JobRow) -> String {
     if row.is_waiting() { String::new() } else { hostlist::compress(&row.job.hosts) }
 }
 
 /// The hosts of `--nodelist`, or with `negated` those of `--exclude`.
-fn named_hosts(row: &Row, negated: bool) -> String {
+fn named_hosts(row: &JobRow, negated: bool) -> String {
     let mut all = row.spec().into_iter().flat_map(|spec| spec.options.requirements());
     let named = all.find(|it| it.label == Requirement::HOST_LABEL && it.negated == negated);
     or_empty(named.map(|named| hostlist::compress(&named.values)))
 }
 
-fn layout(row: &Row) -> Option<Layout> {
+fn layout(row: &JobRow) -> Option<Layout> {
     // A job with one CPU has one task, so its details need not be fetched.
     Layout::of(&Some(row).filter(|row| row.job.cpus > 1)?.spec()?.options).ok()?
 }
 
-fn tasks(row: &Row) -> u64 {
+fn tasks(row: &JobRow) -> u64 {
     layout(row).map_or(1, |layout| layout.least_tasks().into())
 }
 
-fn nodes(row: &Row) -> u64 {
+fn nodes(row: &JobRow) -> u64 {
     match row.is_waiting() {
         true => layout(row).and_then(Layout::least_hosts).map_or(1, u64::from),
         false => row.job.hosts.len().max(1) as u64,
     }
 }
 
-fn cpus(row: &Row) -> u64 {
+fn cpus(row: &JobRow) -> u64 {
     row.job.cpus.into()
 }
 
-fn memory(row: &Row) -> u64 {
+fn memory(row: &JobRow) -> u64 {
     row.job.mem.map_or(0, |all| all.0)
 }
 
-fn gpus(row: &Row) -> u64 {
+fn gpus(row: &JobRow) -> u64 {
     row.job.gpus.as_f64().ceil() as u64
 }
 
-fn gres(row: &Row) -> String {
+fn gres(row: &JobRow) -> String {
     if gpus(row) == 0 {
         "N/A".into()
     } else {
@@ -219,56 +219,56 @@ fn gres(row: &Row) -> String {
     }
 }
 
-fn resources(row: &Row) -> String {
+fn resources(row: &JobRow) -> String {
     let gpus = (gpus(row) > 0).then(|| format!(",gres/gpu={}", gpus(row)));
     let memory = (memory(row) > 0).then(|| format!(",mem={}", show_size(Size(memory(row)))));
     format!("cpu={}{}{},node={}", cpus(row), or_empty(gpus), or_empty(memory), nodes(row))
 }
 
-fn start(row: &Row) -> Option<Timestamp> {
+fn start(row: &JobRow) -> Option<Timestamp> {
     row.job.started_at.filter(|_| !row.is_waiting())
 }
 
-fn elapsed(row: &Row) -> Duration {
+fn elapsed(row: &JobRow) -> Duration {
     let end = row.job.ended_at.unwrap_or_else(Timestamp::now);
     start(row).map_or(Duration::ZERO, |start| end.since(start))
 }
 
-fn expected_end(row: &Row) -> Option<Timestamp> {
+fn expected_end(row: &JobRow) -> Option<Timestamp> {
     row.job.ended_at.or_else(|| Some(start(row)? + row.job.time_limit?))
 }
 
-fn limit(row: &Row, used: Duration, is_padded: bool) -> String {
+fn limit(row: &JobRow, used: Duration, is_padded: bool) -> String {
     let left = row.job.time_limit.map(|limit| limit.saturating_sub(used));
     left.map_or("UNLIMITED".into(), |left| show_duration(left, is_padded))
 }
 
-fn exit_code(row: &Row) -> String {
+fn exit_code(row: &JobRow) -> String {
     let (code, signal) = (row.job.exit.and_then(Exit::code), row.job.exit.and_then(Exit::signal));
     format!("{}:{}", code.unwrap_or(0), signal.map_or(0, |signal| signal.0))
 }
 
-fn outcome<'a>(row: &'a Row) -> Option<&'a Outcome> {
+fn outcome<'a>(row: &'a JobRow) -> Option<&'a Outcome> {
     row.detail()?.attempts.last()?.outcome.as_ref()
 }
 
-fn account(row: &Row) -> Option<String> {
+fn account(row: &JobRow) -> Option<String> {
     Some(row.spec()?.options.account()?.to_string())
 }
 
-fn comment(row: &Row) -> Option<String> {
+fn comment(row: &JobRow) -> Option<String> {
     Some(row.spec()?.options.comment()?.to_string())
 }
 
-fn folder(row: &Row) -> String {
+fn folder(row: &JobRow) -> String {
     or_empty(row.spec().and_then(|spec| spec.options.cwd()))
 }
 
-fn command(row: &Row) -> String {
+fn command(row: &JobRow) -> String {
     row.spec().map_or(NULL.into(), |spec| joined(spec.command.iter(), " "))
 }
 
-fn dependencies(row: &Row) -> String {
+fn dependencies(row: &JobRow) -> String {
     use xce_model::job::Condition::{Any, Each, Fail, Ok, Post};
     let all = row
         .spec()
@@ -284,7 +284,7 @@ fn dependencies(row: &Row) -> String {
     Some(joined(each, ",")).filter(|list| !list.is_empty()).unwrap_or(NULL.into())
 }
 
-fn stream(row: &Row, number: usize) -> String {
+fn stream(row: &JobRow, number: usize) -> String {
     match row.detail().and_then(|detail| detail.output.as_ref()).map(|streams| &streams[number]) {
         Some(Destination::File { path, .. }) => path.to_str_lossy().into(),
         Some(Destination::WithStdout) => stream(row, 0),

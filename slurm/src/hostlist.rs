@@ -32,7 +32,9 @@ fn expand_item(item: &str, most: usize) -> Option<Vec<String>> {
             let count = numbers.len() + end.checked_sub(start)? as usize + 1;
             widest = widest.max(width).max(end.to_string().len());
             let fits = length + text.len() + widest <= NAME_BYTES;
-            (fits && count.checked_mul(names.len())? <= most).then_some(())?;
+            if !fits || count.checked_mul(names.len())? > most {
+                return None;
+            }
             numbers.extend((start..=end).map(|number| format!("{text}{number:0width$}")));
         }
         names = names

@@ -20,14 +20,14 @@ use xce_protocol::message::JobVerb;
 use xce_system::user_name;
 use xceclient::calling_job;
 
-use crate::{client, hostlist, own_path, pattern, say, srun, values};
+use crate::{client, file_pattern, hostlist, own_path, say, values};
 
 /// The first words of `xcectl`'s hidden commands. Queued jobs' scripts contain them, so they cannot
 /// change.
 pub const SCRIPT: &str = "slurm-script";
 pub const TASK: &str = "slurm-task";
 pub const ALLOCATED: &str = "slurm-allocated";
-const RING: &str = "slurm-alarm";
+pub const SIGNALLER: &str = "slurm-alarm";
 
 /// The variables through which the hidden commands get their settings.
 pub const STREAMS: [&str; 3] = ["XCE_SLURM_STDIN", "XCE_SLURM_STDOUT", "XCE_SLURM_STDERR"];
@@ -39,23 +39,11 @@ pub const STEP_SECONDS: &str = "XCE_SLURM_STEP_SECONDS";
 pub const SETTINGS: [&str; 3] = ["SLURM_CONF", "SLURM_TIME_FORMAT", "SLURM_EXPORT_ENV"];
 const COMMAND_NOT_FOUND: u8 = 2;
 
-pub fn run_if_called(words: &[OsString]) -> Option<Outcome> {
-    let (first, rest) = words.split_first()?;
-    let mut parts = first.as_bytes().splitn_str(2, " ");
-    Some(match parts.next()?.to_str().ok()? {
-        SCRIPT => script(parts.next()?, rest),
-        TASK => Launch::default().task(rest),
-        ALLOCATED => Launch::of_job().and_then(|launch| srun::in_own_job(launch, rest)),
-        RING => ring(rest.first()?),
-        _ => return None,
-    })
-}
-
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn script(interpreter: &[u8], words: &[OsString]) -> Outcome {
+pub fn script(interpreter: &[u8], words: &[OsString]) -> Outcome {
     let own = xce_model::job::interpreter_words(interpreter);
     let words: Vec<_> =
         own.map(|word| OsStr::from_bytes(word).to_owned()).chain(words.to_vec()).collect();
@@ -81,7 +69,7 @@ impl Launch {
 
     /// The variables of a whole job. Also starts the process that sends `--signal`, if the job
     /// asked for one.
-    fn of_job() -> Result<Self> {
+    pub fn of_job() -> Result<Self> {
         let (mut launch, job) = (Self::default(), calling_job()?);
         let host = variable(xce::HOST).unwrap_or_default();
         let listed = variable(xce::HOSTFILE).map(std::fs::read_to_string).transpose()?;
@@ -115,9 +103,9 @@ impl Launch {
         }
         let restarts =
             variable(xce::ATTEMPT).and_then(|attempt| attempt.parse::<u32>().ok()?.checked_sub(1));
-        restarts
-            .filter(|&count| count > 0)
-            .inspect(|count| launch.set(&["SLURM_RESTART_COUNT"], count));
+        if let Some(count) = restarts.filter(|&count| count > 0) {
+            launch.set(&["SLURM_RESTART_COUNT"], count);
+        }
         // Open MPI would prefer Slurm's way of starting daemons to the one that XCE has set up.
         for name in
             ["OMPI_MCA_plm", "OMPI_MCA_ras"].into_iter().filter(|name| variable(name).is_none())
@@ -125,8 +113,12 @@ impl Launch {
             launch.set(&[name], "^slurm");
         }
         if let Some(alarm) = variable(ALARM) {
-            let mut ringer = Command::new(own_path()?);
-            ringer.args([RING, &alarm]).stdin(Stdio::null()).stdout(Stdio::null()).spawn()?;
+            let mut signaller = Command::new(own_path()?);
+            signaller
+                .args([SIGNALLER, &alarm])
+                .stdin(Stdio::null())
+                .stdout(Stdio::null())
+                .spawn()?;
         }
         Ok(launch)
     }
@@ -156,13 +148,15 @@ impl Launch {
 
     fn open(&self, stream: usize) -> Result<Option<File>> {
         let Some(pattern) = self.get(STREAMS[stream]) else { return Ok(None) };
-        let path = pattern::expand(&pattern, |name| self.get(name));
+        let path = file_pattern::expand(&pattern, |name| self.get(name));
         let path = Path::new(OsStr::from_bytes(&path));
         let open = || {
             if stream == 0 {
                 return File::open(path);
             }
-            path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+            if let Some(folder) = path.parent() {
+                std::fs::create_dir_all(folder)?;
+            }
             let file = OpenOptions::new().create(true).append(true).open(path)?;
             // The file may be truncated only if its name is this process's alone, since others may
             // be writing to it.
@@ -190,13 +184,19 @@ impl Launch {
         let (program, arguments) = words.split_first().context("no command was given")?;
         // This process's own streams are redirected, so that a failure to start is written there
         // too.
-        self.open(1)?.map_or(Ok(()), rustix::stdio::dup2_stdout)?;
-        self.open(2)?.map_or(Ok(()), rustix::stdio::dup2_stderr)?;
-        self.open(0)?.map_or(Ok(()), rustix::stdio::dup2_stdin)?;
+        if let Some(file) = self.open(1)? {
+            rustix::stdio::dup2_stdout(file)?;
+        }
+        if let Some(file) = self.open(2)? {
+            rustix::stdio::dup2_stderr(file)?;
+        }
+        if let Some(file) = self.open(0)? {
+            rustix::stdio::dup2_stdin(file)?;
+        }
         let mut command = Command::new(program);
         command.args(arguments).envs(&self.0);
-        for order in STREAMS.into_iter().chain([APPEND, ALARM, STEP_SECONDS]) {
-            command.env_remove(order);
+        for name in STREAMS.into_iter().chain([APPEND, ALARM, STEP_SECONDS]) {
+            command.env_remove(name);
         }
         say("xcectl", format_args!("error: cannot run {}: {}", program.display(), command.exec()));
         Ok(COMMAND_NOT_FOUND)
@@ -226,7 +226,7 @@ impl std::str::FromStr for Alarm {
 
 /// Sleeps beside the script until the time limit is near, and then has the signal sent. This
 /// process ends with the job.
-fn ring(alarm: &OsStr) -> Outcome {
+pub fn signal_before_limit(alarm: &OsStr) -> Outcome {
     let (Alarm { is_for_script, signal, before }, began) =
         (alarm.to_string_lossy().parse()?, Instant::now());
     let job = calling_job()?;

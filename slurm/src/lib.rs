@@ -3,11 +3,11 @@
 
 mod columns;
 mod fields;
+mod file_pattern;
 mod flags;
 pub mod hostlist;
 mod inside;
 mod listing;
-mod pattern;
 mod request;
 mod sacct;
 pub mod sbatch;
@@ -24,11 +24,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use bstr::ByteSlice;
 use clap::Args;
 use xce_cli::print::{self, ClosedPipe};
 use xce_cli::{Outcome, examples, status};
 use xce_model::text::printable;
 use xceclient::{Client, Settings};
+
+use crate::inside::Launch;
 
 /// The release that `--version` reports. Programs compare it with the releases in which Slurm
 /// gained features.
@@ -56,7 +59,7 @@ pub fn run_if_called(words: &[OsString]) -> Option<u8> {
             (*name, print::line(format_args!("slurm {SLURM_RELEASE}")).map(|()| status::SUCCESS))
         }
         Some((name, program)) => (*name, program(arguments)),
-        None => ("xcectl", inside::run_if_called(arguments)?),
+        None => ("xcectl", run_helper(arguments)?),
     };
     Some(outcome.unwrap_or_else(|error| match error.downcast_ref::<clap::Error>() {
         _ if error.is::<ClosedPipe>() => status::CLOSED_PIPE,
@@ -66,6 +69,19 @@ pub fn run_if_called(words: &[OsString]) -> Option<u8> {
             status::FAILURE
         }
     }))
+}
+
+/// Runs one of the hidden commands that jobs call.
+fn run_helper(words: &[OsString]) -> Option<Outcome> {
+    let (first, rest) = words.split_first()?;
+    let mut parts = first.as_bytes().splitn_str(2, " ");
+    Some(match parts.next()?.to_str().ok()? {
+        inside::SCRIPT => inside::script(parts.next()?, rest),
+        inside::TASK => Launch::default().task(rest),
+        inside::ALLOCATED => Launch::of_job().and_then(|launch| srun::in_own_job(launch, rest)),
+        inside::SIGNALLER => inside::signal_before_limit(rest.first()?),
+        _ => return None,
+    })
 }
 
 fn say(program: &str, text: impl std::fmt::Display) {

@@ -32,7 +32,7 @@ const STATES: [(&str, &str); 15] = [
 ];
 
 /// A job, an element, or an array's waiting elements together.
-pub struct Row<'a> {
+pub struct JobRow<'a> {
     pub job: JobInfo,
     pub elements: Option<IndexSet>,
     client: &'a Client,
@@ -40,7 +40,7 @@ pub struct Row<'a> {
     detail: OnceCell<Option<JobDetail>>,
 }
 
-impl Row<'_> {
+impl JobRow<'_> {
     pub fn detail(&self) -> Option<&JobDetail> {
         self.detail.get_or_init(|| self.client.job(self.job.reference()).wait().ok()).as_ref()
     }
@@ -150,7 +150,7 @@ impl Selection {
         })
     }
 
-    fn matches(&self, row: &Row) -> bool {
+    fn matches(&self, row: &JobRow) -> bool {
         let holds = |list: &[String], value: &[u8]| list.iter().any(|it| it.as_bytes() == value);
         let (job, account) = (&row.job, || row.spec()?.options.account());
         self.users.as_ref().is_none_or(|users| users.contains(&job.user))
@@ -167,7 +167,7 @@ impl Selection {
     }
 
     /// The matching rows, in the order of their ids. An id that is unknown gives no row.
-    pub fn rows<'a>(&self, client: &'a Client, joins_elements: bool) -> Result<Vec<Row<'a>>> {
+    pub fn rows<'a>(&self, client: &'a Client, joins_elements: bool) -> Result<Vec<JobRow<'a>>> {
         // The controller can filter by a single value. Longer lists are matched here.
         let only =
             |list: &Option<Vec<String>>| list.as_ref().filter(|it| it.len() == 1)?.first().cloned();
@@ -198,13 +198,13 @@ impl Selection {
         }
 
         let joins_elements = joins_elements && named.iter().all(|job| job.index.is_none());
-        let mut rows = Vec::<Row>::new();
+        let mut rows = Vec::<JobRow>::new();
         for page in filters.into_iter().flat_map(|filter| client.jobs(filter)) {
             let page = match page {
                 Err(Error::Refused(fault)) if fault.kind == FaultKind::NotFound => continue,
                 page => page?,
             };
-            let each = page.into_iter().map(|job| Row {
+            let each = page.into_iter().map(|job| JobRow {
                 job,
                 elements: None,
                 client,
@@ -218,7 +218,7 @@ impl Selection {
     }
 }
 
-fn add<'a>(rows: &mut Vec<Row<'a>>, mut row: Row<'a>, joins_elements: bool) {
+fn add<'a>(rows: &mut Vec<JobRow<'a>>, mut row: JobRow<'a>, joins_elements: bool) {
     // An element that has run before keeps a row of its own, since its times and reason differ.
     let index =
         row.job.index.filter(|_| joins_elements && row.is_waiting() && row.job.attempt == 0);
@@ -228,7 +228,9 @@ fn add<'a>(rows: &mut Vec<Row<'a>>, mut row: Row<'a>, joins_elements: bool) {
         .filter(|other| other.job.state == row.job.state)
         .find_map(|other| other.elements.as_mut());
     match alike {
-        Some(elements) => drop(elements.insert(index)),
+        Some(elements) => {
+            elements.insert(index);
+        }
         None => {
             row.elements = Some(IndexSet::from([index]));
             rows.push(row);

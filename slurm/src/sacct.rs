@@ -10,7 +10,7 @@ use xce_model::text::printable;
 use crate::columns::{Column, Field, Format, named};
 use crate::fields::account_fields;
 use crate::flags::{Flags, Syntax};
-use crate::listing::{Row, Selection};
+use crate::listing::{JobRow, Selection};
 use crate::{client, values};
 
 const SYNTAX: Syntax = Syntax {
@@ -55,7 +55,7 @@ pub fn main(words: &[OsString]) -> Outcome {
     let (since, until) =
         (flags.read("starttime", moment)?.or(midnight), flags.read("endtime", moment)?);
     let mut rows = selection.rows(&client, !flags.has("array"))?;
-    rows.retain(|Row { job, .. }| {
+    rows.retain(|JobRow { job, .. }| {
         since.zip(job.ended_at).is_none_or(|(since, ended)| ended >= since)
             && until.is_none_or(|until| job.submitted_at <= until)
     });

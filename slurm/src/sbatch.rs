@@ -14,7 +14,7 @@ use xce_model::text::printable;
 
 use crate::flags::{Flags, Syntax};
 use crate::request::{self, Request};
-use crate::{client, inside, own_path, pattern, say};
+use crate::{client, file_pattern, inside, own_path, say};
 
 const SYNTAX: Syntax = Syntax {
     program: "sbatch",
@@ -38,13 +38,17 @@ pub fn main(words: &[OsString]) -> Outcome {
     for later in [from_variables(), given] {
         // One way to ask for memory overrules the others.
         if MEMORY.iter().any(|name| later.has(name)) {
-            MEMORY.iter().for_each(|name| flags.remove(name));
+            for name in MEMORY.iter() {
+                flags.remove(name);
+            }
         }
         flags.overrule(later);
     }
     let mut request =
         Request::new(&flags, Path::new(&name).file_name().unwrap_or_default().as_bytes())?;
-    request.options.extend(flags.has("no-requeue").then_some(JobOption::NoRequeue));
+    if flags.has("no-requeue") {
+        request.options.set(JobOption::NoRequeue);
+    }
     add_array(&flags, &mut request)?;
     add_streams(&flags, &mut request)?;
     // SAFETY: the client's thread, which is the only other, starts after this.
@@ -71,7 +75,9 @@ pub fn main(words: &[OsString]) -> Outcome {
         return Ok(status::SUCCESS);
     }
     let submitted = client.submit(vec![job]).wait().context("Batch job submission failed")?;
-    submitted.warnings.iter().for_each(|warning| say("sbatch", format_args!("warning: {warning}")));
+    for warning in submitted.warnings.iter() {
+        say("sbatch", format_args!("warning: {warning}"));
+    }
     let id = *submitted.ids.first().context("the controller gave no id")?;
     if flags.has("parsable") {
         print::line(id)?;
@@ -99,9 +105,9 @@ fn read_script(given: &Flags) -> Result<(OsString, BString)> {
             (path.clone(), Script::read(&name, file)?)
         }
         (None, None) => {
-            std::io::stdin()
-                .is_terminal()
-                .then(|| say("sbatch", "reading the script from the terminal"));
+            if std::io::stdin().is_terminal() {
+                say("sbatch", "reading the script from the terminal");
+            }
             ("sbatch".into(), Script::read("the script", std::io::stdin().lock())?)
         }
     };
@@ -112,7 +118,8 @@ fn read_script(given: &Flags) -> Result<(OsString, BString)> {
     Ok((name, script.text))
 }
 
-/// Whether a script's directives make a request. It asks no controller.
+/// Whether a script's directives make a valid request. This is for the fuzzers, and asks no
+/// controller.
 pub fn read_directives(script: &[u8]) -> bool {
     let flags = directives(&"script".into(), script);
     flags.is_ok_and(|flags| {
@@ -120,7 +127,7 @@ pub fn read_directives(script: &[u8]) -> bool {
     })
 }
 
-/// They end at the first command.
+/// Reads the script's `#SBATCH` lines, which end at the first command.
 fn directives(name: &OsString, script: &[u8]) -> Result<Flags> {
     let mut flags = Flags::default();
     let is_header = |line: &&[u8]| matches!(line.trim_ascii_start(), [] | [b'#', ..]);
@@ -175,11 +182,13 @@ fn add_streams(flags: &Flags, request: &mut Request) -> Result<()> {
     let default = BString::from(if is_array { "slurm-%A_%a.out" } else { "slurm-%j.out" });
     let (output, error) = (flags.bytes("output").unwrap_or(&default), flags.bytes("error"));
     let appends = flags.text("open-mode").is_some_and(|mode| mode == "append");
-    let own = |pattern: &BString| pattern::translate(pattern, is_array).filter(|_| !appends);
+    let own = |pattern: &BString| file_pattern::translate(pattern, is_array).filter(|_| !appends);
     let left = match (own(output), error.map(own)) {
         (Some(stdout), stderr @ (None | Some(Some(_)))) => {
             request.set("output", "stdout", stdout)?;
-            stderr.flatten().map_or(Ok(()), |stderr| request.set("error", "stderr", stderr))?;
+            if let Some(stderr) = stderr.flatten() {
+                request.set("error", "stderr", stderr)?;
+            }
             [flags.bytes("input"), None, None]
         }
         _ => {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use xce_cli::{Outcome, print, status};
 use xce_model::JobRef;
 use xce_model::job::{JobOption, Options, parse_option};
@@ -181,10 +181,9 @@ fn update(words: &[String]) -> Result<()> {
             Some("resume" | "undrain" | "idle") => HostVerb::Open,
             _ => bail!("a node takes State=DRAIN or State=RESUME"),
         };
-        pairs
-            .keys()
-            .next()
-            .map_or(Ok(()), |key| Err(anyhow!("changing {key} is not supported by XCE")))?;
+        if let Some(key) = pairs.keys().next() {
+            bail!("changing {key} is not supported by XCE");
+        }
         let hosts = hostlist::expand(&hosts)?;
         return Ok(client()?.control_hosts(HostControl::Change { hosts, verb }).wait()?);
     }

@@ -11,7 +11,7 @@ use crate::client;
 use crate::columns::{Field, Format, lettered};
 use crate::fields::queue_fields;
 use crate::flags::{Syntax, split_list};
-use crate::listing::{Row, Selection, live_states};
+use crate::listing::{JobRow, Selection, live_states};
 
 const SYNTAX: Syntax = Syntax {
     program: "squeue",
@@ -59,13 +59,13 @@ pub fn main(words: &[OsString]) -> Outcome {
     Ok(status::SUCCESS)
 }
 
-fn sort<'a>(rows: &mut [Row<'a>], fields: &[Field<Row<'a>>], keys: &str) -> Result<()> {
+fn sort<'a>(rows: &mut [JobRow<'a>], fields: &[Field<JobRow<'a>>], keys: &str) -> Result<()> {
     for key in split_list(keys).iter().rev() {
         let letter = key.chars().last().unwrap_or(' ');
         let field = lettered(fields, if letter == 'p' { 'Q' } else { letter })?;
         // Numbers and lengths of time compare rightly if the shorter text comes first.
         let is_amount = "iAFKDCcQpMlL".contains(letter);
-        let rank = |row: &Row<'a>| {
+        let rank = |row: &JobRow<'a>| {
             let text = if letter == 'i' { row.job.id.to_string() } else { (field.value)(row) };
             (if is_amount { text.len() } else { 0 }, text)
         };

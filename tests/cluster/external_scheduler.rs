@@ -7,7 +7,7 @@ use xce_model::JobId;
 use xce_model::fault::FaultKind;
 use xce_model::job::Reason;
 use xce_model::schedule::{Change, Decision, DemandId};
-use xceclient::{Feed, SchedulerRole};
+use xceclient::{SchedulerRole, SchedulerUpdate};
 
 use crate::harness::{Cluster, Daemon, Ran, assert_has, until};
 use crate::scenario::*;
@@ -39,7 +39,7 @@ fn role(cluster: &Cluster, name: &str) -> SchedulerRole {
 #[track_caller]
 fn join(role: &mut SchedulerRole) -> Vec<Change> {
     match role.next(None).unwrap() {
-        Feed::Whole(changes) => changes,
+        SchedulerUpdate::Whole(changes) => changes,
         other => panic!("expected the whole state, and got {other:?}"),
     }
 }
@@ -73,7 +73,7 @@ fn it_gets_the_state_and_its_changes_and_its_decisions_are_checked() {
 
     let [cancelled, passed_over, chosen] = [(); 3].map(|()| lasting(&cluster, "--cpus 2"));
     let labelled = quick(&cluster, "--require rack=7");
-    let Ok(Feed::Changes(changes)) = role.next(None) else { panic!("it lost charge") };
+    let Ok(SchedulerUpdate::Changes(changes)) = role.next(None) else { panic!("it lost charge") };
     assert_eq!(demanding(&changes), [cancelled, passed_over, chosen, labelled]);
     cluster.ok(&format!("cancel {cancelled}"));
 
@@ -90,7 +90,9 @@ fn it_gets_the_state_and_its_changes_and_its_decisions_are_checked() {
     let refused = role.dispatch(&cases.clone().map(|(decision, _)| decision)).unwrap();
     assert_eq!(refused.len(), cases.len() - 1);
     refused.iter().for_each(|(at, fault)| assert_has(&fault.text, cases[*at].1.unwrap()));
-    let Ok(Feed::Changes(changes)) = role.next(Some(Duration::ZERO)) else { panic!("no feed") };
+    let Ok(SchedulerUpdate::Changes(changes)) = role.next(Some(Duration::ZERO)) else {
+        panic!("no feed")
+    };
     assert!(changes.iter().any(|change| matches!(change, Change::Allocated(_))));
 
     finish(&cluster, chosen);
@@ -127,7 +129,7 @@ fn waits_that_time_out_lose_no_change() {
         loop {
             let is_last = submitter.is_finished();
             match role.next(Some(Duration::from_micros(50))).unwrap() {
-                Feed::Changes(changes) => seen.extend(demanding(&changes)),
+                SchedulerUpdate::Changes(changes) => seen.extend(demanding(&changes)),
                 other => panic!("it lost charge: {other:?}"),
             }
             if is_last {
@@ -143,7 +145,9 @@ fn after_a_restart_it_must_start_from_a_blank_state() {
     let (mut first, mut second) = (role(&cluster, "first"), role(&cluster, "second"));
     join(&mut first);
     let id = quick(&cluster, "--cpus 2");
-    let Ok(Feed::Standby(fault)) = second.next(None) else { panic!("two are in charge") };
+    let Ok(SchedulerUpdate::Standby(fault)) = second.next(None) else {
+        panic!("two are in charge")
+    };
     assert_has(&fault.text, "first is in charge");
     assert!(second.dispatch(&[start(id, "local")]).unwrap_err().is(FaultKind::Conflict));
 
@@ -169,7 +173,7 @@ fn one_that_waits_for_changes_stays_in_charge() {
     let mut role = role(&cluster, "test");
     join(&mut role);
     let feed = role.next(Some(Duration::from_secs(4)));
-    assert!(matches!(feed, Ok(Feed::Changes(_))), "{feed:?}");
+    assert!(matches!(feed, Ok(SchedulerUpdate::Changes(_))), "{feed:?}");
     assert_eq!(cluster.json("cluster")["scheduler"], "test");
 }
 

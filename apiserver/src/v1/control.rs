@@ -6,14 +6,14 @@ use xce_model::job::Controlled;
 use xce_protocol::codec;
 use xce_protocol::message::{JobVerb, Resize};
 
-use super::submit::{blame, option_fields, options};
+use super::submit::{attribute_to_option, option_fields, options};
 use super::{IDEMPOTENCY_KEY, idempotency_key, job_id, states};
-use crate::call::{Answer, Call};
-use crate::field::Place::Body;
-use crate::field::{Field, Kind};
+use crate::call::{ApiResult, Call};
+use crate::field::Location::Body;
+use crate::field::{Field, FieldType};
 use crate::problem::Problem;
 use crate::response::json;
-use crate::route::{Gives, Route};
+use crate::route::{ResponseKind, Route};
 
 pub fn routes() -> Vec<Route> {
     let plain = [
@@ -26,13 +26,13 @@ pub fn routes() -> Vec<Route> {
         ("checkpoint", JobVerb::Checkpoint, "Asks a job to write a checkpoint"),
     ];
     let signal_fields = [
-        Body.field("signal", Kind::Setting, "A name, such as USR1, or a number").required(),
-        Body.field("main", Kind::Flag, "Only to the job's first process"),
+        Body.field("signal", FieldType::Setting, "A name, such as USR1, or a number").required(),
+        Body.field("main", FieldType::Flag, "Only to the job's first process"),
     ];
     let resize_fields = [
-        Body.field("size", Kind::U32, "The members that it is to have"),
-        Body.field("remove", Kind::U32.list(), "The ranks that must leave"),
-        Body.field("generation", Kind::U32, "Refuses unless the job is in this generation"),
+        Body.field("size", FieldType::U32, "The members that it is to have"),
+        Body.field("remove", FieldType::U32.list(), "The ranks that must leave"),
+        Body.field("generation", FieldType::U32, "Refuses unless the job is in this generation"),
     ];
     let others = [
         route(Method::POST, "/signal", "Sends a signal to a running job", signal_fields, signal),
@@ -61,12 +61,12 @@ fn route(
     let only = Body.field("state", states(), "Only the elements in these states");
     let fields = [job_id(), idempotency_key(), only].into_iter().chain(fields);
     let path = format!("/v1/jobs/{{id}}{suffix}");
-    Route::new((method, &path), summary, fields, Gives::json::<Controlled>(), move |call| {
+    Route::new((method, &path), summary, fields, ResponseKind::json::<Controlled>(), move |call| {
         apply(verb(&call), call)
     })
 }
 
-async fn apply(verb: Result<JobVerb, Problem>, call: Call) -> Answer {
+async fn apply(verb: Result<JobVerb, Problem>, call: Call) -> ApiResult {
     let (verb, jobs, only_states) = (verb?, vec![call.job()?], call.list("state")?);
     // To the controller an empty list means every state.
     if only_states.is_empty() && call.inputs.contains_key("state") {
@@ -82,9 +82,9 @@ async fn apply(verb: Result<JobVerb, Problem>, call: Call) -> Answer {
         }
         None => call.client.control(verb, jobs, only_states),
     };
-    let mut done = pending.await.map_err(|error| blame(error.into(), &call))?;
+    let mut done = pending.await.map_err(|error| attribute_to_option(error.into(), &call))?;
     match done.refused.pop() {
-        Some((_, fault)) => Err(blame(fault.into(), &call)),
+        Some((_, fault)) => Err(attribute_to_option(fault.into(), &call)),
         None => Ok(json(&done)),
     }
 }

@@ -11,80 +11,85 @@ use xceclient::Flow;
 
 use super::{job_id, limit, states};
 use crate::blocking::blocking;
-use crate::call::{Answer, Call};
-use crate::field::Kind;
-use crate::field::Place::Query;
+use crate::call::{ApiResult, Call};
+use crate::field::FieldType;
+use crate::field::Location::Query;
 use crate::problem::Problem;
 use crate::response::json;
-use crate::route::{Gives, Route, schema_of};
+use crate::route::{ResponseKind, Route, schema_of};
 
 const DEFAULT_LIMIT: u32 = 100;
 /// How long to search for matching jobs before a short page is sent.
-const SEARCH_PATIENCE: Duration = Duration::from_secs(1);
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub fn routes() -> Vec<Route> {
     let filters = [
-        Query.field("id", Kind::Job.list(), "Only these jobs, however old"),
-        Query.field("all", Kind::Flag, "Adds all history to the live jobs and those just ended"),
+        Query.field("id", FieldType::Job.list(), "Only these jobs, however old"),
+        Query.field(
+            "all",
+            FieldType::Flag,
+            "Adds all history to the live jobs and those just ended",
+        ),
         Query.field("state", states(), "Only jobs in these states"),
-        Query.field("queue", Kind::Text, "Only jobs in this queue"),
-        Query.field("user", Kind::Text, "Only this user's jobs"),
-        Query.field("name", Kind::Text, "Only jobs of this name"),
-        Query.field("search", Kind::Text, "Only jobs with this in their name, in either case"),
-        Query.field("elements", Kind::Flag, "A row for each element of an array"),
-        Query.field("newest_first", Kind::Flag, "By falling id"),
-        Query.field("after", Kind::Job, "Starts after this row"),
+        Query.field("queue", FieldType::Text, "Only jobs in this queue"),
+        Query.field("user", FieldType::Text, "Only this user's jobs"),
+        Query.field("name", FieldType::Text, "Only jobs of this name"),
+        Query.field("search", FieldType::Text, "Only jobs with this in their name, in either case"),
+        Query.field("elements", FieldType::Flag, "A row for each element of an array"),
+        Query.field("newest_first", FieldType::Flag, "By falling id"),
+        Query.field("after", FieldType::Job, "Starts after this row"),
         limit("Rows in the page [default: 100]"),
     ];
-    let member = Query.field("member", Kind::U32, "In a parallel job, which [default: the first]");
+    let member =
+        Query.field("member", FieldType::U32, "In a parallel job, which [default: the first]");
     let get = |path| (Method::GET, path);
     vec![
         Route::new(
             get("/v1/jobs"),
             "Lists jobs",
             filters,
-            Gives::Page(schema_of::<Vec<JobInfo>>),
+            ResponseKind::Page(schema_of::<Vec<JobInfo>>),
             list,
         ),
         Route::new(
             get("/v1/jobs/{id}"),
             "Shows a job, with its attempts",
             [job_id()],
-            Gives::json::<JobDetail>(),
+            ResponseKind::json::<JobDetail>(),
             show,
         ),
         Route::new(
             get("/v1/jobs/{id}/why"),
             "Says why a job waits, or ended",
             [job_id()],
-            Gives::json::<WhyView>(),
+            ResponseKind::json::<WhyView>(),
             why,
         ),
         Route::new(
             get("/v1/jobs/{id}/members"),
             "Shows a running job's present generation",
             [job_id()],
-            Gives::json::<GenerationView>(),
+            ResponseKind::json::<GenerationView>(),
             members,
         ),
         Route::new(
             get("/v1/jobs/{id}/usage"),
             "Measures what a running job has used so far",
             [job_id(), member],
-            Gives::json::<LiveUsage>(),
-            reading,
+            ResponseKind::json::<LiveUsage>(),
+            live_usage,
         ),
         Route::new(
             get("/v1/flows/{id}"),
             "Shows the run of a workflow that this job is a step of",
             [job_id()],
-            Gives::json::<Flow>(),
+            ResponseKind::json::<Flow>(),
             flow,
         ),
     ]
 }
 
-async fn list(call: Call) -> Answer {
+async fn list(call: Call) -> ApiResult {
     let filter = Filter {
         jobs: call.list("id")?,
         all: call.is("all"),
@@ -102,34 +107,34 @@ async fn list(call: Call) -> Answer {
         let page = call.client.job_page(filter.clone(), after, limit - rows.len() as u32).await?;
         rows.extend(page.rows);
         after = page.next;
-        if after.is_none() || rows.len() >= limit as usize || started.elapsed() > SEARCH_PATIENCE {
+        if after.is_none() || rows.len() >= limit as usize || started.elapsed() > SEARCH_TIMEOUT {
             return Ok(call.page(&rows, after));
         }
     }
 }
 
-async fn show(call: Call) -> Answer {
+async fn show(call: Call) -> ApiResult {
     Ok(json(&call.client.job(call.job()?).await?))
 }
 
-async fn why(call: Call) -> Answer {
+async fn why(call: Call) -> ApiResult {
     let job = call.job()?;
     let (state, explanation) = call.client.why(job).await?;
     Ok(json(&WhyView::new(job, state, &explanation)))
 }
 
-async fn reading(call: Call) -> Answer {
-    Ok(json(&call.client.reading(call.job()?, call.number("member")).await?))
+async fn live_usage(call: Call) -> ApiResult {
+    Ok(json(&call.client.live_usage(call.job()?, call.number("member")).await?))
 }
 
-async fn members(call: Call) -> Answer {
+async fn members(call: Call) -> ApiResult {
     let job = call.job()?;
     let ended = || Problem::new(StatusCode::CONFLICT, format!("job {job} has ended"));
     let roster = call.client.members(job, None).await?.ok_or_else(ended)?;
     Ok(json(&GenerationView::new(&roster, None)))
 }
 
-async fn flow(call: Call) -> Answer {
+async fn flow(call: Call) -> ApiResult {
     let id = call.job()?.job;
     Ok(json(&blocking(&call.client, move |client| client.flow(id)).await?))
 }

@@ -7,26 +7,26 @@ use xce_model::JobRef;
 use xce_model::fault::FaultKind;
 use xce_model::limits::CHUNK_BYTES;
 use xce_protocol::message::Stream;
-use xceclient::{Client, HOST_AWAY_PAUSE, OutputPosition, OutputStep};
+use xceclient::{Client, HOST_AWAY_PAUSE, OutputPosition, OutputProgress};
 
 use super::job_id;
-use crate::call::{Answer, Call};
-use crate::field::Kind;
-use crate::field::Place::Query;
+use crate::call::{ApiResult, Call};
+use crate::field::FieldType;
+use crate::field::Location::Query;
 use crate::problem::Problem;
-use crate::route::{Gives, Route};
-use crate::stream::{self, Sink};
+use crate::route::{ResponseKind, Route};
+use crate::stream::{self, BodySender};
 
 pub fn routes() -> Vec<Route> {
     let fields = [
         job_id(),
-        Query.field("stderr", Kind::Flag, "Standard error, if it has a file of its own"),
-        Query.field("follow", Kind::Flag, "Goes on until the job ends"),
-        Query.field("offset", Kind::U53, "Starts at this byte, as after a disconnect"),
-        Query.field("tail", Kind::U53, "Starts no more than this many bytes before the end"),
+        Query.field("stderr", FieldType::Flag, "Standard error, if it has a file of its own"),
+        Query.field("follow", FieldType::Flag, "Goes on until the job ends"),
+        Query.field("offset", FieldType::U53, "Starts at this byte, as after a disconnect"),
+        Query.field("tail", FieldType::U53, "Starts no more than this many bytes before the end"),
         Query.field(
             "member",
-            Kind::U32,
+            FieldType::U32,
             "In an elastic job, this member's output [default: the first's]",
         ),
     ];
@@ -34,12 +34,12 @@ pub fn routes() -> Vec<Route> {
         (Method::GET, "/v1/jobs/{id}/logs"),
         "Reads a job's output",
         fields,
-        Gives::Log,
+        ResponseKind::Log,
         logs,
     )]
 }
 
-async fn logs(call: Call) -> Answer {
+async fn logs(call: Call) -> ApiResult {
     let (client, id, follow) = (&call.client, call.job()?, call.is("follow"));
     let job = client.job(id).await?;
     let mut log = client.log(
@@ -89,13 +89,13 @@ async fn copy(
     id: JobRef,
     mut position: OutputPosition,
     follow: bool,
-    sink: Sink,
+    sink: BodySender,
 ) -> Result<(), Problem> {
     loop {
         match client.read_output(&position).await.map(|answer| position.advance(answer)) {
-            Ok(OutputStep::Bytes(_, bytes)) => sink.send(Vec::from(bytes)).await,
-            Ok(OutputStep::More) => {}
-            Ok(OutputStep::End) => return Ok(()),
+            Ok(OutputProgress::Bytes(_, bytes)) => sink.send(Vec::from(bytes)).await,
+            Ok(OutputProgress::More) => {}
+            Ok(OutputProgress::End) => return Ok(()),
             Err(away) if follow && away.is(FaultKind::HostAway) => {
                 let job = client.job(id).await?.info;
                 if !position.skip_to(job.attempt) && job.state.has_ended() {

@@ -10,7 +10,7 @@ mod submit;
 use xce_model::job::JobState;
 use xce_model::limits::PAGE_ROWS;
 
-use crate::field::{Field, Kind, Place};
+use crate::field::{Field, FieldType, Location};
 use crate::route::Route;
 
 const IDEMPOTENCY_KEY: &str = "Idempotency-Key";
@@ -28,21 +28,21 @@ pub fn routes() -> Vec<Route> {
 }
 
 fn job_id() -> Field {
-    Place::Path.field("id", Kind::Job, "A job, or an array's element as ID_INDEX")
+    Location::Path.field("id", FieldType::Job, "A job, or an array's element as ID_INDEX")
 }
 
 fn idempotency_key() -> Field {
-    Place::Header.field(
+    Location::Header.field(
         IDEMPOTENCY_KEY,
-        Kind::Text,
+        FieldType::Text,
         "Makes the request safe to repeat, on any API server",
     )
 }
 
-fn states() -> Kind {
-    Kind::OneOf(JobState::ALL.map(JobState::name).into()).list()
+fn states() -> FieldType {
+    FieldType::OneOf(JobState::ALL.map(JobState::name).into()).list()
 }
 
 fn limit(help: &'static str) -> Field {
-    Place::Query.field("limit", Kind::Whole { least: 1, most: PAGE_ROWS.into() }, help)
+    Location::Query.field("limit", FieldType::Whole { least: 1, most: PAGE_ROWS.into() }, help)
 }

@@ -6,44 +6,47 @@ use xce_model::event::Event;
 use xce_model::json::GenerationView;
 
 use super::job_id;
-use crate::call::{Answer, Call};
-use crate::field::Place::{Header, Query};
-use crate::field::{Field, Kind};
-use crate::route::{Gives, Route, schema_of};
+use crate::call::{ApiResult, Call};
+use crate::field::Location::{Header, Query};
+use crate::field::{Field, FieldType};
+use crate::route::{ResponseKind, Route, schema_of};
 use crate::{events, stream};
 
 const LAST_EVENT_ID: &str = "Last-Event-ID";
 
 pub fn routes() -> Vec<Route> {
-    let follow =
-        Query.field("follow", Kind::Flag, "With false, it ends after what has happened so far");
+    let follow = Query.field(
+        "follow",
+        FieldType::Flag,
+        "With false, it ends after what has happened so far",
+    );
     let get = |path| (Method::GET, path);
     vec![
         Route::new(
             get("/v1/events"),
             "Follows what happens, from now or from a cursor",
-            cursor(Kind::U53).into_iter().chain([follow]),
-            Gives::Stream(schema_of::<Event>),
+            cursor(FieldType::U53).into_iter().chain([follow]),
+            ResponseKind::Stream(schema_of::<Event>),
             events,
         ),
         Route::new(
             get("/v1/jobs/{id}/generations"),
             "Follows a job's generations until it ends",
-            cursor(Kind::U32).into_iter().chain([job_id()]),
-            Gives::Stream(schema_of::<GenerationView>),
+            cursor(FieldType::U32).into_iter().chain([job_id()]),
+            ResponseKind::Stream(schema_of::<GenerationView>),
             generations,
         ),
         Route::new(
             get("/v1/overview"),
             "Follows the cluster at a glance, as the web page does",
             [],
-            Gives::Stream(schema_of::<Value>),
+            ResponseKind::Stream(schema_of::<Value>),
             overview,
         ),
     ]
 }
 
-fn cursor(kind: Kind) -> [Field; 2] {
+fn cursor(kind: FieldType) -> [Field; 2] {
     [
         Query.field("after", kind.clone(), "Starts after the event with this id"),
         Header.field(LAST_EVENT_ID, kind, "The same, and it wins"),
@@ -54,7 +57,7 @@ fn resumes_after<T: TryFrom<u64>>(call: &Call) -> Option<T> {
     call.number(LAST_EVENT_ID).or(call.number("after"))
 }
 
-async fn events(call: Call) -> Answer {
+async fn events(call: Call) -> ApiResult {
     let newest = call.client.event_page(None, false).await?.newest;
     let (cursor, last) = (
         resumes_after(&call).unwrap_or(newest),
@@ -70,7 +73,7 @@ async fn events(call: Call) -> Answer {
     }))
 }
 
-async fn generations(call: Call) -> Answer {
+async fn generations(call: Call) -> ApiResult {
     let (job, client) = (call.job()?, call.client.clone());
     let mut next = resumes_after(&call).map_or(0, |last: u32| last.saturating_add(1));
     let detail = client.job(job).await?;
@@ -91,6 +94,6 @@ async fn generations(call: Call) -> Answer {
     }))
 }
 
-async fn overview(call: Call) -> Answer {
+async fn overview(call: Call) -> ApiResult {
     Ok(stream::of_events(&call.client, |sink| call.server.overview.relay(sink)))
 }

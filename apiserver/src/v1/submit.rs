@@ -10,12 +10,12 @@ use xce_model::json::parse_options;
 
 use super::{IDEMPOTENCY_KEY, idempotency_key};
 use crate::blocking::blocking;
-use crate::call::{Answer, Call};
-use crate::field::Place::Body;
-use crate::field::{Field, Kind};
+use crate::call::{ApiResult, Call};
+use crate::field::Location::Body;
+use crate::field::{Field, FieldType};
 use crate::problem::Problem;
 use crate::response::json;
-use crate::route::{Gives, Route, schema_of};
+use crate::route::{ResponseKind, Route, schema_of};
 
 const PATH: &str = "PATH=/usr/local/bin:/usr/bin:/bin";
 
@@ -24,15 +24,21 @@ pub fn routes() -> Vec<Route> {
         idempotency_key(),
         Body.field(
             "command",
-            Kind::Text.list(),
+            FieldType::Text.list(),
             "The program and its arguments; with a script, its name and its arguments",
         )
-        .such_as(serde_json::json!(["echo", "hello"])),
-        Body.field("script", Kind::Text, "A script, which may start with #XCE lines"),
+        .with_example(serde_json::json!(["echo", "hello"])),
+        Body.field("script", FieldType::Text, "A script, which may start with #XCE lines"),
     ];
-    let (fields, gives) =
-        (fields.into_iter().chain(option_fields()), Gives::Created(schema_of::<Submitted>));
-    vec![Route::new((Method::POST, "/v1/jobs"), "Submits a job or an array", fields, gives, submit)]
+    let (fields, response_kind) =
+        (fields.into_iter().chain(option_fields()), ResponseKind::Created(schema_of::<Submitted>));
+    vec![Route::new(
+        (Method::POST, "/v1/jobs"),
+        "Submits a job or an array",
+        fields,
+        response_kind,
+        submit,
+    )]
 }
 
 fn field_name(syntax: &OptionSyntax) -> String {
@@ -42,9 +48,9 @@ fn field_name(syntax: &OptionSyntax) -> String {
 pub fn option_fields() -> impl Iterator<Item = Field> {
     OPTIONS.iter().map(|syntax| {
         let kind = match syntax.value_name {
-            None => Kind::Flag,
-            Some("IDS" | "K=V" | "NAME=N") => Kind::Settings,
-            Some(_) => Kind::Setting,
+            None => FieldType::Flag,
+            Some("IDS" | "K=V" | "NAME=N") => FieldType::Settings,
+            Some(_) => FieldType::Setting,
         };
         Body.field(&field_name(syntax), kind, syntax.help)
     })
@@ -63,7 +69,7 @@ pub fn options(call: &Call) -> Result<Options, Problem> {
 }
 
 /// Names the option that a refusal of the whole job speaks of, if there is one.
-pub fn blame(mut problem: Problem, call: &Call) -> Problem {
+pub fn attribute_to_option(mut problem: Problem, call: &Call) -> Problem {
     let mentioned = |syntax: &OptionSyntax| {
         let at = |word: &str| problem.message.split([' ', ',', ':', ';']).position(|it| it == word);
         let is_given = call.inputs.contains_key(&field_name(syntax));
@@ -83,7 +89,7 @@ pub fn blame(mut problem: Problem, call: &Call) -> Problem {
     problem
 }
 
-async fn submit(call: Call) -> Answer {
+async fn submit(call: Call) -> ApiResult {
     let mut job = program(&call)?;
     job.options.extend(options(&call)?.iter().cloned());
     if let Some(key) = call.text(IDEMPOTENCY_KEY) {
@@ -100,13 +106,13 @@ async fn submit(call: Call) -> Answer {
         blocking(&call.client, move |_| Ok(User::from_name(&user).ok().flatten())).await?;
     let home = account.map(|account| account.dir.into_os_string().into_encoded_bytes());
     if job.options.cwd().is_none() {
-        let homeless = || {
+        let no_home = || {
             Problem::unusable("cwd", format!("is needed, as {} has no home here", call.claims.user))
         };
-        job.options.set(JobOption::Cwd(home.clone().ok_or_else(homeless)?.into()));
+        job.options.set(JobOption::Cwd(home.clone().ok_or_else(no_home)?.into()));
     }
     let submitted = call.client.submit_in(environment(&call.claims.user, home), job).await;
-    let submitted = submitted.map_err(|error| blame(error.into(), &call))?;
+    let submitted = submitted.map_err(|error| attribute_to_option(error.into(), &call))?;
     let location = submitted.ids.first().map(|id| [(header::LOCATION, format!("/v1/jobs/{id}"))]);
     Ok((StatusCode::CREATED, location, json(&submitted)).into_response())
 }
@@ -117,7 +123,9 @@ fn program(call: &Call) -> Result<JobSpec, Problem> {
         Some(text) => {
             let script = Script::read("script", text.as_bytes())
                 .map_err(|why| Problem::unusable("script", why))?;
-            words.extend(words.is_empty().then(|| "script".into()));
+            if words.is_empty() {
+                words.push("script".into());
+            }
             JobSpec::script(script, words)
         }
         None if words.first().is_none_or(String::is_empty)

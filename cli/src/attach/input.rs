@@ -12,11 +12,11 @@ use xce_model::limits::CHUNK_BYTES;
 use xce_protocol::message::InputData;
 use xceclient::{HOST_AWAY_PAUSE, Pending};
 
-use super::job::Attached;
+use super::job::AttachedJob;
 use crate::stdio::is_ready;
 use crate::terminal::{self, BACKGROUND_PAUSE, RawMode};
 
-enum Phase {
+enum InputPhase {
     /// A job with a terminal has yet to start. Until it does, Ctrl-C must still cancel it.
     Starting(Pending<()>),
     Reading,
@@ -26,22 +26,22 @@ enum Phase {
     Over,
 }
 
-pub struct Input<'a> {
-    job: &'a Attached,
-    phase: Phase,
+pub struct InputRelay<'a> {
+    job: &'a AttachedJob,
+    phase: InputPhase,
     bytes_read: u64,
     resizing: Option<Pending<()>>,
     raw_mode: Option<RawMode>,
 }
 
-impl<'a> Input<'a> {
-    pub fn new(job: &'a Attached, has_pty: bool) -> Self {
+impl<'a> InputRelay<'a> {
+    pub fn new(job: &'a AttachedJob, has_pty: bool) -> Self {
         let mut input =
-            Self { job, phase: Phase::Reading, bytes_read: 0, resizing: None, raw_mode: None };
+            Self { job, phase: InputPhase::Reading, bytes_read: 0, resizing: None, raw_mode: None };
         if has_pty && stdin().is_terminal() {
             // The controller answers any input only once the job has started, so this detects the
             // start.
-            input.phase = Phase::Starting(input.request(InputData::Resize(terminal::size())));
+            input.phase = InputPhase::Starting(input.request(InputData::Resize(terminal::size())));
         }
         input
     }
@@ -51,51 +51,51 @@ impl<'a> Input<'a> {
     }
 
     pub fn stop(&mut self) {
-        self.phase = Phase::Over;
+        self.phase = InputPhase::Over;
     }
 
     pub fn interest(&self) -> Option<PollFd<'static>> {
-        matches!(self.phase, Phase::Reading).then(more_input)
+        matches!(self.phase, InputPhase::Reading).then(more_input)
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        if let Phase::Pausing(until, _) = self.phase { Some(until) } else { None }
+        if let InputPhase::Pausing(until, _) = self.phase { Some(until) } else { None }
     }
 
     pub fn advance(&mut self) {
-        self.phase = match std::mem::replace(&mut self.phase, Phase::Over) {
-            Phase::Starting(mut started) => match started.try_take() {
-                None => Phase::Starting(started),
+        self.phase = match std::mem::replace(&mut self.phase, InputPhase::Over) {
+            InputPhase::Starting(mut started) => match started.try_take() {
+                None => InputPhase::Starting(started),
                 Some(_) => {
                     self.raw_mode = RawMode::enter();
-                    Phase::Reading
+                    InputPhase::Reading
                 }
             },
-            Phase::Reading if is_ready(more_input()) => self.read(),
-            Phase::Sending(data, mut taken) => match taken.try_take() {
-                None => Phase::Sending(data, taken),
-                Some(Ok(())) if data != InputData::End => Phase::Reading,
+            InputPhase::Reading if is_ready(more_input()) => self.read(),
+            InputPhase::Sending(data, mut taken) => match taken.try_take() {
+                None => InputPhase::Sending(data, taken),
+                Some(Ok(())) if data != InputData::End => InputPhase::Reading,
                 // What an attempt did not take, and the end of input, are for the next one.
                 Some(Err(error)) if error.is(FaultKind::HostAway) || error.is(FaultKind::Again) => {
-                    Phase::Pausing(Instant::now() + HOST_AWAY_PAUSE, Some(data))
+                    InputPhase::Pausing(Instant::now() + HOST_AWAY_PAUSE, Some(data))
                 }
                 // The job takes no more input. The report of its end will say why.
-                Some(_) => Phase::Over,
+                Some(_) => InputPhase::Over,
             },
-            Phase::Pausing(until, unsent) if until <= Instant::now() => {
-                unsent.map_or(Phase::Reading, |data| self.send(data))
+            InputPhase::Pausing(until, unsent) if until <= Instant::now() => {
+                unsent.map_or(InputPhase::Reading, |data| self.send(data))
             }
             unchanged => unchanged,
         };
     }
 
-    fn read(&mut self) -> Phase {
+    fn read(&mut self) -> InputPhase {
         if terminal::is_in_background() {
-            return Phase::Pausing(Instant::now() + BACKGROUND_PAUSE, None);
+            return InputPhase::Pausing(Instant::now() + BACKGROUND_PAUSE, None);
         }
         let mut bytes = Vec::with_capacity(CHUNK_BYTES);
         match rustix::io::read(stdin(), spare_capacity(&mut bytes)) {
-            Err(Errno::AGAIN | Errno::INTR) => Phase::Reading,
+            Err(Errno::AGAIN | Errno::INTR) => InputPhase::Reading,
             Ok(0) | Err(_) => self.send(InputData::End),
             Ok(length) => {
                 let offset = self.bytes_read;
@@ -105,8 +105,8 @@ impl<'a> Input<'a> {
         }
     }
 
-    fn send(&self, data: InputData) -> Phase {
-        Phase::Sending(data.clone(), self.request(data))
+    fn send(&self, data: InputData) -> InputPhase {
+        InputPhase::Sending(data.clone(), self.request(data))
     }
 
     fn request(&self, data: InputData) -> Pending<()> {

@@ -16,20 +16,20 @@ use xce_model::signal::Signal;
 use xce_protocol::message::JobVerb;
 use xceclient::Pending;
 
-use super::job::Attached;
+use super::job::AttachedJob;
 use crate::terminal::is_ignored;
 
 /// How long to wait for a last cancellation. If it does not get through, the controller cancels the
 /// job when it finds nobody waiting.
-const FAREWELL_LIMIT: Duration = Duration::from_secs(2);
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub enum Notice {
+pub enum SignalAction {
     Resized,
     Leave,
 }
 
 pub struct Interrupts<'a> {
-    job: &'a Attached,
+    job: &'a AttachedJob,
     signals: SignalDelivery<UnixStream, SignalOnly>,
     /// Signals that have arrived and have not been acted on.
     arrived: Vec<i32>,
@@ -39,7 +39,7 @@ pub struct Interrupts<'a> {
 }
 
 impl<'a> Interrupts<'a> {
-    pub fn new(job: &'a Attached, has_pty: bool) -> Result<Self> {
+    pub fn new(job: &'a AttachedJob, has_pty: bool) -> Result<Self> {
         let optional = [(!is_ignored(SIGHUP)).then_some(SIGHUP), has_pty.then_some(SIGWINCH)];
         let handled = [SIGINT, SIGTERM].into_iter().chain(optional.into_iter().flatten());
         let (read, write) = UnixStream::pair()?;
@@ -57,7 +57,7 @@ impl<'a> Interrupts<'a> {
     }
 
     /// Acts on the signals that have arrived. Call it until it returns `None`.
-    pub fn advance(&mut self, has_ended: bool) -> Result<Option<Notice>> {
+    pub fn advance(&mut self, has_ended: bool) -> Result<Option<SignalAction>> {
         let forwarded = self.forwarding.as_mut().and_then(Pending::try_take).transpose()?;
         if forwarded.is_some_and(|answer| answer.affected == 0) && self.cancelled_by.is_none() {
             self.cancel(SIGINT);
@@ -65,10 +65,10 @@ impl<'a> Interrupts<'a> {
         self.arrived.extend(self.signals.pending());
         while let Some(signal) = self.arrived.pop() {
             if signal == SIGWINCH {
-                return Ok(Some(Notice::Resized));
+                return Ok(Some(SignalAction::Resized));
             } else if has_ended || self.cancelled_by.is_some() {
                 self.cancelled_by.get_or_insert(signal);
-                return Ok(Some(Notice::Leave));
+                return Ok(Some(SignalAction::Leave));
             } else if signal == SIGINT && self.forwarding.is_none() {
                 let verb = JobVerb::Signal { signal: Signal(SIGINT as u8), main_only: false };
                 self.forwarding = Some(self.control(verb, vec![JobState::Running]));
@@ -82,7 +82,7 @@ impl<'a> Interrupts<'a> {
     /// Cancels the job because this process cannot go on, such as when nobody reads its output any
     /// more.
     pub fn cancel_and_leave(&mut self) {
-        self.control(JobVerb::Cancel, Vec::new()).wait_timeout(FAREWELL_LIMIT);
+        self.control(JobVerb::Cancel, Vec::new()).wait_timeout(CANCEL_TIMEOUT);
     }
 
     fn cancel(&mut self, signal: i32) {

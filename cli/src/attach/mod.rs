@@ -17,10 +17,10 @@ use xce_model::job::paths::{Destination, Paths};
 use xce_model::job::{Attach, Exit, Explanation, JobInfo, JobOption, JobSpec, JobState};
 use xceclient::{Bell, Client, Pending};
 
-use self::input::Input;
-use self::interrupts::{Interrupts, Notice};
-use self::job::Attached;
-use self::output::Output;
+use self::input::InputRelay;
+use self::interrupts::{Interrupts, SignalAction};
+use self::job::AttachedJob;
+use self::output::OutputRelay;
 use crate::print::{self, ClosedPipe};
 use crate::{Outcome, format, replies, status, terminal};
 
@@ -39,13 +39,13 @@ pub fn run(client: Client, mut spec: JobSpec, pty: bool) -> Outcome {
     let bell = Bell::new()?;
     let id = replies::submitted_id(&client.submit(vec![spec]).wait()?)?;
     // Exiting closes the connection sooner than waiting for its thread to.
-    let job = std::mem::ManuallyDrop::new(Attached { client, bell, id });
+    let job = std::mem::ManuallyDrop::new(AttachedJob { client, bell, id });
     // Until there is an id a signal just ends this process, and the controller cancels the
     // job when it finds that nobody waits for it.
     let session = Session {
         end: job.client.ended(id.into()).ringing(&job.bell),
-        output: Output::new(&job, spooled),
-        input: Input::new(&job, pty),
+        output: OutputRelay::new(&job, spooled),
+        input: InputRelay::new(&job, pty),
         interrupts: Interrupts::new(&job, pty)?,
         explain_at: Some(Instant::now() + EXPLAIN_AFTER),
         explanation: None,
@@ -61,15 +61,15 @@ struct Session<'a> {
     /// The wait for the job's end. It stays open throughout, which tells the controller that this
     /// client is alive.
     end: Pending<JobInfo>,
-    output: Output<'a>,
-    input: Input<'a>,
+    output: OutputRelay<'a>,
+    input: InputRelay<'a>,
     interrupts: Interrupts<'a>,
     explain_at: Option<Instant>,
     explanation: Option<Pending<(JobState, Explanation)>>,
 }
 
 impl Session<'_> {
-    fn run(mut self, job: &Attached) -> Outcome {
+    fn run(mut self, job: &AttachedJob) -> Outcome {
         let followed = self.follow(job);
         if followed.as_ref().is_err_and(|error| !error.is::<xceclient::Error>()) {
             self.interrupts.cancel_and_leave();
@@ -83,7 +83,7 @@ impl Session<'_> {
             Err(error) if error.is::<ClosedPipe>() => return Err(error),
             Err(error) => return Err(error.context(format!("job {}", job.id))),
         };
-        if !speaks_for_itself(&ended) {
+        if !needs_no_message(&ended) {
             print::note(format::ending(&ended));
         }
         Ok(exit_status(ended.state, ended.exit, cancelled_by))
@@ -91,7 +91,7 @@ impl Session<'_> {
 
     /// Runs until the job has ended and its output is printed. Returns `None` if the user would not
     /// wait.
-    fn follow(&mut self, job: &Attached) -> Result<Option<JobInfo>> {
+    fn follow(&mut self, job: &AttachedJob) -> Result<Option<JobInfo>> {
         let mut ended = None;
         loop {
             if let Some(answer) = self.end.try_take() {
@@ -99,15 +99,15 @@ impl Session<'_> {
                 self.output.expect(info.spooled);
                 self.input.stop();
             }
-            while let Some(notice) = self.interrupts.advance(ended.is_some())? {
-                match notice {
-                    Notice::Resized => self.input.resize(),
-                    Notice::Leave => return Ok(None),
+            while let Some(action) = self.interrupts.advance(ended.is_some())? {
+                match action {
+                    SignalAction::Resized => self.input.resize(),
+                    SignalAction::Leave => return Ok(None),
                 }
             }
             self.output.advance()?;
-            let is_impatient = self.interrupts.cancelled_by().is_some() && self.output.is_stalled();
-            if ended.is_some() && (self.output.is_complete() || is_impatient) {
+            let should_leave = self.interrupts.cancelled_by().is_some() && self.output.is_stalled();
+            if ended.is_some() && (self.output.is_complete() || should_leave) {
                 return Ok(ended);
             }
             self.input.advance();
@@ -116,7 +116,7 @@ impl Session<'_> {
         }
     }
 
-    fn explain(&mut self, job: &Attached) {
+    fn explain(&mut self, job: &AttachedJob) {
         if self.explain_at.take_if(|at| *at <= Instant::now()).is_some() && !self.output.has_begun()
         {
             self.explanation = Some(job.client.why(job.id.into()).ringing(&job.bell));
@@ -128,7 +128,7 @@ impl Session<'_> {
         }
     }
 
-    fn sleep(&mut self, job: &Attached) {
+    fn sleep(&mut self, job: &AttachedJob) {
         let deadlines = [self.explain_at, self.output.deadline(), self.input.deadline()];
         let timeout =
             deadlines.into_iter().flatten().min().and_then(|at| {
@@ -145,7 +145,7 @@ impl Session<'_> {
 
 /// Whether the job ended in a way that a shell would not remark on either: with an exit code, or on
 /// Ctrl-C.
-fn speaks_for_itself(job: &JobInfo) -> bool {
+fn needs_no_message(job: &JobInfo) -> bool {
     let by_ctrl_c =
         job.exit.and_then(Exit::signal).is_some_and(|by| i32::from(by.0) == libc::SIGINT);
     match job.reason.as_ref().map(|reason| reason.code.as_str()) {

@@ -8,15 +8,15 @@ use rustix::event::PollFd;
 use xce_model::fault::FaultKind;
 use xce_model::job::JobDetail;
 use xce_protocol::message::{self, Stream};
-use xceclient::{HOST_AWAY_PAUSE, OutputPosition, OutputStep, Pending};
+use xceclient::{HOST_AWAY_PAUSE, OutputPosition, OutputProgress, Pending};
 
-use super::job::Attached;
+use super::job::AttachedJob;
 use crate::stdio::{room_in, write_some};
 
 /// How long the last output of an ended job is waited for while its worker is not connected.
-const LAST_OUTPUT_PATIENCE: Duration = Duration::from_secs(30);
+const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_secs(30);
 
-enum Phase {
+enum OutputPhase {
     Reading(Pending<Option<message::Output>>),
     Printing {
         stream: Stream,
@@ -29,20 +29,20 @@ enum Phase {
     Over,
 }
 
-pub struct Output<'a> {
-    job: &'a Attached,
+pub struct OutputRelay<'a> {
+    job: &'a AttachedJob,
     position: OutputPosition,
-    phase: Phase,
+    phase: OutputPhase,
     printed: u64,
     /// The bytes that the job wrote in all, and when that became known, which is once the job has
     /// ended.
     total: Option<(u64, Instant)>,
 }
 
-impl<'a> Output<'a> {
-    pub fn new(job: &'a Attached, spooled: [bool; 2]) -> Self {
+impl<'a> OutputRelay<'a> {
+    pub fn new(job: &'a AttachedJob, spooled: [bool; 2]) -> Self {
         let position = OutputPosition::in_spool(job.id.into(), spooled);
-        let mut output = Self { job, position, phase: Phase::Over, printed: 0, total: None };
+        let mut output = Self { job, position, phase: OutputPhase::Over, printed: 0, total: None };
         if spooled.contains(&true) {
             output.phase = output.read();
         }
@@ -58,32 +58,32 @@ impl<'a> Output<'a> {
     }
 
     pub fn is_stalled(&self) -> bool {
-        !matches!(self.phase, Phase::Reading(_))
+        !matches!(self.phase, OutputPhase::Reading(_))
     }
 
     /// Whether all output has been printed. Comparing with the total spares the round trips that
     /// would find the end.
     pub fn is_complete(&self) -> bool {
         match self.phase {
-            Phase::Over => true,
-            Phase::Printing { .. } => false,
+            OutputPhase::Over => true,
+            OutputPhase::Printing { .. } => false,
             _ => self.total.is_some_and(|(total, _)| self.printed >= total),
         }
     }
 
     pub fn interest(&self) -> Option<PollFd<'static>> {
-        let Phase::Printing { stream, .. } = self.phase else { return None };
+        let OutputPhase::Printing { stream, .. } = self.phase else { return None };
         Some(room_in(stream))
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        if let Phase::Pausing(until) = self.phase { Some(until) } else { None }
+        if let OutputPhase::Pausing(until) = self.phase { Some(until) } else { None }
     }
 
     /// Does all that can be done without blocking, up to asking for the next chunk.
     pub fn advance(&mut self) -> Result<()> {
         self.take_answer()?;
-        if let Phase::Printing { stream, bytes, printed } = &mut self.phase {
+        if let OutputPhase::Printing { stream, bytes, printed } = &mut self.phase {
             let written = write_some(*stream, &bytes[*printed..])?;
             *printed += written;
             self.printed += written as u64;
@@ -96,36 +96,38 @@ impl<'a> Output<'a> {
 
     fn take_answer(&mut self) -> Result<()> {
         self.phase = match &mut self.phase {
-            Phase::Reading(read) => match read.try_take() {
+            OutputPhase::Reading(read) => match read.try_take() {
                 None => return Ok(()),
                 Some(Ok(answer)) => match self.position.advance(answer) {
-                    OutputStep::Bytes(stream, bytes) => {
-                        Phase::Printing { stream, bytes, printed: 0 }
+                    OutputProgress::Bytes(stream, bytes) => {
+                        OutputPhase::Printing { stream, bytes, printed: 0 }
                     }
-                    OutputStep::More => self.read(),
-                    OutputStep::End => Phase::Over,
+                    OutputProgress::More => self.read(),
+                    OutputProgress::End => OutputPhase::Over,
                 },
-                Some(Err(error)) if error.is(FaultKind::HostAway) && self.is_patient() => {
-                    Phase::Locating(self.job.client.job(self.job.id.into()).ringing(&self.job.bell))
+                Some(Err(error)) if error.is(FaultKind::HostAway) && self.can_wait_for_host() => {
+                    OutputPhase::Locating(
+                        self.job.client.job(self.job.id.into()).ringing(&self.job.bell),
+                    )
                 }
                 Some(Err(error)) => return Err(anyhow::Error::new(error).context("output is lost")),
             },
-            Phase::Locating(job) => match job.try_take().transpose()? {
+            OutputPhase::Locating(job) => match job.try_take().transpose()? {
                 None => return Ok(()),
                 Some(job) if self.position.skip_to(job.info.attempt) => self.read(),
-                Some(_) => Phase::Pausing(Instant::now() + HOST_AWAY_PAUSE),
+                Some(_) => OutputPhase::Pausing(Instant::now() + HOST_AWAY_PAUSE),
             },
-            Phase::Pausing(until) if *until <= Instant::now() => self.read(),
+            OutputPhase::Pausing(until) if *until <= Instant::now() => self.read(),
             _ => return Ok(()),
         };
         Ok(())
     }
 
-    fn is_patient(&self) -> bool {
-        self.total.is_none_or(|(_, ended_at)| ended_at.elapsed() < LAST_OUTPUT_PATIENCE)
+    fn can_wait_for_host(&self) -> bool {
+        self.total.is_none_or(|(_, ended_at)| ended_at.elapsed() < LAST_OUTPUT_TIMEOUT)
     }
 
-    fn read(&self) -> Phase {
-        Phase::Reading(self.job.client.read_output(&self.position).ringing(&self.job.bell))
+    fn read(&self) -> OutputPhase {
+        OutputPhase::Reading(self.job.client.read_output(&self.position).ringing(&self.job.bell))
     }
 }

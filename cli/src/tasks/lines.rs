@@ -8,7 +8,7 @@ use bstr::ByteSlice;
 const LONGEST_LINE: usize = 64 * 1024;
 
 /// Merges one stream, stdout or stderr, of all tasks.
-pub struct Lines {
+pub struct LineMerger {
     /// The width of the rank that starts each line, if lines are labelled.
     label: Option<usize>,
     is_buffered: bool,
@@ -18,7 +18,7 @@ pub struct Lines {
     open_line: Option<u32>,
 }
 
-impl Lines {
+impl LineMerger {
     pub fn new(size: u32, label: bool, is_buffered: bool) -> Self {
         let label = label.then(|| size.saturating_sub(1).to_string().len());
         // A lone task is not buffered, so that its prompts and progress bars show at once.
@@ -32,7 +32,9 @@ impl Lines {
         let is_kept = self.is_buffered && held.len() - whole < LONGEST_LINE;
         let rest = held.split_off(if is_kept { whole } else { held.len() });
         self.write(rank, &held, merged);
-        self.held.extend((!rest.is_empty()).then_some((rank, rest)));
+        if !rest.is_empty() {
+            self.held.insert(rank, rest);
+        }
     }
 
     pub fn handle_end(&mut self, rank: u32, merged: &mut Vec<u8>) {
@@ -45,7 +47,9 @@ impl Lines {
         let Some(width) = self.label else { return merged.extend(bytes) };
         for line in bytes.lines_with_terminator() {
             if self.open_line != Some(rank) {
-                merged.extend(self.open_line.map(|_| b'\n'));
+                if self.open_line.is_some() {
+                    merged.push(b'\n');
+                }
                 merged.extend(format!("{rank:width$}: ").bytes());
             }
             merged.extend(line);
@@ -58,7 +62,7 @@ impl Lines {
 mod tests {
     use super::*;
 
-    fn merge(mut lines: Lines) -> String {
+    fn merge(mut lines: LineMerger) -> String {
         let mut merged = Vec::new();
         for (rank, bytes) in [(0, "a"), (10, "b\nc"), (0, "d\n")] {
             lines.handle_output(rank, bytes.as_bytes(), &mut merged);
@@ -69,9 +73,9 @@ mod tests {
 
     #[test]
     fn lines_stay_whole_and_each_gets_its_own_label() {
-        assert_eq!(merge(Lines::new(11, false, true)), "b\nad\nc");
-        assert_eq!(merge(Lines::new(11, true, true)), "10: b\n 0: ad\n10: c");
-        assert_eq!(merge(Lines::new(11, true, false)), " 0: a\n10: b\n10: c\n 0: d\n");
-        assert_eq!(merge(Lines::new(11, false, false)), "ab\ncd\n");
+        assert_eq!(merge(LineMerger::new(11, false, true)), "b\nad\nc");
+        assert_eq!(merge(LineMerger::new(11, true, true)), "10: b\n 0: ad\n10: c");
+        assert_eq!(merge(LineMerger::new(11, true, false)), " 0: a\n10: b\n10: c\n 0: d\n");
+        assert_eq!(merge(LineMerger::new(11, false, false)), "ab\ncd\n");
     }
 }

@@ -21,14 +21,14 @@ use xce_model::text::printable;
 use xce_protocol::message::{Stream, TaskInput};
 use xceclient::{Client, TaskEvent, TaskSpec, Tasks};
 
-use self::lines::Lines;
+use self::lines::LineMerger;
 use crate::stdio::{is_ready, room_in, write_some};
 use crate::terminal::{BACKGROUND_PAUSE, is_ignored, is_in_background};
 use crate::{Outcome, status};
 
 const FORWARDED: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
 /// A second Ctrl-C this soon kills the tasks.
-const INSISTENCE: Duration = Duration::from_secs(1);
+const SECOND_INTERRUPT_WINDOW: Duration = Duration::from_secs(1);
 
 /// How the tasks' output and ends are shown.
 #[derive(Default, Clone, Copy)]
@@ -38,11 +38,11 @@ pub struct Style {
     pub verbose: bool,
 }
 
-struct Follower {
+struct TaskMonitor {
     tasks: Tasks,
     style: Style,
     /// This and `unprinted` have one entry for stdout and one for stderr.
-    lines: [Lines; 2],
+    lines: [LineMerger; 2],
     unprinted: [Vec<u8>; 2],
     signals: SignalDelivery<UnixStream, SignalOnly>,
     interrupted_at: Option<Instant>,
@@ -50,7 +50,7 @@ struct Follower {
     is_stopping: bool,
     /// The last cause that was reported for a lost or unstarted task. Other tasks mostly share it,
     /// and it is not repeated.
-    last_complaint: String,
+    last_failure: String,
 }
 
 /// Runs the tasks, and returns their worst status.
@@ -59,8 +59,8 @@ pub fn follow(client: &Client, job: JobRef, spec: &TaskSpec, style: Style) -> Ou
     let tasks = client.run_tasks(job, spec)?;
     let (read, write) = UnixStream::pair()?;
     let forwarded = FORWARDED.into_iter().filter(|&signal| signal != SIGHUP || !is_ignored(signal));
-    let mut follower = Follower {
-        lines: [(); 2].map(|()| Lines::new(tasks.size(), style.label, !style.unbuffered)),
+    let mut monitor = TaskMonitor {
+        lines: [(); 2].map(|()| LineMerger::new(tasks.size(), style.label, !style.unbuffered)),
         tasks,
         style,
         unprinted: Default::default(),
@@ -68,12 +68,12 @@ pub fn follow(client: &Client, job: JobRef, spec: &TaskSpec, style: Style) -> Ou
         interrupted_at: None,
         has_input: spec.input != TaskInput::None,
         is_stopping: false,
-        last_complaint: String::new(),
+        last_failure: String::new(),
     };
-    follower.run()
+    monitor.run()
 }
 
-impl Follower {
+impl TaskMonitor {
     fn run(&mut self) -> Outcome {
         loop {
             if let Some(status) = self.forward_signals() {
@@ -98,7 +98,7 @@ impl Follower {
         for signal in self.signals.pending() {
             let last =
                 if signal == SIGINT { self.interrupted_at.replace(Instant::now()) } else { None };
-            if last.is_some_and(|at| at.elapsed() < INSISTENCE) {
+            if last.is_some_and(|at| at.elapsed() < SECOND_INTERRUPT_WINDOW) {
                 return Some(status::for_signal(signal));
             }
             self.tasks.signal(Signal(signal as u8));
@@ -138,9 +138,11 @@ impl Follower {
                 }
             }
             TaskEvent::Failed { rank, cause } => {
-                self.complain(rank, format!("could not start: {cause}"))
+                self.report_failure(rank, format!("could not start: {cause}"))
             }
-            TaskEvent::Lost { rank, cause } => self.complain(rank, format!("was lost: {cause}")),
+            TaskEvent::Lost { rank, cause } => {
+                self.report_failure(rank, format!("was lost: {cause}"))
+            }
             TaskEvent::Stopping { rank, cause } => {
                 self.is_stopping = true;
                 self.note(format!("ending the other tasks, since task {rank} {cause}"));
@@ -149,17 +151,16 @@ impl Follower {
     }
 
     fn flush(&mut self, rank: u32) {
-        self.lines
-            .iter_mut()
-            .zip(&mut self.unprinted)
-            .for_each(|(lines, merged)| lines.handle_end(rank, merged));
+        for (lines, merged) in self.lines.iter_mut().zip(&mut self.unprinted) {
+            lines.handle_end(rank, merged);
+        }
     }
 
-    fn complain(&mut self, rank: u32, complaint: String) {
+    fn report_failure(&mut self, rank: u32, failure: String) {
         self.flush(rank);
-        if self.style.verbose || complaint != self.last_complaint {
-            self.last_complaint.clone_from(&complaint);
-            self.say(rank, complaint);
+        if self.style.verbose || failure != self.last_failure {
+            self.last_failure.clone_from(&failure);
+            self.say(rank, failure);
         }
     }
 
@@ -187,7 +188,9 @@ impl Follower {
             match rustix::io::read(stdin(), rustix::buffer::spare_capacity(&mut bytes)) {
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 Ok(0) | Err(_) => self.has_input = !self.tasks.end_input(),
-                Ok(_) => drop(self.tasks.write_input(&bytes)),
+                Ok(_) => {
+                    self.tasks.write_input(&bytes);
+                }
             }
         }
     }

@@ -16,12 +16,12 @@ use xce_model::schedule::{Change, Decision};
 use xce_model::text::printable;
 use xce_protocol::message::RELEASE;
 use xce_scheduler::Scheduler;
-use xceclient::{Client, Error, Feed, Result, SchedulerRole, Settings};
+use xceclient::{Client, Error, Result, SchedulerRole, SchedulerUpdate, Settings};
 
 use self::reasons::Reasons;
 
 /// How long a controller may be away before the log says so. The scheduler keeps trying after that.
-const ABSENCE_WORTH_A_LINE: Duration = Duration::from_secs(10);
+const REPORT_ABSENCE_AFTER: Duration = Duration::from_secs(10);
 /// How long to wait after a refused decision. The change that caused the refusal nearly always
 /// arrives at once, and ends the wait.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(100);
@@ -37,7 +37,7 @@ ends or hangs, the controller's built-in scheduler takes over.";
 /// Places an XCE cluster's jobs from outside the controller, by the same policy.
 #[derive(Parser)]
 #[command(name = "xce-scheduler", version = RELEASE, max_term_width = 100, after_help = EPILOGUE)]
-struct Flags {
+struct Arguments {
     /// A scheduler's access file [default: $XCE_ACCESS, ~/.config/xce/access, /etc/xce/access]
     #[arg(long, value_name = "FILE")]
     access: Option<PathBuf>,
@@ -48,13 +48,13 @@ struct Flags {
 
 /// The command line's definition, from which the man page and the completions are made.
 pub fn command() -> clap::Command {
-    <Flags as clap::CommandFactory>::command()
+    <Arguments as clap::CommandFactory>::command()
 }
 
 pub fn main() -> ExitCode {
-    let mut log = Log::default();
-    let Err(error) = match Flags::try_parse() {
-        Ok(flags) => serve(flags, &mut log),
+    let mut log = StatusLog::default();
+    let Err(error) = match Arguments::try_parse() {
+        Ok(arguments) => serve(arguments, &mut log),
         Err(error) => return xce_cli::print::help_or_usage_error(&error).into(),
     };
     let advice = match error.is(FaultKind::Denied) {
@@ -66,57 +66,62 @@ pub fn main() -> ExitCode {
 }
 
 /// Returns only with an error that waiting would not mend.
-fn serve(flags: Flags, log: &mut Log) -> Result<Infallible> {
-    let settings = Settings { access: flags.access, connect_timeout: Some(ABSENCE_WORTH_A_LINE) };
+fn serve(arguments: Arguments, log: &mut StatusLog) -> Result<Infallible> {
+    let settings =
+        Settings { access: arguments.access, connect_timeout: Some(REPORT_ABSENCE_AFTER) };
     let mut role =
-        Client::new(settings)?.scheduler(flags.name.unwrap_or_else(xce_system::host_name));
+        Client::new(settings)?.scheduler(arguments.name.unwrap_or_else(xce_system::host_name));
     loop {
         let ended = match role.next(None) {
-            Ok(feed) => follow(&mut role, feed, log),
+            Ok(update) => follow(&mut role, update, log),
             Err(error) => Err(error),
         };
         match ended {
             Ok(()) => {}
-            Err(error) if is_passing(&error) => log.say(error.to_string()),
+            Err(error) if is_transient(&error) => log.say(error.to_string()),
             Err(error) => return Err(error),
         }
     }
 }
 
-fn is_passing(error: &Error) -> bool {
+fn is_transient(error: &Error) -> bool {
     matches!(error, Error::Unreachable(_) | Error::OutcomeUnknown(_)) || error.is(FaultKind::Again)
 }
 
 /// Schedules until another scheduler is in charge, or the feed breaks off.
-fn follow(role: &mut SchedulerRole, mut feed: Feed, log: &mut Log) -> Result<()> {
-    let mut tenure = Tenure::default();
+fn follow(
+    role: &mut SchedulerRole,
+    mut update: SchedulerUpdate,
+    log: &mut StatusLog,
+) -> Result<()> {
+    let mut session = Session::default();
     loop {
-        match feed {
-            Feed::Standby(fault) => {
+        match update {
+            SchedulerUpdate::Standby(fault) => {
                 log.say(format!("standing by: {fault}"));
                 return Ok(());
             }
-            Feed::Whole(changes) => {
+            SchedulerUpdate::Whole(changes) => {
                 log.write("has taken charge".into());
-                tenure = Tenure::default();
-                tenure.learn(&changes);
+                session = Session::default();
+                session.apply(&changes);
             }
-            Feed::Changes(changes) => tenure.learn(&changes),
+            SchedulerUpdate::Changes(changes) => session.apply(&changes),
         }
-        let patience = tenure.act(role)?;
-        feed = role.next(patience)?;
+        let timeout = session.schedule(role)?;
+        update = role.next(timeout)?;
     }
 }
 
 /// The scheduler's state during one unbroken period in charge.
 #[derive(Default)]
-struct Tenure {
+struct Session {
     scheduler: Scheduler,
     reasons: Reasons,
 }
 
-impl Tenure {
-    fn learn(&mut self, changes: &[Change]) {
+impl Session {
+    fn apply(&mut self, changes: &[Change]) {
         for change in changes {
             self.scheduler.handle(change);
             self.reasons.handle(change);
@@ -124,7 +129,7 @@ impl Tenure {
     }
 
     /// Returns how long to wait for changes before acting again.
-    fn act(&mut self, role: &mut SchedulerRole) -> Result<Option<Duration>> {
+    fn schedule(&mut self, role: &mut SchedulerRole) -> Result<Option<Duration>> {
         let mut decisions = self.scheduler.pass(Timestamp::now());
         if decisions.is_empty() {
             return Ok(self.reasons.publish(&self.scheduler, role));
@@ -138,7 +143,7 @@ impl Tenure {
             Ok(refused) if refused.is_empty() => return Ok(Some(Duration::ZERO)),
             Ok(_) => {}
             // If this scheduler has lost charge, the next update says so.
-            Err(error) if error.is(FaultKind::Conflict) || is_passing(&error) => {}
+            Err(error) if error.is(FaultKind::Conflict) || is_transient(&error) => {}
             Err(error) => return Err(error),
         }
         self.scheduler.reconsider();
@@ -147,11 +152,11 @@ impl Tenure {
 }
 
 #[derive(Default)]
-struct Log {
+struct StatusLog {
     last: String,
 }
 
-impl Log {
+impl StatusLog {
     /// Writes a line unless it repeats the last, so that a lasting condition is reported once.
     fn say(&mut self, text: String) {
         if text != self.last {

@@ -33,8 +33,12 @@ impl Reasons {
     pub fn handle(&mut self, change: &Change) {
         self.changed_since_review = true;
         match change {
-            Change::Demand(demand) => drop(self.demands.insert(demand.id, demand.clone())),
-            Change::DemandRemoved(id) => drop(self.demands.remove(id)),
+            Change::Demand(demand) => {
+                self.demands.insert(demand.id, demand.clone());
+            }
+            Change::DemandRemoved(id) => {
+                self.demands.remove(id);
+            }
             _ => {}
         }
     }
@@ -58,11 +62,19 @@ impl Reasons {
                     self.published.insert(job, reason.clone());
                     set.push((job, reason));
                 }
-                None => cleared.extend(self.published.remove(&job).map(|_| job)),
+                None => {
+                    if self.published.remove(&job).is_some() {
+                        cleared.push(job);
+                    }
+                }
             }
         }
-        self.unanswered.extend((!set.is_empty()).then(|| role.set_reasons(set)));
-        self.unanswered.extend((!cleared.is_empty()).then(|| role.clear_reasons(cleared)));
+        if !set.is_empty() {
+            self.unanswered.push(role.set_reasons(set));
+        }
+        if !cleared.is_empty() {
+            self.unanswered.push(role.clear_reasons(cleared));
+        }
         if self.unreviewed.is_empty() { self.next_review() } else { Some(Duration::ZERO) }
     }
 

@@ -16,7 +16,7 @@ use ratatui::backend::CrosstermBackend;
 use ratatui::crossterm::execute;
 use ratatui::crossterm::terminal::{EnterAlternateScreen, LeaveAlternateScreen};
 use xce_cli::terminal::RawMode;
-use xce_cli::{Global, Outcome, examples, print, status};
+use xce_cli::{GlobalOptions, Outcome, examples, print, status};
 use xce_model::units::Span;
 use xce_model::{JobId, invalid};
 use xce_protocol::message::Filter;
@@ -40,7 +40,7 @@ pub struct Top {
 }
 
 impl Top {
-    pub fn execute(self, global: &Global) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> Outcome {
         if global.json {
             Err(invalid!("top has no JSON; `cluster`, `hosts` and `jobs` have"))?;
         }

@@ -34,9 +34,9 @@ impl Snapshot {
         let (running, newest) = (filter.states.is_empty().then(running), page(filter.clone()));
         let opened = opened.map(|id| client.job(id.into()));
         let mut jobs = newest.wait()?.rows;
-        jobs.extend(
-            running.map(|page| page.wait()).transpose()?.into_iter().flat_map(|page| page.rows),
-        );
+        if let Some(running) = running {
+            jobs.extend(running.wait()?.rows);
+        }
         jobs.sort_by_key(|job| std::cmp::Reverse(job.id));
         jobs.dedup_by_key(|job| job.id);
         jobs.sort_by_key(|job| (job.state != JobState::Running, job.state.has_ended()));

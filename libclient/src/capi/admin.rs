@@ -6,13 +6,13 @@ use xce_model::units::parse_duration;
 use xce_protocol::message::{HostControl, HostVerb, QueueVerb};
 
 use super::client::{client_of, xce_client};
-use super::pointers::Text;
-use super::status::{Outcome, guard, xce_status};
+use super::pointers::CText;
+use super::status::{CResult, guard, xce_status};
 
 fn change_host(
     client: Option<&xce_client>,
-    host: Text,
-    verb: impl FnOnce() -> Outcome<HostVerb>,
+    host: CText,
+    verb: impl FnOnce() -> CResult<HostVerb>,
 ) -> xce_status {
     guard(|| {
         let client = client_of(client)?;
@@ -21,7 +21,7 @@ fn change_host(
     })
 }
 
-fn change_queue(client: Option<&xce_client>, queue: Text, verb: QueueVerb) -> xce_status {
+fn change_queue(client: Option<&xce_client>, queue: CText, verb: QueueVerb) -> xce_status {
     guard(|| Ok(client_of(client)?.control_queue(queue.string()?, verb).wait()?))
 }
 
@@ -32,7 +32,7 @@ pub unsafe extern "C" fn xce_host_open(
     host: *const c_char,
 ) -> xce_status {
     // SAFETY: the header asks for a string or NULL.
-    change_host(client, unsafe { Text::new(host, "host") }, || Ok(HostVerb::Open))
+    change_host(client, unsafe { CText::new(host, "host") }, || Ok(HostVerb::Open))
 }
 
 /// Starts no more jobs on a host. `reason` may be NULL.
@@ -43,7 +43,7 @@ pub unsafe extern "C" fn xce_host_close(
     reason: *const c_char,
 ) -> xce_status {
     // SAFETY: the header asks for strings or NULL.
-    let (host, reason) = unsafe { (Text::new(host, "host"), Text::new(reason, "reason")) };
+    let (host, reason) = unsafe { (CText::new(host, "host"), CText::new(reason, "reason")) };
     change_host(client, host, || Ok(HostVerb::Close { reason: reason.optional_string()? }))
 }
 
@@ -55,7 +55,7 @@ pub unsafe extern "C" fn xce_host_drain(
     reason: *const c_char,
 ) -> xce_status {
     // SAFETY: the header asks for strings or NULL.
-    let (host, reason) = unsafe { (Text::new(host, "host"), Text::new(reason, "reason")) };
+    let (host, reason) = unsafe { (CText::new(host, "host"), CText::new(reason, "reason")) };
     change_host(client, host, || Ok(HostVerb::Drain { reason: reason.optional_string()? }))
 }
 
@@ -69,7 +69,7 @@ pub unsafe extern "C" fn xce_host_label(
 ) -> xce_status {
     // SAFETY: the header asks for strings or NULL.
     let (host, key, value) =
-        unsafe { (Text::new(host, "host"), Text::new(key, "key"), Text::new(value, "value")) };
+        unsafe { (CText::new(host, "host"), CText::new(key, "key"), CText::new(value, "value")) };
     let labels = || Ok(HostVerb::Label([(key.string()?, value.optional_string()?)].into()));
     change_host(client, host, labels)
 }
@@ -81,7 +81,7 @@ pub unsafe extern "C" fn xce_host_remove(
     host: *const c_char,
 ) -> xce_status {
     // SAFETY: the header asks for a string or NULL.
-    change_host(client, unsafe { Text::new(host, "host") }, || Ok(HostVerb::Remove))
+    change_host(client, unsafe { CText::new(host, "host") }, || Ok(HostVerb::Remove))
 }
 
 /// Sets hosts aside, or replaces the reservation of that name. `hosts` and `users` have commas
@@ -99,7 +99,7 @@ pub unsafe extern "C" fn xce_host_reserve(
     let arguments =
         [(name, "name"), (hosts, "hosts"), (users, "users"), (begin, "begin"), (length, "length")];
     // SAFETY: the header asks for strings or NULL.
-    let texts = arguments.map(|(pointer, name)| unsafe { Text::new(pointer, name) });
+    let texts = arguments.map(|(pointer, name)| unsafe { CText::new(pointer, name) });
     let [name, hosts, users, begin, length] = texts;
     let names = |list: String| list.split(',').map(|name| name.trim().to_owned()).collect();
     guard(|| {
@@ -122,7 +122,7 @@ pub unsafe extern "C" fn xce_host_unreserve(
     name: *const c_char,
 ) -> xce_status {
     // SAFETY: the header asks for a string or NULL.
-    let name = unsafe { Text::new(name, "name") };
+    let name = unsafe { CText::new(name, "name") };
     guard(|| {
         let client = client_of(client)?;
         Ok(client.control_hosts(HostControl::Unreserve { name: name.string()? }).wait()?)
@@ -136,7 +136,7 @@ pub unsafe extern "C" fn xce_queue_open(
     queue: *const c_char,
 ) -> xce_status {
     // SAFETY: the header asks for a string or NULL.
-    change_queue(client, unsafe { Text::new(queue, "queue") }, QueueVerb::Open)
+    change_queue(client, unsafe { CText::new(queue, "queue") }, QueueVerb::Open)
 }
 
 /// Makes a queue refuse new jobs. Those that it has still start.
@@ -146,7 +146,7 @@ pub unsafe extern "C" fn xce_queue_close(
     queue: *const c_char,
 ) -> xce_status {
     // SAFETY: the header asks for a string or NULL.
-    change_queue(client, unsafe { Text::new(queue, "queue") }, QueueVerb::Close)
+    change_queue(client, unsafe { CText::new(queue, "queue") }, QueueVerb::Close)
 }
 
 /// Makes a queue start jobs.
@@ -156,7 +156,7 @@ pub unsafe extern "C" fn xce_queue_activate(
     queue: *const c_char,
 ) -> xce_status {
     // SAFETY: the header asks for a string or NULL.
-    change_queue(client, unsafe { Text::new(queue, "queue") }, QueueVerb::Activate)
+    change_queue(client, unsafe { CText::new(queue, "queue") }, QueueVerb::Activate)
 }
 
 /// Makes a queue start no jobs. It still accepts them.
@@ -166,7 +166,7 @@ pub unsafe extern "C" fn xce_queue_inactivate(
     queue: *const c_char,
 ) -> xce_status {
     // SAFETY: the header asks for a string or NULL.
-    change_queue(client, unsafe { Text::new(queue, "queue") }, QueueVerb::Inactivate)
+    change_queue(client, unsafe { CText::new(queue, "queue") }, QueueVerb::Inactivate)
 }
 
 /// Sets a shared resource's count. `host_group` is NULL for one that the whole cluster shares.
@@ -178,7 +178,7 @@ pub unsafe extern "C" fn xce_resource_set(
     count: u64,
 ) -> xce_status {
     // SAFETY: the header asks for strings or NULL.
-    let (name, group) = unsafe { (Text::new(name, "name"), Text::new(host_group, "host_group")) };
+    let (name, group) = unsafe { (CText::new(name, "name"), CText::new(host_group, "host_group")) };
     guard(|| {
         let client = client_of(client)?;
         Ok(client.set_resource(name.string()?, group.optional_string()?, count).wait()?)

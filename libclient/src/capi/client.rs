@@ -4,15 +4,15 @@ use std::ffi::{OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
-use super::pointers::{Out, Text, required};
-use super::status::{Outcome, guard, guard_free, xce_status};
+use super::pointers::{CText, Out, required};
+use super::status::{CResult, guard, guard_free, xce_status};
 use crate::{Client, Settings};
 
 /// A connection to a cluster. It has one thread of its own, which takes no signals. It reconnects
 /// by itself, so calls ride out a controller's restart.
 pub struct xce_client(Client);
 
-pub(super) fn client_of(client: Option<&xce_client>) -> Outcome<&Client> {
+pub(super) fn client_of(client: Option<&xce_client>) -> CResult<&Client> {
     required(client, "client").map(|client| &client.0)
 }
 
@@ -50,7 +50,7 @@ pub unsafe extern "C" fn xce_connect_timeout(
     out: *mut *mut xce_client,
 ) -> xce_status {
     // SAFETY: the header asks for valid pointers or NULL.
-    let (path, out) = unsafe { (Text::new(access_file, "access_file"), Out::handle(out)) };
+    let (path, out) = unsafe { (CText::new(access_file, "access_file"), Out::handle(out)) };
     guard(|| {
         let out = out.required("out")?;
         let access = path.optional_bytes().map(|path| OsStr::from_bytes(path).into());

@@ -10,10 +10,10 @@ use xce_protocol::message::JobVerb;
 use super::client::{client_of, xce_client};
 use super::pointers::{job_ref, required, strings};
 use super::query::split_setting;
-use super::status::{Outcome, guard, xce_status};
+use super::status::{CResult, guard, xce_status};
 use crate::{Client, calling_job};
 
-fn control(client: &Client, job: JobRef, verb: JobVerb) -> Outcome {
+fn control(client: &Client, job: JobRef, verb: JobVerb) -> CResult {
     Ok(client.control_job(job, verb)?)
 }
 
@@ -112,11 +112,11 @@ pub extern "C" fn xce_signal_tasks(
     })
 }
 
-fn signal(number: c_int, main_only: bool) -> Outcome<JobVerb> {
+fn signal(number: c_int, main_only: bool) -> CResult<JobVerb> {
     Ok(JobVerb::Signal { signal: signal_of(number)?, main_only })
 }
 
-pub(super) fn signal_of(number: c_int) -> Outcome<Signal> {
+pub(super) fn signal_of(number: c_int) -> CResult<Signal> {
     let signal = u8::try_from(number).ok().map(Signal).filter(|signal| signal.is_valid());
     Ok(signal.ok_or_else(|| invalid!("{number} is not a signal"))?)
 }

@@ -9,8 +9,9 @@ use xce_model::json::own_exit_code;
 
 use super::client::{client_of, xce_client};
 use super::job::xce_state;
-use super::pointers::{LazyJson, Out, c_index, c_pointer, c_string, required};
+use super::pointers::{Out, c_index, required};
 use super::status::{guard, guard_free, xce_status};
+use super::strings::{LazyJson, c_pointer, c_string};
 use crate::Events;
 
 /// For xce_events_open(): only the events that happen after the call.

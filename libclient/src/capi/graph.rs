@@ -6,7 +6,7 @@ use xce_model::limits::STEPS_PER_FLOW;
 use xce_model::{JobId, invalid};
 
 use super::client::{client_of, xce_client};
-use super::pointers::{Out, Text, required, values};
+use super::pointers::{CText, Out, required, values};
 use super::query::xce_json;
 use super::spec::{spec_of, xce_job_spec};
 use super::status::{guard, guard_free, guard_new, xce_status};
@@ -24,7 +24,7 @@ pub struct xce_graph(Graph);
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn xce_graph_new(name: *const c_char) -> Option<Box<xce_graph>> {
     // SAFETY: the header asks for a string or NULL.
-    let name = unsafe { Text::new(name, "name") };
+    let name = unsafe { CText::new(name, "name") };
     guard_new(|| Ok(xce_graph(Graph { name: name.bytes()?.into(), ..Graph::default() })))
 }
 

@@ -6,8 +6,9 @@ use xce_model::Timestamp;
 use xce_model::job::{Exit, JobDetail, JobInfo, JobState};
 use xce_model::json::own_exit_code;
 
-use super::pointers::{LazyJson, XCE_WHOLE_JOB, c_index, c_pointer, c_string};
+use super::pointers::{XCE_WHOLE_JOB, c_index};
 use super::status::guard_free;
+use super::strings::{LazyJson, c_pointer, c_string};
 
 /// Where a job is in its life. An array is live while any element is; then it is done if all are,
 /// else failed if any is, else cancelled.

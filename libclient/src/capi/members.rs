@@ -9,8 +9,9 @@ use xce_model::{JobRef, invalid};
 use xce_protocol::message::Resize;
 
 use super::client::{client_of, milliseconds, xce_client};
-use super::pointers::{Out, c_string, job_ref, required, values};
-use super::status::{Failure, Outcome, guard, guard_free, xce_status};
+use super::pointers::{Out, job_ref, required, values};
+use super::status::{CError, CResult, guard, guard_free, xce_status};
+use super::strings::c_string;
 use crate::{Error, calling_job, calling_member};
 
 /// As a job's id, for tasks and members: the job or element that this process is part of. The index
@@ -19,11 +20,11 @@ pub const XCE_THIS_JOB: u64 = 0;
 /// As a generation or a size: none is given.
 pub const XCE_ANY: i64 = -1;
 
-pub(super) fn job_or_own(id: u64, index: i64) -> Outcome<JobRef> {
+pub(super) fn job_or_own(id: u64, index: i64) -> CResult<JobRef> {
     if id == XCE_THIS_JOB { Ok(calling_job()?) } else { job_ref(id, index) }
 }
 
-fn optional(number: i64, name: &str) -> Outcome<Option<u32>> {
+fn optional(number: i64, name: &str) -> CResult<Option<u32>> {
     let wrong = |_| invalid!("{number} is neither a {name} nor XCE_ANY").into();
     (number != XCE_ANY).then(|| u32::try_from(number).map_err(wrong)).transpose()
 }
@@ -82,7 +83,7 @@ pub unsafe extern "C" fn xce_members_get(
         // Interrupting the request still brings an answer that was ready, however short the wait.
         let roster = match pending.wait_timeout(timeout).unwrap_or_else(|| pending.interrupt()) {
             Err(error) if error.is(FaultKind::Withdrawn) => {
-                return Err(Failure(
+                return Err(CError(
                     xce_status::XCE_TIMEOUT,
                     format!("job {job} has no new generation"),
                 ));

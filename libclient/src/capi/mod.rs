@@ -9,6 +9,7 @@
 // The header follows this order.
 mod pointers;
 mod status;
+mod strings;
 
 mod client;
 mod spec;

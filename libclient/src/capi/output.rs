@@ -9,7 +9,7 @@ use xce_protocol::message::Stream;
 use super::client::{client_of, xce_client};
 use super::pointers::{Out, job_ref, required};
 use super::status::{guard, guard_free, xce_status};
-use crate::Log;
+use crate::JobLog;
 
 /// Reads standard error instead of standard output. If the streams are merged, either choice gives
 /// both.
@@ -19,7 +19,7 @@ pub const XCE_OUTPUT_FOLLOW: c_uint = 2;
 
 /// A job's output, read through the controller, so that no shared file system is needed.
 pub struct xce_output {
-    log: Log,
+    log: JobLog,
     unread: VecDeque<u8>,
 }
 

@@ -1,30 +1,28 @@
 //! Every null check, and every use of a raw pointer that C hands over.
 
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::{CStr, c_char};
 use std::ptr::{self, NonNull};
-use std::sync::OnceLock;
 
-use xce_model::json::{self, ToJson};
 use xce_model::text::printable;
 use xce_model::{JobId, JobRef, invalid};
 
-use super::status::{Failure, Outcome, xce_status};
+use super::status::{CError, CResult, xce_status};
 
 /// As an index: the job itself, or the whole of an array.
 pub const XCE_WHOLE_JOB: i64 = -1;
 
-pub(super) fn required<T>(value: Option<T>, name: &str) -> Outcome<T> {
-    value.ok_or_else(|| Failure(xce_status::XCE_NULL_ARGUMENT, format!("`{name}` is NULL")))
+pub(super) fn required<T>(value: Option<T>, name: &str) -> CResult<T> {
+    value.ok_or_else(|| CError(xce_status::XCE_NULL_ARGUMENT, format!("`{name}` is NULL")))
 }
 
 /// A string argument. Having one vouches for its pointer, so that using it is safe.
 #[derive(Clone, Copy)]
-pub(super) struct Text<'a> {
+pub(super) struct CText<'a> {
     value: Option<&'a CStr>,
     name: &'static str,
 }
 
-impl<'a> Text<'a> {
+impl<'a> CText<'a> {
     /// # Safety
     /// `pointer` is NULL or a C string that outlives `'a`.
     pub unsafe fn new(pointer: *const c_char, name: &'static str) -> Self {
@@ -36,15 +34,15 @@ impl<'a> Text<'a> {
         self.value.map(CStr::to_bytes)
     }
 
-    pub fn bytes(self) -> Outcome<&'a [u8]> {
+    pub fn bytes(self) -> CResult<&'a [u8]> {
         required(self.optional_bytes(), self.name)
     }
 
-    pub fn optional_string(self) -> Outcome<Option<String>> {
+    pub fn optional_string(self) -> CResult<Option<String>> {
         self.value.map(|_| self.string()).transpose()
     }
 
-    pub fn string(self) -> Outcome<String> {
+    pub fn string(self) -> CResult<String> {
         let bytes = self.bytes()?;
         let not_utf8 = |_| invalid!("`{}` is not UTF-8: {}", self.name, printable(bytes)).into();
         String::from_utf8(bytes.into()).map_err(not_utf8)
@@ -58,7 +56,7 @@ impl<'a> Text<'a> {
 pub(super) unsafe fn strings<'a>(list: *const *const c_char) -> Option<Vec<&'a [u8]>> {
     let list = NonNull::new(list.cast_mut())?;
     // SAFETY: reading stops at the NULL that ends the list, and all before it are C strings.
-    let entry = |position| unsafe { Text::new(list.add(position).read(), "").optional_bytes() };
+    let entry = |position| unsafe { CText::new(list.add(position).read(), "").optional_bytes() };
     Some((0..).map_while(entry).collect())
 }
 
@@ -108,7 +106,7 @@ impl<T> Out<T> {
     }
 
     /// Fails if the pointer is NULL. It is for a result without which the call makes no sense.
-    pub fn required(self, name: &str) -> Outcome<Self> {
+    pub fn required(self, name: &str) -> CResult<Self> {
         required(self.place, name).map(|_| self)
     }
 
@@ -145,7 +143,7 @@ impl<T> Out<*mut T> {
     }
 }
 
-pub(super) fn job_ref(id: u64, index: i64) -> Outcome<JobRef> {
+pub(super) fn job_ref(id: u64, index: i64) -> CResult<JobRef> {
     let wrong = |_| invalid!("{index} is neither an array index nor XCE_WHOLE_JOB");
     let index = (index != XCE_WHOLE_JOB).then(|| u32::try_from(index).map_err(wrong));
     Ok(JobRef { job: JobId(id), index: index.transpose()? })
@@ -153,24 +151,4 @@ pub(super) fn job_ref(id: u64, index: i64) -> Outcome<JobRef> {
 
 pub(super) fn c_index(index: Option<u32>) -> i64 {
     index.map_or(XCE_WHOLE_JOB, i64::from)
-}
-
-/// Copies the bytes up to the first NUL, which is all that C would see.
-pub(super) fn c_string(bytes: impl AsRef<[u8]>) -> CString {
-    CString::new(bytes.as_ref().split(|&byte| byte == 0).next().unwrap_or_default())
-        .unwrap_or_default()
-}
-
-pub(super) fn c_pointer(text: Option<&CString>) -> *const c_char {
-    text.map_or(ptr::null(), |text| text.as_ptr())
-}
-
-/// A handle's JSON, made when it is first asked for.
-#[derive(Default)]
-pub(super) struct LazyJson(OnceLock<CString>);
-
-impl LazyJson {
-    pub fn of(&self, value: &impl ToJson) -> &CString {
-        self.0.get_or_init(|| c_string(json::compact(value)))
-    }
 }

@@ -10,8 +10,9 @@ use xce_protocol::message::Filter;
 
 use super::client::{client_of, xce_client};
 use super::job::xce_job;
-use super::pointers::{Out, Text, c_pointer, c_string, job_ref, required, strings};
+use super::pointers::{CText, Out, job_ref, required, strings};
 use super::status::{guard, guard_free, xce_status};
+use super::strings::{c_pointer, c_string};
 use crate::JobPages;
 
 /// A listing of jobs, fetched a page at a time as it is read.
@@ -151,7 +152,7 @@ pub unsafe extern "C" fn xce_describe(
     out: *mut *mut xce_json,
 ) -> xce_status {
     // SAFETY: the header asks for valid pointers or NULL.
-    let (subject, out) = unsafe { (Text::new(subject, "subject"), Out::handle(out)) };
+    let (subject, out) = unsafe { (CText::new(subject, "subject"), Out::handle(out)) };
     guard(|| {
         let (client, out) = (client_of(client)?, out.required("out")?);
         let description = match subject.string()?.as_str() {
@@ -164,7 +165,7 @@ pub unsafe extern "C" fn xce_describe(
                 "cannot describe {other:?}; write hosts, queues, resources, reservations or cluster"
             ))?,
         };
-        out.give(Some(description.into()));
+        out.give(Some(description));
         Ok(())
     })
 }

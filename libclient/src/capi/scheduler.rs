@@ -7,10 +7,10 @@ use xce_model::schedule::Decision;
 use xce_model::{JobId, invalid};
 
 use super::client::{client_of, milliseconds, xce_client};
-use super::pointers::{Out, Text, required, values};
-use super::status::{Failure, Outcome, guard, guard_free, xce_status};
+use super::pointers::{CText, Out, required, values};
+use super::status::{CError, CResult, guard, guard_free, xce_status};
 use super::view::{View, xce_demand, xce_host};
-use crate::{Error, Feed, SchedulerRole};
+use crate::{Error, SchedulerRole, SchedulerUpdate};
 
 /// A scheduling policy's session with a cluster, and its view of that cluster. Demands and hosts
 /// are named by their positions in the view, which last until the next xce_scheduler_wait().
@@ -20,7 +20,7 @@ pub struct xce_scheduler {
     role: SchedulerRole,
     view: View,
     /// The update that joining brought, which the first wait applies.
-    first: Option<Feed>,
+    first: Option<SchedulerUpdate>,
 }
 
 /// Takes charge of placement under this name, or stands by if another scheduler has it. The client
@@ -32,7 +32,7 @@ pub unsafe extern "C" fn xce_scheduler_join(
     out: *mut *mut xce_scheduler,
 ) -> xce_status {
     // SAFETY: the header asks for valid pointers or NULL.
-    let (name, out) = unsafe { (Text::new(name, "name"), Out::handle(out)) };
+    let (name, out) = unsafe { (CText::new(name, "name"), Out::handle(out)) };
     guard(|| {
         let (mut role, out) = (client_of(client)?.scheduler(name.string()?), out.required("out")?);
         let first = Some(role.next(milliseconds(0))?);
@@ -54,16 +54,18 @@ pub extern "C" fn xce_scheduler_wait(
 ) -> xce_status {
     guard(|| {
         let xce_scheduler { role, view, first } = required(scheduler, "scheduler")?;
-        let feed = first.take().map_or_else(|| role.next(milliseconds(timeout_ms)), Ok);
-        if !matches!(feed, Ok(Feed::Changes(_))) {
+        let update = first.take().map_or_else(|| role.next(milliseconds(timeout_ms)), Ok);
+        if !matches!(update, Ok(SchedulerUpdate::Changes(_))) {
             *view = View::default();
         }
-        match feed? {
-            Feed::Standby(fault) => return Err(Error::from(fault).into()),
-            Feed::Changes(changes) if changes.is_empty() => {
-                return Err(Failure(xce_status::XCE_TIMEOUT, "nothing has changed".into()));
+        match update? {
+            SchedulerUpdate::Standby(fault) => return Err(Error::from(fault).into()),
+            SchedulerUpdate::Changes(changes) if changes.is_empty() => {
+                return Err(CError(xce_status::XCE_TIMEOUT, "nothing has changed".into()));
             }
-            Feed::Whole(changes) | Feed::Changes(changes) => view.update(changes),
+            SchedulerUpdate::Whole(changes) | SchedulerUpdate::Changes(changes) => {
+                view.update(changes)
+            }
         }
         Ok(())
     })
@@ -137,7 +139,7 @@ pub unsafe extern "C" fn xce_scheduler_dispatch_parallel(
     })
 }
 
-fn decide(role: &mut SchedulerRole, decision: Decision) -> Outcome {
+fn decide(role: &mut SchedulerRole, decision: Decision) -> CResult {
     let refusal = role.dispatch(&[decision])?.pop();
     refusal.map_or(Ok(()), |(_, fault)| Err(Error::from(fault).into()))
 }
@@ -152,7 +154,7 @@ pub unsafe extern "C" fn xce_scheduler_set_reason(
     text: *const c_char,
 ) -> xce_status {
     // SAFETY: the header asks for valid pointers or NULL.
-    let (code, text) = unsafe { (Text::new(code, "code"), Text::new(text, "text")) };
+    let (code, text) = unsafe { (CText::new(code, "code"), CText::new(text, "text")) };
     guard(|| {
         let role = &required(scheduler, "scheduler")?.role;
         let reason = Reason::new(&code.string()?, text.string()?);

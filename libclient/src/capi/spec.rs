@@ -6,13 +6,13 @@ use xce_model::invalid;
 use xce_model::job::{JobSpec, Script, parse_option};
 use xce_model::text::printable;
 
-use super::pointers::{Text, required, strings, values};
-use super::status::{Outcome, guard, guard_free, guard_new, xce_status};
+use super::pointers::{CText, required, strings, values};
+use super::status::{CResult, guard, guard_free, guard_new, xce_status};
 
 /// A job's command and its options. A spec can be submitted any number of times.
 pub struct xce_job_spec(JobSpec);
 
-pub(super) fn spec_of(spec: Option<&xce_job_spec>) -> Outcome<JobSpec> {
+pub(super) fn spec_of(spec: Option<&xce_job_spec>) -> CResult<JobSpec> {
     required(spec, "spec").map(|spec| spec.0.clone())
 }
 
@@ -37,7 +37,7 @@ pub unsafe extern "C" fn xce_job_spec_new_script(
     argv: *const *const c_char,
 ) -> Option<Box<xce_job_spec>> {
     // SAFETY: the header asks for a string and a NULL-terminated list, or NULL.
-    let (script, argv) = unsafe { (Text::new(script, "script"), strings(argv)) };
+    let (script, argv) = unsafe { (CText::new(script, "script"), strings(argv)) };
     guard_new(|| {
         let words = argv.filter(|words| !words.is_empty()).unwrap_or(vec![b"script"]);
         let script = Script::read(&printable(words[0]), script.bytes()?)?;
@@ -56,7 +56,7 @@ pub unsafe extern "C" fn xce_job_spec_new_function(
 ) -> Option<Box<xce_job_spec>> {
     // SAFETY: the header asks for a string and `length` bytes, or NULL.
     let (function, input) =
-        unsafe { (Text::new(function, "function"), values(input.cast::<u8>(), length)) };
+        unsafe { (CText::new(function, "function"), values(input.cast::<u8>(), length)) };
     guard_new(|| {
         let function = parse_option("function", Some(function.bytes()?))?;
         let input = parse_option(
@@ -80,7 +80,7 @@ pub unsafe extern "C" fn xce_job_spec_set(
     value: *const c_char,
 ) -> xce_status {
     // SAFETY: the header asks for strings or NULL.
-    let (option, value) = unsafe { (Text::new(option, "option"), Text::new(value, "value")) };
+    let (option, value) = unsafe { (CText::new(option, "option"), CText::new(value, "value")) };
     guard(|| {
         let spec = required(spec, "spec")?;
         spec.0.options.set(parse_option(&option.string()?, value.optional_bytes())?);

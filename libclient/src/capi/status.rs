@@ -8,7 +8,7 @@ use xce_model::Invalid;
 use xce_model::fault::FaultKind;
 use xce_model::text::printable;
 
-use super::pointers::c_string;
+use super::strings::c_string;
 use crate::Error;
 
 /// How a call went. The numbers never change, and more may be added.
@@ -48,11 +48,11 @@ pub enum xce_status {
     XCE_NO_SPACE = 15,
 }
 
-pub(super) struct Failure(pub xce_status, pub String);
+pub(super) struct CError(pub xce_status, pub String);
 
-pub(super) type Outcome<T = ()> = Result<T, Failure>;
+pub(super) type CResult<T = ()> = Result<T, CError>;
 
-impl From<Error> for Failure {
+impl From<Error> for CError {
     fn from(error: Error) -> Self {
         use xce_status::*;
         let status = match &error {
@@ -79,7 +79,7 @@ impl From<Error> for Failure {
     }
 }
 
-impl From<Invalid> for Failure {
+impl From<Invalid> for CError {
     fn from(invalid: Invalid) -> Self {
         Error::from(invalid).into()
     }
@@ -90,9 +90,9 @@ thread_local! {
 }
 
 /// Does a function's work, and turns a failure or a panic into a status and the last error.
-pub(super) fn guard(work: impl FnOnce() -> Outcome) -> xce_status {
-    let panicked = |_| Err(Failure(xce_status::XCE_INTERNAL, "libxceclient has a bug".into()));
-    let Err(Failure(status, text)) = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(panicked)
+pub(super) fn guard(work: impl FnOnce() -> CResult) -> xce_status {
+    let panicked = |_| Err(CError(xce_status::XCE_INTERNAL, "libxceclient has a bug".into()));
+    let Err(CError(status, text)) = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(panicked)
     else {
         return xce_status::XCE_OK;
     };
@@ -102,9 +102,12 @@ pub(super) fn guard(work: impl FnOnce() -> Outcome) -> xce_status {
 }
 
 /// [`guard`], for a function that returns a handle or NULL.
-pub(super) fn guard_new<T>(make: impl FnOnce() -> Outcome<T>) -> Option<Box<T>> {
+pub(super) fn guard_new<T>(make: impl FnOnce() -> CResult<T>) -> Option<Box<T>> {
     let mut made = None;
-    guard(|| make().map(|value| made = Some(Box::new(value))));
+    guard(|| {
+        made = Some(Box::new(make()?));
+        Ok(())
+    });
     made
 }
 

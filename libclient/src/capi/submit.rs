@@ -8,7 +8,7 @@ use super::client::{client_of, milliseconds, xce_client};
 use super::job::xce_job;
 use super::pointers::{Out, handles, job_ref, required};
 use super::spec::{spec_of, xce_job_spec};
-use super::status::{Failure, guard, xce_status};
+use super::status::{CError, guard, xce_status};
 
 /// Submits a job, with this process's variables, folder, umask and limits. On success the job is on
 /// the controller's disk, and `id`, unless that is NULL, has its id.
@@ -57,7 +57,7 @@ pub extern "C" fn xce_dry_run(
 ) -> xce_status {
     guard(|| match client_of(client)?.dry_run(spec_of(spec)?).wait()? {
         Ok(_) => Ok(()),
-        Err(why) => Err(Failure(xce_status::XCE_CANNOT_START, why.reason.text)),
+        Err(why) => Err(CError(xce_status::XCE_CANNOT_START, why.reason.text)),
     })
 }
 
@@ -83,7 +83,7 @@ pub unsafe extern "C" fn xce_wait(
                 Some(answer) => answer?,
                 None => client.ended_already(job)?.ok_or_else(|| {
                     let text = format!("job {job} has not ended after {}", Span(timeout));
-                    Failure(xce_status::XCE_TIMEOUT, text)
+                    CError(xce_status::XCE_TIMEOUT, text)
                 })?,
             },
         };

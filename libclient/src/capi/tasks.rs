@@ -9,15 +9,16 @@ use xce_protocol::message::Stream;
 use super::client::{client_of, milliseconds, xce_client};
 use super::control::signal_of;
 use super::members::job_or_own;
-use super::pointers::{Out, c_string, required, strings, values};
+use super::pointers::{Out, required, strings, values};
 use super::query::split_setting;
-use super::status::{Failure, guard, guard_free, xce_status};
+use super::status::{CError, guard, guard_free, xce_status};
+use super::strings::c_string;
 use crate::{TaskEvent, TaskSpec, Tasks};
 
 /// Tasks that were started together.
 pub struct xce_tasks {
     tasks: Tasks,
-    event: Option<Shown>,
+    event: Option<HeldTaskEvent>,
 }
 
 /// What a task's event reports. Later releases may add kinds.
@@ -52,13 +53,13 @@ pub struct xce_task_event {
     pub length: usize,
 }
 
-struct Shown {
+struct HeldTaskEvent {
     event: xce_task_event,
     /// What `event` points into.
     _buffers: (CString, Vec<u8>),
 }
 
-impl Shown {
+impl HeldTaskEvent {
     fn new(event: TaskEvent, tasks: &Tasks) -> Self {
         use xce_task_event_kind::*;
         let (mut pid, mut exit, mut data) = (0, None, Vec::new());
@@ -152,9 +153,9 @@ pub unsafe extern "C" fn xce_tasks_next(
     guard(|| {
         let (xce_tasks { tasks, event }, out) = (required(tasks, "tasks")?, out.required("event")?);
         match tasks.next_event(milliseconds(timeout_ms))? {
-            Some(next) => out.set(&event.insert(Shown::new(next, tasks)).event),
+            Some(next) => out.set(&event.insert(HeldTaskEvent::new(next, tasks)).event),
             None if tasks.is_over() => {}
-            None => return Err(Failure(xce_status::XCE_TIMEOUT, "no task has news".into())),
+            None => return Err(CError(xce_status::XCE_TIMEOUT, "no task has news".into())),
         }
         Ok(())
     })
@@ -182,7 +183,10 @@ pub extern "C" fn xce_tasks_signal(
 /// Ends the tasks: TERM, then KILL after the grace period. Their ends still come as events.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_tasks_stop(tasks: Option<&mut xce_tasks>) -> xce_status {
-    guard(|| required(tasks, "tasks").map(|it| it.tasks.stop()))
+    guard(|| {
+        required(tasks, "tasks")?.tasks.stop();
+        Ok(())
+    })
 }
 
 /// Passes input to the tasks without blocking, and sets `taken` to how much. A `length` of 0 ends
@@ -201,13 +205,15 @@ pub unsafe extern "C" fn xce_tasks_write(
     guard(|| {
         let tasks = &mut required(tasks, "tasks")?.tasks;
         if !tasks.wants_input() {
-            return Err(Failure(
+            return Err(CError(
                 xce_status::XCE_TIMEOUT,
                 "the last input is still on its way".into(),
             ));
         }
         match length {
-            0 => _ = tasks.end_input(),
+            0 => {
+                tasks.end_input();
+            }
             _ => taken.required("taken")?.set(tasks.write_input(required(data, "data")?)),
         }
         Ok(())

@@ -9,7 +9,7 @@ use xce_model::job::Layout;
 use xce_model::schedule::{Change, Decision, Demand, DemandId};
 use xce_model::units::Gpus;
 
-use super::pointers::c_string;
+use super::strings::c_string;
 
 /// A job's elements that wait for nothing but resources. Amounts are for one element. Fields may
 /// be added at the end.

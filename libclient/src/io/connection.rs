@@ -17,11 +17,11 @@ const SHORTEST_SILENCE_LIMIT: Duration = Duration::from_secs(10);
 /// is soon left for its successor.
 const GROUP_SILENCE_LIMIT: Duration = Duration::from_secs(2);
 
-pub(super) enum Loss {
+pub(super) enum Disconnect {
     /// The controller does not lead.
     Redirect(Redirect),
     /// Another connection may do better.
-    Passing(String),
+    Transient(String),
     /// One side does not trust the other's certificate.
     Rejected(&'static str),
     Expired,
@@ -30,16 +30,16 @@ pub(super) enum Loss {
     /// The controller turned the whole connection away.
     Refused(Error),
     /// The controller cannot be understood.
-    Garbled(String),
+    Malformed(String),
 }
 
-impl From<LinkError> for Loss {
+impl From<LinkError> for Disconnect {
     fn from(error: LinkError) -> Self {
         match error {
             LinkError::Rejected(cause) => Self::Rejected(cause),
             LinkError::Expired => Self::Expired,
-            LinkError::Oversized(cause) => Self::Garbled(cause.0),
-            other => Self::Passing(other.to_string()),
+            LinkError::Oversized(cause) => Self::Malformed(cause.0),
+            other => Self::Transient(other.to_string()),
         }
     }
 }
@@ -51,14 +51,14 @@ pub(super) enum Incoming {
     Answer(u32, Answer),
 }
 
-enum Phase {
+enum ConnectionPhase {
     Greeting { hello_id: u32, deadline: Instant },
     Open(Timing),
 }
 
 pub(super) struct Connection {
     link: Link,
-    phase: Phase,
+    phase: ConnectionPhase,
     is_to_group: bool,
     last_heard: Instant,
     last_sent: Instant,
@@ -72,15 +72,15 @@ impl Connection {
     /// Sends the hello, which requests may follow at once. The connection counts as lost unless the
     /// hello is answered within `limit`.
     pub fn open(link: Link, hello: Hello, hello_id: u32, now: Instant, limit: Duration) -> Self {
-        let phase = Phase::Greeting { hello_id, deadline: now + limit };
+        let phase = ConnectionPhase::Greeting { hello_id, deadline: now + limit };
         let mut connection =
             Self { link, phase, is_to_group: false, last_heard: now, last_sent: now };
-        connection.send_chore(hello_id, &Request::Hello(hello), now);
+        connection.send_own(hello_id, &Request::Hello(hello), now);
         connection
     }
 
     pub fn is_greeted(&self) -> bool {
-        matches!(self.phase, Phase::Open(_))
+        matches!(self.phase, ConnectionPhase::Open(_))
     }
 
     /// Whether the controller may have received a request. Nothing is sent before the TLS handshake
@@ -100,27 +100,27 @@ impl Connection {
     }
 
     /// Sends one of the connection's own requests, all of which are a few bytes long.
-    pub fn send_chore(&mut self, id: u32, request: &Request, now: Instant) {
+    pub fn send_own(&mut self, id: u32, request: &Request, now: Instant) {
         if let Ok(frame) = Outgoing::request(id, request) {
             self.send(&frame, now);
         }
     }
 
-    pub fn flush(&mut self) -> Result<(), Loss> {
+    pub fn flush(&mut self) -> Result<(), Disconnect> {
         Ok(self.link.flush()?)
     }
 
-    pub fn receive(&mut self) -> Result<Option<Incoming>, Loss> {
+    pub fn receive(&mut self) -> Result<Option<Incoming>, Disconnect> {
         let Some(frame) = self.link.receive()? else { return Ok(None) };
         if frame.kind != FrameKind::Answer {
-            return Err(Loss::Garbled("it sent something other than an answer".into()));
+            return Err(Disconnect::Malformed("it sent something other than an answer".into()));
         }
-        let answer: Answer = frame.decode().map_err(|cause| Loss::Garbled(cause.to_string()))?;
-        let to_hello =
-            matches!(self.phase, Phase::Greeting { hello_id, .. } if hello_id == frame.id);
+        let answer: Answer =
+            frame.decode().map_err(|cause| Disconnect::Malformed(cause.to_string()))?;
+        let to_hello = matches!(self.phase, ConnectionPhase::Greeting { hello_id, .. } if hello_id == frame.id);
         match answer {
             Ok(Reply::Hello(greeting)) if to_hello => {
-                self.phase = Phase::Open(greeting.timing);
+                self.phase = ConnectionPhase::Open(greeting.timing);
                 Ok(Some(Incoming::Greeting(greeting)))
             }
             Ok(Reply::Controllers(addresses)) => {
@@ -128,10 +128,10 @@ impl Connection {
                 Ok(Some(Incoming::Controllers(addresses)))
             }
             Ok(Reply::Renewed(certificate)) => Ok(Some(Incoming::Renewed(certificate))),
-            Ok(Reply::Redirect(elsewhere)) => Err(Loss::Redirect(elsewhere)),
+            Ok(Reply::Redirect(elsewhere)) => Err(Disconnect::Redirect(elsewhere)),
             Err(fault) if to_hello || frame.id == 0 => Err(match fault.kind {
-                FaultKind::Again => Loss::Busy(fault),
-                _ => Loss::Refused(fault.into()),
+                FaultKind::Again => Disconnect::Busy(fault),
+                _ => Disconnect::Refused(fault.into()),
             }),
             answer => Ok(Some(Incoming::Answer(frame.id, answer))),
         }
@@ -140,9 +140,9 @@ impl Connection {
     /// When the connection counts as lost, unless the controller is heard from first.
     pub fn lost_at(&self) -> Instant {
         match self.phase {
-            Phase::Greeting { deadline, .. } => deadline,
-            Phase::Open(_) if self.is_to_group => self.last_heard + GROUP_SILENCE_LIMIT,
-            Phase::Open(timing) => {
+            ConnectionPhase::Greeting { deadline, .. } => deadline,
+            ConnectionPhase::Open(_) if self.is_to_group => self.last_heard + GROUP_SILENCE_LIMIT,
+            ConnectionPhase::Open(timing) => {
                 self.last_heard + timing.silence_limit().max(SHORTEST_SILENCE_LIMIT)
             }
         }
@@ -150,9 +150,11 @@ impl Connection {
 
     pub fn heartbeat_at(&self) -> Option<Instant> {
         match self.phase {
-            Phase::Greeting { .. } => None,
-            Phase::Open(_) if self.is_to_group => Some(self.last_sent + GROUP_SILENCE_LIMIT / 4),
-            Phase::Open(timing) => Some(self.last_sent + timing.heartbeat_period()),
+            ConnectionPhase::Greeting { .. } => None,
+            ConnectionPhase::Open(_) if self.is_to_group => {
+                Some(self.last_sent + GROUP_SILENCE_LIMIT / 4)
+            }
+            ConnectionPhase::Open(timing) => Some(self.last_sent + timing.heartbeat_period()),
         }
     }
 }

@@ -10,25 +10,26 @@ use xce_protocol::message::{Hello, Request};
 use xce_protocol::net::LinkError;
 use xce_system::random_id;
 
-use super::book::Book;
-use super::connection::{Connection, Incoming, Loss};
+use super::LINK;
+use super::connection::{Connection, Disconnect, Incoming};
 use super::dialer::Dialer;
-use super::{Command, LINK};
+use super::in_flight::InFlightRequests;
+use super::mailbox::IoCommand;
 use crate::Error;
 
 pub(super) struct Driver {
     poll: Poll,
-    inbox: Receiver<Command>,
+    inbox: Receiver<IoCommand>,
     dialer: Dialer,
     hello: Hello,
-    book: Book,
+    requests: InFlightRequests,
     connection: Option<Connection>,
 }
 
 impl Driver {
-    pub fn new(poll: Poll, inbox: Receiver<Command>, dialer: Dialer) -> Self {
-        let (hello, book) = (Connection::hello(), Book::new(random_id()));
-        Self { poll, inbox, dialer, hello, book, connection: None }
+    pub fn new(poll: Poll, inbox: Receiver<IoCommand>, dialer: Dialer) -> Self {
+        let (hello, requests) = (Connection::hello(), InFlightRequests::new(random_id()));
+        Self { poll, inbox, dialer, hello, requests, connection: None }
     }
 
     pub fn run(mut self) {
@@ -39,14 +40,14 @@ impl Driver {
                 return;
             }
             let socket_is_ready = events.iter().any(|event| event.token() == LINK);
-            if let Err(loss) = self.exchange(socket_is_ready, now) {
-                self.handle_loss(loss);
+            if let Err(disconnect) = self.exchange(socket_is_ready, now) {
+                self.handle_disconnect(disconnect);
             }
             let timeout = self.deadline().map(|at| at.saturating_duration_since(Instant::now()));
             if let Err(cause) = self.poll.poll(&mut events, timeout)
                 && cause.kind() != std::io::ErrorKind::Interrupted
             {
-                return self.book.fail_all(&Error::system("wait for the controller", cause));
+                return self.requests.fail_all(&Error::system("wait for the controller", cause));
             }
         }
     }
@@ -56,53 +57,56 @@ impl Driver {
         // socket.
         for command in self.inbox.try_iter().take(self.inbox.len()) {
             match (command, &mut self.connection) {
-                (Command::Start(ticket, request, token, responder), connection) => {
-                    if let Some(idle) = connection.as_mut().filter(|_| self.book.is_empty()) {
+                (IoCommand::Start(ticket, request, token, responder), connection) => {
+                    if let Some(idle) = connection.as_mut().filter(|_| self.requests.is_empty()) {
                         idle.reset_silence(now);
                     }
-                    self.book.admit(ticket, *request, token, responder);
+                    self.requests.admit(ticket, *request, token, responder);
                 }
-                (Command::Withdraw(ticket), connection) => {
-                    if let (Some(id), Some(connection)) = (self.book.withdraw(ticket), connection) {
-                        connection.send_chore(self.book.fresh_id(), &Request::Withdraw(id), now);
-                    }
-                }
-                (Command::Interrupt(ticket), connection) => {
-                    if let (Some(id), Some(connection)) = (self.book.interrupt(ticket), connection)
+                (IoCommand::Withdraw(ticket), connection) => {
+                    if let (Some(id), Some(connection)) =
+                        (self.requests.withdraw(ticket), connection)
                     {
-                        connection.send_chore(self.book.fresh_id(), &Request::Withdraw(id), now);
+                        connection.send_own(self.requests.fresh_id(), &Request::Withdraw(id), now);
                     }
                 }
-                (Command::Stop, _) => return ControlFlow::Break(()),
+                (IoCommand::Interrupt(ticket), connection) => {
+                    if let (Some(id), Some(connection)) =
+                        (self.requests.interrupt(ticket), connection)
+                    {
+                        connection.send_own(self.requests.fresh_id(), &Request::Withdraw(id), now);
+                    }
+                }
+                (IoCommand::Stop, _) => return ControlFlow::Break(()),
             }
         }
         ControlFlow::Continue(())
     }
 
     /// Dials if need be, takes in what has arrived, and sends what is due.
-    fn exchange(&mut self, socket_is_ready: bool, now: Instant) -> Result<(), Loss> {
+    fn exchange(&mut self, socket_is_ready: bool, now: Instant) -> Result<(), Disconnect> {
         if socket_is_ready {
             self.receive(now)?;
         }
-        if self.connection.is_none() && !self.book.is_empty() && self.dialer.ready_at() <= now {
+        if self.connection.is_none() && !self.requests.is_empty() && self.dialer.ready_at() <= now {
             self.connection = Some(self.dial(now)?);
         }
         let Some(connection) = &mut self.connection else { return Ok(()) };
-        while let Some(frame) = self.book.poll_frame(now) {
+        while let Some(frame) = self.requests.poll_frame(now) {
             connection.send(&frame, now);
         }
-        if !self.book.is_empty() {
+        if !self.requests.is_empty() {
             if connection.lost_at() <= now {
-                return Err(Loss::Passing("it is silent".into()));
+                return Err(Disconnect::Transient("it is silent".into()));
             }
             if connection.heartbeat_at().is_some_and(|at| at <= now) {
-                connection.send_chore(self.book.fresh_id(), &Request::Nop(()), now);
+                connection.send_own(self.requests.fresh_id(), &Request::Nop(()), now);
             }
         }
         // What the controller sent before hanging up may hold answers, or a better reason than a
         // broken pipe.
         connection.flush().map_err(|broken| match self.receive(now) {
-            Ok(()) | Err(Loss::Passing(_)) => broken,
+            Ok(()) | Err(Disconnect::Transient(_)) => broken,
             Err(reason) => reason,
         })
     }
@@ -110,12 +114,12 @@ impl Driver {
     fn dial(&mut self, now: Instant) -> Result<Connection, LinkError> {
         let mut link = self.dialer.dial(now)?;
         link.register(self.poll.registry(), LINK)?;
-        let (id, limit) = (self.book.fresh_id(), self.dialer.greeting_limit());
+        let (id, limit) = (self.requests.fresh_id(), self.dialer.greeting_limit());
         // Looking the address up may have taken a while.
         Ok(Connection::open(link, self.hello.clone(), id, Instant::now(), limit))
     }
 
-    fn receive(&mut self, now: Instant) -> Result<(), Loss> {
+    fn receive(&mut self, now: Instant) -> Result<(), Disconnect> {
         let Some(connection) = &mut self.connection else { return Ok(()) };
         // Part of a large frame moving either way is a sign of life too.
         connection.reset_silence(now);
@@ -123,55 +127,59 @@ impl Driver {
             match incoming {
                 Incoming::Greeting(greeting) => {
                     self.dialer.handle_greeting(now);
-                    self.book.handle_greeting(greeting);
+                    self.requests.handle_greeting(greeting);
                 }
                 Incoming::Controllers(addresses) => self.dialer.handle_controllers(addresses),
                 Incoming::Renewed(certificate) => self.dialer.handle_renewal(certificate),
                 Incoming::Answer(id, answer) => {
-                    self.book.handle_answer(id, answer, now, self.dialer.patience());
+                    self.requests.handle_answer(id, answer, now, self.dialer.patience());
                 }
             }
         }
         Ok(())
     }
 
-    fn handle_loss(&mut self, loss: Loss) {
+    fn handle_disconnect(&mut self, disconnect: Disconnect) {
         let (lost, now) = (self.connection.take(), Instant::now());
         let was_greeted = lost.as_ref().is_some_and(Connection::is_greeted);
-        let was_turned_away = !was_greeted && !matches!(loss, Loss::Passing(_) | Loss::Garbled(_));
-        self.book.handle_loss(!was_turned_away && lost.is_some_and(|c| c.may_have_delivered()));
-        match loss {
-            Loss::Redirect(elsewhere) => {
+        let was_turned_away = !was_greeted
+            && !matches!(disconnect, Disconnect::Transient(_) | Disconnect::Malformed(_));
+        self.requests
+            .handle_disconnect(!was_turned_away && lost.is_some_and(|c| c.may_have_delivered()));
+        match disconnect {
+            Disconnect::Redirect(elsewhere) => {
                 self.dialer.handle_elsewhere(elsewhere);
-                (!was_greeted).then(|| self.handle_failure("", now));
+                if !was_greeted {
+                    self.handle_failure("", now);
+                }
             }
-            Loss::Passing(_) | Loss::Busy(_) if was_greeted => {}
-            Loss::Busy(fault) => {
+            Disconnect::Transient(_) | Disconnect::Busy(_) if was_greeted => {}
+            Disconnect::Busy(fault) => {
                 let since = self.dialer.handle_busy(now);
-                self.book.expire(since, now, self.dialer.patience(), &fault.into());
+                self.requests.expire(since, now, self.dialer.patience(), &fault.into());
             }
-            Loss::Expired => self.book.fail_all(&self.dialer.expired()),
-            Loss::Passing(cause) => self.handle_failure(&cause, now),
-            Loss::Rejected(cause) => self.book.fail_all(&self.dialer.rejected(cause)),
-            Loss::Refused(error) => self.book.fail_all(&error),
-            Loss::Garbled(cause) => self.book.fail_all(&Error::Protocol(cause)),
+            Disconnect::Expired => self.requests.fail_all(&self.dialer.expired()),
+            Disconnect::Transient(cause) => self.handle_failure(&cause, now),
+            Disconnect::Rejected(cause) => self.requests.fail_all(&self.dialer.rejected(cause)),
+            Disconnect::Refused(error) => self.requests.fail_all(&error),
+            Disconnect::Malformed(cause) => self.requests.fail_all(&Error::Protocol(cause)),
         }
     }
 
     fn handle_failure(&mut self, cause: &str, now: Instant) {
         if let Some(since) = self.dialer.handle_failure(now) {
             let error = self.dialer.unreachable(cause);
-            self.book.expire(since, now, self.dialer.patience(), &error);
+            self.requests.expire(since, now, self.dialer.patience(), &error);
         }
     }
 
     /// When the loop must next wake. An idle client has no deadline, and so costs nothing.
     fn deadline(&self) -> Option<Instant> {
         match &self.connection {
-            _ if self.book.is_empty() => None,
+            _ if self.requests.is_empty() => None,
             None => Some(self.dialer.ready_at()),
             Some(open) => {
-                let timers = [Some(open.lost_at()), open.heartbeat_at(), self.book.deadline()];
+                let timers = [Some(open.lost_at()), open.heartbeat_at(), self.requests.deadline()];
                 timers.into_iter().flatten().min()
             }
         }

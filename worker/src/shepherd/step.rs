@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use bstr::BString;
-use xce_cache::{Claim, Store, Surveyor};
+use xce_cache::{ContentHasher, OutputClaim, Store};
 use xce_model::AttemptId;
 use xce_model::job::{Ending, Files};
 use xce_model::limits::FUNCTION_INPUT_BYTES;
@@ -31,7 +31,7 @@ pub struct Step<'a> {
     folder: &'a Path,
     umask: u32,
     store: Store,
-    claim: Claim<'a>,
+    claim: OutputClaim<'a>,
     notices: PathBuf,
     is_unfinished: bool,
 }
@@ -58,7 +58,7 @@ impl<'a> Step<'a> {
             let _ = std::fs::remove_file(&notices);
         }
         let claim = loop {
-            match Claim::take(&store, files, folder).map_err(failed)? {
+            match OutputClaim::take(&store, files, folder).map_err(failed)? {
                 Some(claim) => break claim,
                 None => runner.control.idle(Some(Instant::now() + CLAIM_RETRY)),
             }
@@ -67,7 +67,7 @@ impl<'a> Step<'a> {
         let umask = recipe.umask;
         let mut step = Self { files, folder, umask, store, claim, notices, is_unfinished: false };
         let is_cached = with_umask(umask, || {
-            step.claim.reuse(&mut Surveyor::new(&step.store, &mut || must_stop(runner)))
+            step.claim.reuse(&mut ContentHasher::new(&step.store, &mut || must_stop(runner)))
         });
         step.tell_of_moves();
         runner.await_turn()?;
@@ -119,7 +119,7 @@ impl<'a> Step<'a> {
         }
         self.claim.verify().map_err(|error| Ending::BadOutput(error.0))?;
         self.is_unfinished = false;
-        match self.claim.commit(&mut Surveyor::new(&self.store, &mut || must_stop(runner))) {
+        match self.claim.commit(&mut ContentHasher::new(&self.store, &mut || must_stop(runner))) {
             Ok(()) => self.drop_spent(),
             Err(why) => {
                 let _ = rustix::io::write(errors, format!("xce: not cached: {why}\n").as_bytes());
@@ -131,7 +131,8 @@ impl<'a> Step<'a> {
 
     fn drop_spent(&self) {
         // One that stays only takes up room.
-        let vacated = self.files.spent.iter().map(|file| self.store.vacate(self.folder, file));
+        let vacated =
+            self.files.spent.iter().map(|file| self.store.remove_output(self.folder, file));
         vacated.flatten().flatten().for_each(|notice| self.tell(&notice));
     }
 

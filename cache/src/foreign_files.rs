@@ -1,8 +1,8 @@
-//! Emptying an output folder without destroying what its step did not make.
+//! Removing a step's outputs without destroying the files in them that the step did not make.
 
 use std::collections::HashSet;
 use std::fs::{self, Metadata};
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -11,14 +11,13 @@ use walkdir::WalkDir;
 use xce_model::job::{Digest, FlowOutput};
 use xce_model::text::printable;
 
-use crate::claim::remove;
 use crate::store::{ASIDE, MADE};
 use crate::{Result, Store, cannot, digest_of};
 
 impl Store {
     /// Removes an output. Files in a folder that are not as its step left them are moved into the
     /// cache instead, and the returned message says where.
-    pub fn vacate(&self, folder: &Path, output: &FlowOutput) -> Result<Option<String>> {
+    pub fn remove_output(&self, folder: &Path, output: &FlowOutput) -> Result<Option<String>> {
         let path = folder.join(&output.path);
         let mut notice = None;
         if output.is_folder && path.symlink_metadata().is_ok() {
@@ -67,9 +66,7 @@ impl Store {
             let to = place.join(file.strip_prefix(base).unwrap_or(file));
             let moved = to.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| {
                 match fs::rename(file, &to) {
-                    Err(error)
-                        if error.kind() == io::ErrorKind::CrossesDevices && found.is_file() =>
-                    {
+                    Err(error) if error.kind() == ErrorKind::CrossesDevices && found.is_file() => {
                         fs::copy(file, &to).map(drop)
                     }
                     renamed => renamed,
@@ -96,4 +93,22 @@ fn contents(root: &Path) -> io::Result<Vec<(PathBuf, Metadata)>> {
 
 fn version(file: &Path, found: &Metadata) -> Digest {
     digest_of(&(file.as_os_str().as_bytes(), found.len(), found.mtime(), found.mtime_nsec()))
+}
+
+/// Removes an output if it is there. A folder goes only if it was declared as one.
+pub(crate) fn remove(folder: &Path, output: &FlowOutput) -> Result<()> {
+    let path = folder.join(&output.path);
+    let removed = match fs::symlink_metadata(&path) {
+        Err(_) => Ok(()),
+        Ok(found) if found.is_dir() && output.is_folder => fs::remove_dir_all(&path),
+        Ok(found) if found.is_dir() => {
+            Err(io::Error::other("it is a folder, and an output that is one must end in /"))
+        }
+        Ok(found) if found.is_file() || found.is_symlink() => fs::remove_file(&path),
+        Ok(_) => Err(io::Error::other("it is a device, a pipe or a socket")),
+    };
+    match removed {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(cannot("replace", &path)(error)),
+        _ => Ok(()),
+    }
 }

@@ -9,8 +9,8 @@ use xce_model::limits::OPEN_REQUESTS;
 use xce_protocol::message::{Answer, Forward, Greeting, Reply, Request, RequestKey};
 use xce_protocol::net::Outgoing;
 
-use super::Ticket;
-use crate::pending::Responder;
+use super::mailbox::Ticket;
+use crate::slot::Responder;
 use crate::{Error, Result};
 
 /// The key that callers put in a request. The real key is filled in when the request is admitted.
@@ -24,35 +24,35 @@ const AGAIN_PAUSE: Duration = Duration::from_millis(50);
 /// A request that was held for this long had been accepted, so a refusal after it is a new one.
 const ACCEPTED_AFTER: Duration = Duration::from_secs(5);
 
-struct Call {
+struct OpenRequest {
     request: Request,
     /// The token on whose behalf an API server sends the request.
     token: Option<Bearer>,
     responder: Responder,
     /// The request's id on this connection, and when it was sent.
-    flight: Option<(u32, Instant)>,
+    sent_as: Option<(u32, Instant)>,
     /// Since when no controller has accepted the request.
     stuck_since: Option<Instant>,
     /// Whether the request is a change that was sent on a connection that was then lost.
     in_doubt: bool,
 }
 
-impl Call {
+impl OpenRequest {
     fn is_hello(&self) -> bool {
         matches!(self.request, Request::Hello(_))
     }
 }
 
-pub(super) struct Book {
-    calls: BTreeMap<Ticket, Call>,
+pub(super) struct InFlightRequests {
+    open: BTreeMap<Ticket, OpenRequest>,
     unsent: BTreeSet<Ticket>,
     /// The requests that the controller has, by id. A withdrawn request stays until it is answered,
     /// as the controller still counts it.
-    in_flight: HashMap<u32, Ticket>,
+    sent: HashMap<u32, Ticket>,
     /// The requests that were told to try again, and when they will.
     paused: Option<(Vec<Ticket>, Instant)>,
     /// Shutdowns that were accepted, and are complete once the controller hangs up.
-    farewells: Vec<Responder>,
+    shutdowns: Vec<Responder>,
     /// The latest greeting, which stays valid because a client keeps its identity from one
     /// connection to the next.
     greeting: Option<Greeting>,
@@ -62,14 +62,14 @@ pub(super) struct Book {
     open_sequences: BTreeSet<u64>,
 }
 
-impl Book {
+impl InFlightRequests {
     pub fn new(session: u128) -> Self {
         Self {
-            calls: BTreeMap::new(),
+            open: BTreeMap::new(),
             unsent: BTreeSet::new(),
-            in_flight: HashMap::new(),
+            sent: HashMap::new(),
             paused: None,
-            farewells: Vec::new(),
+            shutdowns: Vec::new(),
             greeting: None,
             last_id: 0,
             session,
@@ -79,7 +79,7 @@ impl Book {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.calls.is_empty()
+        self.open.is_empty()
     }
 
     /// Queues a request. A hello is never sent: each connection sends its own, and a caller's hello
@@ -101,31 +101,37 @@ impl Book {
             self.open_sequences.insert(sequence);
             *key = RequestKey { session: self.session, sequence, oldest_open };
         }
-        let call =
-            Call { request, token, responder, flight: None, stuck_since: None, in_doubt: false };
-        self.calls.insert(ticket, call);
+        let call = OpenRequest {
+            request,
+            token,
+            responder,
+            sent_as: None,
+            stuck_since: None,
+            in_doubt: false,
+        };
+        self.open.insert(ticket, call);
         self.unsent.insert(ticket);
     }
 
     /// Forgets a request. Returns its id if the controller has it.
     pub fn withdraw(&mut self, ticket: Ticket) -> Option<u32> {
-        self.remove(ticket)?.flight.map(|(id, _)| id)
+        self.remove(ticket)?.sent_as.map(|(id, _)| id)
     }
 
     /// Like [`Self::withdraw`], but a request that the controller has stays open for its answer.
     pub fn interrupt(&mut self, ticket: Ticket) -> Option<u32> {
-        let flight = self.calls.get(&ticket)?.flight;
-        if flight.is_none() {
+        let sent_as = self.open.get(&ticket)?.sent_as;
+        if sent_as.is_none() {
             self.finish(ticket, Err(FaultKind::Withdrawn.because("it was not sent").into()));
         }
-        flight.map(|(id, _)| id)
+        sent_as.map(|(id, _)| id)
     }
 
     /// An id that no open request has.
     pub fn fresh_id(&mut self) -> u32 {
         loop {
             self.last_id = self.last_id.checked_add(1).unwrap_or(1);
-            if !self.in_flight.contains_key(&self.last_id) {
+            if !self.sent.contains_key(&self.last_id) {
                 return self.last_id;
             }
         }
@@ -136,17 +142,17 @@ impl Book {
         if let Some((tickets, _)) = self.paused.take_if(|(_, until)| *until <= now) {
             self.unsent.extend(tickets);
         }
-        while self.in_flight.len() < MOST_IN_FLIGHT {
+        while self.sent.len() < MOST_IN_FLIGHT {
             let ticket = self.unsent.pop_first()?;
             let id = self.fresh_id();
-            let call = self.calls.get_mut(&ticket);
+            let call = self.open.get_mut(&ticket);
             let Some(call) = call.filter(|call| !call.is_hello()) else { continue };
             let wrap = |token| Request::Forward(Forward::new(token, &call.request));
             let wrapper = call.token.clone().map(wrap);
             match Outgoing::request(id, wrapper.as_ref().unwrap_or(&call.request)) {
                 Ok(frame) => {
-                    call.flight = Some((id, now));
-                    self.in_flight.insert(id, ticket);
+                    call.sent_as = Some((id, now));
+                    self.sent.insert(id, ticket);
                     return Some(frame);
                 }
                 Err(too_large) => self.finish(ticket, Err(too_large.into())),
@@ -162,14 +168,16 @@ impl Book {
 
     /// Passes an answer to its caller, or queues a retry. Answers to heartbeats and to withdrawn
     /// requests are dropped.
-    pub fn handle_answer(&mut self, id: u32, answer: Answer, now: Instant, patience: Duration) {
-        let Some(ticket) = self.in_flight.remove(&id) else { return };
-        let Some(call) = self.calls.get_mut(&ticket) else { return };
-        let sent_at = call.flight.take().map_or(now, |(_, sent_at)| sent_at);
+    pub fn handle_answer(&mut self, id: u32, answer: Answer, now: Instant, timeout: Duration) {
+        let Some(ticket) = self.sent.remove(&id) else { return };
+        let Some(call) = self.open.get_mut(&ticket) else { return };
+        let sent_at = call.sent_as.take().map_or(now, |(_, sent_at)| sent_at);
         match answer {
             Err(fault) if fault.kind == FaultKind::Again => {
-                call.stuck_since.take_if(|_| now - sent_at >= ACCEPTED_AFTER);
-                if now - *call.stuck_since.get_or_insert(now) >= patience {
+                if now - sent_at >= ACCEPTED_AFTER {
+                    call.stuck_since = None;
+                }
+                if now - *call.stuck_since.get_or_insert(now) >= timeout {
                     return self.abandon(ticket, fault.into());
                 }
                 self.paused.get_or_insert((Vec::new(), now + AGAIN_PAUSE)).0.push(ticket);
@@ -178,8 +186,9 @@ impl Book {
             // been accepted.
             Err(fault) if fault.kind == FaultKind::NoSpace => self.abandon(ticket, fault.into()),
             Ok(_) if matches!(call.request, Request::Shutdown(())) => {
-                let call = self.remove(ticket);
-                self.farewells.extend(call.map(|call| call.responder));
+                if let Some(call) = self.remove(ticket) {
+                    self.shutdowns.push(call.responder);
+                }
             }
             answer => self.finish(ticket, answer.map_err(Error::from)),
         }
@@ -188,29 +197,33 @@ impl Book {
     /// Answers the waiting hellos, and starts every request's timeout anew, since a controller has
     /// been reached.
     pub fn handle_greeting(&mut self, greeting: Greeting) {
-        for (_, hello) in self.calls.extract_if(.., |_, call| call.is_hello()) {
+        for (_, hello) in self.open.extract_if(.., |_, call| call.is_hello()) {
             hello.responder.answer(Ok(Reply::Hello(greeting.clone())));
         }
-        self.calls.values_mut().for_each(|call| call.stuck_since = None);
+        for call in self.open.values_mut() {
+            call.stuck_since = None;
+        }
         self.greeting = Some(greeting);
     }
 
     /// Queues everything to be sent again. `delivered` says whether the controller may have acted
     /// on what was in flight.
-    pub fn handle_loss(&mut self, delivered: bool) {
-        for call in self.calls.values_mut() {
-            call.in_doubt |= call.flight.take().is_some() && delivered && is_change(&call.request);
+    pub fn handle_disconnect(&mut self, delivered: bool) {
+        for call in self.open.values_mut() {
+            call.in_doubt |= call.sent_as.take().is_some() && delivered && is_change(&call.request);
         }
-        self.unsent = self.calls.keys().copied().collect();
-        self.in_flight.clear();
+        self.unsent = self.open.keys().copied().collect();
+        self.sent.clear();
         self.paused = None;
-        self.farewells.drain(..).for_each(|responder| responder.answer(Ok(Reply::Done)));
+        for responder in self.shutdowns.drain(..) {
+            responder.answer(Ok(Reply::Done));
+        }
     }
 
     /// No controller has answered since `since`. Fails the requests whose timeout has passed.
-    pub fn expire(&mut self, since: Instant, now: Instant, patience: Duration, error: &Error) {
-        let expired = self.calls.iter_mut().filter_map(|(&ticket, call)| {
-            (now - *call.stuck_since.get_or_insert(since) >= patience).then_some(ticket)
+    pub fn expire(&mut self, since: Instant, now: Instant, timeout: Duration, error: &Error) {
+        let expired = self.open.iter_mut().filter_map(|(&ticket, call)| {
+            (now - *call.stuck_since.get_or_insert(since) >= timeout).then_some(ticket)
         });
         for ticket in expired.collect::<Vec<_>>() {
             self.abandon(ticket, error.clone());
@@ -218,14 +231,14 @@ impl Book {
     }
 
     pub fn fail_all(&mut self, error: &Error) {
-        while let Some((&ticket, _)) = self.calls.first_key_value() {
+        while let Some((&ticket, _)) = self.open.first_key_value() {
             self.abandon(ticket, error.clone());
         }
     }
 
     /// Fails a request that the controller neither did nor refused, as far as is known.
     fn abandon(&mut self, ticket: Ticket, error: Error) {
-        let in_doubt = self.calls.get(&ticket).is_some_and(|call| call.in_doubt);
+        let in_doubt = self.open.get(&ticket).is_some_and(|call| call.in_doubt);
         self.finish(
             ticket,
             Err(if in_doubt { Error::OutcomeUnknown(error.into()) } else { error }),
@@ -238,8 +251,8 @@ impl Book {
         }
     }
 
-    fn remove(&mut self, ticket: Ticket) -> Option<Call> {
-        let mut call = self.calls.remove(&ticket)?;
+    fn remove(&mut self, ticket: Ticket) -> Option<OpenRequest> {
+        let mut call = self.open.remove(&ticket)?;
         self.unsent.remove(&ticket);
         if let Some(key) = key_of(&mut call.request).filter(|key| key.session == self.session) {
             self.open_sequences.remove(&key.sequence);
@@ -278,11 +291,11 @@ mod tests {
     use super::*;
     use crate::Pending;
 
-    const PATIENCE: Duration = Duration::from_secs(30);
+    const TIMEOUT: Duration = Duration::from_secs(30);
 
-    fn admit(book: &mut Book, ticket: Ticket, request: Request) -> Pending<Reply> {
+    fn admit(requests: &mut InFlightRequests, ticket: Ticket, request: Request) -> Pending<Reply> {
         let (pending, responder) = Pending::new(Some);
-        book.admit(ticket, request, None, responder);
+        requests.admit(ticket, request, None, responder);
         pending
     }
 
@@ -296,8 +309,8 @@ mod tests {
     }
 
     /// The ids that go out, each with its key's sequence number and oldest open one.
-    fn sent(book: &mut Book, now: Instant) -> Vec<(u32, Option<(u64, u64)>)> {
-        let frames = std::iter::from_fn(|| book.poll_frame(now));
+    fn sent(requests: &mut InFlightRequests, now: Instant) -> Vec<(u32, Option<(u64, u64)>)> {
+        let frames = std::iter::from_fn(|| requests.poll_frame(now));
         let read = |sent: Outgoing| {
             let (frame, _) = Frame::parse(sent.as_bytes()).unwrap().unwrap();
             let FrameKind::Request(opcode) = frame.kind else { panic!("not a request") };
@@ -309,78 +322,85 @@ mod tests {
 
     #[test]
     fn open_requests_are_sent_again_in_order_with_the_same_keys() {
-        let (mut book, now) = (Book::new(7), Instant::now());
-        let _open = [0, 1, 2].map(|ticket| admit(&mut book, ticket, change()));
-        assert_eq!(sent(&mut book, now), [(1, Some((1, 1))), (2, Some((2, 1))), (3, Some((3, 1)))]);
-        book.handle_answer(1, Ok(Reply::Done), now, PATIENCE);
-        book.handle_loss(true);
-        let _late = admit(&mut book, 3, change());
-        assert_eq!(sent(&mut book, now), [(4, Some((2, 1))), (5, Some((3, 1))), (6, Some((4, 2)))]);
+        let (mut requests, now) = (InFlightRequests::new(7), Instant::now());
+        let _open = [0, 1, 2].map(|ticket| admit(&mut requests, ticket, change()));
+        assert_eq!(
+            sent(&mut requests, now),
+            [(1, Some((1, 1))), (2, Some((2, 1))), (3, Some((3, 1)))]
+        );
+        requests.handle_answer(1, Ok(Reply::Done), now, TIMEOUT);
+        requests.handle_disconnect(true);
+        let _late = admit(&mut requests, 3, change());
+        assert_eq!(
+            sent(&mut requests, now),
+            [(4, Some((2, 1))), (5, Some((3, 1))), (6, Some((4, 2)))]
+        );
     }
 
     #[test]
     fn only_a_change_that_was_delivered_has_an_unknown_outcome() {
-        let (mut book, now) = (Book::new(7), Instant::now());
-        let (delivered, read) = (admit(&mut book, 0, change()), admit(&mut book, 1, query()));
-        sent(&mut book, now);
-        book.handle_loss(true);
+        let (mut requests, now) = (InFlightRequests::new(7), Instant::now());
+        let (delivered, read) =
+            (admit(&mut requests, 0, change()), admit(&mut requests, 1, query()));
+        sent(&mut requests, now);
+        requests.handle_disconnect(true);
         let error = Error::Unreachable("nobody".into());
-        book.expire(now, now, PATIENCE, &error);
-        let mut later = admit(&mut book, 2, change());
-        book.expire(now + PATIENCE, now + PATIENCE, PATIENCE, &error);
+        requests.expire(now, now, TIMEOUT, &error);
+        let mut later = admit(&mut requests, 2, change());
+        requests.expire(now + TIMEOUT, now + TIMEOUT, TIMEOUT, &error);
         assert_eq!(delivered.wait(), Err(Error::OutcomeUnknown(error.clone().into())));
         assert_eq!(read.wait(), Err(error.clone()));
         assert_eq!(later.try_take(), None);
-        book.fail_all(&error);
+        requests.fail_all(&error);
         assert_eq!(later.wait(), Err(error));
     }
 
     #[test]
     fn again_is_retried_after_a_pause_until_patience_ends() {
-        let (mut book, mut now) = (Book::new(7), Instant::now());
+        let (mut requests, mut now) = (InFlightRequests::new(7), Instant::now());
         let (start, again) = (now, FaultKind::Again.because("busy"));
-        let pending = admit(&mut book, 0, query());
-        while let [(id, _)] = sent(&mut book, now)[..] {
-            book.handle_answer(id, Err(again.clone()), now, PATIENCE);
-            assert!(sent(&mut book, now).is_empty());
-            now = book.deadline().unwrap_or(now);
+        let pending = admit(&mut requests, 0, query());
+        while let [(id, _)] = sent(&mut requests, now)[..] {
+            requests.handle_answer(id, Err(again.clone()), now, TIMEOUT);
+            assert!(sent(&mut requests, now).is_empty());
+            now = requests.deadline().unwrap_or(now);
         }
-        assert_eq!((pending.wait(), now - start), (Err(again.into()), PATIENCE));
+        assert_eq!((pending.wait(), now - start), (Err(again.into()), TIMEOUT));
     }
 
     #[test]
     fn a_withdrawn_request_holds_its_place_until_it_is_answered() {
-        let (mut book, now) = (Book::new(7), Instant::now());
+        let (mut requests, now) = (InFlightRequests::new(7), Instant::now());
         let tickets = 0..OPEN_REQUESTS as u64;
-        let _open: Vec<_> = tickets.map(|ticket| admit(&mut book, ticket, query())).collect();
-        assert_eq!(sent(&mut book, now).len(), MOST_IN_FLIGHT);
-        assert_eq!(book.withdraw(0), Some(1));
-        assert!(sent(&mut book, now).is_empty());
-        book.handle_answer(1, Err(FaultKind::Withdrawn.because("")), now, PATIENCE);
-        assert_eq!(sent(&mut book, now).len(), 1);
+        let _open: Vec<_> = tickets.map(|ticket| admit(&mut requests, ticket, query())).collect();
+        assert_eq!(sent(&mut requests, now).len(), MOST_IN_FLIGHT);
+        assert_eq!(requests.withdraw(0), Some(1));
+        assert!(sent(&mut requests, now).is_empty());
+        requests.handle_answer(1, Err(FaultKind::Withdrawn.because("")), now, TIMEOUT);
+        assert_eq!(sent(&mut requests, now).len(), 1);
     }
 
     #[test]
     fn a_hello_is_answered_by_the_connection_s_own() {
-        let mut book = Book::new(7);
-        let early = admit(&mut book, 0, Request::Hello(Hello::new(None)));
-        assert!(sent(&mut book, Instant::now()).is_empty());
+        let mut requests = InFlightRequests::new(7);
+        let early = admit(&mut requests, 0, Request::Hello(Hello::new(None)));
+        assert!(sent(&mut requests, Instant::now()).is_empty());
         let (role, name, timing) = (Role::Client, "ann".into(), Default::default());
         let greeting = Greeting { version: 1, role, name, admin: false, timing };
-        book.handle_greeting(greeting.clone());
-        let late = admit(&mut book, 1, Request::Hello(Hello::new(None)));
+        requests.handle_greeting(greeting.clone());
+        let late = admit(&mut requests, 1, Request::Hello(Hello::new(None)));
         let answer = Ok(Reply::Hello(greeting));
         assert_eq!((early.wait(), late.wait()), (answer.clone(), answer));
     }
 
     #[test]
     fn a_shutdown_is_complete_when_the_controller_hangs_up() {
-        let (mut book, now) = (Book::new(7), Instant::now());
-        let mut pending = admit(&mut book, 0, Request::Shutdown(()));
-        sent(&mut book, now);
-        book.handle_answer(1, Ok(Reply::Done), now, PATIENCE);
+        let (mut requests, now) = (InFlightRequests::new(7), Instant::now());
+        let mut pending = admit(&mut requests, 0, Request::Shutdown(()));
+        sent(&mut requests, now);
+        requests.handle_answer(1, Ok(Reply::Done), now, TIMEOUT);
         assert_eq!(pending.try_take(), None);
-        book.handle_loss(true);
-        assert_eq!((pending.wait(), sent(&mut book, now).len()), (Ok(Reply::Done), 0));
+        requests.handle_disconnect(true);
+        assert_eq!((pending.wait(), sent(&mut requests, now).len()), (Ok(Reply::Done), 0));
     }
 }

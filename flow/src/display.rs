@@ -4,18 +4,18 @@ use std::path::Path;
 
 use anyhow::Context;
 use xce_cli::table::Table;
-use xce_cli::{Global, Outcome, format, print, status};
+use xce_cli::{GlobalOptions, Outcome, format, print, status};
 use xce_model::JobId;
 use xce_model::job::{JobInfo, JobState};
 use xce_model::json::ToJson;
 use xce_model::text::printable;
 
-use crate::failure::Failure;
-use crate::summary::{Fate, Summary};
+use crate::failure::StepFailure;
+use crate::summary::{RunSummary, StepStatus};
 use crate::{follow, report};
 
 /// Says how a run ended, and returns the exit status.
-pub fn conclude(summary: &Summary, report: Option<&Path>, global: &Global) -> Outcome {
+pub fn report_end(summary: &RunSummary, report: Option<&Path>, global: &GlobalOptions) -> Outcome {
     print::note(summary);
     if global.json {
         let mut object = summary.flow.to_json();
@@ -34,14 +34,20 @@ pub fn conclude(summary: &Summary, report: Option<&Path>, global: &Global) -> Ou
     Ok(status::of(summary.flow.counts().overall() == JobState::Done))
 }
 
-pub fn write_report(summary: &Summary, path: Option<&Path>, global: &Global) -> anyhow::Result<()> {
+pub fn write_report(
+    summary: &RunSummary,
+    path: Option<&Path>,
+    global: &GlobalOptions,
+) -> anyhow::Result<()> {
     let failed = summary.flow.steps.iter().filter(|step| step.state == JobState::Failed);
     let failed: Vec<JobId> = failed.take(follow::FAILURES_IN_FULL).map(|step| step.id).collect();
     let mut failures = Vec::new();
     if !failed.is_empty() {
         let client = global.client()?;
-        failures =
-            failed.into_iter().map(|id| Failure::fetch(&client, id)).collect::<Result<_, _>>()?;
+        failures = failed
+            .into_iter()
+            .map(|id| StepFailure::fetch(&client, id))
+            .collect::<Result<_, _>>()?;
     }
     let page = report::render(summary, &failures);
     match path {
@@ -52,23 +58,25 @@ pub fn write_report(summary: &Summary, path: Option<&Path>, global: &Global) -> 
     }
 }
 
-pub fn print_status(summary: &Summary, global: &Global) -> anyhow::Result<()> {
+pub fn print_status(summary: &RunSummary, global: &GlobalOptions) -> anyhow::Result<()> {
     if global.json {
         return print::object(&summary.flow);
     }
     let cells = |step: &JobInfo| {
-        let (fate, time) = (Fate::of(step).name(), format::or_empty(format::elapsed(step)));
+        let (status, time) = (StepStatus::of(step).name(), format::or_empty(format::elapsed(step)));
         [
             step.id.to_string(),
             printable(&step.name),
-            fate.into(),
+            status.into(),
             time,
             step.hosts.join(","),
             format::remarks(step),
         ]
     };
     let mut table = Table::new(["ID", "STEP", "STATE", "TIME", "HOST", "REMARKS"]);
-    summary.flow.steps.iter().for_each(|step| table.push(cells(step)));
+    for step in summary.flow.steps.iter() {
+        table.push(cells(step));
+    }
     table.print()?;
     print::note(summary);
     Ok(())

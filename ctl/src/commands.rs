@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use clap::{Parser, Subcommand};
-use xce_cli::{Global, Outcome, examples};
+use xce_cli::{GlobalOptions, Outcome, examples};
 use xce_protocol::message::{JobVerb, RELEASE};
 
 use crate::control::{self, Targets};
@@ -25,7 +25,7 @@ pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
     #[command(flatten)]
-    global: Global,
+    global: GlobalOptions,
 }
 
 // The subcommands are built lazily, since building every one's options would cost each call a
@@ -36,7 +36,7 @@ pub enum Command {
     /// Submits a command or a script, and prints the job's id
     Submit(submit::Submit),
     /// Runs a command on the cluster as if it ran here, and exits with its code
-    Run(run::Run),
+    Run(run::RunCommand),
     /// Lists the live jobs, and those that have just ended
     Jobs(jobs::Jobs),
     /// Shows one job in full, with what each attempt used
@@ -74,11 +74,11 @@ pub enum Command {
     /// Changes jobs' options
     Update(control::Update),
     /// Changes how many members an elastic job has
-    Resize(members::Resize),
+    Resize(members::ResizeCommand),
     /// Prints a running job's hosts as HOST:SLOTS lines
     Members(members::Members),
     /// Starts tasks on a running job's hosts, and exits with their worst code
-    Tasks(tasks::Tasks),
+    Tasks(tasks::TasksCommand),
     /// Inside a job, runs a shell command on one of its hosts, as MPI's launchers do
     Rsh(tasks::Rsh),
     #[command(subcommand)]
@@ -87,7 +87,7 @@ pub enum Command {
     #[command(after_help = examples!("hosts", "hosts --json"))]
     Hosts,
     #[command(subcommand)]
-    Host(hosts::Host),
+    Host(hosts::HostCommand),
     /// Lists the times for which hosts are set aside
     #[command(after_help = examples!("reservations"))]
     Reservations,
@@ -95,21 +95,21 @@ pub enum Command {
     #[command(after_help = examples!("queues", "queues --json"))]
     Queues,
     #[command(subcommand)]
-    Queue(queues::Queue),
+    Queue(queues::QueueCommand),
     /// Lists the resources that hosts share, such as licences
     #[command(after_help = examples!("resources"))]
     Resources,
     #[command(subcommand)]
-    Resource(queues::Resource),
+    Resource(queues::ResourceCommand),
     /// Shows the cluster as a whole
     #[command(after_help = examples!("cluster", "cluster --json"))]
     Cluster,
     #[command(subcommand)]
-    Controller(controllers::Controller),
+    Controller(controllers::ControllerCommand),
     /// Saves the cluster's state, history and keys in one file, while it runs
     Backup(controllers::Backup),
     /// Prints what has happened recently, an event to a line
-    Events(events::Events),
+    Events(events::EventsCommand),
     /// Shows the cluster live, in the terminal
     Top(crate::top::Top),
     /// Prints a link that signs you in to the web page
@@ -132,7 +132,7 @@ pub enum Command {
     /// Puts look-alikes of Slurm's commands in a folder
     Compat(xce_slurm::Compat),
     /// Replays a recorded workload through the scheduler, without a cluster
-    Replay(replay::Replay),
+    Replay(replay::ReplayCommand),
 }
 
 /// The commands that scripts call in loops. Building all the others would cost each call 0.4 ms.
@@ -141,14 +141,14 @@ struct Shortcut {
     #[command(subcommand)]
     command: Frequent,
     #[command(flatten)]
-    global: Global,
+    global: GlobalOptions,
 }
 
 #[derive(Subcommand)]
 #[command(defer = true)]
 enum Frequent {
     Submit(submit::Submit),
-    Run(run::Run),
+    Run(run::RunCommand),
 }
 
 impl Cli {

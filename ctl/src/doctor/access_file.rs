@@ -9,13 +9,13 @@ use xce_model::Timestamp;
 use xce_model::identity::Role;
 use xce_protocol::net::{AccessFile, Validity, tls};
 
-use super::Findings;
-use super::Level::{Error, Warning};
+use super::findings::Findings;
+use super::findings::Level::{Error, Warning};
 
 pub const NEW_FILE: &str = "run `xcectl login` on one of the cluster's hosts, or ask its administrator for a new access file";
 const NOTICE: Duration = Duration::from_secs(14 * 86_400);
 
-pub fn examine(
+pub fn check(
     given: Option<&Path>,
     findings: &mut Findings,
 ) -> Option<(AccessFile, Arc<tls::ClientConfig>)> {
@@ -38,7 +38,7 @@ pub fn examine(
         );
         findings.add(Warning, "access", text, remedy);
     }
-    findings.otherwise_ok("access", &shown);
+    findings.ok_unless_reported("access", &shown);
 
     let (now, is_own) =
         (Timestamp::now(), found.is_some_and(|it| it.uid() == rustix::process::geteuid().as_raw()));

@@ -5,7 +5,7 @@ import { h } from "./dom.js";
 import { counted, elapsed, number, percent, size, span, sum } from "./format.js";
 import { card, meter } from "./widgets.js";
 
-const READING_PAUSE = 3000;
+const SAMPLE_PAUSE = 3000;
 
 function gauge(label, text, share, isLimit) {
   const heading = h("span.inline", h("b", label), h("span.muted.end", text));
@@ -21,9 +21,9 @@ function cpuGauge(label, busy, cpus) {
   return gauge(label, `${number(busy)} of ${counted(cpus, "CPU")}, ${percent(busy / cpus)}`, busy / cpus);
 }
 
-export class Use {
+export class UsageGauges {
   /** The worker's last two measurements, while the job runs. */
-  readings = [];
+  samples = [];
   isFollowing = false;
 
   constructor(id, signal, changed) {
@@ -32,17 +32,17 @@ export class Use {
 
   /** Takes the job as it is now, and measures it for as long as it runs. */
   async follow(job) {
-    if (job.attempt !== this.job?.attempt) this.readings = [];
+    if (job.attempt !== this.job?.attempt) this.samples = [];
     this.job = job;
     if (this.isFollowing || job.counts || !session.owns(job)) return;
     this.isFollowing = true;
     while (["running", "suspended"].includes(this.job.state) && !this.signal.aborted) {
-      const reading = !document.hidden && (await get(`jobs/${this.id}/usage`, {}, this.signal).catch(() => null));
-      this.readings = reading ? [...this.readings.slice(-1), reading] : [];
+      const sample = !document.hidden && (await get(`jobs/${this.id}/usage`, {}, this.signal).catch(() => null));
+      this.samples = sample ? [...this.samples.slice(-1), sample] : [];
       this.changed();
-      await pause(READING_PAUSE);
+      await pause(SAMPLE_PAUSE);
     }
-    [this.readings, this.isFollowing] = [[], false];
+    [this.samples, this.isFollowing] = [[], false];
   }
 
   card(job) {
@@ -54,7 +54,7 @@ export class Use {
   }
 
   present(job, attempt) {
-    const [last, before] = this.readings.toReversed();
+    const [last, before] = this.samples.toReversed();
     const time = against("Time", last && !job.elastic ? last.run_time : (elapsed(job) ?? 0), job.time_limit, span);
     if (!last) return [null, time];
     const member = attempt.members.find((it) => !it.reason);

@@ -7,17 +7,17 @@ use xce_model::Invalid;
 use xce_model::job::{Files, FlowOutput, JobOption, JobSpec, Reuse, Sink};
 use xceclient::Graph;
 
-use crate::plan::Plan;
-use crate::step::Step;
+use crate::plan::RunPlan;
+use crate::step::WorkflowStep;
 use crate::workflow::Workflow;
 
-pub fn graph(workflow: &Workflow, plan: &Plan, keep_going: bool) -> Result<Graph, Invalid> {
+pub fn build(workflow: &Workflow, plan: &RunPlan, keep_going: bool) -> Result<Graph, Invalid> {
     // The intermediate outputs to remove, and the step that made them, by the set of steps that
     // read them.
     let mut spent = BTreeMap::<Vec<usize>, (usize, Vec<FlowOutput>)>::new();
     for (origin, readers) in &plan.intermediates {
         let mut readers = readers.clone();
-        readers.retain(|&reader| plan.verdicts[reader].is_submitted());
+        readers.retain(|&reader| plan.actions[reader].is_submitted());
         readers.dedup();
         let (_, products) = spent.entry(readers).or_insert((origin.step, Vec::new()));
         products.push(plan.files[origin.step].outputs[origin.output].clone());
@@ -27,8 +27,8 @@ pub fn graph(workflow: &Workflow, plan: &Plan, keep_going: bool) -> Result<Graph
 
     let mut graph = Graph { name: workflow.name.as_str().into(), keep_going, steps: Vec::new() };
     let mut places = vec![None; workflow.steps.len()];
-    for &position in workflow.order.iter().filter(|&&it| plan.verdicts[it].is_submitted()) {
-        let Step { job, needs, .. } = &workflow.steps[position];
+    for &position in workflow.order.iter().filter(|&&it| plan.actions[it].is_submitted()) {
+        let WorkflowStep { job, needs, .. } = &workflow.steps[position];
         let spent = spent.remove(&[position][..]).unwrap_or_default().1;
         let files = Files { spent, ..plan.files[position].clone() };
         let defaults = [
@@ -46,14 +46,18 @@ pub fn graph(workflow: &Workflow, plan: &Plan, keep_going: bool) -> Result<Graph
     for (readers, (maker, products)) in spent.into_iter().filter(|(readers, _)| !readers.is_empty())
     {
         let after = readers.iter().filter_map(|&reader| places[reader]).collect();
-        graph.steps.push((sweeper(workflow, &workflow.steps[maker], products)?, after));
+        graph.steps.push((cleanup_job(workflow, &workflow.steps[maker], products)?, after));
     }
     Ok(graph)
 }
 
 /// A job that only removes intermediate outputs. It is needed when several steps read them, since
 /// any of those may end last.
-fn sweeper(workflow: &Workflow, maker: &Step, spent: Vec<FlowOutput>) -> Result<JobSpec, Invalid> {
+fn cleanup_job(
+    workflow: &Workflow,
+    maker: &WorkflowStep,
+    spent: Vec<FlowOutput>,
+) -> Result<JobSpec, Invalid> {
     let (cache, identity) = (workflow.cache.clone(), digest_of(&(&workflow.folder.path, &spent)));
     let files = Files { cache, identity, spent, reuse: Reuse::Never, ..Files::default() };
     let mut job = JobSpec::command(["/bin/sh", "-c", ":"])?;
