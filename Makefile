@@ -34,7 +34,7 @@ test: test-prerequisites $(CLIENTS)/installed $(CHECKERS)/installed $(NODE_MODUL
 # Writes the golden bytes, the header and the list of C symbols anew. Once a
 # format is released, this may only add to them.
 fixtures:
-	XCE_BLESS=1 cargo test --locked --workspace --tests -- its_bytes their_bytes committed_header exports_its_symbols
+	XCE_BLESS=1 cargo test --locked --workspace --tests -- schema_only_grows committed_header exports_its_symbols
 
 FUZZ_SECONDS ?= 60
 fuzz:

@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use common::{is_wanted, percentile, spread};
 use xce_model::cluster::{ClusterConf, Policy, QueueConf};
 use xce_model::host::{HostState, Offer};
-use xce_model::schedule::{
-    Activity, Allocation, Change, Decision, Demand, DemandId, Resources, Shape,
-};
+use xce_model::resources::{ResourceRequest, Resources};
+use xce_model::schedule::{Activity, Allocation, Change, Decision, Demand, DemandId};
+use xce_model::shape::Shape;
 use xce_model::units::Size;
 use xce_model::{AttemptId, JobId, Timestamp};
 use xce_scheduler::Scheduler;
@@ -63,7 +63,7 @@ impl Site {
         // 25 users, 8 sizes and 5 amounts of memory.
         let shape = |number: u64| {
             let cpus = [1, 2, 3, 4, 8, 12, 16, 32][number as usize % 8];
-            let need = Resources {
+            let per_task = Resources {
                 cpus,
                 mem: Size((u64::from(cpus) * (2 + number / 8 % 5)) << 30),
                 ..Resources::default()
@@ -72,7 +72,7 @@ impl Site {
             Arc::new(Shape {
                 user: format!("u{}", number / 40),
                 queue: "q".into(),
-                need,
+                request: ResourceRequest { per_task, ..ResourceRequest::default() },
                 time_limit,
                 ..Shape::default()
             })
@@ -94,8 +94,13 @@ impl Site {
     fn submit(&mut self) {
         self.submitted += 1;
         let id = DemandId { job: JobId(self.submitted), variant: 0 };
-        let demand =
-            Demand { id, shape: self.shape(id.job), count: 1, submitted_at: self.now, pace: None };
+        let demand = Demand {
+            id,
+            shape: self.shape(id.job),
+            count: 1,
+            submitted_at: self.now,
+            run_time_estimate: None,
+        };
         self.scheduler.handle(&Change::Demand(demand));
     }
 
@@ -107,7 +112,8 @@ impl Site {
                 panic!("unexpected {decision:?}")
             };
             let (shape, allocations) = (self.shape(demand.job), self.scheduler.allocations());
-            let grant = allocations.admit(&shape, allocations.id(host).unwrap(), self.now).unwrap();
+            let grant =
+                allocations.admit_element(&shape, allocations.id(host).unwrap(), self.now).unwrap();
             let run = shape
                 .time_limit
                 .unwrap()

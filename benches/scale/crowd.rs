@@ -16,7 +16,7 @@ use xce_model::Timestamp;
 use xce_model::cluster::Timing;
 use xce_model::host::Offer;
 use xce_model::job::{Ending, Exit, Outcome};
-use xce_protocol::message::{Answer, Hello, Incarnation, Join, Reply, Request, WorkerJoin};
+use xce_protocol::message::{Hello, Incarnation, Join, Reply, Request, WorkerJoin};
 use xce_protocol::net::{AccessFile, FrameKind, Link, LinkError, Outgoing, tls};
 use xce_worker::ledger::{Ledger, Verdict};
 
@@ -137,10 +137,10 @@ impl Worker {
         }
         while let Some(frame) = self.link().receive()? {
             if frame.kind != FrameKind::Answer {
-                self.ledger.handle_order(frame.decode().unwrap(), Timestamp::now());
+                self.ledger.handle_order(frame.order().unwrap(), Timestamp::now());
                 continue;
             }
-            match frame.decode::<Answer>().unwrap() {
+            match frame.answer().unwrap() {
                 Ok(Reply::Welcome(_)) => {
                     self.is_joined = true;
                     site.tally.joined.fetch_add(1, Relaxed);

@@ -48,7 +48,7 @@ fn cannot<E: Into<io::Error>>(verb: &str, path: &Path) -> impl FnOnce(E) -> Erro
 /// Hashes a value's encoding. Every list and string is encoded with its length, so no two values
 /// run together.
 pub fn digest_of(value: &impl Serialize) -> Digest {
-    blake3::hash(&xce_protocol::codec::encode(value)).into()
+    blake3::hash(&xce_protocol::codec::positional::encode(value)).into()
 }
 
 fn hex(digest: &Digest) -> String {

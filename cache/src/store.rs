@@ -131,11 +131,11 @@ impl Store {
     pub fn record(&self, key: &Digest) -> Option<Record> {
         let bytes = fs::read(self.path(RESULTS, key)).ok()?;
         let (checksum, body) = bytes.split_first_chunk::<32>()?;
-        (blake3::hash(body) == *checksum).then(|| codec::decode_trusted(body).ok())?
+        (blake3::hash(body) == *checksum).then(|| codec::positional::decode_trusted(body).ok())?
     }
 
     pub(crate) fn add_record(&self, key: &Digest, record: &Record) -> Result<()> {
-        let body = codec::encode(record);
+        let body = codec::positional::encode(record);
         let write = || {
             let mut file = self.temporary()?;
             file.write_all(&[blake3::hash(&body).as_bytes(), &body[..]].concat())?;

@@ -10,11 +10,14 @@ mod config;
 mod daemon;
 mod hooks;
 mod meters;
+mod migration;
 mod net;
 mod ops;
 mod program;
 mod provision;
 mod replica;
+#[cfg(test)]
+mod schema;
 #[cfg(test)]
 mod simulation;
 mod state;

@@ -30,7 +30,7 @@ impl TokenMint {
     }
 
     pub fn seal(&self, claims: &Claims) -> Bearer {
-        let mut bytes = codec::encode(claims);
+        let mut bytes = codec::positional::encode(claims);
         bytes.extend(hmac::sign(&self.bearers, &bytes).as_ref());
         Bearer(format!("{BEARER_PREFIX}{}", URL_SAFE_NO_PAD.encode(bytes)))
     }
@@ -40,7 +40,7 @@ impl TokenMint {
         let bytes = URL_SAFE_NO_PAD.decode(token.0.strip_prefix(BEARER_PREFIX)?).ok()?;
         let (claims, tag) = bytes.split_last_chunk::<TAG_BYTES>()?;
         hmac::verify(&self.bearers, claims, tag).ok()?;
-        codec::decode(claims).ok()
+        codec::positional::decode_trusted(claims).ok()
     }
 
     pub fn token(&self, job: JobId) -> Token {

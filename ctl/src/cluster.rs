@@ -20,6 +20,7 @@ pub fn show(global: &GlobalOptions) -> Outcome {
     let mut fields = FieldList::without_headings();
     fields.field("Cluster", &cluster.id);
     fields.field("Version", &cluster.version);
+    fields.field("Level", cluster.level);
     fields.field("Leader", format!("{}, in term {}", cluster.leader, cluster.term));
     let external = cluster.scheduler.as_ref().map(|name| format!("{name} (external)"));
     fields.field("Scheduler", external.as_deref().unwrap_or("built in"));
@@ -29,10 +30,11 @@ pub fn show(global: &GlobalOptions) -> Outcome {
     fields.field("Jobs", if has_jobs { format::counts(&cluster.counts) } else { "none".into() });
     fields.print()?;
 
-    let mut table = Table::new(["CONTROLLER", "ADDRESS", "ROLE", "LAG", "VERSION"]);
+    let mut table = Table::new(["CONTROLLER", "ADDRESS", "ROLE", "LAG", "VERSION", "LEVEL"]);
     for candidate in cluster.candidates {
-        let CandidateInfo { name, address, role, lag, version } = candidate;
-        table.push([name, address, role, lag.to_string(), version.unwrap_or_default()]);
+        let CandidateInfo { name, address, role, lag, version, level } = candidate;
+        let level = level.map(|level| level.to_string()).unwrap_or_default();
+        table.push([name, address, role, lag.to_string(), version.unwrap_or_default(), level]);
     }
     print::line("")?;
     table.print()?;

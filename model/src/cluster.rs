@@ -347,6 +347,8 @@ pub struct ClusterInfo {
     pub cpus_used: u64,
     /// The elements of all live jobs.
     pub counts: Counts,
+    /// The newest level of the formats that every controller can read.
+    pub level: u16,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -359,4 +361,6 @@ pub struct CandidateInfo {
     pub lag: u64,
     /// Its release, once it has been heard from.
     pub version: Option<String>,
+    /// The newest level of the formats that it can read, once it has been heard from.
+    pub level: Option<u16>,
 }

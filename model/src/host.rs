@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::LABEL_BYTES;
+use crate::resources::{Capacity, Resource, Resources};
 use crate::text::check_name;
 use crate::units::{Gpus, Size};
 use crate::{Invalid, Timestamp, invalid};
@@ -16,8 +17,7 @@ pub struct Offer {
     pub mem: Size,
     /// Free space in the scratch folder.
     pub disk: Size,
-    /// Device ids, as `CUDA_VISIBLE_DEVICES` takes them.
-    pub gpus: Vec<String>,
+    pub gpus: Vec<Gpu>,
     pub labels: BTreeMap<String, String>,
     /// Counted resources of this host alone.
     pub resources: BTreeMap<String, u64>,
@@ -28,6 +28,40 @@ pub struct Offer {
     pub containment: Containment,
     /// When its worker will stop whatever still runs, and leave.
     pub leaves_at: Option<Timestamp>,
+    /// The newest level of the formats that its worker can read.
+    pub level: u16,
+}
+
+/// One GPU. An attribute that is not known is empty, or zero.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gpu {
+    /// As `CUDA_VISIBLE_DEVICES` takes it.
+    pub id: String,
+    pub model: String,
+    pub mem: Size,
+}
+
+impl Gpu {
+    pub fn named(id: impl Into<String>) -> Self {
+        Self { id: id.into(), ..Self::default() }
+    }
+}
+
+impl Capacity for Offer {
+    #[inline]
+    fn amount(&self, resource: Resource) -> u64 {
+        match resource {
+            Resource::Cpus => self.cpus.into(),
+            Resource::Mem => self.mem.0,
+            Resource::Disk => self.disk.0,
+            Resource::Gpus => Gpus::whole(self.gpus.len() as u32).0.into(),
+            Resource::Named(name) => self.resources.get(name).copied().unwrap_or(0),
+        }
+    }
+
+    fn gpus(&self) -> impl Iterator<Item = (&str, Gpus)> {
+        self.gpus.iter().map(|gpu| (gpu.id.as_str(), Gpus::whole(1)))
+    }
 }
 
 /// What one task of a type takes on one host.
@@ -43,6 +77,13 @@ pub struct Cost {
 impl Default for Cost {
     fn default() -> Self {
         Self { cpus: 1, mem: Size(0), gpus: Gpus(0), resources: BTreeMap::new() }
+    }
+}
+
+impl From<&Cost> for Resources {
+    fn from(cost: &Cost) -> Self {
+        let named = Vec::from_iter(cost.resources.clone());
+        Self { cpus: cost.cpus, mem: cost.mem, disk: Size(0), gpus: cost.gpus, named }
     }
 }
 
@@ -78,10 +119,11 @@ impl Offer {
                 "a host may have at most {most} GPUs, labels, resources or types"
             ));
         }
-        for (position, id) in self.gpus.iter().enumerate() {
+        for (position, Gpu { id, model, .. }) in self.gpus.iter().enumerate() {
             // The id of a MIG slice may hold slashes.
             check_name("GPU", &id.replace('/', "-"))?;
-            if self.gpus[..position].contains(id) {
+            check_label("model", model)?;
+            if self.gpus[..position].iter().any(|earlier| earlier.id == *id) {
                 return Err(invalid!("GPU {id} is listed twice"));
             }
         }

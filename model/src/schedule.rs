@@ -8,41 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::{ClusterConf, Preempt, Reservation};
 use crate::host::{HostState, Offer};
-use crate::job::{Layout, Placements, Requirement};
-use crate::units::{Gpus, Size};
+use crate::job::Placements;
+use crate::resources::Grant;
+use crate::shape::Shape;
 use crate::{AttemptId, JobId, Timestamp};
-
-/// Amounts of resources, for one task.
-#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Resources {
-    pub cpus: u32,
-    /// Zero if the job did not ask.
-    pub mem: Size,
-    pub disk: Size,
-    pub gpus: Gpus,
-    /// Counted resources, of the host or shared, by name.
-    pub resources: Vec<(String, u64)>,
-}
-
-/// All that placement depends on. Elements of one shape can stand in for each other.
-#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Shape {
-    pub user: String,
-    pub queue: String,
-    pub priority: i32,
-    pub need: Resources,
-    /// Its CPUs, memory and GPUs are then what the type costs on each host.
-    pub task_type: Option<String>,
-    pub requirements: Vec<Requirement>,
-    pub exclusive: bool,
-    pub time_limit: Option<Duration>,
-    /// A host on which it has just failed, to be used only if no other could ever take it.
-    pub avoid: Option<String>,
-    /// It may be ended and run again.
-    pub requeueable: bool,
-    /// Only for a parallel job. Its members all have this shape, and hold a multiple of its need.
-    pub layout: Option<Layout>,
-}
 
 /// A job has one demand for each shape among its elements, which is nearly always one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -60,24 +29,10 @@ pub struct Demand {
     pub count: u32,
     pub submitted_at: Timestamp,
     /// How long elements like these have been seen to take, if [`Decision::Prefetch`] is allowed.
-    pub pace: Option<Duration>,
+    pub run_time_estimate: Option<Duration>,
 }
 
-/// What one attempt holds on a host.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Grant {
-    pub need: Resources,
-    /// The ids of its GPUs.
-    pub devices: Vec<String>,
-}
-
-impl Grant {
-    /// In all. A member whose tasks each have a share of a GPU has only that share as its need.
-    pub fn gpus(&self) -> Gpus {
-        Gpus(self.need.gpus.share().saturating_mul(self.devices.len() as u32))
-    }
-}
-
+/// What one member of a job holds on its host. An ordinary job is its own single member.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Allocation {
     pub attempt: AttemptId,
@@ -107,7 +62,8 @@ pub struct PrefetchQueue {
     pub count: u32,
     /// The job of the first of them.
     pub first: JobId,
-    pub recalled: bool,
+    /// The worker has been asked to give them back.
+    pub is_revoked: bool,
 }
 
 /// How a running elastic job may change, in members.
@@ -158,7 +114,7 @@ pub enum Change {
     },
     PrefetchQueue {
         host: String,
-        backlog: Option<PrefetchQueue>,
+        queue: Option<PrefetchQueue>,
     },
     Usage {
         user: String,
@@ -185,7 +141,7 @@ pub enum Decision {
         host: String,
         count: u32,
     },
-    /// Asks for the backlog back. Its elements wait again once the worker has given them up.
+    /// Asks for the prefetch queue back. Its elements wait again once the worker has given them up.
     RevokePrefetch {
         host: String,
     },

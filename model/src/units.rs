@@ -117,6 +117,10 @@ impl Gpus {
     /// Thousandths in one device.
     pub const DEVICE: u32 = 1000;
 
+    pub fn whole(devices: u32) -> Self {
+        Self(devices.saturating_mul(Self::DEVICE))
+    }
+
     pub fn as_f64(self) -> f64 {
         f64::from(self.0) / f64::from(Self::DEVICE)
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::host::{Cost, Offer};
+use crate::host::{Cost, Gpu, Offer};
 use crate::units::{Size, Span};
 
 /// The file that `xce-worker -c` reads, and the `[local_worker]` table. What is missing is
@@ -23,6 +23,7 @@ pub struct WorkerSettings {
     pub cpus: Option<u32>,
     pub mem: Option<Size>,
     pub disk: Option<Size>,
+    /// The ids of the GPUs to offer, of those that are detected or declared.
     pub gpus: Option<Vec<Scalar>>,
     pub idle_timeout: Option<Span>,
     pub lifetime: Option<Span>,
@@ -46,6 +47,25 @@ pub struct WorkerSettings {
     pub resources: BTreeMap<String, u64>,
     /// The task types that it serves, and what one task of each costs here.
     pub types: BTreeMap<String, Cost>,
+    /// Devices that are declared and not detected.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gpu: Vec<GpuSettings>,
+}
+
+/// One `[[gpu]]`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct GpuSettings {
+    pub id: Scalar,
+    pub model: Option<Scalar>,
+    pub mem: Option<Size>,
+}
+
+impl From<&GpuSettings> for Gpu {
+    fn from(GpuSettings { id, model, mem }: &GpuSettings) -> Self {
+        let model = model.clone().map(|model| model.0).unwrap_or_default();
+        Self { id: id.0.clone(), model, mem: mem.unwrap_or_default() }
+    }
 }
 
 impl WorkerSettings {
@@ -56,13 +76,19 @@ impl WorkerSettings {
             cpus: self.cpus.unwrap_or(1),
             mem: self.mem.unwrap_or_default(),
             disk: self.disk.unwrap_or_default(),
-            gpus: self.gpus.iter().flatten().map(|id| id.0.clone()).collect(),
+            gpus: self.offered_gpus(),
             labels: labels.collect(),
             resources: self.resources.clone(),
             types: self.types.clone(),
             types_only: self.types_only,
             ..Offer::default()
         }
+    }
+
+    fn offered_gpus(&self) -> Vec<Gpu> {
+        let Some(ids) = &self.gpus else { return self.gpu.iter().map(Gpu::from).collect() };
+        let declared = |id: &Scalar| self.gpu.iter().find(|gpu| gpu.id == *id).map(Gpu::from);
+        ids.iter().map(|id| declared(id).unwrap_or_else(|| Gpu::named(&id.0))).collect()
     }
 
     /// The paths that a file may give relative to its own folder.

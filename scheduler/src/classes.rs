@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use slab::Slab;
 use xce_model::Timestamp;
-use xce_model::schedule::{Demand, DemandId, Shape};
+use xce_model::schedule::{Demand, DemandId};
+use xce_model::shape::Shape;
 
-use crate::dense::DenseMap;
+use crate::dense_map::DenseMap;
 use crate::usage::{UserId, Users};
 use xce_model::allocations::Allocations;
 
@@ -41,7 +42,7 @@ pub struct Entry {
     pub count: u32,
     pub submitted_at: Timestamp,
     /// `u32::MAX` if it is unknown, which is as good as long.
-    pace_micros: u32,
+    estimate_micros: u32,
 }
 
 fn active_queue(allocations: &Allocations, shape: &Shape) -> Option<usize> {
@@ -72,13 +73,15 @@ impl Class {
 
 impl Entry {
     fn of(demand: &Demand) -> Self {
-        let pace_micros =
-            demand.pace.and_then(|pace| pace.as_micros().try_into().ok()).unwrap_or(u32::MAX);
-        Self { count: demand.count, submitted_at: demand.submitted_at, pace_micros }
+        let estimate_micros = demand
+            .run_time_estimate
+            .and_then(|run_time_estimate| run_time_estimate.as_micros().try_into().ok())
+            .unwrap_or(u32::MAX);
+        Self { count: demand.count, submitted_at: demand.submitted_at, estimate_micros }
     }
 
-    pub fn pace(&self) -> Duration {
-        Duration::from_micros(self.pace_micros.into())
+    pub fn run_time_estimate(&self) -> Duration {
+        Duration::from_micros(self.estimate_micros.into())
     }
 }
 

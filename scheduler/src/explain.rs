@@ -4,17 +4,20 @@ use std::borrow::Cow;
 
 use xce_model::Timestamp;
 use xce_model::host::HostState;
-use xce_model::schedule::{Demand, Resources, Shape};
-use xce_model::units::{Gpus, Size};
+use xce_model::resources::{Resource, ResourceRequest};
+use xce_model::schedule::Demand;
+use xce_model::shape::Shape;
+use xce_model::units::Gpus;
 
-use crate::hold::{Hold, HoldKind, end_if_started};
+use crate::reservation::{JobReservation, ReservationKind, end_if_started};
 use crate::{Amount, PendingReason, Scheduler, Waiting};
-use xce_model::allocations::{Host, HostId, Mismatch, Scope, Shortage, Used};
+use xce_model::allocations::{Host, HostId, Scope};
+use xce_model::resources::Used;
 
 const HOLDERS_NAMED: usize = 8;
 
 /// A host that a shape may use, and what it takes there.
-type Suitable<'a> = (HostId, &'a Host, Cow<'a, Resources>);
+type Suitable<'a> = (HostId, &'a Host, Cow<'a, ResourceRequest>);
 
 impl Scheduler {
     pub fn explain(&self, demand: &Demand, now: Timestamp) -> Waiting {
@@ -22,19 +25,20 @@ impl Scheduler {
         if let Some(reason) = self.misfit(shape).or_else(|| self.queue_rule(shape)) {
             return reason.into();
         }
-        let own = self
-            .holds
-            .iter()
-            .find(|hold| hold.demand == demand.id && hold.kind != HoldKind::Resumption);
-        if let Some(promise) = own.filter(|hold| hold.kind == HoldKind::Promise) {
+        let own = self.reservations.iter().find(|reservation| {
+            reservation.demand == demand.id && reservation.kind != ReservationKind::Resumption
+        });
+        if let Some(promise) =
+            own.filter(|reservation| reservation.kind == ReservationKind::Preemption)
+        {
             return PendingReason::Preempting {
                 host: self.allocations.hosts[promise.room.host].name.clone(),
             }
             .into();
         }
         let reason = match self
-            .holds_of_others(demand)
-            .find(|hold| hold.stops_queue_of(&self.allocations, shape))
+            .reservations_of_others(demand)
+            .find(|reservation| reservation.stops_queue_of(&self.allocations, shape))
         {
             Some(first) => {
                 PendingReason::Behind { job: first.demand.job, queue: shape.queue.clone() }
@@ -44,16 +48,15 @@ impl Scheduler {
         };
         let expected_start = match &reason {
             PendingReason::Reserved { until, .. } => Some(*until),
-            _ => {
-                own.map(|hold| hold.room.start.max(now)).filter(|&start| start != Timestamp::NEVER)
-            }
+            _ => own
+                .map(|reservation| reservation.room.start.max(now))
+                .filter(|&start| start != Timestamp::NEVER),
         };
         let has_gap = match &reason {
             PendingReason::Reserved { from, .. } => *from > now,
-            PendingReason::WouldDelay { job, .. } => self
-                .holds
-                .iter()
-                .any(|hold| hold.demand.job == *job && hold.room.start != Timestamp::NEVER),
+            PendingReason::WouldDelay { job, .. } => self.reservations.iter().any(|reservation| {
+                reservation.demand.job == *job && reservation.room.start != Timestamp::NEVER
+            }),
             _ => false,
         };
         Waiting { reason, expected_start, limit_would_help: has_gap && shape.time_limit.is_none() }
@@ -63,7 +66,8 @@ impl Scheduler {
     pub fn misfit(&self, shape: &Shape) -> Option<PendingReason> {
         let allocations = &self.allocations;
         let fitting = || {
-            self.suitable(shape).filter(|(_, host, need)| allocations.fits_when_idle(host, need))
+            self.suitable(shape)
+                .filter(|(_, host, request)| allocations.fits_when_idle(host, request))
         };
         if fitting().any(|(_, host, _)| host.state == HostState::Ok) {
             return self.gang_misfit(shape);
@@ -74,11 +78,11 @@ impl Scheduler {
         };
         let open = || self.suitable(shape).filter(|(_, host, _)| host.state == HostState::Ok);
         let too_few = || {
-            let mut large_enough = open().filter(|(_, host, need)| {
-                allocations.shortage(&Used::default(), host, need).is_none()
+            let mut large_enough = open().filter(|(_, host, request)| {
+                allocations.shortage(&Used::default(), host, request).is_none()
             });
-            let (_, host, need) = large_enough.next()?;
-            let (name, needs) = allocations.shared_shortage(&[], host, &need)?.clone();
+            let (_, host, request) = large_enough.next()?;
+            let (name, needs) = allocations.shared_shortage(&[], host, &request)?;
             let count = allocations
                 .conf
                 .shared_resource(&name, &host.name)
@@ -101,23 +105,17 @@ impl Scheduler {
             .iter()
             .enumerate()
             .filter(|(_, host)| host.state != HostState::Gone);
-        present
-            .filter_map(|(id, host)| Some((id, host, self.allocations.need_on(shape, host).ok()?)))
+        present.filter_map(|(id, host)| {
+            Some((id, host, self.allocations.request_on(shape, host).ok()?))
+        })
     }
 
     /// The rule that stops the host which gets furthest.
     fn mismatch(&self, shape: &Shape) -> PendingReason {
         let present = self.allocations.hosts.iter().filter(|host| host.state != HostState::Gone);
-        match present.filter_map(|host| self.allocations.need_on(shape, host).err()).max() {
+        match present.filter_map(|host| self.allocations.request_on(shape, host).err()).max() {
             None => PendingReason::NoHosts,
-            Some(Mismatch::Queue) => PendingReason::NoHostInQueue { queue: shape.queue.clone() },
-            Some(Mismatch::User) => PendingReason::NoHostForUser { user: shape.user.clone() },
-            Some(Mismatch::Type) => {
-                PendingReason::NoHostForType { task_type: shape.task_type.clone() }
-            }
-            Some(Mismatch::Label(requirement)) => {
-                PendingReason::NoHostWithLabel { requirement: requirement.clone() }
-            }
+            Some(mismatch) => PendingReason::Mismatch(Box::new(mismatch.explain(shape))),
         }
     }
 
@@ -140,10 +138,10 @@ impl Scheduler {
         let (allocations, shape) = (&self.allocations, &*demand.shape);
         let avoided = self.avoided_host(shape, now);
         let usable = || {
-            self.suitable(shape).filter(move |(id, host, need)| {
+            self.suitable(shape).filter(move |(id, host, request)| {
                 host.state == HostState::Ok
                     && avoided != Some(*id)
-                    && allocations.fits_when_idle(host, need)
+                    && allocations.fits_when_idle(host, request)
             })
         };
         let unreserved =
@@ -151,15 +149,15 @@ impl Scheduler {
 
         let mut delayed = None;
         for (id, host, _) in unreserved() {
-            let Ok(grant) = allocations.admit(shape, id, now) else { continue };
+            let Ok(grant) = allocations.admit_element(shape, id, now) else { continue };
             let end = end_if_started(shape, now);
             match self
-                .holds_of_others(demand)
-                .find(|hold| hold.is_delayed_by(allocations, id, &grant, end))
+                .reservations_of_others(demand)
+                .find(|reservation| reservation.is_delayed_by(allocations, id, &grant, end))
             {
-                Some(hold) => {
+                Some(reservation) => {
                     delayed = Some(PendingReason::WouldDelay {
-                        job: hold.demand.job,
+                        job: reservation.demand.job,
                         host: host.name.clone(),
                     })
                 }
@@ -167,14 +165,15 @@ impl Scheduler {
             }
         }
         let shared = || {
-            let lacking = |(_, host, need): Suitable| {
+            let lacking = |(_, host, request): Suitable| {
                 let (name, needs) =
-                    allocations.shared_shortage(&allocations.shared_used, host, &need)?.clone();
+                    allocations.shared_shortage(&allocations.shared_used, host, &request)?;
                 Some((allocations.conf.shared_resource(&name, &host.name)?, name, needs))
             };
-            let roomy = unreserved()
-                .filter(|(_, host, need)| allocations.shortage(&host.used, host, need).is_none());
-            let anywhere = unreserved().filter(|_| allocations.is_used_up(&shape.need));
+            let roomy = unreserved().filter(|(_, host, request)| {
+                allocations.shortage(&host.used, host, request).is_none()
+            });
+            let anywhere = unreserved().filter(|_| allocations.is_used_up(&shape.request));
             let (position, name, needs) = roomy.chain(anywhere).find_map(lacking)?;
             let (count, holders) = (
                 allocations.conf.resources[position].count,
@@ -224,30 +223,19 @@ impl Scheduler {
         hosts: impl Iterator<Item = Suitable<'a>>,
         used: impl Fn(&'a Host) -> Cow<'a, Used>,
     ) -> Option<(Amount, String, Amount)> {
-        let miss = |(_, host, need): Suitable<'a>| {
-            let (used, offer) = (used(host), &host.offer);
-            let left = |has: Size, used: u64| Size(has.0.saturating_sub(used));
-            let (needs, has) = match self.allocations.shortage(&used, host, &need)? {
-                Shortage::Cpus => {
-                    (Amount::Cpus(need.cpus), Amount::Cpus(offer.cpus.saturating_sub(used.cpus)))
+        let miss = |(_, host, request): Suitable<'a>| {
+            let (used, offer) = (used(host), &*host.offer);
+            let resource = self.allocations.shortage(&used, host, &request)?;
+            let needs = Amount::of(resource, request.amounts(1, offer).amount(resource));
+            let has = match resource {
+                Resource::Gpus => {
+                    let share = request.gpu_share().0;
+                    let with_room = used.free_gpus(offer).filter(|(_, free)| *free >= share);
+                    Gpus::whole(with_room.count() as u32).0.into()
                 }
-                Shortage::Mem => (Amount::Mem(need.mem), Amount::Mem(left(offer.mem, used.mem))),
-                Shortage::Disk => {
-                    (Amount::Disk(need.disk), Amount::Disk(left(offer.disk, used.disk)))
-                }
-                Shortage::Gpus => {
-                    let devices = used.devices_for(offer, need.gpus).count() as u32;
-                    (Amount::Gpus(need.gpus), Amount::Gpus(Gpus(devices * Gpus::DEVICE)))
-                }
-                Shortage::Resource(name) => {
-                    let needs = need.resources.iter().find(|(wanted, _)| wanted == name)?.1;
-                    (
-                        Amount::Resource(name.into(), needs),
-                        Amount::Resource(name.into(), used.free_resource(offer, name)),
-                    )
-                }
+                _ => used.free(offer, resource),
             };
-            Some((needs, host, has))
+            Some((needs, host, Amount::of(resource, has)))
         };
         let nearest = hosts
             .filter_map(miss)
@@ -256,11 +244,11 @@ impl Scheduler {
     }
 
     /// A waiting job has had its turn, so whichever of these is in its way came before it.
-    pub(crate) fn holds_of_others<'a>(
+    pub(crate) fn reservations_of_others<'a>(
         &'a self,
         demand: &'a Demand,
-    ) -> impl Iterator<Item = &'a Hold> {
-        self.holds.iter().filter(|hold| hold.demand != demand.id)
+    ) -> impl Iterator<Item = &'a JobReservation> {
+        self.reservations.iter().filter(|reservation| reservation.demand != demand.id)
     }
 
     /// The host on which the shape has just failed, if another could take it.

@@ -4,27 +4,23 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use xce_model::Timestamp;
-use xce_model::host::HostState;
+use xce_model::host::Offer;
 use xce_model::provision::ProvisionerConf;
-use xce_model::schedule::Shape;
+use xce_model::shape::Shape;
 use xce_model::units::Span;
 
 use crate::Scheduler;
 use crate::classes::Class;
-use crate::deal::Dealer;
-use xce_model::allocations::{Allocations, Host, Mismatch, Used};
+use crate::distribution::Distributor;
+use xce_model::allocations::{Allocations, Host};
 
 /// Why a provisioner's workers could never run a shape, in words that follow "they".
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Unfit {
     #[error("are not for this user")]
     User,
-    #[error("are not among the queue's hosts")]
-    Queue,
-    #[error("do not serve its type")]
-    Type,
-    #[error("lack {0}")]
-    Label(String),
+    #[error("{0}")]
+    Mismatch(String),
     #[error("are too small")]
     Size,
     #[error("are too few")]
@@ -53,29 +49,21 @@ pub fn fit(
     if !users.is_empty() && !allocations.conf.lists_user(users, &shape.user) {
         return Err(Unfit::User);
     }
-    let host = Host {
-        name: provisioner.host_name(0),
-        offer: Arc::new(provisioner.offer.clone()),
-        state: HostState::Ok,
-        connected: true,
-        used: Used::default(),
-        allocations: BTreeMap::new(),
-        backlog: None,
-    };
-    let need = allocations.need_on(shape, &host).map_err(|mismatch| match mismatch {
-        Mismatch::Queue => Unfit::Queue,
-        Mismatch::User => Unfit::User,
-        Mismatch::Type => Unfit::Type,
-        Mismatch::Label(requirement) => Unfit::Label(requirement.to_string()),
-    })?;
+    // A provisioner starts the controller's own release of the worker.
+    let offer = Offer { level: u16::MAX, ..provisioner.offer.clone() };
+    let host = Host::idle(provisioner.host_name(0), Arc::new(offer));
+    let request = allocations
+        .request_on(shape, &host)
+        .map_err(|mismatch| Unfit::Mismatch(mismatch.describe_hosts()))?;
     let longest = provisioner.longest_job(allocations.conf.timing.kill_grace);
     if let Some(longest) = longest.filter(|&longest| shape.time_limit > Some(longest)) {
         return Err(Unfit::Time(Span(longest)));
     }
-    let (room, layout) =
-        (allocations.room(shape, &need, &host, &host.used), Dealer::new(allocations, shape).layout);
+    let (room, layout) = (allocations.room(&request, &host, &host.used), shape.tasks());
     let portions = || layout.portions(layout.least_tasks());
-    if !allocations.fits_when_idle(&host, &need) || portions().any(|portion| portion.least > room) {
+    if !allocations.fits_when_idle(&host, &request)
+        || portions().any(|portion| portion.least > room)
+    {
         return Err(Unfit::Size);
     }
     let hosts: u32 = portions().map(|it| it.tasks.div_ceil(it.most.min(room))).sum();
@@ -84,12 +72,16 @@ pub fn fit(
     }
     Ok(Fit {
         workers: match hosts {
-            1 if !shape.exclusive => 1.0 / f64::from(room / layout.least_tasks()),
+            1 if !shape.request.exclusive => 1.0 / f64::from(room / layout.least_tasks()),
             _ => hosts.into(),
         },
         tasks_per_worker: room.min(layout.most_per_host()),
-        allowed: allocations.shared_room(&need, &host, &allocations.shared_used)
-            / layout.least_tasks(),
+        allowed: allocations.shared_room(
+            &request,
+            &host,
+            &allocations.shared_used,
+            &Default::default(),
+        ) / layout.least_tasks(),
     })
 }
 
@@ -163,8 +155,8 @@ impl Scheduler {
             let suits = |host: &&&Host| self.allocations.could_take(shape, host, now).is_some();
             return empty.iter().filter(suits).count() as f64;
         }
-        let dealer = Dealer::new(&self.allocations, shape);
-        let is_idle = |&id: &usize| dealer.room_now(id, &[], now) >= fit.tasks_per_worker;
+        let distributor = Distributor::new(&self.allocations, shape);
+        let is_idle = |&id: &usize| distributor.room_now(id, &[], now) >= fit.tasks_per_worker;
         (0..self.allocations.hosts.len()).filter(is_idle).count() as f64
     }
 }

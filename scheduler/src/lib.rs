@@ -9,17 +9,17 @@
 //! is tried again only on the hosts that have had something freed since.
 
 mod classes;
-mod deal;
-mod dense;
+mod dense_map;
+mod distribution;
 mod explain;
 mod explain_gang;
 pub mod forecast;
-mod hold;
-mod hosts;
+mod host_index;
 mod pass;
 mod rank;
 mod reason;
 pub mod replay;
+mod reservation;
 pub mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -28,12 +28,12 @@ use xce_model::schedule::{Activity, Allocation, Change, Decision, Demand, Elasti
 use xce_model::{AttemptId, Timestamp};
 
 use classes::Classes;
-use hold::Hold;
-use hosts::HostIndex;
+use host_index::HostIndex;
 use pass::Pass;
 pub use reason::{Amount, PendingReason, Waiting};
+use reservation::JobReservation;
 use usage::Users;
-use xce_model::allocations::{Allocations, HostId};
+use xce_model::allocations::{Allocations, Allocator, HostId};
 
 #[derive(Default)]
 pub struct Scheduler {
@@ -42,13 +42,13 @@ pub struct Scheduler {
     classes: Classes,
     users: Users,
     /// What the last pass set aside for blocked jobs.
-    holds: Vec<Hold>,
+    reservations: Vec<JobReservation>,
     /// Attempts that have lent their CPUs.
     preempted: BTreeSet<(HostId, AttemptId)>,
     /// The elastic jobs that run.
     elastic_jobs: BTreeMap<AttemptId, ElasticBounds>,
     /// Hosts with elements sent ahead.
-    backlogs: BTreeSet<HostId>,
+    prefetching_hosts: BTreeSet<HostId>,
     /// The host index's stamp when the last pass began.
     last_pass: u64,
     changed: bool,
@@ -94,9 +94,9 @@ impl Scheduler {
                 self.index.update(host, &self.allocations.hosts[host]);
                 self.index.refresh(host);
                 set_member(
-                    &mut self.backlogs,
+                    &mut self.prefetching_hosts,
                     host,
-                    self.allocations.hosts[host].backlog.is_some(),
+                    self.allocations.hosts[host].prefetch.is_some(),
                 );
             }
             Change::Conf(_) | Change::InactiveQueues(_) | Change::Reservations(_) => {
@@ -111,7 +111,7 @@ impl Scheduler {
     /// refused or not carried out.
     pub fn reconsider(&mut self) {
         self.classes.reset(&self.allocations);
-        self.holds.clear();
+        self.reservations.clear();
         self.changed = true;
     }
 
@@ -135,7 +135,7 @@ impl Scheduler {
 
     /// Where the next pass would start a new demand, if nothing else has changed or waits.
     pub fn shortcut(&mut self, demand: &Demand, now: Timestamp) -> Option<Vec<(String, u32)>> {
-        let has_room = self.index.most_free_cpus() >= demand.shape.need.cpus;
+        let has_room = self.index.most_free_cpus() >= demand.shape.request.per_task.cpus;
         (self.is_quiet() && has_room).then(|| self.probe(demand, now).ok())?
     }
 
@@ -153,28 +153,35 @@ impl Scheduler {
     }
 
     fn is_quiet(&self) -> bool {
-        !self.changed && self.classes.all.is_empty() && self.backlogs.is_empty()
+        !self.changed && self.classes.all.is_empty() && self.prefetching_hosts.is_empty()
     }
 
     pub fn allocations(&self) -> &Allocations {
         &self.allocations
     }
+}
 
-    /// Returns the allocation that this one replaces.
+impl Allocator for Scheduler {
     fn allocate(&mut self, host: HostId, allocation: Allocation) -> Option<Allocation> {
         let preempted = allocation.activity == Activity::Preempted;
         set_member(&mut self.preempted, (host, allocation.attempt), preempted);
         self.users.charge(&allocation, 1.0);
         let old = self.allocations.allocate(host, allocation);
-        old.iter().for_each(|old| self.users.charge(old, -1.0));
+        if let Some(old) = &old {
+            self.users.charge(old, -1.0);
+        }
         self.index.update(host, &self.allocations.hosts[host]);
         old
     }
 
-    fn release(&mut self, host: HostId, attempt: AttemptId) {
+    fn release(&mut self, host: HostId, attempt: AttemptId) -> Option<Allocation> {
         self.preempted.remove(&(host, attempt));
-        self.allocations.release(host, attempt).inspect(|old| self.users.charge(old, -1.0));
+        let old = self.allocations.release(host, attempt);
+        if let Some(old) = &old {
+            self.users.charge(old, -1.0);
+        }
         self.index.update(host, &self.allocations.hosts[host]);
+        old
     }
 }
 

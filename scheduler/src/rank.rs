@@ -8,7 +8,7 @@ use xce_model::cluster::{Policy, QueueConf};
 use xce_model::schedule::DemandId;
 
 use crate::classes::{Class, Entry};
-use crate::usage::{Shares, Standing, Users};
+use crate::usage::{FairShareRank, Shares, Users};
 
 const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(2 * 86_400);
 /// The guess for a user with no history, who gave no limit.
@@ -17,7 +17,7 @@ const UNKNOWN_RUN: Duration = Duration::from_secs(3600);
 /// Lower goes first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
-    standing: Standing,
+    fair_share_rank: FairShareRank,
     pub priority: Reverse<i32>,
     size: [u64; 3],
     pub demand: DemandId,
@@ -39,20 +39,20 @@ pub struct Ranking<'a> {
 
 impl Ranking<'_> {
     pub fn rank(&self, class: &Class, (demand, entry): (DemandId, Entry)) -> Rank {
-        let need = &class.shape.need;
         let size = match self.queue.policy {
             Policy::Responsive => [self.shortness(class, entry), 0, 0],
             _ if self.queue.largest_first => {
-                [need.gpus.0.into(), need.cpus.into(), need.mem.0].map(|n| u64::MAX - n)
+                let task = class.shape.request.total(1, 1);
+                [task.gpus.0.into(), task.cpus.into(), task.mem.0].map(|n| u64::MAX - n)
             }
             _ => [0; 3],
         };
-        let standing = if self.queue.fair_share {
-            self.users.standing(self.shares, class.user)
+        let fair_share_rank = if self.queue.fair_share {
+            self.users.fair_share_rank(self.shares, class.user)
         } else {
             [0; 2]
         };
-        Rank { standing, priority: Reverse(class.shape.priority), size, demand }
+        Rank { fair_share_rank, priority: Reverse(class.shape.priority), size, demand }
     }
 
     /// Little predicted work goes first, and gaps go to the shortest jobs. A job that has waited
@@ -65,7 +65,7 @@ impl Ranking<'_> {
         match self.backfilling {
             true => millis,
             false if entry.submitted_at + max_wait <= self.now => 0,
-            false => millis.saturating_mul(class.shape.need.cpus.into()),
+            false => millis.saturating_mul(class.shape.request.per_task.cpus.into()),
         }
     }
 }

@@ -3,7 +3,8 @@
 use std::fmt;
 
 use xce_model::host::HostState;
-use xce_model::job::{Explanation, Fact, Layout, Reason, Requirement};
+use xce_model::job::{Explanation, Fact, Layout, Reason};
+use xce_model::resources::Resource;
 use xce_model::units::{Gpus, Size};
 use xce_model::{JobId, Timestamp};
 
@@ -25,19 +26,8 @@ pub enum PendingReason {
         host: String,
         state: HostState,
     },
-    NoHostInQueue {
-        queue: String,
-    },
-    NoHostForUser {
-        user: String,
-    },
-    /// With no type, all hosts are kept for theirs.
-    NoHostForType {
-        task_type: Option<String>,
-    },
-    NoHostWithLabel {
-        requirement: Requirement,
-    },
+    /// No host passes this check, whatever it has free.
+    Mismatch(Box<Explanation>),
     TooLarge {
         needs: Amount,
         host: String,
@@ -123,6 +113,16 @@ pub enum Amount {
 }
 
 impl Amount {
+    pub(crate) fn of(resource: Resource, amount: u64) -> Self {
+        match resource {
+            Resource::Cpus => Self::Cpus(amount as u32),
+            Resource::Mem => Self::Mem(Size(amount)),
+            Resource::Disk => Self::Disk(Size(amount)),
+            Resource::Gpus => Self::Gpus(Gpus(amount as u32)),
+            Resource::Named(name) => Self::Resource(name.into(), amount),
+        }
+    }
+
     fn name(&self) -> &str {
         match self {
             Self::Cpus(_) => "cpus",
@@ -174,24 +174,7 @@ impl fmt::Display for PendingReason {
             Self::HostsNotOpen { host, state } => {
                 write!(f, "fits no open host; {host} could run it, but is {}", state.name())
             }
-            Self::NoHostInQueue { queue } => {
-                write!(f, "is in queue {queue}, which has none of the cluster's hosts")
-            }
-            Self::NoHostForUser { user } if user == "root" => {
-                write!(f, "needs a worker that runs as root")
-            }
-            Self::NoHostForUser { user } => {
-                write!(f, "needs a worker that runs as root or as {user}")
-            }
-            Self::NoHostForType { task_type: Some(name) } => {
-                write!(f, "needs a host that serves the type {name}")
-            }
-            Self::NoHostForType { task_type: None } => {
-                write!(f, "has no --type, and the hosts are kept for theirs")
-            }
-            Self::NoHostWithLabel { requirement } => {
-                write!(f, "requires {requirement}, which no host has")
-            }
+            Self::Mismatch(why) => f.write_str(&why.reason.text),
             Self::TooLarge { needs, has, .. } if has.number() == 0 => {
                 write!(f, "needs {needs}; no open host has any")
             }
@@ -267,7 +250,7 @@ fn list(jobs: &[JobId]) -> String {
 
 impl PendingReason {
     /// Its code, and its fields by name.
-    fn describe(&self) -> (&'static str, Vec<(&'static str, Fact)>) {
+    fn describe(&self) -> (&str, Vec<(&str, Fact)>) {
         use Fact::{Jobs, Number, Time};
         let text = |text: &dyn ToString| Fact::Text(text.to_string());
         let amounts = |needs: &Amount, host: &String, key, other: &Amount| {
@@ -291,13 +274,9 @@ impl PendingReason {
             Self::HostsNotOpen { host, state } => {
                 ("hosts_not_open", vec![("host", text(host)), ("state", text(&state.name()))])
             }
-            Self::NoHostInQueue { queue } => ("no_host_in_queue", vec![("queue", text(queue))]),
-            Self::NoHostForUser { user } => ("no_host_for_user", vec![("user", text(user))]),
-            Self::NoHostForType { task_type } => {
-                ("no_host_for_type", task_type.iter().map(|name| ("type", text(name))).collect())
-            }
-            Self::NoHostWithLabel { requirement } => {
-                ("no_host_with_label", vec![("require", text(requirement))])
+            Self::Mismatch(why) => {
+                let facts = why.facts.iter().map(|(name, fact)| (name.as_str(), fact.clone()));
+                (&why.reason.code, facts.collect())
             }
             Self::TooLarge { needs, host, has } => ("too_large", amounts(needs, host, "has", has)),
             Self::TooFewShared { name, needs, count } => {

@@ -48,7 +48,7 @@ struct User {
 
 /// Usage for each share, first of a user's group and then within it. Lower goes first. A user who
 /// is in no group with a share competes with the groups directly.
-pub(crate) type Standing = [u64; 2];
+pub(crate) type FairShareRank = [u64; 2];
 
 /// Usage at one moment, by user and by group.
 #[derive(Default)]
@@ -94,7 +94,7 @@ impl Users {
     /// Counts an allocation in, or with a `sign` of -1 out again.
     pub fn charge(&mut self, allocation: &Allocation, sign: f64) {
         let id = self.id(&allocation.shape.user);
-        let (user, cpus) = (&mut self.all[id], sign * f64::from(allocation.grant.need.cpus));
+        let (user, cpus) = (&mut self.all[id], sign * f64::from(allocation.grant.resources.cpus));
         user.cpus += cpus;
         // Whole seconds keep the sum exact, so that it returns to zero.
         user.cpu_starts += cpus * whole_seconds(allocation.since);
@@ -129,7 +129,7 @@ impl Users {
         }
     }
 
-    pub fn standing(&self, shares: &Shares, id: UserId) -> Standing {
+    pub fn fair_share_rank(&self, shares: &Shares, id: UserId) -> FairShareRank {
         let user = &self.all[id];
         let own = shares.users[id] / user.share;
         // The bits of non-negative floats are in the order of their values.

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use anyhow::{Result, anyhow, bail, ensure};
 use bstr::{BString, ByteSlice};
 use xce_model::job::{JobOption, Options, parse_option, variables};
-use xce_model::units::{Gpus, Size};
+use xce_model::units::Size;
 use xce_model::{Invalid, invalid};
 use xce_protocol::message::Filter;
 use xce_system::host_name;
@@ -33,8 +33,25 @@ struct Shape {
     tasks: u32,
     nodes: Option<u32>,
     cpus: u32,
-    /// For each task.
-    gpus: Gpus,
+    gpus: WholeGpus,
+}
+
+#[derive(Clone, Copy)]
+enum WholeGpus {
+    PerTask(u32),
+    PerNode(u32),
+}
+
+impl WholeGpus {
+    /// A task's part of an amount that is asked for each GPU, on the node with the fewest tasks.
+    fn part_of_task(self, per_gpu: u64, least_tasks_per_node: u32) -> u64 {
+        match self {
+            Self::PerTask(count) => per_gpu.saturating_mul(count.into()),
+            Self::PerNode(count) => {
+                per_gpu.saturating_mul(count.into()).div_ceil(least_tasks_per_node.into())
+            }
+        }
+    }
 }
 
 pub struct Request<'a> {
@@ -156,8 +173,9 @@ impl<'a> Request<'a> {
         let by_gpus = count("ntasks-per-gpu")?.map(|each| each.saturating_mul(all_gpus(nodes)));
         let given = count("ntasks")?.or(implied).or(by_gpus);
         let tasks = given.or(nodes).unwrap_or(1).max(1);
-        // XCE asks by task, so what is asked by node needs a known number of nodes.
+        // What is asked by node, or does not divide among the tasks, needs a known number of nodes.
         let asks_by_node = on_each_node.is_some()
+            || (each.is_none() && !all_gpus(nodes).is_multiple_of(tasks))
             || ["mem", "tmp", "exclusive"].iter().any(|name| flags.has(name));
         let is_assumed = asks_by_node && nodes.is_none() && per_node.is_none();
         nodes =
@@ -168,22 +186,22 @@ impl<'a> Request<'a> {
             "--ntasks is more than --nodes and --ntasks-per-node allow"
         );
 
-        let thousandths = match &each {
-            Some((_, count)) => u64::from(*count) * u64::from(Gpus::DEVICE),
-            None => u64::from(all_gpus(nodes)) * u64::from(Gpus::DEVICE) / u64::from(tasks),
+        let total = all_gpus(nodes);
+        let gpus = match (&each, nodes) {
+            (Some((_, count)), _) => WholeGpus::PerTask(*count),
+            (None, Some(nodes)) if total.is_multiple_of(nodes) => WholeGpus::PerNode(total / nodes),
+            (None, _) if total.is_multiple_of(tasks) => WholeGpus::PerTask(total / tasks),
+            (None, _) => {
+                bail!("--gpus: the GPUs must divide evenly among the nodes, or among the tasks")
+            }
         };
-        let gpus = Gpus(thousandths.try_into().unwrap_or(u32::MAX));
-        ensure!(
-            thousandths == 0 || gpus.is_valid(),
-            "--gpus or --gres: the GPUs must divide evenly among the {tasks} tasks"
-        );
         if let Some(model) =
             [each, on_each_node, in_all].into_iter().flatten().find_map(|(model, _)| model)
         {
             self.set("gpus", "require", format!("gpu={model}"))?;
         }
-        let for_gpus =
-            count("cpus-per-gpu")?.map(|each| (f64::from(each) * gpus.as_f64()).ceil() as u32);
+        let part = |each: u32| gpus.part_of_task(each.into(), tasks / nodes.unwrap_or(1));
+        let for_gpus = count("cpus-per-gpu")?.map(|each| part(each).try_into().unwrap_or(u32::MAX));
         let cpus = count("cpus-per-task")?.or(for_gpus.filter(|&cpus| cpus > 0));
 
         for (name, value) in [
@@ -206,7 +224,12 @@ impl<'a> Request<'a> {
             nodes.map_or(Ok(()), |nodes| self.set("nodes", "nodes", nodes.to_string()))?;
         }
         self.options.set(JobOption::Cpus(cpus));
-        self.options.extend((gpus.0 > 0).then_some(JobOption::Gpus(gpus)));
+        self.options.retain(|it| !matches!(it, JobOption::Gpus(_) | JobOption::GpusPerNode(_)));
+        match gpus {
+            WholeGpus::PerTask(0) | WholeGpus::PerNode(0) => {}
+            WholeGpus::PerTask(count) => self.set("gpus", "gpus", count.to_string())?,
+            WholeGpus::PerNode(count) => self.set("gres", "gpus-per-node", count.to_string())?,
+        }
 
         let size = |name| flags.read(name, values::mebibytes);
         let (by_node, by_cpu, by_gpu) = (size("mem")?, size("mem-per-cpu")?, size("mem-per-gpu")?);
@@ -217,30 +240,29 @@ impl<'a> Request<'a> {
         by_node.inspect(|mem| self.variable("SLURM_MEM_PER_NODE", mem.to_string()));
         by_cpu.inspect(|mem| self.variable("SLURM_MEM_PER_CPU", mem.to_string()));
         // The node with the fewest tasks must still get all that was asked for.
-        let share = |on_node: u64| on_node.div_ceil((tasks / nodes.unwrap_or(1)).into());
-        let mem = (by_node.map(share))
-            .or(by_cpu.map(|each| each.saturating_mul(cpus.into())))
-            .or(by_gpu.map(|each| (each as f64 * gpus.as_f64()).ceil() as u64));
+        let least_tasks = tasks / nodes.unwrap_or(1);
+        let share = |on_node: u64| on_node.div_ceil(least_tasks.into());
+        let mem = (by_cpu.map(|each| each.saturating_mul(cpus.into())))
+            .or(by_gpu.map(|each| gpus.part_of_task(each, least_tasks)));
         let bytes = |mebibytes: Option<u64>| {
             mebibytes.filter(|&m| m > 0).map(|m| Size(m.saturating_mul(1 << 20)))
         };
         self.options.extend(bytes(mem).map(JobOption::Mem));
+        if by_node.is_some() {
+            // To Slurm, 0 is all of the node's memory.
+            self.options.set(JobOption::MemPerNode(bytes(by_node)));
+        }
         self.options.extend(bytes(size("tmp")?.map(share)).map(JobOption::Disk));
         ensure!(
             flags.text("exclusive").is_none_or(|how| how.is_empty()),
             "--exclusive takes no value in XCE"
         );
-        self.options
-            .extend((flags.has("exclusive") || by_node == Some(0)).then_some(JobOption::Exclusive));
+        self.options.extend(flags.has("exclusive").then_some(JobOption::Exclusive));
 
         for licence in flags.list("licenses") {
             let (name, count) = licence.split_once([':', '*']).unwrap_or((&licence, "1"));
             let count = values::count(count).map_err(|cause| anyhow!("--licenses: {cause}"))?;
-            ensure!(
-                count % tasks == 0,
-                "--licenses: XCE counts them by task, so {count} must be a multiple of the {tasks} tasks"
-            );
-            self.set("licenses", "resource", format!("{name}={}", count / tasks))?;
+            self.set("licenses", "resource-per-job", format!("{name}={count}"))?;
         }
         Ok(())
     }

@@ -9,7 +9,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use xce_cli::Outcome;
 use xce_cli::tasks::{Style, follow};
 use xce_model::JobRef;
-use xce_model::job::{JobInfo, JobOption, JobSpec};
+use xce_model::job::{JobInfo, JobOption, JobSpec, Options};
+use xce_model::units::Gpus;
 use xce_protocol::message::{Sharing, StepShape, TaskInput};
 use xceclient::{Client, TaskSpec, calling_job};
 
@@ -167,22 +168,35 @@ fn shape(client: &Client, job: JobRef, flags: &Flags) -> Result<(StepShape, Vec<
         "More processors requested than permitted: {needed}, of job {job}'s {cpus}"
     );
     check_amounts(flags, &info)?;
-    let all_slots: u32 = roster.hosts().iter().map(|(_, slots)| slots).sum();
-    let part = each.map(|each| {
-        u64::from(each) * u64::from(all_slots) * u64::from(Sharing::WHOLE_SLOT)
-            / u64::from(info.cpus.max(1))
-    });
-    let sharing = match part.filter(|&part| part < Sharing::WHOLE_SLOT.into()) {
-        _ if flags.has("overlap") || outnumbers => Sharing::Overlap,
-        Some(part) => Sharing::Part(part as u16),
-        None => Sharing::Own,
-    };
+    let overlaps = flags.has("overlap") || outnumbers;
+    let sharing = if overlaps { Sharing::Overlap } else { Sharing::Own };
+    let mut resources = step_gpus(flags)?;
+    resources.extend(each.filter(|_| !flags.has("overcommit")).map(JobOption::Cpus));
     let only = if is_limited { hosts.clone() } else { Vec::new() };
     let now = flags.has("immediate");
     Ok((
-        StepShape { tasks, nodes, tasks_per_node, hosts: only, sharing, generation: None, now },
+        StepShape {
+            tasks,
+            nodes,
+            tasks_per_node,
+            hosts: only,
+            sharing,
+            generation: None,
+            now,
+            resources,
+        },
         hosts,
     ))
+}
+
+/// The GPUs that a step asks for. If it names none, its tasks have those of the job's tasks.
+fn step_gpus(flags: &Flags) -> Result<Options> {
+    let per_task = flags.read("gpus-per-task", request::gpu_count)?;
+    let per_node = flags.read("gpus-per-node", request::gpu_count)?.or(request::gres(flags)?);
+    Ok(Options::from_iter(match (per_task, per_node) {
+        (Some((_, count)), _) => Some(JobOption::Gpus(Gpus::whole(count))),
+        (None, per_node) => per_node.map(|(_, count)| JobOption::GpusPerNode(count)),
+    }))
 }
 
 /// A step is held to its job's limits, and has none of its own.

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use xce_model::fault::FaultKind;
 use xce_model::limits::{FRAME_BYTES, SCRIPT_BYTES};
-use xce_protocol::codec;
+use xce_protocol::codec::{self, level::LEVEL};
 use xce_protocol::message::{Answer, Hello, Opcode, Query, Reply, Request, VERSION};
 use xce_protocol::net::{AccessFile, LinkError};
 
@@ -135,25 +135,26 @@ fn a_peer_that_never_finishes_its_handshake_is_dropped_and_delays_nobody() {
 }
 
 #[test]
-fn a_client_of_another_version_works_or_is_told_both_versions() {
+fn a_client_of_a_later_level_works() {
     let cluster = Cluster::without_workers("");
-    let greet = |oldest_version| {
-        let mut link = RawLink::dial(&admin(&cluster));
-        let hello = Hello { oldest_version, newest_version: 9, token: None };
-        let body = codec::encode(&(hello, "a field from the future"));
-        link.send_frame(body.len() as u32, 9, Opcode::Hello as u16, &body);
-        (link.answer(), link)
-    };
-    let (answer, mut link) = greet(1);
-    assert!(matches!(answer, Ok(Ok(Reply::Hello(greeting))) if greeting.version == VERSION));
+    let mut link = RawLink::dial(&admin(&cluster));
+    let body = codec::encode(&Hello { level: LEVEL + 7, token: None });
+    link.send_frame(body.len() as u32, VERSION, Opcode::Hello as u16, &body);
+    assert!(matches!(link.answer(), Ok(Ok(Reply::Hello(_)))));
     assert_usable(&mut link);
+}
 
-    let (answer, _link) = greet(8);
-    assert_fault(
-        answer,
-        FaultKind::Unsupported,
-        "protocol versions 8 to 9, and the controller (XCE 0.1.0) speaks version 1",
-    );
+#[test]
+fn a_client_of_another_protocol_version_is_told_both_versions() {
+    let cluster = Cluster::without_workers("");
+    for (version, remedy) in
+        [(1, "install the controller's release"), (9, "upgrade the controller")]
+    {
+        let mut link = RawLink::dial(&admin(&cluster));
+        link.send_frame(3, version, Opcode::Hello as u16, &[1, 1, 0]);
+        let versions = format!("version {version}, and the controller speaks version {VERSION}");
+        assert_fault(link.answer(), FaultKind::Unsupported, &format!("{versions}; {remedy}"));
+    }
 }
 
 #[test]

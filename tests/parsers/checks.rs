@@ -5,7 +5,7 @@ use xce_model::Invalid;
 use xce_model::job::{JobOption, JobSpec, Layout, OPTIONS, Script, check_submission};
 use xce_model::limits::NAME_BYTES;
 use xce_protocol::codec;
-use xce_protocol::message::{Answer, Opcode, Order, Request};
+use xce_protocol::message::{Opcode, Request};
 use xce_protocol::net::{Frame, FrameKind, HEADER_BYTES, Outgoing};
 use xce_scheduler::replay::{Trace, replay, summarise};
 
@@ -21,8 +21,8 @@ pub fn frames(bytes: &[u8]) {
     let Ok(Some((frame, used))) = Frame::parse(&bytes) else { return };
     assert_eq!(used, bytes.len());
     match frame.kind {
-        FrameKind::Answer => drop(frame.decode::<Answer>()),
-        FrameKind::Order => drop(frame.decode::<Order>()),
+        FrameKind::Answer => drop(frame.answer()),
+        FrameKind::Order => drop(frame.order()),
         FrameKind::Request(number) => {
             let decode = |body| Request::decode(Opcode::from_number(number)?, body).ok();
             let Some(request) = decode(&frame.body) else { return };

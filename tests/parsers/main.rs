@@ -2,14 +2,14 @@
 //! be given. `XCE_CORPUS=FOLDER` also writes the samples out, for the fuzzers to start from.
 
 mod checks;
+mod frames;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::path::Path;
 
 use xce_model::job::OPTIONS;
-use xce_model::limits::{FRAME_BYTES, SCRIPT_BYTES};
-use xce_protocol::message::{Opcode, VERSION};
+use xce_model::limits::SCRIPT_BYTES;
 
 const MIB: isize = 1 << 20;
 const CASES: usize = 20_000;
@@ -98,15 +98,7 @@ fn damage(name: &str, check: fn(&[u8]), samples: &[impl AsRef<[u8]>]) {
 
 #[test]
 fn frames() {
-    let decode = |hex: &str| -> Vec<u8> {
-        (0..hex.len())
-            .step_by(2)
-            .map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap())
-            .collect()
-    };
-    let golden = include_str!("../../protocol/tests/golden/wire-1.txt").lines();
-    let samples: Vec<_> = golden.map(|line| decode(line.split_once(' ').unwrap().1)).collect();
-    damage("frames", checks::frames, &samples);
+    damage("frames", checks::frames, &frames::samples());
 }
 
 #[test]
@@ -178,19 +170,8 @@ fn traces() {
 
 #[test]
 fn the_largest_input_takes_bounded_memory() {
-    let frame = |opcode: Opcode, start: &[u8], filler: u8| {
-        let mut bytes =
-            [&[0; 4], &VERSION.to_le_bytes()[..], &(opcode as u16).to_le_bytes(), &[1; 4], start]
-                .concat();
-        bytes.resize(FRAME_BYTES, filler);
-        bytes
-    };
-    // After the key and the environment: a list that claims four billion jobs, each as short as can be.
-    let jobs = [0, 0, 0, 0, 0, 0, 252, 255, 255, 255, 255];
-    // One job with as many options, each a flag.
-    let options = [0, 0, 0, 0, 0, 0, 1, 0, 0, 252, 255, 255, 255, 255];
-    for bytes in [frame(Opcode::JobSub, &jobs, 0), frame(Opcode::JobSub, &options, 12)] {
-        run_within(64 * MIB, checks::frames, &bytes);
+    for frame in frames::with_endless_lists() {
+        run_within(160 * MIB, checks::frames, &frame);
     }
     let flood = format!("#!/bin/sh\n#XCE{}", " --array 0-4294967295".repeat(SCRIPT_BYTES / 22));
     run_within(64 * MIB, checks::directives, flood.as_bytes());

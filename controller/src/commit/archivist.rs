@@ -8,7 +8,7 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 use super::thread::Input;
 use super::{Clock, World};
 use crate::ops::Shared;
-use crate::state::Stored;
+use crate::state::Snapshot;
 use crate::store::{Backup, Position, snapshot};
 
 /// If history falls this many records behind, commits wait for it. That bounds memory, and how long
@@ -19,7 +19,7 @@ const HISTORY_DELAY: Duration = Duration::from_millis(250);
 const FETCH_PAUSE: Duration = Duration::from_secs(1);
 
 pub enum Task {
-    Snapshot(Position, Box<Stored>),
+    Snapshot(Position, Box<Snapshot>),
     Fetch(String),
 }
 
@@ -79,12 +79,12 @@ impl Archivist<'_> {
         if !world.is_settled() {
             return Ok(false);
         }
-        let (limits, now) = (world.state.stored().conf.history, world.now(Clock::read()));
+        let (limits, now) = (world.state.conf().history, world.now(Clock::read()));
         drop(world);
         self.shared.history.trim(limits, now)
     }
 
-    fn write_snapshot(&mut self, position: Position, stored: &Stored) -> anyhow::Result<u64> {
+    fn write_snapshot(&mut self, position: Position, stored: &Snapshot) -> anyhow::Result<u64> {
         if position.index <= self.written {
             return Ok(0);
         }

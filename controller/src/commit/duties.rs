@@ -9,7 +9,7 @@ use xce_protocol::message::{JobVerb, StepId};
 
 use super::absences::Absences;
 use super::{Clock, Outside};
-use crate::state::{Actor, Command, Connection, Control, Presence, Recalled, State};
+use crate::state::{Actor, Command, Connection, Control, FromHistory, Presence, State};
 
 const CHORE_INTERVAL: Duration = Duration::from_secs(1);
 /// Added to the silence limit after a restart, for a worker that is between two dials.
@@ -58,16 +58,16 @@ impl Duties {
         if let Some(old) = &old {
             self.host_deadlines.remove(&(old.deadline, name.into()));
         }
-        let Some(host) = state.stored().hosts.get(name) else { return };
+        let Some(host) = state.hosts().by_name().get(name) else { return };
         if old.as_ref().is_some_and(|old| old.presence == Presence::Expected)
             && host.presence == Presence::Connected
         {
             self.last_return = clock.uptime;
         }
-        let timing = state.stored().conf.timing;
+        let timing = state.conf().timing;
         let patience = match host.presence {
             Presence::Expected => timing.silence_limit() + REDIAL_ALLOWANCE,
-            Presence::Silent if !state.attempts_on(name).is_empty() => timing.host_lost_after,
+            Presence::Silent if !state.members_on(name).is_empty() => timing.host_lost_after,
             _ => return,
         };
         let (connection, presence) = (host.connection, host.presence);
@@ -98,7 +98,7 @@ impl Duties {
             && let Some(timer) = self.hosts.remove(&host)
         {
             // While thousands are still coming back, this one may only be in line.
-            let deadline = self.last_return + state.stored().conf.timing.silence_limit();
+            let deadline = self.last_return + state.conf().timing.silence_limit();
             if timer.presence == Presence::Expected && clock.uptime < deadline {
                 self.host_deadlines.insert((deadline, host.clone()));
                 self.hosts.insert(host, HostTimer { deadline, ..timer });
@@ -116,10 +116,10 @@ impl Duties {
         if self.next_chores <= clock.uptime {
             self.next_chores = clock.uptime + CHORE_INTERVAL;
             let orphans = self.cancel_orphans(state, clock, |job| outside.is_awaited(job));
-            let unattended = state.attended_sets().filter(|&set| !outside.is_attended(set));
+            let unattended = state.jobs().attended_steps().filter(|&set| !outside.is_attended(set));
             let sets =
                 self.orphan_sets.take_overdue(unattended, orphan_patience(state), clock.uptime);
-            due.extend((!sets.is_empty()).then_some(Command::FinishSets(sets)));
+            due.extend((!sets.is_empty()).then_some(Command::FinishSteps(sets)));
             // On a full disk, history may lack what would be evicted.
             let eviction = outside.has_room().then(|| self.evict(state, clock)).flatten();
             due.extend([eviction, self.expire_keys(state, clock), orphans].into_iter().flatten());
@@ -128,8 +128,9 @@ impl Duties {
     }
 
     fn evict(&mut self, state: &State, clock: Clock) -> Option<Command> {
-        let surplus = state.end_times().len().saturating_sub(MOST_ENDED_JOBS);
+        let surplus = state.jobs().end_times().len().saturating_sub(MOST_ENDED_JOBS);
         let old = state
+            .jobs()
             .end_times()
             .take(EVICTED_AT_ONCE)
             .take_while(|&at| at + ENDED_JOB_LIFE <= clock.wall);
@@ -146,7 +147,7 @@ impl Duties {
         clock: Clock,
         is_awaited: impl Fn(JobId) -> bool,
     ) -> Option<Command> {
-        let unattended = state.attached_jobs().iter().copied().filter(|&job| !is_awaited(job));
+        let unattended = state.jobs().attached().iter().copied().filter(|&job| !is_awaited(job));
         let overdue =
             self.orphan_jobs.take_overdue(unattended, orphan_patience(state), clock.uptime);
         let jobs: Vec<_> = overdue.into_iter().map(Into::into).collect();
@@ -157,7 +158,7 @@ impl Duties {
                 verb: JobVerb::Cancel,
                 jobs,
                 only_states: Vec::new(),
-                recalled: Recalled::default(),
+                from_history: FromHistory::default(),
             })
         })
     }
@@ -167,12 +168,12 @@ impl Duties {
         let (sessions_before, named_before) =
             (clock.wall - SESSION_LIFE, clock.wall - NAMED_KEY_LIFE);
         let settled = clock.uptime >= self.began + SESSION_LIFE / 12;
-        (settled && state.has_keys_to_expire(sessions_before, named_before))
+        (settled && state.accounts().keys.has_older(sessions_before, named_before))
             .then_some(Command::ExpireKeys { sessions_before, named_before })
     }
 }
 
 /// How long a client that should be there may be away.
 fn orphan_patience(state: &State) -> Duration {
-    state.stored().conf.timing.silence_limit() * ORPHAN_PATIENCE + REDIAL_ALLOWANCE
+    state.conf().timing.silence_limit() * ORPHAN_PATIENCE + REDIAL_ALLOWANCE
 }

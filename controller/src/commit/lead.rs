@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use xce_model::Timestamp;
 use xce_model::fault::{Fault, FaultKind};
-use xce_protocol::message::{ControllerControl, Redirect, Reply};
+use xce_protocol::message::{ControllerControl, NewStep, Redirect, Reply};
 
 use super::duties::Duties;
 use super::{Core, Ending, Outside, Probe, Standing};
@@ -25,6 +25,9 @@ pub(super) struct Tenure<Caller> {
     pub is_delegated: bool,
     /// `--now` jobs and dry runs, which wait until the scheduler has had its turn.
     pub probes: VecDeque<(Probe, Caller)>,
+    /// Steps wait until the last one, at this index, is applied, so that each sees what the others took.
+    pub steps: VecDeque<(NewStep, Caller)>,
+    pub last_step: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -68,6 +71,8 @@ impl<O: Outside> Core<O> {
             last_decision: 0,
             is_delegated: false,
             probes: VecDeque::new(),
+            steps: VecDeque::new(),
+            last_step: 0,
         });
         let index = self.log(Command::Lead { name: self.name().into() }, None);
         index.inspect(|index| self.outside.elected(index - 1));
@@ -97,6 +102,7 @@ impl<O: Outside> Core<O> {
         }
         let rest = self.do_chores();
         self.schedule();
+        self.place_steps();
         rest
     }
 
@@ -106,9 +112,14 @@ impl<O: Outside> Core<O> {
             tenure.phase = Phase::Open;
             return self.world.write().scheduler.reconsider();
         }
+        // The settings may need the level to which this raises the cluster.
+        if let Some(change @ MemberChange::Describe(..)) = self.replica.due_change() {
+            self.log(Command::Member(change), None);
+            return;
+        }
         tenure.phase = Phase::Configuring;
         let is_lone_start = std::mem::take(&mut self.is_fresh) && self.replica.members().is_lone();
-        let is_seeded = self.world.read().state.stored().conf_digest.is_some();
+        let is_seeded = self.world.read().state.cluster().settings.file_digest().is_some();
         if is_lone_start || !is_seeded {
             self.log(Command::Configure(Box::new(self.settings.conf.clone())), None);
         }

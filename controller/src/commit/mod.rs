@@ -10,7 +10,7 @@ pub mod archivist;
 mod clock;
 mod duties;
 mod lead;
-mod placing;
+mod scheduling;
 pub mod thread;
 pub mod wiring;
 mod world;
@@ -24,15 +24,16 @@ use xce_model::cluster::{Candidate, ClusterConf};
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::Submitted;
 use xce_model::limits::ENTRY_BYTES;
+use xce_model::schedule::Decision;
 use xce_model::{JobId, Timestamp};
-use xce_protocol::message::{Answer, ControllerControl, Order, Reply, StepId};
+use xce_protocol::message::{Answer, ControllerControl, NewStep, Order, Reply, StepId};
 
 pub use clock::Clock;
 pub use world::{Standing, World};
 
 use crate::replica::{Envelope, Notice, Replica};
-use crate::state::{Command, Connection, Effects, Receipt, Record, Stored, Submit};
-use crate::store::{Position, Write, read_record, seal};
+use crate::state::{Command, Connection, Effects, Receipt, Record, Snapshot, Submit};
+use crate::store::{Position, Write, check_level, read_record, seal_record};
 use lead::Tenure;
 
 /// A leader takes no proposals while it has this many, or this many bytes, uncommitted.
@@ -65,6 +66,9 @@ pub enum Proposal {
     Command(Command),
     Probe(Probe),
     Controllers(ControllerControl),
+    /// An external scheduler's decisions, and a step, are resolved before they are logged.
+    Decisions(Vec<Decision>),
+    Step(NewStep),
 }
 
 /// A `--now` job, which is placed before it is logged, or a dry run, which is never logged.
@@ -99,7 +103,7 @@ pub trait Outside {
 
     fn write(&mut self, write: Write);
 
-    fn snapshot(&mut self, position: Position, stored: Stored);
+    fn snapshot(&mut self, position: Position, stored: Snapshot);
 
     /// Gets the state and the history from the controller at this address.
     fn fetch(&mut self, address: String);
@@ -267,7 +271,7 @@ impl<O: Outside> Core<O> {
     }
 
     fn install(&mut self, fetched: World) {
-        if self.replica.handle_fetched(fetched.applied, &fetched.state.stored().members) {
+        if self.replica.handle_fetched(fetched.applied, fetched.state.cluster().members()) {
             self.replica.handle_snapshotted(fetched.applied.index);
             self.growth = 0;
             let mut world = self.world.write();
@@ -292,6 +296,8 @@ impl<O: Outside> Core<O> {
             }
             Proposal::Command(command) => drop(self.log(command, caller)),
             Proposal::Probe(probe) => self.queue_probe(probe, caller),
+            Proposal::Decisions(decisions) => self.log_decisions(decisions, caller),
+            Proposal::Step(request) => self.queue_step(request, caller),
             Proposal::Controllers(control) => self.control_controllers(control, caller),
         }
     }
@@ -306,7 +312,7 @@ impl<O: Outside> Core<O> {
     /// One round: applies what is committed, reacts to it, and starts a write and sends messages.
     /// Returns how long the next round can wait if no input comes.
     pub fn advance(&mut self, machine: Clock) -> anyhow::Result<Duration> {
-        let floor = self.world.read().state.stored().now;
+        let floor = self.world.read().state.now();
         self.keep_time(machine, floor);
         self.replica.has_room = self.outside.has_room();
         self.replica.is_busy = self.outside.is_history_behind();
@@ -337,13 +343,25 @@ impl<O: Outside> Core<O> {
 
     pub fn snapshot(&mut self) {
         let world = self.world.read();
-        self.outside.snapshot(world.applied, world.state.stored().clone());
+        self.outside.snapshot(world.applied, world.state.snapshot());
     }
 
     /// Returns the index at which it will be applied. Only for a leader.
     fn log(&mut self, command: Command, caller: Option<O::Caller>) -> Option<u64> {
         let changes_members = matches!(&command, Command::Member(change) if change.concerns_raft());
-        let record = seal(&Record { at: self.clock.wall, command });
+        let level = self.world.read().state.cluster().level();
+        let record = match seal_record(&Record { at: self.clock.wall, command }, level) {
+            Ok(record) => record,
+            Err(addition) => {
+                let text = format!(
+                    "{addition} needs level {}, and the cluster stays at level {level} until every \
+                     controller has been upgraded; `xcectl cluster` lists them",
+                    addition.level
+                );
+                self.refuse(caller, FaultKind::Unsupported.because(text));
+                return None;
+            }
+        };
         let bytes = record.len();
         if bytes > ENTRY_BYTES {
             let text = format!("the change is {bytes} bytes, and the limit is {ENTRY_BYTES}");
@@ -369,7 +387,8 @@ impl<O: Outside> Core<O> {
         for entry in committed {
             world.applied = Position::of(&entry);
             dropped.extend(read_record(&entry)?.and_then(|record| self.apply(record, &mut world)));
-            self.replica.handle_applied(world.applied, &world.state.stored().members)?;
+            check_level(world.state.cluster().level(), self.replica.level())?;
+            self.replica.handle_applied(world.applied, world.state.cluster().members())?;
         }
         drop(world);
         if self.replica.leading().is_none() {
@@ -423,8 +442,10 @@ impl<O: Outside> Core<O> {
                 Ok(Reply::Submitted(Submitted { warnings: world.warnings(&ids), ids }))
             }
             Ok(Receipt::Controlled(controlled)) => Ok(Reply::Controlled(controlled)),
-            Ok(Receipt::Configured) => Ok(Reply::Conf(Box::new(world.state.stored().full_conf()))),
-            Ok(Receipt::TaskSet(plan)) => Ok(Reply::TaskSet(plan)),
+            Ok(Receipt::Configured) => {
+                Ok(Reply::Conf(Box::new(world.state.cluster().public_conf())))
+            }
+            Ok(Receipt::Step(plan)) => Ok(Reply::TaskSet(plan)),
             Ok(Receipt::Done) => Ok(Reply::Done),
             Err(fault) => Err(fault),
         };

@@ -16,7 +16,7 @@ use crate::daemon::Event;
 use crate::net::{Call, Couriers};
 use crate::ops::Shared;
 use crate::replica::Envelope;
-use crate::state::{Archived, Connection, Effects, Stored};
+use crate::state::{Archived, Cluster, Connection, Effects, Snapshot};
 use crate::store::{Position, Write};
 
 /// With less free space than this no job is taken, so that running ones can still be recorded.
@@ -65,18 +65,18 @@ impl Wiring {
         }
     }
 
-    fn tell_changes(&mut self, stored: &Stored, has_revoked: bool) {
+    fn tell_changes(&mut self, cluster: &Cluster, has_revoked: bool) {
         let shared = &self.shared;
-        if self.limits.replace(stored.conf.users) != Some(stored.conf.users) || has_revoked {
-            shared.outbox.review_all(stored.conf.users.idle_timeout.0);
+        if self.limits.replace(cluster.conf().users) != Some(cluster.conf().users) || has_revoked {
+            shared.outbox.review_all(cluster.conf().users.idle_timeout.0);
             let _ = shared.daemon.send(Event::ClusterChanged);
         }
-        if self.timing.replace(stored.conf.timing) != Some(stored.conf.timing) {
-            shared.outbox.set_silence_limit(stored.conf.timing.silence_limit());
+        if self.timing.replace(cluster.conf().timing) != Some(cluster.conf().timing) {
+            shared.outbox.set_silence_limit(cluster.conf().timing.silence_limit());
         }
         // Members come and go one at a time.
-        if self.addresses.len() != stored.members.by_id.len() {
-            self.addresses = stored.members.addresses();
+        if self.addresses.len() != cluster.members().by_id.len() {
+            self.addresses = cluster.members().addresses();
             self.couriers.keep_only(&self.addresses);
             if self.leads {
                 shared.outbox.announce(Reply::Controllers(self.addresses.clone()));
@@ -109,7 +109,7 @@ impl Outside for Wiring {
         let shared = &self.shared;
         let fence = Fence {
             cluster: shared.authority.cluster_id(),
-            epoch: world.state.stored().epoch,
+            epoch: world.state.cluster().epoch(),
             term: world.applied.term,
         };
         let (job_certificate, job_key) = shared.job_credentials.clone();
@@ -133,11 +133,11 @@ impl Outside for Wiring {
         shared.history.add(world.applied.index, archive);
         shared.external.feed(changes, &jobs);
         shared.parked.wake(world.applied.index, &jobs);
-        self.tell_changes(world.state.stored(), has_revoked);
+        self.tell_changes(world.state.cluster(), has_revoked);
     }
 
     fn stands(&mut self, world: &World) {
-        let is_lone = world.state.stored().members.is_lone();
+        let is_lone = world.state.cluster().members().is_lone();
         let leads = matches!(world.standing, Standing::Leads { .. });
         match &world.standing {
             Standing::Follows(elsewhere) if self.leads => {
@@ -164,7 +164,7 @@ impl Outside for Wiring {
         self.write = Some(write);
     }
 
-    fn snapshot(&mut self, position: Position, stored: Stored) {
+    fn snapshot(&mut self, position: Position, stored: Snapshot) {
         let _ = self.archivist.send(Task::Snapshot(position, Box::new(stored)));
     }
 

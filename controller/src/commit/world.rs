@@ -5,14 +5,13 @@ use std::time::Duration;
 use xce_model::cluster::CandidateInfo;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::Explanation;
-use xce_model::schedule::Decision;
 use xce_model::text::suggestion;
 use xce_model::{JobId, Timestamp};
 use xce_protocol::message::{Redirect, Report};
 use xce_scheduler::Scheduler;
 
 use super::Clock;
-use crate::state::{Job, Preview, State, Stored, Submit};
+use crate::state::{Dispatch, ElementPlacement, Job, Preview, Snapshot, State, Submit};
 use crate::store::Position;
 use crate::tokens::TokenMint;
 
@@ -57,12 +56,12 @@ impl Standing {
 impl World {
     #[cfg(test)]
     pub fn new(state: State, applied: Position) -> Self {
-        let scheduler = scheduler_for(state.stored());
+        let scheduler = scheduler_for(&state.snapshot());
         Self::of(state, scheduler, applied)
     }
 
     /// It takes two threads, since each half takes a while with a long queue.
-    pub fn load(stored: Stored, tokens: TokenMint, applied: Position) -> Self {
+    pub fn load(stored: Snapshot, tokens: TokenMint, applied: Position) -> Self {
         let copy = stored.clone();
         let (state, scheduler) = std::thread::scope(|scope| {
             let state = scope.spawn(|| State::new(copy, tokens));
@@ -82,7 +81,7 @@ impl World {
     /// The cluster's time.
     pub fn now(&self, machine: Clock) -> Timestamp {
         let mut clock = self.clock;
-        clock.advance(machine, self.state.stored().now);
+        clock.advance(machine, self.state.now());
         clock.wall
     }
 
@@ -108,11 +107,12 @@ impl World {
     ) -> Result<Option<Placed>, Fault> {
         Ok(match self.state.preview(submit, now)? {
             Preview::Repeat => None,
-            Preview::Demands(demand) => {
-                Some(self.scheduler.probe(&demand, now).map_err(Into::into))
+            Preview::Demands(demand, indexes) => {
+                let hosts = self.scheduler.probe(&demand, now).map_err(Into::into);
+                Some(hosts.map(|hosts| self.state.resolve_new(&demand.shape, indexes, &hosts)))
             }
             Preview::Waits(job) => {
-                job.foremost_waiting().and_then(|i| job.hindrance(i, now)).map(Err)
+                job.foremost_waiting().and_then(|i| job.obstacle(i, now)).map(Err)
             }
         })
     }
@@ -122,30 +122,34 @@ impl World {
         &mut self,
         submit: &Submit,
         now: Timestamp,
-    ) -> Option<Vec<(String, u32)>> {
+    ) -> Option<Vec<ElementPlacement>> {
         let is_single = matches!(&submit.jobs[..], [job] if job.options.array().is_none());
         match is_single.then(|| self.state.preview(submit, now))? {
-            Ok(Preview::Demands(demand)) => self.scheduler.shortcut(&demand, now),
+            Ok(Preview::Demands(demand, indexes)) => {
+                let hosts = self.scheduler.shortcut(&demand, now)?;
+                Some(self.state.resolve_new(&demand.shape, indexes, &hosts))
+            }
             _ => None,
         }
     }
 
     /// Likewise the next job of a chain is placed in the write that records its predecessor's end.
     /// The decision is checked when it is applied, so a wrong guess costs nothing but itself.
-    pub(super) fn place_heir(
+    pub(super) fn place_successor(
         &mut self,
         host: &str,
         reports: &[Report],
         now: Timestamp,
-    ) -> Option<Decision> {
+    ) -> Option<Dispatch> {
         let mut others = reports.iter().filter(|report| !matches!(report, Report::Started { .. }));
         let (Some(Report::Ended { attempt, outcome }), None) = (others.next(), others.next())
         else {
             return None;
         };
-        let demand = outcome.is_success().then(|| self.state.heir(attempt.job))??;
+        let demand =
+            outcome.is_success().then(|| self.state.jobs().sole_dependant(attempt.job))??;
         let host = self.scheduler.succession(&demand, host, now)?;
-        Some(Decision::Start { demand: demand.id, host, count: 1 })
+        Some(self.state.resolve_successor(&demand, &host, *attempt))
     }
 
     pub(super) fn warnings(&self, ids: &[JobId]) -> Vec<String> {
@@ -161,19 +165,17 @@ impl World {
         let why = self.scheduler.misfit(&shape);
         let why = why.filter(|_| self.provisioners_for(&shape).next().is_none())?;
         let (allocations, excuse) = (self.state.allocations(), self.provisioners_excuse(&shape));
-        let mut undeclared =
-            shape.need.resources.iter().filter(|(name, _)| !allocations.is_shared(name));
+        let mut undeclared = shape.request.names().filter(|name| !allocations.is_shared(name));
         let declared = || allocations.conf.resources.iter().map(|shared| shared.name.as_str());
-        let near =
-            undeclared.next().map(|(name, _)| suggestion(name, declared())).unwrap_or_default();
+        let near = undeclared.next().map(|name| suggestion(name, declared())).unwrap_or_default();
         Some(format!("job {id} will wait: it {why}{near}{excuse}"))
     }
 }
 
-fn scheduler_for(stored: &Stored) -> Scheduler {
+fn scheduler_for(stored: &Snapshot) -> Scheduler {
     let mut scheduler = Scheduler::default();
     stored.all_changes().for_each(|change| scheduler.handle(&change));
     scheduler
 }
 
-type Placed = Result<Vec<(String, u32)>, Explanation>;
+type Placed = Result<Vec<ElementPlacement>, Explanation>;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use xce_model::cluster::GroupConf;
-use xce_model::host::Offer;
+use xce_model::host::{Gpu, Offer};
 use xce_model::job::Runtime;
 use xce_model::provision::{Backend, ProvisionerConf};
 use xce_model::text::check_name;
@@ -61,7 +61,7 @@ impl Provisioner {
             idle_timeout: Some(Span(idle_timeout)),
             ..self.worker.clone()
         };
-        let gpus = (0..self.gpus).map(|id| id.to_string()).collect();
+        let gpus = (0..self.gpus).map(|id| Gpu::named(id.to_string())).collect();
         let mut offer = Offer { gpus, ..worker.declared_offer() };
         if let Some(runtimes @ [_, ..]) = worker.containers.as_deref() {
             offer.labels.insert(Runtime::LABEL.into(), Runtime::label(runtimes));

@@ -11,6 +11,7 @@ use crossbeam_channel::Sender;
 use parking_lot::RwLock;
 use xce_model::cluster::Candidate;
 use xce_model::identity::Role;
+use xce_protocol::codec::level::{FIRST_LEVEL, LEVEL};
 use xce_protocol::message::RELEASE;
 use xce_protocol::net::{AccessFile, Candidacy, Identity, tls};
 use xce_system::{FolderLock, host_name, random_id};
@@ -24,7 +25,7 @@ use crate::hooks;
 use crate::net::{Dialler, EventLoop};
 use crate::ops::{self, Shared};
 use crate::replica::{Replica, Setup};
-use crate::state::{FORMAT, Profile, Stored};
+use crate::state::{Profile, Snapshot};
 use crate::store::{Backup, History, Log, Position, snapshot};
 
 const SNAPSHOT_AFTER_BYTES: u64 = 4 << 20;
@@ -48,19 +49,23 @@ fn load(
     candidacy: &Candidacy,
     own: &Candidate,
     config: &Config,
-) -> anyhow::Result<(Position, Stored, Log, Replica)> {
+) -> anyhow::Result<(Position, Snapshot, Log, Replica)> {
+    crate::migration::migrate_folder(folder)?;
     let (mut position, mut stored) = snapshot::read(folder)?;
     let mut log = Log::open(folder)?;
     let mut loaded = log.load(position)?;
     let founders =
         if candidacy.candidate.is_some() { &candidacy.founders } else { std::slice::from_ref(own) };
     if position.index == 0 && !founders.is_empty() {
-        (position, stored) = (Position::FOUNDING, Stored::founded_by(founders.iter().cloned()));
+        (position, stored) = (
+            Position::FOUNDING,
+            Snapshot::founded_by(founders.iter().cloned(), candidacy.level.unwrap_or(FIRST_LEVEL)),
+        );
         snapshot::write(folder, position, &stored)?;
         loaded = log.load(position)?;
     }
     ensure!(
-        position.index == 0 || stored.epoch == candidacy.epoch,
+        position.index == 0 || stored.cluster.epoch() == candidacy.epoch,
         "the state in {} is of another epoch than its access file, as after an interrupted `xced \
          recover`; run that again",
         folder.display()
@@ -69,12 +74,13 @@ fn load(
         epoch: candidacy.epoch,
         id: candidacy.id,
         address: own.address(),
-        profile: Profile { folder: log.identity()?, format: FORMAT, release: RELEASE.into() },
+        profile: Profile { folder: log.identity()?, level: LEVEL, release: RELEASE.into() },
         election_timeout: config.election_timeout(),
         trailing_bytes: TRAILING_BYTES,
         seed: random_id(),
     };
-    let replica = Replica::open(setup, (position, &stored.members), loaded, Clock::read().uptime)?;
+    let replica =
+        Replica::open(setup, (position, stored.cluster.members()), loaded, Clock::read().uptime)?;
     Ok((position, stored, log, replica))
 }
 
@@ -174,7 +180,7 @@ impl Controller {
     }
 
     pub fn is_lone(&self) -> bool {
-        self.shared.world.read().state.stored().members.is_lone()
+        self.shared.world.read().state.cluster().members().is_lone()
     }
 
     pub fn leads(&self) -> bool {
@@ -188,7 +194,7 @@ impl Controller {
 
     /// How programs on this machine reach the controllers, this one first.
     pub fn addresses(&self) -> Vec<String> {
-        let members = self.shared.world.read().state.stored().members.clone();
+        let members = self.shared.world.read().state.cluster().members().clone();
         let others = members.by_id.iter().filter(|(id, _)| **id != self.candidacy.id);
         let others = others.map(|(_, member)| member.candidate.address());
         std::iter::once(self.address.to_string()).chain(others).collect()

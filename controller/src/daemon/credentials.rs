@@ -66,7 +66,7 @@ pub fn load_own(
         (None, Some(given)) => given,
         (None, None) => {
             ensure!(
-                !Log::exists_in(folder),
+                !Log::path_in(folder).exists(),
                 "{} is missing, and with it the key of this cluster's CA",
                 path.display()
             );
@@ -75,7 +75,8 @@ pub fn load_own(
                 "the settings have candidates, so this controller must be told which it is: \
                  `xced init -c FILE --out DIR` writes a file for each, to pass as --access"
             );
-            let candidacy = Candidacy { epoch: 0, id: 1, candidate: None, founders: Vec::new() };
+            let candidacy =
+                Candidacy { epoch: 0, id: 1, candidate: None, founders: Vec::new(), level: None };
             let addresses = vec![Config::DEFAULT_LISTEN.into()];
             let access =
                 Authority::generate()?.issue(&controller_named(&host_name()), addresses)?;
@@ -100,7 +101,7 @@ pub fn provide(
     let counts = |credential: Credential| {
         let world = shared.world.read();
         credential.identity == *identity
-            && world.state.stored().trust.revoked_at(&credential).is_none()
+            && world.state.cluster().trust.revoked_at(&credential).is_none()
     };
     let is_good = |access: &AccessFile| {
         shared.authority.has_issued(access) && access.credential().is_ok_and(counts)

@@ -5,12 +5,14 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 use xce_model::Timestamp;
 use xce_model::cluster::Candidate;
+use xce_protocol::codec::level::LEVEL;
 use xce_protocol::net::{AccessFile, Candidacy};
 use xce_system::FolderLock;
 
 use super::credentials::{ADMIN_FILE, CONTROLLER_FILE, administrator, controller_named, write};
 use crate::authority::Authority;
-use crate::state::{State, Stored};
+use crate::migration;
+use crate::state::{Snapshot, State};
 use crate::store::{Backup, History, Log, Position, snapshot};
 
 /// Writes an access file for each candidate, and one for the administrator.
@@ -23,7 +25,8 @@ pub fn init(founders: &[Candidate], out: &Path) -> anyhow::Result<()> {
     for (id, founder) in (1..).zip(founders) {
         let mut access = authority.issue(&controller_named(&founder.name), addresses.clone())?;
         let (candidate, founders) = (Some(founder.clone()), founders.to_vec());
-        access.candidacy = Some(Candidacy { epoch: 0, id, candidate, founders });
+        access.candidacy =
+            Some(Candidacy { epoch: 0, id, candidate, founders, level: Some(LEVEL) });
         files.push((out.join(format!("{}.access", founder.name)), access));
     }
     if let Some((path, _)) = files.iter().find(|(path, _)| path.exists()) {
@@ -44,19 +47,21 @@ pub fn restore(
     name: Option<&str>,
     skipped_ids: u64,
 ) -> anyhow::Result<()> {
-    let backup = Backup::open(file)?;
+    std::fs::metadata(file).with_context(|| format!("cannot read {}", file.display()))?;
     let _lock = lock_own(folder)?;
-    let is_used = folder.join(CONTROLLER_FILE).exists() || Log::exists_in(folder);
+    let is_used = folder.join(CONTROLLER_FILE).exists() || Log::path_in(folder).exists();
     ensure!(
         !is_used,
         "{} holds a controller's state; restore into an empty folder",
         folder.display()
     );
+    let migrated = migration::migrated_backup(file, folder)?;
+    let backup = Backup::open(migrated.as_ref().map_or(file, |copy| copy.path()))?;
     let (position, stored) = backup.state()?;
     let mut access: AccessFile = toml::from_slice(&backup.access()?)
         .map_err(|_| anyhow::anyhow!("the access file in {} is damaged", file.display()))?;
     if let Some((name, candidacy)) = name.zip(access.candidacy.as_mut()) {
-        let (id, member) = stored.members.named(name)?;
+        let (id, member) = stored.cluster.members().named(name)?;
         (candidacy.id, candidacy.candidate) = (id, Some(member.candidate.clone()));
     }
     let history = History::open(folder)?;
@@ -71,6 +76,7 @@ pub fn recover(folder: &Path, skipped_ids: u64) -> anyhow::Result<()> {
     ensure!(path.exists(), "{} holds no controller's state", folder.display());
     let _lock = lock_own(folder)?;
     let access = AccessFile::read(&path)?;
+    migration::migrate_folder(folder)?;
     let (position, stored) = snapshot::read(folder)?;
     let log = Log::open(folder)?.load(position)?;
     let history = History::open(folder)?;
@@ -79,7 +85,7 @@ pub fn recover(folder: &Path, skipped_ids: u64) -> anyhow::Result<()> {
         log.replay(position, |index, record| history.add(index, state.apply(record).1.archive))?;
     history.rewind_to(position.index);
     history.sync()?;
-    refound(folder, access, (position, state.stored().clone()), skipped_ids)
+    refound(folder, access, (position, state.snapshot()), skipped_ids)
 }
 
 /// Files that another user wrote there, as root may, the controller could not read.
@@ -95,23 +101,27 @@ fn lock_own(folder: &Path) -> anyhow::Result<FolderLock> {
 fn refound(
     folder: &Path,
     mut access: AccessFile,
-    (last, mut stored): (Position, Stored),
+    (last, mut stored): (Position, Snapshot),
     skipped_ids: u64,
 ) -> anyhow::Result<()> {
     let candidacy = access.candidacy.as_mut().context("its access file is not a controller's")?;
-    let member =
-        stored.members.by_id.get(&candidacy.id).context("it was not part of the cluster")?;
+    let member = stored
+        .cluster
+        .members()
+        .by_id
+        .get(&candidacy.id)
+        .context("it was not part of the cluster")?;
     let Candidate { name, .. } = &member.candidate;
     let summary = format!(
         "{name} is now the only controller, at {}, with the state as of {}; the last job that it \
          knows is {}, and the next will be {}",
         member.candidate.address(),
         stored.now,
-        stored.last_job,
-        stored.last_job.0 + skipped_ids + 1
+        stored.jobs.last_id(),
+        stored.jobs.last_id().0 + skipped_ids + 1
     );
     stored.refound(candidacy.id, skipped_ids, Timestamp::now());
-    (candidacy.epoch, candidacy.founders) = (stored.epoch, Vec::new());
+    (candidacy.epoch, candidacy.founders) = (stored.cluster.epoch(), Vec::new());
     snapshot::write(folder, Position { index: last.index + 1, term: last.term + 1 }, &stored)?;
     write(&access, &folder.join(CONTROLLER_FILE))?;
     println!("{summary}\nStart it with: xced --state-dir {} -c FILE", folder.display());

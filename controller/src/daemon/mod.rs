@@ -24,7 +24,7 @@ use xce_system::{default_state_dir, user_name};
 
 use crate::commit::{Ending, Proposal, Standing};
 use crate::config::Config;
-use crate::state::{Command, Deed, Digest};
+use crate::state::{Audited, Command, Digest};
 use arguments::{Arguments, Place, Task};
 use children::Child;
 pub use children::program_folder;
@@ -278,7 +278,7 @@ impl Daemon {
                 let command = Some(Command::Configure(Box::new(config.cluster())).into());
                 let (by, action) = (user_name(), "reloaded the settings with SIGHUP".into());
                 shared.propose(
-                    Proposal::Command(Command::Deed(Deed { by, action, command })),
+                    Proposal::Command(Command::Audited(Audited { by, action, command })),
                     None,
                     term,
                 );
@@ -292,9 +292,11 @@ impl Daemon {
     fn compare_settings(&mut self) {
         let shared = &self.controller.shared;
         let world = shared.world.read();
-        let stored = world.state.stored();
-        let (applied, members) =
-            (stored.conf_digest, Vec::from_iter(stored.members.candidates().cloned()));
+        let state = &world.state;
+        let (applied, members) = (
+            state.cluster().settings.file_digest(),
+            Vec::from_iter(state.cluster().members().candidates().cloned()),
+        );
         if members.len() < 2 || applied.is_none() || !world.is_settled() {
             return;
         }
@@ -321,7 +323,7 @@ impl Daemon {
     /// With `end_jobs`, the local worker stops its jobs first, while it can still report them.
     fn stop_serving(&mut self, end_jobs: bool, everywhere: bool) {
         self.hooks.before_shutdown();
-        let grace = self.controller.shared.world.read().state.stored().conf.timing.kill_grace;
+        let grace = self.controller.shared.world.read().state.conf().timing.kill_grace;
         self.worker.take().inspect(|worker| worker.stop(end_jobs.then_some(grace)));
         self.apiserver.take().inspect(LocalApiserver::stop);
         self.controller.stop(everywhere);

@@ -22,9 +22,9 @@ pub fn follow(shared: &Shared) {
     let mut done = 0;
     loop {
         let world = shared.world.read();
-        let stored = world.state.stored();
-        let (conf, newest) = (stored.conf.clone(), stored.last_event);
-        let position = stored.hooked_event.zip(current_term(&world.standing));
+        let state = &world.state;
+        let (conf, newest) = (state.conf().clone(), state.last_event());
+        let position = state.cluster().settings.hooked_event().zip(current_term(&world.standing));
         drop(world);
         let Some((logged, term)) = position else {
             std::thread::sleep(IDLE_PAUSE);

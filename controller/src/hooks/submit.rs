@@ -70,7 +70,7 @@ fn work_off(shared: &Shared, user: &str) {
 }
 
 fn screen(shared: &Shared, user: &str, submission: &mut JobSub) -> Result<(), Fault> {
-    let conf: Arc<ClusterConf> = shared.world.read().state.stored().conf.clone();
+    let conf: Arc<ClusterConf> = shared.world.read().state.conf().clone();
     let Some(line) = &conf.hooks.on_submit else { return Ok(()) };
     let default_queue = conf.queues.first().map_or("", |queue| &queue.name);
     for spec in &mut submission.jobs {

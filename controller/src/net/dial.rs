@@ -87,7 +87,7 @@ fn receive(line: &mut Line, unread: &mut Vec<u8>) -> anyhow::Result<Answer> {
     loop {
         if let Some((frame, used)) = Frame::parse(unread)? {
             unread.drain(..used);
-            return Ok(frame.decode()?);
+            return Ok(frame.answer()?);
         }
         let read = std::num::NonZero::new(line.read(&mut buffer)?).context("it has hung up")?;
         unread.extend(&buffer[..read.get()]);

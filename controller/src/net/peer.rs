@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU16, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -32,6 +32,8 @@ pub struct Peer {
     pub seat: OnceLock<Seat>,
     /// The wall-clock time at which its certificate next needs attention.
     review_at: AtomicU64,
+    /// The newest level that it can read, from its hello on.
+    level: AtomicU16,
     /// Only the vcpu that has the peer locks this, so nobody waits for it.
     pub session: Mutex<Session>,
     inbox: Mutex<Inbox>,
@@ -81,6 +83,7 @@ impl Peer {
             certificate,
             seat: OnceLock::new(),
             review_at: AtomicU64::new(Timestamp::NEVER.0),
+            level: AtomicU16::new(xce_protocol::codec::level::LEVEL),
             session: Mutex::default(),
             inbox: Mutex::default(),
             outbox,
@@ -163,8 +166,16 @@ impl Peer {
         }
     }
 
+    pub fn set_level(&self, level: u16) {
+        self.level.store(level, Ordering::Relaxed);
+    }
+
+    fn level(&self) -> u16 {
+        self.level.load(Ordering::Relaxed)
+    }
+
     pub fn order(&self, order: &Order) {
-        match Outgoing::order(order) {
+        match Outgoing::order_for(self.level(), order) {
             Ok(frame) => self.outbox.post(Message::Order { to: self.id, frame }),
             Err(error) => tracing::error!("cannot send an order to {}: {error}", self.address),
         }
@@ -176,7 +187,10 @@ impl Peer {
 
     /// Says something that concerns the whole connection.
     pub fn tell(&self, news: &Answer) {
-        self.outbox.post(Message::Order { to: self.id, frame: Outgoing::answer(0, news) });
+        self.outbox.post(Message::Order {
+            to: self.id,
+            frame: Outgoing::answer_for(self.level(), 0, news),
+        });
     }
 
     /// Tells the peer why, and closes its connection.
@@ -217,7 +231,8 @@ impl Call {
 
     pub fn answer(self, answer: &Answer) {
         let prepared = self.prepared.filter(|_| answer.is_ok()).map(|reply| Ok(*reply));
-        let frame = Outgoing::answer(self.id, prepared.as_ref().unwrap_or(answer));
+        let frame =
+            Outgoing::answer_for(self.peer.level(), self.id, prepared.as_ref().unwrap_or(answer));
         self.peer.outbox.post(Message::Answer { to: self.peer.id, frame, cost: self.cost });
     }
 }

@@ -6,8 +6,7 @@ use xce_model::text::check_name;
 use xce_model::units::Size;
 use xce_model::{Invalid, Timestamp, invalid};
 use xce_protocol::message::{
-    Conf, ControllerControl, ControllerStatus, HostControl, HostVerb, OLDEST_VERSION, RELEASE,
-    Reply, Update, VERSION,
+    Conf, ControllerControl, ControllerStatus, HostControl, HostVerb, RELEASE, Reply, Update,
 };
 use xce_system::host_name;
 
@@ -41,7 +40,7 @@ impl Context<'_> {
     pub(super) fn cluster_conf(&self, conf: Conf) -> Handled {
         match conf {
             Conf::Read => Ok(Step::Reply(Reply::Conf(Box::new(
-                self.shared.world.read().state.stored().full_conf(),
+                self.shared.world.read().state.cluster().public_conf(),
             )))),
             Conf::Reload => {
                 self.as_admin()?;
@@ -56,11 +55,9 @@ impl Context<'_> {
         let world = self.shared.world.read();
         self.check_standing(&world)?;
         let own = self.shared.own_access.candidacy.as_ref().map(|candidacy| candidacy.id);
-        let members = world.state.stored().members.by_id.iter();
+        let members = world.state.cluster().members().by_id.iter();
         let (own, others): (Vec<_>, Vec<_>) = members.partition(|(id, _)| Some(**id) == own);
         Ok(Step::Reply(Reply::ControllerStatus(ControllerStatus {
-            oldest_version: OLDEST_VERSION,
-            newest_version: VERSION,
             release: RELEASE.into(),
             name: own.first().map_or_else(host_name, |(_, own)| own.candidate.name.clone()),
             now: Timestamp::now(),
@@ -78,7 +75,7 @@ impl Context<'_> {
         self.as_admin()?;
         if let ControllerControl::Add(new) = &control {
             let world = self.shared.world.read();
-            let mut members = world.state.stored().members.candidates();
+            let mut members = world.state.cluster().members().candidates();
             new.check().and_then(|()| members.try_for_each(|old| old.check_reach(new)))?;
         }
         self.record_aside(deeds::of_controllers(&control))?;

@@ -102,7 +102,7 @@ impl Context<'_> {
                     Revocation::User(claims.user.clone()),
                 ];
                 let world = self.shared.world.read();
-                let trust = &world.state.stored().trust;
+                let trust = &world.state.cluster().trust;
                 match holders.iter().find_map(|it| trust.revoked_since(it, claims.id.issued_at)) {
                     Some(at) => Err(denied(format!("was revoked on {:.0}", at.to_jiff()))),
                     None => Ok(claims),

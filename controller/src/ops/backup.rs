@@ -70,7 +70,7 @@ fn make(shared: &Shared) -> anyhow::Result<File> {
     let (backup, (position, stored)) = shared.history.copy_to(file.path(), |cut| {
         let world = shared.world.read();
         cut();
-        (world.applied, world.state.stored().clone())
+        (world.applied, world.state.snapshot())
     })?;
     backup.add(position, &stored, &shared.own_access.to_text())?;
     drop(backup);

@@ -8,7 +8,7 @@ use xce_model::{IndexSet, JobId, JobRef, invalid};
 use xce_protocol::message::Reply;
 
 use super::Context;
-use crate::state::{BLOCK, Job, Status};
+use crate::state::{CALL_BLOCK, Job, Status};
 use crate::store::HistoryReader;
 
 /// A page of results ends after either.
@@ -55,9 +55,9 @@ impl<'a> Attempts<'a> {
         job: JobId,
         index: u32,
     ) -> anyhow::Result<&BTreeMap<(u32, u32), AttemptInfo>> {
-        let first = index / BLOCK * BLOCK;
+        let first = index / CALL_BLOCK * CALL_BLOCK;
         if self.block != Some((job, first)) {
-            let rows = self.history.attempts_in(job, first..=first + (BLOCK - 1))?;
+            let rows = self.history.attempts_in(job, first..=first + (CALL_BLOCK - 1))?;
             let attempts = rows.into_iter().flat_map(unpack);
             self.unpacked = attempts.map(|it| ((it.index.unwrap_or(0), it.number), it)).collect();
             self.block = Some((job, first));

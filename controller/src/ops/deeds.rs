@@ -5,24 +5,24 @@ use xce_protocol::message::{ControllerControl, HostControl, HostVerb, QueueContr
 
 use super::{Context, Handled};
 use crate::commit::Proposal;
-use crate::state::{Command, Deed};
+use crate::state::{Audited, Command};
 
 /// Names that one record lists.
 const LISTED: usize = 16;
 
 impl Context<'_> {
-    pub(super) fn deed(&self, action: String, command: Option<Command>) -> Result<Deed, Fault> {
-        Ok(Deed { by: self.actor()?.user.clone(), action, command: command.map(Box::new) })
+    pub(super) fn deed(&self, action: String, command: Option<Command>) -> Result<Audited, Fault> {
+        Ok(Audited { by: self.actor()?.user.clone(), action, command: command.map(Box::new) })
     }
 
     /// The command and its record are one entry of the log.
     pub(super) fn recorded(&self, action: String, command: Command) -> Handled {
-        Ok(Command::Deed(self.deed(action, Some(command))?).into())
+        Ok(Command::Audited(self.deed(action, Some(command))?).into())
     }
 
     /// For what must not wait for the log, which may have no room.
     pub(super) fn record_aside(&self, action: String) -> Result<(), Fault> {
-        let command = Command::Deed(self.deed(action, None)?);
+        let command = Command::Audited(self.deed(action, None)?);
         self.shared.propose(Proposal::Command(command), None, self.session.term);
         Ok(())
     }

@@ -16,8 +16,8 @@ use xce_protocol::message::Reply;
 
 use super::parked::Trigger;
 use super::{Context, Handled, Step};
+use crate::commit::Proposal;
 use crate::net::{EndpointId, Peer};
-use crate::state::Command;
 
 /// Enough for a reason that quotes a label in its text and again in its facts.
 const REASON_BYTES: usize = 3 * LABEL_BYTES;
@@ -93,7 +93,7 @@ impl Context<'_> {
         tracing::info!("the scheduler {name} has taken charge from {}", self.peer.address);
         let (endpoint, unread, reasons) = (self.peer.id, VecDeque::new(), BTreeMap::new());
         *slot = Some(InCharge { endpoint, name, unread, most_unread: MOST_UNREAD, reasons });
-        let copy = world.state.stored().clone();
+        let copy = world.state.snapshot();
         drop((slot, world));
 
         let mut all: VecDeque<_> = copy.all_changes().collect();
@@ -142,7 +142,7 @@ impl Context<'_> {
             )
             .into());
         }
-        Ok(Command::Decide(decisions).into())
+        Ok(Step::Propose(Proposal::Decisions(decisions)))
     }
 
     pub(super) fn set_reasons(&self, mut reasons: Vec<(JobId, Explanation)>) -> Handled {

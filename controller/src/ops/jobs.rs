@@ -11,7 +11,7 @@ use xce_protocol::message::{JobControl, JobSub, JobVerb};
 
 use super::{Context, Handled, Shared, Step};
 use crate::commit::{Probe, Proposal};
-use crate::state::{Command, Control, Digest, Job, Recalled, Remains, Submit};
+use crate::state::{Command, Control, Digest, FromHistory, Job, Remains, Submit};
 
 const FEW_JOBS: usize = 100;
 
@@ -32,7 +32,7 @@ impl Context<'_> {
         if (starts_now || *dry_run) && jobs.len() > 1 {
             return Err(invalid!("--now and a dry run take one job at a time").into());
         }
-        if self.shared.world.read().state.stored().conf.hooks.on_submit.is_some() {
+        if self.shared.world.read().state.conf().hooks.on_submit.is_some() {
             return Ok(Step::Screen(user, submission));
         }
         self.shared.prepare_submission(&user, submission, BTreeMap::new()).map(Step::Propose)
@@ -61,15 +61,22 @@ impl Context<'_> {
         if jobs.len() > FEW_JOBS {
             self.shared.read_history(|_| Ok(()))?;
         }
-        let mut recalled = Recalled::default();
+        let mut from_history = FromHistory::default();
         let ids: BTreeSet<_> = jobs.iter().map(|target| target.job).collect();
-        let mut found = self.shared.recall(ids.clone(), &mut recalled)?;
+        let mut found = self.shared.recall(ids.clone(), &mut from_history)?;
         if verb == JobVerb::Requeue {
             found.retain(|job| actor.may_manage(job));
-            self.shared.recall_for_requeue(&ids, found, &mut recalled)?;
+            self.shared.recall_for_requeue(&ids, found, &mut from_history)?;
         }
-        Ok(Command::Control(Control { actor, key: Some(key), verb, jobs, only_states, recalled })
-            .into())
+        Ok(Command::Control(Control {
+            actor,
+            key: Some(key),
+            verb,
+            jobs,
+            only_states,
+            from_history,
+        })
+        .into())
     }
 
     fn check_priority(&self, options: &Options) -> Result<(), Fault> {
@@ -92,16 +99,16 @@ impl Shared {
         unamended: BTreeMap<u32, Digest>,
     ) -> Result<Proposal, Fault> {
         let starts_now = jobs.iter().any(|job| job.options.has(JobOption::Now));
-        let mut recalled = Recalled::default();
+        let mut from_history = FromHistory::default();
         let dependencies = jobs.iter().flat_map(|job| job.options.dependencies());
-        self.recall(dependencies.map(|(_, on)| on.job).collect(), &mut recalled)?;
+        self.recall(dependencies.map(|(_, on)| on.job).collect(), &mut from_history)?;
         let submit = Submit {
             user: user.into(),
             key,
             environment_id: Digest::of(&environment),
             environment: Arc::new(environment),
             jobs: jobs.into_iter().map(Arc::new).collect(),
-            recalled,
+            from_history,
             placements: Vec::new(),
             unamended,
         };
@@ -115,11 +122,11 @@ impl Shared {
     fn recall(
         &self,
         mut ids: BTreeSet<JobId>,
-        recalled: &mut Recalled,
+        from_history: &mut FromHistory,
     ) -> Result<Vec<Arc<Job>>, Fault> {
         if !ids.is_empty() {
             let state = &self.world.read().state;
-            ids.retain(|&id| state.job(id).is_none() && id <= state.stored().last_job);
+            ids.retain(|&id| state.job(id).is_none() && id <= state.jobs().table().last_id());
         }
         if ids.is_empty() {
             return Ok(Vec::new());
@@ -132,7 +139,7 @@ impl Shared {
                     user: job.user.to_string(),
                     results: job.results.clone(),
                 };
-                recalled.jobs.insert(id, job.as_ref().map(remains));
+                from_history.jobs.insert(id, job.as_ref().map(remains));
                 found.extend(job);
             }
             Ok(found)
@@ -144,22 +151,22 @@ impl Shared {
         &self,
         ids: &BTreeSet<JobId>,
         evicted: Vec<Arc<Job>>,
-        recalled: &mut Recalled,
+        from_history: &mut FromHistory,
     ) -> Result<(), Fault> {
         let world = self.world.read();
         let jobs = ids.iter().filter_map(|&id| world.state.job(id)).chain(&evicted);
         let dependencies =
             jobs.flat_map(|job| job.spec.options.dependencies()).map(|(_, on)| on.job).collect();
         drop(world);
-        self.recall(dependencies, recalled)?;
+        self.recall(dependencies, from_history)?;
         if evicted.is_empty() {
             return Ok(());
         }
         self.read_history(|history| {
             for job in evicted {
                 if let Some(environment) = history.environment(job.environment)? {
-                    recalled.environments.insert(job.environment, environment);
-                    recalled.revived.insert(job.id, job);
+                    from_history.environments.insert(job.environment, environment);
+                    from_history.revived.insert(job.id, job);
                 }
             }
             Ok(())

@@ -141,7 +141,7 @@ impl Context<'_> {
         limit: usize,
     ) -> Result<Candidates, Fault> {
         // A copy shares its nodes with the state, so the scan needs no lock.
-        let in_memory = self.shared.world.read().state.stored().jobs.clone();
+        let in_memory = self.shared.world.read().state.jobs().table().by_id().clone();
         let mut range = in_memory.range(ids.clone());
         let ordered =
             std::iter::from_fn(
@@ -158,7 +158,7 @@ impl Context<'_> {
             }
         }
         if filter.all {
-            let last_job = self.shared.world.read().state.stored().last_job;
+            let last_job = self.shared.world.read().state.jobs().table().last_id();
             let (ids, horizon) = searched(filter, ids, last_job);
             horizons.extend(horizon);
             let archived =

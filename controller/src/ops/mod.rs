@@ -41,7 +41,7 @@ use crate::daemon::{Event, Reloader};
 use crate::hooks;
 use crate::meters::Meters;
 use crate::net::{Call, Dialler, Outbox, Peer, Shares};
-use crate::state::{Command, Deed};
+use crate::state::{Audited, Command};
 use crate::store::{History, HistoryReader};
 use crate::tokens::TokenMint;
 use parked::Trigger;
@@ -83,7 +83,7 @@ enum Step {
     /// Propose this user's jobs once the submit hook has passed them.
     Screen(String, JobSub),
     /// The reply is sent once the deed is in the log.
-    Record(Deed, Reply),
+    Record(Audited, Reply),
     /// Run it again when this happens. It has seen the state up to the log index `seen`.
     Park {
         trigger: Trigger,
@@ -167,6 +167,7 @@ impl Context<'_> {
             Request::Notify(reports) => {
                 Ok(Command::Reports { from: self.connection()?, reports }.into())
             }
+            Request::Refuse(refused) => self.take_back_order(&refused),
             Request::Relay(relay) => self.relayed(relay),
             Request::JobSub(submission) => self.submit(submission),
             Request::JobControl(control) => self.control(control),

@@ -13,8 +13,8 @@ use xce_protocol::message::{
 use super::parked::Trigger;
 use super::query::Found;
 use super::{Context, Handled, Step};
-use crate::state::view::{attempt_info, one_element};
-use crate::state::{FIRST_MEMBER, Phase, Presence};
+use crate::state::view::one_element;
+use crate::state::{FIRST_MEMBER, Member, Phase, Presence};
 
 impl Context<'_> {
     /// A job that the peer may read and feed.
@@ -36,7 +36,7 @@ impl Context<'_> {
         let number = read.attempt.unwrap_or(made).max(1);
         let whole = job.attempt(index).filter(|attempt| attempt.number == number);
         let member = if job.is_parallel() { read.member.unwrap_or(FIRST_MEMBER) } else { 0 };
-        let current = whole.and_then(|whole| whole.part(member)).map(|(part, _)| part);
+        let current = whole.and_then(|whole| whole.member(member));
         // Until its start is reported, the worker may not know the attempt, and call it ended.
         if current.map_or(number > made, |attempt| attempt.phase != Phase::Started) {
             return Ok(match read.wait && job.results.verdict(index).is_none() {
@@ -48,7 +48,7 @@ impl Context<'_> {
         let past = || self.shared.read_history(|history| history.attempt(job.id, index, number));
         let listed = match whole {
             _ if member == 0 => None,
-            Some(whole) => Some(attempt_info(None, whole)),
+            Some(whole) => Some(whole.info(None)),
             None => past()?,
         };
         let listed =
@@ -100,9 +100,11 @@ impl Context<'_> {
         if matches!(&data, InputData::Bytes { bytes, .. } if bytes.len() > CHUNK_BYTES) {
             return Err(invalid!("one message takes at most {CHUNK_BYTES} bytes of input").into());
         }
-        let parts = job.attempts().flat_map(|(id, attempt)| attempt.parts(id));
-        let mut parts = parts.filter(|(id, _)| id.member <= FIRST_MEMBER);
-        match parts.find(|(_, attempt)| attempt.phase == Phase::Started) {
+        let mut first_members = job.attempts().filter_map(|(whole, attempt)| {
+            let first = attempt.members.first().filter(|member| member.is_first())?;
+            Some((AttemptId { member: first.id, ..whole }, first))
+        });
+        match first_members.find(|(_, member)| member.phase == Phase::Started) {
             Some((attempt, started)) => {
                 let order = Box::new(move |relay| Order::Write { relay, attempt, data });
                 self.relay_to(started.host.clone(), order, true, seen)
@@ -115,17 +117,14 @@ impl Context<'_> {
     pub(super) fn take_reading(&self, target: JobRef, member: Option<u32>) -> Handled {
         let Found { job, seen } = self.find_own(target)?;
         let index = one_element(&job.results, target)?;
-        let whole = job.attempt(index).into_iter();
-        let mut parts = whole.flat_map(|it| {
-            it.parts(AttemptId { job: job.id, index, number: it.number, member: 0 })
-        });
-        let (attempt, part) = parts
-            .find(|(id, part)| {
-                part.phase == Phase::Started && member.is_none_or(|it| it == id.member)
-            })
-            .ok_or_else(|| {
+        let is_wanted =
+            |it: &&Member| it.phase == Phase::Started && member.is_none_or(|id| id == it.id);
+        let whole = job.attempt(index);
+        let (whole, part) =
+            whole.zip(whole.and_then(|it| it.members.iter().find(is_wanted))).ok_or_else(|| {
                 FaultKind::Conflict.because(format!("job {target} has nothing running to measure"))
             })?;
+        let attempt = AttemptId { job: job.id, index, number: whole.number, member: part.id };
         let order = Box::new(move |relay| Order::StepRequest {
             relay,
             attempt,
@@ -147,7 +146,7 @@ impl Context<'_> {
             return Ok(Step::Relay { host, order });
         }
         let presence =
-            self.shared.world.read().state.stored().hosts.get(&host).map(|host| host.presence);
+            self.shared.world.read().state.hosts().by_name().get(&host).map(|host| host.presence);
         match patient || matches!(presence, Some(Presence::Expected | Presence::Connected)) {
             true => Ok(Step::Park { trigger: Trigger::Anything, seen }),
             false => {

@@ -18,7 +18,7 @@ use super::calls::Attempts;
 use super::parked::Trigger;
 use super::{Context, Handled, Step};
 use crate::commit::{Clock, World};
-use crate::state::view::{attempt_info, check_element, no_such_job};
+use crate::state::view::{check_element, no_such_job};
 use crate::state::{Job, Status};
 
 /// The attempts that `show` lists for one element, and the elements for a whole array.
@@ -56,7 +56,9 @@ impl Context<'_> {
             Query::Usage(period) => self.usage(&period)?,
             Query::Queues => Reply::Queues(world().state.queue_rows()),
             Query::Resources => Reply::Resources(world().state.resource_rows()),
-            Query::Reservations => Reply::Reservations(world().state.stored().reservations.clone()),
+            Query::Reservations => {
+                Reply::Reservations(world().state.cluster().settings.reservations().to_vec())
+            }
             Query::Cluster => Reply::Cluster(Box::new(self.cluster(&world()))),
         }))
     }
@@ -66,11 +68,11 @@ impl Context<'_> {
         let index = index.or_else(|| job.foremost_waiting())?;
         let now = self.shared.world.read().now(Clock::read());
         if job.results.status(index) != Some(Status::Ready) || job.allowance() == 0 {
-            return job.hindrance(index, now);
+            return job.obstacle(index, now);
         }
         self.shared.external.reason(job.id).or_else(|| {
             let world = self.shared.world.read();
-            let demand = world.state.stored().demand(job, job.variant_of(index))?;
+            let demand = world.state.accounts().demand(job, job.variant_of(index))?;
             Some(
                 world.explain_with_provisioners(
                     &demand.shape,
@@ -84,7 +86,7 @@ impl Context<'_> {
     pub(super) fn find(&self, target: JobRef) -> Result<Found, Fault> {
         let world = self.shared.world.read();
         let (in_memory, seen) = (world.state.job(target.job).cloned(), world.applied.index);
-        let once_existed = target.job <= world.state.stored().last_job;
+        let once_existed = target.job <= world.state.jobs().table().last_id();
         drop(world);
         let job = match in_memory {
             None if once_existed => self.shared.read_history(|history| history.job(target.job))?,
@@ -175,14 +177,12 @@ impl Context<'_> {
         self.shared.read_history(|history| {
             let mut attempts = Vec::new();
             for index in indexes {
-                let current = job.attempt(index).filter(|attempt| !attempt.is_ahead());
+                let current = job.attempt(index).filter(|attempt| !attempt.is_prefetched());
                 // History may have moved on since the job was read.
                 let last_ended = job.attempts_made(index) - u32::from(current.is_some());
                 let ended = Attempts::new(history).all(job, index, ATTEMPTS_SHOWN)?.into_iter();
                 attempts.extend(ended.filter(|attempt| attempt.number <= last_ended));
-                attempts.extend(
-                    current.map(|attempt| attempt_info(job.reference(index).index, attempt)),
-                );
+                attempts.extend(current.map(|attempt| attempt.info(job.reference(index).index)));
             }
             Ok(attempts)
         })
@@ -190,7 +190,7 @@ impl Context<'_> {
 
     fn events(&self, after: Option<u64>, wait: bool) -> Handled {
         let world = self.shared.world.read();
-        let (newest, seen) = (world.state.stored().last_event, world.applied.index);
+        let (newest, seen) = (world.state.last_event(), world.applied.index);
         drop(world);
         let events = match after {
             Some(after) if after < newest => {
@@ -219,20 +219,21 @@ impl Context<'_> {
             leader: leader.map(|leader| leader.name.clone()).unwrap_or_default(),
             term: world.applied.term,
             candidates: world.candidates.clone(),
-            timing: state.stored().conf.timing,
+            timing: state.conf().timing,
             scheduler: self.shared.external.name(),
-            hosts: state.stored().hosts.len() as u32,
+            hosts: state.hosts().by_name().len() as u32,
             hosts_ok: hosts().filter(|host| host.state == HostState::Ok).count() as u32,
             cpus: up().map(|host| u64::from(host.offer.cpus)).sum(),
-            cpus_used: up().map(|host| u64::from(host.used.cpus)).sum(),
+            cpus_used: up().map(|host| u64::from(host.used.resources.cpus)).sum(),
             counts,
+            level: state.cluster().level(),
         }
     }
 }
 
 fn hosts(world: &World, after: Option<String>) -> Reply {
     let start = after.map_or(Bound::Unbounded, Bound::Excluded);
-    let mut hosts = world.state.stored().hosts.range((start, Bound::Unbounded));
+    let mut hosts = world.state.hosts().by_name().range((start, Bound::Unbounded));
     let page = hosts.by_ref().take(PAGE_ROWS as usize);
     let rows = page.filter_map(|(name, host)| world.state.host_row(name, host)).collect();
     Reply::Hosts { rows, more: hosts.next().is_some() }

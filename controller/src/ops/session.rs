@@ -9,12 +9,11 @@ use xce_model::fault::{Fault, FaultKind};
 use xce_model::identity::Role;
 use xce_model::users::UsersConf;
 use xce_model::{JobId, Timestamp};
-use xce_protocol::codec;
+use xce_protocol::codec::DecodeError;
 use xce_protocol::message::{
-    Answer, Forward, Greeting, Hello, Join, OLDEST_VERSION, Opcode, Query, RELEASE, Reply, Request,
-    VERSION,
+    Answer, Forward, Greeting, Hello, Opcode, RELEASE, Reply, Request, VERSION,
 };
-use xce_protocol::net::{Frame, FrameKind};
+use xce_protocol::net::{Frame, FrameKind, version_mismatch};
 
 use super::backup::Download;
 use super::parked::Trigger;
@@ -31,8 +30,7 @@ const MOST_RELAYS: usize = 256;
 
 #[derive(Default)]
 pub struct Session {
-    /// The agreed protocol version, from the greeting on.
-    version: Option<u16>,
+    is_greeted: bool,
     /// The term in which it was greeted. Nothing that it asks for is done in a later one.
     pub(super) term: u64,
     pub(super) download: Option<Download>,
@@ -97,7 +95,7 @@ impl Context<'_> {
         self.session.rest = self.peer.seat.get().and_then(|seat| seat.charge(rate));
         match self.decode(frame) {
             Ok(request) => self.run(call, request),
-            Err(fault) if self.session.version.is_none() => self.turn_away(call, &Err(fault)),
+            Err(fault) if !self.session.is_greeted => self.turn_away(call, &Err(fault)),
             Err(fault) => call.answer(&Err(fault)),
         }
     }
@@ -108,6 +106,9 @@ impl Context<'_> {
     }
 
     fn decode(&self, frame: &Frame) -> Result<Request, Fault> {
+        if frame.version != VERSION {
+            return Err(version_mismatch(frame.version, VERSION));
+        }
         let FrameKind::Request(number) = frame.kind else {
             return Err(FaultKind::Invalid.because("only requests can be sent to a controller"));
         };
@@ -115,17 +116,8 @@ impl Context<'_> {
             FaultKind::Unsupported.because(format!("opcode {number} is unknown to XCE {RELEASE}"))
         })?;
         let (name, role) = (opcode.name(), self.peer.identity.role);
-        match self.session.version {
-            None if matches!(opcode, Opcode::Hello | Opcode::ControllerStatus) => {}
-            None => return Err(FaultKind::Invalid.because(format!("{name} came before hello"))),
-            Some(agreed) if agreed == frame.version => {}
-            Some(agreed) => {
-                let text = format!(
-                    "the frame has protocol version {}, but {agreed} was agreed",
-                    frame.version
-                );
-                return Err(FaultKind::Unsupported.because(text));
-            }
+        if !self.session.is_greeted && !matches!(opcode, Opcode::Hello | Opcode::ControllerStatus) {
+            return Err(FaultKind::Invalid.because(format!("{name} came before hello")));
         }
         if !opcode.allows(role) {
             return Err(FaultKind::Denied.because(format!("the {role} role may not send {name}")));
@@ -133,12 +125,7 @@ impl Context<'_> {
         if self.session.waiting.contains_key(&frame.id) {
             return Err(FaultKind::Invalid.because(format!("request {} is still open", frame.id)));
         }
-        match opcode {
-            // A later version may have added to the greeting.
-            Opcode::Hello => codec::decode_prefix(&frame.body).map(Request::Hello),
-            _ => Request::decode(opcode, &frame.body),
-        }
-        .map_err(|error| FaultKind::Invalid.because(format!("cannot decode {name}: {error}")))
+        Request::decode(opcode, &frame.body).map_err(|error| undecodable(opcode, &error))
     }
 
     /// Gives the session the rights of a forwarded request's token, for that request alone.
@@ -164,17 +151,7 @@ impl Context<'_> {
 
     /// A request that waits is kept in its `wrapper`, so that its token is checked again.
     fn carry_out(&mut self, mut call: Call, request: Request, wrapper: Option<Request>) {
-        let may_wait = matches!(
-            request,
-            Request::Get(Query::Wait(_) | Query::Events { .. } | Query::Changes { .. })
-                | Request::Get(Query::Members { .. } | Query::LiveUsage { .. })
-                | Request::RunTasks(_)
-                | Request::Output(_)
-                | Request::Input(_)
-                | Request::Backup(_)
-                | Request::Join(Join::Apiserver { .. })
-        );
-        let kept = may_wait.then(|| wrapper.unwrap_or_else(|| request.clone()));
+        let kept = request.may_wait().then(|| wrapper.unwrap_or_else(|| request.clone()));
         let opcode = request.opcode();
         self.request = call.id();
         let step = catch_unwind(AssertUnwindSafe(|| {
@@ -194,8 +171,8 @@ impl Context<'_> {
             Ok(step)
         });
         match (step, kept) {
-            (Err(fault), _) if self.session.version.is_none() => self.turn_away(call, &Err(fault)),
-            (Ok(Step::Reply(reply)), _) if self.session.version.is_none() => {
+            (Err(fault), _) if !self.session.is_greeted => self.turn_away(call, &Err(fault)),
+            (Ok(Step::Reply(reply)), _) if !self.session.is_greeted => {
                 self.turn_away(call, &Ok(reply))
             }
             (Err(fault), _) => call.answer(&Err(fault)),
@@ -215,7 +192,7 @@ impl Context<'_> {
             (Ok(Step::Record(deed, reply)), _) => {
                 call.prepared = Some(reply.into());
                 self.shared.propose(
-                    Proposal::Command(Command::Deed(deed)),
+                    Proposal::Command(Command::Audited(deed)),
                     Some(call),
                     self.session.term,
                 );
@@ -274,11 +251,11 @@ impl Context<'_> {
     }
 
     fn review(&mut self) {
-        if self.session.version.is_none() || self.session.refusal.is_some() {
+        if !self.session.is_greeted || self.session.refusal.is_some() {
             return;
         }
         let world = self.shared.world.read();
-        self.session.limits = world.state.stored().conf.users;
+        self.session.limits = world.state.conf().users;
         self.session.refusal = self.check_standing(&world).err();
         drop(world);
         if let Some(fault) = &self.session.refusal {
@@ -313,14 +290,14 @@ impl Context<'_> {
     }
 
     pub(super) fn hello(&mut self, hello: &Hello) -> Handled {
-        if self.session.version.is_some() {
+        if self.session.is_greeted {
             return Err(FaultKind::Invalid.because("hello came twice"));
         }
-        let version = agree(hello.oldest_version, hello.newest_version)?;
+        self.peer.set_level(hello.level);
         let identity = &self.peer.identity;
         let world = self.shared.world.read();
         // A lone controller may be reached by addresses of which it knows nothing.
-        let members = &world.state.stored().members;
+        let members = world.state.cluster().members();
         if members.by_id.len() > 1 {
             self.peer.tell(&Ok(Reply::Controllers(members.addresses())));
         }
@@ -352,31 +329,23 @@ impl Context<'_> {
         }
         let (role, admin) = (identity.role, identity.admin && identity.role == Role::Client);
         self.check_standing(&world)?;
-        let (timing, limits) = (world.state.stored().conf.timing, world.state.stored().conf.users);
+        let (timing, limits) = (world.state.conf().timing, world.state.conf().users);
         drop(world);
         let is_user = matches!(role, Role::Client | Role::Job);
         if is_user && !admin {
             let _ = self.peer.seat.set(self.shared.shares.seat(&name, limits.max_connections)?);
         }
         self.session.actor = is_user.then(|| Actor { user: name.clone(), admin });
-        (self.session.version, self.session.limits) = (Some(version), limits);
+        (self.session.is_greeted, self.session.limits) = (true, limits);
         self.renew_if_due();
-        Ok(Step::Reply(Reply::Hello(Greeting { version, role, name, admin, timing })))
+        Ok(Step::Reply(Reply::Hello(Greeting { role, name, admin, timing })))
     }
 
-    /// A controller that may have been deposed answers nothing from its state. What goes through
-    /// the log needs no such care, since a deposed leader can commit nothing.
+    /// A controller that may have been deposed answers nothing from its state.
     fn check_lease(&self, opcode: Opcode) -> Result<(), Fault> {
-        use Opcode::{
-            Hello, JobControl, JobDispatch, JobSub, Join, Nop, Notify, Relay, Update, Withdraw,
-        };
-        match opcode {
-            Hello | Nop | Withdraw | Relay | Opcode::ControllerStatus => Ok(()),
-            // Its join follows, and a refusal would make it hang up on one that succeeds.
-            Opcode::ClusterConf if self.peer.identity.role == Role::Worker => Ok(()),
-            Opcode::Backup if self.peer.identity.role == Role::Controller => Ok(()),
-            Join | JobSub | JobControl | JobDispatch | Notify | Update => Ok(()),
-            _ => self.shared.world.read().check_current(Clock::read().uptime),
+        match opcode.needs_lease(self.peer.identity.role) {
+            true => self.shared.world.read().check_current(Clock::read().uptime),
+            false => Ok(()),
         }
     }
 
@@ -402,23 +371,20 @@ impl Context<'_> {
     }
 }
 
-fn job_over(id: JobId) -> Fault {
-    FaultKind::Denied.because(format!("job {id} has ended, and its credential with it"))
+/// A request from a newer program is refused whole, since skipping a part would change its meaning.
+pub(super) fn undecodable(opcode: Opcode, error: &DecodeError) -> Fault {
+    let name = opcode.name();
+    match error {
+        DecodeError::Unknown(..) => FaultKind::Unsupported.because(format!(
+            "the request uses something that this controller (XCE {RELEASE}) is too old for; \
+             upgrade the controllers ({error})"
+        )),
+        DecodeError::Malformed(_) => {
+            FaultKind::Invalid.because(format!("cannot decode {name}: {error}"))
+        }
+    }
 }
 
-/// The newest version that both sides speak, given the peer's oldest and newest.
-fn agree(oldest: u16, newest: u16) -> Result<u16, Fault> {
-    let range = |oldest: u16, newest: u16| match oldest == newest {
-        true => format!("version {newest}"),
-        false => format!("versions {oldest} to {newest}"),
-    };
-    Some(newest.min(VERSION)).filter(|&common| common >= oldest.max(OLDEST_VERSION)).ok_or_else(
-        || {
-            FaultKind::Unsupported.because(format!(
-                "this program speaks protocol {}, and the controller (XCE {RELEASE}) speaks {}",
-                range(oldest, newest),
-                range(OLDEST_VERSION, VERSION)
-            ))
-        },
-    )
+fn job_over(id: JobId) -> Fault {
+    FaultKind::Denied.because(format!("job {id} has ended, and its credential with it"))
 }

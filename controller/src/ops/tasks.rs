@@ -9,8 +9,9 @@ use xce_protocol::message::{NewStep, Order, Reply, RunTasks, StepId, StepRequest
 use super::parked::Trigger;
 use super::query::Found;
 use super::{Context, Handled, Step};
-use crate::state::view::one_element;
-use crate::state::{Command, Phase, Prospect};
+use crate::commit::Proposal;
+use crate::state::view::{no_such_job, one_element};
+use crate::state::{Command, Phase, StepProspect};
 
 impl Context<'_> {
     pub(super) fn run_tasks(&self, request: RunTasks) -> Handled {
@@ -20,10 +21,10 @@ impl Context<'_> {
                 let Found { seen, .. } = self.find_for_tasks(set.job.into())?;
                 Ok(Step::Park { trigger: Trigger::Attending(set), seen })
             }
-            RunTasks::StepRequest { set, member, errand } => self.pass_errand(set, member, errand),
+            RunTasks::Forward { set, member, errand } => self.pass_errand(set, member, errand),
             RunTasks::Finish(set) => {
                 self.find_for_tasks(set.job.into())?;
-                Ok(Command::FinishSets(vec![set]).into())
+                Ok(Command::FinishSteps(vec![set]).into())
             }
         }
     }
@@ -48,16 +49,18 @@ impl Context<'_> {
         if shape.hosts.len() > MEMBERS as usize {
             return Err(invalid!("a task set may name at most {MEMBERS} hosts").into());
         }
+        shape.check_resources()?;
         if self.find_for_tasks(target)?.job.ended_at.is_some() {
             return Err(FaultKind::Conflict.because(format!("job {target} has ended")));
         }
         let world = self.shared.world.read();
-        match world.state.prospect(&request)? {
-            Prospect::Repeat(plan) => Ok(Step::Reply(Reply::TaskSet(plan))),
-            Prospect::Fits(_) => Ok(Command::ReserveSet(request).into()),
-            Prospect::Waits if shape.now => Err(FaultKind::CannotStart
+        let job = world.state.job(target.job).ok_or_else(|| no_such_job(target))?;
+        match job.step_prospect(&request)? {
+            StepProspect::Repeat(plan) => Ok(Step::Reply(Reply::TaskSet(plan))),
+            StepProspect::Fits { .. } => Ok(Step::Propose(Proposal::Step(request))),
+            StepProspect::Waits if shape.now => Err(FaultKind::CannotStart
                 .because(format!("other task sets of job {target} have the slots"))),
-            Prospect::Waits => Ok(Step::Park {
+            StepProspect::Waits => Ok(Step::Park {
                 trigger: Trigger::JobChanges(target.job),
                 seen: world.applied.index,
             }),
@@ -68,9 +71,9 @@ impl Context<'_> {
         let Found { job, seen } = self.find_for_tasks(set.job.into())?;
         let gone = |why: &str| FaultKind::Conflict.because(why);
         let whole = job.attempt(set.index).ok_or_else(|| gone("the job's attempt has ended"))?;
-        let shares = &job.set(set).ok_or_else(|| gone("the task set has been given up"))?.shares;
-        let part = whole.part(member).filter(|_| shares.iter().any(|share| share.member == member));
-        let (part, _) = part.ok_or_else(|| gone("its host has left the job"))?;
+        let step = job.step(set).ok_or_else(|| gone("the task set has been given up"))?;
+        let part = whole.member(member).filter(|_| step.has_member(member));
+        let part = part.ok_or_else(|| gone("its host has left the job"))?;
         // Until its start is reported, the worker may not know the attempt.
         if part.phase != Phase::Started {
             return Ok(Step::Park { trigger: Trigger::JobChanges(job.id), seen });

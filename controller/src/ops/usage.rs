@@ -8,6 +8,7 @@ use xce_model::fault::Fault;
 use xce_model::job::AttemptInfo;
 use xce_model::limits::{PAGE_ROWS, SLOT_ROWS};
 use xce_model::metrics::{HostShare, UsageKey, UsageQuery, UsageTotals};
+use xce_model::resources::Resources;
 use xce_model::schedule::Activity;
 use xce_model::units::Gpus;
 use xce_model::{JobId, JobRef, Timestamp};
@@ -17,7 +18,6 @@ use super::Context;
 use super::calls::unpack;
 use crate::commit::{Clock, World};
 use crate::state::Job;
-use crate::state::view::attempt_info;
 
 /// A page ends after about this many attempts.
 const PAGE_ATTEMPTS: usize = 20_000;
@@ -27,11 +27,11 @@ pub(super) fn slots(world: &World) -> Vec<HostShare> {
     let allocations =
         world.state.allocations().hosts.iter().flat_map(|host| host.allocations.values());
     for held in allocations.filter(|held| held.activity != Activity::Preempted) {
-        let (job, need, is_full) = (held.attempt.job, &held.grant.need, rows.len() == SLOT_ROWS);
-        let gpus = held.grant.gpus();
+        let (job, is_full) = (held.attempt.job, rows.len() == SLOT_ROWS);
+        let Resources { cpus, gpus, .. } = held.grant.resources;
         match rows.last_mut().filter(|last| last.job == job && last.host == held.host) {
             Some(row) => {
-                row.cpus = row.cpus.saturating_add(need.cpus);
+                row.cpus = row.cpus.saturating_add(cpus);
                 row.gpus = Gpus(row.gpus.0.saturating_add(gpus.0));
             }
             None if is_full => break,
@@ -40,7 +40,7 @@ pub(super) fn slots(world: &World) -> Vec<HostShare> {
                 let name = world.state.job(job).map(|job| job.spec.name().iter().take(64).copied());
                 let name = Vec::from_iter(name.into_iter().flatten()).into();
                 let (host, user) = (held.host.clone(), held.shape.user.clone());
-                rows.push(HostShare { host, job, name, user, cpus: need.cpus, gpus });
+                rows.push(HostShare { host, job, name, user, cpus, gpus });
             }
         }
     }
@@ -52,7 +52,7 @@ impl Context<'_> {
         let from = query.from.unwrap_or(JobId(0).into());
         let (in_memory, now) = {
             let world = self.shared.world.read();
-            (world.state.stored().jobs.clone(), world.now(Clock::read()))
+            (world.state.jobs().table().by_id().clone(), world.now(Clock::read()))
         };
         self.shared.read_history(|history| {
             // Each source gives one job more than a page, which is where the next page starts.
@@ -70,14 +70,14 @@ impl Context<'_> {
                 let room = PAGE_ATTEMPTS.saturating_sub(seen);
                 let end = history.element_after(job.id, first, room)?;
                 let elements = first..=end.map_or(u32::MAX, |end| end - 1);
-                let running = job
-                    .attempts()
-                    .filter(|(id, attempt)| elements.contains(&id.index) && !attempt.is_ahead());
+                let running = job.attempts().filter(|(id, attempt)| {
+                    elements.contains(&id.index) && !attempt.is_prefetched()
+                });
                 let ended =
                     history.attempts_in(job.id, elements.clone())?.into_iter().flat_map(unpack);
                 // History may have moved on since the job was read, and then it has the last word.
                 let attempts: BTreeMap<_, _> = running
-                    .map(|(id, attempt)| attempt_info(job.reference(id.index).index, attempt))
+                    .map(|(id, attempt)| attempt.info(job.reference(id.index).index))
                     .chain(ended)
                     .map(|attempt| ((attempt.index, attempt.number), attempt))
                     .collect();
@@ -126,7 +126,8 @@ fn spent(job: &Job, attempt: &AttemptInfo, period: &UsageQuery, now: Timestamp) 
     let measured = outcome.filter(|outcome| !outcome.run_time.is_zero());
     let ran = measured.map_or(end.since(start), |outcome| outcome.run_time);
     let seconds = seconds_within(period, start, end, ran);
-    let asked = job.shape(job.variant_of(attempt.index.unwrap_or(0))).need.gpus.as_f64();
+    let asked =
+        job.shape(job.variant_of(attempt.index.unwrap_or(0))).request.per_task.gpus.as_f64();
     let gpus = |ids: &[String], tasks: u32| match asked > 0.0 && asked < 1.0 {
         true => asked * f64::from(tasks),
         false => ids.len() as f64,

@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use xce_model::Timestamp;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::host::Offer;
 use xce_model::identity::Role;
+use xce_model::job::{Ending, Outcome};
 use xce_model::text::check_name;
-use xce_protocol::message::{Order, Relay, Reply, WorkerJoin};
+use xce_protocol::codec;
+use xce_protocol::message::{Order, RefusedOrder, Relay, Reply, Report, WorkerJoin};
 
 use super::{Context, Handled, Step};
 use crate::net::{EndpointId, Item, Peer};
@@ -123,7 +126,7 @@ impl Context<'_> {
         }
         // It would cost that host its jobs, and be asked for other users' output.
         if let (Some(bound), None) = (&identity.user, &identity.name)
-            && let Some(host) = self.shared.world.read().state.stored().hosts.get(&join.name)
+            && let Some(host) = self.shared.world.read().state.hosts().by_name().get(&join.name)
             && host.offer.only_user != identity.user
         {
             let name = &join.name;
@@ -133,6 +136,35 @@ impl Context<'_> {
         check_name("release", &join.release)?;
         join.offer = self.checked_offer(join.offer)?;
         Ok(Command::Join(join).into())
+    }
+
+    /// Levels keep such an order from being sent, so the worker is at fault. Its host is closed,
+    /// and the jobs in the order wait for another.
+    pub(super) fn take_back_order(&self, refused: &RefusedOrder) -> Handled {
+        let from = self.connection()?;
+        let cause =
+            format!("its worker cannot read an order, and needs an upgrade: {}", refused.cause);
+        let mut reports = vec![Report::Fault { cause: cause.as_str().into() }];
+        match codec::decode_strict(&refused.order) {
+            Ok(Order::Start { attempts, .. }) => {
+                let outcome = Outcome::bare(Ending::HostFault(cause), Timestamp::now());
+                let end = |(attempt, _)| Report::Ended { attempt, outcome: outcome.clone() };
+                reports.extend(attempts.into_iter().map(end));
+            }
+            Ok(Order::Prefetch { plan, indexes, .. }) => {
+                reports.push(Report::Returned { job: plan.job, indexes });
+            }
+            Ok(
+                Order::Read { relay, .. }
+                | Order::Write { relay, .. }
+                | Order::StepRequest { relay, .. },
+            ) => {
+                let text = format!("{} refused: {cause}", from.host);
+                self.relayed(Relay { relay, result: Err(FaultKind::Unsupported.because(text)) })?;
+            }
+            _ => {}
+        }
+        Ok(Command::Reports { from, reports }.into())
     }
 
     pub(super) fn checked_offer(&self, mut offer: Offer) -> Result<Offer, Fault> {

@@ -32,9 +32,9 @@ pub fn keep(shared: &Arc<Shared>) {
     let mut keeper: Option<Keeper> = None;
     loop {
         let world = shared.world.read();
-        let (stored, uptime) = (world.state.stored(), Clock::read().uptime);
+        let (state, uptime) = (&world.state, Clock::read().uptime);
         let has_work =
-            !stored.conf.provisioners.is_empty() || !stored.provisions.by_host.is_empty();
+            !state.conf().provisioners.is_empty() || !state.cluster().provisions.by_host.is_empty();
         let mut changes = Vec::new();
         if let Some(term) = world.standing.sure_term(uptime).filter(|_| has_work) {
             keeper.take_if(|keeper| keeper.term != term);
@@ -94,7 +94,7 @@ impl Keeper {
         Self {
             shared: shared.clone(),
             term,
-            inherited: world.state.stored().provisions.last_number,
+            inherited: world.state.cluster().provisions.last_number,
             watches: BTreeMap::new(),
             outcomes: crossbeam_channel::unbounded(),
             next_checks: BTreeMap::new(),
@@ -102,8 +102,8 @@ impl Keeper {
     }
 
     fn look(&mut self, world: &World, uptime: Duration) -> Vec<ProvisionChange> {
-        let stored = world.state.stored();
-        let provisions = &stored.provisions;
+        let state = &world.state;
+        let provisions = &state.cluster().provisions;
         self.watches.retain(|host, _| provisions.by_host.contains_key(host));
         let mut changes = Vec::new();
         while let Ok(outcome) = self.outcomes.1.try_recv() {
@@ -125,7 +125,7 @@ impl Keeper {
             };
             changes.extend(self.tend(world, host, provision, is_wanted, uptime));
         }
-        stored.conf.provisioners.iter().for_each(|conf| self.check_slurm(world, conf, uptime));
+        state.conf().provisioners.iter().for_each(|conf| self.check_slurm(world, conf, uptime));
         changes
     }
 
@@ -138,16 +138,16 @@ impl Keeper {
         is_wanted: bool,
         uptime: Duration,
     ) -> Option<ProvisionChange> {
-        let stored = world.state.stored();
+        let state = &world.state;
         let stop = |failure| Some(give_up(host, failure));
         let release = || Some(ProvisionChange::Release { host: host.into() });
         let fresh = || Watch { first_seen: uptime, ..Watch::default() };
         let watch = self.watches.entry(host.into()).or_insert_with(fresh);
-        let Some(conf) = stored.conf.provisioner(&provision.supply.provisioner) else {
+        let Some(conf) = state.conf().provisioner(&provision.supply.provisioner) else {
             tracing::warn!("the provisioner of {host} has been removed, and will not stop it");
             return release();
         };
-        let presence = stored.hosts.get(host).map_or(Presence::Gone, |host| host.presence);
+        let presence = state.hosts().get(host).map_or(Presence::Gone, |host| host.presence);
         let is_useless =
             if provision.is_coming() { !is_wanted } else { presence == Presence::Silent };
         watch.useless_since = is_useless.then(|| watch.useless_since.unwrap_or(uptime));
@@ -169,7 +169,7 @@ impl Keeper {
                 // Its Slurm job ends with it.
                 (Presence::Gone, Backend::Slurm { .. }) => release(),
                 (Presence::Gone, Backend::Commands { .. }) => stop(None),
-                _ if useless_for >= Some(stored.conf.timing.host_lost_after) => {
+                _ if useless_for >= Some(state.conf().timing.host_lost_after) => {
                     stop(Some(format!("{host} fell silent")))
                 }
                 _ => None,
@@ -191,8 +191,8 @@ impl Keeper {
         uptime: Duration,
         changes: &mut Vec<ProvisionChange>,
     ) {
-        let stored = world.state.stored();
-        let provision = |host: &str| stored.provisions.by_host.get(host);
+        let state = &world.state;
+        let provision = |host: &str| state.cluster().provisions.by_host.get(host);
         match outcome {
             Outcome::Started(host, result) => {
                 self.watches.entry(host.clone()).and_modify(|watch| watch.is_busy = false);
@@ -210,14 +210,14 @@ impl Keeper {
                     return changes.push(ProvisionChange::Release { host });
                 }
                 tracing::warn!("cannot stop {host}: {cause}");
-                let conf =
-                    provision(&host).and_then(|it| stored.conf.provisioner(&it.supply.provisioner));
+                let conf = provision(&host)
+                    .and_then(|it| state.conf().provisioner(&it.supply.provisioner));
                 let delay = conf.map(|conf| conf.retry_delay).unwrap_or_default();
                 (watch.is_busy, watch.next_stop) = (false, uptime + delay * watch.failed_stops);
             }
             Outcome::Checked(provisioner, workers) => {
                 if let Some(Backend::Slurm { check_interval, .. }) =
-                    stored.conf.provisioner(&provisioner).map(|conf| &conf.backend)
+                    state.conf().provisioner(&provisioner).map(|conf| &conf.backend)
                 {
                     self.next_checks.insert(provisioner, uptime + *check_interval);
                 } else {
@@ -225,7 +225,7 @@ impl Keeper {
                 }
                 for (host, last_words) in workers {
                     let has_left =
-                        stored.hosts.get(&host).is_some_and(|it| it.presence == Presence::Gone);
+                        state.hosts().get(&host).is_some_and(|it| it.presence == Presence::Gone);
                     match (provision(&host).map(|provision| provision.stage), last_words) {
                         (Some(Stage::Requested), None) => {
                             changes.push(ProvisionChange::Started { host })
@@ -244,10 +244,10 @@ impl Keeper {
     }
 
     fn start(&self, world: &World, berth: Berth) {
-        let stored = world.state.stored();
-        let (shared, kill_grace) = (self.shared.clone(), stored.conf.timing.kill_grace);
+        let state = &world.state;
+        let (shared, kill_grace) = (self.shared.clone(), state.conf().timing.kill_grace);
         let (controllers, lifetime) =
-            (stored.members.addresses(), stored.conf.users.credential_lifetime.0);
+            (state.cluster().members().addresses(), state.conf().users.credential_lifetime.0);
         tracing::info!("starting {} for the jobs of {}", berth.host, berth.user);
         self.in_background(move || {
             let (name, user) = (Some(berth.host.clone()), Some(berth.user.clone()));
@@ -271,7 +271,7 @@ impl Keeper {
         if !is_due || !matches!(conf.backend, Backend::Slurm { .. }) {
             return;
         }
-        let (stored, now) = (world.state.stored(), world.now(Clock::read()));
+        let (state, now) = (&world.state, world.now(Clock::read()));
         let is_in_doubt = |(host, provision): &(&String, &Provision)| match provision.stage {
             _ if provision.supply.provisioner != conf.name => false,
             // A killed leader's sbatch may still be at work.
@@ -280,11 +280,11 @@ impl Keeper {
             }
             Stage::Started => true,
             Stage::Joined => {
-                stored.hosts.get(*host).is_some_and(|it| it.presence == Presence::Silent)
+                state.hosts().get(*host).is_some_and(|it| it.presence == Presence::Silent)
             }
             Stage::Stopping => false,
         };
-        let in_doubt = stored.provisions.by_host.iter().filter(is_in_doubt);
+        let in_doubt = state.cluster().provisions.by_host.iter().filter(is_in_doubt);
         let berths: Vec<_> = in_doubt.map(|(host, it)| self.berth(conf, host, it)).collect();
         if berths.is_empty() {
             return;

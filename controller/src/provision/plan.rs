@@ -6,7 +6,7 @@ use xce_model::Timestamp;
 use xce_model::host::HostState;
 use xce_model::job::{Explanation, Fact, Reason};
 use xce_model::provision::ProvisionerConf;
-use xce_model::schedule::Shape;
+use xce_model::shape::Shape;
 use xce_scheduler::{PendingReason, Waiting};
 
 use crate::commit::World;
@@ -27,8 +27,8 @@ pub struct Plan {
 impl World {
     /// `starting` is whether a request is still this leader's to carry out.
     pub(super) fn plan(&self, starting: impl Fn(u64) -> bool, now: Timestamp) -> Plan {
-        let stored = self.state.stored();
-        let (provisions, confs) = (&stored.provisions, &stored.conf.provisioners);
+        let state = &self.state;
+        let (provisions, confs) = (&state.cluster().provisions, &state.conf().provisioners);
         let most = |position: usize, user: &str| {
             let conf = &confs[position];
             let coming = provisions.coming(&Supply::of(conf, user));
@@ -65,9 +65,9 @@ impl World {
 
     /// A spare worker whose leaving would make a place for one of the user's, unless one is leaving.
     fn in_the_way(&self, conf: &ProvisionerConf, user: &str, now: Timestamp) -> Option<String> {
-        let (stored, supply) = (self.state.stored(), Supply::of(conf, user));
-        let provisions = &stored.provisions;
-        let is_pausing = provisions.setback(&supply).is_some_and(|it| now < it.retry_at);
+        let (state, supply) = (&self.state, Supply::of(conf, user));
+        let provisions = &state.cluster().provisions;
+        let is_pausing = provisions.backoff(&supply).is_some_and(|it| now < it.retry_at);
         if is_pausing || provisions.places(conf, user) > 0 {
             return None;
         }
@@ -76,7 +76,7 @@ impl World {
             it.supply.provisioner == conf.name && (!has_most || it.supply == supply)
         });
         let is_leaving = |host: &String| {
-            let state = stored.hosts.get(host).map(|host| host.state());
+            let state = state.hosts().get(host).map(|host| host.state());
             matches!(state, Some(HostState::Draining | HostState::Gone))
         };
         if rivals.clone().any(|(host, it)| it.stage == Stage::Stopping || is_leaving(host)) {
@@ -120,7 +120,7 @@ impl World {
                 | RunningLimit { .. }
                 | SharedInUse { .. }
         );
-        if !lacks_hosts || self.state.stored().conf.provisioners.is_empty() {
+        if !lacks_hosts || self.state.conf().provisioners.is_empty() {
             return waiting.into();
         }
         let is_misfit = self.scheduler.misfit(shape).is_some();
@@ -133,17 +133,17 @@ impl World {
     }
 
     fn doing(&self, conf: &ProvisionerConf, shape: &Shape, is_misfit: bool) -> Option<Explanation> {
-        let (name, provisions) = (&conf.name, &self.state.stored().provisions);
+        let (name, provisions) = (&conf.name, &self.state.cluster().provisions);
         let supply = Supply::of(conf, &shape.user);
         let mut facts = vec![("provisioner".into(), Fact::Text(name.clone()))];
-        let reason = match (provisions.setback(&supply), provisions.coming(&supply)) {
-            (Some(setback), coming) => {
-                let (failures, cause) = (setback.failures, &setback.cause);
+        let reason = match (provisions.backoff(&supply), provisions.coming(&supply)) {
+            (Some(backoff), coming) => {
+                let (failures, cause) = (backoff.failures, &backoff.cause);
                 facts.push(("failures".into(), Fact::Number(failures.into())));
-                facts.push(("retry_at".into(), Fact::Time(setback.retry_at)));
+                facts.push(("retry_at".into(), Fact::Time(backoff.retry_at)));
                 let times = if failures == 1 { "once".into() } else { format!("{failures} times") };
                 let next = match coming {
-                    0 => format!("tries again at {:.0}", setback.retry_at),
+                    0 => format!("tries again at {:.0}", backoff.retry_at),
                     _ => "is trying again".into(),
                 };
                 let text = format!(

@@ -154,6 +154,11 @@ impl Replica {
         self.setup.id
     }
 
+    /// The newest level that this controller can read.
+    pub fn level(&self) -> u16 {
+        self.setup.profile.level
+    }
+
     pub fn members(&self) -> &Members {
         &self.members
     }

@@ -243,6 +243,7 @@ impl Replica {
             .into(),
             lag: if id == self.id() { 0 } else { committed.saturating_sub(self.matched(id)) },
             version: member.profile.as_ref().map(|profile| profile.release.clone()),
+            level: member.profile.as_ref().map(|profile| profile.level),
         });
         rows.collect()
     }

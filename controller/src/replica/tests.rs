@@ -1,29 +1,23 @@
-//! Rules that the simulator breaks only once in thousands of seeds, and the bytes between peers.
-
-#[path = "../../../protocol/tests/golden/compare.rs"]
-#[allow(clippy::duplicate_mod, reason = "the state's golden test is not a module to share from")]
-mod compare;
-
-use std::path::Path;
+//! Rules that the simulator breaks only once in thousands of seeds.
 
 use xce_model::cluster::Candidate;
-use xce_protocol::codec;
+use xce_protocol::codec::level::LEVEL;
 
 use super::*;
-use crate::state::Stored;
+use crate::state::Snapshot;
 
 const TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The only voter, which has elected itself beside a controller that is joining.
 fn elected() -> Replica {
     let candidates = ["a:1", "b:2"].map(|address| Candidate::at(&address[..1], address).unwrap());
-    let mut members = Stored::founded_by(candidates).members;
+    let mut members = Snapshot::founded_by(candidates, LEVEL).cluster.members().clone();
     members.by_id.get_mut(&2).unwrap().votes = false;
     let setup = Setup {
         epoch: 7,
         id: 1,
         address: "a:1".into(),
-        profile: Profile { folder: 8, format: 1, release: "1".into() },
+        profile: Profile { folder: 8, level: LEVEL, release: "1".into() },
         election_timeout: TIMEOUT,
         trailing_bytes: 0,
         seed: 0,
@@ -43,17 +37,4 @@ fn no_entry_leaves_before_its_term_is_durable() {
     assert_eq!(replica.poll_envelopes(Timestamp(9)), []);
     replica.handle_written();
     assert_eq!(replica.poll_envelopes(Timestamp(9)).len(), 1);
-}
-
-#[test]
-fn messages_keep_their_bytes() {
-    let mut replica = elected();
-    replica.poll_write();
-    replica.handle_written();
-    let (_, append) = replica.poll_envelopes(Timestamp(9)).remove(0);
-    let others =
-        [Body::Ping, Body::Removed, Body::Stop].map(|body| Envelope { body, ..append.clone() });
-    let line = |envelope: &Envelope| compare::line(&envelope.body, &codec::encode(envelope));
-    let lines: Vec<_> = [&append].into_iter().chain(&others).map(line).collect();
-    compare::compare(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/replica/wire-1.txt"), &lines);
 }

@@ -3,16 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use serde::Serialize;
 use xce_model::{AttemptId, BString, JobId};
 use xce_protocol::codec;
 use xce_protocol::message::{Fence, JobLaunch};
 
 use super::client::{BEGIN_DELAY, Client};
 use super::worker::Worker;
-use super::{Fault, Simulation};
+use super::{Fault, Node, Simulation};
 use crate::commit::World;
 use crate::state::{Archived, Effects, Members};
-use crate::store::Position;
+use crate::store::{Position, snapshot};
 
 /// Replicas' whole states are compared at every so many entries, and a few fields at the others.
 const COMPARED_EVERY: u64 = 100;
@@ -23,16 +24,17 @@ pub struct Applied {
     position: Position,
     checksum: u32,
     members: Members,
+    level: u16,
     ended: Vec<(JobId, BString)>,
     is_over_committed: bool,
 }
 
 impl Applied {
     pub fn new(world: &World, effects: Effects) -> Self {
-        let (stored, allocations) = (world.state.stored(), world.state.allocations());
+        let (state, allocations) = (&world.state, world.state.allocations());
         let bytes = match world.applied.index % COMPARED_EVERY {
-            0 => codec::encode(stored),
-            _ => codec::encode(&(stored.now, stored.last_job, stored.last_event)),
+            0 => snapshot::encode(world.applied, &state.snapshot()),
+            _ => codec::encode(&(state.now(), state.jobs().table().last_id(), state.last_event())),
         };
         let ended = effects.archive.into_iter().filter_map(|archived| match archived {
             Archived::Job(job, _) => Some((job.id, job.spec.name().into())),
@@ -40,15 +42,16 @@ impl Applied {
         });
         let mut shared = allocations.shared_used.iter().zip(&allocations.conf.resources);
         Self {
-            epoch: stored.epoch,
+            epoch: state.cluster().epoch(),
             position: world.applied,
             checksum: crc32fast::hash(&bytes),
-            members: stored.members.clone(),
+            members: state.cluster().members().clone(),
+            level: state.cluster().level(),
             ended: ended.collect(),
             is_over_committed: allocations
                 .hosts
                 .iter()
-                .any(|host| host.used.cpus > host.offer.cpus)
+                .any(|host| host.used.resources.cpus > host.offer.cpus)
                 || shared.any(|(used, resource)| *used > resource.count),
         }
     }
@@ -62,6 +65,8 @@ pub struct Checks {
     pub counts: BTreeMap<&'static str, u64>,
     /// By epoch and index: the term, and the state's checksum.
     entries: BTreeMap<(u64, u64), (u64, u32)>,
+    /// The level of each epoch's cluster.
+    levels: BTreeMap<u64, u16>,
     member_ids: BTreeMap<(u64, String), u64>,
     submitted_at: BTreeMap<BString, Duration>,
     acknowledged: Vec<(JobId, BString)>,
@@ -101,6 +106,9 @@ impl Checks {
         if self.entries.range(..(epoch, index)).next_back().is_none_or(|(_, last)| last.0 != term) {
             self.count("leaders");
         }
+        if self.levels.insert(epoch, applied.level).is_some_and(|last| last < applied.level) {
+            self.count("cluster levels raised");
+        }
         for (id, member) in applied.members.by_id {
             self.member_ids.insert((epoch, member.candidate.name), id);
         }
@@ -108,6 +116,20 @@ impl Checks {
             let first = *self.ended.entry((epoch, name)).or_insert(id);
             self.require(first == id, || format!("one submission made the jobs {first} and {id}"));
         }
+    }
+
+    /// A program must never be left with something that only a newer one could read.
+    pub fn note_sent(&mut self, reader: Node, level: u16, value: &impl Serialize) {
+        let newest = codec::encode_noting_level(value, &mut Vec::new());
+        if newest.is_some() {
+            self.count("values of a later level");
+        }
+        let unreadable = newest.filter(|addition| addition.level > level);
+        self.require(unreadable.is_none(), || format!("{reader:?} cannot read {unreadable:?}"));
+    }
+
+    pub fn level(&self, epoch: u64) -> u16 {
+        self.levels[&epoch]
     }
 
     pub fn member_named(&self, epoch: u64, name: &str) -> u64 {
@@ -181,14 +203,14 @@ impl Simulation {
                     (
                         &world.standing,
                         world.applied,
-                        Vec::from_iter(world.state.stored().members.voters())
+                        Vec::from_iter(world.state.cluster().members().voters())
                     )
                 )
             });
             return Some(format!("there is no leader: {}", Vec::from_iter(views).join(", ")));
         };
-        let stored = world.state.stored();
-        if let Some(job) = stored.jobs.values().find(|job| job.ended_at.is_none()) {
+        let stored = world.state.snapshot();
+        if let Some(job) = stored.jobs.by_id().values().find(|job| job.ended_at.is_none()) {
             return Some(format!(
                 "job {} has not ended: {:?}",
                 job.id,
@@ -198,7 +220,7 @@ impl Simulation {
         if !self.clients.iter().all(Client::is_idle) || !self.workers.iter().all(Worker::is_idle) {
             return Some("a client or a worker is still busy".into());
         }
-        stored.members.by_id.iter().find_map(|(&id, member)| {
+        stored.cluster.members().by_id.iter().find_map(|(&id, member)| {
             let process = running().find(|other| other.id == id).and_then(|it| it.process.as_ref());
             let applied = process.map(|process| process.world.read_recursive().applied);
             (!member.votes || applied != Some(world.applied))
@@ -209,17 +231,19 @@ impl Simulation {
     pub fn check_the_end(&mut self) {
         let running = self.controllers.iter().filter(|controller| !controller.is_retired);
         let leader = running.clone().find_map(|controller| controller.leading_world()).unwrap();
-        let (checks, stored) = (&mut self.checks, leader.state.stored());
-        for member in running.filter(|other| stored.members.by_id.contains_key(&other.id)) {
+        let (checks, stored) = (&mut self.checks, leader.state.snapshot());
+        for member in running.filter(|other| stored.cluster.members().by_id.contains_key(&other.id))
+        {
             let world = member.process.as_ref().unwrap().world.read_recursive();
-            checks
-                .require(world.state.stored() == stored, || "replicas disagree at the end".into());
+            checks.require(world.state.snapshot() == stored, || {
+                "replicas disagree at the end".into()
+            });
         }
         let is_free =
             leader.state.allocations().hosts.iter().all(|host| host.used == Default::default());
         checks.require(is_free, || "capacity has not come back".into());
         for (id, name) in std::mem::take(&mut checks.acknowledged) {
-            let is_there = stored.jobs.get(&id).map_or_else(
+            let is_there = stored.jobs.by_id().get(&id).map_or_else(
                 || checks.ended.get(&(self.epoch, name.clone())) == Some(&id),
                 |job| job.spec.name() == name,
             );

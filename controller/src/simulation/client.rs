@@ -96,6 +96,7 @@ impl Simulation {
                 let after = other.as_deref().map_or(none, |id| ("after-any", id));
                 let hosts = self.workers.len().to_string();
                 let parallel = self.pick(&[("nodes", &*hosts), ("tasks", "2"), ("tasks", "2:4")]);
+                let per_host = self.pick(&[("mem-per-node", "1M"), ("gpus-per-node", "1")]);
                 let options = [
                     ("cwd", "/"),
                     ("name", &name),
@@ -107,6 +108,7 @@ impl Simulation {
                         ("cpus", "2"),
                         ("resource", "licence"),
                         parallel,
+                        per_host,
                     ]),
                     self.pick(&[
                         none,
@@ -185,7 +187,7 @@ impl Simulation {
             (Request::ControllerControl(ControllerControl::Add(new)), _) => {
                 let id = self.checks.member_named(epoch, &new.name);
                 self.checks.count("controllers added");
-                self.add_controller(id);
+                self.add_controller(id, self.checks.level(epoch));
             }
             _ => {}
         }

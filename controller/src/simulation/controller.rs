@@ -14,8 +14,8 @@ use super::network::{End, LinkId, Packet};
 use super::{DAWN, Event, Fault, Node, Sabotage, Simulation};
 use crate::commit::{Clock, Core, Ending, Proposal, Settings, Standing, World};
 use crate::replica::{Envelope, Replica, Setup};
-use crate::state::{Command, FORMAT, Profile, State, Stored};
-use crate::store::{Position, Write};
+use crate::state::{Command, Profile, Snapshot, State};
+use crate::store::{Position, Write, read_record};
 use crate::tokens::TokenMint;
 
 type Input = crate::commit::Input<(LinkId, u32)>;
@@ -25,6 +25,8 @@ const FULL_DISK_RETRY: Duration = Duration::from_millis(100);
 pub struct Controller {
     pub epoch: u64,
     pub id: u64,
+    /// That of the program which is installed.
+    pub level: u16,
     pub disk: Disk,
     /// Counts its processes.
     pub life: u32,
@@ -50,9 +52,9 @@ pub enum Chore {
     Write(Write),
     /// A write that [`Sabotage::AcknowledgeBeforeSync`] has already called done.
     WriteLate(Write),
-    Snapshot(Position, Box<Stored>),
+    Snapshot(Position, Box<Snapshot>),
     Fetch(usize),
-    Store(Position, Box<Stored>),
+    Store(Position, Box<Snapshot>),
 }
 
 impl std::fmt::Debug for Chore {
@@ -78,7 +80,7 @@ pub fn number_at(address: &str) -> usize {
     Candidate::at("", address).unwrap().port.into()
 }
 
-pub fn state_of(stored: Stored) -> State {
+pub fn state_of(stored: Snapshot) -> State {
     State::new(stored, TokenMint::new(b"simulation"))
 }
 
@@ -112,20 +114,24 @@ impl Controller {
 
 impl Simulation {
     pub fn found(&mut self, founders: usize) {
-        let stored = Stored::founded_by((0..founders).map(candidate));
+        let level = self.installed_level();
+        let stored = Snapshot::founded_by((0..founders).map(candidate), level);
         for number in 0..founders {
-            self.add_controller(number as u64 + 1);
+            self.add_controller(number as u64 + 1, level);
             self.controllers[number].disk.write_snapshot(Position::FOUNDING, &stored);
         }
     }
 
-    pub fn add_controller(&mut self, id: u64) {
+    /// An administrator installs a program of at least the cluster's level.
+    pub fn add_controller(&mut self, id: u64, cluster_level: u16) {
+        let level = self.installed_level().max(cluster_level);
         let delay = self.span(0, 500);
         self.after(delay, Event::Start(Node::Controller(self.controllers.len())));
         let dawn = DAWN + self.span(0, 100);
         self.controllers.push(Controller {
             epoch: self.epoch,
             id,
+            level,
             disk: Disk::default(),
             life: 0,
             process: None,
@@ -145,7 +151,8 @@ impl Simulation {
         if controller.process.is_some() || controller.is_retired {
             return;
         }
-        let profile = Profile { folder: number as u128, format: FORMAT, release: String::new() };
+        let profile =
+            Profile { folder: number as u128, level: controller.level, release: String::new() };
         let (epoch, id) = (controller.epoch, controller.id);
         let election_timeout = Duration::from_millis(500);
         let setup = Setup {
@@ -158,7 +165,8 @@ impl Simulation {
             seed,
         };
         let (position, stored, loaded) = controller.disk.load();
-        let replica = Replica::open(setup, (position, &stored.members), loaded, self.now).unwrap();
+        let replica =
+            Replica::open(setup, (position, stored.cluster.members()), loaded, self.now).unwrap();
         let world = Arc::new(RwLock::new(World::new(state_of(stored), position)));
         let settings = Settings { conf: conf(), candidate: candidate(number), snapshot_after };
         let clock = controller.clock(self.now);
@@ -205,6 +213,9 @@ impl Simulation {
             Chore::Take(input) => self.feed(number, *input),
             Chore::Write(_) if is_full => self.plan(number, FULL_DISK_RETRY, chore),
             Chore::Write(write) => {
+                for record in write.entries.iter().filter_map(|entry| read_record(entry).unwrap()) {
+                    self.checks.note_sent(Node::Controller(number), controller.level, &record);
+                }
                 controller.disk.write(write);
                 self.report(number, Input::Written);
             }
@@ -235,7 +246,7 @@ impl Simulation {
         let is_reachable = self.network.connects(Node::Controller(number), Node::Controller(from));
         let source = self.controllers[from].process.as_ref().filter(|_| is_reachable);
         let world = source.map(|process| process.world.read());
-        let copy = world.map(|world| (world.applied, Box::new(world.state.stored().clone())));
+        let copy = world.map(|world| (world.applied, Box::new(world.state.snapshot())));
         let delay = self.latency(50, 3000, Fault::Delay);
         let failure = || Chore::Take(Box::new(Input::Fetched(None)));
         self.plan(
@@ -341,7 +352,7 @@ impl Simulation {
                 if let Request::Get(_) = *request {
                     let is_careless = self.sabotage == Some(Sabotage::IgnoreLease);
                     let lease = if is_careless { Ok(()) } else { world.check_current(self.now) };
-                    let newest = world.state.stored().last_event;
+                    let newest = world.state.last_event();
                     let reply = Reply::Events { events: Vec::new(), cursor: newest, newest };
                     return self.send(
                         link,

@@ -2,7 +2,7 @@
 
 use raft::eraftpb::{Entry, HardState};
 
-use crate::state::Stored;
+use crate::state::Snapshot;
 use crate::store::{Loaded, Position, Write, snapshot};
 
 #[derive(Default)]
@@ -23,13 +23,13 @@ impl Disk {
     }
 
     /// An older snapshot never replaces a newer one.
-    pub fn write_snapshot(&mut self, position: Position, stored: &Stored) {
+    pub fn write_snapshot(&mut self, position: Position, stored: &Snapshot) {
         if self.snapshot.as_ref().is_none_or(|(old, _)| old.index < position.index) {
             self.snapshot = Some((position, snapshot::encode(position, stored)));
         }
     }
 
-    pub fn load(&mut self) -> (Position, Stored, Loaded) {
+    pub fn load(&mut self) -> (Position, Snapshot, Loaded) {
         let decoded = self.snapshot.as_ref().map(|(_, bytes)| snapshot::decode(bytes).unwrap());
         let (position, stored) = decoded.unwrap_or_default();
         let is_overruled =

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use xce_protocol::codec::level::{FIRST_LEVEL, LEVEL};
+
 use super::controller::state_of;
 use super::{DAWN, Event, Node, Simulation};
 use crate::store::Position;
@@ -27,6 +29,8 @@ pub enum Fault {
     BrokenLink,
     ClockStep,
     WorkerCrash,
+    /// Some programs are of the first level, until a restart brings them the newest.
+    Upgrade,
     /// Controllers are added, removed, and handed the lead.
     Members,
     /// An administrator takes one controller for the last survivor, while the others still run.
@@ -49,6 +53,7 @@ impl Fault {
             BrokenLink,
             ClockStep,
             WorkerCrash,
+            Upgrade,
             Members,
         ];
         let mut faults: Vec<_> = common.into_iter().filter(|_| rng.bool()).collect();
@@ -92,9 +97,34 @@ impl Simulation {
                 let worker = self.rng.usize(..self.workers.len());
                 self.kill_worker(worker, coin);
             }
+            Fault::Upgrade if coin => self.upgrade_controller(any),
+            Fault::Upgrade => {
+                let worker = self.rng.usize(..self.workers.len());
+                self.upgrade_worker(worker);
+            }
             Fault::Recovery if self.epoch == 0 => self.recover(any),
             // These work by themselves.
             Fault::SlowDisk | Fault::Delay | Fault::Loss | Fault::Members | Fault::Recovery => {}
+        }
+    }
+
+    /// The level of a program that is being installed.
+    pub fn installed_level(&mut self) -> u16 {
+        let is_old = !self.is_calm && self.faults.contains(&Fault::Upgrade) && !self.one_in(3);
+        if is_old { FIRST_LEVEL } else { LEVEL }
+    }
+
+    fn upgrade_controller(&mut self, number: usize) {
+        if self.controllers[number].level < LEVEL {
+            self.kill_controller(number, false);
+            self.controllers[number].level = LEVEL;
+        }
+    }
+
+    fn upgrade_worker(&mut self, number: usize) {
+        if self.workers[number].level < LEVEL {
+            self.kill_worker(number, false);
+            self.workers[number].level = LEVEL;
         }
     }
 
@@ -126,14 +156,14 @@ impl Simulation {
         let (snapshot, stored, log) = controller.disk.load();
         let mut state = state_of(stored);
         let last = log.replay(snapshot, |_, record| drop(state.apply(record))).unwrap();
-        let mut stored = state.stored().clone();
-        if controller.is_retired || !stored.members.by_id.contains_key(&controller.id) {
+        let mut stored = state.snapshot();
+        if controller.is_retired || !stored.cluster.members().by_id.contains_key(&controller.id) {
             return;
         }
         stored.refound(controller.id, 1000, DAWN + self.now);
         let position = Position { index: last.index + 1, term: last.term + 1 };
         controller.disk.write_snapshot(position, &stored);
-        (controller.epoch, self.epoch) = (stored.epoch, stored.epoch);
+        (controller.epoch, self.epoch) = (stored.cluster.epoch(), stored.cluster.epoch());
         self.checks.note_recovery();
     }
 
@@ -147,6 +177,10 @@ impl Simulation {
             if controller.epoch != self.epoch {
                 self.retire(number);
             }
+            self.upgrade_controller(number);
+        }
+        for number in 0..self.workers.len() {
+            self.upgrade_worker(number);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use xce_model::JobId;
 use xce_protocol::message::{
-    Answer, Fence, JobControl, JobSub, Join, Order, Reply, Request, StepId, Welcome,
+    Answer, Fence, JobControl, JobSub, Join, Order, Reply, Request, StepId, Update, Welcome,
 };
 
 use super::checks::Applied;
@@ -13,7 +13,7 @@ use super::network::{LinkId, Packet};
 use crate::commit::{Outside, Proposal, Standing, World};
 use crate::replica::Envelope;
 use crate::state::{
-    Actor, Command, Connection, Control, Digest, Effects, Recalled, Stored, Submit,
+    Actor, Command, Connection, Control, Digest, Effects, FromHistory, Snapshot, Submit,
 };
 use crate::store::{Position, Write};
 
@@ -23,7 +23,7 @@ pub enum Output {
     Close(LinkId),
     Envelope(String, Envelope),
     Write(Write),
-    Snapshot(Position, Box<Stored>),
+    Snapshot(Position, Box<Snapshot>),
     Fetch(String),
     Applied(Applied),
 }
@@ -50,13 +50,13 @@ impl Front {
     pub fn proposal(&self, link: LinkId, request: Request, world: &World) -> Proposal {
         let user = "ann".to_owned();
         // There is no history here, so a job that has left memory is one that has been purged.
-        let recall = |ids: Vec<JobId>| Recalled {
+        let recall = |ids: Vec<JobId>| FromHistory {
             jobs: ids
                 .into_iter()
                 .filter(|&id| world.state.job(id).is_none())
                 .map(|id| (id, None))
                 .collect(),
-            ..Recalled::default()
+            ..FromHistory::default()
         };
         Proposal::Command(match request {
             Request::ControllerControl(control) => return Proposal::Controllers(control),
@@ -64,20 +64,25 @@ impl Front {
             Request::Notify(reports) => {
                 Command::Reports { from: self.sessions[&link].worker.clone().unwrap(), reports }
             }
+            Request::Update(Update::Offer(offer)) => {
+                Command::Offer { from: self.sessions[&link].worker.clone().unwrap(), offer }
+            }
             Request::JobSub(JobSub { key, environment, jobs, .. }) => Command::Submit(Submit {
                 user,
                 key,
                 environment_id: Digest::of(&environment),
                 environment: Arc::new(environment),
-                recalled: recall(jobs[0].options.dependencies().map(|(_, on)| on.job).collect()),
+                from_history: recall(
+                    jobs[0].options.dependencies().map(|(_, on)| on.job).collect(),
+                ),
                 jobs: jobs.into_iter().map(Arc::new).collect(),
                 placements: Vec::new(),
                 unamended: Default::default(),
             }),
             Request::JobControl(JobControl { key, verb, jobs, only_states }) => {
-                let recalled = recall(jobs.iter().map(|target| target.job).collect());
+                let from_history = recall(jobs.iter().map(|target| target.job).collect());
                 let (actor, key) = (Actor { user, admin: true }, Some(key));
-                Command::Control(Control { actor, key, verb, jobs, only_states, recalled })
+                Command::Control(Control { actor, key, verb, jobs, only_states, from_history })
             }
             other => unreachable!("nobody sends {other:?}"),
         })
@@ -93,7 +98,7 @@ impl Outside for Front {
 
     fn welcome(&mut self, caller: Self::Caller, connection: &Connection, world: &World) -> bool {
         let fence =
-            Fence { cluster: 1, epoch: world.state.stored().epoch, term: world.applied.term };
+            Fence { cluster: 1, epoch: world.state.cluster().epoch(), term: world.applied.term };
         let (job_certificate, job_key) = Default::default();
         self.answer(caller, Ok(Reply::Welcome(Welcome { fence, job_certificate, job_key })));
         if let Some(replaced) = self.link_of(&connection.host) {
@@ -128,7 +133,7 @@ impl Outside for Front {
         self.outputs.push(Output::Write(write));
     }
 
-    fn snapshot(&mut self, position: Position, stored: Stored) {
+    fn snapshot(&mut self, position: Position, stored: Snapshot) {
         self.outputs.push(Output::Snapshot(position, stored.into()));
     }
 

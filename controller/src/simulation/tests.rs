@@ -35,9 +35,15 @@ fn every_seed_keeps_the_promises() {
     }
     println!("{totals:?}");
     assert!(failures.is_empty(), "{} failed:\n{}", failures.len(), failures.join("\n"));
-    for what in
-        ["attempts", "snapshots fetched", "controllers added", "controllers removed", "recoveries"]
-    {
+    for what in [
+        "attempts",
+        "snapshots fetched",
+        "controllers added",
+        "controllers removed",
+        "recoveries",
+        "cluster levels raised",
+        "values of a later level",
+    ] {
         assert!(totals.contains_key(what) || chosen_seeds().is_some(), "no seed got to {what}");
     }
 }

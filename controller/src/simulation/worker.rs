@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use xce_model::AttemptId;
-use xce_model::host::Offer;
+use xce_model::host::{Gpu, Offer};
 use xce_model::job::{Ending, Exit, Outcome};
 use xce_model::units::Size;
+use xce_protocol::codec::level::FIRST_LEVEL;
 use xce_protocol::message::{
-    Action, Fence, Incarnation, Join, Reply, Request, Welcome, WorkerJoin,
+    Action, Fence, Incarnation, Join, Order, Reply, Request, Update, Welcome, WorkerJoin,
 };
 use xce_worker::ledger::{Ledger, Urgency, Verdict, Work};
 
@@ -17,9 +18,13 @@ use super::network::{End, LinkId, Packet};
 use super::{DAWN, Event, Node, Sabotage, Simulation};
 
 const CPUS: u32 = 3;
+/// The request id of an offer, which no batch of reports has.
+const OFFER_ID: u32 = u32::MAX;
 
 #[derive(Default)]
 pub struct Worker {
+    /// That of the program which is installed.
+    pub level: u16,
     boot: u128,
     /// Durable.
     fence: Option<Fence>,
@@ -45,6 +50,17 @@ struct Daemon {
     last_id: u32,
 }
 
+/// Only a worker of a later level knows its level, and its GPU's model.
+fn offer(level: u16) -> Offer {
+    let mut offer =
+        Offer { cpus: CPUS, mem: Size(1 << 30), gpus: vec![Gpu::named("0")], ..Offer::default() };
+    if level > FIRST_LEVEL {
+        offer.level = level;
+        offer.gpus[0].model = "simulated".into();
+    }
+    offer
+}
+
 impl Worker {
     pub fn is_idle(&self) -> bool {
         self.processes.is_empty()
@@ -54,7 +70,8 @@ impl Worker {
 
 impl Simulation {
     pub fn add_worker(&mut self) {
-        self.workers.push(Worker::default());
+        let level = self.installed_level();
+        self.workers.push(Worker { level, ..Worker::default() });
         self.start_worker(self.workers.len() - 1);
     }
 
@@ -79,7 +96,12 @@ impl Simulation {
         let worker = &mut self.workers[number];
         let link = worker.daemon.take().and_then(|daemon| daemon.link);
         if reboots {
-            *worker = Worker { boot: worker.boot + 1, fence: worker.fence, ..Worker::default() };
+            *worker = Worker {
+                level: worker.level,
+                boot: worker.boot + 1,
+                fence: worker.fence,
+                ..Worker::default()
+            };
         }
         link.inspect(|&link| self.hang_up(link, End::Dialler));
         let delay = self.span(0, 8000);
@@ -98,7 +120,7 @@ impl Simulation {
             name: format!("w{number}"),
             session: daemon.session,
             incarnation: Incarnation { folder: number as u128, boot: worker.boot },
-            offer: Offer { cpus: CPUS, mem: Size(1 << 30), ..Offer::default() },
+            offer: offer(worker.level),
             attempts: daemon.ledger.handle_join(),
             draining: false,
             unhealthy: None,
@@ -142,11 +164,17 @@ impl Simulation {
             {
                 (worker.fence, daemon.is_joined) = (Some(fence), true);
             }
+            Packet::Answer(OFFER_ID, Ok(Reply::Done)) => {}
             Packet::Answer(id, Ok(Reply::Done)) => {
                 let settled = daemon.ledger.handle_acknowledged(id);
                 worker.journal.retain(|(attempt, _)| !settled.contains(attempt));
             }
+            Packet::Order(Order::ResendOffer) => {
+                let request = Request::Update(Update::Offer(offer(worker.level)));
+                self.send(link, End::Controller, Packet::Request(OFFER_ID, Box::new(request)));
+            }
             Packet::Order(order) => {
+                self.checks.note_sent(Node::Worker(number), worker.level, &order);
                 self.checks.note_order(number, worker.fence.unwrap());
                 daemon.ledger.handle_order(order, DAWN + self.now);
             }

@@ -1,25 +1,24 @@
-//! What the log holds. These are stored types: variants only grow at the end.
+//! What the log holds. A command leaves nothing to choose when it is applied, so a release that
+//! chooses differently still reads an old log the same way.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use xce_model::cluster::ClusterConf;
+use xce_model::cluster::{ClusterConf, Preempt};
 use xce_model::fault::Fault;
 use xce_model::host::Offer;
-use xce_model::job::{Controlled, Environment, JobSpec, JobState};
-use xce_model::schedule::Decision;
-use xce_model::{JobId, JobRef, Timestamp};
-use xce_protocol::codec;
+use xce_model::job::{Environment, JobSpec, JobState};
+use xce_model::schedule::DemandId;
+use xce_model::{AttemptId, IndexSet, JobRef, Timestamp};
 use xce_protocol::message::{
-    HostControl, JobVerb, NewStep, QueueControl, Report, RequestKey, StepId, StepPlacement,
-    WorkerJoin,
+    HostControl, JobVerb, QueueControl, Report, RequestKey, StepId, WorkerJoin,
 };
 
-use super::{Deed, Job, MemberChange, ProvisionChange, Results, TrustChange};
-
-/// The version of log records, snapshots and history rows. It is the first byte of each.
-pub const FORMAT: u8 = 1;
+use super::cluster::{MemberChange, ProvisionChange, TrustChange};
+use super::digest::Digest;
+use super::hosts::Connection;
+use super::jobs::{FromHistory, Job, Step};
 
 /// One entry of the log.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -49,7 +48,7 @@ pub enum Command {
     },
     Submit(Submit),
     Control(Control),
-    Decide(Vec<Decision>),
+    Dispatch(Vec<Dispatch>),
     Join(WorkerJoin),
     Reports {
         from: Connection,
@@ -70,12 +69,12 @@ pub enum Command {
         host_group: Option<String>,
         count: u64,
     },
-    ReserveSet(NewStep),
-    /// Their clients are done with them, or have died.
-    FinishSets(Vec<StepId>),
+    StartStep(StartStep),
+    /// The clients of these steps are done with them, or have died.
+    FinishSteps(Vec<StepId>),
     Member(MemberChange),
     Trust(TrustChange),
-    Deed(Deed),
+    Audited(Audited),
     Provision(ProvisionChange),
     /// The hooks have run for all events up to this one.
     Hooked {
@@ -83,11 +82,12 @@ pub enum Command {
     },
 }
 
-/// A host, and which of its joins this is. What comes from an earlier one changes nothing.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Connection {
-    pub host: String,
-    pub number: u64,
+impl Command {
+    /// Whether it only relays what a worker has measured. The fields that some controller could
+    /// not read are left out of such a command, where any other command would be refused.
+    pub fn is_measurement(&self) -> bool {
+        matches!(self, Self::Join(_) | Self::Offer { .. } | Self::Reports { .. })
+    }
 }
 
 /// On whose behalf a command runs.
@@ -110,9 +110,9 @@ pub struct Submit {
     pub environment_id: Digest,
     pub environment: Arc<Environment>,
     pub jobs: Vec<Arc<JobSpec>>,
-    pub recalled: Recalled,
-    /// Where its one job can start at once, and how many elements or tasks on each host.
-    pub placements: Vec<(String, u32)>,
+    pub from_history: FromHistory,
+    /// Where the elements of its one job can start at once.
+    pub placements: Vec<ElementPlacement>,
     /// By position, what the jobs with a `--key` were before the submit hook saw them.
     pub unamended: BTreeMap<u32, Digest>,
 }
@@ -125,46 +125,72 @@ pub struct Control {
     pub verb: JobVerb,
     pub jobs: Vec<JobRef>,
     pub only_states: Vec<JobState>,
-    pub recalled: Recalled,
+    pub from_history: FromHistory,
 }
 
-/// What the leader looked up in history for a command, since applying one never reads history.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Recalled {
-    /// `None` for a job that history does not have either.
-    pub jobs: BTreeMap<JobId, Option<Remains>>,
-    /// Jobs to requeue.
-    pub revived: BTreeMap<JobId, Arc<Job>>,
-    pub environments: BTreeMap<Digest, Arc<Environment>>,
-}
-
-/// As much of an evicted job as a dependency or a refusal needs.
+/// A scheduler's [`xce_model::schedule::Decision`], with its elements and GPUs named.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Remains {
-    pub user: String,
-    pub results: Results,
+pub enum Dispatch {
+    Start {
+        demand: DemandId,
+        placements: Vec<ElementPlacement>,
+        /// The scheduler asked for more elements than were ready.
+        falls_short: bool,
+    },
+    Prefetch {
+        demand: DemandId,
+        host: String,
+        indexes: IndexSet,
+    },
+    RevokePrefetch {
+        host: String,
+    },
+    Preempt {
+        attempt: AttemptId,
+        how: Preempt,
+    },
+    Resume {
+        attempt: AttemptId,
+    },
+    Grow {
+        attempt: AttemptId,
+        members: Vec<MemberPlacement>,
+    },
+    Shrink {
+        member: AttemptId,
+    },
+    /// The decision made no sense to the leader. It keeps its place, for the scheduler's answer.
+    Refused(Fault),
 }
 
-/// What a command that succeeded gives back. Those with a key are kept, to answer a repeat.
+/// Where one element starts.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub enum Receipt {
-    Done,
-    Submitted(Vec<JobId>),
-    Controlled(Controlled),
-    Joined(Connection),
-    Configured,
-    /// The decisions that were refused, by position.
-    Decided(Vec<(u32, Fault)>),
-    TaskSet(StepPlacement),
+pub struct ElementPlacement {
+    pub index: u32,
+    pub members: Vec<MemberPlacement>,
 }
 
-/// The first half of a value's SHA-256.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Digest(pub [u8; 16]);
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct MemberPlacement {
+    pub host: String,
+    pub tasks: u32,
+    /// Device ids, in the order of the tasks.
+    pub gpus: Vec<String>,
+}
 
-impl Digest {
-    pub fn of(value: &impl Serialize) -> Self {
-        let hash = ring::digest::digest(&ring::digest::SHA256, &codec::encode(value));
-        Self(*hash.as_ref().first_chunk().expect("SHA-256 has 32 bytes"))
-    }
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct StartStep {
+    /// The attempt, and its generation, that the step was placed in.
+    pub attempt: AttemptId,
+    pub generation: u32,
+    pub step: Step,
+}
+
+/// Something that goes into the audit record with who did it, if its command succeeds.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Audited {
+    pub by: String,
+    /// Goes on from the name, as in "closed the queue gpu".
+    pub action: String,
+    pub command: Option<Box<Command>>,
 }

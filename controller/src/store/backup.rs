@@ -7,8 +7,8 @@ use anyhow::{Context, ensure};
 use rusqlite::{Connection, OpenFlags, params};
 use tempfile::NamedTempFile;
 
-use super::{Position, snapshot};
-use crate::state::{FORMAT, Stored};
+use super::{FORMAT, Position, snapshot};
+use crate::state::Snapshot;
 
 /// SQLite holds no value of more than a gigabyte.
 const PART_BYTES: usize = 16 << 20;
@@ -30,26 +30,33 @@ impl Backup {
     }
 
     /// Completes a copy of history.
-    pub fn add(&self, position: Position, stored: &Stored, access: &str) -> anyhow::Result<()> {
+    pub fn add(&self, position: Position, stored: &Snapshot, access: &str) -> anyhow::Result<()> {
         self.0.execute_batch("CREATE TABLE files (name TEXT, part BLOB)")?;
-        let snapshot = snapshot::encode(position, stored);
-        for (name, bytes) in [("snapshot", &snapshot[..]), ("access", access.as_bytes())] {
-            for part in bytes.chunks(PART_BYTES) {
-                self.0.execute("INSERT INTO files VALUES (?, ?)", params![name, part])?;
-            }
+        self.replace_file("snapshot", &snapshot::encode(position, stored))?;
+        self.replace_file("access", access.as_bytes())
+    }
+
+    pub fn replace_file(&self, name: &str, bytes: &[u8]) -> anyhow::Result<()> {
+        self.0.execute("DELETE FROM files WHERE name = ?", [name])?;
+        for part in bytes.chunks(PART_BYTES) {
+            self.0.execute("INSERT INTO files VALUES (?, ?)", params![name, part])?;
         }
         Ok(())
     }
 
     pub fn open(path: &Path) -> anyhow::Result<Self> {
+        Self::open_as(path, FORMAT, OpenFlags::SQLITE_OPEN_READ_ONLY)
+    }
+
+    pub fn open_as(path: &Path, expected: u8, flags: OpenFlags) -> anyhow::Result<Self> {
         let open = || {
             std::fs::metadata(path)?;
-            let database = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+            let database = Connection::open_with_flags(path, flags)?;
             database.prepare("SELECT name, part FROM files").context("it is not a whole backup")?;
             let format: u8 = database.query_row("PRAGMA user_version", [], |row| row.get(0))?;
             ensure!(
-                format == FORMAT,
-                "it has format version {format}, and this release reads {FORMAT}"
+                format == expected,
+                "it has format version {format}, and this release reads {expected}"
             );
             let verdict: String = database.query_row("PRAGMA quick_check", [], |row| row.get(0))?;
             ensure!(verdict == "ok", "it is damaged: {verdict}");
@@ -58,13 +65,13 @@ impl Backup {
         open().with_context(|| format!("cannot read {}", path.display()))
     }
 
-    fn file(&self, name: &str) -> rusqlite::Result<Vec<u8>> {
+    pub fn file(&self, name: &str) -> rusqlite::Result<Vec<u8>> {
         let mut parts = self.0.prepare("SELECT part FROM files WHERE name = ? ORDER BY rowid")?;
         let parts: Result<Vec<Vec<u8>>, _> = parts.query_map([name], |row| row.get(0))?.collect();
         Ok(parts?.concat())
     }
 
-    pub fn state(&self) -> anyhow::Result<(Position, Stored)> {
+    pub fn state(&self) -> anyhow::Result<(Position, Snapshot)> {
         snapshot::decode(&self.file("snapshot")?).context("cannot read the backup's snapshot")
     }
 

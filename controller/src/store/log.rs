@@ -11,10 +11,8 @@ use rusqlite::{Connection, OptionalExtension, params};
 use serde::{Deserialize, Serialize};
 use xce_system::random_id;
 
-use super::{open_database, unseal};
+use super::{FORMAT, open_database, unseal};
 use crate::state::Record;
-
-const FILE: &str = "log.db";
 
 const TABLES: &str = "
     CREATE TABLE entries (
@@ -115,14 +113,18 @@ pub struct Log {
 }
 
 impl Log {
-    pub fn exists_in(folder: &Path) -> bool {
-        folder.join(FILE).exists()
+    pub fn path_in(folder: &Path) -> PathBuf {
+        folder.join("log.db")
     }
 
     pub fn open(folder: &Path) -> anyhow::Result<Self> {
-        let path = folder.join(FILE);
+        Self::open_as(folder, FORMAT)
+    }
+
+    pub fn open_as(folder: &Path, format: u8) -> anyhow::Result<Self> {
+        let path = Self::path_in(folder);
         let open = || -> anyhow::Result<_> {
-            let database = open_database(&path, TABLES)?;
+            let database = open_database(&path, TABLES, format)?;
             database
                 .execute_batch("PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = FULL;")?;
             // Syncing a WAL that is being reused costs a third of syncing one that still grows.
@@ -138,6 +140,10 @@ impl Log {
         };
         let (database, mark) = open().with_context(|| format!("cannot open {}", path.display()))?;
         Ok(Self { path, database, mark, first: 1, last: 0, state: HardState::default() })
+    }
+
+    pub fn set_format(&self, format: u8) -> anyhow::Result<()> {
+        Ok(self.database.pragma_update(None, "user_version", format)?)
     }
 
     /// Random for each log.

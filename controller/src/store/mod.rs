@@ -9,30 +9,64 @@ use std::fs::OpenOptions;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, OpenFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xce_protocol::codec;
+use xce_protocol::codec::level::{Addition, LEVEL};
 
 pub use backup::Backup;
 pub use history::{History, HistoryReader};
 pub use log::{Loaded, Log, Position, Write, entry_of, read_record, record_in};
 
-use crate::state::FORMAT;
+use crate::state::Record;
+
+/// The version of the databases, and of log records, snapshots and history rows, where it is the
+/// first byte. Within it, records grow by levels.
+pub const FORMAT: u8 = 2;
 
 /// A stored value: the format's version, then the value.
-pub fn seal(value: &impl Serialize) -> Vec<u8> {
+pub fn seal<T: Serialize>(value: &T) -> Vec<u8> {
     let mut bytes = vec![FORMAT];
     codec::encode_into(value, &mut bytes);
     bytes
 }
 
-pub fn unseal<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<T> {
+/// A log record for a cluster of this level. Fails with what the record needs a higher level for.
+pub fn seal_record(record: &Record, level: u16) -> Result<Vec<u8>, Addition> {
+    let mut bytes = vec![FORMAT];
+    if level >= LEVEL || record.command.is_measurement() {
+        codec::encode_for(level, record, &mut bytes)?;
+    } else if let Some(newest) = codec::encode_noting_level(record, &mut bytes)
+        && newest.level > level
+    {
+        return Err(newest);
+    }
+    Ok(bytes)
+}
+
+fn unsealed(bytes: &[u8]) -> anyhow::Result<&[u8]> {
     match bytes {
-        [FORMAT, value @ ..] => codec::decode_trusted(value).context("it is of an unknown kind"),
+        [FORMAT, value @ ..] => Ok(value),
         [other, ..] => bail!("it has format version {other}, and this release reads {FORMAT}"),
         [] => bail!("it is empty"),
     }
+}
+
+pub fn unseal<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<T> {
+    codec::decode_strict(unsealed(bytes)?).context("it is of an unknown kind")
+}
+
+/// Fails if the cluster has moved on to a level that this controller cannot read.
+pub fn check_level(cluster: u16, own: u16) -> anyhow::Result<()> {
+    ensure!(
+        cluster <= own,
+        "the cluster is at level {cluster}, and this release reads up to level {own}; run the \
+         release that the other controllers run, or a newer one"
+    );
+    Ok(())
 }
 
 /// Whether a write failed for lack of room, so that trying again may help.
@@ -44,19 +78,34 @@ pub fn is_full(error: &anyhow::Error) -> bool {
         || matches!(in_system, Some(StorageFull | QuotaExceeded))
 }
 
-/// Opens a database in WAL mode, making it and its tables if it is new.
-fn open_database(path: &Path, tables: &str) -> anyhow::Result<rusqlite::Connection> {
+/// Opens a database that exists.
+fn connect(path: &Path) -> rusqlite::Result<Connection> {
+    let database =
+        Connection::open_with_flags(path, OpenFlags::default() - OpenFlags::SQLITE_OPEN_CREATE)?;
+    // Closing must leave a damaged WAL as it is, for whoever repairs it.
+    database.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    Ok(database)
+}
+
+fn format_in(database: &Connection) -> rusqlite::Result<i64> {
+    database.query_row("PRAGMA user_version", [], |row| row.get(0))
+}
+
+pub fn format_of(database: &Path) -> rusqlite::Result<i64> {
+    format_in(&connect(database)?)
+}
+
+/// Opens a database of this format in WAL mode, making it and its tables if it is new.
+fn open_database(path: &Path, tables: &str, format: u8) -> anyhow::Result<Connection> {
     // SQLite would make the file readable by all, and gives its WAL the same mode.
     OpenOptions::new().create(true).append(true).mode(0o600).open(path)?;
-    let database = rusqlite::Connection::open(path)?;
-    // Closing must leave a damaged WAL as it is, for whoever repairs it.
-    database.set_db_config(rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    let database = connect(path)?;
     database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 8388608;")?;
-    match database.query_row("PRAGMA user_version", [], |row| row.get::<_, i64>(0))? {
+    match format_in(&database)? {
         0 => database
-            .execute_batch(&format!("BEGIN; {tables} PRAGMA user_version = {FORMAT}; COMMIT;"))?,
-        known if known == i64::from(FORMAT) => {}
-        other => bail!("it has format version {other}, and this release reads {FORMAT}"),
+            .execute_batch(&format!("BEGIN; {tables} PRAGMA user_version = {format}; COMMIT;"))?,
+        known if known == i64::from(format) => {}
+        other => bail!("it has format version {other}, and this release reads {format}"),
     }
     Ok(database)
 }

@@ -1,74 +1,93 @@
 //! The snapshot: one file, replaced atomically, that holds the state as of one log entry.
 //!
-//! It is [`MAGIC`], a CRC-32 of the rest, and the sealed position and state.
+//! The file is [`MAGIC`] and a CRC-32 of the rest. The rest is the format, the cluster's level, the
+//! position, the state without its jobs, and then each job by itself, so that no copy of all the
+//! jobs is ever held in memory while writing.
 
-use std::io::{self, BufWriter, Cursor, ErrorKind, Seek, SeekFrom, Write};
-use std::path::Path;
+use std::io::{self, Cursor, ErrorKind, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use xce_protocol::codec;
+use xce_protocol::codec::{self, level::LEVEL};
 use xce_system::replace_file;
 
-use super::{Position, unseal};
-use crate::state::{FORMAT, Stored};
+use super::{FORMAT, Position, check_level, unsealed};
+use crate::state::Snapshot;
 
-const FILE: &str = "snapshot";
 const MAGIC: &[u8; 8] = b"XCE snap";
 const BUFFER_BYTES: usize = 256 << 10;
 
-struct Checksummed<W>(W, crc32fast::Hasher);
-
-impl<W: Write> Write for Checksummed<W> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.write(bytes).inspect(|&taken| self.1.update(&bytes[..taken]))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
-    }
+pub fn path_in(folder: &Path) -> PathBuf {
+    folder.join("snapshot")
 }
 
-/// Bit by bit, since the allocator would long keep the room of a whole copy. Returns the size.
-fn stream(out: &mut (impl Write + Seek), position: Position, stored: &Stored) -> io::Result<u64> {
+/// Returns the size of what it has written.
+fn stream(out: &mut (impl Write + Seek), position: Position, state: &Snapshot) -> io::Result<u64> {
     out.write_all(&[&MAGIC[..], &[0; 4]].concat())?;
-    let mut body = BufWriter::with_capacity(BUFFER_BYTES, Checksummed(out, Default::default()));
-    codec::write(&(FORMAT, position, stored), &mut body)?;
-    let Checksummed(out, checksum) = body.into_inner()?;
+    let (mut buffer, mut checksum) = (Vec::with_capacity(BUFFER_BYTES), crc32fast::Hasher::new());
+    let mut flush = |buffer: &mut Vec<u8>| {
+        checksum.update(buffer);
+        out.write_all(buffer).map(|()| buffer.clear())
+    };
+    codec::encode_into(&(FORMAT, state.cluster.level(), position, state), &mut buffer);
+    for job in state.jobs.by_id().values() {
+        if buffer.len() > BUFFER_BYTES / 2 {
+            flush(&mut buffer)?;
+        }
+        codec::encode_into(job, &mut buffer);
+    }
+    flush(&mut buffer)?;
     let size = out.stream_position()?;
     out.seek(SeekFrom::Start(MAGIC.len() as u64))?;
-    out.write_all(&checksum.finalize().to_le_bytes()).map(|()| size)
-}
-
-pub fn encode(position: Position, stored: &Stored) -> Vec<u8> {
-    let mut bytes = Cursor::new(Vec::new());
-    stream(&mut bytes, position, stored).expect("a vector takes any write");
-    bytes.into_inner()
-}
-
-pub fn decode(bytes: &[u8]) -> anyhow::Result<(Position, Stored)> {
-    let rest = bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk);
-    let (checksum, sealed) = rest.context("it is not a snapshot")?;
-    ensure!(
-        *checksum == crc32fast::hash(sealed).to_le_bytes(),
-        "it is damaged: its checksum is wrong"
-    );
-    unseal(sealed)
-}
-
-/// Returns the file's size.
-pub fn write(folder: &Path, position: Position, stored: &Stored) -> anyhow::Result<u64> {
-    let (path, mut size) = (folder.join(FILE), 0);
-    replace_file(&path, 0o600, |file| stream(file, position, stored).map(|all| size = all))
-        .with_context(|| format!("cannot write {}", path.display()))?;
+    out.write_all(&checksum.finalize().to_le_bytes())?;
     Ok(size)
 }
 
-/// An empty state, if there is no snapshot yet.
-pub fn read(folder: &Path) -> anyhow::Result<(Position, Stored)> {
-    let path = folder.join(FILE);
-    match std::fs::read(&path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Default::default()),
-        read => (read.map_err(Into::into).and_then(|bytes| decode(&bytes)))
-            .with_context(|| format!("cannot read {}", path.display())),
+pub fn encode(position: Position, state: &Snapshot) -> Vec<u8> {
+    let mut bytes = Cursor::new(Vec::new());
+    stream(&mut bytes, position, state).expect("a vector takes any write");
+    bytes.into_inner()
+}
+
+/// What follows the checksum in a snapshot file, if that checksum is right.
+pub fn verified(file: &[u8]) -> anyhow::Result<&[u8]> {
+    let rest = file.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk);
+    let (checksum, sealed) = rest.context("it is not a snapshot")?;
+    let is_whole = *checksum == crc32fast::hash(sealed).to_le_bytes();
+    ensure!(is_whole, "it is damaged: its checksum is wrong");
+    Ok(sealed)
+}
+
+pub fn decode(file: &[u8]) -> anyhow::Result<(Position, Snapshot)> {
+    let mut bytes = unsealed(verified(file)?)?;
+    check_level(codec::decode_next(&mut bytes)?, LEVEL)?;
+    let (position, mut state): (Position, Snapshot) = codec::decode_next(&mut bytes)?;
+    let jobs = std::iter::from_fn(|| (!bytes.is_empty()).then(|| codec::decode_next(&mut bytes)));
+    state.jobs.load(jobs)?;
+    Ok((position, state))
+}
+
+/// Returns the file's size.
+pub fn write(folder: &Path, position: Position, state: &Snapshot) -> anyhow::Result<u64> {
+    let (path, mut size) = (path_in(folder), 0);
+    let fill = |file: &mut _| {
+        size = stream(file, position, state)?;
+        Ok(())
+    };
+    replace_file(&path, 0o600, fill).with_context(|| format!("cannot write {}", path.display()))?;
+    Ok(size)
+}
+
+/// `None` if there is no snapshot yet.
+pub fn read_file(folder: &Path) -> io::Result<Option<Vec<u8>>> {
+    match std::fs::read(path_in(folder)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        read => read.map(Some),
     }
+}
+
+/// An empty state, if there is no snapshot yet.
+pub fn read(folder: &Path) -> anyhow::Result<(Position, Snapshot)> {
+    let read = || read_file(folder)?.map_or(Ok(Default::default()), |file| decode(&file));
+    read().with_context(|| format!("cannot read {}", path_in(folder).display()))
 }

@@ -97,7 +97,7 @@ impl View {
 
     pub fn fits(&self, demand: usize, host: usize) -> bool {
         self.entry(demand).zip(self.hosts.get(host)).is_some_and(|(entry, host)| {
-            self.allocations.admit(&entry.demand.shape, host.id, Timestamp::now()).is_ok()
+            self.allocations.admit_element(&entry.demand.shape, host.id, Timestamp::now()).is_ok()
         })
     }
 
@@ -127,6 +127,8 @@ impl View {
 impl From<Demand> for ShownDemand {
     fn from(demand: Demand) -> Self {
         let shape = &demand.shape;
+        // Only `xce_scheduler_fits` can say what a request for each host leaves room for.
+        let first_task = shape.request.total(1, shape.layout.is_none().into());
         let names = [&shape.user, &shape.queue].map(c_string);
         let shown = xce_demand {
             job_id: demand.id.job.0,
@@ -134,9 +136,9 @@ impl From<Demand> for ShownDemand {
             queue: names[1].as_ptr(),
             priority: shape.priority,
             count: demand.count,
-            cpus: shape.need.cpus,
-            gpus: shape.need.gpus.0,
-            mem: shape.need.mem.0,
+            cpus: first_task.cpus,
+            gpus: first_task.gpus.0,
+            mem: first_task.mem.0,
             time_limit: shape.time_limit.map_or(0, |limit| limit.as_micros() as u64),
             submitted_at: demand.submitted_at.0,
             tasks: shape.layout.map_or(0, Layout::least_tasks),
@@ -156,9 +158,9 @@ impl ShownHost {
             cpus: offer.cpus,
             free_cpus: host.free_cpus(),
             gpus,
-            free_gpus: gpus.saturating_sub(host.used.gpus.values().sum()),
+            free_gpus: gpus.saturating_sub(host.used.resources.gpus.0),
             mem: offer.mem.0,
-            free_mem: offer.mem.0.saturating_sub(host.used.mem),
+            free_mem: offer.mem.0.saturating_sub(host.used.resources.mem.0),
         };
         Self { id, shown, _name: name }
     }

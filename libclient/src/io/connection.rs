@@ -116,7 +116,7 @@ impl Connection {
             return Err(Disconnect::Malformed("it sent something other than an answer".into()));
         }
         let answer: Answer =
-            frame.decode().map_err(|cause| Disconnect::Malformed(cause.to_string()))?;
+            frame.answer().map_err(|cause| Disconnect::Malformed(cause.to_string()))?;
         let to_hello = matches!(self.phase, ConnectionPhase::Greeting { hello_id, .. } if hello_id == frame.id);
         match answer {
             Ok(Reply::Hello(greeting)) if to_hello => {

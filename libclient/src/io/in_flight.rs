@@ -210,7 +210,7 @@ impl InFlightRequests {
     /// on what was in flight.
     pub fn handle_disconnect(&mut self, delivered: bool) {
         for call in self.open.values_mut() {
-            call.in_doubt |= call.sent_as.take().is_some() && delivered && is_change(&call.request);
+            call.in_doubt |= call.sent_as.take().is_some() && delivered && call.request.is_change();
         }
         self.unsent = self.open.keys().copied().collect();
         self.sent.clear();
@@ -266,19 +266,6 @@ fn key_of(request: &mut Request) -> Option<&mut RequestKey> {
         Request::JobSub(submission) => Some(&mut submission.key),
         Request::JobControl(control) => Some(&mut control.key),
         _ => None,
-    }
-}
-
-fn is_change(request: &Request) -> bool {
-    match request {
-        Request::JobSub(submission) => !submission.dry_run,
-        Request::JobControl(_)
-        | Request::QueueControl(_)
-        | Request::HostControl(_)
-        | Request::ControllerControl(_)
-        | Request::Update(_)
-        | Request::Shutdown(()) => true,
-        _ => false,
     }
 }
 
@@ -386,7 +373,7 @@ mod tests {
         let early = admit(&mut requests, 0, Request::Hello(Hello::new(None)));
         assert!(sent(&mut requests, Instant::now()).is_empty());
         let (role, name, timing) = (Role::Client, "ann".into(), Default::default());
-        let greeting = Greeting { version: 1, role, name, admin: false, timing };
+        let greeting = Greeting { role, name, admin: false, timing };
         requests.handle_greeting(greeting.clone());
         let late = admit(&mut requests, 1, Request::Hello(Hello::new(None)));
         let answer = Ok(Reply::Hello(greeting));

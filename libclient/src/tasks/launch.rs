@@ -13,7 +13,7 @@ pub fn launches(
     program: &Arc<TaskProgram>,
     sharing: Sharing,
 ) -> Vec<TaskLaunch> {
-    let count = |shares: &[StepMember]| shares.iter().map(|share| share.slots.len() as u32).sum();
+    let count = |shares: &[StepMember]| shares.iter().map(|share| share.tasks.len() as u32).sum();
     let hosts = || shares.chunk_by(|one, other| one.host == other.host);
     let (size, mapping) = (count(shares), process_mapping(&Vec::from_iter(hosts().map(count))));
     let (mut launches, mut first_rank) = (Vec::new(), 0);
@@ -23,14 +23,14 @@ pub fn launches(
                 program: program.clone(),
                 size,
                 first_rank,
-                slots: share.slots.clone(),
+                tasks: share.tasks.clone(),
                 sharing,
                 node,
                 first_local_rank: count(&on_host[..position]),
                 local_size: count(on_host),
                 mapping: mapping.clone(),
             });
-            first_rank += share.slots.len() as u32;
+            first_rank += share.tasks.len() as u32;
         }
     }
     launches
@@ -56,7 +56,7 @@ mod tests {
         let share = |(host, tasks): (&str, u32)| StepMember {
             member: 1,
             host: host.into(),
-            slots: (0..tasks).collect(),
+            tasks: vec![Default::default(); tasks as usize],
         };
         let shares = [("a", 2), ("b", 1), ("b", 1), ("c", 1)].map(share);
         let launches = launches(&shares, &Arc::default(), Sharing::Own);

@@ -98,7 +98,7 @@ impl Client {
             .request(Request::RunTasks(request), expecting!(Reply::TaskSet(plan) => plan))
             .wait()?;
 
-        let size = plan.shares.iter().map(|share| share.slots.len() as u32).sum();
+        let size = plan.shares.iter().map(|share| share.tasks.len() as u32).sum();
         let mut tasks = Tasks {
             attending: line.send(RunTasks::Attend(plan.id)),
             line,
@@ -122,7 +122,7 @@ impl Client {
             .into_iter()
             .zip(plan.shares)
         {
-            let ranks = launch.first_rank..launch.first_rank + share.slots.len() as u32;
+            let ranks = launch.first_rank..launch.first_rank + share.tasks.len() as u32;
             let reading = Some(tasks.errand(share.member, StepRequest::Launch(launch.into())));
             tasks.parts.push(Part {
                 member: share.member,
@@ -224,7 +224,7 @@ impl Tasks {
     }
 
     fn errand(&self, member: u32, errand: StepRequest) -> Insistence {
-        self.line.send(RunTasks::StepRequest { set: self.id, member, errand })
+        self.line.send(RunTasks::Forward { set: self.id, member, errand })
     }
 
     fn to_running(&self, is_for: impl Fn(u32) -> bool, errand: &StepRequest) -> Vec<Insistence> {

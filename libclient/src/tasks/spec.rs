@@ -30,6 +30,11 @@ pub const TASK_OPTIONS: &[(&str, Option<&str>, &str)] = &[
     ("tasks", Some("N"), "How many to start [default: one in each slot]"),
     ("nodes", Some("N"), "On exactly this many of the job's hosts"),
     ("tasks-per-node", Some("N"), "Tasks on each host, or with --tasks the most"),
+    ("cpus", Some("N"), "CPUs for each task, out of the job's [default: what the job has for each]"),
+    ("gpus", Some("N"), "GPUs for each task, likewise"),
+    ("mem", Some("SIZE"), "Memory that each task keeps from other task sets"),
+    ("gpus-per-node", Some("N"), "GPUs on each host, which all of its tasks see"),
+    ("mem-per-node", Some("SIZE"), "Memory on each host that it keeps from other task sets, or all"),
     ("host", Some("HOSTS"), "Only on these hosts, ranked in this order; may be repeated"),
     ("overlap", None, "Shares slots with other tasks, and may start more tasks than there are slots"),
     ("now", None, "Fails, instead of waiting, while other tasks have the slots"),
@@ -91,7 +96,7 @@ impl TaskSpec {
                 JobOption::Stderr(sink) => self.outputs[1] = Some(sink),
                 JobOption::Env(entry) => self.variables.push(entry),
                 JobOption::Cwd(folder) => self.cwd = folder,
-                _ => {}
+                resource => self.shape.resources.set(resource),
             },
         }
         Ok(())
@@ -131,7 +136,14 @@ mod tests {
     #[test]
     fn every_option_changes_the_spec_and_a_bad_one_is_named() {
         for (name, value_name, _) in TASK_OPTIONS {
-            let (mut spec, value) = (TaskSpec::default(), if *name == "env" { "A=2" } else { "2" });
+            let (mut spec, value) = (
+                TaskSpec::default(),
+                match *name {
+                    "env" => "A=2",
+                    "mem" | "mem-per-node" => "2G",
+                    _ => "2",
+                },
+            );
             spec.set(name, value_name.map(|_| value.as_bytes())).unwrap();
             assert_ne!(format!("{spec:?}"), format!("{:?}", TaskSpec::default()), "{name}");
         }

@@ -174,6 +174,25 @@ impl Layout {
         }
     }
 
+    /// The most hosts that the job can come to have.
+    pub fn most_hosts(self) -> u32 {
+        match self {
+            Self::Spread { hosts, .. } | Self::ElasticHosts { max: hosts, .. } => hosts,
+            Self::Packed { .. } | Self::ElasticTasks { .. } => self.most_tasks().min(MEMBERS),
+        }
+    }
+
+    /// The fewest tasks that a host of the job can have.
+    pub fn least_per_host(self) -> u32 {
+        self.portions(self.least_tasks()).map(|portion| portion.least).min().unwrap_or(1)
+    }
+
+    /// The members that this many tasks on one host make, as the tasks of each.
+    pub fn members(self, tasks: u32) -> impl Iterator<Item = u32> {
+        let each = self.member_tasks().unwrap_or(tasks).max(1);
+        std::iter::repeat_n(each, (tasks / each) as usize)
+    }
+
     pub fn most_per_host(self) -> u32 {
         match self {
             Self::Spread { hosts, tasks } => tasks.div_ceil(hosts.max(1)),
@@ -202,8 +221,7 @@ impl Layout {
 
     /// Whether each of the hosts comes once, with a share that this layout allows.
     pub fn allows_shares(self, placements: &[(String, u32)]) -> bool {
-        let least = self.portions(self.least_tasks()).map(|portion| portion.least).min();
-        let allowed = least.unwrap_or(1)..=self.most_per_host();
+        let allowed = self.least_per_host()..=self.most_per_host();
         let mut seen = BTreeSet::new();
         placements.len() <= MEMBERS as usize
             && placements.iter().all(|(host, tasks)| allowed.contains(tasks) && seen.insert(host))
@@ -260,6 +278,8 @@ fn check_companions(layout: Option<Layout>, options: &Options) -> Result<(), Inv
         && options.has(JobOption::Exclusive)
     {
         "--exclusive gives a member a whole host, so it goes with --nodes MIN:MAX, not --tasks"
+    } else if matches!(layout, Some(Layout::ElasticTasks { .. })) && options.is_sized_per_node() {
+        "--gpus-per-node and --mem-per-node belong to a host's one member, so they go with --nodes MIN:MAX, not --tasks"
     } else if layout.is_some() && options.function().is_some() {
         "a function is one task; use --array to call it many times"
     } else if layout.is_some() && options.has(JobOption::Now) && options.array().is_some() {

@@ -26,10 +26,11 @@ pub use info::{
 };
 pub use layout::{Extent, Layout, Placements, Portion};
 pub use options::{
-    Array, Attach, Condition, Dependency, JobOption, Options, Requirement, Sink, Terminal,
+    Array, Attach, Condition, Dependency, JobOption, Mutability, Options, Requirement, Sink,
+    Terminal,
 };
 pub use outcome::{Ending, Exit, Outcome, StopCause};
 pub use parse::{OPTIONS, OptionSyntax, parse_option};
-pub use roster::{Member, MemberInfo, Roster};
+pub use roster::{MemberInfo, Roster, RosterEntry};
 pub use script::{Script, interpreter_words};
 pub use spec::JobSpec;

@@ -13,7 +13,7 @@ use crate::time::When;
 use crate::units::{Gpus, Size};
 use crate::{IndexSet, JobRef};
 
-/// Only grows at the end. [`super::OPTIONS`] says what each one means.
+/// A new option goes at the end, named as its flag is. [`super::OPTIONS`] says what each one means.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum JobOption {
     Name(BString),
@@ -67,6 +67,19 @@ pub enum JobOption {
     TasksPerNode(u32),
     Replace(u32),
     KeepOpen,
+    GpusPerNode(u32),
+    /// `None` is all of the host's memory.
+    MemPerNode(Option<Size>),
+    ResourcePerJob(Box<(String, u64)>),
+}
+
+/// How far an option can be changed after submission, from least to most.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mutability {
+    Fixed,
+    /// A change counts for the attempts that have not started.
+    WhileWaiting,
+    Always,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -154,13 +167,43 @@ pub struct Terminal {
 }
 
 impl JobOption {
+    pub fn mutability(&self) -> Mutability {
+        use JobOption::*;
+        match self {
+            Name(_) | Comment(_) | Account(_) | Priority(_) | Time(_) | Retries(_)
+            | RetryDelay(_) | MemGrowth(_) | Array(_) => Mutability::Always,
+            Queue(_) | Type(_) | Begin(_) | NoRequeue => Mutability::WhileWaiting,
+            _ if self.is_per_element() => Mutability::WhileWaiting,
+            _ => Mutability::Fixed,
+        }
+    }
+
+    /// Whether one element of an array can have a value of its own.
+    pub fn is_per_element(&self) -> bool {
+        use JobOption::*;
+        matches!(self, Cpus(_) | Mem(_) | Disk(_) | Gpus(_) | Resource(_) | Require(_) | Exclusive)
+            || matches!(self, GpusPerNode(_) | MemPerNode(_) | ResourcePerJob(_))
+            || matches!(self, Time(_) | Priority(_))
+    }
+
+    /// Whether the two ask for the same resource in different ways, and so cannot go together.
+    pub fn excludes(&self, other: &Self) -> bool {
+        let one_way = |pair: (&Self, &Self)| match pair {
+            (Self::Resource(each), Self::ResourcePerJob(once)) => each.0 == once.0,
+            (Self::Mem(_), Self::MemPerNode(_)) | (Self::Gpus(_), Self::GpusPerNode(_)) => true,
+            _ => false,
+        };
+        one_way((self, other)) || one_way((other, self))
+    }
+
     /// Whether this takes the place of `other`, rather than adding to it.
     pub fn replaces(&self, other: &Self) -> bool {
         fn variable(entry: &[u8]) -> Option<&[u8]> {
             entry.split(|&byte| byte == b'=').next()
         }
         match (self, other) {
-            (Self::Resource(new), Self::Resource(old)) => new.0 == old.0,
+            (Self::Resource(new), Self::Resource(old))
+            | (Self::ResourcePerJob(new), Self::ResourcePerJob(old)) => new.0 == old.0,
             (Self::Require(new), Self::Require(old)) => {
                 (&new.label, new.negated) == (&old.label, old.negated)
             }
@@ -212,6 +255,13 @@ impl Options {
         list.push(option);
     }
 
+    /// Sets options on a job that already has its own. Each also takes the place of one that it
+    /// excludes, so that `--mem-per-node` can be given to a job that had `--mem`.
+    pub fn amend(&mut self, changes: &Self) {
+        self.retain(|old| changes.iter().all(|new| !new.excludes(old)));
+        self.extend(changes.iter().cloned());
+    }
+
     pub fn retain(&mut self, keep: impl FnMut(&JobOption) -> bool) {
         Arc::make_mut(&mut self.0).retain(keep);
     }
@@ -236,6 +286,8 @@ impl Options {
         mem: Mem -> =Size;
         disk: Disk -> =Size;
         gpus: Gpus -> =Gpus;
+        gpus_per_node: GpusPerNode -> =u32;
+        mem_per_node: MemPerNode -> =Option<Size>;
         task_type: Type -> &str;
         time: Time -> =Duration;
         priority: Priority -> =i32;
@@ -271,6 +323,13 @@ impl Options {
     pub fn resources(&self) -> impl Iterator<Item = &(String, u64)> {
         self.iter().filter_map(|option| match option {
             JobOption::Resource(resource) => Some(&**resource),
+            _ => None,
+        })
+    }
+
+    pub fn job_resources(&self) -> impl Iterator<Item = &(String, u64)> {
+        self.iter().filter_map(|option| match option {
+            JobOption::ResourcePerJob(resource) => Some(&**resource),
             _ => None,
         })
     }

@@ -43,8 +43,14 @@ pub const OPTIONS: &[OptionSyntax] = &[
         |v| text(v)?.parse().map(JobOption::Disk)),
     option("gpus", "N", "GPUs for each task, or a share of one, such as 0.5",
         |v| text(v)?.parse().map(JobOption::Gpus)),
-    option("resource", "NAME=N", "A counted resource, such as a licence; may be repeated",
-        resource),
+    option("resource", "NAME=N", "A counted resource for each task, such as a licence; may be repeated",
+        |v| counted(v).map(JobOption::Resource)),
+    option("gpus-per-node", "N", "Whole GPUs for each host, which all of its tasks see",
+        |v| number(v).map(JobOption::GpusPerNode)),
+    option("mem-per-node", "SIZE", "Memory for each host, whatever its tasks, or all",
+        mem_per_node),
+    option("resource-per-job", "NAME=N", "A counted resource once for the whole job; may be repeated",
+        |v| counted(v).map(JobOption::ResourcePerJob)),
     option("require", "K=V", "A label that the host must have; also K=V1,V2 and K!=V; may be repeated",
         requirement),
     option("type", "TYPE", "A task type: runs only on hosts that serve it, at their cost",
@@ -172,9 +178,16 @@ fn sink(value: &[u8]) -> Sink {
     }
 }
 
-fn resource(value: &[u8]) -> Result<JobOption, Invalid> {
+fn mem_per_node(value: &[u8]) -> Result<JobOption, Invalid> {
+    match text(value)? {
+        all if all.eq_ignore_ascii_case("all") => Ok(JobOption::MemPerNode(None)),
+        size => Ok(JobOption::MemPerNode(Some(size.parse()?))),
+    }
+}
+
+fn counted(value: &[u8]) -> Result<Box<(String, u64)>, Invalid> {
     let (name, count) = value.split_once_str("=").unwrap_or((value, b"1"));
-    Ok(JobOption::Resource(Box::new((text(name)?.into(), number(count)?))))
+    Ok(Box::new((text(name)?.into(), number(count)?)))
 }
 
 fn requirement(value: &[u8]) -> Result<JobOption, Invalid> {

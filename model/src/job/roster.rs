@@ -13,21 +13,21 @@ pub struct Roster {
     /// Rises with each change, and goes on from one attempt to the next.
     pub generation: u32,
     /// By rank, which is oldest first.
-    pub members: Vec<Member>,
+    pub members: Vec<RosterEntry>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Member {
+pub struct RosterEntry {
     /// As in [`crate::AttemptId::member`]. Unlike its rank, it never changes.
     pub id: u32,
     pub host: String,
-    /// Where other members reach the host: its label [`Member::ADDRESS_LABEL`], or else its name.
+    /// Where other members reach the host: its label [`RosterEntry::ADDRESS_LABEL`], or else its name.
     pub address: String,
     /// How many tasks it has resources for.
     pub slots: u32,
 }
 
-impl Member {
+impl RosterEntry {
     pub const ADDRESS_LABEL: &str = "address";
 }
 

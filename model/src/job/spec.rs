@@ -1,5 +1,7 @@
 //! A job as it is submitted, and the checks that both client and controller make on it.
 
+use std::collections::BTreeSet;
+
 use bstr::{BStr, BString, ByteSlice};
 use serde::{Deserialize, Serialize};
 
@@ -83,7 +85,10 @@ impl JobSpec {
         let waits = options.has(JobOption::Hold)
             || options.begin().is_some()
             || options.dependencies().next().is_some();
-        let sized = options.cpus().is_some() || options.mem().is_some() || options.gpus().is_some();
+        let sized = options.cpus().is_some()
+            || options.mem().is_some()
+            || options.gpus().is_some()
+            || options.is_sized_per_node();
         let timed_checkpoints = options.checkpoint_every().or(options.checkpoint_before());
         refuse_if(
             options.cwd().is_none_or(|cwd| !cwd.starts_with(b"/")),
@@ -95,7 +100,20 @@ impl JobSpec {
         )?;
         refuse_if(
             options.task_type().is_some() && sized,
-            "--type takes its cost from the host, so it cannot go with --cpus, --mem or --gpus",
+            "--type takes its cost from the host, so it cannot go with a request for CPUs, memory or GPUs",
+        )?;
+        refuse_if(
+            options.mem().is_some() && options.mem_per_node().is_some(),
+            "--mem is for each task and --mem-per-node for each host; give one of them",
+        )?;
+        refuse_if(
+            options.gpus().is_some() && options.gpus_per_node().is_some(),
+            "--gpus is for each task and --gpus-per-node for each host; give one of them",
+        )?;
+        let per_task = BTreeSet::from_iter(options.resources().map(|(name, _)| name));
+        refuse_if(
+            options.job_resources().any(|(name, _)| per_task.contains(name)),
+            "--resource and --resource-per-job name the same resource; give one of them",
         )?;
         refuse_if(
             timed_checkpoints.is_some() && options.checkpoint_signal().is_none(),
@@ -114,6 +132,10 @@ impl JobSpec {
 }
 
 impl Options {
+    pub(super) fn is_sized_per_node(&self) -> bool {
+        self.gpus_per_node().is_some() || self.mem_per_node().is_some()
+    }
+
     /// Checks each option by itself.
     pub fn check(&self) -> Result<(), Invalid> {
         if self.iter().len() > JOB_OPTIONS {
@@ -155,7 +177,7 @@ impl JobOption {
             }
             Self::Queue(name) => check_name("queue", name),
             Self::Type(name) => check_name("task type", name),
-            Self::Resource(resource) => {
+            Self::Resource(resource) | Self::ResourcePerJob(resource) => {
                 check_name("resource", &resource.0)?;
                 require(resource.1 > 0, "the count must be at least 1")
             }
@@ -164,7 +186,10 @@ impl JobOption {
                 require(*count > 0, "must be at least 1")
             }
             Self::Nodes(extent) | Self::Tasks(extent) => extent.check(),
-            Self::Mem(size) => require(size.0 >= 1 << 20, "must be at least 1M"),
+            Self::Mem(size) | Self::MemPerNode(Some(size)) => {
+                require(size.0 >= 1 << 20, "must be at least 1M")
+            }
+            Self::GpusPerNode(count) => require(*count <= 1_000_000, "must be at most a million"),
             Self::Gpus(gpus) => require(gpus.is_valid(), "must be whole GPUs, or a share of one"),
             Self::Time(time) | Self::CheckpointEvery(time) | Self::CheckpointBefore(time) => {
                 require(
@@ -199,19 +224,7 @@ impl JobOption {
                 }
                 Some(_) => plain(entry, WORD_BYTES),
             },
-            Self::Stdout(Sink::Discard)
-            | Self::Stderr(Sink::Discard)
-            | Self::Disk(_)
-            | Self::Priority(_)
-            | Self::Begin(_)
-            | Self::Retries(_)
-            | Self::Replace(_)
-            | Self::KeepOpen
-            | Self::Attach(_)
-            | Self::Exclusive
-            | Self::Hold
-            | Self::NoRequeue
-            | Self::Now => Ok(()),
+            _ => Ok(()),
         }
     }
 }

@@ -11,7 +11,7 @@ use super::view::{Amount, Bytes, Seconds, Time, ToJson};
 use crate::cluster::{
     CandidateInfo, ClusterInfo, Placement, Policy, Preempt, QueueInfo, Reservation, ResourceInfo,
 };
-use crate::host::{Cost, HostInfo};
+use crate::host::{Cost, Gpu, HostInfo};
 use crate::identity::{Bearer, Claims};
 use crate::is_own_view;
 use crate::metrics::HostShare;
@@ -31,7 +31,8 @@ pub struct HostView<'a> {
     disk_used: Bytes,
     gpus: usize,
     gpus_used: Amount,
-    gpu_ids: &'a [String],
+    gpu_ids: Vec<&'a str>,
+    gpu_devices: Vec<GpuView<'a>>,
     labels: &'a BTreeMap<String, String>,
     resources: &'a BTreeMap<String, u64>,
     resources_used: &'a BTreeMap<String, u64>,
@@ -41,6 +42,7 @@ pub struct HostView<'a> {
     containment: &'static str,
     jobs: u32,
     version: &'a str,
+    level: u16,
 }
 
 impl ToJson for HostInfo {
@@ -61,7 +63,8 @@ impl ToJson for HostInfo {
             disk_used: self.disk_used.view(),
             gpus: offer.gpus.len(),
             gpus_used: self.gpus_used.view(),
-            gpu_ids: &offer.gpus,
+            gpu_ids: offer.gpus.iter().map(|gpu| gpu.id.as_str()).collect(),
+            gpu_devices: offer.gpus.view(),
             labels: &offer.labels,
             resources: &offer.resources,
             resources_used: &self.resources_used,
@@ -71,7 +74,25 @@ impl ToJson for HostInfo {
             containment: offer.containment.name(),
             jobs: self.jobs,
             version: &self.version,
+            level: offer.level.max(1),
         }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Gpu")]
+pub struct GpuView<'a> {
+    id: &'a str,
+    model: Option<&'a str>,
+    mem: Option<Bytes>,
+}
+
+impl ToJson for Gpu {
+    type View<'a> = GpuView<'a>;
+
+    fn view(&self) -> Self::View<'_> {
+        let model = Some(self.model.as_str()).filter(|model| !model.is_empty());
+        GpuView { id: &self.id, model, mem: (self.mem.0 > 0).then(|| self.mem.view()) }
     }
 }
 
@@ -210,6 +231,7 @@ impl ToJson for Reservation {
 pub struct ClusterView<'a> {
     id: &'a str,
     version: &'a str,
+    level: u16,
     leader: &'a str,
     term: u64,
     candidates: Vec<CandidateView<'a>>,
@@ -232,6 +254,7 @@ impl ToJson for ClusterInfo {
         ClusterView {
             id: &self.id,
             version: &self.version,
+            level: self.level,
             leader: &self.leader,
             term: self.term,
             candidates: self.candidates.view(),
@@ -257,6 +280,7 @@ pub struct CandidateView<'a> {
     role: &'a str,
     lag: u64,
     version: Option<&'a str>,
+    level: Option<u16>,
 }
 
 impl ToJson for CandidateInfo {
@@ -269,6 +293,7 @@ impl ToJson for CandidateInfo {
             role: &self.role,
             lag: self.lag,
             version: self.version.as_deref(),
+            level: self.level,
         }
     }
 }

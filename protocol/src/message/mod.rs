@@ -13,7 +13,7 @@ mod steps;
 mod worker;
 
 pub use forward::Forward;
-pub use opcode::{Opcode, Request};
+pub use opcode::{BodyVisitor, Opcode, Request};
 pub use reply::{Answer, ControllerStatus, Greeting, Output, Redirect, Reply};
 pub use request::{
     Access, Conf, ControllerControl, Filter, Hello, HostControl, HostVerb, Input, InputData,
@@ -22,16 +22,15 @@ pub use request::{
 };
 pub use steps::{
     NewStep, Puts, RunTasks, Sharing, StepId, StepMember, StepPlacement, StepRequest, StepShape,
-    TaskInput, TaskLaunch, TaskProgram, TaskReport,
+    TaskGrant, TaskInput, TaskLaunch, TaskProgram, TaskReport,
 };
 pub use worker::{
     Action, Assignment, Fence, Incarnation, JobLaunch, Join, Membership, Order, OutputSource,
-    Relay, Report, Welcome, WorkerJoin,
+    RefusedOrder, Relay, Report, Welcome, WorkerJoin,
 };
 
-/// The newest protocol version that this build speaks.
-pub const VERSION: u16 = 1;
-/// The oldest.
-pub const OLDEST_VERSION: u16 = 1;
+/// The version of the frames and of their encoding. Messages grow by [levels](crate::codec::level)
+/// within it.
+pub const VERSION: u16 = 2;
 /// This build's release.
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");

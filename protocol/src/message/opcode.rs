@@ -1,19 +1,31 @@
-//! The opcodes, their bodies, and which role may send which.
+//! The table of opcodes: their bodies, which role may send each, and how each is handled.
 
 use xce_model::identity::Role;
-
-use super::{
-    Access, Conf, ControllerControl, Forward, Hello, HostControl, Input, JobControl, JobSub, Join,
-    Query, QueueControl, ReadOutput, Relay, Report, RunTasks, Update,
-};
-use crate::codec;
-use crate::codec::DecodeError;
 use xce_model::job::Explanation;
 use xce_model::schedule::Decision;
 use xce_model::{BString, JobId};
 
+use super::{
+    Access, Conf, ControllerControl, Forward, Hello, HostControl, Input, JobControl, JobSub, Join,
+    Query, QueueControl, ReadOutput, RefusedOrder, Relay, Report, RunTasks, Update,
+};
+use crate::codec::{self, DecodeError};
+
+/// Each row is `number "name" Variant(Body) from roles`, and then the properties that it has:
+///
+/// - `leaseless for ROLES`: it needs no proof that the controller still leads, because it reads no
+///   state or goes through the log, where a deposed leader can commit nothing.
+/// - `lenient for BODIES`: it states facts, so fields of a newer level can be skipped.
+/// - `waits for BODIES`: its answer may have to wait, so the controller keeps the request.
+/// - `changes for BODIES`: a client that loses its answer cannot know whether it took effect.
 macro_rules! opcodes {
-    ($($(#[$doc:meta])* $number:literal $name:literal $variant:ident($body:ty) from $roles:pat,)*) => {
+    ($(
+        $(#[$doc:meta])* $number:literal $name:literal $variant:ident($body:ty) from $roles:pat,
+        $(leaseless for $leaseless:pat,)?
+        $(lenient for $lenient:pat,)?
+        $(waits for $waits:pat,)?
+        $(changes for $changes:pat,)?
+    )*) => {
         #[derive(Debug, Clone, Copy, PartialEq, Eq)]
         pub enum Opcode {
             $($variant = $number,)*
@@ -47,6 +59,22 @@ macro_rules! opcodes {
                     $(Self::$variant => matches!(role, $roles),)*
                 }
             }
+
+            /// Whether only a controller that is sure to lead may answer it.
+            pub fn needs_lease(self, role: Role) -> bool {
+                use Role::*;
+                match (self, role) {
+                    $($((Self::$variant, $leaseless) => false,)?)*
+                    _ => true,
+                }
+            }
+
+            /// Shows the type of its body to a visitor, which is how the schema is listed.
+            pub fn visit_body(self, visitor: &mut impl BodyVisitor) {
+                match self {
+                    $(Self::$variant => visitor.visit::<$body>(),)*
+                }
+            }
         }
 
         impl Request {
@@ -56,60 +84,103 @@ macro_rules! opcodes {
                 }
             }
 
+            pub fn may_wait(&self) -> bool {
+                match self {
+                    $($(Self::$variant($waits) => true,)?)*
+                    _ => false,
+                }
+            }
+
+            pub fn is_change(&self) -> bool {
+                match self {
+                    $($(Self::$variant($changes) => true,)?)*
+                    _ => false,
+                }
+            }
+
+            fn is_lenient(&self) -> bool {
+                match self {
+                    $($(Self::$variant($lenient) => true,)?)*
+                    _ => false,
+                }
+            }
+
             pub fn encode_body(&self, bytes: &mut Vec<u8>) {
                 match self {
                     $(Self::$variant(body) => codec::encode_into(body, bytes),)*
                 }
             }
 
+            /// Fails on a field of a newer level, unless the request can do without that field.
             pub fn decode(opcode: Opcode, body: &[u8]) -> Result<Self, DecodeError> {
-                match opcode {
-                    $(Opcode::$variant => codec::decode(body).map(Self::$variant),)*
-                }
+                let strict = match opcode {
+                    $(Opcode::$variant => codec::decode_strict(body).map(Self::$variant),)*
+                };
+                strict.or_else(|error| {
+                    let lenient = match opcode {
+                        $(Opcode::$variant => codec::decode(body).map(Self::$variant),)*
+                    };
+                    lenient.ok().filter(Self::is_lenient).ok_or(error)
+                })
             }
         }
     };
 }
 
+pub trait BodyVisitor {
+    fn visit<T: serde::de::DeserializeOwned>(&mut self);
+}
+
 opcodes! {
     /// Comes first. Further requests may follow without waiting for its answer.
-    1 "hello" Hello(Hello) from _,
+    1 "hello" Hello(Hello) from _, leaseless for _, lenient for _,
     /// A heartbeat, sent only when the link is idle. The answer is [`super::Reply::Done`].
-    2 "nop" Nop(()) from _,
+    2 "nop" Nop(()) from _, leaseless for _,
     3 "join" Join(Join) from Worker | Scheduler | Apiserver | Controller,
+        leaseless for _, lenient for _, waits for Join::Apiserver { .. },
     4 "jobsub" JobSub(JobSub) from Client | Job | Apiserver,
+        leaseless for _, changes for JobSub { dry_run: false, .. },
     5 "get" Get(Query) from _,
+        waits for Query::Wait(_) | Query::Events { .. } | Query::Changes { .. }
+            | Query::Members { .. } | Query::LiveUsage { .. },
     6 "update" Update(Update) from Client | Job | Worker | Apiserver,
+        leaseless for _, lenient for Update::Offer(_), changes for _,
     7 "jobcontrol" JobControl(JobControl) from Client | Job | Apiserver,
-    8 "queuecontrol" QueueControl(QueueControl) from Client | Apiserver,
-    9 "hostcontrol" HostControl(HostControl) from Client | Apiserver,
+        leaseless for _, changes for _,
+    8 "queuecontrol" QueueControl(QueueControl) from Client | Apiserver, changes for _,
+    9 "hostcontrol" HostControl(HostControl) from Client | Apiserver, changes for _,
     /// The answer, [`super::Reply::Done`], says that the reports are committed.
-    10 "notify" Notify(Vec<Report>) from Worker,
-    11 "clusterconf" ClusterConf(Conf) from _,
-    /// Running jobs go on.
-    12 "shutdown" Shutdown(()) from Client,
-    13 "output" Output(ReadOutput) from Client | Job | Apiserver,
-    14 "input" Input(Input) from Client | Job,
+    10 "notify" Notify(Vec<Report>) from Worker, leaseless for _, lenient for _,
+    /// A worker's join follows this, and a refusal would make it hang up on a join that succeeds.
+    11 "clusterconf" ClusterConf(Conf) from _, leaseless for Worker,
+    /// Stops the controllers. Running jobs go on.
+    12 "shutdown" Shutdown(()) from Client, changes for _,
+    13 "output" Output(ReadOutput) from Client | Job | Apiserver, waits for _,
+    14 "input" Input(Input) from Client | Job, waits for _,
     /// A worker's result for an order that has a relay's number.
-    15 "relay" Relay(Relay) from Worker,
+    15 "relay" Relay(Relay) from Worker, leaseless for _, lenient for _,
     16 "access" Access(Access) from Client | Worker,
     /// Gives up the waiting request with this id, which is then answered with a fault.
-    17 "withdraw" Withdraw(u32) from _,
+    17 "withdraw" Withdraw(u32) from _, leaseless for _,
     /// Each decision is checked by itself. The answer is [`super::Reply::Decided`].
-    18 "jobdispatch" JobDispatch(Vec<Decision>) from Scheduler,
-    /// These are shown in place of the built-in reasons, while the jobs wait for resources.
-    19 "setpreason" SetPReason(Vec<(JobId, Explanation)>) from Scheduler,
+    18 "jobdispatch" JobDispatch(Vec<Decision>) from Scheduler, leaseless for _,
+    /// These reasons are shown in place of the built-in ones, while the jobs wait for resources.
+    19 "setpreason" SetPReason(Vec<(JobId, Explanation)>) from Scheduler, lenient for _,
     20 "clrpreason" ClrPReason(Vec<JobId>) from Scheduler,
     /// Only for the job's owner.
-    21 "runtasks" RunTasks(RunTasks) from Client | Job,
+    21 "runtasks" RunTasks(RunTasks) from Client | Job, waits for _,
     /// One controller's message to another. It needs no hello, and gets no answer.
     22 "raft" Raft(BString) from Controller,
-    /// The part of a backup from this offset. The first request on a connection makes it.
-    23 "backup" Backup(u64) from Client | Controller,
+    /// The part of a backup from this offset. The first request on a connection makes the backup.
+    /// A new leader may have to fetch one from a follower before it can commit anything.
+    23 "backup" Backup(u64) from Client | Controller, leaseless for Controller, waits for _,
     24 "controllercontrol" ControllerControl(ControllerControl) from Client | Apiserver,
+        changes for _,
     25 "forward" Forward(Forward) from Apiserver,
     /// Any controller answers it, leader or not. It may take the place of a hello.
-    26 "vitals" ControllerStatus(()) from _,
+    26 "status" ControllerStatus(()) from _, leaseless for _,
+    /// Gives back an order that the worker cannot read.
+    27 "refuse" Refuse(RefusedOrder) from Worker, leaseless for _, lenient for _,
 }
 
 impl Opcode {

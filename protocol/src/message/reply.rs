@@ -98,11 +98,9 @@ pub enum Reply {
     LiveUsage(xce_model::metrics::LiveUsage),
 }
 
-/// How one controller is doing. Its layout is the same in every protocol version.
+/// How one controller is doing.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ControllerStatus {
-    pub oldest_version: u16,
-    pub newest_version: u16,
     pub release: String,
     pub name: String,
     /// By its machine's clock, and not the cluster's.
@@ -126,8 +124,6 @@ pub struct Redirect {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Greeting {
-    /// The version of all further frames.
-    pub version: u16,
     pub role: Role,
     /// For a client or a job, the user that it acts as.
     pub name: String,

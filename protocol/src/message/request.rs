@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use xce_model::identity::Role;
 
-use super::{OLDEST_VERSION, VERSION};
+use crate::codec::level::LEVEL;
 use xce_model::cluster::Candidate;
 use xce_model::host::Offer;
 use xce_model::job::{Environment, JobSpec, JobState, Options, Terminal};
@@ -18,18 +18,17 @@ use xce_model::signal::Signal;
 use xce_model::time::When;
 use xce_model::{Invalid, JobId, JobRef, invalid, limits};
 
-/// Later versions only add to its end, so that any two can tell each other what they speak.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hello {
-    pub oldest_version: u16,
-    pub newest_version: u16,
+    /// The newest level that the sender can read. Its answers hold nothing newer.
+    pub level: u16,
     /// Needed with the job role's certificate, and ignored with any other.
     pub token: Option<Token>,
 }
 
 impl Hello {
     pub fn new(token: Option<Token>) -> Self {
-        Self { oldest_version: OLDEST_VERSION, newest_version: VERSION, token }
+        Self { level: LEVEL, token }
     }
 }
 

@@ -11,11 +11,11 @@ use bstr::BString;
 use serde::{Deserialize, Serialize};
 
 use super::Stream;
-use xce_model::job::{Exit, Sink, Words};
+use xce_model::job::{Exit, JobOption, Options, Sink, Words};
 use xce_model::signal::Signal;
-use xce_model::{JobId, JobRef};
+use xce_model::{Invalid, JobId, JobRef, invalid};
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum RunTasks {
     /// Sets slots aside. The answer is [`super::Reply::TaskSet`].
     Reserve(NewStep),
@@ -24,7 +24,7 @@ pub enum RunTasks {
     Attend(StepId),
     /// For the shepherd of one member. A `Conflict` means that the member, or the task set, is
     /// gone.
-    StepRequest { set: StepId, member: u32, errand: StepRequest },
+    Forward { set: StepId, member: u32, errand: StepRequest },
     /// Frees the slots, and kills any task that still runs.
     Finish(StepId),
 }
@@ -43,7 +43,7 @@ impl fmt::Display for StepId {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct NewStep {
     pub job: JobRef,
     /// Random. A repeat gets the task set that the first made.
@@ -52,7 +52,7 @@ pub struct NewStep {
 }
 
 /// Which of a job's slots a task set wants. By default that is all of them.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepShape {
     pub tasks: Option<u32>,
     /// On exactly this many hosts.
@@ -65,33 +65,40 @@ pub struct StepShape {
     pub generation: Option<u32>,
     /// It is refused, instead of waiting, while other task sets have the slots.
     pub now: bool,
+    /// What its tasks take out of the job's grant, as any of the options `--cpus`, `--mem`,
+    /// `--gpus`, `--mem-per-node` and `--gpus-per-node`. By default a task takes the CPUs and the
+    /// GPUs that the job has for each task.
+    pub resources: Options,
+}
+
+impl StepShape {
+    pub fn check_resources(&self) -> Result<(), Invalid> {
+        use JobOption::{Cpus, Gpus, GpusPerNode, Mem, MemPerNode};
+        let options = || self.resources.iter();
+        if !options()
+            .all(|it| matches!(it, Cpus(_) | Mem(_) | Gpus(_) | MemPerNode(_) | GpusPerNode(_)))
+        {
+            return Err(invalid!("a task set can ask only for CPUs, memory and GPUs"));
+        }
+        if options().any(|one| options().any(|other| one.excludes(other))) {
+            return Err(invalid!(
+                "ask for memory and GPUs either for each task or for each host, not both"
+            ));
+        }
+        self.resources.check()
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Sharing {
-    /// Each task has a slot that no other such task has.
+    /// Its tasks have resources that no other such step has.
     #[default]
     Own,
-    /// Its tasks use slots in turn, whoever else does, and may outnumber them.
+    /// Its tasks take nothing from other steps, and may be more than there is room for.
     Overlap,
     /// Likewise, but a task sees all that its member has, and may leave daemons behind. This is
     /// for launchers that start tasks of their own.
     Launcher,
-    /// Like [`Self::Own`], but a task takes only this many thousandths of its slot.
-    Part(u16),
-}
-
-impl Sharing {
-    pub const WHOLE_SLOT: u32 = 1000;
-
-    /// How much of its slot a task keeps from others.
-    pub fn thousandths(self) -> u32 {
-        match self {
-            Self::Own => Self::WHOLE_SLOT,
-            Self::Overlap | Self::Launcher => 0,
-            Self::Part(part) => u32::from(part).clamp(1, Self::WHOLE_SLOT),
-        }
-    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,8 +113,15 @@ pub struct StepPlacement {
 pub struct StepMember {
     pub member: u32,
     pub host: String,
-    /// For each task, which of the member's slots it has.
-    pub slots: Vec<u32>,
+    pub tasks: Vec<TaskGrant>,
+}
+
+/// What one task is told that it has.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TaskGrant {
+    pub cpus: u32,
+    /// The ids of the GPUs that it sees.
+    pub gpus: Vec<String>,
 }
 
 /// The first two are answered with [`super::Reply::Tasks`], `Measure` with `LiveUsage`, and the others
@@ -151,7 +165,7 @@ pub struct TaskLaunch {
     /// The tasks in the whole task set.
     pub size: u32,
     pub first_rank: u32,
-    pub slots: Vec<u32>,
+    pub tasks: Vec<TaskGrant>,
     pub sharing: Sharing,
     /// The position of the member's host among the task set's.
     pub node: u32,

@@ -96,7 +96,7 @@ pub struct JobLaunch {
 pub struct Assignment {
     pub cpus: u32,
     pub mem: Option<Size>,
-    /// Device ids from the host's offer.
+    /// Device ids from the host's offer, each once.
     pub gpus: Vec<String>,
     pub time_limit: Option<Duration>,
     /// Only for a member of a parallel job. The amounts are then for all of its slots, in order.
@@ -142,10 +142,12 @@ pub enum Order {
     Abandon { relay: u64 },
     /// A new generation, for these members. It is sent again after a reconnect.
     Roster { attempts: Vec<AttemptId>, roster: Arc<Roster> },
-    /// A client's [`super::RunTasks::StepRequest`]. Answered with a [`Relay`].
+    /// A client's [`super::RunTasks::Forward`]. Answered with a [`Relay`].
     StepRequest { relay: u64, attempt: AttemptId, set: u32, errand: StepRequest },
     /// Of the task sets numbered below `made`, only these go on. It is sent again after a reconnect.
     Sets { attempt: AttemptId, made: u32, live: Vec<u32> },
+    /// The cluster's level has risen, so the log can now hold more of the worker's offer.
+    ResendOffer,
 }
 
 /// All but signals and `Checkpoint` are sent again after a reconnect, so must be safe to repeat.
@@ -174,6 +176,13 @@ pub struct OutputSource {
     pub user: String,
     /// By [`super::Stream`]. The cursor names only streams that go to a file or to the client.
     pub streams: [Destination; 2],
+}
+
+/// An order that a worker cannot read, as it arrived. The controller that sent it can.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RefusedOrder {
+    pub order: BString,
+    pub cause: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -42,6 +42,8 @@ pub struct Candidacy {
     /// settings, so that all are sure to agree.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub founders: Vec<Candidate>,
+    /// The level at which those founders start, for the same reason.
+    pub level: Option<u16>,
 }
 
 pub enum Amendment {

@@ -1,12 +1,13 @@
-//! Frames: a fixed header, the same in every protocol version, and a bincode body.
+//! Frames: a fixed header, the same in every protocol version, and a body in the [codec](crate::codec).
 //!
 //! The header holds, little-endian: the body's length (u32), the protocol version (u16), the
 //! opcode (u16), and the request's id (u32).
 
-use serde::de::DeserializeOwned;
+use xce_model::fault::{Fault, FaultKind};
 
 use crate::codec;
 use crate::codec::DecodeError;
+use crate::codec::level::LEVEL;
 use crate::message::{Answer, Order, Request, VERSION};
 use xce_model::limits::FRAME_BYTES;
 use xce_model::units::Size;
@@ -56,10 +57,30 @@ impl Frame {
         }))
     }
 
-    /// The body, as an [`Answer`] or an [`Order`].
-    pub fn decode<T: DeserializeOwned>(&self) -> Result<T, DecodeError> {
-        codec::decode(&self.body)
+    /// The body, as an answer. A controller of another protocol version can only have refused.
+    pub fn answer(&self) -> Result<Answer, DecodeError> {
+        match self.version {
+            VERSION => codec::decode(&self.body),
+            other => Ok(Err(version_mismatch(VERSION, other))),
+        }
     }
+
+    /// The body, as an order. A worker must not obey an order of which it can read only a part.
+    pub fn order(&self) -> Result<Order, DecodeError> {
+        codec::decode_strict(&self.body)
+    }
+}
+
+/// The refusal for a program and a controller that speak different protocol versions.
+pub fn version_mismatch(program: u16, controller: u16) -> Fault {
+    let remedy = match program < controller {
+        true => "install the controller's release of XCE on this machine",
+        false => "upgrade the controller",
+    };
+    FaultKind::Unsupported.because(format!(
+        "this program speaks protocol version {program}, and the controller speaks version \
+         {controller}; {remedy}"
+    ))
 }
 
 fn check_length(length: usize) -> Result<(), Invalid> {
@@ -81,14 +102,33 @@ impl Outgoing {
         Self::new(request.opcode() as u16, id, |bytes| request.encode_body(bytes))
     }
 
-    /// An answer past the limit becomes a fault that says so.
     pub fn answer(id: u32, answer: &Answer) -> Self {
-        Self::new(ANSWER, id, |bytes| codec::encode_into(answer, bytes))
-            .unwrap_or_else(|too_large| Self::answer(id, &Err(too_large.into())))
+        Self::answer_for(LEVEL, id, answer)
     }
 
-    pub fn order(order: &Order) -> Result<Self, Invalid> {
-        Self::new(ORDER, 0, |bytes| codec::encode_into(order, bytes))
+    /// An answer that is past the limit, or of a kind that the reader's level lacks, becomes a
+    /// fault that says so.
+    pub fn answer_for(level: u16, id: u32, answer: &Answer) -> Self {
+        let mut encoded = Ok(());
+        let frame =
+            Self::new(ANSWER, id, |bytes| encoded = codec::encode_for(level, answer, bytes));
+        let fault = match (frame, encoded) {
+            (Ok(frame), Ok(())) => return frame,
+            (Err(too_large), _) => too_large.into(),
+            (_, Err(newer)) => FaultKind::Unsupported
+                .because(format!("this program is too old to read {newer}; upgrade it")),
+        };
+        Self::answer(id, &Err(fault))
+    }
+
+    /// Only the settings are cut down to the worker's level. Any other order means what it says
+    /// as a whole, and a worker that cannot read it gives it back.
+    pub fn order_for(level: u16, order: &Order) -> Result<Self, Invalid> {
+        let level = if matches!(order, Order::Timing(_)) { level } else { LEVEL };
+        let mut encoded = Ok(());
+        let frame = Self::new(ORDER, 0, |bytes| encoded = codec::encode_for(level, order, bytes))?;
+        encoded.map_err(|newer| invalid!("the worker is too old to read {newer}"))?;
+        Ok(frame)
     }
 
     fn new(opcode: u16, id: u32, write_body: impl FnOnce(&mut Vec<u8>)) -> Result<Self, Invalid> {
@@ -121,7 +161,7 @@ mod tests {
     fn a_frame_appears_only_when_it_is_whole() {
         let sent = Outgoing::request(7, &Request::Withdraw(300)).unwrap();
         let bytes = sent.as_bytes();
-        assert_eq!(bytes, [3, 0, 0, 0, 1, 0, 17, 0, 7, 0, 0, 0, 251, 44, 1]);
+        assert_eq!(bytes, [3, 0, 0, 0, 2, 0, 17, 0, 7, 0, 0, 0, 251, 44, 1]);
         assert!((0..bytes.len()).all(|cut| Frame::parse(&bytes[..cut]) == Ok(None)));
         let (frame, used) = Frame::parse(bytes).unwrap().unwrap();
         assert_eq!((frame.kind, frame.id, used), (FrameKind::Request(17), 7, bytes.len()));

@@ -25,7 +25,7 @@ pub fn ask(
     }
     loop {
         while let Some(frame) = link.receive()? {
-            let answer: Answer = frame.decode().map_err(std::io::Error::other)?;
+            let answer: Answer = frame.answer().map_err(std::io::Error::other)?;
             let is_sent_away = matches!(answer, Err(_) | Ok(crate::message::Reply::Redirect(_)));
             if is_sent_away || frame.id as usize == requests.len() {
                 return Ok(answer);

@@ -9,6 +9,6 @@ pub mod tls;
 
 pub use access::{AccessFile, Amendment, Candidacy};
 pub use credential::{Credential, Identity, Validity};
-pub use frame::{Frame, FrameKind, HEADER_BYTES, Outgoing};
+pub use frame::{Frame, FrameKind, HEADER_BYTES, Outgoing, version_mismatch};
 pub use line::ask;
 pub use link::{Link, LinkError};

@@ -9,11 +9,12 @@ use xce_model::host::HostState;
 use xce_model::schedule::{Activity, Allocation, Decision};
 
 use super::Pass;
-use super::line::Turn;
+use super::order::Turn;
 use super::place::Search;
-use crate::deal::Dealer;
-use crate::hold::{HoldKind, Room};
-use xce_model::allocations::{HostId, Used};
+use crate::distribution::Distributor;
+use crate::reservation::ReservationKind;
+use xce_model::allocations::HostId;
+use xce_model::resources::Used;
 
 /// The less urgent elastic jobs, each with the members that it can still do without.
 type Surpluses = BTreeMap<AttemptId, u32>;
@@ -33,7 +34,7 @@ struct Clearance {
 
 struct Clearer<'a> {
     pass: &'a Pass<'a>,
-    dealer: Dealer<'a>,
+    distributor: Distributor<'a>,
     surpluses: Surpluses,
     preempt: Option<Preempt>,
 }
@@ -91,11 +92,12 @@ impl Pass<'_> {
     ) -> bool {
         let (allocations, shape) =
             (&self.scheduler.allocations, self.scheduler.classes.all[turn.class].shape.clone());
-        let (dealer, lends) = (Dealer::new(allocations, &shape), preempt == Some(Preempt::Suspend));
-        if lends && shape.exclusive {
+        let (distributor, lends) =
+            (Distributor::new(allocations, &shape), preempt == Some(Preempt::Suspend));
+        if lends && shape.request.exclusive {
             return false;
         }
-        let mut clearer = Clearer { pass: self, dealer, surpluses, preempt };
+        let mut clearer = Clearer { pass: self, distributor, surpluses, preempt };
         let since = if shape.layout.is_some() { 0 } else { search.since };
         let hosts = self
             .scheduler
@@ -109,7 +111,7 @@ impl Pass<'_> {
             |id: HostId| allocations.hosts[id].allocations.keys().map(|other| other.member).max();
         hosts.sort_by_cached_key(|&(id, free)| (Reverse(free), Reverse(youngest(id)), id));
 
-        let tasks = dealer.layout.least_tasks();
+        let tasks = distributor.layout.least_tasks();
         let mut deficit = hosts.iter().fold(tasks, |left, (_, free)| left.saturating_sub(*free));
         let (free, mut clearances) = (BTreeMap::from_iter(hosts.iter().copied()), Vec::new());
         let claim = |id, least: u32, most: u32| {
@@ -119,26 +121,27 @@ impl Pass<'_> {
             clearances.push(clearance);
             Some(count)
         };
-        let shared_used = dealer.shared_now(&self.holds, self.now);
-        let deal = dealer.deal_by(tasks, hosts.iter().map(|(id, _)| *id), shared_used, claim);
+        let shared_used = distributor.pools_now(&self.reservations, self.now);
+        let distribution =
+            distributor.distribute_by(tasks, hosts.iter().map(|(id, _)| *id), shared_used, claim);
         let is_stopping = |other: &Allocation| other.activity == Activity::Stopping;
         let is_clearing = clearances.iter().any(|clearance| !clearance.victims.is_empty())
-            || deal.shares.iter().any(|(id, _)| {
+            || distribution.shares.iter().any(|(id, _)| {
                 !lends && allocations.hosts[*id].allocations.values().any(is_stopping)
             });
-        if !dealer.is_enough(&deal) || !is_clearing {
+        if !distributor.is_enough(&distribution) || !is_clearing {
             return false;
         }
 
         let room = |(&share, it): (_, &Clearance)| {
-            Room::for_tasks(dealer, share, self.now, it.used.clone(), &deal.shared_used)
+            distributor.room_for(share, self.now, it.used.clone(), &distribution)
         };
-        let rooms: Vec<_> = deal.shares.iter().zip(&clearances).map(room).collect();
-        for (&(id, _), clearance) in deal.shares.iter().zip(clearances) {
+        let rooms: Vec<_> = distribution.shares.iter().zip(&clearances).map(room).collect();
+        for (&(id, _), clearance) in distribution.shares.iter().zip(clearances) {
             clearance.victims.into_iter().for_each(|victim| self.evict(id, victim));
         }
         if lends {
-            self.start_gang(turn.head.0, &shape, &deal.shares);
+            self.start_gang(turn.head.0, &shape, &distribution.shares);
             return true;
         }
         for room in rooms {
@@ -155,7 +158,7 @@ impl Pass<'_> {
         self.note_victim(attempt);
         let activity =
             if how == Some(Preempt::Suspend) { Activity::Preempted } else { Activity::Stopping };
-        self.book(id, Allocation { activity, ..allocation });
+        self.allocate_on_trial(id, Allocation { activity, ..allocation });
     }
 
     /// Its job has one member less to spare, and does not grow in this pass.
@@ -173,35 +176,45 @@ impl Clearer<'_> {
 
     /// Room that a job further up the line is waiting for is not ours to clear.
     fn is_contested(&self, id: HostId) -> bool {
-        let mut holds = self.pass.holds.iter().filter(|hold| hold.room.host == id);
-        holds.any(|hold| hold.kind != HoldKind::Promise || self.lends())
+        let mut reservations =
+            self.pass.reservations.iter().filter(|reservation| reservation.room.host == id);
+        reservations
+            .any(|reservation| reservation.kind != ReservationKind::Preemption || self.lends())
     }
 
     /// What will be in use on the host if nothing more is done, and the tasks that will then fit.
     fn without_victims(&self, id: HostId) -> Option<(Used, u32)> {
-        let (pass, dealer, host) = (self.pass, self.dealer, &self.dealer.allocations.hosts[id]);
-        dealer.allocations.could_take(dealer.shape, host, pass.now)?;
+        let (pass, distributor, host) =
+            (self.pass, self.distributor, &self.distributor.allocations.hosts[id]);
+        distributor.allocations.could_take(distributor.shape, host, pass.now)?;
         if self.is_contested(id) {
-            return Some((host.used.clone(), dealer.room_now(id, &pass.holds, pass.now)));
+            return Some((
+                host.used.clone(),
+                distributor.room_now(id, &pass.reservations, pass.now),
+            ));
         }
-        let promised =
-            pass.holds.iter().find(|hold| hold.room.host == id).map(|hold| hold.room.used.clone());
+        let promised = pass
+            .reservations
+            .iter()
+            .find(|reservation| reservation.room.host == id)
+            .map(|reservation| reservation.room.used.clone());
         let used = promised.unwrap_or_else(|| {
             let mut used = host.used.clone();
             let stopping =
                 host.allocations.values().filter(|other| other.activity == Activity::Stopping);
-            stopping.filter(|_| !self.lends()).for_each(|other| used.remove(other));
+            stopping.filter(|_| !self.lends()).for_each(|other| used.remove_allocation(other));
             used
         });
-        let room = dealer.room_with(id, &used);
+        let room = distributor.room_with(id, &used);
         Some((used, room))
     }
 
     /// The cheapest first.
     fn candidates(&self, id: HostId) -> Vec<Victim> {
-        let (allocations, host) = (self.dealer.allocations, &self.dealer.allocations.hosts[id]);
+        let (allocations, host) =
+            (self.distributor.allocations, &self.distributor.allocations.hosts[id]);
         // A victim there might have handed its slot on by the time that the order arrives.
-        if self.is_contested(id) || host.backlog.is_some() {
+        if self.is_contested(id) || host.prefetch.is_some() {
             return Vec::new();
         }
         let mut surpluses = self.surpluses.clone();
@@ -211,16 +224,15 @@ impl Clearer<'_> {
                 let is_there = matches!(other.activity, Activity::Running | Activity::Suspended);
                 let surplus =
                     surpluses.get_mut(&other.attempt.whole()).filter(|left| is_there && **left > 0);
-                let how =
-                    match surplus {
-                        Some(left) => {
-                            *left -= 1;
-                            None
-                        }
-                        None => Some(self.preempt.filter(|&how| {
-                            allocations.may_preempt(self.dealer.shape, how, other)
-                        })?),
-                    };
+                let how = match surplus {
+                    Some(left) => {
+                        *left -= 1;
+                        None
+                    }
+                    None => Some(self.preempt.filter(|&how| {
+                        allocations.may_preempt(self.distributor.shape, how, other)
+                    })?),
+                };
                 Some(Victim { allocation: other.clone(), how })
             })
             .collect();
@@ -240,12 +252,12 @@ impl Clearer<'_> {
         let mut victims = if free < most { self.candidates(id) } else { Vec::new() };
         let lends = self.lends();
         let make_way = |used: &mut Used, victim: &Victim| match lends {
-            true => used.cpus -= victim.allocation.grant.need.cpus,
-            false => used.remove(&victim.allocation),
+            true => used.resources.cpus -= victim.allocation.grant.resources.cpus,
+            false => used.remove_allocation(&victim.allocation),
         };
         victims.iter().for_each(|victim| make_way(&mut used, victim));
         let count =
-            most.min(if victims.is_empty() { free } else { self.dealer.room_with(id, &used) });
+            most.min(if victims.is_empty() { free } else { self.distributor.room_with(id, &used) });
         if count < least {
             return None;
         }
@@ -253,12 +265,14 @@ impl Clearer<'_> {
         victims.reverse();
         victims.retain(|victim| {
             match lends {
-                true => used.cpus += victim.allocation.grant.need.cpus,
-                false => used.add(&victim.allocation),
+                true => used.resources.cpus += victim.allocation.grant.resources.cpus,
+                false => used.add_allocation(&victim.allocation),
             }
-            (self.dealer.room_with(id, &used) < count)
-                .then(|| make_way(&mut used, victim))
-                .is_some()
+            let is_needed = self.distributor.room_with(id, &used) < count;
+            if is_needed {
+                make_way(&mut used, victim);
+            }
+            is_needed
         });
         victims.reverse();
         for victim in &victims {

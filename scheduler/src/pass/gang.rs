@@ -7,15 +7,16 @@ use std::sync::Arc;
 
 use xce_model::AttemptId;
 use xce_model::job::Placements;
-use xce_model::schedule::{Decision, DemandId, ElasticBounds, Shape};
+use xce_model::schedule::{Decision, DemandId, ElasticBounds};
+use xce_model::shape::Shape;
 
 use super::Pass;
 use super::place::least_cpus;
-use crate::deal::{Dealer, Shares};
+use crate::distribution::{Distributor, HostTasks};
 use xce_model::allocations::HostId;
 
 /// An elastic job that this pass has started at its least size.
-pub struct Seedling {
+pub struct NewElasticJob {
     attempt: AttemptId,
     bounds: ElasticBounds,
     /// The position of its start among the decisions.
@@ -33,14 +34,19 @@ impl Pass<'_> {
 
     /// Says whether all of it has started.
     pub(super) fn try_gang(&mut self, demand: DemandId, shape: &Arc<Shape>) -> bool {
-        let dealer = Dealer::new(&self.scheduler.allocations, shape);
-        let deal = dealer.deal_now(self.roomy_hosts(shape), &self.holds, self.now);
-        dealer.is_enough(&deal).then(|| self.start_gang(demand, shape, &deal.shares)).is_some()
+        let distributor = Distributor::new(&self.scheduler.allocations, shape);
+        let distribution =
+            distributor.distribute_now(self.roomy_hosts(shape), &self.reservations, self.now);
+        if !distributor.is_enough(&distribution) {
+            return false;
+        }
+        self.start_gang(demand, shape, &distribution.shares);
+        true
     }
 
-    pub(super) fn start_gang(&mut self, demand: DemandId, shape: &Arc<Shape>, shares: &Shares) {
-        let attempt = self.trial_attempt(demand);
-        let placements = self.book_members(attempt, shape, shares);
+    pub(super) fn start_gang(&mut self, demand: DemandId, shape: &Arc<Shape>, shares: &HostTasks) {
+        let attempt = self.trial.new_attempt(demand.job);
+        let placements = self.allocate_members(attempt, shape, shares);
         if let Some((min, max)) = shape.layout.and_then(|layout| layout.range()) {
             let bounds = ElasticBounds {
                 shape: shape.clone(),
@@ -49,27 +55,28 @@ impl Pass<'_> {
                 room: max - min,
                 surplus: 0,
             };
-            self.seedlings.push(Seedling { attempt, bounds, decision: self.decisions.len() });
+            self.new_elastic_jobs.push(NewElasticJob {
+                attempt,
+                bounds,
+                decision: self.decisions.len(),
+            });
         }
         self.decisions.push(Decision::StartParallel { demand, placements });
     }
 
-    fn book_members(
+    fn allocate_members(
         &mut self,
         whole: AttemptId,
         shape: &Arc<Shape>,
-        shares: &Shares,
+        shares: &HostTasks,
     ) -> Placements {
         for &(id, tasks) in shares {
-            let slots = shape.layout.and_then(|layout| layout.member_tasks()).unwrap_or(tasks);
-            for _ in 0..tasks / slots {
-                let (allocations, host) =
-                    (&self.scheduler.allocations, &self.scheduler.allocations.hosts[id]);
-                let Ok(need) = allocations.need_on(shape, host) else { continue };
-                let grant = host.member_holding(shape, &need, slots, &host.used);
-                // Real members are numbered from the other end.
-                let member = u32::MAX - self.undo.len() as u32;
-                self.book_start(AttemptId { member, ..whole }, shape, id, grant);
+            for tasks in shape.tasks().members(tasks) {
+                let allocations = &self.scheduler.allocations;
+                let host = &allocations.hosts[id];
+                let Ok(request) = allocations.request_on(shape, host) else { continue };
+                let grant = host.used.next_grant(&*host.offer, &request, tasks);
+                self.allocate_start(self.trial.new_member(whole), shape, id, grant);
             }
         }
         shares
@@ -95,8 +102,9 @@ impl Pass<'_> {
             bounds.room > 0 && !bounds.is_owed && !self.spared.contains_key(attempt)
         });
         let mut growing: Vec<_> = running.map(|(id, bounds)| (*id, bounds.clone(), None)).collect();
-        growing
-            .extend(self.seedlings.drain(..).map(|it| (it.attempt, it.bounds, Some(it.decision))));
+        growing.extend(
+            self.new_elastic_jobs.drain(..).map(|it| (it.attempt, it.bounds, Some(it.decision))),
+        );
         growing.sort_by_key(|(attempt, bounds, _)| {
             (Reverse(self.scheduler.allocations.urgency(&bounds.shape)), *attempt)
         });
@@ -120,23 +128,21 @@ impl Pass<'_> {
 
     fn grow(&mut self, whole: AttemptId, bounds: &ElasticBounds) -> Option<Placements> {
         let (allocations, shape) = (&self.scheduler.allocations, &bounds.shape);
-        let dealer = Dealer::new(allocations, shape);
-        let each = dealer
+        let distributor = Distributor::new(allocations, shape);
+        let each = distributor
             .layout
             .member_tasks()
             .filter(|_| bounds.room > 0 && allocations.is_active(&shape.queue))?;
         let room = |id| {
-            dealer
-                .room_now(id, &self.holds, self.now)
-                .min(allocations.hosts[id].allowance(shape, whole))
+            distributor
+                .room_now(id, &self.reservations, self.now)
+                .min(allocations.hosts[id].tasks_allowed(shape, whole))
         };
         let rooms = self.roomy_hosts(shape).map(|id| (id, room(id))).collect();
-        let deal = dealer.deal_densely(
-            bounds.room * each,
-            rooms,
-            dealer.shared_now(&self.holds, self.now),
-        );
-        (deal.tasks() >= bounds.missing.max(1) * each)
-            .then(|| self.book_members(whole, shape, &deal.shares))
+        let mut pools = distributor.pools_now(&self.reservations, self.now);
+        pools.held = allocations.pools_held_by(whole);
+        let distribution = distributor.distribute_densely(bounds.room * each, rooms, pools);
+        (distribution.tasks() >= bounds.missing.max(1) * each)
+            .then(|| self.allocate_members(whole, shape, &distribution.shares))
     }
 }

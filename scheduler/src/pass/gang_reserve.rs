@@ -7,11 +7,12 @@ use xce_model::Timestamp;
 use xce_model::schedule::Allocation;
 
 use super::Pass;
-use super::line::Turn;
+use super::order::Turn;
 use super::reserve::FIRST_PATIENCE;
-use crate::deal::{Deal, Dealer};
-use crate::hold::{Hold, HoldKind, Room, end_if_started, latest_end};
-use xce_model::allocations::{HostId, Used, shared_draws};
+use crate::distribution::{Distribution, Distributor};
+use crate::reservation::{JobReservation, ReservationKind, end_if_started, latest_end};
+use xce_model::allocations::HostId;
+use xce_model::resources::Used;
 
 /// On a larger cluster, a reservation looks only at the hosts that it has and those that changed.
 const ALWAYS_COMPARED: usize = 256;
@@ -24,9 +25,9 @@ struct Outlook {
     free_from: Timestamp,
 }
 
-struct Plan {
+struct GangOutlook {
     start: Timestamp,
-    deal: Deal,
+    distribution: Distribution,
     /// What is in use at the start, where that is known.
     outlooks: BTreeMap<HostId, Outlook>,
 }
@@ -37,25 +38,33 @@ impl Pass<'_> {
         let (scheduler, now) = (&*self.scheduler, self.now);
         let (allocations, shape) =
             (&scheduler.allocations, scheduler.classes.all[turn.class].shape.clone());
-        let dealer = Dealer::new(allocations, &shape);
-        let earlier = scheduler.holds.iter().filter(|hold| hold.shape == shape);
-        let earlier = earlier.filter(|hold| matches!(hold.kind, HoldKind::Reservation { .. }));
-        let (kind, kept): (_, BTreeSet<_>) =
-            match earlier.clone().next().map(|hold| (hold.kind, hold.room.start)) {
-                Some((HoldKind::Reservation { since, patience }, Timestamp::NEVER))
-                    if since + patience <= now =>
-                {
-                    (
-                        HoldKind::Reservation { since: now, patience: patience.saturating_mul(2) },
-                        BTreeSet::new(),
-                    )
-                }
-                Some((kind, _)) => (kind, earlier.map(|hold| hold.room.host).collect()),
-                None => (
-                    HoldKind::Reservation { since: now, patience: FIRST_PATIENCE },
+        let distributor = Distributor::new(allocations, &shape);
+        let earlier =
+            scheduler.reservations.iter().filter(|reservation| reservation.shape == shape);
+        let earlier = earlier
+            .filter(|reservation| matches!(reservation.kind, ReservationKind::FirstBlocked { .. }));
+        let (kind, kept): (_, BTreeSet<_>) = match earlier
+            .clone()
+            .next()
+            .map(|reservation| (reservation.kind, reservation.room.start))
+        {
+            Some((ReservationKind::FirstBlocked { since, patience }, Timestamp::NEVER))
+                if since + patience <= now =>
+            {
+                (
+                    ReservationKind::FirstBlocked {
+                        since: now,
+                        patience: patience.saturating_mul(2),
+                    },
                     BTreeSet::new(),
-                ),
-            };
+                )
+            }
+            Some((kind, _)) => (kind, earlier.map(|reservation| reservation.room.host).collect()),
+            None => (
+                ReservationKind::FirstBlocked { since: now, patience: FIRST_PATIENCE },
+                BTreeSet::new(),
+            ),
+        };
 
         let plan_among = |is_wanted: &dyn Fn(&HostId) -> bool| {
             let usable = |id: &HostId| {
@@ -63,21 +72,26 @@ impl Pass<'_> {
             };
             let hosts: Vec<_> =
                 (0..allocations.hosts.len()).filter(is_wanted).filter(usable).collect();
-            self.by_time_limits(dealer, &hosts, &kept)
-                .or_else(|| self.by_guess(dealer, hosts, &kept))
+            self.by_time_limits(distributor, &hosts, &kept)
+                .or_else(|| self.by_guess(distributor, hosts, &kept))
         };
         let near = |id: &HostId| kept.contains(id) || scheduler.index.is_fresh(*id, self.since);
         let is_large = allocations.hosts.len() > ALWAYS_COMPARED && !kept.is_empty();
         let plan = is_large.then(|| plan_among(&near)).flatten().or_else(|| plan_among(&|_| true));
-        let Some(Plan { start, deal, outlooks }) = plan else {
+        let Some(GangOutlook { start, distribution, outlooks }) = plan else {
             self.scheduler.classes.all[turn.class].hopeless = true;
             return false;
         };
-        for &(id, tasks) in &deal.shares {
+        for &(id, tasks) in &distribution.shares {
             let used =
                 outlooks.get(&id).map_or(&allocations.hosts[id].used, |outlook| &outlook.used);
-            let room = Room::for_tasks(dealer, (id, tasks), start, used.clone(), &deal.shared_used);
-            self.holds.push(Hold { demand: turn.head.0, shape: shape.clone(), kind, room });
+            let room = distributor.room_for((id, tasks), start, used.clone(), &distribution);
+            self.reservations.push(JobReservation {
+                demand: turn.head.0,
+                shape: shape.clone(),
+                kind,
+                room,
+            });
         }
         true
     }
@@ -85,28 +99,30 @@ impl Pass<'_> {
     /// The first moment at which time limits alone make room on enough of the hosts.
     fn by_time_limits(
         &self,
-        dealer: Dealer,
+        distributor: Distributor,
         hosts: &[HostId],
         kept: &BTreeSet<HostId>,
-    ) -> Option<Plan> {
-        let (allocations, now, tasks) = (dealer.allocations, self.now, dealer.layout.least_tasks());
+    ) -> Option<GangOutlook> {
+        let (allocations, now, tasks) =
+            (distributor.allocations, self.now, distributor.layout.least_tasks());
         let outlook = |&id: &HostId| {
             let used = allocations.hosts[id].used.clone();
-            (id, Outlook { room: dealer.room_with(id, &used), used, free_from: now })
+            (id, Outlook { room: distributor.room_with(id, &used), used, free_from: now })
         };
         let mut outlooks: BTreeMap<_, _> = hosts.iter().map(outlook).collect();
         let mut ends = BTreeMap::<Timestamp, Vec<&Allocation>>::from([(now, Vec::new())]);
-        for hold in &self.holds {
-            if let Some(outlook) = outlooks.get_mut(&hold.room.host) {
-                outlook.free_from =
-                    outlook.free_from.max(end_if_started(&hold.shape, hold.room.start));
+        for reservation in &self.reservations {
+            if let Some(outlook) = outlooks.get_mut(&reservation.room.host) {
+                outlook.free_from = outlook
+                    .free_from
+                    .max(end_if_started(&reservation.shape, reservation.room.start));
                 ends.entry(outlook.free_from).or_default();
             }
         }
         let is_elsewhere = |other: &&Allocation| {
             allocations.id(&other.host).is_none_or(|id| !outlooks.contains_key(&id))
         };
-        let elsewhere = self.holders_of_shared(dealer.shape).into_iter().filter(is_elsewhere);
+        let elsewhere = self.holders_of_shared(distributor.shape).into_iter().filter(is_elsewhere);
         for allocation in
             hosts.iter().flat_map(|&id| allocations.hosts[id].allocations.values()).chain(elsewhere)
         {
@@ -117,15 +133,13 @@ impl Pass<'_> {
         let mut all_room: u64 = outlooks.values().map(|outlook| u64::from(outlook.room)).sum();
         for (start, ended) in ends.into_iter().take_while(|(end, _)| *end != Timestamp::NEVER) {
             for allocation in ended {
-                for (position, count) in
-                    shared_draws(&allocations.conf, &allocation.grant.need, &allocation.host)
-                {
+                for (position, count) in allocations.draws(allocation) {
                     shared_used[position] -= count;
                 }
                 let id = allocations.id(&allocation.host)?;
                 if let Some(outlook) = outlooks.get_mut(&id) {
-                    outlook.used.remove(allocation);
-                    let room = dealer.room_with(id, &outlook.used);
+                    outlook.used.remove_allocation(allocation);
+                    let room = distributor.room_with(id, &outlook.used);
                     all_room += u64::from(room - std::mem::replace(&mut outlook.room, room));
                 }
             }
@@ -134,13 +148,16 @@ impl Pass<'_> {
             }
             let open = outlooks.iter().filter(|(id, outlook)| {
                 outlook.free_from <= start
-                    && allocations.check_span(dealer.shape, &allocations.hosts[**id], start).is_ok()
+                    && allocations
+                        .check_span(distributor.shape, &allocations.hosts[**id], start)
+                        .is_ok()
             });
             let mut rooms: Vec<_> = open.map(|(id, outlook)| (*id, outlook.room)).collect();
             rooms.sort_by_key(|(id, _)| !kept.contains(id));
-            let deal = dealer.deal_densely(tasks, rooms, shared_used.clone());
-            if dealer.is_enough(&deal) {
-                return Some(Plan { start, deal, outlooks });
+            let distribution =
+                distributor.distribute_densely(tasks, rooms, shared_used.clone().into());
+            if distributor.is_enough(&distribution) {
+                return Some(GangOutlook { start, distribution, outlooks });
             }
         }
         None
@@ -150,29 +167,31 @@ impl Pass<'_> {
     /// the rest prefers young jobs, since one that has run for long tends to go on.
     fn by_guess(
         &self,
-        dealer: Dealer,
+        distributor: Distributor,
         hosts: Vec<HostId>,
         kept: &BTreeSet<HostId>,
-    ) -> Option<Plan> {
-        let (allocations, tasks) = (dealer.allocations, dealer.layout.least_tasks());
+    ) -> Option<GangOutlook> {
+        let (allocations, tasks) = (distributor.allocations, distributor.layout.least_tasks());
         let mut rooms: Vec<_> =
-            hosts.into_iter().map(|id| (id, dealer.room_with(id, &Used::default()))).collect();
+            hosts.into_iter().map(|id| (id, distributor.room_with(id, &Used::default()))).collect();
         rooms.sort_by_cached_key(|&(id, room)| {
             let host = &allocations.hosts[id];
             let oldest = host.allocations.values().map(|allocation| allocation.since).min();
-            (dealer.room_with(id, &host.used) < room, !kept.contains(&id), Reverse(oldest))
+            (distributor.room_with(id, &host.used) < room, !kept.contains(&id), Reverse(oldest))
         });
-        let preferred = Some(dealer.deal(tasks, &rooms, dealer.nothing_shared()));
-        let deal = preferred.filter(|deal| dealer.is_enough(deal));
-        let mut deal =
-            deal.unwrap_or_else(|| dealer.deal_densely(tasks, rooms, dealer.nothing_shared()));
-        deal.shared_used
+        let preferred = Some(distributor.distribute(tasks, &rooms, distributor.unused_pools()));
+        let distribution = preferred.filter(|distribution| distributor.is_enough(distribution));
+        let mut distribution = distribution.unwrap_or_else(|| {
+            distributor.distribute_densely(tasks, rooms, distributor.unused_pools())
+        });
+        distribution
+            .shared_used
             .iter_mut()
             .zip(&allocations.shared_used)
             .for_each(|(ours, theirs)| *ours += theirs);
-        dealer.is_enough(&deal).then_some(Plan {
+        distributor.is_enough(&distribution).then_some(GangOutlook {
             start: Timestamp::NEVER,
-            deal,
+            distribution,
             outlooks: BTreeMap::new(),
         })
     }

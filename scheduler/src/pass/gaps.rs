@@ -3,14 +3,15 @@
 
 use xce_model::Timestamp;
 use xce_model::cluster::QueueConf;
-use xce_model::schedule::Resources;
+use xce_model::resources::ResourceRequest;
 
 use super::Pass;
 use super::place::FEW_HOSTS;
 use crate::Scheduler;
 use crate::classes::ClassId;
-use crate::hold::{end_if_started, outlasts};
-use xce_model::allocations::{HostId, Used};
+use crate::reservation::{end_if_started, outlasts};
+use xce_model::allocations::HostId;
+use xce_model::resources::Used;
 
 /// The room on the hosts that have been refreshed since the last pass.
 pub struct Gaps {
@@ -31,8 +32,8 @@ struct Free {
 }
 
 impl Free {
-    fn covers(&self, need: &Resources) -> bool {
-        need.cpus <= self.cpus && need.mem.0 <= self.mem
+    fn covers(&self, request: &ResourceRequest) -> bool {
+        request.per_task.cpus <= self.cpus && request.per_task.mem.0 <= self.mem
     }
 }
 
@@ -40,9 +41,10 @@ impl Pass<'_> {
     /// None if the shortcut would not pay, or if a class that fits nowhere has more to do in its
     /// turn: preempt, shrink an elastic job, or call a backlog back.
     pub(super) fn gaps(&self, queue: &QueueConf) -> Option<Gaps> {
-        let Scheduler { allocations, index, backlogs, elastic_jobs, .. } = &*self.scheduler;
+        let Scheduler { allocations, index, prefetching_hosts, elastic_jobs, .. } =
+            &*self.scheduler;
         if queue.preempt.is_some()
-            || !backlogs.is_empty()
+            || !prefetching_hosts.is_empty()
             || !elastic_jobs.is_empty()
             || index.fresh(self.since).nth(FEW_HOSTS).is_some()
         {
@@ -51,13 +53,15 @@ impl Pass<'_> {
         let gap = |id: HostId| {
             let offer = &allocations.hosts[id].offer;
             let free = |used: &Used| Free {
-                cpus: offer.cpus.saturating_sub(used.cpus),
-                mem: offer.mem.0.saturating_sub(used.mem),
+                cpus: offer.cpus.saturating_sub(used.resources.cpus),
+                mem: offer.mem.0.saturating_sub(used.resources.mem.0),
             };
-            let hold = self.holds.iter().find(|hold| hold.room.host == id);
+            let reservation =
+                self.reservations.iter().find(|reservation| reservation.room.host == id);
             Gap {
                 free: free(&allocations.hosts[id].used),
-                held: hold.map(|hold| (hold.room.start, free(&hold.room.used))),
+                held: reservation
+                    .map(|reservation| (reservation.room.start, free(&reservation.room.used))),
             }
         };
         Some(Gaps {
@@ -72,13 +76,13 @@ impl Gaps {
     /// False only if the class certainly cannot start, which is then noted as its turn would.
     pub fn may_take(&self, scheduler: &mut Scheduler, class: ClassId) -> bool {
         let class = &mut scheduler.classes.all[class];
-        let (need, end) = (&class.shape.need, end_if_started(&class.shape, self.now));
+        let (request, end) = (&class.shape.request, end_if_started(&class.shape, self.now));
         let fits = |gap: &Gap| {
-            gap.free.covers(need)
+            gap.free.covers(request)
                 && gap
                     .held
                     .as_ref()
-                    .is_none_or(|(start, left)| !outlasts(end, *start) || left.covers(need))
+                    .is_none_or(|(start, left)| !outlasts(end, *start) || left.covers(request))
         };
         let judged =
             class.checked >= self.since && !class.hopeless && class.shape.task_type.is_none();

@@ -3,14 +3,14 @@
 //! A pass books its decisions as it goes, and takes them out again at its end. The real ones come
 //! back as changes, once the controller has accepted them.
 
-mod ahead;
 mod displace;
 mod gang;
 mod gang_reserve;
 mod gaps;
-mod line;
+mod order;
 mod place;
 mod preempt;
+mod prefetch;
 mod reserve;
 
 use std::collections::BTreeMap;
@@ -20,12 +20,12 @@ use xce_model::schedule::{Allocation, Decision, Demand, DemandId};
 use xce_model::{AttemptId, Timestamp};
 
 use crate::classes::{Class, Entry};
-use crate::hold::Hold;
+use crate::reservation::JobReservation;
 use crate::usage::Shares;
 use crate::{PendingReason, Scheduler, Waiting};
-use line::{Line, Turn};
+use order::{Turn, WaitingOrder};
 use place::Search;
-use xce_model::allocations::HostId;
+use xce_model::allocations::{HostId, Trial};
 
 /// Elements that one pass starts, which bounds the log entry. Its own changes bring on the next.
 const STARTS_PER_PASS: usize = 10_000;
@@ -37,15 +37,15 @@ pub(crate) struct Pass<'a> {
     since: u64,
     shares: Shares,
     decisions: Vec<Decision>,
-    /// What to put back: each attempt that was booked, with its earlier allocation.
-    undo: Vec<(HostId, AttemptId, Option<Allocation>)>,
+    /// The allocations that this pass has decided on.
+    trial: Trial,
     /// Made as blocked jobs are met, so each binds only the jobs that come after its own.
-    holds: Vec<Hold>,
+    reservations: Vec<JobReservation>,
     /// The turns that ended with elements still waiting for a host, in order.
     blocked: Vec<Turn>,
     /// Where each class's search for a host has got to.
     searches: BTreeMap<usize, Search>,
-    seedlings: Vec<gang::Seedling>,
+    new_elastic_jobs: Vec<gang::NewElasticJob>,
     /// The members that each parallel job has been asked for.
     spared: BTreeMap<AttemptId, u32>,
 }
@@ -54,51 +54,52 @@ impl<'a> Pass<'a> {
     pub fn new(scheduler: &'a mut Scheduler, now: Timestamp) -> Self {
         let fair = scheduler.allocations.conf.queues.iter().any(|queue| queue.fair_share);
         let shares = if fair { scheduler.users.shares(now) } else { Shares::default() };
-        let (decisions, undo, holds, blocked, searches, seedlings, spared) = Default::default();
+        let (decisions, trial, reservations, blocked, searches, new_elastic_jobs, spared) =
+            Default::default();
         Self {
             since: scheduler.last_pass,
             scheduler,
             now,
             shares,
             decisions,
-            undo,
-            holds,
+            trial,
+            reservations,
             blocked,
             searches,
-            seedlings,
+            new_elastic_jobs,
             spared,
         }
     }
 
     pub fn run(mut self) -> Vec<Decision> {
         // The holds are about to be made anew, and may have been all that kept some jobs out.
-        for hold in &self.scheduler.holds {
-            self.scheduler.index.refresh(hold.room.host);
+        for reservation in &self.scheduler.reservations {
+            self.scheduler.index.refresh(reservation.room.host);
         }
         self.since = std::mem::replace(&mut self.scheduler.last_pass, self.scheduler.index.stamp());
         self.make_up_losses();
         let mut lenders = self.lenders();
-        let mut line = Line::new(&self);
-        while self.undo.len() < STARTS_PER_PASS
-            && let Some(turn) = line.next(&self)
+        let mut order = WaitingOrder::new(&self);
+        while self.trial.allocations_made() < STARTS_PER_PASS
+            && let Some(turn) = order.next(&self)
         {
             self.resume_down_to(
                 &mut lenders,
                 self.scheduler.allocations.conf.queues[turn.queue].priority,
             );
-            self.take_turn(turn, &mut line);
+            self.take_turn(turn, &mut order);
         }
         self.resume_down_to(&mut lenders, i32::MIN);
-        if self.undo.len() < STARTS_PER_PASS {
+        if self.trial.allocations_made() < STARTS_PER_PASS {
             self.grow_into_idle_hosts();
-            self.tend_backlogs();
+            self.tend_prefetch_queues();
         }
         self.roll_back();
-        self.scheduler.holds = self.holds;
+        self.scheduler.reservations = self.reservations;
         self.decisions
     }
 
-    fn take_turn(&mut self, mut turn: Turn, line: &mut Line) {
+    fn take_turn(&mut self, mut turn: Turn, order: &mut WaitingOrder) {
         let conf = self.scheduler.allocations.conf.clone();
         let queue = &conf.queues[turn.queue];
         let class = &self.scheduler.classes.all[turn.class];
@@ -120,11 +121,11 @@ impl<'a> Pass<'a> {
         if started {
             self.searches.insert(turn.class, search);
             turn.head.1.count -= 1;
-            return line.put_back(self, turn);
+            return order.put_back(self, turn);
         }
 
         let hopeful = self.note_failure(turn.class, &search);
-        let first_blocked = hopeful && !line.is_backfilling(turn.queue);
+        let first_blocked = hopeful && !order.is_backfilling(turn.queue);
         if first_blocked && !self.reserve(turn, &search) {
             return;
         }
@@ -133,12 +134,12 @@ impl<'a> Pass<'a> {
         }
         match queue.policy {
             _ if !first_blocked => {}
-            Policy::Fifo => line.stop(turn.queue),
+            Policy::Fifo => order.stop(turn.queue),
             Policy::Backfill | Policy::Responsive => {
                 if let Some(gaps) = self.gaps(queue) {
-                    line.retain(turn.queue, |class| gaps.may_take(self.scheduler, class));
+                    order.retain(turn.queue, |class| gaps.may_take(self.scheduler, class));
                 }
-                line.start_backfilling(self, turn.queue);
+                order.start_backfilling(self, turn.queue);
             }
         }
     }
@@ -147,22 +148,25 @@ impl<'a> Pass<'a> {
         let scheduler = &mut *self.scheduler;
         let class = Class::new(demand, &scheduler.allocations, &mut scheduler.users);
         let (allocations, shape) = (&scheduler.allocations, &demand.shape);
-        self.holds = scheduler
-            .holds
+        self.reservations = scheduler
+            .reservations
             .iter()
-            .filter(|hold| hold.precedes(allocations, shape))
+            .filter(|reservation| reservation.precedes(allocations, shape))
             .cloned()
             .collect();
-        let stopped = self.holds.iter().any(|hold| hold.stops_queue_of(allocations, shape));
+        let stopped = self
+            .reservations
+            .iter()
+            .any(|reservation| reservation.stops_queue_of(allocations, shape));
         if shape.layout.is_some() {
             let is_open =
-                !stopped && class.queue.is_some() && allocations.admit_gang(shape).is_ok();
+                !stopped && class.queue.is_some() && allocations.check_running_limit(shape).is_ok();
             return self.probe_gang(demand, is_open);
         }
         let mut search = Search::new(&self, &class);
         let mut refusal = None;
         for fit in 0..demand.count {
-            let open = !stopped && self.undo.len() < STARTS_PER_PASS;
+            let open = !stopped && self.trial.allocations_made() < STARTS_PER_PASS;
             let Some((host, grant)) = open.then(|| self.find_host(&class, &mut search)).flatten()
             else {
                 refusal = Some(match fit {
@@ -193,25 +197,13 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// An id to book the next start under. No real attempt has the number 0.
-    fn trial_attempt(&self, demand: DemandId) -> AttemptId {
-        AttemptId { job: demand.job, index: self.undo.len() as u32, number: 0, member: 0 }
-    }
-
     /// Books an allocation until the end of the pass.
-    fn book(&mut self, host: HostId, allocation: Allocation) {
-        let attempt = allocation.attempt;
-        let old = self.scheduler.allocate(host, allocation);
-        self.undo.push((host, attempt, old));
+    fn allocate_on_trial(&mut self, host: HostId, allocation: Allocation) {
+        self.trial.allocate(self.scheduler, host, allocation);
     }
 
     fn roll_back(&mut self) {
-        while let Some((host, attempt, old)) = self.undo.pop() {
-            match old {
-                Some(old) => drop(self.scheduler.allocate(host, old)),
-                None => self.scheduler.release(host, attempt),
-            }
-        }
+        self.trial.roll_back(self.scheduler);
     }
 }
 

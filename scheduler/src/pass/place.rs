@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use xce_model::AttemptId;
 use xce_model::cluster::Placement;
-use xce_model::schedule::{Activity, Allocation, Decision, DemandId, Grant, Shape};
+use xce_model::resources::Grant;
+use xce_model::schedule::{Activity, Allocation, Decision, DemandId};
+use xce_model::shape::Shape;
 
 use super::Pass;
 use crate::classes::{Class, ClassId};
-use crate::hold::end_if_started;
-use crate::hosts::RoomKey;
+use crate::host_index::RoomKey;
+use crate::reservation::end_if_started;
 use xce_model::allocations::{HostId, Refusal};
 
 /// Up to this many refreshed hosts are tried directly, instead of by a walk over all with room.
@@ -31,8 +33,8 @@ impl Search {
     pub fn new(pass: &Pass, class: &Class) -> Self {
         let avoid = pass.scheduler.avoided_host(&class.shape, pass.now);
         let shape = &class.shape;
-        let inconclusive =
-            shape.avoid.is_some() || (shape.layout.is_some() && !shape.need.resources.is_empty());
+        let inconclusive = shape.avoid.is_some()
+            || (shape.layout.is_some() && shape.request.names().next().is_some());
         Self { since: class.checked, avoid, last: None, inconclusive }
     }
 
@@ -44,7 +46,7 @@ impl Search {
 /// The CPUs that a host must have free to be worth a try. What a task type costs is known only at
 /// each host.
 pub fn least_cpus(shape: &Shape) -> u32 {
-    if shape.task_type.is_some() { 1 } else { shape.need.cpus }
+    if shape.task_type.is_some() { 1 } else { shape.request.per_task.cpus }
 }
 
 impl Pass<'_> {
@@ -55,7 +57,7 @@ impl Pass<'_> {
         if cpus > index.most_free_cpus() {
             return None;
         }
-        if allocations.is_used_up(&shape.need) {
+        if allocations.is_used_up(&shape.request) {
             search.inconclusive = true;
             return None;
         }
@@ -89,15 +91,22 @@ impl Pass<'_> {
         if search.avoid == Some(id) {
             return None;
         }
-        let admitted = allocations.admit(shape, id, self.now);
+        let admitted = allocations.admit_element(shape, id, self.now);
         search.inconclusive |= admitted == Err(Refusal::SharedResource);
         let (grant, end) = (admitted.ok()?, end_if_started(shape, self.now));
-        let drains = self.holds.iter().any(|hold| {
-            hold.room.is_drained_by(allocations, &allocations.hosts[id], &grant.need, end)
+        let drains = self.reservations.iter().any(|reservation| {
+            reservation.room.is_drained_by(
+                allocations,
+                &allocations.hosts[id],
+                &grant.resources,
+                end,
+            )
         });
         search.inconclusive |= drains;
-        let crowds =
-            self.holds.iter().any(|hold| hold.room.is_crowded_by(allocations, id, &grant, end));
+        let crowds = self
+            .reservations
+            .iter()
+            .any(|reservation| reservation.room.is_crowded_by(allocations, id, &grant, end));
         (!drains && !crowds).then_some(grant)
     }
 
@@ -111,11 +120,11 @@ impl Pass<'_> {
             }
             _ => self.decisions.push(Decision::Start { demand, host: host.clone(), count: 1 }),
         }
-        let attempt = self.trial_attempt(demand);
-        self.book_start(attempt, shape, id, grant);
+        let attempt = self.trial.new_attempt(demand.job);
+        self.allocate_start(attempt, shape, id, grant);
     }
 
-    pub(super) fn book_start(
+    pub(super) fn allocate_start(
         &mut self,
         attempt: AttemptId,
         shape: &Arc<Shape>,
@@ -124,15 +133,23 @@ impl Pass<'_> {
     ) {
         let scheduler = &mut *self.scheduler;
         let end = end_if_started(shape, self.now);
-        self.holds
-            .iter_mut()
-            .for_each(|hold| hold.room.admit(&scheduler.allocations, id, &grant, end));
+        if !self.reservations.is_empty() {
+            let allocations = &scheduler.allocations;
+            let (host, held) =
+                (&allocations.hosts[id].name, allocations.pools_held_by(attempt.whole()));
+            let per_job = allocations.pools_of(&shape.request.per_job, host);
+            let mut draws = Vec::from_iter(per_job.filter(|(pool, _)| !held.contains(pool)));
+            draws.extend(allocations.pools_of(&grant.resources.named, host));
+            for reservation in &mut self.reservations {
+                reservation.room.admit(id, &grant, &draws, end);
+            }
+        }
         let user = scheduler.users.id(&shape.user);
-        scheduler.users.charge_start(&mut self.shares, user, grant.need.cpus);
+        scheduler.users.charge_start(&mut self.shares, user, grant.resources.cpus);
         scheduler.index.take_turn(id);
         let host = scheduler.allocations.hosts[id].name.clone();
         let (shape, since, activity) = (shape.clone(), self.now, Activity::Running);
-        self.book(id, Allocation { attempt, host, shape, grant, since, activity });
+        self.allocate_on_trial(id, Allocation { attempt, host, shape, grant, since, activity });
     }
 
     /// Remembers that a class fits nowhere. Returns whether some host may take it in time.

@@ -4,14 +4,17 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use xce_model::cluster::Preempt;
-use xce_model::schedule::{Activity, Allocation, Decision, DemandId, Resources, Shape};
+use xce_model::resources::{Grant, ResourceRequest};
+use xce_model::schedule::{Activity, Allocation, Decision, DemandId};
+use xce_model::shape::Shape;
 use xce_model::{AttemptId, Timestamp};
 
 use super::Pass;
-use super::line::Turn;
+use super::order::Turn;
 use super::place::Search;
-use crate::hold::{Hold, HoldKind, Room, end_if_started};
-use xce_model::allocations::{HostId, Used};
+use crate::reservation::{JobReservation, ReservationKind, Room, end_if_started};
+use xce_model::allocations::HostId;
+use xce_model::resources::Used;
 
 /// Hosts compared for the fewest victims.
 const HOSTS_COMPARED: usize = 32;
@@ -19,7 +22,7 @@ const HOSTS_COMPARED: usize = 32;
 /// How a job can be made to fit on one host.
 struct Clearance {
     host: HostId,
-    need: Resources,
+    request: ResourceRequest,
     victims: Vec<Allocation>,
     /// What is in use once they have made way.
     used: Used,
@@ -35,9 +38,9 @@ impl Pass<'_> {
         let hosts = self.scheduler.index.fresh(search.since).filter(|&id| search.avoid != Some(id));
         let possible = hosts.filter_map(|id| self.clearance(&shape, id, how)).take(HOSTS_COMPARED);
         let cost = |clearance: &Clearance| {
-            clearance.victims.iter().map(|victim| victim.grant.need.cpus).sum::<u32>()
+            clearance.victims.iter().map(|victim| victim.grant.resources.cpus).sum::<u32>()
         };
-        let Some(Clearance { host, need, victims, used }) =
+        let Some(Clearance { host, request, victims, used }) =
             possible.min_by_key(|c| (cost(c), c.host))
         else {
             return false;
@@ -47,17 +50,23 @@ impl Pass<'_> {
         for victim in victims {
             self.decisions.push(Decision::Preempt { attempt: victim.attempt, how });
             self.note_victim(victim.attempt);
-            self.book(host, Allocation { activity, ..victim });
+            self.allocate_on_trial(host, Allocation { activity, ..victim });
         }
         let allocations = &self.scheduler.allocations;
         match how {
             Preempt::Suspend => {
-                let grant = used.grant(&allocations.hosts[host].offer, need);
+                let grant = used.next_grant(&*allocations.hosts[host].offer, &request, 1);
                 self.start(turn.head.0, &shape, host, grant);
             }
             Preempt::Requeue => {
-                let room =
-                    Room::with(allocations, host, need, self.now, used, &allocations.shared_used);
+                let room = Room::for_element(
+                    allocations,
+                    host,
+                    &request,
+                    self.now,
+                    used,
+                    allocations.shared_used.clone(),
+                );
                 self.promise(turn.head.0, shape, room);
             }
         }
@@ -66,26 +75,43 @@ impl Pass<'_> {
 
     /// It takes the place of an earlier promise on that host, which `room` must include.
     pub(super) fn promise(&mut self, demand: DemandId, shape: Arc<Shape>, room: Room) {
-        self.holds.retain(|hold| hold.kind != HoldKind::Promise || hold.room.host != room.host);
-        self.holds.push(Hold { demand, shape, kind: HoldKind::Promise, room });
+        self.reservations.retain(|reservation| {
+            reservation.kind != ReservationKind::Preemption || reservation.room.host != room.host
+        });
+        self.reservations.push(JobReservation {
+            demand,
+            shape,
+            kind: ReservationKind::Preemption,
+            room,
+        });
     }
 
     fn clearance(&self, shape: &Shape, id: HostId, how: Preempt) -> Option<Clearance> {
         let allocations = &self.scheduler.allocations;
         let host = &allocations.hosts[id];
-        let need = allocations.could_take(shape, host, self.now)?.into_owned();
-        let mut holds = self.holds.iter().filter(|hold| hold.room.host == id);
-        let promise =
-            holds.clone().find(|hold| hold.kind == HoldKind::Promise && how == Preempt::Requeue);
-        let end = end_if_started(shape, self.now);
+        let request = allocations.could_take(shape, host, self.now)?.into_owned();
+        let mut reservations =
+            self.reservations.iter().filter(|reservation| reservation.room.host == id);
+        let promise = reservations.clone().find(|reservation| {
+            reservation.kind == ReservationKind::Preemption && how == Preempt::Requeue
+        });
+        let (wanted, end) = (request.total(1, 1), end_if_started(shape, self.now));
         // Room that a job further up the line is waiting for is not ours to clear.
-        let contested = holds.any(|hold| hold.kind != HoldKind::Promise || promise.is_none())
-            || self.holds.iter().any(|hold| hold.room.is_drained_by(allocations, host, &need, end));
+        let contested = reservations.any(|reservation| {
+            reservation.kind != ReservationKind::Preemption || promise.is_none()
+        }) || self
+            .reservations
+            .iter()
+            .any(|reservation| reservation.room.is_drained_by(allocations, host, &wanted, end));
         let lacks_shared =
-            allocations.shared_shortage(&allocations.shared_used, host, &need).is_some();
+            allocations.shared_shortage(&allocations.shared_used, host, &request).is_some();
         // A victim there might have handed its slot on by the time that the order arrives.
-        let fluid = host.backlog.is_some();
-        if contested || fluid || lacks_shared || (how == Preempt::Suspend && shape.exclusive) {
+        let fluid = host.prefetch.is_some();
+        if contested
+            || fluid
+            || lacks_shared
+            || (how == Preempt::Suspend && shape.request.exclusive)
+        {
             return None;
         }
 
@@ -93,14 +119,14 @@ impl Pass<'_> {
         if how == Preempt::Requeue && promise.is_none() {
             let stopping =
                 host.allocations.values().filter(|other| other.activity == Activity::Stopping);
-            stopping.for_each(|other| used.remove(other));
+            stopping.for_each(|other| used.remove_allocation(other));
         }
         let may_yield = |other: &&Allocation| allocations.may_preempt(shape, how, other);
         let make_way = |used: &mut Used, victim: &Allocation| match how {
-            Preempt::Suspend => used.cpus -= victim.grant.need.cpus,
-            Preempt::Requeue => used.remove(victim),
+            Preempt::Suspend => used.resources.cpus -= victim.grant.resources.cpus,
+            Preempt::Requeue => used.remove_allocation(victim),
         };
-        let fits = |used: &Used| allocations.shortage(used, host, &need).is_none();
+        let fits = |used: &Used| allocations.shortage(used, host, &request).is_none();
 
         // With all of them gone, each is spared if there is room even so: the most important and
         // the oldest first, as they have most to lose.
@@ -114,13 +140,16 @@ impl Pass<'_> {
         });
         victims.retain(|victim| {
             match how {
-                Preempt::Suspend => used.cpus += victim.grant.need.cpus,
-                Preempt::Requeue => used.add(victim),
+                Preempt::Suspend => used.resources.cpus += victim.grant.resources.cpus,
+                Preempt::Requeue => used.add_allocation(victim),
             }
             let needed = !fits(&used);
-            needed.then(|| make_way(&mut used, victim)).is_some()
+            if needed {
+                make_way(&mut used, victim);
+            }
+            needed
         });
-        Some(Clearance { host: id, victims: victims.into_iter().cloned().collect(), used, need })
+        Some(Clearance { host: id, victims: victims.into_iter().cloned().collect(), used, request })
     }
 
     /// In rising order, so that the most important is last.
@@ -144,28 +173,23 @@ impl Pass<'_> {
             let allocations = &self.scheduler.allocations;
             let (host, lender) =
                 (&allocations.hosts[id], allocations.hosts[id].allocations[&attempt].clone());
-            let cpus = Resources { cpus: lender.grant.need.cpus, ..Resources::default() };
-            if host.free_cpus() >= cpus.cpus {
-                let grant = host.used.grant(&host.offer, cpus);
-                self.holds
-                    .iter_mut()
-                    .for_each(|hold| hold.room.admit(allocations, id, &grant, Timestamp::NEVER));
+            let cpus = Grant::of_cpus(lender.grant.resources.cpus);
+            if host.free_cpus() >= cpus.resources.cpus {
+                for reservation in &mut self.reservations {
+                    reservation.room.admit(id, &cpus, &[], Timestamp::NEVER);
+                }
                 self.decisions.push(Decision::Resume { attempt });
-                self.book(id, Allocation { activity: Activity::Running, ..lender });
+                self.allocate_on_trial(id, Allocation { activity: Activity::Running, ..lender });
             } else {
-                let room = Room::with(
-                    allocations,
-                    id,
-                    cpus,
-                    Timestamp::NEVER,
-                    host.used.clone(),
-                    &allocations.shared_used,
-                );
+                let request = ResourceRequest { per_task: cpus.resources, ..Default::default() };
+                let used = host.used.clone();
+                let room =
+                    Room::for_tasks(allocations, (id, 1), &request, Timestamp::NEVER, used, &[]);
                 let demand = DemandId { job: attempt.job, variant: 0 };
-                self.holds.push(Hold {
+                self.reservations.push(JobReservation {
                     demand,
                     shape: lender.shape,
-                    kind: HoldKind::Resumption,
+                    kind: ReservationKind::Resumption,
                     room,
                 });
             }

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use xce_model::Timestamp;
-use xce_model::schedule::{Allocation, Grant, Shape};
+use xce_model::schedule::Allocation;
+use xce_model::shape::Shape;
 
 use super::Pass;
-use super::line::Turn;
+use super::order::Turn;
 use super::place::Search;
-use crate::hold::{Hold, HoldKind, Room, end_if_started};
+use crate::reservation::{JobReservation, ReservationKind, Room, end_if_started};
 use xce_model::allocations::HostId;
 
 /// Hosts compared for one reservation. On a larger cluster it is good rather than best.
@@ -34,19 +35,20 @@ impl Pass<'_> {
                 .all(|host| allocations.could_take(&shape, host, self.now).is_none());
             return false;
         };
-        self.holds.push(Hold { demand: turn.head.0, shape, kind, room });
+        self.reservations.push(JobReservation { demand: turn.head.0, shape, kind, room });
         true
     }
 
-    fn find_room(&self, shape: &Shape, search: &Search) -> Option<(Room, HoldKind)> {
+    fn find_room(&self, shape: &Shape, search: &Search) -> Option<(Room, ReservationKind)> {
         let (scheduler, now) = (&*self.scheduler, self.now);
         let elsewhere = self.holders_of_shared(shape);
-        let room_on =
-            |id| self.room_after_holds(shape, id, &elsewhere).filter(|_| search.avoid != Some(id));
-        let fresh = HoldKind::Reservation { since: now, patience: FIRST_PATIENCE };
-        let kept = scheduler.holds.iter().find_map(|hold| match hold.kind {
-            HoldKind::Reservation { since, patience } if *hold.shape == *shape => {
-                Some((room_on(hold.room.host)?, since, patience))
+        let room_on = |id| {
+            self.room_after_reservations(shape, id, &elsewhere).filter(|_| search.avoid != Some(id))
+        };
+        let fresh = ReservationKind::FirstBlocked { since: now, patience: FIRST_PATIENCE };
+        let kept = scheduler.reservations.iter().find_map(|reservation| match reservation.kind {
+            ReservationKind::FirstBlocked { since, patience } if *reservation.shape == *shape => {
+                Some((room_on(reservation.room.host)?, since, patience))
             }
             _ => None,
         });
@@ -58,7 +60,7 @@ impl Pass<'_> {
                 let patience = patience.saturating_mul(2);
                 Some((
                     self.best_room(room_on).unwrap_or(room),
-                    HoldKind::Reservation { since: now, patience },
+                    ReservationKind::FirstBlocked { since: now, patience },
                 ))
             }
             Some((room, since, patience)) => {
@@ -71,13 +73,13 @@ impl Pass<'_> {
                     .filter_map(room_on)
                     .filter(|other| other.start < room.start)
                     .min_by_key(|other| other.start);
-                Some((sooner.unwrap_or(room), HoldKind::Reservation { since, patience }))
+                Some((sooner.unwrap_or(room), ReservationKind::FirstBlocked { since, patience }))
             }
         }
     }
 
     /// The earliest room on a host that is not in the way of what other queues have reserved.
-    fn room_after_holds(
+    fn room_after_reservations(
         &self,
         shape: &Shape,
         id: HostId,
@@ -85,12 +87,18 @@ impl Pass<'_> {
     ) -> Option<Room> {
         let allocations = &self.scheduler.allocations;
         let mut room = Room::earliest(allocations, shape, id, elsewhere, self.now)?;
-        for hold in &self.holds {
-            let need = allocations.need_on(shape, &allocations.hosts[id]).ok()?.into_owned();
-            let grant = Grant { need, devices: Vec::new() };
-            let over = end_if_started(&hold.shape, hold.room.start);
+        for reservation in &self.reservations {
+            let host = &allocations.hosts[id];
+            let request = allocations.request_on(shape, host).ok()?;
+            let grant = reservation.room.used.next_grant(&*host.offer, &request, 1);
+            let over = end_if_started(&reservation.shape, reservation.room.start);
             if room.start < over
-                && hold.is_delayed_by(allocations, id, &grant, end_if_started(shape, room.start))
+                && reservation.is_delayed_by(
+                    allocations,
+                    id,
+                    &grant,
+                    end_if_started(shape, room.start),
+                )
             {
                 room = Room::earliest(allocations, shape, id, elsewhere, over)?;
             }
@@ -122,20 +130,10 @@ impl Pass<'_> {
 
     pub(super) fn holders_of_shared(&self, shape: &Shape) -> Vec<&Allocation> {
         let allocations = &self.scheduler.allocations;
-        let shared: Vec<_> = shape
-            .need
-            .resources
-            .iter()
-            .map(|(name, _)| name)
-            .filter(|name| allocations.is_shared(name))
-            .collect();
-        if shared.is_empty() {
+        if !shape.request.names().any(|name| allocations.is_shared(name)) {
             return Vec::new();
         }
-        let hosts = allocations.hosts.iter().filter(|host| !host.used.resources.is_empty());
-        let holds_one = |allocation: &&Allocation| {
-            allocation.grant.need.resources.iter().any(|(name, _)| shared.contains(&name))
-        };
-        hosts.flat_map(|host| host.allocations.values()).filter(holds_one).collect()
+        let pools = &allocations.conf.resources;
+        allocations.drawing_on(|pool| shape.request.names().any(|name| name == pools[pool].name))
     }
 }

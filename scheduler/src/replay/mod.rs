@@ -12,9 +12,9 @@ use std::time::Duration;
 
 use xce_model::cluster::{ClusterConf, Policy, QueueConf};
 use xce_model::host::{HostState, Offer};
-use xce_model::schedule::{
-    Activity, Allocation, Change, Decision, Demand, DemandId, Resources, Shape, Usage,
-};
+use xce_model::resources::{ResourceRequest, Resources};
+use xce_model::schedule::{Activity, Allocation, Change, Decision, Demand, DemandId, Usage};
+use xce_model::shape::Shape;
 use xce_model::{AttemptId, JobId, Timestamp};
 
 pub use swf::{Trace, TraceJob};
@@ -149,7 +149,10 @@ impl<'a> Machine<'a> {
             let shape = Arc::new(Shape {
                 user: job.user.to_string(),
                 queue: QueueConf::DEFAULT_NAME.into(),
-                need: Resources { cpus: job.cpus, ..Resources::default() },
+                request: ResourceRequest {
+                    per_task: Resources { cpus: job.cpus, ..Resources::default() },
+                    ..ResourceRequest::default()
+                },
                 time_limit: job.limit,
                 ..Shape::default()
             });
@@ -159,7 +162,7 @@ impl<'a> Machine<'a> {
                 shape,
                 count: 1,
                 submitted_at: now,
-                pace: None,
+                run_time_estimate: None,
             }));
         }
     }
@@ -174,7 +177,7 @@ impl<'a> Machine<'a> {
                 let grant = self
                     .scheduler
                     .allocations
-                    .admit(&shape, 0, now)
+                    .admit_element(&shape, 0, now)
                     .expect("the scheduler keeps to the books");
                 let (attempt, host, activity) = (attempt(position), HOST.into(), Activity::Running);
                 self.scheduler.handle(&Change::DemandRemoved(demand));

@@ -5,7 +5,8 @@ use std::time::Duration;
 use xce_model::cluster::{ClusterConf, QueueConf};
 use xce_model::host::Offer;
 use xce_model::provision::{Backend, ProvisionerConf};
-use xce_model::schedule::{Resources, Shape};
+use xce_model::resources::{ResourceRequest, Resources};
+use xce_model::shape::Shape;
 
 use crate::conf;
 use crate::site::Site;
@@ -30,8 +31,9 @@ fn a_worker_that_has_joined_and_awaits_its_first_job_is_not_asked_for_again() {
     }];
     let mut site =
         Site::new(ClusterConf { provisioners, ..conf(vec![QueueConf::default()]) }, &[offer]);
-    let need = Resources { cpus: 1, ..Resources::default() };
-    let shape = Shape { user: "u".into(), queue: "q0".into(), need, ..Shape::default() };
+    let per_task = Resources { cpus: 1, ..Resources::default() };
+    let request = ResourceRequest { per_task, ..ResourceRequest::default() };
+    let shape = Shape { user: "u".into(), queue: "q0".into(), request, ..Shape::default() };
     let wanted =
         |site: &Site| site.scheduler.forecast(["n0".to_owned()].iter(), |_, _| 9, site.now)["u"][0];
 

@@ -15,7 +15,7 @@ impl Site {
         assert!(demand.shape.layout.unwrap().allows_start(placements), "{placements:?}");
         self.scheduler
             .allocations()
-            .admit_gang(&demand.shape)
+            .check_running_limit(&demand.shape)
             .expect("the controller would refuse this");
         let whole = self.begin(job);
         self.gangs.insert(whole, self.now + run);
@@ -44,11 +44,11 @@ impl Site {
             let slots = layout.member_tasks().unwrap_or(*tasks);
             for _ in 0..tasks / slots {
                 let allocations = self.scheduler.allocations();
-                let grant = allocations.admit_member(
+                let grant = allocations.admit(
                     &shape,
                     whole,
-                    allocations.id(host).unwrap(),
-                    slots,
+                    (allocations.id(host).unwrap(), slots),
+                    None,
                     self.now,
                 );
                 let grant = grant.expect("the controller would refuse this");
@@ -119,7 +119,7 @@ impl Site {
                 |ElasticBounds { shape, .. }| {
                     let slots = shape.layout.and_then(|layout| layout.member_tasks()).unwrap();
                     (0..allocations.hosts.len()).any(|id| {
-                        allocations.admit_member(&shape, whole, id, slots, self.now).is_ok()
+                        allocations.admit(&shape, whole, (id, slots), None, self.now).is_ok()
                     })
                 },
             )

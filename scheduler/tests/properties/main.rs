@@ -14,9 +14,11 @@ use proptest::test_runner::RngSeed;
 use site::Site;
 use xce_model::Timestamp;
 use xce_model::cluster::{ClusterConf, Placement, Policy, Preempt, QueueConf, ResourceConf};
+use xce_model::host::Gpu;
 use xce_model::host::Offer;
 use xce_model::job::{Layout, Requirement};
-use xce_model::schedule::{Resources, Shape};
+use xce_model::resources::{ResourceRequest, Resources};
+use xce_model::shape::Shape;
 use xce_model::units::{Gpus, Size, Span};
 use xce_scheduler::PendingReason;
 
@@ -41,24 +43,34 @@ fn hosts() -> impl Strategy<Value = Vec<Offer>> {
         (1..9u32, 1..9u64, 0..3u32, any::<bool>()).prop_map(|(cpus, mem, gpus, fast)| Offer {
             cpus,
             mem: Size(mem),
-            gpus: (0..gpus).map(|id| id.to_string()).collect(),
+            gpus: (0..gpus).map(|id| Gpu::named(id.to_string())).collect(),
             labels: BTreeMap::from([("fast".into(), fast.to_string())]),
             ..Offer::default()
         });
     prop_oneof![4 => prop::collection::vec(host.clone(), 1..5), 1 => prop::collection::vec(host, 18..24)]
 }
 
-fn need() -> impl Strategy<Value = Resources> {
-    let gpus = select(vec![0, 0, 0, 0, 300, 500, 1000, 2000]);
-    (1..7u32, 0..6u64, gpus, select(vec![0, 0, 0, 1, 2, 3])).prop_map(
-        |(cpus, mem, gpus, licences)| Resources {
-            cpus,
-            mem: Size(mem),
-            gpus: Gpus(gpus),
-            resources: (licences > 0).then(|| (LICENCE.into(), licences)).into_iter().collect(),
-            ..Resources::default()
-        },
-    )
+fn request() -> impl Strategy<Value = ResourceRequest> {
+    let gpus = [(300, 0), (500, 0), (1000, 0), (2000, 0), (0, 1000), (0, 2000)];
+    let gpus = prop::option::weighted(0.5, select(gpus.to_vec()));
+    let mem = prop_oneof![4 => (0..6u64, Just(0)), 1 => (Just(0), 1..7u64)];
+    let licences =
+        prop::option::weighted(0.5, select(vec![(1, 0), (2, 0), (3, 0), (0, 1), (0, 3)]));
+    (1..7u32, mem, gpus, licences).prop_map(|(cpus, mem, gpus, counts)| {
+        let (gpus, counts) = (gpus.unwrap_or_default(), counts.unwrap_or_default());
+        let amounts =
+            |mem, gpus| Resources { mem: Size(mem), gpus: Gpus(gpus), ..Resources::default() };
+        ResourceRequest {
+            per_task: Resources { cpus, named: licences_of(counts.0), ..amounts(mem.0, gpus.0) },
+            per_host: amounts(mem.1, gpus.1),
+            per_job: licences_of(counts.1),
+            exclusive: false,
+        }
+    })
+}
+
+fn licences_of(count: u64) -> Vec<(String, u64)> {
+    Vec::from_iter((count > 0).then(|| (LICENCE.into(), count)))
 }
 
 fn layout() -> impl Strategy<Value = Option<Layout>> {
@@ -78,9 +90,14 @@ fn arrivals(limited: f64) -> impl Strategy<Value = Vec<Arrival>> {
     let limit = (prop::bool::weighted(limited), seconds(1..200))
         .prop_map(|(has, limit)| has.then_some(limit));
     let flags = (prop::bool::weighted(0.2), prop::bool::weighted(0.05), prop::bool::weighted(0.8));
-    let shape = (need(), 0..3, limit, flags, layout()).prop_map(
-        |(need, user, time_limit, (fast, exclusive, requeueable), layout)| {
-            let exclusive = exclusive && !matches!(layout, Some(Layout::ElasticTasks { .. }));
+    let shape = (request(), 0..3, limit, flags, layout()).prop_map(
+        |(mut request, user, time_limit, (fast, exclusive, requeueable), layout)| {
+            match layout {
+                None => request.per_host.named = std::mem::take(&mut request.per_job),
+                Some(Layout::ElasticTasks { .. }) => request.per_host = Resources::default(),
+                Some(_) => {}
+            }
+            request.exclusive = exclusive && !matches!(layout, Some(Layout::ElasticTasks { .. }));
             let fast = fast.then(|| Requirement {
                 label: "fast".into(),
                 values: vec!["true".into()],
@@ -91,9 +108,8 @@ fn arrivals(limited: f64) -> impl Strategy<Value = Vec<Arrival>> {
             Shape {
                 user,
                 queue,
-                need,
+                request,
                 requirements,
-                exclusive,
                 time_limit,
                 requeueable,
                 layout,
@@ -212,13 +228,13 @@ proptest! {
         parallel: bool,
         needs in prop::collection::vec((1..4u32, select(vec![0, 0, 300]), 0..2u64, seconds(5..400)), 1..5),
     ) {
-        let offer = Offer { cpus: 8, gpus: vec!["0".into()], ..Offer::default() };
+        let offer = Offer { cpus: 8, gpus: vec![Gpu::named("0")], ..Offer::default() };
         let queue = QueueConf { policy, fair_share, max_wait: Some(Span(Duration::from_secs(1000))), ..QueueConf::default() };
         let mut site = Site::new(conf(vec![queue]), &vec![offer; hosts]);
         let shape = |user: &str, cpus, gpus, licences, time_limit| {
-            let resources = (licences > 0).then(|| (LICENCE.into(), licences)).into_iter().collect();
-            let need = Resources { cpus, gpus: Gpus(gpus), resources, ..Resources::default() };
-            Shape { user: user.into(), queue: "q0".into(), need, time_limit, ..Shape::default() }
+            let per_task = Resources { cpus, gpus: Gpus(gpus), named: licences_of(licences), ..Resources::default() };
+            let request = ResourceRequest { per_task, ..ResourceRequest::default() };
+            Shape { user: user.into(), queue: "q0".into(), request, time_limit, ..Shape::default() }
         };
         if eternal && hosts > 1 {
             site.submit(shape("idle", 1, 0, 0, None), 1, Duration::from_secs(1 << 30));

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use xce_model::cluster::{ClusterConf, Preempt};
 use xce_model::host::{HostState, Offer};
-use xce_model::schedule::{Activity, Allocation, Change, Decision, Demand, DemandId, Shape};
+use xce_model::resources::Resources;
+use xce_model::schedule::{Activity, Allocation, Change, Decision, Demand, DemandId};
+use xce_model::shape::Shape;
 use xce_model::{AttemptId, JobId, Timestamp};
 use xce_scheduler::Scheduler;
 
@@ -67,7 +69,13 @@ impl Site {
         let id = DemandId { job: JobId(self.jobs.len() as u64), variant: 0 };
         let run = shape.time_limit.map_or(run, |limit| run.min(limit));
         self.jobs.push((
-            Demand { id, shape: Arc::new(shape), count: 0, submitted_at: self.now, pace: None },
+            Demand {
+                id,
+                shape: Arc::new(shape),
+                count: 0,
+                submitted_at: self.now,
+                run_time_estimate: None,
+            },
             run,
         ));
         self.add_waiting(id.job, count as i32);
@@ -161,7 +169,7 @@ impl Site {
         let (Demand { shape, .. }, run) = self.jobs[job.0 as usize].clone();
         let allocations = self.scheduler.allocations();
         let grant = allocations
-            .admit(&shape, allocations.id(host).unwrap(), self.now)
+            .admit_element(&shape, allocations.id(host).unwrap(), self.now)
             .expect("the controller would refuse this");
         let attempt = self.begin(job);
         let allocation = Allocation {
@@ -220,28 +228,33 @@ impl Site {
             let here = || all().filter(|allocation| allocation.host == *name);
             let awake = |a: &&Allocation| a.host == *name && a.activity != Activity::Preempted;
             assert!(
-                all().filter(awake).map(|a| a.shape.need.cpus).sum::<u32>() <= offer.cpus,
+                all().filter(awake).map(|a| a.shape.request.per_task.cpus).sum::<u32>()
+                    <= offer.cpus,
                 "CPUs on {name}"
             );
             let together = || distinct().filter(awake);
             assert!(
-                together().count() < 2 || together().all(|a| !a.shape.exclusive),
+                together().count() < 2 || together().all(|a| !a.shape.request.exclusive),
                 "{name} is shared"
             );
-            assert!(
-                here().map(|a| a.shape.need.mem.0).sum::<u64>() <= offer.mem.0,
-                "memory on {name}"
-            );
             let running_here = || self.running.iter().filter(|it| it.allocation.host == *name);
-            assert!(running_here().all(|Running { allocation: a, slots, .. }| {
-                a.grant.devices.len() as u32 == a.shape.need.gpus.devices() * slots
-            }));
+            let asked = |it: &Running, amount: fn(&Resources) -> u64| {
+                let request = &it.allocation.shape.request;
+                amount(&request.per_task) * u64::from(it.slots) + amount(&request.per_host)
+            };
+            let mem: u64 = running_here().map(|it| asked(it, |each| each.mem.0)).sum();
+            assert!(mem <= offer.mem.0, "memory on {name}");
+            for running in running_here() {
+                let Allocation { shape, grant, .. } = &running.allocation;
+                let shares = || grant.gpus.iter().map(|gpu| u64::from(gpu.share.0));
+                assert_eq!(shares().sum::<u64>(), asked(running, |each| each.gpus.0.into()));
+                let is_fraction = (1..1000).contains(&shape.request.per_task.gpus.0);
+                assert!(is_fraction || shares().all(|share| share == 1000), "a GPU is split");
+            }
             for device in &offer.gpus {
-                let load = |Running { allocation: a, .. }: &Running| {
-                    a.grant.devices.iter().filter(|id| *id == device).count() as u32
-                        * a.shape.need.gpus.share()
-                };
-                assert!(running_here().map(load).sum::<u32>() <= 1000, "GPU {device} on {name}");
+                let shares = running_here().flat_map(|it| &it.allocation.grant.gpus);
+                let load: u32 = shares.filter(|it| it.id == device.id).map(|it| it.share.0).sum();
+                assert!(load <= 1000, "GPU {} on {name}", device.id);
             }
             let label = |key: &str| offer.labels.get(key).map(String::as_str);
             assert!(here().all(|a| {
@@ -249,10 +262,14 @@ impl Site {
             }));
         }
         for shared in &self.conf.resources {
-            let drawn = all()
-                .flat_map(|a| &a.shape.need.resources)
-                .filter(|(name, _)| *name == shared.name);
-            assert!(drawn.map(|(_, count)| count).sum::<u64>() <= shared.count, "{}", shared.name);
+            let count = |counts: &[(String, u64)]| {
+                counts.iter().filter(|(name, _)| *name == shared.name).map(|it| it.1).sum::<u64>()
+            };
+            let per_task: u64 = all().map(|a| count(&a.shape.request.per_task.named)).sum();
+            let per_host: u64 = distinct().map(|a| count(&a.shape.request.per_host.named)).sum();
+            let by_job = distinct().map(|a| (a.attempt.whole(), count(&a.shape.request.per_job)));
+            let per_job: u64 = BTreeSet::from_iter(by_job).iter().map(|it| it.1).sum();
+            assert!(per_task + per_host + per_job <= shared.count, "{}", shared.name);
         }
         for queue in &self.conf.queues {
             let of = |user: &str| {

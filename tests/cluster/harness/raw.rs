@@ -75,7 +75,7 @@ impl RawLink {
             let frame =
                 until_some("the controller says something", || self.try_receive().transpose())?;
             if frame.kind == FrameKind::Answer {
-                return Ok(frame.decode().unwrap());
+                return Ok(frame.answer().unwrap());
             }
         }
     }

@@ -68,6 +68,10 @@ impl Daemon {
                 Event::Renewed(certificate) => self.keep_renewal(certificate),
                 Event::Welcome(welcome) => self.accept(welcome)?,
                 Event::Order(order) => self.obey(order),
+                Event::Unreadable(refused) => {
+                    tracing::error!("refusing an order that cannot be read: {}", refused.cause);
+                    self.uplink.tell(&Request::Refuse(refused), self.now);
+                }
                 Event::Acknowledged(id) => {
                     self.journal.acknowledge(&self.ledger.handle_acknowledged(id));
                 }
@@ -165,6 +169,7 @@ impl Daemon {
                 }
                 self.idle_since = None;
             }
+            Order::ResendOffer => self.is_offer_new = true,
             Order::Timing(timing) => self.set_timing(timing),
             Order::Read { relay, source, cursor, wait } => {
                 let read = Read { source, cursor };

@@ -2,10 +2,13 @@
 
 use std::num::NonZero;
 
+use nvml_wrapper::Nvml;
 use rustix::thread::CpuSet;
-use xce_model::host::Offer;
+use xce_model::host::{Gpu, Offer};
 use xce_model::job::variables;
 use xce_model::units::Size;
+use xce_model::worker_settings::Scalar;
+use xce_protocol::codec::level::LEVEL;
 
 use crate::config::{Config, gpu_ids};
 use crate::{cgroup, processes};
@@ -27,12 +30,13 @@ pub fn detect(config: &Config, last: Offer) -> Hardware {
         let space = rustix::fs::statvfs(&config.scratch_dir).ok()?;
         Some(steadied(space.f_bavail.saturating_mul(space.f_frsize), last.disk))
     };
-    let gpus = settings.gpus.is_none().then(gpus).flatten();
+    let gpus = settings.gpu.is_empty().then(|| gpus(settings.gpus.as_deref())).flatten();
     let offer = Offer {
         cpus: settings.cpus.or_else(|| cpus()?.try_into().ok()).unwrap_or(last.cpus),
         mem: settings.mem.or_else(memory).unwrap_or(last.mem),
         disk: settings.disk.or_else(disk).unwrap_or(last.disk),
         gpus: gpus.unwrap_or(last.gpus),
+        level: LEVEL,
         ..last
     };
     let mut pinnable = allowed_cpus();
@@ -58,12 +62,28 @@ fn steadied(now: u64, last: Size) -> Size {
     if is_slight && last.0 > 0 { last } else { Size(now) }
 }
 
-fn gpus() -> Option<Vec<String>> {
-    if let Ok(list) = std::env::var(variables::GPUS) {
-        return Some(visible_gpus(&list));
+/// The GPUs with these ids, or else those that `CUDA_VISIBLE_DEVICES` names, or else all. Each has
+/// what NVML knows of it.
+fn gpus(chosen: Option<&[Scalar]>) -> Option<Vec<Gpu>> {
+    let chosen = chosen.map(|ids| Vec::from_iter(ids.iter().map(|id| id.0.clone())));
+    let named = chosen.or_else(|| Some(visible_gpus(&std::env::var(variables::GPUS).ok()?)));
+    if named.as_ref().is_some_and(Vec::is_empty) {
+        return Some(Vec::new());
     }
-    let count = nvml_wrapper::Nvml::init().and_then(|library| library.device_count()).ok()?;
-    Some((0..count).map(|index| index.to_string()).collect())
+    let nvml = Nvml::init().ok();
+    let all = || Some((0..nvml.as_ref()?.device_count().ok()?).map(|it| it.to_string()).collect());
+    let ids: Vec<String> = named.or_else(all)?;
+    Some(ids.into_iter().map(|id| describe(nvml.as_ref(), id)).collect())
+}
+
+fn describe(nvml: Option<&Nvml>, id: String) -> Gpu {
+    let device = nvml.and_then(|nvml| match id.parse() {
+        Ok(index) => nvml.device_by_index(index).ok(),
+        Err(_) => nvml.device_by_uuid(id.as_str()).ok(),
+    });
+    let Some(device) = device else { return Gpu::named(id) };
+    let mem = device.memory_info().map_or(0, |memory| memory.total);
+    Gpu { id, model: device.name().unwrap_or_default(), mem: Size(mem) }
 }
 
 /// As for CUDA, the list ends at the first entry that names no device, such as `-1`.

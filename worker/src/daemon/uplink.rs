@@ -11,7 +11,8 @@ use xce_model::cluster::Timing;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::units::Span;
 use xce_protocol::message::{
-    Answer, Conf, Hello, Join, Order, Redirect, Reply, Report, Request, Welcome, WorkerJoin,
+    Answer, Conf, Hello, Join, Order, Redirect, RefusedOrder, Reply, Report, Request, Welcome,
+    WorkerJoin,
 };
 use xce_protocol::net::{AccessFile, Frame, FrameKind, Link, LinkError, Outgoing, tls};
 
@@ -50,6 +51,8 @@ impl Route {
 }
 
 pub enum Event {
+    /// An order that must go back to the controller.
+    Unreadable(RefusedOrder),
     Timing(Timing),
     Controllers(Vec<String>),
     Renewed(String),
@@ -204,7 +207,7 @@ impl Uplink {
                 Event::Welcome(_) => connection.is_joined = true,
                 Event::Acknowledged(_) => self.pause = FIRST_PAUSE,
                 Event::Controllers(ref all) => self.is_of_group = all.len() > 1,
-                Event::Timing(_) | Event::Renewed(_) | Event::Order(_) => {}
+                Event::Timing(_) | Event::Renewed(_) | Event::Order(_) | Event::Unreadable(_) => {}
             }
             return Ok(Some(event));
         }
@@ -288,8 +291,16 @@ impl Uplink {
 fn interpret(frame: &Frame) -> Result<Option<Event>, Breach> {
     let unreadable = |why| Breach::Passing(format!("it sent a message that cannot be read: {why}"));
     let answer: Answer = match frame.kind {
-        FrameKind::Order => return Ok(Some(Event::Order(frame.decode().map_err(unreadable)?))),
-        FrameKind::Answer => frame.decode().map_err(unreadable)?,
+        FrameKind::Order => {
+            return Ok(Some(match frame.order() {
+                Ok(order) => Event::Order(order),
+                Err(cause) => Event::Unreadable(RefusedOrder {
+                    order: frame.body.clone().into(),
+                    cause: cause.to_string(),
+                }),
+            }));
+        }
+        FrameKind::Answer => frame.answer().map_err(unreadable)?,
         FrameKind::Request(_) => return Ok(None),
     };
     let is_for_reports = frame.id > JOIN && frame.id.is_multiple_of(2);

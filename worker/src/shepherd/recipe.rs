@@ -103,12 +103,10 @@ impl Recipe {
     pub fn attempt_variables(&self, launch: &Launch, setup: &Setup) -> Vec<CString> {
         let Launch { attempt, grant, .. } = launch;
         // Slots that share a GPU each list it.
-        let mut gpus = grant.gpus.clone();
-        gpus.dedup();
         let mut all = vec![
             variable(variables::ATTEMPT, attempt.number.to_string()),
             variable(variables::CPUS, grant.cpus.to_string()),
-            variable(variables::GPUS, gpus.join(",")),
+            variable(variables::GPUS, grant.gpus.join(",")),
             variable(variables::MARKER, setup.id.marker(*attempt)),
         ];
         all.extend(place_variables(launch, &setup.site.host));

@@ -17,7 +17,7 @@ use xce_model::event::Event;
 
 pub use read::HistoryReader;
 
-use super::{open_database, seal};
+use super::{FORMAT, open_database, seal};
 use crate::state::Archived;
 
 const TABLES: &str = "
@@ -63,10 +63,14 @@ struct Pending {
 }
 
 impl History {
+    pub fn path_in(folder: &Path) -> PathBuf {
+        folder.join("history.db")
+    }
+
     pub fn open(folder: &Path) -> anyhow::Result<Self> {
-        let path = folder.join("history.db");
+        let path = Self::path_in(folder);
         let open = || -> anyhow::Result<_> {
-            let writer = open_database(&path, TABLES)?;
+            let writer = open_database(&path, TABLES, FORMAT)?;
             writer.execute_batch(SETTINGS)?;
             let applied = applied_in(&writer)?;
             Ok((writer, applied))

@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 use xce_model::job::paths::Writer;
 use xce_model::job::{Sink, variables};
 use xce_model::text::printable;
-use xce_protocol::message::{Sharing, TaskLaunch};
+use xce_protocol::message::{Sharing, TaskGrant, TaskLaunch};
 
 use super::task::Task;
 use crate::channel::{Launch, Setup};
@@ -91,11 +91,11 @@ impl Workshop<'_> {
 
         let mould = Mould { workshop: self, number, launch, cgroup, cwd, variables, program };
         let mut spawner = Spawner::new();
-        let start = |(position, &slot): (u32, &u32)| {
+        let start = |(position, grant)| {
             let rank = launch.first_rank.saturating_add(position);
-            (rank, mould.start(&mut spawner, position, rank, slot))
+            (rank, mould.start(&mut spawner, position, rank, grant))
         };
-        (0..).zip(&launch.slots).map(start).collect()
+        (0..).zip(&launch.tasks).map(start).collect()
     }
 }
 
@@ -105,7 +105,7 @@ impl Mould<'_> {
         spawner: &mut Spawner,
         position: u32,
         rank: u32,
-        slot: u32,
+        grant: &TaskGrant,
     ) -> Result<Task, String> {
         let (Workshop { setup, recipe, null, .. }, launch) = (self.workshop, self.launch);
         let program = self.program.as_ref().map_err(String::clone)?;
@@ -126,7 +126,7 @@ impl Mould<'_> {
             [0, 1].map(|stream| self.open(launch.program.outputs[stream].as_ref(), rank));
         let ((output, stdout), (errors, stderr)) = (stdout?, stderr?);
 
-        let own = self.own_variables(position, rank, slot, socket.as_ref());
+        let own = self.own_variables(position, rank, grant, socket.as_ref());
         let mut image = Image {
             program,
             arguments: launch.program.command.c_strings().collect(),
@@ -199,10 +199,10 @@ impl Mould<'_> {
         &self,
         position: u32,
         rank: u32,
-        slot: u32,
+        grant: &TaskGrant,
         pmi: Option<&OwnedFd>,
     ) -> Vec<CString> {
-        let (launch, grant) = (self.launch, &self.workshop.launch.grant);
+        let launch = self.launch;
         let mut numbers = vec![
             (variables::TASK_SET, self.number),
             (variables::RANK, rank),
@@ -213,16 +213,13 @@ impl Mould<'_> {
         ];
         let mut all = Vec::new();
         if let Some(socket) = pmi {
-            let slots = grant.membership.as_ref().map_or(1, |membership| membership.slots).max(1);
             numbers.extend([
-                (variables::CPUS, grant.cpus / slots),
+                (variables::CPUS, grant.cpus),
                 (variables::PMI_FD, socket.as_raw_fd() as u32),
                 (variables::PMI_RANK, rank),
                 (variables::PMI_SIZE, launch.size),
             ]);
-            let each = (grant.gpus.len() / slots as usize).max(1);
-            let gpus = grant.gpus.chunks(each).nth(slot as usize).unwrap_or_default();
-            all.push(variable(variables::GPUS, gpus.join(",")));
+            all.push(variable(variables::GPUS, grant.gpus.join(",")));
         }
         all.extend(numbers.into_iter().map(|(name, number)| variable(name, number.to_string())));
         all

@@ -1,0 +1,113 @@
+//! What is kept for each user: idempotency keys, past usage, and the size of their live jobs.
+
+mod keys;
+mod quota;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use xce_model::schedule::{Change, Demand, DemandId, Usage};
+use xce_model::{BStr, BString, Timestamp};
+
+pub use keys::{Keys, Receipt};
+pub use quota::Quotas;
+
+use super::jobs::{Job, Status};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Accounts {
+    pub keys: Keys,
+    users: BTreeMap<String, UserRecord>,
+    /// It follows from the live jobs, so it is not stored.
+    #[serde(skip)]
+    pub quotas: Quotas,
+    /// The users whose new usage has not yet been published.
+    #[serde(skip)]
+    unsettled: BTreeSet<String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct UserRecord {
+    usage: Usage,
+    /// The name of the user's latest single jobs, and a moving average of their run times.
+    run_time_estimate: Option<(BString, Duration)>,
+}
+
+/// A moving average of run times. It is quick to rise and slow to fall, since a long element that
+/// was prefetched costs more than a short one that was not.
+pub fn next_estimate(estimate: Option<Duration>, ran: Duration) -> Duration {
+    match estimate {
+        None => ran,
+        Some(estimate) if ran > estimate => (estimate + ran) / 2,
+        Some(estimate) => (estimate * 3 + ran) / 4,
+    }
+}
+
+impl Accounts {
+    /// Counts time in which CPUs were held against the user's fair share.
+    pub fn charge(
+        &mut self,
+        user: &str,
+        cpus: u32,
+        ran: Duration,
+        now: Timestamp,
+        half_life: Duration,
+    ) {
+        self.unsettled.insert(user.into());
+        let record = self.users.entry(user.into()).or_default();
+        xce_scheduler::usage::record(&mut record.usage, cpus, ran, now, half_life);
+    }
+
+    /// Learns how long a single job of a user who has been charged for it ran.
+    pub fn note_run_time(&mut self, user: &str, name: &BStr, ran: Duration) {
+        let Some(record) = self.users.get_mut(user) else { return };
+        let earlier = record.run_time_estimate.take().filter(|(same, _)| same == name);
+        let estimate = next_estimate(earlier.map(|(_, estimate)| estimate), ran);
+        record.run_time_estimate = Some((name.into(), estimate));
+    }
+
+    /// What a variant of a job asks of a scheduler now, if anything.
+    pub fn demand(&self, job: &Job, variant: u32) -> Option<Demand> {
+        // A long queue is mostly of jobs to which nothing has happened, and those need no set.
+        let (count, is_untried) = match job.progress() {
+            None if variant == 0 => (job.results.count(Status::Ready), true),
+            _ => {
+                let ready = job.ready(variant);
+                (ready.len(), ready.min().is_some_and(|first| job.attempts_made(first) == 0))
+            }
+        };
+        let count = count.min(job.allowance()) as u32;
+        let may_prefetch = is_untried && job.allowance() == u64::MAX;
+        (count > 0).then(|| Demand {
+            id: DemandId { job: job.id, variant },
+            shape: Arc::new(job.shape(variant)),
+            count,
+            submitted_at: job.submitted_at,
+            run_time_estimate: self.run_time_estimate(job).filter(|_| may_prefetch),
+        })
+    }
+
+    /// An array goes by its own elements, and a single job by its user's last of the same name.
+    fn run_time_estimate(&self, job: &Job) -> Option<Duration> {
+        if job.results.is_array() {
+            return job.progress()?.run_time_estimate;
+        }
+        let (name, estimate) = self.users.get(&*job.user)?.run_time_estimate.as_ref()?;
+        (name == job.spec.name()).then_some(*estimate)
+    }
+
+    pub fn usage_changes(&self) -> impl Iterator<Item = Change> {
+        self.users.keys().map(|user| self.usage_change(user.clone()))
+    }
+
+    /// The changes for the users who have been charged since the last call.
+    pub fn take_usage_changes(&mut self) -> impl Iterator<Item = Change> {
+        std::mem::take(&mut self.unsettled).into_iter().map(|user| self.usage_change(user))
+    }
+
+    fn usage_change(&self, user: String) -> Change {
+        Change::Usage { usage: self.users[&user].usage.clone(), user }
+    }
+}

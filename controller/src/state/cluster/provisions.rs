@@ -1,0 +1,211 @@
+//! The workers that provisioners have been asked for. Each is recorded before anything is run for
+//! it, so a new leader never asks twice.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use xce_model::Timestamp;
+use xce_model::cluster::ClusterConf;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::provision::ProvisionerConf;
+use xce_model::units::Span;
+use xce_protocol::message::WorkerJoin;
+
+const LONGEST_DELAY: Duration = Duration::from_secs(600);
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Provisions {
+    pub last_number: u64,
+    pub by_host: BTreeMap<String, Provision>,
+    /// Each is forgotten when a worker joins, or the settings change.
+    backoffs: BTreeMap<Supply, Backoff>,
+}
+
+/// One provisioner's workers for one user. They fail apart from other users'.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Supply {
+    pub provisioner: String,
+    pub user: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Provision {
+    pub supply: Supply,
+    pub number: u64,
+    pub requested_at: Timestamp,
+    pub stage: Stage,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stage {
+    /// The command that starts it may or may not have run.
+    Requested,
+    Started,
+    Joined,
+    Stopping,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Backoff {
+    pub failures: u32,
+    pub cause: String,
+    at: Timestamp,
+    pub retry_at: Timestamp,
+}
+
+/// Each is safe to repeat.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum ProvisionChange {
+    /// It counts only if the number is the next.
+    Request {
+        number: u64,
+        supply: Supply,
+    },
+    Started {
+        host: String,
+    },
+    Stop {
+        host: String,
+        failure: Option<String>,
+    },
+    Release {
+        host: String,
+    },
+    /// It is idle, and its place is wanted for a worker that it cannot be.
+    Retire {
+        host: String,
+    },
+}
+
+impl Supply {
+    pub fn of(provisioner: &ProvisionerConf, user: &str) -> Self {
+        Self { provisioner: provisioner.name.clone(), user: user.into() }
+    }
+}
+
+impl Provision {
+    pub fn is_coming(&self) -> bool {
+        matches!(self.stage, Stage::Requested | Stage::Started)
+    }
+}
+
+impl Provisions {
+    pub fn of<'a>(&'a self, supply: &'a Supply) -> impl Iterator<Item = &'a Provision> {
+        self.by_host.values().filter(move |provision| provision.supply == *supply)
+    }
+
+    pub fn coming(&self, supply: &Supply) -> u32 {
+        self.of(supply).filter(|provision| provision.is_coming()).count() as u32
+    }
+
+    pub fn backoff(&self, supply: &Supply) -> Option<&Backoff> {
+        self.backoffs.get(supply)
+    }
+
+    /// How many more workers the provisioner's limits allow for the user.
+    pub fn places(&self, conf: &ProvisionerConf, user: &str) -> u32 {
+        let all = || self.by_host.values().filter(|it| it.supply.provisioner == conf.name);
+        let own = all().filter(|provision| provision.supply.user == user);
+        let in_all = conf.max_workers.saturating_sub(all().count() as u32);
+        in_all.min(conf.max_workers_per_user.saturating_sub(own.count() as u32))
+    }
+
+    /// How many may be asked for now. After a failure they are tried one at a time.
+    pub fn allowance(&self, conf: &ProvisionerConf, user: &str, now: Timestamp) -> u32 {
+        let (supply, places) = (Supply::of(conf, user), self.places(conf, user));
+        match self.backoff(&supply) {
+            None => places,
+            Some(backoff) if now < backoff.retry_at || self.coming(&supply) > 0 => 0,
+            Some(_) => places.min(1),
+        }
+    }
+
+    pub(in crate::state) fn forget_failures(&mut self) {
+        self.backoffs.clear();
+    }
+
+    /// Refuses a worker that has been given up. One that has less time than it should is taken, but
+    /// counts as a failure, or a job that it was meant for would bring on one after another.
+    pub(in crate::state) fn admit(
+        &mut self,
+        join: &WorkerJoin,
+        conf: &ClusterConf,
+        now: Timestamp,
+    ) -> Result<(), Fault> {
+        let host = &join.name;
+        let Some(provision) = self.by_host.get_mut(host) else { return Ok(()) };
+        if provision.stage == Stage::Stopping {
+            return Err(FaultKind::Conflict.because(format!("{host} is no longer wanted")));
+        }
+        if std::mem::replace(&mut provision.stage, Stage::Joined) == Stage::Joined {
+            return Ok(());
+        }
+        let own = conf.provisioner(&provision.supply.provisioner);
+        let promised = own.and_then(|own| own.longest_job(conf.timing.kill_grace));
+        match (own, promised, join.offer.leaves_at.map(|at| at.since(now))) {
+            (Some(own), Some(promised), Some(left)) if left < promised => {
+                let (left, promised) = (Span(left), Span(promised));
+                let cause =
+                    format!("{host} came with {left} for jobs, where `time` promises {promised}");
+                self.fail(host, cause, own.retry_delay, now);
+            }
+            _ => {
+                self.backoffs.remove(&provision.supply);
+            }
+        }
+        Ok(())
+    }
+
+    /// Workers that were asked for together fail as one.
+    fn fail(&mut self, host: &str, cause: String, delay: Duration, now: Timestamp) {
+        let Provision { supply, requested_at, .. } = &self.by_host[host];
+        let failures = match self.backoffs.get(supply) {
+            Some(last) if *requested_at < last.at => return,
+            last => last.map_or(0, |last| last.failures),
+        };
+        let longest = LONGEST_DELAY.max(delay);
+        let retry_at = now + delay.saturating_mul(2_u32.saturating_pow(failures)).min(longest);
+        let backoff = Backoff { failures: failures.saturating_add(1), cause, at: now, retry_at };
+        self.backoffs.insert(supply.clone(), backoff);
+    }
+
+    /// Moves a worker on to its next stage. The other changes concern its host too.
+    pub(in crate::state) fn advance(
+        &mut self,
+        change: ProvisionChange,
+        conf: &ClusterConf,
+        now: Timestamp,
+    ) {
+        match change {
+            ProvisionChange::Request { number, supply } => {
+                if let Some(conf) = conf.provisioner(&supply.provisioner)
+                    && number == self.last_number + 1
+                    && self.allowance(conf, &supply.user, now) > 0
+                {
+                    self.last_number = number;
+                    let provision =
+                        Provision { supply, number, requested_at: now, stage: Stage::Requested };
+                    self.by_host.insert(conf.host_name(number), provision);
+                }
+            }
+            ProvisionChange::Started { host } => {
+                if let Some(provision) = self.by_host.get_mut(&host)
+                    && provision.stage == Stage::Requested
+                {
+                    provision.stage = Stage::Started;
+                }
+            }
+            ProvisionChange::Stop { host, failure } => {
+                if let Some(provision) = self.by_host.get_mut(&host)
+                    && std::mem::replace(&mut provision.stage, Stage::Stopping) != Stage::Stopping
+                    && let Some(conf) = conf.provisioner(&provision.supply.provisioner)
+                    && let Some(cause) = failure
+                {
+                    self.fail(&host, cause, conf.retry_delay, now);
+                }
+            }
+            ProvisionChange::Release { .. } | ProvisionChange::Retire { .. } => {}
+        }
+    }
+}

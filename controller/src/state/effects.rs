@@ -1,0 +1,83 @@
+//! What a command tells the world: events, changes for schedulers, and orders for workers.
+
+use std::sync::Arc;
+
+use xce_model::allocations::Allocations;
+use xce_model::event::{Event, EventKind};
+use xce_model::job::{AttemptInfo, Environment};
+use xce_model::schedule::Change;
+use xce_model::{AttemptId, JobId, Timestamp};
+use xce_protocol::message::{Action, Order};
+
+use super::jobs::Job;
+use super::jobs::view::clip;
+
+/// What the world must be told after a record. Only a leader acts on the orders.
+#[derive(Debug, Default)]
+pub struct Effects {
+    pub orders: Vec<(String, Order)>,
+    pub changes: Vec<Change>,
+    pub archive: Vec<Archived>,
+    /// The jobs that changed, and whether each has now ended.
+    pub jobs: Vec<(JobId, bool)>,
+    pub hosts: Vec<String>,
+    pub has_revoked: bool,
+}
+
+/// What goes to history.
+#[derive(Debug, Clone, PartialEq)]
+#[allow(clippy::large_enum_variant, reason = "the largest is also the commonest")]
+pub enum Archived {
+    Event(Event),
+    Attempt(AttemptId, AttemptInfo),
+    Job(Arc<Job>, Arc<Environment>),
+}
+
+/// Collects the effects of the record that is being applied. It keeps the controller's own
+/// allocations from the changes that it publishes, just as each scheduler does.
+pub struct Publisher {
+    /// The latest time that any record carried.
+    pub now: Timestamp,
+    last_event: u64,
+    pub allocations: Allocations,
+    pub effects: Effects,
+}
+
+impl Publisher {
+    pub fn new(now: Timestamp, last_event: u64, allocations: Allocations) -> Self {
+        Self { now, last_event, allocations, effects: Effects::default() }
+    }
+
+    pub fn last_event(&self) -> u64 {
+        self.last_event
+    }
+
+    pub fn event(&mut self, kind: EventKind) {
+        self.last_event += 1;
+        let event = Event { sequence: self.last_event, at: self.now, kind };
+        self.effects.archive.push(Archived::Event(event));
+    }
+
+    pub fn audit(&mut self, user: String, action: &str) {
+        self.event(EventKind::Administered { user, action: clip(action) });
+    }
+
+    pub fn change(&mut self, change: Change) {
+        self.allocations.handle(&change);
+        self.effects.changes.push(change);
+    }
+
+    pub fn order(&mut self, host: &str, order: Order) {
+        self.effects.orders.push((host.into(), order));
+    }
+
+    /// Joins the order before it where it can, so that cancelling an array takes few messages.
+    pub fn act(&mut self, host: &str, id: AttemptId, action: Action) {
+        match self.effects.orders.last_mut() {
+            Some((to, Order::Act { attempts, action: same })) if to == host && *same == action => {
+                attempts.push(id);
+            }
+            _ => self.order(host, Order::Act { attempts: vec![id], action }),
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! One host's record.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::host::{HostState, Offer};
+use xce_model::schedule::{Change, PrefetchQueue};
+use xce_model::{AttemptId, Timestamp};
+use xce_protocol::message::{Incarnation, WorkerJoin};
+
+use crate::state::jobs::JobTable;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Host {
+    /// As the host's worker declared it.
+    pub offer: Offer,
+    pub admin_labels: BTreeMap<String, String>,
+    pub session: u128,
+    pub incarnation: Incarnation,
+    pub release: String,
+    /// The number of its latest [`Connection`].
+    pub connection: u64,
+    pub presence: Presence,
+    /// Each of these three holds its reason.
+    pub closed: Option<String>,
+    pub unhealthy: Option<String>,
+    pub draining: Option<String>,
+    /// The drain is the worker's own, by a signal or for idleness, and ends with that process.
+    pub drains_itself: bool,
+    /// When the host's shown state last changed.
+    pub since: Timestamp,
+    /// The prefetched attempts, by ticket, which is their order on the worker.
+    pub prefetched: BTreeMap<u64, AttemptId>,
+    /// The prefetch queue has been asked back, and takes no more until it is empty.
+    pub is_revoked: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Presence {
+    Connected,
+    /// The worker was connected to the last leader, and has not yet had its time to find this one.
+    Expected,
+    Silent,
+    /// The worker left in order.
+    Gone,
+}
+
+/// A host, and which of its joins this is. What comes from an earlier join changes nothing.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Connection {
+    pub host: String,
+    pub number: u64,
+}
+
+impl Host {
+    /// A host as it is just before its first join.
+    pub(super) fn unseen(join: &WorkerJoin) -> Self {
+        Self {
+            offer: Offer::default(),
+            admin_labels: BTreeMap::new(),
+            session: join.session,
+            incarnation: join.incarnation,
+            release: String::new(),
+            connection: 0,
+            presence: Presence::Gone,
+            closed: None,
+            unhealthy: None,
+            draining: None,
+            drains_itself: false,
+            since: Timestamp::default(),
+            prefetched: BTreeMap::new(),
+            is_revoked: false,
+        }
+    }
+
+    pub fn state(&self) -> HostState {
+        match self.presence {
+            Presence::Gone => HostState::Gone,
+            Presence::Silent => HostState::Unavail,
+            _ if self.draining.is_some() => HostState::Draining,
+            _ if self.closed.is_some() || self.unhealthy.is_some() => HostState::Closed,
+            _ => HostState::Ok,
+        }
+    }
+
+    pub fn reason(&self) -> Option<String> {
+        let reason = self.draining.as_ref().or(self.closed.as_ref()).or(self.unhealthy.as_ref());
+        reason.filter(|reason| !reason.is_empty()).cloned()
+    }
+
+    /// The host as schedulers see it.
+    pub fn as_change(&self, name: &str) -> Change {
+        let mut offer = self.offer.clone();
+        offer.labels.extend(self.admin_labels.clone());
+        let connected = self.presence == Presence::Connected;
+        Change::Host { name: name.into(), offer: Arc::new(offer), state: self.state(), connected }
+    }
+
+    /// The host's prefetch queue as schedulers see it.
+    pub fn prefetch_change(&self, name: &str, jobs: &JobTable) -> Change {
+        let first = self.prefetched.values().next().and_then(|&id| Some((id, jobs.attempt(id)?)));
+        let queue = first.map(|(id, first)| PrefetchQueue {
+            shape: first.shape.clone(),
+            count: self.prefetched.len() as u32,
+            first: id.job,
+            is_revoked: self.is_revoked,
+        });
+        Change::PrefetchQueue { host: name.into(), queue }
+    }
+
+    /// Tells a second live worker of this name from the first one coming back.
+    pub fn check_rival(&self, join: &WorkerJoin) -> Result<(), Fault> {
+        let same_folder = self.incarnation.folder == join.incarnation.folder;
+        let kind = match self.presence {
+            _ if self.session == join.session => return Ok(()),
+            Presence::Connected if !same_folder => FaultKind::Conflict,
+            // The worker has restarted, and its old connection has not yet been seen to close.
+            Presence::Connected => FaultKind::Again,
+            // The host's own worker may be on its way back.
+            Presence::Expected if !same_folder => FaultKind::Again,
+            _ => return Ok(()),
+        };
+        Err(kind.because(format!("another worker is running under the name {}", join.name)))
+    }
+}

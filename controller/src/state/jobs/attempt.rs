@@ -1,0 +1,374 @@
+//! One run of one element, and its members.
+//!
+//! An attempt holds nothing itself: each *member* holds a grant on one host, and is what a worker
+//! runs. An ordinary job has one member, whose id is 0. A parallel job also has a [`Gang`].
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use xce_model::job::{Ending, Layout, MemberInfo, Outcome, Roster, StopCause};
+use xce_model::resources::{Grant, Resources};
+use xce_model::schedule::{Activity, Allocation, ElasticBounds};
+use xce_model::shape::Shape;
+use xce_model::units::Size;
+use xce_model::{AttemptId, Timestamp};
+use xce_protocol::message::{Assignment, Membership};
+
+/// The id of a parallel job's first member.
+pub const FIRST_MEMBER: u32 = 1;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub number: u32,
+    pub shape: Arc<Shape>,
+    /// The host that history names: the first member's, or the one on which the attempt failed.
+    pub host: String,
+    /// What history shows: the grant of an ordinary job, or the most that a parallel job has held.
+    pub granted: Grant,
+    /// When the attempt was placed, and later when its first member started.
+    pub since: Timestamp,
+    pub has_started: bool,
+    pub intent: Option<Intent>,
+    pub pause: Option<Pause>,
+    /// The sum of its earlier pauses.
+    pub paused_for: Duration,
+    /// The members that have not ended, by id, which is oldest first.
+    pub members: Vec<Member>,
+    /// How the attempt will have ended once its members are gone.
+    pub conclusion: Option<Box<Conclusion>>,
+    /// These two are of the members that have ended.
+    pub cpu_time: Duration,
+    pub peak_mem: Size,
+    pub gang: Option<Box<Gang>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    /// As in [`AttemptId::member`].
+    pub id: u32,
+    pub host: String,
+    pub tasks: u32,
+    pub grant: Grant,
+    pub phase: Phase,
+    /// When the member was placed, and later when it started.
+    pub since: Timestamp,
+    /// Why its worker has been told to stop it. The order is sent again after a reconnect.
+    pub stop_cause: Option<StopCause>,
+    /// The sum of the attempt's pauses since this member joined.
+    pub paused_for: Duration,
+    /// How long the attempt had run when this member joined, which shortens its time limit.
+    pub late: Duration,
+    /// The member is no longer in the roster, and its job goes on without it.
+    pub is_leaving: bool,
+    /// These three are as they were when the member joined.
+    pub rank: u32,
+    pub size: u32,
+    pub generation: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Phase {
+    /// The member waits in its host's prefetch queue under this ticket, and holds nothing yet.
+    Prefetched(u64),
+    /// The member holds its grant, and the worker has been told to start it.
+    Assigned,
+    Started,
+}
+
+/// What has been asked of an attempt and has not yet happened.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Intent {
+    Stop(StopCause),
+    /// It was held while prefetched. The hold takes effect if the worker gives the element back.
+    Hold,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pause {
+    pub since: Timestamp,
+    /// A preempted attempt has lent its CPUs. Any other was suspended by its user.
+    pub preempted: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Conclusion {
+    /// The host on which it was decided, or empty if no member decided it.
+    pub host: String,
+    pub outcome: Outcome,
+}
+
+/// What only a parallel job has.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Gang {
+    pub layout: Layout,
+    pub last_member: u32,
+    /// The members that are not leaving.
+    pub roster: Arc<Roster>,
+    /// The latest members to have ended.
+    pub departed: VecDeque<MemberInfo>,
+    /// The members that an elastic job is to have, as room allows.
+    pub target: u32,
+    pub replaced: u32,
+    /// A member has exited with 0, so the others are about to. The job neither grows nor shrinks.
+    pub is_finishing: bool,
+    pub shortfall: Option<Shortfall>,
+}
+
+/// What took an elastic job below its least size.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Shortfall {
+    pub host: String,
+    pub ending: Ending,
+    /// Until when the job waits for new members. The wait begins once the leavers have gone.
+    pub until: Option<Timestamp>,
+}
+
+impl Attempt {
+    /// An attempt with no members yet.
+    pub fn new(number: u32, shape: Arc<Shape>, host: String, now: Timestamp) -> Self {
+        let gang = shape.layout.map(|layout| Gang {
+            layout,
+            last_member: 0,
+            roster: Arc::default(),
+            departed: VecDeque::new(),
+            target: layout.range().map_or(0, |(_, max)| max),
+            replaced: 0,
+            is_finishing: false,
+            shortfall: None,
+        });
+        Self {
+            number,
+            shape,
+            host,
+            granted: Grant::default(),
+            since: now,
+            has_started: false,
+            intent: None,
+            pause: None,
+            paused_for: Duration::ZERO,
+            members: Vec::with_capacity(1),
+            conclusion: None,
+            cpu_time: Duration::ZERO,
+            peak_mem: Size(0),
+            gang: gang.map(Box::new),
+        }
+    }
+
+    /// Returns the new member's id.
+    pub fn add_member(
+        &mut self,
+        (host, tasks): (String, u32),
+        grant: Grant,
+        phase: Phase,
+        now: Timestamp,
+    ) -> u32 {
+        let id = match &mut self.gang {
+            Some(gang) => {
+                gang.last_member += 1;
+                gang.last_member
+            }
+            None => {
+                self.granted = grant.clone();
+                0
+            }
+        };
+        self.members.push(Member {
+            id,
+            host,
+            tasks,
+            grant,
+            phase,
+            since: now,
+            stop_cause: None,
+            paused_for: Duration::ZERO,
+            late: self.elapsed(now),
+            is_leaving: false,
+            rank: 0,
+            size: 0,
+            generation: 0,
+        });
+        id
+    }
+
+    fn position(&self, member: u32) -> Option<usize> {
+        self.members.binary_search_by_key(&member, |it| it.id).ok()
+    }
+
+    pub fn member(&self, id: u32) -> Option<&Member> {
+        self.position(id).map(|position| &self.members[position])
+    }
+
+    pub fn member_mut(&mut self, id: u32) -> Option<&mut Member> {
+        self.position(id).map(|position| &mut self.members[position])
+    }
+
+    pub fn remove_member(&mut self, id: u32) -> Option<Member> {
+        self.position(id).map(|position| self.members.remove(position))
+    }
+
+    pub fn member_ids(&self, whole: AttemptId) -> Vec<AttemptId> {
+        self.members.iter().map(|member| AttemptId { member: member.id, ..whole }).collect()
+    }
+
+    /// The members that are not leaving.
+    pub fn staying(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| !member.is_leaving)
+    }
+
+    pub fn is_prefetched(&self) -> bool {
+        matches!(self.members[..], [Member { phase: Phase::Prefetched(_), .. }])
+    }
+
+    /// The gang, if the job is elastic.
+    pub fn elastic(&self) -> Option<&Gang> {
+        self.gang.as_deref().filter(|gang| gang.layout.is_elastic())
+    }
+
+    /// How many members an elastic job has fewer than its least.
+    pub fn members_missing(&self) -> u32 {
+        let least = self.shape.layout.and_then(Layout::range).map_or(0, |(min, _)| min);
+        if least == 0 { 0 } else { least.saturating_sub(self.staying().count() as u32) }
+    }
+
+    pub fn stop_cause(&self) -> Option<StopCause> {
+        match self.intent {
+            Some(Intent::Stop(cause)) => Some(cause),
+            _ => None,
+        }
+    }
+
+    /// Whether it has been decided that the attempt ends.
+    pub fn is_ending(&self) -> bool {
+        self.stop_cause().is_some() || self.conclusion.is_some()
+    }
+
+    /// Says how the attempt ends, unless that has been decided already.
+    pub fn decide(&mut self, host: String, outcome: Outcome) {
+        self.conclusion.get_or_insert_with(|| Box::new(Conclusion { host, outcome }));
+    }
+
+    /// How long the attempt has run, without its pauses.
+    pub fn elapsed(&self, now: Timestamp) -> Duration {
+        self.pause.map_or(now, |pause| pause.since).since(self.since + self.paused_for)
+    }
+
+    /// What all of its members hold now.
+    pub fn held(&self) -> Resources {
+        let mut sum = Resources::default();
+        for member in &self.members {
+            sum += &member.grant.resources;
+        }
+        sum
+    }
+
+    /// What is left of the attempt's time limit for a member, from that member's start.
+    pub fn time_limit_of(&self, member: &Member) -> Option<Duration> {
+        self.shape.time_limit.map(|limit| limit.saturating_sub(member.late))
+    }
+
+    /// The member as schedulers see it.
+    pub fn allocation(&self, whole: AttemptId, member: &Member) -> Allocation {
+        let activity = match (self.pause, member.stop_cause) {
+            // Even while it stops, it must not take back CPUs that another job now has.
+            (Some(Pause { preempted: true, .. }), _) => Activity::Preempted,
+            (_, Some(_)) => Activity::Stopping,
+            (Some(_), None) => Activity::Suspended,
+            (None, None) => Activity::Running,
+        };
+        let (mut shape, time_limit) = (self.shape.clone(), self.time_limit_of(member));
+        if time_limit != shape.time_limit {
+            Arc::make_mut(&mut shape).time_limit = time_limit;
+        }
+        Allocation {
+            attempt: AttemptId { member: member.id, ..whole },
+            host: member.host.clone(),
+            shape,
+            grant: member.grant.clone(),
+            since: member.since + member.paused_for,
+            activity,
+        }
+    }
+
+    /// The member as its worker is told to run it.
+    pub fn assignment(&self, member: &Member) -> Assignment {
+        let membership = self.gang.as_ref().map(|gang| {
+            let (is_elastic, roster) = (gang.layout.is_elastic(), gang.roster.clone());
+            let tasks = || roster.members.iter().map(|entry| entry.slots).sum();
+            Box::new(Membership {
+                slots: member.tasks,
+                runs_command: is_elastic || member.is_first(),
+                rank: member.rank,
+                size: if is_elastic { member.size } else { tasks() },
+                generation: member.generation,
+                roster,
+            })
+        });
+        Assignment {
+            cpus: member.grant.resources.cpus,
+            mem: member.grant.resources.mem_limit(),
+            gpus: member.grant.gpu_ids(),
+            time_limit: self.time_limit_of(member),
+            membership,
+        }
+    }
+
+    /// A parallel job's present members and its latest past ones, in the order in which they joined.
+    pub fn member_infos(&self) -> Vec<MemberInfo> {
+        let Some(gang) = &self.gang else { return Vec::new() };
+        let present = self.members.iter().map(Member::info);
+        let mut all: Vec<_> = gang.departed.iter().cloned().chain(present).collect();
+        all.sort_by_key(|member| member.id);
+        all
+    }
+
+    /// How the job may change now, if it is elastic.
+    pub fn elastic_bounds(&self) -> Option<ElasticBounds> {
+        let gang = self.elastic()?;
+        let (least, _) = gang.layout.range()?;
+        let is_fixed = self.is_ending() || gang.is_finishing;
+        let unless = |barred: bool, count: u32| if barred { 0 } else { count };
+        // Leavers count, so that they are gone before anyone starts in their place.
+        let room = gang.target.saturating_sub(self.members.len() as u32);
+        Some(ElasticBounds {
+            shape: self.shape.clone(),
+            missing: self.members_missing(),
+            is_owed: gang.shortfall.is_some(),
+            room: unless(is_fixed || self.pause.is_some(), room),
+            surplus: unless(is_fixed, (self.staying().count() as u32).saturating_sub(least)),
+        })
+    }
+
+    /// When time alone will end an elastic job: for want of members, or at its time limit while it
+    /// has no member to enforce that limit.
+    pub fn deadline(&self) -> Option<Timestamp> {
+        let gang = self.elastic().filter(|_| !self.is_ending() && self.pause.is_none())?;
+        let limit = self.shape.time_limit.filter(|_| self.members.is_empty());
+        let limit = limit.map(|limit| self.since + self.paused_for + limit);
+        limit.into_iter().chain(gang.shortfall.as_ref().and_then(|short| short.until)).min()
+    }
+}
+
+impl Member {
+    /// The first member runs the command of a job that is not elastic.
+    pub fn is_first(&self) -> bool {
+        self.id <= FIRST_MEMBER
+    }
+
+    pub fn info(&self) -> MemberInfo {
+        MemberInfo {
+            id: self.id,
+            host: self.host.clone(),
+            rank: self.rank,
+            generation: self.generation,
+            slots: self.tasks,
+            gpus: self.grant.gpu_ids(),
+            exit: None,
+            reason: None,
+            cpus: self.grant.resources.cpus,
+            started_at: self.since,
+            run_time: None,
+        }
+    }
+}

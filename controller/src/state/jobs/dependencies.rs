@@ -1,0 +1,202 @@
+//! Dependencies between jobs. A job can only depend on older ones, so there are no cycles.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::{Condition, Environment, Exit, Reason};
+use xce_model::schedule::{Demand, DemandId};
+use xce_model::{IndexSet, JobId, JobRef};
+
+use super::elements::{Results, Status};
+use super::job::{Edge, Job, Wait};
+use super::table::Jobs;
+use crate::state::digest::Digest;
+
+/// What the leader looked up in history for a command, since applying one never reads history.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct FromHistory {
+    /// `None` for a job that history does not have either.
+    pub jobs: BTreeMap<JobId, Option<Remains>>,
+    /// Jobs to requeue.
+    pub revived: BTreeMap<JobId, Arc<Job>>,
+    pub environments: BTreeMap<Digest, Arc<Environment>>,
+}
+
+/// As much of an evicted job as a dependency or a refusal needs.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Remains {
+    pub user: String,
+    pub results: Results,
+}
+
+/// Elements with a dependency that can no longer be met. Those that still wait must be ended.
+pub struct Unsatisfiable {
+    pub job: JobId,
+    pub elements: IndexSet,
+    pub reason: Reason,
+}
+
+/// Of the elements that a wait holds back, those that may now go on and those that never will.
+#[derive(Default)]
+struct Judgement {
+    met: IndexSet,
+    impossible: IndexSet,
+}
+
+fn judge(wait: &Wait, target: &Results) -> Judgement {
+    if wait.condition == Condition::Each {
+        let unsuccessful = target.with_any([Status::Failed, Status::Cancelled]);
+        return Judgement {
+            met: &wait.elements & &*target.with(Status::Done),
+            impossible: &wait.elements & unsuccessful,
+        };
+    }
+    let state = match wait.on.index {
+        Some(index) => target.status(index).map(Status::shown),
+        None => Some(target.counts().overall()),
+    };
+    let Some(state) = state.filter(|state| state.has_ended()) else { return Judgement::default() };
+    let done = state == Status::Done.shown();
+    let post_exec_failed = || {
+        target.verdicts().any(|(verdict, elements)| {
+            verdict.post_exec.is_some_and(|exit| exit != Exit::Code(0))
+                && wait.on.index.is_none_or(|index| elements.contains(index))
+        })
+    };
+    let met = match wait.condition {
+        Condition::Any => true,
+        Condition::Fail => !done,
+        Condition::Post => done && !post_exec_failed(),
+        Condition::Ok | Condition::Each => done,
+    };
+    match met {
+        true => Judgement { met: wait.elements.clone(), ..Judgement::default() },
+        false => Judgement { impossible: wait.elements.clone(), ..Judgement::default() },
+    }
+}
+
+impl Jobs {
+    /// A job's results, from memory or from what the leader looked up.
+    pub fn results<'a>(
+        &'a self,
+        id: JobId,
+        from_history: &'a FromHistory,
+    ) -> Result<&'a Results, Fault> {
+        match (self.get(id), from_history.jobs.get(&id)) {
+            (Some(job), _) => Ok(&job.results),
+            (None, Some(Some(remains))) => Ok(&remains.results),
+            (None, None) if (1..=self.table().last_id().0).contains(&id.0) => {
+                Err(FaultKind::Again.because(format!("job {id} has just moved to history")))
+            }
+            (None, _) => Err(super::view::no_such_job(id.into())),
+        }
+    }
+
+    /// The waits that the job's options put on these of its elements.
+    pub fn waits_for(
+        &self,
+        job: &Job,
+        elements: &IndexSet,
+        from_history: &FromHistory,
+    ) -> Result<Vec<Wait>, Fault> {
+        let check = |(condition, on): (Condition, JobRef)| {
+            let target = self.results(on.job, from_history)?;
+            super::view::check_element(target, on)?;
+            if condition == Condition::Each {
+                let whole_array = target.is_array() && on.index.is_none();
+                let theirs = if whole_array { target.shown_as(&[]) } else { IndexSet::new() };
+                if let Some(index) = (elements - theirs).min() {
+                    let text =
+                        format!("--after-each: job {on} has no element {index} to pair with");
+                    return Err(FaultKind::Invalid.because(text));
+                }
+            }
+            Ok(Wait { condition, on, elements: elements.clone() })
+        };
+        job.spec.options.dependencies().map(check).collect()
+    }
+
+    pub fn is_met(&self, wait: &Wait, from_history: &FromHistory) -> bool {
+        let target = self.results(wait.on.job, from_history);
+        target.is_ok_and(|target| judge(wait, target).met == wait.elements)
+    }
+
+    /// Judges all of a job's waits, when they are new.
+    pub fn review_waits(&mut self, id: JobId, from_history: &FromHistory) -> Vec<Unsatisfiable> {
+        let judgements = self[id].waits.iter().enumerate().filter_map(|(position, wait)| {
+            Some((position, judge(wait, self.results(wait.on.job, from_history).ok()?)))
+        });
+        self.act_on(id, judgements.collect())
+    }
+
+    /// What the one job that waits for this one, and for no other, will ask for once it succeeds.
+    pub fn sole_dependant(&self, on: JobId) -> Option<Demand> {
+        let edge = |whole_job, dependant| Edge { on, whole_job, dependant };
+        let mut edges = self.dependants.range(edge(false, JobId(0))..=edge(true, JobId(u64::MAX)));
+        let (Some(only), None) = (edges.next(), edges.next()) else { return None };
+        let job = self.get(only.dependant)?;
+        let is_plain = |job: &Job| !job.results.is_array() && !job.is_parallel();
+        let is_next = matches!(&job.waits[..], [wait] if wait.condition != Condition::Fail);
+        (is_next && is_plain(job) && is_plain(self.get(on)?)).then(|| Demand {
+            id: DemandId { job: job.id, variant: 0 },
+            shape: job.shape(0).into(),
+            count: 1,
+            submitted_at: job.submitted_at,
+            run_time_estimate: None,
+        })
+    }
+
+    pub fn inform_dependants(&mut self, target: &Job) -> Vec<Unsatisfiable> {
+        let mut unsatisfiable = Vec::new();
+        let edge = |whole_job, dependant| Edge { on: target.id, whole_job, dependant };
+        let concerned = edge(false, JobId(0))..=edge(target.ended_at.is_some(), JobId(u64::MAX));
+        for edge in self.dependants.range(concerned).copied().collect::<Vec<_>>() {
+            let waits = self[edge.dependant].waits.iter().enumerate();
+            let on_target = waits.filter(|(_, wait)| wait.on.job == target.id);
+            let judgements =
+                on_target.map(|(position, wait)| (position, judge(wait, &target.results)));
+            unsatisfiable.extend(self.act_on(edge.dependant, judgements.collect()));
+        }
+        unsatisfiable
+    }
+
+    /// `judgements` are by position in the job's waits, rising.
+    fn act_on(&mut self, id: JobId, mut judgements: Vec<(usize, Judgement)>) -> Vec<Unsatisfiable> {
+        judgements
+            .retain(|(_, judgement)| !judgement.met.is_empty() || !judgement.impossible.is_empty());
+        let (mut spent, mut unsatisfiable) = (Vec::new(), Vec::new());
+        for (position, Judgement { met, impossible }) in judgements.into_iter().rev() {
+            let job = self.edit(id);
+            let wait = &mut job.waits[position];
+            wait.elements -= met | &impossible;
+            let text =
+                format!("--{} {} can no longer be met", wait.condition.option_name(), wait.on);
+            if wait.elements.is_empty() {
+                spent.push(Edge::new(id, &job.waits.remove(position)));
+            }
+            if !impossible.is_empty() {
+                let reason = Reason::new("dependency_failed", text);
+                unsatisfiable.push(Unsatisfiable { job: id, elements: impossible, reason });
+            }
+        }
+        for edge in spent {
+            if !Edge::all_of(&self[id]).any(|other| other == edge) {
+                self.dependants.remove(&edge);
+            }
+        }
+        unsatisfiable
+    }
+
+    pub fn add_waits(
+        &mut self,
+        id: JobId,
+        waits: Vec<Wait>,
+        from_history: &FromHistory,
+    ) -> Vec<Unsatisfiable> {
+        self.dependants.extend(waits.iter().map(|wait| Edge::new(id, wait)));
+        self.edit(id).waits.extend(waits);
+        self.review_waits(id, from_history)
+    }
+}

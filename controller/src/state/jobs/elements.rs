@@ -1,0 +1,204 @@
+//! Where each element of a job stands, held as sets so that a huge array stays small.
+
+use std::borrow::Cow;
+
+use serde::{Deserialize, Serialize};
+use thin_vec::ThinVec;
+use xce_model::job::{Counts, Exit, JobState, Reason};
+use xce_model::{IndexSet, Timestamp};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Status {
+    /// Waits for a dependency, its start time, or the delay before a retry.
+    Blocked,
+    /// Waits for resources.
+    Ready,
+    Held,
+    /// Waits on a worker for a slot.
+    Prefetched,
+    Running,
+    Suspended,
+    Done,
+    Failed,
+    Cancelled,
+}
+
+impl Status {
+    pub const ALL: [Self; 9] = [
+        Self::Blocked,
+        Self::Ready,
+        Self::Held,
+        Self::Prefetched,
+        Self::Running,
+        Self::Suspended,
+        Self::Done,
+        Self::Failed,
+        Self::Cancelled,
+    ];
+    /// Live, and with no worker.
+    pub const WAITING: [Self; 3] = [Self::Blocked, Self::Ready, Self::Held];
+    /// Live, and with a worker.
+    pub const PLACED: [Self; 3] = [Self::Prefetched, Self::Running, Self::Suspended];
+    pub const ENDED: [Self; 3] = [Self::Done, Self::Failed, Self::Cancelled];
+
+    pub fn shown(self) -> JobState {
+        match self {
+            Self::Blocked | Self::Ready | Self::Prefetched => JobState::Pending,
+            Self::Held => JobState::Held,
+            Self::Running => JobState::Running,
+            Self::Suspended => JobState::Suspended,
+            Self::Done => JobState::Done,
+            Self::Failed => JobState::Failed,
+            Self::Cancelled => JobState::Cancelled,
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+enum Statuses {
+    /// A job that is not an array: the element 0.
+    One(Status),
+    /// A set for each status.
+    Many(Box<[IndexSet; 9]>),
+}
+
+/// How an element ended.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Verdict {
+    /// None for a success.
+    pub reason: Option<Reason>,
+    pub exit: Option<Exit>,
+    pub post_exec: Option<Exit>,
+    /// Only for those that ended without an attempt, as history has no row for them.
+    pub at: Option<Timestamp>,
+}
+
+impl Verdict {
+    pub fn explained(&self) -> Reason {
+        self.reason.clone().unwrap_or_else(|| Reason::new("exit", Exit::Code(0).to_string()))
+    }
+
+    /// Texts may differ, such as by a path. History has each attempt's own.
+    fn is_like(&self, other: &Self) -> bool {
+        let codes = [self, other].map(|verdict| verdict.reason.as_ref().map(|reason| &reason.code));
+        (self.exit, self.post_exec, codes[0]) == (other.exit, other.post_exec, codes[1])
+    }
+}
+
+/// Each element's status and, once it has ended, its verdict.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Results {
+    statuses: Statuses,
+    verdicts: ThinVec<(Verdict, IndexSet)>,
+}
+
+impl Results {
+    /// Beyond this many, elements that never ran share an earlier one's time, which keeps look-ups short.
+    const MOST_TIMED_VERDICTS: usize = 64;
+
+    pub fn new(array: Option<&IndexSet>, status: Status) -> Self {
+        let statuses = array.map_or(Statuses::One(status), |indexes| {
+            let mut sets = Box::<[IndexSet; 9]>::default();
+            sets[status as usize] = indexes.clone();
+            Statuses::Many(sets)
+        });
+        Self { statuses, verdicts: ThinVec::new() }
+    }
+
+    pub fn is_array(&self) -> bool {
+        matches!(self.statuses, Statuses::Many(_))
+    }
+
+    pub fn status(&self, index: u32) -> Option<Status> {
+        match &self.statuses {
+            Statuses::One(status) => (index == 0).then_some(*status),
+            Statuses::Many(sets) => {
+                Status::ALL.into_iter().find(|&s| sets[s as usize].contains(index))
+            }
+        }
+    }
+
+    pub fn count(&self, status: Status) -> u64 {
+        match &self.statuses {
+            Statuses::One(only) => u64::from(*only == status),
+            Statuses::Many(sets) => sets[status as usize].len(),
+        }
+    }
+
+    pub fn with(&self, status: Status) -> Cow<'_, IndexSet> {
+        match &self.statuses {
+            Statuses::One(only) => Cow::Owned((*only == status).then_some(0).into_iter().collect()),
+            Statuses::Many(sets) => Cow::Borrowed(&sets[status as usize]),
+        }
+    }
+
+    pub fn with_any(&self, statuses: impl IntoIterator<Item = Status>) -> IndexSet {
+        statuses.into_iter().fold(IndexSet::new(), |all, status| all | &*self.with(status))
+    }
+
+    /// The elements that show as one of `states`, or all of them if it is empty.
+    pub fn shown_as(&self, states: &[JobState]) -> IndexSet {
+        let wanted = |status: &Status| states.is_empty() || states.contains(&status.shown());
+        self.with_any(Status::ALL.into_iter().filter(wanted))
+    }
+
+    pub fn counts(&self) -> Counts {
+        let mut counts = Counts::default();
+        Status::ALL.into_iter().for_each(|status| counts[status.shown()] += self.count(status));
+        counts
+    }
+
+    pub fn has_ended(&self) -> bool {
+        let counts = self.counts();
+        counts.ended() == counts.total()
+    }
+
+    pub fn set(&mut self, indexes: &IndexSet, status: Status) {
+        match &mut self.statuses {
+            _ if indexes.is_empty() => {}
+            Statuses::One(only) => *only = status,
+            Statuses::Many(sets) => {
+                sets.iter_mut().for_each(|set| *set -= indexes);
+                sets[status as usize] |= indexes;
+                sets[status as usize].optimize();
+            }
+        }
+    }
+
+    pub fn set_one(&mut self, index: u32, status: Status) {
+        match &mut self.statuses {
+            Statuses::One(only) => *only = status,
+            Statuses::Many(sets) => {
+                sets.iter_mut().any(|set| set.remove(index));
+                sets[status as usize].insert(index);
+            }
+        }
+    }
+
+    /// The set of the elements that ended like this, to add to.
+    pub fn ended_with(&mut self, verdict: &Verdict) -> &mut IndexSet {
+        let exact = self.verdicts.len() < Self::MOST_TIMED_VERDICTS;
+        let same = |known: &Verdict| known.is_like(verdict) && (known.at == verdict.at || !exact);
+        let known = self.verdicts.iter().rposition(|(known, _)| same(known));
+        let position = known.unwrap_or_else(|| {
+            self.verdicts.push((verdict.clone(), IndexSet::new()));
+            self.verdicts.len() - 1
+        });
+        &mut self.verdicts[position].1
+    }
+
+    pub fn forget_verdicts(&mut self, indexes: &IndexSet) {
+        self.verdicts.retain_mut(|(_, elements)| {
+            *elements -= indexes;
+            !elements.is_empty()
+        });
+    }
+
+    pub fn verdicts(&self) -> impl Iterator<Item = &(Verdict, IndexSet)> {
+        self.verdicts.iter()
+    }
+
+    pub fn verdict(&self, index: u32) -> Option<&Verdict> {
+        self.verdicts().find(|(_, elements)| elements.contains(index)).map(|(verdict, _)| verdict)
+    }
+}

@@ -1,0 +1,37 @@
+//! Keeping a long queue small: jobs that come together mostly have the same user and options, and
+//! then share one copy of each.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use xce_model::job::Options;
+
+use super::job::Job;
+
+const REMEMBERED: usize = 8;
+
+/// The users and options of the latest jobs.
+#[derive(Default)]
+pub struct Interner {
+    users: VecDeque<Arc<String>>,
+    options: VecDeque<Options>,
+}
+
+impl Interner {
+    pub fn intern(&mut self, job: &mut Job) {
+        share(&mut self.users, &mut job.user);
+        if let Some(spec) = Arc::get_mut(&mut job.spec) {
+            share(&mut self.options, &mut spec.options);
+        }
+    }
+}
+
+fn share<T: Clone + PartialEq>(latest: &mut VecDeque<T>, own: &mut T) {
+    match latest.iter().find(|known| *known == own) {
+        Some(known) => own.clone_from(known),
+        None => {
+            latest.truncate(REMEMBERED - 1);
+            latest.push_front(own.clone());
+        }
+    }
+}

@@ -1,0 +1,339 @@
+//! A job's record. An array is one record: its elements are objects only while a worker has them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use thin_vec::ThinVec;
+use xce_model::job::{Checkpoints, Condition, JobOption, JobSpec, Layout, Options};
+use xce_model::shape::Shape;
+use xce_model::{AttemptId, IndexSet, JobId, JobRef, Timestamp};
+
+use super::attempt::Attempt;
+use super::elements::{Results, Status};
+use super::steps::Step;
+use crate::state::digest::Digest;
+
+/// The hosts that the row of an array lists, and those that the row of one parallel job does.
+pub(super) const ARRAY_HOSTS_LISTED: usize = 16;
+pub(super) const GANG_HOSTS_LISTED: usize = 256;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub id: JobId,
+    pub user: Arc<String>,
+    /// With its queue and the queue's defaults filled in, and its start time resolved.
+    pub spec: Arc<JobSpec>,
+    pub environment: Digest,
+    /// What the job counts against its user: its spec, and its environment if that was new.
+    pub bytes: u32,
+    pub submitted_at: Timestamp,
+    pub ended_at: Option<Timestamp>,
+    pub results: Results,
+    /// The dependencies that are not yet met.
+    pub waits: ThinVec<Wait>,
+    /// Absent until something happens, which keeps a long queue small.
+    progress: Option<Box<Progress>>,
+    /// As in [`Shape::level`].
+    pub level: u16,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Wait {
+    pub condition: Condition,
+    pub on: JobRef,
+    /// The elements that this dependency holds back.
+    pub elements: IndexSet,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    /// The elements that a worker has, by index.
+    pub attempts: BTreeMap<u32, Attempt>,
+    /// The elements that have had at least one attempt.
+    pub tried: IndexSet,
+    /// An element has notes only if there is more to remember than that it was tried.
+    pub notes: BTreeMap<u32, Notes>,
+    /// The elements that sit out a delay before a retry, by when it ends.
+    pub delayed: BTreeSet<(Timestamp, u32)>,
+    /// Variant `n` of the job's demands is entry `n - 1`. Variant 0 is all other elements.
+    pub variants: Vec<Variant>,
+    pub first_started_at: Option<Timestamp>,
+    /// The first few hosts that an array ran on, or the hosts of a single job's last attempt.
+    pub hosts: Vec<String>,
+    pub highest_attempt: u32,
+    /// A moving average of its elements' run times.
+    pub run_time_estimate: Option<Duration>,
+    pub spooled: u64,
+    /// The array was suspended as a whole, so no further element starts.
+    pub frozen: bool,
+    /// The steps that hold resources, by element and number.
+    pub steps: BTreeMap<(u32, u32), Step>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Notes {
+    /// The number of its latest attempt, if that is more than 1.
+    pub attempts: u32,
+    /// Counted against `--retries`.
+    pub failures: u32,
+    /// Failed pre-execs and lost hosts, which have a bound of their own.
+    pub infrastructure_failures: u32,
+    pub checkpoints: Option<Checkpoints>,
+    /// How many generations and steps the element has had, over all of its attempts.
+    pub generations: u32,
+    pub steps: u32,
+}
+
+/// Elements whose request differs from their job's.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Variant {
+    pub overrides: Options,
+    pub avoid: Option<String>,
+    pub elements: IndexSet,
+}
+
+/// One job waits for another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Edge {
+    pub on: JobId,
+    /// If false, the dependant must hear of every element's end. Such edges sort first.
+    pub whole_job: bool,
+    pub dependant: JobId,
+}
+
+impl Edge {
+    pub fn new(dependant: JobId, wait: &Wait) -> Self {
+        let whole_job = wait.on.index.is_none() && wait.condition != Condition::Each;
+        Self { on: wait.on.job, whole_job, dependant }
+    }
+
+    pub fn all_of(job: &Job) -> impl Iterator<Item = Self> {
+        job.waits.iter().map(|wait| Self::new(job.id, wait))
+    }
+}
+
+impl Job {
+    /// Beyond this many, a retry no longer gets a variant just to avoid a host.
+    const MOST_VARIANTS_FOR_AVOIDING: usize = 32;
+
+    pub fn new(
+        id: JobId,
+        user: &str,
+        spec: Arc<JobSpec>,
+        environment: Digest,
+        now: Timestamp,
+    ) -> Self {
+        let status = if spec.options.has(JobOption::Hold) { Status::Held } else { Status::Blocked };
+        let results = Results::new(spec.options.array().map(|array| &array.indexes), status);
+        Self {
+            id,
+            user: Arc::new(user.into()),
+            spec,
+            environment,
+            bytes: 0,
+            submitted_at: now,
+            ended_at: None,
+            results,
+            waits: ThinVec::new(),
+            progress: None,
+            level: 0,
+        }
+    }
+
+    pub fn queue(&self) -> &str {
+        self.spec.options.queue().unwrap_or_default()
+    }
+
+    /// How users name one of its elements.
+    pub fn reference(&self, index: u32) -> JobRef {
+        JobRef { job: self.id, index: self.results.is_array().then_some(index) }
+    }
+
+    pub fn progress(&self) -> Option<&Progress> {
+        self.progress.as_deref()
+    }
+
+    pub fn progress_mut(&mut self) -> &mut Progress {
+        self.progress.get_or_insert_default()
+    }
+
+    pub fn attempt(&self, index: u32) -> Option<&Attempt> {
+        self.progress()?.attempts.get(&index)
+    }
+
+    pub fn attempts(&self) -> impl Iterator<Item = (AttemptId, &Attempt)> {
+        let attempts = self.progress().into_iter().flat_map(|progress| &progress.attempts);
+        attempts.map(|(&index, attempt)| {
+            (AttemptId { job: self.id, index, number: attempt.number, member: 0 }, attempt)
+        })
+    }
+
+    pub fn notes(&self, index: u32) -> Option<&Notes> {
+        self.progress()?.notes.get(&index)
+    }
+
+    /// The number of the element's latest attempt that got resources, or 0.
+    pub fn attempts_made(&self, index: u32) -> u32 {
+        let tried = self.progress().is_some_and(|progress| progress.tried.contains(index));
+        self.notes(index).map_or(0, |notes| notes.attempts).max(tried.into())
+    }
+
+    pub fn count_attempt(&mut self, index: u32, number: u32) {
+        let progress = self.progress_mut();
+        progress.tried.insert(index);
+        progress.highest_attempt = progress.highest_attempt.max(number);
+        if number > 1 {
+            progress.notes.entry(index).or_default().attempts = number;
+        }
+    }
+
+    fn variants(&self) -> &[Variant] {
+        self.progress().map_or(&[], |progress| &progress.variants)
+    }
+
+    pub fn variant_numbers(&self) -> std::ops::RangeInclusive<u32> {
+        0..=self.variants().len() as u32
+    }
+
+    fn variant(&self, number: u32) -> Option<&Variant> {
+        self.variants().get(number.checked_sub(1)? as usize)
+    }
+
+    pub fn variant_of(&self, index: u32) -> u32 {
+        let position = self.variants().iter().position(|variant| variant.elements.contains(index));
+        position.map_or(0, |position| position as u32 + 1)
+    }
+
+    /// The elements of a variant that wait for resources.
+    pub fn ready(&self, variant: u32) -> IndexSet {
+        let ready = self.results.with(Status::Ready);
+        match self.variant(variant) {
+            Some(variant) => &*ready & &variant.elements,
+            None if variant > 0 => IndexSet::new(),
+            None => self.variants().iter().fold(ready.into_owned(), |rest, v| rest - &v.elements),
+        }
+    }
+
+    /// Whether the element is of this variant, and waits for resources.
+    pub fn is_ready(&self, variant: u32, index: u32) -> bool {
+        self.results.status(index) == Some(Status::Ready) && self.variant_of(index) == variant
+    }
+
+    /// Keeps when and where the job started, for its row. A single job keeps only its latest start.
+    pub fn note_start(&mut self, index: u32, host: &str, at: Timestamp) {
+        let is_array = self.results.is_array();
+        let progress = self.progress_mut();
+        if !is_array {
+            (progress.first_started_at, progress.hosts) = (None, Vec::new());
+        }
+        progress.first_started_at.get_or_insert(at);
+        if progress.hosts.len() < ARRAY_HOSTS_LISTED && progress.hosts.iter().all(|it| it != host) {
+            progress.hosts.push(host.into());
+        }
+        self.note_roster_hosts(index);
+    }
+
+    /// Keeps the hosts that the row of a single parallel job shows once that job has ended.
+    pub fn note_roster_hosts(&mut self, index: u32) {
+        let gang = self.attempt(index).and_then(|attempt| attempt.gang.as_ref());
+        let Some(gang) = gang.filter(|it| !it.is_finishing && !self.results.is_array()) else {
+            return;
+        };
+        let hosts = gang.roster.hosts().into_iter().take(GANG_HOSTS_LISTED);
+        let hosts = Vec::from_iter(hosts.map(|(host, _)| host.to_owned()));
+        if !hosts.is_empty() {
+            self.progress_mut().hosts = hosts;
+        }
+    }
+
+    pub fn is_parallel(&self) -> bool {
+        matches!(Layout::of(&self.spec.options), Ok(Some(_)))
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.progress().is_some_and(|progress| progress.frozen)
+    }
+
+    /// How many more elements may start.
+    pub fn allowance(&self) -> u64 {
+        if self.is_frozen() {
+            return 0;
+        }
+        let throttle = self.spec.options.array().and_then(|array| array.throttle);
+        let placed = self.progress().map_or(0, |progress| progress.attempts.len());
+        throttle.map_or(u64::MAX, |most| u64::from(most).saturating_sub(placed as u64))
+    }
+
+    /// Gives one element further options of its own, and a host to avoid in place of the last.
+    pub fn vary(&mut self, index: u32, options: &Options, avoid: Option<String>) {
+        let current = self.variant(self.variant_of(index));
+        let mut overrides = current.map(|variant| variant.overrides.clone()).unwrap_or_default();
+        overrides.amend(options);
+        let variants = &mut self.progress_mut().variants;
+        for variant in variants.iter_mut() {
+            variant.elements.remove(index);
+        }
+        let in_use = variants.iter().filter(|variant| !variant.elements.is_empty()).count();
+        let avoid = avoid.filter(|_| in_use < Self::MOST_VARIANTS_FOR_AVOIDING);
+        if overrides.is_empty() && avoid.is_none() {
+            return;
+        }
+        if let Some(same) =
+            variants.iter_mut().find(|v| v.overrides == overrides && v.avoid == avoid)
+        {
+            same.elements.insert(index);
+            return;
+        }
+        // Positions are demand ids, so an unused one is filled rather than removed.
+        let new = Variant { overrides, avoid, elements: IndexSet::from([index]) };
+        match variants.iter_mut().find(|variant| variant.elements.is_empty()) {
+            Some(unused) => *unused = new,
+            None => variants.push(new),
+        }
+    }
+
+    pub fn shape(&self, variant: u32) -> Shape {
+        let variant = self.variant(variant);
+        let shape = match variant.filter(|variant| !variant.overrides.is_empty()) {
+            Some(variant) => {
+                let mut options = self.spec.options.clone();
+                options.amend(&variant.overrides);
+                Shape::of(&self.user, &options)
+            }
+            None => Shape::of(&self.user, &self.spec.options),
+        };
+        Shape { avoid: variant.and_then(|it| it.avoid.clone()), level: self.level, ..shape }
+    }
+
+    pub fn begin(&self) -> Option<Timestamp> {
+        self.spec.options.begin().map(|when| when.resolve(self.submitted_at))
+    }
+
+    /// Makes ready the blocked elements that nothing holds back any more. Returns when time alone
+    /// will free others.
+    pub fn unblock(&mut self, now: Timestamp) -> Option<Timestamp> {
+        if self.results.count(Status::Blocked) == 0 {
+            return None;
+        }
+        if let Some(begin) = self.begin().filter(|&begin| begin > now) {
+            return Some(begin);
+        }
+        let mut free = self.results.with(Status::Blocked).into_owned();
+        let mut next = None;
+        if let Some(progress) = &mut self.progress {
+            progress.delayed = progress.delayed.split_off(&(now + Duration::from_micros(1), 0));
+            next = progress.delayed.first().map(|(until, _)| *until);
+            free -= progress.delayed.iter().map(|(_, index)| index).collect::<IndexSet>();
+        }
+        for wait in &self.waits {
+            if free.is_empty() {
+                break;
+            }
+            free -= &wait.elements;
+        }
+        self.results.set(&free, Status::Ready);
+        next
+    }
+}

@@ -1,0 +1,71 @@
+//! Why an attempt or a member ended, in words for its user.
+
+use std::time::Duration;
+
+use xce_model::job::{Ending, Exit, Outcome, Reason, StopCause};
+use xce_model::units::{Size, Span};
+
+use super::attempt::{Attempt, Member};
+use super::view::{cancelled, clip};
+
+impl Attempt {
+    pub fn reason(&self, outcome: &Outcome) -> Reason {
+        match outcome.ending {
+            Ending::Stopped(StopCause::Resized) => {
+                Reason::new("resized", "fell below its least size")
+            }
+            _ => explain(outcome, &self.host, self.shape.time_limit, self.granted.resources.mem),
+        }
+    }
+
+    pub fn member_reason(&self, member: &Member, outcome: &Outcome) -> Reason {
+        explain(outcome, &member.host, self.time_limit_of(member), member.grant.resources.mem)
+    }
+}
+
+fn explain(outcome: &Outcome, host: &str, time_limit: Option<Duration>, mem: Size) -> Reason {
+    let (code, text) = match (&outcome.ending, outcome.exit) {
+        (Ending::Finished, Some(exit @ Exit::Code(_))) => ("exit", exit.to_string()),
+        (Ending::Finished, Some(exit)) => ("signal", exit.to_string()),
+        (Ending::Finished | Ending::ShepherdDied, _) => {
+            ("host_lost", format!("its shepherd process on {host} died"))
+        }
+        (Ending::TimeLimit, _) => match time_limit {
+            // A new limit may have come when it was already being stopped for the old one.
+            Some(limit) if limit <= outcome.run_time + Duration::from_secs(1) => {
+                ("time_limit", format!("reached its time limit of {}", Span(limit)))
+            }
+            _ => ("time_limit", "reached its time limit".into()),
+        },
+        (Ending::OutOfMemory, _) => match mem {
+            Size(0) => ("out_of_memory", format!("{host} ran out of memory")),
+            limit => ("out_of_memory", format!("used more than its {limit} of memory")),
+        },
+        (Ending::LaunchFailed(cause) | Ending::PreExecFailed(cause), _) => {
+            ("launch_failed", clip(cause))
+        }
+        (Ending::HostFault(cause), _) => {
+            ("launch_failed", format!("{host} failed: {}", clip(cause)))
+        }
+        (Ending::Cached, _) => ("cached", "did not have to run, as its result was cached".into()),
+        (Ending::BadOutput(cause), _) => ("bad_output", clip(cause)),
+        (Ending::NotStarted, _) => ("launch_failed", format!("did not get to start on {host}")),
+        (Ending::HostLost | Ending::Stopped(StopCause::Superseded), _) => {
+            ("host_lost", format!("its host {host} was lost"))
+        }
+        (Ending::Stopped(StopCause::WorkerStopped), _) => {
+            ("host_lost", format!("the worker on {host} stopped"))
+        }
+        (Ending::Stopped(StopCause::Drained), _) => {
+            ("drained", format!("left {host}, which drains"))
+        }
+        (Ending::Stopped(StopCause::Preempted), _) => {
+            ("preempted", "made way for a higher queue".into())
+        }
+        (Ending::Stopped(StopCause::Resized), _) => ("resized", "was told to leave".into()),
+        (Ending::Stopped(StopCause::JobOver), _) => ("job_over", "ended with its job".into()),
+        (Ending::Stopped(StopCause::Requeued), _) => ("requeued", "was requeued".into()),
+        (Ending::Stopped(StopCause::Cancelled), _) => return cancelled(),
+    };
+    Reason::new(code, text)
+}

@@ -1,0 +1,283 @@
+//! Jobs as queries show them.
+
+use std::collections::BTreeSet;
+
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::paths::Paths;
+use xce_model::job::{AttemptInfo, Exit, Explanation, Fact, JobInfo, JobState, Reason};
+use xce_model::limits::LABEL_BYTES;
+use xce_model::resources::ResourceRequest;
+use xce_model::units::Span;
+use xce_model::{JobRef, Timestamp, invalid};
+
+use super::attempt::Attempt;
+use super::elements::{Results, Status};
+use super::job::{ARRAY_HOSTS_LISTED, GANG_HOSTS_LISTED, Job};
+
+/// The jobs that the reason of a blocked job lists.
+const JOBS_LISTED: usize = 16;
+
+pub fn no_such_job(target: JobRef) -> Fault {
+    FaultKind::NotFound.because(format!("there is no job {target}"))
+}
+
+pub fn cancelled() -> Reason {
+    Reason::new("cancelled", "was cancelled")
+}
+
+pub fn check_element(results: &Results, target: JobRef) -> Result<(), Fault> {
+    match target.index {
+        Some(index) if !results.is_array() || results.status(index).is_none() => {
+            Err(no_such_job(target))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The index that a request for a single element means.
+pub fn one_element(results: &Results, target: JobRef) -> Result<u32, Fault> {
+    match target.index {
+        None if results.is_array() => {
+            Err(invalid!("job {target} is an array; name one element, as in {target}_1").into())
+        }
+        index => Ok(index.unwrap_or(0)),
+    }
+}
+
+/// Bounds a text that came from a worker.
+pub fn clip(text: &str) -> String {
+    text[..text.floor_char_boundary(LABEL_BYTES)].into()
+}
+
+/// How a whole job ended: its highest exit, and the reason of an element that set its state.
+pub fn overall_verdict(results: &Results) -> (Option<Exit>, Reason) {
+    let status = |exit: &Option<Exit>| exit.map(Exit::shell_status);
+    let exits = || results.verdicts().filter_map(|(verdict, _)| verdict.exit);
+    let highest_code = exits().filter_map(Exit::code).max().filter(|&code| code > 0);
+    let exit = highest_code.map(Exit::Code).or(exits().max_by_key(|exit| exit.shell_status()));
+
+    let counts = results.counts();
+    let state = counts.overall();
+    let deciding = results.verdicts().filter(|(_, elements)| {
+        elements.min().and_then(|index| results.status(index)).map(Status::shown) == Some(state)
+    });
+    let Some((verdict, elements)) = deciding.max_by_key(|(verdict, _)| status(&verdict.exit))
+    else {
+        return (exit, cancelled());
+    };
+    let mut reason = verdict.explained();
+    if results.is_array() && counts.total() > 1 {
+        let (first, total) = (elements.min().unwrap_or(0), counts.total());
+        reason.text = match state {
+            JobState::Done => format!("all {total} elements exited with code 0"),
+            _ => format!("element {first}: {}", reason.text),
+        };
+    }
+    (exit, reason)
+}
+
+impl Attempt {
+    /// The attempt as `xcectl show` lists it, without its end. `index` is only for an array.
+    pub fn info(&self, index: Option<u32>) -> AttemptInfo {
+        AttemptInfo {
+            index,
+            number: self.number,
+            host: self.host.clone(),
+            cpus: self.granted.resources.cpus,
+            mem: self.granted.resources.mem_limit(),
+            gpus: self.granted.gpu_ids(),
+            started_at: self.since,
+            outcome: None,
+            reason: None,
+            members: self.member_infos(),
+        }
+    }
+}
+
+impl Job {
+    pub fn paths(&self, index: u32) -> Paths<'_> {
+        Paths { spec: &self.spec, user: &self.user, job: self.id, index }
+    }
+
+    /// The row of the whole job, without the reason why it is pending.
+    pub fn info(&self) -> JobInfo {
+        let counts = self.results.counts();
+        let mut info = self.bare_info(None, counts.overall(), 0);
+        info.counts = self.results.is_array().then_some(counts);
+        if let Some(progress) = self.progress() {
+            let waits_again = !self.results.is_array()
+                && matches!(info.state, JobState::Pending | JobState::Held);
+            info.attempt = progress.highest_attempt;
+            if !waits_again {
+                (info.started_at, info.hosts) = (progress.first_started_at, progress.hosts.clone());
+            }
+        }
+        let mut running =
+            self.attempts().map(|(_, attempt)| attempt).filter(|a| !a.is_prefetched()).peekable();
+        if let Some(first) = running.peek() {
+            info.started_at =
+                info.started_at.filter(|_| self.results.is_array()).or(Some(first.since));
+            if self.results.is_array() {
+                let hosts: BTreeSet<_> = running.take(1024).map(|attempt| &attempt.host).collect();
+                info.hosts = hosts.into_iter().take(ARRAY_HOSTS_LISTED).cloned().collect();
+            } else {
+                show_held(&mut info, first);
+            }
+        }
+        if self.ended_at.is_some() {
+            let (exit, reason) = overall_verdict(&self.results);
+            (info.exit, info.reason, info.ended_at) = (exit, Some(reason), self.ended_at);
+            let post_execs = self.results.verdicts().filter_map(|(verdict, _)| verdict.post_exec);
+            info.post_exec = post_execs.max_by_key(|exit| exit.shell_status());
+        }
+        info
+    }
+
+    /// The row of one element. `last` is its latest attempt in history.
+    pub fn element_info(&self, index: u32, last: Option<&AttemptInfo>) -> JobInfo {
+        let state = self.results.status(index).map_or(JobState::Cancelled, Status::shown);
+        let mut info = self.bare_info(Some(index), state, index);
+        info.attempt = self.attempts_made(index);
+        if let Some(attempt) = self.attempt(index).filter(|attempt| !attempt.is_prefetched()) {
+            info.started_at = Some(attempt.since);
+            show_held(&mut info, attempt);
+        }
+        if let Some(verdict) = self.results.verdict(index) {
+            let reason = verdict.explained();
+            (info.exit, info.post_exec, info.ended_at) =
+                (verdict.exit, verdict.post_exec, verdict.at);
+            if let Some(last) = last {
+                (info.started_at, info.hosts) = (Some(last.started_at), vec![last.host.clone()]);
+                info.ended_at =
+                    verdict.at.or(last.outcome.as_ref().map(|outcome| outcome.ended_at));
+            }
+            let own =
+                last.and_then(|last| last.reason.clone()).filter(|own| own.code == reason.code);
+            info.reason = own.or(Some(reason));
+        }
+        info
+    }
+
+    fn bare_info(&self, index: Option<u32>, state: JobState, shaped_as: u32) -> JobInfo {
+        let whole_array = index.is_none() && self.results.is_array();
+        let shape = self.shape(if whole_array { 0 } else { self.variant_of(shaped_as) });
+        let layout = shape.tasks();
+        let asked = shape.request.total(layout.least_tasks(), layout.least_hosts().unwrap_or(1));
+        JobInfo {
+            id: self.id,
+            index,
+            name: self.spec.name().into(),
+            user: shape.user,
+            queue: shape.queue,
+            state,
+            exit: None,
+            reason: None,
+            attempt: 0,
+            hosts: Vec::new(),
+            submitted_at: self.submitted_at,
+            started_at: None,
+            ended_at: None,
+            counts: None,
+            cpus: asked.cpus,
+            mem: asked.mem_limit().filter(|&mem| mem != ResourceRequest::ALL_MEMORY),
+            gpus: asked.gpus,
+            time_limit: shape.time_limit,
+            priority: shape.priority,
+            post_exec: None,
+            step: self.step_info(),
+            spooled: self.progress().map_or(0, |progress| progress.spooled),
+        }
+    }
+
+    /// The element that best says why a job is not running: the one that is nearest to starting.
+    pub fn foremost_waiting(&self) -> Option<u32> {
+        let order = [
+            Status::Ready,
+            Status::Prefetched,
+            Status::Blocked,
+            Status::Held,
+            Status::Suspended,
+            Status::Running,
+        ];
+        order.into_iter().find_map(|status| self.results.with(status).min())
+    }
+
+    /// Why an element is not running, unless it waits for resources, which a scheduler explains.
+    pub fn obstacle(&self, index: u32, now: Timestamp) -> Option<Explanation> {
+        let attempt = self.attempt(index);
+        let host = attempt.map_or("", |attempt| &attempt.host);
+        let plain = |code, text: String| Some(Reason::new(code, text).into());
+        match self.results.status(index)? {
+            Status::Held => plain("held", "is held until it is released".into()),
+            Status::Prefetched => {
+                plain("sent_ahead", format!("is in line for the next free slot on {host}"))
+            }
+            Status::Suspended if attempt?.pause.is_some_and(|pause| pause.preempted) => plain(
+                "preempted",
+                format!("has lent its CPUs on {host} to a job of a higher queue"),
+            ),
+            Status::Suspended => plain("suspended", "is suspended until it is resumed".into()),
+            Status::Blocked => Some(self.explain_blocked(index, now)),
+            Status::Running if attempt?.members.is_empty() => {
+                plain("no_members", "has no members now; `xcectl resize` gives it some".into())
+            }
+            Status::Running => {
+                attempt?.stop_cause()?;
+                plain(
+                    "stopping",
+                    format!("is being stopped, and its processes on {host} have yet to end"),
+                )
+            }
+            Status::Ready if self.is_frozen() => {
+                plain("suspended", "is in an array that is suspended".into())
+            }
+            Status::Ready if self.allowance() == 0 => {
+                let most = self.spec.options.array()?.throttle?;
+                let reason = Reason::new(
+                    "throttle",
+                    format!("is in an array that may run only {most} at a time"),
+                );
+                let facts = vec![("limit".into(), Fact::Number(most.into()))];
+                Some(Explanation { facts, ..reason.into() })
+            }
+            _ => None,
+        }
+    }
+
+    fn explain_blocked(&self, index: u32, now: Timestamp) -> Explanation {
+        let waits: Vec<_> =
+            self.waits.iter().filter(|wait| wait.elements.contains(index)).collect();
+        if let Some(first) = waits.first() {
+            let more = if waits.len() > 1 {
+                format!(", and {} more", waits.len() - 1)
+            } else {
+                String::new()
+            };
+            let text =
+                format!("waits for job {} (--{}){more}", first.on, first.condition.option_name());
+            let jobs = waits.iter().take(JOBS_LISTED).map(|wait| wait.on.job).collect();
+            let facts = vec![("jobs".into(), Fact::Jobs(jobs))];
+            return Explanation { facts, ..Reason::new("dependency", text).into() };
+        }
+        let mut delayed = self.progress().into_iter().flat_map(|progress| &progress.delayed);
+        let (code, what, until) = match delayed.find(|(_, delayed)| *delayed == index) {
+            Some((until, _)) => ("retry_delay", "failed, and runs again", *until),
+            None => ("begin", "begins", self.begin().unwrap_or(now)),
+        };
+        let left = Span(std::time::Duration::from_secs(until.since(now).as_secs() + 1));
+        let facts = vec![("until".into(), Fact::Time(until))];
+        Explanation {
+            reason: Reason::new(code, format!("{what} in {left}")),
+            facts,
+            expected_start: Some(until),
+        }
+    }
+}
+
+/// A task type or an exclusive job takes other amounts than it asked for.
+fn show_held(info: &mut JobInfo, attempt: &Attempt) {
+    let held = attempt.held();
+    (info.cpus, info.gpus, info.mem) = (held.cpus, held.gpus, held.mem_limit());
+    let hosts = attempt.gang.as_ref().map_or(vec![(&*attempt.host, 1)], |gang| gang.roster.hosts());
+    info.hosts = hosts.into_iter().take(GANG_HOSTS_LISTED).map(|(host, _)| host.into()).collect();
+}

@@ -1,0 +1,189 @@
+//! What the end of an attempt means for its element: a result, or another attempt.
+
+use std::time::Duration;
+
+use xce_model::event::EventKind;
+use xce_model::host::HostState;
+use xce_model::job::{Ending, JobOption, Options, Outcome, Reason, StopCause};
+use xce_model::units::Size;
+use xce_model::{AttemptId, IndexSet, JobId};
+
+use super::State;
+use crate::state::effects::Archived;
+use crate::state::jobs::view::cancelled;
+use crate::state::jobs::{Attempt, Job, Notes, Status, Verdict};
+
+/// Failed pre-execs and lost hosts that one element may have. A job that brings down every host
+/// that it touches must not go round for ever.
+const MOST_INFRASTRUCTURE_FAILURES: u32 = 5;
+const FIRST_RETRY_DELAY: Duration = Duration::from_secs(1);
+const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(600);
+
+enum RetryDecision {
+    End(Status),
+    /// The element runs again at once, and at no cost to its retries.
+    Again,
+    /// These two also cost no retry, but count as infrastructure failures.
+    AgainAfterLoss,
+    AgainAfterPreExec,
+    Retry,
+    /// The element runs again with this option for more memory.
+    Grow(JobOption),
+}
+
+impl State {
+    /// Ends an attempt that has no members left.
+    pub(super) fn conclude(&mut self, id: AttemptId, outcome: Outcome) {
+        let job = self.jobs.edit(id.job);
+        let Some(attempt) = job.progress_mut().attempts.remove(&id.index) else { return };
+        job.count_attempt(id.index, id.number);
+        let progress = job.progress_mut();
+        progress.steps.retain(|(index, _), _| *index != id.index);
+        progress.spooled = outcome.spooled.into_iter().fold(progress.spooled, u64::saturating_add);
+
+        let job = &self.jobs[id.job];
+        let decision = self.decide_retry(job, id.index, &attempt, &outcome);
+        let reason = match decision {
+            RetryDecision::End(Status::Cancelled) => cancelled(),
+            _ => attempt.reason(&outcome),
+        };
+        let (reference, exit, post_exec) =
+            (job.reference(id.index), outcome.exit, outcome.post_exec);
+        let is_cached = outcome.ending == Ending::Cached;
+        let mut info = attempt.info(reference.index);
+        (info.outcome, info.reason) = (Some(outcome), Some(reason.clone()));
+        self.out.effects.archive.push(Archived::Attempt(id, info));
+
+        let RetryDecision::End(status) = decision else {
+            self.run_again(id, attempt.host, decision);
+            return self.out.event(EventKind::Requeued { job: reference, reason });
+        };
+        let verdict = Verdict {
+            reason: (status != Status::Done || is_cached).then(|| reason.clone()),
+            exit,
+            post_exec,
+            at: None,
+        };
+        let results = &mut self.jobs.edit(id.job).results;
+        results.set_one(id.index, status);
+        results.ended_with(&verdict).insert(id.index);
+        if reference.index.is_some() {
+            self.out.event(EventKind::Ended {
+                job: reference,
+                state: status.shown(),
+                exit,
+                reason,
+            });
+        }
+    }
+
+    fn decide_retry(
+        &self,
+        job: &Job,
+        index: u32,
+        attempt: &Attempt,
+        outcome: &Outcome,
+    ) -> RetryDecision {
+        let notes = job.notes(index).cloned().unwrap_or_default();
+        let may_fail_again = notes.infrastructure_failures + 1 < MOST_INFRASTRUCTURE_FAILURES;
+        let failure = match notes.failures < job.spec.options.retries().unwrap_or(0) {
+            true => RetryDecision::Retry,
+            false => RetryDecision::End(Status::Failed),
+        };
+        // A job that outlasts any allocation would start afresh in each, for ever.
+        let is_evicted = outcome.ending == Ending::Stopped(StopCause::WorkerStopped)
+            && self.hosts.get(&attempt.host).is_some_and(|it| it.offer.leaves_at.is_some())
+            && job.spec.options.checkpoint_signal().is_none();
+        let ending = if is_evicted { &Ending::HostLost } else { &outcome.ending };
+        match (attempt.stop_cause(), ending) {
+            // A job may ask to be requeued and then exit before the order reaches it.
+            (Some(StopCause::Requeued), _) => RetryDecision::Again,
+            _ if outcome.is_success() => RetryDecision::End(Status::Done),
+            (Some(StopCause::Cancelled), Ending::Finished) => RetryDecision::End(Status::Failed),
+            (Some(StopCause::Cancelled), _) => RetryDecision::End(Status::Cancelled),
+            (_, Ending::NotStarted | Ending::HostFault(_)) => RetryDecision::Again,
+            (_, Ending::Stopped(_)) if attempt.shape.requeueable => RetryDecision::Again,
+            (_, Ending::HostLost) if attempt.shape.requeueable && may_fail_again => {
+                RetryDecision::AgainAfterLoss
+            }
+            (_, Ending::PreExecFailed(_)) if may_fail_again => RetryDecision::AgainAfterPreExec,
+            (_, Ending::Stopped(_) | Ending::HostLost | Ending::PreExecFailed(_)) => {
+                RetryDecision::End(Status::Failed)
+            }
+            (_, Ending::OutOfMemory) => {
+                self.grown_mem(job, attempt).map_or(failure, RetryDecision::Grow)
+            }
+            (
+                _,
+                Ending::Finished
+                | Ending::Cached
+                | Ending::BadOutput(_)
+                | Ending::TimeLimit
+                | Ending::LaunchFailed(_)
+                | Ending::ShepherdDied,
+            ) => failure,
+        }
+    }
+
+    /// More memory for the next attempt, as far as a host that it may use and its queue allow.
+    fn grown_mem(&self, job: &Job, attempt: &Attempt) -> Option<JobOption> {
+        let (allocations, shape) = (self.allocations(), &attempt.shape);
+        let per_host = shape.request.per_host.mem_limit();
+        let had = per_host.unwrap_or(shape.request.per_task.mem);
+        let wanted = Size(had.0.saturating_mul(job.spec.options.mem_growth()?.into()) / 100);
+        let present = allocations.hosts.iter().filter(|host| host.state != HostState::Gone);
+        let usable = present.filter(|host| allocations.request_on(shape, host).is_ok());
+        let largest = usable.map(|host| host.offer.mem).max()?;
+        let tasks = if per_host.is_some() { shape.tasks().least_per_host() } else { 1 };
+        let per_task = self.conf().queue(job.queue()).and_then(|queue| queue.max_mem);
+        let allowed = per_task.map_or(largest, |most| Size(most.0.saturating_mul(tasks.into())));
+        let grown = Some(wanted.min(largest).min(allowed)).filter(|&grown| grown > had)?;
+        Some(if per_host.is_some() {
+            JobOption::MemPerNode(Some(grown))
+        } else {
+            JobOption::Mem(grown)
+        })
+    }
+
+    fn run_again(&mut self, id: AttemptId, host: String, decision: RetryDecision) {
+        let now = self.out.now;
+        let job = self.jobs.edit(id.job);
+        job.results.set_one(id.index, Status::Blocked);
+        let first_delay = job.spec.options.retry_delay().unwrap_or(FIRST_RETRY_DELAY);
+        let mut count = |counter: fn(&mut Notes) -> &mut u32| {
+            let count = counter(job.progress_mut().notes.entry(id.index).or_default());
+            *count += 1;
+            *count
+        };
+        let times = match decision {
+            RetryDecision::Retry => count(|notes| &mut notes.failures),
+            RetryDecision::AgainAfterPreExec => count(|notes| &mut notes.infrastructure_failures),
+            RetryDecision::AgainAfterLoss => {
+                count(|notes| &mut notes.infrastructure_failures);
+                return;
+            }
+            RetryDecision::Grow(mem) => {
+                return job.vary(id.index, &[mem].into_iter().collect(), None);
+            }
+            RetryDecision::Again | RetryDecision::End(_) => return,
+        };
+        let delay = first_delay.saturating_mul(2u32.saturating_pow(times - 1));
+        let until = now + delay.min(LONGEST_RETRY_DELAY.max(first_delay));
+        job.progress_mut().delayed.insert((until, id.index));
+        job.vary(id.index, &Options::default(), Some(host));
+    }
+
+    /// Ends elements that no worker has.
+    pub(super) fn end_waiting(&mut self, id: JobId, indexes: &IndexSet, reason: Reason) {
+        let Some(first) = indexes.min() else { return };
+        let at = Some(self.out.now);
+        let verdict = Verdict { reason: Some(reason.clone()), exit: None, post_exec: None, at };
+        let job = self.jobs.edit(id);
+        job.results.set(indexes, Status::Cancelled);
+        *job.results.ended_with(&verdict) |= indexes;
+        if indexes.len() == 1 && job.results.is_array() {
+            let (job, state) = (job.reference(first), Status::Cancelled.shown());
+            self.out.event(EventKind::Ended { job, state, exit: None, reason });
+        }
+    }
+}

@@ -1,0 +1,385 @@
+//! The verbs of job control. A verb that fits no element of a job says why, and changes nothing.
+
+use xce_model::event::EventKind;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::{Checkpoints, Controlled, Reason, StopCause};
+use xce_model::signal::Signal;
+use xce_model::users::is_root;
+use xce_model::{AttemptId, IndexSet, JobId, JobRef};
+use xce_protocol::message::{Action, JobVerb};
+
+use super::State;
+use crate::state::accounts::Receipt;
+use crate::state::command::Control;
+use crate::state::jobs::view::{cancelled, check_element};
+use crate::state::jobs::{Attempt, FromHistory, Intent, Job, Status};
+
+/// The elements of one job that a request names.
+pub(super) struct Selection {
+    pub target: JobRef,
+    pub indexes: IndexSet,
+}
+
+impl Selection {
+    fn with(&self, job: &Job, statuses: &[Status]) -> IndexSet {
+        job.results.with_any(statuses.iter().copied()) & &self.indexes
+    }
+
+    pub fn attempts(&self, job: &Job, fits: impl Fn(&Attempt) -> bool) -> Vec<AttemptId> {
+        let id = |index| {
+            let number = job.attempt(index).filter(|attempt| fits(attempt))?.number;
+            Some(AttemptId { job: job.id, index, number, member: 0 })
+        };
+        self.with(job, &Status::PLACED).into_iter().filter_map(id).collect()
+    }
+}
+
+impl State {
+    pub(super) fn control(&mut self, control: Control) -> Result<Receipt, Fault> {
+        let user = &control.actor.user;
+        if let Some(key) = control.key
+            && let Some(receipt) = self.accounts.keys.receipt(user, key)?
+        {
+            return Ok(receipt);
+        }
+        if !control.actor.admin {
+            self.accounts.keys.check_room(user, self.cluster.conf().users.max_pending_size)?;
+        }
+        let mut moved = control
+            .jobs
+            .iter()
+            .filter_map(|job| self.jobs.results(job.job, &control.from_history).err());
+        if let Some(fault) = moved.find(|fault| fault.kind == FaultKind::Again) {
+            return Err(fault);
+        }
+        // The oldest comes first, so that a requeued job finds the one that it depends on live again.
+        let mut targets = control.jobs.clone();
+        targets.sort();
+        targets.dedup();
+        let mut controlled = Controlled::default();
+        // The jobs for which it took an administrator.
+        let mut overruled = Vec::new();
+        for target in targets {
+            match self.control_one(target, &control) {
+                Ok(affected) => {
+                    controlled.affected += affected;
+                    let is_foreign = self.job(target.job).is_some_and(|job| *job.user != *user);
+                    if is_foreign {
+                        overruled.push(target.to_string());
+                    }
+                }
+                Err(fault) => controlled.refused.push((target, fault)),
+            }
+        }
+        if control.key.is_some() && !overruled.is_empty() {
+            let (count, jobs) = (overruled.len(), overruled.join(", "));
+            let action = format!("{} {count} job(s) of other users: {jobs}", past(&control.verb));
+            self.out.audit(user.clone(), &action);
+        }
+        let receipt = Receipt::Controlled(controlled);
+        if let Some(key) = control.key {
+            self.accounts.keys.remember(user, key, &receipt, self.out.now);
+        }
+        Ok(receipt)
+    }
+
+    /// Returns how many elements the verb acted on.
+    fn control_one(&mut self, target: JobRef, control: &Control) -> Result<u64, Fault> {
+        let Control { actor, verb, from_history, .. } = control;
+        let results = self.jobs.results(target.job, from_history)?;
+        check_element(results, target)?;
+        let remains = from_history.jobs.get(&target.job).and_then(Option::as_ref);
+        let owner =
+            self.job(target.job).map(|job| &*job.user).or(remains.map(|remains| &remains.user));
+        if let Some(owner) = owner.filter(|owner| !actor.admin && **owner != actor.user) {
+            return Err(FaultKind::Denied.because(format!("job {target} belongs to {owner}")));
+        }
+        if *verb == JobVerb::Requeue && owner.is_some_and(|it| is_root(it)) && !is_root(&actor.user)
+        {
+            return Err(FaultKind::Denied.because(format!("only root may run job {target} again")));
+        }
+        let mut indexes = results.shown_as(&control.only_states);
+        let mut state = results.counts().overall();
+        if let Some(index) = target.index {
+            indexes &= IndexSet::from([index]);
+            state = results.status(index).map_or(state, Status::shown);
+        }
+        let selection = Selection { target, indexes };
+        let affected = match verb {
+            JobVerb::Requeue => self.requeue(&selection, from_history)?,
+            _ if state.has_ended() => 0,
+            JobVerb::Cancel => self.cancel(&selection),
+            JobVerb::Hold => self.hold(&selection),
+            JobVerb::Release => self.release(&selection),
+            JobVerb::Suspend => self.suspend(&selection),
+            JobVerb::Resume => self.resume(&selection)?,
+            &JobVerb::Signal { signal, main_only } => {
+                self.signal(&selection, signal, Action::Signal { signal, main_only })?
+            }
+            JobVerb::Checkpoint => self.checkpoint(&selection)?,
+            JobVerb::CheckpointDone => self.record_checkpoint(&selection),
+            JobVerb::Update(options) => self.update(&selection, options, actor)?,
+            JobVerb::Resize(resize) => self.resize(&selection, resize)?,
+            &JobVerb::SignalTasks(signal) => {
+                self.signal(&selection, signal, Action::SignalTasks(signal))?
+            }
+        };
+        if affected > 0 {
+            return Ok(affected);
+        }
+        let is_stopping = !self.selected_attempts(&selection, Attempt::is_ending).is_empty();
+        let state = if is_stopping { "being stopped" } else { state.name() };
+        Err(FaultKind::Conflict.because(format!("job {target} is {state}, and {}", rule(verb))))
+    }
+
+    pub(super) fn selected(&self, selection: &Selection, statuses: &[Status]) -> IndexSet {
+        self.job(selection.target.job).map(|job| selection.with(job, statuses)).unwrap_or_default()
+    }
+
+    pub(super) fn selected_attempts(
+        &self,
+        selection: &Selection,
+        fits: impl Fn(&Attempt) -> bool,
+    ) -> Vec<AttemptId> {
+        self.job(selection.target.job).map(|job| selection.attempts(job, fits)).unwrap_or_default()
+    }
+
+    fn cancel(&mut self, selection: &Selection) -> u64 {
+        let waiting = self.selected(selection, &Status::WAITING);
+
+        self.end_waiting(selection.target.job, &waiting, cancelled());
+        // Prefetched elements come first, or a slot that a stop frees would be handed to the next in line.
+        let mut placed = self.selected_attempts(selection, Attempt::is_prefetched);
+        placed.extend(self.selected_attempts(selection, |attempt| !attempt.is_prefetched()));
+        for &id in &placed {
+            self.stop(id, StopCause::Cancelled);
+        }
+        waiting.len() + placed.len() as u64
+    }
+
+    fn hold(&mut self, selection: &Selection) -> u64 {
+        let prefetched =
+            self.selected_attempts(selection, |a| a.is_prefetched() && a.intent.is_none());
+        for &id in &prefetched {
+            self.jobs.edit_attempt(id).intent = Some(Intent::Hold);
+            self.revoke_queue_of(id);
+        }
+        let waiting = self.selected(selection, &[Status::Blocked, Status::Ready]);
+        let event = EventKind::Held { job: selection.target };
+        self.shift(selection.target.job, &waiting, Status::Held, prefetched.len(), event)
+    }
+
+    fn release(&mut self, selection: &Selection) -> u64 {
+        let prefetched =
+            self.selected_attempts(selection, |attempt| attempt.intent == Some(Intent::Hold));
+        for &id in &prefetched {
+            self.jobs.edit_attempt(id).intent = None;
+        }
+        let held = self.selected(selection, &[Status::Held]);
+        let event = EventKind::Released { job: selection.target };
+        self.shift(selection.target.job, &held, Status::Blocked, prefetched.len(), event)
+    }
+
+    fn shift(
+        &mut self,
+        id: JobId,
+        indexes: &IndexSet,
+        to: Status,
+        others: usize,
+        event: EventKind,
+    ) -> u64 {
+        let affected = indexes.len() + others as u64;
+        if affected > 0 {
+            self.jobs.edit(id).results.set(indexes, to);
+            self.out.event(event);
+        }
+        affected
+    }
+
+    fn suspend(&mut self, selection: &Selection) -> u64 {
+        let running = |a: &Attempt| !a.is_prefetched() && a.pause.is_none() && a.intent.is_none();
+        let ids = self.selected_attempts(selection, running);
+        // Short elements are over before the order arrives, and others would take their slots.
+        let job = selection.target.job;
+        if !ids.is_empty() && selection.target.index.is_none() && self.jobs[job].results.is_array()
+        {
+            self.jobs.edit(job).progress_mut().frozen = true;
+            let attempts = self.jobs[job].attempts();
+            let prefetched: Vec<_> =
+                attempts.filter(|(_, attempt)| attempt.is_prefetched()).map(|(id, _)| id).collect();
+            for id in prefetched {
+                self.revoke_queue_of(id);
+            }
+        }
+        for &id in &ids {
+            self.pause(id, false);
+        }
+        ids.len() as u64
+    }
+
+    fn resume(&mut self, selection: &Selection) -> Result<u64, Fault> {
+        let paused = |preempted| {
+            self.selected_attempts(selection, |a| {
+                a.pause.is_some_and(|pause| pause.preempted == preempted)
+            })
+        };
+        let ids = paused(false);
+        let thaws = selection.target.index.is_none() && self.jobs[selection.target.job].is_frozen();
+        if ids.is_empty() && !thaws && !paused(true).is_empty() {
+            let target = selection.target;
+            let text =
+                format!("job {target} was preempted, and resumes by itself when its CPUs are free");
+            return Err(FaultKind::Conflict.because(text));
+        }
+        if thaws {
+            self.jobs.edit(selection.target.job).progress_mut().frozen = false;
+        }
+        for &id in &ids {
+            self.unpause(id);
+        }
+        Ok(ids.len().max(thaws.into()) as u64)
+    }
+
+    fn tell_running(&mut self, selection: &Selection, action: Action) -> u64 {
+        let ids = self.selected_attempts(selection, |attempt| !attempt.is_prefetched());
+        for &id in &ids {
+            self.tell(id, action);
+        }
+        ids.len() as u64
+    }
+
+    fn signal(
+        &mut self,
+        selection: &Selection,
+        signal: Signal,
+        action: Action,
+    ) -> Result<u64, Fault> {
+        // The job would run on with its clock stopped, perhaps on CPUs that it has lent.
+        if signal == Signal::CONT
+            && !self.selected_attempts(selection, |a| a.pause.is_some()).is_empty()
+        {
+            let target = selection.target;
+            return Err(FaultKind::Conflict
+                .because(format!("job {target} is suspended; use `resume` to continue it")));
+        }
+        Ok(self.tell_running(selection, action))
+    }
+
+    fn checkpoint(&mut self, selection: &Selection) -> Result<u64, Fault> {
+        let target = selection.target;
+        if self.jobs[target.job].spec.options.checkpoint_signal().is_none() {
+            return Err(
+                FaultKind::Conflict.because(format!("job {target} has no --checkpoint-signal"))
+            );
+        }
+        Ok(self.tell_running(selection, Action::Checkpoint))
+    }
+
+    fn record_checkpoint(&mut self, selection: &Selection) -> u64 {
+        // An element that was prefetched can get this far before the report of its start does.
+        let ids = self.selected_attempts(selection, |_| true);
+        let last_at = self.out.now;
+        for &id in &ids {
+            let job = self.jobs.edit(id.job);
+            let checkpoints =
+                &mut job.progress_mut().notes.entry(id.index).or_default().checkpoints;
+            let count = checkpoints.map_or(1, |earlier| earlier.count.saturating_add(1));
+            *checkpoints = Some(Checkpoints { count, last_at });
+            let job = job.reference(id.index);
+            self.out.event(EventKind::Checkpointed { job });
+            self.tell(id, Action::CheckpointDone);
+        }
+        ids.len() as u64
+    }
+
+    fn requeue(&mut self, selection: &Selection, from_history: &FromHistory) -> Result<u64, Fault> {
+        let target = selection.target;
+        let refuse = |why: &str| FaultKind::Conflict.because(format!("job {target} {why}"));
+        let revived =
+            from_history.revived.get(&target.job).filter(|_| self.job(target.job).is_none());
+        let job = self.job(target.job).or(revived).cloned();
+        let job =
+            job.ok_or_else(|| refuse("ended too long ago to be requeued; submit it again"))?;
+        let ended = job.results.with_any(Status::ENDED) & &selection.indexes;
+        if job.spec.options.attach().is_some() {
+            return Err(refuse("belongs to an `xcectl run`, and cannot run without it"));
+        }
+        if !ended.is_empty() {
+            self.cluster.settings.accepting_queue(Some(job.queue()), &job.user)?;
+            if job.ended_at.is_some() {
+                self.accounts
+                    .quotas
+                    .check(std::slice::from_ref(&job), &self.cluster.conf().users)?;
+            }
+            // The elements that never started have their dependencies still before them.
+            let unstarted =
+                job.progress().map_or(ended.clone(), |progress| &ended - &progress.tried);
+            let waits = match unstarted.is_empty() {
+                true => Vec::new(),
+                false => self.jobs.waits_for(&job, &unstarted, from_history)?,
+            };
+            if revived.is_some() {
+                let environment = from_history.environments.get(&job.environment);
+                self.jobs
+                    .insert(job, environment.ok_or_else(|| refuse("has lost its environment"))?);
+            }
+            self.revive(target, &ended);
+            let unsatisfiable = self.jobs.add_waits(target.job, waits, from_history);
+            self.end_unsatisfiable(unsatisfiable);
+        }
+        let is_cancelled = |attempt: &Attempt| attempt.stop_cause() == Some(StopCause::Cancelled);
+        let running = self.selected_attempts(selection, |a| !a.is_prefetched() && !is_cancelled(a));
+        for &id in &running {
+            self.stop(id, StopCause::Requeued);
+        }
+        Ok(ended.len() + running.len() as u64)
+    }
+
+    /// Makes ended elements wait again, with their retries restored.
+    fn revive(&mut self, target: JobRef, indexes: &IndexSet) {
+        let job = self.jobs.edit(target.job);
+        job.results.set(indexes, Status::Blocked);
+        job.results.forget_verdicts(indexes);
+        let had_ended = job.ended_at.is_some();
+        let progress = job.progress_mut();
+        progress.frozen &= !had_ended;
+        progress.delayed.retain(|(_, index)| !indexes.contains(*index));
+        for (_, notes) in progress.notes.iter_mut().filter(|(index, _)| indexes.contains(**index)) {
+            (notes.failures, notes.infrastructure_failures) = (0, 0);
+        }
+        self.out.event(EventKind::Requeued {
+            job: target,
+            reason: Reason::new("requeued", "was requeued"),
+        });
+    }
+}
+
+fn rule(verb: &JobVerb) -> &'static str {
+    match verb {
+        JobVerb::Cancel => "only a live job can be cancelled",
+        JobVerb::Hold => "only a pending job can be held",
+        JobVerb::Release => "only a held job can be released",
+        JobVerb::Suspend => "only a running job can be suspended",
+        JobVerb::Resume => "only a suspended job can be resumed",
+        JobVerb::Requeue => "only a job that is running or has ended can be requeued",
+        JobVerb::Resize(_) => "only a running job can be resized",
+        JobVerb::Signal { .. } | JobVerb::SignalTasks(_) => "only a running job can get a signal",
+        JobVerb::Checkpoint | JobVerb::CheckpointDone => "only a running job can checkpoint",
+        JobVerb::Update(_) => "only a live job can be updated",
+    }
+}
+
+fn past(verb: &JobVerb) -> &'static str {
+    match verb {
+        JobVerb::Cancel => "cancelled",
+        JobVerb::Hold => "held",
+        JobVerb::Release => "released",
+        JobVerb::Suspend => "suspended",
+        JobVerb::Resume => "resumed",
+        JobVerb::Requeue => "requeued",
+        JobVerb::Resize(_) => "resized",
+        JobVerb::Signal { .. } | JobVerb::SignalTasks(_) => "signalled",
+        JobVerb::Checkpoint | JobVerb::CheckpointDone => "checkpointed",
+        JobVerb::Update(_) => "updated",
+    }
+}

@@ -1,0 +1,202 @@
+//! What the end of a member means for its attempt: nothing, a new generation, or the end.
+
+use std::time::Duration;
+
+use xce_model::job::{Ending, Exit, JobOption, MemberInfo, Outcome, StopCause};
+use xce_model::limits::MEMBERS;
+use xce_model::schedule::Change;
+use xce_model::units::LONGEST_DURATION;
+use xce_model::{AttemptId, JobId};
+
+use super::State;
+use crate::state::accounts::next_estimate;
+use crate::state::jobs::{Conclusion, Member, Phase, Status};
+
+/// How long an elastic job below its least size waits for new members before it is requeued.
+const SHORTFALL_PATIENCE: Duration = Duration::from_secs(3);
+
+/// How much one member's outcome says about the job. When a host is lost, the command fails for
+/// that reason, and that failure may well be reported first.
+fn weight(outcome: &Outcome) -> u8 {
+    match outcome.ending {
+        _ if outcome.is_success() => 3,
+        Ending::Stopped(StopCause::JobOver) => 0,
+        Ending::Finished => 1,
+        _ => 2,
+    }
+}
+
+impl State {
+    pub(super) fn end_member(&mut self, id: AttemptId, mut outcome: Outcome) {
+        if self.jobs.member(id).is_none() {
+            return;
+        }
+        self.leave_prefetch_queue(id);
+        let attempt = self.jobs.edit_attempt(id);
+        let Some(member) = attempt.remove_member(id.member) else { return };
+        // The worker's clock is believed only as far as ours agrees.
+        outcome.ended_at = outcome.ended_at.clamp(member.since, self.out.now);
+        outcome.run_time = outcome.run_time.min(LONGEST_DURATION);
+        attempt.cpu_time = attempt.cpu_time.saturating_add(outcome.cpu_time);
+        attempt.peak_mem = attempt.peak_mem.max(outcome.peak_mem);
+        let is_elastic = attempt.elastic().is_some();
+        if attempt.gang.is_some() {
+            self.remember_departure(id, &member, &outcome);
+        }
+
+        self.out.change(Change::Released { host: member.host.clone(), attempt: id });
+        self.hosts.unsettle(&member.host);
+        let was_measured = outcome.exit.is_some() || !outcome.run_time.is_zero();
+        if member.phase == Phase::Started && was_measured {
+            self.learn_run_time(id.job, member.grant.resources.cpus, outcome.run_time);
+        }
+        match is_elastic {
+            true => self.elastic_member_ended(id.whole(), member, outcome),
+            false => self.rigid_member_ended(id.whole(), member, outcome),
+        }
+        self.settle_attempt(id.whole());
+    }
+
+    fn remember_departure(&mut self, id: AttemptId, member: &Member, outcome: &Outcome) {
+        let attempt = self.jobs.edit_attempt(id);
+        let reason = Some(attempt.member_reason(member, outcome));
+        // Nothing is measured of a member that was lost.
+        let held = || outcome.ended_at.since(member.since);
+        let run_time = Some(if outcome.run_time.is_zero() { held() } else { outcome.run_time });
+        let Some(gang) = &mut attempt.gang else { return };
+        if gang.departed.len() == MEMBERS as usize {
+            gang.departed.pop_front();
+        }
+        gang.departed.push_back(MemberInfo {
+            exit: outcome.exit,
+            reason,
+            run_time,
+            ..member.info()
+        });
+    }
+
+    /// Feeds a member's run time to fair share, to predictions, and to prefetching.
+    fn learn_run_time(&mut self, id: JobId, cpus: u32, ran: Duration) {
+        self.charge(id, cpus, ran);
+        let job = self.jobs.edit(id);
+        let progress = job.progress_mut();
+        progress.run_time_estimate = Some(next_estimate(progress.run_time_estimate, ran));
+        if !job.results.is_array() {
+            self.accounts.note_run_time(&job.user, job.spec.name(), ran);
+        }
+    }
+
+    pub(super) fn charge(&mut self, id: JobId, cpus: u32, ran: Duration) {
+        let half_life = self.cluster.conf().fair_share.half_life.0;
+        self.accounts.charge(&self.jobs[id].user, cpus, ran, self.out.now, half_life);
+    }
+
+    /// The end of any member ends a job that is not elastic. The job's outcome is its command's,
+    /// with the ending that says most.
+    fn rigid_member_ended(&mut self, whole: AttemptId, member: Member, mut outcome: Outcome) {
+        let attempt = self.jobs.edit_attempt(whole);
+        let is_first = member.is_first();
+        let never_started = matches!(outcome.ending, Ending::NotStarted | Ending::HostFault(_));
+        if never_started && !is_first && !attempt.shape.requeueable {
+            // The command has run even so, and must not run again.
+            outcome.ending = Ending::HostLost;
+        }
+        match attempt.conclusion.as_deref_mut() {
+            None => attempt.decide(member.host, outcome),
+            Some(known) => {
+                if weight(&outcome) > weight(&known.outcome) {
+                    (known.host, known.outcome.ending) = (member.host, outcome.ending.clone());
+                }
+                let ended_at = known.outcome.ended_at.max(outcome.ended_at);
+                if is_first {
+                    known.outcome = Outcome { ending: known.outcome.ending.clone(), ..outcome };
+                }
+                known.outcome.ended_at = ended_at;
+            }
+        }
+        // If all the members are being stopped, the command may be writing a checkpoint.
+        if is_first || member.stop_cause.is_none() {
+            self.stop_members(whole, StopCause::JobOver);
+        }
+    }
+
+    /// Works out what follows from a change to an attempt. That may be the attempt's end.
+    pub(super) fn settle_attempt(&mut self, whole: AttemptId) {
+        let Some(attempt) = self.jobs.attempt(whole) else { return };
+        let is_elastic = attempt.elastic().is_some();
+        if is_elastic {
+            self.time_shortfall(whole);
+        }
+        if self.jobs.attempt(whole).is_some_and(|attempt| attempt.members.is_empty()) {
+            self.settle_memberless(whole);
+        }
+        if is_elastic {
+            let bounds = self.jobs.attempt(whole).and_then(|attempt| attempt.elastic_bounds());
+            self.out.change(Change::ElasticBounds { attempt: whole, bounds });
+        }
+    }
+
+    /// Starts or stops an elastic job's wait for new members, and ends the job once it is overdue.
+    fn time_shortfall(&mut self, whole: AttemptId) {
+        let (attempt, now) = (self.jobs.edit_attempt(whole), self.out.now);
+        let may_grow = attempt.pause.is_none() && attempt.members.iter().all(|it| !it.is_leaving);
+        let is_short = attempt.members_missing() > 0;
+        let Some(gang) = &mut attempt.gang else { return };
+        if !is_short {
+            gang.shortfall = None;
+        } else if let Some(short) = &mut gang.shortfall {
+            short.until = may_grow.then(|| short.until.unwrap_or(now + SHORTFALL_PATIENCE));
+        }
+        match attempt.deadline() {
+            Some(deadline) if deadline <= now => {
+                let short = attempt.gang.as_mut().and_then(|gang| gang.shortfall.take());
+                let (host, ending) =
+                    short.map_or((String::new(), Ending::TimeLimit), |it| (it.host, it.ending));
+                attempt.decide(host, Outcome::bare(ending, now));
+                self.stop_members(whole, StopCause::Resized);
+            }
+            Some(deadline) => self.jobs.wake_at(deadline, whole.job),
+            None => {}
+        }
+    }
+
+    /// Ends the job's attempts whose deadlines have passed.
+    pub(super) fn expire_attempts(&mut self, job: JobId) {
+        let is_due = |deadline| deadline <= self.out.now;
+        let due = self.jobs[job].attempts().filter(|(_, it)| it.deadline().is_some_and(is_due));
+        for whole in Vec::from_iter(due.map(|(whole, _)| whole)) {
+            self.settle_attempt(whole);
+        }
+    }
+
+    fn settle_memberless(&mut self, whole: AttemptId) {
+        let stays_open = self.jobs[whole.job].spec.options.has(JobOption::KeepOpen);
+        let (attempt, now) = (self.jobs.edit_attempt(whole), self.out.now);
+        let is_finished =
+            attempt.elastic().is_some_and(|it| it.is_finishing && (!stays_open || it.target == 0));
+        let undecided = |outcome| Conclusion { host: String::new(), outcome };
+        let Conclusion { host, mut outcome } =
+            match (attempt.conclusion.take(), attempt.stop_cause()) {
+                (Some(conclusion), _) => *conclusion,
+                (None, Some(cause)) => undecided(Outcome::bare(Ending::Stopped(cause), now)),
+                (None, None) if is_finished => undecided(Outcome {
+                    exit: Some(Exit::Code(0)),
+                    ..Outcome::bare(Ending::Finished, now)
+                }),
+                // No worker is there to report that the job is suspended, or has been resumed.
+                (None, None) if attempt.pause.is_some() => {
+                    return self.show_as(whole, Status::Running, Status::Suspended);
+                }
+                (None, None) => return self.show_as(whole, Status::Suspended, Status::Running),
+            };
+        (outcome.cpu_time, outcome.peak_mem) = (attempt.cpu_time, attempt.peak_mem);
+        if attempt.elastic().is_some() {
+            (outcome.ended_at, outcome.run_time) = (now, attempt.elapsed(now));
+        }
+        if !host.is_empty() && outcome.ending != Ending::Finished {
+            // The attempt's reason will name this host.
+            attempt.host = host;
+        }
+        self.conclude(whole, outcome);
+    }
+}

@@ -1,0 +1,153 @@
+//! Telling workers what to do with attempts, and schedulers what their members now hold.
+//!
+//! A verb acts on a whole attempt, and spreads from there to each of its members.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use xce_model::job::StopCause;
+use xce_model::schedule::Change;
+use xce_model::{AttemptId, JobId};
+use xce_protocol::message::{Action, JobLaunch, Order};
+
+use super::State;
+use crate::state::jobs::{Intent, Pause, Phase};
+
+impl State {
+    pub(super) fn launch_of(&self, id: JobId) -> Arc<JobLaunch> {
+        let job = &self.jobs[id];
+        let queue = self.conf().queue(job.queue());
+        let environment = self.jobs.environment(job.environment);
+        Arc::new(JobLaunch {
+            job: id,
+            user: job.user.to_string(),
+            queue: job.queue().into(),
+            spec: job.spec.clone(),
+            environment: environment.expect("a job in memory keeps its environment").clone(),
+            token: self.tokens.token(id),
+            queue_pre_exec: queue.and_then(|queue| queue.pre_exec.clone()),
+            queue_post_exec: queue.and_then(|queue| queue.post_exec.clone()),
+        })
+    }
+
+    /// Sends one order to each host of these members, which are all of one job.
+    pub(super) fn order_starts(&mut self, members: &[AttemptId]) {
+        let Some(first) = members.first() else { return };
+        let launch = self.launch_of(first.job);
+        let mut by_host = BTreeMap::<&str, Vec<_>>::new();
+        for &id in members {
+            if let Some((attempt, member)) = self.jobs.member(id) {
+                by_host.entry(&member.host).or_default().push((id, attempt.assignment(member)));
+            }
+        }
+        for (host, attempts) in by_host {
+            self.out.order(host, Order::Start { plan: launch.clone(), attempts });
+        }
+    }
+
+    /// Tells a member which of its steps go on, if its element has ever had any.
+    pub(super) fn order_steps(&mut self, id: AttemptId) {
+        let Some((_, member)) = self.jobs.member(id) else { return };
+        let job = &self.jobs[id.job];
+        let made = job.notes(id.index).map_or(0, |notes| notes.steps);
+        if made > 0 {
+            let live = job.steps_of(id.index).map(|(step, _)| step.number).collect();
+            self.out.order(&member.host, Order::Sets { attempt: id, made, live });
+        }
+    }
+
+    /// Tells schedulers what a member holds. A prefetched member holds nothing.
+    pub(super) fn publish_member(&mut self, id: AttemptId) {
+        if let Some((attempt, member)) = self.jobs.member(id)
+            && !attempt.is_prefetched()
+        {
+            self.out.change(Change::Allocated(attempt.allocation(id, member)));
+        }
+    }
+
+    /// Sends the action to the worker of each of the attempt's members.
+    pub(super) fn tell(&mut self, whole: AttemptId, action: Action) {
+        for member in self.jobs.attempt(whole).into_iter().flat_map(|attempt| &attempt.members) {
+            self.out.act(&member.host, AttemptId { member: member.id, ..whole }, action);
+        }
+    }
+
+    /// Passes on a change to the attempt that concerns all of its members.
+    fn publish_attempt(&mut self, whole: AttemptId) {
+        for id in self.jobs.edit_attempt(whole).member_ids(whole) {
+            self.publish_member(id);
+        }
+        self.settle_attempt(whole);
+    }
+
+    pub(super) fn stop(&mut self, whole: AttemptId, cause: StopCause) {
+        self.jobs.edit_attempt(whole).intent = Some(Intent::Stop(cause));
+        self.stop_members(whole, cause);
+        self.settle_attempt(whole);
+    }
+
+    pub(super) fn stop_members(&mut self, whole: AttemptId, cause: StopCause) {
+        for id in self.jobs.edit_attempt(whole).member_ids(whole) {
+            self.stop_member(id, cause);
+        }
+    }
+
+    pub(super) fn stop_member(&mut self, id: AttemptId, cause: StopCause) {
+        let Some(member) = self.jobs.edit_attempt(id).member_mut(id.member) else { return };
+        if member.stop_cause.replace(cause) != Some(cause) {
+            self.out.act(&member.host, id, Action::Stop(cause));
+            self.publish_member(id);
+        }
+    }
+
+    pub(super) fn pause(&mut self, whole: AttemptId, preempted: bool) {
+        self.jobs.edit_attempt(whole).pause = Some(Pause { since: self.out.now, preempted });
+        self.tell(whole, Action::Suspend);
+        self.publish_attempt(whole);
+    }
+
+    pub(super) fn unpause(&mut self, whole: AttemptId) {
+        let attempt = self.jobs.edit_attempt(whole);
+        let length = attempt.pause.take().map_or(Duration::ZERO, |it| self.out.now.since(it.since));
+        attempt.paused_for += length;
+        for member in &mut attempt.members {
+            member.paused_for += length;
+        }
+        self.tell(whole, Action::Resume);
+        self.publish_attempt(whole);
+    }
+
+    pub(super) fn set_time_limit(&mut self, whole: AttemptId, limit: Duration) {
+        let attempt = self.jobs.edit_attempt(whole);
+        Arc::make_mut(&mut attempt.shape).time_limit = Some(limit);
+        for member in &attempt.members {
+            let action = Action::SetTimeLimit(limit.saturating_sub(member.late));
+            self.out.act(&member.host, AttemptId { member: member.id, ..whole }, action);
+        }
+        self.publish_attempt(whole);
+    }
+
+    /// Sends again all that a member's worker may have missed while it was not connected.
+    pub(super) fn repeat_orders(&mut self, id: AttemptId) {
+        // The worker may have the member only in its prefetch queue, where it would wait for ever.
+        if self.jobs.member(id).is_some_and(|(_, member)| member.phase == Phase::Assigned) {
+            self.order_starts(&[id]);
+        }
+        let Some((attempt, member)) = self.jobs.member(id) else { return };
+        if let Some(gang) = attempt.elastic() {
+            let roster = gang.roster.clone();
+            self.out.order(&member.host, Order::Roster { attempts: vec![id], roster });
+        }
+        if let Some(cause) = member.stop_cause {
+            self.out.act(&member.host, id, Action::Stop(cause));
+        } else if !attempt.is_prefetched() {
+            if let Some(limit) = attempt.time_limit_of(member) {
+                self.out.act(&member.host, id, Action::SetTimeLimit(limit));
+            }
+            let pause = if attempt.pause.is_some() { Action::Suspend } else { Action::Resume };
+            self.out.act(&member.host, id, pause);
+        }
+        self.order_steps(id);
+    }
+}

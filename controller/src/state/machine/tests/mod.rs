@@ -1,0 +1,72 @@
+//! The state machine under random commands, with the real scheduler and model workers whose
+//! messages are late or lost. The seed is fixed; set `PROPTEST_CASES` for a longer run.
+
+mod gangs;
+mod worker;
+mod world;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use xce_protocol::codec;
+
+use super::State;
+use crate::store::{Position, snapshot};
+use world::{Step, World, founding, tokens};
+
+fn step() -> impl Strategy<Value = Step> {
+    let host = || 0..world::HOSTS;
+    prop_oneof![
+        4 => any::<[u8; 7]>().prop_map(Step::Submit),
+        4 => any::<[u8; 3]>().prop_map(Step::Control),
+        2 => any::<[u8; 3]>().prop_map(Step::Resize),
+        3 => any::<[u8; 3]>().prop_map(Step::Tasks),
+        10 => Just(Step::Decide),
+        10 => host().prop_map(Step::Deliver),
+        12 => (host(), any::<[u8; 2]>()).prop_map(|(host, dice)| Step::Finish(host, dice)),
+        10 => host().prop_map(Step::Notify),
+        4 => host().prop_map(Step::Join),
+        1 => (host(), any::<bool>()).prop_map(|(host, lost)| Step::Cut { host, lost }),
+        1 => any::<u8>().prop_map(Step::Upkeep),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    /// The workers check that no attempt starts twice and that they are never over-committed.
+    #[test]
+    fn the_state_stays_sound_and_every_job_ends(steps in prop::collection::vec(step(), 50..400)) {
+        let mut world = World::new();
+        for (number, step) in steps.into_iter().enumerate() {
+            world.take(step);
+            if number % 16 == 0 {
+                assert_indexes_follow_from_a_snapshot(&world.state);
+            }
+        }
+        world.run_out();
+        prop_assert!(world.state.jobs().table().by_id().values().all(|job| job.ended_at.is_some()), "{:#?}", world.state.jobs().table().by_id());
+        prop_assert!(world.state.allocations().hosts.iter().all(|host| host.used == Default::default()));
+
+        let mut replayed = State::new(founding(), tokens());
+        for bytes in &world.log {
+            let _ = replayed.apply(codec::decode(bytes).unwrap());
+        }
+        prop_assert_eq!(stored_bytes(&replayed), stored_bytes(&world.state));
+    }
+}
+
+fn stored_bytes(state: &State) -> Vec<u8> {
+    snapshot::encode(Position::default(), &state.snapshot())
+}
+
+fn assert_indexes_follow_from_a_snapshot(state: &State) {
+    let (_, decoded) = snapshot::decode(&stored_bytes(state)).unwrap();
+    let loaded = State::new(decoded, tokens());
+    assert_eq!(loaded.snapshot(), state.snapshot());
+    loaded.jobs.assert_same_indexes(&state.jobs);
+    assert_eq!(loaded.queue_rows(), state.queue_rows());
+    assert_eq!(loaded.allocations().shared_used, state.allocations().shared_used);
+    for host in &loaded.allocations().hosts {
+        assert_eq!(Some(host), state.allocations().host(&host.name));
+    }
+}

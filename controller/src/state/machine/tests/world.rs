@@ -1,0 +1,481 @@
+//! A state machine, a scheduler and model workers, joined by links that the test works by hand.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use xce_model::cluster::{Candidate, ClusterConf, Preempt, QueueConf, ResourceConf};
+use xce_model::fault::Fault;
+use xce_model::host::{Gpu, Offer};
+use xce_model::job::{Ending, JobSpec, parse_option};
+use xce_model::schedule::Decision;
+use xce_model::units::Size;
+use xce_model::{JobId, JobRef, Timestamp};
+use xce_protocol::codec::{self, level::LEVEL};
+use xce_protocol::message::{
+    Incarnation, JobVerb, NewStep, Report, RequestKey, Resize, Sharing, StepShape, WorkerJoin,
+};
+use xce_scheduler::Scheduler;
+
+use super::gangs::{Generations, steps_of};
+use super::worker::{CPUS, Worker};
+use crate::state::{
+    Actor, Command, Control, Digest, FromHistory, Receipt, Record, Snapshot, StartStep, State,
+    StepProspect, Submit,
+};
+use crate::tokens::TokenMint;
+
+pub const HOSTS: usize = 2;
+
+pub fn tokens() -> TokenMint {
+    TokenMint::new(b"test")
+}
+
+pub fn founding() -> Snapshot {
+    Snapshot::founded_by([Candidate::at("a", "a:1").unwrap()], LEVEL)
+}
+
+/// The arrays of bytes are dice.
+#[derive(Debug, Clone)]
+pub enum Step {
+    Submit([u8; 7]),
+    Resize([u8; 3]),
+    /// Starts a set of tasks, or finishes one.
+    Tasks([u8; 3]),
+    Control([u8; 3]),
+    /// Logs the decisions of the last pass, which may be stale by now, or else makes a pass.
+    Decide,
+    Deliver(usize),
+    Finish(usize, [u8; 2]),
+    Notify(usize),
+    Join(usize),
+    Cut {
+        host: usize,
+        lost: bool,
+    },
+    Upkeep(u8),
+}
+
+pub struct World {
+    pub state: State,
+    pub log: Vec<Vec<u8>>,
+    scheduler: Scheduler,
+    decisions: Vec<Decision>,
+    workers: [Worker; HOSTS],
+    now: Timestamp,
+    generations: Generations,
+}
+
+fn name(host: usize) -> String {
+    format!("n{host}")
+}
+
+fn pick<T: Clone>(choices: &[T], die: u8) -> T {
+    choices[usize::from(die) % choices.len()].clone()
+}
+
+impl World {
+    pub fn new() -> Self {
+        let (log, scheduler, decisions, workers, now, generations) = Default::default();
+        let mut world = Self {
+            state: State::new(founding(), tokens()),
+            log,
+            scheduler,
+            decisions,
+            workers,
+            now,
+            generations,
+        };
+        let higher = |name, priority, how| QueueConf {
+            priority,
+            preempt: Some(how),
+            ..QueueConf::named(name)
+        };
+        let queues = vec![
+            QueueConf::named("low"),
+            higher("mid", 1, Preempt::Suspend),
+            higher("top", 2, Preempt::Requeue),
+        ];
+        let resources = vec![ResourceConf { name: "licence".into(), count: 2, host_group: None }];
+        world
+            .apply(Command::Configure(Box::new(ClusterConf {
+                queues,
+                resources,
+                ..ClusterConf::default()
+            })))
+            .unwrap();
+        world
+    }
+
+    fn apply(&mut self, command: Command) -> Result<Receipt, Fault> {
+        self.now = self.now + Duration::from_millis(20);
+        let record = Record { at: self.now, command };
+        self.log.push(codec::encode(&record));
+        let (receipt, effects) = self.state.apply(record);
+        self.generations.audit(&self.state);
+        effects.changes.iter().for_each(|change| self.scheduler.handle(change));
+        for (host, order) in effects.orders {
+            let worker = (0..HOSTS)
+                .find(|&number| name(number) == host)
+                .map(|number| &mut self.workers[number]);
+            worker.unwrap().orders.push_back(order);
+        }
+        receipt
+    }
+
+    pub fn take(&mut self, step: Step) {
+        match step {
+            Step::Submit(dice) => self.submit(dice),
+            Step::Control([job, verb, index]) => {
+                let update = |option, value: &str| {
+                    JobVerb::Update(
+                        parse_option(option, Some(value.as_bytes())).into_iter().collect(),
+                    )
+                };
+                use JobVerb::{Cancel, Hold, Release, Requeue, Resume, Suspend};
+                let verb = pick(
+                    &[
+                        Cancel,
+                        Hold,
+                        Release,
+                        Requeue,
+                        Suspend,
+                        Resume,
+                        update("cpus", "2"),
+                        update("time", "1h"),
+                    ],
+                    verb,
+                );
+                self.control(
+                    verb,
+                    JobRef {
+                        job: self.some_job(job),
+                        index: pick(&[None, None, Some(1), Some(4)], index),
+                    },
+                );
+            }
+            Step::Resize([job, size, remove]) => {
+                let size = pick(&[None, Some(0), Some(1), Some(2), Some(3)], size);
+                let remove = pick(&[vec![], vec![], vec![0], vec![0, 1]], remove);
+                self.control(
+                    JobVerb::Resize(Resize { size, remove, generation: None }),
+                    self.some_running(job),
+                );
+            }
+            Step::Tasks(dice) => self.tasks(dice),
+            Step::Decide => self.decide(),
+            Step::Deliver(host) => {
+                let worker = &mut self.workers[host];
+                for order in std::mem::take(&mut worker.orders) {
+                    if worker.link.is_some() {
+                        worker.obey(order, self.now);
+                    }
+                }
+                self.assert_members_agree(host);
+                let started: Vec<_> =
+                    self.workers.iter().flat_map(|worker| &worker.started).collect();
+                assert_eq!(
+                    started.len(),
+                    BTreeSet::from_iter(&started).len(),
+                    "an attempt started on two hosts"
+                );
+            }
+            Step::Finish(host, [which, how]) => {
+                let worker = &mut self.workers[host];
+                let awake: Vec<_> = worker
+                    .running
+                    .iter()
+                    .filter(|(_, (_, grant))| {
+                        grant.membership.as_ref().is_none_or(|membership| membership.runs_command)
+                    })
+                    .map(|(id, _)| *id)
+                    .filter(|id| !worker.suspended.contains(id))
+                    .collect();
+                if !awake.is_empty() {
+                    let (ending, code) = match how % 16 {
+                        0 => (Ending::OutOfMemory, 1),
+                        1 => (Ending::PreExecFailed("no".into()), 1),
+                        other => (Ending::Finished, u8::from(other < 4)),
+                    };
+                    worker.end(pick(&awake, which), ending, code, self.now);
+                }
+            }
+            Step::Notify(host) => {
+                if let Some(from) = self.workers[host].link.clone() {
+                    let reports = std::mem::take(&mut self.workers[host].reports);
+                    self.apply(Command::Reports { from, reports }).unwrap();
+                }
+            }
+            Step::Join(host) => self.join(host),
+            Step::Cut { host, lost } => {
+                if let Some(link) = self.workers[host].link.take() {
+                    self.apply(Command::Disconnected(link.clone())).unwrap();
+                    lost.then(|| self.apply(Command::Lost(link)).unwrap());
+                }
+            }
+            Step::Upkeep(die) => {
+                self.now = self.now + Duration::from_secs(die.into());
+                self.apply(pick(&[Command::Tick, Command::Tick, Command::Evict { count: 2 }], die))
+                    .unwrap();
+            }
+        }
+    }
+
+    /// For a worker that has had all of its orders.
+    fn assert_members_agree(&self, host: usize) {
+        let worker = &self.workers[host];
+        for (id, roster) in worker.rosters.iter().filter(|(id, _)| worker.running.contains_key(id))
+        {
+            assert!(self.generations.confirms(*id, roster));
+            let whole = self.state.jobs().member(*id).map(|(attempt, _)| attempt);
+            if let Some(whole) = whole.filter(|_| worker.link.is_some()) {
+                assert_eq!(*roster, self.state.roster(whole), "{id} has missed a generation");
+            }
+        }
+    }
+
+    fn tasks(&mut self, [job, tasks, how]: [u8; 3]) {
+        let jobs = self.state.jobs().table().by_id().values();
+        let steps: Vec<_> = jobs.flat_map(|job| steps_of(job)).collect();
+        if how % 4 == 0 && !steps.is_empty() {
+            self.apply(Command::FinishSteps(vec![pick(&steps, job)])).unwrap();
+            return;
+        }
+        let tasks = pick(&[None, Some(1), Some(1), Some(2)], tasks);
+        let sharing = pick(&[Sharing::Own, Sharing::Own, Sharing::Overlap], how);
+        let shape = StepShape { tasks, sharing, ..StepShape::default() };
+        let request = NewStep { job: self.some_running(job), key: how.into(), shape };
+        let prospect = self.state.job(request.job.job).map(|job| job.step_prospect(&request));
+        if let Some(Ok(StepProspect::Fits { attempt, generation, step })) = prospect {
+            self.apply(Command::StartStep(StartStep { attempt, generation, step })).unwrap();
+        }
+    }
+
+    /// A parallel element if any runs.
+    fn some_running(&self, die: u8) -> JobRef {
+        let jobs = self.state.jobs().table().by_id().values().filter(|job| job.is_parallel());
+        let running: Vec<_> =
+            jobs.flat_map(|job| job.attempts().map(|(id, _)| job.reference(id.index))).collect();
+        if running.is_empty() { self.some_job(die).into() } else { pick(&running, die) }
+    }
+
+    fn some_job(&self, die: u8) -> JobId {
+        JobId(self.state.jobs().table().last_id().0.saturating_sub(u64::from(die) % 4))
+    }
+
+    fn submit(&mut self, dice: [u8; 7]) {
+        let other = self.some_job(dice[5]).to_string();
+        let after = |option| (option, other.as_str());
+        let none = ("comment", "");
+        let layouts = [
+            [("nodes", "2"), none],
+            [("tasks", "2"), ("time", "1m")],
+            [("nodes", "1:2"), ("replace", "1")],
+            [("nodes", "2:2"), none],
+            [("tasks", "2:5"), none],
+            [("tasks", "1:3"), ("keep-open", "")],
+        ];
+        let layout = layouts.get(usize::from(dice[6]) % (2 * layouts.len()));
+        let arrays = match layout {
+            Some(_) => [none, none, none, ("array", "1-4%2")],
+            None => [none, ("array", "1-30"), ("array", "1-30"), ("array", "1-6%2")],
+        };
+        let [first, second] = *layout.unwrap_or(&[none; 2]);
+        let options = [
+            ("cwd", "/"),
+            first,
+            second,
+            pick(&arrays, dice[0]),
+            pick(
+                &[
+                    none,
+                    none,
+                    none,
+                    none,
+                    none,
+                    ("cpus", "2"),
+                    ("resource", "licence"),
+                    ("mem", "1M"),
+                    ("gpus", "0.5"),
+                    ("gpus-per-node", "1"),
+                    ("mem-per-node", "3M"),
+                    ("resource-per-job", "licence"),
+                ],
+                dice[1],
+            ),
+            pick(
+                &[none, none, none, none, ("queue", "mid"), ("queue", "top"), ("priority", "1")],
+                dice[2],
+            ),
+            pick(
+                &[
+                    none,
+                    none,
+                    ("retries", "2"),
+                    ("mem-growth", "2"),
+                    ("no-requeue", ""),
+                    ("begin", "+9s"),
+                    ("hold", ""),
+                ],
+                dice[3],
+            ),
+            pick(
+                &[
+                    none,
+                    none,
+                    none,
+                    none,
+                    after("after-ok"),
+                    after("after-any"),
+                    after("after-fail"),
+                    after("after-each"),
+                ],
+                dice[4],
+            ),
+        ];
+        let mut spec = JobSpec::command(["job"]).unwrap();
+        spec.options.extend(
+            options.map(|(option, value)| parse_option(option, Some(value.as_bytes())).unwrap()),
+        );
+        let sequence = self.log.len() as u64;
+        let _ = self.apply(Command::Submit(Submit {
+            user: "ann".into(),
+            key: RequestKey { session: 1, sequence, oldest_open: sequence },
+            environment_id: Digest([0; 16]),
+            environment: Arc::default(),
+            jobs: vec![Arc::new(spec)],
+            from_history: FromHistory::default(),
+            placements: Vec::new(),
+            unamended: Default::default(),
+        }));
+    }
+
+    fn control(&mut self, verb: JobVerb, job: JobRef) {
+        let (actor, from_history) =
+            (Actor { user: "ann".into(), admin: true }, FromHistory::default());
+        let _ = self.apply(Command::Control(Control {
+            actor,
+            key: None,
+            verb,
+            jobs: vec![job],
+            only_states: Vec::new(),
+            from_history,
+        }));
+    }
+
+    fn decide(&mut self) {
+        if self.decisions.is_empty() {
+            self.decisions = self.scheduler.pass(self.now);
+            return;
+        }
+        let decisions = std::mem::take(&mut self.decisions);
+        let dispatches = self.state.resolve(decisions);
+        if self.apply(Command::Dispatch(dispatches)) != Ok(Receipt::Decided(Vec::new())) {
+            self.scheduler.reconsider();
+        }
+    }
+
+    fn join(&mut self, host: usize) {
+        let worker = &mut self.workers[host];
+        if worker.link.is_some() {
+            return;
+        }
+        worker.orders.clear();
+        worker.reports.retain(|report| !matches!(report, Report::Returned { .. }));
+        let unacknowledged = worker.reports.iter().filter_map(|report| match report {
+            Report::Ended { attempt, .. } => Some(attempt),
+            _ => None,
+        });
+        let attempts = worker
+            .running
+            .keys()
+            .chain(worker.ahead.iter().map(|(id, _)| id))
+            .chain(unacknowledged)
+            .copied()
+            .collect();
+        let join = WorkerJoin {
+            name: name(host),
+            session: 1,
+            incarnation: Incarnation { folder: host as u128, boot: 0 },
+            offer: Offer {
+                cpus: CPUS,
+                mem: Size(8 << 20),
+                gpus: ["0", "1"].map(Gpu::named).into(),
+                level: LEVEL,
+                ..Offer::default()
+            },
+            attempts,
+            draining: false,
+            unhealthy: None,
+            release: String::new(),
+        };
+        let Ok(Receipt::Joined(link)) = self.apply(Command::Join(join)) else {
+            panic!("the join was refused")
+        };
+        self.workers[host].link = Some(link);
+    }
+
+    /// Ends the faults, lets go of what users are holding, and runs until all is quiet.
+    pub fn run_out(&mut self) {
+        for round in 0..2000 {
+            let live: Vec<_> = self
+                .state
+                .jobs()
+                .table()
+                .by_id()
+                .values()
+                .filter(|job| job.ended_at.is_none())
+                .map(|job| job.id)
+                .collect();
+            if live.is_empty() {
+                return;
+            }
+            if round % 20 == 0 {
+                let jobs =
+                    self.state.jobs().table().by_id().values().filter(|job| job.is_parallel());
+                let open =
+                    jobs.flat_map(|job| job.attempts().map(|(id, _)| job.reference(id.index)));
+                for job in open.collect::<Vec<_>>() {
+                    self.control(
+                        JobVerb::Resize(Resize { size: Some(0), ..Resize::default() }),
+                        job,
+                    );
+                }
+                self.take(Step::Upkeep(30));
+                for (job, verb) in live
+                    .into_iter()
+                    .flat_map(|job| [(job, JobVerb::Release), (job, JobVerb::Resume)])
+                {
+                    self.control(verb, job.into());
+                }
+            }
+            for host in 0..HOSTS {
+                let finish = Step::Finish(host, [round as u8, 15]);
+                let steps = [
+                    Step::Join(host),
+                    Step::Decide,
+                    Step::Decide,
+                    Step::Deliver(host),
+                    finish.clone(),
+                    finish,
+                    Step::Notify(host),
+                ];
+                steps.into_iter().for_each(|step| self.take(step));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_slot_beside_a_backlog_is_filled_though_the_worker_outruns_its_orders() {
+    use Step::{Decide, Deliver, Finish, Join, Notify};
+    let (mut world, succeed) = (World::new(), || Finish(0, [0, 15]));
+    let array = Step::Submit([1, 0, 0, 0, 0, 0, 6]);
+    let start = [Join(0), array, Decide, Decide, Deliver(0), succeed(), Notify(0)];
+    start.into_iter().chain([Decide, Decide, Deliver(0)]).for_each(|step| world.take(step));
+    assert!(world.workers[0].ahead.len() > 2);
+
+    let hand_nothing_on = Finish(0, [0, 0]);
+    [hand_nothing_on, Notify(0), succeed(), Deliver(0)].into_iter().for_each(|it| world.take(it));
+    assert_eq!(world.workers[0].running.len(), CPUS as usize);
+}

@@ -1,0 +1,148 @@
+//! Changing the options of a live job, or of one of its elements.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use xce_model::event::EventKind;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::{JobOption, JobSpec, Mutability, Options, Runtime};
+use xce_protocol::codec;
+
+use super::State;
+use super::control::Selection;
+use super::submit::{encoded_size, pin_begin};
+use crate::state::command::Actor;
+use crate::state::jobs::{Attempt, Job, Status};
+
+impl State {
+    pub(super) fn update(
+        &mut self,
+        selection: &Selection,
+        options: &Options,
+        actor: &Actor,
+    ) -> Result<u64, Fault> {
+        let target = selection.target;
+        let waiting = self.selected(
+            selection,
+            &[Status::Blocked, Status::Ready, Status::Held, Status::Prefetched],
+        );
+        let running = self.selected_attempts(selection, |attempt| !attempt.is_prefetched());
+        let job = &self.jobs[target.job];
+        check_mutability(job, selection, options, !waiting.is_empty())?;
+        let spec = self.updated_spec(job, options)?;
+        let longer = |limit: Duration| {
+            let mut limits =
+                running.iter().filter_map(|&id| self.jobs.attempt(id)?.shape.time_limit);
+            limits.any(|old| limit > old)
+        };
+        if !actor.admin && options.time().is_some_and(longer) {
+            let text = "only an administrator can give a running job more time, as other jobs count on its end";
+            return Err(FaultKind::Denied.because(text));
+        }
+
+        let (growth, level) = encoded_size(options);
+        if !actor.admin {
+            self.accounts.quotas.check_size(
+                &job.user,
+                growth as u64,
+                &self.cluster.conf().users,
+            )?;
+        }
+
+        let (now, before) = (self.out.now, options_bytes(job));
+        let job = self.jobs.edit(target.job);
+        job.level = job.level.max(level);
+        match target.index {
+            Some(index) => job.vary(index, options, None),
+            None => replace_spec(job, spec, options),
+        }
+        if job.begin().is_some_and(|begin| begin > now) {
+            let ready = job.results.with(Status::Ready).into_owned();
+            job.results.set(&ready, Status::Blocked);
+        }
+        let bytes = job.bytes.saturating_add(options_bytes(job)).saturating_sub(before);
+        let old_bytes = std::mem::replace(&mut job.bytes, bytes);
+        self.accounts.quotas.recount(&self.jobs[target.job], old_bytes);
+        for id in self.selected_attempts(selection, Attempt::is_prefetched) {
+            self.revoke_queue_of(id);
+        }
+        for (&id, limit) in running.iter().zip(options.time().into_iter().cycle()) {
+            self.set_time_limit(id, limit);
+        }
+        self.out.event(EventKind::Updated { job: target });
+        Ok(waiting.len() + running.len() as u64)
+    }
+
+    /// The job's spec with the options set, if that is a job which its queue would accept.
+    fn updated_spec(&self, job: &Job, options: &Options) -> Result<JobSpec, Fault> {
+        let mut spec = JobSpec::clone(&job.spec);
+        spec.options.retain(|option| *option != JobOption::Now);
+        spec.options.amend(options);
+        pin_begin(&mut spec.options, self.out.now);
+        let queue = match options.queue() {
+            Some(name) => Some(self.cluster.settings.accepting_queue(Some(name), &job.user)?),
+            None => self.cluster.conf().queue(job.queue()),
+        };
+        if let Some(queue) = queue {
+            self.fit_to_cluster(&mut spec.options, queue)?;
+        }
+        spec.check()?;
+        Ok(spec)
+    }
+}
+
+fn check_mutability(
+    job: &Job,
+    selection: &Selection,
+    options: &Options,
+    any_waiting: bool,
+) -> Result<(), Fault> {
+    let target = selection.target;
+    let own_indexes = job.spec.options.array().map(|array| &array.indexes);
+    let refusal = if options.is_empty() {
+        "the update names no option".into()
+    } else if options.iter().any(|option| option.mutability() == Mutability::Fixed) {
+        "an update can change a job's name, comment, account, queue, resources, limits, start time and retries; \
+         for anything else, submit it again"
+            .into()
+    } else if options.array().is_some_and(|array| Some(&array.indexes) != own_indexes) {
+        format!(
+            "--array can change only the throttle of job {target}, so it must name the same indexes"
+        )
+    } else if target.index.is_some() && !options.iter().all(JobOption::is_per_element) {
+        format!(
+            "one element can get other resources, time or priority; the rest belongs to job {}",
+            job.id
+        )
+    } else if job.spec.options.image().is_some()
+        && options.requirements().any(|it| it.label == Runtime::LABEL)
+    {
+        format!("job {target} has an image, so its container runtime is settled")
+    } else if !any_waiting
+        && options.iter().any(|option| option.mutability() == Mutability::WhileWaiting)
+    {
+        format!("job {target} is running, so its queue, resources and start time are settled")
+    } else {
+        return Ok(());
+    };
+    Err(FaultKind::Conflict.because(refusal))
+}
+
+/// What is set for the whole job also replaces what single elements had for the same option.
+fn replace_spec(job: &mut Job, spec: JobSpec, changed: &Options) {
+    job.spec = Arc::new(spec);
+    if job.progress().is_some() {
+        for variant in &mut job.progress_mut().variants {
+            variant
+                .overrides
+                .retain(|old| changed.iter().all(|new| !new.replaces(old) && !new.excludes(old)));
+        }
+    }
+}
+
+/// The size of all that an update can change.
+fn options_bytes(job: &Job) -> u32 {
+    let variants = job.progress().into_iter().flat_map(|progress| &progress.variants);
+    let all = variants.map(|variant| &variant.overrides).chain([&job.spec.options]);
+    all.map(|options| codec::encode(options).len()).sum::<usize>().try_into().unwrap_or(u32::MAX)
+}

@@ -1,0 +1,76 @@
+//! One host, and the allocations on it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::host::{HostState, Offer};
+use crate::resources::Used;
+use crate::schedule::{Activity, Allocation, PrefetchQueue};
+use crate::shape::Shape;
+use crate::{AttemptId, Timestamp};
+
+/// A position in [`super::Allocations::hosts`]. It stays with a name, even after the host is
+/// removed.
+pub type HostId = usize;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Host {
+    pub name: String,
+    pub offer: Arc<Offer>,
+    pub state: HostState,
+    pub connected: bool,
+    pub used: Used,
+    pub allocations: BTreeMap<AttemptId, Allocation>,
+    pub prefetch: Option<PrefetchQueue>,
+}
+
+impl Host {
+    /// An idle host that takes work.
+    pub fn idle(name: String, offer: Arc<Offer>) -> Self {
+        let (used, allocations, prefetch) = Default::default();
+        Self { name, offer, state: HostState::Ok, connected: true, used, allocations, prefetch }
+    }
+
+    pub fn takes_work(&self) -> bool {
+        self.state == HostState::Ok && self.connected
+    }
+
+    /// When the host leaves, if an element that starts at `start` would reach its time limit later.
+    /// An element with no limit takes its chance.
+    pub fn leaves_before_end(&self, shape: &Shape, start: Timestamp) -> Option<Timestamp> {
+        let end = start + shape.time_limit?;
+        self.offer.leaves_at.filter(|&leaves_at| leaves_at < end)
+    }
+
+    pub fn free_cpus(&self) -> u32 {
+        self.offer.cpus.saturating_sub(self.used.resources.cpus)
+    }
+
+    /// How many more of the attempt's tasks its layout allows here.
+    pub fn tasks_allowed(&self, shape: &Shape, whole: AttemptId) -> u32 {
+        let Some(layout) = shape.layout else { return 1 };
+        let members = self.allocations.range(whole..=AttemptId { member: u32::MAX, ..whole });
+        let each = layout.member_tasks().unwrap_or(layout.most_per_host());
+        layout.most_per_host().saturating_sub(each.saturating_mul(members.count() as u32))
+    }
+}
+
+impl Used {
+    /// Adds what the allocation holds, which leaves out the CPUs that it has lent.
+    pub fn add_allocation(&mut self, allocation: &Allocation) {
+        self.add(&allocation.grant);
+        self.resources.cpus -= lent_cpus(allocation);
+    }
+
+    pub fn remove_allocation(&mut self, allocation: &Allocation) {
+        self.resources.cpus += lent_cpus(allocation);
+        self.remove(&allocation.grant);
+    }
+}
+
+fn lent_cpus(allocation: &Allocation) -> u32 {
+    match allocation.activity {
+        Activity::Preempted => allocation.grant.resources.cpus,
+        _ => 0,
+    }
+}

@@ -1,0 +1,87 @@
+//! The part of a job that placement depends on.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::job::{JobOption, Layout, Options, Requirement};
+use crate::resources::{ResourceRequest, Resources};
+use crate::units::Gpus;
+
+/// All that placement depends on. Elements of one shape can stand in for each other.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Shape {
+    pub user: String,
+    pub queue: String,
+    pub priority: i32,
+    pub request: ResourceRequest,
+    /// With a type, the CPUs, memory and GPUs of a task are what that type costs on each host.
+    pub task_type: Option<String>,
+    pub requirements: Vec<Requirement>,
+    pub time_limit: Option<Duration>,
+    /// A host on which the job has just failed, to be used only if no other could ever take it.
+    pub avoid: Option<String>,
+    /// The job may be ended and run again.
+    pub requeueable: bool,
+    /// `None` for an ordinary job, which is one member with one task.
+    pub layout: Option<Layout>,
+    /// The level that a worker needs in order to read the job's options, or 0 if any will do.
+    pub level: u16,
+}
+
+impl Shape {
+    /// The options must have passed [`crate::job::JobSpec::check`].
+    pub fn of(user: &str, options: &Options) -> Self {
+        let layout = Layout::of(options).unwrap_or_default();
+        let mut request = options.resource_request();
+        if layout.is_none() {
+            // With one host, a resource of that host can serve the whole job too.
+            request.per_host.named = std::mem::take(&mut request.per_job);
+        }
+        Self {
+            user: user.into(),
+            queue: options.queue().unwrap_or_default().into(),
+            priority: options.priority().unwrap_or(0),
+            request,
+            task_type: options.task_type().map(Into::into),
+            requirements: Vec::from_iter(BTreeSet::from_iter(options.requirements().cloned())),
+            time_limit: options.time(),
+            avoid: None,
+            // An attached job has consumed input that a second run would not get.
+            requeueable: !options.has(JobOption::NoRequeue) && options.attach().is_none(),
+            layout,
+            level: 0,
+        }
+    }
+
+    /// The layout, with an ordinary job as one task.
+    pub fn tasks(&self) -> Layout {
+        self.layout.unwrap_or(Layout::Packed { tasks: 1 })
+    }
+}
+
+impl Options {
+    pub fn resource_request(&self) -> ResourceRequest {
+        let sorted = |counts: &mut dyn Iterator<Item = &(String, u64)>| {
+            Vec::from_iter(BTreeMap::from_iter(counts.cloned()))
+        };
+        let host_mem = self.mem_per_node().map(|mem| mem.unwrap_or(ResourceRequest::ALL_MEMORY));
+        ResourceRequest {
+            per_task: Resources {
+                cpus: self.cpus().unwrap_or(1),
+                mem: self.mem().unwrap_or_default(),
+                disk: self.disk().unwrap_or_default(),
+                gpus: self.gpus().unwrap_or_default(),
+                named: sorted(&mut self.resources()),
+            },
+            per_host: Resources {
+                mem: host_mem.unwrap_or_default(),
+                gpus: Gpus::whole(self.gpus_per_node().unwrap_or(0)),
+                ..Resources::default()
+            },
+            per_job: sorted(&mut self.job_resources()),
+            exclusive: self.has(JobOption::Exclusive),
+        }
+    }
+}

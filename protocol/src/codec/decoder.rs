@@ -1,0 +1,322 @@
+//! The serde deserializer of the tagged format. No length is trusted beyond the bytes at hand.
+
+use std::fmt::Display;
+
+use serde::de::value::U32Deserializer;
+use serde::de::{self, DeserializeSeed, Error as _, Visitor};
+
+use super::level::{self, Owner};
+use super::{DecodeError, ZEROS, is_positional, positional};
+
+/// Boxed, so that a result is small enough for registers.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct Undecodable(pub Box<DecodeError>);
+
+impl de::Error for Undecodable {
+    #[cold]
+    fn custom<T: Display>(cause: T) -> Self {
+        Self(Box::new(DecodeError::Malformed(cause.to_string())))
+    }
+}
+
+type Read<T> = Result<T, Undecodable>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Lenient,
+    Strict,
+    Untagged,
+}
+
+pub struct Decoder<'de> {
+    pub input: &'de [u8],
+    pub mode: Mode,
+}
+
+impl<'de> Decoder<'de> {
+    /// The source of the fields that a record lacks.
+    fn zeros() -> Self {
+        Self { input: &ZEROS, mode: Mode::Strict }
+    }
+
+    #[inline]
+    fn take<T: bincode::Decode<()>>(&mut self) -> Read<T> {
+        let decoded = bincode::decode_from_slice(self.input, positional::config());
+        let (value, used) = decoded.map_err(Undecodable::custom)?;
+        self.input = &self.input[used..];
+        Ok(value)
+    }
+
+    /// A number of bytes, or of elements, each of which takes at least one byte.
+    #[inline]
+    fn take_length(&mut self) -> Read<usize> {
+        let length = self.take()?;
+        if length > self.input.len() {
+            return Err(Undecodable::custom("a length reaches past the end"));
+        }
+        Ok(length)
+    }
+
+    #[inline]
+    fn take_bytes(&mut self) -> Read<&'de [u8]> {
+        let length = self.take_length()?;
+        let (bytes, rest) = self.input.split_at(length);
+        self.input = rest;
+        Ok(bytes)
+    }
+
+    #[inline]
+    fn record<V: Visitor<'de>>(&mut self, owner: Owner, visitor: V) -> Read<V::Value> {
+        let pending = if self.mode == Mode::Untagged { 0 } else { self.take()? };
+        let mut fields = Fields { decoder: self, owner, tag: 0, pending };
+        let value = visitor.visit_seq(&mut fields)?;
+        if fields.pending != 0 {
+            fields.skip_unknown()?;
+        }
+        Ok(value)
+    }
+}
+
+macro_rules! by_bincode {
+    ($($method:ident: $visit:ident),*) => {$(
+        #[inline]
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Read<V::Value> {
+            visitor.$visit(self.take()?)
+        }
+    )*};
+}
+
+impl<'de> de::Deserializer<'de> for &mut Decoder<'de> {
+    type Error = Undecodable;
+
+    by_bincode! {
+        deserialize_bool: visit_bool, deserialize_char: visit_char, deserialize_f32: visit_f32,
+        deserialize_f64: visit_f64, deserialize_i8: visit_i8, deserialize_i16: visit_i16,
+        deserialize_i32: visit_i32, deserialize_i64: visit_i64, deserialize_u8: visit_u8,
+        deserialize_u16: visit_u16, deserialize_u32: visit_u32, deserialize_u64: visit_u64,
+        deserialize_u128: visit_u128
+    }
+
+    serde::forward_to_deserialize_any!(identifier ignored_any unit_struct);
+
+    fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Read<V::Value> {
+        Err(Undecodable::custom("the format does not describe its own types"))
+    }
+
+    fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Read<V::Value> {
+        visitor.visit_borrowed_str(str::from_utf8(self.take_bytes()?).map_err(Undecodable::custom)?)
+    }
+
+    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Read<V::Value> {
+        self.deserialize_str(visitor)
+    }
+
+    fn deserialize_bytes<V: Visitor<'de>>(self, visitor: V) -> Read<V::Value> {
+        visitor.visit_borrowed_bytes(self.take_bytes()?)
+    }
+
+    fn deserialize_byte_buf<V: Visitor<'de>>(self, visitor: V) -> Read<V::Value> {
+        self.deserialize_bytes(visitor)
+    }
+
+    #[inline]
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Read<V::Value> {
+        if self.take()? { visitor.visit_some(self) } else { visitor.visit_none() }
+    }
+
+    fn deserialize_unit<V: Visitor<'de>>(self, visitor: V) -> Read<V::Value> {
+        visitor.visit_unit()
+    }
+
+    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &str, visitor: V) -> Read<V::Value> {
+        visitor.visit_newtype_struct(self)
+    }
+
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Read<V::Value> {
+        let left = self.take_length()?;
+        visitor.visit_seq(Elements { decoder: self, left })
+    }
+
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Read<V::Value> {
+        let left = self.take_length()?;
+        visitor.visit_map(Elements { decoder: self, left })
+    }
+
+    fn deserialize_tuple<V: Visitor<'de>>(self, left: usize, visitor: V) -> Read<V::Value> {
+        visitor.visit_seq(Elements { decoder: self, left })
+    }
+
+    fn deserialize_tuple_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        length: usize,
+        visitor: V,
+    ) -> Read<V::Value> {
+        self.deserialize_tuple(length, visitor)
+    }
+
+    #[inline]
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        name: &'static str,
+        fields: &'static [&'static str],
+        visitor: V,
+    ) -> Read<V::Value> {
+        match is_positional(name) {
+            true => self.deserialize_tuple(fields.len(), visitor),
+            false => self.record((name, ""), visitor),
+        }
+    }
+
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        name: &'static str,
+        variants: &'static [&'static str],
+        visitor: V,
+    ) -> Read<V::Value> {
+        let index: u32 = self.take()?;
+        let Some(variant) = variants.get(index as usize) else {
+            return Err(Undecodable(DecodeError::Unknown(name, "variant", index).into()));
+        };
+        visitor.visit_enum(Variant { decoder: self, owner: (name, variant), index })
+    }
+
+    fn is_human_readable(&self) -> bool {
+        false
+    }
+}
+
+/// The elements of a list or a tuple, or the entries of a map.
+struct Elements<'d, 'de> {
+    decoder: &'d mut Decoder<'de>,
+    left: usize,
+}
+
+impl<'de> de::SeqAccess<'de> for Elements<'_, 'de> {
+    type Error = Undecodable;
+
+    #[inline]
+    fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Read<Option<T::Value>> {
+        let Some(left) = self.left.checked_sub(1) else { return Ok(None) };
+        self.left = left;
+        seed.deserialize(&mut *self.decoder).map(Some)
+    }
+
+    fn size_hint(&self) -> Option<usize> {
+        Some(self.left)
+    }
+}
+
+impl<'de> de::MapAccess<'de> for Elements<'_, 'de> {
+    type Error = Undecodable;
+
+    fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Read<Option<K::Value>> {
+        de::SeqAccess::next_element_seed(self, seed)
+    }
+
+    fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Read<V::Value> {
+        seed.deserialize(&mut *self.decoder)
+    }
+}
+
+/// Gives a record's fields in the order in which the reader's type declares them.
+struct Fields<'d, 'de> {
+    decoder: &'d mut Decoder<'de>,
+    owner: Owner,
+    /// The tag of the last field that was given.
+    tag: u32,
+    /// The tag of the next field in the input, or 0 at the record's end.
+    pending: u32,
+}
+
+impl<'de> Fields<'_, 'de> {
+    /// Takes the pending field's bytes, and the tag after them.
+    #[inline]
+    fn take_value(&mut self) -> Read<&'de [u8]> {
+        let (tag, bytes) = (self.pending, self.decoder.take_bytes()?);
+        self.pending = self.decoder.take()?;
+        if (1..=tag).contains(&self.pending) {
+            return Err(Undecodable::custom("the tags of a record are out of order"));
+        }
+        Ok(bytes)
+    }
+
+    fn skip_unknown(&mut self) -> Read<()> {
+        if self.decoder.mode == Mode::Strict {
+            return Err(Undecodable(
+                DecodeError::Unknown(self.owner.0, "field", self.pending).into(),
+            ));
+        }
+        while self.pending != 0 {
+            self.take_value()?;
+        }
+        Ok(())
+    }
+
+    /// The source of the next field, where that is a slice of its own.
+    #[inline]
+    fn next_source(&mut self) -> Read<Option<Decoder<'de>>> {
+        self.tag += 1;
+        if self.pending == self.tag {
+            return Ok(Some(Decoder { input: self.take_value()?, mode: self.decoder.mode }));
+        }
+        Ok(None)
+    }
+}
+
+impl<'de> de::SeqAccess<'de> for Fields<'_, 'de> {
+    type Error = Undecodable;
+
+    #[inline]
+    fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Read<Option<T::Value>> {
+        let (mut own, mut zeros) = (self.next_source()?, Decoder::zeros());
+        let is_bare =
+            self.decoder.mode == Mode::Untagged && level::addition(self.owner, self.tag).is_none();
+        let source = match &mut own {
+            Some(own) => own,
+            None if is_bare => &mut *self.decoder,
+            None => &mut zeros,
+        };
+        let value = seed.deserialize(source)?;
+        if own.is_some_and(|own| !own.input.is_empty()) {
+            return Err(Undecodable::custom("a field is longer than its value"));
+        }
+        Ok(Some(value))
+    }
+}
+
+struct Variant<'d, 'de> {
+    decoder: &'d mut Decoder<'de>,
+    owner: Owner,
+    index: u32,
+}
+
+impl<'de> de::EnumAccess<'de> for Variant<'_, 'de> {
+    type Error = Undecodable;
+    type Variant = Self;
+
+    fn variant_seed<V: DeserializeSeed<'de>>(self, seed: V) -> Read<(V::Value, Self)> {
+        Ok((seed.deserialize(U32Deserializer::<Undecodable>::new(self.index))?, self))
+    }
+}
+
+impl<'de> de::VariantAccess<'de> for Variant<'_, 'de> {
+    type Error = Undecodable;
+
+    fn unit_variant(self) -> Read<()> {
+        Ok(())
+    }
+
+    fn newtype_variant_seed<T: DeserializeSeed<'de>>(self, seed: T) -> Read<T::Value> {
+        seed.deserialize(self.decoder)
+    }
+
+    fn tuple_variant<V: Visitor<'de>>(self, length: usize, visitor: V) -> Read<V::Value> {
+        de::Deserializer::deserialize_tuple(self.decoder, length, visitor)
+    }
+
+    fn struct_variant<V: Visitor<'de>>(self, _: &[&str], visitor: V) -> Read<V::Value> {
+        self.decoder.record(self.owner, visitor)
+    }
+}

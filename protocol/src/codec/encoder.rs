@@ -1,0 +1,327 @@
+//! The serde serializer of the tagged format.
+
+use serde::{Serialize, ser};
+
+use super::level::{self, Addition, Owner};
+use super::{ZEROS, is_positional, positional};
+
+/// bincode writes a smaller number as one byte.
+const ONE_BYTE_NUMBERS: usize = 251;
+
+#[derive(Debug, thiserror::Error)]
+#[error("the value cannot be encoded")]
+pub struct Unencodable;
+
+impl ser::Error for Unencodable {
+    fn custom<T>(_: T) -> Self {
+        Self
+    }
+}
+
+type Written = Result<(), Unencodable>;
+
+/// What becomes of the fields and variants that later levels have added.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Additions {
+    Written,
+    /// They are written, and the newest is remembered.
+    Noted,
+    LeftOutAbove(u16),
+}
+
+pub struct Encoder<'a> {
+    out: &'a mut Vec<u8>,
+    additions: Additions,
+    pub newest: Option<Addition>,
+}
+
+impl<'a> Encoder<'a> {
+    pub fn new(out: &'a mut Vec<u8>, additions: Additions) -> Self {
+        Self { out, additions, newest: None }
+    }
+
+    #[inline]
+    fn put(&mut self, value: impl bincode::Encode) -> Written {
+        match bincode::encode_into_std_write(value, self.out, positional::config()) {
+            Ok(_) => Ok(()),
+            Err(_) => Err(Unencodable),
+        }
+    }
+
+    /// Writes a number over the one byte that was kept for it at `position`.
+    #[inline]
+    fn fill_in(&mut self, position: usize, number: usize) -> Written {
+        if number < ONE_BYTE_NUMBERS {
+            self.out[position] = number as u8;
+            return Ok(());
+        }
+        let mut buffer = [0; 9];
+        let length = bincode::encode_into_slice(number, &mut buffer, positional::config());
+        let wide = &buffer[..length.map_err(|_| Unencodable)?];
+        self.out.splice(position..=position, wide.iter().copied());
+        Ok(())
+    }
+
+    /// Whether the reader can be given this field or variant.
+    #[inline]
+    fn admits(&mut self, owner: Owner, tag: u32) -> bool {
+        self.additions == Additions::Written || self.admits_by_level(owner, tag)
+    }
+
+    fn admits_by_level(&mut self, owner: Owner, tag: u32) -> bool {
+        let Some(addition) = level::addition(owner, tag) else { return true };
+        if self.newest.is_none_or(|newest| newest.level < addition.level) {
+            self.newest = Some(addition);
+        }
+        !matches!(self.additions, Additions::LeftOutAbove(level) if level < addition.level)
+    }
+
+    #[inline]
+    fn variant(&mut self, name: &'static str, index: u32) -> Written {
+        if self.admits((name, ""), index) { self.put(index) } else { Err(Unencodable) }
+    }
+
+    /// Writes a value, or nothing if it holds a variant that is too new. Returns which.
+    #[inline]
+    fn unless_too_new<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<bool, Unencodable> {
+        let start = self.out.len();
+        match value.serialize(&mut *self) {
+            Ok(()) => Ok(true),
+            Err(_) if matches!(self.additions, Additions::LeftOutAbove(_)) => {
+                self.out.truncate(start);
+                Ok(false)
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+macro_rules! by_bincode {
+    ($($method:ident($type:ty)),*) => {$(
+        #[inline]
+        fn $method(self, value: $type) -> Written {
+            self.put(value)
+        }
+    )*};
+}
+
+impl<'e, 'a> ser::Serializer for &'e mut Encoder<'a> {
+    type Ok = ();
+    type Error = Unencodable;
+    type SerializeSeq = List<'e, 'a>;
+    type SerializeTuple = Self;
+    type SerializeTupleStruct = Self;
+    type SerializeTupleVariant = Self;
+    type SerializeMap = Self;
+    type SerializeStruct = Record<'e, 'a>;
+    type SerializeStructVariant = Record<'e, 'a>;
+
+    by_bincode! {
+        serialize_bool(bool), serialize_char(char), serialize_f32(f32), serialize_f64(f64),
+        serialize_i8(i8), serialize_i16(i16), serialize_i32(i32), serialize_i64(i64),
+        serialize_u8(u8), serialize_u16(u16), serialize_u32(u32), serialize_u64(u64),
+        serialize_u128(u128), serialize_str(&str), serialize_bytes(&[u8])
+    }
+
+    fn serialize_none(self) -> Written {
+        self.put(false)
+    }
+
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Written {
+        let flag = self.out.len();
+        self.put(true)?;
+        if !self.unless_too_new(value)? {
+            self.out[flag] = 0;
+        }
+        Ok(())
+    }
+
+    fn serialize_unit(self) -> Written {
+        Ok(())
+    }
+
+    fn serialize_unit_struct(self, _: &'static str) -> Written {
+        Ok(())
+    }
+
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &str, value: &T) -> Written {
+        value.serialize(self)
+    }
+
+    fn serialize_unit_variant(self, name: &'static str, index: u32, _: &str) -> Written {
+        self.variant(name, index)
+    }
+
+    fn serialize_newtype_variant<T: Serialize + ?Sized>(
+        self,
+        name: &'static str,
+        index: u32,
+        _: &str,
+        value: &T,
+    ) -> Written {
+        self.variant(name, index)?;
+        value.serialize(self)
+    }
+
+    fn serialize_seq(self, _: Option<usize>) -> Result<List<'e, 'a>, Unencodable> {
+        let start = self.out.len();
+        self.out.push(0);
+        Ok(List { encoder: self, start, count: 0 })
+    }
+
+    fn serialize_map(self, length: Option<usize>) -> Result<Self, Unencodable> {
+        self.put(length.ok_or(Unencodable)?)?;
+        Ok(self)
+    }
+
+    fn serialize_tuple(self, _: usize) -> Result<Self, Unencodable> {
+        Ok(self)
+    }
+
+    fn serialize_tuple_struct(self, _: &str, _: usize) -> Result<Self, Unencodable> {
+        Ok(self)
+    }
+
+    fn serialize_tuple_variant(
+        self,
+        name: &'static str,
+        index: u32,
+        _: &str,
+        _: usize,
+    ) -> Result<Self, Unencodable> {
+        self.variant(name, index)?;
+        Ok(self)
+    }
+
+    #[inline]
+    fn serialize_struct(self, name: &'static str, _: usize) -> Result<Record<'e, 'a>, Unencodable> {
+        Ok(Record { encoder: self, owner: (name, ""), is_tagged: !is_positional(name), tag: 0 })
+    }
+
+    fn serialize_struct_variant(
+        self,
+        name: &'static str,
+        index: u32,
+        variant: &'static str,
+        _: usize,
+    ) -> Result<Record<'e, 'a>, Unencodable> {
+        self.variant(name, index)?;
+        Ok(Record { encoder: self, owner: (name, variant), is_tagged: true, tag: 0 })
+    }
+
+    fn is_human_readable(&self) -> bool {
+        false
+    }
+}
+
+/// A list is counted as it is written, because elements may be left out.
+pub struct List<'e, 'a> {
+    encoder: &'e mut Encoder<'a>,
+    start: usize,
+    count: usize,
+}
+
+impl ser::SerializeSeq for List<'_, '_> {
+    type Ok = ();
+    type Error = Unencodable;
+
+    fn serialize_element<T: Serialize + ?Sized>(&mut self, value: &T) -> Written {
+        self.count += usize::from(self.encoder.unless_too_new(value)?);
+        Ok(())
+    }
+
+    fn end(self) -> Written {
+        self.encoder.fill_in(self.start, self.count)
+    }
+}
+
+pub struct Record<'e, 'a> {
+    encoder: &'e mut Encoder<'a>,
+    owner: Owner,
+    is_tagged: bool,
+    /// The tag of the last field.
+    tag: u32,
+}
+
+impl Record<'_, '_> {
+    #[inline]
+    fn field<T: Serialize + ?Sized>(&mut self, value: &T) -> Written {
+        let encoder = &mut *self.encoder;
+        if !self.is_tagged {
+            return value.serialize(encoder);
+        }
+        self.tag += 1;
+        let field_start = encoder.out.len();
+        encoder.put(self.tag)?;
+        encoder.out.push(0);
+        let value_start = encoder.out.len();
+        let written = value.serialize(&mut *encoder);
+
+        let bytes = &encoder.out[value_start..];
+        let length = bytes.len();
+        let is_zero = length <= ZEROS.len() && bytes.iter().all(|&byte| byte == 0);
+        if (is_zero && written.is_ok()) || !encoder.admits(self.owner, self.tag) {
+            encoder.out.truncate(field_start);
+            return Ok(());
+        }
+        written?;
+        encoder.fill_in(value_start - 1, length)
+    }
+
+    #[inline]
+    fn finish(self) -> Written {
+        if self.is_tagged {
+            self.encoder.out.push(0);
+        }
+        Ok(())
+    }
+}
+
+macro_rules! as_record {
+    ($($kind:ident),*) => {$(
+        impl ser::$kind for Record<'_, '_> {
+            type Ok = ();
+            type Error = Unencodable;
+
+            #[inline]
+            fn serialize_field<T: Serialize + ?Sized>(&mut self, _: &str, value: &T) -> Written {
+                self.field(value)
+            }
+
+            fn skip_field(&mut self, _: &str) -> Written {
+                self.tag += 1;
+                Ok(())
+            }
+
+            fn end(self) -> Written {
+                self.finish()
+            }
+        }
+    )*};
+}
+
+as_record!(SerializeStruct, SerializeStructVariant);
+
+macro_rules! as_bare_values {
+    ($($kind:ident: $($method:ident),+;)*) => {$(
+        impl ser::$kind for &mut Encoder<'_> {
+            type Ok = ();
+            type Error = Unencodable;
+
+            $(fn $method<T: Serialize + ?Sized>(&mut self, value: &T) -> Written {
+                value.serialize(&mut **self)
+            })+
+
+            fn end(self) -> Written {
+                Ok(())
+            }
+        }
+    )*};
+}
+
+as_bare_values! {
+    SerializeTuple: serialize_element;
+    SerializeTupleStruct: serialize_field;
+    SerializeTupleVariant: serialize_field;
+    SerializeMap: serialize_key, serialize_value;
+}

@@ -1,0 +1,29 @@
+//! Plain bincode, with no tags, for bytes that are signed or hashed and so can never change: bearer
+//! tokens and the workflow cache.
+
+use bincode::config::{Config, standard};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::DecodeError;
+
+/// The configuration under both this format and the tagged one.
+pub(super) const fn config() -> impl Config {
+    standard()
+}
+
+pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
+    bincode::serde::encode_to_vec(value, config()).expect("every XCE type can be encoded")
+}
+
+/// Only for bytes whose signature or checksum has been verified: a forged length would make
+/// bincode abort the process.
+pub fn decode_trusted<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
+    match bincode::serde::borrow_decode_from_slice(bytes, config()) {
+        Ok((value, used)) if used == bytes.len() => Ok(value),
+        Ok((_, used)) => {
+            Err(DecodeError::Malformed(format!("{} bytes left over", bytes.len() - used)))
+        }
+        Err(error) => Err(DecodeError::Malformed(error.to_string())),
+    }
+}

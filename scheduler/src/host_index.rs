@@ -1,0 +1,114 @@
+//! The orders in which hosts are searched, so that a search seldom looks at many.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Included, Unbounded};
+
+use xce_model::Timestamp;
+use xce_model::cluster::Placement;
+
+use crate::reservation::latest_end;
+use xce_model::allocations::{Host, HostId};
+
+/// Free CPUs, then how long ago the host was last chosen. Packing goes up this order, and spreading
+/// goes down it, which makes it rotate among equal hosts.
+pub type RoomKey = (u32, Reverse<u64>, HostId);
+
+#[derive(Default)]
+pub struct HostIndex {
+    entries: Vec<Entry>,
+    /// The hosts that take work.
+    by_room: BTreeSet<RoomKey>,
+    /// The same, by when something next ends there.
+    by_end: BTreeSet<(Timestamp, HostId)>,
+    /// All hosts, by when they last may have gained room for someone.
+    by_stamp: BTreeMap<u64, HostId>,
+    stamp: u64,
+    turns: u64,
+}
+
+#[derive(Default, Clone)]
+struct Entry {
+    keys: Option<(RoomKey, Timestamp)>,
+    stamp: u64,
+    turn: u64,
+}
+
+impl HostIndex {
+    pub fn update(&mut self, id: HostId, host: &Host) {
+        if self.entries.len() <= id {
+            self.entries.resize(id + 1, Entry::default());
+        }
+        let entry = &mut self.entries[id];
+        let keys = host.takes_work().then(|| {
+            let next_end = host.allocations.values().map(latest_end).min().unwrap_or_default();
+            ((host.free_cpus(), Reverse(entry.turn), id), next_end)
+        });
+        if let Some((room, end)) = std::mem::replace(&mut entry.keys, keys) {
+            self.by_room.remove(&room);
+            self.by_end.remove(&(end, id));
+        }
+        if let Some((room, end)) = keys {
+            self.by_room.insert(room);
+            self.by_end.insert((end, id));
+        }
+    }
+
+    /// Sends the host to the back of the rotation, from its next update on.
+    pub fn take_turn(&mut self, id: HostId) {
+        self.turns += 1;
+        self.entries[id].turn = self.turns;
+    }
+
+    /// Says that what did not fit on the host may now.
+    pub fn refresh(&mut self, id: HostId) {
+        self.stamp += 1;
+        self.by_stamp.remove(&std::mem::replace(&mut self.entries[id].stamp, self.stamp));
+        self.by_stamp.insert(self.stamp, id);
+    }
+
+    pub fn stamp(&self) -> u64 {
+        self.stamp
+    }
+
+    pub fn is_fresh(&self, id: HostId, since: u64) -> bool {
+        self.entries[id].stamp > since
+    }
+
+    /// The hosts refreshed after `since`, latest first.
+    pub fn fresh(&self, since: u64) -> impl Iterator<Item = HostId> {
+        self.by_stamp.iter().rev().take_while(move |(stamp, _)| **stamp > since).map(|(_, id)| *id)
+    }
+
+    pub fn room_key(&self, id: HostId) -> Option<RoomKey> {
+        self.entries[id].keys.map(|(room, _)| room)
+    }
+
+    pub fn most_free_cpus(&self) -> u32 {
+        self.by_room.last().map_or(0, |(cpus, ..)| *cpus)
+    }
+
+    /// The hosts with at least `cpus` free, best first, from after `resume` if that is given.
+    pub fn with_room(
+        &self,
+        cpus: u32,
+        placement: Placement,
+        resume: Option<RoomKey>,
+    ) -> impl Iterator<Item = RoomKey> {
+        let least = (cpus, Reverse(u64::MAX), 0);
+        let mut range = self.by_room.range(match (placement, resume.filter(|key| *key > least)) {
+            (Placement::Pack, Some(key)) => (Excluded(key), Unbounded),
+            (Placement::Spread, Some(key)) => (Included(least), Excluded(key)),
+            (_, None) => (Included(least), Unbounded),
+        });
+        std::iter::from_fn(move || match placement {
+            Placement::Pack => range.next().copied(),
+            Placement::Spread => range.next_back().copied(),
+        })
+    }
+
+    /// The hosts that take work, with the earliest time at which each frees anything.
+    pub fn by_next_end(&self) -> impl Iterator<Item = (Timestamp, HostId)> {
+        self.by_end.iter().copied()
+    }
+}

@@ -1,0 +1,159 @@
+//! Sending short elements ahead of free slots, so that no slot waits for a round trip or a sync,
+//! and calling them back when they are in the wrong place.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use xce_model::JobId;
+use xce_model::schedule::{Activity, Decision, PrefetchQueue};
+use xce_model::shape::Shape;
+
+use super::order::Turn;
+use super::place::Search;
+use super::{Pass, STARTS_PER_PASS};
+use crate::rank::is_by_age;
+use xce_model::allocations::{Host, HostId};
+
+/// A backlog holds about this much work for each slot. Longer elements are not sent ahead.
+const HORIZON: Duration = Duration::from_millis(100);
+/// Only function calls are short enough to reach this.
+const MOST_PER_SLOT: u32 = 1024;
+
+impl Pass<'_> {
+    pub(super) fn tend_prefetch_queues(&mut self) {
+        let recalled = self.misplaced_prefetch_queues();
+        let allocations = &self.scheduler.allocations;
+        self.decisions.extend(
+            recalled
+                .iter()
+                .map(|&id| Decision::RevokePrefetch { host: allocations.hosts[id].name.clone() }),
+        );
+        if let Some(&first) = self.blocked.first() {
+            let hosts = self.scheduler.index.fresh(self.since).filter(|id| !recalled.contains(id));
+            let decisions = self.prefetch(first, hosts);
+            self.decisions.extend(decisions);
+        }
+    }
+
+    /// Whether a waiting job should get a slot before one that is being sent ahead.
+    fn is_more_urgent(&self, waiting: Turn, shape: &Shape, job: JobId) -> bool {
+        let allocations = &self.scheduler.allocations;
+        let other = &*self.scheduler.classes.all[waiting.class].shape;
+        let key = |shape: &Shape, job| (allocations.urgency(shape), Reverse(job));
+        let reordered =
+            other.queue == shape.queue && !is_by_age(&allocations.conf.queues[waiting.queue]);
+        other != shape && (reordered || key(other, waiting.head.0.job) > key(shape, job))
+    }
+
+    /// Those that a more urgent job waits behind, and for each shape that another host has room
+    /// for, the longest.
+    fn misplaced_prefetch_queues(&self) -> Vec<HostId> {
+        let (allocations, classes) = (&self.scheduler.allocations, &self.scheduler.classes);
+        let mut misplaced = Vec::new();
+        let mut longest = BTreeMap::<&Shape, (&PrefetchQueue, HostId)>::new();
+        for &id in &self.scheduler.prefetching_hosts {
+            let host = &allocations.hosts[id];
+            let Some(prefetch) = &host.prefetch else { continue };
+            let overtakes = |&turn: &Turn| {
+                self.is_more_urgent(turn, &prefetch.shape, prefetch.first)
+                    && allocations
+                        .could_take(&classes.all[turn.class].shape, host, self.now)
+                        .is_some()
+            };
+            if !prefetch.is_revoked && self.blocked.iter().any(overtakes) {
+                misplaced.push(id);
+            } else if host.connected {
+                // One that is already on its way back will do.
+                let known = longest.entry(&prefetch.shape).or_insert((prefetch, id));
+                if (prefetch.is_revoked, prefetch.count) > (known.0.is_revoked, known.0.count) {
+                    *known = (prefetch, id);
+                }
+            }
+        }
+        let has_room = |shape: &Shape| {
+            let mut hosts = self.scheduler.index.with_room(
+                shape.request.per_task.cpus,
+                Default::default(),
+                None,
+            );
+            hosts.any(|(.., id)| self.try_host(shape, id, &mut Search::anywhere()).is_some())
+        };
+        let idle_elsewhere = longest
+            .into_values()
+            .filter(|(prefetch, _)| !prefetch.is_revoked && has_room(&prefetch.shape));
+        misplaced.extend(idle_elsewhere.map(|(_, id)| id));
+        misplaced
+    }
+
+    /// Tops up the hosts on which elements of the first blocked class are turning over.
+    fn prefetch(&self, first: Turn, hosts: impl Iterator<Item = HostId>) -> Vec<Decision> {
+        let class = &self.scheduler.classes.all[first.class];
+        let run_time_estimate = first.head.1.run_time_estimate();
+        if run_time_estimate > HORIZON {
+            return Vec::new();
+        }
+        let per_slot = (HORIZON.div_duration_f32(run_time_estimate) as u32).min(MOST_PER_SLOT);
+
+        // A first-in, first-out queue stops at its first blocked class, so look at all of them.
+        let rivals = self
+            .scheduler
+            .classes
+            .all
+            .iter()
+            .filter(|(id, rival)| *id != first.class && !rival.hopeless);
+        let turns = rivals.filter_map(|(class, rival)| {
+            Some(Turn { class, queue: rival.queue?, head: rival.head })
+        });
+        let rivals: Vec<_> = turns
+            .filter(|turn| turn.queue == first.queue)
+            .chain(self.blocked[1..].iter().copied())
+            .collect();
+        let later = class.waiting.after(first.head.0).copied();
+        let mut supply = [first.head].into_iter().chain(later).take_while(|(id, entry)| {
+            entry.run_time_estimate() <= HORIZON
+                && !rivals.iter().any(|&rival| self.is_more_urgent(rival, &class.shape, id.job))
+        });
+
+        let (mut decisions, mut room) = (Vec::new(), STARTS_PER_PASS as u32);
+        let mut current = supply.next();
+        for host in hosts.map(|id| &self.scheduler.allocations.hosts[id]) {
+            if room == 0 || current.is_none() {
+                break;
+            }
+            let mut wanted = self.prefetch_wanted(host, &class.shape, per_slot).min(room);
+            room -= wanted;
+            while let Some((demand, entry)) = current.as_mut().filter(|_| wanted > 0) {
+                let count = wanted.min(entry.count);
+                decisions.push(Decision::Prefetch {
+                    demand: *demand,
+                    host: host.name.clone(),
+                    count,
+                });
+                (wanted, entry.count) = (wanted - count, entry.count - count);
+                if entry.count == 0 {
+                    current = supply.next();
+                }
+            }
+        }
+        decisions
+    }
+
+    /// How many more elements the host should hold. It is topped up only when half empty.
+    fn prefetch_wanted(&self, host: &Host, shape: &Shape, per_slot: u32) -> u32 {
+        let held = match &host.prefetch {
+            Some(prefetch) if prefetch.is_revoked || *prefetch.shape != *shape => return 0,
+            prefetch => prefetch.as_ref().map_or(0, |prefetch| prefetch.count),
+        };
+        let turning_over = host.allocations.values().filter(|slot| {
+            slot.activity == Activity::Running
+                && self.now.since(slot.since) < 10 * HORIZON
+                && *slot.shape == *shape
+        });
+        let depth = turning_over.count() as u32 * per_slot;
+        match held <= depth / 2 && self.scheduler.allocations.allows_prefetch(shape, host) {
+            true => depth - held,
+            false => 0,
+        }
+    }
+}
