@@ -9,9 +9,8 @@ use xce_cli::{GlobalOptions, Outcome, examples, print, status};
 use xce_model::job::paths::Destination;
 use xce_model::job::{AttemptInfo, JobDetail, JobInfo, JobOption, JobSpec};
 use xce_model::text::printable;
-use xce_model::time::When;
 use xce_model::units::Span;
-use xce_model::{JobRef, indexes, json};
+use xce_model::{JobRef, json};
 
 #[derive(Args)]
 #[command(after_help = examples!("show 12", "show 12_7 --json"))]
@@ -121,42 +120,27 @@ fn quoted(word: &[u8]) -> String {
 /// An option as it would be written on the command line, or `None` if it has a line of its own.
 fn flag(option: &JobOption, job: &JobInfo) -> Option<String> {
     use JobOption as O;
-    Some(match option {
-        O::Disk(size) => format!("--disk {size}"),
-        O::Resource(resource) => format!("--resource {}={}", resource.0, resource.1),
-        O::Require(requirement) => format!("--require {requirement}"),
-        O::Type(name) => format!("--type {name}"),
-        O::Nodes(extent) => format!("--nodes {extent}"),
-        O::Tasks(extent) => format!("--tasks {extent}"),
-        O::TasksPerNode(count) => format!("--tasks-per-node {count}"),
-        O::Replace(count) => format!("--replace {count}"),
-        O::KeepOpen => "--keep-open".into(),
-        O::Exclusive => "--exclusive".into(),
-        O::Array(array) => {
-            let throttle = or_empty(array.throttle.map(|most| format!("%{most}")));
-            format!("--array {}{throttle}", indexes::format(&array.indexes, 20))
-        }
-        O::After(after) => {
-            format!("--{} {}", after.condition.option_name(), joined(&after.jobs, ","))
-        }
-        O::Begin(when) => {
-            format!("--begin '{}'", local_time(When::resolve(*when, job.submitted_at)))
-        }
-        O::Retries(count) => format!("--retries {count}"),
-        O::RetryDelay(delay) => format!("--retry-delay {}", Span(*delay)),
-        O::MemGrowth(percent) => format!("--mem-growth {}", f64::from(*percent) / 100.0),
-        O::NoRequeue => "--no-requeue".into(),
-        O::Now => "--now".into(),
-        O::Key(key) => format!("--key {}", quoted(key)),
-        O::PreExec(command) => format!("--pre-exec {}", quoted(command)),
-        O::PostExec(command) => format!("--post-exec {}", quoted(command)),
-        O::CheckpointSignal(signal) => format!("--checkpoint-signal {signal}"),
-        O::CheckpointEvery(period) => format!("--checkpoint-every {}", Span(*period)),
-        O::CheckpointBefore(lead) => format!("--checkpoint-before {}", Span(*lead)),
-        O::Account(account) => format!("--account {}", quoted(account)),
-        O::Comment(comment) => format!("--comment {}", quoted(comment)),
-        _ => return None,
-    })
+    let (name, value) = match option {
+        O::Name(_)
+        | O::Queue(_)
+        | O::Cpus(_)
+        | O::Mem(_)
+        | O::Gpus(_)
+        | O::Time(_)
+        | O::Priority(_)
+        | O::Hold
+        | O::Cwd(_)
+        | O::Stdout(_)
+        | O::Stderr(_)
+        | O::CheckpointDir(_)
+        | O::Image(_)
+        | O::Function(_) => return None,
+        O::Array(array) => return Some(format!("--array {}", array.format(20))),
+        O::Require(requirement) => return Some(format!("--require {requirement}")),
+        O::Begin(when) => ("begin", Some(local_time(when.resolve(job.submitted_at)).into())),
+        _ => option.spelling()?,
+    };
+    Some(format!("--{name}{}", or_empty(value.map(|value| format!(" {}", quoted(&value))))))
 }
 
 fn describe_files(fields: &mut FieldList, job: &JobDetail) {

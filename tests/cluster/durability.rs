@@ -249,10 +249,11 @@ fn a_damaged_entry_is_refused_by_its_index() {
 
 #[test]
 fn an_entry_of_an_unknown_kind_or_version_is_refused() {
-    // The format's version comes first, then nine bytes of time, then the command's kind.
+    // The format's version comes first, then the time in eleven bytes, the command's tag and
+    // length, and the command's kind.
     for (at, cause) in [
-        (0, "it has format version 200, and this release reads 1"),
-        (10, "it is of an unknown kind"),
+        (0, "it has format version 200, and this release reads 2"),
+        (14, "it is of an unknown kind"),
     ] {
         let cluster = crashed_with_a_log();
         let index = rewrite_entry(&cluster, true, |data| data[at] = 200);

@@ -20,6 +20,7 @@ mod policies;
 mod provisioners;
 mod queues;
 mod replay;
+mod requests;
 mod resources;
 
 mod chaos;
@@ -39,6 +40,7 @@ mod gpus;
 mod hooks;
 mod hosts;
 mod jobs;
+mod levels;
 mod limits;
 mod output;
 mod pty;

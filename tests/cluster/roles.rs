@@ -13,14 +13,14 @@ use xce_protocol::net::AccessFile;
 
 use crate::harness::{Cluster, RawLink, assert_has, gate};
 
-const COMMON: &str = "hello nop get clusterconf withdraw vitals";
+const COMMON: &str = "hello nop get clusterconf withdraw status";
 const OWN: [(&str, &str); 6] = [
     (
         "client",
         "backup controllercontrol jobsub update jobcontrol queuecontrol hostcontrol shutdown output input access runtasks",
     ),
     ("job", "jobsub update jobcontrol output input runtasks"),
-    ("worker", "join update notify relay access"),
+    ("worker", "join update notify relay access refuse"),
     ("scheduler", "join jobdispatch setpreason clrpreason"),
     (
         "apiserver",

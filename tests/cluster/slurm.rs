@@ -90,6 +90,8 @@ fn requests_become_the_right_jobs_or_are_refused_by_name() {
     let site = Site::new();
     for (options, field, value) in [
         ("--gres=gpu:2 -n2", "gpus", "2"),
+        ("--gres=gpu:2 -n3", "gpus", "2"),
+        ("--gpus=3 -n2", "gpus", "3"),
         ("--gpus-per-task=1 --cpus-per-gpu=3", "cpus", "3"),
         ("-N2 -n4 --mem=1G", "mem", "2147483648"),
         ("-c2 --mem-per-cpu=100", "mem", "209715200"),
@@ -121,7 +123,7 @@ fn requests_become_the_right_jobs_or_are_refused_by_name() {
         ("--gres=bandwidth:1", "--gres: only gpu"),
         ("-C 'a|b'", "--constraint: only features joined by &"),
         ("-d after:1", "--dependency: after is not supported"),
-        ("--gpus=3 -n2", "must divide evenly"),
+        ("--gpus=3 -N2", "must divide evenly"),
         ("--mem=1G --mem-per-cpu=1G", "exclude each other"),
         ("-a 5-1", "--array"),
         ("-w 'n[1-999999999]'", "--nodelist"),

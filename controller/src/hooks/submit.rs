@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use xce_model::cluster::ClusterConf;
 use xce_model::fault::{Fault, FaultKind};
-use xce_model::job::{JobOption, JobSpec, OptionSyntax};
+use xce_model::job::{JobOption, JobSpec, OptionSyntax, Options};
 use xce_model::json::{ToJson, Value};
 use xce_model::{Invalid, invalid, json};
 use xce_protocol::message::JobSub;
@@ -99,13 +99,15 @@ fn amend(spec: &mut JobSpec, output: &[u8]) -> Result<(), Invalid> {
     }
     let options: serde_json::Map<String, Value> = serde_json::from_slice(output)
         .map_err(|error| invalid!("it is not a JSON object ({error})"))?;
+    let mut changes = Options::default();
     for (name, value) in &options {
         for option in json::parse_options(OptionSyntax::find(name)?, value)? {
             if matches!(option, JobOption::Key(_) | JobOption::Now | JobOption::Array(_)) {
                 return Err(invalid!("--{name} is the submitter's alone to set"));
             }
-            spec.options.set(option);
+            changes.set(option);
         }
     }
+    spec.options.amend(&changes);
     spec.check()
 }

@@ -1,12 +1,14 @@
-//! The one parser of job options, for the command line, script directives and the C library.
+//! How job options are written: the one parser, which serves the command line, script directives,
+//! JSON and the C library, and its inverse.
 
 use std::str::FromStr;
 
-use bstr::ByteSlice;
+use bstr::{BString, ByteSlice};
 
 use super::{Array, Condition, Dependency, JobOption, Requirement, Sink};
 use crate::text::{printable, suggestion};
-use crate::units::parse_duration;
+use crate::time::When;
+use crate::units::{Size, Span, parse_duration};
 use crate::{Invalid, indexes, invalid};
 
 /// How one option is written.
@@ -161,6 +163,90 @@ pub fn parse_option(name: &str, value: Option<&[u8]>) -> Result<JobOption, Inval
     OptionSyntax::find(name)?.parse(value)
 }
 
+impl JobOption {
+    /// The option's name, and its value unless it is a flag. Options that no user writes have no
+    /// spelling, and neither do `--env` and `--input`, whose values may be secrets.
+    pub fn spelling(&self) -> Option<(&'static str, Option<BString>)> {
+        fn shown(value: impl ToString) -> Option<BString> {
+            Some(value.to_string().into())
+        }
+        let sink = |sink: &Sink| match sink {
+            Sink::Discard => shown("none"),
+            Sink::File(path) => Some(path.clone()),
+        };
+        Some(match self {
+            Self::Name(name) => ("name", Some(name.clone())),
+            Self::Queue(name) => ("queue", shown(name)),
+            Self::Cpus(count) => ("cpus", shown(count)),
+            Self::Mem(size) => ("mem", shown(exact(*size))),
+            Self::Disk(size) => ("disk", shown(exact(*size))),
+            Self::Gpus(gpus) => ("gpus", shown(gpus)),
+            Self::Resource(it) => ("resource", shown(format!("{}={}", it.0, it.1))),
+            Self::GpusPerNode(count) => ("gpus-per-node", shown(count)),
+            Self::MemPerNode(size) => ("mem-per-node", shown(size.map_or("all".into(), exact))),
+            Self::ResourcePerJob(it) => ("resource-per-job", shown(format!("{}={}", it.0, it.1))),
+            Self::Require(requirement) => ("require", shown(requirement)),
+            Self::Type(name) => ("type", shown(name)),
+            Self::Nodes(extent) => ("nodes", shown(extent)),
+            Self::Tasks(extent) => ("tasks", shown(extent)),
+            Self::TasksPerNode(count) => ("tasks-per-node", shown(count)),
+            Self::Replace(count) => ("replace", shown(count)),
+            Self::KeepOpen => ("keep-open", None),
+            Self::Exclusive => ("exclusive", None),
+            Self::Time(limit) => ("time", shown(Span(*limit))),
+            Self::Priority(priority) => ("priority", shown(priority)),
+            Self::Hold => ("hold", None),
+            Self::Array(array) => ("array", shown(array.format(usize::MAX))),
+            Self::After(after) => {
+                let jobs = Vec::from_iter(after.jobs.iter().map(ToString::to_string));
+                (after.condition.option_name(), shown(jobs.join(",")))
+            }
+            Self::Begin(When::At(time)) => ("begin", shown(time.to_jiff())),
+            Self::Begin(When::In(delay)) => ("begin", shown(format!("+{}", Span(*delay)))),
+            Self::Retries(count) => ("retries", shown(count)),
+            Self::RetryDelay(delay) => ("retry-delay", shown(Span(*delay))),
+            Self::MemGrowth(percent) => ("mem-growth", shown(f64::from(*percent) / 100.0)),
+            Self::NoRequeue => ("no-requeue", None),
+            Self::Now => ("now", None),
+            Self::Key(key) => ("key", Some(key.clone())),
+            Self::Cwd(path) => ("cwd", Some(path.clone())),
+            Self::Stdout(to) => ("stdout", sink(to)),
+            Self::Stderr(to) => ("stderr", sink(to)),
+            Self::PreExec(command) => ("pre-exec", Some(command.clone())),
+            Self::PostExec(command) => ("post-exec", Some(command.clone())),
+            Self::CheckpointSignal(signal) => ("checkpoint-signal", shown(signal)),
+            Self::CheckpointEvery(period) => ("checkpoint-every", shown(Span(*period))),
+            Self::CheckpointBefore(lead) => ("checkpoint-before", shown(Span(*lead))),
+            Self::CheckpointDir(path) => ("checkpoint-dir", Some(path.clone())),
+            Self::Account(name) => ("account", Some(name.clone())),
+            Self::Comment(text) => ("comment", Some(text.clone())),
+            Self::Image(image) => ("image", Some(image.clone())),
+            Self::Function(function) => ("function", shown(function)),
+            Self::Env(_)
+            | Self::Input(_)
+            | Self::Attach(_)
+            | Self::FlowStep(_)
+            | Self::Files(_) => {
+                return None;
+            }
+        })
+    }
+}
+
+impl Array {
+    /// As `--array` takes it, with at most this many ranges.
+    pub fn format(&self, ranges: usize) -> String {
+        let throttle = self.throttle.map(|most| format!("%{most}"));
+        indexes::format(&self.indexes, ranges) + &throttle.unwrap_or_default()
+    }
+}
+
+/// A size in its usual unit, or in bytes where that unit would round it.
+fn exact(size: Size) -> String {
+    let rounded = size.to_string();
+    if rounded.parse() == Ok(size) { rounded } else { format!("{}B", size.0) }
+}
+
 fn text(value: &[u8]) -> Result<&str, Invalid> {
     value.to_str().map(str::trim).map_err(|_| invalid!("\"{}\" is not UTF-8", printable(value)))
 }
@@ -253,6 +339,20 @@ mod tests {
             ("env", "XCE_JOB_ID=1", "--env: XCE sets XCE_JOB_ID itself"),
         ] {
             assert_eq!(parse(name, value).unwrap_err().0, message);
+        }
+    }
+
+    #[test]
+    fn every_option_is_spelt_as_it_is_parsed() {
+        let values =
+            ["2", "2:4", "1025K", "90s", "1-9:2%4", "k=2", "1,2_3", "USR1", "/a.so:f", "all", ""];
+        for syntax in OPTIONS.iter().filter(|syntax| !["env", "input"].contains(&syntax.name)) {
+            let options = Vec::from_iter(values.iter().flat_map(|value| parse(syntax.name, value)));
+            assert!(!options.is_empty(), "no value suits --{}", syntax.name);
+            for option in options {
+                let (name, value) = option.spelling().unwrap();
+                assert_eq!(parse_option(name, value.as_deref().map(Vec::as_slice)), Ok(option));
+            }
         }
     }
 

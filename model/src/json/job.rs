@@ -12,6 +12,7 @@ use crate::job::{
     AttemptInfo, Condition, Counts, Exit, FlowStepInfo, JobDetail, JobInfo, JobOption, JobSpec,
     JobState, Layout, MemberInfo, Reason,
 };
+use crate::units::Gpus;
 use crate::{JobRef, indexes, is_own_view};
 
 /// The exit code of a job that ended by itself. One that XCE stopped has none, whatever its
@@ -252,6 +253,7 @@ struct RequestView<'a> {
     retries: Option<u32>,
     account: Option<Cow<'a, str>>,
     comment: Option<Cow<'a, str>>,
+    options: Option<Vec<String>>,
 }
 
 impl<'a> RequestView<'a> {
@@ -269,14 +271,24 @@ impl<'a> RequestView<'a> {
             elastic: options
                 .map(|it| Layout::of(it).ok().flatten().is_some_and(Layout::is_elastic)),
             r#type: options.and_then(|options| options.task_type()),
-            resources: options.map(|options| options.resources().cloned().collect()),
+            resources: options.map(|options| {
+                options.resources().chain(options.job_resources()).cloned().collect()
+            }),
             require: options.map(|it| it.requirements().map(ToString::to_string).collect()),
             dependencies: options.map(|it| it.dependencies().map(DependencyView::new).collect()),
             retries: options.map(|options| options.retries().unwrap_or(0)),
             account: options.and_then(|options| options.account()).map(ToJson::view),
             comment: options.and_then(|options| options.comment()).map(ToJson::view),
+            options: options.map(|options| options.iter().filter_map(flag).collect()),
         }
     }
+}
+
+fn flag(option: &JobOption) -> Option<String> {
+    Some(match option.spelling()? {
+        (name, Some(value)) => format!("--{name}={value}"),
+        (name, None) => format!("--{name}"),
+    })
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -293,7 +305,8 @@ impl DependencyView {
     }
 }
 
-/// A job that has no id yet, as a submit hook sees it.
+/// A job that has no id yet, as a submit hook sees it. `mem` and `gpus` are what was asked for each
+/// task or for each host, so that a hook's limit holds for both ways of asking.
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "Submission")]
 pub struct SubmissionView<'a> {
@@ -314,14 +327,15 @@ pub struct SubmissionView<'a> {
 impl<'a> SubmissionView<'a> {
     pub fn new(user: &'a str, default_queue: &'a str, spec: &'a JobSpec) -> Self {
         let options = &spec.options;
+        let per_host = options.resource_request().per_host;
         Self {
             request: RequestView::new(Some(spec)),
             user,
             name: spec.name().view().into_owned(),
             queue: options.queue().unwrap_or(default_queue),
             cpus: options.cpus(),
-            mem: options.mem().view(),
-            gpus: options.gpus().view(),
+            mem: options.mem().or(per_host.mem_limit()).view(),
+            gpus: options.gpus().or(options.gpus_per_node().map(Gpus::whole)).view(),
             time_limit: options.time().view(),
             priority: options.priority(),
             tasks: Layout::of(options).ok().flatten().map(Layout::most_tasks),

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use xce_protocol::message::{Answer, Hello, Reply, Request};
+use xce_protocol::message::{Answer, Hello, Order, Reply, Request};
 use xce_protocol::net::{AccessFile, Frame, FrameKind, Link, LinkError, Outgoing, tls};
 
 use super::until_some;
@@ -78,6 +78,15 @@ impl RawLink {
                 return Ok(frame.answer().unwrap());
             }
         }
+    }
+
+    /// The bytes of the next order for which `is_wanted` holds.
+    #[track_caller]
+    pub fn order_that(&mut self, is_wanted: impl Fn(&Order) -> bool) -> Vec<u8> {
+        until_some("the controller sends the order", || {
+            let frame = self.try_receive().unwrap().filter(|it| it.kind == FrameKind::Order)?;
+            is_wanted(&frame.order().unwrap()).then_some(frame.body)
+        })
     }
 
     fn try_receive(&mut self) -> Result<Option<Frame>, LinkError> {

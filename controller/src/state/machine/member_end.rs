@@ -107,11 +107,9 @@ impl State {
                 if weight(&outcome) > weight(&known.outcome) {
                     (known.host, known.outcome.ending) = (member.host, outcome.ending.clone());
                 }
-                let ended_at = known.outcome.ended_at.max(outcome.ended_at);
                 if is_first {
                     known.outcome = Outcome { ending: known.outcome.ending.clone(), ..outcome };
                 }
-                known.outcome.ended_at = ended_at;
             }
         }
         // If all the members are being stopped, the command may be writing a checkpoint.
@@ -190,8 +188,11 @@ impl State {
                 (None, None) => return self.show_as(whole, Status::Suspended, Status::Running),
             };
         (outcome.cpu_time, outcome.peak_mem) = (attempt.cpu_time, attempt.peak_mem);
+        if attempt.gang.is_some() {
+            outcome.ended_at = now;
+        }
         if attempt.elastic().is_some() {
-            (outcome.ended_at, outcome.run_time) = (now, attempt.elapsed(now));
+            outcome.run_time = attempt.elapsed(now);
         }
         if !host.is_empty() && outcome.ending != Ending::Finished {
             // The attempt's reason will name this host.

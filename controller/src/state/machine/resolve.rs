@@ -145,8 +145,9 @@ impl Resolver<'_> {
         demand: DemandId,
         resolve: impl FnOnce(&mut Self, &Shape, &mut IndexSet) -> Result<Dispatch, Fault>,
     ) -> Result<Dispatch, Fault> {
-        let (shape, mut ready) =
-            self.ready.remove(&demand).map_or_else(|| self.state.demanded(demand), Ok)?;
+        // An earlier decision may yet be refused, so elements are named again once all are taken.
+        let rest = self.ready.remove(&demand).filter(|(_, ready)| !ready.is_empty());
+        let (shape, mut ready) = rest.map_or_else(|| self.state.demanded(demand), Ok)?;
         let dispatch = resolve(self, &shape, &mut ready);
         self.ready.insert(demand, (shape, ready));
         dispatch

@@ -45,6 +45,7 @@ impl State {
         let job = &self.jobs[demand.job];
         let may_start = job.is_ready(demand.variant, index) && job.allowance() > 0;
         let Some(first) = members.first().filter(|_| may_start) else {
+            self.demanded(demand)?;
             return Err(stale(format!("job {} has fewer elements ready", demand.job)));
         };
         let grants = self.admit_elements(demand.job, shape, &[&members])?;
