@@ -12,7 +12,7 @@ use anyhow::{Context, ensure};
 use xce_model::units::Size;
 
 use crate::account::privileged;
-use crate::channel::ShepherdId;
+use crate::shepherd_id::ShepherdId;
 
 const DAEMON_LEAF: &str = "xce-daemons";
 
@@ -113,6 +113,11 @@ pub fn kill_and_check_empty(path: &Path) -> bool {
         pids.for_each(|pid| crate::processes::signal(pid, libc::SIGKILL));
     }
     false
+}
+
+/// Lets the processes of a frozen cgroup run again.
+pub fn thaw(path: &Path) -> io::Result<()> {
+    fs::write(path.join("cgroup.freeze"), "0")
 }
 
 /// Removes a cgroup that has no processes, with any that its job made inside it.

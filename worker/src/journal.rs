@@ -15,8 +15,8 @@ use xce_model::job::Outcome;
 use xce_model::{AttemptId, IndexSet, Timestamp};
 
 use crate::account::privileged;
-use crate::channel::ShepherdId;
 use crate::processes::Birth;
+use crate::shepherd_id::ShepherdId;
 
 /// Holds the format's version.
 const SUFFIX: &str = ".v1.jsonl";
@@ -40,6 +40,9 @@ pub enum Record {
         at: Timestamp,
         shepherd: ShepherdId,
         cpus: Vec<usize>,
+        /// The version of the channel that the shepherd speaks. The first release wrote none.
+        #[serde(default)]
+        channel: u16,
     },
     /// The job, or a command that runs before or after it.
     Spawned {
@@ -67,6 +70,7 @@ pub struct Entry {
     pub at: Timestamp,
     pub shepherd: ShepherdId,
     pub cpus: Vec<usize>,
+    pub channel: u16,
     pub process: Option<Birth>,
     pub outcome: Option<Outcome>,
     pub fault: Option<String>,
@@ -81,10 +85,19 @@ pub fn replay(folder: &Path, segment: Segment, entries: &mut Entries) -> io::Res
     let lines = text.split(|&byte| byte == b'\n');
     for record in lines.filter_map(|line| serde_json::from_slice(line).ok()) {
         match record {
-            Record::Started { attempt, at, shepherd, cpus } => {
+            Record::Started { attempt, at, shepherd, cpus, channel } => {
                 let (process, outcome, fault, followers) = Default::default();
-                let entry =
-                    Entry { segment, at, shepherd, cpus, process, outcome, fault, followers };
+                let entry = Entry {
+                    segment,
+                    at,
+                    shepherd,
+                    cpus,
+                    channel,
+                    process,
+                    outcome,
+                    fault,
+                    followers,
+                };
                 entries.insert(attempt, entry);
             }
             Record::Spawned { attempt, process } => {
@@ -233,7 +246,8 @@ mod tests {
     fn start(journal: &mut Journal, index: u32) -> Segment {
         let (attempt, shepherd) = (attempt(index), ShepherdId(7));
         let segment = journal.assign(attempt).unwrap();
-        let record = Record::Started { attempt, at: Timestamp(5), shepherd, cpus: vec![] };
+        let record =
+            Record::Started { attempt, at: Timestamp(5), shepherd, cpus: vec![], channel: 2 };
         journal.writer.append(segment, &record).unwrap();
         segment
     }

@@ -23,6 +23,7 @@ mod login;
 mod processes;
 mod scratch;
 mod shepherd;
+mod shepherd_id;
 mod site;
 mod sweep;
 

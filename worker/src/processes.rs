@@ -36,6 +36,10 @@ pub struct Birth {
 }
 
 impl Birth {
+    pub fn of(process: &Process) -> Self {
+        Self { pid: process.pid, between: (process.started, process.started) }
+    }
+
     pub fn is_of(&self, process: &Process) -> bool {
         process.pid == self.pid && (self.between.0..=self.between.1).contains(&process.started)
     }

@@ -15,7 +15,7 @@ use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, RawDir};
 use rustix::io::Errno;
 
 use crate::account::{Account, Owner, privileged};
-use crate::channel::ShepherdId;
+use crate::shepherd_id::ShepherdId;
 
 const PRIVATE: u32 = 0o700;
 const PASSABLE: u32 = 0o711;

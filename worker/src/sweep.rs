@@ -10,10 +10,11 @@ use std::time::Duration;
 use xce_model::job::{Ending, Outcome, variables};
 use xce_model::{AttemptId, Timestamp};
 
-use crate::channel::{ShepherdId, Site};
-use crate::journal::{self, Entries, Segment};
-use crate::processes::{self, Birth, Process};
-use crate::{cgroup, scratch};
+use crate::channel::Site;
+use crate::journal::{Entries, Segment};
+use crate::processes::{Birth, Process};
+use crate::shepherd_id::ShepherdId;
+use crate::{cgroup, journal, processes, scratch};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
@@ -45,12 +46,14 @@ pub fn sweep(site: &Site, orphan: Orphan) -> Fate {
         replayed = replay();
     }
     let entry = entries.remove(&orphan.attempt).filter(|entry| entry.shepherd == orphan.shepherd);
+    // A successor that has not ended was still making its call, so its process must be killed.
+    let is_over = |outcome: &Outcome| {
+        let has_ended = |successor| entries.get(&successor).is_some_and(|it| it.outcome.is_some());
+        outcome.successor_of(orphan.attempt).is_none_or(has_ended)
+    };
     let fate = match entry {
         None if replayed.is_ok() => Fate::NeverStarted,
-        // With a successor, a call was still under way.
-        Some(journal::Entry { outcome: Some(outcome), fault, .. })
-            if outcome.successor_of(orphan.attempt).is_none() =>
-        {
+        Some(journal::Entry { outcome: Some(outcome), fault, .. }) if is_over(&outcome) => {
             Fate::Ended { outcome, fault }
         }
         unfinished => {
@@ -120,9 +123,7 @@ impl Search {
             true => found.iter().for_each(|process| processes::signal(process.pid, libc::SIGKILL)),
             false => new.iter().for_each(|process| processes::signal(process.pid, libc::SIGSTOP)),
         }
-        let births =
-            new.iter().map(|new| Birth { pid: new.pid, between: (new.started, new.started) });
-        self.known.extend(births);
+        self.known.extend(new.into_iter().map(Birth::of));
         Ok(found.len())
     }
 

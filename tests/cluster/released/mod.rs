@@ -9,6 +9,7 @@ mod c_library;
 mod controllers;
 mod credentials;
 mod interrupted;
+mod running_jobs;
 mod small_state;
 mod workers;
 mod workflows;

@@ -59,6 +59,14 @@ impl Tracer {
         self.entries.insert(Entry { owner: owner.into(), tag, name: name.into(), kind });
     }
 
+    /// Leaves out the traced types that the schema file at `path` holds already.
+    pub fn skip_types_of(&mut self, path: &std::path::Path) {
+        let schema = crate::parse(&std::fs::read_to_string(path).unwrap());
+        let owners = BTreeSet::from_iter(schema.keys().map(|entry| entry.owner.as_str()));
+        self.entries.retain(|entry| !owners.contains(entry.owner.as_str()));
+        self.enums.retain(|name, _| !owners.contains(name));
+    }
+
     pub(crate) fn into_entries(self) -> BTreeSet<Entry> {
         for (name, count) in &self.enums {
             let tags = self.entries.iter().filter(|it| it.owner == *name).map(|it| it.tag);

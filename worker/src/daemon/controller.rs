@@ -175,13 +175,13 @@ impl Daemon {
                 let read = Read { source, cursor };
                 for (stream, destination, offset) in read.streams() {
                     if *destination == Destination::Client && offset > 0 {
-                        self.pool.send(read.source.attempt, &Command::Consumed { stream, offset });
+                        self.pool.send(read.source.attempt, Command::Consumed { stream, offset });
                     }
                 }
                 self.relays.handle_read(relay, read, wait, self.now);
             }
             Order::Write { relay, attempt, data } => {
-                self.pool.send(attempt, &self.relays.handle_write(relay, attempt, data));
+                self.pool.send(attempt, self.relays.handle_write(relay, attempt, data));
                 if !self.ledger.is_unfinished(attempt) {
                     self.relays.handle_ended(attempt, self.now);
                 }
@@ -191,7 +191,7 @@ impl Daemon {
                 self.pass_errand(relay, attempt, set, errand)
             }
             Order::Sets { attempt, made, live } => {
-                self.pool.send(attempt, &Command::Sets { made, live })
+                self.pool.send(attempt, Command::LiveSteps { made, live })
             }
             Order::Abandon { relay } => {
                 self.relays.handle_abandon(relay);
@@ -203,7 +203,7 @@ impl Daemon {
     fn set_timing(&mut self, timing: Timing) {
         self.uplink.timing = timing;
         self.site.kill_grace = timing.kill_grace;
-        self.pool.broadcast(&Command::KillGrace(timing.kill_grace));
+        self.pool.broadcast(Command::KillGrace(timing.kill_grace));
     }
 
     /// Sends all that is due. With `at_once`, reports are not held back.

@@ -38,8 +38,8 @@ impl Errands {
         let open = self.open.iter().filter(move |(_, open)| open.attempt == attempt);
         let open = open.map(|(&ticket, it)| Command::StepRequest {
             ticket,
-            set: it.set,
-            errand: it.errand.clone(),
+            step: it.set,
+            request: it.errand.clone(),
         });
         self.rosters.get(&attempt).cloned().map(Command::Roster).into_iter().chain(open)
     }
@@ -78,9 +78,14 @@ impl Daemon {
         set: u32,
         errand: StepRequest,
     ) {
+        if self.incompatible.has(attempt) {
+            let result = Err(super::incompatible::refusal());
+            return self.errands.answers.push(Relay { relay, result });
+        }
         self.errands.last_ticket += 1;
         let ticket = self.errands.last_ticket;
-        self.pool.send(attempt, &Command::StepRequest { ticket, set, errand: errand.clone() });
+        self.pool
+            .send(attempt, Command::StepRequest { ticket, step: set, request: errand.clone() });
         self.errands.open.insert(ticket, Open { relay, attempt, set, errand });
         if !self.ledger.is_unfinished(attempt) {
             self.errands.handle_ended(attempt);
@@ -89,7 +94,7 @@ impl Daemon {
 
     pub(super) fn pass_roster(&mut self, attempts: Vec<AttemptId>, roster: Arc<Roster>) {
         for attempt in attempts.into_iter().filter(|&attempt| self.ledger.is_unfinished(attempt)) {
-            self.pool.send(attempt, &Command::Roster(roster.clone()));
+            self.pool.send(attempt, Command::Roster(roster.clone()));
             self.errands.rosters.insert(attempt, roster.clone());
         }
     }

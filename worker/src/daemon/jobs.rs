@@ -9,7 +9,7 @@ use super::pool::Tidings;
 use super::{Daemon, Done, throttle};
 use crate::channel::{Command, Launch, Notice};
 use crate::ledger::{Verdict, Work};
-use crate::sweep::Fate;
+use crate::sweep::{Fate, Orphan};
 
 /// If this many shepherds in a row die before they do anything, the host is at fault.
 const MOST_STILLBORN: u32 = 8;
@@ -36,13 +36,19 @@ impl Daemon {
             Notice::Taken(ticket) => self.relays.handle_taken(ticket),
             Notice::Unfollowed => self.ledger.handle_unfollowed(attempt, Timestamp::now()),
             Notice::Answered(ticket, answer) => self.errands.handle_answer(ticket, *answer),
-            Notice::Adopted { .. } => {}
+            Notice::Adopted => {}
         }
     }
 
-    pub(super) fn handle_swept(&mut self, attempt: AttemptId, fate: Fate) {
+    pub(super) fn handle_swept(&mut self, orphan: Orphan, fate: Fate) {
+        let attempt = orphan.attempt;
         let ending = match fate {
-            Fate::Ended { outcome, fault } => return self.conclude(attempt, outcome, fault),
+            Fate::Ended { outcome, fault } => {
+                if let Some(attempt) = outcome.successor_of(attempt) {
+                    self.sweep(Orphan { attempt, ..orphan });
+                }
+                return self.conclude(attempt, outcome, fault);
+            }
             Fate::NeverStarted if self.stillborn < MOST_STILLBORN => Ending::NotStarted,
             Fate::NeverStarted => Ending::HostFault("shepherds die as soon as they start".into()),
         };
@@ -50,7 +56,10 @@ impl Daemon {
         self.conclude(attempt, Outcome::bare(ending, Timestamp::now()), None);
     }
 
-    fn conclude(&mut self, attempt: AttemptId, outcome: Outcome, fault: Option<String>) {
+    fn conclude(&mut self, attempt: AttemptId, mut outcome: Outcome, fault: Option<String>) {
+        if self.incompatible.handle_ended(attempt, &mut outcome) {
+            self.update_health();
+        }
         match &outcome.ending {
             Ending::NotStarted => {
                 self.pool.handle_shortage(self.now);
@@ -76,7 +85,11 @@ impl Daemon {
     /// Passes on what the ledger has for the shepherds.
     pub(super) fn dispatch(&mut self) {
         while let Some((attempt, action)) = self.ledger.poll_action() {
-            self.pool.send(attempt, &Command::Act(action));
+            if !self.incompatible.has(attempt) {
+                self.pool.send(attempt, Command::Act(action));
+            } else if let Some(suspended) = self.incompatible.act(attempt, action, &self.site) {
+                self.ledger.handle_suspended(attempt, suspended);
+            }
         }
         let mut ledger = std::mem::take(&mut self.ledger);
         let (time, followed) = (Timestamp::now(), ledger.has_work_ahead());
@@ -144,7 +157,7 @@ impl Daemon {
         };
         self.pool.launch(&self.site, owner, plan, launch).map_err(doing("start a shepherd"))?;
         let waiting = self.relays.waiting_input(attempt).chain(self.errands.waiting(attempt));
-        waiting.for_each(|command| self.pool.send(attempt, &command));
+        waiting.for_each(|command| self.pool.send(attempt, command));
         Ok(Verdict::Launched)
     }
 

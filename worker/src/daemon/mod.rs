@@ -4,6 +4,7 @@ mod controller;
 mod detect;
 mod errands;
 mod helpers;
+mod incompatible;
 mod jobs;
 mod leaving;
 mod output;
@@ -28,7 +29,6 @@ use anyhow::{Context, bail};
 use crossbeam_channel::Receiver;
 use mio::{Events, Interest, Poll, Token, Waker};
 use signal_hook_mio::v1_0::Signals;
-use xce_model::AttemptId;
 use xce_model::cluster::Timing;
 use xce_model::fault::Fault;
 use xce_model::host::{Containment, Offer};
@@ -43,11 +43,12 @@ use crate::config::Config;
 use crate::folder::{Identity, StateFolder};
 use crate::journal::Journal;
 use crate::ledger::Ledger;
-use crate::sweep::Fate;
+use crate::sweep::{Fate, Orphan};
 use crate::{cgroup, scratch};
 use detect::Hardware;
 use errands::Errands;
 use helpers::{Helpers, Mailbox};
+use incompatible::IncompatibleShepherds;
 use pool::Pool;
 use relays::Relays;
 use sockets::Sockets;
@@ -58,7 +59,8 @@ use uplink::{Breach, Route, Uplink};
 const LINK: Token = Token(0);
 const SIGNAL: Token = Token(1);
 const MAIL: Token = Token(2);
-const FIRST_SHEPHERD: usize = 3;
+const INCOMPATIBLE: Token = Token(3);
+const FIRST_SHEPHERD: usize = 4;
 
 /// How long a worker that has just been told to exit, or killed, may take to let go of its folder.
 const LOCK_WAIT: Duration = Duration::from_secs(2);
@@ -71,7 +73,7 @@ enum Done {
     Health(io::Result<Result<(), String>>),
     LookedUp(String),
     Read(u64, Result<Output, Fault>),
-    Swept(AttemptId, Fate),
+    Swept(Orphan, Fate),
     Nothing,
 }
 
@@ -108,6 +110,7 @@ struct Daemon {
     complaint: Option<String>,
 
     pool: Pool,
+    incompatible: IncompatibleShepherds,
     accounts: Accounts,
     looking_up: HashSet<String>,
     job_access: Option<AccessFile>,
@@ -203,6 +206,7 @@ impl Daemon {
         let mailbox = Arc::new(Mailbox { sender, waker: Waker::new(poll.registry(), MAIL)? });
         let mut daemon = Self {
             pool: Pool::new(poll.registry().try_clone()?, sockets, throttle),
+            incompatible: IncompatibleShepherds::new(poll.registry().try_clone()?, INCOMPATIBLE),
             upkeep: Upkeep::new(config.settings.health_check.is_some(), now),
             config: Arc::new(config),
             site,
@@ -269,6 +273,11 @@ impl Daemon {
                     LINK => self.hear_controller(),
                     SIGNAL => self.hear_signals(),
                     MAIL => self.hear_helpers(),
+                    INCOMPATIBLE => {
+                        for orphan in self.incompatible.poll_exited() {
+                            self.sweep(orphan);
+                        }
+                    }
                     Token(token) => {
                         self.hear_shepherd(token - FIRST_SHEPHERD, event.is_read_closed())
                     }
@@ -284,6 +293,7 @@ impl Daemon {
             self.relaunch_at,
             self.relays.deadline(),
             self.pool.deadline(),
+            self.incompatible.deadline(),
             self.upkeep.deadline(),
         ];
         deadlines.into_iter().flatten().min()
@@ -298,7 +308,7 @@ impl Daemon {
                 Done::Health(checked) => self.handle_health(checked),
                 Done::LookedUp(user) => drop(self.looking_up.remove(&user)),
                 Done::Read(ticket, result) => self.relays.handle_result(ticket, result, self.now),
-                Done::Swept(attempt, fate) => self.handle_swept(attempt, fate),
+                Done::Swept(orphan, fate) => self.handle_swept(orphan, fate),
                 Done::Nothing => {}
             }
         }

@@ -19,14 +19,16 @@ use super::FIRST_SHEPHERD;
 use super::sockets::Sockets;
 use super::throttle::Throttle;
 use crate::account::Owner;
-use crate::channel::{Channel, Command, Launch, Notice, Setup, ShepherdId, Site};
+use crate::channel::ToShepherd;
+use crate::channel::{Channel, Command, Launch, Notice, Setup, Site};
 use crate::journal::{Entry, Segment};
 use crate::shepherd;
+use crate::shepherd_id::ShepherdId;
 use crate::sweep::Orphan;
 
 const IDLE_LIFE: Duration = Duration::from_secs(30);
 
-pub type Line = Channel<Notice, Command>;
+pub type Line = Channel<Notice, ToShepherd>;
 
 struct Shepherd {
     id: ShepherdId,
@@ -77,8 +79,13 @@ impl Pool {
     }
 
     /// Returns its key. It may have said something already.
-    pub fn adopt(&mut self, line: Line, attempt: AttemptId, entry: &Entry) -> io::Result<usize> {
-        let key = self.insert(entry.shepherd, line)?;
+    pub fn adopt(
+        &mut self,
+        socket: UnixStream,
+        attempt: AttemptId,
+        entry: &Entry,
+    ) -> io::Result<usize> {
+        let key = self.insert(entry.shepherd, Channel::new(socket)?)?;
         let shepherd = &mut self.shepherds[key];
         (shepherd.running, shepherd.cpus) = (Some((attempt, entry.segment)), entry.cpus.clone());
         self.busy.insert(attempt, key);
@@ -114,21 +121,24 @@ impl Pool {
         self.busy.insert(launch.attempt, key);
         let last = shepherd.plan.replace(plan.clone());
         if last.is_none_or(|last| !Arc::ptr_eq(&last, plan) && last != *plan) {
-            shepherd.line.queue(&Command::JobLaunch(plan.clone()));
+            shepherd.line.queue(&ToShepherd::Job(plan.clone()));
         }
-        self.send_to(key, &Command::Launch(launch));
+        self.send_to(key, &ToShepherd::Launch(launch));
         Ok(())
     }
 
     /// Does nothing unless a shepherd has the attempt.
-    pub fn send(&mut self, attempt: AttemptId, command: &Command) {
+    pub fn send(&mut self, attempt: AttemptId, command: Command) {
         if let Some(&key) = self.busy.get(&attempt) {
-            self.send_to(key, command);
+            self.send_to(key, &ToShepherd::Command(command));
         }
     }
 
-    pub fn broadcast(&mut self, command: &Command) {
-        self.keys().into_iter().for_each(|key| self.send_to(key, command));
+    pub fn broadcast(&mut self, command: Command) {
+        let message = ToShepherd::Command(command);
+        for key in self.keys() {
+            self.send_to(key, &message);
+        }
     }
 
     /// Deals with a shepherd's socket. `is_closing` says that the end of the stream is there.
@@ -145,7 +155,7 @@ impl Pool {
                     self.busy.remove(&attempt);
                     if let Some((successor, _)) = shepherd.running {
                         self.busy.insert(successor, key);
-                        shepherd.line.queue(&Command::Proceed);
+                        shepherd.line.queue(&ToShepherd::Command(Command::Proceed));
                     } else {
                         self.idle.push_back((key, now));
                     }
@@ -225,7 +235,7 @@ impl Pool {
         let child = spawned.inspect_err(|_| self.retire(key))?;
         let shepherd = &mut self.shepherds[key];
         (shepherd.child, shepherd.serves) = (Some(child), Some(owner.clone()));
-        shepherd.line.queue(&Command::Setup(Box::new(Setup { id, owner, site: site.clone() })));
+        shepherd.line.queue(&ToShepherd::Setup(Box::new(Setup { id, owner, site: site.clone() })));
         Ok(key)
     }
 
@@ -249,8 +259,8 @@ impl Pool {
         }))
     }
 
-    fn send_to(&mut self, key: usize, command: &Command) {
-        self.shepherds[key].line.queue(command);
+    fn send_to(&mut self, key: usize, message: &ToShepherd) {
+        self.shepherds[key].line.queue(message);
         self.flush(key);
     }
 

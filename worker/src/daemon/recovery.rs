@@ -2,34 +2,39 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
 use xce_model::Timestamp;
 
-use super::pool::Line;
 use super::sockets::Sockets;
 use super::{Daemon, Done};
-use crate::channel::{self, Channel, Notice, ShepherdId};
 use crate::journal::Entries;
-use crate::sweep::{self, Orphan};
+use crate::shepherd_id::ShepherdId;
+use crate::sweep::Orphan;
+use crate::{channel, sweep};
 
 /// A shepherd that is stuck on a dead mount says nothing, and is then adopted by the journal alone.
 const GREETING_WAIT: Duration = Duration::from_secs(5);
 
-/// Every shepherd that had a socket, with a line to it if it lives.
-pub type Survivors = HashMap<ShepherdId, Option<Line>>;
+/// Every shepherd that had a socket, with a connection to it if it lives.
+pub type Survivors = HashMap<ShepherdId, Option<UnixStream>>;
 
-/// Call this before reading the journal, which is complete once each survivor has answered.
+/// Connects to the shepherds of earlier daemons, and waits for their greetings. Call this before
+/// reading the journal, which is complete once each survivor has greeted.
 pub fn call_roll(sockets: &Sockets) -> io::Result<Survivors> {
     let mut survivors = Survivors::new();
     for id in sockets.list()? {
-        let line = sockets.connect(id)?.map(Channel::new).transpose()?;
-        survivors.insert(id, line.filter(Channel::is_trusted));
+        survivors.insert(id, sockets.connect(id)?.filter(channel::is_trusted));
     }
     let deadline = Instant::now() + GREETING_WAIT;
-    for line in survivors.values_mut() {
-        line.take_if(|line| !await_greeting(line, deadline));
+    for socket in survivors.values_mut() {
+        if socket.as_ref().is_some_and(|socket| !await_greeting(socket, deadline)) {
+            *socket = None;
+        }
     }
     Ok(survivors)
 }
@@ -44,23 +49,15 @@ pub fn dismiss_idle(sockets: &Sockets, survivors: &mut Survivors, entries: &Entr
     }
 }
 
-/// Says whether the shepherd is still there.
-fn await_greeting(line: &mut Line, deadline: Instant) -> bool {
-    loop {
-        let is_alive = line.fill(true);
-        if let Some(Notice::Adopted { version }) = line.pop() {
-            if version > channel::VERSION {
-                tracing::warn!("a shepherd is of a newer release; it may not obey every order");
-            }
-            return is_alive;
-        }
-        let left = deadline.saturating_duration_since(Instant::now());
-        if !is_alive || left.is_zero() {
-            return is_alive;
-        }
-        let timeout = Timespec::try_from(left).ok();
-        let _ = rustix::event::poll(&mut [PollFd::new(line, PollFlags::IN)], timeout.as_ref());
-    }
+/// Waits for the first byte from a shepherd of any release, and says whether the shepherd is still
+/// there. The byte is left unread.
+fn await_greeting(socket: &UnixStream, deadline: Instant) -> bool {
+    let _ = rustix::io::retry_on_intr(|| {
+        let timeout = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
+        rustix::event::poll(&mut [PollFd::new(socket, PollFlags::IN)], timeout.as_ref())
+    });
+    let peeked = rustix::net::recv(socket, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT);
+    matches!(peeked, Ok((1.., _)) | Err(Errno::AGAIN))
 }
 
 impl Daemon {
@@ -68,15 +65,18 @@ impl Daemon {
         self.replay_reports(&entries);
         let mut adopted = 0;
         for (&attempt, entry) in entries.iter().filter(|(_, entry)| entry.outcome.is_none()) {
-            if let Some(line) = survivors.remove(&entry.shepherd).flatten() {
-                let key = self.pool.adopt(line, attempt, entry)?;
-                self.hear_shepherd(key, true);
-                adopted += 1;
-            } else {
-                let (shepherd, segment) = (entry.shepherd, entry.segment);
-                self.sweep(Orphan { attempt, shepherd, segment, is_fresh: false });
+            let (shepherd, segment) = (entry.shepherd, entry.segment);
+            match survivors.remove(&shepherd).flatten() {
+                Some(socket) if entry.channel == channel::VERSION => {
+                    let key = self.pool.adopt(socket, attempt, entry)?;
+                    self.hear_shepherd(key, true);
+                    adopted += 1;
+                }
+                Some(socket) => self.incompatible.watch(socket, attempt, entry)?,
+                None => self.sweep(Orphan { attempt, shepherd, segment, is_fresh: false }),
             }
         }
+        self.update_health();
         for (id, _) in survivors.into_iter().filter(|(_, line)| line.is_none()) {
             self.remove_remains(id);
         }
@@ -110,7 +110,7 @@ impl Daemon {
 
     pub(super) fn sweep(&mut self, orphan: Orphan) {
         let site = self.site.clone();
-        self.sweepers.run(move || Done::Swept(orphan.attempt, sweep::sweep(&site, orphan)));
+        self.sweepers.run(move || Done::Swept(orphan, sweep::sweep(&site, orphan)));
     }
 
     pub(super) fn remove_remains(&mut self, shepherd: ShepherdId) {

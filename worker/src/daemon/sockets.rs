@@ -1,12 +1,15 @@
 //! The folder of sockets through which a later daemon finds the shepherds.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
-use crate::channel::ShepherdId;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use crate::shepherd_id::ShepherdId;
 
 pub struct Sockets {
     folder: File,
@@ -27,11 +30,17 @@ impl Sockets {
         UnixListener::bind(self.path_of(id))
     }
 
-    /// `None` if the shepherd is dead.
+    /// Connects to a shepherd, or returns `None` if the shepherd is dead.
     pub fn connect(&self, id: ShepherdId) -> io::Result<Option<UnixStream>> {
-        match UnixStream::connect(self.path_of(id)) {
-            Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(None),
-            connected => connected.map(Some),
+        let socket =
+            net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        // With this option the greeting carries the shepherd's pid. The socket's peer credentials
+        // have only the pid of the daemon that made the listener.
+        net::sockopt::set_socket_passcred(&socket, true)?;
+        match net::connect(&socket, &SocketAddrUnix::new(self.path_of(id))?) {
+            Ok(()) => Ok(Some(socket.into())),
+            Err(Errno::CONNREFUSED) => Ok(None),
+            Err(errno) => Err(errno.into()),
         }
     }
 

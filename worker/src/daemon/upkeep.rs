@@ -15,6 +15,7 @@ pub struct Upkeep {
     next_refresh: Option<Instant>,
     next_health_check: Option<Instant>,
     pub has_checked_health: bool,
+    health_failure: Option<String>,
 }
 
 impl Upkeep {
@@ -23,6 +24,7 @@ impl Upkeep {
             next_refresh: Some(now + REFRESH_INTERVAL),
             next_health_check: has_health_check.then_some(now),
             has_checked_health: !has_health_check,
+            health_failure: None,
         }
     }
 
@@ -35,6 +37,7 @@ impl Daemon {
     pub(super) fn keep_up(&mut self) {
         let now = self.now;
         self.pool.retire_expired(now);
+        self.incompatible.advance_stops(now, self.site.kill_grace);
         if self.upkeep.next_refresh.take_if(|due| *due <= now).is_some() {
             self.mend_runtime();
             let (config, last) = (self.config.clone(), self.offer.clone());
@@ -80,11 +83,18 @@ impl Daemon {
         };
         self.upkeep.has_checked_health = true;
         self.upkeep.next_health_check = Some(self.now + self.config.health_check_interval);
-        if self.ledger.handle_health(failure.clone()) {
-            match failure {
+        if failure != self.upkeep.health_failure {
+            match &failure {
                 Some(cause) => tracing::error!("{cause}"),
                 None => tracing::info!("the health check passes again"),
             }
         }
+        self.upkeep.health_failure = failure;
+        self.update_health();
+    }
+
+    pub(super) fn update_health(&mut self) {
+        let failure = self.upkeep.health_failure.clone();
+        self.ledger.handle_health(failure.or_else(|| self.incompatible.host_reason()));
     }
 }

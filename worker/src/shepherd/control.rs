@@ -157,13 +157,13 @@ impl<'a> Control<'a> {
                     }
                 }
                 Command::Roster(roster) => self.handle_roster(roster),
-                Command::StepRequest { ticket, errand: StepRequest::Measure, .. } => {
+                Command::StepRequest { ticket, request: StepRequest::Measure, .. } => {
                     self.readers.push(ticket)
                 }
-                Command::StepRequest { ticket, set, errand } => {
-                    self.crew.handle_errand(ticket, set, errand)
+                Command::StepRequest { ticket, step, request } => {
+                    self.crew.handle_errand(ticket, step, request)
                 }
-                Command::Sets { made, live } => self.crew.handle_sets(made, &live),
+                Command::LiveSteps { made, live } => self.crew.handle_sets(made, &live),
                 Command::KillGrace(grace) => self.kill_grace = grace,
                 _ => {}
             }

@@ -35,7 +35,7 @@ use xce_model::job::{Ending, Outcome};
 use xce_model::{IndexSet, Timestamp};
 
 use crate::account::Account;
-use crate::channel::{Command, Launch, Notice, Setup};
+use crate::channel::{self, Command, Launch, Notice, Setup, ToShepherd};
 use crate::journal::{self, Record};
 use crate::scratch::Spare;
 use attempt::{Attempt, Quarters};
@@ -98,8 +98,8 @@ impl Shepherd {
         let [link, listener] = take_sockets(&null)?;
         let mut tether = Tether::new(link.into(), listener.into())?;
         let setup = loop {
-            match tether.next_command() {
-                Some(Command::Setup(setup)) => break *setup,
+            match tether.next_message() {
+                Some(ToShepherd::Setup(setup)) => break *setup,
                 _ if tether.is_cut() => return Err(io::ErrorKind::UnexpectedEof.into()),
                 _ => tether.wait(None, None),
             }
@@ -124,16 +124,18 @@ impl Shepherd {
     fn serve(mut self) {
         let mut recipe = None;
         loop {
-            match self.tether.next_command() {
-                Some(Command::JobLaunch(plan)) => {
+            match self.tether.next_message() {
+                Some(ToShepherd::Job(plan)) => {
                     recipe = Some(Recipe::new(plan, &self.setup.site, self.worker_umask));
                 }
-                Some(Command::Launch(launch)) => {
+                Some(ToShepherd::Launch(launch)) => {
                     if !recipe.as_ref().is_some_and(|recipe| self.run(recipe, launch)) {
                         return;
                     }
                 }
-                Some(Command::KillGrace(grace)) => self.setup.site.kill_grace = grace,
+                Some(ToShepherd::Command(Command::KillGrace(grace))) => {
+                    self.setup.site.kill_grace = grace
+                }
                 Some(_) => {}
                 None if self.tether.is_cut() => return,
                 None => {
@@ -181,8 +183,8 @@ impl Shepherd {
 
     fn note_start(&mut self, launch: &Launch) -> io::Result<()> {
         let Launch { attempt, at, segment, .. } = *launch;
-        let (shepherd, cpus) = (self.setup.id, launch.cpus.clone());
-        self.journal.append(segment, &Record::Started { attempt, at, shepherd, cpus })?;
+        let (shepherd, cpus, channel) = (self.setup.id, launch.cpus.clone(), channel::VERSION);
+        self.journal.append(segment, &Record::Started { attempt, at, shepherd, cpus, channel })?;
         if !launch.followers.is_empty() {
             let indexes = launch.followers.clone();
             self.journal.append(segment, &Record::Followers { attempt, indexes })?;

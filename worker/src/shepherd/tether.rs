@@ -11,13 +11,13 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::pump::Pump;
-use crate::channel::{self, Channel, Command, Notice};
+use crate::channel::{self, Channel, Command, Notice, ToShepherd};
 
 pub struct Tether {
-    link: Option<Channel<Command, Notice>>,
+    link: Option<Channel<ToShepherd, Notice>>,
     listener: UnixListener,
     children: SignalFd,
-    commands: VecDeque<Command>,
+    messages: VecDeque<ToShepherd>,
     was_adopted: bool,
     has_child_news: bool,
 }
@@ -34,7 +34,7 @@ impl Tether {
             link: Some(Channel::new(link)?),
             listener,
             children: SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags)?,
-            commands: VecDeque::new(),
+            messages: VecDeque::new(),
             was_adopted: false,
             has_child_news: false,
         })
@@ -48,8 +48,17 @@ impl Tether {
         self.was_adopted
     }
 
+    pub fn next_message(&mut self) -> Option<ToShepherd> {
+        self.messages.pop_front()
+    }
+
+    /// The next message during an attempt, when the daemon sends nothing but commands.
     pub fn next_command(&mut self) -> Option<Command> {
-        self.commands.pop_front()
+        loop {
+            if let ToShepherd::Command(command) = self.next_message()? {
+                return Some(command);
+            }
+        }
     }
 
     /// Whether a child may have ended since the last call.
@@ -75,7 +84,7 @@ impl Tether {
         until: Option<Instant>,
         pump: Option<&mut Pump>,
     ) {
-        if !self.commands.is_empty() {
+        if !self.messages.is_empty() {
             return;
         }
         let until = until.into_iter().chain(pump.as_deref().and_then(Pump::retry_at)).min();
@@ -122,14 +131,14 @@ impl Tether {
 
     fn hear_daemon(&mut self) {
         let Some(link) = &mut self.link else {
-            let accepted = self.listener.accept().and_then(|(socket, _)| Channel::new(socket));
-            self.link = accepted.ok().filter(Channel::is_trusted);
+            let accepted = self.listener.accept().ok().map(|(socket, _)| socket);
+            self.link = accepted.filter(channel::is_trusted).and_then(|it| Channel::new(it).ok());
             self.was_adopted |= self.link.is_some();
-            return self.send(&Notice::Adopted { version: channel::VERSION });
+            return self.send(&Notice::Adopted);
         };
         link.flush();
         let is_open = link.fill(false);
-        self.commands.extend(std::iter::from_fn(|| link.pop()));
+        self.messages.extend(std::iter::from_fn(|| link.pop()));
         if !is_open {
             self.link = None;
         }

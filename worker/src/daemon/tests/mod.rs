@@ -211,7 +211,7 @@ fn run_attached(attach: Attach, script: &str) -> [String; 2] {
     spec.options.set(JobOption::Attach(attach));
     rig.launch(spec);
     for data in [InputData::Bytes { offset: 0, bytes: "in\n".into() }, InputData::End] {
-        rig.pool.send(rig.attempt, &Command::Input { ticket: 0, data });
+        rig.pool.send(rig.attempt, Command::Input { ticket: 0, data });
     }
     let outcome = rig.outcome();
     let spools = [0, 1].map(|stream| rig.site.state.spool(rig.attempt, stream));

@@ -102,7 +102,7 @@ impl Rig {
     }
 
     pub fn act(&mut self, action: Action) {
-        self.pool.send(self.attempt, &Command::Act(action));
+        self.pool.send(self.attempt, Command::Act(action));
     }
 
     pub fn hear(&mut self) -> Tidings {
@@ -181,7 +181,7 @@ impl Rig {
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        self.pool.broadcast(&Command::Act(Action::Stop(xce_model::job::StopCause::Superseded)));
+        self.pool.broadcast(Command::Act(Action::Stop(xce_model::job::StopCause::Superseded)));
         self.pool.close();
     }
 }

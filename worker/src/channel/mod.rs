@@ -1,0 +1,118 @@
+//! What the daemon and a shepherd say to each other.
+//!
+//! A new daemon adopts the shepherds of an older release. So [`Command`] and [`Notice`] may only
+//! grow, which a test checks against `worker/schema.txt`, and a message that cannot be read is
+//! skipped. An adopted shepherd is never given another attempt, so the other messages may change.
+
+mod launch;
+mod socket;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use xce_model::AttemptId;
+use xce_model::job::{Outcome, Roster};
+use xce_protocol::message::{Action, Answer, InputData, JobLaunch, StepRequest};
+
+pub use launch::{Launch, Setup, Site};
+pub use socket::{Channel, is_trusted};
+
+/// The version of the channel's encoding. Adding a message or a field does not change it.
+///
+/// A shepherd writes its version into the journal with each start, so that a later daemon knows
+/// whether it may send commands, even to a shepherd that is stuck and says nothing.
+pub const VERSION: u16 = 2;
+
+/// A message from the daemon.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToShepherd {
+    /// This variant must stay first, since adopted shepherds read it too.
+    Command(Command),
+    /// The first message that a new shepherd gets.
+    Setup(Box<Setup>),
+    /// The job that every launch belongs to, until another job is sent.
+    Job(Arc<JobLaunch>),
+    Launch(Launch),
+}
+
+/// An instruction that a shepherd of any release may get. Between attempts, a shepherd ignores all
+/// but `KillGrace`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename = "ShepherdCommand")]
+pub enum Command {
+    Act(Action),
+    /// Input from the attached client. [`Notice::Taken`] answers it.
+    Input {
+        ticket: u64,
+        data: InputData,
+    },
+    /// The client has read this much of a spool.
+    Consumed {
+        stream: usize,
+        offset: u64,
+    },
+    /// The cluster's time between TERM and KILL.
+    KillGrace(Duration),
+    /// The daemon has heard of a successor, so every later command is for the successor.
+    Proceed,
+    /// The members of the attempt's parallel job have changed.
+    Roster(Arc<Roster>),
+    /// A request from the client that leads a step. [`Notice::Answered`] answers it.
+    StepRequest {
+        ticket: u64,
+        step: u32,
+        request: StepRequest,
+    },
+    /// Of the steps numbered below `made`, only the `live` ones go on.
+    LiveSteps {
+        made: u32,
+        live: Vec<u32>,
+    },
+}
+
+/// A message from a shepherd.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename = "ShepherdNotice")]
+pub enum Notice {
+    /// The greeting for a daemon that has just connected. Every launch that the last daemon sent
+    /// is in the journal by now.
+    Adopted,
+    /// An outcome of `NotStarted` hands the attempt back for want of processes or descriptors,
+    /// and the shepherd exits to free its own.
+    Ended {
+        attempt: AttemptId,
+        outcome: Outcome,
+        fault: Option<String>,
+    },
+    Suspended(bool),
+    /// A spool has grown.
+    Output,
+    /// The job has taken the input with this ticket.
+    Taken(u64),
+    /// The function call is slow, so no other element of its batch will run.
+    Unfollowed,
+    /// The answer to the step request with this ticket.
+    Answered(u64, Box<Answer>),
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use xce_schema_check::Tracer;
+
+    use super::*;
+
+    #[test]
+    fn the_channels_schema_only_grows() {
+        let mut tracer = Tracer::default();
+        tracer.trace::<Notice>();
+        tracer.trace::<Command>();
+        let tag = xce_protocol::codec::encode(&ToShepherd::Command(Command::Proceed))[0];
+        tracer.add_last("ToShepherd", tag.into(), "Command");
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR"));
+        tracer.skip_types_of(&folder.join("../protocol/schema.txt"));
+        xce_schema_check::check(&folder.join("schema.txt"), tracer);
+    }
+}

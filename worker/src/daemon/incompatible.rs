@@ -1,0 +1,280 @@
+//! Waiting for shepherds that speak another version of the channel.
+//!
+//! Such a shepherd could misread any command, so nothing is ever written to its socket, and what it
+//! writes is discarded. The socket closes when the shepherd exits, and the journal then has the
+//! attempt's outcome. Until then the daemon lists the attempt as running, keeps the host closed to
+//! new work, and carries out the controller's actions by signalling the job's processes itself.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use mio::unix::SourceFd;
+use mio::{Interest, Registry, Token};
+use rustix::io::Errno;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use xce_model::AttemptId;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::{Ending, Outcome, StopCause};
+use xce_protocol::message::Action;
+
+use crate::cgroup;
+use crate::channel::Site;
+use crate::journal::Entry;
+use crate::processes::{self, Birth, Pid, Process};
+use crate::sweep::Orphan;
+
+/// How often the processes of an attempt that is being stopped are looked at.
+const STOP_INTERVAL: Duration = Duration::from_millis(250);
+/// A shepherd that is childless for this long after a stop has no process whose end it could report.
+const CHILDLESS_LIMIT: Duration = Duration::from_secs(2);
+/// How many jobs the host's reason names.
+const MOST_NAMED_JOBS: usize = 8;
+
+/// The answer to a request that only the attempt's shepherd could carry out.
+pub fn refusal() -> Fault {
+    FaultKind::Unsupported.because(
+        "another release of XCE started this job, so its worker can neither start tasks in it nor \
+         measure it",
+    )
+}
+
+pub struct IncompatibleShepherds {
+    registry: Registry,
+    /// All of the sockets share this token.
+    token: Token,
+    by_attempt: BTreeMap<AttemptId, Shepherd>,
+    next_stop_check: Option<Instant>,
+}
+
+struct Shepherd {
+    /// What to look up in the journal once the shepherd has exited.
+    orphan: Orphan,
+    /// The socket is `None` once the shepherd has exited.
+    socket: Option<UnixStream>,
+    /// The shepherd's pid, from its greeting until its exit.
+    pid: Option<Pid>,
+    stop: Option<Stop>,
+}
+
+/// The progress of stopping an attempt.
+struct Stop {
+    cause: StopCause,
+    /// When TERM was sent, and the processes that got it. Later processes are spared KILL, since
+    /// they may be the post-exec command or the epilog.
+    terminated: Option<(Instant, Vec<Birth>)>,
+    childless_since: Option<Instant>,
+    /// Whether any process was signalled. Otherwise the attempt has ended by itself.
+    has_taken_effect: bool,
+}
+
+impl IncompatibleShepherds {
+    pub fn new(registry: Registry, token: Token) -> Self {
+        Self { registry, token, by_attempt: BTreeMap::new(), next_stop_check: None }
+    }
+
+    /// Starts to wait for the shepherd at the other end of `socket`.
+    pub fn watch(
+        &mut self,
+        socket: UnixStream,
+        attempt: AttemptId,
+        entry: &Entry,
+    ) -> io::Result<()> {
+        let mut source = SourceFd(&socket.as_raw_fd());
+        self.registry.register(&mut source, self.token, Interest::READABLE)?;
+        tracing::warn!(
+            "job {attempt} was started by another release of XCE and cannot be adopted: waiting \
+             for it to end, and taking no new jobs until then"
+        );
+        let orphan =
+            Orphan { attempt, shepherd: entry.shepherd, segment: entry.segment, is_fresh: true };
+        let shepherd = Shepherd { orphan, socket: Some(socket), pid: None, stop: None };
+        self.by_attempt.insert(attempt, shepherd);
+        Ok(())
+    }
+
+    pub fn has(&self, attempt: AttemptId) -> bool {
+        self.by_attempt.contains_key(&attempt)
+    }
+
+    /// Why the host takes no new work, for as long as any attempt is waited for.
+    pub fn host_reason(&self) -> Option<String> {
+        let jobs = BTreeSet::from_iter(self.by_attempt.keys().map(|attempt| attempt.job));
+        let mut names = Vec::from_iter(jobs.iter().take(MOST_NAMED_JOBS).map(ToString::to_string));
+        if jobs.len() > MOST_NAMED_JOBS {
+            names.push(format!("and {} more", jobs.len() - MOST_NAMED_JOBS));
+        }
+        (!names.is_empty()).then(|| {
+            let names = names.join(", ");
+            format!("waiting for the end of jobs that another release of XCE started: {names}")
+        })
+    }
+
+    /// Reads every socket, and returns the attempts whose shepherds have just exited.
+    pub fn poll_exited(&mut self) -> Vec<Orphan> {
+        let mut exited = Vec::new();
+        for shepherd in self.by_attempt.values_mut() {
+            if shepherd.socket.is_some() && !shepherd.discard_input() {
+                (shepherd.socket, shepherd.pid) = (None, None);
+                exited.push(shepherd.orphan);
+            }
+        }
+        exited
+    }
+
+    /// Stops waiting for an attempt, and says whether it was waited for. The shepherd knew nothing
+    /// of a stop, so the stop's cause replaces the ending that the shepherd recorded.
+    pub fn handle_ended(&mut self, attempt: AttemptId, outcome: &mut Outcome) -> bool {
+        let Some(shepherd) = self.by_attempt.remove(&attempt) else { return false };
+        if let Some(stop) = shepherd.stop.filter(|stop| stop.has_taken_effect) {
+            outcome.ending = Ending::Stopped(stop.cause);
+        }
+        if self.by_attempt.is_empty() {
+            tracing::info!("the last job that another release of XCE started has ended");
+        }
+        true
+    }
+
+    /// Carries out an action as far as signals can. If the action suspends or resumes the attempt,
+    /// returns whether the attempt is now suspended.
+    pub fn act(&mut self, attempt: AttemptId, action: Action, site: &Site) -> Option<bool> {
+        let shepherd = self.by_attempt.get_mut(&attempt)?;
+        if let (Action::Stop(_) | Action::Resume, Some(subtree)) = (action, &site.cgroups) {
+            // Between the parts of an attempt there is no cgroup to thaw.
+            let _ = cgroup::thaw(&cgroup::job_path(subtree, shepherd.orphan.shepherd));
+        }
+        let job = |shepherd: &Shepherd| shepherd.descendants(&processes::all().unwrap_or_default());
+        match action {
+            Action::Stop(cause) => {
+                shepherd.begin_stop(cause);
+                self.next_stop_check = Some(Instant::now());
+            }
+            Action::Suspend if shepherd.stop.is_some() => {}
+            Action::Suspend => {
+                // The second round catches what was forked during the first.
+                for _ in 0..2 {
+                    signal_all(&job(shepherd), libc::SIGSTOP);
+                }
+                return Some(true);
+            }
+            Action::Resume => {
+                // Children go first, or a shell would see its jobs stopped and background them.
+                signal_all(job(shepherd).iter().rev(), libc::SIGCONT);
+                return Some(false);
+            }
+            Action::Signal { signal, main_only: true } => {
+                let oldest = job(shepherd).into_iter().min_by_key(|process| process.started);
+                signal_all(&oldest, signal.0.into());
+            }
+            Action::Signal { signal, main_only: false } => {
+                signal_all(&job(shepherd), signal.0.into());
+            }
+            Action::Checkpoint
+            | Action::CheckpointDone
+            | Action::SetTimeLimit(_)
+            | Action::SignalTasks(_) => {
+                tracing::warn!(
+                    "job {attempt} was started by another release of XCE, so {action:?} cannot \
+                     reach it"
+                );
+            }
+        }
+        None
+    }
+
+    /// Sends the signals that are due to the attempts that are being stopped.
+    pub fn advance_stops(&mut self, now: Instant, kill_grace: Duration) {
+        if self.next_stop_check.is_none_or(|due| due > now) {
+            return;
+        }
+        // After a shortage of descriptors, the next check tries again.
+        if let Ok(table) = processes::all() {
+            for shepherd in self.by_attempt.values_mut() {
+                shepherd.advance_stop(&table, now, kill_grace);
+            }
+        }
+        let is_stopping = self.by_attempt.values().any(|shepherd| shepherd.stop.is_some());
+        self.next_stop_check = is_stopping.then_some(now + STOP_INTERVAL);
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.next_stop_check
+    }
+}
+
+impl Shepherd {
+    /// Reads all that has arrived, notes its sender's pid, and says whether the socket is open.
+    fn discard_input(&mut self) -> bool {
+        let Some(socket) = &self.socket else { return false };
+        loop {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmCredentials(1))];
+            let (mut control, mut bytes) = (RecvAncillaryBuffer::new(&mut space), [0; 4096]);
+            let buffers = &mut [IoSliceMut::new(&mut bytes)];
+            match rustix::net::recvmsg(socket, buffers, &mut control, RecvFlags::DONTWAIT) {
+                Ok(received) if received.bytes == 0 => return false,
+                Ok(_) | Err(Errno::INTR) => {}
+                Err(errno) => return errno != Errno::CONNRESET,
+            }
+            if let Some(RecvAncillaryMessage::ScmCredentials(sender)) = control.drain().next() {
+                self.pid.get_or_insert(sender.pid.as_raw_nonzero().get());
+            }
+        }
+    }
+
+    /// The attempt's live processes, parents first. The shepherd is the subreaper of them all.
+    fn descendants(&self, table: &[Process]) -> Vec<Process> {
+        let mut found = processes::trees(table, |process| Some(process.parent) == self.pid);
+        found.retain(|process| !process.is_dead);
+        found
+    }
+
+    /// The first cause counts, unless a later one allows no grace period.
+    fn begin_stop(&mut self, cause: StopCause) {
+        let stop = self.stop.get_or_insert(Stop {
+            cause,
+            terminated: None,
+            childless_since: None,
+            has_taken_effect: false,
+        });
+        if cause == StopCause::Superseded {
+            stop.cause = cause;
+        }
+    }
+
+    fn advance_stop(&mut self, table: &[Process], now: Instant, kill_grace: Duration) {
+        let job = self.descendants(table);
+        let (Some(pid), Some(stop)) = (self.pid, &mut self.stop) else { return };
+        if job.is_empty() {
+            // A member that only holds slots has no process, and would wait for a command for ever.
+            if now >= *stop.childless_since.get_or_insert(now) + CHILDLESS_LIMIT {
+                processes::signal(pid, libc::SIGKILL);
+                stop.has_taken_effect = true;
+            }
+            return;
+        }
+        (stop.childless_since, stop.has_taken_effect) = (None, true);
+        match &stop.terminated {
+            _ if stop.cause == StopCause::Superseded => signal_all(&job, libc::SIGKILL),
+            None => {
+                signal_all(&job, libc::SIGTERM);
+                signal_all(&job, libc::SIGCONT);
+                stop.terminated = Some((now, job.iter().map(Birth::of).collect()));
+            }
+            // Once the job's first process is dead, the shepherd ends whatever else is left.
+            Some((at, births)) if now.duration_since(*at) >= kill_grace => {
+                let got_term = |process: &&Process| births.iter().any(|it| it.is_of(process));
+                signal_all(job.iter().filter(got_term), libc::SIGKILL);
+            }
+            Some(_) => {}
+        }
+    }
+}
+
+fn signal_all<'a>(targets: impl IntoIterator<Item = &'a Process>, signal: libc::c_int) {
+    for process in targets {
+        processes::signal(process.pid, signal);
+    }
+}
