@@ -316,19 +316,19 @@ typedef struct {
     uint32_t count;
     uint32_t cpus;
     /**
-     * In thousandths of a device.
+     * The GPUs, in thousandths of a device.
      */
     uint32_t gpus;
     /**
-     * In bytes, or 0 if it asked for none.
+     * The memory in bytes, or 0 if the job asked for none.
      */
     uint64_t mem;
     /**
-     * In microseconds, or 0 if it has none.
+     * The time limit in microseconds, or 0 if the job has none.
      */
     uint64_t time_limit;
     /**
-     * In microseconds since the Unix epoch.
+     * When the job was submitted, in microseconds since the Unix epoch.
      */
     uint64_t submitted_at;
     /**
@@ -336,11 +336,11 @@ typedef struct {
      */
     uint32_t tasks;
     /**
-     * The most of them that one host may take.
+     * The most tasks that one host may take.
      */
     uint32_t tasks_per_host;
     /**
-     * The hosts that they must be spread over evenly, or 0 if any number will do.
+     * How many hosts the tasks must be spread over evenly, or 0 if any number will do.
      */
     uint32_t hosts;
 } xce_demand;

@@ -40,7 +40,7 @@ impl Bench {
         OutputClaim::take(&self.store, &self.files, self.folder.path()).unwrap()
     }
 
-    /// Says whether the step had to run.
+    /// Runs the step unless its result is cached, and returns whether it had to run.
     fn run(&self, step: impl FnOnce()) -> Result<bool> {
         let (mut claim, mut never) = (self.claim().unwrap(), || false);
         let hasher = &mut ContentHasher::new(&self.store, &mut never);

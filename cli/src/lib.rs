@@ -18,7 +18,7 @@ pub mod terminal;
 pub use global::GlobalOptions;
 
 /// A command's exit status, or why it could not do its work.
-pub type Outcome = anyhow::Result<u8>;
+pub type CommandResult = anyhow::Result<u8>;
 
 /// The examples at the end of a command's help.
 #[macro_export]

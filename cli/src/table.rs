@@ -5,7 +5,7 @@ use comfy_table::{ColumnConstraint, Width, presets};
 use xce_model::json::ToJson;
 use xce_model::text::printable;
 
-use crate::{GlobalOptions, Outcome, print, status};
+use crate::{CommandResult, GlobalOptions, print, status};
 
 /// A table that can be printed a page at a time. Its columns then widen as needed, and never
 /// narrow.
@@ -83,7 +83,7 @@ pub fn list<T: ToJson, const COLUMNS: usize>(
     rows: &[T],
     headings: [&str; COLUMNS],
     cells: impl Fn(&T) -> [String; COLUMNS],
-) -> Outcome {
+) -> CommandResult {
     if global.json {
         print::array(rows)?;
     } else {

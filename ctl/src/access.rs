@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use clap::{ArgGroup, Args, Subcommand};
-use xce_cli::{GlobalOptions, Outcome, examples, print, status};
+use xce_cli::{CommandResult, GlobalOptions, examples, print, status};
 use xce_model::identity::{CredentialId, Role};
 use xce_model::json;
 use xce_model::units::Span;
@@ -79,7 +79,7 @@ pub enum AccessCommand {
 }
 
 impl AccessCommand {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let client = global.client()?;
         match self {
             Self::Issue { role, mut name, admin, user, login, expires, destination } => {

@@ -5,13 +5,13 @@ use std::time::Duration;
 use anyhow::Context;
 use xce_cli::format::{self, counted};
 use xce_cli::table::{FieldList, Table};
-use xce_cli::{GlobalOptions, Outcome, print, status};
+use xce_cli::{CommandResult, GlobalOptions, print, status};
 use xce_model::cluster::CandidateInfo;
 use xce_model::units::Span;
 
 const STOP_LIMIT: Duration = Duration::from_secs(120);
 
-pub fn show(global: &GlobalOptions) -> Outcome {
+pub fn show(global: &GlobalOptions) -> CommandResult {
     let cluster = global.client()?.cluster().wait()?;
     if global.json {
         print::object(&cluster)?;
@@ -41,7 +41,7 @@ pub fn show(global: &GlobalOptions) -> Outcome {
     Ok(status::SUCCESS)
 }
 
-pub fn reload(global: &GlobalOptions) -> Outcome {
+pub fn reload(global: &GlobalOptions) -> CommandResult {
     let conf = global.client()?.reload().wait()?;
     let queues = counted(conf.queues.len() as u64, "queue");
     let resources = counted(conf.resources.len() as u64, "shared resource");
@@ -52,7 +52,7 @@ pub fn reload(global: &GlobalOptions) -> Outcome {
     Ok(status::SUCCESS)
 }
 
-pub fn shutdown(global: &GlobalOptions) -> Outcome {
+pub fn shutdown(global: &GlobalOptions) -> CommandResult {
     let client = global.client()?;
     let stopped = client.shutdown().wait_timeout(STOP_LIMIT);
     stopped

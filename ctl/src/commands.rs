@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use clap::{Parser, Subcommand};
-use xce_cli::{GlobalOptions, Outcome, examples};
+use xce_cli::{CommandResult, GlobalOptions, examples};
 use xce_protocol::message::{JobVerb, RELEASE};
 
 use crate::control::{self, Targets};
@@ -168,7 +168,7 @@ impl Cli {
         Ok(Self { command, global })
     }
 
-    pub fn execute(self) -> Outcome {
+    pub fn execute(self) -> CommandResult {
         let global = &self.global;
         match self.command {
             Command::Submit(command) => command.execute(global),

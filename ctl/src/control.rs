@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use clap::Args;
-use xce_cli::{GlobalOptions, Outcome, examples, print, status};
+use xce_cli::{CommandResult, GlobalOptions, examples, print, status};
 use xce_model::job::{JobInfo, JobState};
 use xce_model::limits::JOBS_PER_LIST;
 use xce_model::signal::Signal;
@@ -36,7 +36,7 @@ impl Targets {
         self.ids.is_empty() && !self.all && !self.is_filtered()
     }
 
-    pub fn apply(self, verb: JobVerb, global: &GlobalOptions) -> Outcome {
+    pub fn apply(self, verb: JobVerb, global: &GlobalOptions) -> CommandResult {
         if self.is_empty() {
             Err(invalid!("name the jobs: by id, with a filter such as --name, or with --all"))?;
         }
@@ -98,7 +98,7 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub fn execute(mut self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(mut self, global: &GlobalOptions) -> CommandResult {
         if self.done && self.targets.is_empty() {
             self.targets.ids.push(xceclient::calling_job()?);
         }
@@ -124,7 +124,7 @@ pub struct SendSignal {
 }
 
 impl SendSignal {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let Self { signal, main: main_only, tasks, targets } = self;
         let verb = if tasks {
             JobVerb::SignalTasks(signal)
@@ -164,7 +164,7 @@ pub struct Update {
 }
 
 impl Update {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let Self { ids, all, states, user, where_queue: queue, where_name: name, options } = self;
         let options = options.parse()?;
         if options.is_empty() {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
-use xce_cli::{GlobalOptions, Outcome, examples, print, status};
+use xce_cli::{CommandResult, GlobalOptions, examples, print, status};
 use xce_model::cluster::Candidate;
 use xce_model::identity::Role;
 use xce_model::units::Size;
@@ -41,7 +41,7 @@ pub enum ControllerCommand {
 }
 
 impl ControllerCommand {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let client = global.client()?;
         let control = |control| client.control_controllers(control).wait();
         match self {
@@ -86,7 +86,7 @@ pub struct Backup {
 }
 
 impl Backup {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let (client, mut size) = (global.client()?, 0);
         access::check_replaceable(&self.file)?;
         let mut start = Vec::new();

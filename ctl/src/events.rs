@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::Args;
 use xce_cli::format::{self, or_empty};
-use xce_cli::{GlobalOptions, Outcome, examples, print, status};
+use xce_cli::{CommandResult, GlobalOptions, examples, print, status};
 use xce_model::event::{Event, EventKind};
 use xce_model::json;
 use xce_model::text::printable;
@@ -28,7 +28,7 @@ pub struct EventsCommand {
 }
 
 impl EventsCommand {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let client = global.client()?;
         let newest = client.event_page(None, false).wait()?.newest;
         let recent = if self.admin { 0 } else { newest.saturating_sub(RECENT) };

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use clap::{Args, Subcommand};
 use xce_cli::format::{joined, local_time, or_empty};
-use xce_cli::{GlobalOptions, Outcome, examples, print, status, table};
+use xce_cli::{CommandResult, GlobalOptions, examples, print, status, table};
 use xce_model::host::{HostInfo, check_label};
 use xce_model::time::When;
 use xce_model::units::Span;
 use xce_model::{Invalid, invalid};
 use xce_protocol::message::{HostControl, HostVerb};
 
-pub fn list(global: &GlobalOptions) -> Outcome {
+pub fn list(global: &GlobalOptions) -> CommandResult {
     let headings =
         ["NAME", "STATE", "JOBS", "CPUS", "MEM", "GPUS", "CONTAINMENT", "LABELS", "DETAIL"];
     table::list(global, &global.client()?.hosts()?, headings, |host| {
@@ -43,7 +43,7 @@ fn remarks(host: &HostInfo) -> String {
     joined(host.reason.clone().into_iter().chain(resources).chain(types).chain(user), "; ")
 }
 
-pub fn list_reservations(global: &GlobalOptions) -> Outcome {
+pub fn list_reservations(global: &GlobalOptions) -> CommandResult {
     let reservations = global.client()?.reservations().wait()?;
     table::list(global, &reservations, ["NAME", "START", "END", "FOR", "HOSTS"], |reserved| {
         [
@@ -135,7 +135,7 @@ fn label(text: &str) -> Result<(String, String), Invalid> {
 }
 
 impl HostCommand {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let change = |hosts: HostNames, verb| HostControl::Change { hosts: hosts.names, verb };
         let control = match self {
             Self::Open(hosts) => change(hosts, HostVerb::Open),

@@ -7,7 +7,7 @@ use clap::Args;
 use xce_cli::format::{self, or_empty, shortened};
 use xce_cli::print::JsonArray;
 use xce_cli::table::Table;
-use xce_cli::{GlobalOptions, Outcome, examples, status};
+use xce_cli::{CommandResult, GlobalOptions, examples, status};
 use xce_model::JobRef;
 use xce_model::job::{JobInfo, JobState};
 use xce_protocol::message::Filter;
@@ -60,7 +60,7 @@ pub struct Jobs {
 }
 
 impl Jobs {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let (all, elements, newest_first) = (self.all, self.elements, self.limit.is_some());
         let filter = Filter { all, elements, newest_first, ..self.filters.among(self.ids) };
         let pages = global.client()?.jobs(filter);
@@ -78,7 +78,7 @@ impl Jobs {
 fn print_pages(
     pages: impl IntoIterator<Item = xceclient::Result<Vec<JobInfo>>>,
     global: &GlobalOptions,
-) -> Outcome {
+) -> CommandResult {
     let mut array = JsonArray::default();
     let mut table =
         Table::new(["ID", "NAME", "USER", "QUEUE", "STATE", "CPUS", "TIME", "HOSTS", "DETAIL"]);

@@ -1,7 +1,7 @@
 //! `xcectl logs`.
 
 use clap::Args;
-use xce_cli::{GlobalOptions, Outcome, examples, print, status};
+use xce_cli::{CommandResult, GlobalOptions, examples, print, status};
 use xce_model::fault::FaultKind;
 use xce_model::job::paths::Destination;
 use xce_model::job::{JobDetail, Layout};
@@ -26,7 +26,7 @@ pub struct Logs {
 }
 
 impl Logs {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let client = global.client()?;
         let job = client.job(self.id).wait()?;
         if job.info.counts.is_some() {
@@ -41,7 +41,7 @@ impl Logs {
         Ok(status::SUCCESS)
     }
 
-    fn print_array(&self, client: &Client) -> Outcome {
+    fn print_array(&self, client: &Client) -> CommandResult {
         let filter = Filter { jobs: vec![self.id], elements: true, ..Filter::default() };
         let (mut is_first, mut is_complete) = (true, true);
         for page in client.jobs(filter) {
@@ -70,7 +70,12 @@ impl Logs {
 
     /// Ends the listing of an array whose elements share one file, since reading it for each
     /// element would repeat it.
-    fn finish_shared(&self, client: &Client, first: &JobDetail, is_complete: bool) -> Outcome {
+    fn finish_shared(
+        &self,
+        client: &Client,
+        first: &JobDetail,
+        is_complete: bool,
+    ) -> CommandResult {
         let array = client.job(self.id).wait()?.info;
         if !array.state.has_ended() || array.hosts.len() > 1 {
             let (id, element) = (self.id, first.info.reference());

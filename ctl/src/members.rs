@@ -3,7 +3,7 @@
 use clap::Args;
 use xce_cli::format::joined;
 use xce_cli::table::Table;
-use xce_cli::{GlobalOptions, Outcome, examples, print, status};
+use xce_cli::{CommandResult, GlobalOptions, examples, print, status};
 use xce_model::fault::FaultKind;
 use xce_model::job::{MemberInfo, Roster};
 use xce_model::text::suggestion;
@@ -49,7 +49,7 @@ fn present_roster(client: &Client, job: JobRef) -> anyhow::Result<Roster> {
 }
 
 impl Members {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let job = named_or_own(self.id, "give a running job's id")?;
         let (client, own) = (global.patient_client()?, calling_member(job));
         if !self.watch {
@@ -87,7 +87,7 @@ impl Members {
 }
 
 impl ResizeCommand {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let Self { id, size, remove: names, mut generation } = self;
         let (client, mut remove, mut keeps_none) = (global.client()?, Vec::new(), false);
         if !names.is_empty() {

@@ -2,12 +2,12 @@
 
 use clap::{Args, Subcommand};
 use xce_cli::format::joined;
-use xce_cli::{GlobalOptions, Outcome, examples, status, table};
+use xce_cli::{CommandResult, GlobalOptions, examples, status, table};
 use xce_model::cluster::{Policy, QueueConf};
 use xce_model::job::JobState;
 use xce_protocol::message::QueueVerb;
 
-pub fn list(global: &GlobalOptions) -> Outcome {
+pub fn list(global: &GlobalOptions) -> CommandResult {
     let headings = [
         "NAME",
         "STATE",
@@ -89,7 +89,7 @@ pub struct QueueName {
 }
 
 impl QueueCommand {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let (queue, verb) = match self {
             Self::Open(queue) => (queue, QueueVerb::Open),
             Self::Close(queue) => (queue, QueueVerb::Close),
@@ -101,7 +101,7 @@ impl QueueCommand {
     }
 }
 
-pub fn list_resources(global: &GlobalOptions) -> Outcome {
+pub fn list_resources(global: &GlobalOptions) -> CommandResult {
     let headings = ["NAME", "HOST GROUP", "COUNT", "USED", "HELD BY"];
     table::list(global, &global.client()?.resources().wait()?, headings, |resource| {
         [
@@ -133,7 +133,7 @@ pub enum ResourceCommand {
 }
 
 impl ResourceCommand {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let Self::Set { name, count, host_group } = self;
         global.client()?.set_resource(name, host_group, count).wait()?;
         Ok(status::SUCCESS)

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use clap::{Args, ValueEnum, value_parser};
 use xce_cli::table::FieldList;
-use xce_cli::{GlobalOptions, Outcome, examples, format, print, status};
+use xce_cli::{CommandResult, GlobalOptions, examples, format, print, status};
 use xce_model::cluster::Policy;
 use xce_model::invalid;
 use xce_model::json::{ToJson, Value};
@@ -56,7 +56,7 @@ impl From<PolicyName> for Policy {
 }
 
 impl ReplayCommand {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let name = self.trace.display().to_string();
         let bytes = read(&self.trace).with_context(|| format!("cannot read {name}"))?;
         // A bad file is not a usage error.

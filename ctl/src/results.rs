@@ -2,7 +2,7 @@
 
 use clap::Args;
 use xce_cli::print::{self, JsonArray};
-use xce_cli::{GlobalOptions, Outcome, examples, format, status};
+use xce_cli::{CommandResult, GlobalOptions, examples, format, status};
 use xce_model::JobRef;
 use xce_model::job::JobState;
 
@@ -14,7 +14,7 @@ pub struct Results {
 }
 
 impl Results {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let client = global.client()?;
         let job = client.job(self.id).wait()?.info;
         if global.json {

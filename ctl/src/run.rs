@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 
 use clap::Args;
-use xce_cli::{GlobalOptions, Outcome, attach, examples};
+use xce_cli::{CommandResult, GlobalOptions, attach, examples};
 use xce_model::job::JobSpec;
 
 use crate::job_options::JobOptions;
@@ -27,7 +27,7 @@ pub struct RunCommand {
 }
 
 impl RunCommand {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let mut spec = JobSpec::command(self.words.iter().map(|word| word.as_bytes()))?;
         spec.options = self.options.parse()?;
         attach::run(global.client()?, spec, self.pty)

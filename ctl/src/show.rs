@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::Args;
 use xce_cli::format::{self, joined, local_time, or_empty};
 use xce_cli::table::{FieldList, Table};
-use xce_cli::{GlobalOptions, Outcome, examples, print, status};
+use xce_cli::{CommandResult, GlobalOptions, examples, print, status};
 use xce_model::job::paths::Destination;
 use xce_model::job::{AttemptInfo, JobDetail, JobInfo, JobOption, JobSpec};
 use xce_model::text::printable;
@@ -27,7 +27,7 @@ pub struct Why {
 }
 
 impl Why {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let (state, why) = global.client()?.why(self.id).wait()?;
         let (id, words) = (self.id, format::explanation(&why));
         match global.json {
@@ -46,7 +46,7 @@ impl Why {
 }
 
 impl Show {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let job = global.client()?.job(self.id).wait()?;
         if global.json {
             print::object(&job)?;

@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 
 use clap::Args;
-use xce_cli::{GlobalOptions, Outcome, examples, format, print, status};
+use xce_cli::{CommandResult, GlobalOptions, examples, format, print, status};
 use xce_model::job::{JobSpec, Script};
 use xce_model::text::printable;
 use xce_model::{Invalid, invalid, json};
@@ -46,7 +46,7 @@ pub struct Submit {
 }
 
 impl Submit {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let options = self.options.parse()?;
         let words = self.words.iter().map(|word| word.as_bytes());
         let mut job = match self.words.first() {
@@ -90,7 +90,7 @@ fn read_script(path: &OsStr) -> Result<Script, Invalid> {
     }
 }
 
-fn dry_run(client: &Client, job: JobSpec, global: &GlobalOptions) -> Outcome {
+fn dry_run(client: &Client, job: JobSpec, global: &GlobalOptions) -> CommandResult {
     let verdict = client.dry_run(job).wait()?;
     match &verdict {
         _ if global.json => print::object(&json::DryRunView::new(&verdict)),

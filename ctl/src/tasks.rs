@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 
 use clap::{ArgMatches, Args, Command, FromArgMatches};
-use xce_cli::tasks::{Style, follow};
-use xce_cli::{GlobalOptions, Outcome, examples};
+use xce_cli::tasks::{TaskDisplay, follow};
+use xce_cli::{CommandResult, GlobalOptions, examples};
 use xce_model::JobRef;
 use xce_protocol::message::{Sharing, StepShape, TaskInput};
 use xceclient::{TASK_OPTIONS, TaskSpec};
@@ -58,7 +58,7 @@ pub struct Rsh {
 }
 
 impl TasksCommand {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let Self { words, job, label, unbuffered, verbose, options } = self;
         let mut spec = TaskSpec::new(words.iter().map(|word| word.as_bytes()))?;
         spec.input = TaskInput::Rank(0);
@@ -66,12 +66,12 @@ impl TasksCommand {
             spec.set(name, value.as_deref().map(OsStrExt::as_bytes))?;
         }
         let job = named_or_own(job, "pass --job with a running job's id")?;
-        follow(&global.patient_client()?, job, &spec, Style { label, unbuffered, verbose })
+        follow(&global.patient_client()?, job, &spec, TaskDisplay { label, unbuffered, verbose })
     }
 }
 
 impl Rsh {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let line = self.words.iter().map(|word| word.as_bytes()).collect::<Vec<_>>().join(&b' ');
         let spec = TaskSpec {
             shape: StepShape {
@@ -84,7 +84,7 @@ impl Rsh {
             ..TaskSpec::new([&b"/bin/sh"[..], b"-c", &line])?
         };
         let job = named_or_own(None, "use `xcectl tasks --job`")?;
-        follow(&global.patient_client()?, job, &spec, Style::default())
+        follow(&global.patient_client()?, job, &spec, TaskDisplay::default())
     }
 }
 

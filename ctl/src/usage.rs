@@ -2,7 +2,7 @@
 
 use clap::Args;
 use xce_cli::format::or_empty;
-use xce_cli::{GlobalOptions, Outcome, examples, print, status, table};
+use xce_cli::{CommandResult, GlobalOptions, examples, print, status, table};
 use xce_model::text::printable;
 use xce_model::{Timestamp, invalid};
 use xceclient::{Dimension, PastTime, UsageRow};
@@ -29,7 +29,7 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let since = self.since.unwrap_or_else(PastTime::month_ago).0;
         let until = self.until.map_or_else(Timestamp::now, |until| until.0);
         if since >= until {
@@ -58,7 +58,7 @@ fn list<const COLUMNS: usize>(
     global: &GlobalOptions,
     by: &[Dimension],
     rows: &[UsageRow],
-) -> Outcome {
+) -> CommandResult {
     fn cells<const COLUMNS: usize>(mut texts: impl Iterator<Item = String>) -> [String; COLUMNS] {
         std::array::from_fn(|_| texts.next().unwrap_or_default())
     }

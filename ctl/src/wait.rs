@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use clap::Args;
 use indicatif::ProgressBar;
-use xce_cli::{GlobalOptions, Outcome, examples, format, print, status};
+use xce_cli::{CommandResult, GlobalOptions, examples, format, print, status};
 use xce_model::JobRef;
 use xce_model::job::{Counts, JobInfo, JobState};
 use xce_model::limits::PAGE_ROWS;
 use xce_model::units::Span;
 use xce_protocol::message::Filter;
-use xceclient::{Bell, Client, JobPage, Pending};
+use xceclient::{Client, JobPage, Pending, Waker};
 
 /// How many jobs are waited for at once, which leaves the connection room for other requests.
 const WINDOW: usize = PAGE_ROWS as usize;
@@ -30,7 +30,7 @@ pub struct Wait {
 }
 
 impl Wait {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let waited = for_jobs(&global.client()?, &self.ids, self.timeout)?;
         if global.json {
             print::array(&waited.ended)?;
@@ -82,12 +82,12 @@ fn collect_ends(
     jobs: &[JobRef],
     deadline: Option<Instant>,
 ) -> Result<(Vec<JobInfo>, Vec<JobRef>)> {
-    let bell = Bell::new()?;
+    let waker = Waker::new()?;
     let mut progress = std::io::stderr().is_terminal().then(Progress::new);
     let (mut unasked, mut open, mut ended) = (jobs.iter().copied(), Vec::new(), Vec::new());
     loop {
         let more = unasked.by_ref().take(WINDOW - open.len());
-        open.extend(more.map(|job| (job, client.ended(job).ringing(&bell))));
+        open.extend(more.map(|job| (job, client.ended(job).waking(&waker))));
         let open_jobs = open.iter().map(|(job, _)| *job);
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         if open.is_empty() || left == Some(Duration::ZERO) {
@@ -96,8 +96,8 @@ fn collect_ends(
         if let Some(progress) = &mut progress {
             progress.update(client, open_jobs, &ended, unasked.len());
         }
-        bell.wait(left.into_iter().chain(progress.as_ref().map(|_| REDRAW_PERIOD)).min());
-        bell.clear();
+        waker.wait(left.into_iter().chain(progress.as_ref().map(|_| REDRAW_PERIOD)).min());
+        waker.clear();
         let mut answers = Vec::new();
         open.retain_mut(|(_, end)| match end.try_take() {
             Some(answer) => {

@@ -2,7 +2,7 @@
 
 use anyhow::Context;
 use clap::Args;
-use xce_cli::{GlobalOptions, Outcome, examples, print, status};
+use xce_cli::{CommandResult, GlobalOptions, examples, print, status};
 use xce_model::units::Span;
 
 #[derive(Args)]
@@ -17,7 +17,7 @@ pub struct Web {
 }
 
 impl Web {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let client = global.client()?;
         let mut known = client.apiservers().wait()?;
         // A server without TLS listens only on its own machine, so it is the last choice.

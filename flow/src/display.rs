@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Context;
 use xce_cli::table::Table;
-use xce_cli::{GlobalOptions, Outcome, format, print, status};
+use xce_cli::{CommandResult, GlobalOptions, format, print, status};
 use xce_model::JobId;
 use xce_model::job::{JobInfo, JobState};
 use xce_model::json::ToJson;
@@ -15,7 +15,11 @@ use crate::summary::{RunSummary, StepStatus};
 use crate::{follow, report};
 
 /// Says how a run ended, and returns the exit status.
-pub fn report_end(summary: &RunSummary, report: Option<&Path>, global: &GlobalOptions) -> Outcome {
+pub fn report_end(
+    summary: &RunSummary,
+    report: Option<&Path>,
+    global: &GlobalOptions,
+) -> CommandResult {
     print::note(summary);
     if global.json {
         let mut object = summary.flow.to_json();

@@ -26,7 +26,7 @@ use std::sync::atomic::AtomicBool;
 use clap::{Args, Subcommand};
 use serde_json::json;
 use xce_cache::{Retention, Store};
-use xce_cli::{GlobalOptions, Outcome, examples, format, print, status};
+use xce_cli::{CommandResult, GlobalOptions, examples, format, print, status};
 use xce_model::JobRef;
 use xce_model::units::{Size, Span};
 
@@ -92,7 +92,7 @@ pub struct Gc {
 }
 
 impl FlowCommand {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let fetch = |run: &RunId| anyhow::Ok(global.client()?.flow(run.id.job)?);
         match self {
             Self::Run(run) => return run.execute(global),

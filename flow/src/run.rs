@@ -9,7 +9,7 @@ use rustix::fs::{Access, access};
 use serde_json::json;
 use xce_cli::format::counted;
 use xce_cli::table::Table;
-use xce_cli::{GlobalOptions, Outcome, examples, print, replies, status};
+use xce_cli::{CommandResult, GlobalOptions, examples, print, replies, status};
 use xce_model::job::FlowId;
 use xce_model::{Invalid, invalid};
 use xceclient::Flow;
@@ -54,7 +54,7 @@ pub struct RunCommand {
 }
 
 impl RunCommand {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let workflow = Workflow::load(&self.file, self.cache.as_deref())?;
         if let Some(report) = &self.report {
             check_report(report, &workflow)?;
@@ -125,7 +125,7 @@ fn check_report(report: &Path, workflow: &Workflow) -> Result<(), Invalid> {
     allowed.map_err(|errno| refuse(errno.into()))
 }
 
-fn print_plan(workflow: &Workflow, plan: &RunPlan, global: &GlobalOptions) -> Outcome {
+fn print_plan(workflow: &Workflow, plan: &RunPlan, global: &GlobalOptions) -> CommandResult {
     let steps = workflow.order.iter().map(|&it| (&workflow.steps[it].name, &plan.actions[it]));
     if global.json {
         let row = |(name, action): (_, &StepAction)| {

@@ -7,7 +7,7 @@ use xce_model::event::Event;
 use xce_protocol::message::{Query, Reply};
 
 use crate::pending::expecting;
-use crate::{Bell, Client, Pending, Result};
+use crate::{Client, Pending, Result, Waker};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct EventPage {
@@ -34,9 +34,9 @@ impl Client {
             Some(cursor) => cursor,
             None => self.event_page(None, false).wait()?.cursor,
         };
-        let bell = Bell::new()?;
-        let page = Some(self.event_page(Some(cursor), true).ringing(&bell));
-        Ok(Events { client: self.clone(), bell, cursor, page, ready: VecDeque::new() })
+        let waker = Waker::new()?;
+        let page = Some(self.event_page(Some(cursor), true).waking(&waker));
+        Ok(Events { client: self.clone(), waker, cursor, page, ready: VecDeque::new() })
     }
 }
 
@@ -46,7 +46,7 @@ impl Client {
 /// Its descriptor is readable for as long as [`Self::try_next`] may have something.
 pub struct Events {
     client: Client,
-    bell: Bell,
+    waker: Waker,
     cursor: u64,
     page: Option<Pending<EventPage>>,
     ready: VecDeque<Event>,
@@ -56,13 +56,13 @@ impl Events {
     /// The next event, if one has arrived. It never blocks.
     pub fn try_next(&mut self) -> Result<Option<Event>> {
         while self.ready.is_empty() {
-            self.bell.clear();
-            let ask = || self.client.event_page(Some(self.cursor), true).ringing(&self.bell);
+            self.waker.clear();
+            let ask = || self.client.event_page(Some(self.cursor), true).waking(&self.waker);
             let Some(answer) = self.page.get_or_insert_with(ask).try_take() else {
                 return Ok(None);
             };
             // The next page is asked for by a later call, which the descriptor must bring about.
-            self.bell.ring();
+            self.waker.wake();
             self.page = None;
             let page = answer?;
             (self.cursor, self.ready) = (page.cursor, page.events.into());
@@ -74,7 +74,7 @@ impl Events {
         loop {
             match self.try_next()? {
                 Some(event) => return Ok(event),
-                None => self.bell.wait(None),
+                None => self.waker.wait(None),
             }
         }
     }
@@ -82,6 +82,6 @@ impl Events {
 
 impl AsFd for Events {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.waker.as_fd()
     }
 }

@@ -48,4 +48,4 @@ pub use scheduling::{SchedulerRole, SchedulerUpdate};
 pub use settings::Settings;
 pub use tasks::{TASK_OPTIONS, TaskEvent, TaskSpec, Tasks};
 pub use usage::{Dimension, PastTime, UsageRow};
-pub use waker::Bell;
+pub use waker::Waker;

@@ -9,7 +9,7 @@ use xce_protocol::message::Reply;
 
 use crate::io::mailbox::{Mailbox, Ticket};
 use crate::slot::{Contents, Responder, Slot};
-use crate::{Bell, Error, Result};
+use crate::{Error, Result, Waker};
 
 /// A request in progress. Dropping it withdraws the request, though a change that has already
 /// been sent is still made.
@@ -40,11 +40,11 @@ impl<T> Pending<T> {
     }
 
     /// Makes the answer's arrival wake `waker`, at once if the answer is here already.
-    pub fn ringing(self, bell: &Bell) -> Self {
+    pub fn waking(self, waker: &Waker) -> Self {
         let mut contents = self.slot.lock();
         match contents.answer {
-            Some(_) => bell.ring(),
-            None => contents.bell = Some(bell.clone()),
+            Some(_) => waker.wake(),
+            None => contents.waker = Some(waker.clone()),
         }
         drop(contents);
         self
@@ -113,21 +113,21 @@ pub(crate) use expecting;
 mod tests {
     use super::*;
 
-    fn is_ringing(bell: &Bell) -> bool {
-        rustix::io::read(bell, &mut [0; 8]).is_ok()
+    fn is_woken(waker: &Waker) -> bool {
+        rustix::io::read(waker, &mut [0; 8]).is_ok()
     }
 
     #[test]
-    fn an_answer_rings_the_bell_whichever_comes_first() {
-        let bell = Bell::new().unwrap();
+    fn an_answer_wakes_the_waker_whichever_comes_first() {
+        let waker = Waker::new().unwrap();
         let (pending, responder) = Pending::new(expecting!(Reply::Done => ()));
-        let mut pending = pending.ringing(&bell);
+        let mut pending = pending.waking(&waker);
         assert_eq!(pending.wait_timeout(Duration::from_millis(1)), None);
-        assert!(!is_ringing(&bell));
+        assert!(!is_woken(&waker));
         responder.answer(Ok(Reply::Done));
-        assert!(is_ringing(&bell));
-        let pending = pending.ringing(&bell);
-        assert!(is_ringing(&bell));
+        assert!(is_woken(&waker));
+        let pending = pending.waking(&waker);
+        assert!(is_woken(&waker));
         assert_eq!(pending.wait(), Ok(()));
     }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use xce_protocol::message::Reply;
 
-use crate::{Bell, Error, Result};
+use crate::{Error, Result, Waker};
 
 #[derive(Default)]
 pub(crate) struct Slot {
@@ -18,7 +18,7 @@ pub(crate) struct Slot {
 #[derive(Default)]
 pub(crate) struct Contents {
     pub answer: Option<Result<Reply>>,
-    pub bell: Option<Bell>,
+    pub waker: Option<Waker>,
     /// The async task that awaits the answer.
     pub task: Option<std::task::Waker>,
 }
@@ -31,8 +31,8 @@ impl Slot {
     fn fill(&self, answer: Result<Reply>) {
         let mut contents = self.lock();
         contents.answer = Some(answer);
-        if let Some(bell) = contents.bell.take() {
-            bell.ring();
+        if let Some(waker) = contents.waker.take() {
+            waker.wake();
         }
         if let Some(task) = contents.task.take() {
             task.wake();

@@ -11,16 +11,16 @@ use crate::{Error, Result};
 /// Lets one thread wait for several [`crate::Pending`] answers, or for answers and other
 /// descriptors. Clear the waker first and look at the answers afterwards, so that none is missed.
 #[derive(Debug, Clone)]
-pub struct Bell(Arc<OwnedFd>);
+pub struct Waker(Arc<OwnedFd>);
 
-impl Bell {
+impl Waker {
     pub fn new() -> Result<Self> {
         let descriptor = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|errno| Error::system("make an eventfd", errno))?;
         Ok(Self(Arc::new(descriptor)))
     }
 
-    pub fn ring(&self) {
+    pub fn wake(&self) {
         // The write fails only if the counter is full, and then the descriptor is readable already.
         let _ = rustix::io::write(self, &1u64.to_ne_bytes());
     }
@@ -37,7 +37,7 @@ impl Bell {
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for Waker {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -6,7 +6,7 @@ mod fields;
 mod file_pattern;
 mod flags;
 pub mod hostlist;
-mod inside;
+mod job_helper;
 mod listing;
 mod request;
 mod sacct;
@@ -27,17 +27,17 @@ use anyhow::Context;
 use bstr::ByteSlice;
 use clap::Args;
 use xce_cli::print::{self, ClosedPipe};
-use xce_cli::{Outcome, examples, status};
+use xce_cli::{CommandResult, examples, status};
 use xce_model::text::printable;
 use xceclient::{Client, Settings};
 
-use crate::inside::Launch;
+use crate::job_helper::SlurmVariables;
 
 /// The release that `--version` reports. Programs compare it with the releases in which Slurm
 /// gained features.
 const SLURM_RELEASE: &str = "22.05.8";
 
-type Program = fn(&[OsString]) -> Outcome;
+type Program = fn(&[OsString]) -> CommandResult;
 
 const PROGRAMS: [(&str, Program); 7] = [
     ("sacct", sacct::main),
@@ -72,14 +72,16 @@ pub fn run_if_called(words: &[OsString]) -> Option<u8> {
 }
 
 /// Runs one of the hidden commands that jobs call.
-fn run_helper(words: &[OsString]) -> Option<Outcome> {
+fn run_helper(words: &[OsString]) -> Option<CommandResult> {
     let (first, rest) = words.split_first()?;
     let mut parts = first.as_bytes().splitn_str(2, " ");
     Some(match parts.next()?.to_str().ok()? {
-        inside::SCRIPT => inside::script(parts.next()?, rest),
-        inside::TASK => Launch::default().task(rest),
-        inside::ALLOCATED => Launch::of_job().and_then(|launch| srun::in_own_job(launch, rest)),
-        inside::SIGNALLER => inside::signal_before_limit(rest.first()?),
+        job_helper::SCRIPT => job_helper::script(parts.next()?, rest),
+        job_helper::TASK => SlurmVariables::default().task(rest),
+        job_helper::ALLOCATED => {
+            SlurmVariables::of_job().and_then(|variables| srun::in_own_job(variables, rest))
+        }
+        job_helper::SIGNALLER => job_helper::signal_before_limit(rest.first()?),
         _ => return None,
     })
 }
@@ -106,7 +108,7 @@ pub struct Compat {
 }
 
 impl Compat {
-    pub fn execute(self) -> Outcome {
+    pub fn execute(self) -> CommandResult {
         let (own, folder) = (own_path()?, std::path::absolute(&self.folder)?);
         let links = PROGRAMS.map(|(name, _)| folder.join(name));
         let is_ours =

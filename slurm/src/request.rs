@@ -1,4 +1,4 @@
-//! The options with which `sbatch` and `srun` ask for a job, as XCE's.
+//! Translating the options with which `sbatch` and `srun` ask for a job into XCE's job options.
 
 use std::os::unix::ffi::OsStrExt;
 
@@ -13,7 +13,7 @@ use xceclient::Client;
 
 use crate::flags::{Flags, split_list};
 use crate::sinfo::present_hosts;
-use crate::{hostlist, inside, values};
+use crate::{hostlist, job_helper, values};
 
 pub const OPTIONS: &str = "
     job-name/J= partition/p= account/A= comment= time/t= nice? hold/H begin/b= dependency/d= chdir|workdir/D=
@@ -23,13 +23,14 @@ pub const OPTIONS: &str = "
     distribution/m= hint= ntasks-per-core= threads-per-core=
     output/o= error/e= input/i= open-mode= export= signal= quiet/Q";
 
-/// These only label a job, or ask for what XCE does anyway.
+/// Options that are accepted and ignored, since they only label a job or ask for what XCE does
+/// anyway.
 pub const WITHOUT_EFFECT: &str = "
     wckey= qos/q= mail-type= mail-user= mcs-label= verbose/v profile= acctg-freq= propagate? get-user-env?
     kill-on-invalid-dep= wait-all-nodes= time-min= requeue";
 
 /// How many tasks there are, and on how many hosts if that is fixed.
-struct Shape {
+struct JobShape {
     tasks: u32,
     nodes: Option<u32>,
     cpus: u32,
@@ -54,19 +55,19 @@ impl WholeGpus {
     }
 }
 
-pub struct Request<'a> {
+pub struct JobRequest<'a> {
     flags: &'a Flags,
     pub options: Options,
     /// The tasks and CPUs of a job that has been put on one node only because it names no number.
-    crowded: Option<(u32, u32)>,
+    packed_on_one_node: Option<(u32, u32)>,
 }
 
-/// The least of `MIN-MAX`.
+/// Parses `--nodes`, taking the minimum of a range `MIN-MAX`.
 pub fn node_count(text: &str) -> Result<u32, Invalid> {
     values::count(text.split('-').next().unwrap_or_default())
 }
 
-/// A model, if it names one, and a count, from `[MODEL:]N`.
+/// Parses `[MODEL:]N` into a GPU model, if one is named, and a count.
 pub fn gpu_count(text: &str) -> Result<(Option<String>, u32), Invalid> {
     let (model, count) = text.rsplit_once(':').map_or((None, text), |(m, n)| (Some(m.into()), n));
     match count.parse() {
@@ -89,10 +90,10 @@ pub fn gres(flags: &Flags) -> Result<Option<(Option<String>, u32)>> {
     Ok(flags.read("gres", parse)?.flatten())
 }
 
-impl<'a> Request<'a> {
-    /// It leaves the streams and the variables to export to its caller.
+impl<'a> JobRequest<'a> {
+    /// Translates all options but the streams and `--export`, which are left to the caller.
     pub fn new(flags: &'a Flags, default_name: &[u8]) -> Result<Self> {
-        let mut request = Self { flags, options: Options::default(), crowded: None };
+        let mut request = Self { flags, options: Options::default(), packed_on_one_node: None };
         let name = flags.bytes("job-name").map_or(default_name, |name| name);
         request.set("job-name", "name", name)?;
         request.variable("SLURM_JOB_NAME", name);
@@ -102,9 +103,13 @@ impl<'a> Request<'a> {
             ("comment", "comment"),
             ("chdir", "cwd"),
         ] {
-            flags.bytes(theirs).map_or(Ok(()), |value| request.set(theirs, ours, value))?;
+            if let Some(value) = flags.bytes(theirs) {
+                request.set(theirs, ours, value)?;
+            }
         }
-        flags.bytes("account").inspect(|account| request.variable("SLURM_JOB_ACCOUNT", account));
+        if let Some(account) = flags.bytes("account") {
+            request.variable("SLURM_JOB_ACCOUNT", account);
+        }
         request.variable("SLURM_SUBMIT_DIR", std::env::current_dir()?.as_os_str().as_bytes());
         request.variable("SLURM_SUBMIT_HOST", host_name());
         request.timing()?;
@@ -114,7 +119,7 @@ impl<'a> Request<'a> {
         Ok(request)
     }
 
-    /// One of XCE's options, which Slurm's option `theirs` has led to.
+    /// Sets XCE's option `ours`. An error names Slurm's option `theirs`, which the user wrote.
     pub fn set(&mut self, theirs: &str, ours: &str, value: impl AsRef<[u8]>) -> Result<()> {
         let option = parse_option(ours, Some(value.as_ref()));
         let reword = |Invalid(cause)| anyhow!(cause.replacen(ours, theirs, 1));
@@ -138,17 +143,20 @@ impl<'a> Request<'a> {
         self.options.extend(
             flags.read("nice", nice)?.map(|nice| JobOption::Priority(nice.saturating_neg())),
         );
-        self.options.extend(flags.has("hold").then_some(JobOption::Hold));
-        if let Some(alarm) =
-            flags.read("signal", |text| text.parse::<inside::Alarm>().map(|_| text.to_owned()))?
-        {
-            self.variable(inside::ALARM, alarm);
+        if flags.has("hold") {
+            self.options.set(JobOption::Hold);
+        }
+        if let Some(alarm) = flags.read("signal", |text| {
+            text.parse::<job_helper::TimeLimitSignal>().map(|_| text.to_owned())
+        })? {
+            self.variable(job_helper::ALARM, alarm);
         }
         Ok(())
     }
 
-    /// What is asked by node is spread over `assumed` nodes, unless the options say how many.
-    fn shape(&mut self, assumed: u32) -> Result<Shape> {
+    /// Works out the tasks, nodes, CPUs and GPUs. A request by node is spread over `assumed` nodes,
+    /// unless the options say how many.
+    fn shape(&mut self, assumed: u32) -> Result<JobShape> {
         let flags = self.flags;
         let count = |name| flags.read(name, values::count);
         let (per_node, listed) =
@@ -210,18 +218,22 @@ impl<'a> Request<'a> {
             ("NTASKS_PER_NODE", per_node),
             ("CPUS_PER_TASK", cpus),
         ] {
-            value.inspect(|value| self.variable(&format!("SLURM_{name}"), value.to_string()));
+            if let Some(value) = value {
+                self.variable(&format!("SLURM_{name}"), value.to_string());
+            }
         }
         let cpus = cpus.unwrap_or(1);
-        self.crowded = (is_assumed && tasks > 1).then_some((tasks, cpus));
-        Ok(Shape { tasks, nodes, cpus, gpus })
+        self.packed_on_one_node = (is_assumed && tasks > 1).then_some((tasks, cpus));
+        Ok(JobShape { tasks, nodes, cpus, gpus })
     }
 
-    fn amounts(&mut self, &Shape { tasks, nodes, cpus, gpus }: &Shape) -> Result<()> {
+    fn amounts(&mut self, &JobShape { tasks, nodes, cpus, gpus }: &JobShape) -> Result<()> {
         let flags = self.flags;
         if tasks > 1 {
             self.set("ntasks", "tasks", tasks.to_string())?;
-            nodes.map_or(Ok(()), |nodes| self.set("nodes", "nodes", nodes.to_string()))?;
+            if let Some(nodes) = nodes {
+                self.set("nodes", "nodes", nodes.to_string())?;
+            }
         }
         self.options.set(JobOption::Cpus(cpus));
         self.options.retain(|it| !matches!(it, JobOption::Gpus(_) | JobOption::GpusPerNode(_)));
@@ -237,8 +249,12 @@ impl<'a> Request<'a> {
             [by_node, by_cpu, by_gpu].iter().flatten().count() < 2,
             "--mem, --mem-per-cpu and --mem-per-gpu exclude each other"
         );
-        by_node.inspect(|mem| self.variable("SLURM_MEM_PER_NODE", mem.to_string()));
-        by_cpu.inspect(|mem| self.variable("SLURM_MEM_PER_CPU", mem.to_string()));
+        if let Some(mem) = by_node {
+            self.variable("SLURM_MEM_PER_NODE", mem.to_string());
+        }
+        if let Some(mem) = by_cpu {
+            self.variable("SLURM_MEM_PER_CPU", mem.to_string());
+        }
         // The node with the fewest tasks must still get all that was asked for.
         let least_tasks = tasks / nodes.unwrap_or(1);
         let share = |on_node: u64| on_node.div_ceil(least_tasks.into());
@@ -257,7 +273,9 @@ impl<'a> Request<'a> {
             flags.text("exclusive").is_none_or(|how| how.is_empty()),
             "--exclusive takes no value in XCE"
         );
-        self.options.extend(flags.has("exclusive").then_some(JobOption::Exclusive));
+        if flags.has("exclusive") {
+            self.options.set(JobOption::Exclusive);
+        }
 
         for licence in flags.list("licenses") {
             let (name, count) = licence.split_once([':', '*']).unwrap_or((&licence, "1"));
@@ -267,7 +285,7 @@ impl<'a> Request<'a> {
         Ok(())
     }
 
-    /// Of these options, only the values that describe what XCE does anyway are accepted.
+    /// Refuses the topology options, except with values that describe what XCE does anyway.
     fn check_topology(&self) -> Result<()> {
         let is_block = |levels: String| levels.split(':').all(|it| matches!(it, "block" | "*"));
         ensure!(
@@ -310,8 +328,9 @@ impl<'a> Request<'a> {
         Ok(())
     }
 
-    /// Adds what only the controller knows.
-    pub fn consult(&mut self, client: &Client) -> Result<()> {
+    /// Completes the request with what only the controller knows: the default queue, the hosts'
+    /// sizes and the singleton's jobs.
+    pub fn complete(&mut self, client: &Client) -> Result<()> {
         let queue = match self.options.queue() {
             Some(named) => named.into(),
             None => client
@@ -322,7 +341,7 @@ impl<'a> Request<'a> {
                 .unwrap_or_default(),
         };
         self.variable("SLURM_JOB_PARTITION", queue);
-        if let Some((tasks, cpus)) = self.crowded {
+        if let Some((tasks, cpus)) = self.packed_on_one_node {
             let largest = present_hosts(client)?.iter().map(|host| host.offer.cpus).max();
             if let Some(each @ 1..) = largest.and_then(|largest| largest.checked_div(cpus)) {
                 let shape = self.shape(tasks.div_ceil(each))?;
@@ -347,7 +366,7 @@ impl<'a> Request<'a> {
                 ),
             };
             let jobs = match item.eq_ignore_ascii_case("singleton") {
-                true => self.namesakes(client)?,
+                true => self.jobs_of_same_name(client)?,
                 false => values::all_job_ids(&Vec::from_iter(ids.split(':').map(Into::into)))?,
             };
             if !jobs.is_empty() {
@@ -357,7 +376,7 @@ impl<'a> Request<'a> {
         Ok(())
     }
 
-    fn namesakes(&self, client: &Client) -> Result<Vec<xce_model::JobRef>> {
+    fn jobs_of_same_name(&self, client: &Client) -> Result<Vec<xce_model::JobRef>> {
         let (name, user) = (self.options.name().cloned(), Some(client.greeting().wait()?.name));
         let rows = client
             .jobs(Filter { name, user, ..Filter::default() })
@@ -383,7 +402,7 @@ pub unsafe fn export(flags: &Flags, is_new_job: bool) {
     for (name, _) in std::env::vars_os() {
         let bytes = name.as_bytes();
         let is_placement = bytes.starts_with(b"SLURM")
-            && !inside::SETTINGS.iter().any(|kept| kept.as_bytes() == bytes);
+            && !job_helper::SETTINGS.iter().any(|kept| kept.as_bytes() == bytes);
         // Slurm would fill these in from a login shell.
         let is_basic = ["PATH", "HOME", "USER", "LOGNAME", "SHELL", "XDG_CONFIG_HOME"]
             .iter()
@@ -404,16 +423,16 @@ pub unsafe fn export(flags: &Flags, is_new_job: bool) {
     }
 }
 
-/// What a helper inside the job needs to open the streams that XCE will not.
+/// The variables that tell the helper inside the job to open the streams that the worker will not.
 pub fn redirections(flags: &Flags, streams: [Option<&BString>; 3]) -> Result<Vec<BString>> {
     let appends = match flags.text("open-mode").as_deref() {
         None | Some("truncate") => false,
         Some("append") => true,
         Some(other) => bail!("--open-mode: write append or truncate, not {other:?}"),
     };
-    let named = inside::STREAMS
+    let named = job_helper::STREAMS
         .iter()
         .zip(streams)
         .filter_map(|(name, pattern)| Some([name.as_bytes(), b"=", pattern?].concat().into()));
-    Ok(named.chain(appends.then(|| format!("{}=1", inside::APPEND).into())).collect())
+    Ok(named.chain(appends.then(|| format!("{}=1", job_helper::APPEND).into())).collect())
 }

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use anyhow::{Result, bail};
-use xce_cli::{Outcome, print, status};
+use xce_cli::{CommandResult, print, status};
 use xce_model::Timestamp;
 use xce_model::text::printable;
 
@@ -25,7 +25,7 @@ const SYNTAX: Syntax = Syntax {
 const USUAL: &str = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode";
 const BRIEF: &str = "JobID,State,ExitCode";
 
-pub fn main(words: &[OsString]) -> Outcome {
+pub fn main(words: &[OsString]) -> CommandResult {
     let mut flags = SYNTAX.parse(words)?;
     if let Some(operand) = flags.operands.first() {
         bail!("Unknown arguments: {}", operand.display());

@@ -8,13 +8,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bstr::{BString, ByteSlice};
-use xce_cli::{Outcome, print, status};
+use xce_cli::{CommandResult, print, status};
 use xce_model::job::{Exit, JobOption, JobSpec, JobState, Script};
 use xce_model::text::printable;
 
 use crate::flags::{Flags, Syntax};
-use crate::request::{self, Request};
-use crate::{client, file_pattern, inside, own_path, say};
+use crate::request::{self, JobRequest};
+use crate::{client, file_pattern, job_helper, own_path, say};
 
 const SYNTAX: Syntax = Syntax {
     program: "sbatch",
@@ -31,7 +31,7 @@ const IRREGULAR: [(&str, &str); 3] =
     [("time", "TIMELIMIT"), ("array", "ARRAY_INX"), ("mem", "MEM_PER_NODE")];
 const MEMORY: [&str; 3] = ["mem", "mem-per-cpu", "mem-per-gpu"];
 
-pub fn main(words: &[OsString]) -> Outcome {
+pub fn main(words: &[OsString]) -> CommandResult {
     let given = SYNTAX.parse(words)?;
     let (name, script) = read_script(&given)?;
     let mut flags = directives(&name, &script)?;
@@ -45,7 +45,7 @@ pub fn main(words: &[OsString]) -> Outcome {
         flags.overrule(later);
     }
     let mut request =
-        Request::new(&flags, Path::new(&name).file_name().unwrap_or_default().as_bytes())?;
+        JobRequest::new(&flags, Path::new(&name).file_name().unwrap_or_default().as_bytes())?;
     if flags.has("no-requeue") {
         request.options.set(JobOption::NoRequeue);
     }
@@ -55,7 +55,7 @@ pub fn main(words: &[OsString]) -> Outcome {
     unsafe { request::export(&flags, true) };
 
     let client = client()?;
-    request.consult(&client)?;
+    request.complete(&client)?;
     let arguments = flags.operands.iter().skip(1).map(|word| word.as_bytes());
     let script = Script { text: through_helper(&script)?, options: request.options };
     // The name is made absolute, because scripts find their own folder from it in `scontrol show
@@ -123,7 +123,7 @@ fn read_script(given: &Flags) -> Result<(OsString, BString)> {
 pub fn read_directives(script: &[u8]) -> bool {
     let flags = directives(&"script".into(), script);
     flags.is_ok_and(|flags| {
-        Request::new(&flags, b"script").and_then(|mut it| add_array(&flags, &mut it)).is_ok()
+        JobRequest::new(&flags, b"script").and_then(|mut it| add_array(&flags, &mut it)).is_ok()
     })
 }
 
@@ -160,7 +160,7 @@ fn from_variables() -> Flags {
     flags
 }
 
-fn add_array(flags: &Flags, request: &mut Request) -> Result<()> {
+fn add_array(flags: &Flags, request: &mut JobRequest) -> Result<()> {
     let Some(text) = flags.text("array") else { return Ok(()) };
     request.set("array", "array", text.replace(['[', ']'], "").trim_end_matches("%0"))?;
     let indexes = request.options.array().map(|array| array.indexes.clone()).unwrap_or_default();
@@ -177,7 +177,7 @@ fn add_array(flags: &Flags, request: &mut Request) -> Result<()> {
 
 /// Sets the job's output files. The worker opens them where it can, so that `xcectl logs` finds
 /// them. Otherwise the helper inside the job does.
-fn add_streams(flags: &Flags, request: &mut Request) -> Result<()> {
+fn add_streams(flags: &Flags, request: &mut JobRequest) -> Result<()> {
     let is_array = flags.has("array");
     let default = BString::from(if is_array { "slurm-%A_%a.out" } else { "slurm-%j.out" });
     let (output, error) = (flags.bytes("output").unwrap_or(&default), flags.bytes("error"));
@@ -210,5 +210,5 @@ fn through_helper(script: &[u8]) -> Result<BString> {
         "{} cannot start a script, as its path has a blank",
         own.display()
     );
-    Ok([b"#!", path, b" ", inside::SCRIPT.as_bytes(), b" ", &script[2..]].concat().into())
+    Ok([b"#!", path, b" ", job_helper::SCRIPT.as_bytes(), b" ", &script[2..]].concat().into())
 }

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use anyhow::{Result, ensure};
-use xce_cli::{Outcome, status};
+use xce_cli::{CommandResult, status};
 use xce_model::JobRef;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::limits::JOBS_PER_LIST;
@@ -33,7 +33,7 @@ pub fn control(client: &Client, verb: &JobVerb, jobs: &[JobRef]) -> Result<Vec<(
     Ok(refused)
 }
 
-pub fn main(words: &[OsString]) -> Outcome {
+pub fn main(words: &[OsString]) -> CommandResult {
     let flags = SYNTAX.parse(words)?;
     let ids: Vec<_> =
         flags.operands.iter().flat_map(|word| split_list(&word.to_string_lossy())).collect();

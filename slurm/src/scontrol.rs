@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use xce_cli::{Outcome, print, status};
+use xce_cli::{CommandResult, print, status};
 use xce_model::JobRef;
 use xce_model::job::{JobOption, Options, parse_option};
 use xce_model::limits::ARRAY_ELEMENTS;
@@ -26,7 +26,7 @@ const SYNTAX: Syntax = Syntax {
 /// How long an ended job stays in `squeue --states=all`, in seconds.
 const ENDED_JOB_LIFE: u32 = 300;
 
-pub fn main(words: &[OsString]) -> Outcome {
+pub fn main(words: &[OsString]) -> CommandResult {
     let flags = SYNTAX.parse(words)?;
     let words: Vec<String> =
         flags.operands.iter().map(|word| word.to_string_lossy().into()).collect();

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use anyhow::{Result, ensure};
 use xce_cli::format::joined;
-use xce_cli::{Outcome, status};
+use xce_cli::{CommandResult, status};
 use xce_model::cluster::QueueInfo;
 use xce_model::host::{HostInfo, HostState};
 use xceclient::Client;
@@ -151,7 +151,7 @@ fn fields() -> Vec<Field<Partition>> {
     list.map(|(names, letter, heading, value)| Field { names, letter, heading, width: 20, value }).into()
 }
 
-pub fn main(words: &[OsString]) -> Outcome {
+pub fn main(words: &[OsString]) -> CommandResult {
     let (flags, fields) = (SYNTAX.parse(words)?, fields());
     ensure!(flags.operands.is_empty(), "name nodes with --nodes, and partitions with --partition");
     let given = |name: &str| flags.bytes(name).map(ToString::to_string);

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use anyhow::{Result, bail, ensure};
-use xce_cli::{Outcome, status};
+use xce_cli::{CommandResult, status};
 use xce_model::fault::FaultKind;
 use xceclient::Error;
 
@@ -25,7 +25,7 @@ const USUAL: &str = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R";
 const LONG: &str = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R";
 const START: &str = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %R";
 
-pub fn main(words: &[OsString]) -> Outcome {
+pub fn main(words: &[OsString]) -> CommandResult {
     let mut flags = SYNTAX.parse(words)?;
     if flags.has("start") && !flags.has("states") {
         flags.set("states", "PENDING".into());

@@ -1,4 +1,5 @@
-//! `srun`. Inside a job it starts a task set. Outside it first asks for a job, and goes on in there.
+//! `srun`. Inside a job it starts a step. Outside one it first submits a job, and continues as that
+//! job's command.
 
 use std::ffi::OsString;
 use std::io::IsTerminal;
@@ -6,8 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use xce_cli::Outcome;
-use xce_cli::tasks::{Style, follow};
+use xce_cli::CommandResult;
+use xce_cli::tasks::{TaskDisplay, follow};
 use xce_model::JobRef;
 use xce_model::job::{JobInfo, JobOption, JobSpec, Options};
 use xce_model::units::Gpus;
@@ -15,8 +16,8 @@ use xce_protocol::message::{Sharing, StepShape, TaskInput};
 use xceclient::{Client, TaskSpec, calling_job};
 
 use crate::flags::{Flags, Syntax};
-use crate::inside::{self, Launch};
-use crate::request::{self, Request};
+use crate::job_helper::{self, SlurmVariables};
+use crate::request::{self, JobRequest};
 use crate::{client, hostlist, own_path, values};
 
 const SYNTAX: Syntax = Syntax {
@@ -31,7 +32,7 @@ const SYNTAX: Syntax = Syntax {
     takes_command: true,
 };
 
-pub fn main(words: &[OsString]) -> Outcome {
+pub fn main(words: &[OsString]) -> CommandResult {
     let flags = SYNTAX.parse(words)?;
     let program = flags.operands.first().context("No command given to execute")?;
     let named = flags.read("jobid", values::job_ids)?.and_then(|jobs| jobs.first().copied());
@@ -40,37 +41,42 @@ pub fn main(words: &[OsString]) -> Outcome {
     unsafe { request::export(&flags, job.is_none()) };
     let client = client()?;
     if let Some(job) = job {
-        return step(&client, job, &flags, Launch::default());
+        return step(&client, job, &flags, SlurmVariables::default());
     }
     let mut request =
-        Request::new(&flags, Path::new(program).file_name().unwrap_or_default().as_bytes())?;
-    request.consult(&client)?;
-    request.options.extend(flags.has("immediate").then_some(JobOption::Now));
+        JobRequest::new(&flags, Path::new(program).file_name().unwrap_or_default().as_bytes())?;
+    request.complete(&client)?;
+    if flags.has("immediate") {
+        request.options.set(JobOption::Now);
+    }
     request.options.set(JobOption::NoRequeue);
-    let own = [own_path()?.into(), inside::ALLOCATED.into()];
+    let own = [own_path()?.into(), job_helper::ALLOCATED.into()];
     let mut spec =
         JobSpec::command(own.iter().chain(words).map(|word: &OsString| word.as_bytes()))?;
     spec.options = request.options;
     xce_cli::attach::run(client, spec, flags.has("pty"))
 }
 
-/// As the command of the job that [`main`] has asked for.
-pub fn in_own_job(mut launch: Launch, words: &[OsString]) -> Outcome {
+/// Continues `srun` as the command of the job that [`main`] submitted.
+pub fn in_own_job(mut variables: SlurmVariables, words: &[OsString]) -> CommandResult {
     let mut flags = SYNTAX.parse(words)?;
-    // The job has been given that shape, folder and time.
-    ["chdir", "time", "nodes", "ntasks", "ntasks-per-node", "nodelist", "exclude"]
-        .iter()
-        .for_each(|name| flags.remove(name));
-    let is_single = launch.0.get("SLURM_TASKS_PER_NODE").is_some_and(|tasks| tasks == "1");
-    if flags.has("pty") || (is_single && !flags.has("label")) {
-        add_streams(&flags, &mut launch)?;
-        return launch.task(&flags.operands);
+    // These options have already shaped the job, and must not be applied to its step again.
+    for name in
+        ["chdir", "time", "nodes", "ntasks", "ntasks-per-node", "nodelist", "exclude"].iter()
+    {
+        flags.remove(name);
     }
-    step(&client()?, calling_job()?, &flags, launch)
+    let is_single = variables.0.get("SLURM_TASKS_PER_NODE").is_some_and(|tasks| tasks == "1");
+    if flags.has("pty") || (is_single && !flags.has("label")) {
+        add_streams(&flags, &mut variables)?;
+        return variables.task(&flags.operands);
+    }
+    step(&client()?, calling_job()?, &flags, variables)
 }
 
-/// Returns who gets this process's input.
-fn add_streams(flags: &Flags, launch: &mut Launch) -> Result<TaskInput> {
+/// Adds the variables that redirect the tasks' streams, and returns which tasks get this process's
+/// input.
+fn add_streams(flags: &Flags, variables: &mut SlurmVariables) -> Result<TaskInput> {
     let nowhere = bstr::BString::from("/dev/null");
     let file = |name| match flags.text(name).map(|text| text.to_ascii_lowercase()).as_deref() {
         None | Some("all") => None,
@@ -85,7 +91,7 @@ fn add_streams(flags: &Flags, launch: &mut Launch) -> Result<TaskInput> {
     ];
     for entry in request::redirections(flags, streams)? {
         let (name, value) = bstr::ByteSlice::split_once_str(&entry[..], "=").unwrap_or_default();
-        launch.0.insert(
+        variables.0.insert(
             String::from_utf8_lossy(name).into(),
             std::ffi::OsStr::from_bytes(value).into(),
         );
@@ -97,42 +103,54 @@ fn add_streams(flags: &Flags, launch: &mut Launch) -> Result<TaskInput> {
     })
 }
 
-fn step(client: &Client, job: JobRef, flags: &Flags, mut launch: Launch) -> Outcome {
+fn step(
+    client: &Client,
+    job: JobRef,
+    flags: &Flags,
+    mut variables: SlurmVariables,
+) -> CommandResult {
     let mpi = flags.text("mpi").filter(|kind| kind.starts_with("pmix"));
     ensure!(mpi.is_none(), "--mpi=pmix is not supported; start Open MPI programs with mpirun");
-    let input = add_streams(flags, &mut launch)?;
+    let input = add_streams(flags, &mut variables)?;
     if flags.has("pty") {
         let is_here =
             !flags.has("jobid") && !flags.has("nodelist") && std::io::stdin().is_terminal();
         ensure!(is_here, "--pty needs a job of its own, or a job that already has a terminal");
-        return launch.task(&flags.operands);
+        return variables.task(&flags.operands);
     }
     let (shape, hosts) = shape(client, job, flags)?;
-    launch.set(&["SLURM_STEP_NODELIST"], hostlist::compress(&hosts));
-    launch.set(&["SLURM_STEP_NUM_NODES"], hosts.len());
-    // Some callers remove these first, and count on their tasks' having them.
-    launch.set(&["SLURM_JOB_ID", "SLURM_JOBID"], values::raw_id(job));
-    flags.text("cpus-per-task").inspect(|cpus| launch.set(&["SLURM_CPUS_PER_TASK"], cpus));
+    variables.set(&["SLURM_STEP_NODELIST"], hostlist::compress(&hosts));
+    variables.set(&["SLURM_STEP_NUM_NODES"], hosts.len());
+    // Some callers unset these variables before `srun`, and still count on their tasks having them.
+    variables.set(&["SLURM_JOB_ID", "SLURM_JOBID"], values::raw_id(job));
+    if let Some(cpus) = flags.text("cpus-per-task") {
+        variables.set(&["SLURM_CPUS_PER_TASK"], cpus);
+    }
     let limit = flags.read("time", values::time_limit)?.flatten();
-    limit.inspect(|limit| launch.set(&[inside::STEP_SECONDS], limit.as_secs()));
-    let own = [own_path()?.into(), inside::TASK.into()];
+    if let Some(limit) = limit {
+        variables.set(&[job_helper::STEP_SECONDS], limit.as_secs());
+    }
+    let own = [own_path()?.into(), job_helper::TASK.into()];
     let entry = |(name, value): (String, OsString)| {
         [name.as_bytes(), b"=", value.as_bytes()].concat().into()
     };
     let spec = TaskSpec {
         shape,
         input,
-        variables: launch.0.into_iter().map(entry).collect(),
+        variables: variables.0.into_iter().map(entry).collect(),
         cwd: flags.bytes("chdir").cloned().unwrap_or_default(),
         keep_going: flags.text("kill-on-bad-exit").is_none_or(|value| value == "0"),
         ..TaskSpec::new(own.iter().chain(&flags.operands).map(|word: &OsString| word.as_bytes()))?
     };
-    let style =
-        Style { label: flags.has("label"), unbuffered: flags.has("unbuffered"), verbose: false };
-    follow(client, job, &spec, style)
+    let display = TaskDisplay {
+        label: flags.has("label"),
+        unbuffered: flags.has("unbuffered"),
+        verbose: false,
+    };
+    follow(client, job, &spec, display)
 }
 
-/// With the hosts that it may use.
+/// The step's shape, and the hosts that the step may use.
 fn shape(client: &Client, job: JobRef, flags: &Flags) -> Result<(StepShape, Vec<String>)> {
     let (detail, roster) = (client.job(job), client.members(job, None));
     let (info, roster) =
@@ -199,7 +217,7 @@ fn step_gpus(flags: &Flags) -> Result<Options> {
     }))
 }
 
-/// A step is held to its job's limits, and has none of its own.
+/// Refuses a step that asks for more memory or GPUs than its job has.
 fn check_amounts(flags: &Flags, job: &JobInfo) -> Result<()> {
     for name in ["mem", "mem-per-cpu"] {
         let asked = flags.read(name, values::mebibytes)?.unwrap_or(0);

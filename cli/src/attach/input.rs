@@ -110,7 +110,7 @@ impl<'a> InputRelay<'a> {
     }
 
     fn request(&self, data: InputData) -> Pending<()> {
-        self.job.client.input(self.job.id, data).ringing(&self.job.bell)
+        self.job.client.input(self.job.id, data).waking(&self.job.waker)
     }
 }
 

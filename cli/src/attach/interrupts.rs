@@ -91,6 +91,6 @@ impl<'a> Interrupts<'a> {
     }
 
     fn control(&self, verb: JobVerb, only_states: Vec<JobState>) -> Pending<Controlled> {
-        self.job.client.control(verb, vec![self.job.id.into()], only_states).ringing(&self.job.bell)
+        self.job.client.control(verb, vec![self.job.id.into()], only_states).waking(&self.job.waker)
     }
 }

@@ -15,35 +15,35 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use xce_model::JobId;
 use xce_model::job::paths::{Destination, Paths};
 use xce_model::job::{Attach, Exit, Explanation, JobInfo, JobOption, JobSpec, JobState};
-use xceclient::{Bell, Client, Pending};
+use xceclient::{Client, Pending, Waker};
 
 use self::input::InputRelay;
 use self::interrupts::{Interrupts, SignalAction};
 use self::job::AttachedJob;
 use self::output::OutputRelay;
 use crate::print::{self, ClosedPipe};
-use crate::{Outcome, format, replies, status, terminal};
+use crate::{CommandResult, format, replies, status, terminal};
 
 /// How long a job may wait before its reason is shown.
 const EXPLAIN_AFTER: Duration = Duration::from_millis(1500);
 
 /// Submits the job, relays its input, output and signals until it ends, and returns its exit
 /// status.
-pub fn run(client: Client, mut spec: JobSpec, pty: bool) -> Outcome {
+pub fn run(client: Client, mut spec: JobSpec, pty: bool) -> CommandResult {
     let attach = if pty { Attach::Pty(terminal::size()) } else { Attach::Pipes };
     spec.options.set(JobOption::Attach(attach));
     let paths = Paths { spec: &spec, user: "", job: JobId(0), index: 0 };
     let spooled = [paths.stdout(), paths.stderr()].map(|to| to == Destination::Client);
 
     let is_function = spec.options.function().is_some();
-    let bell = Bell::new()?;
+    let waker = Waker::new()?;
     let id = replies::submitted_id(&client.submit(vec![spec]).wait()?)?;
     // Exiting closes the connection sooner than waiting for its thread to.
-    let job = std::mem::ManuallyDrop::new(AttachedJob { client, bell, id });
+    let job = std::mem::ManuallyDrop::new(AttachedJob { client, waker, id });
     // Until there is an id a signal just ends this process, and the controller cancels the
     // job when it finds that nobody waits for it.
     let session = Session {
-        end: job.client.ended(id.into()).ringing(&job.bell),
+        end: job.client.ended(id.into()).waking(&job.waker),
         output: OutputRelay::new(&job, spooled),
         input: InputRelay::new(&job, pty),
         interrupts: Interrupts::new(&job, pty)?,
@@ -69,7 +69,7 @@ struct Session<'a> {
 }
 
 impl Session<'_> {
-    fn run(mut self, job: &AttachedJob) -> Outcome {
+    fn run(mut self, job: &AttachedJob) -> CommandResult {
         let followed = self.follow(job);
         if followed.as_ref().is_err_and(|error| !error.is::<xceclient::Error>()) {
             self.interrupts.cancel_and_leave();
@@ -119,7 +119,7 @@ impl Session<'_> {
     fn explain(&mut self, job: &AttachedJob) {
         if self.explain_at.take_if(|at| *at <= Instant::now()).is_some() && !self.output.has_begun()
         {
-            self.explanation = Some(job.client.why(job.id.into()).ringing(&job.bell));
+            self.explanation = Some(job.client.why(job.id.into()).waking(&job.waker));
         }
         if let Some(Ok((JobState::Pending | JobState::Held, why))) =
             self.explanation.as_mut().and_then(Pending::try_take)
@@ -134,12 +134,12 @@ impl Session<'_> {
             deadlines.into_iter().flatten().min().and_then(|at| {
                 Timespec::try_from(at.saturating_duration_since(Instant::now())).ok()
             });
-        let always = [PollFd::new(&job.bell, PollFlags::IN), self.interrupts.interest()];
+        let always = [PollFd::new(&job.waker, PollFlags::IN), self.interrupts.interest()];
         let mut watched = Vec::from(always);
         watched.extend(self.output.interest().into_iter().chain(self.input.interest()));
         // A handled signal makes `poll` fail, which is a wake-up like any other.
         let _ = rustix::event::poll(&mut watched, timeout.as_ref());
-        job.bell.clear();
+        job.waker.clear();
     }
 }
 

@@ -107,7 +107,7 @@ impl<'a> OutputRelay<'a> {
                 },
                 Some(Err(error)) if error.is(FaultKind::HostAway) && self.can_wait_for_host() => {
                     OutputPhase::Locating(
-                        self.job.client.job(self.job.id.into()).ringing(&self.job.bell),
+                        self.job.client.job(self.job.id.into()).waking(&self.job.waker),
                     )
                 }
                 Some(Err(error)) => return Err(anyhow::Error::new(error).context("output is lost")),
@@ -128,6 +128,6 @@ impl<'a> OutputRelay<'a> {
     }
 
     fn read(&self) -> OutputPhase {
-        OutputPhase::Reading(self.job.client.read_output(&self.position).ringing(&self.job.bell))
+        OutputPhase::Reading(self.job.client.read_output(&self.position).waking(&self.job.waker))
     }
 }

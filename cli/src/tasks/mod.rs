@@ -24,7 +24,7 @@ use xceclient::{Client, TaskEvent, TaskSpec, Tasks};
 use self::lines::LineMerger;
 use crate::stdio::{is_ready, room_in, write_some};
 use crate::terminal::{BACKGROUND_PAUSE, is_ignored, is_in_background};
-use crate::{Outcome, status};
+use crate::{CommandResult, status};
 
 const FORWARDED: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
 /// A second Ctrl-C this soon kills the tasks.
@@ -32,7 +32,7 @@ const SECOND_INTERRUPT_WINDOW: Duration = Duration::from_secs(1);
 
 /// How the tasks' output and ends are shown.
 #[derive(Default, Clone, Copy)]
-pub struct Style {
+pub struct TaskDisplay {
     pub label: bool,
     pub unbuffered: bool,
     pub verbose: bool,
@@ -40,7 +40,7 @@ pub struct Style {
 
 struct TaskMonitor {
     tasks: Tasks,
-    style: Style,
+    display: TaskDisplay,
     /// This and `unprinted` have one entry for stdout and one for stderr.
     lines: [LineMerger; 2],
     unprinted: [Vec<u8>; 2],
@@ -54,15 +54,20 @@ struct TaskMonitor {
 }
 
 /// Runs the tasks, and returns their worst status.
-pub fn follow(client: &Client, job: JobRef, spec: &TaskSpec, style: Style) -> Outcome {
+pub fn follow(
+    client: &Client,
+    job: JobRef,
+    spec: &TaskSpec,
+    display: TaskDisplay,
+) -> CommandResult {
     // No handler is set yet, so a signal during the wait for slots just ends this process.
     let tasks = client.run_tasks(job, spec)?;
     let (read, write) = UnixStream::pair()?;
     let forwarded = FORWARDED.into_iter().filter(|&signal| signal != SIGHUP || !is_ignored(signal));
     let mut monitor = TaskMonitor {
-        lines: [(); 2].map(|()| LineMerger::new(tasks.size(), style.label, !style.unbuffered)),
+        lines: [(); 2].map(|()| LineMerger::new(tasks.size(), display.label, !display.unbuffered)),
         tasks,
-        style,
+        display,
         unprinted: Default::default(),
         signals: SignalDelivery::with_pipe(read, write, SignalOnly, forwarded)?,
         interrupted_at: None,
@@ -74,7 +79,7 @@ pub fn follow(client: &Client, job: JobRef, spec: &TaskSpec, style: Style) -> Ou
 }
 
 impl TaskMonitor {
-    fn run(&mut self) -> Outcome {
+    fn run(&mut self) -> CommandResult {
         loop {
             if let Some(status) = self.forward_signals() {
                 return Ok(status);
@@ -116,7 +121,7 @@ impl TaskMonitor {
     }
 
     fn show(&mut self, event: TaskEvent) {
-        let verbose = self.style.verbose;
+        let verbose = self.display.verbose;
         match event {
             TaskEvent::Output { rank, stream, bytes } => {
                 self.lines[stream as usize].handle_output(
@@ -158,7 +163,7 @@ impl TaskMonitor {
 
     fn report_failure(&mut self, rank: u32, failure: String) {
         self.flush(rank);
-        if self.style.verbose || failure != self.last_failure {
+        if self.display.verbose || failure != self.last_failure {
             self.last_failure.clone_from(&failure);
             self.say(rank, failure);
         }
@@ -200,7 +205,7 @@ impl TaskMonitor {
         let mut watched: Vec<_> =
             streams.filter(|&it| !self.unprinted[it as usize].is_empty()).map(room_in).collect();
         if watched.is_empty() {
-            watched.push(PollFd::new(self.tasks.bell(), PollFlags::IN));
+            watched.push(PollFd::new(self.tasks.waker(), PollFlags::IN));
         }
         watched.push(PollFd::new(self.signals.get_read(), PollFlags::IN));
         watched.extend(self.input_interest());

@@ -6,7 +6,7 @@ mod findings;
 mod hosts;
 
 use serde_json::json;
-use xce_cli::{GlobalOptions, Outcome, print, status};
+use xce_cli::{CommandResult, GlobalOptions, print, status};
 use xce_model::json::Value;
 
 use self::findings::{Finding, Findings, Level};
@@ -19,7 +19,7 @@ fn check(global: &GlobalOptions, findings: &mut Findings) -> Option<()> {
     Some(())
 }
 
-pub fn run(global: &GlobalOptions) -> Outcome {
+pub fn run(global: &GlobalOptions) -> CommandResult {
     let mut findings = Findings::default();
     check(global, &mut findings);
     let name = |level| ["ok", "warning", "error"][level as usize];

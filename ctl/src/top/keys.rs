@@ -2,7 +2,7 @@
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::stdio::stdin;
-use xceclient::Bell;
+use xceclient::Waker;
 
 /// How soon `top` notices that the terminal has a new size, or that the controller is silent.
 const REDRAW: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
@@ -18,9 +18,9 @@ pub enum Key {
 }
 
 /// Waits a moment for keys or for a new snapshot. Returns `None` once the terminal has gone.
-pub fn read_keys(bell: &Bell) -> Option<Vec<Key>> {
+pub fn read_keys(waker: &Waker) -> Option<Vec<Key>> {
     let input = stdin();
-    let mut sources = [PollFd::new(&input, PollFlags::IN), PollFd::new(bell, PollFlags::IN)];
+    let mut sources = [PollFd::new(&input, PollFlags::IN), PollFd::new(waker, PollFlags::IN)];
     if poll(&mut sources, Some(&REDRAW)).is_err() || sources[0].revents().is_empty() {
         return Some(Vec::new());
     }

@@ -16,11 +16,11 @@ use ratatui::backend::CrosstermBackend;
 use ratatui::crossterm::execute;
 use ratatui::crossterm::terminal::{EnterAlternateScreen, LeaveAlternateScreen};
 use xce_cli::terminal::RawMode;
-use xce_cli::{GlobalOptions, Outcome, examples, print, status};
+use xce_cli::{CommandResult, GlobalOptions, examples, print, status};
 use xce_model::units::Span;
 use xce_model::{JobId, invalid};
 use xce_protocol::message::Filter;
-use xceclient::{Bell, Client};
+use xceclient::{Client, Waker};
 
 use self::keys::{Key, read_keys};
 use self::screen::Screen;
@@ -40,7 +40,7 @@ pub struct Top {
 }
 
 impl Top {
-    pub fn execute(self, global: &GlobalOptions) -> Outcome {
+    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         if global.json {
             Err(invalid!("top has no JSON; `cluster`, `hosts` and `jobs` have"))?;
         }
@@ -69,12 +69,12 @@ impl Top {
 fn interact(mut screen: Screen, poller: &Poller, is_stopped: &AtomicBool) -> std::io::Result<()> {
     let mut terminal = Terminal::new(CrosstermBackend::new(BufWriter::new(stdout())))?;
     while !is_stopped.load(Ordering::Relaxed) {
-        poller.bell.clear();
+        poller.waker.clear();
         for snapshot in poller.snapshots.try_iter() {
             screen.update(snapshot);
         }
         terminal.draw(|frame| screen.draw(frame, Instant::now()))?;
-        let Some(keys) = read_keys(&poller.bell).filter(|keys| !keys.contains(&Key::Quit)) else {
+        let Some(keys) = read_keys(&poller.waker).filter(|keys| !keys.contains(&Key::Quit)) else {
             break;
         };
         let opened = screen.opened_job();
@@ -92,7 +92,7 @@ fn interact(mut screen: Screen, poller: &Poller, is_stopped: &AtomicBool) -> std
 struct Poller {
     snapshots: mpsc::Receiver<Snapshot>,
     /// Readable when a snapshot has arrived.
-    bell: Bell,
+    waker: Waker,
     /// Asks for a snapshot at once, and names the job whose details it should include from now on.
     opened_job: mpsc::Sender<Option<JobId>>,
 }
@@ -100,8 +100,8 @@ struct Poller {
 impl Poller {
     fn start(client: Client, filter: Filter, interval: Duration) -> xceclient::Result<Self> {
         let ((opened_job, requests), (sender, snapshots)) = (mpsc::channel(), mpsc::channel());
-        let bell = Bell::new()?;
-        let poller = Self { snapshots, bell: bell.clone(), opened_job };
+        let waker = Waker::new()?;
+        let poller = Self { snapshots, waker: waker.clone(), opened_job };
         std::thread::spawn(move || {
             let mut opened = None;
             loop {
@@ -113,7 +113,7 @@ impl Poller {
                 // A failure needs no report, because the screen says when its snapshot is old.
                 if let Ok(snapshot) = Snapshot::take(&client, &filter, opened) {
                     let _ = sender.send(snapshot);
-                    bell.ring();
+                    waker.wake();
                 }
             }
         });

@@ -9,7 +9,7 @@ use xce_model::{JobId, invalid};
 use super::client::{client_of, milliseconds, xce_client};
 use super::pointers::{CText, Out, required, values};
 use super::status::{CError, CResult, guard, guard_free, xce_status};
-use super::view::{View, xce_demand, xce_host};
+use super::view::{ClusterView, xce_demand, xce_host};
 use crate::{Error, SchedulerRole, SchedulerUpdate};
 
 /// A scheduling policy's session with a cluster, and its view of that cluster. Demands and hosts
@@ -18,7 +18,7 @@ use crate::{Error, SchedulerRole, SchedulerUpdate};
 /// Heartbeats are sent only during calls, so a policy that hangs is replaced by the built-in one.
 pub struct xce_scheduler {
     role: SchedulerRole,
-    view: View,
+    view: ClusterView,
     /// The update that joining brought, which the first wait applies.
     first: Option<SchedulerUpdate>,
 }
@@ -36,7 +36,7 @@ pub unsafe extern "C" fn xce_scheduler_join(
     guard(|| {
         let (mut role, out) = (client_of(client)?.scheduler(name.string()?), out.required("out")?);
         let first = Some(role.next(milliseconds(0))?);
-        out.give(Some(xce_scheduler { role, view: View::default(), first }));
+        out.give(Some(xce_scheduler { role, view: ClusterView::default(), first }));
         Ok(())
     })
 }
@@ -56,7 +56,7 @@ pub extern "C" fn xce_scheduler_wait(
         let xce_scheduler { role, view, first } = required(scheduler, "scheduler")?;
         let update = first.take().map_or_else(|| role.next(milliseconds(timeout_ms)), Ok);
         if !matches!(update, Ok(SchedulerUpdate::Changes(_))) {
-            *view = View::default();
+            *view = ClusterView::default();
         }
         match update? {
             SchedulerUpdate::Standby(fault) => return Err(Error::from(fault).into()),

@@ -165,7 +165,7 @@ pub unsafe extern "C" fn xce_tasks_next(
 /// call that with a timeout of 0 until it gives XCE_TIMEOUT. Do not read or close it.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_tasks_fd(tasks: Option<&xce_tasks>) -> c_int {
-    tasks.map_or(-1, |it| it.tasks.bell().as_fd().as_raw_fd())
+    tasks.map_or(-1, |it| it.tasks.waker().as_fd().as_raw_fd())
 }
 
 /// Sends a signal to each task's process group.

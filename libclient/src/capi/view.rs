@@ -1,4 +1,4 @@
-//! The cluster as a policy in C sees it, kept up to date from the feed.
+//! The cluster as a policy in C sees it, kept up to date from the controller's changes.
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_char};
@@ -22,19 +22,19 @@ pub struct xce_demand {
     /// How many elements may start now.
     pub count: u32,
     pub cpus: u32,
-    /// In thousandths of a device.
+    /// The GPUs, in thousandths of a device.
     pub gpus: u32,
-    /// In bytes, or 0 if it asked for none.
+    /// The memory in bytes, or 0 if the job asked for none.
     pub mem: u64,
-    /// In microseconds, or 0 if it has none.
+    /// The time limit in microseconds, or 0 if the job has none.
     pub time_limit: u64,
-    /// In microseconds since the Unix epoch.
+    /// When the job was submitted, in microseconds since the Unix epoch.
     pub submitted_at: u64,
     /// For a parallel job, the tasks that it needs to start, each with the amounts above. Otherwise 0.
     pub tasks: u32,
-    /// The most of them that one host may take.
+    /// The most tasks that one host may take.
     pub tasks_per_host: u32,
-    /// The hosts that they must be spread over evenly, or 0 if any number will do.
+    /// How many hosts the tasks must be spread over evenly, or 0 if any number will do.
     pub hosts: u32,
 }
 
@@ -50,49 +50,53 @@ pub struct xce_host {
     pub free_mem: u64,
 }
 
-struct ShownDemand {
+struct HeldDemand {
     demand: Demand,
-    shown: xce_demand,
-    /// What `shown` points into.
+    for_c: xce_demand,
+    /// What `for_c` points into.
     _names: [CString; 2],
 }
 
-struct ShownHost {
+struct HeldHost {
     id: HostId,
-    shown: xce_host,
-    /// What `shown` points into.
+    for_c: xce_host,
+    /// What `for_c` points into.
     _name: CString,
 }
 
 #[derive(Default)]
-pub(super) struct View {
+pub(super) struct ClusterView {
     allocations: Allocations,
-    demands: BTreeMap<DemandId, ShownDemand>,
+    demands: BTreeMap<DemandId, HeldDemand>,
     /// The keys of `demands`, so that they can be found by position.
     oldest_first: Vec<DemandId>,
-    hosts: Vec<ShownHost>,
+    hosts: Vec<HeldHost>,
 }
 
-impl View {
+impl ClusterView {
     pub fn update(&mut self, changes: Vec<Change>) {
         for change in changes {
             match change {
-                Change::Demand(demand) => drop(self.demands.insert(demand.id, demand.into())),
-                Change::DemandRemoved(id) => drop(self.demands.remove(&id)),
+                Change::Demand(demand) => {
+                    self.demands.insert(demand.id, demand.into());
+                }
+                Change::DemandRemoved(id) => {
+                    self.demands.remove(&id);
+                }
                 other => self.allocations.handle(&other),
             }
         }
         self.oldest_first = self.demands.keys().copied().collect();
         let open = self.allocations.hosts.iter().enumerate().filter(|(_, host)| host.takes_work());
-        self.hosts = open.map(|(id, host)| ShownHost::new(id, host)).collect();
+        self.hosts = open.map(|(id, host)| HeldHost::new(id, host)).collect();
     }
 
     pub fn demand(&self, position: usize) -> Option<&xce_demand> {
-        self.entry(position).map(|entry| &entry.shown)
+        self.entry(position).map(|entry| &entry.for_c)
     }
 
     pub fn host(&self, position: usize) -> Option<&xce_host> {
-        self.hosts.get(position).map(|host| &host.shown)
+        self.hosts.get(position).map(|host| &host.for_c)
     }
 
     pub fn fits(&self, demand: usize, host: usize) -> bool {
@@ -101,13 +105,13 @@ impl View {
         })
     }
 
-    /// `None` if either position is past the end.
+    /// The decision to start elements on a host, or `None` if either position is past the end.
     pub fn start(&self, demand: usize, host: usize, count: u32) -> Option<Decision> {
         let host = self.allocations.hosts[self.hosts.get(host)?.id].name.clone();
         Some(Decision::Start { demand: *self.oldest_first.get(demand)?, host, count })
     }
 
-    /// `tasks` is by the position of each host.
+    /// The decision to start a parallel job. `tasks` has the count for the host at each position.
     pub fn start_parallel(&self, demand: usize, tasks: &[u32]) -> Option<Decision> {
         let shares =
             self.hosts.get(..tasks.len())?.iter().zip(tasks).filter(|(_, tasks)| **tasks > 0);
@@ -119,18 +123,18 @@ impl View {
         })
     }
 
-    fn entry(&self, position: usize) -> Option<&ShownDemand> {
+    fn entry(&self, position: usize) -> Option<&HeldDemand> {
         self.demands.get(self.oldest_first.get(position)?)
     }
 }
 
-impl From<Demand> for ShownDemand {
+impl From<Demand> for HeldDemand {
     fn from(demand: Demand) -> Self {
         let shape = &demand.shape;
         // Only `xce_scheduler_fits` can say what a request for each host leaves room for.
         let first_task = shape.request.total(1, shape.layout.is_none().into());
         let names = [&shape.user, &shape.queue].map(c_string);
-        let shown = xce_demand {
+        let for_c = xce_demand {
             job_id: demand.id.job.0,
             user: names[0].as_ptr(),
             queue: names[1].as_ptr(),
@@ -145,15 +149,15 @@ impl From<Demand> for ShownDemand {
             tasks_per_host: shape.layout.map_or(0, Layout::most_per_host),
             hosts: shape.layout.and_then(Layout::least_hosts).unwrap_or(0),
         };
-        Self { demand, shown, _names: names }
+        Self { demand, for_c, _names: names }
     }
 }
 
-impl ShownHost {
+impl HeldHost {
     fn new(id: HostId, host: &Host) -> Self {
         let (name, offer) = (c_string(&host.name), &host.offer);
         let gpus = (offer.gpus.len() as u32).saturating_mul(Gpus::DEVICE);
-        let shown = xce_host {
+        let for_c = xce_host {
             name: name.as_ptr(),
             cpus: offer.cpus,
             free_cpus: host.free_cpus(),
@@ -162,6 +166,6 @@ impl ShownHost {
             mem: offer.mem.0,
             free_mem: offer.mem.0.saturating_sub(host.used.resources.mem.0),
         };
-        Self { id, shown, _name: name }
+        Self { id, for_c, _name: name }
     }
 }

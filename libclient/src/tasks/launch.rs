@@ -1,13 +1,13 @@
-//! Turning a set's plan into what each member is told.
+//! Turning a step's plan into the launch that each member is sent.
 
 use std::sync::Arc;
 
 use xce_protocol::message::{Sharing, StepMember, TaskLaunch, TaskProgram};
 
-/// What MPICH has room for in one PMI value.
+/// The most bytes that MPICH has room for in one PMI value.
 const MAPPING_BYTES: usize = 700;
 
-/// One for each share. Those of one host follow each other.
+/// One launch for each member's share. The shares of one host must follow each other.
 pub fn launches(
     shares: &[StepMember],
     program: &Arc<TaskProgram>,
@@ -36,8 +36,8 @@ pub fn launches(
     launches
 }
 
-/// Tells MPICH which ranks share a host, in runs of (first host, hosts, ranks on each). Without it,
-/// the ranks compare their host names instead.
+/// Tells MPICH which ranks share a host, in runs of (first host, hosts, ranks on each). Without the
+/// mapping, the ranks compare their host names instead.
 fn process_mapping(tasks_by_host: &[u32]) -> Option<String> {
     let (mut mapping, mut first) = (String::from("(vector"), 0);
     for run in tasks_by_host.chunk_by(|one, other| one == other) {

@@ -1,12 +1,12 @@
-//! Starting tasks in a running job, and leading them until the last has ended.
+//! Starting a step's tasks in a running job, and coordinating them until the last has ended.
 //!
-//! The leader is this client: it reads each member's news, passes PMI's barriers on, and decides
-//! when to stop. Every request is safe to repeat, and is repeated for as long as it takes, so the
-//! tasks outlast any absence of the controller.
+//! This client is the coordinator: it reads each member's reports, passes PMI's barriers on, and
+//! decides when to stop. Every request is safe to repeat, and is repeated for as long as it takes,
+//! so the tasks outlast any absence of the controller.
 
 mod launch;
 mod spec;
-mod tally;
+mod tracker;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -19,60 +19,63 @@ use xce_model::{JobRef, invalid};
 use xce_protocol::message::{NewStep, Reply, Request, RunTasks, StepId, StepRequest, TaskInput};
 
 pub use self::spec::{TASK_OPTIONS, TaskSpec};
-use self::tally::Tally;
-pub use self::tally::TaskEvent;
+pub use self::tracker::TaskEvent;
+use self::tracker::TaskTracker;
 use crate::pending::expecting;
-use crate::{Bell, Client, Error, Pending, Result};
+use crate::{Client, Error, Pending, Result, Waker};
 
-/// How long to wait for the controller to hear that the slots are free. If it does not, it soon
-/// finds that nobody attends them.
-const FAREWELL_LIMIT: Duration = Duration::from_secs(2);
+/// How long to wait for the controller to hear that the slots are free. If the message is lost, the
+/// controller soon finds that no client attends the step.
+const FINISH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A request that is sent again until a controller answers it.
-struct Insistence {
+struct RetriedRequest {
     request: RunTasks,
     answer: Pending<Reply>,
 }
 
 /// The tasks of one member.
-struct Part {
+struct MemberTasks {
     member: u32,
     host: String,
     ranks: Range<u32>,
-    /// The news that has been had, and the request for more while any of its tasks runs.
-    heard: u64,
-    reading: Option<Insistence>,
+    /// How many of the member's reports have been received.
+    reports_received: u64,
+    /// The request for more reports, while any of the member's tasks runs.
+    reading: Option<RetriedRequest>,
 }
 
-/// A running set of tasks. Dropping it kills those that have not ended.
+/// The running tasks of one step. Dropping this handle kills those that have not ended.
 pub struct Tasks {
-    line: Line,
+    sender: StepSender,
     id: StepId,
-    parts: Vec<Part>,
-    tally: Tally,
-    attending: Insistence,
+    parts: Vec<MemberTasks>,
+    tracker: TaskTracker,
+    /// An open request that tells the controller that this client is alive.
+    attending: RetriedRequest,
     /// Signals, stops and barriers' releases that are on their way.
-    telling: Vec<Insistence>,
-    has_told_to_stop: bool,
+    commands: Vec<RetriedRequest>,
+    has_sent_stop: bool,
     signals: u64,
     barriers: u32,
     input: TaskInput,
     input_sent: u64,
-    writing: Vec<Insistence>,
+    writing: Vec<RetriedRequest>,
 }
 
-struct Line {
+/// Sends a step's requests, and repeats those that no controller answered.
+struct StepSender {
     client: Client,
-    bell: Bell,
+    waker: Waker,
 }
 
-impl Line {
-    fn send(&self, request: RunTasks) -> Insistence {
+impl StepSender {
+    fn send(&self, request: RunTasks) -> RetriedRequest {
         let answer = self.client.request(Request::RunTasks(request.clone()), Some);
-        Insistence { request, answer: answer.ringing(&self.bell) }
+        RetriedRequest { request, answer: answer.waking(&self.waker) }
     }
 
-    fn take(&self, open: &mut Insistence) -> Option<Result<Reply>> {
+    fn take(&self, open: &mut RetriedRequest) -> Option<Result<Reply>> {
         match open.answer.try_take()? {
             Err(error) if matches!(error, Error::Unreachable(_)) || error.is(FaultKind::Again) => {
                 *open = self.send(open.request.clone());
@@ -85,10 +88,11 @@ impl Line {
 
 impl Client {
     /// Waits for the slots, and has the tasks started with this process's variables. Only the job's
-    /// owner may. The tasks need [`Tasks::poll_event`] or [`Tasks::next_event`] to be called.
+    /// owner may do this. Keep calling [`Tasks::poll_event`] or [`Tasks::next_event`] while the
+    /// tasks run.
     pub fn run_tasks(&self, job: JobRef, spec: &TaskSpec) -> Result<Tasks> {
-        let (program, line) =
-            (Arc::new(spec.program()?), Line { client: self.clone(), bell: Bell::new()? });
+        let (program, sender) =
+            (Arc::new(spec.program()?), StepSender { client: self.clone(), waker: Waker::new()? });
         let request = RunTasks::Reserve(NewStep {
             job,
             key: xce_system::random_id(),
@@ -100,13 +104,13 @@ impl Client {
 
         let size = plan.shares.iter().map(|share| share.tasks.len() as u32).sum();
         let mut tasks = Tasks {
-            attending: line.send(RunTasks::Attend(plan.id)),
-            line,
+            attending: sender.send(RunTasks::Attend(plan.id)),
+            sender,
             id: plan.id,
             parts: Vec::new(),
-            tally: Tally::new(size, spec.keep_going),
-            telling: Vec::new(),
-            has_told_to_stop: false,
+            tracker: TaskTracker::new(size, spec.keep_going),
+            commands: Vec::new(),
+            has_sent_stop: false,
             signals: 0,
             barriers: 0,
             input: spec.input,
@@ -123,12 +127,12 @@ impl Client {
             .zip(plan.shares)
         {
             let ranks = launch.first_rank..launch.first_rank + share.tasks.len() as u32;
-            let reading = Some(tasks.errand(share.member, StepRequest::Launch(launch.into())));
-            tasks.parts.push(Part {
+            let reading = Some(tasks.send_to(share.member, StepRequest::Launch(launch.into())));
+            tasks.parts.push(MemberTasks {
                 member: share.member,
                 host: share.host,
                 ranks,
-                heard: 0,
+                reports_received: 0,
                 reading,
             });
         }
@@ -150,30 +154,33 @@ impl Tasks {
         Some(&part.host)
     }
 
-    /// It becomes readable when [`Self::poll_event`] has more to do.
-    pub fn bell(&self) -> &Bell {
-        &self.line.bell
+    /// A descriptor that becomes readable when [`Self::poll_event`] has more to do.
+    pub fn waker(&self) -> &Waker {
+        &self.sender.waker
     }
 
-    /// Every task has ended, and every event has been taken.
+    /// Whether every task has ended, and every event has been taken.
     pub fn is_over(&self) -> bool {
-        self.tally.is_over() && self.tally.events.is_empty()
+        self.tracker.is_over() && self.tracker.events.is_empty()
     }
 
-    /// The worst so far, as a shell reports it. What stopping did to the other tasks is left out.
+    /// The worst exit status so far, as a shell reports it. Tasks that were stopped because another
+    /// failed do not count.
     pub fn exit_status(&self) -> u8 {
-        self.tally.status()
+        self.tracker.status()
     }
 
-    /// Never blocks. Call it until it gives `None`, before waiting for the bell.
+    /// The next event, without blocking. Call this until it gives `None`, before waiting for the
+    /// waker.
     pub fn poll_event(&mut self) -> Result<Option<TaskEvent>> {
-        if self.tally.events.is_empty() {
+        if self.tracker.events.is_empty() {
             self.advance()?;
         }
-        Ok(self.tally.events.pop_front())
+        Ok(self.tracker.events.pop_front())
     }
 
-    /// `None` once it [is over](Self::is_over), or when the time is up.
+    /// Waits for the next event. Returns `None` once the step [is over](Self::is_over), or when the
+    /// time is up.
     pub fn next_event(&mut self, timeout: Option<Duration>) -> Result<Option<TaskEvent>> {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         loop {
@@ -184,21 +191,22 @@ impl Tasks {
             if event.is_some() || self.is_over() || left == Some(Duration::ZERO) {
                 return Ok(event);
             }
-            self.line.bell.wait(left);
+            self.sender.waker.wait(left);
         }
     }
 
-    /// To each task's process group.
+    /// Sends a signal to each task's process group.
     pub fn signal(&mut self, signal: Signal) {
         self.signals += 1;
-        self.tell_all(&StepRequest::Signal { serial: self.signals, signal });
+        self.send_to_all(&StepRequest::Signal { serial: self.signals, signal });
     }
 
-    /// TERM, and KILL after the grace period. Their ends still come as events.
+    /// Ends the tasks with TERM, and KILL after the grace period. Their ends still come as events.
     pub fn stop(&mut self) {
-        self.tally.is_stopping = true;
-        if !std::mem::replace(&mut self.has_told_to_stop, true) {
-            self.tell_all(&StepRequest::Stop);
+        self.tracker.is_stopping = true;
+        if !self.has_sent_stop {
+            self.has_sent_stop = true;
+            self.send_to_all(&StepRequest::Stop);
         }
     }
 
@@ -207,90 +215,108 @@ impl Tasks {
         self.writing.is_empty()
     }
 
-    /// Returns how many of the bytes it takes, which is none unless it [wants](Self::wants_input)
-    /// them. Input that no task reads is dropped.
+    /// Sends input, and returns how many of the bytes were taken, which is none unless input is
+    /// [wanted](Self::wants_input). Input that no task reads is dropped.
     pub fn write_input(&mut self, bytes: &[u8]) -> usize {
         let bytes = &bytes[..if self.wants_input() { bytes.len().min(CHUNK_BYTES) } else { 0 }];
         if !bytes.is_empty() {
-            self.tell_readers(&StepRequest::Input { offset: self.input_sent, bytes: bytes.into() });
+            self.send_to_readers(&StepRequest::Input {
+                offset: self.input_sent,
+                bytes: bytes.into(),
+            });
             self.input_sent += bytes.len() as u64;
         }
         bytes.len()
     }
 
-    /// Says whether it was done, which likewise must wait until input is wanted.
+    /// Ends the tasks' input and returns true, unless earlier input is still on its way.
     pub fn end_input(&mut self) -> bool {
-        self.wants_input().then(|| self.tell_readers(&StepRequest::EndInput)).is_some()
+        let is_wanted = self.wants_input();
+        if is_wanted {
+            self.send_to_readers(&StepRequest::EndInput);
+        }
+        is_wanted
     }
 
-    fn errand(&self, member: u32, errand: StepRequest) -> Insistence {
-        self.line.send(RunTasks::Forward { set: self.id, member, errand })
+    fn send_to(&self, member: u32, errand: StepRequest) -> RetriedRequest {
+        self.sender.send(RunTasks::Forward { set: self.id, member, errand })
     }
 
-    fn to_running(&self, is_for: impl Fn(u32) -> bool, errand: &StepRequest) -> Vec<Insistence> {
+    fn to_running(
+        &self,
+        is_for: impl Fn(u32) -> bool,
+        errand: &StepRequest,
+    ) -> Vec<RetriedRequest> {
         let parts =
-            self.parts.iter().filter(|part| self.tally.running(part.ranks.clone()).any(&is_for));
-        parts.map(|part| self.errand(part.member, errand.clone())).collect()
+            self.parts.iter().filter(|part| self.tracker.running(part.ranks.clone()).any(&is_for));
+        parts.map(|part| self.send_to(part.member, errand.clone())).collect()
     }
 
-    fn tell_all(&mut self, errand: &StepRequest) {
-        self.telling.extend(self.to_running(|_| true, errand));
+    fn send_to_all(&mut self, errand: &StepRequest) {
+        self.commands.extend(self.to_running(|_| true, errand));
     }
 
-    fn tell_readers(&mut self, errand: &StepRequest) {
+    fn send_to_readers(&mut self, errand: &StepRequest) {
         self.writing = self.to_running(|rank| self.input.reaches(rank), errand);
     }
 
     fn advance(&mut self) -> Result<()> {
-        self.line.bell.clear();
-        // Whatever refuses this refuses the reads too.
-        self.line.take(&mut self.attending);
-        for list in [&mut self.telling, &mut self.writing] {
+        self.sender.waker.clear();
+        // A refusal of this request is ignored, because the members' reads are refused too and
+        // report it.
+        self.sender.take(&mut self.attending);
+        for list in [&mut self.commands, &mut self.writing] {
             let mut failure = None;
-            list.retain_mut(|open| match self.line.take(open) {
+            list.retain_mut(|open| match self.sender.take(open) {
                 None => true,
-                // If the member is gone, its read says so.
+                // A refusal means that the member is gone, which its read reports.
                 Some(Ok(_) | Err(Error::Refused(_))) => false,
                 Some(Err(error)) => {
                     failure = Some(error);
                     false
                 }
             });
-            failure.map_or(Ok(()), Err)?;
+            if let Some(error) = failure {
+                return Err(error);
+            }
         }
-        (0..self.parts.len()).try_for_each(|position| self.hear(position))?;
-        if let Some(puts) = self.tally.poll_release(self.parts.len()) {
-            self.tell_all(&StepRequest::Release { round: self.barriers, puts: puts.into() });
+        for position in 0..self.parts.len() {
+            self.take_reports(position)?;
+        }
+        if let Some(puts) = self.tracker.poll_release(self.parts.len()) {
+            self.send_to_all(&StepRequest::Release { round: self.barriers, puts: puts.into() });
             self.barriers += 1;
         }
-        if self.tally.is_stopping {
+        if self.tracker.is_stopping {
             self.stop();
         }
         Ok(())
     }
 
-    fn hear(&mut self, position: usize) -> Result<()> {
+    fn take_reports(&mut self, position: usize) -> Result<()> {
         let part = &mut self.parts[position];
-        let Some(answer) = part.reading.as_mut().and_then(|open| self.line.take(open)) else {
+        let Some(answer) = part.reading.as_mut().and_then(|open| self.sender.take(open)) else {
             return Ok(());
         };
         part.reading = None;
         match answer {
-            Ok(Reply::Tasks(news)) => {
-                part.heard += news.len() as u64;
-                news.into_iter().for_each(|news| self.tally.handle_news(news));
+            Ok(Reply::Tasks(reports)) => {
+                part.reports_received += reports.len() as u64;
+                for report in reports {
+                    self.tracker.handle_report(report);
+                }
             }
             Err(Error::Refused(fault)) if fault.kind == FaultKind::Conflict => {
-                for rank in Vec::from_iter(self.tally.running(part.ranks.clone())) {
-                    self.tally.handle_loss(rank, &fault.text);
+                for rank in Vec::from_iter(self.tracker.running(part.ranks.clone())) {
+                    self.tracker.handle_loss(rank, &fault.text);
                 }
             }
             Ok(_) => return Err(Error::unfitting_answer()),
             Err(error) => return Err(error),
         }
-        if self.tally.running(part.ranks.clone()).next().is_some() {
-            let (member, from) = (part.member, part.heard);
-            self.parts[position].reading = Some(self.errand(member, StepRequest::Read { from }));
+        if self.tracker.running(part.ranks.clone()).next().is_some() {
+            let (member, from) = (part.member, part.reports_received);
+            self.parts[position].reading = Some(self.send_to(member, StepRequest::Read { from }));
         }
         Ok(())
     }
@@ -298,6 +324,6 @@ impl Tasks {
 
 impl Drop for Tasks {
     fn drop(&mut self) {
-        self.line.send(RunTasks::Finish(self.id)).answer.wait_timeout(FAREWELL_LIMIT);
+        self.sender.send(RunTasks::Finish(self.id)).answer.wait_timeout(FINISH_TIMEOUT);
     }
 }

@@ -13,14 +13,15 @@ use xce_protocol::message::{Sharing, StepShape, TaskInput, TaskProgram};
 pub struct TaskSpec {
     pub command: Words,
     pub shape: StepShape,
-    /// `NAME=value`, on top of this process's variables.
+    /// Variables as `NAME=value`, on top of this process's own.
     pub variables: Vec<BString>,
-    /// Relative to the current folder.
+    /// The folder to run in, relative to the current one.
     pub cwd: BString,
     pub input: TaskInput,
-    /// By stream. `None` comes back as events. A file's pattern may hold `%t`, the rank.
+    /// Where stdout and stderr go. `None` makes the output come back as events. A file's pattern
+    /// may hold `%t`, the rank.
     pub outputs: [Option<Sink>; 2],
-    /// Otherwise the first task that fails ends the rest.
+    /// Whether the other tasks go on when one fails. If not, the first failure ends them.
     pub keep_going: bool,
 }
 
@@ -102,7 +103,8 @@ impl TaskSpec {
         Ok(())
     }
 
-    /// With this process's variables and folder, and held to the same limits as a job.
+    /// The program to launch, with this process's variables and folder. It is held to the same
+    /// limits as a job.
     pub(super) fn program(&self) -> Result<TaskProgram, Invalid> {
         let given = Path::new(std::ffi::OsStr::from_bytes(&self.cwd));
         let cwd = std::path::absolute(Path::new(".").join(given));

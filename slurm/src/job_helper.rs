@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use bstr::{BString, ByteSlice};
-use xce_cli::{Outcome, status};
+use xce_cli::{CommandResult, status};
 use xce_model::job::variables as xce;
 use xce_model::signal::Signal;
 use xce_model::{Invalid, invalid};
@@ -43,18 +43,18 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-pub fn script(interpreter: &[u8], words: &[OsString]) -> Outcome {
+pub fn script(interpreter: &[u8], words: &[OsString]) -> CommandResult {
     let own = xce_model::job::interpreter_words(interpreter);
     let words: Vec<_> =
         own.map(|word| OsStr::from_bytes(word).to_owned()).chain(words.to_vec()).collect();
-    Launch::of_job()?.become_program(&words)
+    SlurmVariables::of_job()?.become_program(&words)
 }
 
 /// Slurm's variables, to be added to this process's own for the user's program.
 #[derive(Default)]
-pub struct Launch(pub BTreeMap<String, OsString>);
+pub struct SlurmVariables(pub BTreeMap<String, OsString>);
 
-impl Launch {
+impl SlurmVariables {
     pub fn set(&mut self, names: &[&str], value: impl ToString) {
         self.0.extend(names.iter().map(|name| (name.to_string(), value.to_string().into())));
     }
@@ -70,7 +70,7 @@ impl Launch {
     /// The variables of a whole job. Also starts the process that sends `--signal`, if the job
     /// asked for one.
     pub fn of_job() -> Result<Self> {
-        let (mut launch, job) = (Self::default(), calling_job()?);
+        let (mut variables, job) = (Self::default(), calling_job()?);
         let host = variable(xce::HOST).unwrap_or_default();
         let listed = variable(xce::HOSTFILE).map(std::fs::read_to_string).transpose()?;
         let listed = listed.unwrap_or_else(|| format!("{host}:1"));
@@ -81,36 +81,37 @@ impl Launch {
         let here: u32 = variable(xce::CPUS).and_then(|cpus| cpus.parse().ok()).unwrap_or(1);
         let cpus = tasks.iter().map(|count| count * here / tasks[0].max(1));
 
-        launch.set(&["SLURM_JOB_ID", "SLURM_JOBID"], values::raw_id(job));
+        variables.set(&["SLURM_JOB_ID", "SLURM_JOBID"], values::raw_id(job));
         if let Some(index) = job.index {
-            launch.set(&["SLURM_ARRAY_JOB_ID"], job.job);
-            launch.set(&["SLURM_ARRAY_TASK_ID"], index);
+            variables.set(&["SLURM_ARRAY_JOB_ID"], job.job);
+            variables.set(&["SLURM_ARRAY_TASK_ID"], index);
         }
-        launch.set(&["SLURM_JOB_NODELIST", "SLURM_NODELIST"], hostlist::compress(&hosts));
-        launch.set(&["SLURM_JOB_NUM_NODES", "SLURM_NNODES"], hosts.len());
-        launch.set(&["SLURM_TASKS_PER_NODE"], hostlist::compress_counts(&tasks));
-        launch.set(&["SLURM_JOB_CPUS_PER_NODE"], hostlist::compress_counts(&Vec::from_iter(cpus)));
-        launch.set(&["SLURM_CPUS_ON_NODE"], here);
-        launch.set(&["SLURMD_NODENAME"], &host);
-        launch.set(&["SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID"], 0);
-        launch.set(&["SLURM_JOB_USER"], user_name());
-        launch.set(&["SLURM_JOB_UID"], rustix::process::getuid().as_raw());
-        launch.set(&["SLURM_CLUSTER_NAME"], "xce");
-        launch.set(&["SLURM_TASK_PID"], std::process::id());
+        variables.set(&["SLURM_JOB_NODELIST", "SLURM_NODELIST"], hostlist::compress(&hosts));
+        variables.set(&["SLURM_JOB_NUM_NODES", "SLURM_NNODES"], hosts.len());
+        variables.set(&["SLURM_TASKS_PER_NODE"], hostlist::compress_counts(&tasks));
+        variables
+            .set(&["SLURM_JOB_CPUS_PER_NODE"], hostlist::compress_counts(&Vec::from_iter(cpus)));
+        variables.set(&["SLURM_CPUS_ON_NODE"], here);
+        variables.set(&["SLURMD_NODENAME"], &host);
+        variables.set(&["SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID"], 0);
+        variables.set(&["SLURM_JOB_USER"], user_name());
+        variables.set(&["SLURM_JOB_UID"], rustix::process::getuid().as_raw());
+        variables.set(&["SLURM_CLUSTER_NAME"], "xce");
+        variables.set(&["SLURM_TASK_PID"], std::process::id());
         if let Some(gpus) = variable(xce::GPUS) {
-            launch.set(&["SLURM_GPUS_ON_NODE"], gpus.split(',').count());
-            launch.set(&["SLURM_JOB_GPUS"], gpus);
+            variables.set(&["SLURM_GPUS_ON_NODE"], gpus.split(',').count());
+            variables.set(&["SLURM_JOB_GPUS"], gpus);
         }
         let restarts =
             variable(xce::ATTEMPT).and_then(|attempt| attempt.parse::<u32>().ok()?.checked_sub(1));
         if let Some(count) = restarts.filter(|&count| count > 0) {
-            launch.set(&["SLURM_RESTART_COUNT"], count);
+            variables.set(&["SLURM_RESTART_COUNT"], count);
         }
         // Open MPI would prefer Slurm's way of starting daemons to the one that XCE has set up.
         for name in
             ["OMPI_MCA_plm", "OMPI_MCA_ras"].into_iter().filter(|name| variable(name).is_none())
         {
-            launch.set(&[name], "^slurm");
+            variables.set(&[name], "^slurm");
         }
         if let Some(alarm) = variable(ALARM) {
             let mut signaller = Command::new(own_path()?);
@@ -120,11 +121,11 @@ impl Launch {
                 .stdout(Stdio::null())
                 .spawn()?;
         }
-        Ok(launch)
+        Ok(variables)
     }
 
     /// Runs the program as one task of a step, or as the only task of its job.
-    pub fn task(mut self, words: &[OsString]) -> Outcome {
+    pub fn task(mut self, words: &[OsString]) -> CommandResult {
         for (theirs, ours, default) in [
             (&["SLURM_PROCID"][..], xce::RANK, "0"),
             (&["SLURM_LOCALID"], xce::LOCAL_RANK, "0"),
@@ -180,7 +181,7 @@ impl Launch {
     }
 
     /// Replaces this process with the program. Returns only if the program could not be started.
-    pub fn become_program(self, words: &[OsString]) -> Outcome {
+    pub fn become_program(self, words: &[OsString]) -> CommandResult {
         let (program, arguments) = words.split_first().context("no command was given")?;
         // This process's own streams are redirected, so that a failure to start is written there
         // too.
@@ -204,13 +205,13 @@ impl Launch {
 }
 
 /// The value of `--signal=[B:]SIG[@SECONDS]`: a signal to send shortly before the time limit.
-pub struct Alarm {
+pub struct TimeLimitSignal {
     is_for_script: bool,
     signal: Signal,
     before: Duration,
 }
 
-impl std::str::FromStr for Alarm {
+impl std::str::FromStr for TimeLimitSignal {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
@@ -226,8 +227,8 @@ impl std::str::FromStr for Alarm {
 
 /// Sleeps beside the script until the time limit is near, and then has the signal sent. This
 /// process ends with the job.
-pub fn signal_before_limit(alarm: &OsStr) -> Outcome {
-    let (Alarm { is_for_script, signal, before }, began) =
+pub fn signal_before_limit(alarm: &OsStr) -> CommandResult {
+    let (TimeLimitSignal { is_for_script, signal, before }, began) =
         (alarm.to_string_lossy().parse()?, Instant::now());
     let job = calling_job()?;
     // The limit may be the queue's, and may be raised meanwhile.

@@ -1,5 +1,5 @@
-//! What the shepherds' news comes to: events, barriers, whether to stop, and the exit status. It
-//! does no I/O.
+//! Tracks the shepherds' reports, and derives the events, the barriers, whether to stop, and the
+//! exit status. It does no I/O.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -9,12 +9,13 @@ use xce_protocol::message::{Puts, Stream, TaskReport};
 
 /// A shell's status for a command that cannot be run.
 const CANNOT_RUN: u8 = 127;
-/// As `xcectl run` has it, for a failure that is not the program's.
+/// The status for a failure that is not the program's, as in `xcectl run`.
 const NO_RESULT: u8 = 125;
-/// For TERM and KILL.
+/// The statuses of a task that TERM or KILL ended.
 const STOPPED: [u8; 2] = [143, 137];
 
-/// Each rank has `Failed` or `Lost`, or else `Ended` after all of its output.
+/// What happened to one task. Each rank gets `Failed` or `Lost`, or else `Ended` after all of its
+/// output.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum TaskEvent {
     Started {
@@ -30,12 +31,12 @@ pub enum TaskEvent {
         rank: u32,
         exit: Exit,
     },
-    /// It could not be started.
+    /// The task could not be started.
     Failed {
         rank: u32,
         cause: String,
     },
-    /// Its member has gone, and the task with it.
+    /// The task's member has gone, and the task with it.
     Lost {
         rank: u32,
         cause: String,
@@ -48,22 +49,22 @@ pub enum TaskEvent {
 }
 
 #[derive(Default)]
-pub struct Tally {
+pub struct TaskTracker {
     pub events: VecDeque<TaskEvent>,
     keep_going: bool,
     /// The ranks that have yet to end.
     running: BTreeSet<u32>,
     first_ended: Option<u32>,
-    /// The shares that are in the next barrier, and what they have put.
+    /// How many members have entered the next barrier. `puts` has the PMI values that they brought.
     at_barrier: usize,
     puts: Puts,
     pub is_stopping: bool,
     worst: u8,
-    /// A rank's own word on the status, which comes first.
+    /// The code that a rank aborted with, which wins over any exit status.
     aborted_with: Option<u8>,
 }
 
-impl Tally {
+impl TaskTracker {
     pub fn new(size: u32, keep_going: bool) -> Self {
         Self { keep_going, running: (0..size).collect(), ..Self::default() }
     }
@@ -80,8 +81,8 @@ impl Tally {
         self.aborted_with.unwrap_or(self.worst)
     }
 
-    pub fn handle_news(&mut self, news: TaskReport) {
-        match news {
+    pub fn handle_report(&mut self, report: TaskReport) {
+        match report {
             TaskReport::Started { rank, pid } => {
                 self.events.push_back(TaskEvent::Started { rank, pid })
             }
@@ -117,12 +118,14 @@ impl Tally {
         self.check_barrier();
     }
 
-    /// What was put before a barrier, once all of the `shares` are in it.
+    /// Opens the barrier once all of the `shares` are in it, and returns the values that were put
+    /// before it.
     pub fn poll_release(&mut self, shares: usize) -> Option<Puts> {
-        (self.at_barrier == shares && !self.is_stopping).then(|| {
-            self.at_barrier = 0;
-            std::mem::take(&mut self.puts)
-        })
+        if self.at_barrier != shares || self.is_stopping {
+            return None;
+        }
+        self.at_barrier = 0;
+        Some(std::mem::take(&mut self.puts))
     }
 
     fn end(&mut self, rank: u32, status: u8, event: TaskEvent, how: String) {
@@ -131,7 +134,8 @@ impl Tally {
         }
         self.events.push_back(event);
         self.first_ended.get_or_insert(rank);
-        // The task that made the others stop is worse than what stopping did to them.
+        // The status of the task that caused a stop must not be hidden by those of the tasks that
+        // were stopped.
         if !(self.is_stopping && self.worst > 0 && STOPPED.contains(&status)) {
             self.worst = self.worst.max(status);
         }
@@ -148,7 +152,8 @@ impl Tally {
     }
 
     fn stop_for(&mut self, rank: u32, cause: String) {
-        if !self.is_over() && !std::mem::replace(&mut self.is_stopping, true) {
+        if !self.is_over() && !self.is_stopping {
+            self.is_stopping = true;
             self.events.push_back(TaskEvent::Stopping { rank, cause });
         }
     }
@@ -161,11 +166,11 @@ mod tests {
     use super::*;
 
     fn after(keep_going: bool, exits: &[Exit]) -> (bool, u8) {
-        let mut tally = Tally::new(exits.len() as u32, keep_going);
-        (0..)
-            .zip(exits)
-            .for_each(|(rank, &exit)| tally.handle_news(TaskReport::Ended { rank, exit }));
-        (tally.is_stopping, tally.status())
+        let mut tracker = TaskTracker::new(exits.len() as u32, keep_going);
+        for (rank, &exit) in (0..).zip(exits) {
+            tracker.handle_report(TaskReport::Ended { rank, exit });
+        }
+        (tracker.is_stopping, tracker.status())
     }
 
     #[test]
@@ -179,15 +184,15 @@ mod tests {
 
     #[test]
     fn a_barrier_opens_when_all_are_in_it_and_fails_when_one_never_will_be() {
-        let mut tally = Tally::new(2, true);
+        let mut tracker = TaskTracker::new(2, true);
         let enter = |key: &str| TaskReport::Barrier { puts: vec![(key.into(), "v".into())] };
-        tally.handle_news(enter("a"));
-        assert_eq!(tally.poll_release(2), None);
-        tally.handle_news(enter("b"));
-        assert_eq!(tally.poll_release(2).map(|puts| puts.len()), Some(2));
-        tally.handle_news(TaskReport::Ended { rank: 0, exit: Exit::Code(0) });
-        assert!(!tally.is_stopping);
-        tally.handle_news(enter("c"));
-        assert_eq!((tally.is_stopping, tally.status()), (true, 1));
+        tracker.handle_report(enter("a"));
+        assert_eq!(tracker.poll_release(2), None);
+        tracker.handle_report(enter("b"));
+        assert_eq!(tracker.poll_release(2).map(|puts| puts.len()), Some(2));
+        tracker.handle_report(TaskReport::Ended { rank: 0, exit: Exit::Code(0) });
+        assert!(!tracker.is_stopping);
+        tracker.handle_report(enter("c"));
+        assert_eq!((tracker.is_stopping, tracker.status()), (true, 1));
     }
 }
