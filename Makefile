@@ -9,7 +9,7 @@ CLIENTS := target/slurm-clients
 CHECKERS := target/api-checkers
 NODE_MODULES := tests/web/node_modules
 
-.PHONY: build demo test lint bench fixtures fuzz prerequisites test-prerequisites
+.PHONY: build demo test next-level lint bench fixtures fuzz prerequisites test-prerequisites
 
 # The programs, both C libraries, the man pages and the completions.
 build: prerequisites
@@ -28,11 +28,15 @@ demo: prerequisites
 	$(QUICK)/xced -- sh examples/demo.sh
 	$(QUICK)/xced -- sh examples/demo-flow.sh target/demo-report.html
 
-test: test-prerequisites $(CLIENTS)/installed $(CHECKERS)/installed $(NODE_MODULES)/installed
+test: test-prerequisites next-level $(CLIENTS)/installed $(CHECKERS)/installed $(NODE_MODULES)/installed
 	cargo test --locked --workspace --no-fail-fast
 
-# Writes the golden bytes, the header and the list of C symbols anew. Once a
-# format is released, this may only add to them.
+# The programs that the upgrade test upgrades a cluster to.
+next-level: prerequisites
+	@.ci/need python3
+	python3 tests/next_level.py target/next-level
+
+# Adds what is new to the schemas, the C header and the list of C symbols.
 fixtures:
 	XCE_BLESS=1 cargo test --locked --workspace --tests -- schema_only_grows committed_header exports_its_symbols
 

@@ -27,6 +27,7 @@ mod chaos;
 mod failover;
 mod membership;
 mod recovery;
+mod upgrade;
 mod upkeep;
 
 mod probes;
