@@ -3,13 +3,29 @@
 //! ```text
 //! socket → net (event loop) → ops (vcpus) → commit (Raft, apply, schedule) → net → socket
 //! ```
+//!
+//! The modules form layers, and each uses only those on the lines above it:
+//!
+//! ```text
+//! tokens, program      job and bearer tokens; running the site's programs
+//! state, config        the replicated state machine; the settings file
+//! store, authority     the log, snapshots and history; the cluster's CA
+//! metrics              what the controller measures of itself
+//! migration, replica   older state folders; Raft
+//! commit, net          the only writer of the state, without I/O; the event loop
+//! shared               what the threads have in common
+//! threads, hooks       the commit and history threads; the site's hooks
+//! provision            the autoscaler
+//! ops                  the opcode handlers
+//! daemon               the process
+//! ```
 
 mod authority;
 mod commit;
 mod config;
 mod daemon;
 mod hooks;
-mod meters;
+mod metrics;
 mod migration;
 mod net;
 mod ops;
@@ -18,10 +34,12 @@ mod provision;
 mod replica;
 #[cfg(test)]
 mod schema;
+mod shared;
 #[cfg(test)]
 mod simulation;
 mod state;
 mod store;
+mod threads;
 mod tokens;
 
 pub use daemon::{command, main};

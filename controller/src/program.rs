@@ -1,12 +1,15 @@
 //! Running the site's programs: with input, a time limit, and their last words on failure.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use bstr::ByteSlice;
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, PidfdFlags, Signal};
@@ -15,6 +18,20 @@ use xce_model::units::{Size, Span};
 
 const OUTPUT_BYTES: u64 = 1 << 20;
 const COMPLAINT_BYTES: u64 = 512;
+
+/// The folder of XCE's programs.
+pub fn program_folder() -> anyhow::Result<PathBuf> {
+    let program = std::env::current_exe().context("cannot find xced's own path")?;
+    Ok(program.parent().unwrap_or(&program).into())
+}
+
+/// `PATH` with the folder of XCE's programs put first.
+pub fn search_path() -> anyhow::Result<OsString> {
+    let inherited = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
+    Ok(std::env::join_paths(
+        [program_folder()?].into_iter().chain(std::env::split_paths(&inherited)),
+    )?)
+}
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Failure {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-/// What has no client, and since which uptime.
+/// The jobs or steps that have no client, each with the uptime since which it has had none.
 pub struct Absences<T>(BTreeMap<T, Duration>);
 
 impl<T> Default for Absences<T> {
@@ -13,14 +13,14 @@ impl<T> Default for Absences<T> {
 }
 
 impl<T: Ord + Copy> Absences<T> {
-    /// Takes all that has no client now, and returns what has had none for `patience`.
+    /// Takes everything that has no client now, and returns what has had none for `timeout`.
     pub fn take_overdue(
         &mut self,
         unattended: impl Iterator<Item = T>,
-        patience: Duration,
+        timeout: Duration,
         uptime: Duration,
     ) -> Vec<T> {
         self.0 = unattended.map(|it| (it, self.0.get(&it).copied().unwrap_or(uptime))).collect();
-        self.0.extract_if(.., |_, since| *since + patience <= uptime).map(|(it, _)| it).collect()
+        self.0.extract_if(.., |_, since| *since + timeout <= uptime).map(|(it, _)| it).collect()
     }
 }

@@ -13,18 +13,20 @@ const LEAP: Duration = Duration::from_secs(6 * 3600);
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Clock {
     pub wall: Timestamp,
-    /// Monotonic. All timeouts use it.
+    /// A monotonic time, which all timeouts use.
     pub uptime: Duration,
 }
 
 impl Clock {
-    /// Its uptime goes on while the machine sleeps, as a lease must.
+    /// Reads the machine's clock. The uptime goes on while the machine sleeps, so a lease runs out
+    /// then too.
     pub fn read() -> Self {
         let boot = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
         Self { wall: Timestamp::now(), uptime: boot.try_into().unwrap_or_default() }
     }
 
-    /// Moves the cluster's clock on to a new reading of the machine's. It never falls below `floor`.
+    /// Moves the cluster's clock on to a new reading of the machine's clock, and never to before
+    /// `floor`.
     pub fn advance(&mut self, machine: Self, floor: Timestamp) {
         let elapsed = machine.uptime.saturating_sub(self.uptime);
         let (steady, slack) = (self.wall + elapsed, elapsed / SLEW_DIVISOR);
@@ -64,8 +66,9 @@ mod tests {
 
     #[test]
     fn a_clock_that_was_years_behind_is_set_at_once() {
-        let (mut clock, set) = (Clock::default(), Clock { wall: Timestamp(1 << 50), uptime: HOUR });
-        clock.advance(set, Timestamp(0));
-        assert_eq!(clock.wall, set.wall);
+        let (mut clock, step) =
+            (Clock::default(), Clock { wall: Timestamp(1 << 50), uptime: HOUR });
+        clock.advance(step, Timestamp(0));
+        assert_eq!(clock.wall, step.wall);
     }
 }

@@ -4,18 +4,19 @@ use xce_model::fault::FaultKind;
 use xce_model::schedule::Decision;
 use xce_protocol::message::{NewStep, Reply, Report};
 
-use super::{Core, Outside, Probe};
+use super::{Core, Io, Probe};
 use crate::state::{Command, Connection, ElementPlacement, StartStep, StepProspect, Submit, view};
 
-impl<O: Outside> Core<O> {
+impl<O: Io> Core<O> {
     pub(super) fn submit(&mut self, mut submit: Submit, caller: Option<O::Caller>) {
-        if self.in_flight.is_empty() && !self.outside.is_delegated() {
-            let early = self.world.write().place_early(&submit, self.clock.wall);
+        if self.in_flight.is_empty() && !self.io.has_external_scheduler() {
+            let early = self.live.write().place_early(&submit, self.clock.wall);
             submit.placements = early.unwrap_or_default();
         }
-        match submit.placements.is_empty() {
-            true => drop(self.log(Command::Submit(submit), caller)),
-            false => self.log_decision(Command::Submit(submit), caller),
+        if submit.placements.is_empty() {
+            self.log(Command::Submit(submit), caller);
+        } else {
+            self.log_decision(Command::Submit(submit), caller);
         }
     }
 
@@ -25,40 +26,42 @@ impl<O: Outside> Core<O> {
         reports: Vec<Report>,
         caller: Option<O::Caller>,
     ) {
-        let successor = (self.may_decide() && !self.outside.is_delegated())
-            .then(|| self.world.write().place_successor(&from.host, &reports, self.clock.wall));
+        let mut successor = None;
+        if self.may_decide() && !self.io.has_external_scheduler() {
+            successor = self.live.write().place_successor(&from.host, &reports, self.clock.wall);
+        }
         self.log(Command::Reports { from, reports }, caller);
-        if let Some(dispatch) = successor.flatten() {
+        if let Some(dispatch) = successor {
             self.log_decision(Command::Dispatch(vec![dispatch]), None);
         }
     }
 
     pub(super) fn queue_probe(&mut self, probe: Probe, caller: Option<O::Caller>) {
-        if let (Some(tenure), Some(caller)) = (&mut self.tenure, caller) {
-            tenure.probes.push_back((probe, caller));
+        if let (Some(leader), Some(caller)) = (&mut self.leader, caller) {
+            leader.probes.push_back((probe, caller));
         }
     }
 
     pub(super) fn queue_step(&mut self, request: NewStep, caller: Option<O::Caller>) {
-        if let (Some(tenure), Some(caller)) = (&mut self.tenure, caller) {
-            tenure.steps.push_back((request, caller));
+        if let (Some(leader), Some(caller)) = (&mut self.leader, caller) {
+            leader.steps.push_back((request, caller));
         }
     }
 
     pub(super) fn place_steps(&mut self) {
-        while self.tenure.as_ref().is_some_and(|tenure| self.has_applied(tenure.last_step))
+        while self.leader.as_ref().is_some_and(|leader| self.has_applied(leader.last_step))
             && let Some((request, caller)) =
-                self.tenure.as_mut().and_then(|it| it.steps.pop_front())
+                self.leader.as_mut().and_then(|it| it.steps.pop_front())
         {
-            let job = self.world.read().state.job(request.job.job).cloned();
+            let job = self.live.read().state.job(request.job.job).cloned();
             let job = job.ok_or_else(|| view::no_such_job(request.job));
             let answer = match job.and_then(|job| job.step_prospect(&request)) {
                 Ok(StepProspect::Fits { attempt, generation, step }) => {
                     let command = Command::StartStep(StartStep { attempt, generation, step });
-                    if let (Some(index), Some(tenure)) =
-                        (self.log(command, Some(caller)), &mut self.tenure)
+                    if let (Some(index), Some(leader)) =
+                        (self.log(command, Some(caller)), &mut self.leader)
                     {
-                        tenure.last_step = index;
+                        leader.last_step = index;
                     }
                     continue;
                 }
@@ -68,56 +71,63 @@ impl<O: Outside> Core<O> {
                 }
                 Err(fault) => Err(fault),
             };
-            self.outside.answer(caller, answer);
+            self.io.answer(caller, answer);
         }
     }
 
     pub(super) fn log_decisions(&mut self, decisions: Vec<Decision>, caller: Option<O::Caller>) {
-        let dispatches = self.world.read().state.resolve(decisions);
+        let dispatches = self.live.read().state.resolve(decisions);
         self.log_decision(Command::Dispatch(dispatches), caller);
     }
 
     fn log_decision(&mut self, command: Command, caller: Option<O::Caller>) {
-        if let (Some(index), Some(tenure)) = (self.log(command, caller), &mut self.tenure) {
-            tenure.last_decision = index;
+        if let (Some(index), Some(leader)) = (self.log(command, caller), &mut self.leader) {
+            leader.last_decision = index;
         }
     }
 
     /// Only one decision is in flight at a time, so the scheduler always sees what it decided.
     fn may_decide(&self) -> bool {
-        self.tenure.as_ref().is_some_and(|tenure| self.has_applied(tenure.last_decision))
+        self.leader.as_ref().is_some_and(|leader| self.has_applied(leader.last_decision))
     }
 
     pub(super) fn schedule(&mut self) {
-        let (may_decide, delegated) = (self.may_decide(), self.outside.is_delegated());
-        let Some(tenure) = self.tenure.as_mut().filter(|_| may_decide) else { return };
-        let mut world = self.world.write();
-        if std::mem::replace(&mut tenure.is_delegated, delegated) != delegated {
-            world.scheduler.reconsider();
+        let (may_decide, is_external) = (self.may_decide(), self.io.has_external_scheduler());
+        let Some(leader) = self.leader.as_mut().filter(|_| may_decide) else { return };
+        let mut live = self.live.write();
+        if std::mem::replace(&mut leader.has_external_scheduler, is_external) != is_external {
+            live.scheduler.reconsider();
         }
-        let pass = || world.scheduler.pass(self.clock.wall);
-        let decisions = if delegated { Vec::new() } else { self.outside.time_pass(pass) };
-        drop(world);
+        let pass = || live.scheduler.pass(self.clock.wall);
+        let decisions = if is_external { Vec::new() } else { self.io.time_pass(pass) };
+        drop(live);
         if !decisions.is_empty() {
             return self.log_decisions(decisions, None);
         }
         while self.may_decide()
-            && let Some((probe, caller)) = self.tenure.as_mut().and_then(|t| t.probes.pop_front())
+            && let Some((probe, caller)) = self.leader.as_mut().and_then(|t| t.probes.pop_front())
         {
-            self.probe(probe, caller, delegated);
+            self.probe(probe, caller, is_external);
         }
     }
 
-    fn probe(&mut self, Probe { mut submit, dry_run }: Probe, caller: O::Caller, delegated: bool) {
-        let (mut world, now) = (self.world.write(), self.clock.wall);
-        if delegated {
+    fn probe(
+        &mut self,
+        Probe { mut submit, dry_run }: Probe,
+        caller: O::Caller,
+        is_external: bool,
+    ) {
+        let (mut live, now) = (self.live.write(), self.clock.wall);
+        if is_external {
             // A pass that is not carried out shows what this policy would keep for blocked jobs.
-            world.scheduler.reconsider();
-            world.scheduler.pass(now);
+            live.scheduler.reconsider();
+            live.scheduler.pass(now);
         }
-        let probe = world.check_current(self.clock.uptime).and_then(|()| world.probe(&submit, now));
-        delegated.then(|| world.scheduler.reconsider());
-        drop(world);
+        let probe = live.check_current(self.clock.uptime).and_then(|()| live.probe(&submit, now));
+        if is_external {
+            live.scheduler.reconsider();
+        }
+        drop(live);
         let answer = match probe {
             Err(fault) => Err(fault),
             Ok(None) if dry_run => {
@@ -133,7 +143,7 @@ impl<O: Outside> Core<O> {
                 return self.log_decision(Command::Submit(submit), Some(caller));
             }
         };
-        self.outside.answer(caller, answer);
+        self.io.answer(caller, answer);
     }
 }
 

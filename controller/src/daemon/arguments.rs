@@ -23,7 +23,7 @@ pub struct Arguments {
     #[command(subcommand)]
     pub task: Option<Task>,
     #[command(flatten)]
-    pub place: Place,
+    pub paths: Paths,
     /// Which controller of a replicated cluster this is, from `xced init` or `xcectl controller add`
     #[arg(long, value_name = "FILE")]
     pub access: Option<PathBuf>,
@@ -36,7 +36,7 @@ pub struct Arguments {
 }
 
 #[derive(Args)]
-pub struct Place {
+pub struct Paths {
     /// The settings, in TOML
     #[arg(short, long, value_name = "FILE")]
     pub config: Option<PathBuf>,
@@ -64,16 +64,16 @@ pub enum Task {
         #[arg(long)]
         name: Option<String>,
         #[command(flatten)]
-        refounding: Refounding,
+        new_epoch: NewEpoch,
     },
     /// Makes a stopped controller the only one, when too many others are lost for good
-    Recover(Refounding),
+    Recover(NewEpoch),
 }
 
 #[derive(Args)]
-pub struct Refounding {
+pub struct NewEpoch {
     #[command(flatten)]
-    pub place: Place,
+    pub paths: Paths,
     /// Leaves this many job ids unused, for the jobs that this state has missed
     #[arg(long, value_name = "N", default_value_t = 1_000_000)]
     pub skip_ids: u32,

@@ -3,7 +3,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, ExitCode, ExitStatus};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
@@ -13,7 +13,8 @@ use crossbeam_channel::{Receiver, Sender};
 use rustix::process::{Pid, Resource, Rlimit, Signal};
 use xce_model::job::variables;
 
-use super::Event;
+use crate::program::search_path;
+use crate::shared::Event;
 
 /// A program that keeps crashing is started no more often than this.
 const RESTART_INTERVAL: Duration = Duration::from_secs(1);
@@ -35,7 +36,7 @@ pub struct Child {
 }
 
 impl Child {
-    /// `exited` makes the event that says how it ended.
+    /// `exited` makes the event that says how the child ended.
     pub fn spawn(
         mut command: Command,
         events: Sender<Event>,
@@ -59,9 +60,9 @@ impl Child {
         Ok(Self { pid, reaped })
     }
 
-    /// Whether it ended within that time.
-    pub fn wait(&self, patience: Duration) -> bool {
-        self.reaped.recv_timeout(patience).is_err_and(|error| error.is_disconnected())
+    /// Returns whether the child ended within that time.
+    pub fn wait(&self, timeout: Duration) -> bool {
+        self.reaped.recv_timeout(timeout).is_err_and(|error| error.is_disconnected())
     }
 
     pub fn signal(&self, signal: i32) {
@@ -82,8 +83,8 @@ impl Child {
     }
 }
 
-/// Whether to start a program again that has failed, which is only if a signal killed it. One that
-/// fails before the cluster is `ready` is an error, since its settings must be wrong.
+/// Whether to restart a program that has failed, which is so only if a signal killed it. A failure
+/// before the cluster is `ready` is an error, since the program's settings must be wrong.
 pub fn await_restart(
     failure: String,
     status: ExitStatus,
@@ -93,22 +94,10 @@ pub fn await_restart(
     anyhow::ensure!(ready, failure);
     tracing::error!("{failure}");
     let restarts = status.signal().is_some();
-    restarts.then(|| std::thread::sleep(RESTART_INTERVAL.saturating_sub(started.elapsed())));
+    if restarts {
+        std::thread::sleep(RESTART_INTERVAL.saturating_sub(started.elapsed()));
+    }
     Ok(restarts)
-}
-
-/// The folder of XCE's programs.
-pub fn program_folder() -> anyhow::Result<PathBuf> {
-    let program = std::env::current_exe().context("cannot find xced's own path")?;
-    Ok(program.parent().unwrap_or(&program).into())
-}
-
-/// This process's `PATH`, after that folder.
-pub fn search_path() -> anyhow::Result<OsString> {
-    let inherited = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
-    Ok(std::env::join_paths(
-        [program_folder()?].into_iter().chain(std::env::split_paths(&inherited)),
-    )?)
 }
 
 pub fn run_command(
@@ -123,7 +112,7 @@ pub fn run_command(
         .with_context(|| format!("cannot run {program:?}"))
 }
 
-/// As a shell reports it.
+/// The exit code as a shell reports it.
 pub fn exit_code(status: ExitStatus) -> ExitCode {
     ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
 }

@@ -16,17 +16,19 @@ use xce_protocol::message::RELEASE;
 use xce_protocol::net::{AccessFile, Candidacy, Identity, tls};
 use xce_system::{FolderLock, host_name, random_id};
 
-use super::{Event, Reloader, children, credentials};
-use crate::commit::thread::{self as commit_thread, Input, QUEUE_LENGTH, Queues};
-use crate::commit::wiring::Wiring;
-use crate::commit::{Clock, Core, Settings, Standing, World, archivist};
-use crate::config::{Config, has_port};
-use crate::hooks;
+use super::{children, credentials};
+use crate::commit::{Clock, Core, LiveState, RaftRole, Settings};
+use crate::config::{Config, Reloader, has_port};
+use crate::hooks::{self, submit::SubmitHook};
 use crate::net::{Dialler, EventLoop};
-use crate::ops::{self, Shared};
+use crate::ops::VcpuPool;
 use crate::replica::{Replica, Setup};
+use crate::shared::{Event, Input, Shared};
 use crate::state::{Profile, Snapshot};
 use crate::store::{Backup, History, Log, Position, snapshot};
+use crate::threads::commit::{self as commit_thread, QUEUE_LENGTH, Queues};
+use crate::threads::history_writer;
+use crate::threads::io::ControllerIo;
 
 const SNAPSHOT_AFTER_BYTES: u64 = 4 << 20;
 const TRAILING_BYTES: u64 = 16 << 20;
@@ -34,12 +36,13 @@ const TRAILING_BYTES: u64 = 16 << 20;
 pub struct Controller {
     pub shared: Arc<Shared>,
     pub folder: PathBuf,
-    /// How programs on this machine reach it.
+    /// The address at which programs on this machine reach the controller.
     pub address: SocketAddr,
     candidacy: Candidacy,
     /// The commit thread and the event loop, while they run.
     threads: Option<[JoinHandle<()>; 2]>,
-    /// Released before the connections close, so a client that saw the close can start another.
+    /// The lock is released before the connections close, so a client that saw the close can start
+    /// another controller.
     lock: Option<FolderLock>,
 }
 
@@ -105,22 +108,23 @@ impl Controller {
             .clone()
             .map_or_else(|| Candidate::at(&host_name(), &advertised), Ok)?;
         let (position, stored, log, replica) = load(folder, &candidacy, &candidate, config)?;
-        let world = Arc::new(RwLock::new(World::load(stored, authority.token_mint(), position)));
+        let live = Arc::new(RwLock::new(LiveState::load(stored, authority.token_mint(), position)));
 
         // A peer is in this channel at most once, so it is bounded by their number.
         let (peers, vcpu_queue) = crossbeam_channel::unbounded();
         let (proposals, proposal_queue) = crossbeam_channel::bounded(QUEUE_LENGTH);
-        let (mail, mail_queue) = crossbeam_channel::bounded(QUEUE_LENGTH);
+        let (raft_messages, raft_queue) = crossbeam_channel::bounded(QUEUE_LENGTH);
         let (reports, report_queue) = crossbeam_channel::unbounded();
         let (tasks, task_queue) = crossbeam_channel::unbounded();
-        let queues = Queues { proposals: proposal_queue, mail: mail_queue, reports: report_queue };
+        let queues =
+            Queues { proposals: proposal_queue, raft_messages: raft_queue, reports: report_queue };
         let mut event_loop =
-            EventLoop::new(listener, tls::server_config(&own_access)?, peers, mail)?;
+            EventLoop::new(listener, tls::server_config(&own_access)?, peers, raft_messages)?;
         let job_access = authority.issue(&Identity::of_role(Role::Job), Vec::new())?;
-        let meters = Arc::<crate::meters::Meters>::default();
+        let metrics = Arc::<crate::metrics::Recorder>::default();
         let shared = Arc::new(Shared {
             folder: folder.into(),
-            world: world.clone(),
+            live: live.clone(),
             history: History::open(folder)?,
             tokens: authority.token_mint(),
             authority,
@@ -129,11 +133,9 @@ impl Controller {
             parked: Default::default(),
             workers: Default::default(),
             external: Default::default(),
-            hooks,
-            lanes: Default::default(),
             apiservers: Default::default(),
-            shares: Default::default(),
-            meters: meters.clone(),
+            quotas: Default::default(),
+            metrics: metrics.clone(),
             proposals,
             reports,
             dialler: Dialler(tls::client_config(&own_access)?),
@@ -151,50 +153,55 @@ impl Controller {
         };
         controller.write_admin_access()?;
 
+        let submit_hook = SubmitHook::new(shared.clone(), hooks.clone());
+        let pool = Arc::new(VcpuPool::new(shared.clone(), submit_hook));
         for number in 0..config.vcpus.unwrap_or_else(default_vcpus) {
-            let (shared, queue) = (shared.clone(), vcpu_queue.clone());
-            crate::spawn(&format!("vcpu-{number}"), move || ops::vcpu(&shared, &queue))?;
+            let (pool, queue) = (pool.clone(), vcpu_queue.clone());
+            crate::spawn(&format!("vcpu-{number}"), move || pool.run(&queue))?;
         }
-        let (kept, followed) = (shared.clone(), shared.clone());
-        crate::spawn("event-hooks", move || hooks::events::follow(&followed))?;
-        crate::spawn("keeper", move || crate::provision::keep(&kept))?;
+        let (scaled, followed) = (shared.clone(), shared.clone());
+        crate::spawn("event-hooks", move || hooks::events::follow(&followed, &hooks))?;
+        crate::spawn("autoscaler", move || crate::provision::run(&scaled))?;
         let settings =
             Settings { conf: config.cluster(), candidate, snapshot_after: SNAPSHOT_AFTER_BYTES };
-        let wiring = Wiring::new(shared.clone(), tasks);
-        let core = Core::new(replica, world, wiring, settings, Clock::read());
-        let archivist = crate::spawn("archivist", move || {
-            archivist::run(&shared, &task_queue, position.index)
+        let io = ControllerIo::new(shared.clone(), tasks);
+        let core = Core::new(replica, live, io, settings, Clock::read());
+        let history_writer = crate::spawn("history-writer", move || {
+            history_writer::run(&shared, &task_queue, position.index)
         })?;
         let failures = daemon.clone();
         controller.threads = Some([
             crate::spawn("commit", move || {
-                let ended = commit_thread::run(core, log, &queues, archivist);
+                let ended = commit_thread::run(core, log, &queues, history_writer);
                 let _ = daemon.send(ended.map_or_else(Event::Failed, Event::Ended));
             })?,
             crate::spawn("event-loop", move || {
-                let ran = event_loop.run(&meters.event_loop).context("the event loop failed");
-                let _ = ran.map_err(|error| failures.send(Event::Failed(error)));
+                if let Err(error) =
+                    event_loop.run(&metrics.event_loop).context("the event loop failed")
+                {
+                    let _ = failures.send(Event::Failed(error));
+                }
             })?,
         ]);
         Ok(controller)
     }
 
     pub fn is_lone(&self) -> bool {
-        self.shared.world.read().state.cluster().members().is_lone()
+        self.shared.live.read().state.cluster().members().is_lone()
     }
 
     pub fn leads(&self) -> bool {
-        matches!(self.shared.world.read().standing, Standing::Leads { .. })
+        matches!(self.shared.live.read().role, RaftRole::Leader { .. })
     }
 
-    /// Whether it was given its name and address, as a candidate.
+    /// Whether the controller was given its name and address, as a candidate.
     pub fn has_fixed_address(&self) -> bool {
         self.candidacy.candidate.is_some()
     }
 
     /// How programs on this machine reach the controllers, this one first.
     pub fn addresses(&self) -> Vec<String> {
-        let members = self.shared.world.read().state.cluster().members().clone();
+        let members = self.shared.live.read().state.cluster().members().clone();
         let others = members.by_id.iter().filter(|(id, _)| **id != self.candidacy.id);
         let others = others.map(|(_, member)| member.candidate.address());
         std::iter::once(self.address.to_string()).chain(others).collect()
@@ -210,7 +217,9 @@ impl Controller {
     }
 
     pub fn renew_admin_access(&self) {
-        self.write_admin_access().unwrap_or_else(|error| tracing::warn!("{error:#}"));
+        if let Err(error) = self.write_admin_access() {
+            tracing::warn!("{error:#}");
+        }
     }
 
     /// Commits what has been proposed or hands over the lead, writes a snapshot, and closes every
@@ -225,7 +234,7 @@ impl Controller {
     }
 }
 
-/// At least four, since a vcpu may sit in a slow read of history.
+/// There are at least four vcpus, since one may sit in a slow read of history.
 fn default_vcpus() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from).clamp(4, 16)
 }
@@ -246,7 +255,7 @@ fn listen(address: &str, folder: &Path) -> anyhow::Result<TcpListener> {
     })
 }
 
-/// The address for this machine's programs, and the one for other machines'.
+/// The address for programs on this machine, and the address for those on other machines.
 fn addresses(bound: SocketAddr, advertise: Option<&str>) -> (SocketAddr, String) {
     let (port, everywhere) = (bound.port(), bound.ip().is_unspecified());
     let local = match bound {
@@ -255,7 +264,7 @@ fn addresses(bound: SocketAddr, advertise: Option<&str>) -> (SocketAddr, String)
         _ => bound,
     };
     let advertised = match advertise {
-        // Its last group would pass for a port.
+        // The last group of a bare IPv6 address would pass for a port.
         Some(host) if host.parse::<Ipv6Addr>().is_ok() => format!("[{host}]:{port}"),
         Some(host) if has_port(host) => host.into(),
         Some(host) => format!("{host}:{port}"),

@@ -12,7 +12,7 @@ use xce_system::{host_name, user_name};
 
 use crate::authority::Authority;
 use crate::config::Config;
-use crate::ops::Shared;
+use crate::shared::Shared;
 use crate::store::Log;
 
 pub const ADMIN_FILE: &str = "admin.access";
@@ -90,8 +90,8 @@ pub fn load_own(
     Ok((authority, access, candidacy))
 }
 
-/// Makes sure that the file is one of this cluster's that still counts, and has these addresses.
-/// It does not expire, as it lies beside the CA's key.
+/// Makes sure that the file holds a valid credential of this cluster, with these addresses. The
+/// credential does not expire, as it lies beside the CA's key.
 pub fn provide(
     shared: &Shared,
     path: &Path,
@@ -99,9 +99,9 @@ pub fn provide(
     controllers: Vec<String>,
 ) -> anyhow::Result<()> {
     let counts = |credential: Credential| {
-        let world = shared.world.read();
+        let live = shared.live.read();
         credential.identity == *identity
-            && world.state.cluster().trust.revoked_at(&credential).is_none()
+            && live.state.cluster().trust.revoked_at(&credential).is_none()
     };
     let is_good = |access: &AccessFile| {
         shared.authority.has_issued(access) && access.credential().is_ok_and(counts)

@@ -88,7 +88,8 @@ pub fn recover(folder: &Path, skipped_ids: u64) -> anyhow::Result<()> {
     refound(folder, access, (position, state.snapshot()), skipped_ids)
 }
 
-/// Files that another user wrote there, as root may, the controller could not read.
+/// Locks a folder of this user's own. The controller could not read the files that another user,
+/// such as root, wrote into its folder.
 fn lock_own(folder: &Path) -> anyhow::Result<FolderLock> {
     let owner = folder.metadata().map(|found| std::os::unix::fs::MetadataExt::uid(&found));
     if let Some(owner) = owner.ok().filter(|&uid| uid != rustix::process::geteuid().as_raw()) {

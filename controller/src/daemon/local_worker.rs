@@ -19,10 +19,12 @@ use xce_system::{FolderLock, LockError, host_name, write_atomically};
 
 use super::children::{self, Child};
 use super::controller::Controller;
-use super::{Event, credentials};
+use super::credentials;
+use crate::program::program_folder;
+use crate::shared::Event;
 
 /// How long a worker may take to exit, beyond any grace that its jobs get.
-const EXIT_PATIENCE: Duration = Duration::from_secs(10);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct LocalWorker {
     launcher: Launcher,
@@ -87,17 +89,18 @@ impl LocalWorker {
             tracing::info!("the local worker has left");
             return Ok(None);
         }
-        let failure = format!("the local worker failed ({status}): {}", self.launcher.last_words());
+        let failure = format!("the local worker failed ({status}): {}", self.launcher.log_tail());
         if !children::await_restart(failure, status, ready, self.started)? {
             return Ok(None);
         }
         self.launcher.launch().map(Some)
     }
 
-    /// With a grace period it stops its jobs. Without, it leaves them for the next one to adopt.
+    /// With a grace period the worker stops its jobs. Without one, it leaves them for the next
+    /// worker to adopt.
     pub fn stop(&self, grace: Option<Duration>) {
         self.child.signal(if grace.is_some() { Signal::TERM } else { Signal::HUP }.as_raw());
-        if !self.child.wait(EXIT_PATIENCE + grace.unwrap_or_default() * 2) {
+        if !self.child.wait(EXIT_TIMEOUT + grace.unwrap_or_default() * 2) {
             tracing::warn!("the local worker did not exit, and is killed");
             self.child.signal(Signal::KILL.as_raw());
         }
@@ -106,10 +109,10 @@ impl LocalWorker {
 
 impl Launcher {
     fn launch(mut self) -> anyhow::Result<LocalWorker> {
-        // Not our stderr: whoever reads that must see it end when we do.
+        // The worker does not share xced's stderr, whose reader must see it end when xced does.
         let log = OpenOptions::new().create(true).append(true).mode(0o600).open(&self.log)?;
         self.log_start = log.metadata()?.len();
-        let program = children::program_folder()?.join("xce-worker");
+        let program = program_folder()?.join("xce-worker");
         let mut command = Command::new(&program);
         command
             .arg("-c")
@@ -121,7 +124,7 @@ impl Launcher {
         // SAFETY: the closure makes two system calls, and neither allocates nor locks.
         unsafe {
             command.pre_exec(move || {
-                // Out of reach of the terminal's Ctrl-C.
+                // A session of its own puts the worker out of reach of the terminal's Ctrl-C.
                 rustix::process::setsid()?;
                 Ok(rustix::process::set_parent_process_death_signal(death_signal)?)
             })
@@ -131,7 +134,7 @@ impl Launcher {
         Ok(LocalWorker { launcher: self, child, started: Instant::now() })
     }
 
-    fn last_words(&self) -> String {
+    fn log_tail(&self) -> String {
         let mut text = String::new();
         let _ = std::fs::File::open(&self.log).and_then(|mut log| {
             log.seek(SeekFrom::Start(self.log_start))?;
@@ -146,10 +149,10 @@ impl Launcher {
     }
 }
 
-/// A killed controller leaves its worker running. That one hands its jobs to a new one, which has
-/// today's settings and program.
+/// A killed controller leaves its worker running. That worker is made to hand its jobs to a new
+/// one, which has the present settings and program.
 fn retire_predecessor(folder: &Path) -> anyhow::Result<()> {
-    let deadline = Instant::now() + EXIT_PATIENCE;
+    let deadline = Instant::now() + EXIT_TIMEOUT;
     let mut told = None;
     loop {
         match FolderLock::acquire(folder) {

@@ -5,68 +5,35 @@ mod children;
 mod controller;
 mod credentials;
 mod founding;
+mod lifecycle_hooks;
 mod local_apiserver;
 mod local_worker;
-mod turning_points;
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
-use std::process::{ExitCode, ExitStatus};
+use std::path::PathBuf;
+use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context;
 use clap::Parser;
 use crossbeam_channel::{Receiver, Sender};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use xce_model::Invalid;
 use xce_model::job::JobState;
-use xce_model::{Invalid, invalid};
 use xce_system::{default_state_dir, user_name};
 
-use crate::commit::{Ending, Proposal, Standing};
-use crate::config::Config;
+use crate::commit::{Ending, Proposal, RaftRole};
+use crate::config::{Config, Reloader};
+use crate::shared::Event;
 use crate::state::{Audited, Command, Digest};
-use arguments::{Arguments, Place, Task};
+use arguments::{Arguments, Paths, Task};
 use children::Child;
-pub use children::program_folder;
 use controller::Controller;
-pub use local_apiserver::ApiserverSettings;
+use lifecycle_hooks::LifecycleHooks;
 use local_apiserver::LocalApiserver;
 use local_worker::LocalWorker;
-use turning_points::TurningPoints;
 
-/// What the main thread waits for.
-pub enum Event {
-    Signal(i32),
-    Shutdown,
-    Failed(anyhow::Error),
-    /// The commit thread is over.
-    Ended(Ending),
-    /// The list of controllers, this one's standing, or which credentials count has changed.
-    ClusterChanged,
-    WorkerExited(ExitStatus),
-    ApiserverExited(ExitStatus),
-    CommandExited(ExitStatus),
-}
-
-/// Reads the settings file again.
-pub struct Reloader(Option<PathBuf>);
-
-impl Reloader {
-    /// Where the file's commands run.
-    pub fn folder(&self) -> &Path {
-        self.0.as_deref().and_then(Path::parent).unwrap_or(Path::new("."))
-    }
-
-    pub fn read(&self) -> Result<Config, Invalid> {
-        let path = self
-            .0
-            .as_ref()
-            .ok_or_else(|| invalid!("the controller was started without a file (-c)"))?;
-        Config::read(path)
-    }
-}
-
-/// For the man page and the completions.
+/// The command line, for the man page and the completions.
 pub fn command() -> clap::Command {
     <Arguments as clap::CommandFactory>::command()
 }
@@ -84,7 +51,7 @@ pub fn main() -> ExitCode {
     })
 }
 
-impl Place {
+impl Paths {
     fn read_config(&self) -> Result<Config, Invalid> {
         Ok(self.config.as_deref().map(Config::read).transpose()?.unwrap_or_default())
     }
@@ -96,42 +63,42 @@ impl Place {
 }
 
 fn carry_out(task: Task) -> anyhow::Result<()> {
-    let folder = |place: &Place| place.folder(&place.read_config()?);
+    let folder = |paths: &Paths| paths.folder(&paths.read_config()?);
     match task {
         Task::Init { config, out } => founding::init(&Config::read(&config)?.candidate, &out),
-        Task::Restore { backup, name, refounding: to } => {
-            founding::restore(&backup, &folder(&to.place)?, name.as_deref(), to.skip_ids.into())
+        Task::Restore { backup, name, new_epoch: to } => {
+            founding::restore(&backup, &folder(&to.paths)?, name.as_deref(), to.skip_ids.into())
         }
-        Task::Recover(to) => founding::recover(&folder(&to.place)?, to.skip_ids.into()),
+        Task::Recover(to) => founding::recover(&folder(&to.paths)?, to.skip_ids.into()),
     }
 }
 
-fn run(Arguments { task, place, access, check, command }: Arguments) -> anyhow::Result<ExitCode> {
+fn run(Arguments { task, paths, access, check, command }: Arguments) -> anyhow::Result<ExitCode> {
     if let Some(task) = task {
         return carry_out(task).map(|()| ExitCode::SUCCESS);
     }
-    let mut config = place.read_config()?;
-    if let Some(path) = place.config.as_ref().filter(|_| check) {
+    let mut config = paths.read_config()?;
+    if let Some(path) = paths.config.as_ref().filter(|_| check) {
         println!("{} is valid", path.display());
         return Ok(ExitCode::SUCCESS);
     }
     let runs_command = !command.is_empty();
     let mut temporary = None;
-    if runs_command && place.config.is_none() && access.is_none() {
+    if runs_command && paths.config.is_none() && access.is_none() {
         config.listen = Some("127.0.0.1:0".into());
-        if place.state_dir.is_none() {
+        if paths.state_dir.is_none() {
             let folder = tempfile::Builder::new().prefix("xced-").tempdir();
             config.state_dir = Some(
                 temporary.insert(folder.context("cannot make a temporary folder")?).path().into(),
             );
         }
     }
-    let folder = place.folder(&config)?;
+    let folder = paths.folder(&config)?;
 
     let (sender, events) = crossbeam_channel::unbounded();
     forward_signals(sender.clone())?;
-    let reloader = Reloader(place.config.map(std::path::absolute).transpose()?);
-    let hooks = TurningPoints::new(config.hooks.clone(), &reloader, &folder)?;
+    let reloader = Reloader(paths.config.map(std::path::absolute).transpose()?);
+    let hooks = LifecycleHooks::new(config.hooks.clone(), &reloader, &folder)?;
     hooks.before_start()?;
     let (access, runner) = (access.as_deref(), hooks.runner.clone());
     let controller = Controller::start(&config, &folder, access, reloader, runner, sender.clone())?;
@@ -153,14 +120,16 @@ fn run(Arguments { task, place, access, check, command }: Arguments) -> anyhow::
 fn forward_signals(events: Sender<Event>) -> anyhow::Result<()> {
     let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP])?;
     crate::spawn("signals", move || {
-        signals.forever().for_each(|signal| drop(events.send(Event::Signal(signal))));
+        for signal in signals.forever() {
+            let _ = events.send(Event::Signal(signal));
+        }
     })?;
     Ok(())
 }
 
 struct Daemon {
     controller: Controller,
-    hooks: TurningPoints,
+    hooks: LifecycleHooks,
     worker: Option<LocalWorker>,
     apiserver: Option<LocalApiserver>,
     command: Option<Child>,
@@ -181,7 +150,8 @@ impl Daemon {
         let mut wants_worker = config.local_worker.enabled.unwrap_or(!is_head_node);
         let (mut ready, mut wanted_apiserver) = (false, config.apiserver.clone());
         loop {
-            // One of a group may never lead, and so never see its worker.
+            // One of several controllers may never lead, so it starts its worker without waiting
+            // for that.
             let (is_lone, leads) = (self.controller.is_lone(), self.controller.leads());
             if (leads || !is_lone) && std::mem::take(&mut wants_worker) {
                 let (settings, events) = (config.local_worker.clone(), self.sender.clone());
@@ -202,8 +172,8 @@ impl Daemon {
                 self.hooks.after_start();
                 self.announce(command)?;
             }
-            let patience = if ready { Self::COMPARISON_POLL } else { Self::JOIN_POLL };
-            let Ok(event) = self.events.recv_timeout(patience) else {
+            let timeout = if ready { Self::COMPARISON_POLL } else { Self::JOIN_POLL };
+            let Ok(event) = self.events.recv_timeout(timeout) else {
                 self.compare_settings();
                 continue;
             };
@@ -225,7 +195,7 @@ impl Daemon {
                 }
                 (Event::Signal(SIGHUP), None) => self.reload(),
                 (Event::Signal(signal), Some(command)) => command.forward(signal),
-                // The command ends the run, and its code is ours.
+                // The process goes on until the command ends, and exits with the command's code.
                 (Event::Shutdown | Event::Ended(_), Some(_)) => self.stop_serving(true, true),
                 (Event::Shutdown, None) => {
                     self.stop_serving(false, true);
@@ -270,7 +240,7 @@ impl Daemon {
 
     fn reload(&self) {
         let shared = &self.controller.shared;
-        let Standing::Leads { term, .. } = shared.world.read().standing else {
+        let RaftRole::Leader { term, .. } = shared.live.read().role else {
             return tracing::warn!("only the leader applies its file; `xcectl reload` finds it");
         };
         match shared.reloader.read() {
@@ -288,22 +258,26 @@ impl Daemon {
         }
     }
 
-    /// In a group the file only seeds the settings, so an edit that has no effect must be said.
+    /// With several controllers, the file only seeds the settings, so an edit that has no effect
+    /// gets a warning.
     fn compare_settings(&mut self) {
         let shared = &self.controller.shared;
-        let world = shared.world.read();
-        let state = &world.state;
+        let live = shared.live.read();
+        let state = &live.state;
         let (applied, members) = (
             state.cluster().settings.file_digest(),
             Vec::from_iter(state.cluster().members().candidates().cloned()),
         );
-        if members.len() < 2 || applied.is_none() || !world.is_settled() {
+        if members.len() < 2 || applied.is_none() || !live.is_settled() {
             return;
         }
-        drop(world);
+        drop(live);
         let digest = Digest::of(&(applied, &members));
         let is_news = self.compared.replace(digest) != Some(digest);
-        let Some(Ok(file)) = is_news.then(|| shared.reloader.read()) else { return };
+        if !is_news {
+            return;
+        }
+        let Ok(file) = shared.reloader.read() else { return };
         if applied != Some(Digest::of(&file.cluster())) {
             tracing::warn!(
                 "this controller's file differs from the cluster's settings, which stay as they \
@@ -323,20 +297,26 @@ impl Daemon {
     /// With `end_jobs`, the local worker stops its jobs first, while it can still report them.
     fn stop_serving(&mut self, end_jobs: bool, everywhere: bool) {
         self.hooks.before_shutdown();
-        let grace = self.controller.shared.world.read().state.conf().timing.kill_grace;
-        self.worker.take().inspect(|worker| worker.stop(end_jobs.then_some(grace)));
-        self.apiserver.take().inspect(LocalApiserver::stop);
+        let grace = self.controller.shared.live.read().state.conf().timing.kill_grace;
+        if let Some(worker) = self.worker.take() {
+            worker.stop(end_jobs.then_some(grace));
+        }
+        if let Some(server) = self.apiserver.take() {
+            server.stop();
+        }
         self.controller.stop(everywhere);
         self.hooks.after_shutdown();
     }
 
     fn stop(mut self, end_jobs: bool) {
-        self.command.take().inspect(|command| command.signal(SIGTERM));
+        if let Some(command) = self.command.take() {
+            command.signal(SIGTERM);
+        }
         self.stop_serving(end_jobs, false);
         if !self.controller.is_lone() {
             return tracing::info!("stopped; running jobs go on");
         }
-        let queues = self.controller.shared.world.read().state.queue_rows();
+        let queues = self.controller.shared.live.read().state.queue_rows();
         let running: u64 = queues
             .iter()
             .map(|q| q.counts[JobState::Running] + q.counts[JobState::Suspended])

@@ -9,23 +9,25 @@ use xce_model::json::{ToJson, Value};
 use xce_model::limits::PAGE_ROWS;
 use xce_model::{JobId, JobRef, json};
 
-use crate::commit::{Clock, Proposal, Standing};
-use crate::ops::Shared;
+use super::Runner;
+use crate::commit::{Clock, Proposal, RaftRole};
+use crate::shared::Shared;
 use crate::state::Command;
 
 const PAUSE: Duration = Duration::from_millis(50);
 const IDLE_PAUSE: Duration = Duration::from_millis(500);
 
-/// The body of their thread.
-pub fn follow(shared: &Shared) {
-    // It is ahead of the state's until that has been committed.
+/// The body of the thread that runs these hooks.
+pub fn follow(shared: &Shared, runner: &Runner) {
+    // The last event that has been handled, which is ahead of the state's own count until that is
+    // committed.
     let mut done = 0;
     loop {
-        let world = shared.world.read();
-        let state = &world.state;
+        let live = shared.live.read();
+        let state = &live.state;
         let (conf, newest) = (state.conf().clone(), state.last_event());
-        let position = state.cluster().settings.hooked_event().zip(current_term(&world.standing));
-        drop(world);
+        let position = state.cluster().settings.hooked_event().zip(current_term(&live.role));
+        drop(live);
         let Some((logged, term)) = position else {
             std::thread::sleep(IDLE_PAUSE);
             continue;
@@ -40,10 +42,10 @@ pub fn follow(shared: &Shared) {
         }
         let before = done;
         for event in &events {
-            if current_term(&shared.world.read().standing) != Some(term) {
+            if current_term(&shared.live.read().role) != Some(term) {
                 break;
             }
-            let has_run = run(shared, &conf.hooks, event);
+            let has_run = run(shared, runner, &conf.hooks, event);
             done = event.sequence;
             if has_run || events.last() == Some(event) {
                 shared.propose(Proposal::Command(Command::Hooked { event: done }), None, term);
@@ -55,12 +57,12 @@ pub fn follow(shared: &Shared) {
     }
 }
 
-fn current_term(standing: &Standing) -> Option<u64> {
-    standing.sure_term(Clock::read().uptime)
+fn current_term(role: &RaftRole) -> Option<u64> {
+    role.sure_term(Clock::read().uptime)
 }
 
 /// Returns whether the event has a hook.
-fn run(shared: &Shared, conf: &HooksConf, event: &Event) -> bool {
+fn run(shared: &Shared, runner: &Runner, conf: &HooksConf, event: &Event) -> bool {
     let (hook, facts) = match (&event.kind, &conf.on_job_end, &conf.on_host_change) {
         (EventKind::Ended { job: JobRef { job, index: None }, .. }, Some(line), _) => {
             let row = Value::from_iter([("job", row(shared, *job))]);
@@ -69,7 +71,7 @@ fn run(shared: &Shared, conf: &HooksConf, event: &Event) -> bool {
         (EventKind::Host { .. }, _, Some(line)) => (("on_host_change", &**line), event.to_json()),
         _ => return false,
     };
-    if let Err(failure) = shared.hooks.run(hook, facts, conf.timeout) {
+    if let Err(failure) = runner.run(hook, facts, conf.timeout) {
         tracing::warn!(
             "{}",
             failure.of(&format!("the hook {} for event {}", hook.0, event.sequence))
@@ -78,9 +80,9 @@ fn run(shared: &Shared, conf: &HooksConf, event: &Event) -> bool {
     true
 }
 
-/// Null once history has dropped the job.
+/// The job's row as JSON, or null once history has dropped the job.
 fn row(shared: &Shared, id: JobId) -> Value {
-    let in_memory = shared.world.read().state.job(id).cloned();
+    let in_memory = shared.live.read().state.job(id).cloned();
     let job = in_memory.or_else(|| shared.history.read(|history| history.job(id)).ok()?);
     job.map(|job| job.info()).to_json()
 }

@@ -20,19 +20,20 @@ use xce_model::users::UsersConf;
 use xce_protocol::message::{Opcode, Reply};
 use xce_protocol::net::{Credential, FrameKind, Link, LinkError, Outgoing};
 
-use super::outbox::{self, Inbox, Message};
+use super::outbox::{Inbox, Message};
 use super::wheel::Wheel;
-use super::{EndpointId, Item, Outbox, Peer};
-use crate::meters::Stopwatch;
+use super::{EndpointId, Item, Outbox, Peer, outbox};
+use crate::metrics::Stopwatch;
 
 const LISTENER: Token = Token(usize::MAX);
 const WAKER: Token = Token(usize::MAX - 1);
 
-/// From accepting a connection to its first frame.
+/// The time allowed from accepting a connection to its first frame.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
-/// The same, while others wait to be accepted.
+/// The shorter time allowed while other connections wait to be accepted.
 const CROWDED_HANDSHAKE_LIMIT: Duration = Duration::from_secs(2);
-/// Of a first frame, which but for a controller's is a greeting.
+/// The limit on a connection's first frame, which is a hello unless it comes from another
+/// controller.
 const FIRST_FRAME_BYTES: usize = 64 << 10;
 /// Descriptors that connections never take, so that history, snapshots and hooks always have some.
 const SPARE_DESCRIPTORS: u64 = 512;
@@ -56,10 +57,10 @@ pub struct EventLoop {
     /// Endpoints with something to do. Buffered plaintext raises no event, so they are remembered.
     ready: VecDeque<EndpointId>,
     may_accept: bool,
-    /// Until a [`Timer::Accept`].
+    /// No connection is accepted until a [`Timer::Accept`] fires.
     is_pausing: bool,
     most_endpoints: usize,
-    /// Accepting has had to pause, which has been logged.
+    /// Accepting has had to pause, and the warning about that has been given.
     is_crowded: bool,
     timers: Wheel<Timer>,
     silence_limit: Duration,
@@ -68,22 +69,23 @@ pub struct EventLoop {
     inbox: Inbox,
     outbox: Outbox,
     vcpus: Sender<Arc<Peer>>,
-    /// To the commit thread, past the vcpus, which may all be waiting for it.
-    mail: Sender<Vec<u8>>,
+    /// Raft's messages go straight to the commit thread, since all the vcpus may be waiting for
+    /// that thread.
+    raft_messages: Sender<Vec<u8>>,
 }
 
 enum Timer {
     Silence(EndpointId),
     Linger(EndpointId),
     Accept,
-    Rest(Arc<Peer>),
+    Pause(Arc<Peer>),
 }
 
 struct Endpoint {
     link: Link,
     generation: u64,
     address: SocketAddr,
-    /// From its first frame until it starts to close.
+    /// Set from the first frame until the endpoint starts to close.
     peer: Option<Arc<Peer>>,
     heard_at: Duration,
     open_requests: usize,
@@ -96,7 +98,8 @@ struct Endpoint {
 }
 
 impl Endpoint {
-    /// It has asked for as much as it may, so the silence is ours.
+    /// The peer is at its request limit and we have stopped reading, so its silence is not a
+    /// timeout.
     fn is_saturated(&self) -> bool {
         self.open_requests >= OPEN_REQUESTS || self.open_bytes >= OPEN_BYTES
     }
@@ -111,7 +114,7 @@ impl EventLoop {
         listener: std::net::TcpListener,
         tls: Arc<ServerConfig>,
         vcpus: Sender<Arc<Peer>>,
-        mail: Sender<Vec<u8>>,
+        raft_messages: Sender<Vec<u8>>,
     ) -> io::Result<Self> {
         let poll = Poll::new()?;
         listener.set_nonblocking(true)?;
@@ -140,7 +143,7 @@ impl EventLoop {
             inbox,
             outbox,
             vcpus,
-            mail,
+            raft_messages,
         })
     }
 
@@ -162,7 +165,9 @@ impl EventLoop {
                 result => result?,
             }
             let woke = Instant::now();
-            events.iter().for_each(|event| self.note(event));
+            for event in &events {
+                self.note(event);
+            }
             let mut stopping = false;
             for message in self.inbox.take() {
                 stopping |= matches!(message, Message::Stop);
@@ -180,7 +185,7 @@ impl EventLoop {
                     Timer::Silence(id) => self.check_silence(id),
                     Timer::Linger(id) => self.remove(id),
                     Timer::Accept => (self.may_accept, self.is_pausing) = (true, false),
-                    Timer::Rest(peer) => peer.end_turn(true),
+                    Timer::Pause(peer) => peer.end_turn(true),
                 }
             }
             wake_ups.stop(woke);
@@ -195,7 +200,7 @@ impl EventLoop {
         self.endpoints.get_mut(id.slot).filter(|endpoint| endpoint.generation == id.generation)
     }
 
-    /// The endpoint, which will be served in this turn.
+    /// Returns the endpoint, and queues it to be served in this turn.
     fn touch(&mut self, id: EndpointId) -> Option<&mut Endpoint> {
         if !std::mem::replace(&mut self.endpoint(id)?.queued, true) {
             self.ready.push_back(id);
@@ -210,7 +215,7 @@ impl EventLoop {
         let id = EndpointId { slot, generation: endpoint.generation };
         let hung_up = event.is_read_closed() || event.is_error();
         endpoint.readable |= event.is_readable() || hung_up;
-        // One that is not being read would never be seen to close.
+        // An endpoint that is not being read would never be seen to close.
         if hung_up && !endpoint.wants_input() {
             self.remove(id);
         } else {
@@ -239,20 +244,26 @@ impl EventLoop {
                 let served = peers.filter(|peer| peer.identity.role != Role::Controller);
                 for to in served.map(|peer| peer.id).collect::<Vec<_>>() {
                     self.handle(Message::Order { to, frame: frame.clone() });
-                    then_close.then(|| self.linger(to));
+                    if then_close {
+                        self.linger(to);
+                    }
                 }
             }
             Message::SilenceLimit(limit) => {
                 // Peers have kept to the old interval, and are only now being told the new one.
                 let now = self.now();
-                self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.heard_at = now);
+                for (_, endpoint) in &mut self.endpoints {
+                    endpoint.heard_at = now;
+                }
                 self.silence_limit = limit;
             }
             Message::Review { idle_limit } => {
                 self.idle_limit = idle_limit;
-                self.endpoints.iter().filter_map(|(_, it)| it.peer.as_ref()).for_each(Peer::review);
+                for peer in self.endpoints.iter().filter_map(|(_, it)| it.peer.as_ref()) {
+                    peer.review();
+                }
             }
-            Message::Rest(peer, time) => self.timers.insert(self.now() + time, Timer::Rest(peer)),
+            Message::Pause(peer, time) => self.timers.insert(self.now() + time, Timer::Pause(peer)),
             Message::Stop => {}
         }
     }
@@ -280,7 +291,8 @@ impl EventLoop {
         }
     }
 
-    /// Those who wait raise no second event. Strangers who say nothing make room for them.
+    /// Connections in the backlog raise no second event, so a timer tries again. Meanwhile,
+    /// connections that have not sent a first frame make room for them.
     fn pause_accepting(&mut self, why: impl std::fmt::Display) {
         let now = self.now();
         if !std::mem::replace(&mut self.is_crowded, true) {
@@ -365,15 +377,15 @@ impl EventLoop {
                     let (outbox, vcpus) = (self.outbox.clone(), self.vcpus.clone());
                     endpoint.peer = Some(Peer::new(id, endpoint.address, holder, outbox, vcpus));
                 } else if frame.kind == FrameKind::Request(Opcode::Nop as u16) {
-                    // Answered here, so that no slow request can delay a heartbeat.
+                    // Heartbeats are answered here, so that no slow request can delay one.
                     endpoint.link.send(&Outgoing::answer(frame.id, &Ok(Reply::Done)));
                     continue;
                 }
                 let role = endpoint.peer.as_ref().map(|peer| peer.identity.role);
-                let is_mail = frame.kind == FrameKind::Request(Opcode::Raft as u16);
-                if is_mail && role == Some(Role::Controller) {
-                    // Raft makes up for what is dropped.
-                    let _ = self.mail.try_send(frame.body);
+                let is_raft = frame.kind == FrameKind::Request(Opcode::Raft as u16);
+                if is_raft && role == Some(Role::Controller) {
+                    // Raft sends again whatever a full queue drops.
+                    let _ = self.raft_messages.try_send(frame.body);
                     continue;
                 }
                 endpoint.open_requests += 1;
@@ -383,7 +395,7 @@ impl EventLoop {
             Ok(())
         };
         let result = read_frames();
-        // What came before an error or a close still counts.
+        // The frames that came before an error or a close are still handled.
         if let Some(peer) = endpoint.peer.as_ref().filter(|_| !items.is_empty()) {
             peer.deliver(items);
         }
@@ -412,17 +424,17 @@ impl EventLoop {
             let credential = link.peer_certificate().and_then(|der| Credential::read(der));
             credential.is_some_and(|it| it.identity.role == Role::Controller)
         };
-        let fault = match peer.as_ref().map(|peer| peer.seat.get()) {
+        let fault = match peer.as_ref().map(|peer| peer.quota.get()) {
             None if !*closing && link.unread() > FIRST_FRAME_BYTES && !is_controller() => {
                 FaultKind::Invalid.because("the first frame must be a hello")
             }
-            Some(Some(seat)) if !seat.hold(link.unread() + *open_bytes + link.backlog()) => {
+            Some(Some(quota)) if !quota.hold(link.unread() + *open_bytes + link.backlog()) => {
                 let most = Size(BYTES_IN_TRANSIT as u64);
                 FaultKind::Again.because(format!("one user may have {most} on its way at a time"))
             }
             _ => return,
         };
-        // At once, since lingering would keep the memory.
+        // The connection closes at once, since lingering would keep the memory.
         link.send(&Outgoing::answer(0, &Err(fault)));
         let _ = link.flush();
         self.remove(id);
@@ -436,15 +448,17 @@ impl EventLoop {
 
         let (now, silence_limit, idle_limit) = (self.now(), self.silence_limit, self.idle_limit);
         let Some(endpoint) = self.endpoint(id) else { return };
-        endpoint.peer.iter().for_each(Peer::review_if_due);
+        if let Some(peer) = &endpoint.peer {
+            peer.review_if_due();
+        }
         let (limit, what) = match endpoint.peer.as_ref().map(|peer| peer.identity.role) {
             None => (HANDSHAKE_LIMIT, "did not finish its handshake in"),
             Some(Role::Controller) => return,
-            // It sends heartbeats only while it has something open.
+            // An API server sends heartbeats only while it has a request open.
             Some(Role::Apiserver) if endpoint.open_requests > 0 => {
                 (silence_limit, "has been silent for")
             }
-            // One with something open may only have been stopped, as by Ctrl-Z.
+            // A silent client with an open request may only have been stopped, as by Ctrl-Z.
             Some(Role::Client | Role::Job | Role::Apiserver) => {
                 let is_idle = endpoint.open_requests == 0 && endpoint.link.backlog() == 0;
                 if is_idle && endpoint.heard_at + idle_limit <= now {
@@ -472,14 +486,19 @@ impl EventLoop {
         let deadline = self.now() + LINGER;
         if let Some(endpoint) = self.endpoint(id).filter(|endpoint| !endpoint.closing) {
             endpoint.closing = true;
-            endpoint.peer.take().inspect(Peer::mark_closed);
+            if let Some(peer) = endpoint.peer.take() {
+                peer.mark_closed();
+            }
             self.timers.insert(deadline, Timer::Linger(id));
         }
     }
 
     fn remove(&mut self, id: EndpointId) {
-        if self.endpoint(id).is_some() {
-            self.endpoints.remove(id.slot).peer.inspect(Peer::mark_closed);
+        if self.endpoint(id).is_none() {
+            return;
+        }
+        if let Some(peer) = self.endpoints.remove(id.slot).peer {
+            peer.mark_closed();
         }
     }
 }

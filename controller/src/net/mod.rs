@@ -5,16 +5,16 @@ mod dial;
 mod event_loop;
 mod outbox;
 mod peer;
-mod share;
+mod quota;
 mod wheel;
 
 pub use dial::{Couriers, Dialler};
 pub use event_loop::EventLoop;
 pub use outbox::Outbox;
 pub use peer::{Call, Item, Peer};
-pub use share::{Place, Shares, WaitingRoom};
+pub use quota::{UserQuotas, WaitLimit, WaitPermit};
 
-/// A slot in the event loop's slab, and which of that slot's occupants is meant.
+/// A slot in the event loop's slab, with a generation that tells the slot's occupants apart.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct EndpointId {
     slot: usize,

@@ -22,20 +22,20 @@ pub(super) enum Message {
         to: EndpointId,
         frame: Outgoing,
     },
-    /// Closes the endpoint once what it has been sent has had time to arrive.
+    /// Closes the endpoint once its last frames have had time to arrive.
     Close(EndpointId),
-    /// For everyone but the other controllers.
+    /// A frame for every peer but the other controllers.
     Broadcast {
         frame: Outgoing,
         then_close: bool,
     },
     SilenceLimit(Duration),
-    /// Has every peer's rights looked at again, and sets the time after which a client is idle.
+    /// Has every peer's rights checked again, and sets the time after which a client is idle.
     Review {
         idle_limit: Duration,
     },
     /// Ends the peer's turn only after this long.
-    Rest(Arc<Peer>, Duration),
+    Pause(Arc<Peer>, Duration),
     Stop,
 }
 
@@ -44,24 +44,25 @@ pub(super) enum Message {
 #[derive(Clone)]
 pub struct Outbox {
     messages: Sender<Message>,
-    bell: Arc<Bell>,
+    waker: Arc<SharedWaker>,
 }
 
-struct Bell {
+struct SharedWaker {
     waker: Waker,
-    /// Saves a system call for every message but the first of a burst.
-    rung: AtomicBool,
+    /// Set while a wake-up is on its way, which saves a system call for every message but the first
+    /// of a burst.
+    is_pending: AtomicBool,
 }
 
 pub(super) struct Inbox {
     messages: Receiver<Message>,
-    bell: Arc<Bell>,
+    waker: Arc<SharedWaker>,
 }
 
 pub(super) fn channel(waker: Waker) -> (Outbox, Inbox) {
     let (sender, receiver) = crossbeam_channel::unbounded();
-    let bell = Arc::new(Bell { waker, rung: AtomicBool::new(false) });
-    (Outbox { messages: sender, bell: bell.clone() }, Inbox { messages: receiver, bell })
+    let waker = Arc::new(SharedWaker { waker, is_pending: AtomicBool::new(false) });
+    (Outbox { messages: sender, waker: waker.clone() }, Inbox { messages: receiver, waker })
 }
 
 impl Outbox {
@@ -85,18 +86,20 @@ impl Outbox {
         self.post(Message::Stop);
     }
 
-    /// Once the loop has stopped, there is nobody left to tell.
+    /// A message that is posted after the loop has stopped is dropped.
     pub(super) fn post(&self, message: Message) {
-        if self.messages.send(message).is_ok() && !self.bell.rung.swap(true, Ordering::SeqCst) {
-            let _ = self.bell.waker.wake();
+        if self.messages.send(message).is_ok()
+            && !self.waker.is_pending.swap(true, Ordering::SeqCst)
+        {
+            let _ = self.waker.waker.wake();
         }
     }
 }
 
 impl Inbox {
-    /// What has been posted so far. Anything later rings again.
+    /// Takes the messages that have been posted so far. A later one wakes the loop again.
     pub fn take(&self) -> Vec<Message> {
-        self.bell.rung.store(false, Ordering::SeqCst);
+        self.waker.is_pending.store(false, Ordering::SeqCst);
         self.messages.try_iter().take(self.messages.len()).collect()
     }
 }

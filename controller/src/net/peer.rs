@@ -17,9 +17,8 @@ use xce_protocol::message::{Answer, Order, Reply};
 use xce_protocol::net::{Credential, Frame, Identity, Outgoing, Validity};
 
 use super::outbox::Message;
-use super::share::Seat;
+use super::quota::ConnectionQuota;
 use super::{EndpointId, Outbox};
-use crate::ops::Session;
 
 pub struct Peer {
     pub id: EndpointId,
@@ -28,14 +27,13 @@ pub struct Peer {
     credential: CredentialId,
     pub life: Validity,
     pub certificate: Vec<u8>,
-    /// From the greeting on, for a user's connection. An administrator's has no limits.
-    pub seat: OnceLock<Seat>,
-    /// The wall-clock time at which its certificate next needs attention.
+    /// A user's connection has this from its greeting on. An administrator's connection has no
+    /// limits.
+    pub quota: OnceLock<ConnectionQuota>,
+    /// The wall-clock time at which the peer's certificate next needs attention.
     review_at: AtomicU64,
-    /// The newest level that it can read, from its hello on.
+    /// The newest level that the peer can read, from its hello on.
     level: AtomicU16,
-    /// Only the vcpu that has the peer locks this, so nobody waits for it.
-    pub session: Mutex<Session>,
     inbox: Mutex<Inbox>,
     outbox: Outbox,
     vcpus: Sender<Arc<Peer>>,
@@ -51,7 +49,8 @@ pub enum Item {
         relay: u64,
         result: Answer,
     },
-    /// Its credential may have been revoked or be near its end, or the limits may have changed.
+    /// The peer's credential may have been revoked or be near its end, or the limits may have
+    /// changed.
     Review,
     Closed,
 }
@@ -59,9 +58,9 @@ pub enum Item {
 #[derive(Default)]
 struct Inbox {
     items: VecDeque<Item>,
-    /// It is with a vcpu, or in line for one.
+    /// The peer is with a vcpu, or in the queue for one.
     scheduled: bool,
-    /// It is not reading its answers, so no more are made.
+    /// The peer is not reading its answers, so no more of its requests are handled.
     congested: bool,
     closed: bool,
 }
@@ -81,25 +80,29 @@ impl Peer {
             credential: credential.id,
             life: credential.life,
             certificate,
-            seat: OnceLock::new(),
+            quota: OnceLock::new(),
             review_at: AtomicU64::new(Timestamp::NEVER.0),
             level: AtomicU16::new(xce_protocol::codec::level::LEVEL),
-            session: Mutex::default(),
             inbox: Mutex::default(),
             outbox,
             vcpus,
         })
     }
 
+    /// Items for a peer that has closed are dropped, so [`Item::Closed`] is always the last.
     pub fn deliver(self: &Arc<Self>, items: impl IntoIterator<Item = Item>) {
-        self.edit_inbox(|inbox| inbox.items.extend(items));
+        self.edit_inbox(|inbox| {
+            if !inbox.closed {
+                inbox.items.extend(items);
+            }
+        });
     }
 
     pub fn credential(&self) -> Credential {
         Credential { id: self.credential, identity: self.identity.clone(), life: self.life }
     }
 
-    /// It goes before the requests that wait, which a revoked peer must not get through.
+    /// Queues a review ahead of the waiting requests, which a revoked peer must not get through.
     pub(super) fn review(self: &Arc<Self>) {
         self.edit_inbox(|inbox| {
             if !matches!(inbox.items.front(), Some(Item::Review)) {
@@ -133,7 +136,7 @@ impl Peer {
         self.inbox.lock().closed
     }
 
-    /// For the vcpu that has the peer.
+    /// Only the vcpu that has the peer may call this.
     pub fn next_item(&self) -> Option<Item> {
         let mut inbox = self.inbox.lock();
         if inbox.congested { None } else { inbox.items.pop_front() }
@@ -141,15 +144,17 @@ impl Peer {
 
     /// Ends a vcpu's turn. With items left, the peer goes to the back of the line.
     pub fn end_turn(self: &Arc<Self>, had_lane: bool) {
-        if let Some(next) = self.seat.get().filter(|_| had_lane).and_then(Seat::leave_lane) {
+        if let Some(next) =
+            self.quota.get().filter(|_| had_lane).and_then(ConnectionQuota::leave_lane)
+        {
             let _ = self.vcpus.send(next);
         }
         self.edit_inbox(|inbox| inbox.scheduled = false);
     }
 
-    /// Ends a turn after a while, until when it keeps its user's lane empty.
-    pub fn rest(self: &Arc<Self>, time: Duration) {
-        self.outbox.post(Message::Rest(self.clone(), time));
+    /// Ends a vcpu's turn after a delay, during which one of the user's lanes stays taken.
+    pub fn pause(self: &Arc<Self>, time: Duration) {
+        self.outbox.post(Message::Pause(self.clone(), time));
     }
 
     fn edit_inbox(self: &Arc<Self>, edit: impl FnOnce(&mut Inbox)) {
@@ -158,11 +163,13 @@ impl Peer {
         if !inbox.scheduled && !inbox.congested && !inbox.items.is_empty() {
             inbox.scheduled = true;
             drop(inbox);
-            let ready = match self.seat.get() {
-                Some(seat) => seat.take_lane(self.clone()),
+            let ready = match self.quota.get() {
+                Some(quota) => quota.take_lane(self.clone()),
                 None => Some(self.clone()),
             };
-            ready.map(|peer| self.vcpus.send(peer));
+            if let Some(peer) = ready {
+                let _ = self.vcpus.send(peer);
+            }
         }
     }
 
@@ -185,7 +192,7 @@ impl Peer {
         self.outbox.post(Message::Close(self.id));
     }
 
-    /// Says something that concerns the whole connection.
+    /// Sends an unasked answer, which concerns the whole connection.
     pub fn tell(&self, news: &Answer) {
         self.outbox.post(Message::Order {
             to: self.id,
@@ -200,13 +207,13 @@ impl Peer {
     }
 }
 
-/// A request that has not been answered. It counts against its peer's limits until it is.
+/// A request that has not been answered. Until it is, it counts against its peer's limits.
 pub struct Call {
     peer: Arc<Peer>,
     id: u32,
     cost: usize,
     pub taken_up: std::time::Instant,
-    /// Takes the place of the commit thread's reply.
+    /// A reply to send in place of the commit thread's own, if the command succeeds.
     pub prepared: Option<Box<Reply>>,
 }
 

@@ -40,7 +40,7 @@ impl<T> Wheel<T> {
         fired
     }
 
-    /// When [`Wheel::expire`] should next be called. It may be early, never late.
+    /// When [`Wheel::expire`] should next be called. The time may be early, and is never late.
     pub fn next_deadline(&self) -> Option<Duration> {
         let mut turn = (self.next..self.next + SLOTS).take_while(|_| self.len > 0);
         let tick = turn.find(|tick| !self.slots[(tick % SLOTS) as usize].is_empty())?;
@@ -61,7 +61,7 @@ mod tests {
         #[test]
         fn each_timer_fires_once_and_within_a_tick(deadlines in prop::collection::vec(0..60_000u64, 1..50)) {
             let mut wheel = Wheel::new();
-            deadlines.iter().for_each(|&ms| wheel.insert(Duration::from_millis(ms), ms));
+            for &ms in &deadlines { wheel.insert(Duration::from_millis(ms), ms); }
             let mut fired = Vec::new();
             while let Some(now) = wheel.next_deadline() {
                 for ms in wheel.expire(now) {
@@ -77,7 +77,9 @@ mod tests {
     #[test]
     fn a_long_stall_fires_what_is_due_and_nothing_else() {
         let mut wheel = Wheel::new();
-        [1, 30, 100].into_iter().for_each(|s| wheel.insert(Duration::from_secs(s), s));
+        for s in [1, 30, 100] {
+            wheel.insert(Duration::from_secs(s), s);
+        }
         assert_eq!(wheel.expire(Duration::from_secs(99)), [1, 30]);
         assert_eq!(wheel.expire(Duration::from_secs(100)), [100]);
     }

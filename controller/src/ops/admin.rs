@@ -10,11 +10,11 @@ use xce_protocol::message::{
 };
 use xce_system::host_name;
 
-use super::{Context, Handled, Step, deeds};
-use crate::commit::wiring::{LEAST_ROOM_BYTES, free_room};
-use crate::commit::{Proposal, Standing};
+use super::{Action, Context, Handled, audit};
+use crate::commit::{Proposal, RaftRole};
 use crate::config::check_member;
 use crate::state::Command;
+use crate::store::{LEAST_ROOM_BYTES, free_room};
 
 impl Context<'_> {
     pub(super) fn update(&self, update: Update) -> Handled {
@@ -34,13 +34,13 @@ impl Context<'_> {
     pub(super) fn control_hosts(&self, control: HostControl) -> Handled {
         self.as_admin()?;
         check_host_control(&control)?;
-        self.recorded(deeds::of_hosts(&control), Command::Hosts(control))
+        self.recorded(audit::of_hosts(&control), Command::Hosts(control))
     }
 
     pub(super) fn cluster_conf(&self, conf: Conf) -> Handled {
         match conf {
-            Conf::Read => Ok(Step::Reply(Reply::Conf(Box::new(
-                self.shared.world.read().state.cluster().public_conf(),
+            Conf::Read => Ok(Action::Reply(Reply::Conf(Box::new(
+                self.shared.live.read().state.cluster().public_conf(),
             )))),
             Conf::Reload => {
                 self.as_admin()?;
@@ -50,22 +50,22 @@ impl Context<'_> {
         }
     }
 
-    pub(super) fn vitals(&self) -> Handled {
+    pub(super) fn status(&self) -> Handled {
         let free_disk = free_room(&self.shared.folder);
-        let world = self.shared.world.read();
-        self.check_standing(&world)?;
+        let live = self.shared.live.read();
+        self.check_credential(&live)?;
         let own = self.shared.own_access.candidacy.as_ref().map(|candidacy| candidacy.id);
-        let members = world.state.cluster().members().by_id.iter();
+        let members = live.state.cluster().members().by_id.iter();
         let (own, others): (Vec<_>, Vec<_>) = members.partition(|(id, _)| Some(**id) == own);
-        Ok(Step::Reply(Reply::ControllerStatus(ControllerStatus {
+        Ok(Action::Reply(Reply::ControllerStatus(ControllerStatus {
             release: RELEASE.into(),
             name: own.first().map_or_else(host_name, |(_, own)| own.candidate.name.clone()),
             now: Timestamp::now(),
             free_disk: Size(free_disk),
             has_room: free_disk >= LEAST_ROOM_BYTES,
-            leader: match &world.standing {
-                Standing::Leads { .. } => Ok(()),
-                Standing::Follows(elsewhere) => Err(elsewhere.why.clone()),
+            leader: match &live.role {
+                RaftRole::Leader { .. } => Ok(()),
+                RaftRole::Follower(redirect) => Err(redirect.why.clone()),
             },
             others: others.iter().map(|(_, other)| other.candidate.address()).collect(),
         })))
@@ -74,12 +74,12 @@ impl Context<'_> {
     pub(super) fn control_controllers(&self, control: ControllerControl) -> Handled {
         self.as_admin()?;
         if let ControllerControl::Add(new) = &control {
-            let world = self.shared.world.read();
-            let mut members = world.state.cluster().members().candidates();
+            let live = self.shared.live.read();
+            let mut members = live.state.cluster().members().candidates();
             new.check().and_then(|()| members.try_for_each(|old| old.check_reach(new)))?;
         }
-        self.record_aside(deeds::of_controllers(&control))?;
-        Ok(Step::Propose(Proposal::Controllers(control)))
+        self.record_without_waiting(audit::of_controllers(&control))?;
+        Ok(Action::Propose(Proposal::Controllers(control)))
     }
 
     /// The session stops the daemon once the answer is on its way.
@@ -87,8 +87,8 @@ impl Context<'_> {
         self.as_admin()?;
         // A group may stop before the record is committed.
         tracing::info!("{} has asked for a shutdown", self.actor()?.user);
-        self.record_aside("shut the cluster down".into())?;
-        Ok(Step::Reply(Reply::Done))
+        self.record_without_waiting("shut the cluster down".into())?;
+        Ok(Action::Reply(Reply::Done))
     }
 }
 

@@ -1,9 +1,7 @@
-//! API servers: where they are, and the tokens with which they act for users.
+//! The opcodes of API servers, and the tokens with which they act for users.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::identity::{Bearer, Claims};
 use xce_model::limits::{LABEL_BYTES, TOKEN_LIFE};
@@ -14,32 +12,16 @@ use xce_model::{Timestamp, invalid};
 use xce_protocol::message::{Forward, Opcode, Reply, Request};
 use xce_protocol::net::Validity;
 
-use super::parked::Trigger;
-use super::{Context, Handled, Step};
-use crate::net::{EndpointId, Peer};
+use super::{Action, Context, Handled};
+use crate::shared::Trigger;
 use crate::state::{Command, TrustChange};
 
-/// The links of those that have joined.
-#[derive(Default)]
-pub struct Apiservers(Mutex<BTreeMap<EndpointId, String>>);
-
-impl Apiservers {
-    pub fn urls(&self) -> Vec<String> {
-        self.0.lock().values().cloned().collect()
-    }
-
-    pub(super) fn detach(&self, peer: &Peer) {
-        self.0.lock().remove(&peer.id);
-    }
-}
-
-/// The request inside.
-pub(super) fn unwrap(Forward { opcode, body, .. }: &Forward) -> Result<Request, Fault> {
+/// Decodes the request that an API server has forwarded.
+pub(super) fn unwrap_forwarded(Forward { opcode, body, .. }: &Forward) -> Result<Request, Fault> {
     let opcode = Opcode::from_number(*opcode)
         .filter(|opcode| opcode.may_be_forwarded())
         .ok_or_else(|| FaultKind::Denied.because(format!("opcode {opcode} cannot be forwarded")))?;
-    Request::decode(opcode, body)
-        .map_err(|error| invalid!("cannot decode {}: {error}", opcode.name()).into())
+    Request::decode(opcode, body).map_err(|error| super::session::undecodable(opcode, &error))
 }
 
 impl Context<'_> {
@@ -50,8 +32,8 @@ impl Context<'_> {
         if url.len() > LABEL_BYTES {
             return Err(invalid!("the URL is longer than {LABEL_BYTES} bytes").into());
         }
-        self.shared.apiservers.0.lock().insert(self.peer.id, url);
-        Ok(Step::Park { trigger: Trigger::Never, seen: u64::MAX })
+        self.shared.apiservers.attach(self.peer, url);
+        Ok(Action::Park { trigger: Trigger::Never, seen: u64::MAX })
     }
 
     /// With no `name` the token is the sender's own, with the sender's rights.
@@ -82,7 +64,7 @@ impl Context<'_> {
         let command = admin.then(|| Command::Trust(TrustChange::Appoint(user.clone())));
         let claims = Claims { id, issuer, user, admin, issued_at, expires_at };
         let reply = Reply::Token(self.shared.tokens.seal(&claims), claims);
-        Ok(Step::Record(self.deed(action, command)?, reply))
+        Ok(Action::Record(self.audit_record(action, command)?, reply))
     }
 
     /// Every forwarded request passes here, and again each time that it has waited.
@@ -101,8 +83,8 @@ impl Context<'_> {
                     Revocation::One(claims.issuer),
                     Revocation::User(claims.user.clone()),
                 ];
-                let world = self.shared.world.read();
-                let trust = &world.state.cluster().trust;
+                let live = self.shared.live.read();
+                let trust = &live.state.cluster().trust;
                 match holders.iter().find_map(|it| trust.revoked_since(it, claims.id.issued_at)) {
                     Some(at) => Err(denied(format!("was revoked on {:.0}", at.to_jiff()))),
                     None => Ok(claims),

@@ -1,4 +1,4 @@
-//! Handing out a backup. A thread of its own makes it, and it lasts as long as the connection.
+//! Handing out a backup. A thread of its own makes the file, which lasts as long as the connection.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -9,9 +9,9 @@ use xce_model::fault::FaultKind;
 use xce_model::identity::Role;
 use xce_protocol::message::Reply;
 
-use super::parked::Trigger;
-use super::{Context, Handled, Shared, Step, internal};
+use super::{Action, Context, Handled};
 use crate::net::Item;
+use crate::shared::{Shared, Trigger, internal};
 use crate::store::Backup;
 
 const CHUNK_BYTES: u64 = 1 << 20;
@@ -33,7 +33,7 @@ impl Context<'_> {
             }
             None => {
                 if self.peer.identity.role != Role::Controller {
-                    self.record_aside("took a backup".into())?;
+                    self.record_without_waiting("took a backup".into())?;
                 }
                 Download::Preparing(self.prepare().map_err(internal)?)
             }
@@ -46,11 +46,13 @@ impl Context<'_> {
             Some(ready) => ready,
         };
         let Download::Ready(file) = self.session.download.insert(download) else {
-            return Ok(Step::Park { trigger: Trigger::BackupMade, seen: u64::MAX });
+            return Ok(Action::Park { trigger: Trigger::BackupMade, seen: u64::MAX });
         };
         let (bytes, size) = read_chunk(file, offset).map_err(|error| internal(error.into()))?;
-        self.session.download.take_if(|_| offset.saturating_add(CHUNK_BYTES) >= size);
-        Ok(Step::Reply(Reply::Backup { bytes: bytes.into(), size }))
+        if offset.saturating_add(CHUNK_BYTES) >= size {
+            self.session.download = None;
+        }
+        Ok(Action::Reply(Reply::Backup { bytes: bytes.into(), size }))
     }
 
     fn prepare(&self) -> anyhow::Result<Receiver<anyhow::Result<File>>> {
@@ -68,9 +70,9 @@ impl Context<'_> {
 fn make(shared: &Shared) -> anyhow::Result<File> {
     let file = Backup::scratch_file(&shared.folder)?;
     let (backup, (position, stored)) = shared.history.copy_to(file.path(), |cut| {
-        let world = shared.world.read();
+        let live = shared.live.read();
         cut();
-        (world.applied, world.state.snapshot())
+        (live.applied, live.state.snapshot())
     })?;
     backup.add(position, &stored, &shared.own_access.to_text())?;
     drop(backup);

@@ -11,15 +11,16 @@ use super::Context;
 use crate::state::{CALL_BLOCK, Job, Status};
 use crate::store::HistoryReader;
 
-/// A page of results ends after either.
+/// A page of results ends after this many elements, or this many bytes.
 const PAGE_ELEMENTS: usize = 16_384;
 const PAGE_BYTES: usize = 4 << 20;
 
-/// Finds the attempts of elements. It keeps the last block, so go through them in order.
+/// Finds the attempts of elements. The last block of rows is cached, so ask in the order of the
+/// indexes.
 pub(super) struct Attempts<'a> {
     history: HistoryReader<'a>,
     block: Option<(JobId, u32)>,
-    /// By index and number.
+    /// The cached block's attempts, by index and number.
     unpacked: BTreeMap<(u32, u32), AttemptInfo>,
 }
 
@@ -70,7 +71,7 @@ fn has_shared_rows(job: &Job) -> bool {
     job.results.is_array() && job.spec.options.function().is_some()
 }
 
-/// A row's own attempt, and those of its followers.
+/// A row's own attempt, and those of the other calls in its batch.
 pub(super) fn unpack(mut row: AttemptInfo) -> Vec<AttemptInfo> {
     let Some(outcome) = &mut row.outcome else { return vec![row] };
     let peak_mem = outcome.peak_mem;
@@ -95,7 +96,9 @@ impl Context<'_> {
             );
         }
         let mut wanted = job.results.with_any([Status::Done, Status::Failed]);
-        target.index.inspect(|&index| wanted &= IndexSet::from([index]));
+        if let Some(index) = target.index {
+            wanted &= IndexSet::from([index]);
+        }
         if let Some(last) = after {
             wanted.remove_range(..=last);
         }

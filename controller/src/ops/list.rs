@@ -13,9 +13,10 @@ use xce_protocol::message::{Filter, Reply};
 use super::Context;
 use crate::state::{Job, Status};
 
-/// Jobs in memory that one page looks at, so that a rare filter cannot hold a vcpu for long.
+/// The most jobs in memory that one page looks at, so that a rare filter cannot hold a vcpu for
+/// long.
 const SCANNED_PER_PAGE: usize = 20_000;
-/// Likewise in history, for a search.
+/// The most ids in history that one page of a search looks at.
 const SEARCHED_PER_PAGE: u64 = 100_000;
 
 /// Jobs in the listing's order, each with the elements that were named, if any were.
@@ -141,7 +142,7 @@ impl Context<'_> {
         limit: usize,
     ) -> Result<Candidates, Fault> {
         // A copy shares its nodes with the state, so the scan needs no lock.
-        let in_memory = self.shared.world.read().state.jobs().table().by_id().clone();
+        let in_memory = self.shared.live.read().state.jobs().table().by_id().clone();
         let mut range = in_memory.range(ids.clone());
         let ordered =
             std::iter::from_fn(
@@ -158,7 +159,7 @@ impl Context<'_> {
             }
         }
         if filter.all {
-            let last_job = self.shared.world.read().state.jobs().table().last_id();
+            let last_job = self.shared.live.read().state.jobs().table().last_id();
             let (ids, horizon) = searched(filter, ids, last_job);
             horizons.extend(horizon);
             let archived =
@@ -244,7 +245,9 @@ fn rows_of(
     let by_element = named.is_some() || (filter.elements && job.results.is_array());
     let mut elements =
         if by_element { job.results.shown_as(&filter.states) } else { IndexSet::new() };
-    named.inspect(|&named| elements &= named);
+    if let Some(named) = named {
+        elements &= named;
+    }
     if let Some(last) = resume {
         elements.remove_range(..=last);
     }

@@ -3,88 +3,50 @@
 
 mod admin;
 mod apiservers;
+mod audit;
 mod backup;
 mod calls;
 mod credentials;
-mod deeds;
-mod external;
+mod external_scheduler;
 mod jobs;
 mod list;
 mod output;
-mod parked;
 mod query;
 mod session;
-mod tasks;
+mod steps;
 mod usage;
 mod workers;
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crossbeam_channel::{Receiver, Sender};
-use parking_lot::RwLock;
+use crossbeam_channel::Receiver;
+use parking_lot::Mutex;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::identity::Claims;
 use xce_protocol::message::{JobSub, Join, Order, Reply, Request};
-use xce_protocol::net::AccessFile;
 
-pub use apiservers::Apiservers;
-pub use external::External;
-pub use parked::Parked;
-pub use session::Session;
-pub use workers::Workers;
-
-use crate::authority::Authority;
-use crate::commit::thread::Input;
-use crate::commit::{Proposal, World};
-use crate::daemon::{Event, Reloader};
-use crate::hooks;
-use crate::meters::Meters;
-use crate::net::{Call, Dialler, Outbox, Peer, Shares};
+use crate::commit::Proposal;
+use crate::hooks::submit::SubmitHook;
+use crate::net::{EndpointId, Peer};
+use crate::shared::{Shared, Trigger};
 use crate::state::{Audited, Command};
-use crate::store::{History, HistoryReader};
-use crate::tokens::TokenMint;
-use parked::Trigger;
+use session::Session;
 
 /// Items of one peer that a vcpu handles before the next peer has its turn.
 const ITEMS_PER_TURN: usize = 32;
 
-/// What the controller's threads share.
-pub struct Shared {
-    pub folder: PathBuf,
-    pub own_access: AccessFile,
-    pub world: Arc<RwLock<World>>,
-    pub history: History,
-    pub authority: Authority,
-    pub tokens: TokenMint,
-    /// The certificate and key of the job role.
-    pub job_credentials: (String, String),
-    pub reloader: Reloader,
-    pub parked: Parked,
-    pub workers: Workers,
-    pub external: External,
-    pub hooks: hooks::Runner,
-    pub lanes: hooks::submit::Lanes,
-    pub apiservers: Apiservers,
-    pub shares: Shares,
-    pub meters: Arc<Meters>,
-    pub proposals: Sender<Input>,
-    pub reports: Sender<anyhow::Result<Input>>,
-    pub dialler: Dialler,
-    pub outbox: Outbox,
-    pub daemon: Sender<Event>,
-}
-
 /// What a handler wants done with its request.
 #[allow(clippy::large_enum_variant, reason = "it is only ever returned, never stored")]
-enum Step {
+enum Action {
     Reply(Reply),
     Propose(Proposal),
-    /// Propose this user's jobs once the submit hook has passed them.
-    Screen(String, JobSub),
-    /// The reply is sent once the deed is in the log.
+    /// Propose this user's jobs once the submit hook has accepted them.
+    RunSubmitHook(String, JobSub),
+    /// Log the audit record, and send the reply once that is committed.
     Record(Audited, Reply),
-    /// Run it again when this happens. It has seen the state up to the log index `seen`.
+    /// Run the request again when the trigger fires. The handler has seen the state up to the log
+    /// index `seen`.
     Park {
         trigger: Trigger,
         seen: u64,
@@ -96,59 +58,65 @@ enum Step {
     },
 }
 
-type Handled = Result<Step, Fault>;
+type Handled = Result<Action, Fault>;
 
-impl From<Command> for Step {
+impl From<Command> for Action {
     fn from(command: Command) -> Self {
         Self::Propose(Proposal::Command(command))
     }
 }
 
-impl Shared {
-    /// Waits if the commit thread's queue is full, which is what slows a sender down.
-    pub fn propose(&self, proposal: Proposal, caller: Option<Call>, term: u64) {
-        let _ = self.proposals.send(Input::Propose { proposal: Box::new(proposal), caller, term });
-    }
-
-    fn read_history<T>(
-        &self,
-        read: impl FnOnce(HistoryReader) -> anyhow::Result<T>,
-    ) -> Result<T, Fault> {
-        self.history.read(read).map_err(internal)
-    }
+/// What the vcpu threads have in common.
+pub struct VcpuPool {
+    shared: Arc<Shared>,
+    submit_hook: Arc<SubmitHook>,
+    /// The sessions of the peers that no vcpu has at the moment.
+    sessions: Mutex<BTreeMap<EndpointId, Box<Session>>>,
 }
 
-fn internal(error: anyhow::Error) -> Fault {
-    tracing::error!("{error:#}");
-    FaultKind::Internal.because(format!("{error:#}"))
-}
+impl VcpuPool {
+    pub fn new(shared: Arc<Shared>, submit_hook: Arc<SubmitHook>) -> Self {
+        Self { shared, submit_hook, sessions: Mutex::default() }
+    }
 
-/// The body of one vcpu thread.
-pub fn vcpu(shared: &Arc<Shared>, peers: &Receiver<Arc<Peer>>) {
-    for peer in peers {
-        let is_seated = || peer.seat.get().is_some();
-        let (mut session, has_lane) = (peer.session.lock(), is_seated());
+    /// The body of one vcpu thread.
+    pub fn run(&self, peers: &Receiver<Arc<Peer>>) {
+        for peer in peers {
+            self.take_turn(&peer);
+        }
+    }
+
+    fn take_turn(&self, peer: &Arc<Peer>) {
+        let mut session = self.sessions.lock().remove(&peer.id).unwrap_or_default();
+        let has_quota = || peer.quota.get().is_some();
+        let has_lane = has_quota();
         for item in std::iter::from_fn(|| peer.next_item()).take(ITEMS_PER_TURN) {
-            session.take(shared, &peer, item);
-            // One that has just been greeted as a user goes on only in one of that user's lanes.
-            if session.rest.is_some() || is_seated() != has_lane {
+            session.take(self, peer, item);
+            // A peer that has just been greeted as a user may go on only in one of that user's lanes.
+            if session.pause.is_some() || has_quota() != has_lane {
                 break;
             }
         }
-        let rest = session.rest.take();
-        drop(session);
-        rest.map_or_else(|| peer.end_turn(has_lane), |time| peer.rest(time));
+        let pause = session.pause.take();
+        if !session.is_over {
+            self.sessions.lock().insert(peer.id, session);
+        }
+        match pause {
+            Some(time) => peer.pause(time),
+            None => peer.end_turn(has_lane),
+        }
     }
 }
 
 /// One request of one peer.
 struct Context<'a> {
     shared: &'a Arc<Shared>,
+    submit_hook: &'a Arc<SubmitHook>,
     peer: &'a Arc<Peer>,
     session: &'a mut Session,
     /// The id of the request that is being handled.
     request: u32,
-    /// What its token says, if it was forwarded.
+    /// The claims of the request's token, if an API server has forwarded the request.
     claims: Option<Claims>,
 }
 
@@ -156,7 +124,7 @@ impl Context<'_> {
     fn handle(&mut self, request: Request) -> Handled {
         match request {
             Request::Hello(hello) => self.hello(&hello),
-            Request::Nop(()) => Ok(Step::Reply(Reply::Done)),
+            Request::Nop(()) => Ok(Action::Reply(Reply::Done)),
             Request::Withdraw(id) => self.withdraw(id),
             Request::Join(Join::Worker(join)) => self.join_as_worker(join),
             Request::Join(Join::Scheduler { name }) => self.join_as_scheduler(name),
@@ -178,12 +146,12 @@ impl Context<'_> {
             Request::Update(update) => self.update(update),
             Request::QueueControl(control) => {
                 self.as_admin()?;
-                self.recorded(deeds::of_queue(&control), Command::Queue(control))
+                self.recorded(audit::of_queue(&control), Command::Queue(control))
             }
             Request::HostControl(control) => self.control_hosts(control),
             Request::ClusterConf(conf) => self.cluster_conf(conf),
             Request::Access(access) => self.access(access),
-            Request::ControllerStatus(()) => self.vitals(),
+            Request::ControllerStatus(()) => self.status(),
             Request::Forward(_) => Err(FaultKind::Internal.because("the session unwraps these")),
             Request::Shutdown(()) => self.shutdown(),
             Request::Backup(offset) => self.backup(offset),

@@ -10,14 +10,14 @@ use xce_protocol::message::{
     Input, InputData, Order, Output, OutputSource, ReadOutput, Reply, StepRequest, Stream,
 };
 
-use super::parked::Trigger;
 use super::query::Found;
-use super::{Context, Handled, Step};
+use super::{Action, Context, Handled};
+use crate::shared::Trigger;
 use crate::state::view::one_element;
 use crate::state::{FIRST_MEMBER, Member, Phase, Presence};
 
 impl Context<'_> {
-    /// A job that the peer may read and feed.
+    /// Finds a job whose output the peer may read, and to which it may send input.
     pub(super) fn find_own(&self, target: JobRef) -> Result<Found, Fault> {
         let found = self.find(target)?;
         match self.actor()?.may_manage(&found.job) {
@@ -40,8 +40,8 @@ impl Context<'_> {
         // Until its start is reported, the worker may not know the attempt, and call it ended.
         if current.map_or(number > made, |attempt| attempt.phase != Phase::Started) {
             return Ok(match read.wait && job.results.verdict(index).is_none() {
-                true => Step::Park { trigger: Trigger::JobChanges(job.id), seen },
-                false => Step::Reply(Reply::Output(None)),
+                true => Action::Park { trigger: Trigger::JobChanges(job.id), seen },
+                false => Action::Reply(Reply::Output(None)),
             });
         }
 
@@ -57,7 +57,9 @@ impl Context<'_> {
         let streams = job.paths(index).streams_of(writer.unwrap_or_default());
         let mut cursor = read.cursor;
         for (offset, stream) in cursor.iter_mut().zip(&streams) {
-            offset.take_if(|_| matches!(stream, Destination::Discard | Destination::WithStdout));
+            if matches!(stream, Destination::Discard | Destination::WithStdout) {
+                *offset = None;
+            }
         }
         let host = match current {
             Some(attempt) => Some(attempt.host.clone()),
@@ -72,7 +74,7 @@ impl Context<'_> {
         };
         let Some(host) = host.filter(|_| cursor != [None; 2]) else {
             if current.is_some() && read.wait {
-                return Ok(Step::Park { trigger: Trigger::JobChanges(job.id), seen });
+                return Ok(Action::Park { trigger: Trigger::JobChanges(job.id), seen });
             }
             let (stream, offset) = (Stream::Stdout, read.cursor[0].unwrap_or(0));
             let nothing = Output {
@@ -82,7 +84,7 @@ impl Context<'_> {
                 bytes: Default::default(),
                 end: current.is_none(),
             };
-            return Ok(Step::Reply(Reply::Output(Some(nothing))));
+            return Ok(Action::Reply(Reply::Output(Some(nothing))));
         };
         let attempt = AttemptId { job: job.id, index, number, member };
         let (source, wait) =
@@ -109,12 +111,12 @@ impl Context<'_> {
                 let order = Box::new(move |relay| Order::Write { relay, attempt, data });
                 self.relay_to(started.host.clone(), order, true, seen)
             }
-            None if job.ended_at.is_some() => Ok(Step::Reply(Reply::Done)),
-            None => Ok(Step::Park { trigger: Trigger::JobChanges(job.id), seen }),
+            None if job.ended_at.is_some() => Ok(Action::Reply(Reply::Done)),
+            None => Ok(Action::Park { trigger: Trigger::JobChanges(job.id), seen }),
         }
     }
 
-    pub(super) fn take_reading(&self, target: JobRef, member: Option<u32>) -> Handled {
+    pub(super) fn measure(&self, target: JobRef, member: Option<u32>) -> Handled {
         let Found { job, seen } = self.find_own(target)?;
         let index = one_element(&job.results, target)?;
         let is_wanted =
@@ -134,7 +136,8 @@ impl Context<'_> {
         self.relay_to(part.host.clone(), order, false, seen)
     }
 
-    /// A `patient` request waits for a worker that is away. Any waits for one that is expected.
+    /// A `patient` request waits for a worker that is away. Every request waits for a worker that
+    /// is expected back after a change of leader.
     pub(super) fn relay_to(
         &self,
         host: String,
@@ -143,12 +146,12 @@ impl Context<'_> {
         seen: u64,
     ) -> Handled {
         if self.shared.workers.is_connected(&host) {
-            return Ok(Step::Relay { host, order });
+            return Ok(Action::Relay { host, order });
         }
         let presence =
-            self.shared.world.read().state.hosts().by_name().get(&host).map(|host| host.presence);
+            self.shared.live.read().state.hosts().by_name().get(&host).map(|host| host.presence);
         match patient || matches!(presence, Some(Presence::Expected | Presence::Connected)) {
-            true => Ok(Step::Park { trigger: Trigger::Anything, seen }),
+            true => Ok(Action::Park { trigger: Trigger::Anything, seen }),
             false => {
                 Err(FaultKind::HostAway.because(format!("the worker on {host} is not connected")))
             }

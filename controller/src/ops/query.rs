@@ -15,9 +15,9 @@ use xce_model::{IndexSet, JobRef};
 use xce_protocol::message::{Query, RELEASE, Reply};
 
 use super::calls::Attempts;
-use super::parked::Trigger;
-use super::{Context, Handled, Step};
-use crate::commit::{Clock, World};
+use super::{Action, Context, Handled};
+use crate::commit::{Clock, LiveState};
+use crate::shared::{Trigger, internal};
 use crate::state::view::{check_element, no_such_job};
 use crate::state::{Job, Status};
 
@@ -33,61 +33,58 @@ pub(super) struct Found {
 
 impl Context<'_> {
     pub(super) fn query(&self, query: Query) -> Handled {
-        let world = || self.shared.world.read();
-        Ok(Step::Reply(match query {
+        let live = || self.shared.live.read();
+        Ok(Action::Reply(match query {
             Query::Wait(target) => return self.wait(target),
             Query::Events { after, wait } => return self.events(after, wait),
             Query::Members { job, since } => return self.members(job, since),
-            Query::LiveUsage { job, member } => return self.take_reading(job, member),
+            Query::LiveUsage { job, member } => return self.measure(job, member),
             Query::Changes { wait } => return self.changes(wait),
             Query::Jobs { filter, after, limit } => self.list(&filter, after, limit)?,
             Query::Job(target) => Reply::Job(Box::new(self.detail(target)?)),
             Query::Results { job, after } => self.results(job, after)?,
             Query::Why(target) => self.why(target)?,
-            Query::Hosts { after } => hosts(&world(), after),
+            Query::Hosts { after } => hosts(&live(), after),
             Query::Claims => Reply::Claims(
                 self.claims
                     .clone()
                     .ok_or_else(|| FaultKind::Invalid.because("there is no token"))?,
             ),
             Query::Apiservers => Reply::Apiservers(self.shared.apiservers.urls()),
-            Query::Metrics => Reply::Metrics(Box::new(self.shared.meters.read())),
-            Query::HostShare => Reply::HostShare(super::usage::slots(&world())),
+            Query::Metrics => Reply::Metrics(Box::new(self.shared.metrics.read())),
+            Query::HostShare => Reply::HostShare(super::usage::slots(&live())),
             Query::Usage(period) => self.usage(&period)?,
-            Query::Queues => Reply::Queues(world().state.queue_rows()),
-            Query::Resources => Reply::Resources(world().state.resource_rows()),
+            Query::Queues => Reply::Queues(live().state.queue_rows()),
+            Query::Resources => Reply::Resources(live().state.resource_rows()),
             Query::Reservations => {
-                Reply::Reservations(world().state.cluster().settings.reservations().to_vec())
+                Reply::Reservations(live().state.cluster().settings.reservations().to_vec())
             }
-            Query::Cluster => Reply::Cluster(Box::new(self.cluster(&world()))),
+            Query::Cluster => Reply::Cluster(Box::new(self.cluster(&live()))),
         }))
     }
 
     /// Why a job or an element is not running, if it is live and is not.
     pub(super) fn explain(&self, job: &Job, index: Option<u32>) -> Option<Explanation> {
         let index = index.or_else(|| job.foremost_waiting())?;
-        let now = self.shared.world.read().now(Clock::read());
+        let now = self.shared.live.read().now(Clock::read());
         if job.results.status(index) != Some(Status::Ready) || job.allowance() == 0 {
             return job.obstacle(index, now);
         }
         self.shared.external.reason(job.id).or_else(|| {
-            let world = self.shared.world.read();
-            let demand = world.state.accounts().demand(job, job.variant_of(index))?;
+            let live = self.shared.live.read();
+            let demand = live.state.accounts().demand(job, job.variant_of(index))?;
             Some(
-                world.explain_with_provisioners(
-                    &demand.shape,
-                    world.scheduler.explain(&demand, now),
-                ),
+                live.explain_with_provisioners(&demand.shape, live.scheduler.explain(&demand, now)),
             )
         })
     }
 
-    /// In memory or in history.
+    /// Finds a job in memory or in history.
     pub(super) fn find(&self, target: JobRef) -> Result<Found, Fault> {
-        let world = self.shared.world.read();
-        let (in_memory, seen) = (world.state.job(target.job).cloned(), world.applied.index);
-        let once_existed = target.job <= world.state.jobs().table().last_id();
-        drop(world);
+        let live = self.shared.live.read();
+        let (in_memory, seen) = (live.state.job(target.job).cloned(), live.applied.index);
+        let once_existed = target.job <= live.state.jobs().table().last_id();
+        drop(live);
         let job = match in_memory {
             None if once_existed => self.shared.read_history(|history| history.job(target.job))?,
             found => found,
@@ -116,9 +113,9 @@ impl Context<'_> {
         let trigger = match target.index {
             None if job.ended_at.is_none() => Trigger::JobEnds(job.id),
             Some(index) if job.results.verdict(index).is_none() => Trigger::JobChanges(job.id),
-            _ => return Ok(Step::Reply(Reply::Ended(Box::new(self.row(&job, target.index)?)))),
+            _ => return Ok(Action::Reply(Reply::Ended(Box::new(self.row(&job, target.index)?)))),
         };
-        Ok(Step::Park { trigger, seen })
+        Ok(Action::Park { trigger, seen })
     }
 
     fn why(&self, target: JobRef) -> Result<Reply, Fault> {
@@ -151,7 +148,7 @@ impl Context<'_> {
         let checkpoints =
             options.checkpoint_signal().is_some() || options.checkpoint_dir().is_some();
         let attempts = self.attempts(&job, element)?;
-        // Of an elastic job's logs, it names the latest attempt's first.
+        // An elastic job has a log for each member, and the first member's is the one shown.
         let first = attempts.last().and_then(|attempt| attempt.members.first());
         let writer = first.map(MemberInfo::writer).unwrap_or_default();
         Ok(JobDetail {
@@ -189,23 +186,23 @@ impl Context<'_> {
     }
 
     fn events(&self, after: Option<u64>, wait: bool) -> Handled {
-        let world = self.shared.world.read();
-        let (newest, seen) = (world.state.last_event(), world.applied.index);
-        drop(world);
+        let live = self.shared.live.read();
+        let (newest, seen) = (live.state.last_event(), live.applied.index);
+        drop(live);
         let events = match after {
             Some(after) if after < newest => {
-                self.shared.history.events(after, PAGE_ROWS as usize).map_err(super::internal)?
+                self.shared.history.events(after, PAGE_ROWS as usize).map_err(internal)?
             }
-            Some(_) if wait => return Ok(Step::Park { trigger: Trigger::Anything, seen }),
+            Some(_) if wait => return Ok(Action::Park { trigger: Trigger::Anything, seen }),
             _ => Vec::new(),
         };
         let cursor = events.last().map_or(newest, |event| event.sequence);
-        Ok(Step::Reply(Reply::Events { events, cursor, newest: newest.max(cursor) }))
+        Ok(Action::Reply(Reply::Events { events, cursor, newest: newest.max(cursor) }))
     }
 
-    fn cluster(&self, world: &World) -> ClusterInfo {
-        let state = &world.state;
-        let leader = world.candidates.iter().find(|candidate| candidate.role == "leader");
+    fn cluster(&self, live: &LiveState) -> ClusterInfo {
+        let state = &live.state;
+        let leader = live.candidates.iter().find(|candidate| candidate.role == "leader");
         let hosts = || state.allocations().hosts.iter();
         let up =
             || hosts().filter(|host| !matches!(host.state, HostState::Gone | HostState::Unavail));
@@ -217,8 +214,8 @@ impl Context<'_> {
             id: format!("{:032x}", self.shared.authority.cluster_id()),
             version: RELEASE.into(),
             leader: leader.map(|leader| leader.name.clone()).unwrap_or_default(),
-            term: world.applied.term,
-            candidates: world.candidates.clone(),
+            term: live.applied.term,
+            candidates: live.candidates.clone(),
             timing: state.conf().timing,
             scheduler: self.shared.external.name(),
             hosts: state.hosts().by_name().len() as u32,
@@ -231,11 +228,11 @@ impl Context<'_> {
     }
 }
 
-fn hosts(world: &World, after: Option<String>) -> Reply {
+fn hosts(live: &LiveState, after: Option<String>) -> Reply {
     let start = after.map_or(Bound::Unbounded, Bound::Excluded);
-    let mut hosts = world.state.hosts().by_name().range((start, Bound::Unbounded));
+    let mut hosts = live.state.hosts().by_name().range((start, Bound::Unbounded));
     let page = hosts.by_ref().take(PAGE_ROWS as usize);
-    let rows = page.filter_map(|(name, host)| world.state.host_row(name, host)).collect();
+    let rows = page.filter_map(|(name, host)| live.state.host_row(name, host)).collect();
     Reply::Hosts { rows, more: hosts.next().is_some() }
 }
 

@@ -16,47 +16,49 @@ use xce_protocol::message::{
 use xce_protocol::net::{Frame, FrameKind, version_mismatch};
 
 use super::backup::Download;
-use super::parked::Trigger;
-use super::{Context, Handled, Shared, Step};
-use crate::commit::{Clock, Proposal, Standing};
-use crate::daemon::Event;
-use crate::hooks::submit::{self, Screening};
-use crate::net::{Call, Item, Peer, Place, WaitingRoom};
+use super::{Action, Context, Handled, VcpuPool};
+use crate::commit::{Clock, Proposal, RaftRole};
+use crate::hooks::submit::QueuedSubmission;
+use crate::net::{Call, Item, Peer, WaitLimit, WaitPermit};
+use crate::shared::{Event, Trigger};
 use crate::state::{Actor, Command};
 
-/// Relays that one peer may have open. Each can come back with a chunk of output. A set
-/// has one or two for each of its hosts, with smaller chunks, and is not held to this.
+/// The most relays that one peer may have open, since each can come back with a chunk of output.
+/// Steps are exempt: they need one or two for each host, with smaller chunks.
 const MOST_RELAYS: usize = 256;
 
 #[derive(Default)]
 pub struct Session {
     is_greeted: bool,
-    /// The term in which it was greeted. Nothing that it asks for is done in a later one.
+    /// The term in which the peer was greeted. No request of this session is carried out in a later
+    /// term.
     pub(super) term: u64,
     pub(super) download: Option<Download>,
-    /// The user that it acts as, if it is a client or a job.
+    /// The user that the peer acts as, if it is a client or a job.
     actor: Option<Actor>,
-    /// The job that it is, and must still be live.
+    /// The job whose token the peer has shown. That job must still be live at each request.
     pub(super) job: Option<JobId>,
-    /// A copy, so that a submission need not wait for the state's lock.
+    /// A copy of the users' limits, so that a submission need not wait for the state's lock.
     pub(super) limits: UsersConf,
-    /// The end of the latest certificate that it has, or has been sent.
+    /// The expiry of the latest certificate that the peer has, or has been sent.
     pub(super) renewed_until: Option<Timestamp>,
-    /// Why it has been dismissed.
+    /// Why the peer has been told to go, if it has.
     refusal: Option<Fault>,
-    /// It is over its user's rate by this much.
-    pub(super) rest: Option<Duration>,
+    /// How long the peer must pause, because its user is over the request rate.
+    pub(super) pause: Option<Duration>,
     waiting: BTreeMap<u32, Waiting>,
     relays: usize,
-    /// For an API server, by user.
-    waiting_rooms: BTreeMap<String, WaitingRoom>,
+    /// The peer has closed, and all that it held has been given back.
+    pub(super) is_over: bool,
+    /// On an API server's connection, the requests that each user has waiting.
+    wait_limits: BTreeMap<String, WaitLimit>,
 }
 
 struct Waiting {
     call: Call,
     request: Request,
     on: Awaited,
-    _place: Option<Place>,
+    _permit: Option<WaitPermit>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -66,8 +68,10 @@ enum Awaited {
 }
 
 impl Session {
-    pub(super) fn take(&mut self, shared: &Arc<Shared>, peer: &Arc<Peer>, item: Item) {
-        let mut context = Context { shared, peer, session: self, request: 0, claims: None };
+    pub(super) fn take(&mut self, pool: &VcpuPool, peer: &Arc<Peer>, item: Item) {
+        let VcpuPool { shared, submit_hook, .. } = pool;
+        let mut context =
+            Context { shared, submit_hook, peer, session: self, request: 0, claims: None };
         match item {
             Item::Frame(frame) => context.receive(&frame),
             Item::Recheck(id) => {
@@ -78,7 +82,7 @@ impl Session {
             Item::Relayed { id, relay, result } => {
                 let current =
                     context.session.waiting.get(&id).is_some_and(|w| w.on == Awaited::Relay(relay));
-                if let Some(waiting) = current.then(|| context.stop_waiting(id)).flatten() {
+                if current && let Some(waiting) = context.stop_waiting(id) {
                     waiting.call.answer(&result);
                 }
             }
@@ -92,15 +96,15 @@ impl Context<'_> {
     fn receive(&mut self, frame: &Frame) {
         let call = Call::new(self.peer, frame);
         let rate = self.session.limits.max_request_rate;
-        self.session.rest = self.peer.seat.get().and_then(|seat| seat.charge(rate));
+        self.session.pause = self.peer.quota.get().and_then(|quota| quota.charge(rate));
         match self.decode(frame) {
             Ok(request) => self.run(call, request),
-            Err(fault) if !self.session.is_greeted => self.turn_away(call, &Err(fault)),
+            Err(fault) if !self.session.is_greeted => self.reject(call, &Err(fault)),
             Err(fault) => call.answer(&Err(fault)),
         }
     }
 
-    fn turn_away(&self, call: Call, why: &Answer) {
+    fn reject(&self, call: Call, why: &Answer) {
         call.answer(why);
         self.peer.dismiss(why);
     }
@@ -129,20 +133,20 @@ impl Context<'_> {
     }
 
     /// Gives the session the rights of a forwarded request's token, for that request alone.
-    fn unwrap(&mut self, forward: &Forward) -> Result<Request, Fault> {
+    fn unwrap_forwarded(&mut self, forward: &Forward) -> Result<Request, Fault> {
         let claims = self.claims.insert(self.check_token(&forward.token)?);
         if !claims.admin {
-            self.shared.shares.admit(&claims.user, self.session.limits.max_request_rate)?;
+            self.shared.quotas.admit(&claims.user, self.session.limits.max_request_rate)?;
         }
         self.session.actor = Some(Actor { user: claims.user.clone(), admin: claims.admin });
-        super::apiservers::unwrap(forward)
+        super::apiservers::unwrap_forwarded(forward)
     }
 
     fn run(&mut self, call: Call, request: Request) {
         let Request::Forward(forward) = &request else {
             return self.carry_out(call, request, None);
         };
-        match self.unwrap(forward) {
+        match self.unwrap_forwarded(forward) {
             Ok(inner) => self.carry_out(call, inner, Some(request)),
             Err(fault) => call.answer(&Err(fault)),
         }
@@ -154,67 +158,69 @@ impl Context<'_> {
         let kept = request.may_wait().then(|| wrapper.unwrap_or_else(|| request.clone()));
         let opcode = request.opcode();
         self.request = call.id();
-        let step = catch_unwind(AssertUnwindSafe(|| {
-            self.session.refusal.clone().map_or(Ok(()), Err)?;
+        let action = catch_unwind(AssertUnwindSafe(|| {
+            if let Some(refusal) = &self.session.refusal {
+                return Err(refusal.clone());
+            }
             self.check_lease(opcode)?;
             self.check_job()?;
             self.handle(request)
         }));
-        let step = step.unwrap_or_else(|_| {
+        let action = action.unwrap_or_else(|_| {
             Err(FaultKind::Internal.because("the request hit a bug in the controller"))
         });
-        let mut place = None;
-        let step = step.and_then(|step| {
-            if matches!(step, Step::Park { .. } | Step::Relay { .. }) {
-                place = self.place_to_wait()?;
+        let mut permit = None;
+        let action = action.and_then(|action| {
+            if matches!(action, Action::Park { .. } | Action::Relay { .. }) {
+                permit = self.wait_permit()?;
             }
-            Ok(step)
+            Ok(action)
         });
-        match (step, kept) {
-            (Err(fault), _) if !self.session.is_greeted => self.turn_away(call, &Err(fault)),
-            (Ok(Step::Reply(reply)), _) if !self.session.is_greeted => {
-                self.turn_away(call, &Ok(reply))
+        match (action, kept) {
+            (Err(fault), _) if !self.session.is_greeted => self.reject(call, &Err(fault)),
+            (Ok(Action::Reply(reply)), _) if !self.session.is_greeted => {
+                self.reject(call, &Ok(reply))
             }
             (Err(fault), _) => call.answer(&Err(fault)),
-            (Ok(Step::Reply(reply)), _) => {
+            (Ok(Action::Reply(reply)), _) => {
                 call.answer(&Ok(reply));
                 if opcode == Opcode::Shutdown {
                     let _ = self.shared.daemon.send(Event::Shutdown);
                 }
             }
-            (Ok(Step::Propose(proposal)), _) => {
+            (Ok(Action::Propose(proposal)), _) => {
                 self.shared.propose(proposal, Some(call), self.session.term);
             }
-            (Ok(Step::Screen(user, submission)), _) => {
-                let screening = Screening { submission, call, term: self.session.term };
-                submit::enqueue(self.shared, user, screening);
+            (Ok(Action::RunSubmitHook(user, submission)), _) => {
+                let queued = QueuedSubmission { submission, call, term: self.session.term };
+                self.submit_hook.enqueue(user, queued);
             }
-            (Ok(Step::Record(deed, reply)), _) => {
+            (Ok(Action::Record(audit_record, reply)), _) => {
                 call.prepared = Some(reply.into());
                 self.shared.propose(
-                    Proposal::Command(Command::Audited(deed)),
+                    Proposal::Command(Command::Audited(audit_record)),
                     Some(call),
                     self.session.term,
                 );
             }
-            (Ok(Step::Park { trigger, seen }), Some(request)) => {
+            (Ok(Action::Park { trigger, seen }), Some(request)) => {
                 self.shared.parked.park(trigger, seen, self.peer, call.id());
                 self.session.waiting.insert(
                     call.id(),
-                    Waiting { call, request, on: Awaited::Trigger(trigger), _place: place },
+                    Waiting { call, request, on: Awaited::Trigger(trigger), _permit: permit },
                 );
             }
-            (Ok(Step::Relay { host, order }), Some(request))
+            (Ok(Action::Relay { host, order }), Some(request))
                 if self.session.relays < MOST_RELAYS || opcode == Opcode::RunTasks =>
             {
                 let relay = self.shared.workers.relay(&host, self.peer, call.id(), order);
                 self.session.relays += 1;
                 self.session.waiting.insert(
                     call.id(),
-                    Waiting { call, request, on: Awaited::Relay(relay), _place: place },
+                    Waiting { call, request, on: Awaited::Relay(relay), _permit: permit },
                 );
             }
-            (Ok(Step::Park { .. } | Step::Relay { .. }), _) => {
+            (Ok(Action::Park { .. } | Action::Relay { .. }), _) => {
                 call.answer(&Err(
                     FaultKind::Again.because("too many requests are waiting for output")
                 ));
@@ -223,11 +229,11 @@ impl Context<'_> {
     }
 
     /// On an API server's connection, one user must leave relays for the others.
-    fn place_to_wait(&mut self) -> Result<Option<Place>, Fault> {
+    fn wait_permit(&mut self) -> Result<Option<WaitPermit>, Fault> {
         let Some(claims) = self.claims.as_ref().filter(|claims| !claims.admin) else {
-            return self.peer.seat.get().map(|seat| seat.place_to_wait()).transpose();
+            return self.peer.quota.get().map(|quota| quota.wait_permit()).transpose();
         };
-        let room = self.session.waiting_rooms.entry(claims.user.clone()).or_default();
+        let room = self.session.wait_limits.entry(claims.user.clone()).or_default();
         room.enter(MOST_RELAYS / 2).map(Some)
     }
 
@@ -247,17 +253,17 @@ impl Context<'_> {
         if let Some(waiting) = self.stop_waiting(id) {
             waiting.call.answer(&Err(FaultKind::Withdrawn.because("the request was withdrawn")));
         }
-        Ok(Step::Reply(Reply::Done))
+        Ok(Action::Reply(Reply::Done))
     }
 
     fn review(&mut self) {
         if !self.session.is_greeted || self.session.refusal.is_some() {
             return;
         }
-        let world = self.shared.world.read();
-        self.session.limits = world.state.conf().users;
-        self.session.refusal = self.check_standing(&world).err();
-        drop(world);
+        let live = self.shared.live.read();
+        self.session.limits = live.state.conf().users;
+        self.session.refusal = self.check_credential(&live).err();
+        drop(live);
         if let Some(fault) = &self.session.refusal {
             tracing::info!("closing the connection from {}: {fault}", self.peer.address);
             return self.peer.dismiss(&Err(fault.clone()));
@@ -269,11 +275,14 @@ impl Context<'_> {
                 _ => None,
             });
         for (id, fault) in lapsed.collect::<Vec<_>>() {
-            self.stop_waiting(id).into_iter().for_each(|it| it.call.answer(&Err(fault.clone())));
+            if let Some(waiting) = self.stop_waiting(id) {
+                waiting.call.answer(&Err(fault));
+            }
         }
     }
 
     fn close(&mut self) {
+        self.session.is_over = true;
         while let Some(&id) = self.session.waiting.keys().next() {
             self.stop_waiting(id);
         }
@@ -295,30 +304,32 @@ impl Context<'_> {
         }
         self.peer.set_level(hello.level);
         let identity = &self.peer.identity;
-        let world = self.shared.world.read();
-        // A lone controller may be reached by addresses of which it knows nothing.
-        let members = world.state.cluster().members();
+        let live = self.shared.live.read();
+        // A lone controller names no addresses, since it may be reached by ones that it does not
+        // know.
+        let members = live.state.cluster().members();
         if members.by_id.len() > 1 {
             self.peer.tell(&Ok(Reply::Controllers(members.addresses())));
         }
-        self.session.term = match &world.standing {
-            Standing::Leads { term, .. } => *term,
-            // A new leader may need this one to catch up before it can commit anything.
-            Standing::Follows(_) if identity.role == Role::Controller => 0,
-            Standing::Follows(elsewhere) => {
-                return Ok(Step::Reply(Reply::Redirect(elsewhere.clone())));
+        self.session.term = match &live.role {
+            RaftRole::Leader { term, .. } => *term,
+            // Another controller is let in, since a new leader may need it to catch up before
+            // anything can be committed.
+            RaftRole::Follower(_) if identity.role == Role::Controller => 0,
+            RaftRole::Follower(redirect) => {
+                return Ok(Action::Reply(Reply::Redirect(redirect.clone())));
             }
         };
         let mut name = identity.name.clone().unwrap_or_default();
         if identity.role == Role::Job {
-            world.check_current(Clock::read().uptime)?;
+            live.check_current(Clock::read().uptime)?;
             let token = hello.token.filter(|&token| self.shared.tokens.is_genuine(token));
             let denied = || {
                 FaultKind::Denied
                     .because("this access file works only in a job, with its XCE_JOB_TOKEN")
             };
             let id = token.ok_or_else(denied)?.job;
-            name = world
+            name = live
                 .state
                 .job(id)
                 .filter(|job| job.ended_at.is_none())
@@ -328,30 +339,30 @@ impl Context<'_> {
             self.session.job = Some(id);
         }
         let (role, admin) = (identity.role, identity.admin && identity.role == Role::Client);
-        self.check_standing(&world)?;
-        let (timing, limits) = (world.state.conf().timing, world.state.conf().users);
-        drop(world);
+        self.check_credential(&live)?;
+        let (timing, limits) = (live.state.conf().timing, live.state.conf().users);
+        drop(live);
         let is_user = matches!(role, Role::Client | Role::Job);
         if is_user && !admin {
-            let _ = self.peer.seat.set(self.shared.shares.seat(&name, limits.max_connections)?);
+            let _ = self.peer.quota.set(self.shared.quotas.quota(&name, limits.max_connections)?);
         }
         self.session.actor = is_user.then(|| Actor { user: name.clone(), admin });
         (self.session.is_greeted, self.session.limits) = (true, limits);
         self.renew_if_due();
-        Ok(Step::Reply(Reply::Hello(Greeting { role, name, admin, timing })))
+        Ok(Action::Reply(Reply::Hello(Greeting { role, name, admin, timing })))
     }
 
     /// A controller that may have been deposed answers nothing from its state.
     fn check_lease(&self, opcode: Opcode) -> Result<(), Fault> {
         match opcode.needs_lease(self.peer.identity.role) {
-            true => self.shared.world.read().check_current(Clock::read().uptime),
+            true => self.shared.live.read().check_current(Clock::read().uptime),
             false => Ok(()),
         }
     }
 
     fn check_job(&self) -> Result<(), Fault> {
         let is_live =
-            |id| self.shared.world.read().state.job(id).is_some_and(|job| job.ended_at.is_none());
+            |id| self.shared.live.read().state.job(id).is_some_and(|job| job.ended_at.is_none());
         self.session.job.filter(|&id| !is_live(id)).map_or(Ok(()), |id| Err(job_over(id)))
     }
 

@@ -16,16 +16,16 @@ use xce_protocol::message::Reply;
 
 use super::Context;
 use super::calls::unpack;
-use crate::commit::{Clock, World};
+use crate::commit::{Clock, LiveState};
 use crate::state::Job;
 
 /// A page ends after about this many attempts.
 const PAGE_ATTEMPTS: usize = 20_000;
 
-pub(super) fn slots(world: &World) -> Vec<HostShare> {
+pub(super) fn slots(live: &LiveState) -> Vec<HostShare> {
     let mut rows = Vec::<HostShare>::new();
     let allocations =
-        world.state.allocations().hosts.iter().flat_map(|host| host.allocations.values());
+        live.state.allocations().hosts.iter().flat_map(|host| host.allocations.values());
     for held in allocations.filter(|held| held.activity != Activity::Preempted) {
         let (job, is_full) = (held.attempt.job, rows.len() == SLOT_ROWS);
         let Resources { cpus, gpus, .. } = held.grant.resources;
@@ -36,8 +36,9 @@ pub(super) fn slots(world: &World) -> Vec<HostShare> {
             }
             None if is_full => break,
             None => {
-                // A label needs no more, and all rows must fit one frame.
-                let name = world.state.job(job).map(|job| job.spec.name().iter().take(64).copied());
+                // The name is cut short, since a label needs no more and all the rows must fit one
+                // frame.
+                let name = live.state.job(job).map(|job| job.spec.name().iter().take(64).copied());
                 let name = Vec::from_iter(name.into_iter().flatten()).into();
                 let (host, user) = (held.host.clone(), held.shape.user.clone());
                 rows.push(HostShare { host, job, name, user, cpus, gpus });
@@ -51,8 +52,8 @@ impl Context<'_> {
     pub(super) fn usage(&self, query: &UsageQuery) -> Result<Reply, Fault> {
         let from = query.from.unwrap_or(JobId(0).into());
         let (in_memory, now) = {
-            let world = self.shared.world.read();
-            (world.state.jobs().table().by_id().clone(), world.now(Clock::read()))
+            let live = self.shared.live.read();
+            (live.state.jobs().table().by_id().clone(), live.now(Clock::read()))
         };
         self.shared.read_history(|history| {
             // Each source gives one job more than a page, which is where the next page starts.
@@ -75,15 +76,18 @@ impl Context<'_> {
                 });
                 let ended =
                     history.attempts_in(job.id, elements.clone())?.into_iter().flat_map(unpack);
-                // History may have moved on since the job was read, and then it has the last word.
+                // History may have moved on since the job was read, so its attempts replace the
+                // running ones.
                 let attempts: BTreeMap<_, _> = running
                     .map(|(id, attempt)| attempt.info(job.reference(id.index).index))
                     .chain(ended)
                     .map(|attempt| ((attempt.index, attempt.number), attempt))
                     .collect();
                 seen += attempts.len();
-                let sum = sums.entry(self.spender(job)).or_default();
-                attempts.values().for_each(|attempt| *sum += spent(job, attempt, query, now));
+                let sum = sums.entry(self.usage_key(job)).or_default();
+                for attempt in attempts.values() {
+                    *sum += spent(job, attempt, query, now);
+                }
                 if let Some(end) = end {
                     next = Some(JobRef::element(job.id, end));
                     break;
@@ -100,7 +104,7 @@ impl Context<'_> {
         })
     }
 
-    fn spender(&self, job: &Job) -> UsageKey {
+    fn usage_key(&self, job: &Job) -> UsageKey {
         let is_own = self.actor().is_ok_and(|actor| actor.may_manage(job));
         let account = job.spec.options.account().filter(|_| is_own).cloned();
         UsageKey { user: job.user.to_string(), queue: job.queue().into(), account }

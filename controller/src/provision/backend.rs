@@ -13,12 +13,12 @@ use xce_model::provision::{Backend, ProvisionerConf};
 use super::script::Script;
 use crate::program::{self, one_line};
 
-/// For each of Slurm's commands, and for the site's `stop`.
+/// The time limit for each of Slurm's commands, and for the site's `stop`.
 pub const COMMAND_LIMIT: Duration = Duration::from_secs(120);
 
 /// One worker, with all that the commands need to know of it.
 #[derive(Clone)]
-pub struct Berth {
+pub struct Instance {
     pub conf: ProvisionerConf,
     pub cluster: u128,
     pub host: String,
@@ -27,8 +27,8 @@ pub struct Berth {
     pub folder: PathBuf,
 }
 
-impl Berth {
-    /// Slurm knows the worker's job by this, so no id of Slurm's has to survive a crash.
+impl Instance {
+    /// Slurm knows the worker's job by this name, so no id of Slurm's has to survive a crash.
     fn job_name(&self) -> String {
         format!("xce-{:08x}-{}", self.cluster as u32, self.host)
     }
@@ -60,7 +60,7 @@ impl Berth {
         }
     }
 
-    /// It may never have started, or have ended already.
+    /// Stops the worker, which may never have started, or may have ended already.
     pub fn stop(&self) -> Result<(), String> {
         let (what, mut command) = match &self.conf.backend {
             Backend::Commands { stop, .. } => ("the stop command", self.site(stop)),
@@ -73,9 +73,9 @@ impl Berth {
         program::run(&mut command, &[], COMMAND_LIMIT).map(drop).map_err(|failure| failure.of(what))
     }
 
-    /// Why its Slurm job has ended, as far as its log tells. The file is the user's to replace, so
-    /// it is read as the user.
-    pub fn last_words(&self) -> String {
+    /// Why the worker's Slurm job has ended, as far as its log tells. The file is the user's to
+    /// replace, so it is read as the user.
+    pub fn log_tail(&self) -> String {
         let read = || {
             let (log, mut tail) = (self.log().ok()?, self.as_user("tail").ok()?);
             let words = program::run(tail.args(["-c", "300", "--", &log]), &[], COMMAND_LIMIT);
@@ -148,14 +148,14 @@ fn slurm(program: &str) -> Command {
 }
 
 /// Those of the workers for which Slurm has a job that waits or runs.
-pub fn listed_in_slurm(berths: &[Berth]) -> Result<BTreeSet<String>, String> {
-    let users: BTreeSet<_> = berths.iter().map(|berth| berth.user.as_str()).collect();
+pub fn listed_in_slurm(instances: &[Instance]) -> Result<BTreeSet<String>, String> {
+    let users: BTreeSet<_> = instances.iter().map(|instance| instance.user.as_str()).collect();
     let mut squeue = slurm("squeue");
     squeue.args(["--all", "--noheader", "--format=%j", "--user", &Vec::from_iter(users).join(",")]);
-    let names = berths.iter().map(Berth::job_name).collect::<Vec<_>>();
+    let names = instances.iter().map(Instance::job_name).collect::<Vec<_>>();
     squeue.args(["--name", &names.join(",")]);
     let output = program::run(&mut squeue, &[], COMMAND_LIMIT).map_err(|it| it.of("squeue"))?;
     let listed: BTreeSet<_> = output.lines().collect();
-    let found = berths.iter().zip(&names).filter(|(_, name)| listed.contains(name.as_bytes()));
-    Ok(found.map(|(berth, _)| berth.host.clone()).collect())
+    let found = instances.iter().zip(&names).filter(|(_, name)| listed.contains(name.as_bytes()));
+    Ok(found.map(|(instance, _)| instance.host.clone()).collect())
 }

@@ -1,4 +1,4 @@
-//! Growing the cluster when jobs wait. A leader's keeper looks at the state again and again, logs
+//! The autoscaler, which grows the cluster when jobs wait. On the leader it polls the state, logs
 //! what should happen next, and runs a command only for what the log already has.
 
 mod backend;
@@ -16,33 +16,35 @@ use xce_model::provision::{Backend, ProvisionerConf};
 use xce_model::units::Span;
 use xce_protocol::net::{Credential, Identity, Validity};
 
-use crate::commit::{Clock, Proposal, World};
-use crate::ops::Shared;
+use crate::commit::{Clock, LiveState, Proposal};
+use crate::shared::Shared;
 use crate::state::{Command, Presence, Provision, ProvisionChange, Stage};
-use backend::{Berth, COMMAND_LIMIT};
+use backend::{COMMAND_LIMIT, Instance};
 
-/// The pauses between looks: after a change, with provisioners, and without.
+/// The pauses between polls: after a change, with provisioners, and without any.
 const BUSY_PAUSE: Duration = Duration::from_millis(5);
 const PAUSE: Duration = Duration::from_millis(100);
 const IDLE_PAUSE: Duration = Duration::from_secs(1);
 const STOP_TRIES: u32 = 5;
 
-/// The body of the keeper's thread.
-pub fn keep(shared: &Arc<Shared>) {
-    let mut keeper: Option<Keeper> = None;
+/// The body of the autoscaler's thread.
+pub fn run(shared: &Arc<Shared>) {
+    let mut autoscaler: Option<Autoscaler> = None;
     loop {
-        let world = shared.world.read();
-        let (state, uptime) = (&world.state, Clock::read().uptime);
+        let live = shared.live.read();
+        let (state, uptime) = (&live.state, Clock::read().uptime);
         let has_work =
             !state.conf().provisioners.is_empty() || !state.cluster().provisions.by_host.is_empty();
         let mut changes = Vec::new();
-        if let Some(term) = world.standing.sure_term(uptime).filter(|_| has_work) {
-            keeper.take_if(|keeper| keeper.term != term);
-            let keeper = keeper.get_or_insert_with(|| Keeper::new(shared, &world, term));
-            changes = keeper.look(&world, uptime);
+        if let Some(term) = live.role.sure_term(uptime).filter(|_| has_work) {
+            if autoscaler.as_ref().is_some_and(|autoscaler| autoscaler.term != term) {
+                autoscaler = None;
+            }
+            let autoscaler = autoscaler.get_or_insert_with(|| Autoscaler::new(shared, &live, term));
+            changes = autoscaler.poll(&live, uptime);
         }
-        // The commit thread needs the world to empty its queue.
-        drop(world);
+        // The lock goes first, since proposing may wait for the commit thread, which needs it.
+        drop(live);
         let pause = if !changes.is_empty() {
             BUSY_PAUSE
         } else if has_work {
@@ -50,33 +52,39 @@ pub fn keep(shared: &Arc<Shared>) {
         } else {
             IDLE_PAUSE
         };
-        for (change, keeper) in changes.into_iter().zip(keeper.iter().cycle()) {
-            shared.propose(Proposal::Command(Command::Provision(change)), None, keeper.term);
+        if let Some(autoscaler) = &autoscaler {
+            for change in changes {
+                shared.propose(
+                    Proposal::Command(Command::Provision(change)),
+                    None,
+                    autoscaler.term,
+                );
+            }
         }
         std::thread::sleep(pause);
     }
 }
 
-/// All that a leader knows of provisioned workers beyond the state. It lasts one term.
-struct Keeper {
+/// All that a leader knows of provisioned workers beyond the state. A new term starts afresh.
+struct Autoscaler {
     shared: Arc<Shared>,
     term: u64,
     /// Requests up to this number are an earlier leader's, which may have carried them out.
     inherited: u64,
     watches: BTreeMap<String, Watch>,
     outcomes: (Sender<Outcome>, Receiver<Outcome>),
-    /// When each provisioner next asks Slurm. `Duration::MAX` while it is asking.
+    /// The uptime at which each provisioner next asks Slurm, or `Duration::MAX` while it is asking.
     next_checks: BTreeMap<String, Duration>,
 }
 
-/// Its times are uptimes.
+/// What the leader knows of one provisioned worker. The times are uptimes.
 #[derive(Default)]
 struct Watch {
     first_seen: Duration,
     was_launched: bool,
-    /// A command is running for it.
+    /// A start or stop command is running for the worker.
     is_busy: bool,
-    /// Since when it has been silent, or has been on its way with nothing waiting for it.
+    /// Since when the worker has been silent, or has been on its way with no job waiting for it.
     useless_since: Option<Duration>,
     failed_stops: u32,
     next_stop: Duration,
@@ -85,37 +93,38 @@ struct Watch {
 enum Outcome {
     Started(String, Result<(), String>),
     Stopped(String, Result<(), String>),
-    /// A provisioner's workers, each with its last words if Slurm no longer has its job.
+    /// A provisioner's workers, each with the end of its log if Slurm no longer has its job.
     Checked(String, Vec<(String, Option<String>)>),
 }
 
-impl Keeper {
-    fn new(shared: &Arc<Shared>, world: &World, term: u64) -> Self {
+impl Autoscaler {
+    fn new(shared: &Arc<Shared>, live: &LiveState, term: u64) -> Self {
         Self {
             shared: shared.clone(),
             term,
-            inherited: world.state.cluster().provisions.last_number,
+            inherited: live.state.cluster().provisions.last_number,
             watches: BTreeMap::new(),
             outcomes: crossbeam_channel::unbounded(),
             next_checks: BTreeMap::new(),
         }
     }
 
-    fn look(&mut self, world: &World, uptime: Duration) -> Vec<ProvisionChange> {
-        let state = &world.state;
+    fn poll(&mut self, live: &LiveState, uptime: Duration) -> Vec<ProvisionChange> {
+        let state = &live.state;
         let provisions = &state.cluster().provisions;
         self.watches.retain(|host, _| provisions.by_host.contains_key(host));
         let mut changes = Vec::new();
         while let Ok(outcome) = self.outcomes.1.try_recv() {
-            self.take(outcome, world, uptime, &mut changes);
+            self.take(outcome, live, uptime, &mut changes);
         }
-        let mut plan = world.plan(|number| number > self.inherited, world.now(Clock::read()));
+        let mut plan = plan::plan(live, |number| number > self.inherited, live.now(Clock::read()));
         let number = provisions.last_number + 1;
         changes.extend(plan.next.map(|supply| ProvisionChange::Request { number, supply }));
 
         changes.extend(plan.to_retire.map(|host| ProvisionChange::Retire { host }));
 
-        // The oldest are likely to come first, so they are the ones that are wanted.
+        // The oldest requests are likely to be met first, so they are the ones that count as
+        // wanted.
         let mut by_age: Vec<_> = provisions.by_host.iter().collect();
         by_age.sort_by_key(|(_, provision)| provision.number);
         for (host, provision) in by_age {
@@ -123,22 +132,24 @@ impl Keeper {
                 let left = plan.wanted.entry(provision.supply.clone()).or_default();
                 std::mem::replace(left, left.saturating_sub(1)) > 0
             };
-            changes.extend(self.tend(world, host, provision, is_wanted, uptime));
+            changes.extend(self.advance(live, host, provision, is_wanted, uptime));
         }
-        state.conf().provisioners.iter().for_each(|conf| self.check_slurm(world, conf, uptime));
+        for conf in state.conf().provisioners.iter() {
+            self.check_slurm(live, conf, uptime);
+        }
         changes
     }
 
     /// Takes one worker a step further, if anything is due.
-    fn tend(
+    fn advance(
         &mut self,
-        world: &World,
+        live: &LiveState,
         host: &str,
         provision: &Provision,
         is_wanted: bool,
         uptime: Duration,
     ) -> Option<ProvisionChange> {
-        let state = &world.state;
+        let state = &live.state;
         let stop = |failure| Some(give_up(host, failure));
         let release = || Some(ProvisionChange::Release { host: host.into() });
         let fresh = || Watch { first_seen: uptime, ..Watch::default() };
@@ -157,7 +168,7 @@ impl Keeper {
             _ if watch.is_busy => None,
             Stage::Requested if provision.number > self.inherited && !watch.was_launched => {
                 (watch.was_launched, watch.is_busy) = (true, true);
-                self.start(world, self.berth(conf, host, provision));
+                self.start(live, self.instance(conf, host, provision));
                 None
             }
             Stage::Requested | Stage::Started => match overdue {
@@ -166,7 +177,7 @@ impl Keeper {
                 None => None,
             },
             Stage::Joined => match (presence, &conf.backend) {
-                // Its Slurm job ends with it.
+                // The worker's Slurm job ends with the worker.
                 (Presence::Gone, Backend::Slurm { .. }) => release(),
                 (Presence::Gone, Backend::Commands { .. }) => stop(None),
                 _ if useless_for >= Some(state.conf().timing.host_lost_after) => {
@@ -177,8 +188,10 @@ impl Keeper {
             Stage::Stopping if uptime < watch.next_stop => None,
             Stage::Stopping => {
                 watch.is_busy = true;
-                let berth = self.berth(conf, host, provision);
-                self.in_background(move || Outcome::Stopped(berth.host.clone(), berth.stop()));
+                let instance = self.instance(conf, host, provision);
+                self.in_background(move || {
+                    Outcome::Stopped(instance.host.clone(), instance.stop())
+                });
                 None
             }
         }
@@ -187,11 +200,11 @@ impl Keeper {
     fn take(
         &mut self,
         outcome: Outcome,
-        world: &World,
+        live: &LiveState,
         uptime: Duration,
         changes: &mut Vec<ProvisionChange>,
     ) {
-        let state = &world.state;
+        let state = &live.state;
         let provision = |host: &str| state.cluster().provisions.by_host.get(host);
         match outcome {
             Outcome::Started(host, result) => {
@@ -223,10 +236,10 @@ impl Keeper {
                 } else {
                     self.next_checks.remove(&provisioner);
                 }
-                for (host, last_words) in workers {
+                for (host, log_tail) in workers {
                     let has_left =
                         state.hosts().get(&host).is_some_and(|it| it.presence == Presence::Gone);
-                    match (provision(&host).map(|provision| provision.stage), last_words) {
+                    match (provision(&host).map(|provision| provision.stage), log_tail) {
                         (Some(Stage::Requested), None) => {
                             changes.push(ProvisionChange::Started { host })
                         }
@@ -243,35 +256,35 @@ impl Keeper {
         }
     }
 
-    fn start(&self, world: &World, berth: Berth) {
-        let state = &world.state;
+    fn start(&self, live: &LiveState, instance: Instance) {
+        let state = &live.state;
         let (shared, kill_grace) = (self.shared.clone(), state.conf().timing.kill_grace);
         let (controllers, lifetime) =
             (state.cluster().members().addresses(), state.conf().users.credential_lifetime.0);
-        tracing::info!("starting {} for the jobs of {}", berth.host, berth.user);
+        tracing::info!("starting {} for the jobs of {}", instance.host, instance.user);
         self.in_background(move || {
-            let (name, user) = (Some(berth.host.clone()), Some(berth.user.clone()));
+            let (name, user) = (Some(instance.host.clone()), Some(instance.user.clone()));
             let identity = Identity { name, user, ..Identity::of_role(Role::Worker) };
             let prepare = || {
                 let (id, life) = (shared.new_id(), Validity::Renewed(Timestamp::now() + lifetime));
                 let access =
                     shared.authority.grant(&Credential { id, identity, life }, controllers)?;
-                anyhow::Ok((access.to_text(), crate::daemon::program_folder()?.join("xce-worker")))
+                anyhow::Ok((access.to_text(), crate::program::program_folder()?.join("xce-worker")))
             };
             let prepared = prepare().map_err(|error| format!("{error:#}"));
             let result =
-                prepared.and_then(|(access, program)| berth.start(&access, program, kill_grace));
-            Outcome::Started(berth.host, result)
+                prepared.and_then(|(access, program)| instance.start(&access, program, kill_grace));
+            Outcome::Started(instance.host, result)
         });
     }
 
     /// Asks Slurm about the workers that should be there and are not connected.
-    fn check_slurm(&mut self, world: &World, conf: &ProvisionerConf, uptime: Duration) {
+    fn check_slurm(&mut self, live: &LiveState, conf: &ProvisionerConf, uptime: Duration) {
         let is_due = self.next_checks.get(&conf.name).is_none_or(|&next| next <= uptime);
         if !is_due || !matches!(conf.backend, Backend::Slurm { .. }) {
             return;
         }
-        let (state, now) = (&world.state, world.now(Clock::read()));
+        let (state, now) = (&live.state, live.now(Clock::read()));
         let is_in_doubt = |(host, provision): &(&String, &Provision)| match provision.stage {
             _ if provision.supply.provisioner != conf.name => false,
             // A killed leader's sbatch may still be at work.
@@ -280,43 +293,47 @@ impl Keeper {
             }
             Stage::Started => true,
             Stage::Joined => {
-                state.hosts().get(*host).is_some_and(|it| it.presence == Presence::Silent)
+                state.hosts().get(host).is_some_and(|it| it.presence == Presence::Silent)
             }
             Stage::Stopping => false,
         };
         let in_doubt = state.cluster().provisions.by_host.iter().filter(is_in_doubt);
-        let berths: Vec<_> = in_doubt.map(|(host, it)| self.berth(conf, host, it)).collect();
-        if berths.is_empty() {
+        let instances: Vec<_> = in_doubt.map(|(host, it)| self.instance(conf, host, it)).collect();
+        if instances.is_empty() {
             return;
         }
         let name = conf.name.clone();
         self.next_checks.insert(name.clone(), Duration::MAX);
         self.in_background(move || {
             let listed =
-                backend::listed_in_slurm(&berths).inspect_err(|cause| tracing::warn!("{cause}"));
-            let fate = |berth: &Berth| {
-                let is_missing = !listed.as_ref().ok()?.contains(&berth.host);
-                Some((berth.host.clone(), is_missing.then(|| berth.last_words())))
+                backend::listed_in_slurm(&instances).inspect_err(|cause| tracing::warn!("{cause}"));
+            let fate = |instance: &Instance| {
+                let is_missing = !listed.as_ref().ok()?.contains(&instance.host);
+                Some((instance.host.clone(), is_missing.then(|| instance.log_tail())))
             };
-            Outcome::Checked(name, berths.iter().filter_map(fate).collect())
+            Outcome::Checked(name, instances.iter().filter_map(fate).collect())
         });
     }
 
-    fn berth(&self, conf: &ProvisionerConf, host: &str, provision: &Provision) -> Berth {
+    fn instance(&self, conf: &ProvisionerConf, host: &str, provision: &Provision) -> Instance {
         let (cluster, user) = (self.shared.authority.cluster_id(), provision.supply.user.clone());
         let folder = self.shared.reloader.folder().into();
-        Berth { conf: conf.clone(), cluster, host: host.into(), user, folder }
+        Instance { conf: conf.clone(), cluster, host: host.into(), user, folder }
     }
 
     fn in_background(&self, work: impl FnOnce() -> Outcome + Send + 'static) {
         let outcomes = self.outcomes.0.clone();
-        if let Err(error) = crate::spawn("provision", move || drop(outcomes.send(work()))) {
-            let _ = self.shared.daemon.send(crate::daemon::Event::Failed(error.into()));
+        if let Err(error) = crate::spawn("provision", move || {
+            let _ = outcomes.send(work());
+        }) {
+            let _ = self.shared.daemon.send(crate::shared::Event::Failed(error.into()));
         }
     }
 }
 
 fn give_up(host: &str, failure: Option<String>) -> ProvisionChange {
-    failure.iter().for_each(|cause| tracing::warn!("giving up {host}: {cause}"));
+    if let Some(cause) = &failure {
+        tracing::warn!("giving up {host}: {cause}");
+    }
     ProvisionChange::Stop { host: host.into(), failure }
 }

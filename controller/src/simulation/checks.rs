@@ -11,7 +11,7 @@ use xce_protocol::message::{Fence, JobLaunch};
 use super::client::{BEGIN_DELAY, Client};
 use super::worker::Worker;
 use super::{Fault, Node, Simulation};
-use crate::commit::World;
+use crate::commit::LiveState;
 use crate::state::{Archived, Effects, Members};
 use crate::store::{Position, snapshot};
 
@@ -30,10 +30,10 @@ pub struct Applied {
 }
 
 impl Applied {
-    pub fn new(world: &World, effects: Effects) -> Self {
-        let (state, allocations) = (&world.state, world.state.allocations());
-        let bytes = match world.applied.index % COMPARED_EVERY {
-            0 => snapshot::encode(world.applied, &state.snapshot()),
+    pub fn new(live: &LiveState, effects: Effects) -> Self {
+        let (state, allocations) = (&live.state, live.state.allocations());
+        let bytes = match live.applied.index % COMPARED_EVERY {
+            0 => snapshot::encode(live.applied, &state.snapshot()),
             _ => codec::encode(&(state.now(), state.jobs().table().last_id(), state.last_event())),
         };
         let ended = effects.archive.into_iter().filter_map(|archived| match archived {
@@ -43,7 +43,7 @@ impl Applied {
         let mut shared = allocations.shared_used.iter().zip(&allocations.conf.resources);
         Self {
             epoch: state.cluster().epoch(),
-            position: world.applied,
+            position: live.applied,
             checksum: crc32fast::hash(&bytes),
             members: state.cluster().members().clone(),
             level: state.cluster().level(),
@@ -61,7 +61,7 @@ impl Applied {
 #[derive(Default)]
 pub struct Checks {
     pub violation: Option<String>,
-    /// Shows that a run got to what it was meant to.
+    /// Counts of what has happened, which show that a run reached what it was meant to.
     pub counts: BTreeMap<&'static str, u64>,
     /// By epoch and index: the term, and the state's checksum.
     entries: BTreeMap<(u64, u64), (u64, u32)>,
@@ -70,7 +70,7 @@ pub struct Checks {
     member_ids: BTreeMap<(u64, String), u64>,
     submitted_at: BTreeMap<BString, Duration>,
     acknowledged: Vec<(JobId, BString)>,
-    /// By epoch and name, which is unique to a submission.
+    /// The jobs that have ended, by epoch and name. A name is unique to a submission.
     ended: BTreeMap<(u64, BString), JobId>,
     started: BTreeSet<(u64, AttemptId)>,
     /// The least time that a job with a start delay has waited.
@@ -194,22 +194,22 @@ impl Simulation {
     /// What has yet to happen, now that the faults have stopped.
     pub fn unfinished(&self) -> Option<String> {
         let running = || self.controllers.iter().filter(|controller| !controller.is_retired);
-        let Some(world) = running().find_map(|controller| controller.leading_world()) else {
-            let worlds =
-                running().filter_map(|controller| Some(controller.process.as_ref()?.world.read()));
-            let views = worlds.map(|world| {
+        let Some(live) = running().find_map(|controller| controller.leader_state()) else {
+            let states =
+                running().filter_map(|controller| Some(controller.process.as_ref()?.live.read()));
+            let views = states.map(|live| {
                 format!(
                     "{:?}",
                     (
-                        &world.standing,
-                        world.applied,
-                        Vec::from_iter(world.state.cluster().members().voters())
+                        &live.role,
+                        live.applied,
+                        Vec::from_iter(live.state.cluster().members().voters())
                     )
                 )
             });
             return Some(format!("there is no leader: {}", Vec::from_iter(views).join(", ")));
         };
-        let stored = world.state.snapshot();
+        let stored = live.state.snapshot();
         if let Some(job) = stored.jobs.by_id().values().find(|job| job.ended_at.is_none()) {
             return Some(format!(
                 "job {} has not ended: {:?}",
@@ -222,22 +222,21 @@ impl Simulation {
         }
         stored.cluster.members().by_id.iter().find_map(|(&id, member)| {
             let process = running().find(|other| other.id == id).and_then(|it| it.process.as_ref());
-            let applied = process.map(|process| process.world.read_recursive().applied);
-            (!member.votes || applied != Some(world.applied))
+            let applied = process.map(|process| process.live.read_recursive().applied);
+            (!member.votes || applied != Some(live.applied))
                 .then(|| format!("{} has not caught up: {applied:?}", member.candidate.name))
         })
     }
 
     pub fn check_the_end(&mut self) {
         let running = self.controllers.iter().filter(|controller| !controller.is_retired);
-        let leader = running.clone().find_map(|controller| controller.leading_world()).unwrap();
+        let leader = running.clone().find_map(|controller| controller.leader_state()).unwrap();
         let (checks, stored) = (&mut self.checks, leader.state.snapshot());
         for member in running.filter(|other| stored.cluster.members().by_id.contains_key(&other.id))
         {
-            let world = member.process.as_ref().unwrap().world.read_recursive();
-            checks.require(world.state.snapshot() == stored, || {
-                "replicas disagree at the end".into()
-            });
+            let live = member.process.as_ref().unwrap().live.read_recursive();
+            checks
+                .require(live.state.snapshot() == stored, || "replicas disagree at the end".into());
         }
         let is_free =
             leader.state.allocations().hosts.iter().all(|host| host.used == Default::default());

@@ -10,7 +10,7 @@ use xce_protocol::message::{
 
 use super::controller::{candidate, number_at};
 use super::network::{End, LinkId, Packet};
-use super::{Event, Fault, Node, Sabotage, Simulation};
+use super::{Defect, Event, Fault, Node, Simulation};
 
 /// The delay that some jobs ask for.
 pub const BEGIN_DELAY: Duration = Duration::from_secs(4);
@@ -18,7 +18,7 @@ const MOST_CONTROLLERS: usize = 8;
 
 #[derive(Default)]
 pub struct Client {
-    /// With the controller that it leads to.
+    /// The open link, with the controller that it leads to.
     link: Option<(LinkId, usize)>,
     leader: Option<usize>,
     sequence: u64,
@@ -64,8 +64,7 @@ impl Simulation {
         let client = &mut self.clients[number];
         client.link = Some((link, controller));
         let mut request = client.request.clone().unwrap();
-        if let (Request::JobSub(again), Some(Sabotage::ForgetKeys)) = (&mut request, self.sabotage)
-        {
+        if let (Request::JobSub(again), Some(Defect::ForgetKeys)) = (&mut request, self.defect) {
             again.key.session = self.rng.u128(..);
         }
         self.send(link, End::Controller, Packet::Request(1, Box::new(request)));
@@ -154,15 +153,15 @@ impl Simulation {
             {
                 50
             }
-            Packet::Answer(_, Ok(Reply::Redirect(elsewhere))) => {
-                (client.link, client.leader) = (None, elsewhere.leader.as_deref().map(number_at));
+            Packet::Answer(_, Ok(Reply::Redirect(redirect))) => {
+                (client.link, client.leader) = (None, redirect.leader.as_deref().map(number_at));
                 20
             }
             Packet::Answer(_, answer) => {
                 let (request, horizon) = (client.request.take().unwrap(), client.horizon);
-                answer
-                    .into_iter()
-                    .for_each(|reply| self.heed(controller, &request, reply, horizon));
+                if let Ok(reply) = answer {
+                    self.note_reply(controller, &request, reply, horizon);
+                }
                 400
             }
             _ => {
@@ -176,7 +175,7 @@ impl Simulation {
         }
     }
 
-    fn heed(&mut self, controller: usize, request: &Request, reply: Reply, horizon: u64) {
+    fn note_reply(&mut self, controller: usize, request: &Request, reply: Reply, horizon: u64) {
         let epoch = self.controllers[controller].epoch;
         match (request, reply) {
             _ if epoch != self.epoch => {}

@@ -9,10 +9,10 @@ use xce_model::cluster::{Candidate, ClusterConf, QueueConf, ResourceConf, Timing
 use xce_protocol::message::{Reply, Request};
 
 use super::disk::Disk;
-use super::front::{Front, Output, Session};
+use super::io::{Output, Session, SimulatedIo};
 use super::network::{End, LinkId, Packet};
-use super::{DAWN, Event, Fault, Node, Sabotage, Simulation};
-use crate::commit::{Clock, Core, Ending, Proposal, Settings, Standing, World};
+use super::{Defect, Event, Fault, Node, START, Simulation};
+use crate::commit::{Clock, Core, Ending, LiveState, Proposal, RaftRole, Settings};
 use crate::replica::{Envelope, Replica, Setup};
 use crate::state::{Command, Profile, Snapshot, State};
 use crate::store::{Position, Write, read_record};
@@ -25,14 +25,14 @@ const FULL_DISK_RETRY: Duration = Duration::from_millis(100);
 pub struct Controller {
     pub epoch: u64,
     pub id: u64,
-    /// That of the program which is installed.
+    /// The level of the program that is installed.
     pub level: u16,
     pub disk: Disk,
-    /// Counts its processes.
+    /// Counts the processes that this machine has run.
     pub life: u32,
     pub process: Option<Process>,
-    /// What its wall clock showed at the start of the run.
-    pub dawn: Timestamp,
+    /// What the machine's wall clock showed at the start of the run.
+    pub start_time: Timestamp,
     pub stopped_until: Duration,
     pub full_until: Duration,
     /// The machine is off, so nobody is told that the process has gone.
@@ -41,23 +41,23 @@ pub struct Controller {
 }
 
 pub struct Process {
-    core: Core<Front>,
-    pub world: Arc<RwLock<World>>,
+    core: Core<SimulatedIo>,
+    pub live: Arc<RwLock<LiveState>>,
     round_at: Option<Duration>,
 }
 
-pub enum Chore {
+pub enum ControllerEvent {
     Round,
     Take(Box<Input>),
     Write(Write),
-    /// A write that [`Sabotage::AcknowledgeBeforeSync`] has already called done.
+    /// A write that [`Defect::AcknowledgeBeforeSync`] has already called done.
     WriteLate(Write),
     Snapshot(Position, Box<Snapshot>),
     Fetch(usize),
     Store(Position, Box<Snapshot>),
 }
 
-impl std::fmt::Debug for Chore {
+impl std::fmt::Debug for ControllerEvent {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self {
             Self::Round => write!(f, "round"),
@@ -103,12 +103,12 @@ impl Controller {
     }
 
     fn clock(&self, now: Duration) -> Clock {
-        Clock { wall: self.dawn + now, uptime: now }
+        Clock { wall: self.start_time + now, uptime: now }
     }
 
-    pub fn leading_world(&self) -> Option<parking_lot::RwLockReadGuard<'_, World>> {
-        let world = self.process.as_ref()?.world.read();
-        matches!(world.standing, Standing::Leads { .. }).then_some(world)
+    pub fn leader_state(&self) -> Option<parking_lot::RwLockReadGuard<'_, LiveState>> {
+        let live = self.process.as_ref()?.live.read();
+        matches!(live.role, RaftRole::Leader { .. }).then_some(live)
     }
 }
 
@@ -127,7 +127,7 @@ impl Simulation {
         let level = self.installed_level().max(cluster_level);
         let delay = self.span(0, 500);
         self.after(delay, Event::Start(Node::Controller(self.controllers.len())));
-        let dawn = DAWN + self.span(0, 100);
+        let start_time = START + self.span(0, 100);
         self.controllers.push(Controller {
             epoch: self.epoch,
             id,
@@ -135,7 +135,7 @@ impl Simulation {
             disk: Disk::default(),
             life: 0,
             process: None,
-            dawn,
+            start_time,
             stopped_until: Duration::ZERO,
             full_until: Duration::ZERO,
             is_off: false,
@@ -144,7 +144,7 @@ impl Simulation {
     }
 
     pub fn start_controller(&mut self, number: usize) {
-        // Small, so that short runs have snapshots, and followers that need them.
+        // The limits are small, so that short runs have snapshots, and followers that need them.
         let (trailing_bytes, snapshot_after) =
             (self.pick(&[0, 5000, 1 << 20]), self.rng.u64(1000..50_000));
         let (seed, controller) = (self.rng.u128(..), &mut self.controllers[number]);
@@ -167,92 +167,99 @@ impl Simulation {
         let (position, stored, loaded) = controller.disk.load();
         let replica =
             Replica::open(setup, (position, stored.cluster.members()), loaded, self.now).unwrap();
-        let world = Arc::new(RwLock::new(World::new(state_of(stored), position)));
+        let live = Arc::new(RwLock::new(LiveState::new(state_of(stored), position)));
         let settings = Settings { conf: conf(), candidate: candidate(number), snapshot_after };
         let clock = controller.clock(self.now);
-        let core = Core::new(replica, world.clone(), Front::default(), settings, clock);
+        let core = Core::new(replica, live.clone(), SimulatedIo::default(), settings, clock);
         controller.life += 1;
         (controller.is_off, controller.stopped_until) = (false, Duration::ZERO);
-        controller.process = Some(Process { core, world, round_at: None });
+        controller.process = Some(Process { core, live, round_at: None });
         self.plan_round(number, Duration::ZERO);
     }
 
-    pub fn plan(&mut self, number: usize, delay: Duration, chore: Chore) {
-        self.after(delay, Event::Controller { number, life: self.controllers[number].life, chore });
+    pub fn plan(&mut self, number: usize, delay: Duration, event: ControllerEvent) {
+        self.after(delay, Event::Controller { number, life: self.controllers[number].life, event });
     }
 
     fn plan_round(&mut self, number: usize, rest: Duration) {
-        // Long enough for several inputs to share a round.
+        // The delay is long enough for several inputs to share a round.
         let delay = rest + Duration::from_micros(self.rng.u64(1..300));
         let Some(process) = &mut self.controllers[number].process else { return };
         if process.round_at.is_none_or(|at| self.now + delay < at) {
             process.round_at = Some(self.now + delay);
-            self.plan(number, delay, Chore::Round);
+            self.plan(number, delay, ControllerEvent::Round);
         }
     }
 
     pub fn take_envelope(&mut self, number: usize, envelope: Box<Envelope>) {
         let life = self.controllers[number].life;
-        self.do_chore(number, life, Chore::Take(Box::new(Input::Envelope(envelope))));
+        self.handle_controller_event(
+            number,
+            life,
+            ControllerEvent::Take(Box::new(Input::Envelope(envelope))),
+        );
     }
 
-    pub fn do_chore(&mut self, number: usize, life: u32, chore: Chore) {
+    pub fn handle_controller_event(&mut self, number: usize, life: u32, event: ControllerEvent) {
         let (now, controller) = (self.now, &mut self.controllers[number]);
         if !controller.has_life(life) {
             return;
         }
         let (stopped_for, is_full) =
             (controller.stopped_until.saturating_sub(now), now < controller.full_until);
-        match chore {
+        match event {
             _ if !stopped_for.is_zero() => {
-                // Its threads wake in any order.
+                // The threads of a stopped process wake in any order.
                 let lag = self.span(0, 300);
-                self.plan(number, stopped_for + lag, chore);
+                self.plan(number, stopped_for + lag, event);
             }
-            Chore::Round => self.round(number),
-            Chore::Take(input) => self.feed(number, *input),
-            Chore::Write(_) if is_full => self.plan(number, FULL_DISK_RETRY, chore),
-            Chore::Write(write) => {
+            ControllerEvent::Round => self.round(number),
+            ControllerEvent::Take(input) => self.feed(number, *input),
+            ControllerEvent::Write(_) if is_full => self.plan(number, FULL_DISK_RETRY, event),
+            ControllerEvent::Write(write) => {
                 for record in write.entries.iter().filter_map(|entry| read_record(entry).unwrap()) {
                     self.checks.note_sent(Node::Controller(number), controller.level, &record);
                 }
                 controller.disk.write(write);
                 self.report(number, Input::Written);
             }
-            Chore::WriteLate(write) => controller.disk.write(write),
-            Chore::Snapshot(..) if is_full => self.report(number, Input::Snapshotted(None)),
-            Chore::Snapshot(position, stored) => {
+            ControllerEvent::WriteLate(write) => controller.disk.write(write),
+            ControllerEvent::Snapshot(..) if is_full => {
+                self.report(number, Input::Snapshotted(None))
+            }
+            ControllerEvent::Snapshot(position, stored) => {
                 controller.disk.write_snapshot(position, &stored);
                 self.report(number, Input::Snapshotted(Some((position, 0))));
             }
-            Chore::Fetch(from) => self.fetch(number, from),
-            Chore::Store(..) if is_full => self.report(number, Input::Fetched(None)),
-            Chore::Store(position, stored) => {
+            ControllerEvent::Fetch(from) => self.fetch(number, from),
+            ControllerEvent::Store(..) if is_full => self.report(number, Input::Fetched(None)),
+            ControllerEvent::Store(position, stored) => {
                 controller.disk.write_snapshot(position, &stored);
                 self.checks.count("snapshots fetched");
-                let world = World::new(state_of(*stored), position);
-                self.report(number, Input::Fetched(Some(Box::new(world))));
+                let live = LiveState::new(state_of(*stored), position);
+                self.report(number, Input::Fetched(Some(Box::new(live))));
             }
         }
     }
 
-    /// A crash may come between something's being durable and the core's hearing of it.
+    /// Tells the core after a delay, since a crash may come between a write and the core's hearing
+    /// of it.
     fn report(&mut self, number: usize, input: Input) {
         let delay = self.latency(0, 100, Fault::SlowDisk);
-        self.plan(number, delay, Chore::Take(Box::new(input)));
+        self.plan(number, delay, ControllerEvent::Take(Box::new(input)));
     }
 
     fn fetch(&mut self, number: usize, from: usize) {
         let is_reachable = self.network.connects(Node::Controller(number), Node::Controller(from));
         let source = self.controllers[from].process.as_ref().filter(|_| is_reachable);
-        let world = source.map(|process| process.world.read());
-        let copy = world.map(|world| (world.applied, Box::new(world.state.snapshot())));
+        let live = source.map(|process| process.live.read());
+        let copy = live.map(|live| (live.applied, Box::new(live.state.snapshot())));
         let delay = self.latency(50, 3000, Fault::Delay);
-        let failure = || Chore::Take(Box::new(Input::Fetched(None)));
+        let failure = || ControllerEvent::Take(Box::new(Input::Fetched(None)));
         self.plan(
             number,
             delay,
-            copy.map_or_else(failure, |(at, stored)| Chore::Store(at, stored)),
+            copy.map_or_else(failure, |(at, stored)| ControllerEvent::Store(at, stored)),
         );
     }
 
@@ -260,7 +267,7 @@ impl Simulation {
         let controller = &mut self.controllers[number];
         let (clock, is_full) = (controller.clock(self.now), self.now < controller.full_until);
         let Some(Process { core, .. }) = &mut controller.process else { return };
-        core.outside.is_full = is_full;
+        core.io.is_full = is_full;
         if let Err(error) = core.handle(input, clock) {
             self.checks.fail(format!("c{number} failed: {error}"));
         }
@@ -275,7 +282,7 @@ impl Simulation {
         if process.round_at.take_if(|at| *at <= self.now).is_none() {
             return;
         }
-        process.core.outside.is_full = is_full;
+        process.core.io.is_full = is_full;
         let (rest, ending) = (process.core.advance(clock).unwrap(), process.core.ending());
         self.carry_out(number);
         match ending {
@@ -290,8 +297,7 @@ impl Simulation {
 
     fn carry_out(&mut self, number: usize) {
         let controller = &mut self.controllers[number];
-        let outputs =
-            std::mem::take(&mut controller.process.as_mut().unwrap().core.outside.outputs);
+        let outputs = std::mem::take(&mut controller.process.as_mut().unwrap().core.io.outputs);
         for output in outputs {
             match output {
                 Output::Packet(link, packet) => self.send(link, End::Dialler, packet),
@@ -300,21 +306,21 @@ impl Simulation {
                     self.post_envelope(number, number_at(&to), &sent);
                 }
                 Output::Envelope(..) => {}
-                Output::Write(write) if self.sabotage == Some(Sabotage::AcknowledgeBeforeSync) => {
-                    self.plan(number, Duration::from_millis(20), Chore::WriteLate(write));
+                Output::Write(write) if self.defect == Some(Defect::AcknowledgeBeforeSync) => {
+                    self.plan(number, Duration::from_millis(20), ControllerEvent::WriteLate(write));
                     self.report(number, Input::Written);
                 }
                 Output::Write(write) => {
                     let delay = self.latency(5, 6000, Fault::SlowDisk);
-                    self.plan(number, delay, Chore::Write(write));
+                    self.plan(number, delay, ControllerEvent::Write(write));
                 }
                 Output::Snapshot(position, stored) => {
                     let delay = self.latency(50, 3000, Fault::SlowDisk);
-                    self.plan(number, delay, Chore::Snapshot(position, stored));
+                    self.plan(number, delay, ControllerEvent::Snapshot(position, stored));
                 }
                 Output::Fetch(from) => {
                     let delay = self.span(1, 20);
-                    self.plan(number, delay, Chore::Fetch(number_at(&from)));
+                    self.plan(number, delay, ControllerEvent::Fetch(number_at(&from)));
                 }
                 Output::Applied(applied) => self.checks.note_applied(applied),
             }
@@ -325,34 +331,33 @@ impl Simulation {
     pub fn serve(&mut self, number: usize, life: u32, link: LinkId, packet: Packet) {
         let controller = &mut self.controllers[number];
         let is_current = controller.life == life;
-        let Some(Process { core, world, .. }) = controller.process.as_mut().filter(|_| is_current)
+        let Some(Process { core, live, .. }) = controller.process.as_mut().filter(|_| is_current)
         else {
             return self.hang_up(link, End::Controller);
         };
-        let (front, shared) = (&mut core.outside, world.clone());
-        let world = shared.read();
-        let (proposal, caller, term) = match (packet, &world.standing, front.sessions.get(&link)) {
-            (Packet::Closed, ..) => match front.sessions.remove(&link) {
+        let (io, shared) = (&mut core.io, live.clone());
+        let live = shared.read();
+        let (proposal, caller, term) = match (packet, &live.role, io.sessions.get(&link)) {
+            (Packet::Closed, ..) => match io.sessions.remove(&link) {
                 Some(Session { term, worker: Some(gone) }) => {
                     (Proposal::Command(Command::Disconnected(gone)), None, term)
                 }
                 _ => return,
             },
-            (Packet::Request(id, _), Standing::Follows(elsewhere), None) => {
+            (Packet::Request(id, _), RaftRole::Follower(redirect), None) => {
                 self.send(
                     link,
                     End::Dialler,
-                    Packet::Answer(id, Ok(Reply::Redirect(elsewhere.clone()))),
+                    Packet::Answer(id, Ok(Reply::Redirect(redirect.clone()))),
                 );
                 return self.hang_up(link, End::Controller);
             }
-            (Packet::Request(id, request), &Standing::Leads { term, .. }, _) => {
-                let term =
-                    front.sessions.entry(link).or_insert(Session { term, worker: None }).term;
+            (Packet::Request(id, request), &RaftRole::Leader { term, .. }, _) => {
+                let term = io.sessions.entry(link).or_insert(Session { term, worker: None }).term;
                 if let Request::Get(_) = *request {
-                    let is_careless = self.sabotage == Some(Sabotage::IgnoreLease);
-                    let lease = if is_careless { Ok(()) } else { world.check_current(self.now) };
-                    let newest = world.state.last_event();
+                    let is_careless = self.defect == Some(Defect::IgnoreLease);
+                    let lease = if is_careless { Ok(()) } else { live.check_current(self.now) };
+                    let newest = live.state.last_event();
                     let reply = Reply::Events { events: Vec::new(), cursor: newest, newest };
                     return self.send(
                         link,
@@ -360,25 +365,29 @@ impl Simulation {
                         Packet::Answer(id, lease.map(|()| reply)),
                     );
                 }
-                (front.proposal(link, *request, &world), Some((link, id)), term)
+                (io.proposal(link, *request, &live), Some((link, id)), term)
             }
             (packet, ..) => unreachable!("a controller that does not lead got {packet:?}"),
         };
-        drop(world);
+        drop(live);
         self.feed(number, Input::Propose { proposal: Box::new(proposal), caller, term });
     }
 
     pub fn stop_controller(&mut self, number: usize) {
         let life = self.controllers[number].life;
-        self.do_chore(number, life, Chore::Take(Box::new(Input::Stop { everywhere: false })));
+        self.handle_controller_event(
+            number,
+            life,
+            ControllerEvent::Take(Box::new(Input::Stop { everywhere: false })),
+        );
     }
 
-    /// It starts again after a while.
+    /// Kills the process, which starts again after a while.
     pub fn kill_controller(&mut self, number: usize, is_power_cut: bool) {
         let controller = &mut self.controllers[number];
         let Some(process) = controller.process.take() else { return };
         (controller.is_off, controller.stopped_until) = (is_power_cut, Duration::ZERO);
-        for link in process.core.outside.sessions.into_keys().filter(|_| !is_power_cut) {
+        for link in process.core.io.sessions.into_keys().filter(|_| !is_power_cut) {
             self.hang_up(link, End::Controller);
         }
         let most = self.pick(&[100, 2000, 10_000]);

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use xce_protocol::codec::level::{FIRST_LEVEL, LEVEL};
 
 use super::controller::state_of;
-use super::{DAWN, Event, Node, Simulation};
+use super::{Event, Node, START, Simulation};
 use crate::store::Position;
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -16,10 +16,10 @@ const HOUR: Duration = Duration::from_secs(3600);
 pub enum Fault {
     /// A controller's process is killed, or its machine loses power.
     Crash,
-    /// All of their machines lose power.
+    /// All the controllers' machines lose power.
     Blackout,
     Restart,
-    /// SIGSTOP.
+    /// A controller's process is stopped for a while, as by SIGSTOP.
     Freeze,
     FullDisk,
     SlowDisk,
@@ -71,27 +71,34 @@ impl Simulation {
         let pause = self.span(0, 2000);
         self.after(pause, Event::Fault);
         let (count, most) = (self.controllers.len(), self.pick(&[300, 3000, 15_000]));
-        let leader = self.controllers.iter().position(|one| one.leading_world().is_some());
+        let leader = self.controllers.iter().position(|one| one.leader_state().is_some());
         let (any, length) = (self.rng.usize(..count), self.span(0, most));
         let victim = leader.filter(|_| self.rng.bool()).unwrap_or(any);
         let (fault, coin) = (self.pick(&self.faults.clone()), self.rng.bool());
         match fault {
             Fault::Crash => self.kill_controller(victim, coin),
-            Fault::Blackout => (0..count).for_each(|number| self.kill_controller(number, true)),
+            Fault::Blackout => {
+                for number in 0..count {
+                    self.kill_controller(number, true);
+                }
+            }
             Fault::Restart => self.stop_controller(victim),
             Fault::Freeze => self.controllers[victim].stopped_until = self.now + length,
             Fault::FullDisk => self.controllers[victim].full_until = self.now + length,
             Fault::Partition => self.partition(victim, length),
             Fault::BrokenLink => {
-                self.rng.choice(self.network.links()).inspect(|&link| self.break_link(link));
+                if let Some(link) = self.rng.choice(self.network.links()) {
+                    self.break_link(link);
+                }
             }
             Fault::ClockStep => {
-                let dawn = &mut self.controllers[victim].dawn;
-                *dawn = if *dawn > DAWN + HOUR / 2 || (coin && *dawn > DAWN - HOUR / 2) {
-                    *dawn - HOUR
-                } else {
-                    *dawn + HOUR
-                };
+                let start_time = &mut self.controllers[victim].start_time;
+                *start_time =
+                    if *start_time > START + HOUR / 2 || (coin && *start_time > START - HOUR / 2) {
+                        *start_time - HOUR
+                    } else {
+                        *start_time + HOUR
+                    };
             }
             Fault::WorkerCrash => {
                 let worker = self.rng.usize(..self.workers.len());
@@ -103,7 +110,7 @@ impl Simulation {
                 self.upgrade_worker(worker);
             }
             Fault::Recovery if self.epoch == 0 => self.recover(any),
-            // These work by themselves.
+            // These faults act wherever a message or a write is made, and need no trigger.
             Fault::SlowDisk | Fault::Delay | Fault::Loss | Fault::Members | Fault::Recovery => {}
         }
     }
@@ -133,12 +140,11 @@ impl Simulation {
         let nodes = ((0..self.controllers.len()).map(Node::Controller))
             .chain((0..self.workers.len()).map(Node::Worker))
             .chain((0..self.clients.len()).map(Node::Client));
-        let (inside, outside): (Vec<_>, Vec<_>) =
+        let (inside, io): (Vec<_>, Vec<_>) =
             nodes.partition(|&node| node == Node::Controller(victim) || self.one_in(3));
         let (outwards, inwards) =
             self.pick(&[(true, true), (true, true), (true, false), (false, true)]);
-        for (one, other) in
-            inside.iter().flat_map(|&one| outside.iter().map(move |&other| (one, other)))
+        for (one, other) in inside.iter().flat_map(|&one| io.iter().map(move |&other| (one, other)))
         {
             for (from, to) in
                 outwards.then_some((one, other)).into_iter().chain(inwards.then_some((other, one)))
@@ -149,7 +155,7 @@ impl Simulation {
         }
     }
 
-    /// What `xced recover` does.
+    /// Does what `xced recover` does.
     fn recover(&mut self, number: usize) {
         self.kill_controller(number, false);
         let controller = &mut self.controllers[number];
@@ -160,7 +166,7 @@ impl Simulation {
         if controller.is_retired || !stored.cluster.members().by_id.contains_key(&controller.id) {
             return;
         }
-        stored.refound(controller.id, 1000, DAWN + self.now);
+        stored.refound(controller.id, 1000, START + self.now);
         let position = Position { index: last.index + 1, term: last.term + 1 };
         controller.disk.write_snapshot(position, &stored);
         (controller.epoch, self.epoch) = (stored.cluster.epoch(), stored.cluster.epoch());

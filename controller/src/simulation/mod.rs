@@ -13,7 +13,7 @@ mod client;
 mod controller;
 mod disk;
 mod faults;
-mod front;
+mod io;
 mod network;
 mod tests;
 mod worker;
@@ -27,27 +27,28 @@ use xce_model::{AttemptId, Timestamp};
 use crate::replica::Envelope;
 use checks::Checks;
 use client::Client;
-use controller::{Chore, Controller};
+use controller::{Controller, ControllerEvent};
 use faults::Fault;
 use network::{End, LinkId, Network};
 use worker::Worker;
 
 /// The true time at which every run begins.
-const DAWN: Timestamp = Timestamp(1_800_000_000_000_000);
+const START: Timestamp = Timestamp(1_800_000_000_000_000);
 /// How long the cluster gets to finish everything once the faults have stopped.
 const CALM_LIMIT: Duration = Duration::from_secs(900);
 
 /// A defect to build in, which shows that the checks can fail.
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Sabotage {
+enum Defect {
     AcknowledgeBeforeSync,
     IgnoreFence,
     IgnoreLease,
     ForgetKeys,
 }
 
-impl Sabotage {
-    /// Any set that includes these would do, after more seeds.
+impl Defect {
+    /// Faults under which the defect soon shows. Any set that includes them would do, after more
+    /// seeds.
     fn exposing_faults(self) -> Vec<Fault> {
         match self {
             Self::AcknowledgeBeforeSync => vec![Fault::Blackout],
@@ -67,11 +68,12 @@ enum Node {
 
 #[derive(Debug)]
 enum Event {
-    /// For the process that has this `life`, and lost with it.
+    /// An event for the controller's process that has this `life`, which is lost if that process
+    /// dies.
     Controller {
         number: usize,
         life: u32,
-        chore: Chore,
+        event: ControllerEvent,
     },
     Envelope {
         from: usize,
@@ -96,11 +98,11 @@ struct Simulation {
     now: Duration,
     events: BTreeMap<(Duration, u64), Event>,
     scheduled: u64,
-    sabotage: Option<Sabotage>,
-    /// The kinds that this run has. Leaving some out lets the others reach further.
+    defect: Option<Defect>,
+    /// The kinds of fault that this run has. Leaving some out lets the others reach further.
     faults: Vec<Fault>,
     is_calm: bool,
-    /// That of the cluster which counts. A recovery leaves the old one running beside it.
+    /// The epoch of the cluster that counts. A recovery leaves the old cluster running beside it.
     epoch: u64,
     network: Network,
     controllers: Vec<Controller>,
@@ -117,15 +119,15 @@ struct Summary {
 }
 
 impl Simulation {
-    fn new(seed: u64, sabotage: Option<Sabotage>) -> Self {
+    fn new(seed: u64, defect: Option<Defect>) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let faults = sabotage.map_or_else(|| Fault::choose(&mut rng), Sabotage::exposing_faults);
+        let faults = defect.map_or_else(|| Fault::choose(&mut rng), Defect::exposing_faults);
         let mut simulation = Self {
             rng,
             now: Duration::ZERO,
             events: BTreeMap::new(),
             scheduled: 0,
-            sabotage,
+            defect,
             faults,
             is_calm: false,
             epoch: 0,
@@ -137,8 +139,12 @@ impl Simulation {
         };
         let founders = simulation.pick(&[1, 3, 3, 3, 5]);
         simulation.found(founders);
-        (0..simulation.rng.usize(1..=3)).for_each(|_| simulation.add_worker());
-        (0..3).for_each(|_| simulation.add_client());
+        for _ in 0..simulation.rng.usize(1..=3) {
+            simulation.add_worker();
+        }
+        for _ in 0..3 {
+            simulation.add_client();
+        }
         let storm = simulation.span(5000, 25_000);
         simulation.after(storm, Event::Calm);
         simulation.after(Duration::from_secs(1), Event::Fault);
@@ -152,7 +158,9 @@ impl Simulation {
         while let Some(((at, number), event)) = self.events.pop_first() {
             self.now = at;
             fingerprint.update(&[at.as_micros() as u64, number].map(u64::to_le_bytes).concat());
-            show.then(|| println!("{at:.4?} {event:?}"));
+            if show {
+                println!("{at:.4?} {event:?}");
+            }
             let may_be_over = self.is_calm && matches!(event, Event::Timeouts);
             self.handle(event);
             let unfinished = may_be_over.then(|| self.unfinished());
@@ -173,7 +181,9 @@ impl Simulation {
 
     fn handle(&mut self, event: Event) {
         match event {
-            Event::Controller { number, life, chore } => self.do_chore(number, life, chore),
+            Event::Controller { number, life, event } => {
+                self.handle_controller_event(number, life, event)
+            }
             Event::Envelope { from, to, envelope } => self.deliver_envelope(from, to, envelope),
             Event::Carry(link, end) => self.carry(link, end),
             Event::Timeouts => self.time_out_links(),
@@ -194,7 +204,7 @@ impl Simulation {
         self.events.insert((self.now + delay, self.scheduled), event);
     }
 
-    /// Between these many milliseconds.
+    /// A random time between these many milliseconds.
     fn span(&mut self, least: u64, most: u64) -> Duration {
         Duration::from_micros(self.rng.u64(least * 1000..=most * 1000))
     }

@@ -32,9 +32,9 @@ pub enum Packet {
 struct Link {
     dialler: Node,
     controller: usize,
-    /// That of the controller's process when it was dialled, if there was one.
+    /// The life of the controller's process when the link was dialled, if it had a process.
     life: u32,
-    /// By the [`End`] that they go to.
+    /// The packets on their way, by the [`End`] that they go to.
     packets: [VecDeque<Packet>; 2],
     is_open: [bool; 2],
     moved_at: Duration,
@@ -104,7 +104,7 @@ impl Simulation {
         }
     }
 
-    /// That end hears nothing more. The other still gets what is on its way.
+    /// Closes one end, which hears nothing more. The other end still gets the packets on their way.
     pub fn hang_up(&mut self, id: LinkId, by: End) {
         let Some(link) = self.network.links.get_mut(&id) else { return };
         link.is_open[by as usize] = false;
@@ -112,7 +112,7 @@ impl Simulation {
         self.send(id, other, Packet::Closed);
     }
 
-    /// What is on its way is lost.
+    /// Breaks the link, and loses the packets on their way.
     pub fn break_link(&mut self, id: LinkId) {
         for end in [End::Dialler, End::Controller] {
             self.network.links.get_mut(&id).unwrap().packets[end as usize].clear();

@@ -2,12 +2,12 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::catch_unwind;
 
-use super::{Sabotage, Simulation, Summary};
+use super::{Defect, Simulation, Summary};
 
 const QUICK_SEEDS: Range<u64> = 0..40;
 
-fn run(seed: u64, sabotage: Option<Sabotage>) -> Result<Summary, String> {
-    catch_unwind(|| Simulation::new(seed, sabotage).run()).unwrap_or(Err("it panicked".into()))
+fn run(seed: u64, defect: Option<Defect>) -> Result<Summary, String> {
+    catch_unwind(|| Simulation::new(seed, defect).run()).unwrap_or(Err("it panicked".into()))
 }
 
 /// `N` or `FIRST..END`.
@@ -26,9 +26,9 @@ fn every_seed_keeps_the_promises() {
     for seed in chosen_seeds().unwrap_or(QUICK_SEEDS) {
         match run(seed, None) {
             Ok(Summary { counts, .. }) => {
-                counts
-                    .into_iter()
-                    .for_each(|(what, count)| *totals.entry(what).or_insert(0) += count);
+                for (what, count) in counts {
+                    *totals.entry(what).or_insert(0) += count;
+                }
             }
             Err(violation) => failures.push(format!("seed {seed}: {violation}")),
         }
@@ -58,16 +58,15 @@ fn a_seed_replays_its_run_exactly() {
 
 #[test]
 fn planted_defects_are_caught() {
-    for (sabotage, symptom) in [
-        (Sabotage::AcknowledgeBeforeSync, "replicas disagree"),
-        (Sabotage::IgnoreFence, "obeyed a deposed leader"),
-        (Sabotage::IgnoreLease, "a stale read"),
-        (Sabotage::ForgetKeys, "one submission made the jobs"),
+    for (defect, symptom) in [
+        (Defect::AcknowledgeBeforeSync, "replicas disagree"),
+        (Defect::IgnoreFence, "obeyed a deposed leader"),
+        (Defect::IgnoreLease, "a stale read"),
+        (Defect::ForgetKeys, "one submission made the jobs"),
     ] {
-        let is_caught =
-            |seed| run(seed, Some(sabotage)).is_err_and(|found| found.contains(symptom));
+        let is_caught = |seed| run(seed, Some(defect)).is_err_and(|found| found.contains(symptom));
         let seed = (0..500).find(|&seed| is_caught(seed));
-        println!("{sabotage:?}: seed {seed:?}");
-        assert!(seed.is_some(), "{sabotage:?} went unnoticed");
+        println!("{defect:?}: seed {seed:?}");
+        assert!(seed.is_some(), "{defect:?} went unnoticed");
     }
 }

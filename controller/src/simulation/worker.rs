@@ -15,7 +15,7 @@ use xce_worker::ledger::{Ledger, Urgency, Verdict, Work};
 
 use super::controller::number_at;
 use super::network::{End, LinkId, Packet};
-use super::{DAWN, Event, Node, Sabotage, Simulation};
+use super::{Defect, Event, Node, START, Simulation};
 
 const CPUS: u32 = 3;
 /// The request id of an offer, which no batch of reports has.
@@ -76,7 +76,7 @@ impl Simulation {
     }
 
     pub fn start_worker(&mut self, number: usize) {
-        let (worker, time) = (&mut self.workers[number], DAWN + self.now);
+        let (worker, time) = (&mut self.workers[number], START + self.now);
         if worker.daemon.is_some() {
             return;
         }
@@ -157,7 +157,7 @@ impl Simulation {
         let Some(daemon) = worker.daemon.as_mut().filter(|daemon| daemon.link == Some(link)) else {
             return;
         };
-        let is_careless = self.sabotage == Some(Sabotage::IgnoreFence);
+        let is_careless = self.defect == Some(Defect::IgnoreFence);
         match packet {
             Packet::Answer(_, Ok(Reply::Welcome(Welcome { fence, .. })))
                 if is_careless || !worker.fence.is_some_and(|last| fence.is_behind(last)) =>
@@ -176,7 +176,7 @@ impl Simulation {
             Packet::Order(order) => {
                 self.checks.note_sent(Node::Worker(number), worker.level, &order);
                 self.checks.note_order(number, worker.fence.unwrap());
-                daemon.ledger.handle_order(order, DAWN + self.now);
+                daemon.ledger.handle_order(order, START + self.now);
             }
             other => {
                 if let Packet::Answer(_, Ok(Reply::Redirect(elsewhere))) = other {
@@ -203,7 +203,7 @@ impl Simulation {
                 exits.push((attempt, 200));
             }
         }
-        ledger.launch_waiting(DAWN + now, |attempt, Work { plan, grant }| {
+        ledger.launch_waiting(START + now, |attempt, Work { plan, grant }| {
             let process = Process { cpus: grant.cpus, began: now, ending: Ending::Finished };
             worker.processes.insert(attempt, process);
             worker.journal.push((attempt, None));
@@ -232,7 +232,7 @@ impl Simulation {
     }
 
     pub fn exit(&mut self, number: usize, attempt: AttemptId) {
-        let (code, time) = (u8::from(self.one_in(10)), DAWN + self.now);
+        let (code, time) = (u8::from(self.one_in(10)), START + self.now);
         let worker = &mut self.workers[number];
         let Some(Process { began, ending, .. }) = worker.processes.remove(&attempt) else { return };
         let (exit, run_time) = (Some(Exit::Code(code)), self.now - began);

@@ -47,6 +47,13 @@ pub fn seal_record(record: &Record, level: u16) -> Result<Vec<u8>, Addition> {
     Ok(bytes)
 }
 
+/// With less free space than this no job is taken, so that running ones can still be recorded.
+pub const LEAST_ROOM_BYTES: u64 = 32 << 20;
+
+pub fn free_room(folder: &Path) -> u64 {
+    rustix::fs::statvfs(folder).map_or(0, |disk| disk.f_bavail * disk.f_frsize)
+}
+
 fn unsealed(bytes: &[u8]) -> anyhow::Result<&[u8]> {
     match bytes {
         [FORMAT, value @ ..] => Ok(value),

@@ -15,19 +15,19 @@ pub enum Trigger {
     Anything,
     JobChanges(JobId),
     JobEnds(JobId),
-    /// Never. The request only shows that the set's client is there.
+    /// Never fires. The request only shows that the step's client is there.
     Attending(StepId),
-    /// Never fired here: the thread that makes it knows whom to wake.
+    /// Never fires here, since the thread that makes the backup wakes its own caller.
     BackupMade,
     /// The request only waits to be sent again to the next leader.
     Never,
 }
 
 #[derive(Default)]
-pub struct Parked(Mutex<Lot>);
+pub struct Parked(Mutex<Waiters>);
 
 #[derive(Default)]
-struct Lot {
+struct Waiters {
     /// The last log entry whose triggers have fired.
     applied: u64,
     waiting: BTreeMap<Trigger, BTreeMap<(EndpointId, u32), Arc<Peer>>>,
@@ -36,33 +36,33 @@ struct Lot {
 impl Parked {
     /// If an entry has been applied since `seen`, the request is rechecked at once instead, so no
     /// wake-up is lost between looking at the state and parking.
-    pub(super) fn park(&self, trigger: Trigger, seen: u64, peer: &Arc<Peer>, id: u32) {
-        let mut lot = self.0.lock();
-        if lot.applied > seen {
+    pub fn park(&self, trigger: Trigger, seen: u64, peer: &Arc<Peer>, id: u32) {
+        let mut waiters = self.0.lock();
+        if waiters.applied > seen {
             return peer.deliver([Item::Recheck(id)]);
         }
-        lot.waiting.entry(trigger).or_default().insert((peer.id, id), peer.clone());
+        waiters.waiting.entry(trigger).or_default().insert((peer.id, id), peer.clone());
     }
 
-    pub(super) fn remove(&self, trigger: Trigger, peer: &Peer, id: u32) {
-        let mut lot = self.0.lock();
-        if let Some(waiting) = lot.waiting.get_mut(&trigger) {
+    pub fn remove(&self, trigger: Trigger, peer: &Peer, id: u32) {
+        let mut waiters = self.0.lock();
+        if let Some(waiting) = waiters.waiting.get_mut(&trigger) {
             waiting.remove(&(peer.id, id));
             if waiting.is_empty() {
-                lot.waiting.remove(&trigger);
+                waiters.waiting.remove(&trigger);
             }
         }
     }
 
     /// `jobs` are those that the entry at `index` changed, with whether each has ended.
     pub fn wake(&self, index: u64, jobs: &[(JobId, bool)]) {
-        let mut lot = self.0.lock();
-        lot.applied = index;
+        let mut waiters = self.0.lock();
+        waiters.applied = index;
         let of_jobs = jobs.iter().flat_map(|&(job, ended)| {
             ended.then_some(Trigger::JobEnds(job)).into_iter().chain([Trigger::JobChanges(job)])
         });
         for trigger in of_jobs.chain([Trigger::Anything]) {
-            for ((_, id), peer) in lot.waiting.remove(&trigger).unwrap_or_default() {
+            for ((_, id), peer) in waiters.waiting.remove(&trigger).unwrap_or_default() {
                 peer.deliver([Item::Recheck(id)]);
             }
         }

@@ -1,13 +1,12 @@
-//! The thread that writes and trims history, writes snapshots, and fetches the leader's.
+//! The thread that writes and trims history, writes snapshots, and fetches the leader's snapshot.
 
 use std::time::Duration;
 
 use anyhow::Context;
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 
-use super::thread::Input;
-use super::{Clock, World};
-use crate::ops::Shared;
+use crate::commit::{Clock, LiveState};
+use crate::shared::{Input, Shared};
 use crate::state::Snapshot;
 use crate::store::{Backup, Position, snapshot};
 
@@ -15,7 +14,7 @@ use crate::store::{Backup, Position, snapshot};
 /// a reader of history waits.
 pub const MOST_UNWRITTEN_HISTORY: usize = 40_000;
 const HISTORY_DELAY: Duration = Duration::from_millis(250);
-/// After a failed fetch, each of which costs the leader a copy of its history.
+/// The pause after a failed fetch, since each fetch costs the leader a copy of its history.
 const FETCH_PAUSE: Duration = Duration::from_secs(1);
 
 pub enum Task {
@@ -23,34 +22,36 @@ pub enum Task {
     Fetch(String),
 }
 
-struct Archivist<'a> {
+struct HistoryWriter<'a> {
     shared: &'a Shared,
     /// The index of the snapshot on disk, which an older one must never replace.
     written: u64,
-    last_complaint: String,
+    last_error: String,
 }
 
 /// Runs until no more tasks can come.
 pub fn run(shared: &Shared, tasks: &Receiver<Task>, written: u64) {
-    let mut archivist = Archivist { shared, written, last_complaint: String::new() };
+    let mut history_writer = HistoryWriter { shared, written, last_error: String::new() };
     let mut is_busy = false;
     loop {
-        let rest = if is_busy { Duration::ZERO } else { HISTORY_DELAY };
-        let report = match tasks.recv_timeout(rest) {
+        let sleep = if is_busy { Duration::ZERO } else { HISTORY_DELAY };
+        let report = match tasks.recv_timeout(sleep) {
             Ok(Task::Snapshot(position, stored)) => {
-                let size = archivist.attempt(|it| it.write_snapshot(position, &stored));
+                let size = history_writer.attempt(|it| it.write_snapshot(position, &stored));
                 Input::Snapshotted(size.map(|size| (position, size)))
             }
             Ok(Task::Fetch(address)) => {
-                let fetched = archivist.attempt(|it| it.fetch(&address));
-                fetched.is_none().then(|| std::thread::sleep(FETCH_PAUSE));
+                let fetched = history_writer.attempt(|it| it.fetch(&address));
+                if fetched.is_none() {
+                    std::thread::sleep(FETCH_PAUSE);
+                }
                 Input::Fetched(fetched.map(Box::new))
             }
             Err(RecvTimeoutError::Timeout) => {
                 let is_long = shared.history.backlog() > MOST_UNWRITTEN_HISTORY / 8;
-                let is_written = archivist.attempt(|_| shared.history.flush()).is_some();
+                let is_written = history_writer.attempt(|_| shared.history.flush()).is_some();
                 is_busy =
-                    archivist.attempt(|it| it.trim()) == Some(true) || (is_long && is_written);
+                    history_writer.attempt(|it| it.trim()) == Some(true) || (is_long && is_written);
                 continue;
             }
             Err(RecvTimeoutError::Disconnected) => return,
@@ -59,28 +60,29 @@ pub fn run(shared: &Shared, tasks: &Receiver<Task>, written: u64) {
     }
 }
 
-impl Archivist<'_> {
-    /// These failures lose nothing, since the log keeps what would have been written.
+impl HistoryWriter<'_> {
+    /// Logs a failure, and goes on. Nothing is lost, since the log keeps what would have been
+    /// written.
     fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> anyhow::Result<T>) -> Option<T> {
         let complaint = match work(self) {
             Ok(value) => return Some(value),
             Err(error) => format!("{error:#}"),
         };
-        if complaint != self.last_complaint {
+        if complaint != self.last_error {
             tracing::error!("{complaint}");
-            self.last_complaint = complaint;
+            self.last_error = complaint;
         }
         None
     }
 
     fn trim(&self) -> anyhow::Result<bool> {
-        let world = self.shared.world.read();
+        let live = self.shared.live.read();
         // While the log is being replayed, the limits may be ones that have since been raised.
-        if !world.is_settled() {
+        if !live.is_settled() {
             return Ok(false);
         }
-        let (limits, now) = (world.state.conf().history, world.now(Clock::read()));
-        drop(world);
+        let (limits, now) = (live.state.conf().history, live.now(Clock::read()));
+        drop(live);
         self.shared.history.trim(limits, now)
     }
 
@@ -95,7 +97,7 @@ impl Archivist<'_> {
         Ok(size)
     }
 
-    fn fetch(&mut self, address: &str) -> anyhow::Result<World> {
+    fn fetch(&mut self, address: &str) -> anyhow::Result<LiveState> {
         tracing::info!("fetching the state and the history from {address}");
         let mut file = Backup::scratch_file(&self.shared.folder)?;
         (self.shared.dialler.download(address, file.as_file_mut()))
@@ -105,6 +107,6 @@ impl Archivist<'_> {
         self.shared.history.replace_by(&backup)?;
         self.write_snapshot(position, &stored)?;
         tracing::info!("the snapshot from {address} reaches to entry {}", position.index);
-        Ok(World::load(stored, self.shared.tokens.clone(), position))
+        Ok(LiveState::load(stored, self.shared.tokens.clone(), position))
     }
 }

@@ -1,4 +1,4 @@
-//! Recording administrative actions, with who did them.
+//! Audit records: administrative actions, with who did them.
 
 use xce_model::fault::Fault;
 use xce_protocol::message::{ControllerControl, HostControl, HostVerb, QueueControl, QueueVerb};
@@ -7,22 +7,26 @@ use super::{Context, Handled};
 use crate::commit::Proposal;
 use crate::state::{Audited, Command};
 
-/// Names that one record lists.
+/// The most names that one record lists.
 const LISTED: usize = 16;
 
 impl Context<'_> {
-    pub(super) fn deed(&self, action: String, command: Option<Command>) -> Result<Audited, Fault> {
+    pub(super) fn audit_record(
+        &self,
+        action: String,
+        command: Option<Command>,
+    ) -> Result<Audited, Fault> {
         Ok(Audited { by: self.actor()?.user.clone(), action, command: command.map(Box::new) })
     }
 
     /// The command and its record are one entry of the log.
     pub(super) fn recorded(&self, action: String, command: Command) -> Handled {
-        Ok(Command::Audited(self.deed(action, Some(command))?).into())
+        Ok(Command::Audited(self.audit_record(action, Some(command))?).into())
     }
 
-    /// For what must not wait for the log, which may have no room.
-    pub(super) fn record_aside(&self, action: String) -> Result<(), Fault> {
-        let command = Command::Audited(self.deed(action, None)?);
+    /// Logs the record without waiting, for an action that must work even if the log has no room.
+    pub(super) fn record_without_waiting(&self, action: String) -> Result<(), Fault> {
+        let command = Command::Audited(self.audit_record(action, None)?);
         self.shared.propose(Proposal::Command(command), None, self.session.term);
         Ok(())
     }

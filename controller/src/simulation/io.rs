@@ -1,4 +1,4 @@
-//! What surrounds a simulated controller's core: its sessions, and a list of what it wants done.
+//! The I/O of a simulated controller's core: its sessions, and a list of what it wants done.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use xce_protocol::message::{
 
 use super::checks::Applied;
 use super::network::{LinkId, Packet};
-use crate::commit::{Outside, Proposal, Standing, World};
+use crate::commit::{Io, LiveState, Proposal, RaftRole};
 use crate::replica::Envelope;
 use crate::state::{
     Actor, Command, Connection, Control, Digest, Effects, FromHistory, Snapshot, Submit,
@@ -34,26 +34,26 @@ pub struct Session {
 }
 
 #[derive(Default)]
-pub struct Front {
+pub struct SimulatedIo {
     pub outputs: Vec<Output>,
     pub sessions: BTreeMap<LinkId, Session>,
     pub is_full: bool,
 }
 
-impl Front {
+impl SimulatedIo {
     fn link_of(&self, host: &str) -> Option<LinkId> {
         let is_its = |session: &Session| session.worker.as_ref().is_some_and(|w| w.host == host);
         self.sessions.iter().find(|(_, session)| is_its(session)).map(|(&link, _)| link)
     }
 
     /// What the vcpus would make of a request that changes something.
-    pub fn proposal(&self, link: LinkId, request: Request, world: &World) -> Proposal {
+    pub fn proposal(&self, link: LinkId, request: Request, live: &LiveState) -> Proposal {
         let user = "ann".to_owned();
         // There is no history here, so a job that has left memory is one that has been purged.
-        let recall = |ids: Vec<JobId>| FromHistory {
+        let look_up_evicted = |ids: Vec<JobId>| FromHistory {
             jobs: ids
                 .into_iter()
-                .filter(|&id| world.state.job(id).is_none())
+                .filter(|&id| live.state.job(id).is_none())
                 .map(|id| (id, None))
                 .collect(),
             ..FromHistory::default()
@@ -72,7 +72,7 @@ impl Front {
                 key,
                 environment_id: Digest::of(&environment),
                 environment: Arc::new(environment),
-                from_history: recall(
+                from_history: look_up_evicted(
                     jobs[0].options.dependencies().map(|(_, on)| on.job).collect(),
                 ),
                 jobs: jobs.into_iter().map(Arc::new).collect(),
@@ -80,7 +80,7 @@ impl Front {
                 unamended: Default::default(),
             }),
             Request::JobControl(JobControl { key, verb, jobs, only_states }) => {
-                let from_history = recall(jobs.iter().map(|target| target.job).collect());
+                let from_history = look_up_evicted(jobs.iter().map(|target| target.job).collect());
                 let (actor, key) = (Actor { user, admin: true }, Some(key));
                 Command::Control(Control { actor, key, verb, jobs, only_states, from_history })
             }
@@ -89,16 +89,16 @@ impl Front {
     }
 }
 
-impl Outside for Front {
+impl Io for SimulatedIo {
     type Caller = (LinkId, u32);
 
     fn answer(&mut self, (link, id): Self::Caller, answer: Answer) {
         self.outputs.push(Output::Packet(link, Packet::Answer(id, answer)));
     }
 
-    fn welcome(&mut self, caller: Self::Caller, connection: &Connection, world: &World) -> bool {
+    fn welcome(&mut self, caller: Self::Caller, connection: &Connection, live: &LiveState) -> bool {
         let fence =
-            Fence { cluster: 1, epoch: world.state.cluster().epoch(), term: world.applied.term };
+            Fence { cluster: 1, epoch: live.state.cluster().epoch(), term: live.applied.term };
         let (job_certificate, job_key) = Default::default();
         self.answer(caller, Ok(Reply::Welcome(Welcome { fence, job_certificate, job_key })));
         if let Some(replaced) = self.link_of(&connection.host) {
@@ -113,12 +113,12 @@ impl Outside for Front {
         self.outputs.extend(self.link_of(host).map(|to| Output::Packet(to, Packet::Order(order))));
     }
 
-    fn applied(&mut self, world: &World, effects: Effects) {
-        self.outputs.push(Output::Applied(Applied::new(world, effects)));
+    fn applied(&mut self, live: &LiveState, effects: Effects) {
+        self.outputs.push(Output::Applied(Applied::new(live, effects)));
     }
 
-    fn stands(&mut self, world: &World) {
-        if matches!(world.standing, Standing::Follows(_)) {
+    fn role_changed(&mut self, live: &LiveState) {
+        if matches!(live.role, RaftRole::Follower(_)) {
             self.outputs.extend(std::mem::take(&mut self.sessions).into_keys().map(Output::Close));
         }
     }
@@ -141,7 +141,7 @@ impl Outside for Front {
         self.outputs.push(Output::Fetch(address));
     }
 
-    fn is_delegated(&self) -> bool {
+    fn has_external_scheduler(&self) -> bool {
         false
     }
 

@@ -1,5 +1,7 @@
 //! `controller.conf`: reading it, and checking what its syntax cannot.
 
+mod apiserver;
+mod hooks;
 mod provisioner;
 
 use std::collections::BTreeSet;
@@ -21,7 +23,8 @@ use xce_model::worker_settings::WorkerSettings;
 use xce_model::{Invalid, invalid};
 use xce_system::{SettingsFile, host_name};
 
-use crate::daemon::ApiserverSettings;
+pub use apiserver::ApiserverSettings;
+pub use hooks::HookSettings;
 
 const MOST_VCPUS: usize = 1024;
 const DEFAULT_ELECTION_TIMEOUT: Duration = Duration::from_millis(500);
@@ -51,10 +54,28 @@ pub struct Config {
     fair_share: FairShareConf,
     history: HistoryConf,
     users: UsersConf,
-    pub hooks: crate::hooks::Hooks,
+    pub hooks: HookSettings,
     provisioner: Vec<provisioner::Provisioner>,
     election_timeout: Option<Span>,
     pub candidate: Vec<Candidate>,
+}
+
+/// Reads the settings file again.
+pub struct Reloader(pub Option<PathBuf>);
+
+impl Reloader {
+    /// The folder in which the file's commands run.
+    pub fn folder(&self) -> &Path {
+        self.0.as_deref().and_then(Path::parent).unwrap_or(Path::new("."))
+    }
+
+    pub fn read(&self) -> Result<Config, Invalid> {
+        let path = self
+            .0
+            .as_ref()
+            .ok_or_else(|| invalid!("the controller was started without a file (-c)"))?;
+        Config::read(path)
+    }
 }
 
 /// A value that cannot be used, and the keys that lead to it.

@@ -1,4 +1,4 @@
-//! The real world, as the core sees it.
+//! The commit core's I/O in a real controller.
 
 use std::sync::Arc;
 
@@ -10,43 +10,35 @@ use xce_model::text::printable;
 use xce_model::users::UsersConf;
 use xce_protocol::message::{Answer, Fence, Order, Redirect, Reply, StepId, Welcome};
 
-use super::archivist::{MOST_UNWRITTEN_HISTORY, Task};
-use super::{Outside, Standing, World};
-use crate::daemon::Event;
+use super::history_writer::{MOST_UNWRITTEN_HISTORY, Task};
+use crate::commit::{Io, LiveState, RaftRole};
 use crate::net::{Call, Couriers};
-use crate::ops::Shared;
 use crate::replica::Envelope;
+use crate::shared::{Event, Shared};
 use crate::state::{Archived, Cluster, Connection, Effects, Snapshot};
-use crate::store::{Position, Write};
+use crate::store::{LEAST_ROOM_BYTES, Position, Write, free_room};
 
-/// With less free space than this no job is taken, so that running ones can still be recorded.
-pub const LEAST_ROOM_BYTES: u64 = 32 << 20;
-
-pub fn free_room(folder: &std::path::Path) -> u64 {
-    rustix::fs::statvfs(folder).map_or(0, |disk| disk.f_bavail * disk.f_frsize)
-}
-
-pub struct Wiring {
+pub struct ControllerIo {
     pub shared: Arc<Shared>,
-    /// For the thread that runs the core to carry out.
+    /// A write to the log, which the commit thread has yet to carry out.
     pub write: Option<Write>,
     couriers: Couriers,
-    archivist: Sender<Task>,
+    history_writer: Sender<Task>,
     has_room: bool,
     leads: bool,
-    /// What the rest of the controller was last told.
+    /// The timing, limits and addresses that the other threads were last told of.
     timing: Option<Timing>,
     limits: Option<UsersConf>,
     addresses: Vec<String>,
 }
 
-impl Wiring {
-    pub fn new(shared: Arc<Shared>, archivist: Sender<Task>) -> Self {
+impl ControllerIo {
+    pub fn new(shared: Arc<Shared>, history_writer: Sender<Task>) -> Self {
         Self {
             couriers: Couriers::new(shared.dialler.clone()),
             shared,
             write: None,
-            archivist,
+            history_writer,
             has_room: true,
             leads: false,
             timing: None,
@@ -74,7 +66,7 @@ impl Wiring {
         if self.timing.replace(cluster.conf().timing) != Some(cluster.conf().timing) {
             shared.outbox.set_silence_limit(cluster.conf().timing.silence_limit());
         }
-        // Members come and go one at a time.
+        // Controllers come and go one at a time, so any change shows in their number.
         if self.addresses.len() != cluster.members().by_id.len() {
             self.addresses = cluster.members().addresses();
             self.couriers.keep_only(&self.addresses);
@@ -86,8 +78,8 @@ impl Wiring {
     }
 }
 
-/// Events are trimmed in the end, and a site may keep its logs for longer.
-fn log_deeds(archive: &[Archived]) {
+/// Writes audit records to the program's own log too, which a site may keep for longer than events.
+fn log_audit_records(archive: &[Archived]) {
     for record in archive {
         if let Archived::Event(event) = record
             && let EventKind::Administered { user, action } = &event.kind
@@ -97,20 +89,20 @@ fn log_deeds(archive: &[Archived]) {
     }
 }
 
-impl Outside for Wiring {
+impl Io for ControllerIo {
     type Caller = Call;
 
     fn answer(&mut self, caller: Call, answer: Answer) {
-        self.shared.meters.commit.stop(caller.taken_up);
+        self.shared.metrics.commit.stop(caller.taken_up);
         caller.answer(&answer);
     }
 
-    fn welcome(&mut self, caller: Call, connection: &Connection, world: &World) -> bool {
+    fn welcome(&mut self, caller: Call, connection: &Connection, live: &LiveState) -> bool {
         let shared = &self.shared;
         let fence = Fence {
             cluster: shared.authority.cluster_id(),
-            epoch: world.state.cluster().epoch(),
-            term: world.applied.term,
+            epoch: live.state.cluster().epoch(),
+            term: live.applied.term,
         };
         let (job_certificate, job_key) = shared.job_credentials.clone();
         let peer = caller.peer().clone();
@@ -123,30 +115,34 @@ impl Outside for Wiring {
         self.shared.workers.order(host, &order);
     }
 
-    fn applied(&mut self, world: &World, effects: Effects) {
+    fn applied(&mut self, live: &LiveState, effects: Effects) {
         let Effects { archive, changes, jobs, has_revoked, .. } = effects;
-        self.leads.then(|| log_deeds(&archive));
+        if self.leads {
+            log_audit_records(&archive);
+        }
         let shared = &self.shared;
         if self.leads {
-            shared.meters.count(&world.state, &archive);
+            shared.metrics.count(&live.state, &archive);
         }
-        shared.history.add(world.applied.index, archive);
+        shared.history.add(live.applied.index, archive);
         shared.external.feed(changes, &jobs);
-        shared.parked.wake(world.applied.index, &jobs);
-        self.tell_changes(world.state.cluster(), has_revoked);
+        shared.parked.wake(live.applied.index, &jobs);
+        self.tell_changes(live.state.cluster(), has_revoked);
     }
 
-    fn stands(&mut self, world: &World) {
-        let is_lone = world.state.cluster().members().is_lone();
-        let leads = matches!(world.standing, Standing::Leads { .. });
-        match &world.standing {
-            Standing::Follows(elsewhere) if self.leads => {
+    fn role_changed(&mut self, live: &LiveState) {
+        let is_lone = live.state.cluster().members().is_lone();
+        let leads = matches!(live.role, RaftRole::Leader { .. });
+        match &live.role {
+            RaftRole::Follower(redirect) if self.leads => {
                 tracing::info!("this controller no longer leads");
-                self.shared.outbox.dismiss_all(Reply::Redirect(elsewhere.clone()));
+                self.shared.outbox.dismiss_all(Reply::Redirect(redirect.clone()));
             }
             _ if is_lone => {}
-            Standing::Leads { term, .. } => tracing::info!("this controller leads, in term {term}"),
-            Standing::Follows(Redirect { why, .. }) => tracing::info!("{why}"),
+            RaftRole::Leader { term, .. } => {
+                tracing::info!("this controller leads, in term {term}")
+            }
+            RaftRole::Follower(Redirect { why, .. }) => tracing::info!("{why}"),
         }
         self.leads = leads;
         let _ = self.shared.daemon.send(Event::ClusterChanged);
@@ -165,14 +161,14 @@ impl Outside for Wiring {
     }
 
     fn snapshot(&mut self, position: Position, stored: Snapshot) {
-        let _ = self.archivist.send(Task::Snapshot(position, Box::new(stored)));
+        let _ = self.history_writer.send(Task::Snapshot(position, Box::new(stored)));
     }
 
     fn fetch(&mut self, address: String) {
-        let _ = self.archivist.send(Task::Fetch(address));
+        let _ = self.history_writer.send(Task::Fetch(address));
     }
 
-    fn is_delegated(&self) -> bool {
+    fn has_external_scheduler(&self) -> bool {
         self.shared.external.is_in_charge()
     }
 
@@ -180,13 +176,13 @@ impl Outside for Wiring {
         self.shared.parked.is_awaited(job)
     }
 
-    fn is_attended(&self, set: StepId) -> bool {
-        self.shared.parked.is_attended(set)
+    fn is_attended(&self, step: StepId) -> bool {
+        self.shared.parked.is_attended(step)
     }
 
     fn time_pass<T>(&self, pass: impl FnOnce() -> T) -> T {
         let (started, decisions) = (std::time::Instant::now(), pass());
-        self.shared.meters.scheduling.stop(started);
+        self.shared.metrics.scheduling.stop(started);
         decisions
     }
 
@@ -195,7 +191,7 @@ impl Outside for Wiring {
     }
 
     fn is_history_behind(&self) -> bool {
-        // On a full disk it cannot catch up, and submissions must get as far as their refusal.
+        // On a full disk history cannot catch up, and submissions must get as far as their refusal.
         self.has_room && self.shared.history.backlog() > MOST_UNWRITTEN_HISTORY
     }
 }

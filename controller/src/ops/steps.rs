@@ -6,10 +6,10 @@ use xce_model::limits::MEMBERS;
 use xce_model::{AttemptId, JobRef, invalid};
 use xce_protocol::message::{NewStep, Order, Reply, RunTasks, StepId, StepRequest};
 
-use super::parked::Trigger;
 use super::query::Found;
-use super::{Context, Handled, Step};
+use super::{Action, Context, Handled};
 use crate::commit::Proposal;
+use crate::shared::Trigger;
 use crate::state::view::{no_such_job, one_element};
 use crate::state::{Command, Phase, StepProspect};
 
@@ -19,9 +19,11 @@ impl Context<'_> {
             RunTasks::Reserve(request) => self.reserve(request),
             RunTasks::Attend(set) => {
                 let Found { seen, .. } = self.find_for_tasks(set.job.into())?;
-                Ok(Step::Park { trigger: Trigger::Attending(set), seen })
+                Ok(Action::Park { trigger: Trigger::Attending(set), seen })
             }
-            RunTasks::Forward { set, member, errand } => self.pass_errand(set, member, errand),
+            RunTasks::Forward { set, member, errand } => {
+                self.forward_to_shepherd(set, member, errand)
+            }
             RunTasks::Finish(set) => {
                 self.find_for_tasks(set.job.into())?;
                 Ok(Command::FinishSteps(vec![set]).into())
@@ -53,21 +55,21 @@ impl Context<'_> {
         if self.find_for_tasks(target)?.job.ended_at.is_some() {
             return Err(FaultKind::Conflict.because(format!("job {target} has ended")));
         }
-        let world = self.shared.world.read();
-        let job = world.state.job(target.job).ok_or_else(|| no_such_job(target))?;
+        let live = self.shared.live.read();
+        let job = live.state.job(target.job).ok_or_else(|| no_such_job(target))?;
         match job.step_prospect(&request)? {
-            StepProspect::Repeat(plan) => Ok(Step::Reply(Reply::TaskSet(plan))),
-            StepProspect::Fits { .. } => Ok(Step::Propose(Proposal::Step(request))),
+            StepProspect::Repeat(plan) => Ok(Action::Reply(Reply::TaskSet(plan))),
+            StepProspect::Fits { .. } => Ok(Action::Propose(Proposal::Step(request))),
             StepProspect::Waits if shape.now => Err(FaultKind::CannotStart
                 .because(format!("other task sets of job {target} have the slots"))),
-            StepProspect::Waits => Ok(Step::Park {
+            StepProspect::Waits => Ok(Action::Park {
                 trigger: Trigger::JobChanges(target.job),
-                seen: world.applied.index,
+                seen: live.applied.index,
             }),
         }
     }
 
-    fn pass_errand(&self, set: StepId, member: u32, errand: StepRequest) -> Handled {
+    fn forward_to_shepherd(&self, set: StepId, member: u32, errand: StepRequest) -> Handled {
         let Found { job, seen } = self.find_for_tasks(set.job.into())?;
         let gone = |why: &str| FaultKind::Conflict.because(why);
         let whole = job.attempt(set.index).ok_or_else(|| gone("the job's attempt has ended"))?;
@@ -76,7 +78,7 @@ impl Context<'_> {
         let part = part.ok_or_else(|| gone("its host has left the job"))?;
         // Until its start is reported, the worker may not know the attempt.
         if part.phase != Phase::Started {
-            return Ok(Step::Park { trigger: Trigger::JobChanges(job.id), seen });
+            return Ok(Action::Park { trigger: Trigger::JobChanges(job.id), seen });
         }
         let attempt = AttemptId { job: job.id, index: set.index, number: whole.number, member };
         let order =
@@ -88,13 +90,13 @@ impl Context<'_> {
         let Found { job, seen } = self.find(target)?;
         let index = one_element(&job.results, target)?;
         let roster =
-            job.attempt(index).map(|attempt| self.shared.world.read().state.roster(attempt));
+            job.attempt(index).map(|attempt| self.shared.live.read().state.roster(attempt));
         match (roster, since) {
-            _ if job.results.verdict(index).is_some() => Ok(Step::Reply(Reply::Members(None))),
+            _ if job.results.verdict(index).is_some() => Ok(Action::Reply(Reply::Members(None))),
             (Some(roster), since) if Some(roster.generation) >= since => {
-                Ok(Step::Reply(Reply::Members(Some(Roster::clone(&roster)))))
+                Ok(Action::Reply(Reply::Members(Some(Roster::clone(&roster)))))
             }
-            (_, Some(_)) => Ok(Step::Park { trigger: Trigger::JobChanges(job.id), seen }),
+            (_, Some(_)) => Ok(Action::Park { trigger: Trigger::JobChanges(job.id), seen }),
             (_, None) => Err(FaultKind::Conflict.because(format!("job {target} has not started"))),
         }
     }

@@ -1,4 +1,4 @@
-//! What the controller measures of itself. Each meter has one writer, so its lock is all but free.
+//! What the controller measures of itself. Each metric has one writer, so its lock is all but free.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -10,7 +10,7 @@ use xce_model::metrics::{Histogram, Metrics, QueueMetrics};
 use crate::state::{Archived, Job, State};
 
 #[derive(Default)]
-pub struct Meters {
+pub struct Recorder {
     pub commit: Stopwatch,
     pub scheduling: Stopwatch,
     pub event_loop: Stopwatch,
@@ -26,8 +26,8 @@ impl Stopwatch {
     }
 }
 
-impl Meters {
-    /// Counts the starts and ends among what an entry has just made.
+impl Recorder {
+    /// Counts the starts and ends of jobs among the history records of one entry.
     pub fn count(&self, state: &State, records: &[Archived]) {
         let mut queues = self.queues.lock();
         for record in records {

@@ -1,5 +1,5 @@
-//! What a leader must do as time passes. The timers are its own and start afresh with each leader,
-//! so nothing is given up for time in which no controller was listening.
+//! The commands that a leader logs as time passes. The timers start afresh with each leader, so no
+//! host or client is given up for time in which no controller was listening.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -8,10 +8,10 @@ use xce_model::JobId;
 use xce_protocol::message::{JobVerb, StepId};
 
 use super::absences::Absences;
-use super::{Clock, Outside};
+use super::{Clock, Io};
 use crate::state::{Actor, Command, Connection, Control, FromHistory, Presence, State};
 
-const CHORE_INTERVAL: Duration = Duration::from_secs(1);
+const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
 /// Added to the silence limit after a restart, for a worker that is between two dials.
 const REDIAL_ALLOWANCE: Duration = Duration::from_secs(2);
 
@@ -25,16 +25,16 @@ const SESSION_LIFE: Duration = Duration::from_secs(3600);
 const NAMED_KEY_LIFE: Duration = Duration::from_secs(86_400);
 
 /// An attached job is cancelled once nobody has waited on it for this many silence limits.
-const ORPHAN_PATIENCE: u32 = 5;
+const ORPHAN_SILENCE_LIMITS: u32 = 5;
 
 #[derive(Default)]
-pub struct Duties {
+pub struct Timers {
     hosts: BTreeMap<String, HostTimer>,
     host_deadlines: BTreeSet<(Duration, String)>,
-    /// Attached jobs and task sets that have no client.
+    /// Attached jobs and steps that have no client.
     orphan_jobs: Absences<JobId>,
-    orphan_sets: Absences<StepId>,
-    next_chores: Duration,
+    orphan_steps: Absences<StepId>,
+    next_housekeeping: Duration,
     began: Duration,
     /// When a host that was expected has last come back.
     last_return: Duration,
@@ -47,7 +47,7 @@ struct HostTimer {
     deadline: Duration,
 }
 
-impl Duties {
+impl Timers {
     pub fn new(clock: Clock) -> Self {
         Self { began: clock.uptime, ..Self::default() }
     }
@@ -65,7 +65,7 @@ impl Duties {
             self.last_return = clock.uptime;
         }
         let timing = state.conf().timing;
-        let patience = match host.presence {
+        let timeout = match host.presence {
             Presence::Expected => timing.silence_limit() + REDIAL_ALLOWANCE,
             Presence::Silent if !state.members_on(name).is_empty() => timing.host_lost_after,
             _ => return,
@@ -73,31 +73,27 @@ impl Duties {
         let (connection, presence) = (host.connection, host.presence);
         let running = old.filter(|old| (old.connection, old.presence) == (connection, presence));
         let started = running.map_or(clock.uptime, |old| old.started);
-        let deadline = started + patience;
+        let deadline = started + timeout;
         self.host_deadlines.insert((deadline, name.into()));
         self.hosts.insert(name.into(), HostTimer { connection, presence, started, deadline });
     }
 
-    /// How long nothing will be due.
-    pub fn rest(&self, clock: Clock) -> Duration {
+    /// The time until the next timer is due.
+    pub fn sleep(&self, clock: Clock) -> Duration {
         let hosts = self.host_deadlines.first().map(|(deadline, _)| *deadline);
         hosts
-            .map_or(self.next_chores, |hosts| hosts.min(self.next_chores))
+            .map_or(self.next_housekeeping, |hosts| hosts.min(self.next_housekeeping))
             .saturating_sub(clock.uptime)
     }
 
-    pub fn take_due(
-        &mut self,
-        state: &State,
-        clock: Clock,
-        outside: &impl Outside,
-    ) -> Vec<Command> {
+    pub fn take_due(&mut self, state: &State, clock: Clock, io: &impl Io) -> Vec<Command> {
         let mut due = Vec::new();
         while self.host_deadlines.first().is_some_and(|(deadline, _)| *deadline <= clock.uptime)
             && let Some((_, host)) = self.host_deadlines.pop_first()
             && let Some(timer) = self.hosts.remove(&host)
         {
-            // While thousands are still coming back, this one may only be in line.
+            // While thousands of workers are still coming back, this one may only be waiting for
+            // its turn.
             let deadline = self.last_return + state.conf().timing.silence_limit();
             if timer.presence == Presence::Expected && clock.uptime < deadline {
                 self.host_deadlines.insert((deadline, host.clone()));
@@ -113,15 +109,15 @@ impl Duties {
         if state.next_tick().is_some_and(|at| at <= clock.wall) {
             due.push(Command::Tick);
         }
-        if self.next_chores <= clock.uptime {
-            self.next_chores = clock.uptime + CHORE_INTERVAL;
-            let orphans = self.cancel_orphans(state, clock, |job| outside.is_awaited(job));
-            let unattended = state.jobs().attended_steps().filter(|&set| !outside.is_attended(set));
-            let sets =
-                self.orphan_sets.take_overdue(unattended, orphan_patience(state), clock.uptime);
-            due.extend((!sets.is_empty()).then_some(Command::FinishSteps(sets)));
+        if self.next_housekeeping <= clock.uptime {
+            self.next_housekeeping = clock.uptime + HOUSEKEEPING_INTERVAL;
+            let orphans = self.cancel_orphans(state, clock, |job| io.is_awaited(job));
+            let unattended = state.jobs().attended_steps().filter(|&step| !io.is_attended(step));
+            let steps =
+                self.orphan_steps.take_overdue(unattended, orphan_timeout(state), clock.uptime);
+            due.extend((!steps.is_empty()).then_some(Command::FinishSteps(steps)));
             // On a full disk, history may lack what would be evicted.
-            let eviction = outside.has_room().then(|| self.evict(state, clock)).flatten();
+            let eviction = io.has_room().then(|| self.evict(state, clock)).flatten();
             due.extend([eviction, self.expire_keys(state, clock), orphans].into_iter().flatten());
         }
         due
@@ -136,7 +132,7 @@ impl Duties {
             .take_while(|&at| at + ENDED_JOB_LIFE <= clock.wall);
         let count = old.count().max(surplus).min(EVICTED_AT_ONCE);
         if count == EVICTED_AT_ONCE {
-            self.next_chores = clock.uptime + CHORE_INTERVAL / 100;
+            self.next_housekeeping = clock.uptime + HOUSEKEEPING_INTERVAL / 100;
         }
         (count > 0).then_some(Command::Evict { count: count as u32 })
     }
@@ -149,7 +145,7 @@ impl Duties {
     ) -> Option<Command> {
         let unattended = state.jobs().attached().iter().copied().filter(|&job| !is_awaited(job));
         let overdue =
-            self.orphan_jobs.take_overdue(unattended, orphan_patience(state), clock.uptime);
+            self.orphan_jobs.take_overdue(unattended, orphan_timeout(state), clock.uptime);
         let jobs: Vec<_> = overdue.into_iter().map(Into::into).collect();
         (!jobs.is_empty()).then(|| {
             Command::Control(Control {
@@ -173,7 +169,7 @@ impl Duties {
     }
 }
 
-/// How long a client that should be there may be away.
-fn orphan_patience(state: &State) -> Duration {
-    state.conf().timing.silence_limit() * ORPHAN_PATIENCE + REDIAL_ALLOWANCE
+/// How long the client of an attached job or of a step may be away.
+fn orphan_timeout(state: &State) -> Duration {
+    state.conf().timing.silence_limit() * ORPHAN_SILENCE_LIMITS + REDIAL_ALLOWANCE
 }

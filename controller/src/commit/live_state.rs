@@ -1,4 +1,4 @@
-//! What readers share with the writer.
+//! The state and the scheduler, which the commit thread writes and the other threads read.
 
 use std::time::Duration;
 
@@ -18,49 +18,52 @@ use crate::tokens::TokenMint;
 /// Of a bulk submission, this many jobs are looked at for warnings.
 const JOBS_WARNED_ABOUT: usize = 8;
 
-/// Readers hold its lock for one page of results at most, and never while they read history.
-pub struct World {
+/// Readers hold the lock on this for one page of results at most, and never while they read
+/// history.
+pub struct LiveState {
     pub state: State,
     pub scheduler: Scheduler,
     /// The last log entry that the state includes.
     pub applied: Position,
-    pub standing: Standing,
-    /// It has applied an entry of the present leader's, and all that it knows to be committed.
+    pub role: RaftRole,
+    /// This controller has applied an entry of the present leader's, and every entry that it knows
+    /// to be committed.
     pub(super) is_caught_up: bool,
-    /// Kept up to date by a leader only.
+    /// The rows of `xcectl cluster`, which only a leader keeps up to date.
     pub candidates: Vec<CandidateInfo>,
-    /// The cluster's, as of the last round.
+    /// The cluster's clock, as of the commit thread's last round.
     pub clock: Clock,
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Standing {
+pub enum RaftRole {
     /// No other controller can have taken over before the uptime `lease`.
-    Leads {
+    Leader {
         term: u64,
         lease: Duration,
     },
-    Follows(Redirect),
+    Follower(Redirect),
 }
 
-impl Standing {
-    /// The term in which it leads, if it is sure to.
+impl RaftRole {
+    /// The term in which this controller leads, if its lease still holds.
     pub fn sure_term(&self, uptime: Duration) -> Option<u64> {
         match *self {
-            Self::Leads { term, lease } if uptime < lease => Some(term),
+            Self::Leader { term, lease } if uptime < lease => Some(term),
             _ => None,
         }
     }
 }
 
-impl World {
+impl LiveState {
     #[cfg(test)]
     pub fn new(state: State, applied: Position) -> Self {
         let scheduler = scheduler_for(&state.snapshot());
         Self::of(state, scheduler, applied)
     }
 
-    /// It takes two threads, since each half takes a while with a long queue.
+    /// Builds the state and the scheduler on two threads, since each takes a while with a long
+    /// queue.
     pub fn load(stored: Snapshot, tokens: TokenMint, applied: Position) -> Self {
         let copy = stored.clone();
         let (state, scheduler) = std::thread::scope(|scope| {
@@ -73,9 +76,9 @@ impl World {
 
     fn of(state: State, scheduler: Scheduler, applied: Position) -> Self {
         let why = "the controller is starting".into();
-        let standing = Standing::Follows(Redirect { leader: None, why });
+        let role = RaftRole::Follower(Redirect { leader: None, why });
         let (candidates, clock) = Default::default();
-        Self { state, scheduler, applied, standing, is_caught_up: false, candidates, clock }
+        Self { state, scheduler, applied, role, is_caught_up: false, candidates, clock }
     }
 
     /// The cluster's time.
@@ -85,15 +88,14 @@ impl World {
         clock.wall
     }
 
-    /// Whether it leads or follows a leader, so that its state is about as new as any.
+    /// Whether this controller leads or follows a leader, so that its state is about as new as any.
     pub fn is_settled(&self) -> bool {
-        self.is_caught_up
-            && !matches!(self.standing, Standing::Follows(Redirect { leader: None, .. }))
+        self.is_caught_up && !matches!(self.role, RaftRole::Follower(Redirect { leader: None, .. }))
     }
 
     /// Succeeds if the state holds all that any controller has acknowledged until now.
     pub fn check_current(&self, uptime: Duration) -> Result<(), Fault> {
-        match self.standing.sure_term(uptime) {
+        match self.role.sure_term(uptime) {
             Some(_) => Ok(()),
             None => Err(FaultKind::Again.because("the controller is not sure that it still leads")),
         }
@@ -133,8 +135,8 @@ impl World {
         }
     }
 
-    /// Likewise the next job of a chain is placed in the write that records its predecessor's end.
-    /// The decision is checked when it is applied, so a wrong guess costs nothing but itself.
+    /// Places the next job of a chain in the write that records its predecessor's end. The decision
+    /// is checked when it is applied, so a wrong guess does no harm.
     pub(super) fn place_successor(
         &mut self,
         host: &str,
@@ -164,17 +166,20 @@ impl World {
         }
         let why = self.scheduler.misfit(&shape);
         let why = why.filter(|_| self.provisioners_for(&shape).next().is_none())?;
-        let (allocations, excuse) = (self.state.allocations(), self.provisioners_excuse(&shape));
+        let (allocations, cause) =
+            (self.state.allocations(), self.why_no_provisioner_helps(&shape));
         let mut undeclared = shape.request.names().filter(|name| !allocations.is_shared(name));
         let declared = || allocations.conf.resources.iter().map(|shared| shared.name.as_str());
         let near = undeclared.next().map(|name| suggestion(name, declared())).unwrap_or_default();
-        Some(format!("job {id} will wait: it {why}{near}{excuse}"))
+        Some(format!("job {id} will wait: it {why}{near}{cause}"))
     }
 }
 
 fn scheduler_for(stored: &Snapshot) -> Scheduler {
     let mut scheduler = Scheduler::default();
-    stored.all_changes().for_each(|change| scheduler.handle(&change));
+    for change in stored.all_changes() {
+        scheduler.handle(&change);
+    }
     scheduler
 }
 

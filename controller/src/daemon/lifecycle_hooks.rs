@@ -6,27 +6,29 @@ use anyhow::anyhow;
 use xce_model::json::Value;
 use xce_system::host_name;
 
-use super::{Reloader, children, credentials};
-use crate::hooks::{Hooks, Runner};
+use super::credentials;
+use crate::config::{HookSettings, Reloader};
+use crate::hooks::Runner;
+use crate::program;
 
-pub struct TurningPoints {
+pub struct LifecycleHooks {
     pub runner: Runner,
-    hooks: Hooks,
+    hooks: HookSettings,
     facts: Value,
 }
 
-impl TurningPoints {
-    pub fn new(hooks: Hooks, reloader: &Reloader, state: &Path) -> anyhow::Result<Self> {
+impl LifecycleHooks {
+    pub fn new(hooks: HookSettings, reloader: &Reloader, state: &Path) -> anyhow::Result<Self> {
         let runner = Runner {
             folder: reloader.folder().into(),
             admin_access: state.join(credentials::ADMIN_FILE),
-            path: children::search_path()?,
+            path: program::search_path()?,
         };
         let facts = [("host", host_name()), ("state_dir", state.to_string_lossy().into())];
         Ok(Self { runner, hooks, facts: Value::from_iter(facts) })
     }
 
-    /// The only one whose failure stops anything.
+    /// This is the only lifecycle hook whose failure stops anything.
     pub fn before_start(&self) -> anyhow::Result<()> {
         self.run("before_start", &self.hooks.before_start)
     }
@@ -35,7 +37,7 @@ impl TurningPoints {
         self.notify("after_start", &self.hooks.after_start);
     }
 
-    /// Each of these two runs once, however often it is called.
+    /// Each of the shutdown hooks runs once, however often it is called.
     pub fn before_shutdown(&mut self) {
         let line = self.hooks.before_shutdown.take();
         self.notify("before_shutdown", &line);
@@ -47,7 +49,9 @@ impl TurningPoints {
     }
 
     fn notify(&self, name: &str, line: &Option<String>) {
-        self.run(name, line).unwrap_or_else(|error| tracing::warn!("{error}"));
+        if let Err(error) = self.run(name, line) {
+            tracing::warn!("{error}");
+        }
     }
 
     fn run(&self, name: &str, line: &Option<String>) -> anyhow::Result<()> {

@@ -1,0 +1,100 @@
+//! What the controller's threads share: the live state, the history, the queues between the
+//! threads, and the tables of connected peers.
+
+mod apiservers;
+mod external_scheduler;
+mod parked;
+mod submission;
+mod workers;
+
+use std::path::PathBuf;
+use std::process::ExitStatus;
+use std::sync::Arc;
+
+use crossbeam_channel::Sender;
+use parking_lot::RwLock;
+use xce_model::Timestamp;
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::identity::CredentialId;
+use xce_protocol::net::AccessFile;
+
+pub use apiservers::Apiservers;
+pub use external_scheduler::ExternalScheduler;
+pub use parked::{Parked, Trigger};
+pub use workers::Workers;
+
+use crate::authority::Authority;
+use crate::commit::{Ending, LiveState, Proposal};
+use crate::config::Reloader;
+use crate::metrics::Recorder;
+use crate::net::{Call, Dialler, Outbox, UserQuotas};
+use crate::store::{History, HistoryReader};
+use crate::tokens::TokenMint;
+
+/// An input for the commit core of a real controller.
+pub type Input = crate::commit::Input<Call>;
+
+/// What the main thread waits for.
+pub enum Event {
+    Signal(i32),
+    Shutdown,
+    Failed(anyhow::Error),
+    /// The commit thread is over.
+    Ended(Ending),
+    /// The list of controllers, this controller's role, or the revoked credentials have changed.
+    ClusterChanged,
+    WorkerExited(ExitStatus),
+    ApiserverExited(ExitStatus),
+    CommandExited(ExitStatus),
+}
+
+pub struct Shared {
+    pub folder: PathBuf,
+    pub own_access: AccessFile,
+    pub live: Arc<RwLock<LiveState>>,
+    pub history: History,
+    pub authority: Authority,
+    pub tokens: TokenMint,
+    /// The certificate and key of the job role.
+    pub job_credentials: (String, String),
+    pub reloader: Reloader,
+    pub parked: Parked,
+    pub workers: Workers,
+    pub external: ExternalScheduler,
+    pub apiservers: Apiservers,
+    pub quotas: UserQuotas,
+    pub metrics: Arc<Recorder>,
+    pub proposals: Sender<Input>,
+    /// The commit thread's queue for the controller's own threads.
+    pub reports: Sender<anyhow::Result<Input>>,
+    pub dialler: Dialler,
+    pub outbox: Outbox,
+    /// The main thread's queue.
+    pub daemon: Sender<Event>,
+}
+
+impl Shared {
+    /// Waits if the commit thread's queue is full, which is what slows a sender down.
+    pub fn propose(&self, proposal: Proposal, caller: Option<Call>, term: u64) {
+        let _ = self.proposals.send(Input::Propose { proposal: Box::new(proposal), caller, term });
+    }
+
+    /// An id for a credential or a token that is issued now.
+    pub fn new_id(&self) -> CredentialId {
+        let issued_at = self.live.read().state.cluster().trust.after_revocations(Timestamp::now());
+        crate::authority::new_credential_id(issued_at)
+    }
+
+    pub fn read_history<T>(
+        &self,
+        read: impl FnOnce(HistoryReader) -> anyhow::Result<T>,
+    ) -> Result<T, Fault> {
+        self.history.read(read).map_err(internal)
+    }
+}
+
+/// Logs a failure of the controller itself, and makes it an answer.
+pub fn internal(error: anyhow::Error) -> Fault {
+    tracing::error!("{error:#}");
+    FaultKind::Internal.because(format!("{error:#}"))
+}

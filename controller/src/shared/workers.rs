@@ -1,0 +1,120 @@
+//! The workers that have joined: their links, and the requests that are relayed over them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use xce_model::identity::Role;
+use xce_protocol::message::{Order, Relay};
+
+use crate::net::{EndpointId, Item, Peer};
+use crate::state::Connection;
+
+#[derive(Default)]
+pub struct Workers(Mutex<Links>);
+
+#[derive(Default)]
+struct Links {
+    by_host: BTreeMap<String, Arc<Peer>>,
+    by_endpoint: BTreeMap<EndpointId, Connection>,
+    relays: BTreeMap<u64, OpenRelay>,
+    last_relay: u64,
+}
+
+struct OpenRelay {
+    worker: Arc<Peer>,
+    client: Arc<Peer>,
+    request: u32,
+}
+
+impl Workers {
+    /// Returns false if the peer has already closed, and so will never be detached.
+    pub fn attach(&self, connection: &Connection, peer: Arc<Peer>, welcome: impl FnOnce()) -> bool {
+        let mut links = self.0.lock();
+        // The welcome is sent under the lock, so that no order can overtake it, and so that the
+        // worker's next request finds its link.
+        welcome();
+        if let Some(replaced) =
+            links.by_host.remove(&connection.host).filter(|old| old.id != peer.id)
+        {
+            links.by_endpoint.remove(&replaced.id);
+            replaced.close();
+        }
+        if peer.is_closed() {
+            return false;
+        }
+        // Of two joins that one peer sent at once under different names, only the first could be
+        // detached later.
+        if links.by_endpoint.get(&peer.id).is_some_and(|first| first.host != connection.host) {
+            return false;
+        }
+        links.by_endpoint.insert(peer.id, connection.clone());
+        links.by_host.insert(connection.host.clone(), peer);
+        true
+    }
+
+    /// Returns the peer's connection, if it was the latest of some worker.
+    pub fn detach(&self, peer: &Peer) -> Option<Connection> {
+        if peer.identity.role != Role::Worker {
+            return None;
+        }
+        let mut links = self.0.lock();
+        for (_, relay) in links.relays.extract_if(.., |_, relay| relay.worker.id == peer.id) {
+            relay.client.deliver([Item::Recheck(relay.request)]);
+        }
+        let connection = links.by_endpoint.remove(&peer.id)?;
+        links.by_host.remove(&connection.host);
+        Some(connection)
+    }
+
+    pub fn is_connected(&self, host: &str) -> bool {
+        self.0.lock().by_host.contains_key(host)
+    }
+
+    pub fn order(&self, host: &str, order: &Order) {
+        let peer = self.0.lock().by_host.get(host).cloned();
+        if let Some(peer) = peer {
+            peer.order(order);
+        }
+    }
+
+    /// Returns the relay's number. If the worker has just left, the request is rechecked.
+    pub fn relay(
+        &self,
+        host: &str,
+        client: &Arc<Peer>,
+        request: u32,
+        order: impl FnOnce(u64) -> Order,
+    ) -> u64 {
+        let mut links = self.0.lock();
+        links.last_relay += 1;
+        let number = links.last_relay;
+        match links.by_host.get(host).cloned() {
+            Some(worker) => {
+                worker.order(&order(number));
+                links.relays.insert(number, OpenRelay { worker, client: client.clone(), request });
+            }
+            None => client.deliver([Item::Recheck(request)]),
+        }
+        number
+    }
+
+    pub fn abandon(&self, relay: u64) {
+        if let Some(open) = self.0.lock().relays.remove(&relay) {
+            open.worker.order(&Order::Abandon { relay });
+        }
+    }
+
+    pub fn connection_of(&self, peer: &Peer) -> Option<Connection> {
+        self.0.lock().by_endpoint.get(&peer.id).cloned()
+    }
+
+    /// Passes a worker's result on to the client, if that worker is the one that was asked.
+    pub fn finish_relay(&self, worker: &Peer, Relay { relay, result }: Relay) {
+        let mut links = self.0.lock();
+        let was_asked = links.relays.get(&relay).is_some_and(|open| open.worker.id == worker.id);
+        if was_asked && let Some(open) = links.relays.remove(&relay) {
+            open.client.deliver([Item::Relayed { id: open.request, relay, result }]);
+        }
+    }
+}
