@@ -42,7 +42,7 @@ install: $(MANUALS)/made
 			install -D -m644 /dev/stdin "$(DESTDIR)$(SYSTEMDDIR)/systemd/system/$$unit"; \
 	done
 	install -D -m644 packaging/systemd/xce.sysusers "$(DESTDIR)$(SYSTEMDDIR)/sysusers.d/xce.conf"
-	install -D -m644 -t "$(DESTDIR)$(DATADIR)/doc/xce" README.md
+	install -D -m644 -t "$(DESTDIR)$(DATADIR)/doc/xce" README.md CHANGELOG.md
 	install -D -m644 -t "$(DESTDIR)$(DATADIR)/doc/xce/docs" docs/*
 	install -D -m644 -t "$(DESTDIR)$(DATADIR)/doc/xce/conf" conf/*.conf
 	install -D -m644 -t "$(DESTDIR)$(DATADIR)/xce" packaging/conf/*.conf
