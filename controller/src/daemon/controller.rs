@@ -20,7 +20,7 @@ use super::{children, credentials};
 use crate::commit::{Clock, Core, LiveState, RaftRole, Settings};
 use crate::config::{Config, Reloader, has_port};
 use crate::hooks::{self, submit::SubmitHook};
-use crate::net::{Dialler, EventLoop};
+use crate::net::{EventLoop, PeerClient};
 use crate::ops::VcpuPool;
 use crate::replica::{Replica, Setup};
 use crate::shared::{Event, Input, Shared};
@@ -138,7 +138,7 @@ impl Controller {
             metrics: metrics.clone(),
             proposals,
             reports,
-            dialler: Dialler(tls::client_config(&own_access)?),
+            peer_client: PeerClient(tls::client_config(&own_access)?),
             own_access,
             outbox: event_loop.outbox(),
             daemon: daemon.clone(),

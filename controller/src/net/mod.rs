@@ -8,7 +8,7 @@ mod peer;
 mod quota;
 mod wheel;
 
-pub use dial::{Couriers, Dialler};
+pub use dial::{PeerClient, PeerSenders};
 pub use event_loop::EventLoop;
 pub use outbox::Outbox;
 pub use peer::{Call, Item, Peer};

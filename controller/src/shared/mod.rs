@@ -27,7 +27,7 @@ use crate::authority::Authority;
 use crate::commit::{Ending, LiveState, Proposal};
 use crate::config::Reloader;
 use crate::metrics::Recorder;
-use crate::net::{Call, Dialler, Outbox, UserQuotas};
+use crate::net::{Call, Outbox, PeerClient, UserQuotas};
 use crate::store::{History, HistoryReader};
 use crate::tokens::TokenMint;
 
@@ -67,7 +67,7 @@ pub struct Shared {
     pub proposals: Sender<Input>,
     /// The commit thread's queue for the controller's own threads.
     pub reports: Sender<anyhow::Result<Input>>,
-    pub dialler: Dialler,
+    pub peer_client: PeerClient,
     pub outbox: Outbox,
     /// The main thread's queue.
     pub daemon: Sender<Event>,

@@ -12,7 +12,7 @@ use xce_protocol::message::{Answer, Fence, Order, Redirect, Reply, StepId, Welco
 
 use super::history_writer::{MOST_UNWRITTEN_HISTORY, Task};
 use crate::commit::{Io, LiveState, RaftRole};
-use crate::net::{Call, Couriers};
+use crate::net::{Call, PeerSenders};
 use crate::replica::Envelope;
 use crate::shared::{Event, Shared};
 use crate::state::{Archived, Cluster, Connection, Effects, Snapshot};
@@ -22,7 +22,7 @@ pub struct ControllerIo {
     pub shared: Arc<Shared>,
     /// A write to the log, which the commit thread has yet to carry out.
     pub write: Option<Write>,
-    couriers: Couriers,
+    peer_senders: PeerSenders,
     history_writer: Sender<Task>,
     has_room: bool,
     leads: bool,
@@ -35,7 +35,7 @@ pub struct ControllerIo {
 impl ControllerIo {
     pub fn new(shared: Arc<Shared>, history_writer: Sender<Task>) -> Self {
         Self {
-            couriers: Couriers::new(shared.dialler.clone()),
+            peer_senders: PeerSenders::new(shared.peer_client.clone()),
             shared,
             write: None,
             history_writer,
@@ -69,7 +69,7 @@ impl ControllerIo {
         // Controllers come and go one at a time, so any change shows in their number.
         if self.addresses.len() != cluster.members().by_id.len() {
             self.addresses = cluster.members().addresses();
-            self.couriers.keep_only(&self.addresses);
+            self.peer_senders.keep_only(&self.addresses);
             if self.leads {
                 shared.outbox.announce(Reply::Controllers(self.addresses.clone()));
             }
@@ -153,7 +153,7 @@ impl Io for ControllerIo {
     }
 
     fn send(&mut self, address: &str, envelope: Envelope) {
-        self.couriers.send(address, envelope);
+        self.peer_senders.send(address, envelope);
     }
 
     fn write(&mut self, write: Write) {

@@ -69,14 +69,11 @@ impl Connection {
         Hello::new(std::env::var(variables::JOB_TOKEN).ok().and_then(|token| token.parse().ok()))
     }
 
-    /// Sends the hello, which requests may follow at once. The connection counts as lost unless the
-    /// hello is answered within `limit`.
-    pub fn open(link: Link, hello: Hello, hello_id: u32, now: Instant, limit: Duration) -> Self {
+    /// Takes a link on which the hello is queued, so requests may follow at once. The connection
+    /// counts as lost unless the hello is answered within `limit`.
+    pub fn open(link: Link, hello_id: u32, now: Instant, limit: Duration) -> Self {
         let phase = ConnectionPhase::Greeting { hello_id, deadline: now + limit };
-        let mut connection =
-            Self { link, phase, is_to_group: false, last_heard: now, last_sent: now };
-        connection.send_own(hello_id, &Request::Hello(hello), now);
-        connection
+        Self { link, phase, is_to_group: false, last_heard: now, last_sent: now }
     }
 
     pub fn is_greeted(&self) -> bool {

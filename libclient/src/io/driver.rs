@@ -7,29 +7,35 @@ use std::time::Instant;
 use crossbeam_channel::Receiver;
 use mio::{Events, Poll};
 use xce_protocol::message::{Hello, Request};
-use xce_protocol::net::LinkError;
+use xce_protocol::net::{Dialler, LinkError};
 use xce_system::random_id;
 
 use super::LINK;
 use super::connection::{Connection, Disconnect, Incoming};
-use super::dialer::Dialer;
 use super::in_flight::InFlightRequests;
 use super::mailbox::IoCommand;
+use super::unreachable::{self, ConnectTimeout};
 use crate::Error;
 
 pub(super) struct Driver {
     poll: Poll,
     inbox: Receiver<IoCommand>,
-    dialer: Dialer,
+    dialler: Dialler,
+    timeout: ConnectTimeout,
     hello: Hello,
     requests: InFlightRequests,
     connection: Option<Connection>,
 }
 
 impl Driver {
-    pub fn new(poll: Poll, inbox: Receiver<IoCommand>, dialer: Dialer) -> Self {
+    pub fn new(
+        poll: Poll,
+        inbox: Receiver<IoCommand>,
+        dialler: Dialler,
+        timeout: ConnectTimeout,
+    ) -> Self {
         let (hello, requests) = (Connection::hello(), InFlightRequests::new(random_id()));
-        Self { poll, inbox, dialer, hello, requests, connection: None }
+        Self { poll, inbox, dialler, timeout, hello, requests, connection: None }
     }
 
     pub fn run(mut self) {
@@ -88,7 +94,8 @@ impl Driver {
         if socket_is_ready {
             self.receive(now)?;
         }
-        if self.connection.is_none() && !self.requests.is_empty() && self.dialer.ready_at() <= now {
+        if self.connection.is_none() && !self.requests.is_empty() && self.dialler.ready_at() <= now
+        {
             self.connection = Some(self.dial(now)?);
         }
         let Some(connection) = &mut self.connection else { return Ok(()) };
@@ -112,11 +119,12 @@ impl Driver {
     }
 
     fn dial(&mut self, now: Instant) -> Result<Connection, LinkError> {
-        let mut link = self.dialer.dial(now)?;
+        let id = self.requests.fresh_id();
+        let mut link = self.dialler.dial(id, self.hello.clone(), now)?;
         link.register(self.poll.registry(), LINK)?;
-        let (id, limit) = (self.requests.fresh_id(), self.dialer.greeting_limit());
+        let limit = self.timeout.for_greeting(&self.dialler);
         // Looking the address up may have taken a while.
-        Ok(Connection::open(link, self.hello.clone(), id, Instant::now(), limit))
+        Ok(Connection::open(link, id, Instant::now(), limit))
     }
 
     fn receive(&mut self, now: Instant) -> Result<(), Disconnect> {
@@ -126,13 +134,28 @@ impl Driver {
         while let Some(incoming) = connection.receive()? {
             match incoming {
                 Incoming::Greeting(greeting) => {
-                    self.dialer.handle_greeting(now);
+                    self.timeout.handle_answer();
+                    self.dialler.handle_success(now);
                     self.requests.handle_greeting(greeting);
                 }
-                Incoming::Controllers(addresses) => self.dialer.handle_controllers(addresses),
-                Incoming::Renewed(certificate) => self.dialer.handle_renewal(certificate),
+                Incoming::Controllers(addresses) => {
+                    if let Some(update) = self.dialler.handle_controllers(addresses) {
+                        // A file that cannot be changed works while one of its controllers does.
+                        let _ = update.write();
+                    }
+                }
+                Incoming::Renewed(certificate) => {
+                    // If the file cannot be changed, the next connection gets another renewal, and
+                    // `xcectl doctor` warns of the expiry.
+                    let _ = self.dialler.handle_renewal(certificate).write();
+                }
                 Incoming::Answer(id, answer) => {
-                    self.requests.handle_answer(id, answer, now, self.dialer.patience());
+                    self.requests.handle_answer(
+                        id,
+                        answer,
+                        now,
+                        self.timeout.for_request(&self.dialler),
+                    );
                 }
             }
         }
@@ -148,28 +171,38 @@ impl Driver {
             .handle_disconnect(!was_turned_away && lost.is_some_and(|c| c.may_have_delivered()));
         match disconnect {
             Disconnect::Redirect(elsewhere) => {
-                self.dialer.handle_elsewhere(elsewhere);
+                self.timeout.handle_answer();
+                self.dialler.handle_redirect(elsewhere);
                 if !was_greeted {
                     self.handle_failure("", now);
                 }
             }
             Disconnect::Transient(_) | Disconnect::Busy(_) if was_greeted => {}
             Disconnect::Busy(fault) => {
-                let since = self.dialer.handle_busy(now);
-                self.requests.expire(since, now, self.dialer.patience(), &fault.into());
+                self.timeout.handle_answer();
+                let since = self.dialler.handle_busy(now);
+                self.requests.expire(
+                    since,
+                    now,
+                    self.timeout.for_request(&self.dialler),
+                    &fault.into(),
+                );
             }
-            Disconnect::Expired => self.requests.fail_all(&self.dialer.expired()),
+            Disconnect::Expired => self.requests.fail_all(&unreachable::expired(&self.dialler)),
             Disconnect::Transient(cause) => self.handle_failure(&cause, now),
-            Disconnect::Rejected(cause) => self.requests.fail_all(&self.dialer.rejected(cause)),
+            Disconnect::Rejected(cause) => {
+                self.requests.fail_all(&unreachable::rejected(&self.dialler, cause))
+            }
             Disconnect::Refused(error) => self.requests.fail_all(&error),
             Disconnect::Malformed(cause) => self.requests.fail_all(&Error::Protocol(cause)),
         }
     }
 
     fn handle_failure(&mut self, cause: &str, now: Instant) {
-        if let Some(since) = self.dialer.handle_failure(now) {
-            let error = self.dialer.unreachable(cause);
-            self.requests.expire(since, now, self.dialer.patience(), &error);
+        if let Some(since) = self.dialler.handle_failure(now) {
+            let timeout = self.timeout.for_request(&self.dialler);
+            let error = unreachable::no_leader(&self.dialler, timeout, cause);
+            self.requests.expire(since, now, timeout, &error);
         }
     }
 
@@ -177,7 +210,7 @@ impl Driver {
     fn deadline(&self) -> Option<Instant> {
         match &self.connection {
             _ if self.requests.is_empty() => None,
-            None => Some(self.dialer.ready_at()),
+            None => Some(self.dialler.ready_at()),
             Some(open) => {
                 let timers = [Some(open.lost_at()), open.heartbeat_at(), self.requests.deadline()];
                 timers.into_iter().flatten().min()

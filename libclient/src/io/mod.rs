@@ -1,21 +1,22 @@
 //! The thread that owns the connection.
 
 mod connection;
-mod dialer;
 mod driver;
 mod in_flight;
 pub(crate) mod mailbox;
+mod unreachable;
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use mio::{Poll, Token};
 use nix::sys::signal::{SigSet, SigmaskHow};
+use xce_protocol::net::{AccessFile, Backoff, Dialler};
 
-use self::dialer::Dialer;
 use self::driver::Driver;
 pub(crate) use self::in_flight::UNASSIGNED_KEY;
 use self::mailbox::{IoCommand, Mailbox};
+use self::unreachable::ConnectTimeout;
 use crate::{Error, Result, Settings};
 
 const WAKER: Token = Token(0);
@@ -30,13 +31,16 @@ pub(crate) struct IoThread {
 
 impl IoThread {
     pub fn spawn(settings: Settings) -> Result<Self> {
-        let dialer = Dialer::new(settings)?;
+        let dialler = AccessFile::locate(settings.access.as_deref())
+            .and_then(|path| Dialler::new(&path, Backoff::CLIENT))
+            .map_err(|cause| Error::Access(cause.0))?;
         let poll = Poll::new().map_err(|cause| Error::system("make an epoll instance", cause))?;
         let waker = mio::Waker::new(poll.registry(), WAKER)
             .map_err(|cause| Error::system("make an eventfd", cause))?;
         let (commands, inbox) = crossbeam_channel::unbounded();
         let mailbox = Arc::new(Mailbox::new(commands, waker));
-        let driver = Driver::new(poll, inbox, dialer);
+        let driver =
+            Driver::new(poll, inbox, dialler, ConnectTimeout::new(settings.connect_timeout));
         let thread = spawn_without_signals(move || driver.run())
             .map_err(|cause| Error::system("start a thread", cause))?;
         Ok(Self { mailbox, thread: Some(thread) })

@@ -25,14 +25,18 @@ pub enum LinkError {
     Truncated,
     #[error(transparent)]
     Oversized(Invalid),
-    /// By the controller's clock. [`super::Credential::expiry_notice`] says more.
+    /// Our certificate has expired by the controller's clock. [`super::Credential::expiry_notice`]
+    /// has a fuller message.
     #[error("our certificate has expired")]
     Expired,
-    /// Trying again will not help.
+    /// One side does not trust the other's certificate, so trying again will not help.
     #[error("{0}")]
     Rejected(&'static str),
     #[error("TLS failed: {0}")]
     Tls(rustls::Error),
+    /// The name of no controller could be looked up.
+    #[error(transparent)]
+    Unresolved(io::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -54,7 +58,7 @@ impl From<rustls::Error> for LinkError {
     }
 }
 
-/// Made for edge-triggered polling. After any event, call [`Link::receive`] until it returns
+/// A connection for edge-triggered polling. After any event, call [`Link::receive`] until it returns
 /// `None`, or remember to come back: plaintext that is already buffered raises no new event. Call
 /// [`Link::flush`] after any event, after receiving, and after sending.
 pub struct Link {
@@ -93,6 +97,17 @@ impl Link {
         self.tls.peer_certificates().filter(|_| !self.tls.is_handshaking())?.first()
     }
 
+    /// Takes the handshake as far as the socket allows, and says whether it is over.
+    pub(super) fn advance_handshake(&mut self) -> Result<bool, LinkError> {
+        while self.tls.is_handshaking() && self.read_more()? {}
+        self.flush()?;
+        Ok(!self.tls.is_handshaking())
+    }
+
+    pub(super) fn socket(&self) -> &TcpStream {
+        &self.socket
+    }
+
     pub fn send(&mut self, frame: &Outgoing) {
         self.send_bytes(frame.as_bytes());
     }
@@ -123,7 +138,9 @@ impl Link {
             while !self.outgoing.is_empty() {
                 match self.tls.writer().write(self.outgoing.as_slices().0)? {
                     0 => break,
-                    taken => drop(self.outgoing.drain(..taken)),
+                    taken => {
+                        self.outgoing.drain(..taken);
+                    }
                 }
             }
             if self.outgoing.is_empty() {

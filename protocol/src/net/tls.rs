@@ -43,7 +43,7 @@ pub fn server_config(access: &AccessFile) -> Result<Arc<ServerConfig>, Invalid> 
     deprecated,
     reason = "ring has no post-quantum key exchange, but builds with only a C compiler"
 )]
-fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+pub(super) fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     let mut provider = rustls::crypto::ring::default_provider();
     // valgrind takes the tags of ring's AES-GCM for uninitialised memory, and would report errors
     // in every C program that uses the client.
