@@ -130,8 +130,8 @@ impl Context<'_> {
         let order = Box::new(move |relay| Order::StepRequest {
             relay,
             attempt,
-            set: 0,
-            errand: StepRequest::Measure,
+            step: 0,
+            request: StepRequest::Measure,
         });
         self.relay_to(part.host.clone(), order, false, seen)
     }

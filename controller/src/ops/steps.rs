@@ -21,7 +21,7 @@ impl Context<'_> {
                 let Found { seen, .. } = self.find_for_tasks(set.job.into())?;
                 Ok(Action::Park { trigger: Trigger::Attending(set), seen })
             }
-            RunTasks::Forward { set, member, errand } => {
+            RunTasks::Forward { step: set, member, request: errand } => {
                 self.forward_to_shepherd(set, member, errand)
             }
             RunTasks::Finish(set) => {
@@ -81,8 +81,12 @@ impl Context<'_> {
             return Ok(Action::Park { trigger: Trigger::JobChanges(job.id), seen });
         }
         let attempt = AttemptId { job: job.id, index: set.index, number: whole.number, member };
-        let order =
-            Box::new(move |relay| Order::StepRequest { relay, attempt, set: set.number, errand });
+        let order = Box::new(move |relay| Order::StepRequest {
+            relay,
+            attempt,
+            step: set.number,
+            request: errand,
+        });
         self.relay_to(part.host.clone(), order, true, seen)
     }
 

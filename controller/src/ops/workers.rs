@@ -55,7 +55,7 @@ impl Context<'_> {
                 let end = |(attempt, _)| Report::Ended { attempt, outcome: outcome.clone() };
                 reports.extend(attempts.into_iter().map(end));
             }
-            Ok(Order::Prefetch { plan, indexes, .. }) => {
+            Ok(Order::Prefetch { job_launch: plan, indexes, .. }) => {
                 reports.push(Report::Returned { job: plan.job, indexes });
             }
             Ok(

@@ -238,26 +238,26 @@ impl Tasks {
         is_wanted
     }
 
-    fn send_to(&self, member: u32, errand: StepRequest) -> RetriedRequest {
-        self.sender.send(RunTasks::Forward { set: self.id, member, errand })
+    fn send_to(&self, member: u32, request: StepRequest) -> RetriedRequest {
+        self.sender.send(RunTasks::Forward { step: self.id, member, request })
     }
 
     fn to_running(
         &self,
         is_for: impl Fn(u32) -> bool,
-        errand: &StepRequest,
+        request: &StepRequest,
     ) -> Vec<RetriedRequest> {
         let parts =
             self.parts.iter().filter(|part| self.tracker.running(part.ranks.clone()).any(&is_for));
-        parts.map(|part| self.send_to(part.member, errand.clone())).collect()
+        parts.map(|part| self.send_to(part.member, request.clone())).collect()
     }
 
-    fn send_to_all(&mut self, errand: &StepRequest) {
-        self.commands.extend(self.to_running(|_| true, errand));
+    fn send_to_all(&mut self, request: &StepRequest) {
+        self.commands.extend(self.to_running(|_| true, request));
     }
 
-    fn send_to_readers(&mut self, errand: &StepRequest) {
-        self.writing = self.to_running(|rank| self.input.reaches(rank), errand);
+    fn send_to_readers(&mut self, request: &StepRequest) {
+        self.writing = self.to_running(|rank| self.input.reaches(rank), request);
     }
 
     fn advance(&mut self) -> Result<()> {

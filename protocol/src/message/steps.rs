@@ -24,7 +24,7 @@ pub enum RunTasks {
     Attend(StepId),
     /// For the shepherd of one member. A `Conflict` means that the member, or the task set, is
     /// gone.
-    Forward { set: StepId, member: u32, errand: StepRequest },
+    Forward { step: StepId, member: u32, request: StepRequest },
     /// Frees the slots, and kills any task that still runs.
     Finish(StepId),
 }

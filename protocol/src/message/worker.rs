@@ -121,11 +121,11 @@ pub struct Membership {
 pub enum Order {
     /// The controller has set resources aside for each of these. One that the worker holds from
     /// [`Order::Prefetch`] starts now; one that it has already started is left alone.
-    Start { plan: Arc<JobLaunch>, attempts: Vec<(AttemptId, Assignment)> },
+    Start { job_launch: Arc<JobLaunch>, attempts: Vec<(AttemptId, Assignment)> },
     /// First attempts that have no resources yet. They join the end of the worker's one queue.
     /// When an attempt ends, the head of the queue takes over its resources if both have the same
     /// user, queue and grant. Its `Started` then follows the `Ended` in the same `notify`.
-    Prefetch { plan: Arc<JobLaunch>, grant: Assignment, indexes: IndexSet },
+    Prefetch { job_launch: Arc<JobLaunch>, assignment: Assignment, indexes: IndexSet },
     /// Empties that queue. The worker reports `Returned` for all that was in it.
     RevokePrefetch,
     /// Attempts that the worker does not hold are ignored. Stopping one in the queue returns it.
@@ -143,9 +143,9 @@ pub enum Order {
     /// A new generation, for these members. It is sent again after a reconnect.
     Roster { attempts: Vec<AttemptId>, roster: Arc<Roster> },
     /// A client's [`super::RunTasks::Forward`]. Answered with a [`Relay`].
-    StepRequest { relay: u64, attempt: AttemptId, set: u32, errand: StepRequest },
+    StepRequest { relay: u64, attempt: AttemptId, step: u32, request: StepRequest },
     /// Of the task sets numbered below `made`, only these go on. It is sent again after a reconnect.
-    Sets { attempt: AttemptId, made: u32, live: Vec<u32> },
+    LiveSteps { attempt: AttemptId, made: u32, live: Vec<u32> },
     /// The cluster's level has risen, so the log can now hold more of the worker's offer.
     ResendOffer,
 }

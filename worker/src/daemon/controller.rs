@@ -187,10 +187,10 @@ impl Daemon {
                 }
             }
             Order::Roster { attempts, roster } => self.pass_roster(attempts, roster),
-            Order::StepRequest { relay, attempt, set, errand } => {
+            Order::StepRequest { relay, attempt, step: set, request: errand } => {
                 self.pass_errand(relay, attempt, set, errand)
             }
-            Order::Sets { attempt, made, live } => {
+            Order::LiveSteps { attempt, made, live } => {
                 self.pool.send(attempt, Command::LiveSteps { made, live })
             }
             Order::Abandon { relay } => {

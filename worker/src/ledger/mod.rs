@@ -111,12 +111,14 @@ impl Ledger {
     /// Returns the order if it is not about which attempts run.
     pub fn handle_order(&mut self, order: Order, now: Timestamp) -> Option<Order> {
         match order {
-            Order::Start { plan, attempts } => {
+            Order::Start { job_launch: plan, attempts } => {
                 for (attempt, grant) in attempts {
                     self.handle_start(attempt, Work { plan: plan.clone(), grant }, now);
                 }
             }
-            Order::Prefetch { plan, grant, indexes } => self.handle_ahead(plan, grant, indexes),
+            Order::Prefetch { job_launch: plan, assignment: grant, indexes } => {
+                self.handle_ahead(plan, grant, indexes)
+            }
             Order::RevokePrefetch => self.handle_recall(),
             Order::Act { attempts, action } => {
                 attempts.into_iter().for_each(|attempt| self.handle_act(attempt, action, now));

@@ -42,7 +42,7 @@ impl State {
             }
         }
         for (host, attempts) in by_host {
-            self.out.order(host, Order::Start { plan: launch.clone(), attempts });
+            self.out.order(host, Order::Start { job_launch: launch.clone(), attempts });
         }
     }
 
@@ -53,7 +53,7 @@ impl State {
         let made = job.notes(id.index).map_or(0, |notes| notes.steps);
         if made > 0 {
             let live = job.steps_of(id.index).map(|(step, _)| step.number).collect();
-            self.out.order(&member.host, Order::Sets { attempt: id, made, live });
+            self.out.order(&member.host, Order::LiveSteps { attempt: id, made, live });
         }
     }
 

@@ -56,7 +56,10 @@ impl State {
             .ok_or_else(|| stale("only first attempts may wait on a host"))?;
         let grant = attempt.assignment(member);
         self.jobs.edit(demand.job).results.set(&indexes, Status::Prefetched);
-        self.out.order(name, Order::Prefetch { plan: self.launch_of(demand.job), grant, indexes });
+        self.out.order(
+            name,
+            Order::Prefetch { job_launch: self.launch_of(demand.job), assignment: grant, indexes },
+        );
         Ok(())
     }
 

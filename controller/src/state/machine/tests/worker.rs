@@ -66,7 +66,7 @@ impl Worker {
 
     pub fn obey(&mut self, order: Order, now: Timestamp) {
         match order {
-            Order::Start { plan, attempts } => {
+            Order::Start { job_launch: plan, attempts } => {
                 for (id, grant) in attempts {
                     self.ahead.retain(|(queued, _)| *queued != id);
                     grant
@@ -76,7 +76,7 @@ impl Worker {
                     self.start(id, (plan.queue.clone(), grant), now);
                 }
             }
-            Order::Prefetch { plan, grant, indexes } => {
+            Order::Prefetch { job_launch: plan, assignment: grant, indexes } => {
                 let queued = |index| {
                     (
                         AttemptId { job: plan.job, index, number: 1, member: 0 },
