@@ -18,14 +18,14 @@ use xce_model::host::Offer;
 use xce_model::job::{Ending, Exit, Outcome};
 use xce_protocol::message::{Hello, Incarnation, Join, Reply, Request, WorkerJoin};
 use xce_protocol::net::{AccessFile, FrameKind, Link, LinkError, Outgoing, tls};
-use xce_worker::ledger::{Ledger, Verdict};
+use xce_worker::attempts::{AttemptTable, LaunchResult};
 
 const LONGEST_REDIAL_MS: u64 = 1000;
 /// Between polls. A real worker shares its thread with no other.
 const WORKERS_PER_TURN: usize = 64;
 
 #[derive(Default)]
-struct Tally {
+struct Counters {
     joined: AtomicU32,
     tasks: AtomicU64,
     claimed_seconds: AtomicU64,
@@ -33,7 +33,7 @@ struct Tally {
 }
 
 pub struct Crowd {
-    tally: Arc<Tally>,
+    counters: Arc<Counters>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -42,69 +42,69 @@ impl Crowd {
         let limit = rustix::process::getrlimit(Resource::Nofile);
         rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })
             .unwrap();
-        let (access, tally) = (AccessFile::read(access).unwrap(), Arc::<Tally>::default());
-        let site = Site {
+        let (access, counters) = (AccessFile::read(access).unwrap(), Arc::<Counters>::default());
+        let event_loop = EventLoop {
             address: access.resolve().unwrap()[0],
             tls: tls::client_config(&access).unwrap(),
             poll: Poll::new().unwrap(),
-            tally: tally.clone(),
+            counters: counters.clone(),
         };
-        Self { tally, thread: Some(std::thread::spawn(move || site.run(hosts as usize))) }
+        Self { counters, thread: Some(std::thread::spawn(move || event_loop.run(hosts as usize))) }
     }
 
     pub fn joined(&self) -> u32 {
-        self.tally.joined.load(Relaxed)
+        self.counters.joined.load(Relaxed)
     }
 
     /// How long tasks are reported to have run, which decides whether more are sent ahead.
     pub fn claim_run_time(&self, seconds: u64) {
-        self.tally.claimed_seconds.store(seconds, Relaxed);
+        self.counters.claimed_seconds.store(seconds, Relaxed);
     }
 
     pub fn tasks_run(&self) -> u64 {
-        self.tally.tasks.load(Relaxed)
+        self.counters.tasks.load(Relaxed)
     }
 }
 
 impl Drop for Crowd {
     fn drop(&mut self) {
-        self.tally.is_over.store(true, Relaxed);
+        self.counters.is_over.store(true, Relaxed);
         self.thread.take().map(JoinHandle::join);
     }
 }
 
-struct Site {
+struct EventLoop {
     address: SocketAddr,
     tls: Arc<tls::ClientConfig>,
     poll: Poll,
-    tally: Arc<Tally>,
+    counters: Arc<Counters>,
 }
 
 struct Worker {
     number: usize,
     link: Option<Link>,
     is_joined: bool,
-    ledger: Ledger,
+    attempts: AttemptTable,
     last_id: u32,
     /// When it next dials, or sends a heartbeat unless it has spoken since.
     due: Instant,
 }
 
-impl Site {
+impl EventLoop {
     fn run(mut self, hosts: usize) {
         let due = Instant::now();
         let worker = |number| Worker {
             number,
             link: None,
             is_joined: false,
-            ledger: Ledger::default(),
+            attempts: AttemptTable::default(),
             last_id: 0,
             due,
         };
         let mut workers = Vec::from_iter((0..hosts).map(worker));
         let mut timers = BTreeSet::from_iter((0..hosts).map(|number| (due, number)));
         let mut events = Events::with_capacity(WORKERS_PER_TURN);
-        while !self.tally.is_over.load(Relaxed) {
+        while !self.counters.is_over.load(Relaxed) {
             let wait = timers.first().map(|(at, _)| at.saturating_duration_since(Instant::now()));
             let _ = self.poll.poll(&mut events, wait);
             let now = Instant::now();
@@ -115,7 +115,7 @@ impl Site {
                 let worker = &mut workers[number];
                 timers.remove(&(worker.due, number));
                 if worker.step(&self, now).is_err() {
-                    self.tally
+                    self.counters
                         .joined
                         .fetch_sub(std::mem::take(&mut worker.is_joined).into(), Relaxed);
                     worker.link = None;
@@ -128,46 +128,46 @@ impl Site {
 }
 
 impl Worker {
-    fn step(&mut self, site: &Site, now: Instant) -> Result<(), LinkError> {
+    fn step(&mut self, event_loop: &EventLoop, now: Instant) -> Result<(), LinkError> {
         match (&self.link, self.due <= now) {
             (None, false) => return Ok(()),
-            (None, true) => self.dial(site, now)?,
+            (None, true) => self.dial(event_loop, now)?,
             (Some(_), true) => self.send(&Request::Nop(()), now),
             (Some(_), false) => {}
         }
         while let Some(frame) = self.link().receive()? {
             if frame.kind != FrameKind::Answer {
-                self.ledger.handle_order(frame.order().unwrap(), Timestamp::now());
+                self.attempts.handle_order(frame.order().unwrap(), Timestamp::now());
                 continue;
             }
             match frame.answer().unwrap() {
                 Ok(Reply::Welcome(_)) => {
                     self.is_joined = true;
-                    site.tally.joined.fetch_add(1, Relaxed);
+                    event_loop.counters.joined.fetch_add(1, Relaxed);
                 }
                 Ok(Reply::Redirect(_)) | Err(_) => return Err(LinkError::Closed),
-                Ok(_) => drop(self.ledger.handle_acknowledged(frame.id)),
+                Ok(_) => drop(self.attempts.handle_acknowledged(frame.id)),
             }
         }
-        let run_time = Duration::from_secs(site.tally.claimed_seconds.load(Relaxed));
-        site.tally.tasks.fetch_add(self.run_tasks(run_time), Relaxed);
+        let run_time = Duration::from_secs(event_loop.counters.claimed_seconds.load(Relaxed));
+        event_loop.counters.tasks.fetch_add(self.run_tasks(run_time), Relaxed);
         while self.is_joined
-            && let Some(reports) = self.ledger.poll_reports(self.last_id + 1)
+            && let Some(reports) = self.attempts.poll_reports(self.last_id + 1)
         {
             self.send(&Request::Notify(reports), now);
         }
         self.link().flush()
     }
 
-    fn dial(&mut self, site: &Site, now: Instant) -> Result<(), LinkError> {
-        let link = self.link.insert(Link::dial(site.address, site.tls.clone())?);
-        link.register(site.poll.registry(), Token(self.number))?;
+    fn dial(&mut self, event_loop: &EventLoop, now: Instant) -> Result<(), LinkError> {
+        let link = self.link.insert(Link::dial(event_loop.address, event_loop.tls.clone())?);
+        link.register(event_loop.poll.registry(), Token(self.number))?;
         let join = WorkerJoin {
             name: format!("n{}", self.number),
             session: 1,
             incarnation: Incarnation { folder: self.number as u128, boot: 1 },
             offer: Offer { cpus: 1, ..Offer::default() },
-            attempts: self.ledger.handle_join(),
+            attempts: self.attempts.handle_join(),
             draining: false,
             unhealthy: None,
             release: "0".into(),
@@ -182,11 +182,11 @@ impl Worker {
         let (time, mut count) = (Timestamp::now(), 0);
         loop {
             let mut launched = Vec::new();
-            self.ledger.launch_waiting(time, |attempt, _| {
+            self.attempts.launch_waiting(time, |attempt, _| {
                 launched.push(attempt);
-                Verdict::Launched
+                LaunchResult::Launched
             });
-            while self.ledger.poll_ended().is_some() {}
+            while self.attempts.poll_ended().is_some() {}
             if launched.is_empty() {
                 return count;
             }
@@ -196,7 +196,7 @@ impl Worker {
                     run_time,
                     ..Outcome::bare(Ending::Finished, time)
                 };
-                self.ledger.handle_ended(attempt, outcome, None, time);
+                self.attempts.handle_ended(attempt, outcome, None, time);
                 count += 1;
             }
         }

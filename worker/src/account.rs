@@ -125,7 +125,7 @@ impl Accounts {
             }
             Ok(Some(account)) => Ok(Some(account)),
             Ok(None) => Err(format!("there is no user {user} on this host")),
-            Err(error) if crate::is_scarcity(&error) => return Err(error),
+            Err(error) if crate::shortage::is_shortage(&error) => return Err(error),
             Err(error) => Err(format!("cannot look up the user {user}: {error}")),
         };
         let now = Instant::now();

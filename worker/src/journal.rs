@@ -15,7 +15,7 @@ use xce_model::job::Outcome;
 use xce_model::{AttemptId, IndexSet, Timestamp};
 
 use crate::account::privileged;
-use crate::processes::Birth;
+use crate::processes::UniquePid;
 use crate::shepherd_id::ShepherdId;
 
 /// Holds the format's version.
@@ -47,7 +47,7 @@ pub enum Record {
     /// The job, or a command that runs before or after it.
     Spawned {
         attempt: AttemptId,
-        process: Birth,
+        process: UniquePid,
     },
     Ended {
         attempt: AttemptId,
@@ -57,7 +57,8 @@ pub enum Record {
     /// From the daemon.
     Acknowledged(Vec<AttemptId>),
     /// The followers that an attempt may run, in place of any that were recorded before.
-    Followers {
+    #[serde(rename = "followers")]
+    Batch {
         attempt: AttemptId,
         indexes: IndexSet,
     },
@@ -71,10 +72,10 @@ pub struct Entry {
     pub shepherd: ShepherdId,
     pub cpus: Vec<usize>,
     pub channel: u16,
-    pub process: Option<Birth>,
+    pub process: Option<UniquePid>,
     pub outcome: Option<Outcome>,
     pub fault: Option<String>,
-    pub followers: IndexSet,
+    pub batch: IndexSet,
 }
 
 pub type Entries = BTreeMap<AttemptId, Entry>;
@@ -86,18 +87,9 @@ pub fn replay(folder: &Path, segment: Segment, entries: &mut Entries) -> io::Res
     for record in lines.filter_map(|line| serde_json::from_slice(line).ok()) {
         match record {
             Record::Started { attempt, at, shepherd, cpus, channel } => {
-                let (process, outcome, fault, followers) = Default::default();
-                let entry = Entry {
-                    segment,
-                    at,
-                    shepherd,
-                    cpus,
-                    channel,
-                    process,
-                    outcome,
-                    fault,
-                    followers,
-                };
+                let (process, outcome, fault, batch) = Default::default();
+                let entry =
+                    Entry { segment, at, shepherd, cpus, channel, process, outcome, fault, batch };
                 entries.insert(attempt, entry);
             }
             Record::Spawned { attempt, process } => {
@@ -108,8 +100,8 @@ pub fn replay(folder: &Path, segment: Segment, entries: &mut Entries) -> io::Res
                     (entry.outcome, entry.fault) = (Some(outcome), fault);
                 }
             }
-            Record::Followers { attempt, indexes } => {
-                entries.entry(attempt).and_modify(|entry| entry.followers = indexes);
+            Record::Batch { attempt, indexes } => {
+                entries.entry(attempt).and_modify(|entry| entry.batch = indexes);
             }
             Record::Acknowledged(attempts) => {
                 attempts.iter().for_each(|attempt| drop(entries.remove(attempt)));
@@ -154,30 +146,30 @@ pub struct Journal {
     launches: usize,
     segment_of: HashMap<AttemptId, Segment>,
     /// How many unacknowledged attempts each segment on disk has.
-    owed: BTreeMap<Segment, usize>,
+    unacknowledged: BTreeMap<Segment, usize>,
 }
 
 impl Journal {
     /// Also returns the attempts that earlier daemons have left unacknowledged.
     pub fn open(folder: PathBuf) -> io::Result<(Self, Entries)> {
-        let mut owed = BTreeMap::new();
+        let mut unacknowledged = BTreeMap::new();
         for file in fs::read_dir(&folder)? {
             let name = file?.file_name();
             let number = name.to_str().and_then(|name| name.strip_suffix(SUFFIX)?.parse().ok());
             let unknown = || io::Error::other(format!("{name:?} is from a newer release"));
-            owed.insert(Segment(number.ok_or_else(unknown)?), 0);
+            unacknowledged.insert(Segment(number.ok_or_else(unknown)?), 0);
         }
         let mut entries = Entries::new();
-        owed.keys().try_for_each(|&segment| replay(&folder, segment, &mut entries))?;
-        entries.values().for_each(|entry| *owed.entry(entry.segment).or_default() += 1);
+        unacknowledged.keys().try_for_each(|&segment| replay(&folder, segment, &mut entries))?;
+        entries.values().for_each(|entry| *unacknowledged.entry(entry.segment).or_default() += 1);
         let mut journal = Self {
             writer: Writer::new(folder),
-            current: Segment(owed.keys().last().map_or(0, |last| last.0 + 1)),
+            current: Segment(unacknowledged.keys().last().map_or(0, |last| last.0 + 1)),
             launches: 0,
             segment_of: entries.iter().map(|(&attempt, entry)| (attempt, entry.segment)).collect(),
-            owed,
+            unacknowledged,
         };
-        journal.delete_settled();
+        journal.delete_acknowledged();
         Ok((journal, entries))
     }
 
@@ -195,7 +187,7 @@ impl Journal {
         }
         self.launches += 1;
         self.segment_of.insert(attempt, self.current);
-        *self.owed.entry(self.current).or_default() += 1;
+        *self.unacknowledged.entry(self.current).or_default() += 1;
         Ok(self.current)
     }
 
@@ -204,7 +196,7 @@ impl Journal {
         if let Some(&segment) = self.segment_of.get(&attempt)
             && self.segment_of.insert(successor, segment).is_none()
         {
-            *self.owed.entry(segment).or_default() += 1;
+            *self.unacknowledged.entry(segment).or_default() += 1;
         }
     }
 
@@ -216,16 +208,18 @@ impl Journal {
             }
         }
         for (segment, attempts) in by_segment {
-            self.owed.entry(segment).and_modify(|owed| *owed -= attempts.len());
+            self.unacknowledged
+                .entry(segment)
+                .and_modify(|unacknowledged| *unacknowledged -= attempts.len());
             // Without this record the next daemon reports them again, which changes nothing.
             let _ = self.writer.append(segment, &Record::Acknowledged(attempts));
         }
-        self.delete_settled();
+        self.delete_acknowledged();
     }
 
-    fn delete_settled(&mut self) {
-        self.owed.retain(|&segment, &mut owed| {
-            let needed = owed > 0 || segment == self.current;
+    fn delete_acknowledged(&mut self) {
+        self.unacknowledged.retain(|&segment, &mut unacknowledged| {
+            let needed = unacknowledged > 0 || segment == self.current;
             needed || fs::remove_file(segment.path(&self.writer.folder)).is_err()
         });
     }

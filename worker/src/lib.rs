@@ -1,6 +1,6 @@
 //! `xce-worker`: offers a host to the controller, and runs what it is sent.
 //!
-//! One program plays two parts. The [`daemon`] is an event loop around the [`ledger`], which holds
+//! One program plays two parts. The [`daemon`] is an event loop around the [`attempts`], which holds
 //! all of its bookkeeping and does no I/O. Each busy slot has a [`shepherd`], a small process that
 //! runs one attempt at a time and outlives the daemon. The two talk over a [`channel`], and what
 //! must survive the daemon's death is in the [`journal`].
@@ -10,32 +10,31 @@
 extern crate xce_test_runner;
 
 mod account;
+pub mod attempts;
 mod cgroup;
 mod channel;
 mod config;
 mod container;
 mod daemon;
-mod folder;
 mod function;
 mod journal;
-pub mod ledger;
 mod login;
 mod processes;
 mod scratch;
 mod shepherd;
 mod shepherd_id;
-mod site;
+mod shortage;
+mod site_script;
+mod state_folder;
 mod sweep;
 
 use std::io;
 use std::process::ExitCode;
 
-use rustix::io::Errno;
-
 /// For the fuzzers.
 #[doc(hidden)]
 pub mod parsers {
-    pub use crate::shepherd::tasks::pmi::{Pmi, Response};
+    pub use crate::shepherd::steps::pmi::{Pmi, Response};
 }
 
 const USAGE_ERROR: u8 = 2;
@@ -73,10 +72,4 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
-}
-
-/// Whether the system is short of descriptors, processes or memory, so that waiting may help.
-fn is_scarcity(error: &io::Error) -> bool {
-    let errno = Errno::from_io_error(error);
-    matches!(errno, Some(Errno::MFILE | Errno::NFILE | Errno::AGAIN | Errno::NOMEM))
 }

@@ -30,12 +30,12 @@ pub struct Process {
 /// Tells a process from a later one with the same pid. Reading the clock before and after a spawn
 /// costs far less than asking `/proc` for the exact start.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Birth {
+pub struct UniquePid {
     pub pid: Pid,
     pub between: (u64, u64),
 }
 
-impl Birth {
+impl UniquePid {
     pub fn of(process: &Process) -> Self {
         Self { pid: process.pid, between: (process.started, process.started) }
     }
@@ -56,7 +56,7 @@ impl Process {
     fn read(pid: Pid) -> io::Result<Option<Self>> {
         match fs::read(format!("/proc/{pid}/stat")) {
             Ok(stat) => Ok(Self::parse(pid, &stat)),
-            Err(error) if crate::is_scarcity(&error) => Err(error),
+            Err(error) if crate::shortage::is_shortage(&error) => Err(error),
             Err(_) => Ok(None),
         }
     }
@@ -182,9 +182,9 @@ mod tests {
     fn a_child_is_a_descendant_and_matches_its_birth() {
         let before = ticks();
         let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
-        let birth = Birth { pid: child.id() as Pid, between: (before, ticks()) };
+        let unique_pid = UniquePid { pid: child.id() as Pid, between: (before, ticks()) };
         let found = descendants();
         child.kill().and_then(|()| child.wait()).unwrap();
-        assert!(found.unwrap().iter().any(|process| birth.is_of(process)));
+        assert!(found.unwrap().iter().any(|process| unique_pid.is_of(process)));
     }
 }

@@ -27,7 +27,7 @@ pub fn access_file(runtime: &Path) -> PathBuf {
 
 /// Whether the runtime folder is still ours. A cleaner of temporary files may have removed it, and
 /// anybody may then have taken its name.
-pub fn is_sound(runtime: &Path) -> bool {
+pub fn is_intact(runtime: &Path) -> bool {
     fs::symlink_metadata(runtime).is_ok_and(|found| {
         let is_ours = found.uid() == rustix::process::getuid().as_raw();
         found.is_dir() && is_ours && found.mode() & 0o777 == PASSABLE
@@ -35,18 +35,18 @@ pub fn is_sound(runtime: &Path) -> bool {
 }
 
 /// A sound runtime folder in `parent`: the `last` one if that can be had, or else a new one.
-pub fn establish(parent: &Path, last: Option<&Path>) -> io::Result<PathBuf> {
+pub fn ensure_runtime(parent: &Path, last: Option<&Path>) -> io::Result<PathBuf> {
     let make = |path: &Path| {
         DirBuilder::new().mode(PRIVATE).create(path)?;
         fs::set_permissions(path, Permissions::from_mode(PASSABLE))?;
-        if !is_sound(path) {
+        if !is_intact(path) {
             fs::remove_dir(path)?;
             return Err(io::Error::other("the file system does not keep owners and permissions"));
         }
         Ok(())
     };
     let last = last.filter(|last| last.parent() == Some(parent));
-    if let Some(last) = last.filter(|last| is_sound(last) || make(last).is_ok()) {
+    if let Some(last) = last.filter(|last| is_intact(last) || make(last).is_ok()) {
         return Ok(last.into());
     }
     fs::create_dir_all(parent)?;
@@ -55,7 +55,7 @@ pub fn establish(parent: &Path, last: Option<&Path>) -> io::Result<PathBuf> {
 }
 
 /// Removes the runtime folder, unless a job still has something in it.
-pub fn dismantle(runtime: &Path) {
+pub fn remove_runtime(runtime: &Path) {
     let access = access_file(runtime);
     // Idle shepherds may not have got to their spares yet.
     let is_gone = |path: &Path| {
@@ -65,7 +65,7 @@ pub fn dismantle(runtime: &Path) {
     let is_unused = |entries: fs::ReadDir| {
         entries.flatten().map(|entry| entry.path()).all(|path| path == access || is_gone(&path))
     };
-    if is_sound(runtime) && fs::read_dir(runtime).is_ok_and(is_unused) {
+    if is_intact(runtime) && fs::read_dir(runtime).is_ok_and(is_unused) {
         let _ = fs::remove_file(&access);
         let _ = fs::remove_dir(runtime);
     }
@@ -154,8 +154,8 @@ impl Drop for Scratch {
 }
 
 /// Removes what a dead shepherd had made.
-pub fn remove_remains(runtime: &Path, shepherd: ShepherdId) -> io::Result<()> {
-    if !is_sound(runtime) {
+pub fn remove_leftovers(runtime: &Path, shepherd: ShepherdId) -> io::Result<()> {
+    if !is_intact(runtime) {
         return Ok(());
     }
     let prefix = shepherd.to_string();
@@ -248,7 +248,7 @@ mod tests {
         let parent = tempfile::tempdir().unwrap();
         let precious = parent.path().join("precious/file");
         fs::create_dir_all(&precious).unwrap();
-        let runtime = establish(parent.path(), None).unwrap();
+        let runtime = ensure_runtime(parent.path(), None).unwrap();
         let spare = Spare(runtime.join("1.spare"));
         let scratch = Scratch::create(&spare, "a", &None, Some(b"true")).unwrap();
         assert!(scratch.is_untouched());
@@ -258,24 +258,24 @@ mod tests {
         symlink(precious.parent().unwrap(), locked.join("link")).unwrap();
         fs::set_permissions(&locked, Permissions::from_mode(0o0)).unwrap();
         assert!(!scratch.is_untouched());
-        dismantle(&runtime);
+        remove_runtime(&runtime);
         assert!(runtime.exists());
 
         drop(scratch);
-        dismantle(&runtime);
+        remove_runtime(&runtime);
         assert!(!runtime.exists() && precious.exists());
     }
 
     #[test]
     fn a_removed_folder_is_made_again_unless_its_name_was_taken() {
         let parent = tempfile::tempdir().unwrap();
-        let first = establish(parent.path(), None).unwrap();
+        let first = ensure_runtime(parent.path(), None).unwrap();
         fs::remove_dir(&first).unwrap();
-        assert_eq!(establish(parent.path(), Some(&first)).unwrap(), first);
+        assert_eq!(ensure_runtime(parent.path(), Some(&first)).unwrap(), first);
 
         fs::remove_dir(&first).unwrap();
         symlink(parent.path(), &first).unwrap();
-        let second = establish(parent.path(), Some(&first)).unwrap();
-        assert!(second != first && is_sound(&second));
+        let second = ensure_runtime(parent.path(), Some(&first)).unwrap();
+        assert!(second != first && is_intact(&second));
     }
 }

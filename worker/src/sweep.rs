@@ -10,9 +10,9 @@ use std::time::Duration;
 use xce_model::job::{Ending, Outcome, variables};
 use xce_model::{AttemptId, Timestamp};
 
-use crate::channel::Site;
+use crate::channel::SiteSettings;
 use crate::journal::{Entries, Segment};
-use crate::processes::{Birth, Process};
+use crate::processes::{Process, UniquePid};
 use crate::shepherd_id::ShepherdId;
 use crate::{cgroup, journal, processes, scratch};
 
@@ -27,7 +27,7 @@ pub struct Orphan {
     pub is_fresh: bool,
 }
 
-pub enum Fate {
+pub enum SweepResult {
     /// The shepherd died before it did anything.
     NeverStarted,
     Ended {
@@ -37,11 +37,11 @@ pub enum Fate {
 }
 
 /// Blocks until nothing of the attempt is left.
-pub fn sweep(site: &Site, orphan: Orphan) -> Fate {
+pub fn sweep(site: &SiteSettings, orphan: Orphan) -> SweepResult {
     let mut entries = Entries::new();
     let mut replay = || journal::replay(&site.state.journal(), orphan.segment, &mut entries);
     let mut replayed = replay();
-    while replayed.as_ref().is_err_and(crate::is_scarcity) {
+    while replayed.as_ref().is_err_and(crate::shortage::is_shortage) {
         std::thread::sleep(LONGEST_PAUSE);
         replayed = replay();
     }
@@ -51,10 +51,10 @@ pub fn sweep(site: &Site, orphan: Orphan) -> Fate {
         let has_ended = |successor| entries.get(&successor).is_some_and(|it| it.outcome.is_some());
         outcome.successor_of(orphan.attempt).is_none_or(has_ended)
     };
-    let fate = match entry {
-        None if replayed.is_ok() => Fate::NeverStarted,
+    let result = match entry {
+        None if replayed.is_ok() => SweepResult::NeverStarted,
         Some(journal::Entry { outcome: Some(outcome), fault, .. }) if is_over(&outcome) => {
-            Fate::Ended { outcome, fault }
+            SweepResult::Ended { outcome, fault }
         }
         unfinished => {
             kill_all(site, orphan, unfinished.and_then(|entry| entry.process));
@@ -62,34 +62,34 @@ pub fn sweep(site: &Site, orphan: Orphan) -> Fate {
                 site.state.spool(orphan.attempt, stream).metadata().map_or(0, |found| found.len())
             });
             let bare = Outcome::bare(Ending::ShepherdDied, Timestamp::now());
-            Fate::Ended { outcome: Outcome { spooled, ..bare }, fault: None }
+            SweepResult::Ended { outcome: Outcome { spooled, ..bare }, fault: None }
         }
     };
-    remove_remains(site, orphan.shepherd);
-    fate
+    remove_leftovers(site, orphan.shepherd);
+    result
 }
 
 /// Removes the folders of a shepherd that has no processes left.
-pub fn remove_remains(site: &Site, shepherd: ShepherdId) {
+pub fn remove_leftovers(site: &SiteSettings, shepherd: ShepherdId) {
     if let Some(subtree) = &site.cgroups {
         cgroup::remove(&cgroup::job_path(subtree, shepherd));
     }
-    if let Err(error) = scratch::remove_remains(&site.runtime, shepherd) {
+    if let Err(error) = scratch::remove_leftovers(&site.runtime, shepherd) {
         tracing::warn!("cannot remove a job's files from {}: {error}", site.runtime.display());
     }
 }
 
-fn kill_all(site: &Site, orphan: Orphan, birth: Option<Birth>) {
+fn kill_all(site: &SiteSettings, orphan: Orphan, unique_pid: Option<UniquePid>) {
     let job_cgroup = site.cgroups.as_ref().map(|root| cgroup::job_path(root, orphan.shepherd));
     let mut search = Search {
         marker: format!("{}={}", variables::MARKER, orphan.shepherd.marker(orphan.attempt)),
-        birth,
+        unique_pid,
         owns_session: orphan.is_fresh,
         known: Vec::new(),
     };
     let mut pause = Duration::from_millis(1);
     loop {
-        let is_clear = search.strike().is_ok_and(|found| found == 0);
+        let is_clear = search.signal_round().is_ok_and(|found| found == 0);
         if job_cgroup.as_deref().is_none_or(cgroup::kill_and_check_empty) && is_clear {
             return;
         }
@@ -100,21 +100,21 @@ fn kill_all(site: &Site, orphan: Orphan, birth: Option<Birth>) {
 
 struct Search {
     marker: String,
-    birth: Option<Birth>,
+    unique_pid: Option<UniquePid>,
     owns_session: bool,
     /// Once its parent is dead, a process may have nothing else to be recognised by.
-    known: Vec<Birth>,
+    known: Vec<UniquePid>,
 }
 
 impl Search {
     /// Stops what is new, so that it cannot fork away, and kills all once nothing is new. Returns
     /// how many processes it found.
-    fn strike(&mut self) -> io::Result<usize> {
+    fn signal_round(&mut self) -> io::Result<usize> {
         let table = processes::all()?;
-        if let Some(birth) = self.birth
-            && let Some(holder) = table.iter().find(|process| process.pid == birth.pid)
+        if let Some(unique_pid) = self.unique_pid
+            && let Some(holder) = table.iter().find(|process| process.pid == unique_pid.pid)
         {
-            self.owns_session = birth.is_of(holder);
+            self.owns_session = unique_pid.is_of(holder);
         }
         let mut found = processes::trees(&table, |process| self.recognises(process));
         found.retain(|process| !process.is_dead);
@@ -123,16 +123,17 @@ impl Search {
             true => found.iter().for_each(|process| processes::signal(process.pid, libc::SIGKILL)),
             false => new.iter().for_each(|process| processes::signal(process.pid, libc::SIGSTOP)),
         }
-        self.known.extend(new.into_iter().map(Birth::of));
+        self.known.extend(new.into_iter().map(UniquePid::of));
         Ok(found.len())
     }
 
     fn knows(&self, process: &Process) -> bool {
-        self.known.iter().any(|birth| birth.is_of(process))
+        self.known.iter().any(|unique_pid| unique_pid.is_of(process))
     }
 
     fn recognises(&self, process: &Process) -> bool {
-        let in_session = self.birth.is_some_and(|birth| birth.pid == process.session);
+        let in_session =
+            self.unique_pid.is_some_and(|unique_pid| unique_pid.pid == process.session);
         self.knows(process)
             || (self.owns_session && in_session)
             || process.has_variable(&self.marker)
@@ -156,8 +157,9 @@ mod tests {
         output.read_exact(&mut [0]).unwrap();
 
         let marker = format!("M={marker}");
-        let mut search = Search { marker, birth: None, owns_session: false, known: Vec::new() };
-        while search.strike().unwrap() > 0 {}
+        let mut search =
+            Search { marker, unique_pid: None, owns_session: false, known: Vec::new() };
+        while search.signal_round().unwrap() > 0 {}
         assert_eq!(search.known.len(), 2);
         assert_eq!(output.read(&mut [0]).unwrap(), 0);
         assert!(!shell.wait().unwrap().success());

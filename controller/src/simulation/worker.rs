@@ -11,7 +11,7 @@ use xce_protocol::codec::level::FIRST_LEVEL;
 use xce_protocol::message::{
     Action, Fence, Incarnation, Join, Order, Reply, Request, Update, Welcome, WorkerJoin,
 };
-use xce_worker::ledger::{Ledger, Urgency, Verdict, Work};
+use xce_worker::attempts::{AttemptTable, LaunchResult, Urgency, Work};
 
 use super::controller::number_at;
 use super::network::{End, LinkId, Packet};
@@ -43,7 +43,7 @@ struct Process {
 #[derive(Default)]
 struct Daemon {
     session: u128,
-    ledger: Ledger,
+    attempts: AttemptTable,
     link: Option<LinkId>,
     is_joined: bool,
     leader: Option<usize>,
@@ -64,7 +64,7 @@ fn offer(level: u16) -> Offer {
 impl Worker {
     pub fn is_idle(&self) -> bool {
         self.processes.is_empty()
-            && self.daemon.as_ref().is_some_and(|d| d.is_joined && d.ledger.holds_nothing())
+            && self.daemon.as_ref().is_some_and(|d| d.is_joined && d.attempts.holds_nothing())
     }
 }
 
@@ -80,14 +80,14 @@ impl Simulation {
         if worker.daemon.is_some() {
             return;
         }
-        let mut ledger = Ledger::default();
+        let mut attempts = AttemptTable::default();
         for (attempt, outcome) in worker.journal.clone() {
             match outcome {
-                None => ledger.handle_adopted(attempt, time),
-                Some(outcome) => ledger.handle_ended(attempt, outcome, None, time),
+                None => attempts.handle_adopted(attempt, time),
+                Some(outcome) => attempts.handle_ended(attempt, outcome, None, time),
             }
         }
-        worker.daemon = Some(Daemon { session: self.rng.u128(..), ledger, ..Daemon::default() });
+        worker.daemon = Some(Daemon { session: self.rng.u128(..), attempts, ..Daemon::default() });
         self.after(Duration::ZERO, Event::Wake(Node::Worker(number)));
     }
 
@@ -121,7 +121,7 @@ impl Simulation {
             session: daemon.session,
             incarnation: Incarnation { folder: number as u128, boot: worker.boot },
             offer: offer(worker.level),
-            attempts: daemon.ledger.handle_join(),
+            attempts: daemon.attempts.handle_join(),
             draining: false,
             unhealthy: None,
             release: String::new(),
@@ -141,9 +141,9 @@ impl Simulation {
     }
 
     fn notify(&mut self, number: usize) {
-        while let Daemon { link: Some(link), is_joined: true, ledger, last_id, .. } =
+        while let Daemon { link: Some(link), is_joined: true, attempts, last_id, .. } =
             self.daemon(number)
-            && let Some(reports) = ledger.poll_reports(*last_id + 1)
+            && let Some(reports) = attempts.poll_reports(*last_id + 1)
         {
             *last_id += 1;
             let (link, packet) =
@@ -166,7 +166,7 @@ impl Simulation {
             }
             Packet::Answer(OFFER_ID, Ok(Reply::Done)) => {}
             Packet::Answer(id, Ok(Reply::Done)) => {
-                let settled = daemon.ledger.handle_acknowledged(id);
+                let settled = daemon.attempts.handle_acknowledged(id);
                 worker.journal.retain(|(attempt, _)| !settled.contains(attempt));
             }
             Packet::Order(Order::ResendOffer) => {
@@ -176,7 +176,7 @@ impl Simulation {
             Packet::Order(order) => {
                 self.checks.note_sent(Node::Worker(number), worker.level, &order);
                 self.checks.note_order(number, worker.fence.unwrap());
-                daemon.ledger.handle_order(order, START + self.now);
+                daemon.attempts.handle_order(order, START + self.now);
             }
             other => {
                 if let Packet::Answer(_, Ok(Reply::Redirect(elsewhere))) = other {
@@ -193,9 +193,9 @@ impl Simulation {
 
     fn drive(&mut self, number: usize) {
         let (worker, now) = (&mut self.workers[number], self.now);
-        let Some(Daemon { ledger, .. }) = &mut worker.daemon else { return };
+        let Some(Daemon { attempts, .. }) = &mut worker.daemon else { return };
         let mut exits = Vec::new();
-        while let Some((attempt, action)) = ledger.poll_action() {
+        while let Some((attempt, action)) = attempts.poll_action() {
             if let (Action::Stop(cause), Some(process)) =
                 (action, worker.processes.get_mut(&attempt))
             {
@@ -203,20 +203,29 @@ impl Simulation {
                 exits.push((attempt, 200));
             }
         }
-        ledger.launch_waiting(START + now, |attempt, Work { plan, grant }| {
-            let process = Process { cpus: grant.cpus, began: now, ending: Ending::Finished };
+        attempts.launch_waiting(START + now, |attempt, Work { job_launch, assignment }| {
+            let process = Process { cpus: assignment.cpus, began: now, ending: Ending::Finished };
             worker.processes.insert(attempt, process);
             worker.journal.push((attempt, None));
             let used = worker.processes.values().map(|process| process.cpus).sum();
-            self.checks.note_start(attempt, plan, worker.fence.unwrap().epoch, (used, CPUS), now);
+            self.checks.note_start(
+                attempt,
+                job_launch,
+                worker.fence.unwrap().epoch,
+                (used, CPUS),
+                now,
+            );
             // A member that only holds slots lasts until it is stopped.
-            if grant.membership.as_ref().is_none_or(|membership| membership.runs_command) {
-                exits.push((attempt, if plan.spec.options.array().is_some() { 20 } else { 1500 }));
+            if assignment.membership.as_ref().is_none_or(|membership| membership.runs_command) {
+                exits.push((
+                    attempt,
+                    if job_launch.spec.options.array().is_some() { 20 } else { 1500 },
+                ));
             }
-            Verdict::Launched
+            LaunchResult::Launched
         });
-        while ledger.poll_ended().is_some() {}
-        match ledger.urgency() {
+        while attempts.poll_ended().is_some() {}
+        match attempts.urgency() {
             Some(Urgency::Now) => self.notify(number),
             Some(Urgency::Within(time))
                 if worker.daemon.as_ref().is_some_and(|daemon| daemon.is_joined) =>
@@ -239,7 +248,7 @@ impl Simulation {
         let outcome = Outcome { exit, run_time, ..Outcome::bare(ending, time) };
         worker.journal.push((attempt, Some(outcome.clone())));
         if let Some(daemon) = &mut worker.daemon {
-            daemon.ledger.handle_ended(attempt, outcome, None, time);
+            daemon.attempts.handle_ended(attempt, outcome, None, time);
         }
         self.drive(number);
     }

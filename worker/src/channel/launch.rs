@@ -13,21 +13,21 @@ use xce_model::{AttemptId, Timestamp};
 use xce_protocol::message::{Assignment, JobLaunch};
 
 use crate::account::Owner;
-use crate::folder::StateFolder;
 use crate::journal::Segment;
 use crate::shepherd_id::ShepherdId;
+use crate::state_folder::StateFolder;
 
 /// What stays the same for a shepherd's whole life.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Setup {
     pub id: ShepherdId,
     pub owner: Owner,
-    pub site: Site,
+    pub site: SiteSettings,
 }
 
 /// What all of a daemon's shepherds have in common.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Site {
+pub struct SiteSettings {
     pub host: String,
     pub state: StateFolder,
     pub runtime: PathBuf,
@@ -38,16 +38,17 @@ pub struct Site {
     pub script_timeout: Duration,
     pub kill_grace: Duration,
     /// The worker has a lifetime, so it runs in an allocation that may be taken away.
-    pub is_borrowed: bool,
+    pub is_in_allocation: bool,
     /// With the path of each.
     pub containers: Vec<(xce_model::job::Runtime, PathBuf)>,
 }
 
-impl Site {
+impl SiteSettings {
     /// Whether the plan is for a function, with nothing to run or to pump around each call.
-    pub fn runs_calls_alone(&self, plan: &JobLaunch) -> bool {
-        let options = &plan.spec.options;
-        let scripts = [&self.prolog, &self.epilog, &plan.queue_pre_exec, &plan.queue_post_exec];
+    pub fn runs_calls_alone(&self, job_launch: &JobLaunch) -> bool {
+        let options = &job_launch.spec.options;
+        let scripts =
+            [&self.prolog, &self.epilog, &job_launch.queue_pre_exec, &job_launch.queue_post_exec];
         options.function().is_some()
             && scripts.iter().all(|script| script.is_none())
             && options.pre_exec().or(options.post_exec()).is_none()
@@ -55,10 +56,10 @@ impl Site {
     }
 
     /// Whether calls can follow each other with no shepherd's work between them.
-    pub fn allows_followers(&self, plan: &JobLaunch) -> bool {
+    pub fn allows_batching(&self, job_launch: &JobLaunch) -> bool {
         let is_for_one = |sink: &Sink| matches!(sink, Sink::File(path) if path.contains_str("%a"));
-        let options = &plan.spec.options;
-        self.runs_calls_alone(plan)
+        let options = &job_launch.spec.options;
+        self.runs_calls_alone(job_launch)
             && !options.stdout().into_iter().chain(options.stderr()).any(is_for_one)
             && options.files().is_none()
             && options.checkpoint_signal().is_none()
@@ -70,25 +71,25 @@ impl Site {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Launch {
     pub attempt: AttemptId,
-    pub grant: Assignment,
+    pub assignment: Assignment,
     pub at: Timestamp,
     pub segment: Segment,
     /// The CPUs that it may use, or none to leave them as they are.
     pub cpus: Vec<usize>,
     /// Another element is likely to follow at once, so what this one leaves untouched is kept.
-    pub followed: bool,
+    pub expects_next: bool,
     /// For a function, the elements to go on to. See [`xce_model::job::Calls`].
-    pub followers: xce_model::IndexSet,
+    pub batch: xce_model::IndexSet,
 }
 
 impl Launch {
     /// Otherwise it is a member that only holds its slots for tasks.
     pub fn runs_command(&self) -> bool {
-        self.grant.membership.as_ref().is_none_or(|membership| membership.runs_command)
+        self.assignment.membership.as_ref().is_none_or(|membership| membership.runs_command)
     }
 
     pub fn writer(&self) -> Writer {
-        let membership = self.grant.membership.as_ref();
+        let membership = self.assignment.membership.as_ref();
         membership.map_or_else(Writer::default, |it| Writer {
             rank: it.rank,
             generation: it.generation,

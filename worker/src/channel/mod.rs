@@ -15,7 +15,7 @@ use xce_model::AttemptId;
 use xce_model::job::{Outcome, Roster};
 use xce_protocol::message::{Action, Answer, InputData, JobLaunch, StepRequest};
 
-pub use launch::{Launch, Setup, Site};
+pub use launch::{Launch, Setup, SiteSettings};
 pub use socket::{Channel, is_trusted};
 
 /// The version of the channel's encoding. Adding a message or a field does not change it.
@@ -91,7 +91,7 @@ pub enum Notice {
     /// The job has taken the input with this ticket.
     Taken(u64),
     /// The function call is slow, so no other element of its batch will run.
-    Unfollowed,
+    BatchReturned,
     /// The answer to the step request with this ticket.
     Answered(u64, Box<Answer>),
 }

@@ -14,9 +14,9 @@ use xce_protocol::net::Amendment;
 use super::output::{self, Read};
 use super::uplink::{Breach, Event, Route};
 use super::{Daemon, Done, LINK, runtime};
+use crate::attempts::Urgency;
 use crate::channel::Command;
-use crate::folder::Controllers;
-use crate::ledger::Urgency;
+use crate::state_folder::Controllers;
 
 impl Daemon {
     /// No work is taken before the health check has run, or while another cluster's is dying.
@@ -26,8 +26,8 @@ impl Daemon {
 
     pub(super) fn redial_if_due(&mut self) {
         if self.is_disowning {
-            self.journal.acknowledge(&self.ledger.discard_reports());
-            self.is_disowning = !self.ledger.is_idle();
+            self.journal.acknowledge(&self.attempts.discard_reports());
+            self.is_disowning = !self.attempts.is_idle();
         }
         if self.may_dial() && self.uplink.poll_redial(self.now) {
             let path = self.config.access.clone();
@@ -43,9 +43,9 @@ impl Daemon {
             session: self.session,
             incarnation: Incarnation { folder: self.identity.folder, boot: self.site.state.boot },
             offer: self.offer.clone(),
-            attempts: self.ledger.handle_join(),
-            draining: self.ledger.is_draining_unasked(),
-            unhealthy: self.ledger.health_failure().cloned(),
+            attempts: self.attempts.handle_join(),
+            draining: self.attempts.is_draining_unasked(),
+            unhealthy: self.attempts.health_failure().cloned(),
             release: RELEASE.into(),
         };
         self.is_offer_new = false;
@@ -73,7 +73,7 @@ impl Daemon {
                     self.uplink.tell(&Request::Refuse(refused), self.now);
                 }
                 Event::Acknowledged(id) => {
-                    self.journal.acknowledge(&self.ledger.handle_acknowledged(id));
+                    self.journal.acknowledge(&self.attempts.handle_acknowledged(id));
                 }
             }
         }
@@ -115,9 +115,9 @@ impl Daemon {
     fn accept(&mut self, welcome: Welcome) -> Result<(), Breach> {
         let fence = welcome.fence;
         match self.identity.fence {
-            Some(last) if last.cluster != fence.cluster && !self.ledger.holds_nothing() => {
+            Some(last) if last.cluster != fence.cluster && !self.attempts.holds_nothing() => {
                 self.is_disowning = true;
-                self.ledger.handle_foreign_cluster(Timestamp::now());
+                self.attempts.handle_foreign_cluster(Timestamp::now());
                 let why = "it leads another cluster, so the last cluster's jobs are being killed";
                 return Err(Breach::Passing(why.into()));
             }
@@ -151,16 +151,16 @@ impl Daemon {
         if let Order::Start { .. } = order {
             self.mend_runtime();
         }
-        let Some(order) = self.ledger.handle_order(order, Timestamp::now()) else { return };
+        let Some(order) = self.attempts.handle_order(order, Timestamp::now()) else { return };
         match order {
             Order::Start { .. }
             | Order::Prefetch { .. }
             | Order::RevokePrefetch
             | Order::Act { .. } => {}
             Order::Drain(drain) => {
-                let was_draining = self.ledger.is_draining();
-                self.ledger.handle_drain_order(drain);
-                match (was_draining, self.ledger.is_draining()) {
+                let was_draining = self.attempts.is_draining();
+                self.attempts.handle_drain_order(drain);
+                match (was_draining, self.attempts.is_draining()) {
                     (false, true) => tracing::info!(
                         "the controller is draining this host: leaving once no job runs"
                     ),
@@ -182,13 +182,13 @@ impl Daemon {
             }
             Order::Write { relay, attempt, data } => {
                 self.pool.send(attempt, self.relays.handle_write(relay, attempt, data));
-                if !self.ledger.is_unfinished(attempt) {
+                if !self.attempts.is_unfinished(attempt) {
                     self.relays.handle_ended(attempt, self.now);
                 }
             }
             Order::Roster { attempts, roster } => self.pass_roster(attempts, roster),
-            Order::StepRequest { relay, attempt, step: set, request: errand } => {
-                self.pass_errand(relay, attempt, set, errand)
+            Order::StepRequest { relay, attempt, step: set, request } => {
+                self.pass_errand(relay, attempt, set, request)
             }
             Order::LiveSteps { attempt, made, live } => {
                 self.pool.send(attempt, Command::LiveSteps { made, live })
@@ -209,14 +209,14 @@ impl Daemon {
     /// Sends all that is due. With `at_once`, reports are not held back.
     pub(super) fn tell_controller(&mut self, at_once: bool) {
         let now = self.now;
-        self.reports_due = match self.ledger.urgency().filter(|_| self.uplink.is_joined()) {
+        self.reports_due = match self.attempts.urgency().filter(|_| self.uplink.is_joined()) {
             Some(Urgency::Within(time)) if !at_once => {
                 self.reports_due.into_iter().chain([now + time]).min()
             }
             urgency => urgency.map(|_| now),
         };
         if self.reports_due.take_if(|due| *due <= now).is_some() {
-            self.uplink.notify(now, |id| self.ledger.poll_reports(id));
+            self.uplink.notify(now, |id| self.attempts.poll_reports(id));
         }
         if self.uplink.is_joined() && std::mem::take(&mut self.is_offer_new) {
             self.uplink.tell(&Request::Update(Update::Offer(self.offer.clone())), now);
@@ -230,8 +230,8 @@ impl Daemon {
     pub(super) fn hang_up(&mut self, breach: Breach) {
         let leader = if let Breach::Redirect(said) = &breach { said.leader.clone() } else { None };
         self.uplink.hang_up(leader, self.now);
-        self.relays.handle_hang_up();
-        self.errands.handle_hang_up();
+        self.relays.handle_disconnect();
+        self.errands.handle_disconnect();
         let address = self.controller_address();
         let why = match breach {
             Breach::Expired if self.has_joined => self.access.expiry_notice(),
@@ -246,7 +246,7 @@ impl Daemon {
                 } else if fault.kind == FaultKind::Conflict {
                     remedy = "Give this one another name with --name".into();
                     // The other worker has the host, so the controller has given these jobs up.
-                    self.ledger.handle_stop(Timestamp::now());
+                    self.attempts.handle_stop(Timestamp::now());
                 }
                 let why = printable(fault.text);
                 self.failure =
@@ -258,7 +258,7 @@ impl Daemon {
             Breach::Refused(fault) => fault.text,
             Breach::Passing(why) => why,
         };
-        if self.complaint.as_ref() != Some(&why) && !self.ledger.has_left() {
+        if self.complaint.as_ref() != Some(&why) && !self.attempts.has_left() {
             tracing::warn!("no controller at {address}: {}; trying again", printable(&why));
             self.complaint = Some(why);
         }

@@ -28,7 +28,7 @@ pub fn detect(config: &Config, last: Offer) -> Hardware {
     let cpus = || std::thread::available_parallelism().ok().map(NonZero::get);
     let disk = || {
         let space = rustix::fs::statvfs(&config.scratch_dir).ok()?;
-        Some(steadied(space.f_bavail.saturating_mul(space.f_frsize), last.disk))
+        Some(smoothed(space.f_bavail.saturating_mul(space.f_frsize), last.disk))
     };
     let gpus = settings.gpu.is_empty().then(|| gpus(settings.gpus.as_deref())).flatten();
     let offer = Offer {
@@ -57,7 +57,7 @@ fn memory() -> Option<Size> {
     Some(Size(cgroup::memory_limit().map_or(installed, |limit| limit.min(installed))))
 }
 
-fn steadied(now: u64, last: Size) -> Size {
+fn smoothed(now: u64, last: Size) -> Size {
     let is_slight = now.abs_diff(last.0) < DISK_STEP.max(last.0 / 10);
     if is_slight && last.0 > 0 { last } else { Size(now) }
 }
@@ -100,9 +100,9 @@ mod tests {
     #[test]
     fn free_space_is_reported_only_when_it_really_changes() {
         let last = Size(100 << 30);
-        assert_eq!(steadied(95 << 30, last), last);
-        assert_eq!(steadied(80 << 30, last), Size(80 << 30));
-        assert_eq!(steadied(1 << 20, Size(0)), Size(1 << 20));
+        assert_eq!(smoothed(95 << 30, last), last);
+        assert_eq!(smoothed(80 << 30, last), Size(80 << 30));
+        assert_eq!(smoothed(1 << 20, Size(0)), Size(1 << 20));
     }
 
     #[test]

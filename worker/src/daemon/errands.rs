@@ -16,17 +16,17 @@ struct Open {
     relay: u64,
     attempt: AttemptId,
     set: u32,
-    errand: StepRequest,
+    request: StepRequest,
 }
 
-pub struct Errands {
+pub struct StepRelays {
     last_ticket: u64,
     open: BTreeMap<u64, Open>,
     rosters: BTreeMap<AttemptId, Arc<Roster>>,
     answers: Vec<Relay>,
 }
 
-impl Errands {
+impl StepRelays {
     /// A shepherd may yet answer an earlier daemon's tickets, so each daemon's start elsewhere.
     pub fn new(random: u128) -> Self {
         let (open, rosters, answers) = Default::default();
@@ -39,7 +39,7 @@ impl Errands {
         let open = open.map(|(&ticket, it)| Command::StepRequest {
             ticket,
             step: it.set,
-            request: it.errand.clone(),
+            request: it.request.clone(),
         });
         self.rosters.get(&attempt).cloned().map(Command::Roster).into_iter().chain(open)
     }
@@ -60,7 +60,7 @@ impl Errands {
         self.open.retain(|_, open| open.relay != relay);
     }
 
-    pub fn handle_hang_up(&mut self) {
+    pub fn handle_disconnect(&mut self) {
         self.open.clear();
         self.answers.clear();
     }
@@ -76,7 +76,7 @@ impl Daemon {
         relay: u64,
         attempt: AttemptId,
         set: u32,
-        errand: StepRequest,
+        request: StepRequest,
     ) {
         if self.incompatible.has(attempt) {
             let result = Err(super::incompatible::refusal());
@@ -85,15 +85,16 @@ impl Daemon {
         self.errands.last_ticket += 1;
         let ticket = self.errands.last_ticket;
         self.pool
-            .send(attempt, Command::StepRequest { ticket, step: set, request: errand.clone() });
-        self.errands.open.insert(ticket, Open { relay, attempt, set, errand });
-        if !self.ledger.is_unfinished(attempt) {
+            .send(attempt, Command::StepRequest { ticket, step: set, request: request.clone() });
+        self.errands.open.insert(ticket, Open { relay, attempt, set, request });
+        if !self.attempts.is_unfinished(attempt) {
             self.errands.handle_ended(attempt);
         }
     }
 
     pub(super) fn pass_roster(&mut self, attempts: Vec<AttemptId>, roster: Arc<Roster>) {
-        for attempt in attempts.into_iter().filter(|&attempt| self.ledger.is_unfinished(attempt)) {
+        for attempt in attempts.into_iter().filter(|&attempt| self.attempts.is_unfinished(attempt))
+        {
             self.pool.send(attempt, Command::Roster(roster.clone()));
             self.errands.rosters.insert(attempt, roster.clone());
         }

@@ -15,7 +15,7 @@ pub struct Mailbox<T> {
 }
 
 /// A pool that grows as it is needed.
-pub struct Helpers<T> {
+pub struct ThreadPool<T> {
     mailbox: Arc<Mailbox<T>>,
     tasks: (Sender<Task>, Receiver<Task>),
     unfinished: Arc<AtomicUsize>,
@@ -23,7 +23,7 @@ pub struct Helpers<T> {
     most_threads: usize,
 }
 
-impl<T: Send + 'static> Helpers<T> {
+impl<T: Send + 'static> ThreadPool<T> {
     pub fn new(mailbox: Arc<Mailbox<T>>, most_threads: usize) -> Self {
         let tasks = crossbeam_channel::unbounded();
         Self { mailbox, tasks, unfinished: Arc::default(), threads: 0, most_threads }

@@ -22,9 +22,9 @@ use xce_model::job::{Ending, Outcome, StopCause};
 use xce_protocol::message::Action;
 
 use crate::cgroup;
-use crate::channel::Site;
+use crate::channel::SiteSettings;
 use crate::journal::Entry;
-use crate::processes::{self, Birth, Pid, Process};
+use crate::processes::{self, Pid, Process, UniquePid};
 use crate::sweep::Orphan;
 
 /// How often the processes of an attempt that is being stopped are looked at.
@@ -65,7 +65,7 @@ struct Stop {
     cause: StopCause,
     /// When TERM was sent, and the processes that got it. Later processes are spared KILL, since
     /// they may be the post-exec command or the epilog.
-    terminated: Option<(Instant, Vec<Birth>)>,
+    terminated: Option<(Instant, Vec<UniquePid>)>,
     childless_since: Option<Instant>,
     /// Whether any process was signalled. Otherwise the attempt has ended by itself.
     has_taken_effect: bool,
@@ -140,7 +140,7 @@ impl IncompatibleShepherds {
 
     /// Carries out an action as far as signals can. If the action suspends or resumes the attempt,
     /// returns whether the attempt is now suspended.
-    pub fn act(&mut self, attempt: AttemptId, action: Action, site: &Site) -> Option<bool> {
+    pub fn act(&mut self, attempt: AttemptId, action: Action, site: &SiteSettings) -> Option<bool> {
         let shepherd = self.by_attempt.get_mut(&attempt)?;
         if let (Action::Stop(_) | Action::Resume, Some(subtree)) = (action, &site.cgroups) {
             // Between the parts of an attempt there is no cgroup to thaw.
@@ -261,11 +261,11 @@ impl Shepherd {
             None => {
                 signal_all(&job, libc::SIGTERM);
                 signal_all(&job, libc::SIGCONT);
-                stop.terminated = Some((now, job.iter().map(Birth::of).collect()));
+                stop.terminated = Some((now, job.iter().map(UniquePid::of).collect()));
             }
             // Once the job's first process is dead, the shepherd ends whatever else is left.
-            Some((at, births)) if now.duration_since(*at) >= kill_grace => {
-                let got_term = |process: &&Process| births.iter().any(|it| it.is_of(process));
+            Some((at, unique_pids)) if now.duration_since(*at) >= kill_grace => {
+                let got_term = |process: &&Process| unique_pids.iter().any(|it| it.is_of(process));
                 signal_all(job.iter().filter(got_term), libc::SIGKILL);
             }
             Some(_) => {}

@@ -30,12 +30,12 @@ impl Daemon {
                 SIGHUP => self.is_handing_over = true,
                 SIGUSR1 => {
                     tracing::info!("draining: leaving once the running jobs have ended");
-                    self.ledger.handle_drain();
+                    self.attempts.handle_drain();
                 }
-                _ if self.ledger.is_stopping() => {}
+                _ if self.attempts.is_stopping() => {}
                 _ => {
                     tracing::info!("stopping: running jobs are ended, and will be requeued");
-                    self.ledger.handle_stop(Timestamp::now());
+                    self.attempts.handle_stop(Timestamp::now());
                 }
             }
         }
@@ -48,48 +48,49 @@ impl Daemon {
 
     /// It goes by the wall clock, as the allocation that it runs in does.
     fn keep_to_lifetime(&mut self) -> Option<Instant> {
-        let end = self.config.leaves_at.filter(|_| !self.ledger.is_stopping())?;
+        let end = self.config.leaves_at.filter(|_| !self.attempts.is_stopping())?;
         let now = Timestamp::now();
         if now < end {
             return self.now.checked_add(end.since(now));
         }
         tracing::info!("its time is up: running jobs are ended, and will be requeued");
-        self.ledger.handle_stop(now);
+        self.attempts.handle_stop(now);
         Some(self.now)
     }
 
     fn leave_when_done(&mut self) -> Option<Instant> {
-        let (now, ledger) = (self.now, &mut self.ledger);
-        self.idle_since = ledger.is_idle().then(|| self.idle_since.unwrap_or(now));
-        if !ledger.is_draining() {
+        let (now, attempts) = (self.now, &mut self.attempts);
+        self.idle_since = attempts.is_idle().then(|| self.idle_since.unwrap_or(now));
+        if !attempts.is_draining() {
             self.give_up_at = None;
             let timeout = self.config.settings.idle_timeout?;
             match self.idle_since? + timeout.0 {
                 expiry if expiry > now => return Some(expiry),
                 _ => tracing::info!("leaving, as there has been nothing to do for {timeout}"),
             }
-            ledger.handle_drain();
+            attempts.handle_drain();
         }
         // A stop cannot wait for a client that keeps reading, and a drain does.
         let lingers = self.relays.lingers_until(now);
-        let is_done = if ledger.is_stopping() { ledger.is_idle() } else { ledger.holds_nothing() };
+        let is_done =
+            if attempts.is_stopping() { attempts.is_idle() } else { attempts.holds_nothing() };
         let patience = if self.has_joined { FAREWELL } else { Duration::ZERO };
         self.give_up_at = match lingers {
-            Some(_) if !ledger.is_stopping() => None,
+            Some(_) if !attempts.is_stopping() => None,
             _ => is_done.then(|| self.give_up_at.unwrap_or(now + patience)),
         };
         let last_call = self.give_up_at.filter(|_| lingers.is_some()).map(|at| at - patience / 2);
         let lingers = lingers.into_iter().chain(last_call).min().filter(|&until| until > now);
         if lingers.is_none() {
-            ledger.leave_if_drained();
+            attempts.leave_if_drained();
         }
         lingers.or(self.give_up_at)
     }
 
     pub(super) fn is_finished(&self) -> bool {
-        let is_ending_jobs = self.ledger.is_stopping() && !self.ledger.is_idle();
+        let is_ending_jobs = self.attempts.is_stopping() && !self.attempts.is_idle();
         self.is_handing_over
-            || self.ledger.has_left()
+            || self.attempts.has_left()
             || self.give_up_at.is_some_and(|at| at <= self.now)
             || (self.failure.is_some() && !is_ending_jobs)
     }

@@ -38,19 +38,19 @@ use xce_protocol::net::{AccessFile, tls};
 use xce_system::{FolderLock, LockError};
 
 use crate::account::Accounts;
-use crate::channel::Site;
+use crate::attempts::AttemptTable;
+use crate::channel::SiteSettings;
 use crate::config::Config;
-use crate::folder::{Identity, StateFolder};
 use crate::journal::Journal;
-use crate::ledger::Ledger;
-use crate::sweep::{Fate, Orphan};
+use crate::state_folder::{Identity, StateFolder};
+use crate::sweep::{Orphan, SweepResult};
 use crate::{cgroup, scratch};
 use detect::Hardware;
-use errands::Errands;
-use helpers::{Helpers, Mailbox};
+use errands::StepRelays;
+use helpers::{Mailbox, ThreadPool};
 use incompatible::IncompatibleShepherds;
 use pool::Pool;
-use relays::Relays;
+use relays::StreamRelays;
 use sockets::Sockets;
 use throttle::Throttle;
 use upkeep::Upkeep;
@@ -73,16 +73,16 @@ enum Done {
     Health(io::Result<Result<(), String>>),
     LookedUp(String),
     Read(u64, Result<Output, Fault>),
-    Swept(Orphan, Fate),
+    Swept(Orphan, SweepResult),
     Nothing,
 }
 
 struct Daemon {
     config: Arc<Config>,
-    site: Site,
+    site: SiteSettings,
     identity: Identity,
     session: u128,
-    ledger: Ledger,
+    attempts: AttemptTable,
     journal: Journal,
 
     poll: Poll,
@@ -91,15 +91,15 @@ struct Daemon {
     now: Instant,
     mail: Receiver<Done>,
     /// Three pools, so that a dead mount or an unkillable process keeps nothing else waiting.
-    chores: Helpers<Done>,
-    readers: Helpers<Done>,
-    sweepers: Helpers<Done>,
+    chores: ThreadPool<Done>,
+    readers: ThreadPool<Done>,
+    sweepers: ThreadPool<Done>,
     upkeep: Upkeep,
 
     uplink: Uplink,
     access: AccessFile,
-    relays: Relays,
-    errands: Errands,
+    relays: StreamRelays,
+    errands: StepRelays,
     offer: Offer,
     is_offer_new: bool,
     reports_due: Option<Instant>,
@@ -138,7 +138,7 @@ pub fn run(config: Config) -> anyhow::Result<()> {
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     let result = daemon.serve();
     daemon.pool.close();
-    scratch::dismantle(&daemon.site.runtime);
+    scratch::remove_runtime(&daemon.site.runtime);
     result
 }
 
@@ -163,7 +163,7 @@ impl Daemon {
         let unusable = || format!("cannot use the state folder {}", config.state_dir.display());
         let state = StateFolder::prepare(&config.state_dir).with_context(unusable)?;
         let sockets = Sockets::open(&state.sockets()).with_context(unusable)?;
-        let mut survivors = recovery::call_roll(&sockets).with_context(unusable)?;
+        let mut survivors = recovery::connect_all(&sockets).with_context(unusable)?;
         let (journal, entries) = Journal::open(state.journal()).with_context(unusable)?;
         recovery::dismiss_idle(&sockets, &mut survivors, &entries);
         let mut identity = state.identity()?;
@@ -212,19 +212,19 @@ impl Daemon {
             site,
             identity,
             session: xce_system::random_id(),
-            ledger: Ledger::default(),
+            attempts: AttemptTable::default(),
             journal,
             poll,
             signals,
             now,
             mail,
-            chores: Helpers::new(mailbox.clone(), 3),
-            readers: Helpers::new(mailbox.clone(), 8),
-            sweepers: Helpers::new(mailbox, 4),
+            chores: ThreadPool::new(mailbox.clone(), 3),
+            readers: ThreadPool::new(mailbox.clone(), 8),
+            sweepers: ThreadPool::new(mailbox, 4),
             uplink: Uplink::new(now),
             access,
-            relays: Relays::default(),
-            errands: Errands::new(xce_system::random_id()),
+            relays: StreamRelays::default(),
+            errands: StepRelays::new(xce_system::random_id()),
             offer: Offer::default(),
             is_offer_new: false,
             reports_due: None,
@@ -308,7 +308,7 @@ impl Daemon {
                 Done::Health(checked) => self.handle_health(checked),
                 Done::LookedUp(user) => drop(self.looking_up.remove(&user)),
                 Done::Read(ticket, result) => self.relays.handle_result(ticket, result, self.now),
-                Done::Swept(orphan, fate) => self.handle_swept(orphan, fate),
+                Done::Swept(orphan, result) => self.handle_swept(orphan, result),
                 Done::Nothing => {}
             }
         }
@@ -316,7 +316,7 @@ impl Daemon {
 
     fn start_reads(&mut self) {
         for (ticket, read) in self.relays.poll_reads(self.now) {
-            let has_ended = !self.ledger.is_unfinished(read.source.attempt);
+            let has_ended = !self.attempts.is_unfinished(read.source.attempt);
             let (state, accounts) = (self.site.state.clone(), self.accounts.clone());
             self.readers
                 .run(move || Done::Read(ticket, read.perform(has_ended, &state, &accounts)));
@@ -328,16 +328,16 @@ fn prepare_site(
     config: &Config,
     state: StateFolder,
     identity: &mut Identity,
-) -> anyhow::Result<Site> {
+) -> anyhow::Result<SiteSettings> {
     let cgroups: Option<PathBuf> = match config.settings.cgroup {
         Some(true) => Some(cgroup::claim_subtree(true).context("`cgroup = true` cannot be met")?),
         Some(false) => None,
         None => cgroup::claim_subtree(false).ok(),
     };
-    let runtime = runtime::establish(&config.scratch_dir, identity.runtime.as_deref())?;
+    let runtime = runtime::ensure_runtime(&config.scratch_dir, identity.runtime.as_deref())?;
     identity.runtime = Some(runtime.clone());
-    state.save(identity).inspect_err(|_| scratch::dismantle(&runtime))?;
-    Ok(Site {
+    state.save(identity).inspect_err(|_| scratch::remove_runtime(&runtime))?;
+    Ok(SiteSettings {
         host: config.name.clone(),
         state,
         runtime,
@@ -345,7 +345,7 @@ fn prepare_site(
         containers: crate::container::detect(
             config.settings.containers.as_deref().unwrap_or(&Runtime::ALL),
         ),
-        is_borrowed: config.leaves_at.is_some(),
+        is_in_allocation: config.leaves_at.is_some(),
         prolog: config.settings.prolog.clone(),
         epilog: config.settings.epilog.clone(),
         script_timeout: config.script_timeout,

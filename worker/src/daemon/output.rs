@@ -16,7 +16,7 @@ use xce_model::text::printable;
 use xce_protocol::message::{Output, OutputCursor, OutputSource, Stream};
 
 use crate::account::Accounts;
-use crate::folder::StateFolder;
+use crate::state_folder::StateFolder;
 
 const SPOOL_LIFE: Duration = Duration::from_secs(24 * 3600);
 /// What a client has read is freed in steps of this size.
@@ -128,7 +128,7 @@ fn read_chunk(file: &File, cursor: u64) -> io::Result<Chunk> {
 
 fn fault(path: &[u8], error: &io::Error) -> Fault {
     let kind = match error.kind() {
-        _ if crate::is_scarcity(error) => FaultKind::Again,
+        _ if crate::shortage::is_shortage(error) => FaultKind::Again,
         ErrorKind::NotFound => FaultKind::NotFound,
         ErrorKind::PermissionDenied => FaultKind::Denied,
         ErrorKind::InvalidInput => FaultKind::Invalid,

@@ -20,7 +20,7 @@ use super::sockets::Sockets;
 use super::throttle::Throttle;
 use crate::account::Owner;
 use crate::channel::ToShepherd;
-use crate::channel::{Channel, Command, Launch, Notice, Setup, Site};
+use crate::channel::{Channel, Command, Launch, Notice, Setup, SiteSettings};
 use crate::journal::{Entry, Segment};
 use crate::shepherd;
 use crate::shepherd_id::ShepherdId;
@@ -28,24 +28,24 @@ use crate::sweep::Orphan;
 
 const IDLE_LIFE: Duration = Duration::from_secs(30);
 
-pub type Line = Channel<Notice, ToShepherd>;
+pub type ShepherdChannel = Channel<Notice, ToShepherd>;
 
 struct Shepherd {
     id: ShepherdId,
-    line: Line,
+    channel: ShepherdChannel,
     awaits_writable: bool,
     /// An adopted one is not our child.
     child: Option<Child>,
     /// Whom it can run further attempts for, if anybody.
     serves: Option<Owner>,
-    plan: Option<Arc<JobLaunch>>,
+    job_launch: Option<Arc<JobLaunch>>,
     running: Option<(AttemptId, Segment)>,
     cpus: Vec<usize>,
     /// A suspended job lends its CPUs.
     is_suspended: bool,
 }
 
-pub enum Tidings {
+pub enum PoolEvent {
     /// From the shepherd of this attempt.
     Notice(AttemptId, Notice),
     Orphaned(Orphan),
@@ -99,9 +99,9 @@ impl Pool {
     /// Chooses the launch's CPUs, and hands it to a shepherd.
     pub fn launch(
         &mut self,
-        site: &Site,
+        site: &SiteSettings,
         owner: Owner,
-        plan: &Arc<JobLaunch>,
+        job_launch: &Arc<JobLaunch>,
         mut launch: Launch,
     ) -> io::Result<()> {
         let serves = |&(key, _): &(usize, _)| self.shepherds[key].serves.as_ref() == Some(&owner);
@@ -112,16 +112,16 @@ impl Pool {
         let taken = self.shepherds.iter().map(|(_, other)| other);
         let taken = taken.filter(|other| other.running.is_some() && !other.is_suspended);
         let taken = taken.flat_map(|other| other.cpus.iter().copied());
-        let wanted = launch.grant.cpus as usize;
+        let wanted = launch.assignment.cpus as usize;
         launch.cpus = least_loaded(&self.pinnable, taken, &self.shepherds[key].cpus, wanted);
 
         let shepherd = &mut self.shepherds[key];
         shepherd.cpus.clone_from(&launch.cpus);
         (shepherd.running, shepherd.is_suspended) = (Some((launch.attempt, launch.segment)), false);
         self.busy.insert(launch.attempt, key);
-        let last = shepherd.plan.replace(plan.clone());
-        if last.is_none_or(|last| !Arc::ptr_eq(&last, plan) && last != *plan) {
-            shepherd.line.queue(&ToShepherd::Job(plan.clone()));
+        let last = shepherd.job_launch.replace(job_launch.clone());
+        if last.is_none_or(|last| !Arc::ptr_eq(&last, job_launch) && last != *job_launch) {
+            shepherd.channel.queue(&ToShepherd::Job(job_launch.clone()));
         }
         self.send_to(key, &ToShepherd::Launch(launch));
         Ok(())
@@ -142,11 +142,11 @@ impl Pool {
     }
 
     /// Deals with a shepherd's socket. `is_closing` says that the end of the stream is there.
-    pub fn hear(&mut self, key: usize, is_closing: bool, now: Instant) -> Vec<Tidings> {
+    pub fn hear(&mut self, key: usize, is_closing: bool, now: Instant) -> Vec<PoolEvent> {
         let Some(shepherd) = self.shepherds.get_mut(key) else { return Vec::new() };
-        let is_alive = shepherd.line.fill(is_closing);
-        let mut tidings = Vec::new();
-        while let Some(notice) = shepherd.line.pop() {
+        let is_alive = shepherd.channel.fill(is_closing);
+        let mut events = Vec::new();
+        while let Some(notice) = shepherd.channel.pop() {
             let Some((attempt, segment)) = shepherd.running else { continue };
             match &notice {
                 Notice::Suspended(suspended) => shepherd.is_suspended = *suspended,
@@ -155,26 +155,26 @@ impl Pool {
                     self.busy.remove(&attempt);
                     if let Some((successor, _)) = shepherd.running {
                         self.busy.insert(successor, key);
-                        shepherd.line.queue(&ToShepherd::Command(Command::Proceed));
+                        shepherd.channel.queue(&ToShepherd::Command(Command::Proceed));
                     } else {
                         self.idle.push_back((key, now));
                     }
                 }
                 _ => {}
             }
-            tidings.push(Tidings::Notice(attempt, notice));
+            events.push(PoolEvent::Notice(attempt, notice));
         }
         let (id, running) = (shepherd.id, shepherd.running);
         if !is_alive {
-            tidings.push(running.map_or(Tidings::DiedIdle(id), |(attempt, segment)| {
-                Tidings::Orphaned(Orphan { attempt, shepherd: id, segment, is_fresh: true })
+            events.push(running.map_or(PoolEvent::DiedIdle(id), |(attempt, segment)| {
+                PoolEvent::Orphaned(Orphan { attempt, shepherd: id, segment, is_fresh: true })
             }));
         }
         match !is_alive || (running.is_none() && shepherd.serves.is_none()) {
             true => self.retire(key),
             false => self.flush(key),
         }
-        tidings
+        events
     }
 
     /// Frees what the idle shepherds hold, and slows launches down.
@@ -218,7 +218,7 @@ impl Pool {
         self.shepherds.iter().map(|(key, _)| key).collect()
     }
 
-    fn spawn(&mut self, site: &Site, owner: Owner) -> io::Result<usize> {
+    fn spawn(&mut self, site: &SiteSettings, owner: Owner) -> io::Result<usize> {
         if let Some(&(key, _)) = self.idle.front()
             && self.shepherds.len() >= self.throttle.ceiling()
         {
@@ -235,24 +235,28 @@ impl Pool {
         let child = spawned.inspect_err(|_| self.retire(key))?;
         let shepherd = &mut self.shepherds[key];
         (shepherd.child, shepherd.serves) = (Some(child), Some(owner.clone()));
-        shepherd.line.queue(&ToShepherd::Setup(Box::new(Setup { id, owner, site: site.clone() })));
+        shepherd.channel.queue(&ToShepherd::Setup(Box::new(Setup {
+            id,
+            owner,
+            site: site.clone(),
+        })));
         Ok(key)
     }
 
-    fn insert(&mut self, id: ShepherdId, line: Line) -> io::Result<usize> {
+    fn insert(&mut self, id: ShepherdId, channel: ShepherdChannel) -> io::Result<usize> {
         let token = Token(FIRST_SHEPHERD + self.shepherds.vacant_key());
         self.registry.register(
-            &mut SourceFd(&line.as_fd().as_raw_fd()),
+            &mut SourceFd(&channel.as_fd().as_raw_fd()),
             token,
             Interest::READABLE,
         )?;
         Ok(self.shepherds.insert(Shepherd {
             id,
-            line,
+            channel,
             awaits_writable: false,
             child: None,
             serves: None,
-            plan: None,
+            job_launch: None,
             running: None,
             cpus: Vec::new(),
             is_suspended: false,
@@ -260,20 +264,20 @@ impl Pool {
     }
 
     fn send_to(&mut self, key: usize, message: &ToShepherd) {
-        self.shepherds[key].line.queue(message);
+        self.shepherds[key].channel.queue(message);
         self.flush(key);
     }
 
     fn flush(&mut self, key: usize) {
-        let Shepherd { line, awaits_writable, .. } = &mut self.shepherds[key];
-        line.flush();
+        let Shepherd { channel, awaits_writable, .. } = &mut self.shepherds[key];
+        channel.flush();
         // A standing interest in writing would wake us each time that the shepherd reads.
-        if std::mem::replace(awaits_writable, line.has_backlog()) != line.has_backlog() {
+        if std::mem::replace(awaits_writable, channel.has_backlog()) != channel.has_backlog() {
             let interest = match awaits_writable {
                 true => Interest::READABLE | Interest::WRITABLE,
                 false => Interest::READABLE,
             };
-            let mut source = SourceFd(&line.as_fd().as_raw_fd());
+            let mut source = SourceFd(&channel.as_fd().as_raw_fd());
             let _ = self.registry.reregister(&mut source, Token(FIRST_SHEPHERD + key), interest);
         }
     }

@@ -25,7 +25,7 @@ pub type Survivors = HashMap<ShepherdId, Option<UnixStream>>;
 
 /// Connects to the shepherds of earlier daemons, and waits for their greetings. Call this before
 /// reading the journal, which is complete once each survivor has greeted.
-pub fn call_roll(sockets: &Sockets) -> io::Result<Survivors> {
+pub fn connect_all(sockets: &Sockets) -> io::Result<Survivors> {
     let mut survivors = Survivors::new();
     for id in sockets.list()? {
         survivors.insert(id, sockets.connect(id)?.filter(channel::is_trusted));
@@ -78,7 +78,7 @@ impl Daemon {
         }
         self.update_health();
         for (id, _) in survivors.into_iter().filter(|(_, line)| line.is_none()) {
-            self.remove_remains(id);
+            self.remove_leftovers(id);
         }
         if adopted > 0 {
             tracing::info!("adopted {adopted} running job(s) from the last worker");
@@ -99,12 +99,12 @@ impl Daemon {
         events.sort_by_key(|&(time, ..)| time);
         for (time, attempt, outcome) in events {
             let Some(outcome) = outcome else {
-                self.ledger.handle_adopted(attempt, time);
-                self.ledger.handle_adopted_followers(attempt, entries[&attempt].followers.clone());
+                self.attempts.handle_adopted(attempt, time);
+                self.attempts.handle_adopted_batch(attempt, entries[&attempt].batch.clone());
                 continue;
             };
             let fault = entries[&attempt].fault.clone();
-            self.ledger.handle_ended(attempt, outcome.clone(), fault, Timestamp::now());
+            self.attempts.handle_ended(attempt, outcome.clone(), fault, Timestamp::now());
         }
     }
 
@@ -113,10 +113,10 @@ impl Daemon {
         self.sweepers.run(move || Done::Swept(orphan, sweep::sweep(&site, orphan)));
     }
 
-    pub(super) fn remove_remains(&mut self, shepherd: ShepherdId) {
+    pub(super) fn remove_leftovers(&mut self, shepherd: ShepherdId) {
         let site = self.site.clone();
         self.sweepers.run(move || {
-            sweep::remove_remains(&site, shepherd);
+            sweep::remove_leftovers(&site, shepherd);
             Done::Nothing
         });
     }

@@ -37,7 +37,7 @@ struct Writing {
 }
 
 #[derive(Default)]
-pub struct Relays {
+pub struct StreamRelays {
     last_ticket: u64,
     reads: BTreeMap<u64, Reading>,
     writes: BTreeMap<u64, Writing>,
@@ -47,7 +47,7 @@ pub struct Relays {
     linger_until: Option<Instant>,
 }
 
-impl Relays {
+impl StreamRelays {
     pub fn handle_read(&mut self, relay: u64, read: Read, wait: bool, now: Instant) {
         if self.unfetched.contains(&read.source.attempt) {
             self.linger_until = Some(now + LINGER);
@@ -76,7 +76,7 @@ impl Relays {
         self.writes.retain(|_, writing| writing.relay != relay);
     }
 
-    pub fn handle_hang_up(&mut self) {
+    pub fn handle_disconnect(&mut self) {
         self.reads.clear();
         self.writes.clear();
         self.answers.clear();
@@ -90,13 +90,13 @@ impl Relays {
     }
 
     /// The attempt has written something, or has ended.
-    pub fn handle_news(&mut self, attempt: AttemptId, now: Instant) {
+    pub fn handle_output(&mut self, attempt: AttemptId, now: Instant) {
         let reads = self.reads.values_mut().filter(|it| it.read.source.attempt == attempt);
         reads.for_each(|reading| reading.due = Some(now));
     }
 
     pub fn handle_ended(&mut self, attempt: AttemptId, now: Instant) {
-        self.handle_news(attempt, now);
+        self.handle_output(attempt, now);
         let writes = self.writes.extract_if(.., |_, write| write.attempt == attempt);
         // The controller knows whether another attempt is to have it.
         let again = || Err(FaultKind::Again.because("the attempt has ended"));
@@ -160,7 +160,7 @@ mod tests {
 
     const ATTEMPT: AttemptId = AttemptId { job: JobId(1), index: 0, number: 1, member: 0 };
 
-    fn start_read(relays: &mut Relays, now: Instant) -> u64 {
+    fn start_read(relays: &mut StreamRelays, now: Instant) -> u64 {
         let streams = [Destination::Client, Destination::Client];
         let source = OutputSource { attempt: ATTEMPT, user: "ann".into(), streams };
         relays.handle_read(7, Read { source, cursor: [Some(0); 2] }, true, now);
@@ -179,9 +179,9 @@ mod tests {
 
     #[test]
     fn news_during_a_read_that_found_nothing_is_not_lost() {
-        let (mut relays, now) = (Relays::default(), Instant::now());
+        let (mut relays, now) = (StreamRelays::default(), Instant::now());
         let ticket = start_read(&mut relays, now);
-        relays.handle_news(ATTEMPT, now);
+        relays.handle_output(ATTEMPT, now);
         assert_eq!(relays.poll_reads(now).count(), 0);
         relays.handle_result(ticket, output(""), now);
         assert_eq!(relays.poll_reads(now).count(), 1);
@@ -191,9 +191,9 @@ mod tests {
 
     #[test]
     fn a_result_goes_only_to_the_connection_that_asked() {
-        let (mut relays, now) = (Relays::default(), Instant::now());
+        let (mut relays, now) = (StreamRelays::default(), Instant::now());
         let old = start_read(&mut relays, now);
-        relays.handle_hang_up();
+        relays.handle_disconnect();
         let new = start_read(&mut relays, now);
         relays.handle_result(old, output("old"), now);
         relays.handle_result(new, output("new"), now);

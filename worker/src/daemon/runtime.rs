@@ -15,8 +15,8 @@ pub fn job_access(own: &AccessFile, welcome: Welcome) -> AccessFile {
     AccessFile { certificate, key, ca_key: None, candidacy: None, ..own.clone() }
 }
 
-pub fn establish(parent: &Path, last: Option<&Path>) -> anyhow::Result<PathBuf> {
-    scratch::establish(parent, last)
+pub fn ensure_runtime(parent: &Path, last: Option<&Path>) -> anyhow::Result<PathBuf> {
+    scratch::ensure_runtime(parent, last)
         .with_context(|| format!("cannot make a folder for jobs in {}", parent.display()))
 }
 
@@ -27,7 +27,7 @@ impl Daemon {
     }
 
     fn try_to_mend_runtime(&mut self) -> anyhow::Result<()> {
-        let runtime = establish(&self.config.scratch_dir, Some(&self.site.runtime))?;
+        let runtime = ensure_runtime(&self.config.scratch_dir, Some(&self.site.runtime))?;
         if runtime != self.site.runtime {
             self.site.runtime = runtime.clone();
             self.pool.renew();

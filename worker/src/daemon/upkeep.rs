@@ -43,7 +43,7 @@ impl Daemon {
             let (config, last) = (self.config.clone(), self.offer.clone());
             let state = self.site.state.clone();
             let spools = |attempt| [0, 1].map(|stream| state.spool(attempt, stream));
-            let in_use: Vec<_> = self.ledger.live().flat_map(spools).collect();
+            let in_use: Vec<_> = self.attempts.live().flat_map(spools).collect();
             self.chores.run(move || {
                 output::expire_spools(&state, &in_use);
                 Done::Detected(Box::new(detect::detect(&config, last)))
@@ -75,7 +75,7 @@ impl Daemon {
     pub(super) fn handle_health(&mut self, checked: io::Result<Result<(), String>>) {
         let failure = match checked {
             Ok(verdict) => verdict.err(),
-            Err(error) if crate::is_scarcity(&error) => {
+            Err(error) if crate::shortage::is_shortage(&error) => {
                 self.upkeep.next_health_check = Some(self.now + SHORTAGE_RETRY);
                 return;
             }
@@ -95,6 +95,6 @@ impl Daemon {
 
     pub(super) fn update_health(&mut self) {
         let failure = self.upkeep.health_failure.clone();
-        self.ledger.handle_health(failure.or_else(|| self.incompatible.host_reason()));
+        self.attempts.handle_health(failure.or_else(|| self.incompatible.host_reason()));
     }
 }

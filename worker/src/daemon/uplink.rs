@@ -16,7 +16,7 @@ use xce_protocol::message::{
 };
 use xce_protocol::net::{AccessFile, Frame, FrameKind, Link, LinkError, Outgoing, tls};
 
-use crate::folder::Controllers;
+use crate::state_folder::Controllers;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);

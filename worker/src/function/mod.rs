@@ -4,12 +4,12 @@
 //! it sends one byte with five descriptors, and gets one byte back when the run is over:
 //!
 //! - The three standard streams.
-//! - The *sheet*, a file in memory. It starts with a [`Request`], and the helper adds an [`Answer`]
+//! - The *sheet*, a file in memory. It starts with a [`CallRequest`], and the helper adds an [`CallAnswer`]
 //!   after each call. So a crash loses no earlier call's result, and shows whose crash it is.
 //! - The *tickets*, a socket with a byte for each call but the first. The helper takes one before
 //!   it calls. By taking the rest, the shepherd ends the run and learns exactly how far it got.
 
-mod host;
+mod server;
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ use xce_model::JobId;
 use xce_model::job::{Call, Function};
 use xce_protocol::codec;
 
-pub use host::main;
+pub use server::main;
 
 /// Its `argv[0]`, which selects this mode, and its name in `ps`.
 pub const NAME: &str = "xce-function";
@@ -33,7 +33,7 @@ pub fn is_requested() -> bool {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Request {
+pub struct CallRequest {
     pub function: Function,
     pub input: BString,
     pub job: JobId,
@@ -46,7 +46,7 @@ pub struct Request {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Answer {
+pub enum CallAnswer {
     Returned {
         call: Call,
         peak_mem: u64,
@@ -56,7 +56,7 @@ pub enum Answer {
     CannotLoad(String),
 }
 
-impl Answer {
+impl CallAnswer {
     /// After its length.
     fn to_bytes(&self) -> Vec<u8> {
         let body = codec::encode(self);

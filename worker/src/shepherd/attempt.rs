@@ -15,37 +15,37 @@ use xce_model::units::Size;
 use xce_model::{JobId, Timestamp};
 
 use super::control::Control;
-use super::helper::Helper;
-use super::membership::SeatFiles;
-use super::recipe::{Recipe, SHELL, as_path, c_string, variable};
+use super::flow_step::FlowStep;
+use super::function_process::FunctionProcess;
+use super::member_files::MemberFiles;
+use super::prepared_job::{PreparedJob, SHELL, as_path, c_string, variable};
 use super::runner::Runner;
-use super::spawn::{Failure, Image, Spawner, with_umask};
-use super::step::Step as FlowStep;
+use super::spawn::{Failure, ProcessImage, Spawner, with_umask};
+use super::steps::LaunchContext;
 use super::streams::{Streams, cannot_use};
-use super::tasks::Workshop;
-use super::watch::{NOBODY, Part, Tally, Watch};
+use super::watch::{ExitSummary, NO_PROCESS, Part, Watch};
 use super::{Shepherd, memory};
 use crate::account::Account;
 use crate::cgroup::{self, JobCgroup};
 use crate::channel::{Launch, Setup};
 use crate::scratch::{self, Scratch, Spare};
-use crate::site::Complaints;
+use crate::site_script::CapturedStderr;
 
 /// After a longer job, new quarters cost nothing by comparison.
 const SHORT_JOB: Duration = Duration::from_millis(100);
 
 /// The ending for something that no job can cause. A mere shortage hands the attempt back.
 pub fn host_fault(what: &str, error: &io::Error) -> Ending {
-    match crate::is_scarcity(error) {
+    match crate::shortage::is_shortage(error) {
         true => Ending::NotStarted,
         false => Ending::HostFault(format!("{what}: {error}")),
     }
 }
 
 /// Where a job lives. Short elements of an array hand them on, and short jobs their folder.
-pub struct Quarters {
+pub struct Sandbox {
     /// A function's process. It comes first, to be gone before the others are removed.
-    pub helper: Option<Helper>,
+    pub function_process: Option<FunctionProcess>,
     scratch: Scratch,
     pub cgroup: Option<JobCgroup>,
     job: JobId,
@@ -57,9 +57,9 @@ pub struct Attempt<'a> {
     worker: &'a Account,
     worker_umask: u32,
     pub(super) null: &'a File,
-    kept: &'a mut Option<Quarters>,
+    kept: &'a mut Option<Sandbox>,
     spare: &'a Spare,
-    pub(super) recipe: &'a Recipe,
+    pub(super) prepared: &'a PreparedJob,
     pub(super) launch: &'a Launch,
     pub(super) runner: Runner<'a>,
     pub(super) outcome: Outcome,
@@ -68,20 +68,24 @@ pub struct Attempt<'a> {
 }
 
 impl<'a> Attempt<'a> {
-    pub(super) fn new(shepherd: &'a mut Shepherd, recipe: &'a Recipe, launch: &'a Launch) -> Self {
+    pub(super) fn new(
+        shepherd: &'a mut Shepherd,
+        prepared: &'a PreparedJob,
+        launch: &'a Launch,
+    ) -> Self {
         let Shepherd {
             setup,
             worker,
             worker_umask,
             null,
-            tether,
+            socket,
             journal,
             spawner,
             kept,
             spare,
             ..
         } = shepherd;
-        let control = Control::new(tether, launch.grant.time_limit, setup.site.kill_grace);
+        let control = Control::new(socket, launch.assignment.time_limit, setup.site.kill_grace);
         Self {
             setup,
             worker,
@@ -89,7 +93,7 @@ impl<'a> Attempt<'a> {
             null,
             kept,
             spare,
-            recipe,
+            prepared,
             launch,
             runner: Runner { launch, spawner, journal, control, has_begun: false },
             outcome: Outcome::bare(Ending::Finished, launch.at),
@@ -101,8 +105,8 @@ impl<'a> Attempt<'a> {
     pub fn run(mut self) -> (Outcome, Option<String>) {
         let site = &self.setup.site;
         let mut fault = None;
-        let helper = self.kept.as_ref().and_then(|kept| kept.helper.as_ref());
-        if helper.is_some_and(|helper| !self.can_use(helper)) {
+        let function_process = self.kept.as_ref().and_then(|kept| kept.function_process.as_ref());
+        if function_process.is_some_and(|function_process| !self.can_use(function_process)) {
             *self.kept = None;
         }
         match self.run_site_script("prolog", &site.prolog) {
@@ -131,45 +135,46 @@ impl<'a> Attempt<'a> {
     }
 
     fn run_as_owner(&mut self) -> Result<(), Ending> {
-        let (recipe, attempt) = (self.recipe, self.launch.attempt);
-        self.runner.await_turn()?;
+        let (prepared, attempt) = (self.prepared, self.launch.attempt);
+        self.runner.await_runnable()?;
         if !self.launch.runs_command() {
             return self.hold_slots();
         }
-        let step = FlowStep::begin(recipe, attempt, &mut self.runner)?;
-        let mut quarters = self.quarters()?;
-        let paths = recipe.paths(attempt.index);
+        let step = FlowStep::begin(prepared, attempt, &mut self.runner)?;
+        let mut sandbox = self.sandbox()?;
+        let paths = prepared.paths(attempt.index);
         let options = &paths.spec.options;
         // Otherwise making the output's folders would make a mistyped working folder too.
-        if quarters.is_new {
-            let cwd = recipe.cwd.to_bytes();
+        if sandbox.is_new {
+            let cwd = prepared.cwd.to_bytes();
             as_path(cwd).metadata().map_err(|error| cannot_use("enter the folder", cwd, &error))?;
         }
-        let (streams, pump) =
-            with_umask(recipe.umask, || Streams::open(paths, self.launch, &self.setup.site.state))?;
+        let (streams, pump) = with_umask(prepared.umask, || {
+            Streams::open(paths, self.launch, &self.setup.site.state)
+        })?;
         self.runner.control.pump = pump;
         if options.checkpoint_signal().is_some() || options.checkpoint_dir().is_some() {
             let folder = paths.checkpoint_dir();
             let path = as_path(&folder);
             let is_own = options.checkpoint_dir().is_none() && !path.exists();
-            with_umask(recipe.umask, || std::fs::create_dir_all(path))
+            with_umask(prepared.umask, || std::fs::create_dir_all(path))
                 .map_err(|error| cannot_use("make the folder", &folder, &error))?;
             self.own_folder = is_own.then(|| path.into());
         }
-        let mut variables = self.take_seat(&quarters)?;
+        let mut variables = self.prepare_for_steps(&sandbox)?;
 
         self.runner.control.start_clock();
         self.run_pre_execs(&streams, &variables)?;
-        let tally = match options.function() {
-            None => self.run_job(&quarters, &streams, &variables)?,
+        let summary = match options.function() {
+            None => self.run_job(&sandbox, &streams, &variables)?,
             Some(function) => {
                 let given = options.input().cloned().map(Ok);
                 let input = given.or_else(|| step.as_ref().map(FlowStep::bytes_in)).transpose()?;
-                self.runner.await_turn()?;
-                self.call(function, input.unwrap_or_default(), &mut quarters, &streams, &variables)?
+                self.runner.await_runnable()?;
+                self.call(function, input.unwrap_or_default(), &mut sandbox, &streams, &variables)?
             }
         };
-        let mut ending = self.record(&tally, &quarters);
+        let mut ending = self.record(&summary, &sandbox);
         if let Some(step) = step.filter(|_| ending.is_none() && self.outcome.is_success()) {
             let result = self.outcome.calls.as_ref().map(|calls| &calls.result);
             ending = step.finish(result, streams.for_job(self.null)[2], &mut self.runner).err();
@@ -177,65 +182,74 @@ impl<'a> Attempt<'a> {
         variables.extend(self.exit_code_variable());
         self.run_post_execs(&streams, &variables);
 
-        let is_reusable = ending.is_none() && tally.was_tidy && self.outcome.run_time < SHORT_JOB;
-        let is_in_use = quarters.helper.as_ref().is_some_and(|helper| helper.unfinished.is_some());
-        let is_wanted = quarters.helper.is_some() || (self.launch.followed && is_reusable);
-        if is_in_use || (is_wanted && quarters.scratch.is_untouched()) {
-            *self.kept = Some(Quarters { is_new: false, ..quarters });
+        let is_reusable =
+            ending.is_none() && summary.ended_cleanly && self.outcome.run_time < SHORT_JOB;
+        let is_in_use = sandbox
+            .function_process
+            .as_ref()
+            .is_some_and(|function_process| function_process.unfinished.is_some());
+        let is_wanted =
+            sandbox.function_process.is_some() || (self.launch.expects_next && is_reusable);
+        if is_in_use || (is_wanted && sandbox.scratch.is_untouched()) {
+            *self.kept = Some(Sandbox { is_new: false, ..sandbox });
         }
         ending.map_or(Ok(()), Err)
     }
 
     /// For a member that runs nothing but tasks, until it is stopped.
     fn hold_slots(&mut self) -> Result<(), Ending> {
-        let quarters = self.quarters()?;
-        self.take_seat(&quarters)?;
+        let sandbox = self.sandbox()?;
+        self.prepare_for_steps(&sandbox)?;
         self.runner.control.start_clock();
-        let part =
-            Part::Job { options: &self.recipe.plan.spec.options, cgroup: quarters.cgroup.as_ref() };
+        let part = Part::Job {
+            options: &self.prepared.job_launch.spec.options,
+            cgroup: sandbox.cgroup.as_ref(),
+        };
         // There is no process to note in the journal. A sweep finds the tasks by their marker.
         self.runner.has_begun = true;
-        let tally = Watch::new(&mut self.runner.control, part, NOBODY, self.launch.grant.mem)
-            .run_until(|| false);
-        self.record(&tally, &quarters).map_or(Ok(()), Err)
+        let summary =
+            Watch::new(&mut self.runner.control, part, NO_PROCESS, self.launch.assignment.mem)
+                .run_until(|| false);
+        self.record(&summary, &sandbox).map_or(Ok(()), Err)
     }
 
     /// Gets ready for tasks and for news of the job's members, and returns XCE's variables.
-    fn take_seat(&mut self, quarters: &Quarters) -> Result<Vec<CString>, Ending> {
-        let Self { setup, recipe, launch, null, .. } = *self;
+    fn prepare_for_steps(&mut self, sandbox: &Sandbox) -> Result<Vec<CString>, Ending> {
+        let Self { setup, prepared, launch, null, .. } = *self;
         let (control, attempt) = (&mut self.runner.control, launch.attempt);
-        let mut variables = recipe.attempt_variables(launch, setup);
-        variables.extend(recipe.folder_variables(attempt.index, &quarters.scratch.tmpdir));
-        if let Some(membership) = &launch.grant.membership {
-            let folder = setup.site.runtime.join(setup.id.marker(attempt) + ".seat");
+        let mut variables = prepared.attempt_variables(launch, setup);
+        variables.extend(prepared.folder_variables(attempt.index, &sandbox.scratch.tmpdir));
+        if let Some(membership) = &launch.assignment.membership {
+            let folder = setup.site.runtime.join(setup.id.marker(attempt) + ".members");
             let roster = control.roster.as_ref().unwrap_or(&membership.roster);
-            let files = SeatFiles::create(folder, attempt.member, roster, recipe)
+            let files = MemberFiles::create(folder, attempt.member, roster, prepared)
                 .map_err(|error| host_fault("cannot write the job's host files", &error))?;
-            variables.extend(files.variables(recipe));
-            control.seat_files = Some(files);
+            variables.extend(files.variables(prepared));
+            control.member_files = Some(files);
         }
-        control.crew.workshop =
-            Some(Workshop { setup, recipe, launch, null, variables: variables.clone() });
+        control.steps.context =
+            Some(LaunchContext { setup, prepared, launch, null, variables: variables.clone() });
         Ok(variables)
     }
 
-    fn quarters(&mut self) -> Result<Quarters, Ending> {
-        let (Setup { id, owner, site }, mem) = (self.setup, self.launch.grant.mem);
+    fn sandbox(&mut self) -> Result<Sandbox, Ending> {
+        let (Setup { id, owner, site }, mem) = (self.setup, self.launch.assignment.mem);
         let job = self.launch.attempt.job;
-        let fits = |kept: &mut Quarters| {
-            (kept.job == job || kept.helper.is_some())
+        let fits = |kept: &mut Sandbox| {
+            (kept.job == job || kept.function_process.is_some())
                 && kept.cgroup.as_ref().is_none_or(|cgroup| cgroup.limit == mem)
         };
         if let Some(kept) = self.kept.take_if(fits) {
             return Ok(kept);
         }
-        let script = self.recipe.plan.spec.script.as_ref().map(|text| text.as_slice());
-        let is_bare = |kept: &Quarters| kept.helper.is_none() && kept.scratch.script.is_none();
+        let script = self.prepared.job_launch.spec.script.as_ref().map(|text| text.as_slice());
+        let is_bare =
+            |kept: &Sandbox| kept.function_process.is_none() && kept.scratch.script.is_none();
         let left = self.kept.take().filter(|kept| is_bare(kept) && script.is_none());
         let scratch = match left.map(|kept| kept.scratch) {
             Some(scratch) => scratch,
             // The daemon makes it again before it retries.
-            None if !scratch::is_sound(&site.runtime) => return Err(Ending::NotStarted),
+            None if !scratch::is_intact(&site.runtime) => return Err(Ending::NotStarted),
             None => Scratch::create(self.spare, &id.marker(self.launch.attempt), owner, script)
                 .map_err(|error| {
                     host_fault(&format!("cannot write in {}", site.runtime.display()), &error)
@@ -245,22 +259,22 @@ impl<'a> Attempt<'a> {
             site.cgroups.as_ref().map(|root| JobCgroup::create(cgroup::job_path(root, *id), mem));
         let cgroup =
             cgroup.transpose().map_err(|error| host_fault("cannot make a cgroup", &error))?;
-        Ok(Quarters { helper: None, scratch, cgroup, job, is_new: true })
+        Ok(Sandbox { function_process: None, scratch, cgroup, job, is_new: true })
     }
 
     fn run_pre_execs(&mut self, streams: &Streams, variables: &[CString]) -> Result<(), Ending> {
-        let plan = &self.recipe.plan;
+        let job_launch = &self.prepared.job_launch;
         let commands = [
-            ("the queue's", plan.queue_pre_exec.as_ref().map(|command| command.as_bytes())),
-            ("the", plan.spec.options.pre_exec().map(|command| command.as_slice())),
+            ("the queue's", job_launch.queue_pre_exec.as_ref().map(|command| command.as_bytes())),
+            ("the", job_launch.spec.options.pre_exec().map(|command| command.as_slice())),
         ];
         for (whose, command) in commands {
             let Some(command) = command else { continue };
-            self.runner.await_turn()?;
-            let tally = self.run_hook(command, Part::PreExec, streams, variables)?;
+            self.runner.await_runnable()?;
+            let summary = self.run_hook(command, Part::PreExec, streams, variables)?;
             self.outcome.run_time = self.runner.control.clock.elapsed(Instant::now());
-            tally.cut_short.map_or(Ok(()), Err)?;
-            if let Some(exit) = tally.exit.filter(|&exit| exit != Exit::Code(0)) {
+            summary.cut_short.map_or(Ok(()), Err)?;
+            if let Some(exit) = summary.exit.filter(|&exit| exit != Exit::Code(0)) {
                 return Err(Ending::PreExecFailed(format!("{whose} pre-exec command {exit}")));
             }
         }
@@ -269,24 +283,26 @@ impl<'a> Attempt<'a> {
 
     fn run_job(
         &mut self,
-        quarters: &Quarters,
+        sandbox: &Sandbox,
         streams: &Streams,
         variables: &[CString],
-    ) -> Result<Tally, Ending> {
-        self.runner.await_turn()?;
-        let (recipe, cgroup) = (self.recipe, quarters.cgroup.as_ref());
+    ) -> Result<ExitSummary, Ending> {
+        self.runner.await_runnable()?;
+        let (prepared, cgroup) = (self.prepared, sandbox.cgroup.as_ref());
         let wrapper =
-            self.wrapper(quarters.scratch.script.as_deref(), streams.has_terminal, variables)?;
+            self.wrapper(sandbox.scratch.script.as_deref(), streams.has_terminal, variables)?;
         let runtime = wrapper.as_ref().map_or(&[][..], |wrapper| &wrapper.lead);
         let program = match runtime.first() {
             Some(program) => program,
-            None => recipe.program().map_err(Ending::LaunchFailed)?,
+            None => prepared.program().map_err(Ending::LaunchFailed)?,
         };
         let script =
-            quarters.scratch.script.as_ref().map(|path| c_string(path.as_os_str().as_bytes()));
-        let words = recipe.plan.spec.command.c_strings().skip(usize::from(script.is_some()));
-        let lead = runtime.iter().chain(&recipe.interpreter).chain(&script).map(CString::as_c_str);
-        let mut image = Image {
+            sandbox.scratch.script.as_ref().map(|path| c_string(path.as_os_str().as_bytes()));
+        let words =
+            prepared.job_launch.spec.command.c_strings().skip(usize::from(script.is_some()));
+        let lead =
+            runtime.iter().chain(&prepared.interpreter).chain(&script).map(CString::as_c_str);
+        let mut image = ProcessImage {
             stdio: streams.for_job(self.null),
             has_terminal: streams.has_terminal,
             cgroup: cgroup.map(|cgroup| cgroup.folder.as_fd()),
@@ -296,41 +312,43 @@ impl<'a> Attempt<'a> {
         if image.resort_to_shell(spawned) {
             spawned = self.runner.spawn(&image, Spawner::spawn);
         }
-        let birth = spawned.map_err(|failure| self.runner.ending_for(failure, &image))?;
-        let mut tally =
-            self.runner.watch(birth, Part::Job { options: &recipe.plan.spec.options, cgroup });
-        if self.setup.site.is_borrowed && tally.cut_short.is_none() {
-            tally.cut_short = self.runner.eviction(tally.exit);
+        let unique_pid = spawned.map_err(|failure| self.runner.ending_for(failure, &image))?;
+        let mut summary = self
+            .runner
+            .watch(unique_pid, Part::Job { options: &prepared.job_launch.spec.options, cgroup });
+        if self.setup.site.is_in_allocation && summary.cut_short.is_none() {
+            summary.cut_short = self.runner.eviction(summary.exit);
         }
         if let Some(wrapper) =
-            wrapper.filter(|_| !tally.was_tidy || tally.exit != Some(Exit::Code(0)))
+            wrapper.filter(|_| !summary.ended_cleanly || summary.exit != Some(Exit::Code(0)))
         {
             self.remove_container(&wrapper, variables);
         }
-        Ok(tally)
+        Ok(summary)
     }
 
     /// Notes what the job used, and returns the ending unless it ended by itself.
-    fn record(&mut self, tally: &Tally, quarters: &Quarters) -> Option<Ending> {
-        let cgroup = quarters.cgroup.as_ref();
+    fn record(&mut self, summary: &ExitSummary, sandbox: &Sandbox) -> Option<Ending> {
+        let cgroup = sandbox.cgroup.as_ref();
         // The peak of a cgroup that was handed on may be an earlier element's.
-        let peak = cgroup.filter(|_| quarters.is_new).and_then(JobCgroup::peak);
-        let peak = peak.unwrap_or_else(|| memory::peak(tally.sampled_peak, tally.largest_process));
-        self.outcome.exit = tally.exit;
+        let peak = cgroup.filter(|_| sandbox.is_new).and_then(JobCgroup::peak);
+        let peak =
+            peak.unwrap_or_else(|| memory::peak(summary.sampled_peak, summary.largest_process));
+        self.outcome.exit = summary.exit;
         let elapsed = || self.runner.control.clock.elapsed(Instant::now());
-        self.outcome.run_time = tally.run_time.unwrap_or_else(elapsed);
-        self.outcome.cpu_time = tally.cpu_time;
+        self.outcome.run_time = summary.run_time.unwrap_or_else(elapsed);
+        self.outcome.cpu_time = summary.cpu_time;
         self.outcome.peak_mem = Size(peak);
         let was_killed =
-            tally.exit != Some(Exit::Code(0)) && cgroup.is_some_and(JobCgroup::ran_out_of_memory);
-        tally.cut_short.clone().or(was_killed.then_some(Ending::OutOfMemory))
+            summary.exit != Some(Exit::Code(0)) && cgroup.is_some_and(JobCgroup::ran_out_of_memory);
+        summary.cut_short.clone().or(was_killed.then_some(Ending::OutOfMemory))
     }
 
     fn run_post_execs(&mut self, streams: &Streams, variables: &[CString]) {
-        let plan = &self.recipe.plan;
+        let job_launch = &self.prepared.job_launch;
         let commands = [
-            plan.spec.options.post_exec().map(|command| command.as_slice()),
-            plan.queue_post_exec.as_ref().map(|command| command.as_bytes()),
+            job_launch.spec.options.post_exec().map(|command| command.as_slice()),
+            job_launch.queue_post_exec.as_ref().map(|command| command.as_bytes()),
         ];
         for command in commands.into_iter().flatten() {
             // Once the job has been stopped, nobody is left to stop a command that hangs.
@@ -344,7 +362,7 @@ impl<'a> Attempt<'a> {
             let ran = self.run_hook(command, Part::PostExec { deadline }, streams, variables);
             if self.outcome.post_exec.is_none_or(|exit| exit == Exit::Code(0)) {
                 // A shell's status for a command that cannot be run.
-                self.outcome.post_exec = ran.map_or(Some(Exit::Code(127)), |tally| tally.exit);
+                self.outcome.post_exec = ran.map_or(Some(Exit::Code(127)), |summary| summary.exit);
             }
         }
     }
@@ -355,13 +373,13 @@ impl<'a> Attempt<'a> {
         part: Part,
         streams: &Streams,
         variables: &[CString],
-    ) -> Result<Tally, Ending> {
+    ) -> Result<ExitSummary, Ending> {
         let command = c_string(command);
         let image = self.owner_image(SHELL, vec![c"sh", c"-c", &command], variables);
-        let image = Image { stdio: streams.for_hook(self.null), ..image };
+        let image = ProcessImage { stdio: streams.for_hook(self.null), ..image };
         let spawned = self.runner.spawn(&image, Spawner::spawn);
-        let birth = spawned.map_err(|failure| self.runner.ending_for(failure, &image))?;
-        Ok(self.runner.watch(birth, part))
+        let unique_pid = spawned.map_err(|failure| self.runner.ending_for(failure, &image))?;
+        Ok(self.runner.watch(unique_pid, part))
     }
 
     pub(super) fn owner_image<'i>(
@@ -369,20 +387,20 @@ impl<'a> Attempt<'a> {
         program: &'i CStr,
         arguments: Vec<&'i CStr>,
         variables: &'i [CString],
-    ) -> Image<'i>
+    ) -> ProcessImage<'i>
     where
         'a: 'i,
     {
-        let recipe = self.recipe;
-        Image {
+        let prepared = self.prepared;
+        ProcessImage {
             program,
             arguments,
-            variables: recipe.common_variables().chain(variables.iter().map(|v| &**v)).collect(),
-            cwd: &recipe.cwd,
+            variables: prepared.common_variables().chain(variables.iter().map(|v| &**v)).collect(),
+            cwd: &prepared.cwd,
             stdio: [self.null.as_fd(); 3],
             has_terminal: false,
-            umask: recipe.umask,
-            limits: &recipe.limits,
+            umask: prepared.umask,
+            limits: &prepared.limits,
             account: self.setup.owner.as_ref(),
             cgroup: None,
         }
@@ -391,16 +409,16 @@ impl<'a> Attempt<'a> {
     fn run_site_script(&mut self, what: &str, script: &Option<String>) -> Result<(), Ending> {
         let Some(script) = script.as_deref().map(c_string) else { return Ok(()) };
         let cannot_run = |error: io::Error| host_fault(&format!("cannot run the {what}"), &error);
-        let complaints = Complaints::new().map_err(cannot_run)?;
-        let mut variables = self.recipe.site_variables();
-        variables.extend(self.recipe.attempt_variables(self.launch, self.setup));
+        let stderr = CapturedStderr::new().map_err(cannot_run)?;
+        let mut variables = self.prepared.site_variables();
+        variables.extend(self.prepared.attempt_variables(self.launch, self.setup));
         variables.extend(self.exit_code_variable());
-        let image = Image {
+        let image = ProcessImage {
             program: SHELL,
             arguments: vec![c"sh", c"-c", &script],
             variables: variables.iter().map(CString::as_c_str).collect(),
             cwd: c"/",
-            stdio: [self.null.as_fd(), self.null.as_fd(), complaints.as_fd()],
+            stdio: [self.null.as_fd(), self.null.as_fd(), stderr.as_fd()],
             has_terminal: false,
             umask: self.worker_umask,
             limits: &[],
@@ -408,16 +426,17 @@ impl<'a> Attempt<'a> {
             cgroup: None,
         };
         let (worker, is_other_user) = (self.worker, self.setup.owner.is_some());
-        let as_worker = |spawner: &mut Spawner, image: &Image| match is_other_user {
+        let as_worker = |spawner: &mut Spawner, image: &ProcessImage| match is_other_user {
             true => worker.act(|| Ok(spawner.spawn(image))).unwrap_or(Err(Failure::DENIED)),
             false => spawner.spawn(image),
         };
         let spawned = self.runner.spawn(&image, as_worker);
-        let birth = spawned.map_err(|failure| cannot_run(failure.errno.into()))?;
+        let unique_pid = spawned.map_err(|failure| cannot_run(failure.errno.into()))?;
         let timeout = self.setup.site.script_timeout;
-        let tally = self.runner.watch(birth, Part::Site { deadline: Instant::now() + timeout });
-        let exit = tally.exit.filter(|_| tally.cut_short.is_none());
-        complaints.judge(what, exit, timeout).map_err(Ending::HostFault)
+        let summary =
+            self.runner.watch(unique_pid, Part::SiteScript { deadline: Instant::now() + timeout });
+        let exit = summary.exit.filter(|_| summary.cut_short.is_none());
+        stderr.check_exit(what, exit, timeout).map_err(Ending::HostFault)
     }
 
     fn exit_code_variable(&self) -> Option<CString> {

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use xce_model::job::{Roster, StopCause};
 use xce_protocol::message::{Action, InputData, StepRequest};
 
-use super::membership::SeatFiles;
+use super::control_socket::ControlSocket;
+use super::member_files::MemberFiles;
 use super::pump::Pump;
-use super::tasks::{Crew, Readiness};
-use super::tether::Tether;
+use super::steps::{Readiness, Steps};
 use crate::channel::{Command, Notice};
 
 /// Counts the time for which an attempt was not suspended.
@@ -35,12 +35,12 @@ impl RunClock {
 }
 
 pub struct Control<'a> {
-    tether: &'a mut Tether,
+    socket: &'a mut ControlSocket,
     pub pump: Option<Pump>,
-    pub crew: Crew<'a>,
+    pub steps: Steps<'a>,
     /// The latest generation that has come since the launch, and where the job reads of it.
     pub roster: Option<Arc<Roster>>,
-    pub seat_files: Option<SeatFiles>,
+    pub member_files: Option<MemberFiles>,
     pub clock: RunClock,
     pub time_limit: Option<Duration>,
     pub kill_grace: Duration,
@@ -52,17 +52,21 @@ pub struct Control<'a> {
     /// A signal to end the job, which came when there was no process of its owner's to get it.
     pub held_signal: Option<Action>,
     /// The tickets of those who want to know what it has used so far.
-    pub readers: Vec<u64>,
+    pub usage_requests: Vec<u64>,
 }
 
 impl<'a> Control<'a> {
-    pub fn new(tether: &'a mut Tether, time_limit: Option<Duration>, kill_grace: Duration) -> Self {
+    pub fn new(
+        socket: &'a mut ControlSocket,
+        time_limit: Option<Duration>,
+        kill_grace: Duration,
+    ) -> Self {
         Self {
-            tether,
+            socket,
             pump: None,
-            crew: Crew::default(),
+            steps: Steps::default(),
             roster: None,
-            seat_files: None,
+            member_files: None,
             clock: RunClock::default(),
             time_limit,
             kill_grace,
@@ -70,12 +74,12 @@ impl<'a> Control<'a> {
             is_suspended: false,
             held_input: Some(Vec::new()),
             held_signal: None,
-            readers: Vec::new(),
+            usage_requests: Vec::new(),
         }
     }
 
     pub fn tell(&mut self, notice: &Notice) {
-        self.tether.send(notice);
+        self.socket.send(notice);
     }
 
     pub fn open_input(&mut self) {
@@ -94,7 +98,7 @@ impl<'a> Control<'a> {
         }
         let taken = Some(Notice::Taken(ticket));
         let notice = self.pump.as_mut().map_or(taken, |pump| pump.handle_input(ticket, data));
-        notice.inspect(|notice| self.tether.send(notice));
+        notice.inspect(|notice| self.socket.send(notice));
     }
 
     /// Keeps a signal that is meant to end the job. Any other would end it too, as a job that has
@@ -118,22 +122,22 @@ impl<'a> Control<'a> {
 
     /// Waits for something to happen, and says whether a child may have ended.
     pub fn wait(&mut self, until: Option<Instant>) -> bool {
-        let until = until.into_iter().chain(self.crew.deadline()).min();
-        self.tether.wait_also_for(self.crew.interests(), until, self.pump.as_mut());
-        self.tether.take_child_news()
+        let until = until.into_iter().chain(self.steps.deadline()).min();
+        self.socket.wait_also_for(self.steps.interests(), until, self.pump.as_mut());
+        self.socket.take_child_event()
     }
 
-    pub fn tend_crew(&mut self, readiness: Readiness) {
-        if !self.crew.is_idle() {
-            for (ticket, answer) in self.crew.advance(readiness, self.kill_grace) {
-                self.tether.send(&Notice::Answered(ticket, answer.into()));
+    pub fn advance_steps(&mut self, readiness: Readiness) {
+        if !self.steps.is_idle() {
+            for (ticket, answer) in self.steps.advance(readiness, self.kill_grace) {
+                self.socket.send(&Notice::Answered(ticket, answer.into()));
             }
         }
     }
 
     fn handle_roster(&mut self, roster: Arc<Roster>) {
         // On a full disk the job keeps the old files, and `xcectl members` still knows.
-        let _ = self.seat_files.as_ref().map(|files| files.write(&roster));
+        let _ = self.member_files.as_ref().map(|files| files.write(&roster));
         self.roster = Some(roster);
     }
 
@@ -148,7 +152,7 @@ impl<'a> Control<'a> {
     /// The next action that the running processes should feel.
     pub fn next_action(&mut self) -> Option<Action> {
         loop {
-            match self.tether.next_command()? {
+            match self.socket.next_command()? {
                 Command::Act(action) if self.record(action) => return Some(action),
                 Command::Input { ticket, data } => self.handle_input(ticket, data),
                 Command::Consumed { stream, offset } => {
@@ -158,12 +162,12 @@ impl<'a> Control<'a> {
                 }
                 Command::Roster(roster) => self.handle_roster(roster),
                 Command::StepRequest { ticket, request: StepRequest::Measure, .. } => {
-                    self.readers.push(ticket)
+                    self.usage_requests.push(ticket)
                 }
                 Command::StepRequest { ticket, step, request } => {
-                    self.crew.handle_errand(ticket, step, request)
+                    self.steps.handle_request(ticket, step, request)
                 }
-                Command::LiveSteps { made, live } => self.crew.handle_sets(made, &live),
+                Command::LiveSteps { made, live } => self.steps.handle_live_steps(made, &live),
                 Command::KillGrace(grace) => self.kill_grace = grace,
                 _ => {}
             }
@@ -184,7 +188,7 @@ impl<'a> Control<'a> {
             Action::Suspend | Action::Resume => {
                 self.is_suspended = action == Action::Suspend;
                 self.clock.set_running(!self.is_suspended, Instant::now());
-                self.tether.send(&Notice::Suspended(self.is_suspended));
+                self.socket.send(&Notice::Suspended(self.is_suspended));
             }
             Action::SetTimeLimit(limit) => self.time_limit = Some(limit),
             Action::Signal { .. }

@@ -19,13 +19,13 @@ use xce_model::job::variables;
 
 use super::NAME;
 use crate::processes;
-use crate::site::{Complaints, exit_of};
+use crate::site_script::{CapturedStderr, exit_of};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 /// Runs the health check, and returns its verdict. The error is for a check that could not start.
 pub fn check(script: &str, host: &str, timeout: Duration) -> io::Result<Result<(), String>> {
-    let (complaints, (link, theirs)) = (Complaints::new()?, UnixStream::pair()?);
+    let (stderr, (link, theirs)) = (CapturedStderr::new()?, UnixStream::pair()?);
     let mut shepherd = Command::new("/proc/self/exe")
         .arg0(NAME)
         .arg(script)
@@ -33,12 +33,12 @@ pub fn check(script: &str, host: &str, timeout: Duration) -> io::Result<Result<(
         .current_dir("/")
         .stdin(OwnedFd::from(theirs))
         .stdout(Stdio::null())
-        .stderr(complaints.as_fd().try_clone_to_owned()?)
+        .stderr(stderr.as_fd().try_clone_to_owned()?)
         .spawn()?;
     let status = await_status(link, timeout);
     // A check that is stuck on a dead mount cannot be killed, and must still fail in time.
     let _ = std::thread::Builder::new().spawn(move || shepherd.wait());
-    Ok(complaints.judge("health check", status?.map(exit_of), timeout))
+    Ok(stderr.check_exit("health check", status?.map(exit_of), timeout))
 }
 
 /// `None` at the timeout.
@@ -61,7 +61,7 @@ fn await_status(mut link: UnixStream, timeout: Duration) -> io::Result<Option<Ex
 }
 
 /// The shepherd's side.
-pub(super) fn keep(script: &OsStr) -> io::Result<()> {
+pub(super) fn supervise(script: &OsStr) -> io::Result<()> {
     rustix::process::setsid()?;
     rustix::thread::set_name(&CString::new(NAME)?)?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;

@@ -5,21 +5,21 @@
 //! With a command as its argument, it runs that as a [`health`] check instead.
 
 mod attempt;
-mod call;
-mod contained;
 mod control;
+mod control_socket;
+mod flow_step;
+mod function_call;
+mod function_process;
 pub mod health;
-mod helper;
-mod membership;
+mod in_container;
+mod member_files;
 mod memory;
+mod prepared_job;
 mod pump;
-mod recipe;
 mod runner;
 mod spawn;
-mod step;
+pub mod steps;
 mod streams;
-pub mod tasks;
-mod tether;
 mod watch;
 
 use std::ffi::CString;
@@ -38,10 +38,10 @@ use crate::account::Account;
 use crate::channel::{self, Command, Launch, Notice, Setup, ToShepherd};
 use crate::journal::{self, Record};
 use crate::scratch::Spare;
-use attempt::{Attempt, Quarters};
-use recipe::Recipe;
+use attempt::{Attempt, Sandbox};
+use control_socket::ControlSocket;
+use prepared_job::PreparedJob;
 use spawn::Spawner;
-use tether::Tether;
 
 /// Its `argv[0]`, which selects this mode, and its name in `ps`.
 pub const NAME: &str = "xce-shepherd";
@@ -49,7 +49,7 @@ pub const NAME: &str = "xce-shepherd";
 /// How long quarters are kept for an element that was expected to follow.
 const SUCCESSOR_WAIT: Duration = Duration::from_millis(20);
 /// How long a function's library stays loaded for another call.
-const HELPER_WAIT: Duration = Duration::from_secs(5);
+const FUNCTION_PROCESS_WAIT: Duration = Duration::from_secs(5);
 /// How long a call goes unwatched while the daemon has yet to hear that it is under way.
 const PROCEED_WAIT: Duration = Duration::from_secs(1);
 /// Whatever is private is made with a mode of its own, and a job may read its cgroup.
@@ -63,7 +63,7 @@ pub fn is_requested() -> bool {
 pub fn main() -> ExitCode {
     // There is nobody to tell but the daemon, which notices the exit.
     let served = match std::env::args_os().nth(1) {
-        Some(check) => health::keep(&check),
+        Some(check) => health::supervise(&check),
         None => Shepherd::start().map(Shepherd::serve),
     };
     match served {
@@ -78,11 +78,11 @@ struct Shepherd {
     worker: Account,
     worker_umask: u32,
     null: File,
-    tether: Tether,
+    socket: ControlSocket,
     journal: journal::Writer,
     spawner: Spawner,
     pinned_to: Vec<usize>,
-    kept: Option<Quarters>,
+    kept: Option<Sandbox>,
     /// After `kept`, which may become the spare as it is dropped.
     spare: Spare,
 }
@@ -96,12 +96,12 @@ impl Shepherd {
         close_inherited_descriptors()?;
         let null = File::options().read(true).write(true).open("/dev/null")?;
         let [link, listener] = take_sockets(&null)?;
-        let mut tether = Tether::new(link.into(), listener.into())?;
+        let mut socket = ControlSocket::new(link.into(), listener.into())?;
         let setup = loop {
-            match tether.next_message() {
+            match socket.next_message() {
                 Some(ToShepherd::Setup(setup)) => break *setup,
-                _ if tether.is_cut() => return Err(io::ErrorKind::UnexpectedEof.into()),
-                _ => tether.wait(None, None),
+                _ if socket.is_disconnected() => return Err(io::ErrorKind::UnexpectedEof.into()),
+                _ => socket.wait(None, None),
             }
         };
         let worker = Account::current()?;
@@ -110,7 +110,7 @@ impl Shepherd {
             worker,
             worker_umask: spawn::set_umask(UMASK),
             null,
-            tether,
+            socket,
             journal: journal::Writer::new(setup.site.state.journal()),
             spawner: Spawner::new(),
             pinned_to: Vec::new(),
@@ -122,14 +122,15 @@ impl Shepherd {
 
     /// Runs attempts for as long as the daemon that started it sends them.
     fn serve(mut self) {
-        let mut recipe = None;
+        let mut prepared = None;
         loop {
-            match self.tether.next_message() {
-                Some(ToShepherd::Job(plan)) => {
-                    recipe = Some(Recipe::new(plan, &self.setup.site, self.worker_umask));
+            match self.socket.next_message() {
+                Some(ToShepherd::Job(job_launch)) => {
+                    prepared =
+                        Some(PreparedJob::new(job_launch, &self.setup.site, self.worker_umask));
                 }
                 Some(ToShepherd::Launch(launch)) => {
-                    if !recipe.as_ref().is_some_and(|recipe| self.run(recipe, launch)) {
+                    if !prepared.as_ref().is_some_and(|prepared| self.run(prepared, launch)) {
                         return;
                     }
                 }
@@ -137,13 +138,15 @@ impl Shepherd {
                     self.setup.site.kill_grace = grace
                 }
                 Some(_) => {}
-                None if self.tether.is_cut() => return,
+                None if self.socket.is_disconnected() => return,
                 None => {
-                    let wait = |kept: &Quarters| {
-                        kept.helper.as_ref().map_or(SUCCESSOR_WAIT, |_| HELPER_WAIT)
+                    let wait = |kept: &Sandbox| {
+                        kept.function_process
+                            .as_ref()
+                            .map_or(SUCCESSOR_WAIT, |_| FUNCTION_PROCESS_WAIT)
                     };
                     let until = self.kept.as_ref().map(|kept| Instant::now() + wait(kept));
-                    self.tether.wait(until, None);
+                    self.socket.wait(until, None);
                     self.kept.take_if(|_| until <= Some(Instant::now()));
                 }
             }
@@ -151,57 +154,57 @@ impl Shepherd {
     }
 
     /// Sees one attempt through, and its successor if it has one. Says whether to stay for another.
-    fn run(&mut self, recipe: &Recipe, launch: Launch) -> bool {
-        let started = self.note_start(&launch);
-        let (outcome, fault) = self.attempt(recipe, &launch, &started);
+    fn run(&mut self, prepared: &PreparedJob, launch: Launch) -> bool {
+        let started = self.record_start(&launch);
+        let (outcome, fault) = self.attempt(prepared, &launch, &started);
         let Some(attempt) = outcome.successor_of(launch.attempt) else {
             return self.conclude(&launch, started.is_ok(), outcome, fault);
         };
         let successor = Launch {
             attempt,
-            followers: IndexSet::new(),
+            batch: IndexSet::new(),
             // A later daemon orders them by time.
             at: outcome.ended_at + Duration::from_micros(1),
             ..launch.clone()
         };
         // Before the other's end, so that the journal never lacks a call that is under way.
-        let started = self.note_start(&successor);
+        let started = self.record_start(&successor);
         self.conclude(&launch, true, outcome, fault);
         let until = Instant::now() + PROCEED_WAIT;
         loop {
-            match self.tether.next_command() {
+            match self.socket.next_command() {
                 Some(Command::Proceed) => break,
                 Some(Command::KillGrace(grace)) => self.setup.site.kill_grace = grace,
                 Some(_) => {}
-                None if self.tether.is_cut() || until <= Instant::now() => break,
-                None => self.tether.wait(Some(until), None),
+                None if self.socket.is_disconnected() || until <= Instant::now() => break,
+                None => self.socket.wait(Some(until), None),
             }
         }
-        let (outcome, fault) = self.attempt(recipe, &successor, &Ok(()));
+        let (outcome, fault) = self.attempt(prepared, &successor, &Ok(()));
         self.conclude(&successor, started.is_ok(), outcome, fault)
     }
 
-    fn note_start(&mut self, launch: &Launch) -> io::Result<()> {
+    fn record_start(&mut self, launch: &Launch) -> io::Result<()> {
         let Launch { attempt, at, segment, .. } = *launch;
         let (shepherd, cpus, channel) = (self.setup.id, launch.cpus.clone(), channel::VERSION);
         self.journal.append(segment, &Record::Started { attempt, at, shepherd, cpus, channel })?;
-        if !launch.followers.is_empty() {
-            let indexes = launch.followers.clone();
-            self.journal.append(segment, &Record::Followers { attempt, indexes })?;
+        if !launch.batch.is_empty() {
+            let indexes = launch.batch.clone();
+            self.journal.append(segment, &Record::Batch { attempt, indexes })?;
         }
         Ok(())
     }
 
     fn attempt(
         &mut self,
-        recipe: &Recipe,
+        prepared: &PreparedJob,
         launch: &Launch,
         started: &io::Result<()>,
     ) -> (Outcome, Option<String>) {
         match started {
             Ok(()) => {
                 self.pin(&launch.cpus);
-                Attempt::new(self, recipe, launch).run()
+                Attempt::new(self, prepared, launch).run()
             }
             Err(error) => {
                 let ending = attempt::host_fault("cannot write the worker's journal", error);
@@ -221,12 +224,14 @@ impl Shepherd {
         let is_handed_back = outcome.ending == Ending::NotStarted;
         let ended = Record::Ended { attempt, outcome: outcome.clone(), fault: fault.clone() };
         // With a full disk and no daemon, the only copy of the result is here.
-        while is_in_journal && self.journal.append(segment, &ended).is_err() && self.tether.is_cut()
+        while is_in_journal
+            && self.journal.append(segment, &ended).is_err()
+            && self.socket.is_disconnected()
         {
-            self.tether.wait(Some(Instant::now() + JOURNAL_RETRY), None);
+            self.socket.wait(Some(Instant::now() + JOURNAL_RETRY), None);
         }
-        self.tether.send(&Notice::Ended { attempt, outcome, fault });
-        !is_handed_back && !self.tether.was_adopted()
+        self.socket.send(&Notice::Ended { attempt, outcome, fault });
+        !is_handed_back && !self.socket.was_adopted()
     }
 
     /// The job inherits the CPUs, which spares each new process a migration.

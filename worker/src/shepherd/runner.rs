@@ -9,11 +9,11 @@ use xce_model::text::printable;
 
 use super::attempt::host_fault;
 use super::control::Control;
-use super::spawn::{Failure, Image, Spawner, Step};
-use super::watch::{Part, Tally, Watch};
+use super::spawn::{Failure, ProcessImage, SpawnStage, Spawner};
+use super::watch::{ExitSummary, Part, Watch};
 use crate::channel::Launch;
 use crate::journal::{self, Record};
-use crate::processes::Birth;
+use crate::processes::UniquePid;
 
 const SPAWN_RETRY: Duration = Duration::from_millis(100);
 const EVICTION_WAIT: Duration = Duration::from_secs(1);
@@ -29,7 +29,7 @@ pub struct Runner<'a> {
 
 impl<'a> Runner<'a> {
     /// Waits while the attempt is suspended, and fails if it has been stopped.
-    pub fn await_turn(&mut self) -> Result<(), Ending> {
+    pub fn await_runnable(&mut self) -> Result<(), Ending> {
         while self.control.is_suspended && self.control.stop.is_none() {
             self.control.idle(None);
         }
@@ -39,9 +39,9 @@ impl<'a> Runner<'a> {
     /// Once the attempt has begun, this waits out a shortage, unless a new stop comes.
     pub fn spawn(
         &mut self,
-        image: &Image,
-        spawn: impl Fn(&mut Spawner, &Image) -> Result<Birth, Failure>,
-    ) -> Result<Birth, Failure> {
+        image: &ProcessImage,
+        spawn: impl Fn(&mut Spawner, &ProcessImage) -> Result<UniquePid, Failure>,
+    ) -> Result<UniquePid, Failure> {
         let stop = self.control.stop;
         loop {
             match spawn(self.spawner, image) {
@@ -55,7 +55,7 @@ impl<'a> Runner<'a> {
         }
     }
 
-    pub fn watch(&mut self, process: Birth, part: Part) -> Tally {
+    pub fn watch(&mut self, process: UniquePid, part: Part) -> ExitSummary {
         self.note(process);
         self.watcher(process, part).run_until(|| false)
     }
@@ -72,29 +72,29 @@ impl<'a> Runner<'a> {
     }
 
     /// Records that a process works for this attempt.
-    pub fn note(&mut self, process: Birth) {
+    pub fn note(&mut self, process: UniquePid) {
         self.has_begun = true;
         let Launch { attempt, segment, .. } = *self.launch;
         // It only helps a sweep, which has the marker too.
         let _ = self.journal.append(segment, &Record::Spawned { attempt, process });
     }
 
-    pub fn watcher<'w>(&'w mut self, process: Birth, part: Part<'w>) -> Watch<'w, 'a> {
-        Watch::new(&mut self.control, part, process.pid, self.launch.grant.mem)
+    pub fn watcher<'w>(&'w mut self, process: UniquePid, part: Part<'w>) -> Watch<'w, 'a> {
+        Watch::new(&mut self.control, part, process.pid, self.launch.assignment.mem)
     }
 
-    pub fn ending_for(&self, failure: Failure, image: &Image) -> Ending {
+    pub fn ending_for(&self, failure: Failure, image: &ProcessImage) -> Ending {
         let error = io::Error::from(failure.errno);
         let cannot = |verb, path: &CStr| {
             Ending::LaunchFailed(format!("cannot {verb} {}: {error}", printable(path.to_bytes())))
         };
-        match failure.step {
+        match failure.stage {
             _ if failure.is_transient() => {
                 self.control.stop.map_or(Ending::NotStarted, Ending::Stopped)
             }
-            Step::Prepare => host_fault("cannot start a process", &error),
-            Step::EnterFolder => cannot("enter the folder", image.cwd),
-            Step::Execute => cannot("run", image.program),
+            SpawnStage::Prepare => host_fault("cannot start a process", &error),
+            SpawnStage::EnterFolder => cannot("enter the folder", image.cwd),
+            SpawnStage::Execute => cannot("run", image.program),
         }
     }
 }

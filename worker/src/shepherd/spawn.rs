@@ -15,14 +15,14 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Gid, Resource, Rlimit, Uid};
 
-use super::recipe::{SHELL, as_path};
+use super::prepared_job::{SHELL, as_path};
 use crate::account::{Account, privileged};
-use crate::processes::{self, Birth, Pid};
+use crate::processes::{self, Pid, UniquePid};
 
 const STACK_BYTES: usize = 64 * 1024;
 
 /// All that makes a new process. It always leads a new session.
-pub struct Image<'a> {
+pub struct ProcessImage<'a> {
     pub program: &'a CStr,
     pub arguments: Vec<&'a CStr>,
     pub variables: Vec<&'a CStr>,
@@ -37,10 +37,11 @@ pub struct Image<'a> {
     pub cgroup: Option<BorrowedFd<'a>>,
 }
 
-impl Image<'_> {
+impl ProcessImage<'_> {
     /// As in a shell, a script needs no `#!`. Says whether to spawn it again, with one.
-    pub fn resort_to_shell(&mut self, spawned: Result<Birth, Failure>) -> bool {
-        let is_script = spawned == Err(Failure { step: Step::Execute, errno: Errno::NOEXEC })
+    pub fn resort_to_shell(&mut self, spawned: Result<UniquePid, Failure>) -> bool {
+        let is_script = spawned
+            == Err(Failure { stage: SpawnStage::Execute, errno: Errno::NOEXEC })
             && is_text(self.program);
         if is_script {
             self.arguments.splice(..1, [SHELL, self.program]);
@@ -59,7 +60,7 @@ fn is_text(path: &CStr) -> bool {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Step {
+pub enum SpawnStage {
     /// Making the process and setting it up, which no job can cause to fail.
     Prepare,
     EnterFolder,
@@ -68,19 +69,21 @@ pub enum Step {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Failure {
-    pub step: Step,
+    pub stage: SpawnStage,
     pub errno: Errno,
 }
 
 impl Failure {
-    pub const DENIED: Self = Self { step: Step::Prepare, errno: Errno::PERM };
+    pub const DENIED: Self = Self { stage: SpawnStage::Prepare, errno: Errno::PERM };
 
     /// Whether waiting may help. Once the job's own limits apply, a lack of memory or descriptors
     /// may be for ever.
     pub fn is_transient(self) -> bool {
-        match self.step {
-            Step::Prepare => crate::is_scarcity(&self.errno.into()),
-            Step::EnterFolder | Step::Execute => matches!(self.errno, Errno::AGAIN | Errno::NFILE),
+        match self.stage {
+            SpawnStage::Prepare => crate::shortage::is_shortage(&self.errno.into()),
+            SpawnStage::EnterFolder | SpawnStage::Execute => {
+                matches!(self.errno, Errno::AGAIN | Errno::NFILE)
+            }
         }
     }
 }
@@ -104,7 +107,7 @@ pub struct Spawner {
 }
 
 struct Child<'a> {
-    image: &'a Image<'a>,
+    image: &'a ProcessImage<'a>,
     argv: Vec<*const c_char>,
     envp: Vec<*const c_char>,
     /// The kernel could not start it there, so it must move itself.
@@ -118,7 +121,7 @@ impl Spawner {
     }
 
     /// The calling thread must have no signal handler that could run in the child.
-    pub fn spawn(&mut self, image: &Image) -> Result<Birth, Failure> {
+    pub fn spawn(&mut self, image: &ProcessImage) -> Result<UniquePid, Failure> {
         let pointers = |words: &[&CStr]| {
             words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect()
         };
@@ -139,13 +142,13 @@ impl Spawner {
                 })
             }),
         };
-        let pid = cloned.map_err(|errno| Failure { step: Step::Prepare, errno })?;
+        let pid = cloned.map_err(|errno| Failure { stage: SpawnStage::Prepare, errno })?;
         if let Some(failure) = child.failure.get() {
             // SAFETY: the status may be null. The child has exited, so this does not wait.
             unsafe { libc::waitpid(pid, std::ptr::null_mut(), 0) };
             return Err(failure);
         }
-        Ok(Birth { pid, between: (before, processes::ticks()) })
+        Ok(UniquePid { pid, between: (before, processes::ticks()) })
     }
 
     fn clone(&mut self, child: &Child) -> Result<Pid, Errno> {
@@ -215,21 +218,21 @@ impl Child<'_> {
     /// Returns only if it fails.
     fn execute(&self) -> Failure {
         if let Err(errno) = self.prepare() {
-            return Failure { step: Step::Prepare, errno };
+            return Failure { stage: SpawnStage::Prepare, errno };
         }
         if let Err(errno) = rustix::process::chdir(self.image.cwd) {
-            return Failure { step: Step::EnterFolder, errno };
+            return Failure { stage: SpawnStage::EnterFolder, errno };
         }
         let _ = SigSet::empty().thread_set_mask();
         // SAFETY: both arrays end in null, and point to C strings that the image keeps alive.
         unsafe {
             libc::execve(self.image.program.as_ptr(), self.argv.as_ptr(), self.envp.as_ptr())
         };
-        Failure { step: Step::Execute, errno: last_errno() }
+        Failure { stage: SpawnStage::Execute, errno: last_errno() }
     }
 
     fn prepare(&self) -> Result<(), Errno> {
-        let Image { stdio: [input, output, errors], .. } = *self.image;
+        let ProcessImage { stdio: [input, output, errors], .. } = *self.image;
         if let Some(cgroup) = self.cgroup_to_join.get() {
             let flags = OFlags::WRONLY | OFlags::CLOEXEC;
             let members = rustix::fs::openat(cgroup, c"cgroup.procs", flags, Mode::empty())?;
@@ -273,7 +276,7 @@ mod tests {
     fn run(program: &CStr, script: &CStr, cwd: &CStr) -> Result<String, Failure> {
         let (mut reader, writer) = io::pipe().unwrap();
         let nofile = Rlimit { current: Some(77), ..rustix::process::getrlimit(Resource::Nofile) };
-        let image = Image {
+        let image = ProcessImage {
             program,
             arguments: vec![c"sh", c"-c", script],
             variables: vec![c"A=b"],
@@ -285,11 +288,11 @@ mod tests {
             account: None,
             cgroup: None,
         };
-        let birth = Spawner::new().spawn(&image)?;
+        let unique_pid = Spawner::new().spawn(&image)?;
         drop(writer);
         let mut output = String::new();
         reader.read_to_string(&mut output).unwrap();
-        let pid = rustix::process::Pid::from_raw(birth.pid);
+        let pid = rustix::process::Pid::from_raw(unique_pid.pid);
         rustix::process::waitpid(pid, rustix::process::WaitOptions::empty()).unwrap();
         Ok(output)
     }
@@ -302,8 +305,8 @@ mod tests {
 
     #[test]
     fn a_failure_names_its_step() {
-        let missing = |step| Err(Failure { step, errno: Errno::NOENT });
-        assert_eq!(run(c"/bin/sh", c"", c"/no/such"), missing(Step::EnterFolder));
-        assert_eq!(run(c"/no/such", c"", c"/"), missing(Step::Execute));
+        let missing = |stage| Err(Failure { stage, errno: Errno::NOENT });
+        assert_eq!(run(c"/bin/sh", c"", c"/no/such"), missing(SpawnStage::EnterFolder));
+        assert_eq!(run(c"/no/such", c"", c"/"), missing(SpawnStage::Execute));
     }
 }

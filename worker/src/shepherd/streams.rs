@@ -12,10 +12,10 @@ use xce_model::job::{Attach, Ending};
 use xce_model::text::printable;
 
 use super::attempt::host_fault;
+use super::prepared_job::as_path;
 use super::pump::Pump;
-use super::recipe::as_path;
 use crate::channel::Launch;
-use crate::folder::StateFolder;
+use crate::state_folder::StateFolder;
 
 /// The job's ends. What is missing is `/dev/null`.
 #[derive(Default)]
@@ -73,7 +73,7 @@ impl Streams {
 
 /// The ending for a job with a path that cannot be used.
 pub fn cannot_use(verb: &str, path: &[u8], error: &io::Error) -> Ending {
-    match crate::is_scarcity(error) {
+    match crate::shortage::is_shortage(error) {
         true => Ending::NotStarted,
         false => Ending::LaunchFailed(format!("cannot {verb} {}: {error}", printable(path))),
     }

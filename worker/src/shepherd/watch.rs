@@ -13,26 +13,26 @@ use xce_protocol::message::{Action, Reply};
 
 use super::control::Control;
 use super::memory::{self, Sampler};
-use super::tasks::Readiness;
+use super::steps::Readiness;
 use crate::account::privileged;
 use crate::cgroup::JobCgroup;
 use crate::channel::Notice;
 use crate::processes::{self, Pid};
-use crate::site::exit_of;
+use crate::site_script::exit_of;
 
 /// How often KILL is sent again, to catch what was forked meanwhile.
 const KILL_REPEAT: Duration = Duration::from_millis(100);
 /// However many ask what a job uses, its processes are looked at no more often than this.
-const READING_LIFE: Duration = Duration::from_secs(1);
+const USAGE_CACHE_TIME: Duration = Duration::from_secs(1);
 
 /// The main process of a member that only holds its slots. It is watched until it is stopped.
-pub const NOBODY: Pid = 0;
+pub const NO_PROCESS: Pid = 0;
 
 /// Which part of an attempt a process is.
 #[derive(Clone, Copy)]
 pub enum Part<'a> {
     /// A prolog or an epilog, which nothing but its deadline interrupts.
-    Site {
+    SiteScript {
         deadline: Instant,
     },
     PreExec,
@@ -47,7 +47,7 @@ pub enum Part<'a> {
 
 /// How a process and its descendants ended.
 #[derive(Default)]
-pub struct Tally {
+pub struct ExitSummary {
     pub exit: Option<Exit>,
     /// Why XCE ended it.
     pub cut_short: Option<Ending>,
@@ -55,14 +55,14 @@ pub struct Tally {
     pub largest_process: u64,
     pub sampled_peak: u64,
     /// It ended by itself, and left nothing to kill.
-    pub was_tidy: bool,
+    pub ended_cleanly: bool,
     /// A function call's own, without the time of its helper's start or of its followers.
     pub run_time: Option<Duration>,
 }
 
-impl Tally {
+impl ExitSummary {
     /// Takes a function call's figures in place of its process's, and returns its result.
-    pub fn credit(&mut self, call: Call) -> bstr::BString {
+    pub fn use_call(&mut self, call: Call) -> bstr::BString {
         self.exit = Some(Exit::Code(call.code));
         (self.run_time, self.cpu_time) = (Some(call.run_time), call.cpu_time);
         call.result
@@ -88,14 +88,15 @@ pub struct Watch<'a, 'b> {
     began: Duration,
     /// The run time at which the checkpoint signal was last sent.
     last_checkpoint: Duration,
-    tally: Tally,
+    summary: ExitSummary,
     /// The latest, and when it was taken.
-    reading: Option<(Instant, LiveUsage)>,
+    usage: Option<(Instant, LiveUsage)>,
 }
 
 impl<'a, 'b> Watch<'a, 'b> {
     pub fn new(control: &'a mut Control<'b>, part: Part<'a>, main: Pid, mem: Option<Size>) -> Self {
-        let is_sampled = !matches!(part, Part::Site { .. } | Part::Job { cgroup: Some(_), .. });
+        let is_sampled =
+            !matches!(part, Part::SiteScript { .. } | Part::Job { cgroup: Some(_), .. });
         let now = Instant::now();
         let began = control.clock.elapsed(now);
         Self {
@@ -107,28 +108,28 @@ impl<'a, 'b> Watch<'a, 'b> {
             phase: Phase::Running,
             is_paused: false,
             sampler: is_sampled.then(|| Sampler::new(mem, now)),
-            tally: Tally::default(),
-            reading: None,
+            summary: ExitSummary::default(),
+            usage: None,
         }
     }
 
     /// Stops early, with the processes still there, once a function call `has_returned`.
-    pub fn run_until(mut self, mut has_returned: impl FnMut() -> bool) -> Tally {
+    pub fn run_until(mut self, mut has_returned: impl FnMut() -> bool) -> ExitSummary {
         if let Part::Job { .. } = self.part {
             self.control.open_input();
             self.control.held_signal.take().inspect(|&signal| self.act(signal));
         }
         while self.phase != Phase::Running || self.is_paused || !has_returned() {
-            let next = self.keep_time(Instant::now());
-            if self.main == NOBODY && self.is_ending() && !self.reap() {
+            let next = self.run_timers(Instant::now());
+            if self.main == NO_PROCESS && self.is_ending() && !self.reap() {
                 break;
             }
-            self.control.tend_crew(self.readiness());
-            self.answer_readers();
-            if self.control.wait(next) && !self.reap() && self.main != NOBODY {
+            self.control.advance_steps(self.readiness());
+            self.answer_usage_requests();
+            if self.control.wait(next) && !self.reap() && self.main != NO_PROCESS {
                 break;
             }
-            if self.tally.exit.is_some() {
+            if self.summary.exit.is_some() {
                 self.terminate();
             }
             while let Some(action) = self.control.next_action() {
@@ -136,27 +137,27 @@ impl<'a, 'b> Watch<'a, 'b> {
             }
         }
         if let Part::Job { .. } = self.part {
-            self.control.tend_crew(Readiness::Over);
+            self.control.advance_steps(Readiness::Over);
         }
         self.control.close_input();
         self.pause(false);
-        Tally {
+        ExitSummary {
             sampled_peak: self.sampler.map_or(0, |sampler| sampler.peak),
-            was_tidy: self.phase == Phase::Running,
-            ..self.tally
+            ended_cleanly: self.phase == Phase::Running,
+            ..self.summary
         }
     }
 
-    fn answer_readers(&mut self) {
-        for ticket in std::mem::take(&mut self.control.readers) {
+    fn answer_usage_requests(&mut self) {
+        for ticket in std::mem::take(&mut self.control.usage_requests) {
             let now = Instant::now();
-            self.reading.take_if(|(at, _)| now - *at > READING_LIFE);
-            let (_, reading) = *self.reading.get_or_insert_with(|| {
+            self.usage.take_if(|(at, _)| now - *at > USAGE_CACHE_TIME);
+            let (_, usage) = *self.usage.get_or_insert_with(|| {
                 let (cpu_time, mem) = memory::present_use();
                 let run_time = self.control.clock.elapsed(now);
-                (now, LiveUsage { run_time, cpu_time: cpu_time + self.tally.cpu_time, mem })
+                (now, LiveUsage { run_time, cpu_time: cpu_time + self.summary.cpu_time, mem })
             });
-            self.control.tell(&Notice::Answered(ticket, Box::new(Ok(Reply::LiveUsage(reading)))));
+            self.control.tell(&Notice::Answered(ticket, Box::new(Ok(Reply::LiveUsage(usage)))));
         }
     }
 
@@ -171,7 +172,7 @@ impl<'a, 'b> Watch<'a, 'b> {
             Part::Job { cgroup, .. } if !self.is_paused => {
                 Readiness::Ready(cgroup.map(|it| it.folder.as_fd()))
             }
-            Part::Job { .. } | Part::Site { .. } => Readiness::Later,
+            Part::Job { .. } | Part::SiteScript { .. } => Readiness::Later,
             Part::PostExec { .. } => Readiness::Over,
         }
     }
@@ -190,19 +191,19 @@ impl<'a, 'b> Watch<'a, 'b> {
                 -1 => return false,
                 // A child that has made us its tracer reports its stops too.
                 _ if libc::WIFSTOPPED(status) => continue,
-                pid if pid == self.main && self.tally.exit.is_none() => {
-                    self.tally.exit = Some(exit_of(ExitStatus::from_raw(status)));
+                pid if pid == self.main && self.summary.exit.is_none() => {
+                    self.summary.exit = Some(exit_of(ExitStatus::from_raw(status)));
                 }
-                pid => self.control.crew.handle_exit(pid, exit_of(ExitStatus::from_raw(status))),
+                pid => self.control.steps.handle_exit(pid, exit_of(ExitStatus::from_raw(status))),
             }
             let (cpu_time, resident) = processes::time_and_peak(&usage);
-            self.tally.cpu_time += cpu_time;
-            self.tally.largest_process = self.tally.largest_process.max(resident);
+            self.summary.cpu_time += cpu_time;
+            self.summary.largest_process = self.summary.largest_process.max(resident);
         }
     }
 
     /// Does what is due, and returns when something next will be.
-    fn keep_time(&mut self, now: Instant) -> Option<Instant> {
+    fn run_timers(&mut self, now: Instant) -> Option<Instant> {
         let is_due = |time: Option<Instant>| time.is_some_and(|time| time <= now);
         if let Some(sampler) = self.sampler.as_mut().filter(|sampler| sampler.due <= now)
             && sampler.sample(now)
@@ -233,7 +234,7 @@ impl<'a, 'b> Watch<'a, 'b> {
 
     fn deadline(&self) -> Option<Instant> {
         match self.part {
-            Part::Site { deadline } => Some(deadline),
+            Part::SiteScript { deadline } => Some(deadline),
             Part::PostExec { deadline } => deadline,
             Part::PreExec | Part::Job { .. } => self.control.clock.when(self.control.time_limit?),
         }
@@ -254,11 +255,11 @@ impl<'a, 'b> Watch<'a, 'b> {
 
     fn act(&mut self, action: Action) {
         match (action, self.part) {
-            (_, Part::Site { .. }) => self.control.hold_signal(action),
+            (_, Part::SiteScript { .. }) => self.control.hold_signal(action),
             (Action::Stop(cause), _) => self.stop(cause),
             (Action::Signal { signal, main_only: true }, _) => self.signal_main(signal.0.into()),
             (Action::Signal { signal, .. }, _) => drop(signal_all(signal.0.into())),
-            (Action::SignalTasks(signal), _) => self.control.crew.signal(signal),
+            (Action::SignalTasks(signal), _) => self.control.steps.signal(signal),
             (_, Part::PostExec { .. }) => {}
             (Action::Suspend, _) if self.phase == Phase::Running => self.pause(true),
             (Action::Resume, _) => self.pause(false),
@@ -302,8 +303,8 @@ impl<'a, 'b> Watch<'a, 'b> {
 
     /// The first cause counts, and none does once the main process has ended by itself.
     fn cut_short(&mut self, ending: Ending) {
-        if self.tally.exit.is_none() {
-            self.tally.cut_short.get_or_insert(ending);
+        if self.summary.exit.is_none() {
+            self.summary.cut_short.get_or_insert(ending);
         }
     }
 
@@ -353,7 +354,7 @@ impl<'a, 'b> Watch<'a, 'b> {
     }
 
     fn signal_main(&self, signal: libc::c_int) {
-        if self.tally.exit.is_none() {
+        if self.summary.exit.is_none() {
             privileged(|| processes::signal(self.main, signal));
         }
     }

@@ -13,14 +13,16 @@ use xce_protocol::message::{Sharing, TaskGrant, TaskLaunch};
 
 use super::task::Task;
 use crate::channel::{Launch, Setup};
-use crate::shepherd::recipe::{Recipe, as_path, c_string, name_of, search, value_of, variable};
-use crate::shepherd::spawn::{Image, Spawner, Step, with_umask};
+use crate::shepherd::prepared_job::{
+    PreparedJob, as_path, c_string, name_of, search, value_of, variable,
+};
+use crate::shepherd::spawn::{ProcessImage, SpawnStage, Spawner, with_umask};
 use crate::shepherd::streams::open_output;
 
 /// What an attempt's tasks have in common with its command.
-pub struct Workshop<'a> {
+pub struct LaunchContext<'a> {
     pub setup: &'a Setup,
-    pub recipe: &'a Recipe,
+    pub prepared: &'a PreparedJob,
     pub launch: &'a Launch,
     pub null: &'a File,
     /// XCE's own for the attempt.
@@ -28,8 +30,8 @@ pub struct Workshop<'a> {
 }
 
 /// Likewise for the tasks of one set.
-struct Mould<'a> {
-    workshop: &'a Workshop<'a>,
+struct TaskTemplate<'a> {
+    context: &'a LaunchContext<'a>,
     number: u32,
     launch: &'a TaskLaunch,
     cgroup: Option<BorrowedFd<'a>>,
@@ -57,7 +59,7 @@ fn overridden<'e>(
     kept.chain(overrides.iter().map(CString::as_c_str))
 }
 
-impl Workshop<'_> {
+impl LaunchContext<'_> {
     /// Each rank, with its task or why it has none.
     pub fn start(
         &self,
@@ -69,10 +71,15 @@ impl Workshop<'_> {
         // The client passes on neither kind, so the job's own word on them stands.
         let is_ours =
             |name| variables::is_never_inherited(name) || variables::is_for_launchers(name);
-        let given =
-            self.recipe.plan.spec.options.variables().filter(|entry| is_ours(name_of(entry)));
+        let given = self
+            .prepared
+            .job_launch
+            .spec
+            .options
+            .variables()
+            .filter(|entry| is_ours(name_of(entry)));
         let mut own: Vec<_> = given.map(|entry| c_string(entry.to_vec())).collect();
-        own.extend(self.recipe.job_variables.iter().chain(&self.variables).cloned());
+        own.extend(self.prepared.job_variables.iter().chain(&self.variables).cloned());
         own.push(variable("PWD", cwd.to_bytes()));
         if launch.sharing == Sharing::Launcher && self.setup.site.host != xce_system::host_name() {
             // Open MPI names shared memory after the machine, which other workers may be on too.
@@ -89,17 +96,18 @@ impl Workshop<'_> {
         let program =
             search(program.command.c_strings().next().unwrap_or_default(), &cwd, &variables);
 
-        let mould = Mould { workshop: self, number, launch, cgroup, cwd, variables, program };
+        let template =
+            TaskTemplate { context: self, number, launch, cgroup, cwd, variables, program };
         let mut spawner = Spawner::new();
         let start = |(position, grant)| {
             let rank = launch.first_rank.saturating_add(position);
-            (rank, mould.start(&mut spawner, position, rank, grant))
+            (rank, template.start(&mut spawner, position, rank, grant))
         };
         (0..).zip(&launch.tasks).map(start).collect()
     }
 }
 
-impl Mould<'_> {
+impl TaskTemplate<'_> {
     fn start(
         &self,
         spawner: &mut Spawner,
@@ -107,7 +115,7 @@ impl Mould<'_> {
         rank: u32,
         grant: &TaskGrant,
     ) -> Result<Task, String> {
-        let (Workshop { setup, recipe, null, .. }, launch) = (self.workshop, self.launch);
+        let (LaunchContext { setup, prepared, null, .. }, launch) = (self.context, self.launch);
         let program = self.program.as_ref().map_err(String::clone)?;
         let cannot_connect = |error: io::Error| format!("cannot make a pipe: {error}");
         let (input, stdin) = match launch.program.input.reaches(rank) {
@@ -127,7 +135,7 @@ impl Mould<'_> {
         let ((output, stdout), (errors, stderr)) = (stdout?, stderr?);
 
         let own = self.own_variables(position, rank, grant, socket.as_ref());
-        let mut image = Image {
+        let mut image = ProcessImage {
             program,
             arguments: launch.program.command.c_strings().collect(),
             variables: overridden(self.variables.iter().map(CString::as_c_str), &own).collect(),
@@ -135,8 +143,8 @@ impl Mould<'_> {
             stdio: [&stdin, &stdout, &stderr]
                 .map(|end| end.as_ref().map_or(null.as_fd(), AsFd::as_fd)),
             has_terminal: false,
-            umask: recipe.umask,
-            limits: &recipe.limits,
+            umask: prepared.umask,
+            limits: &prepared.limits,
             account: setup.owner.as_ref(),
             cgroup: self.cgroup,
         };
@@ -149,10 +157,10 @@ impl Mould<'_> {
         if image.resort_to_shell(spawned) {
             spawned = spawner.spawn(&image);
         }
-        let birth = spawned.map_err(|failure| {
-            let (verb, path) = match failure.step {
-                Step::Prepare | Step::Execute => ("run", program),
-                Step::EnterFolder => ("enter the folder", &self.cwd),
+        let unique_pid = spawned.map_err(|failure| {
+            let (verb, path) = match failure.stage {
+                SpawnStage::Prepare | SpawnStage::Execute => ("run", program),
+                SpawnStage::EnterFolder => ("enter the folder", &self.cwd),
             };
             format!(
                 "cannot {verb} {}: {}",
@@ -163,7 +171,7 @@ impl Mould<'_> {
         let (unwritten, request) = Default::default();
         Ok(Task {
             rank,
-            pid: birth.pid,
+            pid: unique_pid.pid,
             outputs: [output, errors],
             input,
             unwritten,
@@ -174,7 +182,7 @@ impl Mould<'_> {
     }
 
     fn open(&self, sink: Option<&Sink>, rank: u32) -> Result<Ends, String> {
-        let Workshop { recipe, launch, .. } = self.workshop;
+        let LaunchContext { prepared, launch, .. } = self.context;
         match sink {
             None => io::pipe()
                 .and_then(|(reader, writer)| ends(reader, writer))
@@ -182,12 +190,12 @@ impl Mould<'_> {
             Some(Sink::Discard) => Ok((None, None)),
             Some(Sink::File(pattern)) => {
                 let writer = Writer { rank, set: self.number, ..launch.writer() };
-                let path = recipe.paths(launch.attempt.index).task_file(
+                let path = prepared.paths(launch.attempt.index).task_file(
                     self.cwd.to_bytes(),
                     pattern,
                     writer,
                 );
-                let file = with_umask(recipe.umask, || open_output(as_path(&path), false));
+                let file = with_umask(prepared.umask, || open_output(as_path(&path), false));
                 let file =
                     file.map_err(|error| format!("cannot write {}: {error}", printable(&path)))?;
                 Ok((None, Some(file.into())))

@@ -14,12 +14,12 @@ pub struct Outbox {
     /// Batches that await their acknowledgement, by request id, oldest first.
     sent: VecDeque<(u32, Vec<Report>)>,
     /// Something unsent is more than the start or end of an attempt.
-    has_news: bool,
+    has_urgent: bool,
 }
 
 impl Outbox {
     pub fn push(&mut self, report: Report) {
-        self.has_news |= !matches!(report, Report::Started { .. } | Report::Ended { .. });
+        self.has_urgent |= !matches!(report, Report::Started { .. } | Report::Ended { .. });
         match (self.unsent.back_mut(), report) {
             // The controller goes through the whole backlog for each.
             (
@@ -34,8 +34,8 @@ impl Outbox {
         self.unsent.len()
     }
 
-    pub fn has_news(&self) -> bool {
-        self.has_news
+    pub fn has_urgent(&self) -> bool {
+        self.has_urgent
     }
 
     pub fn has_only_starts(&self) -> bool {
@@ -58,7 +58,7 @@ impl Outbox {
             length += 1;
         }
         let batch: Vec<_> = self.unsent.drain(..length).collect();
-        self.has_news &= !self.unsent.is_empty();
+        self.has_urgent &= !self.unsent.is_empty();
         self.sent.push_back((id, batch.clone()));
         batch
     }

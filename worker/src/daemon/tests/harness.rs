@@ -12,31 +12,31 @@ use xce_model::{AttemptId, JobId, Timestamp};
 use xce_protocol::message::{Action, Assignment, JobLaunch};
 
 use crate::account::Owner;
-use crate::channel::{Command, Launch, Notice, Site};
-use crate::daemon::pool::{Pool, Tidings};
+use crate::channel::{Command, Launch, Notice, SiteSettings};
+use crate::daemon::pool::{Pool, PoolEvent};
 use crate::daemon::sockets::Sockets;
 use crate::daemon::throttle::Throttle;
 use crate::daemon::{FIRST_SHEPHERD, recovery};
-use crate::folder::StateFolder;
 use crate::journal::{Entries, Journal};
 use crate::processes::{self, Pid};
 use crate::scratch;
+use crate::state_folder::StateFolder;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
-pub struct Rig {
-    pub site: Site,
+pub struct Harness {
+    pub site: SiteSettings,
     pub owner: Owner,
     pub attempt: AttemptId,
-    pub followed: bool,
+    pub expects_next: bool,
     pub pool: Pool,
     poll: Poll,
     journal: Journal,
-    heard: VecDeque<Tidings>,
+    heard: VecDeque<PoolEvent>,
     root: TempDir,
 }
 
-impl Rig {
+impl Harness {
     pub fn new() -> Self {
         let root = tempfile::tempdir().unwrap();
         let open_to_all = std::os::unix::fs::PermissionsExt::from_mode(0o777);
@@ -47,21 +47,21 @@ impl Rig {
         Self {
             pool: new_pool(&poll, &state),
             journal: Journal::open(state.journal()).unwrap().0,
-            site: Site {
+            site: SiteSettings {
                 host: "h1".into(),
                 state,
-                runtime: scratch::establish(root.path(), None).unwrap(),
+                runtime: scratch::ensure_runtime(root.path(), None).unwrap(),
                 cgroups: None,
                 containers: Vec::new(),
                 prolog: None,
                 epilog: None,
-                script_timeout: PATIENCE,
-                is_borrowed: false,
+                script_timeout: TIMEOUT,
+                is_in_allocation: false,
                 kill_grace: Duration::from_millis(100),
             },
             owner: None,
             attempt: AttemptId { job: JobId(1), index: 0, number: 1, member: 0 },
-            followed: false,
+            expects_next: false,
             poll,
             heard: VecDeque::new(),
             root,
@@ -83,18 +83,19 @@ impl Rig {
         spec.options.retain(|option| !is_attached || !matches!(option, JobOption::Stdout(_)));
         let (mem, time_limit) = (spec.options.mem(), spec.options.time());
         let (spec, environment) = (spec.into(), xce_system::capture_environment().into());
-        let plan = Arc::new(JobLaunch { spec, environment, ..crate::ledger::tests::plan(1) });
+        let job_launch =
+            Arc::new(JobLaunch { spec, environment, ..crate::attempts::tests::job_launch(1) });
         self.attempt.index += 1;
         let launch = Launch {
             attempt: self.attempt,
-            grant: Assignment { cpus: 1, mem, gpus: Vec::new(), time_limit, membership: None },
+            assignment: Assignment { cpus: 1, mem, gpus: Vec::new(), time_limit, membership: None },
             at: Timestamp::now(),
             segment: self.journal.assign(self.attempt).unwrap(),
             cpus: Vec::new(),
-            followed: self.followed,
-            followers: Default::default(),
+            expects_next: self.expects_next,
+            batch: Default::default(),
         };
-        self.pool.launch(&self.site, self.owner.clone(), &plan, launch).unwrap();
+        self.pool.launch(&self.site, self.owner.clone(), &job_launch, launch).unwrap();
     }
 
     pub fn shell(&mut self, script: &str, options: &[(&str, &str)]) {
@@ -105,13 +106,13 @@ impl Rig {
         self.pool.send(self.attempt, Command::Act(action));
     }
 
-    pub fn hear(&mut self) -> Tidings {
+    pub fn hear(&mut self) -> PoolEvent {
         let mut events = Events::with_capacity(8);
         loop {
-            if let Some(tidings) = self.heard.pop_front() {
-                return tidings;
+            if let Some(events) = self.heard.pop_front() {
+                return events;
             }
-            if self.poll.poll(&mut events, Some(PATIENCE)).is_ok() {
+            if self.poll.poll(&mut events, Some(TIMEOUT)).is_ok() {
                 assert!(!events.is_empty(), "no shepherd said anything");
             }
             for event in &events {
@@ -123,7 +124,7 @@ impl Rig {
 
     pub fn end(&mut self) -> (Outcome, Option<String>) {
         loop {
-            if let Tidings::Notice(_, Notice::Ended { outcome, fault, .. }) = self.hear() {
+            if let PoolEvent::Notice(_, Notice::Ended { outcome, fault, .. }) = self.hear() {
                 return (outcome, fault);
             }
         }
@@ -137,7 +138,7 @@ impl Rig {
     pub fn restart(&mut self) -> Entries {
         self.abandon();
         let sockets = Sockets::open(&self.site.state.sockets()).unwrap();
-        let mut survivors = recovery::call_roll(&sockets).unwrap();
+        let mut survivors = recovery::connect_all(&sockets).unwrap();
         let entries = self.entries();
         for (&attempt, entry) in entries.iter().filter(|(_, entry)| entry.outcome.is_none()) {
             let line = survivors.remove(&entry.shepherd).flatten().unwrap();
@@ -179,7 +180,7 @@ impl Rig {
     }
 }
 
-impl Drop for Rig {
+impl Drop for Harness {
     fn drop(&mut self) {
         self.pool.broadcast(Command::Act(Action::Stop(xce_model::job::StopCause::Superseded)));
         self.pool.close();
@@ -192,7 +193,7 @@ fn new_pool(poll: &Poll, state: &StateFolder) -> Pool {
 }
 
 pub fn wait_until(mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !condition() {
         assert!(Instant::now() < deadline, "the condition never came to hold");
         std::thread::sleep(Duration::from_millis(2));

@@ -17,7 +17,7 @@ use xce_model::limits::FUNCTION_INPUT_BYTES;
 use xce_model::text::printable;
 use xce_model::units::Size;
 
-use super::recipe::{Recipe, as_path};
+use super::prepared_job::{PreparedJob, as_path};
 use super::runner::Runner;
 use super::spawn::with_umask;
 use super::streams::cannot_use;
@@ -26,7 +26,7 @@ use super::streams::cannot_use;
 const CLAIM_RETRY: Duration = Duration::from_millis(50);
 
 /// A step that has to run. Unless it is finished, dropping it removes what it has made.
-pub struct Step<'a> {
+pub struct FlowStep<'a> {
     files: &'a Files,
     folder: &'a Path,
     umask: u32,
@@ -36,20 +36,20 @@ pub struct Step<'a> {
     is_unfinished: bool,
 }
 
-impl<'a> Step<'a> {
+impl<'a> FlowStep<'a> {
     /// `None` for a job that is no step. The ending is [`Ending::Cached`] if it need not run.
     pub fn begin(
-        recipe: &'a Recipe,
+        prepared: &'a PreparedJob,
         attempt: AttemptId,
         runner: &mut Runner,
     ) -> Result<Option<Self>, Ending> {
-        let Some(files) = recipe.plan.spec.options.files() else { return Ok(None) };
-        let (folder, root) = (as_path(recipe.cwd.to_bytes()), Path::new(&files.cache));
+        let Some(files) = prepared.job_launch.spec.options.files() else { return Ok(None) };
+        let (folder, root) = (as_path(prepared.cwd.to_bytes()), Path::new(&files.cache));
         let failed = |error: xce_cache::Error| Ending::LaunchFailed(error.0);
         // Otherwise a host that does not share it would make it, for the outputs.
         folder
             .metadata()
-            .map_err(|it| cannot_use("enter the folder", recipe.cwd.to_bytes(), &it))?;
+            .map_err(|it| cannot_use("enter the folder", prepared.cwd.to_bytes(), &it))?;
         let store = if root.exists() { Store::open(root) } else { Store::create(root) };
         let store = store.map_err(failed)?;
         let notices = store.notices(attempt.job);
@@ -62,21 +62,21 @@ impl<'a> Step<'a> {
                 Some(claim) => break claim,
                 None => runner.control.idle(Some(Instant::now() + CLAIM_RETRY)),
             }
-            runner.await_turn()?;
+            runner.await_runnable()?;
         };
-        let umask = recipe.umask;
+        let umask = prepared.umask;
         let mut step = Self { files, folder, umask, store, claim, notices, is_unfinished: false };
         let is_cached = with_umask(umask, || {
             step.claim.reuse(&mut ContentHasher::new(&step.store, &mut || must_stop(runner)))
         });
-        step.tell_of_moves();
-        runner.await_turn()?;
+        step.report_moves();
+        runner.await_runnable()?;
         if is_cached.map_err(failed)? {
             step.drop_spent();
             return Err(Ending::Cached);
         }
         let cleared = with_umask(umask, || step.claim.clear(&step.store));
-        step.tell_of_moves();
+        step.report_moves();
         cleared.map_err(failed)?;
         step.is_unfinished = true;
         Ok(Some(step))
@@ -123,7 +123,7 @@ impl<'a> Step<'a> {
             Ok(()) => self.drop_spent(),
             Err(why) => {
                 let _ = rustix::io::write(errors, format!("xce: not cached: {why}\n").as_bytes());
-                self.tell(&format!("not cached: {why}"));
+                self.leave_notice(&format!("not cached: {why}"));
             }
         }
         Ok(())
@@ -133,15 +133,15 @@ impl<'a> Step<'a> {
         // One that stays only takes up room.
         let vacated =
             self.files.spent.iter().map(|file| self.store.remove_output(self.folder, file));
-        vacated.flatten().flatten().for_each(|notice| self.tell(&notice));
+        vacated.flatten().flatten().for_each(|notice| self.leave_notice(&notice));
     }
 
-    fn tell_of_moves(&mut self) {
-        std::mem::take(&mut self.claim.notices).iter().for_each(|notice| self.tell(notice));
+    fn report_moves(&mut self) {
+        std::mem::take(&mut self.claim.notices).iter().for_each(|notice| self.leave_notice(notice));
     }
 
     /// Leaves a line for the client. It is not worth failing the step for.
-    fn tell(&self, notice: &str) {
+    fn leave_notice(&self, notice: &str) {
         let file = File::options().append(true).create(true).open(&self.notices);
         let _ = file.and_then(|mut file| writeln!(file, "{notice}"));
     }
@@ -163,7 +163,7 @@ pub fn paths_outside(files: &Files, folder: &Path) -> BTreeSet<PathBuf> {
     inputs.chain(outputs).filter_map(place).filter(|path| !path.starts_with(folder)).collect()
 }
 
-impl Drop for Step<'_> {
+impl Drop for FlowStep<'_> {
     fn drop(&mut self) {
         if self.is_unfinished {
             self.claim.discard();
@@ -173,5 +173,5 @@ impl Drop for Step<'_> {
 
 fn must_stop(runner: &mut Runner) -> bool {
     runner.control.idle(Some(Instant::now()));
-    runner.await_turn().is_err()
+    runner.await_runnable().is_err()
 }

@@ -13,16 +13,16 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use super::pump::Pump;
 use crate::channel::{self, Channel, Command, Notice, ToShepherd};
 
-pub struct Tether {
+pub struct ControlSocket {
     link: Option<Channel<ToShepherd, Notice>>,
     listener: UnixListener,
     children: SignalFd,
     messages: VecDeque<ToShepherd>,
     was_adopted: bool,
-    has_child_news: bool,
+    has_child_event: bool,
 }
 
-impl Tether {
+impl ControlSocket {
     pub fn new(link: UnixStream, listener: UnixListener) -> io::Result<Self> {
         // With every signal blocked and none ignored or caught, only KILL ends a shepherd, and a
         // child has nothing to reset but its mask.
@@ -36,11 +36,11 @@ impl Tether {
             children: SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags)?,
             messages: VecDeque::new(),
             was_adopted: false,
-            has_child_news: false,
+            has_child_event: false,
         })
     }
 
-    pub fn is_cut(&self) -> bool {
+    pub fn is_disconnected(&self) -> bool {
         self.link.is_none()
     }
 
@@ -62,8 +62,8 @@ impl Tether {
     }
 
     /// Whether a child may have ended since the last call.
-    pub fn take_child_news(&mut self) -> bool {
-        std::mem::take(&mut self.has_child_news)
+    pub fn take_child_event(&mut self) -> bool {
+        std::mem::take(&mut self.has_child_event)
     }
 
     pub fn send(&mut self, notice: &Notice) {
@@ -88,13 +88,13 @@ impl Tether {
             return;
         }
         let until = until.into_iter().chain(pump.as_deref().and_then(Pump::retry_at)).min();
-        let [has_child_news, has_daemon_news] = self.poll(others, until, pump.as_deref());
-        if has_child_news {
+        let [has_child_event, has_daemon_event] = self.poll(others, until, pump.as_deref());
+        if has_child_event {
             let _ = self.children.read_signal();
-            self.has_child_news = true;
+            self.has_child_event = true;
         }
-        if has_daemon_news {
-            self.hear_daemon();
+        if has_daemon_event {
+            self.serve_daemon();
         }
         for notice in pump.map(Pump::advance).unwrap_or_default() {
             // A daemon that is behind will look at the spool anyway.
@@ -129,7 +129,7 @@ impl Tether {
         [0, 1].map(|position| !polled[position].revents().is_empty())
     }
 
-    fn hear_daemon(&mut self) {
+    fn serve_daemon(&mut self) {
         let Some(link) = &mut self.link else {
             let accepted = self.listener.accept().ok().map(|(socket, _)| socket);
             self.link = accepted.filter(channel::is_trusted).and_then(|it| Channel::new(it).ok());

@@ -25,15 +25,20 @@ pub fn exit_of(status: ExitStatus) -> Exit {
 }
 
 /// Collects a command's standard error, in memory, so that nobody has to read it as it comes.
-pub struct Complaints(File);
+pub struct CapturedStderr(File);
 
-impl Complaints {
+impl CapturedStderr {
     pub fn new() -> io::Result<Self> {
         Ok(Self(rustix::fs::memfd_create("stderr", MemfdFlags::CLOEXEC)?.into()))
     }
 
     /// Why the command failed, if it did. It has no `exit` if it was killed at its `timeout`.
-    pub fn judge(&self, what: &str, exit: Option<Exit>, timeout: Duration) -> Result<(), String> {
+    pub fn check_exit(
+        &self,
+        what: &str,
+        exit: Option<Exit>,
+        timeout: Duration,
+    ) -> Result<(), String> {
         let verdict = match exit {
             Some(Exit::Code(0)) => return Ok(()),
             Some(exit) => format!("the {what} {exit}"),
@@ -54,7 +59,7 @@ impl Complaints {
     }
 }
 
-impl AsFd for Complaints {
+impl AsFd for CapturedStderr {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -12,10 +12,10 @@ const UNREAD_BYTES: usize = 1 << 20;
 /// One answer ends with the news that takes it past this.
 pub const ANSWER_BYTES: usize = 64 * 1024;
 /// How long starts and successes wait for others to share an answer with.
-const GATHERING: Duration = Duration::from_millis(10);
+const BATCHING_DELAY: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
-pub struct NewsLog {
+pub struct ReportLog {
     /// The number of the first entry.
     first: u64,
     entries: VecDeque<TaskReport>,
@@ -26,25 +26,25 @@ pub struct NewsLog {
     due: Option<Instant>,
 }
 
-fn weight(news: &TaskReport) -> usize {
+fn weight(report: &TaskReport) -> usize {
     size_of::<TaskReport>()
-        + if let TaskReport::Output { bytes, .. } = news { bytes.len() } else { 0 }
+        + if let TaskReport::Output { bytes, .. } = report { bytes.len() } else { 0 }
 }
 
-impl NewsLog {
-    pub fn push(&mut self, news: TaskReport) {
+impl ReportLog {
+    pub fn push(&mut self, report: TaskReport) {
         let can_wait = matches!(
-            news,
+            report,
             TaskReport::Started { .. } | TaskReport::Ended { exit: Exit::Code(0), .. }
         );
-        let due = Instant::now() + if can_wait { GATHERING } else { Duration::ZERO };
+        let due = Instant::now() + if can_wait { BATCHING_DELAY } else { Duration::ZERO };
         self.due = Some(self.due.map_or(due, |earlier| earlier.min(due)));
-        self.bytes += weight(&news);
-        self.entries.push_back(news);
+        self.bytes += weight(&report);
+        self.entries.push_back(report);
     }
 
     /// Nothing more will come that is worth waiting for.
-    pub fn hurry(&mut self) {
+    pub fn flush_now(&mut self) {
         self.due = self.due.map(|_| Instant::now());
     }
 
@@ -61,7 +61,8 @@ impl NewsLog {
                 Err(FaultKind::Invalid.because(format!("there is no news number {from}"))),
             );
         };
-        self.bytes -= self.entries.drain(..heard as usize).map(|news| weight(&news)).sum::<usize>();
+        self.bytes -=
+            self.entries.drain(..heard as usize).map(|report| weight(&report)).sum::<usize>();
         self.first = from;
         self.due.take_if(|_| self.entries.is_empty());
         self.readers.push(ticket);
@@ -75,9 +76,9 @@ impl NewsLog {
     pub fn answer_reads(&mut self, answers: &mut Vec<(u64, Answer)>) {
         if self.deadline().is_some_and(|due| due <= Instant::now()) {
             let mut bytes = 0;
-            let fits = |news: &&TaskReport| {
+            let fits = |report: &&TaskReport| {
                 let before = bytes;
-                bytes += weight(news);
+                bytes += weight(report);
                 before < ANSWER_BYTES
             };
             let page: Vec<_> = self.entries.iter().take_while(fits).cloned().collect();
@@ -98,7 +99,7 @@ mod tests {
 
     use super::*;
 
-    fn read(log: &mut NewsLog, from: u64) -> Option<Answer> {
+    fn read(log: &mut ReportLog, from: u64) -> Option<Answer> {
         let mut answers = Vec::new();
         log.handle_read(7, from).or_else(|| {
             log.answer_reads(&mut answers);
@@ -108,7 +109,7 @@ mod tests {
 
     #[test]
     fn news_is_repeated_until_it_is_confirmed_and_holds_output_back_meanwhile() {
-        let mut log = NewsLog::default();
+        let mut log = ReportLog::default();
         let output = |rank| TaskReport::Output {
             rank,
             stream: Stream::Stdout,

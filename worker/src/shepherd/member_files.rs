@@ -10,7 +10,7 @@ use xce_model::job::variables::ForLauncher;
 use xce_model::job::{Roster, variables};
 use xce_model::json;
 
-use super::recipe::{Recipe, as_path, name_of, variable};
+use super::prepared_job::{PreparedJob, as_path, name_of, variable};
 use crate::account::privileged;
 
 const HOSTS: &str = "hosts";
@@ -18,25 +18,25 @@ const SLOTS: &str = "slots";
 const MEMBERS: &str = "members.json";
 
 /// A folder that the job can read and not change. Dropping it removes it.
-pub struct SeatFiles {
+pub struct MemberFiles {
     pub folder: PathBuf,
     member: u32,
 }
 
-impl SeatFiles {
+impl MemberFiles {
     /// The folder's name must start with the shepherd's id.
     pub fn create(
         folder: PathBuf,
         member: u32,
         roster: &Roster,
-        recipe: &Recipe,
+        prepared: &PreparedJob,
     ) -> io::Result<Self> {
         privileged(|| fs::create_dir_all(&folder))?;
         let files = Self { folder, member };
         files.write(roster)?;
         let beside = privileged(std::env::current_exe).map(|own| own.with_file_name("xcectl"));
         let on_path =
-            || recipe.search(c"xcectl").ok().map(|found| as_path(found.to_bytes()).into());
+            || prepared.search(c"xcectl").ok().map(|found| as_path(found.to_bytes()).into());
         // Without it only the launchers fail, and they name the missing file.
         if let Some(xcectl) = beside.ok().filter(|path| path.is_file()).or_else(on_path) {
             privileged(|| std::os::unix::fs::symlink(xcectl, files.folder.join(variables::RSH)))?;
@@ -61,11 +61,16 @@ impl SeatFiles {
     }
 
     /// Those for launchers yield to the job's `--env`.
-    pub fn variables(&self, recipe: &Recipe) -> Vec<CString> {
+    pub fn variables(&self, prepared: &PreparedJob) -> Vec<CString> {
         let path =
             |name: &str, file: &str| variable(name, self.folder.join(file).as_os_str().as_bytes());
         let is_given = |name: &str| {
-            recipe.plan.spec.options.variables().any(|entry| name_of(entry) == name.as_bytes())
+            prepared
+                .job_launch
+                .spec
+                .options
+                .variables()
+                .any(|entry| name_of(entry) == name.as_bytes())
         };
         let for_launchers =
             variables::FOR_LAUNCHERS.into_iter().filter(|(name, _)| !is_given(name));
@@ -81,7 +86,7 @@ impl SeatFiles {
     }
 }
 
-impl Drop for SeatFiles {
+impl Drop for MemberFiles {
     fn drop(&mut self) {
         let _ = privileged(|| fs::remove_dir_all(&self.folder));
     }

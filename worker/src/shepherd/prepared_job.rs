@@ -14,14 +14,14 @@ use xce_model::job::{Layout, ResourceLimit, variables};
 use xce_model::text::printable;
 use xce_protocol::message::JobLaunch;
 
-use crate::channel::{Launch, Setup, Site};
+use crate::channel::{Launch, Setup, SiteSettings};
 use crate::scratch;
 
 pub const SHELL: &CStr = c"/bin/sh";
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 
-pub struct Recipe {
-    pub plan: Arc<JobLaunch>,
+pub struct PreparedJob {
+    pub job_launch: Arc<JobLaunch>,
     pub cwd: CString,
     pub umask: u32,
     /// Only those that differ from the shepherd's own.
@@ -61,39 +61,44 @@ pub fn value_of<'a>(entries: &'a [CString], name: &str) -> Option<&'a [u8]> {
     entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
 }
 
-impl Recipe {
+impl PreparedJob {
     const DEVICE_ORDER: &str = "CUDA_DEVICE_ORDER";
 
-    pub fn new(plan: Arc<JobLaunch>, site: &Site, default_umask: u32) -> Self {
-        let cwd = c_string(plan.spec.options.cwd().map_or(&b"/"[..], |cwd| cwd));
-        let user_variables = user_variables(&plan, &cwd);
+    pub fn new(job_launch: Arc<JobLaunch>, site: &SiteSettings, default_umask: u32) -> Self {
+        let cwd = c_string(job_launch.spec.options.cwd().map_or(&b"/"[..], |cwd| cwd));
+        let user_variables = user_variables(&job_launch, &cwd);
         let access = scratch::access_file(&site.runtime);
         Self {
-            umask: plan.environment.umask.unwrap_or(default_umask),
-            limits: plan.environment.limits.iter().filter_map(changed_limit).collect(),
-            interpreter: plan
+            umask: job_launch.environment.umask.unwrap_or(default_umask),
+            limits: job_launch.environment.limits.iter().filter_map(changed_limit).collect(),
+            interpreter: job_launch
                 .spec
                 .script
                 .as_ref()
                 .map(|text| interpreter(text))
                 .unwrap_or_default(),
             job_variables: vec![
-                variable(variables::JOB_ID, plan.job.to_string()),
+                variable(variables::JOB_ID, job_launch.job.to_string()),
                 variable(variables::HOST, &site.host),
                 variable(variables::ACCESS, access.as_os_str().as_bytes()),
-                variable(variables::JOB_TOKEN, plan.token.expose()),
+                variable(variables::JOB_TOKEN, job_launch.token.expose()),
             ],
             sets_tmpdir: value_of(&user_variables, variables::TMPDIR).is_some(),
             sets_device_order: value_of(&user_variables, Self::DEVICE_ORDER).is_some(),
             program: OnceCell::new(),
             user_variables,
             cwd,
-            plan,
+            job_launch,
         }
     }
 
     pub fn paths(&self, index: u32) -> Paths<'_> {
-        Paths { spec: &self.plan.spec, user: &self.plan.user, job: self.plan.job, index }
+        Paths {
+            spec: &self.job_launch.spec,
+            user: &self.job_launch.user,
+            job: self.job_launch.job,
+            index,
+        }
     }
 
     pub fn common_variables(&self) -> impl Iterator<Item = &CStr> {
@@ -101,19 +106,19 @@ impl Recipe {
     }
 
     pub fn attempt_variables(&self, launch: &Launch, setup: &Setup) -> Vec<CString> {
-        let Launch { attempt, grant, .. } = launch;
+        let Launch { attempt, assignment, .. } = launch;
         // Slots that share a GPU each list it.
         let mut all = vec![
             variable(variables::ATTEMPT, attempt.number.to_string()),
-            variable(variables::CPUS, grant.cpus.to_string()),
-            variable(variables::GPUS, grant.gpus.join(",")),
+            variable(variables::CPUS, assignment.cpus.to_string()),
+            variable(variables::GPUS, assignment.gpus.join(",")),
             variable(variables::MARKER, setup.id.marker(*attempt)),
         ];
         all.extend(place_variables(launch, &setup.site.host));
-        if self.plan.spec.options.array().is_some() {
+        if self.job_launch.spec.options.array().is_some() {
             all.push(variable(variables::ARRAY_INDEX, attempt.index.to_string()));
         }
-        if !grant.gpus.is_empty() && !self.sets_device_order {
+        if !assignment.gpus.is_empty() && !self.sets_device_order {
             // Otherwise CUDA numbers the devices by speed, and not as they were detected.
             all.push(variable(Self::DEVICE_ORDER, "PCI_BUS_ID"));
         }
@@ -130,8 +135,10 @@ impl Recipe {
 
     /// The worker's variables and XCE's, and nothing that a user chose.
     pub fn site_variables(&self) -> Vec<CString> {
-        let job =
-            [variable("XCE_JOB_USER", &self.plan.user), variable("XCE_QUEUE", &self.plan.queue)];
+        let job = [
+            variable("XCE_JOB_USER", &self.job_launch.user),
+            variable("XCE_QUEUE", &self.job_launch.queue),
+        ];
         let is_credential = |entry: &&CString| {
             let name = name_of(entry.to_bytes());
             name == variables::ACCESS.as_bytes() || name == variables::JOB_TOKEN.as_bytes()
@@ -149,7 +156,7 @@ impl Recipe {
             return Ok(program);
         }
         let interpreter = self.interpreter.first().map(CString::as_c_str);
-        let name = interpreter.or_else(|| self.plan.spec.command.c_strings().next());
+        let name = interpreter.or_else(|| self.job_launch.spec.command.c_strings().next());
         let found = self.search(name.unwrap_or_default())?;
         Ok(self.program.get_or_init(|| found))
     }
@@ -185,7 +192,7 @@ pub fn search(name: &CStr, cwd: &CStr, variables: &[CString]) -> Result<CString,
 /// Where the attempt stands among its job's hosts and members.
 fn place_variables(launch: &Launch, host: &str) -> Vec<CString> {
     use variables::{GENERATION, HOSTS, MEMBER, RANK, SIZE};
-    let Some(membership) = &launch.grant.membership else {
+    let Some(membership) = &launch.assignment.membership else {
         return [(HOSTS, host), (RANK, "0"), (SIZE, "1"), (GENERATION, "0")]
             .map(|(name, value)| variable(name, value))
             .into();
@@ -201,20 +208,20 @@ fn place_variables(launch: &Launch, host: &str) -> Vec<CString> {
     numbers.chain([variable(HOSTS, hosts.join(","))]).collect()
 }
 
-fn user_variables(plan: &JobLaunch, cwd: &CStr) -> Vec<CString> {
-    let given = plan.spec.options.variables().map(|entry| entry.as_slice());
+fn user_variables(job_launch: &JobLaunch, cwd: &CStr) -> Vec<CString> {
+    let given = job_launch.spec.options.variables().map(|entry| entry.as_slice());
     let mut all: Vec<_> = given.map(c_string).collect();
     if value_of(&all, "PWD").is_none() {
         all.push(variable("PWD", cwd.to_bytes()));
     }
-    let is_parallel = matches!(Layout::of(&plan.spec.options), Ok(Some(_)));
+    let is_parallel = matches!(Layout::of(&job_launch.spec.options), Ok(Some(_)));
     let is_inherited = |entry: &&CStr| {
         let name = name_of(entry.to_bytes());
         let is_ours = variables::is_never_inherited(name)
             || (is_parallel && variables::is_for_launchers(name));
         !is_ours && all.iter().all(|set| name_of(set.to_bytes()) != name)
     };
-    let inherited = plan.environment.variables.c_strings().filter(is_inherited);
+    let inherited = job_launch.environment.variables.c_strings().filter(is_inherited);
     let mut inherited: Vec<_> = inherited.map(CString::from).collect();
     inherited.append(&mut all);
     inherited
@@ -254,11 +261,11 @@ mod tests {
         spec.options.set(JobOption::Env("B=new".into()));
         let exported = ["A=1", "B=old", "PWD=/old", "CUDA_VISIBLE_DEVICES=0", "XCE_JOB_ID=9"];
         let variables = Words::new(exported).unwrap();
-        let plan = JobLaunch {
+        let job_launch = JobLaunch {
             spec: spec.into(),
             environment: Environment { variables, ..Environment::default() }.into(),
-            ..crate::ledger::tests::plan(1)
+            ..crate::attempts::tests::job_launch(1)
         };
-        assert_eq!(user_variables(&plan, c"/new"), [c"A=1", c"B=new", c"PWD=/new"]);
+        assert_eq!(user_variables(&job_launch, c"/new"), [c"A=1", c"B=new", c"PWD=/new"]);
     }
 }

@@ -8,8 +8,8 @@ use rustix::event::PollFlags;
 use rustix::io::Errno;
 use xce_protocol::message::{Stream, TaskReport};
 
-use super::news::{ANSWER_BYTES, NewsLog};
 use super::pmi::{LINE_BYTES, Pmi, Response};
+use super::reports::{ANSWER_BYTES, ReportLog};
 use crate::processes::Pid;
 
 /// Each is `None` once it is closed, or if the task never had it.
@@ -27,7 +27,7 @@ pub struct Task {
 }
 
 #[derive(Clone, Copy)]
-pub enum End {
+pub enum TaskFd {
     Output(Stream),
     Input,
     Pmi,
@@ -46,20 +46,20 @@ impl Task {
     pub fn interests(
         &self,
         may_read: bool,
-    ) -> impl Iterator<Item = (End, BorrowedFd<'_>, PollFlags)> {
+    ) -> impl Iterator<Item = (TaskFd, BorrowedFd<'_>, PollFlags)> {
         let [stdout, stderr] = &self.outputs;
         let ends = [
-            (End::Output(Stream::Stdout), stdout, may_read, PollFlags::IN),
-            (End::Output(Stream::Stderr), stderr, may_read, PollFlags::IN),
-            (End::Input, &self.input, !self.unwritten.is_empty(), PollFlags::OUT),
-            (End::Pmi, &self.pmi, true, PollFlags::IN),
+            (TaskFd::Output(Stream::Stdout), stdout, may_read, PollFlags::IN),
+            (TaskFd::Output(Stream::Stderr), stderr, may_read, PollFlags::IN),
+            (TaskFd::Input, &self.input, !self.unwritten.is_empty(), PollFlags::OUT),
+            (TaskFd::Pmi, &self.pmi, true, PollFlags::IN),
         ];
         let wanted = ends.into_iter().filter(|(_, _, is_wanted, _)| *is_wanted);
         wanted.filter_map(|(end, fd, _, flags)| Some((end, fd.as_ref()?.as_fd(), flags)))
     }
 
     /// Says whether there was any.
-    pub fn read_output(&mut self, stream: Stream, log: &mut NewsLog) -> bool {
+    pub fn read_output(&mut self, stream: Stream, log: &mut ReportLog) -> bool {
         let mut bytes = Vec::with_capacity(ANSWER_BYTES);
         let has_more = read_more(&mut self.outputs[stream as usize], &mut bytes);
         if has_more {
@@ -81,7 +81,7 @@ impl Task {
         }
     }
 
-    pub fn serve_pmi(&mut self, pmi: &mut Pmi, log: &mut NewsLog) {
+    pub fn serve_pmi(&mut self, pmi: &mut Pmi, log: &mut ReportLog) {
         self.request.reserve(LINE_BYTES);
         read_more(&mut self.pmi, &mut self.request);
         while let Some(end) = self.request.find_byte(b'\n') {

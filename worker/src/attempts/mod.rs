@@ -2,13 +2,13 @@
 //! and whether it is leaving.
 //!
 //! It does no I/O and reads no clock. Feed it with `handle_*`, and then drain it, in this order:
-//! [`Ledger::poll_action`], [`Ledger::launch_waiting`], [`Ledger::poll_ended`],
-//! [`Ledger::poll_reports`]. The controller accounts for capacity, so whatever is waiting here
+//! [`AttemptTable::poll_action`], [`AttemptTable::launch_waiting`], [`AttemptTable::poll_ended`],
+//! [`AttemptTable::poll_reports`]. The controller accounts for capacity, so whatever is waiting here
 //! may start.
 
-mod ahead;
-mod loans;
+mod batches;
 mod outbox;
+mod prefetch;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -20,19 +20,19 @@ use xce_model::job::{Ending, Outcome, StopCause};
 use xce_model::{AttemptId, IndexSet, Timestamp};
 use xce_protocol::message::{Action, Assignment, JobLaunch, Order, Report};
 
-use ahead::AheadQueue;
-use loans::{Deferred, Loan};
+use batches::{CallBatch, Deferred};
 use outbox::Outbox;
+use prefetch::PrefetchQueue;
 
 #[derive(Debug, Clone)]
 pub struct Work {
-    pub plan: Arc<JobLaunch>,
-    pub grant: Assignment,
+    pub job_launch: Arc<JobLaunch>,
+    pub assignment: Assignment,
 }
 
 /// What came of trying to launch an attempt.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Verdict {
+pub enum LaunchResult {
     Launched,
     /// Not this one yet.
     Later,
@@ -53,12 +53,12 @@ impl Urgency {
     /// For starts, whose ends may be just behind them.
     const SOON: Self = Self::Within(Duration::from_millis(10));
     /// While the queue is well filled. A commit costs the controller as much as ten tasks do.
-    const AT_LEISURE: Self = Self::Within(Duration::from_millis(40));
+    const RELAXED: Self = Self::Within(Duration::from_millis(40));
 }
 
 /// An attempt that has resources and has not ended.
 #[derive(Debug, Default)]
-struct Live {
+struct LiveAttempt {
     /// An adopted attempt has none.
     work: Option<Work>,
     is_launched: bool,
@@ -80,17 +80,17 @@ enum Drain {
 }
 
 #[derive(Debug, Default)]
-pub struct Ledger {
-    live: BTreeMap<AttemptId, Live>,
+pub struct AttemptTable {
+    live: BTreeMap<AttemptId, LiveAttempt>,
     /// The live attempts that no shepherd has, in the order in which to launch them.
     waiting: VecDeque<AttemptId>,
     /// Superseded attempts whose processes still hold what the controller counts as free.
     dying: BTreeSet<AttemptId>,
     /// Attempts whose end is not yet acknowledged.
     ended: BTreeSet<AttemptId>,
-    ahead: AheadQueue,
+    prefetched: PrefetchQueue,
     /// By the attempt that has each.
-    loans: BTreeMap<AttemptId, Loan>,
+    batches: BTreeMap<AttemptId, CallBatch>,
     actions: VecDeque<(AttemptId, Action)>,
     just_ended: VecDeque<AttemptId>,
     outbox: Outbox,
@@ -99,11 +99,11 @@ pub struct Ledger {
     health_failure: Option<String>,
 }
 
-impl Ledger {
+impl AttemptTable {
     /// Takes on an attempt that an earlier worker launched. Feed these and their ends in the order
     /// in which they happened.
     pub fn handle_adopted(&mut self, attempt: AttemptId, at: Timestamp) {
-        let live = Live { is_launched: true, is_announced: true, ..Live::default() };
+        let live = LiveAttempt { is_launched: true, is_announced: true, ..LiveAttempt::default() };
         self.live.insert(attempt, live);
         self.outbox.push(Report::Started { attempt, at });
     }
@@ -111,15 +111,19 @@ impl Ledger {
     /// Returns the order if it is not about which attempts run.
     pub fn handle_order(&mut self, order: Order, now: Timestamp) -> Option<Order> {
         match order {
-            Order::Start { job_launch: plan, attempts } => {
-                for (attempt, grant) in attempts {
-                    self.handle_start(attempt, Work { plan: plan.clone(), grant }, now);
+            Order::Start { job_launch, attempts } => {
+                for (attempt, assignment) in attempts {
+                    self.handle_start(
+                        attempt,
+                        Work { job_launch: job_launch.clone(), assignment },
+                        now,
+                    );
                 }
             }
-            Order::Prefetch { job_launch: plan, assignment: grant, indexes } => {
-                self.handle_ahead(plan, grant, indexes)
+            Order::Prefetch { job_launch, assignment, indexes } => {
+                self.handle_prefetch(job_launch, assignment, indexes)
             }
-            Order::RevokePrefetch => self.handle_recall(),
+            Order::RevokePrefetch => self.handle_revoke(),
             Order::Act { attempts, action } => {
                 attempts.into_iter().for_each(|attempt| self.handle_act(attempt, action, now));
             }
@@ -135,33 +139,41 @@ impl Ledger {
         if let Some(orders) = self.deferred_for(attempt) {
             return orders.push((attempt, Deferred::Start(work)));
         }
-        self.ahead.remove(attempt);
+        self.prefetched.remove(attempt);
         let has_left = matches!(self.drain, Drain::Leaving | Drain::Left);
         if self.is_stopping || has_left || self.health_failure.is_some() {
             return self.end(attempt, Outcome::bare(Ending::NotStarted, now));
         }
-        self.live.insert(attempt, Live { work: Some(work), ..Live::default() });
+        self.live.insert(attempt, LiveAttempt { work: Some(work), ..LiveAttempt::default() });
         self.waiting.push_back(attempt);
     }
 
-    pub fn handle_ahead(&mut self, plan: Arc<JobLaunch>, grant: Assignment, mut indexes: IndexSet) {
-        let first = |index| ahead::first_attempt(plan.job, index);
+    pub fn handle_prefetch(
+        &mut self,
+        job_launch: Arc<JobLaunch>,
+        assignment: Assignment,
+        mut indexes: IndexSet,
+    ) {
+        let first = |index| prefetch::first_attempt(job_launch.job, index);
         let all = first(0)..=first(u32::MAX);
         let held = self.live.range(all.clone()).map(|(held, _)| held).chain(self.ended.range(all));
         for held in held.filter(|held| held.number == 1) {
             indexes.remove(held.index);
         }
-        indexes -=
-            self.lent().filter(|it| it.job == plan.job).map(|it| it.index).collect::<IndexSet>();
-        self.ahead.push(plan, grant, indexes);
+        indexes -= self
+            .batched()
+            .filter(|it| it.job == job_launch.job)
+            .map(|it| it.index)
+            .collect::<IndexSet>();
+        self.prefetched.push(job_launch, assignment, indexes);
         if self.drain != Drain::No || self.health_failure.is_some() {
-            self.handle_recall();
+            self.handle_revoke();
         }
     }
 
-    pub fn handle_recall(&mut self) {
-        self.loans.values_mut().for_each(|loan| loan.is_recalled = true);
-        for (job, indexes) in self.ahead.drain() {
+    pub fn handle_revoke(&mut self) {
+        self.batches.values_mut().for_each(|batch| batch.is_revoked = true);
+        for (job, indexes) in self.prefetched.drain() {
             self.outbox.push(Report::Returned { job, indexes });
         }
     }
@@ -170,7 +182,7 @@ impl Ledger {
         let Some(live) = self.live.get_mut(&attempt) else {
             if let Some(orders) = self.deferred_for(attempt) {
                 orders.push((attempt, Deferred::Act(action)));
-            } else if matches!(action, Action::Stop(_)) && self.ahead.remove(attempt) {
+            } else if matches!(action, Action::Stop(_)) && self.prefetched.remove(attempt) {
                 let indexes = IndexSet::from([attempt.index]);
                 self.outbox.push(Report::Returned { job: attempt.job, indexes });
             }
@@ -179,7 +191,7 @@ impl Ledger {
         match (action, &mut live.work) {
             (Action::Stop(cause), _) => live.stop = live.stop.or(Some(cause)),
             (Action::Suspend | Action::Resume, _) => live.is_suspended = action == Action::Suspend,
-            (Action::SetTimeLimit(limit), Some(work)) => work.grant.time_limit = Some(limit),
+            (Action::SetTimeLimit(limit), Some(work)) => work.assignment.time_limit = Some(limit),
             _ => {}
         }
         if live.is_launched {
@@ -202,7 +214,7 @@ impl Ledger {
             (Drain::Leaving | Drain::Left, _) => {}
             (Drain::No, true) => {
                 self.drain = Drain::Ordered;
-                self.handle_recall();
+                self.handle_revoke();
             }
             (_, false) if !self.is_stopping => self.drain = Drain::No,
             _ => {}
@@ -214,7 +226,7 @@ impl Ledger {
         if matches!(self.drain, Drain::No | Drain::Ordered) {
             self.drain = Drain::Announced;
             self.outbox.push(Report::Draining);
-            self.handle_recall();
+            self.handle_revoke();
         }
     }
 
@@ -230,7 +242,7 @@ impl Ledger {
 
     /// Kills all that it holds, as it belongs to another cluster than the one that answers.
     pub fn handle_foreign_cluster(&mut self, now: Timestamp) {
-        self.handle_recall();
+        self.handle_revoke();
         self.stop_all(StopCause::Superseded, now);
     }
 
@@ -255,16 +267,18 @@ impl Ledger {
         if let Some(cause) = fault {
             // Ahead of the end, so that the slot is not given out again.
             self.outbox.push(Report::Fault { cause: cause.into() });
-            self.handle_recall();
+            self.handle_revoke();
         }
-        let successor = self.settle_loan(attempt, &outcome, now);
+        let successor = self.settle_batch(attempt, &outcome, now);
         let ended_at = outcome.ended_at;
         self.end(attempt, outcome);
         if let Some(attempt) = successor {
             self.outbox.push(Report::Started { attempt, at: ended_at });
-        } else if let Some((attempt, work)) = work.and_then(|work| self.ahead.pop_successor(&work))
+        } else if let Some((attempt, work)) =
+            work.and_then(|work| self.prefetched.pop_successor(&work))
         {
-            let live = Live { work: Some(work), is_announced: true, ..Live::default() };
+            let live =
+                LiveAttempt { work: Some(work), is_announced: true, ..LiveAttempt::default() };
             self.live.insert(attempt, live);
             self.waiting.push_front(attempt);
             self.outbox.push(Report::Started { attempt, at: now });
@@ -273,7 +287,7 @@ impl Ledger {
 
     /// A launched attempt turns out not to have started, and can be launched again.
     pub fn handle_handed_back(&mut self, attempt: AttemptId, now: Timestamp) {
-        self.handle_unfollowed(attempt, now);
+        self.handle_batch_returned(attempt, now);
         let Some(live) = self.live.get_mut(&attempt) else { return };
         match (live.stop, &live.work) {
             (None, Some(_)) => {
@@ -295,7 +309,7 @@ impl Ledger {
             self.outbox.push(Report::Health { failure: failure.clone().map(Into::into) });
             self.health_failure = failure;
             if self.health_failure.is_some() {
-                self.handle_recall();
+                self.handle_revoke();
             }
         }
         is_change
@@ -304,7 +318,7 @@ impl Ledger {
     /// Starts over on a new connection, and returns the attempts to list in the join.
     pub fn handle_join(&mut self) -> Vec<AttemptId> {
         self.outbox.rewind();
-        let queued = self.lent().chain(self.ahead.attempts());
+        let queued = self.batched().chain(self.prefetched.attempts());
         self.live.keys().chain(&self.ended).copied().chain(queued).collect()
     }
 
@@ -315,7 +329,7 @@ impl Ledger {
             match (report, self.drain) {
                 (Report::Ended { attempt, outcome }, _) => {
                     for call in outcome.calls.iter().flat_map(|calls| &calls.followers) {
-                        self.ended.remove(&ahead::first_attempt(attempt.job, call.index));
+                        self.ended.remove(&prefetch::first_attempt(attempt.job, call.index));
                     }
                     self.ended.remove(&attempt);
                     settled.push(attempt);
@@ -356,23 +370,23 @@ impl Ledger {
     pub fn launch_waiting(
         &mut self,
         now: Timestamp,
-        mut launch: impl FnMut(AttemptId, &Work) -> Verdict,
+        mut launch: impl FnMut(AttemptId, &Work) -> LaunchResult,
     ) {
         let mut position = 0;
         while let Some(&attempt) = self.waiting.get(position).filter(|_| self.dying.is_empty()) {
             let live = self.live.get_mut(&attempt).expect("a waiting attempt is live");
             let work = live.work.as_ref().filter(|_| !live.is_suspended);
-            match work.map_or(Verdict::Later, |work| launch(attempt, work)) {
-                Verdict::Launched => {
+            match work.map_or(LaunchResult::Later, |work| launch(attempt, work)) {
+                LaunchResult::Launched => {
                     self.waiting.remove(position);
                     live.is_launched = true;
                     if !std::mem::replace(&mut live.is_announced, true) {
                         self.outbox.push(Report::Started { attempt, at: now });
                     }
                 }
-                Verdict::Later => position += 1,
-                Verdict::Full => return,
-                Verdict::Failed(ending) => self.end(attempt, Outcome::bare(ending, now)),
+                LaunchResult::Later => position += 1,
+                LaunchResult::Full => return,
+                LaunchResult::Failed(ending) => self.end(attempt, Outcome::bare(ending, now)),
             }
         }
     }
@@ -387,8 +401,8 @@ impl Ledger {
         match self.outbox.unsent() as u64 {
             0 => None,
             // Each task makes two reports, so they go once a third of the queue is used up.
-            unsent if self.ahead.is_longer_than(unsent) && !self.outbox.has_news() => {
-                Some(Urgency::AT_LEISURE)
+            unsent if self.prefetched.is_longer_than(unsent) && !self.outbox.has_urgent() => {
+                Some(Urgency::RELAXED)
             }
             _ if self.outbox.has_only_starts() => Some(Urgency::SOON),
             _ => Some(Urgency::Now),
@@ -402,20 +416,22 @@ impl Ledger {
 
     /// Whether the attempt is here and has yet to end.
     pub fn is_unfinished(&self, attempt: AttemptId) -> bool {
-        self.live.contains_key(&attempt) || self.ahead.contains(attempt) || self.is_lent(attempt)
+        self.live.contains_key(&attempt)
+            || self.prefetched.contains(attempt)
+            || self.is_batched(attempt)
     }
 
     pub fn live(&self) -> impl Iterator<Item = AttemptId> {
         self.live.keys().copied()
     }
 
-    pub fn has_work_ahead(&self) -> bool {
-        !self.ahead.is_empty()
+    pub fn has_prefetched_work(&self) -> bool {
+        !self.prefetched.is_empty()
     }
 
     /// Nothing runs, or waits to.
     pub fn is_idle(&self) -> bool {
-        self.live.is_empty() && self.ahead.is_empty()
+        self.live.is_empty() && self.prefetched.is_empty()
     }
 
     /// It is idle, and every end is acknowledged.
@@ -459,7 +475,7 @@ impl Ledger {
         let is_host_fault = matches!(outcome.ending, Ending::HostFault(_));
         self.outbox.push(Report::Ended { attempt, outcome });
         if is_host_fault {
-            self.handle_recall();
+            self.handle_revoke();
         }
     }
 }

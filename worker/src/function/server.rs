@@ -18,11 +18,11 @@ use xce_model::job::{Call, Function};
 use xce_model::limits::FUNCTION_RESULT_BYTES;
 use xce_protocol::codec;
 
-use super::{Answer, NAME, RUN_BYTES, RUN_TIME, Request};
+use super::{CallAnswer, CallRequest, NAME, RUN_BYTES, RUN_TIME};
 
 /// `xce_call` in `include/xce_function.h`.
 #[repr(C)]
-struct Frame {
+struct CallFrame {
     input: *const u8,
     input_length: usize,
     output: *mut u8,
@@ -33,7 +33,7 @@ struct Frame {
     attempt: u32,
 }
 
-type Entry = unsafe extern "C" fn(*mut Frame) -> c_int;
+type EntryPoint = unsafe extern "C" fn(*mut CallFrame) -> c_int;
 
 pub fn main() -> ExitCode {
     match serve() {
@@ -54,16 +54,16 @@ fn serve() -> io::Result<()> {
     }
     let link = io::stdin().as_fd().try_clone_to_owned()?;
     // A shepherd starts another helper for another library.
-    let mut host = Host { library: None, output: vec![0; FUNCTION_RESULT_BYTES] };
-    while let Some([input, output, errors, sheet, tickets]) = receive(&link)? {
+    let mut server = Server { library: None, output: vec![0; FUNCTION_RESULT_BYTES] };
+    while let Some([input, output, errors, call_file, tickets]) = receive(&link)? {
         rustix::stdio::dup2_stdin(input)?;
         rustix::stdio::dup2_stdout(output)?;
         rustix::stdio::dup2_stderr(errors)?;
-        host.run(sheet.into(), &tickets)?;
+        server.run(call_file.into(), &tickets)?;
         rustix::io::write(&link, &[0])?;
     }
     // Threads of the library may still be running its code.
-    std::mem::forget(host);
+    std::mem::forget(server);
     Ok(())
 }
 
@@ -84,21 +84,23 @@ fn receive(link: &OwnedFd) -> io::Result<Option<[OwnedFd; 5]>> {
     }
 }
 
-struct Host {
+struct Server {
     library: Option<Library>,
     output: Vec<u8>,
 }
 
-impl Host {
-    fn run(&mut self, mut sheet: File, tickets: &OwnedFd) -> io::Result<()> {
+impl Server {
+    fn run(&mut self, mut call_file: File, tickets: &OwnedFd) -> io::Result<()> {
         let mut bytes = Vec::new();
-        sheet.rewind()?;
-        sheet.read_to_end(&mut bytes)?;
-        let mut request: Request = codec::decode(&bytes).map_err(io::Error::other)?;
+        call_file.rewind()?;
+        call_file.read_to_end(&mut bytes)?;
+        let mut request: CallRequest = codec::decode(&bytes).map_err(io::Error::other)?;
         request.variables.iter().for_each(|entry| replace_variable(entry));
         let entry = match self.find(&request.function) {
             Ok(entry) => entry,
-            Err(why) => return sheet.write_all(&Answer::CannotLoad(why.to_string()).to_bytes()),
+            Err(why) => {
+                return call_file.write_all(&CallAnswer::CannotLoad(why.to_string()).to_bytes());
+            }
         };
         // So that text can be used as it is. It is not counted.
         request.input.push(0);
@@ -113,16 +115,16 @@ impl Host {
             let attempt = if position == 0 { request.attempt } else { 1 };
             let answer = self.call(entry, &request, (index, attempt), &mut cpu_time);
             let bytes = answer.to_bytes();
-            sheet.write_all(&bytes)?;
+            call_file.write_all(&bytes)?;
             written += bytes.len();
-            if !matches!(answer, Answer::Returned { .. }) {
+            if !matches!(answer, CallAnswer::Returned { .. }) {
                 break;
             }
         }
         Ok(())
     }
 
-    fn find(&mut self, function: &Function) -> Result<Entry, libloading::Error> {
+    fn find(&mut self, function: &Function) -> Result<EntryPoint, libloading::Error> {
         let library = match self.library.take() {
             Some(loaded) => loaded,
             None => {
@@ -135,17 +137,19 @@ impl Host {
             }
         };
         // SAFETY: likewise. The header gives the type, and the library is never unloaded.
-        unsafe { self.library.insert(library).get::<Entry>(&function.symbol).map(|symbol| *symbol) }
+        unsafe {
+            self.library.insert(library).get::<EntryPoint>(&function.symbol).map(|symbol| *symbol)
+        }
     }
 
     fn call(
         &mut self,
-        entry: Entry,
-        request: &Request,
+        entry: EntryPoint,
+        request: &CallRequest,
         (index, attempt): (u32, u32),
         cpu_time_so_far: &mut Duration,
-    ) -> Answer {
-        let mut frame = Frame {
+    ) -> CallAnswer {
+        let mut frame = CallFrame {
             input: request.input.as_ptr(),
             input_length: request.input.len() - 1,
             output: self.output.as_mut_ptr(),
@@ -165,13 +169,13 @@ impl Host {
         };
         let run_time = began.elapsed();
         let Some(result) = self.output.get(..frame.output_length) else {
-            return Answer::Overflowed(frame.output_length);
+            return CallAnswer::Overflowed(frame.output_length);
         };
         let (total, peak_mem) = usage();
         let cpu_time = total.saturating_sub(std::mem::replace(cpu_time_so_far, total));
         let (code, ended_at) = (u8::try_from(status).unwrap_or(u8::MAX), Timestamp::now());
         let call = Call { index, code, ended_at, run_time, cpu_time, result: result.into() };
-        Answer::Returned { call, peak_mem }
+        CallAnswer::Returned { call, peak_mem }
     }
 }
 

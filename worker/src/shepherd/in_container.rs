@@ -9,9 +9,9 @@ use rustix::process::{Resource, getrlimit};
 use xce_model::job::{Ending, variables};
 
 use super::attempt::Attempt;
-use super::recipe::{as_path, c_string, name_of};
+use super::flow_step::paths_outside;
+use super::prepared_job::{as_path, c_string, name_of};
 use super::spawn::Spawner;
-use super::step::paths_outside;
 use super::watch::Part;
 use crate::container::{self, Container};
 
@@ -39,7 +39,7 @@ impl Attempt<'_> {
         has_terminal: bool,
         variables: &[CString],
     ) -> Result<Option<Wrapper>, Ending> {
-        let (recipe, options) = (self.recipe, &self.recipe.plan.spec.options);
+        let (prepared, options) = (self.prepared, &self.prepared.job_launch.spec.options);
         let Some(image) = options.image() else { return Ok(None) };
         let found = self.setup.site.containers.iter().find(|(runtime, _)| runtime.suits(options));
         let (runtime, program) = found.ok_or_else(|| {
@@ -48,17 +48,17 @@ impl Attempt<'_> {
                 self.setup.site.host
             ))
         })?;
-        let all = recipe.common_variables().chain(variables.iter().map(CString::as_c_str));
+        let all = prepared.common_variables().chain(variables.iter().map(CString::as_c_str));
         let all: Vec<_> = all.map(|entry| entry.to_bytes()).collect();
         let paths = MOUNTED.iter().filter_map(|name| {
             all.iter().find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
         });
         let limit = |resource: Resource| {
-            let changed = recipe.limits.iter().find(|(changed, _)| *changed == resource);
+            let changed = prepared.limits.iter().find(|(changed, _)| *changed == resource);
             (resource, changed.map_or_else(|| getrlimit(resource), |(_, limit)| *limit).current)
         };
         let name = format!("xce-{}", self.setup.id.marker(self.launch.attempt).replace('+', "-"));
-        let cwd = as_path(recipe.cwd.to_bytes());
+        let cwd = as_path(prepared.cwd.to_bytes());
         let declared = options.files().map(|files| paths_outside(files, cwd)).unwrap_or_default();
         let container = Container {
             image,
@@ -69,10 +69,10 @@ impl Attempt<'_> {
                 .filter(|it| it.is_absolute() && it.exists())
                 .chain(script)
                 .chain(declared.iter().map(|path| &**path))
-                .chain(self.runner.control.seat_files.as_ref().map(|files| &*files.folder))
+                .chain(self.runner.control.member_files.as_ref().map(|files| &*files.folder))
                 .collect(),
             variables: all.iter().map(|entry| name_of(entry)).collect(),
-            gpus: &self.launch.grant.gpus,
+            gpus: &self.launch.assignment.gpus,
             limits: [Resource::Nofile, Resource::Nproc].map(limit),
             has_terminal,
             is_root: rustix::process::geteuid().is_root(),
@@ -90,9 +90,9 @@ impl Attempt<'_> {
         let Some(line @ [program, ..]) = wrapper.removal.as_deref() else { return };
         let image =
             self.owner_image(program, line.iter().map(CString::as_c_str).collect(), variables);
-        if let Ok(birth) = self.runner.spawn(&image, Spawner::spawn) {
+        if let Ok(unique_pid) = self.runner.spawn(&image, Spawner::spawn) {
             let deadline = Instant::now() + self.setup.site.script_timeout;
-            self.runner.watch(birth, Part::Site { deadline });
+            self.runner.watch(unique_pid, Part::SiteScript { deadline });
         }
     }
 }

@@ -10,10 +10,10 @@ use xce_model::job::Exit;
 use xce_model::signal::Signal;
 use xce_protocol::message::{Answer, Reply, Sharing, StepRequest, Stream, TaskLaunch, TaskReport};
 
-use super::news::NewsLog;
 use super::pmi::{BARRIER_OUT, Pmi};
-use super::start::Workshop;
-use super::task::{End, Task};
+use super::reports::ReportLog;
+use super::start::LaunchContext;
+use super::task::{Task, TaskFd};
 use crate::account::privileged;
 use crate::processes::{self, Pid};
 
@@ -24,11 +24,11 @@ pub fn given_up() -> Fault {
     FaultKind::Conflict.because("the task set has been given up")
 }
 
-pub struct TaskSet {
+pub struct RunningStep {
     /// Those that have yet to exit.
     tasks: Vec<Task>,
     sharing: Sharing,
-    log: NewsLog,
+    log: ReportLog,
     pmi: Pmi,
     /// The barriers that are over, and whether the client has been told of the next.
     rounds: u32,
@@ -43,22 +43,22 @@ pub struct TaskSet {
     writers: Vec<u64>,
 }
 
-impl TaskSet {
+impl RunningStep {
     pub fn launch(
-        workshop: &Workshop,
+        context: &LaunchContext,
         number: u32,
         launch: &TaskLaunch,
         cgroup: Option<BorrowedFd>,
     ) -> Self {
-        let (mut tasks, mut log) = (Vec::new(), NewsLog::default());
-        for (rank, started) in workshop.start(number, launch, cgroup) {
+        let (mut tasks, mut log) = (Vec::new(), ReportLog::default());
+        for (rank, started) in context.start(number, launch, cgroup) {
             log.push(match &started {
                 Ok(task) => TaskReport::Started { rank, pid: task.pid as u32 },
                 Err(cause) => TaskReport::Failed { rank, cause: cause.clone() },
             });
             tasks.extend(started);
         }
-        let name = format!("xce_{}_{number}", workshop.launch.attempt.whole());
+        let name = format!("xce_{}_{number}", context.launch.attempt.whole());
         Self {
             tasks,
             sharing: launch.sharing,
@@ -76,13 +76,13 @@ impl TaskSet {
     }
 
     /// Returns the answer, unless that is to come from [`Self::advance`].
-    pub fn handle_errand(
+    pub fn handle_request(
         &mut self,
         ticket: u64,
-        errand: StepRequest,
+        request: StepRequest,
         end_of_grace: Instant,
     ) -> Option<Answer> {
-        match errand {
+        match request {
             StepRequest::Launch(_) => return self.log.handle_read(ticket, 0),
             StepRequest::Read { from } => return self.log.handle_read(ticket, from),
             StepRequest::Signal { serial, signal } if self.signals_sent.insert(serial) => {
@@ -135,7 +135,7 @@ impl TaskSet {
         }
         self.log.push(TaskReport::Ended { rank: task.rank, exit });
         if self.tasks.is_empty() {
-            self.log.hurry();
+            self.log.flush_now();
         }
         true
     }
@@ -168,7 +168,7 @@ impl TaskSet {
         self.signal(Signal(libc::SIGKILL as u8));
     }
 
-    pub fn dissolve(self, answers: &mut Vec<(u64, Answer)>) {
+    pub fn abandon(self, answers: &mut Vec<(u64, Answer)>) {
         self.kill();
         let tickets = self.log.into_readers().into_iter().chain(self.writers);
         answers.extend(tickets.map(|ticket| (ticket, Err(given_up()))));
@@ -184,7 +184,7 @@ impl TaskSet {
     }
 
     /// The ends that can be used now, each with the position of its task.
-    fn ready(&self) -> Vec<(usize, End)> {
+    fn ready(&self) -> Vec<(usize, TaskFd)> {
         let tasks = self.tasks.iter().enumerate();
         let ends = tasks
             .flat_map(|(at, task)| task.interests(self.log.has_room()).map(move |end| (at, end)));
@@ -203,9 +203,9 @@ impl TaskSet {
         for (position, end) in self.ready() {
             let task = &mut self.tasks[position];
             match end {
-                End::Output(stream) => drop(task.read_output(stream, &mut self.log)),
-                End::Input => task.write_input(),
-                End::Pmi => task.serve_pmi(&mut self.pmi, &mut self.log),
+                TaskFd::Output(stream) => drop(task.read_output(stream, &mut self.log)),
+                TaskFd::Input => task.write_input(),
+                TaskFd::Pmi => task.serve_pmi(&mut self.pmi, &mut self.log),
             }
         }
         if self.tasks.iter().all(|task| task.unwritten.is_empty()) {

@@ -9,7 +9,7 @@ use xce_protocol::message::{Assignment, JobLaunch};
 use super::Work;
 
 #[derive(Debug, Default)]
-pub struct AheadQueue {
+pub struct PrefetchQueue {
     /// No set is empty, and no element is in two.
     runs: VecDeque<(Work, IndexSet)>,
     /// Separate jobs come in order and are a run each, so this spares them the search for repeats.
@@ -20,16 +20,23 @@ pub fn first_attempt(job: JobId, index: u32) -> AttemptId {
     AttemptId { job, index, number: 1, member: 0 }
 }
 
-impl AheadQueue {
-    pub fn push(&mut self, plan: Arc<JobLaunch>, grant: Assignment, mut indexes: IndexSet) {
-        if Some(plan.job) <= self.newest {
-            for (_, queued) in self.runs.iter().filter(|(work, _)| work.plan.job == plan.job) {
+impl PrefetchQueue {
+    pub fn push(
+        &mut self,
+        job_launch: Arc<JobLaunch>,
+        assignment: Assignment,
+        mut indexes: IndexSet,
+    ) {
+        if Some(job_launch.job) <= self.newest {
+            for (_, queued) in
+                self.runs.iter().filter(|(work, _)| work.job_launch.job == job_launch.job)
+            {
                 indexes -= queued;
             }
         }
-        self.newest = self.newest.max(Some(plan.job));
+        self.newest = self.newest.max(Some(job_launch.job));
         if !indexes.is_empty() {
-            self.runs.push_back((Work { plan, grant }, indexes));
+            self.runs.push_back((Work { job_launch, assignment }, indexes));
         }
     }
 
@@ -41,7 +48,7 @@ impl AheadQueue {
     pub fn take_like(&mut self, work: &Work, most: usize) -> IndexSet {
         let mut taken = IndexSet::new();
         while let Some((head, indexes)) = self.runs.front_mut()
-            && (head.plan.job, &head.grant) == (work.plan.job, &work.grant)
+            && (head.job_launch.job, &head.assignment) == (work.job_launch.job, &work.assignment)
             && taken.len() < most as u64
         {
             let some: IndexSet = indexes.iter().take(most - taken.len() as usize).collect();
@@ -72,12 +79,14 @@ impl AheadQueue {
 
     pub fn attempts(&self) -> impl Iterator<Item = AttemptId> {
         let runs = self.runs.iter();
-        runs.flat_map(|(work, indexes)| indexes.iter().map(|i| first_attempt(work.plan.job, i)))
+        runs.flat_map(|(work, indexes)| {
+            indexes.iter().map(|i| first_attempt(work.job_launch.job, i))
+        })
     }
 
     pub fn contains(&self, attempt: AttemptId) -> bool {
         self.runs.iter().any(|(work, indexes)| {
-            attempt == first_attempt(work.plan.job, attempt.index)
+            attempt == first_attempt(work.job_launch.job, attempt.index)
                 && indexes.contains(attempt.index)
         })
     }
@@ -86,7 +95,7 @@ impl AheadQueue {
     pub fn remove(&mut self, attempt: AttemptId) -> bool {
         let mut found = false;
         self.runs.retain_mut(|(work, indexes)| {
-            found |= attempt == first_attempt(work.plan.job, attempt.index)
+            found |= attempt == first_attempt(work.job_launch.job, attempt.index)
                 && indexes.remove(attempt.index);
             !indexes.is_empty()
         });
@@ -96,10 +105,10 @@ impl AheadQueue {
     /// Takes the head, if it can use exactly what `ended` has left.
     pub fn pop_successor(&mut self, ended: &Work) -> Option<(AttemptId, Work)> {
         let (work, indexes) = self.runs.front_mut()?;
-        let fits = work.grant == ended.grant
-            && work.plan.user == ended.plan.user
-            && work.plan.queue == ended.plan.queue;
-        let attempt = first_attempt(work.plan.job, indexes.min().filter(|_| fits)?);
+        let fits = work.assignment == ended.assignment
+            && work.job_launch.user == ended.job_launch.user
+            && work.job_launch.queue == ended.job_launch.queue;
+        let attempt = first_attempt(work.job_launch.job, indexes.min().filter(|_| fits)?);
         let work = work.clone();
         indexes.remove(attempt.index);
         self.runs.pop_front_if(|(_, indexes)| indexes.is_empty());
@@ -107,6 +116,6 @@ impl AheadQueue {
     }
 
     pub fn drain(&mut self) -> impl Iterator<Item = (JobId, IndexSet)> {
-        self.runs.drain(..).map(|(work, indexes)| (work.plan.job, indexes))
+        self.runs.drain(..).map(|(work, indexes)| (work.job_launch.job, indexes))
     }
 }

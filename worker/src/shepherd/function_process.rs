@@ -16,29 +16,29 @@ use xce_model::job::Digest;
 use xce_protocol::codec;
 
 use crate::account::privileged;
-use crate::function::{Answer, RUN_BYTES, Request};
-use crate::processes::{self, Birth};
+use crate::function::{CallAnswer, CallRequest, RUN_BYTES};
+use crate::processes::{self, UniquePid};
 
 /// Dropping it kills the process and all that it has started, so nothing else may be running.
-pub struct Helper {
-    pub birth: Birth,
+pub struct FunctionProcess {
+    pub unique_pid: UniquePid,
     /// All that was settled when it started.
     pub identity: Digest,
     /// A run, and the position of its call that has outlasted the attempt which began it.
-    pub unfinished: Option<(Run, usize)>,
+    pub unfinished: Option<(CallRun, usize)>,
     link: UnixStream,
 }
 
 /// Calls that a helper has been given.
-pub struct Run {
-    sheet: File,
+pub struct CallRun {
+    call_file: File,
     answers_at: u64,
     tickets: UnixStream,
     pub indexes: Vec<u32>,
     is_over: bool,
 }
 
-impl Helper {
+impl FunctionProcess {
     /// Our end of a new link, and the helper's. Whatever comes on ours raises SIGCHLD, so that a
     /// call that returns wakes the shepherd just as a process that ends does.
     pub fn link() -> io::Result<(UnixStream, UnixStream)> {
@@ -55,8 +55,8 @@ impl Helper {
         Ok((ours, theirs))
     }
 
-    pub fn new(birth: Birth, identity: Digest, link: UnixStream) -> Self {
-        Self { birth, identity, unfinished: None, link }
+    pub fn new(unique_pid: UniquePid, identity: Digest, link: UnixStream) -> Self {
+        Self { unique_pid, identity, unfinished: None, link }
     }
 
     /// Whether it lives, and has said nothing unasked.
@@ -69,14 +69,14 @@ impl Helper {
         privileged(processes::descendants).is_ok_and(|tree| tree.len() == 1)
     }
 
-    pub fn begin(&self, request: Request, stdio: [BorrowedFd; 3]) -> io::Result<Run> {
-        let mut sheet = File::from(rustix::fs::memfd_create("xce-calls", MemfdFlags::CLOEXEC)?);
+    pub fn begin(&self, request: CallRequest, stdio: [BorrowedFd; 3]) -> io::Result<CallRun> {
+        let mut call_file = File::from(rustix::fs::memfd_create("xce-calls", MemfdFlags::CLOEXEC)?);
         let bytes = codec::encode(&request);
-        sheet.write_all(&bytes)?;
+        call_file.write_all(&bytes)?;
         let (mut issuer, tickets) = UnixStream::pair()?;
         issuer.write_all(&vec![0; request.indexes.len() - 1])?;
 
-        let descriptors = [stdio[0], stdio[1], stdio[2], sheet.as_fd(), tickets.as_fd()];
+        let descriptors = [stdio[0], stdio[1], stdio[2], call_file.as_fd(), tickets.as_fd()];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(5))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&descriptors));
@@ -87,17 +87,17 @@ impl Helper {
             Err(errno) => return Err(errno.into()),
         }
         let answers_at = bytes.len() as u64;
-        Ok(Run { sheet, answers_at, tickets, indexes: request.indexes, is_over: false })
+        Ok(CallRun { call_file, answers_at, tickets, indexes: request.indexes, is_over: false })
     }
 
     /// Never waits.
-    pub fn has_finished(&self, run: &mut Run) -> bool {
+    pub fn has_finished(&self, run: &mut CallRun) -> bool {
         run.is_over = run.is_over || rustix::io::read(&self.link, &mut [0]) == Ok(1);
         run.is_over
     }
 
     /// Lets the run go on for at most `time`, and returns how many of its calls were begun.
-    pub fn cut_off(&self, run: &mut Run, time: Duration) -> usize {
+    pub fn cut_off(&self, run: &mut CallRun, time: Duration) -> usize {
         if run.indexes.len() == 1 {
             return 1;
         }
@@ -112,17 +112,17 @@ impl Helper {
     }
 }
 
-impl Run {
-    pub fn answers(&self) -> Vec<Answer> {
-        let length = self.sheet.metadata().map_or(0, |found| found.len());
+impl CallRun {
+    pub fn answers(&self) -> Vec<CallAnswer> {
+        let length = self.call_file.metadata().map_or(0, |found| found.len());
         let mut bytes =
             vec![0; length.saturating_sub(self.answers_at).min(2 * RUN_BYTES as u64) as usize];
-        let read = self.sheet.read_at(&mut bytes, self.answers_at).unwrap_or(0);
-        Answer::read_all(&bytes[..read])
+        let read = self.call_file.read_at(&mut bytes, self.answers_at).unwrap_or(0);
+        CallAnswer::read_all(&bytes[..read])
     }
 }
 
-impl Drop for Helper {
+impl Drop for FunctionProcess {
     fn drop(&mut self) {
         loop {
             privileged(processes::kill_descendants);
