@@ -34,14 +34,6 @@ const CHILDLESS_LIMIT: Duration = Duration::from_secs(2);
 /// How many jobs the host's reason names.
 const MOST_NAMED_JOBS: usize = 8;
 
-/// The answer to a request that only the attempt's shepherd could carry out.
-pub fn refusal() -> Fault {
-    FaultKind::Unsupported.because(
-        "another release of XCE started this job, so its worker can neither start tasks in it nor \
-         measure it",
-    )
-}
-
 pub struct IncompatibleShepherds {
     registry: Registry,
     /// All of the sockets share this token.
@@ -98,6 +90,13 @@ impl IncompatibleShepherds {
 
     pub fn has(&self, attempt: AttemptId) -> bool {
         self.by_attempt.contains_key(&attempt)
+    }
+
+    /// The answer to a step request, if it is for an attempt that is waited for.
+    pub fn refusal(&self, attempt: AttemptId) -> Option<Fault> {
+        let why = "another release of XCE started this job, so its worker can neither start tasks \
+                   in it nor measure it";
+        self.has(attempt).then(|| FaultKind::Unsupported.because(why))
     }
 
     /// Why the host takes no new work, for as long as any attempt is waited for.
@@ -172,13 +171,14 @@ impl IncompatibleShepherds {
             Action::Signal { signal, main_only: false } => {
                 signal_all(&job(shepherd), signal.0.into());
             }
-            Action::Checkpoint
-            | Action::CheckpointDone
-            | Action::SetTimeLimit(_)
-            | Action::SignalTasks(_) => {
+            // The controller repeats the limit after every join, so it is seldom a change.
+            Action::SetTimeLimit(_) => {
+                tracing::info!("job {attempt} keeps the time limit that it had before the upgrade");
+            }
+            Action::Checkpoint | Action::CheckpointDone | Action::SignalTasks(_) => {
                 tracing::warn!(
-                    "job {attempt} was started by another release of XCE, so {action:?} cannot \
-                     reach it"
+                    "job {attempt} was started by another release of XCE, so it can be neither \
+                     checkpointed nor have its tasks signalled"
                 );
             }
         }

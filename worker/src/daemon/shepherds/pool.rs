@@ -15,7 +15,7 @@ use slab::Slab;
 use xce_model::AttemptId;
 use xce_protocol::message::JobLaunch;
 
-use super::FIRST_SHEPHERD;
+use super::pinning::least_loaded;
 use super::sockets::Sockets;
 use super::throttle::Throttle;
 use crate::account::Owner;
@@ -28,7 +28,7 @@ use crate::sweep::Orphan;
 
 const IDLE_LIFE: Duration = Duration::from_secs(30);
 
-pub type ShepherdChannel = Channel<Notice, ToShepherd>;
+type ShepherdChannel = Channel<Notice, ToShepherd>;
 
 struct Shepherd {
     id: ShepherdId,
@@ -54,6 +54,8 @@ pub enum PoolEvent {
 
 pub struct Pool {
     registry: Registry,
+    /// A shepherd's token is this number plus its key.
+    first_token: usize,
     sockets: Sockets,
     shepherds: Slab<Shepherd>,
     busy: HashMap<AttemptId, usize>,
@@ -61,13 +63,19 @@ pub struct Pool {
     idle: VecDeque<(usize, Instant)>,
     unreaped: Vec<Child>,
     throttle: Throttle,
-    pub pinnable: Vec<usize>,
+    pinnable: Vec<usize>,
 }
 
 impl Pool {
-    pub fn new(registry: Registry, sockets: Sockets, throttle: Throttle) -> Self {
+    pub fn new(
+        registry: Registry,
+        first_token: usize,
+        sockets: Sockets,
+        throttle: Throttle,
+    ) -> Self {
         Self {
             registry,
+            first_token,
             sockets,
             shepherds: Slab::new(),
             busy: HashMap::new(),
@@ -84,12 +92,16 @@ impl Pool {
         socket: UnixStream,
         attempt: AttemptId,
         entry: &Entry,
-    ) -> io::Result<usize> {
+    ) -> io::Result<Token> {
         let key = self.insert(entry.shepherd, Channel::new(socket)?)?;
         let shepherd = &mut self.shepherds[key];
         (shepherd.running, shepherd.cpus) = (Some((attempt, entry.segment)), entry.cpus.clone());
         self.busy.insert(attempt, key);
-        Ok(key)
+        Ok(Token(self.first_token + key))
+    }
+
+    pub fn set_pinnable(&mut self, cpus: Vec<usize>) {
+        self.pinnable = cpus;
     }
 
     pub fn has_room(&self, now: Instant) -> bool {
@@ -142,7 +154,8 @@ impl Pool {
     }
 
     /// Deals with a shepherd's socket. `is_closing` says that the end of the stream is there.
-    pub fn hear(&mut self, key: usize, is_closing: bool, now: Instant) -> Vec<PoolEvent> {
+    pub fn handle_ready(&mut self, token: Token, is_closing: bool, now: Instant) -> Vec<PoolEvent> {
+        let key = token.0 - self.first_token;
         let Some(shepherd) = self.shepherds.get_mut(key) else { return Vec::new() };
         let is_alive = shepherd.channel.fill(is_closing);
         let mut events = Vec::new();
@@ -184,7 +197,7 @@ impl Pool {
     }
 
     /// Gives no further attempt to any present shepherd, as their setup is out of date.
-    pub fn renew(&mut self) {
+    pub fn retire_all(&mut self) {
         self.retire_idle();
         self.shepherds.iter_mut().for_each(|(_, shepherd)| shepherd.serves = None);
     }
@@ -232,7 +245,10 @@ impl Pool {
             command.arg0(shepherd::NAME).current_dir("/").stderr(Stdio::null());
             command.stdin(OwnedFd::from(theirs)).stdout(OwnedFd::from(listener)).spawn()
         });
-        let child = spawned.inspect_err(|_| self.retire(key))?;
+        if spawned.is_err() {
+            self.retire(key);
+        }
+        let child = spawned?;
         let shepherd = &mut self.shepherds[key];
         (shepherd.child, shepherd.serves) = (Some(child), Some(owner.clone()));
         shepherd.channel.queue(&ToShepherd::Setup(Box::new(Setup {
@@ -244,7 +260,7 @@ impl Pool {
     }
 
     fn insert(&mut self, id: ShepherdId, channel: ShepherdChannel) -> io::Result<usize> {
-        let token = Token(FIRST_SHEPHERD + self.shepherds.vacant_key());
+        let token = Token(self.first_token + self.shepherds.vacant_key());
         self.registry.register(
             &mut SourceFd(&channel.as_fd().as_raw_fd()),
             token,
@@ -278,7 +294,7 @@ impl Pool {
                 false => Interest::READABLE,
             };
             let mut source = SourceFd(&channel.as_fd().as_raw_fd());
-            let _ = self.registry.reregister(&mut source, Token(FIRST_SHEPHERD + key), interest);
+            let _ = self.registry.reregister(&mut source, Token(self.first_token + key), interest);
         }
     }
 
@@ -292,41 +308,11 @@ impl Pool {
     fn retire(&mut self, key: usize) {
         let shepherd = self.shepherds.remove(key);
         self.idle.retain(|&(idle, _)| idle != key);
-        shepherd.running.and_then(|(attempt, _)| self.busy.remove(&attempt));
+        if let Some((attempt, _)) = shepherd.running {
+            self.busy.remove(&attempt);
+        }
         self.sockets.remove(shepherd.id);
         self.unreaped.extend(shepherd.child);
         self.reap();
-    }
-}
-
-/// The `wanted` CPUs that the fewest jobs have `taken`, and among equals those used `last`.
-fn least_loaded(
-    pinnable: &[usize],
-    taken: impl Iterator<Item = usize>,
-    last: &[usize],
-    wanted: usize,
-) -> Vec<usize> {
-    let Some(&highest) = pinnable.iter().max() else { return Vec::new() };
-    let mut loads = vec![0; highest + 1];
-    taken.filter(|&cpu| cpu <= highest).for_each(|cpu| loads[cpu] += 1);
-    let mut chosen = pinnable.to_vec();
-    chosen.sort_by_key(|cpu| (loads[*cpu], last.binary_search(cpu).is_err()));
-    chosen.truncate(wanted);
-    chosen.sort_unstable();
-    chosen
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_job_gets_free_cpus_and_its_shepherd_stays_where_it_is() {
-        let choose = |taken: &[usize], last: &[usize], wanted| {
-            least_loaded(&[0, 1, 4, 5], taken.iter().copied(), last, wanted)
-        };
-        assert_eq!(choose(&[0, 4, 9], &[0], 2), [1, 5]);
-        assert_eq!(choose(&[0], &[5], 1), [5]);
-        assert_eq!(choose(&[], &[], 9), [0, 1, 4, 5]);
     }
 }

@@ -9,19 +9,18 @@ use xce_model::fault::FaultKind;
 use xce_model::job::Roster;
 use xce_protocol::message::{Answer, Relay, StepRequest};
 
-use super::Daemon;
 use crate::channel::Command;
 
-struct Open {
+struct OpenRequest {
     relay: u64,
     attempt: AttemptId,
-    set: u32,
+    step: u32,
     request: StepRequest,
 }
 
 pub struct StepRelays {
     last_ticket: u64,
-    open: BTreeMap<u64, Open>,
+    open: BTreeMap<u64, OpenRequest>,
     rosters: BTreeMap<AttemptId, Arc<Roster>>,
     answers: Vec<Relay>,
 }
@@ -38,10 +37,32 @@ impl StepRelays {
         let open = self.open.iter().filter(move |(_, open)| open.attempt == attempt);
         let open = open.map(|(&ticket, it)| Command::StepRequest {
             ticket,
-            step: it.set,
+            step: it.step,
             request: it.request.clone(),
         });
         self.rosters.get(&attempt).cloned().map(Command::Roster).into_iter().chain(open)
+    }
+
+    /// Keeps a request until it is answered, and returns the command for the attempt's shepherd.
+    pub fn handle_request(
+        &mut self,
+        relay: u64,
+        attempt: AttemptId,
+        step: u32,
+        request: StepRequest,
+    ) -> Command {
+        self.last_ticket += 1;
+        self.open.insert(
+            self.last_ticket,
+            OpenRequest { relay, attempt, step, request: request.clone() },
+        );
+        Command::StepRequest { ticket: self.last_ticket, step, request }
+    }
+
+    /// Keeps an attempt's newest roster, and returns the command for its shepherd.
+    pub fn handle_roster(&mut self, attempt: AttemptId, roster: Arc<Roster>) -> Command {
+        self.rosters.insert(attempt, roster.clone());
+        Command::Roster(roster)
     }
 
     pub fn handle_answer(&mut self, ticket: u64, result: Answer) {
@@ -67,36 +88,5 @@ impl StepRelays {
 
     pub fn poll_answers(&mut self) -> impl Iterator<Item = Relay> {
         self.answers.drain(..)
-    }
-}
-
-impl Daemon {
-    pub(super) fn pass_errand(
-        &mut self,
-        relay: u64,
-        attempt: AttemptId,
-        set: u32,
-        request: StepRequest,
-    ) {
-        if self.incompatible.has(attempt) {
-            let result = Err(super::incompatible::refusal());
-            return self.errands.answers.push(Relay { relay, result });
-        }
-        self.errands.last_ticket += 1;
-        let ticket = self.errands.last_ticket;
-        self.pool
-            .send(attempt, Command::StepRequest { ticket, step: set, request: request.clone() });
-        self.errands.open.insert(ticket, Open { relay, attempt, set, request });
-        if !self.attempts.is_unfinished(attempt) {
-            self.errands.handle_ended(attempt);
-        }
-    }
-
-    pub(super) fn pass_roster(&mut self, attempts: Vec<AttemptId>, roster: Arc<Roster>) {
-        for attempt in attempts.into_iter().filter(|&attempt| self.attempts.is_unfinished(attempt))
-        {
-            self.pool.send(attempt, Command::Roster(roster.clone()));
-            self.errands.rosters.insert(attempt, roster.clone());
-        }
     }
 }

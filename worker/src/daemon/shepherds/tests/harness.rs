@@ -13,10 +13,10 @@ use xce_protocol::message::{Action, Assignment, JobLaunch};
 
 use crate::account::Owner;
 use crate::channel::{Command, Launch, Notice, SiteSettings};
-use crate::daemon::pool::{Pool, PoolEvent};
-use crate::daemon::sockets::Sockets;
-use crate::daemon::throttle::Throttle;
-use crate::daemon::{FIRST_SHEPHERD, recovery};
+use crate::daemon::shepherds::pool::{Pool, PoolEvent};
+use crate::daemon::shepherds::sockets::Sockets;
+use crate::daemon::shepherds::survivors;
+use crate::daemon::shepherds::throttle::Throttle;
 use crate::journal::{Entries, Journal};
 use crate::processes::{self, Pid};
 use crate::scratch;
@@ -32,7 +32,7 @@ pub struct Harness {
     pub pool: Pool,
     poll: Poll,
     journal: Journal,
-    heard: VecDeque<PoolEvent>,
+    events: VecDeque<PoolEvent>,
     root: TempDir,
 }
 
@@ -63,7 +63,7 @@ impl Harness {
             attempt: AttemptId { job: JobId(1), index: 0, number: 1, member: 0 },
             expects_next: false,
             poll,
-            heard: VecDeque::new(),
+            events: VecDeque::new(),
             root,
         }
     }
@@ -106,25 +106,28 @@ impl Harness {
         self.pool.send(self.attempt, Command::Act(action));
     }
 
-    pub fn hear(&mut self) -> PoolEvent {
+    pub fn next_event(&mut self) -> PoolEvent {
         let mut events = Events::with_capacity(8);
         loop {
-            if let Some(events) = self.heard.pop_front() {
-                return events;
+            if let Some(event) = self.events.pop_front() {
+                return event;
             }
             if self.poll.poll(&mut events, Some(TIMEOUT)).is_ok() {
                 assert!(!events.is_empty(), "no shepherd said anything");
             }
             for event in &events {
-                let key = event.token().0 - FIRST_SHEPHERD;
-                self.heard.extend(self.pool.hear(key, event.is_read_closed(), Instant::now()));
+                self.events.extend(self.pool.handle_ready(
+                    event.token(),
+                    event.is_read_closed(),
+                    Instant::now(),
+                ));
             }
         }
     }
 
     pub fn end(&mut self) -> (Outcome, Option<String>) {
         loop {
-            if let PoolEvent::Notice(_, Notice::Ended { outcome, fault, .. }) = self.hear() {
+            if let PoolEvent::Notice(_, Notice::Ended { outcome, fault, .. }) = self.next_event() {
                 return (outcome, fault);
             }
         }
@@ -138,12 +141,12 @@ impl Harness {
     pub fn restart(&mut self) -> Entries {
         self.abandon();
         let sockets = Sockets::open(&self.site.state.sockets()).unwrap();
-        let mut survivors = recovery::connect_all(&sockets).unwrap();
+        let mut survivors = survivors::connect_all(&sockets).unwrap();
         let entries = self.entries();
         for (&attempt, entry) in entries.iter().filter(|(_, entry)| entry.outcome.is_none()) {
-            let line = survivors.remove(&entry.shepherd).flatten().unwrap();
-            let key = self.pool.adopt(line, attempt, entry).unwrap();
-            self.heard.extend(self.pool.hear(key, true, Instant::now()));
+            let socket = survivors.remove(&entry.shepherd).flatten().unwrap();
+            let token = self.pool.adopt(socket, attempt, entry).unwrap();
+            self.events.extend(self.pool.handle_ready(token, true, Instant::now()));
         }
         entries
     }
@@ -189,7 +192,7 @@ impl Drop for Harness {
 
 fn new_pool(poll: &Poll, state: &StateFolder) -> Pool {
     let sockets = Sockets::open(&state.sockets()).unwrap();
-    Pool::new(poll.registry().try_clone().unwrap(), sockets, Throttle::from_limits())
+    Pool::new(poll.registry().try_clone().unwrap(), 0, sockets, Throttle::from_limits())
 }
 
 pub fn wait_until(mut condition: impl FnMut() -> bool) {

@@ -207,7 +207,9 @@ fn the_job_of_a_killed_shepherd_is_swept_up() {
     harness.await_lines(4);
     wait_until(|| harness.entries()[&harness.attempt].process.is_some());
     processes::signal(harness.pids()[0], libc::SIGKILL);
-    let PoolEvent::Orphaned(orphan) = harness.hear() else { panic!("the shepherd did not die") };
+    let PoolEvent::Orphaned(orphan) = harness.next_event() else {
+        panic!("the shepherd did not die")
+    };
     let SweepResult::Ended { outcome, .. } = sweep::sweep(&harness.site, orphan) else {
         panic!("it ran")
     };

@@ -1,0 +1,120 @@
+//! What the event loop does with news of shepherds, and what it sends to them.
+
+use mio::Token;
+use xce_model::job::{Ending, Outcome};
+use xce_model::{AttemptId, Timestamp};
+
+use super::Daemon;
+use super::background::Done;
+use crate::channel::{Command, Notice};
+use crate::daemon::shepherds::{LaunchParts, PoolEvent};
+use crate::shepherd_id::ShepherdId;
+use crate::sweep::{self, Orphan, SweepResult};
+
+impl Daemon {
+    /// Passes on the actions and the launches that the attempt table has for the shepherds.
+    pub(super) fn send_to_shepherds(&mut self) {
+        while let Some((attempt, action)) = self.attempts.poll_action() {
+            if !self.incompatible.has(attempt) {
+                self.pool.send(attempt, Command::Act(action));
+            } else if let Some(suspended) =
+                self.incompatible.act(attempt, action, self.folders.site())
+            {
+                self.attempts.handle_suspended(attempt, suspended);
+            }
+        }
+        let Self { pool, journal, folders, streams, steps, .. } = self;
+        let parts = LaunchParts { pool, journal, folders, streams, steps };
+        self.launcher.launch_waiting(&mut self.attempts, parts, self.now);
+        while let Some(look_up) = self.launcher.poll_look_up() {
+            self.background.read(move || Done::LookedUp(look_up()));
+        }
+        while let Some(attempt) = self.attempts.poll_ended() {
+            self.streams.handle_ended(attempt, self.now);
+            self.steps.handle_ended(attempt);
+        }
+    }
+
+    pub(super) fn handle_shepherd_ready(&mut self, token: Token, is_closing: bool) {
+        for event in self.pool.handle_ready(token, is_closing, self.now) {
+            match event {
+                PoolEvent::Notice(attempt, notice) => self.handle_notice(attempt, notice),
+                PoolEvent::Orphaned(orphan) => self.sweep(orphan),
+                PoolEvent::DiedIdle(shepherd) => self.remove_leftovers(shepherd),
+            }
+        }
+    }
+
+    /// A sweep reads the outcome that the shepherd has left in the journal, and kills only if there
+    /// is none.
+    pub(super) fn handle_incompatible_ready(&mut self) {
+        for orphan in self.incompatible.poll_exited() {
+            self.sweep(orphan);
+        }
+    }
+
+    pub(super) fn sweep(&mut self, orphan: Orphan) {
+        let site = self.folders.site().clone();
+        self.background.sweep(move || Done::Swept(orphan, sweep::sweep(&site, orphan)));
+    }
+
+    pub(super) fn remove_leftovers(&mut self, shepherd: ShepherdId) {
+        let site = self.folders.site().clone();
+        self.background.sweep(move || {
+            sweep::remove_leftovers(&site, shepherd);
+            Done::Nothing
+        });
+    }
+
+    pub(super) fn handle_swept(&mut self, orphan: Orphan, result: SweepResult) {
+        let (outcome, fault) = match result {
+            SweepResult::Ended { outcome, fault } => (outcome, fault),
+            SweepResult::NeverStarted => (self.launcher.handle_early_death(), None),
+        };
+        if let Some(attempt) = outcome.successor_of(orphan.attempt) {
+            self.sweep(Orphan { attempt, ..orphan });
+        }
+        self.handle_ended(orphan.attempt, outcome, fault);
+    }
+
+    fn handle_notice(&mut self, attempt: AttemptId, notice: Notice) {
+        match notice {
+            Notice::Ended { outcome, fault, .. } => {
+                self.launcher.handle_reported_end();
+                self.handle_ended(attempt, outcome, fault);
+            }
+            Notice::Suspended(suspended) => self.attempts.handle_suspended(attempt, suspended),
+            Notice::Output => self.streams.handle_output(attempt, self.now),
+            Notice::Taken(ticket) => self.streams.handle_taken(ticket),
+            Notice::BatchReturned => self.attempts.handle_batch_returned(attempt, Timestamp::now()),
+            Notice::Answered(ticket, answer) => self.steps.handle_answer(ticket, *answer),
+            Notice::Adopted => {}
+        }
+    }
+
+    fn handle_ended(&mut self, attempt: AttemptId, mut outcome: Outcome, fault: Option<String>) {
+        if self.incompatible.handle_ended(attempt, &mut outcome) {
+            self.update_health();
+        }
+        match &outcome.ending {
+            Ending::NotStarted => {
+                self.pool.handle_shortage(self.now);
+                self.folders.repair_runtime();
+                return self.attempts.handle_handed_back(attempt, Timestamp::now());
+            }
+            Ending::HostFault(cause) => tracing::error!("cannot run job {attempt}: {cause}"),
+            Ending::ShepherdDied => tracing::warn!("the shepherd of job {attempt} died"),
+            _ => {}
+        }
+        if let Some(cause) = &fault {
+            tracing::error!("after job {attempt}, {cause}");
+        }
+        if outcome.spooled != [0; 2] {
+            self.streams.expect_fetch(attempt, self.now);
+        }
+        if let Some(successor) = outcome.successor_of(attempt) {
+            self.journal.assign_beside(successor, attempt);
+        }
+        self.attempts.handle_ended(attempt, outcome, fault, Timestamp::now());
+    }
+}

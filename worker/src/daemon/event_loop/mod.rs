@@ -1,0 +1,179 @@
+//! The event loop, which holds the daemon's parts and passes events between them.
+
+mod background;
+mod from_controller;
+mod from_shepherds;
+mod start;
+
+use std::io::ErrorKind;
+use std::time::Instant;
+
+use anyhow::Context;
+use mio::{Events, Poll, Token};
+use signal_hook::consts::SIGCHLD;
+use signal_hook_mio::v1_0::Signals;
+
+use super::controller::ControllerLink;
+use super::folders::Folders;
+use super::host::HostMonitor;
+use super::relays::{StepRelays, StreamRelays, output};
+use super::shepherds::{IncompatibleShepherds, Launcher, Pool};
+use super::shutdown::Shutdown;
+use crate::account::Accounts;
+use crate::attempts::AttemptTable;
+use crate::journal::Journal;
+use crate::scratch;
+use background::{Background, Done};
+
+const CONTROLLER: Token = Token(0);
+const SIGNALS: Token = Token(1);
+const BACKGROUND: Token = Token(2);
+const INCOMPATIBLE_SHEPHERDS: Token = Token(3);
+/// This token and all above it are the pool's.
+const FIRST_SHEPHERD: usize = 4;
+
+pub struct Daemon {
+    poll: Poll,
+    signals: Signals,
+    background: Background,
+    /// When the loop last woke.
+    now: Instant,
+    /// A random id of this process, by which the controller tells a reconnect from a restart.
+    session: u128,
+    /// Another cluster's controller has answered, and the last cluster's jobs are being killed.
+    is_changing_cluster: bool,
+
+    attempts: AttemptTable,
+    journal: Journal,
+    accounts: Accounts,
+    folders: Folders,
+    host: HostMonitor,
+    controller: ControllerLink,
+    streams: StreamRelays,
+    steps: StepRelays,
+    launcher: Launcher,
+    pool: Pool,
+    incompatible: IncompatibleShepherds,
+    shutdown: Shutdown,
+}
+
+impl Daemon {
+    /// Serves until it is time to exit. Busy shepherds carry on afterwards.
+    pub fn run(mut self) -> anyhow::Result<()> {
+        let result = self.serve();
+        self.pool.close();
+        scratch::remove_runtime(&self.folders.site().runtime);
+        result
+    }
+
+    fn serve(&mut self) -> anyhow::Result<()> {
+        let mut events = Events::with_capacity(256);
+        loop {
+            // Launching comes first, so that a free slot waits for nothing else.
+            self.send_to_shepherds();
+            self.start_reads();
+            self.run_timers();
+            let linger_until = self.streams.lingers_until(self.now);
+            let has_joined = self.controller.has_ever_joined();
+            let shutdown_at =
+                self.shutdown.advance(&mut self.attempts, linger_until, has_joined, self.now);
+            self.send_to_controller();
+            self.dial_if_due();
+            if let Some(result) = self.shutdown.poll_exit(&self.attempts, self.now) {
+                return result;
+            }
+            let deadline = self.deadline().into_iter().chain(shutdown_at).min();
+            let timeout = deadline.map(|at| at.saturating_duration_since(Instant::now()));
+            match self.poll.poll(&mut events, timeout) {
+                // After a STOP and a CONT, what arrived meanwhile must be read before any timeout.
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                polled => polled.context("cannot wait for events")?,
+            }
+            self.now = Instant::now();
+            for event in &events {
+                match event.token() {
+                    CONTROLLER => self.handle_controller_ready(),
+                    SIGNALS => self.handle_signals(),
+                    BACKGROUND => self.handle_background_results(),
+                    INCOMPATIBLE_SHEPHERDS => self.handle_incompatible_ready(),
+                    token => self.handle_shepherd_ready(token, event.is_read_closed()),
+                }
+            }
+        }
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        let deadlines = [
+            self.controller.deadline(self.may_dial()),
+            self.launcher.deadline(),
+            self.streams.deadline(),
+            self.pool.deadline(),
+            self.incompatible.deadline(),
+            self.host.deadline(),
+        ];
+        deadlines.into_iter().flatten().min()
+    }
+
+    fn handle_signals(&mut self) {
+        for signal in self.signals.pending() {
+            match signal {
+                SIGCHLD => self.pool.reap(),
+                other => self.shutdown.handle_signal(other, &mut self.attempts),
+            }
+        }
+    }
+
+    fn handle_background_results(&mut self) {
+        while let Some(done) = self.background.poll_done() {
+            match done {
+                Done::Dialled(dialled) => self.join(*dialled),
+                Done::Detected(hardware) => {
+                    self.host.handle_detected(*hardware, self.now);
+                    self.pool.set_pinnable(self.host.pinnable_cpus());
+                }
+                Done::HealthChecked(checked) => {
+                    self.host.handle_health(checked, self.now);
+                    self.update_health();
+                }
+                Done::LookedUp(user) => self.launcher.handle_looked_up(&user),
+                Done::Read(ticket, result) => self.streams.handle_result(ticket, result, self.now),
+                Done::Swept(orphan, result) => self.handle_swept(orphan, result),
+                Done::Nothing => {}
+            }
+        }
+    }
+
+    /// The host is closed while its health check fails, and while it waits for shepherds that it
+    /// cannot command.
+    fn update_health(&mut self) {
+        let failure = self.host.health_failure().cloned();
+        self.attempts.handle_health(failure.or_else(|| self.incompatible.host_reason()));
+    }
+
+    fn start_reads(&mut self) {
+        for (ticket, read) in self.streams.poll_reads(self.now) {
+            let has_ended = !self.attempts.is_unfinished(read.source.attempt);
+            let (state, accounts) = (self.folders.site().state.clone(), self.accounts.clone());
+            self.background
+                .read(move || Done::Read(ticket, read.perform(has_ended, &state, &accounts)));
+        }
+    }
+
+    fn run_timers(&mut self) {
+        self.pool.retire_expired(self.now);
+        self.incompatible.advance_stops(self.now, self.folders.site().kill_grace);
+        if let Some(detect) = self.host.poll_refresh(self.now) {
+            self.folders.repair_runtime();
+            let state = self.folders.site().state.clone();
+            let spools = |attempt| [0, 1].map(|stream| state.spool(attempt, stream));
+            let in_use: Vec<_> = self.attempts.live().flat_map(spools).collect();
+            self.background.run(move || {
+                output::expire_spools(&state, &in_use);
+                Done::Detected(Box::new(detect()))
+            });
+        }
+        if let Some(check) = self.host.poll_health_check(self.now) {
+            self.background.run(move || Done::HealthChecked(check()));
+        }
+    }
+}

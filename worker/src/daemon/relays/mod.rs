@@ -1,0 +1,8 @@
+//! Clients' requests that the controller relays to this host, which stay open until answered.
+
+pub mod output;
+mod steps;
+mod streams;
+
+pub use steps::StepRelays;
+pub use streams::StreamRelays;
