@@ -1,5 +1,5 @@
-//! Thousands of workers in one thread. Each has a TLS connection and a real worker's ledger, and
-//! its tasks end as soon as they start.
+//! Thousands of workers in one thread. Each has a TLS connection and a real worker's attempt table,
+//! and its tasks end as soon as they start.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -21,7 +21,8 @@ use xce_protocol::net::{AccessFile, FrameKind, Link, LinkError, Outgoing, tls};
 use xce_worker::attempts::{AttemptTable, LaunchResult};
 
 const LONGEST_REDIAL_MS: u64 = 1000;
-/// Between polls. A real worker shares its thread with no other.
+/// How many workers are served between two polls. It is small, since a real worker has a thread to
+/// itself.
 const WORKERS_PER_TURN: usize = 64;
 
 #[derive(Default)]
@@ -56,7 +57,7 @@ impl Crowd {
         self.counters.joined.load(Relaxed)
     }
 
-    /// How long tasks are reported to have run, which decides whether more are sent ahead.
+    /// Sets the run time that tasks report, which decides whether the controller prefetches more.
     pub fn claim_run_time(&self, seconds: u64) {
         self.counters.claimed_seconds.store(seconds, Relaxed);
     }
@@ -69,7 +70,9 @@ impl Crowd {
 impl Drop for Crowd {
     fn drop(&mut self) {
         self.counters.is_over.store(true, Relaxed);
-        self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
     }
 }
 
@@ -86,7 +89,7 @@ struct Worker {
     is_joined: bool,
     attempts: AttemptTable,
     last_id: u32,
-    /// When it next dials, or sends a heartbeat unless it has spoken since.
+    /// When the worker next dials, or sends a heartbeat unless it has sent something since.
     due: Instant,
 }
 
@@ -146,7 +149,9 @@ impl Worker {
                     event_loop.counters.joined.fetch_add(1, Relaxed);
                 }
                 Ok(Reply::Redirect(_)) | Err(_) => return Err(LinkError::Closed),
-                Ok(_) => drop(self.attempts.handle_acknowledged(frame.id)),
+                Ok(_) => {
+                    self.attempts.handle_acknowledged(frame.id);
+                }
             }
         }
         let run_time = Duration::from_secs(event_loop.counters.claimed_seconds.load(Relaxed));
@@ -177,7 +182,7 @@ impl Worker {
         Ok(())
     }
 
-    /// Returns how many.
+    /// Starts and ends every waiting task, and returns how many there were.
     fn run_tasks(&mut self, run_time: Duration) -> u64 {
         let (time, mut count) = (Timestamp::now(), 0);
         loop {

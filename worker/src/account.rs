@@ -13,7 +13,8 @@ use rustix::process::{Gid, Uid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use serde::{Deserialize, Serialize};
 
-/// How long a user's groups are trusted, and how long that there is no such user.
+/// How long the cache keeps a user's groups, and how long it keeps the answer that there is no such
+/// user.
 const FOUND_FOR: Duration = Duration::from_secs(60);
 const MISSING_FOR: Duration = Duration::from_secs(1);
 
@@ -43,7 +44,8 @@ impl Account {
         Ok(Some(Self { uid: user.uid.into(), gid: user.gid.into(), groups }))
     }
 
-    /// Makes these the effective ids of this thread alone, whose real user must be root.
+    /// Makes the account's ids the effective ids of this thread alone, whose real user must be
+    /// root.
     pub fn assume(&self) -> io::Result<()> {
         set_effective_user(0)?;
         let groups: Vec<_> = self.groups.iter().copied().map(Gid::from_raw_unchecked).collect();
@@ -53,7 +55,7 @@ impl Account {
         set_effective_user(self.uid)
     }
 
-    /// Does something as this user, and then is whoever it was before.
+    /// Runs `action` as this user, and then restores the thread's ids.
     pub fn act<T>(&self, action: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         let before = Self::current()?;
         let result = self.assume().and_then(|()| action());
@@ -81,7 +83,7 @@ pub fn privileged<T>(action: impl FnOnce() -> T) -> T {
 /// The owner, or why this worker cannot run that user's jobs.
 pub type Lookup = Result<Owner, String>;
 
-/// Recent look-ups, shared between threads, since each may go to a directory server.
+/// A cache of look-ups that threads share, since each look-up may go to a directory server.
 #[derive(Clone)]
 pub struct Accounts {
     own_name: String,
@@ -99,7 +101,7 @@ impl Accounts {
         (!self.is_root).then(|| self.own_name.clone())
     }
 
-    /// The answer, if it is at hand. Never blocks.
+    /// The cached result of looking a user up, if there is one. It never blocks.
     pub fn cached(&self, user: &str) -> Option<Lookup> {
         if user == self.own_name {
             return Some(Ok(None));
@@ -113,13 +115,14 @@ impl Accounts {
         Some(lookup.clone())
     }
 
-    /// May block. Fails only when the system is short of something.
+    /// Looks a user up, which may block. It fails only when the system is short of something.
     pub fn look_up(&self, user: &str) -> io::Result<Lookup> {
         if let Some(lookup) = self.cached(user) {
             return Ok(lookup);
         }
         let lookup = match Account::named(user) {
-            // The controller knows root only by its name.
+            // The controller recognises root only by name, so another name for uid 0 would get
+            // round its rules.
             Ok(Some(Account { uid: 0, .. })) if !xce_model::users::is_root(user) => {
                 Err(format!("{user} is another name for root on this host"))
             }

@@ -54,13 +54,15 @@ fn tightest(controller: Option<&str>, file: &str) -> Option<u64> {
     above.filter_map(|folder| number(&folder.join(file))).min()
 }
 
-/// Prepares the subtree for jobs. Unless `insist`, it must have been delegated to this process.
+/// Prepares the cgroup subtree for jobs. Unless `insist`, the subtree must have been delegated to
+/// this process.
 pub fn claim_subtree(insist: bool) -> anyhow::Result<PathBuf> {
     let (mut subtree, _) = own(None).context("cgroup v2 is not mounted")?;
     if subtree.ends_with(DAEMON_LEAF) {
         subtree.pop();
     } else if subtree.extension().is_some_and(|kind| kind == "service") {
-        // Once it had children with controllers, systemd could not start the next worker there.
+        // Once the service's cgroup had children with controllers, systemd could not start the next
+        // worker in it.
         ensure!(insist, "the unit lacks DelegateSubgroup={DAEMON_LEAF}, which needs systemd 254");
     }
     let shown = subtree.display();
@@ -74,7 +76,8 @@ pub fn claim_subtree(insist: bool) -> anyhow::Result<PathBuf> {
     let is_marked = ["trusted.delegate", "user.delegate"]
         .into_iter()
         .any(|name| rustix::fs::getxattr(&subtree, name, &mut [0; 8]).is_ok());
-    // A desktop gives its user the cgroup of every terminal, but the shell in it is not ours.
+    // A desktop gives its user the cgroup of every terminal, but the worker must not move the shell
+    // that is in it.
     let user = rustix::process::geteuid();
     let is_ours_alone = !user.is_root()
         && subtree.metadata()?.uid() == user.as_raw()
@@ -86,7 +89,8 @@ pub fn claim_subtree(insist: bool) -> anyhow::Result<PathBuf> {
         let leaf = subtree.join(DAEMON_LEAF);
         fs::create_dir_all(&leaf).with_context(|| format!("cannot make a cgroup in {shown}"))?;
         for pid in members.lines() {
-            // It may have exited. If it stays, the next step fails.
+            // The process may have exited. If it stays in the subtree, enabling the controller
+            // fails below.
             let _ = fs::write(leaf.join("cgroup.procs"), pid);
         }
     }
@@ -106,7 +110,7 @@ pub fn kill_and_check_empty(path: &Path) -> bool {
     if keyed_number(&path.join("cgroup.events"), "populated").is_none_or(|flag| flag == 0) {
         return true;
     }
-    // The file is new in Linux 5.14.
+    // `cgroup.kill` is new in Linux 5.14.
     if fs::write(path.join("cgroup.kill"), "1").is_err() {
         let members = fs::read_to_string(path.join("cgroup.procs")).unwrap_or_default();
         let pids = members.lines().filter_map(|pid| pid.parse().ok());
@@ -130,7 +134,7 @@ pub fn remove(path: &Path) {
     }
 }
 
-/// The cgroup of a shepherd's job. Dropping it removes it.
+/// The cgroup of a shepherd's job, which is removed on drop.
 pub struct JobCgroup {
     path: PathBuf,
     pub folder: File,
@@ -158,7 +162,7 @@ impl JobCgroup {
         privileged(|| kill_and_check_empty(&self.path));
     }
 
-    /// `None` before Linux 5.19.
+    /// The peak of the cgroup's memory, which Linux has only since 5.19.
     pub fn peak(&self) -> Option<u64> {
         privileged(|| number(&self.path.join("memory.peak")))
     }

@@ -11,7 +11,7 @@ use rustix::fs::Access;
 use rustix::process::Resource;
 use xce_model::job::{ImageKind, Runtime, variables};
 
-/// They describe the host's software, and the image has its own.
+/// These variables describe the host's software, and the image has its own.
 const HOST_VARIABLES: [&str; 6] =
     ["PATH", "HOME", "LD_LIBRARY_PATH", "LD_PRELOAD", "SHELL", "HOSTNAME"];
 
@@ -29,10 +29,10 @@ pub fn detect(allowed: &[Runtime]) -> Vec<(Runtime, PathBuf)> {
 /// What is to be carried into a container.
 pub struct Container<'a> {
     pub image: &'a [u8],
-    /// Unique among the user's containers.
+    /// The container's name, which is unique among the user's containers.
     pub name: &'a str,
     pub cwd: &'a Path,
-    /// Further files and folders, each at its own path.
+    /// Further files and folders to mount, each at its own path.
     pub mounts: Vec<&'a Path>,
     /// The names of the variables that the runtime is started with.
     pub variables: Vec<&'a [u8]>,
@@ -55,7 +55,7 @@ impl Container<'_> {
             .chain(self.mounts.iter().copied())
             .filter(|it| *it != Path::new("/"))
         {
-            // Both read the value as a line of CSV.
+            // Both runtimes read a mount as a line of CSV.
             let path = path.as_os_str().as_bytes().replace("\"", "\"\"");
             words.push(
                 [b"--mount=type=bind,\"src=", &path[..], b"\",\"dst=", &path, b"\""]
@@ -74,7 +74,7 @@ impl Container<'_> {
         words
     }
 
-    /// It passes the variables on by itself, and shares the host's network and processes.
+    /// Apptainer passes the variables on by itself, and shares the host's network and processes.
     fn for_apptainer(&self) -> Vec<BString> {
         let mut words = Vec::from(["--silent", "exec", "--no-eval"].map(BString::from));
         words.push([b"--pwd=", self.cwd.as_os_str().as_bytes()].concat().into());
@@ -105,7 +105,8 @@ impl Container<'_> {
             let soft = soft.map_or("-1".into(), |soft| soft.to_string());
             words.push(format!("--ulimit={name}={soft}:{soft}").into());
         }
-        // By name only, as values may be secrets and anybody can read a command line.
+        // Variables are passed by name only, as values may be secrets and anybody can read a
+        // command line.
         let is_passed = |name: &&&[u8]| {
             let is_plain = !name.is_empty() && !name.ends_with(b"*");
             is_plain
@@ -117,7 +118,7 @@ impl Container<'_> {
         words.extend(
             self.variables.iter().filter(is_passed).map(|name| [b"--env=", *name].concat().into()),
         );
-        // Only its own devices are there, so they are numbered afresh.
+        // The container has only its own GPUs, so they are numbered afresh.
         words.extend(self.gpus.iter().map(|id| format!("--device=nvidia.com/gpu={id}").into()));
         let visible: Vec<_> = (0..self.gpus.len()).map(|number| number.to_string()).collect();
         words.push(format!("--env={}={}", variables::GPUS, visible.join(",")).into());

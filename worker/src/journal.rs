@@ -2,7 +2,7 @@
 //!
 //! Shepherds append JSON lines to shared segments. Nothing is synced: the page cache outlives any
 //! process, and after a reboot the journal is not trusted. All records of one launch go into one
-//! segment, which is deleted once the controller has acknowledged the end of each.
+//! segment, which is deleted once the controller has acknowledged the end of every attempt in it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File, OpenOptions};
@@ -18,7 +18,7 @@ use crate::account::privileged;
 use crate::processes::UniquePid;
 use crate::shepherd_id::ShepherdId;
 
-/// Holds the format's version.
+/// The end of a segment's file name, which holds the format's version.
 const SUFFIX: &str = ".v1.jsonl";
 const LAUNCHES_PER_SEGMENT: usize = 1024;
 
@@ -34,7 +34,7 @@ impl Segment {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Record {
-    /// Written before anything runs. It replaces an earlier launch that was handed back.
+    /// The attempt is about to run. The record replaces an earlier launch that was handed back.
     Started {
         attempt: AttemptId,
         at: Timestamp,
@@ -44,7 +44,7 @@ pub enum Record {
         #[serde(default)]
         channel: u16,
     },
-    /// The job, or a command that runs before or after it.
+    /// A process has started: the job, or a command that runs before or after it.
     Spawned {
         attempt: AttemptId,
         process: UniquePid,
@@ -54,9 +54,9 @@ pub enum Record {
         outcome: Outcome,
         fault: Option<String>,
     },
-    /// From the daemon.
+    /// The controller has acknowledged these attempts' ends. Only the daemon writes this record.
     Acknowledged(Vec<AttemptId>),
-    /// The followers that an attempt may run, in place of any that were recorded before.
+    /// The further elements that an attempt may call, in place of any that were recorded before.
     #[serde(rename = "followers")]
     Batch {
         attempt: AttemptId,
@@ -104,7 +104,9 @@ pub fn replay(folder: &Path, segment: Segment, entries: &mut Entries) -> io::Res
                 entries.entry(attempt).and_modify(|entry| entry.batch = indexes);
             }
             Record::Acknowledged(attempts) => {
-                attempts.iter().for_each(|attempt| drop(entries.remove(attempt)));
+                for attempt in attempts {
+                    entries.remove(&attempt);
+                }
             }
         }
     }
@@ -129,7 +131,8 @@ impl Writer {
             _ => privileged(|| OpenOptions::new().append(true).open(segment.path(&self.folder)))?,
         };
         let (_, file) = self.open.insert((segment, file));
-        // The first newline parts this record from a torn one. A single write keeps it whole.
+        // The first newline separates this record from a torn one. A single write keeps the record
+        // whole.
         self.line.clear();
         self.line.push(b'\n');
         serde_json::to_writer(&mut self.line, record)?;
@@ -138,11 +141,11 @@ impl Writer {
     }
 }
 
-/// The daemon's side: it deals out segments, and deletes them.
+/// The daemon's side of the journal, which assigns segments and deletes them.
 pub struct Journal {
     writer: Writer,
     current: Segment,
-    /// Launches that were given the current segment.
+    /// How many launches were given the current segment.
     launches: usize,
     segment_of: HashMap<AttemptId, Segment>,
     /// How many unacknowledged attempts each segment on disk has.
@@ -150,7 +153,8 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// Also returns the attempts that earlier daemons have left unacknowledged.
+    /// Opens the journal, and returns it with the attempts that earlier daemons have left
+    /// unacknowledged.
     pub fn open(folder: PathBuf) -> io::Result<(Self, Entries)> {
         let mut unacknowledged = BTreeMap::new();
         for file in fs::read_dir(&folder)? {
@@ -211,7 +215,8 @@ impl Journal {
             self.unacknowledged
                 .entry(segment)
                 .and_modify(|unacknowledged| *unacknowledged -= attempts.len());
-            // Without this record the next daemon reports them again, which changes nothing.
+            // Without this record the next daemon reports the attempts again, which changes
+            // nothing.
             let _ = self.writer.append(segment, &Record::Acknowledged(attempts));
         }
         self.delete_acknowledged();

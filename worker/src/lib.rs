@@ -1,9 +1,9 @@
 //! `xce-worker`: offers a host to the controller, and runs what it is sent.
 //!
-//! One program plays two parts. The [`daemon`] is an event loop around the [`attempts`], which holds
-//! all of its bookkeeping and does no I/O. Each busy slot has a [`shepherd`], a small process that
-//! runs one attempt at a time and outlives the daemon. The two talk over a [`channel`], and what
-//! must survive the daemon's death is in the [`journal`].
+//! One program plays two parts. The [`daemon`] is an event loop around the table of [`attempts`],
+//! which holds all of its bookkeeping and does no I/O. Each busy slot has a [`shepherd`], a small
+//! process that runs one attempt at a time and outlives the daemon. The two talk over a
+//! [`channel`], and what must survive the daemon's death is in the [`journal`].
 
 #[cfg(test)]
 #[macro_use]
@@ -31,7 +31,7 @@ mod sweep;
 use std::io;
 use std::process::ExitCode;
 
-/// For the fuzzers.
+/// The parsers of outside input, exported for the fuzzers.
 #[doc(hidden)]
 pub mod parsers {
     pub use crate::shepherd::steps::pmi::{Pmi, Response};
@@ -39,13 +39,13 @@ pub mod parsers {
 
 const USAGE_ERROR: u8 = 2;
 
-/// For the man page and the completions.
+/// The command line's definition, for the man page and the completions.
 pub fn command() -> clap::Command {
     <config::Flags as clap::CommandFactory>::command()
 }
 
 pub fn main() -> ExitCode {
-    // The unit tests' executable starts here too, and they run it again as their shepherds.
+    // The unit tests' executable starts here too, and the tests run it again as their shepherds.
     #[cfg(test)]
     if !shepherd::is_requested() && !function::is_requested() {
         return xce_test_runner::main();

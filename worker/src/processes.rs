@@ -18,17 +18,18 @@ pub struct Process {
     pub parent: Pid,
     pub group: Pid,
     pub session: Pid,
-    /// Only its exit status is left.
+    /// Only the process's exit status is left.
     pub is_dead: bool,
-    /// In clock ticks since boot.
+    /// When the process started, in clock ticks since boot.
     pub started: u64,
     pub resident_bytes: u64,
-    /// Its own, and those of the children that it has reaped.
+    /// The CPU time of the process, and of the children that it has reaped.
     pub cpu_ticks: u64,
 }
 
-/// Tells a process from a later one with the same pid. Reading the clock before and after a spawn
-/// costs far less than asking `/proc` for the exact start.
+/// A pid with bounds on its process's start, which tell the process from a later one with the same
+/// pid. Reading the clock before and after a spawn costs far less than asking `/proc` for the exact
+/// start.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UniquePid {
     pub pid: Pid,
@@ -52,7 +53,7 @@ pub fn ticks() -> u64 {
 }
 
 impl Process {
-    /// `None` if it is gone.
+    /// Reads a process's status, or returns `None` if the process is gone.
     fn read(pid: Pid) -> io::Result<Option<Self>> {
         match fs::read(format!("/proc/{pid}/stat")) {
             Ok(stat) => Ok(Self::parse(pid, &stat)),
@@ -65,7 +66,7 @@ impl Process {
         // The process chooses its own name, which may hold any byte.
         let (_, after_name) = stat.rsplit_once_str(") ")?;
         let fields: Vec<_> = after_name.to_str().ok()?.split(' ').take(22).collect();
-        // Numbered as in proc(5).
+        // The fields are numbered as in proc(5).
         let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
         Some(Self {
             pid,
@@ -80,7 +81,8 @@ impl Process {
         })
     }
 
-    /// Its resident memory, with each shared page divided among those who share it.
+    /// The process's resident memory, with each shared page divided among the processes that share
+    /// it.
     pub fn proportional_bytes(&self) -> Option<u64> {
         kilobytes_field(format!("/proc/{}/smaps_rollup", self.pid), "Pss:")
     }
@@ -148,7 +150,8 @@ pub fn descendants() -> io::Result<Vec<Process>> {
     Ok(found)
 }
 
-/// Sends KILL to every descendant. None may share this process's group.
+/// Sends KILL to every descendant and to its process group. No descendant may share this process's
+/// group.
 pub fn kill_descendants() {
     for process in descendants().unwrap_or_default() {
         signal(process.pid, libc::SIGKILL);
@@ -157,7 +160,7 @@ pub fn kill_descendants() {
     }
 }
 
-/// Signals a process, or with a negative pid its group. It may well be gone already.
+/// Signals a process, or with a negative pid its group. A target that is already gone is no error.
 pub fn signal(pid: Pid, signal: libc::c_int) {
     // 0 and -1 stand for our own group and for everything.
     if pid.abs() > 1 {

@@ -1,7 +1,8 @@
 //! The runtime folder, which holds the jobs' access file, their scripts and each one's `TMPDIR`.
 //!
-//! It belongs to the worker and others can only pass through it, so no job can replace what is
-//! directly inside. Whatever lies deeper is the job's, and is only ever touched as its owner.
+//! The folder belongs to the worker, and others can only pass through it, so no job can replace
+//! what is directly inside. Whatever lies deeper is the job's, and is only ever touched as the
+//! job's owner.
 
 use std::ffi::CStr;
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
@@ -34,7 +35,8 @@ pub fn is_intact(runtime: &Path) -> bool {
     })
 }
 
-/// A sound runtime folder in `parent`: the `last` one if that can be had, or else a new one.
+/// Returns an intact runtime folder in `parent`: the `last` one if that can be had, or else a new
+/// one.
 pub fn ensure_runtime(parent: &Path, last: Option<&Path>) -> io::Result<PathBuf> {
     let make = |path: &Path| {
         DirBuilder::new().mode(PRIVATE).create(path)?;
@@ -57,7 +59,7 @@ pub fn ensure_runtime(parent: &Path, last: Option<&Path>) -> io::Result<PathBuf>
 /// Removes the runtime folder, unless a job still has something in it.
 pub fn remove_runtime(runtime: &Path) {
     let access = access_file(runtime);
-    // Idle shepherds may not have got to their spares yet.
+    // Idle shepherds may not have removed their spare folders yet.
     let is_gone = |path: &Path| {
         path.extension().is_some_and(|kind| kind == SPARE)
             && (fs::remove_dir(path).is_ok() || !path.exists())
@@ -87,7 +89,7 @@ impl Drop for Spare {
     }
 }
 
-/// A job's `TMPDIR`, and beside it the job's script. Dropping it removes both.
+/// A job's `TMPDIR`, and beside it the job's script. Both are removed on drop.
 pub struct Scratch {
     pub tmpdir: PathBuf,
     pub script: Option<PathBuf>,
@@ -95,7 +97,8 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    /// `name` must start with the shepherd's id.
+    /// Makes the folder and writes the script. `name` must start with the shepherd's id, by which a
+    /// sweep finds them.
     pub fn create(
         spare: &Spare,
         name: &str,
@@ -125,7 +128,7 @@ impl Scratch {
         Ok(scratch)
     }
 
-    /// Whether it is as good as new, so that the next job can take it over.
+    /// Whether the folder is as good as new, so that the next job can take it over.
     pub fn is_untouched(&self) -> bool {
         let Ok(folder) = open_folder(CWD, &self.tmpdir) else { return false };
         let mut buffer = [MaybeUninit::uninit(); 1024];

@@ -11,7 +11,7 @@ pub struct ShepherdId(pub u64);
 
 impl ShepherdId {
     pub fn random() -> Self {
-        // Short enough to leave a job room for socket paths in its TMPDIR.
+        // The id is kept short, to leave a job room for socket paths in its TMPDIR.
         Self(xce_system::random_id() as u64 >> 16)
     }
 

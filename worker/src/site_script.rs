@@ -1,4 +1,4 @@
-//! Judging the site's own commands: the prolog, the epilog and the health check.
+//! Checking how the site's own commands ended: the prolog, the epilog and the health check.
 
 use std::fs::File;
 use std::io;
@@ -32,7 +32,8 @@ impl CapturedStderr {
         Ok(Self(rustix::fs::memfd_create("stderr", MemfdFlags::CLOEXEC)?.into()))
     }
 
-    /// Why the command failed, if it did. It has no `exit` if it was killed at its `timeout`.
+    /// Says why the command failed, if it did. A command has no `exit` if it was killed at its
+    /// `timeout`.
     pub fn check_exit(
         &self,
         what: &str,

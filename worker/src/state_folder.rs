@@ -23,9 +23,9 @@ pub struct Identity {
     pub folder: u128,
     /// The host whose attempts are in the journal.
     pub name: Option<String>,
-    /// The newest controller that was obeyed.
+    /// The fence of the newest controller that was obeyed.
     pub fence: Option<Fence>,
-    /// Jobs that outlive a worker go on using it.
+    /// The runtime folder, which jobs that outlive a worker go on using.
     pub runtime: Option<PathBuf>,
     #[serde(default)]
     pub controllers: Controllers,
@@ -35,7 +35,8 @@ pub struct Identity {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Controllers {
     pub learned: Vec<String>,
-    /// The file's list at the time. Once someone has changed that, it is the newer one.
+    /// The access file's list when `learned` was saved. Once someone has changed the file's list,
+    /// that list is the newer one.
     pub in_file: Vec<String>,
 }
 

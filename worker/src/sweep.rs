@@ -1,6 +1,7 @@
-//! Cleaning up after a shepherd that died.
+//! Settling an attempt whose shepherd has exited without a report that the daemon could read.
 //!
-//! Its job's processes have lost their subreaper. They are found by their cgroup, by the pid in the
+//! If the journal has the attempt's outcome, that is the result. Otherwise the shepherd died, and
+//! the job's processes have lost their subreaper. They are found by their cgroup, by the pid in the
 //! journal, by their session and by `XCE_MARKER`, and so are all their descendants. Without
 //! cgroups, an orphan that has both left the session and cleared its environment escapes.
 
@@ -23,7 +24,8 @@ pub struct Orphan {
     pub attempt: AttemptId,
     pub shepherd: ShepherdId,
     pub segment: Segment,
-    /// The shepherd has only just died, so the job's session id cannot have gone to another.
+    /// The shepherd has only just died, so the job's session id cannot have gone to another
+    /// process.
     pub is_fresh: bool,
 }
 
@@ -36,7 +38,7 @@ pub enum SweepResult {
     },
 }
 
-/// Blocks until nothing of the attempt is left.
+/// Kills what is left of the attempt, and blocks until it is gone.
 pub fn sweep(site: &SiteSettings, orphan: Orphan) -> SweepResult {
     let mut entries = Entries::new();
     let mut replay = || journal::replay(&site.state.journal(), orphan.segment, &mut entries);
@@ -102,12 +104,13 @@ struct Search {
     marker: String,
     unique_pid: Option<UniquePid>,
     owns_session: bool,
-    /// Once its parent is dead, a process may have nothing else to be recognised by.
+    /// The processes that were found before. Once its parent is dead, a process may have nothing
+    /// else to be recognised by.
     known: Vec<UniquePid>,
 }
 
 impl Search {
-    /// Stops what is new, so that it cannot fork away, and kills all once nothing is new. Returns
+    /// Stops each new process, so that it cannot fork away, and kills all once none is new. Returns
     /// how many processes it found.
     fn signal_round(&mut self) -> io::Result<usize> {
         let table = processes::all()?;

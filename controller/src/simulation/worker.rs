@@ -1,4 +1,5 @@
-//! A worker's machine: its processes and journal, and the daemon that drives the real ledger.
+//! A worker's machine: its processes and journal, and the daemon that drives the real attempt
+//! table.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -23,12 +24,12 @@ const OFFER_ID: u32 = u32::MAX;
 
 #[derive(Default)]
 pub struct Worker {
-    /// That of the program which is installed.
+    /// The level of the worker program that is installed.
     pub level: u16,
     boot: u128,
-    /// Durable.
+    /// The newest fence that was obeyed. It survives a reboot.
     fence: Option<Fence>,
-    /// Starts, and ends with their outcomes. It lasts as long as the boot.
+    /// The starts, and the ends with their outcomes. A reboot clears the journal.
     journal: Vec<(AttemptId, Option<Outcome>)>,
     processes: BTreeMap<AttemptId, Process>,
     daemon: Option<Daemon>,
@@ -91,7 +92,7 @@ impl Simulation {
         self.after(Duration::ZERO, Event::Wake(Node::Worker(number)));
     }
 
-    /// Its jobs go on, unless the machine reboots.
+    /// Kills the daemon. Its jobs go on, unless the machine reboots.
     pub fn kill_worker(&mut self, number: usize, reboots: bool) {
         let worker = &mut self.workers[number];
         let link = worker.daemon.take().and_then(|daemon| daemon.link);
@@ -103,7 +104,9 @@ impl Simulation {
                 ..Worker::default()
             };
         }
-        link.inspect(|&link| self.hang_up(link, End::Dialler));
+        if let Some(link) = link {
+            self.hang_up(link, End::Dialler);
+        }
         let delay = self.span(0, 8000);
         self.after(delay, Event::Start(Node::Worker(number)));
     }

@@ -1,8 +1,9 @@
-//! The `runtasks` opcode. Tasks that are started together on a running job's hosts are a *set*.
+//! The `runtasks` opcode. Tasks that are started together on a running job's hosts are a *step*,
+//! which messages to users call a task set.
 //!
-//! The controller logs only which slots a set has. All else passes through it, between the client
-//! that leads the set and the shepherds of the job's members. Each of those [`StepRequest`]s is safe to
-//! repeat, so a set notices no failover.
+//! The controller logs only which slots a step has. Everything else passes through the controller,
+//! between the client that leads the step and the shepherds of the job's members. Each
+//! [`StepRequest`] is safe to repeat, so a step notices no failover.
 
 use std::fmt;
 use std::sync::Arc;
@@ -17,15 +18,15 @@ use xce_model::{Invalid, JobId, JobRef, invalid};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum RunTasks {
-    /// Sets slots aside. The answer is [`super::Reply::TaskSet`].
+    /// Sets slots aside for a new step. The answer is the step's [`StepPlacement`].
     Reserve(NewStep),
-    /// Stays open for as long as the client leads the task set. A task set that nobody attends is
-    /// soon finished, as its client must have died.
+    /// Stays open for as long as the client leads the step. A step that nobody attends is soon
+    /// finished, as its client must have died.
     Attend(StepId),
-    /// For the shepherd of one member. A `Conflict` means that the member, or the task set, is
-    /// gone.
+    /// Passes a request to the shepherd of one member. A `Conflict` means that the member or the
+    /// step is gone.
     Forward { step: StepId, member: u32, request: StepRequest },
-    /// Frees the slots, and kills any task that still runs.
+    /// Frees the step's slots, and kills any task that still runs.
     Finish(StepId),
 }
 
@@ -33,7 +34,7 @@ pub enum RunTasks {
 pub struct StepId {
     pub job: JobId,
     pub index: u32,
-    /// From 0, and on through all of the element's attempts.
+    /// Steps are numbered from 0, and the count goes on through all of the element's attempts.
     pub number: u32,
 }
 
@@ -46,28 +47,28 @@ impl fmt::Display for StepId {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct NewStep {
     pub job: JobRef,
-    /// Random. A repeat gets the task set that the first made.
+    /// A random key. A repeat of the request gets the step that the first request made.
     pub key: u128,
     pub shape: StepShape,
 }
 
-/// Which of a job's slots a task set wants. By default that is all of them.
+/// Which of a job's slots a step wants. By default that is all of them.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepShape {
     pub tasks: Option<u32>,
-    /// On exactly this many hosts.
+    /// The step runs on exactly this many hosts.
     pub nodes: Option<u32>,
     pub tasks_per_node: Option<u32>,
-    /// Only on these, and ranked in this order.
+    /// The step runs only on these hosts, and its tasks are ranked in this order.
     pub hosts: Vec<String>,
     pub sharing: Sharing,
-    /// It is refused unless the job is in this generation.
+    /// The step is refused unless the job is in this generation.
     pub generation: Option<u32>,
-    /// It is refused, instead of waiting, while other task sets have the slots.
+    /// The step is refused, instead of waiting, while other steps have the slots.
     pub now: bool,
-    /// What its tasks take out of the job's grant, as any of the options `--cpus`, `--mem`,
-    /// `--gpus`, `--mem-per-node` and `--gpus-per-node`. By default a task takes the CPUs and the
-    /// GPUs that the job has for each task.
+    /// What the step's tasks take out of the job's resources, as any of the options `--cpus`,
+    /// `--mem`, `--gpus`, `--mem-per-node` and `--gpus-per-node`. By default a task takes the CPUs
+    /// and the GPUs that the job has for each task.
     pub resources: Options,
 }
 
@@ -91,24 +92,24 @@ impl StepShape {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Sharing {
-    /// Its tasks have resources that no other such step has.
+    /// The step's tasks have resources that no other such step has.
     #[default]
     Own,
-    /// Its tasks take nothing from other steps, and may be more than there is room for.
+    /// The step's tasks take nothing from other steps, and may be more than there is room for.
     Overlap,
-    /// Likewise, but a task sees all that its member has, and may leave daemons behind. This is
-    /// for launchers that start tasks of their own.
+    /// As with `Overlap`, but a task sees all that its member has, and may leave daemons behind.
+    /// This is for launchers that start tasks of their own.
     Launcher,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StepPlacement {
     pub id: StepId,
-    /// Ranks count on from one share to the next.
+    /// The step's tasks in each member. Ranks count on from one member to the next.
     pub shares: Vec<StepMember>,
 }
 
-/// A task set's tasks in one member.
+/// A step's tasks in one member.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StepMember {
     pub member: u32,
@@ -120,39 +121,41 @@ pub struct StepMember {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TaskGrant {
     pub cpus: u32,
-    /// The ids of the GPUs that it sees.
+    /// The ids of the GPUs that the task sees.
     pub gpus: Vec<String>,
 }
 
-/// The first two are answered with [`super::Reply::Tasks`], `Measure` with `LiveUsage`, and the others
-/// with `Done`.
+/// A request for the shepherd of one member. `Launch` and `Read` are answered with
+/// [`super::Reply::Tasks`], `Measure` with `LiveUsage`, and the others with `Done`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum StepRequest {
-    /// Starts the tasks unless that has been done, and then reads from 0.
+    /// Starts the tasks unless that has been done, and then reads their reports from number 0.
     Launch(Box<TaskLaunch>),
-    /// Waits for the events from this one on. Earlier ones are forgotten.
+    /// Waits for the reports from number `from` on. Earlier reports are forgotten.
     Read {
         from: u64,
     },
-    /// `serial` tells a second signal from a repeat of the first.
+    /// Signals the tasks. `serial` tells a second signal from a repeat of the first.
     Signal {
         serial: u64,
         signal: Signal,
     },
-    /// TERM, and KILL after the grace period.
+    /// Sends the tasks TERM, and KILL after the grace period.
     Stop,
-    /// Answered once the tasks have taken it. `offset` counts the bytes that were sent before.
+    /// Input, which is answered once the tasks have taken it. `offset` counts the bytes that were
+    /// sent before.
     Input {
         offset: u64,
         bytes: BString,
     },
     EndInput,
-    /// Every rank has entered PMI barrier number `round`, and these were put before it.
+    /// Every rank has entered PMI barrier number `round`. `puts` holds what the ranks put before
+    /// it.
     Release {
         round: u32,
         puts: Arc<Puts>,
     },
-    /// Is for no set, but for all of the attempt's processes. See [`super::Query::LiveUsage`].
+    /// Measures all of the attempt's processes, whatever the step. See [`super::Query::LiveUsage`].
     Measure,
 }
 
@@ -162,29 +165,29 @@ pub type Puts = Vec<(String, BString)>;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TaskLaunch {
     pub program: Arc<TaskProgram>,
-    /// The tasks in the whole task set.
+    /// The number of tasks in the whole step.
     pub size: u32,
     pub first_rank: u32,
     pub tasks: Vec<TaskGrant>,
     pub sharing: Sharing,
-    /// The position of the member's host among the task set's.
+    /// The position of the member's host among the step's hosts.
     pub node: u32,
-    /// The task set's tasks of lower rank on that host, and all that are there.
+    /// How many of the step's tasks on that host have a lower rank, and how many are there in all.
     pub first_local_rank: u32,
     pub local_size: u32,
     /// `PMI_process_mapping`, if the hosts' shares are regular enough to fit one value.
     pub mapping: Option<String>,
 }
 
-/// What all of a task set's tasks have in common.
+/// What all of a step's tasks have in common.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TaskProgram {
     pub command: Words,
-    /// Each is `NAME=value`. XCE adds its own.
+    /// The client's variables, each as `NAME=value`. XCE adds its own.
     pub variables: Words,
     pub cwd: BString,
     pub input: TaskInput,
-    /// By [`Stream`]. `None` goes to the client. Files are appended to.
+    /// Where each [`Stream`] goes. `None` goes to the client, and files are appended to.
     pub outputs: [Option<Sink>; 2],
 }
 
@@ -210,14 +213,14 @@ impl TaskInput {
     }
 }
 
-/// What a shepherd tells a task set's client.
+/// What a shepherd tells a step's client.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TaskReport {
     Started {
         rank: u32,
         pid: u32,
     },
-    /// It could not be started.
+    /// The task could not be started.
     Failed {
         rank: u32,
         cause: String,
@@ -227,12 +230,12 @@ pub enum TaskReport {
         stream: Stream,
         bytes: BString,
     },
-    /// It comes after all of the task's output.
+    /// The task has exited. This report comes after all of the task's output.
     Ended {
         rank: u32,
         exit: Exit,
     },
-    /// It has asked, through PMI, for the whole task set to end with this code.
+    /// The task has asked, through PMI, for the whole step to end with this code.
     Aborted {
         rank: u32,
         code: u8,

@@ -18,37 +18,40 @@ use xce_model::{AttemptId, IndexSet, JobId, Timestamp};
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(clippy::large_enum_variant, reason = "there is one for each connection")]
 pub enum Join {
-    /// Answered with [`super::Reply::Welcome`], which comes before any order. A `Conflict` fault
-    /// means that another live worker has the name.
+    /// A worker joins. The answer is [`super::Reply::Welcome`], which comes before any order. A
+    /// `Conflict` fault means that another live worker has the name.
     Worker(WorkerJoin),
-    /// Takes charge of placement for as long as the connection lasts, unless another scheduler has
-    /// (a `Conflict`). Its [`super::Query::Changes`] then start with the whole state.
+    /// An external scheduler takes charge of placement for as long as the connection lasts, unless
+    /// another has (a `Conflict`). Its [`super::Query::Changes`] then start with the whole state.
     Scheduler { name: String },
-    /// Says where it serves. It stays unanswered, so that it is sent again to each new leader.
+    /// An API server says where it serves. The request stays unanswered, so that it is sent again
+    /// to each new leader.
     Apiserver { url: String },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkerJoin {
     pub name: String,
-    /// Random for each worker process, which tells a reconnect from a restart.
+    /// A random id of the worker process, which tells a reconnect from a restart.
     pub session: u128,
     pub incarnation: Incarnation,
     pub offer: Offer,
-    /// Every attempt that it has queued, is running, or whose end is not yet acknowledged.
+    /// Every attempt that the worker has queued or is running, or whose end is not yet
+    /// acknowledged.
     pub attempts: Vec<AttemptId>,
-    /// It is draining or stopping on its own account, and wants no work.
+    /// The worker is draining or stopping on its own account, and wants no work.
     pub draining: bool,
-    /// Why its health check fails, so that it is never given work in between.
+    /// Why the host must stay closed, such as a failing health check. It comes with the join so
+    /// that the host gets no work before the first report.
     pub unhealthy: Option<String>,
     pub release: String,
 }
 
-/// While this stays the same the worker's journal is whole, so an attempt that the worker does not
-/// list has never started.
+/// A state folder during one boot. While the incarnation stays the same the worker's journal is
+/// whole, so an attempt that the worker does not list has never started.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Incarnation {
-    /// Random for each state folder.
+    /// The random id of the state folder.
     pub folder: u128,
     /// The kernel's boot id.
     pub boot: u128,
@@ -62,7 +65,8 @@ pub struct Welcome {
     pub job_key: String,
 }
 
-/// A worker obeys no controller whose (epoch, term) is lower than one that it has seen.
+/// The identity of a leader. A worker obeys no controller whose (epoch, term) is lower than one
+/// that it has seen.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fence {
     pub cluster: u128,
@@ -91,7 +95,7 @@ pub struct JobLaunch {
     pub queue_post_exec: Option<String>,
 }
 
-/// What one attempt is given. This counts, not the job's options.
+/// The resources that one attempt is given. The worker goes by these, and not by the job's options.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Assignment {
     pub cpus: u32,
@@ -99,7 +103,8 @@ pub struct Assignment {
     /// Device ids from the host's offer, each once.
     pub gpus: Vec<String>,
     pub time_limit: Option<Duration>,
-    /// Only for a member of a parallel job. The amounts are then for all of its slots, in order.
+    /// The attempt's place in a parallel job. For a member, the amounts above are for all of its
+    /// slots together.
     pub membership: Option<Box<Membership>>,
 }
 
@@ -107,10 +112,11 @@ pub struct Assignment {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Membership {
     pub slots: u32,
-    /// Otherwise it only holds its slots for tasks.
+    /// Whether the member runs the job's command. Otherwise it only holds its slots for tasks.
     pub runs_command: bool,
-    /// These three are as they were when it joined, and the roster as it is now. The size is in
-    /// members if the job is elastic, and otherwise in tasks.
+    /// The rank, the size and the generation are as they were when the member joined, while the
+    /// roster is the present one. The size is in members if the job is elastic, and otherwise in
+    /// tasks.
     pub rank: u32,
     pub size: u32,
     pub generation: u32,
@@ -119,20 +125,22 @@ pub struct Membership {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Order {
-    /// The controller has set resources aside for each of these. One that the worker holds from
-    /// [`Order::Prefetch`] starts now; one that it has already started is left alone.
+    /// The controller has set resources aside for these attempts. An attempt that the worker holds
+    /// from [`Order::Prefetch`] starts now, and one that has already started is left alone.
     Start { job_launch: Arc<JobLaunch>, attempts: Vec<(AttemptId, Assignment)> },
-    /// First attempts that have no resources yet. They join the end of the worker's one queue.
+    /// First attempts that have no resources yet. They join the end of the worker's prefetch queue.
     /// When an attempt ends, the head of the queue takes over its resources if both have the same
-    /// user, queue and grant. Its `Started` then follows the `Ended` in the same `notify`.
+    /// user, queue and assignment. The new attempt's `Started` then follows the `Ended` in the same
+    /// `notify`.
     Prefetch { job_launch: Arc<JobLaunch>, assignment: Assignment, indexes: IndexSet },
-    /// Empties that queue. The worker reports `Returned` for all that was in it.
+    /// Empties the prefetch queue. The worker reports `Returned` for all that was in it.
     RevokePrefetch,
-    /// Attempts that the worker does not hold are ignored. Stopping one in the queue returns it.
+    /// Applies an action to attempts. Attempts that the worker does not hold are ignored, and
+    /// stopping a prefetched attempt returns it.
     Act { attempts: Vec<AttemptId>, action: Action },
     /// Whether to leave once nothing runs. `false` also undoes a drain of the worker's own.
     Drain(bool),
-    /// The settings have changed.
+    /// The cluster's timing settings have changed.
     Timing(Timing),
     /// A client's [`super::ReadOutput`]. Answered with a [`Relay`].
     Read { relay: u64, source: OutputSource, cursor: OutputCursor, wait: bool },
@@ -140,17 +148,20 @@ pub enum Order {
     Write { relay: u64, attempt: AttemptId, data: InputData },
     /// The client no longer waits for this relay. All relays also end with their connection.
     Abandon { relay: u64 },
-    /// A new generation, for these members. It is sent again after a reconnect.
+    /// A new generation of a parallel job, for these members. The order is sent again after a
+    /// reconnect.
     Roster { attempts: Vec<AttemptId>, roster: Arc<Roster> },
     /// A client's [`super::RunTasks::Forward`]. Answered with a [`Relay`].
     StepRequest { relay: u64, attempt: AttemptId, step: u32, request: StepRequest },
-    /// Of the task sets numbered below `made`, only these go on. It is sent again after a reconnect.
+    /// Of the attempt's steps numbered below `made`, only the `live` ones go on. The order is sent
+    /// again after a reconnect.
     LiveSteps { attempt: AttemptId, made: u32, live: Vec<u32> },
     /// The cluster's level has risen, so the log can now hold more of the worker's offer.
     ResendOffer,
 }
 
-/// All but signals and `Checkpoint` are sent again after a reconnect, so must be safe to repeat.
+/// Something to do to an attempt. All actions but signals and `Checkpoint` are sent again after a
+/// reconnect, so they must be safe to repeat.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
     Stop(StopCause),
@@ -163,22 +174,24 @@ pub enum Action {
     Checkpoint,
     /// The job has said that its checkpoint is complete, so a stop that waits for it can go on.
     CheckpointDone,
-    /// Counted from the attempt's start.
+    /// Sets a new time limit, which counts from the attempt's start.
     SetTimeLimit(Duration),
     SignalTasks(Signal),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OutputSource {
-    /// If the worker does not hold this attempt, it has ended.
+    /// The attempt whose output is read. If the worker does not hold it, the attempt has ended.
     pub attempt: AttemptId,
     /// Files are opened as this user.
     pub user: String,
-    /// By [`super::Stream`]. The cursor names only streams that go to a file or to the client.
+    /// The destination of each [`super::Stream`]. The cursor names only streams that go to a file
+    /// or to the client.
     pub streams: [Destination; 2],
 }
 
-/// An order that a worker cannot read, as it arrived. The controller that sent it can.
+/// An order that a worker cannot read, as it arrived. The controller that sent the order can read
+/// it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RefusedOrder {
     pub order: BString,
@@ -188,12 +201,13 @@ pub struct RefusedOrder {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Relay {
     pub relay: u64,
-    /// For the client.
+    /// The answer for the client.
     pub result: Answer,
 }
 
-/// Kept until acknowledged, and sent again after a reconnect. The exception is `Returned`, which
-/// is never sent twice: the attempt may have come back by then, and a join covers it anyway.
+/// What a worker tells the controller. A report is kept until it is acknowledged, and sent again
+/// after a reconnect. The exception is `Returned`, which is never sent twice: the attempt may have
+/// come back by then, and a join covers it anyway.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Report {
     Started {
@@ -206,7 +220,7 @@ pub enum Report {
         attempt: AttemptId,
         outcome: Outcome,
     },
-    /// Taken from the queue of [`Order::Prefetch`] without having started.
+    /// These elements were taken from the prefetch queue without having started.
     Returned {
         job: JobId,
         indexes: IndexSet,
@@ -217,17 +231,17 @@ pub enum Report {
     Resumed {
         attempt: AttemptId,
     },
-    /// The epilog failed, or the like. The host is closed until an administrator opens it.
+    /// The host has a fault, such as a failed epilog. The host is closed until an administrator
+    /// opens it.
     Fault {
         cause: BString,
     },
-    /// The health check's latest result, with the cause if it failed. The host is closed while it
-    /// fails. Sent when it changes.
+    /// The host's health has changed. The host is closed for as long as there is a `failure`.
     Health {
         failure: Option<BString>,
     },
-    /// It takes no more work: on SIGUSR1, SIGTERM or its idle timeout.
+    /// The worker takes no more work, after SIGUSR1, SIGTERM or its idle timeout.
     Draining,
-    /// Its last report. It holds nothing, and exits once this is acknowledged.
+    /// The worker's last report. The worker holds nothing, and exits once this is acknowledged.
     Leaving,
 }

@@ -15,41 +15,44 @@ use xce_model::job::variables;
 use xce_model::{Invalid, invalid};
 use xce_system::SettingsFile;
 
-/// Stored as TOML. Certificates and keys are PEM.
+/// An access file, which is stored as TOML. Certificates and keys are PEM.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AccessFile {
     pub version: u32,
-    /// Each is `host:port`.
+    /// The controllers' addresses, each as `host:port`.
     pub controllers: Vec<String>,
     pub ca: String,
     pub certificate: String,
     pub key: String,
-    /// Only in a controller's file.
+    /// The CA's key, which only a controller's file has.
     pub ca_key: Option<String>,
-    /// Only in a controller's file.
+    /// The controller's identity, which only a controller's file has.
     pub candidacy: Option<Candidacy>,
 }
 
-/// Which of a cluster's controllers one is.
+/// Which of a cluster's controllers an access file belongs to.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Candidacy {
-    /// Controllers from before and after a restore ignore each other.
+    /// Each restore raises the epoch, so that controllers from before and after it ignore each
+    /// other.
     pub epoch: u64,
     pub id: u64,
-    /// `None` for one that began alone, which goes by its settings and its host's name.
+    /// The controller's name and address. A controller that began alone has none here, and goes by
+    /// its settings and its host's name.
     pub candidate: Option<Candidate>,
-    /// Those that start a new cluster together. They are here, and not taken from each one's
-    /// settings, so that all are sure to agree.
+    /// The controllers that start a new cluster together. They are listed here, and not taken from
+    /// each one's settings, so that all are sure to agree.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub founders: Vec<Candidate>,
-    /// The level at which those founders start, for the same reason.
+    /// The level at which the founders start, on which they must agree too.
     pub level: Option<u16>,
 }
 
 pub enum Amendment {
-    /// For the same key, with a later end.
+    /// A certificate for the same key, with a later end.
     Certificate(String),
-    /// Addresses are only added, as the file's own may be the ones that work from here.
+    /// The cluster's controllers. Addresses are only added, as the file's own may be the ones that
+    /// work from here.
     Controllers(Vec<String>),
 }
 
@@ -99,7 +102,7 @@ impl AccessFile {
         format!("# An XCE access file. Whoever can read it can act as its holder.\n{fields}")
     }
 
-    /// Writes it atomically, for its owner alone.
+    /// Writes the file atomically, readable by its owner alone.
     pub fn write(&self, path: &Path) -> io::Result<()> {
         xce_system::write_atomically(path, 0o600, self.to_text().as_bytes())
     }
@@ -110,14 +113,16 @@ impl AccessFile {
         credential.ok_or_else(|| invalid!("the access file's certificate is damaged"))
     }
 
-    /// Why a controller has refused it with [`super::LinkError::Expired`].
+    /// The message for a certificate that a controller has refused with
+    /// [`super::LinkError::Expired`].
     pub fn expiry_notice(&self) -> String {
         self.credential().map_or_else(|damage| damage.0, |credential| credential.expiry_notice())
     }
 
-    /// Writes what a controller has said into the file that this was read from, unless that holds
-    /// another credential by now. Only its owner does so, since a new file would change hands.
-    pub fn amend(&self, path: &Path, news: Amendment) -> io::Result<()> {
+    /// Writes an amendment into the file that `self` was read from, unless that file holds another
+    /// credential by now. Only the file's owner may amend it, since replacing the file would change
+    /// its owner.
+    pub fn amend(&self, path: &Path, amendment: Amendment) -> io::Result<()> {
         static ONE_AT_A_TIME: std::sync::Mutex<()> = std::sync::Mutex::new(());
         let _turn = ONE_AT_A_TIME.lock();
         let path = path.canonicalize()?;
@@ -126,7 +131,7 @@ impl AccessFile {
             return Err(io::Error::other("it is not a plain file of this user's"));
         }
         let old = Self::read(&path).map_err(io::Error::other)?;
-        let new = match news {
+        let new = match amendment {
             Amendment::Certificate(certificate) => Self { certificate, ..old.clone() },
             Amendment::Controllers(all) => {
                 Self { controllers: old.controllers_with(&all), ..old.clone() }

@@ -23,15 +23,15 @@ const ORDER: u16 = 0x8001;
 pub struct Frame {
     pub version: u16,
     pub kind: FrameKind,
-    /// Chosen by the sender of a request, and never 0. An answer with the id 0 concerns the
-    /// whole connection, which closes if it is a fault.
+    /// The request's id, which its sender chooses, and is never 0. An answer with the id 0 concerns
+    /// the whole connection, which closes if the answer is a fault.
     pub id: u32,
     pub body: Vec<u8>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FrameKind {
-    /// With its opcode's number, which may be unknown.
+    /// A request, with the number of its opcode, which may be unknown.
     Request(u16),
     Answer,
     Order,
@@ -93,7 +93,7 @@ fn check_length(length: usize) -> Result<(), Invalid> {
     }
 }
 
-/// A frame that is ready to be sent. Making one fails if it would be past the limit.
+/// A frame that is ready to be sent. Making one fails if it would be larger than the frame limit.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Outgoing(Vec<u8>);
 

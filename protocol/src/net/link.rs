@@ -87,7 +87,7 @@ impl Link {
         Ok(Self { socket, tls, incoming: Vec::new(), consumed: 0, outgoing: VecDeque::new() })
     }
 
-    /// Dropping the link ends the registration.
+    /// Registers the socket for reading and writing. Dropping the link ends the registration.
     pub fn register(&mut self, registry: &Registry, token: Token) -> io::Result<()> {
         registry.register(&mut self.socket, token, Interest::READABLE | Interest::WRITABLE)
     }

@@ -49,7 +49,8 @@ pub(super) fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     // in every C program that uses the client.
     let preferred = rustls::CipherSuite::TLS13_CHACHA20_POLY1305_SHA256;
     provider.cipher_suites.sort_by_key(|suite| suite.suite() != preferred);
-    // Offered more, a rustls server asks for P-384, which costs a round trip and two milliseconds.
+    // If it is offered more groups, a rustls server asks for P-384, which costs a round trip and
+    // two milliseconds.
     provider.kx_groups.retain(|group| group.name() == rustls::NamedGroup::X25519);
     Arc::new(provider)
 }

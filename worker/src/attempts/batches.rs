@@ -1,7 +1,9 @@
-//! Elements of the queue that are lent to an attempt of a function, as its followers.
+//! Call batches: prefetched elements of a function job that go to a shepherd together with a first
+//! call, so that they run one after another without the daemon.
 //!
-//! Until the loan is back, only the shepherd knows which of them have started. That takes a few
-//! milliseconds, so orders that concern them just wait, as if the network had been slower.
+//! Until the batch is settled, only the shepherd knows which of its elements have started. That
+//! takes a few milliseconds, so orders for those elements just wait, as if the network had been
+//! slower.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +19,7 @@ const LARGEST_BATCH: u64 = 1024;
 #[derive(Debug, Default)]
 pub(super) struct CallBatch {
     indexes: IndexSet,
-    /// An adopted one has none.
+    /// What the elements need to run. A batch that was adopted from an earlier daemon has none.
     work: Option<Work>,
     deferred: Vec<(AttemptId, Deferred)>,
     pub is_revoked: bool,
@@ -30,8 +32,8 @@ pub(super) enum Deferred {
 }
 
 impl AttemptTable {
-    /// Gives followers to the waiting attempts whose plans allow it. Launch them with these, and
-    /// then call [`Self::reclaim_unlaunched`].
+    /// Gives a batch to each waiting attempt whose job `allows` one. Launch the attempts with their
+    /// batches, and then call [`Self::reclaim_unlaunched`].
     pub fn assign_batches(
         &mut self,
         allows: impl Fn(&JobLaunch) -> bool,
@@ -69,21 +71,22 @@ impl AttemptTable {
         }
     }
 
-    /// Comes right after [`Self::handle_adopted`].
+    /// Records an adopted attempt's batch. Call it right after [`Self::handle_adopted`].
     pub fn handle_adopted_batch(&mut self, attempt: AttemptId, indexes: IndexSet) {
         if !indexes.is_empty() {
             self.batches.insert(attempt, CallBatch { indexes, ..CallBatch::default() });
         }
     }
 
-    /// None of the attempt's followers has started, or will.
+    /// No element of the attempt's batch has started, or will.
     pub fn handle_batch_returned(&mut self, attempt: AttemptId, now: Timestamp) {
         if let Some(batch) = self.batches.remove(&attempt) {
             self.take_back(attempt, batch, now);
         }
     }
 
-    /// Accounts for the followers of an attempt that has ended. Returns the one that has its slot.
+    /// Accounts for the batch of an attempt that has ended. Returns the element that is still
+    /// running in the attempt's slot, if there is one.
     pub(super) fn settle_batch(
         &mut self,
         attempt: AttemptId,
@@ -129,7 +132,8 @@ impl AttemptTable {
             _ if indexes.is_empty() => {}
             Some(work) => self.prefetched.push_front(work, indexes),
             None => {
-                // One that has been ordered to start has resources, and is no longer ours to return.
+                // An element that has been ordered to start has resources, so it cannot be
+                // returned.
                 let started =
                     deferred.iter().filter(|(_, order)| matches!(order, Deferred::Start(_)));
                 let indexes = indexes - started.map(|(it, _)| it.index).collect::<IndexSet>();
@@ -144,7 +148,7 @@ impl AttemptTable {
         }
     }
 
-    /// Where to keep the orders for an attempt, if it is lent.
+    /// Where to keep the orders for an attempt, if the attempt is in a batch.
     pub(super) fn deferred_for(
         &mut self,
         attempt: AttemptId,
@@ -198,7 +202,7 @@ mod tests {
         Work { job_launch: Arc::new(super::super::tests::job_launch(1)), assignment }
     }
 
-    /// Element 0 runs, with 1 to 5 as its followers.
+    /// A table in which element 0 runs, with 1 to 5 as its batch.
     fn with_batch() -> AttemptTable {
         let mut attempts = AttemptTable::default();
         attempts.handle_start(id(0), work(), NOW);
@@ -220,7 +224,7 @@ mod tests {
     }
 
     #[test]
-    fn orders_for_followers_take_effect_once_it_is_known_which_have_run() {
+    fn orders_for_a_batch_take_effect_once_it_is_known_which_have_run() {
         let mut attempts = with_batch();
         let cancel = Action::Stop(StopCause::Cancelled);
         [1, 2, 3].into_iter().for_each(|index| attempts.handle_act(id(index), cancel, NOW));
@@ -245,7 +249,7 @@ mod tests {
     }
 
     #[test]
-    fn followers_that_did_not_run_keep_their_place() {
+    fn calls_that_did_not_run_keep_their_place() {
         let mut attempts = with_batch();
         attempts.handle_prefetch(work().job_launch, work().assignment, (5..=6).collect());
         attempts.handle_ended(id(0), finished(&[1, 2], None), None, NOW);
@@ -254,7 +258,7 @@ mod tests {
     }
 
     #[test]
-    fn the_followers_of_a_dead_shepherd_may_have_run() {
+    fn the_batch_of_a_dead_shepherd_may_have_run() {
         let mut attempts = with_batch();
         attempts.handle_ended(id(0), Outcome::bare(Ending::ShepherdDied, NOW), None, NOW);
         let is_lost = |report: &Report| matches!(report, Report::Ended { outcome, .. } if outcome.ending == Ending::HostLost);

@@ -1,10 +1,10 @@
 //! The worker's bookkeeping: the attempts that it holds, what it has yet to tell the controller,
 //! and whether it is leaving.
 //!
-//! It does no I/O and reads no clock. Feed it with `handle_*`, and then drain it, in this order:
-//! [`AttemptTable::poll_action`], [`AttemptTable::launch_waiting`], [`AttemptTable::poll_ended`],
-//! [`AttemptTable::poll_reports`]. The controller accounts for capacity, so whatever is waiting here
-//! may start.
+//! The table does no I/O and reads no clock. Feed it with `handle_*`, and then drain it, in this
+//! order: [`AttemptTable::poll_action`], [`AttemptTable::launch_waiting`],
+//! [`AttemptTable::poll_ended`], [`AttemptTable::poll_reports`]. The controller accounts for
+//! capacity, so whatever is waiting here may start.
 
 mod batches;
 mod outbox;
@@ -34,9 +34,9 @@ pub struct Work {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum LaunchResult {
     Launched,
-    /// Not this one yet.
+    /// This attempt cannot start yet, though others may.
     Later,
-    /// None for now.
+    /// No attempt can start for now.
     Full,
     Failed(Ending),
 }
@@ -45,21 +45,23 @@ pub enum LaunchResult {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Urgency {
     Now,
-    /// No slot will wait for the controller, so more may be gathered for this long, to share a sync.
+    /// No slot is waiting for the controller, so reports may be gathered for this long to share one
+    /// commit.
     Within(Duration),
 }
 
 impl Urgency {
-    /// For starts, whose ends may be just behind them.
+    /// The urgency of starts alone, whose ends may be just behind them.
     const SOON: Self = Self::Within(Duration::from_millis(10));
-    /// While the queue is well filled. A commit costs the controller as much as ten tasks do.
+    /// The urgency while the prefetch queue is well filled. A commit costs the controller as much
+    /// as ten tasks do.
     const RELAXED: Self = Self::Within(Duration::from_millis(40));
 }
 
 /// An attempt that has resources and has not ended.
 #[derive(Debug, Default)]
 struct LiveAttempt {
-    /// An adopted attempt has none.
+    /// What the attempt needs to run. An adopted attempt has none.
     work: Option<Work>,
     is_launched: bool,
     is_announced: bool,
@@ -71,7 +73,8 @@ struct LiveAttempt {
 enum Drain {
     #[default]
     No,
-    /// On the worker's own account. Work may arrive until the controller has heard of it.
+    /// The worker drains on its own account. Work may arrive until the controller has heard of the
+    /// drain.
     Announced,
     Acknowledged,
     Ordered,
@@ -89,7 +92,7 @@ pub struct AttemptTable {
     /// Attempts whose end is not yet acknowledged.
     ended: BTreeSet<AttemptId>,
     prefetched: PrefetchQueue,
-    /// By the attempt that has each.
+    /// The call batches, by the attempt that makes the first call of each.
     batches: BTreeMap<AttemptId, CallBatch>,
     actions: VecDeque<(AttemptId, Action)>,
     just_ended: VecDeque<AttemptId>,
@@ -100,15 +103,15 @@ pub struct AttemptTable {
 }
 
 impl AttemptTable {
-    /// Takes on an attempt that an earlier worker launched. Feed these and their ends in the order
-    /// in which they happened.
+    /// Takes on an attempt that an earlier worker launched. Feed such attempts and their ends in
+    /// the order in which they happened.
     pub fn handle_adopted(&mut self, attempt: AttemptId, at: Timestamp) {
         let live = LiveAttempt { is_launched: true, is_announced: true, ..LiveAttempt::default() };
         self.live.insert(attempt, live);
         self.outbox.push(Report::Started { attempt, at });
     }
 
-    /// Returns the order if it is not about which attempts run.
+    /// Carries out an order about which attempts run, and gives any other order back.
     pub fn handle_order(&mut self, order: Order, now: Timestamp) -> Option<Order> {
         match order {
             Order::Start { job_launch, attempts } => {
@@ -208,7 +211,7 @@ impl AttemptTable {
         }
     }
 
-    /// The controller's word on whether to drain.
+    /// The controller has ordered a drain, or has called one off.
     pub fn handle_drain_order(&mut self, drain: bool) {
         match (self.drain, drain) {
             (Drain::Leaving | Drain::Left, _) => {}
@@ -230,7 +233,7 @@ impl AttemptTable {
         }
     }
 
-    /// Drains, and stops all that it holds.
+    /// Drains, and stops every attempt.
     pub fn handle_stop(&mut self, now: Timestamp) {
         self.is_stopping = true;
         self.handle_drain();
@@ -240,7 +243,7 @@ impl AttemptTable {
         self.stop_all(StopCause::WorkerStopped, now);
     }
 
-    /// Kills all that it holds, as it belongs to another cluster than the one that answers.
+    /// Kills every attempt, because the controller that answers leads another cluster than theirs.
     pub fn handle_foreign_cluster(&mut self, now: Timestamp) {
         self.handle_revoke();
         self.stop_all(StopCause::Superseded, now);
@@ -265,7 +268,7 @@ impl AttemptTable {
         let frees_its_slot = live.stop.is_none() && !live.is_suspended;
         let work = live.work.take().filter(|_| frees_its_slot);
         if let Some(cause) = fault {
-            // Ahead of the end, so that the slot is not given out again.
+            // The fault is reported before the end, so that the slot is not given out again.
             self.outbox.push(Report::Fault { cause: cause.into() });
             self.handle_revoke();
         }
@@ -302,7 +305,7 @@ impl AttemptTable {
         }
     }
 
-    /// Says whether that is a change.
+    /// Records why the host must be closed, or that it is healthy. Says whether that is a change.
     pub fn handle_health(&mut self, failure: Option<String>) -> bool {
         let is_change = failure != self.health_failure;
         if is_change {
@@ -322,7 +325,8 @@ impl AttemptTable {
         self.live.keys().chain(&self.ended).copied().chain(queued).collect()
     }
 
-    /// The controller has committed a batch. Returns the attempts that can now be forgotten.
+    /// The controller has committed the reports that were sent as request `id`. Returns the
+    /// attempts that can now be forgotten.
     pub fn handle_acknowledged(&mut self, id: u32) -> Vec<AttemptId> {
         let mut settled = Vec::new();
         for report in self.outbox.acknowledge(id) {
@@ -353,7 +357,7 @@ impl AttemptTable {
         std::mem::take(&mut self.ended).into_iter().collect()
     }
 
-    /// Reports that it leaves, if it is draining and nothing more can come.
+    /// Reports that the worker leaves, if it is draining and no more work can come.
     pub fn leave_if_drained(&mut self) {
         if matches!(self.drain, Drain::Acknowledged | Drain::Ordered) && self.holds_nothing() {
             self.drain = Drain::Leaving;
@@ -361,7 +365,7 @@ impl AttemptTable {
         }
     }
 
-    /// Something for the shepherd of a launched attempt.
+    /// The next action for the shepherd of a launched attempt.
     pub fn poll_action(&mut self) -> Option<(AttemptId, Action)> {
         self.actions.pop_front()
     }
@@ -391,16 +395,18 @@ impl AttemptTable {
         }
     }
 
-    /// An attempt that has ended, whether it ran or not, for those who wait on it.
+    /// The next attempt that has ended, whether it ran or not, so that the relays which wait on it
+    /// can be answered.
     pub fn poll_ended(&mut self) -> Option<AttemptId> {
         self.just_ended.pop_front()
     }
 
-    /// `None` if there is nothing to send.
+    /// How soon to send the unsent reports, or `None` if there are none.
     pub fn urgency(&self) -> Option<Urgency> {
         match self.outbox.unsent() as u64 {
             0 => None,
-            // Each task makes two reports, so they go once a third of the queue is used up.
+            // Each task makes two reports, so the reports go once a third of the prefetch queue is
+            // used up.
             unsent if self.prefetched.is_longer_than(unsent) && !self.outbox.has_urgent() => {
                 Some(Urgency::RELAXED)
             }
@@ -409,7 +415,8 @@ impl AttemptTable {
         }
     }
 
-    /// The next batch, to be sent as the request `id`. Only for after a join has been welcomed.
+    /// The next batch of reports, to be sent as the request `id`. Call it only after a join has
+    /// been welcomed.
     pub fn poll_reports(&mut self, id: u32) -> Option<Vec<Report>> {
         (self.outbox.unsent() > 0).then(|| self.outbox.send(id))
     }
@@ -429,12 +436,12 @@ impl AttemptTable {
         !self.prefetched.is_empty()
     }
 
-    /// Nothing runs, or waits to.
+    /// Whether no attempt runs or waits to run.
     pub fn is_idle(&self) -> bool {
         self.live.is_empty() && self.prefetched.is_empty()
     }
 
-    /// It is idle, and every end is acknowledged.
+    /// Whether the table is idle, and every end is acknowledged.
     pub fn holds_nothing(&self) -> bool {
         self.is_idle() && self.ended.is_empty()
     }

@@ -13,7 +13,7 @@ pub struct Outbox {
     unsent: VecDeque<Report>,
     /// Batches that await their acknowledgement, by request id, oldest first.
     sent: VecDeque<(u32, Vec<Report>)>,
-    /// Something unsent is more than the start or end of an attempt.
+    /// Some unsent report is neither the start nor the end of an attempt.
     has_urgent: bool,
 }
 
@@ -21,7 +21,8 @@ impl Outbox {
     pub fn push(&mut self, report: Report) {
         self.has_urgent |= !matches!(report, Report::Started { .. } | Report::Ended { .. });
         match (self.unsent.back_mut(), report) {
-            // The controller goes through the whole backlog for each.
+            // Returns of one job are merged, since the controller goes through the host's whole
+            // prefetch queue for each.
             (
                 Some(Report::Returned { job, indexes }),
                 Report::Returned { job: same, indexes: more },
@@ -42,7 +43,7 @@ impl Outbox {
         self.unsent.iter().all(|report| matches!(report, Report::Started { .. }))
     }
 
-    /// The next batch, which is kept under `id`.
+    /// Takes the next batch, and keeps a copy under `id` until it is acknowledged.
     pub fn send(&mut self, id: u32) -> Vec<Report> {
         let mut weight = 0;
         let has_room = |report: &&Report| {
@@ -68,7 +69,7 @@ impl Outbox {
         position.and_then(|at| self.sent.remove(at)).map(|(_, batch)| batch).unwrap_or_default()
     }
 
-    /// Makes everything unsent again, but for what a join replaces.
+    /// Makes every report unsent again, and drops those that a join replaces.
     pub fn rewind(&mut self) {
         let sent = std::mem::take(&mut self.sent).into_iter().flat_map(|(_, batch)| batch);
         let all = sent.chain(std::mem::take(&mut self.unsent));

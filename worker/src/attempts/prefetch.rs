@@ -1,4 +1,4 @@
-//! The queue of first attempts that were sent ahead of their resources.
+//! The prefetch queue: first attempts that the controller has sent before they have resources.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,9 +10,10 @@ use super::Work;
 
 #[derive(Debug, Default)]
 pub struct PrefetchQueue {
-    /// No set is empty, and no element is in two.
+    /// Runs of elements of one job each. No run is empty, and no element is in two runs.
     runs: VecDeque<(Work, IndexSet)>,
-    /// Separate jobs come in order and are a run each, so this spares them the search for repeats.
+    /// The highest job that was ever queued. Jobs mostly come in order, so a higher one needs no
+    /// search for repeats.
     newest: Option<JobId>,
 }
 
@@ -44,7 +45,8 @@ impl PrefetchQueue {
         self.runs.push_front((work, indexes));
     }
 
-    /// Takes up to `most` from the head, as long as they are elements of the same job as `work`.
+    /// Takes up to `most` elements from the head, as long as they have the job and the assignment
+    /// of `work`.
     pub fn take_like(&mut self, work: &Work, most: usize) -> IndexSet {
         let mut taken = IndexSet::new();
         while let Some((head, indexes)) = self.runs.front_mut()
@@ -63,7 +65,8 @@ impl PrefetchQueue {
         self.runs.iter().map(|(_, indexes)| indexes.len()).sum()
     }
 
-    /// It looks no further than it must, as separate jobs are a run each.
+    /// Whether the queue has more than `count` elements. It stops counting early, since separate
+    /// jobs are a run each.
     pub fn is_longer_than(&self, count: u64) -> bool {
         let mut seen = 0;
         self.runs.len() as u64 > count
@@ -91,7 +94,7 @@ impl PrefetchQueue {
         })
     }
 
-    /// Says whether it was there.
+    /// Removes an attempt, and says whether it was queued.
     pub fn remove(&mut self, attempt: AttemptId) -> bool {
         let mut found = false;
         self.runs.retain_mut(|(work, indexes)| {
@@ -102,7 +105,7 @@ impl PrefetchQueue {
         found
     }
 
-    /// Takes the head, if it can use exactly what `ended` has left.
+    /// Takes the first element, if it can use exactly the resources that `ended` has freed.
     pub fn pop_successor(&mut self, ended: &Work) -> Option<(AttemptId, Work)> {
         let (work, indexes) = self.runs.front_mut()?;
         let fits = work.assignment == ended.assignment

@@ -196,7 +196,8 @@ fn a_stop_cannot_be_undone_and_starts_nothing() {
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
-    /// The controller here repeats itself at will, until it has acknowledged an attempt's end.
+    /// The controller in this test repeats its orders at will, until it has acknowledged an
+    /// attempt's end.
     #[test]
     fn no_attempt_runs_twice_and_every_start_is_answered(
         steps in prop::collection::vec((0..8u8, 0..6u32), 0..80),

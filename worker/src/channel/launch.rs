@@ -31,7 +31,7 @@ pub struct SiteSettings {
     pub host: String,
     pub state: StateFolder,
     pub runtime: PathBuf,
-    /// The delegated subtree, if jobs go into cgroups.
+    /// The delegated cgroup subtree, if jobs go into cgroups.
     pub cgroups: Option<PathBuf>,
     pub prolog: Option<String>,
     pub epilog: Option<String>,
@@ -39,12 +39,12 @@ pub struct SiteSettings {
     pub kill_grace: Duration,
     /// The worker has a lifetime, so it runs in an allocation that may be taken away.
     pub is_in_allocation: bool,
-    /// With the path of each.
+    /// The host's container runtimes, with the path of each.
     pub containers: Vec<(xce_model::job::Runtime, PathBuf)>,
 }
 
 impl SiteSettings {
-    /// Whether the plan is for a function, with nothing to run or to pump around each call.
+    /// Whether the job is a function with no script to run and no stream to pump around each call.
     pub fn runs_calls_alone(&self, job_launch: &JobLaunch) -> bool {
         let options = &job_launch.spec.options;
         let scripts =
@@ -55,7 +55,7 @@ impl SiteSettings {
             && options.attach().is_none()
     }
 
-    /// Whether calls can follow each other with no shepherd's work between them.
+    /// Whether the job's calls can follow each other with no work by the shepherd between them.
     pub fn allows_batching(&self, job_launch: &JobLaunch) -> bool {
         let is_for_one = |sink: &Sink| matches!(sink, Sink::File(path) if path.contains_str("%a"));
         let options = &job_launch.spec.options;
@@ -63,7 +63,8 @@ impl SiteSettings {
             && !options.stdout().into_iter().chain(options.stderr()).any(is_for_one)
             && options.files().is_none()
             && options.checkpoint_signal().is_none()
-            // A run's first moments are not watched.
+            // The shepherd does not watch a batch's first moments, so a very short limit could be
+            // missed.
             && options.time().is_none_or(|limit| limit > 10 * crate::function::RUN_TIME)
     }
 }
@@ -74,16 +75,18 @@ pub struct Launch {
     pub assignment: Assignment,
     pub at: Timestamp,
     pub segment: Segment,
-    /// The CPUs that it may use, or none to leave them as they are.
+    /// The CPUs to pin the attempt to. With none, the affinity stays as it is.
     pub cpus: Vec<usize>,
-    /// Another element is likely to follow at once, so what this one leaves untouched is kept.
+    /// Another element is likely to follow at once, so the shepherd keeps a sandbox that this one
+    /// leaves untouched.
     pub expects_next: bool,
-    /// For a function, the elements to go on to. See [`xce_model::job::Calls`].
+    /// For a function, the further elements to call after this one. See [`xce_model::job::Calls`].
     pub batch: xce_model::IndexSet,
 }
 
 impl Launch {
-    /// Otherwise it is a member that only holds its slots for tasks.
+    /// Whether the attempt runs the job's command. Otherwise it is a member that only holds its
+    /// slots for tasks.
     pub fn runs_command(&self) -> bool {
         self.assignment.membership.as_ref().is_none_or(|membership| membership.runs_command)
     }

@@ -19,7 +19,7 @@ pub fn is_trusted(socket: &UnixStream) -> bool {
     peer.is_ok_and(|peer| peer.uid == rustix::process::getuid())
 }
 
-/// Messages, each after its length, over a socket that never blocks.
+/// Length-prefixed messages over a socket that never blocks.
 pub struct Channel<In, Out> {
     socket: UnixStream,
     incoming: Vec<u8>,
@@ -74,7 +74,7 @@ impl<In: DeserializeOwned, Out: Serialize> Channel<In, Out> {
         }
     }
 
-    /// The next message among those that were read.
+    /// The next message among those that were read. Messages that cannot be decoded are skipped.
     pub fn pop(&mut self) -> Option<In> {
         loop {
             let (length, rest) = self.incoming.split_first_chunk()?;

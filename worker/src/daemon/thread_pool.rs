@@ -1,4 +1,4 @@
-//! Threads for what may block, so that the event loop never does.
+//! Threads for work that may block, so that the event loop never does.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -34,20 +34,23 @@ impl<T: Send + 'static> ThreadPool<T> {
         let task = move || {
             let result = task();
             unfinished.fetch_sub(1, SeqCst);
-            // Either fails only when the loop is gone.
+            // Sending and waking fail only when the loop is gone.
             let _ = (mailbox.sender.send(result), mailbox.waker.wake());
         };
         let all_are_busy = self.unfinished.fetch_add(1, SeqCst) >= self.threads;
         if all_are_busy && self.threads < self.most_threads {
             let tasks = self.tasks.1.clone();
-            let thread = std::thread::Builder::new().name("xce-helper".into());
+            let thread = std::thread::Builder::new().name("xce-background".into());
             let spawned = thread.spawn(move || tasks.into_iter().for_each(|task| task()));
             self.threads += usize::from(spawned.is_ok());
         }
         match self.threads {
-            // With no thread to be had, a pause is better than a standstill.
+            // If no thread can be started, blocking the loop is better than never running the task.
             0 => task(),
-            _ => drop(self.tasks.0.send(Box::new(task))),
+            _ => {
+                // The pool holds a receiver, so the queue is never closed.
+                let _ = self.tasks.0.send(Box::new(task));
+            }
         }
     }
 }

@@ -1,12 +1,13 @@
-//! The helper process in which function tasks run, and what it says to its shepherd.
+//! The process in which function tasks run, and what it says to its shepherd.
 //!
-//! A shepherd starts it as it would a job, with a socket as standard input. For each *run* of calls
-//! it sends one byte with five descriptors, and gets one byte back when the run is over:
+//! A shepherd starts the process as it would a job, with a socket as standard input. For each *run*
+//! of calls the shepherd sends one byte with five descriptors, and gets one byte back when the run
+//! is over:
 //!
 //! - The three standard streams.
-//! - The *sheet*, a file in memory. It starts with a [`CallRequest`], and the helper adds an [`CallAnswer`]
-//!   after each call. So a crash loses no earlier call's result, and shows whose crash it is.
-//! - The *tickets*, a socket with a byte for each call but the first. The helper takes one before
+//! - The *call file*, which is in memory. It starts with a [`CallRequest`], and the process adds a
+//!   [`CallAnswer`] after each call. So a crash loses no earlier result, and shows whose crash it is.
+//! - The *tickets*, a socket with a byte for each call but the first. The process takes one before
 //!   it calls. By taking the rest, the shepherd ends the run and learns exactly how far it got.
 
 mod server;
@@ -21,7 +22,7 @@ use xce_protocol::codec;
 
 pub use server::main;
 
-/// Its `argv[0]`, which selects this mode, and its name in `ps`.
+/// The `argv[0]` that selects this mode, and the process's name in `ps`.
 pub const NAME: &str = "xce-function";
 
 /// A run starts no further call after this long, or after this many bytes of answers.
@@ -38,10 +39,10 @@ pub struct CallRequest {
     pub input: BString,
     pub job: JobId,
     pub is_array: bool,
-    /// The number of the first call's attempt. The others are first attempts.
+    /// The attempt number of the first call. The other calls are first attempts.
     pub attempt: u32,
     pub indexes: Vec<u32>,
-    /// `NAME=value` for XCE's own, which differ from job to job.
+    /// XCE's own variables, which differ from job to job, each as `NAME=value`.
     pub variables: Vec<BString>,
 }
 
@@ -51,19 +52,21 @@ pub enum CallAnswer {
         call: Call,
         peak_mem: u64,
     },
-    /// It claims to have written this many bytes. Like the next, this ends the run.
+    /// The function claims to have written this many bytes. This ends the run, as `CannotLoad`
+    /// does.
     Overflowed(usize),
     CannotLoad(String),
 }
 
 impl CallAnswer {
-    /// After its length.
+    /// Encodes the answer after its length.
     fn to_bytes(&self) -> Vec<u8> {
         let body = codec::encode(self);
         [&(body.len() as u32).to_le_bytes()[..], &body].concat()
     }
 
-    /// As many as are whole. A function can write over anything, so none is trusted.
+    /// Decodes as many answers as are whole. A function can write over anything, so no length is
+    /// trusted.
     pub fn read_all(mut bytes: &[u8]) -> Vec<Self> {
         let next = || {
             let (length, rest) = bytes.split_first_chunk()?;

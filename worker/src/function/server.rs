@@ -1,4 +1,4 @@
-//! The helper's own side: loading a library, and calling into it.
+//! The function process's own side: loading a library, and calling into it.
 
 use std::ffi::{CString, OsStr, c_int};
 use std::fs::File;
@@ -47,13 +47,13 @@ pub fn main() -> ExitCode {
 
 fn serve() -> io::Result<()> {
     rustix::thread::set_name(&CString::new(NAME)?)?;
-    // Rust ignores the first and catches the others, which no C function would expect.
+    // Rust ignores SIGPIPE and catches the other two signals, which no C function would expect.
     for signal in [libc::SIGPIPE, libc::SIGSEGV, libc::SIGBUS] {
         // SAFETY: it installs no handler.
         unsafe { libc::signal(signal, libc::SIG_DFL) };
     }
     let link = io::stdin().as_fd().try_clone_to_owned()?;
-    // A shepherd starts another helper for another library.
+    // One process serves one library. For another library, the shepherd starts another process.
     let mut server = Server { library: None, output: vec![0; FUNCTION_RESULT_BYTES] };
     while let Some([input, output, errors, call_file, tickets]) = receive(&link)? {
         rustix::stdio::dup2_stdin(input)?;
@@ -67,7 +67,7 @@ fn serve() -> io::Result<()> {
     Ok(())
 }
 
-/// `None` once the shepherd is gone.
+/// The descriptors for the next run, or `None` once the shepherd is gone.
 fn receive(link: &OwnedFd) -> io::Result<Option<[OwnedFd; 5]>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(5))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -102,7 +102,7 @@ impl Server {
                 return call_file.write_all(&CallAnswer::CannotLoad(why.to_string()).to_bytes());
             }
         };
-        // So that text can be used as it is. It is not counted.
+        // The input ends in a NUL that its length does not count, so that C can use it as a string.
         request.input.push(0);
 
         let (began, mut written, mut cpu_time) = (Instant::now(), 0, usage().0);
@@ -136,7 +136,8 @@ impl Server {
                 unsafe { Library::open(Some(path), RTLD_NOW) }?
             }
         };
-        // SAFETY: likewise. The header gives the type, and the library is never unloaded.
+        // SAFETY: calling the library is what this process is for. The header gives the type, and
+        // the library is never unloaded.
         unsafe {
             self.library.insert(library).get::<EntryPoint>(&function.symbol).map(|symbol| *symbol)
         }

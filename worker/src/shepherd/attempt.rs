@@ -31,7 +31,8 @@ use crate::channel::{Launch, Setup};
 use crate::scratch::{self, Scratch, Spare};
 use crate::site_script::CapturedStderr;
 
-/// After a longer job, new quarters cost nothing by comparison.
+/// A sandbox is handed on only after a job shorter than this. Beside a longer job, a new sandbox
+/// costs nothing.
 const SHORT_JOB: Duration = Duration::from_millis(100);
 
 /// The ending for something that no job can cause. A mere shortage hands the attempt back.
@@ -42,9 +43,11 @@ pub fn host_fault(what: &str, error: &io::Error) -> Ending {
     }
 }
 
-/// Where a job lives. Short elements of an array hand them on, and short jobs their folder.
+/// A job's scratch folder and cgroup. Short elements of an array hand the whole sandbox on, and
+/// other short jobs only the folder.
 pub struct Sandbox {
-    /// A function's process. It comes first, to be gone before the others are removed.
+    /// The process that runs a function. The field comes first, so that the process is dead before
+    /// the folder and the cgroup are removed.
     pub function_process: Option<FunctionProcess>,
     scratch: Scratch,
     pub cgroup: Option<JobCgroup>,
@@ -101,7 +104,7 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// Returns the outcome, and why the epilog failed if it did.
+    /// Runs the attempt. Returns its outcome, and why the epilog failed if it did.
     pub fn run(mut self) -> (Outcome, Option<String>) {
         let site = &self.setup.site;
         let mut fault = None;
@@ -116,10 +119,12 @@ impl<'a> Attempt<'a> {
                 if self.outcome.ending == Ending::Cached {
                     self.outcome.exit = Some(Exit::Code(0));
                 }
-                // The attempt that has superseded this one may be using it.
-                if self.runner.control.stop != Some(StopCause::Superseded) {
-                    // This fails unless it is empty.
-                    let _ = self.own_folder.take().map(std::fs::remove_dir);
+                // The attempt that has superseded this one may be using the checkpoint folder.
+                if self.runner.control.stop != Some(StopCause::Superseded)
+                    && let Some(folder) = &self.own_folder
+                {
+                    // Only an empty folder is removed.
+                    let _ = std::fs::remove_dir(folder);
                 }
                 if self.runner.has_begun
                     && let Err(Ending::HostFault(cause)) =
@@ -144,7 +149,8 @@ impl<'a> Attempt<'a> {
         let mut sandbox = self.sandbox()?;
         let paths = prepared.paths(attempt.index);
         let options = &paths.spec.options;
-        // Otherwise making the output's folders would make a mistyped working folder too.
+        // The working folder is checked first, since making the output's folders would create a
+        // mistyped one.
         if sandbox.is_new {
             let cwd = prepared.cwd.to_bytes();
             as_path(cwd).metadata().map_err(|error| cannot_use("enter the folder", cwd, &error))?;
@@ -196,7 +202,7 @@ impl<'a> Attempt<'a> {
         ending.map_or(Ok(()), Err)
     }
 
-    /// For a member that runs nothing but tasks, until it is stopped.
+    /// Runs a member that has nothing but tasks, until it is stopped.
     fn hold_slots(&mut self) -> Result<(), Ending> {
         let sandbox = self.sandbox()?;
         self.prepare_for_steps(&sandbox)?;
@@ -213,7 +219,7 @@ impl<'a> Attempt<'a> {
         self.record(&summary, &sandbox).map_or(Ok(()), Err)
     }
 
-    /// Gets ready for tasks and for news of the job's members, and returns XCE's variables.
+    /// Gets ready for steps and for changes to the job's members, and returns XCE's variables.
     fn prepare_for_steps(&mut self, sandbox: &Sandbox) -> Result<Vec<CString>, Ending> {
         let Self { setup, prepared, launch, null, .. } = *self;
         let (control, attempt) = (&mut self.runner.control, launch.attempt);
@@ -248,7 +254,7 @@ impl<'a> Attempt<'a> {
         let left = self.kept.take().filter(|kept| is_bare(kept) && script.is_none());
         let scratch = match left.map(|kept| kept.scratch) {
             Some(scratch) => scratch,
-            // The daemon makes it again before it retries.
+            // The daemon makes the runtime folder again before it retries the launch.
             None if !scratch::is_intact(&site.runtime) => return Err(Ending::NotStarted),
             None => Scratch::create(self.spare, &id.marker(self.launch.attempt), owner, script)
                 .map_err(|error| {
@@ -327,7 +333,7 @@ impl<'a> Attempt<'a> {
         Ok(summary)
     }
 
-    /// Notes what the job used, and returns the ending unless it ended by itself.
+    /// Notes what the job used, and returns the ending unless the job ended by itself.
     fn record(&mut self, summary: &ExitSummary, sandbox: &Sandbox) -> Option<Ending> {
         let cgroup = sandbox.cgroup.as_ref();
         // The peak of a cgroup that was handed on may be an earlier element's.
@@ -361,7 +367,7 @@ impl<'a> Attempt<'a> {
             let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
             let ran = self.run_hook(command, Part::PostExec { deadline }, streams, variables);
             if self.outcome.post_exec.is_none_or(|exit| exit == Exit::Code(0)) {
-                // A shell's status for a command that cannot be run.
+                // 127 is a shell's status for a command that cannot be run.
                 self.outcome.post_exec = ran.map_or(Some(Exit::Code(127)), |summary| summary.exit);
             }
         }

@@ -24,7 +24,7 @@ impl RunClock {
         self.banked + self.running_since.map_or(Duration::ZERO, |since| now - since)
     }
 
-    /// When it will show `time`, unless it is stopped.
+    /// When the clock will show `time`, or `None` while the clock is stopped.
     pub fn when(&self, time: Duration) -> Option<Instant> {
         self.running_since?.checked_add(time.saturating_sub(self.banked))
     }
@@ -38,7 +38,7 @@ pub struct Control<'a> {
     socket: &'a mut ControlSocket,
     pub pump: Option<Pump>,
     pub steps: Steps<'a>,
-    /// The latest generation that has come since the launch, and where the job reads of it.
+    /// The latest roster that has come since the launch.
     pub roster: Option<Arc<Roster>>,
     pub member_files: Option<MemberFiles>,
     pub clock: RunClock,
@@ -46,12 +46,12 @@ pub struct Control<'a> {
     pub kill_grace: Duration,
     pub stop: Option<StopCause>,
     pub is_suspended: bool,
-    /// Input that waits for the job itself, and is `None` while that runs. What is never taken goes
-    /// to the next attempt.
+    /// Input that waits for the job's own process. It is `None` while that process runs. Input that
+    /// is never taken goes to the next attempt.
     held_input: Option<Vec<(u64, InputData)>>,
     /// A signal to end the job, which came when there was no process of its owner's to get it.
     pub held_signal: Option<Action>,
-    /// The tickets of those who want to know what it has used so far.
+    /// The tickets of the requests for what the attempt has used so far.
     pub usage_requests: Vec<u64>,
 }
 
@@ -98,11 +98,13 @@ impl<'a> Control<'a> {
         }
         let taken = Some(Notice::Taken(ticket));
         let notice = self.pump.as_mut().map_or(taken, |pump| pump.handle_input(ticket, data));
-        notice.inspect(|notice| self.socket.send(notice));
+        if let Some(notice) = notice {
+            self.socket.send(&notice);
+        }
     }
 
-    /// Keeps a signal that is meant to end the job. Any other would end it too, as a job that has
-    /// only just started has no handlers.
+    /// Keeps a signal that is meant to end the job. Other signals are dropped, since they would end
+    /// a job that has only just started and has no handlers.
     pub fn hold_signal(&mut self, action: Action) {
         let Action::Signal { signal, .. } = action else { return };
         match signal.0.into() {
@@ -136,8 +138,10 @@ impl<'a> Control<'a> {
     }
 
     fn handle_roster(&mut self, roster: Arc<Roster>) {
-        // On a full disk the job keeps the old files, and `xcectl members` still knows.
-        let _ = self.member_files.as_ref().map(|files| files.write(&roster));
+        if let Some(files) = &self.member_files {
+            // On a full disk the job keeps the old files, and `xcectl members` still knows.
+            let _ = files.write(&roster);
+        }
         self.roster = Some(roster);
     }
 
@@ -149,11 +153,15 @@ impl<'a> Control<'a> {
         }
     }
 
-    /// The next action that the running processes should feel.
+    /// Handles the daemon's commands up to the next action that the running processes should feel.
     pub fn next_action(&mut self) -> Option<Action> {
         loop {
             match self.socket.next_command()? {
-                Command::Act(action) if self.record(action) => return Some(action),
+                Command::Act(action) => {
+                    if self.record(action) {
+                        return Some(action);
+                    }
+                }
                 Command::Input { ticket, data } => self.handle_input(ticket, data),
                 Command::Consumed { stream, offset } => {
                     if let Some(pump) = &mut self.pump {
@@ -169,12 +177,12 @@ impl<'a> Control<'a> {
                 }
                 Command::LiveSteps { made, live } => self.steps.handle_live_steps(made, &live),
                 Command::KillGrace(grace) => self.kill_grace = grace,
-                _ => {}
+                Command::Proceed => {}
             }
         }
     }
 
-    /// Says whether the action is more than a repeat.
+    /// Records an action's lasting effect, and says whether the action is more than a repeat.
     fn record(&mut self, action: Action) -> bool {
         match action {
             // A stop is sent again after a reconnect, and must not then end the post-exec.

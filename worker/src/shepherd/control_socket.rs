@@ -1,4 +1,5 @@
-//! A shepherd's connection to whichever daemon is alive, and the one place where it waits.
+//! A shepherd's connection to whichever daemon is alive, and the one place where the shepherd
+//! waits.
 
 use std::collections::VecDeque;
 use std::io;
@@ -110,8 +111,9 @@ impl ControlSocket {
         until: Option<Instant>,
         pump: Option<&Pump>,
     ) -> [bool; 2] {
-        // A new daemon is heard only when the last has been heard out, so that a launch that was
-        // on its way is in the journal by the time the new one reads it.
+        // A new daemon is accepted only after all of the last one's messages are read, so that a
+        // launch that was on its way is in the journal by the time the new daemon reads the
+        // journal.
         let daemon = match &self.link {
             Some(link) if link.has_backlog() => (link.as_fd(), PollFlags::IN | PollFlags::OUT),
             Some(link) => (link.as_fd(), PollFlags::IN),
@@ -124,7 +126,7 @@ impl ControlSocket {
         polled.extend(others.into_iter().map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)));
         let timeout = until.map(|until| until.saturating_duration_since(Instant::now()));
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-        // After a failure nothing is ready, and the caller comes back.
+        // After a failed poll nothing is ready, and the caller polls again.
         let _ = rustix::event::poll(&mut polled, timeout.as_ref());
         [0, 1].map(|position| !polled[position].revents().is_empty())
     }
@@ -145,7 +147,8 @@ impl ControlSocket {
     }
 }
 
-/// The C library refuses to do this for its own two signals, which `posix_spawn` leaves ignored.
+/// Restores a signal's default action with a raw system call. The C library refuses to do so for
+/// its own two signals, which `posix_spawn` leaves ignored.
 fn reset_disposition(signal: libc::c_int) {
     let (default, old) = ([0_u64; 8], std::ptr::null_mut::<libc::c_void>());
     let set_bytes = libc::SIGRTMAX() as usize / 8;

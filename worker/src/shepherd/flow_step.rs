@@ -1,6 +1,7 @@
 //! What a workflow's step adds to an attempt: the cache before it, and its outputs afterwards.
 //!
-//! It is done here, as the job's owner, since a program around each step would double its cost.
+//! The shepherd does this work itself, as the job's owner, since a program around each step would
+//! double the step's cost.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -25,7 +26,8 @@ use super::streams::cannot_use;
 /// How often to ask for outputs that another run is making.
 const CLAIM_RETRY: Duration = Duration::from_millis(50);
 
-/// A step that has to run. Unless it is finished, dropping it removes what it has made.
+/// A workflow step that has to run. Unless the step is finished, dropping it removes what it has
+/// made.
 pub struct FlowStep<'a> {
     files: &'a Files,
     folder: &'a Path,
@@ -37,7 +39,8 @@ pub struct FlowStep<'a> {
 }
 
 impl<'a> FlowStep<'a> {
-    /// `None` for a job that is no step. The ending is [`Ending::Cached`] if it need not run.
+    /// Claims the step's outputs, or returns `None` for a job that is no workflow step. The ending
+    /// is [`Ending::Cached`] if the step need not run.
     pub fn begin(
         prepared: &'a PreparedJob,
         attempt: AttemptId,
@@ -46,7 +49,8 @@ impl<'a> FlowStep<'a> {
         let Some(files) = prepared.job_launch.spec.options.files() else { return Ok(None) };
         let (folder, root) = (as_path(prepared.cwd.to_bytes()), Path::new(&files.cache));
         let failed = |error: xce_cache::Error| Ending::LaunchFailed(error.0);
-        // Otherwise a host that does not share it would make it, for the outputs.
+        // The working folder is checked first, or a host that does not share it would create it for
+        // the outputs.
         folder
             .metadata()
             .map_err(|it| cannot_use("enter the folder", prepared.cwd.to_bytes(), &it))?;
@@ -82,7 +86,7 @@ impl<'a> FlowStep<'a> {
         Ok(Some(step))
     }
 
-    /// For a function: the contents of its inputs, one after another.
+    /// A function's input: the contents of the step's input files, one after another.
     pub fn bytes_in(&self) -> Result<BString, Ending> {
         let mut bytes = Vec::new();
         for input in self.files.inputs.iter().take(self.files.fed as usize) {
@@ -104,7 +108,8 @@ impl<'a> FlowStep<'a> {
         Ok(bytes.into())
     }
 
-    /// After the job has succeeded. A function's `result` becomes the first output.
+    /// Verifies and caches the outputs after the job has succeeded. A function's `result` becomes
+    /// the first output.
     pub fn finish(
         mut self,
         result: Option<&BString>,
@@ -130,7 +135,7 @@ impl<'a> FlowStep<'a> {
     }
 
     fn drop_spent(&self) {
-        // One that stays only takes up room.
+        // A file that cannot be removed only takes up room.
         let vacated =
             self.files.spent.iter().map(|file| self.store.remove_output(self.folder, file));
         vacated.flatten().flatten().for_each(|notice| self.leave_notice(&notice));
@@ -140,7 +145,7 @@ impl<'a> FlowStep<'a> {
         std::mem::take(&mut self.claim.notices).iter().for_each(|notice| self.leave_notice(notice));
     }
 
-    /// Leaves a line for the client. It is not worth failing the step for.
+    /// Leaves a line for the client. A failure to do so is not worth failing the step for.
     fn leave_notice(&self, notice: &str) {
         let file = File::options().append(true).create(true).open(&self.notices);
         let _ = file.and_then(|mut file| writeln!(file, "{notice}"));
@@ -155,7 +160,7 @@ pub fn paths_outside(files: &Files, folder: &Path) -> BTreeSet<PathBuf> {
         path if output.is_folder => Some(path),
         path => path.parent(),
     });
-    // A link in the folder is there already, and lacks only what it leads to.
+    // A link in the folder is mounted with the folder, so only its target has to be added.
     let place = |path: &Path| match path.is_absolute() {
         true => Some(path.into()),
         false => folder.join(path).canonicalize().ok(),

@@ -1,4 +1,4 @@
-//! An attempt that calls a function, and the followers that it takes along.
+//! An attempt that calls a function, and the batch of further calls that it takes along.
 
 use std::ffi::CString;
 use std::os::fd::AsFd;
@@ -20,7 +20,7 @@ use crate::function::{self, CallAnswer, CallRequest, RUN_TIME};
 use crate::journal::Record;
 
 impl Attempt<'_> {
-    /// Whether a helper that is already running can make this attempt's call.
+    /// Whether a function process that is already running can make this attempt's call.
     pub(super) fn can_use(&self, function_process: &FunctionProcess) -> bool {
         let is_as_new = |function| {
             self.may_keep_process()
@@ -31,12 +31,14 @@ impl Attempt<'_> {
             || self.prepared.job_launch.spec.options.function().is_some_and(is_as_new)
     }
 
-    /// Every other part of an attempt needs the shepherd to have no other child.
+    /// Whether the function process may outlive the call. Every other part of an attempt needs the
+    /// shepherd to have no other child.
     fn may_keep_process(&self) -> bool {
         self.setup.site.runs_calls_alone(&self.prepared.job_launch)
     }
 
-    /// What a helper gets when it starts. A library that has been rebuilt is another one.
+    /// A digest of all that a function process gets when it starts. A library that has been rebuilt
+    /// gives another digest.
     fn identity(&self, function: &Function) -> Digest {
         let (job_launch, assignment) = (&self.prepared.job_launch, &self.launch.assignment);
         let folder = as_path(self.prepared.cwd.to_bytes());
@@ -57,7 +59,8 @@ impl Attempt<'_> {
         streams: &Streams,
         variables: &[CString],
     ) -> Result<ExitSummary, Ending> {
-        // Many calls share one environment, so each is told its index instead.
+        // Many calls share one environment, so each call gets its index as an argument and not as a
+        // variable.
         let is_index =
             |entry: &&CString| name_of(entry.to_bytes()) == variables::ARRAY_INDEX.as_bytes();
         let variables: Vec<_> =
@@ -102,11 +105,11 @@ impl Attempt<'_> {
         Ok(summary)
     }
 
-    /// Tells this daemon, and any later one, that none of the followers has run.
+    /// Tells this daemon, and any later one, that no element of the batch has run.
     fn return_batch(&mut self) {
         let Launch { attempt, segment, ref batch, .. } = *self.launch;
         if !batch.is_empty() {
-            // Without the record, a later daemon waits for this attempt's end to learn it.
+            // Without the record, a later daemon learns the same at this attempt's end.
             let none = Record::Batch { attempt, indexes: Default::default() };
             let _ = self.runner.journal.append(segment, &none);
             self.runner.control.tell(&Notice::BatchReturned);
@@ -152,7 +155,7 @@ impl Attempt<'_> {
         }
     }
 
-    /// For a run that got past its first call, which is this attempt's.
+    /// Takes the answers of a run that got past its first call. The first call is this attempt's.
     fn take_answers(
         &mut self,
         answers: Vec<CallAnswer>,
@@ -206,7 +209,8 @@ impl Attempt<'_> {
         Ok(())
     }
 
-    /// Memory is not sampled during short calls, so a helper that has grown too large goes.
+    /// Returns the process if it can serve another call. Memory is not sampled during short calls,
+    /// so a process that has grown too large is dropped.
     fn worth_keeping(
         &self,
         function_process: FunctionProcess,

@@ -1,4 +1,4 @@
-//! A shepherd's hold on the process that runs [functions](crate::function).
+//! A shepherd's handle on the process that runs [functions](crate::function).
 
 use std::fs::File;
 use std::io::{self, IoSlice, Write};
@@ -19,17 +19,19 @@ use crate::account::privileged;
 use crate::function::{CallAnswer, CallRequest, RUN_BYTES};
 use crate::processes::{self, UniquePid};
 
-/// Dropping it kills the process and all that it has started, so nothing else may be running.
+/// A running function process. Dropping the handle kills every descendant of the shepherd, so
+/// nothing else may be running.
 pub struct FunctionProcess {
     pub unique_pid: UniquePid,
-    /// All that was settled when it started.
+    /// A digest of all that was settled when the process started.
     pub identity: Digest,
-    /// A run, and the position of its call that has outlasted the attempt which began it.
+    /// A run with a call that has outlasted the attempt which began the run, and that call's
+    /// position.
     pub unfinished: Option<(CallRun, usize)>,
     link: UnixStream,
 }
 
-/// Calls that a helper has been given.
+/// Calls that a function process has been given together.
 pub struct CallRun {
     call_file: File,
     answers_at: u64,
@@ -39,8 +41,9 @@ pub struct CallRun {
 }
 
 impl FunctionProcess {
-    /// Our end of a new link, and the helper's. Whatever comes on ours raises SIGCHLD, so that a
-    /// call that returns wakes the shepherd just as a process that ends does.
+    /// The shepherd's end of a new link, and the function process's end. Data on the shepherd's end
+    /// raises SIGCHLD, so that a call that returns wakes the shepherd just as a process that ends
+    /// does.
     pub fn link() -> io::Result<(UnixStream, UnixStream)> {
         const F_SETSIG: libc::c_int = 10;
         let (ours, theirs) = UnixStream::pair()?;
@@ -59,12 +62,12 @@ impl FunctionProcess {
         Self { unique_pid, identity, unfinished: None, link }
     }
 
-    /// Whether it lives, and has said nothing unasked.
+    /// Whether the process lives, and has sent nothing unasked.
     pub fn is_listening(&self) -> bool {
         rustix::net::recv(&self.link, &mut [0], RecvFlags::PEEK) == Err(Errno::AGAIN)
     }
 
-    /// Whether its calls have left no process behind.
+    /// Whether the calls have left no other process behind.
     pub fn is_alone(&self) -> bool {
         privileged(processes::descendants).is_ok_and(|tree| tree.len() == 1)
     }
@@ -82,7 +85,8 @@ impl FunctionProcess {
         control.push(SendAncillaryMessage::ScmRights(&descriptors));
         let (message, flags) = ([IoSlice::new(&[0])], SendFlags::NOSIGNAL);
         match rustix::net::sendmsg(&self.link, &message, &mut control, flags) {
-            // If it has died, that is seen as for a crash in the call.
+            // If the process has died, the shepherd sees that later, as it would a crash in the
+            // call.
             Ok(_) | Err(Errno::PIPE | Errno::CONNRESET) => {}
             Err(errno) => return Err(errno.into()),
         }
@@ -90,7 +94,7 @@ impl FunctionProcess {
         Ok(CallRun { call_file, answers_at, tickets, indexes: request.indexes, is_over: false })
     }
 
-    /// Never waits.
+    /// Whether the run is over. It never waits.
     pub fn has_finished(&self, run: &mut CallRun) -> bool {
         run.is_over = run.is_over || rustix::io::read(&self.link, &mut [0]) == Ok(1);
         run.is_over

@@ -1,8 +1,8 @@
 //! The health check, which runs under a shepherd of its own so that nothing of it is left behind.
 //!
-//! That shepherd's standard input is a socket. It sends one number: the check's wait status, or the
-//! negated error that kept it from starting. It kills the check when the daemon's end closes, be it
-//! at the timeout or at the daemon's death.
+//! That shepherd's standard input is a socket, on which it sends one number: the check's wait
+//! status, or the negated error that kept the check from starting. The shepherd kills the check
+//! when the daemon's end closes, be it at the timeout or at the daemon's death.
 
 use std::ffi::{CString, OsStr};
 use std::io::{self, ErrorKind, Read};
@@ -41,7 +41,7 @@ pub fn check(script: &str, host: &str, timeout: Duration) -> io::Result<Result<(
     Ok(stderr.check_exit("health check", status?.map(exit_of), timeout))
 }
 
-/// `None` at the timeout.
+/// Waits for the check's exit status, and returns `None` at the timeout.
 fn await_status(mut link: UnixStream, timeout: Duration) -> io::Result<Option<ExitStatus>> {
     let started = Instant::now();
     while !is_readable(&link, timeout.saturating_sub(started.elapsed())) {
@@ -60,7 +60,7 @@ fn await_status(mut link: UnixStream, timeout: Duration) -> io::Result<Option<Ex
     }
 }
 
-/// The shepherd's side.
+/// The shepherd's side: runs the check, reports its status, and kills whatever it leaves behind.
 pub(super) fn supervise(script: &OsStr) -> io::Result<()> {
     rustix::process::setsid()?;
     rustix::thread::set_name(&CString::new(NAME)?)?;
@@ -69,8 +69,10 @@ pub(super) fn supervise(script: &OsStr) -> io::Result<()> {
         Ok(status) => status.map(ExitStatus::into_raw),
         Err(error) => Some(-error.raw_os_error().unwrap_or(libc::EINVAL)),
     };
-    // The daemon may be gone, and the rest must be killed all the same.
-    let _ = number.map(|number| rustix::io::write(stdin(), &number.to_ne_bytes()));
+    if let Some(number) = number {
+        // The daemon may be gone, and the check's leftovers must be killed all the same.
+        let _ = rustix::io::write(stdin(), &number.to_ne_bytes());
+    }
     for pause in pauses() {
         processes::kill_descendants();
         // As orphans become our children, having none means that there is no descendant.
@@ -83,7 +85,7 @@ pub(super) fn supervise(script: &OsStr) -> io::Result<()> {
     Ok(())
 }
 
-/// `None` if the daemon has stopped waiting.
+/// Runs the check and returns its status, or `None` if the daemon has stopped waiting.
 fn run(script: &OsStr) -> io::Result<Option<ExitStatus>> {
     let mut shell = Command::new("/bin/sh");
     let mut shell = shell.arg("-c").arg(script).stdin(Stdio::null()).process_group(0).spawn()?;

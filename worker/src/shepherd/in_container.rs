@@ -1,4 +1,4 @@
-//! An attempt that has an image.
+//! Running an attempt that has an image inside a container.
 
 use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
@@ -24,15 +24,15 @@ const MOUNTED: [&str; 5] = [
     variables::MEMBERS_FILE,
 ];
 
-/// Two command lines of a runtime, each with its program first.
+/// The command lines that start and remove a container, each with the runtime's program first.
 pub struct Wrapper {
-    /// The job's command follows it.
+    /// The start of the command line that runs the container. The job's command follows it.
     pub lead: Vec<CString>,
     removal: Option<Vec<CString>>,
 }
 
 impl Attempt<'_> {
-    /// `None` for a job without an image.
+    /// The container's command lines, or `None` for a job without an image.
     pub(super) fn wrapper(
         &self,
         script: Option<&Path>,
@@ -85,7 +85,7 @@ impl Attempt<'_> {
         Ok(Some(Wrapper { lead: line(container.arguments(*runtime)), removal }))
     }
 
-    /// For when the runtime was killed with the job, and so could not clear up.
+    /// Removes the container when the runtime was killed with the job, and so could not clear up.
     pub(super) fn remove_container(&mut self, wrapper: &Wrapper, variables: &[CString]) {
         let Some(line @ [program, ..]) = wrapper.removal.as_deref() else { return };
         let image =

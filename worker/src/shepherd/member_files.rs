@@ -17,14 +17,15 @@ const HOSTS: &str = "hosts";
 const SLOTS: &str = "slots";
 const MEMBERS: &str = "members.json";
 
-/// A folder that the job can read and not change. Dropping it removes it.
+/// A folder that the job can read and not change, which is removed on drop.
 pub struct MemberFiles {
     pub folder: PathBuf,
     member: u32,
 }
 
 impl MemberFiles {
-    /// The folder's name must start with the shepherd's id.
+    /// Makes the folder and its files. The folder's name must start with the shepherd's id, by
+    /// which a sweep finds it.
     pub fn create(
         folder: PathBuf,
         member: u32,
@@ -37,14 +38,14 @@ impl MemberFiles {
         let beside = privileged(std::env::current_exe).map(|own| own.with_file_name("xcectl"));
         let on_path =
             || prepared.search(c"xcectl").ok().map(|found| as_path(found.to_bytes()).into());
-        // Without it only the launchers fail, and they name the missing file.
+        // Without `xcectl` only the launchers fail, and they name the missing file.
         if let Some(xcectl) = beside.ok().filter(|path| path.is_file()).or_else(on_path) {
             privileged(|| std::os::unix::fs::symlink(xcectl, files.folder.join(variables::RSH)))?;
         }
         Ok(files)
     }
 
-    /// Each file is replaced whole. None is synced, as none outlives a reboot.
+    /// Replaces each file whole. None is synced, as none outlives a reboot.
     pub fn write(&self, roster: &Roster) -> io::Result<()> {
         let members = json::compact(&json::GenerationView::new(roster, Some(self.member))) + "\n";
         let files = [
@@ -60,7 +61,8 @@ impl MemberFiles {
         })
     }
 
-    /// Those for launchers yield to the job's `--env`.
+    /// The variables that name the files. The job's `--env` overrides those that are meant for
+    /// launchers.
     pub fn variables(&self, prepared: &PreparedJob) -> Vec<CString> {
         let path =
             |name: &str, file: &str| variable(name, self.folder.join(file).as_os_str().as_bytes());

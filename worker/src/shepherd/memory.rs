@@ -7,8 +7,8 @@ use xce_model::units::Size;
 use crate::account::privileged;
 use crate::processes::{self, Process};
 
-/// The shortest and longest pause between samples, which grows with the job's age. Without a limit
-/// they only serve the record.
+/// The shortest and the longest pause between samples. The pause grows with the job's age. Without
+/// a memory limit, samples serve only to report the peak.
 const WITH_LIMIT: (Duration, Duration) = (Duration::from_millis(50), Duration::from_millis(500));
 const WITHOUT_LIMIT: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(10));
 /// Sampling takes at most one part in this many of a CPU.
@@ -36,8 +36,9 @@ impl Sampler {
         privileged(|| {
             let tree = processes::descendants().unwrap_or_default();
             let resident = tree.iter().map(|process| process.resident_bytes).sum();
-            // The sum counts a shared page once for each process. The exact figure takes a walk of
-            // their page tables, so it is fetched only when it could be a new peak.
+            // The sum of resident sizes counts a shared page once for each process. The exact
+            // figure takes a walk of their page tables, so it is fetched only when it could be a
+            // new peak.
             let used = match tree.len() > 1 && resident > self.peak {
                 true => tree.iter().map(proportional_bytes).sum(),
                 false => resident,
@@ -63,7 +64,8 @@ pub fn present_use() -> (Duration, Size) {
 }
 
 fn proportional_bytes(process: &Process) -> u64 {
-    // Either it is hidden from us, or it has just exited and its pages are counted with others.
+    // Without a proportional size, the process is either hidden from the shepherd, or has just
+    // exited and its pages are counted with others.
     process.proportional_bytes().unwrap_or_else(|| process.resident_bytes_now())
 }
 

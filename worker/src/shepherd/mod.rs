@@ -1,8 +1,9 @@
 //! A shepherd: the parent of one job at a time, and the subreaper of all that the job starts.
 //!
-//! It is a single thread that acts as one user for its whole life. The daemon starts it with a
-//! connected socket as standard input and a listening one, for later daemons, as standard output.
-//! With a command as its argument, it runs that as a [`health`] check instead.
+//! A shepherd is a single thread that acts as one user for its whole life. The daemon starts it
+//! with a connected socket as standard input, and with a listening socket for later daemons as
+//! standard output. Given a command as its argument, a shepherd runs that as a [`health`] check
+//! instead.
 
 mod attempt;
 mod control;
@@ -43,16 +44,17 @@ use control_socket::ControlSocket;
 use prepared_job::PreparedJob;
 use spawn::Spawner;
 
-/// Its `argv[0]`, which selects this mode, and its name in `ps`.
+/// The `argv[0]` that selects this mode, and the process's name in `ps`.
 pub const NAME: &str = "xce-shepherd";
 
-/// How long quarters are kept for an element that was expected to follow.
+/// How long a sandbox is kept for an element that was expected to follow.
 const SUCCESSOR_WAIT: Duration = Duration::from_millis(20);
 /// How long a function's library stays loaded for another call.
 const FUNCTION_PROCESS_WAIT: Duration = Duration::from_secs(5);
 /// How long a call goes unwatched while the daemon has yet to hear that it is under way.
 const PROCEED_WAIT: Duration = Duration::from_secs(1);
-/// Whatever is private is made with a mode of its own, and a job may read its cgroup.
+/// The shepherd's umask is open, since a job may read its cgroup. Whatever is private is made with
+/// a mode of its own.
 const UMASK: u32 = 0o022;
 const JOURNAL_RETRY: Duration = Duration::from_secs(1);
 
@@ -61,7 +63,8 @@ pub fn is_requested() -> bool {
 }
 
 pub fn main() -> ExitCode {
-    // There is nobody to tell but the daemon, which notices the exit.
+    // An error is not printed, since only the daemon could hear of it, and the daemon notices the
+    // exit.
     let served = match std::env::args_os().nth(1) {
         Some(check) => health::supervise(&check),
         None => Shepherd::start().map(Shepherd::serve),
@@ -83,7 +86,7 @@ struct Shepherd {
     spawner: Spawner,
     pinned_to: Vec<usize>,
     kept: Option<Sandbox>,
-    /// After `kept`, which may become the spare as it is dropped.
+    /// This field is dropped after `kept`, whose folder may become the spare as it is dropped.
     spare: Spare,
 }
 
@@ -120,7 +123,7 @@ impl Shepherd {
         })
     }
 
-    /// Runs attempts for as long as the daemon that started it sends them.
+    /// Runs attempts for as long as the daemon that started this shepherd sends them.
     fn serve(mut self) {
         let mut prepared = None;
         loop {
@@ -147,7 +150,9 @@ impl Shepherd {
                     };
                     let until = self.kept.as_ref().map(|kept| Instant::now() + wait(kept));
                     self.socket.wait(until, None);
-                    self.kept.take_if(|_| until <= Some(Instant::now()));
+                    if until <= Some(Instant::now()) {
+                        self.kept = None;
+                    }
                 }
             }
         }
@@ -163,11 +168,12 @@ impl Shepherd {
         let successor = Launch {
             attempt,
             batch: IndexSet::new(),
-            // A later daemon orders them by time.
+            // The successor starts just after the end, since a later daemon orders the two by time.
             at: outcome.ended_at + Duration::from_micros(1),
             ..launch.clone()
         };
-        // Before the other's end, so that the journal never lacks a call that is under way.
+        // The successor's start is recorded before the first attempt's end, so that the journal
+        // never lacks a call that is under way.
         let started = self.record_start(&successor);
         self.conclude(&launch, true, outcome, fault);
         let until = Instant::now() + PROCEED_WAIT;
@@ -234,7 +240,8 @@ impl Shepherd {
         !is_handed_back && !self.socket.was_adopted()
     }
 
-    /// The job inherits the CPUs, which spares each new process a migration.
+    /// Pins the shepherd itself. The job inherits the CPUs, which spares each new process a
+    /// migration.
     fn pin(&mut self, cpus: &[usize]) {
         if !cpus.is_empty() && self.pinned_to != cpus {
             let mut set = CpuSet::new();

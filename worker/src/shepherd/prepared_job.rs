@@ -24,20 +24,20 @@ pub struct PreparedJob {
     pub job_launch: Arc<JobLaunch>,
     pub cwd: CString,
     pub umask: u32,
-    /// Only those that differ from the shepherd's own.
+    /// The submitter's resource limits, where they differ from the shepherd's own.
     pub limits: Vec<(Resource, Rlimit)>,
     /// For a script: its interpreter, and perhaps one argument.
     pub interpreter: Vec<CString>,
     /// The submitter's variables, with those of `--env`.
     user_variables: Vec<CString>,
-    /// XCE's own that are the same for every element.
+    /// XCE's own variables that are the same for every element.
     pub job_variables: Vec<CString>,
     sets_tmpdir: bool,
     sets_device_order: bool,
     program: OnceCell<CString>,
 }
 
-/// Ends at the first NUL, as the kernel would read it.
+/// A C string that ends at the first NUL in `bytes`, as the kernel would read it.
 pub fn c_string(bytes: impl Into<Vec<u8>>) -> CString {
     let mut bytes = bytes.into();
     bytes.truncate(bytes.find_byte(0).unwrap_or(bytes.len()));
@@ -119,7 +119,8 @@ impl PreparedJob {
             all.push(variable(variables::ARRAY_INDEX, attempt.index.to_string()));
         }
         if !assignment.gpus.is_empty() && !self.sets_device_order {
-            // Otherwise CUDA numbers the devices by speed, and not as they were detected.
+            // Without this variable CUDA numbers the devices by speed, and not as they were
+            // detected.
             all.push(variable(Self::DEVICE_ORDER, "PCI_BUS_ID"));
         }
         all
@@ -133,7 +134,7 @@ impl PreparedJob {
         [checkpoints].into_iter().chain((!self.sets_tmpdir).then_some(tmpdir))
     }
 
-    /// The worker's variables and XCE's, and nothing that a user chose.
+    /// The variables for the site's scripts: the worker's and XCE's, and nothing that a user chose.
     pub fn site_variables(&self) -> Vec<CString> {
         let job = [
             variable("XCE_JOB_USER", &self.job_launch.user),
@@ -189,7 +190,7 @@ pub fn search(name: &CStr, cwd: &CStr, variables: &[CString]) -> Result<CString,
     }
 }
 
-/// Where the attempt stands among its job's hosts and members.
+/// The variables that say where the attempt stands among its job's hosts and members.
 fn place_variables(launch: &Launch, host: &str) -> Vec<CString> {
     use variables::{GENERATION, HOSTS, MEMBER, RANK, SIZE};
     let Some(membership) = &launch.assignment.membership else {
@@ -227,7 +228,8 @@ fn user_variables(job_launch: &JobLaunch, cwd: &CStr) -> Vec<CString> {
     inherited
 }
 
-/// The submitter's soft limit, as far as this host allows.
+/// The submitter's soft limit, as far as this host allows, or `None` if the shepherd has that limit
+/// already.
 fn changed_limit(wanted: &ResourceLimit) -> Option<(Resource, Rlimit)> {
     let resource = *xce_system::INHERITED_LIMITS.get(usize::from(wanted.resource))?;
     let own = rustix::process::getrlimit(resource);

@@ -32,30 +32,30 @@ pub struct Pump {
 
 #[derive(Default)]
 struct Input {
-    /// `None` once it is closed.
+    /// Where the job's input is written. It is `None` once it is closed.
     sink: Option<OwnedFd>,
     pending: VecDeque<u8>,
-    /// The offset in the client's stream after all that was accepted.
+    /// The offset in the client's stream just after the last byte that was accepted.
     accepted: u64,
     has_ended: bool,
-    /// To be answered once nothing is pending.
+    /// The tickets of the writes to answer once nothing is pending.
     tickets: Vec<u64>,
 }
 
 struct Output {
-    /// `None` once it has ended.
+    /// Where the job's output is read. It is `None` once the output has ended.
     source: Option<OwnedFd>,
     path: PathBuf,
-    /// Made with the first byte, as many jobs write none.
+    /// The spool is made with the first byte, as many jobs write none.
     spool: Option<File>,
-    /// Read from the job, and not yet in the spool.
+    /// Bytes that were read from the job, and are not yet in the spool.
     pending: Vec<u8>,
     spooled: u64,
     consumed: u64,
 }
 
 impl Pump {
-    /// Also returns the job's standard input.
+    /// Makes a pump, and returns it with the job's standard input.
     pub fn new(attach: Attach) -> io::Result<(Self, OwnedFd)> {
         let (ours, theirs, terminal) = match attach {
             Attach::Pipes => {
@@ -72,7 +72,8 @@ impl Pump {
         Ok((Self { terminal, input, outputs: [None, None] }, theirs))
     }
 
-    /// Returns the job's end, which with a terminal is the same as its `input`.
+    /// Adds an output stream, and returns the job's end of it. With a terminal, that is the same as
+    /// the job's `input`.
     pub fn add_output(
         &mut self,
         stream: usize,
@@ -90,7 +91,7 @@ impl Pump {
         Ok(theirs)
     }
 
-    /// Returns a notice if the input is dealt with already.
+    /// Takes the client's input, and returns a notice if the input is dealt with already.
     pub fn handle_input(&mut self, ticket: u64, data: InputData) -> Option<Notice> {
         let input = &mut self.input;
         match data {
@@ -109,7 +110,9 @@ impl Pump {
                 input.has_ended = true;
             }
             InputData::Resize(size) => {
-                let _ = self.terminal.as_ref().map(|master| resize(master, size));
+                if let Some(master) = &self.terminal {
+                    let _ = resize(master, size);
+                }
                 return Some(Notice::Taken(ticket));
             }
         }
@@ -159,7 +162,11 @@ impl Pump {
         const LARGEST_PIPE_READS: usize = 1024;
         self.outputs.map(|output| {
             output.map_or(0, |mut output| {
-                (0..LARGEST_PIPE_READS).all(|_| output.advance(true));
+                for _ in 0..LARGEST_PIPE_READS {
+                    if !output.advance(true) {
+                        break;
+                    }
+                }
                 output.spooled
             })
         })
@@ -170,7 +177,9 @@ impl Input {
     fn advance(&mut self) -> Vec<Notice> {
         if let Some(sink) = self.sink.as_ref().filter(|_| !self.pending.is_empty()) {
             match rustix::io::write(sink, self.pending.as_slices().0) {
-                Ok(written) => drop(self.pending.drain(..written)),
+                Ok(written) => {
+                    self.pending.drain(..written);
+                }
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 Err(_) => self.sink = None,
             }
@@ -179,7 +188,9 @@ impl Input {
             return Vec::new();
         }
         self.pending.clear();
-        self.sink.take_if(|_| self.has_ended);
+        if self.has_ended {
+            self.sink = None;
+        }
         self.tickets.drain(..).map(Notice::Taken).collect()
     }
 }
@@ -189,7 +200,7 @@ impl Output {
         self.pending.is_empty() && self.spooled.saturating_sub(self.consumed) < UNREAD_BYTES
     }
 
-    /// Says whether the spool grew.
+    /// Moves a little output to the spool, and says whether the spool grew.
     fn advance(&mut self, may_read: bool) -> bool {
         if let Some(source) = self.source.as_ref().filter(|_| may_read) {
             self.pending.reserve(READ_BYTES);
@@ -213,7 +224,7 @@ impl Output {
 
 fn open_terminal(size: Terminal) -> io::Result<(OwnedFd, OwnedFd)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    // Users can use up all terminals, which is then a matter of waiting.
+    // Users can use up all terminals, which counts as a shortage to wait out.
     let master = rustix::pty::openpt(flags)
         .map_err(|errno| if errno == Errno::NOSPC { Errno::AGAIN } else { errno })?;
     rustix::pty::unlockpt(&master)?;

@@ -36,7 +36,8 @@ impl<'a> Runner<'a> {
         self.control.stop.map_or(Ok(()), |cause| Err(Ending::Stopped(cause)))
     }
 
-    /// Once the attempt has begun, this waits out a shortage, unless a new stop comes.
+    /// Starts a process. Once the attempt has begun, a shortage is waited out, unless a new stop
+    /// comes.
     pub fn spawn(
         &mut self,
         image: &ProcessImage,
@@ -60,8 +61,9 @@ impl<'a> Runner<'a> {
         self.watcher(process, part).run_until(|| false)
     }
 
-    /// Whoever takes an allocation back sends TERM to all of its processes, and a job may die of it
-    /// before its worker has heard. That is no failure of the job's.
+    /// The ending for a job that died of its allocation's end. Whoever takes an allocation back
+    /// sends TERM to all of its processes, and a job may die of that before its worker has heard.
+    /// The job is not at fault.
     pub fn eviction(&mut self, exit: Option<Exit>) -> Option<Ending> {
         exit.filter(|exit| i32::from(exit.shell_status()) == 128 + libc::SIGTERM)?;
         let until = Instant::now() + EVICTION_WAIT;
@@ -75,7 +77,7 @@ impl<'a> Runner<'a> {
     pub fn note(&mut self, process: UniquePid) {
         self.has_begun = true;
         let Launch { attempt, segment, .. } = *self.launch;
-        // It only helps a sweep, which has the marker too.
+        // The record only helps a sweep, which can also find the process by its marker.
         let _ = self.journal.append(segment, &Record::Spawned { attempt, process });
     }
 

@@ -1,7 +1,8 @@
 //! Starting a process as cheaply as `vfork`, with what `posix_spawn` cannot set.
 //!
-//! The child borrows our memory until it has called `execve`, while we are suspended. So it makes
-//! only raw system calls, allocates nothing, and reports a failure by writing it down.
+//! The child borrows the shepherd's memory until it has called `execve`, while the shepherd is
+//! suspended. So the child makes only raw system calls, allocates nothing, and reports a failure by
+//! writing it into that memory.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -21,24 +22,25 @@ use crate::processes::{self, Pid, UniquePid};
 
 const STACK_BYTES: usize = 64 * 1024;
 
-/// All that makes a new process. It always leads a new session.
+/// Everything needed to start a process. The process always leads a new session.
 pub struct ProcessImage<'a> {
     pub program: &'a CStr,
     pub arguments: Vec<&'a CStr>,
     pub variables: Vec<&'a CStr>,
     pub cwd: &'a CStr,
     pub stdio: [BorrowedFd<'a>; 3],
-    /// Standard input is to be its controlling terminal.
+    /// Whether standard input is to be the process's controlling terminal.
     pub has_terminal: bool,
     pub umask: u32,
     pub limits: &'a [(Resource, Rlimit)],
-    /// The ids to take for good. The supplementary groups are the caller's.
+    /// The ids that the process takes for good. The supplementary groups are the caller's.
     pub account: Option<&'a Account>,
     pub cgroup: Option<BorrowedFd<'a>>,
 }
 
 impl ProcessImage<'_> {
-    /// As in a shell, a script needs no `#!`. Says whether to spawn it again, with one.
+    /// As in a shell, a script needs no `#!`. After such a script has failed to execute, this puts
+    /// the shell in front of it, and says to spawn again.
     pub fn resort_to_shell(&mut self, spawned: Result<UniquePid, Failure>) -> bool {
         let is_script = spawned
             == Err(Failure { stage: SpawnStage::Execute, errno: Errno::NOEXEC })
@@ -77,7 +79,7 @@ impl Failure {
     pub const DENIED: Self = Self { stage: SpawnStage::Prepare, errno: Errno::PERM };
 
     /// Whether waiting may help. Once the job's own limits apply, a lack of memory or descriptors
-    /// may be for ever.
+    /// may never pass.
     pub fn is_transient(self) -> bool {
         match self.stage {
             SpawnStage::Prepare => crate::shortage::is_shortage(&self.errno.into()),
@@ -88,12 +90,13 @@ impl Failure {
     }
 }
 
-/// Returns the one before.
+/// Sets the process's umask, and returns the previous one.
 pub fn set_umask(mask: u32) -> u32 {
     rustix::process::umask(Mode::from_bits_truncate(mask & 0o777)).bits()
 }
 
-/// For making a user's files. Their umask must not reach the worker's, which it could make useless.
+/// Makes a user's files under the user's umask. That umask must not apply to the worker's own
+/// files, which it could make useless.
 pub fn with_umask<T>(mask: u32, make: impl FnOnce() -> T) -> T {
     let own = set_umask(mask);
     let made = make();
@@ -102,7 +105,7 @@ pub fn with_umask<T>(mask: u32, make: impl FnOnce() -> T) -> T {
 }
 
 pub struct Spawner {
-    /// Of a type that gives it a stack's alignment.
+    /// The child's stack. The element type gives it the alignment that a stack needs.
     stack: Box<[MaybeUninit<u128>]>,
 }
 
@@ -110,7 +113,7 @@ struct Child<'a> {
     image: &'a ProcessImage<'a>,
     argv: Vec<*const c_char>,
     envp: Vec<*const c_char>,
-    /// The kernel could not start it there, so it must move itself.
+    /// A cgroup in which the kernel could not start the child, so that the child must move itself.
     cgroup_to_join: Cell<Option<BorrowedFd<'a>>>,
     failure: Cell<Option<Failure>>,
 }
@@ -120,7 +123,8 @@ impl Spawner {
         Self { stack: Box::new_uninit_slice(STACK_BYTES / size_of::<u128>()) }
     }
 
-    /// The calling thread must have no signal handler that could run in the child.
+    /// Starts a process. The calling thread must have no signal handler that could run in the
+    /// child.
     pub fn spawn(&mut self, image: &ProcessImage) -> Result<UniquePid, Failure> {
         let pointers = |words: &[&CStr]| {
             words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect()
@@ -161,8 +165,8 @@ impl Spawner {
         }
     }
 
-    /// Moving a process between cgroups takes a lock of the whole system, and starting it in one
-    /// does not. The C library has no wrapper for that.
+    /// Starts the child inside a cgroup. Moving a process between cgroups takes a system-wide lock,
+    /// and starting it in one does not. The C library has no wrapper for that.
     #[cfg(target_arch = "x86_64")]
     fn clone_into(&mut self, cgroup: BorrowedFd, child: &Child) -> Result<Pid, Errno> {
         use std::os::fd::AsRawFd;
@@ -215,7 +219,7 @@ extern "C" fn enter(child: *mut c_void) -> c_int {
 }
 
 impl Child<'_> {
-    /// Returns only if it fails.
+    /// Sets the child up and executes the program. It returns only on failure.
     fn execute(&self) -> Failure {
         if let Err(errno) = self.prepare() {
             return Failure { stage: SpawnStage::Prepare, errno };
@@ -239,7 +243,8 @@ impl Child<'_> {
             rustix::io::write(members, b"0")?;
         }
         rustix::process::setsid()?;
-        // Ours are open, so a bad descriptor can only be one that is over the limit.
+        // The shepherd's descriptors are open, so a bad descriptor can only be one that is over the
+        // limit.
         rustix::stdio::dup2_stdin(input)
             .and_then(|()| rustix::stdio::dup2_stdout(output))
             .and_then(|()| rustix::stdio::dup2_stderr(errors))

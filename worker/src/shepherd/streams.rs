@@ -17,7 +17,7 @@ use super::pump::Pump;
 use crate::channel::Launch;
 use crate::state_folder::StateFolder;
 
-/// The job's ends. What is missing is `/dev/null`.
+/// The job's ends of its streams. A missing one is `/dev/null`.
 #[derive(Default)]
 pub struct Streams {
     input: Option<OwnedFd>,
@@ -27,7 +27,7 @@ pub struct Streams {
 }
 
 impl Streams {
-    /// An attached job also gets a pump, which holds our ends.
+    /// Opens the streams. An attached job also gets a pump, which holds the shepherd's ends.
     pub fn open(
         paths: Paths,
         launch: &Launch,

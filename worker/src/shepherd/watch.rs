@@ -22,10 +22,11 @@ use crate::site_script::exit_of;
 
 /// How often KILL is sent again, to catch what was forked meanwhile.
 const KILL_REPEAT: Duration = Duration::from_millis(100);
-/// However many ask what a job uses, its processes are looked at no more often than this.
+/// The attempt's processes are measured no more often than this, however many clients ask.
 const USAGE_CACHE_TIME: Duration = Duration::from_secs(1);
 
-/// The main process of a member that only holds its slots. It is watched until it is stopped.
+/// The main pid of a member that only holds its slots. Such a member is watched until it is
+/// stopped.
 pub const NO_PROCESS: Pid = 0;
 
 /// Which part of an attempt a process is.
@@ -49,14 +50,14 @@ pub enum Part<'a> {
 #[derive(Default)]
 pub struct ExitSummary {
     pub exit: Option<Exit>,
-    /// Why XCE ended it.
+    /// Why XCE ended the process, if it did.
     pub cut_short: Option<Ending>,
     pub cpu_time: Duration,
     pub largest_process: u64,
     pub sampled_peak: u64,
-    /// It ended by itself, and left nothing to kill.
+    /// The process ended by itself, and left nothing to kill.
     pub ended_cleanly: bool,
-    /// A function call's own, without the time of its helper's start or of its followers.
+    /// A function call's own run time, without the start of its process or the rest of its batch.
     pub run_time: Option<Duration>,
 }
 
@@ -84,12 +85,12 @@ pub struct Watch<'a, 'b> {
     phase: Phase,
     is_paused: bool,
     sampler: Option<Sampler>,
-    /// The run time at which it started.
+    /// The attempt's run time when the process started.
     began: Duration,
     /// The run time at which the checkpoint signal was last sent.
     last_checkpoint: Duration,
     summary: ExitSummary,
-    /// The latest, and when it was taken.
+    /// The latest measurement, and when it was taken.
     usage: Option<(Instant, LiveUsage)>,
 }
 
@@ -113,11 +114,14 @@ impl<'a, 'b> Watch<'a, 'b> {
         }
     }
 
-    /// Stops early, with the processes still there, once a function call `has_returned`.
+    /// Watches until every process is gone. Once a function call `has_returned`, it stops early and
+    /// leaves the processes there.
     pub fn run_until(mut self, mut has_returned: impl FnMut() -> bool) -> ExitSummary {
         if let Part::Job { .. } = self.part {
             self.control.open_input();
-            self.control.held_signal.take().inspect(|&signal| self.act(signal));
+            if let Some(signal) = self.control.held_signal.take() {
+                self.act(signal);
+            }
         }
         while self.phase != Phase::Running || self.is_paused || !has_returned() {
             let next = self.run_timers(Instant::now());
@@ -151,7 +155,9 @@ impl<'a, 'b> Watch<'a, 'b> {
     fn answer_usage_requests(&mut self) {
         for ticket in std::mem::take(&mut self.control.usage_requests) {
             let now = Instant::now();
-            self.usage.take_if(|(at, _)| now - *at > USAGE_CACHE_TIME);
+            if self.usage.is_some_and(|(at, _)| now - at > USAGE_CACHE_TIME) {
+                self.usage = None;
+            }
             let (_, usage) = *self.usage.get_or_insert_with(|| {
                 let (cpu_time, mem) = memory::present_use();
                 let run_time = self.control.clock.elapsed(now);
@@ -258,7 +264,9 @@ impl<'a, 'b> Watch<'a, 'b> {
             (_, Part::SiteScript { .. }) => self.control.hold_signal(action),
             (Action::Stop(cause), _) => self.stop(cause),
             (Action::Signal { signal, main_only: true }, _) => self.signal_main(signal.0.into()),
-            (Action::Signal { signal, .. }, _) => drop(signal_all(signal.0.into())),
+            (Action::Signal { signal, .. }, _) => {
+                signal_all(signal.0.into());
+            }
             (Action::SignalTasks(signal), _) => self.control.steps.signal(signal),
             (_, Part::PostExec { .. }) => {}
             (Action::Suspend, _) if self.phase == Phase::Running => self.pause(true),
@@ -301,7 +309,8 @@ impl<'a, 'b> Watch<'a, 'b> {
         }
     }
 
-    /// The first cause counts, and none does once the main process has ended by itself.
+    /// Records why XCE ends the process. The first cause counts, and none does once the main
+    /// process has ended by itself.
     fn cut_short(&mut self, ending: Ending) {
         if self.summary.exit.is_none() {
             self.summary.cut_short.get_or_insert(ending);
@@ -323,7 +332,9 @@ impl<'a, 'b> Watch<'a, 'b> {
 
     fn kill(&mut self) {
         self.phase = Phase::Killing { again: Instant::now() + KILL_REPEAT };
-        self.cgroup().inspect(|cgroup| cgroup.kill());
+        if let Some(cgroup) = self.cgroup() {
+            cgroup.kill();
+        }
         self.signal_main(libc::SIGKILL);
         privileged(processes::kill_descendants);
     }
@@ -336,7 +347,8 @@ impl<'a, 'b> Watch<'a, 'b> {
             return;
         }
         if !paused {
-            // Children first, or a shell would see its jobs stopped and put them in the background.
+            // Children go first, or a shell would see its jobs stopped and put them in the
+            // background.
             return privileged(|| {
                 let tree = processes::descendants().unwrap_or_default();
                 tree.iter().rev().for_each(|process| processes::signal(process.pid, libc::SIGCONT));
@@ -368,11 +380,13 @@ impl<'a, 'b> Watch<'a, 'b> {
     }
 }
 
-/// Returns those that it signalled.
+/// Signals every descendant, and returns their pids.
 fn signal_all(signal: libc::c_int) -> Vec<Pid> {
     privileged(|| {
         let tree = processes::descendants().unwrap_or_default();
-        let pids = tree.iter().map(|process| process.pid);
-        pids.inspect(|&pid| processes::signal(pid, signal)).collect()
+        for process in &tree {
+            processes::signal(process.pid, signal);
+        }
+        tree.iter().map(|process| process.pid).collect()
     })
 }

@@ -18,11 +18,12 @@ const DISK_STEP: u64 = 64 << 20;
 
 pub struct Hardware {
     pub offer: Offer,
-    /// The CPUs to pin jobs to. It is empty if the host declares more than it has.
+    /// The CPUs to pin jobs to. The list is empty if the host declares more CPUs than it has.
     pub pinnable: Vec<usize>,
 }
 
-/// Fills in what the settings leave open. What cannot be read now stays as in `last`. May block.
+/// Detects what the settings leave open, which may block. What cannot be read now stays as in
+/// `last`.
 pub fn detect(config: &Config, last: Offer) -> Hardware {
     let settings = &config.settings;
     let cpus = || std::thread::available_parallelism().ok().map(NonZero::get);

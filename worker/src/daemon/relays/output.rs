@@ -1,4 +1,4 @@
-//! Reading a job's output for a client. All of it may block.
+//! Reading a job's output for a client. Every function here may block.
 
 use std::ffi::OsStr;
 use std::fs::{self, File, OpenOptions};
@@ -19,7 +19,7 @@ use crate::account::Accounts;
 use crate::state_folder::StateFolder;
 
 const SPOOL_LIFE: Duration = Duration::from_secs(24 * 3600);
-/// What a client has read is freed in steps of this size.
+/// The part of a spool that a client has read is freed in steps of this size.
 const HOLE_BYTES: u64 = 1 << 20;
 
 pub struct Read {
@@ -37,7 +37,8 @@ impl Read {
         streams.filter_map(|(stream, (destination, cursor))| Some((stream, destination, cursor?)))
     }
 
-    /// `has_ended` must be from before the call, or the last bytes could be missed.
+    /// Reads the next chunk. `has_ended` must be from before the call, or the last bytes could be
+    /// missed.
     pub fn perform(
         &self,
         has_ended: bool,
@@ -53,7 +54,8 @@ impl Read {
             };
             chunk.map(|chunk| (stream, chunk))
         });
-        // A flood on one stream must not hide the other, nor a fault what can still be read.
+        // A flood on one stream must not hide the other stream, and a fault must not hide what can
+        // still be read.
         let best = reads.min_by_key(|read| match read {
             Ok((_, (_, bytes))) if bytes.is_empty() => 3,
             Ok((_, (_, bytes))) => u8::from(bytes.len() == CHUNK_BYTES),
@@ -105,7 +107,7 @@ fn read_spool(path: &Path, cursor: u64) -> Result<Chunk, Fault> {
         let file = OpenOptions::new().read(true).write(true).open(path)?;
         let (offset, bytes) = read_chunk(&file, cursor)?;
         if offset >= HOLE_BYTES {
-            // Where holes cannot be made, the space is freed at the end.
+            // On a file system without holes, the space is freed when the spool is removed.
             let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let _ = rustix::fs::fallocate(&file, flags, 0, offset - offset % HOLE_BYTES);
         }

@@ -1,5 +1,5 @@
-//! What the controller has for a shepherd about its job's tasks and members. It is kept here too,
-//! since an attempt may not have its shepherd yet, or may be handed back and get another.
+//! Step requests and rosters on their way to a shepherd. The daemon keeps a copy of each, since an
+//! attempt may not have its shepherd yet, or may be handed back and get another.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -26,7 +26,8 @@ pub struct StepRelays {
 }
 
 impl StepRelays {
-    /// A shepherd may yet answer an earlier daemon's tickets, so each daemon's start elsewhere.
+    /// A shepherd may still answer an earlier daemon's tickets, so each daemon's tickets start at a
+    /// random number.
     pub fn new(random: u128) -> Self {
         let (open, rosters, answers) = Default::default();
         Self { last_ticket: random as u64 >> 1, open, rosters, answers }

@@ -1,7 +1,7 @@
 //! Clients' reads of output and writes of input, which the controller relays.
 //!
-//! Each gets a ticket of our own, so that a late result is never taken for a relay of the same
-//! number on a later connection.
+//! Each read or write gets a ticket from this daemon, so that a late result is never taken for a
+//! relay of the same number on a later connection.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use xce_protocol::message::{InputData, Output, Relay, Reply};
 use super::output::Read;
 use crate::channel::Command;
 
-/// How often a file is looked at. Nothing reports a change made over NFS.
+/// How often an output file is polled. Nothing reports a change that is made over NFS.
 const FILE_TICK: Duration = Duration::from_millis(50);
 /// How long a leaving worker waits for a client that has yet to fetch a spool.
 const LINGER: Duration = Duration::from_secs(3);
@@ -25,14 +25,14 @@ struct Reading {
     read: Arc<Read>,
     wait: bool,
     is_under_way: bool,
-    /// When to look next, if not only when told of news.
+    /// When to read next. With `None`, the read waits for the attempt to write or to end.
     due: Option<Instant>,
 }
 
 struct Writing {
     relay: u64,
     attempt: AttemptId,
-    /// Kept, as the attempt may not have its shepherd yet.
+    /// The data is kept here, as the attempt may not have its shepherd yet.
     data: InputData,
 }
 
@@ -58,7 +58,8 @@ impl StreamRelays {
         self.reads.insert(self.last_ticket, reading);
     }
 
-    /// Returns the command for the attempt's shepherd.
+    /// Keeps a write until the job has taken it, and returns the command for the attempt's
+    /// shepherd.
     pub fn handle_write(&mut self, relay: u64, attempt: AttemptId, data: InputData) -> Command {
         self.last_ticket += 1;
         self.writes.insert(self.last_ticket, Writing { relay, attempt, data: data.clone() });
@@ -82,7 +83,8 @@ impl StreamRelays {
         self.answers.clear();
     }
 
-    /// The end of input stays unanswered, so that its client passes it on to the next attempt too.
+    /// The job has taken a write. The end of input stays unanswered, so that the client passes it
+    /// on to the next attempt too.
     pub fn handle_taken(&mut self, ticket: u64) {
         let taken = self.writes.extract_if(ticket..=ticket, |_, it| it.data != InputData::End);
         self.answers
@@ -98,7 +100,7 @@ impl StreamRelays {
     pub fn handle_ended(&mut self, attempt: AttemptId, now: Instant) {
         self.handle_output(attempt, now);
         let writes = self.writes.extract_if(.., |_, write| write.attempt == attempt);
-        // The controller knows whether another attempt is to have it.
+        // The controller knows whether another attempt is to get the input.
         let again = || Err(FaultKind::Again.because("the attempt has ended"));
         self.answers.extend(writes.map(|(_, write)| Relay { relay: write.relay, result: again() }));
     }
@@ -119,7 +121,9 @@ impl StreamRelays {
     pub fn handle_result(&mut self, ticket: u64, result: Result<Output, Fault>, now: Instant) {
         let Some(reading) = self.reads.get_mut(&ticket) else { return };
         match &result {
-            Ok(output) if output.end => drop(self.unfetched.remove(&reading.read.source.attempt)),
+            Ok(output) if output.end => {
+                self.unfetched.remove(&reading.read.source.attempt);
+            }
             Ok(output) if output.bytes.is_empty() && reading.wait => {
                 let is_file = |(_, to, _)| matches!(to, &Destination::File { .. });
                 let tick = reading.read.streams().any(is_file).then_some(now + FILE_TICK);
@@ -178,7 +182,7 @@ mod tests {
     }
 
     #[test]
-    fn news_during_a_read_that_found_nothing_is_not_lost() {
+    fn output_during_a_read_that_found_nothing_is_not_lost() {
         let (mut relays, now) = (StreamRelays::default(), Instant::now());
         let ticket = start_read(&mut relays, now);
         relays.handle_output(ATTEMPT, now);

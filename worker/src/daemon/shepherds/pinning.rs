@@ -1,6 +1,7 @@
 //! Choosing the CPUs that a job is pinned to.
 
-/// The `wanted` CPUs that the fewest jobs have `taken`, and among equals those used `last`.
+/// The `wanted` CPUs that the fewest jobs have `taken`. Among equals, those that the shepherd used
+/// `last` are preferred.
 pub fn least_loaded(
     pinnable: &[usize],
     taken: impl Iterator<Item = usize>,

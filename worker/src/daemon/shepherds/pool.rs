@@ -34,19 +34,19 @@ struct Shepherd {
     id: ShepherdId,
     channel: ShepherdChannel,
     awaits_writable: bool,
-    /// An adopted one is not our child.
+    /// The shepherd's process. An adopted shepherd is not this daemon's child.
     child: Option<Child>,
-    /// Whom it can run further attempts for, if anybody.
+    /// The owner for whom the shepherd can run further attempts, if it can run any.
     serves: Option<Owner>,
     job_launch: Option<Arc<JobLaunch>>,
     running: Option<(AttemptId, Segment)>,
     cpus: Vec<usize>,
-    /// A suspended job lends its CPUs.
+    /// A suspended job's CPUs count as free.
     is_suspended: bool,
 }
 
 pub enum PoolEvent {
-    /// From the shepherd of this attempt.
+    /// A notice from the shepherd of this attempt.
     Notice(AttemptId, Notice),
     Orphaned(Orphan),
     DiedIdle(ShepherdId),
@@ -59,7 +59,7 @@ pub struct Pool {
     sockets: Sockets,
     shepherds: Slab<Shepherd>,
     busy: HashMap<AttemptId, usize>,
-    /// Longest idle first.
+    /// The keys of the idle shepherds, with the time since which each is idle, oldest first.
     idle: VecDeque<(usize, Instant)>,
     unreaped: Vec<Child>,
     throttle: Throttle,
@@ -86,7 +86,8 @@ impl Pool {
         }
     }
 
-    /// Returns its key. It may have said something already.
+    /// Takes over an earlier daemon's shepherd, and returns its token. The socket may be readable
+    /// already.
     pub fn adopt(
         &mut self,
         socket: UnixStream,
@@ -108,7 +109,7 @@ impl Pool {
         self.busy.len() < self.throttle.allowed(now)
     }
 
-    /// Chooses the launch's CPUs, and hands it to a shepherd.
+    /// Chooses the launch's CPUs, and hands the launch to a shepherd.
     pub fn launch(
         &mut self,
         site: &SiteSettings,
@@ -139,7 +140,7 @@ impl Pool {
         Ok(())
     }
 
-    /// Does nothing unless a shepherd has the attempt.
+    /// Sends a command to the attempt's shepherd, if the attempt has one.
     pub fn send(&mut self, attempt: AttemptId, command: Command) {
         if let Some(&key) = self.busy.get(&attempt) {
             self.send_to(key, &ToShepherd::Command(command));
@@ -153,7 +154,8 @@ impl Pool {
         }
     }
 
-    /// Deals with a shepherd's socket. `is_closing` says that the end of the stream is there.
+    /// Reads from and writes to a shepherd's socket. `is_closing` says that the end of the stream
+    /// has arrived.
     pub fn handle_ready(&mut self, token: Token, is_closing: bool, now: Instant) -> Vec<PoolEvent> {
         let key = token.0 - self.first_token;
         let Some(shepherd) = self.shepherds.get_mut(key) else { return Vec::new() };
@@ -216,7 +218,8 @@ impl Pool {
         self.unreaped.retain_mut(|child| matches!(child.try_wait(), Ok(None)));
     }
 
-    /// Lets the idle shepherds go, and gives them a moment to clear up. The others carry on.
+    /// Lets the idle shepherds go, and gives them a moment to clear up. The busy shepherds carry
+    /// on.
     pub fn close(&mut self) {
         self.retire_idle();
         let deadline = Instant::now() + Duration::from_millis(500);
@@ -240,7 +243,7 @@ impl Pool {
         let (id, (ours, theirs)) = (ShepherdId::random(), UnixStream::pair()?);
         let key = self.insert(id, Channel::new(ours)?)?;
         let spawned = self.sockets.bind(id).and_then(|listener| {
-            // This is the running program even if its file has been replaced.
+            // `/proc/self/exe` is the running program even if its file has been replaced.
             let mut command = process::Command::new("/proc/self/exe");
             command.arg0(shepherd::NAME).current_dir("/").stderr(Stdio::null());
             command.stdin(OwnedFd::from(theirs)).stdout(OwnedFd::from(listener)).spawn()
@@ -287,7 +290,7 @@ impl Pool {
     fn flush(&mut self, key: usize) {
         let Shepherd { channel, awaits_writable, .. } = &mut self.shepherds[key];
         channel.flush();
-        // A standing interest in writing would wake us each time that the shepherd reads.
+        // A standing interest in writing would wake the daemon each time that the shepherd reads.
         if std::mem::replace(awaits_writable, channel.has_backlog()) != channel.has_backlog() {
             let interest = match awaits_writable {
                 true => Interest::READABLE | Interest::WRITABLE,
@@ -304,7 +307,7 @@ impl Pool {
         }
     }
 
-    /// An idle shepherd exits when its line is closed.
+    /// Forgets a shepherd and closes its channel, at which an idle shepherd exits.
     fn retire(&mut self, key: usize) {
         let shepherd = self.shepherds.remove(key);
         self.idle.retain(|&(idle, _)| idle != key);

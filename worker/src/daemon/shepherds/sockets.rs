@@ -25,7 +25,8 @@ impl Sockets {
         Ok(names.filter_map(|name| ShepherdId::parse(name.to_str()?)).collect())
     }
 
-    /// Made before the shepherd is, so that no shepherd can be alive and not be found.
+    /// Makes a shepherd's listener. It exists before the shepherd does, so that every live shepherd
+    /// can be found.
     pub fn bind(&self, id: ShepherdId) -> io::Result<UnixListener> {
         UnixListener::bind(self.path_of(id))
     }
@@ -44,7 +45,7 @@ impl Sockets {
         }
     }
 
-    /// One that stays behind is removed by the next daemon.
+    /// Removes a shepherd's socket. If that fails, the next daemon removes it.
     pub fn remove(&self, id: ShepherdId) {
         let _ = fs::remove_file(self.path_of(id));
     }

@@ -1,4 +1,4 @@
-//! Picking up where an earlier daemon left off.
+//! Finding the shepherds that have outlived an earlier daemon.
 
 use std::collections::HashMap;
 use std::io;
@@ -14,7 +14,8 @@ use crate::channel;
 use crate::journal::Entries;
 use crate::shepherd_id::ShepherdId;
 
-/// A shepherd that is stuck on a dead mount says nothing, and is then adopted by the journal alone.
+/// How long shepherds get to greet. One that is stuck on a dead mount says nothing, and is then
+/// adopted by the journal alone.
 const GREETING_WAIT: Duration = Duration::from_secs(5);
 
 /// Every shepherd that had a socket, with a connection to it if it lives.

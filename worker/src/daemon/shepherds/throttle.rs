@@ -7,19 +7,21 @@ use rustix::process::{Resource, Rlimit, getrlimit};
 /// How long nothing is launched after a shortage, and how often one more shepherd is then allowed.
 pub const STEP: Duration = Duration::from_millis(100);
 
-/// For the link, the journal, and whatever the helper threads open.
+/// Descriptors that are kept for the controller's link, the journal, and whatever the background
+/// threads open.
 const RESERVED_DESCRIPTORS: u64 = 32;
-/// The shepherd, the job, and two more, so that a script can run a pipeline.
+/// A slot needs its shepherd, its job, and two more processes, so that a script can run a pipeline.
 const PROCESSES_PER_SLOT: u64 = 4;
 
 pub struct Throttle {
     ceiling: usize,
-    /// When the last shortage was, and how many were allowed just after it.
+    /// When the last shortage was, and how many shepherds were allowed just after it.
     shortage: Option<(Instant, usize)>,
 }
 
 impl Throttle {
-    /// Takes all the descriptors that this process may have.
+    /// Raises the limit on descriptors as far as it goes, and works out how many shepherds the
+    /// limits allow.
     pub fn from_limits() -> Self {
         let files = getrlimit(Resource::Nofile);
         let _ = rustix::process::setrlimit(

@@ -1,5 +1,5 @@
-//! The tasks that `runtasks` starts in an attempt. They are the shepherd's children like the job
-//! itself, so they share its cgroup and its fate, and outlive the daemon.
+//! The steps that `runtasks` starts in an attempt. Their tasks are the shepherd's children like the
+//! job itself, so they share the job's cgroup, end with the job, and outlive the daemon.
 
 pub mod pmi;
 mod reports;
@@ -21,26 +21,28 @@ use crate::processes::Pid;
 pub use start::LaunchContext;
 use step::RunningStep;
 
-/// How long tasks wait for a pre-exec command. That would be for ever if it is the one that asks.
+/// How long tasks wait for a pre-exec command. Without a limit, a pre-exec command that starts
+/// tasks would wait for ever.
 const PRE_EXEC_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What the attempt is doing, as far as new tasks are concerned.
 #[derive(Clone, Copy)]
 pub enum Readiness<'a> {
-    /// It has yet to begin, or is suspended. They wait.
+    /// The attempt has yet to begin, or is suspended, so new tasks wait.
     Later,
     PreExec,
-    /// With the job's cgroup.
+    /// Tasks can start, in the job's cgroup if it has one.
     Ready(Option<BorrowedFd<'a>>),
     Over,
 }
 
 #[derive(Default)]
 pub struct Steps<'a> {
-    /// There from just before the job begins.
+    /// What tasks are started with. It is set just before the job begins.
     pub context: Option<LaunchContext<'a>>,
     by_number: BTreeMap<u32, RunningStep>,
-    /// With their tickets and their sets' numbers, in the order of arrival.
+    /// The unhandled requests, with their tickets and their steps' numbers, in the order of
+    /// arrival.
     requests: Vec<(u64, u32, StepRequest)>,
     answers: Vec<(u64, Answer)>,
     refuse_at: Option<Instant>,
@@ -55,7 +57,7 @@ impl Steps<'_> {
         self.requests.push((ticket, step, request));
     }
 
-    /// Of the sets numbered below `made`, only the `live` ones go on.
+    /// Of the steps numbered below `made`, only the `live` ones go on.
     pub fn handle_live_steps(&mut self, made: u32, live: &[u32]) {
         let is_over = |number: &u32| *number < made && !live.contains(number);
         for (_, step) in self.by_number.extract_if(.., |number, _| is_over(number)) {
@@ -66,7 +68,11 @@ impl Steps<'_> {
     }
 
     pub fn handle_exit(&mut self, pid: Pid, exit: Exit) {
-        self.by_number.values_mut().any(|step| step.handle_exit(pid, exit));
+        for step in self.by_number.values_mut() {
+            if step.handle_exit(pid, exit) {
+                break;
+            }
+        }
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -97,12 +103,11 @@ impl Steps<'_> {
                     self.answers.extend(answer.map(|answer| (ticket, answer)));
                     continue;
                 }
-                (None, Readiness::PreExec)
-                    if *self.refuse_at.get_or_insert(now + PRE_EXEC_TIMEOUT) <= now =>
-                {
+                (None, Readiness::PreExec) if self.refuse_at.is_some_and(|at| at <= now) => {
                     FaultKind::Conflict.because("the job's pre-exec command is still running")
                 }
                 (None, Readiness::Later | Readiness::PreExec) => {
+                    self.refuse_at.get_or_insert(now + PRE_EXEC_TIMEOUT);
                     self.requests.push((ticket, number, request));
                     continue;
                 }
@@ -113,8 +118,9 @@ impl Steps<'_> {
             };
             self.answers.push((ticket, Err(refusal)));
         }
-        self.refuse_at
-            .take_if(|_| self.requests.is_empty() || !matches!(readiness, Readiness::PreExec));
+        if self.requests.is_empty() || !matches!(readiness, Readiness::PreExec) {
+            self.refuse_at = None;
+        }
         self.by_number.values_mut().for_each(|step| step.advance(now, &mut self.answers));
         std::mem::take(&mut self.answers)
     }

@@ -2,7 +2,7 @@
 //! I/O.
 //!
 //! A request and its reply are each a line of `key=value` words. Puts stay on their host until a
-//! barrier, with which the set's client passes all of them to every host. So a get is always local.
+//! barrier, at which the step's client passes all of them to every host. So a get is always local.
 
 use std::collections::HashMap;
 
@@ -12,14 +12,14 @@ use xce_protocol::message::Puts;
 
 const KEY_BYTES: usize = 64;
 const VALUE_BYTES: usize = 1024;
-/// Ample for the longest name, key and value.
+/// The limit on a request's length, which is ample for the longest name, key and value.
 pub const LINE_BYTES: usize = 4096;
 
 pub struct Pmi {
     name: String,
     size: u32,
     values: HashMap<String, BString>,
-    /// Those put here since the last barrier.
+    /// The pairs that were put on this host since the last barrier.
     fresh: Puts,
     bytes: usize,
 }
@@ -91,7 +91,7 @@ impl Pmi {
                 "{}_result rc=-1 msg=not_supported",
                 command.trim_end_matches("_name")
             )),
-            // A spawn, which takes many lines.
+            // This line ends a spawn request, which takes many lines.
             None if line == b"endcmd" => reply("spawn_result rc=-1 msg=not_supported".into()),
             None => Response::Nothing,
         }

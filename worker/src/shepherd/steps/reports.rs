@@ -1,4 +1,4 @@
-//! What a set's client has yet to confirm that it has heard.
+//! The reports about a step's tasks that its client has yet to confirm.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -9,9 +9,9 @@ use xce_protocol::message::{Answer, Reply, TaskReport};
 
 /// With this much output unconfirmed, tasks that write more block.
 const UNREAD_BYTES: usize = 1 << 20;
-/// One answer ends with the news that takes it past this.
+/// An answer ends with the report that takes it past this size.
 pub const ANSWER_BYTES: usize = 64 * 1024;
-/// How long starts and successes wait for others to share an answer with.
+/// How long reports of starts and successes wait for others to share an answer with.
 const BATCHING_DELAY: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
@@ -20,8 +20,8 @@ pub struct ReportLog {
     first: u64,
     entries: VecDeque<TaskReport>,
     bytes: usize,
-    /// The tickets of the reads that wait. Only the last can be of a connection that is still
-    /// there.
+    /// The tickets of the reads that wait. Only the last read can come from a connection that is
+    /// still open.
     readers: Vec<u64>,
     due: Option<Instant>,
 }
@@ -43,7 +43,8 @@ impl ReportLog {
         self.entries.push_back(report);
     }
 
-    /// Nothing more will come that is worth waiting for.
+    /// Makes the gathered reports due at once, since nothing more will come that is worth waiting
+    /// for.
     pub fn flush_now(&mut self) {
         self.due = self.due.map(|_| Instant::now());
     }
@@ -52,19 +53,22 @@ impl ReportLog {
         self.bytes < UNREAD_BYTES
     }
 
-    /// Returns the answer, unless that is to come from [`Self::answer_reads`].
+    /// Confirms the reports before `from`. Returns the answer, unless that is to come from
+    /// [`Self::answer_reads`].
     pub fn handle_read(&mut self, ticket: u64, from: u64) -> Option<Answer> {
         let Some(heard) =
             from.checked_sub(self.first).filter(|&it| it <= self.entries.len() as u64)
         else {
-            return Some(
-                Err(FaultKind::Invalid.because(format!("there is no news number {from}"))),
-            );
+            return Some(Err(
+                FaultKind::Invalid.because(format!("there is no report number {from}"))
+            ));
         };
         self.bytes -=
             self.entries.drain(..heard as usize).map(|report| weight(&report)).sum::<usize>();
         self.first = from;
-        self.due.take_if(|_| self.entries.is_empty());
+        if self.entries.is_empty() {
+            self.due = None;
+        }
         self.readers.push(ticket);
         None
     }
@@ -108,7 +112,7 @@ mod tests {
     }
 
     #[test]
-    fn news_is_repeated_until_it_is_confirmed_and_holds_output_back_meanwhile() {
+    fn reports_are_repeated_until_they_are_confirmed_and_hold_output_back_meanwhile() {
         let mut log = ReportLog::default();
         let output = |rank| TaskReport::Output {
             rank,

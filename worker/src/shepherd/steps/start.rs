@@ -1,4 +1,4 @@
-//! Starting a set's tasks: their variables, their GPUs and their streams.
+//! Starting a step's tasks: their variables, their GPUs and their streams.
 
 use std::ffi::{CStr, CString};
 use std::fs::File;
@@ -25,11 +25,11 @@ pub struct LaunchContext<'a> {
     pub prepared: &'a PreparedJob,
     pub launch: &'a Launch,
     pub null: &'a File,
-    /// XCE's own for the attempt.
+    /// XCE's own variables for the attempt.
     pub variables: Vec<CString>,
 }
 
-/// Likewise for the tasks of one set.
+/// What the tasks of one step have in common.
 struct TaskTemplate<'a> {
     context: &'a LaunchContext<'a>,
     number: u32,
@@ -40,7 +40,7 @@ struct TaskTemplate<'a> {
     program: Result<CString, String>,
 }
 
-/// Our end, which does not block, and the task's.
+/// The shepherd's end of a stream, which does not block, and the task's end.
 type Ends = (Option<OwnedFd>, Option<OwnedFd>);
 
 fn ends(ours: impl Into<OwnedFd>, theirs: impl Into<OwnedFd>) -> io::Result<Ends> {
@@ -49,7 +49,7 @@ fn ends(ours: impl Into<OwnedFd>, theirs: impl Into<OwnedFd>) -> io::Result<Ends
     Ok((Some(ours), Some(theirs.into())))
 }
 
-/// `entries` without those that `overrides` set too, and then those.
+/// The `entries` that `overrides` does not name, and then the `overrides`.
 fn overridden<'e>(
     entries: impl Iterator<Item = &'e CStr>,
     overrides: &'e [CString],
@@ -60,7 +60,7 @@ fn overridden<'e>(
 }
 
 impl LaunchContext<'_> {
-    /// Each rank, with its task or why it has none.
+    /// Starts a step's tasks. Returns each rank with its task, or with why it has none.
     pub fn start(
         &self,
         number: u32,
@@ -68,7 +68,8 @@ impl LaunchContext<'_> {
         cgroup: Option<BorrowedFd>,
     ) -> Vec<(u32, Result<Task, String>)> {
         let (program, cwd) = (&launch.program, c_string(launch.program.cwd.to_vec()));
-        // The client passes on neither kind, so the job's own word on them stands.
+        // The client passes on neither XCE's variables nor the launchers', so the job's `--env`
+        // decides them.
         let is_ours =
             |name| variables::is_never_inherited(name) || variables::is_for_launchers(name);
         let given = self
@@ -148,7 +149,8 @@ impl TaskTemplate<'_> {
             account: setup.owner.as_ref(),
             cgroup: self.cgroup,
         };
-        // The shepherd has one thread, so no other process is started while this is inheritable.
+        // The shepherd has one thread, so no other process is started while this socket is
+        // inheritable.
         socket
             .iter()
             .try_for_each(|socket| rustix::io::fcntl_setfd(socket, rustix::io::FdFlags::empty()))

@@ -1,4 +1,4 @@
-//! The tasks of one set that are in this attempt.
+//! The tasks of one step that run in this attempt.
 
 use std::collections::BTreeSet;
 use std::os::fd::BorrowedFd;
@@ -17,7 +17,8 @@ use super::task::{Task, TaskFd};
 use crate::account::privileged;
 use crate::processes::{self, Pid};
 
-/// Enough to empty the largest pipe. What a task has left behind may never stop writing.
+/// How many reads empty the largest pipe. The count is limited, since a process that a task has
+/// left behind may never stop writing.
 const LAST_READS: usize = 16;
 
 pub fn given_up() -> Fault {
@@ -25,21 +26,21 @@ pub fn given_up() -> Fault {
 }
 
 pub struct RunningStep {
-    /// Those that have yet to exit.
+    /// The tasks that have yet to exit.
     tasks: Vec<Task>,
     sharing: Sharing,
     log: ReportLog,
     pmi: Pmi,
-    /// The barriers that are over, and whether the client has been told of the next.
+    /// How many PMI barriers are over, and whether the client has been told of the next.
     rounds: u32,
     is_at_barrier: bool,
     signals_sent: BTreeSet<u64>,
     is_stopped: bool,
     kill_at: Option<Instant>,
-    /// The offset in the client's input after all that was accepted.
+    /// The offset in the client's input just after the last byte that was accepted.
     accepted: u64,
     input_has_ended: bool,
-    /// To be answered once the tasks have taken their input.
+    /// The tickets of the writes to answer once the tasks have taken their input.
     writers: Vec<u64>,
 }
 
@@ -75,7 +76,8 @@ impl RunningStep {
         }
     }
 
-    /// Returns the answer, unless that is to come from [`Self::advance`].
+    /// Handles a client's request. Returns the answer, unless that is to come from
+    /// [`Self::advance`].
     pub fn handle_request(
         &mut self,
         ticket: u64,
@@ -85,8 +87,10 @@ impl RunningStep {
         match request {
             StepRequest::Launch(_) => return self.log.handle_read(ticket, 0),
             StepRequest::Read { from } => return self.log.handle_read(ticket, from),
-            StepRequest::Signal { serial, signal } if self.signals_sent.insert(serial) => {
-                self.signal(signal)
+            StepRequest::Signal { serial, signal } => {
+                if self.signals_sent.insert(serial) {
+                    self.signal(signal);
+                }
             }
             StepRequest::Stop if !self.is_stopped => {
                 (self.is_stopped, self.kill_at) = (true, Some(end_of_grace));
@@ -110,28 +114,29 @@ impl RunningStep {
                     task.reply(BARRIER_OUT);
                 }
             }
-            StepRequest::Signal { .. }
-            | StepRequest::Stop
-            | StepRequest::Release { .. }
-            | StepRequest::Measure => {}
+            StepRequest::Stop | StepRequest::Release { .. } | StepRequest::Measure => {}
         }
         Some(Ok(Reply::Done))
     }
 
-    /// Says whether the process was one of its tasks.
+    /// Records a process's exit, and says whether the process was one of this step's tasks.
     pub fn handle_exit(&mut self, pid: Pid, exit: Exit) -> bool {
         let Some(position) = self.tasks.iter().position(|task| task.pid == pid) else {
             return false;
         };
         let mut task = self.tasks.remove(position);
         if self.sharing != Sharing::Launcher {
-            // Its slot is about to go to another.
+            // The task's leftovers are killed, since its slot is about to go to another task.
             privileged(|| processes::signal(-pid, libc::SIGKILL));
         }
-        // It may have asked for an abort as its last act.
+        // The task may have asked for an abort as its last act.
         task.serve_pmi(&mut self.pmi, &mut self.log);
         for stream in [Stream::Stdout, Stream::Stderr] {
-            (0..LAST_READS).all(|_| task.read_output(stream, &mut self.log));
+            for _ in 0..LAST_READS {
+                if !task.read_output(stream, &mut self.log) {
+                    break;
+                }
+            }
         }
         self.log.push(TaskReport::Ended { rank: task.rank, exit });
         if self.tasks.is_empty() {
@@ -140,14 +145,14 @@ impl RunningStep {
         true
     }
 
-    /// To each task's process group, as a terminal would send it.
+    /// Signals each task's process group, as a terminal would.
     pub fn signal(&self, signal: Signal) {
         privileged(|| {
             self.tasks.iter().for_each(|task| processes::signal(-task.pid, signal.0.into()))
         });
     }
 
-    /// To the tasks' sessions, and to all that descends from those.
+    /// Signals the tasks' sessions, and all that descends from those.
     fn signal_trees(&self, signals: &[libc::c_int]) {
         if self.tasks.is_empty() {
             return;
@@ -183,7 +188,7 @@ impl RunningStep {
         self.kill_at.into_iter().chain(self.log.deadline()).min()
     }
 
-    /// The ends that can be used now, each with the position of its task.
+    /// The descriptors that are ready now, each with the position of its task.
     fn ready(&self) -> Vec<(usize, TaskFd)> {
         let tasks = self.tasks.iter().enumerate();
         let ends = tasks
@@ -203,17 +208,20 @@ impl RunningStep {
         for (position, end) in self.ready() {
             let task = &mut self.tasks[position];
             match end {
-                TaskFd::Output(stream) => drop(task.read_output(stream, &mut self.log)),
+                TaskFd::Output(stream) => {
+                    task.read_output(stream, &mut self.log);
+                }
                 TaskFd::Input => task.write_input(),
                 TaskFd::Pmi => task.serve_pmi(&mut self.pmi, &mut self.log),
             }
         }
         if self.tasks.iter().all(|task| task.unwritten.is_empty()) {
             answers.extend(self.writers.drain(..).map(|ticket| (ticket, Ok(Reply::Done))));
-            self.tasks
-                .iter_mut()
-                .filter(|_| self.input_has_ended)
-                .for_each(|task| task.input = None);
+            if self.input_has_ended {
+                for task in &mut self.tasks {
+                    task.input = None;
+                }
+            }
         }
         let all_wait = !self.tasks.is_empty() && self.tasks.iter().all(|task| task.is_in_barrier);
         if all_wait && !std::mem::replace(&mut self.is_at_barrier, true) {

@@ -1,4 +1,4 @@
-//! One running task, and our ends of its streams.
+//! One running task, and the shepherd's ends of its streams.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -12,16 +12,16 @@ use super::pmi::{LINE_BYTES, Pmi, Response};
 use super::reports::{ANSWER_BYTES, ReportLog};
 use crate::processes::Pid;
 
-/// Each is `None` once it is closed, or if the task never had it.
+/// A running task. Each descriptor is `None` once it is closed, or if the task never had it.
 pub struct Task {
     pub rank: u32,
-    /// It leads a session and a process group.
+    /// The task's process, which leads a session and a process group.
     pub pid: Pid,
     pub outputs: [Option<OwnedFd>; 2],
     pub input: Option<OwnedFd>,
     pub unwritten: VecDeque<u8>,
     pub pmi: Option<OwnedFd>,
-    /// The start of a PMI request.
+    /// The start of a PMI request whose line is not yet complete.
     pub request: Vec<u8>,
     pub is_in_barrier: bool,
 }
@@ -33,12 +33,14 @@ pub enum TaskFd {
     Pmi,
 }
 
-/// Says whether there was anything, and closes the descriptor at its end.
+/// Reads once, and says whether anything came. At the end of the stream, the descriptor is closed.
 fn read_more(source: &mut Option<OwnedFd>, bytes: &mut Vec<u8>) -> bool {
     let read = source
         .as_ref()
         .map(|source| rustix::io::read(source, rustix::buffer::spare_capacity(bytes)));
-    source.take_if(|_| !matches!(read, Some(Ok(1..) | Err(Errno::AGAIN | Errno::INTR))));
+    if !matches!(read, Some(Ok(1..) | Err(Errno::AGAIN | Errno::INTR))) {
+        *source = None;
+    }
     matches!(read, Some(Ok(1..)))
 }
 
@@ -58,7 +60,7 @@ impl Task {
         wanted.filter_map(|(end, fd, _, flags)| Some((end, fd.as_ref()?.as_fd(), flags)))
     }
 
-    /// Says whether there was any.
+    /// Moves one read of output to the log, and says whether there was any.
     pub fn read_output(&mut self, stream: Stream, log: &mut ReportLog) -> bool {
         let mut bytes = Vec::with_capacity(ANSWER_BYTES);
         let has_more = read_more(&mut self.outputs[stream as usize], &mut bytes);
@@ -75,7 +77,9 @@ impl Task {
             .as_ref()
             .map(|input| rustix::io::write(input, self.unwritten.as_slices().0))
         {
-            Some(Ok(written)) => drop(self.unwritten.drain(..written)),
+            Some(Ok(written)) => {
+                self.unwritten.drain(..written);
+            }
             Some(Err(Errno::AGAIN | Errno::INTR)) => {}
             _ => (self.input, self.unwritten) = (None, VecDeque::new()),
         }
@@ -93,11 +97,18 @@ impl Task {
             }
             self.request.drain(..=end);
         }
-        self.pmi.take_if(|_| self.request.len() > LINE_BYTES);
+        if self.request.len() > LINE_BYTES {
+            self.pmi = None;
+        }
     }
 
-    /// A rank waits for each reply, so the socket has room unless it has broken the protocol.
+    /// Sends a PMI reply. A rank waits for each reply, so the socket has room unless the rank has
+    /// broken the protocol.
     pub fn reply(&mut self, line: &[u8]) {
-        self.pmi.take_if(|socket| rustix::io::write(socket, line) != Ok(line.len()));
+        if let Some(socket) = &self.pmi
+            && rustix::io::write(socket, line) != Ok(line.len())
+        {
+            self.pmi = None;
+        }
     }
 }

@@ -41,7 +41,7 @@ impl Harness {
         let root = tempfile::tempdir().unwrap();
         let open_to_all = std::os::unix::fs::PermissionsExt::from_mode(0o777);
         std::fs::set_permissions(&root, open_to_all).unwrap();
-        // Too long for the path of a socket.
+        // The name is too long for the path of a socket.
         let state = StateFolder::prepare(&root.path().join("state".repeat(30))).unwrap();
         let poll = Poll::new().unwrap();
         Self {
@@ -68,7 +68,7 @@ impl Harness {
         }
     }
 
-    /// A job that runs in the rig's folder, and unless attached writes to `out` there.
+    /// A job that runs in the harness's folder, and unless attached writes to `out` there.
     pub fn spec(&self, command: &[&str], options: &[(&str, &str)]) -> JobSpec {
         let mut spec = JobSpec::command(command).unwrap();
         let defaults = [("cwd", self.root.path().to_str().unwrap()), ("stdout", "out")];
@@ -137,7 +137,7 @@ impl Harness {
         self.end().0
     }
 
-    /// Drops every line at once, as a killed daemon does, and adopts as the next one would.
+    /// Drops every channel at once, as a killed daemon does, and adopts as the next daemon would.
     pub fn restart(&mut self) -> Entries {
         self.abandon();
         let sockets = Sockets::open(&self.site.state.sockets()).unwrap();
@@ -176,7 +176,8 @@ impl Harness {
         self.output().split_whitespace().filter_map(|word| word.parse().ok()).collect()
     }
 
-    /// Not counting the empty folder that a shepherd keeps between jobs.
+    /// How many entries the runtime folder has, without the spare that a shepherd keeps between
+    /// jobs.
     pub fn scratch_entries(&self) -> usize {
         let paths = std::fs::read_dir(&self.site.runtime).unwrap().flatten().map(|it| it.path());
         paths.filter(|path| path.extension().is_none_or(|kind| kind != "spare")).count()
