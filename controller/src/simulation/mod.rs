@@ -1,7 +1,7 @@
 //! A whole cluster in one thread, over a simulated clock, network and disk.
 //!
-//! The commit core with its Raft driver, the state machine, the scheduler and the workers' ledgers
-//! are the production code. All else is drawn from a seed, so a seed replays its run exactly:
+//! The commit core with its Raft driver, the state machine, the scheduler and the workers' attempt
+//! tables are the production code. All else is drawn from a seed, so a seed replays its run exactly:
 //!
 //! ```text
 //! XCE_SEEDS=0..10000 cargo test --profile simulation -p xce-controller every_seed

@@ -40,7 +40,7 @@ impl AttemptTable {
         );
     }
 
-    fn send_ahead(&mut self, indexes: impl IntoIterator<Item = u32>) {
+    fn prefetch(&mut self, indexes: impl IntoIterator<Item = u32>) {
         self.handle_prefetch(job_launch(1).into(), assignment(1), indexes.into_iter().collect());
     }
 
@@ -80,9 +80,9 @@ impl AttemptTable {
 }
 
 #[test]
-fn the_head_of_the_queue_takes_over_only_an_equal_grant() {
+fn the_head_of_the_queue_takes_over_only_an_equal_assignment() {
     let mut attempts = AttemptTable::running(0);
-    attempts.send_ahead([1]);
+    attempts.prefetch([1]);
     attempts.handle_prefetch(job_launch(1).into(), assignment(2), [2].into());
     assert_eq!(attempts.launch_all(), [0; 0]);
     attempts.finish(0, Ending::Finished);
@@ -95,7 +95,7 @@ fn the_head_of_the_queue_takes_over_only_an_equal_grant() {
 #[test]
 fn a_batch_never_parts_an_end_from_its_successor() {
     let mut attempts = AttemptTable::running(0);
-    attempts.send_ahead(1..5000);
+    attempts.prefetch(1..5000);
     attempts.handle_suspended(id(0), false);
     for index in 0..2000 {
         attempts.finish(index, Ending::Finished);
@@ -109,7 +109,7 @@ fn a_batch_never_parts_an_end_from_its_successor() {
 #[test]
 fn reports_wait_only_while_the_queue_is_well_filled() {
     let mut attempts = AttemptTable::running(0);
-    attempts.send_ahead(1..6);
+    attempts.prefetch(1..6);
     assert_eq!(attempts.urgency(), None);
     attempts.finish(0, Ending::Finished);
     assert_eq!(attempts.urgency(), Some(Urgency::RELAXED));
@@ -121,7 +121,7 @@ fn reports_wait_only_while_the_queue_is_well_filled() {
 #[test]
 fn a_join_lists_all_and_repeats_all_but_what_was_returned() {
     let mut attempts = AttemptTable::running(0);
-    attempts.send_ahead(1..4);
+    attempts.prefetch(1..4);
     attempts.handle_act(id(3), Action::Stop(StopCause::Cancelled), NOW);
     attempts.finish(0, Ending::Finished);
     assert_eq!(attempts.said(1), "returned [3], Finished 0, started 1");
@@ -134,7 +134,7 @@ fn a_join_lists_all_and_repeats_all_but_what_was_returned() {
 #[test]
 fn a_host_fault_returns_the_queue() {
     let mut attempts = AttemptTable::running(0);
-    attempts.send_ahead(1..3);
+    attempts.prefetch(1..3);
     attempts.finish(0, Ending::HostFault("x".into()));
     assert_eq!(attempts.said(1), "HostFault(\"x\") 0, returned [1, 2]");
 }
@@ -142,7 +142,7 @@ fn a_host_fault_returns_the_queue() {
 #[test]
 fn nothing_starts_while_a_superseded_attempt_is_dying() {
     let mut attempts = AttemptTable::running(0);
-    attempts.send_ahead([5]);
+    attempts.prefetch([5]);
     attempts.handle_act(id(0), Action::Stop(StopCause::Superseded), NOW);
     attempts.start(1);
     assert_eq!(attempts.launch_all(), [0; 0]);
@@ -170,7 +170,7 @@ fn a_drain_runs_what_was_in_flight_and_leaves_only_once_it_was_heard() {
     attempts.handle_drain();
     attempts.leave_if_drained();
     attempts.start(0);
-    attempts.send_ahead([1]);
+    attempts.prefetch([1]);
     assert_eq!(attempts.launch_all(), [0]);
     attempts.finish(0, Ending::Finished);
     assert_eq!(attempts.said(1), "Draining, returned [1], started 0, Finished 0");
@@ -213,7 +213,7 @@ proptest! {
                     ordered.insert(index);
                     attempts.start(index);
                 }
-                1 => attempts.send_ahead([index]),
+                1 => attempts.prefetch([index]),
                 2 => attempts.handle_act(id(index), Action::Stop(StopCause::Superseded), NOW),
                 3 => running.drain(..).for_each(|index| attempts.finish(index, Ending::Finished)),
                 4 => {

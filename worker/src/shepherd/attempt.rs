@@ -18,11 +18,12 @@ use super::control::Control;
 use super::flow_step::FlowStep;
 use super::function_process::FunctionProcess;
 use super::member_files::MemberFiles;
-use super::prepared_job::{PreparedJob, SHELL, as_path, c_string, variable};
+use super::process::host_fault;
+use super::process::prepared_job::{PreparedJob, SHELL, as_path, c_string, variable};
+use super::process::spawn::{Failure, ProcessImage, Spawner, with_umask};
+use super::process::streams::{Streams, cannot_use};
 use super::runner::Runner;
-use super::spawn::{Failure, ProcessImage, Spawner, with_umask};
 use super::steps::LaunchContext;
-use super::streams::{Streams, cannot_use};
 use super::watch::{ExitSummary, NO_PROCESS, Part, Watch};
 use super::{Shepherd, memory};
 use crate::account::Account;
@@ -34,14 +35,6 @@ use crate::site_script::CapturedStderr;
 /// A sandbox is handed on only after a job shorter than this. Beside a longer job, a new sandbox
 /// costs nothing.
 const SHORT_JOB: Duration = Duration::from_millis(100);
-
-/// The ending for something that no job can cause. A mere shortage hands the attempt back.
-pub fn host_fault(what: &str, error: &io::Error) -> Ending {
-    match crate::shortage::is_shortage(error) {
-        true => Ending::NotStarted,
-        false => Ending::HostFault(format!("{what}: {error}")),
-    }
-}
 
 /// A job's scratch folder and cgroup. Short elements of an array hand the whole sandbox on, and
 /// other short jobs only the folder.

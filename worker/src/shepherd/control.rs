@@ -8,7 +8,7 @@ use xce_protocol::message::{Action, InputData, StepRequest};
 
 use super::control_socket::ControlSocket;
 use super::member_files::MemberFiles;
-use super::pump::Pump;
+use super::process::pump::Pump;
 use super::steps::{Readiness, Steps};
 use crate::channel::{Command, Notice};
 

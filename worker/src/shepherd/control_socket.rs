@@ -11,7 +11,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::pump::Pump;
+use super::process::pump::Pump;
 use crate::channel::{self, Channel, Command, Notice, ToShepherd};
 
 pub struct ControlSocket {

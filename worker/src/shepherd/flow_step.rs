@@ -18,10 +18,10 @@ use xce_model::limits::FUNCTION_INPUT_BYTES;
 use xce_model::text::printable;
 use xce_model::units::Size;
 
-use super::prepared_job::{PreparedJob, as_path};
+use super::process::prepared_job::{PreparedJob, as_path};
+use super::process::spawn::with_umask;
+use super::process::streams::cannot_use;
 use super::runner::Runner;
-use super::spawn::with_umask;
-use super::streams::cannot_use;
 
 /// How often to ask for outputs that another run is making.
 const CLAIM_RETRY: Duration = Duration::from_millis(50);

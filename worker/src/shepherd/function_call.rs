@@ -9,11 +9,12 @@ use xce_model::job::{Calls, Digest, Ending, Exit, Function, variables};
 use xce_model::limits::FUNCTION_RESULT_BYTES;
 use xce_model::text::printable;
 
-use super::attempt::{Attempt, Sandbox, host_fault};
+use super::attempt::{Attempt, Sandbox};
 use super::function_process::{CallRun, FunctionProcess};
-use super::prepared_job::{as_path, c_string, name_of};
-use super::spawn::{ProcessImage, Spawner};
-use super::streams::Streams;
+use super::process::host_fault;
+use super::process::prepared_job::{as_path, c_string, name_of};
+use super::process::spawn::{ProcessImage, Spawner};
+use super::process::streams::Streams;
 use super::watch::{ExitSummary, Part};
 use crate::channel::{Launch, Notice};
 use crate::function::{self, CallAnswer, CallRequest, RUN_TIME};

@@ -10,7 +10,7 @@ use xce_model::job::variables::ForLauncher;
 use xce_model::job::{Roster, variables};
 use xce_model::json;
 
-use super::prepared_job::{PreparedJob, as_path, name_of, variable};
+use super::process::prepared_job::{PreparedJob, as_path, name_of, variable};
 use crate::account::privileged;
 
 const HOSTS: &str = "hosts";

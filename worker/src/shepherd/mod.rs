@@ -15,12 +15,9 @@ pub mod health;
 mod in_container;
 mod member_files;
 mod memory;
-mod prepared_job;
-mod pump;
+mod process;
 mod runner;
-mod spawn;
 pub mod steps;
-mod streams;
 mod watch;
 
 use std::ffi::CString;
@@ -41,8 +38,8 @@ use crate::journal::{self, Record};
 use crate::scratch::Spare;
 use attempt::{Attempt, Sandbox};
 use control_socket::ControlSocket;
-use prepared_job::PreparedJob;
-use spawn::Spawner;
+use process::prepared_job::PreparedJob;
+use process::spawn::{self, Spawner};
 
 /// The `argv[0]` that selects this mode, and the process's name in `ps`.
 pub const NAME: &str = "xce-shepherd";
@@ -213,7 +210,7 @@ impl Shepherd {
                 Attempt::new(self, prepared, launch).run()
             }
             Err(error) => {
-                let ending = attempt::host_fault("cannot write the worker's journal", error);
+                let ending = process::host_fault("cannot write the worker's journal", error);
                 (Outcome::bare(ending, Timestamp::now()), None)
             }
         }

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use xce_model::job::{Ending, Exit, StopCause};
 use xce_model::text::printable;
 
-use super::attempt::host_fault;
 use super::control::Control;
-use super::spawn::{Failure, ProcessImage, SpawnStage, Spawner};
+use super::process::host_fault;
+use super::process::spawn::{Failure, ProcessImage, SpawnStage, Spawner};
 use super::watch::{ExitSummary, Part, Watch};
 use crate::channel::Launch;
 use crate::journal::{self, Record};

@@ -1,4 +1,4 @@
-//! What the event loop does with news of shepherds, and what it sends to them.
+//! What the event loop does with the shepherds' notices and exits, and what it sends to them.
 
 use mio::Token;
 use xce_model::job::{Ending, Outcome};

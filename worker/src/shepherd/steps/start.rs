@@ -13,11 +13,11 @@ use xce_protocol::message::{Sharing, TaskGrant, TaskLaunch};
 
 use super::task::Task;
 use crate::channel::{Launch, Setup};
-use crate::shepherd::prepared_job::{
+use crate::shepherd::process::prepared_job::{
     PreparedJob, as_path, c_string, name_of, search, value_of, variable,
 };
-use crate::shepherd::spawn::{ProcessImage, SpawnStage, Spawner, with_umask};
-use crate::shepherd::streams::open_output;
+use crate::shepherd::process::spawn::{ProcessImage, SpawnStage, Spawner, with_umask};
+use crate::shepherd::process::streams::open_output;
 
 /// What an attempt's tasks have in common with its command.
 pub struct LaunchContext<'a> {

@@ -11,7 +11,7 @@ use xce_model::job::paths::{Destination, Paths};
 use xce_model::job::{Attach, Ending};
 use xce_model::text::printable;
 
-use super::attempt::host_fault;
+use super::host_fault;
 use super::prepared_job::as_path;
 use super::pump::Pump;
 use crate::channel::Launch;

@@ -1,0 +1,19 @@
+//! What it takes to start one process of a job: its program and variables, its streams, and the
+//! spawn itself. The job's command and the tasks of its steps both use this.
+
+pub mod prepared_job;
+pub mod pump;
+pub mod spawn;
+pub mod streams;
+
+use std::io;
+
+use xce_model::job::Ending;
+
+/// The ending for something that no job can cause. A mere shortage hands the attempt back.
+pub fn host_fault(what: &str, error: &io::Error) -> Ending {
+    match crate::shortage::is_shortage(error) {
+        true => Ending::NotStarted,
+        false => Ending::HostFault(format!("{what}: {error}")),
+    }
+}
