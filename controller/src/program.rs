@@ -17,7 +17,7 @@ use xce_model::text::printable;
 use xce_model::units::{Size, Span};
 
 const OUTPUT_BYTES: u64 = 1 << 20;
-const COMPLAINT_BYTES: u64 = 512;
+const STDERR_TAIL_BYTES: u64 = 512;
 
 /// The folder of XCE's programs.
 pub fn program_folder() -> anyhow::Result<PathBuf> {
@@ -34,20 +34,20 @@ pub fn search_path() -> anyhow::Result<OsString> {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Failure {
+pub struct ProgramFailure {
     /// What became of it, in words that follow its name.
-    pub verdict: String,
+    pub summary: String,
     /// It ended by itself, with a code other than 0.
     pub has_exited: bool,
     /// The end of its standard error, on one line.
-    pub complaint: String,
+    pub stderr_tail: String,
 }
 
-impl Failure {
+impl ProgramFailure {
     pub fn of(&self, what: &str) -> String {
-        match self.complaint.as_str() {
-            "" => format!("{what} {}", self.verdict),
-            complaint => format!("{what} {}: {complaint}", self.verdict),
+        match self.stderr_tail.as_str() {
+            "" => format!("{what} {}", self.summary),
+            stderr_tail => format!("{what} {}: {stderr_tail}", self.summary),
         }
     }
 }
@@ -59,7 +59,11 @@ pub fn shell(line: &str) -> Command {
 }
 
 /// Returns its standard output. At the time limit, its whole process group is killed.
-pub fn run(command: &mut Command, input: &[u8], limit: Duration) -> Result<Vec<u8>, Failure> {
+pub fn run(
+    command: &mut Command,
+    input: &[u8],
+    limit: Duration,
+) -> Result<Vec<u8>, ProgramFailure> {
     // Files, not pipes: nobody need read them as they fill, and a daemon may keep them open.
     let mut attempt = || {
         let [mut stdin, stdout, stderr] =
@@ -69,7 +73,7 @@ pub fn run(command: &mut Command, input: &[u8], limit: Duration) -> Result<Vec<u
         command.stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
         let status = run_within(command, limit)?;
         let has_exited = status.and_then(|status| status.code()).is_some_and(|code| code != 0);
-        let verdict = match status {
+        let summary = match status {
             None => format!("did not end within {}", Span(limit)),
             Some(status) if !status.success() => format!("failed ({status})"),
             Some(_) if stdout.metadata()?.len() > OUTPUT_BYTES => {
@@ -77,17 +81,17 @@ pub fn run(command: &mut Command, input: &[u8], limit: Duration) -> Result<Vec<u
             }
             Some(_) => return Ok(Ok(tail(&stdout, OUTPUT_BYTES)?)),
         };
-        io::Result::Ok(Err(Failure {
-            verdict,
+        io::Result::Ok(Err(ProgramFailure {
+            summary,
             has_exited,
-            complaint: one_line(&tail(&stderr, COMPLAINT_BYTES)?),
+            stderr_tail: one_line(&tail(&stderr, STDERR_TAIL_BYTES)?),
         }))
     };
     attempt().unwrap_or_else(|error| {
-        Err(Failure {
-            verdict: format!("cannot be run ({error})"),
+        Err(ProgramFailure {
+            summary: format!("cannot be run ({error})"),
             has_exited: false,
-            complaint: String::new(),
+            stderr_tail: String::new(),
         })
     })
 }

@@ -8,7 +8,7 @@ use xce_protocol::message::{Answer, Opcode, Order};
 use xce_schema_check::Tracer;
 
 use crate::replica::Envelope;
-use crate::state::{Job, Record, Snapshot};
+use crate::state::{Job, LogRecord, Snapshot};
 
 #[test]
 fn the_schema_only_grows() {
@@ -20,7 +20,7 @@ fn the_schema_only_grows() {
     tracer.trace::<Answer>();
     tracer.trace::<Order>();
     tracer.trace::<Envelope>();
-    tracer.trace::<Record>();
+    tracer.trace::<LogRecord>();
     tracer.trace::<(Snapshot, Job)>();
     tracer.trace::<(AttemptInfo, Environment, Event)>();
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");

@@ -13,7 +13,7 @@ use xce_model::cluster::Policy;
 use xce_model::invalid;
 use xce_model::json::{ToJson, Value};
 use xce_model::units::{Size, Span};
-use xce_scheduler::replay::{self, Run, Summary, Trace};
+use xce_scheduler::replay::{self, ReplayedJob, Summary, Trace};
 
 /// The size limit of a trace, which allows about ten million jobs.
 const LARGEST_TRACE: Size = Size(1 << 30);
@@ -89,7 +89,7 @@ fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn write_csv(path: &Path, runs: &[Run]) -> std::io::Result<()> {
+fn write_csv(path: &Path, runs: &[ReplayedJob]) -> std::io::Result<()> {
     let mut file = BufWriter::new(File::create(path)?);
     writeln!(file, "id,submit,start,end,cpus")?;
     for run in runs {

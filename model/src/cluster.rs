@@ -113,7 +113,7 @@ impl Candidate {
     }
 
     /// Fails if only one of the two is on loopback, where the other would never find it.
-    pub fn check_reach(&self, other: &Self) -> Result<(), Invalid> {
+    pub fn check_reachable(&self, other: &Self) -> Result<(), Invalid> {
         let is_local = |candidate: &Self| {
             candidate
                 .host

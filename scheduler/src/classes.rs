@@ -28,17 +28,17 @@ pub struct Class {
     /// The position of its queue in the settings, if that queue is active.
     pub queue: Option<usize>,
     /// Oldest first, and never empty.
-    pub waiting: DenseMap<DemandId, Entry>,
+    pub waiting: DenseMap<DemandId, WaitingDemand>,
     /// A copy of the first of those, which every pass reads.
-    pub head: (DemandId, Entry),
+    pub head: (DemandId, WaitingDemand),
     /// It fits on no host whose stamp is this or lower.
     pub checked: u64,
     /// None of those hosts could take it even if it were idle, so it stands in nobody's way.
-    pub hopeless: bool,
+    pub is_unschedulable: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Entry {
+pub struct WaitingDemand {
     pub count: u32,
     pub submitted_at: Timestamp,
     /// `u32::MAX` if it is unknown, which is as good as long.
@@ -52,7 +52,7 @@ fn active_queue(allocations: &Allocations, shape: &Shape) -> Option<usize> {
 
 impl Class {
     pub fn new(demand: &Demand, allocations: &Allocations, users: &mut Users) -> Self {
-        let (head, mut waiting) = ((demand.id, Entry::of(demand)), DenseMap::default());
+        let (head, mut waiting) = ((demand.id, WaitingDemand::of(demand)), DenseMap::default());
         waiting.insert(head.0, head.1);
         Self {
             shape: demand.shape.clone(),
@@ -61,7 +61,7 @@ impl Class {
             waiting,
             head,
             checked: 0,
-            hopeless: false,
+            is_unschedulable: false,
         }
     }
 
@@ -71,7 +71,7 @@ impl Class {
     }
 }
 
-impl Entry {
+impl WaitingDemand {
     fn of(demand: &Demand) -> Self {
         let estimate_micros = demand
             .run_time_estimate
@@ -101,7 +101,7 @@ impl Classes {
             id
         });
         self.by_demand.insert(demand.id, id);
-        let (class, entry) = (&mut self.all[id], Entry::of(demand));
+        let (class, entry) = (&mut self.all[id], WaitingDemand::of(demand));
         class.waiting.insert(demand.id, entry);
         if demand.id <= class.head.0 {
             class.head = (demand.id, entry);
@@ -118,7 +118,7 @@ impl Classes {
 
     pub fn reset(&mut self, allocations: &Allocations) {
         for (_, class) in &mut self.all {
-            (class.checked, class.hopeless) = (0, false);
+            (class.checked, class.is_unschedulable) = (0, false);
             class.queue = active_queue(allocations, &class.shape);
         }
     }

@@ -11,7 +11,7 @@ use xce_model::limits::MEMBERS;
 use xce_model::resources::Used;
 use xce_model::shape::Shape;
 
-use crate::reservation::{JobReservation, Room, end_if_started, outlasts};
+use crate::reservation::{JobReservation, ReservedRoom, end_if_started, outlasts};
 
 /// Hosts, each with a number of tasks.
 pub type HostTasks = Vec<(HostId, u32)>;
@@ -108,11 +108,18 @@ impl<'a> Distributor<'a> {
         start: Timestamp,
         used: Used,
         distribution: &Distribution,
-    ) -> Room {
+    ) -> ReservedRoom {
         let Self { allocations, shape, .. } = self;
         let request =
             allocations.request_on(shape, &allocations.hosts[share.0]).unwrap_or_default();
-        Room::for_tasks(allocations, share, &request, start, used, &distribution.shared_used)
+        ReservedRoom::for_tasks(
+            allocations,
+            share,
+            &request,
+            start,
+            used,
+            &distribution.shared_used,
+        )
     }
 
     pub fn unused_pools(self) -> PoolUse {

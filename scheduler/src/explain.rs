@@ -10,7 +10,7 @@ use xce_model::shape::Shape;
 use xce_model::units::Gpus;
 
 use crate::reservation::{JobReservation, ReservationKind, end_if_started};
-use crate::{Amount, PendingReason, Scheduler, Waiting};
+use crate::{PendingDiagnosis, PendingReason, ResourceAmount, Scheduler};
 use xce_model::allocations::{Host, HostId, Scope};
 use xce_model::resources::Used;
 
@@ -20,19 +20,19 @@ const HOLDERS_NAMED: usize = 8;
 type Suitable<'a> = (HostId, &'a Host, Cow<'a, ResourceRequest>);
 
 impl Scheduler {
-    pub fn explain(&self, demand: &Demand, now: Timestamp) -> Waiting {
+    pub fn explain(&self, demand: &Demand, now: Timestamp) -> PendingDiagnosis {
         let shape = &*demand.shape;
-        if let Some(reason) = self.misfit(shape).or_else(|| self.queue_rule(shape)) {
+        if let Some(reason) = self.unschedulable_reason(shape).or_else(|| self.queue_rule(shape)) {
             return reason.into();
         }
         let own = self.reservations.iter().find(|reservation| {
             reservation.demand == demand.id && reservation.kind != ReservationKind::Resumption
         });
-        if let Some(promise) =
+        if let Some(reservation) =
             own.filter(|reservation| reservation.kind == ReservationKind::Preemption)
         {
             return PendingReason::Preempting {
-                host: self.allocations.hosts[promise.room.host].name.clone(),
+                host: self.allocations.hosts[reservation.room.host].name.clone(),
             }
             .into();
         }
@@ -59,18 +59,22 @@ impl Scheduler {
             }),
             _ => false,
         };
-        Waiting { reason, expected_start, limit_would_help: has_gap && shape.time_limit.is_none() }
+        PendingDiagnosis {
+            reason,
+            expected_start,
+            limit_would_help: has_gap && shape.time_limit.is_none(),
+        }
     }
 
     /// Why no open host could run the shape, even if the cluster were idle.
-    pub fn misfit(&self, shape: &Shape) -> Option<PendingReason> {
+    pub fn unschedulable_reason(&self, shape: &Shape) -> Option<PendingReason> {
         let allocations = &self.allocations;
         let fitting = || {
             self.suitable(shape)
                 .filter(|(_, host, request)| allocations.fits_when_idle(host, request))
         };
         if fitting().any(|(_, host, _)| host.state == HostState::Ok) {
-            return self.gang_misfit(shape);
+            return self.gang_unschedulable_reason(shape);
         }
         let not_open = |(_, host, _): Suitable| PendingReason::HostsNotOpen {
             host: host.name.clone(),
@@ -222,11 +226,11 @@ impl Scheduler {
         &self,
         hosts: impl Iterator<Item = Suitable<'a>>,
         used: impl Fn(&'a Host) -> Cow<'a, Used>,
-    ) -> Option<(Amount, String, Amount)> {
+    ) -> Option<(ResourceAmount, String, ResourceAmount)> {
         let miss = |(_, host, request): Suitable<'a>| {
             let (used, offer) = (used(host), &*host.offer);
             let resource = self.allocations.shortage(&used, host, &request)?;
-            let needs = Amount::of(resource, request.amounts(1, offer).amount(resource));
+            let needs = ResourceAmount::of(resource, request.amounts(1, offer).amount(resource));
             let has = match resource {
                 Resource::Gpus => {
                     let share = request.gpu_share().0;
@@ -235,7 +239,7 @@ impl Scheduler {
                 }
                 _ => used.free(offer, resource),
             };
-            Some((needs, host, Amount::of(resource, has)))
+            Some((needs, host, ResourceAmount::of(resource, has)))
         };
         let nearest = hosts
             .filter_map(miss)

@@ -10,7 +10,7 @@ use crate::{PendingReason, Scheduler};
 
 impl Scheduler {
     /// Why all of the open hosts together could not run it, even if they were idle.
-    pub(crate) fn gang_misfit(&self, shape: &Shape) -> Option<PendingReason> {
+    pub(crate) fn gang_unschedulable_reason(&self, shape: &Shape) -> Option<PendingReason> {
         let (layout, distributor) = (shape.layout?, Distributor::new(&self.allocations, shape));
         let distribution = distributor.distribute_when_idle();
         (!distributor.is_enough(&distribution))

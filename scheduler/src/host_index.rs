@@ -16,7 +16,7 @@ pub type RoomKey = (u32, Reverse<u64>, HostId);
 
 #[derive(Default)]
 pub struct HostIndex {
-    entries: Vec<Entry>,
+    entries: Vec<IndexedHost>,
     /// The hosts that take work.
     by_room: BTreeSet<RoomKey>,
     /// The same, by when something next ends there.
@@ -28,7 +28,7 @@ pub struct HostIndex {
 }
 
 #[derive(Default, Clone)]
-struct Entry {
+struct IndexedHost {
     keys: Option<(RoomKey, Timestamp)>,
     stamp: u64,
     turn: u64,
@@ -37,7 +37,7 @@ struct Entry {
 impl HostIndex {
     pub fn update(&mut self, id: HostId, host: &Host) {
         if self.entries.len() <= id {
-            self.entries.resize(id + 1, Entry::default());
+            self.entries.resize(id + 1, IndexedHost::default());
         }
         let entry = &mut self.entries[id];
         let keys = host.takes_work().then(|| {

@@ -30,7 +30,7 @@ use xce_model::{AttemptId, Timestamp};
 use classes::Classes;
 use host_index::HostIndex;
 use pass::Pass;
-pub use reason::{Amount, PendingReason, Waiting};
+pub use reason::{PendingDiagnosis, PendingReason, ResourceAmount};
 use reservation::JobReservation;
 use usage::Users;
 use xce_model::allocations::{Allocations, Allocator, HostId};
@@ -129,20 +129,29 @@ impl Scheduler {
         &mut self,
         demand: &Demand,
         now: Timestamp,
-    ) -> Result<Vec<(String, u32)>, Waiting> {
+    ) -> Result<Vec<(String, u32)>, PendingDiagnosis> {
         Pass::new(self, now).probe(demand)
     }
 
     /// Where the next pass would start a new demand, if nothing else has changed or waits.
-    pub fn shortcut(&mut self, demand: &Demand, now: Timestamp) -> Option<Vec<(String, u32)>> {
+    pub fn place_if_quiet(
+        &mut self,
+        demand: &Demand,
+        now: Timestamp,
+    ) -> Option<Vec<(String, u32)>> {
         let has_room = self.index.most_free_cpus() >= demand.shape.request.per_task.cpus;
         (self.is_quiet() && has_room).then(|| self.probe(demand, now).ok())?
     }
 
     /// Where to start the one element that waits for an attempt which is just ending on `host`, if
     /// nothing else has a claim. On a full cluster it takes that attempt's place.
-    pub fn succession(&mut self, demand: &Demand, host: &str, now: Timestamp) -> Option<String> {
-        if let Some(mut placements) = self.shortcut(demand, now) {
+    pub fn place_dependant(
+        &mut self,
+        demand: &Demand,
+        host: &str,
+        now: Timestamp,
+    ) -> Option<String> {
+        if let Some(mut placements) = self.place_if_quiet(demand, now) {
             return placements.pop().map(|(host, _)| host);
         }
         let is_unclaimed =

@@ -7,8 +7,8 @@ use xce_model::Timestamp;
 use xce_model::cluster::{Policy, QueueConf};
 use xce_model::schedule::DemandId;
 
-use crate::classes::{Class, Entry};
-use crate::usage::{FairShareRank, Shares, Users};
+use crate::classes::{Class, WaitingDemand};
+use crate::usage::{FairShareRank, FairShareUsage, Users};
 
 const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(2 * 86_400);
 /// The guess for a user with no history, who gave no limit.
@@ -31,16 +31,16 @@ pub fn is_by_age(queue: &QueueConf) -> bool {
 pub struct Ranking<'a> {
     pub queue: &'a QueueConf,
     pub users: &'a Users,
-    pub shares: &'a Shares,
+    pub shares: &'a FairShareUsage,
     pub now: Timestamp,
     /// The queue's first blocked job has been found, and the rest can only fill gaps.
     pub backfilling: bool,
 }
 
 impl Ranking<'_> {
-    pub fn rank(&self, class: &Class, (demand, entry): (DemandId, Entry)) -> Rank {
+    pub fn rank(&self, class: &Class, (demand, entry): (DemandId, WaitingDemand)) -> Rank {
         let size = match self.queue.policy {
-            Policy::Responsive => [self.shortness(class, entry), 0, 0],
+            Policy::Responsive => [self.responsive_key(class, entry), 0, 0],
             _ if self.queue.largest_first => {
                 let task = class.shape.request.total(1, 1);
                 [task.gpus.0.into(), task.cpus.into(), task.mem.0].map(|n| u64::MAX - n)
@@ -57,7 +57,7 @@ impl Ranking<'_> {
 
     /// Little predicted work goes first, and gaps go to the shortest jobs. A job that has waited
     /// too long goes before all that, by age, so it gets the next reservation.
-    fn shortness(&self, class: &Class, entry: Entry) -> u64 {
+    fn responsive_key(&self, class: &Class, entry: WaitingDemand) -> u64 {
         let max_wait = self.queue.max_wait.map_or(DEFAULT_MAX_WAIT, |wait| wait.0);
         let predicted =
             self.users.predict(class.user, class.shape.time_limit).unwrap_or(UNKNOWN_RUN);

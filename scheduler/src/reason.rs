@@ -9,7 +9,7 @@ use xce_model::units::{Gpus, Size};
 use xce_model::{JobId, Timestamp};
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Waiting {
+pub struct PendingDiagnosis {
     pub reason: PendingReason,
     /// The latest that it will start, if the running jobs keep to their time limits.
     pub expected_start: Option<Timestamp>,
@@ -29,9 +29,9 @@ pub enum PendingReason {
     /// No host passes this check, whatever it has free.
     Mismatch(Box<Explanation>),
     TooLarge {
-        needs: Amount,
+        needs: ResourceAmount,
         host: String,
-        has: Amount,
+        has: ResourceAmount,
     },
     /// More of a shared resource than there is, for any host that could run it.
     TooFewShared {
@@ -81,9 +81,9 @@ pub enum PendingReason {
         host: String,
     },
     Busy {
-        needs: Amount,
+        needs: ResourceAmount,
         host: String,
-        free: Amount,
+        free: ResourceAmount,
     },
     /// Of a parallel job, `fit` tasks would have room if the open hosts were idle.
     ClusterTooSmall {
@@ -104,7 +104,7 @@ pub enum PendingReason {
 }
 
 #[derive(Debug, Clone, PartialEq, PartialOrd)]
-pub enum Amount {
+pub enum ResourceAmount {
     Cpus(u32),
     Mem(Size),
     Disk(Size),
@@ -112,7 +112,7 @@ pub enum Amount {
     Resource(String, u64),
 }
 
-impl Amount {
+impl ResourceAmount {
     pub(crate) fn of(resource: Resource, amount: u64) -> Self {
         match resource {
             Resource::Cpus => Self::Cpus(amount as u32),
@@ -152,7 +152,7 @@ impl Amount {
     }
 }
 
-impl fmt::Display for Amount {
+impl fmt::Display for ResourceAmount {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let unit = match self {
             Self::Cpus(1) => " CPU",
@@ -253,7 +253,7 @@ impl PendingReason {
     fn describe(&self) -> (&str, Vec<(&str, Fact)>) {
         use Fact::{Jobs, Number, Time};
         let text = |text: &dyn ToString| Fact::Text(text.to_string());
-        let amounts = |needs: &Amount, host: &String, key, other: &Amount| {
+        let amounts = |needs: &ResourceAmount, host: &String, key, other: &ResourceAmount| {
             let (resource, needs) = (text(&needs.name()), Number(needs.number()));
             vec![
                 ("resource", resource),
@@ -325,14 +325,16 @@ impl PendingReason {
     }
 }
 
-impl From<PendingReason> for Waiting {
+impl From<PendingReason> for PendingDiagnosis {
     fn from(reason: PendingReason) -> Self {
         Self { reason, expected_start: None, limit_would_help: false }
     }
 }
 
-impl From<Waiting> for Explanation {
-    fn from(Waiting { reason, expected_start, limit_would_help }: Waiting) -> Self {
+impl From<PendingDiagnosis> for Explanation {
+    fn from(
+        PendingDiagnosis { reason, expected_start, limit_would_help }: PendingDiagnosis,
+    ) -> Self {
         let (code, facts) = reason.describe();
         let facts = facts.into_iter().map(|(name, fact)| (name.into(), fact)).collect();
         let advice = if limit_would_help { "; a short --time may let it start sooner" } else { "" };

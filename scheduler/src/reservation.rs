@@ -25,14 +25,14 @@ pub struct JobReservation {
     pub demand: DemandId,
     pub shape: Arc<Shape>,
     pub kind: ReservationKind,
-    pub room: Room,
+    pub room: ReservedRoom,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ReservationKind {
     /// For a queue's first blocked job. If the job's start is unknown, the reservation may look for
-    /// a better host once it has stayed for `patience`.
-    FirstBlocked { since: Timestamp, patience: Duration },
+    /// a better host once it has stayed for `timeout`.
+    FirstBlocked { since: Timestamp, timeout: Duration },
     /// Jobs on the host are being ended to make room for this job.
     Preemption,
     /// The job has lent its CPUs, and is first to get them back.
@@ -41,7 +41,7 @@ pub enum ReservationKind {
 
 /// One host and the shared resources, as they will be once the blocked job has started.
 #[derive(Debug, Clone)]
-pub struct Room {
+pub struct ReservedRoom {
     pub host: HostId,
     /// [`Timestamp::NEVER`] if the start depends on a job without a time limit.
     pub start: Timestamp,
@@ -50,7 +50,7 @@ pub struct Room {
     pub shared: Vec<(PoolId, u64)>,
 }
 
-impl Room {
+impl ReservedRoom {
     /// The earliest that the shape is sure to fit on the host. `elsewhere` are the allocations on
     /// any host that hold a shared resource which it needs.
     pub fn earliest(

@@ -52,7 +52,7 @@ pub(crate) type FairShareRank = [u64; 2];
 
 /// Usage at one moment, by user and by group.
 #[derive(Default)]
-pub(crate) struct Shares {
+pub(crate) struct FairShareUsage {
     users: Vec<f64>,
     groups: Vec<f64>,
 }
@@ -105,8 +105,8 @@ impl Users {
         self.all[id].typical_run.into_iter().chain(limit).min()
     }
 
-    pub fn shares(&self, now: Timestamp) -> Shares {
-        let mut shares = Shares {
+    pub fn shares(&self, now: Timestamp) -> FairShareUsage {
+        let mut shares = FairShareUsage {
             users: vec![0.0; self.all.len()],
             groups: vec![0.0; self.conf.user_groups.len()],
         };
@@ -118,18 +118,18 @@ impl Users {
         shares
     }
 
-    pub fn charge_start(&self, shares: &mut Shares, id: UserId, cpus: u32) {
+    pub fn charge_start(&self, shares: &mut FairShareUsage, id: UserId, cpus: u32) {
         self.add(shares, id, f64::from(cpus) * STARTING_CHARGE);
     }
 
-    fn add(&self, shares: &mut Shares, id: UserId, cpu_seconds: f64) {
+    fn add(&self, shares: &mut FairShareUsage, id: UserId, cpu_seconds: f64) {
         if let Some(used) = shares.users.get_mut(id) {
             *used += cpu_seconds;
             self.all[id].group.inspect(|&(group, _)| shares.groups[group] += cpu_seconds);
         }
     }
 
-    pub fn fair_share_rank(&self, shares: &Shares, id: UserId) -> FairShareRank {
+    pub fn fair_share_rank(&self, shares: &FairShareUsage, id: UserId) -> FairShareRank {
         let user = &self.all[id];
         let own = shares.users[id] / user.share;
         // The bits of non-negative floats are in the order of their values.

@@ -3,10 +3,10 @@
 use xce_model::job::{Explanation, Fact, Reason};
 use xce_model::provision::ProvisionerConf;
 use xce_model::shape::Shape;
-use xce_scheduler::{PendingReason, Waiting};
+use xce_scheduler::{PendingDiagnosis, PendingReason};
 
 use super::LiveState;
-use crate::state::Supply;
+use crate::state::WorkerGroup;
 
 impl LiveState {
     /// The provisioners whose workers could run the shape.
@@ -34,7 +34,11 @@ impl LiveState {
     }
 
     /// The scheduler's reason, or in its place what the provisioners are doing about it.
-    pub fn explain_with_provisioners(&self, shape: &Shape, waiting: Waiting) -> Explanation {
+    pub fn explain_with_provisioners(
+        &self,
+        shape: &Shape,
+        waiting: PendingDiagnosis,
+    ) -> Explanation {
         use PendingReason::{Placing, Preempting, QueueInactive, RunningLimit, SharedInUse};
         let lacks_hosts = !matches!(
             waiting.reason,
@@ -47,10 +51,10 @@ impl LiveState {
         if !lacks_hosts || self.state.conf().provisioners.is_empty() {
             return waiting.into();
         }
-        let is_misfit = self.scheduler.misfit(shape).is_some();
+        let is_unschedulable = self.scheduler.unschedulable_reason(shape).is_some();
         let reasons = self
             .provisioners_for(shape)
-            .filter_map(|it| self.provisioner_reason(it, shape, is_misfit));
+            .filter_map(|it| self.provisioner_reason(it, shape, is_unschedulable));
         reasons
             .min_by_key(|provisioner_reason| provisioner_reason.reason.code != "provisioning")
             .unwrap_or_else(|| {
@@ -58,7 +62,7 @@ impl LiveState {
                 explanation
                     .reason
                     .text
-                    .extend(is_misfit.then(|| self.why_no_provisioner_helps(shape)));
+                    .extend(is_unschedulable.then(|| self.why_no_provisioner_helps(shape)));
                 explanation
             })
     }
@@ -67,12 +71,12 @@ impl LiveState {
         &self,
         conf: &ProvisionerConf,
         shape: &Shape,
-        is_misfit: bool,
+        is_unschedulable: bool,
     ) -> Option<Explanation> {
         let (name, provisions) = (&conf.name, &self.state.cluster().provisions);
-        let supply = Supply::of(conf, &shape.user);
+        let group = WorkerGroup::of(conf, &shape.user);
         let mut facts = vec![("provisioner".into(), Fact::Text(name.clone()))];
-        let reason = match (provisions.backoff(&supply), provisions.coming(&supply)) {
+        let reason = match (provisions.backoff(&group), provisions.coming(&group)) {
             (Some(backoff), coming) => {
                 let (failures, cause) = (backoff.failures, &backoff.cause);
                 facts.push(("failures".into(), Fact::Number(failures.into())));
@@ -87,7 +91,9 @@ impl LiveState {
                 );
                 Reason::new("provisioner_failed", text)
             }
-            (None, 0) if !is_misfit || provisions.places(conf, &shape.user) == 0 => return None,
+            (None, 0) if !is_unschedulable || provisions.places(conf, &shape.user) == 0 => {
+                return None;
+            }
             (None, coming) => {
                 facts.push(("workers".into(), Fact::Number(coming.into())));
                 let workers =

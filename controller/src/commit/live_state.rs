@@ -11,7 +11,7 @@ use xce_protocol::message::{Redirect, Report};
 use xce_scheduler::Scheduler;
 
 use super::Clock;
-use crate::state::{Dispatch, ElementPlacement, Job, Preview, Snapshot, State, Submit};
+use crate::state::{Dispatch, ElementPlacement, Job, Preview, Snapshot, State, SubmitCommand};
 use crate::store::Position;
 use crate::tokens::TokenMint;
 
@@ -104,7 +104,7 @@ impl LiveState {
     /// The hosts on which a new job would start at once, or why it would not. `None` for a repeat.
     pub(super) fn probe(
         &mut self,
-        submit: &Submit,
+        submit: &SubmitCommand,
         now: Timestamp,
     ) -> Result<Option<Placed>, Fault> {
         Ok(match self.state.preview(submit, now)? {
@@ -114,7 +114,7 @@ impl LiveState {
                 Some(hosts.map(|hosts| self.state.resolve_new(&demand.shape, indexes, &hosts)))
             }
             Preview::Waits(job) => {
-                job.foremost_waiting().and_then(|i| job.obstacle(i, now)).map(Err)
+                job.nearest_to_starting().and_then(|i| job.obstacle(i, now)).map(Err)
             }
         })
     }
@@ -122,13 +122,13 @@ impl LiveState {
     /// On a quiet cluster, one job is placed in the entry that submits it, which saves it a sync.
     pub(super) fn place_early(
         &mut self,
-        submit: &Submit,
+        submit: &SubmitCommand,
         now: Timestamp,
     ) -> Option<Vec<ElementPlacement>> {
         let is_single = matches!(&submit.jobs[..], [job] if job.options.array().is_none());
         match is_single.then(|| self.state.preview(submit, now))? {
             Ok(Preview::Demands(demand, indexes)) => {
-                let hosts = self.scheduler.shortcut(&demand, now)?;
+                let hosts = self.scheduler.place_if_quiet(&demand, now)?;
                 Some(self.state.resolve_new(&demand.shape, indexes, &hosts))
             }
             _ => None,
@@ -150,7 +150,7 @@ impl LiveState {
         };
         let demand =
             outcome.is_success().then(|| self.state.jobs().sole_dependant(attempt.job))??;
-        let host = self.scheduler.succession(&demand, host, now)?;
+        let host = self.scheduler.place_dependant(&demand, host, now)?;
         Some(self.state.resolve_successor(&demand, &host, *attempt))
     }
 
@@ -164,7 +164,7 @@ impl LiveState {
         if job.ended_at.is_some() {
             return Some(format!("job {id} is cancelled: {}", job.info().reason?.text));
         }
-        let why = self.scheduler.misfit(&shape);
+        let why = self.scheduler.unschedulable_reason(&shape);
         let why = why.filter(|_| self.provisioners_for(&shape).next().is_none())?;
         let (allocations, cause) =
             (self.state.allocations(), self.why_no_provisioner_helps(&shape));

@@ -29,8 +29,8 @@ use xce_protocol::message::{Answer, ControllerControl, NewStep, Order, Reply, St
 pub use clock::Clock;
 pub use live_state::{LiveState, RaftRole};
 
-use crate::replica::{Envelope, Notice, Replica};
-use crate::state::{Command, Connection, Effects, Receipt, Record, Snapshot, Submit};
+use crate::replica::{Envelope, PeerNotice, Replica};
+use crate::state::{Command, Effects, HostConnection, LogRecord, Receipt, Snapshot, SubmitCommand};
 use crate::store::{Position, Write, check_level, read_record, seal_record};
 use leadership::LeaderState;
 
@@ -71,7 +71,7 @@ pub enum Proposal {
 
 /// A `--now` job, which is placed before it is logged, or a dry run, which is never logged.
 pub struct Probe {
-    pub submit: Submit,
+    pub submit: SubmitCommand,
     pub dry_run: bool,
 }
 
@@ -84,7 +84,12 @@ pub trait Io {
     fn answer(&mut self, caller: Self::Caller, answer: Answer);
 
     /// Makes the caller's link the one for its host's orders, unless it has closed meanwhile.
-    fn welcome(&mut self, caller: Self::Caller, connection: &Connection, live: &LiveState) -> bool;
+    fn welcome(
+        &mut self,
+        caller: Self::Caller,
+        connection: &HostConnection,
+        live: &LiveState,
+    ) -> bool;
 
     /// An order for a host with no link is dropped: the next join makes up for it.
     fn order(&mut self, host: &str, order: Order);
@@ -262,30 +267,30 @@ impl<O: Io> Core<O> {
         self.clock.advance(followed.map_or(machine, |it| it.carried_to(machine.uptime)), floor);
     }
 
-    fn handle_notice(&mut self, notice: Notice) {
+    fn handle_notice(&mut self, notice: PeerNotice) {
         match notice {
             // A message may have been delayed, so only the first one may set the clock back.
-            Notice::LeaderTime(wall) => {
+            PeerNotice::LeaderTime(wall) => {
                 let is_first = self.leader_clock.replace(Clock { wall, ..self.clock }).is_none();
                 self.clock.wall = if is_first { wall } else { wall.max(self.clock.wall) };
             }
-            Notice::Fetch(_) if self.is_fetching || !self.replica.can_write() => {}
-            Notice::Fetch(address) => {
+            PeerNotice::Fetch(_) if self.is_fetching || !self.replica.can_write() => {}
+            PeerNotice::Fetch(address) => {
                 self.is_fetching = true;
                 self.io.fetch(address);
             }
             // The controller keeps running, since an administrator may only have added a second
             // name for its address.
-            Notice::Superseded if self.is_superseded => {}
-            Notice::Superseded => {
+            PeerNotice::Superseded if self.is_superseded => {}
+            PeerNotice::Superseded => {
                 self.is_superseded = true;
                 tracing::error!(
                     "the cluster expects a newer controller at this address; start it with the access \
                  file of the latest `xcectl controller add`, and an empty folder"
                 );
             }
-            Notice::Removed => self.ending = Some((Duration::ZERO, Ending::Removed)),
-            Notice::Stop => self.ending = Some((Duration::ZERO, Ending::Stopped)),
+            PeerNotice::Removed => self.ending = Some((Duration::ZERO, Ending::Removed)),
+            PeerNotice::Stop => self.ending = Some((Duration::ZERO, Ending::Stopped)),
         }
     }
 
@@ -374,7 +379,7 @@ impl<O: Io> Core<O> {
     fn log(&mut self, command: Command, caller: Option<O::Caller>) -> Option<u64> {
         let changes_members = matches!(&command, Command::Member(change) if change.concerns_raft());
         let level = self.live.read().state.cluster().level();
-        let record = match seal_record(&Record { at: self.clock.wall, command }, level) {
+        let record = match seal_record(&LogRecord { at: self.clock.wall, command }, level) {
             Ok(record) => record,
             Err(addition) => {
                 let text = format!(
@@ -426,7 +431,7 @@ impl<O: Io> Core<O> {
         Ok(())
     }
 
-    fn apply(&mut self, record: Record, live: &mut LiveState) -> Option<Connection> {
+    fn apply(&mut self, record: LogRecord, live: &mut LiveState) -> Option<HostConnection> {
         let (receipt, mut effects) = live.state.apply(record);
         for change in &effects.changes {
             live.scheduler.handle(change);
@@ -457,7 +462,7 @@ impl<O: Io> Core<O> {
         caller: Option<O::Caller>,
         receipt: Result<Receipt, Fault>,
         live: &mut LiveState,
-    ) -> Option<Connection> {
+    ) -> Option<HostConnection> {
         let answer = match receipt {
             Ok(Receipt::Joined(connection)) => {
                 let alive = caller.is_some_and(|caller| self.io.welcome(caller, &connection, live));

@@ -5,10 +5,12 @@ use xce_model::schedule::Decision;
 use xce_protocol::message::{NewStep, Reply, Report};
 
 use super::{Core, Io, Probe};
-use crate::state::{Command, Connection, ElementPlacement, StartStep, StepProspect, Submit, view};
+use crate::state::{
+    Command, ElementPlacement, HostConnection, StartStep, StepProspect, SubmitCommand, view,
+};
 
 impl<O: Io> Core<O> {
-    pub(super) fn submit(&mut self, mut submit: Submit, caller: Option<O::Caller>) {
+    pub(super) fn submit(&mut self, mut submit: SubmitCommand, caller: Option<O::Caller>) {
         if self.in_flight.is_empty() && !self.io.has_external_scheduler() {
             let early = self.live.write().place_early(&submit, self.clock.wall);
             submit.placements = early.unwrap_or_default();
@@ -22,7 +24,7 @@ impl<O: Io> Core<O> {
 
     pub(super) fn report(
         &mut self,
-        from: Connection,
+        from: HostConnection,
         reports: Vec<Report>,
         caller: Option<O::Caller>,
     ) {

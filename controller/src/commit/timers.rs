@@ -9,7 +9,7 @@ use xce_protocol::message::{JobVerb, StepId};
 
 use super::absences::Absences;
 use super::{Clock, Io};
-use crate::state::{Actor, Command, Connection, Control, FromHistory, Presence, State};
+use crate::state::{Actor, Command, ControlCommand, FromHistory, HostConnection, Presence, State};
 
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
 /// Added to the silence limit after a restart, for a worker that is between two dials.
@@ -100,7 +100,7 @@ impl Timers {
                 self.hosts.insert(host, HostTimer { deadline, ..timer });
                 continue;
             }
-            let connection = Connection { host, number: timer.connection };
+            let connection = HostConnection { host, number: timer.connection };
             due.push(match timer.presence {
                 Presence::Expected => Command::Disconnected(connection),
                 _ => Command::Lost(connection),
@@ -148,7 +148,7 @@ impl Timers {
             self.orphan_jobs.take_overdue(unattended, orphan_timeout(state), clock.uptime);
         let jobs: Vec<_> = overdue.into_iter().map(Into::into).collect();
         (!jobs.is_empty()).then(|| {
-            Command::Control(Control {
+            Command::Control(ControlCommand {
                 actor: Actor { user: String::new(), admin: true },
                 key: None,
                 verb: JobVerb::Cancel,

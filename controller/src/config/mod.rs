@@ -79,10 +79,10 @@ impl Reloader {
 }
 
 /// A value that cannot be used, and the keys that lead to it.
-struct Mistake(Vec<String>, Invalid);
+struct ConfigError(Vec<String>, Invalid);
 
-fn at(keys: &[&dyn ToString], check: Result<(), Invalid>) -> Result<(), Mistake> {
-    check.map_err(|cause| Mistake(keys.iter().map(|key| key.to_string()).collect(), cause))
+fn at(keys: &[&dyn ToString], check: Result<(), Invalid>) -> Result<(), ConfigError> {
+    check.map_err(|cause| ConfigError(keys.iter().map(|key| key.to_string()).collect(), cause))
 }
 
 fn require(holds: bool, otherwise: &str) -> Result<(), Invalid> {
@@ -95,7 +95,7 @@ impl Config {
     pub fn read(path: &Path) -> Result<Self, Invalid> {
         let file = SettingsFile::read(path)?;
         let mut config: Self = file.parse()?;
-        config.check().map_err(|Mistake(keys, cause)| {
+        config.check().map_err(|ConfigError(keys, cause)| {
             file.error_in(&keys.iter().map(String::as_str).collect::<Vec<_>>(), &cause.0)
         })?;
         config.state_dir = config.state_dir.map(|dir| file.resolve(&dir));
@@ -152,7 +152,7 @@ impl Config {
         }
     }
 
-    fn check(&self) -> Result<(), Mistake> {
+    fn check(&self) -> Result<(), ConfigError> {
         let listen = self.listen.as_deref().is_none_or(has_port);
         at(&[&"listen"], require(listen, "write an address and a port, such as \"0.0.0.0:7460\""))?;
         let vcpus = self.vcpus.is_none_or(|vcpus| (1..=MOST_VCPUS).contains(&vcpus));
@@ -185,7 +185,7 @@ impl Config {
             .try_for_each(|(position, queue)| self.check_queue(position, queue))
     }
 
-    fn check_users(&self) -> Result<(), Mistake> {
+    fn check_users(&self) -> Result<(), ConfigError> {
         let users = &self.users;
         let checks = [
             ("max_priority", users.max_priority >= 0, "it cannot be below the default priority, 0"),
@@ -205,7 +205,7 @@ impl Config {
             .try_for_each(|(key, holds, why)| at(&[&"users", &key], require(holds, why)))
     }
 
-    fn check_candidates(&self) -> Result<(), Mistake> {
+    fn check_candidates(&self) -> Result<(), ConfigError> {
         let most = format!("a cluster has at most {CONTROLLERS} controllers");
         at(&[&"candidate"], require(self.candidate.len() <= CONTROLLERS, &most))?;
         check_names("candidate", self.candidate.iter().map(|candidate| &candidate.name))?;
@@ -219,12 +219,12 @@ impl Config {
             )?;
             check(if candidate.port == 0 { "port" } else { "host" }, candidate.check())?;
             check("port", require(is_free, "another candidate has this host and port"))?;
-            check("host", earlier.iter().try_for_each(|other| other.check_reach(candidate)))?;
+            check("host", earlier.iter().try_for_each(|other| other.check_reachable(candidate)))?;
         }
         Ok(())
     }
 
-    fn check_local_worker(&self) -> Result<(), Mistake> {
+    fn check_local_worker(&self) -> Result<(), ConfigError> {
         let worker = &self.local_worker;
         for (key, given) in [("access", &worker.access), ("state_dir", &worker.state_dir)] {
             at(
@@ -242,14 +242,14 @@ impl Config {
         )
     }
 
-    fn check_provisioners(&self) -> Result<(), Mistake> {
+    fn check_provisioners(&self) -> Result<(), ConfigError> {
         check_names("provisioner", self.provisioner.iter().map(|provisioner| &provisioner.name))?;
         let kill_grace = self.kill_grace.map_or(Timing::default().kill_grace, |grace| grace.0);
         let mut provisioners = self.provisioner.iter().enumerate();
         provisioners.try_for_each(|(position, it)| it.check(position, &self.user_group, kill_grace))
     }
 
-    fn check_groups(&self) -> Result<(), Mistake> {
+    fn check_groups(&self) -> Result<(), ConfigError> {
         for (table, kind, groups) in
             [("user_group", "user", &self.user_group), ("host_group", "host", &self.host_group)]
         {
@@ -277,7 +277,7 @@ impl Config {
         })
     }
 
-    fn check_resources(&self) -> Result<(), Mistake> {
+    fn check_resources(&self) -> Result<(), ConfigError> {
         for (position, resource) in self.resource.iter().enumerate() {
             at(&[&"resource", &position, &"name"], check_name("resource", &resource.name))?;
             let group = resource
@@ -295,7 +295,7 @@ impl Config {
         Ok(())
     }
 
-    fn check_queue(&self, position: usize, queue: &QueueConf) -> Result<(), Mistake> {
+    fn check_queue(&self, position: usize, queue: &QueueConf) -> Result<(), ConfigError> {
         fn within<T: PartialOrd>(default: Option<T>, most: Option<T>) -> Result<(), Invalid> {
             require(
                 default.zip(most).is_none_or(|(default, most)| default <= most),
@@ -329,7 +329,10 @@ impl Config {
     }
 }
 
-fn check_names<'a>(table: &str, names: impl Iterator<Item = &'a String>) -> Result<(), Mistake> {
+fn check_names<'a>(
+    table: &str,
+    names: impl Iterator<Item = &'a String>,
+) -> Result<(), ConfigError> {
     let mut seen = BTreeSet::new();
     names.enumerate().try_for_each(|(position, name)| {
         let kind = table.replace('_', " ");

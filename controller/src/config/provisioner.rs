@@ -12,7 +12,7 @@ use xce_model::text::check_name;
 use xce_model::units::{Size, Span};
 use xce_model::worker_settings::WorkerSettings;
 
-use super::{Mistake, at, check_list, require};
+use super::{ConfigError, at, check_list, require};
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 const RETRY_DELAY: Duration = Duration::from_secs(10);
@@ -106,7 +106,7 @@ impl Provisioner {
         position: usize,
         groups: &[GroupConf],
         kill_grace: Duration,
-    ) -> Result<(), Mistake> {
+    ) -> Result<(), ConfigError> {
         let check = |key: &str, holds, otherwise: &str| {
             at(&[&"provisioner", &position, &key], require(holds, otherwise))
         };

@@ -22,7 +22,7 @@ use crate::config::{Config, Reloader, has_port};
 use crate::hooks::{self, submit::SubmitHook};
 use crate::net::{EventLoop, PeerClient};
 use crate::ops::VcpuPool;
-use crate::replica::{Replica, Setup};
+use crate::replica::{Replica, ReplicaSetup};
 use crate::shared::{Event, Input, Shared};
 use crate::state::{Profile, Snapshot};
 use crate::store::{Backup, History, Log, Position, snapshot};
@@ -73,7 +73,7 @@ fn load(
          recover`; run that again",
         folder.display()
     );
-    let setup = Setup {
+    let setup = ReplicaSetup {
         epoch: candidacy.epoch,
         id: candidacy.id,
         address: own.address(),

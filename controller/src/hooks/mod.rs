@@ -12,7 +12,7 @@ use xce_model::job::variables;
 use xce_model::json;
 use xce_model::json::Value;
 
-use crate::program::{self, Failure};
+use crate::program::{self, ProgramFailure};
 
 /// Where hooks run, and how they reach the cluster.
 #[derive(Clone)]
@@ -29,7 +29,7 @@ impl Runner {
         (name, line): (&str, &str),
         facts: Value,
         timeout: Duration,
-    ) -> Result<Vec<u8>, Failure> {
+    ) -> Result<Vec<u8>, ProgramFailure> {
         let input = json::compact(&json::merged(Value::from_iter([("hook", name)]), facts)) + "\n";
         let mut command = program::shell(line);
         command.current_dir(&self.folder).env("PATH", &self.path);

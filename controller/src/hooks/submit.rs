@@ -99,8 +99,8 @@ impl SubmitHook {
             let ran = self.runner.run(("on_submit", line), facts, conf.hooks.timeout);
             let cause = match ran.map(|output| amend(spec, &output)) {
                 Ok(Ok(())) => continue,
-                Err(failure) if failure.has_exited && !failure.complaint.is_empty() => {
-                    let text = format!("the site refuses the job: {}", failure.complaint);
+                Err(failure) if failure.has_exited && !failure.stderr_tail.is_empty() => {
+                    let text = format!("the site refuses the job: {}", failure.stderr_tail);
                     return Err(FaultKind::Denied.because(text));
                 }
                 Err(failure) => failure.of("the site's submit hook"),

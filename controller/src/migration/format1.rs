@@ -25,10 +25,11 @@ use xce_protocol::message::{
 };
 
 use crate::state::{
-    Actor, Attempt, Conclusion, Connection, Control, Digest, FromHistory, Gang, Host, Intent, Job,
-    Keys, Member, MemberChange, Members, Notes, Pause, Phase, Progress, ProvisionChange,
-    Provisions, QueueSwitches, Remains, Results, Shortfall, Snapshot, Step, Trust, TrustChange,
-    UserRecord, Variant, Wait,
+    Actor, Attempt, Conclusion, ControlCommand, Digest, ElementNotes, ElementResults, EvictedJob,
+    FromHistory, Gang, HostConnection, HostRecord, Intent, Job, JobProgress, JobVariant, Keys,
+    Member, MemberChange, MemberPhase, Pause, ProvisionChange, Provisions, QueueSwitches,
+    RaftMembers, Shortfall, Snapshot, StepAllocation, Trust, TrustChange, UnmetDependency,
+    UserRecord,
 };
 
 #[derive(Deserialize)]
@@ -39,13 +40,13 @@ pub struct SnapshotV1 {
     last_event: u64,
     last_connection: u64,
     last_ticket: u64,
-    members: Members,
+    members: RaftMembers,
     conf: ClusterConf,
     file_digest: Option<Digest>,
     resources_in_file: Vec<ResourceConf>,
     switches: BTreeMap<String, QueueSwitches>,
     reservations: Vec<Reservation>,
-    hosts: BTreeMap<String, Host>,
+    hosts: BTreeMap<String, HostRecord>,
     jobs: Vec<(JobId, JobV1)>,
     environments: BTreeMap<Digest, (Environment, u64)>,
     keys: Keys,
@@ -115,8 +116,8 @@ pub struct JobV1 {
     bytes: u32,
     submitted_at: Timestamp,
     ended_at: Option<Timestamp>,
-    results: Results,
-    waits: Vec<Wait>,
+    results: ElementResults,
+    waits: Vec<UnmetDependency>,
     progress: Option<Box<ProgressV1>>,
 }
 
@@ -139,9 +140,9 @@ impl From<JobV1> for Job {
 struct ProgressV1 {
     attempts: BTreeMap<u32, AttemptV1>,
     tried: IndexSet,
-    notes: BTreeMap<u32, Notes>,
+    notes: BTreeMap<u32, ElementNotes>,
     delayed: BTreeSet<(Timestamp, u32)>,
-    variants: Vec<Variant>,
+    variants: Vec<JobVariant>,
     first_started_at: Option<Timestamp>,
     hosts: Vec<String>,
     highest_attempt: u32,
@@ -163,9 +164,9 @@ enum SharingV1 {
     Part(u16),
 }
 
-impl From<ProgressV1> for Progress {
+impl From<ProgressV1> for JobProgress {
     fn from(old: ProgressV1) -> Self {
-        let step = |(id, (key, ..)): (_, StepV1)| (id, Step { key, members: Vec::new() });
+        let step = |(id, (key, ..)): (_, StepV1)| (id, StepAllocation { key, members: Vec::new() });
         Self {
             attempts: old.attempts.into_iter().map(|(index, it)| (index, it.into())).collect(),
             tried: old.tried,
@@ -191,7 +192,7 @@ struct AttemptV1 {
     shape: ShapeV1,
     resources: Resources,
     gpu_ids: Vec<String>,
-    phase: Phase,
+    phase: MemberPhase,
     since: Timestamp,
     intent: Option<Intent>,
     pause: Option<Pause>,
@@ -260,7 +261,7 @@ impl From<AttemptV1> for Attempt {
     fn from(old: AttemptV1) -> Self {
         let only_member = old.as_member();
         let mut attempt = Self::new(old.number, Arc::new(old.shape.into()), old.host, old.since);
-        attempt.has_started = old.phase == Phase::Started;
+        attempt.has_started = old.phase == MemberPhase::Started;
         (attempt.intent, attempt.pause, attempt.paused_for) =
             (old.intent, old.pause, old.paused_for);
         let Some(gang) = old.gang else {
@@ -352,10 +353,10 @@ pub enum CommandV1 {
     Control(ControlV1),
     Decide(Vec<Decision>),
     Join(WorkerJoin),
-    Reports { from: Connection, reports: Vec<Report> },
-    Offer { from: Connection, offer: Offer },
-    Disconnected(Connection),
-    Lost(Connection),
+    Reports { from: HostConnection, reports: Vec<Report> },
+    Offer { from: HostConnection, offer: Offer },
+    Disconnected(HostConnection),
+    Lost(HostConnection),
     Hosts(HostControl),
     Queue(QueueControl),
     SetResource { name: String, host_group: Option<String>, count: u64 },
@@ -391,7 +392,7 @@ pub struct ControlV1 {
     from_history: FromHistoryV1,
 }
 
-impl From<ControlV1> for Control {
+impl From<ControlV1> for ControlCommand {
     fn from(ControlV1 { actor, key, verb, jobs, only_states, from_history }: ControlV1) -> Self {
         Self { actor, key, verb, jobs, only_states, from_history: from_history.into() }
     }
@@ -399,7 +400,7 @@ impl From<ControlV1> for Control {
 
 #[derive(Deserialize)]
 pub struct FromHistoryV1 {
-    jobs: BTreeMap<JobId, Option<Remains>>,
+    jobs: BTreeMap<JobId, Option<EvictedJob>>,
     revived: BTreeMap<JobId, JobV1>,
     environments: BTreeMap<Digest, Arc<Environment>>,
 }

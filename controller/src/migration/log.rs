@@ -10,7 +10,9 @@ use xce_model::{AttemptId, Timestamp};
 
 use super::format1::{CommandV1, NewStepV1, RecordV1, SubmitV1};
 use super::{OLD_FORMAT, read_old};
-use crate::state::{Audited, Command, Preview, Record, Snapshot, StartStep, State, Step, Submit};
+use crate::state::{
+    Audited, Command, LogRecord, Preview, Snapshot, StartStep, State, StepAllocation, SubmitCommand,
+};
 use crate::store::{Loaded, Log, Position, Write, entry_of, record_in, seal};
 use crate::tokens::TokenMint;
 
@@ -32,9 +34,9 @@ pub fn convert(log: &mut Log, position: Position, snapshot: Snapshot) -> anyhow:
 }
 
 /// Applies an old record, and returns the new record that has the same effect.
-fn replay(state: &mut State, RecordV1 { at, command }: RecordV1) -> Record {
+fn replay(state: &mut State, RecordV1 { at, command }: RecordV1) -> LogRecord {
     let CommandV1::Decide(decisions) = command else {
-        let record = Record { at, command: translate(state, at, command) };
+        let record = LogRecord { at, command: translate(state, at, command) };
         // A refusal is replayed as faithfully as a success.
         let _ = state.apply(record.clone());
         return record;
@@ -47,7 +49,7 @@ fn replay(state: &mut State, RecordV1 { at, command }: RecordV1) -> Record {
         dispatches.extend(resolved);
     }
     state.settle();
-    Record { at, command: Command::Dispatch(dispatches) }
+    LogRecord { at, command: Command::Dispatch(dispatches) }
 }
 
 fn translate(state: &State, at: Timestamp, command: CommandV1) -> Command {
@@ -85,11 +87,11 @@ fn translate(state: &State, at: Timestamp, command: CommandV1) -> Command {
     }
 }
 
-fn translate_submit(state: &State, at: Timestamp, old: SubmitV1) -> Submit {
+fn translate_submit(state: &State, at: Timestamp, old: SubmitV1) -> SubmitCommand {
     let SubmitV1 { user, key, environment_id, environment, jobs, from_history, hosts, unamended } =
         old;
     let (from_history, placements) = (from_history.into(), Vec::new());
-    let mut submit = Submit {
+    let mut submit = SubmitCommand {
         user,
         key,
         environment_id,
@@ -115,7 +117,7 @@ fn translate_step(state: &State, NewStepV1 { job, key, .. }: &NewStepV1) -> Comm
         Some(attempt) => Command::StartStep(StartStep {
             attempt: AttemptId { job: job.job, index, number: attempt.number, member: 0 },
             generation: attempt.generation(),
-            step: Step { key: *key, members: Vec::new() },
+            step: StepAllocation { key: *key, members: Vec::new() },
         }),
         None => Command::FinishSteps(Vec::new()),
     }

@@ -76,7 +76,7 @@ impl Context<'_> {
         if let ControllerControl::Add(new) = &control {
             let live = self.shared.live.read();
             let mut members = live.state.cluster().members().candidates();
-            new.check().and_then(|()| members.try_for_each(|old| old.check_reach(new)))?;
+            new.check().and_then(|()| members.try_for_each(|old| old.check_reachable(new)))?;
         }
         self.record_without_waiting(audit::of_controllers(&control))?;
         Ok(Action::Propose(Proposal::Controllers(control)))

@@ -9,7 +9,7 @@ use xce_model::limits::{JOBS_PER_LIST, MEMBERS};
 use xce_protocol::message::{JobControl, JobSub, JobVerb};
 
 use super::{Action, Context, Handled};
-use crate::state::{Command, Control, FromHistory};
+use crate::state::{Command, ControlCommand, FromHistory};
 
 const FEW_JOBS: usize = 100;
 
@@ -67,7 +67,7 @@ impl Context<'_> {
             found.retain(|job| actor.may_manage(job));
             self.shared.look_up_for_requeue(&ids, found, &mut from_history)?;
         }
-        Ok(Command::Control(Control {
+        Ok(Command::Control(ControlCommand {
             actor,
             key: Some(key),
             verb,

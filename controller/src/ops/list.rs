@@ -185,7 +185,7 @@ impl Context<'_> {
 
     fn rows(&self, page: &[(&Arc<Job>, Option<u32>)]) -> Result<Vec<JobInfo>, Fault> {
         let ended = |job: &Job, index: Option<u32>| {
-            index.filter(|&index| job.results.verdict(index).is_some())
+            index.filter(|&index| job.results.completion(index).is_some())
         };
         let mut last_attempts = HashMap::new();
         if page.iter().any(|&(job, index)| ended(job, index).is_some()) {
@@ -216,7 +216,8 @@ impl Context<'_> {
         for (&(job, index), row) in oldest_first {
             let waiting =
                 !row.state.has_ended() && (row.state != JobState::Running || row.counts.is_none());
-            let Some(index) = index.or_else(|| job.foremost_waiting()).filter(|_| waiting) else {
+            let Some(index) = index.or_else(|| job.nearest_to_starting()).filter(|_| waiting)
+            else {
                 continue;
             };
             let explain = || self.explain(job, Some(index)).map(|why| why.reason);

@@ -14,7 +14,7 @@ use super::query::Found;
 use super::{Action, Context, Handled};
 use crate::shared::Trigger;
 use crate::state::view::one_element;
-use crate::state::{FIRST_MEMBER, Member, Phase, Presence};
+use crate::state::{FIRST_MEMBER, Member, MemberPhase, Presence};
 
 impl Context<'_> {
     /// Finds a job whose output the peer may read, and to which it may send input.
@@ -38,8 +38,8 @@ impl Context<'_> {
         let member = if job.is_parallel() { read.member.unwrap_or(FIRST_MEMBER) } else { 0 };
         let current = whole.and_then(|whole| whole.member(member));
         // Until its start is reported, the worker may not know the attempt, and call it ended.
-        if current.map_or(number > made, |attempt| attempt.phase != Phase::Started) {
-            return Ok(match read.wait && job.results.verdict(index).is_none() {
+        if current.map_or(number > made, |attempt| attempt.phase != MemberPhase::Started) {
+            return Ok(match read.wait && job.results.completion(index).is_none() {
                 true => Action::Park { trigger: Trigger::JobChanges(job.id), seen },
                 false => Action::Reply(Reply::Output(None)),
             });
@@ -106,7 +106,7 @@ impl Context<'_> {
             let first = attempt.members.first().filter(|member| member.is_first())?;
             Some((AttemptId { member: first.id, ..whole }, first))
         });
-        match first_members.find(|(_, member)| member.phase == Phase::Started) {
+        match first_members.find(|(_, member)| member.phase == MemberPhase::Started) {
             Some((attempt, started)) => {
                 let order = Box::new(move |relay| Order::Write { relay, attempt, data });
                 self.relay_to(started.host.clone(), order, true, seen)
@@ -120,7 +120,7 @@ impl Context<'_> {
         let Found { job, seen } = self.find_own(target)?;
         let index = one_element(&job.results, target)?;
         let is_wanted =
-            |it: &&Member| it.phase == Phase::Started && member.is_none_or(|id| id == it.id);
+            |it: &&Member| it.phase == MemberPhase::Started && member.is_none_or(|id| id == it.id);
         let whole = job.attempt(index);
         let (whole, part) =
             whole.zip(whole.and_then(|it| it.members.iter().find(is_wanted))).ok_or_else(|| {

@@ -65,7 +65,7 @@ impl Context<'_> {
 
     /// Why a job or an element is not running, if it is live and is not.
     pub(super) fn explain(&self, job: &Job, index: Option<u32>) -> Option<Explanation> {
-        let index = index.or_else(|| job.foremost_waiting())?;
+        let index = index.or_else(|| job.nearest_to_starting())?;
         let now = self.shared.live.read().now(Clock::read());
         if job.results.status(index) != Some(Status::Ready) || job.allowance() == 0 {
             return job.obstacle(index, now);
@@ -99,7 +99,7 @@ impl Context<'_> {
 
     fn row(&self, job: &Job, index: Option<u32>) -> Result<JobInfo, Fault> {
         let Some(index) = index else { return Ok(job.info()) };
-        let last = match job.results.verdict(index) {
+        let last = match job.results.completion(index) {
             Some(_) => {
                 self.shared.read_history(|history| Attempts::new(history).latest(job, index))?
             }
@@ -112,7 +112,7 @@ impl Context<'_> {
         let Found { job, seen } = self.find(target)?;
         let trigger = match target.index {
             None if job.ended_at.is_none() => Trigger::JobEnds(job.id),
-            Some(index) if job.results.verdict(index).is_none() => Trigger::JobChanges(job.id),
+            Some(index) if job.results.completion(index).is_none() => Trigger::JobChanges(job.id),
             _ => return Ok(Action::Reply(Reply::Ended(Box::new(self.row(&job, target.index)?)))),
         };
         Ok(Action::Park { trigger, seen })
@@ -127,7 +127,7 @@ impl Context<'_> {
             waits.unwrap_or_else(|| row.reason.clone().unwrap_or_else(running).into());
         // The reason is that of an element which is not running, though the array is.
         let speaks_for = job
-            .foremost_waiting()
+            .nearest_to_starting()
             .filter(|&index| job.results.status(index) != Some(Status::Running));
         if let (JobState::Running, None, Some(index)) = (row.state, target.index, speaks_for) {
             explanation.reason.text.insert_str(0, &format!("element {index} "));

@@ -11,7 +11,7 @@ use super::{Action, Context, Handled};
 use crate::commit::Proposal;
 use crate::shared::Trigger;
 use crate::state::view::{no_such_job, one_element};
-use crate::state::{Command, Phase, StepProspect};
+use crate::state::{Command, MemberPhase, StepProspect};
 
 impl Context<'_> {
     pub(super) fn run_tasks(&self, request: RunTasks) -> Handled {
@@ -77,7 +77,7 @@ impl Context<'_> {
         let part = whole.member(member).filter(|_| step.has_member(member));
         let part = part.ok_or_else(|| gone("its host has left the job"))?;
         // Until its start is reported, the worker may not know the attempt.
-        if part.phase != Phase::Started {
+        if part.phase != MemberPhase::Started {
             return Ok(Action::Park { trigger: Trigger::JobChanges(job.id), seen });
         }
         let attempt = AttemptId { job: job.id, index: set.index, number: whole.number, member };
@@ -96,7 +96,7 @@ impl Context<'_> {
         let roster =
             job.attempt(index).map(|attempt| self.shared.live.read().state.roster(attempt));
         match (roster, since) {
-            _ if job.results.verdict(index).is_some() => Ok(Action::Reply(Reply::Members(None))),
+            _ if job.results.completion(index).is_some() => Ok(Action::Reply(Reply::Members(None))),
             (Some(roster), since) if Some(roster.generation) >= since => {
                 Ok(Action::Reply(Reply::Members(Some(Roster::clone(&roster)))))
             }

@@ -10,7 +10,7 @@ use xce_protocol::codec;
 use xce_protocol::message::{Order, RefusedOrder, Relay, Reply, Report, WorkerJoin};
 
 use super::{Action, Context, Handled};
-use crate::state::{Command, Connection};
+use crate::state::{Command, HostConnection};
 
 impl Context<'_> {
     pub(super) fn join_as_worker(&self, mut join: WorkerJoin) -> Handled {
@@ -85,7 +85,7 @@ impl Context<'_> {
         Ok(offer)
     }
 
-    pub(super) fn connection(&self) -> Result<Connection, Fault> {
+    pub(super) fn connection(&self) -> Result<HostConnection, Fault> {
         let connection = self.shared.workers.connection_of(self.peer);
         connection
             .ok_or_else(|| FaultKind::Denied.because("this connection has not joined as a worker"))

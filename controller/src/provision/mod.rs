@@ -18,7 +18,7 @@ use xce_protocol::net::{Credential, Identity, Validity};
 
 use crate::commit::{Clock, LiveState, Proposal};
 use crate::shared::Shared;
-use crate::state::{Command, Presence, Provision, ProvisionChange, Stage};
+use crate::state::{Command, Presence, Provision, ProvisionChange, ProvisionStage};
 use backend::{COMMAND_LIMIT, Instance};
 
 /// The pauses between polls: after a change, with provisioners, and without any.
@@ -119,7 +119,7 @@ impl Autoscaler {
         }
         let mut plan = plan::plan(live, |number| number > self.inherited, live.now(Clock::read()));
         let number = provisions.last_number + 1;
-        changes.extend(plan.next.map(|supply| ProvisionChange::Request { number, supply }));
+        changes.extend(plan.next.map(|group| ProvisionChange::Request { number, group }));
 
         changes.extend(plan.to_retire.map(|host| ProvisionChange::Retire { host }));
 
@@ -129,7 +129,7 @@ impl Autoscaler {
         by_age.sort_by_key(|(_, provision)| provision.number);
         for (host, provision) in by_age {
             let is_wanted = provision.is_coming() && {
-                let left = plan.wanted.entry(provision.supply.clone()).or_default();
+                let left = plan.wanted.entry(provision.group.clone()).or_default();
                 std::mem::replace(left, left.saturating_sub(1)) > 0
             };
             changes.extend(self.advance(live, host, provision, is_wanted, uptime));
@@ -154,7 +154,7 @@ impl Autoscaler {
         let release = || Some(ProvisionChange::Release { host: host.into() });
         let fresh = || Watch { first_seen: uptime, ..Watch::default() };
         let watch = self.watches.entry(host.into()).or_insert_with(fresh);
-        let Some(conf) = state.conf().provisioner(&provision.supply.provisioner) else {
+        let Some(conf) = state.conf().provisioner(&provision.group.provisioner) else {
             tracing::warn!("the provisioner of {host} has been removed, and will not stop it");
             return release();
         };
@@ -166,17 +166,19 @@ impl Autoscaler {
         let overdue = conf.start_timeout.filter(|&limit| uptime >= watch.first_seen + limit);
         match provision.stage {
             _ if watch.is_busy => None,
-            Stage::Requested if provision.number > self.inherited && !watch.was_launched => {
+            ProvisionStage::Requested
+                if provision.number > self.inherited && !watch.was_launched =>
+            {
                 (watch.was_launched, watch.is_busy) = (true, true);
                 self.start(live, self.instance(conf, host, provision));
                 None
             }
-            Stage::Requested | Stage::Started => match overdue {
+            ProvisionStage::Requested | ProvisionStage::Started => match overdue {
                 Some(limit) => stop(Some(format!("{host} did not join within {}", Span(limit)))),
                 None if useless_for >= Some(conf.idle_timeout) => stop(None),
                 None => None,
             },
-            Stage::Joined => match (presence, &conf.backend) {
+            ProvisionStage::Joined => match (presence, &conf.backend) {
                 // The worker's Slurm job ends with the worker.
                 (Presence::Gone, Backend::Slurm { .. }) => release(),
                 (Presence::Gone, Backend::Commands { .. }) => stop(None),
@@ -185,8 +187,8 @@ impl Autoscaler {
                 }
                 _ => None,
             },
-            Stage::Stopping if uptime < watch.next_stop => None,
-            Stage::Stopping => {
+            ProvisionStage::Stopping if uptime < watch.next_stop => None,
+            ProvisionStage::Stopping => {
                 watch.is_busy = true;
                 let instance = self.instance(conf, host, provision);
                 self.in_background(move || {
@@ -223,8 +225,8 @@ impl Autoscaler {
                     return changes.push(ProvisionChange::Release { host });
                 }
                 tracing::warn!("cannot stop {host}: {cause}");
-                let conf = provision(&host)
-                    .and_then(|it| state.conf().provisioner(&it.supply.provisioner));
+                let conf =
+                    provision(&host).and_then(|it| state.conf().provisioner(&it.group.provisioner));
                 let delay = conf.map(|conf| conf.retry_delay).unwrap_or_default();
                 (watch.is_busy, watch.next_stop) = (false, uptime + delay * watch.failed_stops);
             }
@@ -240,12 +242,17 @@ impl Autoscaler {
                     let has_left =
                         state.hosts().get(&host).is_some_and(|it| it.presence == Presence::Gone);
                     match (provision(&host).map(|provision| provision.stage), log_tail) {
-                        (Some(Stage::Requested), None) => {
+                        (Some(ProvisionStage::Requested), None) => {
                             changes.push(ProvisionChange::Started { host })
                         }
-                        (Some(Stage::Requested | Stage::Started | Stage::Joined), Some(words))
-                            if !has_left =>
-                        {
+                        (
+                            Some(
+                                ProvisionStage::Requested
+                                | ProvisionStage::Started
+                                | ProvisionStage::Joined,
+                            ),
+                            Some(words),
+                        ) if !has_left => {
                             let cause = format!("the Slurm job of {host} has ended{words}");
                             changes.push(give_up(&host, Some(cause)));
                         }
@@ -286,16 +293,16 @@ impl Autoscaler {
         }
         let (state, now) = (&live.state, live.now(Clock::read()));
         let is_in_doubt = |(host, provision): &(&String, &Provision)| match provision.stage {
-            _ if provision.supply.provisioner != conf.name => false,
+            _ if provision.group.provisioner != conf.name => false,
             // A killed leader's sbatch may still be at work.
-            Stage::Requested => {
+            ProvisionStage::Requested => {
                 provision.number <= self.inherited && now > provision.requested_at + COMMAND_LIMIT
             }
-            Stage::Started => true,
-            Stage::Joined => {
+            ProvisionStage::Started => true,
+            ProvisionStage::Joined => {
                 state.hosts().get(host).is_some_and(|it| it.presence == Presence::Silent)
             }
-            Stage::Stopping => false,
+            ProvisionStage::Stopping => false,
         };
         let in_doubt = state.cluster().provisions.by_host.iter().filter(is_in_doubt);
         let instances: Vec<_> = in_doubt.map(|(host, it)| self.instance(conf, host, it)).collect();
@@ -316,7 +323,7 @@ impl Autoscaler {
     }
 
     fn instance(&self, conf: &ProvisionerConf, host: &str, provision: &Provision) -> Instance {
-        let (cluster, user) = (self.shared.authority.cluster_id(), provision.supply.user.clone());
+        let (cluster, user) = (self.shared.authority.cluster_id(), provision.group.user.clone());
         let folder = self.shared.reloader.folder().into();
         Instance { conf: conf.clone(), cluster, host: host.into(), user, folder }
     }

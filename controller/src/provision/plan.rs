@@ -7,18 +7,18 @@ use xce_model::host::HostState;
 use xce_model::provision::ProvisionerConf;
 
 use crate::commit::LiveState;
-use crate::state::{Stage, Supply};
+use crate::state::{ProvisionStage, WorkerGroup};
 
 /// The most start commands that run at once.
 const MOST_STARTING: usize = 8;
 
 #[derive(Default)]
 pub struct ScalingPlan {
-    pub next: Option<Supply>,
+    pub next: Option<WorkerGroup>,
     /// An idle worker whose place is wanted.
     pub to_retire: Option<String>,
     /// How many workers that have not yet joined the waiting jobs would use.
-    pub wanted: BTreeMap<Supply, u32>,
+    pub wanted: BTreeMap<WorkerGroup, u32>,
 }
 
 /// `starting` is whether a request is still this leader's to carry out.
@@ -27,7 +27,7 @@ pub fn plan(live: &LiveState, starting: impl Fn(u64) -> bool, now: Timestamp) ->
     let (provisions, confs) = (&state.cluster().provisions, &state.conf().provisioners);
     let most = |position: usize, user: &str| {
         let conf = &confs[position];
-        let coming = provisions.coming(&Supply::of(conf, user));
+        let coming = provisions.coming(&WorkerGroup::of(conf, user));
         // The forecast gets all the workers that the limits allow, or a job of several hosts
         // would never seem worth a try.
         match provisions.allowance(conf, user, now) + coming {
@@ -38,23 +38,24 @@ pub fn plan(live: &LiveState, starting: impl Fn(u64) -> bool, now: Timestamp) ->
     let (mut plan, mut short) = (ScalingPlan::default(), Vec::new());
     for (user, counts) in live.scheduler.forecast(provisions.by_host.keys(), most, now) {
         for (conf, count) in confs.iter().zip(counts) {
-            let supply = Supply::of(conf, user);
-            if count > provisions.coming(&supply) {
+            let group = WorkerGroup::of(conf, user);
+            if count > provisions.coming(&group) {
                 match provisions.allowance(conf, user, now) {
                     0 => {
                         plan.to_retire =
                             plan.to_retire.or_else(|| worker_to_retire(live, conf, user, now))
                     }
-                    _ => short.push(supply.clone()),
+                    _ => short.push(group.clone()),
                 }
             }
-            plan.wanted.insert(supply, count);
+            plan.wanted.insert(group, count);
         }
     }
     let all = provisions.by_host.values();
-    if all.filter(|it| it.stage == Stage::Requested && starting(it.number)).count() < MOST_STARTING
+    if all.filter(|it| it.stage == ProvisionStage::Requested && starting(it.number)).count()
+        < MOST_STARTING
     {
-        plan.next = short.into_iter().min_by_key(|supply| provisions.of(supply).count());
+        plan.next = short.into_iter().min_by_key(|group| provisions.of(group).count());
     }
     plan
 }
@@ -67,22 +68,22 @@ fn worker_to_retire(
     user: &str,
     now: Timestamp,
 ) -> Option<String> {
-    let (state, supply) = (&live.state, Supply::of(conf, user));
+    let (state, group) = (&live.state, WorkerGroup::of(conf, user));
     let provisions = &state.cluster().provisions;
-    let is_pausing = provisions.backoff(&supply).is_some_and(|it| now < it.retry_at);
+    let is_pausing = provisions.backoff(&group).is_some_and(|it| now < it.retry_at);
     if is_pausing || provisions.places(conf, user) > 0 {
         return None;
     }
-    let has_most = provisions.of(&supply).count() >= conf.max_workers_per_user as usize;
+    let has_most = provisions.of(&group).count() >= conf.max_workers_per_user as usize;
     let mut rivals = provisions
         .by_host
         .iter()
-        .filter(|(_, it)| it.supply.provisioner == conf.name && (!has_most || it.supply == supply));
+        .filter(|(_, it)| it.group.provisioner == conf.name && (!has_most || it.group == group));
     let is_leaving = |host: &String| {
         let state = state.hosts().get(host).map(|host| host.state());
         matches!(state, Some(HostState::Draining | HostState::Gone))
     };
-    if rivals.clone().any(|(host, it)| it.stage == Stage::Stopping || is_leaving(host)) {
+    if rivals.clone().any(|(host, it)| it.stage == ProvisionStage::Stopping || is_leaving(host)) {
         return None;
     }
     rivals.find(|(host, _)| live.scheduler.is_spare(host, now)).map(|(host, _)| host.clone())

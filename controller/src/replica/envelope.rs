@@ -12,16 +12,16 @@ use crate::store::{Position, entry_of, record_in};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Envelope {
-    pub from: Card,
+    pub from: SenderHeader,
     pub to: u64,
     /// The [`Profile::folder`] that the cluster knows the receiver by.
     pub to_folder: Option<u128>,
-    pub body: Body,
+    pub body: EnvelopeBody,
 }
 
 /// Every message introduces its sender, so that none depends on an earlier one.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Card {
+pub struct SenderHeader {
     pub epoch: u64,
     pub id: u64,
     pub address: String,
@@ -33,8 +33,8 @@ pub struct Card {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub enum Body {
-    Raft(Message),
+pub enum EnvelopeBody {
+    Raft(RaftMessage),
     /// Keeps the links between followers warm, so that an election's first message is not lost.
     Ping,
     Removed,
@@ -43,20 +43,20 @@ pub enum Body {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Message {
+pub struct RaftMessage {
     /// A position in [`KINDS`].
     kind: u8,
     term: u64,
     log: Position,
     commit: Position,
-    entries: Vec<Entry>,
+    entries: Vec<RaftEntry>,
     /// With Raft's hint, if it is a refusal.
     rejection: Option<u64>,
     context: BString,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-struct Entry {
+struct RaftEntry {
     position: Position,
     changes_members: bool,
     record: BString,
@@ -76,10 +76,10 @@ const KINDS: [MessageType; 10] = [
     MessageType::MsgTimeoutNow,
 ];
 
-impl Message {
+impl RaftMessage {
     /// `None` for the kinds by which Raft forwards a follower's requests, as XCE makes none.
     pub fn from_raft(message: &eraftpb::Message) -> Option<Self> {
-        let entry = |entry: &eraftpb::Entry| Entry {
+        let entry = |entry: &eraftpb::Entry| RaftEntry {
             position: Position::of(entry),
             changes_members: entry.entry_type == EntryType::EntryConfChange,
             record: record_in(entry).into(),
@@ -96,7 +96,7 @@ impl Message {
     }
 
     pub fn into_raft(self, from: u64, to: u64) -> Option<eraftpb::Message> {
-        let entry = |new: Entry| entry_of(new.position, new.changes_members, new.record.into());
+        let entry = |new: RaftEntry| entry_of(new.position, new.changes_members, new.record.into());
         Some(eraftpb::Message {
             msg_type: *KINDS.get(usize::from(self.kind))?,
             from,

@@ -5,10 +5,10 @@
 //! disk delays commits but no heartbeat.
 
 mod envelope;
+mod log_window;
 mod peers;
 #[cfg(test)]
 mod tests;
-mod window;
 mod writes;
 
 use std::collections::BTreeMap;
@@ -21,14 +21,14 @@ use raft::eraftpb::{
 use raft::{RaftState, RawNode, StateRole};
 use xce_model::Timestamp;
 
-pub use envelope::{Body, Card, Envelope};
-pub use peers::Notice;
+pub use envelope::{Envelope, EnvelopeBody, SenderHeader};
+pub use peers::PeerNotice;
 
-use crate::state::{Digest, Members, Profile};
+use crate::state::{Digest, Profile, RaftMembers};
 use crate::store::{Loaded, Position, Write, entry_of};
+use log_window::{LogWindow, entry_bytes};
 use peers::Contact;
-use window::{Window, weight};
-use writes::{Waiting, Writes};
+use writes::{HeldMessages, Writes};
 
 /// Ticks in an election timeout. A follower waits for one to five more than that, at random.
 const ELECTION_TICKS: usize = 10;
@@ -42,7 +42,7 @@ const MOST_WINDOW_BYTES: u64 = 256 << 20;
 /// A disk that takes this long over one write counts as unable to.
 const STUCK_AFTER: Duration = Duration::from_secs(5);
 
-pub struct Setup {
+pub struct ReplicaSetup {
     pub epoch: u64,
     pub id: u64,
     /// Where it listens, for as long as the state does not list it.
@@ -55,9 +55,9 @@ pub struct Setup {
 }
 
 pub struct Replica {
-    setup: Setup,
-    node: RawNode<Window>,
-    members: Members,
+    setup: ReplicaSetup,
+    node: RawNode<LogWindow>,
+    members: RaftMembers,
     contacts: BTreeMap<u64, Contact>,
     /// Monotonic, and as of the last call that gave it.
     now: Duration,
@@ -66,10 +66,10 @@ pub struct Replica {
     /// Counts the elections that it has begun, each of which gets a new timeout.
     campaigns: u64,
     /// It votes for nobody until then, which is what a leader's lease rests on.
-    loyal_until: Duration,
+    votes_refused_until: Duration,
     lease_until: Duration,
     /// It has begun to hand over the lead, and will not act as the leader again in this term.
-    is_yielding: bool,
+    is_handing_over: bool,
     pub has_room: bool,
     /// A follower takes no entries while this holds, and the leader sends them again later.
     pub is_busy: bool,
@@ -80,10 +80,10 @@ pub struct Replica {
     /// Raft can relearn the commit index, except where it decides who votes. Only then is it kept.
     durable_commit: u64,
     released: u64,
-    outgoing: Vec<(u64, Body)>,
+    outgoing: Vec<(u64, EnvelopeBody)>,
 }
 
-fn conf_state(members: &Members) -> ConfState {
+fn conf_state(members: &RaftMembers) -> ConfState {
     let learners = members.by_id.iter().filter(|(_, member)| !member.votes).map(|(&id, _)| id);
     ConfState::from((members.voters(), learners))
 }
@@ -99,14 +99,15 @@ fn snapshot_at(position: Position, conf: ConfState) -> Snapshot {
 impl Replica {
     /// The entries after the snapshot come out of [`Replica::poll_committed`] like any others.
     pub fn open(
-        setup: Setup,
-        (snapshot, members): (Position, &Members),
+        setup: ReplicaSetup,
+        (snapshot, members): (Position, &RaftMembers),
         Loaded { mut state, entries }: Loaded,
         now: Duration,
     ) -> anyhow::Result<Self> {
         state.term = state.term.max(snapshot.term);
         state.commit = state.commit.clamp(snapshot.index, snapshot.index + entries.len() as u64);
-        let mut window = Window::new(RaftState::new(state.clone(), conf_state(members)), snapshot);
+        let mut window =
+            LogWindow::new(RaftState::new(state.clone(), conf_state(members)), snapshot);
         window.append(&entries);
         let config = raft::Config {
             id: setup.id,
@@ -134,9 +135,9 @@ impl Replica {
             ticks: 0,
             campaigns: 0,
             // It may have promised as much just before it stopped.
-            loyal_until: now + setup.election_timeout,
+            votes_refused_until: now + setup.election_timeout,
             lease_until: Duration::ZERO,
-            is_yielding: false,
+            is_handing_over: false,
             has_room: true,
             is_busy: false,
             proposed: Vec::new(),
@@ -159,7 +160,7 @@ impl Replica {
         self.setup.profile.level
     }
 
-    pub fn members(&self) -> &Members {
+    pub fn members(&self) -> &RaftMembers {
         &self.members
     }
 
@@ -169,7 +170,7 @@ impl Replica {
 
     /// The term in which it leads.
     pub fn leading(&self) -> Option<u64> {
-        (self.is_leader() && !self.is_yielding).then_some(self.node.raft.term)
+        (self.is_leader() && !self.is_handing_over).then_some(self.node.raft.term)
     }
 
     fn is_leader(&self) -> bool {
@@ -220,7 +221,7 @@ impl Replica {
     pub fn hand_over(&mut self, successor: u64) {
         self.submit_proposed();
         self.node.transfer_leader(successor);
-        self.is_yielding = true;
+        self.is_handing_over = true;
     }
 
     /// Makes one tick at most: time in which this process stood still says nothing about others.
@@ -244,7 +245,7 @@ impl Replica {
             self.node.read_index((now.as_micros() as u64).to_le_bytes().into());
         }
         if self.ticks.is_multiple_of(ELECTION_TICKS as u64 / 2) {
-            self.look_after_peers();
+            self.ping_peers();
         }
     }
 
@@ -256,7 +257,8 @@ impl Replica {
         let was_waiting = raft.state != StateRole::Leader;
         self.campaigns += u64::from(raft.tick() && was_waiting);
         // The successor's call to campaign may yet arrive, so the lease cannot be trusted again.
-        if self.is_yielding && raft.state == StateRole::Leader && raft.lead_transferee.is_none() {
+        if self.is_handing_over && raft.state == StateRole::Leader && raft.lead_transferee.is_none()
+        {
             raft.become_follower(raft.term, raft::INVALID_ID);
         }
     }
@@ -273,7 +275,7 @@ impl Replica {
         }
     }
 
-    fn release(&mut self, waiting: Waiting) {
+    fn release(&mut self, waiting: HeldMessages) {
         self.node.on_persist_ready(waiting.ready);
         // A fetched snapshot counts as applied only now.
         self.node.advance_apply_to(self.applied.index.min(self.node.raft.raft_log.persisted));
@@ -281,12 +283,14 @@ impl Replica {
     }
 
     fn send(&mut self, messages: Vec<Message>) {
-        let own = |sent: Message| Some((sent.to, Body::Raft(envelope::Message::from_raft(&sent)?)));
+        let own = |sent: Message| {
+            Some((sent.to, EnvelopeBody::Raft(envelope::RaftMessage::from_raft(&sent)?)))
+        };
         self.outgoing.extend(messages.into_iter().filter_map(own));
     }
 
     /// A snapshot of the leader's is durable. Returns whether the state must be replaced by it.
-    pub fn handle_fetched(&mut self, position: Position, members: &Members) -> bool {
+    pub fn handle_fetched(&mut self, position: Position, members: &RaftMembers) -> bool {
         let raft = &self.node.raft;
         if raft.state != StateRole::Follower || raft.leader_id == raft::INVALID_ID {
             return false;
@@ -317,7 +321,7 @@ impl Replica {
             self.take_ready();
         }
         if !self.is_leader() {
-            (self.lease_until, self.is_yielding) = (Duration::ZERO, false);
+            (self.lease_until, self.is_handing_over) = (Duration::ZERO, false);
         }
     }
 
@@ -343,13 +347,13 @@ impl Replica {
         // promises nothing about the log. But their term must be durable: an only voter elects
         // itself without a write, and after a crash would use the same term for other entries.
         let (term, is_leader) = (self.writes.durable.term, self.is_leader());
-        let is_prompt = |message: &Message| {
+        let may_send_now = |message: &Message| {
             let needs_no_write = is_leader || message.msg_type == MessageType::MsgHeartbeatResponse;
             needs_no_write && message.term == term
         };
         let messages = ready.take_messages().into_iter().chain(ready.take_persisted_messages());
-        let (prompt, held) = messages.partition(is_prompt);
-        self.send(prompt);
+        let (immediate, held) = messages.partition(may_send_now);
+        self.send(immediate);
         self.committed.extend(ready.take_committed_entries());
         let number = ready.number();
         self.node.advance_append_async(ready);
@@ -369,25 +373,29 @@ impl Replica {
 
     /// Apply each, and then call [`Replica::handle_applied`]. Returns their weight too.
     pub fn poll_committed(&mut self) -> (Vec<Entry>, u64) {
-        let bytes = self.committed.iter().map(weight).sum();
+        let bytes = self.committed.iter().map(entry_bytes).sum();
         (std::mem::take(&mut self.committed), bytes)
     }
 
-    pub fn handle_applied(&mut self, position: Position, members: &Members) -> anyhow::Result<()> {
+    pub fn handle_applied(
+        &mut self,
+        position: Position,
+        members: &RaftMembers,
+    ) -> anyhow::Result<()> {
         if *members != self.members {
             self.follow_members(members)?;
         }
         self.applied = position;
         self.node.advance_apply_to(position.index);
         let trailing = if self.members.is_lone() { 0 } else { self.setup.trailing_bytes };
-        let needless = self.least_matched().map_or(position.index, |had| had.min(position.index));
-        self.node.mut_store().trim(needless, trailing);
+        let replicated = self.least_matched().map_or(position.index, |had| had.min(position.index));
+        self.node.mut_store().trim(replicated, trailing);
         self.node.mut_store().trim(position.index, MOST_WINDOW_BYTES);
         Ok(())
     }
 
     /// Makes Raft's configuration that of the state. It differs by one step at most.
-    fn follow_members(&mut self, members: &Members) -> anyhow::Result<()> {
+    fn follow_members(&mut self, members: &RaftMembers) -> anyhow::Result<()> {
         let old = std::mem::replace(&mut self.members, members.clone());
         for (node_id, before, after) in (old.by_id.keys().chain(members.by_id.keys()))
             .map(|&id| (id, old.by_id.get(&id), members.by_id.get(&id)))

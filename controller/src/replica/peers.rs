@@ -8,7 +8,7 @@ use raft::{ProgressState, SnapshotStatus};
 use xce_model::Timestamp;
 use xce_model::cluster::CandidateInfo;
 
-use super::{Body, Card, Envelope, Replica};
+use super::{Envelope, EnvelopeBody, Replica, SenderHeader};
 use crate::state::{MemberChange, Profile};
 
 /// A new controller gets its vote once it is at most this many entries behind.
@@ -17,12 +17,12 @@ const PROMOTION_LAG: u64 = 64;
 const TRANSFER: &[u8] = b"CampaignTransfer";
 
 pub(super) struct Contact {
-    card: Card,
+    header: SenderHeader,
     heard_at: Duration,
 }
 
 /// What a message asks of the rest of the controller.
-pub enum Notice {
+pub enum PeerNotice {
     LeaderTime(Timestamp),
     /// The leader at this address no longer has the entries that this controller lacks.
     Fetch(String),
@@ -38,32 +38,32 @@ impl Replica {
         &mut self,
         Envelope { from, to, to_folder, body }: Envelope,
         now: Duration,
-    ) -> anyhow::Result<Option<Notice>> {
+    ) -> anyhow::Result<Option<PeerNotice>> {
         self.now = now;
         if from.epoch != self.setup.epoch || to != self.id() {
             let is_newer = (from.epoch, to) > (self.setup.epoch, self.id());
-            return Ok(is_newer.then_some(Notice::Superseded));
+            return Ok(is_newer.then_some(PeerNotice::Superseded));
         }
         if to_folder.is_some_and(|known| known != self.setup.profile.folder) {
-            return self.has_forgotten("is not the one that the cluster knows it by");
+            return self.fail_for_lost_state("is not the one that the cluster knows it by");
         }
         let id = from.id;
         if self.profile_of(id).is_some_and(|known| known.folder != from.profile.folder) {
             return Ok(None);
         }
         let (address, time) = (from.address.clone(), from.cluster_time);
-        self.contacts.insert(id, Contact { card: from, heard_at: now });
+        self.contacts.insert(id, Contact { header: from, heard_at: now });
         let message = match body {
-            Body::Removed => return Ok(Some(Notice::Removed)),
+            EnvelopeBody::Removed => return Ok(Some(PeerNotice::Removed)),
             _ if self.members.has_removed(id) => {
                 // Until that is on disk, a crash could make this one need its vote again.
                 let is_final = self.writes.durable.commit >= self.durable_commit;
-                self.outgoing.extend(is_final.then_some((id, Body::Removed)));
+                self.outgoing.extend(is_final.then_some((id, EnvelopeBody::Removed)));
                 return Ok(None);
             }
-            Body::Stop => return Ok(Some(Notice::Stop)),
-            Body::Ping => None,
-            Body::Raft(message) => message.into_raft(id, to),
+            EnvelopeBody::Stop => return Ok(Some(PeerNotice::Stop)),
+            EnvelopeBody::Ping => None,
+            EnvelopeBody::Raft(message) => message.into_raft(id, to),
         };
         message.map_or(Ok(None), |message| self.step(message, address, time))
     }
@@ -73,7 +73,7 @@ impl Replica {
         message: Message,
         address: String,
         time: Timestamp,
-    ) -> anyhow::Result<Option<Notice>> {
+    ) -> anyhow::Result<Option<PeerNotice>> {
         use MessageType::{
             MsgAppend, MsgHeartbeat, MsgRequestPreVote, MsgRequestVote, MsgSnapshot,
         };
@@ -82,19 +82,19 @@ impl Replica {
         let is_current = message.term >= raft.term;
         let mut notice = None;
         match message.msg_type {
-            MsgSnapshot => return Ok(is_current.then_some(Notice::Fetch(address))),
+            MsgSnapshot => return Ok(is_current.then_some(PeerNotice::Fetch(address))),
             MsgAppend if self.is_busy || self.writes.delay(self.now) >= super::STUCK_AFTER => {
                 return Ok(None);
             }
             MsgHeartbeat if is_current && message.commit > raft.raft_log.last_index() => {
-                return self.has_forgotten("lacks entries that it once had");
+                return self.fail_for_lost_state("lacks entries that it once had");
             }
             MsgAppend | MsgHeartbeat if is_current => {
-                self.loyal_until = self.now + self.setup.election_timeout;
-                notice = Some(Notice::LeaderTime(time));
+                self.votes_refused_until = self.now + self.setup.election_timeout;
+                notice = Some(PeerNotice::LeaderTime(time));
             }
             MsgRequestPreVote | MsgRequestVote
-                if self.now < self.loyal_until && message.context != TRANSFER =>
+                if self.now < self.votes_refused_until && message.context != TRANSFER =>
             {
                 return Ok(None);
             }
@@ -105,7 +105,7 @@ impl Replica {
         Ok(notice)
     }
 
-    fn has_forgotten<T>(&self, symptom: &str) -> anyhow::Result<T> {
+    fn fail_for_lost_state<T>(&self, symptom: &str) -> anyhow::Result<T> {
         bail!(
             "this controller's state folder {symptom}, so its vote could lose jobs. Replace it: \
              `xcectl controller remove NAME`, then `xcectl controller add`, and start it with the \
@@ -113,10 +113,10 @@ impl Replica {
         )
     }
 
-    pub(super) fn look_after_peers(&mut self) {
+    pub(super) fn ping_peers(&mut self) {
         let others = self.members.by_id.keys().filter(|&&id| id != self.setup.id);
         for id in others.copied().collect::<Vec<_>>() {
-            self.outgoing.push((id, Body::Ping));
+            self.outgoing.push((id, EnvelopeBody::Ping));
             // The notice may have been lost. A follower that is fetching ignores a second one.
             if self.node.raft.prs().get(id).is_some_and(|of| of.state == ProgressState::Snapshot) {
                 self.node.report_snapshot(id, SnapshotStatus::Failure);
@@ -126,16 +126,16 @@ impl Replica {
 
     pub fn tell_peers_to_stop(&mut self) {
         let others = self.members.by_id.keys().filter(|&&id| id != self.setup.id);
-        self.outgoing.extend(others.map(|&id| (id, Body::Stop)));
+        self.outgoing.extend(others.map(|&id| (id, EnvelopeBody::Stop)));
     }
 
     pub(super) fn address_envelope(
         &self,
         to: u64,
-        body: Body,
+        body: EnvelopeBody,
         cluster_time: Timestamp,
     ) -> Option<(String, Envelope)> {
-        let from = Card {
+        let from = SenderHeader {
             epoch: self.setup.epoch,
             id: self.id(),
             address: self.address_of(self.id()).unwrap_or_else(|| self.setup.address.clone()),
@@ -149,7 +149,7 @@ impl Replica {
     }
 
     fn address_of(&self, id: u64) -> Option<String> {
-        let told = || self.contacts.get(&id).map(|contact| contact.card.address.clone());
+        let told = || self.contacts.get(&id).map(|contact| contact.header.address.clone());
         let listed = self.members.by_id.get(&id).map(|member| member.candidate.address());
         listed.or_else(told)
     }
@@ -159,10 +159,10 @@ impl Replica {
     }
 
     /// Its card, if it has been heard within an election timeout.
-    fn present(&self, id: u64) -> Option<&Card> {
-        let Contact { card, heard_at } = self.contacts.get(&id)?;
-        (self.now < *heard_at + self.setup.election_timeout.max(card.election_timeout))
-            .then_some(card)
+    fn present(&self, id: u64) -> Option<&SenderHeader> {
+        let Contact { header, heard_at } = self.contacts.get(&id)?;
+        (self.now < *heard_at + self.setup.election_timeout.max(header.election_timeout))
+            .then_some(header)
     }
 
     pub fn is_present(&self, id: u64) -> bool {
@@ -171,7 +171,7 @@ impl Replica {
 
     /// A little under the shortest time for which any follower stays loyal.
     pub(super) fn lease_length(&self) -> Duration {
-        let theirs = self.contacts.values().map(|contact| contact.card.election_timeout);
+        let theirs = self.contacts.values().map(|contact| contact.header.election_timeout);
         theirs.fold(self.setup.election_timeout, Duration::min) * 9 / 10
     }
 
@@ -187,7 +187,7 @@ impl Replica {
 
     /// Whether enough of the voters have room for more.
     pub fn quorum_can_write(&self) -> bool {
-        let is_full = |id| self.present(id).is_some_and(|card| !card.can_write);
+        let is_full = |id| self.present(id).is_some_and(|header| !header.can_write);
         self.has_room && self.members.is_quorum(|id| !is_full(id))
     }
 
@@ -196,7 +196,7 @@ impl Replica {
             of.state == ProgressState::Replicate || of.matched >= self.node.raft.raft_log.committed
         };
         self.members.voters().any(|voter| voter == id)
-            && self.present(id).is_some_and(|card| card.can_write)
+            && self.present(id).is_some_and(|header| header.can_write)
             && self.node.raft.prs().get(id).is_some_and(is_following)
     }
 
@@ -208,7 +208,7 @@ impl Replica {
     pub fn due_change(&self) -> Option<MemberChange> {
         self.members.by_id.iter().find_map(|(&id, member)| {
             let own = (id == self.id()).then_some(&self.setup.profile);
-            let profile = own.or(self.present(id).map(|card| &card.profile))?;
+            let profile = own.or(self.present(id).map(|header| &header.profile))?;
             if member.profile.as_ref() != Some(profile) {
                 return Some(MemberChange::Describe(id, profile.clone()));
             }
@@ -222,8 +222,9 @@ impl Replica {
     /// The name and address of another controller that has lately been heard to lead.
     pub fn leader(&self) -> Option<(String, String)> {
         let id = self.node.raft.leader_id;
-        let address =
-            self.address_of(id).filter(|_| self.now < self.loyal_until && id != self.id())?;
+        let address = self
+            .address_of(id)
+            .filter(|_| self.now < self.votes_refused_until && id != self.id())?;
         let name = self.members.by_id.get(&id).map_or(&address, |member| &member.candidate.name);
         Some((name.clone(), address))
     }

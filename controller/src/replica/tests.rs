@@ -13,7 +13,7 @@ fn elected() -> Replica {
     let candidates = ["a:1", "b:2"].map(|address| Candidate::at(&address[..1], address).unwrap());
     let mut members = Snapshot::founded_by(candidates, LEVEL).cluster.members().clone();
     members.by_id.get_mut(&2).unwrap().votes = false;
-    let setup = Setup {
+    let setup = ReplicaSetup {
         epoch: 7,
         id: 1,
         address: "a:1".into(),

@@ -9,15 +9,15 @@ use crate::store::{Position, Write};
 
 #[derive(Default)]
 pub struct Writes {
-    next: Option<(Write, Waiting)>,
+    next: Option<(Write, HeldMessages)>,
     /// With when it began.
-    under_way: Option<(Duration, HardState, Waiting)>,
+    under_way: Option<(Duration, HardState, HeldMessages)>,
     /// What the disk has.
     pub durable: HardState,
 }
 
 #[derive(Default)]
-pub struct Waiting {
+pub struct HeldMessages {
     /// The number of the last of Raft's `Ready`s that the write settles.
     pub ready: u64,
     pub messages: Vec<Message>,
@@ -37,10 +37,10 @@ impl Writes {
     }
 
     /// Holds the messages until all that has been added is durable, or returns them if it is.
-    pub fn hold(&mut self, ready: u64, messages: Vec<Message>) -> Option<Waiting> {
+    pub fn hold(&mut self, ready: u64, messages: Vec<Message>) -> Option<HeldMessages> {
         let next = self.next.as_mut().map(|(_, waiting)| waiting);
         let Some(waiting) = next.or(self.under_way.as_mut().map(|(.., waiting)| waiting)) else {
-            return Some(Waiting { ready, messages });
+            return Some(HeldMessages { ready, messages });
         };
         waiting.ready = ready;
         waiting.messages.extend(messages);
@@ -53,7 +53,7 @@ impl Writes {
         Some(Write { state, released, ..write })
     }
 
-    pub fn finish(&mut self) -> Option<Waiting> {
+    pub fn finish(&mut self) -> Option<HeldMessages> {
         let (_, state, waiting) = self.under_way.take()?;
         self.durable = state;
         Some(waiting)

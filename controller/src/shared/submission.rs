@@ -11,7 +11,7 @@ use xce_protocol::message::JobSub;
 
 use super::Shared;
 use crate::commit::{Probe, Proposal};
-use crate::state::{Command, Digest, FromHistory, Job, Remains, Submit};
+use crate::state::{Command, Digest, EvictedJob, FromHistory, Job, SubmitCommand};
 
 impl Shared {
     /// Turns a submission that has been checked into a proposal.
@@ -25,7 +25,7 @@ impl Shared {
         let mut from_history = FromHistory::default();
         let dependencies = jobs.iter().flat_map(|job| job.options.dependencies());
         self.look_up_evicted(dependencies.map(|(_, on)| on.job).collect(), &mut from_history)?;
-        let submit = Submit {
+        let submit = SubmitCommand {
             user: user.into(),
             key,
             environment_id: Digest::of(&environment),
@@ -58,11 +58,11 @@ impl Shared {
             let mut found = Vec::new();
             for id in ids {
                 let job = history.job(id)?;
-                let remains = |job: &Arc<Job>| Remains {
+                let evicted = |job: &Arc<Job>| EvictedJob {
                     user: job.user.to_string(),
                     results: job.results.clone(),
                 };
-                from_history.jobs.insert(id, job.as_ref().map(remains));
+                from_history.jobs.insert(id, job.as_ref().map(evicted));
                 found.extend(job);
             }
             Ok(found)

@@ -8,7 +8,7 @@ use xce_model::identity::Role;
 use xce_protocol::message::{Order, Relay};
 
 use crate::net::{EndpointId, Item, Peer};
-use crate::state::Connection;
+use crate::state::HostConnection;
 
 #[derive(Default)]
 pub struct Workers(Mutex<Links>);
@@ -16,7 +16,7 @@ pub struct Workers(Mutex<Links>);
 #[derive(Default)]
 struct Links {
     by_host: BTreeMap<String, Arc<Peer>>,
-    by_endpoint: BTreeMap<EndpointId, Connection>,
+    by_endpoint: BTreeMap<EndpointId, HostConnection>,
     relays: BTreeMap<u64, OpenRelay>,
     last_relay: u64,
 }
@@ -29,7 +29,12 @@ struct OpenRelay {
 
 impl Workers {
     /// Returns false if the peer has already closed, and so will never be detached.
-    pub fn attach(&self, connection: &Connection, peer: Arc<Peer>, welcome: impl FnOnce()) -> bool {
+    pub fn attach(
+        &self,
+        connection: &HostConnection,
+        peer: Arc<Peer>,
+        welcome: impl FnOnce(),
+    ) -> bool {
         let mut links = self.0.lock();
         // The welcome is sent under the lock, so that no order can overtake it, and so that the
         // worker's next request finds its link.
@@ -54,7 +59,7 @@ impl Workers {
     }
 
     /// Returns the peer's connection, if it was the latest of some worker.
-    pub fn detach(&self, peer: &Peer) -> Option<Connection> {
+    pub fn detach(&self, peer: &Peer) -> Option<HostConnection> {
         if peer.identity.role != Role::Worker {
             return None;
         }
@@ -105,7 +110,7 @@ impl Workers {
         }
     }
 
-    pub fn connection_of(&self, peer: &Peer) -> Option<Connection> {
+    pub fn connection_of(&self, peer: &Peer) -> Option<HostConnection> {
         self.0.lock().by_endpoint.get(&peer.id).cloned()
     }
 

@@ -12,7 +12,7 @@ use super::client::{BEGIN_DELAY, Client};
 use super::worker::Worker;
 use super::{Fault, Node, Simulation};
 use crate::commit::LiveState;
-use crate::state::{Archived, Effects, Members};
+use crate::state::{Archived, Effects, RaftMembers};
 use crate::store::{Position, snapshot};
 
 /// Replicas' whole states are compared at every so many entries, and a few fields at the others.
@@ -23,7 +23,7 @@ pub struct Applied {
     epoch: u64,
     position: Position,
     checksum: u32,
-    members: Members,
+    members: RaftMembers,
     level: u16,
     ended: Vec<(JobId, BString)>,
     is_over_committed: bool,

@@ -13,7 +13,7 @@ use super::io::{Output, Session, SimulatedIo};
 use super::network::{End, LinkId, Packet};
 use super::{Defect, Event, Fault, Node, START, Simulation};
 use crate::commit::{Clock, Core, Ending, LiveState, Proposal, RaftRole, Settings};
-use crate::replica::{Envelope, Replica, Setup};
+use crate::replica::{Envelope, Replica, ReplicaSetup};
 use crate::state::{Command, Profile, Snapshot, State};
 use crate::store::{Position, Write, read_record};
 use crate::tokens::TokenMint;
@@ -155,7 +155,7 @@ impl Simulation {
             Profile { folder: number as u128, level: controller.level, release: String::new() };
         let (epoch, id) = (controller.epoch, controller.id);
         let election_timeout = Duration::from_millis(500);
-        let setup = Setup {
+        let setup = ReplicaSetup {
             epoch,
             id,
             address: candidate(number).address(),

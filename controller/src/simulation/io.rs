@@ -13,7 +13,8 @@ use super::network::{LinkId, Packet};
 use crate::commit::{Io, LiveState, Proposal, RaftRole};
 use crate::replica::Envelope;
 use crate::state::{
-    Actor, Command, Connection, Control, Digest, Effects, FromHistory, Snapshot, Submit,
+    Actor, Command, ControlCommand, Digest, Effects, FromHistory, HostConnection, Snapshot,
+    SubmitCommand,
 };
 use crate::store::{Position, Write};
 
@@ -30,7 +31,7 @@ pub enum Output {
 
 pub struct Session {
     pub term: u64,
-    pub worker: Option<Connection>,
+    pub worker: Option<HostConnection>,
 }
 
 #[derive(Default)]
@@ -67,22 +68,31 @@ impl SimulatedIo {
             Request::Update(Update::Offer(offer)) => {
                 Command::Offer { from: self.sessions[&link].worker.clone().unwrap(), offer }
             }
-            Request::JobSub(JobSub { key, environment, jobs, .. }) => Command::Submit(Submit {
-                user,
-                key,
-                environment_id: Digest::of(&environment),
-                environment: Arc::new(environment),
-                from_history: look_up_evicted(
-                    jobs[0].options.dependencies().map(|(_, on)| on.job).collect(),
-                ),
-                jobs: jobs.into_iter().map(Arc::new).collect(),
-                placements: Vec::new(),
-                unamended: Default::default(),
-            }),
+            Request::JobSub(JobSub { key, environment, jobs, .. }) => {
+                Command::Submit(SubmitCommand {
+                    user,
+                    key,
+                    environment_id: Digest::of(&environment),
+                    environment: Arc::new(environment),
+                    from_history: look_up_evicted(
+                        jobs[0].options.dependencies().map(|(_, on)| on.job).collect(),
+                    ),
+                    jobs: jobs.into_iter().map(Arc::new).collect(),
+                    placements: Vec::new(),
+                    unamended: Default::default(),
+                })
+            }
             Request::JobControl(JobControl { key, verb, jobs, only_states }) => {
                 let from_history = look_up_evicted(jobs.iter().map(|target| target.job).collect());
                 let (actor, key) = (Actor { user, admin: true }, Some(key));
-                Command::Control(Control { actor, key, verb, jobs, only_states, from_history })
+                Command::Control(ControlCommand {
+                    actor,
+                    key,
+                    verb,
+                    jobs,
+                    only_states,
+                    from_history,
+                })
             }
             other => unreachable!("nobody sends {other:?}"),
         })
@@ -96,7 +106,12 @@ impl Io for SimulatedIo {
         self.outputs.push(Output::Packet(link, Packet::Answer(id, answer)));
     }
 
-    fn welcome(&mut self, caller: Self::Caller, connection: &Connection, live: &LiveState) -> bool {
+    fn welcome(
+        &mut self,
+        caller: Self::Caller,
+        connection: &HostConnection,
+        live: &LiveState,
+    ) -> bool {
         let fence =
             Fence { cluster: 1, epoch: live.state.cluster().epoch(), term: live.applied.term };
         let (job_certificate, job_key) = Default::default();

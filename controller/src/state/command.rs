@@ -17,12 +17,12 @@ use xce_protocol::message::{
 
 use super::cluster::{MemberChange, ProvisionChange, TrustChange};
 use super::digest::Digest;
-use super::hosts::Connection;
-use super::jobs::{FromHistory, Job, Step};
+use super::hosts::HostConnection;
+use super::jobs::{FromHistory, Job, StepAllocation};
 
 /// One entry of the log.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Record {
+pub struct LogRecord {
     /// The leader's clock, which is how time enters the state.
     pub at: Timestamp,
     pub command: Command,
@@ -46,22 +46,22 @@ pub enum Command {
         sessions_before: Timestamp,
         named_before: Timestamp,
     },
-    Submit(Submit),
-    Control(Control),
+    Submit(SubmitCommand),
+    Control(ControlCommand),
     Dispatch(Vec<Dispatch>),
     Join(WorkerJoin),
     Reports {
-        from: Connection,
+        from: HostConnection,
         reports: Vec<Report>,
     },
     Offer {
-        from: Connection,
+        from: HostConnection,
         offer: Offer,
     },
     /// The connection closed or fell silent, or the worker did not come back to a new leader.
-    Disconnected(Connection),
+    Disconnected(HostConnection),
     /// The host has been away for `host_lost_after`.
-    Lost(Connection),
+    Lost(HostConnection),
     Hosts(HostControl),
     Queue(QueueControl),
     SetResource {
@@ -104,7 +104,7 @@ impl Actor {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Submit {
+pub struct SubmitCommand {
     pub user: String,
     pub key: RequestKey,
     pub environment_id: Digest,
@@ -118,7 +118,7 @@ pub struct Submit {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Control {
+pub struct ControlCommand {
     pub actor: Actor,
     /// None if the controller acts by itself.
     pub key: Option<RequestKey>,
@@ -183,7 +183,7 @@ pub struct StartStep {
     /// The attempt, and its generation, that the step was placed in.
     pub attempt: AttemptId,
     pub generation: u32,
-    pub step: Step,
+    pub step: StepAllocation,
 }
 
 /// Something that goes into the audit record with who did it, if its command succeeds.

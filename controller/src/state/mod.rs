@@ -18,18 +18,20 @@ mod snapshot;
 
 pub use accounts::{Keys, Receipt, UserRecord};
 pub use cluster::{
-    Cluster, MemberChange, Members, Profile, Provision, ProvisionChange, Provisions, QueueSwitches,
-    Stage, Supply, Trust, TrustChange,
+    Cluster, MemberChange, Profile, Provision, ProvisionChange, ProvisionStage, Provisions,
+    QueueSwitches, RaftMembers, Trust, TrustChange, WorkerGroup,
 };
 pub use command::{
-    Actor, Audited, Command, Control, Dispatch, ElementPlacement, Record, StartStep, Submit,
+    Actor, Audited, Command, ControlCommand, Dispatch, ElementPlacement, LogRecord, StartStep,
+    SubmitCommand,
 };
 pub use digest::Digest;
 pub use effects::{Archived, Effects};
-pub use hosts::{Connection, Host, Presence};
+pub use hosts::{HostConnection, HostRecord, Presence};
 pub use jobs::{
-    Attempt, Conclusion, FIRST_MEMBER, FromHistory, Gang, Intent, Job, Member, Notes, Pause, Phase,
-    Progress, Remains, Results, Shortfall, Status, Step, StepProspect, Variant, Wait, view,
+    Attempt, Conclusion, ElementNotes, ElementResults, EvictedJob, FIRST_MEMBER, FromHistory, Gang,
+    Intent, Job, JobProgress, JobVariant, Member, MemberPhase, Pause, Shortfall, Status,
+    StepAllocation, StepProspect, UnmetDependency, view,
 };
 pub use machine::{CALL_BLOCK, Preview, State, request_digest};
 pub use snapshot::Snapshot;

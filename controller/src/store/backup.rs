@@ -30,9 +30,9 @@ impl Backup {
     }
 
     /// Completes a copy of history.
-    pub fn add(&self, position: Position, stored: &Snapshot, access: &str) -> anyhow::Result<()> {
+    pub fn add(&self, position: Position, state: &Snapshot, access: &str) -> anyhow::Result<()> {
         self.0.execute_batch("CREATE TABLE files (name TEXT, part BLOB)")?;
-        self.replace_file("snapshot", &snapshot::encode(position, stored))?;
+        self.replace_file("snapshot", &snapshot::encode(position, state))?;
         self.replace_file("access", access.as_bytes())
     }
 
@@ -58,8 +58,8 @@ impl Backup {
                 format == expected,
                 "it has format version {format}, and this release reads {expected}"
             );
-            let verdict: String = database.query_row("PRAGMA quick_check", [], |row| row.get(0))?;
-            ensure!(verdict == "ok", "it is damaged: {verdict}");
+            let report: String = database.query_row("PRAGMA quick_check", [], |row| row.get(0))?;
+            ensure!(report == "ok", "it is damaged: {report}");
             Ok(Self(database))
         };
         open().with_context(|| format!("cannot read {}", path.display()))

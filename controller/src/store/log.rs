@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use xce_system::random_id;
 
 use super::{FORMAT, open_database, unseal};
-use crate::state::Record;
+use crate::state::LogRecord;
 
 const TABLES: &str = "
     CREATE TABLE entries (
@@ -58,7 +58,7 @@ pub fn record_in(entry: &Entry) -> &[u8] {
 }
 
 /// `None` for the empty entry with which Raft opens each term.
-pub fn read_record(entry: &Entry) -> anyhow::Result<Option<Record>> {
+pub fn read_record(entry: &Entry) -> anyhow::Result<Option<LogRecord>> {
     let bytes = Some(record_in(entry)).filter(|bytes| !bytes.is_empty());
     bytes
         .map(unseal)
@@ -78,7 +78,7 @@ impl Loaded {
     pub fn replay(
         &self,
         from: Position,
-        mut apply: impl FnMut(u64, Record),
+        mut apply: impl FnMut(u64, LogRecord),
     ) -> anyhow::Result<Position> {
         for entry in &self.entries {
             read_record(entry)?.into_iter().for_each(|record| apply(entry.index, record));
@@ -189,11 +189,11 @@ impl Log {
         let mut entries = Vec::new();
         for row in statement.query_map([snapshot.index], |row| row.try_into())? {
             let expected = self.last + 1;
-            let (index, term, kind, stored, data): (u64, u64, u8, u32, Vec<u8>) =
+            let (index, term, kind, stored_checksum, data): (u64, u64, u8, u32, Vec<u8>) =
                 row.with_context(|| format!("entry {expected} is damaged"))?;
             ensure!(index == expected, "entry {expected} is missing, and no snapshot covers it");
             ensure!(
-                stored == checksum(index, term, kind, &data),
+                stored_checksum == checksum(index, term, kind, &data),
                 "entry {index} is damaged: its checksum is wrong"
             );
             ensure!(kind <= 1, "entry {index} is of the unknown kind {kind}");

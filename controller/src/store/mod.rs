@@ -21,7 +21,7 @@ pub use backup::Backup;
 pub use history::{History, HistoryReader};
 pub use log::{Loaded, Log, Position, Write, entry_of, read_record, record_in};
 
-use crate::state::Record;
+use crate::state::LogRecord;
 
 /// The version of the databases, and of log records, snapshots and history rows, where it is the
 /// first byte. Within it, records grow by levels.
@@ -35,7 +35,7 @@ pub fn seal<T: Serialize>(value: &T) -> Vec<u8> {
 }
 
 /// A log record for a cluster of this level. Fails with what the record needs a higher level for.
-pub fn seal_record(record: &Record, level: u16) -> Result<Vec<u8>, Addition> {
+pub fn seal_record(record: &LogRecord, level: u16) -> Result<Vec<u8>, Addition> {
     let mut bytes = vec![FORMAT];
     if level >= LEVEL || record.command.is_measurement() {
         codec::encode_for(level, record, &mut bytes)?;

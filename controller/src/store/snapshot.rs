@@ -21,13 +21,15 @@ pub fn path_in(folder: &Path) -> PathBuf {
     folder.join("snapshot")
 }
 
-/// Returns the size of what it has written.
+/// Writes a whole snapshot file to `out`, and returns its size.
 fn stream(out: &mut (impl Write + Seek), position: Position, state: &Snapshot) -> io::Result<u64> {
     out.write_all(&[&MAGIC[..], &[0; 4]].concat())?;
     let (mut buffer, mut checksum) = (Vec::with_capacity(BUFFER_BYTES), crc32fast::Hasher::new());
     let mut flush = |buffer: &mut Vec<u8>| {
         checksum.update(buffer);
-        out.write_all(buffer).map(|()| buffer.clear())
+        out.write_all(buffer)?;
+        buffer.clear();
+        io::Result::Ok(())
     };
     codec::encode_into(&(FORMAT, state.cluster.level(), position, state), &mut buffer);
     for job in state.jobs.by_id().values() {
@@ -67,7 +69,7 @@ pub fn decode(file: &[u8]) -> anyhow::Result<(Position, Snapshot)> {
     Ok((position, state))
 }
 
-/// Returns the file's size.
+/// Replaces the folder's snapshot atomically, and returns the new file's size.
 pub fn write(folder: &Path, position: Position, state: &Snapshot) -> anyhow::Result<u64> {
     let (path, mut size) = (path_in(folder), 0);
     let fill = |file: &mut _| {
@@ -78,7 +80,7 @@ pub fn write(folder: &Path, position: Position, state: &Snapshot) -> anyhow::Res
     Ok(size)
 }
 
-/// `None` if there is no snapshot yet.
+/// The bytes of the snapshot file, or `None` if there is no snapshot yet.
 pub fn read_file(folder: &Path) -> io::Result<Option<Vec<u8>>> {
     match std::fs::read(path_in(folder)) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -86,7 +88,7 @@ pub fn read_file(folder: &Path) -> io::Result<Option<Vec<u8>>> {
     }
 }
 
-/// An empty state, if there is no snapshot yet.
+/// Reads the folder's snapshot, or returns an empty state if there is none yet.
 pub fn read(folder: &Path) -> anyhow::Result<(Position, Snapshot)> {
     let read = || read_file(folder)?.map_or(Ok(Default::default()), |file| decode(&file));
     read().with_context(|| format!("cannot read {}", path_in(folder).display()))

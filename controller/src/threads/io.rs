@@ -15,7 +15,7 @@ use crate::commit::{Io, LiveState, RaftRole};
 use crate::net::{Call, PeerSenders};
 use crate::replica::Envelope;
 use crate::shared::{Event, Shared};
-use crate::state::{Archived, Cluster, Connection, Effects, Snapshot};
+use crate::state::{Archived, Cluster, Effects, HostConnection, Snapshot};
 use crate::store::{LEAST_ROOM_BYTES, Position, Write, free_room};
 
 pub struct ControllerIo {
@@ -97,7 +97,7 @@ impl Io for ControllerIo {
         caller.answer(&answer);
     }
 
-    fn welcome(&mut self, caller: Call, connection: &Connection, live: &LiveState) -> bool {
+    fn welcome(&mut self, caller: Call, connection: &HostConnection, live: &LiveState) -> bool {
         let shared = &self.shared;
         let fence = Fence {
             cluster: shared.authority.cluster_id(),

@@ -121,11 +121,11 @@ pub struct DryRunView<'a> {
 }
 
 impl<'a> DryRunView<'a> {
-    pub fn new(verdict: &'a Result<Vec<String>, Explanation>) -> Self {
+    pub fn new(placement: &'a Result<Vec<String>, Explanation>) -> Self {
         Self {
-            can_start: verdict.is_ok(),
-            hosts: verdict.as_deref().unwrap_or_default(),
-            explanation: ExplanationView::new(verdict.as_ref().err()),
+            can_start: placement.is_ok(),
+            hosts: placement.as_deref().unwrap_or_default(),
+            explanation: ExplanationView::new(placement.as_ref().err()),
         }
     }
 }

@@ -5,10 +5,10 @@ use std::fmt::Display;
 use serde::de::value::U32Deserializer;
 use serde::de::{self, DeserializeSeed, Error as _, Visitor};
 
-use super::level::{self, Owner};
+use super::level::{self, TypeName};
 use super::{DecodeError, ZEROS, is_positional, positional};
 
-/// Boxed, so that a result is small enough for registers.
+/// A decoding error. It is boxed so that a `Result` is small enough for registers.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
 pub struct Undecodable(pub Box<DecodeError>);
@@ -20,7 +20,7 @@ impl de::Error for Undecodable {
     }
 }
 
-type Read<T> = Result<T, Undecodable>;
+type Decoded<T> = Result<T, Undecodable>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
@@ -35,22 +35,23 @@ pub struct Decoder<'de> {
 }
 
 impl<'de> Decoder<'de> {
-    /// The source of the fields that a record lacks.
+    /// A decoder that supplies the zero value of each field that a record lacks.
     fn zeros() -> Self {
         Self { input: &ZEROS, mode: Mode::Strict }
     }
 
     #[inline]
-    fn take<T: bincode::Decode<()>>(&mut self) -> Read<T> {
+    fn take<T: bincode::Decode<()>>(&mut self) -> Decoded<T> {
         let decoded = bincode::decode_from_slice(self.input, positional::config());
         let (value, used) = decoded.map_err(Undecodable::custom)?;
         self.input = &self.input[used..];
         Ok(value)
     }
 
-    /// A number of bytes, or of elements, each of which takes at least one byte.
+    /// Reads a count of bytes or of elements. Each element takes at least one byte, so a count
+    /// beyond the input is forged.
     #[inline]
-    fn take_length(&mut self) -> Read<usize> {
+    fn take_length(&mut self) -> Decoded<usize> {
         let length = self.take()?;
         if length > self.input.len() {
             return Err(Undecodable::custom("a length reaches past the end"));
@@ -59,7 +60,7 @@ impl<'de> Decoder<'de> {
     }
 
     #[inline]
-    fn take_bytes(&mut self) -> Read<&'de [u8]> {
+    fn take_bytes(&mut self) -> Decoded<&'de [u8]> {
         let length = self.take_length()?;
         let (bytes, rest) = self.input.split_at(length);
         self.input = rest;
@@ -67,9 +68,9 @@ impl<'de> Decoder<'de> {
     }
 
     #[inline]
-    fn record<V: Visitor<'de>>(&mut self, owner: Owner, visitor: V) -> Read<V::Value> {
+    fn record<V: Visitor<'de>>(&mut self, owner: TypeName, visitor: V) -> Decoded<V::Value> {
         let pending = if self.mode == Mode::Untagged { 0 } else { self.take()? };
-        let mut fields = Fields { decoder: self, owner, tag: 0, pending };
+        let mut fields = FieldDecoder { decoder: self, owner, tag: 0, pending };
         let value = visitor.visit_seq(&mut fields)?;
         if fields.pending != 0 {
             fields.skip_unknown()?;
@@ -81,7 +82,7 @@ impl<'de> Decoder<'de> {
 macro_rules! by_bincode {
     ($($method:ident: $visit:ident),*) => {$(
         #[inline]
-        fn $method<V: Visitor<'de>>(self, visitor: V) -> Read<V::Value> {
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Decoded<V::Value> {
             visitor.$visit(self.take()?)
         }
     )*};
@@ -100,51 +101,51 @@ impl<'de> de::Deserializer<'de> for &mut Decoder<'de> {
 
     serde::forward_to_deserialize_any!(identifier ignored_any unit_struct);
 
-    fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Read<V::Value> {
+    fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Decoded<V::Value> {
         Err(Undecodable::custom("the format does not describe its own types"))
     }
 
-    fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Read<V::Value> {
+    fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Decoded<V::Value> {
         visitor.visit_borrowed_str(str::from_utf8(self.take_bytes()?).map_err(Undecodable::custom)?)
     }
 
-    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Read<V::Value> {
+    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Decoded<V::Value> {
         self.deserialize_str(visitor)
     }
 
-    fn deserialize_bytes<V: Visitor<'de>>(self, visitor: V) -> Read<V::Value> {
+    fn deserialize_bytes<V: Visitor<'de>>(self, visitor: V) -> Decoded<V::Value> {
         visitor.visit_borrowed_bytes(self.take_bytes()?)
     }
 
-    fn deserialize_byte_buf<V: Visitor<'de>>(self, visitor: V) -> Read<V::Value> {
+    fn deserialize_byte_buf<V: Visitor<'de>>(self, visitor: V) -> Decoded<V::Value> {
         self.deserialize_bytes(visitor)
     }
 
     #[inline]
-    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Read<V::Value> {
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Decoded<V::Value> {
         if self.take()? { visitor.visit_some(self) } else { visitor.visit_none() }
     }
 
-    fn deserialize_unit<V: Visitor<'de>>(self, visitor: V) -> Read<V::Value> {
+    fn deserialize_unit<V: Visitor<'de>>(self, visitor: V) -> Decoded<V::Value> {
         visitor.visit_unit()
     }
 
-    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &str, visitor: V) -> Read<V::Value> {
+    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &str, visitor: V) -> Decoded<V::Value> {
         visitor.visit_newtype_struct(self)
     }
 
-    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Read<V::Value> {
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Decoded<V::Value> {
         let left = self.take_length()?;
-        visitor.visit_seq(Elements { decoder: self, left })
+        visitor.visit_seq(ElementDecoder { decoder: self, left })
     }
 
-    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Read<V::Value> {
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Decoded<V::Value> {
         let left = self.take_length()?;
-        visitor.visit_map(Elements { decoder: self, left })
+        visitor.visit_map(ElementDecoder { decoder: self, left })
     }
 
-    fn deserialize_tuple<V: Visitor<'de>>(self, left: usize, visitor: V) -> Read<V::Value> {
-        visitor.visit_seq(Elements { decoder: self, left })
+    fn deserialize_tuple<V: Visitor<'de>>(self, left: usize, visitor: V) -> Decoded<V::Value> {
+        visitor.visit_seq(ElementDecoder { decoder: self, left })
     }
 
     fn deserialize_tuple_struct<V: Visitor<'de>>(
@@ -152,7 +153,7 @@ impl<'de> de::Deserializer<'de> for &mut Decoder<'de> {
         _: &str,
         length: usize,
         visitor: V,
-    ) -> Read<V::Value> {
+    ) -> Decoded<V::Value> {
         self.deserialize_tuple(length, visitor)
     }
 
@@ -162,7 +163,7 @@ impl<'de> de::Deserializer<'de> for &mut Decoder<'de> {
         name: &'static str,
         fields: &'static [&'static str],
         visitor: V,
-    ) -> Read<V::Value> {
+    ) -> Decoded<V::Value> {
         match is_positional(name) {
             true => self.deserialize_tuple(fields.len(), visitor),
             false => self.record((name, ""), visitor),
@@ -174,12 +175,12 @@ impl<'de> de::Deserializer<'de> for &mut Decoder<'de> {
         name: &'static str,
         variants: &'static [&'static str],
         visitor: V,
-    ) -> Read<V::Value> {
+    ) -> Decoded<V::Value> {
         let index: u32 = self.take()?;
         let Some(variant) = variants.get(index as usize) else {
             return Err(Undecodable(DecodeError::Unknown(name, "variant", index).into()));
         };
-        visitor.visit_enum(Variant { decoder: self, owner: (name, variant), index })
+        visitor.visit_enum(VariantDecoder { decoder: self, owner: (name, variant), index })
     }
 
     fn is_human_readable(&self) -> bool {
@@ -188,16 +189,16 @@ impl<'de> de::Deserializer<'de> for &mut Decoder<'de> {
 }
 
 /// The elements of a list or a tuple, or the entries of a map.
-struct Elements<'d, 'de> {
+struct ElementDecoder<'d, 'de> {
     decoder: &'d mut Decoder<'de>,
     left: usize,
 }
 
-impl<'de> de::SeqAccess<'de> for Elements<'_, 'de> {
+impl<'de> de::SeqAccess<'de> for ElementDecoder<'_, 'de> {
     type Error = Undecodable;
 
     #[inline]
-    fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Read<Option<T::Value>> {
+    fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Decoded<Option<T::Value>> {
         let Some(left) = self.left.checked_sub(1) else { return Ok(None) };
         self.left = left;
         seed.deserialize(&mut *self.decoder).map(Some)
@@ -208,32 +209,32 @@ impl<'de> de::SeqAccess<'de> for Elements<'_, 'de> {
     }
 }
 
-impl<'de> de::MapAccess<'de> for Elements<'_, 'de> {
+impl<'de> de::MapAccess<'de> for ElementDecoder<'_, 'de> {
     type Error = Undecodable;
 
-    fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Read<Option<K::Value>> {
+    fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Decoded<Option<K::Value>> {
         de::SeqAccess::next_element_seed(self, seed)
     }
 
-    fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Read<V::Value> {
+    fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Decoded<V::Value> {
         seed.deserialize(&mut *self.decoder)
     }
 }
 
 /// Gives a record's fields in the order in which the reader's type declares them.
-struct Fields<'d, 'de> {
+struct FieldDecoder<'d, 'de> {
     decoder: &'d mut Decoder<'de>,
-    owner: Owner,
+    owner: TypeName,
     /// The tag of the last field that was given.
     tag: u32,
     /// The tag of the next field in the input, or 0 at the record's end.
     pending: u32,
 }
 
-impl<'de> Fields<'_, 'de> {
-    /// Takes the pending field's bytes, and the tag after them.
+impl<'de> FieldDecoder<'_, 'de> {
+    /// Takes the bytes of the pending field, and the tag that follows them.
     #[inline]
-    fn take_value(&mut self) -> Read<&'de [u8]> {
+    fn take_value(&mut self) -> Decoded<&'de [u8]> {
         let (tag, bytes) = (self.pending, self.decoder.take_bytes()?);
         self.pending = self.decoder.take()?;
         if (1..=tag).contains(&self.pending) {
@@ -242,7 +243,7 @@ impl<'de> Fields<'_, 'de> {
         Ok(bytes)
     }
 
-    fn skip_unknown(&mut self) -> Read<()> {
+    fn skip_unknown(&mut self) -> Decoded<()> {
         if self.decoder.mode == Mode::Strict {
             return Err(Undecodable(
                 DecodeError::Unknown(self.owner.0, "field", self.pending).into(),
@@ -254,9 +255,9 @@ impl<'de> Fields<'_, 'de> {
         Ok(())
     }
 
-    /// The source of the next field, where that is a slice of its own.
+    /// A decoder over the next field's bytes, or `None` if the input has no such tag.
     #[inline]
-    fn next_source(&mut self) -> Read<Option<Decoder<'de>>> {
+    fn next_source(&mut self) -> Decoded<Option<Decoder<'de>>> {
         self.tag += 1;
         if self.pending == self.tag {
             return Ok(Some(Decoder { input: self.take_value()?, mode: self.decoder.mode }));
@@ -265,11 +266,11 @@ impl<'de> Fields<'_, 'de> {
     }
 }
 
-impl<'de> de::SeqAccess<'de> for Fields<'_, 'de> {
+impl<'de> de::SeqAccess<'de> for FieldDecoder<'_, 'de> {
     type Error = Undecodable;
 
     #[inline]
-    fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Read<Option<T::Value>> {
+    fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Decoded<Option<T::Value>> {
         let (mut own, mut zeros) = (self.next_source()?, Decoder::zeros());
         let is_bare =
             self.decoder.mode == Mode::Untagged && level::addition(self.owner, self.tag).is_none();
@@ -286,37 +287,37 @@ impl<'de> de::SeqAccess<'de> for Fields<'_, 'de> {
     }
 }
 
-struct Variant<'d, 'de> {
+struct VariantDecoder<'d, 'de> {
     decoder: &'d mut Decoder<'de>,
-    owner: Owner,
+    owner: TypeName,
     index: u32,
 }
 
-impl<'de> de::EnumAccess<'de> for Variant<'_, 'de> {
+impl<'de> de::EnumAccess<'de> for VariantDecoder<'_, 'de> {
     type Error = Undecodable;
     type Variant = Self;
 
-    fn variant_seed<V: DeserializeSeed<'de>>(self, seed: V) -> Read<(V::Value, Self)> {
+    fn variant_seed<V: DeserializeSeed<'de>>(self, seed: V) -> Decoded<(V::Value, Self)> {
         Ok((seed.deserialize(U32Deserializer::<Undecodable>::new(self.index))?, self))
     }
 }
 
-impl<'de> de::VariantAccess<'de> for Variant<'_, 'de> {
+impl<'de> de::VariantAccess<'de> for VariantDecoder<'_, 'de> {
     type Error = Undecodable;
 
-    fn unit_variant(self) -> Read<()> {
+    fn unit_variant(self) -> Decoded<()> {
         Ok(())
     }
 
-    fn newtype_variant_seed<T: DeserializeSeed<'de>>(self, seed: T) -> Read<T::Value> {
+    fn newtype_variant_seed<T: DeserializeSeed<'de>>(self, seed: T) -> Decoded<T::Value> {
         seed.deserialize(self.decoder)
     }
 
-    fn tuple_variant<V: Visitor<'de>>(self, length: usize, visitor: V) -> Read<V::Value> {
+    fn tuple_variant<V: Visitor<'de>>(self, length: usize, visitor: V) -> Decoded<V::Value> {
         de::Deserializer::deserialize_tuple(self.decoder, length, visitor)
     }
 
-    fn struct_variant<V: Visitor<'de>>(self, _: &[&str], visitor: V) -> Read<V::Value> {
+    fn struct_variant<V: Visitor<'de>>(self, _: &[&str], visitor: V) -> Decoded<V::Value> {
         self.decoder.record(self.owner, visitor)
     }
 }

@@ -2,10 +2,10 @@
 
 use serde::{Serialize, ser};
 
-use super::level::{self, Addition, Owner};
+use super::level::{self, Addition, TypeName};
 use super::{ZEROS, is_positional, positional};
 
-/// bincode writes a smaller number as one byte.
+/// bincode writes any number below this limit as one byte.
 const ONE_BYTE_NUMBERS: usize = 251;
 
 #[derive(Debug, thiserror::Error)]
@@ -20,11 +20,11 @@ impl ser::Error for Unencodable {
 
 type Written = Result<(), Unencodable>;
 
-/// What becomes of the fields and variants that later levels have added.
+/// How the encoder treats the fields and variants that levels after the first have added.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Additions {
     Written,
-    /// They are written, and the newest is remembered.
+    /// Additions are written, and the newest is remembered in [`Encoder::newest`].
     Noted,
     LeftOutAbove(u16),
 }
@@ -64,11 +64,11 @@ impl<'a> Encoder<'a> {
 
     /// Whether the reader can be given this field or variant.
     #[inline]
-    fn admits(&mut self, owner: Owner, tag: u32) -> bool {
+    fn admits(&mut self, owner: TypeName, tag: u32) -> bool {
         self.additions == Additions::Written || self.admits_by_level(owner, tag)
     }
 
-    fn admits_by_level(&mut self, owner: Owner, tag: u32) -> bool {
+    fn admits_by_level(&mut self, owner: TypeName, tag: u32) -> bool {
         let Some(addition) = level::addition(owner, tag) else { return true };
         if self.newest.is_none_or(|newest| newest.level < addition.level) {
             self.newest = Some(addition);
@@ -81,7 +81,7 @@ impl<'a> Encoder<'a> {
         if self.admits((name, ""), index) { self.put(index) } else { Err(Unencodable) }
     }
 
-    /// Writes a value, or nothing if it holds a variant that is too new. Returns which.
+    /// Writes a value, or nothing if it holds a variant that is too new. Returns whether it wrote.
     #[inline]
     fn unless_too_new<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<bool, Unencodable> {
         let start = self.out.len();
@@ -108,13 +108,13 @@ macro_rules! by_bincode {
 impl<'e, 'a> ser::Serializer for &'e mut Encoder<'a> {
     type Ok = ();
     type Error = Unencodable;
-    type SerializeSeq = List<'e, 'a>;
+    type SerializeSeq = ListEncoder<'e, 'a>;
     type SerializeTuple = Self;
     type SerializeTupleStruct = Self;
     type SerializeTupleVariant = Self;
     type SerializeMap = Self;
-    type SerializeStruct = Record<'e, 'a>;
-    type SerializeStructVariant = Record<'e, 'a>;
+    type SerializeStruct = RecordEncoder<'e, 'a>;
+    type SerializeStructVariant = RecordEncoder<'e, 'a>;
 
     by_bincode! {
         serialize_bool(bool), serialize_char(char), serialize_f32(f32), serialize_f64(f64),
@@ -163,10 +163,10 @@ impl<'e, 'a> ser::Serializer for &'e mut Encoder<'a> {
         value.serialize(self)
     }
 
-    fn serialize_seq(self, _: Option<usize>) -> Result<List<'e, 'a>, Unencodable> {
+    fn serialize_seq(self, _: Option<usize>) -> Result<ListEncoder<'e, 'a>, Unencodable> {
         let start = self.out.len();
         self.out.push(0);
-        Ok(List { encoder: self, start, count: 0 })
+        Ok(ListEncoder { encoder: self, start, count: 0 })
     }
 
     fn serialize_map(self, length: Option<usize>) -> Result<Self, Unencodable> {
@@ -194,8 +194,17 @@ impl<'e, 'a> ser::Serializer for &'e mut Encoder<'a> {
     }
 
     #[inline]
-    fn serialize_struct(self, name: &'static str, _: usize) -> Result<Record<'e, 'a>, Unencodable> {
-        Ok(Record { encoder: self, owner: (name, ""), is_tagged: !is_positional(name), tag: 0 })
+    fn serialize_struct(
+        self,
+        name: &'static str,
+        _: usize,
+    ) -> Result<RecordEncoder<'e, 'a>, Unencodable> {
+        Ok(RecordEncoder {
+            encoder: self,
+            owner: (name, ""),
+            is_tagged: !is_positional(name),
+            tag: 0,
+        })
     }
 
     fn serialize_struct_variant(
@@ -204,9 +213,9 @@ impl<'e, 'a> ser::Serializer for &'e mut Encoder<'a> {
         index: u32,
         variant: &'static str,
         _: usize,
-    ) -> Result<Record<'e, 'a>, Unencodable> {
+    ) -> Result<RecordEncoder<'e, 'a>, Unencodable> {
         self.variant(name, index)?;
-        Ok(Record { encoder: self, owner: (name, variant), is_tagged: true, tag: 0 })
+        Ok(RecordEncoder { encoder: self, owner: (name, variant), is_tagged: true, tag: 0 })
     }
 
     fn is_human_readable(&self) -> bool {
@@ -214,14 +223,14 @@ impl<'e, 'a> ser::Serializer for &'e mut Encoder<'a> {
     }
 }
 
-/// A list is counted as it is written, because elements may be left out.
-pub struct List<'e, 'a> {
+/// Encodes a list. The length is filled in at the end, because elements may be left out.
+pub struct ListEncoder<'e, 'a> {
     encoder: &'e mut Encoder<'a>,
     start: usize,
     count: usize,
 }
 
-impl ser::SerializeSeq for List<'_, '_> {
+impl ser::SerializeSeq for ListEncoder<'_, '_> {
     type Ok = ();
     type Error = Unencodable;
 
@@ -235,15 +244,15 @@ impl ser::SerializeSeq for List<'_, '_> {
     }
 }
 
-pub struct Record<'e, 'a> {
+pub struct RecordEncoder<'e, 'a> {
     encoder: &'e mut Encoder<'a>,
-    owner: Owner,
+    owner: TypeName,
     is_tagged: bool,
-    /// The tag of the last field.
+    /// The tag of the last field that was encoded.
     tag: u32,
 }
 
-impl Record<'_, '_> {
+impl RecordEncoder<'_, '_> {
     #[inline]
     fn field<T: Serialize + ?Sized>(&mut self, value: &T) -> Written {
         let encoder = &mut *self.encoder;
@@ -279,7 +288,7 @@ impl Record<'_, '_> {
 
 macro_rules! as_record {
     ($($kind:ident),*) => {$(
-        impl ser::$kind for Record<'_, '_> {
+        impl ser::$kind for RecordEncoder<'_, '_> {
             type Ok = ();
             type Error = Unencodable;
 

@@ -24,9 +24,9 @@ pub struct Addition {
 }
 
 /// A record or an enum: the name of its type and, for a variant's record, that of the variant.
-pub(super) type Owner = (&'static str, &'static str);
+pub(super) type TypeName = (&'static str, &'static str);
 
-static ADDITIONS: LazyLock<BTreeMap<(u32, Owner), Addition>> = LazyLock::new(|| {
+static ADDITIONS: LazyLock<BTreeMap<(u32, TypeName), Addition>> = LazyLock::new(|| {
     let parse = |line: &'static str| {
         let mut words = line.split(' ');
         let level = words.next()?.parse().ok().filter(|&level| level > FIRST_LEVEL)?;
@@ -37,7 +37,7 @@ static ADDITIONS: LazyLock<BTreeMap<(u32, Owner), Addition>> = LazyLock::new(|| 
     SCHEMA.lines().filter_map(parse).collect()
 });
 
-pub(super) fn addition(owner: Owner, tag: u32) -> Option<Addition> {
+pub(super) fn addition(owner: TypeName, tag: u32) -> Option<Addition> {
     ADDITIONS.get(&(tag, owner)).copied()
 }
 

@@ -25,7 +25,7 @@ pub struct NewElasticJob {
 
 impl Pass<'_> {
     /// The hosts with CPUs for a task, in the order that the shape's queue prefers.
-    fn roomy_hosts(&self, shape: &Shape) -> impl Iterator<Item = HostId> {
+    fn hosts_with_free_cpus(&self, shape: &Shape) -> impl Iterator<Item = HostId> {
         let placement =
             self.scheduler.allocations.conf.queue(&shape.queue).map(|queue| queue.placement);
         let cpus = least_cpus(shape);
@@ -35,8 +35,11 @@ impl Pass<'_> {
     /// Says whether all of it has started.
     pub(super) fn try_gang(&mut self, demand: DemandId, shape: &Arc<Shape>) -> bool {
         let distributor = Distributor::new(&self.scheduler.allocations, shape);
-        let distribution =
-            distributor.distribute_now(self.roomy_hosts(shape), &self.reservations, self.now);
+        let distribution = distributor.distribute_now(
+            self.hosts_with_free_cpus(shape),
+            &self.reservations,
+            self.now,
+        );
         if !distributor.is_enough(&distribution) {
             return false;
         }
@@ -86,7 +89,7 @@ impl Pass<'_> {
     }
 
     /// Before any waiting job, as the alternative is to requeue the members that are left.
-    pub(super) fn make_up_losses(&mut self) {
+    pub(super) fn replace_lost_members(&mut self) {
         let owed = self.scheduler.elastic_jobs.iter().filter(|(_, bounds)| bounds.is_owed);
         for (attempt, bounds) in owed.map(|(id, it)| (*id, it.clone())).collect::<Vec<_>>() {
             let bounds = ElasticBounds { room: bounds.room.min(bounds.missing), ..bounds };
@@ -99,7 +102,7 @@ impl Pass<'_> {
     /// After all waiting jobs, the most urgent first.
     pub(super) fn grow_into_idle_hosts(&mut self) {
         let running = self.scheduler.elastic_jobs.iter().filter(|(attempt, bounds)| {
-            bounds.room > 0 && !bounds.is_owed && !self.spared.contains_key(attempt)
+            bounds.room > 0 && !bounds.is_owed && !self.evicted_members.contains_key(attempt)
         });
         let mut growing: Vec<_> = running.map(|(id, bounds)| (*id, bounds.clone(), None)).collect();
         growing.extend(
@@ -138,7 +141,7 @@ impl Pass<'_> {
                 .room_now(id, &self.reservations, self.now)
                 .min(allocations.hosts[id].tasks_allowed(shape, whole))
         };
-        let rooms = self.roomy_hosts(shape).map(|id| (id, room(id))).collect();
+        let rooms = self.hosts_with_free_cpus(shape).map(|id| (id, room(id))).collect();
         let mut pools = distributor.pools_now(&self.reservations, self.now);
         pools.held = allocations.pools_held_by(whole);
         let distribution = distributor.distribute_densely(bounds.room * each, rooms, pools);

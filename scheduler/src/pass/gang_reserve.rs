@@ -8,7 +8,7 @@ use xce_model::schedule::Allocation;
 
 use super::Pass;
 use super::order::Turn;
-use super::reserve::FIRST_PATIENCE;
+use super::reserve::FIRST_RESERVATION_TIMEOUT;
 use crate::distribution::{Distribution, Distributor};
 use crate::reservation::{JobReservation, ReservationKind, end_if_started, latest_end};
 use xce_model::allocations::HostId;
@@ -18,18 +18,18 @@ use xce_model::resources::Used;
 const ALWAYS_COMPARED: usize = 256;
 
 /// One host, as it will be at some time.
-struct Outlook {
+struct HostProjection {
     used: Used,
     room: u32,
     /// When the jobs for which other queues have set it aside are over.
     free_from: Timestamp,
 }
 
-struct GangOutlook {
+struct GangProjection {
     start: Timestamp,
     distribution: Distribution,
     /// What is in use at the start, where that is known.
-    outlooks: BTreeMap<HostId, Outlook>,
+    projections: BTreeMap<HostId, HostProjection>,
 }
 
 impl Pass<'_> {
@@ -48,20 +48,20 @@ impl Pass<'_> {
             .next()
             .map(|reservation| (reservation.kind, reservation.room.start))
         {
-            Some((ReservationKind::FirstBlocked { since, patience }, Timestamp::NEVER))
-                if since + patience <= now =>
+            Some((ReservationKind::FirstBlocked { since, timeout }, Timestamp::NEVER))
+                if since + timeout <= now =>
             {
                 (
                     ReservationKind::FirstBlocked {
                         since: now,
-                        patience: patience.saturating_mul(2),
+                        timeout: timeout.saturating_mul(2),
                     },
                     BTreeSet::new(),
                 )
             }
             Some((kind, _)) => (kind, earlier.map(|reservation| reservation.room.host).collect()),
             None => (
-                ReservationKind::FirstBlocked { since: now, patience: FIRST_PATIENCE },
+                ReservationKind::FirstBlocked { since: now, timeout: FIRST_RESERVATION_TIMEOUT },
                 BTreeSet::new(),
             ),
         };
@@ -73,18 +73,19 @@ impl Pass<'_> {
             let hosts: Vec<_> =
                 (0..allocations.hosts.len()).filter(is_wanted).filter(usable).collect();
             self.by_time_limits(distributor, &hosts, &kept)
-                .or_else(|| self.by_guess(distributor, hosts, &kept))
+                .or_else(|| self.by_heuristic(distributor, hosts, &kept))
         };
         let near = |id: &HostId| kept.contains(id) || scheduler.index.is_fresh(*id, self.since);
         let is_large = allocations.hosts.len() > ALWAYS_COMPARED && !kept.is_empty();
         let plan = is_large.then(|| plan_among(&near)).flatten().or_else(|| plan_among(&|_| true));
-        let Some(GangOutlook { start, distribution, outlooks }) = plan else {
-            self.scheduler.classes.all[turn.class].hopeless = true;
+        let Some(GangProjection { start, distribution, projections }) = plan else {
+            self.scheduler.classes.all[turn.class].is_unschedulable = true;
             return false;
         };
         for &(id, tasks) in &distribution.shares {
-            let used =
-                outlooks.get(&id).map_or(&allocations.hosts[id].used, |outlook| &outlook.used);
+            let used = projections
+                .get(&id)
+                .map_or(&allocations.hosts[id].used, |projection| &projection.used);
             let room = distributor.room_for((id, tasks), start, used.clone(), &distribution);
             self.reservations.push(JobReservation {
                 demand: turn.head.0,
@@ -102,25 +103,25 @@ impl Pass<'_> {
         distributor: Distributor,
         hosts: &[HostId],
         kept: &BTreeSet<HostId>,
-    ) -> Option<GangOutlook> {
+    ) -> Option<GangProjection> {
         let (allocations, now, tasks) =
             (distributor.allocations, self.now, distributor.layout.least_tasks());
-        let outlook = |&id: &HostId| {
+        let projection = |&id: &HostId| {
             let used = allocations.hosts[id].used.clone();
-            (id, Outlook { room: distributor.room_with(id, &used), used, free_from: now })
+            (id, HostProjection { room: distributor.room_with(id, &used), used, free_from: now })
         };
-        let mut outlooks: BTreeMap<_, _> = hosts.iter().map(outlook).collect();
+        let mut projections: BTreeMap<_, _> = hosts.iter().map(projection).collect();
         let mut ends = BTreeMap::<Timestamp, Vec<&Allocation>>::from([(now, Vec::new())]);
         for reservation in &self.reservations {
-            if let Some(outlook) = outlooks.get_mut(&reservation.room.host) {
-                outlook.free_from = outlook
+            if let Some(projection) = projections.get_mut(&reservation.room.host) {
+                projection.free_from = projection
                     .free_from
                     .max(end_if_started(&reservation.shape, reservation.room.start));
-                ends.entry(outlook.free_from).or_default();
+                ends.entry(projection.free_from).or_default();
             }
         }
         let is_elsewhere = |other: &&Allocation| {
-            allocations.id(&other.host).is_none_or(|id| !outlooks.contains_key(&id))
+            allocations.id(&other.host).is_none_or(|id| !projections.contains_key(&id))
         };
         let elsewhere = self.holders_of_shared(distributor.shape).into_iter().filter(is_elsewhere);
         for allocation in
@@ -130,34 +131,35 @@ impl Pass<'_> {
         }
 
         let mut shared_used = allocations.shared_used.clone();
-        let mut all_room: u64 = outlooks.values().map(|outlook| u64::from(outlook.room)).sum();
+        let mut all_room: u64 =
+            projections.values().map(|projection| u64::from(projection.room)).sum();
         for (start, ended) in ends.into_iter().take_while(|(end, _)| *end != Timestamp::NEVER) {
             for allocation in ended {
                 for (position, count) in allocations.draws(allocation) {
                     shared_used[position] -= count;
                 }
                 let id = allocations.id(&allocation.host)?;
-                if let Some(outlook) = outlooks.get_mut(&id) {
-                    outlook.used.remove_allocation(allocation);
-                    let room = distributor.room_with(id, &outlook.used);
-                    all_room += u64::from(room - std::mem::replace(&mut outlook.room, room));
+                if let Some(projection) = projections.get_mut(&id) {
+                    projection.used.remove_allocation(allocation);
+                    let room = distributor.room_with(id, &projection.used);
+                    all_room += u64::from(room - std::mem::replace(&mut projection.room, room));
                 }
             }
             if all_room < tasks.into() {
                 continue;
             }
-            let open = outlooks.iter().filter(|(id, outlook)| {
-                outlook.free_from <= start
+            let open = projections.iter().filter(|(id, projection)| {
+                projection.free_from <= start
                     && allocations
                         .check_span(distributor.shape, &allocations.hosts[**id], start)
                         .is_ok()
             });
-            let mut rooms: Vec<_> = open.map(|(id, outlook)| (*id, outlook.room)).collect();
+            let mut rooms: Vec<_> = open.map(|(id, projection)| (*id, projection.room)).collect();
             rooms.sort_by_key(|(id, _)| !kept.contains(id));
             let distribution =
                 distributor.distribute_densely(tasks, rooms, shared_used.clone().into());
             if distributor.is_enough(&distribution) {
-                return Some(GangOutlook { start, distribution, outlooks });
+                return Some(GangProjection { start, distribution, projections });
             }
         }
         None
@@ -165,12 +167,12 @@ impl Pass<'_> {
 
     /// With no known start, it takes the hosts that are ready, keeps those that it had, and among
     /// the rest prefers young jobs, since one that has run for long tends to go on.
-    fn by_guess(
+    fn by_heuristic(
         &self,
         distributor: Distributor,
         hosts: Vec<HostId>,
         kept: &BTreeSet<HostId>,
-    ) -> Option<GangOutlook> {
+    ) -> Option<GangProjection> {
         let (allocations, tasks) = (distributor.allocations, distributor.layout.least_tasks());
         let mut rooms: Vec<_> =
             hosts.into_iter().map(|id| (id, distributor.room_with(id, &Used::default()))).collect();
@@ -189,10 +191,10 @@ impl Pass<'_> {
             .iter_mut()
             .zip(&allocations.shared_used)
             .for_each(|(ours, theirs)| *ours += theirs);
-        distributor.is_enough(&distribution).then_some(GangOutlook {
+        distributor.is_enough(&distribution).then_some(GangProjection {
             start: Timestamp::NEVER,
             distribution,
-            outlooks: BTreeMap::new(),
+            projections: BTreeMap::new(),
         })
     }
 }

@@ -3,10 +3,10 @@
 //! A pass books its decisions as it goes, and takes them out again at its end. The real ones come
 //! back as changes, once the controller has accepted them.
 
-mod displace;
+mod backfill_filter;
 mod gang;
 mod gang_reserve;
-mod gaps;
+mod make_room;
 mod order;
 mod place;
 mod preempt;
@@ -19,12 +19,12 @@ use xce_model::cluster::Policy;
 use xce_model::schedule::{Allocation, Decision, Demand, DemandId};
 use xce_model::{AttemptId, Timestamp};
 
-use crate::classes::{Class, Entry};
+use crate::classes::{Class, WaitingDemand};
 use crate::reservation::JobReservation;
-use crate::usage::Shares;
-use crate::{PendingReason, Scheduler, Waiting};
+use crate::usage::FairShareUsage;
+use crate::{PendingDiagnosis, PendingReason, Scheduler};
 use order::{Turn, WaitingOrder};
-use place::Search;
+use place::HostSearch;
 use xce_model::allocations::{HostId, Trial};
 
 /// Elements that one pass starts, which bounds the log entry. Its own changes bring on the next.
@@ -35,7 +35,7 @@ pub(crate) struct Pass<'a> {
     now: Timestamp,
     /// The host index's stamp at the last pass.
     since: u64,
-    shares: Shares,
+    shares: FairShareUsage,
     decisions: Vec<Decision>,
     /// The allocations that this pass has decided on.
     trial: Trial,
@@ -44,17 +44,17 @@ pub(crate) struct Pass<'a> {
     /// The turns that ended with elements still waiting for a host, in order.
     blocked: Vec<Turn>,
     /// Where each class's search for a host has got to.
-    searches: BTreeMap<usize, Search>,
+    searches: BTreeMap<usize, HostSearch>,
     new_elastic_jobs: Vec<gang::NewElasticJob>,
     /// The members that each parallel job has been asked for.
-    spared: BTreeMap<AttemptId, u32>,
+    evicted_members: BTreeMap<AttemptId, u32>,
 }
 
 impl<'a> Pass<'a> {
     pub fn new(scheduler: &'a mut Scheduler, now: Timestamp) -> Self {
         let fair = scheduler.allocations.conf.queues.iter().any(|queue| queue.fair_share);
-        let shares = if fair { scheduler.users.shares(now) } else { Shares::default() };
-        let (decisions, trial, reservations, blocked, searches, new_elastic_jobs, spared) =
+        let shares = if fair { scheduler.users.shares(now) } else { FairShareUsage::default() };
+        let (decisions, trial, reservations, blocked, searches, new_elastic_jobs, evicted_members) =
             Default::default();
         Self {
             since: scheduler.last_pass,
@@ -67,7 +67,7 @@ impl<'a> Pass<'a> {
             blocked,
             searches,
             new_elastic_jobs,
-            spared,
+            evicted_members,
         }
     }
 
@@ -77,22 +77,22 @@ impl<'a> Pass<'a> {
             self.scheduler.index.refresh(reservation.room.host);
         }
         self.since = std::mem::replace(&mut self.scheduler.last_pass, self.scheduler.index.stamp());
-        self.make_up_losses();
-        let mut lenders = self.lenders();
+        self.replace_lost_members();
+        let mut preempted = self.preempted_by_priority();
         let mut order = WaitingOrder::new(&self);
         while self.trial.allocations_made() < STARTS_PER_PASS
             && let Some(turn) = order.next(&self)
         {
             self.resume_down_to(
-                &mut lenders,
+                &mut preempted,
                 self.scheduler.allocations.conf.queues[turn.queue].priority,
             );
             self.take_turn(turn, &mut order);
         }
-        self.resume_down_to(&mut lenders, i32::MIN);
+        self.resume_down_to(&mut preempted, i32::MIN);
         if self.trial.allocations_made() < STARTS_PER_PASS {
             self.grow_into_idle_hosts();
-            self.tend_prefetch_queues();
+            self.update_prefetch_queues();
         }
         self.roll_back();
         self.scheduler.reservations = self.reservations;
@@ -107,7 +107,7 @@ impl<'a> Pass<'a> {
             return;
         }
         let mut search =
-            self.searches.remove(&turn.class).unwrap_or_else(|| Search::new(self, class));
+            self.searches.remove(&turn.class).unwrap_or_else(|| HostSearch::new(self, class));
         let started = if class.shape.layout.is_some() {
             self.try_gang(turn.head.0, &class.shape.clone())
         } else if let Some((host, grant)) = self.find_host(class, &mut search) {
@@ -124,12 +124,12 @@ impl<'a> Pass<'a> {
             return order.put_back(self, turn);
         }
 
-        let hopeful = self.note_failure(turn.class, &search);
-        let first_blocked = hopeful && !order.is_backfilling(turn.queue);
+        let is_schedulable = self.note_failure(turn.class, &search);
+        let first_blocked = is_schedulable && !order.is_backfilling(turn.queue);
         if first_blocked && !self.reserve(turn, &search) {
             return;
         }
-        if hopeful {
+        if is_schedulable {
             self.blocked.push(turn);
         }
         match queue.policy {
@@ -144,7 +144,7 @@ impl<'a> Pass<'a> {
         }
     }
 
-    pub fn probe(mut self, demand: &Demand) -> Result<Vec<(String, u32)>, Waiting> {
+    pub fn probe(mut self, demand: &Demand) -> Result<Vec<(String, u32)>, PendingDiagnosis> {
         let scheduler = &mut *self.scheduler;
         let class = Class::new(demand, &scheduler.allocations, &mut scheduler.users);
         let (allocations, shape) = (&scheduler.allocations, &demand.shape);
@@ -163,7 +163,7 @@ impl<'a> Pass<'a> {
                 !stopped && class.queue.is_some() && allocations.check_running_limit(shape).is_ok();
             return self.probe_gang(demand, is_open);
         }
-        let mut search = Search::new(&self, &class);
+        let mut search = HostSearch::new(&self, &class);
         let mut refusal = None;
         for fit in 0..demand.count {
             let open = !stopped && self.trial.allocations_made() < STARTS_PER_PASS;
@@ -186,7 +186,11 @@ impl<'a> Pass<'a> {
     }
 
     /// For the first element only.
-    fn probe_gang(mut self, demand: &Demand, is_open: bool) -> Result<Vec<(String, u32)>, Waiting> {
+    fn probe_gang(
+        mut self,
+        demand: &Demand,
+        is_open: bool,
+    ) -> Result<Vec<(String, u32)>, PendingDiagnosis> {
         if is_open && self.try_gang(demand.id, &demand.shape) {
             self.grow_into_idle_hosts();
         }
@@ -208,4 +212,4 @@ impl<'a> Pass<'a> {
 }
 
 /// A demand, and how many of its elements are left in this pass.
-type Head = (DemandId, Entry);
+type Head = (DemandId, WaitingDemand);

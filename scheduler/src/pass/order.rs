@@ -61,8 +61,8 @@ impl WaitingOrder {
     pub fn next(&mut self, pass: &Pass) -> Option<Turn> {
         let confs = &pass.scheduler.allocations.conf.queues;
         loop {
-            let firsts = self.queues.iter().enumerate().filter_map(|(queue, lane)| {
-                let Reverse((rank, _)) = lane.heap.peek()?;
+            let firsts = self.queues.iter().enumerate().filter_map(|(queue, order)| {
+                let Reverse((rank, _)) = order.heap.peek()?;
                 Some((Reverse(confs[queue].priority), rank.priority, rank.demand, queue))
             });
             let (.., queue) = firsts.min()?;
@@ -88,8 +88,8 @@ impl WaitingOrder {
             self.heads.resize(class + 1, None);
         }
         self.heads[class] = Some(head);
-        let lane = &mut self.queues[queue];
-        lane.heap.push(Reverse((pass.rank(queue, class, head, lane.backfilling), class)));
+        let order = &mut self.queues[queue];
+        order.heap.push(Reverse((pass.rank(queue, class, head, order.backfilling), class)));
     }
 
     pub fn is_backfilling(&self, queue: usize) -> bool {

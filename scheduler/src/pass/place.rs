@@ -18,7 +18,7 @@ use xce_model::allocations::{HostId, Refusal};
 pub const FEW_HOSTS: usize = 16;
 
 /// One class's search, over the elements that it starts in one pass.
-pub struct Search {
+pub struct HostSearch {
     /// Only hosts refreshed after this stamp can have room.
     pub since: u64,
     /// The host to stay off.
@@ -29,7 +29,7 @@ pub struct Search {
     inconclusive: bool,
 }
 
-impl Search {
+impl HostSearch {
     pub fn new(pass: &Pass, class: &Class) -> Self {
         let avoid = pass.scheduler.avoided_host(&class.shape, pass.now);
         let shape = &class.shape;
@@ -50,7 +50,11 @@ pub fn least_cpus(shape: &Shape) -> u32 {
 }
 
 impl Pass<'_> {
-    pub(super) fn find_host(&self, class: &Class, search: &mut Search) -> Option<(HostId, Grant)> {
+    pub(super) fn find_host(
+        &self,
+        class: &Class,
+        search: &mut HostSearch,
+    ) -> Option<(HostId, Grant)> {
         let (allocations, index, shape) =
             (&self.scheduler.allocations, &self.scheduler.index, &*class.shape);
         let cpus = least_cpus(shape);
@@ -86,7 +90,12 @@ impl Pass<'_> {
         Some((key.2, grant))
     }
 
-    pub(super) fn try_host(&self, shape: &Shape, id: HostId, search: &mut Search) -> Option<Grant> {
+    pub(super) fn try_host(
+        &self,
+        shape: &Shape,
+        id: HostId,
+        search: &mut HostSearch,
+    ) -> Option<Grant> {
         let allocations = &self.scheduler.allocations;
         if search.avoid == Some(id) {
             return None;
@@ -153,18 +162,18 @@ impl Pass<'_> {
     }
 
     /// Remembers that a class fits nowhere. Returns whether some host may take it in time.
-    pub(super) fn note_failure(&mut self, id: ClassId, search: &Search) -> bool {
+    pub(super) fn note_failure(&mut self, id: ClassId, search: &HostSearch) -> bool {
         let (allocations, index) = (&self.scheduler.allocations, &self.scheduler.index);
         let class = &mut self.scheduler.classes.all[id];
-        if class.hopeless {
+        if class.is_unschedulable {
             let possible = |host: HostId| {
                 allocations.could_take(&class.shape, &allocations.hosts[host], self.now).is_some()
             };
-            class.hopeless = !index.fresh(search.since).any(possible);
+            class.is_unschedulable = !index.fresh(search.since).any(possible);
         }
-        if !search.inconclusive || class.hopeless {
+        if !search.inconclusive || class.is_unschedulable {
             class.checked = index.stamp();
         }
-        !class.hopeless
+        !class.is_unschedulable
     }
 }

@@ -11,8 +11,8 @@ use xce_model::{AttemptId, Timestamp};
 
 use super::Pass;
 use super::order::Turn;
-use super::place::Search;
-use crate::reservation::{JobReservation, ReservationKind, Room, end_if_started};
+use super::place::HostSearch;
+use crate::reservation::{JobReservation, ReservationKind, ReservedRoom, end_if_started};
 use xce_model::allocations::HostId;
 use xce_model::resources::Used;
 
@@ -20,7 +20,7 @@ use xce_model::resources::Used;
 const HOSTS_COMPARED: usize = 32;
 
 /// How a job can be made to fit on one host.
-struct Clearance {
+struct PreemptionPlan {
     host: HostId,
     request: ResourceRequest,
     victims: Vec<Allocation>,
@@ -29,18 +29,19 @@ struct Clearance {
 }
 
 /// An attempt that has lent its CPUs, with its queue's priority.
-pub type Lender = (i32, Reverse<AttemptId>, HostId);
+pub type PreemptedAttempt = (i32, Reverse<AttemptId>, HostId);
 
 impl Pass<'_> {
     /// Returns whether the element has been started, or promised its room.
-    pub(super) fn preempt_for(&mut self, turn: Turn, how: Preempt, search: &Search) -> bool {
+    pub(super) fn preempt_for(&mut self, turn: Turn, how: Preempt, search: &HostSearch) -> bool {
         let shape = self.scheduler.classes.all[turn.class].shape.clone();
         let hosts = self.scheduler.index.fresh(search.since).filter(|&id| search.avoid != Some(id));
-        let possible = hosts.filter_map(|id| self.clearance(&shape, id, how)).take(HOSTS_COMPARED);
-        let cost = |clearance: &Clearance| {
-            clearance.victims.iter().map(|victim| victim.grant.resources.cpus).sum::<u32>()
+        let possible =
+            hosts.filter_map(|id| self.plan_preemption(&shape, id, how)).take(HOSTS_COMPARED);
+        let cost = |plan: &PreemptionPlan| {
+            plan.victims.iter().map(|victim| victim.grant.resources.cpus).sum::<u32>()
         };
-        let Some(Clearance { host, request, victims, used }) =
+        let Some(PreemptionPlan { host, request, victims, used }) =
             possible.min_by_key(|c| (cost(c), c.host))
         else {
             return false;
@@ -59,7 +60,7 @@ impl Pass<'_> {
                 self.start(turn.head.0, &shape, host, grant);
             }
             Preempt::Requeue => {
-                let room = Room::for_element(
+                let room = ReservedRoom::for_element(
                     allocations,
                     host,
                     &request,
@@ -67,14 +68,19 @@ impl Pass<'_> {
                     used,
                     allocations.shared_used.clone(),
                 );
-                self.promise(turn.head.0, shape, room);
+                self.reserve_vacated_room(turn.head.0, shape, room);
             }
         }
         true
     }
 
     /// It takes the place of an earlier promise on that host, which `room` must include.
-    pub(super) fn promise(&mut self, demand: DemandId, shape: Arc<Shape>, room: Room) {
+    pub(super) fn reserve_vacated_room(
+        &mut self,
+        demand: DemandId,
+        shape: Arc<Shape>,
+        room: ReservedRoom,
+    ) {
         self.reservations.retain(|reservation| {
             reservation.kind != ReservationKind::Preemption || reservation.room.host != room.host
         });
@@ -86,19 +92,19 @@ impl Pass<'_> {
         });
     }
 
-    fn clearance(&self, shape: &Shape, id: HostId, how: Preempt) -> Option<Clearance> {
+    fn plan_preemption(&self, shape: &Shape, id: HostId, how: Preempt) -> Option<PreemptionPlan> {
         let allocations = &self.scheduler.allocations;
         let host = &allocations.hosts[id];
         let request = allocations.could_take(shape, host, self.now)?.into_owned();
         let mut reservations =
             self.reservations.iter().filter(|reservation| reservation.room.host == id);
-        let promise = reservations.clone().find(|reservation| {
+        let earlier = reservations.clone().find(|reservation| {
             reservation.kind == ReservationKind::Preemption && how == Preempt::Requeue
         });
         let (wanted, end) = (request.total(1, 1), end_if_started(shape, self.now));
         // Room that a job further up the line is waiting for is not ours to clear.
         let contested = reservations.any(|reservation| {
-            reservation.kind != ReservationKind::Preemption || promise.is_none()
+            reservation.kind != ReservationKind::Preemption || earlier.is_none()
         }) || self
             .reservations
             .iter()
@@ -106,17 +112,17 @@ impl Pass<'_> {
         let lacks_shared =
             allocations.shared_shortage(&allocations.shared_used, host, &request).is_some();
         // A victim there might have handed its slot on by the time that the order arrives.
-        let fluid = host.prefetch.is_some();
+        let is_prefetching = host.prefetch.is_some();
         if contested
-            || fluid
+            || is_prefetching
             || lacks_shared
             || (how == Preempt::Suspend && shape.request.exclusive)
         {
             return None;
         }
 
-        let mut used = promise.map_or(&host.used, |promise| &promise.room.used).clone();
-        if how == Preempt::Requeue && promise.is_none() {
+        let mut used = earlier.map_or(&host.used, |earlier| &earlier.room.used).clone();
+        if how == Preempt::Requeue && earlier.is_none() {
             let stopping =
                 host.allocations.values().filter(|other| other.activity == Activity::Stopping);
             stopping.for_each(|other| used.remove_allocation(other));
@@ -149,46 +155,57 @@ impl Pass<'_> {
             }
             needed
         });
-        Some(Clearance { host: id, victims: victims.into_iter().cloned().collect(), used, request })
+        Some(PreemptionPlan {
+            host: id,
+            victims: victims.into_iter().cloned().collect(),
+            used,
+            request,
+        })
     }
 
     /// In rising order, so that the most important is last.
-    pub(super) fn lenders(&self) -> Vec<Lender> {
+    pub(super) fn preempted_by_priority(&self) -> Vec<PreemptedAttempt> {
         let allocations = &self.scheduler.allocations;
-        let lender = |&(host, attempt): &(HostId, AttemptId)| {
+        let victim = |&(host, attempt): &(HostId, AttemptId)| {
             (
                 allocations.queue_priority(&allocations.hosts[host].allocations[&attempt].shape),
                 Reverse(attempt),
                 host,
             )
         };
-        let mut lenders: Vec<_> = self.scheduler.preempted.iter().map(lender).collect();
-        lenders.sort_unstable();
-        lenders
+        let mut preempted: Vec<_> = self.scheduler.preempted.iter().map(victim).collect();
+        preempted.sort_unstable();
+        preempted
     }
 
     /// Lenders of at least this priority get their CPUs back, or first claim on them.
-    pub(super) fn resume_down_to(&mut self, lenders: &mut Vec<Lender>, priority: i32) {
-        while let Some((_, Reverse(attempt), id)) = lenders.pop_if(|(own, ..)| *own >= priority) {
+    pub(super) fn resume_down_to(&mut self, preempted: &mut Vec<PreemptedAttempt>, priority: i32) {
+        while let Some((_, Reverse(attempt), id)) = preempted.pop_if(|(own, ..)| *own >= priority) {
             let allocations = &self.scheduler.allocations;
-            let (host, lender) =
+            let (host, victim) =
                 (&allocations.hosts[id], allocations.hosts[id].allocations[&attempt].clone());
-            let cpus = Grant::of_cpus(lender.grant.resources.cpus);
+            let cpus = Grant::of_cpus(victim.grant.resources.cpus);
             if host.free_cpus() >= cpus.resources.cpus {
                 for reservation in &mut self.reservations {
                     reservation.room.admit(id, &cpus, &[], Timestamp::NEVER);
                 }
                 self.decisions.push(Decision::Resume { attempt });
-                self.allocate_on_trial(id, Allocation { activity: Activity::Running, ..lender });
+                self.allocate_on_trial(id, Allocation { activity: Activity::Running, ..victim });
             } else {
                 let request = ResourceRequest { per_task: cpus.resources, ..Default::default() };
                 let used = host.used.clone();
-                let room =
-                    Room::for_tasks(allocations, (id, 1), &request, Timestamp::NEVER, used, &[]);
+                let room = ReservedRoom::for_tasks(
+                    allocations,
+                    (id, 1),
+                    &request,
+                    Timestamp::NEVER,
+                    used,
+                    &[],
+                );
                 let demand = DemandId { job: attempt.job, variant: 0 };
                 self.reservations.push(JobReservation {
                     demand,
-                    shape: lender.shape,
+                    shape: victim.shape,
                     kind: ReservationKind::Resumption,
                     room,
                 });

@@ -10,7 +10,7 @@ use xce_model::schedule::{Activity, Decision, PrefetchQueue};
 use xce_model::shape::Shape;
 
 use super::order::Turn;
-use super::place::Search;
+use super::place::HostSearch;
 use super::{Pass, STARTS_PER_PASS};
 use crate::rank::is_by_age;
 use xce_model::allocations::{Host, HostId};
@@ -21,16 +21,16 @@ const HORIZON: Duration = Duration::from_millis(100);
 const MOST_PER_SLOT: u32 = 1024;
 
 impl Pass<'_> {
-    pub(super) fn tend_prefetch_queues(&mut self) {
-        let recalled = self.misplaced_prefetch_queues();
+    pub(super) fn update_prefetch_queues(&mut self) {
+        let revoked = self.misplaced_prefetch_queues();
         let allocations = &self.scheduler.allocations;
         self.decisions.extend(
-            recalled
+            revoked
                 .iter()
                 .map(|&id| Decision::RevokePrefetch { host: allocations.hosts[id].name.clone() }),
         );
         if let Some(&first) = self.blocked.first() {
-            let hosts = self.scheduler.index.fresh(self.since).filter(|id| !recalled.contains(id));
+            let hosts = self.scheduler.index.fresh(self.since).filter(|id| !revoked.contains(id));
             let decisions = self.prefetch(first, hosts);
             self.decisions.extend(decisions);
         }
@@ -77,7 +77,7 @@ impl Pass<'_> {
                 Default::default(),
                 None,
             );
-            hosts.any(|(.., id)| self.try_host(shape, id, &mut Search::anywhere()).is_some())
+            hosts.any(|(.., id)| self.try_host(shape, id, &mut HostSearch::anywhere()).is_some())
         };
         let idle_elsewhere = longest
             .into_values()
@@ -96,27 +96,29 @@ impl Pass<'_> {
         let per_slot = (HORIZON.div_duration_f32(run_time_estimate) as u32).min(MOST_PER_SLOT);
 
         // A first-in, first-out queue stops at its first blocked class, so look at all of them.
-        let rivals = self
+        let competitors = self
             .scheduler
             .classes
             .all
             .iter()
-            .filter(|(id, rival)| *id != first.class && !rival.hopeless);
-        let turns = rivals.filter_map(|(class, rival)| {
-            Some(Turn { class, queue: rival.queue?, head: rival.head })
+            .filter(|(id, competitor)| *id != first.class && !competitor.is_unschedulable);
+        let turns = competitors.filter_map(|(class, competitor)| {
+            Some(Turn { class, queue: competitor.queue?, head: competitor.head })
         });
-        let rivals: Vec<_> = turns
+        let competitors: Vec<_> = turns
             .filter(|turn| turn.queue == first.queue)
             .chain(self.blocked[1..].iter().copied())
             .collect();
         let later = class.waiting.after(first.head.0).copied();
-        let mut supply = [first.head].into_iter().chain(later).take_while(|(id, entry)| {
+        let mut demands = [first.head].into_iter().chain(later).take_while(|(id, entry)| {
             entry.run_time_estimate() <= HORIZON
-                && !rivals.iter().any(|&rival| self.is_more_urgent(rival, &class.shape, id.job))
+                && !competitors
+                    .iter()
+                    .any(|&competitor| self.is_more_urgent(competitor, &class.shape, id.job))
         });
 
         let (mut decisions, mut room) = (Vec::new(), STARTS_PER_PASS as u32);
-        let mut current = supply.next();
+        let mut current = demands.next();
         for host in hosts.map(|id| &self.scheduler.allocations.hosts[id]) {
             if room == 0 || current.is_none() {
                 break;
@@ -132,7 +134,7 @@ impl Pass<'_> {
                 });
                 (wanted, entry.count) = (wanted - count, entry.count - count);
                 if entry.count == 0 {
-                    current = supply.next();
+                    current = demands.next();
                 }
             }
         }

@@ -8,19 +8,19 @@ use xce_model::shape::Shape;
 
 use super::Pass;
 use super::order::Turn;
-use super::place::Search;
-use crate::reservation::{JobReservation, ReservationKind, Room, end_if_started};
+use super::place::HostSearch;
+use crate::reservation::{JobReservation, ReservationKind, ReservedRoom, end_if_started};
 use xce_model::allocations::HostId;
 
 /// Hosts compared for one reservation. On a larger cluster it is good rather than best.
 const HOSTS_COMPARED: usize = 24;
 /// How long a reservation with no known start first stays on a host. It doubles with each move, so
 /// it comes to outlast any jobs that end at all, and still escapes one that never does.
-pub const FIRST_PATIENCE: Duration = Duration::from_secs(60);
+pub const FIRST_RESERVATION_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Pass<'_> {
     /// Returns false if no host could take the class, which is then known to be hopeless.
-    pub(super) fn reserve(&mut self, turn: Turn, search: &Search) -> bool {
+    pub(super) fn reserve(&mut self, turn: Turn, search: &HostSearch) -> bool {
         let shape = self.scheduler.classes.all[turn.class].shape.clone();
         if shape.layout.is_some() {
             return self.reserve_gang(turn);
@@ -29,7 +29,7 @@ impl Pass<'_> {
             let (allocations, class) =
                 (&self.scheduler.allocations, &mut self.scheduler.classes.all[turn.class]);
             // It may have been only a coming reservation of hosts that was in the way.
-            class.hopeless = allocations
+            class.is_unschedulable = allocations
                 .hosts
                 .iter()
                 .all(|host| allocations.could_take(&shape, host, self.now).is_none());
@@ -39,31 +39,36 @@ impl Pass<'_> {
         true
     }
 
-    fn find_room(&self, shape: &Shape, search: &Search) -> Option<(Room, ReservationKind)> {
+    fn find_room(
+        &self,
+        shape: &Shape,
+        search: &HostSearch,
+    ) -> Option<(ReservedRoom, ReservationKind)> {
         let (scheduler, now) = (&*self.scheduler, self.now);
         let elsewhere = self.holders_of_shared(shape);
         let room_on = |id| {
             self.room_after_reservations(shape, id, &elsewhere).filter(|_| search.avoid != Some(id))
         };
-        let fresh = ReservationKind::FirstBlocked { since: now, patience: FIRST_PATIENCE };
+        let fresh =
+            ReservationKind::FirstBlocked { since: now, timeout: FIRST_RESERVATION_TIMEOUT };
         let kept = scheduler.reservations.iter().find_map(|reservation| match reservation.kind {
-            ReservationKind::FirstBlocked { since, patience } if *reservation.shape == *shape => {
-                Some((room_on(reservation.room.host)?, since, patience))
+            ReservationKind::FirstBlocked { since, timeout } if *reservation.shape == *shape => {
+                Some((room_on(reservation.room.host)?, since, timeout))
             }
             _ => None,
         });
         match kept {
             None => Some((self.best_room(room_on)?, fresh)),
-            Some((room, since, patience))
-                if room.start == Timestamp::NEVER && since + patience <= now =>
+            Some((room, since, timeout))
+                if room.start == Timestamp::NEVER && since + timeout <= now =>
             {
-                let patience = patience.saturating_mul(2);
+                let timeout = timeout.saturating_mul(2);
                 Some((
                     self.best_room(room_on).unwrap_or(room),
-                    ReservationKind::FirstBlocked { since: now, patience },
+                    ReservationKind::FirstBlocked { since: now, timeout },
                 ))
             }
-            Some((room, since, patience)) => {
+            Some((room, since, timeout)) => {
                 let changed = scheduler
                     .index
                     .fresh(search.since)
@@ -73,7 +78,7 @@ impl Pass<'_> {
                     .filter_map(room_on)
                     .filter(|other| other.start < room.start)
                     .min_by_key(|other| other.start);
-                Some((sooner.unwrap_or(room), ReservationKind::FirstBlocked { since, patience }))
+                Some((sooner.unwrap_or(room), ReservationKind::FirstBlocked { since, timeout }))
             }
         }
     }
@@ -84,9 +89,9 @@ impl Pass<'_> {
         shape: &Shape,
         id: HostId,
         elsewhere: &[&Allocation],
-    ) -> Option<Room> {
+    ) -> Option<ReservedRoom> {
         let allocations = &self.scheduler.allocations;
-        let mut room = Room::earliest(allocations, shape, id, elsewhere, self.now)?;
+        let mut room = ReservedRoom::earliest(allocations, shape, id, elsewhere, self.now)?;
         for reservation in &self.reservations {
             let host = &allocations.hosts[id];
             let request = allocations.request_on(shape, host).ok()?;
@@ -100,7 +105,7 @@ impl Pass<'_> {
                     end_if_started(shape, room.start),
                 )
             {
-                room = Room::earliest(allocations, shape, id, elsewhere, over)?;
+                room = ReservedRoom::earliest(allocations, shape, id, elsewhere, over)?;
             }
         }
         Some(room)
@@ -108,12 +113,12 @@ impl Pass<'_> {
 
     /// The earliest start. Where none is known, the host whose oldest job is youngest, since a job
     /// that has run for long tends to go on.
-    fn best_room(&self, room_on: impl Fn(HostId) -> Option<Room>) -> Option<Room> {
-        let key = |room: &Room| {
+    fn best_room(&self, room_on: impl Fn(HostId) -> Option<ReservedRoom>) -> Option<ReservedRoom> {
+        let key = |room: &ReservedRoom| {
             let allocations = self.scheduler.allocations.hosts[room.host].allocations.values();
             (room.start, std::cmp::Reverse(allocations.map(|allocation| allocation.since).min()))
         };
-        let mut best: Option<Room> = None;
+        let mut best: Option<ReservedRoom> = None;
         let mut compared = 0;
         for (next_end, id) in self.scheduler.index.by_next_end() {
             if compared == HOSTS_COMPARED || best.as_ref().is_some_and(|best| best.start < next_end)

@@ -27,7 +27,7 @@ const SHORTEST_RUN: Duration = Duration::from_secs(10);
 
 /// When one job ran. Times are from the start of the trace.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Run {
+pub struct ReplayedJob {
     pub id: u64,
     pub submit: Duration,
     pub start: Duration,
@@ -47,27 +47,33 @@ pub struct Summary {
 }
 
 /// The runs, in the order of submission. Jobs that need more than `cpus` are left out.
-pub fn replay(trace: &Trace, cpus: u32, policy: Policy) -> Vec<Run> {
+pub fn replay(trace: &Trace, cpus: u32, policy: Policy) -> Vec<ReplayedJob> {
     let mut jobs: Vec<_> = trace.jobs.iter().filter(|job| job.cpus <= cpus).collect();
     jobs.sort_by_key(|job| job.submit);
-    let mut machine = Machine::new(jobs, cpus, policy);
-    while let Some(now) = machine.next_event() {
-        machine.end_jobs(now);
-        machine.submit_jobs(now);
-        machine.start_jobs(now);
+    let mut cluster = SimulatedCluster::new(jobs, cpus, policy);
+    while let Some(now) = cluster.next_event() {
+        cluster.end_jobs(now);
+        cluster.submit_jobs(now);
+        cluster.start_jobs(now);
     }
-    let runs = machine.jobs.iter().zip(machine.starts).filter_map(|(job, start)| {
+    let runs = cluster.jobs.iter().zip(cluster.starts).filter_map(|(job, start)| {
         let start = start?.since(Timestamp::default()).max(job.submit);
-        Some(Run { id: job.id, submit: job.submit, start, end: start + job.run, cpus: job.cpus })
+        Some(ReplayedJob {
+            id: job.id,
+            submit: job.submit,
+            start,
+            end: start + job.run,
+            cpus: job.cpus,
+        })
     });
     runs.collect()
 }
 
 /// `None` if nothing ran.
-pub fn summarise(runs: &[Run], cpus: u32) -> Option<Summary> {
+pub fn summarise(runs: &[ReplayedJob], cpus: u32) -> Option<Summary> {
     let span = runs.iter().map(|run| run.end).max()? - runs.iter().map(|run| run.submit).min()?;
     let waits = || runs.iter().map(|run| (run.start - run.submit).as_secs_f64());
-    let slowdown = |run: &Run| {
+    let slowdown = |run: &ReplayedJob| {
         (run.end - run.submit).div_duration_f64((run.end - run.start).max(SHORTEST_RUN)).max(1.0)
     };
     let work: f64 =
@@ -81,7 +87,7 @@ pub fn summarise(runs: &[Run], cpus: u32) -> Option<Summary> {
 }
 
 /// Stands in for the controller and its worker. A job's id is its position in `jobs`.
-struct Machine<'a> {
+struct SimulatedCluster<'a> {
     scheduler: Scheduler,
     jobs: Vec<&'a TraceJob>,
     /// Of the jobs submitted so far.
@@ -99,7 +105,7 @@ fn attempt(position: usize) -> AttemptId {
     AttemptId { job: JobId(position as u64), index: 0, number: 1, member: 0 }
 }
 
-impl<'a> Machine<'a> {
+impl<'a> SimulatedCluster<'a> {
     fn new(jobs: Vec<&'a TraceJob>, cpus: u32, policy: Policy) -> Self {
         let mut scheduler = Scheduler::default();
         let queue = QueueConf { policy, ..QueueConf::named(QueueConf::DEFAULT_NAME) };
@@ -178,7 +184,7 @@ impl<'a> Machine<'a> {
                     .scheduler
                     .allocations
                     .admit_element(&shape, 0, now)
-                    .expect("the scheduler keeps to the books");
+                    .expect("the scheduler decides only what fits");
                 let (attempt, host, activity) = (attempt(position), HOST.into(), Activity::Running);
                 self.scheduler.handle(&Change::DemandRemoved(demand));
                 self.scheduler.handle(&Change::Allocated(Allocation {

@@ -40,8 +40,8 @@ impl Trace {
         }
         let mut trace = Self::default();
         let text = String::from_utf8_lossy(bytes).replace("\r\n", "\n");
-        for (number, order) in (1..).zip(text.trim_start_matches('\u{feff}').split(['\n', '\r'])) {
-            let (fields, comment) = order.split_once(';').unwrap_or((order, ""));
+        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').split(['\n', '\r'])) {
+            let (fields, comment) = line.split_once(';').unwrap_or((line, ""));
             if let Some(cpus) = comment.trim().strip_prefix("MaxProcs:") {
                 trace.cpus = cpus.trim().parse().ok().filter(|&cpus| cpus > 0);
             }
@@ -59,12 +59,12 @@ impl Trace {
     }
 }
 
-fn parse_job(order: &str) -> Result<Option<TraceJob>, Invalid> {
-    let words: Vec<_> = order.split_whitespace().take(FIELDS + 1).collect();
+fn parse_job(line: &str) -> Result<Option<TraceJob>, Invalid> {
+    let words: Vec<_> = line.split_whitespace().take(FIELDS + 1).collect();
     if words.len() != FIELDS {
         return Err(invalid!(
             "a job has {FIELDS} fields, and this line has {}",
-            order.split_whitespace().count()
+            line.split_whitespace().count()
         ));
     }
     let mut fields = [0.0; FIELDS];

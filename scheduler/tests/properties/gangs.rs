@@ -19,7 +19,7 @@ impl Site {
             .expect("the controller would refuse this");
         let whole = self.begin(job);
         self.gangs.insert(whole, self.now + run);
-        self.enrol(whole, placements);
+        self.add_members(whole, placements);
     }
 
     pub fn grow(&mut self, whole: AttemptId, placements: &[(String, u32)]) {
@@ -31,10 +31,10 @@ impl Site {
             layout.allows_shares(placements)
                 && tasks <= bounds.room * layout.member_tasks().unwrap()
         );
-        self.enrol(whole, placements);
+        self.add_members(whole, placements);
     }
 
-    fn enrol(&mut self, whole: AttemptId, placements: &[(String, u32)]) {
+    fn add_members(&mut self, whole: AttemptId, placements: &[(String, u32)]) {
         let mut shape = self.jobs[whole.job.0 as usize].0.shape.clone();
         let (layout, end) = (shape.layout.unwrap(), self.gangs[&whole]);
         let late = self.now.since(end - self.jobs[whole.job.0 as usize].1);
@@ -112,7 +112,7 @@ impl Site {
     }
 
     /// The elastic jobs that could take another member on some host, were nothing set aside.
-    pub fn stunted(&self) -> impl Iterator<Item = AttemptId> {
+    pub fn able_to_grow(&self) -> impl Iterator<Item = AttemptId> {
         let allocations = self.scheduler.allocations();
         self.gangs.keys().copied().filter(move |&whole| {
             self.bounds(whole).filter(|bounds| bounds.room > 0).is_some_and(

@@ -193,12 +193,12 @@ proptest! {
                 assert_ne!(site.scheduler.explain(demand, site.now).reason, PendingReason::Placing, "{demand:?}");
             }
             if site.waiting().next().is_none() && site.running.iter().all(|it| it.end.is_some()) {
-                assert_eq!(site.stunted().next(), None, "an elastic job leaves a host idle");
+                assert_eq!(site.able_to_grow().next(), None, "an elastic job leaves a host idle");
             }
         });
         prop_assert!(site.running.is_empty(), "a preempted job was never resumed");
         for demand in site.waiting() {
-            prop_assert!(site.scheduler.misfit(&demand.shape).is_some(), "{demand:?} never ran");
+            prop_assert!(site.scheduler.unschedulable_reason(&demand.shape).is_some(), "{demand:?} never ran");
         }
     }
 

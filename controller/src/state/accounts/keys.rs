@@ -13,7 +13,7 @@ use xce_model::job::Controlled;
 use xce_protocol::message::StepPlacement;
 
 use crate::state::digest::Digest;
-use crate::state::hosts::Connection;
+use crate::state::hosts::HostConnection;
 use crate::state::jobs::Job;
 
 /// Keys dropped by one command, which keeps it short.
@@ -27,7 +27,7 @@ pub enum Receipt {
     Done,
     Submitted(Vec<JobId>),
     Controlled(Controlled),
-    Joined(Connection),
+    Joined(HostConnection),
     Configured,
     /// The decisions that were refused, by position.
     Decided(Vec<(u32, Fault)>),
@@ -102,11 +102,13 @@ impl Keys {
         let session = self.sessions.entry(id.clone()).or_default();
         self.sessions_by_use.remove(&(session.used_at, id.clone()));
         self.sessions_by_use.insert((now, id));
-        let added = weight(receipt) + if session.receipts.is_empty() { ENTRY_BYTES } else { 0 };
+        let added =
+            receipt_bytes(receipt) + if session.receipts.is_empty() { ENTRY_BYTES } else { 0 };
         session.used_at = now;
         session.oldest_open = session.oldest_open.max(key.oldest_open);
         let open = session.receipts.split_off(&session.oldest_open);
-        let freed = std::mem::replace(&mut session.receipts, open).values().map(weight).sum();
+        let freed =
+            std::mem::replace(&mut session.receipts, open).values().map(receipt_bytes).sum();
         session.receipts.insert(key.sequence, receipt.clone());
         self.account(user, added, freed);
     }
@@ -146,7 +148,7 @@ impl Keys {
             self.account(
                 &user,
                 0,
-                ENTRY_BYTES + session.receipts.values().map(weight).sum::<u64>(),
+                ENTRY_BYTES + session.receipts.values().map(receipt_bytes).sum::<u64>(),
             );
         }
         for ((user, key), _) in expire(&mut self.named, &mut self.named_by_end, named_before) {
@@ -155,7 +157,7 @@ impl Keys {
     }
 }
 
-fn weight(receipt: &Receipt) -> u64 {
+fn receipt_bytes(receipt: &Receipt) -> u64 {
     let contents = match receipt {
         Receipt::Submitted(ids) => size_of_val(&ids[..]),
         Receipt::Controlled(it) => it.refused.iter().map(|(_, why)| 48 + why.text.len()).sum(),

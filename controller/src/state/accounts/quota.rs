@@ -10,10 +10,10 @@ use xce_model::users::UsersConf;
 use crate::state::jobs::Job;
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Quotas(BTreeMap<Arc<String>, Load>);
+pub struct Quotas(BTreeMap<Arc<String>, UserLoad>);
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-struct Load {
+struct UserLoad {
     jobs: u64,
     bytes: u64,
 }
@@ -29,12 +29,12 @@ impl Quotas {
 
     pub fn add(&mut self, job: &Job) {
         let load = self.0.entry(job.user.clone()).or_default();
-        *load = Load { jobs: load.jobs + 1, bytes: load.bytes + u64::from(job.bytes) };
+        *load = UserLoad { jobs: load.jobs + 1, bytes: load.bytes + u64::from(job.bytes) };
     }
 
     pub fn remove(&mut self, job: &Job) {
         match self.0.get_mut(&job.user) {
-            Some(Load { jobs: jobs @ 2.., bytes }) => {
+            Some(UserLoad { jobs: jobs @ 2.., bytes }) => {
                 (*jobs, *bytes) = (*jobs - 1, *bytes - u64::from(job.bytes));
             }
             _ => {
@@ -77,7 +77,7 @@ impl Quotas {
         }
     }
 
-    fn load_of(&self, user: &Arc<String>) -> Load {
+    fn load_of(&self, user: &Arc<String>) -> UserLoad {
         self.0.get(user).copied().unwrap_or_default()
     }
 }

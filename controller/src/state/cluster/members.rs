@@ -9,7 +9,7 @@ use xce_model::limits::CONTROLLERS;
 use xce_model::text::suggestion;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Members {
+pub struct RaftMembers {
     /// By Raft's id, which is never used twice.
     pub by_id: BTreeMap<u64, RaftMember>,
     last_id: u64,
@@ -54,7 +54,7 @@ impl MemberChange {
     }
 }
 
-impl Members {
+impl RaftMembers {
     pub(super) fn of_founders(founders: impl IntoIterator<Item = Candidate>) -> Self {
         let mut members = Self::default();
         for founder in founders {

@@ -15,9 +15,9 @@ use xce_model::fault::Fault;
 use xce_model::schedule::Change;
 use xce_protocol::codec::level::FIRST_LEVEL;
 
-pub use members::{MemberChange, Members, Profile};
-pub use provisions::{Provision, ProvisionChange, Provisions, Stage, Supply};
-pub use settings::{QueueSwitches, Settings};
+pub use members::{MemberChange, Profile, RaftMembers};
+pub use provisions::{Provision, ProvisionChange, ProvisionStage, Provisions, WorkerGroup};
+pub use settings::{ClusterSettings, QueueSwitches};
 pub use trust::{Trust, TrustChange};
 
 use super::effects::Publisher;
@@ -28,15 +28,15 @@ pub struct Cluster {
     level: u16,
     /// A restore raises it, so that workers can tell the cluster from the one that it replaces.
     epoch: u64,
-    members: Members,
-    pub settings: Settings,
+    members: RaftMembers,
+    pub settings: ClusterSettings,
     pub trust: Trust,
     pub provisions: Provisions,
 }
 
 impl Cluster {
     pub(super) fn founded_by(founders: impl IntoIterator<Item = Candidate>, level: u16) -> Self {
-        Self { level, members: Members::of_founders(founders), ..Self::default() }
+        Self { level, members: RaftMembers::of_founders(founders), ..Self::default() }
     }
 
     /// Makes one member the whole cluster, in an epoch above any that the old cluster can have had.
@@ -53,7 +53,7 @@ impl Cluster {
         self.epoch
     }
 
-    pub fn members(&self) -> &Members {
+    pub fn members(&self) -> &RaftMembers {
         &self.members
     }
 

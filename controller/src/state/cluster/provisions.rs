@@ -19,26 +19,26 @@ pub struct Provisions {
     pub last_number: u64,
     pub by_host: BTreeMap<String, Provision>,
     /// Each is forgotten when a worker joins, or the settings change.
-    backoffs: BTreeMap<Supply, Backoff>,
+    backoffs: BTreeMap<WorkerGroup, Backoff>,
 }
 
 /// One provisioner's workers for one user. They fail apart from other users'.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Supply {
+pub struct WorkerGroup {
     pub provisioner: String,
     pub user: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Provision {
-    pub supply: Supply,
+    pub group: WorkerGroup,
     pub number: u64,
     pub requested_at: Timestamp,
-    pub stage: Stage,
+    pub stage: ProvisionStage,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Stage {
+pub enum ProvisionStage {
     /// The command that starts it may or may not have run.
     Requested,
     Started,
@@ -60,7 +60,7 @@ pub enum ProvisionChange {
     /// It counts only if the number is the next.
     Request {
         number: u64,
-        supply: Supply,
+        group: WorkerGroup,
     },
     Started {
         host: String,
@@ -78,7 +78,7 @@ pub enum ProvisionChange {
     },
 }
 
-impl Supply {
+impl WorkerGroup {
     pub fn of(provisioner: &ProvisionerConf, user: &str) -> Self {
         Self { provisioner: provisioner.name.clone(), user: user.into() }
     }
@@ -86,37 +86,37 @@ impl Supply {
 
 impl Provision {
     pub fn is_coming(&self) -> bool {
-        matches!(self.stage, Stage::Requested | Stage::Started)
+        matches!(self.stage, ProvisionStage::Requested | ProvisionStage::Started)
     }
 }
 
 impl Provisions {
-    pub fn of<'a>(&'a self, supply: &'a Supply) -> impl Iterator<Item = &'a Provision> {
-        self.by_host.values().filter(move |provision| provision.supply == *supply)
+    pub fn of<'a>(&'a self, group: &'a WorkerGroup) -> impl Iterator<Item = &'a Provision> {
+        self.by_host.values().filter(move |provision| provision.group == *group)
     }
 
-    pub fn coming(&self, supply: &Supply) -> u32 {
-        self.of(supply).filter(|provision| provision.is_coming()).count() as u32
+    pub fn coming(&self, group: &WorkerGroup) -> u32 {
+        self.of(group).filter(|provision| provision.is_coming()).count() as u32
     }
 
-    pub fn backoff(&self, supply: &Supply) -> Option<&Backoff> {
-        self.backoffs.get(supply)
+    pub fn backoff(&self, group: &WorkerGroup) -> Option<&Backoff> {
+        self.backoffs.get(group)
     }
 
     /// How many more workers the provisioner's limits allow for the user.
     pub fn places(&self, conf: &ProvisionerConf, user: &str) -> u32 {
-        let all = || self.by_host.values().filter(|it| it.supply.provisioner == conf.name);
-        let own = all().filter(|provision| provision.supply.user == user);
+        let all = || self.by_host.values().filter(|it| it.group.provisioner == conf.name);
+        let own = all().filter(|provision| provision.group.user == user);
         let in_all = conf.max_workers.saturating_sub(all().count() as u32);
         in_all.min(conf.max_workers_per_user.saturating_sub(own.count() as u32))
     }
 
     /// How many may be asked for now. After a failure they are tried one at a time.
     pub fn allowance(&self, conf: &ProvisionerConf, user: &str, now: Timestamp) -> u32 {
-        let (supply, places) = (Supply::of(conf, user), self.places(conf, user));
-        match self.backoff(&supply) {
+        let (group, places) = (WorkerGroup::of(conf, user), self.places(conf, user));
+        match self.backoff(&group) {
             None => places,
-            Some(backoff) if now < backoff.retry_at || self.coming(&supply) > 0 => 0,
+            Some(backoff) if now < backoff.retry_at || self.coming(&group) > 0 => 0,
             Some(_) => places.min(1),
         }
     }
@@ -135,13 +135,14 @@ impl Provisions {
     ) -> Result<(), Fault> {
         let host = &join.name;
         let Some(provision) = self.by_host.get_mut(host) else { return Ok(()) };
-        if provision.stage == Stage::Stopping {
+        if provision.stage == ProvisionStage::Stopping {
             return Err(FaultKind::Conflict.because(format!("{host} is no longer wanted")));
         }
-        if std::mem::replace(&mut provision.stage, Stage::Joined) == Stage::Joined {
+        if std::mem::replace(&mut provision.stage, ProvisionStage::Joined) == ProvisionStage::Joined
+        {
             return Ok(());
         }
-        let own = conf.provisioner(&provision.supply.provisioner);
+        let own = conf.provisioner(&provision.group.provisioner);
         let promised = own.and_then(|own| own.longest_job(conf.timing.kill_grace));
         match (own, promised, join.offer.leaves_at.map(|at| at.since(now))) {
             (Some(own), Some(promised), Some(left)) if left < promised => {
@@ -151,7 +152,7 @@ impl Provisions {
                 self.fail(host, cause, own.retry_delay, now);
             }
             _ => {
-                self.backoffs.remove(&provision.supply);
+                self.backoffs.remove(&provision.group);
             }
         }
         Ok(())
@@ -159,15 +160,15 @@ impl Provisions {
 
     /// Workers that were asked for together fail as one.
     fn fail(&mut self, host: &str, cause: String, delay: Duration, now: Timestamp) {
-        let Provision { supply, requested_at, .. } = &self.by_host[host];
-        let failures = match self.backoffs.get(supply) {
+        let Provision { group, requested_at, .. } = &self.by_host[host];
+        let failures = match self.backoffs.get(group) {
             Some(last) if *requested_at < last.at => return,
             last => last.map_or(0, |last| last.failures),
         };
         let longest = LONGEST_DELAY.max(delay);
         let retry_at = now + delay.saturating_mul(2_u32.saturating_pow(failures)).min(longest);
         let backoff = Backoff { failures: failures.saturating_add(1), cause, at: now, retry_at };
-        self.backoffs.insert(supply.clone(), backoff);
+        self.backoffs.insert(group.clone(), backoff);
     }
 
     /// Moves a worker on to its next stage. The other changes concern its host too.
@@ -178,28 +179,33 @@ impl Provisions {
         now: Timestamp,
     ) {
         match change {
-            ProvisionChange::Request { number, supply } => {
-                if let Some(conf) = conf.provisioner(&supply.provisioner)
+            ProvisionChange::Request { number, group } => {
+                if let Some(conf) = conf.provisioner(&group.provisioner)
                     && number == self.last_number + 1
-                    && self.allowance(conf, &supply.user, now) > 0
+                    && self.allowance(conf, &group.user, now) > 0
                 {
                     self.last_number = number;
-                    let provision =
-                        Provision { supply, number, requested_at: now, stage: Stage::Requested };
+                    let provision = Provision {
+                        group,
+                        number,
+                        requested_at: now,
+                        stage: ProvisionStage::Requested,
+                    };
                     self.by_host.insert(conf.host_name(number), provision);
                 }
             }
             ProvisionChange::Started { host } => {
                 if let Some(provision) = self.by_host.get_mut(&host)
-                    && provision.stage == Stage::Requested
+                    && provision.stage == ProvisionStage::Requested
                 {
-                    provision.stage = Stage::Started;
+                    provision.stage = ProvisionStage::Started;
                 }
             }
             ProvisionChange::Stop { host, failure } => {
                 if let Some(provision) = self.by_host.get_mut(&host)
-                    && std::mem::replace(&mut provision.stage, Stage::Stopping) != Stage::Stopping
-                    && let Some(conf) = conf.provisioner(&provision.supply.provisioner)
+                    && std::mem::replace(&mut provision.stage, ProvisionStage::Stopping)
+                        != ProvisionStage::Stopping
+                    && let Some(conf) = conf.provisioner(&provision.group.provisioner)
                     && let Some(cause) = failure
                 {
                     self.fail(&host, cause, conf.retry_delay, now);

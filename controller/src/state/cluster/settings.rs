@@ -19,7 +19,7 @@ use crate::state::hosts::Hosts;
 use crate::state::jobs::Jobs;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Settings {
+pub struct ClusterSettings {
     conf: Arc<ClusterConf>,
     /// The digest of the settings as they were last read from a file, which `conf` may have left.
     file_digest: Option<Digest>,
@@ -46,7 +46,7 @@ impl QueueSwitches {
     }
 }
 
-impl Settings {
+impl ClusterSettings {
     pub fn conf(&self) -> &Arc<ClusterConf> {
         &self.conf
     }

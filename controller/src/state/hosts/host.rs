@@ -13,14 +13,14 @@ use xce_protocol::message::{Incarnation, WorkerJoin};
 use crate::state::jobs::JobTable;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Host {
+pub struct HostRecord {
     /// As the host's worker declared it.
     pub offer: Offer,
     pub admin_labels: BTreeMap<String, String>,
     pub session: u128,
     pub incarnation: Incarnation,
     pub release: String,
-    /// The number of its latest [`Connection`].
+    /// The number of its latest [`HostConnection`].
     pub connection: u64,
     pub presence: Presence,
     /// Each of these three holds its reason.
@@ -49,12 +49,12 @@ pub enum Presence {
 
 /// A host, and which of its joins this is. What comes from an earlier join changes nothing.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Connection {
+pub struct HostConnection {
     pub host: String,
     pub number: u64,
 }
 
-impl Host {
+impl HostRecord {
     /// A host as it is just before its first join.
     pub(super) fn unseen(join: &WorkerJoin) -> Self {
         Self {
@@ -111,7 +111,7 @@ impl Host {
     }
 
     /// Tells a second live worker of this name from the first one coming back.
-    pub fn check_rival(&self, join: &WorkerJoin) -> Result<(), Fault> {
+    pub fn check_duplicate_worker(&self, join: &WorkerJoin) -> Result<(), Fault> {
         let same_folder = self.incarnation.folder == join.incarnation.folder;
         let kind = match self.presence {
             _ if self.session == join.session => return Ok(()),

@@ -14,7 +14,7 @@ use xce_model::schedule::Change;
 use xce_model::text::suggestion;
 use xce_protocol::message::{HostVerb, Order, WorkerJoin};
 
-pub use host::{Connection, Host, Presence};
+pub use host::{HostConnection, HostRecord, Presence};
 
 use super::effects::Publisher;
 use super::jobs::view::clip;
@@ -25,22 +25,22 @@ use super::jobs::view::clip;
 pub struct Hosts {
     last_connection: u64,
     last_ticket: u64,
-    by_name: OrdMap<String, Host>,
+    by_name: OrdMap<String, HostRecord>,
     #[serde(skip)]
     unsettled: BTreeSet<String>,
 }
 
 impl Hosts {
-    pub fn by_name(&self) -> &OrdMap<String, Host> {
+    pub fn by_name(&self) -> &OrdMap<String, HostRecord> {
         &self.by_name
     }
 
-    pub fn get(&self, name: &str) -> Option<&Host> {
+    pub fn get(&self, name: &str) -> Option<&HostRecord> {
         self.by_name.get(name)
     }
 
     /// The host of a name that a user gave.
-    pub fn named(&self, name: &str) -> Result<&Host, Fault> {
+    pub fn named(&self, name: &str) -> Result<&HostRecord, Fault> {
         self.get(name).ok_or_else(|| {
             let near = suggestion(name, self.by_name.keys().map(String::as_str));
             FaultKind::NotFound.because(format!("there is no host {name:?}{near}"))
@@ -48,7 +48,7 @@ impl Hosts {
     }
 
     /// The host, if this is still its latest connection.
-    pub fn current(&self, from: &Connection) -> Result<&Host, Fault> {
+    pub fn current(&self, from: &HostConnection) -> Result<&HostRecord, Fault> {
         let host = self.get(&from.host).filter(|host| host.connection == from.number);
         host.ok_or_else(|| FaultKind::Again.because("a later connection has replaced this one"))
     }
@@ -70,7 +70,7 @@ impl Hosts {
     }
 
     /// Changes a host, and tells everyone who must know.
-    fn edit(&mut self, name: &str, out: &mut Publisher, edit: impl FnOnce(&mut Host)) {
+    fn edit(&mut self, name: &str, out: &mut Publisher, edit: impl FnOnce(&mut HostRecord)) {
         let Some(host) = self.by_name.get_mut(name) else { return };
         let before = (host.state(), host.reason());
         edit(host);
@@ -89,7 +89,7 @@ impl Hosts {
     pub fn connect(&mut self, join: &WorkerJoin, out: &mut Publisher) -> u64 {
         self.last_connection += 1;
         let number = self.last_connection;
-        self.by_name.entry(join.name.clone()).or_insert_with(|| Host::unseen(join));
+        self.by_name.entry(join.name.clone()).or_insert_with(|| HostRecord::unseen(join));
         self.edit(&join.name, out, |host| {
             // An administrator's drain outlasts a crash, but not the worker's leaving.
             let is_new = host.presence == Presence::Gone || host.incarnation != join.incarnation;
@@ -104,7 +104,7 @@ impl Hosts {
         number
     }
 
-    pub fn disconnect(&mut self, from: &Connection, out: &mut Publisher) -> Result<(), Fault> {
+    pub fn disconnect(&mut self, from: &HostConnection, out: &mut Publisher) -> Result<(), Fault> {
         if self.current(from)?.presence != Presence::Gone {
             self.edit(&from.host, out, |host| host.presence = Presence::Silent);
         }

@@ -51,7 +51,7 @@ pub struct Member {
     pub host: String,
     pub tasks: u32,
     pub grant: Grant,
-    pub phase: Phase,
+    pub phase: MemberPhase,
     /// When the member was placed, and later when it started.
     pub since: Timestamp,
     /// Why its worker has been told to stop it. The order is sent again after a reconnect.
@@ -69,7 +69,7 @@ pub struct Member {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Phase {
+pub enum MemberPhase {
     /// The member waits in its host's prefetch queue under this ticket, and holds nothing yet.
     Prefetched(u64),
     /// The member holds its grant, and the worker has been told to start it.
@@ -161,7 +161,7 @@ impl Attempt {
         &mut self,
         (host, tasks): (String, u32),
         grant: Grant,
-        phase: Phase,
+        phase: MemberPhase,
         now: Timestamp,
     ) -> u32 {
         let id = match &mut self.gang {
@@ -218,7 +218,7 @@ impl Attempt {
     }
 
     pub fn is_prefetched(&self) -> bool {
-        matches!(self.members[..], [Member { phase: Phase::Prefetched(_), .. }])
+        matches!(self.members[..], [Member { phase: MemberPhase::Prefetched(_), .. }])
     }
 
     /// The gang, if the job is elastic.

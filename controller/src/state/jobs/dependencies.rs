@@ -9,8 +9,8 @@ use xce_model::job::{Condition, Environment, Exit, Reason};
 use xce_model::schedule::{Demand, DemandId};
 use xce_model::{IndexSet, JobId, JobRef};
 
-use super::elements::{Results, Status};
-use super::job::{Edge, Job, Wait};
+use super::elements::{ElementResults, Status};
+use super::job::{DependencyEdge, Job, UnmetDependency};
 use super::table::Jobs;
 use crate::state::digest::Digest;
 
@@ -18,7 +18,7 @@ use crate::state::digest::Digest;
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct FromHistory {
     /// `None` for a job that history does not have either.
-    pub jobs: BTreeMap<JobId, Option<Remains>>,
+    pub jobs: BTreeMap<JobId, Option<EvictedJob>>,
     /// Jobs to requeue.
     pub revived: BTreeMap<JobId, Arc<Job>>,
     pub environments: BTreeMap<Digest, Arc<Environment>>,
@@ -26,9 +26,9 @@ pub struct FromHistory {
 
 /// As much of an evicted job as a dependency or a refusal needs.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Remains {
+pub struct EvictedJob {
     pub user: String,
-    pub results: Results,
+    pub results: ElementResults,
 }
 
 /// Elements with a dependency that can no longer be met. Those that still wait must be ended.
@@ -40,15 +40,15 @@ pub struct Unsatisfiable {
 
 /// Of the elements that a wait holds back, those that may now go on and those that never will.
 #[derive(Default)]
-struct Judgement {
+struct DependencyCheck {
     met: IndexSet,
     impossible: IndexSet,
 }
 
-fn judge(wait: &Wait, target: &Results) -> Judgement {
+fn check_dependency(wait: &UnmetDependency, target: &ElementResults) -> DependencyCheck {
     if wait.condition == Condition::Each {
         let unsuccessful = target.with_any([Status::Failed, Status::Cancelled]);
-        return Judgement {
+        return DependencyCheck {
             met: &wait.elements & &*target.with(Status::Done),
             impossible: &wait.elements & unsuccessful,
         };
@@ -57,11 +57,13 @@ fn judge(wait: &Wait, target: &Results) -> Judgement {
         Some(index) => target.status(index).map(Status::shown),
         None => Some(target.counts().overall()),
     };
-    let Some(state) = state.filter(|state| state.has_ended()) else { return Judgement::default() };
+    let Some(state) = state.filter(|state| state.has_ended()) else {
+        return DependencyCheck::default();
+    };
     let done = state == Status::Done.shown();
     let post_exec_failed = || {
-        target.verdicts().any(|(verdict, elements)| {
-            verdict.post_exec.is_some_and(|exit| exit != Exit::Code(0))
+        target.completions().any(|(completion, elements)| {
+            completion.post_exec.is_some_and(|exit| exit != Exit::Code(0))
                 && wait.on.index.is_none_or(|index| elements.contains(index))
         })
     };
@@ -72,8 +74,10 @@ fn judge(wait: &Wait, target: &Results) -> Judgement {
         Condition::Ok | Condition::Each => done,
     };
     match met {
-        true => Judgement { met: wait.elements.clone(), ..Judgement::default() },
-        false => Judgement { impossible: wait.elements.clone(), ..Judgement::default() },
+        true => DependencyCheck { met: wait.elements.clone(), ..DependencyCheck::default() },
+        false => {
+            DependencyCheck { impossible: wait.elements.clone(), ..DependencyCheck::default() }
+        }
     }
 }
 
@@ -83,10 +87,10 @@ impl Jobs {
         &'a self,
         id: JobId,
         from_history: &'a FromHistory,
-    ) -> Result<&'a Results, Fault> {
+    ) -> Result<&'a ElementResults, Fault> {
         match (self.get(id), from_history.jobs.get(&id)) {
             (Some(job), _) => Ok(&job.results),
-            (None, Some(Some(remains))) => Ok(&remains.results),
+            (None, Some(Some(evicted))) => Ok(&evicted.results),
             (None, None) if (1..=self.table().last_id().0).contains(&id.0) => {
                 Err(FaultKind::Again.because(format!("job {id} has just moved to history")))
             }
@@ -100,7 +104,7 @@ impl Jobs {
         job: &Job,
         elements: &IndexSet,
         from_history: &FromHistory,
-    ) -> Result<Vec<Wait>, Fault> {
+    ) -> Result<Vec<UnmetDependency>, Fault> {
         let check = |(condition, on): (Condition, JobRef)| {
             let target = self.results(on.job, from_history)?;
             super::view::check_element(target, on)?;
@@ -113,27 +117,27 @@ impl Jobs {
                     return Err(FaultKind::Invalid.because(text));
                 }
             }
-            Ok(Wait { condition, on, elements: elements.clone() })
+            Ok(UnmetDependency { condition, on, elements: elements.clone() })
         };
         job.spec.options.dependencies().map(check).collect()
     }
 
-    pub fn is_met(&self, wait: &Wait, from_history: &FromHistory) -> bool {
+    pub fn is_met(&self, wait: &UnmetDependency, from_history: &FromHistory) -> bool {
         let target = self.results(wait.on.job, from_history);
-        target.is_ok_and(|target| judge(wait, target).met == wait.elements)
+        target.is_ok_and(|target| check_dependency(wait, target).met == wait.elements)
     }
 
     /// Judges all of a job's waits, when they are new.
     pub fn review_waits(&mut self, id: JobId, from_history: &FromHistory) -> Vec<Unsatisfiable> {
-        let judgements = self[id].waits.iter().enumerate().filter_map(|(position, wait)| {
-            Some((position, judge(wait, self.results(wait.on.job, from_history).ok()?)))
+        let checks = self[id].waits.iter().enumerate().filter_map(|(position, wait)| {
+            Some((position, check_dependency(wait, self.results(wait.on.job, from_history).ok()?)))
         });
-        self.act_on(id, judgements.collect())
+        self.act_on(id, checks.collect())
     }
 
     /// What the one job that waits for this one, and for no other, will ask for once it succeeds.
     pub fn sole_dependant(&self, on: JobId) -> Option<Demand> {
-        let edge = |whole_job, dependant| Edge { on, whole_job, dependant };
+        let edge = |whole_job, dependant| DependencyEdge { on, whole_job, dependant };
         let mut edges = self.dependants.range(edge(false, JobId(0))..=edge(true, JobId(u64::MAX)));
         let (Some(only), None) = (edges.next(), edges.next()) else { return None };
         let job = self.get(only.dependant)?;
@@ -150,31 +154,34 @@ impl Jobs {
 
     pub fn inform_dependants(&mut self, target: &Job) -> Vec<Unsatisfiable> {
         let mut unsatisfiable = Vec::new();
-        let edge = |whole_job, dependant| Edge { on: target.id, whole_job, dependant };
+        let edge = |whole_job, dependant| DependencyEdge { on: target.id, whole_job, dependant };
         let concerned = edge(false, JobId(0))..=edge(target.ended_at.is_some(), JobId(u64::MAX));
         for edge in self.dependants.range(concerned).copied().collect::<Vec<_>>() {
             let waits = self[edge.dependant].waits.iter().enumerate();
             let on_target = waits.filter(|(_, wait)| wait.on.job == target.id);
-            let judgements =
-                on_target.map(|(position, wait)| (position, judge(wait, &target.results)));
-            unsatisfiable.extend(self.act_on(edge.dependant, judgements.collect()));
+            let checks = on_target
+                .map(|(position, wait)| (position, check_dependency(wait, &target.results)));
+            unsatisfiable.extend(self.act_on(edge.dependant, checks.collect()));
         }
         unsatisfiable
     }
 
-    /// `judgements` are by position in the job's waits, rising.
-    fn act_on(&mut self, id: JobId, mut judgements: Vec<(usize, Judgement)>) -> Vec<Unsatisfiable> {
-        judgements
-            .retain(|(_, judgement)| !judgement.met.is_empty() || !judgement.impossible.is_empty());
+    /// `checks` are by position in the job's waits, rising.
+    fn act_on(
+        &mut self,
+        id: JobId,
+        mut checks: Vec<(usize, DependencyCheck)>,
+    ) -> Vec<Unsatisfiable> {
+        checks.retain(|(_, check)| !check.met.is_empty() || !check.impossible.is_empty());
         let (mut spent, mut unsatisfiable) = (Vec::new(), Vec::new());
-        for (position, Judgement { met, impossible }) in judgements.into_iter().rev() {
+        for (position, DependencyCheck { met, impossible }) in checks.into_iter().rev() {
             let job = self.edit(id);
             let wait = &mut job.waits[position];
             wait.elements -= met | &impossible;
             let text =
                 format!("--{} {} can no longer be met", wait.condition.option_name(), wait.on);
             if wait.elements.is_empty() {
-                spent.push(Edge::new(id, &job.waits.remove(position)));
+                spent.push(DependencyEdge::new(id, &job.waits.remove(position)));
             }
             if !impossible.is_empty() {
                 let reason = Reason::new("dependency_failed", text);
@@ -182,7 +189,7 @@ impl Jobs {
             }
         }
         for edge in spent {
-            if !Edge::all_of(&self[id]).any(|other| other == edge) {
+            if !DependencyEdge::all_of(&self[id]).any(|other| other == edge) {
                 self.dependants.remove(&edge);
             }
         }
@@ -192,10 +199,10 @@ impl Jobs {
     pub fn add_waits(
         &mut self,
         id: JobId,
-        waits: Vec<Wait>,
+        waits: Vec<UnmetDependency>,
         from_history: &FromHistory,
     ) -> Vec<Unsatisfiable> {
-        self.dependants.extend(waits.iter().map(|wait| Edge::new(id, wait)));
+        self.dependants.extend(waits.iter().map(|wait| DependencyEdge::new(id, wait)));
         self.edit(id).waits.extend(waits);
         self.review_waits(id, from_history)
     }

@@ -64,7 +64,7 @@ enum Statuses {
 
 /// How an element ended.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Verdict {
+pub struct Completion {
     /// None for a success.
     pub reason: Option<Reason>,
     pub exit: Option<Exit>,
@@ -73,28 +73,29 @@ pub struct Verdict {
     pub at: Option<Timestamp>,
 }
 
-impl Verdict {
+impl Completion {
     pub fn explained(&self) -> Reason {
         self.reason.clone().unwrap_or_else(|| Reason::new("exit", Exit::Code(0).to_string()))
     }
 
     /// Texts may differ, such as by a path. History has each attempt's own.
     fn is_like(&self, other: &Self) -> bool {
-        let codes = [self, other].map(|verdict| verdict.reason.as_ref().map(|reason| &reason.code));
+        let codes =
+            [self, other].map(|completion| completion.reason.as_ref().map(|reason| &reason.code));
         (self.exit, self.post_exec, codes[0]) == (other.exit, other.post_exec, codes[1])
     }
 }
 
 /// Each element's status and, once it has ended, its verdict.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Results {
+pub struct ElementResults {
     statuses: Statuses,
-    verdicts: ThinVec<(Verdict, IndexSet)>,
+    completions: ThinVec<(Completion, IndexSet)>,
 }
 
-impl Results {
+impl ElementResults {
     /// Beyond this many, elements that never ran share an earlier one's time, which keeps look-ups short.
-    const MOST_TIMED_VERDICTS: usize = 64;
+    const MOST_TIMED_COMPLETIONS: usize = 64;
 
     pub fn new(array: Option<&IndexSet>, status: Status) -> Self {
         let statuses = array.map_or(Statuses::One(status), |indexes| {
@@ -102,7 +103,7 @@ impl Results {
             sets[status as usize] = indexes.clone();
             Statuses::Many(sets)
         });
-        Self { statuses, verdicts: ThinVec::new() }
+        Self { statuses, completions: ThinVec::new() }
     }
 
     pub fn is_array(&self) -> bool {
@@ -176,29 +177,32 @@ impl Results {
     }
 
     /// The set of the elements that ended like this, to add to.
-    pub fn ended_with(&mut self, verdict: &Verdict) -> &mut IndexSet {
-        let exact = self.verdicts.len() < Self::MOST_TIMED_VERDICTS;
-        let same = |known: &Verdict| known.is_like(verdict) && (known.at == verdict.at || !exact);
-        let known = self.verdicts.iter().rposition(|(known, _)| same(known));
+    pub fn ended_with(&mut self, completion: &Completion) -> &mut IndexSet {
+        let exact = self.completions.len() < Self::MOST_TIMED_COMPLETIONS;
+        let same =
+            |known: &Completion| known.is_like(completion) && (known.at == completion.at || !exact);
+        let known = self.completions.iter().rposition(|(known, _)| same(known));
         let position = known.unwrap_or_else(|| {
-            self.verdicts.push((verdict.clone(), IndexSet::new()));
-            self.verdicts.len() - 1
+            self.completions.push((completion.clone(), IndexSet::new()));
+            self.completions.len() - 1
         });
-        &mut self.verdicts[position].1
+        &mut self.completions[position].1
     }
 
-    pub fn forget_verdicts(&mut self, indexes: &IndexSet) {
-        self.verdicts.retain_mut(|(_, elements)| {
+    pub fn forget_completions(&mut self, indexes: &IndexSet) {
+        self.completions.retain_mut(|(_, elements)| {
             *elements -= indexes;
             !elements.is_empty()
         });
     }
 
-    pub fn verdicts(&self) -> impl Iterator<Item = &(Verdict, IndexSet)> {
-        self.verdicts.iter()
+    pub fn completions(&self) -> impl Iterator<Item = &(Completion, IndexSet)> {
+        self.completions.iter()
     }
 
-    pub fn verdict(&self, index: u32) -> Option<&Verdict> {
-        self.verdicts().find(|(_, elements)| elements.contains(index)).map(|(verdict, _)| verdict)
+    pub fn completion(&self, index: u32) -> Option<&Completion> {
+        self.completions()
+            .find(|(_, elements)| elements.contains(index))
+            .map(|(completion, _)| completion)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use xce_model::JobRef;
 use xce_model::job::{Condition, Dependency, FlowId, FlowStep, FlowStepInfo, JobOption};
 
-use super::job::{Job, Wait};
+use super::job::{Job, UnmetDependency};
 
 impl Job {
     /// Turns a new step's positions into dependencies like any other.
@@ -14,7 +14,7 @@ impl Job {
         let after = std::mem::take(&mut step.after).into_iter();
         let jobs: Vec<_> = after.map(|position| JobRef::from(flow.job(position))).collect();
         let (condition, elements) = (Condition::Ok, self.results.shown_as(&[]));
-        self.waits.extend(jobs.iter().map(|&on| Wait {
+        self.waits.extend(jobs.iter().map(|&on| UnmetDependency {
             condition,
             on,
             elements: elements.clone(),

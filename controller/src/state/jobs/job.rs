@@ -11,36 +11,38 @@ use xce_model::shape::Shape;
 use xce_model::{AttemptId, IndexSet, JobId, JobRef, Timestamp};
 
 use super::attempt::Attempt;
-use super::elements::{Results, Status};
-use super::steps::Step;
+use super::elements::{ElementResults, Status};
+use super::steps::StepAllocation;
 use crate::state::digest::Digest;
 
-/// The hosts that the row of an array lists, and those that the row of one parallel job does.
+/// The most hosts that the row of an array lists.
 pub(super) const ARRAY_HOSTS_LISTED: usize = 16;
+/// The most hosts that the row of a parallel job lists.
 pub(super) const GANG_HOSTS_LISTED: usize = 256;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub id: JobId,
     pub user: Arc<String>,
-    /// With its queue and the queue's defaults filled in, and its start time resolved.
+    /// The spec as accepted: with its queue and the queue's defaults filled in, and its start time
+    /// resolved.
     pub spec: Arc<JobSpec>,
     pub environment: Digest,
     /// What the job counts against its user: its spec, and its environment if that was new.
     pub bytes: u32,
     pub submitted_at: Timestamp,
     pub ended_at: Option<Timestamp>,
-    pub results: Results,
+    pub results: ElementResults,
     /// The dependencies that are not yet met.
-    pub waits: ThinVec<Wait>,
-    /// Absent until something happens, which keeps a long queue small.
-    progress: Option<Box<Progress>>,
-    /// As in [`Shape::level`].
+    pub waits: ThinVec<UnmetDependency>,
+    /// The progress is allocated only once something happens, which keeps a long queue small.
+    progress: Option<Box<JobProgress>>,
+    /// The level that a worker needs in order to read the job. See [`Shape::level`].
     pub level: u16,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Wait {
+pub struct UnmetDependency {
     pub condition: Condition,
     pub on: JobRef,
     /// The elements that this dependency holds back.
@@ -48,35 +50,36 @@ pub struct Wait {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Progress {
+pub struct JobProgress {
     /// The elements that a worker has, by index.
     pub attempts: BTreeMap<u32, Attempt>,
     /// The elements that have had at least one attempt.
     pub tried: IndexSet,
     /// An element has notes only if there is more to remember than that it was tried.
-    pub notes: BTreeMap<u32, Notes>,
+    pub notes: BTreeMap<u32, ElementNotes>,
     /// The elements that sit out a delay before a retry, by when it ends.
     pub delayed: BTreeSet<(Timestamp, u32)>,
     /// Variant `n` of the job's demands is entry `n - 1`. Variant 0 is all other elements.
-    pub variants: Vec<Variant>,
+    pub variants: Vec<JobVariant>,
     pub first_started_at: Option<Timestamp>,
     /// The first few hosts that an array ran on, or the hosts of a single job's last attempt.
     pub hosts: Vec<String>,
     pub highest_attempt: u32,
-    /// A moving average of its elements' run times.
+    /// A moving average of the run times of the job's elements.
     pub run_time_estimate: Option<Duration>,
+    /// The bytes of output that all attempts have spooled for an attached client.
     pub spooled: u64,
     /// The array was suspended as a whole, so no further element starts.
     pub frozen: bool,
     /// The steps that hold resources, by element and number.
-    pub steps: BTreeMap<(u32, u32), Step>,
+    pub steps: BTreeMap<(u32, u32), StepAllocation>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Notes {
-    /// The number of its latest attempt, if that is more than 1.
+pub struct ElementNotes {
+    /// The number of the element's latest attempt, if that is more than 1.
     pub attempts: u32,
-    /// Counted against `--retries`.
+    /// The failures that count against `--retries`.
     pub failures: u32,
     /// Failed pre-execs and lost hosts, which have a bound of their own.
     pub infrastructure_failures: u32,
@@ -88,23 +91,24 @@ pub struct Notes {
 
 /// Elements whose request differs from their job's.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Variant {
+pub struct JobVariant {
     pub overrides: Options,
     pub avoid: Option<String>,
     pub elements: IndexSet,
 }
 
-/// One job waits for another.
+/// An edge of the dependency graph: `dependant` waits for `on`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Edge {
+pub struct DependencyEdge {
     pub on: JobId,
-    /// If false, the dependant must hear of every element's end. Such edges sort first.
+    /// Whether the dependant waits for the whole job. Other dependants must hear of every element's
+    /// end, and their edges sort first.
     pub whole_job: bool,
     pub dependant: JobId,
 }
 
-impl Edge {
-    pub fn new(dependant: JobId, wait: &Wait) -> Self {
+impl DependencyEdge {
+    pub fn new(dependant: JobId, wait: &UnmetDependency) -> Self {
         let whole_job = wait.on.index.is_none() && wait.condition != Condition::Each;
         Self { on: wait.on.job, whole_job, dependant }
     }
@@ -115,7 +119,7 @@ impl Edge {
 }
 
 impl Job {
-    /// Beyond this many, a retry no longer gets a variant just to avoid a host.
+    /// With this many variants in use, a retry no longer gets a variant just to avoid a host.
     const MOST_VARIANTS_FOR_AVOIDING: usize = 32;
 
     pub fn new(
@@ -126,7 +130,7 @@ impl Job {
         now: Timestamp,
     ) -> Self {
         let status = if spec.options.has(JobOption::Hold) { Status::Held } else { Status::Blocked };
-        let results = Results::new(spec.options.array().map(|array| &array.indexes), status);
+        let results = ElementResults::new(spec.options.array().map(|array| &array.indexes), status);
         Self {
             id,
             user: Arc::new(user.into()),
@@ -146,16 +150,16 @@ impl Job {
         self.spec.options.queue().unwrap_or_default()
     }
 
-    /// How users name one of its elements.
+    /// The name by which users refer to one of the job's elements.
     pub fn reference(&self, index: u32) -> JobRef {
         JobRef { job: self.id, index: self.results.is_array().then_some(index) }
     }
 
-    pub fn progress(&self) -> Option<&Progress> {
+    pub fn progress(&self) -> Option<&JobProgress> {
         self.progress.as_deref()
     }
 
-    pub fn progress_mut(&mut self) -> &mut Progress {
+    pub fn progress_mut(&mut self) -> &mut JobProgress {
         self.progress.get_or_insert_default()
     }
 
@@ -170,7 +174,7 @@ impl Job {
         })
     }
 
-    pub fn notes(&self, index: u32) -> Option<&Notes> {
+    pub fn notes(&self, index: u32) -> Option<&ElementNotes> {
         self.progress()?.notes.get(&index)
     }
 
@@ -189,7 +193,7 @@ impl Job {
         }
     }
 
-    fn variants(&self) -> &[Variant] {
+    fn variants(&self) -> &[JobVariant] {
         self.progress().map_or(&[], |progress| &progress.variants)
     }
 
@@ -197,7 +201,7 @@ impl Job {
         0..=self.variants().len() as u32
     }
 
-    fn variant(&self, number: u32) -> Option<&Variant> {
+    fn variant(&self, number: u32) -> Option<&JobVariant> {
         self.variants().get(number.checked_sub(1)? as usize)
     }
 
@@ -287,7 +291,7 @@ impl Job {
             return;
         }
         // Positions are demand ids, so an unused one is filled rather than removed.
-        let new = Variant { overrides, avoid, elements: IndexSet::from([index]) };
+        let new = JobVariant { overrides, avoid, elements: IndexSet::from([index]) };
         match variants.iter_mut().find(|variant| variant.elements.is_empty()) {
             Some(unused) => *unused = new,
             None => variants.push(new),

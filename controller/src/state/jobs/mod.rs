@@ -3,19 +3,19 @@
 mod attempt;
 mod dependencies;
 mod elements;
+mod end_reason;
 mod flow;
 mod interner;
 mod job;
-mod reason;
 mod steps;
 mod table;
 pub mod view;
 
 pub use attempt::{
-    Attempt, Conclusion, FIRST_MEMBER, Gang, Intent, Member, Pause, Phase, Shortfall,
+    Attempt, Conclusion, FIRST_MEMBER, Gang, Intent, Member, MemberPhase, Pause, Shortfall,
 };
-pub use dependencies::{FromHistory, Remains, Unsatisfiable};
-pub use elements::{Results, Status, Verdict};
-pub use job::{Job, Notes, Progress, Variant, Wait};
-pub use steps::{Step, StepProspect, check_generation};
+pub use dependencies::{EvictedJob, FromHistory, Unsatisfiable};
+pub use elements::{Completion, ElementResults, Status};
+pub use job::{ElementNotes, Job, JobProgress, JobVariant, UnmetDependency};
+pub use steps::{StepAllocation, StepProspect, check_generation};
 pub use table::{JobTable, Jobs};

@@ -20,7 +20,7 @@ use super::job::Job;
 use super::view::{check_element, one_element};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Step {
+pub struct StepAllocation {
     /// As in [`NewStep::key`].
     pub key: u128,
     /// The step's tasks in each member, with what they keep from other steps there.
@@ -34,7 +34,7 @@ pub enum StepProspect {
     Fits {
         attempt: AttemptId,
         generation: u32,
-        step: Step,
+        step: StepAllocation,
     },
     /// Other steps have the resources.
     Waits,
@@ -49,7 +49,7 @@ pub fn check_generation(job: JobRef, present: u32, given: Option<u32>) -> Result
     }
 }
 
-impl Step {
+impl StepAllocation {
     pub fn placement(&self, id: StepId) -> StepPlacement {
         StepPlacement { id, shares: self.members.iter().map(|(tasks, _)| tasks.clone()).collect() }
     }
@@ -66,11 +66,11 @@ impl Attempt {
 }
 
 impl Job {
-    pub fn step(&self, id: StepId) -> Option<&Step> {
+    pub fn step(&self, id: StepId) -> Option<&StepAllocation> {
         self.progress()?.steps.get(&(id.index, id.number))
     }
 
-    pub fn steps_of(&self, index: u32) -> impl Iterator<Item = (StepId, &Step)> {
+    pub fn steps_of(&self, index: u32) -> impl Iterator<Item = (StepId, &StepAllocation)> {
         let steps = self.progress().map(|it| it.steps.range((index, 0)..=(index, u32::MAX)));
         let with_id = |(&(index, number), step)| (StepId { job: self.id, index, number }, step);
         steps.into_iter().flatten().map(with_id)
@@ -93,7 +93,7 @@ impl Job {
     }
 
     /// Whether the step fits beside the element's other steps.
-    pub fn has_room_for_step(&self, index: u32, step: &Step) -> bool {
+    pub fn has_room_for_step(&self, index: u32, step: &StepAllocation) -> bool {
         let Some(attempt) = self.attempt(index) else { return false };
         let used = self.used_by_steps(index, attempt);
         let fits = |(tasks, grant): &(StepMember, Grant)| {
@@ -135,12 +135,12 @@ impl Job {
             }
         }
         let attempt = AttemptId { job: self.id, index, number: attempt.number, member: 0 };
-        Ok(StepProspect::Fits { attempt, generation, step: Step { key: *key, members } })
+        Ok(StepProspect::Fits { attempt, generation, step: StepAllocation { key: *key, members } })
     }
 }
 
 /// One member, as a step that is being placed sees it.
-struct Site<'a> {
+struct CandidateMember<'a> {
     member: &'a Member,
     request: ResourceRequest,
     used: &'a Used,
@@ -148,7 +148,7 @@ struct Site<'a> {
     room: u32,
 }
 
-impl<'a> Site<'a> {
+impl<'a> CandidateMember<'a> {
     fn new(attempt: &Attempt, member: &'a Member, asked: &Options, used: &'a Used) -> Self {
         let mut for_tasks = member.grant.resources.clone();
         for_tasks -= &attempt.shape.request.per_host;
@@ -190,17 +190,17 @@ fn names_gpus(asked: &Options) -> bool {
 }
 
 /// The members with room that the step may use, by host, in the order of its ranks.
-fn sites<'a>(
+fn candidates<'a>(
     attempt: &'a Attempt,
     shape: &StepShape,
     used: &'a [Used],
-) -> Result<Vec<Vec<Site<'a>>>, String> {
-    let mut by_host: Vec<Vec<Site>> = Vec::new();
+) -> Result<Vec<Vec<CandidateMember<'a>>>, String> {
+    let mut by_host: Vec<Vec<CandidateMember>> = Vec::new();
     for (member, used) in attempt.members.iter().zip(used).filter(|(it, _)| !it.is_leaving) {
-        let site = Site::new(attempt, member, &shape.resources, used);
-        match by_host.iter_mut().rev().find(|sites| sites[0].member.host == member.host) {
-            Some(sites) => sites.push(site),
-            None => by_host.push(vec![site]),
+        let candidate = CandidateMember::new(attempt, member, &shape.resources, used);
+        match by_host.iter_mut().rev().find(|candidates| candidates[0].member.host == member.host) {
+            Some(candidates) => candidates.push(candidate),
+            None => by_host.push(vec![candidate]),
         }
     }
     if by_host.is_empty() {
@@ -211,15 +211,16 @@ fn sites<'a>(
         return Err(format!("has no host {name:?}{}", suggestion(name, hosts())));
     }
     if !shape.hosts.is_empty() {
-        let rank =
-            |sites: &Vec<Site>| shape.hosts.iter().position(|it| *it == sites[0].member.host);
-        by_host.retain(|sites| rank(sites).is_some());
+        let rank = |candidates: &Vec<CandidateMember>| {
+            shape.hosts.iter().position(|it| *it == candidates[0].member.host)
+        };
+        by_host.retain(|candidates| rank(candidates).is_some());
         by_host.sort_by_cached_key(rank);
     }
-    for sites in &mut by_host {
-        sites.retain(|site| site.room > 0);
+    for candidates in &mut by_host {
+        candidates.retain(|candidate| candidate.room > 0);
     }
-    by_host.retain(|sites| !sites.is_empty());
+    by_host.retain(|candidates| !candidates.is_empty());
     match by_host.is_empty() {
         true => Err("has too few CPUs or GPUs, or too little memory, for one such task".into()),
         false => Ok(by_host),
@@ -232,27 +233,33 @@ fn place(
     shape: &StepShape,
     used: &[Used],
 ) -> Result<Vec<(StepMember, Grant)>, String> {
-    let room_on = |sites: &Vec<Site>| sites.iter().map(|site| site.room).sum::<u32>();
-    let mut hosts = sites(attempt, shape, used)?;
+    let room_on = |candidates: &Vec<CandidateMember>| {
+        candidates.iter().map(|candidate| candidate.room).sum::<u32>()
+    };
+    let mut hosts = candidates(attempt, shape, used)?;
     if let Some(nodes) = shape.nodes {
         if hosts.len() < nodes as usize {
             return Err(format!("has {} host(s) for the task set, not {nodes}", hosts.len()));
         }
         while hosts.len() > nodes as usize {
-            let fullest = hosts.iter().enumerate().rev().min_by_key(|(_, sites)| room_on(sites));
+            let fullest =
+                hosts.iter().enumerate().rev().min_by_key(|(_, candidates)| room_on(candidates));
             hosts.remove(fullest.map_or(0, |(position, _)| position));
         }
     }
 
     let per_host = shape.tasks_per_node.unwrap_or(TASKS);
-    let fitting = Vec::from_iter(hosts.iter().map(|sites| per_host.min(room_on(sites))));
+    let fitting = Vec::from_iter(hosts.iter().map(|candidates| per_host.min(room_on(candidates))));
     let allowed = match shape.sharing {
         Sharing::Own => fitting.clone(),
         Sharing::Overlap | Sharing::Launcher => vec![per_host; hosts.len()],
     };
-    let own_tasks = |sites: &Vec<Site>| sites.iter().map(|it| it.room.min(it.member.tasks)).sum();
-    let by_default =
-        hosts.iter().map(|sites| shape.tasks_per_node.unwrap_or_else(|| own_tasks(sites)));
+    let own_tasks = |candidates: &Vec<CandidateMember>| {
+        candidates.iter().map(|it| it.room.min(it.member.tasks)).sum()
+    };
+    let by_default = hosts
+        .iter()
+        .map(|candidates| shape.tasks_per_node.unwrap_or_else(|| own_tasks(candidates)));
     let by_default = Vec::from_iter(by_default);
     let sum = |counts: &[u32]| counts.iter().copied().fold(0, u32::saturating_add);
     let tasks = shape.tasks.unwrap_or(sum(&by_default));
@@ -269,11 +276,13 @@ fn place(
 
     let as_the_job = Vec::from_iter(by_default.iter().zip(&fitting).map(|(a, b)| *a.min(b)));
     let mut members = Vec::new();
-    for (sites, count) in hosts.iter().zip(round_robin(tasks, &[&as_the_job, &fitting, &allowed])) {
-        let rooms = Vec::from_iter(sites.iter().map(|site| site.room));
-        let counts = round_robin(count, &[&rooms, &vec![TASKS; sites.len()]]);
-        let with_tasks = sites.iter().zip(counts).filter(|(_, count)| *count > 0);
-        members.extend(with_tasks.map(|(site, count)| site.grant(count, shape)));
+    for (candidates, count) in
+        hosts.iter().zip(round_robin(tasks, &[&as_the_job, &fitting, &allowed]))
+    {
+        let rooms = Vec::from_iter(candidates.iter().map(|candidate| candidate.room));
+        let counts = round_robin(count, &[&rooms, &vec![TASKS; candidates.len()]]);
+        let with_tasks = candidates.iter().zip(counts).filter(|(_, count)| *count > 0);
+        members.extend(with_tasks.map(|(candidate, count)| candidate.grant(count, shape)));
     }
     Ok(members)
 }
@@ -302,7 +311,7 @@ mod tests {
     use xce_model::shape::Shape;
 
     use super::*;
-    use crate::state::Phase;
+    use crate::state::MemberPhase;
 
     fn options(flags: &str) -> Options {
         let parse = |flag: &str| -> JobOption {
@@ -322,7 +331,7 @@ mod tests {
         let mut attempt = Attempt::new(1, shape.into(), "a".into(), Timestamp(0));
         for (host, tasks) in [("a", 2), ("b", 1), ("b", 1)] {
             let grant = Used::default().next_grant(&offer, &attempt.shape.request, tasks);
-            attempt.add_member((host.into(), tasks), grant, Phase::Started, Timestamp(0));
+            attempt.add_member((host.into(), tasks), grant, MemberPhase::Started, Timestamp(0));
         }
         attempt
     }

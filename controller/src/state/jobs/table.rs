@@ -12,16 +12,16 @@ use xce_protocol::message::StepId;
 use super::attempt::{Attempt, Member};
 use super::elements::Status;
 use super::interner::Interner;
-use super::job::{Edge, Job};
+use super::job::{DependencyEdge, Job};
 use crate::state::digest::Digest;
 
 /// What a snapshot holds of the jobs.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobTable {
     last_id: JobId,
-    /// Each with the number of jobs that use it.
+    /// Each distinct environment, with the number of jobs that use it.
     environments: OrdMap<Digest, (Arc<Environment>, u64)>,
-    /// A snapshot file holds the jobs one by one, after everything else.
+    /// serde skips the jobs, because a snapshot file holds them one by one after everything else.
     #[serde(skip)]
     by_id: OrdMap<JobId, Arc<Job>>,
 }
@@ -39,8 +39,8 @@ impl JobTable {
         self.by_id.get(&id.job)?.attempt(id.index).filter(|it| it.number == id.number)
     }
 
-    /// Fills in the jobs of a snapshot. Each shares what it can as it is read, so that the copies
-    /// never pile up.
+    /// Fills in the jobs of a snapshot. Each job is interned as it is read, so that duplicate
+    /// options never pile up in memory.
     pub fn load<E>(&mut self, jobs: impl Iterator<Item = Result<Job, E>>) -> Result<(), E> {
         let mut interner = Interner::default();
         for job in jobs {
@@ -56,10 +56,11 @@ impl JobTable {
     }
 }
 
-/// A job that is edited leaves the indexes, and is *unsettled* until [`Jobs::settle`] puts it back.
+/// The job table with its indexes. A job that is edited leaves the indexes, and is *unsettled*
+/// until [`Jobs::settle`] puts it back.
 pub struct Jobs {
     table: JobTable,
-    pub(super) dependants: BTreeSet<Edge>,
+    pub(super) dependants: BTreeSet<DependencyEdge>,
     /// Jobs for which time alone will change something.
     wakeups: BTreeSet<(Timestamp, JobId)>,
     /// Ended jobs that are still in memory.
@@ -91,7 +92,7 @@ impl Jobs {
         };
         for (&id, job) in &table.by_id {
             jobs.set_indexed(job, true);
-            jobs.dependants.extend(Edge::all_of(job));
+            jobs.dependants.extend(DependencyEdge::all_of(job));
             if job.results.count(Status::Blocked) > 0 {
                 let delayed = job.progress().and_then(|progress| progress.delayed.first());
                 for at in job.begin().into_iter().chain(delayed.map(|(until, _)| *until)) {
@@ -153,7 +154,7 @@ impl Jobs {
         })
     }
 
-    /// A job to change. It must be in memory.
+    /// Borrows a job for a change, and marks it unsettled. The job must be in memory.
     pub fn edit(&mut self, id: JobId) -> &mut Job {
         if self.unsettled.insert(id) {
             self.set_indexed(&self[id].clone(), false);
@@ -161,7 +162,7 @@ impl Jobs {
         Arc::make_mut(self.table.by_id.get_mut(&id).expect("the caller has looked the job up"))
     }
 
-    /// An attempt to change. It must be current.
+    /// Borrows an attempt for a change. The attempt must be its element's current one.
     pub fn edit_attempt(&mut self, id: AttemptId) -> &mut Attempt {
         let attempt = self.edit(id.job).progress_mut().attempts.get_mut(&id.index);
         attempt.expect("the caller has looked the attempt up")
@@ -178,7 +179,7 @@ impl Jobs {
     pub fn insert(&mut self, job: Arc<Job>, environment: &Arc<Environment>) {
         let entry = self.table.environments.entry(job.environment);
         entry.or_insert_with(|| (environment.clone(), 0)).1 += 1;
-        self.dependants.extend(Edge::all_of(&job));
+        self.dependants.extend(DependencyEdge::all_of(&job));
         self.unsettled.insert(job.id);
         self.table.by_id.insert(job.id, job);
     }
@@ -201,7 +202,7 @@ impl Jobs {
         job.ended_at = ended_at;
         if ended_at.is_some() {
             for wait in std::mem::take(&mut job.waits) {
-                self.dependants.remove(&Edge::new(id, &wait));
+                self.dependants.remove(&DependencyEdge::new(id, &wait));
             }
         }
     }

@@ -11,7 +11,7 @@ use xce_model::units::Span;
 use xce_model::{JobRef, Timestamp, invalid};
 
 use super::attempt::Attempt;
-use super::elements::{Results, Status};
+use super::elements::{ElementResults, Status};
 use super::job::{ARRAY_HOSTS_LISTED, GANG_HOSTS_LISTED, Job};
 
 /// The jobs that the reason of a blocked job lists.
@@ -25,7 +25,7 @@ pub fn cancelled() -> Reason {
     Reason::new("cancelled", "was cancelled")
 }
 
-pub fn check_element(results: &Results, target: JobRef) -> Result<(), Fault> {
+pub fn check_element(results: &ElementResults, target: JobRef) -> Result<(), Fault> {
     match target.index {
         Some(index) if !results.is_array() || results.status(index).is_none() => {
             Err(no_such_job(target))
@@ -35,7 +35,7 @@ pub fn check_element(results: &Results, target: JobRef) -> Result<(), Fault> {
 }
 
 /// The index that a request for a single element means.
-pub fn one_element(results: &Results, target: JobRef) -> Result<u32, Fault> {
+pub fn one_element(results: &ElementResults, target: JobRef) -> Result<u32, Fault> {
     match target.index {
         None if results.is_array() => {
             Err(invalid!("job {target} is an array; name one element, as in {target}_1").into())
@@ -50,22 +50,23 @@ pub fn clip(text: &str) -> String {
 }
 
 /// How a whole job ended: its highest exit, and the reason of an element that set its state.
-pub fn overall_verdict(results: &Results) -> (Option<Exit>, Reason) {
+pub fn overall_completion(results: &ElementResults) -> (Option<Exit>, Reason) {
     let status = |exit: &Option<Exit>| exit.map(Exit::shell_status);
-    let exits = || results.verdicts().filter_map(|(verdict, _)| verdict.exit);
+    let exits = || results.completions().filter_map(|(completion, _)| completion.exit);
     let highest_code = exits().filter_map(Exit::code).max().filter(|&code| code > 0);
     let exit = highest_code.map(Exit::Code).or(exits().max_by_key(|exit| exit.shell_status()));
 
     let counts = results.counts();
     let state = counts.overall();
-    let deciding = results.verdicts().filter(|(_, elements)| {
+    let deciding = results.completions().filter(|(_, elements)| {
         elements.min().and_then(|index| results.status(index)).map(Status::shown) == Some(state)
     });
-    let Some((verdict, elements)) = deciding.max_by_key(|(verdict, _)| status(&verdict.exit))
+    let Some((completion, elements)) =
+        deciding.max_by_key(|(completion, _)| status(&completion.exit))
     else {
         return (exit, cancelled());
     };
-    let mut reason = verdict.explained();
+    let mut reason = completion.explained();
     if results.is_array() && counts.total() > 1 {
         let (first, total) = (elements.min().unwrap_or(0), counts.total());
         reason.text = match state {
@@ -125,9 +126,10 @@ impl Job {
             }
         }
         if self.ended_at.is_some() {
-            let (exit, reason) = overall_verdict(&self.results);
+            let (exit, reason) = overall_completion(&self.results);
             (info.exit, info.reason, info.ended_at) = (exit, Some(reason), self.ended_at);
-            let post_execs = self.results.verdicts().filter_map(|(verdict, _)| verdict.post_exec);
+            let post_execs =
+                self.results.completions().filter_map(|(completion, _)| completion.post_exec);
             info.post_exec = post_execs.max_by_key(|exit| exit.shell_status());
         }
         info
@@ -142,14 +144,14 @@ impl Job {
             info.started_at = Some(attempt.since);
             show_held(&mut info, attempt);
         }
-        if let Some(verdict) = self.results.verdict(index) {
-            let reason = verdict.explained();
+        if let Some(completion) = self.results.completion(index) {
+            let reason = completion.explained();
             (info.exit, info.post_exec, info.ended_at) =
-                (verdict.exit, verdict.post_exec, verdict.at);
+                (completion.exit, completion.post_exec, completion.at);
             if let Some(last) = last {
                 (info.started_at, info.hosts) = (Some(last.started_at), vec![last.host.clone()]);
                 info.ended_at =
-                    verdict.at.or(last.outcome.as_ref().map(|outcome| outcome.ended_at));
+                    completion.at.or(last.outcome.as_ref().map(|outcome| outcome.ended_at));
             }
             let own =
                 last.and_then(|last| last.reason.clone()).filter(|own| own.code == reason.code);
@@ -190,7 +192,7 @@ impl Job {
     }
 
     /// The element that best says why a job is not running: the one that is nearest to starting.
-    pub fn foremost_waiting(&self) -> Option<u32> {
+    pub fn nearest_to_starting(&self) -> Option<u32> {
         let order = [
             Status::Ready,
             Status::Prefetched,

@@ -11,7 +11,7 @@ use xce_model::{AttemptId, IndexSet, JobId};
 
 use super::State;
 use crate::state::effects::Archived;
-use crate::state::jobs::{Attempt, Phase, Status, Verdict};
+use crate::state::jobs::{Attempt, Completion, MemberPhase, Status};
 
 /// A row in history holds calls of one block only, which bounds the search for an element.
 pub const CALL_BLOCK: u32 = 256;
@@ -45,7 +45,7 @@ impl State {
         let job = self.jobs.edit(id);
         for call in calls {
             if let Some(attempt) = job.progress_mut().attempts.remove(&call.index)
-                && let Phase::Prefetched(ticket) = attempt.members[0].phase
+                && let MemberPhase::Prefetched(ticket) = attempt.members[0].phase
             {
                 job.count_attempt(call.index, 1);
                 done.insert(call.index);
@@ -55,7 +55,7 @@ impl State {
         }
         job.results.set(&done, Status::Done);
         let success =
-            Verdict { reason: None, exit: Some(Exit::Code(0)), post_exec: None, at: None };
+            Completion { reason: None, exit: Some(Exit::Code(0)), post_exec: None, at: None };
         *job.results.ended_with(&success) |= done;
 
         self.hosts.dequeue(host, tickets);

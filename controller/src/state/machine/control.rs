@@ -10,17 +10,17 @@ use xce_protocol::message::{Action, JobVerb};
 
 use super::State;
 use crate::state::accounts::Receipt;
-use crate::state::command::Control;
+use crate::state::command::ControlCommand;
 use crate::state::jobs::view::{cancelled, check_element};
 use crate::state::jobs::{Attempt, FromHistory, Intent, Job, Status};
 
 /// The elements of one job that a request names.
-pub(super) struct Selection {
+pub(super) struct ElementSelection {
     pub target: JobRef,
     pub indexes: IndexSet,
 }
 
-impl Selection {
+impl ElementSelection {
     fn with(&self, job: &Job, statuses: &[Status]) -> IndexSet {
         job.results.with_any(statuses.iter().copied()) & &self.indexes
     }
@@ -35,7 +35,7 @@ impl Selection {
 }
 
 impl State {
-    pub(super) fn control(&mut self, control: Control) -> Result<Receipt, Fault> {
+    pub(super) fn control(&mut self, control: ControlCommand) -> Result<Receipt, Fault> {
         let user = &control.actor.user;
         if let Some(key) = control.key
             && let Some(receipt) = self.accounts.keys.receipt(user, key)?
@@ -84,13 +84,13 @@ impl State {
     }
 
     /// Returns how many elements the verb acted on.
-    fn control_one(&mut self, target: JobRef, control: &Control) -> Result<u64, Fault> {
-        let Control { actor, verb, from_history, .. } = control;
+    fn control_one(&mut self, target: JobRef, control: &ControlCommand) -> Result<u64, Fault> {
+        let ControlCommand { actor, verb, from_history, .. } = control;
         let results = self.jobs.results(target.job, from_history)?;
         check_element(results, target)?;
-        let remains = from_history.jobs.get(&target.job).and_then(Option::as_ref);
+        let evicted = from_history.jobs.get(&target.job).and_then(Option::as_ref);
         let owner =
-            self.job(target.job).map(|job| &*job.user).or(remains.map(|remains| &remains.user));
+            self.job(target.job).map(|job| &*job.user).or(evicted.map(|evicted| &evicted.user));
         if let Some(owner) = owner.filter(|owner| !actor.admin && **owner != actor.user) {
             return Err(FaultKind::Denied.because(format!("job {target} belongs to {owner}")));
         }
@@ -104,7 +104,7 @@ impl State {
             indexes &= IndexSet::from([index]);
             state = results.status(index).map_or(state, Status::shown);
         }
-        let selection = Selection { target, indexes };
+        let selection = ElementSelection { target, indexes };
         let affected = match verb {
             JobVerb::Requeue => self.requeue(&selection, from_history)?,
             _ if state.has_ended() => 0,
@@ -132,19 +132,19 @@ impl State {
         Err(FaultKind::Conflict.because(format!("job {target} is {state}, and {}", rule(verb))))
     }
 
-    pub(super) fn selected(&self, selection: &Selection, statuses: &[Status]) -> IndexSet {
+    pub(super) fn selected(&self, selection: &ElementSelection, statuses: &[Status]) -> IndexSet {
         self.job(selection.target.job).map(|job| selection.with(job, statuses)).unwrap_or_default()
     }
 
     pub(super) fn selected_attempts(
         &self,
-        selection: &Selection,
+        selection: &ElementSelection,
         fits: impl Fn(&Attempt) -> bool,
     ) -> Vec<AttemptId> {
         self.job(selection.target.job).map(|job| selection.attempts(job, fits)).unwrap_or_default()
     }
 
-    fn cancel(&mut self, selection: &Selection) -> u64 {
+    fn cancel(&mut self, selection: &ElementSelection) -> u64 {
         let waiting = self.selected(selection, &Status::WAITING);
 
         self.end_waiting(selection.target.job, &waiting, cancelled());
@@ -157,7 +157,7 @@ impl State {
         waiting.len() + placed.len() as u64
     }
 
-    fn hold(&mut self, selection: &Selection) -> u64 {
+    fn hold(&mut self, selection: &ElementSelection) -> u64 {
         let prefetched =
             self.selected_attempts(selection, |a| a.is_prefetched() && a.intent.is_none());
         for &id in &prefetched {
@@ -169,7 +169,7 @@ impl State {
         self.shift(selection.target.job, &waiting, Status::Held, prefetched.len(), event)
     }
 
-    fn release(&mut self, selection: &Selection) -> u64 {
+    fn release(&mut self, selection: &ElementSelection) -> u64 {
         let prefetched =
             self.selected_attempts(selection, |attempt| attempt.intent == Some(Intent::Hold));
         for &id in &prefetched {
@@ -196,7 +196,7 @@ impl State {
         affected
     }
 
-    fn suspend(&mut self, selection: &Selection) -> u64 {
+    fn suspend(&mut self, selection: &ElementSelection) -> u64 {
         let running = |a: &Attempt| !a.is_prefetched() && a.pause.is_none() && a.intent.is_none();
         let ids = self.selected_attempts(selection, running);
         // Short elements are over before the order arrives, and others would take their slots.
@@ -217,7 +217,7 @@ impl State {
         ids.len() as u64
     }
 
-    fn resume(&mut self, selection: &Selection) -> Result<u64, Fault> {
+    fn resume(&mut self, selection: &ElementSelection) -> Result<u64, Fault> {
         let paused = |preempted| {
             self.selected_attempts(selection, |a| {
                 a.pause.is_some_and(|pause| pause.preempted == preempted)
@@ -240,7 +240,7 @@ impl State {
         Ok(ids.len().max(thaws.into()) as u64)
     }
 
-    fn tell_running(&mut self, selection: &Selection, action: Action) -> u64 {
+    fn tell_running(&mut self, selection: &ElementSelection, action: Action) -> u64 {
         let ids = self.selected_attempts(selection, |attempt| !attempt.is_prefetched());
         for &id in &ids {
             self.tell(id, action);
@@ -250,7 +250,7 @@ impl State {
 
     fn signal(
         &mut self,
-        selection: &Selection,
+        selection: &ElementSelection,
         signal: Signal,
         action: Action,
     ) -> Result<u64, Fault> {
@@ -265,7 +265,7 @@ impl State {
         Ok(self.tell_running(selection, action))
     }
 
-    fn checkpoint(&mut self, selection: &Selection) -> Result<u64, Fault> {
+    fn checkpoint(&mut self, selection: &ElementSelection) -> Result<u64, Fault> {
         let target = selection.target;
         if self.jobs[target.job].spec.options.checkpoint_signal().is_none() {
             return Err(
@@ -275,7 +275,7 @@ impl State {
         Ok(self.tell_running(selection, Action::Checkpoint))
     }
 
-    fn record_checkpoint(&mut self, selection: &Selection) -> u64 {
+    fn record_checkpoint(&mut self, selection: &ElementSelection) -> u64 {
         // An element that was prefetched can get this far before the report of its start does.
         let ids = self.selected_attempts(selection, |_| true);
         let last_at = self.out.now;
@@ -292,7 +292,11 @@ impl State {
         ids.len() as u64
     }
 
-    fn requeue(&mut self, selection: &Selection, from_history: &FromHistory) -> Result<u64, Fault> {
+    fn requeue(
+        &mut self,
+        selection: &ElementSelection,
+        from_history: &FromHistory,
+    ) -> Result<u64, Fault> {
         let target = selection.target;
         let refuse = |why: &str| FaultKind::Conflict.because(format!("job {target} {why}"));
         let revived =
@@ -339,7 +343,7 @@ impl State {
     fn revive(&mut self, target: JobRef, indexes: &IndexSet) {
         let job = self.jobs.edit(target.job);
         job.results.set(indexes, Status::Blocked);
-        job.results.forget_verdicts(indexes);
+        job.results.forget_completions(indexes);
         let had_ended = job.ended_at.is_some();
         let progress = job.progress_mut();
         progress.frozen &= !had_ended;

@@ -9,7 +9,7 @@ use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::{Ending, JobOption, Outcome, Roster, StopCause};
 use xce_protocol::message::{Order, Resize};
 
-use super::control::Selection;
+use super::control::ElementSelection;
 use super::{State, stale};
 use crate::state::command::MemberPlacement;
 use crate::state::hosts::Presence;
@@ -141,7 +141,11 @@ impl State {
         }
     }
 
-    pub(super) fn resize(&mut self, selection: &Selection, resize: &Resize) -> Result<u64, Fault> {
+    pub(super) fn resize(
+        &mut self,
+        selection: &ElementSelection,
+        resize: &Resize,
+    ) -> Result<u64, Fault> {
         let (target, job) = (selection.target, &self.jobs[selection.target.job]);
         let refuse = |why: String| Err(FaultKind::Conflict.because(format!("job {target} {why}")));
         let Some((min, max)) = job.shape(0).tasks().range() else {

@@ -10,14 +10,14 @@ use xce_model::{AttemptId, JobId};
 
 use super::State;
 use crate::state::accounts::next_estimate;
-use crate::state::jobs::{Conclusion, Member, Phase, Status};
+use crate::state::jobs::{Conclusion, Member, MemberPhase, Status};
 
 /// How long an elastic job below its least size waits for new members before it is requeued.
-const SHORTFALL_PATIENCE: Duration = Duration::from_secs(3);
+const SHORTFALL_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// How much one member's outcome says about the job. When a host is lost, the command fails for
 /// that reason, and that failure may well be reported first.
-fn weight(outcome: &Outcome) -> u8 {
+fn significance(outcome: &Outcome) -> u8 {
     match outcome.ending {
         _ if outcome.is_success() => 3,
         Ending::Stopped(StopCause::JobOver) => 0,
@@ -47,7 +47,7 @@ impl State {
         self.out.change(Change::Released { host: member.host.clone(), attempt: id });
         self.hosts.unsettle(&member.host);
         let was_measured = outcome.exit.is_some() || !outcome.run_time.is_zero();
-        if member.phase == Phase::Started && was_measured {
+        if member.phase == MemberPhase::Started && was_measured {
             self.learn_run_time(id.job, member.grant.resources.cpus, outcome.run_time);
         }
         match is_elastic {
@@ -104,7 +104,7 @@ impl State {
         match attempt.conclusion.as_deref_mut() {
             None => attempt.decide(member.host, outcome),
             Some(known) => {
-                if weight(&outcome) > weight(&known.outcome) {
+                if significance(&outcome) > significance(&known.outcome) {
                     (known.host, known.outcome.ending) = (member.host, outcome.ending.clone());
                 }
                 if is_first {
@@ -143,7 +143,7 @@ impl State {
         if !is_short {
             gang.shortfall = None;
         } else if let Some(short) = &mut gang.shortfall {
-            short.until = may_grow.then(|| short.until.unwrap_or(now + SHORTFALL_PATIENCE));
+            short.until = may_grow.then(|| short.until.unwrap_or(now + SHORTFALL_TIMEOUT));
         }
         match attempt.deadline() {
             Some(deadline) if deadline <= now => {

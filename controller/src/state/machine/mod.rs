@@ -3,8 +3,8 @@
 //! A command checks everything before its first change. What follows from its changes (demands,
 //! dependants, a job's end) is worked out once, afterwards, in [`settle`].
 
+mod attempt_end;
 mod calls;
-mod conclude;
 mod control;
 mod dispatch;
 mod elastic;
@@ -33,7 +33,7 @@ pub use submit::{Preview, request_digest};
 
 use super::accounts::{Accounts, Quotas, Receipt};
 use super::cluster::{Cluster, MemberChange, ProvisionChange, TrustChange};
-use super::command::{Audited, Command, Record};
+use super::command::{Audited, Command, LogRecord};
 use super::effects::{Effects, Publisher};
 use super::hosts::{Hosts, Presence};
 use super::jobs::Jobs;
@@ -77,7 +77,10 @@ impl State {
         }
     }
 
-    pub fn apply(&mut self, Record { at, command }: Record) -> (Result<Receipt, Fault>, Effects) {
+    pub fn apply(
+        &mut self,
+        LogRecord { at, command }: LogRecord,
+    ) -> (Result<Receipt, Fault>, Effects) {
         let receipt = self.execute_at(at, command);
         (receipt, self.settle())
     }

@@ -12,7 +12,7 @@ use xce_model::{AttemptId, JobId};
 use xce_protocol::message::{Action, JobLaunch, Order};
 
 use super::State;
-use crate::state::jobs::{Intent, Pause, Phase};
+use crate::state::jobs::{Intent, MemberPhase, Pause};
 
 impl State {
     pub(super) fn launch_of(&self, id: JobId) -> Arc<JobLaunch> {
@@ -131,7 +131,7 @@ impl State {
     /// Sends again all that a member's worker may have missed while it was not connected.
     pub(super) fn repeat_orders(&mut self, id: AttemptId) {
         // The worker may have the member only in its prefetch queue, where it would wait for ever.
-        if self.jobs.member(id).is_some_and(|(_, member)| member.phase == Phase::Assigned) {
+        if self.jobs.member(id).is_some_and(|(_, member)| member.phase == MemberPhase::Assigned) {
             self.order_starts(&[id]);
         }
         let Some((attempt, member)) = self.jobs.member(id) else { return };

@@ -8,7 +8,7 @@ use xce_protocol::message::Order;
 
 use super::{State, stale};
 use crate::state::jobs::view::cancelled;
-use crate::state::jobs::{Attempt, Intent, Member, Phase, Status};
+use crate::state::jobs::{Attempt, Intent, Member, MemberPhase, Status};
 
 /// The most elements that one host's prefetch queue may hold.
 const QUEUE_LIMIT: usize = 1 << 16;
@@ -42,7 +42,7 @@ impl State {
         let mut last = None;
         for index in &indexes {
             let id = self.add_attempt(demand.job, index, &shape, name.into());
-            let phase = Phase::Prefetched(self.hosts.enqueue(name, id));
+            let phase = MemberPhase::Prefetched(self.hosts.enqueue(name, id));
             self.jobs.edit_attempt(id).add_member(
                 (name.into(), 1),
                 grant.clone(),
@@ -84,7 +84,7 @@ impl State {
     }
 
     pub(super) fn leave_prefetch_queue(&mut self, id: AttemptId) {
-        if let Some((_, Member { phase: Phase::Prefetched(ticket), host, .. })) =
+        if let Some((_, Member { phase: MemberPhase::Prefetched(ticket), host, .. })) =
             self.jobs.member(id)
         {
             self.hosts.dequeue(host, [*ticket]);

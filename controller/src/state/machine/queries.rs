@@ -11,7 +11,7 @@ use xce_model::{AttemptId, JobId, Timestamp};
 use super::State;
 use crate::state::accounts::Accounts;
 use crate::state::cluster::Cluster;
-use crate::state::hosts::{Host, Hosts};
+use crate::state::hosts::{HostRecord, Hosts};
 use crate::state::jobs::{Attempt, Job, Jobs, Member};
 
 /// The holders that the row of a shared resource lists.
@@ -94,7 +94,7 @@ impl State {
         self.cluster.settings.queue_rows(&self.jobs)
     }
 
-    pub fn host_row(&self, name: &str, host: &Host) -> Option<HostInfo> {
+    pub fn host_row(&self, name: &str, host: &HostRecord) -> Option<HostInfo> {
         let allocated = self.allocations().host(name)?;
         let used = &allocated.used.resources;
         Some(HostInfo {

@@ -67,7 +67,7 @@ impl State {
             return self.accounts.quotas.add(&job);
         }
         self.accounts.quotas.remove(&job);
-        let (exit, reason) = view::overall_verdict(&job.results);
+        let (exit, reason) = view::overall_completion(&job.results);
         let state = job.results.counts().overall();
         self.out.event(EventKind::Ended { job: id.into(), state, exit, reason });
         if state == JobState::Failed {

@@ -13,7 +13,7 @@ use xce_protocol::message::{StepId, StepPlacement};
 use super::{State, stale};
 use crate::state::command::{ElementPlacement, MemberPlacement, StartStep};
 use crate::state::jobs::view::no_such_job;
-use crate::state::jobs::{Attempt, Intent, Job, Phase, Status};
+use crate::state::jobs::{Attempt, Intent, Job, MemberPhase, Status};
 
 impl State {
     /// Starts each element that the rules allow, and fails if that is not all of them.
@@ -80,7 +80,7 @@ impl State {
         self.leave_prefetch_queue(id);
         self.count_as_running(id);
         let attempt = self.jobs.edit_attempt(id);
-        attempt.members[0].phase = Phase::Assigned;
+        attempt.members[0].phase = MemberPhase::Assigned;
         if attempt.intent == Some(Intent::Hold) {
             // The hold came too late.
             attempt.intent = None;
@@ -97,7 +97,7 @@ impl State {
     ) -> Vec<AttemptId> {
         let (attempt, now) = (self.jobs.edit_attempt(whole), self.out.now);
         let add = |(MemberPlacement { host, tasks, .. }, grant)| AttemptId {
-            member: attempt.add_member((host, tasks), grant, Phase::Assigned, now),
+            member: attempt.add_member((host, tasks), grant, MemberPhase::Assigned, now),
             ..whole
         };
         let newcomers: Vec<_> = members.into_iter().zip(grants).map(add).collect();

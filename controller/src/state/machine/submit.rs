@@ -17,7 +17,7 @@ use xce_protocol::message::RequestKey;
 
 use super::State;
 use crate::state::accounts::Receipt;
-use crate::state::command::Submit;
+use crate::state::command::SubmitCommand;
 use crate::state::digest::Digest;
 use crate::state::jobs::Job;
 
@@ -41,7 +41,7 @@ pub enum Preview {
 }
 
 impl State {
-    pub(super) fn submit(&mut self, submit: Submit) -> Result<Receipt, Fault> {
+    pub(super) fn submit(&mut self, submit: SubmitCommand) -> Result<Receipt, Fault> {
         let (user, now) = (&submit.user, self.out.now);
         if let Some(receipt) = self.accounts.keys.receipt(user, submit.key)? {
             return Ok(receipt);
@@ -81,7 +81,7 @@ impl State {
         !matches!(self.accounts.keys.receipt(user, key), Ok(None))
     }
 
-    pub fn preview(&self, submit: &Submit, now: Timestamp) -> Result<Preview, Fault> {
+    pub fn preview(&self, submit: &SubmitCommand, now: Timestamp) -> Result<Preview, Fault> {
         if self.accounts.keys.receipt(&submit.user, submit.key)?.is_some() {
             return Ok(Preview::Repeat);
         }
@@ -96,7 +96,7 @@ impl State {
         })
     }
 
-    fn accept(&self, submit: &Submit, now: Timestamp) -> Result<Accepted, Fault> {
+    fn accept(&self, submit: &SubmitCommand, now: Timestamp) -> Result<Accepted, Fault> {
         let mut accepted = Accepted::default();
         let flow = FlowId {
             first: JobId(self.jobs.table().last_id().0 + 1),

@@ -9,7 +9,7 @@ use xce_model::job::{JobOption, JobSpec, Mutability, Options, Runtime};
 use xce_protocol::codec;
 
 use super::State;
-use super::control::Selection;
+use super::control::ElementSelection;
 use super::submit::{encoded_size, pin_begin};
 use crate::state::command::Actor;
 use crate::state::jobs::{Attempt, Job, Status};
@@ -17,7 +17,7 @@ use crate::state::jobs::{Attempt, Job, Status};
 impl State {
     pub(super) fn update(
         &mut self,
-        selection: &Selection,
+        selection: &ElementSelection,
         options: &Options,
         actor: &Actor,
     ) -> Result<u64, Fault> {
@@ -93,7 +93,7 @@ impl State {
 
 fn check_mutability(
     job: &Job,
-    selection: &Selection,
+    selection: &ElementSelection,
     options: &Options,
     any_waiting: bool,
 ) -> Result<(), Fault> {

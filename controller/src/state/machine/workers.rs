@@ -11,16 +11,16 @@ use xce_model::{AttemptId, Timestamp};
 use xce_protocol::message::{Action, HostVerb, Order, Report, WorkerJoin};
 
 use super::State;
-use crate::state::hosts::Connection;
+use crate::state::hosts::HostConnection;
 use crate::state::jobs::view::clip;
-use crate::state::jobs::{Phase, Status};
+use crate::state::jobs::{MemberPhase, Status};
 
 impl State {
-    pub(super) fn join(&mut self, join: WorkerJoin) -> Result<Connection, Fault> {
+    pub(super) fn join(&mut self, join: WorkerJoin) -> Result<HostConnection, Fault> {
         let name = &join.name;
         let known = self.hosts.get(name);
         if let Some(known) = known {
-            known.check_rival(&join)?;
+            known.check_duplicate_worker(&join)?;
         }
         let has_lost_its_journal = known.is_some_and(|it| it.incarnation != join.incarnation);
         let conf = self.conf().clone();
@@ -35,7 +35,7 @@ impl State {
         } else if self.hosts.named(name)?.draining.is_some() {
             self.out.order(name, Order::Drain(true));
         }
-        Ok(Connection { host: join.name, number })
+        Ok(HostConnection { host: join.name, number })
     }
 
     /// Brings the worker's list of attempts and ours into line, as either side may have missed
@@ -61,10 +61,16 @@ impl State {
     fn resolve_unknown(&mut self, id: AttemptId, may_resend: bool) {
         let Some((_, member)) = self.jobs.member(id) else { return };
         match member.phase {
-            Phase::Prefetched(_) => self.take_back(id),
-            Phase::Assigned if may_resend && member.stop_cause.is_none() => self.repeat_orders(id),
-            Phase::Assigned => self.end_member(id, Outcome::bare(Ending::NotStarted, self.out.now)),
-            Phase::Started => self.end_member(id, Outcome::bare(Ending::HostLost, self.out.now)),
+            MemberPhase::Prefetched(_) => self.take_back(id),
+            MemberPhase::Assigned if may_resend && member.stop_cause.is_none() => {
+                self.repeat_orders(id)
+            }
+            MemberPhase::Assigned => {
+                self.end_member(id, Outcome::bare(Ending::NotStarted, self.out.now))
+            }
+            MemberPhase::Started => {
+                self.end_member(id, Outcome::bare(Ending::HostLost, self.out.now))
+            }
         }
     }
 
@@ -128,7 +134,7 @@ impl State {
 
     pub(super) fn take_reports(
         &mut self,
-        from: &Connection,
+        from: &HostConnection,
         reports: Vec<Report>,
     ) -> Result<(), Fault> {
         self.hosts.current(from)?;
@@ -197,7 +203,7 @@ impl State {
 
     fn started(&mut self, id: AttemptId, at: Timestamp) {
         let Some((attempt, member)) = self.jobs.member(id) else { return };
-        if member.phase == Phase::Started {
+        if member.phase == MemberPhase::Started {
             return;
         }
         // The worker's clock is believed only as far as ours agrees.
@@ -210,7 +216,7 @@ impl State {
         }
         let attempt = self.jobs.edit_attempt(id);
         if let Some(member) = attempt.member_mut(id.member) {
-            (member.phase, member.since) = (Phase::Started, at);
+            (member.phase, member.since) = (MemberPhase::Started, at);
         }
         let is_first = !std::mem::replace(&mut attempt.has_started, true);
         if is_first {

@@ -49,7 +49,7 @@ impl History {
             .with_context(|| format!("cannot write to {}", self.path.display()))?;
         let mut pending = self.pending.lock();
         if pending.applied <= applied {
-            *pending = super::Pending { records: Vec::new(), applied };
+            *pending = super::UnwrittenRecords { records: Vec::new(), applied };
         }
         Ok(())
     }

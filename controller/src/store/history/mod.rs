@@ -50,13 +50,13 @@ const EVENT_CHUNK: usize = 256;
 
 pub struct History {
     path: PathBuf,
-    pending: Mutex<Pending>,
+    pending: Mutex<UnwrittenRecords>,
     writer: Mutex<Connection>,
     idle_readers: Mutex<Vec<Connection>>,
 }
 
 #[derive(Default)]
-struct Pending {
+struct UnwrittenRecords {
     records: Vec<Archived>,
     /// The log entry that made the last of them.
     applied: u64,
@@ -77,7 +77,7 @@ impl History {
         };
         let (writer, applied) =
             open().with_context(|| format!("cannot open {}", path.display()))?;
-        let pending = Mutex::new(Pending { records: Vec::new(), applied });
+        let pending = Mutex::new(UnwrittenRecords { records: Vec::new(), applied });
         Ok(Self { path, pending, writer: Mutex::new(writer), idle_readers: Mutex::default() })
     }
 
@@ -121,15 +121,15 @@ impl History {
     }
 
     /// Only for who holds the writer.
-    fn take_pending(&self) -> Pending {
+    fn take_pending(&self) -> UnwrittenRecords {
         let mut pending = self.pending.lock();
-        Pending { records: std::mem::take(&mut pending.records), applied: pending.applied }
+        UnwrittenRecords { records: std::mem::take(&mut pending.records), applied: pending.applied }
     }
 
     fn write_batch(
         &self,
         writer: &mut Connection,
-        Pending { mut records, applied }: Pending,
+        UnwrittenRecords { mut records, applied }: UnwrittenRecords,
         durably: bool,
     ) -> anyhow::Result<()> {
         write(writer, &records, applied, durably).map_err(|error| {

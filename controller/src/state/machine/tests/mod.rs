@@ -11,22 +11,22 @@ use xce_protocol::codec;
 
 use super::State;
 use crate::store::{Position, snapshot};
-use world::{Step, World, founding, tokens};
+use world::{Move, World, founding, tokens};
 
-fn step() -> impl Strategy<Value = Step> {
+fn step() -> impl Strategy<Value = Move> {
     let host = || 0..world::HOSTS;
     prop_oneof![
-        4 => any::<[u8; 7]>().prop_map(Step::Submit),
-        4 => any::<[u8; 3]>().prop_map(Step::Control),
-        2 => any::<[u8; 3]>().prop_map(Step::Resize),
-        3 => any::<[u8; 3]>().prop_map(Step::Tasks),
-        10 => Just(Step::Decide),
-        10 => host().prop_map(Step::Deliver),
-        12 => (host(), any::<[u8; 2]>()).prop_map(|(host, dice)| Step::Finish(host, dice)),
-        10 => host().prop_map(Step::Notify),
-        4 => host().prop_map(Step::Join),
-        1 => (host(), any::<bool>()).prop_map(|(host, lost)| Step::Cut { host, lost }),
-        1 => any::<u8>().prop_map(Step::Upkeep),
+        4 => any::<[u8; 7]>().prop_map(Move::Submit),
+        4 => any::<[u8; 3]>().prop_map(Move::Control),
+        2 => any::<[u8; 3]>().prop_map(Move::Resize),
+        3 => any::<[u8; 3]>().prop_map(Move::Tasks),
+        10 => Just(Move::Decide),
+        10 => host().prop_map(Move::Deliver),
+        12 => (host(), any::<[u8; 2]>()).prop_map(|(host, dice)| Move::Finish(host, dice)),
+        10 => host().prop_map(Move::Notify),
+        4 => host().prop_map(Move::Join),
+        1 => (host(), any::<bool>()).prop_map(|(host, lost)| Move::Cut { host, lost }),
+        1 => any::<u8>().prop_map(Move::Upkeep),
     ]
 }
 
@@ -51,16 +51,16 @@ proptest! {
         for bytes in &world.log {
             let _ = replayed.apply(codec::decode(bytes).unwrap());
         }
-        prop_assert_eq!(stored_bytes(&replayed), stored_bytes(&world.state));
+        prop_assert_eq!(snapshot_bytes(&replayed), snapshot_bytes(&world.state));
     }
 }
 
-fn stored_bytes(state: &State) -> Vec<u8> {
+fn snapshot_bytes(state: &State) -> Vec<u8> {
     snapshot::encode(Position::default(), &state.snapshot())
 }
 
 fn assert_indexes_follow_from_a_snapshot(state: &State) {
-    let (_, decoded) = snapshot::decode(&stored_bytes(state)).unwrap();
+    let (_, decoded) = snapshot::decode(&snapshot_bytes(state)).unwrap();
     let loaded = State::new(decoded, tokens());
     assert_eq!(loaded.snapshot(), state.snapshot());
     loaded.jobs.assert_same_indexes(&state.jobs);

@@ -8,7 +8,7 @@ use xce_model::job::{Ending, Exit, Outcome, Roster};
 use xce_model::{AttemptId, IndexSet, Timestamp};
 use xce_protocol::message::{Action, Order, Report};
 
-use crate::state::Connection;
+use crate::state::HostConnection;
 
 pub const CPUS: u32 = 3;
 
@@ -17,12 +17,12 @@ type Lane = (String, xce_protocol::message::Assignment);
 
 #[derive(Default)]
 pub struct Worker {
-    pub link: Option<Connection>,
+    pub link: Option<HostConnection>,
     pub orders: VecDeque<Order>,
     pub reports: Vec<Report>,
     pub running: BTreeMap<AttemptId, Lane>,
     pub suspended: BTreeSet<AttemptId>,
-    pub ahead: VecDeque<(AttemptId, Lane)>,
+    pub prefetched: VecDeque<(AttemptId, Lane)>,
     pub started: BTreeSet<AttemptId>,
     /// What each member has last been told.
     pub rosters: BTreeMap<AttemptId, Arc<Roster>>,
@@ -51,24 +51,26 @@ impl Worker {
             ..Outcome::bare(ending, now)
         };
         self.reports.push(Report::Ended { attempt: id, outcome });
-        if let Some((next, lane)) = self.ahead.pop_front_if(|(_, next)| hands_on && *next == lane) {
+        if let Some((next, lane)) =
+            self.prefetched.pop_front_if(|(_, next)| hands_on && *next == lane)
+        {
             self.start(next, lane, now);
         }
     }
 
     pub fn give_back(&mut self, which: impl Fn(AttemptId) -> bool) {
-        for (id, _) in self.ahead.iter().filter(|(id, _)| which(*id)) {
+        for (id, _) in self.prefetched.iter().filter(|(id, _)| which(*id)) {
             self.reports
                 .push(Report::Returned { job: id.job, indexes: IndexSet::from([id.index]) });
         }
-        self.ahead.retain(|(id, _)| !which(*id));
+        self.prefetched.retain(|(id, _)| !which(*id));
     }
 
     pub fn obey(&mut self, order: Order, now: Timestamp) {
         match order {
             Order::Start { job_launch: plan, attempts } => {
                 for (id, grant) in attempts {
-                    self.ahead.retain(|(queued, _)| *queued != id);
+                    self.prefetched.retain(|(queued, _)| *queued != id);
                     grant
                         .membership
                         .iter()
@@ -83,7 +85,7 @@ impl Worker {
                         (plan.queue.clone(), grant.clone()),
                     )
                 };
-                self.ahead.extend(indexes.into_iter().map(queued));
+                self.prefetched.extend(indexes.into_iter().map(queued));
             }
             Order::Roster { attempts, roster } => {
                 attempts.into_iter().for_each(|id| self.learn(id, &roster))

@@ -20,8 +20,8 @@ use xce_scheduler::Scheduler;
 use super::gangs::{Generations, steps_of};
 use super::worker::{CPUS, Worker};
 use crate::state::{
-    Actor, Command, Control, Digest, FromHistory, Receipt, Record, Snapshot, StartStep, State,
-    StepProspect, Submit,
+    Actor, Command, ControlCommand, Digest, FromHistory, LogRecord, Receipt, Snapshot, StartStep,
+    State, StepProspect, SubmitCommand,
 };
 use crate::tokens::TokenMint;
 
@@ -37,7 +37,7 @@ pub fn founding() -> Snapshot {
 
 /// The arrays of bytes are dice.
 #[derive(Debug, Clone)]
-pub enum Step {
+pub enum Move {
     Submit([u8; 7]),
     Resize([u8; 3]),
     /// Starts a set of tasks, or finishes one.
@@ -109,7 +109,7 @@ impl World {
 
     fn apply(&mut self, command: Command) -> Result<Receipt, Fault> {
         self.now = self.now + Duration::from_millis(20);
-        let record = Record { at: self.now, command };
+        let record = LogRecord { at: self.now, command };
         self.log.push(codec::encode(&record));
         let (receipt, effects) = self.state.apply(record);
         self.generations.audit(&self.state);
@@ -123,10 +123,10 @@ impl World {
         receipt
     }
 
-    pub fn take(&mut self, step: Step) {
+    pub fn take(&mut self, step: Move) {
         match step {
-            Step::Submit(dice) => self.submit(dice),
-            Step::Control([job, verb, index]) => {
+            Move::Submit(dice) => self.submit(dice),
+            Move::Control([job, verb, index]) => {
                 let update = |option, value: &str| {
                     JobVerb::Update(
                         parse_option(option, Some(value.as_bytes())).into_iter().collect(),
@@ -154,7 +154,7 @@ impl World {
                     },
                 );
             }
-            Step::Resize([job, size, remove]) => {
+            Move::Resize([job, size, remove]) => {
                 let size = pick(&[None, Some(0), Some(1), Some(2), Some(3)], size);
                 let remove = pick(&[vec![], vec![], vec![0], vec![0, 1]], remove);
                 self.control(
@@ -162,9 +162,9 @@ impl World {
                     self.some_running(job),
                 );
             }
-            Step::Tasks(dice) => self.tasks(dice),
-            Step::Decide => self.decide(),
-            Step::Deliver(host) => {
+            Move::Tasks(dice) => self.tasks(dice),
+            Move::Decide => self.decide(),
+            Move::Deliver(host) => {
                 let worker = &mut self.workers[host];
                 for order in std::mem::take(&mut worker.orders) {
                     if worker.link.is_some() {
@@ -180,7 +180,7 @@ impl World {
                     "an attempt started on two hosts"
                 );
             }
-            Step::Finish(host, [which, how]) => {
+            Move::Finish(host, [which, how]) => {
                 let worker = &mut self.workers[host];
                 let awake: Vec<_> = worker
                     .running
@@ -200,20 +200,20 @@ impl World {
                     worker.end(pick(&awake, which), ending, code, self.now);
                 }
             }
-            Step::Notify(host) => {
+            Move::Notify(host) => {
                 if let Some(from) = self.workers[host].link.clone() {
                     let reports = std::mem::take(&mut self.workers[host].reports);
                     self.apply(Command::Reports { from, reports }).unwrap();
                 }
             }
-            Step::Join(host) => self.join(host),
-            Step::Cut { host, lost } => {
+            Move::Join(host) => self.join(host),
+            Move::Cut { host, lost } => {
                 if let Some(link) = self.workers[host].link.take() {
                     self.apply(Command::Disconnected(link.clone())).unwrap();
                     lost.then(|| self.apply(Command::Lost(link)).unwrap());
                 }
             }
-            Step::Upkeep(die) => {
+            Move::Upkeep(die) => {
                 self.now = self.now + Duration::from_secs(die.into());
                 self.apply(pick(&[Command::Tick, Command::Tick, Command::Evict { count: 2 }], die))
                     .unwrap();
@@ -338,7 +338,7 @@ impl World {
             options.map(|(option, value)| parse_option(option, Some(value.as_bytes())).unwrap()),
         );
         let sequence = self.log.len() as u64;
-        let _ = self.apply(Command::Submit(Submit {
+        let _ = self.apply(Command::Submit(SubmitCommand {
             user: "ann".into(),
             key: RequestKey { session: 1, sequence, oldest_open: sequence },
             environment_id: Digest([0; 16]),
@@ -353,7 +353,7 @@ impl World {
     fn control(&mut self, verb: JobVerb, job: JobRef) {
         let (actor, from_history) =
             (Actor { user: "ann".into(), admin: true }, FromHistory::default());
-        let _ = self.apply(Command::Control(Control {
+        let _ = self.apply(Command::Control(ControlCommand {
             actor,
             key: None,
             verb,
@@ -389,7 +389,7 @@ impl World {
         let attempts = worker
             .running
             .keys()
-            .chain(worker.ahead.iter().map(|(id, _)| id))
+            .chain(worker.prefetched.iter().map(|(id, _)| id))
             .chain(unacknowledged)
             .copied()
             .collect();
@@ -441,7 +441,7 @@ impl World {
                         job,
                     );
                 }
-                self.take(Step::Upkeep(30));
+                self.take(Move::Upkeep(30));
                 for (job, verb) in live
                     .into_iter()
                     .flat_map(|job| [(job, JobVerb::Release), (job, JobVerb::Resume)])
@@ -450,15 +450,15 @@ impl World {
                 }
             }
             for host in 0..HOSTS {
-                let finish = Step::Finish(host, [round as u8, 15]);
+                let finish = Move::Finish(host, [round as u8, 15]);
                 let steps = [
-                    Step::Join(host),
-                    Step::Decide,
-                    Step::Decide,
-                    Step::Deliver(host),
+                    Move::Join(host),
+                    Move::Decide,
+                    Move::Decide,
+                    Move::Deliver(host),
                     finish.clone(),
                     finish,
-                    Step::Notify(host),
+                    Move::Notify(host),
                 ];
                 steps.into_iter().for_each(|step| self.take(step));
             }
@@ -467,13 +467,13 @@ impl World {
 }
 
 #[test]
-fn a_slot_beside_a_backlog_is_filled_though_the_worker_outruns_its_orders() {
-    use Step::{Decide, Deliver, Finish, Join, Notify};
+fn a_slot_beside_a_prefetch_queue_is_filled_though_the_worker_outruns_its_orders() {
+    use Move::{Decide, Deliver, Finish, Join, Notify};
     let (mut world, succeed) = (World::new(), || Finish(0, [0, 15]));
-    let array = Step::Submit([1, 0, 0, 0, 0, 0, 6]);
+    let array = Move::Submit([1, 0, 0, 0, 0, 0, 6]);
     let start = [Join(0), array, Decide, Decide, Deliver(0), succeed(), Notify(0)];
     start.into_iter().chain([Decide, Decide, Deliver(0)]).for_each(|step| world.take(step));
-    assert!(world.workers[0].ahead.len() > 2);
+    assert!(world.workers[0].prefetched.len() > 2);
 
     let hand_nothing_on = Finish(0, [0, 0]);
     [hand_nothing_on, Notify(0), succeed(), Deliver(0)].into_iter().for_each(|it| world.take(it));

@@ -8,7 +8,7 @@ use raft::{GetEntriesContext, RaftState, Storage, StorageError};
 
 use crate::store::{Position, record_in};
 
-pub struct Window {
+pub struct LogWindow {
     initial: RaftState,
     /// The last entry that has left.
     base: Position,
@@ -17,11 +17,11 @@ pub struct Window {
 }
 
 /// About what an entry takes in memory.
-pub fn weight(entry: &Entry) -> u64 {
+pub fn entry_bytes(entry: &Entry) -> u64 {
     (size_of::<Entry>() + record_in(entry).len()) as u64
 }
 
-impl Window {
+impl LogWindow {
     pub fn new(initial: RaftState, base: Position) -> Self {
         Self { initial, base, entries: VecDeque::new(), bytes: 0 }
     }
@@ -30,9 +30,9 @@ impl Window {
     pub fn append(&mut self, entries: &[Entry]) {
         let Some(first) = entries.first() else { return };
         while let Some(replaced) = self.entries.pop_back_if(|old| old.index >= first.index) {
-            self.bytes -= weight(&replaced);
+            self.bytes -= entry_bytes(&replaced);
         }
-        self.bytes += entries.iter().map(weight).sum::<u64>();
+        self.bytes += entries.iter().map(entry_bytes).sum::<u64>();
         self.entries.extend(entries.iter().cloned());
     }
 
@@ -46,7 +46,7 @@ impl Window {
             && let Some(old) = self.entries.pop_front_if(|old| old.index <= index)
         {
             self.base = Position::of(&old);
-            self.bytes -= weight(&old);
+            self.bytes -= entry_bytes(&old);
         }
     }
 
@@ -56,7 +56,7 @@ impl Window {
     }
 }
 
-impl Storage for Window {
+impl Storage for LogWindow {
     fn initial_state(&self) -> raft::Result<RaftState> {
         Ok(self.initial.clone())
     }
@@ -70,7 +70,7 @@ impl Storage for Window {
     ) -> raft::Result<Vec<Entry>> {
         let (most, mut size) = (max_size.into().unwrap_or(u64::MAX), 0);
         let fits = |entry: &&Entry| {
-            size += weight(entry);
+            size += entry_bytes(entry);
             entry.index == low || size <= most
         };
         let range = self.entries.range(self.offset(low)?..self.offset(high)?);

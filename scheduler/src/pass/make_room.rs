@@ -10,7 +10,7 @@ use xce_model::schedule::{Activity, Allocation, Decision};
 
 use super::Pass;
 use super::order::Turn;
-use super::place::Search;
+use super::place::HostSearch;
 use crate::distribution::Distributor;
 use crate::reservation::ReservationKind;
 use xce_model::allocations::HostId;
@@ -26,13 +26,13 @@ struct Victim {
 }
 
 /// What must make way on one host.
-struct Clearance {
+struct HostEvictions {
     victims: Vec<Victim>,
     /// What is in use once it has.
     used: Used,
 }
 
-struct Clearer<'a> {
+struct VictimSelector<'a> {
     pass: &'a Pass<'a>,
     distributor: Distributor<'a>,
     surpluses: Surpluses,
@@ -45,7 +45,7 @@ impl Pass<'_> {
         &mut self,
         turn: Turn,
         preempt: Option<Preempt>,
-        search: &Search,
+        search: &HostSearch,
     ) -> bool {
         let (allocations, shape) =
             (&self.scheduler.allocations, &self.scheduler.classes.all[turn.class].shape);
@@ -54,8 +54,9 @@ impl Pass<'_> {
             .elastic_jobs
             .iter()
             .filter(|(_, it)| allocations.urgency(&it.shape) < allocations.urgency(shape));
-        let left =
-            |id, surplus: u32| surplus.saturating_sub(self.spared.get(id).copied().unwrap_or(0));
+        let left = |id, surplus: u32| {
+            surplus.saturating_sub(self.evicted_members.get(id).copied().unwrap_or(0))
+        };
         let mut surpluses: Surpluses =
             lower.map(|(id, bounds)| (*id, left(id, bounds.surplus))).collect();
         if !surpluses.is_empty() {
@@ -88,7 +89,7 @@ impl Pass<'_> {
         turn: Turn,
         surpluses: Surpluses,
         preempt: Option<Preempt>,
-        search: &Search,
+        search: &HostSearch,
     ) -> bool {
         let (allocations, shape) =
             (&self.scheduler.allocations, self.scheduler.classes.all[turn.class].shape.clone());
@@ -97,7 +98,7 @@ impl Pass<'_> {
         if lends && shape.request.exclusive {
             return false;
         }
-        let mut clearer = Clearer { pass: self, distributor, surpluses, preempt };
+        let mut selector = VictimSelector { pass: self, distributor, surpluses, preempt };
         let since = if shape.layout.is_some() { 0 } else { search.since };
         let hosts = self
             .scheduler
@@ -105,7 +106,7 @@ impl Pass<'_> {
             .fresh(since)
             .filter(|&id| shape.layout.is_some() || search.avoid != Some(id));
         let mut hosts: Vec<_> =
-            hosts.filter_map(|id| Some((id, clearer.without_victims(id)?.1))).collect();
+            hosts.filter_map(|id| Some((id, selector.without_victims(id)?.1))).collect();
         // The youngest members go first, as the oldest are the ones that the others count on.
         let youngest =
             |id: HostId| allocations.hosts[id].allocations.keys().map(|other| other.member).max();
@@ -113,19 +114,19 @@ impl Pass<'_> {
 
         let tasks = distributor.layout.least_tasks();
         let mut deficit = hosts.iter().fold(tasks, |left, (_, free)| left.saturating_sub(*free));
-        let (free, mut clearances) = (BTreeMap::from_iter(hosts.iter().copied()), Vec::new());
+        let (free, mut all_evictions) = (BTreeMap::from_iter(hosts.iter().copied()), Vec::new());
         let claim = |id, least: u32, most: u32| {
-            let (count, clearance) =
-                clearer.clear(id, least, most.min(free[&id] + deficit).max(least))?;
+            let (count, evictions) =
+                selector.clear(id, least, most.min(free[&id] + deficit).max(least))?;
             deficit = deficit.saturating_sub(count.saturating_sub(free[&id]));
-            clearances.push(clearance);
+            all_evictions.push(evictions);
             Some(count)
         };
         let shared_used = distributor.pools_now(&self.reservations, self.now);
         let distribution =
             distributor.distribute_by(tasks, hosts.iter().map(|(id, _)| *id), shared_used, claim);
         let is_stopping = |other: &Allocation| other.activity == Activity::Stopping;
-        let is_clearing = clearances.iter().any(|clearance| !clearance.victims.is_empty())
+        let is_clearing = all_evictions.iter().any(|evictions| !evictions.victims.is_empty())
             || distribution.shares.iter().any(|(id, _)| {
                 !lends && allocations.hosts[*id].allocations.values().any(is_stopping)
             });
@@ -133,19 +134,19 @@ impl Pass<'_> {
             return false;
         }
 
-        let room = |(&share, it): (_, &Clearance)| {
+        let room = |(&share, it): (_, &HostEvictions)| {
             distributor.room_for(share, self.now, it.used.clone(), &distribution)
         };
-        let rooms: Vec<_> = distribution.shares.iter().zip(&clearances).map(room).collect();
-        for (&(id, _), clearance) in distribution.shares.iter().zip(clearances) {
-            clearance.victims.into_iter().for_each(|victim| self.evict(id, victim));
+        let rooms: Vec<_> = distribution.shares.iter().zip(&all_evictions).map(room).collect();
+        for (&(id, _), evictions) in distribution.shares.iter().zip(all_evictions) {
+            evictions.victims.into_iter().for_each(|victim| self.evict(id, victim));
         }
         if lends {
             self.start_gang(turn.head.0, &shape, &distribution.shares);
             return true;
         }
         for room in rooms {
-            self.promise(turn.head.0, shape.clone(), room);
+            self.reserve_vacated_room(turn.head.0, shape.clone(), room);
         }
         true
     }
@@ -164,12 +165,12 @@ impl Pass<'_> {
     /// Its job has one member less to spare, and does not grow in this pass.
     pub(super) fn note_victim(&mut self, victim: AttemptId) {
         if victim.is_member() {
-            *self.spared.entry(victim.whole()).or_default() += 1;
+            *self.evicted_members.entry(victim.whole()).or_default() += 1;
         }
     }
 }
 
-impl Clearer<'_> {
+impl VictimSelector<'_> {
     fn lends(&self) -> bool {
         self.preempt == Some(Preempt::Suspend)
     }
@@ -247,7 +248,7 @@ impl Clearer<'_> {
     }
 
     /// Clears room for `most` tasks on the host or, if that cannot be done, for at least `least`.
-    fn clear(&mut self, id: HostId, least: u32, most: u32) -> Option<(u32, Clearance)> {
+    fn clear(&mut self, id: HostId, least: u32, most: u32) -> Option<(u32, HostEvictions)> {
         let (mut used, free) = self.without_victims(id)?;
         let mut victims = if free < most { self.candidates(id) } else { Vec::new() };
         let lends = self.lends();
@@ -279,6 +280,6 @@ impl Clearer<'_> {
             let surplus = self.surpluses.get_mut(&victim.allocation.attempt.whole());
             surplus.into_iter().for_each(|left| *left = left.saturating_sub(1));
         }
-        Some((count, Clearance { victims, used }))
+        Some((count, HostEvictions { victims, used }))
     }
 }

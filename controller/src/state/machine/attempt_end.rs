@@ -11,7 +11,7 @@ use xce_model::{AttemptId, IndexSet, JobId};
 use super::State;
 use crate::state::effects::Archived;
 use crate::state::jobs::view::cancelled;
-use crate::state::jobs::{Attempt, Job, Notes, Status, Verdict};
+use crate::state::jobs::{Attempt, Completion, ElementNotes, Job, Status};
 
 /// Failed pre-execs and lost hosts that one element may have. A job that brings down every host
 /// that it touches must not go round for ever.
@@ -58,7 +58,7 @@ impl State {
             self.run_again(id, attempt.host, decision);
             return self.out.event(EventKind::Requeued { job: reference, reason });
         };
-        let verdict = Verdict {
+        let completion = Completion {
             reason: (status != Status::Done || is_cached).then(|| reason.clone()),
             exit,
             post_exec,
@@ -66,7 +66,7 @@ impl State {
         };
         let results = &mut self.jobs.edit(id.job).results;
         results.set_one(id.index, status);
-        results.ended_with(&verdict).insert(id.index);
+        results.ended_with(&completion).insert(id.index);
         if reference.index.is_some() {
             self.out.event(EventKind::Ended {
                 job: reference,
@@ -150,7 +150,7 @@ impl State {
         let job = self.jobs.edit(id.job);
         job.results.set_one(id.index, Status::Blocked);
         let first_delay = job.spec.options.retry_delay().unwrap_or(FIRST_RETRY_DELAY);
-        let mut count = |counter: fn(&mut Notes) -> &mut u32| {
+        let mut count = |counter: fn(&mut ElementNotes) -> &mut u32| {
             let count = counter(job.progress_mut().notes.entry(id.index).or_default());
             *count += 1;
             *count
@@ -177,10 +177,11 @@ impl State {
     pub(super) fn end_waiting(&mut self, id: JobId, indexes: &IndexSet, reason: Reason) {
         let Some(first) = indexes.min() else { return };
         let at = Some(self.out.now);
-        let verdict = Verdict { reason: Some(reason.clone()), exit: None, post_exec: None, at };
+        let completion =
+            Completion { reason: Some(reason.clone()), exit: None, post_exec: None, at };
         let job = self.jobs.edit(id);
         job.results.set(indexes, Status::Cancelled);
-        *job.results.ended_with(&verdict) |= indexes;
+        *job.results.ended_with(&completion) |= indexes;
         if indexes.len() == 1 && job.results.is_array() {
             let (job, state) = (job.reference(first), Status::Cancelled.shown());
             self.out.event(EventKind::Ended { job, state, exit: None, reason });

@@ -23,7 +23,7 @@ pub struct Gaps {
 struct Gap {
     free: Free,
     /// A hold on the host: its start, and what is left for a job that is still there then.
-    held: Option<(Timestamp, Free)>,
+    reserved: Option<(Timestamp, Free)>,
 }
 
 struct Free {
@@ -60,7 +60,7 @@ impl Pass<'_> {
                 self.reservations.iter().find(|reservation| reservation.room.host == id);
             Gap {
                 free: free(&allocations.hosts[id].used),
-                held: reservation
+                reserved: reservation
                     .map(|reservation| (reservation.room.start, free(&reservation.room.used))),
             }
         };
@@ -80,12 +80,13 @@ impl Gaps {
         let fits = |gap: &Gap| {
             gap.free.covers(request)
                 && gap
-                    .held
+                    .reserved
                     .as_ref()
                     .is_none_or(|(start, left)| !outlasts(end, *start) || left.covers(request))
         };
-        let judged =
-            class.checked >= self.since && !class.hopeless && class.shape.task_type.is_none();
+        let judged = class.checked >= self.since
+            && !class.is_unschedulable
+            && class.shape.task_type.is_none();
         let ruled_out = judged && !self.gaps.iter().any(fits);
         if ruled_out {
             class.checked = scheduler.index.stamp();
