@@ -47,8 +47,8 @@ class Controller:
     def run(self, *command: str) -> bytes:
         return subprocess.check_output(command, cwd=self.folder, env=self.environment)
 
-    def count(self, state: str) -> int:
-        return int(json.loads(self.run("xcectl", "cluster", "--json"))["counts"][state])
+    def count(self, state: str, query: str) -> int:
+        return int(json.loads(self.run("xcectl", "--json", *query.split()))["counts"][state])
 
     def resident_bytes(self) -> int:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
@@ -66,7 +66,7 @@ def array_rate(build: Path, folder: Path) -> dict[str, float]:
         options = f"--wait --array 1-{ARRAY_TASKS} --stdout none -- /bin/true"
         controller.run("xcectl", "submit", *options.split())
         seconds = time.monotonic() - started
-        assert controller.count("done") == ARRAY_TASKS
+        assert controller.count("done", "show 1") == ARRAY_TASKS
     finally:
         controller.stop()
     return {"An array on 2 slots, tasks/s": ARRAY_TASKS / seconds}
@@ -91,7 +91,7 @@ def pending_jobs(build: Path, folder: Path, jobs: int) -> dict[str, float]:
         started = time.monotonic()
         controller.start()
         figures["A restart after kill -9, ms"] = 1000 * (time.monotonic() - started)
-        assert controller.count("pending") == jobs
+        assert controller.count("pending", "cluster") == jobs
         figures["Bytes for each after it"] = (controller.resident_bytes() - empty) / jobs
     finally:
         controller.stop()
