@@ -4,7 +4,6 @@
 //! fields, and so needs no copy here.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -100,9 +99,7 @@ impl SnapshotV1 {
             jobs: record! { last_id: self.last_job, environments: self.environments },
         };
         let mut snapshot: Snapshot = codec::decode_strict(&codec::encode(&all_but_jobs))?;
-        snapshot
-            .jobs
-            .load(self.jobs.into_iter().map(|(_, job)| Ok::<_, Infallible>(job.into())))?;
+        snapshot.jobs.load(self.jobs.into_iter().map(|(_, job)| Arc::new(job.into())));
         Ok(snapshot)
     }
 }

@@ -17,16 +17,16 @@ impl Context<'_> {
     pub(super) fn run_tasks(&self, request: RunTasks) -> Handled {
         match request {
             RunTasks::Reserve(request) => self.reserve(request),
-            RunTasks::Attend(set) => {
-                let Found { seen, .. } = self.find_for_tasks(set.job.into())?;
-                Ok(Action::Park { trigger: Trigger::Attending(set), seen })
+            RunTasks::Attend(step) => {
+                let Found { seen, .. } = self.find_for_tasks(step.job.into())?;
+                Ok(Action::Park { trigger: Trigger::Attending(step), seen })
             }
-            RunTasks::Forward { step: set, member, request: errand } => {
-                self.forward_to_shepherd(set, member, errand)
+            RunTasks::Forward { step, member, request } => {
+                self.forward_to_shepherd(step, member, request)
             }
-            RunTasks::Finish(set) => {
-                self.find_for_tasks(set.job.into())?;
-                Ok(Command::FinishSteps(vec![set]).into())
+            RunTasks::Finish(step) => {
+                self.find_for_tasks(step.job.into())?;
+                Ok(Command::FinishSteps(vec![step]).into())
             }
         }
     }
@@ -58,7 +58,7 @@ impl Context<'_> {
         let live = self.shared.live.read();
         let job = live.state.job(target.job).ok_or_else(|| no_such_job(target))?;
         match job.step_prospect(&request)? {
-            StepProspect::Repeat(plan) => Ok(Action::Reply(Reply::TaskSet(plan))),
+            StepProspect::Repeat(placement) => Ok(Action::Reply(Reply::TaskSet(placement))),
             StepProspect::Fits { .. } => Ok(Action::Propose(Proposal::Step(request))),
             StepProspect::Waits if shape.now => Err(FaultKind::CannotStart
                 .because(format!("other task sets of job {target} have the slots"))),
@@ -69,24 +69,20 @@ impl Context<'_> {
         }
     }
 
-    fn forward_to_shepherd(&self, set: StepId, member: u32, errand: StepRequest) -> Handled {
-        let Found { job, seen } = self.find_for_tasks(set.job.into())?;
+    fn forward_to_shepherd(&self, id: StepId, member: u32, request: StepRequest) -> Handled {
+        let Found { job, seen } = self.find_for_tasks(id.job.into())?;
         let gone = |why: &str| FaultKind::Conflict.because(why);
-        let whole = job.attempt(set.index).ok_or_else(|| gone("the job's attempt has ended"))?;
-        let step = job.step(set).ok_or_else(|| gone("the task set has been given up"))?;
+        let whole = job.attempt(id.index).ok_or_else(|| gone("the job's attempt has ended"))?;
+        let step = job.step(id).ok_or_else(|| gone("the task set has been given up"))?;
         let part = whole.member(member).filter(|_| step.has_member(member));
         let part = part.ok_or_else(|| gone("its host has left the job"))?;
         // Until its start is reported, the worker may not know the attempt.
         if part.phase != MemberPhase::Started {
             return Ok(Action::Park { trigger: Trigger::JobChanges(job.id), seen });
         }
-        let attempt = AttemptId { job: job.id, index: set.index, number: whole.number, member };
-        let order = Box::new(move |relay| Order::StepRequest {
-            relay,
-            attempt,
-            step: set.number,
-            request: errand,
-        });
+        let attempt = AttemptId { job: job.id, index: id.index, number: whole.number, member };
+        let order =
+            Box::new(move |relay| Order::StepRequest { relay, attempt, step: id.number, request });
         self.relay_to(part.host.clone(), order, true, seen)
     }
 

@@ -55,8 +55,8 @@ impl Context<'_> {
                 let end = |(attempt, _)| Report::Ended { attempt, outcome: outcome.clone() };
                 reports.extend(attempts.into_iter().map(end));
             }
-            Ok(Order::Prefetch { job_launch: plan, indexes, .. }) => {
-                reports.push(Report::Returned { job: plan.job, indexes });
+            Ok(Order::Prefetch { job_launch, indexes, .. }) => {
+                reports.push(Report::Returned { job: job_launch.job, indexes });
             }
             Ok(
                 Order::Read { relay, .. }

@@ -30,7 +30,7 @@ pub use effects::{Archived, Effects};
 pub use hosts::{HostConnection, HostRecord, Presence};
 pub use jobs::{
     Attempt, Conclusion, ElementNotes, ElementResults, EvictedJob, FIRST_MEMBER, FromHistory, Gang,
-    Intent, Job, JobProgress, JobVariant, Member, MemberPhase, Pause, Shortfall, Status,
+    Intent, Interner, Job, JobProgress, JobVariant, Member, MemberPhase, Pause, Shortfall, Status,
     StepAllocation, StepProspect, UnmetDependency, view,
 };
 pub use machine::{CALL_BLOCK, Preview, State, request_digest};

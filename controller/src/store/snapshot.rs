@@ -1,21 +1,23 @@
 //! The snapshot: one file, replaced atomically, that holds the state as of one log entry.
 //!
 //! The file is [`MAGIC`] and a CRC-32 of the rest. The rest is the format, the cluster's level, the
-//! position, the state without its jobs, and then each job by itself, so that no copy of all the
-//! jobs is ever held in memory while writing.
+//! position, the state without its jobs, and then the jobs in blocks, each after its length. With
+//! blocks, writing needs no copy of all the jobs in memory, and several threads can read them.
 
 use std::io::{self, Cursor, ErrorKind, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use xce_protocol::codec::{self, level::LEVEL};
+use xce_protocol::codec::{self, DecodeError, level::LEVEL};
 use xce_system::replace_file;
 
 use super::{FORMAT, Position, check_level, unsealed};
-use crate::state::Snapshot;
+use crate::state::{Interner, Job, Snapshot};
 
 const MAGIC: &[u8; 8] = b"XCE snap";
-const BUFFER_BYTES: usize = 256 << 10;
+const BLOCK_BYTES: usize = 128 << 10;
+const MOST_THREADS: usize = 8;
 
 pub fn path_in(folder: &Path) -> PathBuf {
     folder.join("snapshot")
@@ -24,21 +26,21 @@ pub fn path_in(folder: &Path) -> PathBuf {
 /// Writes a whole snapshot file to `out`, and returns its size.
 fn stream(out: &mut (impl Write + Seek), position: Position, state: &Snapshot) -> io::Result<u64> {
     out.write_all(&[&MAGIC[..], &[0; 4]].concat())?;
-    let (mut buffer, mut checksum) = (Vec::with_capacity(BUFFER_BYTES), crc32fast::Hasher::new());
-    let mut flush = |buffer: &mut Vec<u8>| {
-        checksum.update(buffer);
-        out.write_all(buffer)?;
-        buffer.clear();
-        io::Result::Ok(())
+    let mut checksum = crc32fast::Hasher::new();
+    let mut write = |bytes: &[u8]| {
+        checksum.update(bytes);
+        out.write_all(bytes)
     };
-    codec::encode_into(&(FORMAT, state.cluster.level(), position, state), &mut buffer);
-    for job in state.jobs.by_id().values() {
-        if buffer.len() > BUFFER_BYTES / 2 {
-            flush(&mut buffer)?;
+    write(&codec::encode(&(FORMAT, state.cluster.level(), position, state)))?;
+    let (mut jobs, mut block) = (state.jobs.by_id().values().peekable(), Vec::new());
+    while let Some(job) = jobs.next() {
+        codec::encode_into(job, &mut block);
+        if block.len() >= BLOCK_BYTES || jobs.peek().is_none() {
+            write(&codec::encode(&block.len()))?;
+            write(&block)?;
+            block.clear();
         }
-        codec::encode_into(job, &mut buffer);
     }
-    flush(&mut buffer)?;
     let size = out.stream_position()?;
     out.seek(SeekFrom::Start(MAGIC.len() as u64))?;
     out.write_all(&checksum.finalize().to_le_bytes())?;
@@ -64,9 +66,33 @@ pub fn decode(file: &[u8]) -> anyhow::Result<(Position, Snapshot)> {
     let mut bytes = unsealed(verified(file)?)?;
     check_level(codec::decode_next(&mut bytes)?, LEVEL)?;
     let (position, mut state): (Position, Snapshot) = codec::decode_next(&mut bytes)?;
-    let jobs = std::iter::from_fn(|| (!bytes.is_empty()).then(|| codec::decode_next(&mut bytes)));
-    state.jobs.load(jobs)?;
-    Ok((position, state))
+    let mut blocks = Vec::new();
+    while !bytes.is_empty() {
+        let length = codec::decode_next(&mut bytes)?;
+        blocks.push(bytes.split_off(..length).context("its last block of jobs is cut short")?);
+    }
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
+    let parts = blocks.chunks(blocks.len().div_ceil(threads).max(1));
+    std::thread::scope(|scope| {
+        for decoder in Vec::from_iter(parts.map(|part| scope.spawn(|| decode_jobs(part)))) {
+            let jobs = decoder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            state.jobs.load(jobs?);
+        }
+        Ok((position, state))
+    })
+}
+
+/// Each job is interned as it is read, so that copies of equal options never pile up.
+fn decode_jobs(blocks: &[&[u8]]) -> Result<Vec<Arc<Job>>, DecodeError> {
+    let (mut jobs, mut interner) = (Vec::new(), Interner::default());
+    for mut block in blocks.iter().copied() {
+        while !block.is_empty() {
+            let mut job = codec::decode_next(&mut block)?;
+            interner.intern(&mut job);
+            jobs.push(Arc::new(job));
+        }
+    }
+    Ok(jobs)
 }
 
 /// Replaces the folder's snapshot atomically, and returns the new file's size.

@@ -16,6 +16,7 @@ pub use attempt::{
 };
 pub use dependencies::{EvictedJob, FromHistory, Unsatisfiable};
 pub use elements::{Completion, ElementResults, Status};
+pub use interner::Interner;
 pub use job::{ElementNotes, Job, JobProgress, JobVariant, UnmetDependency};
 pub use steps::{StepAllocation, StepProspect, check_generation};
 pub use table::{JobTable, Jobs};

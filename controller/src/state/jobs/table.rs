@@ -21,7 +21,7 @@ pub struct JobTable {
     last_id: JobId,
     /// Each distinct environment, with the number of jobs that use it.
     environments: OrdMap<Digest, (Arc<Environment>, u64)>,
-    /// serde skips the jobs, because a snapshot file holds them one by one after everything else.
+    /// A snapshot file holds the jobs in blocks, after everything else.
     #[serde(skip)]
     by_id: OrdMap<JobId, Arc<Job>>,
 }
@@ -39,16 +39,9 @@ impl JobTable {
         self.by_id.get(&id.job)?.attempt(id.index).filter(|it| it.number == id.number)
     }
 
-    /// Fills in the jobs of a snapshot. Each job is interned as it is read, so that duplicate
-    /// options never pile up in memory.
-    pub fn load<E>(&mut self, jobs: impl Iterator<Item = Result<Job, E>>) -> Result<(), E> {
-        let mut interner = Interner::default();
-        for job in jobs {
-            let mut job = job?;
-            interner.intern(&mut job);
-            self.by_id.insert(job.id, Arc::new(job));
-        }
-        Ok(())
+    /// Fills in the jobs of a snapshot.
+    pub fn load(&mut self, jobs: impl IntoIterator<Item = Arc<Job>>) {
+        self.by_id.extend(jobs.into_iter().map(|job| (job.id, job)));
     }
 
     pub fn skip_ids(&mut self, count: u64) {
