@@ -16,7 +16,7 @@ use xce_protocol::net::{AccessFile, Credential, Identity, Validity, tls};
 use crate::state::Digest;
 use crate::tokens::TokenMint;
 
-/// P-256, whose handshake costs a tenth of that of rcgen's default, P-384.
+/// Keys are P-256, whose handshake costs a tenth of that of rcgen's default, P-384.
 fn new_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
@@ -41,7 +41,7 @@ impl Authority {
         Ok(Self { certificate: params.self_signed(&key)?.pem(), issuer: Issuer::new(params, key) })
     }
 
-    /// From a controller's access file, which holds the CA's key.
+    /// Loads the authority from a controller's access file, which holds the CA's key.
     pub fn from_access(access: &AccessFile, path: &Path) -> anyhow::Result<Self> {
         let load = || {
             let key =
@@ -64,7 +64,7 @@ impl Authority {
         access.ca == self.certificate
     }
 
-    /// A credential that never expires.
+    /// Issues a credential that never expires.
     pub fn issue(
         &self,
         identity: &Identity,
@@ -91,13 +91,15 @@ impl Authority {
         })
     }
 
-    /// A certificate for the key of an `old` one, which must have been verified. No secret travels.
+    /// Certifies again the key of an `old` certificate, which the caller must have verified. No
+    /// private key has to travel.
     pub fn renew(&self, credential: &Credential, old: &[u8]) -> anyhow::Result<String> {
         let (_, old) = X509Certificate::from_der(old)?;
         self.certify(credential, &SubjectPublicKeyInfo::from_der(old.public_key().raw)?)
     }
 
-    /// It is valid from long ago, so that no clock that is behind refuses it.
+    /// The certificate is valid from long ago, so that a peer whose clock is behind still accepts
+    /// it.
     fn certify(&self, credential: &Credential, key: &impl PublicKeyData) -> anyhow::Result<String> {
         let is_controller = credential.identity.role == Role::Controller;
         let mut params = CertificateParams::new(Vec::from_iter(

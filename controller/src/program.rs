@@ -1,4 +1,4 @@
-//! Running the site's programs: with input, a time limit, and their last words on failure.
+//! Running the site's programs with input and a time limit, and reporting why one failed.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -35,15 +35,16 @@ pub fn search_path() -> anyhow::Result<OsString> {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct ProgramFailure {
-    /// What became of it, in words that follow its name.
+    /// What happened to the program, in words that follow its name: "did not end within 10s".
     pub summary: String,
-    /// It ended by itself, with a code other than 0.
+    /// The program ended by itself, with a code other than 0.
     pub has_exited: bool,
-    /// The end of its standard error, on one line.
+    /// The end of the program's standard error, on one line.
     pub stderr_tail: String,
 }
 
 impl ProgramFailure {
+    /// The whole message, with `what` as the program's name.
     pub fn of(&self, what: &str) -> String {
         match self.stderr_tail.as_str() {
             "" => format!("{what} {}", self.summary),
@@ -58,13 +59,15 @@ pub fn shell(line: &str) -> Command {
     command
 }
 
-/// Returns its standard output. At the time limit, its whole process group is killed.
+/// Runs a program and returns its standard output. At the time limit, its whole process group is
+/// killed.
 pub fn run(
     command: &mut Command,
     input: &[u8],
     limit: Duration,
 ) -> Result<Vec<u8>, ProgramFailure> {
-    // Files, not pipes: nobody need read them as they fill, and a daemon may keep them open.
+    // The streams are files because pipes must be read as they fill, and a daemon that the program
+    // starts could keep a pipe open.
     let mut attempt = || {
         let [mut stdin, stdout, stderr] =
             [tempfile::tempfile()?, tempfile::tempfile()?, tempfile::tempfile()?];

@@ -9,7 +9,7 @@ use xce_model::identity::{Bearer, Claims};
 use xce_protocol::codec;
 use xce_protocol::message::Token;
 
-/// Lets scanners for leaked secrets know a token, and gives its format a version.
+/// The prefix lets scanners for leaked secrets recognise a token, and gives the format a version.
 const BEARER_PREFIX: &str = "xce1_";
 const TAG_BYTES: usize = 32;
 
@@ -35,7 +35,7 @@ impl TokenMint {
         Bearer(format!("{BEARER_PREFIX}{}", URL_SAFE_NO_PAD.encode(bytes)))
     }
 
-    /// `None` unless this cluster sealed it.
+    /// The token's claims, or `None` unless this cluster sealed the token.
     pub fn open(&self, token: &Bearer) -> Option<Claims> {
         let bytes = URL_SAFE_NO_PAD.decode(token.0.strip_prefix(BEARER_PREFIX)?).ok()?;
         let (claims, tag) = bytes.split_last_chunk::<TAG_BYTES>()?;
@@ -51,7 +51,7 @@ impl TokenMint {
     }
 
     pub fn is_genuine(&self, token: Token) -> bool {
-        // One comparison of whole words, whose time says nothing about where they differ.
+        // Whole words are compared at once, so the time taken says nothing about where they differ.
         (self.token(token.job).secret ^ token.secret) == 0
     }
 }

@@ -17,7 +17,7 @@ use crate::{Invalid, JobId, Timestamp, invalid};
 pub struct ClusterConf {
     pub timing: Timing,
     pub candidates: Vec<Candidate>,
-    /// Never empty. The first is the default.
+    /// There is always a queue, and the first is the default.
     pub queues: Vec<QueueConf>,
     pub resources: Vec<ResourceConf>,
     pub user_groups: Vec<GroupConf>,
@@ -27,8 +27,9 @@ pub struct ClusterConf {
     pub containers: Vec<crate::job::Runtime>,
     pub history: HistoryConf,
     pub users: crate::users::UsersConf,
-    /// The commands of these two may hold secrets, so the `clusterconf` opcode leaves them out.
+    /// Provisioners' commands may hold secrets, so the `clusterconf` opcode leaves them out.
     pub provisioners: Vec<ProvisionerConf>,
+    /// Hooks' commands may hold secrets, so the `clusterconf` opcode leaves them out.
     pub hooks: HooksConf,
 }
 
@@ -46,7 +47,7 @@ pub struct Timing {
     pub heartbeat_interval: Duration,
     pub inactive_heartbeat_count: u32,
     pub host_lost_after: Duration,
-    /// From TERM to KILL.
+    /// How long a job has between SIGTERM and SIGKILL.
     pub kill_grace: Duration,
 }
 
@@ -67,8 +68,8 @@ impl Timing {
         self.heartbeat_interval.saturating_mul(self.inactive_heartbeat_count)
     }
 
-    /// How long an idle peer waits before it sends a heartbeat. Even with a count of 1 it must
-    /// arrive before the limit.
+    /// How long an idle peer waits before it sends a heartbeat. The heartbeat must arrive within
+    /// the silence limit even if `inactive_heartbeat_count` is 1.
     pub fn heartbeat_period(&self) -> Duration {
         self.heartbeat_interval.min(self.silence_limit() / 2)
     }
@@ -84,7 +85,7 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    /// From a name and `host:port`.
+    /// Builds a candidate from a name and `host:port`.
     pub fn at(name: &str, address: &str) -> Result<Self, Invalid> {
         let parts =
             address.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
@@ -112,7 +113,8 @@ impl Candidate {
         }
     }
 
-    /// Fails if only one of the two is on loopback, where the other would never find it.
+    /// Fails if only one of the two controllers is on loopback, where the other could never reach
+    /// it.
     pub fn check_reachable(&self, other: &Self) -> Result<(), Invalid> {
         let is_local = |candidate: &Self| {
             candidate
@@ -148,7 +150,7 @@ pub struct QueueConf {
     pub largest_first: bool,
     /// Users who have used less of their share go first, whatever their jobs' priorities.
     pub fair_share: bool,
-    /// What its jobs do to running jobs of lower queues that are in their way.
+    /// What this queue's jobs do to running jobs of lower queues that are in their way.
     pub preempt: Option<Preempt>,
     pub users: Vec<String>,
     pub hosts: Vec<String>,
@@ -195,9 +197,9 @@ pub enum Placement {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Preempt {
-    /// They stop in place and lend their CPUs, but keep everything else.
+    /// The preempted jobs stop in place and lend their CPUs, but keep everything else.
     Suspend,
-    /// They checkpoint if they can, end, and wait again.
+    /// The preempted jobs checkpoint if they can, end, and wait again.
     Requeue,
 }
 
@@ -259,12 +261,12 @@ impl ClusterConf {
         self.queues.iter().find(|queue| queue.name == name)
     }
 
-    /// Whether a list of users, patterns and `@groups` takes in this user. An empty one does not.
+    /// Whether a list of users, patterns and `@groups` includes this user. An empty list does not.
     pub fn lists_user(&self, list: &[String], user: &str) -> bool {
         lists(list, &self.user_groups, user)
     }
 
-    /// Whether a list of hosts, patterns and `@groups` takes in this host. An empty one does not.
+    /// Whether a list of hosts, patterns and `@groups` includes this host. An empty list does not.
     pub fn lists_host(&self, list: &[String], host: &str) -> bool {
         lists(list, &self.host_groups, host)
     }
@@ -297,7 +299,8 @@ fn lists(list: &[String], groups: &[GroupConf], name: &str) -> bool {
     })
 }
 
-/// Hosts set aside for a time. With no users it is for maintenance, and nothing runs there.
+/// Hosts set aside for a time. A reservation with no users is for maintenance, and nothing runs
+/// there.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reservation {
     pub name: String,
@@ -311,11 +314,11 @@ pub struct Reservation {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QueueInfo {
     pub conf: QueueConf,
-    /// Accepts jobs.
+    /// The queue accepts new jobs.
     pub open: bool,
-    /// Starts jobs.
+    /// The queue starts its waiting jobs.
     pub active: bool,
-    /// The elements of its live jobs.
+    /// The elements of the queue's live jobs.
     pub counts: Counts,
 }
 
@@ -324,7 +327,7 @@ pub struct QueueInfo {
 pub struct ResourceInfo {
     pub conf: ResourceConf,
     pub used: u64,
-    /// Some of the jobs that hold it.
+    /// Some of the jobs that hold the resource.
     pub holders: Vec<JobId>,
 }
 
@@ -342,7 +345,7 @@ pub struct ClusterInfo {
     pub scheduler: Option<String>,
     pub hosts: u32,
     pub hosts_ok: u32,
-    /// On hosts that are up.
+    /// The CPUs of the hosts that are up.
     pub cpus: u64,
     pub cpus_used: u64,
     /// The elements of all live jobs.
@@ -357,10 +360,10 @@ pub struct CandidateInfo {
     pub address: String,
     /// `leader`, `follower`, `joining` or `unreachable`.
     pub role: String,
-    /// Log entries that it is behind the leader.
+    /// How many log entries the controller is behind the leader.
     pub lag: u64,
-    /// Its release, once it has been heard from.
+    /// The controller's release, once it has been heard from.
     pub version: Option<String>,
-    /// The newest level of the formats that it can read, once it has been heard from.
+    /// The newest level of the formats that the controller can read, once it has been heard from.
     pub level: Option<u16>,
 }

@@ -8,7 +8,7 @@ use crate::{JobRef, Timestamp};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {
-    /// From 1, with no gaps, and the same after a restart.
+    /// Events are numbered from 1 with no gaps, and keep their numbers after a restart.
     pub sequence: u64,
     pub at: Timestamp,
     pub kind: EventKind,
@@ -34,7 +34,7 @@ pub enum EventKind {
         exit: Option<Exit>,
         reason: Reason,
     },
-    /// It is to run again.
+    /// The job or element will run again.
     Requeued {
         job: JobRef,
         reason: Reason,
@@ -80,7 +80,8 @@ pub enum EventKind {
         size: u32,
         kept: u32,
     },
-    /// Someone has used an administrator's rights, or has logged in. `action` goes on from the name.
+    /// Someone has used an administrator's rights, or has logged in. `action` is in words that
+    /// follow the user's name.
     Administered {
         user: String,
         action: String,

@@ -16,12 +16,12 @@ pub struct Fault {
 pub enum FaultKind {
     /// The request is malformed, or past a limit.
     Invalid,
-    /// The sender has no right to it.
+    /// The sender has no right to make the request.
     Denied,
     NotFound,
-    /// It does not fit the present state: of a job, a queue, a key or a host's name.
+    /// The request conflicts with the present state of a job, a queue, a key or a host's name.
     Conflict,
-    /// An unknown opcode, or no protocol version in common.
+    /// The opcode is unknown, or the two sides have no protocol version in common.
     Unsupported,
     /// Nothing was done, and the same request may succeed shortly. Clients send it again.
     Again,

@@ -26,16 +26,16 @@ pub struct Offer {
     /// Set by a worker that is not root, and so can run only this user's jobs.
     pub only_user: Option<String>,
     pub containment: Containment,
-    /// When its worker will stop whatever still runs, and leave.
+    /// When the host's worker will stop whatever still runs, and leave.
     pub leaves_at: Option<Timestamp>,
-    /// The newest level of the formats that its worker can read.
+    /// The newest level of the formats that the host's worker can read.
     pub level: u16,
 }
 
 /// One GPU. An attribute that is not known is empty, or zero.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gpu {
-    /// As `CUDA_VISIBLE_DEVICES` takes it.
+    /// The id that `CUDA_VISIBLE_DEVICES` takes.
     pub id: String,
     pub model: String,
     pub mem: Size,
@@ -179,19 +179,19 @@ impl HostState {
 pub struct HostInfo {
     pub name: String,
     pub state: HostState,
-    /// Why it is closed or draining.
+    /// Why the host is closed or draining.
     pub reason: Option<String>,
-    /// When it entered that state.
+    /// When the host entered its present state.
     pub since: Timestamp,
-    /// With the administrator's labels merged in.
+    /// The host's offer, with the administrator's labels merged in.
     pub offer: Offer,
     pub cpus_used: u32,
     pub mem_used: Size,
     pub disk_used: Size,
-    /// The sum of all shares, which need not be a valid request.
+    /// The sum of all GPU shares in use, which need not be a valid request.
     pub gpus_used: Gpus,
     pub resources_used: BTreeMap<String, u64>,
-    /// Attempts that hold resources there.
+    /// The number of attempts that hold resources on the host.
     pub jobs: u32,
     /// The worker's release.
     pub version: String,

@@ -15,7 +15,8 @@ pub enum Role {
     Scheduler,
     Apiserver,
     Controller,
-    /// One certificate that all jobs share. It is nobody until a job's token comes with it.
+    /// The role of the one certificate that all jobs share. The certificate grants nothing until a
+    /// job's token comes with it.
     Job,
 }
 
@@ -90,7 +91,7 @@ impl fmt::Debug for Bearer {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claims {
     pub id: CredentialId,
-    /// The credential that asked for it, and whose revocation ends it too.
+    /// The credential that asked for the token. Revoking that credential ends the token too.
     pub issuer: CredentialId,
     pub user: String,
     pub admin: bool,

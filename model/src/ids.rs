@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Invalid, invalid};
 
-/// Counts up from 1, and is never used twice.
+/// A job's id. Ids count up from 1, and none is used twice.
 #[derive(
     Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
@@ -25,10 +25,10 @@ pub struct JobRef {
 pub struct AttemptId {
     pub job: JobId,
     pub index: u32,
-    /// From 1.
+    /// An element's attempts are numbered from 1.
     pub number: u32,
-    /// In a parallel job, from 1 for the part that one shepherd has, and 0 for the whole. An
-    /// ordinary job has no parts.
+    /// A parallel job's members are numbered from 1, and 0 names the whole attempt. An ordinary job
+    /// always has 0.
     pub member: u32,
 }
 

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use crate::limits::ARRAY_ELEMENTS;
 use crate::{Invalid, invalid};
 
-/// Compressed, so that a million consecutive indexes take a few hundred bytes.
+/// A compressed set, in which a million consecutive indexes take a few hundred bytes.
 pub type IndexSet = roaring::RoaringBitmap;
 
 /// Reads a list such as `1-100:2,7`.

@@ -14,18 +14,18 @@ use crate::{JobId, JobRef, Timestamp};
 /// What the leader has measured since its process started.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Metrics {
-    /// From taking up a change to answering it.
+    /// The time from taking up a change to answering it.
     pub commit: Histogram,
-    /// One pass of the scheduler.
+    /// The duration of each pass of the scheduler.
     pub scheduling: Histogram,
-    /// One wake-up of the event loop.
+    /// The duration of each wake-up of the event loop.
     pub event_loop: Histogram,
     pub queues: BTreeMap<String, QueueMetrics>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QueueMetrics {
-    /// From submission to the start of a first attempt.
+    /// The time from submission to the start of a first attempt.
     pub waits: Histogram,
     /// The elements of the jobs that have ended.
     pub ended: Counts,
@@ -34,7 +34,7 @@ pub struct QueueMetrics {
 /// Durations, counted in buckets that each reach four times as far as the last.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Histogram {
-    /// The last has no bound.
+    /// The count in each bucket. The last bucket has no upper bound.
     pub buckets: [u64; Self::BUCKETS],
     pub sum: Duration,
 }
@@ -74,11 +74,12 @@ pub struct HostShare {
 pub struct LiveUsage {
     pub run_time: Duration,
     pub cpu_time: Duration,
-    /// At this moment.
+    /// The memory in use at this moment.
     pub mem: Size,
 }
 
-/// Asks for a page of what was used in a period. An attempt counts for its time within it.
+/// Asks for a page of what was used in a period. An attempt counts only for its time within the
+/// period.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UsageQuery {
     pub since: Timestamp,
@@ -91,11 +92,11 @@ pub struct UsageQuery {
 pub struct UsageKey {
     pub user: String,
     pub queue: String,
-    /// Only for the job's owner and administrators.
+    /// The job's `--account`, which only its owner and administrators see.
     pub account: Option<BString>,
 }
 
-/// All but `attempts` are amounts times seconds.
+/// Every field but `attempts` is an amount multiplied by seconds.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct UsageTotals {
     pub attempts: u64,

@@ -9,7 +9,7 @@ use crate::host::Offer;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProvisionerConf {
     pub name: String,
-    /// Whose jobs it starts workers for. Empty means everyone's.
+    /// The users for whose jobs the provisioner starts workers. An empty list means all users.
     pub users: Vec<String>,
     pub max_workers: u32,
     pub max_workers_per_user: u32,
@@ -25,9 +25,9 @@ pub struct ProvisionerConf {
     pub backend: Backend,
     /// Shell lines to run on the host, before its worker.
     pub setup: String,
-    /// `xce-worker` on the host, if it is not where the controller has it.
+    /// The path of `xce-worker` on the host, if it differs from the controller's path.
     pub program: Option<String>,
-    /// Each worker's settings file.
+    /// The text of each worker's settings file.
     pub worker_settings: String,
 }
 
@@ -39,7 +39,7 @@ pub enum Backend {
 }
 
 impl ProvisionerConf {
-    /// Numbers are never used twice, and real ones begin at 1.
+    /// The host name of the worker with this number. Numbers begin at 1, and none is used twice.
     pub fn host_name(&self, number: u64) -> String {
         format!("{}-{number}", self.name)
     }

@@ -1,4 +1,4 @@
-//! Holding a job to its queue's limits.
+//! Applying a queue's defaults and limits to a job.
 
 use std::fmt::Display;
 

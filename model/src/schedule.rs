@@ -25,7 +25,7 @@ pub struct DemandId {
 pub struct Demand {
     pub id: DemandId,
     pub shape: Arc<Shape>,
-    /// How many may start now, which a throttle can make fewer than are waiting.
+    /// How many elements may start now. An array's throttle can make this fewer than are waiting.
     pub count: u32,
     pub submitted_at: Timestamp,
     /// How long elements like these have been seen to take, if [`Decision::Prefetch`] is allowed.
@@ -39,7 +39,7 @@ pub struct Allocation {
     pub host: String,
     pub shape: Arc<Shape>,
     pub grant: Grant,
-    /// When it started, moved on by the time that it has been suspended.
+    /// When the member started, plus the time for which it has been suspended.
     pub since: Timestamp,
     pub activity: Activity,
 }
@@ -47,11 +47,12 @@ pub struct Allocation {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Activity {
     Running,
-    /// By its user. It keeps all that it holds.
+    /// The job was suspended by its user, and keeps all that it holds.
     Suspended,
-    /// By [`Decision::Preempt`]. It has lent its CPUs until [`Decision::Resume`].
+    /// The job was suspended by [`Decision::Preempt`], and has lent its CPUs until
+    /// [`Decision::Resume`].
     Preempted,
-    /// It has been told to end, and soon will.
+    /// The member has been told to end, and soon will.
     Stopping,
 }
 
@@ -60,9 +61,9 @@ pub enum Activity {
 pub struct PrefetchQueue {
     pub shape: Arc<Shape>,
     pub count: u32,
-    /// The job of the first of them.
+    /// The job of the first element in the queue.
     pub first: JobId,
-    /// The worker has been asked to give them back.
+    /// The worker has been asked to give the elements back.
     pub is_revoked: bool,
 }
 
@@ -70,13 +71,14 @@ pub struct PrefetchQueue {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ElasticBounds {
     pub shape: Arc<Shape>,
-    /// It takes no fewer newcomers than this at once, as it is below its least size.
+    /// How many members the job lacks to reach its least size. It grows by at least this many at
+    /// once.
     pub missing: u32,
-    /// It lost them, and is soon requeued unless it gets them back.
+    /// The job lost the missing members, and is soon requeued unless they are replaced.
     pub is_owed: bool,
-    /// The most newcomers that it takes.
+    /// The most members that the job can add.
     pub room: u32,
-    /// How many it can do without.
+    /// How many members the job can do without.
     pub surplus: u32,
 }
 
@@ -90,7 +92,8 @@ pub struct Usage {
     pub recent_runs: Vec<Duration>,
 }
 
-/// Each states a new value in full, and replaces the last for the same thing.
+/// A change to what a scheduler knows. Each states a new value in full, which replaces the last
+/// value for the same thing.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Change {
     Conf(Arc<ClusterConf>),
@@ -103,7 +106,7 @@ pub enum Change {
         state: HostState,
         connected: bool,
     },
-    /// It holds no allocation by then.
+    /// The host has been removed, after all of its allocations were released.
     HostRemoved(String),
     Demand(Demand),
     DemandRemoved(DemandId),
@@ -120,7 +123,7 @@ pub enum Change {
         user: String,
         usage: Usage,
     },
-    /// `None` once the attempt is over.
+    /// An elastic job's new bounds, which are `None` once the attempt is over.
     ElasticBounds {
         attempt: AttemptId,
         bounds: Option<ElasticBounds>,
@@ -135,7 +138,8 @@ pub enum Decision {
         host: String,
         count: u32,
     },
-    /// Adds them to the host's [`PrefetchQueue`], so that no slot there waits for a round trip.
+    /// Adds the demand's first `count` elements to the host's [`PrefetchQueue`], so that no slot
+    /// there waits for a round trip.
     Prefetch {
         demand: DemandId,
         host: String,
@@ -162,7 +166,7 @@ pub enum Decision {
         attempt: AttemptId,
         placements: Placements,
     },
-    /// Tells a member that its job can do without to leave.
+    /// Stops a member that its elastic job can do without.
     Shrink {
         member: AttemptId,
     },

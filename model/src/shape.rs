@@ -24,14 +24,15 @@ pub struct Shape {
     pub avoid: Option<String>,
     /// The job may be ended and run again.
     pub requeueable: bool,
-    /// `None` for an ordinary job, which is one member with one task.
+    /// The layout of a parallel job, or `None` for an ordinary job, which is one member with one
+    /// task.
     pub layout: Option<Layout>,
     /// The level that a worker needs in order to read the job's options, or 0 if any will do.
     pub level: u16,
 }
 
 impl Shape {
-    /// The options must have passed [`crate::job::JobSpec::check`].
+    /// The shape of a job whose options have passed [`crate::job::JobSpec::check`].
     pub fn of(user: &str, options: &Options) -> Self {
         let layout = Layout::of(options).unwrap_or_default();
         let mut request = options.resource_request();

@@ -22,7 +22,7 @@ impl Timestamp {
         jiff::Timestamp::now().into()
     }
 
-    /// Zero if `earlier` is in fact later.
+    /// The time since `earlier`, or zero if `earlier` is in fact later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0))
     }

@@ -45,7 +45,7 @@ impl fmt::Display for Size {
     }
 }
 
-/// Zero needs no unit.
+/// Whether the text is a positive number without a unit. Zero needs no unit.
 fn is_bare_number(text: &str) -> bool {
     text.parse::<f64>().is_ok_and(|number| number.is_finite() && number > 0.0)
 }
@@ -125,12 +125,12 @@ impl Gpus {
         f64::from(self.0) / f64::from(Self::DEVICE)
     }
 
-    /// How many devices this touches.
+    /// How many devices this amount touches.
     pub fn devices(self) -> u32 {
         self.0.div_ceil(Self::DEVICE)
     }
 
-    /// The thousandths that it takes of each of them.
+    /// The thousandths that this amount takes of each of its devices.
     pub fn share(self) -> u32 {
         self.0.min(Self::DEVICE)
     }
@@ -190,7 +190,7 @@ impl<T: FromStr<Err = Invalid>> de::Visitor<'_> for TextVisitor<T> {
     }
 }
 
-/// Exact text in files that people read, and the plain number in bincode.
+/// Serialises a unit as exact text in formats that people read, and as a plain number otherwise.
 macro_rules! serde_as_text_or_number {
     ($unit:ident, $exact_text:expr) => {
         impl Serialize for $unit {

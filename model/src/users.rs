@@ -18,11 +18,12 @@ pub struct UsersConf {
     /// The highest `--priority` for anyone but an administrator.
     pub max_priority: i32,
     pub max_connections: u32,
-    /// In a second. Further ones wait.
+    /// The most requests in a second. Further requests wait.
     pub max_request_rate: u32,
-    /// Jobs that have not ended, with an array as one.
+    /// The most jobs that have not ended. An array counts as one job.
     pub max_pending_jobs: u64,
-    /// The size of those jobs' scripts, commands, options and environments.
+    /// The most bytes in the scripts, commands, options and environments of jobs that have not
+    /// ended.
     pub max_pending_size: Size,
     pub idle_timeout: Span,
     /// How long a credential lasts from its issue or its latest renewal.
@@ -53,9 +54,9 @@ pub fn is_root(user: &str) -> bool {
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Revocation {
     One(CredentialId),
-    /// All that act as this user or are bound to them, of those issued so far.
+    /// Every credential issued so far that acts as this user or is bound to this user.
     User(String),
-    /// All that name this host, of those issued so far.
+    /// Every credential issued so far that names this host.
     Host(String),
 }
 

@@ -13,12 +13,12 @@ use crate::units::{Size, Span};
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct WorkerSettings {
-    /// Only in `[local_worker]`.
+    /// Whether the controller runs a worker of its own. This key is only for `[local_worker]`.
     pub enabled: Option<bool>,
     pub name: Option<String>,
     pub access: Option<PathBuf>,
     pub state_dir: Option<PathBuf>,
-    /// Holds each job's `TMPDIR`, and is where free disk is measured.
+    /// The folder that holds each job's `TMPDIR`, and in which free disk is measured.
     pub scratch_dir: Option<PathBuf>,
     pub cpus: Option<u32>,
     pub mem: Option<Size>,
@@ -29,14 +29,14 @@ pub struct WorkerSettings {
     pub lifetime: Option<Span>,
     /// Whether jobs go into cgroups. By default they do if the worker has a delegated subtree.
     pub cgroup: Option<bool>,
-    /// Where it takes the calls of `xcectl login`.
+    /// The socket on which the worker takes the calls of `xcectl login`.
     pub login_socket: Option<PathBuf>,
-    /// Shell commands, run as the worker's user.
+    /// The prolog, the epilog and the health check are shell commands, run as the worker's user.
     pub prolog: Option<String>,
     pub epilog: Option<String>,
     pub health_check: Option<String>,
     pub health_check_interval: Option<Span>,
-    /// How long each of the three may take.
+    /// How long the prolog, the epilog or the health check may take.
     pub script_timeout: Option<Span>,
     /// Keeps the host for the task types below.
     pub types_only: bool,
@@ -45,7 +45,7 @@ pub struct WorkerSettings {
     pub labels: BTreeMap<String, Scalar>,
     /// Counted resources of this host alone.
     pub resources: BTreeMap<String, u64>,
-    /// The task types that it serves, and what one task of each costs here.
+    /// The task types that the host serves, and what one task of each costs there.
     pub types: BTreeMap<String, Cost>,
     /// Devices that are declared and not detected.
     #[serde(skip_serializing_if = "Vec::is_empty")]

@@ -1,4 +1,5 @@
-//! Waiting demands, grouped by shape. If the first of a class cannot start, none of it can.
+//! Waiting demands, grouped by shape into *classes*. If the first demand of a class cannot start,
+//! no other demand of that class can.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -25,15 +26,17 @@ pub struct Classes {
 pub struct Class {
     pub shape: Arc<Shape>,
     pub user: UserId,
-    /// The position of its queue in the settings, if that queue is active.
+    /// The position of the class's queue in the settings, if that queue is active.
     pub queue: Option<usize>,
-    /// Oldest first, and never empty.
+    /// The class's demands, oldest first. There is always at least one.
     pub waiting: DenseMap<DemandId, WaitingDemand>,
-    /// A copy of the first of those, which every pass reads.
+    /// A copy of the first waiting demand, which every pass reads.
     pub head: (DemandId, WaitingDemand),
-    /// It fits on no host whose stamp is this or lower.
+    /// The shape is known to fit on no host whose stamp is this or lower. See
+    /// [`crate::host_index`].
     pub checked: u64,
-    /// None of those hosts could take it even if it were idle, so it stands in nobody's way.
+    /// None of the checked hosts could take the shape even if idle, so the class gets no
+    /// reservation and blocks no other.
     pub is_unschedulable: bool,
 }
 
@@ -41,7 +44,8 @@ pub struct Class {
 pub struct WaitingDemand {
     pub count: u32,
     pub submitted_at: Timestamp,
-    /// `u32::MAX` if it is unknown, which is as good as long.
+    /// The estimated run time, or `u32::MAX` if it is unknown. An unknown time is treated as a long
+    /// one.
     estimate_micros: u32,
 }
 
@@ -65,9 +69,11 @@ impl Class {
         }
     }
 
-    /// Returns false if there is no head any more.
+    /// Copies the first waiting demand to `head`. Returns false if no demand is left.
     fn update_head(&mut self) -> bool {
-        self.waiting.iter().next().map(|first| self.head = *first).is_some()
+        let Some(first) = self.waiting.iter().next() else { return false };
+        self.head = *first;
+        true
     }
 }
 

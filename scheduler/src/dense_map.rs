@@ -31,14 +31,19 @@ impl<K: Ord + Copy, V> DenseMap<K, V> {
             && last.get().len() < CHUNK
             && last.get().last().is_some_and(|(highest, _)| *highest < key)
         {
-            return last.get_mut().push((key, value));
+            last.get_mut().push((key, value));
+            return;
         }
         let (floor, new) = match self.0.range_mut(..=key).next_back() {
             None => (key, vec![(key, value)]),
             Some((_, chunk)) => match search(chunk, &key) {
-                Ok(position) => return chunk[position].1 = value,
+                Ok(position) => {
+                    chunk[position].1 = value;
+                    return;
+                }
                 Err(position) if chunk.len() < CHUNK => {
-                    return chunk.insert(position, (key, value));
+                    chunk.insert(position, (key, value));
+                    return;
                 }
                 Err(position) => {
                     let rest = chunk.drain(position..);
@@ -64,7 +69,7 @@ impl<K: Ord + Copy, V> DenseMap<K, V> {
         self.0.values().flatten()
     }
 
-    /// The entries whose keys are higher.
+    /// The entries whose keys are higher than `key`.
     pub fn after(&self, key: K) -> impl Iterator<Item = &(K, V)> {
         let own = self.0.range(..=key).next_back().map_or(&[][..], |(_, chunk)| chunk);
         let later = (Bound::Excluded(key), Bound::Unbounded);

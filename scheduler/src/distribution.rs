@@ -40,8 +40,8 @@ impl<'a> Distributor<'a> {
         Self { allocations, shape, layout: shape.tasks() }
     }
 
-    /// Distributes as many of `tasks` as it can. Each host in turn is asked to `claim` from a least
-    /// to a most of them, and is held to what it answers.
+    /// Distributes as many of `tasks` as possible. For each host in turn, `claim` gets the least
+    /// and the most tasks that the host may take, and returns how many it takes.
     pub fn distribute_by(
         self,
         tasks: u32,
@@ -73,7 +73,8 @@ impl<'a> Distributor<'a> {
         Distribution { shares, shared_used: pools.used }
     }
 
-    /// `rooms` are hosts in the order of preference, each with the tasks that fit there.
+    /// Distributes over `rooms`, which are hosts in the order of preference, each with the number
+    /// of tasks that fit there.
     pub fn distribute(self, tasks: u32, rooms: &[(HostId, u32)], pools: PoolUse) -> Distribution {
         let by_host = BTreeMap::from_iter(rooms.iter().copied());
         let claim =
@@ -81,7 +82,8 @@ impl<'a> Distributor<'a> {
         self.distribute_by(tasks, rooms.iter().map(|(id, _)| *id), pools, claim)
     }
 
-    /// Distributes onto as few hosts as can be, with the order deciding only among equals.
+    /// Distributes onto as few hosts as possible. The order of `rooms` decides only among hosts
+    /// with equal room.
     pub fn distribute_densely(
         self,
         tasks: u32,
@@ -157,7 +159,8 @@ impl<'a> Distributor<'a> {
         most
     }
 
-    /// The use of the shared resources that a start now has to reckon with.
+    /// The use of the shared resources that a job which starts now must allow for, including the
+    /// reservations that it would outlast.
     pub fn pools_now(self, reservations: &[JobReservation], now: Timestamp) -> PoolUse {
         let (mut used, end) =
             (self.allocations.shared_used.clone(), end_if_started(self.shape, now));

@@ -1,4 +1,4 @@
-//! Working out why a job waits. It is done when someone asks, and never stored.
+//! Working out why a job waits. The reason is computed when someone asks, and never stored.
 
 use std::borrow::Cow;
 
@@ -16,7 +16,7 @@ use xce_model::resources::Used;
 
 const HOLDERS_NAMED: usize = 8;
 
-/// A host that a shape may use, and what it takes there.
+/// A host that a shape may use, and the shape's request on that host.
 type Suitable<'a> = (HostId, &'a Host, Cow<'a, ResourceRequest>);
 
 impl Scheduler {
@@ -114,7 +114,7 @@ impl Scheduler {
         })
     }
 
-    /// The rule that stops the host which gets furthest.
+    /// The mismatch of the host that passes the most checks.
     fn mismatch(&self, shape: &Shape) -> PendingReason {
         let present = self.allocations.hosts.iter().filter(|host| host.state != HostState::Gone);
         match present.filter_map(|host| self.allocations.request_on(shape, host).err()).max() {
@@ -137,7 +137,7 @@ impl Scheduler {
         Some(PendingReason::RunningLimit { queue, scope, who, limit: limit.most })
     }
 
-    /// What is in the way on the host where it comes closest to starting.
+    /// What keeps the demand from starting, on the host where it comes closest to starting.
     fn obstacle(&self, demand: &Demand, now: Timestamp) -> PendingReason {
         let (allocations, shape) = (&self.allocations, &*demand.shape);
         let avoided = self.avoided_host(shape, now);
@@ -220,8 +220,9 @@ impl Scheduler {
         })
     }
 
-    /// Of the hosts that are short of something, the one that gets furthest through the resources
-    /// and has most of what it then lacks: what is needed, the host, and what it has.
+    /// Finds the host that comes closest to fitting: the one that passes the most resource checks,
+    /// and has most of the resource that it lacks. Returns the amount needed, the host, and the
+    /// amount that it has.
     fn nearest_miss<'a>(
         &self,
         hosts: impl Iterator<Item = Suitable<'a>>,
@@ -247,7 +248,8 @@ impl Scheduler {
         nearest.map(|(needs, host, has)| (needs, host.name.clone(), has))
     }
 
-    /// A waiting job has had its turn, so whichever of these is in its way came before it.
+    /// The reservations of other demands. A waiting job has had its turn, so any of these that is
+    /// in its way belongs to a job ahead of it.
     pub(crate) fn reservations_of_others<'a>(
         &'a self,
         demand: &'a Demand,

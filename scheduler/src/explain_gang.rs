@@ -9,7 +9,7 @@ use crate::reservation::{JobReservation, end_if_started, outlasts};
 use crate::{PendingReason, Scheduler};
 
 impl Scheduler {
-    /// Why all of the open hosts together could not run it, even if they were idle.
+    /// Why all of the open hosts together could not run the job, even if they were idle.
     pub(crate) fn gang_unschedulable_reason(&self, shape: &Shape) -> Option<PendingReason> {
         let (layout, distributor) = (shape.layout?, Distributor::new(&self.allocations, shape));
         let distribution = distributor.distribute_when_idle();

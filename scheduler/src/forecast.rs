@@ -1,4 +1,4 @@
-//! How many workers that do not yet exist the waiting jobs would keep busy.
+//! Forecasting for provisioners: how many new workers the waiting jobs would keep busy.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -32,7 +32,7 @@ pub enum Unfit {
 /// What one element takes of a provisioner's workers.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Fit {
-    /// A fraction, unless the job is parallel.
+    /// The number of workers, which is a fraction if several elements fit on one worker.
     workers: f64,
     tasks_per_worker: u32,
     /// How many elements the shared resources would allow now.
@@ -89,10 +89,10 @@ pub fn fit(
 const SLACK: f64 = 1e-6;
 
 impl Scheduler {
-    /// For each user who waits, the new workers of each provisioner that their jobs would use.
-    /// `most` says how many the provisioner at a position could have on the way for a user. A job
-    /// goes to the first provisioner that has room for it. `provided` names the workers that they
-    /// have supplied so far.
+    /// For each user who waits, how many new workers of each provisioner that user's jobs would
+    /// use. `most` gives the number of workers that the provisioner at a position could have on the
+    /// way for a user. A job goes to the first provisioner that has room for it. `provided` names
+    /// the workers that provisioners have supplied so far.
     pub fn forecast<'a>(
         &self,
         provided: impl Iterator<Item = &'a String>,
@@ -148,8 +148,9 @@ impl Scheduler {
         total
     }
 
-    /// The hosts that stand empty while a job of several waits for the rest, or the provided ones
-    /// that do so between joining and being given their first job.
+    /// How many idle hosts the shape can already count on. For a job of several hosts, these are
+    /// the hosts that stand empty while it waits for the rest. Otherwise they are the provided
+    /// workers that have joined and have no job yet.
     fn idle_hosts_for(&self, shape: &Shape, fit: Fit, empty: &[&Host], now: Timestamp) -> f64 {
         if fit.workers <= 1.0 {
             let suits = |host: &&&Host| self.allocations.could_take(shape, host, now).is_some();

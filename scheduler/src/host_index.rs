@@ -1,4 +1,7 @@
 //! The orders in which hosts are searched, so that a search seldom looks at many.
+//!
+//! A host gets a new *stamp*, from a rising counter, whenever it may have gained room. A shape that
+//! fitted nowhere at one stamp need only be tried on the *fresh* hosts, whose stamps are higher.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,18 +13,18 @@ use xce_model::cluster::Placement;
 use crate::reservation::latest_end;
 use xce_model::allocations::{Host, HostId};
 
-/// Free CPUs, then how long ago the host was last chosen. Packing goes up this order, and spreading
-/// goes down it, which makes it rotate among equal hosts.
+/// A host's free CPUs, and then how long ago it was last chosen. Packing goes up this order.
+/// Spreading goes down it, and so rotates among equal hosts.
 pub type RoomKey = (u32, Reverse<u64>, HostId);
 
 #[derive(Default)]
 pub struct HostIndex {
     entries: Vec<IndexedHost>,
-    /// The hosts that take work.
+    /// The hosts that take work, in the order of their free CPUs.
     by_room: BTreeSet<RoomKey>,
-    /// The same, by when something next ends there.
+    /// The hosts that take work, by the next time at which an allocation is sure to end there.
     by_end: BTreeSet<(Timestamp, HostId)>,
-    /// All hosts, by when they last may have gained room for someone.
+    /// All hosts, by their latest stamp.
     by_stamp: BTreeMap<u64, HostId>,
     stamp: u64,
     turns: u64,
@@ -60,7 +63,7 @@ impl HostIndex {
         self.entries[id].turn = self.turns;
     }
 
-    /// Says that what did not fit on the host may now.
+    /// Gives the host a new stamp, so that shapes which did not fit there are tried again.
     pub fn refresh(&mut self, id: HostId) {
         self.stamp += 1;
         self.by_stamp.remove(&std::mem::replace(&mut self.entries[id].stamp, self.stamp));

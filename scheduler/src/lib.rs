@@ -5,8 +5,8 @@
 //! Feed a [`Scheduler`] every [`Change`] with [`Scheduler::handle`], then call [`Scheduler::pass`].
 //! Before the next pass, feed it the changes that its decisions caused.
 //!
-//! A pass costs what changed. Waiting jobs are grouped by shape, and a shape that fitted nowhere
-//! is tried again only on the hosts that have had something freed since.
+//! The cost of a pass depends on what has changed. Waiting jobs are grouped by shape, and a shape
+//! that fitted nowhere is tried again only on the hosts that have had something freed since.
 
 mod classes;
 mod dense_map;
@@ -41,13 +41,13 @@ pub struct Scheduler {
     index: HostIndex,
     classes: Classes,
     users: Users,
-    /// What the last pass set aside for blocked jobs.
+    /// The room that the last pass reserved for blocked jobs.
     reservations: Vec<JobReservation>,
     /// Attempts that have lent their CPUs.
     preempted: BTreeSet<(HostId, AttemptId)>,
     /// The elastic jobs that run.
     elastic_jobs: BTreeMap<AttemptId, ElasticBounds>,
-    /// Hosts with elements sent ahead.
+    /// The hosts whose prefetch queues are not empty.
     prefetching_hosts: BTreeSet<HostId>,
     /// The host index's stamp when the last pass began.
     last_pass: u64,
@@ -62,11 +62,12 @@ impl Scheduler {
             Change::DemandRemoved(id) => self.classes.remove(*id),
             Change::Usage { user, usage } => self.users.set(user, usage),
             Change::ElasticBounds { attempt, bounds: None } => {
-                drop(self.elastic_jobs.remove(attempt))
+                self.elastic_jobs.remove(attempt);
             }
             Change::ElasticBounds { attempt, bounds: Some(bounds) } => {
                 let old = self.elastic_jobs.insert(*attempt, bounds.clone());
-                // Any of its hosts may now be had, though nothing has been freed there.
+                // The job can now spare a member on any of its hosts, although nothing has been
+                // freed there.
                 if bounds.surplus > old.map_or(0, |old| old.surplus) {
                     self.classes.reset(&self.allocations);
                 }
@@ -107,8 +108,8 @@ impl Scheduler {
         }
     }
 
-    /// Forgets what is known not to fit, and what was set aside. Call it when decisions were
-    /// refused or not carried out.
+    /// Forgets the reservations, and which shapes are known not to fit. Call this when decisions
+    /// were refused or not carried out.
     pub fn reconsider(&mut self) {
         self.classes.reset(&self.allocations);
         self.reservations.clear();
@@ -140,7 +141,7 @@ impl Scheduler {
         now: Timestamp,
     ) -> Option<Vec<(String, u32)>> {
         let has_room = self.index.most_free_cpus() >= demand.shape.request.per_task.cpus;
-        (self.is_quiet() && has_room).then(|| self.probe(demand, now).ok())?
+        if self.is_quiet() && has_room { self.probe(demand, now).ok() } else { None }
     }
 
     /// Where to start the one element that waits for an attempt which is just ending on `host`, if

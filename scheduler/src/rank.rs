@@ -11,10 +11,10 @@ use crate::classes::{Class, WaitingDemand};
 use crate::usage::{FairShareRank, FairShareUsage, Users};
 
 const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(2 * 86_400);
-/// The guess for a user with no history, who gave no limit.
+/// The predicted run time of a job with no time limit, whose user has no history.
 const UNKNOWN_RUN: Duration = Duration::from_secs(3600);
 
-/// Lower goes first.
+/// A demand's place in its queue. A lower rank goes first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
     fair_share_rank: FairShareRank,
@@ -55,8 +55,9 @@ impl Ranking<'_> {
         Rank { fair_share_rank, priority: Reverse(class.shape.priority), size, demand }
     }
 
-    /// Little predicted work goes first, and gaps go to the shortest jobs. A job that has waited
-    /// too long goes before all that, by age, so it gets the next reservation.
+    /// The sort key of the responsive policy. Jobs with little predicted work go first, and
+    /// backfilling takes the shortest jobs. A job that has waited too long goes before all others,
+    /// by age, so that it gets the next reservation.
     fn responsive_key(&self, class: &Class, entry: WaitingDemand) -> u64 {
         let max_wait = self.queue.max_wait.map_or(DEFAULT_MAX_WAIT, |wait| wait.0);
         let predicted =

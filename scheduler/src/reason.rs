@@ -11,9 +11,9 @@ use xce_model::{JobId, Timestamp};
 #[derive(Debug, Clone, PartialEq)]
 pub struct PendingDiagnosis {
     pub reason: PendingReason,
-    /// The latest that it will start, if the running jobs keep to their time limits.
+    /// The latest time at which the job will start, if the running jobs keep to their time limits.
     pub expected_start: Option<Timestamp>,
-    /// It has no time limit, and a short one might let it start in the meantime.
+    /// The job has no time limit, and a short one might let it start in the meantime.
     pub limit_would_help: bool,
 }
 
@@ -21,7 +21,7 @@ pub struct PendingDiagnosis {
 pub enum PendingReason {
     /// The cluster has no worker.
     NoHosts,
-    /// The hosts that could run it are not open. One of them is named.
+    /// The hosts that could run the job are not open. `host` is one of them.
     HostsNotOpen {
         host: String,
         state: HostState,
@@ -33,7 +33,7 @@ pub enum PendingReason {
         host: String,
         has: ResourceAmount,
     },
-    /// More of a shared resource than there is, for any host that could run it.
+    /// The job needs more of a shared resource than any of its hosts can draw on.
     TooFewShared {
         name: String,
         needs: u64,
@@ -42,7 +42,7 @@ pub enum PendingReason {
     QueueInactive {
         queue: String,
     },
-    /// `scope` is `queue`, `user` or `group`.
+    /// A running limit of the queue is reached. `scope` is `queue`, `user` or `group`.
     RunningLimit {
         queue: String,
         scope: &'static str,
@@ -55,7 +55,7 @@ pub enum PendingReason {
         from: Timestamp,
         until: Timestamp,
     },
-    /// The host that stays longest is named.
+    /// The job's hosts leave before its time limit. `host` is the one that stays longest.
     HostLeaves {
         host: String,
         at: Timestamp,
@@ -66,17 +66,17 @@ pub enum PendingReason {
         count: u64,
         holders: Vec<JobId>,
     },
-    /// It comes after this job in a first-in, first-out queue.
+    /// The job is behind `job` in a first-in, first-out queue.
     Behind {
         job: JobId,
         queue: String,
     },
-    /// It would fit on the host, but for the room kept there for that job.
+    /// The job would fit on the host, but for the room reserved there for `job`.
     WouldDelay {
         job: JobId,
         host: String,
     },
-    /// Lower jobs are being ended for it.
+    /// Less urgent jobs are being ended to make room for the job.
     Preempting {
         host: String,
     },
@@ -85,7 +85,7 @@ pub enum PendingReason {
         host: String,
         free: ResourceAmount,
     },
-    /// Of a parallel job, `fit` tasks would have room if the open hosts were idle.
+    /// Only `fit` tasks of a parallel job would have room, even if the open hosts were idle.
     ClusterTooSmall {
         layout: Layout,
         fit: u32,
@@ -94,12 +94,12 @@ pub enum PendingReason {
         layout: Layout,
         fit: u32,
     },
-    /// Of an array that must start whole, or not at all.
+    /// Only `fit` elements have room, of an array that must start whole or not at all.
     OnlySomeFit {
         fit: u32,
         count: u32,
     },
-    /// Nothing is in its way, and it has not yet been placed.
+    /// Nothing is in the job's way, and it has not yet been placed.
     Placing,
 }
 
@@ -142,7 +142,7 @@ impl ResourceAmount {
         }
     }
 
-    /// Without saying of what.
+    /// The amount without the name of its resource.
     fn bare(&self) -> String {
         match self {
             Self::Mem(size) | Self::Disk(size) => size.to_string(),
@@ -249,7 +249,7 @@ fn list(jobs: &[JobId]) -> String {
 }
 
 impl PendingReason {
-    /// Its code, and its fields by name.
+    /// The reason's code, and its facts by name.
     fn describe(&self) -> (&str, Vec<(&str, Fact)>) {
         use Fact::{Jobs, Number, Time};
         let text = |text: &dyn ToString| Fact::Text(text.to_string());

@@ -10,7 +10,7 @@ use xce_model::resources::{Grant, ResourceRequest, Resources, Used};
 use xce_model::schedule::{Activity, Allocation, DemandId};
 use xce_model::shape::Shape;
 
-/// When an allocation is sure to be over. It may be in the past.
+/// The time by which an allocation is sure to be over, which may be in the past.
 pub fn latest_end(allocation: &Allocation) -> Timestamp {
     match (allocation.activity, allocation.shape.time_limit) {
         (Activity::Stopping, _) => allocation.since,
@@ -30,8 +30,8 @@ pub struct JobReservation {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ReservationKind {
-    /// For a queue's first blocked job. If the job's start is unknown, the reservation may look for
-    /// a better host once it has stayed for `timeout`.
+    /// The reservation of a queue's first blocked job. If the job's start is unknown, the
+    /// reservation may move to a better host once it has stayed for `timeout`.
     FirstBlocked { since: Timestamp, timeout: Duration },
     /// Jobs on the host are being ended to make room for this job.
     Preemption,
@@ -43,7 +43,8 @@ pub enum ReservationKind {
 #[derive(Debug, Clone)]
 pub struct ReservedRoom {
     pub host: HostId,
-    /// [`Timestamp::NEVER`] if the start depends on a job without a time limit.
+    /// When the blocked job starts, or [`Timestamp::NEVER`] if that depends on a job without a time
+    /// limit.
     pub start: Timestamp,
     pub used: Used,
     /// Each pool that the job draws on, with that pool's use.
@@ -51,8 +52,8 @@ pub struct ReservedRoom {
 }
 
 impl ReservedRoom {
-    /// The earliest that the shape is sure to fit on the host. `elsewhere` are the allocations on
-    /// any host that hold a shared resource which it needs.
+    /// The earliest room in which the shape is sure to fit on the host. `elsewhere` are the
+    /// allocations, on any host, that hold a shared resource which the shape needs.
     pub fn earliest(
         allocations: &Allocations,
         shape: &Shape,
@@ -189,8 +190,8 @@ impl JobReservation {
             || (fair && self.shape.queue == shape.queue)
     }
 
-    /// Whether this is for the first blocked job of the shape's queue, and that queue keeps its
-    /// order.
+    /// Whether the reservation is for the first blocked job of the shape's queue, and that queue is
+    /// first-in, first-out.
     pub fn stops_queue_of(&self, allocations: &Allocations, shape: &Shape) -> bool {
         let queue = allocations.conf.queue(&shape.queue);
         matches!(self.kind, ReservationKind::FirstBlocked { .. })

@@ -8,7 +8,8 @@ use xce_model::cluster::ClusterConf;
 use xce_model::schedule::{Allocation, Usage};
 
 const RUNS_REMEMBERED: usize = 2;
-/// Charged for each CPU from the moment it is given, so that equal users take turns in one pass.
+/// The CPU seconds that are charged for each CPU as soon as it is granted, so that equal users take
+/// turns within one pass.
 const STARTING_CHARGE: f64 = 1.0;
 
 /// Adds an attempt that held `cpus` for `ran`, and ended at `now`.
@@ -38,16 +39,17 @@ pub(crate) struct Users {
 struct User {
     usage: Usage,
     typical_run: Option<Duration>,
-    /// Of running attempts: their CPUs, and the sum of CPUs times start, in seconds.
+    /// The CPUs that the user's running attempts hold.
     cpus: f64,
+    /// The sum over those attempts of CPUs times start time, in seconds.
     cpu_starts: f64,
     share: f64,
-    /// The position in `conf.user_groups` of its first group with a share, and that share.
+    /// The user's first group that has a share: its position in `conf.user_groups`, and that share.
     group: Option<(usize, f64)>,
 }
 
-/// Usage for each share, first of a user's group and then within it. Lower goes first. A user who
-/// is in no group with a share competes with the groups directly.
+/// Usage divided by share, first for a user's group and then for the user. A lower rank goes first.
+/// A user who is in no group with a share competes with the groups directly.
 pub(crate) type FairShareRank = [u64; 2];
 
 /// Usage at one moment, by user and by group.
@@ -70,18 +72,21 @@ impl User {
 
 impl Users {
     pub fn id(&mut self, name: &str) -> UserId {
-        self.ids.get(name).copied().unwrap_or_else(|| {
-            let mut user = User::default();
-            user.configure(name, &self.conf);
-            self.all.push(user);
-            self.ids.insert(name.into(), self.all.len() - 1);
-            self.all.len() - 1
-        })
+        if let Some(&id) = self.ids.get(name) {
+            return id;
+        }
+        let mut user = User::default();
+        user.configure(name, &self.conf);
+        self.all.push(user);
+        self.ids.insert(name.into(), self.all.len() - 1);
+        self.all.len() - 1
     }
 
     pub fn configure(&mut self, conf: &std::sync::Arc<ClusterConf>) {
         self.conf = conf.clone();
-        self.ids.iter().for_each(|(name, &id)| self.all[id].configure(name, conf));
+        for (name, &id) in &self.ids {
+            self.all[id].configure(name, conf);
+        }
     }
 
     pub fn set(&mut self, name: &str, usage: &Usage) {
@@ -100,7 +105,8 @@ impl Users {
         user.cpu_starts += cpus * whole_seconds(allocation.since);
     }
 
-    /// How long the user's next job will take: like their last few, and within its limit.
+    /// The predicted run time of the user's next job: the mean of their last few, but within the
+    /// job's limit.
     pub fn predict(&self, id: UserId, limit: Option<Duration>) -> Option<Duration> {
         self.all[id].typical_run.into_iter().chain(limit).min()
     }
@@ -125,7 +131,9 @@ impl Users {
     fn add(&self, shares: &mut FairShareUsage, id: UserId, cpu_seconds: f64) {
         if let Some(used) = shares.users.get_mut(id) {
             *used += cpu_seconds;
-            self.all[id].group.inspect(|&(group, _)| shares.groups[group] += cpu_seconds);
+            if let Some((group, _)) = self.all[id].group {
+                shares.groups[group] += cpu_seconds;
+            }
         }
     }
 

@@ -25,7 +25,8 @@ pub const INHERITED_LIMITS: [Resource; 10] = [
 
 /// The variables, umask and resource limits of this process.
 pub fn capture_environment() -> Environment {
-    // In a parallel job they name files that are only there, and only on this host.
+    // Inside a parallel job, the launchers' variables name files that exist only for that job and
+    // on this host.
     let launchers_are_ours = std::env::var_os(variables::HOSTFILE).is_some();
     let variables = std::env::vars_os()
         .filter(|(name, _)| !(launchers_are_ours && variables::is_for_launchers(name.as_bytes())))
@@ -44,7 +45,7 @@ pub fn capture_environment() -> Environment {
 
 /// The `umask` call can only read by writing, which would race with the caller's other threads.
 fn current_umask() -> Option<u32> {
-    // It is on the second line.
+    // The umask is on the file's second line, so its start is enough.
     let mut start = [0; 128];
     let length = File::open("/proc/self/status").and_then(|mut it| it.read(&mut start)).ok()?;
     let value = start[..length].lines().find_map(|line| line.strip_prefix(b"Umask:"))?;

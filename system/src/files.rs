@@ -14,7 +14,8 @@ pub fn write_atomically(path: &Path, mode: u32, bytes: &[u8]) -> io::Result<()> 
     replace_file(path, mode, |file| file.write_all(bytes))
 }
 
-/// The same, for contents that come bit by bit. If `fill` fails, the old file stays.
+/// Like [`write_atomically`], for contents that are written in pieces. If `fill` fails, the old
+/// file stays.
 pub fn replace_file(
     path: &Path,
     mode: u32,

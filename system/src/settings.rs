@@ -28,7 +28,8 @@ impl SettingsFile {
         Ok(Self { path: path.into(), text })
     }
 
-    /// An error names the file and the line, quotes the line, and suggests the nearest known key.
+    /// Parses the file. An error names the file and the line, quotes the line, and suggests the
+    /// nearest known key.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Invalid> {
         toml::from_str(&self.text).map_err(|error| {
             self.error_at(error.span().map(|span| span.start), &with_suggestion(error.message()))

@@ -26,8 +26,8 @@ impl ApiserverSettings {
         }
     }
 
-    /// The error names the key at fault. The API server itself checks whatever needs a name look-up
-    /// or a file.
+    /// Returns the key at fault with the error. The API server itself checks whatever needs a name
+    /// look-up or a file.
     pub fn check(&self) -> Result<(), (&'static str, Invalid)> {
         let address = self.listen.as_ref().and_then(|listen| listen.parse::<SocketAddr>().ok());
         match (&self.tls_cert, &self.tls_key) {

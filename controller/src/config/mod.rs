@@ -60,7 +60,7 @@ pub struct Config {
     pub candidate: Vec<Candidate>,
 }
 
-/// Reads the settings file again.
+/// The path of the settings file, if there is one, kept so that the file can be read again.
 pub struct Reloader(pub Option<PathBuf>);
 
 impl Reloader {
@@ -81,6 +81,7 @@ impl Reloader {
 /// A value that cannot be used, and the keys that lead to it.
 struct ConfigError(Vec<String>, Invalid);
 
+/// Attaches to a failed check the keys that lead to its value, so that the error can name the line.
 fn at(keys: &[&dyn ToString], check: Result<(), Invalid>) -> Result<(), ConfigError> {
     check.map_err(|cause| ConfigError(keys.iter().map(|key| key.to_string()).collect(), cause))
 }
@@ -103,7 +104,9 @@ impl Config {
         for folder in config.provisioner.iter_mut().filter_map(|it| it.log_dir.as_mut()) {
             *folder = file.resolve(folder);
         }
-        config.apiserver.iter_mut().for_each(|settings| settings.resolve_paths(&file));
+        if let Some(settings) = &mut config.apiserver {
+            settings.resolve_paths(&file);
+        }
         Ok(config)
     }
 
@@ -123,7 +126,8 @@ impl Config {
         }
     }
 
-    /// The part that is replicated state. Candidates count only for `xced init`.
+    /// The settings that are replicated state. Candidates are left out, because only `xced init`
+    /// uses them.
     pub fn cluster(&self) -> ClusterConf {
         let default = Timing::default();
         let or = |given: Option<Span>, default| given.map_or(default, |span| span.0);
@@ -334,11 +338,12 @@ fn check_names<'a>(
     names: impl Iterator<Item = &'a String>,
 ) -> Result<(), ConfigError> {
     let mut seen = BTreeSet::new();
-    names.enumerate().try_for_each(|(position, name)| {
+    for (position, name) in names.enumerate() {
         let kind = table.replace('_', " ");
         let once = require(seen.insert(name), &format!("there is already a {kind} named {name:?}"));
-        at(&[&table, &position, &"name"], check_name(&kind, name).and(once))
-    })
+        at(&[&table, &position, &"name"], check_name(&kind, name).and(once))?;
+    }
+    Ok(())
 }
 
 pub fn has_port(address: &str) -> bool {

@@ -1,4 +1,4 @@
-//! A `[[provisioner]]` as the file has it.
+//! A `[[provisioner]]` table as the settings file has it, with its checks and defaults.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -56,7 +56,8 @@ impl Provisioner {
         let worker = WorkerSettings {
             cpus: Some(self.cpus),
             mem: self.mem,
-            // The host knows which it was given. Given none, it must not offer those that it sees.
+            // Only the host knows which GPUs it was given. A worker that is to have none must not
+            // offer the GPUs that it detects.
             gpus: (self.gpus == 0).then(Vec::new),
             idle_timeout: Some(Span(idle_timeout)),
             ..self.worker.clone()

@@ -55,8 +55,8 @@ pub struct SnapshotV1 {
     hooked_event: Option<u64>,
 }
 
-/// A record of the present format, from its fields in the order of their tags. The parts of the
-/// state keep their fields to themselves, so they are made as they are read: from their bytes.
+/// Builds a record of the present format from its fields, in the order of their tags. The parts of
+/// the state have private fields, so the migration encodes such a record and decodes the real type.
 macro_rules! record {
     ($($field:ident: $value:expr),* $(,)?) => {{
         #[derive(Serialize)]
@@ -225,8 +225,8 @@ struct MemberV1 {
 }
 
 impl AttemptV1 {
-    /// The member that an ordinary job's attempt was. Its `resources` counted a share of a GPU
-    /// once, however many tasks had one.
+    /// Converts an ordinary job's attempt to its single member. Format 1 counted a share of a GPU
+    /// once in `resources`, however many tasks had one.
     fn as_member(&self) -> Member {
         let share = Gpus(self.resources.gpus.share());
         let gpus = Vec::from_iter(self.gpu_ids.iter().map(|id| GpuShare { id: id.clone(), share }));
@@ -374,7 +374,7 @@ pub struct SubmitV1 {
     pub environment: Arc<Environment>,
     pub jobs: Vec<Arc<JobSpec>>,
     pub from_history: FromHistoryV1,
-    /// Each with the elements or the tasks that start there at once.
+    /// Each host, with the number of elements or tasks that start there at once.
     pub hosts: Vec<(String, u32)>,
     pub unamended: BTreeMap<u32, Digest>,
 }

@@ -1,8 +1,9 @@
 //! Converting the entries of a log of format 1.
 //!
-//! Those entries did not name elements or GPUs, so the log is replayed to find out which were
+//! Format 1 entries did not name elements or GPUs, so the log is replayed to find out which were
 //! meant. The result depends on the entries alone, so every controller of a cluster gets the same.
-//! It rests on the resolver choosing as format 1 did, which the released fixtures test.
+//! The conversion relies on the resolver choosing as format 1 did, which the released fixtures
+//! test.
 
 use anyhow::Context;
 use raft::eraftpb::EntryType;
@@ -22,7 +23,7 @@ pub fn convert(log: &mut Log, position: Position, snapshot: Snapshot) -> anyhow:
     if !entries.iter().any(|entry| record_in(entry).starts_with(&[OLD_FORMAT])) {
         return Ok(());
     }
-    // Only orders hold tokens, and none is sent.
+    // The mint needs no secret, because only orders hold tokens and no order is sent.
     let mut state = State::new(snapshot, TokenMint::new(&[]));
     for entry in entries.iter_mut().filter(|entry| !record_in(entry).is_empty()) {
         let old = read_old(record_in(entry));
@@ -109,8 +110,8 @@ fn translate_submit(state: &State, at: Timestamp, old: SubmitV1) -> SubmitComman
     submit
 }
 
-/// A step's client spoke the old protocol, and is gone. Only the step's number is worth keeping,
-/// since it names files.
+/// The step's client spoke the old protocol, and is gone. Only the step's number is worth keeping,
+/// because output files are named after it.
 fn translate_step(state: &State, NewStepV1 { job, key, .. }: &NewStepV1) -> Command {
     let index = job.index.unwrap_or(0);
     match state.job(job.job).and_then(|record| record.attempt(index)) {

@@ -24,7 +24,8 @@ use format1::{JobV1, SnapshotV1};
 
 const OLD_FORMAT: u8 = 1;
 
-/// The folder must be locked. Nothing happens to a folder that is new, or already migrated.
+/// Migrates a state folder, which the caller must have locked. A folder that is new or already
+/// migrated is left alone.
 pub fn migrate_folder(folder: &Path) -> anyhow::Result<()> {
     let migrate = || {
         if is_old(&Log::path_in(folder)) {

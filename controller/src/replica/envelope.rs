@@ -27,7 +27,7 @@ pub struct SenderHeader {
     pub address: String,
     pub profile: Profile,
     pub election_timeout: Duration,
-    /// Its disk has room, and answers.
+    /// The sender's disk has room, and is not stuck in a write.
     pub can_write: bool,
     pub cluster_time: Timestamp,
 }
@@ -50,7 +50,7 @@ pub struct RaftMessage {
     log: Position,
     commit: Position,
     entries: Vec<RaftEntry>,
-    /// With Raft's hint, if it is a refusal.
+    /// Set if the message is a rejection, to Raft's hint of where the logs may match.
     rejection: Option<u64>,
     context: BString,
 }
@@ -62,7 +62,7 @@ struct RaftEntry {
     record: BString,
 }
 
-/// Only grows at the end.
+/// Messages name their kind by its position here, so the list may only grow at the end.
 const KINDS: [MessageType; 10] = [
     MessageType::MsgAppend,
     MessageType::MsgAppendResponse,
@@ -77,7 +77,8 @@ const KINDS: [MessageType; 10] = [
 ];
 
 impl RaftMessage {
-    /// `None` for the kinds by which Raft forwards a follower's requests, as XCE makes none.
+    /// Returns `None` for the kinds by which Raft forwards a follower's requests, which XCE never
+    /// makes.
     pub fn from_raft(message: &eraftpb::Message) -> Option<Self> {
         let entry = |entry: &eraftpb::Entry| RaftEntry {
             position: Position::of(entry),

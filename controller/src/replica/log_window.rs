@@ -10,13 +10,13 @@ use crate::store::{Position, record_in};
 
 pub struct LogWindow {
     initial: RaftState,
-    /// The last entry that has left.
+    /// The last entry that has been dropped from the window.
     base: Position,
     entries: VecDeque<Entry>,
     bytes: u64,
 }
 
-/// About what an entry takes in memory.
+/// About how many bytes an entry takes in memory.
 pub fn entry_bytes(entry: &Entry) -> u64 {
     (size_of::<Entry>() + record_in(entry).len()) as u64
 }
@@ -40,7 +40,7 @@ impl LogWindow {
         (self.base, self.entries, self.bytes) = (base, VecDeque::new(), 0);
     }
 
-    /// Drops entries up to `index`, for as long as there are more than `bytes`.
+    /// Drops entries up to `index`, for as long as the window holds more than `bytes`.
     pub fn trim(&mut self, index: u64, bytes: u64) {
         while self.bytes > bytes
             && let Some(old) = self.entries.pop_front_if(|old| old.index <= index)
@@ -69,12 +69,15 @@ impl Storage for LogWindow {
         _: GetEntriesContext,
     ) -> raft::Result<Vec<Entry>> {
         let (most, mut size) = (max_size.into().unwrap_or(u64::MAX), 0);
-        let fits = |entry: &&Entry| {
+        let mut entries = Vec::new();
+        for entry in self.entries.range(self.offset(low)?..self.offset(high)?) {
             size += entry_bytes(entry);
-            entry.index == low || size <= most
-        };
-        let range = self.entries.range(self.offset(low)?..self.offset(high)?);
-        Ok(range.take_while(fits).cloned().collect())
+            if entry.index != low && size > most {
+                break;
+            }
+            entries.push(entry.clone());
+        }
+        Ok(entries)
     }
 
     fn term(&self, index: u64) -> raft::Result<u64> {
@@ -92,7 +95,7 @@ impl Storage for LogWindow {
         Ok(self.base.index + self.entries.len() as u64)
     }
 
-    /// Only a notice, on which the follower fetches a newer and real one.
+    /// Returns a snapshot without data, which only tells the follower to fetch a real one.
     fn snapshot(&self, _: u64, _: u64) -> raft::Result<Snapshot> {
         Ok(super::snapshot_at(self.base, Default::default()))
     }

@@ -1,8 +1,8 @@
 //! This controller's member of the Raft group: records go in, and come out committed.
 //!
-//! It does no I/O and reads no clock. Feed it with `handle_*` and [`Replica::propose`], call
-//! [`Replica::turn`], and drain it with `poll_*`. The log is written beside all this, so a slow
-//! disk delays commits but no heartbeat.
+//! The replica does no I/O and reads no clock. Feed it with `handle_*` and [`Replica::propose`],
+//! call [`Replica::turn`], and drain it with `poll_*`. The caller writes the log in the background,
+//! so a slow disk delays commits but no heartbeat.
 
 mod envelope;
 mod log_window;
@@ -30,26 +30,27 @@ use log_window::{LogWindow, entry_bytes};
 use peers::Contact;
 use writes::{HeldMessages, Writes};
 
-/// Ticks in an election timeout. A follower waits for one to five more than that, at random.
+/// The number of ticks in an election timeout. A follower waits one to five ticks longer, at
+/// random.
 const ELECTION_TICKS: usize = 10;
 const JITTER_TICKS: u8 = 5;
 /// One round applies about this many bytes of entries, which keeps it short.
 const ROUND_BYTES: u64 = 256 << 10;
 const MESSAGE_BYTES: u64 = 1 << 20;
 const MESSAGES_IN_FLIGHT: usize = 64;
-/// The log stays in memory, up to this size, for a follower that is there and still needs it.
+/// The log stays in memory, up to this size, for a reachable follower that still needs it.
 const MOST_WINDOW_BYTES: u64 = 256 << 20;
-/// A disk that takes this long over one write counts as unable to.
+/// A disk that takes this long over one write counts as unable to write.
 const STUCK_AFTER: Duration = Duration::from_secs(5);
 
 pub struct ReplicaSetup {
     pub epoch: u64,
     pub id: u64,
-    /// Where it listens, for as long as the state does not list it.
+    /// The address that this controller gives to its peers until the replicated state lists it.
     pub address: String,
     pub profile: Profile,
     pub election_timeout: Duration,
-    /// The applied entries that a group keeps in memory, for a follower that has been away.
+    /// How many bytes of applied entries stay in memory, for a follower that has been away.
     pub trailing_bytes: u64,
     pub seed: u128,
 }
@@ -59,26 +60,29 @@ pub struct Replica {
     node: RawNode<LogWindow>,
     members: RaftMembers,
     contacts: BTreeMap<u64, Contact>,
-    /// Monotonic, and as of the last call that gave it.
+    /// The monotonic time, as of the last call that supplied it.
     now: Duration,
     next_tick: Duration,
     ticks: u64,
-    /// Counts the elections that it has begun, each of which gets a new timeout.
+    /// The number of elections that this controller has begun. Each gets a new random timeout.
     campaigns: u64,
-    /// It votes for nobody until then, which is what a leader's lease rests on.
+    /// This controller votes for nobody until this time. A leader's lease relies on that promise.
     votes_refused_until: Duration,
     lease_until: Duration,
-    /// It has begun to hand over the lead, and will not act as the leader again in this term.
+    /// This controller has begun to hand over the lead, and will not act as leader again in this
+    /// term.
     is_handing_over: bool,
     pub has_room: bool,
-    /// A follower takes no entries while this holds, and the leader sends them again later.
+    /// While this is set a follower drops new entries, and the leader sends them again later.
     pub is_busy: bool,
     proposed: Vec<Entry>,
     committed: Vec<Entry>,
     applied: Position,
     writes: Writes,
-    /// Raft can relearn the commit index, except where it decides who votes. Only then is it kept.
+    /// The commit index to store. Raft can relearn it after a restart, except where it decides who
+    /// votes, so it advances only with a change of members.
     durable_commit: u64,
+    /// A durable snapshot covers the log up to this index, so the log may drop those entries.
     released: u64,
     outgoing: Vec<(u64, EnvelopeBody)>,
 }
@@ -134,7 +138,7 @@ impl Replica {
             next_tick: now,
             ticks: 0,
             campaigns: 0,
-            // It may have promised as much just before it stopped.
+            // This controller may have made the same promise to a leader just before it stopped.
             votes_refused_until: now + setup.election_timeout,
             lease_until: Duration::ZERO,
             is_handing_over: false,
@@ -168,7 +172,7 @@ impl Replica {
         self.node.raft.term
     }
 
-    /// The term in which it leads.
+    /// The current term, if this controller leads.
     pub fn leading(&self) -> Option<u64> {
         (self.is_leader() && !self.is_handing_over).then_some(self.node.raft.term)
     }
@@ -181,7 +185,7 @@ impl Replica {
         self.members.voters().eq([self.id()])
     }
 
-    /// Until when no other controller can have been elected.
+    /// The time until which no other controller can have been elected.
     pub fn lease(&self) -> Duration {
         if self.is_only_voter() { Duration::MAX } else { self.lease_until }
     }
@@ -190,7 +194,7 @@ impl Replica {
         self.has_room && self.writes.delay(self.now) < STUCK_AFTER
     }
 
-    /// Whether all that it knows to be committed has been applied.
+    /// Whether every entry that is known to be committed has been applied.
     pub fn is_caught_up(&self) -> bool {
         self.applied.index >= self.node.raft.raft_log.committed
     }
@@ -199,7 +203,8 @@ impl Replica {
         self.node.raft.has_pending_conf()
     }
 
-    /// Only for while it leads. The record comes out at this position, or the lead is lost.
+    /// Proposes a record, which only the leader may do. The record is committed at the returned
+    /// position, unless the lead is lost.
     pub fn propose(&mut self, record: Vec<u8>, changes_members: bool) -> Position {
         self.proposed.push(entry_of(Position::default(), changes_members, record));
         let index = self.node.raft.raft_log.last_index() + self.proposed.len() as u64;
@@ -209,7 +214,8 @@ impl Replica {
         Position { index, term: self.node.raft.term }
     }
 
-    /// Raft would send each proposal in a message of its own, so it is given them together.
+    /// Gives Raft all waiting proposals together, because it would send each in a message of its
+    /// own.
     fn submit_proposed(&mut self) {
         if !self.proposed.is_empty() {
             let (msg_type, entries) = (MessageType::MsgPropose, self.proposed.drain(..).collect());
@@ -224,10 +230,11 @@ impl Replica {
         self.is_handing_over = true;
     }
 
-    /// Makes one tick at most: time in which this process stood still says nothing about others.
+    /// Makes one tick at most, because time in which this process stood still says nothing about
+    /// its peers.
     pub fn handle_time(&mut self, now: Duration) {
         self.now = now;
-        // Raft counts on a new leader's having nothing unwritten.
+        // Raft assumes that a new leader has no unwritten entries.
         let may_campaign = self.writes.is_idle() && self.is_caught_up();
         if self.is_only_voter() && !self.is_leader() && may_campaign {
             let _ = self.node.campaign();
@@ -255,7 +262,10 @@ impl Replica {
         let die = Digest::of(&(self.setup.seed, raft.term, self.campaigns)).0[0];
         raft.set_randomized_election_timeout(ELECTION_TICKS + 1 + usize::from(die % JITTER_TICKS));
         let was_waiting = raft.state != StateRole::Leader;
-        self.campaigns += u64::from(raft.tick() && was_waiting);
+        let has_timed_out = raft.tick();
+        if has_timed_out && was_waiting {
+            self.campaigns += 1;
+        }
         // The successor's call to campaign may yet arrive, so the lease cannot be trusted again.
         if self.is_handing_over && raft.state == StateRole::Leader && raft.lead_transferee.is_none()
         {
@@ -268,7 +278,7 @@ impl Replica {
         self.members.by_id.keys().ne([&self.id()]).then_some(self.next_tick)
     }
 
-    /// The write that [`Replica::poll_write`] gave is durable.
+    /// Reports that the write from [`Replica::poll_write`] is durable.
     pub fn handle_written(&mut self) {
         if let Some(waiting) = self.writes.finish() {
             self.release(waiting);
@@ -289,13 +299,15 @@ impl Replica {
         self.outgoing.extend(messages.into_iter().filter_map(own));
     }
 
-    /// A snapshot of the leader's is durable. Returns whether the state must be replaced by it.
+    /// Reports that a snapshot fetched from the leader is durable. Returns whether the caller must
+    /// replace its state with that snapshot.
     pub fn handle_fetched(&mut self, position: Position, members: &RaftMembers) -> bool {
         let raft = &self.node.raft;
         if raft.state != StateRole::Follower || raft.leader_id == raft::INVALID_ID {
             return false;
         }
-        // Any leader has all that is committed, so it need not be the one that sent this.
+        // Any leader has all that is committed, so the current one need not be the snapshot's
+        // sender.
         let (msg_type, from, term) = (MessageType::MsgSnapshot, raft.leader_id, raft.term);
         let mut message = Message { msg_type, from, to: self.id(), term, ..Message::default() };
         message.set_snapshot(snapshot_at(position, conf_state(members)));
@@ -309,12 +321,12 @@ impl Replica {
         true
     }
 
-    /// A durable snapshot covers the log up to here.
+    /// Reports that a durable snapshot covers the log up to `index`.
     pub fn handle_snapshotted(&mut self, index: u64) {
         self.released = self.released.max(index.min(self.applied.index));
     }
 
-    /// Takes from Raft what follows from all that it has been given.
+    /// Collects the writes, messages and committed entries that follow from Raft's inputs so far.
     pub fn turn(&mut self) {
         self.submit_proposed();
         if self.node.has_ready() {
@@ -334,7 +346,9 @@ impl Replica {
         let snapshot = ready.snapshot().get_metadata();
         let restarts_at =
             (snapshot.index > 0).then_some(Position { index: snapshot.index, term: snapshot.term });
-        restarts_at.inspect(|&base| self.node.mut_store().restart_at(base));
+        if let Some(base) = restarts_at {
+            self.node.mut_store().restart_at(base);
+        }
         let entries = ready.take_entries();
         self.node.mut_store().append(&entries);
         if entries.iter().any(|entry| entry.entry_type == EntryType::EntryConfChange) {
@@ -362,7 +376,7 @@ impl Replica {
         }
     }
 
-    /// Whether another turn would bring something.
+    /// Whether another [`Replica::turn`] would produce anything.
     pub fn has_work(&self) -> bool {
         !self.committed.is_empty() || !self.proposed.is_empty() || self.node.has_ready()
     }
@@ -371,7 +385,8 @@ impl Replica {
         self.writes.is_idle()
     }
 
-    /// Apply each, and then call [`Replica::handle_applied`]. Returns their weight too.
+    /// Takes the committed entries, with their size in bytes. Apply each, and then call
+    /// [`Replica::handle_applied`].
     pub fn poll_committed(&mut self) -> (Vec<Entry>, u64) {
         let bytes = self.committed.iter().map(entry_bytes).sum();
         (std::mem::take(&mut self.committed), bytes)
@@ -394,7 +409,8 @@ impl Replica {
         Ok(())
     }
 
-    /// Makes Raft's configuration that of the state. It differs by one step at most.
+    /// Brings Raft's configuration into line with the state's members. The two differ by one change
+    /// at most.
     fn follow_members(&mut self, members: &RaftMembers) -> anyhow::Result<()> {
         let old = std::mem::replace(&mut self.members, members.clone());
         for (node_id, before, after) in (old.by_id.keys().chain(members.by_id.keys()))
@@ -416,7 +432,8 @@ impl Replica {
             self.durable_commit = self.node.raft.raft_log.committed;
             self.writes.add(None, Vec::new());
         }
-        // It stays to vote until another tells it to go, as that one may not know yet.
+        // A removed leader steps down, but goes on voting until a peer tells it to go, because the
+        // peers may not know of the removal yet.
         if self.is_leader() && members.has_removed(self.id()) {
             let term = self.term();
             self.node.raft.become_follower(term, raft::INVALID_ID);
@@ -424,13 +441,14 @@ impl Replica {
         Ok(())
     }
 
-    /// Make it durable, and then call [`Replica::handle_written`]. Only for just after a turn.
+    /// Takes the next write to the log. Call this only just after a turn, make the write durable,
+    /// and then call [`Replica::handle_written`].
     pub fn poll_write(&mut self) -> Option<Write> {
         let state = HardState { commit: self.durable_commit, ..self.node.raft.hard_state() };
         self.writes.begin(state, self.released, self.now)
     }
 
-    /// Messages, each with its receiver's address. Any may be lost.
+    /// Takes the messages to send, each with its receiver's address. Any of them may be lost.
     pub fn poll_envelopes(&mut self, cluster_time: Timestamp) -> Vec<(String, Envelope)> {
         let outgoing = std::mem::take(&mut self.outgoing).into_iter();
         outgoing.filter_map(|(to, body)| self.address_envelope(to, body, cluster_time)).collect()

@@ -27,13 +27,13 @@ pub enum PeerNotice {
     /// The leader at this address no longer has the entries that this controller lacks.
     Fetch(String),
     Removed,
-    /// It is for a newer controller at this address.
+    /// The message is meant for a newer controller at this address.
     Superseded,
     Stop,
 }
 
 impl Replica {
-    /// Fails if this controller must not take part.
+    /// Takes a peer's message. Fails if this controller has lost state, and so must not take part.
     pub fn handle_envelope(
         &mut self,
         Envelope { from, to, to_folder, body }: Envelope,
@@ -56,7 +56,8 @@ impl Replica {
         let message = match body {
             EnvelopeBody::Removed => return Ok(Some(PeerNotice::Removed)),
             _ if self.members.has_removed(id) => {
-                // Until that is on disk, a crash could make this one need its vote again.
+                // Until the removal is on disk, a crash could make this controller need the
+                // sender's vote again.
                 let is_final = self.writes.durable.commit >= self.durable_commit;
                 self.outgoing.extend(is_final.then_some((id, EnvelopeBody::Removed)));
                 return Ok(None);
@@ -100,7 +101,7 @@ impl Replica {
             }
             _ => {}
         }
-        // It refuses only answers from a controller that it does not count.
+        // Raft refuses only answers from a controller that is not in its configuration.
         let _ = self.node.step(message);
         Ok(notice)
     }
@@ -117,7 +118,8 @@ impl Replica {
         let others = self.members.by_id.keys().filter(|&&id| id != self.setup.id);
         for id in others.copied().collect::<Vec<_>>() {
             self.outgoing.push((id, EnvelopeBody::Ping));
-            // The notice may have been lost. A follower that is fetching ignores a second one.
+            // The notice to fetch a snapshot may have been lost, so have Raft send it again. A
+            // follower that is already fetching ignores it.
             if self.node.raft.prs().get(id).is_some_and(|of| of.state == ProgressState::Snapshot) {
                 self.node.report_snapshot(id, SnapshotStatus::Failure);
             }
@@ -158,7 +160,7 @@ impl Replica {
         self.members.by_id.get(&id)?.profile.as_ref()
     }
 
-    /// Its card, if it has been heard within an election timeout.
+    /// The peer's latest header, if the peer has been heard within an election timeout.
     fn present(&self, id: u64) -> Option<&SenderHeader> {
         let Contact { header, heard_at } = self.contacts.get(&id)?;
         (self.now < *heard_at + self.setup.election_timeout.max(header.election_timeout))
@@ -169,7 +171,7 @@ impl Replica {
         id == self.id() || self.present(id).is_some()
     }
 
-    /// A little under the shortest time for which any follower stays loyal.
+    /// A lease lasts a little less than the shortest time for which any follower refuses votes.
     pub(super) fn lease_length(&self) -> Duration {
         let theirs = self.contacts.values().map(|contact| contact.header.election_timeout);
         theirs.fold(self.setup.election_timeout, Duration::min) * 9 / 10
@@ -179,13 +181,13 @@ impl Replica {
         self.node.raft.prs().get(id).map_or(0, |progress| progress.matched)
     }
 
-    /// How much of the log all the followers that are there have.
+    /// The highest index that all reachable followers have, if this controller leads.
     pub(super) fn least_matched(&self) -> Option<u64> {
         let followers = self.members.by_id.keys().filter(|&&id| self.present(id).is_some());
         followers.filter(|_| self.is_leader()).map(|&id| self.matched(id)).min()
     }
 
-    /// Whether enough of the voters have room for more.
+    /// Whether a quorum of the voters can still write to their logs.
     pub fn quorum_can_write(&self) -> bool {
         let is_full = |id| self.present(id).is_some_and(|header| !header.can_write);
         self.has_room && self.members.is_quorum(|id| !is_full(id))
@@ -204,7 +206,7 @@ impl Replica {
         self.members.voters().filter(|&id| self.could_lead(id)).max_by_key(|&id| self.matched(id))
     }
 
-    /// What a leader should log, from what it has heard.
+    /// The change of members that a leader should log next: a new profile, or a promotion.
     pub fn due_change(&self) -> Option<MemberChange> {
         self.members.by_id.iter().find_map(|(&id, member)| {
             let own = (id == self.id()).then_some(&self.setup.profile);
@@ -229,7 +231,7 @@ impl Replica {
         Some((name.clone(), address))
     }
 
-    /// As a leader sees them.
+    /// A row for each controller, as the leader sees it.
     pub fn candidate_rows(&self) -> Vec<CandidateInfo> {
         let committed = self.node.raft.raft_log.committed;
         let rows = self.members.by_id.iter().map(|(&id, member)| CandidateInfo {

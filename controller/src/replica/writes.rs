@@ -10,9 +10,10 @@ use crate::store::{Position, Write};
 #[derive(Default)]
 pub struct Writes {
     next: Option<(Write, HeldMessages)>,
-    /// With when it began.
+    /// The write in progress: when it began, the state that it stores, and the messages that wait
+    /// for it.
     under_way: Option<(Duration, HardState, HeldMessages)>,
-    /// What the disk has.
+    /// The term, vote and commit index that are on disk.
     pub durable: HardState,
 }
 
@@ -48,7 +49,10 @@ impl Writes {
     }
 
     pub fn begin(&mut self, state: HardState, released: u64, now: Duration) -> Option<Write> {
-        let (write, waiting) = self.next.take_if(|_| self.under_way.is_none())?;
+        if self.under_way.is_some() {
+            return None;
+        }
+        let (write, waiting) = self.next.take()?;
         self.under_way = Some((now, state.clone(), waiting));
         Some(Write { state, released, ..write })
     }

@@ -35,13 +35,14 @@ pub enum Command {
         name: String,
     },
     Configure(Box<ClusterConf>),
-    /// Something was due: a start time, a retry, or the end of a reservation.
+    /// A timer is due: a start time, a retry, an elastic job's deadline, or the end of a
+    /// reservation.
     Tick,
     /// Drops from memory the `count` jobs that ended first. History has them.
     Evict {
         count: u32,
     },
-    /// Drops idempotency keys that are no longer promised.
+    /// Drops the idempotency keys that are older than clients may rely on.
     ExpireKeys {
         sessions_before: Timestamp,
         named_before: Timestamp,
@@ -83,8 +84,8 @@ pub enum Command {
 }
 
 impl Command {
-    /// Whether it only relays what a worker has measured. The fields that some controller could
-    /// not read are left out of such a command, where any other command would be refused.
+    /// Whether the command only relays what a worker has measured. Fields that some controller
+    /// could not read are left out of such a command, whereas any other command would be refused.
     pub fn is_measurement(&self) -> bool {
         matches!(self, Self::Join(_) | Self::Offer { .. } | Self::Reports { .. })
     }
@@ -111,16 +112,16 @@ pub struct SubmitCommand {
     pub environment: Arc<Environment>,
     pub jobs: Vec<Arc<JobSpec>>,
     pub from_history: FromHistory,
-    /// Where the elements of its one job can start at once.
+    /// For a submission of one job, where its elements can start at once.
     pub placements: Vec<ElementPlacement>,
-    /// By position, what the jobs with a `--key` were before the submit hook saw them.
+    /// The digests that jobs with a `--key` had before the submit hook changed them, by position.
     pub unamended: BTreeMap<u32, Digest>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ControlCommand {
     pub actor: Actor,
-    /// None if the controller acts by itself.
+    /// The idempotency key, or `None` if the controller acts by itself.
     pub key: Option<RequestKey>,
     pub verb: JobVerb,
     pub jobs: Vec<JobRef>,
@@ -159,7 +160,8 @@ pub enum Dispatch {
     Shrink {
         member: AttemptId,
     },
-    /// The decision made no sense to the leader. It keeps its place, for the scheduler's answer.
+    /// The leader could not resolve the decision. The entry keeps its position, because the
+    /// scheduler's answer lists refusals by position.
     Refused(Fault),
 }
 
@@ -174,7 +176,7 @@ pub struct ElementPlacement {
 pub struct MemberPlacement {
     pub host: String,
     pub tasks: u32,
-    /// Device ids, in the order of the tasks.
+    /// The ids of the member's GPUs, in the order of its tasks.
     pub gpus: Vec<String>,
 }
 
@@ -186,11 +188,11 @@ pub struct StartStep {
     pub step: StepAllocation,
 }
 
-/// Something that goes into the audit record with who did it, if its command succeeds.
+/// An action that goes into the audit record with its user, if its command succeeds.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Audited {
     pub by: String,
-    /// Goes on from the name, as in "closed the queue gpu".
+    /// The action in words that follow the user's name, such as "closed the queue gpu".
     pub action: String,
     pub command: Option<Box<Command>>,
 }

@@ -33,8 +33,8 @@ pub enum Archived {
     Job(Arc<Job>, Arc<Environment>),
 }
 
-/// Collects the effects of the record that is being applied. It keeps the controller's own
-/// allocations from the changes that it publishes, just as each scheduler does.
+/// Collects the effects of the record that is being applied. The publisher also keeps the
+/// controller's own allocations up to date from the changes, just as each scheduler does.
 pub struct Publisher {
     /// The latest time that any record carried.
     pub now: Timestamp,
@@ -71,7 +71,8 @@ impl Publisher {
         self.effects.orders.push((host.into(), order));
     }
 
-    /// Joins the order before it where it can, so that cancelling an array takes few messages.
+    /// Orders an action on an attempt. The action joins the previous order where it can, so that
+    /// cancelling an array takes few messages.
     pub fn act(&mut self, host: &str, id: AttemptId, action: Action) {
         match self.effects.orders.last_mut() {
             Some((to, Order::Act { attempts, action: same })) if to == host && *same == action => {

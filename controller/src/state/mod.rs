@@ -1,7 +1,7 @@
 //! The replicated state machine: records go in, and effects come out.
 //!
-//! It opens no socket or file, reads no clock, draws no randomness and depends on no hash order,
-//! so live traffic and recovery run this same code and reach the same state.
+//! The state machine opens no socket or file, reads no clock, draws no randomness and depends on no
+//! hash order, so live traffic and recovery run this same code and reach the same state.
 //!
 //! The state has four parts, each of which owns its fields: [`jobs`], [`hosts`], [`accounts`] and
 //! [`cluster`]. [`machine`] carries out the commands, most of which concern several parts.

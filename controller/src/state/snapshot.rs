@@ -10,10 +10,11 @@ use super::cluster::Cluster;
 use super::hosts::Hosts;
 use super::jobs::JobTable;
 
-/// Events that are skipped for each job id that is, when a cluster is founded anew.
+/// When a cluster is founded anew, this many event numbers are skipped for each skipped job id.
 const EVENTS_PER_ID: u64 = 10;
 
-/// The large maps share their nodes with the live state, so taking a snapshot is cheap.
+/// A copy of the stored state. The large maps share their nodes with the live state, so taking a
+/// snapshot is cheap.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Snapshot {
     /// The latest time that any record carried.
@@ -26,7 +27,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// The state that every founder of a cluster starts from. Their ids count from 1.
+    /// The state that every founder of a cluster starts from. The founders' ids count from 1.
     pub fn founded_by(founders: impl IntoIterator<Item = Candidate>, level: u16) -> Self {
         Self { cluster: Cluster::founded_by(founders, level), ..Self::default() }
     }

@@ -10,9 +10,9 @@ use tempfile::NamedTempFile;
 use super::{FORMAT, Position, snapshot};
 use crate::state::Snapshot;
 
-/// SQLite holds no value of more than a gigabyte.
+/// Files are stored in parts of this size, because SQLite holds no value of more than a gigabyte.
 const PART_BYTES: usize = 16 << 20;
-/// Where copies are made and received.
+/// The folder, inside the state folder, where backups are made and received.
 const SCRATCH: &str = "transfers";
 
 pub struct Backup(pub(super) Connection);
@@ -24,12 +24,12 @@ impl Backup {
             .with_context(|| format!("cannot write in {}", scratch.display()))
     }
 
-    /// Removes what a crash has left.
+    /// Removes the scratch files that a crash has left.
     pub fn clear_scratch(folder: &Path) {
         let _ = std::fs::remove_dir_all(folder.join(SCRATCH));
     }
 
-    /// Completes a copy of history.
+    /// Turns a copy of history into a backup, by adding the snapshot and the access file.
     pub fn add(&self, position: Position, state: &Snapshot, access: &str) -> anyhow::Result<()> {
         self.0.execute_batch("CREATE TABLE files (name TEXT, part BLOB)")?;
         self.replace_file("snapshot", &snapshot::encode(position, state))?;

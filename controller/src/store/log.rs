@@ -21,7 +21,7 @@ const TABLES: &str = "
     CREATE TABLE vote (id INTEGER PRIMARY KEY, term INTEGER, candidate INTEGER, committed INTEGER);
     CREATE TABLE identity (id INTEGER PRIMARY KEY, folder BLOB);";
 
-/// Released entries that one append deletes, so that no commit is long.
+/// The most released entries that one write deletes, so that no commit takes long.
 const DELETED_AT_ONCE: u64 = 512;
 
 /// An entry's place in the log.
@@ -40,7 +40,8 @@ impl Position {
     }
 }
 
-/// Raft would parse the data of an entry that changes the members, so the record is its context.
+/// Wraps a record in a Raft entry. Raft would parse the data of an entry that changes the members,
+/// so such an entry holds the record as its context.
 pub fn entry_of(
     Position { index, term }: Position,
     changes_members: bool,
@@ -57,7 +58,8 @@ pub fn record_in(entry: &Entry) -> &[u8] {
     if entry.entry_type == EntryType::EntryNormal { &entry.data } else { &entry.context }
 }
 
-/// `None` for the empty entry with which Raft opens each term.
+/// Decodes an entry's record, or returns `None` for the empty entry with which Raft opens each
+/// term.
 pub fn read_record(entry: &Entry) -> anyhow::Result<Option<LogRecord>> {
     let bytes = Some(record_in(entry)).filter(|bytes| !bytes.is_empty());
     bytes
@@ -81,7 +83,9 @@ impl Loaded {
         mut apply: impl FnMut(u64, LogRecord),
     ) -> anyhow::Result<Position> {
         for entry in &self.entries {
-            read_record(entry)?.into_iter().for_each(|record| apply(entry.index, record));
+            if let Some(record) = read_record(entry)? {
+                apply(entry.index, record);
+            }
         }
         let last = self.entries.last().map_or(from, Position::of);
         Ok(Position { term: last.term.max(self.state.term), ..last })
@@ -91,9 +95,9 @@ impl Loaded {
 /// One atomic change to the log.
 #[derive(Default)]
 pub struct Write {
-    /// A fetched snapshot replaces the whole log.
+    /// The position of a fetched snapshot, which replaces the whole log.
     pub restarts_at: Option<Position>,
-    /// They replace everything from the first of them on.
+    /// The new entries, which replace everything from the first of them on.
     pub entries: Vec<Entry>,
     pub state: HardState,
     /// The entries up to this index may be dropped, as a durable snapshot covers them.
@@ -103,9 +107,9 @@ pub struct Write {
 pub struct Log {
     path: PathBuf,
     database: Connection,
-    /// Holds the index up to which the log was durable before the latest write. SQLite takes
-    /// damage anywhere in its WAL for a torn end, and silently drops all that follows; this is
-    /// how the two are told apart. It is never synced, so a power cut can only make it lower.
+    /// A file with the index up to which the log was durable before the latest write. SQLite takes
+    /// damage anywhere in its WAL for a torn end and silently drops all that follows, and the mark
+    /// tells the two apart. The mark is never synced, so a power cut can only make it lower.
     mark: File,
     first: u64,
     last: u64,
@@ -146,7 +150,7 @@ impl Log {
         Ok(self.database.pragma_update(None, "user_version", format)?)
     }
 
-    /// Random for each log.
+    /// The log's random identity, which is made on first use.
     pub fn identity(&self) -> anyhow::Result<u128> {
         let fresh = random_id().to_le_bytes();
         self.database.execute("INSERT OR IGNORE INTO identity VALUES (1, ?)", [fresh])?;
@@ -154,14 +158,15 @@ impl Log {
         Ok(u128::from_le_bytes(kept))
     }
 
-    /// The entries have no gap. Damage is an error that names the place.
+    /// Reads the entries after the snapshot. A gap or a damaged entry is an error that names the
+    /// place.
     pub fn load(&mut self, snapshot: Position) -> anyhow::Result<Loaded> {
         let entries = self.read(snapshot);
         let entries = entries.with_context(|| format!("cannot read {}", self.path.display()))?;
         Ok(Loaded { state: self.state.clone(), entries })
     }
 
-    /// Returns once it is durable. After a failure, the same write can be tried again.
+    /// Writes durably. After a failure, the same write can be tried again.
     pub fn write(&mut self, write: &Write) -> anyhow::Result<()> {
         self.try_write(write).with_context(|| format!("cannot write to {}", self.path.display()))
     }

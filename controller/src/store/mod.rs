@@ -23,18 +23,19 @@ pub use log::{Loaded, Log, Position, Write, entry_of, read_record, record_in};
 
 use crate::state::LogRecord;
 
-/// The version of the databases, and of log records, snapshots and history rows, where it is the
-/// first byte. Within it, records grow by levels.
+/// The version of the databases. It is also the first byte of each log record, snapshot and history
+/// row. Within one version, records grow by levels.
 pub const FORMAT: u8 = 2;
 
-/// A stored value: the format's version, then the value.
+/// Encodes a value for storage: the format's version, and then the value.
 pub fn seal<T: Serialize>(value: &T) -> Vec<u8> {
     let mut bytes = vec![FORMAT];
     codec::encode_into(value, &mut bytes);
     bytes
 }
 
-/// A log record for a cluster of this level. Fails with what the record needs a higher level for.
+/// Encodes a log record for a cluster of this level. The error is the addition that needs a higher
+/// level.
 pub fn seal_record(record: &LogRecord, level: u16) -> Result<Vec<u8>, Addition> {
     let mut bytes = vec![FORMAT];
     if level >= LEVEL || record.command.is_measurement() {

@@ -41,7 +41,8 @@ fn require(holds: bool, otherwise: Refusal) -> Result<(), Refusal> {
 }
 
 impl Allocations {
-    /// Whether one more element may run. It counts once, however many members it has.
+    /// Whether the queue's running limits allow one more element. An element counts once, however
+    /// many members it has.
     pub fn check_running_limit(&self, shape: &Shape) -> Result<(), Refusal> {
         require(self.reached_limit(shape).is_none(), Refusal::RunningLimit)
     }
@@ -124,7 +125,8 @@ impl Allocations {
         used.has_room_for(&*host.offer, grant, |name| !self.is_shared(name))
     }
 
-    /// Whether the host is there for an element that starts at `start`, until its time limit.
+    /// Checks that the host is neither reserved nor gone between an element's `start` and its time
+    /// limit.
     pub fn check_span(&self, shape: &Shape, host: &Host, start: Timestamp) -> Result<(), Refusal> {
         require(self.reservation_against(shape, host, start).is_none(), Refusal::Reserved)?;
         require(host.leaves_before_end(shape, start).is_none(), Refusal::Leaves)

@@ -9,7 +9,7 @@ use crate::schedule::{Activity, Allocation, PrefetchQueue};
 use crate::shape::Shape;
 use crate::{AttemptId, Timestamp};
 
-/// A position in [`super::Allocations::hosts`]. It stays with a name, even after the host is
+/// A position in [`super::Allocations::hosts`]. A name keeps its position even after the host is
 /// removed.
 pub type HostId = usize;
 
@@ -35,8 +35,8 @@ impl Host {
         self.state == HostState::Ok && self.connected
     }
 
-    /// When the host leaves, if an element that starts at `start` would reach its time limit later.
-    /// An element with no limit takes its chance.
+    /// The time at which the host leaves, if that is before the time limit of an element that
+    /// starts at `start`. An element with no limit may start regardless.
     pub fn leaves_before_end(&self, shape: &Shape, start: Timestamp) -> Option<Timestamp> {
         let end = start + shape.time_limit?;
         self.offer.leaves_at.filter(|&leaves_at| leaves_at < end)

@@ -1,4 +1,4 @@
-//! Running elements, counted the ways that queues limit them.
+//! Counts of running elements, for the queues' running limits.
 
 use std::collections::BTreeMap;
 
@@ -42,7 +42,8 @@ impl Limit<'_> {
 }
 
 impl Running {
-    /// A job runs from when its first member is allocated until its last is released.
+    /// Counts an allocation in (1) or out (-1). A parallel job counts once, from its first member's
+    /// allocation to its last member's release.
     pub fn count(&mut self, Allocation { attempt, shape, .. }: &Allocation, change: i32) {
         if attempt.is_member() {
             let members = self.members.entry(attempt.whole()).or_default();

@@ -11,10 +11,10 @@ use crate::{AttemptId, JobId};
 /// A position in the settings' list of resources.
 pub type PoolId = usize;
 
-/// The use of the pools, as one job that is being placed meets it.
+/// The use of the pools, as seen by one job that is being placed.
 #[derive(Debug, Clone, Default)]
 pub struct PoolUse {
-    /// By pool. A pool past the end is unused.
+    /// The amount in use, by pool. A pool past the end of the list is unused.
     pub used: Vec<u64>,
     /// The pools from which the job already has its per-job resources.
     pub held: BTreeSet<PoolId>,
@@ -194,7 +194,8 @@ impl Allocations {
         }
     }
 
-    /// New settings may have other pools, or other host groups for them.
+    /// Counts the pools' use again, because new settings may have other pools or other host groups
+    /// for them.
     pub(super) fn recount_pools(&mut self) {
         self.shared_used = vec![0; self.conf.resources.len()];
         self.pool_holders.clear();

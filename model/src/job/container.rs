@@ -17,22 +17,22 @@ pub enum Runtime {
 }
 
 impl Runtime {
-    /// In the order of preference.
+    /// All runtimes, in the order of preference.
     pub const ALL: [Self; 2] = [Self::Apptainer, Self::Podman];
     pub const LABEL: &str = "container";
 
-    /// Also the name of its program.
+    /// The runtime's name, which is also the name of its program.
     pub fn name(self) -> &'static str {
         ["apptainer", "podman"][self as usize]
     }
 
-    /// The value of [`Self::LABEL`] on a host that has these.
+    /// The value of [`Self::LABEL`] on a host that has these runtimes.
     pub fn label(runtimes: &[Self]) -> String {
         let present = Self::ALL.into_iter().filter(|runtime| runtimes.contains(runtime));
         present.map(Self::name).collect::<Vec<_>>().join("+")
     }
 
-    /// Whether the job's requirements allow it.
+    /// Whether the job's requirements allow this runtime.
     pub fn suits(self, options: &Options) -> bool {
         let mut on_runtime = options.requirements().filter(|wanted| wanted.label == Self::LABEL);
         on_runtime.all(|wanted| wanted.is_met_by(Some(self.name())))
@@ -47,7 +47,7 @@ impl Runtime {
     }
 }
 
-/// What the way that an image is written says about it.
+/// The kind of an image, as its name shows it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ImageKind {
     /// `tools.sif`

@@ -18,11 +18,11 @@ pub mod variables {
     pub const RANK: &str = "XCE_RANK";
     pub const SIZE: &str = "XCE_SIZE";
     pub const GENERATION: &str = "XCE_GENERATION";
-    /// These three are set only in parallel jobs.
+    /// The member's id. It and the two variables below are set only in parallel jobs.
     pub const MEMBER: &str = "XCE_MEMBER";
     pub const HOSTFILE: &str = "XCE_HOSTFILE";
     pub const MEMBERS_FILE: &str = "XCE_MEMBERS_FILE";
-    /// These are set only in the tasks of a task set.
+    /// The step's number. It and the variables down to `PMI_SIZE` are set only in a step's tasks.
     pub const TASK_SET: &str = "XCE_TASK_SET";
     pub const NODE_RANK: &str = "XCE_NODE_RANK";
     pub const LOCAL_RANK: &str = "XCE_LOCAL_RANK";
@@ -35,14 +35,15 @@ pub mod variables {
     pub const EXIT_CODE: &str = "XCE_EXIT_CODE";
     /// The access file that clients use. In a job it names the shared one of the job role.
     pub const ACCESS: &str = "XCE_ACCESS";
-    /// With the job role's access file, this makes the job's own credential.
+    /// The job's token, which together with the job role's access file makes the job's own
+    /// credential.
     pub const JOB_TOKEN: &str = "XCE_JOB_TOKEN";
     /// Marks a job's processes, so that they can be found if its shepherd dies.
     pub const MARKER: &str = "XCE_MARKER";
     pub const GPUS: &str = "CUDA_VISIBLE_DEVICES";
     pub const TMPDIR: &str = "TMPDIR";
 
-    /// No job inherits these from its submitter, who may be another job.
+    /// The variables that no job inherits from its submitter, who may be another job.
     pub const NEVER_INHERITED: &[&str] = &[
         JOB_ID,
         ARRAY_INDEX,
@@ -72,11 +73,11 @@ pub mod variables {
         TMPDIR,
     ];
 
-    /// What makes MPI's launchers use a parallel job's hosts.
+    /// The variables that make MPI's launchers use a parallel job's hosts.
     pub const FOR_LAUNCHERS: [(&str, ForLauncher); 9] = [
         ("HYDRA_HOST_FILE", ForLauncher::HostFile),
-        // Its proxies get the variables from XCE. It would replace their hosts' GPUs with the
-        // first's.
+        // Hydra's proxies get their variables from XCE. If Hydra passed on its own, every host
+        // would get the first host's GPUs.
         ("HYDRA_ENV", ForLauncher::Text("none")),
         ("HYDRA_LAUNCHER", ForLauncher::Text("rsh")),
         ("HYDRA_LAUNCHER_EXEC", ForLauncher::Rsh),
@@ -84,7 +85,7 @@ pub mod variables {
         ("OMPI_MCA_orte_keep_fqdn_hostnames", ForLauncher::Text("1")),
         ("OMPI_MCA_plm_rsh_agent", ForLauncher::Rsh),
         ("OMPI_MCA_plm_rsh_no_tree_spawn", ForLauncher::Text("1")),
-        // It would bind to the host's first cores, whichever the job has.
+        // Open MPI would bind to the host's first cores, whichever cores the job has.
         ("OMPI_MCA_hwloc_base_binding_policy", ForLauncher::Text("none")),
     ];
 
@@ -93,7 +94,7 @@ pub mod variables {
         Text(&'static str),
         /// The path of a file of `host:slots` lines.
         HostFile,
-        /// Likewise, of `host slots=N` lines.
+        /// The path of a file of `host slots=N` lines.
         SlotsFile,
         /// The path of `xcectl` under the name [`RSH`].
         Rsh,
@@ -143,12 +144,12 @@ impl Words {
     }
 }
 
-/// The controller stores equal environments once.
+/// A submitter's variables, umask and limits. The controller stores equal environments once.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Environment {
-    /// Each is `NAME=value`.
+    /// Each variable is written as `NAME=value`.
     pub variables: Words,
-    /// The worker's own, if none.
+    /// Without a umask, the job gets the worker's.
     pub umask: Option<u32>,
     pub limits: Vec<ResourceLimit>,
 }
@@ -158,7 +159,7 @@ pub struct Environment {
 pub struct ResourceLimit {
     /// A position in `xce_system::INHERITED_LIMITS`, since Linux's numbers differ by processor.
     pub resource: u8,
-    /// `None` is unlimited.
+    /// The soft limit, or `None` for unlimited.
     pub soft: Option<u64>,
 }
 

@@ -7,20 +7,21 @@ use super::{JobOption, JobSpec};
 use crate::limits::{FLOW_EDGES, JOBS_PER_LIST, JOBS_PER_SUBMISSION, STEPS_PER_FLOW};
 use crate::{Invalid, JobId, invalid};
 
-/// Makes a job one step of a workflow's run. Every job of a submission is one, or none is.
+/// Makes a job one step of a workflow's run. Either every job of a submission is a step, or none
+/// is.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FlowStep {
     pub flow_name: BString,
     /// The steps that must be done first, by position in the submission. All are earlier, so there
     /// is no cycle. The controller turns them into `--after-ok`.
     pub after: Vec<u32>,
-    /// Otherwise its failure cancels every step that has not started.
+    /// Unless this is set, the step's failure cancels every step that has not started.
     pub keep_going: bool,
-    /// The controller fills it in.
+    /// The run that the step belongs to, which the controller fills in.
     pub flow: FlowId,
 }
 
-/// One run of a workflow. Its steps have consecutive ids, and it goes by the first.
+/// One run of a workflow. The run's steps have consecutive ids, and the first id names the run.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FlowId {
     pub first: JobId,
@@ -47,7 +48,7 @@ impl FlowId {
 pub struct FlowStepInfo {
     pub flow: FlowId,
     pub flow_name: BString,
-    /// The steps of the same run that it waits or waited for.
+    /// The steps of the same run that this step waits or waited for.
     pub after: Vec<JobId>,
 }
 
@@ -59,7 +60,7 @@ pub type Digest = [u8; 32];
 pub struct Files {
     /// The folder of cached results, as an absolute path.
     pub cache: String,
-    /// Stands for the step from one run to the next, however it is edited.
+    /// Identifies the step from one run to the next, however the step is edited.
     pub identity: Digest,
     pub definition: Definition,
     pub inputs: Vec<String>,
@@ -67,7 +68,7 @@ pub struct Files {
     pub reuse: Reuse,
     /// Intermediate files that nothing needs once this step is done.
     pub spent: Vec<FlowOutput>,
-    /// How many of the first inputs are a function's bytes in.
+    /// How many of the first inputs are passed to a function as its input bytes.
     pub fed: u32,
 }
 
@@ -84,7 +85,7 @@ pub struct Definition {
 pub struct FlowOutput {
     pub path: String,
     pub is_folder: bool,
-    /// The cache is to keep its hash, and no copy.
+    /// The cache keeps the output's hash, but no copy.
     pub is_intermediate: bool,
 }
 
@@ -92,9 +93,9 @@ pub struct FlowOutput {
 pub enum Reuse {
     #[default]
     Allowed,
-    /// It runs whatever the cache has, and its result replaces that.
+    /// The step runs even if the cache has a result, and replaces that result.
     Forced,
-    /// It runs, and nothing is stored.
+    /// The step always runs, and nothing is stored.
     Never,
 }
 

@@ -11,7 +11,7 @@ use crate::{AttemptId, Invalid, Timestamp, invalid};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Function {
-    /// Relative to the job's folder, unless absolute.
+    /// The path of the shared object, relative to the job's folder unless it is absolute.
     pub library: BString,
     pub symbol: BString,
 }
@@ -81,7 +81,8 @@ pub struct Call {
 }
 
 impl Call {
-    /// As it would be reported by itself. Calls share their process, and so its `peak_mem`.
+    /// The outcome that the call would have if it were reported alone. Calls share one process, and
+    /// so share its `peak_mem`.
     pub fn into_outcome(self, peak_mem: Size) -> Outcome {
         Outcome {
             exit: Some(Exit::Code(self.code)),
@@ -97,7 +98,7 @@ impl Call {
 /// What an element's latest call returned.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CallResult {
-    /// Only in an array.
+    /// The element's index, if the job is an array.
     pub index: Option<u32>,
     pub code: u8,
     pub bytes: BString,

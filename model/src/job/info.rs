@@ -60,7 +60,7 @@ impl std::fmt::Display for JobState {
     }
 }
 
-/// Elements by state.
+/// The number of elements in each state.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counts([u64; 7]);
 
@@ -80,7 +80,9 @@ impl std::ops::IndexMut<JobState> for Counts {
 
 impl std::ops::AddAssign for Counts {
     fn add_assign(&mut self, more: Self) {
-        JobState::ALL.into_iter().for_each(|state| self[state] += more[state]);
+        for state in JobState::ALL {
+            self[state] += more[state];
+        }
     }
 }
 
@@ -105,7 +107,7 @@ impl Counts {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reason {
     pub code: String,
-    /// May quote users' bytes, so show it through [`crate::text::printable`].
+    /// The text may quote users' bytes, so show it through [`crate::text::printable`].
     pub text: String,
 }
 
@@ -124,17 +126,18 @@ pub struct JobInfo {
     pub user: String,
     pub queue: String,
     pub state: JobState,
-    /// Once it has ended. For an array, the highest.
+    /// The exit of a job that has ended. For an array, the highest exit of any element.
     pub exit: Option<Exit>,
     pub reason: Option<Reason>,
-    /// The number of the latest attempt; 0 before the first. For an array, the highest.
+    /// The number of the latest attempt, or 0 before the first. For an array, the highest of any
+    /// element.
     pub attempt: u32,
-    /// Where it runs, or last ran.
+    /// The hosts on which the job runs, or last ran.
     pub hosts: Vec<String>,
     pub submitted_at: Timestamp,
     pub started_at: Option<Timestamp>,
     pub ended_at: Option<Timestamp>,
-    /// Only for a whole array.
+    /// The elements in each state, if the row is for a whole array.
     pub counts: Option<Counts>,
     pub cpus: u32,
     pub mem: Option<Size>,
@@ -145,7 +148,7 @@ pub struct JobInfo {
     pub post_exec: Option<Exit>,
     /// Bytes of stdout and stderr that all attempts spooled for an attached client.
     pub spooled: u64,
-    /// If it is a step of a workflow.
+    /// The job's place in its workflow, if the job is a workflow's step.
     pub step: Option<super::FlowStepInfo>,
 }
 
@@ -159,14 +162,15 @@ impl JobInfo {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct JobDetail {
     pub info: JobInfo,
-    /// Only for the owner and administrators, as are the paths. It leaves out `--env` and
-    /// `--input`.
+    /// The request without `--env` and `--input`. Only the owner and administrators get it, or the
+    /// paths below.
     pub spec: Option<JobSpec>,
-    /// Standard output and standard error. None for a whole array.
+    /// Where standard output and standard error go, or `None` for a whole array.
     pub output: Option<[Destination; 2]>,
     pub checkpoint_dir: Option<BString>,
     pub checkpoints: Option<Checkpoints>,
-    /// Oldest first. For a whole array, some of those that run or did not succeed.
+    /// The attempts, oldest first. A whole array lists some of the attempts that run or did not
+    /// succeed.
     pub attempts: Vec<AttemptInfo>,
 }
 
@@ -178,19 +182,19 @@ pub struct Checkpoints {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AttemptInfo {
-    /// Only in an array.
+    /// The element's index, if the job is an array.
     pub index: Option<u32>,
     pub number: u32,
     pub host: String,
-    /// What it was given.
+    /// The CPUs that the attempt was granted. `mem` and `gpus` are also as granted.
     pub cpus: u32,
     pub mem: Option<Size>,
     pub gpus: Vec<String>,
     pub started_at: Timestamp,
-    /// Both are there once it has ended.
+    /// The outcome and the reason are set once the attempt has ended.
     pub outcome: Option<Outcome>,
     pub reason: Option<Reason>,
-    /// Only in a parallel job, in the order in which they joined.
+    /// The members of a parallel job, in the order in which they joined.
     pub members: Vec<MemberInfo>,
 }
 
@@ -219,16 +223,16 @@ impl From<Reason> for Explanation {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Submitted {
-    /// In the order of the request.
+    /// The jobs' ids, in the order of the request.
     pub ids: Vec<JobId>,
-    /// Such as that a job fits no host today.
+    /// Warnings for the user, such as that a job fits no host today.
     pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Controlled {
-    /// Elements that the verb acted on.
+    /// The number of elements that the verb acted on.
     pub affected: u64,
-    /// The jobs in which it could act on none, and why.
+    /// The jobs in which the verb could act on no element, and why.
     pub refused: Vec<(JobRef, Fault)>,
 }

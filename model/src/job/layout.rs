@@ -17,7 +17,7 @@ use crate::{Invalid, invalid};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Extent {
     Exactly(u32),
-    /// It makes the job elastic, even if the two are equal.
+    /// A range makes the job elastic, even if its two ends are equal.
     Between(u32, u32),
 }
 
@@ -57,9 +57,9 @@ impl fmt::Display for Extent {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Layout {
-    /// On exactly this many hosts, as evenly as the tasks divide.
+    /// The tasks run on exactly this many hosts, as evenly as they divide.
     Spread { hosts: u32, tasks: u32 },
-    /// On whichever hosts have room.
+    /// The tasks run on whichever hosts have room.
     Packed { tasks: u32 },
     /// From `min` to `max` members, each on a host of its own.
     ElasticHosts { min: u32, max: u32, tasks_each: u32 },
@@ -79,7 +79,7 @@ pub struct Portion {
 pub type Placements = Vec<(String, u32)>;
 
 impl Layout {
-    /// `None` for an ordinary job, which is one task.
+    /// The layout that the options ask for, or `None` for an ordinary job, which is one task.
     pub fn of(options: &Options) -> Result<Option<Self>, Invalid> {
         use Extent::{Between, Exactly};
         let per_host = options.tasks_per_node();
@@ -149,7 +149,7 @@ impl Layout {
         }
     }
 
-    /// The tasks that must have room for it to start.
+    /// The number of tasks that must have room before the job can start.
     pub fn least_tasks(self) -> u32 {
         match self {
             Self::Spread { tasks, .. } | Self::Packed { tasks } => tasks,
@@ -158,7 +158,7 @@ impl Layout {
         }
     }
 
-    /// The hosts that those tasks must be spread over, unless any number will do.
+    /// The number of hosts that the job needs in order to start, or `None` if any number will do.
     pub fn least_hosts(self) -> Option<u32> {
         match self {
             Self::Spread { hosts, .. } | Self::ElasticHosts { min: hosts, .. } => Some(hosts),
@@ -187,7 +187,7 @@ impl Layout {
         self.portions(self.least_tasks()).map(|portion| portion.least).min().unwrap_or(1)
     }
 
-    /// The members that this many tasks on one host make, as the tasks of each.
+    /// Splits one host's tasks into members, and gives the number of tasks in each.
     pub fn members(self, tasks: u32) -> impl Iterator<Item = u32> {
         let each = self.member_tasks().unwrap_or(tasks).max(1);
         std::iter::repeat_n(each, (tasks / each) as usize)
@@ -202,7 +202,8 @@ impl Layout {
         }
     }
 
-    /// How this many of its tasks divide among hosts, larger shares first. No host takes from two.
+    /// How this many tasks divide among hosts, larger shares first. No host takes tasks from two
+    /// portions.
     pub fn portions(self, tasks: u32) -> impl Iterator<Item = Portion> {
         let most = self.most_per_host();
         let exactly = |each: u32, tasks: u32| Portion { tasks, least: each, most: each };
@@ -227,7 +228,7 @@ impl Layout {
             && placements.iter().all(|(host, tasks)| allowed.contains(tasks) && seen.insert(host))
     }
 
-    /// Whether the job may start like this.
+    /// Whether the job may start with these placements.
     pub fn allows_start(self, placements: &[(String, u32)]) -> bool {
         let has_its_hosts = match self {
             Self::Spread { hosts, .. } => placements.len() == hosts as usize,
@@ -240,7 +241,7 @@ impl Layout {
     }
 }
 
-/// What it takes to start, in words that follow "needs".
+/// Shows what the job needs in order to start, in words that follow "needs".
 impl fmt::Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let counted =

@@ -34,7 +34,7 @@ pub enum JobOption {
     Begin(When),
     Retries(u32),
     RetryDelay(Duration),
-    /// In percent of the last attempt's memory.
+    /// The memory for the next attempt, in percent of the last attempt's.
     MemGrowth(u32),
     NoRequeue,
     Now,
@@ -54,13 +54,14 @@ pub enum JobOption {
     Comment(BString),
     /// Set by `xcectl run`: streams without a [`Sink`] go to the client instead of a file.
     Attach(Attach),
-    /// Called in place of a command.
+    /// A function to call in place of a command.
     Function(Box<Function>),
-    /// The function's bytes in.
+    /// The bytes that the function gets.
     Input(BString),
     Image(BString),
-    /// These two are set by a workflow.
+    /// Set by a workflow: the job's place in its run.
     FlowStep(Box<FlowStep>),
+    /// Set by a workflow: the files that the step reads and writes.
     Files(Box<Files>),
     Nodes(Extent),
     Tasks(Extent),
@@ -93,9 +94,9 @@ pub struct Array {
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Requirement {
     pub label: String,
-    /// Any one of these will do.
+    /// The label must have one of these values.
     pub values: Vec<String>,
-    /// The label must have none of the values instead.
+    /// Inverts the condition, so that the label must have none of the values.
     pub negated: bool,
 }
 
@@ -123,15 +124,15 @@ pub struct Dependency {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Condition {
-    /// It is done.
+    /// The other job is done.
     Ok,
-    /// It has ended.
+    /// The other job has ended in any way.
     Any,
-    /// It has ended and is not done.
+    /// The other job has failed or was cancelled.
     Fail,
-    /// Its element with the same index is done.
+    /// The other job's element with the same index is done.
     Each,
-    /// It is done, and its post-exec commands succeeded.
+    /// The other job is done, and its post-exec commands succeeded.
     Post,
 }
 
@@ -186,7 +187,8 @@ impl JobOption {
             || matches!(self, Time(_) | Priority(_))
     }
 
-    /// Whether the two ask for the same resource in different ways, and so cannot go together.
+    /// Whether the two options ask for the same resource in different ways, and so cannot go
+    /// together.
     pub fn excludes(&self, other: &Self) -> bool {
         let one_way = |pair: (&Self, &Self)| match pair {
             (Self::Resource(each), Self::ResourcePerJob(once)) => each.0 == once.0,
@@ -196,7 +198,7 @@ impl JobOption {
         one_way((self, other)) || one_way((other, self))
     }
 
-    /// Whether this takes the place of `other`, rather than adding to it.
+    /// Whether this option takes the place of `other`, rather than adding to it.
     pub fn replaces(&self, other: &Self) -> bool {
         fn variable(entry: &[u8]) -> Option<&[u8]> {
             entry.split(|&byte| byte == b'=').next()
@@ -214,13 +216,13 @@ impl JobOption {
     }
 }
 
-/// Copies share their list until one is changed.
+/// A job's options. Clones share one list until one of them is changed.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub struct Options(Arc<Vec<JobOption>>);
 
 impl<'de> Deserialize<'de> for Options {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        // Twice the limit, as a queue's defaults come on top of a user's options.
+        // Allow twice the limit, because a queue's defaults come on top of a user's options.
         let list = crate::limits::at_most::<_, _, { 2 * crate::limits::JOB_OPTIONS }>(deserializer);
         list.map(|list| Self(Arc::new(list)))
     }
@@ -360,7 +362,9 @@ impl Options {
 
 impl Extend<JobOption> for Options {
     fn extend<I: IntoIterator<Item = JobOption>>(&mut self, options: I) {
-        options.into_iter().for_each(|option| self.set(option));
+        for option in options {
+            self.set(option);
+        }
     }
 }
 

@@ -15,20 +15,20 @@ pub struct Outcome {
     /// How the job's first process ended, if it ever ran.
     pub exit: Option<Exit>,
     pub ended_at: Timestamp,
-    /// By the monotonic clock, without the time that it was suspended.
+    /// The run time by the monotonic clock, without the time for which the attempt was suspended.
     pub run_time: Duration,
     pub cpu_time: Duration,
     pub peak_mem: Size,
-    /// The first post-exec command that failed, or else the last.
+    /// The exit of the first post-exec command that failed, or else of the last.
     pub post_exec: Option<Exit>,
     /// Bytes of stdout and stderr spooled for an attached client.
     pub spooled: [u64; 2],
-    /// If it is a function, and returned.
+    /// The results, if the job is a function and its call returned.
     pub calls: Option<Box<super::Calls>>,
 }
 
 impl Outcome {
-    /// For an attempt of which nothing was measured.
+    /// The outcome of an attempt of which nothing was measured.
     pub fn bare(ending: Ending, ended_at: Timestamp) -> Self {
         Self {
             ending,
@@ -63,13 +63,14 @@ pub enum Ending {
     HostFault(String),
     /// The job never started, because its worker was leaving.
     NotStarted,
-    /// Its shepherd died, so its result is unknown. Its processes were killed.
+    /// The attempt's shepherd died, so the result is unknown. The job's processes were killed.
     ShepherdDied,
     /// The controller gave the attempt up with its host.
     HostLost,
     /// A step did not have to run, as the cache had its result.
     Cached,
-    /// It ended by itself, but a step left out an output, or a function gave back too much.
+    /// The job ended by itself, but a workflow's step left out an output or a function returned too
+    /// much.
     BadOutput(String),
 }
 
@@ -79,14 +80,14 @@ pub enum StopCause {
     Cancelled,
     Requeued,
     Preempted,
-    /// Its host drains, and it asked to checkpoint and move.
+    /// The attempt's host drains, and the job is elastic or asked to checkpoint and move.
     Drained,
     WorkerStopped,
-    /// The controller no longer counts on it. It gets no grace period and no post-exec.
+    /// The controller has given the attempt up, so it gets no grace period and no post-exec.
     Superseded,
-    /// Its elastic job goes on without it, or has too few members to go on.
+    /// The member's elastic job goes on without it, or has too few members to go on.
     Resized,
-    /// Another member's end has ended its job.
+    /// The end of another member has ended the job.
     JobOver,
 }
 
@@ -112,7 +113,7 @@ impl Exit {
         if let Self::Signal(signal) = self { Some(signal) } else { None }
     }
 
-    /// As a shell reports it: the code, or 128 plus the signal.
+    /// The status as a shell reports it: the code, or 128 plus the signal.
     pub fn shell_status(self) -> u8 {
         match self {
             Self::Code(code) => code,

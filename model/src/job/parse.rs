@@ -13,9 +13,9 @@ use crate::{Invalid, indexes, invalid};
 
 /// How one option is written.
 pub struct OptionSyntax {
-    /// Without the dashes.
+    /// The option's name, without its dashes.
     pub name: &'static str,
-    /// What help calls its value. A flag has none.
+    /// What the help calls the option's value. A flag has none.
     pub value_name: Option<&'static str>,
     pub help: &'static str,
     parse: fn(&[u8]) -> Result<JobOption, Invalid>,
@@ -234,7 +234,7 @@ impl JobOption {
 }
 
 impl Array {
-    /// As `--array` takes it, with at most this many ranges.
+    /// Writes the array as `--array` takes it, with at most this many ranges.
     pub fn format(&self, ranges: usize) -> String {
         let throttle = self.throttle.map(|most| format!("%{most}"));
         indexes::format(&self.indexes, ranges) + &throttle.unwrap_or_default()

@@ -16,7 +16,7 @@ pub enum Destination {
         path: BString,
         shared: bool,
     },
-    /// To the client that runs the job, through a spool in the worker's folder.
+    /// The stream goes to the client that runs the job, through a spool in the worker's folder.
     Client,
     /// Standard error goes wherever standard output does.
     WithStdout,
@@ -82,7 +82,7 @@ impl Paths<'_> {
         self.expand_in(Some(cwd), pattern, writer).0
     }
 
-    /// The same for every attempt.
+    /// The folder for checkpoints, which is the same for every attempt.
     pub fn checkpoint_dir(&self) -> BString {
         match self.spec.options.checkpoint_dir() {
             Some(pattern) => self.expand(pattern, Writer::default()).0,

@@ -10,20 +10,22 @@ use super::{Exit, Reason};
 /// One generation of a job. An ordinary job has a single member, and is always in generation 0.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Roster {
-    /// Rises with each change, and goes on from one attempt to the next.
+    /// The generation rises with each change of members, and carries on from one attempt to the
+    /// next.
     pub generation: u32,
-    /// By rank, which is oldest first.
+    /// The members by rank, which is oldest first.
     pub members: Vec<RosterEntry>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RosterEntry {
-    /// As in [`crate::AttemptId::member`]. Unlike its rank, it never changes.
+    /// The member's id, which unlike its rank never changes. See [`crate::AttemptId::member`].
     pub id: u32,
     pub host: String,
-    /// Where other members reach the host: its label [`RosterEntry::ADDRESS_LABEL`], or else its name.
+    /// Where other members reach the host: its label [`RosterEntry::ADDRESS_LABEL`], or else its
+    /// name.
     pub address: String,
-    /// How many tasks it has resources for.
+    /// How many tasks the member has resources for.
     pub slots: u32,
 }
 
@@ -36,18 +38,19 @@ impl RosterEntry {
 pub struct MemberInfo {
     pub id: u32,
     pub host: String,
-    /// Both as they were when it joined. They name its log.
+    /// The rank and the generation are those at which the member joined, and they name its output
+    /// file.
     pub rank: u32,
     pub generation: u32,
     pub slots: u32,
     pub gpus: Vec<String>,
     pub exit: Option<Exit>,
-    /// Why it left, once it has.
+    /// Why the member left, once it has.
     pub reason: Option<Reason>,
-    /// For all its slots together.
+    /// The CPUs of all the member's slots together.
     pub cpus: u32,
     pub started_at: crate::Timestamp,
-    /// Once it has left.
+    /// How long the member ran, once it has left.
     pub run_time: Option<std::time::Duration>,
 }
 

@@ -12,13 +12,14 @@ use crate::{Invalid, invalid};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Script {
-    /// Without a byte order mark, and with Unix line ends.
+    /// The script, without a byte order mark and with Unix line ends.
     pub text: BString,
     pub options: Options,
 }
 
 impl Script {
-    /// Reads no more than the limit. `name` is for messages.
+    /// Reads a script, taking no more than the size limit from `source`. `name` is for error
+    /// messages.
     pub fn read(name: &str, source: impl Read) -> Result<Self, Invalid> {
         let mut bytes = Vec::new();
         (source.take(SCRIPT_BYTES as u64 + 1).read_to_end(&mut bytes))
@@ -55,7 +56,7 @@ fn clean(name: &str, bytes: &[u8]) -> Result<BString, Invalid> {
     };
     match text.trim_ascii_start() {
         [] => Err(invalid!("{name} is empty")),
-        // Blank lines above it would hide the #! line, and the script would get the wrong shell.
+        // Leading blank lines would hide the #! line, and the script would get the wrong shell.
         trimmed if trimmed.starts_with(b"#!") => Ok(trimmed.into()),
         _ => Ok(text.into()),
     }

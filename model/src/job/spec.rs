@@ -229,7 +229,7 @@ impl JobOption {
     }
 }
 
-/// Text that must be able to become a C string.
+/// Checks that the text can become a C string of at most `most` bytes.
 pub(super) fn plain(text: &[u8], most: usize) -> Result<(), Invalid> {
     match text.contains(&0) {
         true => Err(invalid!("cannot hold a NUL byte")),

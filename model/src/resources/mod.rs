@@ -1,6 +1,6 @@
 //! Amounts of resources: what a job requests, what it is granted, and what is in use.
 //!
-//! The same arithmetic deals a host's offer out to jobs, and a job's grant out to its steps.
+//! The same arithmetic divides a host's offer among jobs, and a job's grant among its steps.
 
 mod used;
 
@@ -23,7 +23,8 @@ pub struct Resources {
     pub mem: Size,
     pub disk: Size,
     pub gpus: Gpus,
-    /// These belong to the host, unless the cluster's settings declare them as shared.
+    /// Counted resources. Each belongs to the host, unless the cluster's settings declare it as
+    /// shared.
     pub named: NamedCounts,
 }
 
@@ -38,7 +39,8 @@ pub enum Resource<'a> {
 }
 
 impl Resources {
-    /// In CPUs, bytes, thousandths of a GPU, or units of a counted resource.
+    /// The amount of one resource: in CPUs, bytes, thousandths of a GPU, or units of a counted
+    /// resource.
     #[inline]
     pub fn amount(&self, resource: Resource) -> u64 {
         match resource {
@@ -75,7 +77,8 @@ impl Resources {
         self.combine(other, u64::max);
     }
 
-    /// Applies `operation` to each pair of amounts. It must leave an amount alone if the other is 0.
+    /// Applies `operation` to each pair of amounts. The operation must leave an amount alone if the
+    /// other is 0.
     fn combine(&mut self, other: &Self, operation: impl Fn(u64, u64) -> u64) {
         let narrow = |own: u32, other: u32| {
             operation(own.into(), other.into()).try_into().unwrap_or(u32::MAX)
@@ -109,13 +112,14 @@ impl SubAssign<&Self> for Resources {
 /// What a job or a step asks for.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ResourceRequest {
-    /// Its GPUs are whole, or a share of one.
+    /// What each task needs. Its GPUs are whole devices, or a share of one.
     pub per_task: Resources,
-    /// Once on each host, whatever the tasks there. Its GPUs are whole, and exclude those per task.
+    /// What is needed once on each host, however many tasks run there. Its GPUs are whole devices,
+    /// and cannot go with GPUs per task.
     pub per_host: Resources,
     /// Shared resources that all of a parallel job's members hold together.
     pub per_job: NamedCounts,
-    /// It takes all the CPUs of a host on which nothing else runs.
+    /// The job takes all the CPUs of a host on which nothing else runs.
     pub exclusive: bool,
 }
 
@@ -146,12 +150,12 @@ impl ResourceRequest {
         Grant { resources: self.amounts(tasks, capacity), gpus }
     }
 
-    /// How much it takes of each GPU that it is given.
+    /// How much the request takes of each GPU that it is given.
     pub fn gpu_share(&self) -> Gpus {
         Gpus(self.per_task.gpus.max(self.per_host.gpus).share())
     }
 
-    /// The names of the counted resources that it asks for. A name may come more than once.
+    /// The names of the counted resources in the request. A name may come more than once.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         let all = self.per_task.named.iter().chain(&self.per_host.named).chain(&self.per_job);
         all.map(|(name, _)| name.as_str())
@@ -161,16 +165,16 @@ impl ResourceRequest {
 /// What one member of a job holds on its host, or one step holds inside that member.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
-    /// For all of its tasks together.
+    /// The resources of all the tasks together.
     pub resources: Resources,
-    /// In the order of its tasks. Tasks that share a GPU each list it.
+    /// The GPUs in the order of the tasks. Tasks that share a GPU each list it.
     pub gpus: Vec<GpuShare>,
 }
 
 /// A whole GPU, or a share of one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GpuShare {
-    /// As in [`crate::host::Gpu::id`].
+    /// The device's id. See [`crate::host::Gpu::id`].
     pub id: String,
     pub share: Gpus,
 }
@@ -180,12 +184,12 @@ impl Grant {
         Self { resources: Resources { cpus, ..Resources::default() }, gpus: Vec::new() }
     }
 
-    /// The ids of its GPUs, each once.
+    /// The ids of the grant's GPUs, each once.
     pub fn gpu_ids(&self) -> Vec<String> {
         Capacity::gpus(self).map(|(id, _)| id.to_owned()).collect()
     }
 
-    /// Whether it names devices for all the GPUs that it counts.
+    /// Whether the grant names a device for every GPU that it counts.
     pub fn has_all_gpus(&self) -> bool {
         let named: u64 = self.gpus.iter().map(|gpu| u64::from(gpu.share.0)).sum();
         named == u64::from(self.resources.gpus.0)

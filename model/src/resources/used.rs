@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use super::{Grant, Resource, ResourceRequest, Resources};
 use crate::units::Gpus;
 
-/// What resources are dealt out of: a host's offer, or for steps a member's grant.
+/// A source of resources: a host's offer or, for steps, a member's grant.
 pub trait Capacity {
-    /// In the units of [`Resources::amount`].
+    /// The amount of one resource, in the units of [`Resources::amount`].
     fn amount(&self, resource: Resource) -> u64;
 
     /// Each GPU's id, with how much of that GPU there is.
@@ -35,14 +35,14 @@ impl Capacity for Grant {
     }
 }
 
-/// The sum of some grants. It is kept apart from the capacity, which can shrink below it.
+/// The sum of some grants. The sum is kept apart from the capacity, which can shrink below it.
 ///
-/// Where a method takes `is_local`, that picks the counted resources which the capacity must
-/// supply. The others are shared, and their limit lies elsewhere.
+/// A method's `is_local` picks the counted resources that the capacity must supply. The other
+/// counted resources are shared, and their pools limit them.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Used {
     pub resources: Resources,
-    /// By device id.
+    /// The share in use of each GPU, by device id.
     gpus: BTreeMap<String, Gpus>,
 }
 

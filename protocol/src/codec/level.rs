@@ -9,10 +9,11 @@ use std::sync::LazyLock;
 
 /// The newest level that this build can read.
 pub const LEVEL: u16 = 2;
-/// The level of what every build can read.
+/// The oldest level, which every build can read.
 pub const FIRST_LEVEL: u16 = 1;
 
-/// Each line holds a level, a type, a tag, a name, and the type of that field or variant.
+/// Each line of the schema holds a level, a type, a tag, a name, and the type of that field or
+/// variant.
 const SCHEMA: &str = include_str!("../../schema.txt");
 
 /// A field or a variant that a level after the first has added.
@@ -23,7 +24,7 @@ pub struct Addition {
     pub name: &'static str,
 }
 
-/// A record or an enum: the name of its type and, for a variant's record, that of the variant.
+/// The name of a struct or an enum, and for a variant's record also the name of the variant.
 pub(super) type TypeName = (&'static str, &'static str);
 
 static ADDITIONS: LazyLock<BTreeMap<(u32, TypeName), Addition>> = LazyLock::new(|| {

@@ -36,9 +36,9 @@ static ZEROS: [u8; 256] = [0; 256];
 
 /// Whether the struct of this name is written as bare values in order, and so can never grow.
 ///
-/// Ids and durations are small and frequent. `Hello` and `Fault` must be readable in every
-/// protocol version, and `Claims` are signed. The parts of job options go into the digests behind `--key`, which must be
-/// the same in every release.
+/// Ids and durations are small and frequent. `Hello` and `Fault` must be readable in every protocol
+/// version, and `Claims` are signed. The parts of job options go into the digests behind `--key`,
+/// which must be the same in every release.
 #[inline]
 pub fn is_positional(name: &str) -> bool {
     matches!(

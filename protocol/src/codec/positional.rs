@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use super::DecodeError;
 
-/// The configuration under both this format and the tagged one.
+/// The bincode configuration that this format and the tagged one share.
 pub(super) const fn config() -> impl Config {
     standard()
 }
@@ -16,8 +16,8 @@ pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
     bincode::serde::encode_to_vec(value, config()).expect("every XCE type can be encoded")
 }
 
-/// Only for bytes whose signature or checksum has been verified: a forged length would make
-/// bincode abort the process.
+/// Decodes bytes whose signature or checksum has been verified. A forged length would make bincode
+/// abort the process.
 pub fn decode_trusted<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
     match bincode::serde::borrow_decode_from_slice(bytes, config()) {
         Ok((value, used)) if used == bytes.len() => Ok(value),

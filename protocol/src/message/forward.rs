@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use super::Request;
 use xce_model::identity::Bearer;
 
-/// A request that is to be done with the rights of a token, and is answered as that request.
+/// A request that the controller carries out with the rights of a token. The answer is the inner
+/// request's.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Forward {
     pub token: Bearer,

@@ -29,8 +29,8 @@ pub use worker::{
     RefusedOrder, Relay, Report, Welcome, WorkerJoin,
 };
 
-/// The version of the frames and of their encoding. Messages grow by [levels](crate::codec::level)
-/// within it.
+/// The version of the frames and of their encoding. Within one version, messages grow by
+/// [levels](crate::codec::level).
 pub const VERSION: u16 = 2;
 /// This build's release.
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");

@@ -52,7 +52,8 @@ macro_rules! opcodes {
                 }
             }
 
-            /// Whether the role may send it at all. Handlers go on to check owners and admins.
+            /// Whether the role may send this opcode at all. Handlers go on to check owners and
+            /// administrators.
             pub fn allows(self, role: Role) -> bool {
                 use Role::*;
                 match self {
@@ -60,7 +61,7 @@ macro_rules! opcodes {
                 }
             }
 
-            /// Whether only a controller that is sure to lead may answer it.
+            /// Whether only a controller that holds the leader's lease may answer this opcode.
             pub fn needs_lease(self, role: Role) -> bool {
                 use Role::*;
                 match (self, role) {
@@ -69,7 +70,7 @@ macro_rules! opcodes {
                 }
             }
 
-            /// Shows the type of its body to a visitor, which is how the schema is listed.
+            /// Shows the type of the opcode's body to a visitor, which is how the schema is listed.
             pub fn visit_body(self, visitor: &mut impl BodyVisitor) {
                 match self {
                     $(Self::$variant => visitor.visit::<$body>(),)*
@@ -132,7 +133,8 @@ pub trait BodyVisitor {
 }
 
 opcodes! {
-    /// Comes first. Further requests may follow without waiting for its answer.
+    /// The first request on a connection. Further requests may follow without waiting for its
+    /// answer.
     1 "hello" Hello(Hello) from _, leaseless for _, lenient for _,
     /// A heartbeat, sent only when the link is idle. The answer is [`super::Reply::Done`].
     2 "nop" Nop(()) from _, leaseless for _,
@@ -151,7 +153,8 @@ opcodes! {
     9 "hostcontrol" HostControl(HostControl) from Client | Apiserver, changes for _,
     /// The answer, [`super::Reply::Done`], says that the reports are committed.
     10 "notify" Notify(Vec<Report>) from Worker, leaseless for _, lenient for _,
-    /// A worker's join follows this, and a refusal would make it hang up on a join that succeeds.
+    /// Reads or reloads the settings. A worker needs no lease, because its join follows at once and
+    /// a refusal here would make it hang up on a join that succeeds.
     11 "clusterconf" ClusterConf(Conf) from _, leaseless for Worker,
     /// Stops the controllers. Running jobs go on.
     12 "shutdown" Shutdown(()) from Client, changes for _,
@@ -162,29 +165,33 @@ opcodes! {
     16 "access" Access(Access) from Client | Worker,
     /// Gives up the waiting request with this id, which is then answered with a fault.
     17 "withdraw" Withdraw(u32) from _, leaseless for _,
-    /// Each decision is checked by itself. The answer is [`super::Reply::Decided`].
+    /// An external scheduler's decisions, each checked by itself. The answer is
+    /// [`super::Reply::Decided`].
     18 "jobdispatch" JobDispatch(Vec<Decision>) from Scheduler, leaseless for _,
-    /// These reasons are shown in place of the built-in ones, while the jobs wait for resources.
+    /// Pending reasons to show in place of the built-in ones, while the jobs wait for resources.
     19 "setpreason" SetPReason(Vec<(JobId, Explanation)>) from Scheduler, lenient for _,
     20 "clrpreason" ClrPReason(Vec<JobId>) from Scheduler,
-    /// Only for the job's owner.
+    /// Starts or controls a step. Only the job's owner may send this.
     21 "runtasks" RunTasks(RunTasks) from Client | Job, waits for _,
     /// One controller's message to another. It needs no hello, and gets no answer.
     22 "raft" Raft(BString) from Controller,
-    /// The part of a backup from this offset. The first request on a connection makes the backup.
-    /// A new leader may have to fetch one from a follower before it can commit anything.
+    /// Asks for the part of a backup from this offset. The first request on a connection makes the
+    /// backup. A new leader may have to fetch a backup from a follower before it can commit
+    /// anything.
     23 "backup" Backup(u64) from Client | Controller, leaseless for Controller, waits for _,
     24 "controllercontrol" ControllerControl(ControllerControl) from Client | Apiserver,
         changes for _,
     25 "forward" Forward(Forward) from Apiserver,
-    /// Any controller answers it, leader or not. It may take the place of a hello.
+    /// Asks one controller, leader or not, how it is doing. This request may take the place of a
+    /// hello.
     26 "status" ControllerStatus(()) from _, leaseless for _,
     /// Gives back an order that the worker cannot read.
     27 "refuse" Refuse(RefusedOrder) from Worker, leaseless for _, lenient for _,
 }
 
 impl Opcode {
-    /// Whether it may travel inside a [`Forward`]. The others are about the connection itself.
+    /// Whether the opcode may travel inside a [`Forward`]. Opcodes about the connection itself may
+    /// not.
     pub fn may_be_forwarded(self) -> bool {
         use Opcode::{Forward, Hello, Join, Nop, Withdraw};
         self.allows(Role::Apiserver) && !matches!(self, Hello | Nop | Join | Withdraw | Forward)

@@ -22,9 +22,10 @@ pub enum Reply {
     Hello(Greeting),
     Welcome(Welcome),
     Submitted(Submitted),
-    /// The hosts that it would start on now, or why it would wait.
+    /// The hosts on which the job would start now, or why it would wait.
     DryRun(Result<Vec<String>, Explanation>),
-    /// A page may be short or empty and still not be the last; `next` is the cursor to go on from.
+    /// One page of jobs. A short or empty page need not be the last: `next` is the cursor to go on
+    /// from.
     Jobs {
         rows: Vec<JobInfo>,
         next: Option<JobRef>,
@@ -43,7 +44,8 @@ pub enum Reply {
     Resources(Vec<ResourceInfo>),
     Reservations(Vec<Reservation>),
     Cluster(Box<ClusterInfo>),
-    /// Go on after `cursor`. `newest` is the number of the newest event that exists.
+    /// One page of events. The next page starts after `cursor`, and `newest` is the number of the
+    /// newest event that exists.
     Events {
         events: Vec<Event>,
         cursor: u64,
@@ -51,48 +53,50 @@ pub enum Reply {
     },
     Controlled(Controlled),
     Conf(Box<ClusterConf>),
-    /// `None`: there is no such attempt and, if the request waited, there never will be.
+    /// A chunk of output, or `None` if there is no such attempt. If the request waited, there never
+    /// will be.
     Output(Option<Output>),
     /// The text of an access file.
     AccessFile(String),
-    /// Decide only after a page without `more`.
+    /// One page of a scheduler's changes. The scheduler should decide only after a page without
+    /// `more`.
     Changes {
         changes: Vec<Change>,
         more: bool,
     },
-    /// The decisions that were refused, by position. All that the others changed is in the feed.
+    /// The decisions that were refused, by position. The effects of the others arrive as changes.
     Decided(Vec<(u32, Fault)>),
-    /// `None` if the job has ended.
+    /// A running job's members, or `None` if the job has ended.
     Members(Option<Roster>),
     TaskSet(StepPlacement),
-    /// Never empty.
+    /// At least one report from a step's tasks.
     Tasks(Vec<TaskReport>),
-    /// `next` is the index to go on after, if there may be more.
+    /// One page of a function's results. `next` is the index to go on after, if there may be more.
     Results {
         rows: Vec<xce_model::job::CallResult>,
         next: Option<u32>,
     },
-    /// Unasked, under the id 0: the addresses of all the cluster's controllers.
+    /// The addresses of all the cluster's controllers, sent unasked under the id 0.
     Controllers(Vec<String>),
-    /// To a hello, or unasked under the id 0. The connection then closes.
+    /// Sent in answer to a hello, or unasked under the id 0. The connection then closes.
     Redirect(Redirect),
-    /// `size` is that of the whole backup.
+    /// One part of a backup. `size` is the size of the whole backup.
     Backup {
         bytes: BString,
         size: u64,
     },
     Token(Bearer, Claims),
     Claims(Claims),
-    /// Their URLs.
+    /// The URLs of the API servers.
     Apiservers(Vec<String>),
     Metrics(Box<Metrics>),
     HostShare(Vec<HostShare>),
-    /// A spender may come again on a later page, which starts at `next`.
+    /// One page of usage. The same key may come again on a later page, which starts at `next`.
     Usage {
         rows: Vec<(UsageKey, UsageTotals)>,
         next: Option<JobRef>,
     },
-    /// Unasked, under the id 0: a certificate with a later end, as PEM, for the same key.
+    /// A certificate in PEM for the same key with a later expiry, sent unasked under the id 0.
     Renewed(String),
     ControllerStatus(ControllerStatus),
     LiveUsage(xce_model::metrics::LiveUsage),
@@ -103,21 +107,22 @@ pub enum Reply {
 pub struct ControllerStatus {
     pub release: String,
     pub name: String,
-    /// By its machine's clock, and not the cluster's.
+    /// The time by the controller's own machine, which may differ from the cluster's clock.
     pub now: xce_model::Timestamp,
-    /// In its state folder, and whether that is enough to take jobs.
+    /// The free space in the controller's state folder.
     pub free_disk: xce_model::units::Size,
+    /// Whether that space is enough to take jobs.
     pub has_room: bool,
-    /// Why it does not lead, unless it does.
+    /// `Ok` if the controller leads, and otherwise why it does not.
     pub leader: Result<(), String>,
     /// The addresses of the other controllers.
     pub others: Vec<String>,
 }
 
-/// This controller does not lead.
+/// The answer of a controller that does not lead.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Redirect {
-    /// The address of the one that does, if it knows of one.
+    /// The leader's address, if this controller knows of a leader.
     pub leader: Option<String>,
     pub why: String,
 }
@@ -125,7 +130,7 @@ pub struct Redirect {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Greeting {
     pub role: Role,
-    /// For a client or a job, the user that it acts as.
+    /// The user that a client or a job acts as.
     pub name: String,
     pub admin: bool,
     pub timing: Timing,
@@ -135,9 +140,10 @@ pub struct Greeting {
 pub struct Output {
     pub attempt: u32,
     pub stream: Stream,
-    /// Where `bytes` start. It is 0 again if the file has become shorter than the cursor.
+    /// The offset of `bytes` in the stream. It is 0 again if the file has become shorter than the
+    /// cursor.
     pub offset: u64,
-    /// Empty when there is nothing new.
+    /// The new output, which is empty when there is none.
     pub bytes: BString,
     /// The attempt has ended, and there is nothing at the cursor. Then `bytes` is empty.
     pub end: bool,

@@ -20,9 +20,9 @@ use xce_model::{Invalid, JobId, JobRef, invalid, limits};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hello {
-    /// The newest level that the sender can read. Its answers hold nothing newer.
+    /// The newest level that the sender can read. Answers to the sender hold nothing newer.
     pub level: u16,
-    /// Needed with the job role's certificate, and ignored with any other.
+    /// A job's token, which the job role's certificate needs and any other ignores.
     pub token: Option<Token>,
 }
 
@@ -70,14 +70,14 @@ impl FromStr for Token {
 /// Makes a change safe to send again: a repeat gets the first answer, and changes nothing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RequestKey {
-    /// Random, for each client.
+    /// A random number that identifies the client.
     pub session: u128,
     pub sequence: u64,
     /// The lowest sequence number that the client may still send. Earlier answers are forgotten.
     pub oldest_open: u64,
 }
 
-/// All of the jobs are accepted, or none.
+/// A submission. All of its jobs are accepted, or none.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct JobSub {
     pub key: RequestKey,
@@ -90,7 +90,7 @@ pub struct JobSub {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Query {
-    /// At most `limit` rows, from after the row `after` in the filter's order.
+    /// Lists at most `limit` jobs, from after the row `after` in the filter's order.
     Jobs {
         filter: Filter,
         after: Option<JobRef>,
@@ -101,7 +101,7 @@ pub enum Query {
     /// on which nobody waits is soon cancelled, as its client must have died.
     Wait(JobRef),
     Why(JobRef),
-    /// One page, by name.
+    /// Lists one page of hosts, in the order of their names.
     Hosts {
         after: Option<String>,
     },
@@ -115,8 +115,8 @@ pub enum Query {
         after: Option<u64>,
         wait: bool,
     },
-    /// For the scheduler in charge: the changes that it has not had yet. On any other connection,
-    /// which includes its own after a reconnect, the answer is a `Conflict`.
+    /// The changes that the scheduler in charge has not had yet. Any other connection gets a
+    /// `Conflict`, and so does the same scheduler after a reconnect.
     Changes {
         wait: bool,
     },
@@ -130,36 +130,37 @@ pub enum Query {
         job: JobRef,
         after: Option<u32>,
     },
-    /// What the token says that this request is forwarded with.
+    /// The claims of the token with which this request is forwarded.
     Claims,
     Apiservers,
     Metrics,
     HostShare,
     Usage(xce_model::metrics::UsageQuery),
-    /// What a running job has used so far, from its worker. `None` is a parallel job's first member.
+    /// What a running job has used so far, as its worker measures it. Without `member`, a parallel
+    /// job's first member is meant.
     LiveUsage {
         job: JobRef,
         member: Option<u32>,
     },
 }
 
-/// An empty list, or `None`, lets everything through.
+/// Selects the jobs of a listing. A field that is empty or `None` lets every job through.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Filter {
-    /// Looked for in history too. An id that is unknown is an error.
+    /// The jobs to list, which are looked for in history too. An unknown id is an error.
     pub jobs: Vec<JobRef>,
-    /// Adds all history to the live jobs and those just ended.
+    /// Lists all of history as well as the live jobs and those that have just ended.
     pub all: bool,
-    /// A live array matches if any of its elements does.
+    /// The states to list. A live array matches if any of its elements does.
     pub states: Vec<JobState>,
     pub queue: Option<String>,
     pub user: Option<String>,
     pub name: Option<BString>,
-    /// A row for each element instead of one for each array.
+    /// Gives a row for each element instead of one for each array.
     pub elements: bool,
-    /// Jobs by falling id. An array's elements still rise.
+    /// Lists jobs by falling id. An array's elements are still listed by rising index.
     pub newest_first: bool,
-    /// Part of the name, in either case of ASCII.
+    /// Text that the job's name must contain, ignoring the case of ASCII letters.
     pub search: Option<BString>,
 }
 
@@ -171,7 +172,8 @@ pub enum Update {
     Resource { name: String, host_group: Option<String>, count: u64 },
 }
 
-/// Each job is judged by itself. The answer is [`super::Reply::Controlled`].
+/// A verb for several jobs, each of which succeeds or is refused by itself. The answer is
+/// [`super::Reply::Controlled`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct JobControl {
     pub key: RequestKey,
@@ -188,30 +190,31 @@ pub enum JobVerb {
     Release,
     Suspend,
     Resume,
-    /// Runs it again from the start, whether it is running or has ended.
+    /// Runs the job again from the start, whether it is running or has ended.
     Requeue,
-    /// To all of its processes, or to the first alone.
+    /// Signals all of the job's processes, or with `main_only` its first process alone.
     Signal {
         signal: Signal,
         main_only: bool,
     },
-    /// Sends it its checkpoint signal.
+    /// Sends the job its checkpoint signal.
     Checkpoint,
-    /// From the job: its checkpoint is complete.
+    /// The job itself reports that its checkpoint is complete.
     CheckpointDone,
     Update(Options),
     Resize(Resize),
-    /// To the tasks of its task sets, and not to its command.
+    /// Signals the tasks of the job's steps, and not the job's command.
     SignalTasks(Signal),
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resize {
-    /// The members that it is to have, as room allows. By default, those that stay.
+    /// The number of members that the job should have, as room allows. The default is the number
+    /// that stay.
     pub size: Option<u32>,
-    /// The ranks that must leave. If more must, they are the youngest.
+    /// The ranks that must leave. If `size` makes more members leave, the youngest go.
     pub remove: Vec<u32>,
-    /// It is refused unless the job is in this generation.
+    /// The resize is refused unless the job is in this generation.
     pub generation: Option<u32>,
 }
 
@@ -265,15 +268,15 @@ pub enum HostVerb {
     Remove,
 }
 
-/// Each is safe to repeat.
+/// A change to the set of controllers. Each is safe to repeat.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ControllerControl {
-    /// It gets its vote once it has started and caught up.
+    /// Adds a controller, which gets its vote once it has started and caught up.
     Add(Candidate),
     Remove {
         name: String,
     },
-    /// Answered by that controller, once it leads.
+    /// Hands the lead to the named controller, which answers once it leads.
     Lead {
         name: String,
     },
@@ -282,7 +285,8 @@ pub enum ControllerControl {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Conf {
     Read,
-    /// Makes the controller apply its file again. Both are answered with [`super::Reply::Conf`].
+    /// Makes the controller apply its file again. As for `Read`, the answer is
+    /// [`super::Reply::Conf`].
     Reload,
 }
 
@@ -302,17 +306,17 @@ pub type OutputCursor = [Option<u64>; 2];
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReadOutput {
     pub job: JobRef,
-    /// `None` is the latest, or the first if none has started.
+    /// The attempt to read. `None` is the latest, or the first if none has started.
     pub attempt: Option<u32>,
-    /// In an elastic job, whose output. `None` is the first member's.
+    /// The member of an elastic job whose output to read. `None` is the first member.
     pub member: Option<u32>,
     pub cursor: OutputCursor,
     /// Waits for the attempt to start, and then for new bytes or its end.
     pub wait: bool,
 }
 
-/// For an attached job. It waits for the job to start, and is answered with
-/// [`super::Reply::Done`] once the job has taken it or has ended. Send one at a time.
+/// Input for an attached job. The request waits for the job to start, and is answered with
+/// [`super::Reply::Done`] once the job has taken the input or has ended. Send one at a time.
 /// [`InputData::End`] is answered only when the attempt ends, so that each rerun gets it too.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Input {
@@ -328,13 +332,13 @@ pub enum InputData {
         bytes: BString,
     },
     End,
-    /// May be sent while bytes are still waiting.
+    /// A new size for the terminal, which may be sent while bytes are still waiting.
     Resize(Terminal),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Access {
-    /// For administrators. The answer is [`super::Reply::AccessFile`].
+    /// An administrator asks for a new credential. The answer is [`super::Reply::AccessFile`].
     Issue {
         role: Role,
         /// A client's Unix user, or the one host that a worker may be.
@@ -344,16 +348,18 @@ pub enum Access {
         user: Option<String>,
         /// Lets a worker send [`Access::Login`].
         login: bool,
-        /// It ends after this long, instead of being renewed.
+        /// The credential expires after this long, instead of being renewed.
         life: Option<Duration>,
     },
-    /// The sender's own bearer token or, for administrators, that of the user `name`.
+    /// Asks for a bearer token for the sender or, if the sender is an administrator, for the user
+    /// `name`.
     Token {
         name: Option<String>,
         admin: bool,
         life: Duration,
     },
-    /// From a worker, whose kernel has said who is calling. Answered like [`Access::Issue`].
+    /// A worker asks for a credential for a user whom its kernel has identified. The answer is that
+    /// of [`Access::Issue`].
     Login {
         user: String,
     },

@@ -22,7 +22,8 @@ pub struct Gaps {
 
 struct Gap {
     free: Free,
-    /// A hold on the host: its start, and what is left for a job that is still there then.
+    /// The start of the host's reservation, if it has one, and what is left for a job that still
+    /// runs then.
     reserved: Option<(Timestamp, Free)>,
 }
 
@@ -38,8 +39,8 @@ impl Free {
 }
 
 impl Pass<'_> {
-    /// None if the shortcut would not pay, or if a class that fits nowhere has more to do in its
-    /// turn: preempt, shrink an elastic job, or call a backlog back.
+    /// Returns `None` if the shortcut would not pay, or if a class that fits nowhere has more to do
+    /// in its turn: preempt, shrink an elastic job, or revoke a prefetch queue.
     pub(super) fn gaps(&self, queue: &QueueConf) -> Option<Gaps> {
         let Scheduler { allocations, index, prefetching_hosts, elastic_jobs, .. } =
             &*self.scheduler;
@@ -73,7 +74,8 @@ impl Pass<'_> {
 }
 
 impl Gaps {
-    /// False only if the class certainly cannot start, which is then noted as its turn would.
+    /// Returns false only if the class certainly cannot start. The class is then marked as checked,
+    /// as its turn would have marked it.
     pub fn may_take(&self, scheduler: &mut Scheduler, class: ClassId) -> bool {
         let class = &mut scheduler.classes.all[class];
         let (request, end) = (&class.shape.request, end_if_started(&class.shape, self.now));

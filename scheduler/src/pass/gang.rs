@@ -19,7 +19,7 @@ use xce_model::allocations::HostId;
 pub struct NewElasticJob {
     attempt: AttemptId,
     bounds: ElasticBounds,
-    /// The position of its start among the decisions.
+    /// The position of the job's start among the decisions.
     decision: usize,
 }
 
@@ -32,7 +32,7 @@ impl Pass<'_> {
         self.scheduler.index.with_room(cpus, placement.unwrap_or_default(), None).map(|(.., id)| id)
     }
 
-    /// Says whether all of it has started.
+    /// Starts a parallel job if all of its tasks fit now, and returns whether it did.
     pub(super) fn try_gang(&mut self, demand: DemandId, shape: &Arc<Shape>) -> bool {
         let distributor = Distributor::new(&self.scheduler.allocations, shape);
         let distribution = distributor.distribute_now(
@@ -88,7 +88,8 @@ impl Pass<'_> {
             .collect()
     }
 
-    /// Before any waiting job, as the alternative is to requeue the members that are left.
+    /// Gives elastic jobs the members that they have lost. This comes before any waiting job,
+    /// because otherwise the remaining members would be requeued.
     pub(super) fn replace_lost_members(&mut self) {
         let owed = self.scheduler.elastic_jobs.iter().filter(|(_, bounds)| bounds.is_owed);
         for (attempt, bounds) in owed.map(|(id, it)| (*id, it.clone())).collect::<Vec<_>>() {
@@ -99,7 +100,7 @@ impl Pass<'_> {
         }
     }
 
-    /// After all waiting jobs, the most urgent first.
+    /// Grows elastic jobs, the most urgent first, into the room that no waiting job has taken.
     pub(super) fn grow_into_idle_hosts(&mut self) {
         let running = self.scheduler.elastic_jobs.iter().filter(|(attempt, bounds)| {
             bounds.room > 0 && !bounds.is_owed && !self.evicted_members.contains_key(attempt)
@@ -145,7 +146,9 @@ impl Pass<'_> {
         let mut pools = distributor.pools_now(&self.reservations, self.now);
         pools.held = allocations.pools_held_by(whole);
         let distribution = distributor.distribute_densely(bounds.room * each, rooms, pools);
-        (distribution.tasks() >= bounds.missing.max(1) * each)
-            .then(|| self.allocate_members(whole, shape, &distribution.shares))
+        if distribution.tasks() < bounds.missing.max(1) * each {
+            return None;
+        }
+        Some(self.allocate_members(whole, shape, &distribution.shares))
     }
 }

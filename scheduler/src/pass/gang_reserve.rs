@@ -14,26 +14,28 @@ use crate::reservation::{JobReservation, ReservationKind, end_if_started, latest
 use xce_model::allocations::HostId;
 use xce_model::resources::Used;
 
-/// On a larger cluster, a reservation looks only at the hosts that it has and those that changed.
+/// With more hosts than this, a reservation first looks only at its own hosts and at those that
+/// have changed.
 const ALWAYS_COMPARED: usize = 256;
 
 /// One host, as it will be at some time.
 struct HostProjection {
     used: Used,
     room: u32,
-    /// When the jobs for which other queues have set it aside are over.
+    /// When the jobs of other queues that have reservations on the host will be over.
     free_from: Timestamp,
 }
 
 struct GangProjection {
     start: Timestamp,
     distribution: Distribution,
-    /// What is in use at the start, where that is known.
+    /// What is in use on each host at the start, if the start is known.
     projections: BTreeMap<HostId, HostProjection>,
 }
 
 impl Pass<'_> {
-    /// Returns false if the hosts could not take the job however idle they were.
+    /// Reserves room for a parallel job. Returns false if the hosts could not take the job however
+    /// idle they were.
     pub(super) fn reserve_gang(&mut self, turn: Turn) -> bool {
         let (scheduler, now) = (&*self.scheduler, self.now);
         let (allocations, shape) =
@@ -165,8 +167,9 @@ impl Pass<'_> {
         None
     }
 
-    /// With no known start, it takes the hosts that are ready, keeps those that it had, and among
-    /// the rest prefers young jobs, since one that has run for long tends to go on.
+    /// Chooses hosts when no start time is known. Hosts that are ready come first, then those of
+    /// the last reservation, and then those with young jobs, since a job that has run for long
+    /// tends to go on.
     fn by_heuristic(
         &self,
         distributor: Distributor,
@@ -186,11 +189,9 @@ impl Pass<'_> {
         let mut distribution = distribution.unwrap_or_else(|| {
             distributor.distribute_densely(tasks, rooms, distributor.unused_pools())
         });
-        distribution
-            .shared_used
-            .iter_mut()
-            .zip(&allocations.shared_used)
-            .for_each(|(ours, theirs)| *ours += theirs);
+        for (own, in_use) in distribution.shared_used.iter_mut().zip(&allocations.shared_used) {
+            *own += in_use;
+        }
         distributor.is_enough(&distribution).then_some(GangProjection {
             start: Timestamp::NEVER,
             distribution,

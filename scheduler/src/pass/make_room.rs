@@ -21,14 +21,14 @@ type Surpluses = BTreeMap<AttemptId, u32>;
 
 struct Victim {
     allocation: Allocation,
-    /// `None` for a spare member.
+    /// How the victim is preempted, or `None` for a spare member of an elastic job.
     how: Option<Preempt>,
 }
 
-/// What must make way on one host.
+/// The allocations that must make way on one host.
 struct HostEvictions {
     victims: Vec<Victim>,
-    /// What is in use once it has.
+    /// What is in use on the host once the victims have made way.
     used: Used,
 }
 
@@ -40,7 +40,8 @@ struct VictimSelector<'a> {
 }
 
 impl Pass<'_> {
-    /// Returns whether the element has been started, or promised its room.
+    /// Makes room for a blocked element by shrinking or preempting less urgent jobs. Returns
+    /// whether the element has started, or has a reservation for the room that is being freed.
     pub(super) fn make_room(
         &mut self,
         turn: Turn,
@@ -66,9 +67,9 @@ impl Pass<'_> {
                 .flat_map(|host| host.allocations.values())
                 .filter(|it| it.activity != Activity::Stopping)
             {
-                surpluses
-                    .entry(member.attempt.whole())
-                    .and_modify(|left| *left = left.saturating_sub(1));
+                if let Some(left) = surpluses.get_mut(&member.attempt.whole()) {
+                    *left = left.saturating_sub(1);
+                }
             }
         }
         let is_parallel = shape.layout.is_some();
@@ -79,7 +80,7 @@ impl Pass<'_> {
             None => false,
             Some(how) if !is_parallel => self.preempt_for(turn, how, search),
             Some(Preempt::Requeue) => self.displace(turn, surpluses, preempt, search),
-            // It starts at once on lent CPUs, so it cannot wait for members to leave.
+            // The job starts at once on lent CPUs, so it cannot wait for members to leave.
             Some(Preempt::Suspend) => self.displace(turn, Surpluses::new(), preempt, search),
         }
     }
@@ -139,7 +140,9 @@ impl Pass<'_> {
         };
         let rooms: Vec<_> = distribution.shares.iter().zip(&all_evictions).map(room).collect();
         for (&(id, _), evictions) in distribution.shares.iter().zip(all_evictions) {
-            evictions.victims.into_iter().for_each(|victim| self.evict(id, victim));
+            for victim in evictions.victims {
+                self.evict(id, victim);
+            }
         }
         if lends {
             self.start_gang(turn.head.0, &shape, &distribution.shares);
@@ -162,7 +165,7 @@ impl Pass<'_> {
         self.allocate_on_trial(id, Allocation { activity, ..allocation });
     }
 
-    /// Its job has one member less to spare, and does not grow in this pass.
+    /// Records that the victim's job has one member less to spare, and must not grow in this pass.
     pub(super) fn note_victim(&mut self, victim: AttemptId) {
         if victim.is_member() {
             *self.evicted_members.entry(victim.whole()).or_default() += 1;
@@ -175,7 +178,8 @@ impl VictimSelector<'_> {
         self.preempt == Some(Preempt::Suspend)
     }
 
-    /// Room that a job further up the line is waiting for is not ours to clear.
+    /// Whether a job that is further ahead has a reservation on the host, which rules out making
+    /// room there.
     fn is_contested(&self, id: HostId) -> bool {
         let mut reservations =
             self.pass.reservations.iter().filter(|reservation| reservation.room.host == id);
@@ -203,40 +207,43 @@ impl VictimSelector<'_> {
             let mut used = host.used.clone();
             let stopping =
                 host.allocations.values().filter(|other| other.activity == Activity::Stopping);
-            stopping.filter(|_| !self.lends()).for_each(|other| used.remove_allocation(other));
+            if !self.lends() {
+                for other in stopping {
+                    used.remove_allocation(other);
+                }
+            }
             used
         });
         let room = distributor.room_with(id, &used);
         Some((used, room))
     }
 
-    /// The cheapest first.
+    /// The allocations that could make way on the host, the cheapest first.
     fn candidates(&self, id: HostId) -> Vec<Victim> {
         let (allocations, host) =
             (self.distributor.allocations, &self.distributor.allocations.hosts[id]);
-        // A victim there might have handed its slot on by the time that the order arrives.
+        // On a host that prefetches, a victim might have passed its slot on by the time that the
+        // order arrives.
         if self.is_contested(id) || host.prefetch.is_some() {
             return Vec::new();
         }
         let mut surpluses = self.surpluses.clone();
         let real = host.allocations.values().rev().filter(|other| other.attempt.number > 0);
-        let mut victims: Vec<_> = real
-            .filter_map(|other| {
-                let is_there = matches!(other.activity, Activity::Running | Activity::Suspended);
-                let surplus =
-                    surpluses.get_mut(&other.attempt.whole()).filter(|left| is_there && **left > 0);
-                let how = match surplus {
-                    Some(left) => {
-                        *left -= 1;
-                        None
-                    }
-                    None => Some(self.preempt.filter(|&how| {
-                        allocations.may_preempt(self.distributor.shape, how, other)
-                    })?),
-                };
-                Some(Victim { allocation: other.clone(), how })
-            })
-            .collect();
+        let mut victims = Vec::new();
+        for other in real {
+            let is_there = matches!(other.activity, Activity::Running | Activity::Suspended);
+            if let Some(left) = surpluses.get_mut(&other.attempt.whole())
+                && is_there
+                && *left > 0
+            {
+                *left -= 1;
+                victims.push(Victim { allocation: other.clone(), how: None });
+            } else if let Some(how) = self.preempt
+                && allocations.may_preempt(self.distributor.shape, how, other)
+            {
+                victims.push(Victim { allocation: other.clone(), how: Some(how) });
+            }
+        }
         victims.sort_by_key(|Victim { allocation, how }| {
             (
                 how.is_some(),
@@ -250,36 +257,39 @@ impl VictimSelector<'_> {
     /// Clears room for `most` tasks on the host or, if that cannot be done, for at least `least`.
     fn clear(&mut self, id: HostId, least: u32, most: u32) -> Option<(u32, HostEvictions)> {
         let (mut used, free) = self.without_victims(id)?;
-        let mut victims = if free < most { self.candidates(id) } else { Vec::new() };
+        let victims = if free < most { self.candidates(id) } else { Vec::new() };
         let lends = self.lends();
         let make_way = |used: &mut Used, victim: &Victim| match lends {
             true => used.resources.cpus -= victim.allocation.grant.resources.cpus,
             false => used.remove_allocation(&victim.allocation),
         };
-        victims.iter().for_each(|victim| make_way(&mut used, victim));
+        for victim in &victims {
+            make_way(&mut used, victim);
+        }
         let count =
             most.min(if victims.is_empty() { free } else { self.distributor.room_with(id, &used) });
         if count < least {
             return None;
         }
-        // With all of them gone, each is spared if there is room even so, the dearest first.
-        victims.reverse();
-        victims.retain(|victim| {
+        // Start with all victims gone, and spare each one that leaves enough room, the dearest
+        // first.
+        let mut needed = Vec::new();
+        for victim in victims.into_iter().rev() {
             match lends {
                 true => used.resources.cpus += victim.allocation.grant.resources.cpus,
                 false => used.add_allocation(&victim.allocation),
             }
-            let is_needed = self.distributor.room_with(id, &used) < count;
-            if is_needed {
-                make_way(&mut used, victim);
+            if self.distributor.room_with(id, &used) < count {
+                make_way(&mut used, &victim);
+                needed.push(victim);
             }
-            is_needed
-        });
-        victims.reverse();
-        for victim in &victims {
-            let surplus = self.surpluses.get_mut(&victim.allocation.attempt.whole());
-            surplus.into_iter().for_each(|left| *left = left.saturating_sub(1));
         }
-        Some((count, HostEvictions { victims, used }))
+        needed.reverse();
+        for victim in &needed {
+            if let Some(left) = self.surpluses.get_mut(&victim.allocation.attempt.whole()) {
+                *left = left.saturating_sub(1);
+            }
+        }
+        Some((count, HostEvictions { victims: needed, used }))
     }
 }

@@ -1,7 +1,7 @@
 //! One scheduling pass: the waiting jobs in order, each started or found to be blocked.
 //!
-//! A pass books its decisions as it goes, and takes them out again at its end. The real ones come
-//! back as changes, once the controller has accepted them.
+//! A pass allocates its decisions on trial as it goes, and rolls them back at its end. The real
+//! allocations come back as changes, once the controller has accepted the decisions.
 
 mod backfill_filter;
 mod gang;
@@ -27,7 +27,8 @@ use order::{Turn, WaitingOrder};
 use place::HostSearch;
 use xce_model::allocations::{HostId, Trial};
 
-/// Elements that one pass starts, which bounds the log entry. Its own changes bring on the next.
+/// The most elements that one pass starts, which bounds the log entry. The changes that those
+/// starts cause bring on the next pass.
 const STARTS_PER_PASS: usize = 10_000;
 
 pub(crate) struct Pass<'a> {
@@ -39,14 +40,15 @@ pub(crate) struct Pass<'a> {
     decisions: Vec<Decision>,
     /// The allocations that this pass has decided on.
     trial: Trial,
-    /// Made as blocked jobs are met, so each binds only the jobs that come after its own.
+    /// The reservations are made as blocked jobs are met, so each binds only the jobs that come
+    /// after its own.
     reservations: Vec<JobReservation>,
     /// The turns that ended with elements still waiting for a host, in order.
     blocked: Vec<Turn>,
     /// Where each class's search for a host has got to.
     searches: BTreeMap<usize, HostSearch>,
     new_elastic_jobs: Vec<gang::NewElasticJob>,
-    /// The members that each parallel job has been asked for.
+    /// How many members each parallel job has been told to give up in this pass.
     evicted_members: BTreeMap<AttemptId, u32>,
 }
 
@@ -72,7 +74,8 @@ impl<'a> Pass<'a> {
     }
 
     pub fn run(mut self) -> Vec<Decision> {
-        // The holds are about to be made anew, and may have been all that kept some jobs out.
+        // The reservations are about to be made anew, and may have been all that kept some jobs
+        // out.
         for reservation in &self.scheduler.reservations {
             self.scheduler.index.refresh(reservation.room.host);
         }
@@ -167,8 +170,8 @@ impl<'a> Pass<'a> {
         let mut refusal = None;
         for fit in 0..demand.count {
             let open = !stopped && self.trial.allocations_made() < STARTS_PER_PASS;
-            let Some((host, grant)) = open.then(|| self.find_host(&class, &mut search)).flatten()
-            else {
+            let found = if open { self.find_host(&class, &mut search) } else { None };
+            let Some((host, grant)) = found else {
                 refusal = Some(match fit {
                     0 => self.scheduler.explain(demand, self.now),
                     _ => PendingReason::OnlySomeFit { fit, count: demand.count }.into(),
@@ -185,7 +188,7 @@ impl<'a> Pass<'a> {
         refusal.map_or_else(|| Ok(starts.collect()), Err)
     }
 
-    /// For the first element only.
+    /// Probes a parallel job. Only its first element is placed.
     fn probe_gang(
         mut self,
         demand: &Demand,
@@ -201,7 +204,7 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// Books an allocation until the end of the pass.
+    /// Makes an allocation that lasts until the end of the pass.
     fn allocate_on_trial(&mut self, host: HostId, allocation: Allocation) {
         self.trial.allocate(self.scheduler, host, allocation);
     }

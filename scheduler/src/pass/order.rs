@@ -13,14 +13,14 @@ use crate::rank::{Rank, Ranking};
 #[derive(Clone, Copy)]
 pub struct Turn {
     pub class: ClassId,
-    /// Its queue's position in the settings.
+    /// The position of the class's queue in the settings.
     pub queue: usize,
     pub head: Head,
 }
 
 pub struct WaitingOrder {
     queues: Vec<QueueOrder>,
-    /// By class.
+    /// What is left of each class's current demand, once the class has been put back in this pass.
     heads: Vec<Option<Head>>,
 }
 
@@ -68,7 +68,7 @@ impl WaitingOrder {
             let (.., queue) = firsts.min()?;
             let Reverse((rank, class)) = self.queues[queue].heap.pop()?;
             let turn = Turn { class, queue, head: self.head(pass, class) };
-            // Its user may have started other jobs since it was ranked.
+            // The class's user may have started other jobs since the class was ranked.
             let backfilling = self.queues[queue].backfilling;
             if !confs[queue].fair_share || rank == pass.rank(queue, class, turn.head, backfilling) {
                 return Some(turn);
@@ -77,7 +77,7 @@ impl WaitingOrder {
         }
     }
 
-    /// Returns a class to the line, with its next demand if this one is used up.
+    /// Puts a class back in its queue's order, with its next demand if this one is used up.
     pub fn put_back(&mut self, pass: &Pass, Turn { class, queue, head }: Turn) {
         let next = || pass.scheduler.classes.all[class].waiting.after(head.0).next().copied();
         let remaining = Some(head).filter(|(_, entry)| entry.count > 0);
@@ -96,7 +96,7 @@ impl WaitingOrder {
         self.queues[queue].backfilling
     }
 
-    /// Nothing more of this queue starts in this pass.
+    /// Keeps any further job of this queue from starting in this pass.
     pub fn stop(&mut self, queue: usize) {
         self.queues[queue].heap.clear();
     }

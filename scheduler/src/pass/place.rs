@@ -21,11 +21,12 @@ pub const FEW_HOSTS: usize = 16;
 pub struct HostSearch {
     /// Only hosts refreshed after this stamp can have room.
     pub since: u64,
-    /// The host to stay off.
+    /// The host on which the job has just failed, if the job should stay off it.
     pub avoid: Option<HostId>,
-    /// The host of the last element, and its place in the walk before it took it.
+    /// The host of the last element, under the key that it had before it took that element.
     last: Option<RoomKey>,
-    /// Something that no host's stamp tracks was in the way, so a failure proves nothing.
+    /// An obstacle that stamps do not track, such as a shared resource, was in the way. A failure
+    /// then says nothing about later passes.
     inconclusive: bool,
 }
 
@@ -161,7 +162,7 @@ impl Pass<'_> {
         self.allocate_on_trial(id, Allocation { attempt, host, shape, grant, since, activity });
     }
 
-    /// Remembers that a class fits nowhere. Returns whether some host may take it in time.
+    /// Records that a class fits nowhere now. Returns whether some host could take it later.
     pub(super) fn note_failure(&mut self, id: ClassId, search: &HostSearch) -> bool {
         let (allocations, index) = (&self.scheduler.allocations, &self.scheduler.index);
         let class = &mut self.scheduler.classes.all[id];

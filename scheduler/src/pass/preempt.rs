@@ -16,7 +16,7 @@ use crate::reservation::{JobReservation, ReservationKind, ReservedRoom, end_if_s
 use xce_model::allocations::HostId;
 use xce_model::resources::Used;
 
-/// Hosts compared for the fewest victims.
+/// The most hosts that are compared in the search for the cheapest victims.
 const HOSTS_COMPARED: usize = 32;
 
 /// How a job can be made to fit on one host.
@@ -24,7 +24,7 @@ struct PreemptionPlan {
     host: HostId,
     request: ResourceRequest,
     victims: Vec<Allocation>,
-    /// What is in use once they have made way.
+    /// What is in use on the host once the victims have made way.
     used: Used,
 }
 
@@ -32,7 +32,8 @@ struct PreemptionPlan {
 pub type PreemptedAttempt = (i32, Reverse<AttemptId>, HostId);
 
 impl Pass<'_> {
-    /// Returns whether the element has been started, or promised its room.
+    /// Preempts jobs on one host for a blocked element. Returns whether the element has started, or
+    /// has a reservation for the room that is being freed.
     pub(super) fn preempt_for(&mut self, turn: Turn, how: Preempt, search: &HostSearch) -> bool {
         let shape = self.scheduler.classes.all[turn.class].shape.clone();
         let hosts = self.scheduler.index.fresh(search.since).filter(|&id| search.avoid != Some(id));
@@ -74,7 +75,8 @@ impl Pass<'_> {
         true
     }
 
-    /// It takes the place of an earlier promise on that host, which `room` must include.
+    /// Reserves the room that victims are vacating. This replaces any earlier such reservation on
+    /// the host, so `room` must include that one.
     pub(super) fn reserve_vacated_room(
         &mut self,
         demand: DemandId,
@@ -102,7 +104,7 @@ impl Pass<'_> {
             reservation.kind == ReservationKind::Preemption && how == Preempt::Requeue
         });
         let (wanted, end) = (request.total(1, 1), end_if_started(shape, self.now));
-        // Room that a job further up the line is waiting for is not ours to clear.
+        // Make no room on a host where a job that is further ahead has a reservation.
         let contested = reservations.any(|reservation| {
             reservation.kind != ReservationKind::Preemption || earlier.is_none()
         }) || self
@@ -111,7 +113,8 @@ impl Pass<'_> {
             .any(|reservation| reservation.room.is_drained_by(allocations, host, &wanted, end));
         let lacks_shared =
             allocations.shared_shortage(&allocations.shared_used, host, &request).is_some();
-        // A victim there might have handed its slot on by the time that the order arrives.
+        // On a host that prefetches, a victim might have passed its slot on by the time that the
+        // order arrives.
         let is_prefetching = host.prefetch.is_some();
         if contested
             || is_prefetching
@@ -125,7 +128,9 @@ impl Pass<'_> {
         if how == Preempt::Requeue && earlier.is_none() {
             let stopping =
                 host.allocations.values().filter(|other| other.activity == Activity::Stopping);
-            stopping.for_each(|other| used.remove_allocation(other));
+            for other in stopping {
+                used.remove_allocation(other);
+            }
         }
         let may_yield = |other: &&Allocation| allocations.may_preempt(shape, how, other);
         let make_way = |used: &mut Used, victim: &Allocation| match how {
@@ -134,36 +139,33 @@ impl Pass<'_> {
         };
         let fits = |used: &Used| allocations.shortage(used, host, &request).is_none();
 
-        // With all of them gone, each is spared if there is room even so: the most important and
-        // the oldest first, as they have most to lose.
+        // Start with all victims gone, and spare each one that leaves enough room. The most
+        // important and the oldest are spared first, as they have most to lose.
         let mut victims: Vec<_> = host.allocations.values().filter(may_yield).collect();
-        victims.iter().for_each(|victim| make_way(&mut used, victim));
+        for victim in &victims {
+            make_way(&mut used, victim);
+        }
         if !fits(&used) {
             return None;
         }
         victims.sort_by_key(|victim| {
             (Reverse(allocations.queue_priority(&victim.shape)), victim.since, victim.attempt)
         });
-        victims.retain(|victim| {
+        let mut needed = Vec::new();
+        for victim in victims {
             match how {
                 Preempt::Suspend => used.resources.cpus += victim.grant.resources.cpus,
                 Preempt::Requeue => used.add_allocation(victim),
             }
-            let needed = !fits(&used);
-            if needed {
+            if !fits(&used) {
                 make_way(&mut used, victim);
+                needed.push(victim.clone());
             }
-            needed
-        });
-        Some(PreemptionPlan {
-            host: id,
-            victims: victims.into_iter().cloned().collect(),
-            used,
-            request,
-        })
+        }
+        Some(PreemptionPlan { host: id, victims: needed, used, request })
     }
 
-    /// In rising order, so that the most important is last.
+    /// The preempted attempts in rising order of priority, so that the most important is last.
     pub(super) fn preempted_by_priority(&self) -> Vec<PreemptedAttempt> {
         let allocations = &self.scheduler.allocations;
         let victim = |&(host, attempt): &(HostId, AttemptId)| {
@@ -178,7 +180,8 @@ impl Pass<'_> {
         preempted
     }
 
-    /// Lenders of at least this priority get their CPUs back, or first claim on them.
+    /// Resumes the preempted attempts of at least this priority, or reserves their CPUs if those
+    /// are still in use.
     pub(super) fn resume_down_to(&mut self, preempted: &mut Vec<PreemptedAttempt>, priority: i32) {
         while let Some((_, Reverse(attempt), id)) = preempted.pop_if(|(own, ..)| *own >= priority) {
             let allocations = &self.scheduler.allocations;

@@ -1,5 +1,5 @@
-//! Sending short elements ahead of free slots, so that no slot waits for a round trip or a sync,
-//! and calling them back when they are in the wrong place.
+//! Prefetching: queueing short elements on workers before a slot is free, so that no slot waits for
+//! a round trip or a sync, and revoking the queues that are in the wrong place.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -15,9 +15,10 @@ use super::{Pass, STARTS_PER_PASS};
 use crate::rank::is_by_age;
 use xce_model::allocations::{Host, HostId};
 
-/// A backlog holds about this much work for each slot. Longer elements are not sent ahead.
+/// A prefetch queue holds about this much work for each slot. Longer elements are not prefetched.
 const HORIZON: Duration = Duration::from_millis(100);
-/// Only function calls are short enough to reach this.
+/// The most prefetched elements for each slot. Only function calls are short enough to reach this
+/// limit.
 const MOST_PER_SLOT: u32 = 1024;
 
 impl Pass<'_> {
@@ -36,7 +37,7 @@ impl Pass<'_> {
         }
     }
 
-    /// Whether a waiting job should get a slot before one that is being sent ahead.
+    /// Whether a waiting job should get a slot before a job that is being prefetched.
     fn is_more_urgent(&self, waiting: Turn, shape: &Shape, job: JobId) -> bool {
         let allocations = &self.scheduler.allocations;
         let other = &*self.scheduler.classes.all[waiting.class].shape;
@@ -46,8 +47,8 @@ impl Pass<'_> {
         other != shape && (reordered || key(other, waiting.head.0.job) > key(shape, job))
     }
 
-    /// Those that a more urgent job waits behind, and for each shape that another host has room
-    /// for, the longest.
+    /// The hosts whose prefetch queues should be revoked: each queue that a more urgent job waits
+    /// behind, and the longest queue of each shape that has room on another host.
     fn misplaced_prefetch_queues(&self) -> Vec<HostId> {
         let (allocations, classes) = (&self.scheduler.allocations, &self.scheduler.classes);
         let mut misplaced = Vec::new();
@@ -64,7 +65,8 @@ impl Pass<'_> {
             if !prefetch.is_revoked && self.blocked.iter().any(overtakes) {
                 misplaced.push(id);
             } else if host.connected {
-                // One that is already on its way back will do.
+                // A queue that is already being revoked counts as the longest, so that no second
+                // one is revoked.
                 let known = longest.entry(&prefetch.shape).or_insert((prefetch, id));
                 if (prefetch.is_revoked, prefetch.count) > (known.0.is_revoked, known.0.count) {
                     *known = (prefetch, id);
@@ -141,7 +143,8 @@ impl Pass<'_> {
         decisions
     }
 
-    /// How many more elements the host should hold. It is topped up only when half empty.
+    /// How many more elements the host's prefetch queue should get. The queue is topped up only
+    /// when it is half empty.
     fn prefetch_wanted(&self, host: &Host, shape: &Shape, per_slot: u32) -> u32 {
         let held = match &host.prefetch {
             Some(prefetch) if prefetch.is_revoked || *prefetch.shape != *shape => return 0,

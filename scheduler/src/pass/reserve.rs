@@ -12,14 +12,16 @@ use super::place::HostSearch;
 use crate::reservation::{JobReservation, ReservationKind, ReservedRoom, end_if_started};
 use xce_model::allocations::HostId;
 
-/// Hosts compared for one reservation. On a larger cluster it is good rather than best.
+/// The most hosts that are compared for one reservation. On a larger cluster the choice is good
+/// rather than best.
 const HOSTS_COMPARED: usize = 24;
-/// How long a reservation with no known start first stays on a host. It doubles with each move, so
-/// it comes to outlast any jobs that end at all, and still escapes one that never does.
+/// How long a reservation with no known start first stays on a host. The timeout doubles with each
+/// move, so the reservation comes to outlast any job that ends at all, and still escapes a job that
+/// never does.
 pub const FIRST_RESERVATION_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Pass<'_> {
-    /// Returns false if no host could take the class, which is then known to be hopeless.
+    /// Reserves room for a queue's first blocked job. Returns false if no room was found.
     pub(super) fn reserve(&mut self, turn: Turn, search: &HostSearch) -> bool {
         let shape = self.scheduler.classes.all[turn.class].shape.clone();
         if shape.layout.is_some() {
@@ -28,7 +30,8 @@ impl Pass<'_> {
         let Some((room, kind)) = self.find_room(&shape, search) else {
             let (allocations, class) =
                 (&self.scheduler.allocations, &mut self.scheduler.classes.all[turn.class]);
-            // It may have been only a coming reservation of hosts that was in the way.
+            // The class may still be schedulable, if only an administrator's coming reservation was
+            // in the way.
             class.is_unschedulable = allocations
                 .hosts
                 .iter()
@@ -111,8 +114,8 @@ impl Pass<'_> {
         Some(room)
     }
 
-    /// The earliest start. Where none is known, the host whose oldest job is youngest, since a job
-    /// that has run for long tends to go on.
+    /// The room with the earliest start. If no start is known, the host whose oldest job is
+    /// youngest wins, since a job that has run for long tends to go on.
     fn best_room(&self, room_on: impl Fn(HostId) -> Option<ReservedRoom>) -> Option<ReservedRoom> {
         let key = |room: &ReservedRoom| {
             let allocations = self.scheduler.allocations.hosts[room.host].allocations.values();

@@ -37,7 +37,7 @@ pub struct ReplayedJob {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Summary {
-    /// In seconds.
+    /// The mean wait in seconds, which is also the unit of the longest.
     pub mean_wait: f64,
     pub longest_wait: f64,
     /// The mean of max(1, (wait + run) / max(run, 10 s)).
@@ -46,7 +46,8 @@ pub struct Summary {
     pub utilisation: f64,
 }
 
-/// The runs, in the order of submission. Jobs that need more than `cpus` are left out.
+/// Replays the trace, and returns its jobs in the order of submission. Jobs that need more than
+/// `cpus` are left out.
 pub fn replay(trace: &Trace, cpus: u32, policy: Policy) -> Vec<ReplayedJob> {
     let mut jobs: Vec<_> = trace.jobs.iter().filter(|job| job.cpus <= cpus).collect();
     jobs.sort_by_key(|job| job.submit);
@@ -69,7 +70,7 @@ pub fn replay(trace: &Trace, cpus: u32, policy: Policy) -> Vec<ReplayedJob> {
     runs.collect()
 }
 
-/// `None` if nothing ran.
+/// Summarises a replay, or returns `None` if nothing ran.
 pub fn summarise(runs: &[ReplayedJob], cpus: u32) -> Option<Summary> {
     let span = runs.iter().map(|run| run.end).max()? - runs.iter().map(|run| run.submit).min()?;
     let waits = || runs.iter().map(|run| (run.start - run.submit).as_secs_f64());
@@ -90,7 +91,7 @@ pub fn summarise(runs: &[ReplayedJob], cpus: u32) -> Option<Summary> {
 struct SimulatedCluster<'a> {
     scheduler: Scheduler,
     jobs: Vec<&'a TraceJob>,
-    /// Of the jobs submitted so far.
+    /// The shapes of the jobs submitted so far.
     shapes: Vec<Arc<Shape>>,
     starts: Vec<Option<Timestamp>>,
     ends: BinaryHeap<Reverse<(Timestamp, usize)>>,

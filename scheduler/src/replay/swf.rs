@@ -11,9 +11,9 @@ const FIELDS: usize = 18;
 #[derive(Debug, Clone, PartialEq)]
 pub struct TraceJob {
     pub id: u64,
-    /// From the start of the trace.
+    /// The time of submission, from the start of the trace.
     pub submit: Duration,
-    /// Cut at the limit.
+    /// The run time, cut at the time limit.
     pub run: Duration,
     pub cpus: u32,
     pub limit: Option<Duration>,
@@ -23,14 +23,14 @@ pub struct TraceJob {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Trace {
     pub jobs: Vec<TraceJob>,
-    /// Jobs without a positive run time and size.
+    /// The number of jobs that were left out for lack of a positive run time or size.
     pub skipped: usize,
-    /// From the header's `MaxProcs`.
+    /// The machine's CPUs, from the header's `MaxProcs`.
     pub cpus: Option<u32>,
 }
 
 impl Trace {
-    /// `name` is for messages. Comments may be in any encoding.
+    /// Parses a trace, whose comments may be in any encoding. `name` is for error messages.
     pub fn parse(name: &str, bytes: &[u8]) -> Result<Self, Invalid> {
         if bytes.starts_with(b"\x1f\x8b") {
             return Err(invalid!("{name} is compressed; unpack it with gunzip first"));

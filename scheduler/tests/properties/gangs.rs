@@ -65,7 +65,7 @@ impl Site {
         self.publish_bounds(whole);
     }
 
-    /// `None` unless it is elastic, and some of its members stay.
+    /// The attempt's bounds, or `None` unless it is elastic and at least its least members stay.
     fn bounds(&self, whole: AttemptId) -> Option<ElasticBounds> {
         let shape = self.jobs[whole.job.0 as usize].0.shape.clone();
         let (min, max) = shape.layout?.range()?;
@@ -84,7 +84,8 @@ impl Site {
         self.scheduler.handle(&Change::ElasticBounds { attempt, bounds: self.bounds(attempt) });
     }
 
-    /// If its job cannot spare the member, all of it goes, provided that `may_requeue`.
+    /// Stops a member. If the job cannot spare it, the whole job is requeued, which `may_requeue`
+    /// must allow.
     pub fn remove_member(&mut self, member: AttemptId, may_requeue: bool) {
         let whole = member.whole();
         let is_spare = self.bounds(whole).is_some_and(|bounds| bounds.surplus > 0);

@@ -37,7 +37,7 @@ fn seconds(range: std::ops::Range<u64>) -> impl Strategy<Value = Duration> {
     range.prop_map(Duration::from_secs)
 }
 
-/// From one host to more than are ever tried directly.
+/// Clusters of one host up to more hosts than a search ever tries directly.
 fn hosts() -> impl Strategy<Value = Vec<Offer>> {
     let host =
         (1..9u32, 1..9u64, 0..3u32, any::<bool>()).prop_map(|(cpus, mem, gpus, fast)| Offer {
@@ -85,7 +85,8 @@ fn layout() -> impl Strategy<Value = Option<Layout>> {
     prop::option::weighted(0.3, layout)
 }
 
-/// All in the queue `q0`, at one priority. `limited` is the share of them with a time limit.
+/// Jobs that are all in the queue `q0`, at one priority. `limited` is the share of them with a time
+/// limit.
 fn arrivals(limited: f64) -> impl Strategy<Value = Vec<Arrival>> {
     let limit = (prop::bool::weighted(limited), seconds(1..200))
         .prop_map(|(has, limit)| has.then_some(limit));
@@ -148,7 +149,9 @@ fn any_queue() -> impl Strategy<Value = QueueConf> {
 }
 
 fn conf(mut queues: Vec<QueueConf>) -> ClusterConf {
-    (0..).zip(&mut queues).for_each(|(number, queue)| queue.name = format!("q{number}"));
+    for (number, queue) in (0..).zip(&mut queues) {
+        queue.name = format!("q{number}");
+    }
     let resources = vec![ResourceConf { name: LICENCE.into(), count: 3, host_group: None }];
     ClusterConf { queues, resources, ..ClusterConf::default() }
 }
@@ -204,7 +207,9 @@ proptest! {
 
     #[test]
     fn nothing_delays_a_reservation(hosts in hosts(), mut arrivals in arrivals(0.9), spread: bool) {
-        arrivals.iter_mut().for_each(|arrival| arrival.count = 1);
+        for arrival in &mut arrivals {
+            arrival.count = 1;
+        }
         let placement = if spread { Placement::Spread } else { Placement::Pack };
         let mut site = Site::new(conf(vec![QueueConf { placement, ..QueueConf::default() }]), &hosts);
         let mut promises = Vec::new();

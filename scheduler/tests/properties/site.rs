@@ -19,7 +19,7 @@ pub const STOP_TIME: Duration = Duration::from_secs(3);
 pub struct Running {
     pub allocation: Allocation,
     slots: u32,
-    /// None while it is suspended.
+    /// When the job ends, or `None` while it is suspended.
     pub end: Option<Timestamp>,
     left: Duration,
 }
@@ -29,7 +29,7 @@ pub struct Site {
     pub now: Timestamp,
     conf: Arc<ClusterConf>,
     hosts: BTreeMap<String, Arc<Offer>>,
-    /// By job id: its demand and how long each element runs.
+    /// Each job's demand and the run time of its elements, by job id.
     pub jobs: Vec<(Demand, Duration)>,
     pub running: Vec<Running>,
     pub first_starts: BTreeMap<JobId, Timestamp>,
@@ -127,7 +127,9 @@ impl Site {
         let now = self.now;
         match decision {
             Decision::Start { demand, host, count } => {
-                (0..count).for_each(|_| self.start(demand.job, &host))
+                for _ in 0..count {
+                    self.start(demand.job, &host);
+                }
             }
             Decision::StartParallel { demand, placements } => {
                 self.start_parallel(demand.job, &placements)
@@ -215,7 +217,8 @@ impl Site {
         });
     }
 
-    /// Nothing is over-committed, by the requests themselves.
+    /// Asserts that nothing is over-committed, counting from the requests and not from the
+    /// scheduler's sums.
     fn audit(&self) {
         // Each allocation comes once for each of its tasks.
         let all = || {

@@ -16,7 +16,7 @@ use crate::state::digest::Digest;
 use crate::state::hosts::HostConnection;
 use crate::state::jobs::Job;
 
-/// Keys dropped by one command, which keeps it short.
+/// The most keys that one command drops, which keeps that command short.
 const EXPIRED_AT_ONCE: usize = 10_000;
 /// About what a session, an answer or a key takes in the maps, apart from its contents.
 const ENTRY_BYTES: u64 = 128;
@@ -34,16 +34,17 @@ pub enum Receipt {
     Step(StepPlacement),
 }
 
-/// All keys are per user.
+/// The idempotency keys of all users. One user's keys never match another's.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Keys {
-    /// The keys that clients make by themselves, by client.
+    /// The keys that clients generate, by user and client session.
     sessions: OrdMap<(String, u128), ClientSession>,
     /// The keys that users give with `--key`.
     named: OrdMap<(String, BString), NamedKey>,
     sessions_by_use: OrdSet<(Timestamp, (String, u128))>,
     named_by_end: OrdSet<(Timestamp, (String, BString))>,
-    /// The memory that each user's keys take. Clients choose their keys, so nothing else would bound it.
+    /// The memory that each user's keys take. Clients choose their keys, so only this count can
+    /// bound that memory.
     bytes: BTreeMap<String, u64>,
 }
 
@@ -65,7 +66,8 @@ impl Keys {
     /// The answer that this request has already had.
     pub fn receipt(&self, user: &str, key: RequestKey) -> Result<Option<Receipt>, Fault> {
         match self.sessions.get(&(user.into(), key.session)) {
-            // A copy from a dead connection, which arrived after the client had moved on.
+            // The request is a copy from a dead connection, and arrived after the client had moved
+            // on.
             Some(session) if key.sequence < session.oldest_open => {
                 Err(FaultKind::Withdrawn
                     .because("the client has already had this request's answer"))
@@ -166,7 +168,7 @@ fn receipt_bytes(receipt: &Receipt) -> u64 {
     ENTRY_BYTES + contents as u64
 }
 
-/// Drops the entries from before that time, and returns them.
+/// Drops the entries that are older than `before`, and returns them.
 fn expire<K: Ord + Clone, V: Clone>(
     entries: &mut OrdMap<K, V>,
     by_time: &mut OrdSet<(Timestamp, K)>,
@@ -174,10 +176,12 @@ fn expire<K: Ord + Clone, V: Clone>(
 ) -> Vec<(K, V)> {
     let old = by_time.iter().take_while(|(at, _)| *at < before).take(EXPIRED_AT_ONCE);
     let old: Vec<_> = old.cloned().collect();
+    let mut dropped = Vec::new();
     for entry in &old {
         by_time.remove(entry);
+        dropped.extend(entries.remove_with_key(&entry.1));
     }
-    old.iter().filter_map(|(_, key)| entries.remove_with_key(key)).collect()
+    dropped
 }
 
 #[cfg(test)]

@@ -20,7 +20,7 @@ use super::jobs::{Job, Status};
 pub struct Accounts {
     pub keys: Keys,
     users: BTreeMap<String, UserRecord>,
-    /// It follows from the live jobs, so it is not stored.
+    /// The quotas are derived from the live jobs, so they are not stored.
     #[serde(skip)]
     pub quotas: Quotas,
     /// The users whose new usage has not yet been published.
@@ -35,8 +35,8 @@ pub struct UserRecord {
     run_time_estimate: Option<(BString, Duration)>,
 }
 
-/// A moving average of run times. It is quick to rise and slow to fall, since a long element that
-/// was prefetched costs more than a short one that was not.
+/// Updates a moving average of run times. The average rises quickly and falls slowly, because
+/// prefetching a long element costs more than failing to prefetch a short one.
 pub fn next_estimate(estimate: Option<Duration>, ran: Duration) -> Duration {
     match estimate {
         None => ran,
@@ -60,7 +60,7 @@ impl Accounts {
         xce_scheduler::usage::record(&mut record.usage, cpus, ran, now, half_life);
     }
 
-    /// Learns how long a single job of a user who has been charged for it ran.
+    /// Records the run time of a single job. The user must already have been charged for that job.
     pub fn note_run_time(&mut self, user: &str, name: &BStr, ran: Duration) {
         let Some(record) = self.users.get_mut(user) else { return };
         let earlier = record.run_time_estimate.take().filter(|(same, _)| same == name);
@@ -70,7 +70,7 @@ impl Accounts {
 
     /// What a variant of a job asks of a scheduler now, if anything.
     pub fn demand(&self, job: &Job, variant: u32) -> Option<Demand> {
-        // A long queue is mostly of jobs to which nothing has happened, and those need no set.
+        // Most jobs in a long queue have no progress yet, and are counted without building a set.
         let (count, is_untried) = match job.progress() {
             None if variant == 0 => (job.results.count(Status::Ready), true),
             _ => {
@@ -89,7 +89,8 @@ impl Accounts {
         })
     }
 
-    /// An array goes by its own elements, and a single job by its user's last of the same name.
+    /// An array's estimate comes from its own elements. A single job's comes from its user's latest
+    /// jobs, if they had the same name.
     fn run_time_estimate(&self, job: &Job) -> Option<Duration> {
         if job.results.is_array() {
             return job.progress()?.run_time_estimate;

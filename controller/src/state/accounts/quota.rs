@@ -43,14 +43,14 @@ impl Quotas {
         }
     }
 
-    /// Follows a change to a job's size.
+    /// Adjusts the user's total after a job's size has changed.
     pub fn recount(&mut self, job: &Job, old_bytes: u32) {
         if let Some(load) = self.0.get_mut(&job.user).filter(|_| job.ended_at.is_none()) {
             load.bytes = load.bytes + u64::from(job.bytes) - u64::from(old_bytes);
         }
     }
 
-    /// Fails unless the one user of these jobs may have them as well.
+    /// Fails if these new jobs, which all have one user, would take that user over a limit.
     pub fn check(&self, more: &[Job], limits: &UsersConf) -> Result<(), Fault> {
         let Some(Job { user, .. }) = more.first() else { return Ok(()) };
         let (jobs, most) = (self.load_of(user).jobs, limits.max_pending_jobs);

@@ -10,7 +10,7 @@ use xce_model::text::suggestion;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct RaftMembers {
-    /// By Raft's id, which is never used twice.
+    /// The members by Raft id. No id is used twice.
     pub by_id: BTreeMap<u64, RaftMember>,
     last_id: u64,
     /// The names of removed members are kept so that a removal can be asked for twice.
@@ -28,9 +28,10 @@ pub struct RaftMember {
 /// What a controller says of itself.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Profile {
-    /// Random for each log. A controller that comes back with another has forgotten its promises.
+    /// The random identity of the controller's log. A controller that comes back with another
+    /// identity has lost its votes and entries.
     pub folder: u128,
-    /// The newest level that it can read.
+    /// The newest level that the controller can read.
     pub level: u16,
     pub release: String,
 }
@@ -48,7 +49,7 @@ pub enum MemberChange {
 }
 
 impl MemberChange {
-    /// Whether it changes who is in the Raft group, which must happen one change at a time.
+    /// Whether the change alters the Raft group. Such changes must happen one at a time.
     pub fn concerns_raft(&self) -> bool {
         matches!(self, Self::Add(_) | Self::Promote(_) | Self::Remove { .. })
     }
@@ -63,7 +64,7 @@ impl RaftMembers {
         members
     }
 
-    /// The survivor has a new log, so its profile is forgotten.
+    /// Removes all other members. The survivor has a new log, so its profile is forgotten.
     pub(super) fn keep_only(&mut self, survivor: u64) {
         self.by_id.retain(|&id, _| id == survivor);
         for member in self.by_id.values_mut() {
@@ -114,7 +115,7 @@ impl RaftMembers {
         self.by_id.iter().filter(|(_, member)| member.votes).map(|(&id, _)| id)
     }
 
-    /// Whether those for which `counts` holds are most of the voters.
+    /// Whether `counts` holds for a majority of the voters.
     pub fn is_quorum(&self, counts: impl Fn(u64) -> bool) -> bool {
         self.voters().filter(|&id| counts(id)).count() * 2 > self.voters().count()
     }

@@ -26,7 +26,8 @@ use super::effects::Publisher;
 pub struct Cluster {
     /// The newest level that the log may hold. It never falls.
     level: u16,
-    /// A restore raises it, so that workers can tell the cluster from the one that it replaces.
+    /// A restore raises the epoch, so that workers can tell the new cluster from the one that it
+    /// replaces.
     epoch: u64,
     members: RaftMembers,
     pub settings: ClusterSettings,
@@ -69,7 +70,8 @@ impl Cluster {
         ClusterConf { candidates, provisioners, hooks, ..ClusterConf::clone(self.conf()) }
     }
 
-    /// All that schedulers need to know of it.
+    /// The changes that tell a new scheduler the settings, the inactive queues and the
+    /// reservations.
     pub(super) fn changes(&self) -> [Change; 3] {
         let reservations = Change::Reservations(self.settings.reservations().into());
         [Change::Conf(self.conf().clone()), self.settings.inactive_queues(), reservations]

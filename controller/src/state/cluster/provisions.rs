@@ -18,11 +18,13 @@ const LONGEST_DELAY: Duration = Duration::from_secs(600);
 pub struct Provisions {
     pub last_number: u64,
     pub by_host: BTreeMap<String, Provision>,
-    /// Each is forgotten when a worker joins, or the settings change.
+    /// A group's backoff is forgotten when one of its workers joins, or the provisioners' settings
+    /// change.
     backoffs: BTreeMap<WorkerGroup, Backoff>,
 }
 
-/// One provisioner's workers for one user. They fail apart from other users'.
+/// One provisioner's workers for one user. Failures are counted for each group, so that one user's
+/// failures delay no other user.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct WorkerGroup {
     pub provisioner: String,
@@ -39,7 +41,7 @@ pub struct Provision {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ProvisionStage {
-    /// The command that starts it may or may not have run.
+    /// The worker is recorded, and the command that starts it may or may not have run.
     Requested,
     Started,
     Joined,
@@ -54,10 +56,10 @@ pub struct Backoff {
     pub retry_at: Timestamp,
 }
 
-/// Each is safe to repeat.
+/// A step in the life of a provisioned worker. Each change is safe to repeat.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum ProvisionChange {
-    /// It counts only if the number is the next.
+    /// The request takes effect only if `number` is the next unused one.
     Request {
         number: u64,
         group: WorkerGroup,
@@ -72,7 +74,7 @@ pub enum ProvisionChange {
     Release {
         host: String,
     },
-    /// It is idle, and its place is wanted for a worker that it cannot be.
+    /// The worker is idle, and its place is needed for a different kind of worker.
     Retire {
         host: String,
     },
@@ -111,7 +113,7 @@ impl Provisions {
         in_all.min(conf.max_workers_per_user.saturating_sub(own.count() as u32))
     }
 
-    /// How many may be asked for now. After a failure they are tried one at a time.
+    /// How many workers may be requested now. After a failure, workers are tried one at a time.
     pub fn allowance(&self, conf: &ProvisionerConf, user: &str, now: Timestamp) -> u32 {
         let (group, places) = (WorkerGroup::of(conf, user), self.places(conf, user));
         match self.backoff(&group) {
@@ -125,8 +127,9 @@ impl Provisions {
         self.backoffs.clear();
     }
 
-    /// Refuses a worker that has been given up. One that has less time than it should is taken, but
-    /// counts as a failure, or a job that it was meant for would bring on one after another.
+    /// Admits a joining worker, unless it has been given up. A worker with less time than promised
+    /// is admitted but counts as a failure, or else a job that needs the full time would cause
+    /// endless requests.
     pub(in crate::state) fn admit(
         &mut self,
         join: &WorkerJoin,
@@ -158,7 +161,8 @@ impl Provisions {
         Ok(())
     }
 
-    /// Workers that were asked for together fail as one.
+    /// Records a failure and doubles the delay. Workers that were requested together count as one
+    /// failure.
     fn fail(&mut self, host: &str, cause: String, delay: Duration, now: Timestamp) {
         let Provision { group, requested_at, .. } = &self.by_host[host];
         let failures = match self.backoffs.get(group) {
@@ -171,7 +175,8 @@ impl Provisions {
         self.backoffs.insert(group.clone(), backoff);
     }
 
-    /// Moves a worker on to its next stage. The other changes concern its host too.
+    /// Moves a worker on to its next stage. The caller handles `Release` and `Retire`, which also
+    /// change the host.
     pub(in crate::state) fn advance(
         &mut self,
         change: ProvisionChange,
@@ -202,9 +207,9 @@ impl Provisions {
                 }
             }
             ProvisionChange::Stop { host, failure } => {
-                if let Some(provision) = self.by_host.get_mut(&host)
-                    && std::mem::replace(&mut provision.stage, ProvisionStage::Stopping)
-                        != ProvisionStage::Stopping
+                let Some(provision) = self.by_host.get_mut(&host) else { return };
+                let earlier = std::mem::replace(&mut provision.stage, ProvisionStage::Stopping);
+                if earlier != ProvisionStage::Stopping
                     && let Some(conf) = conf.provisioner(&provision.group.provisioner)
                     && let Some(cause) = failure
                 {

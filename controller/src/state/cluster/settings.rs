@@ -21,9 +21,11 @@ use crate::state::jobs::Jobs;
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct ClusterSettings {
     conf: Arc<ClusterConf>,
-    /// The digest of the settings as they were last read from a file, which `conf` may have left.
+    /// The digest of the settings as they were last read from a file. `conf` may have changed
+    /// since.
     file_digest: Option<Digest>,
-    /// The counts in the file. `conf` has those that an administrator has set since.
+    /// The counts of shared resources in the file. `conf` holds any counts that an administrator
+    /// has set since.
     resources_in_file: Vec<ResourceConf>,
     switches: BTreeMap<String, QueueSwitches>,
     reservations: Vec<Reservation>,
@@ -31,7 +33,7 @@ pub struct ClusterSettings {
     hooked_event: Option<u64>,
 }
 
-/// What administrators have done to a queue. It outlasts reloads and restarts.
+/// What administrators have done to a queue. The switches outlast reloads and restarts.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct QueueSwitches {
     closed: bool,

@@ -1,4 +1,4 @@
-//! Which credentials no longer count, and who the administrators are.
+//! Which credentials are revoked, and who the administrators are.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +11,8 @@ use xce_protocol::net::Credential;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Trust {
-    /// Each revocation has its time, which for a user or a host spares what is issued later.
+    /// The time of each revocation. Revoking a user or a host does not affect credentials issued
+    /// later.
     revoked: OrdMap<Revocation, Timestamp>,
     /// The users who have been given an administrator's credential.
     administrators: BTreeSet<String>,
@@ -39,7 +40,8 @@ impl Trust {
         }
     }
 
-    /// When all that `holder` had been given by `issued_at` was revoked.
+    /// The time of the revocation of `holder` that covers a credential issued at `issued_at`, if
+    /// any.
     pub fn revoked_since(&self, holder: &Revocation, issued_at: Timestamp) -> Option<Timestamp> {
         let at = *self.revoked.get(holder)?;
         (matches!(holder, Revocation::One(_)) || issued_at <= at).then_some(at)

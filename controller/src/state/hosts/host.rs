@@ -14,18 +14,20 @@ use crate::state::jobs::JobTable;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct HostRecord {
-    /// As the host's worker declared it.
+    /// The offer as the host's worker declared it, without the administrator's labels.
     pub offer: Offer,
     pub admin_labels: BTreeMap<String, String>,
     pub session: u128,
     pub incarnation: Incarnation,
     pub release: String,
-    /// The number of its latest [`HostConnection`].
+    /// The number of the host's latest [`HostConnection`].
     pub connection: u64,
     pub presence: Presence,
-    /// Each of these three holds its reason.
+    /// The reason why the host is closed, if it is.
     pub closed: Option<String>,
+    /// The failure of the host's health check, if it fails.
     pub unhealthy: Option<String>,
+    /// The reason why the host drains, if it does.
     pub draining: Option<String>,
     /// The drain is the worker's own, by a signal or for idleness, and ends with that process.
     pub drains_itself: bool,
@@ -33,7 +35,8 @@ pub struct HostRecord {
     pub since: Timestamp,
     /// The prefetched attempts, by ticket, which is their order on the worker.
     pub prefetched: BTreeMap<u64, AttemptId>,
-    /// The prefetch queue has been asked back, and takes no more until it is empty.
+    /// The worker has been asked to return its prefetch queue, which takes no more until it is
+    /// empty.
     pub is_revoked: bool,
 }
 
@@ -43,11 +46,12 @@ pub enum Presence {
     /// The worker was connected to the last leader, and has not yet had its time to find this one.
     Expected,
     Silent,
-    /// The worker left in order.
+    /// The worker shut down cleanly.
     Gone,
 }
 
-/// A host, and which of its joins this is. What comes from an earlier join changes nothing.
+/// A host's name and the number of one of its joins. A command from an earlier join changes
+/// nothing.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct HostConnection {
     pub host: String,
@@ -110,7 +114,7 @@ impl HostRecord {
         Change::PrefetchQueue { host: name.into(), queue }
     }
 
-    /// Tells a second live worker of this name from the first one coming back.
+    /// Refuses a second live worker with this host's name, and lets the first one come back.
     pub fn check_duplicate_worker(&self, join: &WorkerJoin) -> Result<(), Fault> {
         let same_folder = self.incarnation.folder == join.incarnation.folder;
         let kind = match self.presence {

@@ -19,8 +19,8 @@ pub use host::{HostConnection, HostRecord, Presence};
 use super::effects::Publisher;
 use super::jobs::view::clip;
 
-/// A host that has changed is *unsettled* until the end of the command, when its prefetch queue is
-/// looked at again.
+/// The table of hosts. A host that has changed is *unsettled* until the end of the command, when
+/// its prefetch queue is checked again.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Hosts {
     last_connection: u64,
@@ -39,7 +39,7 @@ impl Hosts {
         self.by_name.get(name)
     }
 
-    /// The host of a name that a user gave.
+    /// Looks up a name that a user gave. The error suggests a similar name.
     pub fn named(&self, name: &str) -> Result<&HostRecord, Fault> {
         self.get(name).ok_or_else(|| {
             let near = suggestion(name, self.by_name.keys().map(String::as_str));
@@ -47,7 +47,7 @@ impl Hosts {
         })
     }
 
-    /// The host, if this is still its latest connection.
+    /// The connection's host, or a fault if a later connection has replaced this one.
     pub fn current(&self, from: &HostConnection) -> Result<&HostRecord, Fault> {
         let host = self.get(&from.host).filter(|host| host.connection == from.number);
         host.ok_or_else(|| FaultKind::Again.because("a later connection has replaced this one"))
@@ -59,7 +59,7 @@ impl Hosts {
         }
     }
 
-    /// After a change to the rules, each prefetch queue must be judged again.
+    /// Marks every prefetch queue for a new check, after a change to the rules of placement.
     pub fn unsettle_prefetch_queues(&mut self) {
         let hosts = self.by_name.iter().filter(|(_, host)| !host.prefetched.is_empty());
         self.unsettled.extend(hosts.map(|(name, _)| name.clone()));
@@ -69,7 +69,7 @@ impl Hosts {
         std::mem::take(&mut self.unsettled)
     }
 
-    /// Changes a host, and tells everyone who must know.
+    /// Changes a host, and publishes the change to schedulers and as an event.
     fn edit(&mut self, name: &str, out: &mut Publisher, edit: impl FnOnce(&mut HostRecord)) {
         let Some(host) = self.by_name.get_mut(name) else { return };
         let before = (host.state(), host.reason());
@@ -180,7 +180,7 @@ impl Hosts {
         });
     }
 
-    /// The host's worker has left in order.
+    /// Records that the host's worker has shut down cleanly.
     pub fn leave(&mut self, name: &str, out: &mut Publisher) {
         self.edit(name, out, |host| (host.presence, host.draining) = (Presence::Gone, None));
     }

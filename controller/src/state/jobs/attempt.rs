@@ -25,28 +25,30 @@ pub struct Attempt {
     pub shape: Arc<Shape>,
     /// The host that history names: the first member's, or the one on which the attempt failed.
     pub host: String,
-    /// What history shows: the grant of an ordinary job, or the most that a parallel job has held.
+    /// The grant that history shows: that of an ordinary job, or the most that a parallel job has
+    /// held.
     pub granted: Grant,
     /// When the attempt was placed, and later when its first member started.
     pub since: Timestamp,
     pub has_started: bool,
     pub intent: Option<Intent>,
     pub pause: Option<Pause>,
-    /// The sum of its earlier pauses.
+    /// The total length of the attempt's earlier pauses.
     pub paused_for: Duration,
     /// The members that have not ended, by id, which is oldest first.
     pub members: Vec<Member>,
     /// How the attempt will have ended once its members are gone.
     pub conclusion: Option<Box<Conclusion>>,
-    /// These two are of the members that have ended.
+    /// The total CPU time of the members that have ended.
     pub cpu_time: Duration,
+    /// The highest peak of memory among the members that have ended.
     pub peak_mem: Size,
     pub gang: Option<Box<Gang>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Member {
-    /// As in [`AttemptId::member`].
+    /// The member's number within its attempt. See [`AttemptId::member`].
     pub id: u32,
     pub host: String,
     pub tasks: u32,
@@ -54,7 +56,7 @@ pub struct Member {
     pub phase: MemberPhase,
     /// When the member was placed, and later when it started.
     pub since: Timestamp,
-    /// Why its worker has been told to stop it. The order is sent again after a reconnect.
+    /// Why the worker has been told to stop this member. The order is sent again after a reconnect.
     pub stop_cause: Option<StopCause>,
     /// The sum of the attempt's pauses since this member joined.
     pub paused_for: Duration,
@@ -62,9 +64,11 @@ pub struct Member {
     pub late: Duration,
     /// The member is no longer in the roster, and its job goes on without it.
     pub is_leaving: bool,
-    /// These three are as they were when the member joined.
+    /// The member's rank when it joined.
     pub rank: u32,
+    /// The number of members when this one joined.
     pub size: u32,
+    /// The generation in which this member joined.
     pub generation: u32,
 }
 
@@ -81,7 +85,8 @@ pub enum MemberPhase {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Intent {
     Stop(StopCause),
-    /// It was held while prefetched. The hold takes effect if the worker gives the element back.
+    /// The user held the element while it was prefetched. The hold takes effect if the worker gives
+    /// the element back.
     Hold,
 }
 
@@ -94,12 +99,12 @@ pub struct Pause {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Conclusion {
-    /// The host on which it was decided, or empty if no member decided it.
+    /// The host of the member that decided the outcome, or empty if no member did.
     pub host: String,
     pub outcome: Outcome,
 }
 
-/// What only a parallel job has.
+/// The state that only a parallel job's attempt has.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Gang {
     pub layout: Layout,
@@ -108,8 +113,9 @@ pub struct Gang {
     pub roster: Arc<Roster>,
     /// The latest members to have ended.
     pub departed: VecDeque<MemberInfo>,
-    /// The members that an elastic job is to have, as room allows.
+    /// The number of members that an elastic job should have, as room allows.
     pub target: u32,
+    /// The number of failed members that have been counted against `--replace`.
     pub replaced: u32,
     /// A member has exited with 0, so the others are about to. The job neither grows nor shrinks.
     pub is_finishing: bool,
@@ -121,7 +127,8 @@ pub struct Gang {
 pub struct Shortfall {
     pub host: String,
     pub ending: Ending,
-    /// Until when the job waits for new members. The wait begins once the leavers have gone.
+    /// The end of the job's wait for new members. The wait begins once the leaving members have
+    /// gone.
     pub until: Option<Timestamp>,
 }
 
@@ -156,7 +163,7 @@ impl Attempt {
         }
     }
 
-    /// Returns the new member's id.
+    /// Adds a member, and returns its id.
     pub fn add_member(
         &mut self,
         (host, tasks): (String, u32),
@@ -226,7 +233,7 @@ impl Attempt {
         self.gang.as_deref().filter(|gang| gang.layout.is_elastic())
     }
 
-    /// How many members an elastic job has fewer than its least.
+    /// How many members an elastic job lacks to reach its least size.
     pub fn members_missing(&self) -> u32 {
         let least = self.shape.layout.and_then(Layout::range).map_or(0, |(min, _)| min);
         if least == 0 { 0 } else { least.saturating_sub(self.staying().count() as u32) }
@@ -239,7 +246,7 @@ impl Attempt {
         }
     }
 
-    /// Whether it has been decided that the attempt ends.
+    /// Whether the attempt is being stopped, or its outcome is already decided.
     pub fn is_ending(&self) -> bool {
         self.stop_cause().is_some() || self.conclusion.is_some()
     }
@@ -254,7 +261,7 @@ impl Attempt {
         self.pause.map_or(now, |pause| pause.since).since(self.since + self.paused_for)
     }
 
-    /// What all of its members hold now.
+    /// The resources that all of the attempt's members hold now.
     pub fn held(&self) -> Resources {
         let mut sum = Resources::default();
         for member in &self.members {
@@ -271,7 +278,7 @@ impl Attempt {
     /// The member as schedulers see it.
     pub fn allocation(&self, whole: AttemptId, member: &Member) -> Allocation {
         let activity = match (self.pause, member.stop_cause) {
-            // Even while it stops, it must not take back CPUs that another job now has.
+            // A preempted member stays so while it stops, because another job now has its CPUs.
             (Some(Pause { preempted: true, .. }), _) => Activity::Preempted,
             (_, Some(_)) => Activity::Stopping,
             (Some(_), None) => Activity::Suspended,
@@ -329,7 +336,7 @@ impl Attempt {
         let (least, _) = gang.layout.range()?;
         let is_fixed = self.is_ending() || gang.is_finishing;
         let unless = |barred: bool, count: u32| if barred { 0 } else { count };
-        // Leavers count, so that they are gone before anyone starts in their place.
+        // Leaving members still count, so that they are gone before others start in their place.
         let room = gang.target.saturating_sub(self.members.len() as u32);
         Some(ElasticBounds {
             shape: self.shape.clone(),

@@ -17,9 +17,9 @@ use crate::state::digest::Digest;
 /// What the leader looked up in history for a command, since applying one never reads history.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct FromHistory {
-    /// `None` for a job that history does not have either.
+    /// The evicted jobs that the command names. The value is `None` if history lacks the job too.
     pub jobs: BTreeMap<JobId, Option<EvictedJob>>,
-    /// Jobs to requeue.
+    /// The whole records of the evicted jobs that the command requeues.
     pub revived: BTreeMap<JobId, Arc<Job>>,
     pub environments: BTreeMap<Digest, Arc<Environment>>,
 }
@@ -31,14 +31,15 @@ pub struct EvictedJob {
     pub results: ElementResults,
 }
 
-/// Elements with a dependency that can no longer be met. Those that still wait must be ended.
+/// Elements with a dependency that can no longer be met. The caller must end those that still wait.
 pub struct Unsatisfiable {
     pub job: JobId,
     pub elements: IndexSet,
     pub reason: Reason,
 }
 
-/// Of the elements that a wait holds back, those that may now go on and those that never will.
+/// The elements that one dependency holds back, split into those that may now go on and those that
+/// never will.
 #[derive(Default)]
 struct DependencyCheck {
     met: IndexSet,
@@ -98,7 +99,7 @@ impl Jobs {
         }
     }
 
-    /// The waits that the job's options put on these of its elements.
+    /// The dependencies that the job's options put on the given elements.
     pub fn waits_for(
         &self,
         job: &Job,
@@ -127,7 +128,7 @@ impl Jobs {
         target.is_ok_and(|target| check_dependency(wait, target).met == wait.elements)
     }
 
-    /// Judges all of a job's waits, when they are new.
+    /// Checks all of a job's dependencies, which is needed when they are new.
     pub fn review_waits(&mut self, id: JobId, from_history: &FromHistory) -> Vec<Unsatisfiable> {
         let checks = self[id].waits.iter().enumerate().filter_map(|(position, wait)| {
             Some((position, check_dependency(wait, self.results(wait.on.job, from_history).ok()?)))
@@ -135,7 +136,8 @@ impl Jobs {
         self.act_on(id, checks.collect())
     }
 
-    /// What the one job that waits for this one, and for no other, will ask for once it succeeds.
+    /// If exactly one job waits for `on`, and for nothing else, the demand that it will have once
+    /// `on` succeeds.
     pub fn sole_dependant(&self, on: JobId) -> Option<Demand> {
         let edge = |whole_job, dependant| DependencyEdge { on, whole_job, dependant };
         let mut edges = self.dependants.range(edge(false, JobId(0))..=edge(true, JobId(u64::MAX)));
@@ -166,7 +168,8 @@ impl Jobs {
         unsatisfiable
     }
 
-    /// `checks` are by position in the job's waits, rising.
+    /// Releases the elements whose dependencies are met, and returns those that can never start.
+    /// `checks` are by rising position in the job's waits.
     fn act_on(
         &mut self,
         id: JobId,

@@ -9,12 +9,12 @@ use xce_model::{IndexSet, Timestamp};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Status {
-    /// Waits for a dependency, its start time, or the delay before a retry.
+    /// The element waits for a dependency, its start time, or the delay before a retry.
     Blocked,
-    /// Waits for resources.
+    /// The element waits only for resources.
     Ready,
     Held,
-    /// Waits on a worker for a slot.
+    /// The element waits in a worker's prefetch queue for a slot.
     Prefetched,
     Running,
     Suspended,
@@ -35,9 +35,9 @@ impl Status {
         Self::Failed,
         Self::Cancelled,
     ];
-    /// Live, and with no worker.
+    /// The statuses of live elements that no worker has.
     pub const WAITING: [Self; 3] = [Self::Blocked, Self::Ready, Self::Held];
-    /// Live, and with a worker.
+    /// The statuses of live elements that a worker has.
     pub const PLACED: [Self; 3] = [Self::Prefetched, Self::Running, Self::Suspended];
     pub const ENDED: [Self; 3] = [Self::Done, Self::Failed, Self::Cancelled];
 
@@ -56,20 +56,21 @@ impl Status {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 enum Statuses {
-    /// A job that is not an array: the element 0.
+    /// The status of a job that is not an array, whose only element is 0.
     One(Status),
-    /// A set for each status.
+    /// The elements of an array, in one set for each status.
     Many(Box<[IndexSet; 9]>),
 }
 
 /// How an element ended.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Completion {
-    /// None for a success.
+    /// Why the element ended, or `None` for a plain success.
     pub reason: Option<Reason>,
     pub exit: Option<Exit>,
     pub post_exec: Option<Exit>,
-    /// Only for those that ended without an attempt, as history has no row for them.
+    /// When the element ended. It is set only if there was no attempt, since history then has no
+    /// row with the time.
     pub at: Option<Timestamp>,
 }
 
@@ -78,7 +79,8 @@ impl Completion {
         self.reason.clone().unwrap_or_else(|| Reason::new("exit", Exit::Code(0).to_string()))
     }
 
-    /// Texts may differ, such as by a path. History has each attempt's own.
+    /// Compares exits and reason codes but not texts, which may differ by a path. History keeps
+    /// each attempt's own text.
     fn is_like(&self, other: &Self) -> bool {
         let codes =
             [self, other].map(|completion| completion.reason.as_ref().map(|reason| &reason.code));
@@ -86,7 +88,7 @@ impl Completion {
     }
 }
 
-/// Each element's status and, once it has ended, its verdict.
+/// Each element's status and, once the element has ended, how it ended.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ElementResults {
     statuses: Statuses,
@@ -94,7 +96,8 @@ pub struct ElementResults {
 }
 
 impl ElementResults {
-    /// Beyond this many, elements that never ran share an earlier one's time, which keeps look-ups short.
+    /// With this many completions, elements that never ran share an earlier one's time, which keeps
+    /// look-ups short.
     const MOST_TIMED_COMPLETIONS: usize = 64;
 
     pub fn new(array: Option<&IndexSet>, status: Status) -> Self {
@@ -145,7 +148,9 @@ impl ElementResults {
 
     pub fn counts(&self) -> Counts {
         let mut counts = Counts::default();
-        Status::ALL.into_iter().for_each(|status| counts[status.shown()] += self.count(status));
+        for status in Status::ALL {
+            counts[status.shown()] += self.count(status);
+        }
         counts
     }
 
@@ -159,7 +164,9 @@ impl ElementResults {
             _ if indexes.is_empty() => {}
             Statuses::One(only) => *only = status,
             Statuses::Many(sets) => {
-                sets.iter_mut().for_each(|set| *set -= indexes);
+                for set in sets.iter_mut() {
+                    *set -= indexes;
+                }
                 sets[status as usize] |= indexes;
                 sets[status as usize].optimize();
             }
@@ -170,13 +177,17 @@ impl ElementResults {
         match &mut self.statuses {
             Statuses::One(only) => *only = status,
             Statuses::Many(sets) => {
-                sets.iter_mut().any(|set| set.remove(index));
+                for set in sets.iter_mut() {
+                    if set.remove(index) {
+                        break;
+                    }
+                }
                 sets[status as usize].insert(index);
             }
         }
     }
 
-    /// The set of the elements that ended like this, to add to.
+    /// The set of elements that ended in this way, for the caller to add to.
     pub fn ended_with(&mut self, completion: &Completion) -> &mut IndexSet {
         let exact = self.completions.len() < Self::MOST_TIMED_COMPLETIONS;
         let same =

@@ -31,7 +31,8 @@ fn explain(outcome: &Outcome, host: &str, time_limit: Option<Duration>, mem: Siz
             ("host_lost", format!("its shepherd process on {host} died"))
         }
         (Ending::TimeLimit, _) => match time_limit {
-            // A new limit may have come when it was already being stopped for the old one.
+            // The limit may have been raised while the attempt was already being stopped for the
+            // old one.
             Some(limit) if limit <= outcome.run_time + Duration::from_secs(1) => {
                 ("time_limit", format!("reached its time limit of {}", Span(limit)))
             }

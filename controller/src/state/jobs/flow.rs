@@ -8,7 +8,7 @@ use xce_model::job::{Condition, Dependency, FlowId, FlowStep, FlowStepInfo, JobO
 use super::job::{Job, UnmetDependency};
 
 impl Job {
-    /// Turns a new step's positions into dependencies like any other.
+    /// Turns the positions that a new workflow step waits for into ordinary dependencies.
     pub fn join_flow(&mut self, flow: FlowId) {
         let Some(mut step) = self.spec.options.step().cloned() else { return };
         let after = std::mem::take(&mut step.after).into_iter();

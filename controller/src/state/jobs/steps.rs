@@ -21,7 +21,7 @@ use super::view::{check_element, one_element};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepAllocation {
-    /// As in [`NewStep::key`].
+    /// The key that makes the request safe to repeat. See [`NewStep::key`].
     pub key: u128,
     /// The step's tasks in each member, with what they keep from other steps there.
     pub members: Vec<(StepMember, Grant)>,
@@ -36,7 +36,7 @@ pub enum StepProspect {
         generation: u32,
         step: StepAllocation,
     },
-    /// Other steps have the resources.
+    /// The step must wait, usually because other steps hold the resources.
     Waits,
 }
 
@@ -169,7 +169,8 @@ impl<'a> CandidateMember<'a> {
         Self { member, request, used, room }
     }
 
-    /// Tasks beyond the room, which only overlapping steps have, use the same GPUs in turn.
+    /// Grants `count` tasks in this member. Tasks beyond its room, which only overlapping steps
+    /// have, reuse the same GPUs in turn.
     fn grant(&self, count: u32, shape: &StepShape) -> (StepMember, Grant) {
         let grant = self.used.next_grant(&self.member.grant, &self.request, count.min(self.room));
         let ids = Vec::from_iter(grant.gpus.iter().map(|gpu| gpu.id.clone()));

@@ -14,7 +14,7 @@ use super::attempt::Attempt;
 use super::elements::{ElementResults, Status};
 use super::job::{ARRAY_HOSTS_LISTED, GANG_HOSTS_LISTED, Job};
 
-/// The jobs that the reason of a blocked job lists.
+/// The most jobs that the reason of a blocked job lists.
 const JOBS_LISTED: usize = 16;
 
 pub fn no_such_job(target: JobRef) -> Fault {
@@ -44,7 +44,7 @@ pub fn one_element(results: &ElementResults, target: JobRef) -> Result<u32, Faul
     }
 }
 
-/// Bounds a text that came from a worker.
+/// Cuts a text that came from a worker to the limit for labels.
 pub fn clip(text: &str) -> String {
     text[..text.floor_char_boundary(LABEL_BYTES)].into()
 }
@@ -135,7 +135,7 @@ impl Job {
         info
     }
 
-    /// The row of one element. `last` is its latest attempt in history.
+    /// The row of one element. `last` is the element's latest attempt in history.
     pub fn element_info(&self, index: u32, last: Option<&AttemptInfo>) -> JobInfo {
         let state = self.results.status(index).map_or(JobState::Cancelled, Status::shown);
         let mut info = self.bare_info(Some(index), state, index);
@@ -276,7 +276,8 @@ impl Job {
     }
 }
 
-/// A task type or an exclusive job takes other amounts than it asked for.
+/// Shows what the attempt really holds, because a job with a task type or `--exclusive` gets other
+/// amounts than it asked for.
 fn show_held(info: &mut JobInfo, attempt: &Attempt) {
     let held = attempt.held();
     (info.cpus, info.gpus, info.mem) = (held.cpus, held.gpus, held.mem_limit());

@@ -13,8 +13,8 @@ use crate::state::effects::Archived;
 use crate::state::jobs::view::cancelled;
 use crate::state::jobs::{Attempt, Completion, ElementNotes, Job, Status};
 
-/// Failed pre-execs and lost hosts that one element may have. A job that brings down every host
-/// that it touches must not go round for ever.
+/// The most failed pre-execs and lost hosts that one element may have. A job that brings down every
+/// host that it touches must not be requeued for ever.
 const MOST_INFRASTRUCTURE_FAILURES: u32 = 5;
 const FIRST_RETRY_DELAY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(600);
@@ -23,8 +23,11 @@ enum RetryDecision {
     End(Status),
     /// The element runs again at once, and at no cost to its retries.
     Again,
-    /// These two also cost no retry, but count as infrastructure failures.
+    /// The host was lost. The element runs again at no cost to its retries, but with one more
+    /// infrastructure failure.
     AgainAfterLoss,
+    /// A pre-exec failed. That is also an infrastructure failure, and the element runs again after
+    /// a delay.
     AgainAfterPreExec,
     Retry,
     /// The element runs again with this option for more memory.
@@ -90,7 +93,8 @@ impl State {
             true => RetryDecision::Retry,
             false => RetryDecision::End(Status::Failed),
         };
-        // A job that outlasts any allocation would start afresh in each, for ever.
+        // A job that outlasts every provisioned worker would start afresh on each for ever, so such
+        // a stop counts as a lost host.
         let is_evicted = outcome.ending == Ending::Stopped(StopCause::WorkerStopped)
             && self.hosts.get(&attempt.host).is_some_and(|it| it.offer.leaves_at.is_some())
             && job.spec.options.checkpoint_signal().is_none();
@@ -125,7 +129,8 @@ impl State {
         }
     }
 
-    /// More memory for the next attempt, as far as a host that it may use and its queue allow.
+    /// The option that gives the next attempt more memory, as far as the job's hosts and its queue
+    /// allow.
     fn grown_mem(&self, job: &Job, attempt: &Attempt) -> Option<JobOption> {
         let (allocations, shape) = (self.allocations(), &attempt.shape);
         let per_host = shape.request.per_host.mem_limit();

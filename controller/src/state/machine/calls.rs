@@ -36,7 +36,7 @@ impl State {
         }
     }
 
-    /// Returns the attempt of one of the calls, which stands for all.
+    /// Marks the calls' elements as done. Returns the attempt of one of them, which stands for all.
     fn finish_in_bulk(&mut self, id: JobId, host: &str, calls: &[Call]) -> Option<Attempt> {
         if calls.is_empty() {
             return None;

@@ -57,7 +57,7 @@ impl State {
         targets.sort();
         targets.dedup();
         let mut controlled = Controlled::default();
-        // The jobs for which it took an administrator.
+        // Other users' jobs, which only an administrator could act on, go into the audit record.
         let mut overruled = Vec::new();
         for target in targets {
             match self.control_one(target, &control) {
@@ -83,7 +83,7 @@ impl State {
         Ok(receipt)
     }
 
-    /// Returns how many elements the verb acted on.
+    /// Applies the verb to one job, and returns how many elements it acted on.
     fn control_one(&mut self, target: JobRef, control: &ControlCommand) -> Result<u64, Fault> {
         let ControlCommand { actor, verb, from_history, .. } = control;
         let results = self.jobs.results(target.job, from_history)?;
@@ -199,7 +199,8 @@ impl State {
     fn suspend(&mut self, selection: &ElementSelection) -> u64 {
         let running = |a: &Attempt| !a.is_prefetched() && a.pause.is_none() && a.intent.is_none();
         let ids = self.selected_attempts(selection, running);
-        // Short elements are over before the order arrives, and others would take their slots.
+        // Freeze the whole array, because short elements end before the order arrives and others
+        // would take their slots.
         let job = selection.target.job;
         if !ids.is_empty() && selection.target.index.is_none() && self.jobs[job].results.is_array()
         {
@@ -254,7 +255,8 @@ impl State {
         signal: Signal,
         action: Action,
     ) -> Result<u64, Fault> {
-        // The job would run on with its clock stopped, perhaps on CPUs that it has lent.
+        // After SIGCONT a suspended job would run with its clock stopped, perhaps on CPUs that it
+        // has lent.
         if signal == Signal::CONT
             && !self.selected_attempts(selection, |a| a.pause.is_some()).is_empty()
         {
@@ -315,7 +317,7 @@ impl State {
                     .quotas
                     .check(std::slice::from_ref(&job), &self.cluster.conf().users)?;
             }
-            // The elements that never started have their dependencies still before them.
+            // Elements that never started must wait for their dependencies again.
             let unstarted =
                 job.progress().map_or(ended.clone(), |progress| &ended - &progress.tried);
             let waits = match unstarted.is_empty() {

@@ -50,7 +50,8 @@ impl State {
         id.ok_or_else(|| stale(format!("there is no host {name:?}")))
     }
 
-    /// The member must make way. Unless its job can spare it, the whole job goes with it.
+    /// Preempts one member. The whole job is preempted with it, unless the job can spare that
+    /// member.
     fn preempt(&mut self, id: AttemptId, how: Preempt) -> Result<(), Fault> {
         let not_running = || stale(format!("attempt {id} is not running"));
         let attempt = self.jobs.attempt(id).filter(|it| !it.is_prefetched());

@@ -24,8 +24,9 @@ impl State {
             .expect("the caller knows that the job is parallel")
     }
 
-    /// Makes the members that stay the next generation, and tells all but the `newcomers`, which
-    /// are the last and learn of it as they start. A parallel job's first roster is made here too.
+    /// Starts a new generation of the members that stay, and tells their workers. The last
+    /// `newcomers` members get the roster with their start order instead. A parallel job's first
+    /// roster is made here too.
     pub(super) fn announce_roster(&mut self, whole: AttemptId, newcomers: usize) {
         let Some(attempt) = self.jobs.attempt(whole) else { return };
         let members = self.roster_entries(attempt);
@@ -134,7 +135,7 @@ impl State {
         self.stop_members(whole, cause);
     }
 
-    /// Remembers why the job is below its least size, if it now is.
+    /// Records why the job is below its least size, if it now is.
     fn note_loss(&mut self, whole: AttemptId, host: String, ending: Ending) {
         if self.jobs.edit_attempt(whole).members_missing() > 0 {
             self.edit_gang(whole).shortfall.get_or_insert(Shortfall { host, ending, until: None });
@@ -193,7 +194,7 @@ impl State {
         Ok(1)
     }
 
-    /// The members learn of the generation without the leavers, which are then stopped.
+    /// Announces a generation without the leaving members, and then stops them.
     pub(super) fn dismiss(&mut self, whole: AttemptId, leavers: &[u32], cause: StopCause) {
         for &id in leavers {
             let Some(member) = self.jobs.edit_attempt(whole).member_mut(id) else { continue };
@@ -210,7 +211,7 @@ impl State {
         self.settle_attempt(whole);
     }
 
-    /// Whether this is a member that is not being stopped, of a job that can do without one.
+    /// Whether the member is not being stopped, and its job can do without one member.
     pub(super) fn is_spare(&self, id: AttemptId) -> bool {
         self.jobs.member(id).is_some_and(|(attempt, member)| {
             member.stop_cause.is_none() && attempt.elastic_bounds().is_some_and(|it| it.surplus > 0)

@@ -15,8 +15,8 @@ use crate::state::jobs::{Conclusion, Member, MemberPhase, Status};
 /// How long an elastic job below its least size waits for new members before it is requeued.
 const SHORTFALL_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// How much one member's outcome says about the job. When a host is lost, the command fails for
-/// that reason, and that failure may well be reported first.
+/// How much one member's outcome says about the job. A lost host ranks above the command's failure,
+/// because the loss causes that failure and may be reported after it.
 fn significance(outcome: &Outcome) -> u8 {
     match outcome.ending {
         _ if outcome.is_success() => 3,
@@ -34,7 +34,7 @@ impl State {
         self.leave_prefetch_queue(id);
         let attempt = self.jobs.edit_attempt(id);
         let Some(member) = attempt.remove_member(id.member) else { return };
-        // The worker's clock is believed only as far as ours agrees.
+        // The worker's clock may be wrong, so its time is clamped to what the controller knows.
         outcome.ended_at = outcome.ended_at.clamp(member.since, self.out.now);
         outcome.run_time = outcome.run_time.min(LONGEST_DURATION);
         attempt.cpu_time = attempt.cpu_time.saturating_add(outcome.cpu_time);
@@ -112,13 +112,14 @@ impl State {
                 }
             }
         }
-        // If all the members are being stopped, the command may be writing a checkpoint.
+        // If all members are already being stopped, leave the command alone: it may be writing a
+        // checkpoint.
         if is_first || member.stop_cause.is_none() {
             self.stop_members(whole, StopCause::JobOver);
         }
     }
 
-    /// Works out what follows from a change to an attempt. That may be the attempt's end.
+    /// Works out what follows from a change to an attempt, which may be the attempt's end.
     pub(super) fn settle_attempt(&mut self, whole: AttemptId) {
         let Some(attempt) = self.jobs.attempt(whole) else { return };
         let is_elastic = attempt.elastic().is_some();

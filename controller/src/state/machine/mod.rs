@@ -49,7 +49,7 @@ pub struct State {
     tokens: TokenMint,
 }
 
-/// The refusal of a decision that the state has overtaken, or that never made sense.
+/// The fault for a decision that is out of date, or that was never valid.
 fn stale(why: impl ToString) -> Fault {
     FaultKind::Conflict.because(why)
 }
@@ -85,7 +85,8 @@ impl State {
         (receipt, self.settle())
     }
 
-    /// The first half of [`Self::apply`]. [`Self::settle`] must follow, after any number of these.
+    /// Runs a command, which is the first half of [`Self::apply`]. [`Self::settle`] must follow,
+    /// after any number of commands.
     pub fn execute_at(&mut self, at: Timestamp, command: Command) -> Result<Receipt, Fault> {
         self.out.now = self.out.now.max(at);
         self.execute(command)

@@ -128,7 +128,7 @@ impl State {
         self.publish_attempt(whole);
     }
 
-    /// Sends again all that a member's worker may have missed while it was not connected.
+    /// Repeats every order that a member's worker may have missed while it was not connected.
     pub(super) fn repeat_orders(&mut self, id: AttemptId) {
         // The worker may have the member only in its prefetch queue, where it would wait for ever.
         if self.jobs.member(id).is_some_and(|(_, member)| member.phase == MemberPhase::Assigned) {

@@ -91,13 +91,14 @@ impl State {
         }
     }
 
-    /// A worker only hands a slot on from one element to the next. If prefetched elements arrived
-    /// just after a slot fell idle, that slot has to be filled from here.
+    /// Checks a host's prefetch queue after a change. A worker only passes a slot from one element
+    /// to the next, so the controller must fill a slot that fell idle before the elements arrived.
     pub(super) fn settle_prefetch_queue(&mut self, name: &str) {
         let Ok(host_id) = self.host_id(name) else { return };
         let running = || self.allocations().hosts[host_id].allocations.values();
-        // A worker that is going through its queue would take the head before the order came, and
-        // then the next head, and the slot would stay idle for as long as there is work.
+        // A worker that is working through its queue would take the first element before the order
+        // came, again and again, and the slot would stay idle. In that case the last element is
+        // started instead.
         let is_under_way = (self.prefetched(name, false))
             .is_some_and(|(_, first)| running().any(|slot| slot.shape == first.shape));
         while let Some((id, next)) = self.prefetched(name, is_under_way)

@@ -1,4 +1,4 @@
-//! Reading the state.
+//! Read-only access to the state, and the rows that queries show.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use crate::state::cluster::Cluster;
 use crate::state::hosts::{HostRecord, Hosts};
 use crate::state::jobs::{Attempt, Job, Jobs, Member};
 
-/// The holders that the row of a shared resource lists.
+/// The most holders that the row of a shared resource lists.
 const HOLDERS_LISTED: usize = 16;
 
 impl State {

@@ -1,7 +1,7 @@
 //! Turning a scheduler's decisions into what the log holds, by naming their elements and GPUs.
 //!
-//! This runs on the leader alone, and changes nothing. What it names is checked again when the
-//! record is applied.
+//! Resolving runs on the leader alone, and changes no state. The chosen elements and GPUs are
+//! checked again when the record is applied.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -36,8 +36,8 @@ impl State {
         decisions.into_iter().map(resolve).collect()
     }
 
-    /// The placements of a job that is being submitted. `hosts` have each a number of its elements,
-    /// or for a parallel job a number of its tasks.
+    /// The placements of a job that is being submitted. Each of `hosts` has a number of the job's
+    /// elements or, for a parallel job, a number of its tasks.
     pub fn resolve_new(
         &self,
         shape: &Shape,
@@ -54,7 +54,8 @@ impl State {
         }
     }
 
-    /// The start of a single job that will be ready once `ending`, whose end is being logged, is over.
+    /// Resolves the start of a single job that will be ready once the attempt `ending` is over.
+    /// That attempt's end is being logged.
     pub fn resolve_successor(&self, demand: &Demand, host: &str, ending: AttemptId) -> Dispatch {
         let mut resolver = self.resolver();
         if let Some((_, member)) = self.jobs.member(ending)

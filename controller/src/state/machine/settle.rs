@@ -11,14 +11,15 @@ use crate::state::effects::{Archived, Effects};
 use crate::state::jobs::{Job, Status, Unsatisfiable, view};
 
 impl State {
-    /// The second half of [`Self::apply`].
+    /// Works out what follows from the commands since the last call, and takes their effects. This
+    /// is the second half of [`Self::apply`].
     pub fn settle(&mut self) -> Effects {
         // Hosts come first, as starting what waits in a prefetch queue changes jobs.
         for name in self.hosts.take_unsettled() {
             self.settle_prefetch_queue(&name);
             self.out.effects.hosts.push(name);
         }
-        // Those hosts have just been published as they now are.
+        // Settling marked those hosts again, but they have just been published as they now are.
         self.hosts.take_unsettled();
         for change in self.accounts.take_usage_changes() {
             self.out.change(change);

@@ -35,7 +35,7 @@ impl State {
         result
     }
 
-    /// Returns the ids of the new attempt's members.
+    /// Starts one element, and returns the ids of the new attempt's members.
     fn start_element(
         &mut self,
         demand: DemandId,
@@ -96,11 +96,11 @@ impl State {
         grants: Vec<Grant>,
     ) -> Vec<AttemptId> {
         let (attempt, now) = (self.jobs.edit_attempt(whole), self.out.now);
-        let add = |(MemberPlacement { host, tasks, .. }, grant)| AttemptId {
-            member: attempt.add_member((host, tasks), grant, MemberPhase::Assigned, now),
-            ..whole
-        };
-        let newcomers: Vec<_> = members.into_iter().zip(grants).map(add).collect();
+        let mut newcomers = Vec::with_capacity(members.len());
+        for (MemberPlacement { host, tasks, .. }, grant) in members.into_iter().zip(grants) {
+            let member = attempt.add_member((host, tasks), grant, MemberPhase::Assigned, now);
+            newcomers.push(AttemptId { member, ..whole });
+        }
         let is_parallel = attempt.gang.is_some();
         if is_parallel {
             let held = attempt.held();
@@ -125,7 +125,8 @@ impl State {
         is_complete && self.admit_elements(job.id, &shape, &members).is_ok()
     }
 
-    /// The grants of new elements' members, if all of them can start together. Changes nothing.
+    /// The grants of new elements' members, if all of the elements can start together. The
+    /// allocations are left as they were.
     fn admit_elements(
         &mut self,
         job: JobId,
@@ -143,7 +144,7 @@ impl State {
         admitted.map(|()| grants)
     }
 
-    /// The grants of further members of a running attempt. Changes nothing.
+    /// The grants of further members of a running attempt. The allocations are left as they were.
     pub(super) fn admit_members(
         &mut self,
         attempt: (AttemptId, &Arc<Shape>),

@@ -24,7 +24,7 @@ use crate::state::jobs::Job;
 /// A submission that has passed every check.
 #[derive(Default)]
 struct Accepted {
-    /// One for each job in the request. A known `--key` gives an old id.
+    /// An id for each job in the request. A known `--key` gives the id of the earlier job.
     ids: Vec<JobId>,
     jobs: Vec<Job>,
     keys: BTreeMap<BString, (JobId, Digest)>,
@@ -36,7 +36,7 @@ pub enum Preview {
     Repeat,
     /// The job would wait for something other than resources.
     Waits(Box<Job>),
-    /// These of its elements would wait only for resources.
+    /// The given elements of the job would wait only for resources.
     Demands(Demand, IndexSet),
 }
 
@@ -179,8 +179,8 @@ pub(super) fn encoded_size(value: &impl Serialize) -> (usize, u16) {
     (bytes.len(), newest.map_or(0, |addition| addition.level))
 }
 
-/// What tells a repeat of a `--key` from another request. Environments differ from shell to shell,
-/// so they are left out, and so is the order of options.
+/// The digest that tells a repeat of a `--key` from another request. It leaves out the environment,
+/// which differs from shell to shell, and the order of options.
 pub fn request_digest(spec: &JobSpec) -> Digest {
     let mut options: Vec<_> = spec.options.iter().map(codec::encode).collect();
     options.sort();

@@ -66,8 +66,10 @@ impl State {
         for id in self.selected_attempts(selection, Attempt::is_prefetched) {
             self.revoke_queue_of(id);
         }
-        for (&id, limit) in running.iter().zip(options.time().into_iter().cycle()) {
-            self.set_time_limit(id, limit);
+        if let Some(limit) = options.time() {
+            for &id in &running {
+                self.set_time_limit(id, limit);
+            }
         }
         self.out.event(EventKind::Updated { job: target });
         Ok(waiting.len() + running.len() as u64)
@@ -128,7 +130,8 @@ fn check_mutability(
     Err(FaultKind::Conflict.because(refusal))
 }
 
-/// What is set for the whole job also replaces what single elements had for the same option.
+/// Replaces the job's spec. An option that is set for the whole job also replaces the values of
+/// single elements.
 fn replace_spec(job: &mut Job, spec: JobSpec, changed: &Options) {
     job.spec = Arc::new(spec);
     if job.progress().is_some() {
@@ -140,7 +143,8 @@ fn replace_spec(job: &mut Job, spec: JobSpec, changed: &Options) {
     }
 }
 
-/// The size of all that an update can change.
+/// The encoded size of the job's options and its elements' overrides, which is all that an update
+/// can change.
 fn options_bytes(job: &Job) -> u32 {
     let variants = job.progress().into_iter().flat_map(|progress| &progress.variants);
     let all = variants.map(|variant| &variant.overrides).chain([&job.spec.options]);

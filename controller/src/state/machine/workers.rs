@@ -1,6 +1,6 @@
 //! What happens to the attempts on a host when its worker joins, reports, drains or is lost.
 //!
-//! A report can come twice, or for an attempt that was given up. It then changes nothing.
+//! A report that comes twice, or for an attempt that was given up, changes nothing.
 
 use std::collections::BTreeSet;
 
@@ -38,11 +38,17 @@ impl State {
         Ok(HostConnection { host: join.name, number })
     }
 
-    /// Brings the worker's list of attempts and ours into line, as either side may have missed
-    /// messages.
+    /// Reconciles the worker's list of attempts with the controller's, because either side may have
+    /// missed messages.
     fn reconcile(&mut self, name: &str, mut held: BTreeSet<AttemptId>) {
-        let (known, unknown): (Vec<_>, Vec<_>) =
-            self.members_on(name).into_iter().partition(|id| held.remove(id));
+        let (mut known, mut unknown) = (Vec::new(), Vec::new());
+        for id in self.members_on(name) {
+            if held.remove(&id) {
+                known.push(id);
+            } else {
+                unknown.push(id);
+            }
+        }
         for id in held {
             self.out.act(name, id, Action::Stop(StopCause::Superseded));
         }
@@ -74,15 +80,16 @@ impl State {
         }
     }
 
-    /// Prefetched elements may have started too, so they also count as lost.
+    /// Ends every member on the host as lost. Prefetched elements may have started, so they are
+    /// lost too.
     pub(super) fn give_up_members(&mut self, name: &str) {
         for id in self.members_on(name) {
             self.end_member(id, Outcome::bare(Ending::HostLost, self.out.now));
         }
     }
 
-    /// Elastic jobs leave the host. Other jobs checkpoint and move if they asked to, and otherwise
-    /// run to their end.
+    /// Drains a host. Elastic jobs leave it. Other jobs checkpoint and move if they asked to, and
+    /// otherwise run to their end.
     pub(super) fn drain(&mut self, name: &str, reason: Option<String>, by_itself: bool) {
         self.hosts.drain(name, reason, by_itself, &mut self.out);
         for id in self.members_on(name) {
@@ -181,7 +188,8 @@ impl State {
             }
             Report::Draining => self.drain(host, None, true),
             Report::Leaving => {
-                // A leaving worker holds nothing, so whatever is still ours was on its way there.
+                // A leaving worker holds nothing, so any member still recorded here never reached
+                // it.
                 for id in self.members_on(host) {
                     self.resolve_unknown(id, false);
                 }
@@ -206,7 +214,7 @@ impl State {
         if member.phase == MemberPhase::Started {
             return;
         }
-        // The worker's clock is believed only as far as ours agrees.
+        // The worker's clock may be wrong, so its time is clamped to what the controller knows.
         let at = at.clamp(member.since, self.out.now);
         if attempt.is_prefetched() {
             self.promote_prefetched(id);
@@ -229,7 +237,8 @@ impl State {
         self.publish_member(id);
     }
 
-    /// Moves an element between running and suspended, once that has really happened.
+    /// Moves an element between running and suspended, once the processes have really stopped or
+    /// continued.
     pub(super) fn show_as(&mut self, id: AttemptId, from: Status, to: Status) {
         let job = self.jobs.edit(id.job);
         if job.results.status(id.index) == Some(from) {

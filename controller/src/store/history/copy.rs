@@ -10,8 +10,8 @@ use super::{History, applied_in};
 use crate::store::Backup;
 
 impl History {
-    /// Copies history to an empty file as of one moment: that at which `cut` calls what it is given.
-    /// No entry may be applied during that call.
+    /// Copies history to an empty file, as of the moment at which `cut` calls the function that it
+    /// is given. No log entry may be applied during that call.
     pub fn copy_to<T>(
         &self,
         path: &Path,
@@ -31,14 +31,16 @@ impl History {
         let unjournalled = "PRAGMA synchronous = OFF; PRAGMA journal_mode = OFF;";
         copy.execute_batch(unjournalled)?;
         copy_pages(&source, &mut copy)?;
-        // The pages have brought the original's mode along.
+        // The copied pages put the file in WAL mode like the original, so it is opened again to
+        // undo that.
         drop(copy);
         let copy = Connection::open(path)?;
         copy.execute_batch(unjournalled)?;
         Ok((Backup(copy), value))
     }
 
-    /// Atomic, and durable after [`History::sync`]. Does nothing if this one has come further.
+    /// Replaces history with the backup's, unless history is already at least as new. The change is
+    /// atomic, and durable after [`History::sync`].
     pub fn replace_by(&self, Backup(source): &Backup) -> anyhow::Result<()> {
         let (mut writer, applied) = (self.writer.lock(), applied_in(source)?);
         if applied_in(&writer)? >= applied {

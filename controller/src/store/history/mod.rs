@@ -1,7 +1,7 @@
 //! Ended jobs, their attempts, and events, in a second SQLite file.
 //!
-//! It is written off the path of acknowledgements, and not synced until a snapshot needs it: after
-//! a crash the log supplies whatever is missing.
+//! No acknowledgement waits for history, which is not synced until a snapshot needs that. After a
+//! crash the log supplies whatever is missing.
 
 mod copy;
 mod read;
@@ -45,7 +45,7 @@ const TABLES: &str = "
 const SETTINGS: &str =
     "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = FAST; PRAGMA temp_store = MEMORY;";
 
-/// Events in one row.
+/// The most events that one row holds.
 const EVENT_CHUNK: usize = 256;
 
 pub struct History {
@@ -58,7 +58,7 @@ pub struct History {
 #[derive(Default)]
 struct UnwrittenRecords {
     records: Vec<Archived>,
-    /// The log entry that made the last of them.
+    /// The index of the last log entry whose records have been added.
     applied: u64,
 }
 
@@ -81,7 +81,8 @@ impl History {
         Ok(Self { path, pending, writer: Mutex::new(writer), idle_readers: Mutex::default() })
     }
 
-    /// Takes what the log entry at `index` made, unless a replay has brought it round again.
+    /// Queues the records of the log entry at `index`, unless history has them and this is a
+    /// replay.
     pub fn add(&self, index: u64, records: Vec<Archived>) {
         let mut pending = self.pending.lock();
         if index > pending.applied {
@@ -120,7 +121,7 @@ impl History {
         self.write_batch(&mut writer, batch, durably)
     }
 
-    /// Only for who holds the writer.
+    /// Takes the unwritten records. The caller must hold the writer's lock.
     fn take_pending(&self) -> UnwrittenRecords {
         let mut pending = self.pending.lock();
         UnwrittenRecords { records: std::mem::take(&mut pending.records), applied: pending.applied }
@@ -132,17 +133,17 @@ impl History {
         UnwrittenRecords { mut records, applied }: UnwrittenRecords,
         durably: bool,
     ) -> anyhow::Result<()> {
-        write(writer, &records, applied, durably).map_err(|error| {
-            let mut pending = self.pending.lock();
-            records.append(&mut pending.records);
-            pending.records = records;
-            anyhow::Error::from(error).context(format!("cannot write to {}", self.path.display()))
-        })
+        let Err(error) = write(writer, &records, applied, durably) else { return Ok(()) };
+        let mut pending = self.pending.lock();
+        records.append(&mut pending.records);
+        pending.records = records;
+        Err(error).with_context(|| format!("cannot write to {}", self.path.display()))
     }
 
     /// About `limit` events that follow the one numbered `after`, written or not.
     pub fn events(&self, after: u64, limit: usize) -> anyhow::Result<Vec<Event>> {
-        // With the writer held, no record is on its way from one place to the other.
+        // While the writer's lock is held, each record is either in the database or still in the
+        // queue.
         let writer = self.writer.lock();
         let written = HistoryReader(&writer).events(after, limit);
         let written = written.with_context(|| format!("cannot read {}", self.path.display()))?;
@@ -159,7 +160,7 @@ impl History {
         Ok(unwritten.take(limit).collect())
     }
 
-    /// Reads history, which by then has all that the state has dropped.
+    /// Runs a query, after writing the queued records so that history has every evicted job.
     pub fn read<T>(
         &self,
         read: impl FnOnce(HistoryReader) -> anyhow::Result<T>,
@@ -235,7 +236,8 @@ fn write(
         execute("REPLACE INTO events VALUES (?, ?, ?)", params![last, at, seal(&chunk)])?;
     }
     execute("UPDATE kept SET elements = elements + ?", params![added])?;
-    // Deleted and inserted, as SQLite skips an update that changes nothing, and the sync with it.
+    // The row is deleted and inserted, because SQLite skips an update that changes nothing and
+    // would skip the sync too.
     execute("DELETE FROM applied", &[])?;
     execute("INSERT INTO applied VALUES (?)", params![applied])?;
     transaction.commit()

@@ -62,8 +62,8 @@ impl HistoryReader<'_> {
         let by = |column: &str, value: &str| {
             select(&format!("INDEXED BY jobs_by_{column}"), &format!("{column} = {value}"))
         };
-        // Each index is in the order of ids, so a page costs no sort. The likeliest to be narrow
-        // is taken, and most jobs are done.
+        // Each index is in the order of ids, so a page costs no sort. The index that is likeliest
+        // to be narrow is chosen, which the state `done` is not.
         let source = if filter.name.is_some() {
             by("name", ":name")
         } else if !states.is_empty() && !states.contains(&(JobState::Done as u8)) {
@@ -93,7 +93,7 @@ impl HistoryReader<'_> {
         )
     }
 
-    /// The first `limit` jobs that ended no sooner than that, from the id `first` on.
+    /// The first `limit` jobs that ended at or after `since`, from the id `first` on.
     pub fn jobs_ended_since(
         self,
         since: Timestamp,
@@ -106,7 +106,8 @@ impl HistoryReader<'_> {
         self.many(sql, params![signed(since.0), first.map(|id| signed(id.0)), limit])
     }
 
-    /// The element that is reached by going past `first`, and past `rows` more rows of attempts.
+    /// Skips the attempts of elements up to `first`, and then `rows` more, and returns the next
+    /// attempt's element.
     pub fn element_after(self, job: JobId, first: u32, rows: usize) -> anyhow::Result<Option<u32>> {
         let sql = "SELECT element FROM attempts WHERE job = ? AND element > ? ORDER BY element LIMIT 1 OFFSET ?";
         let mut statement = self.0.prepare_cached(sql)?;

@@ -1,5 +1,5 @@
-//! Dropping what is too old or too much. Each controller does it for itself, from the replicated
-//! limits: no command reads history, so nothing depends on their doing it at the same moment.
+//! Dropping the history that is too old or over the limits. Each controller trims its own history.
+//! No command reads history when it is applied, so controllers need not trim at the same moment.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,12 +14,14 @@ use super::History;
 use crate::state::{Digest, Job};
 use crate::store::{seal, unseal};
 
-/// How long after its end a job can be requeued. Then its environment, which holds secrets, goes.
+/// How long after its end a job can be requeued. After that its environment, which holds secrets,
+/// is deleted.
 const ENVIRONMENT_LIFE: Duration = Duration::from_secs(7 * 86_400);
 /// A job makes three events, and a few more if it is controlled or retried.
 const EVENTS_PER_JOB: u64 = 4;
 const FEWEST_EVENTS: u64 = 10_000;
-/// Rows that one slice drops, since readers of history wait for it.
+/// The most rows that one slice drops. A slice must be short, because readers of history wait for
+/// it.
 const ROWS_PER_SLICE: usize = 2000;
 const EVENT_ROWS_PER_SLICE: usize = 100;
 const REWRITES_PER_SLICE: usize = 200;

@@ -71,10 +71,9 @@ impl Worker {
             Order::Start { job_launch: plan, attempts } => {
                 for (id, grant) in attempts {
                     self.prefetched.retain(|(queued, _)| *queued != id);
-                    grant
-                        .membership
-                        .iter()
-                        .for_each(|membership| self.learn(id, &membership.roster));
+                    if let Some(membership) = &grant.membership {
+                        self.learn(id, &membership.roster);
+                    }
                     self.start(id, (plan.queue.clone(), grant), now);
                 }
             }
@@ -88,11 +87,15 @@ impl Worker {
                 self.prefetched.extend(indexes.into_iter().map(queued));
             }
             Order::Roster { attempts, roster } => {
-                attempts.into_iter().for_each(|id| self.learn(id, &roster))
+                for id in attempts {
+                    self.learn(id, &roster);
+                }
             }
             Order::RevokePrefetch => self.give_back(|_| true),
             Order::Act { attempts, action } => {
-                attempts.into_iter().for_each(|id| self.act(id, action, now))
+                for id in attempts {
+                    self.act(id, action, now);
+                }
             }
             _ => {}
         }
@@ -110,12 +113,14 @@ impl Worker {
                 self.end(attempt, Ending::Stopped(cause), 0, now);
             }
             Action::Suspend
-                if self.running.contains_key(&attempt) && self.suspended.insert(attempt) =>
+                if self.running.contains_key(&attempt) && !self.suspended.contains(&attempt) =>
             {
+                self.suspended.insert(attempt);
                 self.reports.push(Report::Suspended { attempt });
             }
-            Action::Resume if self.suspended.remove(&attempt) => {
-                self.reports.push(Report::Resumed { attempt })
+            Action::Resume if self.suspended.contains(&attempt) => {
+                self.suspended.remove(&attempt);
+                self.reports.push(Report::Resumed { attempt });
             }
             _ => {}
         }

@@ -1,4 +1,5 @@
-//! A state machine, a scheduler and model workers, joined by links that the test works by hand.
+//! A state machine, a scheduler and model workers, joined by links that the test drives step by
+//! step.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -35,12 +36,12 @@ pub fn founding() -> Snapshot {
     Snapshot::founded_by([Candidate::at("a", "a:1").unwrap()], LEVEL)
 }
 
-/// The arrays of bytes are dice.
+/// One random event of the test. Its arrays of bytes choose the details.
 #[derive(Debug, Clone)]
 pub enum Move {
     Submit([u8; 7]),
     Resize([u8; 3]),
-    /// Starts a set of tasks, or finishes one.
+    /// Starts a step, or finishes one.
     Tasks([u8; 3]),
     Control([u8; 3]),
     /// Logs the decisions of the last pass, which may be stale by now, or else makes a pass.
@@ -113,7 +114,9 @@ impl World {
         self.log.push(codec::encode(&record));
         let (receipt, effects) = self.state.apply(record);
         self.generations.audit(&self.state);
-        effects.changes.iter().for_each(|change| self.scheduler.handle(change));
+        for change in &effects.changes {
+            self.scheduler.handle(change);
+        }
         for (host, order) in effects.orders {
             let worker = (0..HOSTS)
                 .find(|&number| name(number) == host)
@@ -210,7 +213,9 @@ impl World {
             Move::Cut { host, lost } => {
                 if let Some(link) = self.workers[host].link.take() {
                     self.apply(Command::Disconnected(link.clone())).unwrap();
-                    lost.then(|| self.apply(Command::Lost(link)).unwrap());
+                    if lost {
+                        self.apply(Command::Lost(link)).unwrap();
+                    }
                 }
             }
             Move::Upkeep(die) => {
@@ -221,7 +226,7 @@ impl World {
         }
     }
 
-    /// For a worker that has had all of its orders.
+    /// Checks the rosters of a worker that has had all of its orders.
     fn assert_members_agree(&self, host: usize) {
         let worker = &self.workers[host];
         for (id, roster) in worker.rosters.iter().filter(|(id, _)| worker.running.contains_key(id))
@@ -251,7 +256,7 @@ impl World {
         }
     }
 
-    /// A parallel element if any runs.
+    /// Picks a running element of a parallel job if there is one, and otherwise any job.
     fn some_running(&self, die: u8) -> JobRef {
         let jobs = self.state.jobs().table().by_id().values().filter(|job| job.is_parallel());
         let running: Vec<_> =
@@ -460,7 +465,9 @@ impl World {
                     finish,
                     Move::Notify(host),
                 ];
-                steps.into_iter().for_each(|step| self.take(step));
+                for step in steps {
+                    self.take(step);
+                }
             }
         }
     }
@@ -472,10 +479,14 @@ fn a_slot_beside_a_prefetch_queue_is_filled_though_the_worker_outruns_its_orders
     let (mut world, succeed) = (World::new(), || Finish(0, [0, 15]));
     let array = Move::Submit([1, 0, 0, 0, 0, 0, 6]);
     let start = [Join(0), array, Decide, Decide, Deliver(0), succeed(), Notify(0)];
-    start.into_iter().chain([Decide, Decide, Deliver(0)]).for_each(|step| world.take(step));
+    for step in start.into_iter().chain([Decide, Decide, Deliver(0)]) {
+        world.take(step);
+    }
     assert!(world.workers[0].prefetched.len() > 2);
 
     let hand_nothing_on = Finish(0, [0, 0]);
-    [hand_nothing_on, Notify(0), succeed(), Deliver(0)].into_iter().for_each(|it| world.take(it));
+    for it in [hand_nothing_on, Notify(0), succeed(), Deliver(0)] {
+        world.take(it);
+    }
     assert_eq!(world.workers[0].running.len(), CPUS as usize);
 }
