@@ -6,7 +6,7 @@ use xce_protocol::message::{NewStep, Reply, Report};
 
 use super::{Core, Io, Probe};
 use crate::state::{
-    Command, ElementPlacement, HostConnection, StartStep, StepProspect, SubmitCommand, view,
+    Command, ElementPlacement, HostConnection, StartStep, StepProspect, SubmitCommand, lookup,
 };
 
 impl<O: Io> Core<O> {
@@ -56,7 +56,7 @@ impl<O: Io> Core<O> {
                 self.leader.as_mut().and_then(|it| it.steps.pop_front())
         {
             let job = self.live.read().state.job(request.job.job).cloned();
-            let job = job.ok_or_else(|| view::no_such_job(request.job));
+            let job = job.ok_or_else(|| lookup::no_such_job(request.job));
             let answer = match job.and_then(|job| job.step_prospect(&request)) {
                 Ok(StepProspect::Fits { attempt, generation, step }) => {
                     let command = Command::StartStep(StartStep { attempt, generation, step });

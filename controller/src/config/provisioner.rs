@@ -12,7 +12,7 @@ use xce_model::text::check_name;
 use xce_model::units::{Size, Span};
 use xce_model::worker_settings::WorkerSettings;
 
-use super::{ConfigError, at, check_list, require};
+use super::checks::{ConfigError, at, check_list, require};
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 const RETRY_DELAY: Duration = Duration::from_secs(10);

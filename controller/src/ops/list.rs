@@ -123,9 +123,9 @@ impl Context<'_> {
         let mut candidates = Candidates { jobs: Vec::new(), horizon };
         for (id, targets) in groups.into_iter().take(limit) {
             let job = self.find(id.into())?.job;
-            targets
-                .iter()
-                .try_for_each(|&target| crate::state::view::check_element(&job.results, target))?;
+            targets.iter().try_for_each(|&target| {
+                crate::state::lookup::check_element(&job.results, target)
+            })?;
             // Naming the whole job takes in its elements.
             let elements: Option<IndexSet> = targets.iter().map(|target| target.index).collect();
             if passes(filter, &job) && (elements.is_some() || passes_states(filter, &job)) {

@@ -13,7 +13,7 @@ use xce_protocol::message::{
 use super::query::Found;
 use super::{Action, Context, Handled};
 use crate::shared::Trigger;
-use crate::state::view::one_element;
+use crate::state::lookup::one_element;
 use crate::state::{FIRST_MEMBER, Member, MemberPhase, Presence};
 
 impl Context<'_> {

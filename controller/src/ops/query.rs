@@ -18,7 +18,7 @@ use super::calls::Attempts;
 use super::{Action, Context, Handled};
 use crate::commit::{Clock, LiveState};
 use crate::shared::{Trigger, internal};
-use crate::state::view::{check_element, no_such_job};
+use crate::state::lookup::{check_element, no_such_job};
 use crate::state::{Job, Status};
 
 /// The attempts that `show` lists for one element, and the elements for a whole array.

@@ -10,7 +10,7 @@ use super::query::Found;
 use super::{Action, Context, Handled};
 use crate::commit::Proposal;
 use crate::shared::Trigger;
-use crate::state::view::{no_such_job, one_element};
+use crate::state::lookup::{no_such_job, one_element};
 use crate::state::{Command, MemberPhase, StepProspect};
 
 impl Context<'_> {

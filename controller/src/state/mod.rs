@@ -31,7 +31,7 @@ pub use hosts::{HostConnection, HostRecord, Presence};
 pub use jobs::{
     Attempt, Conclusion, ElementNotes, ElementResults, EvictedJob, FIRST_MEMBER, FromHistory, Gang,
     Intent, Interner, Job, JobProgress, JobVariant, Member, MemberPhase, Pause, Shortfall, Status,
-    StepAllocation, StepProspect, UnmetDependency, view,
+    StepAllocation, StepProspect, UnmetDependency, lookup,
 };
 pub use machine::{CALL_BLOCK, Preview, State, request_digest};
 pub use snapshot::Snapshot;

@@ -13,9 +13,10 @@ pub mod paths;
 mod roster;
 mod script;
 mod spec;
+pub mod variables;
 
 pub use container::{ImageKind, Runtime, require_runtime};
-pub use environment::{Environment, ResourceLimit, Words, variables};
+pub use environment::{Environment, ResourceLimit, Words};
 pub use flow::{
     Definition, Digest, Files, FlowId, FlowOutput, FlowStep, FlowStepInfo, Reuse, check_submission,
 };

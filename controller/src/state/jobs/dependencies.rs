@@ -95,7 +95,7 @@ impl Jobs {
             (None, None) if (1..=self.table().last_id().0).contains(&id.0) => {
                 Err(FaultKind::Again.because(format!("job {id} has just moved to history")))
             }
-            (None, _) => Err(super::view::no_such_job(id.into())),
+            (None, _) => Err(super::lookup::no_such_job(id.into())),
         }
     }
 
@@ -108,7 +108,7 @@ impl Jobs {
     ) -> Result<Vec<UnmetDependency>, Fault> {
         let check = |(condition, on): (Condition, JobRef)| {
             let target = self.results(on.job, from_history)?;
-            super::view::check_element(target, on)?;
+            super::lookup::check_element(target, on)?;
             if condition == Condition::Each {
                 let whole_array = target.is_array() && on.index.is_none();
                 let theirs = if whole_array { target.shown_as(&[]) } else { IndexSet::new() };

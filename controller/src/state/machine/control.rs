@@ -11,7 +11,8 @@ use xce_protocol::message::{Action, JobVerb};
 use super::State;
 use crate::state::accounts::Receipt;
 use crate::state::command::ControlCommand;
-use crate::state::jobs::view::{cancelled, check_element};
+use crate::state::jobs::lookup::check_element;
+use crate::state::jobs::view::cancelled;
 use crate::state::jobs::{Attempt, FromHistory, Intent, Job, Status};
 
 /// The elements of one job that a request names.

@@ -15,6 +15,7 @@ mod queries;
 mod resolve;
 mod settle;
 mod start;
+mod steps;
 mod submit;
 #[cfg(test)]
 mod tests;

@@ -1,18 +1,17 @@
-//! Starting attempts, members and steps. An attempt starts on all of its hosts, or on none.
+//! Starting attempts and their members. An attempt starts on all of its hosts, or on none.
 
 use std::sync::Arc;
 
 use xce_model::allocations::Trial;
-use xce_model::fault::{Fault, FaultKind};
+use xce_model::fault::Fault;
 use xce_model::resources::Grant;
 use xce_model::schedule::{Activity, Allocation, DemandId};
 use xce_model::shape::Shape;
 use xce_model::{AttemptId, JobId};
-use xce_protocol::message::{StepId, StepPlacement};
 
 use super::{State, stale};
-use crate::state::command::{ElementPlacement, MemberPlacement, StartStep};
-use crate::state::jobs::view::no_such_job;
+use crate::state::command::{ElementPlacement, MemberPlacement};
+use crate::state::jobs::lookup::no_such_job;
 use crate::state::jobs::{Attempt, Intent, Job, MemberPhase, Status};
 
 impl State {
@@ -184,37 +183,5 @@ impl State {
             grants.push(grant);
         }
         Ok(grants)
-    }
-
-    pub(super) fn start_step(&mut self, start: StartStep) -> Result<StepPlacement, Fault> {
-        let StartStep { attempt: AttemptId { job, index, .. }, generation, step } = start;
-        let overtaken = || FaultKind::Again.because("the job has just changed");
-        let attempt = self.jobs.attempt(start.attempt).ok_or_else(overtaken)?;
-        if let Some(placement) = self.jobs[job].step_with_key(index, step.key) {
-            return Ok(placement);
-        }
-        if attempt.generation() != generation || !self.jobs[job].has_room_for_step(index, &step) {
-            return Err(overtaken());
-        }
-        let progress = self.jobs.edit(job).progress_mut();
-        let made = &mut progress.notes.entry(index).or_default().steps;
-        let number = std::mem::replace(made, made.saturating_add(1));
-        let placement = step.placement(StepId { job, index, number });
-        progress.steps.insert((index, number), step);
-        Ok(placement)
-    }
-
-    pub(super) fn finish_step(&mut self, id: StepId) {
-        let Some(job) = self.job(id.job).filter(|job| job.step(id).is_some()) else { return };
-        let Some(number) = job.attempt(id.index).map(|attempt| attempt.number) else { return };
-        let step = self.jobs.edit(id.job).progress_mut().steps.remove(&(id.index, id.number));
-        for (tasks, _) in step.into_iter().flat_map(|step| step.members) {
-            self.order_steps(AttemptId {
-                job: id.job,
-                index: id.index,
-                number,
-                member: tasks.member,
-            });
-        }
     }
 }

@@ -1,0 +1,263 @@
+//! Placing a step's tasks among the members of its job, with the arithmetic that places jobs on
+//! hosts.
+
+use xce_model::job::Options;
+use xce_model::limits::TASKS;
+use xce_model::resources::{Grant, ResourceRequest, Used};
+use xce_model::text::suggestion;
+use xce_model::units::Gpus;
+use xce_protocol::message::{Sharing, StepMember, StepShape, TaskGrant};
+
+use super::attempt::{Attempt, Member};
+
+/// One member, as a step that is being placed sees it.
+struct CandidateMember<'a> {
+    member: &'a Member,
+    request: ResourceRequest,
+    used: &'a Used,
+    /// How many of the step's tasks fit.
+    room: u32,
+}
+
+impl<'a> CandidateMember<'a> {
+    fn new(attempt: &Attempt, member: &'a Member, asked: &Options, used: &'a Used) -> Self {
+        let mut for_tasks = member.grant.resources.clone();
+        for_tasks -= &attempt.shape.request.per_host;
+        let each = for_tasks.part(member.tasks);
+        let mut request = asked.resource_request();
+        request.per_task.cpus = asked.cpus().unwrap_or(each.cpus).max(1);
+        if !names_gpus(asked) {
+            request.per_task.gpus = each.gpus;
+        }
+        if request.per_host.mem == ResourceRequest::ALL_MEMORY {
+            request.per_host.mem = member.grant.resources.mem;
+        }
+        if member.grant.resources.mem_limit().is_none() {
+            // The job has no limit, so there is nothing to divide.
+            (request.per_task.mem, request.per_host.mem) = Default::default();
+        }
+        let room = used.room(&member.grant, &request, |_| true).min(TASKS);
+        Self { member, request, used, room }
+    }
+
+    /// Grants `count` tasks in this member. Tasks beyond its room, which only overlapping steps
+    /// have, reuse the same GPUs in turn.
+    fn grant(&self, count: u32, shape: &StepShape) -> (StepMember, Grant) {
+        let grant = self.used.next_grant(&self.member.grant, &self.request, count.min(self.room));
+        let ids = Vec::from_iter(grant.gpus.iter().map(|gpu| gpu.id.clone()));
+        let gpus_by_task: Vec<Vec<String>> = match self.request.per_task.gpus {
+            Gpus(0) if names_gpus(&shape.resources) => vec![ids],
+            Gpus(0) => vec![self.member.grant.gpu_ids()],
+            each => ids.chunks(each.devices() as usize).map(Vec::from).collect(),
+        };
+        let task = |gpus| TaskGrant { cpus: self.request.per_task.cpus, gpus };
+        let tasks = gpus_by_task.into_iter().cycle().take(count as usize).map(task).collect();
+        let taken = if shape.sharing == Sharing::Own { grant } else { Grant::default() };
+        (StepMember { member: self.member.id, host: self.member.host.clone(), tasks }, taken)
+    }
+}
+
+fn names_gpus(asked: &Options) -> bool {
+    asked.gpus().is_some() || asked.gpus_per_node().is_some()
+}
+
+/// The members with room that the step may use, by host, in the order of its ranks.
+fn candidates<'a>(
+    attempt: &'a Attempt,
+    shape: &StepShape,
+    used: &'a [Used],
+) -> Result<Vec<Vec<CandidateMember<'a>>>, String> {
+    let mut by_host: Vec<Vec<CandidateMember>> = Vec::new();
+    for (member, used) in attempt.members.iter().zip(used).filter(|(it, _)| !it.is_leaving) {
+        let candidate = CandidateMember::new(attempt, member, &shape.resources, used);
+        match by_host.iter_mut().rev().find(|candidates| candidates[0].member.host == member.host) {
+            Some(candidates) => candidates.push(candidate),
+            None => by_host.push(vec![candidate]),
+        }
+    }
+    if by_host.is_empty() {
+        return Err("has no members now".into());
+    }
+    let hosts = || attempt.staying().map(|member| member.host.as_str());
+    if let Some(name) = shape.hosts.iter().find(|name| hosts().all(|host| host != *name)) {
+        return Err(format!("has no host {name:?}{}", suggestion(name, hosts())));
+    }
+    if !shape.hosts.is_empty() {
+        let rank = |candidates: &Vec<CandidateMember>| {
+            shape.hosts.iter().position(|it| *it == candidates[0].member.host)
+        };
+        by_host.retain(|candidates| rank(candidates).is_some());
+        by_host.sort_by_cached_key(rank);
+    }
+    for candidates in &mut by_host {
+        candidates.retain(|candidate| candidate.room > 0);
+    }
+    by_host.retain(|candidates| !candidates.is_empty());
+    match by_host.is_empty() {
+        true => Err("has too few CPUs or GPUs, or too little memory, for one such task".into()),
+        false => Ok(by_host),
+    }
+}
+
+/// Places the step's tasks on the hosts in turn. The error is in words that follow the job's id.
+pub(super) fn place(
+    attempt: &Attempt,
+    shape: &StepShape,
+    used: &[Used],
+) -> Result<Vec<(StepMember, Grant)>, String> {
+    let room_on = |candidates: &Vec<CandidateMember>| {
+        candidates.iter().map(|candidate| candidate.room).sum::<u32>()
+    };
+    let mut hosts = candidates(attempt, shape, used)?;
+    if let Some(nodes) = shape.nodes {
+        if hosts.len() < nodes as usize {
+            return Err(format!("has {} host(s) for the task set, not {nodes}", hosts.len()));
+        }
+        while hosts.len() > nodes as usize {
+            let fullest =
+                hosts.iter().enumerate().rev().min_by_key(|(_, candidates)| room_on(candidates));
+            hosts.remove(fullest.map_or(0, |(position, _)| position));
+        }
+    }
+
+    let per_host = shape.tasks_per_node.unwrap_or(TASKS);
+    let fitting = Vec::from_iter(hosts.iter().map(|candidates| per_host.min(room_on(candidates))));
+    let allowed = match shape.sharing {
+        Sharing::Own => fitting.clone(),
+        Sharing::Overlap | Sharing::Launcher => vec![per_host; hosts.len()],
+    };
+    let own_tasks = |candidates: &Vec<CandidateMember>| {
+        candidates.iter().map(|it| it.room.min(it.member.tasks)).sum()
+    };
+    let by_default = hosts
+        .iter()
+        .map(|candidates| shape.tasks_per_node.unwrap_or_else(|| own_tasks(candidates)));
+    let by_default = Vec::from_iter(by_default);
+    let sum = |counts: &[u32]| counts.iter().copied().fold(0, u32::saturating_add);
+    let tasks = shape.tasks.unwrap_or(sum(&by_default));
+    if tasks > TASKS {
+        return Err(format!("may start at most {TASKS} tasks in a task set"));
+    } else if tasks > sum(&allowed) {
+        return Err(format!(
+            "has slots for {} such task(s), not {tasks}; submit it with more --tasks, or pass --overlap",
+            sum(&allowed)
+        ));
+    } else if shape.nodes.is_some_and(|nodes| tasks < nodes) {
+        return Err(format!("cannot put {tasks} task(s) on {} hosts", hosts.len()));
+    }
+
+    let as_the_job = Vec::from_iter(by_default.iter().zip(&fitting).map(|(a, b)| *a.min(b)));
+    let mut members = Vec::new();
+    for (candidates, count) in
+        hosts.iter().zip(round_robin(tasks, &[&as_the_job, &fitting, &allowed]))
+    {
+        let rooms = Vec::from_iter(candidates.iter().map(|candidate| candidate.room));
+        let counts = round_robin(count, &[&rooms, &vec![TASKS; candidates.len()]]);
+        let with_tasks = candidates.iter().zip(counts).filter(|(_, count)| *count > 0);
+        members.extend(with_tasks.map(|(candidate, count)| candidate.grant(count, shape)));
+    }
+    Ok(members)
+}
+
+/// Hands out `tasks` one at a time, up to the first list of limits, and then up to each further one.
+fn round_robin(mut tasks: u32, limits: &[&Vec<u32>]) -> Vec<u32> {
+    let mut counts = vec![0; limits[0].len()];
+    for limit in limits {
+        let mut open = Vec::from_iter(0..counts.len());
+        while tasks > 0 && !open.is_empty() {
+            open.retain(|&position| counts[position] < limit[position]);
+            for &position in open.iter().take(tasks as usize) {
+                counts[position] += 1;
+            }
+            tasks = tasks.saturating_sub(open.len() as u32);
+        }
+    }
+    counts
+}
+
+#[cfg(test)]
+mod tests {
+    use xce_model::Timestamp;
+    use xce_model::host::{Gpu, Offer};
+    use xce_model::job::{JobOption, parse_option};
+    use xce_model::shape::Shape;
+
+    use super::*;
+    use crate::state::MemberPhase;
+
+    fn options(flags: &str) -> Options {
+        let parse = |flag: &str| -> JobOption {
+            let (name, value) = flag.split_once('=').unwrap();
+            parse_option(name, Some(value.as_bytes())).unwrap()
+        };
+        flags.split_whitespace().map(parse).collect()
+    }
+
+    /// A job with two tasks on `a`, and on `b` two members with one each.
+    fn job(flags: &str) -> Attempt {
+        let shape = Shape::of("ann", &options(&format!("tasks=4 {flags}")));
+        let offer = Offer {
+            gpus: (0..4).map(|id| Gpu::named(id.to_string())).collect(),
+            ..Offer::default()
+        };
+        let mut attempt = Attempt::new(1, shape.into(), "a".into(), Timestamp(0));
+        for (host, tasks) in [("a", 2), ("b", 1), ("b", 1)] {
+            let grant = Used::default().next_grant(&offer, &attempt.shape.request, tasks);
+            attempt.add_member((host.into(), tasks), grant, MemberPhase::Started, Timestamp(0));
+        }
+        attempt
+    }
+
+    /// Places the steps one beside the other, and shows each task of the last as `member:GPUs`.
+    fn last_of(attempt: &Attempt, steps: &[StepShape]) -> Result<String, String> {
+        let (mut used, mut shown) = (vec![Used::default(); 3], Vec::new());
+        for shape in steps {
+            shown.clear();
+            for (StepMember { member, tasks, .. }, grant) in place(attempt, shape, &used)? {
+                used[member as usize - 1].add(&grant);
+                shown.extend(tasks.iter().map(|task| format!("{member}:{}", task.gpus.concat())));
+            }
+        }
+        Ok(shown.join(" "))
+    }
+
+    fn tasks(count: u32, flags: &str) -> StepShape {
+        StepShape { tasks: Some(count), resources: options(flags), ..StepShape::default() }
+    }
+
+    #[test]
+    fn tasks_go_to_the_hosts_in_turn_and_around_what_is_taken() {
+        let placed = |steps: &[StepShape]| last_of(&job("gpus=1"), steps).unwrap();
+        assert_eq!(placed(&[StepShape::default()]), "1:0 1:1 2:0 3:0");
+        assert_eq!(placed(&[tasks(2, "")]), "1:0 2:0");
+        assert_eq!(placed(&[tasks(2, ""), tasks(2, "")]), "1:1 3:0");
+        assert_eq!(
+            placed(&[tasks(1, ""), StepShape { nodes: Some(1), ..tasks(2, "") }]),
+            "2:0 3:0"
+        );
+        let backwards = StepShape { hosts: vec!["b".into(), "a".into()], ..tasks(2, "") };
+        assert_eq!(placed(&[backwards]), "2:0 1:0");
+    }
+
+    #[test]
+    fn only_overlapping_tasks_outnumber_the_room() {
+        let error = last_of(&job(""), &[tasks(5, "")]).unwrap_err();
+        assert!(error.contains("slots for 4 such task(s), not 5"));
+        let overlapping = StepShape { sharing: Sharing::Overlap, ..tasks(6, "") };
+        assert_eq!(last_of(&job("gpus=1"), &[overlapping]).unwrap(), "1:0 1:1 1:0 2:0 2:0 3:0");
+    }
+
+    #[test]
+    fn a_step_takes_what_it_asks_for_out_of_the_grant() {
+        let (job, on_a) = (job("cpus=2 gpus-per-node=2 mem=4M"), vec!["a".to_owned()]);
+        let step = |count, flags| StepShape { hosts: on_a.clone(), ..tasks(count, flags) };
+        assert_eq!(last_of(&job, &[step(2, "")]).unwrap(), "1:01 1:01");
+        assert_eq!(last_of(&job, &[step(1, "cpus=1 gpus=1"), step(1, "gpus=1")]).unwrap(), "1:1");
+        assert_eq!(last_of(&job, &[step(4, "cpus=1 gpus=0")]).unwrap(), "1: 1: 1: 1:");
+        assert_eq!(last_of(&job, &[step(3, "cpus=1 gpus-per-node=1")]).unwrap(), "1:0 1:0 1:0");
+        for too_much in ["cpus=5", "gpus=3", "mem=9M"] {
+            assert!(last_of(&job, &[step(1, too_much)]).unwrap_err().contains("for one such task"));
+        }
+        assert!(last_of(&job, &[step(1, "mem-per-node=all"), step(1, "mem=1M")]).is_err());
+    }
+}
