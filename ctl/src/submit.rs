@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use clap::Args;
 use xce_cli::{CommandResult, GlobalOptions, examples, format, print, status};
-use xce_model::job::{JobSpec, Script};
+use xce_model::job::{JobScript, JobSpec};
 use xce_model::text::printable;
 use xce_model::{Invalid, invalid, json};
 use xceclient::Client;
@@ -76,13 +76,13 @@ impl Submit {
     }
 }
 
-fn read_script(path: &OsStr) -> Result<Script, Invalid> {
+fn read_script(path: &OsStr) -> Result<JobScript, Invalid> {
     let name = printable(path.as_bytes());
     if path == "-" {
-        return Script::read("stdin", std::io::stdin().lock());
+        return JobScript::read("stdin", std::io::stdin().lock());
     }
     match File::open(path) {
-        Ok(file) => Script::read(&name, file),
+        Ok(file) => JobScript::read(&name, file),
         Err(cause) if cause.kind() == ErrorKind::NotFound => Err(invalid!(
             "there is no script {name}; to run a command, put -- before it: xcectl submit -- {name}"
         )),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 
-use xce_model::job::{FlowOutput, ImageKind, JobOption, JobSpec, Layout, Options, Script};
+use xce_model::job::{FlowOutput, ImageKind, JobOption, JobScript, JobSpec, Layout, Options};
 use xce_model::limits::{NAME_BYTES, STEPS_PER_FLOW};
 use xce_model::{Invalid, indexes, invalid};
 
@@ -410,7 +410,7 @@ fn shell_job(template: &str, values: Placeholders) -> Result<JobSpec, Invalid> {
     match values.command(template)? {
         short if short.len() <= LONGEST_ARGUMENT => JobSpec::command(["/bin/sh", "-c", &short]),
         long => JobSpec::script(
-            Script { text: format!("#!/bin/sh\n{long}").into(), options: Options::default() },
+            JobScript { text: format!("#!/bin/sh\n{long}").into(), options: Options::default() },
             ["sh"],
         ),
     }

@@ -6,7 +6,7 @@ use xce_model::cluster::{ClusterConf, ClusterInfo, QueueInfo, Reservation, Resou
 use xce_model::host::HostInfo;
 use xce_protocol::message::{
     Access, Conf, ControllerControl, HostControl, Query, QueueControl, QueueVerb, Reply, Request,
-    Update,
+    UpdateRequest,
 };
 
 use crate::pending::expecting;
@@ -67,7 +67,7 @@ impl Client {
         host_group: Option<String>,
         count: u64,
     ) -> Pending<()> {
-        self.command(Request::Update(Update::Resource { name, host_group, count }))
+        self.command(Request::Update(UpdateRequest::Resource { name, host_group, count }))
     }
 
     /// Issues a credential, and gives the text of its access file.

@@ -12,7 +12,7 @@ use xce_model::job::{
 use xce_model::limits::{JOBS_PER_LIST, PAGE_ROWS};
 use xce_model::{Invalid, JobId, JobRef, invalid};
 use xce_protocol::message::{
-    Filter, Input, InputData, JobControl, JobSub, JobVerb, Query, Reply, Request, RequestKey,
+    Filter, InputData, JobControl, JobInput, JobSub, JobVerb, Query, Reply, Request, RequestKey,
 };
 
 use crate::io::UNASSIGNED_KEY;
@@ -127,7 +127,7 @@ impl Client {
     /// Sends input to an attached job. The answer comes once the job has taken the input, or has
     /// ended.
     pub fn input(&self, job: JobId, data: InputData) -> Pending<()> {
-        self.command(Request::Input(Input { job, data }))
+        self.command(Request::Input(JobInput { job, data }))
     }
 }
 

@@ -11,11 +11,11 @@ use bstr::BString;
 use nix::unistd::User;
 use rustix::fs::{Mode, OFlags};
 use xce_model::fault::FaultKind;
-use xce_model::job::paths::{Destination, Paths};
+use xce_model::job::paths::{Destination, ElementPaths};
 use xce_model::job::{JobDetail, MemberInfo};
 use xce_model::limits::CHUNK_BYTES;
 use xce_model::{JobRef, invalid};
-use xce_protocol::message::{Output, ReadOutput, Reply, Request, Stream};
+use xce_protocol::message::{OutputChunk, ReadOutput, Reply, Request, Stream};
 use xce_system::user_name;
 
 use crate::pending::expecting;
@@ -62,7 +62,7 @@ impl OutputPosition {
         }
     }
 
-    pub fn advance(&mut self, answer: Option<Output>) -> OutputProgress {
+    pub fn advance(&mut self, answer: Option<OutputChunk>) -> OutputProgress {
         let Some(output) = answer else { return OutputProgress::End };
         self.next.attempt = Some(output.attempt);
         if !output.bytes.is_empty() {
@@ -103,7 +103,7 @@ impl OutputPosition {
 
 impl Client {
     /// Asks for the next chunk. Hand the answer to [`OutputPosition::advance`].
-    pub fn read_output(&self, position: &OutputPosition) -> Pending<Option<Output>> {
+    pub fn read_output(&self, position: &OutputPosition) -> Pending<Option<OutputChunk>> {
         self.request(
             Request::Output(position.next.clone()),
             expecting!(Reply::Output(read) => read),
@@ -222,13 +222,13 @@ impl JobLog {
 /// Where a member's streams go. `None` for those who may not see the job's options.
 pub fn member_output(job: &JobDetail, member: &MemberInfo) -> Option<[Destination; 2]> {
     let info = &job.info;
-    let paths = Paths {
+    let paths = ElementPaths {
         spec: job.spec.as_ref()?,
         user: &info.user,
         job: info.id,
         index: info.index.unwrap_or(0),
     };
-    Some(paths.streams_of(member.writer()))
+    Some(paths.streams_of(member.output_owner()))
 }
 
 /// Opens a job's output on this machine. The path is the job's choice, so it may name a pipe or a
@@ -256,8 +256,8 @@ mod tests {
 
     const JOB: JobRef = JobRef { job: JobId(1), index: None };
 
-    fn output(attempt: u32, bytes: &str, end: bool) -> Option<Output> {
-        Some(Output { attempt, stream: Stream::Stdout, offset: 0, bytes: bytes.into(), end })
+    fn output(attempt: u32, bytes: &str, end: bool) -> Option<OutputChunk> {
+        Some(OutputChunk { attempt, stream: Stream::Stdout, offset: 0, bytes: bytes.into(), end })
     }
 
     #[test]

@@ -42,11 +42,11 @@ pub const FUNCTION_INPUT_BYTES: usize = 4 * MIB;
 pub const FUNCTION_RESULT_BYTES: usize = 64 * 1024;
 /// Hosts in one parallel job, or members in an elastic one.
 pub const MEMBERS: u32 = 1024;
-/// Tasks in one job, or in one task set.
+/// Tasks in one job, or in one step.
 pub const TASKS: u32 = 65_536;
-/// Task sets that one job may have at a time.
-pub const TASK_SETS: usize = 4096;
-/// Bytes in the keys and values that one task set's tasks put through PMI.
+/// Steps that one job may have at a time.
+pub const STEPS_PER_JOB: usize = 4096;
+/// Bytes in the keys and values that one step's tasks put through PMI.
 pub const PMI_BYTES: usize = 8 * MIB;
 /// Bytes in one entry of the log, which must fit a frame between controllers.
 pub const ENTRY_BYTES: usize = FRAME_BYTES - 4096;

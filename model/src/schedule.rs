@@ -84,7 +84,7 @@ pub struct ElasticBounds {
 
 /// What is remembered of a user's ended attempts.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Usage {
+pub struct UserUsage {
     /// CPU seconds held, decayed up to `at`.
     pub cpu_seconds: f64,
     pub at: Timestamp,
@@ -121,7 +121,7 @@ pub enum Change {
     },
     Usage {
         user: String,
-        usage: Usage,
+        usage: UserUsage,
     },
     /// An elastic job's new bounds, which are `None` once the attempt is over.
     ElasticBounds {

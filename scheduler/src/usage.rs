@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use xce_model::Timestamp;
 use xce_model::cluster::ClusterConf;
-use xce_model::schedule::{Allocation, Usage};
+use xce_model::schedule::{Allocation, UserUsage};
 
 const RUNS_REMEMBERED: usize = 2;
 /// The CPU seconds that are charged for each CPU as soon as it is granted, so that equal users take
@@ -13,7 +13,13 @@ const RUNS_REMEMBERED: usize = 2;
 const STARTING_CHARGE: f64 = 1.0;
 
 /// Adds an attempt that held `cpus` for `ran`, and ended at `now`.
-pub fn record(usage: &mut Usage, cpus: u32, ran: Duration, now: Timestamp, half_life: Duration) {
+pub fn record(
+    usage: &mut UserUsage,
+    cpus: u32,
+    ran: Duration,
+    now: Timestamp,
+    half_life: Duration,
+) {
     usage.cpu_seconds = decayed(usage, now, half_life) + f64::from(cpus) * ran.as_secs_f64();
     usage.at = now;
     if usage.recent_runs.len() >= RUNS_REMEMBERED {
@@ -22,7 +28,7 @@ pub fn record(usage: &mut Usage, cpus: u32, ran: Duration, now: Timestamp, half_
     usage.recent_runs.push(ran);
 }
 
-fn decayed(usage: &Usage, now: Timestamp, half_life: Duration) -> f64 {
+fn decayed(usage: &UserUsage, now: Timestamp, half_life: Duration) -> f64 {
     usage.cpu_seconds * (-now.since(usage.at).div_duration_f64(half_life)).exp2()
 }
 
@@ -37,7 +43,7 @@ pub(crate) struct Users {
 
 #[derive(Default)]
 struct User {
-    usage: Usage,
+    usage: UserUsage,
     typical_run: Option<Duration>,
     /// The CPUs that the user's running attempts hold.
     cpus: f64,
@@ -89,7 +95,7 @@ impl Users {
         }
     }
 
-    pub fn set(&mut self, name: &str, usage: &Usage) {
+    pub fn set(&mut self, name: &str, usage: &UserUsage) {
         let id = self.id(name);
         let runs = &usage.recent_runs;
         self.all[id].typical_run = runs.iter().sum::<Duration>().checked_div(runs.len() as u32);

@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bstr::{BString, ByteSlice};
 use xce_cli::{CommandResult, print, status};
-use xce_model::job::{Exit, JobOption, JobSpec, JobState, Script};
+use xce_model::job::{Exit, JobOption, JobScript, JobSpec, JobState};
 use xce_model::text::printable;
 
 use crate::flags::{Flags, Syntax};
@@ -57,7 +57,7 @@ pub fn main(words: &[OsString]) -> CommandResult {
     let client = client()?;
     request.complete(&client)?;
     let arguments = flags.operands.iter().skip(1).map(|word| word.as_bytes());
-    let script = Script { text: through_helper(&script)?, options: request.options };
+    let script = JobScript { text: through_helper(&script)?, options: request.options };
     // The name is made absolute, because scripts find their own folder from it in `scontrol show
     // job`.
     let name = if flags.operands.is_empty() { name } else { std::path::absolute(name)?.into() };
@@ -102,13 +102,13 @@ fn read_script(given: &Flags) -> Result<(OsString, BString)> {
         (None, Some(path)) => {
             let name = printable(path.as_bytes());
             let file = File::open(path).with_context(|| format!("Unable to open file {name}"))?;
-            (path.clone(), Script::read(&name, file)?)
+            (path.clone(), JobScript::read(&name, file)?)
         }
         (None, None) => {
             if std::io::stdin().is_terminal() {
                 say("sbatch", "reading the script from the terminal");
             }
-            ("sbatch".into(), Script::read("the script", std::io::stdin().lock())?)
+            ("sbatch".into(), JobScript::read("the script", std::io::stdin().lock())?)
         }
     };
     ensure!(

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
 use serde_json::{Value, json};
-use xce_model::job::{JobOption, JobSpec, Script, parse_option};
+use xce_model::job::{JobOption, JobScript, JobSpec, parse_option};
 
 use crate::harness::{Cluster, Ran, assert_has, gate, until};
 use crate::scenario::client;
@@ -221,7 +221,7 @@ fn short_jobs_that_follow_each_other_run_their_own_script_in_an_empty_tmpdir() {
         let text =
             format!("test -O $TMPDIR -a ! -e $TMPDIR/file && echo {number} >> ran\n{litter}");
         let mut job = match number % 5 {
-            0 | 1 => JobSpec::script(Script::read("job", text.as_bytes()).unwrap(), ["job"]),
+            0 | 1 => JobSpec::script(JobScript::read("job", text.as_bytes()).unwrap(), ["job"]),
             _ => JobSpec::command(["/bin/sh", "-c", &text]),
         }
         .unwrap();

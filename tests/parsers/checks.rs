@@ -2,7 +2,7 @@
 //! beside this file and the fuzzers in `.fuzz/` both call these.
 
 use xce_model::Invalid;
-use xce_model::job::{JobOption, JobSpec, Layout, OPTIONS, Script, check_submission};
+use xce_model::job::{JobOption, JobScript, JobSpec, Layout, OPTIONS, check_submission};
 use xce_model::limits::NAME_BYTES;
 use xce_protocol::codec;
 use xce_protocol::message::{Opcode, Request};
@@ -60,7 +60,7 @@ pub fn options(bytes: &[u8]) {
 }
 
 pub fn directives(bytes: &[u8]) {
-    match Script::read("script", bytes) {
+    match JobScript::read("script", bytes) {
         Ok(script) => {
             xce_slurm::sbatch::read_directives(&script.text);
             job(&JobSpec::script(script, ["script"]).unwrap());

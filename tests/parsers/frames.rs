@@ -8,7 +8,7 @@ use xce_model::{AttemptId, IndexSet, JobId, Timestamp};
 use xce_protocol::codec::{self, level::LEVEL};
 use xce_protocol::message::{
     Action, Hello, JobControl, JobSub, JobVerb, NewStep, Opcode, Order, Query, Reply, Report,
-    Request, RequestKey, RunTasks, StepShape, Update, VERSION,
+    Request, RequestKey, RunTasks, StepShape, UpdateRequest, VERSION,
 };
 use xce_protocol::net::Outgoing;
 
@@ -36,7 +36,7 @@ pub fn samples() -> Vec<Vec<u8>> {
         Request::JobControl(JobControl { key, verb, jobs, only_states: Vec::new() }),
         Request::Get(Query::Results { job: attempt.job.into(), after: Some(5) }),
         Request::RunTasks(RunTasks::Reserve(NewStep { job: attempt.job.into(), key: 9, shape })),
-        Request::Update(Update::Offer(Offer {
+        Request::Update(UpdateRequest::Offer(Offer {
             cpus: 4,
             gpus: vec![Gpu::named("0")],
             ..Offer::default()

@@ -4,7 +4,7 @@ use axum::http::{Method, StatusCode, header};
 use axum::response::IntoResponse;
 use nix::unistd::User;
 use xce_model::job::{
-    Environment, JobOption, JobSpec, OPTIONS, OptionSyntax, Options, Script, Submitted, Words,
+    Environment, JobOption, JobScript, JobSpec, OPTIONS, OptionSyntax, Options, Submitted, Words,
 };
 use xce_model::json::parse_options;
 
@@ -121,7 +121,7 @@ fn program(call: &Call) -> Result<JobSpec, Problem> {
     let mut words: Vec<String> = call.list("command")?;
     let job = match call.text("script") {
         Some(text) => {
-            let script = Script::read("script", text.as_bytes())
+            let script = JobScript::read("script", text.as_bytes())
                 .map_err(|why| Problem::unusable("script", why))?;
             if words.is_empty() {
                 words.push("script".into());

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use xce_model::JobId;
-use xce_model::job::paths::{Destination, Paths};
+use xce_model::job::paths::{Destination, ElementPaths};
 use xce_model::job::{Attach, Exit, Explanation, JobInfo, JobOption, JobSpec, JobState};
 use xceclient::{Client, Pending, Waker};
 
@@ -32,7 +32,7 @@ const EXPLAIN_AFTER: Duration = Duration::from_millis(1500);
 pub fn run(client: Client, mut spec: JobSpec, pty: bool) -> CommandResult {
     let attach = if pty { Attach::Pty(terminal::size()) } else { Attach::Pipes };
     spec.options.set(JobOption::Attach(attach));
-    let paths = Paths { spec: &spec, user: "", job: JobId(0), index: 0 };
+    let paths = ElementPaths { spec: &spec, user: "", job: JobId(0), index: 0 };
     let spooled = [paths.stdout(), paths.stderr()].map(|to| to == Destination::Client);
 
     let is_function = spec.options.function().is_some();

@@ -17,7 +17,7 @@ use crate::stdio::{room_in, write_some};
 const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_secs(30);
 
 enum OutputPhase {
-    Reading(Pending<Option<message::Output>>),
+    Reading(Pending<Option<message::OutputChunk>>),
     Printing {
         stream: Stream,
         bytes: BString,

@@ -481,7 +481,7 @@ impl<O: Io> Core<O> {
             Ok(Receipt::Configured) => {
                 Ok(Reply::Conf(Box::new(live.state.cluster().public_conf())))
             }
-            Ok(Receipt::Step(placement)) => Ok(Reply::TaskSet(placement)),
+            Ok(Receipt::Step(placement)) => Ok(Reply::Step(placement)),
             Ok(Receipt::Done) => Ok(Reply::Done),
             Err(fault) => Err(fault),
         };

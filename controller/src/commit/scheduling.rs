@@ -67,7 +67,7 @@ impl<O: Io> Core<O> {
                     }
                     continue;
                 }
-                Ok(StepProspect::Repeat(placement)) => Ok(Reply::TaskSet(placement)),
+                Ok(StepProspect::Repeat(placement)) => Ok(Reply::Step(placement)),
                 Ok(StepProspect::Waits) => {
                     Err(FaultKind::Again.because("another task set was quicker"))
                 }

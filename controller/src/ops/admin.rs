@@ -6,7 +6,7 @@ use xce_model::text::check_name;
 use xce_model::units::Size;
 use xce_model::{Invalid, Timestamp, invalid};
 use xce_protocol::message::{
-    Conf, ControllerControl, ControllerStatus, HostControl, HostVerb, RELEASE, Reply, Update,
+    Conf, ControllerControl, ControllerStatus, HostControl, HostVerb, RELEASE, Reply, UpdateRequest,
 };
 use xce_system::host_name;
 
@@ -17,13 +17,13 @@ use crate::state::Command;
 use crate::store::{LEAST_ROOM_BYTES, free_room};
 
 impl Context<'_> {
-    pub(super) fn update(&self, update: Update) -> Handled {
+    pub(super) fn update(&self, update: UpdateRequest) -> Handled {
         match update {
-            Update::Offer(offer) => {
+            UpdateRequest::Offer(offer) => {
                 Ok(Command::Offer { from: self.connection()?, offer: self.checked_offer(offer)? }
                     .into())
             }
-            Update::Resource { name, host_group, count } => {
+            UpdateRequest::Resource { name, host_group, count } => {
                 self.as_admin()?;
                 let action = format!("set the resource {name} to {count}");
                 self.recorded(action, Command::SetResource { name, host_group, count })

@@ -7,7 +7,7 @@ use xce_model::job::{AttemptInfo, Ending, MemberInfo};
 use xce_model::limits::CHUNK_BYTES;
 use xce_model::{AttemptId, JobRef, invalid};
 use xce_protocol::message::{
-    Input, InputData, Order, Output, OutputSource, ReadOutput, Reply, StepRequest, Stream,
+    InputData, JobInput, Order, OutputChunk, OutputSource, ReadOutput, Reply, StepRequest, Stream,
 };
 
 use super::query::Found;
@@ -53,7 +53,7 @@ impl Context<'_> {
         };
         let listed =
             listed.and_then(|attempt| attempt.members.into_iter().find(|it| it.id == member));
-        let writer = listed.as_ref().map(MemberInfo::writer);
+        let writer = listed.as_ref().map(MemberInfo::output_owner);
         let streams = job.paths(index).streams_of(writer.unwrap_or_default());
         let mut cursor = read.cursor;
         for (offset, stream) in cursor.iter_mut().zip(&streams) {
@@ -77,7 +77,7 @@ impl Context<'_> {
                 return Ok(Action::Park { trigger: Trigger::JobChanges(job.id), seen });
             }
             let (stream, offset) = (Stream::Stdout, read.cursor[0].unwrap_or(0));
-            let nothing = Output {
+            let nothing = OutputChunk {
                 attempt: number,
                 stream,
                 offset,
@@ -93,7 +93,7 @@ impl Context<'_> {
         self.relay_to(host, order, wait && current.is_some(), seen)
     }
 
-    pub(super) fn write_input(&self, Input { job, data }: Input) -> Handled {
+    pub(super) fn write_input(&self, JobInput { job, data }: JobInput) -> Handled {
         let Found { job, seen } = self.find_own(job.into())?;
         if job.spec.options.attach().is_none() {
             return Err(FaultKind::Conflict

@@ -150,7 +150,7 @@ impl Context<'_> {
         let attempts = self.attempts(&job, element)?;
         // An elastic job has a log for each member, and the first member's is the one shown.
         let first = attempts.last().and_then(|attempt| attempt.members.first());
-        let writer = first.map(MemberInfo::writer).unwrap_or_default();
+        let writer = first.map(MemberInfo::output_owner).unwrap_or_default();
         Ok(JobDetail {
             info,
             spec: private.then(|| without_variables(&job.spec)),

@@ -58,7 +58,7 @@ impl Context<'_> {
         let live = self.shared.live.read();
         let job = live.state.job(target.job).ok_or_else(|| no_such_job(target))?;
         match job.step_prospect(&request)? {
-            StepProspect::Repeat(placement) => Ok(Action::Reply(Reply::TaskSet(placement))),
+            StepProspect::Repeat(placement) => Ok(Action::Reply(Reply::Step(placement))),
             StepProspect::Fits { .. } => Ok(Action::Propose(Proposal::Step(request))),
             StepProspect::Waits if shape.now => Err(FaultKind::CannotStart
                 .because(format!("other task sets of job {target} have the slots"))),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use xce_model::JobId;
 use xce_protocol::message::{
-    Answer, Fence, JobControl, JobSub, Join, Order, Reply, Request, StepId, Update, Welcome,
+    Answer, Fence, JobControl, JobSub, Join, Order, Reply, Request, StepId, UpdateRequest, Welcome,
 };
 
 use super::checks::Applied;
@@ -65,7 +65,7 @@ impl SimulatedIo {
             Request::Notify(reports) => {
                 Command::Reports { from: self.sessions[&link].worker.clone().unwrap(), reports }
             }
-            Request::Update(Update::Offer(offer)) => {
+            Request::Update(UpdateRequest::Offer(offer)) => {
                 Command::Offer { from: self.sessions[&link].worker.clone().unwrap(), offer }
             }
             Request::JobSub(JobSub { key, environment, jobs, .. }) => {

@@ -10,7 +10,7 @@ use xce_model::job::{Ending, Exit, Outcome};
 use xce_model::units::Size;
 use xce_protocol::codec::level::FIRST_LEVEL;
 use xce_protocol::message::{
-    Action, Fence, Incarnation, Join, Order, Reply, Request, Update, Welcome, WorkerJoin,
+    Action, Fence, Incarnation, Join, Order, Reply, Request, UpdateRequest, Welcome, WorkerJoin,
 };
 use xce_worker::attempts::{AttemptTable, LaunchResult, Urgency, Work};
 
@@ -173,7 +173,7 @@ impl Simulation {
                 worker.journal.retain(|(attempt, _)| !settled.contains(attempt));
             }
             Packet::Order(Order::ResendOffer) => {
-                let request = Request::Update(Update::Offer(offer(worker.level)));
+                let request = Request::Update(UpdateRequest::Offer(offer(worker.level)));
                 self.send(link, End::Controller, Packet::Request(OFFER_ID, Box::new(request)));
             }
             Packet::Order(order) => {

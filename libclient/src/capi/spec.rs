@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 
 use xce_model::invalid;
-use xce_model::job::{JobSpec, Script, parse_option};
+use xce_model::job::{JobScript, JobSpec, parse_option};
 use xce_model::text::printable;
 
 use super::pointers::{CText, required, strings, values};
@@ -40,7 +40,7 @@ pub unsafe extern "C" fn xce_job_spec_new_script(
     let (script, argv) = unsafe { (CText::new(script, "script"), strings(argv)) };
     guard_new(|| {
         let words = argv.filter(|words| !words.is_empty()).unwrap_or(vec![b"script"]);
-        let script = Script::read(&printable(words[0]), script.bytes()?)?;
+        let script = JobScript::read(&printable(words[0]), script.bytes()?)?;
         Ok(xce_job_spec(JobSpec::script(script, words)?))
     })
 }

@@ -99,7 +99,7 @@ impl Client {
             shape: spec.shape.clone(),
         });
         let plan = self
-            .request(Request::RunTasks(request), expecting!(Reply::TaskSet(plan) => plan))
+            .request(Request::RunTasks(request), expecting!(Reply::Step(plan) => plan))
             .wait()?;
 
         let size = plan.shares.iter().map(|share| share.tasks.len() as u32).sum();

@@ -11,7 +11,7 @@ use crate::{AttemptId, JobId, Timestamp};
 
 /// Why tasks cannot start on a host now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
+pub enum AdmissionRefusal {
     #[error("the host takes no work")]
     HostNotOpen,
     #[error("the job's queue is inactive")]
@@ -36,15 +36,15 @@ pub enum Refusal {
     Leaves,
 }
 
-fn require(holds: bool, otherwise: Refusal) -> Result<(), Refusal> {
+fn require(holds: bool, otherwise: AdmissionRefusal) -> Result<(), AdmissionRefusal> {
     if holds { Ok(()) } else { Err(otherwise) }
 }
 
 impl Allocations {
     /// Whether the queue's running limits allow one more element. An element counts once, however
     /// many members it has.
-    pub fn check_running_limit(&self, shape: &Shape) -> Result<(), Refusal> {
-        require(self.reached_limit(shape).is_none(), Refusal::RunningLimit)
+    pub fn check_running_limit(&self, shape: &Shape) -> Result<(), AdmissionRefusal> {
+        require(self.reached_limit(shape).is_none(), AdmissionRefusal::RunningLimit)
     }
 
     /// The grant of a new member of `whole` with this many tasks, if all the hard rules allow it on
@@ -56,23 +56,23 @@ impl Allocations {
         (id, tasks): (HostId, u32),
         gpu_ids: Option<&[String]>,
         now: Timestamp,
-    ) -> Result<Grant, Refusal> {
+    ) -> Result<Grant, AdmissionRefusal> {
         let host = &self.hosts[id];
-        require(host.takes_work(), Refusal::HostNotOpen)?;
-        require(self.is_active(&shape.queue), Refusal::QueueInactive)?;
-        let request = self.request_on(shape, host).map_err(|_| Refusal::Mismatch)?;
+        require(host.takes_work(), AdmissionRefusal::HostNotOpen)?;
+        require(self.is_active(&shape.queue), AdmissionRefusal::QueueInactive)?;
+        let request = self.request_on(shape, host).map_err(|_| AdmissionRefusal::Mismatch)?;
         self.check_span(shape, host, now)?;
-        require(tasks <= host.tasks_allowed(shape, whole), Refusal::TooManyTasks)?;
+        require(tasks <= host.tasks_allowed(shape, whole), AdmissionRefusal::TooManyTasks)?;
         let alone = !request.exclusive || host.allocations.is_empty();
-        require(alone && tasks <= self.room(&request, host, &host.used), Refusal::NoRoom)?;
+        require(alone && tasks <= self.room(&request, host, &host.used), AdmissionRefusal::NoRoom)?;
         let shared =
             self.shared_room(&request, host, &self.shared_used, &self.pools_held_by(whole));
-        require(tasks <= shared, Refusal::SharedResource)?;
+        require(tasks <= shared, AdmissionRefusal::SharedResource)?;
         let Some(gpu_ids) = gpu_ids else {
             return Ok(host.used.next_grant(&*host.offer, &request, tasks));
         };
         let grant = request.grant(tasks, &*host.offer, gpu_ids.into());
-        require(self.has_room_for(&grant, host, &host.used), Refusal::GpusTaken)?;
+        require(self.has_room_for(&grant, host, &host.used), AdmissionRefusal::GpusTaken)?;
         Ok(grant)
     }
 
@@ -82,8 +82,8 @@ impl Allocations {
         shape: &Shape,
         id: HostId,
         now: Timestamp,
-    ) -> Result<Grant, Refusal> {
-        require(shape.layout.is_none(), Refusal::Parallel)?;
+    ) -> Result<Grant, AdmissionRefusal> {
+        require(shape.layout.is_none(), AdmissionRefusal::Parallel)?;
         self.check_running_limit(shape)?;
         let unstarted = AttemptId { job: JobId(0), index: 0, number: 0, member: 0 };
         self.admit(shape, unstarted, (id, 1), None, now)
@@ -127,9 +127,17 @@ impl Allocations {
 
     /// Checks that the host is neither reserved nor gone between an element's `start` and its time
     /// limit.
-    pub fn check_span(&self, shape: &Shape, host: &Host, start: Timestamp) -> Result<(), Refusal> {
-        require(self.reservation_against(shape, host, start).is_none(), Refusal::Reserved)?;
-        require(host.leaves_before_end(shape, start).is_none(), Refusal::Leaves)
+    pub fn check_span(
+        &self,
+        shape: &Shape,
+        host: &Host,
+        start: Timestamp,
+    ) -> Result<(), AdmissionRefusal> {
+        require(
+            self.reservation_against(shape, host, start).is_none(),
+            AdmissionRefusal::Reserved,
+        )?;
+        require(host.leaves_before_end(shape, start).is_none(), AdmissionRefusal::Leaves)
     }
 
     /// A reservation of the host for others that an element starting at `start` would run into.

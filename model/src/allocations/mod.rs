@@ -14,7 +14,7 @@ mod trial;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-pub use admission::Refusal;
+pub use admission::AdmissionRefusal;
 pub use host::{Host, HostId};
 pub use matching::Mismatch;
 pub use running::{Limit, Scope};

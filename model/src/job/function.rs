@@ -42,28 +42,31 @@ impl std::fmt::Display for Function {
 
 /// What an attempt of a function adds to its [`Outcome`].
 ///
-/// A call can take less time than a message about it. So an attempt takes elements that were sent
-/// ahead along as *followers*, whose first attempts run in its slot and are reported with it.
+/// A call can take less time than a message about it. So an attempt takes a batch of prefetched
+/// elements with it, whose first attempts run in its slot and are reported with it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Calls {
-    /// The attempt's own bytes out.
+    /// The bytes that the attempt's own call returned.
     pub result: BString,
-    /// Those that have returned, in order.
-    pub followers: Vec<Call>,
-    /// The follower that is under way, and has taken over the slot as an attempt like any other.
+    /// The other calls of the batch that have returned, in order. Workers' journals hold this field
+    /// by name.
+    pub followers: Vec<FinishedCall>,
+    /// The index of the batch's call that is still running, and has taken over the slot as an
+    /// ordinary attempt.
     pub successor: Option<u32>,
 }
 
 impl Calls {
-    /// About how many bytes it takes in a message.
+    /// About how many bytes the results take in a message.
     pub fn weight(&self) -> usize {
-        let followers = self.followers.iter().map(|call| size_of::<Call>() + call.result.len());
+        let followers =
+            self.followers.iter().map(|call| size_of::<FinishedCall>() + call.result.len());
         self.result.len() + followers.sum::<usize>()
     }
 }
 
 impl Outcome {
-    /// The follower that has taken over the slot of `attempt`, whose outcome this is.
+    /// The call that has taken over the slot of `attempt`, whose outcome this is.
     pub fn successor_of(&self, attempt: AttemptId) -> Option<AttemptId> {
         Some(AttemptId { index: self.calls.as_ref()?.successor?, number: 1, ..attempt })
     }
@@ -71,7 +74,7 @@ impl Outcome {
 
 /// A call that has returned.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Call {
+pub struct FinishedCall {
     pub index: u32,
     pub code: u8,
     pub ended_at: Timestamp,
@@ -80,7 +83,7 @@ pub struct Call {
     pub result: BString,
 }
 
-impl Call {
+impl FinishedCall {
     /// The outcome that the call would have if it were reported alone. Calls share one process, and
     /// so share its `peak_mem`.
     pub fn into_outcome(self, peak_mem: Size) -> Outcome {

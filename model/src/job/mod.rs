@@ -20,7 +20,7 @@ pub use environment::{Environment, ResourceLimit, Words};
 pub use flow::{
     Definition, Digest, Files, FlowId, FlowOutput, FlowStep, FlowStepInfo, Reuse, check_submission,
 };
-pub use function::{Call, CallResult, Calls, Function};
+pub use function::{CallResult, Calls, FinishedCall, Function};
 pub use info::{
     AttemptInfo, Checkpoints, Controlled, Counts, Explanation, Fact, JobDetail, JobInfo, JobState,
     Reason, Submitted,
@@ -33,5 +33,5 @@ pub use options::{
 pub use outcome::{Ending, Exit, Outcome, StopCause};
 pub use parse::{OPTIONS, OptionSyntax, parse_option};
 pub use roster::{MemberInfo, Roster, RosterEntry};
-pub use script::{Script, interpreter_words};
+pub use script::{JobScript, interpreter_words};
 pub use spec::JobSpec;

@@ -39,7 +39,7 @@ pub enum JobOption {
     NoRequeue,
     Now,
     Key(BString),
-    /// `NAME=value`.
+    /// A variable to set, as `NAME=value`.
     Env(BString),
     Cwd(BString),
     Stdout(Sink),

@@ -24,69 +24,71 @@ pub enum Destination {
 
 /// One element of a job, which is all that a path pattern can refer to.
 #[derive(Clone, Copy)]
-pub struct Paths<'a> {
+pub struct ElementPaths<'a> {
     pub spec: &'a JobSpec,
     pub user: &'a str,
     pub job: JobId,
     pub index: u32,
 }
 
-/// Which member of an elastic job, or which task of a task set, a file is for.
+/// The member of an elastic job, or the task of a step, that an output file belongs to.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Writer {
+pub struct OutputOwner {
     pub rank: u32,
     pub generation: u32,
-    pub set: u32,
+    pub step: u32,
 }
 
 /// A path, and the letters of the placeholders that went into it.
 type Expanded = (BString, Vec<u8>);
 
-impl Paths<'_> {
+impl ElementPaths<'_> {
     pub fn stdout(&self) -> Destination {
-        self.stdout_of(Writer::default())
+        self.stdout_of(OutputOwner::default())
     }
 
     pub fn stderr(&self) -> Destination {
-        self.stderr_of(Writer::default())
+        self.stderr_of(OutputOwner::default())
     }
 
     /// Both streams of a member.
-    pub fn streams_of(&self, writer: Writer) -> [Destination; 2] {
-        [self.stdout_of(writer), self.stderr_of(writer)]
+    pub fn streams_of(&self, owner: OutputOwner) -> [Destination; 2] {
+        [self.stdout_of(owner), self.stderr_of(owner)]
     }
 
-    fn stdout_of(&self, writer: Writer) -> Destination {
+    fn stdout_of(&self, owner: OutputOwner) -> Destination {
         let extension = || if self.is_elastic() { "r%t.g%g.out" } else { "out" };
         match self.spec.options.stdout() {
-            Some(sink) => self.destination(sink, writer),
+            Some(sink) => self.destination(sink, owner),
             None if self.spec.options.attach().is_some() => Destination::Client,
             // A file for each call would cost more than the call.
-            None if self.spec.options.function().is_some() => self.file(b"xce-%j.out", writer),
-            None => self.file(self.default_name(extension()).as_bytes(), writer),
+            None if self.spec.options.function().is_some() => self.file(b"xce-%j.out", owner),
+            None => self.file(self.default_name(extension()).as_bytes(), owner),
         }
     }
 
-    fn stderr_of(&self, writer: Writer) -> Destination {
+    fn stderr_of(&self, owner: OutputOwner) -> Destination {
         match (self.spec.options.stderr(), self.spec.options.attach()) {
             (Some(sink), _) if Some(sink) != self.spec.options.stdout() => {
-                self.destination(sink, writer)
+                self.destination(sink, owner)
             }
             (None, Some(super::Attach::Pipes)) => Destination::Client,
             _ => Destination::WithStdout,
         }
     }
 
-    /// The file of a task set's task, whose pattern is relative to the task set's folder.
-    pub fn task_file(&self, cwd: &[u8], pattern: &[u8], writer: Writer) -> BString {
-        self.expand_in(Some(cwd), pattern, writer).0
+    /// The output file of a step's task. The pattern is relative to the step's folder.
+    pub fn task_file(&self, cwd: &[u8], pattern: &[u8], owner: OutputOwner) -> BString {
+        self.expand_in(Some(cwd), pattern, owner).0
     }
 
     /// The folder for checkpoints, which is the same for every attempt.
     pub fn checkpoint_dir(&self) -> BString {
         match self.spec.options.checkpoint_dir() {
-            Some(pattern) => self.expand(pattern, Writer::default()).0,
-            None => self.expand(self.default_name("checkpoint").as_bytes(), Writer::default()).0,
+            Some(pattern) => self.expand(pattern, OutputOwner::default()).0,
+            None => {
+                self.expand(self.default_name("checkpoint").as_bytes(), OutputOwner::default()).0
+            }
         }
     }
 
@@ -102,26 +104,26 @@ impl Paths<'_> {
         format!("xce-%j{}.{extension}", if self.is_array() { "_%a" } else { "" })
     }
 
-    fn destination(&self, sink: &Sink, writer: Writer) -> Destination {
+    fn destination(&self, sink: &Sink, owner: OutputOwner) -> Destination {
         match sink {
             Sink::Discard => Destination::Discard,
-            Sink::File(pattern) => self.file(pattern, writer),
+            Sink::File(pattern) => self.file(pattern, owner),
         }
     }
 
-    fn file(&self, pattern: &[u8], writer: Writer) -> Destination {
-        let (path, letters) = self.expand(pattern, writer);
+    fn file(&self, pattern: &[u8], owner: OutputOwner) -> Destination {
+        let (path, letters) = self.expand(pattern, owner);
         let lacks = |letter| !letters.contains(&letter);
         let shared =
             (self.is_array() && lacks(b'a')) || (self.is_elastic() && (lacks(b't') || lacks(b'g')));
         Destination::File { path, shared }
     }
 
-    fn expand(&self, pattern: &[u8], writer: Writer) -> Expanded {
-        self.expand_in(self.spec.options.cwd().map(|cwd| cwd.as_slice()), pattern, writer)
+    fn expand(&self, pattern: &[u8], owner: OutputOwner) -> Expanded {
+        self.expand_in(self.spec.options.cwd().map(|cwd| cwd.as_slice()), pattern, owner)
     }
 
-    fn expand_in(&self, cwd: Option<&[u8]>, pattern: &[u8], writer: Writer) -> Expanded {
+    fn expand_in(&self, cwd: Option<&[u8]>, pattern: &[u8], owner: OutputOwner) -> Expanded {
         let (mut path, mut letters) = Expanded::default();
         if let Some(cwd) = cwd.filter(|_| !pattern.starts_with(b"/")) {
             path.extend(cwd.trim_end_with(|character| character == '/'));
@@ -134,9 +136,9 @@ impl Paths<'_> {
             match letter {
                 Some(b'j') => path.extend(self.job.to_string().bytes()),
                 Some(b'a') => path.extend(self.index.to_string().bytes()),
-                Some(b't') => path.extend(writer.rank.to_string().bytes()),
-                Some(b'g') => path.extend(writer.generation.to_string().bytes()),
-                Some(b's') => path.extend(writer.set.to_string().bytes()),
+                Some(b't') => path.extend(owner.rank.to_string().bytes()),
+                Some(b'g') => path.extend(owner.generation.to_string().bytes()),
+                Some(b's') => path.extend(owner.step.to_string().bytes()),
                 // A name is text, and must not steer the file into another folder.
                 Some(b'x') => path.extend(self.spec.name().replace("/", "_")),
                 Some(b'u') => path.extend(self.user.bytes()),
@@ -172,7 +174,7 @@ mod tests {
         for (name, value) in [("cwd", "/100%/")].iter().chain(options) {
             spec.options.set(parse_option(name, Some(value.as_bytes())).unwrap());
         }
-        let paths = Paths { spec: &spec, user: "ann", job: JobId(12), index: 3 };
+        let paths = ElementPaths { spec: &spec, user: "ann", job: JobId(12), index: 3 };
         [paths.stdout(), paths.stderr()]
     }
 

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
 
-use super::paths::Writer;
+use super::paths::OutputOwner;
 use super::{Exit, Reason};
 
 /// One generation of a job. An ordinary job has a single member, and is always in generation 0.
@@ -55,8 +55,8 @@ pub struct MemberInfo {
 }
 
 impl MemberInfo {
-    pub fn writer(&self) -> Writer {
-        Writer { rank: self.rank, generation: self.generation, set: 0 }
+    pub fn output_owner(&self) -> OutputOwner {
+        OutputOwner { rank: self.rank, generation: self.generation, step: 0 }
     }
 }
 

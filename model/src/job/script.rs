@@ -11,13 +11,13 @@ use crate::text::printable;
 use crate::{Invalid, invalid};
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Script {
+pub struct JobScript {
     /// The script, without a byte order mark and with Unix line ends.
     pub text: BString,
     pub options: Options,
 }
 
-impl Script {
+impl JobScript {
     /// Reads a script, taking no more than the size limit from `source`. `name` is for error
     /// messages.
     pub fn read(name: &str, source: impl Read) -> Result<Self, Invalid> {
@@ -103,8 +103,8 @@ mod tests {
     const CLEAN: &str =
         "#!/bin/sh\n#XCE --cpus 2 --name='a b' # why\n\n#XCE --hold\necho\n#XCE --cpus 9\n";
 
-    fn read(bytes: impl AsRef<[u8]>) -> Result<Script, Invalid> {
-        Script::read("job.sh", bytes.as_ref())
+    fn read(bytes: impl AsRef<[u8]>) -> Result<JobScript, Invalid> {
+        JobScript::read("job.sh", bytes.as_ref())
     }
 
     #[test]
@@ -138,7 +138,7 @@ mod tests {
         ] {
             assert_eq!(read(bytes).unwrap_err().0, message);
         }
-        let endless = Script::read("job.sh", std::io::repeat(b'#'));
+        let endless = JobScript::read("job.sh", std::io::repeat(b'#'));
         assert_eq!(endless.unwrap_err().0, "job.sh is larger than the limit of 4M");
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use bstr::{BStr, BString, ByteSlice};
 use serde::{Deserialize, Serialize};
 
-use super::{Condition, JobOption, Layout, Options, Script, Sink, Words, paths, variables};
+use super::{Condition, JobOption, JobScript, Layout, Options, Sink, Words, paths, variables};
 use crate::host::check_label;
 use crate::limits::{
     ARRAY_ELEMENTS, COMMAND_BYTES, JOB_OPTIONS, JOBS_PER_LIST, LABEL_BYTES, SCRIPT_BYTES,
@@ -32,7 +32,7 @@ impl JobSpec {
 
     /// `words` are the script's name and its arguments. The options start as its directives.
     pub fn script<W: AsRef<[u8]>>(
-        script: Script,
+        script: JobScript,
         words: impl IntoIterator<Item = W>,
     ) -> Result<Self, Invalid> {
         Ok(Self { command: Words::new(words)?, script: Some(script.text), options: script.options })

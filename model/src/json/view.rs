@@ -21,7 +21,7 @@ pub trait ToJson {
 
     fn view(&self) -> Self::View<'_>;
 
-    /// For a caller that adds fields. Writing the view as text is faster.
+    /// The view as a JSON value, for a caller that adds fields. Writing the view as text is faster.
     fn to_json(&self) -> Value {
         serde_json::to_value(self.view()).expect("a view's keys are strings")
     }

@@ -14,11 +14,11 @@ mod worker;
 
 pub use forward::Forward;
 pub use opcode::{BodyVisitor, Opcode, Request};
-pub use reply::{Answer, ControllerStatus, Greeting, Output, Redirect, Reply};
+pub use reply::{Answer, ControllerStatus, Greeting, OutputChunk, Redirect, Reply};
 pub use request::{
-    Access, Conf, ControllerControl, Filter, Hello, HostControl, HostVerb, Input, InputData,
-    JobControl, JobSub, JobVerb, OutputCursor, Query, QueueControl, QueueVerb, ReadOutput,
-    RequestKey, Resize, Stream, Token, Update,
+    Access, Conf, ControllerControl, Filter, Hello, HostControl, HostVerb, InputData, JobControl,
+    JobInput, JobSub, JobVerb, OutputCursor, Query, QueueControl, QueueVerb, ReadOutput,
+    RequestKey, Resize, Stream, Token, UpdateRequest,
 };
 pub use steps::{
     NewStep, Puts, RunTasks, Sharing, StepId, StepMember, StepPlacement, StepRequest, StepShape,

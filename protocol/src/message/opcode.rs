@@ -6,8 +6,8 @@ use xce_model::schedule::Decision;
 use xce_model::{BString, JobId};
 
 use super::{
-    Access, Conf, ControllerControl, Forward, Hello, HostControl, Input, JobControl, JobSub, Join,
-    Query, QueueControl, ReadOutput, RefusedOrder, Relay, Report, RunTasks, Update,
+    Access, Conf, ControllerControl, Forward, Hello, HostControl, JobControl, JobInput, JobSub,
+    Join, Query, QueueControl, ReadOutput, RefusedOrder, Relay, Report, RunTasks, UpdateRequest,
 };
 use crate::codec::{self, DecodeError};
 
@@ -145,8 +145,8 @@ opcodes! {
     5 "get" Get(Query) from _,
         waits for Query::Wait(_) | Query::Events { .. } | Query::Changes { .. }
             | Query::Members { .. } | Query::LiveUsage { .. },
-    6 "update" Update(Update) from Client | Job | Worker | Apiserver,
-        leaseless for _, lenient for Update::Offer(_), changes for _,
+    6 "update" Update(UpdateRequest) from Client | Job | Worker | Apiserver,
+        leaseless for _, lenient for UpdateRequest::Offer(_), changes for _,
     7 "jobcontrol" JobControl(JobControl) from Client | Job | Apiserver,
         leaseless for _, changes for _,
     8 "queuecontrol" QueueControl(QueueControl) from Client | Apiserver, changes for _,
@@ -159,7 +159,7 @@ opcodes! {
     /// Stops the controllers. Running jobs go on.
     12 "shutdown" Shutdown(()) from Client, changes for _,
     13 "output" Output(ReadOutput) from Client | Job | Apiserver, waits for _,
-    14 "input" Input(Input) from Client | Job, waits for _,
+    14 "input" Input(JobInput) from Client | Job, waits for _,
     /// A worker's result for an order that has a relay's number.
     15 "relay" Relay(Relay) from Worker, leaseless for _, lenient for _,
     16 "access" Access(Access) from Client | Worker,

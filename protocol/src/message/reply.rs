@@ -55,7 +55,7 @@ pub enum Reply {
     Conf(Box<ClusterConf>),
     /// A chunk of output, or `None` if there is no such attempt. If the request waited, there never
     /// will be.
-    Output(Option<Output>),
+    Output(Option<OutputChunk>),
     /// The text of an access file.
     AccessFile(String),
     /// One page of a scheduler's changes. The scheduler should decide only after a page without
@@ -68,7 +68,7 @@ pub enum Reply {
     Decided(Vec<(u32, Fault)>),
     /// A running job's members, or `None` if the job has ended.
     Members(Option<Roster>),
-    TaskSet(StepPlacement),
+    Step(StepPlacement),
     /// At least one report from a step's tasks.
     Tasks(Vec<TaskReport>),
     /// One page of a function's results. `next` is the index to go on after, if there may be more.
@@ -137,7 +137,7 @@ pub struct Greeting {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Output {
+pub struct OutputChunk {
     pub attempt: u32,
     pub stream: Stream,
     /// The offset of `bytes` in the stream. It is 0 again if the file has become shorter than the

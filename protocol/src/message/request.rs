@@ -165,7 +165,7 @@ pub struct Filter {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Update {
+pub enum UpdateRequest {
     /// From a worker: its resources or labels have changed.
     Offer(Offer),
     /// From an administrator: a shared resource's count, until its count in the file changes.
@@ -319,7 +319,7 @@ pub struct ReadOutput {
 /// [`super::Reply::Done`] once the job has taken the input or has ended. Send one at a time.
 /// [`InputData::End`] is answered only when the attempt ends, so that each rerun gets it too.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Input {
+pub struct JobInput {
     pub job: JobId,
     pub data: InputData,
 }

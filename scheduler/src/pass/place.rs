@@ -12,7 +12,7 @@ use super::Pass;
 use crate::classes::{Class, ClassId};
 use crate::host_index::RoomKey;
 use crate::reservation::end_if_started;
-use xce_model::allocations::{HostId, Refusal};
+use xce_model::allocations::{AdmissionRefusal, HostId};
 
 /// Up to this many refreshed hosts are tried directly, instead of by a walk over all with room.
 pub const FEW_HOSTS: usize = 16;
@@ -102,7 +102,7 @@ impl Pass<'_> {
             return None;
         }
         let admitted = allocations.admit_element(shape, id, self.now);
-        search.inconclusive |= admitted == Err(Refusal::SharedResource);
+        search.inconclusive |= admitted == Err(AdmissionRefusal::SharedResource);
         let (grant, end) = (admitted.ok()?, end_if_started(shape, self.now));
         let drains = self.reservations.iter().any(|reservation| {
             reservation.room.is_drained_by(

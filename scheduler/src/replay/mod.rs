@@ -13,7 +13,7 @@ use std::time::Duration;
 use xce_model::cluster::{ClusterConf, Policy, QueueConf};
 use xce_model::host::{HostState, Offer};
 use xce_model::resources::{ResourceRequest, Resources};
-use xce_model::schedule::{Activity, Allocation, Change, Decision, Demand, DemandId, Usage};
+use xce_model::schedule::{Activity, Allocation, Change, Decision, Demand, DemandId, UserUsage};
 use xce_model::shape::Shape;
 use xce_model::{AttemptId, JobId, Timestamp};
 
@@ -95,7 +95,7 @@ struct SimulatedCluster<'a> {
     shapes: Vec<Arc<Shape>>,
     starts: Vec<Option<Timestamp>>,
     ends: BinaryHeap<Reverse<(Timestamp, usize)>>,
-    users: BTreeMap<i64, Usage>,
+    users: BTreeMap<i64, UserUsage>,
 }
 
 fn at(offset: Duration) -> Timestamp {

@@ -184,7 +184,7 @@ mod tests {
     use std::time::Duration;
 
     use xce_model::JobId;
-    use xce_model::job::{Call, Calls, StopCause};
+    use xce_model::job::{Calls, FinishedCall, StopCause};
     use xce_protocol::message::Assignment;
 
     use super::super::LaunchResult;
@@ -216,8 +216,14 @@ mod tests {
 
     fn finished(indexes: &[u32], successor: Option<u32>) -> Outcome {
         let (run_time, cpu_time) = (Duration::ZERO, Duration::ZERO);
-        let call =
-            |&index| Call { index, code: 0, ended_at: NOW, run_time, cpu_time, result: "".into() };
+        let call = |&index| FinishedCall {
+            index,
+            code: 0,
+            ended_at: NOW,
+            run_time,
+            cpu_time,
+            result: "".into(),
+        };
         let calls =
             Calls { followers: indexes.iter().map(call).collect(), successor, ..Calls::default() };
         Outcome { calls: Some(calls.into()), ..Outcome::bare(Ending::Finished, NOW) }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bstr::ByteSlice;
 use serde::{Deserialize, Serialize};
 use xce_model::job::Sink;
-use xce_model::job::paths::Writer;
+use xce_model::job::paths::OutputOwner;
 use xce_model::{AttemptId, Timestamp};
 use xce_protocol::message::{Assignment, JobLaunch};
 
@@ -91,12 +91,12 @@ impl Launch {
         self.assignment.membership.as_ref().is_none_or(|membership| membership.runs_command)
     }
 
-    pub fn writer(&self) -> Writer {
+    pub fn output_owner(&self) -> OutputOwner {
         let membership = self.assignment.membership.as_ref();
-        membership.map_or_else(Writer::default, |it| Writer {
+        membership.map_or_else(OutputOwner::default, |it| OutputOwner {
             rank: it.rank,
             generation: it.generation,
-            set: 0,
+            step: 0,
         })
     }
 }

@@ -17,7 +17,7 @@ use std::time::Duration;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 use xce_model::JobId;
-use xce_model::job::{Call, Function};
+use xce_model::job::{FinishedCall, Function};
 use xce_protocol::codec;
 
 pub use server::main;
@@ -49,7 +49,7 @@ pub struct CallRequest {
 #[derive(Serialize, Deserialize)]
 pub enum CallAnswer {
     Returned {
-        call: Call,
+        call: FinishedCall,
         peak_mem: u64,
     },
     /// The function claims to have written this many bytes. This ends the run, as `CannotLoad`

@@ -14,7 +14,7 @@ use bstr::ByteSlice;
 use libloading::os::unix::{Library, RTLD_NOW};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use xce_model::Timestamp;
-use xce_model::job::{Call, Function};
+use xce_model::job::{FinishedCall, Function};
 use xce_model::limits::FUNCTION_RESULT_BYTES;
 use xce_protocol::codec;
 
@@ -175,7 +175,8 @@ impl Server {
         let (total, peak_mem) = usage();
         let cpu_time = total.saturating_sub(std::mem::replace(cpu_time_so_far, total));
         let (code, ended_at) = (u8::try_from(status).unwrap_or(u8::MAX), Timestamp::now());
-        let call = Call { index, code, ended_at, run_time, cpu_time, result: result.into() };
+        let call =
+            FinishedCall { index, code, ended_at, run_time, cpu_time, result: result.into() };
         CallAnswer::Returned { call, peak_mem }
     }
 }

@@ -6,7 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-use xce_model::job::{Call, Ending, Exit, Options, StopCause};
+use xce_model::job::{Ending, Exit, FinishedCall, Options, StopCause};
 use xce_model::metrics::LiveUsage;
 use xce_model::units::Size;
 use xce_protocol::message::{Action, Reply};
@@ -63,7 +63,7 @@ pub struct ExitSummary {
 
 impl ExitSummary {
     /// Takes a function call's figures in place of its process's, and returns its result.
-    pub fn use_call(&mut self, call: Call) -> bstr::BString {
+    pub fn use_call(&mut self, call: FinishedCall) -> bstr::BString {
         self.exit = Some(Exit::Code(call.code));
         (self.run_time, self.cpu_time) = (Some(call.run_time), call.cpu_time);
         call.result

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use xce_model::schedule::{Change, Demand, DemandId, Usage};
+use xce_model::schedule::{Change, Demand, DemandId, UserUsage};
 use xce_model::{BStr, BString, Timestamp};
 
 pub use keys::{Keys, Receipt};
@@ -30,7 +30,7 @@ pub struct Accounts {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct UserRecord {
-    usage: Usage,
+    usage: UserUsage,
     /// The name of the user's latest single jobs, and a moving average of their run times.
     run_time_estimate: Option<(BString, Duration)>,
 }

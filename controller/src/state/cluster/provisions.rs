@@ -20,7 +20,7 @@ pub struct Provisions {
     pub by_host: BTreeMap<String, Provision>,
     /// A group's backoff is forgotten when one of its workers joins, or the provisioners' settings
     /// change.
-    backoffs: BTreeMap<WorkerGroup, Backoff>,
+    backoffs: BTreeMap<WorkerGroup, ProvisionBackoff>,
 }
 
 /// One provisioner's workers for one user. Failures are counted for each group, so that one user's
@@ -49,7 +49,7 @@ pub enum ProvisionStage {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Backoff {
+pub struct ProvisionBackoff {
     pub failures: u32,
     pub cause: String,
     at: Timestamp,
@@ -101,7 +101,7 @@ impl Provisions {
         self.of(group).filter(|provision| provision.is_coming()).count() as u32
     }
 
-    pub fn backoff(&self, group: &WorkerGroup) -> Option<&Backoff> {
+    pub fn backoff(&self, group: &WorkerGroup) -> Option<&ProvisionBackoff> {
         self.backoffs.get(group)
     }
 
@@ -171,7 +171,8 @@ impl Provisions {
         };
         let longest = LONGEST_DELAY.max(delay);
         let retry_at = now + delay.saturating_mul(2_u32.saturating_pow(failures)).min(longest);
-        let backoff = Backoff { failures: failures.saturating_add(1), cause, at: now, retry_at };
+        let backoff =
+            ProvisionBackoff { failures: failures.saturating_add(1), cause, at: now, retry_at };
         self.backoffs.insert(group.clone(), backoff);
     }
 

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 use xce_model::fault::{Fault, FaultKind};
-use xce_model::limits::TASK_SETS;
+use xce_model::limits::STEPS_PER_JOB;
 use xce_model::resources::{Grant, Used};
 use xce_model::{AttemptId, JobRef};
 use xce_protocol::message::{NewStep, Sharing, StepId, StepMember, StepPlacement, StepShape};
@@ -97,7 +97,7 @@ impl Job {
             position
                 .is_ok_and(|at| used[at].has_room_for(&attempt.members[at].grant, grant, |_| true))
         };
-        self.steps_of(index).count() < TASK_SETS && step.members.iter().all(fits)
+        self.steps_of(index).count() < STEPS_PER_JOB && step.members.iter().all(fits)
     }
 
     pub fn step_prospect(&self, request: &NewStep) -> Result<StepProspect, Fault> {
@@ -118,7 +118,7 @@ impl Job {
 
         let idle = vec![Used::default(); attempt.members.len()];
         let mut members = place(attempt, shape, &idle).map_err(refuse)?;
-        if self.steps_of(index).count() >= TASK_SETS {
+        if self.steps_of(index).count() >= STEPS_PER_JOB {
             return Ok(StepProspect::Waits);
         }
         if shape.sharing == Sharing::Own {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use xce_model::job::paths::Paths;
+use xce_model::job::paths::ElementPaths;
 use xce_model::job::{AttemptInfo, Exit, JobInfo, JobState, Reason};
 use xce_model::limits::LABEL_BYTES;
 use xce_model::resources::ResourceRequest;
@@ -67,8 +67,8 @@ impl Attempt {
 }
 
 impl Job {
-    pub fn paths(&self, index: u32) -> Paths<'_> {
-        Paths { spec: &self.spec, user: &self.user, job: self.id, index }
+    pub fn paths(&self, index: u32) -> ElementPaths<'_> {
+        ElementPaths { spec: &self.spec, user: &self.user, job: self.id, index }
     }
 
     /// The row of the whole job, without the reason why it is pending.

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use xce_model::job::{Call, Exit};
+use xce_model::job::{Exit, FinishedCall};
 use xce_model::units::{LONGEST_DURATION, Size};
 use xce_model::{AttemptId, IndexSet, JobId};
 
@@ -17,7 +17,13 @@ use crate::state::jobs::{Attempt, Completion, MemberPhase, Status};
 pub const CALL_BLOCK: u32 = 256;
 
 impl State {
-    pub(super) fn take_calls(&mut self, job: JobId, host: &str, calls: Vec<Call>, peak_mem: Size) {
+    pub(super) fn take_calls(
+        &mut self,
+        job: JobId,
+        host: &str,
+        calls: Vec<FinishedCall>,
+        peak_mem: Size,
+    ) {
         let mut plain = Vec::with_capacity(calls.len());
         for call in calls {
             let id = AttemptId { job, index: call.index, number: 1, member: 0 };
@@ -37,7 +43,7 @@ impl State {
     }
 
     /// Marks the calls' elements as done. Returns the attempt of one of them, which stands for all.
-    fn finish_in_bulk(&mut self, id: JobId, host: &str, calls: &[Call]) -> Option<Attempt> {
+    fn finish_in_bulk(&mut self, id: JobId, host: &str, calls: &[FinishedCall]) -> Option<Attempt> {
         if calls.is_empty() {
             return None;
         }
@@ -64,10 +70,16 @@ impl State {
         sample
     }
 
-    fn archive_calls(&mut self, job: JobId, like: &Attempt, calls: Vec<Call>, peak_mem: Size) {
+    fn archive_calls(
+        &mut self,
+        job: JobId,
+        like: &Attempt,
+        calls: Vec<FinishedCall>,
+        peak_mem: Size,
+    ) {
         let now = self.out.now;
         let mut calls = (calls.into_iter())
-            .map(|call| Call { ended_at: call.ended_at.min(now), ..call })
+            .map(|call| FinishedCall { ended_at: call.ended_at.min(now), ..call })
             .peekable();
         while let Some(first) = calls.next() {
             let id = AttemptId { job, index: first.index, number: 1, member: 0 };

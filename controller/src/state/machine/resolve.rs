@@ -91,7 +91,7 @@ impl Resolver<'_> {
             Decision::Start { demand, host, count } => {
                 self.with_ready(demand, |it, shape, ready| {
                     if shape.layout.is_some() {
-                        return Err(stale(xce_model::allocations::Refusal::Parallel));
+                        return Err(stale(xce_model::allocations::AdmissionRefusal::Parallel));
                     }
                     let placements = it.elements(shape, ready, &host, count);
                     Ok(Dispatch::Start {

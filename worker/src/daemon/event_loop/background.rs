@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crossbeam_channel::Receiver;
 use mio::Waker;
 use xce_model::fault::Fault;
-use xce_protocol::message::Output;
+use xce_protocol::message::OutputChunk;
 
 use crate::daemon::controller::Dialled;
 use crate::daemon::host::{Hardware, HealthResult};
@@ -20,7 +20,7 @@ pub enum Done {
     /// The account of this user is now in the cache.
     LookedUp(String),
     /// The read of output with this ticket is over.
-    Read(u64, Result<Output, Fault>),
+    Read(u64, Result<OutputChunk, Fault>),
     Swept(Orphan, SweepResult),
     Nothing,
 }

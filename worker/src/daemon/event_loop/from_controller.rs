@@ -3,7 +3,7 @@
 use xce_model::Timestamp;
 use xce_model::cluster::Timing;
 use xce_model::job::paths::Destination;
-use xce_protocol::message::{Order, RELEASE, Relay, Request, Update, Welcome, WorkerJoin};
+use xce_protocol::message::{Order, RELEASE, Relay, Request, UpdateRequest, Welcome, WorkerJoin};
 
 use super::Daemon;
 use super::background::Done;
@@ -58,7 +58,7 @@ impl Daemon {
         if self.controller.is_joined()
             && let Some(offer) = self.host.poll_unsent_offer()
         {
-            self.controller.send(&Request::Update(Update::Offer(offer)), now);
+            self.controller.send(&Request::Update(UpdateRequest::Offer(offer)), now);
         }
         for answer in self.streams.poll_answers().chain(self.steps.poll_answers()) {
             self.controller.send(&Request::Relay(answer), now);

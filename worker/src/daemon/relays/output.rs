@@ -13,7 +13,7 @@ use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::paths::Destination;
 use xce_model::limits::CHUNK_BYTES;
 use xce_model::text::printable;
-use xce_protocol::message::{Output, OutputCursor, OutputSource, Stream};
+use xce_protocol::message::{OutputChunk, OutputCursor, OutputSource, Stream};
 
 use crate::account::Accounts;
 use crate::state_folder::StateFolder;
@@ -44,7 +44,7 @@ impl Read {
         has_ended: bool,
         state: &StateFolder,
         accounts: &Accounts,
-    ) -> Result<Output, Fault> {
+    ) -> Result<OutputChunk, Fault> {
         let attempt = self.source.attempt;
         let reads = self.streams().map(|(stream, destination, cursor)| {
             let chunk = match destination {
@@ -67,7 +67,7 @@ impl Read {
             let _ = fs::remove_file(state.spool(attempt, stream));
         }
         let stream = [Stream::Stdout, Stream::Stderr][stream];
-        Ok(Output { attempt: attempt.number, stream, offset, bytes: bytes.into(), end })
+        Ok(OutputChunk { attempt: attempt.number, stream, offset, bytes: bytes.into(), end })
     }
 
     fn read_file(
@@ -163,7 +163,12 @@ mod tests {
 
     const ATTEMPT: AttemptId = AttemptId { job: JobId(1), index: 0, number: 1, member: 0 };
 
-    fn read(state: &StateFolder, to: &Destination, at: u64, ended: bool) -> Result<Output, Fault> {
+    fn read(
+        state: &StateFolder,
+        to: &Destination,
+        at: u64,
+        ended: bool,
+    ) -> Result<OutputChunk, Fault> {
         let (user, streams) = (xce_system::user_name(), [to.clone(), to.clone()]);
         let source = OutputSource { attempt: ATTEMPT, user, streams };
         Read { source, cursor: [Some(at), None] }.perform(ended, state, &Accounts::new())

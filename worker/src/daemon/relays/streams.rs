@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use xce_model::AttemptId;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::paths::Destination;
-use xce_protocol::message::{InputData, Output, Relay, Reply};
+use xce_protocol::message::{InputData, OutputChunk, Relay, Reply};
 
 use super::output::Read;
 use crate::channel::Command;
@@ -118,7 +118,7 @@ impl StreamRelays {
         self.linger_until.filter(|&until| until > now && !self.unfetched.is_empty())
     }
 
-    pub fn handle_result(&mut self, ticket: u64, result: Result<Output, Fault>, now: Instant) {
+    pub fn handle_result(&mut self, ticket: u64, result: Result<OutputChunk, Fault>, now: Instant) {
         let Some(reading) = self.reads.get_mut(&ticket) else { return };
         match &result {
             Ok(output) if output.end => {
@@ -171,8 +171,8 @@ mod tests {
         relays.poll_reads(now).next().unwrap().0
     }
 
-    fn output(bytes: &str) -> Result<Output, Fault> {
-        Ok(Output {
+    fn output(bytes: &str) -> Result<OutputChunk, Fault> {
+        Ok(OutputChunk {
             attempt: 1,
             stream: Stream::Stdout,
             offset: 0,

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use bstr::ByteSlice;
 use rustix::fs::{Access, AtFlags, CWD};
 use rustix::process::{Resource, Rlimit};
-use xce_model::job::paths::Paths;
+use xce_model::job::paths::ElementPaths;
 use xce_model::job::{Layout, ResourceLimit, variables};
 use xce_model::text::printable;
 use xce_protocol::message::JobLaunch;
@@ -92,8 +92,8 @@ impl PreparedJob {
         }
     }
 
-    pub fn paths(&self, index: u32) -> Paths<'_> {
-        Paths {
+    pub fn paths(&self, index: u32) -> ElementPaths<'_> {
+        ElementPaths {
             spec: &self.job_launch.spec,
             user: &self.job_launch.user,
             job: self.job_launch.job,

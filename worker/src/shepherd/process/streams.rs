@@ -7,7 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use rustix::fs::OFlags;
-use xce_model::job::paths::{Destination, Paths};
+use xce_model::job::paths::{Destination, ElementPaths};
 use xce_model::job::{Attach, Ending};
 use xce_model::text::printable;
 
@@ -29,7 +29,7 @@ pub struct Streams {
 impl Streams {
     /// Opens the streams. An attached job also gets a pump, which holds the shepherd's ends.
     pub fn open(
-        paths: Paths,
+        paths: ElementPaths,
         launch: &Launch,
         state: &StateFolder,
     ) -> Result<(Self, Option<Pump>), Ending> {
@@ -40,7 +40,8 @@ impl Streams {
         let (mut pump, input) = attached.unzip();
         let has_terminal = matches!(attach, Some(Attach::Pty(_)));
         let mut streams = Self { input, has_terminal, ..Self::default() };
-        for (stream, destination) in paths.streams_of(launch.writer()).into_iter().enumerate() {
+        for (stream, destination) in paths.streams_of(launch.output_owner()).into_iter().enumerate()
+        {
             streams.shares_output = destination == Destination::WithStdout;
             streams.outputs[stream] = match (destination, pump.as_mut().zip(streams.input.as_ref()))
             {

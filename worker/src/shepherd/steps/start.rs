@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use xce_model::job::paths::Writer;
+use xce_model::job::paths::OutputOwner;
 use xce_model::job::{Sink, variables};
 use xce_model::text::printable;
 use xce_protocol::message::{Sharing, TaskGrant, TaskLaunch};
@@ -121,7 +121,7 @@ impl TaskTemplate<'_> {
         let cannot_connect = |error: io::Error| format!("cannot make a pipe: {error}");
         let (input, stdin) = match launch.program.input.reaches(rank) {
             true => io::pipe()
-                .and_then(|(reader, writer)| ends(writer, reader))
+                .and_then(|(reader, output_owner)| ends(output_owner, reader))
                 .map_err(cannot_connect)?,
             false => (None, None),
         };
@@ -187,15 +187,15 @@ impl TaskTemplate<'_> {
         let LaunchContext { prepared, launch, .. } = self.context;
         match sink {
             None => io::pipe()
-                .and_then(|(reader, writer)| ends(reader, writer))
+                .and_then(|(reader, output_owner)| ends(reader, output_owner))
                 .map_err(|error| format!("cannot make a pipe: {error}")),
             Some(Sink::Discard) => Ok((None, None)),
             Some(Sink::File(pattern)) => {
-                let writer = Writer { rank, set: self.number, ..launch.writer() };
+                let output_owner = OutputOwner { rank, step: self.number, ..launch.output_owner() };
                 let path = prepared.paths(launch.attempt.index).task_file(
                     self.cwd.to_bytes(),
                     pattern,
-                    writer,
+                    output_owner,
                 );
                 let file = with_umask(prepared.umask, || open_output(as_path(&path), false));
                 let file =
