@@ -37,9 +37,11 @@ pub const STEP_SECONDS: &str = "XCE_SLURM_STEP_SECONDS";
 
 /// Slurm's variables that are a user's settings, and not a job's place in the cluster.
 pub const SETTINGS: [&str; 3] = ["SLURM_CONF", "SLURM_TIME_FORMAT", "SLURM_EXPORT_ENV"];
+/// The job's `--ntasks-per-gpu`, which its steps inherit.
+pub const TASKS_PER_GPU: &str = "SLURM_NTASKS_PER_GPU";
 const COMMAND_NOT_FOUND: u8 = 2;
 
-fn variable(name: &str) -> Option<String> {
+pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
@@ -101,6 +103,14 @@ impl SlurmVariables {
         if let Some(gpus) = variable(xce::GPUS) {
             variables.set(&["SLURM_GPUS_ON_NODE"], gpus.split(',').count());
             variables.set(&["SLURM_JOB_GPUS"], gpus);
+        }
+        // An update or `--mem-growth` may have changed the memory since `sbatch` set these.
+        if let Some(bytes) = variable(xce::MEM).and_then(|bytes| bytes.parse::<u64>().ok()) {
+            for (name, parts) in [("SLURM_MEM_PER_NODE", 1), ("SLURM_MEM_PER_CPU", here.max(1))] {
+                if variable(name).is_some() {
+                    variables.set(&[name], (bytes >> 20) / u64::from(parts));
+                }
+            }
         }
         let restarts =
             variable(xce::ATTEMPT).and_then(|attempt| attempt.parse::<u32>().ok()?.checked_sub(1));

@@ -16,6 +16,7 @@ mod scontrol;
 mod sinfo;
 mod squeue;
 mod srun;
+mod step_shape;
 mod values;
 
 use std::ffi::OsString;

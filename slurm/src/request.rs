@@ -2,8 +2,9 @@
 
 use std::os::unix::ffi::OsStrExt;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bstr::{BString, ByteSlice};
+use xce_model::host::HostInfo;
 use xce_model::job::{JobOption, Options, parse_option, variables};
 use xce_model::units::Size;
 use xce_model::{Invalid, invalid};
@@ -13,7 +14,7 @@ use xceclient::Client;
 
 use crate::flags::{Flags, split_list};
 use crate::sinfo::present_hosts;
-use crate::{hostlist, job_helper, values};
+use crate::{hostlist, job_helper, say, values};
 
 pub const OPTIONS: &str = "
     job-name/J= partition/p= account/A= comment= time/t= nice? hold/H begin/b= dependency/d= chdir|workdir/D=
@@ -30,17 +31,48 @@ pub const WITHOUT_EFFECT: &str = "
     kill-on-invalid-dep= wait-all-nodes= time-min= requeue";
 
 /// How many tasks there are, and on how many hosts if that is fixed.
+#[derive(Clone, Copy)]
 struct JobShape {
     tasks: u32,
     nodes: Option<u32>,
+    /// The job needs a fixed number of nodes, and its options name none.
+    are_nodes_assumed: bool,
     cpus: u32,
     gpus: WholeGpus,
+    /// The GPUs that the job asks for in all, if they are divided among its nodes.
+    gpus_to_divide: Option<u32>,
 }
 
 #[derive(Clone, Copy)]
 enum WholeGpus {
     PerTask(u32),
     PerNode(u32),
+}
+
+impl JobShape {
+    const ONE_TASK: Self = Self {
+        tasks: 1,
+        nodes: None,
+        are_nodes_assumed: false,
+        cpus: 1,
+        gpus: WholeGpus::PerTask(0),
+        gpus_to_divide: None,
+    };
+
+    /// The fewest of these hosts that could hold the job, or a few more if that lets the job's GPUs
+    /// divide evenly.
+    fn nodes_needed(&self, hosts: &[HostInfo]) -> Option<u32> {
+        let needs_gpus = !matches!(self.gpus, WholeGpus::PerTask(0) | WholeGpus::PerNode(0));
+        let offers = hosts.iter().map(|host| &host.offer);
+        let offers = Vec::from_iter(offers.filter(|offer| !needs_gpus || !offer.gpus.is_empty()));
+        let most_tasks = offers.iter().map(|offer| offer.cpus).max()? / self.cpus;
+        let for_cpus = self.tasks.div_ceil(Some(most_tasks).filter(|&most| most > 0)?);
+        let Some(gpus) = self.gpus_to_divide else { return Some(for_cpus) };
+        let most_gpus = offers.iter().map(|offer| offer.gpus.len() as u32).max()?;
+        let least = for_cpus.max(gpus.div_ceil(most_gpus.max(1)));
+        let mut possible = least..=self.tasks.min(offers.len() as u32);
+        Some(possible.find(|&nodes| gpus.is_multiple_of(nodes)).unwrap_or(least))
+    }
 }
 
 impl WholeGpus {
@@ -58,8 +90,7 @@ impl WholeGpus {
 pub struct JobRequest<'a> {
     flags: &'a Flags,
     pub options: Options,
-    /// The tasks and CPUs of a job that has been put on one node only because it names no number.
-    packed_on_one_node: Option<(u32, u32)>,
+    shape: JobShape,
 }
 
 /// Parses `--nodes`, taking the minimum of a range `MIN-MAX`.
@@ -93,7 +124,7 @@ pub fn gres(flags: &Flags) -> Result<Option<(Option<String>, u32)>> {
 impl<'a> JobRequest<'a> {
     /// Translates all options but the streams and `--export`, which are left to the caller.
     pub fn new(flags: &'a Flags, default_name: &[u8]) -> Result<Self> {
-        let mut request = Self { flags, options: Options::default(), packed_on_one_node: None };
+        let mut request = Self { flags, options: Options::default(), shape: JobShape::ONE_TASK };
         let name = flags.bytes("job-name").map_or(default_name, |name| name);
         request.set("job-name", "name", name)?;
         request.variable("SLURM_JOB_NAME", name);
@@ -113,8 +144,8 @@ impl<'a> JobRequest<'a> {
         request.variable("SLURM_SUBMIT_DIR", std::env::current_dir()?.as_os_str().as_bytes());
         request.variable("SLURM_SUBMIT_HOST", host_name());
         request.timing()?;
-        let shape = request.shape(1)?;
-        request.amounts(&shape)?;
+        request.shape = request.shape(1)?;
+        request.amounts()?;
         request.placement()?;
         Ok(request)
     }
@@ -170,22 +201,32 @@ impl<'a> JobRequest<'a> {
         let mut nodes = counted.or(listed);
         let gres = gres(flags)?;
         let on_each_node = flags.read("gpus-per-node", gpu_count)?.or(gres);
-        let (in_all, each) =
+        let (mut in_all, each) =
             (flags.read("gpus", gpu_count)?, flags.read("gpus-per-task", gpu_count)?);
+        let implied = per_node.map(|each| each.saturating_mul(nodes.unwrap_or(1)));
+        let per_gpu = count("ntasks-per-gpu")?;
+        if let Some(per_gpu) = per_gpu {
+            ensure!(each.is_none(), "--ntasks-per-gpu cannot go with --gpus-per-task");
+            if in_all.is_none() && on_each_node.is_none() {
+                let tasks = count("ntasks")?.or(implied);
+                let tasks =
+                    tasks.context("--ntasks-per-gpu needs --ntasks, or a number of GPUs")?;
+                in_all = Some((None, tasks.div_ceil(per_gpu)));
+            }
+        }
         let all_gpus = |nodes: Option<u32>| match &on_each_node {
             Some((_, count)) => count.saturating_mul(nodes.unwrap_or(1)),
             None => in_all.as_ref().map_or(0, |(_, count)| *count),
         };
 
-        let implied = per_node.map(|each| each.saturating_mul(nodes.unwrap_or(1)));
-        let by_gpus = count("ntasks-per-gpu")?.map(|each| each.saturating_mul(all_gpus(nodes)));
+        let by_gpus = per_gpu.map(|each| each.saturating_mul(all_gpus(nodes)));
         let given = count("ntasks")?.or(implied).or(by_gpus);
         let tasks = given.or(nodes).unwrap_or(1).max(1);
         // What is asked by node, or does not divide among the tasks, needs a known number of nodes.
         let asks_by_node = on_each_node.is_some()
             || (each.is_none() && !all_gpus(nodes).is_multiple_of(tasks))
             || ["mem", "tmp", "exclusive"].iter().any(|name| flags.has(name));
-        let is_assumed = asks_by_node && nodes.is_none() && per_node.is_none();
+        let are_nodes_assumed = asks_by_node && nodes.is_none() && per_node.is_none();
         nodes =
             nodes.or(per_node.map(|most| tasks.div_ceil(most))).or(asks_by_node.then_some(assumed));
         nodes = nodes.map(|nodes| nodes.min(tasks));
@@ -199,10 +240,11 @@ impl<'a> JobRequest<'a> {
             (Some((_, count)), _) => WholeGpus::PerTask(*count),
             (None, Some(nodes)) if total.is_multiple_of(nodes) => WholeGpus::PerNode(total / nodes),
             (None, _) if total.is_multiple_of(tasks) => WholeGpus::PerTask(total / tasks),
-            (None, _) => {
-                bail!("--gpus: the GPUs must divide evenly among the nodes, or among the tasks")
-            }
+            // All of a job's nodes have the same GPUs, and a share of one could go to another job.
+            (None, _) => WholeGpus::PerNode(total.div_ceil(nodes.unwrap_or(1))),
         };
+        let is_divided = on_each_node.is_none() && matches!(gpus, WholeGpus::PerNode(1..));
+        let gpus_to_divide = is_divided.then_some(total);
         if let Some(model) =
             [each, on_each_node, in_all].into_iter().flatten().find_map(|(model, _)| model)
         {
@@ -216,6 +258,7 @@ impl<'a> JobRequest<'a> {
             ("NTASKS", given),
             ("NPROCS", given),
             ("NTASKS_PER_NODE", per_node),
+            ("NTASKS_PER_GPU", per_gpu),
             ("CPUS_PER_TASK", cpus),
         ] {
             if let Some(value) = value {
@@ -223,12 +266,14 @@ impl<'a> JobRequest<'a> {
             }
         }
         let cpus = cpus.unwrap_or(1);
-        self.packed_on_one_node = (is_assumed && tasks > 1).then_some((tasks, cpus));
-        Ok(JobShape { tasks, nodes, cpus, gpus })
+        Ok(JobShape { tasks, nodes, are_nodes_assumed, cpus, gpus, gpus_to_divide })
     }
 
-    fn amounts(&mut self, &JobShape { tasks, nodes, cpus, gpus }: &JobShape) -> Result<()> {
-        let flags = self.flags;
+    /// Sets the options for the job's shape, in place of those for an earlier shape.
+    fn amounts(&mut self) -> Result<()> {
+        use JobOption::{Gpus, GpusPerNode, Mem, MemPerNode};
+        let (flags, JobShape { tasks, nodes, cpus, gpus, .. }) = (self.flags, self.shape);
+        self.options.retain(|it| !matches!(it, Gpus(_) | GpusPerNode(_) | Mem(_) | MemPerNode(_)));
         if tasks > 1 {
             self.set("ntasks", "tasks", tasks.to_string())?;
             if let Some(nodes) = nodes {
@@ -236,7 +281,6 @@ impl<'a> JobRequest<'a> {
             }
         }
         self.options.set(JobOption::Cpus(cpus));
-        self.options.retain(|it| !matches!(it, JobOption::Gpus(_) | JobOption::GpusPerNode(_)));
         match gpus {
             WholeGpus::PerTask(0) | WholeGpus::PerNode(0) => {}
             WholeGpus::PerTask(count) => self.set("gpus", "gpus", count.to_string())?,
@@ -258,15 +302,18 @@ impl<'a> JobRequest<'a> {
         // The node with the fewest tasks must still get all that was asked for.
         let least_tasks = tasks / nodes.unwrap_or(1);
         let share = |on_node: u64| on_node.div_ceil(least_tasks.into());
-        let mem = (by_cpu.map(|each| each.saturating_mul(cpus.into())))
-            .or(by_gpu.map(|each| gpus.part_of_task(each, least_tasks)));
         let bytes = |mebibytes: Option<u64>| {
             mebibytes.filter(|&m| m > 0).map(|m| Size(m.saturating_mul(1 << 20)))
         };
-        self.options.extend(bytes(mem).map(JobOption::Mem));
+        let times = |each: Option<u64>, count: u32| bytes(Some(each?.saturating_mul(count.into())));
+        self.options.extend(times(by_cpu, cpus).map(Mem));
+        self.options.extend(match gpus {
+            WholeGpus::PerTask(count) => times(by_gpu, count).map(Mem),
+            WholeGpus::PerNode(count) => times(by_gpu, count).map(|mem| MemPerNode(Some(mem))),
+        });
         if by_node.is_some() {
             // To Slurm, 0 is all of the node's memory.
-            self.options.set(JobOption::MemPerNode(bytes(by_node)));
+            self.options.set(MemPerNode(bytes(by_node)));
         }
         self.options.extend(bytes(size("tmp")?.map(share)).map(JobOption::Disk));
         ensure!(
@@ -329,8 +376,8 @@ impl<'a> JobRequest<'a> {
     }
 
     /// Completes the request with what only the controller knows: the default queue, the hosts'
-    /// sizes and the singleton's jobs.
-    pub fn complete(&mut self, client: &Client) -> Result<()> {
+    /// sizes, the shared resources and the singleton's jobs. Warnings start with `program`.
+    pub fn complete(&mut self, client: &Client, program: &str) -> Result<()> {
         let queue = match self.options.queue() {
             Some(named) => named.into(),
             None => client
@@ -341,14 +388,44 @@ impl<'a> JobRequest<'a> {
                 .unwrap_or_default(),
         };
         self.variable("SLURM_JOB_PARTITION", queue);
-        if let Some((tasks, cpus)) = self.packed_on_one_node {
-            let largest = present_hosts(client)?.iter().map(|host| host.offer.cpus).max();
-            if let Some(each @ 1..) = largest.and_then(|largest| largest.checked_div(cpus)) {
-                let shape = self.shape(tasks.div_ceil(each))?;
-                self.amounts(&shape)?;
-            }
+        if self.shape.are_nodes_assumed
+            && self.shape.tasks > 1
+            && let Some(nodes) = self.shape.nodes_needed(&present_hosts(client)?)
+        {
+            self.shape = self.shape(nodes)?;
+            self.amounts()?;
         }
+        if let JobShape { gpus_to_divide: Some(asked), nodes: Some(nodes), .. } = self.shape
+            && !asked.is_multiple_of(nodes)
+        {
+            let each = asked.div_ceil(nodes);
+            let uneven = format!("{asked} GPU(s) do not divide among {nodes} nodes");
+            say(program, format_args!("warning: {uneven}, so each node gets {each}"));
+        }
+        self.divide_local_licences(client)?;
         self.add_dependencies(client)
+    }
+
+    /// Asks for each task's part of the licences that are the hosts' own resources, since a
+    /// parallel job can take only a shared resource once for all of its tasks.
+    fn divide_local_licences(&mut self, client: &Client) -> Result<()> {
+        let tasks = u64::from(self.shape.tasks);
+        let mut licences = Vec::from_iter(self.options.job_resources().cloned());
+        if tasks == 1 || licences.is_empty() {
+            return Ok(());
+        }
+        let shared = client.resources().wait()?;
+        licences.retain(|(name, _)| shared.iter().all(|resource| resource.conf.name != *name));
+        for (name, count) in licences {
+            ensure!(
+                count.is_multiple_of(tasks),
+                "--licenses: {name} is not a resource that the cluster's hosts share, so {count} \
+                 must be a multiple of the {tasks} tasks"
+            );
+            let for_each_task = JobOption::Resource(Box::new((name, count / tasks)));
+            self.options.amend(&Options::from_iter([for_each_task]));
+        }
+        Ok(())
     }
 
     fn add_dependencies(&mut self, client: &Client) -> Result<()> {

@@ -55,7 +55,7 @@ pub fn main(words: &[OsString]) -> CommandResult {
     unsafe { request::export(&flags, true) };
 
     let client = client()?;
-    request.complete(&client)?;
+    request.complete(&client, "sbatch")?;
     let arguments = flags.operands.iter().skip(1).map(|word| word.as_bytes());
     let script = JobScript { text: through_helper(&script)?, options: request.options };
     // The name is made absolute, because scripts find their own folder from it in `scontrol show

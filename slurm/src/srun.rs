@@ -6,19 +6,18 @@ use std::io::IsTerminal;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use xce_cli::CommandResult;
 use xce_cli::tasks::{TaskDisplay, follow};
 use xce_model::JobRef;
-use xce_model::job::{JobInfo, JobOption, JobSpec, Options};
-use xce_model::units::Gpus;
-use xce_protocol::message::{Sharing, StepShape, TaskInput};
+use xce_model::job::{JobOption, JobSpec};
+use xce_protocol::message::TaskInput;
 use xceclient::{Client, TaskSpec, calling_job};
 
 use crate::flags::{Flags, Syntax};
 use crate::job_helper::{self, SlurmVariables};
 use crate::request::{self, JobRequest};
-use crate::{client, hostlist, own_path, values};
+use crate::{client, hostlist, own_path, step_shape, values};
 
 const SYNTAX: Syntax = Syntax {
     program: "srun",
@@ -45,7 +44,7 @@ pub fn main(words: &[OsString]) -> CommandResult {
     }
     let mut request =
         JobRequest::new(&flags, Path::new(program).file_name().unwrap_or_default().as_bytes())?;
-    request.complete(&client)?;
+    request.complete(&client, "srun")?;
     if flags.has("immediate") {
         request.options.set(JobOption::Now);
     }
@@ -61,9 +60,8 @@ pub fn main(words: &[OsString]) -> CommandResult {
 pub fn in_own_job(mut variables: SlurmVariables, words: &[OsString]) -> CommandResult {
     let mut flags = SYNTAX.parse(words)?;
     // These options have already shaped the job, and must not be applied to its step again.
-    for name in
-        ["chdir", "time", "nodes", "ntasks", "ntasks-per-node", "nodelist", "exclude"].iter()
-    {
+    let of_job = ["chdir", "time", "nodes", "ntasks", "ntasks-per-node", "nodelist", "exclude"];
+    for name in of_job.into_iter().chain(step_shape::GPU_OPTIONS) {
         flags.remove(name);
     }
     let is_single = variables.0.get("SLURM_TASKS_PER_NODE").is_some_and(|tasks| tasks == "1");
@@ -118,7 +116,7 @@ fn step(
         ensure!(is_here, "--pty needs a job of its own, or a job that already has a terminal");
         return variables.task(&flags.operands);
     }
-    let (shape, hosts) = shape(client, job, flags)?;
+    let (shape, hosts) = step_shape::of(client, job, flags)?;
     variables.set(&["SLURM_STEP_NODELIST"], hostlist::compress(&hosts));
     variables.set(&["SLURM_STEP_NUM_NODES"], hosts.len());
     // Some callers unset these variables before `srun`, and still count on their tasks having them.
@@ -148,90 +146,4 @@ fn step(
         verbose: false,
     };
     follow(client, job, &spec, display)
-}
-
-/// The step's shape, and the hosts that the step may use.
-fn shape(client: &Client, job: JobRef, flags: &Flags) -> Result<(StepShape, Vec<String>)> {
-    let (detail, roster) = (client.job(job), client.members(job, None));
-    let (info, roster) =
-        (detail.wait()?.info, roster.wait()?.ok_or_else(|| anyhow!("job {job} has ended"))?);
-    let count = |name| flags.read(name, values::count);
-    let (nodes, tasks_per_node) =
-        (flags.read("nodes", request::node_count)?, count("ntasks-per-node")?);
-    let excluded = flags.read("exclude", hostlist::expand)?.unwrap_or_default();
-    let listed = flags.read("nodelist", hostlist::expand)?;
-    let is_limited = listed.is_some() || !excluded.is_empty();
-    let mut hosts =
-        listed.unwrap_or_else(|| roster.hosts().iter().map(|(host, _)| host.to_string()).collect());
-    hosts.retain(|host| !excluded.contains(host));
-
-    let slots: u32 = roster
-        .hosts()
-        .iter()
-        .filter(|(host, _)| hosts.iter().any(|it| it == host))
-        .map(|(_, n)| n)
-        .sum();
-    let tasks = count("ntasks")?;
-    let wanted = tasks
-        .or(tasks_per_node.map(|each| each.saturating_mul(nodes.unwrap_or(hosts.len() as u32))));
-    // More tasks than the job has may still fit its CPUs, as when it has asked for whole hosts.
-    let outnumbers = wanted.is_some_and(|wanted| wanted > slots && slots > 0);
-    let here = std::env::var(xce_model::job::variables::CPUS).ok();
-    let here = here.and_then(|cpus| cpus.parse().ok()).unwrap_or(0);
-    let cpus = u64::from(info.cpus).max(here * hosts.len() as u64);
-    let each = count("cpus-per-task")?;
-    let needed = u64::from(wanted.unwrap_or(1)) * u64::from(each.unwrap_or(1));
-    ensure!(
-        needed <= cpus || flags.has("overcommit"),
-        "More processors requested than permitted: {needed}, of job {job}'s {cpus}"
-    );
-    check_amounts(flags, &info)?;
-    let overlaps = flags.has("overlap") || outnumbers;
-    let sharing = if overlaps { Sharing::Overlap } else { Sharing::Own };
-    let mut resources = step_gpus(flags)?;
-    resources.extend(each.filter(|_| !flags.has("overcommit")).map(JobOption::Cpus));
-    let only = if is_limited { hosts.clone() } else { Vec::new() };
-    let now = flags.has("immediate");
-    Ok((
-        StepShape {
-            tasks,
-            nodes,
-            tasks_per_node,
-            hosts: only,
-            sharing,
-            generation: None,
-            now,
-            resources,
-        },
-        hosts,
-    ))
-}
-
-/// The GPUs that a step asks for. If it names none, its tasks have those of the job's tasks.
-fn step_gpus(flags: &Flags) -> Result<Options> {
-    let per_task = flags.read("gpus-per-task", request::gpu_count)?;
-    let per_node = flags.read("gpus-per-node", request::gpu_count)?.or(request::gres(flags)?);
-    Ok(Options::from_iter(match (per_task, per_node) {
-        (Some((_, count)), _) => Some(JobOption::Gpus(Gpus::whole(count))),
-        (None, per_node) => per_node.map(|(_, count)| JobOption::GpusPerNode(count)),
-    }))
-}
-
-/// Refuses a step that asks for more memory or GPUs than its job has.
-fn check_amounts(flags: &Flags, job: &JobInfo) -> Result<()> {
-    for name in ["mem", "mem-per-cpu"] {
-        let asked = flags.read(name, values::mebibytes)?.unwrap_or(0);
-        if let Some(has) = job.mem.filter(|has| asked > has.0 >> 20) {
-            bail!("--{name}: job {} has only {has} of memory", job.id);
-        }
-    }
-    let counts = ["gpus", "gpus-per-node", "gpus-per-task"]
-        .map(|name| Ok((name, flags.read(name, request::gpu_count)?)));
-    for count in counts.into_iter().chain([request::gres(flags).map(|gpus| ("gres", gpus))]) {
-        if let (name, Some((_, asked))) = count? {
-            let has = job.gpus.as_f64().ceil();
-            ensure!(f64::from(asked) <= has, "--{name}: job {} has {has} GPU(s)", job.id);
-        }
-    }
-    Ok(())
 }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::harness::{Cluster, Daemon, Network, Ran, assert_has, gate, programs, until};
+use crate::parallel::sorted;
 
 fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
@@ -19,9 +20,10 @@ impl Site {
     fn new() -> Self {
         let cluster =
             Cluster::without_workers("kill_grace = '2s'\n[[resource]]\nname = 'tool'\ncount = 2");
-        let workers = [("n1", "--label fast=true"), ("n2", "")].map(|(name, more)| {
-            cluster.worker(name, &format!("--cpus 4 --mem 4G --gpus 0,1 {more}"))
-        });
+        let workers =
+            [("n1", "--label fast=true --resource local=2"), ("n2", "")].map(|(name, more)| {
+                cluster.worker(name, &format!("--cpus 4 --mem 4G --gpus 0,1 {more}"))
+            });
         cluster.ok("compat slurm");
         Self { _workers: workers, cluster }
     }
@@ -47,6 +49,15 @@ impl Site {
             .trim()
             .parse()
             .unwrap()
+    }
+
+    /// Runs a batch job, in which `./gpus` prints its task's rank and GPUs, and returns the job's
+    /// sorted output.
+    fn output_of(&self, options: &str, script: &str) -> String {
+        self.cluster.write("gpus", "#!/bin/sh\necho $SLURM_PROCID=$CUDA_VISIBLE_DEVICES\n");
+        self.run("chmod +x gpus").ok();
+        self.cluster.ended(self.submit(&format!("-o out {options}"), script));
+        sorted(self.cluster.lines("out")).join(" ")
     }
 }
 
@@ -91,9 +102,13 @@ fn requests_become_the_right_jobs_or_are_refused_by_name() {
     for (options, field, value) in [
         ("--gres=gpu:2 -n2", "gpus", "2"),
         ("--gres=gpu:2 -n3", "gpus", "2"),
-        ("--gpus=3 -n2", "gpus", "3"),
+        ("--gpus=3 -N1 -n2", "gpus", "3"),
+        ("--gpus=3 -n2", "gpus", "4"),
         ("--gpus-per-task=1 --cpus-per-gpu=3", "cpus", "3"),
         ("-N2 -n4 --mem=1G", "mem", "2147483648"),
+        ("-N2 -n3 --gres=gpu:2 --mem-per-gpu=1G", "mem", "4294967296"),
+        ("-n2 --gpus-per-task=2 --mem-per-gpu=1G", "mem", "4294967296"),
+        ("-n4 --ntasks-per-gpu=2", "gpus", "2"),
         ("-c2 --mem-per-cpu=100", "mem", "209715200"),
         (
             "--nice=5 --wckey=x --mail-type=END --qos=high -m block:block --hint=multithread",
@@ -123,7 +138,9 @@ fn requests_become_the_right_jobs_or_are_refused_by_name() {
         ("--gres=bandwidth:1", "--gres: only gpu"),
         ("-C 'a|b'", "--constraint: only features joined by &"),
         ("-d after:1", "--dependency: after is not supported"),
-        ("--gpus=3 -N2", "must divide evenly"),
+        ("--ntasks-per-gpu=2", "--ntasks-per-gpu needs --ntasks"),
+        ("--ntasks-per-gpu=2 --gpus-per-task=1", "cannot go with --gpus-per-task"),
+        ("-n2 -L local:3", "must be a multiple of the 2 tasks"),
         ("--mem=1G --mem-per-cpu=1G", "exclude each other"),
         ("-a 5-1", "--array"),
         ("-w 'n[1-999999999]'", "--nodelist"),
@@ -242,4 +259,82 @@ fn a_step_keeps_to_its_own_time_limit() {
     let job = site.submit("-o out", "srun -n1 -t 0:01 sleep 1000 || echo cut short");
     site.cluster.done(job);
     assert_has(&site.cluster.read("out"), "cut short");
+}
+
+#[test]
+fn a_step_has_all_of_its_job_s_tasks_or_is_refused() {
+    let site = Site::new();
+    for (job, step, refusal) in [
+        ("-N1 -n4", "-c2", "More processors requested than permitted: 8"),
+        ("--ntasks-per-node=4", "-c2", "More processors requested than permitted: 8"),
+        ("-N1 -n4 --gres=gpu:2", "--gpus-per-task=1", "has 2 GPU(s), not 4"),
+        ("-c4 --gres=gpu:2", "-n4 --gpus-per-task=1", "has 2 GPU(s), not 4"),
+        ("-N1 -n4 --gres=gpu:2", "--ntasks-per-gpu=1", "slots for 2 such task(s), not 4"),
+        ("-N2 -n2 --gres=gpu:2", "--gpus=1", "slots for 1 such task(s), not 2"),
+        ("-N2 -n4 --gres=gpu:2", "--gpus=3", "must divide evenly"),
+    ] {
+        assert_has(&site.output_of(job, &format!("srun {step} ./gpus")), refusal);
+    }
+}
+
+#[test]
+fn a_step_s_tasks_see_the_gpus_that_were_asked_for() {
+    let site = Site::new();
+    for (job, step, seen) in [
+        ("-N1 -n2 --gres=gpu:2", "", "0=0,1 1=0,1"),
+        ("-N1 -n2 --gres=gpu:2", "--gres=none", "0= 1="),
+        ("-N2 -n4 --gres=gpu:2", "--gpus=2", "0=0 1=0 2=0 3=0"),
+        ("-N2 -n3 --gpus-per-task=1", "--gpus=3", "0=0 1=1 2=0"),
+        ("-N1 -n2 --gpus=2 --ntasks-per-gpu=1", "", "0=0 1=1"),
+        ("-N1 --gpus=2 --ntasks-per-gpu=2", "", "0=0 1=0 2=1 3=1"),
+        ("-N1 -n4 --gres=gpu:2", "--ntasks-per-gpu=2", "0=0 1=0 2=1 3=1"),
+        ("-c4 --gres=gpu:2", "--ntasks-per-gpu=1", "0=0 1=1"),
+        ("-c4 --gres=gpu:2", "--gpus=1 --ntasks-per-gpu=2", "0=0 1=0"),
+    ] {
+        assert_eq!(site.output_of(job, &format!("srun {step} ./gpus")), seen, "{job}; {step}");
+    }
+    let own_job = site.run("srun --gpus=2 --ntasks-per-gpu=2 ./gpus < /dev/null").ok();
+    assert_eq!(sorted(own_job.lines()), ["0=0", "1=0", "2=1", "3=1"]);
+
+    site.cluster.write("meet", "./gpus; touch $1; until [ -e $2 ]; do sleep 0.02; done");
+    let both = "srun -n1 --gpus=1 sh meet a b & srun -n1 --gpus=1 sh meet b a; wait";
+    assert_eq!(site.output_of("-N1 -n2 --gres=gpu:2", both), "0=0 0=1");
+}
+
+#[test]
+fn gpus_that_do_not_divide_among_the_nodes_are_rounded_up() {
+    let site = Site::new();
+    let ran = site.run("sbatch --parsable -W -n6 --gpus=3 --wrap true");
+    assert_has(&ran.stderr, "3 GPU(s) do not divide among 2 nodes, so each node gets 2");
+    assert_eq!(site.cluster.done(ran.ok().trim())["gpus"], 4);
+
+    let _third = site.cluster.worker("n3", "--cpus 4 --gpus 0,1");
+    let exact = site.cluster.done(site.submit("-n6 --gpus=3", "true"));
+    assert_eq!((&exact["gpus"], exact["hosts"].as_array().unwrap().len()), (&3.into(), 3));
+}
+
+#[test]
+fn a_parallel_job_may_take_a_host_s_own_resource_as_a_licence() {
+    let site = Site::new();
+    let both = "-N1 -n2 -L local:2,tool:1";
+    let holder = site.submit(both, &gate("go"));
+    assert_eq!(site.cluster.wait_for_state(holder, "running")["hosts"][0], "n1");
+    assert_eq!(site.cluster.rows("resources")[0]["used"], 1);
+    let second = site.submit("-L local:1", "true");
+    crate::scenario::waits(&site.cluster, second, "resources");
+    site.cluster.touch("go");
+    site.cluster.done(second);
+}
+
+#[test]
+fn the_variables_for_memory_follow_an_update() {
+    let site = Site::new();
+    for (asked, seen) in [("--mem=100M", "300/"), ("-c2 --mem-per-cpu=50M", "/150")] {
+        let script = "echo $SLURM_MEM_PER_NODE/$SLURM_MEM_PER_CPU";
+        let job = site.submit(&format!("-H -o out {asked}"), script);
+        site.cluster.ok(&format!("update {job} --mem-per-node 300M"));
+        site.cluster.ok(&format!("release {job}"));
+        site.cluster.done(job);
+        assert_eq!(site.cluster.lines("out"), [seen]);
+    }
 }

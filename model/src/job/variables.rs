@@ -4,6 +4,8 @@ pub const JOB_ID: &str = "XCE_JOB_ID";
 pub const ARRAY_INDEX: &str = "XCE_ARRAY_INDEX";
 pub const ATTEMPT: &str = "XCE_ATTEMPT";
 pub const CPUS: &str = "XCE_CPUS";
+/// The memory limit on this host in bytes. It is set only if there is a limit.
+pub const MEM: &str = "XCE_MEM";
 pub const HOST: &str = "XCE_HOST";
 pub const HOSTS: &str = "XCE_HOSTS";
 pub const RANK: &str = "XCE_RANK";
@@ -40,6 +42,7 @@ pub const NEVER_INHERITED: &[&str] = &[
     ARRAY_INDEX,
     ATTEMPT,
     CPUS,
+    MEM,
     HOST,
     HOSTS,
     RANK,

@@ -70,6 +70,9 @@ pub struct StepShape {
     /// `--mem`, `--gpus`, `--mem-per-node` and `--gpus-per-node`. By default a task takes the CPUs
     /// and the GPUs that the job has for each task.
     pub resources: Options,
+    /// Unless this is 0, the step takes one whole GPU for each group of this many tasks in a member,
+    /// and each task sees only its group's GPU.
+    pub tasks_per_gpu: u32,
 }
 
 impl StepShape {
@@ -85,6 +88,9 @@ impl StepShape {
             return Err(invalid!(
                 "ask for memory and GPUs either for each task or for each host, not both"
             ));
+        }
+        if self.tasks_per_gpu > 0 && options().any(|it| matches!(it, Gpus(_) | GpusPerNode(_))) {
+            return Err(invalid!("ask for a number of GPUs or for tasks on each GPU, not both"));
         }
         self.resources.check()
     }

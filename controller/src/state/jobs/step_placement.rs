@@ -10,6 +10,8 @@ use xce_protocol::message::{Sharing, StepMember, StepShape, TaskGrant};
 
 use super::attempt::{Attempt, Member};
 
+const NO_ROOM: &str = "has too few CPUs or GPUs, or too little memory, for one such task";
+
 /// One member, as a step that is being placed sees it.
 struct CandidateMember<'a> {
     member: &'a Member,
@@ -20,13 +22,14 @@ struct CandidateMember<'a> {
 }
 
 impl<'a> CandidateMember<'a> {
-    fn new(attempt: &Attempt, member: &'a Member, asked: &Options, used: &'a Used) -> Self {
+    fn new(attempt: &Attempt, member: &'a Member, shape: &StepShape, used: &'a Used) -> Self {
+        let asked = &shape.resources;
         let mut for_tasks = member.grant.resources.clone();
         for_tasks -= &attempt.shape.request.per_host;
         let each = for_tasks.part(member.tasks);
         let mut request = asked.resource_request();
         request.per_task.cpus = asked.cpus().unwrap_or(each.cpus).max(1);
-        if !names_gpus(asked) {
+        if !names_gpus(asked) && shape.tasks_per_gpu == 0 {
             request.per_task.gpus = each.gpus;
         }
         if request.per_host.mem == ResourceRequest::ALL_MEMORY {
@@ -36,16 +39,28 @@ impl<'a> CandidateMember<'a> {
             // The job has no limit, so there is nothing to divide.
             (request.per_task.mem, request.per_host.mem) = Default::default();
         }
-        let room = used.room(&member.grant, &request, |_| true).min(TASKS);
+        let mut room = used.room(&member.grant, &request, |_| true).min(TASKS);
+        if shape.tasks_per_gpu > 0 {
+            let whole = used.free_gpus(&member.grant).filter(|(_, free)| *free >= Gpus::DEVICE);
+            room = room.min(shape.tasks_per_gpu.saturating_mul(whole.count() as u32));
+        }
         Self { member, request, used, room }
     }
 
     /// Grants `count` tasks in this member. Tasks beyond its room, which only overlapping steps
     /// have, reuse the same GPUs in turn.
     fn grant(&self, count: u32, shape: &StepShape) -> (StepMember, Grant) {
-        let grant = self.used.next_grant(&self.member.grant, &self.request, count.min(self.room));
+        let (mut request, fitting) = (self.request.clone(), count.min(self.room));
+        if shape.tasks_per_gpu > 0 {
+            request.per_host.gpus = Gpus::whole(fitting.div_ceil(shape.tasks_per_gpu));
+        }
+        let grant = self.used.next_grant(&self.member.grant, &request, fitting);
         let ids = Vec::from_iter(grant.gpus.iter().map(|gpu| gpu.id.clone()));
         let gpus_by_task: Vec<Vec<String>> = match self.request.per_task.gpus {
+            _ if shape.tasks_per_gpu > 0 => {
+                let of_task = |task: u32| vec![ids[(task / shape.tasks_per_gpu) as usize].clone()];
+                (0..fitting).map(of_task).collect()
+            }
             Gpus(0) if names_gpus(&shape.resources) => vec![ids],
             Gpus(0) => vec![self.member.grant.gpu_ids()],
             each => ids.chunks(each.devices() as usize).map(Vec::from).collect(),
@@ -61,6 +76,15 @@ fn names_gpus(asked: &Options) -> bool {
     asked.gpus().is_some() || asked.gpus_per_node().is_some()
 }
 
+/// Whether the step names no number of tasks or of hosts, and so takes its size from the job.
+pub(super) fn is_on_every_host(shape: &StepShape) -> bool {
+    shape.tasks.is_none() && shape.nodes.is_none()
+}
+
+fn has_room_on(by_host: &[Vec<CandidateMember>], host: &str) -> bool {
+    by_host.iter().flatten().any(|candidate| candidate.member.host == host && candidate.room > 0)
+}
+
 /// The members with room that the step may use, by host, in the order of its ranks.
 fn candidates<'a>(
     attempt: &'a Attempt,
@@ -69,7 +93,7 @@ fn candidates<'a>(
 ) -> Result<Vec<Vec<CandidateMember<'a>>>, String> {
     let mut by_host: Vec<Vec<CandidateMember>> = Vec::new();
     for (member, used) in attempt.members.iter().zip(used).filter(|(it, _)| !it.is_leaving) {
-        let candidate = CandidateMember::new(attempt, member, &shape.resources, used);
+        let candidate = CandidateMember::new(attempt, member, shape, used);
         match by_host.iter_mut().rev().find(|candidates| candidates[0].member.host == member.host) {
             Some(candidates) => candidates.push(candidate),
             None => by_host.push(vec![candidate]),
@@ -89,12 +113,20 @@ fn candidates<'a>(
         by_host.retain(|candidates| rank(candidates).is_some());
         by_host.sort_by_cached_key(rank);
     }
+    // A step of no stated size runs on all of these hosts, so it cannot leave out a full member.
+    let is_full = |candidate: &&CandidateMember| candidate.room == 0;
+    if is_on_every_host(shape)
+        && let Some(full) = by_host.iter().flatten().find(is_full)
+        && (shape.tasks_per_node.is_none() || !has_room_on(&by_host, &full.member.host))
+    {
+        return Err(format!("{NO_ROOM} on {}", full.member.host));
+    }
     for candidates in &mut by_host {
         candidates.retain(|candidate| candidate.room > 0);
     }
     by_host.retain(|candidates| !candidates.is_empty());
     match by_host.is_empty() {
-        true => Err("has too few CPUs or GPUs, or too little memory, for one such task".into()),
+        true => Err(NO_ROOM.into()),
         false => Ok(by_host),
     }
 }
@@ -126,9 +158,8 @@ pub(super) fn place(
         Sharing::Own => fitting.clone(),
         Sharing::Overlap | Sharing::Launcher => vec![per_host; hosts.len()],
     };
-    let own_tasks = |candidates: &Vec<CandidateMember>| {
-        candidates.iter().map(|it| it.room.min(it.member.tasks)).sum()
-    };
+    let own_tasks =
+        |candidates: &Vec<CandidateMember>| candidates.iter().map(|it| it.member.tasks).sum();
     let by_default = hosts
         .iter()
         .map(|candidates| shape.tasks_per_node.unwrap_or_else(|| own_tasks(candidates)));
@@ -139,11 +170,18 @@ pub(super) fn place(
         return Err(format!("may start at most {TASKS} tasks in a task set"));
     } else if tasks > sum(&allowed) {
         return Err(format!(
-            "has slots for {} such task(s), not {tasks}; submit it with more --tasks, or pass --overlap",
+            "has slots for {} such task(s), not {tasks}; start fewer tasks, or pass --overlap",
             sum(&allowed)
         ));
     } else if shape.nodes.is_some_and(|nodes| tasks < nodes) {
         return Err(format!("cannot put {tasks} task(s) on {} hosts", hosts.len()));
+    }
+    if shape.tasks.is_none()
+        && let Some(short) = (0..hosts.len()).find(|&host| by_default[host] > allowed[host])
+    {
+        let (host, room, wanted) =
+            (&hosts[short][0].member.host, allowed[short], by_default[short]);
+        return Err(format!("has slots for {room} such task(s) on {host}, not {wanted}"));
     }
 
     let as_the_job = Vec::from_iter(by_default.iter().zip(&fitting).map(|(a, b)| *a.min(b)));
@@ -245,6 +283,38 @@ mod tests {
         assert!(error.contains("slots for 4 such task(s), not 5"));
         let overlapping = StepShape { sharing: Sharing::Overlap, ..tasks(6, "") };
         assert_eq!(last_of(&job("gpus=1"), &[overlapping]).unwrap(), "1:0 1:1 1:0 2:0 2:0 3:0");
+    }
+
+    #[test]
+    fn a_step_of_no_stated_size_has_a_task_in_each_slot_or_is_refused() {
+        let job = job("cpus=2 gpus-per-node=4 mem-per-node=1G");
+        let step = |flags| StepShape { resources: options(flags), ..StepShape::default() };
+        assert_eq!(last_of(&job, &[step("cpus=1 gpus=2")]).unwrap(), "1:01 1:23 2:01 3:01");
+        for (too_much, refusal) in [
+            ("gpus=3", "slots for 3 such task(s), not 4"),
+            ("mem=600M", "slots for 3 such task(s), not 4"),
+            ("cpus=1 gpus=3 mem=1M", "slots for 3 such task(s), not 4"),
+            ("cpus=3", "for one such task on b"),
+        ] {
+            let error = last_of(&job, &[step(too_much)]).unwrap_err();
+            assert!(error.contains(refusal), "{too_much}: {error}");
+        }
+        // Host `b` has room for all four tasks, but two of them belong on `a`.
+        let on_a = StepShape { hosts: vec!["a".into()], ..tasks(3, "cpus=1") };
+        assert!(last_of(&job, &[on_a, step("cpus=1")]).unwrap_err().contains("on a, not 2"));
+    }
+
+    #[test]
+    fn each_group_of_tasks_sees_one_gpu() {
+        let job = job("cpus=2 gpus-per-node=2");
+        let step = |count, tasks_per_gpu| StepShape {
+            hosts: vec!["a".into()],
+            tasks_per_gpu,
+            ..tasks(count, "cpus=1")
+        };
+        assert_eq!(last_of(&job, &[step(4, 2)]).unwrap(), "1:0 1:0 1:1 1:1");
+        assert_eq!(last_of(&job, &[step(1, u32::MAX), step(2, 2)]).unwrap(), "1:1 1:1");
+        assert!(last_of(&job, &[step(3, 1)]).unwrap_err().contains("slots for 2 such task(s)"));
     }
 
     #[test]

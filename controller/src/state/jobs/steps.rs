@@ -13,7 +13,7 @@ use xce_protocol::message::{NewStep, Sharing, StepId, StepMember, StepPlacement,
 use super::attempt::Attempt;
 use super::job::Job;
 use super::lookup::{check_element, one_element};
-use super::step_placement::place;
+use super::step_placement::{is_on_every_host, place};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepAllocation {
@@ -122,8 +122,9 @@ impl Job {
             return Ok(StepProspect::Waits);
         }
         if shape.sharing == Sharing::Own {
-            // A step of no stated size is as large as it would be alone.
-            let tasks = Some(members.iter().map(|(it, _)| it.tasks.len() as u32).sum());
+            // A step that may choose among the hosts is as large as it would be alone.
+            let alone = members.iter().map(|(it, _)| it.tasks.len() as u32).sum();
+            let tasks = (!is_on_every_host(shape)).then_some(alone);
             let used = self.used_by_steps(index, attempt);
             match place(attempt, &StepShape { tasks, ..shape.clone() }, &used) {
                 Ok(beside_others) => members = beside_others,

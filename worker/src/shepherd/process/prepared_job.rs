@@ -114,6 +114,7 @@ impl PreparedJob {
             variable(variables::GPUS, assignment.gpus.join(",")),
             variable(variables::MARKER, setup.id.marker(*attempt)),
         ];
+        all.extend(assignment.mem.map(|mem| variable(variables::MEM, mem.0.to_string())));
         all.extend(place_variables(launch, &setup.site.host));
         if self.job_launch.spec.options.array().is_some() {
             all.push(variable(variables::ARRAY_INDEX, attempt.index.to_string()));
