@@ -76,7 +76,8 @@ fn flag(syntax: &'static OptionSyntax) -> Arg {
 /// can say why it refuses.
 pub fn hide_if_immutable(flag: Arg) -> Arg {
     const CHANGEABLE: &str = "name comment account priority time retries retry-delay mem-growth \
-        array queue cpus mem disk gpus resource require type exclusive begin no-requeue";
+        array queue cpus mem disk gpus resource require type exclusive begin no-requeue \
+        gpus-per-node mem-per-node resource-per-job";
     let name = flag.get_id().as_str();
     let is_immutable = (name == INPUT_FILE || OPTIONS.iter().any(|syntax| syntax.name == name))
         && !CHANGEABLE.split(' ').any(|changeable| changeable == name);
@@ -124,7 +125,7 @@ mod tests {
     fn the_help_of_update_lists_only_what_can_change() {
         let help =
             crate::control::Update::augment_args(Command::new("x")).render_help().to_string();
-        let listed = ["--where-name", "--retry-delay", "--array", "--pre-exec", "--hold"];
+        let listed = ["--where-name", "--mem-per-node", "--array", "--pre-exec", "--hold"];
         assert_eq!(listed.map(|flag| help.contains(flag)), [true, true, true, false, false]);
     }
 

@@ -53,7 +53,7 @@ impl Submit {
             Some(name) if !self.follows_separator() => JobSpec::script(read_script(name)?, words)?,
             _ => JobSpec::command(words)?,
         };
-        job.options.extend(options);
+        job.options.amend(&options);
 
         // The client is never dropped, because exiting closes the connection sooner than joining
         // its thread.

@@ -344,8 +344,8 @@ impl<'a> Expansion<'a> {
             Some(run) => shell_job(&run.text, values).map_err(self.error_at(name, run.at))?,
             None => JobSpec::default(),
         };
-        let mut implied = Vec::new();
-        for setting @ (_, Located { at, .. }) in &entry.options {
+        let (mut implied, mut own_options) = (Vec::new(), Options::default());
+        for (position, setting @ (_, Located { at, .. })) in entry.options.iter().enumerate() {
             let Some(option) = job_option(setting, values).map_err(self.error_at(name, *at))?
             else {
                 continue;
@@ -360,8 +360,12 @@ impl<'a> Expansion<'a> {
                     file.map(|path| Located { text: self.folder.normal(path), at: *at }),
                 );
             }
-            job.options.set(option);
+            match position < entry.default_count {
+                true => job.options.set(option),
+                false => own_options.set(option),
+            }
         }
+        job.options.amend(&own_options);
         job.options.extend([
             JobOption::Name(name.as_str().into()),
             JobOption::Cwd(self.folder.path.as_str().into()),

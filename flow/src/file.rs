@@ -58,6 +58,8 @@ pub struct StepEntry {
     pub is_cached: bool,
     /// The options of `[defaults]`, followed by the step's own.
     pub options: Vec<OptionSetting>,
+    /// How many of `options` come from `[defaults]`.
+    pub default_count: usize,
 }
 
 pub type OptionSetting = (&'static OptionSyntax, Located);
@@ -145,6 +147,7 @@ impl SourceFile {
             each: None,
             is_cached: true,
             options: defaults.into(),
+            default_count: defaults.len(),
         };
         for (key, value) in self.table(step, "write each step under [[step]]")? {
             match key.get_ref().to_ascii_lowercase().as_str() {

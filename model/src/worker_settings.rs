@@ -1,12 +1,13 @@
 //! A worker's settings, which `controller.conf` can hold too.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 use crate::host::{Cost, Gpu, Offer};
 use crate::units::{Size, Span};
+use crate::{Invalid, invalid};
 
 /// The file that `xce-worker -c` reads, and the `[local_worker]` table. What is missing is
 /// detected, or has the default that `docs/workers.md` gives.
@@ -69,6 +70,22 @@ impl From<&GpuSettings> for Gpu {
 }
 
 impl WorkerSettings {
+    /// Replaces the ranges in `gpus` and in the `[[gpu]]` tables with their ids. If there are such
+    /// tables, `gpus` may only choose among their devices.
+    pub fn resolve_gpus(&mut self) -> Result<(), Invalid> {
+        self.gpus = self.gpus.take().map(expand_gpu_ranges).transpose()?;
+        for table in std::mem::take(&mut self.gpu) {
+            let ids = expand_gpu_ranges(vec![table.id.clone()])?;
+            self.gpu.extend(ids.into_iter().map(|id| GpuSettings { id, ..table.clone() }));
+        }
+        let declared = BTreeSet::from_iter(self.gpu.iter().map(|table| &table.id.0));
+        let mut chosen = self.gpus.iter().flatten().map(|id| &id.0);
+        match chosen.find(|id| !declared.is_empty() && !declared.contains(id)) {
+            Some(id) => Err(invalid!("`gpus` names GPU {id}, which no [[gpu]] table declares")),
+            None => Ok(()),
+        }
+    }
+
     /// What the settings say of the host, with the least possible for what must be detected.
     pub fn declared_offer(&self) -> Offer {
         let labels = self.labels.iter().map(|(key, value)| (key.clone(), value.0.clone()));
@@ -97,6 +114,24 @@ impl WorkerSettings {
             [&mut self.access, &mut self.state_dir, &mut self.scratch_dir, &mut self.login_socket];
         paths.into_iter().flatten()
     }
+}
+
+/// Replaces each range, such as `0-3`, with its ids.
+fn expand_gpu_ranges(ids: Vec<Scalar>) -> Result<Vec<Scalar>, Invalid> {
+    let mut expanded = Vec::new();
+    for id in ids {
+        let is_number = |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_digit());
+        match id.0.split_once('-').filter(|(first, last)| is_number(first) && is_number(last)) {
+            None => expanded.push(id),
+            Some((first, last)) => match (first.parse::<u16>(), last.parse::<u16>()) {
+                (Ok(first), Ok(last)) if first <= last => {
+                    expanded.extend((first..=last).map(|index| Scalar(index.to_string())));
+                }
+                _ => return Err(invalid!("{} is not a range of GPUs, such as 0-3", id.0)),
+            },
+        }
+    }
+    Ok(expanded)
 }
 
 /// Text that people also write without quotes, such as `rack = 7` or `gpus = [0, 1]`.

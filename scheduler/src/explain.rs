@@ -14,7 +14,7 @@ use crate::{PendingDiagnosis, PendingReason, ResourceAmount, Scheduler};
 use xce_model::allocations::{Host, HostId, Scope};
 use xce_model::resources::Used;
 
-const HOLDERS_NAMED: usize = 8;
+pub(crate) const HOLDERS_NAMED: usize = 8;
 
 /// A host that a shape may use, and the shape's request on that host.
 type Suitable<'a> = (HostId, &'a Host, Cow<'a, ResourceRequest>);

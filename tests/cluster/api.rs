@@ -10,7 +10,7 @@ fn it_gives_the_json_of_xcectl() {
         Cluster::with_cpus(2, &format!("{WITH_API}[[resource]]\nname = 'licence'\ncount = 2"));
     let api = cluster.api();
     let job = json!({
-        "script": "#XCE --name \"héllo\"\necho $1 $A $USER; pwd", "command": ["greet", "hi"],
+        "script": "#XCE --name \"héllo\" --mem-per-node 1G\necho $1 $A $USER; pwd", "command": ["greet", "hi"],
         "env": { "A": 1 }, "mem": 100_000_000, "time": "1h", "cwd": cluster.path(""), "hold": false,
     });
     let created = api.post("/v1/jobs", job, &[]);

@@ -43,8 +43,9 @@ fn memory_per_node_is_held_once_on_each_host_and_is_the_limit() {
     assert_eq!(cluster.wait_for_state(whole, "running")["mem"], 1 << 30);
     finish(&cluster, whole);
 
-    let greedy = script(&cluster, "--tasks 2 --mem-per-node 30M", &hog("50M"));
-    failed_with(&cluster, greedy, "out_of_memory");
+    let greedy = script(&cluster, "--nodes 2 --mem-per-node 30M", &hog("50M"));
+    let failed = failed_with(&cluster, greedy, "out_of_memory");
+    assert_has(&failed["reason"].to_string(), "used more than its 30M");
 }
 
 #[test]
@@ -56,8 +57,14 @@ fn a_parallel_job_takes_a_licence_once() {
     assert_eq!(cluster.job(wide)["resources"], json!({"licence": 1}));
     let both = quick(&cluster, "--resource-per-job licence=2");
     waits(&cluster, both, "shared_resource");
+    let parallel = quick(&cluster, "--nodes 2 --resource licence=1");
+    let why = waits_because(&cluster, parallel, "shared_resource");
+    assert_has(&why, &format!("waits for 2 of 2 licence, held by job {wide}"));
+    let too_many = quick(&cluster, "--tasks 3 --resource licence=1");
+    assert_has(&waits_because(&cluster, too_many, "too_few_shared"), "needs 3 licence");
     finish(&cluster, wide);
     cluster.done(both);
+    cluster.done(parallel);
     assert_eq!(used(), 0);
 }
 
@@ -89,6 +96,18 @@ fn two_ways_of_asking_for_one_thing_are_refused_and_an_update_replaces_one_by_th
 }
 
 #[test]
+fn a_request_per_node_overrides_a_script_s_or_a_workflow_s_request_per_task() {
+    let cluster = Cluster::start("");
+    cluster.write("job.sh", "#!/bin/sh\n#XCE --mem 100M\necho $XCE_MEM > mem\n");
+    cluster.ok("submit --wait --mem-per-node 200M job.sh");
+    assert_eq!(cluster.lines("mem"), [(200 << 20).to_string()]);
+    let step = "name = 'a'\nrun = 'echo $XCE_MEM > mem'\nmem-per-node = '300M'";
+    cluster.write("flow.toml", format!("[defaults]\nmem = '100M'\n[[step]]\n{step}"));
+    cluster.ok("flow run flow.toml");
+    assert_eq!(cluster.lines("mem"), [(300 << 20).to_string()]);
+}
+
+#[test]
 fn a_queue_and_a_hook_limit_requests_per_node_too() {
     let settings = "[[queue]]\nname = 'q'\nmax_gpus = 2\nmax_mem = '2G'\ndefault_mem = '1G'\n\
                     [hooks]\non_submit = 'cat > seen; cat answer'";
@@ -97,6 +116,7 @@ fn a_queue_and_a_hook_limit_requests_per_node_too() {
     assert_has(&cluster.fails("submit --nodes 2 --gpus-per-node 2 -- true"), "GPUs");
     assert_has(&cluster.fails("submit --mem-per-node 3G -- true"), "2G");
     assert_has(&cluster.fails("submit --mem-per-node all -- true"), "2G");
+    assert_has(&cluster.read("seen"), "1125899906842624");
 
     cluster.write("answer", r#"{"mem": "5M"}"#);
     let id = quick(&cluster, "--gpus-per-node 2 --mem-per-node 2G");

@@ -82,24 +82,6 @@ pub fn gpu_ids(list: &str) -> impl Iterator<Item = String> {
     list.split(',').map(str::trim).filter(|id| !id.is_empty()).map(String::from)
 }
 
-/// Replaces each range, such as `0-3`, with its ids.
-fn expand_gpu_ranges(ids: Vec<Scalar>) -> Result<Vec<Scalar>, Invalid> {
-    let mut expanded = Vec::new();
-    for id in ids {
-        let is_number = |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_digit());
-        match id.0.split_once('-').filter(|(first, last)| is_number(first) && is_number(last)) {
-            None => expanded.push(id),
-            Some((first, last)) => match (first.parse::<u16>(), last.parse::<u16>()) {
-                (Ok(first), Ok(last)) if first <= last => {
-                    expanded.extend((first..=last).map(|index| Scalar(index.to_string())));
-                }
-                _ => return Err(invalid!("{} is not a range of GPUs, such as 0-3", id.0)),
-            },
-        }
-    }
-    Ok(expanded)
-}
-
 pub struct Config {
     pub name: String,
     pub access: PathBuf,
@@ -118,7 +100,7 @@ impl Config {
     }
 
     fn from_settings(mut settings: WorkerSettings) -> Result<Self, Invalid> {
-        settings.gpus = settings.gpus.map(expand_gpu_ranges).transpose()?;
+        settings.resolve_gpus()?;
         let name = settings.name.clone().unwrap_or_else(xce_system::host_name);
         check_name("host", &name)?;
         let state_dir = (settings.state_dir.clone())
@@ -215,6 +197,14 @@ mod tests {
     }
 
     #[test]
+    fn a_table_may_declare_a_range_of_gpus_from_which_some_are_offered() {
+        let config = config("[[gpu]]\nid = '0-3'\nmodel = 'T4'", &["--gpus=1-2"]).unwrap();
+        let gpus = config.settings.declared_offer().gpus;
+        let shown = Vec::from_iter(gpus.iter().map(|gpu| format!("{} {}", gpu.id, gpu.model)));
+        assert_eq!(shown, ["1 T4", "2 T4"]);
+    }
+
+    #[test]
     fn mistakes_are_named() {
         for (text, flag, cause) in [
             ("\nenabled = true", "--cpus=1", ":2: `enabled` belongs only"),
@@ -223,6 +213,8 @@ mod tests {
             ("", "--gpus=3,3", "listed twice"),
             ("", "--gpus=3-0", "not a range"),
             ("", "--gpus=0-99999999999", "not a range"),
+            ("[[gpu]]\nid = '3-0'", "--cpus=1", "not a range"),
+            ("[[gpu]]\nid = '5'", "--gpus=0,1", "GPU 0, which no [[gpu]] table declares"),
             ("", "--name=a/b", "cannot name a host"),
         ] {
             let error = config(text, &[flag]).err().unwrap();

@@ -91,7 +91,7 @@ pub fn attribute_to_option(mut problem: Problem, call: &Call) -> Problem {
 
 async fn submit(call: Call) -> ApiResult {
     let mut job = program(&call)?;
-    job.options.extend(options(&call)?.iter().cloned());
+    job.options.amend(&options(&call)?);
     if let Some(key) = call.text(IDEMPOTENCY_KEY) {
         let option = xce_model::job::parse_option("key", Some(key.as_bytes()));
         let option = option.map_err(|why| Problem::unusable(IDEMPOTENCY_KEY, why))?;

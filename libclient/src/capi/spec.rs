@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 
 use xce_model::invalid;
-use xce_model::job::{JobScript, JobSpec, parse_option};
+use xce_model::job::{JobScript, JobSpec, Options, parse_option};
 use xce_model::text::printable;
 
 use super::pointers::{CText, required, strings, values};
@@ -83,7 +83,8 @@ pub unsafe extern "C" fn xce_job_spec_set(
     let (option, value) = unsafe { (CText::new(option, "option"), CText::new(value, "value")) };
     guard(|| {
         let spec = required(spec, "spec")?;
-        spec.0.options.set(parse_option(&option.string()?, value.optional_bytes())?);
+        let option = parse_option(&option.string()?, value.optional_bytes())?;
+        spec.0.options.amend(&Options::from_iter([option]));
         Ok(())
     })
 }

@@ -9,7 +9,7 @@ use super::client::xce_connect;
 use super::job::{xce_state, xce_state_name};
 use super::pointers::job_ref;
 use super::query::parse_filter;
-use super::spec::{xce_job_spec_new, xce_job_spec_set};
+use super::spec::{spec_of, xce_job_spec_new, xce_job_spec_new_script, xce_job_spec_set};
 use super::status::xce_status::*;
 use super::status::{guard, xce_last_error};
 use super::submit::xce_wait;
@@ -78,4 +78,17 @@ fn filters_are_read_and_mistakes_named() {
         "unknown filter `usr`; did you mean `user`?"
     );
     assert_eq!(parse_filter(&[b"queue"]).unwrap_err().0, "write it as queue=VALUE");
+}
+
+#[test]
+fn a_request_per_node_overrides_the_script_s_request_per_task() {
+    // SAFETY: every pointer is NULL or valid.
+    let spec = unsafe {
+        let mut spec = xce_job_spec_new_script(c"#XCE --mem 1G\ntrue".as_ptr(), null());
+        let (option, value) = (c"mem-per-node".as_ptr(), c"all".as_ptr());
+        assert_eq!(xce_job_spec_set(spec.as_deref_mut(), option, value), XCE_OK);
+        spec
+    };
+    let options = spec_of(spec.as_deref()).ok().unwrap().options;
+    assert_eq!((options.mem(), options.mem_per_node()), (None, Some(None)));
 }

@@ -12,7 +12,7 @@ use crate::job::{
     AttemptInfo, Condition, Counts, Exit, FlowStepInfo, JobDetail, JobInfo, JobOption, JobSpec,
     JobState, Layout, MemberInfo, Reason,
 };
-use crate::units::Gpus;
+use crate::units::{Gpus, Size};
 use crate::{JobRef, indexes, is_own_view};
 
 /// The exit code of a job that ended by itself. One that XCE stopped has none, whatever its
@@ -325,16 +325,20 @@ pub struct SubmissionView<'a> {
 }
 
 impl<'a> SubmissionView<'a> {
+    /// What a hook sees for `--mem-per-node all`. One pebibyte is above any limit, and is still exact
+    /// in a shell's arithmetic and in floating point.
+    const ALL_MEMORY: Size = Size(1 << 50);
+
     pub fn new(user: &'a str, default_queue: &'a str, spec: &'a JobSpec) -> Self {
         let options = &spec.options;
-        let per_host = options.resource_request().per_host;
+        let per_host = options.mem_per_node().map(|mem| mem.unwrap_or(Self::ALL_MEMORY));
         Self {
             request: RequestView::new(Some(spec)),
             user,
             name: spec.name().view().into_owned(),
             queue: options.queue().unwrap_or(default_queue),
             cpus: options.cpus(),
-            mem: options.mem().or(per_host.mem_limit()).view(),
+            mem: options.mem().or(per_host).view(),
             gpus: options.gpus().or(options.gpus_per_node().map(Gpus::whole)).view(),
             time_limit: options.time().view(),
             priority: options.priority(),

@@ -8,14 +8,26 @@ use xce_model::units::{Size, Span};
 use super::attempt::{Attempt, Member};
 use super::view::{cancelled, clip};
 
+const OUT_OF_MEMORY: &str = "out_of_memory";
+
 impl Attempt {
     pub fn reason(&self, outcome: &Outcome) -> Reason {
         match outcome.ending {
             Ending::Stopped(StopCause::Resized) => {
                 Reason::new("resized", "fell below its least size")
             }
+            // The limit that a parallel job hits is one member's, and not the sum that it holds.
+            Ending::OutOfMemory if self.gang.is_some() => self
+                .departed_member_reason(OUT_OF_MEMORY)
+                .unwrap_or_else(|| Reason::new(OUT_OF_MEMORY, "ran out of memory")),
             _ => explain(outcome, &self.host, self.shape.time_limit, self.granted.resources.mem),
         }
+    }
+
+    /// The reason of the latest member that left the attempt's host with this code.
+    fn departed_member_reason(&self, code: &str) -> Option<Reason> {
+        let departed = self.gang.as_ref()?.departed.iter().rev().filter(|it| it.host == self.host);
+        departed.filter_map(|it| it.reason.as_ref()).find(|reason| reason.code == code).cloned()
     }
 
     pub fn member_reason(&self, member: &Member, outcome: &Outcome) -> Reason {
@@ -39,8 +51,8 @@ fn explain(outcome: &Outcome, host: &str, time_limit: Option<Duration>, mem: Siz
             _ => ("time_limit", "reached its time limit".into()),
         },
         (Ending::OutOfMemory, _) => match mem {
-            Size(0) => ("out_of_memory", format!("{host} ran out of memory")),
-            limit => ("out_of_memory", format!("used more than its {limit} of memory")),
+            Size(0) => (OUT_OF_MEMORY, format!("{host} ran out of memory")),
+            limit => (OUT_OF_MEMORY, format!("used more than its {limit} of memory")),
         },
         (Ending::LaunchFailed(cause) | Ending::PreExecFailed(cause), _) => {
             ("launch_failed", clip(cause))
