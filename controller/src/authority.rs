@@ -71,7 +71,10 @@ impl Authority {
         controllers: Vec<String>,
     ) -> anyhow::Result<AccessFile> {
         let (id, identity) = (new_credential_id(Timestamp::now()), identity.clone());
-        self.grant(&Credential { id, identity, life: Validity::Endless }, controllers)
+        self.grant(
+            &Credential { id, identity, life: Validity::Endless, issuers: Vec::new() },
+            controllers,
+        )
     }
 
     pub fn grant(
@@ -136,7 +139,12 @@ mod tests {
             (bound, Validity::Fixed(end)),
             (Identity::of_role(Role::Job), Validity::Endless),
         ] {
-            let credential = Credential { id: new_credential_id(Timestamp::now()), identity, life };
+            let credential = Credential {
+                id: new_credential_id(Timestamp::now()),
+                identity,
+                life,
+                issuers: Vec::new(),
+            };
             let access = authority.grant(&credential, Vec::new()).unwrap();
             assert_eq!((access.credential(), access.ca_key), (Ok(credential), None));
         }

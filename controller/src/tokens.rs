@@ -8,6 +8,7 @@ use xce_model::JobId;
 use xce_model::identity::{Bearer, Claims};
 use xce_protocol::codec;
 use xce_protocol::message::Token;
+use xce_protocol::net::Lineage;
 
 /// The prefix lets scanners for leaked secrets recognise a token, and gives the format a version.
 const BEARER_PREFIX: &str = "xce1_";
@@ -29,18 +30,24 @@ impl TokenMint {
         Self { jobs: key(b"xce job tokens"), bearers: key(b"xce bearer tokens") }
     }
 
-    pub fn seal(&self, claims: &Claims) -> Bearer {
+    pub fn seal(&self, claims: &Claims, issuers: &Lineage) -> Bearer {
         let mut bytes = codec::positional::encode(claims);
+        if !issuers.is_empty() {
+            codec::encode_into(issuers, &mut bytes);
+        }
         bytes.extend(hmac::sign(&self.bearers, &bytes).as_ref());
         Bearer(format!("{BEARER_PREFIX}{}", URL_SAFE_NO_PAD.encode(bytes)))
     }
 
     /// The token's claims, or `None` unless this cluster sealed the token.
-    pub fn open(&self, token: &Bearer) -> Option<Claims> {
+    pub fn open(&self, token: &Bearer) -> Option<(Claims, Lineage)> {
         let bytes = URL_SAFE_NO_PAD.decode(token.0.strip_prefix(BEARER_PREFIX)?).ok()?;
         let (claims, tag) = bytes.split_last_chunk::<TAG_BYTES>()?;
         hmac::verify(&self.bearers, claims, tag).ok()?;
-        codec::positional::decode_trusted(claims).ok()
+        match codec::positional::decode_trusted_start(claims).ok()? {
+            (claims, []) => Some((claims, Lineage::new())),
+            (claims, issuers) => Some((claims, codec::decode(issuers).ok()?)),
+        }
     }
 
     pub fn token(&self, job: JobId) -> Token {
@@ -69,8 +76,8 @@ mod tests {
         let claims =
             Claims { id, issuer: id, user: "ann".into(), admin: false, issued_at, expires_at };
         let mint = TokenMint::new(b"ours");
-        let token = mint.seal(&claims);
-        assert_eq!(mint.open(&token), Some(claims));
+        let token = mint.seal(&claims, &Lineage::new());
+        assert_eq!(mint.open(&token), Some((claims, Lineage::new())));
         assert_eq!(TokenMint::new(b"theirs").open(&token), None);
         for position in 0..token.0.len() {
             let mut changed = token.0.clone();

@@ -53,7 +53,7 @@ pub enum AccessCommand {
         "access revoke --user ann",
     ))]
     Revoke {
-        /// An access file, or an id from `xcectl events --admin`; with the tokens that it has made
+        /// An access file, or an id from `xcectl events --admin`; with all that it has issued
         #[arg(value_name = "FILE|ID", group = "which")]
         credential: Option<PathBuf>,
         /// All that this user has so far: files, tokens, bound workers' and jobs' own
@@ -62,6 +62,9 @@ pub enum AccessCommand {
         /// All that were issued so far with this host as their --name
         #[arg(long, group = "which")]
         host: Option<String>,
+        /// Spares the access files and logins that it has issued or vouched for
+        #[arg(long)]
+        keep_issued: bool,
     },
     /// Prints a bearer token for the REST API, which acts with your rights
     #[command(after_help = examples!("access token", "access token --name ann --expires 90d"))]
@@ -96,12 +99,12 @@ impl AccessCommand {
                 };
                 destination.save(|| client.issue_access(request).wait())?;
             }
-            Self::Revoke { credential, user, host } => {
+            Self::Revoke { credential, user, host, keep_issued } => {
                 let one = credential.map(|given| id_of(&given)).transpose()?.map(Revocation::One);
                 let revocation = one.or(user.map(Revocation::User)).or(host.map(Revocation::Host));
                 let revocation = revocation.context("name what to revoke")?;
                 let is_known = is_known(&client, &revocation)?;
-                client.revoke(revocation.clone()).wait()?;
+                client.revoke(revocation.clone(), keep_issued).wait()?;
                 if !is_known {
                     print::note(
                         "warning: the cluster has no job or host of that name, so check its spelling",

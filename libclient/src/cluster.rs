@@ -75,9 +75,15 @@ impl Client {
         self.request(Request::Access(request), expecting!(Reply::AccessFile(text) => text))
     }
 
-    /// Revokes credentials, and closes the connections that they have open.
-    pub fn revoke(&self, revocation: xce_model::users::Revocation) -> Pending<()> {
-        self.command(Request::Access(Access::Revoke(revocation)))
+    /// Revokes credentials, and closes the connections that they have open. Unless `keep_issued`,
+    /// all that they have issued ends too.
+    pub fn revoke(
+        &self,
+        revocation: xce_model::users::Revocation,
+        keep_issued: bool,
+    ) -> Pending<()> {
+        let access = if keep_issued { Access::RevokeKeepingIssued } else { Access::Revoke };
+        self.command(Request::Access(access(revocation)))
     }
 
     pub fn control_controllers(&self, control: ControllerControl) -> Pending<()> {

@@ -22,6 +22,8 @@ pub const JOB_OPTIONS: usize = 4096;
 pub const JOBS_PER_SUBMISSION: usize = 10_000;
 /// Jobs that one job may depend on, or that one control request may name.
 pub const JOBS_PER_LIST: usize = 10_000;
+/// Bytes in the copies of arrays' indexes that the dependencies of one request need.
+pub const DEPENDENCY_BYTES: u64 = 64 << 20;
 /// Bytes in a job's name, key, account or comment, and in the reason for closing a host.
 pub const LABEL_BYTES: usize = 4096;
 /// Bytes in the name of a user, host, queue, group, resource or task type.

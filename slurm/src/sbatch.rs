@@ -102,13 +102,13 @@ fn read_script(given: &Flags) -> Result<(OsString, BString)> {
         (None, Some(path)) => {
             let name = printable(path.as_bytes());
             let file = File::open(path).with_context(|| format!("Unable to open file {name}"))?;
-            (path.clone(), JobScript::read(&name, file)?)
+            (path.clone(), JobScript::read_for_sbatch(&name, file)?)
         }
         (None, None) => {
             if std::io::stdin().is_terminal() {
                 say("sbatch", "reading the script from the terminal");
             }
-            ("sbatch".into(), JobScript::read("the script", std::io::stdin().lock())?)
+            ("sbatch".into(), JobScript::read_for_sbatch("the script", std::io::stdin().lock())?)
         }
     };
     ensure!(

@@ -9,6 +9,9 @@ use rustix::fs::FlockOperation;
 use rustix::io::Errno;
 use rustix::process::{Flock, FlockType, Pid};
 
+/// The start of the name of a file that is still being written.
+const UNFINISHED: &str = ".tmp";
+
 /// Replaces a file, so that readers and a crash leave either the old bytes or the new.
 pub fn write_atomically(path: &Path, mode: u32, bytes: &[u8]) -> io::Result<()> {
     replace_file(path, mode, |file| file.write_all(bytes))
@@ -23,12 +26,21 @@ pub fn replace_file(
 ) -> io::Result<()> {
     let path = std::path::absolute(path)?;
     let folder = path.parent().unwrap_or(&path);
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    let mut file = tempfile::NamedTempFile::with_prefix_in(UNFINISHED, folder)?;
     fill(file.as_file_mut())?;
     file.as_file().set_permissions(PermissionsExt::from_mode(mode))?;
     file.as_file().sync_all()?;
     file.persist(&path)?;
     File::open(folder)?.sync_all()
+}
+
+/// Removes what a killed process has left of [`replace_file`] in a folder that it had locked.
+pub fn remove_unfinished_files(folder: &Path) {
+    for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_name().as_encoded_bytes().starts_with(UNFINISHED.as_bytes()) {
+            let _ = std::fs::remove_file(entry.path());
+        }
+    }
 }
 
 /// A state folder that this process alone uses. The kernel drops the lock when the process ends,

@@ -8,7 +8,7 @@ mod settings;
 use std::path::PathBuf;
 
 pub use environment::{INHERITED_LIMITS, capture_environment};
-pub use files::{FolderLock, LockError, replace_file, write_atomically};
+pub use files::{FolderLock, LockError, remove_unfinished_files, replace_file, write_atomically};
 pub use settings::SettingsFile;
 
 /// The effective user's name, or its number where it has no name.

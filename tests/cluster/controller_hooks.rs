@@ -116,3 +116,24 @@ fn ends_and_host_changes_are_told_in_order_and_outlive_a_crash() {
     until("the last job is told", || inputs(&cluster, "seen", 5).last().unwrap()["id"] == last);
     assert_eq!(inputs(&cluster, "seen", 5).iter().filter(|input| input["id"] == array).count(), 1);
 }
+
+#[test]
+fn an_update_passes_the_submit_hook_as_a_submission_does() {
+    let cluster = Cluster::without_workers("[hooks]\non_submit = '. ./policy'");
+    let policy = r#"job=$(cat); echo "$job" > seen
+        case $job in
+            *'"queue":"normal","cpus":8'*) echo 'too many CPUs' >&2; exit 1 ;;
+            *'"time_limit":36000'*) echo '{"time": "1h", "env": {"SITE": 1}}' ;;
+            *'"account":"poor"'*'"cpus":4'*) echo 'too dear' >&2; exit 1 ;;
+        esac"#;
+    cluster.write("policy", policy);
+    let id = cluster.submit("--array 1-2", "true");
+    for target in [format!("{id}"), format!("{id}_1")] {
+        assert_has(&cluster.fails(&format!("update {target} --cpus 8")), "too many CPUs");
+    }
+    assert_eq!(inputs(&cluster, "seen", 1)[0]["update"]["index"], 1);
+    cluster.ok(&format!("update {id} --time 10h"));
+    assert_eq!(cluster.job(id)["time_limit"], 3600);
+    cluster.ok(&format!("update {id}_2 --cpus 4"));
+    assert_has(&cluster.fails(&format!("update {id} --account poor")), "too dear");
+}

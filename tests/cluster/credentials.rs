@@ -258,3 +258,32 @@ fn administrative_actions_are_recorded_with_who_did_them_and_no_secret_reaches_a
         assert!(!log.contains(secret.trim()) && !events.contains(secret.trim()), "{secret}");
     }
 }
+
+#[test]
+fn revoking_a_credential_ends_all_that_descends_from_it_unless_that_is_kept() {
+    let cluster = Cluster::without_workers("heartbeat_interval = '1m'");
+    cluster.ok("access issue --role apiserver -o api.access");
+    for (options, survives) in
+        [("boss.access", false), ("--user boss", false), ("--keep-issued --user boss", true)]
+    {
+        cluster.ok("access issue --role client --name boss --admin -o boss.access --force");
+        cluster.ok("--access boss.access access issue --role worker --login -o w.access --force");
+        let login = Request::Access(Access::Login { user: "ann".into() });
+        let Ok(Reply::AccessFile(text)) = RawLink::greeted(&cluster.path("w.access")).call(&login)
+        else {
+            panic!("the login was refused")
+        };
+        let _ = std::fs::remove_file(cluster.path("ann.access"));
+        xce_system::write_atomically(&cluster.path("ann.access"), 0o600, text.as_bytes()).unwrap();
+        let token = Bearer(cluster.ok("--access ann.access access token").trim().into());
+
+        cluster.ok(&format!("access revoke {options}"));
+        assert_eq!(cluster.run("--access ann.access jobs").code == Some(0), survives, "{options}");
+        let forward = Request::Forward(Forward::new(token, &Request::Get(Query::Queues)));
+        let answer = RawLink::greeted(&cluster.path("api.access")).call(&forward);
+        assert_eq!(answer.is_ok(), survives, "{options}: {answer:?}");
+    }
+    cluster.ok("access issue --role client --name old --admin -o old.access");
+    cluster.ok("--access old.access access issue --role client --name new --admin -o new.access");
+    assert_has(&cluster.fails("--access new.access access revoke old.access"), "--keep-issued");
+}

@@ -191,3 +191,29 @@ fn the_next_job_of_a_chain_jumps_no_queue_and_no_hold() {
     assert_eq!(cluster.lines("order"), ["urgent", "second", "held"]);
     assert_eq!(cluster.json(&format!("why {large}"))["reason"]["code"], "too_large");
 }
+
+#[test]
+fn a_job_that_is_requeued_with_its_dependency_waits_for_it_again() {
+    let cluster = Cluster::with_cpus(2, "");
+    let first = lasting(&cluster, "");
+    let second = quick(&cluster, &format!("--after-ok {first}"));
+    finish(&cluster, first);
+    cluster.done(second);
+    std::fs::remove_file(cluster.path(format!("finish-{first}"))).unwrap();
+    cluster.ok(&format!("requeue {second} {first}"));
+    waits(&cluster, second, "dependency");
+    finish(&cluster, first);
+    assert_eq!(cluster.done(second)["attempt"], 2);
+    cluster.ok(&format!("requeue {second}"));
+    assert_eq!(cluster.done(second)["attempt"], 3);
+}
+
+#[test]
+fn dependencies_that_would_fill_the_controllers_memory_are_refused() {
+    let cluster = Cluster::without_workers("");
+    let array = quick(&cluster, "--array 1-2000");
+    let ids = Vec::from_iter((1..=2000).map(|index| format!("{array}_{index}"))).join(",");
+    let refusal = cluster.fails(&format!("submit --array 1-19999999:2 --after-ok {ids} -- true"));
+    assert_has(&refusal, "and the limit is 64M");
+    quick(&cluster, &format!("--array 1-10000000 --after-ok {ids}"));
+}

@@ -112,6 +112,9 @@ fn a_drained_worker_finishes_what_runs_and_then_exits() {
         assert_waits(&cluster, waiting);
 
         let _worker = cluster.worker("a", "");
+        if !by_signal {
+            cluster.ok("host open a");
+        }
         cluster.done(waiting);
     }
 }

@@ -2,28 +2,16 @@
 
 use xce_model::host::Offer;
 use xce_protocol::codec::level::FIRST_LEVEL;
-use xce_protocol::message::{Incarnation, Join, Order, RefusedOrder, Reply, Request, WorkerJoin};
+use xce_protocol::message::{Order, RefusedOrder, Reply, Request};
 
 use crate::harness::{Cluster, RawLink, assert_has};
 use crate::scenario::*;
 
 fn cluster_with_old_worker() -> (Cluster, RawLink) {
     let cluster = Cluster::without_workers("heartbeat_interval = '1m'");
-    cluster.ok("access issue --role worker -o workers.access");
-    let mut link = RawLink::greeted(&cluster.path("workers.access"));
     let offer =
         Offer { cpus: 8, mem: "8G".parse().unwrap(), level: FIRST_LEVEL, ..Offer::default() };
-    let join = WorkerJoin {
-        name: "old".into(),
-        session: 1,
-        incarnation: Incarnation { folder: 1, boot: 1 },
-        offer,
-        attempts: Vec::new(),
-        draining: false,
-        unhealthy: None,
-        release: "1".into(),
-    };
-    link.call(&Request::Join(Join::Worker(join))).unwrap();
+    let link = RawLink::joined(&cluster, "old", offer);
     (cluster, link)
 }
 

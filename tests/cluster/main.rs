@@ -26,6 +26,7 @@ mod resources;
 mod chaos;
 mod failover;
 mod membership;
+mod records;
 mod recovery;
 mod upgrade;
 mod upkeep;
@@ -64,6 +65,7 @@ mod api_streams;
 mod usage;
 mod web;
 
+mod confirmations;
 mod containers;
 mod flow_cache;
 mod flows;

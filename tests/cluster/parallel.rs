@@ -2,8 +2,11 @@
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
+use xce_model::host::Offer;
+use xce_model::job::{JobOption, JobSpec};
+use xce_protocol::message::Order;
 
-use crate::harness::{Cluster, Daemon, assert_has, gate, is_alive, until};
+use crate::harness::{Cluster, Daemon, RawLink, assert_has, gate, is_alive, until};
 use crate::probes::{
     FOR_EVER, assert_waits, failed_with, hog, of_attempts, pid_in, stat_field, wait_for_attempt,
     wait_until_unused,
@@ -220,4 +223,31 @@ fn a_parallel_job_preempts_and_is_preempted_whole() {
     cluster.done(quick(&cluster, "--queue top"));
     assert_eq!(wait_for_attempt(&cluster, id, 2)["attempts"][0]["reason"]["code"], "preempted");
     assert!(!tasks.into_iter().any(is_alive));
+}
+
+#[test]
+fn the_starts_of_the_largest_elastic_job_fit_their_frames() {
+    let cluster = Cluster::without_workers("heartbeat_interval = '1m'");
+    let mut link = RawLink::joined(&cluster, "large", Offer { cpus: 1024, ..Offer::default() });
+    quick(&cluster, "--tasks 1024:1024");
+    let mut started = 0;
+    while started < 1024 {
+        link.order_that(|order| {
+            let Order::Start { attempts, .. } = order else { return false };
+            started += attempts.len();
+            true
+        });
+    }
+}
+
+#[test]
+fn a_job_whose_start_cannot_be_sent_fails_and_holds_nothing() {
+    let long = "x".repeat(4 << 20);
+    let cluster = Cluster::with_cpus(1, &format!("[[queue]]\nname = 'q'\npre_exec = ': {long}'"));
+    let mut spec = JobSpec::command(["true"]).unwrap();
+    let variable = |number| JobOption::Env(format!("V{number}={}", &long[..120_000]).into());
+    spec.options.extend((0..110).map(variable));
+    let id = client(&cluster, "state/admin.access").submit(vec![spec]).wait().unwrap().ids[0];
+    assert_has(&failed_with(&cluster, id, "launch_failed").to_string(), "cannot be sent");
+    assert_eq!(cluster.host("local")["cpus_used"], 0);
 }

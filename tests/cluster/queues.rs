@@ -184,3 +184,13 @@ fn a_queue_that_leaves_the_file_finishes_its_jobs_and_takes_no_more() {
     assert_eq!(queue(&cluster, "old"), Value::Null);
     assert_eq!(cluster.done(quick(&cluster, ""))["queue"], "new");
 }
+
+#[test]
+fn an_elements_own_options_cannot_be_carried_past_another_queues_limits() {
+    let settings = "[[queue]]\nname = 'long'\n[[queue]]\nname = 'express'\nmax_time = '1m'";
+    let cluster = Cluster::without_workers(settings);
+    let id = quick(&cluster, "--hold --array 1-2");
+    cluster.ok(&format!("update {id}_1 --time 10h"));
+    assert_has(&cluster.fails(&format!("update {id} --queue express")), "--time 10h is more than");
+    cluster.ok(&format!("update {id} --queue express --time 1m"));
+}

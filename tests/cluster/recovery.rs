@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use rustix::process::Signal;
 
 use crate::harness::{Cluster, Group, Ran, assert_has, gate, is_alive, until};
+use crate::scenario::waits;
 
 fn xced(cluster: &Cluster, arguments: &str) -> Ran {
     Ran::of(cluster.command("xced").args(arguments.split(' ')))
@@ -40,6 +41,12 @@ fn a_backup_made_online_is_restored_under_running_workers() {
     assert_has(&group.fails(&format!("show {later}")), "there is no job");
     let next = group.submit("", "true");
     assert_eq!(next, held + 1_000_001);
+    waits(&group, next, "queue_inactive");
+    let in_doubt = group.lines("c2.state/jobs-in-doubt.txt");
+    let ids = Vec::from_iter(in_doubt.iter().map(|row| row.split('\t').next().unwrap().parse()));
+    assert_eq!(ids, [Ok(running), Ok(held)]);
+    assert_has(&said, "xcectl queue activate kept");
+    group.ok("queue activate kept");
     group.done(next);
     group.touch("go");
     assert_eq!((&group.done(running)["attempt"], group.lines("runs").len()), (&1.into(), 1));
@@ -80,6 +87,7 @@ fn one_survivor_recovers_the_cluster_and_the_lost_ones_cannot_take_it_back() {
         "the next will be 102",
     );
     group.launch("c1");
+    group.ok("queue activate normal");
     group.done(group.submit("", "true"));
 
     // They elect a leader between them, which is the only one that the worker can find.

@@ -93,3 +93,10 @@ pub fn seconds(time: &Value) -> f64 {
     let mut date = std::process::Command::new("date");
     Ran::of(date.args(["+%s.%N", "-d", time.as_str().unwrap()])).ok().trim().parse().unwrap()
 }
+
+/// Runs the `xcectl queue activate` commands that a restore or a recovery has printed.
+pub fn activate_queues(cluster: &Cluster, printed: &str) {
+    for arguments in printed.lines().filter_map(|line| line.trim().strip_prefix("xcectl ")) {
+        cluster.ok(arguments);
+    }
+}

@@ -106,7 +106,7 @@ fn limits_and_delays_hold_when_the_wall_clock_steps_an_hour_either_way() {
     assert_eq!(cluster.done(limited)["attempt"], 1);
 }
 
-fn history_rows(cluster: &Cluster, table: &str) -> u64 {
+pub fn history_rows(cluster: &Cluster, table: &str) -> u64 {
     let history = rusqlite::Connection::open(cluster.path("state/history.db")).unwrap();
     history.query_row(&format!("SELECT count(*) FROM {table}"), [], |row| row.get(0)).unwrap()
 }

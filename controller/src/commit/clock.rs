@@ -7,8 +7,9 @@ use xce_model::Timestamp;
 /// The cluster's time runs at most a tenth faster or slower than real time, until it agrees with
 /// the wall clock again.
 const SLEW_DIVISOR: u32 = 10;
-/// A wall clock that is this far ahead was wrong before, and is believed at once.
-const LEAP: Duration = Duration::from_secs(6 * 3600);
+/// A wall clock that differs from the cluster's time by this much, and for this long, is believed.
+const LEAST_STEP: Duration = Duration::from_secs(10);
+const STEP_DELAY: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Clock {
@@ -30,16 +31,34 @@ impl Clock {
     pub fn advance(&mut self, machine: Self, floor: Timestamp) {
         let elapsed = machine.uptime.saturating_sub(self.uptime);
         let (steady, slack) = (self.wall + elapsed, elapsed / SLEW_DIVISOR);
-        let wall = match machine.wall.since(steady) >= LEAP {
-            true => machine.wall,
-            false => machine.wall.clamp(steady - slack, steady + slack),
-        };
+        let wall = machine.wall.clamp(steady - slack, steady + slack);
         *self = Self { wall: wall.max(floor), uptime: machine.uptime };
     }
 
     /// What this reading would have become by that uptime.
     pub fn carried_to(self, uptime: Duration) -> Self {
         Self { wall: self.wall + uptime.saturating_sub(self.uptime), uptime }
+    }
+}
+
+/// Tells a machine's clock that has been set from one that is wrong for a moment.
+#[derive(Default)]
+pub struct StepDetector {
+    /// The reading from which on the machine's clock has kept to its new time.
+    first_reading: Option<Clock>,
+}
+
+impl StepDetector {
+    /// Whether the cluster's time should now step to the machine's.
+    pub fn is_due(&mut self, cluster: Clock, machine: Clock) -> bool {
+        let differs =
+            |other: Timestamp| machine.wall.0.abs_diff(other.0) >= LEAST_STEP.as_micros() as u64;
+        let is_steady = |first: &Clock| !differs(first.carried_to(machine.uptime).wall);
+        let first = self.first_reading.filter(is_steady).unwrap_or(machine);
+        let is_wrong = differs(cluster.wall);
+        let is_due = is_wrong && machine.uptime >= first.uptime + STEP_DELAY;
+        self.first_reading = (is_wrong && !is_due).then_some(first);
+        is_due
     }
 }
 
@@ -64,11 +83,21 @@ mod tests {
         }
     }
 
+    /// The seconds at which a step is due, given the machine's error in hours at each second.
+    fn steps(error: impl Fn(u32) -> u32) -> Vec<u32> {
+        let (mut detector, start) = (StepDetector::default(), Timestamp(1 << 50));
+        let mut is_due = |second: u32| {
+            let uptime = Duration::from_secs(second.into());
+            let cluster = Clock { wall: start + uptime, uptime };
+            detector.is_due(cluster, Clock { wall: cluster.wall + HOUR * error(second), uptime })
+        };
+        (0..=40).filter(|&second| is_due(second)).collect()
+    }
+
     #[test]
-    fn a_clock_that_was_years_behind_is_set_at_once() {
-        let (mut clock, step) =
-            (Clock::default(), Clock { wall: Timestamp(1 << 50), uptime: HOUR });
-        clock.advance(step, Timestamp(0));
-        assert_eq!(clock.wall, step.wall);
+    fn only_a_clock_that_keeps_to_its_new_time_is_believed() {
+        assert_eq!(steps(|second| if second < 10 { 0 } else { 24 }), [40]);
+        assert_eq!(steps(|second| if (5..8).contains(&second) { 24 } else { 0 }), [0; 0]);
+        assert_eq!(steps(|second| 1 + second / 20), [0; 0]);
     }
 }

@@ -7,6 +7,7 @@ use xce_model::Timestamp;
 use xce_model::fault::{Fault, FaultKind};
 use xce_protocol::message::{ControllerControl, NewStep, Redirect, Reply};
 
+use super::clock::{Clock, StepDetector};
 use super::timers::Timers;
 use super::{Core, Ending, Io, Probe, RaftRole};
 use crate::state::{Command, MemberChange};
@@ -30,6 +31,9 @@ pub(super) struct LeaderState<Caller> {
     /// Steps wait until the last one, at this index, is applied, so that each sees what the others took.
     pub steps: VecDeque<(NewStep, Caller)>,
     pub last_step: u64,
+    clock_steps: StepDetector,
+    /// The log index of the last correction of the clock.
+    pub last_clock_step: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -77,6 +81,8 @@ impl<O: Io> Core<O> {
             probes: VecDeque::new(),
             steps: VecDeque::new(),
             last_step: 0,
+            clock_steps: StepDetector::default(),
+            last_clock_step: 0,
         });
         if let Some(index) = self.log(Command::Lead { name: self.name().into() }, None) {
             self.io.elected(index - 1);
@@ -93,7 +99,7 @@ impl<O: Io> Core<O> {
     }
 
     /// Does a leader's part of a round. Returns how long the next round may wait.
-    pub(super) fn lead(&mut self) -> Option<Duration> {
+    pub(super) fn lead(&mut self, machine: Clock) -> Option<Duration> {
         while self.in_flight.is_empty() && self.leader.as_ref()?.phase != Phase::Open {
             self.prepare_to_serve();
         }
@@ -106,10 +112,27 @@ impl<O: Io> Core<O> {
             self.hand_over(successor);
             return None;
         }
+        self.follow_clock(machine);
         let sleep = self.log_timed_commands();
         self.schedule();
         self.place_steps();
         sleep
+    }
+
+    fn follow_clock(&mut self, machine: Clock) {
+        if !self.leader.as_mut().is_some_and(|it| it.clock_steps.is_due(self.clock, machine)) {
+            return;
+        }
+        // The record carries the old time, so that the state can tell how wrong that was.
+        let (old, new) = (self.clock.wall, machine.wall);
+        if let (Some(index), Some(leader)) =
+            (self.log(Command::SetClock(new), None), &mut self.leader)
+        {
+            tracing::warn!(
+                "this machine's clock has been set, so the cluster's time goes from {old} to {new}"
+            );
+            (self.clock, leader.last_clock_step) = (machine, index);
+        }
     }
 
     fn prepare_to_serve(&mut self) {

@@ -20,17 +20,19 @@ use std::time::Duration;
 use parking_lot::RwLock;
 use xce_model::cluster::{Candidate, ClusterConf};
 use xce_model::fault::{Fault, FaultKind};
-use xce_model::job::Submitted;
+use xce_model::job::{Controlled, Submitted};
 use xce_model::limits::ENTRY_BYTES;
 use xce_model::schedule::Decision;
-use xce_model::{JobId, Timestamp};
+use xce_model::{Invalid, JobId, Timestamp};
 use xce_protocol::message::{Answer, ControllerControl, NewStep, Order, Reply, StepId};
 
 pub use clock::Clock;
 pub use live_state::{LiveState, RaftRole};
 
 use crate::replica::{Envelope, PeerNotice, Replica};
-use crate::state::{Command, Effects, HostConnection, LogRecord, Receipt, Snapshot, SubmitCommand};
+use crate::state::{
+    Command, Delivery, Effects, HostConnection, LogRecord, Receipt, Snapshot, SubmitCommand,
+};
 use crate::store::{Position, Write, check_level, read_record, seal_record};
 use leadership::LeaderState;
 
@@ -91,8 +93,18 @@ pub trait Io {
         live: &LiveState,
     ) -> bool;
 
-    /// An order for a host with no link is dropped: the next join makes up for it.
-    fn order(&mut self, host: &str, order: Order);
+    /// An order for a host with no link is dropped: the next join makes up for it. Fails if the order
+    /// can never be sent.
+    fn order(&mut self, host: &str, order: &Order) -> Result<(), Invalid>;
+
+    /// Answers a verb once the workers have confirmed the orders that they have had so far. Each
+    /// delivery that is not confirmed adds a refusal to the answer.
+    fn answer_once_confirmed(
+        &mut self,
+        caller: Self::Caller,
+        controlled: Controlled,
+        deliveries: Vec<Delivery>,
+    );
 
     /// Called after each entry is applied. The orders and the hosts have been taken out of the
     /// effects.
@@ -338,7 +350,10 @@ impl<O: Io> Core<O> {
     /// One round: applies what is committed, reacts to it, and starts a write and sends messages.
     /// Returns how long the next round can wait if no input comes.
     pub fn advance(&mut self, machine: Clock) -> anyhow::Result<Duration> {
-        let floor = self.live.read().state.now();
+        // Until a correction of the clock is applied, the state still has the wrong time.
+        let is_correcting =
+            self.leader.as_ref().is_some_and(|it| !self.has_applied(it.last_clock_step));
+        let floor = if is_correcting { Timestamp(0) } else { self.live.read().state.now() };
         self.keep_time(machine, floor);
         self.replica.has_room = self.io.has_room();
         self.replica.is_busy = self.io.is_history_behind();
@@ -346,7 +361,7 @@ impl<O: Io> Core<O> {
         self.follow_role();
         self.replica.turn();
         self.apply_committed()?;
-        let sleep = self.lead();
+        let sleep = self.lead(machine);
         self.replica.turn();
 
         // Readers learn that the lease has ended before any vote for another leader leaves.
@@ -412,10 +427,12 @@ impl<O: Io> Core<O> {
         self.last_growth = self.clock.uptime;
         let shared = self.live.clone();
         let mut live = shared.write();
-        let mut dropped = Vec::new();
+        let mut follow_ups = Vec::new();
         for entry in committed {
             live.applied = Position::of(&entry);
-            dropped.extend(read_record(&entry)?.and_then(|record| self.apply(record, &mut live)));
+            if let Some(record) = read_record(&entry)? {
+                self.apply(record, &mut live, &mut follow_ups);
+            }
             check_level(live.state.cluster().level(), self.replica.level())?;
             self.replica.handle_applied(live.applied, live.state.cluster().members())?;
         }
@@ -424,56 +441,63 @@ impl<O: Io> Core<O> {
             self.resign();
         }
         if self.leader.is_some() {
-            for link in dropped {
-                self.log(Command::Disconnected(link), None);
+            for command in follow_ups {
+                self.log(command, None);
             }
         }
         Ok(())
     }
 
-    fn apply(&mut self, record: LogRecord, live: &mut LiveState) -> Option<HostConnection> {
+    /// Adds to `follow_ups` what a leader must log because of the record.
+    fn apply(&mut self, record: LogRecord, live: &mut LiveState, follow_ups: &mut Vec<Command>) {
         let (receipt, mut effects) = live.state.apply(record);
         for change in &effects.changes {
             live.scheduler.handle(change);
         }
         let (hosts, orders) =
             (std::mem::take(&mut effects.hosts), std::mem::take(&mut effects.orders));
+        let has_set_clock = effects.has_set_clock;
         self.io.applied(live, effects);
-        let leader = self.leader.as_mut().filter(|leader| leader.term == live.applied.term)?;
+        let Some(leader) = self.leader.as_mut().filter(|it| it.term == live.applied.term) else {
+            if has_set_clock {
+                (self.clock.wall, self.leader_clock) = (live.state.now(), None);
+            }
+            return;
+        };
         for name in &hosts {
             leader.timers.watch_host(&live.state, name, self.clock);
         }
-
-        // The answer goes first, so that a welcome precedes its worker's orders.
-        let flight = self.in_flight.pop_front_if(|flight| flight.position == live.applied);
-        let dropped = flight.and_then(|flight| {
+        let mut caller = None;
+        if let Some(flight) = self.in_flight.pop_front_if(|it| it.position == live.applied) {
             self.bytes_in_flight -= flight.bytes;
-            self.answer(flight.caller, receipt, live)
-        });
-        for (host, order) in orders {
-            self.io.order(&host, order);
+            caller = flight.caller;
         }
-        dropped
+
+        // A welcome must precede its worker's orders, and a request to confirm must follow them.
+        if let Ok(Receipt::Joined(connection)) = &receipt
+            && !caller.take().is_some_and(|caller| self.io.welcome(caller, connection, live))
+        {
+            follow_ups.push(Command::Disconnected(connection.clone()));
+        }
+        for (host, order) in orders {
+            if let Err(cause) = self.io.order(&host, &order) {
+                follow_ups.extend(live.state.failure_of(&host, order, &cause));
+            }
+        }
+        if matches!(&receipt, Ok(Receipt::Decided(refused)) if !refused.is_empty()) {
+            live.scheduler.reconsider();
+        }
+        if let Some(caller) = caller {
+            self.answer(caller, receipt, live);
+        }
     }
 
-    /// Returns the connection of a worker that hung up while it was joining.
-    fn answer(
-        &mut self,
-        caller: Option<O::Caller>,
-        receipt: Result<Receipt, Fault>,
-        live: &mut LiveState,
-    ) -> Option<HostConnection> {
+    fn answer(&mut self, caller: O::Caller, receipt: Result<Receipt, Fault>, live: &LiveState) {
         let answer = match receipt {
-            Ok(Receipt::Joined(connection)) => {
-                let alive = caller.is_some_and(|caller| self.io.welcome(caller, &connection, live));
-                return (!alive).then_some(connection);
+            Ok(Receipt::Delivering(controlled, deliveries)) => {
+                return self.io.answer_once_confirmed(caller, controlled, deliveries);
             }
-            Ok(Receipt::Decided(refused)) => {
-                if !refused.is_empty() {
-                    live.scheduler.reconsider();
-                }
-                Ok(Reply::Decided(refused))
-            }
+            Ok(Receipt::Decided(refused)) => Ok(Reply::Decided(refused)),
             Ok(Receipt::Submitted(ids)) => {
                 Ok(Reply::Submitted(Submitted { warnings: live.warnings(&ids), ids }))
             }
@@ -482,10 +506,9 @@ impl<O: Io> Core<O> {
                 Ok(Reply::Conf(Box::new(live.state.cluster().public_conf())))
             }
             Ok(Receipt::Step(placement)) => Ok(Reply::Step(placement)),
-            Ok(Receipt::Done) => Ok(Reply::Done),
+            Ok(Receipt::Done | Receipt::Joined(_)) => Ok(Reply::Done),
             Err(fault) => Err(fault),
         };
-        self.io.answer(caller?, answer);
-        None
+        self.io.answer(caller, answer);
     }
 }

@@ -149,6 +149,7 @@ impl Timers {
         let jobs: Vec<_> = overdue.into_iter().map(Into::into).collect();
         (!jobs.is_empty()).then(|| {
             Command::Control(ControlCommand {
+                reviews: Default::default(),
                 actor: Actor { user: String::new(), admin: true },
                 key: None,
                 verb: JobVerb::Cancel,

@@ -99,6 +99,7 @@ impl Controller {
         let lock = FolderLock::acquire(folder)?;
         children::raise_descriptor_limit();
         Backup::clear_scratch(folder);
+        xce_system::remove_unfinished_files(folder);
         let (authority, own_access, candidacy) =
             credentials::load_own(folder, access, !config.candidate.is_empty())?;
         let listener = listen(&config.listen_address(candidacy.candidate.as_ref()), folder)?;
@@ -126,6 +127,7 @@ impl Controller {
             folder: folder.into(),
             live: live.clone(),
             history: History::open(folder)?,
+            is_log_full: false.into(),
             tokens: authority.token_mint(),
             authority,
             job_credentials: (job_access.certificate, job_access.key),

@@ -111,9 +111,10 @@ pub fn provide(
         Some(access) => AccessFile { controllers, ..access },
         None => {
             let (id, identity) = (shared.new_id(), identity.clone());
-            shared
-                .authority
-                .grant(&Credential { id, identity, life: Validity::Endless }, controllers)?
+            shared.authority.grant(
+                &Credential { id, identity, life: Validity::Endless, issuers: Vec::new() },
+                controllers,
+            )?
         }
     };
     write(&access, path)

@@ -5,9 +5,10 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 use xce_model::Timestamp;
 use xce_model::cluster::Candidate;
+use xce_model::text::printable;
 use xce_protocol::codec::level::LEVEL;
 use xce_protocol::net::{AccessFile, Candidacy};
-use xce_system::FolderLock;
+use xce_system::{FolderLock, write_atomically};
 
 use super::credentials::{ADMIN_FILE, CONTROLLER_FILE, administrator, controller_named, write};
 use crate::authority::Authority;
@@ -121,10 +122,38 @@ fn refound(
         stored.jobs.last_id(),
         stored.jobs.last_id().0 + skipped_ids + 1
     );
+    let doubts = hold_back_jobs_in_doubt(folder, &mut stored)?;
     stored.refound(candidacy.id, skipped_ids, Timestamp::now());
     (candidacy.epoch, candidacy.founders) = (stored.cluster.epoch(), Vec::new());
     snapshot::write(folder, Position { index: last.index + 1, term: last.term + 1 }, &stored)?;
     write(&access, &folder.join(CONTROLLER_FILE))?;
-    println!("{summary}\nStart it with: xced --state-dir {} -c FILE", folder.display());
+    println!("{summary}\nStart it with: xced --state-dir {} -c FILE{doubts}", folder.display());
     Ok(())
+}
+
+/// A job that was live in this state may have ended or been cancelled since, and running it again
+/// would overwrite its output. So nothing starts until an administrator has looked. Returns what to
+/// tell the administrator.
+fn hold_back_jobs_in_doubt(folder: &Path, state: &mut Snapshot) -> anyhow::Result<String> {
+    let live = state.jobs.by_id().values().filter(|job| job.ended_at.is_none());
+    let rows = Vec::from_iter(live.map(|job| {
+        let (state, name) = (job.results.counts().overall(), printable(job.spec.name()));
+        format!("{}\t{}\t{state}\t{name}\n", job.id, job.user)
+    }));
+    if rows.is_empty() {
+        return Ok(String::new());
+    }
+    let path = folder.join("jobs-in-doubt.txt");
+    write_atomically(&path, 0o600, rows.concat().as_bytes())
+        .with_context(|| format!("cannot write {}", path.display()))?;
+    let queues = state.cluster.settings.inactivate_queues();
+    let commands =
+        String::from_iter(queues.iter().map(|it| format!("\n  xcectl queue activate {it}")));
+    Ok(format!(
+        "\n{} job(s) had not ended in this state, and may have ended or been cancelled since. {} \
+         lists them.\nNo queue starts jobs for now. Cancel those that must not run again, and then \
+         run:{commands}",
+        rows.len(),
+        path.display()
+    ))
 }

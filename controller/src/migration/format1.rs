@@ -166,6 +166,7 @@ impl From<ProgressV1> for JobProgress {
         let step = |(id, (key, ..)): (_, StepV1)| (id, StepAllocation { key, members: Vec::new() });
         Self {
             attempts: old.attempts.into_iter().map(|(index, it)| (index, it.into())).collect(),
+            last_end: None,
             tried: old.tried,
             notes: old.notes,
             delayed: old.delayed,
@@ -391,7 +392,15 @@ pub struct ControlV1 {
 
 impl From<ControlV1> for ControlCommand {
     fn from(ControlV1 { actor, key, verb, jobs, only_states, from_history }: ControlV1) -> Self {
-        Self { actor, key, verb, jobs, only_states, from_history: from_history.into() }
+        Self {
+            reviews: Default::default(),
+            actor,
+            key,
+            verb,
+            jobs,
+            only_states,
+            from_history: from_history.into(),
+        }
     }
 }
 

@@ -108,6 +108,12 @@ fn migrate_history(database: &Connection) -> anyhow::Result<()> {
     convert_rows::<AttemptInfo, AttemptInfo>(database, "attempts")?;
     convert_rows::<Environment, Environment>(database, "environments")?;
     convert_rows::<Vec<Event>, Vec<Event>>(database, "events")?;
+    database.execute_batch(
+        "CREATE TABLE IF NOT EXISTS retention (clock INTEGER);
+         CREATE TABLE IF NOT EXISTS kept_by_user (user TEXT PRIMARY KEY, elements INTEGER);
+         REPLACE INTO kept_by_user SELECT user, sum(elements) FROM jobs GROUP BY user;
+         DROP TABLE IF EXISTS kept;",
+    )?;
     database.pragma_update(None, "user_version", FORMAT)?;
     Ok(database.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)
 }

@@ -11,10 +11,10 @@ use std::time::Duration;
 
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
-use xce_model::Timestamp;
 use xce_model::identity::CredentialId;
+use xce_model::{Invalid, Timestamp};
 use xce_protocol::message::{Answer, Order, Reply};
-use xce_protocol::net::{Credential, Frame, Identity, Outgoing, Validity};
+use xce_protocol::net::{Credential, Frame, Identity, Lineage, Outgoing, Validity};
 
 use super::outbox::Message;
 use super::quota::ConnectionQuota;
@@ -26,6 +26,7 @@ pub struct Peer {
     pub identity: Identity,
     credential: CredentialId,
     pub life: Validity,
+    issuers: Lineage,
     pub certificate: Vec<u8>,
     /// A user's connection has this from its greeting on. An administrator's connection has no
     /// limits.
@@ -79,6 +80,7 @@ impl Peer {
             identity: credential.identity,
             credential: credential.id,
             life: credential.life,
+            issuers: credential.issuers,
             certificate,
             quota: OnceLock::new(),
             review_at: AtomicU64::new(Timestamp::NEVER.0),
@@ -99,7 +101,12 @@ impl Peer {
     }
 
     pub fn credential(&self) -> Credential {
-        Credential { id: self.credential, identity: self.identity.clone(), life: self.life }
+        Credential {
+            id: self.credential,
+            identity: self.identity.clone(),
+            life: self.life,
+            issuers: self.issuers.clone(),
+        }
     }
 
     /// Queues a review ahead of the waiting requests, which a revoked peer must not get through.
@@ -181,10 +188,15 @@ impl Peer {
         self.level.load(Ordering::Relaxed)
     }
 
+    pub fn try_order(&self, order: &Order) -> Result<(), Invalid> {
+        let frame = Outgoing::order_for(self.level(), order)?;
+        self.outbox.post(Message::Order { to: self.id, frame });
+        Ok(())
+    }
+
     pub fn order(&self, order: &Order) {
-        match Outgoing::order_for(self.level(), order) {
-            Ok(frame) => self.outbox.post(Message::Order { to: self.id, frame }),
-            Err(error) => tracing::error!("cannot send an order to {}: {error}", self.address),
+        if let Err(error) = self.try_order(order) {
+            tracing::error!("cannot send an order to {}: {error}", self.address);
         }
     }
 

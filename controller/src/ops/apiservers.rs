@@ -63,7 +63,7 @@ impl Context<'_> {
         let action = format!("issued the token {id} for {rights} {user}");
         let command = admin.then(|| Command::Trust(TrustChange::Appoint(user.clone())));
         let claims = Claims { id, issuer, user, admin, issued_at, expires_at };
-        let reply = Reply::Token(self.shared.tokens.seal(&claims), claims);
+        let reply = Reply::Token(self.shared.tokens.seal(&claims, &self.lineage()?), claims);
         Ok(Action::Record(self.audit_record(action, command)?, reply))
     }
 
@@ -74,10 +74,10 @@ impl Context<'_> {
         };
         match self.shared.tokens.open(token) {
             None => Err(denied("is not one of this cluster's".into())),
-            Some(claims) if claims.expires_at <= Timestamp::now() => {
+            Some((claims, _)) if claims.expires_at <= Timestamp::now() => {
                 Err(denied(format!("expired at {:.0}", claims.expires_at.to_jiff())))
             }
-            Some(claims) => {
+            Some((claims, issuers)) => {
                 let holders = [
                     Revocation::One(claims.id),
                     Revocation::One(claims.issuer),
@@ -85,7 +85,9 @@ impl Context<'_> {
                 ];
                 let live = self.shared.live.read();
                 let trust = &live.state.cluster().trust;
-                match holders.iter().find_map(|it| trust.revoked_since(it, claims.id.issued_at)) {
+                let own =
+                    holders.iter().find_map(|it| trust.revoked_since(it, claims.id.issued_at));
+                match own.or_else(|| trust.issuer_revoked_at(&issuers)) {
                     Some(at) => Err(denied(format!("was revoked on {:.0}", at.to_jiff()))),
                     None => Ok(claims),
                 }

@@ -9,6 +9,7 @@ use xce_model::limits::{JOBS_PER_LIST, MEMBERS};
 use xce_protocol::message::{JobControl, JobSub, JobVerb};
 
 use super::{Action, Context, Handled};
+use crate::hooks::submit::HookRequest;
 use crate::state::{Command, ControlCommand, FromHistory};
 
 const FEW_JOBS: usize = 100;
@@ -30,8 +31,8 @@ impl Context<'_> {
         if (starts_now || *dry_run) && jobs.len() > 1 {
             return Err(invalid!("--now and a dry run take one job at a time").into());
         }
-        if self.shared.live.read().state.conf().hooks.on_submit.is_some() {
-            return Ok(Action::RunSubmitHook(user, submission));
+        if self.has_submit_hook() {
+            return Ok(Action::RunSubmitHook(user, HookRequest::Submit(submission)));
         }
         self.shared.prepare_submission(&user, submission, BTreeMap::new()).map(Action::Propose)
     }
@@ -67,15 +68,17 @@ impl Context<'_> {
             found.retain(|job| actor.may_manage(job));
             self.shared.look_up_for_requeue(&ids, found, &mut from_history)?;
         }
-        Ok(Command::Control(ControlCommand {
-            actor,
-            key: Some(key),
-            verb,
-            jobs,
-            only_states,
-            from_history,
-        })
-        .into())
+        let (key, reviews) = (Some(key), BTreeMap::new());
+        let command = ControlCommand { actor, key, verb, jobs, only_states, from_history, reviews };
+        if matches!(command.verb, JobVerb::Update(_)) && self.has_submit_hook() {
+            let user = command.actor.user.clone();
+            return Ok(Action::RunSubmitHook(user, HookRequest::Update(command)));
+        }
+        Ok(Command::Control(command).into())
+    }
+
+    fn has_submit_hook(&self) -> bool {
+        self.shared.live.read().state.conf().hooks.on_submit.is_some()
     }
 
     fn check_priority(&self, options: &Options) -> Result<(), Fault> {

@@ -24,10 +24,10 @@ use crossbeam_channel::Receiver;
 use parking_lot::Mutex;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::identity::Claims;
-use xce_protocol::message::{JobSub, Join, Order, Reply, Request};
+use xce_protocol::message::{Join, Order, Reply, Request};
 
 use crate::commit::Proposal;
-use crate::hooks::submit::SubmitHook;
+use crate::hooks::submit::{HookRequest, SubmitHook};
 use crate::net::{EndpointId, Peer};
 use crate::shared::{Shared, Trigger};
 use crate::state::{Audited, Command};
@@ -41,8 +41,8 @@ const ITEMS_PER_TURN: usize = 32;
 enum Action {
     Reply(Reply),
     Propose(Proposal),
-    /// Propose this user's jobs once the submit hook has accepted them.
-    RunSubmitHook(String, JobSub),
+    /// Propose this user's request once the submit hook has accepted it.
+    RunSubmitHook(String, HookRequest),
     /// Log the audit record, and send the reply once that is committed.
     Record(Audited, Reply),
     /// Run the request again when the trigger fires. The handler has seen the state up to the log

@@ -191,8 +191,8 @@ impl Context<'_> {
             (Ok(Action::Propose(proposal)), _) => {
                 self.shared.propose(proposal, Some(call), self.session.term);
             }
-            (Ok(Action::RunSubmitHook(user, submission)), _) => {
-                let queued = QueuedSubmission { submission, call, term: self.session.term };
+            (Ok(Action::RunSubmitHook(user, request)), _) => {
+                let queued = QueuedSubmission { request, call, term: self.session.term };
                 self.submit_hook.enqueue(user, queued);
             }
             (Ok(Action::Record(audit_record, reply)), _) => {

@@ -79,14 +79,17 @@ impl Context<'_> {
                 // History may have moved on since the job was read, so its attempts replace the
                 // running ones.
                 let attempts: BTreeMap<_, _> = running
-                    .map(|(id, attempt)| attempt.info(job.reference(id.index).index))
-                    .chain(ended)
-                    .map(|attempt| ((attempt.index, attempt.number), attempt))
+                    .map(|(id, attempt)| {
+                        let paused = now.since(attempt.since).saturating_sub(attempt.elapsed(now));
+                        (attempt.info(job.reference(id.index).index), paused)
+                    })
+                    .chain(ended.map(|attempt| (attempt, Duration::ZERO)))
+                    .map(|(attempt, paused)| ((attempt.index, attempt.number), (attempt, paused)))
                     .collect();
                 seen += attempts.len();
                 let sum = sums.entry(self.usage_key(job)).or_default();
-                for attempt in attempts.values() {
-                    *sum += spent(job, attempt, query, now);
+                for (attempt, paused) in attempts.values() {
+                    *sum += spent(job, attempt, *paused, query, now);
                 }
                 if let Some(end) = end {
                     next = Some(JobRef::element(job.id, end));
@@ -120,7 +123,15 @@ fn seconds_within(period: &UsageQuery, start: Timestamp, end: Timestamp, ran: Du
     }
 }
 
-fn spent(job: &Job, attempt: &AttemptInfo, period: &UsageQuery, now: Timestamp) -> UsageTotals {
+/// Time for which an attempt was suspended never counts. A run time that a worker has measured leaves
+/// it out, and for a live attempt it is `paused`.
+fn spent(
+    job: &Job,
+    attempt: &AttemptInfo,
+    paused: Duration,
+    period: &UsageQuery,
+    now: Timestamp,
+) -> UsageTotals {
     let (start, outcome) = (attempt.started_at, attempt.outcome.as_ref());
     let end = outcome.map_or(now, |outcome| outcome.ended_at);
     if end < period.since || start >= period.until {
@@ -128,7 +139,7 @@ fn spent(job: &Job, attempt: &AttemptInfo, period: &UsageQuery, now: Timestamp) 
     }
     // Nothing is measured of an attempt that was lost, which held its resources all the same.
     let measured = outcome.filter(|outcome| !outcome.run_time.is_zero());
-    let ran = measured.map_or(end.since(start), |outcome| outcome.run_time);
+    let ran = measured.map_or(end.since(start).saturating_sub(paused), |outcome| outcome.run_time);
     let seconds = seconds_within(period, start, end, ran);
     let asked =
         job.shape(job.variant_of(attempt.index.unwrap_or(0))).request.per_task.gpus.as_f64();
@@ -144,7 +155,7 @@ fn spent(job: &Job, attempt: &AttemptInfo, period: &UsageQuery, now: Timestamp) 
     }
     for member in &attempt.members {
         let start = member.started_at;
-        let ran = member.run_time.unwrap_or(end.since(start));
+        let ran = member.run_time.unwrap_or(end.since(start).saturating_sub(paused));
         let seconds = seconds_within(period, start, start + ran, ran);
         spent.cpus += f64::from(member.cpus) * seconds;
         spent.gpus += gpus(&member.gpus, member.slots) * seconds;

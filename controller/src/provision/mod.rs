@@ -274,8 +274,9 @@ impl Autoscaler {
             let identity = Identity { name, user, ..Identity::of_role(Role::Worker) };
             let prepare = || {
                 let (id, life) = (shared.new_id(), Validity::Renewed(Timestamp::now() + lifetime));
-                let access =
-                    shared.authority.grant(&Credential { id, identity, life }, controllers)?;
+                let access = shared
+                    .authority
+                    .grant(&Credential { id, identity, life, issuers: Vec::new() }, controllers)?;
                 anyhow::Ok((access.to_text(), crate::program::program_folder()?.join("xce-worker")))
             };
             let prepared = prepare().map_err(|error| format!("{error:#}"));

@@ -10,6 +10,7 @@ mod workers;
 use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use crossbeam_channel::Sender;
 use parking_lot::RwLock;
@@ -53,6 +54,8 @@ pub struct Shared {
     pub own_access: AccessFile,
     pub live: Arc<RwLock<LiveState>>,
     pub history: History,
+    /// A write to the log waits for room, which under a quota the free space does not show.
+    pub is_log_full: AtomicBool,
     pub authority: Authority,
     pub tokens: TokenMint,
     /// The certificate and key of the job role.

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use xce_model::Invalid;
 use xce_model::identity::Role;
-use xce_protocol::message::{Order, Relay};
+use xce_model::job::Controlled;
+use xce_protocol::message::{Order, Relay, Reply};
 
-use crate::net::{EndpointId, Item, Peer};
-use crate::state::HostConnection;
+use crate::net::{Call, EndpointId, Item, Peer};
+use crate::state::{Delivery, HostConnection};
 
 #[derive(Default)]
 pub struct Workers(Mutex<Links>);
@@ -19,6 +21,29 @@ struct Links {
     by_endpoint: BTreeMap<EndpointId, HostConnection>,
     relays: BTreeMap<u64, OpenRelay>,
     last_relay: u64,
+    /// The confirmations that workers owe, by worker and relay number.
+    confirmations: BTreeMap<(EndpointId, u64), (Arc<PendingAnswer>, Vec<Delivery>)>,
+}
+
+/// The answer to a verb, which is sent when the last confirmation lets go of it.
+struct PendingAnswer {
+    call: Option<Call>,
+    controlled: Mutex<Controlled>,
+}
+
+impl PendingAnswer {
+    fn doubt(&self, deliveries: impl IntoIterator<Item = Delivery>) {
+        let refusals = deliveries.into_iter().map(|it| (it.target, it.doubt()));
+        self.controlled.lock().refused.extend(refusals);
+    }
+}
+
+impl Drop for PendingAnswer {
+    fn drop(&mut self) {
+        if let Some(call) = self.call.take() {
+            call.answer(&Ok(Reply::Controlled(std::mem::take(self.controlled.get_mut()))));
+        }
+    }
 }
 
 struct OpenRelay {
@@ -67,6 +92,10 @@ impl Workers {
         for (_, relay) in links.relays.extract_if(.., |_, relay| relay.worker.id == peer.id) {
             relay.client.deliver([Item::Recheck(relay.request)]);
         }
+        let owed = (peer.id, 0)..=(peer.id, u64::MAX);
+        for (_, (answer, deliveries)) in links.confirmations.extract_if(owed, |_, _| true) {
+            answer.doubt(deliveries);
+        }
         let connection = links.by_endpoint.remove(&peer.id)?;
         links.by_host.remove(&connection.host);
         Some(connection)
@@ -76,10 +105,32 @@ impl Workers {
         self.0.lock().by_host.contains_key(host)
     }
 
-    pub fn order(&self, host: &str, order: &Order) {
+    pub fn order(&self, host: &str, order: &Order) -> Result<(), Invalid> {
         let peer = self.0.lock().by_host.get(host).cloned();
-        if let Some(peer) = peer {
-            peer.order(order);
+        peer.map_or(Ok(()), |peer| peer.try_order(order))
+    }
+
+    /// Answers a verb once each worker has confirmed the orders that it has had, or has gone.
+    pub fn confirm(&self, call: Call, controlled: Controlled, deliveries: Vec<Delivery>) {
+        let answer = Arc::new(PendingAnswer { call: Some(call), controlled: controlled.into() });
+        let (mut links, mut by_worker) = (self.0.lock(), BTreeMap::<_, (_, Vec<_>)>::new());
+        for delivery in deliveries {
+            let is_that_link = |peer: &&Arc<Peer>| {
+                let connection = links.by_endpoint.get(&peer.id).map(|it| it.number);
+                delivery.only_over.is_none() || delivery.only_over == connection
+            };
+            match links.by_host.get(&delivery.host).filter(is_that_link) {
+                Some(peer) => {
+                    by_worker.entry(peer.id).or_insert((peer.clone(), Vec::new())).1.push(delivery)
+                }
+                None => answer.doubt([delivery]),
+            }
+        }
+        for (worker, (peer, deliveries)) in by_worker {
+            links.last_relay += 1;
+            let relay = links.last_relay;
+            peer.order(&Order::Confirm { relay });
+            links.confirmations.insert((worker, relay), (answer.clone(), deliveries));
         }
     }
 
@@ -117,6 +168,7 @@ impl Workers {
     /// Passes a worker's result on to the client, if that worker is the one that was asked.
     pub fn finish_relay(&self, worker: &Peer, Relay { relay, result }: Relay) {
         let mut links = self.0.lock();
+        links.confirmations.remove(&(worker.id, relay));
         let was_asked = links.relays.get(&relay).is_some_and(|open| open.worker.id == worker.id);
         if was_asked && let Some(open) = links.relays.remove(&relay) {
             open.client.deliver([Item::Relayed { id: open.request, relay, result }]);

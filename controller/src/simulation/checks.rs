@@ -67,6 +67,8 @@ pub struct Checks {
     entries: BTreeMap<(u64, u64), (u64, u32)>,
     /// The level of each epoch's cluster.
     levels: BTreeMap<u64, u16>,
+    /// The latest controllers of each epoch's cluster.
+    members: BTreeMap<u64, RaftMembers>,
     member_ids: BTreeMap<(u64, String), u64>,
     submitted_at: BTreeMap<BString, Duration>,
     acknowledged: Vec<(JobId, BString)>,
@@ -109,6 +111,7 @@ impl Checks {
         if self.levels.insert(epoch, applied.level).is_some_and(|last| last < applied.level) {
             self.count("cluster levels raised");
         }
+        self.members.insert(epoch, applied.members.clone());
         for (id, member) in applied.members.by_id {
             self.member_ids.insert((epoch, member.candidate.name), id);
         }
@@ -126,6 +129,10 @@ impl Checks {
         }
         let unreadable = newest.filter(|addition| addition.level > level);
         self.require(unreadable.is_none(), || format!("{reader:?} cannot read {unreadable:?}"));
+    }
+
+    pub fn has_removed(&self, epoch: u64, id: u64) -> bool {
+        self.members.get(&epoch).is_some_and(|members| members.has_removed(id))
     }
 
     pub fn level(&self, epoch: u64) -> u16 {

@@ -217,7 +217,13 @@ impl Simulation {
             ControllerEvent::Take(input) => self.feed(number, *input),
             ControllerEvent::Write(_) if is_full => self.plan(number, FULL_DISK_RETRY, event),
             ControllerEvent::Write(write) => {
-                for record in write.entries.iter().filter_map(|entry| read_record(entry).unwrap()) {
+                let is_member = !self.checks.has_removed(controller.epoch, controller.id);
+                for record in write
+                    .entries
+                    .iter()
+                    .filter(|_| is_member)
+                    .filter_map(|entry| read_record(entry).unwrap())
+                {
                     self.checks.note_sent(Node::Controller(number), controller.level, &record);
                 }
                 controller.disk.write(write);
@@ -283,7 +289,15 @@ impl Simulation {
             return;
         }
         process.core.io.is_full = is_full;
-        let (rest, ending) = (process.core.advance(clock).unwrap(), process.core.ending());
+        let (rest, ending) = (process.core.advance(clock), process.core.ending());
+        let rest = match rest {
+            Ok(rest) => rest,
+            // The cluster does not wait for the upgrade of a controller that it has removed.
+            Err(_) if self.checks.has_removed(controller.epoch, controller.id) => {
+                return self.retire(number);
+            }
+            Err(error) => return self.checks.fail(format!("c{number} failed: {error}")),
+        };
         self.carry_out(number);
         match ending {
             None => self.plan_round(number, rest),

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use xce_model::JobId;
+use xce_model::job::Controlled;
+use xce_model::{Invalid, JobId};
 use xce_protocol::message::{
     Answer, Fence, JobControl, JobSub, Join, Order, Reply, Request, StepId, UpdateRequest, Welcome,
 };
@@ -13,8 +14,8 @@ use super::network::{LinkId, Packet};
 use crate::commit::{Io, LiveState, Proposal, RaftRole};
 use crate::replica::Envelope;
 use crate::state::{
-    Actor, Command, ControlCommand, Digest, Effects, FromHistory, HostConnection, Snapshot,
-    SubmitCommand,
+    Actor, Command, ControlCommand, Delivery, Digest, Effects, FromHistory, HostConnection,
+    Snapshot, SubmitCommand,
 };
 use crate::store::{Position, Write};
 
@@ -86,6 +87,7 @@ impl SimulatedIo {
                 let from_history = look_up_evicted(jobs.iter().map(|target| target.job).collect());
                 let (actor, key) = (Actor { user, admin: true }, Some(key));
                 Command::Control(ControlCommand {
+                    reviews: Default::default(),
                     actor,
                     key,
                     verb,
@@ -124,8 +126,19 @@ impl Io for SimulatedIo {
         session.map(|session| session.worker = Some(connection.clone())).is_some()
     }
 
-    fn order(&mut self, host: &str, order: Order) {
-        self.outputs.extend(self.link_of(host).map(|to| Output::Packet(to, Packet::Order(order))));
+    fn order(&mut self, host: &str, order: &Order) -> Result<(), Invalid> {
+        let packet = |to| Output::Packet(to, Packet::Order(order.clone()));
+        self.outputs.extend(self.link_of(host).map(packet));
+        Ok(())
+    }
+
+    fn answer_once_confirmed(
+        &mut self,
+        caller: Self::Caller,
+        controlled: Controlled,
+        _: Vec<Delivery>,
+    ) {
+        self.answer(caller, Ok(Reply::Controlled(controlled)));
     }
 
     fn applied(&mut self, live: &LiveState, effects: Effects) {

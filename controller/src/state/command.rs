@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use xce_model::cluster::{ClusterConf, Preempt};
 use xce_model::fault::Fault;
 use xce_model::host::Offer;
-use xce_model::job::{Environment, JobSpec, JobState};
+use xce_model::job::{Environment, JobSpec, JobState, Options};
 use xce_model::schedule::DemandId;
 use xce_model::{AttemptId, IndexSet, JobRef, Timestamp};
 use xce_protocol::message::{
@@ -81,6 +81,8 @@ pub enum Command {
     Hooked {
         event: u64,
     },
+    /// The leader's clock has been corrected. The cluster's time becomes this, even if it is earlier.
+    SetClock(Timestamp),
 }
 
 impl Command {
@@ -127,6 +129,15 @@ pub struct ControlCommand {
     pub jobs: Vec<JobRef>,
     pub only_states: Vec<JobState>,
     pub from_history: FromHistory,
+    /// What the submit hook has made of an update, for each job that it names.
+    pub reviews: BTreeMap<JobRef, HookReview>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct HookReview {
+    /// The job's options when the hook saw them. The review holds only while they are the same.
+    pub seen: Digest,
+    pub amendments: Options,
 }
 
 /// A scheduler's [`xce_model::schedule::Decision`], with its elements and GPUs named.

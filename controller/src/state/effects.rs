@@ -22,6 +22,7 @@ pub struct Effects {
     pub jobs: Vec<(JobId, bool)>,
     pub hosts: Vec<String>,
     pub has_revoked: bool,
+    pub has_set_clock: bool,
 }
 
 /// What goes to history.

@@ -16,14 +16,14 @@ mod jobs;
 mod machine;
 mod snapshot;
 
-pub use accounts::{Keys, Receipt, UserRecord};
+pub use accounts::{Delivery, Keys, Receipt, UserRecord};
 pub use cluster::{
     Cluster, MemberChange, Profile, Provision, ProvisionChange, ProvisionStage, Provisions,
     QueueSwitches, RaftMembers, Trust, TrustChange, WorkerGroup,
 };
 pub use command::{
-    Actor, Audited, Command, ControlCommand, Dispatch, ElementPlacement, LogRecord, StartStep,
-    SubmitCommand,
+    Actor, Audited, Command, ControlCommand, Dispatch, ElementPlacement, HookReview, LogRecord,
+    StartStep, SubmitCommand,
 };
 pub use digest::Digest;
 pub use effects::{Archived, Effects};

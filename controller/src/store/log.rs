@@ -168,7 +168,9 @@ impl Log {
 
     /// Writes durably. After a failure, the same write can be tried again.
     pub fn write(&mut self, write: &Write) -> anyhow::Result<()> {
-        self.try_write(write).with_context(|| format!("cannot write to {}", self.path.display()))
+        let written =
+            self.try_write(write).map_err(|error| super::explain_io_error(&self.database, error));
+        written.with_context(|| format!("cannot write to {}", self.path.display()))
     }
 
     fn read(&mut self, snapshot: Position) -> anyhow::Result<Vec<Entry>> {

@@ -18,7 +18,7 @@ use xce_protocol::codec;
 use xce_protocol::codec::level::{Addition, LEVEL};
 
 pub use backup::Backup;
-pub use history::{History, HistoryReader};
+pub use history::{History, HistoryReader, RetentionClock};
 pub use log::{Loaded, Log, Position, Write, entry_of, read_record, record_in};
 
 use crate::state::LogRecord;
@@ -84,6 +84,20 @@ pub fn is_full(error: &anyhow::Error) -> bool {
     let in_system = error.downcast_ref().map(std::io::Error::kind);
     in_sqlite == Some(rusqlite::ErrorCode::DiskFull)
         || matches!(in_system, Some(StorageFull | QuotaExceeded))
+}
+
+/// SQLite calls an exceeded quota a "disk I/O error". This gives the system's own error instead.
+fn explain_io_error(database: &Connection, error: anyhow::Error) -> anyhow::Error {
+    let code =
+        error.downcast_ref().and_then(rusqlite::Error::sqlite_error).map(|it| it.extended_code);
+    if code != Some(rusqlite::ffi::SQLITE_IOERR_WRITE) {
+        return error;
+    }
+    // SAFETY: the handle is that of an open connection, and the call only reads from it.
+    match unsafe { rusqlite::ffi::sqlite3_system_errno(database.handle()) } {
+        0 => error,
+        errno => std::io::Error::from_raw_os_error(errno).into(),
+    }
 }
 
 /// Opens a database that exists.

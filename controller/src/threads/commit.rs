@@ -1,17 +1,18 @@
 //! The commit thread, and the thread beside it that writes the log.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crossbeam_channel::{Receiver, Select, Sender};
+use crossbeam_channel::{Receiver, Select};
 use parking_lot::Mutex;
 use xce_protocol::codec;
 use xce_protocol::message::{Opcode, Request};
 
 use super::io::ControllerIo;
 use crate::commit::{Clock, Core, Ending};
-use crate::shared::Input;
+use crate::shared::{Input, Shared};
 use crate::store::{Log, Write, is_full};
 
 /// The capacity of each of the thread's bounded queues, and the most items that one round takes
@@ -41,8 +42,8 @@ pub fn run(
     let shared = core.io.shared.clone();
     let log = Arc::new(Mutex::new(log));
     let (writes, queue) = crossbeam_channel::unbounded();
-    let (writer_log, reports) = (log.clone(), shared.reports.clone());
-    crate::spawn("log-writer", move || write_log(&writer_log, &queue, &reports))?;
+    let writer_log = log.clone();
+    crate::spawn("log-writer", move || write_log(&writer_log, &queue, &shared))?;
 
     let ending = loop {
         core.io.measure_room();
@@ -110,14 +111,20 @@ fn wait(queues: &Queues, wants_proposals: bool, sleep: Duration) {
 
 /// A full disk is waited out. After any other failure the file's state is unknown, and only a
 /// restart can find it out.
-fn write_log(log: &Mutex<Log>, writes: &Receiver<Write>, reports: &Sender<anyhow::Result<Input>>) {
+fn write_log(log: &Mutex<Log>, writes: &Receiver<Write>, shared: &Shared) {
     for write in writes {
         let written = loop {
             match log.lock().write(&write) {
-                Err(error) if is_full(&error) => std::thread::sleep(FULL_DISK_RETRY),
+                Err(error) if is_full(&error) => {
+                    if !shared.is_log_full.swap(true, Ordering::Relaxed) {
+                        tracing::error!("{error:#}; waiting for room");
+                    }
+                    std::thread::sleep(FULL_DISK_RETRY);
+                }
                 result => break result,
             }
         };
-        let _ = reports.send(written.map(|()| Input::Written));
+        shared.is_log_full.store(false, Ordering::Relaxed);
+        let _ = shared.reports.send(written.map(|()| Input::Written));
     }
 }

@@ -8,7 +8,7 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 use crate::commit::{Clock, LiveState};
 use crate::shared::{Input, Shared};
 use crate::state::Snapshot;
-use crate::store::{Backup, Position, snapshot};
+use crate::store::{Backup, Position, RetentionClock, snapshot};
 
 /// If history falls this many records behind, commits wait for it. That bounds memory, and how long
 /// a reader of history waits.
@@ -27,11 +27,17 @@ struct HistoryWriter<'a> {
     /// The index of the snapshot on disk, which an older one must never replace.
     written: u64,
     last_error: String,
+    retention_clock: RetentionClock,
 }
 
 /// Runs until no more tasks can come.
 pub fn run(shared: &Shared, tasks: &Receiver<Task>, written: u64) {
-    let mut history_writer = HistoryWriter { shared, written, last_error: String::new() };
+    let mut history_writer = HistoryWriter {
+        shared,
+        written,
+        last_error: String::new(),
+        retention_clock: RetentionClock::default(),
+    };
     let mut is_busy = false;
     loop {
         let sleep = if is_busy { Duration::ZERO } else { HISTORY_DELAY };
@@ -75,14 +81,16 @@ impl HistoryWriter<'_> {
         None
     }
 
-    fn trim(&self) -> anyhow::Result<bool> {
+    fn trim(&mut self) -> anyhow::Result<bool> {
         let live = self.shared.live.read();
         // While the log is being replayed, the limits may be ones that have since been raised.
         if !live.is_settled() {
             return Ok(false);
         }
-        let (limits, now) = (live.state.conf().history, live.now(Clock::read()));
+        let machine = Clock::read();
+        let (limits, now) = (live.state.conf().history, live.now(machine));
         drop(live);
+        let now = self.retention_clock.read(&self.shared.history, now, machine.uptime)?;
         self.shared.history.trim(limits, now)
     }
 

@@ -1,13 +1,15 @@
 //! The commit core's I/O in a real controller.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use crossbeam_channel::Sender;
-use xce_model::JobId;
 use xce_model::cluster::Timing;
 use xce_model::event::EventKind;
+use xce_model::job::Controlled;
 use xce_model::text::printable;
 use xce_model::users::UsersConf;
+use xce_model::{Invalid, JobId};
 use xce_protocol::message::{Answer, Fence, Order, Redirect, Reply, StepId, Welcome};
 
 use super::history_writer::{MOST_UNWRITTEN_HISTORY, Task};
@@ -15,7 +17,7 @@ use crate::commit::{Io, LiveState, RaftRole};
 use crate::net::{Call, PeerSenders};
 use crate::replica::Envelope;
 use crate::shared::{Event, Shared};
-use crate::state::{Archived, Cluster, Effects, HostConnection, Snapshot};
+use crate::state::{Archived, Cluster, Delivery, Effects, HostConnection, Snapshot};
 use crate::store::{LEAST_ROOM_BYTES, Position, Write, free_room};
 
 pub struct ControllerIo {
@@ -48,7 +50,8 @@ impl ControllerIo {
     }
 
     pub fn measure_room(&mut self) {
-        let has_room = free_room(&self.shared.folder) >= LEAST_ROOM_BYTES;
+        let has_room = free_room(&self.shared.folder) >= LEAST_ROOM_BYTES
+            && !self.shared.is_log_full.load(Ordering::Relaxed);
         let folder = self.shared.folder.display();
         match (std::mem::replace(&mut self.has_room, has_room), has_room) {
             (true, false) => tracing::error!("the disk of {folder} is full, so no job is taken"),
@@ -111,8 +114,22 @@ impl Io for ControllerIo {
         shared.workers.attach(connection, peer, || caller.answer(&Ok(welcome)))
     }
 
-    fn order(&mut self, host: &str, order: Order) {
-        self.shared.workers.order(host, &order);
+    fn order(&mut self, host: &str, order: &Order) -> Result<(), Invalid> {
+        let sent = self.shared.workers.order(host, order);
+        if let Err(error) = &sent {
+            tracing::error!("cannot send an order to {host}: {error}");
+        }
+        sent
+    }
+
+    fn answer_once_confirmed(
+        &mut self,
+        caller: Call,
+        controlled: Controlled,
+        deliveries: Vec<Delivery>,
+    ) {
+        self.shared.metrics.commit.stop(caller.taken_up);
+        self.shared.workers.confirm(caller, controlled, deliveries);
     }
 
     fn applied(&mut self, live: &LiveState, effects: Effects) {

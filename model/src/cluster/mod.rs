@@ -245,7 +245,7 @@ impl Default for FairShareConf {
 #[serde(default, deny_unknown_fields)]
 pub struct HistoryConf {
     pub max_age: Span,
-    /// Each element of an array counts.
+    /// The most jobs to keep of one user. Each element of an array counts.
     pub max_jobs: u64,
 }
 

@@ -21,6 +21,22 @@ impl JobScript {
     /// Reads a script, taking no more than the size limit from `source`. `name` is for error
     /// messages.
     pub fn read(name: &str, source: impl Read) -> Result<Self, Invalid> {
+        let script = Self::read_for_sbatch(name, source)?;
+        let is_for_sbatch = |(_, line): &(_, &[u8])| line.starts_with(b"#SBATCH");
+        let mut header =
+            own_lines(&script.text).take_while(|(_, it)| it.is_empty() || it[0] == b'#');
+        if let Some((number, _)) = header.find(is_for_sbatch).filter(|_| script.options.is_empty())
+        {
+            return Err(invalid!(
+                "{name}:{number}: #SBATCH lines would be ignored; submit the script with the sbatch of `xcectl compat DIR`, or write its options as #XCE lines"
+            ));
+        }
+        drop(header);
+        Ok(script)
+    }
+
+    /// Like [`Self::read`], for a caller that reads the `#SBATCH` lines itself.
+    pub fn read_for_sbatch(name: &str, source: impl Read) -> Result<Self, Invalid> {
         let mut bytes = Vec::new();
         (source.take(SCRIPT_BYTES as u64 + 1).read_to_end(&mut bytes))
             .map_err(|error| invalid!("cannot read {name}: {error}"))?;
@@ -62,20 +78,55 @@ fn clean(name: &str, bytes: &[u8]) -> Result<BString, Invalid> {
     }
 }
 
-/// Directives end at the first command, so that a script can hold another as a here-document.
+/// What follows the marker in a line that starts with it.
+fn after_marker<'a>(line: &'a [u8], marker: &str) -> Option<&'a [u8]> {
+    let (start, rest) = line.split_at_checked(marker.len())?;
+    start.eq_ignore_ascii_case(marker.as_bytes()).then_some(rest)
+}
+
+/// Directives end at the first command. A line that looks like one and would have no effect is an
+/// error, with its number.
 fn directives(text: &[u8]) -> Result<Options, (usize, Invalid)> {
-    let mut options = Options::default();
-    let lines = text.lines().map(<[u8]>::trim_ascii);
-    for (position, line) in lines.take_while(|line| line.is_empty() || line[0] == b'#').enumerate()
-    {
-        if let Some((marker, words)) = line.split_at_checked(4)
-            && marker.eq_ignore_ascii_case(b"#XCE")
-            && words.first().is_some_and(u8::is_ascii_whitespace)
-        {
-            parse_directive(words, &mut options).map_err(|cause| (position + 1, cause))?;
-        }
+    let (mut options, mut has_had_command) = (Options::default(), false);
+    for (number, line) in own_lines(text) {
+        has_had_command |= !line.is_empty() && line[0] != b'#';
+        let Some(words) = after_marker(line, "#XCE") else { continue };
+        let has_option = words.trim_start_with(char::is_whitespace).starts_with(b"--");
+        let parsed = match words.first() {
+            _ if has_had_command && has_option => Err(invalid!(
+                "a directive must come before the first command; move this one up, or write ##XCE to make it a comment"
+            )),
+            _ if has_had_command => Ok(()),
+            Some(byte) if byte.is_ascii_whitespace() => parse_directive(words, &mut options),
+            _ if has_option => Err(invalid!(
+                "#XCE must be followed by a plain space, which a no-break space is not"
+            )),
+            _ => Ok(()),
+        };
+        parsed.map_err(|cause| (number, cause))?;
     }
     Ok(options)
+}
+
+/// The script's trimmed lines with their numbers, without its here-documents, which may hold other
+/// scripts.
+fn own_lines(text: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
+    let mut lines = (1..).zip(text.lines().map(<[u8]>::trim_ascii));
+    std::iter::from_fn(move || {
+        let (number, line) = lines.next()?;
+        if let Some(delimiter) = here_document_delimiter(line) {
+            lines.find(|(_, line)| *line == delimiter);
+        }
+        Some((number, line))
+    })
+}
+
+fn here_document_delimiter(line: &[u8]) -> Option<&[u8]> {
+    let (before, rest) = line.split_once_str("<<").filter(|_| !line.starts_with(b"#"))?;
+    let rest = rest.trim_start_with(|it| matches!(it, '-' | ' ' | '\'' | '"' | '\\'));
+    let length = rest.iter().take_while(|it| it.is_ascii_alphanumeric() || **it == b'_').count();
+    let is_shift = before.contains_str("((");
+    (length > 0 && !is_shift).then(|| &rest[..length])
 }
 
 fn parse_directive(line: &[u8], options: &mut Options) -> Result<(), Invalid> {
@@ -100,8 +151,7 @@ fn parse_directive(line: &[u8], options: &mut Options) -> Result<(), Invalid> {
 mod tests {
     use super::*;
 
-    const CLEAN: &str =
-        "#!/bin/sh\n#XCE --cpus 2 --name='a b' # why\n\n#XCE --hold\necho\n#XCE --cpus 9\n";
+    const CLEAN: &str = "#!/bin/sh\n#XCE --cpus 2 --name='a b' # why\n\n#XCE --hold\ncat <<-'END'\n#XCE --cpus 9\nEND\n";
 
     fn read(bytes: impl AsRef<[u8]>) -> Result<JobScript, Invalid> {
         JobScript::read("job.sh", bytes.as_ref())
@@ -130,6 +180,18 @@ mod tests {
             (
                 &b"#!/bin/sh\n#XCE --cpsu 2\n"[..],
                 "job.sh:2: unknown job option `--cpsu`; did you mean `cpus`?",
+            ),
+            (
+                b"x=$((1<<y))\n#XCE --cpus 2",
+                "job.sh:2: a directive must come before the first command; move this one up, or write ##XCE to make it a comment",
+            ),
+            (
+                "#XCE\u{a0}--cpus 2".as_bytes(),
+                "job.sh:1: #XCE must be followed by a plain space, which a no-break space is not",
+            ),
+            (
+                b"#!/bin/sh\n#SBATCH -c2",
+                "job.sh:2: #SBATCH lines would be ignored; submit the script with the sbatch of `xcectl compat DIR`, or write its options as #XCE lines",
             ),
             (b"#XCE --mem\n", "job.sh:1: --mem: needs a value (SIZE)"),
             (b"\x7fELF\0", "job.sh is not a text script; to run a program, put -- before it"),

@@ -19,11 +19,16 @@ pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
 /// Decodes bytes whose signature or checksum has been verified. A forged length would make bincode
 /// abort the process.
 pub fn decode_trusted<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
+    match decode_trusted_start(bytes)? {
+        (value, []) => Ok(value),
+        (_, rest) => Err(DecodeError::Malformed(format!("{} bytes left over", rest.len()))),
+    }
+}
+
+/// Like [`decode_trusted`], but returns the bytes that follow the value too.
+pub fn decode_trusted_start<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, &[u8]), DecodeError> {
     match bincode::serde::borrow_decode_from_slice(bytes, config()) {
-        Ok((value, used)) if used == bytes.len() => Ok(value),
-        Ok((_, used)) => {
-            Err(DecodeError::Malformed(format!("{} bytes left over", bytes.len() - used)))
-        }
+        Ok((value, used)) => Ok((value, &bytes[used..])),
         Err(error) => Err(DecodeError::Malformed(error.to_string())),
     }
 }

@@ -364,4 +364,6 @@ pub enum Access {
         user: String,
     },
     Revoke(xce_model::users::Revocation),
+    /// Like `Revoke`, but the access files that those credentials have issued go on working.
+    RevokeKeepingIssued(xce_model::users::Revocation),
 }

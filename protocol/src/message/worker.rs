@@ -158,6 +158,8 @@ pub enum Order {
     LiveSteps { attempt: AttemptId, made: u32, live: Vec<u32> },
     /// The cluster's level has risen, so the log can now hold more of the worker's offer.
     ResendOffer,
+    /// Answered with a [`Relay`] once all earlier orders have taken effect.
+    Confirm { relay: u64 },
 }
 
 /// Something to do to an attempt. All actions but signals and `Checkpoint` are sent again after a

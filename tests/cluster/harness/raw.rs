@@ -3,10 +3,11 @@
 use std::path::Path;
 use std::time::Duration;
 
-use xce_protocol::message::{Answer, Hello, Order, Reply, Request};
+use xce_model::host::Offer;
+use xce_protocol::message::{Answer, Hello, Incarnation, Join, Order, Reply, Request, WorkerJoin};
 use xce_protocol::net::{AccessFile, Frame, FrameKind, Link, LinkError, Outgoing, tls};
 
-use super::until_some;
+use super::{Cluster, until_some};
 
 pub struct RawLink {
     link: Link,
@@ -27,6 +28,24 @@ impl RawLink {
     pub fn greeted(access: &Path) -> Self {
         let mut link = Self::dial(&AccessFile::read(access).unwrap());
         assert!(matches!(link.call(&Request::Hello(Hello::new(None))), Ok(Reply::Hello(_))));
+        link
+    }
+
+    /// Stands in for the worker of a new host.
+    pub fn joined(cluster: &Cluster, name: &str, offer: Offer) -> Self {
+        cluster.ok("access issue --role worker -o workers.access --force");
+        let mut link = Self::greeted(&cluster.path("workers.access"));
+        let join = WorkerJoin {
+            name: name.into(),
+            session: 1,
+            incarnation: Incarnation { folder: 1, boot: 1 },
+            offer,
+            attempts: Vec::new(),
+            draining: false,
+            unhealthy: None,
+            release: "1".into(),
+        };
+        link.call(&Request::Join(Join::Worker(join))).unwrap();
         link
     }
 
@@ -82,7 +101,7 @@ impl RawLink {
 
     /// The bytes of the next order for which `is_wanted` holds.
     #[track_caller]
-    pub fn order_that(&mut self, is_wanted: impl Fn(&Order) -> bool) -> Vec<u8> {
+    pub fn order_that(&mut self, mut is_wanted: impl FnMut(&Order) -> bool) -> Vec<u8> {
         until_some("the controller sends the order", || {
             let frame = self.try_receive().unwrap().filter(|it| it.kind == FrameKind::Order)?;
             is_wanted(&frame.order().unwrap()).then_some(frame.body)

@@ -6,6 +6,7 @@ use rustix::process::Signal;
 
 use super::archive::{Archive, ROOT};
 use crate::harness::{Daemon, Ran, TRIO, assert_has, until};
+use crate::scenario::activate_queues;
 
 #[test]
 fn the_state_after_a_clean_stop_gives_the_same_answers() {
@@ -31,8 +32,11 @@ fn a_snapshot_with_a_long_log_gives_the_same_answers_and_again_after_restarts() 
 #[test]
 fn a_backup_restores_and_gives_the_same_answers() {
     let mut archive = Archive::open("backup");
-    Ran::of(archive.command("xced").args(["restore", "all.backup", "--state-dir", "state"])).ok();
+    let said =
+        Ran::of(archive.command("xced").args(["restore", "all.backup", "--state-dir", "state"]))
+            .ok();
     archive.cluster.start_controller();
+    activate_queues(&archive, &said);
     archive.assert_same_answers();
     assert!(archive.submit("--hold", "true") > 1_000_000);
 }
@@ -119,7 +123,8 @@ fn each_of_three_controllers_gives_the_same_answers_though_one_lagged() {
 #[test]
 fn one_of_three_controllers_recovers_alone() {
     let archive = Archive::open("three");
-    Ran::of(archive.command("xced").args(["recover", "--state-dir", "c1.state"])).ok();
+    let said = Ran::of(archive.command("xced").args(["recover", "--state-dir", "c1.state"])).ok();
     let _controller = start_controller(&archive, "c1");
+    activate_queues(&archive, &said);
     archive.assert_same_answers_to(|question| question == "jobs --all --elements");
 }

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::archive::unpack;
 use super::{assert_no_differences, differences};
 use crate::harness::{Cluster, Ran, assert_has, needs_root};
+use crate::scenario::activate_queues;
 
 const SETTINGS: &str = "[history]\nmax_age = '3650d'\n[[queue]]\nname = 'normal'\n[[queue]]\nname = 'shut'\n\
                         [[resource]]\nname = 'licence'\ncount = 1\n";
@@ -22,12 +23,19 @@ fn open_state(from_backup: bool) -> Cluster {
     unpack(&cluster, "state-1.tar.gz");
     // It holds the port of that day, which another test may be about to use.
     std::fs::remove_file(cluster.admin_access()).unwrap();
+    let mut said = String::new();
     if from_backup {
         std::fs::remove_dir_all(cluster.path("state")).unwrap();
-        Ran::of(cluster.command("xced").args(["restore", "all.backup", "--state-dir", "state"]))
-            .ok();
+        said = Ran::of(cluster.command("xced").args([
+            "restore",
+            "all.backup",
+            "--state-dir",
+            "state",
+        ]))
+        .ok();
     }
     cluster.start_controller();
+    activate_queues(&cluster, &said);
     let addresses_in = |name: &str| {
         cluster.lines(name).into_iter().find(|line| line.starts_with("controllers = ")).unwrap()
     };

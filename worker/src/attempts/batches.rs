@@ -61,6 +61,12 @@ impl AttemptTable {
         batched
     }
 
+    /// The next confirmation to send. None is due while an order waits for a batch to be settled.
+    pub fn poll_confirmation(&mut self) -> Option<u64> {
+        let has_obeyed = |batch: &CallBatch| batch.deferred.is_empty() && !batch.is_revoked;
+        self.confirmations.pop_if(|_| self.batches.values().all(has_obeyed))
+    }
+
     pub fn reclaim_unlaunched(&mut self, now: Timestamp) {
         let is_launched =
             |attempt: &&AttemptId| self.live.get(attempt).is_some_and(|live| live.is_launched);

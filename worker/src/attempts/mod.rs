@@ -100,6 +100,8 @@ pub struct AttemptTable {
     drain: Drain,
     is_stopping: bool,
     health_failure: Option<String>,
+    /// The relay numbers of the [`Order::Confirm`]s that have not been answered.
+    confirmations: Vec<u64>,
 }
 
 impl AttemptTable {
@@ -114,6 +116,7 @@ impl AttemptTable {
     /// Carries out an order about which attempts run, and gives any other order back.
     pub fn handle_order(&mut self, order: Order, now: Timestamp) -> Option<Order> {
         match order {
+            Order::Confirm { relay } => self.confirmations.push(relay),
             Order::Start { job_launch, attempts } => {
                 for (attempt, assignment) in attempts {
                     self.handle_start(
@@ -321,6 +324,7 @@ impl AttemptTable {
     /// Starts over on a new connection, and returns the attempts to list in the join.
     pub fn handle_join(&mut self) -> Vec<AttemptId> {
         self.outbox.rewind();
+        self.confirmations.clear();
         let queued = self.batched().chain(self.prefetched.attempts());
         self.live.keys().chain(&self.ended).copied().chain(queued).collect()
     }

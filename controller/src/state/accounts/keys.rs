@@ -5,12 +5,11 @@ use std::collections::BTreeMap;
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 use xce_model::fault::{Fault, FaultKind};
-use xce_model::units::Size;
-use xce_model::{BString, JobId, Timestamp};
-use xce_protocol::message::RequestKey;
-
 use xce_model::job::Controlled;
-use xce_protocol::message::StepPlacement;
+use xce_model::units::Size;
+use xce_model::{BString, IndexSet, JobId, JobRef, Timestamp, indexes};
+use xce_protocol::codec;
+use xce_protocol::message::{RequestKey, StepPlacement};
 
 use crate::state::digest::Digest;
 use crate::state::hosts::HostConnection;
@@ -32,6 +31,38 @@ pub enum Receipt {
     /// The decisions that were refused, by position.
     Decided(Vec<(u32, Fault)>),
     Step(StepPlacement),
+    /// A verb that has taken effect only once these workers have confirmed their orders.
+    Delivering(Controlled, Vec<Delivery>),
+}
+
+/// What a verb has sent to one host about one job.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Delivery {
+    pub host: String,
+    /// For a signal, which no later connection repeats, the connection over which it was sent.
+    pub only_over: Option<u64>,
+    pub target: JobRef,
+    /// The elements on that host, if the job is an array.
+    pub elements: Option<IndexSet>,
+}
+
+impl Delivery {
+    /// The refusal for a worker that has not confirmed.
+    pub fn doubt(&self) -> Fault {
+        let (host, job) = (&self.host, self.target.job);
+        let what = match &self.elements {
+            Some(elements) => {
+                format!("the elements {} of job {job}", indexes::format(elements, 20))
+            }
+            None => format!("job {job}"),
+        };
+        FaultKind::HostAway.because(match self.only_over {
+            Some(_) => format!("the worker on {host} is not connected, so the signal may not have reached {what}"),
+            None => format!(
+                "the change is recorded, but the worker on {host} is not connected, and may start {what} before it hears of it"
+            ),
+        })
+    }
 }
 
 /// The idempotency keys of all users. One user's keys never match another's.
@@ -160,9 +191,12 @@ impl Keys {
 }
 
 fn receipt_bytes(receipt: &Receipt) -> u64 {
+    let refusal_bytes =
+        |it: &Controlled| it.refused.iter().map(|(_, why)| 48 + why.text.len()).sum::<usize>();
     let contents = match receipt {
         Receipt::Submitted(ids) => size_of_val(&ids[..]),
-        Receipt::Controlled(it) => it.refused.iter().map(|(_, why)| 48 + why.text.len()).sum(),
+        Receipt::Controlled(it) => refusal_bytes(it),
+        Receipt::Delivering(it, deliveries) => refusal_bytes(it) + codec::encode(deliveries).len(),
         _ => 0,
     };
     ENTRY_BYTES + contents as u64

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use xce_model::schedule::{Change, Demand, DemandId, UserUsage};
 use xce_model::{BStr, BString, Timestamp};
 
-pub use keys::{Keys, Receipt};
+pub use keys::{Delivery, Keys, Receipt};
 pub use quota::Quotas;
 
 use super::jobs::{Job, Status};

@@ -2,6 +2,7 @@
 
 mod members;
 mod provisions;
+mod rules;
 mod settings;
 mod trust;
 
@@ -17,6 +18,7 @@ use xce_protocol::codec::level::FIRST_LEVEL;
 
 pub use members::{MemberChange, Profile, RaftMembers};
 pub use provisions::{Provision, ProvisionChange, ProvisionStage, Provisions, WorkerGroup};
+pub use rules::Rule;
 pub use settings::{ClusterSettings, QueueSwitches};
 pub use trust::{Trust, TrustChange};
 
@@ -48,6 +50,10 @@ impl Cluster {
 
     pub fn level(&self) -> u16 {
         self.level.max(FIRST_LEVEL)
+    }
+
+    pub fn follows(&self, rule: Rule) -> bool {
+        self.level() >= rule.level()
     }
 
     pub fn epoch(&self) -> u64 {

@@ -53,6 +53,20 @@ impl ClusterSettings {
         &self.conf
     }
 
+    /// Stops every queue from starting jobs, and returns the queues that were starting them.
+    pub fn inactivate_queues(&mut self) -> Vec<String> {
+        let mut were_active = Vec::new();
+        for queue in &self.conf.queues {
+            if !std::mem::replace(
+                &mut self.switches.entry(queue.name.clone()).or_default().inactive,
+                true,
+            ) {
+                were_active.push(queue.name.clone());
+            }
+        }
+        were_active
+    }
+
     pub fn file_digest(&self) -> Option<Digest> {
         self.file_digest
     }

@@ -5,9 +5,8 @@ use std::collections::BTreeSet;
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 use xce_model::Timestamp;
-use xce_model::identity::Role;
 use xce_model::users::Revocation;
-use xce_protocol::net::Credential;
+use xce_protocol::net::{Credential, Lineage};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Trust {
@@ -16,12 +15,16 @@ pub struct Trust {
     revoked: OrdMap<Revocation, Timestamp>,
     /// The users who have been given an administrator's credential.
     administrators: BTreeSet<String>,
+    /// The revocations that also end whatever their credentials have issued.
+    revoked_with_issued: OrdMap<Revocation, Timestamp>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum TrustChange {
     Revoke(Revocation, Timestamp),
     Appoint(String),
+    /// Like `Revoke`, and also for all that those credentials have issued, directly or not.
+    RevokeWithIssued(Revocation, Timestamp),
 }
 
 impl Trust {
@@ -29,6 +32,11 @@ impl Trust {
         match change {
             TrustChange::Appoint(user) => {
                 self.administrators.insert(user);
+            }
+            TrustChange::RevokeWithIssued(holder, at) => {
+                let latest = self.revoked_with_issued.entry(holder.clone()).or_default();
+                *latest = at.max(*latest);
+                self.apply(TrustChange::Revoke(holder, at));
             }
             TrustChange::Revoke(holder, at) => {
                 if let Revocation::User(user) = &holder {
@@ -43,19 +51,21 @@ impl Trust {
     /// The time of the revocation of `holder` that covers a credential issued at `issued_at`, if
     /// any.
     pub fn revoked_since(&self, holder: &Revocation, issued_at: Timestamp) -> Option<Timestamp> {
-        let at = *self.revoked.get(holder)?;
-        (matches!(holder, Revocation::One(_)) || issued_at <= at).then_some(at)
+        covering(&self.revoked, holder, issued_at)
     }
 
-    pub fn revoked_at(&self, Credential { id, identity, .. }: &Credential) -> Option<Timestamp> {
-        let named = identity.name.clone().and_then(|name| match identity.role {
-            Role::Client => Some(Revocation::User(name)),
-            Role::Worker => Some(Revocation::Host(name)),
-            _ => None,
-        });
-        let bound = identity.user.clone().map(Revocation::User);
-        let holders = [Some(Revocation::One(*id)), named, bound];
-        holders.iter().flatten().find_map(|holder| self.revoked_since(holder, id.issued_at))
+    pub fn revoked_at(&self, credential: &Credential) -> Option<Timestamp> {
+        let issued_at = credential.id.issued_at;
+        let own =
+            credential.revocations().find_map(|holder| self.revoked_since(&holder, issued_at));
+        own.or_else(|| self.issuer_revoked_at(&credential.issuers))
+    }
+
+    /// When one of these issuers was revoked together with all that it had issued.
+    pub fn issuer_revoked_at(&self, issuers: &Lineage) -> Option<Timestamp> {
+        issuers
+            .iter()
+            .find_map(|(holder, issued_at)| covering(&self.revoked_with_issued, holder, *issued_at))
     }
 
     /// A time of issue that no revocation covers, even one by a leader whose clock was ahead.
@@ -67,4 +77,13 @@ impl Trust {
     pub fn is_administrator(&self, user: &str) -> bool {
         self.administrators.contains(user)
     }
+}
+
+fn covering(
+    revoked: &OrdMap<Revocation, Timestamp>,
+    holder: &Revocation,
+    issued_at: Timestamp,
+) -> Option<Timestamp> {
+    let at = *revoked.get(holder)?;
+    (matches!(holder, Revocation::One(_)) || issued_at <= at).then_some(at)
 }

@@ -180,6 +180,16 @@ impl Hosts {
         });
     }
 
+    /// Turns an administrator's drain into a closure with the same reason, for a worker that has gone.
+    pub fn close_if_drained(&mut self, name: &str) {
+        if let Some(host) = self.by_name.get_mut(name).filter(|host| !host.drains_itself)
+            && let Some(reason) = host.draining.clone()
+            && (!reason.is_empty() || host.closed.is_none())
+        {
+            host.closed = Some(reason);
+        }
+    }
+
     /// Records that the host's worker has shut down cleanly.
     pub fn leave(&mut self, name: &str, out: &mut Publisher) {
         self.edit(name, out, |host| (host.presence, host.draining) = (Presence::Gone, None));

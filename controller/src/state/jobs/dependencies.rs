@@ -6,7 +6,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::{Condition, Environment, Exit, Reason};
+use xce_model::limits::DEPENDENCY_BYTES;
 use xce_model::schedule::{Demand, DemandId};
+use xce_model::units::Size;
 use xce_model::{IndexSet, JobId, JobRef};
 
 use super::elements::{ElementResults, Status};
@@ -82,6 +84,29 @@ fn check_dependency(wait: &UnmetDependency, target: &ElementResults) -> Dependen
     }
 }
 
+/// The most memory that a job's waits can take for these of its elements. Each dependency keeps its
+/// own copy of the indexes, and the copy of an `--after-each` can fragment to a bit for each.
+pub fn bytes_of_waits(job: &Job, elements: &IndexSet) -> u64 {
+    let copy = elements.serialized_size() as u64;
+    let bytes = |(condition, _)| match condition {
+        Condition::Each => copy.max(elements.len() / 8),
+        _ => copy,
+    };
+    job.spec.options.dependencies().map(bytes).sum()
+}
+
+pub fn check_bytes_of_waits(bytes: u64) -> Result<(), Fault> {
+    if bytes <= DEPENDENCY_BYTES {
+        return Ok(());
+    }
+    Err(FaultKind::Invalid.because(format!(
+        "the dependencies would take {}, and the limit is {}; use fewer dependencies or plainer \
+         indexes, or depend on one job that waits for all the others",
+        Size(bytes),
+        Size(DEPENDENCY_BYTES)
+    )))
+}
+
 impl Jobs {
     /// A job's results, from memory or from what the leader looked up.
     pub fn results<'a>(
@@ -121,6 +146,16 @@ impl Jobs {
             Ok(UnmetDependency { condition, on, elements: elements.clone() })
         };
         job.spec.options.dependencies().map(check).collect()
+    }
+
+    /// The waits for elements that have run before. Only the dependencies that are live again count,
+    /// since the others were met once.
+    pub fn waits_for_rerun(&self, job: &Job, elements: &IndexSet) -> Vec<UnmetDependency> {
+        let is_live = |on: &JobRef| self.get(on.job).is_some_and(|it| !it.results.has_ended());
+        let live =
+            job.spec.options.dependencies().filter(|(_, on)| is_live(on) && !elements.is_empty());
+        live.map(|(condition, on)| UnmetDependency { condition, on, elements: elements.clone() })
+            .collect()
     }
 
     pub fn is_met(&self, wait: &UnmetDependency, from_history: &FromHistory) -> bool {
@@ -206,7 +241,15 @@ impl Jobs {
         from_history: &FromHistory,
     ) -> Vec<Unsatisfiable> {
         self.dependants.extend(waits.iter().map(|wait| DependencyEdge::new(id, wait)));
-        self.edit(id).waits.extend(waits);
+        let known = &mut self.edit(id).waits;
+        let mut positions =
+            BTreeMap::from_iter(known.iter().map(|it| (it.condition, it.on)).zip(0..));
+        for wait in waits {
+            match *positions.entry((wait.condition, wait.on)).or_insert(known.len()) {
+                position if position < known.len() => known[position].elements |= wait.elements,
+                _ => known.push(wait),
+            }
+        }
         self.review_waits(id, from_history)
     }
 }

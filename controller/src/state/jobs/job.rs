@@ -24,11 +24,11 @@ pub(super) const GANG_HOSTS_LISTED: usize = 256;
 pub struct Job {
     pub id: JobId,
     pub user: Arc<String>,
-    /// The spec as accepted: with its queue and the queue's defaults filled in, and its start time
-    /// resolved.
+    /// The spec as accepted, with its queue and the queue's defaults filled in.
     pub spec: Arc<JobSpec>,
     pub environment: Digest,
-    /// What the job counts against its user: its spec, and its environment if that was new.
+    /// What the job counts against its user: its spec, its waits, and its environment if that was
+    /// new.
     pub bytes: u32,
     pub submitted_at: Timestamp,
     pub ended_at: Option<Timestamp>,
@@ -73,6 +73,8 @@ pub struct JobProgress {
     pub frozen: bool,
     /// The steps that hold resources, by element and number.
     pub steps: BTreeMap<(u32, u32), StepAllocation>,
+    /// The latest end of an element so far, by its worker's report if it had a worker.
+    pub last_end: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -197,6 +199,28 @@ impl Job {
         self.progress().map_or(&[], |progress| &progress.variants)
     }
 
+    /// The options of the elements that have some of their own, with the job's filled in.
+    pub fn element_options(&self) -> impl Iterator<Item = Options> {
+        let in_use = self.variant_numbers().filter(|&number| {
+            self.variant(number)
+                .is_some_and(|it| !it.elements.is_empty() && !it.overrides.is_empty())
+        });
+        in_use.map(|number| self.options_of(number))
+    }
+
+    pub fn options_of(&self, variant: u32) -> Options {
+        let mut options = self.spec.options.clone();
+        if let Some(variant) = self.variant(variant).filter(|it| !it.overrides.is_empty()) {
+            options.amend(&variant.overrides);
+        }
+        options
+    }
+
+    /// Changes whenever an update does.
+    pub fn options_digest(&self) -> Digest {
+        Digest::of(&(&self.spec.options, Vec::from_iter(self.element_options())))
+    }
+
     pub fn variant_numbers(&self) -> std::ops::RangeInclusive<u32> {
         0..=self.variants().len() as u32
     }
@@ -299,16 +323,52 @@ impl Job {
     }
 
     pub fn shape(&self, variant: u32) -> Shape {
-        let variant = self.variant(variant);
-        let shape = match variant.filter(|variant| !variant.overrides.is_empty()) {
-            Some(variant) => {
-                let mut options = self.spec.options.clone();
-                options.amend(&variant.overrides);
-                Shape::of(&self.user, &options)
-            }
-            None => Shape::of(&self.user, &self.spec.options),
+        let avoid = self.variant(variant).and_then(|it| it.avoid.clone());
+        let shape = match variant {
+            0 => Shape::of(&self.user, &self.spec.options),
+            _ => Shape::of(&self.user, &self.options_of(variant)),
         };
-        Shape { avoid: variant.and_then(|it| it.avoid.clone()), level: self.level, ..shape }
+        Shape { avoid, level: self.level, ..shape }
+    }
+
+    /// Follows a step of the cluster's time from `old` to `now`. Times that lie in the future
+    /// after a step back were taken from the wrong clock, and go back with it. No step counts as
+    /// time for which an attempt has run.
+    pub fn follow_clock_step(&mut self, old: Timestamp, now: Timestamp) {
+        let (back, forward) = (old.since(now), now.since(old));
+        let correct = |time: &mut Timestamp| {
+            if *time > now {
+                *time = (*time - back).min(now);
+            }
+        };
+        correct(&mut self.submitted_at);
+        let Some(progress) = &mut self.progress else { return };
+        let shifted = |time: Timestamp| time + forward - back;
+        progress.delayed =
+            progress.delayed.iter().map(|&(at, index)| (shifted(at), index)).collect();
+        for time in progress.first_started_at.iter_mut().chain(&mut progress.last_end) {
+            correct(time);
+        }
+        for attempt in progress.attempts.values_mut() {
+            let is_paused = attempt.pause.is_some();
+            let follow = |since: &mut Timestamp, paused_for: &mut Duration| {
+                if *since <= now && !is_paused {
+                    *paused_for = (*paused_for + forward).saturating_sub(back);
+                }
+                correct(since);
+            };
+            follow(&mut attempt.since, &mut attempt.paused_for);
+            for member in &mut attempt.members {
+                follow(&mut member.since, &mut member.paused_for);
+            }
+            if let Some(pause) = &mut attempt.pause {
+                correct(&mut pause.since);
+            }
+            let shortfall = attempt.gang.as_mut().and_then(|gang| gang.shortfall.as_mut());
+            if let Some(until) = shortfall.and_then(|it| it.until.as_mut()) {
+                *until = shifted(*until);
+            }
+        }
     }
 
     pub fn begin(&self) -> Option<Timestamp> {

@@ -17,7 +17,9 @@ pub mod view;
 pub use attempt::{
     Attempt, Conclusion, FIRST_MEMBER, Gang, Intent, Member, MemberPhase, Pause, Shortfall,
 };
-pub use dependencies::{EvictedJob, FromHistory, Unsatisfiable};
+pub use dependencies::{
+    EvictedJob, FromHistory, Unsatisfiable, bytes_of_waits, check_bytes_of_waits,
+};
 pub use elements::{Completion, ElementResults, Status};
 pub use interner::Interner;
 pub use job::{ElementNotes, Job, JobProgress, JobVariant, UnmetDependency};

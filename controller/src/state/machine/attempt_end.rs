@@ -52,6 +52,7 @@ impl State {
         };
         let (reference, exit, post_exec) =
             (job.reference(id.index), outcome.exit, outcome.post_exec);
+        let ended_at = outcome.ended_at;
         let is_cached = outcome.ending == Ending::Cached;
         let mut info = attempt.info(reference.index);
         (info.outcome, info.reason) = (Some(outcome), Some(reason.clone()));
@@ -67,7 +68,10 @@ impl State {
             post_exec,
             at: None,
         };
-        let results = &mut self.jobs.edit(id.job).results;
+        let job = self.jobs.edit(id.job);
+        let last_end = &mut job.progress_mut().last_end;
+        *last_end = (*last_end).max(Some(ended_at));
+        let results = &mut job.results;
         results.set_one(id.index, status);
         results.ended_with(&completion).insert(id.index);
         if reference.index.is_some() {
@@ -185,6 +189,9 @@ impl State {
         let completion =
             Completion { reason: Some(reason.clone()), exit: None, post_exec: None, at };
         let job = self.jobs.edit(id);
+        if job.progress().is_some() {
+            job.progress_mut().last_end = at;
+        }
         job.results.set(indexes, Status::Cancelled);
         *job.results.ended_with(&completion) |= indexes;
         if indexes.len() == 1 && job.results.is_array() {

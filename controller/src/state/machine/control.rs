@@ -1,5 +1,7 @@
 //! The verbs of job control. A verb that fits no element of a job says why, and changes nothing.
 
+use std::collections::BTreeMap;
+
 use xce_model::event::EventKind;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::{Checkpoints, Controlled, Reason, StopCause};
@@ -9,11 +11,14 @@ use xce_model::{AttemptId, IndexSet, JobId, JobRef};
 use xce_protocol::message::{Action, JobVerb};
 
 use super::State;
-use crate::state::accounts::Receipt;
+use crate::state::accounts::{Delivery, Receipt};
+use crate::state::cluster::Rule;
 use crate::state::command::ControlCommand;
 use crate::state::jobs::lookup::check_element;
 use crate::state::jobs::view::cancelled;
-use crate::state::jobs::{Attempt, FromHistory, Intent, Job, Status};
+use crate::state::jobs::{
+    Attempt, FromHistory, Intent, Job, Status, bytes_of_waits, check_bytes_of_waits,
+};
 
 /// The elements of one job that a request names.
 pub(super) struct ElementSelection {
@@ -53,6 +58,12 @@ impl State {
         if let Some(fault) = moved.find(|fault| fault.kind == FaultKind::Again) {
             return Err(fault);
         }
+        for (target, review) in &control.reviews {
+            if self.job(target.job).is_some_and(|job| job.options_digest() != review.seen) {
+                let text = format!("job {target} has changed since the submit hook saw it");
+                return Err(FaultKind::Again.because(text));
+            }
+        }
         // The oldest comes first, so that a requeued job finds the one that it depends on live again.
         let mut targets = control.jobs.clone();
         targets.sort();
@@ -60,9 +71,12 @@ impl State {
         let mut controlled = Controlled::default();
         // Other users' jobs, which only an administrator could act on, go into the audit record.
         let mut overruled = Vec::new();
+        let mut deliveries = Vec::new();
         for target in targets {
+            let to_confirm = self.deliveries_for(target, &control.verb);
             match self.control_one(target, &control) {
                 Ok(affected) => {
+                    deliveries.extend(to_confirm);
                     controlled.affected += affected;
                     let is_foreign = self.job(target.job).is_some_and(|job| *job.user != *user);
                     if is_foreign {
@@ -77,11 +91,48 @@ impl State {
             let action = format!("{} {count} job(s) of other users: {jobs}", past(&control.verb));
             self.out.audit(user.clone(), &action);
         }
-        let receipt = Receipt::Controlled(controlled);
+        let receipt = match deliveries.is_empty() {
+            true => Receipt::Controlled(controlled),
+            false => Receipt::Delivering(controlled, deliveries),
+        };
         if let Some(key) = control.key {
             self.accounts.keys.remember(user, key, &receipt, self.out.now);
         }
         Ok(receipt)
+    }
+
+    /// The workers that must confirm the verb before it can be said to have taken effect. Signals
+    /// are never sent twice, and a prefetched element starts unless its worker hears in time.
+    fn deliveries_for(&self, target: JobRef, verb: &JobVerb) -> Vec<Delivery> {
+        let is_signal = match verb {
+            JobVerb::Signal { .. } | JobVerb::SignalTasks(_) | JobVerb::Checkpoint => true,
+            JobVerb::Cancel | JobVerb::Hold | JobVerb::Suspend | JobVerb::Update(_) => false,
+            JobVerb::Release
+            | JobVerb::Resume
+            | JobVerb::Requeue
+            | JobVerb::CheckpointDone
+            | JobVerb::Resize(_) => return Vec::new(),
+        };
+        let Some(job) = self.job(target.job) else { return Vec::new() };
+        let attempts: Vec<_> = match target.index {
+            Some(index) => Vec::from_iter(job.attempt(index).map(|attempt| (index, attempt))),
+            None => job.attempts().map(|(id, attempt)| (id.index, attempt)).collect(),
+        };
+        let mut by_host = BTreeMap::<&str, IndexSet>::new();
+        for (index, attempt) in
+            attempts.into_iter().filter(|(_, it)| it.is_prefetched() != is_signal)
+        {
+            for member in &attempt.members {
+                by_host.entry(&member.host).or_default().insert(index);
+            }
+        }
+        let delivery = |(host, indexes): (&str, IndexSet)| Delivery {
+            host: host.into(),
+            only_over: self.hosts.get(host).filter(|_| is_signal).map(|it| it.connection),
+            target,
+            elements: job.results.is_array().then_some(indexes),
+        };
+        by_host.into_iter().map(delivery).collect()
     }
 
     /// Applies the verb to one job, and returns how many elements it acted on.
@@ -119,7 +170,13 @@ impl State {
             }
             JobVerb::Checkpoint => self.checkpoint(&selection)?,
             JobVerb::CheckpointDone => self.record_checkpoint(&selection),
-            JobVerb::Update(options) => self.update(&selection, options, actor)?,
+            JobVerb::Update(options) => {
+                let mut options = options.clone();
+                if let Some(review) = control.reviews.get(&target) {
+                    options.amend(&review.amendments);
+                }
+                self.update(&selection, &options, actor)?
+            }
             JobVerb::Resize(resize) => self.resize(&selection, resize)?,
             &JobVerb::SignalTasks(signal) => {
                 self.signal(&selection, signal, Action::SignalTasks(signal))?
@@ -311,35 +368,43 @@ impl State {
         if job.spec.options.attach().is_some() {
             return Err(refuse("belongs to an `xcectl run`, and cannot run without it"));
         }
+        let is_cancelled = |attempt: &Attempt| attempt.stop_cause() == Some(StopCause::Cancelled);
+        let running = self.selected_attempts(selection, |a| !a.is_prefetched() && !is_cancelled(a));
+        let all = &ended | IndexSet::from_iter(running.iter().map(|id| id.index));
+        if all.is_empty() {
+            return Ok(0);
+        }
+        if self.cluster.follows(Rule::DependenciesAreLimited) {
+            check_bytes_of_waits(bytes_of_waits(&job, &all))?;
+        }
+        // The elements that never started have all their dependencies still before them.
+        let unstarted = job.progress().map_or(ended.clone(), |progress| &ended - &progress.tried);
+        let mut waits = match unstarted.is_empty() {
+            true => Vec::new(),
+            false => self.jobs.waits_for(&job, &unstarted, from_history)?,
+        };
+        if self.cluster.follows(Rule::RequeueWaitsForDependencies) {
+            waits.extend(self.jobs.waits_for_rerun(&job, &(&all - unstarted)));
+        }
         if !ended.is_empty() {
             self.cluster.settings.accepting_queue(Some(job.queue()), &job.user)?;
             if job.ended_at.is_some() {
-                self.accounts
-                    .quotas
-                    .check(std::slice::from_ref(&job), &self.cluster.conf().users)?;
+                let limits = &self.cluster.conf().users;
+                self.accounts.quotas.check(std::slice::from_ref(&job), limits)?;
             }
-            // Elements that never started must wait for their dependencies again.
-            let unstarted =
-                job.progress().map_or(ended.clone(), |progress| &ended - &progress.tried);
-            let waits = match unstarted.is_empty() {
-                true => Vec::new(),
-                false => self.jobs.waits_for(&job, &unstarted, from_history)?,
-            };
             if revived.is_some() {
                 let environment = from_history.environments.get(&job.environment);
                 self.jobs
                     .insert(job, environment.ok_or_else(|| refuse("has lost its environment"))?);
             }
             self.revive(target, &ended);
-            let unsatisfiable = self.jobs.add_waits(target.job, waits, from_history);
-            self.end_unsatisfiable(unsatisfiable);
         }
-        let is_cancelled = |attempt: &Attempt| attempt.stop_cause() == Some(StopCause::Cancelled);
-        let running = self.selected_attempts(selection, |a| !a.is_prefetched() && !is_cancelled(a));
         for &id in &running {
             self.stop(id, StopCause::Requeued);
         }
-        Ok(ended.len() + running.len() as u64)
+        let unsatisfiable = self.jobs.add_waits(target.job, waits, from_history);
+        self.end_unsatisfiable(unsatisfiable);
+        Ok(all.len())
     }
 
     /// Makes ended elements wait again, with their retries restored.

@@ -35,7 +35,7 @@ impl State {
         let attempt = self.jobs.edit_attempt(id);
         let Some(member) = attempt.remove_member(id.member) else { return };
         // The worker's clock may be wrong, so its time is clamped to what the controller knows.
-        outcome.ended_at = outcome.ended_at.clamp(member.since, self.out.now);
+        outcome.ended_at = outcome.ended_at.max(member.since).min(self.out.now);
         outcome.run_time = outcome.run_time.min(LONGEST_DURATION);
         attempt.cpu_time = attempt.cpu_time.saturating_add(outcome.cpu_time);
         attempt.peak_mem = attempt.peak_mem.max(outcome.peak_mem);

@@ -22,6 +22,8 @@ mod tests;
 mod update;
 mod workers;
 
+use std::sync::Arc;
+
 use xce_model::Timestamp;
 use xce_model::allocations::Allocations;
 use xce_model::cluster::{ClusterConf, Reservation};
@@ -37,7 +39,7 @@ use super::cluster::{Cluster, MemberChange, ProvisionChange, TrustChange};
 use super::command::{Audited, Command, LogRecord};
 use super::effects::{Effects, Publisher};
 use super::hosts::{Hosts, Presence};
-use super::jobs::Jobs;
+use super::jobs::{Job, Jobs};
 use super::snapshot::Snapshot;
 use crate::tokens::TokenMint;
 
@@ -120,12 +122,13 @@ impl State {
             }
             Command::Member(change) => self.change_members(change)?,
             Command::Trust(change) => {
-                self.out.effects.has_revoked |= matches!(change, TrustChange::Revoke(..));
+                self.out.effects.has_revoked |= !matches!(change, TrustChange::Appoint(_));
                 self.cluster.trust.apply(change);
             }
             Command::Provision(change) => self.change_provisions(change),
             Command::Hooked { event } => self.cluster.settings.note_hooked(event),
             Command::Tick => self.tick(),
+            Command::SetClock(now) => self.set_clock(now),
             Command::Evict { count } => self.jobs.evict(count),
             Command::ExpireKeys { sessions_before, named_before } => {
                 self.accounts.keys.expire(sessions_before, named_before);
@@ -210,6 +213,26 @@ impl State {
             other => {
                 let conf = self.cluster.conf().clone();
                 self.cluster.provisions.advance(other, &conf, self.out.now);
+            }
+        }
+    }
+
+    fn set_clock(&mut self, now: Timestamp) {
+        let old = std::mem::replace(&mut self.out.now, now);
+        self.out.effects.has_set_clock = true;
+        let is_affected = |job: &&Arc<Job>| match job.ended_at {
+            Some(end) => end > now,
+            None => job.submitted_at > now || job.progress().is_some(),
+        };
+        let affected = self.jobs.table().by_id().values().filter(is_affected);
+        for (id, ended_at) in Vec::from_iter(affected.map(|job| (job.id, job.ended_at))) {
+            self.jobs.edit(id).follow_clock_step(old, now);
+            if let Some(end) = ended_at {
+                self.jobs.set_end(id, Some((end - old.since(now)).min(now)));
+                self.archive(id);
+            }
+            for whole in Vec::from_iter(self.jobs[id].attempts().map(|(whole, _)| whole)) {
+                self.publish_attempt(whole);
             }
         }
     }

@@ -6,13 +6,18 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use xce_model::job::StopCause;
+use xce_model::job::{Ending, Outcome, StopCause};
 use xce_model::schedule::Change;
-use xce_model::{AttemptId, JobId};
-use xce_protocol::message::{Action, JobLaunch, Order};
+use xce_model::{AttemptId, Invalid, JobId};
+use xce_protocol::message::{Action, JobLaunch, Order, Report};
 
 use super::State;
+use crate::state::command::Command;
+use crate::state::hosts::HostConnection;
 use crate::state::jobs::{Intent, MemberPhase, Pause};
+
+/// The most assignments and roster entries in one order, which must fit a frame.
+const ENTRIES_PER_ORDER: usize = 8192;
 
 impl State {
     pub(super) fn launch_of(&self, id: JobId) -> Arc<JobLaunch> {
@@ -31,7 +36,7 @@ impl State {
         })
     }
 
-    /// Sends one order to each host of these members, which are all of one job.
+    /// Orders the hosts to start these members, which are all of one job.
     pub(super) fn order_starts(&mut self, members: &[AttemptId]) {
         let Some(first) = members.first() else { return };
         let launch = self.launch_of(first.job);
@@ -42,8 +47,31 @@ impl State {
             }
         }
         for (host, attempts) in by_host {
-            self.out.order(host, Order::Start { job_launch: launch.clone(), attempts });
+            // Each member's assignment holds the whole roster.
+            let roster = attempts[0].1.membership.as_ref().map_or(0, |it| it.roster.members.len());
+            for part in attempts.chunks((ENTRIES_PER_ORDER / (1 + roster)).max(1)) {
+                let attempts = part.to_vec();
+                self.out.order(host, Order::Start { job_launch: launch.clone(), attempts });
+            }
         }
+    }
+
+    /// The command that fails the attempts in an order which cannot be sent. They would otherwise
+    /// hold their resources for ever, with no process.
+    pub fn failure_of(&self, host: &str, order: Order, cause: &Invalid) -> Option<Command> {
+        let attempts: Vec<_> = match order {
+            Order::Start { attempts, .. } => attempts.into_iter().map(|(id, _)| id).collect(),
+            Order::Prefetch { job_launch, indexes, .. } => {
+                let first = |index| AttemptId { job: job_launch.job, index, number: 1, member: 0 };
+                indexes.into_iter().map(first).collect()
+            }
+            _ => return None,
+        };
+        let ending = Ending::LaunchFailed(format!("it cannot be sent to its worker: {cause}"));
+        let outcome = Outcome::bare(ending, self.out.now);
+        let end = |attempt| Report::Ended { attempt, outcome: outcome.clone() };
+        let from = HostConnection { host: host.into(), number: self.hosts.get(host)?.connection };
+        Some(Command::Reports { from, reports: attempts.into_iter().map(end).collect() })
     }
 
     /// Tells a member which of its steps go on, if its element has ever had any.
@@ -74,7 +102,7 @@ impl State {
     }
 
     /// Passes on a change to the attempt that concerns all of its members.
-    fn publish_attempt(&mut self, whole: AttemptId) {
+    pub(super) fn publish_attempt(&mut self, whole: AttemptId) {
         for id in self.jobs.edit_attempt(whole).member_ids(whole) {
             self.publish_member(id);
         }

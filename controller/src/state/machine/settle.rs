@@ -7,6 +7,7 @@ use xce_model::text::printable;
 use xce_model::{JobId, Timestamp};
 
 use super::State;
+use crate::state::cluster::Rule;
 use crate::state::effects::{Archived, Effects};
 use crate::state::jobs::{Job, Status, Unsatisfiable, view};
 
@@ -38,7 +39,9 @@ impl State {
             self.jobs.wake_at(at, id);
         }
         if ended != had_ended {
-            self.mark_end(id, ended.then_some(now));
+            let last_end = self.jobs[id].progress().and_then(|progress| progress.last_end);
+            let last_end = last_end.filter(|_| self.cluster.follows(Rule::EndIsTheLastAttempts));
+            self.mark_end(id, ended.then(|| last_end.unwrap_or(now)));
         }
         let job = self.jobs.settle(id);
         for variant in job.variant_numbers() {
@@ -74,8 +77,13 @@ impl State {
         if state == JobState::Failed {
             self.stop_flow_of(&job);
         }
+        self.archive(id);
+    }
+
+    pub(super) fn archive(&mut self, id: JobId) {
+        let job = &self.jobs[id];
         if let Some(environment) = self.jobs.environment(job.environment) {
-            self.out.effects.archive.push(Archived::Job(job, environment.clone()));
+            self.out.effects.archive.push(Archived::Job(job.clone(), environment.clone()));
         }
     }
 

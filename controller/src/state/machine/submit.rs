@@ -10,16 +10,16 @@ use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::{FlowId, JobOption, JobSpec, Layout, Options, require_runtime};
 use xce_model::schedule::{Demand, DemandId};
 use xce_model::text::{printable, suggestion};
-use xce_model::time::When;
 use xce_model::{BString, IndexSet, JobId, Timestamp, invalid};
 use xce_protocol::codec;
 use xce_protocol::message::RequestKey;
 
 use super::State;
 use crate::state::accounts::Receipt;
+use crate::state::cluster::Rule;
 use crate::state::command::SubmitCommand;
 use crate::state::digest::Digest;
-use crate::state::jobs::Job;
+use crate::state::jobs::{Job, bytes_of_waits, check_bytes_of_waits};
 
 /// A submission that has passed every check.
 #[derive(Default)]
@@ -104,6 +104,7 @@ impl State {
         };
         let is_known = self.jobs.environment(submit.environment_id).is_some();
         let mut new_bytes = if is_known { 0 } else { submit.environment.variables.byte_len() };
+        let mut all_wait_bytes = 0;
         for (spec, position) in submit.jobs.iter().zip(0..) {
             let id = JobId(self.jobs.table().last_id().0 + accepted.jobs.len() as u64 + 1);
             if let Some(key) = spec.options.key() {
@@ -125,10 +126,16 @@ impl State {
                     None => accepted.keys.insert(key.clone(), (id, request)),
                 };
             }
-            let spec = self.complete(spec, &submit.user, now)?;
+            let spec = self.complete(spec, &submit.user)?;
             let mut job = Job::new(id, &submit.user, spec, submit.environment_id, now);
-            job.waits =
-                self.jobs.waits_for(&job, &job.results.shown_as(&[]), &submit.from_history)?.into();
+            let elements = job.results.shown_as(&[]);
+            let wait_bytes = bytes_of_waits(&job, &elements);
+            all_wait_bytes += wait_bytes;
+            if self.cluster.follows(Rule::DependenciesAreLimited) {
+                check_bytes_of_waits(all_wait_bytes)?;
+                new_bytes += wait_bytes as usize;
+            }
+            job.waits = self.jobs.waits_for(&job, &elements, &submit.from_history)?.into();
             job.join_flow(flow);
             let (spec_bytes, level) = encoded_size(&job.spec);
             (job.bytes, job.level) = ((spec_bytes + std::mem::take(&mut new_bytes)) as u32, level);
@@ -141,13 +148,12 @@ impl State {
     }
 
     /// Fills in the queue and its defaults, and holds the job to the queue's limits.
-    fn complete(&self, spec: &JobSpec, user: &str, now: Timestamp) -> Result<Arc<JobSpec>, Fault> {
+    fn complete(&self, spec: &JobSpec, user: &str) -> Result<Arc<JobSpec>, Fault> {
         let queue = self.cluster.settings.accepting_queue(spec.options.queue(), user)?;
         let mut spec = spec.clone();
         spec.options.set(JobOption::Queue(queue.name.clone()));
         self.fit_to_cluster(&mut spec.options, queue)?;
         require_runtime(&mut spec.options, &self.cluster.conf().containers)?;
-        pin_begin(&mut spec.options, now);
         Ok(Arc::new(spec))
     }
 
@@ -185,11 +191,4 @@ pub fn request_digest(spec: &JobSpec) -> Digest {
     let mut options: Vec<_> = spec.options.iter().map(codec::encode).collect();
     options.sort();
     Digest::of(&(&spec.command, &spec.script, options))
-}
-
-/// Turns a delay into the time at which it ends.
-pub(super) fn pin_begin(options: &mut Options, now: Timestamp) {
-    if let Some(when) = options.begin() {
-        options.set(JobOption::Begin(When::At(when.resolve(now))));
-    }
 }

@@ -3,14 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use xce_model::Timestamp;
 use xce_model::event::EventKind;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::{JobOption, JobSpec, Mutability, Options, Runtime};
+use xce_model::time::When;
 use xce_protocol::codec;
 
 use super::State;
 use super::control::ElementSelection;
-use super::submit::{encoded_size, pin_begin};
+use super::submit::encoded_size;
+use crate::state::cluster::Rule;
 use crate::state::command::Actor;
 use crate::state::jobs::{Attempt, Job, Status};
 
@@ -29,7 +32,17 @@ impl State {
         let running = self.selected_attempts(selection, |attempt| !attempt.is_prefetched());
         let job = &self.jobs[target.job];
         check_mutability(job, selection, options, !waiting.is_empty())?;
-        let spec = self.updated_spec(job, options)?;
+        let options = &with_fixed_begin(options, self.out.now);
+        let spec = self.updated_spec(job, job.spec.options.clone(), options)?;
+        if self.cluster.follows(Rule::UpdateChecksElements) {
+            let own_options = match target.index {
+                Some(index) => vec![job.options_of(job.variant_of(index))],
+                None => job.element_options().collect(),
+            };
+            for own in own_options {
+                self.updated_spec(job, own, options)?;
+            }
+        }
         let longer = |limit: Duration| {
             let mut limits =
                 running.iter().filter_map(|&id| self.jobs.attempt(id)?.shape.time_limit);
@@ -75,12 +88,16 @@ impl State {
         Ok(waiting.len() + running.len() as u64)
     }
 
-    /// The job's spec with the options set, if that is a job which its queue would accept.
-    fn updated_spec(&self, job: &Job, options: &Options) -> Result<JobSpec, Fault> {
-        let mut spec = JobSpec::clone(&job.spec);
+    /// The job's spec with `options` set over `present`, if that is a job which its queue would accept.
+    fn updated_spec(
+        &self,
+        job: &Job,
+        present: Options,
+        options: &Options,
+    ) -> Result<JobSpec, Fault> {
+        let mut spec = JobSpec { options: present, ..JobSpec::clone(&job.spec) };
         spec.options.retain(|option| *option != JobOption::Now);
         spec.options.amend(options);
-        pin_begin(&mut spec.options, self.out.now);
         let queue = match options.queue() {
             Some(name) => Some(self.cluster.settings.accepting_queue(Some(name), &job.user)?),
             None => self.cluster.conf().queue(job.queue()),
@@ -91,6 +108,15 @@ impl State {
         spec.check()?;
         Ok(spec)
     }
+}
+
+/// A delay counts from the submission, so one that an update gives becomes the time at which it ends.
+fn with_fixed_begin(options: &Options, now: Timestamp) -> Options {
+    let mut options = options.clone();
+    if let Some(when) = options.begin() {
+        options.set(JobOption::Begin(When::At(when.resolve(now))));
+    }
+    options
 }
 
 fn check_mutability(

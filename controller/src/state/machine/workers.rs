@@ -11,6 +11,7 @@ use xce_model::{AttemptId, Timestamp};
 use xce_protocol::message::{Action, HostVerb, Order, Report, WorkerJoin};
 
 use super::State;
+use crate::state::cluster::Rule;
 use crate::state::hosts::HostConnection;
 use crate::state::jobs::view::clip;
 use crate::state::jobs::{MemberPhase, Status};
@@ -27,6 +28,7 @@ impl State {
         self.cluster.provisions.admit(&join, &conf, self.out.now)?;
         if has_lost_its_journal {
             self.give_up_members(name);
+            self.keep_drained_host_out(name);
         }
         let number = self.hosts.connect(&join, &mut self.out);
         self.reconcile(name, join.attempts.into_iter().collect());
@@ -36,6 +38,12 @@ impl State {
             self.out.order(name, Order::Drain(true));
         }
         Ok(HostConnection { host: join.name, number })
+    }
+
+    fn keep_drained_host_out(&mut self, name: &str) {
+        if self.cluster.follows(Rule::DrainOutlastsTheWorker) {
+            self.hosts.close_if_drained(name);
+        }
     }
 
     /// Reconciles the worker's list of attempts with the controller's, because either side may have
@@ -193,6 +201,7 @@ impl State {
                 for id in self.members_on(host) {
                     self.resolve_unknown(id, false);
                 }
+                self.keep_drained_host_out(host);
                 self.hosts.leave(host, &mut self.out);
             }
         }
@@ -215,7 +224,7 @@ impl State {
             return;
         }
         // The worker's clock may be wrong, so its time is clamped to what the controller knows.
-        let at = at.clamp(member.since, self.out.now);
+        let at = at.max(member.since).min(self.out.now);
         if attempt.is_prefetched() {
             self.promote_prefetched(id);
             if self.jobs[id.job].is_frozen() {

@@ -16,8 +16,9 @@ use rusqlite::{Connection, OptionalExtension, params};
 use xce_model::event::Event;
 
 pub use read::HistoryReader;
+pub use retention::RetentionClock;
 
-use super::{FORMAT, open_database, seal};
+use super::{FORMAT, explain_io_error, open_database, seal};
 use crate::state::Archived;
 
 const TABLES: &str = "
@@ -33,8 +34,8 @@ const TABLES: &str = "
     CREATE INDEX jobs_by_name ON jobs (name);
     CREATE INDEX jobs_by_state ON jobs (state);
     CREATE INDEX jobs_by_end ON jobs (ended_at);
-    CREATE TABLE kept (elements INTEGER);
-    INSERT INTO kept VALUES (0);
+    CREATE TABLE kept_by_user (user TEXT PRIMARY KEY, elements INTEGER);
+    CREATE TABLE retention (clock INTEGER);
     CREATE TABLE attempts (
         job INTEGER, element INTEGER, number INTEGER, record BLOB, PRIMARY KEY (job, element, number)
     ) WITHOUT ROWID;
@@ -137,7 +138,8 @@ impl History {
         let mut pending = self.pending.lock();
         records.append(&mut pending.records);
         pending.records = records;
-        Err(error).with_context(|| format!("cannot write to {}", self.path.display()))
+        Err(explain_io_error(writer, error.into()))
+            .with_context(|| format!("cannot write to {}", self.path.display()))
     }
 
     /// About `limit` events that follow the one numbered `after`, written or not.
@@ -190,7 +192,7 @@ fn write(
     let execute = |sql: &str, values: &[&dyn rusqlite::ToSql]| {
         transaction.prepare_cached(sql)?.execute(values)
     };
-    let (mut events, mut added) = (Vec::new(), 0);
+    let (mut events, mut added) = (Vec::new(), BTreeMap::<&str, i64>::new());
     let mut environments = BTreeMap::new();
     for record in records {
         match record {
@@ -218,7 +220,7 @@ fn write(
                 let mut find =
                     transaction.prepare_cached("SELECT elements FROM jobs WHERE id = ?")?;
                 let replaced = find.query_row([job.id.0], |row| row.get(0)).optional()?;
-                added += elements as i64 - replaced.unwrap_or(0);
+                *added.entry(&job.user).or_default() += elements as i64 - replaced.unwrap_or(0);
                 execute("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values)?;
                 environments.insert(job.environment, (ended_at, environment));
             }
@@ -235,7 +237,10 @@ fn write(
         let (last, at) = chunk.last().map(|event| (event.sequence, event.at.0)).unzip();
         execute("REPLACE INTO events VALUES (?, ?, ?)", params![last, at, seal(&chunk)])?;
     }
-    execute("UPDATE kept SET elements = elements + ?", params![added])?;
+    for (user, elements) in added {
+        let sql = "INSERT INTO kept_by_user VALUES (?, ?) ON CONFLICT DO UPDATE SET elements = elements + ?2";
+        execute(sql, params![user, elements])?;
+    }
     // The row is deleted and inserted, because SQLite skips an update that changes nothing and
     // would skip the sync too.
     execute("DELETE FROM applied", &[])?;

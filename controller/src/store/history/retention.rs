@@ -26,6 +26,47 @@ const ROWS_PER_SLICE: usize = 2000;
 const EVENT_ROWS_PER_SLICE: usize = 100;
 const REWRITES_PER_SLICE: usize = 200;
 
+/// The time by which records age. It follows the cluster's time, but never much faster than the
+/// controller has been running, so a clock that jumps ahead for a while deletes next to nothing.
+#[derive(Default)]
+pub struct RetentionClock {
+    /// The last reading, and the uptime at which it was taken.
+    last: Option<(Timestamp, Duration)>,
+    stored: Timestamp,
+}
+
+impl RetentionClock {
+    /// How much faster than real time it catches up, as after the controller has been off.
+    const CATCH_UP: u32 = 24;
+    /// The clock is stored when it has moved this far, so that an idle controller seldom writes.
+    const STORED_EVERY: Duration = Duration::from_secs(600);
+
+    pub fn read(
+        &mut self,
+        history: &History,
+        now: Timestamp,
+        uptime: Duration,
+    ) -> anyhow::Result<Timestamp> {
+        let database = history.writer.lock();
+        let (last, since) = match self.last {
+            Some(last) => last,
+            None => {
+                let stored =
+                    database.query_row("SELECT clock FROM retention", [], |row| row.get(0));
+                // The stored time is behind by up to the interval between two writes.
+                (stored.optional()?.map_or(now, |it| Timestamp(it) + Self::STORED_EVERY), uptime)
+            }
+        };
+        let reading = now.min(last + uptime.saturating_sub(since) * Self::CATCH_UP);
+        self.last = Some((reading, uptime));
+        if reading < self.stored || reading.since(self.stored) >= Self::STORED_EVERY {
+            database.execute("REPLACE INTO retention (rowid, clock) VALUES (1, ?)", [reading.0])?;
+            self.stored = reading;
+        }
+        Ok(reading)
+    }
+}
+
 impl History {
     /// Drops one slice, and returns whether there may be more to drop.
     pub fn trim(&self, limits: HistoryConf, now: Timestamp) -> anyhow::Result<bool> {
@@ -67,31 +108,49 @@ fn drop_secrets(database: &Connection, oldest: Timestamp) -> anyhow::Result<bool
     Ok(records.len() == REWRITES_PER_SLICE)
 }
 
+/// A job's id, its user and its number of elements.
+type Candidate = (u64, String, u64);
+
+/// The next job to drop: the oldest of all if it is too old, or else the oldest of a user who has
+/// too many. An array stays whole for as long as any of it is within its user's count.
+fn next_to_drop(
+    database: &Connection,
+    limits: HistoryConf,
+    now: Timestamp,
+) -> rusqlite::Result<Option<Candidate>> {
+    let too_old =
+        "SELECT id, user, elements FROM jobs WHERE ended_at <= ? ORDER BY ended_at, id LIMIT 1";
+    let too_many = "SELECT id, jobs.user, jobs.elements FROM kept_by_user AS kept
+        JOIN jobs ON id = (SELECT min(id) FROM jobs AS own WHERE own.user = kept.user)
+        WHERE kept.elements > ?1 AND kept.elements - jobs.elements >= ?1 LIMIT 1";
+    let first = |sql, limit: u64| {
+        let limit = i64::try_from(limit).unwrap_or(i64::MAX);
+        database.prepare_cached(sql)?.query_row([limit], |row| row.try_into()).optional()
+    };
+    match first(too_old, (now - limits.max_age.0).0)? {
+        None => first(too_many, limits.max_jobs),
+        found => Ok(found),
+    }
+}
+
 fn trim_jobs(database: &Connection, limits: HistoryConf, now: Timestamp) -> rusqlite::Result<bool> {
-    let mut oldest = database
-        .prepare_cached("SELECT id, ended_at, elements FROM jobs ORDER BY ended_at, id LIMIT 1")?;
     let mut drop_attempts = database.prepare_cached(
         "DELETE FROM attempts WHERE job = ?1
             AND element IN (SELECT element FROM attempts WHERE job = ?1 LIMIT ?2)",
     )?;
     let mut drop_job = database.prepare_cached("DELETE FROM jobs WHERE id = ?")?;
-    let before: u64 =
-        database.prepare_cached("SELECT elements FROM kept")?.query_row([], |row| row.get(0))?;
-    let (mut kept, mut dropped) = (before, 0);
+    let mut uncount = database
+        .prepare_cached("UPDATE kept_by_user SET elements = elements - ? WHERE user = ?")?;
+    let mut dropped = 0;
     while dropped < ROWS_PER_SLICE
-        && let Some((id, ended_at, elements)) = oldest.query_row([], |row| <(u64, u64, u64)>::try_from(row)).optional()?
-        // An array stays whole for as long as any of it is within the count.
-        && (kept - elements >= limits.max_jobs || Timestamp(ended_at) + limits.max_age.0 <= now)
+        && let Some((id, user, elements)) = next_to_drop(database, limits, now)?
     {
         let attempts = drop_attempts.execute(params![id, ROWS_PER_SLICE])?;
         dropped += attempts;
         if attempts < ROWS_PER_SLICE {
             dropped += drop_job.execute([id])?;
-            kept -= elements;
+            uncount.execute(params![elements, user])?;
         }
-    }
-    if kept != before {
-        database.execute("UPDATE kept SET elements = ?", [kept])?;
     }
     Ok(dropped >= ROWS_PER_SLICE)
 }
@@ -117,6 +176,22 @@ mod tests {
 
     use super::*;
     use crate::state::Archived;
+
+    #[test]
+    fn a_jump_of_the_clock_ages_records_by_little_even_across_a_restart() {
+        let folder = tempfile::tempdir().unwrap();
+        let (history, start) = (History::open(folder.path()).unwrap(), Timestamp(1 << 50));
+        let (minute, wrong) = (Duration::from_secs(60), start + Duration::from_secs(400 * 86_400));
+        let mut clock = RetentionClock::default();
+        assert_eq!(clock.read(&history, start, Duration::ZERO).unwrap(), start);
+        assert_eq!(clock.read(&history, wrong, minute).unwrap(), start + 24 * minute);
+        let mut restarted = RetentionClock::default();
+        assert_eq!(restarted.read(&history, wrong, minute).unwrap(), start + 34 * minute);
+        assert_eq!(
+            restarted.read(&history, start + 2 * minute, 2 * minute).unwrap(),
+            start + 2 * minute
+        );
+    }
 
     #[test]
     fn a_week_after_its_end_no_variable_of_a_job_is_left_in_the_file() {

@@ -164,6 +164,7 @@ impl Daemon {
             Order::Start { .. }
             | Order::Prefetch { .. }
             | Order::RevokePrefetch
+            | Order::Confirm { .. }
             | Order::Act { .. } => {}
             Order::Drain(drain) => self.shutdown.handle_drain_order(drain, &mut self.attempts),
             Order::ResendOffer => self.host.resend_offer(),

@@ -3,6 +3,7 @@
 use mio::Token;
 use xce_model::job::{Ending, Outcome};
 use xce_model::{AttemptId, Timestamp};
+use xce_protocol::message::{Relay, Reply, Request};
 
 use super::Daemon;
 use super::background::Done;
@@ -32,6 +33,10 @@ impl Daemon {
         while let Some(attempt) = self.attempts.poll_ended() {
             self.streams.handle_ended(attempt, self.now);
             self.steps.handle_ended(attempt);
+        }
+        while let Some(relay) = self.attempts.poll_confirmation() {
+            self.controller
+                .send(&Request::Relay(Relay { relay, result: Ok(Reply::Done) }), self.now);
         }
     }
 

@@ -1,6 +1,7 @@
 //! The state machine under random commands, with the real scheduler and model workers whose
 //! messages are late or lost. The seed is fixed; set `PROPTEST_CASES` for a longer run.
 
+mod budgets;
 mod gangs;
 mod worker;
 mod world;

@@ -113,6 +113,7 @@ impl World {
         let record = LogRecord { at: self.now, command };
         self.log.push(codec::encode(&record));
         let (receipt, effects) = self.state.apply(record);
+        self.now = self.state.now();
         self.generations.audit(&self.state);
         for change in &effects.changes {
             self.scheduler.handle(change);
@@ -220,8 +221,13 @@ impl World {
             }
             Move::Upkeep(die) => {
                 self.now = self.now + Duration::from_secs(die.into());
-                self.apply(pick(&[Command::Tick, Command::Tick, Command::Evict { count: 2 }], die))
-                    .unwrap();
+                let hour = Duration::from_secs(3600);
+                let step = Command::SetClock(pick(&[self.now + hour, self.now - hour], die / 4));
+                self.apply(pick(
+                    &[Command::Tick, Command::Evict { count: 2 }, Command::Tick, step],
+                    die,
+                ))
+                .unwrap();
             }
         }
     }
@@ -359,6 +365,7 @@ impl World {
         let (actor, from_history) =
             (Actor { user: "ann".into(), admin: true }, FromHistory::default());
         let _ = self.apply(Command::Control(ControlCommand {
+            reviews: Default::default(),
             actor,
             key: None,
             verb,

@@ -1,0 +1,31 @@
+//! Changes in how commands are applied.
+//!
+//! Every controller must reach the same state from the same log, whatever its release, and an old
+//! log must mean what it meant when it was written. So a changed rule holds only from the entry on
+//! at which the cluster reaches the rule's level.
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Rule {
+    /// A requeued job waits again for those of its dependencies that are live.
+    RequeueWaitsForDependencies,
+    /// An update holds each element's own options to the queue's limits.
+    UpdateChecksElements,
+    /// The copies of an array's indexes that its dependencies need are limited.
+    DependenciesAreLimited,
+    /// A job ends when its last attempt did, however late that is reported.
+    EndIsTheLastAttempts,
+    /// A host that an administrator has drained stays closed when its worker comes back.
+    DrainOutlastsTheWorker,
+}
+
+impl Rule {
+    pub(super) fn level(self) -> u16 {
+        match self {
+            Self::RequeueWaitsForDependencies
+            | Self::UpdateChecksElements
+            | Self::DependenciesAreLimited
+            | Self::EndIsTheLastAttempts
+            | Self::DrainOutlastsTheWorker => 2,
+        }
+    }
+}
