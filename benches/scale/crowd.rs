@@ -176,6 +176,7 @@ impl Worker {
             draining: false,
             unhealthy: None,
             release: "0".into(),
+            unadopted: Vec::new(),
         };
         self.send(&Request::Hello(Hello::new(None)), now);
         self.send(&Request::Join(Join::Worker(join)), now);

@@ -72,6 +72,7 @@ fn join(link: &mut RawLink, name: &str, only_user: Option<&str>) -> Answer {
         draining: false,
         unhealthy: None,
         release: "1".into(),
+        unadopted: Vec::new(),
     })))
 }
 

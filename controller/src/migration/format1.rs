@@ -17,10 +17,10 @@ use xce_model::resources::{GpuShare, Grant, ResourceRequest, Resources};
 use xce_model::schedule::Decision;
 use xce_model::shape::Shape;
 use xce_model::units::{Gpus, Size};
-use xce_model::{IndexSet, JobId, JobRef, Timestamp};
+use xce_model::{AttemptId, IndexSet, JobId, JobRef, Timestamp};
 use xce_protocol::codec::{self, level::FIRST_LEVEL};
 use xce_protocol::message::{
-    HostControl, JobVerb, QueueControl, Report, RequestKey, StepId, WorkerJoin,
+    HostControl, Incarnation, JobVerb, QueueControl, Report, RequestKey, StepId, WorkerJoin,
 };
 
 use crate::state::{
@@ -251,6 +251,7 @@ impl AttemptV1 {
             rank: 0,
             size: 0,
             generation: 0,
+            is_unadopted: false,
         }
     }
 }
@@ -350,7 +351,7 @@ pub enum CommandV1 {
     Submit(SubmitV1),
     Control(ControlV1),
     Decide(Vec<Decision>),
-    Join(WorkerJoin),
+    Join(WorkerJoinV1),
     Reports { from: HostConnection, reports: Vec<Report> },
     Offer { from: HostConnection, offer: Offer },
     Disconnected(HostConnection),
@@ -365,6 +366,36 @@ pub enum CommandV1 {
     Deed { by: String, action: String, command: Option<Box<CommandV1>> },
     Provision(ProvisionChange),
     Hooked { event: u64 },
+}
+
+#[derive(Deserialize)]
+pub struct WorkerJoinV1 {
+    name: String,
+    session: u128,
+    incarnation: Incarnation,
+    offer: Offer,
+    attempts: Vec<AttemptId>,
+    draining: bool,
+    unhealthy: Option<String>,
+    release: String,
+}
+
+/// A migrated cluster is at level 1 when its workers list their unadopted attempts, so that list is
+/// a field of level 1 although format 1 lacks it.
+impl From<WorkerJoinV1> for WorkerJoin {
+    fn from(old: WorkerJoinV1) -> Self {
+        Self {
+            name: old.name,
+            session: old.session,
+            incarnation: old.incarnation,
+            offer: old.offer,
+            attempts: old.attempts,
+            draining: old.draining,
+            unhealthy: old.unhealthy,
+            release: old.release,
+            unadopted: Vec::new(),
+        }
+    }
 }
 
 #[derive(Deserialize)]

@@ -70,7 +70,7 @@ fn translate(state: &State, at: Timestamp, command: CommandV1) -> Command {
         CommandV1::ExpireKeys { sessions_before, named_before } => {
             Command::ExpireKeys { sessions_before, named_before }
         }
-        CommandV1::Join(join) => Command::Join(join),
+        CommandV1::Join(join) => Command::Join(join.into()),
         CommandV1::Reports { from, reports } => Command::Reports { from, reports },
         CommandV1::Offer { from, offer } => Command::Offer { from, offer },
         CommandV1::Disconnected(from) => Command::Disconnected(from),

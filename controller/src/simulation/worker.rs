@@ -128,6 +128,7 @@ impl Simulation {
             draining: false,
             unhealthy: None,
             release: String::new(),
+            unadopted: Vec::new(),
         };
         let controller = daemon.leader.take().unwrap_or(any);
         let link = self.dial(Node::Worker(number), controller);

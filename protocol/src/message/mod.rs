@@ -26,7 +26,7 @@ pub use steps::{
 };
 pub use worker::{
     Action, Assignment, Fence, Incarnation, JobLaunch, Join, Membership, Order, OutputSource,
-    RefusedOrder, Relay, Report, Welcome, WorkerJoin,
+    RefusedOrder, Relay, Report, Supervision, Welcome, WorkerJoin,
 };
 
 /// The version of the frames and of their encoding. Within one version, messages grow by

@@ -45,6 +45,9 @@ pub struct WorkerJoin {
     /// that the host gets no work before the first report.
     pub unhealthy: Option<String>,
     pub release: String,
+    /// Those of `attempts` whose shepherds speak another version of the worker's channel. The worker
+    /// can only signal their processes, and gets an [`Order::Supervise`] for each.
+    pub unadopted: Vec<AttemptId>,
 }
 
 /// A state folder during one boot. While the incarnation stays the same the worker's journal is
@@ -160,6 +163,26 @@ pub enum Order {
     ResendOffer,
     /// Answered with a [`Relay`] once all earlier orders have taken effect.
     Confirm { relay: u64 },
+    /// Tells the worker what it must do in place of a shepherd that it cannot command. The order is
+    /// sent after every join, and whenever the attempt is resumed.
+    Supervise { attempt: AttemptId, supervision: Supervision },
+}
+
+/// What a worker needs to know of an attempt in [`WorkerJoin::unadopted`].
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Supervision {
+    /// The attempt is a workflow's step, whose shepherd caches the outputs if the command exits with
+    /// 0.
+    pub is_flow_step: bool,
+    /// The job's checkpoint options. A member that runs no command has no signal.
+    pub checkpoint_signal: Option<Signal>,
+    pub checkpoint_before: Option<Duration>,
+    pub checkpoint_every: Option<Duration>,
+    /// The attempt has been suspended and now runs again. Its shepherd may have heard only of the
+    /// suspension and stopped its clock, so the worker keeps the attempt's timers.
+    pub needs_timers: bool,
+    /// What is left of the attempt's time limit.
+    pub time_left: Option<Duration>,
 }
 
 /// Something to do to an attempt. All actions but signals and `Checkpoint` are sent again after a

@@ -44,6 +44,7 @@ impl RawLink {
             draining: false,
             unhealthy: None,
             release: "1".into(),
+            unadopted: Vec::new(),
         };
         link.call(&Request::Join(Join::Worker(join))).unwrap();
         link

@@ -70,6 +70,8 @@ pub struct Member {
     pub size: u32,
     /// The generation in which this member joined.
     pub generation: u32,
+    /// The member's worker cannot command its shepherd, which another release started.
+    pub is_unadopted: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -195,6 +197,7 @@ impl Attempt {
             rank: 0,
             size: 0,
             generation: 0,
+            is_unadopted: false,
         });
         id
     }
@@ -226,6 +229,10 @@ impl Attempt {
 
     pub fn is_prefetched(&self) -> bool {
         matches!(self.members[..], [Member { phase: MemberPhase::Prefetched(_), .. }])
+    }
+
+    pub fn has_unadopted_member(&self) -> bool {
+        self.members.iter().any(|member| member.is_unadopted)
     }
 
     /// The gang, if the job is elastic.
@@ -334,7 +341,8 @@ impl Attempt {
     pub fn elastic_bounds(&self) -> Option<ElasticBounds> {
         let gang = self.elastic()?;
         let (least, _) = gang.layout.range()?;
-        let is_fixed = self.is_ending() || gang.is_finishing;
+        // An unadopted member could not be told of a new generation.
+        let is_fixed = self.is_ending() || gang.is_finishing || self.has_unadopted_member();
         let unless = |barred: bool, count: u32| if barred { 0 } else { count };
         // Leaving members still count, so that they are gone before others start in their place.
         let room = gang.target.saturating_sub(self.members.len() as u32);

@@ -157,6 +157,7 @@ impl State {
             state = results.status(index).map_or(state, Status::shown);
         }
         let selection = ElementSelection { target, indexes };
+        self.check_unadopted(&selection, verb)?;
         let affected = match verb {
             JobVerb::Requeue => self.requeue(&selection, from_history)?,
             _ if state.has_ended() => 0,

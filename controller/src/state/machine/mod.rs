@@ -19,6 +19,7 @@ mod steps;
 mod submit;
 #[cfg(test)]
 mod tests;
+mod unadopted;
 mod update;
 mod workers;
 

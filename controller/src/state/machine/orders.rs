@@ -142,6 +142,9 @@ impl State {
         for member in &mut attempt.members {
             member.paused_for += length;
         }
+        for id in self.jobs.edit_attempt(whole).member_ids(whole) {
+            self.order_supervision(id);
+        }
         self.tell(whole, Action::Resume);
         self.publish_attempt(whole);
     }
@@ -158,6 +161,7 @@ impl State {
 
     /// Repeats every order that a member's worker may have missed while it was not connected.
     pub(super) fn repeat_orders(&mut self, id: AttemptId) {
+        self.order_supervision(id);
         // The worker may have the member only in its prefetch queue, where it would wait for ever.
         if self.jobs.member(id).is_some_and(|(_, member)| member.phase == MemberPhase::Assigned) {
             self.order_starts(&[id]);

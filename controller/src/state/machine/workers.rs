@@ -31,6 +31,7 @@ impl State {
             self.keep_drained_host_out(name);
         }
         let number = self.hosts.connect(&join, &mut self.out);
+        self.mark_unadopted(name, join.unadopted.into_iter().collect());
         self.reconcile(name, join.attempts.into_iter().collect());
         if join.draining {
             self.drain(name, None, true);

@@ -39,6 +39,7 @@ impl Daemon {
             draining: self.attempts.is_draining_unasked(),
             unhealthy: self.attempts.health_failure().cloned(),
             release: RELEASE.into(),
+            unadopted: self.incompatible.attempts(),
         };
         if let Err(reason) = self.controller.open(dialled, join, self.now) {
             self.disconnect(reason);
@@ -201,6 +202,9 @@ impl Daemon {
             }
             Order::LiveSteps { attempt, made, live } => {
                 self.pool.send(attempt, Command::LiveSteps { made, live });
+            }
+            Order::Supervise { attempt, supervision } => {
+                self.incompatible.supervise(attempt, supervision, self.now);
             }
             Order::Abandon { relay } => {
                 self.streams.handle_abandon(relay);

@@ -161,7 +161,7 @@ impl Daemon {
 
     fn run_timers(&mut self) {
         self.pool.retire_expired(self.now);
-        self.incompatible.advance_stops(self.now, self.folders.site().kill_grace);
+        self.incompatible.advance(self.now, self.folders.site().kill_grace);
         if let Some(detect) = self.host.poll_refresh(self.now) {
             self.folders.repair_runtime();
             let state = self.folders.site().state.clone();

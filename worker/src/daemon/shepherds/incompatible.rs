@@ -4,6 +4,7 @@
 //! writes is discarded. The socket closes when the shepherd exits, and the journal then has the
 //! attempt's outcome. Until then the daemon lists the attempt as running, keeps the host closed to
 //! new work, and carries out the controller's actions by signalling the job's processes itself.
+//! The controller refuses the verbs for which signals are not enough.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, IoSliceMut};
@@ -19,7 +20,8 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use xce_model::AttemptId;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::{Ending, Outcome, StopCause};
-use xce_protocol::message::Action;
+use xce_model::signal::Signal;
+use xce_protocol::message::{Action, Supervision};
 
 use crate::cgroup;
 use crate::channel::SiteSettings;
@@ -31,6 +33,8 @@ use crate::sweep::Orphan;
 const STOP_INTERVAL: Duration = Duration::from_millis(250);
 /// A shepherd that is childless for this long after a stop has no process whose end it could report.
 const CHILDLESS_LIMIT: Duration = Duration::from_secs(2);
+/// The one ending that allows the job no grace period.
+const SUPERSEDED: Ending = Ending::Stopped(StopCause::Superseded);
 /// How many jobs the host's reason names.
 const MOST_NAMED_JOBS: usize = 8;
 
@@ -49,12 +53,26 @@ struct Shepherd {
     socket: Option<UnixStream>,
     /// The shepherd's pid, from its greeting until its exit.
     pid: Option<Pid>,
+    /// What the controller has said of the attempt, once it has.
+    supervision: Option<Supervision>,
+    timers: Timers,
     stop: Option<Stop>,
+}
+
+/// The timers that the daemon keeps for an attempt whose shepherd's clock may be stopped.
+#[derive(Default)]
+struct Timers {
+    time_limit: Option<Instant>,
+    /// When to ask for the checkpoint that comes before the time limit.
+    final_checkpoint: Option<Instant>,
+    periodic_checkpoint: Option<Instant>,
 }
 
 /// The progress of stopping an attempt.
 struct Stop {
-    cause: StopCause,
+    ending: Ending,
+    /// Until when the job may write its checkpoint, before it gets TERM.
+    checkpointing_until: Option<Instant>,
     /// When TERM was sent, and the processes that got it. Later processes are spared KILL, since
     /// they may be the post-exec command or the epilog.
     terminated: Option<(Instant, Vec<UniquePid>)>,
@@ -83,13 +101,34 @@ impl IncompatibleShepherds {
         );
         let orphan =
             Orphan { attempt, shepherd: entry.shepherd, segment: entry.segment, is_fresh: true };
-        let shepherd = Shepherd { orphan, socket: Some(socket), pid: None, stop: None };
+        let (socket, timers) = (Some(socket), Timers::default());
+        let shepherd =
+            Shepherd { orphan, socket, pid: None, supervision: None, timers, stop: None };
         self.by_attempt.insert(attempt, shepherd);
         Ok(())
     }
 
     pub fn has(&self, attempt: AttemptId) -> bool {
         self.by_attempt.contains_key(&attempt)
+    }
+
+    pub fn attempts(&self) -> Vec<AttemptId> {
+        self.by_attempt.keys().copied().collect()
+    }
+
+    /// Takes what the controller says of an attempt, and sets the attempt's timers anew.
+    pub fn supervise(&mut self, attempt: AttemptId, supervision: Supervision, now: Instant) {
+        let Some(shepherd) = self.by_attempt.get_mut(&attempt) else { return };
+        let after =
+            |time: Option<Duration>| now.checked_add(time?).filter(|_| supervision.needs_timers);
+        let Supervision { time_left, checkpoint_before, checkpoint_every, .. } = supervision;
+        let warning = time_left.zip(checkpoint_before).and_then(|(left, it)| left.checked_sub(it));
+        shepherd.timers = Timers {
+            time_limit: after(time_left),
+            final_checkpoint: after(warning),
+            periodic_checkpoint: after(checkpoint_every),
+        };
+        shepherd.supervision = Some(supervision);
     }
 
     /// The answer to a step request, if it is for an attempt that is waited for.
@@ -129,7 +168,7 @@ impl IncompatibleShepherds {
     pub fn handle_ended(&mut self, attempt: AttemptId, outcome: &mut Outcome) -> bool {
         let Some(shepherd) = self.by_attempt.remove(&attempt) else { return false };
         if let Some(stop) = shepherd.stop.filter(|stop| stop.has_taken_effect) {
-            outcome.ending = Ending::Stopped(stop.cause);
+            outcome.ending = stop.ending;
         }
         if self.by_attempt.is_empty() {
             tracing::info!("the last job that another release of XCE started has ended");
@@ -145,49 +184,51 @@ impl IncompatibleShepherds {
             // Between the parts of an attempt there is no cgroup to thaw.
             let _ = cgroup::thaw(&cgroup::job_path(subtree, shepherd.orphan.shepherd));
         }
-        let job = |shepherd: &Shepherd| shepherd.descendants(&processes::all().unwrap_or_default());
         match action {
             Action::Stop(cause) => {
-                shepherd.begin_stop(cause);
+                shepherd.begin_stop(Ending::Stopped(cause), site.kill_grace);
                 self.next_stop_check = Some(Instant::now());
             }
             Action::Suspend if shepherd.stop.is_some() => {}
             Action::Suspend => {
                 // The second round catches what was forked during the first.
                 for _ in 0..2 {
-                    signal_all(&job(shepherd), libc::SIGSTOP);
+                    signal_all(&shepherd.processes(), libc::SIGSTOP);
                 }
+                shepherd.timers = Timers::default();
                 return Some(true);
             }
             Action::Resume => {
                 // Children go first, or a shell would see its jobs stopped and background them.
-                signal_all(job(shepherd).iter().rev(), libc::SIGCONT);
+                signal_all(shepherd.processes().iter().rev(), libc::SIGCONT);
                 return Some(false);
             }
-            Action::Signal { signal, main_only: true } => {
-                let oldest = job(shepherd).into_iter().min_by_key(|process| process.started);
-                signal_all(&oldest, signal.0.into());
-            }
+            Action::Signal { signal, main_only: true } => shepherd.signal_main(signal),
             Action::Signal { signal, main_only: false } => {
-                signal_all(&job(shepherd), signal.0.into());
+                signal_all(&shepherd.processes(), signal.0.into());
             }
-            // The controller repeats the limit after every join, so it is seldom a change.
-            Action::SetTimeLimit(_) => {
-                tracing::info!("job {attempt} keeps the time limit that it had before the upgrade");
+            Action::Checkpoint => shepherd.ask_for_checkpoint(),
+            Action::CheckpointDone => {
+                if let Some(stop) = &mut shepherd.stop {
+                    stop.checkpointing_until = None;
+                }
             }
-            Action::Checkpoint | Action::CheckpointDone | Action::SignalTasks(_) => {
-                tracing::warn!(
-                    "job {attempt} was started by another release of XCE, so it can be neither \
-                     checkpointed nor have its tasks signalled"
-                );
-            }
+            // The controller refuses these, and only repeats the old time limit after a join.
+            Action::SetTimeLimit(_) | Action::SignalTasks(_) => {}
         }
         None
     }
 
-    /// Sends the signals that are due to the attempts that are being stopped.
-    pub fn advance_stops(&mut self, now: Instant, kill_grace: Duration) {
-        if self.next_stop_check.is_none_or(|due| due > now) {
+    /// Runs the timers that are due, and sends their signals to the attempts that are being stopped.
+    pub fn advance(&mut self, now: Instant, kill_grace: Duration) {
+        for shepherd in self.by_attempt.values_mut() {
+            shepherd.run_timers(now, kill_grace);
+        }
+        if self.by_attempt.values().all(|shepherd| shepherd.stop.is_none()) {
+            self.next_stop_check = None;
+            return;
+        }
+        if self.next_stop_check.is_some_and(|due| due > now) {
             return;
         }
         // After a shortage of descriptors, the next check tries again.
@@ -196,12 +237,14 @@ impl IncompatibleShepherds {
                 shepherd.advance_stop(&table, now, kill_grace);
             }
         }
-        let is_stopping = self.by_attempt.values().any(|shepherd| shepherd.stop.is_some());
-        self.next_stop_check = is_stopping.then_some(now + STOP_INTERVAL);
+        self.next_stop_check = Some(now + STOP_INTERVAL);
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.next_stop_check
+        let timers = self.by_attempt.values().flat_map(|Shepherd { timers, .. }| {
+            [timers.time_limit, timers.final_checkpoint, timers.periodic_checkpoint]
+        });
+        timers.chain([self.next_stop_check]).flatten().min()
     }
 }
 
@@ -231,21 +274,81 @@ impl Shepherd {
         found
     }
 
-    /// The first cause counts, unless a later one allows no grace period.
-    fn begin_stop(&mut self, cause: StopCause) {
-        let stop = self.stop.get_or_insert(Stop {
-            cause,
-            terminated: None,
-            childless_since: None,
-            has_taken_effect: false,
-        });
-        if cause == StopCause::Superseded {
-            stop.cause = cause;
+    fn processes(&self) -> Vec<Process> {
+        self.descendants(&processes::all().unwrap_or_default())
+    }
+
+    fn signal_main(&self, signal: Signal) {
+        let oldest = self.processes().into_iter().min_by_key(|it| (it.started, it.pid));
+        signal_all(&oldest, signal.0.into());
+    }
+
+    fn ask_for_checkpoint(&self) {
+        if let Some(signal) = self.supervision.as_ref().and_then(|it| it.checkpoint_signal) {
+            self.signal_main(signal);
         }
     }
 
+    /// Whether the shepherd would cache the outputs of a command that exits with 0 on TERM. Until
+    /// the controller has said otherwise, any attempt may be a workflow's step.
+    fn may_cache(&self) -> bool {
+        self.supervision.as_ref().is_none_or(|it| it.is_flow_step)
+    }
+
+    fn run_timers(&mut self, now: Instant, kill_grace: Duration) {
+        let take_due = |timer: &mut Option<Instant>| timer.take_if(|at| *at <= now).is_some();
+        let is_periodic = take_due(&mut self.timers.periodic_checkpoint);
+        if is_periodic {
+            let period = self.supervision.as_ref().and_then(|it| it.checkpoint_every);
+            self.timers.periodic_checkpoint = period.and_then(|period| now.checked_add(period));
+        }
+        let is_final = take_due(&mut self.timers.final_checkpoint);
+        if take_due(&mut self.timers.time_limit) {
+            self.begin_stop(Ending::TimeLimit, kill_grace);
+        } else if (is_periodic || is_final) && self.stop.is_none() {
+            self.ask_for_checkpoint();
+        }
+    }
+
+    /// How long the job gets to write a checkpoint before this ending, as a shepherd would decide.
+    fn checkpoint_time(&self, ending: &Ending, kill_grace: Duration) -> Option<Duration> {
+        let (Ending::Stopped(cause), Some(supervision)) = (ending, &self.supervision) else {
+            return None;
+        };
+        supervision.checkpoint_signal.filter(|_| cause.allows_checkpoint() && !self.may_cache())?;
+        let unasked = matches!(cause, StopCause::Preempted | StopCause::Resized);
+        supervision.checkpoint_before.or(unasked.then_some(kill_grace))
+    }
+
+    /// The first ending counts, unless a later one allows no grace period. A later one that allows
+    /// no checkpoint ends the wait for a checkpoint.
+    fn begin_stop(&mut self, ending: Ending, kill_grace: Duration) {
+        let checkpoint_time = self.checkpoint_time(&ending, kill_grace);
+        if let Some(stop) = &mut self.stop {
+            stop.checkpointing_until = checkpoint_time.and(stop.checkpointing_until);
+            if ending == SUPERSEDED {
+                stop.ending = ending;
+            }
+            return;
+        }
+        let mut has_taken_effect = false;
+        if checkpoint_time.is_some() {
+            let job = self.processes();
+            signal_all(job.iter().rev(), libc::SIGCONT);
+            self.ask_for_checkpoint();
+            has_taken_effect = !job.is_empty();
+        }
+        self.stop = Some(Stop {
+            ending,
+            checkpointing_until: checkpoint_time.and_then(|time| Instant::now().checked_add(time)),
+            terminated: None,
+            childless_since: None,
+            has_taken_effect,
+        });
+    }
+
     fn advance_stop(&mut self, table: &[Process], now: Instant, kill_grace: Duration) {
-        let job = self.descendants(table);
+        let (job, may_cache) = (self.descendants(table), self.may_cache());
         let (Some(pid), Some(stop)) = (self.pid, &mut self.stop) else { return };
         if job.is_empty() {
             // A member that only holds slots has no process, and would wait for a command for ever.
@@ -257,7 +360,10 @@ impl Shepherd {
         }
         (stop.childless_since, stop.has_taken_effect) = (None, true);
         match &stop.terminated {
-            _ if stop.cause == StopCause::Superseded => signal_all(&job, libc::SIGKILL),
+            _ if stop.ending == SUPERSEDED => signal_all(&job, libc::SIGKILL),
+            // The shepherd must not see the command end. The sweep that follows kills the job.
+            None if may_cache => processes::signal(pid, libc::SIGKILL),
+            None if stop.checkpointing_until.is_some_and(|until| now < until) => {}
             None => {
                 signal_all(&job, libc::SIGTERM);
                 signal_all(&job, libc::SIGCONT);

@@ -420,6 +420,7 @@ impl World {
             draining: false,
             unhealthy: None,
             release: String::new(),
+            unadopted: Vec::new(),
         };
         let Ok(Receipt::Joined(link)) = self.apply(Command::Join(join)) else {
             panic!("the join was refused")
