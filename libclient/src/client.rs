@@ -6,7 +6,7 @@ use xce_model::identity::Bearer;
 use xce_protocol::message::{Greeting, Hello, Query, Reply, Request};
 
 use crate::io::IoThread;
-use crate::pending::expecting;
+use crate::pending_answer::expecting;
 use crate::{Pending, Result, Settings};
 
 /// A connection to a cluster. Clones share it, and it closes with the last of them.

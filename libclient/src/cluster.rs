@@ -9,7 +9,7 @@ use xce_protocol::message::{
     UpdateRequest,
 };
 
-use crate::pending::expecting;
+use crate::pending_answer::expecting;
 use crate::{Client, Error, Pending, Result};
 
 impl Client {

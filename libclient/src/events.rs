@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use xce_model::event::Event;
 use xce_protocol::message::{Query, Reply};
 
-use crate::pending::expecting;
+use crate::pending_answer::expecting;
 use crate::{Client, Pending, Result, Waker};
 
 #[derive(Debug, Clone, PartialEq, Eq)]

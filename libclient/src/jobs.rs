@@ -16,7 +16,7 @@ use xce_protocol::message::{
 };
 
 use crate::io::UNASSIGNED_KEY;
-use crate::pending::expecting;
+use crate::pending_answer::expecting;
 use crate::{Client, Pending, Result};
 
 /// One page of a listing. A page may be short or empty and still not be the last.

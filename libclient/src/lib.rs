@@ -14,6 +14,7 @@
 //! # Ok::<(), xceclient::Error>(())
 //! ```
 
+mod answer_slot;
 mod capi;
 mod client;
 mod cluster;
@@ -25,11 +26,10 @@ mod jobs;
 mod members;
 mod monitoring;
 mod output;
-mod pending;
+mod pending_answer;
 mod results;
 mod scheduling;
 mod settings;
-mod slot;
 mod tasks;
 mod tokens;
 mod usage;
@@ -42,7 +42,7 @@ pub use flows::{Flow, Graph};
 pub use jobs::{JobPage, JobPages, calling_job};
 pub use members::calling_member;
 pub use output::{HOST_AWAY_PAUSE, JobLog, OutputPosition, OutputProgress, member_output};
-pub use pending::Pending;
+pub use pending_answer::Pending;
 pub use results::ResultPages;
 pub use scheduling::{SchedulerRole, SchedulerUpdate};
 pub use settings::Settings;

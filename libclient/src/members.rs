@@ -4,7 +4,7 @@ use xce_model::JobRef;
 use xce_model::job::{Roster, variables};
 use xce_protocol::message::{JobVerb, Query, Reply, Resize};
 
-use crate::pending::expecting;
+use crate::pending_answer::expecting;
 use crate::{Client, Pending, Result, calling_job};
 
 impl Client {

@@ -6,7 +6,7 @@ use xce_model::metrics::{HostShare, LiveUsage, Metrics, UsageKey, UsageQuery, Us
 use xce_model::{JobRef, Timestamp};
 use xce_protocol::message::{Query, Reply};
 
-use crate::pending::expecting;
+use crate::pending_answer::expecting;
 use crate::{Client, Pending, Result};
 
 impl Client {

@@ -18,7 +18,7 @@ use xce_model::{JobRef, invalid};
 use xce_protocol::message::{OutputChunk, ReadOutput, Reply, Request, Stream};
 use xce_system::user_name;
 
-use crate::pending::expecting;
+use crate::pending_answer::expecting;
 use crate::{Client, Pending, Result};
 
 /// How long to leave a worker that is not connected before asking for it again.

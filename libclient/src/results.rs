@@ -4,7 +4,7 @@ use xce_model::JobRef;
 use xce_model::job::CallResult;
 use xce_protocol::message::{Query, Reply};
 
-use crate::pending::expecting;
+use crate::pending_answer::expecting;
 use crate::{Client, Result};
 
 impl Client {

@@ -9,7 +9,7 @@ use xce_model::limits::ELEMENTS_PER_DISPATCH;
 use xce_model::schedule::{Change, Decision};
 use xce_protocol::message::{Join, Query, Reply, Request};
 
-use crate::pending::expecting;
+use crate::pending_answer::expecting;
 use crate::{Client, Error, Pending, Result};
 
 /// How often a standby scheduler asks whether the one in charge has left.

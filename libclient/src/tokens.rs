@@ -5,7 +5,7 @@ use std::time::Duration;
 use xce_model::identity::{Bearer, Claims};
 use xce_protocol::message::{Access, Join, Query, Reply, Request};
 
-use crate::pending::expecting;
+use crate::pending_answer::expecting;
 use crate::{Client, Pending};
 
 impl Client {

@@ -10,7 +10,7 @@ use xce_protocol::message::{Answer, Forward, Greeting, Reply, Request, RequestKe
 use xce_protocol::net::Outgoing;
 
 use super::mailbox::Ticket;
-use crate::slot::Responder;
+use crate::answer_slot::Responder;
 use crate::{Error, Result};
 
 /// The key that callers put in a request. The real key is filled in when the request is admitted.

@@ -6,7 +6,7 @@ use crossbeam_channel::Sender;
 use xce_model::identity::Bearer;
 use xce_protocol::message::Request;
 
-use crate::slot::Responder;
+use crate::answer_slot::Responder;
 use crate::{Error, Result};
 
 /// Names a request for as long as it is open, whatever its ids on the wire. Later requests have

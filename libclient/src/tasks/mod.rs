@@ -21,7 +21,7 @@ use xce_protocol::message::{NewStep, Reply, Request, RunTasks, StepId, StepReque
 pub use self::spec::{TASK_OPTIONS, TaskSpec};
 pub use self::tracker::TaskEvent;
 use self::tracker::TaskTracker;
-use crate::pending::expecting;
+use crate::pending_answer::expecting;
 use crate::{Client, Error, Pending, Result, Waker};
 
 /// How long to wait for the controller to hear that the slots are free. If the message is lost, the

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use xce_protocol::message::Reply;
 
+use crate::answer_slot::{Contents, Responder, Slot};
 use crate::io::mailbox::{Mailbox, Ticket};
-use crate::slot::{Contents, Responder, Slot};
 use crate::{Error, Result, Waker};
 
 /// A request in progress. Dropping it withdraws the request, though a change that has already
