@@ -6,7 +6,7 @@
 
 mod auth;
 mod blocking;
-mod call;
+mod checked_request;
 mod events;
 mod field;
 mod listen;

@@ -15,7 +15,7 @@ use utoipa::openapi::{
 };
 use xce_protocol::message::RELEASE;
 
-use crate::call::BODY_BYTES;
+use crate::checked_request::BODY_BYTES;
 use crate::field::{Field, FieldType, Location};
 use crate::problem::Problem;
 use crate::route::{BodySchema, ResponseKind, Route, schema_of};

@@ -6,7 +6,7 @@ use axum::http::Method;
 use schemars::{Schema, SchemaGenerator};
 use xce_model::json::ToJson;
 
-use crate::call::{ApiResult, Call};
+use crate::checked_request::{ApiResult, Call};
 use crate::field::Field;
 
 type Handler = dyn Fn(Call) -> Pin<Box<dyn Future<Output = ApiResult> + Send>> + Send + Sync;

@@ -8,7 +8,7 @@ use axum::http::{HeaderName, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, get, on};
 
-use crate::call::Call;
+use crate::checked_request::Call;
 use crate::problem::Problem;
 use crate::response::json;
 use crate::server::Server;

@@ -14,7 +14,7 @@ use xceclient::{Client, Dimension, PastTime, Pending, UsageRow};
 
 use super::limit;
 use crate::blocking::blocking;
-use crate::call::{ApiResult, Call};
+use crate::checked_request::{ApiResult, Call};
 use crate::field::Location::{Body, Path, Query};
 use crate::field::{Field, FieldType};
 use crate::overview::Sample;

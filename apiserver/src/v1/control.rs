@@ -8,7 +8,7 @@ use xce_protocol::message::{JobVerb, Resize};
 
 use super::submit::{attribute_to_option, option_fields, options};
 use super::{IDEMPOTENCY_KEY, idempotency_key, job_id, states};
-use crate::call::{ApiResult, Call};
+use crate::checked_request::{ApiResult, Call};
 use crate::field::Location::Body;
 use crate::field::{Field, FieldType};
 use crate::problem::Problem;

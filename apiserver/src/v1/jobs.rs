@@ -11,7 +11,7 @@ use xceclient::Flow;
 
 use super::{job_id, limit, states};
 use crate::blocking::blocking;
-use crate::call::{ApiResult, Call};
+use crate::checked_request::{ApiResult, Call};
 use crate::field::FieldType;
 use crate::field::Location::Query;
 use crate::problem::Problem;

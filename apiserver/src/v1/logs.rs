@@ -10,7 +10,7 @@ use xce_protocol::message::Stream;
 use xceclient::{Client, HOST_AWAY_PAUSE, OutputPosition, OutputProgress};
 
 use super::job_id;
-use crate::call::{ApiResult, Call};
+use crate::checked_request::{ApiResult, Call};
 use crate::field::FieldType;
 use crate::field::Location::Query;
 use crate::problem::Problem;

@@ -6,7 +6,7 @@ use xce_model::event::Event;
 use xce_model::json::GenerationView;
 
 use super::job_id;
-use crate::call::{ApiResult, Call};
+use crate::checked_request::{ApiResult, Call};
 use crate::field::Location::{Header, Query};
 use crate::field::{Field, FieldType};
 use crate::route::{ResponseKind, Route, schema_of};

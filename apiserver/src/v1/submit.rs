@@ -10,7 +10,7 @@ use xce_model::json::parse_options;
 
 use super::{IDEMPOTENCY_KEY, idempotency_key};
 use crate::blocking::blocking;
-use crate::call::{ApiResult, Call};
+use crate::checked_request::{ApiResult, Call};
 use crate::field::Location::Body;
 use crate::field::{Field, FieldType};
 use crate::problem::Problem;
