@@ -1,15 +1,15 @@
 //! The results of workflows' steps, stored by content in a folder that the hosts share.
 //!
 //! `xcectl` reads it to leave out the steps that are up to date. A shepherd, acting as the job's
-//! owner, takes a [`OutputClaim`] on each step that is left, looks again, and stores what the step makes.
+//! owner, takes an [`OutputClaim`] on each step that is left, looks again, and stores what the step makes.
 //!
 //! Nothing is synced, and nothing is trusted: records carry a checksum and copies are hashed as
 //! they are restored. So a crash, a race or a careless `rm` costs a rerun and no more.
 
-mod claim;
 mod content;
 mod foreign_files;
 mod hasher;
+mod output_claim;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -22,9 +22,9 @@ use serde::Serialize;
 use xce_model::job::Digest;
 use xce_model::text::printable;
 
-pub use claim::OutputClaim;
 pub use content::Content;
 pub use hasher::ContentHasher;
+pub use output_claim::OutputClaim;
 pub use store::{Record, Store, key};
 pub use trim::{Retention, Trimmed};
 
