@@ -10,8 +10,8 @@ use xce_model::shape::Shape;
 use xce_model::units::Span;
 
 use crate::Scheduler;
-use crate::classes::Class;
 use crate::distribution::Distributor;
+use crate::shape_classes::Class;
 use xce_model::allocations::{Allocations, Host};
 
 /// Why a provisioner's workers could never run a shape, in words that follow "they".

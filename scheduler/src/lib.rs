@@ -8,7 +8,6 @@
 //! The cost of a pass depends on what has changed. Waiting jobs are grouped by shape, and a shape
 //! that fitted nowhere is tried again only on the hosts that have had something freed since.
 
-mod classes;
 mod dense_map;
 mod distribution;
 mod explain;
@@ -20,6 +19,7 @@ mod rank;
 mod reason;
 pub mod replay;
 mod reservation;
+mod shape_classes;
 pub mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -27,11 +27,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use xce_model::schedule::{Activity, Allocation, Change, Decision, Demand, ElasticBounds};
 use xce_model::{AttemptId, Timestamp};
 
-use classes::Classes;
 use host_index::HostIndex;
 use pass::Pass;
 pub use reason::{PendingDiagnosis, PendingReason, ResourceAmount};
 use reservation::JobReservation;
+use shape_classes::Classes;
 use usage::Users;
 use xce_model::allocations::{Allocations, Allocator, HostId};
 

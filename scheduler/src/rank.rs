@@ -7,7 +7,7 @@ use xce_model::Timestamp;
 use xce_model::cluster::{Policy, QueueConf};
 use xce_model::schedule::DemandId;
 
-use crate::classes::{Class, WaitingDemand};
+use crate::shape_classes::{Class, WaitingDemand};
 use crate::usage::{FairShareRank, FairShareUsage, Users};
 
 const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(2 * 86_400);

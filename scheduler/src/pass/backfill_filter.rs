@@ -8,8 +8,8 @@ use xce_model::resources::ResourceRequest;
 use super::Pass;
 use super::place::FEW_HOSTS;
 use crate::Scheduler;
-use crate::classes::ClassId;
 use crate::reservation::{end_if_started, outlasts};
+use crate::shape_classes::ClassId;
 use xce_model::allocations::HostId;
 use xce_model::resources::Used;
 

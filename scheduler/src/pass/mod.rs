@@ -19,8 +19,8 @@ use xce_model::cluster::Policy;
 use xce_model::schedule::{Allocation, Decision, Demand, DemandId};
 use xce_model::{AttemptId, Timestamp};
 
-use crate::classes::{Class, WaitingDemand};
 use crate::reservation::JobReservation;
+use crate::shape_classes::{Class, WaitingDemand};
 use crate::usage::FairShareUsage;
 use crate::{PendingDiagnosis, PendingReason, Scheduler};
 use order::{Turn, WaitingOrder};

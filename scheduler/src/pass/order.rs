@@ -6,8 +6,8 @@ use std::collections::BinaryHeap;
 use xce_model::cluster::Policy;
 
 use super::{Head, Pass};
-use crate::classes::ClassId;
 use crate::rank::{Rank, Ranking};
+use crate::shape_classes::ClassId;
 
 /// The chance of a class's first remaining element to start.
 #[derive(Clone, Copy)]

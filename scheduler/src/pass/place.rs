@@ -9,9 +9,9 @@ use xce_model::schedule::{Activity, Allocation, Decision, DemandId};
 use xce_model::shape::Shape;
 
 use super::Pass;
-use crate::classes::{Class, ClassId};
 use crate::host_index::RoomKey;
 use crate::reservation::end_if_started;
+use crate::shape_classes::{Class, ClassId};
 use xce_model::allocations::{AdmissionRefusal, HostId};
 
 /// Up to this many refreshed hosts are tried directly, instead of by a walk over all with room.
