@@ -8,8 +8,8 @@ use xce_protocol::message::{JobVerb, RELEASE};
 
 use crate::control::{self, Targets};
 use crate::{
-    access, cluster, controllers, events, hosts, jobs, logs, members, queues, replay, run, show,
-    submit, tasks, wait,
+    access, backup, cluster, controllers, events, hosts, jobs, logs, members, queues, replay, run,
+    shared_resources, show, submit, tasks, wait,
 };
 
 /// Runs jobs on an XCE cluster, and looks after the cluster.
@@ -100,14 +100,14 @@ pub enum Command {
     #[command(after_help = examples!("resources"))]
     Resources,
     #[command(subcommand)]
-    Resource(queues::ResourceCommand),
+    Resource(shared_resources::ResourceCommand),
     /// Shows the cluster as a whole
     #[command(after_help = examples!("cluster", "cluster --json"))]
     Cluster,
     #[command(subcommand)]
     Controller(controllers::ControllerCommand),
     /// Saves the cluster's state, history and keys in one file, while it runs
-    Backup(controllers::Backup),
+    Backup(backup::Backup),
     /// Prints what has happened recently, an event to a line
     Events(events::EventsCommand),
     /// Shows the cluster live, in the terminal
@@ -198,7 +198,7 @@ impl Cli {
             Command::Reservations => hosts::list_reservations(global),
             Command::Queues => queues::list(global),
             Command::Queue(command) => command.execute(global),
-            Command::Resources => queues::list_resources(global),
+            Command::Resources => shared_resources::list(global),
             Command::Resource(command) => command.execute(global),
             Command::Cluster => cluster::show(global),
             Command::Controller(command) => command.execute(global),

@@ -2,6 +2,7 @@
 //! [`scheduler`], the other program that is nothing but a client.
 
 mod access;
+mod backup;
 mod cluster;
 mod commands;
 mod control;
@@ -19,6 +20,7 @@ mod replay;
 mod results;
 mod run;
 pub mod scheduler;
+mod shared_resources;
 mod show;
 mod submit;
 mod tasks;

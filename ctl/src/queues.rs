@@ -1,4 +1,4 @@
-//! Queues and shared resources.
+//! `xcectl queues` and `xcectl queue`.
 
 use clap::{Args, Subcommand};
 use xce_cli::format::joined;
@@ -97,45 +97,6 @@ impl QueueCommand {
             Self::Inactivate(queue) => (queue, QueueVerb::Inactivate),
         };
         global.client()?.control_queue(queue.name, verb).wait()?;
-        Ok(status::SUCCESS)
-    }
-}
-
-pub fn list_resources(global: &GlobalOptions) -> CommandResult {
-    let headings = ["NAME", "HOST GROUP", "COUNT", "USED", "HELD BY"];
-    table::list(global, &global.client()?.resources().wait()?, headings, |resource| {
-        [
-            resource.conf.name.clone(),
-            resource.conf.host_group.clone().unwrap_or_default(),
-            resource.conf.count.to_string(),
-            resource.used.to_string(),
-            joined(&resource.holders, ","),
-        ]
-    })
-}
-
-/// Changes a shared resource
-#[derive(Subcommand)]
-#[command(after_help = examples!("resource set matlab 5"))]
-pub enum ResourceCommand {
-    /// Sets its count, which holds until its count in the settings file changes
-    #[command(after_help = examples!("resource set matlab 5", "resource set scratch 2 --host-group east"))]
-    Set {
-        /// The resource
-        name: String,
-        /// How many there are; jobs that hold more than that go on
-        #[arg(value_name = "N")]
-        count: u64,
-        /// The host group that this count is for
-        #[arg(long, value_name = "GROUP")]
-        host_group: Option<String>,
-    },
-}
-
-impl ResourceCommand {
-    pub fn execute(self, global: &GlobalOptions) -> CommandResult {
-        let Self::Set { name, count, host_group } = self;
-        global.client()?.set_resource(name, host_group, count).wait()?;
         Ok(status::SUCCESS)
     }
 }
