@@ -24,6 +24,22 @@ impl Signal {
     }
 }
 
+/// The value that a shepherd queues with a signal for all of a job's processes. A process that
+/// passes signals on to the job's tasks learns from it that they must not get this one again.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Broadcast {
+    /// A user has signalled the job, on all of its hosts.
+    ToJob = 0x7863_6501,
+    /// The signal is the TERM that ends this member, and other members may go on.
+    EndOfMember = 0x7863_6502,
+}
+
+impl Broadcast {
+    pub fn from_value(value: usize) -> Option<Self> {
+        [Self::ToJob, Self::EndOfMember].into_iter().find(|&kind| kind as usize == value)
+    }
+}
+
 impl FromStr for Signal {
     type Err = Invalid;
 

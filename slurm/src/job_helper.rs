@@ -35,8 +35,6 @@ pub const APPEND: &str = "XCE_SLURM_APPEND";
 pub const ALARM: &str = "XCE_SLURM_SIGNAL";
 pub const STEP_SECONDS: &str = "XCE_SLURM_STEP_SECONDS";
 
-/// Slurm's variables that are a user's settings, and not a job's place in the cluster.
-pub const SETTINGS: [&str; 3] = ["SLURM_CONF", "SLURM_TIME_FORMAT", "SLURM_EXPORT_ENV"];
 /// The job's `--ntasks-per-gpu`, which its steps inherit.
 pub const TASKS_PER_GPU: &str = "SLURM_NTASKS_PER_GPU";
 const COMMAND_NOT_FOUND: u8 = 2;
@@ -112,10 +110,10 @@ impl SlurmVariables {
                 }
             }
         }
-        let restarts =
-            variable(xce::ATTEMPT).and_then(|attempt| attempt.parse::<u32>().ok()?.checked_sub(1));
-        if let Some(count) = restarts.filter(|&count| count > 0) {
-            variables.set(&["SLURM_RESTART_COUNT"], count);
+        let number = |name| variable(name).and_then(|text| text.parse::<u32>().ok()).unwrap_or(0);
+        let starts = number(xce::ATTEMPT).saturating_sub(number(xce::UNSTARTED_ATTEMPTS));
+        if starts > 1 {
+            variables.set(&["SLURM_RESTART_COUNT"], starts - 1);
         }
         // Open MPI would prefer Slurm's way of starting daemons to the one that XCE has set up.
         for name in

@@ -143,6 +143,7 @@ impl<'a> JobRequest<'a> {
         }
         request.variable("SLURM_SUBMIT_DIR", std::env::current_dir()?.as_os_str().as_bytes());
         request.variable("SLURM_SUBMIT_HOST", host_name());
+        request.export_by_name();
         request.timing()?;
         request.shape = request.shape(1)?;
         request.amounts()?;
@@ -160,6 +161,22 @@ impl<'a> JobRequest<'a> {
 
     pub fn variable(&mut self, name: &str, value: impl AsRef<[u8]>) {
         self.options.set(JobOption::Env([name.as_bytes(), b"=", value.as_ref()].concat().into()));
+    }
+
+    /// Sets the variables that `--export` names and that a job would not inherit.
+    fn export_by_name(&mut self) {
+        let list = self.flags.text("export").unwrap_or_default();
+        for item in list.split(',') {
+            let (name, value) = match item.split_once('=') {
+                Some((name, value)) => (name, Some(value.into())),
+                None => (item, std::env::var_os(item)),
+            };
+            if (name == variables::TMPDIR || variables::describes_the_submitter(name.as_bytes()))
+                && let Some(value) = value
+            {
+                self.variable(name, value.as_bytes());
+            }
+        }
     }
 
     fn timing(&mut self) -> Result<()> {
@@ -479,7 +496,7 @@ pub unsafe fn export(flags: &Flags, is_new_job: bool) {
     for (name, _) in std::env::vars_os() {
         let bytes = name.as_bytes();
         let is_placement = bytes.starts_with(b"SLURM")
-            && !job_helper::SETTINGS.iter().any(|kept| kept.as_bytes() == bytes);
+            && !variables::SLURM_SETTINGS.iter().any(|kept| kept.as_bytes() == bytes);
         // Slurm would fill these in from a login shell.
         let is_basic = ["PATH", "HOME", "USER", "LOGNAME", "SHELL", "XDG_CONFIG_HOME"]
             .iter()

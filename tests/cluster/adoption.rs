@@ -150,3 +150,41 @@ fn a_folder_with_jobs_is_refused_to_a_worker_of_another_name() {
     worker.wait();
     renamed().wait_for_log("joined");
 }
+
+#[test]
+fn a_worker_with_another_state_folder_ends_its_hosts_old_jobs_and_no_others() {
+    let script = "[ $XCE_ATTEMPT = 2 ] && exec flock -n lock.$XCE_JOB_ID true
+        echo $PPID $TMPDIR > $XCE_JOB_ID; exec flock lock.$XCE_JOB_ID sh -c 'echo $$ >> pids; exec sleep 1000'";
+    let start = |cluster: &Cluster, name, count| {
+        let worker = cluster.worker(name, "--cpus 2");
+        let before = cluster.lines("pids").len();
+        for _ in 0..count {
+            cluster.submit("", script);
+        }
+        (worker, cluster.wait_for_lines("pids", before + count).split_off(before))
+    };
+    let all_live = |pids: &[String]| pids.iter().all(|pid| is_alive(pid.parse().unwrap()));
+    let (cluster, elsewhere) = (Cluster::without_workers(""), Cluster::without_workers(""));
+    let (old, old_jobs) = start(&cluster, "a", 2);
+    // These jobs have no worker either, but belong to another host and to another cluster.
+    let bystanders = [start(&cluster, "b", 1).1, start(&elsewhere, "a", 1).1].concat();
+    let replace = || {
+        cluster.daemon("xce-worker", "--access workers.access --name a --cpus 2 --state-dir new")
+    };
+
+    assert!(!replace().wait().success());
+    assert!(all_live(&old_jobs));
+
+    drop(old);
+    let [first, second] = ["1", "2"].map(|id| cluster.lines(id).remove(0));
+    signal(second.split_once(' ').unwrap().0.parse().unwrap(), Signal::KILL);
+    cluster.wait_for_host("a", "unavail");
+    let mut new = replace();
+    new.wait_for_log("joined");
+    assert!(!old_jobs.iter().any(|pid| is_alive(pid.parse().unwrap())));
+    assert!(!cluster.path(first.split_once(' ').unwrap().1).exists());
+    for id in [1, 2] {
+        assert_eq!(of_attempts(&cluster.done(id), "/reason/code"), json!(["host_lost", "exit"]));
+    }
+    assert!(all_live(&bystanders));
+}

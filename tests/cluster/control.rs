@@ -155,7 +155,8 @@ fn requeue_runs_a_running_or_ended_job_again() {
     cluster.done(id);
     cluster.ok(&format!("requeue {id}"));
     assert_eq!(of_attempts(&cluster.done(id), "/reason/code"), json!(["requeued", "exit", "exit"]));
-    assert_eq!(cluster.ok(&format!("logs {id}")), "1\n2\n3\n");
+    let why = format!("xce: job {id} was ended on local: it was requeued");
+    assert_eq!(cluster.ok(&format!("logs {id}")), format!("1\n{why}\n2\n3\n"));
 }
 
 #[test]

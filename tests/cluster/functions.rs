@@ -66,25 +66,34 @@ fn any_bytes_go_in_and_come_out() {
 }
 
 #[test]
-fn a_helper_serves_job_after_job_until_the_library_or_the_variables_change() {
+fn a_helper_serves_one_job_or_array() {
     let cluster = with_library(Cluster::with_cpus(1, ""));
-    let helper =
-        |options| result(&cluster, "whoami", options).split(' ').next().unwrap().to_owned();
-    // A helper that has been idle for some seconds goes, which a busy machine can bring about.
-    let mut warm = String::new();
-    until("two jobs share a helper", || {
-        warm = helper("");
-        helper("") == warm
-    });
+    for _ in 0..2 {
+        assert_eq!(result(&cluster, "meddle", ""), "0 0 0 0");
+        let of_array = result(&cluster, "meddle", "--array 1-100");
+        assert!(of_array.starts_with("0 0 0 0\n") && of_array.contains(" 1 1 1\n"), "{of_array}");
+    }
     let id = call(&cluster, "whoami", "--wait");
     assert_eq!(cluster.ok(&format!("logs {id}")), format!("printed by job {id}\n"));
-    assert!(cluster.ok(&format!("results {id}")).ends_with(&format!(" {id} -1 1")));
+    let said = cluster.ok(&format!("results {id}"));
+    assert!(said.ends_with(&format!(" {id} -1 1")));
+    assert!(!is_alive(said.split(' ').next().unwrap().parse().unwrap()));
 
-    let other = helper("--env A=1");
-    assert!(other != warm && !is_alive(warm.parse().unwrap()));
     build_library(&cluster, "examples/functions/collatz.c");
-    assert_eq!(result(&cluster, "collatz", "--env A=1 --input 27"), "111\n");
+    assert_eq!(result(&cluster, "collatz", "--input 27"), "111\n");
     assert_eq!(cluster.ok("run -- echo a command too"), "a command too\n");
+}
+
+#[test]
+fn the_journal_drops_results_that_the_controller_has() {
+    let cluster = with_library(Cluster::without_workers(""));
+    let _worker = cluster.worker("a", "--cpus 1");
+    cluster.write("bytes", [200; 65_536]);
+    call(&cluster, "echo", "--wait --array 1-60 --input-file bytes");
+    until("the journal is small", || {
+        let used = Ran::of(cluster.command("du").args(["-sk", "a.state/journal"])).stdout;
+        used.split('\t').next().unwrap().parse::<u32>().unwrap() < 3 << 10
+    });
 }
 
 #[test]

@@ -3,11 +3,12 @@
 
 use std::fmt::Display;
 use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::Value;
 
-use crate::harness::{Cluster, Daemon, Ran, programs, until, until_some};
+use crate::harness::{Cluster, Daemon, Ran, programs, skip, until, until_some};
 
 /// A shell command that never ends, and lets the shell run its traps meanwhile.
 pub const FOR_EVER: &str = "while :; do sleep 0.02; done";
@@ -30,6 +31,32 @@ pub fn wrapped_worker(cluster: &Cluster, wrapper: &str, name: &str, arguments: &
     let mut worker = cluster.daemon("env", &format!("{wrapper} {program} {own} {arguments}"));
     worker.wait_for_log("joined");
     worker
+}
+
+/// Starts a worker that sees a file system of this size at `folder`, in a mount namespace of its own.
+/// Returns the worker, and the path by which the test reaches that folder.
+pub fn cramped_worker(
+    cluster: &Cluster,
+    name: &str,
+    (folder, size): (&str, &str),
+    arguments: &str,
+) -> (Daemon, PathBuf) {
+    std::fs::create_dir_all(cluster.path(folder)).unwrap();
+    cluster.write("cramp", format!("mount -t tmpfs -o size={size} tmpfs {folder} && exec \"$@\""));
+    let wrapper = "unshare --mount sh cramp";
+    if Ran::of(cluster.command("env").args(wrapper.split(' ')).arg("true")).code != Some(0) {
+        skip("a file system cannot be mounted in a new mount namespace");
+    }
+    let worker = wrapped_worker(cluster, wrapper, name, arguments);
+    let path = format!("/proc/{}/root{}", worker.pid(), cluster.path(folder).display());
+    (worker, path.into())
+}
+
+/// Compiles `tests/cluster/c/NAME.c` into the file `NAME` in the cluster's folder.
+pub fn compile(cluster: &Cluster, name: &str, flags: &[&str]) {
+    let source = format!("{}/tests/cluster/c/{name}.c", env!("CARGO_MANIFEST_DIR"));
+    let mut cc = cluster.command("cc");
+    Ran::of(cc.args(["-Wall", "-Wextra", "-Werror", "-o", name, &source]).args(flags)).ok();
 }
 
 /// Starts a worker with a settings file.

@@ -38,7 +38,12 @@ impl Account {
     }
 
     fn named(name: &str) -> io::Result<Option<Self>> {
-        let Some(user) = nix::unistd::User::from_name(name)? else { return Ok(None) };
+        let user = match nix::unistd::User::from_name(name) {
+            Ok(Some(user)) => user,
+            // Some name services report a missing user with one of these errors.
+            Ok(None) | Err(nix::Error::ENOENT | nix::Error::ESRCH) => return Ok(None),
+            Err(errno) => return Err(errno.into()),
+        };
         let groups = nix::unistd::getgrouplist(&CString::new(name)?, user.gid)?;
         let groups = groups.into_iter().map(u32::from).collect();
         Ok(Some(Self { uid: user.uid.into(), gid: user.gid.into(), groups }))
@@ -115,7 +120,7 @@ impl Accounts {
         Some(lookup.clone())
     }
 
-    /// Looks a user up, which may block. It fails only when the system is short of something.
+    /// Looks a user up, which may block. It fails if the host cannot tell whether the user exists.
     pub fn look_up(&self, user: &str) -> io::Result<Lookup> {
         if let Some(lookup) = self.cached(user) {
             return Ok(lookup);
@@ -128,8 +133,7 @@ impl Accounts {
             }
             Ok(Some(account)) => Ok(Some(account)),
             Ok(None) => Err(format!("there is no user {user} on this host")),
-            Err(error) if crate::shortage::is_shortage(&error) => return Err(error),
-            Err(error) => Err(format!("cannot look up the user {user}: {error}")),
+            Err(error) => return Err(error),
         };
         let now = Instant::now();
         let expiry = now + if lookup.is_ok() { FOUND_FOR } else { MISSING_FOR };

@@ -21,6 +21,8 @@ use crate::shepherd_id::ShepherdId;
 /// The end of a segment's file name, which holds the format's version.
 const SUFFIX: &str = ".v1.jsonl";
 const LAUNCHES_PER_SEGMENT: usize = 1024;
+/// A segment of this size takes no more launches, since functions' results can be large.
+const BYTES_PER_SEGMENT: u64 = 2 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Segment(u64);
@@ -43,6 +45,9 @@ pub enum Record {
         /// The version of the channel that the shepherd speaks. The first release wrote none.
         #[serde(default)]
         channel: u16,
+        /// The bytes of memory that the attempt has claimed.
+        #[serde(default)]
+        claim: u64,
     },
     /// A process has started: the job, or a command that runs before or after it.
     Spawned {
@@ -62,6 +67,11 @@ pub enum Record {
         attempt: AttemptId,
         indexes: IndexSet,
     },
+    /// The attempt has moved to these CPUs. Only the daemon writes this record.
+    Moved {
+        attempt: AttemptId,
+        cpus: Vec<usize>,
+    },
 }
 
 /// All that the journal says about an attempt.
@@ -72,6 +82,7 @@ pub struct Entry {
     pub shepherd: ShepherdId,
     pub cpus: Vec<usize>,
     pub channel: u16,
+    pub claim: u64,
     pub process: Option<UniquePid>,
     pub outcome: Option<Outcome>,
     pub fault: Option<String>,
@@ -86,10 +97,20 @@ pub fn replay(folder: &Path, segment: Segment, entries: &mut Entries) -> io::Res
     let lines = text.split(|&byte| byte == b'\n');
     for record in lines.filter_map(|line| serde_json::from_slice(line).ok()) {
         match record {
-            Record::Started { attempt, at, shepherd, cpus, channel } => {
+            Record::Started { attempt, at, shepherd, cpus, channel, claim } => {
                 let (process, outcome, fault, batch) = Default::default();
-                let entry =
-                    Entry { segment, at, shepherd, cpus, channel, process, outcome, fault, batch };
+                let entry = Entry {
+                    segment,
+                    at,
+                    shepherd,
+                    cpus,
+                    channel,
+                    claim,
+                    process,
+                    outcome,
+                    fault,
+                    batch,
+                };
                 entries.insert(attempt, entry);
             }
             Record::Spawned { attempt, process } => {
@@ -102,6 +123,9 @@ pub fn replay(folder: &Path, segment: Segment, entries: &mut Entries) -> io::Res
             }
             Record::Batch { attempt, indexes } => {
                 entries.entry(attempt).and_modify(|entry| entry.batch = indexes);
+            }
+            Record::Moved { attempt, cpus } => {
+                entries.entry(attempt).and_modify(|entry| entry.cpus = cpus);
             }
             Record::Acknowledged(attempts) => {
                 for attempt in attempts {
@@ -137,7 +161,16 @@ impl Writer {
         self.line.push(b'\n');
         serde_json::to_writer(&mut self.line, record)?;
         self.line.push(b'\n');
-        file.write_all(&self.line)
+        let written = file.write_all(&self.line);
+        self.line.clear();
+        self.line.shrink_to(64 * 1024);
+        written
+    }
+
+    /// The size of a segment, if it is the one that is open.
+    fn size_of(&self, segment: Segment) -> Option<u64> {
+        let (_, file) = self.open.as_ref().filter(|(open, _)| *open == segment)?;
+        Some(file.metadata().ok()?.len())
     }
 }
 
@@ -183,7 +216,7 @@ impl Journal {
             return Ok(segment);
         }
         if self.launches == LAUNCHES_PER_SEGMENT {
-            (self.current, self.launches) = (Segment(self.current.0 + 1), 0);
+            self.begin_segment();
         }
         if self.launches == 0 {
             let path = self.current.path(&self.writer.folder);
@@ -204,6 +237,18 @@ impl Journal {
         }
     }
 
+    fn begin_segment(&mut self) {
+        (self.current, self.launches) = (Segment(self.current.0 + 1), 0);
+    }
+
+    /// Adds a record of the daemon's own about an attempt. The record only informs a later daemon,
+    /// so a full disk may drop it.
+    pub fn amend(&mut self, attempt: AttemptId, record: &Record) {
+        if let Some(&segment) = self.segment_of.get(&attempt) {
+            let _ = self.writer.append(segment, record);
+        }
+    }
+
     pub fn acknowledge(&mut self, attempts: &[AttemptId]) {
         let mut by_segment = BTreeMap::<_, Vec<_>>::new();
         for attempt in attempts {
@@ -219,6 +264,9 @@ impl Journal {
             // nothing.
             let _ = self.writer.append(segment, &Record::Acknowledged(attempts));
         }
+        if self.writer.size_of(self.current) > Some(BYTES_PER_SEGMENT) {
+            self.begin_segment();
+        }
         self.delete_acknowledged();
     }
 
@@ -227,6 +275,8 @@ impl Journal {
             let needed = unacknowledged > 0 || segment == self.current;
             needed || fs::remove_file(segment.path(&self.writer.folder)).is_err()
         });
+        // A deleted segment takes up room for as long as it is open.
+        self.writer.open.take_if(|(open, _)| !self.unacknowledged.contains_key(open));
     }
 }
 
@@ -245,8 +295,14 @@ mod tests {
     fn start(journal: &mut Journal, index: u32) -> Segment {
         let (attempt, shepherd) = (attempt(index), ShepherdId(7));
         let segment = journal.assign(attempt).unwrap();
-        let record =
-            Record::Started { attempt, at: Timestamp(5), shepherd, cpus: vec![], channel: 2 };
+        let record = Record::Started {
+            attempt,
+            at: Timestamp(5),
+            shepherd,
+            cpus: vec![],
+            channel: 2,
+            claim: 0,
+        };
         journal.writer.append(segment, &record).unwrap();
         segment
     }

@@ -19,6 +19,7 @@ mod daemon;
 mod function;
 mod journal;
 mod login;
+mod predecessors;
 mod processes;
 mod scratch;
 mod shepherd;

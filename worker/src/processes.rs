@@ -9,8 +9,19 @@ use std::time::Duration;
 use bstr::ByteSlice;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
+use xce_model::signal::Broadcast;
 
 pub type Pid = libc::pid_t;
+
+/// The kernel's `PF_FORKNOEXEC`.
+const FORKED_WITHOUT_EXEC: u64 = 0x40;
+
+/// A process's resident bytes.
+pub struct Resident {
+    /// Anonymous and shared memory, which the kernel cannot simply take back.
+    pub own: u64,
+    pub of_files: u64,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Process {
@@ -22,7 +33,9 @@ pub struct Process {
     pub is_dead: bool,
     /// When the process started, in clock ticks since boot.
     pub started: u64,
-    pub resident_bytes: u64,
+    /// The process has called `execve` since it was forked.
+    has_executed: bool,
+    resident_pages: u64,
     /// The CPU time of the process, and of the children that it has reaped.
     pub cpu_ticks: u64,
 }
@@ -54,7 +67,7 @@ pub fn ticks() -> u64 {
 
 impl Process {
     /// Reads a process's status, or returns `None` if the process is gone.
-    fn read(pid: Pid) -> io::Result<Option<Self>> {
+    pub fn read(pid: Pid) -> io::Result<Option<Self>> {
         match fs::read(format!("/proc/{pid}/stat")) {
             Ok(stat) => Ok(Self::parse(pid, &stat)),
             Err(error) if crate::shortage::is_shortage(&error) => Err(error),
@@ -76,30 +89,77 @@ impl Process {
             // A zombie whose other threads run on is alive.
             is_dead: matches!(fields[0], "Z" | "X") && field(20)? <= 1,
             started: field(22)?,
-            resident_bytes: field(24)? * rustix::param::page_size() as u64,
+            has_executed: field(9)? & FORKED_WITHOUT_EXEC == 0,
+            resident_pages: field(24)?,
             cpu_ticks: (14..=17).filter_map(field).sum(),
         })
     }
 
-    /// The process's resident memory, with each shared page divided among the processes that share
-    /// it.
+    /// The process's [own](Resident::own) memory, with each shared page divided among the processes
+    /// that share it. Linux has the figure since 5.3.
     pub fn proportional_bytes(&self) -> Option<u64> {
-        kilobytes_field(format!("/proc/{}/smaps_rollup", self.pid), "Pss:")
+        let text = self.file("smaps_rollup");
+        let own = || Some(kilobytes_in(&text, "Pss_Anon:")? + kilobytes_in(&text, "Pss_Shmem:")?);
+        own().or_else(|| Some(kilobytes_in(&text, "Pss:")?.min(self.resident().own)))
     }
 
-    pub fn resident_bytes_now(&self) -> u64 {
-        Self::read(self.pid).ok().flatten().map_or(0, |process| process.resident_bytes)
+    pub fn resident(&self) -> Resident {
+        let status = self.file("status");
+        let [all, of_files] =
+            ["VmRSS:", "RssFile:"].map(|name| kilobytes_in(&status, name).unwrap_or(0));
+        Resident { own: all.saturating_sub(of_files), of_files }
     }
 
-    pub fn has_variable(&self, entry: &str) -> bool {
-        let environment = fs::read(format!("/proc/{}/environ", self.pid)).unwrap_or_default();
-        environment.split(|&byte| byte == 0).any(|found| found == entry.as_bytes())
+    pub fn shares_address_space_with(&self, parent: &Self) -> bool {
+        const KCMP_VM: libc::c_int = 1;
+        if self.has_executed {
+            return false;
+        }
+        // SAFETY: this kind of comparison takes no pointers.
+        match unsafe { libc::syscall(libc::SYS_kcmp, self.pid, parent.pid, KCMP_VM, 0, 0) } {
+            // Not every kernel or sandbox allows the call. `fork` leaves files' pages out, so a
+            // child of exactly its parent's size is very likely not a copy.
+            -1 => self.resident_pages == parent.resident_pages,
+            order => order == 0,
+        }
+    }
+
+    pub fn threads(&self) -> Vec<Pid> {
+        let entries = fs::read_dir(format!("/proc/{}/task", self.pid)).into_iter().flatten();
+        entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect()
+    }
+
+    /// The value that the variable had when the process was executed.
+    pub fn variable(&self, name: &str) -> Option<String> {
+        let environment = self.file("environ");
+        let mut entries = environment.split(|&byte| byte == 0);
+        let value =
+            entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+        Some(value?.to_str_lossy().into())
+    }
+
+    pub fn arguments(&self) -> Vec<Vec<u8>> {
+        self.file("cmdline").split(|&byte| byte == 0).map(Into::into).collect()
+    }
+
+    pub fn real_user(&self) -> Option<u32> {
+        let status = self.file("status");
+        let ids = status.lines().find_map(|line| line.strip_prefix(b"Uid:"))?;
+        ids.to_str().ok()?.split_whitespace().next()?.parse().ok()
+    }
+
+    /// One of the process's files in `/proc`, which is empty if it cannot be read.
+    fn file(&self, name: &str) -> Vec<u8> {
+        fs::read(format!("/proc/{}/{name}", self.pid)).unwrap_or_default()
     }
 }
 
 /// The bytes in a line such as `MemTotal: 1024 kB`.
 pub fn kilobytes_field(path: impl AsRef<Path>, name: &str) -> Option<u64> {
-    let text = fs::read(path).ok()?;
+    kilobytes_in(&fs::read(path).ok()?, name)
+}
+
+fn kilobytes_in(text: &[u8], name: &str) -> Option<u64> {
     let value = text.lines().find_map(|line| line.strip_prefix(name.as_bytes()))?;
     Some(value.to_str().ok()?.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
 }
@@ -167,6 +227,23 @@ pub fn signal(pid: Pid, signal: libc::c_int) {
         // SAFETY: `kill` touches no memory.
         unsafe { libc::kill(pid, signal) };
     }
+}
+
+/// Signals one of the processes that all get this signal. The signals that `xcectl tasks` passes on
+/// carry `kind` as their value.
+pub fn broadcast(pid: Pid, number: libc::c_int, kind: Broadcast) {
+    use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+    let value = libc::sigval { sival_ptr: std::ptr::without_provenance_mut(kind as usize) };
+    let is_passed_on = matches!(number, SIGHUP | SIGINT | SIGQUIT | SIGTERM | SIGUSR1 | SIGUSR2);
+    // SAFETY: `sigqueue` only copies the value.
+    if !is_passed_on || unsafe { libc::sigqueue(pid, number, value) } != 0 {
+        signal(pid, number);
+    }
+}
+
+/// The pid that the kernel has given out last.
+pub fn last_pid() -> Option<Pid> {
+    fs::read_to_string("/proc/loadavg").ok()?.split_whitespace().nth(4)?.parse().ok()
 }
 
 #[cfg(test)]

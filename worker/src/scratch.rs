@@ -4,13 +4,15 @@
 //! what is directly inside. Whatever lies deeper is the job's, and is only ever touched as the
 //! job's owner.
 
-use std::ffi::CStr;
+use std::cell::OnceCell;
+use std::ffi::{CStr, CString};
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, RawDir};
 use rustix::io::Errno;
@@ -75,17 +77,58 @@ pub fn remove_runtime(runtime: &Path) {
 
 /// Where a shepherd keeps an empty folder between jobs. Renaming one takes a quarter of the time
 /// of making and removing one, which would be most of what a short job costs beyond its process.
-pub struct Spare(PathBuf);
+pub struct Spare {
+    path: PathBuf,
+    /// What the shepherd's first folder was like before any job had it.
+    pristine: OnceCell<Rc<Attributes>>,
+}
 
 impl Spare {
     pub fn new(runtime: &Path, shepherd: ShepherdId) -> Self {
-        Self(runtime.join(format!("{shepherd}.{SPARE}")))
+        Self { path: runtime.join(format!("{shepherd}.{SPARE}")), pristine: OnceCell::new() }
     }
 }
 
 impl Drop for Spare {
     fn drop(&mut self) {
-        let _ = privileged(|| fs::remove_dir(&self.0));
+        let _ = privileged(|| fs::remove_dir(&self.path));
+    }
+}
+
+/// All that a job can change about an empty folder, and that affects the files which are made in it.
+#[derive(PartialEq)]
+struct Attributes {
+    mode: u32,
+    owner: (u32, u32),
+    /// On some file systems a folder that once had many entries stays large, and slow.
+    size: u64,
+    /// The flags of chattr(1).
+    flags: Option<u32>,
+    /// The extended attributes, which include the ACLs, with their values.
+    extended: Vec<(Vec<u8>, Vec<u8>)>,
+}
+
+impl Attributes {
+    /// Returns `None` if any of the attributes cannot be read, or is unusually large.
+    fn of(folder: impl AsFd) -> Option<Self> {
+        let stat = rustix::fs::fstat(&folder).ok()?;
+        let (mut names, mut value) = ([0_u8; 512], [0_u8; 512]);
+        let length = match rustix::fs::flistxattr(&folder, &mut names) {
+            Err(Errno::OPNOTSUPP) => 0,
+            listed => listed.ok()?,
+        };
+        let mut extended = Vec::new();
+        for name in names[..length].split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
+            let length = rustix::fs::fgetxattr(&folder, name, &mut value).ok()?;
+            extended.push((name.into(), value[..length].into()));
+        }
+        Some(Self {
+            mode: stat.st_mode,
+            owner: (stat.st_uid, stat.st_gid),
+            size: stat.st_size as u64,
+            flags: rustix::fs::ioctl_getflags(&folder).ok().map(|flags| flags.bits()),
+            extended,
+        })
     }
 }
 
@@ -94,6 +137,7 @@ pub struct Scratch {
     pub tmpdir: PathBuf,
     pub script: Option<PathBuf>,
     spare: PathBuf,
+    pristine: Option<Rc<Attributes>>,
 }
 
 impl Scratch {
@@ -105,10 +149,11 @@ impl Scratch {
         owner: &Owner,
         script: Option<&[u8]>,
     ) -> io::Result<Self> {
-        let scratch = Self {
-            spare: spare.0.clone(),
-            tmpdir: spare.0.with_file_name(name),
-            script: script.map(|_| spare.0.with_file_name(format!("{name}.script"))),
+        let mut scratch = Self {
+            pristine: None,
+            spare: spare.path.clone(),
+            tmpdir: spare.path.with_file_name(name),
+            script: script.map(|_| spare.path.with_file_name(format!("{name}.script"))),
         };
         let hand_over = |file: &File| {
             file.set_permissions(Permissions::from_mode(PRIVATE))?;
@@ -117,7 +162,13 @@ impl Scratch {
         privileged(|| {
             if fs::rename(&scratch.spare, &scratch.tmpdir).is_err() {
                 DirBuilder::new().mode(PRIVATE).create(&scratch.tmpdir)?;
-                hand_over(&File::open(&scratch.tmpdir)?)?;
+                let folder = File::open(&scratch.tmpdir)?;
+                hand_over(&folder)?;
+                if spare.pristine.get().is_none()
+                    && let Some(attributes) = Attributes::of(&folder)
+                {
+                    spare.pristine.get_or_init(|| attributes.into());
+                }
             }
             let Some((path, text)) = scratch.script.as_ref().zip(script) else { return Ok(()) };
             let mut file =
@@ -125,6 +176,7 @@ impl Scratch {
             file.write_all(text)?;
             hand_over(&file)
         })?;
+        scratch.pristine = spare.pristine.get().cloned();
         Ok(scratch)
     }
 
@@ -138,7 +190,7 @@ impl Scratch {
                 return false;
             }
         }
-        rustix::fs::fstat(&folder).is_ok_and(|stat| stat.st_mode & 0o7777 == PRIVATE)
+        self.pristine.as_deref().is_some_and(|new| Attributes::of(&folder).as_ref() == Some(new))
     }
 }
 
@@ -172,45 +224,94 @@ pub fn remove_leftovers(runtime: &Path, shepherd: ShepherdId) -> io::Result<()> 
             fs::remove_file(path)?;
             continue;
         }
-        let owner = Account { uid: found.uid(), gid: found.gid(), groups: Vec::new() };
-        match owner.uid == rustix::process::geteuid().as_raw() {
-            true => empty(&path)?,
-            false => owner.act(|| empty(&path))?,
-        }
+        as_owner_of(&found, || empty(&path))?;
         fs::remove_dir(path)?;
     }
     Ok(())
 }
 
+/// What a folder holds.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub bytes: u64,
+    pub files: u64,
+}
+
+/// Measures the `TMPDIR` of each shepherd's job, as far as the job's owner can read it.
+pub fn usage_by_shepherd(runtime: &Path) -> Vec<(ShepherdId, Usage)> {
+    let measure = |entry: fs::DirEntry| {
+        let shepherd = ShepherdId::parse(entry.file_name().to_str()?.split_once('.')?.0)?;
+        let found = entry.metadata().ok().filter(fs::Metadata::is_dir)?;
+        Some((shepherd, as_owner_of(&found, || Ok(usage_of(entry.path()))).ok()?))
+    };
+    let entries = fs::read_dir(runtime).ok().filter(|_| is_intact(runtime));
+    entries.into_iter().flatten().flatten().filter_map(measure).collect()
+}
+
+fn usage_of(folder: PathBuf) -> Usage {
+    /// The walk stops here, which is enough to tell the largest folder.
+    const MOST_FILES: u64 = 1_000_000;
+    let (mut usage, mut unvisited) = (Usage::default(), vec![folder]);
+    while let Some(folder) = unvisited.pop().filter(|_| usage.files < MOST_FILES) {
+        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+            let Ok(found) = entry.metadata() else { continue };
+            usage.bytes += found.blocks() * 512;
+            usage.files += 1;
+            if found.is_dir() {
+                unvisited.push(entry.path());
+            }
+        }
+    }
+    usage
+}
+
+fn as_owner_of<T>(folder: &fs::Metadata, action: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let owner = Account { uid: folder.uid(), gid: folder.gid(), groups: Vec::new() };
+    match owner.uid == rustix::process::geteuid().as_raw() {
+        true => action(),
+        false => owner.act(action),
+    }
+}
+
 /// Empties a folder, whatever permissions its owner has put on what is in it. It follows no link,
-/// and keeps one folder open at a time, so no depth is too great.
+/// lists each folder once, and keeps one folder open at a time, so no depth is too great.
 fn empty(path: &Path) -> io::Result<()> {
     let private = Mode::from_raw_mode(PRIVATE);
     rustix::fs::chmod(path, private)?;
     let mut folder = open_folder(CWD, path)?;
+    let mut occupied = remove_simple_entries(&folder)?;
+    // Each folder above this one, with the name that leads down and the names that are left there.
     let mut descent = Vec::new();
     loop {
-        let mut occupied = None;
-        for entry in Dir::read_from(&folder)? {
-            let name = entry?.file_name().to_owned();
-            if !is_dots(&name) && !remove_if_simple(&folder, &name)? {
-                occupied = Some(name);
-                break;
-            }
-        }
-        if let Some(name) = occupied {
+        if let Some(name) = occupied.pop() {
             rustix::fs::chmodat(&folder, &name, private, AtFlags::empty())?;
-            descent.push(identify(&folder)?);
-            folder = open_folder(&folder, &name)?;
-        } else if let Some(parent) = descent.pop() {
+            let (parent, child) = (identify(&folder)?, open_folder(&folder, &name)?);
+            descent.push((parent, name, occupied));
+            occupied = remove_simple_entries(&child)?;
+            folder = child;
+        } else if let Some((parent, name, siblings)) = descent.pop() {
             folder = open_folder(&folder, "..")?;
             if identify(&folder)? != parent {
                 return Err(io::Error::other("a folder was moved while it was being removed"));
             }
+            rustix::fs::unlinkat(&folder, &name, AtFlags::REMOVEDIR)?;
+            occupied = siblings;
         } else {
             return Ok(());
         }
     }
+}
+
+/// Removes all that needs no descent, and returns the names of the folders that do.
+fn remove_simple_entries(folder: &OwnedFd) -> io::Result<Vec<CString>> {
+    let mut occupied = Vec::new();
+    for entry in Dir::read_from(folder)? {
+        let name = entry?.file_name().to_owned();
+        if !is_dots(&name) && !remove_if_simple(folder, &name)? {
+            occupied.push(name);
+        }
+    }
+    Ok(occupied)
 }
 
 /// Removes anything but a folder that has something in it.
@@ -252,7 +353,7 @@ mod tests {
         let precious = parent.path().join("precious/file");
         fs::create_dir_all(&precious).unwrap();
         let runtime = ensure_runtime(parent.path(), None).unwrap();
-        let spare = Spare(runtime.join("1.spare"));
+        let spare = Spare::new(&runtime, ShepherdId(1));
         let scratch = Scratch::create(&spare, "a", &None, Some(b"true")).unwrap();
         assert!(scratch.is_untouched());
 

@@ -5,19 +5,25 @@
 //! journal, by their session and by `XCE_MARKER`, and so are all their descendants. Without
 //! cgroups, an orphan that has both left the session and cleared its environment escapes.
 
+use std::collections::{HashMap, HashSet};
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use xce_model::job::{Ending, Outcome, variables};
 use xce_model::{AttemptId, Timestamp};
 
 use crate::channel::SiteSettings;
 use crate::journal::{Entries, Segment};
-use crate::processes::{Process, UniquePid};
+use crate::processes::{Pid, Process, UniquePid};
 use crate::shepherd_id::ShepherdId;
 use crate::{cgroup, journal, processes, scratch};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// On a host that starts processes without a break, following the new pids must end some time.
+const LONGEST_CHASE: Duration = Duration::from_millis(250);
+/// How many rounds in a row must find nothing. A process shows no variables while it executes a new
+/// program, so one round can miss it.
+const CLEAR_ROUNDS: usize = 3;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Orphan {
@@ -83,55 +89,124 @@ pub fn remove_leftovers(site: &SiteSettings, shepherd: ShepherdId) {
 
 fn kill_all(site: &SiteSettings, orphan: Orphan, unique_pid: Option<UniquePid>) {
     let job_cgroup = site.cgroups.as_ref().map(|root| cgroup::job_path(root, orphan.shepherd));
-    let mut search = Search {
-        marker: format!("{}={}", variables::MARKER, orphan.shepherd.marker(orphan.attempt)),
-        unique_pid,
-        owns_session: orphan.is_fresh,
-        known: Vec::new(),
-    };
-    let mut pause = Duration::from_millis(1);
-    loop {
-        let is_clear = search.signal_round().is_ok_and(|found| found == 0);
-        if job_cgroup.as_deref().is_none_or(cgroup::kill_and_check_empty) && is_clear {
-            return;
-        }
-        std::thread::sleep(pause);
-        pause = LONGEST_PAUSE.min(pause * 2);
-    }
+    let marker = orphan.shepherd.marker(orphan.attempt);
+    let is_marked =
+        |process: &Process| process.variable(variables::MARKER).as_ref() == Some(&marker);
+    let mut search = Search::new(&is_marked);
+    (search.unique_pid, search.owns_session) = (unique_pid, orphan.is_fresh);
+    search.kill_until(|| job_cgroup.as_deref().is_none_or(cgroup::kill_and_check_empty));
 }
 
-struct Search {
-    marker: String,
+/// A hunt for the processes that have a mark, and for all that descend from them.
+pub struct Search<'a> {
+    is_marked: &'a dyn Fn(&Process) -> bool,
+    /// The job's first process, which leads the job's session.
     unique_pid: Option<UniquePid>,
     owns_session: bool,
     /// The processes that were found before. Once its parent is dead, a process may have nothing
     /// else to be recognised by.
-    known: Vec<UniquePid>,
+    known: HashMap<Pid, UniquePid>,
+    /// The groups that were stopped as a whole. A group is forgotten once it has no member, since
+    /// its id may then go to another process.
+    leaderless_groups: HashSet<Pid>,
 }
 
-impl Search {
+impl<'a> Search<'a> {
+    pub fn new(is_marked: &'a dyn Fn(&Process) -> bool) -> Self {
+        Self {
+            is_marked,
+            unique_pid: None,
+            owns_session: false,
+            known: HashMap::new(),
+            leaderless_groups: HashSet::new(),
+        }
+    }
+
+    /// Kills the processes, and blocks until they are gone and `is_rest_gone`.
+    pub fn kill_until(&mut self, is_rest_gone: impl Fn() -> bool) {
+        let (mut pause, mut clear_rounds) = (Duration::from_millis(1), 0);
+        while clear_rounds < CLEAR_ROUNDS {
+            let is_clear = self.signal_round().is_ok_and(|found| found == 0);
+            if is_rest_gone() && is_clear {
+                clear_rounds += 1;
+            } else {
+                clear_rounds = 0;
+                std::thread::sleep(pause);
+                pause = LONGEST_PAUSE.min(pause * 2);
+            }
+        }
+    }
+
     /// Stops each new process, so that it cannot fork away, and kills all once none is new. Returns
     /// how many processes it found.
     fn signal_round(&mut self) -> io::Result<usize> {
+        let last_pid = processes::last_pid();
         let table = processes::all()?;
         if let Some(unique_pid) = self.unique_pid
             && let Some(holder) = table.iter().find(|process| process.pid == unique_pid.pid)
         {
             self.owns_session = unique_pid.is_of(holder);
         }
+        self.leaderless_groups.retain(|&group| {
+            let has_leader = table.iter().any(|process| process.pid == group && !process.is_dead);
+            !has_leader && table.iter().any(|process| process.group == group)
+        });
         let mut found = processes::trees(&table, |process| self.recognises(process));
-        found.retain(|process| !process.is_dead);
-        let new: Vec<_> = found.iter().filter(|process| !self.knows(process)).collect();
-        match new.is_empty() {
-            true => found.iter().for_each(|process| processes::signal(process.pid, libc::SIGKILL)),
-            false => new.iter().for_each(|process| processes::signal(process.pid, libc::SIGSTOP)),
+        found.retain(|process| !process.is_dead && process.pid != std::process::id() as Pid);
+        let known_before = self.known.len();
+        for process in &found {
+            self.stop(process)?;
         }
-        self.known.extend(new.into_iter().map(UniquePid::of));
-        Ok(found.len())
+        let newborn = last_pid.map_or(Ok(0), |last_pid| self.chase(last_pid))?;
+        if self.known.len() == known_before {
+            for process in &found {
+                processes::signal(process.pid, libc::SIGKILL);
+            }
+        }
+        Ok(found.len() + newborn)
+    }
+
+    /// Looks at each pid that has been given out since `last_pid`, until the kernel has given out no
+    /// more. A process that forks and exits in a loop is gone before a listing of `/proc` gets to
+    /// it, but it cannot keep ahead of this. Returns how many processes were found.
+    fn chase(&mut self, mut last_pid: Pid) -> io::Result<usize> {
+        let (deadline, mut found) = (Instant::now() + LONGEST_CHASE, 0);
+        while let Some(newest) = processes::last_pid().filter(|&newest| newest != last_pid)
+            && Instant::now() < deadline
+        {
+            // After the pids have wrapped around, only the newest is certain to be recent.
+            for pid in (last_pid + 1).min(newest)..=newest {
+                if let Some(process) = Process::read(pid)?
+                    && !process.is_dead
+                    && self.recognises(&process)
+                {
+                    self.stop(&process)?;
+                    found += 1;
+                }
+            }
+            last_pid = newest;
+        }
+        Ok(found)
+    }
+
+    /// Stops a process that is new to the search. Its group is stopped too if that has no leader, which
+    /// catches at one stroke whatever the process has forked since it was seen.
+    fn stop(&mut self, process: &Process) -> io::Result<()> {
+        if self.knows(process) {
+            return Ok(());
+        }
+        processes::signal(process.pid, libc::SIGSTOP);
+        self.known.insert(process.pid, UniquePid::of(process));
+        let is_own_group = process.group == rustix::process::getpgrp().as_raw_nonzero().get();
+        if !is_own_group && Process::read(process.group)?.is_none_or(|leader| leader.is_dead) {
+            processes::signal(-process.group, libc::SIGSTOP);
+            self.leaderless_groups.insert(process.group);
+        }
+        Ok(())
     }
 
     fn knows(&self, process: &Process) -> bool {
-        self.known.iter().any(|unique_pid| unique_pid.is_of(process))
+        self.known.get(&process.pid).is_some_and(|unique_pid| unique_pid.is_of(process))
     }
 
     fn recognises(&self, process: &Process) -> bool {
@@ -139,7 +214,8 @@ impl Search {
             self.unique_pid.is_some_and(|unique_pid| unique_pid.pid == process.session);
         self.knows(process)
             || (self.owns_session && in_session)
-            || process.has_variable(&self.marker)
+            || self.leaderless_groups.contains(&process.group)
+            || (self.is_marked)(process)
     }
 }
 
@@ -159,9 +235,8 @@ mod tests {
         let mut output = shell.stdout.take().unwrap();
         output.read_exact(&mut [0]).unwrap();
 
-        let marker = format!("M={marker}");
-        let mut search =
-            Search { marker, unique_pid: None, owns_session: false, known: Vec::new() };
+        let is_marked = |process: &Process| process.variable("M").as_ref() == Some(&marker);
+        let mut search = Search::new(&is_marked);
         while search.signal_round().unwrap() > 0 {}
         assert_eq!(search.known.len(), 2);
         assert_eq!(output.read(&mut [0]).unwrap(), 0);

@@ -10,7 +10,7 @@ mod output;
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use xce_model::JobId;
 use xce_model::job::paths::{Destination, ElementPaths};
@@ -74,7 +74,10 @@ impl Session<'_> {
         if followed.as_ref().is_err_and(|error| !error.is::<xceclient::Error>()) {
             self.interrupts.cancel_and_leave();
         }
-        let cancelled_by = self.interrupts.cancelled_by();
+        if !followed.as_ref().is_err_and(|error| error.is::<xceclient::Error>()) {
+            self.output.discard_rest();
+        }
+        let (cancelled_by, missing) = (self.interrupts.cancelled_by(), self.output.missing());
         // The terminal must be back to normal before anything is said.
         drop(self);
         let ended = match followed {
@@ -86,6 +89,9 @@ impl Session<'_> {
         if !needs_no_message(&ended) {
             print::note(format::ending(&ended));
         }
+        if missing > 0 && cancelled_by.is_none() {
+            bail!("job {}: output is lost: at least {missing} bytes never arrived", job.id);
+        }
         Ok(exit_status(ended.state, ended.exit, cancelled_by))
     }
 
@@ -96,7 +102,7 @@ impl Session<'_> {
         loop {
             if let Some(answer) = self.end.try_take() {
                 let info = ended.insert(answer?);
-                self.output.expect(info.spooled);
+                self.output.expect(info.spooled, info.attempt);
                 self.input.stop();
             }
             while let Some(action) = self.interrupts.advance(ended.is_some())? {

@@ -12,14 +12,14 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::stdio::stdin;
 use signal_hook::iterator::backend::SignalDelivery;
-use signal_hook::iterator::exfiltrator::SignalOnly;
+use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 use xce_model::JobRef;
 use xce_model::job::Exit;
 use xce_model::limits::CHUNK_BYTES;
-use xce_model::signal::Signal;
+use xce_model::signal::{Broadcast, Signal};
 use xce_model::text::printable;
 use xce_protocol::message::{Stream, TaskInput};
-use xceclient::{Client, TaskEvent, TaskSpec, Tasks};
+use xceclient::{Client, TaskEvent, TaskSpec, Tasks, calling_job};
 
 use self::lines::LineMerger;
 use crate::stdio::{is_ready, room_in, write_some};
@@ -44,7 +44,9 @@ struct TaskMonitor {
     /// This and `unprinted` have one entry for stdout and one for stderr.
     lines: [LineMerger; 2],
     unprinted: [Vec<u8>; 2],
-    signals: SignalDelivery<UnixStream, SignalOnly>,
+    signals: SignalDelivery<UnixStream, WithRawSiginfo>,
+    /// This process belongs to the tasks' job, so a signal for the whole job reaches both.
+    is_in_job: bool,
     interrupted_at: Option<Instant>,
     has_input: bool,
     is_stopping: bool,
@@ -69,13 +71,20 @@ pub fn follow(
         tasks,
         display,
         unprinted: Default::default(),
-        signals: SignalDelivery::with_pipe(read, write, SignalOnly, forwarded)?,
+        signals: SignalDelivery::with_pipe(read, write, WithRawSiginfo, forwarded)?,
+        is_in_job: calling_job().is_ok_and(|own| own == job),
         interrupted_at: None,
         has_input: spec.input != TaskInput::None,
         is_stopping: false,
         last_failure: String::new(),
     };
     monitor.run()
+}
+
+fn broadcast_of(info: &libc::siginfo_t) -> Option<Broadcast> {
+    // SAFETY: a signal that was queued has a value.
+    let value = (info.si_code == libc::SI_QUEUE).then(|| unsafe { info.si_value() })?;
+    Broadcast::from_value(value.sival_ptr.addr())
 }
 
 impl TaskMonitor {
@@ -100,13 +109,18 @@ impl TaskMonitor {
 
     /// Returns the status to leave with, if the user will wait no longer.
     fn forward_signals(&mut self) -> Option<u8> {
-        for signal in self.signals.pending() {
+        for info in self.signals.pending() {
+            let signal = info.si_signo;
             let last =
                 if signal == SIGINT { self.interrupted_at.replace(Instant::now()) } else { None };
             if last.is_some_and(|at| at.elapsed() < SECOND_INTERRUPT_WINDOW) {
                 return Some(status::for_signal(signal));
             }
-            self.tasks.signal(Signal(signal as u8));
+            match broadcast_of(&info).filter(|_| self.is_in_job) {
+                None => self.tasks.signal(Signal(signal as u8)),
+                Some(Broadcast::ToJob) => {}
+                Some(Broadcast::EndOfMember) => self.tasks.terminate(),
+            }
         }
         None
     }

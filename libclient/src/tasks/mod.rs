@@ -91,8 +91,8 @@ impl Client {
     /// owner may do this. Keep calling [`Tasks::poll_event`] or [`Tasks::next_event`] while the
     /// tasks run.
     pub fn run_tasks(&self, job: JobRef, spec: &TaskSpec) -> Result<Tasks> {
-        let (program, sender) =
-            (Arc::new(spec.program()?), StepSender { client: self.clone(), waker: Waker::new()? });
+        let program = Arc::new(spec.program(crate::calling_job().is_ok_and(|own| own == job))?);
+        let sender = StepSender { client: self.clone(), waker: Waker::new()? };
         let request = RunTasks::Reserve(NewStep {
             job,
             key: xce_system::random_id(),
@@ -204,6 +204,12 @@ impl Tasks {
     /// Ends the tasks with TERM, and KILL after the grace period. Their ends still come as events.
     pub fn stop(&mut self) {
         self.tracker.is_stopping = true;
+        self.terminate();
+    }
+
+    /// Like [`Self::stop`], but the tasks' exits count towards the status. Tasks that are already
+    /// being ended with their job get no second TERM.
+    pub fn terminate(&mut self) {
         if !self.has_sent_stop {
             self.has_sent_stop = true;
             self.send_to_all(&StepRequest::Stop);

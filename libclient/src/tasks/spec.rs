@@ -4,7 +4,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
 use bstr::{BString, ByteSlice};
-use xce_model::job::{JobOption, JobSpec, Sink, Words, parse_option};
+use xce_model::job::{JobOption, JobSpec, Sink, Words, parse_option, variables};
 use xce_model::text::{printable, suggestion};
 use xce_model::{Invalid, invalid};
 use xce_protocol::message::{Sharing, StepShape, TaskInput, TaskProgram};
@@ -103,9 +103,9 @@ impl TaskSpec {
         Ok(())
     }
 
-    /// The program to launch, with this process's variables and folder. It is held to the same
-    /// limits as a job.
-    pub(super) fn program(&self) -> Result<TaskProgram, Invalid> {
+    /// The program to launch, with this process's variables, folder, umask and limits. It is held to
+    /// the same bounds as a job. `is_in_job` says that this process belongs to the tasks' job.
+    pub(super) fn program(&self, is_in_job: bool) -> Result<TaskProgram, Invalid> {
         let given = Path::new(std::ffi::OsStr::from_bytes(&self.cwd));
         let cwd = std::path::absolute(Path::new(".").join(given));
         let cwd = cwd.map_err(|cause| {
@@ -120,15 +120,43 @@ impl TaskSpec {
         as_job.check()?;
 
         let mut environment = xce_system::capture_environment();
-        let name = |entry: &[u8]| entry.split_str("=").next().map(<[u8]>::to_vec);
-        let is_kept = |entry: &&[u8]| self.variables.iter().all(|set| name(set) != name(entry));
-        let inherited = environment.variables.iter().map(|entry| entry.as_bytes()).filter(is_kept);
+        // The job has inherited nothing that describes its submitter, so inside the job any such
+        // variable was set on purpose.
+        let is_kept = |entry: &&[u8]| {
+            self.variables.iter().all(|set| name_of(set) != name_of(entry))
+                && (is_in_job || !variables::describes_the_submitter(name_of(entry)))
+        };
+        let tmpdir = chosen_tmpdir().filter(|_| is_in_job);
+        let captured = environment.variables.iter().map(|entry| entry.as_bytes());
+        let inherited = captured.chain(tmpdir.as_deref()).filter(is_kept);
         environment.variables =
             Words::new(inherited.chain(as_job.options.variables().map(|it| it.as_slice())))?;
         environment.check()?;
-        let (variables, outputs) = (environment.variables, self.outputs.clone());
-        Ok(TaskProgram { command: as_job.command, variables, cwd, input: self.input, outputs })
+        Ok(TaskProgram {
+            command: as_job.command,
+            variables: environment.variables,
+            cwd,
+            input: self.input,
+            outputs: self.outputs.clone(),
+            umask: environment.umask,
+            limits: environment.limits,
+        })
     }
+}
+
+fn name_of(entry: &[u8]) -> &[u8] {
+    entry.split_once_str("=").map_or(entry, |(name, _)| name)
+}
+
+/// This process's `TMPDIR` as `NAME=value`, unless it is the private folder that XCE has made on
+/// this host. That folder's name starts with its shepherd's id, as the job's marker does.
+fn chosen_tmpdir() -> Option<Vec<u8>> {
+    let folder = std::env::var_os(variables::TMPDIR)?;
+    let marker = std::env::var(variables::MARKER).ok()?;
+    let (shepherd, _) = marker.split_once('.')?;
+    let name = Path::new(&folder).file_name().unwrap_or_default();
+    let is_private = name.as_bytes().starts_with(shepherd.as_bytes());
+    (!is_private).then(|| [variables::TMPDIR.as_bytes(), b"=", folder.as_bytes()].concat())
 }
 
 #[cfg(test)]

@@ -43,6 +43,18 @@ impl Outcome {
         }
     }
 
+    /// Whether the attempt is known to have ended before any command of its owner's ran.
+    pub fn is_unstarted(&self) -> bool {
+        let may_come_early = matches!(
+            self.ending,
+            Ending::NotStarted
+                | Ending::HostFault(_)
+                | Ending::LaunchFailed(_)
+                | Ending::Stopped(_)
+        );
+        may_come_early && self.exit.is_none() && self.run_time.is_zero()
+    }
+
     /// A job that XCE ended is never a success, whatever it exited with.
     pub fn is_success(&self) -> bool {
         matches!(self.ending, Ending::Finished | Ending::Cached) && self.exit == Some(Exit::Code(0))
@@ -61,7 +73,7 @@ pub enum Ending {
     PreExecFailed(String),
     /// The job never started, for a cause that lies with the host. The host is closed.
     HostFault(String),
-    /// The job never started, because its worker was leaving.
+    /// The job never started, because its worker was leaving or had a fault that may pass.
     NotStarted,
     /// The attempt's shepherd died, so the result is unknown. The job's processes were killed.
     ShepherdDied,

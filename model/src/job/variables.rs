@@ -3,6 +3,9 @@
 pub const JOB_ID: &str = "XCE_JOB_ID";
 pub const ARRAY_INDEX: &str = "XCE_ARRAY_INDEX";
 pub const ATTEMPT: &str = "XCE_ATTEMPT";
+/// How many attempts ended without starting before the first that started. It is set only if any
+/// did.
+pub const UNSTARTED_ATTEMPTS: &str = "XCE_UNSTARTED_ATTEMPTS";
 pub const CPUS: &str = "XCE_CPUS";
 /// The memory limit on this host in bytes. It is set only if there is a limit.
 pub const MEM: &str = "XCE_MEM";
@@ -33,6 +36,9 @@ pub const ACCESS: &str = "XCE_ACCESS";
 pub const JOB_TOKEN: &str = "XCE_JOB_TOKEN";
 /// Marks a job's processes, so that they can be found if its shepherd dies.
 pub const MARKER: &str = "XCE_MARKER";
+/// Names the cluster, the host and the state folder of the worker that started a job, so that a
+/// worker with another state folder can find the job's processes.
+pub const WORKER: &str = "XCE_WORKER";
 pub const GPUS: &str = "CUDA_VISIBLE_DEVICES";
 pub const TMPDIR: &str = "TMPDIR";
 
@@ -41,6 +47,7 @@ pub const NEVER_INHERITED: &[&str] = &[
     JOB_ID,
     ARRAY_INDEX,
     ATTEMPT,
+    UNSTARTED_ATTEMPTS,
     CPUS,
     MEM,
     HOST,
@@ -63,9 +70,36 @@ pub const NEVER_INHERITED: &[&str] = &[
     ACCESS,
     JOB_TOKEN,
     MARKER,
+    WORKER,
     GPUS,
     TMPDIR,
 ];
+
+/// The variables that describe the submitter's machine, session or job, and would mislead a job. A
+/// name that ends in `*` is a prefix. Unlike XCE's own variables, these can be set with `--env`.
+#[rustfmt::skip]
+const OF_THE_SUBMITTER: &[&str] = &[
+    // Devices.
+    "CUDA_DEVICE_ORDER", "NVIDIA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK", "GOMP_CPU_AFFINITY",
+    // The machine, and the login session on it.
+    "HOSTNAME", "XDG_RUNTIME_DIR", "XDG_SESSION_*", "XDG_SEAT*", "XDG_VTNR",
+    "DBUS_SESSION_BUS_ADDRESS", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "SSH_AUTH_SOCK",
+    "SSH_AGENT_PID", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY", "GPG_TTY", "TMUX", "TMUX_PANE", "STY",
+    // A systemd service.
+    "NOTIFY_SOCKET", "INVOCATION_ID", "JOURNAL_STREAM", "LISTEN_PID", "LISTEN_FDS", "LISTEN_FDNAMES",
+    "WATCHDOG_PID", "WATCHDOG_USEC",
+    // A rank of a parallel program.
+    "PMI_ID", "PMI_PORT", "PMIX_ID", "PMIX_RANK", "PMIX_NAMESPACE", "PMIX_SERVER_*",
+    "OMPI_COMM_WORLD_*", "OMPI_UNIVERSE_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS",
+    "TORCHELASTIC_RUN_ID",
+    // Another scheduler's job.
+    "SLURM_*", "SLURMD_*", "PBS_JOBID", "PBS_NODEFILE", "PBS_ENVIRONMENT", "PBS_ARRAY*", "LSB_JOBID",
+    "LSB_JOBINDEX", "LSB_HOSTS", "LSB_MCPU_HOSTS", "LSB_DJOB_*", "SGE_TASK_ID", "PE_HOSTFILE",
+];
+
+/// Slurm's variables that are a user's settings, and not a job's place in a cluster.
+pub const SLURM_SETTINGS: [&str; 3] = ["SLURM_CONF", "SLURM_TIME_FORMAT", "SLURM_EXPORT_ENV"];
 
 /// The variables that make MPI's launchers use a parallel job's hosts.
 pub const FOR_LAUNCHERS: [(&str, ForLauncher); 9] = [
@@ -103,4 +137,13 @@ pub fn is_for_launchers(name: &[u8]) -> bool {
 
 pub fn is_never_inherited(name: &[u8]) -> bool {
     NEVER_INHERITED.iter().any(|known| known.as_bytes() == name)
+}
+
+/// Whether the variable reaches a job only if it is asked for by name.
+pub fn describes_the_submitter(name: &[u8]) -> bool {
+    let matches = |pattern: &&str| match pattern.strip_suffix('*') {
+        Some(prefix) => name.starts_with(prefix.as_bytes()),
+        None => name == pattern.as_bytes(),
+    };
+    OF_THE_SUBMITTER.iter().any(matches) && !SLURM_SETTINGS.iter().any(matches)
 }

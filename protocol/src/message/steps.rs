@@ -12,7 +12,7 @@ use bstr::BString;
 use serde::{Deserialize, Serialize};
 
 use super::Stream;
-use xce_model::job::{Exit, JobOption, Options, Sink, Words};
+use xce_model::job::{Exit, JobOption, Options, ResourceLimit, Sink, Words};
 use xce_model::signal::Signal;
 use xce_model::{Invalid, JobId, JobRef, invalid};
 
@@ -195,6 +195,9 @@ pub struct TaskProgram {
     pub input: TaskInput,
     /// Where each [`Stream`] goes. `None` goes to the client, and files are appended to.
     pub outputs: [Option<Sink>; 2],
+    /// The client's umask and soft limits. Where they are missing, the tasks get the job's.
+    pub umask: Option<u32>,
+    pub limits: Vec<ResourceLimit>,
 }
 
 /// Variables hold secrets, which must not reach a log.

@@ -109,6 +109,9 @@ pub struct Assignment {
     /// The attempt's place in a parallel job. For a member, the amounts above are for all of its
     /// slots together.
     pub membership: Option<Box<Membership>>,
+    /// How many of the element's first attempts ended without starting. The attempt after those is
+    /// the one that empties the output files.
+    pub unstarted_attempts: u32,
 }
 
 /// A member's place in its job.

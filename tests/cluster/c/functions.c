@@ -6,12 +6,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
 #include <xce_function.h>
 
-xce_function echo, complain, whoami, tally, overflow, leave, hog, daemonise;
+xce_function echo, complain, whoami, tally, overflow, leave, hog, daemonise, meddle;
 
 static void nap(void)
 {
@@ -99,4 +100,14 @@ int daemonise(xce_call *call)
             pause();
     call->output_length = (size_t)sprintf(call->output, "%d", (int)child);
     return child < 0;
+}
+
+/* Returns what it finds of its process's state, and then changes that state. */
+int meddle(xce_call *call)
+{
+    static int calls;
+
+    call->output_length = (size_t)sprintf(call->output, "%d %d %d %d", calls++, umask(0777) == 0777,
+                                          getenv("MEDDLED") != NULL, access("libf.so", F_OK) != 0);
+    return setenv("MEDDLED", "1", 1) || chdir("/");
 }

@@ -203,8 +203,14 @@ mod tests {
     }
 
     fn work() -> Work {
-        let assignment =
-            Assignment { cpus: 1, mem: None, gpus: Vec::new(), time_limit: None, membership: None };
+        let assignment = Assignment {
+            cpus: 1,
+            mem: None,
+            gpus: Vec::new(),
+            time_limit: None,
+            membership: None,
+            unstarted_attempts: 0,
+        };
         Work { job_launch: Arc::new(super::super::tests::job_launch(1)), assignment }
     }
 

@@ -108,7 +108,8 @@ impl PrefetchQueue {
     /// Takes the first element, if it can use exactly the resources that `ended` has freed.
     pub fn pop_successor(&mut self, ended: &Work) -> Option<(AttemptId, Work)> {
         let (work, indexes) = self.runs.front_mut()?;
-        let fits = work.assignment == ended.assignment
+        let freed = Assignment { unstarted_attempts: 0, ..ended.assignment.clone() };
+        let fits = work.assignment == freed
             && work.job_launch.user == ended.job_launch.user
             && work.job_launch.queue == ended.job_launch.queue;
         let attempt = first_attempt(work.job_launch.job, indexes.min().filter(|_| fits)?);

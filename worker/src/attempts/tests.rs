@@ -23,7 +23,14 @@ pub fn job_launch(job: u64) -> JobLaunch {
 }
 
 fn assignment(cpus: u32) -> Assignment {
-    Assignment { cpus, mem: None, gpus: Vec::new(), time_limit: None, membership: None }
+    Assignment {
+        cpus,
+        mem: None,
+        gpus: Vec::new(),
+        time_limit: None,
+        membership: None,
+        unstarted_attempts: 0,
+    }
 }
 
 fn id(index: u32) -> AttemptId {

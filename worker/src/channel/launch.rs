@@ -14,6 +14,7 @@ use xce_protocol::message::{Assignment, JobLaunch};
 
 use crate::account::Owner;
 use crate::journal::Segment;
+use crate::predecessors::WorkerTag;
 use crate::shepherd_id::ShepherdId;
 use crate::state_folder::StateFolder;
 
@@ -29,6 +30,7 @@ pub struct Setup {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SiteSettings {
     pub host: String,
+    pub tag: WorkerTag,
     pub state: StateFolder,
     pub runtime: PathBuf,
     /// The delegated cgroup subtree, if jobs go into cgroups.
@@ -89,6 +91,11 @@ impl Launch {
     /// slots for tasks.
     pub fn runs_command(&self) -> bool {
         self.assignment.membership.as_ref().is_none_or(|membership| membership.runs_command)
+    }
+
+    /// Whether no earlier attempt of the element has started.
+    pub fn is_first_start(&self) -> bool {
+        self.attempt.number.saturating_sub(self.assignment.unstarted_attempts) <= 1
     }
 
     pub fn output_owner(&self) -> OutputOwner {

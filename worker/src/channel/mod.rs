@@ -10,6 +10,7 @@ mod socket;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bstr::BString;
 use serde::{Deserialize, Serialize};
 use xce_model::AttemptId;
 use xce_model::job::{Outcome, Roster};
@@ -69,6 +70,13 @@ pub enum Command {
         made: u32,
         live: Vec<u32>,
     },
+    /// The attempt has resumed, and others have taken the CPUs `from` meanwhile.
+    MoveToCpus {
+        from: Vec<usize>,
+        to: Vec<usize>,
+    },
+    /// The attempt has claimed no memory, and must end because the host has none to spare.
+    GiveWay,
 }
 
 /// A message from a shepherd.
@@ -79,7 +87,8 @@ pub enum Notice {
     /// is in the journal by now.
     Adopted,
     /// An outcome of `NotStarted` hands the attempt back for want of processes or descriptors,
-    /// and the shepherd exits to free its own.
+    /// and the shepherd exits to free its own. With such an outcome, `fault` is instead a fault of
+    /// the host that may pass. With any other outcome, it is why the epilog failed.
     Ended {
         attempt: AttemptId,
         outcome: Outcome,
@@ -94,6 +103,15 @@ pub enum Notice {
     BatchReturned,
     /// The answer to the step request with this ticket.
     Answered(u64, Box<Answer>),
+    /// Output that the spool has no room for. The shepherd keeps it, and repeats this notice, until
+    /// the client has read it or there is room.
+    Unspooled {
+        stream: usize,
+        offset: u64,
+        bytes: BString,
+    },
+    /// The bytes that an attempt without a memory limit uses now. Zero stands for a negligible use.
+    UnclaimedMemory(u64),
 }
 
 #[cfg(test)]

@@ -13,6 +13,7 @@ use xce_protocol::net::AccessFile;
 
 use crate::channel::SiteSettings;
 use crate::config::Config;
+use crate::predecessors::WorkerTag;
 use crate::state_folder::{Controllers, Identity, StateFolder};
 use crate::{cgroup, container, scratch};
 
@@ -33,6 +34,7 @@ impl Folders {
         config: &Config,
         state: StateFolder,
         mut identity: Identity,
+        ca: &str,
     ) -> anyhow::Result<Self> {
         let cgroups = match config.settings.cgroup {
             Some(true) => {
@@ -50,6 +52,7 @@ impl Folders {
         let allowed_runtimes = config.settings.containers.as_deref().unwrap_or(&Runtime::ALL);
         let site = SiteSettings {
             host: config.name.clone(),
+            tag: WorkerTag::new(ca, &config.name, identity.folder),
             state,
             runtime,
             cgroups,

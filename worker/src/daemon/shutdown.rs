@@ -1,5 +1,8 @@
 //! When the daemon exits: after a drain, a stop, a handover, an idle timeout or a failure.
 
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1};
@@ -33,19 +36,26 @@ pub struct Shutdown {
     give_up_at: Option<Instant>,
     /// The worker exits at once, and leaves its jobs running for the next worker.
     is_handing_over: bool,
+    /// The signal handler sets this flag, before the event loop gets to the signal.
+    was_signalled_to_stop: Arc<AtomicBool>,
     failure: Option<anyhow::Error>,
 }
 
 impl Shutdown {
-    pub fn new(config: &Config) -> Self {
-        Self {
+    pub fn new(config: &Config) -> io::Result<Self> {
+        let was_signalled_to_stop = Arc::<AtomicBool>::default();
+        for signal in [SIGTERM, SIGINT] {
+            signal_hook::flag::register(signal, was_signalled_to_stop.clone())?;
+        }
+        Ok(Self {
             leaves_at: config.leaves_at,
             idle_timeout: config.settings.idle_timeout,
             idle_since: None,
             give_up_at: None,
             is_handing_over: false,
+            was_signalled_to_stop,
             failure: None,
-        }
+        })
     }
 
     /// HUP hands over, USR1 drains, and any other signal stops the jobs.
@@ -85,6 +95,10 @@ impl Shutdown {
 
     pub fn has_failed(&self) -> bool {
         self.failure.is_some()
+    }
+
+    pub fn was_signalled_to_stop(&self) -> bool {
+        self.was_signalled_to_stop.load(Ordering::SeqCst)
     }
 
     pub fn is_handing_over(&self) -> bool {

@@ -18,14 +18,15 @@ use super::control::Control;
 use super::flow_step::FlowStep;
 use super::function_process::FunctionProcess;
 use super::member_files::MemberFiles;
-use super::process::host_fault;
 use super::process::prepared_job::{PreparedJob, SHELL, as_path, c_string, variable};
+use super::process::pump::Pump;
 use super::process::spawn::{Failure, ProcessImage, Spawner, with_umask};
 use super::process::streams::{Streams, cannot_use};
+use super::process::{host_fault, take_passing_fault};
 use super::runner::Runner;
 use super::steps::LaunchContext;
 use super::watch::{ExitSummary, NO_PROCESS, Part, Watch};
-use super::{Shepherd, memory};
+use super::{Shepherd, last_line, memory};
 use crate::account::Account;
 use crate::cgroup::{self, JobCgroup};
 use crate::channel::{Launch, Setup};
@@ -97,7 +98,7 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// Runs the attempt. Returns its outcome, and why the epilog failed if it did.
+    /// Runs the attempt. Returns its outcome, and the `fault` of [`crate::channel::Notice::Ended`].
     pub fn run(mut self) -> (Outcome, Option<String>) {
         let site = &self.setup.site;
         let mut fault = None;
@@ -125,11 +126,34 @@ impl<'a> Attempt<'a> {
                 {
                     fault = Some(cause);
                 }
+                fault = fault.or_else(|| take_passing_fault(&mut self.outcome.ending));
             }
         }
-        self.outcome.spooled = self.runner.control.pump.take().map_or([0; 2], |pump| pump.finish());
+        self.finish_spools();
         self.outcome.ended_at = Timestamp::now();
         (self.outcome, fault)
+    }
+
+    /// Passes the rest of an attached job's output on. An attempt that is stopped before it can do
+    /// so is no success.
+    fn finish_spools(&mut self) {
+        let mut is_whole = self.runner.drain_pump();
+        if is_whole
+            && last_line::may_precede_a_retry(
+                &self.outcome.ending,
+                &self.prepared.job_launch.spec.options,
+            )
+            && let Some(line) = self.last_line(&self.outcome.ending)
+            && let Some(pump) = &mut self.runner.control.pump
+        {
+            pump.add_last_line(&line);
+            is_whole = self.runner.drain_pump();
+        }
+        let control = &mut self.runner.control;
+        if let Some(cause) = control.stop.filter(|_| !is_whole && self.outcome.is_success()) {
+            self.outcome.ending = Ending::Stopped(cause);
+        }
+        self.outcome.spooled = control.pump.take().map_or([0; 2], Pump::finish);
     }
 
     fn run_as_owner(&mut self) -> Result<(), Ending> {
@@ -139,9 +163,8 @@ impl<'a> Attempt<'a> {
             return self.hold_slots();
         }
         let step = FlowStep::begin(prepared, attempt, &mut self.runner)?;
-        let mut sandbox = self.sandbox()?;
+        let sandbox = self.sandbox()?;
         let paths = prepared.paths(attempt.index);
-        let options = &paths.spec.options;
         // The working folder is checked first, since making the output's folders would create a
         // mistyped one.
         if sandbox.is_new {
@@ -152,6 +175,23 @@ impl<'a> Attempt<'a> {
             Streams::open(paths, self.launch, &self.setup.site.state)
         })?;
         self.runner.control.pump = pump;
+        let ran = self.run_commands(step, sandbox, &streams);
+        if let Some(line) = ran.as_ref().err().and_then(|ending| self.last_line(ending)) {
+            last_line::append_to_file(streams.for_job(self.null)[2], &line);
+        }
+        ran
+    }
+
+    /// Runs the pre-exec commands, the job and the post-exec commands.
+    fn run_commands(
+        &mut self,
+        step: Option<FlowStep>,
+        mut sandbox: Sandbox,
+        streams: &Streams,
+    ) -> Result<(), Ending> {
+        let prepared = self.prepared;
+        let paths = prepared.paths(self.launch.attempt.index);
+        let options = &paths.spec.options;
         if options.checkpoint_signal().is_some() || options.checkpoint_dir().is_some() {
             let folder = paths.checkpoint_dir();
             let path = as_path(&folder);
@@ -163,14 +203,14 @@ impl<'a> Attempt<'a> {
         let mut variables = self.prepare_for_steps(&sandbox)?;
 
         self.runner.control.start_clock();
-        self.run_pre_execs(&streams, &variables)?;
+        self.run_pre_execs(streams, &variables)?;
         let summary = match options.function() {
-            None => self.run_job(&sandbox, &streams, &variables)?,
+            None => self.run_job(&sandbox, streams, &variables)?,
             Some(function) => {
                 let given = options.input().cloned().map(Ok);
                 let input = given.or_else(|| step.as_ref().map(FlowStep::bytes_in)).transpose()?;
                 self.runner.await_runnable()?;
-                self.call(function, input.unwrap_or_default(), &mut sandbox, &streams, &variables)?
+                self.call(function, input.unwrap_or_default(), &mut sandbox, streams, &variables)?
             }
         };
         let mut ending = self.record(&summary, &sandbox);
@@ -179,7 +219,7 @@ impl<'a> Attempt<'a> {
             ending = step.finish(result, streams.for_job(self.null)[2], &mut self.runner).err();
         }
         variables.extend(self.exit_code_variable());
-        self.run_post_execs(&streams, &variables);
+        self.run_post_execs(streams, &variables);
 
         let is_reusable =
             ending.is_none() && summary.ended_cleanly && self.outcome.run_time < SHORT_JOB;
@@ -235,8 +275,7 @@ impl<'a> Attempt<'a> {
         let (Setup { id, owner, site }, mem) = (self.setup, self.launch.assignment.mem);
         let job = self.launch.attempt.job;
         let fits = |kept: &mut Sandbox| {
-            (kept.job == job || kept.function_process.is_some())
-                && kept.cgroup.as_ref().is_none_or(|cgroup| cgroup.limit == mem)
+            kept.job == job && kept.cgroup.as_ref().is_none_or(|cgroup| cgroup.limit == mem)
         };
         if let Some(kept) = self.kept.take_if(fits) {
             return Ok(kept);
@@ -315,8 +354,11 @@ impl<'a> Attempt<'a> {
         let mut summary = self
             .runner
             .watch(unique_pid, Part::Job { options: &prepared.job_launch.spec.options, cgroup });
-        if self.setup.site.is_in_allocation && summary.cut_short.is_none() {
-            summary.cut_short = self.runner.eviction(summary.exit);
+        if summary.cut_short.is_none() {
+            let run_time = self.runner.control.clock.elapsed(Instant::now());
+            let is_in_allocation = self.setup.site.is_in_allocation;
+            summary.cut_short = self.runner.eviction(summary.exit, run_time, is_in_allocation);
+            summary.run_time = Some(run_time);
         }
         if let Some(wrapper) =
             wrapper.filter(|_| !summary.ended_cleanly || summary.exit != Some(Exit::Code(0)))
@@ -331,8 +373,7 @@ impl<'a> Attempt<'a> {
         let cgroup = sandbox.cgroup.as_ref();
         // The peak of a cgroup that was handed on may be an earlier element's.
         let peak = cgroup.filter(|_| sandbox.is_new).and_then(JobCgroup::peak);
-        let peak =
-            peak.unwrap_or_else(|| memory::peak(summary.sampled_peak, summary.largest_process));
+        let peak = peak.unwrap_or_else(|| memory::peak(summary));
         self.outcome.exit = summary.exit;
         let elapsed = || self.runner.control.clock.elapsed(Instant::now());
         self.outcome.run_time = summary.run_time.unwrap_or_else(elapsed);

@@ -53,6 +53,8 @@ pub struct Control<'a> {
     pub held_signal: Option<Action>,
     /// The tickets of the requests for what the attempt has used so far.
     pub usage_requests: Vec<u64>,
+    /// The daemon wants the memory that the attempt uses without having claimed it.
+    pub must_give_way: bool,
 }
 
 impl<'a> Control<'a> {
@@ -75,11 +77,17 @@ impl<'a> Control<'a> {
             held_input: Some(Vec::new()),
             held_signal: None,
             usage_requests: Vec::new(),
+            must_give_way: false,
         }
     }
 
     pub fn tell(&mut self, notice: &Notice) {
         self.socket.send(notice);
+    }
+
+    /// Whether the shepherd itself has been sent TERM since the last call.
+    pub fn take_term(&mut self) -> bool {
+        self.socket.take_term()
     }
 
     pub fn open_input(&mut self) {
@@ -178,6 +186,8 @@ impl<'a> Control<'a> {
                 Command::LiveSteps { made, live } => self.steps.handle_live_steps(made, &live),
                 Command::KillGrace(grace) => self.kill_grace = grace,
                 Command::Proceed => {}
+                Command::MoveToCpus { from, to } => super::affinity::move_descendants(&from, &to),
+                Command::GiveWay => self.must_give_way = true,
             }
         }
     }

@@ -17,10 +17,12 @@ use crate::channel::{self, Channel, Command, Notice, ToShepherd};
 pub struct ControlSocket {
     link: Option<Channel<ToShepherd, Notice>>,
     listener: UnixListener,
-    children: SignalFd,
+    /// Reports CHLD and TERM.
+    signals: SignalFd,
     messages: VecDeque<ToShepherd>,
     was_adopted: bool,
     has_child_event: bool,
+    has_had_term: bool,
 }
 
 impl ControlSocket {
@@ -34,10 +36,11 @@ impl ControlSocket {
         Ok(Self {
             link: Some(Channel::new(link)?),
             listener,
-            children: SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags)?,
+            signals: SignalFd::with_flags(&(Signal::SIGCHLD | Signal::SIGTERM), flags)?,
             messages: VecDeque::new(),
             was_adopted: false,
             has_child_event: false,
+            has_had_term: false,
         })
     }
 
@@ -67,6 +70,11 @@ impl ControlSocket {
         std::mem::take(&mut self.has_child_event)
     }
 
+    /// Whether the shepherd itself has been sent TERM since the last call.
+    pub fn take_term(&mut self) -> bool {
+        std::mem::take(&mut self.has_had_term)
+    }
+
     pub fn send(&mut self, notice: &Notice) {
         if let Some(link) = &mut self.link {
             link.queue(notice);
@@ -91,15 +99,17 @@ impl ControlSocket {
         let until = until.into_iter().chain(pump.as_deref().and_then(Pump::retry_at)).min();
         let [has_child_event, has_daemon_event] = self.poll(others, until, pump.as_deref());
         if has_child_event {
-            let _ = self.children.read_signal();
+            let signal = self.signals.read_signal().ok().flatten();
+            self.has_had_term |= signal.is_some_and(|info| info.ssi_signo == libc::SIGTERM as u32);
             self.has_child_event = true;
         }
         if has_daemon_event {
             self.serve_daemon();
         }
         for notice in pump.map(Pump::advance).unwrap_or_default() {
-            // A daemon that is behind will look at the spool anyway.
-            if notice != Notice::Output || !self.link.as_ref().is_some_and(Channel::has_backlog) {
+            // A daemon that is behind will look at the spool anyway, and gets another offer later.
+            let can_wait = matches!(notice, Notice::Output | Notice::Unspooled { .. });
+            if !can_wait || !self.link.as_ref().is_some_and(Channel::has_backlog) {
                 self.send(&notice);
             }
         }
@@ -119,7 +129,7 @@ impl ControlSocket {
             Some(link) => (link.as_fd(), PollFlags::IN),
             None => (self.listener.as_fd(), PollFlags::IN),
         };
-        let wanted = [(self.children.as_fd(), PollFlags::IN), daemon].into_iter();
+        let wanted = [(self.signals.as_fd(), PollFlags::IN), daemon].into_iter();
         let wanted = wanted.chain(pump.into_iter().flat_map(Pump::interests));
         let mut polled: Vec<_> =
             wanted.map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();

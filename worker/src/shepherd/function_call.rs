@@ -33,18 +33,20 @@ impl Attempt<'_> {
     }
 
     /// Whether the function process may outlive the call. Every other part of an attempt needs the
-    /// shepherd to have no other child.
+    /// shepherd to have no other child, and only an array has a further call to make.
     fn may_keep_process(&self) -> bool {
-        self.setup.site.runs_calls_alone(&self.prepared.job_launch)
+        let job_launch = &self.prepared.job_launch;
+        job_launch.spec.options.array().is_some() && self.setup.site.runs_calls_alone(job_launch)
     }
 
-    /// A digest of all that a function process gets when it starts. A library that has been rebuilt
-    /// gives another digest.
+    /// A digest of all that a function process gets when it starts. A call can change its process
+    /// in any way, so another job gives another digest, as do a retry and a rebuilt library.
     fn identity(&self, function: &Function) -> Digest {
         let (job_launch, assignment) = (&self.prepared.job_launch, &self.launch.assignment);
         let folder = as_path(self.prepared.cwd.to_bytes());
         let library = folder.join(as_path(&function.library)).metadata().ok();
         xce_cache::digest_of(&(
+            (job_launch.job, job_launch.token.expose(), self.launch.attempt.number),
             (&self.prepared.cwd, folder.metadata().ok().map(|found| found.ino())),
             library.map(|it| (it.dev(), it.ino(), it.len(), it.ctime(), it.ctime_nsec())),
             (&job_launch.environment, Vec::from_iter(job_launch.spec.options.variables())),

@@ -1,29 +1,43 @@
 //! Measuring a job's memory where no cgroup does it.
+//!
+//! Only anonymous and shared memory counts. The kernel can take a file's pages back at any time.
 
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use xce_model::units::Size;
 
+use super::watch::ExitSummary;
 use crate::account::privileged;
 use crate::processes::{self, Process};
 
-/// The shortest and the longest pause between samples. The pause grows with the job's age. Without
-/// a memory limit, samples serve only to report the peak.
+/// The shortest and the longest pause between samples. The pause grows with the job's age.
 const WITH_LIMIT: (Duration, Duration) = (Duration::from_millis(50), Duration::from_millis(500));
-const WITHOUT_LIMIT: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(10));
+const WITHOUT_LIMIT: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(1));
 /// Sampling takes at most one part in this many of a CPU.
 const DUTY: u32 = 50;
+/// A job without a limit may use this much even on a host whose memory is all claimed.
+const NEGLIGIBLE_BYTES: u64 = 32 << 20;
+/// How often a figure that could end the job is measured again. The processes are read one after
+/// another, so pages count twice if one of their users exits meanwhile.
+const CONFIRMATIONS: usize = 2;
 
 pub struct Sampler {
     limit: Option<Size>,
     since: Instant,
     pub due: Instant,
     pub peak: u64,
+    /// The most that any one process has held of files' pages.
+    pub file_pages: u64,
+    /// The latest sample of a job without a limit, or zero if that is negligible.
+    pub unclaimed: u64,
 }
 
 impl Sampler {
     pub fn new(limit: Option<Size>, now: Instant) -> Self {
-        Self { limit, since: now, due: now + Self::pauses(limit).0, peak: 0 }
+        let due = now + Self::pauses(limit).0;
+        Self { limit, since: now, due, peak: 0, file_pages: 0, unclaimed: 0 }
     }
 
     fn pauses(limit: Option<Size>) -> (Duration, Duration) {
@@ -33,22 +47,58 @@ impl Sampler {
     /// Takes a sample, and says whether the job is over its limit.
     pub fn sample(&mut self, now: Instant) -> bool {
         let before = cpu_time();
-        privileged(|| {
-            let tree = processes::descendants().unwrap_or_default();
-            let resident = tree.iter().map(|process| process.resident_bytes).sum();
-            // The sum of resident sizes counts a shared page once for each process. The exact
-            // figure takes a walk of their page tables, so it is fetched only when it could be a
-            // new peak.
-            let used = match tree.len() > 1 && resident > self.peak {
-                true => tree.iter().map(proportional_bytes).sum(),
-                false => resident,
-            };
-            self.peak = self.peak.max(used);
-        });
+        let harmless = self.limit.map_or(NEGLIGIBLE_BYTES, |limit| limit.0);
+        let mut used = self.measure(self.peak.min(harmless));
+        for _ in 0..CONFIRMATIONS {
+            if used > self.peak.max(harmless) {
+                used = used.min(self.measure(harmless));
+            }
+        }
+        if self.limit.is_none() {
+            if used > harmless && self.peak <= harmless {
+                privileged(offer_to_oom_killer);
+            }
+            self.unclaimed = if used > harmless { used } else { 0 };
+        }
+        self.peak = self.peak.max(used);
         let (shortest, longest) = Self::pauses(self.limit);
         let pause = ((now - self.since) / 8).clamp(shortest, longest);
         self.due = now + pause.max((cpu_time() - before) * DUTY);
         self.limit.is_some_and(|limit| self.peak > limit.0)
+    }
+
+    /// The job's memory. The sum of resident sizes counts a shared page once for each process. The
+    /// exact figure takes a walk of their page tables, so it is fetched only above `exact_above`.
+    fn measure(&mut self, exact_above: u64) -> u64 {
+        privileged(|| {
+            let owners = memory_owners(&processes::descendants().unwrap_or_default());
+            let mut sum = 0;
+            for resident in owners.iter().map(Process::resident) {
+                sum += resident.own;
+                self.file_pages = self.file_pages.max(resident.of_files);
+            }
+            match owners.len() > 1 && sum > exact_above {
+                true => owners.iter().map(proportional_bytes).sum(),
+                false => sum,
+            }
+        })
+    }
+}
+
+/// The processes with an address space of their own. A child of `vfork` has none until it executes.
+fn memory_owners(tree: &[Process]) -> Vec<Process> {
+    let by_pid: HashMap<_, _> = tree.iter().map(|process| (process.pid, process)).collect();
+    let borrows = |child: &Process| {
+        by_pid.get(&child.parent).is_some_and(|parent| child.shares_address_space_with(parent))
+    };
+    tree.iter().filter(|process| !borrows(process)).copied().collect()
+}
+
+/// Makes the job the kernel's first choice, for when the host runs out of memory between samples.
+fn offer_to_oom_killer() {
+    for process in processes::descendants().unwrap_or_default() {
+        // The process may have exited, or be another user's.
+        let _ = std::fs::write(format!("/proc/{}/oom_score_adj", process.pid), "1000");
     }
 }
 
@@ -59,14 +109,15 @@ pub fn present_use() -> (Duration, Size) {
         let tree = processes::descendants().unwrap_or_default();
         let ticks: u64 = tree.iter().map(|process| process.cpu_ticks).sum();
         let millis = ticks * 1000 / rustix::param::clock_ticks_per_second();
-        (Duration::from_millis(millis), Size(tree.iter().map(proportional_bytes).sum()))
+        let used = memory_owners(&tree).iter().map(proportional_bytes).sum();
+        (Duration::from_millis(millis), Size(used))
     })
 }
 
 fn proportional_bytes(process: &Process) -> u64 {
     // Without a proportional size, the process is either hidden from the shepherd, or has just
     // exited and its pages are counted with others.
-    process.proportional_bytes().unwrap_or_else(|| process.resident_bytes_now())
+    process.proportional_bytes().unwrap_or_else(|| process.resident().own)
 }
 
 fn cpu_time() -> Duration {
@@ -74,12 +125,32 @@ fn cpu_time() -> Duration {
     Duration::try_from(time).unwrap_or_default()
 }
 
-/// A job's peak, from its samples and from the kernel's figure for its largest process. That figure
-/// starts at the size of the shepherd, whose memory the process borrowed until it executed.
-pub fn peak(sampled: u64, largest_process: u64) -> u64 {
-    let own = || processes::kilobytes_field("/proc/self/status", "VmHWM:").unwrap_or(0);
-    match sampled > 0 && largest_process <= own() {
-        true => sampled,
-        false => sampled.max(largest_process),
+/// A job's peak, from its samples and from the kernel's figures for its largest process.
+///
+/// The kernel's peak starts at the size of the shepherd, whose memory the process borrowed until it
+/// executed. For a smaller process, the count of page faults is the best figure that is left.
+pub fn peak(summary: &ExitSummary) -> u64 {
+    let ExitSummary { largest_process, most_touched, sampled_peak, sampled_file_pages, .. } =
+        *summary;
+    let largest = if most_touched > 0 && could_be_shepherds(largest_process) {
+        if sampled_peak > 0 { 0 } else { most_touched.min(largest_process) }
+    } else if sampled_file_pages > NEGLIGIBLE_BYTES {
+        largest_process.saturating_sub(sampled_file_pages)
+    } else {
+        largest_process
+    };
+    sampled_peak.max(largest)
+}
+
+/// Whether the shepherd itself has been about this large. Its peak only grows, so it is read again
+/// only for a figure above the last reading.
+fn could_be_shepherds(bytes: u64) -> bool {
+    static OWN_PEAK: AtomicU64 = AtomicU64::new(0);
+    // The kernel's counters are approximate.
+    let is_within = |own: u64| bytes <= own + own / 4;
+    if !is_within(OWN_PEAK.load(Relaxed)) {
+        let own = processes::kilobytes_field("/proc/self/status", "VmHWM:");
+        OWN_PEAK.fetch_max(own.unwrap_or(0), Relaxed);
     }
+    is_within(OWN_PEAK.load(Relaxed))
 }

@@ -5,6 +5,7 @@
 //! standard output. Given a command as its argument, a shepherd runs that as a [`health`] check
 //! instead.
 
+mod affinity;
 mod attempt;
 mod control;
 mod control_socket;
@@ -13,6 +14,7 @@ mod function_call;
 mod function_process;
 pub mod health;
 mod in_container;
+mod last_line;
 mod member_files;
 mod memory;
 mod process;
@@ -28,7 +30,6 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use rustix::process::DumpableBehavior;
-use rustix::thread::CpuSet;
 use xce_model::job::{Ending, Outcome};
 use xce_model::{IndexSet, Timestamp};
 
@@ -63,8 +64,8 @@ pub fn main() -> ExitCode {
     // An error is not printed, since only the daemon could hear of it, and the daemon notices the
     // exit.
     let served = match std::env::args_os().nth(1) {
-        Some(check) => health::supervise(&check),
-        None => Shepherd::start().map(Shepherd::serve),
+        Some(check) if check != crate::predecessors::LABEL_FLAG => health::supervise(&check),
+        _ => Shepherd::start().map(Shepherd::serve),
     };
     match served {
         Ok(()) => ExitCode::SUCCESS,
@@ -190,7 +191,9 @@ impl Shepherd {
     fn record_start(&mut self, launch: &Launch) -> io::Result<()> {
         let Launch { attempt, at, segment, .. } = *launch;
         let (shepherd, cpus, channel) = (self.setup.id, launch.cpus.clone(), channel::VERSION);
-        self.journal.append(segment, &Record::Started { attempt, at, shepherd, cpus, channel })?;
+        let claim = launch.assignment.mem.map_or(0, |mem| mem.0);
+        let started = Record::Started { attempt, at, shepherd, cpus, channel, claim };
+        self.journal.append(segment, &started)?;
         if !launch.batch.is_empty() {
             let indexes = launch.batch.clone();
             self.journal.append(segment, &Record::Batch { attempt, indexes })?;
@@ -210,8 +213,9 @@ impl Shepherd {
                 Attempt::new(self, prepared, launch).run()
             }
             Err(error) => {
-                let ending = process::host_fault("cannot write the worker's journal", error);
-                (Outcome::bare(ending, Timestamp::now()), None)
+                let mut ending = process::host_fault("cannot write the worker's journal", error);
+                let fault = process::take_passing_fault(&mut ending);
+                (Outcome::bare(ending, Timestamp::now()), fault)
             }
         }
     }
@@ -241,10 +245,7 @@ impl Shepherd {
     /// migration.
     fn pin(&mut self, cpus: &[usize]) {
         if !cpus.is_empty() && self.pinned_to != cpus {
-            let mut set = CpuSet::new();
-            cpus.iter().for_each(|&cpu| set.set(cpu));
-            // A CPU may have gone offline, and the job can run without being pinned.
-            let _ = rustix::thread::sched_setaffinity(None, &set);
+            affinity::pin(cpus);
             self.pinned_to = cpus.into();
         }
     }

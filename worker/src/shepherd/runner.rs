@@ -16,7 +16,12 @@ use crate::journal::{self, Record};
 use crate::processes::UniquePid;
 
 const SPAWN_RETRY: Duration = Duration::from_millis(100);
-const EVICTION_WAIT: Duration = Duration::from_secs(1);
+/// How long a job's end waits for word that the worker is stopping, when there is a sign of that.
+pub const EVICTION_WAIT: Duration = Duration::from_secs(1);
+/// Without a sign, the wait is a hundredth of the job's run time within these bounds. A job whose
+/// hundredth is below the lower bound does not wait at all.
+const UNPROMPTED_WAIT: (Duration, Duration) =
+    (Duration::from_millis(1), Duration::from_millis(100));
 
 pub struct Runner<'a> {
     pub launch: &'a Launch,
@@ -61,16 +66,59 @@ impl<'a> Runner<'a> {
         self.watcher(process, part).run_until(|| false)
     }
 
-    /// The ending for a job that died of its allocation's end. Whoever takes an allocation back
-    /// sends TERM to all of its processes, and a job may die of that before its worker has heard.
-    /// The job is not at fault.
-    pub fn eviction(&mut self, exit: Option<Exit>) -> Option<Ending> {
-        exit.filter(|exit| i32::from(exit.shell_status()) == 128 + libc::SIGTERM)?;
-        let until = Instant::now() + EVICTION_WAIT;
-        while self.control.stop.is_none() && Instant::now() < until {
-            self.control.idle(Some(until));
+    /// The ending for a job that has ended because its worker is being stopped. Whoever stops a
+    /// service or takes an allocation back sends TERM to all of its processes, and a job may exit on
+    /// that, even with 0, before its worker has heard. Such an exit is not the job's result.
+    pub fn eviction(
+        &mut self,
+        exit: Option<Exit>,
+        run_time: Duration,
+        is_in_allocation: bool,
+    ) -> Option<Ending> {
+        // An earlier stop has been judged by the watch.
+        if self.control.stop.is_some() {
+            return None;
+        }
+        let (shortest, longest) = UNPROMPTED_WAIT;
+        let died_of_term =
+            exit.is_some_and(|it| i32::from(it.shell_status()) == 128 + libc::SIGTERM);
+        let mut wait = match run_time / 100 {
+            _ if died_of_term && is_in_allocation => EVICTION_WAIT,
+            _ if died_of_term => longest,
+            share if share < shortest => Duration::ZERO,
+            share => share.min(longest),
+        };
+        let since = Instant::now();
+        loop {
+            while let Some(action) = self.control.next_action() {
+                self.control.hold_signal(action);
+            }
+            if self.control.take_term() {
+                wait = EVICTION_WAIT;
+            }
+            if self.control.stop.is_some() || since.elapsed() >= wait {
+                break;
+            }
+            self.control.wait(Some(since + wait));
         }
         self.control.stop.filter(|&cause| cause == StopCause::WorkerStopped).map(Ending::Stopped)
+    }
+
+    /// Waits until an attached job's last output is in its spools or has been read, and says whether
+    /// it is. Only a stop ends the wait early, after the grace period.
+    pub fn drain_pump(&mut self) -> bool {
+        let mut until = None;
+        while self.control.pump.as_mut().is_some_and(|pump| !pump.drain()) {
+            if self.control.stop.is_some() {
+                until.get_or_insert(Instant::now() + self.control.kill_grace);
+            }
+            let is_late = until.is_some_and(|until| until <= Instant::now());
+            if is_late || self.control.stop == Some(StopCause::Superseded) {
+                return false;
+            }
+            self.control.idle(until);
+        }
+        true
     }
 
     /// Records that a process works for this attempt.

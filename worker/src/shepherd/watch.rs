@@ -8,11 +8,13 @@ use std::time::{Duration, Instant};
 
 use xce_model::job::{Ending, Exit, FinishedCall, Options, StopCause};
 use xce_model::metrics::LiveUsage;
+use xce_model::signal::Broadcast;
 use xce_model::units::Size;
 use xce_protocol::message::{Action, Reply};
 
 use super::control::Control;
 use super::memory::{self, Sampler};
+use super::runner::EVICTION_WAIT;
 use super::steps::Readiness;
 use crate::account::privileged;
 use crate::cgroup::JobCgroup;
@@ -54,7 +56,11 @@ pub struct ExitSummary {
     pub cut_short: Option<Ending>,
     pub cpu_time: Duration,
     pub largest_process: u64,
+    /// The most memory that any one process has touched, going by its page faults.
+    pub most_touched: u64,
     pub sampled_peak: u64,
+    /// The most that samples have seen one process hold of files' pages.
+    pub sampled_file_pages: u64,
     /// The process ended by itself, and left nothing to kill.
     pub ended_cleanly: bool,
     /// A function call's own run time, without the start of its process or the rest of its batch.
@@ -90,14 +96,19 @@ pub struct Watch<'a, 'b> {
     /// The run time at which the checkpoint signal was last sent.
     last_checkpoint: Duration,
     summary: ExitSummary,
+    /// When the main process was found to have ended.
+    exited_at: Option<Instant>,
     /// The latest measurement, and when it was taken.
     usage: Option<(Instant, LiveUsage)>,
 }
 
 impl<'a, 'b> Watch<'a, 'b> {
     pub fn new(control: &'a mut Control<'b>, part: Part<'a>, main: Pid, mem: Option<Size>) -> Self {
-        let is_sampled =
-            !matches!(part, Part::SiteScript { .. } | Part::Job { cgroup: Some(_), .. });
+        let is_sampled = match part {
+            Part::SiteScript { .. } => false,
+            Part::Job { cgroup: Some(_), .. } => mem.is_none(),
+            _ => true,
+        };
         let now = Instant::now();
         let began = control.clock.elapsed(now);
         Self {
@@ -110,6 +121,7 @@ impl<'a, 'b> Watch<'a, 'b> {
             is_paused: false,
             sampler: is_sampled.then(|| Sampler::new(mem, now)),
             summary: ExitSummary::default(),
+            exited_at: None,
             usage: None,
         }
     }
@@ -145,8 +157,12 @@ impl<'a, 'b> Watch<'a, 'b> {
         }
         self.control.close_input();
         self.pause(false);
+        if self.sampler.as_ref().is_some_and(|sampler| sampler.unclaimed > 0) {
+            self.control.tell(&Notice::UnclaimedMemory(0));
+        }
         ExitSummary {
-            sampled_peak: self.sampler.map_or(0, |sampler| sampler.peak),
+            sampled_peak: self.sampler.as_ref().map_or(0, |sampler| sampler.peak),
+            sampled_file_pages: self.sampler.as_ref().map_or(0, |sampler| sampler.file_pages),
             ended_cleanly: self.phase == Phase::Running,
             ..self.summary
         }
@@ -199,21 +215,42 @@ impl<'a, 'b> Watch<'a, 'b> {
                 _ if libc::WIFSTOPPED(status) => continue,
                 pid if pid == self.main && self.summary.exit.is_none() => {
                     self.summary.exit = Some(exit_of(ExitStatus::from_raw(status)));
+                    self.exited_at = Some(Instant::now());
                 }
                 pid => self.control.steps.handle_exit(pid, exit_of(ExitStatus::from_raw(status))),
             }
             let (cpu_time, resident) = processes::time_and_peak(&usage);
             self.summary.cpu_time += cpu_time;
             self.summary.largest_process = self.summary.largest_process.max(resident);
+            let touched =
+                (usage.ru_minflt as u64).saturating_mul(rustix::param::page_size() as u64);
+            self.summary.most_touched = self.summary.most_touched.max(touched);
         }
+    }
+
+    /// Takes a sample if one is due, and says whether the processes must end for their memory.
+    fn is_out_of_memory(&mut self, now: Instant) -> bool {
+        let must_give_way = std::mem::take(&mut self.control.must_give_way);
+        let Some(sampler) = &mut self.sampler else { return false };
+        if must_give_way && sampler.unclaimed > 0 {
+            return true;
+        }
+        if sampler.due > now {
+            return false;
+        }
+        let before = sampler.unclaimed;
+        let is_over_limit = sampler.sample(now);
+        // The figure is repeated, since a new daemon may have adopted the attempt.
+        if before > 0 || sampler.unclaimed > 0 {
+            self.control.tell(&Notice::UnclaimedMemory(sampler.unclaimed));
+        }
+        is_over_limit
     }
 
     /// Does what is due, and returns when something next will be.
     fn run_timers(&mut self, now: Instant) -> Option<Instant> {
         let is_due = |time: Option<Instant>| time.is_some_and(|time| time <= now);
-        if let Some(sampler) = self.sampler.as_mut().filter(|sampler| sampler.due <= now)
-            && sampler.sample(now)
-        {
+        if self.is_out_of_memory(now) {
             self.cut_short(Ending::OutOfMemory);
             self.kill();
         }
@@ -264,9 +301,11 @@ impl<'a, 'b> Watch<'a, 'b> {
             (_, Part::SiteScript { .. }) => self.control.hold_signal(action),
             (Action::Stop(cause), _) => self.stop(cause),
             (Action::Signal { signal, main_only: true }, _) => self.signal_main(signal.0.into()),
-            (Action::Signal { signal, .. }, _) => {
-                signal_all(signal.0.into());
-            }
+            (Action::Signal { signal, .. }, _) => privileged(|| {
+                for process in processes::descendants().unwrap_or_default() {
+                    processes::broadcast(process.pid, signal.0.into(), Broadcast::ToJob);
+                }
+            }),
             (Action::SignalTasks(signal), _) => self.control.steps.signal(signal),
             (_, Part::PostExec { .. }) => {}
             (Action::Suspend, _) if self.phase == Phase::Running => self.pause(true),
@@ -281,6 +320,11 @@ impl<'a, 'b> Watch<'a, 'b> {
 
     fn stop(&mut self, cause: StopCause) {
         self.cut_short(Ending::Stopped(cause));
+        // See `Runner::eviction`. The main process has ended, but its descendants have yet to.
+        let has_just_exited = self.exited_at.is_some_and(|at| at.elapsed() < EVICTION_WAIT);
+        if cause == StopCause::WorkerStopped && has_just_exited && self.options().is_some() {
+            self.summary.cut_short.get_or_insert(Ending::Stopped(cause));
+        }
         match self.checkpoint_time(cause) {
             _ if cause == StopCause::Superseded => self.kill(),
             Some(time) if self.phase == Phase::Running => {
@@ -323,8 +367,12 @@ impl<'a, 'b> Watch<'a, 'b> {
             self.pause(false);
             privileged(|| {
                 let tree = processes::descendants().unwrap_or_default();
-                for signal in [libc::SIGTERM, libc::SIGCONT] {
-                    tree.iter().for_each(|process| processes::signal(process.pid, signal));
+                let warned = self.control.steps.handle_termination(&tree);
+                for process in tree.iter().filter(|process| !warned.contains(&process.pid)) {
+                    processes::broadcast(process.pid, libc::SIGTERM, Broadcast::EndOfMember);
+                }
+                for process in &tree {
+                    processes::signal(process.pid, libc::SIGCONT);
                 }
             });
         }
@@ -358,7 +406,7 @@ impl<'a, 'b> Watch<'a, 'b> {
         let mut stopped = HashSet::new();
         for _ in 0..MOST_ROUNDS {
             let before = stopped.len();
-            stopped.extend(signal_all(libc::SIGSTOP));
+            stopped.extend(stop_all());
             if stopped.len() == before {
                 break;
             }
@@ -380,12 +428,12 @@ impl<'a, 'b> Watch<'a, 'b> {
     }
 }
 
-/// Signals every descendant, and returns their pids.
-fn signal_all(signal: libc::c_int) -> Vec<Pid> {
+/// Stops every descendant, and returns their pids.
+fn stop_all() -> Vec<Pid> {
     privileged(|| {
         let tree = processes::descendants().unwrap_or_default();
         for process in &tree {
-            processes::signal(process.pid, signal);
+            processes::signal(process.pid, libc::SIGSTOP);
         }
         tree.iter().map(|process| process.pid).collect()
     })

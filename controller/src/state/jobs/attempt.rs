@@ -306,7 +306,7 @@ impl Attempt {
     }
 
     /// The member as its worker is told to run it.
-    pub fn assignment(&self, member: &Member) -> Assignment {
+    pub fn assignment(&self, member: &Member, unstarted_attempts: u32) -> Assignment {
         let membership = self.gang.as_ref().map(|gang| {
             let (is_elastic, roster) = (gang.layout.is_elastic(), gang.roster.clone());
             let tasks = || roster.members.iter().map(|entry| entry.slots).sum();
@@ -325,6 +325,7 @@ impl Attempt {
             gpus: member.grant.gpu_ids(),
             time_limit: self.time_limit_of(member),
             membership,
+            unstarted_attempts,
         }
     }
 

@@ -51,7 +51,10 @@ fn explain(outcome: &Outcome, host: &str, time_limit: Option<Duration>, mem: Siz
             _ => ("time_limit", "reached its time limit".into()),
         },
         (Ending::OutOfMemory, _) => match mem {
-            Size(0) => (OUT_OF_MEMORY, format!("{host} ran out of memory")),
+            Size(0) => (
+                OUT_OF_MEMORY,
+                format!("{host} ran out of unclaimed memory; claim some with --mem"),
+            ),
             limit => (OUT_OF_MEMORY, format!("used more than its {limit} of memory")),
         },
         (Ending::LaunchFailed(cause) | Ending::PreExecFailed(cause), _) => {

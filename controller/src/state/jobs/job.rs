@@ -89,6 +89,8 @@ pub struct ElementNotes {
     /// How many generations and steps the element has had, over all of its attempts.
     pub generations: u32,
     pub steps: u32,
+    /// How many of the element's first attempts ended before they had opened its output.
+    pub unstarted_attempts: u32,
 }
 
 /// Elements whose request differs from their job's.

@@ -50,9 +50,20 @@ impl State {
             RetryDecision::End(Status::Cancelled) => cancelled(),
             _ => attempt.reason(&outcome),
         };
+        let unstarted = job.notes(id.index).map_or(0, |notes| notes.unstarted_attempts);
+        // A mistyped command ends every element of an array, which must not cost a note for each.
+        let is_hopeless = matches!(
+            (&outcome.ending, &decision),
+            (Ending::LaunchFailed(_), RetryDecision::End(_))
+        );
+        let is_unstarted = !is_hopeless && (!attempt.has_started || outcome.is_unstarted());
         let (reference, exit, post_exec) =
             (job.reference(id.index), outcome.exit, outcome.post_exec);
         let ended_at = outcome.ended_at;
+        if is_unstarted && id.number == unstarted + 1 {
+            let notes = &mut self.jobs.edit(id.job).progress_mut().notes;
+            notes.entry(id.index).or_default().unstarted_attempts = id.number;
+        }
         let is_cached = outcome.ending == Ending::Cached;
         let mut info = attempt.info(reference.index);
         (info.outcome, info.reason) = (Some(outcome), Some(reason.clone()));

@@ -43,7 +43,10 @@ impl State {
         let mut by_host = BTreeMap::<&str, Vec<_>>::new();
         for &id in members {
             if let Some((attempt, member)) = self.jobs.member(id) {
-                by_host.entry(&member.host).or_default().push((id, attempt.assignment(member)));
+                let notes = self.jobs[id.job].notes(id.index);
+                let assignment =
+                    attempt.assignment(member, notes.map_or(0, |notes| notes.unstarted_attempts));
+                by_host.entry(&member.host).or_default().push((id, assignment));
             }
         }
         for (host, attempts) in by_host {

@@ -54,7 +54,7 @@ impl State {
         let (attempt, member) = last
             .and_then(|id| self.jobs.member(id))
             .ok_or_else(|| stale("only first attempts may wait on a host"))?;
-        let grant = attempt.assignment(member);
+        let grant = attempt.assignment(member, 0);
         self.jobs.edit(demand.job).results.set(&indexes, Status::Prefetched);
         self.out.order(
             name,

@@ -8,7 +8,9 @@ use xce_model::fault::Fault;
 use xce_protocol::message::OutputChunk;
 
 use crate::daemon::controller::Dialled;
+use crate::daemon::host::launch_fault::Probe;
 use crate::daemon::host::{Hardware, HealthResult};
+use crate::daemon::shepherds::LookedUp;
 use crate::daemon::thread_pool::{Mailbox, ThreadPool};
 use crate::sweep::{Orphan, SweepResult};
 
@@ -17,8 +19,10 @@ pub enum Done {
     Dialled(Box<Dialled>),
     Detected(Box<Hardware>),
     HealthChecked(HealthResult),
-    /// The account of this user is now in the cache.
-    LookedUp(String),
+    Probed(Probe),
+    LookedUp(LookedUp),
+    /// No job of an earlier state folder is left on the host.
+    PredecessorsGone,
     /// The read of output with this ticket is over.
     Read(u64, Result<OutputChunk, Fault>),
     Swept(Orphan, SweepResult),

@@ -12,9 +12,13 @@ use crate::daemon::controller::{Dialled, Disconnect, Incoming};
 use crate::daemon::relays::output::{self, Read};
 
 impl Daemon {
-    /// The worker takes no work before its first health check, nor while it changes cluster.
+    /// The worker takes no work before its first health check, nor while it ends the jobs of another
+    /// state folder or of another cluster.
     pub(super) fn may_dial(&self) -> bool {
-        self.host.has_checked_health() && !self.is_changing_cluster && !self.shutdown.has_failed()
+        self.host.has_checked_health()
+            && !self.awaits_predecessors
+            && !self.is_changing_cluster
+            && !self.shutdown.has_failed()
     }
 
     pub(super) fn dial_if_due(&mut self) {

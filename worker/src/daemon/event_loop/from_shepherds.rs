@@ -1,7 +1,7 @@
 //! What the event loop does with the shepherds' notices and exits, and what it sends to them.
 
 use mio::Token;
-use xce_model::job::{Ending, Outcome};
+use xce_model::job::{Ending, Outcome, StopCause};
 use xce_model::{AttemptId, Timestamp};
 use xce_protocol::message::{Relay, Reply, Request};
 
@@ -9,6 +9,7 @@ use super::Daemon;
 use super::background::Done;
 use crate::channel::{Command, Notice};
 use crate::daemon::shepherds::{LaunchParts, PoolEvent};
+use crate::journal::Record;
 use crate::shepherd_id::ShepherdId;
 use crate::sweep::{self, Orphan, SweepResult};
 
@@ -27,6 +28,9 @@ impl Daemon {
         let Self { pool, journal, folders, streams, steps, .. } = self;
         let parts = LaunchParts { pool, journal, folders, streams, steps };
         self.launcher.launch_waiting(&mut self.attempts, parts, self.now);
+        if let Some(cause) = self.launcher.take_fault() {
+            self.close_until_it_passes(cause);
+        }
         while let Some(look_up) = self.launcher.poll_look_up() {
             self.background.read(move || Done::LookedUp(look_up()));
         }
@@ -46,6 +50,9 @@ impl Daemon {
                 PoolEvent::Notice(attempt, notice) => self.handle_notice(attempt, notice),
                 PoolEvent::Orphaned(orphan) => self.sweep(orphan),
                 PoolEvent::DiedIdle(shepherd) => self.remove_leftovers(shepherd),
+                PoolEvent::Moved(attempt, cpus) => {
+                    self.journal.amend(attempt, &Record::Moved { attempt, cpus });
+                }
             }
         }
     }
@@ -74,7 +81,7 @@ impl Daemon {
     pub(super) fn handle_swept(&mut self, orphan: Orphan, result: SweepResult) {
         let (outcome, fault) = match result {
             SweepResult::Ended { outcome, fault } => (outcome, fault),
-            SweepResult::NeverStarted => (self.launcher.handle_early_death(), None),
+            SweepResult::NeverStarted => self.launcher.handle_early_death(),
         };
         if let Some(attempt) = outcome.successor_of(orphan.attempt) {
             self.sweep(Orphan { attempt, ..orphan });
@@ -84,8 +91,13 @@ impl Daemon {
 
     fn handle_notice(&mut self, attempt: AttemptId, notice: Notice) {
         match notice {
-            Notice::Ended { outcome, fault, .. } => {
+            Notice::Ended { mut outcome, fault, .. } => {
                 self.launcher.handle_reported_end();
+                if self.may_have_died_with_worker(&outcome) {
+                    outcome.ending = Ending::Stopped(StopCause::WorkerStopped);
+                    let ended = Record::Ended { attempt, outcome: outcome.clone(), fault: None };
+                    self.journal.amend(attempt, &ended);
+                }
                 self.handle_ended(attempt, outcome, fault);
             }
             Notice::Suspended(suspended) => self.attempts.handle_suspended(attempt, suspended),
@@ -93,13 +105,43 @@ impl Daemon {
             Notice::Taken(ticket) => self.streams.handle_taken(ticket),
             Notice::BatchReturned => self.attempts.handle_batch_returned(attempt, Timestamp::now()),
             Notice::Answered(ticket, answer) => self.steps.handle_answer(ticket, *answer),
+            Notice::Unspooled { stream, offset, bytes } => {
+                self.streams.spools.handle_unspooled(attempt, stream, (offset, bytes), self.now);
+                self.streams.handle_output(attempt, self.now);
+            }
+            Notice::UnclaimedMemory(_) => self.pool.protect_claims(self.host.offer().mem.0),
             Notice::Adopted => {}
         }
+    }
+
+    /// Whether a job's exit has crossed the worker's stop on its way here. The signal that stopped
+    /// the worker may have reached the job too. With a post-exec command or an epilog the job may
+    /// have exited long ago, and only its shepherd can tell.
+    fn may_have_died_with_worker(&self, outcome: &Outcome) -> bool {
+        self.shutdown.was_signalled_to_stop()
+            && outcome.ending == Ending::Finished
+            && outcome.calls.is_none()
+            && outcome.post_exec.is_none()
+            && self.folders.site().epilog.is_none()
+    }
+
+    fn close_until_it_passes(&mut self, cause: String) {
+        self.launch_fault.handle_fault(cause, self.now);
+        self.update_health();
     }
 
     fn handle_ended(&mut self, attempt: AttemptId, mut outcome: Outcome, fault: Option<String>) {
         if self.incompatible.handle_ended(attempt, &mut outcome) {
             self.update_health();
+        }
+        if outcome.exit.is_some() {
+            self.launch_fault.handle_job_ran();
+        }
+        if let (Ending::NotStarted, Some(cause)) = (&outcome.ending, &fault) {
+            // The shepherd is about to exit, and must not be given another attempt.
+            self.pool.retire_idle();
+            self.close_until_it_passes(cause.clone());
+            return self.attempts.handle_ended(attempt, outcome, None, Timestamp::now());
         }
         match &outcome.ending {
             Ending::NotStarted => {
@@ -116,6 +158,7 @@ impl Daemon {
         }
         if outcome.spooled != [0; 2] {
             self.streams.expect_fetch(attempt, self.now);
+            self.streams.spools.handle_ended(attempt, &outcome, self.now);
         }
         if let Some(successor) = outcome.successor_of(attempt) {
             self.journal.assign_beside(successor, attempt);

@@ -6,6 +6,7 @@ mod from_shepherds;
 mod start;
 
 use std::io::ErrorKind;
+use std::os::unix::net::UnixDatagram;
 use std::time::Instant;
 
 use anyhow::Context;
@@ -16,6 +17,7 @@ use signal_hook_mio::v1_0::Signals;
 use super::controller::ControllerLink;
 use super::folders::Folders;
 use super::host::HostMonitor;
+use super::host::launch_fault::{self, LaunchFault};
 use super::relays::{StepRelays, StreamRelays, output};
 use super::shepherds::{IncompatibleShepherds, Launcher, Pool};
 use super::shutdown::Shutdown;
@@ -42,12 +44,17 @@ pub struct Daemon {
     session: u128,
     /// Another cluster's controller has answered, and the last cluster's jobs are being killed.
     is_changing_cluster: bool,
+    /// Jobs that a worker with another state folder started may still be running.
+    awaits_predecessors: bool,
+    /// While this socket is open, other workers leave this one's jobs alone.
+    _announcement: Option<UnixDatagram>,
 
     attempts: AttemptTable,
     journal: Journal,
     accounts: Accounts,
     folders: Folders,
     host: HostMonitor,
+    launch_fault: LaunchFault,
     controller: ControllerLink,
     streams: StreamRelays,
     steps: StepRelays,
@@ -110,6 +117,7 @@ impl Daemon {
             self.pool.deadline(),
             self.incompatible.deadline(),
             self.host.deadline(),
+            self.launch_fault.deadline(),
         ];
         deadlines.into_iter().flatten().min()
     }
@@ -135,7 +143,12 @@ impl Daemon {
                     self.host.handle_health(checked, self.now);
                     self.update_health();
                 }
-                Done::LookedUp(user) => self.launcher.handle_looked_up(&user),
+                Done::Probed(probe) => {
+                    self.launch_fault.handle_probe(probe, self.now);
+                    self.update_health();
+                }
+                Done::LookedUp(looked_up) => self.launcher.handle_looked_up(looked_up),
+                Done::PredecessorsGone => self.awaits_predecessors = false,
                 Done::Read(ticket, result) => self.streams.handle_result(ticket, result, self.now),
                 Done::Swept(orphan, result) => self.handle_swept(orphan, result),
                 Done::Nothing => {}
@@ -143,10 +156,10 @@ impl Daemon {
         }
     }
 
-    /// The host is closed while its health check fails, and while it waits for shepherds that it
-    /// cannot command.
+    /// The host is closed while its health check fails, while it cannot launch jobs, and while it
+    /// waits for shepherds that it cannot command.
     fn update_health(&mut self) {
-        let failure = self.host.health_failure().cloned();
+        let failure = self.host.health_failure().cloned().or_else(|| self.launch_fault.reason());
         self.attempts.handle_health(failure.or_else(|| self.incompatible.host_reason()));
     }
 
@@ -174,6 +187,19 @@ impl Daemon {
         }
         if let Some(check) = self.host.poll_health_check(self.now) {
             self.background.run(move || Done::HealthChecked(check()));
+        }
+        if self.launch_fault.poll_probe(self.now) {
+            self.folders.repair_runtime();
+            let (site, running) = (self.folders.site().clone(), self.pool.attempts_by_shepherd());
+            self.background.read(move || Done::Probed(launch_fault::probe(&site, &running)));
+        }
+        let expired = self.streams.spools.poll_expired(self.controller.is_joined(), self.now);
+        if !expired.is_empty() {
+            let state = self.folders.site().state.clone();
+            self.background.read(move || {
+                output::remove_spools_of(&state, &expired);
+                Done::Nothing
+            });
         }
     }
 }

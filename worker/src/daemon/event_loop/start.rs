@@ -8,17 +8,18 @@ use anyhow::{Context, bail};
 use mio::{Interest, Poll, Waker};
 use signal_hook_mio::v1_0::Signals;
 use xce_model::Timestamp;
+use xce_model::job::Ending;
 use xce_protocol::net::Dialler;
 
-use super::background::Background;
+use super::background::{Background, Done};
 use super::{BACKGROUND, CONTROLLER, Daemon, FIRST_SHEPHERD, INCOMPATIBLE_SHEPHERDS, SIGNALS};
 use crate::account::Accounts;
 use crate::attempts::AttemptTable;
-use crate::channel;
 use crate::config::Config;
 use crate::daemon::controller::ControllerLink;
 use crate::daemon::folders::Folders;
 use crate::daemon::host::HostMonitor;
+use crate::daemon::host::launch_fault::LaunchFault;
 use crate::daemon::relays::{StepRelays, StreamRelays};
 use crate::daemon::shepherds::survivors::{self, Survivors};
 use crate::daemon::shepherds::{IncompatibleShepherds, Launcher, Pool, Sockets, Throttle};
@@ -26,6 +27,7 @@ use crate::daemon::shutdown::Shutdown;
 use crate::journal::{Entries, Journal};
 use crate::state_folder::StateFolder;
 use crate::sweep::Orphan;
+use crate::{channel, predecessors};
 
 impl Daemon {
     pub fn start(config: Config, dialler: Dialler, mut signals: Signals) -> anyhow::Result<Self> {
@@ -49,7 +51,7 @@ impl Daemon {
             );
         }
         let learned = identity.controllers.beside(dialler.access()).to_vec();
-        let folders = Folders::prepare(&config, state, identity)?;
+        let folders = Folders::prepare(&config, state, identity, &dialler.access().ca)?;
         let accounts = Accounts::new();
         let host = HostMonitor::new(config.clone(), folders.site(), accounts.only_user())?;
         if throttle.ceiling() < host.offer().cpus as usize {
@@ -73,11 +75,15 @@ impl Daemon {
             now: Instant::now(),
             session: xce_system::random_id(),
             is_changing_cluster: false,
+            awaits_predecessors: true,
+            // If the name is taken, its holder protects this worker's jobs just as well.
+            _announcement: folders.site().tag.announce().ok(),
+            launch_fault: LaunchFault::default(),
             attempts: AttemptTable::default(),
             streams: StreamRelays::default(),
             steps: StepRelays::new(xce_system::random_id()),
             launcher: Launcher::new(accounts.clone()),
-            shutdown: Shutdown::new(&config),
+            shutdown: Shutdown::new(&config)?,
             poll,
             signals,
             journal,
@@ -88,6 +94,11 @@ impl Daemon {
         };
         replay_reports(&entries, &mut daemon.attempts);
         daemon.adopt(survivors, &entries).context("cannot adopt the last worker's jobs")?;
+        let site = daemon.folders.site().clone();
+        daemon.background.run(move || {
+            predecessors::end_their_jobs(&site);
+            Done::PredecessorsGone
+        });
         Ok(daemon)
     }
 
@@ -135,12 +146,10 @@ fn replay_reports(entries: &Entries, attempts: &mut AttemptTable) {
                 attempts.handle_adopted_batch(attempt, entry.batch.clone());
             }
             Some(outcome) => {
-                attempts.handle_ended(
-                    attempt,
-                    outcome.clone(),
-                    entry.fault.clone(),
-                    Timestamp::now(),
-                );
+                // If the fault that kept an attempt from starting is still there, the next launch
+                // finds it.
+                let fault = entry.fault.clone().filter(|_| outcome.ending != Ending::NotStarted);
+                attempts.handle_ended(attempt, outcome.clone(), fault, Timestamp::now());
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Clients' requests that the controller relays to this host, which stay open until answered.
 
 pub mod output;
+mod spools;
 mod steps;
 mod streams;
 

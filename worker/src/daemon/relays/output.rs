@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::fs::FallocateFlags;
+use xce_model::AttemptId;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::paths::Destination;
 use xce_model::limits::CHUNK_BYTES;
@@ -18,9 +19,9 @@ use xce_protocol::message::{OutputChunk, OutputCursor, OutputSource, Stream};
 use crate::account::Accounts;
 use crate::state_folder::StateFolder;
 
-const SPOOL_LIFE: Duration = Duration::from_secs(24 * 3600);
+pub const SPOOL_LIFE: Duration = Duration::from_secs(24 * 3600);
 /// The part of a spool that a client has read is freed in steps of this size.
-const HOLE_BYTES: u64 = 1 << 20;
+const HOLE_BYTES: u64 = 64 << 10;
 
 pub struct Read {
     pub source: OutputSource,
@@ -105,13 +106,15 @@ fn open_regular(path: &Path) -> io::Result<File> {
 fn read_spool(path: &Path, cursor: u64) -> Result<Chunk, Fault> {
     let read = || {
         let file = OpenOptions::new().read(true).write(true).open(path)?;
-        let (offset, bytes) = read_chunk(&file, cursor)?;
+        // A client can be ahead of the spool, having read from the shepherd's memory or given up.
+        let offset = cursor.min(file.metadata()?.len());
+        let bytes = if offset == cursor { read_chunk(&file, cursor)?.1 } else { Vec::new() };
         if offset >= HOLE_BYTES {
             // On a file system without holes, the space is freed when the spool is removed.
             let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let _ = rustix::fs::fallocate(&file, flags, 0, offset - offset % HOLE_BYTES);
         }
-        io::Result::Ok((offset, bytes))
+        io::Result::Ok((cursor, bytes))
     };
     match read() {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok((cursor, Vec::new())),
@@ -149,6 +152,15 @@ pub fn expire_spools(state: &StateFolder, in_use: &[PathBuf]) {
     }
 }
 
+pub fn remove_spools_of(state: &StateFolder, attempts: &[AttemptId]) {
+    for &attempt in attempts {
+        for stream in 0..2 {
+            // A stream without output has no spool.
+            let _ = fs::remove_file(state.spool(attempt, stream));
+        }
+    }
+}
+
 pub fn remove_spools(state: &StateFolder) {
     for spool in fs::read_dir(state.spools()).into_iter().flatten().flatten() {
         let _ = fs::remove_file(spool.path());
@@ -157,7 +169,7 @@ pub fn remove_spools(state: &StateFolder) {
 
 #[cfg(test)]
 mod tests {
-    use xce_model::{AttemptId, JobId};
+    use xce_model::JobId;
 
     use super::*;
 

@@ -13,6 +13,7 @@ use xce_model::job::paths::Destination;
 use xce_protocol::message::{InputData, OutputChunk, Relay, Reply};
 
 use super::output::Read;
+use super::spools::Spools;
 use crate::channel::Command;
 
 /// How often an output file is polled. Nothing reports a change that is made over NFS.
@@ -38,6 +39,7 @@ struct Writing {
 
 #[derive(Default)]
 pub struct StreamRelays {
+    pub spools: Spools,
     last_ticket: u64,
     reads: BTreeMap<u64, Reading>,
     writes: BTreeMap<u64, Writing>,
@@ -118,8 +120,23 @@ impl StreamRelays {
         self.linger_until.filter(|&until| until > now && !self.unfetched.is_empty())
     }
 
-    pub fn handle_result(&mut self, ticket: u64, result: Result<OutputChunk, Fault>, now: Instant) {
+    pub fn handle_result(
+        &mut self,
+        ticket: u64,
+        mut result: Result<OutputChunk, Fault>,
+        now: Instant,
+    ) {
         let Some(reading) = self.reads.get_mut(&ticket) else { return };
+        if result.as_ref().is_ok_and(|output| output.bytes.is_empty())
+            && let Some(unspooled) = self.spools.read_unspooled(&reading.read)
+        {
+            result = Ok(unspooled);
+        }
+        if let Ok(output) = &result
+            && reading.read.streams().any(|(_, to, _)| *to == Destination::Client)
+        {
+            self.spools.handle_sent(reading.read.source.attempt, output, now);
+        }
         match &result {
             Ok(output) if output.end => {
                 self.unfetched.remove(&reading.read.source.attempt);
@@ -151,7 +168,8 @@ impl StreamRelays {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.reads.values().filter(|it| !it.is_under_way).filter_map(|it| it.due).min()
+        let reads = self.reads.values().filter(|it| !it.is_under_way).filter_map(|it| it.due);
+        reads.chain(self.spools.deadline()).min()
     }
 }
 

@@ -1,11 +1,11 @@
 //! Turning attempts that may start into launches on shepherds.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use xce_model::Timestamp;
 use xce_model::job::{Ending, Outcome};
-use xce_model::{AttemptId, Timestamp};
 
 use super::pool::Pool;
 use super::throttle;
@@ -19,6 +19,8 @@ use crate::shortage::is_shortage;
 
 /// If this many shepherds in a row die before they do anything, the host is at fault.
 const MOST_EARLY_DEATHS: u32 = 8;
+/// How long a look-up that fails is repeated, before the jobs that wait for it go to other hosts.
+const LOOK_UP_PATIENCE: Duration = Duration::from_secs(3);
 
 /// The other parts of the daemon that a launch uses.
 pub struct LaunchParts<'a> {
@@ -29,11 +31,21 @@ pub struct LaunchParts<'a> {
     pub steps: &'a StepRelays,
 }
 
+/// The end of a look-up. Unless there is an error, the user's account is now in the cache.
+pub struct LookedUp {
+    user: String,
+    error: Option<io::Error>,
+}
+
 pub struct Launcher {
     accounts: Accounts,
     /// The users whose accounts launches wait for, and those of them whose look-up has yet to start.
     awaited_users: HashSet<String>,
     users_to_look_up: Vec<String>,
+    /// The users whose look-ups have just failed, each with the error.
+    failed_look_ups: HashMap<String, io::Error>,
+    /// Why the host could not launch an attempt.
+    fault: Option<String>,
     /// When to try again the launches that had to wait.
     retry_at: Option<Instant>,
     /// How many shepherds in a row have died before they started their attempts.
@@ -46,6 +58,8 @@ impl Launcher {
             accounts,
             awaited_users: HashSet::new(),
             users_to_look_up: Vec::new(),
+            failed_look_ups: HashMap::new(),
+            fault: None,
             retry_at: None,
             early_deaths: 0,
         }
@@ -66,38 +80,55 @@ impl Launcher {
             let launched = self.check_ready(work, &mut parts, now).and_then(|owner| {
                 let segment = parts.journal.assign(attempt);
                 let segment = segment.map_err(|error| {
-                    failure(attempt, "write the worker's journal", &error, parts.pool, now)
+                    failure("write the worker's journal", &error, parts.pool, now)
                 })?;
                 let assignment = work.assignment.clone();
                 let cpus = Vec::new();
                 let launch = Launch { attempt, assignment, at, segment, cpus, expects_next, batch };
                 send_launch(launch, work, owner, &mut parts)
-                    .map_err(|error| failure(attempt, "start a shepherd", &error, parts.pool, now))
+                    .map_err(|error| failure("start a shepherd", &error, parts.pool, now))
             });
-            let result = launched.err().unwrap_or(LaunchResult::Launched);
+            let mut result = launched.err().unwrap_or(LaunchResult::Launched);
+            if let LaunchResult::Failed(Ending::HostFault(cause)) = result {
+                self.fault = Some(cause);
+                result = LaunchResult::Failed(Ending::NotStarted);
+            }
             if matches!(result, LaunchResult::Full | LaunchResult::Later) {
                 self.retry_at = Some(now + throttle::STEP);
             }
             result
         });
         attempts.reclaim_unlaunched(at);
+        self.failed_look_ups.clear();
     }
 
-    /// A look-up that a launch waits for. It may block, and returns the name for
+    /// The fault of the host for which attempts have been sent back to the controller, if any have.
+    pub fn take_fault(&mut self) -> Option<String> {
+        self.fault.take()
+    }
+
+    /// A look-up that a launch waits for. It may block, and its result goes to
     /// [`Self::handle_looked_up`].
-    pub fn poll_look_up(&mut self) -> Option<impl FnOnce() -> String + use<>> {
+    pub fn poll_look_up(&mut self) -> Option<impl FnOnce() -> LookedUp + use<>> {
         let (user, accounts) = (self.users_to_look_up.pop()?, self.accounts.clone());
         Some(move || {
-            if accounts.look_up(&user).is_err() {
-                // The launch asks again at once, so the pause after a shortage is taken here.
+            let deadline = Instant::now() + LOOK_UP_PATIENCE;
+            loop {
+                let error = accounts.look_up(&user).err();
+                if error.is_none() || Instant::now() >= deadline {
+                    return LookedUp { user, error };
+                }
                 std::thread::sleep(throttle::STEP);
             }
-            user
         })
     }
 
-    pub fn handle_looked_up(&mut self, user: &str) {
-        self.awaited_users.remove(user);
+    /// After a mere shortage, the launch asks for another look-up.
+    pub fn handle_looked_up(&mut self, LookedUp { user, error }: LookedUp) {
+        self.awaited_users.remove(&user);
+        if let Some(error) = error.filter(|error| !is_shortage(error)) {
+            self.failed_look_ups.insert(user, error);
+        }
     }
 
     /// A shepherd has reported an attempt's end, so shepherds work on this host.
@@ -105,14 +136,13 @@ impl Launcher {
         self.early_deaths = 0;
     }
 
-    /// Returns the outcome for an attempt whose shepherd died before starting it.
-    pub fn handle_early_death(&mut self) -> Outcome {
+    /// Returns the outcome for an attempt whose shepherd died before starting it, and the host's
+    /// fault if that keeps happening.
+    pub fn handle_early_death(&mut self) -> (Outcome, Option<String>) {
         self.early_deaths += 1;
-        let ending = match self.early_deaths <= MOST_EARLY_DEATHS {
-            true => Ending::NotStarted,
-            false => Ending::HostFault("shepherds die as soon as they start".into()),
-        };
-        Outcome::bare(ending, Timestamp::now())
+        let is_hosts_fault = self.early_deaths > MOST_EARLY_DEATHS;
+        let fault = is_hosts_fault.then(|| "shepherds die as soon as they start".into());
+        (Outcome::bare(Ending::NotStarted, Timestamp::now()), fault)
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -131,6 +161,10 @@ impl Launcher {
         }
         let user = &work.job_launch.user;
         let Some(found) = self.accounts.cached(user) else {
+            if let Some(error) = self.failed_look_ups.get(user) {
+                let cause = format!("cannot look up the user {user}: {error}");
+                return Err(LaunchResult::Failed(Ending::HostFault(cause)));
+            }
             if self.awaited_users.insert(user.clone()) {
                 self.users_to_look_up.push(user.clone());
             }
@@ -167,18 +201,10 @@ fn send_launch(
 }
 
 /// A shortage slows launches down, and any other error is the host's fault.
-fn failure(
-    attempt: AttemptId,
-    action: &str,
-    error: &io::Error,
-    pool: &mut Pool,
-    now: Instant,
-) -> LaunchResult {
+fn failure(action: &str, error: &io::Error, pool: &mut Pool, now: Instant) -> LaunchResult {
     if is_shortage(error) {
         pool.handle_shortage(now);
         return LaunchResult::Full;
     }
-    let cause = format!("cannot {action}: {error}");
-    tracing::error!("cannot run job {attempt}: {cause}");
-    LaunchResult::Failed(Ending::HostFault(cause))
+    LaunchResult::Failed(Ending::HostFault(format!("cannot {action}: {error}")))
 }

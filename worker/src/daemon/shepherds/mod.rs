@@ -9,9 +9,10 @@ pub mod survivors;
 #[cfg(test)]
 mod tests;
 mod throttle;
+mod unclaimed;
 
 pub use incompatible::IncompatibleShepherds;
-pub use launcher::{LaunchParts, Launcher};
+pub use launcher::{LaunchParts, Launcher, LookedUp};
 pub use pool::{Pool, PoolEvent};
 pub use sockets::Sockets;
 pub use throttle::Throttle;

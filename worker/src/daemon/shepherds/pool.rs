@@ -18,13 +18,14 @@ use xce_protocol::message::JobLaunch;
 use super::pinning::least_loaded;
 use super::sockets::Sockets;
 use super::throttle::Throttle;
+use super::unclaimed::must_give_way;
 use crate::account::Owner;
 use crate::channel::ToShepherd;
 use crate::channel::{Channel, Command, Launch, Notice, Setup, SiteSettings};
 use crate::journal::{Entry, Segment};
-use crate::shepherd;
 use crate::shepherd_id::ShepherdId;
 use crate::sweep::Orphan;
+use crate::{predecessors, shepherd};
 
 const IDLE_LIFE: Duration = Duration::from_secs(30);
 
@@ -43,6 +44,10 @@ struct Shepherd {
     cpus: Vec<usize>,
     /// A suspended job's CPUs count as free.
     is_suspended: bool,
+    /// The bytes of memory that the running attempt has claimed.
+    claim: u64,
+    /// The bytes that the running attempt uses, if it has claimed none.
+    unclaimed: u64,
 }
 
 pub enum PoolEvent {
@@ -50,6 +55,8 @@ pub enum PoolEvent {
     Notice(AttemptId, Notice),
     Orphaned(Orphan),
     DiedIdle(ShepherdId),
+    /// The attempt has resumed on these CPUs, since its own were taken.
+    Moved(AttemptId, Vec<usize>),
 }
 
 pub struct Pool {
@@ -97,6 +104,7 @@ impl Pool {
         let key = self.insert(entry.shepherd, Channel::new(socket)?)?;
         let shepherd = &mut self.shepherds[key];
         (shepherd.running, shepherd.cpus) = (Some((attempt, entry.segment)), entry.cpus.clone());
+        shepherd.claim = entry.claim;
         self.busy.insert(attempt, key);
         Ok(Token(self.first_token + key))
     }
@@ -122,14 +130,11 @@ impl Pool {
             Some((key, _)) => key,
             None => self.spawn(site, owner)?,
         };
-        let taken = self.shepherds.iter().map(|(_, other)| other);
-        let taken = taken.filter(|other| other.running.is_some() && !other.is_suspended);
-        let taken = taken.flat_map(|other| other.cpus.iter().copied());
-        let wanted = launch.assignment.cpus as usize;
-        launch.cpus = least_loaded(&self.pinnable, taken, &self.shepherds[key].cpus, wanted);
+        launch.cpus = self.choose_cpus(key, launch.assignment.cpus as usize);
 
         let shepherd = &mut self.shepherds[key];
         shepherd.cpus.clone_from(&launch.cpus);
+        (shepherd.claim, shepherd.unclaimed) = (launch.assignment.mem.map_or(0, |mem| mem.0), 0);
         (shepherd.running, shepherd.is_suspended) = (Some((launch.attempt, launch.segment)), false);
         self.busy.insert(launch.attempt, key);
         let last = shepherd.job_launch.replace(job_launch.clone());
@@ -138,6 +143,46 @@ impl Pool {
         }
         self.send_to(key, &ToShepherd::Launch(launch));
         Ok(())
+    }
+
+    fn choose_cpus(&self, key: usize, wanted: usize) -> Vec<usize> {
+        let others =
+            self.shepherds.iter().filter(|&(other, it)| other != key && it.running.is_some());
+        let taken = others.filter(|(_, other)| !other.is_suspended);
+        let taken = taken.flat_map(|(_, other)| other.cpus.iter().copied());
+        least_loaded(&self.pinnable, taken, &self.shepherds[key].cpus, wanted)
+    }
+
+    /// Moves an attempt that has just resumed off the CPUs that others have taken meanwhile.
+    fn move_if_crowded(&mut self, key: usize) -> Option<PoolEvent> {
+        let to = self.choose_cpus(key, self.shepherds[key].cpus.len());
+        let shepherd = &mut self.shepherds[key];
+        let (attempt, _) = shepherd.running?;
+        if to == shepherd.cpus || to.len() != shepherd.cpus.len() {
+            return None;
+        }
+        let from = std::mem::replace(&mut shepherd.cpus, to.clone());
+        shepherd.channel.queue(&ToShepherd::Command(Command::MoveToCpus { from, to: to.clone() }));
+        // Between attempts the shepherd goes by the CPUs of its last launch, which no longer hold.
+        shepherd.serves = None;
+        Some(PoolEvent::Moved(attempt, to))
+    }
+
+    /// Ends attempts without a memory limit, until they use no more of the `offered` bytes than the
+    /// other attempts have left unclaimed.
+    pub fn protect_claims(&mut self, offered: u64) {
+        let busy = || self.busy.values().map(|&key| (key, &self.shepherds[key]));
+        let spare = busy().fold(offered, |left, (_, shepherd)| left.saturating_sub(shepherd.claim));
+        let users = busy().map(|(key, shepherd)| (key, shepherd.unclaimed));
+        for key in must_give_way(users.filter(|&(_, bytes)| bytes > 0).collect(), spare) {
+            self.shepherds[key].unclaimed = 0;
+            self.send_to(key, &ToShepherd::Command(Command::GiveWay));
+        }
+    }
+
+    /// The attempt that each busy shepherd runs.
+    pub fn attempts_by_shepherd(&self) -> HashMap<ShepherdId, AttemptId> {
+        self.busy.iter().map(|(&attempt, &key)| (self.shepherds[key].id, attempt)).collect()
     }
 
     /// Sends a command to the attempt's shepherd, if the attempt has one.
@@ -160,11 +205,15 @@ impl Pool {
         let key = token.0 - self.first_token;
         let Some(shepherd) = self.shepherds.get_mut(key) else { return Vec::new() };
         let is_alive = shepherd.channel.fill(is_closing);
-        let mut events = Vec::new();
+        let (mut events, mut has_resumed) = (Vec::new(), false);
         while let Some(notice) = shepherd.channel.pop() {
             let Some((attempt, segment)) = shepherd.running else { continue };
             match &notice {
-                Notice::Suspended(suspended) => shepherd.is_suspended = *suspended,
+                Notice::Suspended(suspended) => {
+                    has_resumed = !suspended && (has_resumed || shepherd.is_suspended);
+                    shepherd.is_suspended = *suspended;
+                }
+                Notice::UnclaimedMemory(bytes) => shepherd.unclaimed = *bytes,
                 Notice::Ended { outcome, .. } => {
                     shepherd.running = outcome.successor_of(attempt).map(|next| (next, segment));
                     self.busy.remove(&attempt);
@@ -179,13 +228,16 @@ impl Pool {
             }
             events.push(PoolEvent::Notice(attempt, notice));
         }
-        let (id, running) = (shepherd.id, shepherd.running);
+        let (id, running, is_spent) = (shepherd.id, shepherd.running, shepherd.serves.is_none());
+        if has_resumed {
+            events.extend(self.move_if_crowded(key));
+        }
         if !is_alive {
             events.push(running.map_or(PoolEvent::DiedIdle(id), |(attempt, segment)| {
                 PoolEvent::Orphaned(Orphan { attempt, shepherd: id, segment, is_fresh: true })
             }));
         }
-        match !is_alive || (running.is_none() && shepherd.serves.is_none()) {
+        match !is_alive || (running.is_none() && is_spent) {
             true => self.retire(key),
             false => self.flush(key),
         }
@@ -245,7 +297,8 @@ impl Pool {
         let spawned = self.sockets.bind(id).and_then(|listener| {
             // `/proc/self/exe` is the running program even if its file has been replaced.
             let mut command = process::Command::new("/proc/self/exe");
-            command.arg0(shepherd::NAME).current_dir("/").stderr(Stdio::null());
+            command.arg0(shepherd::NAME).args(predecessors::label(site, id));
+            command.current_dir("/").stderr(Stdio::null());
             command.stdin(OwnedFd::from(theirs)).stdout(OwnedFd::from(listener)).spawn()
         });
         if spawned.is_err() {
@@ -279,6 +332,8 @@ impl Pool {
             running: None,
             cpus: Vec::new(),
             is_suspended: false,
+            claim: 0,
+            unclaimed: 0,
         }))
     }
 
@@ -301,7 +356,7 @@ impl Pool {
         }
     }
 
-    fn retire_idle(&mut self) {
+    pub fn retire_idle(&mut self) {
         while let Some(&(key, _)) = self.idle.front() {
             self.retire(key);
         }

@@ -17,3 +17,12 @@ pub fn host_fault(what: &str, error: &io::Error) -> Ending {
         false => Ending::HostFault(format!("{what}: {error}")),
     }
 }
+
+/// Turns the ending from [`host_fault`] into that of an attempt which is handed back, and returns
+/// the cause. The daemon then closes the host only for as long as the fault lasts.
+pub fn take_passing_fault(ending: &mut Ending) -> Option<String> {
+    let Ending::HostFault(cause) = ending else { return None };
+    let cause = std::mem::take(cause);
+    *ending = Ending::NotStarted;
+    Some(cause)
+}

@@ -70,7 +70,7 @@ impl PreparedJob {
         let access = scratch::access_file(&site.runtime);
         Self {
             umask: job_launch.environment.umask.unwrap_or(default_umask),
-            limits: job_launch.environment.limits.iter().filter_map(changed_limit).collect(),
+            limits: changed_limits(&job_launch.environment.limits),
             interpreter: job_launch
                 .spec
                 .script
@@ -80,6 +80,7 @@ impl PreparedJob {
             job_variables: vec![
                 variable(variables::JOB_ID, job_launch.job.to_string()),
                 variable(variables::HOST, &site.host),
+                variable(variables::WORKER, site.tag.as_str()),
                 variable(variables::ACCESS, access.as_os_str().as_bytes()),
                 variable(variables::JOB_TOKEN, job_launch.token.expose()),
             ],
@@ -115,6 +116,9 @@ impl PreparedJob {
             variable(variables::MARKER, setup.id.marker(*attempt)),
         ];
         all.extend(assignment.mem.map(|mem| variable(variables::MEM, mem.0.to_string())));
+        if let count @ 1.. = assignment.unstarted_attempts {
+            all.push(variable(variables::UNSTARTED_ATTEMPTS, count.to_string()));
+        }
         all.extend(place_variables(launch, &setup.site.host));
         if self.job_launch.spec.options.array().is_some() {
             all.push(variable(variables::ARRAY_INDEX, attempt.index.to_string()));
@@ -221,12 +225,18 @@ fn user_variables(job_launch: &JobLaunch, cwd: &CStr) -> Vec<CString> {
         let name = name_of(entry.to_bytes());
         let is_ours = variables::is_never_inherited(name)
             || (is_parallel && variables::is_for_launchers(name));
-        !is_ours && all.iter().all(|set| name_of(set.to_bytes()) != name)
+        !is_ours
+            && !variables::describes_the_submitter(name)
+            && all.iter().all(|set| name_of(set.to_bytes()) != name)
     };
     let inherited = job_launch.environment.variables.c_strings().filter(is_inherited);
     let mut inherited: Vec<_> = inherited.map(CString::from).collect();
     inherited.append(&mut all);
     inherited
+}
+
+pub fn changed_limits(wanted: &[ResourceLimit]) -> Vec<(Resource, Rlimit)> {
+    wanted.iter().filter_map(changed_limit).collect()
 }
 
 /// The submitter's soft limit, as far as this host allows, or `None` if the shepherd has that limit

@@ -1,10 +1,13 @@
 //! Moves an attached job's output into spool files, and its client's input into the job.
+//!
+//! When a spool has no room, the pump offers the daemon one chunk at a time from memory, and leaves
+//! a hole in the spool for each chunk that the client has read that way.
 
 use std::collections::VecDeque;
 use std::fs::{File, OpenOptions};
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -22,6 +25,9 @@ use crate::channel::Notice;
 const UNREAD_BYTES: u64 = 2 << 30;
 const READ_BYTES: usize = 64 * 1024;
 const FULL_DISK_RETRY: Duration = Duration::from_secs(1);
+/// How many reads empty the largest pipe. The count is limited, since a process outside the job may
+/// have been handed the pipe, and never stop writing.
+const LAST_READS: usize = 1024;
 
 pub struct Pump {
     /// The master side, if the job has a terminal.
@@ -42,6 +48,7 @@ struct Input {
     tickets: Vec<u64>,
 }
 
+#[derive(Default)]
 struct Output {
     /// Where the job's output is read. It is `None` once the output has ended.
     source: Option<OwnedFd>,
@@ -50,8 +57,14 @@ struct Output {
     spool: Option<File>,
     /// Bytes that were read from the job, and are not yet in the spool.
     pending: Vec<u8>,
+    /// The offset of `pending` in the stream.
     spooled: u64,
     consumed: u64,
+    /// The end of the pending bytes that were last offered to the daemon, and when that was.
+    offered: Option<(u64, Instant)>,
+    /// How many more reads there may be, once the job has ended.
+    reads_left: Option<usize>,
+    is_mid_line: bool,
 }
 
 impl Pump {
@@ -85,9 +98,7 @@ impl Pump {
             None => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
         };
         rustix::io::ioctl_fionbio(&ours, true)?;
-        let (source, pending) = (Some(ours), Vec::new());
-        self.outputs[stream] =
-            Some(Output { source, path, spool: None, pending, spooled: 0, consumed: 0 });
+        self.outputs[stream] = Some(Output { source: Some(ours), path, ..Output::default() });
         Ok(theirs)
     }
 
@@ -141,35 +152,46 @@ impl Pump {
         {
             return Some(Instant::now());
         }
-        let is_stalled = self.outputs.iter().flatten().any(|output| !output.pending.is_empty());
-        is_stalled.then(|| Instant::now() + FULL_DISK_RETRY)
+        self.outputs.iter().flatten().filter_map(Output::retry_at).min()
     }
 
     /// Moves a little in each direction, and returns what the daemon should hear.
     pub fn advance(&mut self) -> Vec<Notice> {
         let mut notices = self.input.advance();
         let mut has_grown = false;
-        for output in self.outputs.iter_mut().flatten() {
-            has_grown |= output.advance(output.has_room());
+        for (stream, output) in self.outputs.iter_mut().enumerate() {
+            let Some(output) = output else { continue };
+            has_grown |= output.advance();
+            notices.extend(output.offer(stream));
         }
         notices.extend(has_grown.then_some(Notice::Output));
         notices
     }
 
-    /// Spools what the job left in its pipes, and returns the size of each spool.
+    /// Moves on what the ended job has left in its pipes, and says whether that is done.
+    pub fn drain(&mut self) -> bool {
+        let mut is_done = true;
+        for output in self.outputs.iter_mut().flatten() {
+            output.reads_left.get_or_insert(LAST_READS);
+            while output.advance() {}
+            is_done &= output.source.is_none() && output.pending.is_empty();
+        }
+        is_done
+    }
+
+    /// Adds a line of XCE's own to the drained error stream, if the client gets that stream apart
+    /// from the job's other output.
+    pub fn add_last_line(&mut self, line: &str) {
+        if let Some(errors) = &mut self.outputs[1] {
+            errors.pending.extend(errors.is_mid_line.then_some(b'\n'));
+            errors.pending.extend(line.bytes());
+        }
+    }
+
+    /// The length of each stream. Bytes that are still pending count, so that the client misses
+    /// them.
     pub fn finish(self) -> [u64; 2] {
-        // A process outside the job may have been handed the pipe, and never stop writing.
-        const LARGEST_PIPE_READS: usize = 1024;
-        self.outputs.map(|output| {
-            output.map_or(0, |mut output| {
-                for _ in 0..LARGEST_PIPE_READS {
-                    if !output.advance(true) {
-                        break;
-                    }
-                }
-                output.spooled
-            })
-        })
+        self.outputs.map(|output| output.map_or(0, |output| output.end()))
     }
 }
 
@@ -196,29 +218,74 @@ impl Input {
 }
 
 impl Output {
-    fn has_room(&self) -> bool {
-        self.pending.is_empty() && self.spooled.saturating_sub(self.consumed) < UNREAD_BYTES
+    fn end(&self) -> u64 {
+        self.spooled + self.pending.len() as u64
     }
 
-    /// Moves a little output to the spool, and says whether the spool grew.
-    fn advance(&mut self, may_read: bool) -> bool {
-        if let Some(source) = self.source.as_ref().filter(|_| may_read) {
-            self.pending.reserve(READ_BYTES);
-            match rustix::io::read(source, rustix::buffer::spare_capacity(&mut self.pending)) {
-                Ok(1..) | Err(Errno::AGAIN | Errno::INTR) => {}
-                Ok(0) | Err(_) => self.source = None,
-            }
+    fn has_room(&self) -> bool {
+        let is_far_ahead = self.spooled.saturating_sub(self.consumed) >= UNREAD_BYTES;
+        self.pending.is_empty() && (!is_far_ahead || self.reads_left.is_some())
+    }
+
+    /// Moves a little output on, and says whether any was moved.
+    fn advance(&mut self) -> bool {
+        if self.has_room() {
+            self.read();
         }
-        let written = if self.pending.is_empty() { 0 } else { self.write().unwrap_or(0) };
-        self.pending.drain(..written);
-        self.spooled += written as u64;
-        written > 0
+        if self.pending.is_empty() {
+            return false;
+        }
+        let moved = match self.consumed.saturating_sub(self.spooled) {
+            0 => self.write().unwrap_or(0),
+            read_from_memory => read_from_memory.min(self.pending.len() as u64) as usize,
+        };
+        self.pending.drain(..moved);
+        self.spooled += moved as u64;
+        moved > 0
+    }
+
+    fn read(&mut self) {
+        let Some(source) = &self.source else { return };
+        self.pending.reserve(READ_BYTES);
+        let read = rustix::io::read(source, rustix::buffer::spare_capacity(&mut self.pending));
+        self.reads_left = self.reads_left.map(|left| left.saturating_sub(1));
+        let may_have_more = match read {
+            Ok(1..) => self.reads_left != Some(0),
+            Err(Errno::AGAIN | Errno::INTR) => self.reads_left.is_none(),
+            Ok(0) | Err(_) => false,
+        };
+        if !may_have_more {
+            self.source = None;
+        }
+        if let Some(&last) = self.pending.last() {
+            self.is_mid_line = last != b'\n';
+        }
     }
 
     fn write(&mut self) -> io::Result<usize> {
-        let create = || OpenOptions::new().append(true).create(true).mode(0o600).open(&self.path);
-        let spool = self.spool.take().map_or_else(|| privileged(create), Ok)?;
-        self.spool.insert(spool).write(&self.pending)
+        let mut options = OpenOptions::new();
+        options.write(true).create(true).truncate(false).mode(0o600);
+        let spool =
+            self.spool.take().map_or_else(|| privileged(|| options.open(&self.path)), Ok)?;
+        self.spool.insert(spool).write_at(&self.pending, self.spooled)
+    }
+
+    /// When to try again to move the pending bytes on, if there are any.
+    fn retry_at(&self) -> Option<Instant> {
+        match self.offered {
+            _ if self.pending.is_empty() => None,
+            Some((end, at)) if end == self.end() && self.consumed <= self.spooled => {
+                Some(at + FULL_DISK_RETRY)
+            }
+            _ => Some(Instant::now()),
+        }
+    }
+
+    /// The notice that offers the pending bytes to the daemon, if one is due.
+    fn offer(&mut self, stream: usize) -> Option<Notice> {
+        self.retry_at().filter(|&due| due <= Instant::now())?;
+        self.offered = Some((self.end(), Instant::now()));
+        Some(Notice::Unspooled { stream, offset: self.spooled, bytes: self.pending.clone().into() })
     }
 }
 
@@ -240,6 +307,8 @@ fn resize(master: &OwnedFd, size: Terminal) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+
     use super::*;
 
     #[test]
@@ -268,5 +337,20 @@ mod tests {
         assert_eq!(pump.advance(), [Notice::Output]);
         assert_eq!(pump.finish(), [UNREAD_BYTES + 5, 0]);
         assert_eq!(paths.map(|path| path.exists()), [true, false]);
+    }
+
+    #[test]
+    fn output_that_cannot_be_spooled_is_offered_until_it_is_consumed() {
+        let (mut pump, input) = Pump::new(Attach::Pipes).unwrap();
+        let output = pump.add_output(0, "/dev/full".into(), &input).unwrap();
+        File::from(output).write_all(b"hello").unwrap();
+        assert!(!pump.drain());
+        assert_eq!(
+            pump.advance(),
+            [Notice::Unspooled { stream: 0, offset: 0, bytes: "hello".into() }]
+        );
+        pump.handle_consumed(0, 5);
+        assert!(pump.drain());
+        assert_eq!(pump.finish(), [5, 0]);
     }
 }

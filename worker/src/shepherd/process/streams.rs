@@ -8,7 +8,7 @@ use std::path::Path;
 
 use rustix::fs::OFlags;
 use xce_model::job::paths::{Destination, ElementPaths};
-use xce_model::job::{Attach, Ending};
+use xce_model::job::{Attach, Ending, Layout};
 use xce_model::text::printable;
 
 use super::host_fault;
@@ -39,6 +39,9 @@ impl Streams {
         let attached = attach.map(Pump::new).transpose().map_err(cannot_attach)?;
         let (mut pump, input) = attached.unzip();
         let has_terminal = matches!(attach, Some(Attach::Pty(_)));
+        // Each member of an elastic job has a file of its own, whichever attempt it belongs to.
+        let is_first = launch.is_first_start()
+            || Layout::of(&paths.spec.options).is_ok_and(|it| it.is_some_and(Layout::is_elastic));
         let mut streams = Self { input, has_terminal, ..Self::default() };
         for (stream, destination) in paths.streams_of(launch.output_owner()).into_iter().enumerate()
         {
@@ -46,7 +49,7 @@ impl Streams {
             streams.outputs[stream] = match (destination, pump.as_mut().zip(streams.input.as_ref()))
             {
                 (Destination::File { path, shared }, _) => {
-                    let file = open_output(as_path(&path), attempt.number == 1 && !shared);
+                    let file = open_output(as_path(&path), is_first && !shared);
                     Some(file.map_err(|error| cannot_use("write", &path, &error))?.into())
                 }
                 (Destination::Client, Some((pump, input))) => {

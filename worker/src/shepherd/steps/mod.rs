@@ -7,7 +7,7 @@ mod start;
 mod step;
 mod task;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,7 @@ use xce_model::job::Exit;
 use xce_model::signal::Signal;
 use xce_protocol::message::{Answer, StepRequest};
 
-use crate::processes::Pid;
+use crate::processes::{Pid, Process};
 pub use start::LaunchContext;
 use step::RunningStep;
 
@@ -77,6 +77,18 @@ impl Steps<'_> {
 
     pub fn signal(&self, signal: Signal) {
         self.by_number.values().for_each(|step| step.signal(signal));
+    }
+
+    /// The whole attempt is about to get TERM, so no step needs another. Returns the processes in
+    /// `tree` that have already had it from their step.
+    pub fn handle_termination(&mut self, tree: &[Process]) -> HashSet<Pid> {
+        let mut warned = HashSet::new();
+        for step in self.by_number.values_mut() {
+            if step.mark_stopped() {
+                warned.extend(step.processes_in(tree).iter().map(|process| process.pid));
+            }
+        }
+        warned
     }
 
     pub fn interests(&self) -> impl Iterator<Item = (BorrowedFd<'_>, PollFlags)> {

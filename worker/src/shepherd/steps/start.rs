@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use rustix::process::{Resource, Rlimit};
 use xce_model::job::paths::OutputOwner;
 use xce_model::job::{Sink, variables};
 use xce_model::text::printable;
@@ -14,7 +15,7 @@ use xce_protocol::message::{Sharing, TaskGrant, TaskLaunch};
 use super::task::Task;
 use crate::channel::{Launch, Setup};
 use crate::shepherd::process::prepared_job::{
-    PreparedJob, as_path, c_string, name_of, search, value_of, variable,
+    PreparedJob, as_path, c_string, changed_limits, name_of, search, value_of, variable,
 };
 use crate::shepherd::process::spawn::{ProcessImage, SpawnStage, Spawner, with_umask};
 use crate::shepherd::process::streams::open_output;
@@ -38,6 +39,8 @@ struct TaskTemplate<'a> {
     cwd: CString,
     variables: Vec<CString>,
     program: Result<CString, String>,
+    umask: u32,
+    limits: Vec<(Resource, Rlimit)>,
 }
 
 /// The shepherd's end of a stream, which does not block, and the task's end.
@@ -82,6 +85,12 @@ impl LaunchContext<'_> {
         let mut own: Vec<_> = given.map(|entry| c_string(entry.to_vec())).collect();
         own.extend(self.prepared.job_variables.iter().chain(&self.variables).cloned());
         own.push(variable("PWD", cwd.to_bytes()));
+        // The client passes `TMPDIR` on only if it was asked for by name.
+        let is_tmpdir = |entry: &CStr| name_of(entry.to_bytes()) == variables::TMPDIR.as_bytes();
+        if let Some(chosen) = program.variables.c_strings().find(|entry| is_tmpdir(entry)) {
+            own.retain(|entry| !is_tmpdir(entry));
+            own.push(chosen.into());
+        }
         if launch.sharing == Sharing::Launcher && self.setup.site.host != xce_system::host_name() {
             // Open MPI names shared memory after the machine, which other workers may be on too.
             let tmpdir = value_of(&own, variables::TMPDIR);
@@ -94,11 +103,25 @@ impl LaunchContext<'_> {
             .c_strings()
             .filter(|it| !variables::is_never_inherited(name_of(it.to_bytes())));
         let variables: Vec<_> = overridden(inherited, &own).map(CString::from).collect();
+        let umask = program.umask.unwrap_or(self.prepared.umask);
+        let limits = match program.limits.is_empty() {
+            true => self.prepared.limits.clone(),
+            false => changed_limits(&program.limits),
+        };
         let program =
             search(program.command.c_strings().next().unwrap_or_default(), &cwd, &variables);
 
-        let template =
-            TaskTemplate { context: self, number, launch, cgroup, cwd, variables, program };
+        let template = TaskTemplate {
+            context: self,
+            number,
+            launch,
+            cgroup,
+            cwd,
+            variables,
+            program,
+            umask,
+            limits,
+        };
         let mut spawner = Spawner::new();
         let start = |(position, grant)| {
             let rank = launch.first_rank.saturating_add(position);
@@ -116,7 +139,7 @@ impl TaskTemplate<'_> {
         rank: u32,
         grant: &TaskGrant,
     ) -> Result<Task, String> {
-        let (LaunchContext { setup, prepared, null, .. }, launch) = (self.context, self.launch);
+        let (LaunchContext { setup, null, .. }, launch) = (self.context, self.launch);
         let program = self.program.as_ref().map_err(String::clone)?;
         let cannot_connect = |error: io::Error| format!("cannot make a pipe: {error}");
         let (input, stdin) = match launch.program.input.reaches(rank) {
@@ -144,8 +167,8 @@ impl TaskTemplate<'_> {
             stdio: [&stdin, &stdout, &stderr]
                 .map(|end| end.as_ref().map_or(null.as_fd(), AsFd::as_fd)),
             has_terminal: false,
-            umask: prepared.umask,
-            limits: &prepared.limits,
+            umask: self.umask,
+            limits: &self.limits,
             account: setup.owner.as_ref(),
             cgroup: self.cgroup,
         };
@@ -197,7 +220,7 @@ impl TaskTemplate<'_> {
                     pattern,
                     output_owner,
                 );
-                let file = with_umask(prepared.umask, || open_output(as_path(&path), false));
+                let file = with_umask(self.umask, || open_output(as_path(&path), false));
                 let file =
                     file.map_err(|error| format!("cannot write {}: {error}", printable(&path)))?;
                 Ok((None, Some(file.into())))

@@ -15,7 +15,7 @@ use super::reports::ReportLog;
 use super::start::LaunchContext;
 use super::task::{Task, TaskFd};
 use crate::account::privileged;
-use crate::processes::{self, Pid};
+use crate::processes::{self, Pid, Process};
 
 /// How many reads empty the largest pipe. The count is limited, since a process that a task has
 /// left behind may never stop writing.
@@ -152,16 +152,22 @@ impl RunningStep {
         });
     }
 
-    /// Signals the tasks' sessions, and all that descends from those.
+    /// Records that the tasks get TERM, and says whether they had it before.
+    pub fn mark_stopped(&mut self) -> bool {
+        std::mem::replace(&mut self.is_stopped, true)
+    }
+
+    /// The processes of the tasks' sessions, and all that descend from those.
+    pub fn processes_in(&self, table: &[Process]) -> Vec<Process> {
+        processes::trees(table, |process| self.tasks.iter().any(|task| task.pid == process.session))
+    }
+
     fn signal_trees(&self, signals: &[libc::c_int]) {
         if self.tasks.is_empty() {
             return;
         }
         privileged(|| {
-            let table = processes::descendants().unwrap_or_default();
-            let trees = processes::trees(&table, |process| {
-                self.tasks.iter().any(|task| task.pid == process.session)
-            });
+            let trees = self.processes_in(&processes::descendants().unwrap_or_default());
             for &signal in signals {
                 trees.iter().for_each(|process| processes::signal(process.pid, signal));
             }

@@ -18,6 +18,7 @@ use crate::daemon::shepherds::sockets::Sockets;
 use crate::daemon::shepherds::survivors;
 use crate::daemon::shepherds::throttle::Throttle;
 use crate::journal::{Entries, Journal};
+use crate::predecessors::WorkerTag;
 use crate::processes::{self, Pid};
 use crate::scratch;
 use crate::state_folder::StateFolder;
@@ -49,6 +50,7 @@ impl Harness {
             journal: Journal::open(state.journal()).unwrap().0,
             site: SiteSettings {
                 host: "h1".into(),
+                tag: WorkerTag::new("", "h1", xce_system::random_id()),
                 state,
                 runtime: scratch::ensure_runtime(root.path(), None).unwrap(),
                 cgroups: None,
@@ -88,7 +90,14 @@ impl Harness {
         self.attempt.index += 1;
         let launch = Launch {
             attempt: self.attempt,
-            assignment: Assignment { cpus: 1, mem, gpus: Vec::new(), time_limit, membership: None },
+            assignment: Assignment {
+                cpus: 1,
+                mem,
+                gpus: Vec::new(),
+                time_limit,
+                membership: None,
+                unstarted_attempts: 0,
+            },
             at: Timestamp::now(),
             segment: self.journal.assign(self.attempt).unwrap(),
             cpus: Vec::new(),

@@ -1,0 +1,132 @@
+//! Ending the jobs that an earlier worker of this host has left behind in another state folder.
+//!
+//! The controller gives those jobs up as soon as this worker joins, and hands their resources out
+//! again. So they are killed before the join. Their journal may be gone, and they are found through
+//! `/proc` instead: a shepherd has its worker's tag among its arguments, and a job has it in a
+//! variable. Nothing is done to the jobs of another cluster, of another host name, or of a worker
+//! that is still running.
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{io, thread};
+
+use serde::{Deserialize, Serialize};
+use xce_model::job::variables;
+
+use crate::channel::SiteSettings;
+use crate::processes::{self, Process};
+use crate::shepherd_id::ShepherdId;
+use crate::sweep::{self, Search};
+use crate::{scratch, shepherd};
+
+/// The first argument of a shepherd that runs jobs. The arguments after it are only a label for
+/// later workers to read, so their order must never change.
+pub const LABEL_FLAG: &str = "--worker";
+const SHORTAGE_RETRY: Duration = Duration::from_millis(100);
+
+/// A digest of a cluster and a host name, then a dot, and then the id of a state folder.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct WorkerTag(String);
+
+impl WorkerTag {
+    /// The cluster goes by its CA's certificate, which a worker has before it has joined.
+    pub fn new(ca: &str, host: &str, folder: u128) -> Self {
+        let digest = xce_cache::digest_of(&(ca.trim(), host));
+        let host: String = digest[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+        Self(format!("{host}.{:016x}", folder as u64))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// Shows other workers on this machine that this one is running, for as long as the socket is
+    /// open. An abstract socket needs no folder that all of them can find, and goes with its process.
+    pub fn announce(&self) -> io::Result<UnixDatagram> {
+        UnixDatagram::bind_addr(&self.address()?)
+    }
+
+    fn is_running(&self) -> bool {
+        let connected = self.address().and_then(|to| UnixDatagram::unbound()?.connect_addr(&to));
+        !connected.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+    }
+
+    fn address(&self) -> io::Result<SocketAddr> {
+        SocketAddr::from_abstract_name(format!("xce-worker.{}", self.0))
+    }
+
+    /// Whether the other tag has this one's cluster and host, but another state folder.
+    fn is_replacing(&self, other: &Self) -> bool {
+        self != other && self.0.split('.').next() == other.0.split('.').next()
+    }
+}
+
+/// The arguments for a new shepherd.
+pub fn label(site: &SiteSettings, id: ShepherdId) -> [OsString; 4] {
+    [
+        LABEL_FLAG.into(),
+        site.tag.as_str().into(),
+        id.to_string().into(),
+        site.runtime.clone().into(),
+    ]
+}
+
+/// What a shepherd's arguments say of it.
+struct Label {
+    tag: WorkerTag,
+    id: ShepherdId,
+    runtime: PathBuf,
+}
+
+impl Label {
+    /// Anybody can choose a process's arguments, so only those of the worker's own user count.
+    fn of(process: &Process) -> Option<Self> {
+        let arguments = process.arguments();
+        let [name, flag, tag, id, runtime, ..] = &arguments[..] else { return None };
+        let is_shepherd = name == shepherd::NAME.as_bytes()
+            && flag == LABEL_FLAG.as_bytes()
+            && process.real_user() == Some(rustix::process::getuid().as_raw());
+        let label = Self {
+            tag: WorkerTag(String::from_utf8_lossy(tag).into()),
+            id: ShepherdId::parse(str::from_utf8(id).ok()?)?,
+            runtime: OsStr::from_bytes(runtime).into(),
+        };
+        is_shepherd.then_some(label)
+    }
+}
+
+fn tag_of(process: &Process) -> Option<WorkerTag> {
+    let own = Label::of(process).map(|label| label.tag);
+    own.or_else(|| process.variable(variables::WORKER).map(WorkerTag))
+}
+
+/// Kills the jobs of this host's earlier state folders, and blocks until they are gone.
+pub fn end_their_jobs(site: &SiteSettings) {
+    let table = loop {
+        match processes::all() {
+            Ok(table) => break table,
+            Err(_) => thread::sleep(SHORTAGE_RETRY),
+        }
+    };
+    let mut replaced: BTreeSet<_> = table.iter().filter_map(tag_of).collect();
+    replaced.retain(|tag| site.tag.is_replacing(tag) && !tag.is_running());
+    if replaced.is_empty() {
+        return;
+    }
+    tracing::warn!("ending the jobs that a worker with another state folder has left on this host");
+    let mut shepherds: Vec<_> = table.iter().filter_map(Label::of).collect();
+    shepherds.retain(|label| replaced.contains(&label.tag));
+    let is_marked = |process: &Process| tag_of(process).is_some_and(|tag| replaced.contains(&tag));
+    Search::new(&is_marked).kill_until(|| true);
+    for Label { id, runtime, .. } in shepherds {
+        sweep::remove_leftovers(&SiteSettings { runtime: runtime.clone(), ..site.clone() }, id);
+        if runtime != site.runtime {
+            scratch::remove_runtime(&runtime);
+        }
+    }
+}
