@@ -49,8 +49,7 @@ impl Shape {
             requirements: Vec::from_iter(BTreeSet::from_iter(options.requirements().cloned())),
             time_limit: options.time(),
             avoid: None,
-            // An attached job has consumed input that a second run would not get.
-            requeueable: !options.has(JobOption::NoRequeue) && options.attach().is_none(),
+            requeueable: options.is_requeueable(),
             layout,
             level: 0,
         }

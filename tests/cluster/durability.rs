@@ -101,7 +101,7 @@ fn a_job_that_ends_while_the_controller_is_long_away_is_recorded_once() {
     let id = cluster.submit("", "echo started >> runs; sleep 5; echo ended >> runs; exit 7");
     cluster.wait_for_lines("runs", 1);
     let mut waiter = cluster.daemon("xcectl", &format!("wait --connect-timeout 90s {id}"));
-    cluster.stop_controller(Signal::KILL);
+    cluster.stop_controller(Signal::TERM);
     cluster.wait_for_lines("runs", 2);
     cluster.start_controller();
 

@@ -44,6 +44,7 @@ mod hooks;
 mod hosts;
 mod isolation;
 mod jobs;
+mod lease;
 mod levels;
 mod limits;
 mod output;

@@ -20,7 +20,7 @@ const OWN: [(&str, &str); 6] = [
         "backup controllercontrol jobsub update jobcontrol queuecontrol hostcontrol shutdown output input access runtasks",
     ),
     ("job", "jobsub update jobcontrol output input runtasks"),
-    ("worker", "join update notify relay access refuse"),
+    ("worker", "join update notify relay access refuse lease"),
     ("scheduler", "join jobdispatch setpreason clrpreason"),
     (
         "apiserver",

@@ -18,6 +18,7 @@ mod container;
 mod daemon;
 mod function;
 mod journal;
+pub mod lease;
 mod login;
 mod predecessors;
 mod processes;

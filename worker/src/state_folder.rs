@@ -55,15 +55,21 @@ impl StateFolder {
         }
         for entry in fs::read_dir(root.join("journal"))? {
             let path = entry?.path();
-            if path != folder.journal() {
-                fs::remove_dir_all(path)?;
+            if path.file_stem() == folder.journal().file_stem() {
+                continue;
             }
+            if path.is_dir() { fs::remove_dir_all(path)? } else { fs::remove_file(path)? }
         }
         Ok(folder)
     }
 
     pub fn journal(&self) -> PathBuf {
         self.root.join(format!("journal/{:032x}", self.boot))
+    }
+
+    /// The lease is in uptimes, so each boot has its own, which goes with that boot's journal.
+    pub fn lease(&self) -> PathBuf {
+        self.journal().with_extension("lease")
     }
 
     pub fn sockets(&self) -> PathBuf {

@@ -240,22 +240,34 @@ impl<O: Io> Core<O> {
     }
 
     pub(super) fn stop(&mut self, everywhere: bool) {
+        let is_open = self.leader.as_ref().is_some_and(|leader| self.is_open_in(leader.term));
         self.ending.get_or_insert((self.clock.uptime + STOP_TIMEOUT, Ending::Stopped));
-        if everywhere {
-            self.replica.tell_peers_to_stop();
+        let is_lone = self.replica.members().is_lone();
+        if is_open && (everywhere || is_lone) {
+            // Planned work on the controllers must freeze no job, however long it takes.
+            self.log(Command::ExtendLeases, None);
         }
-        let successor = self.replica.best_successor().filter(|_| self.leader.is_some());
-        match successor {
-            _ if self.replica.members().is_lone() => {}
-            Some(successor) if !everywhere => self.hand_over(successor),
-            _ => self.ending = Some((Duration::ZERO, Ending::Stopped)),
+        match self.replica.best_successor().filter(|_| self.leader.is_some()) {
+            _ if is_lone => {}
+            _ if everywhere => self.must_stop_peers = true,
+            Some(successor) => self.hand_over(successor),
+            None => self.ending = Some((Duration::ZERO, Ending::Stopped)),
+        }
+    }
+
+    /// The other controllers stop only after the last entries, which need them, are committed.
+    pub(super) fn stop_peers_if_due(&mut self) {
+        let is_overdue = self.ending.is_some_and(|(deadline, _)| self.clock.uptime >= deadline);
+        if self.must_stop_peers && (self.in_flight.is_empty() || is_overdue) {
+            self.replica.tell_peers_to_stop();
+            (self.must_stop_peers, self.ending) = (false, Some((Duration::ZERO, Ending::Stopped)));
         }
     }
 
     /// Why the controller may end now, if it may. A leader that hands over stays to vote for its
     /// successor.
     pub fn ending(&self) -> Option<Ending> {
-        let (deadline, ending) = self.ending?;
+        let (deadline, ending) = self.ending.filter(|_| !self.must_stop_peers)?;
         let is_settled = match self.replica.members().is_lone() {
             true => self.in_flight.is_empty() && self.replica.is_written(),
             false => self.replica.leader().is_some(),

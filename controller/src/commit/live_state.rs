@@ -11,7 +11,10 @@ use xce_protocol::message::{Redirect, Report};
 use xce_scheduler::Scheduler;
 
 use super::Clock;
-use crate::state::{Dispatch, ElementPlacement, Job, Preview, Snapshot, State, SubmitCommand};
+use crate::state::{
+    Command, Dispatch, ElementPlacement, HostConnection, Job, Preview, Snapshot, State,
+    SubmitCommand,
+};
 use crate::store::Position;
 use crate::tokens::TokenMint;
 
@@ -99,6 +102,19 @@ impl LiveState {
             Some(_) => Ok(()),
             None => Err(FaultKind::Again.because("the controller is not sure that it still leads")),
         }
+    }
+
+    /// Grants a worker its lease, and gives a command to log if the worker has given up a longer one.
+    /// Only a controller that is sure to lead may call this, since any later leader counts a host's
+    /// absence from its own election.
+    pub fn renew_lease(
+        &self,
+        from: HostConnection,
+        left: Option<Duration>,
+    ) -> Result<(Duration, Option<Command>), Fault> {
+        let (host, lease) = (self.state.hosts().current(&from)?, self.state.conf().timing.lease());
+        let has_shortened = !host.lost_after.is_zero() && left.is_some_and(|left| left <= lease);
+        Ok((lease, has_shortened.then_some(Command::LeaseShortened(from))))
     }
 
     /// The hosts on which a new job would start at once, or why it would not. `None` for a repeat.

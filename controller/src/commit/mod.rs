@@ -192,6 +192,7 @@ pub struct Core<O: Io> {
     snapshot_at: Option<u64>,
     is_fetching: bool,
     is_superseded: bool,
+    must_stop_peers: bool,
     /// Once the controller is to end: the latest uptime for that, and the reason.
     ending: Option<(Duration, Ending)>,
 }
@@ -220,6 +221,7 @@ impl<O: Io> Core<O> {
             last_growth: machine.uptime,
             is_fetching: false,
             is_superseded: false,
+            must_stop_peers: false,
             ending: None,
         }
     }
@@ -362,6 +364,7 @@ impl<O: Io> Core<O> {
         self.replica.turn();
         self.apply_committed()?;
         let sleep = self.lead(machine);
+        self.stop_peers_if_due();
         self.replica.turn();
 
         // Readers learn that the lease has ended before any vote for another leader leaves.

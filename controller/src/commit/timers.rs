@@ -67,7 +67,10 @@ impl Timers {
         let timing = state.conf().timing;
         let timeout = match host.presence {
             Presence::Expected => timing.silence_limit() + REDIAL_ALLOWANCE,
-            Presence::Silent if !state.members_on(name).is_empty() => timing.host_lost_after,
+            Presence::Silent if !state.members_on(name).is_empty() => {
+                let Some(time) = host.given_up_after(&timing) else { return };
+                time
+            }
             _ => return,
         };
         let (connection, presence) = (host.connection, host.presence);

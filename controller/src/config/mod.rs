@@ -36,6 +36,7 @@ pub struct Config {
     pub vcpus: Option<usize>,
     heartbeat_interval: Option<Span>,
     inactive_heartbeat_count: Option<u32>,
+    #[serde(deserialize_with = "span_or_never")]
     host_lost_after: Option<Span>,
     kill_grace: Option<Span>,
     containers: Option<Vec<Runtime>>,
@@ -69,6 +70,18 @@ impl Reloader {
             .as_ref()
             .ok_or_else(|| invalid!("the controller was started without a file (-c)"))?;
         Config::read(path)
+    }
+}
+
+fn span_or_never<'de, D: serde::Deserializer<'de>>(source: D) -> Result<Option<Span>, D::Error> {
+    match toml::Value::deserialize(source)? {
+        toml::Value::String(text) if text.eq_ignore_ascii_case("never") => {
+            Ok(Some(Span(Timing::NEVER)))
+        }
+        other => other
+            .try_into()
+            .map(Some)
+            .map_err(|error: toml::de::Error| serde::de::Error::custom(error.message())),
     }
 }
 

@@ -135,6 +135,7 @@ impl Context<'_> {
             Request::Notify(reports) => {
                 Ok(Command::Reports { from: self.connection()?, reports }.into())
             }
+            Request::RenewLease(left) => self.renew_lease(left),
             Request::Refuse(refused) => self.take_back_order(&refused),
             Request::Relay(relay) => self.relayed(relay),
             Request::JobSub(submission) => self.submit(submission),

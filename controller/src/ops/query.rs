@@ -121,7 +121,10 @@ impl Context<'_> {
     fn why(&self, target: JobRef) -> Result<Reply, Fault> {
         let job = self.find(target)?.job;
         let row = self.row(&job, target.index)?;
-        let waits = self.explain(&job, target.index);
+        let element = target.index.or((!job.results.is_array()).then_some(0));
+        let silence =
+            element.and_then(|index| self.shared.live.read().state.silence_of(&job, index));
+        let waits = silence.map(Into::into).or_else(|| self.explain(&job, target.index));
         let running = || Reason::new("running", format!("is running on {}", row.hosts.join(", ")));
         let mut explanation =
             waits.unwrap_or_else(|| row.reason.clone().unwrap_or_else(running).into());

@@ -1,5 +1,7 @@
 //! The opcodes that only workers send.
 
+use std::time::Duration;
+
 use xce_model::Timestamp;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::host::Offer;
@@ -10,7 +12,8 @@ use xce_protocol::codec;
 use xce_protocol::message::{Order, RefusedOrder, Relay, Reply, Report, WorkerJoin};
 
 use super::{Action, Context, Handled};
-use crate::state::{Command, HostConnection};
+use crate::commit::Proposal;
+use crate::state::{Command, HostConnection, Presence};
 
 impl Context<'_> {
     pub(super) fn join_as_worker(&self, mut join: WorkerJoin) -> Handled {
@@ -36,6 +39,7 @@ impl Context<'_> {
             let name = &join.name;
             return denied(format!("the host {name} is not {bound}'s alone; pass another --name"));
         }
+        self.check_succession(&join)?;
         check_name("host", &join.name)?;
         check_name("release", &join.release)?;
         join.offer = self.checked_offer(join.offer)?;
@@ -69,6 +73,34 @@ impl Context<'_> {
             _ => {}
         }
         Ok(Command::Reports { from, reports }.into())
+    }
+
+    /// Another machine that takes a host's name proves nothing about the first, whose jobs may be
+    /// running still. So it must wait until they have been given up.
+    fn check_succession(&self, join: &WorkerJoin) -> Result<(), Fault> {
+        let state = &self.shared.live.read().state;
+        let Some(host) = state.hosts().get(&join.name) else { return Ok(()) };
+        let (old, new) = (host.incarnation, join.incarnation);
+        let is_elsewhere = old.folder != new.folder && old.boot != new.boot;
+        if is_elsewhere
+            && host.presence == Presence::Silent
+            && !state.members_on(&join.name).is_empty()
+        {
+            let silence = host.describe_silence(&state.conf().timing);
+            return Err(
+                FaultKind::Again.because(format!("another machine named {} {silence}", join.name))
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) fn renew_lease(&self, left: Option<Duration>) -> Handled {
+        let from = self.connection()?;
+        let (lease, command) = self.shared.live.read().renew_lease(from, left)?;
+        if let Some(command) = command {
+            self.shared.propose(Proposal::Command(command), None, self.session.term);
+        }
+        Ok(Action::Reply(Reply::Lease(lease)))
     }
 
     pub(super) fn checked_offer(&self, mut offer: Offer) -> Result<Offer, Fault> {

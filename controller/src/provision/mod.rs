@@ -163,6 +163,8 @@ impl Autoscaler {
             if provision.is_coming() { !is_wanted } else { presence == Presence::Silent };
         watch.useless_since = is_useless.then(|| watch.useless_since.unwrap_or(uptime));
         let useless_for = watch.useless_since.map(|since| uptime - since);
+        let lost_after =
+            state.hosts().get(host).and_then(|it| it.given_up_after(&state.conf().timing));
         let overdue = conf.start_timeout.filter(|&limit| uptime >= watch.first_seen + limit);
         match provision.stage {
             _ if watch.is_busy => None,
@@ -182,7 +184,7 @@ impl Autoscaler {
                 // The worker's Slurm job ends with the worker.
                 (Presence::Gone, Backend::Slurm { .. }) => release(),
                 (Presence::Gone, Backend::Commands { .. }) => stop(None),
-                _ if useless_for >= Some(state.conf().timing.host_lost_after) => {
+                _ if lost_after.is_some() && useless_for >= lost_after => {
                     stop(Some(format!("{host} fell silent")))
                 }
                 _ => None,

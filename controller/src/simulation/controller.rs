@@ -368,6 +368,17 @@ impl Simulation {
             }
             (Packet::Request(id, request), &RaftRole::Leader { term, .. }, _) => {
                 let term = io.sessions.entry(link).or_insert(Session { term, worker: None }).term;
+                if let Request::RenewLease(left) = *request {
+                    let from = io.sessions[&link].worker.clone().unwrap();
+                    let renewed =
+                        live.check_current(self.now).and_then(|()| live.renew_lease(from, left));
+                    let answer = renewed.clone().map(|(lease, _)| Reply::Lease(lease));
+                    self.send(link, End::Dialler, Packet::Answer(id, answer));
+                    let Ok((_, Some(command))) = renewed else { return };
+                    drop(live);
+                    let proposal = Box::new(Proposal::Command(command));
+                    return self.feed(number, Input::Propose { proposal, caller: None, term });
+                }
                 if let Request::Get(_) = *request {
                     let is_careless = self.defect == Some(Defect::IgnoreLease);
                     let lease = if is_careless { Ok(()) } else { live.check_current(self.now) };

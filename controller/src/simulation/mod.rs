@@ -43,6 +43,7 @@ enum Defect {
     AcknowledgeBeforeSync,
     IgnoreFence,
     IgnoreLease,
+    NeverFreeze,
     ForgetKeys,
 }
 
@@ -54,6 +55,7 @@ impl Defect {
             Self::AcknowledgeBeforeSync => vec![Fault::Blackout],
             Self::IgnoreFence => vec![Fault::Recovery, Fault::BrokenLink],
             Self::IgnoreLease => vec![Fault::Freeze, Fault::Partition],
+            Self::NeverFreeze => vec![Fault::Partition, Fault::WorkerCrash],
             Self::ForgetKeys => vec![Fault::BrokenLink, Fault::Crash, Fault::Delay],
         }
     }
@@ -88,6 +90,7 @@ enum Event {
         worker: usize,
         attempt: AttemptId,
     },
+    RenewLease(usize),
     Fault,
     Mend(Node, Node),
     Calm,
@@ -193,6 +196,7 @@ impl Simulation {
             Event::Wake(Node::Client(number)) => self.wake_client(number),
             Event::Start(Node::Client(_)) | Event::Wake(Node::Controller(_)) => unreachable!(),
             Event::Exit { worker, attempt } => self.exit(worker, attempt),
+            Event::RenewLease(number) => self.drive(number),
             Event::Fault => self.strike(),
             Event::Mend(from, to) => self.network.mend(from, to),
             Event::Calm => self.calm(),

@@ -41,6 +41,7 @@ fn every_seed_keeps_the_promises() {
         "controllers added",
         "controllers removed",
         "recoveries",
+        "jobs frozen",
         "cluster levels raised",
         "values of a later level",
     ] {
@@ -62,6 +63,7 @@ fn planted_defects_are_caught() {
         (Defect::AcknowledgeBeforeSync, "replicas disagree"),
         (Defect::IgnoreFence, "obeyed a deposed leader"),
         (Defect::IgnoreLease, "a stale read"),
+        (Defect::NeverFreeze, "run at once"),
         (Defect::ForgetKeys, "one submission made the jobs"),
     ] {
         let is_caught = |seed| run(seed, Some(defect)).is_err_and(|found| found.contains(symptom));

@@ -6,13 +6,15 @@ use std::time::Duration;
 
 use xce_model::AttemptId;
 use xce_model::host::{Gpu, Offer};
-use xce_model::job::{Ending, Exit, Outcome};
+use xce_model::job::{Ending, Exit, Outcome, StopCause};
 use xce_model::units::Size;
 use xce_protocol::codec::level::FIRST_LEVEL;
 use xce_protocol::message::{
     Action, Fence, Incarnation, Join, Order, Reply, Request, UpdateRequest, Welcome, WorkerJoin,
 };
 use xce_worker::attempts::{AttemptTable, LaunchResult, Urgency, Work};
+
+use xce_worker::lease::Lease;
 
 use super::controller::number_at;
 use super::network::{End, LinkId, Packet};
@@ -21,6 +23,7 @@ use super::{Defect, Event, Node, START, Simulation};
 const CPUS: u32 = 3;
 /// The request id of an offer, which no batch of reports has.
 const OFFER_ID: u32 = u32::MAX;
+const LEASE_ID: u32 = u32::MAX - 1;
 
 #[derive(Default)]
 pub struct Worker {
@@ -32,6 +35,8 @@ pub struct Worker {
     /// The starts, and the ends with their outcomes. A reboot clears the journal.
     journal: Vec<(AttemptId, Option<Outcome>)>,
     processes: BTreeMap<AttemptId, Process>,
+    /// What the shepherds know of the lease.
+    lease_end: Duration,
     daemon: Option<Daemon>,
 }
 
@@ -39,12 +44,17 @@ struct Process {
     cpus: u32,
     began: Duration,
     ending: Ending,
+    /// The epoch that started it, if it may be run again elsewhere.
+    requeueable_in: Option<u64>,
 }
 
 #[derive(Default)]
 struct Daemon {
     session: u128,
     attempts: AttemptTable,
+    lease: Lease,
+    /// When the lease will next be looked at.
+    lease_timer: Option<Duration>,
     link: Option<LinkId>,
     is_joined: bool,
     leader: Option<usize>,
@@ -167,7 +177,13 @@ impl Simulation {
                 if is_careless || !worker.fence.is_some_and(|last| fence.is_behind(last)) =>
             {
                 (worker.fence, daemon.is_joined) = (Some(fence), true);
+                daemon.lease.handle_joined(self.now);
             }
+            Packet::Answer(LEASE_ID, Ok(Reply::Lease(length))) => {
+                daemon.lease.handle_granted(length)
+            }
+            Packet::Answer(LEASE_ID, Err(_)) => daemon.lease.handle_refused(self.now),
+            Packet::Order(Order::ExtendLease) => daemon.lease.handle_extended(self.now),
             Packet::Answer(OFFER_ID, Ok(Reply::Done)) => {}
             Packet::Answer(id, Ok(Reply::Done)) => {
                 let settled = daemon.attempts.handle_acknowledged(id);
@@ -187,6 +203,7 @@ impl Simulation {
                     daemon.leader = elsewhere.leader.as_deref().map(number_at);
                 }
                 (daemon.link, daemon.is_joined) = (None, false);
+                daemon.lease.handle_disconnect();
                 self.hang_up(link, End::Dialler);
                 let pause = self.span(1, 200);
                 return self.after(pause, Event::Wake(Node::Worker(number)));
@@ -195,20 +212,73 @@ impl Simulation {
         self.drive(number);
     }
 
-    fn drive(&mut self, number: usize) {
+    fn renew_lease(&mut self, number: usize) {
+        let now = self.now;
+        let Worker { daemon: Some(daemon), lease_end, .. } = &mut self.workers[number] else {
+            return;
+        };
+        *lease_end = daemon.lease.poll_end().unwrap_or(*lease_end);
+        let (renewal, due) =
+            (daemon.lease.poll_renewal(now).zip(daemon.link), daemon.lease.deadline());
+        let new_timer = due.filter(|_| std::mem::replace(&mut daemon.lease_timer, due) != due);
+        if let Some((left, link)) = renewal {
+            self.send(
+                link,
+                End::Controller,
+                Packet::Request(LEASE_ID, Box::new(Request::RenewLease(left))),
+            );
+        }
+        if let Some(due) = new_timer {
+            self.after(due - now, Event::RenewLease(number));
+        }
+    }
+
+    fn is_frozen(&self, worker: &Worker, process: &Process) -> bool {
+        let has_no_lease = worker.lease_end <= self.now && self.defect != Some(Defect::NeverFreeze);
+        has_no_lease && process.requeueable_in.is_some()
+    }
+
+    /// A process that has been given up is killed at once, though it is reaped only later.
+    fn check_one_copy(&mut self) {
+        let (mut numbers, mut clash) = (BTreeMap::new(), None);
+        for worker in &self.workers {
+            for (id, process) in &worker.processes {
+                let is_dead = process.ending == Ending::Stopped(StopCause::Superseded);
+                if let Some(epoch) =
+                    process.requeueable_in.filter(|_| !is_dead && !self.is_frozen(worker, process))
+                    && *numbers.entry((epoch, id.job, id.index)).or_insert(id.number) != id.number
+                {
+                    clash = Some(*id);
+                }
+            }
+        }
+        if let Some(id) = clash {
+            self.checks.fail(format!("attempt {id} and another of its element run at once"));
+        }
+    }
+
+    pub fn drive(&mut self, number: usize) {
         let (worker, now) = (&mut self.workers[number], self.now);
         let Some(Daemon { attempts, .. }) = &mut worker.daemon else { return };
         let mut exits = Vec::new();
         while let Some((attempt, action)) = attempts.poll_action() {
             if let (Action::Stop(cause), Some(process)) =
                 (action, worker.processes.get_mut(&attempt))
+                && process.ending != Ending::Stopped(StopCause::Superseded)
             {
                 process.ending = Ending::Stopped(cause);
                 exits.push((attempt, 200));
             }
         }
         attempts.launch_waiting(START + now, |attempt, Work { job_launch, assignment }| {
-            let process = Process { cpus: assignment.cpus, began: now, ending: Ending::Finished };
+            let requeueable_in =
+                job_launch.spec.options.is_requeueable().then(|| worker.fence.unwrap().epoch);
+            let process = Process {
+                cpus: assignment.cpus,
+                began: now,
+                ending: Ending::Finished,
+                requeueable_in,
+            };
             worker.processes.insert(attempt, process);
             worker.journal.push((attempt, None));
             let used = worker.processes.values().map(|process| process.cpus).sum();
@@ -221,10 +291,13 @@ impl Simulation {
             );
             // A member that only holds slots lasts until it is stopped.
             if assignment.membership.as_ref().is_none_or(|membership| membership.runs_command) {
-                exits.push((
-                    attempt,
-                    if job_launch.spec.options.array().is_some() { 20 } else { 1500 },
-                ));
+                let longest = match job_launch.spec.options.array() {
+                    Some(_) => 20,
+                    // These outlast a lease.
+                    None if attempt.job.0 % 8 == 0 && attempt.number == 1 => 12_000,
+                    None => 1500,
+                };
+                exits.push((attempt, longest));
             }
             LaunchResult::Launched
         });
@@ -238,6 +311,8 @@ impl Simulation {
             }
             _ => {}
         }
+        self.renew_lease(number);
+        self.check_one_copy();
         for (attempt, longest) in exits {
             let delay = self.span(1, longest);
             self.after(delay, Event::Exit { worker: number, attempt });
@@ -245,6 +320,15 @@ impl Simulation {
     }
 
     pub fn exit(&mut self, number: usize, attempt: AttemptId) {
+        let worker = &self.workers[number];
+        if worker
+            .processes
+            .get(&attempt)
+            .is_some_and(|it| it.ending == Ending::Finished && self.is_frozen(worker, it))
+        {
+            self.checks.count("jobs frozen");
+            return self.after(Duration::from_millis(500), Event::Exit { worker: number, attempt });
+        }
         let (code, time) = (u8::from(self.one_in(10)), START + self.now);
         let worker = &mut self.workers[number];
         let Some(Process { began, ending, .. }) = worker.processes.remove(&attempt) else { return };

@@ -83,6 +83,10 @@ pub enum Command {
     },
     /// The leader's clock has been corrected. The cluster's time becomes this, even if it is earlier.
     SetClock(Timestamp),
+    /// The controllers are being shut down, so the connected workers get leases without an end.
+    ExtendLeases,
+    /// The worker has said that its lease is no longer than the settings give.
+    LeaseShortened(HostConnection),
 }
 
 impl Command {

@@ -66,6 +66,22 @@ impl Default for Timing {
 }
 
 impl Timing {
+    /// Stands for `never`, in `host_lost_after` and in a lease.
+    pub const NEVER: Duration = crate::units::LONGEST_DURATION;
+    /// A shorter lease would run out on a machine that is merely busy.
+    const LEAST_LOST_AFTER: Duration = Duration::from_secs(3);
+
+    /// How long a host must have been away before its jobs are given up.
+    pub fn lost_after(&self) -> Duration {
+        self.host_lost_after.max(Self::LEAST_LOST_AFTER)
+    }
+
+    /// How long a worker may run jobs from when it asked the leader. The rest of `lost_after` allows
+    /// for clocks that run at different speeds, and for the time that freezing takes.
+    pub fn lease(&self) -> Duration {
+        self.lost_after() / 5 * 4
+    }
+
     /// How long a peer may say nothing before it counts as unavailable.
     pub fn silence_limit(&self) -> Duration {
         self.heartbeat_interval.saturating_mul(self.inactive_heartbeat_count)

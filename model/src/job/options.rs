@@ -322,6 +322,12 @@ impl Options {
         files: Files -> &Files;
     }
 
+    /// Whether XCE may end the job and run it again by itself. An attached job has consumed input
+    /// that a second run would not get.
+    pub fn is_requeueable(&self) -> bool {
+        !self.has(JobOption::NoRequeue) && self.attach().is_none()
+    }
+
     pub fn resources(&self) -> impl Iterator<Item = &(String, u64)> {
         self.iter().filter_map(|option| match option {
             JobOption::Resource(resource) => Some(&**resource),

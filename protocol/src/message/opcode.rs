@@ -187,6 +187,8 @@ opcodes! {
     26 "status" ControllerStatus(()) from _, leaseless for _,
     /// Gives back an order that the worker cannot read.
     27 "refuse" Refuse(RefusedOrder) from Worker, leaseless for _, lenient for _,
+    /// Renews the worker's lease. The body is what is left of the present one, if the worker knows.
+    28 "lease" RenewLease(Option<std::time::Duration>) from Worker,
 }
 
 impl Opcode {

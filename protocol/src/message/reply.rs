@@ -100,6 +100,8 @@ pub enum Reply {
     Renewed(String),
     ControllerStatus(ControllerStatus),
     LiveUsage(xce_model::metrics::LiveUsage),
+    /// The worker may run jobs for this long, counted from when it sent its request.
+    Lease(std::time::Duration),
 }
 
 /// How one controller is doing.

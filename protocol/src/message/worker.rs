@@ -169,6 +169,8 @@ pub enum Order {
     /// Tells the worker what it must do in place of a shepherd that it cannot command. The order is
     /// sent after every join, and whenever the attempt is resumed.
     Supervise { attempt: AttemptId, supervision: Supervision },
+    /// The controllers are being shut down. The lease has no end, until a later connection gets another.
+    ExtendLease,
 }
 
 /// What a worker needs to know of an attempt in [`WorkerJoin::unadopted`].

@@ -77,12 +77,15 @@ impl<'a> Attempt<'a> {
             null,
             socket,
             journal,
+            lease,
             spawner,
             kept,
             spare,
             ..
         } = shepherd;
-        let control = Control::new(socket, launch.assignment.time_limit, setup.site.kill_grace);
+        let mut control =
+            Control::new(socket, lease, launch.assignment.time_limit, setup.site.kill_grace);
+        control.may_rerun = prepared.job_launch.spec.options.is_requeueable();
         Self {
             setup,
             worker,
@@ -395,6 +398,7 @@ impl<'a> Attempt<'a> {
             let (control, least) = (&self.runner.control, self.setup.site.script_timeout);
             let limit = match control.stop {
                 Some(StopCause::Superseded) => return,
+                Some(_) if !control.lease.is_held() => return,
                 Some(_) => Some(least),
                 None => control.time_limit.map(|limit| limit.max(least)),
             };

@@ -7,12 +7,14 @@ use xce_model::job::{Roster, StopCause};
 use xce_protocol::message::{Action, InputData, StepRequest};
 
 use super::control_socket::ControlSocket;
+use super::lease_check::LeaseCheck;
 use super::member_files::MemberFiles;
 use super::process::pump::Pump;
 use super::steps::{Readiness, Steps};
 use crate::channel::{Command, Notice};
+use crate::lease::LeaseFile;
 
-/// Counts the time for which an attempt was not suspended.
+/// Counts the time for which an attempt was neither suspended nor frozen for want of a lease.
 #[derive(Default)]
 pub struct RunClock {
     banked: Duration,
@@ -46,6 +48,9 @@ pub struct Control<'a> {
     pub kill_grace: Duration,
     pub stop: Option<StopCause>,
     pub is_suspended: bool,
+    pub lease: LeaseCheck<'a>,
+    /// The job runs again elsewhere if this host is given up, so it must not run without a lease.
+    pub may_rerun: bool,
     /// Input that waits for the job's own process. It is `None` while that process runs. Input that
     /// is never taken goes to the next attempt.
     held_input: Option<Vec<(u64, InputData)>>,
@@ -60,6 +65,7 @@ pub struct Control<'a> {
 impl<'a> Control<'a> {
     pub fn new(
         socket: &'a mut ControlSocket,
+        lease: &'a LeaseFile,
         time_limit: Option<Duration>,
         kill_grace: Duration,
     ) -> Self {
@@ -74,6 +80,8 @@ impl<'a> Control<'a> {
             kill_grace,
             stop: None,
             is_suspended: false,
+            lease: LeaseCheck::new(lease),
+            may_rerun: true,
             held_input: Some(Vec::new()),
             held_signal: None,
             usage_requests: Vec::new(),
@@ -127,7 +135,20 @@ impl<'a> Control<'a> {
     /// Starts the clock from zero.
     pub fn start_clock(&mut self) {
         self.clock = RunClock::default();
-        self.clock.set_running(!self.is_suspended, Instant::now());
+        self.clock.set_running(self.may_run(), Instant::now());
+    }
+
+    pub fn may_run(&self) -> bool {
+        !self.is_suspended && self.lease.is_held()
+    }
+
+    /// Reads the lease, and returns when to read it again.
+    pub fn poll_lease(&mut self, now: Instant) -> Instant {
+        let (was_held, next) = (self.lease.is_held(), self.lease.poll(now));
+        if was_held != self.lease.is_held() {
+            self.clock.set_running(self.may_run(), now);
+        }
+        next
     }
 
     /// Waits for something to happen, and says whether a child may have ended.
@@ -205,7 +226,7 @@ impl<'a> Control<'a> {
             Action::Stop(cause) => return self.stop.replace(cause) != Some(cause),
             Action::Suspend | Action::Resume => {
                 self.is_suspended = action == Action::Suspend;
-                self.clock.set_running(!self.is_suspended, Instant::now());
+                self.clock.set_running(self.may_run(), Instant::now());
                 self.socket.send(&Notice::Suspended(self.is_suspended));
             }
             Action::SetTimeLimit(limit) => self.time_limit = Some(limit),

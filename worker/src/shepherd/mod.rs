@@ -15,6 +15,7 @@ mod function_process;
 pub mod health;
 mod in_container;
 mod last_line;
+mod lease_check;
 mod member_files;
 mod memory;
 mod process;
@@ -36,6 +37,7 @@ use xce_model::{IndexSet, Timestamp};
 use crate::account::Account;
 use crate::channel::{self, Command, Launch, Notice, Setup, ToShepherd};
 use crate::journal::{self, Record};
+use crate::lease::LeaseFile;
 use crate::scratch::Spare;
 use attempt::{Attempt, Sandbox};
 use control_socket::ControlSocket;
@@ -81,6 +83,7 @@ struct Shepherd {
     null: File,
     socket: ControlSocket,
     journal: journal::Writer,
+    lease: LeaseFile,
     spawner: Spawner,
     pinned_to: Vec<usize>,
     kept: Option<Sandbox>,
@@ -106,6 +109,7 @@ impl Shepherd {
             }
         };
         let worker = Account::current()?;
+        let lease = LeaseFile::open(&setup.site.state.lease())?;
         setup.owner.as_ref().map_or(Ok(()), Account::assume)?;
         Ok(Self {
             worker,
@@ -113,6 +117,7 @@ impl Shepherd {
             null,
             socket,
             journal: journal::Writer::new(setup.site.state.journal()),
+            lease,
             spawner: Spawner::new(),
             pinned_to: Vec::new(),
             kept: None,

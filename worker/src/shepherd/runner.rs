@@ -33,12 +33,19 @@ pub struct Runner<'a> {
 }
 
 impl<'a> Runner<'a> {
-    /// Waits while the attempt is suspended, and fails if it has been stopped.
+    /// Waits while the attempt is suspended or the worker has no lease, and fails if the attempt has
+    /// been stopped.
     pub fn await_runnable(&mut self) -> Result<(), Ending> {
-        while self.control.is_suspended && self.control.stop.is_none() {
-            self.control.idle(None);
+        loop {
+            if let Some(cause) = self.control.stop {
+                return Err(Ending::Stopped(cause));
+            }
+            let next = self.control.poll_lease(Instant::now());
+            if self.control.may_run() {
+                return Ok(());
+            }
+            self.control.idle(Some(next));
         }
-        self.control.stop.map_or(Ok(()), |cause| Err(Ending::Stopped(cause)))
     }
 
     /// Starts a process. Once the attempt has begun, a shortage is waited out, unless a new stop

@@ -247,9 +247,28 @@ impl<'a, 'b> Watch<'a, 'b> {
         is_over_limit
     }
 
+    /// Freezes the processes when the lease ends, and thaws them when there is a new one. Returns
+    /// when to look again.
+    fn follow_lease(&mut self, now: Instant) -> Option<Instant> {
+        if !self.control.may_rerun || matches!(self.part, Part::SiteScript { .. }) {
+            return None;
+        }
+        let (was_held, next) = (self.control.lease.is_held(), self.control.poll_lease(now));
+        if !self.control.lease.is_held() {
+            self.pause(true);
+        } else if !was_held {
+            let can_be_suspended = !matches!(self.part, Part::PostExec { .. });
+            self.pause(
+                self.control.is_suspended && can_be_suspended && self.phase == Phase::Running,
+            );
+        }
+        Some(next)
+    }
+
     /// Does what is due, and returns when something next will be.
     fn run_timers(&mut self, now: Instant) -> Option<Instant> {
         let is_due = |time: Option<Instant>| time.is_some_and(|time| time <= now);
+        let lease = self.follow_lease(now);
         if self.is_out_of_memory(now) {
             self.cut_short(Ending::OutOfMemory);
             self.kill();
@@ -272,7 +291,7 @@ impl<'a, 'b> Watch<'a, 'b> {
             Phase::Terminating { until } => Some(until),
             Phase::Killing { again } => Some(again),
         };
-        phase.into_iter().chain(self.sampler.as_ref().map(|sampler| sampler.due)).min()
+        [phase, lease, self.sampler.as_ref().map(|sampler| sampler.due)].into_iter().flatten().min()
     }
 
     fn deadline(&self) -> Option<Instant> {
@@ -309,7 +328,7 @@ impl<'a, 'b> Watch<'a, 'b> {
             (Action::SignalTasks(signal), _) => self.control.steps.signal(signal),
             (_, Part::PostExec { .. }) => {}
             (Action::Suspend, _) if self.phase == Phase::Running => self.pause(true),
-            (Action::Resume, _) => self.pause(false),
+            (Action::Resume, _) if self.control.lease.is_held() => self.pause(false),
             (Action::Checkpoint, _) => self.ask_for_checkpoint(),
             (Action::CheckpointDone, _) if matches!(self.phase, Phase::Checkpointing { .. }) => {
                 self.terminate();
@@ -326,7 +345,7 @@ impl<'a, 'b> Watch<'a, 'b> {
             self.summary.cut_short.get_or_insert(Ending::Stopped(cause));
         }
         match self.checkpoint_time(cause) {
-            _ if cause == StopCause::Superseded => self.kill(),
+            _ if cause == StopCause::Superseded || !self.control.lease.is_held() => self.kill(),
             Some(time) if self.phase == Phase::Running => {
                 self.pause(false);
                 self.ask_for_checkpoint();
@@ -362,7 +381,10 @@ impl<'a, 'b> Watch<'a, 'b> {
     }
 
     fn terminate(&mut self) {
-        if matches!(self.phase, Phase::Running | Phase::Checkpointing { .. }) {
+        if !self.is_ending() && !self.control.lease.is_held() {
+            // A handler for TERM would run while another attempt may be running.
+            self.kill();
+        } else if !self.is_ending() {
             self.phase = Phase::Terminating { until: Instant::now() + self.control.kill_grace };
             self.pause(false);
             privileged(|| {

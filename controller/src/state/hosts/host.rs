@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use xce_model::cluster::Timing;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::host::{HostState, Offer};
 use xce_model::schedule::{Change, PrefetchQueue};
@@ -38,6 +40,9 @@ pub struct HostRecord {
     /// The worker has been asked to return its prefetch queue, which takes no more until it is
     /// empty.
     pub is_revoked: bool,
+    /// How long the host must be away before it is given up, where a lease that its worker may still
+    /// hold makes that longer than the settings say.
+    pub lost_after: Duration,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,6 +81,7 @@ impl HostRecord {
             since: Timestamp::default(),
             prefetched: BTreeMap::new(),
             is_revoked: false,
+            lost_after: Duration::ZERO,
         }
     }
 
@@ -87,6 +93,20 @@ impl HostRecord {
             _ if self.closed.is_some() || self.unhealthy.is_some() => HostState::Closed,
             _ => HostState::Ok,
         }
+    }
+
+    /// How long the host must be away before its lease has surely ended, or `None` for never.
+    pub fn given_up_after(&self, timing: &Timing) -> Option<Duration> {
+        Some(self.lost_after.max(timing.lost_after())).filter(|&time| time < Timing::NEVER)
+    }
+
+    /// What has become of a silent host, and what will become of its jobs.
+    pub fn describe_silence(&self, timing: &Timing) -> String {
+        let next = match self.given_up_after(timing) {
+            Some(time) => format!("at about {:.0}", self.since + time),
+            None => "only if it reboots, or by `xcectl host remove`".into(),
+        };
+        format!("has been silent since {:.0}, and its jobs are given up {next}", self.since)
     }
 
     pub fn reason(&self) -> Option<String> {

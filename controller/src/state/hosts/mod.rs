@@ -3,10 +3,12 @@
 mod host;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 use xce_model::AttemptId;
+use xce_model::cluster::Timing;
 use xce_model::event::EventKind;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::host::Offer;
@@ -126,6 +128,31 @@ impl Hosts {
             out.order(name, order.clone());
             self.unsettled.insert(name.clone());
         }
+    }
+
+    /// Notes that any worker may now hold a lease that goes with this `lost_after`.
+    pub fn remember_leases(&mut self, lost_after: Duration) {
+        for name in Vec::from_iter(self.by_name.keys().cloned()) {
+            let host = &mut self.by_name[&name];
+            host.lost_after = host.lost_after.max(lost_after);
+        }
+    }
+
+    pub fn extend_leases(&mut self, out: &mut Publisher) {
+        for name in Vec::from_iter(self.by_name.keys().cloned()) {
+            let host = &mut self.by_name[&name];
+            if host.presence == Presence::Connected {
+                host.lost_after = Timing::NEVER;
+                out.order(&name, Order::ExtendLease);
+            }
+        }
+    }
+
+    pub fn forget_long_lease(&mut self, from: &HostConnection) -> Result<(), Fault> {
+        self.current(from)?;
+        self.by_name[&from.host].lost_after = Duration::ZERO;
+        self.unsettle(&from.host);
+        Ok(())
     }
 
     pub fn set_offer(&mut self, name: &str, offer: Offer, out: &mut Publisher) {

@@ -128,6 +128,8 @@ impl State {
             }
             Command::Provision(change) => self.change_provisions(change),
             Command::Hooked { event } => self.cluster.settings.note_hooked(event),
+            Command::ExtendLeases => self.hosts.extend_leases(&mut self.out),
+            Command::LeaseShortened(from) => self.hosts.forget_long_lease(&from)?,
             Command::Tick => self.tick(),
             Command::SetClock(now) => self.set_clock(now),
             Command::Evict { count } => self.jobs.evict(count),
@@ -160,6 +162,9 @@ impl State {
 
     fn configure(&mut self, conf: ClusterConf) {
         let old = self.cluster.conf();
+        if conf.timing.lost_after() < old.timing.lost_after() {
+            self.hosts.remember_leases(old.timing.lost_after());
+        }
         if conf.timing != old.timing {
             self.hosts.order_all(&Order::Timing(conf.timing), &mut self.out);
         }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use xce_model::allocations::Allocations;
 use xce_model::cluster::{ClusterConf, QueueInfo, ResourceInfo};
 use xce_model::host::HostInfo;
-use xce_model::job::{Roster, RosterEntry};
+use xce_model::job::{Reason, Roster, RosterEntry};
 use xce_model::{AttemptId, JobId, Timestamp};
 
 use super::State;
 use crate::state::accounts::Accounts;
 use crate::state::cluster::Cluster;
-use crate::state::hosts::{HostRecord, Hosts};
+use crate::state::hosts::{HostRecord, Hosts, Presence};
 use crate::state::jobs::{Attempt, Job, Jobs, Member};
 
 /// The most holders that the row of a shared resource lists.
@@ -90,6 +90,15 @@ impl State {
         attempt.staying().map(entry).collect()
     }
 
+    /// Why nothing is heard of an element that has been placed, if one of its hosts is silent.
+    pub fn silence_of(&self, job: &Job, index: u32) -> Option<Reason> {
+        job.attempt(index)?.members.iter().find_map(|member| {
+            let host = self.hosts.get(&member.host).filter(|it| it.presence == Presence::Silent)?;
+            let silence = host.describe_silence(&self.conf().timing);
+            Some(Reason::new("host_silent", format!("is on {}, which {silence}", member.host)))
+        })
+    }
+
     pub fn queue_rows(&self) -> Vec<QueueInfo> {
         self.cluster.settings.queue_rows(&self.jobs)
     }
@@ -100,7 +109,10 @@ impl State {
         Some(HostInfo {
             name: name.into(),
             state: host.state(),
-            reason: host.reason(),
+            reason: host.reason().or_else(|| {
+                (host.presence == Presence::Silent)
+                    .then(|| host.describe_silence(&self.conf().timing))
+            }),
             since: host.since,
             offer: (*allocated.offer).clone(),
             cpus_used: used.cpus,

@@ -14,6 +14,8 @@ use xce_protocol::net::{Frame, FrameKind, Link, LinkError, Outgoing};
 pub const HELLO_ID: u32 = 1;
 const CONF_ID: u32 = 3;
 const JOIN_ID: u32 = 5;
+/// Only one renewal of the lease is under way at a time.
+const LEASE_ID: u32 = 7;
 
 /// A joined connection that has lasted this long counts as having worked.
 const STABLE_AFTER: Duration = Duration::from_secs(1);
@@ -27,6 +29,8 @@ pub enum Incoming {
     Renewed(String),
     Welcome(Welcome),
     Order(Order),
+    /// The length of the lease that was asked for, or `None` if it was refused.
+    Lease(Option<Duration>),
     /// The reports that were sent under this request id are committed.
     Acknowledged(u32),
 }
@@ -122,7 +126,10 @@ impl Connection {
     /// Sends a request whose answer does not matter. Before the join it is dropped.
     pub fn send(&mut self, request: &Request, now: Instant) {
         if self.is_joined {
-            let id = self.next_even_id() + 1;
+            let id = match request {
+                Request::RenewLease(_) => LEASE_ID,
+                _ => self.next_even_id() + 1,
+            };
             self.send_as(id, request, now);
         }
     }
@@ -207,6 +214,8 @@ fn interpret(frame: &Frame) -> Result<Option<Incoming>, Disconnect> {
         Ok(Reply::Renewed(certificate)) => Ok(Some(Incoming::Renewed(certificate))),
         Ok(Reply::Redirect(redirect)) => Err(Disconnect::Redirect(redirect)),
         Ok(Reply::Welcome(welcome)) => Ok(Some(Incoming::Welcome(welcome))),
+        Ok(Reply::Lease(length)) => Ok(Some(Incoming::Lease(Some(length)))),
+        Err(_) if frame.id == LEASE_ID => Ok(Some(Incoming::Lease(None))),
         Ok(_) => Ok(is_for_reports.then_some(Incoming::Acknowledged(frame.id))),
         Err(fault) => match fault.kind {
             FaultKind::Again => Err(Disconnect::Transient(fault.text)),

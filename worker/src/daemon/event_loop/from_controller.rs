@@ -10,6 +10,7 @@ use super::background::Done;
 use crate::channel::Command;
 use crate::daemon::controller::{Dialled, Disconnect, Incoming};
 use crate::daemon::relays::output::{self, Read};
+use crate::lease::uptime;
 
 impl Daemon {
     /// The worker takes no work before its first health check, nor while it ends the jobs of another
@@ -56,9 +57,12 @@ impl Daemon {
         }
     }
 
-    /// Sends the reports, the offer and the relayed answers that are due.
+    /// Sends the renewal of the lease, the reports, the offer and the relayed answers that are due.
     pub(super) fn send_to_controller(&mut self) {
         let now = self.now;
+        if let Some(left) = self.lease.poll_renewal(uptime()) {
+            self.controller.send(&Request::RenewLease(left), now);
+        }
         self.controller.send_reports(&mut self.attempts, self.shutdown.is_handing_over(), now);
         if self.controller.is_joined()
             && let Some(offer) = self.host.poll_unsent_offer()
@@ -74,6 +78,7 @@ impl Daemon {
     }
 
     fn disconnect(&mut self, reason: Disconnect) {
+        self.lease.handle_disconnect();
         self.streams.handle_disconnect();
         self.steps.handle_disconnect();
         if let Some(refusal) = self.controller.close(reason, self.attempts.has_left(), self.now) {
@@ -92,6 +97,8 @@ impl Daemon {
                 Incoming::Renewed(certificate) => self.handle_renewal(certificate),
                 Incoming::Welcome(welcome) => self.handle_welcome(welcome)?,
                 Incoming::Order(order) => self.handle_order(order),
+                Incoming::Lease(Some(length)) => self.lease.handle_granted(length),
+                Incoming::Lease(None) => self.lease.handle_refused(uptime()),
                 Incoming::Unreadable(refused) => {
                     tracing::error!("refusing an order that cannot be read: {}", refused.cause);
                     self.controller.send(&Request::Refuse(refused), self.now);
@@ -106,6 +113,7 @@ impl Daemon {
 
     fn handle_timing(&mut self, timing: Timing) {
         self.controller.set_timing(timing);
+        self.lease.renew_soon();
         self.folders.handle_timing(&timing);
         self.pool.broadcast(Command::KillGrace(timing.kill_grace));
     }
@@ -156,6 +164,7 @@ impl Daemon {
             self.folders.handle_welcome(welcome, dialler.access());
         }
         self.controller.handle_joined(&self.folders.site().host, self.host.offer());
+        self.lease.handle_joined(uptime());
         Ok(())
     }
 
@@ -172,6 +181,7 @@ impl Daemon {
             | Order::Confirm { .. }
             | Order::Act { .. } => {}
             Order::Drain(drain) => self.shutdown.handle_drain_order(drain, &mut self.attempts),
+            Order::ExtendLease => self.lease.handle_extended(uptime()),
             Order::ResendOffer => self.host.resend_offer(),
             Order::Timing(timing) => self.handle_timing(timing),
             Order::Read { relay, source, cursor, wait } => {

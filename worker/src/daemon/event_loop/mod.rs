@@ -24,6 +24,7 @@ use super::shutdown::Shutdown;
 use crate::account::Accounts;
 use crate::attempts::AttemptTable;
 use crate::journal::Journal;
+use crate::lease::{self, Lease, LeaseFile};
 use crate::scratch;
 use background::{Background, Done};
 
@@ -56,6 +57,8 @@ pub struct Daemon {
     host: HostMonitor,
     launch_fault: LaunchFault,
     controller: ControllerLink,
+    lease: Lease,
+    lease_file: LeaseFile,
     streams: StreamRelays,
     steps: StepRelays,
     launcher: Launcher,
@@ -78,6 +81,7 @@ impl Daemon {
         loop {
             // Launching comes first, so that a free slot waits for nothing else.
             self.send_to_shepherds();
+            self.publish_lease();
             self.start_reads();
             self.run_timers();
             let linger_until = self.streams.lingers_until(self.now);
@@ -112,6 +116,7 @@ impl Daemon {
     fn deadline(&self) -> Option<Instant> {
         let deadlines = [
             self.controller.deadline(self.may_dial()),
+            self.lease.deadline().map(|due| Instant::now() + due.saturating_sub(lease::uptime())),
             self.launcher.deadline(),
             self.streams.deadline(),
             self.pool.deadline(),
@@ -120,6 +125,14 @@ impl Daemon {
             self.launch_fault.deadline(),
         ];
         deadlines.into_iter().flatten().min()
+    }
+
+    fn publish_lease(&mut self) {
+        if let Some(end) = self.lease.poll_end()
+            && let Err(error) = self.lease_file.write(end)
+        {
+            tracing::error!("cannot write the lease, so jobs will be frozen: {error}");
+        }
     }
 
     fn handle_signals(&mut self) {

@@ -25,6 +25,7 @@ use crate::daemon::shepherds::survivors::{self, Survivors};
 use crate::daemon::shepherds::{IncompatibleShepherds, Launcher, Pool, Sockets, Throttle};
 use crate::daemon::shutdown::Shutdown;
 use crate::journal::{Entries, Journal};
+use crate::lease::{Lease, LeaseFile};
 use crate::state_folder::StateFolder;
 use crate::sweep::Orphan;
 use crate::{channel, predecessors};
@@ -37,6 +38,7 @@ impl Daemon {
         let sockets = Sockets::open(&state.sockets()).with_context(unusable)?;
         let mut survivors = survivors::connect_all(&sockets).with_context(unusable)?;
         let (journal, entries) = Journal::open(state.journal()).with_context(unusable)?;
+        let lease_file = LeaseFile::create(&state.lease()).with_context(unusable)?;
         survivors::dismiss_idle(&sockets, &mut survivors, &entries);
         let mut identity = state.identity()?;
         // If the worker joined under another name, the controller would have its attempts killed.
@@ -80,6 +82,8 @@ impl Daemon {
             _announcement: folders.site().tag.announce().ok(),
             launch_fault: LaunchFault::default(),
             attempts: AttemptTable::default(),
+            lease: Lease::default(),
+            lease_file,
             streams: StreamRelays::default(),
             steps: StepRelays::new(xce_system::random_id()),
             launcher: Launcher::new(accounts.clone()),

@@ -18,6 +18,7 @@ use crate::daemon::shepherds::sockets::Sockets;
 use crate::daemon::shepherds::survivors;
 use crate::daemon::shepherds::throttle::Throttle;
 use crate::journal::{Entries, Journal};
+use crate::lease::LeaseFile;
 use crate::predecessors::WorkerTag;
 use crate::processes::{self, Pid};
 use crate::scratch;
@@ -44,6 +45,10 @@ impl Harness {
         std::fs::set_permissions(&root, open_to_all).unwrap();
         // The name is too long for the path of a socket.
         let state = StateFolder::prepare(&root.path().join("state".repeat(30))).unwrap();
+        LeaseFile::create(&state.lease())
+            .unwrap()
+            .write(Duration::from_secs(u32::MAX.into()))
+            .unwrap();
         let poll = Poll::new().unwrap();
         Self {
             pool: new_pool(&poll, &state),

@@ -1,0 +1,52 @@
+//! A shepherd's view of the worker's [lease](crate::lease).
+
+use std::time::{Duration, Instant};
+
+use crate::lease::LeaseFile;
+
+/// A lease that holds is read again this often, since timers stand still while the machine sleeps.
+const HELD_PAUSE: Duration = Duration::from_secs(1);
+/// The first and the longest pause between two readings of a lease that has ended.
+const ENDED_PAUSE: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(200));
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Held,
+    Ended {
+        pause: Duration,
+    },
+    /// There is a new lease. A command that the daemon sent before it may still be unread, and may
+    /// say that the attempt has been given up.
+    Renewed,
+}
+
+pub struct LeaseCheck<'a> {
+    file: &'a LeaseFile,
+    state: State,
+}
+
+impl<'a> LeaseCheck<'a> {
+    pub fn new(file: &'a LeaseFile) -> Self {
+        Self { file, state: State::Held }
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.state == State::Held
+    }
+
+    /// Reads the lease, and returns when to read it again. Handle the daemon's commands in between.
+    pub fn poll(&mut self, now: Instant) -> Instant {
+        let (left, (first, longest)) = (self.file.left(), ENDED_PAUSE);
+        self.state = match (left.is_zero(), self.state) {
+            (true, State::Ended { pause }) => State::Ended { pause: longest.min(pause * 2) },
+            (true, _) => State::Ended { pause: first },
+            (false, State::Ended { .. }) => State::Renewed,
+            (false, _) => State::Held,
+        };
+        match self.state {
+            State::Held => now + left.min(HELD_PAUSE),
+            State::Ended { pause } => now + pause,
+            State::Renewed => now,
+        }
+    }
+}
