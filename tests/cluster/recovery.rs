@@ -109,3 +109,27 @@ fn one_survivor_recovers_the_cluster_and_the_lost_ones_cannot_take_it_back() {
     group.touch("go");
     assert_eq!((&group.done(running)["attempt"], group.lines("runs").len()), (&1.into(), 1));
 }
+
+#[test]
+fn an_entry_is_named_and_set_aside_offline() {
+    let mut cluster = Cluster::without_workers("");
+    for name in ["kept", "poison", "later"] {
+        cluster.submit(&format!("--hold --name {name}"), "true");
+    }
+    cluster.stop_controller(Signal::KILL);
+
+    let listed = xced(&cluster, "replay --state-dir state").ok();
+    let line = listed.lines().find(|line| line.ends_with("submits poison")).unwrap();
+    let entry = line.split('\t').next().unwrap();
+    assert_has(
+        &xced(&cluster, "recover --state-dir state --discard-from 999").failed(),
+        "no entry 999",
+    );
+    xced(&cluster, &format!("recover --state-dir state --discard-from {entry}")).ok();
+    for _ in 0..2 {
+        cluster.start_controller();
+        let names = Vec::from_iter(cluster.rows("jobs").into_iter().map(|job| job["name"].clone()));
+        assert_eq!(names, ["kept"]);
+        cluster.stop_controller(Signal::KILL);
+    }
+}

@@ -67,7 +67,15 @@ pub enum Task {
         new_epoch: NewEpoch,
     },
     /// Makes a stopped controller the only one, when too many others are lost for good
-    Recover(NewEpoch),
+    Recover {
+        #[command(flatten)]
+        new_epoch: NewEpoch,
+        /// Leaves out this entry of the log and all later ones; see `xced replay`
+        #[arg(long, value_name = "ENTRY")]
+        discard_from: Option<u64>,
+    },
+    /// Lists and applies a stopped controller's log, to find an entry that makes it crash
+    Replay(Paths),
 }
 
 #[derive(Args)]

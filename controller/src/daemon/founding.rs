@@ -72,14 +72,21 @@ pub fn restore(
 }
 
 /// Makes a stopped controller the whole cluster, with all that its log holds, committed or not.
-pub fn recover(folder: &Path, skipped_ids: u64) -> anyhow::Result<()> {
+///
+/// Entries are discarded only at the log's end, since a later entry may rest on any earlier one.
+pub fn recover(folder: &Path, skipped_ids: u64, discard_from: Option<u64>) -> anyhow::Result<()> {
     let path = folder.join(CONTROLLER_FILE);
     ensure!(path.exists(), "{} holds no controller's state", folder.display());
     let _lock = lock_own(folder)?;
     let access = AccessFile::read(&path)?;
     migration::migrate_folder(folder)?;
     let (position, stored) = snapshot::read(folder)?;
-    let log = Log::open(folder)?.load(position)?;
+    let mut log = Log::open(folder)?.load(position)?;
+    if let Some(first) = discard_from {
+        let kept = log.entries.iter().position(|entry| entry.index == first);
+        let missing = || format!("the log has no entry {first}; `xced replay` lists its entries");
+        log.entries.truncate(kept.with_context(missing)?);
+    }
     let history = History::open(folder)?;
     let mut state = State::new(stored, Authority::from_access(&access, &path)?.token_mint());
     let position =
@@ -91,7 +98,7 @@ pub fn recover(folder: &Path, skipped_ids: u64) -> anyhow::Result<()> {
 
 /// Locks a folder of this user's own. The controller could not read the files that another user,
 /// such as root, wrote into its folder.
-fn lock_own(folder: &Path) -> anyhow::Result<FolderLock> {
+pub(super) fn lock_own(folder: &Path) -> anyhow::Result<FolderLock> {
     let owner = folder.metadata().map(|found| std::os::unix::fs::MetadataExt::uid(&found));
     if let Some(owner) = owner.ok().filter(|&uid| uid != rustix::process::geteuid().as_raw()) {
         anyhow::bail!("{} belongs to uid {owner}; run this as that user", folder.display());

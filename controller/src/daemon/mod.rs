@@ -8,6 +8,7 @@ mod founding;
 mod lifecycle_hooks;
 mod local_apiserver;
 mod local_worker;
+mod replay;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -69,7 +70,10 @@ fn carry_out(task: Task) -> anyhow::Result<()> {
         Task::Restore { backup, name, new_epoch: to } => {
             founding::restore(&backup, &folder(&to.paths)?, name.as_deref(), to.skip_ids.into())
         }
-        Task::Recover(to) => founding::recover(&folder(&to.paths)?, to.skip_ids.into()),
+        Task::Recover { new_epoch: to, discard_from } => {
+            founding::recover(&folder(&to.paths)?, to.skip_ids.into(), discard_from)
+        }
+        Task::Replay(paths) => replay::replay(&folder(&paths)?),
     }
 }
 
