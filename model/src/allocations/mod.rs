@@ -34,6 +34,8 @@ pub struct Allocations {
     pub reservations: Vec<Reservation>,
     pub hosts: Vec<Host>,
     ids: BTreeMap<String, HostId>,
+    /// The removed hosts. New hosts take over their ids, or provisioned hosts would pile up.
+    removed: BTreeSet<HostId>,
     /// The use of each pool of a shared resource.
     pub shared_used: Vec<u64>,
     /// The members of each parallel job that hold its per-job resources from a pool together.
@@ -52,12 +54,14 @@ impl Allocations {
             Change::Reservations(all) => self.reservations.clone_from(all),
             Change::Host { name, offer, state, connected } => {
                 let id = self.id(name).unwrap_or_else(|| self.add_host(name));
+                self.removed.remove(&id);
                 let host = &mut self.hosts[id];
                 (host.offer, host.state, host.connected) = (offer.clone(), *state, *connected);
             }
             Change::HostRemoved(name) => {
                 if let Some(id) = self.id(name) {
                     (self.hosts[id].state, self.hosts[id].connected) = (HostState::Gone, false);
+                    self.removed.insert(id);
                 }
             }
             Change::Allocated(allocation) => {
@@ -91,9 +95,23 @@ impl Allocations {
     }
 
     fn add_host(&mut self, name: &str) -> HostId {
-        self.ids.insert(name.into(), self.hosts.len());
-        self.hosts.push(Host::idle(name.into(), Arc::default()));
-        self.hosts.len() - 1
+        let host = Host::idle(name.into(), Arc::default());
+        let is_unused = |id: &HostId| {
+            self.hosts[*id].allocations.is_empty() && self.hosts[*id].prefetch.is_none()
+        };
+        let id = match self.removed.iter().copied().find(is_unused) {
+            Some(id) => {
+                let old = std::mem::replace(&mut self.hosts[id], host);
+                self.ids.remove(&*old.name);
+                id
+            }
+            None => {
+                self.hosts.push(host);
+                self.hosts.len() - 1
+            }
+        };
+        self.ids.insert(name.into(), id);
+        id
     }
 
     pub fn queue_priority(&self, shape: &Shape) -> i32 {
@@ -149,5 +167,30 @@ impl Allocator for Allocations {
         self.remove_from_pools(&allocation);
         self.running.count(&allocation, -1);
         Some(allocation)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hosts_that_come_and_go_do_not_pile_up() {
+        let mut allocations = Allocations::default();
+        let joined = |name: &str| Change::Host {
+            name: name.into(),
+            offer: Arc::default(),
+            state: HostState::Ok,
+            connected: true,
+        };
+        allocations.handle(&joined("back"));
+        allocations.handle(&Change::HostRemoved("back".into()));
+        allocations.handle(&joined("back"));
+        for name in (0..100).map(|number| format!("n{number}")) {
+            allocations.handle(&joined(&name));
+            allocations.handle(&Change::HostRemoved(name));
+        }
+        assert_eq!(allocations.hosts.len(), 2);
+        assert_eq!((allocations.id("back"), allocations.id("n98")), (Some(0), None));
     }
 }
