@@ -110,6 +110,7 @@ fn migrate_history(database: &Connection) -> anyhow::Result<()> {
     convert_rows::<Vec<Event>, Vec<Event>>(database, "events")?;
     database.execute_batch(
         "CREATE TABLE IF NOT EXISTS retention (clock INTEGER);
+         CREATE TABLE IF NOT EXISTS audit (sequence INTEGER PRIMARY KEY, at INTEGER, record BLOB);
          CREATE TABLE IF NOT EXISTS kept_by_user (user TEXT PRIMARY KEY, elements INTEGER);
          REPLACE INTO kept_by_user SELECT user, sum(elements) FROM jobs GROUP BY user;
          DROP TABLE IF EXISTS kept;",

@@ -41,7 +41,8 @@ const TABLES: &str = "
     ) WITHOUT ROWID;
     CREATE TABLE environments (digest BLOB PRIMARY KEY, used_at INTEGER, record BLOB);
     CREATE INDEX environments_by_use ON environments (used_at);
-    CREATE TABLE events (last INTEGER PRIMARY KEY, at INTEGER, record BLOB);";
+    CREATE TABLE events (last INTEGER PRIMARY KEY, at INTEGER, record BLOB);
+    CREATE TABLE audit (sequence INTEGER PRIMARY KEY, at INTEGER, record BLOB);";
 
 const SETTINGS: &str =
     "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = FAST; PRAGMA temp_store = MEMORY;";

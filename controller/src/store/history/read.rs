@@ -144,6 +144,12 @@ impl HistoryReader<'_> {
 
     /// About `limit` events that follow the one numbered `after`.
     pub(super) fn events(self, after: u64, limit: usize) -> anyhow::Result<Vec<Event>> {
+        // An audit event that has outlived its neighbours comes alone, since readers look for a gap
+        // only before a page's first event.
+        let sql = "SELECT record FROM audit WHERE sequence > ? ORDER BY sequence LIMIT 1";
+        if let Some(event) = self.one(sql, params![signed(after)])? {
+            return Ok(vec![event]);
+        }
         let mut statement =
             self.0.prepare_cached("SELECT record FROM events WHERE last > ? ORDER BY last")?;
         let mut rows = statement.query([signed(after)])?;

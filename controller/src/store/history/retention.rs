@@ -8,6 +8,7 @@ use anyhow::Context;
 use rusqlite::{Connection, OptionalExtension, params};
 use xce_model::Timestamp;
 use xce_model::cluster::HistoryConf;
+use xce_model::event::{Event, EventKind};
 use xce_model::job::JobOption;
 
 use super::History;
@@ -155,18 +156,31 @@ fn trim_jobs(database: &Connection, limits: HistoryConf, now: Timestamp) -> rusq
     Ok(dropped >= ROWS_PER_SLICE)
 }
 
-fn trim_events(
-    database: &Connection,
-    limits: HistoryConf,
-    now: Timestamp,
-) -> rusqlite::Result<bool> {
+/// Drops the events that are too old or too many. Those of the audit record move to a table of their
+/// own until they are too old, so that nobody can erase them by running many jobs.
+fn trim_events(database: &Connection, limits: HistoryConf, now: Timestamp) -> anyhow::Result<bool> {
     let most = limits.max_jobs.saturating_mul(EVENTS_PER_JOB).clamp(FEWEST_EVENTS, i64::MAX as u64);
+    let oldest = (now - limits.max_age.0).0;
     // The newest row stays, so that a reader who is behind always learns what it has missed.
     let sql = "DELETE FROM events WHERE last IN (SELECT last FROM events ORDER BY last LIMIT ?1)
         AND last < (SELECT max(last) FROM events)
-        AND (at < ?2 OR last <= (SELECT max(last) FROM events) - ?3)";
-    let values = params![EVENT_ROWS_PER_SLICE, (now - limits.max_age.0).0, most];
-    Ok(database.prepare_cached(sql)?.execute(values)? == EVENT_ROWS_PER_SLICE)
+        AND (at < ?2 OR last <= (SELECT max(last) FROM events) - ?3) RETURNING record";
+    let dropped: Vec<Vec<u8>> = (database.prepare_cached(sql)?)
+        .query_map(params![EVENT_ROWS_PER_SLICE, oldest, most], |row| row.get(0))?
+        .collect::<Result<_, _>>()?;
+    let mut keep = database.prepare_cached("REPLACE INTO audit VALUES (?, ?, ?)")?;
+    for record in &dropped {
+        // A damaged row must not hold up the trimming for ever.
+        for event in unseal::<Vec<Event>>(record).unwrap_or_default() {
+            if matches!(event.kind, EventKind::Administered { .. }) {
+                keep.execute(params![event.sequence, event.at.0, seal(&event)])?;
+            }
+        }
+    }
+    let sql = "DELETE FROM audit WHERE at < ?
+        AND sequence IN (SELECT sequence FROM audit ORDER BY sequence LIMIT ?)";
+    let expired = database.prepare_cached(sql)?.execute(params![oldest, ROWS_PER_SLICE])?;
+    Ok(dropped.len() == EVENT_ROWS_PER_SLICE || expired == ROWS_PER_SLICE)
 }
 
 #[cfg(test)]
@@ -191,6 +205,30 @@ mod tests {
             restarted.read(&history, start + 2 * minute, 2 * minute).unwrap(),
             start + 2 * minute
         );
+    }
+
+    #[test]
+    fn no_number_of_events_pushes_out_the_audit_record() {
+        let folder = tempfile::tempdir().unwrap();
+        let (history, at) = (History::open(folder.path()).unwrap(), Timestamp(1 << 50));
+        let event = |sequence| {
+            let kind = match sequence {
+                7 => EventKind::Administered { user: "root".into(), action: "reloaded".into() },
+                _ => EventKind::Leader { name: "c1".into() },
+            };
+            Archived::Event(Event { sequence, at, kind })
+        };
+        history.add(1, (1..=3 * FEWEST_EVENTS).map(event).collect());
+        history.flush().unwrap();
+
+        let limits = HistoryConf { max_jobs: 1, ..HistoryConf::default() };
+        let first_after = |after, now| {
+            while history.trim(limits, now).unwrap() {}
+            history.events(after, 1).unwrap()[0].sequence
+        };
+        assert_eq!(first_after(0, at), 7);
+        assert!(first_after(7, at) > FEWEST_EVENTS);
+        assert!(first_after(0, at + limits.max_age.0 + Duration::from_secs(1)) > FEWEST_EVENTS);
     }
 
     #[test]
