@@ -18,14 +18,16 @@ class Source:
     """The tree's files, in memory."""
 
     def __init__(self):
-        members = re.search(r"members = \[(.*?)\]", (ROOT / "Cargo.toml").read_text(), re.S)
+        members = re.search(r"members = \[(.*?)\]", (ROOT / "Cargo.toml").read_text(), re.DOTALL)
         folders = re.findall(r'"(.+?)"', members[1]) + ["bin", "conf", "tests/runner"]
         paths = [path for folder in folders for path in (ROOT / folder).rglob("*")]
         paths += [ROOT / "Cargo.toml", ROOT / "Cargo.lock"]
         self.files = {str(p.relative_to(ROOT)): p.read_bytes() for p in paths if p.is_file()}
 
     def replace(self, path, pattern, replacement):
-        text, count = re.subn(pattern, replacement, self.files[path].decode(), count=1, flags=re.S)
+        text, count = re.subn(
+            pattern, replacement, self.files[path].decode(), count=1, flags=re.DOTALL
+        )
         assert count == 1, f"{path} no longer matches {pattern}"
         self.files[path] = text.encode()
 
