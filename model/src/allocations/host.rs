@@ -9,8 +9,8 @@ use crate::schedule::{Activity, Allocation, PrefetchQueue};
 use crate::shape::Shape;
 use crate::{AttemptId, Timestamp};
 
-/// A position in [`super::Allocations::hosts`]. A name keeps its position even after the host is
-/// removed.
+/// A position in [`super::Allocations::hosts`]. A removed host keeps its position until a new host
+/// takes it over.
 pub type HostId = usize;
 
 #[derive(Debug, Clone, PartialEq)]
