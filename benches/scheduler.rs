@@ -12,7 +12,7 @@ use common::{is_wanted, percentile, spread};
 use xce_model::cluster::{ClusterConf, Policy, QueueConf};
 use xce_model::host::{HostState, Offer};
 use xce_model::resources::{ResourceRequest, Resources};
-use xce_model::schedule::{Activity, Allocation, Change, Decision, Demand, DemandId};
+use xce_model::scheduler_interface::{Activity, Allocation, Change, Decision, Demand, DemandId};
 use xce_model::shape::Shape;
 use xce_model::units::Size;
 use xce_model::{AttemptId, JobId, Timestamp};

@@ -29,7 +29,6 @@ mod metrics;
 mod migration;
 mod net;
 mod ops;
-mod program;
 mod provision;
 mod replica;
 #[cfg(test)]
@@ -37,6 +36,7 @@ mod schema;
 mod shared;
 #[cfg(test)]
 mod simulation;
+mod site_programs;
 mod state;
 mod store;
 mod threads;

@@ -9,7 +9,7 @@ use xce_cli::{CommandResult, GlobalOptions, examples, print, status};
 use xce_model::identity::{CredentialId, Role};
 use xce_model::json;
 use xce_model::units::Span;
-use xce_model::users::Revocation;
+use xce_model::user_policy::Revocation;
 use xce_protocol::message::{Access, Filter};
 use xce_protocol::net::AccessFile;
 use xce_system::replace_file;

@@ -79,7 +79,7 @@ impl Client {
     /// all that they have issued ends too.
     pub fn revoke(
         &self,
-        revocation: xce_model::users::Revocation,
+        revocation: xce_model::user_policy::Revocation,
         keep_issued: bool,
     ) -> Pending<()> {
         let access = if keep_issued { Access::RevokeKeepingIssued } else { Access::Revoke };

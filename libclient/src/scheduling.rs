@@ -6,7 +6,7 @@ use xce_model::JobId;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::Explanation;
 use xce_model::limits::ELEMENTS_PER_DISPATCH;
-use xce_model::schedule::{Change, Decision};
+use xce_model::scheduler_interface::{Change, Decision};
 use xce_protocol::message::{Join, Query, Reply, Request};
 
 use crate::pending_answer::expecting;
@@ -144,7 +144,7 @@ fn first_batch(decisions: &[Decision]) -> &[Decision] {
 
 #[cfg(test)]
 mod tests {
-    use xce_model::schedule::DemandId;
+    use xce_model::scheduler_interface::DemandId;
 
     use super::*;
 

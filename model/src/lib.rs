@@ -16,13 +16,13 @@ pub mod metrics;
 pub mod provision;
 mod queue_limits;
 pub mod resources;
-pub mod schedule;
+pub mod scheduler_interface;
 pub mod shape;
 pub mod signal;
 pub mod text;
 pub mod time;
 pub mod units;
-pub mod users;
+pub mod user_policy;
 pub mod worker_settings;
 
 pub use bstr::{BStr, BString};

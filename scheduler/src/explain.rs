@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use xce_model::Timestamp;
 use xce_model::host::HostState;
 use xce_model::resources::{Resource, ResourceRequest};
-use xce_model::schedule::Demand;
+use xce_model::scheduler_interface::Demand;
 use xce_model::shape::Shape;
 use xce_model::units::Gpus;
 

@@ -2,7 +2,7 @@
 
 use xce_model::Timestamp;
 use xce_model::cluster::ResourceConf;
-use xce_model::schedule::Demand;
+use xce_model::scheduler_interface::Demand;
 use xce_model::shape::Shape;
 
 use crate::distribution::Distributor;

@@ -24,7 +24,9 @@ pub mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use xce_model::schedule::{Activity, Allocation, Change, Decision, Demand, ElasticBounds};
+use xce_model::scheduler_interface::{
+    Activity, Allocation, Change, Decision, Demand, ElasticBounds,
+};
 use xce_model::{AttemptId, Timestamp};
 
 use host_index::HostIndex;

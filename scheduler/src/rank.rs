@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use xce_model::Timestamp;
 use xce_model::cluster::{Policy, QueueConf};
-use xce_model::schedule::DemandId;
+use xce_model::scheduler_interface::DemandId;
 
 use crate::shape_classes::{Class, WaitingDemand};
 use crate::usage::{FairShareRank, FairShareUsage, Users};

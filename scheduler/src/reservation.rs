@@ -7,7 +7,7 @@ use xce_model::Timestamp;
 use xce_model::allocations::{Allocations, Host, HostId, PoolId, PoolUse};
 use xce_model::cluster::Policy;
 use xce_model::resources::{Grant, ResourceRequest, Resources, Used};
-use xce_model::schedule::{Activity, Allocation, DemandId};
+use xce_model::scheduler_interface::{Activity, Allocation, DemandId};
 use xce_model::shape::Shape;
 
 /// The time by which an allocation is sure to be over, which may be in the past.

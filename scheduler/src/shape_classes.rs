@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use slab::Slab;
 use xce_model::Timestamp;
-use xce_model::schedule::{Demand, DemandId};
+use xce_model::scheduler_interface::{Demand, DemandId};
 use xce_model::shape::Shape;
 
 use crate::dense_map::DenseMap;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use xce_model::Timestamp;
 use xce_model::cluster::ClusterConf;
-use xce_model::schedule::{Allocation, UserUsage};
+use xce_model::scheduler_interface::{Allocation, UserUsage};
 
 const RUNS_REMEMBERED: usize = 2;
 /// The CPU seconds that are charged for each CPU as soon as it is granted, so that equal users take

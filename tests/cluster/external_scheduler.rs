@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use xce_model::JobId;
 use xce_model::fault::FaultKind;
 use xce_model::job::Reason;
-use xce_model::schedule::{Change, Decision, DemandId};
+use xce_model::scheduler_interface::{Change, Decision, DemandId};
 use xceclient::{SchedulerRole, SchedulerUpdate};
 
 use crate::harness::{Cluster, Daemon, Ran, assert_has, until};

@@ -128,7 +128,7 @@ impl Accounts {
         let lookup = match Account::named(user) {
             // The controller recognises root only by name, so another name for uid 0 would get
             // round its rules.
-            Ok(Some(Account { uid: 0, .. })) if !xce_model::users::is_root(user) => {
+            Ok(Some(Account { uid: 0, .. })) if !xce_model::user_policy::is_root(user) => {
                 Err(format!("{user} is another name for root on this host"))
             }
             Ok(Some(account)) => Ok(Some(account)),

@@ -22,7 +22,7 @@ pub mod lease;
 mod login;
 mod predecessors;
 mod processes;
-mod scratch;
+mod runtime_folder;
 mod shepherd;
 mod shepherd_id;
 mod shortage;

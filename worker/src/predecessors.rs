@@ -22,7 +22,7 @@ use crate::channel::SiteSettings;
 use crate::processes::{self, Process};
 use crate::shepherd_id::ShepherdId;
 use crate::sweep::{self, Search};
-use crate::{scratch, shepherd};
+use crate::{runtime_folder, shepherd};
 
 /// The first argument of a shepherd that runs jobs. The arguments after it are only a label for
 /// later workers to read, so their order must never change.
@@ -126,7 +126,7 @@ pub fn end_their_jobs(site: &SiteSettings) {
     for Label { id, runtime, .. } in shepherds {
         sweep::remove_leftovers(&SiteSettings { runtime: runtime.clone(), ..site.clone() }, id);
         if runtime != site.runtime {
-            scratch::remove_runtime(&runtime);
+            runtime_folder::remove_runtime(&runtime);
         }
     }
 }

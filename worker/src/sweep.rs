@@ -16,7 +16,7 @@ use crate::channel::SiteSettings;
 use crate::journal::{Entries, Segment};
 use crate::processes::{Pid, Process, UniquePid};
 use crate::shepherd_id::ShepherdId;
-use crate::{cgroup, journal, processes, scratch};
+use crate::{cgroup, journal, processes, runtime_folder};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// On a host that starts processes without a break, following the new pids must end some time.
@@ -82,7 +82,7 @@ pub fn remove_leftovers(site: &SiteSettings, shepherd: ShepherdId) {
     if let Some(subtree) = &site.cgroups {
         cgroup::remove(&cgroup::job_path(subtree, shepherd));
     }
-    if let Err(error) = scratch::remove_leftovers(&site.runtime, shepherd) {
+    if let Err(error) = runtime_folder::remove_leftovers(&site.runtime, shepherd) {
         tracing::warn!("cannot remove a job's files from {}: {error}", site.runtime.display());
     }
 }

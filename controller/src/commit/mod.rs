@@ -5,11 +5,11 @@
 //! the rest of the controller through [`Io`]. The `threads` module runs it for real, and the
 //! simulator runs it too.
 
-mod absences;
+mod client_timeouts;
 mod clock;
-mod explain;
 mod leadership;
 mod live_state;
+mod provisioner_reasons;
 mod scheduling;
 mod timers;
 
@@ -22,7 +22,7 @@ use xce_model::cluster::{Candidate, ClusterConf};
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::{Controlled, Submitted};
 use xce_model::limits::ENTRY_BYTES;
-use xce_model::schedule::Decision;
+use xce_model::scheduler_interface::Decision;
 use xce_model::{Invalid, JobId, Timestamp};
 use xce_protocol::message::{Answer, ControllerControl, NewStep, Order, Reply, StepId};
 

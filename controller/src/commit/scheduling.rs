@@ -1,7 +1,7 @@
 //! When a leader asks the scheduler, and what it logs of the answer.
 
 use xce_model::fault::FaultKind;
-use xce_model::schedule::Decision;
+use xce_model::scheduler_interface::Decision;
 use xce_protocol::message::{NewStep, Reply, Report};
 
 use super::{Core, Io, Probe};

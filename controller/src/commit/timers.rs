@@ -7,7 +7,7 @@ use std::time::Duration;
 use xce_model::JobId;
 use xce_protocol::message::{JobVerb, StepId};
 
-use super::absences::Absences;
+use super::client_timeouts::Absences;
 use super::{Clock, Io};
 use crate::state::{Actor, Command, ControlCommand, FromHistory, HostConnection, Presence, State};
 

@@ -14,7 +14,7 @@ use xce_model::cluster::{
 };
 use xce_model::job::Runtime;
 use xce_model::units::Span;
-use xce_model::users::UsersConf;
+use xce_model::user_policy::UsersConf;
 use xce_model::worker_settings::WorkerSettings;
 use xce_model::{Invalid, invalid};
 use xce_system::{SettingsFile, host_name};

@@ -13,8 +13,8 @@ use crossbeam_channel::{Receiver, Sender};
 use rustix::process::{Pid, Resource, Rlimit, Signal};
 use xce_model::job::variables;
 
-use crate::program::search_path;
 use crate::shared::Event;
+use crate::site_programs::search_path;
 
 /// A program that keeps crashing is started no more often than this.
 const RESTART_INTERVAL: Duration = Duration::from_secs(1);

@@ -9,7 +9,7 @@ use xce_system::host_name;
 use super::credentials;
 use crate::config::{HookSettings, Reloader};
 use crate::hooks::Runner;
-use crate::program;
+use crate::site_programs;
 
 pub struct LifecycleHooks {
     pub runner: Runner,
@@ -22,7 +22,7 @@ impl LifecycleHooks {
         let runner = Runner {
             folder: reloader.folder().into(),
             admin_access: state.join(credentials::ADMIN_FILE),
-            path: program::search_path()?,
+            path: site_programs::search_path()?,
         };
         let facts = [("host", host_name()), ("state_dir", state.to_string_lossy().into())];
         Ok(Self { runner, hooks, facts: Value::from_iter(facts) })

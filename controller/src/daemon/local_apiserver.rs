@@ -16,8 +16,8 @@ use super::children::{self, Child};
 use super::controller::Controller;
 use super::credentials;
 use crate::config::ApiserverSettings;
-use crate::program::program_folder;
 use crate::shared::Event;
+use crate::site_programs::program_folder;
 
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 const LOG_FILE: &str = "apiserver.log";

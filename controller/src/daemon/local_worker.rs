@@ -20,8 +20,8 @@ use xce_system::{FolderLock, LockError, host_name, write_atomically};
 use super::children::{self, Child};
 use super::controller::Controller;
 use super::credentials;
-use crate::program::program_folder;
 use crate::shared::Event;
+use crate::site_programs::program_folder;
 
 /// How long a worker may take to exit, beyond any grace that its jobs get.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(10);

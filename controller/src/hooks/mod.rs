@@ -12,7 +12,7 @@ use xce_model::job::variables;
 use xce_model::json;
 use xce_model::json::Value;
 
-use crate::program::{self, ProgramFailure};
+use crate::site_programs::{self, ProgramFailure};
 
 /// Where hooks run, and how they reach the cluster.
 #[derive(Clone)]
@@ -31,8 +31,12 @@ impl Runner {
         timeout: Duration,
     ) -> Result<Vec<u8>, ProgramFailure> {
         let input = json::compact(&json::merged(Value::from_iter([("hook", name)]), facts)) + "\n";
-        let mut command = program::shell(line);
+        let mut command = site_programs::shell(line);
         command.current_dir(&self.folder).env("PATH", &self.path);
-        program::run(command.env(variables::ACCESS, &self.admin_access), input.as_bytes(), timeout)
+        site_programs::run(
+            command.env(variables::ACCESS, &self.admin_access),
+            input.as_bytes(),
+            timeout,
+        )
     }
 }

@@ -14,7 +14,7 @@ use xce_model::job::{
     Environment, JobSpec, JobState, Layout, MemberInfo, Outcome, Requirement, Roster,
 };
 use xce_model::resources::{GpuShare, Grant, ResourceRequest, Resources};
-use xce_model::schedule::Decision;
+use xce_model::scheduler_interface::Decision;
 use xce_model::shape::Shape;
 use xce_model::units::{Gpus, Size};
 use xce_model::{AttemptId, IndexSet, JobId, JobRef, Timestamp};

@@ -16,7 +16,7 @@ use xce_model::fault::FaultKind;
 use xce_model::identity::Role;
 use xce_model::limits::{BYTES_IN_TRANSIT, FRAME_BYTES, OPEN_REQUESTS};
 use xce_model::units::Size;
-use xce_model::users::UsersConf;
+use xce_model::user_policy::UsersConf;
 use xce_protocol::message::{Opcode, Reply};
 use xce_protocol::net::{Credential, FrameKind, Link, LinkError, Outgoing};
 

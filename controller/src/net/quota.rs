@@ -161,7 +161,7 @@ impl RateLimit {
 
 #[cfg(test)]
 mod tests {
-    use xce_model::users::UsersConf;
+    use xce_model::user_policy::UsersConf;
 
     use super::*;
 

@@ -7,7 +7,7 @@ use xce_model::identity::{Bearer, Claims};
 use xce_model::limits::{LABEL_BYTES, TOKEN_LIFE};
 use xce_model::text::check_name;
 use xce_model::units::Span;
-use xce_model::users::{Revocation, is_root};
+use xce_model::user_policy::{Revocation, is_root};
 use xce_model::{Timestamp, invalid};
 use xce_protocol::message::{Forward, Opcode, Reply, Request};
 use xce_protocol::net::Validity;

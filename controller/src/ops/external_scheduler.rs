@@ -4,7 +4,7 @@ use xce_model::fault::FaultKind;
 use xce_model::identity::Role;
 use xce_model::job::Explanation;
 use xce_model::limits::{ELEMENTS_PER_DISPATCH, JOBS_PER_LIST, LABEL_BYTES};
-use xce_model::schedule::Decision;
+use xce_model::scheduler_interface::Decision;
 use xce_model::text::check_name;
 use xce_model::{JobId, invalid};
 use xce_protocol::codec;

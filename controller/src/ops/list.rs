@@ -190,7 +190,7 @@ impl Context<'_> {
         let mut last_attempts = HashMap::new();
         if page.iter().any(|&(job, index)| ended(job, index).is_some()) {
             self.shared.read_history(|history| {
-                let mut attempts = super::calls::Attempts::new(history);
+                let mut attempts = super::function_calls::Attempts::new(history);
                 for (job, index) in
                     page.iter().filter_map(|&(job, index)| Some((job, ended(job, index)?)))
                 {

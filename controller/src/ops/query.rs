@@ -14,7 +14,7 @@ use xce_model::limits::PAGE_ROWS;
 use xce_model::{IndexSet, JobRef};
 use xce_protocol::message::{Query, RELEASE, Reply};
 
-use super::calls::Attempts;
+use super::function_calls::Attempts;
 use super::{Action, Context, Handled};
 use crate::commit::{Clock, LiveState};
 use crate::shared::{Trigger, internal};

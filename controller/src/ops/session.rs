@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::identity::Role;
-use xce_model::users::UsersConf;
+use xce_model::user_policy::UsersConf;
 use xce_model::{JobId, Timestamp};
 use xce_protocol::codec::DecodeError;
 use xce_protocol::message::{

@@ -9,13 +9,13 @@ use xce_model::job::AttemptInfo;
 use xce_model::limits::{PAGE_ROWS, SLOT_ROWS};
 use xce_model::metrics::{HostShare, UsageKey, UsageQuery, UsageTotals};
 use xce_model::resources::Resources;
-use xce_model::schedule::Activity;
+use xce_model::scheduler_interface::Activity;
 use xce_model::units::Gpus;
 use xce_model::{JobId, JobRef, Timestamp};
 use xce_protocol::message::Reply;
 
 use super::Context;
-use super::calls::unpack;
+use super::function_calls::unpack;
 use crate::commit::{Clock, LiveState};
 use crate::state::Job;
 

@@ -11,7 +11,7 @@ use nix::unistd::User;
 use xce_model::provision::{Backend, ProvisionerConf};
 
 use super::script::Script;
-use crate::program::{self, one_line};
+use crate::site_programs::{self, one_line};
 
 /// The time limit for each of Slurm's commands, and for the site's `stop`.
 pub const COMMAND_LIMIT: Duration = Duration::from_secs(120);
@@ -44,7 +44,7 @@ impl Instance {
         match &conf.backend {
             Backend::Commands { start, .. } => {
                 let limit = conf.start_timeout.unwrap_or(COMMAND_LIMIT);
-                let ran = program::run(&mut self.site(start), script(None).as_bytes(), limit);
+                let ran = site_programs::run(&mut self.site(start), script(None).as_bytes(), limit);
                 ran.map(drop).map_err(|failure| failure.of("the start command"))
             }
             Backend::Slurm { options, .. } => {
@@ -54,7 +54,8 @@ impl Instance {
                 sbatch
                     .arg(format!("--output={log}"))
                     .arg(format!("--job-name={}", self.job_name()));
-                let ran = program::run(&mut sbatch, script(Some(&log)).as_bytes(), COMMAND_LIMIT);
+                let ran =
+                    site_programs::run(&mut sbatch, script(Some(&log)).as_bytes(), COMMAND_LIMIT);
                 ran.map(drop).map_err(|failure| failure.of("sbatch"))
             }
         }
@@ -70,7 +71,9 @@ impl Instance {
                 ("scancel", scancel)
             }
         };
-        program::run(&mut command, &[], COMMAND_LIMIT).map(drop).map_err(|failure| failure.of(what))
+        site_programs::run(&mut command, &[], COMMAND_LIMIT)
+            .map(drop)
+            .map_err(|failure| failure.of(what))
     }
 
     /// Why the worker's Slurm job has ended, as far as its log tells. The file is the user's to
@@ -78,14 +81,15 @@ impl Instance {
     pub fn log_tail(&self) -> String {
         let read = || {
             let (log, mut tail) = (self.log().ok()?, self.as_user("tail").ok()?);
-            let words = program::run(tail.args(["-c", "300", "--", &log]), &[], COMMAND_LIMIT);
+            let words =
+                site_programs::run(tail.args(["-c", "300", "--", &log]), &[], COMMAND_LIMIT);
             Some(format!(": {} (see {log})", one_line(&words.ok()?)))
         };
         read().unwrap_or_default()
     }
 
     fn site(&self, line: &str) -> Command {
-        let mut command = program::shell(line);
+        let mut command = site_programs::shell(line);
         command
             .current_dir(&self.folder)
             .env("XCE_WORKER_NAME", &self.host)
@@ -154,7 +158,8 @@ pub fn listed_in_slurm(instances: &[Instance]) -> Result<BTreeSet<String>, Strin
     squeue.args(["--all", "--noheader", "--format=%j", "--user", &Vec::from_iter(users).join(",")]);
     let names = instances.iter().map(Instance::job_name).collect::<Vec<_>>();
     squeue.args(["--name", &names.join(",")]);
-    let output = program::run(&mut squeue, &[], COMMAND_LIMIT).map_err(|it| it.of("squeue"))?;
+    let output =
+        site_programs::run(&mut squeue, &[], COMMAND_LIMIT).map_err(|it| it.of("squeue"))?;
     let listed: BTreeSet<_> = output.lines().collect();
     let found = instances.iter().zip(&names).filter(|(_, name)| listed.contains(name.as_bytes()));
     Ok(found.map(|(instance, _)| instance.host.clone()).collect())

@@ -279,7 +279,10 @@ impl Autoscaler {
                 let access = shared
                     .authority
                     .grant(&Credential { id, identity, life, issuers: Vec::new() }, controllers)?;
-                anyhow::Ok((access.to_text(), crate::program::program_folder()?.join("xce-worker")))
+                anyhow::Ok((
+                    access.to_text(),
+                    crate::site_programs::program_folder()?.join("xce-worker"),
+                ))
             };
             let prepared = prepare().map_err(|error| format!("{error:#}"));
             let result =

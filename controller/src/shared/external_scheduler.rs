@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use xce_model::JobId;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::Explanation;
-use xce_model::schedule::Change;
+use xce_model::scheduler_interface::Change;
 
 use crate::net::{EndpointId, Peer};
 

@@ -9,7 +9,7 @@ use xce_model::cluster::{ClusterConf, Preempt};
 use xce_model::fault::Fault;
 use xce_model::host::Offer;
 use xce_model::job::{Environment, JobSpec, JobState, Options};
-use xce_model::schedule::DemandId;
+use xce_model::scheduler_interface::DemandId;
 use xce_model::{AttemptId, IndexSet, JobRef, Timestamp};
 use xce_protocol::message::{
     HostControl, JobVerb, QueueControl, Report, RequestKey, StepId, WorkerJoin,
@@ -144,7 +144,7 @@ pub struct HookReview {
     pub amendments: Options,
 }
 
-/// A scheduler's [`xce_model::schedule::Decision`], with its elements and GPUs named.
+/// A scheduler's [`xce_model::scheduler_interface::Decision`], with its elements and GPUs named.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Dispatch {
     Start {

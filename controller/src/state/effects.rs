@@ -5,7 +5,7 @@ use std::sync::Arc;
 use xce_model::allocations::Allocations;
 use xce_model::event::{Event, EventKind};
 use xce_model::job::{AttemptInfo, Environment};
-use xce_model::schedule::Change;
+use xce_model::scheduler_interface::Change;
 use xce_model::{AttemptId, JobId, Timestamp};
 use xce_protocol::message::{Action, Order};
 

@@ -6,7 +6,6 @@
 //! The state has four parts, each of which owns its fields: [`jobs`], [`hosts`], [`accounts`] and
 //! [`cluster`]. [`machine`] carries out the commands, most of which concern several parts.
 
-mod accounts;
 mod cluster;
 mod command;
 mod digest;
@@ -15,8 +14,8 @@ mod hosts;
 mod jobs;
 mod machine;
 mod snapshot;
+mod user_records;
 
-pub use accounts::{Delivery, Keys, Receipt, UserRecord};
 pub use cluster::{
     Cluster, MemberChange, Profile, Provision, ProvisionChange, ProvisionStage, Provisions,
     QueueSwitches, RaftMembers, Trust, TrustChange, WorkerGroup,
@@ -35,3 +34,4 @@ pub use jobs::{
 };
 pub use machine::{CALL_BLOCK, Preview, State, request_digest};
 pub use snapshot::Snapshot;
+pub use user_records::{Delivery, Keys, Receipt, UserRecord};

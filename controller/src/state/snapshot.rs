@@ -3,12 +3,12 @@
 use serde::{Deserialize, Serialize};
 use xce_model::Timestamp;
 use xce_model::cluster::Candidate;
-use xce_model::schedule::Change;
+use xce_model::scheduler_interface::Change;
 
-use super::accounts::Accounts;
 use super::cluster::Cluster;
 use super::hosts::Hosts;
 use super::jobs::JobTable;
+use super::user_records::Accounts;
 
 /// When a cluster is founded anew, this many event numbers are skipped for each skipped job id.
 const EVENTS_PER_ID: u64 = 10;

@@ -8,7 +8,7 @@ use xce_model::cluster::Timing;
 use xce_model::event::EventKind;
 use xce_model::job::Controlled;
 use xce_model::text::printable;
-use xce_model::users::UsersConf;
+use xce_model::user_policy::UsersConf;
 use xce_model::{Invalid, JobId};
 use xce_protocol::message::{Answer, Fence, Order, Redirect, Reply, StepId, Welcome};
 

@@ -12,7 +12,7 @@ use clap::Parser;
 use xce_model::Timestamp;
 use xce_model::fault::FaultKind;
 use xce_model::limits::ELEMENTS_PER_DISPATCH;
-use xce_model::schedule::{Change, Decision};
+use xce_model::scheduler_interface::{Change, Decision};
 use xce_model::text::printable;
 use xce_protocol::message::RELEASE;
 use xce_scheduler::Scheduler;

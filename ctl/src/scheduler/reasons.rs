@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use xce_model::job::Explanation;
-use xce_model::schedule::{Change, Demand, DemandId};
+use xce_model::scheduler_interface::{Change, Demand, DemandId};
 use xce_model::{JobId, Timestamp};
 use xce_scheduler::Scheduler;
 use xceclient::{Pending, SchedulerRole};

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int};
 
 use xce_model::job::Reason;
-use xce_model::schedule::Decision;
+use xce_model::scheduler_interface::Decision;
 use xce_model::{JobId, invalid};
 
 use super::client::{client_of, milliseconds, xce_client};

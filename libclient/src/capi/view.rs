@@ -6,7 +6,7 @@ use std::ffi::{CString, c_char};
 use xce_model::Timestamp;
 use xce_model::allocations::{Allocations, Host, HostId};
 use xce_model::job::Layout;
-use xce_model::schedule::{Change, Decision, Demand, DemandId};
+use xce_model::scheduler_interface::{Change, Decision, Demand, DemandId};
 use xce_model::units::Gpus;
 
 use super::strings::c_string;

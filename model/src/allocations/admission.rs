@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::{Allocations, Host, HostId};
 use crate::cluster::Reservation;
 use crate::resources::{Grant, Resource, ResourceRequest, Used};
-use crate::schedule::Activity;
+use crate::scheduler_interface::Activity;
 use crate::shape::Shape;
 use crate::{AttemptId, JobId, Timestamp};
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::host::{HostState, Offer};
 use crate::resources::Used;
-use crate::schedule::{Activity, Allocation, PrefetchQueue};
+use crate::scheduler_interface::{Activity, Allocation, PrefetchQueue};
 use crate::shape::Shape;
 use crate::{AttemptId, Timestamp};
 

@@ -24,7 +24,7 @@ pub use trial::{Allocator, Trial};
 use crate::AttemptId;
 use crate::cluster::{ClusterConf, Preempt, Reservation};
 use crate::host::HostState;
-use crate::schedule::{Activity, Allocation, Change};
+use crate::scheduler_interface::{Activity, Allocation, Change};
 use crate::shape::Shape;
 
 #[derive(Debug, Clone, Default, PartialEq)]

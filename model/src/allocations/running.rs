@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::AttemptId;
 use crate::cluster::ClusterConf;
-use crate::schedule::Allocation;
+use crate::scheduler_interface::Allocation;
 use crate::shape::Shape;
 
 #[derive(Debug, Clone, Default, PartialEq)]

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use super::{Allocations, Host};
 use crate::resources::{Resource, ResourceRequest, tasks_fitting};
-use crate::schedule::Allocation;
+use crate::scheduler_interface::Allocation;
 use crate::{AttemptId, JobId};
 
 /// A position in the settings' list of resources.

@@ -1,7 +1,7 @@
 //! Allocating on trial, so that each of several starts is judged with the earlier ones in place.
 
 use super::HostId;
-use crate::schedule::Allocation;
+use crate::scheduler_interface::Allocation;
 use crate::{AttemptId, JobId};
 
 /// Anything that keeps allocations.

@@ -29,7 +29,7 @@ pub struct ClusterConf {
     /// The runtimes that `--image` may use.
     pub containers: Vec<crate::job::Runtime>,
     pub history: HistoryConf,
-    pub users: crate::users::UsersConf,
+    pub users: crate::user_policy::UsersConf,
     /// Provisioners' commands may hold secrets, so the `clusterconf` opcode leaves them out.
     pub provisioners: Vec<ProvisionerConf>,
     /// Hooks' commands may hold secrets, so the `clusterconf` opcode leaves them out.

@@ -2,7 +2,7 @@
 
 use xce_model::identity::Role;
 use xce_model::job::Explanation;
-use xce_model::schedule::Decision;
+use xce_model::scheduler_interface::Decision;
 use xce_model::{BString, JobId};
 
 use super::{

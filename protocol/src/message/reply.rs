@@ -12,7 +12,7 @@ use xce_model::host::HostInfo;
 use xce_model::identity::{Bearer, Claims, Role};
 use xce_model::job::{Controlled, Explanation, JobDetail, JobInfo, JobState, Roster, Submitted};
 use xce_model::metrics::{HostShare, Metrics, UsageKey, UsageTotals};
-use xce_model::schedule::Change;
+use xce_model::scheduler_interface::Change;
 
 pub type Answer = Result<Reply, Fault>;
 

@@ -363,7 +363,7 @@ pub enum Access {
     Login {
         user: String,
     },
-    Revoke(xce_model::users::Revocation),
+    Revoke(xce_model::user_policy::Revocation),
     /// Like `Revoke`, but the access files that those credentials have issued go on working.
-    RevokeKeepingIssued(xce_model::users::Revocation),
+    RevokeKeepingIssued(xce_model::user_policy::Revocation),
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use xce_model::AttemptId;
 use xce_model::job::Placements;
-use xce_model::schedule::{Decision, DemandId, ElasticBounds};
+use xce_model::scheduler_interface::{Decision, DemandId, ElasticBounds};
 use xce_model::shape::Shape;
 
 use super::Pass;

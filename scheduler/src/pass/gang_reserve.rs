@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use xce_model::Timestamp;
-use xce_model::schedule::Allocation;
+use xce_model::scheduler_interface::Allocation;
 
 use super::Pass;
 use super::order::Turn;

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use xce_model::AttemptId;
 use xce_model::cluster::Preempt;
 use xce_model::host::HostState;
-use xce_model::schedule::{Activity, Allocation, Decision};
+use xce_model::scheduler_interface::{Activity, Allocation, Decision};
 
 use super::Pass;
 use super::order::Turn;

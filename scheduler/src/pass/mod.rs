@@ -16,7 +16,7 @@ mod reserve;
 use std::collections::BTreeMap;
 
 use xce_model::cluster::Policy;
-use xce_model::schedule::{Allocation, Decision, Demand, DemandId};
+use xce_model::scheduler_interface::{Allocation, Decision, Demand, DemandId};
 use xce_model::{AttemptId, Timestamp};
 
 use crate::reservation::JobReservation;

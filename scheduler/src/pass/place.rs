@@ -5,7 +5,7 @@ use std::sync::Arc;
 use xce_model::AttemptId;
 use xce_model::cluster::Placement;
 use xce_model::resources::Grant;
-use xce_model::schedule::{Activity, Allocation, Decision, DemandId};
+use xce_model::scheduler_interface::{Activity, Allocation, Decision, DemandId};
 use xce_model::shape::Shape;
 
 use super::Pass;

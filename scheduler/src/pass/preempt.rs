@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use xce_model::cluster::Preempt;
 use xce_model::resources::{Grant, ResourceRequest};
-use xce_model::schedule::{Activity, Allocation, Decision, DemandId};
+use xce_model::scheduler_interface::{Activity, Allocation, Decision, DemandId};
 use xce_model::shape::Shape;
 use xce_model::{AttemptId, Timestamp};
 

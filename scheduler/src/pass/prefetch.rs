@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use xce_model::JobId;
-use xce_model::schedule::{Activity, Decision, PrefetchQueue};
+use xce_model::scheduler_interface::{Activity, Decision, PrefetchQueue};
 use xce_model::shape::Shape;
 
 use super::order::Turn;

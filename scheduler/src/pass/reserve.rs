@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use xce_model::Timestamp;
-use xce_model::schedule::Allocation;
+use xce_model::scheduler_interface::Allocation;
 use xce_model::shape::Shape;
 
 use super::Pass;

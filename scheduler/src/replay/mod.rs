@@ -13,7 +13,9 @@ use std::time::Duration;
 use xce_model::cluster::{ClusterConf, Policy, QueueConf};
 use xce_model::host::{HostState, Offer};
 use xce_model::resources::{ResourceRequest, Resources};
-use xce_model::schedule::{Activity, Allocation, Change, Decision, Demand, DemandId, UserUsage};
+use xce_model::scheduler_interface::{
+    Activity, Allocation, Change, Decision, Demand, DemandId, UserUsage,
+};
 use xce_model::shape::Shape;
 use xce_model::{AttemptId, JobId, Timestamp};
 

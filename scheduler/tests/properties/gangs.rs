@@ -1,7 +1,7 @@
 //! The site's side of parallel and elastic jobs.
 
 use xce_model::AttemptId;
-use xce_model::schedule::{Activity, Allocation, Change, ElasticBounds};
+use xce_model::scheduler_interface::{Activity, Allocation, Change, ElasticBounds};
 
 use crate::site::{Running, STOP_TIME, Site};
 

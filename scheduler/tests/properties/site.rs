@@ -8,7 +8,7 @@ use std::time::Duration;
 use xce_model::cluster::{ClusterConf, Preempt};
 use xce_model::host::{HostState, Offer};
 use xce_model::resources::Resources;
-use xce_model::schedule::{Activity, Allocation, Change, Decision, Demand, DemandId};
+use xce_model::scheduler_interface::{Activity, Allocation, Change, Decision, Demand, DemandId};
 use xce_model::shape::Shape;
 use xce_model::{AttemptId, JobId, Timestamp};
 use xce_scheduler::Scheduler;

@@ -15,7 +15,7 @@ use crate::channel::SiteSettings;
 use crate::config::Config;
 use crate::predecessors::WorkerTag;
 use crate::state_folder::{Controllers, Identity, StateFolder};
-use crate::{cgroup, container, scratch};
+use crate::{cgroup, container, runtime_folder};
 
 pub struct Folders {
     site: SiteSettings,
@@ -46,7 +46,7 @@ impl Folders {
         let runtime = ensure_runtime(&config.scratch_dir, identity.runtime.as_deref())?;
         identity.runtime = Some(runtime.clone());
         if let Err(error) = state.save(&identity) {
-            scratch::remove_runtime(&runtime);
+            runtime_folder::remove_runtime(&runtime);
             return Err(error);
         }
         let allowed_runtimes = config.settings.containers.as_deref().unwrap_or(&Runtime::ALL);
@@ -137,7 +137,7 @@ impl Folders {
         let Some(access) = &self.job_access else { return Ok(()) };
         let controllers = access.controllers_with(self.identity.controllers.beside(access));
         let text = AccessFile { controllers, ..access.clone() }.to_text();
-        let path = scratch::access_file(&self.site.runtime);
+        let path = runtime_folder::access_file(&self.site.runtime);
         if std::fs::read(&path).is_ok_and(|found| found == text.as_bytes()) {
             return Ok(());
         }
@@ -153,6 +153,6 @@ impl Folders {
 }
 
 fn ensure_runtime(parent: &Path, last: Option<&Path>) -> anyhow::Result<PathBuf> {
-    scratch::ensure_runtime(parent, last)
+    runtime_folder::ensure_runtime(parent, last)
         .with_context(|| format!("cannot make a folder for jobs in {}", parent.display()))
 }

@@ -30,7 +30,7 @@ use super::{Shepherd, last_line, memory};
 use crate::account::Account;
 use crate::cgroup::{self, JobCgroup};
 use crate::channel::{Launch, Setup};
-use crate::scratch::{self, Scratch, Spare};
+use crate::runtime_folder::{self, Scratch, Spare};
 use crate::site_script::CapturedStderr;
 
 /// A sandbox is handed on only after a job shorter than this. Beside a longer job, a new sandbox
@@ -290,7 +290,7 @@ impl<'a> Attempt<'a> {
         let scratch = match left.map(|kept| kept.scratch) {
             Some(scratch) => scratch,
             // The daemon makes the runtime folder again before it retries the launch.
-            None if !scratch::is_intact(&site.runtime) => return Err(Ending::NotStarted),
+            None if !runtime_folder::is_intact(&site.runtime) => return Err(Ending::NotStarted),
             None => Scratch::create(self.spare, &id.marker(self.launch.attempt), owner, script)
                 .map_err(|error| {
                     host_fault(&format!("cannot write in {}", site.runtime.display()), &error)

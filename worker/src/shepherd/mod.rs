@@ -38,7 +38,7 @@ use crate::account::Account;
 use crate::channel::{self, Command, Launch, Notice, Setup, ToShepherd};
 use crate::journal::{self, Record};
 use crate::lease::LeaseFile;
-use crate::scratch::Spare;
+use crate::runtime_folder::Spare;
 use attempt::{Attempt, Sandbox};
 use control_socket::ControlSocket;
 use process::prepared_job::PreparedJob;

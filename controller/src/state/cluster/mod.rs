@@ -1,7 +1,7 @@
 //! The cluster as a whole: its level, its controllers, its settings, and whom it trusts.
 
-mod members;
 mod provisions;
+mod raft_members;
 mod rules;
 mod settings;
 mod trust;
@@ -13,11 +13,11 @@ use xce_model::Timestamp;
 use xce_model::cluster::{Candidate, ClusterConf};
 use xce_model::event::EventKind;
 use xce_model::fault::Fault;
-use xce_model::schedule::Change;
+use xce_model::scheduler_interface::Change;
 use xce_protocol::codec::level::FIRST_LEVEL;
 
-pub use members::{MemberChange, Profile, RaftMembers};
 pub use provisions::{Provision, ProvisionChange, ProvisionStage, Provisions, WorkerGroup};
+pub use raft_members::{MemberChange, Profile, RaftMembers};
 pub use rules::Rule;
 pub use settings::{ClusterSettings, QueueSwitches};
 pub use trust::{Trust, TrustChange};

@@ -8,9 +8,9 @@ use xce_model::Timestamp;
 use xce_model::cluster::{ClusterConf, QueueConf, QueueInfo, Reservation, ResourceConf};
 use xce_model::event::EventKind;
 use xce_model::fault::{Fault, FaultKind};
-use xce_model::schedule::Change;
+use xce_model::scheduler_interface::Change;
 use xce_model::text::suggestion;
-use xce_model::users::is_root;
+use xce_model::user_policy::is_root;
 use xce_protocol::message::{QueueControl, QueueVerb};
 
 use crate::state::digest::Digest;

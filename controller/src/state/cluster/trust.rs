@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 use xce_model::Timestamp;
-use xce_model::users::Revocation;
+use xce_model::user_policy::Revocation;
 use xce_protocol::net::{Credential, Lineage};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

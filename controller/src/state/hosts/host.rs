@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use xce_model::cluster::Timing;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::host::{HostState, Offer};
-use xce_model::schedule::{Change, PrefetchQueue};
+use xce_model::scheduler_interface::{Change, PrefetchQueue};
 use xce_model::{AttemptId, Timestamp};
 use xce_protocol::message::{Incarnation, WorkerJoin};
 

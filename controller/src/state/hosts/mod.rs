@@ -12,7 +12,7 @@ use xce_model::cluster::Timing;
 use xce_model::event::EventKind;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::host::Offer;
-use xce_model::schedule::Change;
+use xce_model::scheduler_interface::Change;
 use xce_model::text::suggestion;
 use xce_protocol::message::{HostVerb, Order, WorkerJoin};
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use xce_model::job::{Ending, Layout, MemberInfo, Outcome, Roster, StopCause};
 use xce_model::resources::{Grant, Resources};
-use xce_model::schedule::{Activity, Allocation, ElasticBounds};
+use xce_model::scheduler_interface::{Activity, Allocation, ElasticBounds};
 use xce_model::shape::Shape;
 use xce_model::units::Size;
 use xce_model::{AttemptId, Timestamp};

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::{Condition, Environment, Exit, Reason};
 use xce_model::limits::DEPENDENCY_BYTES;
-use xce_model::schedule::{Demand, DemandId};
+use xce_model::scheduler_interface::{Demand, DemandId};
 use xce_model::units::Size;
 use xce_model::{IndexSet, JobId, JobRef};
 

@@ -6,12 +6,11 @@ use xce_model::event::EventKind;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::{Checkpoints, Controlled, Reason, StopCause};
 use xce_model::signal::Signal;
-use xce_model::users::is_root;
+use xce_model::user_policy::is_root;
 use xce_model::{AttemptId, IndexSet, JobId, JobRef};
 use xce_protocol::message::{Action, JobVerb};
 
 use super::State;
-use crate::state::accounts::{Delivery, Receipt};
 use crate::state::cluster::Rule;
 use crate::state::command::ControlCommand;
 use crate::state::jobs::lookup::check_element;
@@ -19,6 +18,7 @@ use crate::state::jobs::view::cancelled;
 use crate::state::jobs::{
     Attempt, FromHistory, Intent, Job, Status, bytes_of_waits, check_bytes_of_waits,
 };
+use crate::state::user_records::{Delivery, Receipt};
 
 /// The elements of one job that a request names.
 pub(super) struct ElementSelection {

@@ -8,8 +8,8 @@ use xce_model::fault::Fault;
 use xce_model::job::{Ending, Outcome, StopCause};
 
 use super::{State, stale};
-use crate::state::accounts::Receipt;
 use crate::state::command::Dispatch;
+use crate::state::user_records::Receipt;
 
 impl State {
     pub(super) fn dispatch(&mut self, dispatches: Vec<Dispatch>) -> Receipt {

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use xce_model::job::{Ending, Exit, JobOption, MemberInfo, Outcome, StopCause};
 use xce_model::limits::MEMBERS;
-use xce_model::schedule::Change;
+use xce_model::scheduler_interface::Change;
 use xce_model::units::LONGEST_DURATION;
 use xce_model::{AttemptId, JobId};
 
 use super::State;
-use crate::state::accounts::next_estimate;
 use crate::state::jobs::{Conclusion, Member, MemberPhase, Status};
+use crate::state::user_records::next_estimate;
 
 /// How long an elastic job below its least size waits for new members before it is requeued.
 const SHORTFALL_TIMEOUT: Duration = Duration::from_secs(3);

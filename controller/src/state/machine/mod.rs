@@ -5,6 +5,7 @@
 
 mod attempt_end;
 mod calls;
+mod consequences;
 mod control;
 mod dispatch;
 mod elastic;
@@ -13,7 +14,6 @@ mod orders;
 mod prefetch;
 mod queries;
 mod resolve;
-mod settle;
 mod start;
 mod steps;
 mod submit;
@@ -35,13 +35,13 @@ use xce_protocol::message::{HostControl, Order};
 pub use calls::CALL_BLOCK;
 pub use submit::{Preview, request_digest};
 
-use super::accounts::{Accounts, Quotas, Receipt};
 use super::cluster::{Cluster, MemberChange, ProvisionChange, TrustChange};
 use super::command::{Audited, Command, LogRecord};
 use super::effects::{Effects, Publisher};
 use super::hosts::{Hosts, Presence};
 use super::jobs::{Job, Jobs};
 use super::snapshot::Snapshot;
+use super::user_records::{Accounts, Quotas, Receipt};
 use crate::tokens::TokenMint;
 
 pub struct State {

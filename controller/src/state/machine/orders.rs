@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use xce_model::job::{Ending, Outcome, StopCause};
-use xce_model::schedule::Change;
+use xce_model::scheduler_interface::Change;
 use xce_model::{AttemptId, Invalid, JobId};
 use xce_protocol::message::{Action, JobLaunch, Order, Report};
 

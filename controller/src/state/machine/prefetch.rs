@@ -2,7 +2,7 @@
 
 use xce_model::fault::Fault;
 use xce_model::job::StopCause;
-use xce_model::schedule::DemandId;
+use xce_model::scheduler_interface::DemandId;
 use xce_model::{AttemptId, IndexSet};
 use xce_protocol::message::Order;
 

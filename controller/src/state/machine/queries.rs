@@ -9,10 +9,10 @@ use xce_model::job::{Reason, Roster, RosterEntry};
 use xce_model::{AttemptId, JobId, Timestamp};
 
 use super::State;
-use crate::state::accounts::Accounts;
 use crate::state::cluster::Cluster;
 use crate::state::hosts::{HostRecord, Hosts, Presence};
 use crate::state::jobs::{Attempt, Job, Jobs, Member};
+use crate::state::user_records::Accounts;
 
 /// The most holders that the row of a shared resource lists.
 const HOLDERS_LISTED: usize = 16;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use xce_model::allocations::HostId;
 use xce_model::fault::Fault;
 use xce_model::resources::Used;
-use xce_model::schedule::{Decision, Demand, DemandId};
+use xce_model::scheduler_interface::{Decision, Demand, DemandId};
 use xce_model::shape::Shape;
 use xce_model::{AttemptId, IndexSet};
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use xce_model::allocations::Trial;
 use xce_model::fault::Fault;
 use xce_model::resources::Grant;
-use xce_model::schedule::{Activity, Allocation, DemandId};
+use xce_model::scheduler_interface::{Activity, Allocation, DemandId};
 use xce_model::shape::Shape;
 use xce_model::{AttemptId, JobId};
 

@@ -8,18 +8,18 @@ use xce_model::cluster::QueueConf;
 use xce_model::event::EventKind;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::{FlowId, JobOption, JobSpec, Layout, Options, require_runtime};
-use xce_model::schedule::{Demand, DemandId};
+use xce_model::scheduler_interface::{Demand, DemandId};
 use xce_model::text::{printable, suggestion};
 use xce_model::{BString, IndexSet, JobId, Timestamp, invalid};
 use xce_protocol::codec;
 use xce_protocol::message::RequestKey;
 
 use super::State;
-use crate::state::accounts::Receipt;
 use crate::state::cluster::Rule;
 use crate::state::command::SubmitCommand;
 use crate::state::digest::Digest;
 use crate::state::jobs::{Job, bytes_of_waits, check_bytes_of_waits};
+use crate::state::user_records::Receipt;
 
 /// A submission that has passed every check.
 #[derive(Default)]

@@ -25,7 +25,7 @@ use crate::account::Accounts;
 use crate::attempts::AttemptTable;
 use crate::journal::Journal;
 use crate::lease::{self, Lease, LeaseFile};
-use crate::scratch;
+use crate::runtime_folder;
 use background::{Background, Done};
 
 const CONTROLLER: Token = Token(0);
@@ -72,7 +72,7 @@ impl Daemon {
     pub fn run(mut self) -> anyhow::Result<()> {
         let result = self.serve();
         self.pool.close();
-        scratch::remove_runtime(&self.folders.site().runtime);
+        runtime_folder::remove_runtime(&self.folders.site().runtime);
         result
     }
 

@@ -11,7 +11,7 @@ use xce_model::AttemptId;
 use xce_model::units::Size;
 
 use crate::channel::SiteSettings;
-use crate::scratch;
+use crate::runtime_folder;
 use crate::shepherd_id::ShepherdId;
 
 /// How long the host stays closed at least. The time doubles with each fault until a job has run,
@@ -101,7 +101,8 @@ impl LaunchFault {
 /// Tries to write in the worker's folders, which may block. Free space alone would not show a quota.
 pub fn probe(site: &SiteSettings, running: &HashMap<ShepherdId, AttemptId>) -> Probe {
     let began = Instant::now();
-    let scratch_has_room = scratch::is_intact(&site.runtime) && try_to_write(&site.runtime).is_ok();
+    let scratch_has_room =
+        runtime_folder::is_intact(&site.runtime) && try_to_write(&site.runtime).is_ok();
     let has_room = scratch_has_room && try_to_write(&site.state.spools()).is_ok();
     let largest_tmpdir = if scratch_has_room { None } else { name_largest(site, running) };
     Probe { has_room, largest_tmpdir, took: began.elapsed() }
@@ -117,7 +118,7 @@ fn try_to_write(folder: &Path) -> io::Result<()> {
 fn name_largest(site: &SiteSettings, running: &HashMap<ShepherdId, AttemptId>) -> Option<String> {
     // Empty files can fill a file system too, by using up its inodes.
     const BYTES_PER_FILE: u64 = 4096;
-    let folders = scratch::usage_by_shepherd(&site.runtime).into_iter();
+    let folders = runtime_folder::usage_by_shepherd(&site.runtime).into_iter();
     let (attempt, usage) = folders
         .filter(|(_, usage)| usage.files > 0)
         .filter_map(|(shepherd, usage)| Some((running.get(&shepherd)?, usage)))

@@ -15,7 +15,7 @@ use xce_model::text::printable;
 use xce_protocol::message::JobLaunch;
 
 use crate::channel::{Launch, Setup, SiteSettings};
-use crate::scratch;
+use crate::runtime_folder;
 
 pub const SHELL: &CStr = c"/bin/sh";
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
@@ -67,7 +67,7 @@ impl PreparedJob {
     pub fn new(job_launch: Arc<JobLaunch>, site: &SiteSettings, default_umask: u32) -> Self {
         let cwd = c_string(job_launch.spec.options.cwd().map_or(&b"/"[..], |cwd| cwd));
         let user_variables = user_variables(&job_launch, &cwd);
-        let access = scratch::access_file(&site.runtime);
+        let access = runtime_folder::access_file(&site.runtime);
         Self {
             umask: job_launch.environment.umask.unwrap_or(default_umask),
             limits: changed_limits(&job_launch.environment.limits),

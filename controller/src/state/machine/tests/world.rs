@@ -9,7 +9,7 @@ use xce_model::cluster::{Candidate, ClusterConf, Preempt, QueueConf, ResourceCon
 use xce_model::fault::Fault;
 use xce_model::host::{Gpu, Offer};
 use xce_model::job::{Ending, JobSpec, parse_option};
-use xce_model::schedule::Decision;
+use xce_model::scheduler_interface::Decision;
 use xce_model::units::Size;
 use xce_model::{JobId, JobRef, Timestamp};
 use xce_protocol::codec::{self, level::LEVEL};

@@ -21,7 +21,7 @@ use crate::journal::{Entries, Journal};
 use crate::lease::LeaseFile;
 use crate::predecessors::WorkerTag;
 use crate::processes::{self, Pid};
-use crate::scratch;
+use crate::runtime_folder;
 use crate::state_folder::StateFolder;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -57,7 +57,7 @@ impl Harness {
                 host: "h1".into(),
                 tag: WorkerTag::new("", "h1", xce_system::random_id()),
                 state,
-                runtime: scratch::ensure_runtime(root.path(), None).unwrap(),
+                runtime: runtime_folder::ensure_runtime(root.path(), None).unwrap(),
                 cgroups: None,
                 containers: Vec::new(),
                 prolog: None,

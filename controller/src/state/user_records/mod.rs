@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use xce_model::schedule::{Change, Demand, DemandId, UserUsage};
+use xce_model::scheduler_interface::{Change, Demand, DemandId, UserUsage};
 use xce_model::{BStr, BString, Timestamp};
 
 pub use keys::{Delivery, Keys, Receipt};

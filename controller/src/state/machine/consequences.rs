@@ -2,7 +2,7 @@
 
 use xce_model::event::EventKind;
 use xce_model::job::{JobState, Reason};
-use xce_model::schedule::{Change, DemandId};
+use xce_model::scheduler_interface::{Change, DemandId};
 use xce_model::text::printable;
 use xce_model::{JobId, Timestamp};
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::units::Size;
-use xce_model::users::UsersConf;
+use xce_model::user_policy::UsersConf;
 
 use crate::state::jobs::Job;
 
