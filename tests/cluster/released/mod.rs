@@ -43,6 +43,8 @@ fn differences(now: &Value, then: &Value, path: &str) -> Vec<String> {
             vec![format!("{path} has {} items, and had {}", now.len(), then.len())]
         }
         (Value::String(_), Value::String(_)) if path.ends_with(".reason.text") => Vec::new(),
+        // The release gave a silent host no reason.
+        (Value::String(text), Value::Null) if text.starts_with("has been silent") => Vec::new(),
         // Hours are summed in no fixed order, so their last digits vary.
         (Value::Number(a), Value::Number(b)) if b.is_f64() && is_close(a, b) => Vec::new(),
         _ if now == then => Vec::new(),

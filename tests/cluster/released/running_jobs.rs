@@ -33,6 +33,7 @@ struct Upgraded {
 
 fn only_entry(folder: PathBuf) -> PathBuf {
     let mut paths = Vec::from_iter(folder.read_dir().unwrap().map(|it| it.unwrap().path()));
+    paths.retain(|path| path.extension().is_none_or(|it| it != "lease"));
     assert_eq!(paths.len(), 1, "{paths:?}");
     paths.remove(0)
 }
