@@ -41,7 +41,7 @@ fn a_hold_returns_only_once_the_worker_has_given_its_elements_back() {
 fn a_cancel_that_a_silent_worker_cannot_confirm_names_the_elements_in_doubt() {
     let (cluster, worker) = with_stalled_prefetch("");
     let refusal = cluster.fails("cancel 1");
-    assert_has(&refusal, "the worker on a is not connected, and may start the elements ");
+    assert_has(&refusal, "the worker on a is not connected, and may run the elements ");
     worker.signal(Signal::CONT);
     assert_eq!(cluster.ended(1)["state"], "cancelled");
 }

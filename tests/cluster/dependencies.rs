@@ -217,3 +217,18 @@ fn dependencies_that_would_fill_the_controllers_memory_are_refused() {
     assert_has(&refusal, "and the limit is 64M");
     quick(&cluster, &format!("--array 1-10000000 --after-ok {ids}"));
 }
+
+#[test]
+fn a_dependant_that_has_not_started_waits_again_for_a_requeued_dependency() {
+    let cluster = Cluster::with_cpus(2, "");
+    let first = lasting(&cluster, "");
+    let second = quick(&cluster, &format!("--hold --after-ok {first}"));
+    finish(&cluster, first);
+    cluster.done(first);
+    std::fs::remove_file(cluster.path(format!("finish-{first}"))).unwrap();
+    cluster.ok(&format!("requeue {first}"));
+    cluster.ok(&format!("release {second}"));
+    waits(&cluster, second, "dependency");
+    finish(&cluster, first);
+    cluster.done(second);
+}

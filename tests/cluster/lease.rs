@@ -93,3 +93,39 @@ fn a_host_that_is_never_given_up_keeps_its_job_and_says_that_it_is_silent() {
     cluster.touch("end");
     assert_eq!(cluster.done(id)["attempt"], 1);
 }
+
+#[test]
+fn a_second_worker_cannot_take_the_place_of_a_stalled_one() {
+    let cluster = Cluster::without_workers("heartbeat_interval = '200ms'");
+    let stalled = cluster.worker("n1", "");
+    let id = cluster.submit("", &ticks("out"));
+    cluster.wait_for_lines("out", 1);
+    stalled.signal(Signal::STOP);
+    cluster.wait_for_host("n1", "unavail");
+
+    std::fs::rename(cluster.path("n1.state"), cluster.path("old.state")).unwrap();
+    let mut second = cluster.spawn_worker("n1", "");
+    assert!(!second.wait().success());
+    assert_has(&second.log(), "another worker is running under the name n1");
+    for verb in ["suspend", "resume", "update --time 1h", "cancel"] {
+        assert_has(&cluster.fails(&format!("{verb} {id}")), "the change is recorded");
+    }
+    stalled.signal(Signal::CONT);
+    let job = cluster.ended(id);
+    assert_eq!((&job["state"], &job["attempt"]), (&"cancelled".into(), &1.into()));
+}
+
+#[test]
+fn a_job_that_is_never_frozen_is_not_requeued_off_a_silent_host() {
+    let cluster = Cluster::without_workers(SHORT_LEASE);
+    let stalled = cluster.worker("n1", "");
+    let id = cluster.submit("--no-requeue", &ticks("out"));
+    cluster.wait_for_state(id, "running");
+    let _other = cluster.worker("n2", "");
+    stalled.signal(Signal::STOP);
+    cluster.ok(&format!("requeue {id}"));
+
+    let job = cluster.ended(id);
+    assert_eq!((&job["state"], &job["attempt"]), (&"failed".into(), &1.into()));
+    stalled.signal(Signal::CONT);
+}

@@ -45,7 +45,7 @@ fn results_and_orders_from_a_time_of_silence_arrive_after_it() {
 
     relay.cut();
     cluster.wait_for_host("a", "unavail");
-    cluster.ok(&format!("cancel {cancelled}"));
+    assert_has(&cluster.fails(&format!("cancel {cancelled}")), "the change is recorded");
     cluster.touch("go");
     until("the first job has ended", || !is_alive(pids[0]));
     relay.mend();

@@ -186,3 +186,11 @@ fn run_says_why_an_attempt_is_repeated_but_a_terminal_gets_only_the_jobs_bytes()
     assert_eq!(piped.ok(), "");
     assert_eq!(run("--pty").ok(), "half");
 }
+
+#[test]
+fn output_through_a_process_substitution_is_whole() {
+    let cluster = Cluster::with_cpus(1, "");
+    cluster.write("job", "#!/bin/bash\nexec > >(sleep 0.1; cat > log)\nseq 1000\n");
+    cluster.done(cluster.submit("", "exec bash job"));
+    assert_eq!(cluster.lines("log").len(), 1000);
+}

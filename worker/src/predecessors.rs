@@ -3,8 +3,8 @@
 //! The controller gives those jobs up as soon as this worker joins, and hands their resources out
 //! again. So they are killed before the join. Their journal may be gone, and they are found through
 //! `/proc` instead: a shepherd has its worker's tag among its arguments, and a job has it in a
-//! variable. Nothing is done to the jobs of another cluster, of another host name, or of a worker
-//! that is still running.
+//! variable. Nothing is done to the jobs of another cluster or of another host name. If the earlier
+//! worker is still running, perhaps stalled, this one must not join at all.
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
@@ -106,7 +106,7 @@ fn tag_of(process: &Process) -> Option<WorkerTag> {
 }
 
 /// Kills the jobs of this host's earlier state folders, and blocks until they are gone.
-pub fn end_their_jobs(site: &SiteSettings) {
+pub fn end_their_jobs(site: &SiteSettings) -> anyhow::Result<()> {
     let table = loop {
         match processes::all() {
             Ok(table) => break table,
@@ -114,9 +114,15 @@ pub fn end_their_jobs(site: &SiteSettings) {
         }
     };
     let mut replaced: BTreeSet<_> = table.iter().filter_map(tag_of).collect();
-    replaced.retain(|tag| site.tag.is_replacing(tag) && !tag.is_running());
+    replaced.retain(|tag| site.tag.is_replacing(tag));
+    anyhow::ensure!(
+        !replaced.iter().any(WorkerTag::is_running),
+        "another worker is running under the name {} on this machine. Stop it, or give this one \
+         another name with --name",
+        site.host
+    );
     if replaced.is_empty() {
-        return;
+        return Ok(());
     }
     tracing::warn!("ending the jobs that a worker with another state folder has left on this host");
     let mut shepherds: Vec<_> = table.iter().filter_map(Label::of).collect();
@@ -129,4 +135,5 @@ pub fn end_their_jobs(site: &SiteSettings) {
             runtime_folder::remove_runtime(&runtime);
         }
     }
+    Ok(())
 }

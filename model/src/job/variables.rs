@@ -81,11 +81,13 @@ pub const NEVER_INHERITED: &[&str] = &[
 const OF_THE_SUBMITTER: &[&str] = &[
     // Devices.
     "CUDA_DEVICE_ORDER", "NVIDIA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES",
-    "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK", "GOMP_CPU_AFFINITY",
+    "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK", "GOMP_CPU_AFFINITY", "ONEAPI_DEVICE_SELECTOR",
+    "CUDA_MPS_PIPE_DIRECTORY",
     // The machine, and the login session on it.
     "HOSTNAME", "XDG_RUNTIME_DIR", "XDG_SESSION_*", "XDG_SEAT*", "XDG_VTNR",
     "DBUS_SESSION_BUS_ADDRESS", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "SSH_AUTH_SOCK",
     "SSH_AGENT_PID", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY", "GPG_TTY", "TMUX", "TMUX_PANE", "STY",
+    "GPG_AGENT_INFO",
     // A systemd service.
     "NOTIFY_SOCKET", "INVOCATION_ID", "JOURNAL_STREAM", "LISTEN_PID", "LISTEN_FDS", "LISTEN_FDNAMES",
     "WATCHDOG_PID", "WATCHDOG_USEC",
@@ -96,6 +98,7 @@ const OF_THE_SUBMITTER: &[&str] = &[
     // Another scheduler's job.
     "SLURM_*", "SLURMD_*", "PBS_JOBID", "PBS_NODEFILE", "PBS_ENVIRONMENT", "PBS_ARRAY*", "LSB_JOBID",
     "LSB_JOBINDEX", "LSB_HOSTS", "LSB_MCPU_HOSTS", "LSB_DJOB_*", "SGE_TASK_ID", "PE_HOSTFILE",
+    "NSLOTS",
 ];
 
 /// Slurm's variables that are a user's settings, and not a job's place in a cluster.

@@ -24,6 +24,9 @@ use crate::site_script::exit_of;
 
 /// How often KILL is sent again, to catch what was forked meanwhile.
 const KILL_REPEAT: Duration = Duration::from_millis(100);
+/// How long a job's other processes may go on after its first has exited. A `tee` or a `gzip` at the
+/// end of a pipe has yet to write the last of the output then.
+const LEFTOVER_WAIT: Duration = Duration::from_secs(1);
 /// The attempt's processes are measured no more often than this, however many clients ask.
 const USAGE_CACHE_TIME: Duration = Duration::from_secs(1);
 
@@ -135,7 +138,11 @@ impl<'a, 'b> Watch<'a, 'b> {
                 self.act(signal);
             }
         }
-        while self.phase != Phase::Running || self.is_paused || !has_returned() {
+        while self.phase != Phase::Running
+            || self.is_paused
+            || self.exited_at.is_some()
+            || !has_returned()
+        {
             let next = self.run_timers(Instant::now());
             if self.main == NO_PROCESS && self.is_ending() && !self.reap() {
                 break;
@@ -145,7 +152,7 @@ impl<'a, 'b> Watch<'a, 'b> {
             if self.control.wait(next) && !self.reap() && self.main != NO_PROCESS {
                 break;
             }
-            if self.summary.exit.is_some() {
+            if self.summary.exit.is_some() && self.phase != Phase::Running {
                 self.terminate();
             }
             while let Some(action) = self.control.next_action() {
@@ -190,7 +197,7 @@ impl<'a, 'b> Watch<'a, 'b> {
     fn readiness(&self) -> Readiness<'a> {
         match self.part {
             Part::PreExec => Readiness::PreExec,
-            Part::Job { .. } if self.is_ending() => Readiness::Over,
+            Part::Job { .. } if self.is_ending() || self.exited_at.is_some() => Readiness::Over,
             Part::Job { cgroup, .. } if !self.is_paused => {
                 Readiness::Ready(cgroup.map(|it| it.folder.as_fd()))
             }
@@ -278,6 +285,7 @@ impl<'a, 'b> Watch<'a, 'b> {
                 self.cut_short(Ending::TimeLimit);
                 self.terminate();
             }
+            Phase::Running if is_due(self.leftovers_end()) => self.terminate(),
             Phase::Running if is_due(self.next_checkpoint()) => self.ask_for_checkpoint(),
             Phase::Checkpointing { until } if until <= now => self.terminate(),
             Phase::Terminating { until } | Phase::Killing { again: until } if until <= now => {
@@ -286,7 +294,10 @@ impl<'a, 'b> Watch<'a, 'b> {
             _ => {}
         }
         let phase = match self.phase {
-            Phase::Running => self.deadline().into_iter().chain(self.next_checkpoint()).min(),
+            Phase::Running => [self.deadline(), self.leftovers_end(), self.next_checkpoint()]
+                .into_iter()
+                .flatten()
+                .min(),
             Phase::Checkpointing { until } => self.deadline().into_iter().chain([until]).min(),
             Phase::Terminating { until } => Some(until),
             Phase::Killing { again } => Some(again),
@@ -300,6 +311,15 @@ impl<'a, 'b> Watch<'a, 'b> {
             Part::PostExec { deadline } => deadline,
             Part::PreExec | Part::Job { .. } => self.control.clock.when(self.control.time_limit?),
         }
+    }
+
+    fn leftovers_end(&self) -> Option<Instant> {
+        let wait = if matches!(self.part, Part::SiteScript { .. }) {
+            Duration::ZERO
+        } else {
+            LEFTOVER_WAIT
+        };
+        Some(self.exited_at? + wait)
     }
 
     fn next_checkpoint(&self) -> Option<Instant> {
@@ -346,6 +366,7 @@ impl<'a, 'b> Watch<'a, 'b> {
         }
         match self.checkpoint_time(cause) {
             _ if cause == StopCause::Superseded || !self.control.lease.is_held() => self.kill(),
+            _ if self.exited_at.is_some() => self.terminate(),
             Some(time) if self.phase == Phase::Running => {
                 self.pause(false);
                 self.ask_for_checkpoint();

@@ -8,6 +8,10 @@
 pub enum Rule {
     /// A requeued job waits again for those of its dependencies that are live.
     RequeueWaitsForDependencies,
+    /// The waiting dependants of an ended job that is requeued wait for it again.
+    DependantsWaitAgain,
+    /// A job that is not frozen without a lease fails with its host, even if it was being requeued.
+    LostHostOverrulesRequeue,
     /// An update holds each element's own options to the queue's limits.
     UpdateChecksElements,
     /// The copies of an array's indexes that its dependencies need are limited.
@@ -22,6 +26,8 @@ impl Rule {
     pub(super) fn level(self) -> u16 {
         match self {
             Self::RequeueWaitsForDependencies
+            | Self::DependantsWaitAgain
+            | Self::LostHostOverrulesRequeue
             | Self::UpdateChecksElements
             | Self::DependenciesAreLimited
             | Self::EndIsTheLastAttempts

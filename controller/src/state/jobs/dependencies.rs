@@ -1,6 +1,6 @@
 //! Dependencies between jobs. A job can only depend on older ones, so there are no cycles.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -156,6 +156,35 @@ impl Jobs {
             job.spec.options.dependencies().filter(|(_, on)| is_live(on) && !elements.is_empty());
         live.map(|(condition, on)| UnmetDependency { condition, on, elements: elements.clone() })
             .collect()
+    }
+
+    /// Makes the waiting dependants of requeued jobs wait for them again. A dependency that has been
+    /// met leaves no edge, so this looks through all the later jobs.
+    pub fn renew_waits_on(
+        &mut self,
+        requeued: &BTreeSet<JobId>,
+        from_history: &FromHistory,
+    ) -> Vec<Unsatisfiable> {
+        let Some(&oldest) = requeued.first() else { return Vec::new() };
+        let is_requeued = |(_, on): &(Condition, JobRef)| requeued.contains(&on.job);
+        let later = self.table().by_id().range(oldest..).map(|(_, job)| job);
+        let dependants = Vec::from_iter(
+            later.filter(|job| job.spec.options.dependencies().any(|it| is_requeued(&it))).cloned(),
+        );
+        let mut unsatisfiable = Vec::new();
+        for job in dependants {
+            let elements = job.results.with_any(Status::WAITING);
+            if elements.is_empty() {
+                continue;
+            }
+            let wait =
+                |(condition, on)| UnmetDependency { condition, on, elements: elements.clone() };
+            let waits = job.spec.options.dependencies().filter(is_requeued).map(wait).collect();
+            let ready = job.results.with_any([Status::Ready]);
+            self.edit(job.id).results.set(&ready, Status::Blocked);
+            unsatisfiable.extend(self.add_waits(job.id, waits, from_history));
+        }
+        unsatisfiable
     }
 
     pub fn is_met(&self, wait: &UnmetDependency, from_history: &FromHistory) -> bool {

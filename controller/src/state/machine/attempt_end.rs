@@ -9,6 +9,7 @@ use xce_model::units::Size;
 use xce_model::{AttemptId, IndexSet, JobId};
 
 use super::State;
+use crate::state::cluster::Rule;
 use crate::state::effects::Archived;
 use crate::state::jobs::view::cancelled;
 use crate::state::jobs::{Attempt, Completion, ElementNotes, Job, Status};
@@ -115,6 +116,13 @@ impl State {
             && job.spec.options.checkpoint_signal().is_none();
         let ending = if is_evicted { &Ending::HostLost } else { &outcome.ending };
         match (attempt.stop_cause(), ending) {
+            // Nothing has frozen this attempt, so it may be running still.
+            (Some(StopCause::Requeued), Ending::HostLost)
+                if !attempt.shape.requeueable
+                    && self.cluster.follows(Rule::LostHostOverrulesRequeue) =>
+            {
+                RetryDecision::End(Status::Failed)
+            }
             // A job may ask to be requeued and then exit before the order reaches it.
             (Some(StopCause::Requeued), _) => RetryDecision::Again,
             _ if outcome.is_success() => RetryDecision::End(Status::Done),

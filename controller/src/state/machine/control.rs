@@ -1,6 +1,6 @@
 //! The verbs of job control. A verb that fits no element of a job says why, and changes nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use xce_model::event::EventKind;
 use xce_model::fault::{Fault, FaultKind};
@@ -13,6 +13,7 @@ use xce_protocol::message::{Action, JobVerb};
 use super::State;
 use crate::state::cluster::Rule;
 use crate::state::command::ControlCommand;
+use crate::state::hosts::Presence;
 use crate::state::jobs::lookup::check_element;
 use crate::state::jobs::view::cancelled;
 use crate::state::jobs::{
@@ -71,13 +72,16 @@ impl State {
         let mut controlled = Controlled::default();
         // Other users' jobs, which only an administrator could act on, go into the audit record.
         let mut overruled = Vec::new();
-        let mut deliveries = Vec::new();
+        let (mut deliveries, mut requeued) = (Vec::new(), BTreeSet::new());
         for target in targets {
             let to_confirm = self.deliveries_for(target, &control.verb);
             match self.control_one(target, &control) {
                 Ok(affected) => {
                     deliveries.extend(to_confirm);
                     controlled.affected += affected;
+                    if control.verb == JobVerb::Requeue {
+                        requeued.insert(target.job);
+                    }
                     let is_foreign = self.job(target.job).is_some_and(|job| *job.user != *user);
                     if is_foreign {
                         overruled.push(target.to_string());
@@ -85,6 +89,10 @@ impl State {
                 }
                 Err(fault) => controlled.refused.push((target, fault)),
             }
+        }
+        if self.cluster.follows(Rule::DependantsWaitAgain) {
+            let unsatisfiable = self.jobs.renew_waits_on(&requeued, &control.from_history);
+            self.end_unsatisfiable(unsatisfiable);
         }
         if control.key.is_some() && !overruled.is_empty() {
             let (count, jobs) = (overruled.len(), overruled.join(", "));
@@ -102,16 +110,25 @@ impl State {
     }
 
     /// The workers that must confirm the verb before it can be said to have taken effect. Signals
-    /// are never sent twice, and a prefetched element starts unless its worker hears in time.
+    /// are never sent twice, and an element starts or runs on the old way until its worker hears.
     fn deliveries_for(&self, target: JobRef, verb: &JobVerb) -> Vec<Delivery> {
-        let is_signal = match verb {
-            JobVerb::Signal { .. } | JobVerb::SignalTasks(_) | JobVerb::Checkpoint => true,
-            JobVerb::Cancel | JobVerb::Hold | JobVerb::Suspend | JobVerb::Update(_) => false,
-            JobVerb::Release
-            | JobVerb::Resume
-            | JobVerb::Requeue
-            | JobVerb::CheckpointDone
-            | JobVerb::Resize(_) => return Vec::new(),
+        let is_signal =
+            matches!(verb, JobVerb::Signal { .. } | JobVerb::SignalTasks(_) | JobVerb::Checkpoint);
+        let is_away =
+            |host| self.hosts.get(host).is_some_and(|it| it.presence != Presence::Connected);
+        let needs_confirming = |attempt: &Attempt, host| match verb {
+            JobVerb::Signal { .. }
+            | JobVerb::SignalTasks(_)
+            | JobVerb::Checkpoint
+            | JobVerb::Resume => !attempt.is_prefetched(),
+            // A connected worker has its order at once, and `wait` is there for the job's end.
+            JobVerb::Cancel => attempt.is_prefetched() || is_away(host),
+            JobVerb::Hold => attempt.is_prefetched(),
+            JobVerb::Suspend => true,
+            JobVerb::Update(options) => attempt.is_prefetched() || options.time().is_some(),
+            JobVerb::Release | JobVerb::Requeue | JobVerb::CheckpointDone | JobVerb::Resize(_) => {
+                false
+            }
         };
         let Some(job) = self.job(target.job) else { return Vec::new() };
         let attempts: Vec<_> = match target.index {
@@ -119,10 +136,8 @@ impl State {
             None => job.attempts().map(|(id, attempt)| (id.index, attempt)).collect(),
         };
         let mut by_host = BTreeMap::<&str, IndexSet>::new();
-        for (index, attempt) in
-            attempts.into_iter().filter(|(_, it)| it.is_prefetched() != is_signal)
-        {
-            for member in &attempt.members {
+        for (index, attempt) in attempts {
+            for member in attempt.members.iter().filter(|it| needs_confirming(attempt, &it.host)) {
                 by_host.entry(&member.host).or_default().insert(index);
             }
         }

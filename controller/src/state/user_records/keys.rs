@@ -59,7 +59,7 @@ impl Delivery {
         FaultKind::HostAway.because(match self.only_over {
             Some(_) => format!("the worker on {host} is not connected, so the signal may not have reached {what}"),
             None => format!(
-                "the change is recorded, but the worker on {host} is not connected, and may start {what} before it hears of it"
+                "the change is recorded, but the worker on {host} is not connected, and may run {what} until it hears of it"
             ),
         })
     }

@@ -22,7 +22,7 @@ pub enum Done {
     Probed(Probe),
     LookedUp(LookedUp),
     /// No job of an earlier state folder is left on the host.
-    PredecessorsGone,
+    PredecessorsGone(anyhow::Result<()>),
     /// The read of output with this ticket is over.
     Read(u64, Result<OutputChunk, Fault>),
     Swept(Orphan, SweepResult),

@@ -161,7 +161,8 @@ impl Daemon {
                     self.update_health();
                 }
                 Done::LookedUp(looked_up) => self.launcher.handle_looked_up(looked_up),
-                Done::PredecessorsGone => self.awaits_predecessors = false,
+                Done::PredecessorsGone(Ok(())) => self.awaits_predecessors = false,
+                Done::PredecessorsGone(Err(error)) => self.shutdown.fail(error),
                 Done::Read(ticket, result) => self.streams.handle_result(ticket, result, self.now),
                 Done::Swept(orphan, result) => self.handle_swept(orphan, result),
                 Done::Nothing => {}

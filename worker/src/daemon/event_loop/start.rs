@@ -99,10 +99,7 @@ impl Daemon {
         replay_reports(&entries, &mut daemon.attempts);
         daemon.adopt(survivors, &entries).context("cannot adopt the last worker's jobs")?;
         let site = daemon.folders.site().clone();
-        daemon.background.run(move || {
-            predecessors::end_their_jobs(&site);
-            Done::PredecessorsGone
-        });
+        daemon.background.run(move || Done::PredecessorsGone(predecessors::end_their_jobs(&site)));
         Ok(daemon)
     }
 
