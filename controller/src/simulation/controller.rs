@@ -293,7 +293,11 @@ impl Simulation {
         let rest = match rest {
             Ok(rest) => rest,
             // The cluster does not wait for the upgrade of a controller that it has removed.
-            Err(_) if self.checks.has_removed(controller.epoch, controller.id) => {
+            // The controller may be the first to have applied its own removal.
+            Err(_)
+                if self.checks.has_removed(controller.epoch, controller.id)
+                    || process.live.read().state.cluster().members().has_removed(controller.id) =>
+            {
                 return self.retire(number);
             }
             Err(error) => return self.checks.fail(format!("c{number} failed: {error}")),
