@@ -177,6 +177,7 @@ impl Worker {
             unhealthy: None,
             release: "0".into(),
             unadopted: Vec::new(),
+            sequence: 0,
         };
         self.send(&Request::Hello(Hello::new(None)), now);
         self.send(&Request::Join(Join::Worker(join)), now);

@@ -73,6 +73,7 @@ fn join(link: &mut RawLink, name: &str, only_user: Option<&str>) -> Answer {
         unhealthy: None,
         release: "1".into(),
         unadopted: Vec::new(),
+        sequence: 0,
     })))
 }
 

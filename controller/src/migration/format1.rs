@@ -394,6 +394,7 @@ impl From<WorkerJoinV1> for WorkerJoin {
             unhealthy: old.unhealthy,
             release: old.release,
             unadopted: Vec::new(),
+            sequence: 0,
         }
     }
 }

@@ -20,6 +20,12 @@ fn chosen_seeds() -> Option<Range<u64>> {
     })
 }
 
+/// In this seed, a worker's join arrives after its next one.
+#[test]
+fn an_overtaken_join_loses_no_attempt() {
+    assert_eq!(run(9072, None).err(), None);
+}
+
 #[test]
 fn every_seed_keeps_the_promises() {
     let (mut totals, mut failures) = (BTreeMap::new(), Vec::new());

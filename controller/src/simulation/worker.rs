@@ -51,6 +51,7 @@ struct Process {
 #[derive(Default)]
 struct Daemon {
     session: u128,
+    joins: u64,
     attempts: AttemptTable,
     lease: Lease,
     /// When the lease will next be looked at.
@@ -129,6 +130,7 @@ impl Simulation {
         if daemon.link.is_some() {
             return self.notify(number);
         }
+        daemon.joins += 1;
         let join = WorkerJoin {
             name: format!("w{number}"),
             session: daemon.session,
@@ -139,6 +141,7 @@ impl Simulation {
             unhealthy: None,
             release: String::new(),
             unadopted: Vec::new(),
+            sequence: daemon.joins,
         };
         let controller = daemon.leader.take().unwrap_or(any);
         let link = self.dial(Node::Worker(number), controller);

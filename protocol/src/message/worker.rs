@@ -48,6 +48,8 @@ pub struct WorkerJoin {
     /// Those of `attempts` whose shepherds speak another version of the worker's channel. The worker
     /// can only signal their processes, and gets an [`Order::Supervise`] for each.
     pub unadopted: Vec<AttemptId>,
+    /// Rises with each join of this session, so that one that was long on its way can be told.
+    pub sequence: u64,
 }
 
 /// A state folder during one boot. While the incarnation stays the same the worker's journal is

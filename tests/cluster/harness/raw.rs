@@ -45,6 +45,7 @@ impl RawLink {
             unhealthy: None,
             release: "1".into(),
             unadopted: Vec::new(),
+            sequence: 0,
         };
         link.call(&Request::Join(Join::Worker(join))).unwrap();
         link

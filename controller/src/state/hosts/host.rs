@@ -43,6 +43,8 @@ pub struct HostRecord {
     /// How long the host must be away before it is given up, where a lease that its worker may still
     /// hold makes that longer than the settings say.
     pub lost_after: Duration,
+    /// The [`WorkerJoin::sequence`] of the latest join.
+    pub join_sequence: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,6 +84,7 @@ impl HostRecord {
             prefetched: BTreeMap::new(),
             is_revoked: false,
             lost_after: Duration::ZERO,
+            join_sequence: 0,
         }
     }
 
@@ -138,6 +141,10 @@ impl HostRecord {
     pub fn check_duplicate_worker(&self, join: &WorkerJoin) -> Result<(), Fault> {
         let same_folder = self.incarnation.folder == join.incarnation.folder;
         let kind = match self.presence {
+            // An overtaken join lacks the attempts that have started since, which would count as lost.
+            _ if self.session == join.session && join.sequence < self.join_sequence => {
+                return Err(FaultKind::Again.because("a later join of this worker has come first"));
+            }
             _ if self.session == join.session => return Ok(()),
             Presence::Connected if !same_folder => FaultKind::Conflict,
             // The worker has restarted, and its old connection has not yet been seen to close.

@@ -99,6 +99,7 @@ impl Hosts {
                 host.draining = None;
             }
             (host.session, host.incarnation) = (join.session, join.incarnation);
+            host.join_sequence = join.sequence;
             (host.offer, host.release) = (join.offer.clone(), join.release.clone());
             (host.connection, host.presence) = (number, Presence::Connected);
             host.unhealthy = join.unhealthy.as_deref().map(clip);

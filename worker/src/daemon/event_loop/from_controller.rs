@@ -35,6 +35,7 @@ impl Daemon {
     }
 
     pub(super) fn join(&mut self, dialled: Dialled) {
+        self.joins += 1;
         let join = WorkerJoin {
             name: self.folders.site().host.clone(),
             session: self.session,
@@ -45,6 +46,7 @@ impl Daemon {
             unhealthy: self.attempts.health_failure().cloned(),
             release: RELEASE.into(),
             unadopted: self.incompatible.attempts(),
+            sequence: self.joins,
         };
         if let Err(reason) = self.controller.open(dialled, join, self.now) {
             self.disconnect(reason);

@@ -43,6 +43,7 @@ pub struct Daemon {
     now: Instant,
     /// A random id of this process, by which the controller tells a reconnect from a restart.
     session: u128,
+    joins: u64,
     /// Another cluster's controller has answered, and the last cluster's jobs are being killed.
     is_changing_cluster: bool,
     /// Jobs that a worker with another state folder started may still be running.

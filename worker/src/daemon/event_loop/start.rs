@@ -76,6 +76,7 @@ impl Daemon {
             incompatible: IncompatibleShepherds::new(registry()?, INCOMPATIBLE_SHEPHERDS),
             now: Instant::now(),
             session: xce_system::random_id(),
+            joins: 0,
             is_changing_cluster: false,
             awaits_predecessors: true,
             // If the name is taken, its holder protects this worker's jobs just as well.

@@ -421,6 +421,7 @@ impl World {
             unhealthy: None,
             release: String::new(),
             unadopted: Vec::new(),
+            sequence: 0,
         };
         let Ok(Receipt::Joined(link)) = self.apply(Command::Join(join)) else {
             panic!("the join was refused")
