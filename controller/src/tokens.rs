@@ -6,13 +6,34 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use ring::hmac;
 use xce_model::JobId;
 use xce_model::identity::{Bearer, Claims};
+use xce_model::user_policy::{Lineage, Revocation};
 use xce_protocol::codec;
 use xce_protocol::message::Token;
-use xce_protocol::net::Lineage;
 
 /// The prefix lets scanners for leaked secrets recognise a token, and gives the format a version.
 const BEARER_PREFIX: &str = "xce1_";
 const TAG_BYTES: usize = 32;
+
+/// What a genuine bearer token holds.
+#[derive(Debug, PartialEq)]
+pub struct OpenedToken {
+    pub claims: Claims,
+    pub issuers: Lineage,
+}
+
+impl OpenedToken {
+    /// The ways in which the token itself can be revoked.
+    pub fn revocations(&self) -> [Revocation; 3] {
+        let Claims { id, issuer, user, .. } = &self.claims;
+        [Revocation::One(*id), Revocation::One(*issuer), Revocation::User(user.clone())]
+    }
+
+    /// The issuers of whatever is made with this token.
+    pub fn lineage(&self) -> Lineage {
+        let own = self.revocations().map(|revocation| (revocation, self.claims.id.issued_at));
+        self.issuers.iter().cloned().chain(own).collect()
+    }
+}
 
 #[derive(Clone)]
 pub struct TokenMint {
@@ -40,13 +61,15 @@ impl TokenMint {
     }
 
     /// The token's claims, or `None` unless this cluster sealed the token.
-    pub fn open(&self, token: &Bearer) -> Option<(Claims, Lineage)> {
+    pub fn open(&self, token: &Bearer) -> Option<OpenedToken> {
         let bytes = URL_SAFE_NO_PAD.decode(token.0.strip_prefix(BEARER_PREFIX)?).ok()?;
         let (claims, tag) = bytes.split_last_chunk::<TAG_BYTES>()?;
         hmac::verify(&self.bearers, claims, tag).ok()?;
         match codec::positional::decode_trusted_start(claims).ok()? {
-            (claims, []) => Some((claims, Lineage::new())),
-            (claims, issuers) => Some((claims, codec::decode(issuers).ok()?)),
+            (claims, []) => Some(OpenedToken { claims, issuers: Lineage::new() }),
+            (claims, issuers) => {
+                Some(OpenedToken { claims, issuers: codec::decode(issuers).ok()? })
+            }
         }
     }
 
@@ -77,7 +100,7 @@ mod tests {
             Claims { id, issuer: id, user: "ann".into(), admin: false, issued_at, expires_at };
         let mint = TokenMint::new(b"ours");
         let token = mint.seal(&claims, &Lineage::new());
-        assert_eq!(mint.open(&token), Some((claims, Lineage::new())));
+        assert_eq!(mint.open(&token), Some(OpenedToken { claims, issuers: Lineage::new() }));
         assert_eq!(TokenMint::new(b"theirs").open(&token), None);
         for position in 0..token.0.len() {
             let mut changed = token.0.clone();

@@ -58,6 +58,8 @@ impl Show {
             describe_request(&mut fields, spec, &job.info);
         }
         describe_files(&mut fields, &job);
+        let advice = |mem| format!("--mem {mem}, by the peaks of the jobs of this name");
+        fields.optional("Suggestion", job.suggested_mem.map(advice));
         fields.print()?;
         if !job.attempts.is_empty() {
             let mut table = Table::new([

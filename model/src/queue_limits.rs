@@ -14,8 +14,7 @@ impl QueueConf {
         if let (None, Some(time)) = (options.time(), self.default_time.or(self.max_time)) {
             options.set(JobOption::Time(time.0));
         }
-        let has_mem =
-            |options: &Options| options.mem().is_some() || options.mem_per_node().is_some();
+        let has_mem = |options: &Options| options.has_fixed_mem() || options.mem_auto().is_some();
         if let Some(mem) = self.default_mem.or(self.max_mem)
             && !has_mem(options)
             && options.task_type().is_none()
@@ -33,6 +32,8 @@ impl QueueConf {
         }
         self.at_most("time", options.time().map(Span), self.max_time)?;
         self.at_most("mem", options.mem(), self.max_mem)?;
+        let auto_bound = options.mem_auto().map(|auto| auto.most.unwrap_or(auto.least));
+        self.at_most("mem", auto_bound, self.max_mem)?;
         self.at_most("cpus", options.cpus(), self.max_cpus)?;
         self.at_most("gpus", options.gpus(), self.max_gpus)?;
         self.check_whole_job(options, Layout::of(options)?.unwrap_or(Layout::Packed { tasks: 1 }))

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Timestamp;
 use crate::identity::CredentialId;
 use crate::units::{Size, Span};
 
@@ -59,6 +60,9 @@ pub enum Revocation {
     /// Every credential issued so far that names this host.
     Host(String),
 }
+
+/// The ways in which some credentials can be revoked, each with its credential's time of issue.
+pub type Lineage = Vec<(Revocation, Timestamp)>;
 
 impl std::fmt::Display for Revocation {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {

@@ -40,6 +40,7 @@ pub fn capture_environment() -> Environment {
         variables: Words::new(variables).expect("the process's variables are C strings"),
         umask: current_umask(),
         limits: limits.collect(),
+        issuers: Vec::new(),
     }
 }
 

@@ -63,3 +63,26 @@ fn a_signal_is_delivered_or_the_command_fails() {
     cluster.ok(&format!("signal --main USR1 {id}"));
     assert_eq!(cluster.wait_for_lines("got", 1).len(), 1);
 }
+
+#[test]
+fn a_cancel_of_a_running_job_fails_if_its_stalled_worker_does_not_confirm() {
+    let cluster = Cluster::without_workers("heartbeat_interval = '1s'");
+    let worker = cluster.worker("a", "--cpus 1");
+    let id = cluster.submit("", &format!("echo > ready; {FOR_EVER}"));
+    cluster.wait_for_lines("ready", 1);
+    worker.signal(Signal::STOP);
+    assert_has(&cluster.fails(&format!("cancel {id}")), "may run job 1 until it hears of it");
+    worker.signal(Signal::CONT);
+    assert_eq!(cluster.ended(id)["state"], "cancelled");
+}
+
+#[test]
+fn a_hold_that_was_recorded_outlasts_the_loss_of_the_host() {
+    let (cluster, worker) =
+        with_stalled_prefetch("heartbeat_interval = '1s'\nhost_lost_after = '3s'");
+    assert_has(&cluster.fails("hold 1"), "the change is recorded");
+    until("the host's elements are given up", || cluster.job(1)["counts"]["running"] == 0);
+    let waiting = cluster.job(1)["counts"]["pending"].as_u64().unwrap();
+    assert!(waiting <= 2, "{waiting} are not held, and only two were running");
+    worker.signal(Signal::CONT);
+}

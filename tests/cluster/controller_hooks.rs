@@ -123,7 +123,7 @@ fn an_update_passes_the_submit_hook_as_a_submission_does() {
     let policy = r#"job=$(cat); echo "$job" > seen
         case $job in
             *'"queue":"normal","cpus":8'*) echo 'too many CPUs' >&2; exit 1 ;;
-            *'"time_limit":36000'*) echo '{"time": "1h", "env": {"SITE": 1}}' ;;
+            *'"time_limit":36000'*) echo '{"time": "1h"}' ;;
             *'"account":"poor"'*'"cpus":4'*) echo 'too dear' >&2; exit 1 ;;
         esac"#;
     cluster.write("policy", policy);
@@ -136,4 +136,19 @@ fn an_update_passes_the_submit_hook_as_a_submission_does() {
     assert_eq!(cluster.job(id)["time_limit"], 3600);
     cluster.ok(&format!("update {id}_2 --cpus 4"));
     assert_has(&cluster.fails(&format!("update {id} --account poor")), "too dear");
+}
+
+#[test]
+fn an_update_cannot_shed_an_option_that_the_hook_sets_for_a_queue() {
+    let queues = "[[queue]]\nname = 'open'\n[[queue]]\nname = 'audited'";
+    let cluster = Cluster::with_cpus(1, &format!("[hooks]\non_submit = '. ./policy'\n{queues}"));
+    let policy = r#"grep -q '"queue":"audited"' && check=',"pre-exec":"true"'
+        echo "{\"env\":{\"STAMP\":$$}$check}""#;
+    cluster.write("policy", policy);
+    let id = cluster.submit("--hold", "true");
+    cluster.ok(&format!("update {id} --comment harmless"));
+    assert_has(
+        &cluster.fails(&format!("update {id} --queue audited")),
+        "would then set --pre-exec",
+    );
 }

@@ -287,3 +287,21 @@ fn revoking_a_credential_ends_all_that_descends_from_it_unless_that_is_kept() {
     cluster.ok("--access old.access access issue --role client --name new --admin -o new.access");
     assert_has(&cluster.fails("--access new.access access revoke old.access"), "--keep-issued");
 }
+
+#[test]
+fn a_jobs_credential_ends_with_the_one_that_submitted_it() {
+    for (options, survives) in [("", false), ("--keep-issued", true)] {
+        let cluster = Cluster::with_cpus(2, "");
+        let submit = format!(
+            "echo >> ready; {}; xcectl submit --hold -- true 2>> log; echo $? >> codes",
+            crate::harness::gate("go")
+        );
+        cluster.write("child", &submit);
+        cluster.submit("", &format!("xcectl submit -- sh child; {submit}"));
+        cluster.wait_for_lines("ready", 2);
+        cluster.ok(&format!("access revoke {options} state/admin.access"));
+        cluster.touch("go");
+        let accepted = cluster.wait_for_lines("codes", 2).into_iter().map(|code| code == "0");
+        assert_eq!(Vec::from_iter(accepted), [survives; 2], "{}", cluster.read("log"));
+    }
+}

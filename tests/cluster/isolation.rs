@@ -68,16 +68,15 @@ fn jobs_without_a_memory_request_share_what_is_unclaimed_and_the_largest_gives_w
     assert_eq!(cluster.job(large)["state"], "running");
 
     let owner = cluster.submit("--mem 120M", &gate("go"));
-    assert_has(
-        failed_with(&cluster, large, "out_of_memory")["reason"]["text"].as_str().unwrap(),
-        "unclaimed",
-    );
-    assert_has(&cluster.ok(&format!("logs {large}")), "the host ran out of unclaimed memory");
+    let gave_way = cluster.wait_for_state(large, "pending");
+    assert_has(gave_way["attempts"][0]["reason"]["text"].as_str().unwrap(), "unclaimed");
+    assert_has(&cluster.read(&format!("xce-{large}.out")), "the host ran out of unclaimed memory");
+    cluster.ok(&format!("cancel {large}"));
 
     // The claim holds under the next worker too.
     drop(worker);
     worker = cluster.worker("a", "--cpus 4 --mem 200M");
-    failed_with(&cluster, cluster.submit("", &hog("60M")), "out_of_memory");
+    failed_with(&cluster, cluster.submit("--no-requeue", &hog("60M")), "out_of_memory");
     cluster.touch("go");
     cluster.done(owner);
     assert_eq!(cluster.job(small)["state"], "running");

@@ -129,3 +129,22 @@ fn a_job_that_is_never_frozen_is_not_requeued_off_a_silent_host() {
     assert_eq!((&job["state"], &job["attempt"]), (&"failed".into(), &1.into()));
     stalled.signal(Signal::CONT);
 }
+
+#[test]
+fn a_job_that_no_lease_freezes_cannot_be_requeued_while_it_may_still_run() {
+    let cluster = Cluster::without_workers(SHORT_LEASE);
+    let stalled = cluster.worker("n1", "--cpus 1");
+    let id = cluster.submit("--no-requeue", &ticks("out"));
+    cluster.wait_for_lines("out", 1);
+    let _other = cluster.worker("n2", "--cpus 1");
+    stalled.signal(Signal::STOP);
+    assert_eq!(cluster.ended(id)["state"], "failed");
+    assert_has(&cluster.fails(&format!("requeue {id}")), "may still be running on n1");
+
+    stalled.signal(Signal::CONT);
+    until("the job can be requeued", || cluster.run(&format!("requeue {id}")).code == Some(0));
+    until("the second attempt runs", || cluster.lines("out").iter().any(|line| line == "2"));
+    cluster.touch("end");
+    cluster.done(id);
+    assert!(cluster.lines("out").is_sorted(), "{:?}", cluster.lines("out"));
+}

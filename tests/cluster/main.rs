@@ -26,6 +26,7 @@ mod resources;
 mod chaos;
 mod failover;
 mod membership;
+mod memory_sizing;
 mod records;
 mod recovery;
 mod upgrade;

@@ -194,3 +194,16 @@ fn an_elements_own_options_cannot_be_carried_past_another_queues_limits() {
     assert_has(&cluster.fails(&format!("update {id} --queue express")), "--time 10h is more than");
     cluster.ok(&format!("update {id} --queue express --time 1m"));
 }
+
+#[test]
+fn an_owner_can_keep_a_job_suspended_only_for_the_queues_max_time() {
+    let cluster = Cluster::with_cpus(1, "[[queue]]\nname = 'short'\nmax_time = '3s'");
+    // A job acts as its owner, without an administrator's rights.
+    let script = "xcectl suspend $XCE_JOB_ID; xcectl suspend $XCE_JOB_ID 2> refusal";
+    let id = cluster.submit("", script);
+    cluster.ended(id);
+    assert_has(
+        &cluster.read("refusal"),
+        "has been suspended for 3s, which is all that its queue allows",
+    );
+}

@@ -64,12 +64,24 @@ fn a_users_records_push_out_only_their_own() {
     end_array("bob", "1-3");
     end_array("ann", "1-3");
     end_array("ann", "1-5000000");
-    let kept = || -> Vec<u64> {
-        let history = rusqlite::Connection::open(cluster.path("state/history.db")).unwrap();
-        let mut ids = history.prepare("SELECT id FROM jobs ORDER BY id").unwrap();
-        ids.query_map([], |row| row.get(0)).unwrap().map(Result::unwrap).collect()
-    };
-    until("only ann's first array has gone", || kept() == [1, 3]);
+    until("only ann's first array has gone", || kept_jobs(&cluster) == [1, 3]);
+}
+
+fn kept_jobs(cluster: &Cluster) -> Vec<u64> {
+    let history = rusqlite::Connection::open(cluster.path("state/history.db")).unwrap();
+    let mut ids = history.prepare("SELECT id FROM jobs ORDER BY id").unwrap();
+    ids.query_map([], |row| row.get(0)).unwrap().map(Result::unwrap).collect()
+}
+
+#[test]
+fn large_scripts_count_by_their_size() {
+    let cluster = Cluster::without_workers("[history]\nmax_size = '3M'");
+    cluster.write("large.sh", format!("#!/bin/sh\n# {}\n", "x".repeat(2 << 20)));
+    for user in ["bob", "ann", "ann", "ann", "ann"] {
+        let id = cluster.ok(&format!("{} submit --hold large.sh", cluster.as_user(user)));
+        cluster.ok(&format!("cancel {id}"));
+    }
+    until("only ann's older jobs have gone", || kept_jobs(&cluster) == [1, 4, 5]);
 }
 
 #[test]

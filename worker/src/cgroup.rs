@@ -3,6 +3,7 @@
 //! A cgroup that hands a controller to its children can hold no process. So the worker and its
 //! shepherds move into one leaf of the subtree, and each job gets another.
 
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -138,20 +139,39 @@ pub fn remove(path: &Path) {
 pub struct JobCgroup {
     path: PathBuf,
     pub folder: File,
-    pub limit: Option<Size>,
+    limit: Cell<Option<Size>>,
 }
 
 impl JobCgroup {
     pub fn create(path: PathBuf, limit: Option<Size>) -> io::Result<Self> {
         let folder = privileged(|| fs::create_dir_all(&path).and_then(|()| File::open(&path)))?;
-        let cgroup = Self { path, folder, limit };
+        let cgroup = Self { path, folder, limit: Cell::new(None) };
         if let Some(limit) = limit {
-            cgroup.set("memory.max", &limit.0.to_string())?;
-            cgroup.set("memory.oom.group", "1")?;
-            // A kernel without swap accounting has no such file.
-            let _ = cgroup.set("memory.swap.max", "0");
+            cgroup.set_limit(limit)?;
         }
         Ok(cgroup)
+    }
+
+    pub fn limit(&self) -> Option<Size> {
+        self.limit.get()
+    }
+
+    fn set_limit(&self, limit: Size) -> io::Result<()> {
+        self.set("memory.max", &limit.0.to_string())?;
+        self.set("memory.oom.group", "1")?;
+        // A kernel without swap accounting has no such file.
+        let _ = self.set("memory.swap.max", "0");
+        self.limit.set(Some(limit));
+        Ok(())
+    }
+
+    /// Follows a change to the limit of a job that has started. The job goes on if that fails.
+    pub fn raise_limit(&self, limit: Size) {
+        if self.limit() != Some(limit)
+            && let Err(error) = self.set_limit(limit)
+        {
+            tracing::error!("cannot set the memory of {} to {limit}: {error}", self.path.display());
+        }
     }
 
     pub fn freeze(&self, frozen: bool) -> io::Result<()> {

@@ -172,7 +172,8 @@ impl LiveState {
 
     pub(super) fn warnings(&self, ids: &[JobId]) -> Vec<String> {
         let jobs = ids.iter().take(JOBS_WARNED_ABOUT).filter_map(|&id| self.state.job(id));
-        jobs.filter(|job| job.progress().is_none()).filter_map(|job| self.warning(job)).collect()
+        let is_untried = |job: &Job| job.progress().is_none_or(|it| it.highest_attempt == 0);
+        jobs.filter(|job| is_untried(job)).filter_map(|job| self.warning(job)).collect()
     }
 
     fn warning(&self, job: &Job) -> Option<String> {

@@ -43,7 +43,7 @@ impl Config {
         let election = ELECTION_TIMEOUTS.contains(&self.election_timeout());
         at(&[&"election_timeout"], require(election, "the timeout must be between 100ms and 1m"))?;
         self.check_candidates()?;
-        let HistoryConf { max_age, max_jobs } = self.history;
+        let HistoryConf { max_age, max_jobs, .. } = self.history;
         at(&[&"history", &"max_age"], require(!max_age.0.is_zero(), "the age cannot be zero"))?;
         at(&[&"history", &"max_jobs"], require(max_jobs > 0, "history keeps at least one job"))?;
         self.check_users()?;

@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 use xce_model::cluster::ClusterConf;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::{JobOption, JobSpec, Mutability, OptionSyntax, Options};
-use xce_model::json::{ToJson, Value};
+use xce_model::json::{SubmissionView, ToJson, Value};
+use xce_model::units::Size;
 use xce_model::{Invalid, JobRef, invalid, json};
 use xce_protocol::message::{JobSub, JobVerb, RequestKey};
 
@@ -99,7 +100,7 @@ impl SubmitHook {
         let mut accepted = Ok(());
         if !self.is_repeat(user, key) {
             accepted =
-                submission.jobs.iter_mut().try_for_each(|spec| self.run(user, spec, occasion));
+                submission.jobs.iter_mut().try_for_each(|spec| self.review(user, spec, occasion));
         }
         if self.is_repeat(user, key) {
             (accepted, submission.jobs) = (Ok(()), Vec::new());
@@ -134,7 +135,8 @@ impl SubmitHook {
             options.retain(|option| *option != JobOption::Now);
             options.amend(changes);
             let mut spec = JobSpec { options: options.clone(), ..JobSpec::clone(&job.spec) };
-            self.run(&job.user, &mut spec, Occasion { dry_run: false, update: Some(target) })?;
+            self.review(&job.user, &mut spec, Occasion { dry_run: false, update: Some(target) })?;
+            self.check_fixed_options(job, target, &spec.options)?;
             // An option that cannot be updated stays as the hook left it at the submission.
             spec.options.retain(|new| {
                 new.mutability() != Mutability::Fixed && options.iter().all(|old| old != new)
@@ -155,12 +157,82 @@ impl SubmitHook {
         Ok(HookReview { seen: job.options_digest(), amendments })
     }
 
+    /// Refuses an update to which the hook answers with an option that no update can set, such as a
+    /// queue's pre-exec. An option that the hook sets anew at every sight, such as a time stamp, is no
+    /// answer to the update.
+    fn check_fixed_options(
+        &self,
+        job: &Job,
+        target: JobRef,
+        amended: &Options,
+    ) -> Result<(), Fault> {
+        let is_new = |option: &&JobOption| {
+            option.mutability() == Mutability::Fixed
+                && job.spec.options.iter().all(|old| old != *option)
+        };
+        let added = Vec::from_iter(amended.iter().filter(is_new));
+        if added.is_empty() {
+            return Ok(());
+        }
+        let mut unchanged = JobSpec::clone(&job.spec);
+        self.run(&job.user, &mut unchanged, Occasion { dry_run: true, update: Some(target) })?;
+        let is_set_anyway = |option: &JobOption| {
+            unchanged.options.iter().filter(is_new).any(|it| it.replaces(option))
+        };
+        let Some(needed) = added.into_iter().find(|option| !is_set_anyway(option)) else {
+            return Ok(());
+        };
+        let name = needed.spelling().map_or("env", |(name, _)| name);
+        Err(FaultKind::Denied.because(format!("the site would then set --{name}, which an update cannot change; submit job {target} again")))
+    }
+
+    /// Runs the hook on one job, and holds the job's `--mem-growth` to what the hook would allow.
+    fn review(&self, user: &str, spec: &mut JobSpec, occasion: Occasion) -> Result<(), Fault> {
+        self.run(user, spec, occasion)?;
+        if let Some(ceiling) = self.mem_ceiling(user, spec, occasion.update) {
+            spec.options.set(JobOption::MemCeiling(ceiling));
+        }
+        Ok(())
+    }
+
+    /// The most memory with which the hook accepts a job that can grow, found by dry runs.
+    fn mem_ceiling(&self, user: &str, spec: &JobSpec, update: Option<JobRef>) -> Option<Size> {
+        let options = &spec.options;
+        let growth = u64::from(options.mem_growth().filter(|_| options.mem_auto().is_none())?);
+        let per_host = options.mem_per_node().flatten();
+        let start = per_host.or(options.mem()).or_else(|| {
+            let conf = self.shared.live.read().state.conf().clone();
+            let queue = options.queue().map_or(conf.queues.first(), |name| conf.queue(name))?;
+            queue.default_mem.or(queue.max_mem)
+        })?;
+        let allowed_of = |size| {
+            let mut larger = spec.clone();
+            larger.options.set(if per_host.is_some() {
+                JobOption::MemPerNode(Some(size))
+            } else {
+                JobOption::Mem(size)
+            });
+            self.run(user, &mut larger, Occasion { dry_run: true, update }).ok()?;
+            larger.options.mem().or(larger.options.mem_per_node().flatten())
+        };
+        let most = SubmissionView::ALL_MEMORY;
+        if let Some(allowed) = allowed_of(most) {
+            return Some(allowed);
+        }
+        let grow = |size: &Size| {
+            Some(Size(size.0.checked_mul(growth)? / 100)).filter(|next| next > size && *next < most)
+        };
+        let sizes = Vec::from_iter(std::iter::successors(Some(start), grow));
+        let allowed_steps = sizes[1..].partition_point(|&size| allowed_of(size) == Some(size));
+        Some(sizes[allowed_steps])
+    }
+
     /// Runs the hook on one job, which it may amend.
     fn run(&self, user: &str, spec: &mut JobSpec, occasion: Occasion) -> Result<(), Fault> {
         let conf: Arc<ClusterConf> = self.shared.live.read().state.conf().clone();
         let Some(line) = &conf.hooks.on_submit else { return Ok(()) };
         let default_queue = conf.queues.first().map_or("", |queue| &queue.name);
-        let job = json::SubmissionView::new(user, default_queue, spec).to_json();
+        let job = SubmissionView::new(user, default_queue, spec).to_json();
         let Occasion { dry_run, update } = occasion;
         let facts = [("dry_run", dry_run.into()), ("update", update.to_json()), ("job", job)];
         let ran = self.runner.run(("on_submit", line), Value::from_iter(facts), conf.hooks.timeout);

@@ -108,11 +108,16 @@ fn migrate_history(database: &Connection) -> anyhow::Result<()> {
     convert_rows::<AttemptInfo, AttemptInfo>(database, "attempts")?;
     convert_rows::<Environment, Environment>(database, "environments")?;
     convert_rows::<Vec<Event>, Vec<Event>>(database, "events")?;
+    if !database.column_exists(None, "jobs", "bytes")? {
+        database.execute_batch("ALTER TABLE jobs ADD COLUMN bytes INTEGER")?;
+    }
     database.execute_batch(
-        "CREATE TABLE IF NOT EXISTS retention (clock INTEGER);
+        "UPDATE jobs SET bytes = length(record);
+         CREATE TABLE IF NOT EXISTS retention (clock INTEGER);
          CREATE TABLE IF NOT EXISTS audit (sequence INTEGER PRIMARY KEY, at INTEGER, record BLOB);
-         CREATE TABLE IF NOT EXISTS kept_by_user (user TEXT PRIMARY KEY, elements INTEGER);
-         REPLACE INTO kept_by_user SELECT user, sum(elements) FROM jobs GROUP BY user;
+         CREATE TABLE IF NOT EXISTS kept_by_user
+             (user TEXT PRIMARY KEY, elements INTEGER, bytes INTEGER);
+         REPLACE INTO kept_by_user SELECT user, sum(elements), sum(bytes) FROM jobs GROUP BY user;
          DROP TABLE IF EXISTS kept;",
     )?;
     database.pragma_update(None, "user_version", FORMAT)?;

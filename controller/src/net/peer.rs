@@ -12,9 +12,10 @@ use std::time::Duration;
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
 use xce_model::identity::CredentialId;
+use xce_model::user_policy::Lineage;
 use xce_model::{Invalid, Timestamp};
 use xce_protocol::message::{Answer, Order, Reply};
-use xce_protocol::net::{Credential, Frame, Identity, Lineage, Outgoing, Validity};
+use xce_protocol::net::{Credential, Frame, Identity, Outgoing, Validity};
 
 use super::outbox::Message;
 use super::quota::ConnectionQuota;

@@ -7,7 +7,7 @@ use xce_model::identity::{Bearer, Claims};
 use xce_model::limits::{LABEL_BYTES, TOKEN_LIFE};
 use xce_model::text::check_name;
 use xce_model::units::Span;
-use xce_model::user_policy::{Revocation, is_root};
+use xce_model::user_policy::is_root;
 use xce_model::{Timestamp, invalid};
 use xce_protocol::message::{Forward, Opcode, Reply, Request};
 use xce_protocol::net::Validity;
@@ -15,6 +15,7 @@ use xce_protocol::net::Validity;
 use super::{Action, Context, Handled};
 use crate::shared::Trigger;
 use crate::state::{Command, TrustChange};
+use crate::tokens::OpenedToken;
 
 /// Decodes the request that an API server has forwarded.
 pub(super) fn unwrap_forwarded(Forward { opcode, body, .. }: &Forward) -> Result<Request, Fault> {
@@ -68,30 +69,22 @@ impl Context<'_> {
     }
 
     /// Every forwarded request passes here, and again each time that it has waited.
-    pub(super) fn check_token(&self, token: &Bearer) -> Result<Claims, Fault> {
+    pub(super) fn check_token(&self, token: &Bearer) -> Result<OpenedToken, Fault> {
         let denied = |why: String| {
             FaultKind::Denied.because(format!("the token {why}; `xcectl access token` makes one"))
         };
-        match self.shared.tokens.open(token) {
-            None => Err(denied("is not one of this cluster's".into())),
-            Some((claims, _)) if claims.expires_at <= Timestamp::now() => {
-                Err(denied(format!("expired at {:.0}", claims.expires_at.to_jiff())))
-            }
-            Some((claims, issuers)) => {
-                let holders = [
-                    Revocation::One(claims.id),
-                    Revocation::One(claims.issuer),
-                    Revocation::User(claims.user.clone()),
-                ];
-                let live = self.shared.live.read();
-                let trust = &live.state.cluster().trust;
-                let own =
-                    holders.iter().find_map(|it| trust.revoked_since(it, claims.id.issued_at));
-                match own.or_else(|| trust.issuer_revoked_at(&issuers)) {
-                    Some(at) => Err(denied(format!("was revoked on {:.0}", at.to_jiff()))),
-                    None => Ok(claims),
-                }
-            }
+        let token = self.shared.tokens.open(token);
+        let token = token.ok_or_else(|| denied("is not one of this cluster's".into()))?;
+        let Claims { id, expires_at, .. } = token.claims;
+        if expires_at <= Timestamp::now() {
+            return Err(denied(format!("expired at {:.0}", expires_at.to_jiff())));
+        }
+        let live = self.shared.live.read();
+        let trust = &live.state.cluster().trust;
+        let own = token.revocations().iter().find_map(|it| trust.revoked_since(it, id.issued_at));
+        match own.or_else(|| trust.issuer_revoked_at(&token.issuers)) {
+            Some(at) => Err(denied(format!("was revoked on {:.0}", at.to_jiff()))),
+            None => Ok(token),
         }
     }
 }

@@ -4,7 +4,7 @@ use xce_model::fault::FaultKind;
 use xce_model::identity::Role;
 use xce_model::job::Explanation;
 use xce_model::limits::{ELEMENTS_PER_DISPATCH, JOBS_PER_LIST, LABEL_BYTES};
-use xce_model::scheduler_interface::Decision;
+use xce_model::scheduler_interface::{Change, Decision};
 use xce_model::text::check_name;
 use xce_model::{JobId, invalid};
 use xce_protocol::codec;
@@ -42,12 +42,17 @@ impl Context<'_> {
         // The lock is held throughout, or a page could end in the middle of a batch and claim to be
         // the last.
         let live = self.shared.live.read();
-        let (changes, more) = self
+        let (mut changes, more) = self
             .shared
             .external
             .with(self.peer, |scheduler| scheduler.take_changes(CHANGES_PER_PAGE))?;
         if changes.is_empty() && wait {
             return Ok(Action::Park { trigger: Trigger::Anything, seen: live.applied.index });
+        }
+        for change in &mut changes {
+            if let Change::Conf(conf) = change {
+                *conf = conf.without_commands().into();
+            }
         }
         Ok(Action::Reply(Reply::Changes { changes, more }))
     }

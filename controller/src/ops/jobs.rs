@@ -10,12 +10,12 @@ use xce_protocol::message::{JobControl, JobSub, JobVerb};
 
 use super::{Action, Context, Handled};
 use crate::hooks::submit::HookRequest;
-use crate::state::{Command, ControlCommand, FromHistory};
+use crate::state::{Command, ControlCommand, FromHistory, Rule};
 
 const FEW_JOBS: usize = 100;
 
 impl Context<'_> {
-    pub(super) fn submit(&self, submission: JobSub) -> Handled {
+    pub(super) fn submit(&self, mut submission: JobSub) -> Handled {
         let JobSub { environment, jobs, dry_run, .. } = &submission;
         let user = self.actor()?.user.clone();
         check_submission(jobs)?;
@@ -31,7 +31,15 @@ impl Context<'_> {
         if (starts_now || *dry_run) && jobs.len() > 1 {
             return Err(invalid!("--now and a dry run take one job at a time").into());
         }
-        if self.has_submit_hook() {
+        let live = self.shared.live.read();
+        submission.environment.issuers =
+            match live.state.cluster().follows(Rule::JobsKnowTheirIssuers) {
+                true => self.issuers(&live.state),
+                false => Vec::new(),
+            };
+        let has_hook = live.state.conf().hooks.on_submit.is_some();
+        drop(live);
+        if has_hook {
             return Ok(Action::RunSubmitHook(user, HookRequest::Submit(submission)));
         }
         self.shared.prepare_submission(&user, submission, BTreeMap::new()).map(Action::Propose)
@@ -70,15 +78,13 @@ impl Context<'_> {
         }
         let (key, reviews) = (Some(key), BTreeMap::new());
         let command = ControlCommand { actor, key, verb, jobs, only_states, from_history, reviews };
-        if matches!(command.verb, JobVerb::Update(_)) && self.has_submit_hook() {
+        if matches!(command.verb, JobVerb::Update(_))
+            && self.shared.live.read().state.conf().hooks.on_submit.is_some()
+        {
             let user = command.actor.user.clone();
             return Ok(Action::RunSubmitHook(user, HookRequest::Update(command)));
         }
         Ok(Command::Control(command).into())
-    }
-
-    fn has_submit_hook(&self) -> bool {
-        self.shared.live.read().state.conf().hooks.on_submit.is_some()
     }
 
     fn check_priority(&self, options: &Options) -> Result<(), Fault> {

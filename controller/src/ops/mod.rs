@@ -23,7 +23,7 @@ use std::sync::Arc;
 use crossbeam_channel::Receiver;
 use parking_lot::Mutex;
 use xce_model::fault::{Fault, FaultKind};
-use xce_model::identity::Claims;
+
 use xce_protocol::message::{Join, Order, Reply, Request};
 
 use crate::commit::Proposal;
@@ -31,6 +31,7 @@ use crate::hooks::submit::{HookRequest, SubmitHook};
 use crate::net::{EndpointId, Peer};
 use crate::shared::{Shared, Trigger};
 use crate::state::{Audited, Command};
+use crate::tokens::OpenedToken;
 use session::Session;
 
 /// Items of one peer that a vcpu handles before the next peer has its turn.
@@ -116,8 +117,8 @@ struct Context<'a> {
     session: &'a mut Session,
     /// The id of the request that is being handled.
     request: u32,
-    /// The claims of the request's token, if an API server has forwarded the request.
-    claims: Option<Claims>,
+    /// The request's token, if an API server has forwarded the request.
+    token: Option<OpenedToken>,
 }
 
 impl Context<'_> {

@@ -46,8 +46,9 @@ impl Context<'_> {
             Query::Why(target) => self.why(target)?,
             Query::Hosts { after } => hosts(&live(), after),
             Query::Claims => Reply::Claims(
-                self.claims
-                    .clone()
+                self.token
+                    .as_ref()
+                    .map(|token| token.claims.clone())
                     .ok_or_else(|| FaultKind::Invalid.because("there is no token"))?,
             ),
             Query::Apiservers => Reply::Apiservers(self.shared.apiservers.urls()),
@@ -154,6 +155,7 @@ impl Context<'_> {
         // An elastic job has a log for each member, and the first member's is the one shown.
         let first = attempts.last().and_then(|attempt| attempt.members.first());
         let writer = first.map(MemberInfo::output_owner).unwrap_or_default();
+        let suggested_mem = self.shared.live.read().state.suggested_mem(&job);
         Ok(JobDetail {
             info,
             spec: private.then(|| without_variables(&job.spec)),
@@ -161,6 +163,7 @@ impl Context<'_> {
             checkpoint_dir: paths.filter(|_| checkpoints).map(|paths| paths.checkpoint_dir()),
             checkpoints: element.and_then(|index| job.notes(index)?.checkpoints),
             attempts,
+            suggested_mem,
         })
     }
 

@@ -71,7 +71,7 @@ impl Session {
     pub(super) fn take(&mut self, pool: &VcpuPool, peer: &Arc<Peer>, item: Item) {
         let VcpuPool { shared, submit_hook, .. } = pool;
         let mut context =
-            Context { shared, submit_hook, peer, session: self, request: 0, claims: None };
+            Context { shared, submit_hook, peer, session: self, request: 0, token: None };
         match item {
             Item::Frame(frame) => context.receive(&frame),
             Item::Recheck(id) => {
@@ -134,7 +134,7 @@ impl Context<'_> {
 
     /// Gives the session the rights of a forwarded request's token, for that request alone.
     fn unwrap_forwarded(&mut self, forward: &Forward) -> Result<Request, Fault> {
-        let claims = self.claims.insert(self.check_token(&forward.token)?);
+        let claims = &self.token.insert(self.check_token(&forward.token)?).claims;
         if !claims.admin {
             self.shared.quotas.admit(&claims.user, self.session.limits.max_request_rate)?;
         }
@@ -150,7 +150,7 @@ impl Context<'_> {
             Ok(inner) => self.carry_out(call, inner, Some(request)),
             Err(fault) => call.answer(&Err(fault)),
         }
-        (self.session.actor, self.claims) = (None, None);
+        (self.session.actor, self.token) = (None, None);
     }
 
     /// A request that waits is kept in its `wrapper`, so that its token is checked again.
@@ -230,7 +230,9 @@ impl Context<'_> {
 
     /// On an API server's connection, one user must leave relays for the others.
     fn wait_permit(&mut self) -> Result<Option<WaitPermit>, Fault> {
-        let Some(claims) = self.claims.as_ref().filter(|claims| !claims.admin) else {
+        let Some(claims) =
+            self.token.as_ref().map(|token| &token.claims).filter(|claims| !claims.admin)
+        else {
             return self.peer.quota.get().map(|quota| quota.wait_permit()).transpose();
         };
         let room = self.session.wait_limits.entry(claims.user.clone()).or_default();

@@ -18,7 +18,7 @@ mod user_records;
 
 pub use cluster::{
     Cluster, MemberChange, Profile, Provision, ProvisionChange, ProvisionStage, Provisions,
-    QueueSwitches, RaftMembers, Trust, TrustChange, WorkerGroup,
+    QueueSwitches, RaftMembers, Rule, Trust, TrustChange, WorkerGroup,
 };
 pub use command::{
     Actor, Audited, Command, ControlCommand, Dispatch, ElementPlacement, HookReview, LogRecord,

@@ -263,15 +263,33 @@ pub struct HistoryConf {
     pub max_age: Span,
     /// The most jobs to keep of one user. Each element of an array counts.
     pub max_jobs: u64,
+    /// The most bytes to keep of one user's jobs. See [`Self::size_limit`].
+    pub max_size: Option<Size>,
+}
+
+impl HistoryConf {
+    pub fn size_limit(&self) -> Size {
+        self.max_size.unwrap_or(Size(10 << 30))
+    }
 }
 
 impl Default for HistoryConf {
     fn default() -> Self {
-        Self { max_age: Span(Duration::from_secs(365 * 86_400)), max_jobs: 5_000_000 }
+        Self {
+            max_age: Span(Duration::from_secs(365 * 86_400)),
+            max_jobs: 5_000_000,
+            max_size: None,
+        }
     }
 }
 
 impl ClusterConf {
+    /// The settings without the provisioners and hooks, whose commands may hold secrets.
+    pub fn without_commands(&self) -> Self {
+        let (provisioners, hooks) = Default::default();
+        Self { provisioners, hooks, ..self.clone() }
+    }
+
     pub fn provisioner(&self, name: &str) -> Option<&ProvisionerConf> {
         self.provisioners.iter().find(|provisioner| provisioner.name == name)
     }

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::limits::ENVIRONMENT_BYTES;
 use crate::units::Size;
+use crate::user_policy::Lineage;
 use crate::{Invalid, invalid};
 
 /// Byte strings in one allocation, each ended by a NUL, as `execve` takes them.
@@ -47,6 +48,9 @@ pub struct Environment {
     /// Without a umask, the job gets the worker's.
     pub umask: Option<u32>,
     pub limits: Vec<ResourceLimit>,
+    /// The credential that submitted the job, with those that issued it. The controller fills this
+    /// in, and the job's own credential ends with any of them.
+    pub issuers: Lineage,
 }
 
 /// A soft limit of the submitter's.

@@ -172,6 +172,8 @@ pub struct JobDetail {
     /// The attempts, oldest first. A whole array lists some of the attempts that run or did not
     /// succeed.
     pub attempts: Vec<AttemptInfo>,
+    /// A better `--mem` than the job's, by its user's jobs of the same name.
+    pub suggested_mem: Option<Size>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

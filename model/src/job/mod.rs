@@ -6,6 +6,7 @@ mod flow;
 mod function;
 mod info;
 mod layout;
+mod memory;
 mod options;
 mod outcome;
 mod parse;
@@ -26,6 +27,7 @@ pub use info::{
     Reason, Submitted,
 };
 pub use layout::{Extent, Layout, Placements, Portion};
+pub use memory::{AutoMem, Peaks};
 pub use options::{
     Array, Attach, Condition, Dependency, JobOption, Mutability, Options, Requirement, Sink,
     Terminal,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use super::{Extent, Files, FlowStep, Function};
+use super::{AutoMem, Extent, Files, FlowStep, Function};
 use crate::signal::Signal;
 use crate::time::When;
 use crate::units::{Gpus, Size};
@@ -72,6 +72,9 @@ pub enum JobOption {
     /// `None` is all of the host's memory.
     MemPerNode(Option<Size>),
     ResourcePerJob(Box<(String, u64)>),
+    MemAuto(AutoMem),
+    /// Set by the controller: the most that the site's submit hook lets `--mem-growth` reach.
+    MemCeiling(Size),
 }
 
 /// How far an option can be changed after submission, from least to most.
@@ -172,8 +175,9 @@ impl JobOption {
         use JobOption::*;
         match self {
             Name(_) | Comment(_) | Account(_) | Priority(_) | Time(_) | Retries(_)
-            | RetryDelay(_) | MemGrowth(_) | Array(_) => Mutability::Always,
-            Queue(_) | Type(_) | Begin(_) | NoRequeue => Mutability::WhileWaiting,
+            | RetryDelay(_) | MemGrowth(_) | Array(_) | MemCeiling(_) => Mutability::Always,
+            Mem(_) | MemPerNode(_) => Mutability::Always,
+            Queue(_) | Type(_) | Begin(_) | NoRequeue | MemAuto(_) => Mutability::WhileWaiting,
             _ if self.is_per_element() => Mutability::WhileWaiting,
             _ => Mutability::Fixed,
         }
@@ -192,7 +196,8 @@ impl JobOption {
     pub fn excludes(&self, other: &Self) -> bool {
         let one_way = |pair: (&Self, &Self)| match pair {
             (Self::Resource(each), Self::ResourcePerJob(once)) => each.0 == once.0,
-            (Self::Mem(_), Self::MemPerNode(_)) | (Self::Gpus(_), Self::GpusPerNode(_)) => true,
+            (Self::Mem(_) | Self::MemAuto(_), Self::MemPerNode(_))
+            | (Self::Gpus(_), Self::GpusPerNode(_)) => true,
             _ => false,
         };
         one_way((self, other)) || one_way((other, self))
@@ -211,6 +216,7 @@ impl JobOption {
             }
             (Self::Env(new), Self::Env(old)) => variable(new) == variable(old),
             (Self::After(new), Self::After(old)) => new == old,
+            (Self::Mem(_) | Self::MemAuto(_), Self::Mem(_) | Self::MemAuto(_)) => true,
             _ => discriminant(self) == discriminant(other),
         }
     }
@@ -286,6 +292,8 @@ impl Options {
         queue: Queue -> &str;
         cpus: Cpus -> =u32;
         mem: Mem -> =Size;
+        mem_auto: MemAuto -> =AutoMem;
+        mem_ceiling: MemCeiling -> =Size;
         disk: Disk -> =Size;
         gpus: Gpus -> =Gpus;
         gpus_per_node: GpusPerNode -> =u32;
@@ -320,6 +328,11 @@ impl Options {
         image: Image -> &BString;
         step: FlowStep -> &FlowStep;
         files: Files -> &Files;
+    }
+
+    /// Whether memory is asked for by an amount, for each task or each host.
+    pub fn has_fixed_mem(&self) -> bool {
+        self.mem().is_some() || self.mem_per_node().is_some()
     }
 
     /// Whether XCE may end the job and run it again by itself. An attached job has consumed input

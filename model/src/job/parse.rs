@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use bstr::{BString, ByteSlice};
 
-use super::{Array, Condition, Dependency, JobOption, Requirement, Sink};
+use super::{Array, AutoMem, Condition, Dependency, JobOption, Requirement, Sink};
 use crate::text::{printable, suggestion};
 use crate::time::When;
 use crate::units::{Size, Span, parse_duration};
@@ -39,8 +39,7 @@ pub const OPTIONS: &[OptionSyntax] = &[
         |v| Ok(JobOption::Queue(text(v)?.into()))),
     option("cpus", "N", "CPUs for each task [default: 1]",
         |v| number(v).map(JobOption::Cpus)),
-    option("mem", "SIZE", "Memory for each task, such as 512M or 4G; more ends it",
-        |v| text(v)?.parse().map(JobOption::Mem)),
+    option("mem", "SIZE", "Memory for each task, such as 4G; more ends it. auto or auto:MAX sizes it by your earlier jobs of this name", mem),
     option("disk", "SIZE", "Scratch space to set aside for each task",
         |v| text(v)?.parse().map(JobOption::Disk)),
     option("gpus", "N", "GPUs for each task, or a share of one, such as 0.5",
@@ -179,6 +178,7 @@ impl JobOption {
             Self::Queue(name) => ("queue", shown(name)),
             Self::Cpus(count) => ("cpus", shown(count)),
             Self::Mem(size) => ("mem", shown(exact(*size))),
+            Self::MemAuto(auto) => ("mem", shown(auto)),
             Self::Disk(size) => ("disk", shown(exact(*size))),
             Self::Gpus(gpus) => ("gpus", shown(gpus)),
             Self::Resource(it) => ("resource", shown(format!("{}={}", it.0, it.1))),
@@ -222,7 +222,8 @@ impl JobOption {
             Self::Comment(text) => ("comment", Some(text.clone())),
             Self::Image(image) => ("image", Some(image.clone())),
             Self::Function(function) => ("function", shown(function)),
-            Self::Env(_)
+            Self::MemCeiling(_)
+            | Self::Env(_)
             | Self::Input(_)
             | Self::Attach(_)
             | Self::FlowStep(_)
@@ -242,7 +243,7 @@ impl Array {
 }
 
 /// A size in its usual unit, or in bytes where that unit would round it.
-fn exact(size: Size) -> String {
+pub(super) fn exact(size: Size) -> String {
     let rounded = size.to_string();
     if rounded.parse() == Ok(size) { rounded } else { format!("{}B", size.0) }
 }
@@ -262,6 +263,17 @@ fn sink(value: &[u8]) -> Sink {
         true => Sink::Discard,
         false => Sink::File(value.into()),
     }
+}
+
+fn mem(value: &[u8]) -> Result<JobOption, Invalid> {
+    let value = text(value)?;
+    let (word, most) =
+        value.split_once(':').map_or((value, None), |(word, most)| (word, Some(most)));
+    if !word.trim_end().eq_ignore_ascii_case("auto") {
+        return value.parse().map(JobOption::Mem);
+    }
+    let most = most.map(|most| most.trim_start().parse()).transpose()?;
+    Ok(JobOption::MemAuto(AutoMem { most, ..AutoMem::default() }))
 }
 
 fn mem_per_node(value: &[u8]) -> Result<JobOption, Invalid> {

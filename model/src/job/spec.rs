@@ -1,11 +1,14 @@
 //! A job as it is submitted, and the checks that both client and controller make on it.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use bstr::{BStr, BString, ByteSlice};
 use serde::{Deserialize, Serialize};
 
-use super::{Condition, JobOption, JobScript, Layout, Options, Sink, Words, paths, variables};
+use super::{
+    AutoMem, Condition, JobOption, JobScript, Layout, Options, Sink, Words, paths, variables,
+};
 use crate::host::check_label;
 use crate::limits::{
     ARRAY_ELEMENTS, COMMAND_BYTES, JOB_OPTIONS, JOBS_PER_LIST, LABEL_BYTES, SCRIPT_BYTES,
@@ -45,6 +48,15 @@ impl JobSpec {
         let symbol = || Some(self.options.function()?.symbol.as_slice());
         let name = given.or_else(program).or_else(symbol).unwrap_or_default();
         name[..name.len().min(LABEL_BYTES)].as_bstr()
+    }
+
+    /// What jobs that do the same work have in common: their name or, for a workflow's steps, the
+    /// workflow's name and the step's without its item.
+    pub fn kind(&self) -> Cow<'_, BStr> {
+        let name = self.name();
+        let Some(step) = self.options.step() else { return name.into() };
+        let family = name.split_str("[").next().unwrap_or_default();
+        Cow::Owned(bstr::join("/", [&step.flow_name[..], family]).into())
     }
 
     pub fn check(&self) -> Result<(), Invalid> {
@@ -87,6 +99,7 @@ impl JobSpec {
             || options.dependencies().next().is_some();
         let sized = options.cpus().is_some()
             || options.mem().is_some()
+            || options.mem_auto().is_some()
             || options.gpus().is_some()
             || options.is_sized_per_node();
         let timed_checkpoints = options.checkpoint_every().or(options.checkpoint_before());
@@ -103,7 +116,8 @@ impl JobSpec {
             "--type takes its cost from the host, so it cannot go with a request for CPUs, memory or GPUs",
         )?;
         refuse_if(
-            options.mem().is_some() && options.mem_per_node().is_some(),
+            (options.mem().is_some() || options.mem_auto().is_some())
+                && options.mem_per_node().is_some(),
             "--mem is for each task and --mem-per-node for each host; give one of them",
         )?;
         refuse_if(
@@ -188,6 +202,9 @@ impl JobOption {
             Self::Nodes(extent) | Self::Tasks(extent) => extent.check(),
             Self::Mem(size) | Self::MemPerNode(Some(size)) => {
                 require(size.0 >= 1 << 20, "must be at least 1M")
+            }
+            Self::MemAuto(AutoMem { most: Some(most), least }) => {
+                require(most.0 >= 1 << 20 && most >= least, "must be at least 1M")
             }
             Self::GpusPerNode(count) => require(*count <= 1_000_000, "must be at most a million"),
             Self::Gpus(gpus) => require(gpus.is_valid(), "must be whole GPUs, or a share of one"),

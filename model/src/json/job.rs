@@ -204,6 +204,7 @@ pub struct JobDetailView<'a> {
     checkpoints: u32,
     checkpointed_at: Option<Time>,
     attempts: Vec<AttemptView<'a>>,
+    suggested_mem: Option<Bytes>,
 }
 
 impl ToJson for JobDetail {
@@ -223,6 +224,7 @@ impl ToJson for JobDetail {
             checkpoints: self.checkpoints.map_or(0, |taken| taken.count),
             checkpointed_at: self.checkpoints.map(|taken| taken.last_at.view()),
             attempts: self.attempts.view(),
+            suggested_mem: self.suggested_mem.view(),
         }
     }
 }
@@ -325,20 +327,22 @@ pub struct SubmissionView<'a> {
 }
 
 impl<'a> SubmissionView<'a> {
-    /// What a hook sees for `--mem-per-node all`. One pebibyte is above any limit, and is still exact
-    /// in a shell's arithmetic and in floating point.
-    const ALL_MEMORY: Size = Size(1 << 50);
+    /// What a hook sees for `--mem-per-node all`, and for `--mem auto` without a `MAX`. One
+    /// pebibyte is above any limit, and is still exact in a shell's arithmetic and in floating
+    /// point.
+    pub const ALL_MEMORY: Size = Size(1 << 50);
 
     pub fn new(user: &'a str, default_queue: &'a str, spec: &'a JobSpec) -> Self {
         let options = &spec.options;
         let per_host = options.mem_per_node().map(|mem| mem.unwrap_or(Self::ALL_MEMORY));
+        let auto = options.mem_auto().map(|auto| auto.most.unwrap_or(Self::ALL_MEMORY));
         Self {
             request: RequestView::new(Some(spec)),
             user,
             name: spec.name().view().into_owned(),
             queue: options.queue().unwrap_or(default_queue),
             cpus: options.cpus(),
-            mem: options.mem().or(per_host).view(),
+            mem: options.mem().or(auto).or(per_host).view(),
             gpus: options.gpus().or(options.gpus_per_node().map(Gpus::whole)).view(),
             time_limit: options.time().view(),
             priority: options.priority(),

@@ -209,6 +209,8 @@ pub enum Action {
     /// Sets a new time limit, which counts from the attempt's start.
     SetTimeLimit(Duration),
     SignalTasks(Signal),
+    /// Sets a new limit of memory, for all of the member's tasks together.
+    SetMemory(Size),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,7 +10,7 @@ pub mod tls;
 
 pub use access::{AccessFile, Amendment, Candidacy};
 pub use blocking::{BlockingLink, ask};
-pub use credential::{Credential, Identity, Lineage, Validity};
+pub use credential::{Credential, Identity, Validity};
 pub use dialler::{AccessUpdate, Backoff, Dialler};
 pub use frame::{Frame, FrameKind, HEADER_BYTES, Outgoing, version_mismatch};
 pub use link::{Link, LinkError};

@@ -198,6 +198,7 @@ impl AttemptTable {
             (Action::Stop(cause), _) => live.stop = live.stop.or(Some(cause)),
             (Action::Suspend | Action::Resume, _) => live.is_suspended = action == Action::Suspend,
             (Action::SetTimeLimit(limit), Some(work)) => work.assignment.time_limit = Some(limit),
+            (Action::SetMemory(limit), Some(work)) => work.assignment.mem = Some(limit),
             _ => {}
         }
         if live.is_launched {

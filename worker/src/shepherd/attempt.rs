@@ -83,8 +83,7 @@ impl<'a> Attempt<'a> {
             spare,
             ..
         } = shepherd;
-        let mut control =
-            Control::new(socket, lease, launch.assignment.time_limit, setup.site.kill_grace);
+        let mut control = Control::new(socket, lease, &launch.assignment, setup.site.kill_grace);
         control.may_rerun = prepared.job_launch.spec.options.is_requeueable();
         Self {
             setup,
@@ -249,9 +248,7 @@ impl<'a> Attempt<'a> {
         };
         // There is no process to note in the journal. A sweep finds the tasks by their marker.
         self.runner.has_begun = true;
-        let summary =
-            Watch::new(&mut self.runner.control, part, NO_PROCESS, self.launch.assignment.mem)
-                .run_until(|| false);
+        let summary = Watch::new(&mut self.runner.control, part, NO_PROCESS).run_until(|| false);
         self.record(&summary, &sandbox).map_or(Ok(()), Err)
     }
 
@@ -275,10 +272,10 @@ impl<'a> Attempt<'a> {
     }
 
     fn sandbox(&mut self) -> Result<Sandbox, Ending> {
-        let (Setup { id, owner, site }, mem) = (self.setup, self.launch.assignment.mem);
+        let (Setup { id, owner, site }, mem) = (self.setup, self.runner.control.mem_limit);
         let job = self.launch.attempt.job;
         let fits = |kept: &mut Sandbox| {
-            kept.job == job && kept.cgroup.as_ref().is_none_or(|cgroup| cgroup.limit == mem)
+            kept.job == job && kept.cgroup.as_ref().is_none_or(|cgroup| cgroup.limit() == mem)
         };
         if let Some(kept) = self.kept.take_if(fits) {
             return Ok(kept);

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use xce_model::job::{Roster, StopCause};
-use xce_protocol::message::{Action, InputData, StepRequest};
+use xce_model::units::Size;
+use xce_protocol::message::{Action, Assignment, InputData, StepRequest};
 
 use super::control_socket::ControlSocket;
 use super::lease_check::LeaseCheck;
@@ -45,6 +46,7 @@ pub struct Control<'a> {
     pub member_files: Option<MemberFiles>,
     pub clock: RunClock,
     pub time_limit: Option<Duration>,
+    pub mem_limit: Option<Size>,
     pub kill_grace: Duration,
     pub stop: Option<StopCause>,
     pub is_suspended: bool,
@@ -66,7 +68,7 @@ impl<'a> Control<'a> {
     pub fn new(
         socket: &'a mut ControlSocket,
         lease: &'a LeaseFile,
-        time_limit: Option<Duration>,
+        assignment: &Assignment,
         kill_grace: Duration,
     ) -> Self {
         Self {
@@ -76,7 +78,8 @@ impl<'a> Control<'a> {
             roster: None,
             member_files: None,
             clock: RunClock::default(),
-            time_limit,
+            time_limit: assignment.time_limit,
+            mem_limit: assignment.mem,
             kill_grace,
             stop: None,
             is_suspended: false,
@@ -230,6 +233,7 @@ impl<'a> Control<'a> {
                 self.socket.send(&Notice::Suspended(self.is_suspended));
             }
             Action::SetTimeLimit(limit) => self.time_limit = Some(limit),
+            Action::SetMemory(limit) => self.mem_limit = Some(limit),
             Action::Signal { .. }
             | Action::SignalTasks(_)
             | Action::Checkpoint

@@ -15,7 +15,7 @@ impl Attempt<'_> {
     /// The line for this ending, unless the job ended by itself or never ran.
     pub(super) fn last_line(&self, ending: &Ending) -> Option<String> {
         let host = &self.setup.site.host;
-        let why = match (ending, self.launch.assignment.mem) {
+        let why = match (ending, self.runner.control.mem_limit) {
             (Ending::TimeLimit, _) => {
                 let limit = self.runner.control.time_limit.unwrap_or(Duration::ZERO);
                 format!("it reached its time limit of {}", Span(limit))
@@ -59,7 +59,9 @@ pub fn may_precede_a_retry(ending: &Ending, options: &Options) -> bool {
     let has_retries = options.retries().is_some_and(|retries| retries > 0);
     match ending {
         Ending::TimeLimit => has_retries,
-        Ending::OutOfMemory => has_retries || options.mem_growth().is_some(),
+        Ending::OutOfMemory => {
+            has_retries || options.mem_growth().is_some() || options.mem_auto().is_some()
+        }
         _ => false,
     }
 }

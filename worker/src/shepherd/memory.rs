@@ -24,7 +24,7 @@ const NEGLIGIBLE_BYTES: u64 = 32 << 20;
 const CONFIRMATIONS: usize = 2;
 
 pub struct Sampler {
-    limit: Option<Size>,
+    pub limit: Option<Size>,
     since: Instant,
     pub due: Instant,
     pub peak: u64,
@@ -64,7 +64,7 @@ impl Sampler {
         let (shortest, longest) = Self::pauses(self.limit);
         let pause = ((now - self.since) / 8).clamp(shortest, longest);
         self.due = now + pause.max((cpu_time() - before) * DUTY);
-        self.limit.is_some_and(|limit| self.peak > limit.0)
+        self.limit.is_some_and(|limit| used > limit.0)
     }
 
     /// The job's memory. The sum of resident sizes counts a shared page once for each process. The

@@ -137,7 +137,7 @@ impl<'a> Runner<'a> {
     }
 
     pub fn watcher<'w>(&'w mut self, process: UniquePid, part: Part<'w>) -> Watch<'w, 'a> {
-        Watch::new(&mut self.control, part, process.pid, self.launch.assignment.mem)
+        Watch::new(&mut self.control, part, process.pid)
     }
 
     pub fn ending_for(&self, failure: Failure, image: &ProcessImage) -> Ending {

@@ -106,7 +106,11 @@ pub struct Watch<'a, 'b> {
 }
 
 impl<'a, 'b> Watch<'a, 'b> {
-    pub fn new(control: &'a mut Control<'b>, part: Part<'a>, main: Pid, mem: Option<Size>) -> Self {
+    pub fn new(control: &'a mut Control<'b>, part: Part<'a>, main: Pid) -> Self {
+        let mem = control.mem_limit;
+        if let (Part::Job { cgroup: Some(cgroup), .. }, Some(limit)) = (part, mem) {
+            cgroup.raise_limit(limit);
+        }
         let is_sampled = match part {
             Part::SiteScript { .. } => false,
             Part::Job { cgroup: Some(_), .. } => mem.is_none(),
@@ -346,6 +350,7 @@ impl<'a, 'b> Watch<'a, 'b> {
                 }
             }),
             (Action::SignalTasks(signal), _) => self.control.steps.signal(signal),
+            (Action::SetMemory(limit), _) => self.raise_mem_limit(limit),
             (_, Part::PostExec { .. }) => {}
             (Action::Suspend, _) if self.phase == Phase::Running => self.pause(true),
             (Action::Resume, _) if self.control.lease.is_held() => self.pause(false),
@@ -354,6 +359,16 @@ impl<'a, 'b> Watch<'a, 'b> {
                 self.terminate();
             }
             _ => {}
+        }
+    }
+
+    fn raise_mem_limit(&mut self, limit: Size) {
+        if let Some(sampler) = &mut self.sampler {
+            sampler.limit = Some(limit);
+            sampler.unclaimed = 0;
+        }
+        if let Part::Job { cgroup: Some(cgroup), .. } = self.part {
+            cgroup.raise_limit(limit);
         }
     }
 

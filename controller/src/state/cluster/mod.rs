@@ -72,8 +72,7 @@ impl Cluster {
     /// provisioners and hooks, which may hold secrets.
     pub fn public_conf(&self) -> ClusterConf {
         let candidates = self.members.candidates().cloned().collect();
-        let (provisioners, hooks) = Default::default();
-        ClusterConf { candidates, provisioners, hooks, ..ClusterConf::clone(self.conf()) }
+        ClusterConf { candidates, ..self.conf().without_commands() }
     }
 
     /// The changes that tell a new scheduler the settings, the inactive queues and the

@@ -10,7 +10,8 @@ pub enum Rule {
     RequeueWaitsForDependencies,
     /// The waiting dependants of an ended job that is requeued wait for it again.
     DependantsWaitAgain,
-    /// A job that is not frozen without a lease fails with its host, even if it was being requeued.
+    /// A job that is not frozen without a lease fails with its host, even if it was being requeued,
+    /// and cannot be requeued while it may still run there.
     LostHostOverrulesRequeue,
     /// An update holds each element's own options to the queue's limits.
     UpdateChecksElements,
@@ -20,6 +21,14 @@ pub enum Rule {
     EndIsTheLastAttempts,
     /// A host that an administrator has drained stays closed when its worker comes back.
     DrainOutlastsTheWorker,
+    /// An element that was held while prefetched stays held if its host is lost.
+    HoldOutlastsTheHost,
+    /// An owner can keep a job suspended only for as long as its queue's `max_time`.
+    SuspensionIsLimited,
+    /// A job's credential ends with the one that submitted the job.
+    JobsKnowTheirIssuers,
+    /// Peaks of memory are kept, and a job that asked for no memory runs again with a claim.
+    MemoryIsSized,
 }
 
 impl Rule {
@@ -31,7 +40,11 @@ impl Rule {
             | Self::UpdateChecksElements
             | Self::DependenciesAreLimited
             | Self::EndIsTheLastAttempts
-            | Self::DrainOutlastsTheWorker => 2,
+            | Self::DrainOutlastsTheWorker
+            | Self::HoldOutlastsTheHost
+            | Self::SuspensionIsLimited
+            | Self::JobsKnowTheirIssuers
+            | Self::MemoryIsSized => 2,
         }
     }
 }

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 use xce_model::Timestamp;
-use xce_model::user_policy::Revocation;
-use xce_protocol::net::{Credential, Lineage};
+use xce_model::user_policy::{Lineage, Revocation};
+use xce_protocol::net::Credential;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Trust {

@@ -1,6 +1,6 @@
 //! One host's record.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -45,6 +45,8 @@ pub struct HostRecord {
     pub lost_after: Duration,
     /// The [`WorkerJoin::sequence`] of the latest join.
     pub join_sequence: u64,
+    /// Members that were given up with the host, and may be running still, since no lease binds them.
+    pub strays: BTreeSet<AttemptId>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,6 +87,7 @@ impl HostRecord {
             is_revoked: false,
             lost_after: Duration::ZERO,
             join_sequence: 0,
+            strays: BTreeSet::new(),
         }
     }
 

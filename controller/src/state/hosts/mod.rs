@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
-use xce_model::AttemptId;
 use xce_model::cluster::Timing;
 use xce_model::event::EventKind;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::host::Offer;
 use xce_model::scheduler_interface::Change;
 use xce_model::text::suggestion;
+use xce_model::{AttemptId, IndexSet, JobId};
 use xce_protocol::message::{HostVerb, Order, WorkerJoin};
 
 pub use host::{HostConnection, HostRecord, Presence};
@@ -100,6 +100,7 @@ impl Hosts {
             }
             (host.session, host.incarnation) = (join.session, join.incarnation);
             host.join_sequence = join.sequence;
+            host.strays.retain(|id| join.attempts.contains(id));
             (host.offer, host.release) = (join.offer.clone(), join.release.clone());
             (host.connection, host.presence) = (number, Presence::Connected);
             host.unhealthy = join.unhealthy.as_deref().map(clip);
@@ -154,6 +155,25 @@ impl Hosts {
         self.by_name[&from.host].lost_after = Duration::ZERO;
         self.unsettle(&from.host);
         Ok(())
+    }
+
+    pub fn add_stray(&mut self, name: &str, member: AttemptId) {
+        if let Some(host) = self.by_name.get_mut(name) {
+            host.strays.insert(member);
+        }
+    }
+
+    pub fn forget_stray(&mut self, name: &str, member: AttemptId) {
+        if self.get(name).is_some_and(|host| host.strays.contains(&member)) {
+            self.by_name[name].strays.remove(&member);
+        }
+    }
+
+    /// A host on which one of these elements may be running still, though it has been given up.
+    pub fn with_stray(&self, job: JobId, indexes: &IndexSet) -> Option<&str> {
+        let is_theirs = |id: &AttemptId| id.job == job && indexes.contains(id.index);
+        let (name, _) = self.by_name.iter().find(|(_, host)| host.strays.iter().any(is_theirs))?;
+        Some(name)
     }
 
     pub fn set_offer(&mut self, name: &str, offer: Offer, out: &mut Publisher) {

@@ -44,6 +44,10 @@ pub struct Attempt {
     /// The highest peak of memory among the members that have ended.
     pub peak_mem: Size,
     pub gang: Option<Box<Gang>>,
+    /// The total length of the earlier pauses that counted against the owner's allowance.
+    pub suspended_by_owner: Duration,
+    /// The members have been given more memory than they started with.
+    pub has_raised_mem: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -97,6 +101,18 @@ pub struct Pause {
     pub since: Timestamp,
     /// A preempted attempt has lent its CPUs. Any other was suspended by its user.
     pub preempted: bool,
+    /// The pause ends by itself after this long.
+    pub longest: Option<Duration>,
+}
+
+impl Pause {
+    pub fn preemption(since: Timestamp) -> Self {
+        Self { since, preempted: true, longest: None }
+    }
+
+    pub fn suspension(since: Timestamp, longest: Option<Duration>) -> Self {
+        Self { since, preempted: false, longest }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -162,6 +178,8 @@ impl Attempt {
             cpu_time: Duration::ZERO,
             peak_mem: Size(0),
             gang: gang.map(Box::new),
+            suspended_by_owner: Duration::ZERO,
+            has_raised_mem: false,
         }
     }
 
@@ -266,6 +284,12 @@ impl Attempt {
     /// How long the attempt has run, without its pauses.
     pub fn elapsed(&self, now: Timestamp) -> Duration {
         self.pause.map_or(now, |pause| pause.since).since(self.since + self.paused_for)
+    }
+
+    /// When the attempt's pause ends by itself, if it does.
+    pub fn resumes_at(&self) -> Option<Timestamp> {
+        let pause = self.pause?;
+        Some(pause.since + pause.longest?)
     }
 
     /// The resources that all of the attempt's members hold now.

@@ -107,6 +107,21 @@ pub fn check_bytes_of_waits(bytes: u64) -> Result<(), Fault> {
     )))
 }
 
+/// The waits that the elements have for those of the job's dependencies that `counts` picks.
+fn waits_on(
+    job: &Job,
+    elements: &IndexSet,
+    counts: impl Fn(JobId) -> bool,
+) -> Vec<UnmetDependency> {
+    if elements.is_empty() {
+        return Vec::new();
+    }
+    let picked = job.spec.options.dependencies().filter(|(_, on)| counts(on.job));
+    picked
+        .map(|(condition, on)| UnmetDependency { condition, on, elements: elements.clone() })
+        .collect()
+}
+
 impl Jobs {
     /// A job's results, from memory or from what the leader looked up.
     pub fn results<'a>(
@@ -151,11 +166,7 @@ impl Jobs {
     /// The waits for elements that have run before. Only the dependencies that are live again count,
     /// since the others were met once.
     pub fn waits_for_rerun(&self, job: &Job, elements: &IndexSet) -> Vec<UnmetDependency> {
-        let is_live = |on: &JobRef| self.get(on.job).is_some_and(|it| !it.results.has_ended());
-        let live =
-            job.spec.options.dependencies().filter(|(_, on)| is_live(on) && !elements.is_empty());
-        live.map(|(condition, on)| UnmetDependency { condition, on, elements: elements.clone() })
-            .collect()
+        waits_on(job, elements, |on| self.get(on).is_some_and(|it| !it.results.has_ended()))
     }
 
     /// Makes the waiting dependants of requeued jobs wait for them again. A dependency that has been
@@ -177,9 +188,7 @@ impl Jobs {
             if elements.is_empty() {
                 continue;
             }
-            let wait =
-                |(condition, on)| UnmetDependency { condition, on, elements: elements.clone() };
-            let waits = job.spec.options.dependencies().filter(is_requeued).map(wait).collect();
+            let waits = waits_on(&job, &elements, |on| requeued.contains(&on));
             let ready = job.results.with_any([Status::Ready]);
             self.edit(job.id).results.set(&ready, Status::Blocked);
             unsatisfiable.extend(self.add_waits(job.id, waits, from_history));

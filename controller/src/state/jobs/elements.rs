@@ -7,6 +7,8 @@ use thin_vec::ThinVec;
 use xce_model::job::{Counts, Exit, JobState, Reason};
 use xce_model::{IndexSet, Timestamp};
 
+use super::end_reason::OUT_OF_MEMORY;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Status {
     /// The element waits for a dependency, its start time, or the delay before a retry.
@@ -77,6 +79,10 @@ pub struct Completion {
 impl Completion {
     pub fn explained(&self) -> Reason {
         self.reason.clone().unwrap_or_else(|| Reason::new("exit", Exit::Code(0).to_string()))
+    }
+
+    pub fn is_out_of_memory(&self) -> bool {
+        self.reason.as_ref().is_some_and(|reason| reason.code == OUT_OF_MEMORY)
     }
 
     /// Compares exits and reason codes but not texts, which may differ by a path. History keeps

@@ -8,7 +8,7 @@ use xce_model::units::{Size, Span};
 use super::attempt::{Attempt, Member};
 use super::view::{cancelled, clip};
 
-const OUT_OF_MEMORY: &str = "out_of_memory";
+pub(super) const OUT_OF_MEMORY: &str = "out_of_memory";
 
 impl Attempt {
     pub fn reason(&self, outcome: &Outcome) -> Reason {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use thin_vec::ThinVec;
 use xce_model::job::{Checkpoints, Condition, JobOption, JobSpec, Layout, Options};
 use xce_model::shape::Shape;
+use xce_model::units::Size;
 use xce_model::{AttemptId, IndexSet, JobId, JobRef, Timestamp};
 
 use super::attempt::Attempt;
@@ -75,6 +76,8 @@ pub struct JobProgress {
     pub steps: BTreeMap<(u32, u32), StepAllocation>,
     /// The latest end of an element so far, by its worker's report if it had a worker.
     pub last_end: Option<Timestamp>,
+    /// What `--mem auto` stands for at present, for each task.
+    pub auto_mem: Size,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -326,10 +329,12 @@ impl Job {
 
     pub fn shape(&self, variant: u32) -> Shape {
         let avoid = self.variant(variant).and_then(|it| it.avoid.clone());
-        let shape = match variant {
-            0 => Shape::of(&self.user, &self.spec.options),
-            _ => Shape::of(&self.user, &self.options_of(variant)),
-        };
+        let options = self.options_of(variant);
+        let mut shape = Shape::of(&self.user, &options);
+        if let Some(auto) = options.mem_auto() {
+            let sized = self.progress().map_or(Size(0), |progress| progress.auto_mem);
+            shape.request.per_task.mem = auto.least.max(sized);
+        }
         Shape { avoid, level: self.level, ..shape }
     }
 

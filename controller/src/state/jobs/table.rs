@@ -6,7 +6,7 @@ use std::sync::Arc;
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 use xce_model::job::{Counts, Environment, JobState};
-use xce_model::{AttemptId, JobId, Timestamp};
+use xce_model::{AttemptId, BString, JobId, Timestamp};
 use xce_protocol::message::StepId;
 
 use super::attempt::{Attempt, Member};
@@ -62,6 +62,8 @@ pub struct Jobs {
     attached: BTreeSet<JobId>,
     /// Live jobs that have steps.
     with_steps: BTreeSet<JobId>,
+    /// The jobs with `--mem auto` that wait for resources, by user and kind.
+    auto_sized: BTreeSet<(Arc<String>, BString, JobId)>,
     /// The elements of live jobs, by queue.
     counts: BTreeMap<String, Counts>,
     interner: Interner,
@@ -79,6 +81,7 @@ impl Jobs {
             ended,
             attached,
             with_steps,
+            auto_sized: BTreeSet::new(),
             counts,
             interner,
             unsettled,
@@ -93,7 +96,7 @@ impl Jobs {
                     jobs.wake_at(at.max(now), id);
                 }
             }
-            for deadline in job.attempts().filter_map(|(_, attempt)| attempt.deadline()) {
+            for deadline in job.attempts().filter_map(|(_, it)| it.deadline().or(it.resumes_at())) {
                 jobs.wake_at(deadline, id);
             }
         }
@@ -134,6 +137,17 @@ impl Jobs {
 
     pub fn attached(&self) -> &BTreeSet<JobId> {
         &self.attached
+    }
+
+    /// The jobs with `--mem auto` that wait for resources.
+    pub fn auto_sized(&self) -> impl Iterator<Item = JobId> {
+        self.auto_sized.iter().map(|(.., id)| *id)
+    }
+
+    /// Those of [`Self::auto_sized`] that have this job's user and kind, oldest first.
+    pub fn auto_sized_like(&self, job: &Job) -> impl Iterator<Item = JobId> + use<'_> {
+        let key = |id| (job.user.clone(), job.spec.kind().into_owned(), JobId(id));
+        self.auto_sized.range(key(0)..=key(u64::MAX)).map(|(.., id)| *id)
     }
 
     /// The steps whose clients should be connected. A client inside a suspended job cannot be.
@@ -238,6 +252,10 @@ impl Jobs {
         if job.progress().is_some_and(|progress| !progress.steps.is_empty()) {
             set_member(&mut self.with_steps, job.id, present);
         }
+        if job.spec.options.mem_auto().is_some() && job.results.count(Status::Ready) > 0 {
+            let key = (job.user.clone(), job.spec.kind().into_owned(), job.id);
+            set_member(&mut self.auto_sized, key, present);
+        }
         let (queue, counts) = (job.queue(), job.results.counts());
         let totals = match self.counts.get_mut(queue) {
             Some(totals) => totals,
@@ -253,6 +271,7 @@ impl Jobs {
     pub fn assert_same_indexes(&self, other: &Self) {
         assert_eq!((&self.dependants, &self.ended), (&other.dependants, &other.ended));
         assert_eq!((&self.attached, &self.with_steps), (&other.attached, &other.with_steps));
+        assert_eq!(self.auto_sized, other.auto_sized);
     }
 }
 

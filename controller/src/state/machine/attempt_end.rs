@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use xce_model::event::EventKind;
-use xce_model::host::HostState;
+
 use xce_model::job::{Ending, JobOption, Options, Outcome, Reason, StopCause};
-use xce_model::units::Size;
+
 use xce_model::{AttemptId, IndexSet, JobId};
 
 use super::State;
 use crate::state::cluster::Rule;
 use crate::state::effects::Archived;
 use crate::state::jobs::view::cancelled;
-use crate::state::jobs::{Attempt, Completion, ElementNotes, Job, Status};
+use crate::state::jobs::{Attempt, Completion, ElementNotes, Intent, Job, Status};
 
 /// The most failed pre-execs and lost hosts that one element may have. A job that brings down every
 /// host that it touches must not be requeued for ever.
@@ -72,6 +72,11 @@ impl State {
 
         let RetryDecision::End(status) = decision else {
             self.run_again(id, attempt.host, decision);
+            if attempt.intent == Some(Intent::Hold)
+                && self.cluster.follows(Rule::HoldOutlastsTheHost)
+            {
+                self.jobs.edit(id.job).results.set_one(id.index, Status::Held);
+            }
             return self.out.event(EventKind::Requeued { job: reference, reason });
         };
         let completion = Completion {
@@ -138,7 +143,7 @@ impl State {
                 RetryDecision::End(Status::Failed)
             }
             (_, Ending::OutOfMemory) => {
-                self.grown_mem(job, attempt).map_or(failure, RetryDecision::Grow)
+                self.grown_mem(job, index, attempt).map_or(failure, RetryDecision::Grow)
             }
             (
                 _,
@@ -150,27 +155,6 @@ impl State {
                 | Ending::ShepherdDied,
             ) => failure,
         }
-    }
-
-    /// The option that gives the next attempt more memory, as far as the job's hosts and its queue
-    /// allow.
-    fn grown_mem(&self, job: &Job, attempt: &Attempt) -> Option<JobOption> {
-        let (allocations, shape) = (self.allocations(), &attempt.shape);
-        let per_host = shape.request.per_host.mem_limit();
-        let had = per_host.unwrap_or(shape.request.per_task.mem);
-        let wanted = Size(had.0.saturating_mul(job.spec.options.mem_growth()?.into()) / 100);
-        let present = allocations.hosts.iter().filter(|host| host.state != HostState::Gone);
-        let usable = present.filter(|host| allocations.request_on(shape, host).is_ok());
-        let largest = usable.map(|host| host.offer.mem).max()?;
-        let tasks = if per_host.is_some() { shape.tasks().least_per_host() } else { 1 };
-        let per_task = self.conf().queue(job.queue()).and_then(|queue| queue.max_mem);
-        let allowed = per_task.map_or(largest, |most| Size(most.0.saturating_mul(tasks.into())));
-        let grown = Some(wanted.min(largest).min(allowed)).filter(|&grown| grown > had)?;
-        Some(if per_host.is_some() {
-            JobOption::MemPerNode(Some(grown))
-        } else {
-            JobOption::Mem(grown)
-        })
     }
 
     fn run_again(&mut self, id: AttemptId, host: String, decision: RetryDecision) {

@@ -32,6 +32,7 @@ impl State {
     }
 
     fn settle_job(&mut self, id: JobId) {
+        self.update_auto_mem(id);
         let (job, now) = (self.jobs.edit(id), self.out.now);
         let wakeup = job.unblock(now);
         let (ended, had_ended) = (job.results.has_ended(), job.ended_at.is_some());

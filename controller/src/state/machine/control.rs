@@ -1,6 +1,6 @@
 //! The verbs of job control. A verb that fits no element of a job says why, and changes nothing.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use xce_model::event::EventKind;
 use xce_model::fault::{Fault, FaultKind};
@@ -13,13 +13,13 @@ use xce_protocol::message::{Action, JobVerb};
 use super::State;
 use crate::state::cluster::Rule;
 use crate::state::command::ControlCommand;
-use crate::state::hosts::Presence;
+
 use crate::state::jobs::lookup::check_element;
 use crate::state::jobs::view::cancelled;
 use crate::state::jobs::{
     Attempt, FromHistory, Intent, Job, Status, bytes_of_waits, check_bytes_of_waits,
 };
-use crate::state::user_records::{Delivery, Receipt};
+use crate::state::user_records::Receipt;
 
 /// The elements of one job that a request names.
 pub(super) struct ElementSelection {
@@ -109,47 +109,6 @@ impl State {
         Ok(receipt)
     }
 
-    /// The workers that must confirm the verb before it can be said to have taken effect. Signals
-    /// are never sent twice, and an element starts or runs on the old way until its worker hears.
-    fn deliveries_for(&self, target: JobRef, verb: &JobVerb) -> Vec<Delivery> {
-        let is_signal =
-            matches!(verb, JobVerb::Signal { .. } | JobVerb::SignalTasks(_) | JobVerb::Checkpoint);
-        let is_away =
-            |host| self.hosts.get(host).is_some_and(|it| it.presence != Presence::Connected);
-        let needs_confirming = |attempt: &Attempt, host| match verb {
-            JobVerb::Signal { .. }
-            | JobVerb::SignalTasks(_)
-            | JobVerb::Checkpoint
-            | JobVerb::Resume => !attempt.is_prefetched(),
-            // A connected worker has its order at once, and `wait` is there for the job's end.
-            JobVerb::Cancel => attempt.is_prefetched() || is_away(host),
-            JobVerb::Hold => attempt.is_prefetched(),
-            JobVerb::Suspend => true,
-            JobVerb::Update(options) => attempt.is_prefetched() || options.time().is_some(),
-            JobVerb::Release | JobVerb::Requeue | JobVerb::CheckpointDone | JobVerb::Resize(_) => {
-                false
-            }
-        };
-        let Some(job) = self.job(target.job) else { return Vec::new() };
-        let attempts: Vec<_> = match target.index {
-            Some(index) => Vec::from_iter(job.attempt(index).map(|attempt| (index, attempt))),
-            None => job.attempts().map(|(id, attempt)| (id.index, attempt)).collect(),
-        };
-        let mut by_host = BTreeMap::<&str, IndexSet>::new();
-        for (index, attempt) in attempts {
-            for member in attempt.members.iter().filter(|it| needs_confirming(attempt, &it.host)) {
-                by_host.entry(&member.host).or_default().insert(index);
-            }
-        }
-        let delivery = |(host, indexes): (&str, IndexSet)| Delivery {
-            host: host.into(),
-            only_over: self.hosts.get(host).filter(|_| is_signal).map(|it| it.connection),
-            target,
-            elements: job.results.is_array().then_some(indexes),
-        };
-        by_host.into_iter().map(delivery).collect()
-    }
-
     /// Applies the verb to one job, and returns how many elements it acted on.
     fn control_one(&mut self, target: JobRef, control: &ControlCommand) -> Result<u64, Fault> {
         let ControlCommand { actor, verb, from_history, .. } = control;
@@ -179,7 +138,7 @@ impl State {
             JobVerb::Cancel => self.cancel(&selection),
             JobVerb::Hold => self.hold(&selection),
             JobVerb::Release => self.release(&selection),
-            JobVerb::Suspend => self.suspend(&selection),
+            JobVerb::Suspend => self.suspend(&selection, actor)?,
             JobVerb::Resume => self.resume(&selection)?,
             &JobVerb::Signal { signal, main_only } => {
                 self.signal(&selection, signal, Action::Signal { signal, main_only })?
@@ -270,51 +229,6 @@ impl State {
         affected
     }
 
-    fn suspend(&mut self, selection: &ElementSelection) -> u64 {
-        let running = |a: &Attempt| !a.is_prefetched() && a.pause.is_none() && a.intent.is_none();
-        let ids = self.selected_attempts(selection, running);
-        // Freeze the whole array, because short elements end before the order arrives and others
-        // would take their slots.
-        let job = selection.target.job;
-        if !ids.is_empty() && selection.target.index.is_none() && self.jobs[job].results.is_array()
-        {
-            self.jobs.edit(job).progress_mut().frozen = true;
-            let attempts = self.jobs[job].attempts();
-            let prefetched: Vec<_> =
-                attempts.filter(|(_, attempt)| attempt.is_prefetched()).map(|(id, _)| id).collect();
-            for id in prefetched {
-                self.revoke_queue_of(id);
-            }
-        }
-        for &id in &ids {
-            self.pause(id, false);
-        }
-        ids.len() as u64
-    }
-
-    fn resume(&mut self, selection: &ElementSelection) -> Result<u64, Fault> {
-        let paused = |preempted| {
-            self.selected_attempts(selection, |a| {
-                a.pause.is_some_and(|pause| pause.preempted == preempted)
-            })
-        };
-        let ids = paused(false);
-        let thaws = selection.target.index.is_none() && self.jobs[selection.target.job].is_frozen();
-        if ids.is_empty() && !thaws && !paused(true).is_empty() {
-            let target = selection.target;
-            let text =
-                format!("job {target} was preempted, and resumes by itself when its CPUs are free");
-            return Err(FaultKind::Conflict.because(text));
-        }
-        if thaws {
-            self.jobs.edit(selection.target.job).progress_mut().frozen = false;
-        }
-        for &id in &ids {
-            self.unpause(id);
-        }
-        Ok(ids.len().max(thaws.into()) as u64)
-    }
-
     fn tell_running(&mut self, selection: &ElementSelection, action: Action) -> u64 {
         let ids = self.selected_attempts(selection, |attempt| !attempt.is_prefetched());
         for &id in &ids {
@@ -383,6 +297,13 @@ impl State {
         let ended = job.results.with_any(Status::ENDED) & &selection.indexes;
         if job.spec.options.attach().is_some() {
             return Err(refuse("belongs to an `xcectl run`, and cannot run without it"));
+        }
+        if !job.spec.options.is_requeueable()
+            && let Some(host) = self.hosts.with_stray(job.id, &ended)
+        {
+            return Err(refuse(&format!(
+                "may still be running on {host}; wait until that host is back, or until an administrator has removed it"
+            )));
         }
         let is_cancelled = |attempt: &Attempt| attempt.stop_cause() == Some(StopCause::Cancelled);
         let running = self.selected_attempts(selection, |a| !a.is_prefetched() && !is_cancelled(a));

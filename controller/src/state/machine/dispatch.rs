@@ -9,6 +9,7 @@ use xce_model::job::{Ending, Outcome, StopCause};
 
 use super::{State, stale};
 use crate::state::command::Dispatch;
+use crate::state::jobs::Pause;
 use crate::state::user_records::Receipt;
 
 impl State {
@@ -69,7 +70,9 @@ impl State {
             return Err(stale(format!("the prefetch queue of {host} must be revoked first")));
         }
         match how {
-            Preempt::Suspend if attempt.pause.is_none() && !id.is_member() => self.pause(id, true),
+            Preempt::Suspend if attempt.pause.is_none() && !id.is_member() => {
+                self.pause(id, Pause::preemption(self.out.now))
+            }
             Preempt::Requeue if attempt.shape.requeueable && self.is_spare(id) => {
                 self.dismiss(id.whole(), &[id.member], StopCause::Resized);
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use xce_model::job::{Ending, Exit, JobOption, MemberInfo, Outcome, StopCause};
 use xce_model::limits::MEMBERS;
 use xce_model::scheduler_interface::Change;
-use xce_model::units::LONGEST_DURATION;
+use xce_model::units::{LONGEST_DURATION, Size};
 use xce_model::{AttemptId, JobId};
 
 use super::State;
@@ -49,6 +49,9 @@ impl State {
         let was_measured = outcome.exit.is_some() || !outcome.run_time.is_zero();
         if member.phase == MemberPhase::Started && was_measured {
             self.learn_run_time(id.job, member.grant.resources.cpus, outcome.run_time);
+        }
+        if outcome.ending == Ending::Finished && outcome.is_success() {
+            self.learn_peak(id.job, Size(outcome.peak_mem.0 / u64::from(member.tasks.max(1))));
         }
         match is_elastic {
             true => self.elastic_member_ended(id.whole(), member, outcome),
@@ -123,6 +126,9 @@ impl State {
     pub(super) fn settle_attempt(&mut self, whole: AttemptId) {
         let Some(attempt) = self.jobs.attempt(whole) else { return };
         let is_elastic = attempt.elastic().is_some();
+        if let Some(at) = attempt.resumes_at() {
+            self.jobs.wake_at(at, whole.job);
+        }
         if is_elastic {
             self.time_shortfall(whole);
         }

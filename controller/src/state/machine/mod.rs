@@ -7,9 +7,11 @@ mod attempt_end;
 mod calls;
 mod consequences;
 mod control;
+mod deliveries;
 mod dispatch;
 mod elastic;
 mod member_end;
+mod memory;
 mod orders;
 mod prefetch;
 mod queries;
@@ -17,6 +19,7 @@ mod resolve;
 mod start;
 mod steps;
 mod submit;
+mod suspension;
 #[cfg(test)]
 mod tests;
 mod unadopted;
@@ -247,6 +250,7 @@ impl State {
         while let Some(id) = self.jobs.pop_due(self.out.now) {
             if self.jobs.get(id).is_some_and(|job| job.ended_at.is_none()) {
                 self.jobs.edit(id);
+                self.resume_overdue(id);
                 self.expire_attempts(id);
             }
         }

@@ -132,15 +132,19 @@ impl State {
         }
     }
 
-    pub(super) fn pause(&mut self, whole: AttemptId, preempted: bool) {
-        self.jobs.edit_attempt(whole).pause = Some(Pause { since: self.out.now, preempted });
+    pub(super) fn pause(&mut self, whole: AttemptId, pause: Pause) {
+        self.jobs.edit_attempt(whole).pause = Some(pause);
         self.tell(whole, Action::Suspend);
         self.publish_attempt(whole);
     }
 
     pub(super) fn unpause(&mut self, whole: AttemptId) {
         let attempt = self.jobs.edit_attempt(whole);
-        let length = attempt.pause.take().map_or(Duration::ZERO, |it| self.out.now.since(it.since));
+        let pause = attempt.pause.take();
+        let length = pause.map_or(Duration::ZERO, |it| self.out.now.since(it.since));
+        if pause.is_some_and(|it| it.longest.is_some()) {
+            attempt.suspended_by_owner += length;
+        }
         attempt.paused_for += length;
         for member in &mut attempt.members {
             member.paused_for += length;
@@ -179,6 +183,9 @@ impl State {
         } else if !attempt.is_prefetched() {
             if let Some(limit) = attempt.time_limit_of(member) {
                 self.out.act(&member.host, id, Action::SetTimeLimit(limit));
+            }
+            if attempt.has_raised_mem {
+                self.out.act(&member.host, id, Action::SetMemory(member.grant.resources.mem));
             }
             let pause = if attempt.pause.is_some() { Action::Suspend } else { Action::Resume };
             self.out.act(&member.host, id, pause);

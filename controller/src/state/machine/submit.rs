@@ -137,6 +137,9 @@ impl State {
             }
             job.waits = self.jobs.waits_for(&job, &elements, &submit.from_history)?.into();
             job.join_flow(flow);
+            if let Some(size) = self.auto_mem(&job) {
+                job.progress_mut().auto_mem = size;
+            }
             let (spec_bytes, level) = encoded_size(&job.spec);
             (job.bytes, job.level) = ((spec_bytes + std::mem::take(&mut new_bytes)) as u32, level);
             accepted.ids.push(id);

@@ -53,6 +53,10 @@ impl State {
             return Err(FaultKind::Denied.because(text));
         }
 
+        let raised = match waiting.is_empty() && options.has_fixed_mem() {
+            true => self.plan_raise(target, &running, options)?,
+            false => Vec::new(),
+        };
         let (growth, level) = encoded_size(options);
         if !actor.admin {
             self.accounts.quotas.check_size(
@@ -83,6 +87,9 @@ impl State {
             for &id in &running {
                 self.set_time_limit(id, limit);
             }
+        }
+        for (member, mem) in raised {
+            self.raise_mem(member, mem, options);
         }
         self.out.event(EventKind::Updated { job: target });
         Ok(waiting.len() + running.len() as u64)
@@ -149,7 +156,9 @@ fn check_mutability(
     } else if !any_waiting
         && options.iter().any(|option| option.mutability() == Mutability::WhileWaiting)
     {
-        format!("job {target} is running, so its queue, resources and start time are settled")
+        format!(
+            "job {target} is running, so its queue, resources and start time are settled; it can only get more --mem"
+        )
     } else {
         return Ok(());
     };

@@ -14,7 +14,7 @@ use super::State;
 use crate::state::cluster::Rule;
 use crate::state::hosts::HostConnection;
 use crate::state::jobs::view::clip;
-use crate::state::jobs::{MemberPhase, Status};
+use crate::state::jobs::{MemberPhase, Pause, Status};
 
 impl State {
     pub(super) fn join(&mut self, join: WorkerJoin) -> Result<HostConnection, Fault> {
@@ -38,6 +38,7 @@ impl State {
         } else if self.hosts.named(name)?.draining.is_some() {
             self.out.order(name, Order::Drain(true));
         }
+        self.resize_oldest_waiting();
         Ok(HostConnection { host: join.name, number })
     }
 
@@ -93,6 +94,10 @@ impl State {
     /// lost too.
     pub(super) fn give_up_members(&mut self, name: &str) {
         for id in self.members_on(name) {
+            let is_never_frozen = self.jobs.attempt(id).is_some_and(|it| !it.shape.requeueable);
+            if is_never_frozen && self.cluster.follows(Rule::LostHostOverrulesRequeue) {
+                self.hosts.add_stray(name, id);
+            }
             self.end_member(id, Outcome::bare(Ending::HostLost, self.out.now));
         }
     }
@@ -167,6 +172,7 @@ impl State {
             Report::Ended { attempt, mut outcome } => {
                 let calls = outcome.calls.as_mut().map(|it| std::mem::take(&mut it.followers));
                 let peak_mem = outcome.peak_mem;
+                self.hosts.forget_stray(host, attempt);
                 if is_here(attempt) {
                     self.ended(attempt, host, outcome);
                 }
@@ -229,7 +235,7 @@ impl State {
         if attempt.is_prefetched() {
             self.promote_prefetched(id);
             if self.jobs[id.job].is_frozen() {
-                self.pause(id, false);
+                self.pause(id, Pause::suspension(self.out.now, self.suspension_left(id)));
             }
         }
         let attempt = self.jobs.edit_attempt(id);

@@ -1,6 +1,7 @@
 //! What is kept for each user: idempotency keys, past usage, and the size of their live jobs.
 
 mod keys;
+mod peaks;
 mod quota;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,10 +10,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use xce_model::scheduler_interface::{Change, Demand, DemandId, UserUsage};
+use xce_model::units::Size;
 use xce_model::{BStr, BString, Timestamp};
 
 pub use keys::{Delivery, Keys, Receipt};
 pub use quota::Quotas;
+
+use peaks::PeaksByKind;
 
 use super::jobs::{Job, Status};
 
@@ -33,6 +37,7 @@ pub struct UserRecord {
     usage: UserUsage,
     /// The name of the user's latest single jobs, and a moving average of their run times.
     run_time_estimate: Option<(BString, Duration)>,
+    peaks: PeaksByKind,
 }
 
 /// Updates a moving average of run times. The average rises quickly and falls slowly, because
@@ -66,6 +71,18 @@ impl Accounts {
         let earlier = record.run_time_estimate.take().filter(|(same, _)| same == name);
         let estimate = next_estimate(earlier.map(|(_, estimate)| estimate), ran);
         record.run_time_estimate = Some((name.into(), estimate));
+    }
+
+    /// Records the peak of one of the job's tasks. The user must already have been charged for it.
+    pub fn note_peak(&mut self, job: &Job, peak: Size) {
+        if let Some(record) = self.users.get_mut(&*job.user) {
+            record.peaks.note(&job.spec.kind(), peak);
+        }
+    }
+
+    /// The memory that one of the job's tasks should ask for, by its user's jobs of the same kind.
+    pub fn mem_estimate(&self, job: &Job) -> Option<Size> {
+        self.users.get(&*job.user)?.peaks.estimate(&job.spec.kind())
     }
 
     /// What a variant of a job asks of a scheduler now, if anything.

@@ -26,7 +26,7 @@ const TABLES: &str = "
     INSERT INTO applied VALUES (0);
     CREATE TABLE jobs (
         id INTEGER PRIMARY KEY, user TEXT, queue TEXT, name BLOB, state INTEGER, ended_at INTEGER,
-        elements INTEGER, has_variables INTEGER, record BLOB
+        elements INTEGER, has_variables INTEGER, record BLOB, bytes INTEGER
     );
     CREATE INDEX jobs_with_variables ON jobs (ended_at) WHERE has_variables;
     CREATE INDEX jobs_by_user ON jobs (user);
@@ -34,7 +34,7 @@ const TABLES: &str = "
     CREATE INDEX jobs_by_name ON jobs (name);
     CREATE INDEX jobs_by_state ON jobs (state);
     CREATE INDEX jobs_by_end ON jobs (ended_at);
-    CREATE TABLE kept_by_user (user TEXT PRIMARY KEY, elements INTEGER);
+    CREATE TABLE kept_by_user (user TEXT PRIMARY KEY, elements INTEGER, bytes INTEGER);
     CREATE TABLE retention (clock INTEGER);
     CREATE TABLE attempts (
         job INTEGER, element INTEGER, number INTEGER, record BLOB, PRIMARY KEY (job, element, number)
@@ -193,7 +193,7 @@ fn write(
     let execute = |sql: &str, values: &[&dyn rusqlite::ToSql]| {
         transaction.prepare_cached(sql)?.execute(values)
     };
-    let (mut events, mut added) = (Vec::new(), BTreeMap::<&str, i64>::new());
+    let (mut events, mut added) = (Vec::new(), BTreeMap::<&str, (i64, i64)>::new());
     let mut environments = BTreeMap::new();
     for record in records {
         match record {
@@ -207,6 +207,17 @@ fn write(
                 let (state, elements) = (counts.overall() as u8, counts.total());
                 let (queue, ended_at) = (job.queue(), job.ended_at.unwrap_or_default().0);
                 let (id, has_variables) = (job.id.0, job.spec.options.variables().next().is_some());
+                let record = seal(job);
+                // The job's own count includes its environment, if it was the first to have that.
+                let bytes = i64::from(job.bytes).max(record.len() as i64);
+                let mut find =
+                    transaction.prepare_cached("SELECT elements, bytes FROM jobs WHERE id = ?")?;
+                let replaced: Option<(i64, i64)> =
+                    find.query_row([id], |row| row.try_into()).optional()?;
+                let (old_elements, old_bytes) = replaced.unwrap_or_default();
+                let (more_elements, more_bytes) = added.entry(&job.user).or_default();
+                *more_elements += elements as i64 - old_elements;
+                *more_bytes += bytes - old_bytes;
                 let values = params![
                     id,
                     *job.user,
@@ -216,13 +227,10 @@ fn write(
                     ended_at,
                     elements,
                     has_variables,
-                    seal(job)
+                    record,
+                    bytes
                 ];
-                let mut find =
-                    transaction.prepare_cached("SELECT elements FROM jobs WHERE id = ?")?;
-                let replaced = find.query_row([job.id.0], |row| row.get(0)).optional()?;
-                *added.entry(&job.user).or_default() += elements as i64 - replaced.unwrap_or(0);
-                execute("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values)?;
+                execute("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)?;
                 environments.insert(job.environment, (ended_at, environment));
             }
         }
@@ -238,9 +246,10 @@ fn write(
         let (last, at) = chunk.last().map(|event| (event.sequence, event.at.0)).unzip();
         execute("REPLACE INTO events VALUES (?, ?, ?)", params![last, at, seal(&chunk)])?;
     }
-    for (user, elements) in added {
-        let sql = "INSERT INTO kept_by_user VALUES (?, ?) ON CONFLICT DO UPDATE SET elements = elements + ?2";
-        execute(sql, params![user, elements])?;
+    for (user, (elements, bytes)) in added {
+        let sql = "INSERT INTO kept_by_user VALUES (?, ?, ?)
+            ON CONFLICT DO UPDATE SET elements = elements + ?2, bytes = bytes + ?3";
+        execute(sql, params![user, elements, bytes])?;
     }
     // The row is deleted and inserted, because SQLite skips an update that changes nothing and
     // would skip the sync too.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use rusqlite::{Connection, OptionalExtension, params};
+use rusqlite::{Connection, OptionalExtension, params, params_from_iter};
 use xce_model::Timestamp;
 use xce_model::cluster::HistoryConf;
 use xce_model::event::{Event, EventKind};
@@ -109,27 +109,31 @@ fn drop_secrets(database: &Connection, oldest: Timestamp) -> anyhow::Result<bool
     Ok(records.len() == REWRITES_PER_SLICE)
 }
 
-/// A job's id, its user and its number of elements.
-type Candidate = (u64, String, u64);
+/// A job's id, its user, and its numbers of elements and bytes.
+type Candidate = (u64, String, u64, u64);
 
 /// The next job to drop: the oldest of all if it is too old, or else the oldest of a user who has
-/// too many. An array stays whole for as long as any of it is within its user's count.
+/// too much. A job stays whole for as long as any of it is within its user's limits.
 fn next_to_drop(
     database: &Connection,
     limits: HistoryConf,
     now: Timestamp,
 ) -> rusqlite::Result<Option<Candidate>> {
-    let too_old =
-        "SELECT id, user, elements FROM jobs WHERE ended_at <= ? ORDER BY ended_at, id LIMIT 1";
-    let too_many = "SELECT id, jobs.user, jobs.elements FROM kept_by_user AS kept
+    let too_old = "SELECT id, user, elements, bytes FROM jobs
+        WHERE ended_at <= ? ORDER BY ended_at, id LIMIT 1";
+    let too_much = "SELECT id, jobs.user, jobs.elements, jobs.bytes FROM kept_by_user AS kept
         JOIN jobs ON id = (SELECT min(id) FROM jobs AS own WHERE own.user = kept.user)
-        WHERE kept.elements > ?1 AND kept.elements - jobs.elements >= ?1 LIMIT 1";
-    let first = |sql, limit: u64| {
-        let limit = i64::try_from(limit).unwrap_or(i64::MAX);
-        database.prepare_cached(sql)?.query_row([limit], |row| row.try_into()).optional()
+        WHERE (kept.elements > ?1 OR kept.bytes > ?2)
+            AND (kept.elements - jobs.elements >= ?1 OR kept.bytes - jobs.bytes >= ?2) LIMIT 1";
+    let first = |sql, limits: &[u64]| {
+        let limits = limits.iter().map(|&limit| i64::try_from(limit).unwrap_or(i64::MAX));
+        database
+            .prepare_cached(sql)?
+            .query_row(params_from_iter(limits), |row| row.try_into())
+            .optional()
     };
-    match first(too_old, (now - limits.max_age.0).0)? {
-        None => first(too_many, limits.max_jobs),
+    match first(too_old, &[(now - limits.max_age.0).0])? {
+        None => first(too_much, &[limits.max_jobs, limits.size_limit().0]),
         found => Ok(found),
     }
 }
@@ -140,17 +144,18 @@ fn trim_jobs(database: &Connection, limits: HistoryConf, now: Timestamp) -> rusq
             AND element IN (SELECT element FROM attempts WHERE job = ?1 LIMIT ?2)",
     )?;
     let mut drop_job = database.prepare_cached("DELETE FROM jobs WHERE id = ?")?;
-    let mut uncount = database
-        .prepare_cached("UPDATE kept_by_user SET elements = elements - ? WHERE user = ?")?;
+    let mut uncount = database.prepare_cached(
+        "UPDATE kept_by_user SET elements = elements - ?, bytes = bytes - ? WHERE user = ?",
+    )?;
     let mut dropped = 0;
     while dropped < ROWS_PER_SLICE
-        && let Some((id, user, elements)) = next_to_drop(database, limits, now)?
+        && let Some((id, user, elements, bytes)) = next_to_drop(database, limits, now)?
     {
         let attempts = drop_attempts.execute(params![id, ROWS_PER_SLICE])?;
         dropped += attempts;
         if attempts < ROWS_PER_SLICE {
             dropped += drop_job.execute([id])?;
-            uncount.execute(params![elements, user])?;
+            uncount.execute(params![elements, bytes, user])?;
         }
     }
     Ok(dropped >= ROWS_PER_SLICE)

@@ -13,7 +13,7 @@ use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use slab::Slab;
 use xce_model::AttemptId;
-use xce_protocol::message::JobLaunch;
+use xce_protocol::message::{Action, JobLaunch};
 
 use super::pinning::least_loaded;
 use super::sockets::Sockets;
@@ -188,6 +188,9 @@ impl Pool {
     /// Sends a command to the attempt's shepherd, if the attempt has one.
     pub fn send(&mut self, attempt: AttemptId, command: Command) {
         if let Some(&key) = self.busy.get(&attempt) {
+            if let Command::Act(Action::SetMemory(limit)) = command {
+                (self.shepherds[key].claim, self.shepherds[key].unclaimed) = (limit.0, 0);
+            }
             self.send_to(key, &ToShepherd::Command(command));
         }
     }
