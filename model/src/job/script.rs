@@ -21,22 +21,32 @@ impl JobScript {
     /// Reads a script, taking no more than the size limit from `source`. `name` is for error
     /// messages.
     pub fn read(name: &str, source: impl Read) -> Result<Self, Invalid> {
-        let script = Self::read_for_sbatch(name, source)?;
+        let script = Self::read_any(name, source)?;
         let is_for_sbatch = |(_, line): &(_, &[u8])| line.starts_with(b"#SBATCH");
         let mut header =
             own_lines(&script.text).take_while(|(_, it)| it.is_empty() || it[0] == b'#');
-        if let Some((number, _)) = header.find(is_for_sbatch).filter(|_| script.options.is_empty())
-        {
+        if let Some((number, _)) = header.find(is_for_sbatch) {
             return Err(invalid!(
-                "{name}:{number}: #SBATCH lines would be ignored; submit the script with the sbatch of `xcectl compat DIR`, or write its options as #XCE lines"
+                "{name}:{number}: #SBATCH lines would be ignored; submit the script with the sbatch of `xcectl compat DIR`, or write its options as #XCE lines in place of them"
             ));
         }
         drop(header);
         Ok(script)
     }
 
-    /// Like [`Self::read`], for a caller that reads the `#SBATCH` lines itself.
+    /// Like [`Self::read`], for a caller that reads the `#SBATCH` lines itself, and no others.
     pub fn read_for_sbatch(name: &str, source: impl Read) -> Result<Self, Invalid> {
+        let script = Self::read_any(name, source)?;
+        let is_ours = |(_, line): &(_, &[u8])| after_marker(line, "#XCE").is_some_and(has_option);
+        if let Some((number, _)) = own_lines(&script.text).find(is_ours) {
+            return Err(invalid!(
+                "{name}:{number}: sbatch would ignore #XCE lines; submit the script with `xcectl submit`, or write its options as #SBATCH lines in place of them"
+            ));
+        }
+        Ok(script)
+    }
+
+    fn read_any(name: &str, source: impl Read) -> Result<Self, Invalid> {
         let mut bytes = Vec::new();
         (source.take(SCRIPT_BYTES as u64 + 1).read_to_end(&mut bytes))
             .map_err(|error| invalid!("cannot read {name}: {error}"))?;
@@ -84,6 +94,13 @@ fn after_marker<'a>(line: &'a [u8], marker: &str) -> Option<&'a [u8]> {
     start.eq_ignore_ascii_case(marker.as_bytes()).then_some(rest)
 }
 
+/// Whether an option follows a marker, whatever separates the two.
+fn has_option(words: &[u8]) -> bool {
+    let Some((separator, name)) = words.split_once_str("--") else { return false };
+    !separator.chars().any(char::is_alphanumeric)
+        && name.first().is_some_and(u8::is_ascii_alphabetic)
+}
+
 /// Directives end at the first command. A line that looks like one and would have no effect is an
 /// error, with its number.
 fn directives(text: &[u8]) -> Result<Options, (usize, Invalid)> {
@@ -91,7 +108,7 @@ fn directives(text: &[u8]) -> Result<Options, (usize, Invalid)> {
     for (number, line) in own_lines(text) {
         has_had_command |= !line.is_empty() && line[0] != b'#';
         let Some(words) = after_marker(line, "#XCE") else { continue };
-        let has_option = words.trim_start_with(char::is_whitespace).starts_with(b"--");
+        let has_option = has_option(words);
         let parsed = match words.first() {
             _ if has_had_command && has_option => Err(invalid!(
                 "a directive must come before the first command; move this one up, or write ##XCE to make it a comment"
@@ -99,7 +116,7 @@ fn directives(text: &[u8]) -> Result<Options, (usize, Invalid)> {
             _ if has_had_command => Ok(()),
             Some(byte) if byte.is_ascii_whitespace() => parse_directive(words, &mut options),
             _ if has_option => Err(invalid!(
-                "#XCE must be followed by a plain space, which a no-break space is not"
+                "#XCE must be followed by a plain space, and not by a colon, a no-break space or the like"
             )),
             _ => Ok(()),
         };
@@ -166,6 +183,14 @@ mod tests {
     }
 
     #[test]
+    fn sbatch_refuses_the_directives_that_it_would_ignore() {
+        let read = |text: &str| JobScript::read_for_sbatch("job.sh", text.as_bytes());
+        assert!(read("#SBATCH -c2\n##XCE --cpus 2\n#XCE: a remark").is_ok());
+        let refusal = read("#SBATCH -c2\n#XCE --mem 1G").unwrap_err().to_string();
+        assert!(refusal.starts_with("job.sh:2: sbatch would ignore #XCE lines"), "{refusal}");
+    }
+
+    #[test]
     fn a_script_as_editors_save_it_equals_the_clean_one() {
         let crlf = CLEAN.replace('\n', "\r\n");
         for saved in [format!("\u{feff}{crlf}"), CLEAN.replace('\n', "\r"), format!("\n\n{CLEAN}")]
@@ -187,11 +212,15 @@ mod tests {
             ),
             (
                 "#XCE\u{a0}--cpus 2".as_bytes(),
-                "job.sh:1: #XCE must be followed by a plain space, which a no-break space is not",
+                "job.sh:1: #XCE must be followed by a plain space, and not by a colon, a no-break space or the like",
             ),
             (
-                b"#!/bin/sh\n#SBATCH -c2",
-                "job.sh:2: #SBATCH lines would be ignored; submit the script with the sbatch of `xcectl compat DIR`, or write its options as #XCE lines",
+                b"#XCE: --cpus 2",
+                "job.sh:1: #XCE must be followed by a plain space, and not by a colon, a no-break space or the like",
+            ),
+            (
+                b"#XCE --hold\n#SBATCH -c2",
+                "job.sh:2: #SBATCH lines would be ignored; submit the script with the sbatch of `xcectl compat DIR`, or write its options as #XCE lines in place of them",
             ),
             (b"#XCE --mem\n", "job.sh:1: --mem: needs a value (SIZE)"),
             (b"\x7fELF\0", "job.sh is not a text script; to run a program, put -- before it"),
