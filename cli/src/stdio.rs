@@ -4,8 +4,11 @@ use std::os::fd::BorrowedFd;
 
 use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fs::FileType;
 use rustix::io::Errno;
 use rustix::pipe::PIPE_BUF;
+use rustix::stdio::stdin;
+use xce_model::limits::CHUNK_BYTES;
 use xce_protocol::message::Stream;
 
 use crate::print;
@@ -40,4 +43,22 @@ pub fn write_some(stream: Stream, bytes: &[u8]) -> Result<usize> {
         }
     }
     Ok(written)
+}
+
+/// Reads what standard input has now, which may be nothing. `None` is the end of the input.
+pub fn read_some() -> Result<Option<Vec<u8>>> {
+    let mut bytes = Vec::with_capacity(CHUNK_BYTES);
+    match rustix::io::read(stdin(), rustix::buffer::spare_capacity(&mut bytes)) {
+        Ok(1..) | Err(Errno::AGAIN | Errno::INTR) => Ok(Some(bytes)),
+        // `nohup` leaves a descriptor that cannot be read, to say that there is no input.
+        Ok(0) | Err(Errno::BADF) => Ok(None),
+        // A terminal that has hung up no longer answers as a terminal.
+        Err(Errno::IO) if is_device(stdin()) => Ok(None),
+        Err(errno) => anyhow::bail!("cannot read standard input: {}", std::io::Error::from(errno)),
+    }
+}
+
+fn is_device(file: BorrowedFd) -> bool {
+    let kind = rustix::fs::fstat(file).map(|stat| FileType::from_raw_mode(stat.st_mode));
+    kind == Ok(FileType::CharacterDevice)
 }

@@ -3,17 +3,14 @@
 use std::io::IsTerminal;
 use std::time::Instant;
 
-use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};
-use rustix::io::Errno;
 use rustix::stdio::stdin;
 use xce_model::fault::FaultKind;
-use xce_model::limits::CHUNK_BYTES;
 use xce_protocol::message::InputData;
 use xceclient::{HOST_AWAY_PAUSE, Pending};
 
 use super::job::AttachedJob;
-use crate::stdio::is_ready;
+use crate::stdio::{is_ready, read_some};
 use crate::terminal::{self, BACKGROUND_PAUSE, RawMode};
 
 enum InputPhase {
@@ -62,7 +59,7 @@ impl<'a> InputRelay<'a> {
         if let InputPhase::Pausing(until, _) = self.phase { Some(until) } else { None }
     }
 
-    pub fn advance(&mut self) {
+    pub fn advance(&mut self) -> anyhow::Result<()> {
         self.phase = match std::mem::replace(&mut self.phase, InputPhase::Over) {
             InputPhase::Starting(mut started) => match started.try_take() {
                 None => InputPhase::Starting(started),
@@ -71,7 +68,7 @@ impl<'a> InputRelay<'a> {
                     InputPhase::Reading
                 }
             },
-            InputPhase::Reading if is_ready(more_input()) => self.read(),
+            InputPhase::Reading if is_ready(more_input()) => self.read()?,
             InputPhase::Sending(data, mut taken) => match taken.try_take() {
                 None => InputPhase::Sending(data, taken),
                 Some(Ok(())) if data != InputData::End => InputPhase::Reading,
@@ -87,22 +84,22 @@ impl<'a> InputRelay<'a> {
             }
             unchanged => unchanged,
         };
+        Ok(())
     }
 
-    fn read(&mut self) -> InputPhase {
+    fn read(&mut self) -> anyhow::Result<InputPhase> {
         if terminal::is_in_background() {
-            return InputPhase::Pausing(Instant::now() + BACKGROUND_PAUSE, None);
+            return Ok(InputPhase::Pausing(Instant::now() + BACKGROUND_PAUSE, None));
         }
-        let mut bytes = Vec::with_capacity(CHUNK_BYTES);
-        match rustix::io::read(stdin(), spare_capacity(&mut bytes)) {
-            Err(Errno::AGAIN | Errno::INTR) => InputPhase::Reading,
-            Ok(0) | Err(_) => self.send(InputData::End),
-            Ok(length) => {
+        Ok(match read_some()? {
+            None => self.send(InputData::End),
+            Some(bytes) if bytes.is_empty() => InputPhase::Reading,
+            Some(bytes) => {
                 let offset = self.bytes_read;
-                self.bytes_read += length as u64;
+                self.bytes_read += bytes.len() as u64;
                 self.send(InputData::Bytes { offset, bytes: bytes.into() })
             }
-        }
+        })
     }
 
     fn send(&self, data: InputData) -> InputPhase {

@@ -116,7 +116,7 @@ impl Session<'_> {
             if ended.is_some() && (self.output.is_complete() || should_leave) {
                 return Ok(ended);
             }
-            self.input.advance();
+            self.input.advance()?;
             self.explain(job);
             self.sleep(job);
         }

@@ -9,20 +9,18 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::io::Errno;
 use rustix::stdio::stdin;
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 use xce_model::JobRef;
 use xce_model::job::Exit;
-use xce_model::limits::CHUNK_BYTES;
 use xce_model::signal::{Broadcast, Signal};
 use xce_model::text::printable;
 use xce_protocol::message::{Stream, TaskInput};
 use xceclient::{Client, TaskEvent, TaskSpec, Tasks, calling_job};
 
 use self::lines::LineMerger;
-use crate::stdio::{is_ready, room_in, write_some};
+use crate::stdio::{is_ready, read_some, room_in, write_some};
 use crate::terminal::{BACKGROUND_PAUSE, is_ignored, is_in_background};
 use crate::{CommandResult, status};
 
@@ -102,7 +100,7 @@ impl TaskMonitor {
                     None => break,
                 }
             }
-            self.pass_input();
+            self.pass_input()?;
             self.sleep();
         }
     }
@@ -201,17 +199,17 @@ impl TaskMonitor {
         is_wanted.then(|| PollFd::from_borrowed_fd(stdin(), PollFlags::IN))
     }
 
-    fn pass_input(&mut self) {
+    fn pass_input(&mut self) -> Result<()> {
         if self.input_interest().is_some_and(is_ready) {
-            let mut bytes = Vec::with_capacity(CHUNK_BYTES);
-            match rustix::io::read(stdin(), rustix::buffer::spare_capacity(&mut bytes)) {
-                Err(Errno::AGAIN | Errno::INTR) => {}
-                Ok(0) | Err(_) => self.has_input = !self.tasks.end_input(),
-                Ok(_) => {
+            match read_some()? {
+                None => self.has_input = !self.tasks.end_input(),
+                Some(bytes) if bytes.is_empty() => {}
+                Some(bytes) => {
                     self.tasks.write_input(&bytes);
                 }
             }
         }
+        Ok(())
     }
 
     fn sleep(&self) {
