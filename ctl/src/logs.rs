@@ -87,6 +87,15 @@ impl Logs {
     }
 
     fn print(&self, client: &Client, job: &JobDetail) -> anyhow::Result<()> {
+        // Such a job may never have opened its file, which then holds another job's output.
+        if let Some(reason) = job.info.reason.as_ref().filter(|_| has_ended_unstarted(job)) {
+            print::note(format_args!(
+                "job {} never started: {}",
+                job.info.reference(),
+                reason.text
+            ));
+            return Ok(());
+        }
         let stream = if self.stderr { Stream::Stderr } else { Stream::Stdout };
         let layout = job.spec.as_ref().and_then(|spec| Layout::of(&spec.options).ok()?);
         match layout.is_some_and(Layout::is_elastic) {
@@ -149,6 +158,13 @@ impl Logs {
         let read = if self.stderr && *stderr != Destination::WithStdout { stderr } else { stdout };
         matches!(read, Destination::File { shared: true, .. })
     }
+}
+
+/// Whether the job has had attempts, and has ended although none of them ran anything.
+fn has_ended_unstarted(job: &JobDetail) -> bool {
+    let outcomes = job.attempts.iter().filter_map(|attempt| attempt.outcome.as_ref());
+    let unstarted = outcomes.filter(|outcome| outcome.is_unstarted()).count();
+    job.info.state.has_ended() && unstarted > 0 && unstarted == job.info.attempt as usize
 }
 
 fn print_log(mut log: JobLog) -> anyhow::Result<()> {

@@ -6,12 +6,13 @@ use std::ffi::{OsStr, OsString};
 use std::fs::{File, OpenOptions};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use bstr::{BString, ByteSlice};
+use rustix::process::set_parent_process_death_signal;
 use xce_cli::{CommandResult, status};
 use xce_model::job::variables as xce;
 use xce_model::signal::Signal;
@@ -123,11 +124,12 @@ impl SlurmVariables {
         }
         if let Some(alarm) = variable(ALARM) {
             let mut signaller = Command::new(own_path()?);
-            signaller
-                .args([SIGNALLER, &alarm])
-                .stdin(Stdio::null())
-                .stdout(Stdio::null())
-                .spawn()?;
+            signaller.args([SIGNALLER, &alarm]).stdin(Stdio::null()).stdout(Stdio::null());
+            // The signaller ends with the script, or the job would seem to have left a process behind.
+            let end_with_parent =
+                || Ok(set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?);
+            // SAFETY: the closure makes one system call, and allocates nothing.
+            unsafe { signaller.pre_exec(end_with_parent) }.spawn()?;
         }
         Ok(variables)
     }
@@ -177,7 +179,10 @@ impl SlurmVariables {
             };
             let is_alone = match self.get("SLURM_STEP_ID") {
                 Some(_) => has("t") || self.get("SLURM_NTASKS").is_some_and(|count| count == "1"),
-                None => has("ajJ") || self.get("SLURM_ARRAY_TASK_ID").is_none(),
+                None => {
+                    has("ajJ")
+                        || self.get("SLURM_ARRAY_TASK_COUNT").is_none_or(|count| count == "1")
+                }
             };
             let is_fresh = self.get(APPEND).is_none() && self.get("SLURM_RESTART_COUNT").is_none();
             if is_alone && is_fresh && file.metadata()?.is_file() {
@@ -192,12 +197,15 @@ impl SlurmVariables {
     pub fn become_program(self, words: &[OsString]) -> CommandResult {
         let (program, arguments) = words.split_first().context("no command was given")?;
         // This process's own streams are redirected, so that a failure to start is written there
-        // too.
-        if let Some(file) = self.open(1)? {
-            rustix::stdio::dup2_stdout(file)?;
-        }
+        // too. The error stream comes first, as it must carry any failure to open the others.
         if let Some(file) = self.open(2)? {
             rustix::stdio::dup2_stderr(file)?;
+            if variable(xce::TASK_SET).is_none() {
+                link_errors();
+            }
+        }
+        if let Some(file) = self.open(1)? {
+            rustix::stdio::dup2_stdout(file)?;
         }
         if let Some(file) = self.open(0)? {
             rustix::stdio::dup2_stdin(file)?;
@@ -210,6 +218,16 @@ impl SlurmVariables {
         say("xcectl", format_args!("error: cannot run {}: {}", program.display(), command.exec()));
         Ok(COMMAND_NOT_FOUND)
     }
+}
+
+/// Shows the shepherd where the job's errors now go, so that it can say there why it ends the job.
+fn link_errors() -> Option<()> {
+    let [tmpdir, access] =
+        [xce::TMPDIR, xce::ACCESS].map(|name| std::env::var_os(name).map(PathBuf::from));
+    // The private folder lies beside the job's access file. A folder of the user's is left alone.
+    let tmpdir = tmpdir.filter(|it| it.parent() == access.as_deref().and_then(Path::parent))?;
+    let errors = std::fs::read_link("/proc/self/fd/2").ok()?;
+    std::os::unix::fs::symlink(errors, tmpdir.join(xce::ERRORS_LINK)).ok()
 }
 
 /// The value of `--signal=[B:]SIG[@SECONDS]`: a signal to send shortly before the time limit.

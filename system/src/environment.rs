@@ -31,6 +31,8 @@ pub fn capture_environment() -> Environment {
     let variables = std::env::vars_os()
         .filter(|(name, _)| !(launchers_are_ours && variables::is_for_launchers(name.as_bytes())))
         .filter(|(name, _)| !variables::is_never_inherited(name.as_bytes()))
+        // Some shells set `HOST` to the machine's name. Any other value is the user's own.
+        .filter(|(name, value)| name != "HOST" || !is_this_host(value))
         .map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat());
     let limits = (0..).zip(INHERITED_LIMITS).map(|(position, resource)| ResourceLimit {
         resource: position,
@@ -42,6 +44,10 @@ pub fn capture_environment() -> Environment {
         limits: limits.collect(),
         issuers: Vec::new(),
     }
+}
+
+fn is_this_host(name: &std::ffi::OsStr) -> bool {
+    name.to_string_lossy().split('.').next() == crate::host_name().split('.').next()
 }
 
 /// The `umask` call can only read by writing, which would race with the caller's other threads.

@@ -2,10 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Cluster, assert_has, gate, is_alive, needs_root, until};
-use crate::probes::{FOR_EVER, Unprivileged, failed_with, pid_in, wrapped_worker};
+use crate::harness::{Cluster, assert_has, gate, is_alive, needs_root, signal, skip, until};
+use crate::probes::{
+    FOR_EVER, Unprivileged, compile, failed_with, pid_in, stat_field, wrapped_worker,
+};
 
 /// Leaves five processes that ignore TERM, each in another way, and lists them in `pids`.
 const ESCAPES: &str = "
@@ -99,4 +102,73 @@ fn a_job_that_xce_ends_is_not_done_even_if_it_exits_0() {
         assert_eq!(cluster.ended(id)["reason"]["code"], "dependency_failed");
     }
     assert!(!cluster.path("started").exists());
+}
+
+#[test]
+fn a_job_stands_still_when_its_worker_and_its_shepherd_are_both_killed() {
+    let cluster = Cluster::without_workers("");
+    let mut worker = cluster.worker("a", "");
+    let script = "echo $PPID > shepherd; sleep 1000 & echo $! > child
+        (env -i setsid sleep 1000 & echo $! > orphan); echo $$ > first; exec sleep 1000";
+    let id = cluster.submit(&Unprivileged::new(&cluster, "nobody").access, script);
+    let [shepherd, child, orphan, first] =
+        ["shepherd", "child", "orphan", "first"].map(|file| pid_in(&cluster, file));
+    // A shepherd has two sockets for its workers, and two for each process group that it has seen.
+    until("the shepherd has seen the orphan's group", || {
+        let links = std::fs::read_dir(format!("/proc/{shepherd}/fd"));
+        let links = links.unwrap_or_else(|_| skip("only root can list a shepherd's descriptors"));
+        let targets = links.filter_map(|link| std::fs::read_link(link.ok()?.path()).ok());
+        targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count() == 6
+    });
+    worker.signal(Signal::KILL);
+    worker.wait();
+    signal(shepherd, Signal::KILL);
+    until("the first group is stopped", || {
+        [first, child].map(|pid| stat_field(pid, 3)) == ["T"; 2]
+    });
+    until("the orphan is dead", || !is_alive(orphan));
+
+    let _worker = cluster.worker("a", "");
+    failed_with(&cluster, id, "host_lost");
+    assert_eq!([first, child].map(is_alive), [false; 2]);
+}
+
+#[test]
+fn a_suspended_job_that_is_continued_is_stopped_again_and_charged() {
+    let cluster = Cluster::with_cpus(1, "");
+    let id = cluster.submit("--time 3s", "sleep 1000 & echo $! > pid; wait");
+    let pid = pid_in(&cluster, "pid");
+    cluster.wait_for_state(id, "running");
+    cluster.ok(&format!("suspend {id}"));
+    until("the job is stopped", || stat_field(pid, 3) == "T");
+    signal(pid, Signal::CONT);
+    until("the job is stopped again", || stat_field(pid, 3) == "T");
+    let target = rustix::process::Pid::from_raw(pid as i32).unwrap();
+    until("the job has used up its time", || {
+        rustix::process::kill_process(target, Signal::CONT).is_err()
+    });
+    failed_with(&cluster, id, "time_limit");
+}
+
+#[test]
+fn a_job_that_does_not_stay_frozen_without_a_lease_is_killed() {
+    let cluster = Cluster::without_workers("heartbeat_interval = '500ms'\nhost_lost_after = '3s'");
+    let stalled = cluster.worker("a", "");
+    cluster.submit("", "echo $$ > pid; exec sleep 1000");
+    let pid = pid_in(&cluster, "pid");
+    stalled.signal(Signal::STOP);
+    let target = rustix::process::Pid::from_raw(pid as i32).unwrap();
+    until("the job is dead", || rustix::process::kill_process(target, Signal::CONT).is_err());
+    until("the log says why", || cluster.read("xce-1.out").contains("did not stay frozen"));
+}
+
+#[test]
+fn files_in_memory_count_towards_the_limit_and_only_once() {
+    let cluster = Cluster::with_cpus(1, "");
+    compile(&cluster, "memory_file", &[]);
+    for kind in ["memfd", "shm"] {
+        let id = cluster.submit("--mem 40M", &format!("exec ./memory_file {kind} 64 1000"));
+        failed_with(&cluster, id, "out_of_memory");
+    }
+    cluster.done(cluster.submit("--mem 40M", "exec ./memory_file mapped 30 1"));
 }

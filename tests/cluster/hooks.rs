@@ -2,8 +2,10 @@
 
 use serde_json::json;
 
-use crate::harness::{Cluster, assert_has, gate};
-use crate::probes::{FOR_EVER, Unprivileged, assert_waits, failed_with, of_attempts};
+use crate::harness::{Cluster, assert_has, gate, until};
+use crate::probes::{
+    FOR_EVER, Unprivileged, assert_waits, failed_with, of_attempts, pid_in, stat_field,
+};
 
 #[test]
 fn the_queues_commands_surround_the_jobs_own_and_all_run_as_its_owner() {
@@ -89,4 +91,45 @@ fn a_cancel_ends_a_command_that_hangs() {
         cluster.ok(&format!("cancel {id}"));
         assert_eq!(cluster.ended(id)["state"], state);
     }
+}
+
+#[test]
+fn a_post_exec_has_only_the_rest_of_the_time_limit() {
+    let cluster = Cluster::with_cpus(1, "kill_grace = '300ms'");
+    let id = cluster.submit("--stdout log --time 1s --post-exec 'exec sleep 1000'", "true");
+    assert_eq!(cluster.done(id)["post_exec"]["signal"], 15);
+    assert_eq!(
+        cluster.read("log"),
+        "xce: job 1 had its post-exec ended on local: its time was up\n"
+    );
+}
+
+#[test]
+fn a_post_exec_can_be_suspended() {
+    let cluster = Cluster::with_cpus(1, "");
+    let id = cluster.submit("--post-exec 'echo $$ > pid; exec sleep 1000'", "true");
+    let pid = pid_in(&cluster, "pid");
+    cluster.wait_for_state(id, "running");
+    for (verb, state) in [("suspend", "T"), ("resume", "S")] {
+        cluster.ok(&format!("{verb} {id}"));
+        until(&format!("the post-exec has felt the {verb}"), || stat_field(pid, 3) == state);
+    }
+}
+
+#[test]
+fn a_signal_that_nobody_would_get_is_refused() {
+    let cluster = Cluster::with_cpus(2, "");
+    let hook = |name| format!("--{name} 'echo >> {name}; {}'", gate(&format!("{name}.end")));
+    let options = format!("--checkpoint-signal USR1 {} {}", hook("pre-exec"), hook("post-exec"));
+    let id =
+        cluster.submit(&options, &format!("trap 'echo > got' USR1; echo > job; {}", gate("got")));
+    cluster.wait_for_lines("pre-exec", 1);
+    cluster.wait_for_state(id, "running");
+    assert_has(&cluster.fails("checkpoint 1"), "its pre-exec is still running");
+    cluster.touch("pre-exec.end");
+    cluster.wait_for_lines("job", 1);
+    assert_has(&cluster.fails("signal --tasks USR1 1"), "job 1 has no tasks to signal");
+    cluster.ok("checkpoint 1");
+    cluster.wait_for_lines("post-exec", 1);
+    assert_has(&cluster.fails("checkpoint 1"), "its command has ended");
 }

@@ -83,3 +83,14 @@ fn jobs_without_a_memory_request_share_what_is_unclaimed_and_the_largest_gives_w
     assert_eq!(cluster.job(small)["attempt"], 1);
     drop(worker);
 }
+
+#[test]
+fn a_variable_that_may_be_the_users_own_is_dropped_only_if_it_is_the_submitters() {
+    let cluster = Cluster::with_cpus(1, "");
+    let inherited = |set: &str| {
+        let script = format!("{set} xcectl run -- sh -c 'echo $HOST,$RANK,$MASTER_ADDR'");
+        crate::harness::Ran::of(cluster.command("sh").args(["-c", &script])).ok()
+    };
+    assert_eq!(inherited("HOST=db RANK=8 MASTER_ADDR=n1"), "db,8,n1\n");
+    assert_eq!(inherited("HOST=$(uname -n) RANK=1 WORLD_SIZE=2 MASTER_ADDR=n1"), ",,\n");
+}

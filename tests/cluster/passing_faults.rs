@@ -57,3 +57,18 @@ fn a_failed_look_up_of_a_user_is_the_hosts_fault() {
     std::fs::remove_file(cluster.path("outage")).unwrap();
     cluster.done(id);
 }
+
+#[test]
+fn a_clock_that_jumps_ahead_does_not_end_a_workers_lifetime() {
+    let cluster = Cluster::without_workers("");
+    compile(&cluster, "stepped_clock", &["-shared", "-fPIC"]);
+    let [library, step] = ["stepped_clock", "step"].map(|name| cluster.path(name));
+    let wrapper = format!("LD_PRELOAD={} STEP_FILE={}", library.display(), step.display());
+    let _worker = wrapped_worker(&cluster, &wrapper, "a", "--cpus 2 --lifetime 1h");
+    let long = cluster.submit("--time 10m --no-requeue", &gate("go"));
+    cluster.wait_for_state(long, "running");
+    std::fs::File::create(step).unwrap().set_len(3 * 86_400).unwrap();
+    cluster.done(cluster.submit("--time 10m", "true"));
+    cluster.touch("go");
+    cluster.done(long);
+}

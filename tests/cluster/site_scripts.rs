@@ -44,6 +44,16 @@ fn a_failed_prolog_closes_the_host_and_the_job_moves_on() {
 }
 
 #[test]
+fn a_host_whose_prolog_has_failed_opens_again_by_itself() {
+    let cluster = Cluster::without_workers("");
+    let _worker = configured_worker(&cluster, "a", &script("prolog", "test -e mounted"));
+    let id = cluster.submit("--no-requeue", "true");
+    assert_closed(&cluster, "a", "the prolog exited with code 1");
+    cluster.touch("mounted");
+    cluster.done(id);
+}
+
+#[test]
 fn a_prolog_that_hangs_closes_the_host() {
     let cluster = Cluster::without_workers("");
     let _worker =
@@ -53,17 +63,23 @@ fn a_prolog_that_hangs_closes_the_host() {
 }
 
 #[test]
-fn a_failed_epilog_closes_the_host_and_leaves_the_result_alone() {
+fn a_failed_epilog_closes_the_host_until_it_passes_and_leaves_the_result_alone() {
     let cluster = Cluster::without_workers("");
-    let settings = script("epilog", "test -e mended") + "cpus = 1";
+    let settings =
+        script("epilog", "echo $XCE_JOB_ID $XCE_EXIT_CODE >> epilogs; test -e mended") + "cpus = 1";
     let _worker = configured_worker(&cluster, "a", &settings);
     let (first, second) = (cluster.submit("", &gate("go")), cluster.submit("", "true"));
     cluster.touch("go");
     assert_eq!(cluster.done(first)["attempt"], 1);
     assert_closed(&cluster, "a", "the epilog exited with code 1");
     assert_waits(&cluster, second);
+    // The failed epilog is run again, and no job is risked to find out whether the fault has passed.
+    assert_eq!(
+        cluster.wait_for_lines("epilogs", 2)[..2],
+        [format!("{first} 0"), format!("{first} 0")]
+    );
+    assert_waits(&cluster, second);
     cluster.touch("mended");
-    cluster.ok("host open a");
     cluster.done(second);
 }
 
@@ -162,11 +178,8 @@ fn a_kill_during_the_prolog_reaches_the_job() {
     let id = cluster.submit("", "sleep 1000");
     cluster.wait_for_lines("prologs", 1);
     cluster.wait_for_state(id, "running");
+    assert_has(&cluster.fails(&format!("signal USR1 {id}")), "has not started yet");
     cluster.ok(&format!("signal KILL {id}"));
-    // Orders arrive in turn, so once this one shows, the shepherd has had the signal.
-    cluster.ok(&format!("suspend {id}"));
-    cluster.wait_for_state(id, "suspended");
-    cluster.ok(&format!("resume {id}"));
     cluster.touch(&format!("go{id}"));
     assert_eq!(failed_with(&cluster, id, "signal")["signal"], 9);
 }

@@ -7,7 +7,7 @@ use std::process::Stdio;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Cluster, assert_has, gate, until};
+use crate::harness::{Cluster, Ran, assert_has, gate, until};
 use crate::probes::{configured_worker, cramped_worker, hog, of_attempts};
 
 fn numbers_up_to(last: u32) -> String {
@@ -126,12 +126,10 @@ fn elements_that_were_prefetched_on_a_lost_host_empty_their_files() {
 #[test]
 fn the_attempt_after_a_failed_prolog_empties_the_file_and_a_retry_does_not() {
     let cluster = Cluster::without_workers("");
-    let _broken = configured_worker(&cluster, "a", "prolog = 'false'");
+    let _worker = configured_worker(&cluster, "a", "prolog = '[ $XCE_ATTEMPT != 1 ]'");
     cluster.write("out", "old\n");
     let script = "echo $XCE_ATTEMPT $XCE_UNSTARTED_ATTEMPTS; [ $XCE_ATTEMPT = 3 ]";
     let id = cluster.submit("--stdout out --retries 1 --retry-delay 1ms", script);
-    cluster.wait_for_host("a", "closed");
-    let _sound = cluster.worker("b", "");
     assert_eq!(of_attempts(&cluster.done(id), "/exit_code"), json!([null, 1, 0]));
     assert_eq!(cluster.read("out"), "2 1\n3 1\n");
 }
@@ -193,4 +191,111 @@ fn output_through_a_process_substitution_is_whole() {
     cluster.write("job", "#!/bin/bash\nexec > >(sleep 0.1; cat > log)\nseq 1000\n");
     cluster.done(cluster.submit("", "exec bash job"));
     assert_eq!(cluster.lines("log").len(), 1000);
+}
+
+#[test]
+fn the_log_says_why_a_job_could_not_start_and_keeps_nothing_old() {
+    let cluster = Cluster::with_cpus(1, "");
+    let log = cluster.path("log").display().to_string();
+    for (job, why) in [
+        ("-- /no/such", "cannot run /no/such"),
+        ("--cwd /no/such -- true", "cannot enter the folder"),
+    ] {
+        cluster.write("log", "old\n");
+        let id = cluster.ok(&format!("submit --stdout {log} {job}")).trim().to_owned();
+        cluster.ended(&id);
+        let text = cluster.read("log");
+        assert!(
+            text.starts_with(&format!("xce: job {id} could not start on local: {why}")),
+            "{text}"
+        );
+        assert_has(&cluster.run(&format!("logs {id}")).stderr, why);
+    }
+}
+
+#[test]
+fn logs_shows_no_old_file_for_a_job_that_was_cancelled_during_the_prolog() {
+    let cluster = Cluster::without_workers("");
+    let _worker = configured_worker(&cluster, "a", &format!("prolog = 'cd; {}'", gate("go")));
+    cluster.write("log", "old\n");
+    let id = cluster.submit("--stdout log", "true");
+    cluster.wait_for_state(id, "running");
+    cluster.ok(&format!("cancel {id}"));
+    // A signal's answer comes after the shepherd has had the earlier stop.
+    cluster.fails(&format!("signal USR1 {id}"));
+    cluster.touch("go");
+    cluster.ended(id);
+    let logs = cluster.run(&format!("logs {id}"));
+    assert_has(&logs.stderr, "never started");
+    assert_eq!(logs.ok(), "");
+}
+
+#[test]
+fn the_log_and_run_say_that_leftover_processes_were_ended() {
+    let cluster = Cluster::with_cpus(1, "");
+    let line = "had processes ended on local: its command exited without waiting for them\n";
+    cluster.done(cluster.submit("--stdout log", "sleep 1000 &"));
+    assert_eq!(cluster.read("log"), format!("xce: job 1 {line}"));
+    assert_has(&cluster.run("run -- sh -c 'sleep 1000 &'").stderr, line);
+}
+
+#[test]
+fn an_attempt_that_was_given_up_says_so_unless_its_rerun_has_written() {
+    let cluster = Cluster::without_workers("heartbeat_interval = '500ms'\nhost_lost_after = '3s'");
+    let stalled = cluster.worker("a", "--cpus 3");
+    let script =
+        |rerun| format!("[ $XCE_HOST = b ] && exec {rerun}; echo $$ >> pids; exec sleep 1000");
+    let ids = [
+        cluster.submit("--stdout 1 --no-requeue", &script("true")),
+        cluster.submit("--stdout 2", &script("true")),
+        cluster.submit("--stdout 3", &script("echo result")),
+    ];
+    cluster.wait_for_lines("pids", 3);
+    let _other = cluster.worker("b", "");
+    stalled.signal(Signal::STOP);
+    for id in ids {
+        cluster.ended(id);
+    }
+    stalled.signal(Signal::CONT);
+    cluster.done(cluster.submit("--require host=a --cpus 3", "true"));
+    for name in ["1", "2"] {
+        assert_has(&cluster.read(name), "was ended on a: the controller had given this attempt up");
+    }
+    assert_eq!(cluster.read("3"), "result\n");
+}
+
+#[test]
+fn an_array_of_one_element_empties_its_file() {
+    let cluster = Cluster::with_cpus(1, "");
+    cluster.write("log", "old\n");
+    cluster.done(cluster.submit("--array 1-1 --stdout log", "echo new"));
+    assert_eq!(cluster.read("log"), "new\n");
+}
+
+#[test]
+fn a_file_that_sbatchs_helper_has_opened_gets_the_last_line() {
+    let cluster = Cluster::with_cpus(1, "");
+    cluster.ok("compat slurm");
+    let mut sbatch = cluster.command(cluster.path("slurm/sbatch"));
+    Ran::of(sbatch.args(["-o", "log.%N", "--wrap", "echo ready; exec sleep 1000"])).ok();
+    cluster.wait_for_lines("log.local", 1);
+    cluster.ok("cancel 1");
+    cluster.ended(1);
+    assert_eq!(
+        cluster.lines("log.local"),
+        ["ready", "xce: job 1 was ended on local: it was cancelled"]
+    );
+}
+
+#[test]
+fn input_that_cannot_be_read_is_not_taken_for_its_end() {
+    let cluster = Cluster::with_cpus(1, "");
+    let shell = |script| Ran::of(cluster.command("sh").args(["-c", script]));
+    let ran = shell("xcectl run -- wc -c < /");
+    assert_has(&ran.stderr, "cannot read standard input");
+    assert_eq!((ran.code, ran.stdout.as_str()), (Some(125), ""));
+    let tasks = shell("xcectl run -- sh -c 'xcectl tasks -- wc -c < /' < /dev/null");
+    assert_has(&tasks.failed(), "cannot read standard input");
+    // This is the input that `nohup` gives a command.
+    assert_eq!(shell("xcectl run -- wc -c 0> /dev/null").ok(), "0\n");
 }

@@ -182,9 +182,19 @@ impl JobCgroup {
         privileged(|| kill_and_check_empty(&self.path));
     }
 
-    /// The peak of the cgroup's memory, which Linux has only since 5.19.
+    /// The peak of the cgroup's memory, which Linux has only since 5.19, less the page cache that the
+    /// cgroup holds now. The figure is too low if the cache has grown since the peak of the rest.
     pub fn peak(&self) -> Option<u64> {
-        privileged(|| number(&self.path.join("memory.peak")))
+        const NOT_WORTH_A_READ: u64 = 16 << 20;
+        privileged(|| {
+            let peak = number(&self.path.join("memory.peak"))?;
+            if peak < NOT_WORTH_A_READ {
+                return Some(peak);
+            }
+            let stat = self.path.join("memory.stat");
+            let cache = ["active_file", "inactive_file"].map(|key| keyed_number(&stat, key));
+            Some(peak.saturating_sub(cache.into_iter().flatten().sum()))
+        })
     }
 
     pub fn ran_out_of_memory(&self) -> bool {

@@ -29,6 +29,7 @@ mod shortage;
 mod site_script;
 mod state_folder;
 mod sweep;
+mod worker_tag;
 
 use std::io;
 use std::process::ExitCode;

@@ -8,63 +8,21 @@
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
-use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::PathBuf;
+use std::thread;
 use std::time::Duration;
-use std::{io, thread};
 
-use serde::{Deserialize, Serialize};
 use xce_model::job::variables;
 
 use crate::channel::SiteSettings;
 use crate::processes::{self, Process};
-use crate::shepherd_id::ShepherdId;
+use crate::runtime_folder;
+use crate::shepherd_id::{LABEL_FLAG, NAME, ShepherdId};
 use crate::sweep::{self, Search};
-use crate::{runtime_folder, shepherd};
+use crate::worker_tag::WorkerTag;
 
-/// The first argument of a shepherd that runs jobs. The arguments after it are only a label for
-/// later workers to read, so their order must never change.
-pub const LABEL_FLAG: &str = "--worker";
 const SHORTAGE_RETRY: Duration = Duration::from_millis(100);
-
-/// A digest of a cluster and a host name, then a dot, and then the id of a state folder.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct WorkerTag(String);
-
-impl WorkerTag {
-    /// The cluster goes by its CA's certificate, which a worker has before it has joined.
-    pub fn new(ca: &str, host: &str, folder: u128) -> Self {
-        let digest = xce_cache::digest_of(&(ca.trim(), host));
-        let host: String = digest[..8].iter().map(|byte| format!("{byte:02x}")).collect();
-        Self(format!("{host}.{:016x}", folder as u64))
-    }
-
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-
-    /// Shows other workers on this machine that this one is running, for as long as the socket is
-    /// open. An abstract socket needs no folder that all of them can find, and goes with its process.
-    pub fn announce(&self) -> io::Result<UnixDatagram> {
-        UnixDatagram::bind_addr(&self.address()?)
-    }
-
-    fn is_running(&self) -> bool {
-        let connected = self.address().and_then(|to| UnixDatagram::unbound()?.connect_addr(&to));
-        !connected.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
-    }
-
-    fn address(&self) -> io::Result<SocketAddr> {
-        SocketAddr::from_abstract_name(format!("xce-worker.{}", self.0))
-    }
-
-    /// Whether the other tag has this one's cluster and host, but another state folder.
-    fn is_replacing(&self, other: &Self) -> bool {
-        self != other && self.0.split('.').next() == other.0.split('.').next()
-    }
-}
 
 /// The arguments for a new shepherd.
 pub fn label(site: &SiteSettings, id: ShepherdId) -> [OsString; 4] {
@@ -88,7 +46,7 @@ impl Label {
     fn of(process: &Process) -> Option<Self> {
         let arguments = process.arguments();
         let [name, flag, tag, id, runtime, ..] = &arguments[..] else { return None };
-        let is_shepherd = name == shepherd::NAME.as_bytes()
+        let is_shepherd = name == NAME.as_bytes()
             && flag == LABEL_FLAG.as_bytes()
             && process.real_user() == Some(rustix::process::getuid().as_raw());
         let label = Self {

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bstr::ByteSlice;
@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 use xce_model::signal::Broadcast;
 
 pub type Pid = libc::pid_t;
+/// A file's device and inode.
+pub type FileId = (u64, u64);
 
 /// The kernel's `PF_FORKNOEXEC`.
 const FORKED_WITHOUT_EXEC: u64 = 0x40;
@@ -29,6 +31,8 @@ pub struct Process {
     pub parent: Pid,
     pub group: Pid,
     pub session: Pid,
+    /// The letter for the process's state, as in proc(5).
+    state: char,
     /// Only the process's exit status is left.
     pub is_dead: bool,
     /// When the process started, in clock ticks since boot.
@@ -86,6 +90,7 @@ impl Process {
             parent: field(4)? as Pid,
             group: field(5)? as Pid,
             session: field(6)? as Pid,
+            state: fields[0].chars().next()?,
             // A zombie whose other threads run on is alive.
             is_dead: matches!(fields[0], "Z" | "X") && field(20)? <= 1,
             started: field(22)?,
@@ -93,6 +98,35 @@ impl Process {
             resident_pages: field(24)?,
             cpu_ticks: (14..=17).filter_map(field).sum(),
         })
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        matches!(self.state, 'T' | 't')
+    }
+
+    /// Whether the process runs, or sleeps in a way that a signal would interrupt.
+    pub fn can_take_signals(&self) -> bool {
+        matches!(self.state, 'R' | 'S')
+    }
+
+    /// The links in `/proc` to the process's open files.
+    pub fn descriptors(&self) -> impl Iterator<Item = PathBuf> + use<> {
+        let entries = fs::read_dir(format!("/proc/{}/fd", self.pid)).into_iter().flatten();
+        entries.flatten().map(|entry| entry.path())
+    }
+
+    /// The process's proportional part of the pages of those files that are `wanted`.
+    pub fn mapped_bytes(&self, wanted: impl Fn(FileId) -> bool) -> u64 {
+        let (mut is_wanted, mut all, mut copied) = (false, 0, 0);
+        for line in self.file("smaps").lines() {
+            if let Some(file) = mapped_file(line) {
+                is_wanted = wanted(file);
+            } else if is_wanted {
+                all += kilobytes_in(line, "Pss:").unwrap_or(0);
+                copied += kilobytes_in(line, "Anonymous:").unwrap_or(0);
+            }
+        }
+        all.saturating_sub(copied)
     }
 
     /// The process's [own](Resident::own) memory, with each shared page divided among the processes
@@ -152,6 +186,15 @@ impl Process {
     fn file(&self, name: &str) -> Vec<u8> {
         fs::read(format!("/proc/{}/{name}", self.pid)).unwrap_or_default()
     }
+}
+
+/// The file in the line with which `smaps` begins a mapping.
+fn mapped_file(line: &[u8]) -> Option<FileId> {
+    let mut fields =
+        line.fields_with(char::is_whitespace).skip(3).map_while(|field| field.to_str().ok());
+    let (major, minor) = fields.next()?.split_once(':')?;
+    let [major, minor] = [major, minor].map(|number| u32::from_str_radix(number, 16).ok());
+    Some((rustix::fs::makedev(major?, minor?), fields.next()?.parse().ok()?))
 }
 
 /// The bytes in a line such as `MemTotal: 1024 kB`.

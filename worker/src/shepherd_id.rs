@@ -1,9 +1,15 @@
-//! The id of a shepherd.
+//! What a shepherd is recognised by: its name, its first argument and its id.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use xce_model::AttemptId;
+
+/// The `argv[0]` that makes the worker's program a shepherd, and the process's name in `ps`.
+pub const NAME: &str = "xce-shepherd";
+/// The first argument of a shepherd that runs jobs. The arguments after it are only a label for
+/// later workers to read, so their order must never change.
+pub const LABEL_FLAG: &str = "--worker";
 
 /// A random id, which names a shepherd's socket and starts the name of every file that it makes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]

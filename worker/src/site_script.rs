@@ -1,8 +1,10 @@
 //! Checking how the site's own commands ended: the prolog, the epilog and the health check.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -10,7 +12,7 @@ use std::time::Duration;
 
 use bstr::ByteSlice;
 use rustix::fs::MemfdFlags;
-use xce_model::job::Exit;
+use xce_model::job::{Exit, variables};
 use xce_model::signal::Signal;
 use xce_model::text::printable;
 use xce_model::units::Span;
@@ -22,6 +24,11 @@ pub fn exit_of(status: ExitStatus) -> Exit {
         Some(signal) => Exit::Signal(Signal(signal as u8)),
         None => Exit::Code(status.code().unwrap_or_default() as u8),
     }
+}
+
+/// The worker's own variables, which a prolog or an epilog gets too.
+pub fn worker_variables() -> impl Iterator<Item = (OsString, OsString)> {
+    std::env::vars_os().filter(|(name, _)| !variables::is_never_inherited(name.as_bytes()))
 }
 
 /// Collects a command's standard error, in memory, so that nobody has to read it as it comes.

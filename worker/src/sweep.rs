@@ -2,8 +2,8 @@
 //!
 //! If the journal has the attempt's outcome, that is the result. Otherwise the shepherd died, and
 //! the job's processes have lost their subreaper. They are found by their cgroup, by the pid in the
-//! journal, by their session and by `XCE_MARKER`, and so are all their descendants. Without
-//! cgroups, an orphan that has both left the session and cleared its environment escapes.
+//! journal, by their session and by `XCE_MARKER`, and so are all their descendants. The kernel
+//! has already killed the process groups that the shepherd had seen the job make.
 
 use std::collections::{HashMap, HashSet};
 use std::io;

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use xce_model::Invalid;
+use xce_model::fault::Fault;
 use xce_model::identity::Role;
 use xce_model::job::Controlled;
+use xce_model::{Invalid, JobRef};
 use xce_protocol::message::{Order, Relay, Reply};
 
 use crate::net::{Call, EndpointId, Item, Peer};
@@ -35,6 +36,23 @@ impl PendingAnswer {
     fn doubt(&self, deliveries: impl IntoIterator<Item = Delivery>) {
         let refusals = deliveries.into_iter().map(|it| (it.target, it.doubt()));
         self.controlled.lock().refused.extend(refusals);
+    }
+
+    /// Of the elements that a worker could not signal, takes those that this verb has signalled.
+    fn refuse_signals(&self, deliveries: &[Delivery], refused: &[(JobRef, Fault)]) {
+        let signals = deliveries.iter().filter(|it| it.only_over.is_some());
+        let signals: BTreeMap<_, _> = signals.map(|it| (it.target, &it.elements)).collect();
+        let own = refused.iter().filter_map(|(element, fault)| {
+            let whole = JobRef::from(element.job);
+            let target = match signals.get(element).or_else(|| signals.get(&whole))? {
+                Some(indexes) => {
+                    element.index.filter(|&it| indexes.contains(it)).map(|_| *element)?
+                }
+                None => whole,
+            };
+            Some((target, fault.clone()))
+        });
+        self.controlled.lock().refused.extend(own);
     }
 }
 
@@ -168,7 +186,11 @@ impl Workers {
     /// Passes a worker's result on to the client, if that worker is the one that was asked.
     pub fn finish_relay(&self, worker: &Peer, Relay { relay, result }: Relay) {
         let mut links = self.0.lock();
-        links.confirmations.remove(&(worker.id, relay));
+        if let Some((answer, deliveries)) = links.confirmations.remove(&(worker.id, relay))
+            && let Ok(Reply::Controlled(signals)) = &result
+        {
+            answer.refuse_signals(&deliveries, &signals.refused);
+        }
         let was_asked = links.relays.get(&relay).is_some_and(|open| open.worker.id == worker.id);
         if was_asked && let Some(open) = links.relays.remove(&relay) {
             open.client.deliver([Item::Relayed { id: open.request, relay, result }]);

@@ -120,11 +120,13 @@ impl TaskSpec {
         as_job.check()?;
 
         let mut environment = xce_system::capture_environment();
+        let submitter =
+            variables::Submitter::with(environment.variables.iter().map(|it| it.as_bytes()));
         // The job has inherited nothing that describes its submitter, so inside the job any such
         // variable was set on purpose.
         let is_kept = |entry: &&[u8]| {
             self.variables.iter().all(|set| name_of(set) != name_of(entry))
-                && (is_in_job || !variables::describes_the_submitter(name_of(entry)))
+                && (is_in_job || !submitter.is_described_by(entry))
         };
         let tmpdir = chosen_tmpdir().filter(|_| is_in_job);
         let captured = environment.variables.iter().map(|entry| entry.as_bytes());

@@ -114,8 +114,9 @@ impl ElementPaths<'_> {
     fn file(&self, pattern: &[u8], owner: OutputOwner) -> Destination {
         let (path, letters) = self.expand(pattern, owner);
         let lacks = |letter| !letters.contains(&letter);
+        let has_several = self.spec.options.array().is_some_and(|array| array.indexes.len() > 1);
         let shared =
-            (self.is_array() && lacks(b'a')) || (self.is_elastic() && (lacks(b't') || lacks(b'g')));
+            (has_several && lacks(b'a')) || (self.is_elastic() && (lacks(b't') || lacks(b'g')));
         Destination::File { path, shared }
     }
 

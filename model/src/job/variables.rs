@@ -1,4 +1,6 @@
-//! The environment variables that XCE sets for a job.
+//! The environment variables that XCE sets for a job, and those that a job does not inherit.
+
+use bstr::ByteSlice;
 
 pub const JOB_ID: &str = "XCE_JOB_ID";
 pub const ARRAY_INDEX: &str = "XCE_ARRAY_INDEX";
@@ -41,6 +43,10 @@ pub const MARKER: &str = "XCE_MARKER";
 pub const WORKER: &str = "XCE_WORKER";
 pub const GPUS: &str = "CUDA_VISIBLE_DEVICES";
 pub const TMPDIR: &str = "TMPDIR";
+
+/// A job whose error stream is discarded, and that opens a file in its place, may make a link of this
+/// name in its private `TMPDIR`. XCE then writes there why it has ended the job.
+pub const ERRORS_LINK: &str = ".xce-stderr";
 
 /// The variables that no job inherits from its submitter, who may be another job.
 pub const NEVER_INHERITED: &[&str] = &[
@@ -87,19 +93,31 @@ const OF_THE_SUBMITTER: &[&str] = &[
     "HOSTNAME", "XDG_RUNTIME_DIR", "XDG_SESSION_*", "XDG_SEAT*", "XDG_VTNR",
     "DBUS_SESSION_BUS_ADDRESS", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "SSH_AUTH_SOCK",
     "SSH_AGENT_PID", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY", "GPG_TTY", "TMUX", "TMUX_PANE", "STY",
-    "GPG_AGENT_INFO",
+    "GPG_AGENT_INFO", "TMP", "TEMP", "TEMPDIR", "SESSION_MANAGER", "WINDOWID", "VSCODE_IPC_HOOK_CLI",
+    // A run of make.
+    "MAKELEVEL", "MFLAGS", "CARGO_MAKEFLAGS", "MAKE_TERM*",
     // A systemd service.
     "NOTIFY_SOCKET", "INVOCATION_ID", "JOURNAL_STREAM", "LISTEN_PID", "LISTEN_FDS", "LISTEN_FDNAMES",
     "WATCHDOG_PID", "WATCHDOG_USEC",
     // A rank of a parallel program.
     "PMI_ID", "PMI_PORT", "PMIX_ID", "PMIX_RANK", "PMIX_NAMESPACE", "PMIX_SERVER_*",
     "OMPI_COMM_WORLD_*", "OMPI_UNIVERSE_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS",
-    "TORCHELASTIC_RUN_ID",
+    "TORCHELASTIC_*", "MV2_COMM_WORLD_*", "PALS_*",
     // Another scheduler's job.
     "SLURM_*", "SLURMD_*", "PBS_JOBID", "PBS_NODEFILE", "PBS_ENVIRONMENT", "PBS_ARRAY*", "LSB_JOBID",
     "LSB_JOBINDEX", "LSB_HOSTS", "LSB_MCPU_HOSTS", "LSB_DJOB_*", "SGE_TASK_ID", "PE_HOSTFILE",
-    "NSLOTS",
+    "NSLOTS", "FLUX_JOB_*", "FLUX_TASK_*", "_CONDOR_JOB_*", "_CONDOR_SCRATCH_DIR",
 ];
+
+/// The variables with which `torchrun` and its like place a rank. Users set some of them by hand too,
+/// for a rendezvous or as a parameter, so they describe only a submitter that is itself a rank.
+#[rustfmt::skip]
+const OF_A_RANK: &[&str] = &[
+    "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK",
+    "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_NAME", "ROLE_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT",
+];
+const KERBEROS_CACHE: &str = "KRB5CCNAME";
+const MAKE_FLAGS: &str = "MAKEFLAGS";
 
 /// Slurm's variables that are a user's settings, and not a job's place in a cluster.
 pub const SLURM_SETTINGS: [&str; 3] = ["SLURM_CONF", "SLURM_TIME_FORMAT", "SLURM_EXPORT_ENV"];
@@ -142,11 +160,92 @@ pub fn is_never_inherited(name: &[u8]) -> bool {
     NEVER_INHERITED.iter().any(|known| known.as_bytes() == name)
 }
 
-/// Whether the variable reaches a job only if it is asked for by name.
-pub fn describes_the_submitter(name: &[u8]) -> bool {
-    let matches = |pattern: &&str| match pattern.strip_suffix('*') {
-        Some(prefix) => name.starts_with(prefix.as_bytes()),
-        None => name == pattern.as_bytes(),
-    };
-    OF_THE_SUBMITTER.iter().any(matches) && !SLURM_SETTINGS.iter().any(matches)
+/// Whether some submitters' variable of this name reaches a job only if it is asked for by name.
+pub fn may_describe_the_submitter(name: &[u8]) -> bool {
+    always_describes_the_submitter(name)
+        || is_among(name, OF_A_RANK)
+        || is_among(name, &[KERBEROS_CACHE, MAKE_FLAGS])
+}
+
+fn always_describes_the_submitter(name: &[u8]) -> bool {
+    is_among(name, OF_THE_SUBMITTER) && !is_among(name, &SLURM_SETTINGS)
+}
+
+fn is_among(name: &[u8], patterns: &[&str]) -> bool {
+    // Each of a job's variables meets each pattern, and the first letter settles most pairs.
+    let mut patterns =
+        patterns.iter().map(|it| it.as_bytes()).filter(|it| it.first() == name.first());
+    patterns.any(|pattern| match pattern.strip_suffix(b"*") {
+        Some(prefix) => name.starts_with(prefix),
+        None => name == pattern,
+    })
+}
+
+/// The process that submits a job, as far as its variables show it.
+#[derive(Clone, Copy)]
+pub struct Submitter {
+    is_a_rank: bool,
+}
+
+impl Submitter {
+    /// The submitter with these `NAME=value` entries.
+    pub fn with<'a>(entries: impl Iterator<Item = &'a [u8]>) -> Self {
+        let placing =
+            entries.filter(|it| it.starts_with(b"RANK=") || it.starts_with(b"WORLD_SIZE="));
+        Self { is_a_rank: placing.count() >= 2 }
+    }
+
+    /// Whether the entry reaches a job only if it is asked for by name.
+    pub fn is_described_by(self, entry: &[u8]) -> bool {
+        let (name, value) = entry.split_once_str("=").unwrap_or((entry, b""));
+        if name == KERBEROS_CACHE.as_bytes() {
+            is_local_cache(value)
+        } else if name == MAKE_FLAGS.as_bytes() {
+            // A running make names its own descriptors here, whereas a profile sets only `-j8`.
+            value.contains_str("--jobserver")
+        } else {
+            always_describes_the_submitter(name) || (self.is_a_rank && is_among(name, OF_A_RANK))
+        }
+    }
+}
+
+/// Whether a Kerberos cache exists only on its own machine. Users put one in a shared folder for the
+/// very purpose of using it in jobs.
+fn is_local_cache(cache: &[u8]) -> bool {
+    let path = [&b"FILE:"[..], b"DIR::", b"DIR:"].iter().find_map(|kind| cache.strip_prefix(*kind));
+    let path = path.unwrap_or(cache);
+    let is_local = ["/tmp/", "/var/", "/run/"].iter().any(|it| path.starts_with(it.as_bytes()));
+    is_local || !path.starts_with(b"/")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn inherited(entries: &str) -> String {
+        let submitter = Submitter::with(entries.split(' ').map(str::as_bytes));
+        let kept = entries.split(' ').filter(|entry| !submitter.is_described_by(entry.as_bytes()));
+        Vec::from_iter(kept).join(" ")
+    }
+
+    #[test]
+    fn what_a_user_has_chosen_is_inherited() {
+        for chosen in [
+            "RANK=8 MASTER_PORT=29501 MAKEFLAGS=-j8 KRB5CCNAME=FILE:/home/ann/cache",
+            "WORLD_SIZE=8 MASTER_ADDR=n1 SLURM_CONF=/etc/slurm.conf TEMPERATURE=3",
+        ] {
+            assert_eq!(inherited(chosen), chosen);
+        }
+    }
+
+    #[test]
+    fn what_the_submitters_surroundings_have_set_is_not() {
+        for set in [
+            "RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 MASTER_ADDR=n1 TORCHELASTIC_RESTART_COUNT=0",
+            "MAKEFLAGS=--jobserver-auth=3,4 MAKELEVEL=1 TMP=/tmp/a TEMP=/tmp/a",
+            "KRB5CCNAME=FILE:/tmp/krb5cc_1000_x KRB5CCNAME=KEYRING:session:x KRB5CCNAME=KCM:",
+        ] {
+            assert_eq!(inherited(set), "");
+        }
+    }
 }

@@ -192,6 +192,7 @@ mod tests {
     use xce_model::JobId;
     use xce_model::job::{Calls, FinishedCall, StopCause};
     use xce_protocol::message::Assignment;
+    use xce_protocol::message::Order;
 
     use super::super::LaunchResult;
     use super::*;
@@ -264,6 +265,17 @@ mod tests {
         assert_eq!(attempts.waiting, [id(4)]);
         attempts.handle_acknowledged(3);
         assert_eq!(attempts.handle_join(), [id(2), id(4)]);
+    }
+
+    #[test]
+    fn a_hold_is_confirmed_only_once_no_call_of_the_batch_can_start() {
+        let mut attempts = with_batch();
+        attempts.handle_order(Order::RevokePrefetch, NOW);
+        attempts.handle_order(Order::Confirm { relay: 7 }, NOW);
+        assert_eq!(attempts.poll_confirmation(), None);
+        attempts.handle_ended(id(0), finished(&[1], None), None, NOW);
+        assert_eq!(attempts.poll_confirmation(), Some(7));
+        assert!(attempts.is_idle());
     }
 
     #[test]

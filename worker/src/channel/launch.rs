@@ -14,9 +14,9 @@ use xce_protocol::message::{Assignment, JobLaunch};
 
 use crate::account::Owner;
 use crate::journal::Segment;
-use crate::predecessors::WorkerTag;
 use crate::shepherd_id::ShepherdId;
 use crate::state_folder::StateFolder;
+use crate::worker_tag::WorkerTag;
 
 /// What stays the same for a shepherd's whole life.
 #[derive(Debug, Clone, Serialize, Deserialize)]

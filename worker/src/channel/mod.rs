@@ -112,6 +112,18 @@ pub enum Notice {
     },
     /// The bytes that an attempt without a memory limit uses now. Zero stands for a negligible use.
     UnclaimedMemory(u64),
+    /// The answer to an action that [is a signal](is_signal), with the reason if nobody got it.
+    Signalled(Option<String>),
+    /// The epilog has failed, with these variables beside the worker's own. `Ended` follows.
+    EpilogFailed {
+        cause: String,
+        variables: Vec<BString>,
+    },
+}
+
+/// Whether the action is one that needs a process to get it, and is never sent again.
+pub fn is_signal(action: Action) -> bool {
+    matches!(action, Action::Signal { .. } | Action::SignalTasks(_) | Action::Checkpoint)
 }
 
 #[cfg(test)]

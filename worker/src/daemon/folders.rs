@@ -13,8 +13,8 @@ use xce_protocol::net::AccessFile;
 
 use crate::channel::SiteSettings;
 use crate::config::Config;
-use crate::predecessors::WorkerTag;
 use crate::state_folder::{Controllers, Identity, StateFolder};
+use crate::worker_tag::WorkerTag;
 use crate::{cgroup, container, runtime_folder};
 
 pub struct Folders {

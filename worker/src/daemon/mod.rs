@@ -10,6 +10,7 @@ mod host;
 mod relays;
 mod shepherds;
 mod shutdown;
+mod steady_clock;
 mod thread_pool;
 
 use std::path::Path;

@@ -9,6 +9,7 @@ use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use xce_model::Timestamp;
 use xce_model::units::Span;
 
+use super::steady_clock::SteadyClock;
 use crate::attempts::AttemptTable;
 use crate::config::Config;
 
@@ -28,8 +29,8 @@ pub fn signals() -> impl Iterator<Item = libc::c_int> {
 }
 
 pub struct Shutdown {
-    /// The end of the worker's lifetime, by the wall clock, as for the allocation that it runs in.
-    leaves_at: Option<Timestamp>,
+    lifetime: Option<Span>,
+    clock: SteadyClock,
     idle_timeout: Option<Span>,
     idle_since: Option<Instant>,
     /// When to exit even though the controller has not acknowledged the last report.
@@ -48,7 +49,8 @@ impl Shutdown {
             signal_hook::flag::register(signal, was_signalled_to_stop.clone())?;
         }
         Ok(Self {
-            leaves_at: config.leaves_at,
+            lifetime: config.settings.lifetime,
+            clock: SteadyClock::new(),
             idle_timeout: config.settings.idle_timeout,
             idle_since: None,
             give_up_at: None,
@@ -139,13 +141,13 @@ impl Shutdown {
     }
 
     fn enforce_lifetime(&self, attempts: &mut AttemptTable, now: Instant) -> Option<Instant> {
-        let end = self.leaves_at.filter(|_| !attempts.is_stopping())?;
-        let time = Timestamp::now();
-        if time < end {
-            return now.checked_add(end.since(time));
+        let lifetime = self.lifetime.filter(|_| !attempts.is_stopping())?;
+        let left = lifetime.0.saturating_sub(self.clock.elapsed());
+        if !left.is_zero() {
+            return now.checked_add(left);
         }
         tracing::info!("its time is up: running jobs are ended, and will be requeued");
-        attempts.handle_stop(time);
+        attempts.handle_stop(Timestamp::now());
         Some(now)
     }
 

@@ -17,7 +17,9 @@ use xce_model::{JobId, Timestamp};
 use super::control::Control;
 use super::flow_step::FlowStep;
 use super::function_process::FunctionProcess;
+use super::last_line::ErrorLog;
 use super::member_files::MemberFiles;
+use super::part::{ExitSummary, NO_PROCESS, Part};
 use super::process::prepared_job::{PreparedJob, SHELL, as_path, c_string, variable};
 use super::process::pump::Pump;
 use super::process::spawn::{Failure, ProcessImage, Spawner, with_umask};
@@ -25,13 +27,13 @@ use super::process::streams::{Streams, cannot_use};
 use super::process::{host_fault, take_passing_fault};
 use super::runner::Runner;
 use super::steps::LaunchContext;
-use super::watch::{ExitSummary, NO_PROCESS, Part, Watch};
-use super::{Shepherd, last_line, memory};
+use super::watch::Watch;
+use super::{Shepherd, memory};
 use crate::account::Account;
 use crate::cgroup::{self, JobCgroup};
-use crate::channel::{Launch, Setup};
+use crate::channel::{Launch, Notice, Setup};
 use crate::runtime_folder::{self, Scratch, Spare};
-use crate::site_script::CapturedStderr;
+use crate::site_script::{self, CapturedStderr};
 
 /// A sandbox is handed on only after a job shorter than this. Beside a longer job, a new sandbox
 /// costs nothing.
@@ -62,6 +64,7 @@ pub struct Attempt<'a> {
     pub(super) outcome: Outcome,
     /// A checkpoint folder that was made for this attempt, and that no other job uses.
     own_folder: Option<PathBuf>,
+    pub(super) log: ErrorLog,
 }
 
 impl<'a> Attempt<'a> {
@@ -76,6 +79,7 @@ impl<'a> Attempt<'a> {
             worker_umask,
             null,
             socket,
+            switch,
             journal,
             lease,
             spawner,
@@ -83,7 +87,8 @@ impl<'a> Attempt<'a> {
             spare,
             ..
         } = shepherd;
-        let mut control = Control::new(socket, lease, &launch.assignment, setup.site.kill_grace);
+        let mut control =
+            Control::new(socket, switch, lease, &launch.assignment, setup.site.kill_grace);
         control.may_rerun = prepared.job_launch.spec.options.is_requeueable();
         Self {
             setup,
@@ -97,6 +102,7 @@ impl<'a> Attempt<'a> {
             runner: Runner { launch, spawner, journal, control, has_begun: false },
             outcome: Outcome::bare(Ending::Finished, launch.at),
             own_folder: None,
+            log: ErrorLog::default(),
         }
     }
 
@@ -109,7 +115,10 @@ impl<'a> Attempt<'a> {
             *self.kept = None;
         }
         match self.run_site_script("prolog", &site.prolog) {
-            Err(ending) => self.outcome.ending = ending,
+            Err(ending) => {
+                self.outcome.ending = ending;
+                fault = take_passing_fault(&mut self.outcome.ending);
+            }
             Ok(()) => {
                 self.outcome.ending = self.run_as_owner().err().unwrap_or(Ending::Finished);
                 if self.outcome.ending == Ending::Cached {
@@ -126,6 +135,12 @@ impl<'a> Attempt<'a> {
                     && let Err(Ending::HostFault(cause)) =
                         self.run_site_script("epilog", &site.epilog)
                 {
+                    let variables = self.site_script_variables();
+                    let variables =
+                        variables.into_iter().map(|it| it.into_bytes().into()).collect();
+                    self.runner
+                        .control
+                        .tell(&Notice::EpilogFailed { cause: cause.clone(), variables });
                     fault = Some(cause);
                 }
                 fault = fault.or_else(|| take_passing_fault(&mut self.outcome.ending));
@@ -140,15 +155,11 @@ impl<'a> Attempt<'a> {
     /// so is no success.
     fn finish_spools(&mut self) {
         let mut is_whole = self.runner.drain_pump();
-        if is_whole
-            && last_line::may_precede_a_retry(
-                &self.outcome.ending,
-                &self.prepared.job_launch.spec.options,
-            )
-            && let Some(line) = self.last_line(&self.outcome.ending)
-            && let Some(pump) = &mut self.runner.control.pump
+        if let Some(pump) = &mut self.runner.control.pump
+            && is_whole
+            && !self.log.for_client.is_empty()
         {
-            pump.add_last_line(&line);
+            pump.add_last_lines(&self.log.for_client);
             is_whole = self.runner.drain_pump();
         }
         let control = &mut self.runner.control;
@@ -169,17 +180,17 @@ impl<'a> Attempt<'a> {
         let paths = prepared.paths(attempt.index);
         // The working folder is checked first, since making the output's folders would create a
         // mistyped one.
-        if sandbox.is_new {
-            let cwd = prepared.cwd.to_bytes();
-            as_path(cwd).metadata().map_err(|error| cannot_use("enter the folder", cwd, &error))?;
-        }
-        let (streams, pump) = with_umask(prepared.umask, || {
-            Streams::open(paths, self.launch, &self.setup.site.state)
-        })?;
+        let cwd = prepared.cwd.to_bytes();
+        let found = if sandbox.is_new { as_path(cwd).metadata().map(drop) } else { Ok(()) };
+        let found = found.map_err(|error| cannot_use("enter the folder", cwd, &error));
+        let opened = with_umask(prepared.umask, || {
+            Streams::open(paths, self.launch, &self.setup.site.state, found.is_ok())
+        });
+        let (streams, pump) = opened.map_err(|ending| found.clone().err().unwrap_or(ending))?;
         self.runner.control.pump = pump;
-        let ran = self.run_commands(step, sandbox, &streams);
-        if let Some(line) = ran.as_ref().err().and_then(|ending| self.last_line(ending)) {
-            last_line::append_to_file(streams.for_job(self.null)[2], &line);
+        let ran = found.and_then(|()| self.run_commands(step, sandbox, &streams));
+        if let Err(ending) = &ran {
+            self.explain_ending(ending, &streams);
         }
         ran
     }
@@ -216,6 +227,10 @@ impl<'a> Attempt<'a> {
             }
         };
         let mut ending = self.record(&summary, &sandbox);
+        if ending.is_some() || summary.had_leftovers {
+            self.log.follow_link(&sandbox.scratch.tmpdir);
+        }
+        self.explain_leftovers(&summary, "command", streams);
         if let Some(step) = step.filter(|_| ending.is_none() && self.outcome.is_success()) {
             let result = self.outcome.calls.as_ref().map(|calls| &calls.result);
             ending = step.finish(result, streams.for_job(self.null)[2], &mut self.runner).err();
@@ -310,6 +325,7 @@ impl<'a> Attempt<'a> {
             let Some(command) = command else { continue };
             self.runner.await_runnable()?;
             let summary = self.run_hook(command, Part::PreExec, streams, variables)?;
+            self.explain_leftovers(&summary, "pre-exec", streams);
             self.outcome.run_time = self.runner.control.clock.elapsed(Instant::now());
             summary.cut_short.map_or(Ok(()), Err)?;
             if let Some(exit) = summary.exit.filter(|&exit| exit != Exit::Code(0)) {
@@ -373,7 +389,7 @@ impl<'a> Attempt<'a> {
         let cgroup = sandbox.cgroup.as_ref();
         // The peak of a cgroup that was handed on may be an earlier element's.
         let peak = cgroup.filter(|_| sandbox.is_new).and_then(JobCgroup::peak);
-        let peak = peak.unwrap_or_else(|| memory::peak(summary));
+        let peak = peak.unwrap_or(0).max(memory::peak(summary));
         self.outcome.exit = summary.exit;
         let elapsed = || self.runner.control.clock.elapsed(Instant::now());
         self.outcome.run_time = summary.run_time.unwrap_or_else(elapsed);
@@ -385,22 +401,29 @@ impl<'a> Attempt<'a> {
     }
 
     fn run_post_execs(&mut self, streams: &Streams, variables: &[CString]) {
-        let job_launch = &self.prepared.job_launch;
+        let (job_launch, timeout) = (&self.prepared.job_launch, self.setup.site.script_timeout);
+        // The owner's command must not stretch the job beyond its queue's limit, whereas the
+        // queue's command is the site's own choice.
         let commands = [
-            job_launch.spec.options.post_exec().map(|command| command.as_slice()),
-            job_launch.queue_post_exec.as_ref().map(|command| command.as_bytes()),
+            (
+                job_launch.spec.options.post_exec().map(|it| it.as_slice()),
+                self.runner.control.kill_grace,
+            ),
+            (job_launch.queue_post_exec.as_ref().map(|it| it.as_bytes()), timeout),
         ];
-        for command in commands.into_iter().flatten() {
+        for (command, least) in commands {
+            let Some(command) = command else { continue };
             // Once the job has been stopped, nobody is left to stop a command that hangs.
-            let (control, least) = (&self.runner.control, self.setup.site.script_timeout);
-            let limit = match control.stop {
+            let most = match self.runner.control.stop {
                 Some(StopCause::Superseded) => return,
-                Some(_) if !control.lease.is_held() => return,
-                Some(_) => Some(least),
-                None => control.time_limit.map(|limit| limit.max(least)),
+                Some(_) if !self.runner.control.lease.is_held() => return,
+                Some(_) => Some(timeout),
+                None => None,
             };
-            let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
-            let ran = self.run_hook(command, Part::PostExec { deadline }, streams, variables);
+            let ran = self.run_hook(command, Part::PostExec { least, most }, streams, variables);
+            if let Ok(summary) = &ran {
+                self.explain_post_exec(summary, streams);
+            }
             if self.outcome.post_exec.is_none_or(|exit| exit == Exit::Code(0)) {
                 // 127 is a shell's status for a command that cannot be run.
                 self.outcome.post_exec = ran.map_or(Some(Exit::Code(127)), |summary| summary.exit);
@@ -451,9 +474,9 @@ impl<'a> Attempt<'a> {
         let Some(script) = script.as_deref().map(c_string) else { return Ok(()) };
         let cannot_run = |error: io::Error| host_fault(&format!("cannot run the {what}"), &error);
         let stderr = CapturedStderr::new().map_err(cannot_run)?;
-        let mut variables = self.prepared.site_variables();
-        variables.extend(self.prepared.attempt_variables(self.launch, self.setup));
-        variables.extend(self.exit_code_variable());
+        let own = site_script::worker_variables()
+            .map(|(name, value)| c_string([name.as_bytes(), b"=", value.as_bytes()].concat()));
+        let variables: Vec<_> = own.chain(self.site_script_variables()).collect();
         let image = ProcessImage {
             program: SHELL,
             arguments: vec![c"sh", c"-c", &script],
@@ -478,6 +501,14 @@ impl<'a> Attempt<'a> {
             self.runner.watch(unique_pid, Part::SiteScript { deadline: Instant::now() + timeout });
         let exit = summary.exit.filter(|_| summary.cut_short.is_none());
         stderr.check_exit(what, exit, timeout).map_err(Ending::HostFault)
+    }
+
+    /// The variables that tell a site script about the attempt.
+    fn site_script_variables(&self) -> Vec<CString> {
+        let mut variables = self.prepared.site_variables();
+        variables.extend(self.prepared.attempt_variables(self.launch, self.setup));
+        variables.extend(self.exit_code_variable());
+        variables
     }
 
     fn exit_code_variable(&self) -> Option<CString> {

@@ -8,11 +8,12 @@ use xce_model::units::Size;
 use xce_protocol::message::{Action, Assignment, InputData, StepRequest};
 
 use super::control_socket::ControlSocket;
+use super::dead_mans_switch::DeadMansSwitch;
 use super::lease_check::LeaseCheck;
 use super::member_files::MemberFiles;
 use super::process::pump::Pump;
 use super::steps::{Readiness, Steps};
-use crate::channel::{Command, Notice};
+use crate::channel::{self, Command, Notice};
 use crate::lease::LeaseFile;
 
 /// Counts the time for which an attempt was neither suspended nor frozen for want of a lease.
@@ -32,6 +33,11 @@ impl RunClock {
         self.running_since?.checked_add(time.saturating_sub(self.banked))
     }
 
+    /// Adds time for which the processes ran although the clock was stopped.
+    pub fn charge(&mut self, time: Duration) {
+        self.banked += time;
+    }
+
     fn set_running(&mut self, running: bool, now: Instant) {
         *self = Self { banked: self.elapsed(now), running_since: running.then_some(now) };
     }
@@ -39,6 +45,7 @@ impl RunClock {
 
 pub struct Control<'a> {
     socket: &'a mut ControlSocket,
+    pub switch: &'a mut DeadMansSwitch,
     pub pump: Option<Pump>,
     pub steps: Steps<'a>,
     /// The latest roster that has come since the launch.
@@ -58,6 +65,8 @@ pub struct Control<'a> {
     held_input: Option<Vec<(u64, InputData)>>,
     /// A signal to end the job, which came when there was no process of its owner's to get it.
     pub held_signal: Option<Action>,
+    /// The job's own process has come and gone, so no signal can wait for it.
+    pub has_job_ended: bool,
     /// The tickets of the requests for what the attempt has used so far.
     pub usage_requests: Vec<u64>,
     /// The daemon wants the memory that the attempt uses without having claimed it.
@@ -67,12 +76,14 @@ pub struct Control<'a> {
 impl<'a> Control<'a> {
     pub fn new(
         socket: &'a mut ControlSocket,
+        switch: &'a mut DeadMansSwitch,
         lease: &'a LeaseFile,
         assignment: &Assignment,
         kill_grace: Duration,
     ) -> Self {
         Self {
             socket,
+            switch,
             pump: None,
             steps: Steps::default(),
             roster: None,
@@ -87,6 +98,7 @@ impl<'a> Control<'a> {
             may_rerun: true,
             held_input: Some(Vec::new()),
             held_signal: None,
+            has_job_ended: false,
             usage_requests: Vec::new(),
             must_give_way: false,
         }
@@ -122,17 +134,23 @@ impl<'a> Control<'a> {
         }
     }
 
-    /// Keeps a signal that is meant to end the job. Other signals are dropped, since they would end
+    /// Keeps a signal that is meant to end the job. Other signals are refused, since they would end
     /// a job that has only just started and has no handlers.
     pub fn hold_signal(&mut self, action: Action) {
-        let Action::Signal { signal, .. } = action else { return };
-        match signal.0.into() {
+        if !channel::is_signal(action) {
+            return;
+        }
+        let number = if let Action::Signal { signal, .. } = action { signal.0.into() } else { 0 };
+        let mut refusal = None;
+        match number {
+            _ if self.has_job_ended => refusal = Some("its command has ended"),
             libc::SIGKILL => self.held_signal = Some(action),
             libc::SIGTERM | libc::SIGINT | libc::SIGQUIT => {
                 self.held_signal.get_or_insert(action);
             }
-            _ => {}
+            _ => refusal = Some("its command has not started yet"),
         }
+        self.tell(&Notice::Signalled(refusal.map(Into::into)));
     }
 
     /// Starts the clock from zero.
@@ -226,7 +244,13 @@ impl<'a> Control<'a> {
             {
                 return false;
             }
-            Action::Stop(cause) => return self.stop.replace(cause) != Some(cause),
+            Action::Stop(cause) => {
+                // A job must run to act on TERM, and nobody would resume its post-exec.
+                self.is_suspended = false;
+                self.clock.set_running(self.may_run(), Instant::now());
+                return self.stop.replace(cause) != Some(cause);
+            }
+            Action::Suspend if self.stop.is_some() => return false,
             Action::Suspend | Action::Resume => {
                 self.is_suspended = action == Action::Suspend;
                 self.clock.set_running(self.may_run(), Instant::now());

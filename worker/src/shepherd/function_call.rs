@@ -11,11 +11,11 @@ use xce_model::text::printable;
 
 use super::attempt::{Attempt, Sandbox};
 use super::function_process::{CallRun, FunctionProcess};
+use super::part::{ExitSummary, Part};
 use super::process::host_fault;
 use super::process::prepared_job::{as_path, c_string, name_of};
 use super::process::spawn::{ProcessImage, Spawner};
 use super::process::streams::Streams;
-use super::watch::{ExitSummary, Part};
 use crate::channel::{Launch, Notice};
 use crate::function::{self, CallAnswer, CallRequest, RUN_TIME};
 use crate::journal::Record;

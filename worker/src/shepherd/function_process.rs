@@ -3,21 +3,22 @@
 use std::fs::File;
 use std::io::{self, IoSlice, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::fs::{MemfdFlags, OFlags};
+use rustix::fs::MemfdFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use xce_model::job::Digest;
 use xce_protocol::codec;
 
+use super::async_io;
 use crate::account::privileged;
 use crate::function::{CallAnswer, CallRequest, RUN_BYTES};
-use crate::processes::{self, UniquePid};
+use crate::processes::{self, Pid, UniquePid};
 
 /// A running function process. Dropping the handle kills every descendant of the shepherd, so
 /// nothing else may be running.
@@ -45,16 +46,9 @@ impl FunctionProcess {
     /// raises SIGCHLD, so that a call that returns wakes the shepherd just as a process that ends
     /// does.
     pub fn link() -> io::Result<(UnixStream, UnixStream)> {
-        const F_SETSIG: libc::c_int = 10;
         let (ours, theirs) = UnixStream::pair()?;
-        let own_pid = std::process::id() as libc::c_int;
-        for (command, value) in [(libc::F_SETOWN, own_pid), (F_SETSIG, libc::SIGCHLD)] {
-            // SAFETY: the descriptor is open, and both commands take an integer.
-            if unsafe { libc::fcntl(ours.as_raw_fd(), command, value) } == -1 {
-                return Err(io::Error::last_os_error());
-            }
-        }
-        rustix::fs::fcntl_setfl(&ours, OFlags::ASYNC | OFlags::NONBLOCK)?;
+        async_io::set_owner(&ours, std::process::id() as Pid)?;
+        async_io::enable(&ours, libc::SIGCHLD)?;
         Ok((ours, theirs))
     }
 

@@ -1,4 +1,5 @@
 //! The health check, which runs under a shepherd of its own so that nothing of it is left behind.
+//! An epilog that has failed is run again in the same way.
 //!
 //! That shepherd's standard input is a socket, on which it sends one number: the check's wait
 //! status, or the negated error that kept the check from starting. The shepherd kills the check
@@ -7,29 +8,42 @@
 use std::ffi::{CString, OsStr};
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
+use bstr::{BString, ByteSlice};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::WaitOptions;
 use rustix::stdio::stdin;
 use xce_model::job::variables;
 
-use super::NAME;
 use crate::processes;
+use crate::shepherd_id::NAME;
 use crate::site_script::{CapturedStderr, exit_of};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
-/// Runs the health check, and returns its verdict. The error is for a check that could not start.
 pub fn check(script: &str, host: &str, timeout: Duration) -> io::Result<Result<(), String>> {
+    run_script("health check", script, &[format!("{}={host}", variables::HOST).into()], timeout)
+}
+
+/// Runs a site script with these `NAME=value` beside the worker's own variables, and returns its
+/// verdict. The error is for a script that could not start.
+pub fn run_script(
+    what: &str,
+    script: &str,
+    variables: &[BString],
+    timeout: Duration,
+) -> io::Result<Result<(), String>> {
+    let variables = variables.iter().filter_map(|entry| entry.split_once_str("="));
     let (stderr, (link, theirs)) = (CapturedStderr::new()?, UnixStream::pair()?);
     let mut shepherd = Command::new("/proc/self/exe")
         .arg0(NAME)
         .arg(script)
-        .env(variables::HOST, host)
+        .envs(variables.map(|(name, value)| (OsStr::from_bytes(name), OsStr::from_bytes(value))))
         .current_dir("/")
         .stdin(OwnedFd::from(theirs))
         .stdout(Stdio::null())
@@ -38,7 +52,7 @@ pub fn check(script: &str, host: &str, timeout: Duration) -> io::Result<Result<(
     let status = await_status(link, timeout);
     // A check that is stuck on a dead mount cannot be killed, and must still fail in time.
     let _ = std::thread::Builder::new().spawn(move || shepherd.wait());
-    Ok(stderr.check_exit("health check", status?.map(exit_of), timeout))
+    Ok(stderr.check_exit(what, status?.map(exit_of), timeout))
 }
 
 /// Waits for the check's exit status, and returns `None` at the timeout.

@@ -10,9 +10,9 @@ use xce_model::job::{Ending, variables};
 
 use super::attempt::Attempt;
 use super::flow_step::paths_outside;
+use super::part::Part;
 use super::process::prepared_job::{as_path, c_string, name_of};
 use super::process::spawn::Spawner;
-use super::watch::Part;
 use crate::container::{self, Container};
 
 /// The variables that name files or folders of XCE's own.

@@ -1,6 +1,6 @@
 //! A shepherd's view of the worker's [lease](crate::lease).
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use crate::lease::LeaseFile;
 
@@ -23,11 +23,15 @@ enum State {
 pub struct LeaseCheck<'a> {
     file: &'a LeaseFile,
     state: State,
+    /// Until when the last reading, of a lease that held, is good.
+    good_until: Option<Instant>,
+    /// When the lease was last found to have ended.
+    pub ended_at: Option<SystemTime>,
 }
 
 impl<'a> LeaseCheck<'a> {
     pub fn new(file: &'a LeaseFile) -> Self {
-        Self { file, state: State::Held }
+        Self { file, state: State::Held, good_until: None, ended_at: None }
     }
 
     pub fn is_held(&self) -> bool {
@@ -36,15 +40,21 @@ impl<'a> LeaseCheck<'a> {
 
     /// Reads the lease, and returns when to read it again. Handle the daemon's commands in between.
     pub fn poll(&mut self, now: Instant) -> Instant {
+        if let Some(until) = self.good_until.filter(|&until| now < until) {
+            return until;
+        }
         let (left, (first, longest)) = (self.file.left(), ENDED_PAUSE);
         self.state = match (left.is_zero(), self.state) {
             (true, State::Ended { pause }) => State::Ended { pause: longest.min(pause * 2) },
-            (true, _) => State::Ended { pause: first },
+            (true, _) => {
+                self.ended_at = Some(SystemTime::now());
+                State::Ended { pause: first }
+            }
             (false, State::Ended { .. }) => State::Renewed,
             (false, _) => State::Held,
         };
         match self.state {
-            State::Held => now + left.min(HELD_PAUSE),
+            State::Held => *self.good_until.insert(now + left.min(HELD_PAUSE)),
             State::Ended { pause } => now + pause,
             State::Renewed => now,
         }

@@ -1,6 +1,7 @@
-//! Measuring a job's memory where no cgroup does it.
+//! Measuring a job's memory by sampling its processes.
 //!
-//! Only anonymous and shared memory counts. The kernel can take a file's pages back at any time.
+//! Only anonymous and shared memory counts, with the files that exist only in memory. The kernel can
+//! take any other file's pages back at any time.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -8,15 +9,15 @@ use std::time::{Duration, Instant};
 
 use xce_model::units::Size;
 
-use super::watch::ExitSummary;
+use super::memory_files::MemoryFiles;
+use super::part::ExitSummary;
+use super::periodic::{Periodic, cpu_time};
 use crate::account::privileged;
-use crate::processes::{self, Process};
+use crate::processes::{self, FileId, Process};
 
 /// The shortest and the longest pause between samples. The pause grows with the job's age.
 const WITH_LIMIT: (Duration, Duration) = (Duration::from_millis(50), Duration::from_millis(500));
 const WITHOUT_LIMIT: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(1));
-/// Sampling takes at most one part in this many of a CPU.
-const DUTY: u32 = 50;
 /// A job without a limit may use this much even on a host whose memory is all claimed.
 const NEGLIGIBLE_BYTES: u64 = 32 << 20;
 /// How often a figure that could end the job is measured again. The processes are read one after
@@ -25,8 +26,8 @@ const CONFIRMATIONS: usize = 2;
 
 pub struct Sampler {
     pub limit: Option<Size>,
-    since: Instant,
-    pub due: Instant,
+    pub samples: Periodic,
+    files: MemoryFiles,
     pub peak: u64,
     /// The most that any one process has held of files' pages.
     pub file_pages: u64,
@@ -36,12 +37,8 @@ pub struct Sampler {
 
 impl Sampler {
     pub fn new(limit: Option<Size>, now: Instant) -> Self {
-        let due = now + Self::pauses(limit).0;
-        Self { limit, since: now, due, peak: 0, file_pages: 0, unclaimed: 0 }
-    }
-
-    fn pauses(limit: Option<Size>) -> (Duration, Duration) {
-        if limit.is_some() { WITH_LIMIT } else { WITHOUT_LIMIT }
+        let samples = Periodic::new(if limit.is_some() { WITH_LIMIT } else { WITHOUT_LIMIT }, now);
+        Self { limit, samples, files: MemoryFiles::new(), peak: 0, file_pages: 0, unclaimed: 0 }
     }
 
     /// Takes a sample, and says whether the job is over its limit.
@@ -61,9 +58,7 @@ impl Sampler {
             self.unclaimed = if used > harmless { used } else { 0 };
         }
         self.peak = self.peak.max(used);
-        let (shortest, longest) = Self::pauses(self.limit);
-        let pause = ((now - self.since) / 8).clamp(shortest, longest);
-        self.due = now + pause.max((cpu_time() - before) * DUTY);
+        self.samples.restart(now, before);
         self.limit.is_some_and(|limit| used > limit.0)
     }
 
@@ -72,17 +67,30 @@ impl Sampler {
     fn measure(&mut self, exact_above: u64) -> u64 {
         privileged(|| {
             let owners = memory_owners(&processes::descendants().unwrap_or_default());
-            let mut sum = 0;
+            let files = self.files.measure(&owners);
+            let mut sum = files.values().sum();
             for resident in owners.iter().map(Process::resident) {
                 sum += resident.own;
                 self.file_pages = self.file_pages.max(resident.of_files);
             }
-            match owners.len() > 1 && sum > exact_above {
-                true => owners.iter().map(proportional_bytes).sum(),
+            let may_count_twice = owners.len() > 1 || !files.is_empty();
+            match may_count_twice && sum > exact_above {
+                true => exact_bytes(&owners, &files),
                 false => sum,
             }
         })
     }
+}
+
+/// The memory of the processes and of their files in memory, with each page counted once.
+fn exact_bytes(owners: &[Process], files: &HashMap<FileId, u64>) -> u64 {
+    let mut unmapped: u64 = files.values().sum();
+    for process in owners {
+        if unmapped > 0 {
+            unmapped -= unmapped.min(process.mapped_bytes(|file| files.contains_key(&file)));
+        }
+    }
+    unmapped + owners.iter().map(proportional_bytes).sum::<u64>()
 }
 
 /// The processes with an address space of their own. A child of `vfork` has none until it executes.
@@ -109,7 +117,8 @@ pub fn present_use() -> (Duration, Size) {
         let tree = processes::descendants().unwrap_or_default();
         let ticks: u64 = tree.iter().map(|process| process.cpu_ticks).sum();
         let millis = ticks * 1000 / rustix::param::clock_ticks_per_second();
-        let used = memory_owners(&tree).iter().map(proportional_bytes).sum();
+        let owners = memory_owners(&tree);
+        let used = exact_bytes(&owners, &MemoryFiles::new().measure(&owners));
         (Duration::from_millis(millis), Size(used))
     })
 }
@@ -118,11 +127,6 @@ fn proportional_bytes(process: &Process) -> u64 {
     // Without a proportional size, the process is either hidden from the shepherd, or has just
     // exited and its pages are counted with others.
     process.proportional_bytes().unwrap_or_else(|| process.resident().own)
-}
-
-fn cpu_time() -> Duration {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
-    Duration::try_from(time).unwrap_or_default()
 }
 
 /// A job's peak, from its samples and from the kernel's figures for its largest process.

@@ -6,10 +6,13 @@
 //! instead.
 
 mod affinity;
+mod async_io;
 mod attempt;
 mod control;
 mod control_socket;
+mod dead_mans_switch;
 mod flow_step;
+mod freezer;
 mod function_call;
 mod function_process;
 pub mod health;
@@ -18,6 +21,9 @@ mod last_line;
 mod lease_check;
 mod member_files;
 mod memory;
+mod memory_files;
+mod part;
+mod periodic;
 mod process;
 mod runner;
 pub mod steps;
@@ -39,13 +45,12 @@ use crate::channel::{self, Command, Launch, Notice, Setup, ToShepherd};
 use crate::journal::{self, Record};
 use crate::lease::LeaseFile;
 use crate::runtime_folder::Spare;
+use crate::shepherd_id::{LABEL_FLAG, NAME};
 use attempt::{Attempt, Sandbox};
 use control_socket::ControlSocket;
+use dead_mans_switch::DeadMansSwitch;
 use process::prepared_job::PreparedJob;
 use process::spawn::{self, Spawner};
-
-/// The `argv[0]` that selects this mode, and the process's name in `ps`.
-pub const NAME: &str = "xce-shepherd";
 
 /// How long a sandbox is kept for an element that was expected to follow.
 const SUCCESSOR_WAIT: Duration = Duration::from_millis(20);
@@ -66,7 +71,7 @@ pub fn main() -> ExitCode {
     // An error is not printed, since only the daemon could hear of it, and the daemon notices the
     // exit.
     let served = match std::env::args_os().nth(1) {
-        Some(check) if check != crate::predecessors::LABEL_FLAG => health::supervise(&check),
+        Some(check) if check != LABEL_FLAG => health::supervise(&check),
         _ => Shepherd::start().map(Shepherd::serve),
     };
     match served {
@@ -82,6 +87,7 @@ struct Shepherd {
     worker_umask: u32,
     null: File,
     socket: ControlSocket,
+    switch: DeadMansSwitch,
     journal: journal::Writer,
     lease: LeaseFile,
     spawner: Spawner,
@@ -116,6 +122,7 @@ impl Shepherd {
             worker_umask: spawn::set_umask(UMASK),
             null,
             socket,
+            switch: DeadMansSwitch::new()?,
             journal: journal::Writer::new(setup.site.state.journal()),
             lease,
             spawner: Spawner::new(),

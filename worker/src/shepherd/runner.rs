@@ -8,18 +8,17 @@ use xce_model::job::{Ending, Exit, StopCause};
 use xce_model::text::printable;
 
 use super::control::Control;
+use super::part::{ExitSummary, Part};
 use super::process::host_fault;
 use super::process::spawn::{Failure, ProcessImage, SpawnStage, Spawner};
-use super::watch::{ExitSummary, Part, Watch};
+use super::watch::{EVICTION_WAIT, Watch};
 use crate::channel::Launch;
 use crate::journal::{self, Record};
 use crate::processes::UniquePid;
 
 const SPAWN_RETRY: Duration = Duration::from_millis(100);
-/// How long a job's end waits for word that the worker is stopping, when there is a sign of that.
-pub const EVICTION_WAIT: Duration = Duration::from_secs(1);
-/// Without a sign, the wait is a hundredth of the job's run time within these bounds. A job whose
-/// hundredth is below the lower bound does not wait at all.
+/// Without a sign that the worker is stopping, a job's end waits for word of that for a hundredth of
+/// the job's run time, within these bounds. Below the lower bound it does not wait at all.
 const UNPROMPTED_WAIT: (Duration, Duration) =
     (Duration::from_millis(1), Duration::from_millis(100));
 
@@ -131,6 +130,7 @@ impl<'a> Runner<'a> {
     /// Records that a process works for this attempt.
     pub fn note(&mut self, process: UniquePid) {
         self.has_begun = true;
+        self.control.switch.cover_first(process.pid);
         let Launch { attempt, segment, .. } = *self.launch;
         // The record only helps a sweep, which can also find the process by its marker.
         let _ = self.journal.append(segment, &Record::Spawned { attempt, process });

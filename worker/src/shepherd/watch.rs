@@ -1,27 +1,31 @@
 //! Watching over one process and its descendants, until the last of them is gone.
 
-use std::collections::HashSet;
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-use xce_model::job::{Ending, Exit, FinishedCall, Options, StopCause};
+use xce_model::job::{Ending, Exit, Options, StopCause};
 use xce_model::metrics::LiveUsage;
 use xce_model::signal::Broadcast;
 use xce_model::units::Size;
 use xce_protocol::message::{Action, Reply};
 
 use super::control::Control;
+use super::dead_mans_switch::SEARCH_PAUSES;
+use super::freezer::Freezer;
 use super::memory::{self, Sampler};
-use super::runner::EVICTION_WAIT;
+use super::part::{ExitSummary, NO_PROCESS, Part};
+use super::periodic::{Periodic, cpu_time};
 use super::steps::Readiness;
 use crate::account::privileged;
 use crate::cgroup::JobCgroup;
-use crate::channel::Notice;
+use crate::channel::{self, Notice};
 use crate::processes::{self, Pid};
 use crate::site_script::exit_of;
 
+/// How long a job's end waits for word that the worker is stopping, when there is a sign of that.
+pub const EVICTION_WAIT: Duration = Duration::from_secs(1);
 /// How often KILL is sent again, to catch what was forked meanwhile.
 const KILL_REPEAT: Duration = Duration::from_millis(100);
 /// How long a job's other processes may go on after its first has exited. A `tee` or a `gzip` at the
@@ -29,55 +33,6 @@ const KILL_REPEAT: Duration = Duration::from_millis(100);
 const LEFTOVER_WAIT: Duration = Duration::from_secs(1);
 /// The attempt's processes are measured no more often than this, however many clients ask.
 const USAGE_CACHE_TIME: Duration = Duration::from_secs(1);
-
-/// The main pid of a member that only holds its slots. Such a member is watched until it is
-/// stopped.
-pub const NO_PROCESS: Pid = 0;
-
-/// Which part of an attempt a process is.
-#[derive(Clone, Copy)]
-pub enum Part<'a> {
-    /// A prolog or an epilog, which nothing but its deadline interrupts.
-    SiteScript {
-        deadline: Instant,
-    },
-    PreExec,
-    Job {
-        options: &'a Options,
-        cgroup: Option<&'a JobCgroup>,
-    },
-    PostExec {
-        deadline: Option<Instant>,
-    },
-}
-
-/// How a process and its descendants ended.
-#[derive(Default)]
-pub struct ExitSummary {
-    pub exit: Option<Exit>,
-    /// Why XCE ended the process, if it did.
-    pub cut_short: Option<Ending>,
-    pub cpu_time: Duration,
-    pub largest_process: u64,
-    /// The most memory that any one process has touched, going by its page faults.
-    pub most_touched: u64,
-    pub sampled_peak: u64,
-    /// The most that samples have seen one process hold of files' pages.
-    pub sampled_file_pages: u64,
-    /// The process ended by itself, and left nothing to kill.
-    pub ended_cleanly: bool,
-    /// A function call's own run time, without the start of its process or the rest of its batch.
-    pub run_time: Option<Duration>,
-}
-
-impl ExitSummary {
-    /// Takes a function call's figures in place of its process's, and returns its result.
-    pub fn use_call(&mut self, call: FinishedCall) -> bstr::BString {
-        self.exit = Some(Exit::Code(call.code));
-        (self.run_time, self.cpu_time) = (Some(call.run_time), call.cpu_time);
-        call.result
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
@@ -93,14 +48,17 @@ pub struct Watch<'a, 'b> {
     main: Pid,
     phase: Phase,
     is_paused: bool,
+    /// What keeps the paused processes stopped, unless their cgroup does.
+    freezer: Option<Freezer>,
+    group_searches: Periodic,
     sampler: Option<Sampler>,
     /// The attempt's run time when the process started.
     began: Duration,
     /// The run time at which the checkpoint signal was last sent.
     last_checkpoint: Duration,
     summary: ExitSummary,
-    /// When the main process was found to have ended.
-    exited_at: Option<Instant>,
+    /// How the main process ended, and the attempt's run time when that was found.
+    exit: Option<(Exit, Duration)>,
     /// The latest measurement, and when it was taken.
     usage: Option<(Instant, LiveUsage)>,
 }
@@ -111,11 +69,7 @@ impl<'a, 'b> Watch<'a, 'b> {
         if let (Part::Job { cgroup: Some(cgroup), .. }, Some(limit)) = (part, mem) {
             cgroup.raise_limit(limit);
         }
-        let is_sampled = match part {
-            Part::SiteScript { .. } => false,
-            Part::Job { cgroup: Some(_), .. } => mem.is_none(),
-            _ => true,
-        };
+        let is_sampled = !matches!(part, Part::SiteScript { .. });
         let now = Instant::now();
         let began = control.clock.elapsed(now);
         Self {
@@ -126,9 +80,11 @@ impl<'a, 'b> Watch<'a, 'b> {
             main,
             phase: Phase::Running,
             is_paused: false,
+            freezer: None,
+            group_searches: Periodic::new(SEARCH_PAUSES, now),
             sampler: is_sampled.then(|| Sampler::new(mem, now)),
             summary: ExitSummary::default(),
-            exited_at: None,
+            exit: None,
             usage: None,
         }
     }
@@ -139,12 +95,13 @@ impl<'a, 'b> Watch<'a, 'b> {
         if let Part::Job { .. } = self.part {
             self.control.open_input();
             if let Some(signal) = self.control.held_signal.take() {
-                self.act(signal);
+                // A signal that can be held is never refused by a job that has just started.
+                let _ = self.deliver(signal);
             }
         }
         while self.phase != Phase::Running
             || self.is_paused
-            || self.exited_at.is_some()
+            || self.exit.is_some()
             || !has_returned()
         {
             let next = self.run_timers(Instant::now());
@@ -153,10 +110,16 @@ impl<'a, 'b> Watch<'a, 'b> {
             }
             self.control.advance_steps(self.readiness());
             self.answer_usage_requests();
-            if self.control.wait(next) && !self.reap() && self.main != NO_PROCESS {
-                break;
+            if self.control.wait(next) {
+                if !self.reap() && self.main != NO_PROCESS {
+                    break;
+                }
+                // The event may be that a child has been continued.
+                if let Some(freezer) = &mut self.freezer {
+                    freezer.checks.due = Instant::now();
+                }
             }
-            if self.summary.exit.is_some() && self.phase != Phase::Running {
+            if self.exit.is_some() && self.phase != Phase::Running {
                 self.terminate();
             }
             while let Some(action) = self.control.next_action() {
@@ -165,6 +128,7 @@ impl<'a, 'b> Watch<'a, 'b> {
         }
         if let Part::Job { .. } = self.part {
             self.control.advance_steps(Readiness::Over);
+            self.control.has_job_ended = true;
         }
         self.control.close_input();
         self.pause(false);
@@ -172,6 +136,7 @@ impl<'a, 'b> Watch<'a, 'b> {
             self.control.tell(&Notice::UnclaimedMemory(0));
         }
         ExitSummary {
+            exit: self.exit.map(|(exit, _)| exit),
             sampled_peak: self.sampler.as_ref().map_or(0, |sampler| sampler.peak),
             sampled_file_pages: self.sampler.as_ref().map_or(0, |sampler| sampler.file_pages),
             ended_cleanly: self.phase == Phase::Running,
@@ -201,7 +166,7 @@ impl<'a, 'b> Watch<'a, 'b> {
     fn readiness(&self) -> Readiness<'a> {
         match self.part {
             Part::PreExec => Readiness::PreExec,
-            Part::Job { .. } if self.is_ending() || self.exited_at.is_some() => Readiness::Over,
+            Part::Job { .. } if self.is_ending() || self.exit.is_some() => Readiness::Over,
             Part::Job { cgroup, .. } if !self.is_paused => {
                 Readiness::Ready(cgroup.map(|it| it.folder.as_fd()))
             }
@@ -224,9 +189,9 @@ impl<'a, 'b> Watch<'a, 'b> {
                 -1 => return false,
                 // A child that has made us its tracer reports its stops too.
                 _ if libc::WIFSTOPPED(status) => continue,
-                pid if pid == self.main && self.summary.exit.is_none() => {
-                    self.summary.exit = Some(exit_of(ExitStatus::from_raw(status)));
-                    self.exited_at = Some(Instant::now());
+                pid if pid == self.main && self.exit.is_none() => {
+                    let run_time = self.control.clock.elapsed(Instant::now());
+                    self.exit = Some((exit_of(ExitStatus::from_raw(status)), run_time));
                 }
                 pid => self.control.steps.handle_exit(pid, exit_of(ExitStatus::from_raw(status))),
             }
@@ -246,7 +211,7 @@ impl<'a, 'b> Watch<'a, 'b> {
         if must_give_way && sampler.unclaimed > 0 {
             return true;
         }
-        if sampler.due > now {
+        if sampler.samples.due > now {
             return false;
         }
         let before = sampler.unclaimed;
@@ -255,31 +220,51 @@ impl<'a, 'b> Watch<'a, 'b> {
         if before > 0 || sampler.unclaimed > 0 {
             self.control.tell(&Notice::UnclaimedMemory(sampler.unclaimed));
         }
-        is_over_limit
+        // In a cgroup the kernel enforces the limit, and the samples only give the peak.
+        is_over_limit && self.cgroup().is_none()
     }
 
-    /// Freezes the processes when the lease ends, and thaws them when there is a new one. Returns
-    /// when to look again.
+    /// Reads the lease if the processes depend on it, and returns when to read it again.
     fn follow_lease(&mut self, now: Instant) -> Option<Instant> {
-        if !self.control.may_rerun || matches!(self.part, Part::SiteScript { .. }) {
-            return None;
+        let needs_lease = self.control.may_rerun && !matches!(self.part, Part::SiteScript { .. });
+        needs_lease.then(|| self.control.poll_lease(now))
+    }
+
+    /// The processes stand still while the attempt is suspended, and while there is no lease.
+    fn pause_if_asked(&mut self) {
+        if !matches!(self.part, Part::SiteScript { .. }) {
+            self.pause(!self.control.may_run());
         }
-        let (was_held, next) = (self.control.lease.is_held(), self.control.poll_lease(now));
-        if !self.control.lease.is_held() {
-            self.pause(true);
-        } else if !was_held {
-            let can_be_suspended = !matches!(self.part, Part::PostExec { .. });
-            self.pause(
-                self.control.is_suspended && can_be_suspended && self.phase == Phase::Running,
-            );
+    }
+
+    /// Stops again the processes that have been sent CONT. A suspended attempt is charged for the
+    /// time. Without a lease, one that does not stay frozen could overlap its rerun, and is killed.
+    fn keep_stopped(&mut self, now: Instant) {
+        let freezer = self.freezer.as_mut().filter(|freezer| freezer.checks.due <= now);
+        let Some(activity) = freezer.and_then(|freezer| freezer.check(now)) else { return };
+        if self.control.lease.is_held() {
+            self.control.clock.charge(activity.time);
+            if self.time_limit().is_some_and(|limit| limit <= self.control.clock.elapsed(now)) {
+                self.cut_short(Ending::TimeLimit);
+                self.kill();
+            }
+        } else if activity.was_continued {
+            self.cut_short(Ending::HostLost);
+            self.kill();
         }
-        Some(next)
     }
 
     /// Does what is due, and returns when something next will be.
     fn run_timers(&mut self, now: Instant) -> Option<Instant> {
         let is_due = |time: Option<Instant>| time.is_some_and(|time| time <= now);
         let lease = self.follow_lease(now);
+        self.pause_if_asked();
+        self.keep_stopped(now);
+        if self.group_searches.due <= now {
+            let began = cpu_time();
+            self.control.switch.cover_descendants();
+            self.group_searches.restart(now, began);
+        }
         if self.is_out_of_memory(now) {
             self.cut_short(Ending::OutOfMemory);
             self.kill();
@@ -289,7 +274,10 @@ impl<'a, 'b> Watch<'a, 'b> {
                 self.cut_short(Ending::TimeLimit);
                 self.terminate();
             }
-            Phase::Running if is_due(self.leftovers_end()) => self.terminate(),
+            Phase::Running if is_due(self.leftovers_end(now)) => {
+                self.summary.had_leftovers = true;
+                self.terminate();
+            }
             Phase::Running if is_due(self.next_checkpoint()) => self.ask_for_checkpoint(),
             Phase::Checkpointing { until } if until <= now => self.terminate(),
             Phase::Terminating { until } | Phase::Killing { again: until } if until <= now => {
@@ -298,7 +286,7 @@ impl<'a, 'b> Watch<'a, 'b> {
             _ => {}
         }
         let phase = match self.phase {
-            Phase::Running => [self.deadline(), self.leftovers_end(), self.next_checkpoint()]
+            Phase::Running => [self.deadline(), self.leftovers_end(now), self.next_checkpoint()]
                 .into_iter()
                 .flatten()
                 .min(),
@@ -306,24 +294,32 @@ impl<'a, 'b> Watch<'a, 'b> {
             Phase::Terminating { until } => Some(until),
             Phase::Killing { again } => Some(again),
         };
-        [phase, lease, self.sampler.as_ref().map(|sampler| sampler.due)].into_iter().flatten().min()
+        let sample = self.sampler.as_ref().map(|sampler| sampler.samples.due);
+        let check = self.freezer.as_ref().map(|freezer| freezer.checks.due);
+        [phase, lease, sample, check, Some(self.group_searches.due)].into_iter().flatten().min()
     }
 
     fn deadline(&self) -> Option<Instant> {
         match self.part {
             Part::SiteScript { deadline } => Some(deadline),
-            Part::PostExec { deadline } => deadline,
-            Part::PreExec | Part::Job { .. } => self.control.clock.when(self.control.time_limit?),
+            _ => self.control.clock.when(self.time_limit()?),
         }
     }
 
-    fn leftovers_end(&self) -> Option<Instant> {
-        let wait = if matches!(self.part, Part::SiteScript { .. }) {
-            Duration::ZERO
-        } else {
-            LEFTOVER_WAIT
-        };
-        Some(self.exited_at? + wait)
+    /// The attempt's run time at which the process must end.
+    fn time_limit(&self) -> Option<Duration> {
+        let Part::PostExec { least, most } = self.part else { return self.control.time_limit };
+        let limit =
+            self.control.time_limit.map(|limit| limit.max(self.began.saturating_add(least)));
+        limit.into_iter().chain(most.map(|most| self.began.saturating_add(most))).min()
+    }
+
+    fn leftovers_end(&self, now: Instant) -> Option<Instant> {
+        let (_, exited_at) = self.exit?;
+        match self.part {
+            Part::SiteScript { .. } => Some(now),
+            _ => self.control.clock.when(exited_at + LEFTOVER_WAIT),
+        }
     }
 
     fn next_checkpoint(&self) -> Option<Instant> {
@@ -342,19 +338,13 @@ impl<'a, 'b> Watch<'a, 'b> {
     fn act(&mut self, action: Action) {
         match (action, self.part) {
             (_, Part::SiteScript { .. }) => self.control.hold_signal(action),
+            _ if channel::is_signal(action) => {
+                let refusal = self.deliver(action).err();
+                self.control.tell(&Notice::Signalled(refusal.map(Into::into)));
+            }
             (Action::Stop(cause), _) => self.stop(cause),
-            (Action::Signal { signal, main_only: true }, _) => self.signal_main(signal.0.into()),
-            (Action::Signal { signal, .. }, _) => privileged(|| {
-                for process in processes::descendants().unwrap_or_default() {
-                    processes::broadcast(process.pid, signal.0.into(), Broadcast::ToJob);
-                }
-            }),
-            (Action::SignalTasks(signal), _) => self.control.steps.signal(signal),
+            (Action::Suspend | Action::Resume, _) => self.pause_if_asked(),
             (Action::SetMemory(limit), _) => self.raise_mem_limit(limit),
-            (_, Part::PostExec { .. }) => {}
-            (Action::Suspend, _) if self.phase == Phase::Running => self.pause(true),
-            (Action::Resume, _) if self.control.lease.is_held() => self.pause(false),
-            (Action::Checkpoint, _) => self.ask_for_checkpoint(),
             (Action::CheckpointDone, _) if matches!(self.phase, Phase::Checkpointing { .. }) => {
                 self.terminate();
             }
@@ -372,16 +362,41 @@ impl<'a, 'b> Watch<'a, 'b> {
         }
     }
 
+    /// Sends a signal, or says why there is nobody to get it.
+    fn deliver(&mut self, action: Action) -> Result<(), &'static str> {
+        match (action, self.part) {
+            (Action::Checkpoint, Part::PreExec) => return Err("its pre-exec is still running"),
+            (Action::Checkpoint, Part::PostExec { .. }) => return Err("its command has ended"),
+            (Action::Checkpoint | Action::Signal { main_only: true, .. }, _)
+                if self.exit.is_some() =>
+            {
+                return Err("its first process has ended");
+            }
+            (Action::Checkpoint, _) => self.ask_for_checkpoint(),
+            (Action::Signal { signal, main_only: true }, _) => self.signal_main(signal.0.into()),
+            (Action::Signal { signal, .. }, _) => privileged(|| {
+                for process in processes::descendants().unwrap_or_default() {
+                    processes::broadcast(process.pid, signal.0.into(), Broadcast::ToJob);
+                }
+            }),
+            (Action::SignalTasks(signal), _) => self.control.steps.signal(signal),
+            _ => {}
+        }
+        Ok(())
+    }
+
     fn stop(&mut self, cause: StopCause) {
         self.cut_short(Ending::Stopped(cause));
         // See `Runner::eviction`. The main process has ended, but its descendants have yet to.
-        let has_just_exited = self.exited_at.is_some_and(|at| at.elapsed() < EVICTION_WAIT);
+        let run_time = self.control.clock.elapsed(Instant::now());
+        let has_just_exited =
+            self.exit.is_some_and(|(_, at)| run_time.saturating_sub(at) < EVICTION_WAIT);
         if cause == StopCause::WorkerStopped && has_just_exited && self.options().is_some() {
             self.summary.cut_short.get_or_insert(Ending::Stopped(cause));
         }
         match self.checkpoint_time(cause) {
             _ if cause == StopCause::Superseded || !self.control.lease.is_held() => self.kill(),
-            _ if self.exited_at.is_some() => self.terminate(),
+            _ if self.exit.is_some() => self.terminate(),
             Some(time) if self.phase == Phase::Running => {
                 self.pause(false);
                 self.ask_for_checkpoint();
@@ -411,7 +426,7 @@ impl<'a, 'b> Watch<'a, 'b> {
     /// Records why XCE ends the process. The first cause counts, and none does once the main
     /// process has ended by itself.
     fn cut_short(&mut self, ending: Ending) {
-        if self.summary.exit.is_none() {
+        if self.exit.is_none() {
             self.summary.cut_short.get_or_insert(ending);
         }
     }
@@ -446,33 +461,18 @@ impl<'a, 'b> Watch<'a, 'b> {
     }
 
     fn pause(&mut self, paused: bool) {
-        const MOST_ROUNDS: usize = 16;
-        if std::mem::replace(&mut self.is_paused, paused) == paused
-            || self.cgroup().is_some_and(|cgroup| cgroup.freeze(paused).is_ok())
-        {
+        if std::mem::replace(&mut self.is_paused, paused) == paused {
             return;
         }
-        if !paused {
-            // Children go first, or a shell would see its jobs stopped and put them in the
-            // background.
-            return privileged(|| {
-                let tree = processes::descendants().unwrap_or_default();
-                tree.iter().rev().for_each(|process| processes::signal(process.pid, libc::SIGCONT));
-            });
-        }
-        // Each round catches what was forked during the last.
-        let mut stopped = HashSet::new();
-        for _ in 0..MOST_ROUNDS {
-            let before = stopped.len();
-            stopped.extend(stop_all());
-            if stopped.len() == before {
-                break;
-            }
+        if let Some(freezer) = self.freezer.take() {
+            freezer.thaw();
+        } else if self.cgroup().is_none_or(|cgroup| cgroup.freeze(paused).is_err()) && paused {
+            self.freezer = Some(Freezer::freeze());
         }
     }
 
     fn signal_main(&self, signal: libc::c_int) {
-        if self.summary.exit.is_none() {
+        if self.exit.is_none() {
             privileged(|| processes::signal(self.main, signal));
         }
     }
@@ -484,15 +484,4 @@ impl<'a, 'b> Watch<'a, 'b> {
     fn cgroup(&self) -> Option<&'a JobCgroup> {
         if let Part::Job { cgroup, .. } = self.part { cgroup } else { None }
     }
-}
-
-/// Stops every descendant, and returns their pids.
-fn stop_all() -> Vec<Pid> {
-    privileged(|| {
-        let tree = processes::descendants().unwrap_or_default();
-        for process in &tree {
-            processes::signal(process.pid, libc::SIGSTOP);
-        }
-        tree.iter().map(|process| process.pid).collect()
-    })
 }

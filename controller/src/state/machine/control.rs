@@ -252,6 +252,16 @@ impl State {
             return Err(FaultKind::Conflict
                 .because(format!("job {target} is suspended; use `resume` to continue it")));
         }
+        let has_tasks = |id: &AttemptId| self.jobs[id.job].steps_of(id.index).next().is_some();
+        if matches!(action, Action::SignalTasks(_)) {
+            let running = self.selected_attempts(selection, |attempt| !attempt.is_prefetched());
+            if !running.is_empty() && !running.iter().any(has_tasks) {
+                let target = selection.target;
+                return Err(
+                    FaultKind::Conflict.because(format!("job {target} has no tasks to signal"))
+                );
+            }
+        }
         Ok(self.tell_running(selection, action))
     }
 

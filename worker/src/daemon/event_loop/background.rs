@@ -19,6 +19,7 @@ pub enum Done {
     Dialled(Box<Dialled>),
     Detected(Box<Hardware>),
     HealthChecked(HealthResult),
+    EpilogRepeated(HealthResult),
     Probed(Probe),
     LookedUp(LookedUp),
     /// No job of an earlier state folder is left on the host.

@@ -1,13 +1,13 @@
 //! What the event loop does with the controller's messages, and what it sends to the controller.
 
-use xce_model::Timestamp;
 use xce_model::cluster::Timing;
 use xce_model::job::paths::Destination;
+use xce_model::{AttemptId, Timestamp};
 use xce_protocol::message::{Order, RELEASE, Relay, Request, UpdateRequest, Welcome, WorkerJoin};
 
 use super::Daemon;
 use super::background::Done;
-use crate::channel::Command;
+use crate::channel::{self, Command};
 use crate::daemon::controller::{Dialled, Disconnect, Incoming};
 use crate::daemon::relays::output::{self, Read};
 use crate::lease::uptime;
@@ -170,9 +170,26 @@ impl Daemon {
         Ok(())
     }
 
+    fn expect_signal_answers(&mut self, attempts: &[AttemptId]) {
+        self.job_signals.handle_order(attempts);
+        for &attempt in attempts.iter().filter(|&&attempt| !self.incompatible.has(attempt)) {
+            if self.pool.has(attempt) {
+                self.job_signals.handle_sent(attempt, self.now);
+            } else if self.attempts.is_unfinished(attempt) {
+                self.job_signals.refuse(attempt, "its command has not started yet", self.now);
+            } else {
+                self.job_signals.refuse(attempt, "it has ended", self.now);
+            }
+        }
+    }
+
     fn handle_order(&mut self, order: Order) {
-        if let Order::Start { .. } = order {
-            self.folders.repair_runtime();
+        match &order {
+            Order::Start { .. } => self.folders.repair_runtime(),
+            Order::Act { attempts, action } if channel::is_signal(*action) => {
+                self.expect_signal_answers(attempts);
+            }
+            _ => {}
         }
         let Some(order) = self.attempts.handle_order(order, Timestamp::now()) else { return };
         match order {

@@ -3,7 +3,7 @@
 use mio::Token;
 use xce_model::job::{Ending, Outcome, StopCause};
 use xce_model::{AttemptId, Timestamp};
-use xce_protocol::message::{Relay, Reply, Request};
+use xce_protocol::message::{Relay, Request};
 
 use super::Daemon;
 use super::background::Done;
@@ -38,9 +38,11 @@ impl Daemon {
             self.streams.handle_ended(attempt, self.now);
             self.steps.handle_ended(attempt);
         }
-        while let Some(relay) = self.attempts.poll_confirmation() {
-            self.controller
-                .send(&Request::Relay(Relay { relay, result: Ok(Reply::Done) }), self.now);
+        while self.job_signals.poll_settled(self.now)
+            && let Some(relay) = self.attempts.poll_confirmation()
+        {
+            let result = Ok(self.job_signals.confirmation(self.now));
+            self.controller.send(&Request::Relay(Relay { relay, result }), self.now);
         }
     }
 
@@ -110,6 +112,13 @@ impl Daemon {
                 self.streams.handle_output(attempt, self.now);
             }
             Notice::UnclaimedMemory(_) => self.pool.protect_claims(self.host.offer().mem.0),
+            Notice::Signalled(refusal) => {
+                self.job_signals.handle_answer(attempt, refusal, self.now)
+            }
+            Notice::EpilogFailed { cause, variables } => {
+                self.failed_epilogs.handle_failure(attempt, cause, variables, self.now);
+                self.update_health();
+            }
             Notice::Adopted => {}
         }
     }
@@ -131,6 +140,7 @@ impl Daemon {
     }
 
     fn handle_ended(&mut self, attempt: AttemptId, mut outcome: Outcome, fault: Option<String>) {
+        self.job_signals.handle_ended(attempt, self.now);
         if self.incompatible.handle_ended(attempt, &mut outcome) {
             self.update_health();
         }
@@ -149,7 +159,6 @@ impl Daemon {
                 self.folders.repair_runtime();
                 return self.attempts.handle_handed_back(attempt, Timestamp::now());
             }
-            Ending::HostFault(cause) => tracing::error!("cannot run job {attempt}: {cause}"),
             Ending::ShepherdDied => tracing::warn!("the shepherd of job {attempt} died"),
             _ => {}
         }
@@ -163,6 +172,9 @@ impl Daemon {
         if let Some(successor) = outcome.successor_of(attempt) {
             self.journal.assign_beside(successor, attempt);
         }
+        // An epilog that failed while no daemon listened cannot be run again, so it takes an
+        // administrator to open the host.
+        let fault = fault.filter(|_| !self.failed_epilogs.has(attempt));
         self.attempts.handle_ended(attempt, outcome, fault, Timestamp::now());
     }
 }

@@ -17,10 +17,12 @@ use signal_hook_mio::v1_0::Signals;
 use super::controller::ControllerLink;
 use super::folders::Folders;
 use super::host::HostMonitor;
+use super::host::failed_epilogs::FailedEpilogs;
 use super::host::launch_fault::{self, LaunchFault};
-use super::relays::{StepRelays, StreamRelays, output};
+use super::relays::{SignalRelays, StepRelays, StreamRelays, output};
 use super::shepherds::{IncompatibleShepherds, Launcher, Pool};
 use super::shutdown::Shutdown;
+use super::steady_clock::SteadyClock;
 use crate::account::Accounts;
 use crate::attempts::AttemptTable;
 use crate::journal::Journal;
@@ -41,6 +43,7 @@ pub struct Daemon {
     background: Background,
     /// When the loop last woke.
     now: Instant,
+    clock: SteadyClock,
     /// A random id of this process, by which the controller tells a reconnect from a restart.
     session: u128,
     joins: u64,
@@ -57,11 +60,13 @@ pub struct Daemon {
     folders: Folders,
     host: HostMonitor,
     launch_fault: LaunchFault,
+    failed_epilogs: FailedEpilogs,
     controller: ControllerLink,
     lease: Lease,
     lease_file: LeaseFile,
     streams: StreamRelays,
     steps: StepRelays,
+    job_signals: SignalRelays,
     launcher: Launcher,
     pool: Pool,
     incompatible: IncompatibleShepherds,
@@ -124,6 +129,8 @@ impl Daemon {
             self.incompatible.deadline(),
             self.host.deadline(),
             self.launch_fault.deadline(),
+            self.failed_epilogs.deadline(),
+            self.job_signals.deadline(),
         ];
         deadlines.into_iter().flatten().min()
     }
@@ -157,6 +164,10 @@ impl Daemon {
                     self.host.handle_health(checked, self.now);
                     self.update_health();
                 }
+                Done::EpilogRepeated(result) => {
+                    self.failed_epilogs.handle_result(result, self.now);
+                    self.update_health();
+                }
                 Done::Probed(probe) => {
                     self.launch_fault.handle_probe(probe, self.now);
                     self.update_health();
@@ -171,10 +182,11 @@ impl Daemon {
         }
     }
 
-    /// The host is closed while its health check fails, while it cannot launch jobs, and while it
-    /// waits for shepherds that it cannot command.
+    /// The host is closed while its health check or an epilog fails, while it cannot launch jobs, and
+    /// while it waits for shepherds that it cannot command.
     fn update_health(&mut self) {
-        let failure = self.host.health_failure().cloned().or_else(|| self.launch_fault.reason());
+        let failure = self.host.health_failure().cloned().or_else(|| self.failed_epilogs.reason());
+        let failure = failure.or_else(|| self.launch_fault.reason());
         self.attempts.handle_health(failure.or_else(|| self.incompatible.host_reason()));
     }
 
@@ -195,13 +207,17 @@ impl Daemon {
             let state = self.folders.site().state.clone();
             let spools = |attempt| [0, 1].map(|stream| state.spool(attempt, stream));
             let in_use: Vec<_> = self.attempts.live().flat_map(spools).collect();
+            let time = self.clock.now();
             self.background.run(move || {
-                output::expire_spools(&state, &in_use);
+                output::expire_spools(&state, &in_use, time);
                 Done::Detected(Box::new(detect()))
             });
         }
         if let Some(check) = self.host.poll_health_check(self.now) {
             self.background.run(move || Done::HealthChecked(check()));
+        }
+        if let Some(epilog) = self.failed_epilogs.poll_run(self.folders.site(), self.now) {
+            self.background.sweep(move || Done::EpilogRepeated(epilog()));
         }
         if self.launch_fault.poll_probe(self.now) {
             self.folders.repair_runtime();

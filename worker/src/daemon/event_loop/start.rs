@@ -19,11 +19,13 @@ use crate::config::Config;
 use crate::daemon::controller::ControllerLink;
 use crate::daemon::folders::Folders;
 use crate::daemon::host::HostMonitor;
+use crate::daemon::host::failed_epilogs::FailedEpilogs;
 use crate::daemon::host::launch_fault::LaunchFault;
-use crate::daemon::relays::{StepRelays, StreamRelays};
+use crate::daemon::relays::{SignalRelays, StepRelays, StreamRelays};
 use crate::daemon::shepherds::survivors::{self, Survivors};
 use crate::daemon::shepherds::{IncompatibleShepherds, Launcher, Pool, Sockets, Throttle};
 use crate::daemon::shutdown::Shutdown;
+use crate::daemon::steady_clock::SteadyClock;
 use crate::journal::{Entries, Journal};
 use crate::lease::{Lease, LeaseFile};
 use crate::state_folder::StateFolder;
@@ -75,6 +77,7 @@ impl Daemon {
             ),
             incompatible: IncompatibleShepherds::new(registry()?, INCOMPATIBLE_SHEPHERDS),
             now: Instant::now(),
+            clock: SteadyClock::new(),
             session: xce_system::random_id(),
             joins: 0,
             is_changing_cluster: false,
@@ -82,6 +85,8 @@ impl Daemon {
             // If the name is taken, its holder protects this worker's jobs just as well.
             _announcement: folders.site().tag.announce().ok(),
             launch_fault: LaunchFault::default(),
+            failed_epilogs: FailedEpilogs::default(),
+            job_signals: SignalRelays::default(),
             attempts: AttemptTable::default(),
             lease: Lease::default(),
             lease_file,

@@ -1,5 +1,6 @@
-//! A fault that keeps the host from launching jobs, such as a full disk or a name service that is
-//! down. The host closes itself, and opens again once the fault may have passed.
+//! A fault that keeps the host from launching jobs, such as a full disk, a name service that is
+//! down or a prolog that fails. The host closes itself, and opens again once the fault may have
+//! passed.
 
 use std::collections::HashMap;
 use std::fs::{self, OpenOptions};
@@ -53,8 +54,7 @@ impl LaunchFault {
             return;
         }
         tracing::error!("taking no jobs for now: {cause}");
-        let pause =
-            LONGEST_PAUSE.min(FIRST_PAUSE.saturating_mul(2u32.saturating_pow(self.repeats)));
+        let pause = pause_after(self.repeats);
         self.repeats += 1;
         self.closure = Some(Closure {
             cause,
@@ -96,6 +96,11 @@ impl LaunchFault {
     pub fn deadline(&self) -> Option<Instant> {
         self.closure.as_ref()?.next_probe
     }
+}
+
+/// How long to wait after a fault that has come back this often.
+pub fn pause_after(repeats: u32) -> Duration {
+    LONGEST_PAUSE.min(FIRST_PAUSE.saturating_mul(2u32.saturating_pow(repeats)))
 }
 
 /// Tries to write in the worker's folders, which may block. Free space alone would not show a quota.

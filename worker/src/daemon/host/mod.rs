@@ -1,6 +1,7 @@
 //! What the host offers and whether it is healthy, both of which are checked from time to time.
 
 mod detect;
+pub mod failed_epilogs;
 pub mod launch_fault;
 
 use std::io;

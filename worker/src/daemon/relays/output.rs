@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use rustix::fs::FallocateFlags;
 use xce_model::AttemptId;
@@ -143,9 +143,10 @@ fn fault(path: &[u8], error: &io::Error) -> Fault {
 }
 
 /// Removes the spools that nobody has touched for a day, unless they are `in_use`.
-pub fn expire_spools(state: &StateFolder, in_use: &[PathBuf]) {
+pub fn expire_spools(state: &StateFolder, in_use: &[PathBuf], now: SystemTime) {
     for spool in fs::read_dir(state.spools()).into_iter().flatten().flatten() {
-        let age = spool.metadata().ok().and_then(|found| found.modified().ok()?.elapsed().ok());
+        let age =
+            spool.metadata().ok().and_then(|found| now.duration_since(found.modified().ok()?).ok());
         if age > Some(SPOOL_LIFE) && !in_use.contains(&spool.path()) {
             let _ = fs::remove_file(spool.path());
         }

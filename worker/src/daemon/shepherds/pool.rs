@@ -23,9 +23,9 @@ use crate::account::Owner;
 use crate::channel::ToShepherd;
 use crate::channel::{Channel, Command, Launch, Notice, Setup, SiteSettings};
 use crate::journal::{Entry, Segment};
-use crate::shepherd_id::ShepherdId;
+use crate::predecessors;
+use crate::shepherd_id::{self, ShepherdId};
 use crate::sweep::Orphan;
-use crate::{predecessors, shepherd};
 
 const IDLE_LIFE: Duration = Duration::from_secs(30);
 
@@ -185,6 +185,10 @@ impl Pool {
         self.busy.iter().map(|(&attempt, &key)| (self.shepherds[key].id, attempt)).collect()
     }
 
+    pub fn has(&self, attempt: AttemptId) -> bool {
+        self.busy.contains_key(&attempt)
+    }
+
     /// Sends a command to the attempt's shepherd, if the attempt has one.
     pub fn send(&mut self, attempt: AttemptId, command: Command) {
         if let Some(&key) = self.busy.get(&attempt) {
@@ -300,7 +304,7 @@ impl Pool {
         let spawned = self.sockets.bind(id).and_then(|listener| {
             // `/proc/self/exe` is the running program even if its file has been replaced.
             let mut command = process::Command::new("/proc/self/exe");
-            command.arg0(shepherd::NAME).args(predecessors::label(site, id));
+            command.arg0(shepherd_id::NAME).args(predecessors::label(site, id));
             command.current_dir("/").stderr(Stdio::null());
             command.stdin(OwnedFd::from(theirs)).stdout(OwnedFd::from(listener)).spawn()
         });

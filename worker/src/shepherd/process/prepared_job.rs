@@ -139,7 +139,7 @@ impl PreparedJob {
         [checkpoints].into_iter().chain((!self.sets_tmpdir).then_some(tmpdir))
     }
 
-    /// The variables for the site's scripts: the worker's and XCE's, and nothing that a user chose.
+    /// The job's variables for the site's scripts, which include nothing that a user chose.
     pub fn site_variables(&self) -> Vec<CString> {
         let job = [
             variable("XCE_JOB_USER", &self.job_launch.user),
@@ -149,11 +149,8 @@ impl PreparedJob {
             let name = name_of(entry.to_bytes());
             name == variables::ACCESS.as_bytes() || name == variables::JOB_TOKEN.as_bytes()
         };
-        let own = std::env::vars_os()
-            .filter(|(name, _)| !variables::is_never_inherited(name.as_bytes()))
-            .map(|(name, value)| c_string([name.as_bytes(), b"=", value.as_bytes()].concat()));
         let public = self.job_variables.iter().filter(|entry| !is_credential(entry)).cloned();
-        own.chain(job).chain(public).collect()
+        job.into_iter().chain(public).collect()
     }
 
     /// The file to execute, found as a shell would find it, by the job's own `PATH`.
@@ -221,12 +218,14 @@ fn user_variables(job_launch: &JobLaunch, cwd: &CStr) -> Vec<CString> {
         all.push(variable("PWD", cwd.to_bytes()));
     }
     let is_parallel = matches!(Layout::of(&job_launch.spec.options), Ok(Some(_)));
+    let entries = job_launch.environment.variables.c_strings().map(CStr::to_bytes);
+    let submitter = variables::Submitter::with(entries);
     let is_inherited = |entry: &&CStr| {
         let name = name_of(entry.to_bytes());
         let is_ours = variables::is_never_inherited(name)
             || (is_parallel && variables::is_for_launchers(name));
         !is_ours
-            && !variables::describes_the_submitter(name)
+            && !submitter.is_described_by(entry.to_bytes())
             && all.iter().all(|set| name_of(set.to_bytes()) != name)
     };
     let inherited = job_launch.environment.variables.c_strings().filter(is_inherited);

@@ -179,12 +179,12 @@ impl Pump {
         is_done
     }
 
-    /// Adds a line of XCE's own to the drained error stream, if the client gets that stream apart
+    /// Adds lines of XCE's own to the drained error stream, if the client gets that stream apart
     /// from the job's other output.
-    pub fn add_last_line(&mut self, line: &str) {
+    pub fn add_last_lines(&mut self, lines: &str) {
         if let Some(errors) = &mut self.outputs[1] {
             errors.pending.extend(errors.is_mid_line.then_some(b'\n'));
-            errors.pending.extend(line.bytes());
+            errors.pending.extend(lines.bytes());
         }
     }
 

@@ -32,6 +32,7 @@ impl Streams {
         paths: ElementPaths,
         launch: &Launch,
         state: &StateFolder,
+        may_make_folders: bool,
     ) -> Result<(Self, Option<Pump>), Ending> {
         let attempt = launch.attempt;
         let cannot_attach = |error| host_fault("cannot make a pipe or a terminal", &error);
@@ -48,6 +49,11 @@ impl Streams {
             streams.shares_output = destination == Destination::WithStdout;
             streams.outputs[stream] = match (destination, pump.as_mut().zip(streams.input.as_ref()))
             {
+                (Destination::File { path, .. }, _)
+                    if !may_make_folders && !as_path(&path).parent().is_some_and(Path::exists) =>
+                {
+                    None
+                }
                 (Destination::File { path, shared }, _) => {
                     let file = open_output(as_path(&path), is_first && !shared);
                     Some(file.map_err(|error| cannot_use("write", &path, &error))?.into())
@@ -63,9 +69,14 @@ impl Streams {
     }
 
     pub fn for_job<'a>(&'a self, null: &'a File) -> [BorrowedFd<'a>; 3] {
-        let errors = &self.outputs[usize::from(!self.shares_output)];
-        [&self.input, &self.outputs[0], errors]
-            .map(|stream| stream.as_ref().map_or(null.as_fd(), AsFd::as_fd))
+        let [input, output] =
+            [&self.input, &self.outputs[0]].map(|it| it.as_ref().map(AsFd::as_fd));
+        [input, output, self.errors()].map(|stream| stream.unwrap_or(null.as_fd()))
+    }
+
+    /// The job's error stream, unless that is discarded.
+    pub fn errors(&self) -> Option<BorrowedFd<'_>> {
+        self.outputs[usize::from(!self.shares_output)].as_ref().map(AsFd::as_fd)
     }
 
     /// A pre-exec or post-exec command writes where the job does, and takes none of its input.

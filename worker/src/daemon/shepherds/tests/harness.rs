@@ -19,10 +19,10 @@ use crate::daemon::shepherds::survivors;
 use crate::daemon::shepherds::throttle::Throttle;
 use crate::journal::{Entries, Journal};
 use crate::lease::LeaseFile;
-use crate::predecessors::WorkerTag;
 use crate::processes::{self, Pid};
 use crate::runtime_folder;
 use crate::state_folder::StateFolder;
+use crate::worker_tag::WorkerTag;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -187,7 +187,9 @@ impl Harness {
 
     /// The numbers that the job has written.
     pub fn pids(&self) -> Vec<Pid> {
-        self.output().split_whitespace().filter_map(|word| word.parse().ok()).collect()
+        let output = self.output();
+        let own = output.lines().filter(|line| !line.starts_with("xce:"));
+        own.flat_map(str::split_whitespace).filter_map(|word| word.parse().ok()).collect()
     }
 
     /// How many entries the runtime folder has, without the spare that a shepherd keeps between

@@ -137,7 +137,7 @@ fn the_parts_of_an_attempt_run_in_order_and_are_judged_apart() {
     let why = "the pre-exec command exited with code 2";
     assert_eq!(
         (harness.outcome().ending, harness.output()),
-        (Ending::PreExecFailed(why.into()), "".into())
+        (Ending::PreExecFailed(why.into()), format!("xce: job 1 could not start on h1: {why}\n"))
     );
 }
 
@@ -147,9 +147,10 @@ fn a_failed_prolog_is_the_hosts_fault() {
     harness.site.prolog = Some("echo $XCE_JOB_USER ${A-unset} >&2; false".into());
     harness.shell("echo job", &[("env", "A=b")]);
     let why = "the prolog exited with code 1: ann unset";
+    let (outcome, fault) = harness.end();
     assert_eq!(
-        (harness.outcome().ending, harness.output()),
-        (Ending::HostFault(why.into()), "".into())
+        (outcome.ending, fault, harness.output()),
+        (Ending::NotStarted, Some(why.into()), "".into())
     );
 }
 
