@@ -72,3 +72,14 @@ fn a_clock_that_jumps_ahead_does_not_end_a_workers_lifetime() {
     cluster.touch("go");
     cluster.done(long);
 }
+
+#[test]
+fn a_folder_that_is_missing_for_a_moment_fails_no_job() {
+    let cluster = Cluster::with_cpus(1, "");
+    for (folder, output) in [("a", "log"), ("b", "none")] {
+        let id = cluster.submit(&format!("--cwd {folder} --stdout {output}"), "true");
+        cluster.wait_for_state(id, "running");
+        std::fs::create_dir(cluster.path(folder)).unwrap();
+        assert_eq!(cluster.done(id)["attempt"], 1);
+    }
+}

@@ -99,7 +99,7 @@ impl<'a> Attempt<'a> {
             spare,
             prepared,
             launch,
-            runner: Runner { launch, spawner, journal, control, has_begun: false },
+            runner: Runner { prepared, launch, spawner, journal, control, has_begun: false },
             outcome: Outcome::bare(Ending::Finished, launch.at),
             own_folder: None,
             log: ErrorLog::default(),
@@ -177,22 +177,35 @@ impl<'a> Attempt<'a> {
         }
         let step = FlowStep::begin(prepared, attempt, &mut self.runner)?;
         let sandbox = self.sandbox()?;
-        let paths = prepared.paths(attempt.index);
-        // The working folder is checked first, since making the output's folders would create a
-        // mistyped one.
-        let cwd = prepared.cwd.to_bytes();
-        let found = if sandbox.is_new { as_path(cwd).metadata().map(drop) } else { Ok(()) };
-        let found = found.map_err(|error| cannot_use("enter the folder", cwd, &error));
-        let opened = with_umask(prepared.umask, || {
-            Streams::open(paths, self.launch, &self.setup.site.state, found.is_ok())
-        });
-        let (streams, pump) = opened.map_err(|ending| found.clone().err().unwrap_or(ending))?;
-        self.runner.control.pump = pump;
-        let ran = found.and_then(|()| self.run_commands(step, sandbox, &streams));
+        let streams = self.open_streams()?;
+        let ran = self.run_commands(step, sandbox, &streams);
         if let Err(ending) = &ran {
             self.explain_ending(ending, &streams);
         }
         ran
+    }
+
+    fn open_streams(&mut self) -> Result<Streams, Ending> {
+        let (prepared, launch) = (self.prepared, self.launch);
+        loop {
+            let opened = with_umask(prepared.umask, || {
+                Streams::open(prepared.paths(launch.attempt.index), launch, &self.setup.site.state)
+            });
+            match opened {
+                Ok((streams, pump)) => {
+                    self.runner.control.pump = pump;
+                    return Ok(streams);
+                }
+                Err(ending @ Ending::LaunchFailed(_)) => {
+                    let may_retry = self.runner.wait_for_folders();
+                    self.runner.await_runnable()?;
+                    if !may_retry {
+                        return Err(check_folder(prepared).err().unwrap_or(ending));
+                    }
+                }
+                Err(ending) => return Err(ending),
+            }
+        }
     }
 
     /// Runs the pre-exec commands, the job and the post-exec commands.
@@ -206,6 +219,12 @@ impl<'a> Attempt<'a> {
         let paths = prepared.paths(self.launch.attempt.index);
         let options = &paths.spec.options;
         if options.checkpoint_signal().is_some() || options.checkpoint_dir().is_some() {
+            // Making the checkpoint folder must not create a mistyped working folder.
+            while let Err(ending) = check_folder(prepared) {
+                if !self.runner.wait_for_folders() {
+                    return Err(ending);
+                }
+            }
             let folder = paths.checkpoint_dir();
             let path = as_path(&folder);
             let is_own = options.checkpoint_dir().is_none() && !path.exists();
@@ -514,4 +533,10 @@ impl<'a> Attempt<'a> {
     fn exit_code_variable(&self) -> Option<CString> {
         Some(variable(variables::EXIT_CODE, self.outcome.exit?.shell_status().to_string()))
     }
+}
+
+/// Fails unless the job's working folder is there.
+fn check_folder(prepared: &PreparedJob) -> Result<(), Ending> {
+    let cwd = prepared.cwd.to_bytes();
+    as_path(cwd).metadata().map(drop).map_err(|error| cannot_use("enter the folder", cwd, &error))
 }

@@ -10,6 +10,7 @@ use xce_model::text::printable;
 use super::control::Control;
 use super::part::{ExitSummary, Part};
 use super::process::host_fault;
+use super::process::prepared_job::PreparedJob;
 use super::process::spawn::{Failure, ProcessImage, SpawnStage, Spawner};
 use super::watch::{EVICTION_WAIT, Watch};
 use crate::channel::Launch;
@@ -17,12 +18,15 @@ use crate::journal::{self, Record};
 use crate::processes::UniquePid;
 
 const SPAWN_RETRY: Duration = Duration::from_millis(100);
+/// How long a job waits for folders that it cannot use. Their file system may be away for a moment.
+const FOLDER_PATIENCE: Duration = Duration::from_secs(3);
 /// Without a sign that the worker is stopping, a job's end waits for word of that for a hundredth of
 /// the job's run time, within these bounds. Below the lower bound it does not wait at all.
 const UNPROMPTED_WAIT: (Duration, Duration) =
     (Duration::from_millis(1), Duration::from_millis(100));
 
 pub struct Runner<'a> {
+    pub prepared: &'a PreparedJob,
     pub launch: &'a Launch,
     pub spawner: &'a mut Spawner,
     pub journal: &'a mut journal::Writer,
@@ -62,9 +66,33 @@ impl<'a> Runner<'a> {
                 {
                     self.control.idle(Some(Instant::now() + SPAWN_RETRY));
                 }
-                spawned => return spawned,
+                Err(failure) => {
+                    if failure.stage != SpawnStage::EnterFolder || !self.wait_for_folders() {
+                        return Err(failure);
+                    }
+                }
+                Ok(process) => {
+                    if image.cwd == self.prepared.cwd.as_c_str() {
+                        self.prepared.folders_failing_since.set(None);
+                    }
+                    return Ok(process);
+                }
             }
         }
+    }
+
+    /// Pauses after a failure to use one of the job's folders, and says whether to try again. The
+    /// elements of an array share one wait, and the user of an attached job hears of a typo at once.
+    pub fn wait_for_folders(&mut self) -> bool {
+        let (failing_since, now) = (&self.prepared.folders_failing_since, Instant::now());
+        let since = failing_since.get().unwrap_or(now);
+        failing_since.set(Some(since));
+        let is_attached = self.prepared.job_launch.spec.options.attach().is_some();
+        if is_attached || now - since >= FOLDER_PATIENCE {
+            return false;
+        }
+        self.control.idle(Some(now + SPAWN_RETRY));
+        self.control.stop.is_none()
     }
 
     pub fn watch(&mut self, process: UniquePid, part: Part) -> ExitSummary {
@@ -141,14 +169,15 @@ impl<'a> Runner<'a> {
     }
 
     pub fn ending_for(&self, failure: Failure, image: &ProcessImage) -> Ending {
+        if let Some(cause) = self.control.stop {
+            return Ending::Stopped(cause);
+        }
         let error = io::Error::from(failure.errno);
         let cannot = |verb, path: &CStr| {
             Ending::LaunchFailed(format!("cannot {verb} {}: {error}", printable(path.to_bytes())))
         };
         match failure.stage {
-            _ if failure.is_transient() => {
-                self.control.stop.map_or(Ending::NotStarted, Ending::Stopped)
-            }
+            _ if failure.is_transient() => Ending::NotStarted,
             SpawnStage::Prepare => host_fault("cannot start a process", &error),
             SpawnStage::EnterFolder => cannot("enter the folder", image.cwd),
             SpawnStage::Execute => cannot("run", image.program),

@@ -1,10 +1,11 @@
 //! What is worked out once for all the elements of a job: its program, variables and limits.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::ffi::{CStr, CString, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Instant;
 
 use bstr::ByteSlice;
 use rustix::fs::{Access, AtFlags, CWD};
@@ -32,6 +33,8 @@ pub struct PreparedJob {
     user_variables: Vec<CString>,
     /// XCE's own variables that are the same for every element.
     pub job_variables: Vec<CString>,
+    /// Since when the job's folders have been unusable on this host, if they are.
+    pub folders_failing_since: Cell<Option<Instant>>,
     sets_tmpdir: bool,
     sets_device_order: bool,
     program: OnceCell<CString>,
@@ -87,6 +90,7 @@ impl PreparedJob {
             sets_tmpdir: value_of(&user_variables, variables::TMPDIR).is_some(),
             sets_device_order: value_of(&user_variables, Self::DEVICE_ORDER).is_some(),
             program: OnceCell::new(),
+            folders_failing_since: Cell::new(None),
             user_variables,
             cwd,
             job_launch,

@@ -32,7 +32,6 @@ impl Streams {
         paths: ElementPaths,
         launch: &Launch,
         state: &StateFolder,
-        may_make_folders: bool,
     ) -> Result<(Self, Option<Pump>), Ending> {
         let attempt = launch.attempt;
         let cannot_attach = |error| host_fault("cannot make a pipe or a terminal", &error);
@@ -43,19 +42,15 @@ impl Streams {
         // Each member of an elastic job has a file of its own, whichever attempt it belongs to.
         let is_first = launch.is_first_start()
             || Layout::of(&paths.spec.options).is_ok_and(|it| it.is_some_and(Layout::is_elastic));
+        let cwd = as_path(paths.spec.options.cwd().map_or(&b"/"[..], |cwd| cwd));
         let mut streams = Self { input, has_terminal, ..Self::default() };
         for (stream, destination) in paths.streams_of(launch.output_owner()).into_iter().enumerate()
         {
             streams.shares_output = destination == Destination::WithStdout;
             streams.outputs[stream] = match (destination, pump.as_mut().zip(streams.input.as_ref()))
             {
-                (Destination::File { path, .. }, _)
-                    if !may_make_folders && !as_path(&path).parent().is_some_and(Path::exists) =>
-                {
-                    None
-                }
                 (Destination::File { path, shared }, _) => {
-                    let file = open_output(as_path(&path), is_first && !shared);
+                    let file = open_output(as_path(&path), cwd, is_first && !shared);
                     Some(file.map_err(|error| cannot_use("write", &path, &error))?.into())
                 }
                 (Destination::Client, Some((pump, input))) => {
@@ -94,13 +89,16 @@ pub fn cannot_use(verb: &str, path: &[u8], error: &io::Error) -> Ending {
     }
 }
 
-pub fn open_output(path: &Path, truncate: bool) -> io::Result<File> {
+/// Opens an output file, and makes its folders if the working folder is there. That one may be
+/// mistyped, or on a file system that is not mounted.
+pub fn open_output(path: &Path, cwd: &Path, truncate: bool) -> io::Result<File> {
     // Without `O_NONBLOCK`, a FIFO that nobody reads would hold the shepherd for ever.
     let flags = libc::O_APPEND | libc::O_NONBLOCK | libc::O_NOCTTY;
     let mut options = OpenOptions::new();
     options.write(true).create(true).truncate(truncate).custom_flags(flags);
     let file = match (options.open(path), path.parent()) {
         (Err(error), Some(folder)) if error.kind() == ErrorKind::NotFound => {
+            cwd.metadata()?;
             fs::create_dir_all(folder)?;
             options.open(path)?
         }
@@ -123,7 +121,10 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("new/dir/out");
         for (text, truncate) in [("old", false), ("a", true), ("b", false)] {
-            open_output(&path, truncate).unwrap().write_all(text.as_bytes()).unwrap();
+            open_output(&path, folder.path(), truncate)
+                .unwrap()
+                .write_all(text.as_bytes())
+                .unwrap();
         }
         assert_eq!(fs::read(path).unwrap(), b"ab");
     }
@@ -133,6 +134,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("fifo");
         rustix::fs::mkfifoat(CWD, &path, Mode::RWXU).unwrap();
-        assert_eq!(open_output(&path, true).unwrap_err().raw_os_error(), Some(libc::ENXIO));
+        assert_eq!(
+            open_output(&path, folder.path(), true).unwrap_err().raw_os_error(),
+            Some(libc::ENXIO)
+        );
     }
 }

@@ -220,7 +220,9 @@ impl TaskTemplate<'_> {
                     pattern,
                     output_owner,
                 );
-                let file = with_umask(self.umask, || open_output(as_path(&path), false));
+                let file = with_umask(self.umask, || {
+                    open_output(as_path(&path), as_path(self.cwd.to_bytes()), false)
+                });
                 let file =
                     file.map_err(|error| format!("cannot write {}: {error}", printable(&path)))?;
                 Ok((None, Some(file.into())))
