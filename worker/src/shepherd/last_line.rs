@@ -1,41 +1,18 @@
 //! The lines at the end of a job's error stream that say what XCE has ended, and why.
 
-use std::fs::{File, OpenOptions};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
-use rustix::fs::FileType;
-use xce_model::job::{Ending, Options, StopCause, variables};
+use xce_model::job::{Ending, Options, StopCause};
 use xce_model::units::Span;
 
 use super::attempt::Attempt;
+use super::error_log::{append_to_file, last_change};
 use super::part::ExitSummary;
 use super::process::streams::Streams;
 
 /// How long after the lease's end a job may still have been writing.
 const FREEZING_TIME: Duration = Duration::from_millis(100);
-
-/// Where the lines go if the error stream that the shepherd has opened is not a file.
-#[derive(Default)]
-pub struct ErrorLog {
-    /// The lines for an attached client, which gets them after the job's own output.
-    pub for_client: String,
-    /// The file that the job has opened in place of its discarded error stream.
-    linked: Option<File>,
-}
-
-impl ErrorLog {
-    /// Opens the file that the job has named with [`variables::ERRORS_LINK`], if it has.
-    pub fn follow_link(&mut self, tmpdir: &Path) {
-        let link = tmpdir.join(variables::ERRORS_LINK);
-        if link.is_file() {
-            let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
-            self.linked = OpenOptions::new().append(true).custom_flags(flags).open(link).ok();
-        }
-    }
-}
 
 impl Attempt<'_> {
     /// Says why the attempt is over, unless the job has ended by itself.
@@ -127,10 +104,6 @@ impl Attempt<'_> {
     }
 }
 
-fn last_change(file: BorrowedFd) -> Option<SystemTime> {
-    File::from(file.try_clone_to_owned().ok()?).metadata().ok()?.modified().ok()
-}
-
 fn explain_stop(cause: StopCause) -> &'static str {
     match cause {
         StopCause::Cancelled => "it was cancelled",
@@ -155,22 +128,4 @@ fn may_precede_a_retry(ending: &Ending, options: &Options) -> bool {
         }
         _ => false,
     }
-}
-
-/// Appends the line to the stream if that is a regular file. Anything else could block, or be a
-/// terminal or a pipe whose reader expects only the job's own bytes.
-fn append_to_file(errors: BorrowedFd, line: &str) {
-    let Ok(stat) = rustix::fs::fstat(errors) else { return };
-    if FileType::from_raw_mode(stat.st_mode) != FileType::RegularFile {
-        return;
-    }
-    let mut last = [b'\n'];
-    if stat.st_size > 0
-        && let Ok(file) = File::open(format!("/proc/self/fd/{}", errors.as_raw_fd()))
-    {
-        let _ = file.read_at(&mut last, stat.st_size as u64 - 1);
-    }
-    let lead = if last == [b'\n'] { "" } else { "\n" };
-    // On a full disk the reason is still in the job's record.
-    let _ = rustix::io::write(errors, format!("{lead}{line}").as_bytes());
 }
