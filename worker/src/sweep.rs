@@ -197,7 +197,9 @@ impl<'a> Search<'a> {
         }
         processes::signal(process.pid, libc::SIGSTOP);
         self.known.insert(process.pid, UniquePid::of(process));
-        let is_own_group = process.group == rustix::process::getpgrp().as_raw_nonzero().get();
+        // The group's id is 0 under a bare init or in a PID namespace, which rustix cannot express.
+        // SAFETY: the call has no arguments, and cannot fail.
+        let is_own_group = process.group == unsafe { libc::getpgrp() };
         if !is_own_group && Process::read(process.group)?.is_none_or(|leader| leader.is_dead) {
             processes::signal(-process.group, libc::SIGSTOP);
             self.leaderless_groups.insert(process.group);
