@@ -24,7 +24,8 @@ pub(crate) enum Entry {
         mode: u32,
     },
     Folder,
-    /// A symbolic link within a folder. It has a digest if it leads to a file.
+    /// A symbolic link within a folder. It has the digest of what it leads to, unless that is
+    /// missing or counts already.
     Link {
         target: BString,
         digest: Option<Digest>,
@@ -40,6 +41,30 @@ impl Content {
         };
         let entries = self.entries.iter().map(|(name, entry)| (name, without_mode(entry)));
         digest_of(&entries.collect::<Vec<_>>())
+    }
+
+    /// The content of a path within this folder, which is `Some(None)` if there is no such path.
+    /// Returns `None` if links are in the way, as a link's digest depends on where the walk began.
+    pub(crate) fn part(&self, name: &str) -> Option<Option<Self>> {
+        let name = Path::new(name);
+        let mut entries = Vec::new();
+        for (path, entry) in &self.entries {
+            let path = Path::new(std::ffi::OsStr::from_bytes(path));
+            let is_link = matches!(entry, Entry::Link { .. });
+            match path.strip_prefix(name) {
+                Ok(below) if !is_link => {
+                    entries.push((below.as_os_str().as_bytes().into(), entry.clone()));
+                }
+                Ok(_) => return None,
+                Err(_) if is_link && name.starts_with(path) => return None,
+                Err(_) => {}
+            }
+        }
+        Some((!entries.is_empty()).then_some(Self { entries }))
+    }
+
+    pub(crate) fn has_links(&self) -> bool {
+        self.entries.iter().any(|(_, entry)| matches!(entry, Entry::Link { .. }))
     }
 
     pub(crate) fn files(&self) -> impl Iterator<Item = &Digest> {

@@ -3,15 +3,16 @@
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read, Seek};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::time::Duration;
 
-use walkdir::WalkDir;
 use xce_model::Timestamp;
 use xce_model::job::Digest;
 
 use crate::content::Entry;
+use crate::store::OBJECTS;
+use crate::tree::{self, Node, open};
 use crate::{Content, Result, Store, cannot, digest_of};
 
 /// The size from which a file's hash is remembered. Hashing a smaller file takes no longer than
@@ -27,7 +28,7 @@ const STRIDE: u64 = 32 << 20;
 pub struct ContentHasher<'a> {
     pub(crate) store: &'a Store,
     /// Called now and then during a long read, which ends if it returns true.
-    must_stop: &'a mut dyn FnMut() -> bool,
+    pub(crate) must_stop: &'a mut dyn FnMut() -> bool,
 }
 
 impl<'a> ContentHasher<'a> {
@@ -36,47 +37,54 @@ impl<'a> ContentHasher<'a> {
     }
 
     pub fn hash_path(&mut self, root: &Path) -> Result<Content> {
-        self.hash_path_with(root, Self::digest)
+        self.hash_tree(&tree::list(root, self.store.root())?, false)
     }
 
-    /// Hashes a file or a folder, and keeps a copy of each file in the cache.
-    pub(crate) fn hash_and_store(&mut self, root: &Path) -> Result<Content> {
-        self.hash_path_with(root, |hasher, path, _| {
-            let mut copy = hasher.store.temporary()?;
-            let digest = hasher.copy(&open(path)?, copy.as_file_mut())?;
-            hasher.store.add_object(copy, &digest).map(|()| digest)
-        })
-    }
-
-    fn hash_path_with(
-        &mut self,
-        root: &Path,
-        digest: impl Fn(&mut Self, &Path, &Metadata) -> io::Result<Digest>,
-    ) -> Result<Content> {
-        let mut entries = Vec::new();
-        walk(root, self.store.root(), |path, found| {
+    /// Hashes a file or a folder. With `keep_copies`, each file that is not behind a link is copied
+    /// into the cache.
+    pub(crate) fn hash_tree(&mut self, nodes: &[Node], keep_copies: bool) -> Result<Content> {
+        let mut entries = Vec::with_capacity(nodes.len());
+        for Node { name, path, found, linked } in nodes {
             let entry = if found.is_file() {
-                Entry::File { digest: digest(self, path, found)?, mode: found.mode() & 0o777 }
+                let digest = if keep_copies { self.keep(path) } else { self.digest(path, found) };
+                let verb = if keep_copies { "copy" } else { "read" };
+                let digest = digest.map_err(cannot(verb, path))?;
+                Entry::File { digest, mode: found.mode() & 0o777 }
             } else if found.is_symlink() {
-                let file = fs::metadata(path).ok().filter(Metadata::is_file);
-                let digest = file.and_then(|file| self.digest(path, &file).ok());
-                Entry::Link { target: fs::read_link(path)?.as_os_str().as_bytes().into(), digest }
+                let digest = match &linked[..] {
+                    [] => None,
+                    [file] if file.found.is_file() => self.digest(path, &file.found).ok(),
+                    folder => Some(self.hash_tree(folder, false)?.digest()),
+                };
+                let target = fs::read_link(path).map_err(cannot("read", path))?;
+                Entry::Link { target: target.as_os_str().as_bytes().into(), digest }
             } else {
                 Entry::Folder
             };
-            let name = path.strip_prefix(root).unwrap_or(path);
-            entries.push((name.as_os_str().as_bytes().into(), entry));
-            Ok(())
-        })?;
+            entries.push((name.clone(), entry));
+        }
         Ok(Content { entries })
+    }
+
+    /// Whether the cache has a copy of this plain file.
+    pub(crate) fn has_copy(&mut self, path: &Path, found: &Metadata) -> bool {
+        let copy = self.digest(path, found).map(|digest| self.store.path(OBJECTS, &digest));
+        copy.and_then(fs::metadata).is_ok_and(|copy| copy.len() == found.len())
+    }
+
+    fn keep(&mut self, path: &Path) -> io::Result<Digest> {
+        let mut copy = self.store.temporary()?;
+        let digest = self.copy(&open(path)?, copy.as_file_mut())?;
+        self.store.add_object(copy, &digest).map(|()| digest)
     }
 
     fn digest(&mut self, path: &Path, found: &Metadata) -> io::Result<Digest> {
         if found.len() < REMEMBER_FROM_BYTES {
             return self.hash(&open(path)?, found.len());
         }
+        let stamp = (found.ino(), found.len(), found.mtime(), found.mtime_nsec());
         // The change time is included because, unlike the modification time, it cannot be set back.
-        let version = digest_of(&(stamp(found), found.ctime(), found.ctime_nsec()));
+        let version = digest_of(&(stamp, found.ctime(), found.ctime_nsec()));
         if let Some(digest) = self.store.recall_hash(path, &version) {
             return Ok(digest);
         }
@@ -123,53 +131,4 @@ impl<'a> ContentHasher<'a> {
             }
         }
     }
-}
-
-/// Opens a file without blocking, in case a FIFO has taken its place.
-fn open(path: &Path) -> io::Result<File> {
-    File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
-}
-
-fn stamp(found: &Metadata) -> (u64, u64, i64, i64) {
-    (found.ino(), found.len(), found.mtime(), found.mtime_nsec())
-}
-
-/// A digest of the files' metadata, which changes whenever any of them is written to or replaced.
-/// No file is read.
-pub(crate) fn stamps(paths: impl Iterator<Item = PathBuf>, store: &Store) -> Result<Digest> {
-    let mut all = Vec::new();
-    for root in paths {
-        walk(&root, store.root(), |_, found| {
-            if !found.is_dir() {
-                all.push(stamp(found));
-            }
-            Ok(())
-        })?;
-    }
-    Ok(digest_of(&all))
-}
-
-/// Visits `root` and the files, folders and links below it, in order. Only `root` is followed.
-fn walk(
-    root: &Path,
-    cache: &Path,
-    mut visit: impl FnMut(&Path, &Metadata) -> io::Result<()>,
-) -> Result<()> {
-    let top = fs::metadata(root).map_err(cannot("read", root))?;
-    if !top.is_file() && !top.is_dir() {
-        return Err(cannot("read", root)(io::Error::other("it is neither a file nor a folder")));
-    }
-    visit(root, &top).map_err(cannot("read", root))?;
-    if top.is_file() {
-        return Ok(());
-    }
-    let tree = WalkDir::new(root).min_depth(1).sort_by_file_name().into_iter();
-    for entry in tree.filter_entry(|entry| entry.path() != cache) {
-        let entry = entry.map_err(cannot("read", root))?;
-        let (path, found) = (entry.path(), entry.metadata().map_err(cannot("read", root))?);
-        if found.is_file() || found.is_dir() || found.is_symlink() {
-            visit(path, &found).map_err(cannot("read", path))?;
-        }
-    }
-    Ok(())
 }

@@ -1,110 +1,170 @@
 //! One step's turn at its outputs: reusing a result, or making way for a new one and storing it.
 
-use std::ffi::OsStr;
-use std::fs::{self, File, Permissions};
-use std::io::{self, ErrorKind};
-use std::os::fd::AsRawFd;
+use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
-use xce_model::job::{Digest, Files, FlowOutput, Reuse};
+use xce_model::JobId;
+use xce_model::job::{Files, FlowId, FlowOutput, Reuse};
 use xce_model::text::printable;
 
-use crate::content::{Entry, locate};
-use crate::foreign_files::remove;
-use crate::hasher::stamps;
-use crate::store::OBJECTS;
-use crate::{Content, ContentHasher, Error, Record, Result, Store, cannot, digest_of, key};
+use crate::aside::Moved;
+use crate::inputs::{Inputs, Spoilt};
+use crate::lag::{Survey, changed_at};
+use crate::lock::Locks;
+use crate::record::{Details, OutputDetails};
+use crate::{
+    Content, ContentHasher, Dependencies, Error, Receipt, Record, Result, Sighting, Store, cannot,
+    hex, link_targets, shown, tree,
+};
 
 /// A lock on a step's outputs. While it is held no other run writes them, so no run can store what
 /// another has half written.
 ///
-/// Call [`Self::reuse`]. If that finds nothing call [`Self::clear`], run the step, and then call
-/// [`Self::verify`] and [`Self::commit`] if it succeeded, or else [`Self::discard`].
+/// A shepherd calls [`Self::reuse`]. If that finds nothing it calls [`Self::clear`], runs the step,
+/// and calls [`Self::commit`] if the step succeeded, or else [`Self::discard`]. Last of all it
+/// calls [`Self::leave_receipt`].
 pub struct OutputClaim<'a> {
     files: &'a Files,
     folder: &'a Path,
-    _locks: File,
-    /// The inputs' digests, and their stamps from before they were read.
-    inputs: Option<(Vec<Digest>, Digest)>,
+    _locks: Locks,
+    inputs: Option<Inputs<'a>>,
+    /// The step's earlier outputs of which the cache has no copy. They go once there are new ones.
+    superseded: Vec<Moved>,
+    /// What the outputs hold, once they hold a result.
+    contents: Option<Vec<Content>>,
     /// Messages for the user about the files that were set aside.
     pub notices: Vec<String>,
 }
 
+/// What became of the outputs of a step that has succeeded.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Commit {
+    Done,
+    /// The outputs are good, but were not cached, for this reason.
+    NotCached(String),
+}
+
 impl<'a> OutputClaim<'a> {
-    /// Locks the outputs. Returns `None` while another run has any of them.
-    pub fn take(store: &Store, files: &'a Files, folder: &'a Path) -> Result<Option<Self>> {
-        let path = store.root().join("lock");
-        let locks = File::options().append(true).create(true).open(&path);
-        let locks = locks.map_err(cannot("open", &path))?;
-        let outputs = files.outputs.iter().map(|output| folder.join(&output.path));
-        let names = outputs.map(|path| digest_of(&path.as_os_str().as_bytes()));
-        for name in names.chain(files.outputs.is_empty().then_some(files.identity)) {
-            if !lock_byte(&locks, &name).map_err(cannot("lock", &path))? {
-                return Ok(None);
-            }
+    /// Locks the outputs, or else says which of them another run has.
+    pub fn take(
+        store: &Store,
+        files: &'a Files,
+        folder: &'a Path,
+    ) -> Result<std::result::Result<Self, String>> {
+        let mut names = Vec::from_iter(files.outputs.iter().map(|it| folder.join(&it.path)));
+        if names.is_empty() {
+            names.push(hex(&files.identity).into());
         }
-        Ok(Some(Self { files, folder, _locks: locks, inputs: None, notices: Vec::new() }))
+        Ok(match Locks::take(store, names.iter().map(PathBuf::as_path))? {
+            Err(_) if files.outputs.is_empty() => Err("another run is running the step".into()),
+            Err(name) => Err(format!("another run is making {}", shown(name))),
+            Ok(locks) => Ok(Self {
+                files,
+                folder,
+                _locks: locks,
+                inputs: None,
+                superseded: Vec::new(),
+                contents: None,
+                notices: Vec::new(),
+            }),
+        })
     }
 
-    /// Restores the cached result for the present inputs, and returns whether the outputs now hold
-    /// it.
-    pub fn reuse(&mut self, hasher: &mut ContentHasher) -> Result<bool> {
-        if self.files.reuse == Reuse::Never {
+    /// Reads the inputs, restores their cached result, and returns whether the outputs now hold it.
+    pub fn reuse(&mut self, hasher: &mut ContentHasher, stage: FlowId) -> Result<bool> {
+        let (files, store) = (self.files, hasher.store);
+        let inputs = self.inputs.insert(Inputs::read(hasher, files, self.folder, stage)?);
+        if files.reuse != Reuse::Allowed {
             return Ok(false);
         }
-        let stamps = stamps(self.input_paths(), hasher.store)?;
-        let digests = self.input_paths().map(|path| Ok(hasher.hash_path(&path)?.digest()));
-        let digests = digests.collect::<Result<Vec<_>>>()?;
-        let key = key(self.files, &digests);
-        self.inputs = Some((digests, stamps));
-        let record = hasher.store.record(&key).filter(|_| self.files.reuse == Reuse::Allowed);
-        let Some(record) = record else { return Ok(false) };
-        for (output, (_, content)) in self.files.outputs.iter().zip(&record.outputs) {
-            if !self.ensure_restored(hasher, output, content) {
-                return Ok(false);
-            }
+        let Some((key, record)) = store.look_up(files, &inputs.before_run(store)) else {
+            return Ok(false);
+        };
+        if !self.restore(hasher, &record, 0..files.outputs.len()) {
+            return Ok(false);
         }
-        hasher.store.mark_used(&self.files.identity, &key);
+        self.keep_newer_than_inputs(store);
+        store.mark_used(&files.identity, &key);
+        self.contents = Some(record.outputs.into_iter().map(|(_, content)| content).collect());
         Ok(true)
     }
 
-    /// Returns whether the output has this content, after restoring it if need be.
-    pub fn ensure_restored(
+    /// Returns whether these outputs hold the result, after restoring those that did not.
+    pub fn restore(
         &mut self,
         hasher: &mut ContentHasher,
-        output: &FlowOutput,
-        content: &Content,
+        record: &Record,
+        outputs: impl IntoIterator<Item = usize>,
     ) -> bool {
-        let path = self.folder.join(&output.path);
-        if hasher.hash_path(&path).is_ok_and(|found| found.digest() == content.digest()) {
-            return true;
-        }
-        if !hasher.store.can_restore(content) || self.prepare_output(hasher.store, output).is_err()
-        {
+        let (files, folder, store) = (self.files, self.folder, hasher.store);
+        let is_in_place = |hasher: &mut ContentHasher, output: usize| {
+            let found = hasher.hash_path(&folder.join(&files.outputs[output].path));
+            found.is_ok_and(|found| found.digest() == record.outputs[output].1.digest())
+        };
+        let wrong = Vec::from_iter(outputs.into_iter().filter(|&it| !is_in_place(hasher, it)));
+        if !wrong.iter().all(|&output| store.can_restore(record, output, folder)) {
             return false;
         }
-        let restored = restore(hasher, content, &path);
-        match restored {
-            Ok(()) => hasher.store.take_inventory(self.folder, output),
-            Err(_) => {
-                let _ = remove(self.folder, output);
+        for &position in &wrong {
+            let output = &files.outputs[position];
+            let path = folder.join(&output.path);
+            if self.make_way(hasher, output).is_err()
+                || hasher.restore(record, position, &path).is_err()
+            {
+                return false;
+            }
+            if output.is_folder || record.link(position).is_some() {
+                store.take_inventory(&path);
             }
         }
-        restored.is_ok()
+        // What a link leads to is not the cache's to restore, and may have changed.
+        let has_links = |&it: &usize| record.link(it).is_some() || record.outputs[it].1.has_links();
+        wrong.into_iter().filter(has_links).all(|output| is_in_place(hasher, output))
+    }
+
+    /// Touches the output files if one is older than an input, since tools distrust an index that
+    /// is older than its file. Returns whether it touched them.
+    pub fn keep_newer_than_inputs(&self, store: &Store) -> bool {
+        let modified = |path: &String| self.folder.join(path).metadata().ok()?.modified().ok();
+        let now = SystemTime::now();
+        let newest = self.files.inputs.iter().filter_map(modified).filter(|&at| at <= now).max();
+        let is_plain = |output: &&FlowOutput| {
+            self.folder.join(&output.path).symlink_metadata().is_ok_and(|found| found.is_file())
+        };
+        let outputs = Vec::from_iter(self.files.outputs.iter().filter(is_plain));
+        let is_behind = outputs.iter().any(|output| modified(&output.path) < newest);
+        for output in outputs.into_iter().filter(|_| is_behind) {
+            let path = self.folder.join(&output.path);
+            // The times are a courtesy, and a file whose time cannot be set is still right.
+            let _ = tree::open(&path).and_then(|file| file.set_modified(now));
+            if output.is_intermediate {
+                store.take_inventory(&path);
+            }
+        }
+        is_behind
     }
 
     /// Removes the files and empties the folders, so that nothing old can pass for the step's work.
-    pub fn clear(&mut self, store: &Store) -> Result<()> {
+    pub fn clear(&mut self, hasher: &mut ContentHasher) -> Result<()> {
         for output in &self.files.outputs {
-            self.prepare_output(store, output)?;
+            self.make_way(hasher, output)?;
             if output.is_folder {
                 let path = self.folder.join(&output.path);
                 fs::create_dir(&path).map_err(cannot("make", &path))?;
             }
         }
         Ok(())
+    }
+
+    fn make_way(&mut self, hasher: &mut ContentHasher, output: &FlowOutput) -> Result<()> {
+        let cleared = hasher.clear_output(self.folder, output)?;
+        self.notices.extend(cleared.notice);
+        self.superseded.extend(cleared.superseded);
+        let path = self.folder.join(&output.path);
+        let parent = path.parent().filter(|parent| !parent.is_dir());
+        parent.map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(cannot("make", parent)))
     }
 
     /// Fails unless the step has made every output.
@@ -126,89 +186,115 @@ impl<'a> OutputClaim<'a> {
         Ok(())
     }
 
-    /// Stores the result. After an error the outputs are still good, and only not cached.
-    pub fn commit(&self, hasher: &mut ContentHasher) -> Result<()> {
+    /// Stores the result of a step whose commands have succeeded. An error means that the step has
+    /// failed after all.
+    pub fn commit(&mut self, hasher: &mut ContentHasher) -> Result<Commit> {
+        self.verify()?;
+        let stored = match self.inputs.as_ref().map(|inputs| inputs.after_run(hasher)) {
+            Some(Err(Spoilt::Wrong(why))) => return Err(Error(why)),
+            _ if self.files.reuse == Reuse::Never => Err(Commit::Done),
+            Some(Ok(dependencies)) => {
+                self.store(hasher, dependencies, false).map_err(|why| Commit::NotCached(why.0))
+            }
+            Some(Err(Spoilt::Uncacheable(why))) => Err(Commit::NotCached(why)),
+            None => Err(Commit::Done),
+        };
+        let Err(commit) = stored else { return Ok(Commit::Done) };
+        let mut contents = Vec::new();
+        for path in self.files.outputs.iter().map(|output| self.folder.join(&output.path)) {
+            contents.push(hasher.hash_path(&path)?);
+            hasher.store.take_inventory(&path);
+        }
+        self.contents = Some(contents);
+        Ok(commit)
+    }
+
+    /// Takes the outputs as they are for the result of these dependencies.
+    pub fn adopt(&mut self, hasher: &mut ContentHasher, dependencies: Dependencies) -> Result<()> {
+        self.verify()?;
+        // No step has made these files, so even an intermediate needs its copy.
+        self.store(hasher, dependencies, true)
+    }
+
+    fn store(
+        &mut self,
+        hasher: &mut ContentHasher,
+        dependencies: Dependencies,
+        copy_all: bool,
+    ) -> Result<()> {
         let (files, store) = (self.files, hasher.store);
-        for output in files.outputs.iter() {
-            store.take_inventory(self.folder, output);
-        }
-        let Some((digests, before)) = &self.inputs else { return Ok(()) };
-        if stamps(self.input_paths(), store).as_ref() != Ok(before) {
-            return Err(Error("an input changed while the step ran".into()));
-        }
-        let mut outputs = Vec::new();
+        let (mut contents, mut output_details) = (Vec::new(), Vec::new());
         for output in &files.outputs {
-            let read = if output.is_intermediate {
-                ContentHasher::hash_path
-            } else {
-                ContentHasher::hash_and_store
-            };
-            outputs.push((output.path.clone(), read(hasher, &self.folder.join(&output.path))?));
+            let path = self.folder.join(&output.path);
+            let link = fs::read_link(&path).ok().map(|link| link.as_os_str().as_bytes().into());
+            let keep_copies = link.is_none() && (copy_all || !output.is_intermediate);
+            let nodes = tree::list(&path, store.root())?;
+            contents.push(hasher.hash_tree(&nodes, keep_copies)?);
+            if output.is_folder || !keep_copies {
+                store.take_inventory(&path);
+            }
+            let times = nodes.iter().map(|node| {
+                let modified = node.found.modified().unwrap_or(SystemTime::UNIX_EPOCH);
+                modified.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
+            });
+            output_details.push(OutputDetails { link, times: times.collect() });
         }
-        let inputs = files.inputs.iter().cloned().zip(digests.iter().copied()).collect();
-        let key = key(files, digests);
-        store
-            .add_record(&key, &Record { definition: files.definition.clone(), inputs, outputs })?;
+        let key = dependencies.key(files);
+        let paths = files.outputs.iter().map(|output| output.path.clone());
+        let record = Record {
+            definition: files.definition.clone(),
+            inputs: files.inputs.iter().cloned().zip(dependencies.inputs).collect(),
+            outputs: paths.zip(contents.iter().cloned()).collect(),
+            details: Details {
+                folder: self.folder.to_string_lossy().into(),
+                variables: files.variables.clone(),
+                named: dependencies.named,
+                changed: dependencies.changed,
+                outputs: output_details,
+            },
+        };
+        store.add_record(&key, &record)?;
         store.mark_used(&files.identity, &key);
+        self.contents = Some(contents);
         Ok(())
     }
 
-    /// Removes what a step that did not succeed has left.
-    pub fn discard(&self) {
-        for output in &self.files.outputs {
-            let _ = remove(self.folder, output);
+    /// Sets aside what a step that did not succeed has left, which may be all that remains of an
+    /// input that the step used up.
+    pub fn discard(&mut self, store: &Store) {
+        self.contents = None;
+        if let Some(inputs) = &self.inputs {
+            let _ = inputs.review_named_files(store);
         }
-    }
-
-    fn input_paths(&self) -> impl Iterator<Item = PathBuf> {
-        self.files.inputs.iter().map(|input| self.folder.join(input))
-    }
-
-    fn prepare_output(&mut self, store: &Store, output: &FlowOutput) -> Result<()> {
-        self.notices.extend(store.remove_output(self.folder, output)?);
-        let path = self.folder.join(&output.path);
-        let parent = path.parent().filter(|parent| !parent.is_dir());
-        parent.map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(cannot("make", parent)))
-    }
-}
-
-fn restore(hasher: &mut ContentHasher, content: &Content, root: &Path) -> io::Result<()> {
-    for (name, entry) in &content.entries {
-        let path = locate(root, name);
-        match entry {
-            Entry::Folder => fs::create_dir(path)?,
-            Entry::Link { target, .. } => symlink(OsStr::from_bytes(target), path)?,
-            Entry::File { digest, mode } => {
-                let object = hasher.store.path(OBJECTS, digest);
-                let mut file = File::create_new(path)?;
-                file.set_permissions(Permissions::from_mode(*mode))?;
-                if hasher.copy(&File::open(&object)?, &mut file)? != *digest {
-                    fs::remove_file(object)?;
-                    return Err(ErrorKind::InvalidData.into());
-                }
+        for moved in std::mem::take(&mut self.superseded) {
+            self.notices.push(moved.keep("the step's last successful run made"));
+        }
+        for output in &self.files.outputs {
+            // The step may have made a folder where a file was declared.
+            let output = FlowOutput { is_folder: true, ..output.clone() };
+            match store.set_aside(self.folder, &output, "the step left unfinished") {
+                Ok(notice) => self.notices.extend(notice),
+                Err(error) => self.notices.push(error.0),
             }
         }
     }
-    Ok(())
-}
 
-/// Tries to lock the byte that stands for `name`, and returns whether it did. An open file
-/// description's lock lasts as long as the file is open, and works over NFS.
-fn lock_byte(file: &File, name: &Digest) -> io::Result<bool> {
-    let offset = name.iter().take(7).fold(0, |offset, &byte| offset << 8 | libc::off_t::from(byte));
-    let range = libc::flock {
-        l_type: libc::F_WRLCK as _,
-        l_whence: libc::SEEK_SET as _,
-        l_start: offset,
-        l_len: 1,
-        l_pid: 0,
-    };
-    // SAFETY: the descriptor is open, and the call only reads `range`.
-    match unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &range) } {
-        0 => Ok(true),
-        _ => match io::Error::last_os_error() {
-            error if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => Ok(false),
-            error => Err(error),
-        },
+    /// Tells the hosts that come after the step what it has left at its outputs.
+    pub fn leave_receipt(&self, store: &Store, job: JobId) -> Result<()> {
+        let mut receipt = Receipt { contents: self.contents.clone(), ..Receipt::default() };
+        for output in &self.files.outputs {
+            let path = self.folder.join(&output.path);
+            let Survey { version, changed_at: mut at, .. } = store.survey(&path);
+            if version == 0 {
+                let folder = path.ancestors().skip(1).find_map(|folder| folder.metadata().ok());
+                at = folder.as_ref().map(changed_at).unwrap_or_default();
+            }
+            receipt.sightings.push((path.to_string_lossy().into(), Sighting { version, at }));
+            if output.is_folder || path.is_symlink() {
+                let targets = link_targets(&path).into_iter();
+                receipt.link_targets.extend(targets.map(|it| it.as_os_str().as_bytes().into()));
+            }
+        }
+        store.add_receipt(&self.files.run, job, &receipt)
     }
 }

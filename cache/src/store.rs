@@ -2,12 +2,16 @@
 //!
 //! | Path | Holds |
 //! |---|---|
-//! | `results/KEY` | A [`Record`] |
+//! | `results/KEY` | A [`crate::Record`] |
 //! | `objects/HASH` | A copy of a file |
 //! | `latest/STEP` | A link whose text is the key of the step's latest result |
 //! | `hashes/PATH` | A link whose text is a large file's version and its hash |
-//! | `made/PATH` | A hash of the name, size and time of each file that a step left in a folder |
-//! | `aside/` | Other files that were found in such folders. It is never trimmed |
+//! | `changed/STEP` | The files that a step's command named and changed |
+//! | `made/PATH` | A hash of the name, size and time of each file that a step left at an output |
+//! | `declared/WORKFLOW` | The outputs that a workflow has had |
+//! | `aside/` | Files that were in a step's way, and what failed steps left. It is never trimmed |
+//! | `live/RUN` | The files that a run reads and writes, until the run is seen to have ended |
+//! | `runs/RUN/` | The receipts of a run's steps, and the requests for its planners |
 //! | `logs/` | The steps' standard streams, and their notices for the client |
 //! | `tmp/` | What is being written. It enters the others by a rename |
 //! | `lock` | No data. A step locks one byte for each of its outputs |
@@ -19,19 +23,15 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 use xce_model::JobId;
-use xce_model::job::{Definition, Digest, Files};
-use xce_protocol::codec;
+use xce_model::job::Digest;
 
-use crate::{Content, Result, cannot, digest_of, from_hex, hex};
+use crate::{Result, cannot, digest_of, from_hex, hex};
 
-/// Part of every key, so that a new format finds none of the old one's records.
-const FORMAT: u8 = 1;
 /// The bytes of a key that count; the rest are zeros. A link with a longer text would take a disk
 /// block of its own.
-const KEY_BYTES: usize = 28;
+pub(crate) const KEY_BYTES: usize = 28;
 /// A record's time says when it was last used, to within this.
 const USE_PRECISION: Duration = Duration::from_secs(600);
 
@@ -40,6 +40,10 @@ pub(crate) const OBJECTS: &str = "objects";
 pub(crate) const LATEST: &str = "latest";
 pub(crate) const HASHES: &str = "hashes";
 pub(crate) const MADE: &str = "made";
+pub(crate) const CHANGED: &str = "changed";
+const DECLARED: &str = "declared";
+const LIVE: &str = "live";
+pub(crate) const RUNS: &str = "runs";
 pub(crate) const ASIDE: &str = "aside";
 pub(crate) const LOGS: &str = "logs";
 pub(crate) const TEMPORARY: &str = "tmp";
@@ -47,24 +51,12 @@ pub(crate) const TEMPORARY: &str = "tmp";
 const TAG: (&str, &str) =
     ("CACHEDIR.TAG", "Signature: 8a477f597d28d172789f06886806bc55\n# XCE's workflow cache\n");
 
-/// What a step made, and from what.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Record {
-    pub definition: Definition,
-    pub inputs: Vec<(String, Digest)>,
-    pub outputs: Vec<(String, Content)>,
-}
-
-/// Names the result of a step whose inputs have these digests.
-pub fn key(files: &Files, inputs: &[Digest]) -> Digest {
-    let outputs: Vec<_> = files.outputs.iter().map(|it| (&it.path, it.is_folder)).collect();
-    let mut key = digest_of(&(FORMAT, &files.definition, &files.inputs, inputs, outputs));
-    key[KEY_BYTES..].fill(0);
-    key
-}
-
 pub(crate) fn linked_key(link: &Path) -> Option<Digest> {
     from_hex(format!("{:0<64}", fs::read_link(link).ok()?.to_str()?))
+}
+
+fn with_checksum(body: &[u8]) -> Vec<u8> {
+    [blake3::hash(body).as_bytes(), body].concat()
 }
 
 pub struct Store {
@@ -127,21 +119,50 @@ impl Store {
         self.root.join(part).join(hex(name))
     }
 
-    /// Reads the record with this key. A damaged record counts as none.
-    pub fn record(&self, key: &Digest) -> Option<Record> {
-        let bytes = fs::read(self.path(RESULTS, key)).ok()?;
-        let (checksum, body) = bytes.split_first_chunk::<32>()?;
-        (blake3::hash(body) == *checksum).then(|| codec::positional::decode_trusted(body).ok())?
+    pub fn run_folder(&self, run: &str) -> PathBuf {
+        self.root.join(RUNS).join(run)
     }
 
-    pub(crate) fn add_record(&self, key: &Digest, record: &Record) -> Result<()> {
-        let body = codec::positional::encode(record);
-        let write = || {
+    /// The folder with a file for each run that may not have ended.
+    pub fn live_folder(&self) -> PathBuf {
+        self.root.join(LIVE)
+    }
+
+    /// The file that lists the outputs which a workflow has had.
+    pub fn declared_outputs(&self, workflow: &Digest) -> PathBuf {
+        self.path(DECLARED, workflow)
+    }
+
+    /// Reads a file that has a checksum. A damaged file counts as none.
+    pub fn read_checked(&self, path: &Path) -> Option<Vec<u8>> {
+        let bytes = fs::read(path).ok()?;
+        let (checksum, body) = bytes.split_first_chunk::<32>()?;
+        (blake3::hash(body) == *checksum).then(|| body.into())
+    }
+
+    /// Replaces a file atomically with one that has a checksum.
+    pub fn write_checked(&self, path: &Path, body: &[u8]) -> Result<()> {
+        self.write_with(path, || {
             let mut file = self.temporary()?;
-            file.write_all(&[blake3::hash(&body).as_bytes(), &body[..]].concat())?;
-            file.persist(self.path(RESULTS, key)).map(drop).map_err(io::Error::from)
+            file.write_all(&with_checksum(body))?;
+            file.persist(path).map(drop).map_err(io::Error::from)
+        })
+    }
+
+    /// Like [`Self::write_checked`], but faster, for a file whose readers wait until it is whole.
+    pub(crate) fn overwrite_checked(&self, path: &Path, body: &[u8]) -> Result<()> {
+        self.write_with(path, || fs::write(path, with_checksum(body)))
+    }
+
+    /// Writes a file, and makes its folder if need be.
+    pub(crate) fn write_with(&self, path: &Path, write: impl Fn() -> io::Result<()>) -> Result<()> {
+        let written = match (write(), path.parent()) {
+            (Err(error), Some(folder)) if error.kind() == ErrorKind::NotFound => {
+                DirBuilder::new().mode(0o700).recursive(true).create(folder).and_then(|()| write())
+            }
+            (written, _) => written,
         };
-        write().map_err(cannot("write in", &self.root))
+        written.map_err(cannot("write in", &self.root))
     }
 
     /// The key of the result that the step with this identity last made or used.
@@ -165,11 +186,6 @@ impl Store {
     /// The file in which a step's shepherd leaves lines for whoever follows the run.
     pub fn notices(&self, job: JobId) -> PathBuf {
         self.root.join(LOGS).join(format!("{job}.notices"))
-    }
-
-    /// Whether the cache has a copy of every file in the content.
-    pub fn can_restore(&self, content: &Content) -> bool {
-        content.files().all(|digest| self.path(OBJECTS, digest).is_file())
     }
 
     pub(crate) fn temporary(&self) -> io::Result<NamedTempFile> {

@@ -2,7 +2,7 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
 
-use xce_model::job::{Files, FlowOutput};
+use xce_model::job::{Files, FlowId, FlowOutput};
 use xce_model::units::Size;
 
 use super::*;
@@ -37,19 +37,22 @@ impl Bench {
     }
 
     fn claim(&self) -> Option<OutputClaim<'_>> {
-        OutputClaim::take(&self.store, &self.files, self.folder.path()).unwrap()
+        OutputClaim::take(&self.store, &self.files, self.folder.path()).unwrap().ok()
     }
 
     /// Runs the step unless its result is cached, and returns whether it had to run.
     fn run(&self, step: impl FnOnce()) -> Result<bool> {
         let (mut claim, mut never) = (self.claim().unwrap(), || false);
         let hasher = &mut ContentHasher::new(&self.store, &mut never);
-        if claim.reuse(hasher)? {
+        if claim.reuse(hasher, FlowId::default())? {
             return Ok(false);
         }
-        claim.clear(&self.store)?;
+        claim.clear(hasher)?;
         step();
-        claim.verify().and_then(|()| claim.commit(hasher)).map(|()| true)
+        match claim.commit(hasher)? {
+            Commit::Done => Ok(true),
+            Commit::NotCached(why) => Err(Error(why)),
+        }
     }
 
     fn spoil(&self, part: &str) {
@@ -103,7 +106,7 @@ fn a_result_is_not_stored_if_its_input_changed_meanwhile() {
             bench.write(name, "22");
         }
     });
-    assert_eq!(raced.unwrap_err().0, "an input changed while the step ran");
+    assert_eq!(raced.unwrap_err().0, "an input changed while the step ran: in");
     bench.write("in", "1");
     assert_eq!(bench.run(|| bench.write("out", "1")), Ok(true));
 }
@@ -154,4 +157,38 @@ fn only_a_private_folder_of_its_own_can_be_a_cache() {
     assert!(Store::create(bench.folder.path()).err().unwrap().0.contains("holds other files"));
     fs::set_permissions(bench.store.root(), PermissionsExt::from_mode(0o770)).unwrap();
     assert!(Store::open(bench.store.root()).err().unwrap().0.contains("chmod 700"));
+}
+
+#[test]
+fn a_folder_counts_by_what_its_links_lead_to_even_if_they_loop() {
+    let bench = Bench::new("out");
+    for folder in ["data", "elsewhere"] {
+        fs::create_dir(bench.path(folder)).unwrap();
+    }
+    for (target, link) in
+        [("../elsewhere", "data/more"), ("../data", "elsewhere/back"), ("..", "data/up")]
+    {
+        symlink(target, bench.path(link)).unwrap();
+    }
+    let digest = |text| {
+        bench.write("elsewhere/file", text);
+        ContentHasher::new(&bench.store, &mut || false)
+            .hash_path(&bench.path("data"))
+            .unwrap()
+            .digest()
+    };
+    let [first, changed, again] = ["1", "2", "1"].map(digest);
+    assert!(first != changed && first == again);
+}
+
+#[test]
+fn a_view_shows_what_was_seen_or_anything_later() {
+    let bench = Bench::new("out");
+    let (path, survey) = (bench.path("in"), bench.store.survey(&bench.path("in")));
+    let later = survey.changed_at + std::time::Duration::from_secs(60);
+    let shows = |version, at| bench.store.shows(&path, Sighting { version, at });
+    assert!(shows(survey.version, later) && shows(7, survey.changed_at));
+    assert!(!shows(7, later) && !shows(0, later));
+    fs::remove_file(&path).unwrap();
+    assert!(shows(0, later) && shows(7, survey.changed_at) && !shows(7, later));
 }

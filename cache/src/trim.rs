@@ -10,7 +10,9 @@ use std::time::Duration;
 use xce_model::job::Digest;
 use xce_model::units::Size;
 
-use crate::store::{HASHES, LATEST, LOGS, MADE, OBJECTS, RESULTS, TEMPORARY, linked_key};
+use crate::store::{
+    CHANGED, HASHES, LATEST, LOGS, MADE, OBJECTS, RESULTS, RUNS, TEMPORARY, linked_key,
+};
 use crate::{Result, Store, cannot, from_hex};
 
 /// How long a temporary file is kept. A younger one may belong to a step that is running.
@@ -79,7 +81,7 @@ impl Store {
             };
             trimmed.results_kept += 1;
             kept_keys.insert(key);
-            let files = record.outputs.iter().flat_map(|(_, content)| content.files().copied());
+            let files = (0..record.outputs.len()).flat_map(|output| record.copies(output).copied());
             let new: HashSet<_> = files.filter(|file| !kept_objects.contains(file)).collect();
             let size = |file| self.path(OBJECTS, file).metadata().map_or(0, |found| found.len());
             let total = Size(trimmed.kept.0 + new.iter().map(size).sum::<u64>());
@@ -97,10 +99,17 @@ impl Store {
         garbage.extend(self.list(TEMPORARY)?.into_iter().filter(|it| it.age() >= TEMPORARY_LIFE));
         let log_life = retention.unused_for.unwrap_or(LOG_LIFE);
         garbage.extend(self.list(LOGS)?.into_iter().filter(|item| item.age() >= log_life));
+        garbage.extend(self.list(CHANGED)?.into_iter().filter(is_expired));
+        let is_over = |run: &CacheFile| {
+            run.path.file_name().is_some_and(|name| !self.live_folder().join(name).exists())
+        };
+        let runs = self.list_all(RUNS)?.into_iter();
+        garbage.extend(runs.filter(|run| run.age() >= log_life && is_over(run)));
 
         for CacheFile { path, found } in garbage {
             trimmed.freed.0 += found.len();
-            match if retention.dry_run { Ok(()) } else { fs::remove_file(&path) } {
+            let remove = if found.is_dir() { fs::remove_dir_all } else { fs::remove_file };
+            match if retention.dry_run { Ok(()) } else { remove(&path) } {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 removed => removed.map_err(cannot("remove", &path))?,
             }
@@ -109,6 +118,10 @@ impl Store {
     }
 
     fn list(&self, part: &str) -> Result<Vec<CacheFile>> {
+        Ok(self.list_all(part)?.into_iter().filter(|item| !item.found.is_dir()).collect())
+    }
+
+    fn list_all(&self, part: &str) -> Result<Vec<CacheFile>> {
         let folder = self.root().join(part);
         let entries = match fs::read_dir(&folder) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
@@ -117,6 +130,6 @@ impl Store {
         let item = |entry: fs::DirEntry| {
             Some(CacheFile { path: entry.path(), found: entry.metadata().ok()? })
         };
-        Ok(entries.flatten().filter_map(item).filter(|item| !item.found.is_dir()).collect())
+        Ok(entries.flatten().filter_map(item).collect())
     }
 }

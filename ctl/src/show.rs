@@ -83,7 +83,7 @@ impl Show {
 fn describe_state(fields: &mut FieldList, job: &JobInfo) {
     fields.field("Job", job.reference());
     fields.field("Name", printable(&job.name));
-    let run = job.step.as_ref().map(|step| format!("{}, run {}", step.flow_name, step.flow.first));
+    let run = job.step.as_ref().map(|step| format!("{}, run {}", step.flow_name, step.run()));
     fields.optional("Workflow", run);
     fields.field("User", &job.user);
     fields.field("Queue", &job.queue);

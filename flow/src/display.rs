@@ -23,8 +23,9 @@ pub fn report_end(
     print::note(summary);
     if global.json {
         let mut object = summary.flow.to_json();
-        (object["up_to_date"], object["restored"]) =
-            (summary.up_to_date.into(), summary.restored.into());
+        object["up_to_date"] = summary.up_to_date.into();
+        object["restored"] = summary.restored.into();
+        object["adopted"] = summary.adopted.into();
         if summary.flow.steps.is_empty() {
             for absent in ["id", "submitted_at", "ended_at"] {
                 object[absent].take();

@@ -9,6 +9,8 @@ use xce_model::text::printable;
 use xce_protocol::message::Stream;
 use xceclient::{Client, Result};
 
+use crate::shell::strict;
+
 const LAST_LINES: usize = 15;
 const LAST_BYTES: usize = 4096;
 const COMMAND_CHARACTERS: usize = 2000;
@@ -20,6 +22,8 @@ pub struct StepFailure {
     pub reason: String,
     pub host: String,
     pub command: Vec<String>,
+    /// Which of the step's commands failed, and how.
+    pub cause: Option<String>,
     pub log: Option<String>,
     pub stderr_tail: Vec<String>,
     /// The start of what a function gave back.
@@ -34,8 +38,7 @@ impl StepFailure {
             | [Destination::File { path, .. }, Destination::WithStdout] => Some(printable(path)),
             _ => None,
         });
-        let command =
-            shortened(job.spec.as_ref().map(command).unwrap_or_default(), COMMAND_CHARACTERS);
+        let command = job.spec.as_ref().map(command).unwrap_or_default();
         let is_call = job.spec.as_ref().is_some_and(|spec| spec.options.function().is_some());
         let page = is_call.then(|| client.results(id.into()).next()?.ok()).flatten();
         let bytes = page.and_then(|mut page| page.pop()).map(|call| call.bytes).unwrap_or_default();
@@ -44,6 +47,15 @@ impl StepFailure {
             result.truncate(LAST_LINES);
             result.push(format!("... (xcectl results {id} prints it all)"));
         }
+        // A step that never started has no log, and failing to read it is not worth reporting.
+        let mut stderr_tail =
+            log.as_ref().and_then(|_| stderr_tail(client, &job).ok()).unwrap_or_default();
+        let explain = |(at, line): (usize, &String)| Some((at, strict::explain(line, &command)?));
+        let explained = stderr_tail.iter().enumerate().rev().find_map(explain);
+        let cause = explained.map(|(at, cause)| {
+            stderr_tail.remove(at);
+            printable(shortened(cause, COMMAND_CHARACTERS))
+        });
         Ok(Self {
             result,
             id,
@@ -55,12 +67,9 @@ impl StepFailure {
                 .map(|reason| printable(&reason.text))
                 .unwrap_or_default(),
             host: job.info.hosts.join(", "),
-            command: lines(command.as_bytes()),
-            // A step that never started has no log, and failing to read it is not worth reporting.
-            stderr_tail: log
-                .as_ref()
-                .and_then(|_| stderr_tail(client, &job).ok())
-                .unwrap_or_default(),
+            command: lines(shortened(command, COMMAND_CHARACTERS).as_bytes()),
+            cause,
+            stderr_tail,
             log,
         })
     }
@@ -74,6 +83,9 @@ impl std::fmt::Display for StepFailure {
             write!(f, "\n    host:    {}", self.host)?;
         }
         write!(f, "\n    command: {}", self.command.join("\n             "))?;
+        if let Some(cause) = &self.cause {
+            write!(f, "\n    cause:   {cause}")?;
+        }
         if !self.result.is_empty() {
             write!(f, "\n    result:  {}", self.result.join("\n             "))?;
         }
@@ -88,9 +100,9 @@ fn command(spec: &JobSpec) -> String {
     let words: Vec<_> = spec.command.iter().collect();
     match (spec.options.function(), &spec.script, &words[..]) {
         (Some(function), ..) => function.to_string(),
-        (_, Some(script), _) => script.to_string(),
-        (_, _, [shell, flag, command]) if *shell == "/bin/sh" && *flag == "-c" => {
-            command.to_string()
+        (_, Some(script), _) => strict::without_prelude(&script.to_string()),
+        (_, _, [shell, flag, command]) if shell.ends_with(b"sh") && flag.ends_with(b"c") => {
+            strict::without_prelude(&command.to_string())
         }
         _ => joined(words, " "),
     }

@@ -19,6 +19,7 @@ use xce_protocol::message::JobVerb;
 use xceclient::{Client, Flow, Pending};
 
 use crate::failure::StepFailure;
+use crate::other_runs;
 
 /// The time between two fetches of events. Asking for each event as it happens would slow a run of
 /// short steps.
@@ -40,6 +41,8 @@ struct RunMonitor<'a> {
     bar: Option<ProgressBar>,
     idle_since: Instant,
     wait_reason: Option<String>,
+    /// A planner has ended since the run was last fetched.
+    has_new_stage: bool,
 }
 
 /// Reports the run's progress, and returns the run once all of its steps have ended. Cancels the
@@ -58,10 +61,13 @@ pub fn follow(client: &Client, job: JobId, interrupted: &AtomicBool) -> Result<F
             awaited = None;
             monitor.end(position, ended.state, ended.reason.as_ref(), ended.ended_at)?;
         }
+        if std::mem::take(&mut monitor.has_new_stage) {
+            monitor.add_steps(client.flow(job)?)?;
+        }
         if interrupted.load(Ordering::Relaxed) && !is_cancelled {
             is_cancelled = true;
             monitor.say("cancelling the run; press Ctrl-C again to leave without waiting");
-            cancel(client, &monitor.flow)?;
+            cancel(client, job)?;
         }
         if next_look <= Instant::now() {
             monitor.draw()?;
@@ -70,18 +76,16 @@ pub fn follow(client: &Client, job: JobId, interrupted: &AtomicBool) -> Result<F
     }
     drop(monitor);
     let flow = client.flow(job)?;
-    print_notices(client, &flow)?;
+    wind_up(client, &flow)?;
     Ok(flow)
 }
 
-/// Prints the notices that the steps' shepherds left in the cache, if this user can read it from
-/// here.
-fn print_notices(client: &Client, flow: &Flow) -> Result<()> {
-    let spec = client.job(flow.id.first.into()).wait()?.spec;
-    let files = spec.as_ref().and_then(|spec| spec.options.files());
-    let Some(Ok(store)) = files.map(|files| Store::open(files.cache.as_ref())) else {
-        return Ok(());
-    };
+/// Waits until this host shows the run's results, and prints the notices that the steps' shepherds
+/// left in the cache. It does neither unless this user can read the cache from here.
+fn wind_up(client: &Client, flow: &Flow) -> Result<()> {
+    let Some(files) = other_runs::files_of_run(client, flow.id.first)? else { return Ok(()) };
+    let Ok(store) = Store::open(files.cache.as_ref()) else { return Ok(()) };
+    other_runs::wind_up(&store, &files.run, flow);
     for step in flow.steps.iter().filter(|step| step.started_at.is_some()) {
         for notice in std::fs::read_to_string(store.notices(step.id)).unwrap_or_default().lines() {
             print::note(format_args!("step {}: {notice}", printable(&step.name)));
@@ -90,9 +94,22 @@ fn print_notices(client: &Client, flow: &Flow) -> Result<()> {
     Ok(())
 }
 
-/// Cancels the run's steps, and returns how many had not ended.
-pub fn cancel(client: &Client, flow: &Flow) -> Result<u64> {
-    let live = flow.steps.iter().filter(|step| !step.state.has_ended());
+/// Cancels the run's steps, and returns how many had not ended. A planner may add a stage until it
+/// has been cancelled itself.
+pub fn cancel(client: &Client, job: JobId) -> Result<u64> {
+    let (mut seen, mut affected) = (0, 0);
+    loop {
+        let steps = client.flow(job)?.steps;
+        if steps.len() <= seen {
+            return Ok(affected);
+        }
+        affected += cancel_steps(client, &steps[seen..])?;
+        seen = steps.len();
+    }
+}
+
+fn cancel_steps(client: &Client, steps: &[JobInfo]) -> Result<u64> {
+    let live = steps.iter().filter(|step| !step.state.has_ended());
     // The last step goes first, so that no step starts, or ends for a failed dependency, while the
     // others are being cancelled.
     let live: Vec<JobRef> = live.rev().map(JobInfo::reference).collect();
@@ -115,30 +132,39 @@ impl<'a> RunMonitor<'a> {
     fn new(client: &'a Client, job: JobId) -> Result<Self> {
         let cursor = client.event_page(None, false).wait()?.cursor;
         let flow = client.flow(job)?;
-        let bar = || progress::styled(ProgressBar::new(flow.steps.len() as u64));
-        let bar = std::io::stderr().is_terminal().then(bar);
-        let unfinished = (0..flow.steps.len()).collect();
-        let (running, idle_since) = (BTreeSet::new(), Instant::now());
         let mut monitor = Self {
             client,
-            flow,
+            flow: Flow { steps: Vec::new(), name: flow.name.clone(), ..flow },
             cursor,
-            unfinished,
-            running,
+            unfinished: BTreeSet::new(),
+            running: BTreeSet::new(),
             failures: 0,
-            bar,
-            idle_since,
+            bar: std::io::stderr().is_terminal().then(|| progress::styled(ProgressBar::new(0))),
+            idle_since: Instant::now(),
             wait_reason: None,
+            has_new_stage: false,
         };
-        for position in 0..monitor.flow.steps.len() {
-            let JobInfo { state, ref reason, ended_at, .. } = monitor.flow.steps[position];
+        monitor.add_steps(flow)?;
+        Ok(monitor)
+    }
+
+    /// Starts to watch the steps of the stages that are new.
+    fn add_steps(&mut self, flow: Flow) -> Result<()> {
+        let new = self.flow.steps.len()..flow.steps.len();
+        self.flow.steps.extend(flow.steps.into_iter().skip(new.start));
+        self.unfinished.extend(new.clone());
+        if let Some(bar) = &self.bar {
+            bar.set_length(new.end as u64);
+        }
+        for position in new {
+            let JobInfo { state, ref reason, ended_at, .. } = self.flow.steps[position];
             if state.has_ended() {
-                monitor.end(position, state, reason.clone().as_ref(), ended_at)?;
+                self.end(position, state, reason.clone().as_ref(), ended_at)?;
             } else if state == JobState::Running {
-                monitor.running.insert(position);
+                self.running.insert(position);
             }
         }
-        Ok(monitor)
+        Ok(())
     }
 
     fn catch_up(&mut self) -> Result<()> {
@@ -148,7 +174,7 @@ impl<'a> RunMonitor<'a> {
             (self.cursor, newest) = (page.cursor, newest.or(Some(page.newest)));
             for event in page.events {
                 let whole_job = event.kind.job().filter(|job| job.index.is_none());
-                let Some(position) = whole_job.and_then(|it| self.flow.id.position(it.job)) else {
+                let Some(position) = whole_job.and_then(|it| self.flow.position(it.job)) else {
                     continue;
                 };
                 match event.kind {
@@ -187,6 +213,7 @@ impl<'a> RunMonitor<'a> {
         self.running.remove(&position);
         (self.idle_since, self.wait_reason) = (Instant::now(), None);
         let (step, name) = (&self.flow.steps[position], self.name(position));
+        self.has_new_stage |= step.step.as_ref().is_some_and(|it| it.is_planner);
         self.failures += usize::from(state == JobState::Failed);
         match state {
             JobState::Failed if self.failures <= FAILURES_IN_FULL => {

@@ -1,25 +1,30 @@
 //! `xcectl flow`: workflows that rerun only what has changed.
 //!
-//! A [`file`] is [`expand`]ed into a [`workflow`]. The [`plan`] compares the workflow with the
-//! cache, and the steps that are left become a [`job_graph`], which the controller drives. This
-//! process can then [`follow`] the run, or leave.
+//! A file in the workflow [`language`] and its parameters make a [`project`], which is [`expand`]ed
+//! into a [`workflow`]. The [`plan`] compares the workflow with the cache, and the steps that are
+//! left become the [`job_graph`] of a [`stage`], which the controller drives. This process can then
+//! [`follow`] the run, or leave.
 
 mod display;
 mod dot;
 mod expand;
 mod failure;
-mod file;
 mod follow;
 mod job_graph;
+mod language;
+mod other_runs;
 mod paths;
-mod placeholders;
 mod plan;
+mod project;
 mod report;
 mod run;
+mod shell;
+mod stage;
 mod step;
 mod summary;
 mod workflow;
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
@@ -31,9 +36,10 @@ use xce_model::JobRef;
 use xce_model::units::{Size, Span};
 
 use self::display::{print_status, report_end, write_report};
-use self::file::SourceFile;
+use self::language::source::SourceFile;
 use self::paths::WorkflowFolder;
-use self::workflow::{Workflow, locate_cache};
+use self::project::{Project, locate_cache};
+use self::workflow::Workflow;
 
 /// Runs workflows, and reruns only the steps whose command or inputs have changed
 #[derive(Subcommand)]
@@ -43,7 +49,12 @@ pub enum FlowCommand {
     Run(run::RunCommand),
     /// Prints the steps and their dependencies in Graphviz's DOT language
     #[command(after_help = examples!("flow graph pipeline.toml"))]
-    Graph { file: PathBuf },
+    Graph {
+        file: PathBuf,
+        /// Gives a parameter a value; may be repeated
+        #[arg(long, value_name = "NAME=VALUE")]
+        set: Vec<String>,
+    },
     /// Lists the steps of a run
     #[command(after_help = examples!("flow status 12", "flow status 12 --json"))]
     Status(RunId),
@@ -64,6 +75,9 @@ pub enum FlowCommand {
     },
     /// Removes the cached results that later ones have replaced
     Gc(Gc),
+    /// Submits the next stage of the run whose planner this is
+    #[command(hide = true)]
+    Continue { cache: PathBuf, request: PathBuf },
 }
 
 #[derive(Args)]
@@ -96,14 +110,18 @@ impl FlowCommand {
         let fetch = |run: &RunId| anyhow::Ok(global.client()?.flow(run.id.job)?);
         match self {
             Self::Run(run) => return run.execute(global),
-            Self::Graph { file } => print::bytes(dot::render(&Workflow::load(&file, None)?))?,
+            Self::Graph { file, set } => {
+                let project = Project::new(SourceFile::read(&file)?, None, &set)?;
+                print::bytes(dot::render(&Workflow::new(&project, &HashSet::new())?))?;
+            }
+            Self::Continue { cache, request } => stage::continue_run(&cache, &request, global)?,
             Self::Status(run) => print_status(&fetch(&run)?.into(), global)?,
             Self::Wait(run) => {
                 let flow = follow::follow(&global.client()?, run.id.job, &AtomicBool::new(false))?;
                 return report_end(&flow.into(), None, global);
             }
             Self::Cancel(run) => {
-                let cancelled = follow::cancel(&global.client()?, &fetch(&run)?)?;
+                let cancelled = follow::cancel(&global.client()?, run.id.job)?;
                 print::note(format_args!("cancelled {}", format::counted(cancelled, "step")));
             }
             Self::Report { run, output } => {

@@ -1,34 +1,42 @@
-//! The paths in a workflow: one spelling for each, and globs.
+//! The paths in a workflow: one spelling for each, and what is on disk.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io::ErrorKind;
 use std::ops::Bound;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
-use glob::{MatchOptions, Pattern};
-use walkdir::WalkDir;
 use xce_model::text::printable;
 use xce_model::{Invalid, invalid};
+
+use crate::language::glob::{Component, Glob};
+use crate::language::placeholders::Segment;
 
 /// The cache's default folder, beside the workflow file.
 pub const CACHE_NAME: &str = ".xce-cache";
 
-/// Globs match as they do in a shell.
-const MATCHING: MatchOptions = MatchOptions {
-    case_sensitive: true,
-    require_literal_separator: true,
-    require_literal_leading_dot: true,
-};
-const WILDCARDS: [char; 3] = ['*', '?', '['];
+/// What is at a path, with links followed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    File,
+    Folder,
+    /// A link that leads nowhere.
+    Dangling,
+    /// Nothing, or something such as a device.
+    Other,
+    NotUtf8,
+}
 
-/// The workflow's folder.
+type Listing = Rc<BTreeMap<String, Kind>>;
+
+/// The workflow's folder, with a memo of what has been looked up on disk.
 pub struct WorkflowFolder {
     /// The folder's absolute path, with links resolved.
     pub path: String,
-    /// The names found below a path, by that path and the depth searched. A name's flag says
-    /// whether it is valid UTF-8.
-    listings: HashMap<(String, usize), BTreeMap<String, bool>>,
-    /// A memo of absolute paths and what they resolve to.
+    listings: RefCell<HashMap<String, Listing>>,
+    kinds: RefCell<HashMap<String, Kind>>,
+    /// Absolute paths and what they resolve to.
     followed: RefCell<HashMap<String, String>>,
 }
 
@@ -40,10 +48,18 @@ impl WorkflowFolder {
             parent.canonicalize().map_err(|error| invalid!("cannot find {parent:?}: {error}"))?;
         let path = found.into_os_string().into_string();
         let path = path.map_err(|path| invalid!("the workflow's folder {path:?} is not UTF-8"))?;
-        Ok(Self { path, listings: HashMap::new(), followed: RefCell::default() })
+        let (listings, kinds, followed) = Default::default();
+        Ok(Self { path, listings, kinds, followed })
     }
 
-    pub fn join(&self, path: &str) -> std::path::PathBuf {
+    /// Forgets what has been looked up, after files have been restored or made.
+    pub fn forget(&self) {
+        self.listings.take();
+        self.kinds.take();
+        self.followed.take();
+    }
+
+    pub fn join(&self, path: &str) -> PathBuf {
         Path::new(&self.path).join(path)
     }
 
@@ -65,6 +81,9 @@ impl WorkflowFolder {
 
     /// The one spelling of a path: relative if it is within the folder, and otherwise absolute.
     pub fn normal(&self, path: &str) -> String {
+        if path.split('/').all(|name| !["", ".", ".."].contains(&name)) {
+            return path.into();
+        }
         let absolute = self.absolute(path);
         match Path::new(&absolute).strip_prefix(&self.path).ok().and_then(Path::to_str) {
             Some("") => ".".into(),
@@ -97,7 +116,7 @@ impl WorkflowFolder {
     }
 
     /// Follows the links in as much of an absolute path as exists.
-    fn follow(&self, path: &str) -> String {
+    pub fn follow(&self, path: &str) -> String {
         if let Some(known) = self.followed.borrow().get(path) {
             return known.clone();
         }
@@ -109,74 +128,120 @@ impl WorkflowFolder {
         real
     }
 
-    /// The paths on disk and among `declared` that match, in order.
-    pub fn matches<T>(
-        &mut self,
-        glob: &Glob,
-        declared: &BTreeMap<String, T>,
-    ) -> Result<Vec<String>, Invalid> {
-        let base = &glob.prefix[..glob.prefix.rfind('/').map_or(0, |slash| slash + 1)];
-        let rest = &glob.pattern.as_str()[Pattern::escape(base).len()..];
-        let depth = if rest.contains("**") { usize::MAX } else { rest.split('/').count() };
-        let root = self.join(base);
-        let listing = self.listings.entry((base.into(), depth)).or_insert_with(|| {
-            let walk = WalkDir::new(&root).min_depth(1).max_depth(depth).follow_links(true);
-            // Nothing within a cache is anybody's input.
-            let entries = walk.into_iter().filter_entry(|it| it.file_name() != CACHE_NAME);
-            let name = |entry: walkdir::DirEntry| {
-                let below = entry.path().strip_prefix(&root).ok()?;
-                Some((format!("{base}{}", below.to_string_lossy()), below.to_str().is_some()))
-            };
-            entries.flatten().filter_map(name).collect()
-        });
-        let mut found = Vec::new();
-        for (path, is_utf8) in glob.among(listing) {
-            if !is_utf8 {
-                return Err(invalid!("the name of {} is not UTF-8", printable(path)));
-            }
-            found.push(path.clone());
+    pub fn kind(&self, path: &str) -> Kind {
+        if let Some(&kind) = self.kinds.borrow().get(path) {
+            return kind;
         }
-        found.extend(glob.among(declared).map(|(path, _)| path.clone()));
-        found.sort();
-        found.dedup();
-        Ok(found)
-    }
-}
-
-pub struct Glob {
-    pattern: Pattern,
-    /// What every match starts with.
-    prefix: String,
-}
-
-impl Glob {
-    pub fn is_one(text: &str) -> bool {
-        text.contains(WILDCARDS)
+        let kind = kind_of(&self.join(path));
+        self.kinds.borrow_mut().insert(path.into(), kind);
+        kind
     }
 
-    pub fn new(text: &str, folder: &WorkflowFolder) -> Result<Self, Invalid> {
-        // The folder's own name is no pattern, and may have brackets in it.
-        let literal = text.find(WILDCARDS).unwrap_or(text.len());
-        let (base, rest) = text.split_at(text[..literal].rfind('/').map_or(0, |slash| slash + 1));
-        let base = match folder.normal(base) {
-            here if here == "." => String::new(),
-            other => other.trim_end_matches('/').to_owned() + "/",
+    pub fn glob(&self, segments: &[Segment]) -> Result<Glob, Invalid> {
+        Glob::new(segments, |base| self.normal(base))
+    }
+
+    /// The real path of a glob's base, with a slash at its end.
+    pub fn real_base(&self, glob: &Glob) -> String {
+        self.follow(&self.absolute(&glob.base)).trim_end_matches('/').to_owned() + "/"
+    }
+
+    /// The paths on disk that match, each with its kind. A link that leads nowhere is listed even if
+    /// a match could only lie behind it, since that may be a sample's missing folder.
+    pub fn matches(&self, glob: &Glob) -> Result<BTreeMap<String, Kind>, Invalid> {
+        let mut search = Search { folder: self, found: BTreeMap::new(), links: BTreeSet::new() };
+        search.enter(&glob.base, &glob.components)?;
+        search.found.retain(|path, kind| match kind {
+            Kind::Dangling => true,
+            Kind::File if glob.wants_folders => false,
+            _ => glob.captures(&path[glob.base.len()..]).is_some(),
+        });
+        Ok(search.found)
+    }
+
+    fn listing(&self, folder: &str) -> Result<Listing, Invalid> {
+        if let Some(listing) = self.listings.borrow().get(folder) {
+            return Ok(listing.clone());
+        }
+        let describe = |entry: std::io::Result<std::fs::DirEntry>| {
+            let entry = entry?;
+            let kind = match entry.file_type()? {
+                _ if entry.file_name().to_str().is_none() => Kind::NotUtf8,
+                kind if kind.is_file() => Kind::File,
+                _ => kind_of(&entry.path()),
+            };
+            Ok((entry.file_name().to_string_lossy().into_owned(), kind))
         };
-        let pattern = Pattern::new(&(Pattern::escape(&base) + rest.trim_end_matches('/')))
-            .map_err(|error| invalid!("{text} is not a glob: {}", error.msg))?;
-        Ok(Self { pattern, prefix: base + rest.split(WILDCARDS).next().unwrap_or_default() })
-    }
-
-    pub fn among<'a, T>(
-        &'a self,
-        paths: &'a BTreeMap<String, T>,
-    ) -> impl Iterator<Item = (&'a String, &'a T)> {
-        starting_with(paths, &self.prefix)
-            .filter(|(path, _)| self.pattern.matches_with(path, MATCHING))
+        let listing = match self.join(folder).read_dir().and_then(|all| all.map(describe).collect())
+        {
+            Ok(listing) => Rc::new(listing),
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
+            {
+                Rc::default()
+            }
+            Err(error) => {
+                return Err(invalid!("cannot list the folder {}: {error}", printable(folder)));
+            }
+        };
+        self.listings.borrow_mut().insert(folder.into(), Listing::clone(&listing));
+        Ok(listing)
     }
 }
 
-fn starting_with<'a, T>(
+fn kind_of(path: &Path) -> Kind {
+    match path.metadata() {
+        Ok(found) if found.is_file() => Kind::File,
+        Ok(found) if found.is_dir() => Kind::Folder,
+        Err(_) if path.is_symlink() => Kind::Dangling,
+        _ => Kind::Other,
+    }
+}
+
+/// One walk of the folders that a glob reaches.
+struct Search<'a> {
+    folder: &'a WorkflowFolder,
+    found: BTreeMap<String, Kind>,
+    /// The real paths of the folders that `**` is within, to notice a link that leads back.
+    links: BTreeSet<String>,
+}
+
+impl Search<'_> {
+    fn enter(&mut self, folder: &str, components: &[Component]) -> Result<(), Invalid> {
+        let Some((component, later)) = components.split_first() else { return Ok(()) };
+        let listing = self.folder.listing(folder)?;
+        if component.is_recursive() {
+            let real = self.folder.follow(&self.folder.absolute(folder));
+            if !self.links.insert(real.clone()) {
+                return Ok(());
+            }
+            self.enter(folder, later)?;
+            for (name, &kind) in listing.iter().filter(|(name, _)| !name.starts_with('.')) {
+                if kind == Kind::Folder {
+                    self.enter(&format!("{folder}{name}/"), components)?;
+                } else if kind == Kind::Dangling && !name.contains('.') {
+                    self.found.insert(format!("{folder}{name}"), kind);
+                }
+            }
+            self.links.remove(&real);
+            return Ok(());
+        }
+        for (name, &kind) in starting_with(&listing, component.prefix()) {
+            // Nothing within a cache is anybody's input.
+            if name == CACHE_NAME || !component.matches(name) {
+                continue;
+            }
+            if later.is_empty() || kind == Kind::Dangling {
+                self.found.insert(format!("{folder}{name}"), kind);
+            } else if kind == Kind::Folder {
+                self.enter(&format!("{folder}{name}/"), later)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn starting_with<'a, T>(
     paths: &'a BTreeMap<String, T>,
     prefix: &str,
 ) -> impl Iterator<Item = (&'a String, &'a T)> + use<'a, T> {

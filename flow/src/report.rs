@@ -122,6 +122,9 @@ fn write_failure(page: &mut String, failure: &StepFailure) {
         text(reason),
         block(&failure.command)
     );
+    if let Some(cause) = &failure.cause {
+        let _ = write!(page, "<h3>Cause</h3><pre>{}</pre>", text(cause));
+    }
     if !failure.result.is_empty() {
         let _ = write!(page, "<h3>Its result</h3><pre>{}</pre>", block(&failure.result));
     }

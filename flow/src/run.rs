@@ -7,29 +7,43 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use clap::Args;
 use rustix::fs::{Access, access};
 use serde_json::json;
+use xce_cache::Store;
 use xce_cli::format::counted;
 use xce_cli::table::Table;
-use xce_cli::{CommandResult, GlobalOptions, examples, print, replies, status};
+use xce_cli::{CommandResult, GlobalOptions, examples, print, status};
 use xce_model::job::FlowId;
 use xce_model::{Invalid, invalid};
 use xceclient::Flow;
 
 use crate::display::report_end;
-use crate::plan::{PlanOptions, RunPlan, StepAction};
+use crate::follow;
+use crate::language::source::SourceFile;
+use crate::plan::{EarlierSteps, Planner, RunOptions, RunPlan, StepAction};
+use crate::project::Project;
+use crate::stage::{Planned, Stage};
 use crate::summary::RunSummary;
 use crate::workflow::Workflow;
-use crate::{follow, job_graph};
 
 #[derive(Args)]
 #[command(after_help = examples!(
     "flow run pipeline.toml",
     "flow run pipeline.toml --dry-run",
+    "flow run pipeline.toml bam/a.bam --set samples=pilot.csv",
     "flow run pipeline.toml --force align --report run.html",
     "flow run pipeline.toml --keep-going --detach",
 ))]
 pub struct RunCommand {
     /// The workflow
     file: PathBuf,
+    /// Runs only what these steps or files need [default: everything]
+    #[arg(value_name = "TARGET")]
+    targets: Vec<String>,
+    /// Gives a parameter a value; may be repeated
+    #[arg(long, value_name = "NAME=VALUE")]
+    set: Vec<String>,
+    /// Takes outputs that exist already for their steps' results, instead of running the steps
+    #[arg(long)]
+    adopt: bool,
     /// Runs nothing; says what would run, and why
     #[arg(short = 'n', long, conflicts_with_all = ["detach", "report"])]
     dry_run: bool,
@@ -55,41 +69,53 @@ pub struct RunCommand {
 
 impl RunCommand {
     pub fn execute(self, global: &GlobalOptions) -> CommandResult {
-        let workflow = Workflow::load(&self.file, self.cache.as_deref())?;
+        let project =
+            Project::new(SourceFile::read(&self.file)?, self.cache.as_deref(), &self.set)?;
         if let Some(report) = &self.report {
-            check_report(report, &workflow)?;
+            check_report(report, &Workflow::new(&project, &Default::default())?)?;
         }
-        let Self { ref force, drop_intermediates, dry_run, .. } = self;
-        let plan = RunPlan::make(&workflow, &PlanOptions { force, drop_intermediates, dry_run })?;
-        if dry_run {
-            return print_plan(&workflow, &plan, global);
-        }
-        let graph = job_graph::build(&workflow, &plan, self.keep_going)?;
-        let summary = |flow| RunSummary {
-            flow,
-            up_to_date: plan.count(|action| *action == StepAction::UpToDate),
-            restored: plan.count(|action| matches!(action, StepAction::Restore(_))),
-        };
-        if graph.steps.is_empty() {
-            let nothing = Flow { id: FlowId::default(), name: graph.name, steps: Vec::new() };
-            return report_end(&summary(nothing), self.report.as_deref(), global);
+        let Self { targets, force, keep_going, drop_intermediates, adopt, .. } = self;
+        let cwd = std::env::current_dir().unwrap_or_default().to_string_lossy().into();
+        let options = RunOptions { targets, cwd, force, keep_going, drop_intermediates, adopt };
+        if self.dry_run {
+            let (store, earlier) = (&Store::open(project.cache.as_ref())?, &EarlierSteps::new());
+            let planner =
+                Planner { project: &project, store, options: &options, earlier, notify: None };
+            return print_plan(&planner.plan()?, global);
         }
 
-        let interrupted = Arc::new(AtomicBool::new(false));
-        if !self.detach {
-            signal_hook::flag::register_conditional_default(libc::SIGINT, interrupted.clone())?;
-            signal_hook::flag::register(libc::SIGINT, interrupted.clone())?;
-        }
-        let (client, steps) = (global.client()?, graph.steps.len());
-        let submitted = client.submit_graph(graph).wait()?;
-        let id = replies::submitted_id(&submitted)?;
+        let (stage, interrupted) =
+            (Stage::first(&project, &self.set, options, global)?, Arc::new(AtomicBool::new(false)));
+        let Planned { plan, submitted, is_provisional } = stage.submit(|| {
+            if !self.detach {
+                signal_hook::flag::register_conditional_default(libc::SIGINT, interrupted.clone())?;
+                signal_hook::flag::register(libc::SIGINT, interrupted.clone())?;
+            }
+            Ok(())
+        })?;
+        let count = |like| if is_provisional { 0 } else { plan.count(like) };
+        let summary = |flow| RunSummary {
+            flow,
+            up_to_date: count(|action| *action == StepAction::UpToDate),
+            restored: count(|action| matches!(action, StepAction::Restore(_))),
+            adopted: count(|action| *action == StepAction::Adopt),
+        };
+        let Some((steps, submitted)) = submitted else {
+            let nothing = Flow {
+                id: FlowId::default(),
+                name: project.name.as_str().into(),
+                steps: Vec::new(),
+            };
+            return report_end(&summary(nothing), self.report.as_deref(), global);
+        };
+        let (client, id) = (stage.client()?, submitted.ids[0]);
         if self.detach {
             if global.json { print::object(&submitted) } else { print::line(id) }?;
             return Ok(status::SUCCESS);
         }
         print::note(format_args!(
             "{} is run {id}, with {}",
-            workflow.name,
+            project.name,
             counted(steps as u64, "step")
         ));
         let flow = follow::follow(&client, id, &interrupted)
@@ -125,25 +151,37 @@ fn check_report(report: &Path, workflow: &Workflow) -> Result<(), Invalid> {
     allowed.map_err(|errno| refuse(errno.into()))
 }
 
-fn print_plan(workflow: &Workflow, plan: &RunPlan, global: &GlobalOptions) -> CommandResult {
-    let steps = workflow.order.iter().map(|&it| (&workflow.steps[it].name, &plan.actions[it]));
-    if global.json {
-        let row = |(name, action): (_, &StepAction)| {
-            let (action, reason) = action.explained();
-            json!({ "step": name, "action": action, "reason": reason })
+fn print_plan(plan: &RunPlan, global: &GlobalOptions) -> CommandResult {
+    let workflow = &plan.workflow;
+    let explained = |&step: &usize| {
+        let (action, reason) = plan.actions[step].explained()?;
+        Some([workflow.steps[step].name.clone(), action.into(), reason.into()])
+    };
+    let mut rows = Vec::from_iter(workflow.order.iter().filter_map(explained));
+    let steps = rows.len();
+    for (&origin, readers) in &plan.drops {
+        let when = if readers.is_empty() {
+            ""
+        } else {
+            " once it has been read, unless a result links to it"
         };
-        print::array(&steps.map(row).collect::<Vec<_>>())?;
+        let reason = format!("its output {} is removed{when}", workflow.output(origin).path);
+        rows.push([workflow.steps[origin.step].name.clone(), "drop".into(), reason]);
+    }
+    if global.json {
+        let row = |[step, action, reason]: [String; 3]| json!({ "step": step, "action": action, "reason": reason });
+        print::array(&Vec::from_iter(rows.into_iter().map(row)))?;
         return Ok(status::SUCCESS);
     }
-    let up_to_date = plan.count(|action| *action == StepAction::UpToDate);
-    let mut table = Table::new(["STEP", "ACTION", "WHY"]);
-    for (name, action) in steps.filter(|(_, action)| **action != StepAction::UpToDate) {
-        let (action, reason) = action.explained();
-        table.push([name.clone(), action.into(), reason.into()]);
-    }
-    if up_to_date < plan.actions.len() {
+    rows.retain(|[_, action, _]| action != "skip");
+    if !rows.is_empty() {
+        let mut table = Table::new(["STEP", "ACTION", "WHY"]);
+        for row in rows {
+            table.push(row);
+        }
         table.print()?;
     }
-    print::note(format_args!("{up_to_date} of {} steps are up to date", plan.actions.len()));
+    let up_to_date = plan.count(|action| *action == StepAction::UpToDate);
+    print::note(format_args!("{up_to_date} of {steps} steps are up to date"));
     Ok(status::SUCCESS)
 }

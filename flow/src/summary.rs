@@ -46,23 +46,36 @@ pub struct RunSummary {
     pub flow: Flow,
     pub up_to_date: usize,
     pub restored: usize,
+    pub adopted: usize,
 }
 
 impl From<Flow> for RunSummary {
     fn from(flow: Flow) -> Self {
-        Self { flow, up_to_date: 0, restored: 0 }
+        Self { flow, up_to_date: 0, restored: 0, adopted: 0 }
     }
 }
 
 impl RunSummary {
     fn count(&self, status: StepStatus) -> usize {
-        self.flow.steps.iter().filter(|step| StepStatus::of(step) == status).count()
+        // A planner that has done its work is no step of the user's.
+        let is_spare = |step: &JobInfo| {
+            step.state == JobState::Done && step.step.as_ref().is_some_and(|it| it.is_planner)
+        };
+        self.flow
+            .steps
+            .iter()
+            .filter(|step| StepStatus::of(step) == status && !is_spare(step))
+            .count()
     }
 
     /// The number of steps in each status that occurs, with the status's name.
     pub fn counts(&self) -> impl Iterator<Item = (usize, &'static str)> {
         let submitted = StepStatus::ALL.map(|status| (self.count(status), status.name()));
-        let left_out = [(self.restored, "restored"), (self.up_to_date, "up to date")];
+        let left_out = [
+            (self.restored, "restored"),
+            (self.adopted, "adopted"),
+            (self.up_to_date, "up to date"),
+        ];
         submitted.into_iter().chain(left_out).filter(|(count, _)| *count > 0)
     }
 
@@ -76,6 +89,7 @@ impl std::fmt::Display for RunSummary {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         let Flow { name, id, steps } = &self.flow;
         let counts = joined(self.counts().map(|(count, what)| format!("{count} {what}")), ", ");
+        let counts = if counts.is_empty() { "nothing was left to run".into() } else { counts };
         let verb = match self.flow.counts().overall() {
             _ if steps.is_empty() => return write!(f, "{name} has nothing to run: {counts}"),
             JobState::Failed => "failed".into(),

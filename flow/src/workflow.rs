@@ -1,50 +1,54 @@
 //! A workflow as a graph of steps, each with its own command and paths.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap, HashSet};
 use std::path::Path;
 
 use xce_cli::format::joined;
+use xce_model::Invalid;
 use xce_model::job::FlowOutput;
 use xce_model::limits::{FLOW_EDGES, JOBS_PER_LIST};
 use xce_model::text::suggestion;
-use xce_model::{Invalid, invalid};
 
-use crate::expand::Expansion;
-use crate::file::{SourceFile, WorkflowDocument};
-use crate::paths::{CACHE_NAME, WorkflowFolder, overlapping};
+use crate::expand::{Expanded, expand};
+use crate::language::source::Located;
+use crate::paths::{WorkflowFolder, overlapping};
+use crate::project::Project;
 use crate::step::{OutputRef, StepInput, StepNames, WorkflowStep};
 
-pub struct Workflow {
-    pub source: SourceFile,
-    pub name: String,
-    pub folder: WorkflowFolder,
-    /// The cache's absolute path.
-    pub cache: String,
+pub struct Workflow<'a> {
+    pub project: &'a Project,
+    pub folder: &'a WorkflowFolder,
     /// The steps, in the file's order.
     pub steps: Vec<WorkflowStep>,
     /// Positions in `steps`, each after all that it needs.
     pub order: Vec<usize>,
+    pub names: StepNames,
+    /// The outputs by absolute path, both as written and with links resolved.
+    pub places: BTreeMap<String, OutputRef>,
+    /// The leftovers that globs have passed over.
+    pub passed_over: BTreeSet<String>,
 }
 
-impl Workflow {
-    /// Reads and checks a workflow. Every mistake in the file is found here, except for inputs that
-    /// do not exist.
-    pub fn load(file: &Path, cache: Option<&Path>) -> Result<Self, Invalid> {
-        let source = SourceFile::read(file)?;
-        let (document, mut folder) = (source.parse()?, WorkflowFolder::of(file)?);
-        let cache = locate_cache(cache, &document, &folder)?;
-        let (steps, outputs) = Expansion::run(&source, &mut folder, &cache, &document.steps)?;
-        let stem = || file.file_stem().unwrap_or_default().to_string_lossy().into();
-        let name = document.name.unwrap_or_else(stem);
-        let mut workflow = Self { source, name, folder, cache, steps, order: Vec::new() };
-        workflow.link(&outputs)?;
+impl<'a> Workflow<'a> {
+    /// Makes and checks the steps, given the names of those that are settled. Every mistake in the
+    /// file is found here, except for inputs that do not exist.
+    pub fn new(project: &'a Project, settled: &HashSet<String>) -> Result<Self, Invalid> {
+        let Expanded { steps, places, names, passed_over } = expand(project, settled)?;
+        let (folder, order) = (&project.folder, Vec::new());
+        let mut workflow = Self { project, folder, steps, order, names, places, passed_over };
+        workflow.link()?;
         workflow.order = workflow.sort()?;
+        if workflow.steps.iter().any(|step| !step.named.outputs.is_empty()) {
+            workflow.link_named();
+            workflow.check_needs()?;
+            workflow.order = workflow.sort()?;
+        }
         Ok(workflow)
     }
 
-    pub fn names(&self) -> StepNames {
-        StepNames::new(self.steps.iter().map(|step| (&*step.name, &*step.family.text)))
+    pub fn output(&self, origin: OutputRef) -> &FlowOutput {
+        &self.steps[origin.step].outputs[origin.output]
     }
 
     pub fn error(
@@ -53,7 +57,7 @@ impl Workflow {
         at: usize,
         message: impl std::fmt::Display,
     ) -> Invalid {
-        self.source.error(at, format_args!("step {}: {message}", step.name))
+        self.project.source.error(at, format_args!("step {}: {message}", step.name))
     }
 
     /// For each step, the positions of the steps that need it.
@@ -67,11 +71,15 @@ impl Workflow {
         dependants
     }
 
-    /// Fails if an input is neither there nor any step's output.
-    pub fn check_sources(&self) -> Result<(), Invalid> {
-        for step in &self.steps {
+    /// Fails if an input of a wanted step is neither there nor any step's output.
+    pub fn check_sources(&self, is_wanted: &[bool]) -> Result<(), Invalid> {
+        let mut checked = HashSet::new();
+        for (step, _) in self.steps.iter().zip(is_wanted).filter(|(_, is_wanted)| **is_wanted) {
             for StepInput { path, .. } in step.inputs.iter().filter(|input| input.origin.is_none())
             {
+                if !checked.insert(&path.text) {
+                    continue;
+                }
                 let Err(error) = self.folder.join(&path.text).metadata() else { continue };
                 let is_made = |output: &FlowOutput| {
                     let [made, wanted] =
@@ -90,6 +98,9 @@ impl Workflow {
                         .filter(|it| strsim::levenshtein(it, &path.text) <= 2),
                 );
                 let why = match error.kind() {
+                    _ if self.folder.join(&path.text).is_symlink() => {
+                        "is a link that leads nowhere".into()
+                    }
                     std::io::ErrorKind::NotFound => "does not exist, and no step makes it".into(),
                     _ => format!("cannot be read: {error}"),
                 };
@@ -103,55 +114,117 @@ impl Workflow {
         Ok(())
     }
 
-    fn link(&mut self, outputs: &BTreeMap<String, OutputRef>) -> Result<(), Invalid> {
-        let (names, mut edges) = (self.names(), 0);
+    fn link(&mut self) -> Result<(), Invalid> {
+        let mut edges = 0;
         for position in 0..self.steps.len() {
-            let (step, mut needs) = (&self.steps[position], Vec::new());
-            let mut origins = Vec::with_capacity(step.inputs.len());
-            for StepInput { path, .. } in &step.inputs {
-                let exact = outputs.get(&self.folder.absolute(&path.text)).copied();
-                origins.push(exact);
+            let mut inputs = std::mem::take(&mut self.steps[position].inputs);
+            let step = &self.steps[position];
+            for input in &mut inputs {
+                input.origin = self.places.get(&self.folder.absolute(&input.path.text)).copied();
                 // An input that is exactly an output needs no search: outputs never overlap, and
                 // whatever is at that path now will be replaced.
-                let read_paths = Vec::from_iter(
-                    exact
-                        .is_none()
-                        .then(|| self.folder.read_paths(&path.text))
-                        .into_iter()
-                        .flatten(),
-                );
-                let near =
-                    read_paths.iter().flat_map(|it| overlapping(outputs, it)).map(|(_, it)| *it);
-                for origin in near.chain(exact) {
-                    if origin.step == position {
-                        let why = format!(
-                            "its input {} overlaps its output {}, which is a cycle",
-                            path.text, step.outputs[origin.output].path
-                        );
-                        return Err(self.error(step, path.at, why));
+                if input.origin.is_none() {
+                    for path in self.folder.read_paths(&input.path.text) {
+                        input.overlaps.extend(overlapping(&self.places, &path).map(|(_, it)| *it));
                     }
-                    needs.push(origin.step);
+                    input.overlaps.sort_unstable();
+                    input.overlaps.dedup();
+                }
+                if let Some(own) = input.makers().find(|origin| origin.step == position) {
+                    let (input, output) = (&input.path, &self.output(own).path);
+                    let why = format!(
+                        "its input {} overlaps its output {output}, which is a cycle",
+                        input.text
+                    );
+                    return Err(self.error(step, input.at, why));
                 }
             }
-            for name in &step.after {
-                needs.extend(names.find(&name.text).map_err(|why| self.error(step, name.at, why))?);
-            }
-            needs.sort_unstable();
-            needs.dedup();
-            edges += needs.len();
-            if needs.len() > JOBS_PER_LIST || edges > FLOW_EDGES {
-                let why = format!(
-                    "a step may wait for at most {JOBS_PER_LIST} others, and a workflow may have {FLOW_EDGES} such dependencies"
+            let mut after = BTreeSet::new();
+            for name in
+                BTreeMap::from_iter(step.after.iter().map(|name| (&name.text, name))).into_values()
+            {
+                after.extend(
+                    self.names.find(&name.text).map_err(|why| self.error(step, name.at, why))?,
                 );
-                return Err(self.error(step, step.family.at, why));
             }
             let step = &mut self.steps[position];
-            for (input, origin) in step.inputs.iter_mut().zip(origins) {
-                input.origin = origin;
+            let mut needs = after.clone();
+            needs.extend(inputs.iter().flat_map(StepInput::makers).map(|origin| origin.step));
+            if let Some(unresolved) = &mut step.unresolved {
+                unresolved.awaits.extend(after.iter().filter(|_| unresolved.awaits_after));
+                needs.extend(&unresolved.awaits);
             }
-            step.needs = needs;
+            (step.inputs, step.needs) = (inputs, Vec::from_iter(needs));
+            edges += step.needs.len().max(step.inputs.iter().map(|it| it.overlaps.len()).sum());
+            // Stopping here bounds the memory that a workflow beyond the limit takes.
+            if edges > 2 * FLOW_EDGES {
+                return Err(self.too_many_needs(position));
+            }
+        }
+        self.check_needs()
+    }
+
+    fn check_needs(&self) -> Result<(), Invalid> {
+        let mut edges = 0;
+        for (position, step) in self.steps.iter().enumerate() {
+            edges += step.needs.len();
+            if step.needs.len() > JOBS_PER_LIST || edges > FLOW_EDGES {
+                return Err(self.too_many_needs(position));
+            }
         }
         Ok(())
+    }
+
+    fn too_many_needs(&self, position: usize) -> Invalid {
+        let why = format!(
+            "a step may wait for at most {JOBS_PER_LIST} others, and a workflow may have {FLOW_EDGES} such dependencies"
+        );
+        self.error(&self.steps[position], self.steps[position].family.at, why)
+    }
+
+    /// Makes inputs of the other steps' outputs that commands name. A word that would close a cycle
+    /// cannot be meant as an input, and is passed over.
+    fn link_named(&mut self) {
+        let mut ranks = vec![0; self.steps.len()];
+        for (rank, &position) in self.order.iter().enumerate() {
+            ranks[position] = rank;
+        }
+        let named = self
+            .steps
+            .iter()
+            .enumerate()
+            .flat_map(|(at, it)| it.named.outputs.iter().map(move |named| (at, *named)));
+        // Those that agree with the present order come first, as they cannot close a cycle.
+        let (forward, backward): (Vec<_>, Vec<_>) =
+            named.partition(|(reader, (origin, _))| ranks[origin.step] < ranks[*reader]);
+        let mut downstream = (usize::MAX, HashSet::new());
+        let (safe, mut dependants) = (forward.len(), self.dependants());
+        for (count, (reader, (origin, is_within))) in
+            forward.into_iter().chain(backward).enumerate()
+        {
+            if count >= safe {
+                if downstream.0 != reader {
+                    downstream = (reader, reachable([reader], |step| &dependants[step]));
+                }
+                if downstream.1.contains(&origin.step) {
+                    continue;
+                }
+            }
+            dependants[origin.step].push(reader);
+            let path = Located {
+                text: self.output(origin).path.clone(),
+                at: self.steps[reader].family.at,
+            };
+            let step = &mut self.steps[reader];
+            step.needs.push(origin.step);
+            if !is_within {
+                step.inputs.push(StepInput { origin: Some(origin), ..StepInput::new(path) });
+            }
+        }
+        for step in &mut self.steps {
+            step.needs.sort_unstable();
+            step.needs.dedup();
+        }
     }
 
     /// Sorts the steps topologically, as near to the file's order as the dependencies allow, since
@@ -188,28 +261,24 @@ impl Workflow {
         let others = walk(first).skip(1).take_while(|&step| step != first).enumerate();
         let others = others.take(NAMED + 1).map(|(count, step)| match &self.steps[step] {
             _ if count == NAMED => "further steps".into(),
-            step => format!("{} (line {})", step.name, self.source.line(step.family.at)),
+            step => format!("{} (line {})", step.name, self.project.source.line(step.family.at)),
         });
         let WorkflowStep { name, family, .. } = &self.steps[first];
         let chain = joined(others.chain([name.clone()]), ", which needs ");
-        self.source.error(family.at, format!("there is a cycle: step {name} needs {chain}"))
+        self.project.source.error(family.at, format!("there is a cycle: step {name} needs {chain}"))
     }
 }
 
-/// The cache's absolute path: `--cache`, or else the file's `cache`, or else the default.
-pub fn locate_cache(
-    given: Option<&Path>,
-    document: &WorkflowDocument,
-    folder: &WorkflowFolder,
-) -> Result<String, Invalid> {
-    let path = match (given, document.cache.as_ref().map_or(CACHE_NAME, |cache| &cache.text)) {
-        (Some(given), _) => {
-            std::path::absolute(given).map_err(|error| invalid!("--cache: {error}"))?
+/// The steps that can be reached from these, which are included.
+pub fn reachable<'a>(
+    from: impl IntoIterator<Item = usize>,
+    next: impl Fn(usize) -> &'a [usize],
+) -> HashSet<usize> {
+    let (mut unvisited, mut seen) = (Vec::from_iter(from), HashSet::new());
+    while let Some(step) = unvisited.pop() {
+        if seen.insert(step) {
+            unvisited.extend(next(step));
         }
-        (None, written) => match written.strip_prefix("~/").zip(std::env::home_dir()) {
-            Some((rest, home)) => home.join(rest),
-            None => written.into(),
-        },
-    };
-    Ok(folder.absolute(path.to_str().ok_or_else(|| invalid!("the cache's path is not UTF-8"))?))
+    }
+    seen
 }

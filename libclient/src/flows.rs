@@ -23,45 +23,70 @@ pub struct Graph {
     pub keep_going: bool,
     /// The steps, each with the positions of the earlier steps that must be done first.
     pub steps: Vec<(JobSpec, Vec<u32>)>,
+    /// Whether the last step is a planner, which submits the run's next stage.
+    pub ends_with_planner: bool,
+    /// The planner that submits this graph, as the next stage of the planner's run.
+    pub planned_by: Option<JobId>,
 }
 
 /// One run of a workflow, as it was when it was fetched.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Flow {
+    /// The run's first stage.
     pub id: FlowId,
     pub name: BString,
-    /// The steps by position. Each step comes after those that it waits for.
+    /// The steps of all stages, by id. Each step comes after those that it waits for.
     pub steps: Vec<JobInfo>,
 }
 
 impl Client {
     /// Submits all of the steps or none. The first step's id is the run's id.
-    pub fn submit_graph(&self, Graph { name, keep_going, steps }: Graph) -> Pending<Submitted> {
-        let as_step = |(mut job, after): (JobSpec, _)| {
-            let step =
-                FlowStep { flow_name: name.clone(), after, keep_going, ..FlowStep::default() };
-            job.options.set(JobOption::FlowStep(Box::new(step)));
+    pub fn submit_graph(&self, graph: Graph) -> Pending<Submitted> {
+        let Graph { name, keep_going, steps, ends_with_planner, planned_by } = graph;
+        let count = steps.len();
+        let as_step = |(position, (mut job, after)): (usize, (JobSpec, _))| {
+            job.options.set(JobOption::FlowStep(Box::new(FlowStep {
+                flow_name: name.clone(),
+                after,
+                keep_going,
+                is_planner: ends_with_planner && position + 1 == count,
+                planned_by,
+                ..FlowStep::default()
+            })));
             job
         };
-        self.submit(steps.into_iter().map(as_step).collect())
+        self.submit(steps.into_iter().enumerate().map(as_step).collect())
     }
 
     /// The run that this job is a step of.
     pub fn flow(&self, job: JobId) -> Result<Flow> {
         let step = self.job(job.into()).wait()?.info.step;
         let step = step.ok_or_else(|| invalid!("job {job} is not a step of a workflow"))?;
-        let ids: Vec<_> = step.flow.jobs().map(Into::into).collect();
-        let mut steps = Vec::with_capacity(ids.len());
-        for some in ids.chunks(PAGE_ROWS as usize) {
-            for page in self.jobs(Filter { jobs: some.into(), ..Filter::default() }) {
-                steps.extend(page?);
+        let mut stages = if step.stages.is_empty() { vec![step.flow] } else { step.stages };
+        let (id, mut steps, mut fetched) = (stages[0], Vec::<JobInfo>::new(), 0);
+        while let Some(stage) = stages.get(fetched) {
+            let ids: Vec<_> = stage.jobs().map(Into::into).collect();
+            for some in ids.chunks(PAGE_ROWS as usize) {
+                for page in self.jobs(Filter { jobs: some.into(), ..Filter::default() }) {
+                    steps.extend(page?);
+                }
+            }
+            fetched += 1;
+            // A stage's planner is its last step, and learns of the next stage before it ends.
+            if let Some(planner) = steps.last().and_then(|last| last.step.as_ref()) {
+                stages.extend(planner.stages.iter().skip(stages.len()));
             }
         }
-        Ok(Flow { id: step.flow, name: step.flow_name, steps })
+        Ok(Flow { id, name: step.flow_name, steps })
     }
 }
 
 impl Flow {
+    /// Where a job is among the steps.
+    pub fn position(&self, job: JobId) -> Option<usize> {
+        self.steps.binary_search_by_key(&job, |step| step.id).ok()
+    }
+
     pub fn counts(&self) -> Counts {
         let mut counts = Counts::default();
         for step in self.steps.iter() {
@@ -82,7 +107,7 @@ impl Flow {
     /// The steps that this one waits or waited for.
     pub fn before<'a>(&'a self, step: &'a JobInfo) -> impl Iterator<Item = &'a JobInfo> {
         let ids = step.step.iter().flat_map(|place| &place.after);
-        ids.filter_map(|&id| self.steps.get(self.id.position(id)?))
+        ids.filter_map(|&id| self.steps.get(self.position(id)?))
     }
 
     /// When all that a step waits for was done, so that it lacked only resources.

@@ -26,12 +26,12 @@ fn write_chain(cluster: &Cluster, more: &str) {
 }
 
 #[track_caller]
-fn assert_idle(cluster: &Cluster, options: &str) {
+pub fn assert_idle(cluster: &Cluster, options: &str) {
     let summary = cluster.json(&format!("flow run f.toml {options}"));
     assert!(summary["id"].is_null(), "{summary:#}");
 }
 
-fn plan(cluster: &Cluster, options: &str) -> Vec<String> {
+pub fn plan(cluster: &Cluster, options: &str) -> Vec<String> {
     let rows = cluster.rows(&format!("flow run f.toml --dry-run {options}"));
     let words = |row: &serde_json::Value| {
         ["step", "action", "reason"].map(|it| row[it].as_str().unwrap().to_owned())
@@ -85,7 +85,7 @@ fn the_key_has_the_command_and_declared_variables_and_not_the_resources() {
     assert_idle(&cluster, "");
     let with = |name| Ran::of(cluster.xcectl("flow run f.toml --dry-run").env(name, "1")).ok();
     assert_eq!(with("OTHER"), "");
-    assert_has(&with("MODE"), "one of its variables has changed");
+    assert_has(&with("MODE"), "its variable MODE has changed");
     cluster.write("f.toml", cluster.read("f.toml").replace("A-Z a-z", "a-z A-Z"));
     assert_eq!(plan(&cluster, "")[0], "lower: run: its command has changed");
     assert_eq!(ran(&cluster, ""), ["lower", "copy"]);
@@ -143,7 +143,8 @@ fn two_runs_at_once_make_each_output_once() {
     let slow = format!("echo first > a; {}; echo second >> a", gate("go"));
     flow(&cluster, [step("make", &slow, "", "a"), step("use", "cp a b", "a", "b")]);
     let runs = [(); 2].map(|()| cluster.ok("flow run f.toml --detach"));
-    runs.iter().for_each(|id| drop(cluster.wait_for_state(id, "running")));
+    cluster.wait_for_state(&runs[0], "running");
+    assert_eq!(cluster.job(&runs[1])["reason"]["code"], "dependency");
     cluster.touch("go");
     runs.iter().for_each(|id| drop(cluster.ok(&format!("flow wait {id}"))));
     assert_eq!(cluster.lines("log"), ["make", "use"]);

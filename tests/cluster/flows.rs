@@ -24,7 +24,7 @@ pub fn ran(cluster: &Cluster, options: &str) -> Vec<String> {
     cluster.lines("log")
 }
 
-fn states(run: &Value) -> Vec<String> {
+pub fn states(run: &Value) -> Vec<String> {
     let steps = run["steps"].as_array().unwrap().iter();
     steps.map(|step| ["name", "state"].map(|it| step[it].as_str().unwrap()).join(" ")).collect()
 }

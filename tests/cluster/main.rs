@@ -74,6 +74,10 @@ mod web;
 mod confirmations;
 mod containers;
 mod flow_cache;
+mod flow_hosts;
+mod flow_pipelines;
+mod flow_random;
+mod flow_safety;
 mod flows;
 mod functions;
 

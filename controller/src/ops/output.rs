@@ -166,7 +166,7 @@ fn is_file(stream: &Destination) -> bool {
 /// An attempt that never got as far as its user's commands has written nothing.
 fn may_have_output(attempt: &AttemptInfo) -> bool {
     let ending = attempt.outcome.as_ref().map(|outcome| &outcome.ending);
-    !matches!(ending, Some(Ending::NotStarted | Ending::HostFault(_)))
+    !matches!(ending, Some(Ending::NotStarted | Ending::HostFault(_) | Ending::Postponed(_)))
 }
 
 fn member_may_have_output(member: &MemberInfo) -> bool {

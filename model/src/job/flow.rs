@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{JobOption, JobSpec};
 use crate::limits::{FLOW_EDGES, JOBS_PER_LIST, JOBS_PER_SUBMISSION, STEPS_PER_FLOW};
-use crate::{Invalid, JobId, invalid};
+use crate::{Invalid, JobId, Timestamp, invalid};
 
 /// Makes a job one step of a workflow's run. Either every job of a submission is a step, or none
 /// is.
@@ -17,11 +17,26 @@ pub struct FlowStep {
     pub after: Vec<u32>,
     /// Unless this is set, the step's failure cancels every step that has not started.
     pub keep_going: bool,
-    /// The run that the step belongs to, which the controller fills in.
+    /// The submission that the step belongs to, which the controller fills in.
     pub flow: FlowId,
+    /// The step submits the next stage of its run, once the steps in `after` have ended in any way.
+    pub is_planner: bool,
+    /// The planner that submitted this step, unless the step is in its run's first stage.
+    pub planned_by: Option<JobId>,
+    /// The run's stages, if it has several. The controller adds each new stage to the steps that
+    /// have not ended.
+    pub stages: Vec<FlowId>,
 }
 
-/// One run of a workflow. The run's steps have consecutive ids, and the first id names the run.
+impl FlowStep {
+    /// The stages of the step's run, as far as the step knows them.
+    pub fn known_stages(&self) -> &[FlowId] {
+        if self.stages.is_empty() { std::slice::from_ref(&self.flow) } else { &self.stages }
+    }
+}
+
+/// One *stage* of a workflow's run: the steps of one submission, which have consecutive ids. The
+/// first id of the first stage names the run.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FlowId {
     pub first: JobId,
@@ -50,6 +65,16 @@ pub struct FlowStepInfo {
     pub flow_name: BString,
     /// The steps of the same run that this step waits or waited for.
     pub after: Vec<JobId>,
+    /// See [`FlowStep::stages`].
+    pub stages: Vec<FlowId>,
+    pub is_planner: bool,
+}
+
+impl FlowStepInfo {
+    /// The id of the step's run.
+    pub fn run(&self) -> JobId {
+        self.stages.first().unwrap_or(&self.flow).first
+    }
 }
 
 /// A BLAKE3 hash.
@@ -70,6 +95,72 @@ pub struct Files {
     pub spent: Vec<FlowOutput>,
     /// How many of the first inputs are passed to a function as its input bytes.
     pub fed: u32,
+    /// The name of the cache's folder for the receipts of the step's run.
+    pub run: String,
+    /// When the step was planned, by the clock of the cache's file system.
+    pub planned_at: Timestamp,
+    /// What the step must find in its inputs before it starts.
+    pub expected: Vec<Expected>,
+    /// The version that each output had when the step was planned.
+    pub output_versions: Vec<Version>,
+    pub named: Vec<NamedFile>,
+    /// A short hash of each variable in the key, to say which one has changed.
+    pub variables: Vec<(String, u32)>,
+    /// The steps that read the files in `spent`, and may have made links to them.
+    pub spent_by: Vec<StepRef>,
+}
+
+/// A hash of the names, sizes and times of a file or of all that is in a folder, which is the same
+/// on every host. It is 0 for a path that does not exist.
+pub type Version = u64;
+
+/// What one input holds. A host whose view of the file system lags waits until it sees the same.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Expected {
+    /// A position in [`Files::inputs`].
+    pub input: u32,
+    pub content: ExpectedContent,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ExpectedContent {
+    /// The user's file has this digest, or has been written since the step was planned.
+    Source(Digest),
+    /// The output of a step that is up to date has this digest.
+    Made(Digest),
+    /// The input is, holds or lies in this output of that step, whose receipt has its digest.
+    Pending(StepRef, u32),
+}
+
+/// Another step of the same run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum StepRef {
+    /// A step of the same stage, by position.
+    Position(u32),
+    /// A step of an earlier stage.
+    Job(JobId),
+}
+
+impl StepRef {
+    pub fn job(self, stage: FlowId) -> JobId {
+        match self {
+            Self::Position(position) => stage.job(position),
+            Self::Job(job) => job,
+        }
+    }
+}
+
+/// A word of a step's command that is no declared input. If the word names a file that the step does
+/// not change, the file is part of the step's key.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NamedFile {
+    pub path: String,
+    /// The command plainly only reads the file, so a change to the file is someone else's.
+    pub is_only_read: bool,
+    /// The file may be a folder.
+    pub may_be_folder: bool,
+    /// The file's version when the step was planned, unless each host may have a file of its own.
+    pub version: Option<Version>,
 }
 
 /// The parts of a step's cache key that need no file, kept apart to say which one changed.
@@ -117,6 +208,7 @@ pub fn check_submission(jobs: &[JobSpec]) -> Result<(), Invalid> {
     if steps.iter().map(|step| step.after.len()).sum::<usize>() > FLOW_EDGES {
         return Err(invalid!("a workflow may have at most {FLOW_EDGES} dependencies"));
     }
+    let first_planner = steps[0].planned_by;
     for (position, (job, step)) in (0..).zip(jobs.iter().zip(steps)) {
         let refuse = |why: String| Err(invalid!("the step at position {position} {why}"));
         if let Some(later) = step.after.iter().find(|&&other| other >= position) {
@@ -124,6 +216,9 @@ pub fn check_submission(jobs: &[JobSpec]) -> Result<(), Invalid> {
         }
         if step.after.len() + job.options.dependencies().count() > JOBS_PER_LIST {
             return refuse(format!("may depend on at most {JOBS_PER_LIST} others"));
+        }
+        if step.planned_by != first_planner {
+            return refuse("has another planner than the first step".into());
         }
         if job.options.key().is_some() || job.options.has(JobOption::Now) {
             return refuse("cannot have --key or --now".into());

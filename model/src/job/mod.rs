@@ -19,7 +19,8 @@ pub mod variables;
 pub use container::{ImageKind, Runtime, require_runtime};
 pub use environment::{Environment, ResourceLimit, Words};
 pub use flow::{
-    Definition, Digest, Files, FlowId, FlowOutput, FlowStep, FlowStepInfo, Reuse, check_submission,
+    Definition, Digest, Expected, ExpectedContent, Files, FlowId, FlowOutput, FlowStep,
+    FlowStepInfo, NamedFile, Reuse, StepRef, Version, check_submission,
 };
 pub use function::{CallResult, Calls, FinishedCall, Function};
 pub use info::{

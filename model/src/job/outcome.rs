@@ -50,6 +50,7 @@ impl Outcome {
             Ending::NotStarted
                 | Ending::HostFault(_)
                 | Ending::LaunchFailed(_)
+                | Ending::Postponed(_)
                 | Ending::Stopped(_)
         );
         may_come_early && self.exit.is_none() && self.run_time.is_zero()
@@ -84,6 +85,9 @@ pub enum Ending {
     /// The job ended by itself, but a workflow's step left out an output or a function returned too
     /// much.
     BadOutput(String),
+    /// A workflow's step never started, because another run holds its outputs. It waits in the
+    /// queue, and tries again.
+    Postponed(String),
 }
 
 /// Why XCE ended an attempt.

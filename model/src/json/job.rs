@@ -125,9 +125,9 @@ impl ToJson for FlowStepInfo {
 
     fn view(&self) -> Self::View<'_> {
         StepView {
-            id: self.flow.first.0,
+            id: self.run().0,
             name: self.flow_name.view(),
-            steps: self.flow.steps,
+            steps: self.stages.iter().map(|stage| stage.steps).sum::<u32>().max(self.flow.steps),
             after: self.after.view(),
         }
     }

@@ -248,12 +248,18 @@ impl<'a> Attempt<'a> {
             self.log.follow_link(&sandbox.scratch.tmpdir);
         }
         self.explain_leftovers(&summary, "command", streams);
-        if let Some(step) = step.filter(|_| ending.is_none() && self.outcome.is_success()) {
+        let errors = streams.for_job(self.null)[2];
+        let failed = step.as_ref().and_then(|step| step.failed_command(&variables, errors));
+        let step = step.filter(|_| ending.is_none() && self.outcome.is_success());
+        if let Some(step) = &step {
             let result = self.outcome.calls.as_ref().map(|calls| &calls.result);
-            ending = step.finish(result, streams.for_job(self.null)[2], &mut self.runner).err();
+            ending = failed.map(Ending::BadOutput).or_else(|| step.verify(result).err());
         }
         variables.extend(self.exit_code_variable());
-        self.run_post_execs(streams, &variables);
+        let post_exec = self.run_post_execs(streams, &variables);
+        if let Some(step) = step.filter(|_| ending.is_none()) {
+            ending = step.commit(post_exec, errors, &mut self.runner).err();
+        }
 
         let is_reusable =
             ending.is_none() && summary.ended_cleanly && self.outcome.run_time < SHORT_JOB;

@@ -4,37 +4,45 @@
 //! double the step's cost.
 
 use std::collections::BTreeSet;
+use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::BorrowedFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use bstr::BString;
-use xce_cache::{ContentHasher, OutputClaim, Store};
-use xce_model::AttemptId;
-use xce_model::job::{Ending, Files};
+use bstr::{BString, ByteSlice};
+use xce_cache::{Commit, ContentHasher, LAG_LIMIT, OutputClaim, Store};
+use xce_model::job::{Ending, Exit, Files, FlowId, variables};
 use xce_model::limits::FUNCTION_INPUT_BYTES;
 use xce_model::text::printable;
 use xce_model::units::Size;
+use xce_model::{AttemptId, JobId};
 
+use super::error_log::append_to_file;
 use super::process::prepared_job::{PreparedJob, as_path};
 use super::process::spawn::with_umask;
 use super::process::streams::cannot_use;
 use super::runner::Runner;
 
-/// How often to ask for outputs that another run is making.
-const CLAIM_RETRY: Duration = Duration::from_millis(50);
+/// How long to wait for outputs that another run holds, and how often to ask. After that the step
+/// gives its resources back, and waits in the queue.
+const CLAIM_WAIT: Duration = Duration::from_millis(250);
+const CLAIM_RETRY: Duration = Duration::from_millis(25);
+/// The most that is read of the line in which the step's shell reports a failed command.
+const REPORT_BYTES: u64 = 1000;
 
-/// A workflow step that has to run. Unless the step is finished, dropping it removes what it has
-/// made.
+/// A workflow step that has to run. Unless the step is committed, dropping it sets aside what it
+/// has made.
 pub struct FlowStep<'a> {
+    prepared: &'a PreparedJob,
     files: &'a Files,
     folder: &'a Path,
-    umask: u32,
+    job: JobId,
+    stage: FlowId,
     store: Store,
     claim: OutputClaim<'a>,
-    notices: PathBuf,
     is_unfinished: bool,
 }
 
@@ -46,7 +54,8 @@ impl<'a> FlowStep<'a> {
         attempt: AttemptId,
         runner: &mut Runner,
     ) -> Result<Option<Self>, Ending> {
-        let Some(files) = prepared.job_launch.spec.options.files() else { return Ok(None) };
+        let options = &prepared.job_launch.spec.options;
+        let Some(files) = options.files() else { return Ok(None) };
         let (folder, root) = (as_path(prepared.cwd.to_bytes()), Path::new(&files.cache));
         let failed = |error: xce_cache::Error| Ending::LaunchFailed(error.0);
         // The working folder is checked first, or a host that does not share it would create it for
@@ -56,34 +65,46 @@ impl<'a> FlowStep<'a> {
             .map_err(|it| cannot_use("enter the folder", prepared.cwd.to_bytes(), &it))?;
         let store = if root.exists() { Store::open(root) } else { Store::create(root) };
         let store = store.map_err(failed)?;
-        let notices = store.notices(attempt.job);
         if attempt.number == 1 {
             // Another cluster may have had a job with this id.
-            let _ = std::fs::remove_file(&notices);
+            let _ = std::fs::remove_file(store.notices(attempt.job));
         }
+        let patience = Instant::now() + CLAIM_WAIT;
         let claim = loop {
             match OutputClaim::take(&store, files, folder).map_err(failed)? {
-                Some(claim) => break claim,
-                None => runner.control.idle(Some(Instant::now() + CLAIM_RETRY)),
+                Ok(claim) => break claim,
+                Err(why) if patience <= Instant::now() => {
+                    return Err(Ending::Postponed(format!("was put back, as {why}")));
+                }
+                Err(_) => runner.control.idle(Some(Instant::now() + CLAIM_RETRY)),
             }
             runner.await_runnable()?;
         };
-        let umask = prepared.umask;
-        let mut step = Self { files, folder, umask, store, claim, notices, is_unfinished: false };
-        let is_cached = with_umask(umask, || {
-            step.claim.reuse(&mut ContentHasher::new(&step.store, &mut || must_stop(runner)))
-        });
-        step.report_moves();
+        let (job, stage) = (attempt.job, options.step().map(|it| it.flow).unwrap_or_default());
+        let mut step =
+            Self { prepared, files, folder, job, stage, store, claim, is_unfinished: false };
+        let is_cached = step.with_hasher(runner, |claim, hasher| claim.reuse(hasher, stage));
         runner.await_runnable()?;
         if is_cached.map_err(failed)? {
-            step.drop_spent();
+            step.conclude(runner).map_err(failed)?;
             return Err(Ending::Cached);
         }
-        let cleared = with_umask(umask, || step.claim.clear(&step.store));
-        step.report_moves();
-        cleared.map_err(failed)?;
+        step.with_hasher(runner, |claim, hasher| claim.clear(hasher)).map_err(failed)?;
         step.is_unfinished = true;
         Ok(Some(step))
+    }
+
+    /// Works on the outputs under the job's umask, and passes on the notices that this gives.
+    fn with_hasher<T>(
+        &mut self,
+        runner: &mut Runner,
+        work: impl FnOnce(&mut OutputClaim<'a>, &mut ContentHasher) -> T,
+    ) -> T {
+        let done = with_umask(self.prepared.umask, || {
+            work(&mut self.claim, &mut ContentHasher::new(&self.store, &mut || must_stop(runner)))
+        });
+        self.report_moves();
+        done
     }
 
     /// A function's input: the contents of the step's input files, one after another.
@@ -108,46 +129,96 @@ impl<'a> FlowStep<'a> {
         Ok(bytes.into())
     }
 
-    /// Verifies and caches the outputs after the job has succeeded. A function's `result` becomes
-    /// the first output.
-    pub fn finish(
-        mut self,
-        result: Option<&BString>,
-        errors: BorrowedFd,
-        runner: &mut Runner,
-    ) -> Result<(), Ending> {
+    /// Copies to `errors` the line in which the step's shell has reported a failed command, and
+    /// returns the line. The shell reports even a failure that leaves its own exit code at 0, such
+    /// as one in `<(...)`.
+    pub fn failed_command(&self, own: &[CString], errors: BorrowedFd) -> Option<String> {
+        let value = |name: &str| {
+            let mut all = self.prepared.common_variables().chain(own.iter().map(|it| &**it));
+            all.find_map(|it| it.to_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+        };
+        let path = [value(variables::TMPDIR)?, b"/.", value(variables::MARKER)?].concat();
+        let (path, mut report) = (self.folder.join(as_path(&path)), Vec::new());
+        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path).ok()?;
+        let _ = file.take(REPORT_BYTES).read_to_end(&mut report);
+        let _ = std::fs::remove_file(path);
+        let line = printable(report.lines().next()?);
+        append_to_file(errors, &format!("xce: {line}\n"));
+        Some(line)
+    }
+
+    /// Checks the outputs after the job has succeeded. A function's `result` becomes the first
+    /// output.
+    pub fn verify(&self, result: Option<&BString>) -> Result<(), Ending> {
         if let Some((result, output)) = result.zip(self.files.outputs.first()) {
             let write = || std::fs::write(self.folder.join(&output.path), result);
-            with_umask(self.umask, write).map_err(|error| {
+            with_umask(self.prepared.umask, write).map_err(|error| {
                 Ending::BadOutput(format!("cannot write {}: {error}", printable(&output.path)))
             })?;
         }
-        self.claim.verify().map_err(|error| Ending::BadOutput(error.0))?;
+        self.claim.verify().map_err(|error| Ending::BadOutput(error.0))
+    }
+
+    /// Caches the outputs, unless the step's post-exec command has failed.
+    pub fn commit(
+        mut self,
+        post_exec: Option<Exit>,
+        errors: BorrowedFd,
+        runner: &mut Runner,
+    ) -> Result<(), Ending> {
+        let failed = |runner: &Runner, why: String| {
+            runner.control.stop.map_or(Ending::BadOutput(why), Ending::Stopped)
+        };
+        if self.prepared.job_launch.spec.options.post_exec().is_some()
+            && post_exec != Some(Exit::Code(0))
+        {
+            let how = post_exec.map_or("did not end".into(), |exit| exit.to_string());
+            return Err(failed(runner, format!("its post-exec command {how}")));
+        }
+        let commit = self.with_hasher(runner, |claim, hasher| claim.commit(hasher));
+        if let Commit::NotCached(why) = commit.map_err(|error| failed(runner, error.0))? {
+            append_to_file(errors, &format!("xce: not cached: {why}\n"));
+            self.leave_notice(&format!("not cached: {why}"));
+        }
         self.is_unfinished = false;
-        match self.claim.commit(&mut ContentHasher::new(&self.store, &mut || must_stop(runner))) {
-            Ok(()) => self.drop_spent(),
-            Err(why) => {
-                let _ = rustix::io::write(errors, format!("xce: not cached: {why}\n").as_bytes());
-                self.leave_notice(&format!("not cached: {why}"));
+        self.conclude(runner).map_err(|error| Ending::BadOutput(error.0))
+    }
+
+    /// Leaves the receipt of a step that has succeeded, and drops the files that it was the last to
+    /// need.
+    fn conclude(&mut self, runner: &mut Runner) -> xce_cache::Result<()> {
+        self.claim.leave_receipt(&self.store, self.job)?;
+        let (must_stop, deadline) = (&mut || must_stop(runner), Instant::now() + LAG_LIMIT);
+        let readers = self.files.spent_by.iter().map(|step| step.job(self.stage));
+        let receipts =
+            readers.map(|job| self.store.await_receipt(&self.files.run, job, deadline, must_stop));
+        // A file that is not dropped only takes up room.
+        let Some(receipts) = receipts.collect::<Option<Vec<_>>>() else { return Ok(()) };
+        for output in &self.files.spent {
+            let path = self.folder.join(&output.path);
+            let place = path.parent().and_then(|parent| parent.canonicalize().ok());
+            let Some(place) = place.zip(path.file_name()).map(|(it, name)| it.join(name)) else {
+                continue;
+            };
+            if !receipts.iter().any(|receipt| receipt.links_to(&place))
+                && let Ok(Some(notice)) =
+                    ContentHasher::new(&self.store, must_stop).drop_output(self.folder, output)
+            {
+                self.leave_notice(&notice);
             }
         }
         Ok(())
     }
 
-    fn drop_spent(&self) {
-        // A file that cannot be removed only takes up room.
-        let vacated =
-            self.files.spent.iter().map(|file| self.store.remove_output(self.folder, file));
-        vacated.flatten().flatten().for_each(|notice| self.leave_notice(&notice));
-    }
-
     fn report_moves(&mut self) {
-        std::mem::take(&mut self.claim.notices).iter().for_each(|notice| self.leave_notice(notice));
+        for notice in std::mem::take(&mut self.claim.notices) {
+            self.leave_notice(&notice);
+        }
     }
 
     /// Leaves a line for the client. A failure to do so is not worth failing the step for.
     fn leave_notice(&self, notice: &str) {
-        let file = File::options().append(true).create(true).open(&self.notices);
+        let file = File::options().append(true).create(true).open(self.store.notices(self.job));
         let _ = file.and_then(|mut file| writeln!(file, "{notice}"));
     }
 }
@@ -171,7 +242,10 @@ pub fn paths_outside(files: &Files, folder: &Path) -> BTreeSet<PathBuf> {
 impl Drop for FlowStep<'_> {
     fn drop(&mut self) {
         if self.is_unfinished {
-            self.claim.discard();
+            self.claim.discard(&self.store);
+            self.report_moves();
+            // Nothing waits for the receipt of a step that has failed.
+            let _ = self.claim.leave_receipt(&self.store, self.job);
         }
     }
 }

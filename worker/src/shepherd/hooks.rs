@@ -41,7 +41,12 @@ impl Attempt<'_> {
         Ok(())
     }
 
-    pub(super) fn run_post_execs(&mut self, streams: &Streams, variables: &[CString]) {
+    /// Returns the exit of the job's own post-exec command, if that ran to its end.
+    pub(super) fn run_post_execs(
+        &mut self,
+        streams: &Streams,
+        variables: &[CString],
+    ) -> Option<Exit> {
         let (job_launch, timeout) = (&self.prepared.job_launch, self.setup.site.script_timeout);
         // The owner's command must not stretch the job beyond its queue's limit, whereas the
         // queue's command is the site's own choice.
@@ -52,12 +57,13 @@ impl Attempt<'_> {
             ),
             (job_launch.queue_post_exec.as_ref().map(|it| it.as_bytes()), timeout),
         ];
-        for (command, least) in commands {
+        let mut exits = [None; 2];
+        for ((command, least), exit) in commands.into_iter().zip(&mut exits) {
             let Some(command) = command else { continue };
             // Once the job has been stopped, nobody is left to stop a command that hangs.
             let most = match self.runner.control.stop {
-                Some(StopCause::Superseded) => return,
-                Some(_) if !self.runner.control.lease.is_held() => return,
+                Some(StopCause::Superseded) => break,
+                Some(_) if !self.runner.control.lease.is_held() => break,
                 Some(_) => Some(timeout),
                 None => None,
             };
@@ -65,11 +71,13 @@ impl Attempt<'_> {
             if let Ok(summary) = &ran {
                 self.explain_post_exec(summary, streams);
             }
+            // 127 is a shell's status for a command that cannot be run.
+            *exit = ran.map_or(Some(Exit::Code(127)), |summary| summary.exit);
             if self.outcome.post_exec.is_none_or(|exit| exit == Exit::Code(0)) {
-                // 127 is a shell's status for a command that cannot be run.
-                self.outcome.post_exec = ran.map_or(Some(Exit::Code(127)), |summary| summary.exit);
+                self.outcome.post_exec = *exit;
             }
         }
+        exits[0]
     }
 
     fn run_hook(

@@ -318,8 +318,17 @@ impl<'a, 'b> Watch<'a, 'b> {
         let (_, exited_at) = self.exit?;
         match self.part {
             Part::SiteScript { .. } => Some(now),
+            _ if self.awaits_leftovers() => None,
             _ => self.control.clock.when(exited_at + LEFTOVER_WAIT),
         }
+    }
+
+    /// Whether a workflow step's command has succeeded, but its other processes may still be
+    /// writing the outputs. They are part of the step, however long they take.
+    fn awaits_leftovers(&self) -> bool {
+        self.options()
+            .is_some_and(|options| options.files().is_some() && options.function().is_none())
+            && self.exit.is_some_and(|(exit, _)| exit == Exit::Code(0))
     }
 
     fn next_checkpoint(&self) -> Option<Instant> {
@@ -426,7 +435,7 @@ impl<'a, 'b> Watch<'a, 'b> {
     /// Records why XCE ends the process. The first cause counts, and none does once the main
     /// process has ended by itself.
     fn cut_short(&mut self, ending: Ending) {
-        if self.exit.is_none() {
+        if self.exit.is_none() || self.awaits_leftovers() {
             self.summary.cut_short.get_or_insert(ending);
         }
     }

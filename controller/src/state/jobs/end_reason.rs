@@ -65,6 +65,7 @@ fn explain(outcome: &Outcome, host: &str, time_limit: Option<Duration>, mem: Siz
         }
         (Ending::Cached, _) => ("cached", "did not have to run, as its result was cached".into()),
         (Ending::BadOutput(cause), _) => ("bad_output", clip(cause)),
+        (Ending::Postponed(cause), _) => ("postponed", clip(cause)),
         (Ending::NotStarted, _) => ("launch_failed", format!("did not get to start on {host}")),
         (Ending::HostLost | Ending::Stopped(StopCause::Superseded), _) => {
             ("host_lost", format!("its host {host} was lost"))

@@ -1,36 +1,100 @@
-//! Workflows: jobs of one submission that wait for each other.
+//! Workflows: jobs that wait for each other, submitted in one stage or in several.
 
 use std::sync::Arc;
 
-use xce_model::JobRef;
-use xce_model::job::{Condition, Dependency, FlowId, FlowStep, FlowStepInfo, JobOption};
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::{Condition, Dependency, FlowId, FlowStep, FlowStepInfo, JobOption, JobSpec};
+use xce_model::{JobId, JobRef};
 
+use super::Jobs;
 use super::job::{Job, UnmetDependency};
 
 impl Job {
     /// Turns the positions that a new workflow step waits for into ordinary dependencies.
-    pub fn join_flow(&mut self, flow: FlowId) {
+    pub fn join_flow(&mut self, flow: FlowId, stages: &[FlowId]) {
         let Some(mut step) = self.spec.options.step().cloned() else { return };
         let after = std::mem::take(&mut step.after).into_iter();
         let jobs: Vec<_> = after.map(|position| JobRef::from(flow.job(position))).collect();
-        let (condition, elements) = (Condition::Ok, self.results.shown_as(&[]));
+        let condition = if step.is_planner { Condition::Any } else { Condition::Ok };
+        let elements = self.results.shown_as(&[]);
         self.waits.extend(jobs.iter().map(|&on| UnmetDependency {
             condition,
             on,
             elements: elements.clone(),
         }));
 
-        let options = &mut Arc::make_mut(&mut self.spec).options;
-        options.set(JobOption::FlowStep(Box::new(FlowStep { flow, ..step })));
+        self.set_step(FlowStep { flow, stages: stages.into(), ..step });
         if !jobs.is_empty() {
-            options.set(JobOption::After(Box::new(Dependency { condition, jobs })));
+            let dependency = JobOption::After(Box::new(Dependency { condition, jobs }));
+            Arc::make_mut(&mut self.spec).options.set(dependency);
         }
     }
 
+    fn set_step(&mut self, step: FlowStep) {
+        Arc::make_mut(&mut self.spec).options.set(JobOption::FlowStep(Box::new(step)));
+    }
+
     pub(super) fn step_info(&self) -> Option<FlowStepInfo> {
-        let FlowStep { flow, flow_name, .. } = self.spec.options.step()?;
+        let step @ FlowStep { flow, flow_name, stages, .. } = self.spec.options.step()?;
         let dependencies = self.spec.options.dependencies().map(|(_, on)| on.job);
-        let after = dependencies.filter(|&job| flow.position(job).is_some()).collect();
-        Some(FlowStepInfo { flow: *flow, flow_name: flow_name.clone(), after })
+        let is_in_run = |&job: &_| step.known_stages().iter().any(|it| it.position(job).is_some());
+        Some(FlowStepInfo {
+            flow: *flow,
+            flow_name: flow_name.clone(),
+            after: dependencies.filter(is_in_run).collect(),
+            stages: stages.clone(),
+            is_planner: step.is_planner,
+        })
+    }
+}
+
+impl Jobs {
+    /// The stages that a run has once a planner's submission has joined it. There are none for any
+    /// other submission. A planner adds one stage, and only while it is meant to be running, so a
+    /// run neither forks nor outlives its cancellation.
+    pub fn stages_with(
+        &self,
+        new: FlowId,
+        specs: &[Arc<JobSpec>],
+        user: &str,
+    ) -> Result<Vec<FlowId>, Fault> {
+        const MOST_STAGES: usize = 256;
+        let Some(id) = specs.first().and_then(|spec| spec.options.step()?.planned_by) else {
+            return Ok(Vec::new());
+        };
+        let refuse = |why: &str| Err(FaultKind::Conflict.because(format!("job {id} {why}")));
+        let is_running = |job: &Job| {
+            let mut attempts = job.progress().into_iter().flat_map(|it| it.attempts.values());
+            attempts.any(|attempt| attempt.stop_cause().is_none())
+        };
+        let planner = self.get(id).filter(|job| *job.user == user && is_running(job));
+        let step = planner.and_then(|job| job.spec.options.step()).filter(|step| step.is_planner);
+        let Some(step) = step else { return refuse("is not a running planner of yours") };
+        match step.known_stages() {
+            [.., last] if *last != step.flow => refuse("has submitted its stage already"),
+            stages if stages.len() >= MOST_STAGES => {
+                refuse(&format!("is in a run that has the most stages, {MOST_STAGES}"))
+            }
+            stages => Ok([stages, &[new]].concat()),
+        }
+    }
+
+    /// Tells the live steps of a run's earlier stages of the stage that this job has opened.
+    pub fn announce_stage(&mut self, first: JobId) {
+        let step = self[first].spec.options.step();
+        let stages = step.map(|step| step.stages.clone()).unwrap_or_default();
+        let Some((_, earlier)) = stages.split_last() else { return };
+        for id in self.live_steps(earlier) {
+            if let Some(step) = self[id].spec.options.step().cloned() {
+                self.edit(id).set_step(FlowStep { stages: stages.clone(), ..step });
+            }
+        }
+    }
+
+    /// The steps of these stages that have not ended.
+    pub fn live_steps(&self, stages: &[FlowId]) -> Vec<JobId> {
+        let table = self.table().by_id();
+        let steps = stages.iter().flat_map(|it| table.range(it.first..it.job(it.steps)));
+        steps.filter(|(_, job)| job.ended_at.is_none()).map(|(&id, _)| id).collect()
     }
 }

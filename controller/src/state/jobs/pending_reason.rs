@@ -83,7 +83,12 @@ impl Job {
             return Explanation { facts, ..Reason::new("dependency", text).into() };
         }
         let mut delayed = self.progress().into_iter().flat_map(|progress| &progress.delayed);
+        let has_failed =
+            self.notes(index).is_some_and(|it| it.failures > 0 || it.infrastructure_failures > 0);
         let (code, what, until) = match delayed.find(|(_, delayed)| *delayed == index) {
+            Some((until, _)) if !has_failed => {
+                ("retry_delay", "waits for another run's outputs, and tries again", *until)
+            }
             Some((until, _)) => ("retry_delay", "failed, and runs again", *until),
             None => ("begin", "begins", self.begin().unwrap_or(now)),
         };

@@ -19,6 +19,8 @@ use crate::state::jobs::{Attempt, Completion, ElementNotes, Intent, Job, Status}
 const MOST_INFRASTRUCTURE_FAILURES: u32 = 5;
 const FIRST_RETRY_DELAY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(600);
+/// The most doublings of the delay of a step that waits for another run's outputs.
+const POSTPONEMENT_DOUBLINGS: u32 = 5;
 
 enum RetryDecision {
     End(Status),
@@ -30,6 +32,8 @@ enum RetryDecision {
     /// A pre-exec failed. That is also an infrastructure failure, and the element runs again after
     /// a delay.
     AgainAfterPreExec,
+    /// The element runs again after a delay, and at no cost.
+    AgainLater,
     Retry,
     /// The element runs again with this option for more memory.
     Grow(JobOption),
@@ -134,6 +138,7 @@ impl State {
             (Some(StopCause::Cancelled), Ending::Finished) => RetryDecision::End(Status::Failed),
             (Some(StopCause::Cancelled), _) => RetryDecision::End(Status::Cancelled),
             (_, Ending::NotStarted | Ending::HostFault(_)) => RetryDecision::Again,
+            (_, Ending::Postponed(_)) => RetryDecision::AgainLater,
             (_, Ending::Stopped(_)) if attempt.shape.requeueable => RetryDecision::Again,
             (_, Ending::HostLost) if attempt.shape.requeueable && may_fail_again => {
                 RetryDecision::AgainAfterLoss
@@ -170,6 +175,12 @@ impl State {
         let times = match decision {
             RetryDecision::Retry => count(|notes| &mut notes.failures),
             RetryDecision::AgainAfterPreExec => count(|notes| &mut notes.infrastructure_failures),
+            RetryDecision::AgainLater => {
+                let doublings = id.number.saturating_sub(1).min(POSTPONEMENT_DOUBLINGS);
+                let until = now + FIRST_RETRY_DELAY * (1 << doublings);
+                job.progress_mut().delayed.insert((until, id.index));
+                return;
+            }
             RetryDecision::AgainAfterLoss => {
                 count(|notes| &mut notes.infrastructure_failures);
                 return;

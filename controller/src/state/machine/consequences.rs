@@ -93,9 +93,7 @@ impl State {
     fn stop_flow_of(&mut self, failed: &Job) {
         let Some(step) = failed.spec.options.step().filter(|step| !step.keep_going) else { return };
         let text = format!("step {} (job {}) failed", printable(failed.spec.name()), failed.id);
-        let run = self.jobs.table().by_id().range(step.flow.first..step.flow.job(step.flow.steps));
-        let live = run.filter(|(_, job)| job.ended_at.is_none());
-        for id in Vec::from_iter(live.map(|(&id, _)| id)) {
+        for id in self.jobs.live_steps(step.known_stages()) {
             let waiting = self.jobs[id].results.with_any(Status::WAITING);
             self.end_waiting(id, &waiting, Reason::new("dependency_failed", &text));
         }

@@ -59,6 +59,7 @@ impl State {
         for (key, (job, request)) in accepted.keys {
             self.accounts.keys.name(user, key, job, request);
         }
+        let first = accepted.jobs.first().map(|job| job.id);
         for job in accepted.jobs {
             let (id, queue) = (job.id, job.queue().into());
             self.out.event(EventKind::Submitted { job: id.into(), user: user.clone(), queue });
@@ -66,6 +67,9 @@ impl State {
             self.jobs.add(job, &submit.environment);
             let unsatisfiable = self.jobs.review_waits(id, &submit.from_history);
             self.end_unsatisfiable(unsatisfiable);
+        }
+        if let Some(first) = first {
+            self.jobs.announce_stage(first);
         }
         if let Some(job) = starts_now {
             self.jobs.edit(job).unblock(now);
@@ -102,6 +106,7 @@ impl State {
             first: JobId(self.jobs.table().last_id().0 + 1),
             steps: submit.jobs.len() as u32,
         };
+        let stages = self.jobs.stages_with(flow, &submit.jobs, &submit.user)?;
         let is_known = self.jobs.environment(submit.environment_id).is_some();
         let mut new_bytes = if is_known { 0 } else { submit.environment.variables.byte_len() };
         let mut all_wait_bytes = 0;
@@ -136,7 +141,7 @@ impl State {
                 new_bytes += wait_bytes as usize;
             }
             job.waits = self.jobs.waits_for(&job, &elements, &submit.from_history)?.into();
-            job.join_flow(flow);
+            job.join_flow(flow, &stages);
             if let Some(size) = self.auto_mem(&job) {
                 job.progress_mut().auto_mem = size;
             }
