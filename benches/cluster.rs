@@ -63,11 +63,12 @@ fn footprint() {
 
 fn main() {
     common::begin(ROUNDS);
-    let parts: [(&str, &dyn Fn()); 5] = [
+    let parts: [(&str, &dyn Fn()); 6] = [
         ("array", &huge_array),
         ("footprint", &footprint),
         ("chain", &flows::chain),
         ("up-to-date", &flows::up_to_date),
+        ("sheet", &flows::sheet),
         ("functions", &flows::functions),
     ];
     parts.into_iter().filter(|(name, _)| is_wanted(name)).for_each(|(_, part)| part());

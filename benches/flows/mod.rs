@@ -43,6 +43,7 @@ fn tools() -> Vec<Tool> {
 type Run = fn(&str, &str) -> String;
 const WITH_CAT: Run = |from, to| format!("exec > {to}; cat {from}; echo {to}");
 const SHELL_ALONE: Run = |from, to| format!("test -s {from} && echo {to} > {to}");
+const WITH_PIPE: Run = |from, to| format!("echo {to} | cat {from} - > {to}");
 
 fn shell_rule(run: Run) -> String {
     format!("    shell: '{}'\n", run("{input}", "{output}"))
@@ -90,6 +91,7 @@ fn report(tools: &[Tool], samples: &[Vec<f64>], decimals: usize) {
 pub fn chain() {
     chain_of("a shell alone", SHELL_ALONE);
     chain_of("a shell and cat", WITH_CAT);
+    chain_of("a pipe, which takes Bash", WITH_PIPE);
 }
 
 fn chain_of(title: &str, step: Run) {
@@ -147,6 +149,61 @@ pub fn up_to_date() {
     assert!(made_at() == before, "a step ran again");
     println!("{} steps that are up to date, s (XCE first ran them in {first:.1} s)", steps.len());
     report(&tools, &samples, 3);
+}
+
+/// Two steps for each row of a sample sheet, run from scratch and then found to be up to date.
+pub fn sheet() {
+    let sizes = std::env::var("XCE_SHEET_STEPS").unwrap_or("1000,10000".into());
+    for steps in sizes.split(',') {
+        sheet_of(steps.parse().expect("XCE_SHEET_STEPS is a list of numbers"));
+    }
+}
+
+fn sheet_of(steps: usize) {
+    const FLOW: &str = "\
+        [[step]]\nname = 'trim'\neach = 'samples.csv'\ninputs = '{reads}'\noutputs = 'trimmed/{sample}'\n\
+        run = 'tr a-z A-Z < {input} > {output}'\n\
+        [[step]]\nname = 'count'\ngather = 'trim'\nby = 'sample'\noutputs = 'counts/{sample}'\n\
+        run = 'cat {input} | rev > {output}'\n";
+    const RULES: &str = "\
+        import csv\nREADS = {row['sample']: row['reads'] for row in csv.DictReader(open('samples.csv'))}\n\
+        rule all:\n    input: expand('counts/{sample}', sample=READS)\n\
+        rule trim:\n    input: lambda it: READS[it.sample]\n    output: 'trimmed/{sample}'\n    \
+        shell: 'tr a-z A-Z < {input} > {output}'\n\
+        rule count:\n    input: 'trimmed/{sample}'\n    output: 'counts/{sample}'\n    \
+        shell: 'cat {input} | rev > {output}'\n";
+    let (cluster, mut tools, rows) = (Cluster::with_cpus(2, ""), tools(), steps / 2);
+    tools.retain(|tool| tool.name != "make");
+    let (mut first, mut again) = (vec![Vec::new(); tools.len()], vec![Vec::new(); tools.len()]);
+    // Snakemake takes minutes over a large sheet, so that is run from scratch only once.
+    let rounds = if steps > 1000 { 1 } else { ROUNDS };
+    for round in 0..rounds {
+        for (position, tool) in tools.iter().enumerate() {
+            let folder = cluster.path(format!("{}-{round}", tool.name));
+            std::fs::create_dir_all(folder.join("reads")).unwrap();
+            let write = |name: &str, text: &str| std::fs::write(folder.join(name), text).unwrap();
+            let mut sheet = "sample,reads\n".to_owned();
+            for row in 0..rows {
+                sheet += &format!("s{row},reads/{row}.fq\n");
+                write(&format!("reads/{row}.fq"), &format!("acgt{row}\n"));
+            }
+            for (name, text) in
+                [("samples.csv", &*sheet), ("flow.toml", FLOW), ("Snakefile", RULES)]
+            {
+                write(name, text);
+            }
+            first[position].push(run(&cluster, tool, &folder));
+            for row in 0..rows {
+                let made = std::fs::read_to_string(folder.join(format!("counts/s{row}"))).unwrap();
+                assert!(made.trim_end().chars().rev().eq(format!("ACGT{row}").chars()));
+            }
+            again[position].extend((0..ROUNDS / rounds).map(|_| run(&cluster, tool, &folder)));
+        }
+    }
+    println!("{steps} steps from a sample sheet, run from scratch, s");
+    report(&tools, &first, 2);
+    println!("The same steps when they are up to date, s");
+    report(&tools, &again, 3);
 }
 
 pub fn functions() {
