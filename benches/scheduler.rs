@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 
 use common::{is_wanted, percentile, spread};
 use xce_model::cluster::{ClusterConf, Policy, QueueConf};
+use xce_model::gpu::Gpu;
 use xce_model::host::{HostState, Offer};
 use xce_model::resources::{ResourceRequest, Resources};
-use xce_model::scheduler_interface::{Activity, Allocation, Change, Decision, Demand, DemandId};
+use xce_model::scheduler_interface::{Allocation, Change, Decision, Demand, DemandId};
 use xce_model::shape::Shape;
-use xce_model::units::Size;
+use xce_model::units::{Gpus, Size};
 use xce_model::{AttemptId, JobId, Timestamp};
 use xce_scheduler::Scheduler;
 use xce_scheduler::replay::{Trace, replay, summarise};
@@ -44,7 +45,7 @@ struct Site {
 }
 
 impl Site {
-    fn new(queue: QueueConf, pending: u64) -> Self {
+    fn new(queue: QueueConf, pending: u64, has_gpus: bool) -> Self {
         let mut scheduler = Scheduler::default();
         scheduler.handle(&Change::Conf(Arc::new(ClusterConf {
             queues: vec![queue],
@@ -52,7 +53,9 @@ impl Site {
         })));
         for number in 0..HOSTS {
             let (cpus, mem) = [(16, 64), (32, 128), (32, 256), (64, 256)][number as usize % 4];
-            let offer = Arc::new(Offer { cpus, mem: Size(mem << 30), ..Offer::default() });
+            let devices = 0..if has_gpus { cpus / 8 } else { 0 };
+            let gpus = devices.map(|id| Gpu::named(id.to_string())).collect();
+            let offer = Arc::new(Offer { cpus, mem: Size(mem << 30), gpus, ..Offer::default() });
             scheduler.handle(&Change::Host {
                 name: format!("n{number}"),
                 offer,
@@ -63,8 +66,10 @@ impl Site {
         // 25 users, 8 sizes and 5 amounts of memory.
         let shape = |number: u64| {
             let cpus = [1, 2, 3, 4, 8, 12, 16, 32][number as usize % 8];
+            let share = [0, 250, 470, 810, 1000, 1000, 2000, 4000][number as usize % 8];
             let per_task = Resources {
                 cpus,
+                gpus: Gpus(if has_gpus { share } else { 0 }),
                 mem: Size((u64::from(cpus) * (2 + number / 8 % 5)) << 30),
                 ..Resources::default()
             };
@@ -121,14 +126,7 @@ impl Site {
             self.ends.push(Reverse((self.now + run, demand.job, host.clone())));
             let (attempt, host) =
                 (AttemptId { job: demand.job, index: 0, number: 1, member: 0 }, host.clone());
-            let allocation = Allocation {
-                attempt,
-                host,
-                shape,
-                grant,
-                since: self.now,
-                activity: Activity::Running,
-            };
+            let allocation = Allocation::started(attempt, host, shape, grant, self.now);
             self.scheduler.handle(&Change::DemandRemoved(*demand));
             self.scheduler.handle(&Change::Allocated(allocation));
         }
@@ -152,8 +150,8 @@ impl Site {
     }
 }
 
-fn reaction(name: &str, queue: QueueConf) {
-    let mut sites = [100_000, 1_000_000].map(|pending| Site::new(queue.clone(), pending));
+fn reaction(name: &str, queue: QueueConf, has_gpus: bool) {
+    let mut sites = [100_000, 1_000_000].map(|pending| Site::new(queue.clone(), pending, has_gpus));
     let (mut medians, mut tails, mut started) = ([vec![], vec![]], [vec![], vec![]], 0);
     for _ in 0..ROUNDS {
         for (size, site) in sites.iter_mut().enumerate() {
@@ -199,11 +197,15 @@ fn quality() {
 
 fn main() {
     if is_wanted("reaction") {
-        reaction("backfill", QueueConf::named("q"));
+        reaction("backfill", QueueConf::named("q"), false);
         reaction(
             "responsive with fair share",
             QueueConf { policy: Policy::Responsive, fair_share: true, ..QueueConf::named("q") },
+            false,
         );
+    }
+    if is_wanted("gpus") {
+        reaction("backfill with GPUs", QueueConf::named("q"), true);
     }
     if is_wanted("trace") {
         quality();

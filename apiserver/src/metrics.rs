@@ -10,6 +10,7 @@ use axum::response::{IntoResponse, Response};
 use prometheus::TextEncoder;
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 use xce_model::cluster::{ClusterInfo, QueueInfo, ResourceInfo};
+use xce_model::gpu::{GpuInfo, GpuUse};
 use xce_model::host::{HostInfo, HostState};
 use xce_model::job::JobState;
 use xce_model::metrics::{Histogram, Metrics, QueueMetrics};
@@ -48,7 +49,9 @@ async fn fetch(client: &Client) -> xceclient::Result<Vec<MetricFamily>> {
     let (hosts, resources) = (blocking(client, |client| client.hosts()), client.resources());
     let mut metrics = metrics.await?;
     let mut families = Vec::from(of_jobs(&queues.await?, &mut metrics.queues));
-    families.extend(of_hosts(&hosts.await?));
+    let hosts = hosts.await?;
+    families.extend(of_hosts(&hosts));
+    families.extend(of_gpus(&hosts, &metrics.queues));
     families.extend(of_resources(&resources.await?));
     families.extend(of_controllers(&cluster.await?, &metrics));
     Ok(families)
@@ -70,7 +73,10 @@ fn of_jobs(
     }
     for (queue, measured) in &*measured {
         for state in JobState::ALL.into_iter().filter(|state| state.has_ended()) {
-            ended.push(total(&[("queue", queue), ("state", state.name())], measured.ended[state]));
+            ended.push(total(
+                &[("queue", queue), ("state", state.name())],
+                measured.ended[state] as f64,
+            ));
         }
     }
     let waits = measured.iter().map(|(queue, it)| buckets(&[("queue", queue)], &it.waits));
@@ -108,6 +114,56 @@ fn of_hosts(hosts: &[HostInfo]) -> [MetricFamily; 7] {
         gauge("gpus_used", "GPUs that jobs hold.", sum(|it| it.gpus_used.as_f64())),
         gauge("memory_bytes", "Memory of the hosts that are up.", sum(|it| it.offer.mem.0 as f64)),
         gauge("memory_used_bytes", "Memory that jobs hold.", sum(|it| it.mem_used.0 as f64)),
+    ]
+}
+
+fn of_gpus(hosts: &[HostInfo], queues: &BTreeMap<String, QueueMetrics>) -> [MetricFamily; 6] {
+    let gpus = Vec::from_iter(
+        hosts.iter().filter(|it| it.state != HostState::Gone).flat_map(HostInfo::gpu_rows),
+    );
+    let each = |amount: fn(&GpuInfo) -> Option<f64>| {
+        gpus.iter().filter_map(move |gpu| {
+            Some(level(&[("host", &gpu.host), ("gpu", &gpu.device.id)], amount(gpu)?))
+        })
+    };
+    let by_queue = |name, help, amount: fn(&GpuUse) -> f64| {
+        let measured = queues.iter().filter(|(_, it)| it.gpu_use != GpuUse::default());
+        family(
+            MetricType::COUNTER,
+            name,
+            help,
+            measured.map(|(queue, it)| total(&[("queue", queue)], amount(&it.gpu_use))),
+        )
+    };
+    [
+        gauges(
+            "gpu_failed",
+            "Whether a GPU is out of service.",
+            each(|it| Some(it.device.fault.is_some().into())),
+        ),
+        gauges(
+            "gpu_utilisation_ratio",
+            "How busy a GPU is.",
+            each(|it| Some(f64::from(it.status.reading.as_ref()?.utilisation?) / 100.0)),
+        ),
+        gauges(
+            "gpu_memory_used_bytes",
+            "The memory in use on a GPU.",
+            each(|it| Some(it.status.reading.as_ref()?.mem_used.0 as f64)),
+        ),
+        by_queue(
+            "gpu_measured_seconds_total",
+            "GPU time of ended attempts that was measured.",
+            |it| it.measured.as_secs_f64(),
+        ),
+        by_queue("gpu_busy_seconds_total", "GPU time of ended attempts that was busy.", |it| {
+            it.busy.as_secs_f64()
+        }),
+        by_queue(
+            "gpu_energy_joules_total",
+            "What the GPUs of ended attempts drew.",
+            GpuUse::joules,
+        ),
     ]
 }
 
@@ -194,9 +250,9 @@ fn level(labels: &[(&str, &str)], value: f64) -> Metric {
 }
 
 /// A counter's sample.
-fn total(labels: &[(&str, &str)], value: u64) -> Metric {
+fn total(labels: &[(&str, &str)], value: f64) -> Metric {
     let (mut sample, mut counter) = (labelled(labels), proto::Counter::default());
-    counter.set_value(value as f64);
+    counter.set_value(value);
     sample.set_counter(counter);
     sample
 }

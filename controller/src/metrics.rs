@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use xce_model::event::{Event, EventKind};
+use xce_model::job::AttemptInfo;
 use xce_model::metrics::{Histogram, Metrics, QueueMetrics};
 
 use crate::state::{Archived, Job, State};
@@ -39,6 +40,13 @@ impl Recorder {
                 }) => {
                     if let Some(job) = state.job(job.job) {
                         of_queue(&mut queues, job).waits.record(at.since(job.submitted_at));
+                    }
+                }
+                Archived::Attempt(id, AttemptInfo { outcome: Some(outcome), .. }) => {
+                    if let Some(used) = &outcome.gpu_use
+                        && let Some(job) = state.job(id.job)
+                    {
+                        of_queue(&mut queues, job).gpu_use += **used;
                     }
                 }
                 Archived::Job(job, _) => {

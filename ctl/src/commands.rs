@@ -88,6 +88,9 @@ pub enum Command {
     Hosts,
     #[command(subcommand)]
     Host(hosts::HostCommand),
+    /// Lists the GPUs, with their jobs and how busy they are
+    #[command(after_help = examples!("gpus", "gpus --json"))]
+    Gpus,
     /// Lists the times for which hosts are set aside
     #[command(after_help = examples!("reservations"))]
     Reservations,
@@ -195,6 +198,7 @@ impl Cli {
             Command::Rsh(command) => command.execute(global),
             Command::Hosts => hosts::list(global),
             Command::Host(command) => command.execute(global),
+            Command::Gpus => crate::gpus::list(global),
             Command::Reservations => hosts::list_reservations(global),
             Command::Queues => queues::list(global),
             Command::Queue(command) => command.execute(global),

@@ -40,7 +40,15 @@ fn remarks(host: &HostInfo) -> String {
     let types = (!offer.types.is_empty())
         .then(|| format!("serves {only}{}", joined(offer.types.keys(), ", ")));
     let user = offer.only_user.as_ref().map(|user| format!("only for {user}"));
-    joined(host.reason.clone().into_iter().chain(resources).chain(types).chain(user), "; ")
+    let confinement = (!offer.gpus.is_empty())
+        .then(|| format!("GPU confinement: {}", offer.gpu_confinement.name()));
+    let failed = offer
+        .gpus
+        .iter()
+        .filter(|gpu| gpu.fault.is_some())
+        .map(|gpu| format!("GPU {} has failed", gpu.id));
+    let troubles = host.reason.clone().into_iter().chain(offer.gpu_failure.clone()).chain(failed);
+    joined(troubles.chain(confinement).chain(resources).chain(types).chain(user), "; ")
 }
 
 pub fn list_reservations(global: &GlobalOptions) -> CommandResult {

@@ -9,6 +9,7 @@ mod control;
 mod controllers;
 mod doctor;
 mod events;
+mod gpus;
 mod hosts;
 mod job_options;
 mod jobs;

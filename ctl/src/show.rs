@@ -178,7 +178,11 @@ fn attempt_cells(attempt: &AttemptInfo, job: &JobInfo) -> [String; 8] {
         or_empty(outcome.map(|used| out_of(Span(used.run_time), job.time_limit.map(Span)))),
         or_empty(outcome.map(|used| cpu_use(used.cpu_time, used.run_time, attempt.cpus))),
         or_empty(outcome.map(|used| out_of(used.peak_mem, attempt.mem))),
-        attempt.gpus.join(","),
+        match outcome.and_then(|used| used.gpu_use.as_ref()) {
+            Some(used) if attempt.gpus.is_empty() => used.to_string(),
+            Some(used) => format!("{} ({used})", attempt.gpus.join(",")),
+            None => attempt.gpus.join(","),
+        },
         result.to_owned() + &or_empty(post_exec),
     ]
 }

@@ -42,10 +42,10 @@ impl Usage {
         let by = Vec::from_iter(Dimension::ALL.into_iter().filter(|it| self.by.contains(it)));
         match by.len() {
             _ if self.csv => print::bytes(csv(&by, &rows)).map(|()| status::SUCCESS),
-            1 => list::<6>(global, &by, &rows),
-            2 => list::<7>(global, &by, &rows),
-            3 => list::<8>(global, &by, &rows),
-            _ => list::<9>(global, &by, &rows),
+            1 => list::<8>(global, &by, &rows),
+            2 => list::<9>(global, &by, &rows),
+            3 => list::<10>(global, &by, &rows),
+            _ => list::<11>(global, &by, &rows),
         }
     }
 }
@@ -62,7 +62,15 @@ fn list<const COLUMNS: usize>(
     fn cells<const COLUMNS: usize>(mut texts: impl Iterator<Item = String>) -> [String; COLUMNS] {
         std::array::from_fn(|_| texts.next().unwrap_or_default())
     }
-    let figures = ["ATTEMPTS", "CPU_HOURS", "GPU_HOURS", "CPU_EFFICIENCY", "MEM_EFFICIENCY"];
+    let figures = [
+        "ATTEMPTS",
+        "CPU_HOURS",
+        "GPU_HOURS",
+        "CPU_EFFICIENCY",
+        "MEM_EFFICIENCY",
+        "GPU_EFFICIENCY",
+        "GPU_KWH",
+    ];
     let headings =
         cells::<COLUMNS>(by.iter().map(|it| it.name()).chain(figures).map(str::to_uppercase));
     let percent = |share: Option<f64>| share.map_or("-".into(), |it| format!("{:.0}%", it * 100.0));
@@ -75,12 +83,22 @@ fn list<const COLUMNS: usize>(
             hours(row.gpu_hours()),
             percent(row.cpu_efficiency()),
             percent(row.mem_efficiency()),
+            percent(row.gpu_efficiency()),
+            hours(row.gpu_kwh()),
         ]))
     })
 }
 
 fn csv(by: &[Dimension], rows: &[UsageRow]) -> String {
-    let figures = ["attempts", "cpu_hours", "gpu_hours", "cpu_efficiency", "mem_efficiency"];
+    let figures = [
+        "attempts",
+        "cpu_hours",
+        "gpu_hours",
+        "cpu_efficiency",
+        "mem_efficiency",
+        "gpu_efficiency",
+        "gpu_kwh",
+    ];
     let mut text = Vec::from_iter(by.iter().map(|it| it.name()).chain(figures)).join(",") + "\n";
     for row in rows {
         let figures = [
@@ -88,6 +106,8 @@ fn csv(by: &[Dimension], rows: &[UsageRow]) -> String {
             Some(row.gpu_hours()),
             row.cpu_efficiency(),
             row.mem_efficiency(),
+            row.gpu_efficiency(),
+            Some(row.gpu_kwh()),
         ];
         let figures = figures.map(|figure| or_empty(figure.map(|it| format!("{it:.6}"))));
         let cells =

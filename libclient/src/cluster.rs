@@ -3,7 +3,8 @@
 use std::io::Write;
 
 use xce_model::cluster::{ClusterConf, ClusterInfo, QueueInfo, Reservation, ResourceInfo};
-use xce_model::host::HostInfo;
+use xce_model::gpu::GpuInfo;
+use xce_model::host::{HostInfo, HostState};
 use xce_protocol::message::{
     Access, Conf, ControllerControl, HostControl, Query, QueueControl, QueueVerb, Reply, Request,
     UpdateRequest,
@@ -25,6 +26,16 @@ impl Client {
                 return Ok(hosts);
             }
         }
+    }
+
+    /// Lists the GPUs of the hosts that have not left. The call blocks.
+    pub fn gpus(&self) -> Result<Vec<GpuInfo>> {
+        let hosts = self.hosts()?;
+        Ok(hosts
+            .iter()
+            .filter(|host| host.state != HostState::Gone)
+            .flat_map(HostInfo::gpu_rows)
+            .collect())
     }
 
     pub fn queues(&self) -> Pending<Vec<QueueInfo>> {

@@ -90,6 +90,15 @@ impl UsageRow {
         (self.totals.cpus_measured > 0.0).then(|| self.totals.cpus_used / self.totals.cpus_measured)
     }
 
+    /// The share of the measured time in which the GPUs were busy.
+    pub fn gpu_efficiency(&self) -> Option<f64> {
+        (self.totals.gpus_measured > 0.0).then(|| self.totals.gpus_busy / self.totals.gpus_measured)
+    }
+
+    pub fn gpu_kwh(&self) -> f64 {
+        self.totals.gpu_joules / 3.6e6
+    }
+
     /// Peak memory over the memory asked for, weighted by time.
     pub fn mem_efficiency(&self) -> Option<f64> {
         (self.totals.mem_measured > 0.0).then(|| self.totals.mem_used / self.totals.mem_measured)
@@ -108,6 +117,8 @@ pub struct UsageView<'a> {
     gpu_hours: f64,
     cpu_efficiency: Option<f64>,
     mem_efficiency: Option<f64>,
+    gpu_efficiency: Option<f64>,
+    gpu_kwh: f64,
 }
 
 impl ToJson for UsageRow {
@@ -124,6 +135,8 @@ impl ToJson for UsageRow {
             gpu_hours: self.gpu_hours(),
             cpu_efficiency: self.cpu_efficiency(),
             mem_efficiency: self.mem_efficiency(),
+            gpu_efficiency: self.gpu_efficiency(),
+            gpu_kwh: self.gpu_kwh(),
         }
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::gpu::{Gpu, GpuConfinement, GpuInfo, GpuStatus};
 use crate::limits::LABEL_BYTES;
 use crate::resources::{Capacity, Resource, Resources};
 use crate::text::check_name;
@@ -30,21 +31,13 @@ pub struct Offer {
     pub leaves_at: Option<Timestamp>,
     /// The newest level of the formats that the host's worker can read.
     pub level: u16,
-}
-
-/// One GPU. An attribute that is not known is empty, or zero.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Gpu {
-    /// The id that `CUDA_VISIBLE_DEVICES` takes.
-    pub id: String,
-    pub model: String,
-    pub mem: Size,
-}
-
-impl Gpu {
-    pub fn named(id: impl Into<String>) -> Self {
-        Self { id: id.into(), ..Self::default() }
-    }
+    pub gpu_confinement: GpuConfinement,
+    /// The driver can move a job's GPU memory to the host, and back.
+    pub offloads_gpus: bool,
+    /// The CPUs that one core has, or 0 if that is not known.
+    pub threads_per_core: u32,
+    /// Why the GPUs' driver cannot be asked, though it is installed.
+    pub gpu_failure: Option<String>,
 }
 
 impl Capacity for Offer {
@@ -54,13 +47,17 @@ impl Capacity for Offer {
             Resource::Cpus => self.cpus.into(),
             Resource::Mem => self.mem.0,
             Resource::Disk => self.disk.0,
-            Resource::Gpus => Gpus::whole(self.gpus.len() as u32).0.into(),
+            Resource::Gpus => Gpus::whole(self.gpus_in_service().count() as u32).0.into(),
             Resource::Named(name) => self.resources.get(name).copied().unwrap_or(0),
         }
     }
 
     fn gpus(&self) -> impl Iterator<Item = (&str, Gpus)> {
-        self.gpus.iter().map(|gpu| (gpu.id.as_str(), Gpus::whole(1)))
+        self.gpus_in_service().map(|gpu| (gpu.id.as_str(), Gpus::whole(1)))
+    }
+
+    fn devices(&self) -> &[Gpu] {
+        &self.gpus
     }
 }
 
@@ -106,7 +103,11 @@ impl Containment {
 
 impl Offer {
     const MOST_CPUS: u32 = 1 << 16;
-    const MOST_ENTRIES: usize = 1024;
+    pub const MOST_ENTRIES: usize = 1024;
+
+    pub fn gpus_in_service(&self) -> impl Iterator<Item = &Gpu> {
+        self.gpus.iter().filter(|gpu| gpu.fault.is_none())
+    }
 
     pub fn check(&self) -> Result<(), Invalid> {
         if !(1..=Self::MOST_CPUS).contains(&self.cpus) {
@@ -119,14 +120,22 @@ impl Offer {
                 "a host may have at most {most} GPUs, labels, resources or types"
             ));
         }
-        for (position, Gpu { id, model, .. }) in self.gpus.iter().enumerate() {
+        for (position, Gpu { id, model, uuid, links, pci_switch, fault, .. }) in
+            self.gpus.iter().enumerate()
+        {
             // The id of a MIG slice may hold slashes.
             check_name("GPU", &id.replace('/', "-"))?;
-            check_label("model", model)?;
+            for text in [model, uuid, pci_switch].into_iter().chain(fault) {
+                check_label("GPU", text)?;
+            }
+            if links.len() > self.gpus.len() {
+                return Err(invalid!("GPU {id} has links to devices that the host lacks"));
+            }
             if self.gpus[..position].iter().any(|earlier| earlier.id == *id) {
                 return Err(invalid!("GPU {id} is listed twice"));
             }
         }
+        check_label("GPU", self.gpu_failure.as_deref().unwrap_or_default())?;
         self.labels.iter().try_for_each(|(key, value)| check_label(key, value))?;
         self.resources.keys().try_for_each(|name| check_name("resource", name))?;
         for (name, cost) in &self.types {
@@ -195,4 +204,38 @@ pub struct HostInfo {
     pub jobs: u32,
     /// The worker's release.
     pub version: String,
+    /// The status of each of the offer's GPUs, in the same order.
+    pub gpu_statuses: Vec<GpuStatus>,
+}
+
+impl HostInfo {
+    pub fn gpu_rows(&self) -> impl Iterator<Item = GpuInfo> {
+        let gpus = &self.offer.gpus;
+        gpus.iter().zip(&self.gpu_statuses).map(move |(device, status)| {
+            let (state, reason) = match status.held.0 {
+                _ if device.fault.is_some() => ("failed", device.fault.clone()),
+                _ if self.state != HostState::Ok => (self.state.name(), self.reason.clone()),
+                0 => ("free", None),
+                1..Gpus::DEVICE => ("shared", None),
+                _ => ("used", None),
+            };
+            let peers = gpus.iter().zip(&device.links).filter(|(_, links)| **links > 0);
+            let linked = peers.map(|(peer, _)| peer.id.clone()).collect();
+            GpuInfo {
+                host: self.name.clone(),
+                device: device.clone(),
+                linked,
+                status: status.clone(),
+                state,
+                reason,
+            }
+        })
+    }
+
+    /// The mean utilisation of the GPUs that are measured, in percent.
+    pub fn gpu_utilisation(&self) -> Option<u32> {
+        let each =
+            || self.gpu_statuses.iter().filter_map(|status| status.reading.as_ref()?.utilisation);
+        each().map(u32::from).sum::<u32>().checked_div(each().count() as u32)
+    }
 }

@@ -5,6 +5,7 @@ pub mod allocations;
 pub mod cluster;
 pub mod event;
 pub mod fault;
+pub mod gpu;
 pub mod host;
 pub mod identity;
 pub mod ids;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
+use crate::gpu::GpuUse;
 use crate::job::Counts;
 use crate::units::{Gpus, Size};
 use crate::{JobId, JobRef, Timestamp};
@@ -29,6 +30,8 @@ pub struct QueueMetrics {
     pub waits: Histogram,
     /// The elements of the jobs that have ended.
     pub ended: Counts,
+    /// The GPU use of the attempts that have ended.
+    pub gpu_use: GpuUse,
 }
 
 /// Durations, counted in buckets that each reach four times as far as the last.
@@ -76,6 +79,7 @@ pub struct LiveUsage {
     pub cpu_time: Duration,
     /// The memory in use at this moment.
     pub mem: Size,
+    pub gpu_use: Option<GpuUse>,
 }
 
 /// Asks for a page of what was used in a period. An attempt counts only for its time within the
@@ -96,7 +100,7 @@ pub struct UsageKey {
     pub account: Option<BString>,
 }
 
-/// Every field but `attempts` is an amount multiplied by seconds.
+/// Every field but `attempts` and `gpu_joules` is an amount multiplied by seconds.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct UsageTotals {
     pub attempts: u64,
@@ -108,6 +112,10 @@ pub struct UsageTotals {
     /// The memory that measured attempts asked for, and their peaks.
     pub mem_measured: f64,
     pub mem_used: f64,
+    /// The part of `gpus` whose utilisation was measured, and how much of that was busy.
+    pub gpus_measured: f64,
+    pub gpus_busy: f64,
+    pub gpu_joules: f64,
 }
 
 impl AddAssign for UsageTotals {
@@ -119,6 +127,9 @@ impl AddAssign for UsageTotals {
         self.cpus_used += more.cpus_used;
         self.mem_measured += more.mem_measured;
         self.mem_used += more.mem_used;
+        self.gpus_measured += more.gpus_measured;
+        self.gpus_busy += more.gpus_busy;
+        self.gpu_joules += more.gpu_joules;
     }
 }
 

@@ -1,6 +1,7 @@
 //! What a scheduler is told, and what it may decide. The built-in one and an external one get the
 //! same stream of [`Change`]s, and their [`Decision`]s pass the same checks.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use crate::host::{HostState, Offer};
 use crate::job::Placements;
 use crate::resources::Grant;
 use crate::shape::Shape;
+use crate::units::Size;
 use crate::{AttemptId, JobId, Timestamp};
 
 /// A job has one demand for each shape among its elements, which is nearly always one.
@@ -42,6 +44,57 @@ pub struct Allocation {
     /// When the member started, plus the time for which it has been suspended.
     pub since: Timestamp,
     pub activity: Activity,
+    /// The host memory that the member has besides its grant, for the contents of its GPUs.
+    pub offloaded: Size,
+    /// [`Decision::Offload`] has been tried on the member, and has failed.
+    pub keeps_gpus: bool,
+}
+
+impl Allocation {
+    /// A member that is running from `since`.
+    pub fn started(
+        attempt: AttemptId,
+        host: String,
+        shape: Arc<Shape>,
+        grant: Grant,
+        since: Timestamp,
+    ) -> Self {
+        Self {
+            attempt,
+            host,
+            shape,
+            grant,
+            since,
+            activity: Activity::Running,
+            offloaded: Size(0),
+            keeps_gpus: false,
+        }
+    }
+
+    /// What the member holds at present, which is its grant without what it has lent.
+    pub fn held(&self) -> Cow<'_, Grant> {
+        let mut held = Cow::Borrowed(&self.grant);
+        if self.offloaded.0 > 0 {
+            held.to_mut().resources.mem.0 += self.offloaded.0;
+        }
+        if self.activity.is_preempted() {
+            held.to_mut().resources.cpus = 0;
+        }
+        if self.activity == Activity::Offloaded {
+            let held = held.to_mut();
+            (held.resources.gpus, held.gpus) = Default::default();
+        }
+        held
+    }
+
+    /// What the member must get back before it can resume.
+    pub fn lent(&self) -> Grant {
+        let mut lent = Grant::of_cpus(self.grant.resources.cpus);
+        if self.activity == Activity::Offloaded {
+            (lent.resources.gpus, lent.gpus) = (self.grant.resources.gpus, self.grant.gpus.clone());
+        }
+        lent
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +107,17 @@ pub enum Activity {
     Preempted,
     /// The member has been told to end, and soon will.
     Stopping,
+    /// The contents of the job's GPUs are on their way to the host, after [`Decision::Offload`].
+    Offloading,
+    /// Like `Preempted`, and the job has lent its GPUs too.
+    Offloaded,
+}
+
+impl Activity {
+    /// Whether the job waits for [`Decision::Resume`].
+    pub fn is_preempted(self) -> bool {
+        matches!(self, Self::Preempted | Self::Offloaded)
+    }
 }
 
 /// The elements that wait on a worker for a slot of their own shape.
@@ -169,5 +233,11 @@ pub enum Decision {
     /// Stops a member that its elastic job can do without.
     Shrink {
         member: AttemptId,
+    },
+    /// Suspends a job so that it lends its GPUs too, if their contents fit into this much of the host's
+    /// memory. The job goes on running if they cannot be moved.
+    Offload {
+        attempt: AttemptId,
+        room: Size,
     },
 }

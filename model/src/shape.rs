@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::gpu::GpuFilter;
 use crate::job::{JobOption, Layout, Options, Requirement};
 use crate::resources::{ResourceRequest, Resources};
 use crate::units::Gpus;
@@ -29,6 +30,8 @@ pub struct Shape {
     pub layout: Option<Layout>,
     /// The level that a worker needs in order to read the job's options, or 0 if any will do.
     pub level: u16,
+    /// The level of the topology in one domain of which all of the job's hosts must lie.
+    pub within: Option<String>,
 }
 
 impl Shape {
@@ -52,6 +55,7 @@ impl Shape {
             requeueable: options.is_requeueable(),
             layout,
             level: 0,
+            within: options.within().map(Into::into),
         }
     }
 
@@ -62,6 +66,22 @@ impl Shape {
 }
 
 impl Options {
+    pub fn gpu_filter(&self) -> Option<GpuFilter> {
+        let (models, mem) = (self.gpu_models(), self.gpu_mem());
+        let is_counted = || self.gpus().is_some() || self.gpus_per_node().is_some();
+        (models.is_some() || mem.is_some()).then(|| GpuFilter {
+            models: models.unwrap_or_default().into(),
+            mem: mem.unwrap_or_default(),
+            sizes_the_share: mem.is_some() && !is_counted(),
+        })
+    }
+
+    /// A job that describes a GPU and gives no number asks for one, or for at most one.
+    pub fn gpus_per_task(&self) -> Gpus {
+        let is_implied = || self.gpu_filter().is_some() && self.gpus_per_node().is_none();
+        self.gpus().unwrap_or_else(|| Gpus::whole(is_implied().into()))
+    }
+
     pub fn resource_request(&self) -> ResourceRequest {
         let sorted = |counts: &mut dyn Iterator<Item = &(String, u64)>| {
             Vec::from_iter(BTreeMap::from_iter(counts.cloned()))
@@ -72,7 +92,7 @@ impl Options {
                 cpus: self.cpus().unwrap_or(1),
                 mem: self.mem().unwrap_or_default(),
                 disk: self.disk().unwrap_or_default(),
-                gpus: self.gpus().unwrap_or_default(),
+                gpus: self.gpus_per_task(),
                 named: sorted(&mut self.resources()),
             },
             per_host: Resources {
@@ -82,6 +102,8 @@ impl Options {
             },
             per_job: sorted(&mut self.job_resources()),
             exclusive: self.has(JobOption::Exclusive),
+            gpu_filter: self.gpu_filter().map(Box::new),
+            whole_cores: self.has(JobOption::WholeCores),
         }
     }
 }

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::host::{Cost, Gpu, Offer};
+use crate::gpu::Gpu;
+use crate::host::{Cost, Offer};
 use crate::units::{Size, Span};
 use crate::{Invalid, invalid};
 
@@ -51,6 +52,8 @@ pub struct WorkerSettings {
     /// Devices that are declared and not detected.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub gpu: Vec<GpuSettings>,
+    /// Whether jobs are kept from the GPUs that they were not given. By default they are.
+    pub confine_gpus: Option<bool>,
 }
 
 /// One `[[gpu]]`.
@@ -60,12 +63,25 @@ pub struct GpuSettings {
     pub id: Scalar,
     pub model: Option<Scalar>,
     pub mem: Option<Size>,
+    pub numa_node: Option<u16>,
+    /// The ids of the devices that this one has a direct link to.
+    #[serde(default)]
+    pub linked: Vec<Scalar>,
+    /// The device's files, which jobs that were not given it cannot open.
+    #[serde(default)]
+    pub files: Vec<PathBuf>,
 }
 
 impl From<&GpuSettings> for Gpu {
-    fn from(GpuSettings { id, model, mem }: &GpuSettings) -> Self {
+    fn from(GpuSettings { id, model, mem, numa_node, .. }: &GpuSettings) -> Self {
         let model = model.clone().map(|model| model.0).unwrap_or_default();
-        Self { id: id.0.clone(), model, mem: mem.unwrap_or_default() }
+        Self {
+            id: id.0.clone(),
+            model,
+            mem: mem.unwrap_or_default(),
+            numa_node: *numa_node,
+            ..Self::default()
+        }
     }
 }
 

@@ -75,11 +75,13 @@ impl<'a> Distributor<'a> {
 
     /// Distributes over `rooms`, which are hosts in the order of preference, each with the number
     /// of tasks that fit there.
-    pub fn distribute(self, tasks: u32, rooms: &[(HostId, u32)], pools: PoolUse) -> Distribution {
-        let by_host = BTreeMap::from_iter(rooms.iter().copied());
-        let claim =
-            |id, least, most: u32| Some(most.min(by_host[&id])).filter(|&count| count >= least);
-        self.distribute_by(tasks, rooms.iter().map(|(id, _)| *id), pools, claim)
+    pub fn distribute(self, tasks: u32, rooms: HostTasks, pools: PoolUse) -> Distribution {
+        self.closest(tasks, rooms, |rooms| {
+            let by_host = BTreeMap::from_iter(rooms.iter().copied());
+            let claim =
+                |id, least, most: u32| Some(most.min(by_host[&id])).filter(|&count| count >= least);
+            self.distribute_by(tasks, rooms.iter().map(|(id, _)| *id), pools.clone(), claim)
+        })
     }
 
     /// Distributes onto as few hosts as possible. The order of `rooms` decides only among hosts
@@ -93,7 +95,7 @@ impl<'a> Distributor<'a> {
         let most = self.layout.most_per_host().min(tasks);
         rooms.retain(|(_, room)| *room > 0);
         rooms.sort_by_key(|(_, room)| Reverse(most.min(*room)));
-        self.distribute(tasks, &rooms, pools)
+        self.distribute(tasks, rooms, pools)
     }
 
     /// The tasks that would fit on the host if `used` were in use there.

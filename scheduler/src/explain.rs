@@ -95,6 +95,13 @@ impl Scheduler {
         };
         let too_large = || {
             let (needs, host, has) = self.nearest_miss(open(), |_| Cow::Owned(Used::default()))?;
+            let offer = &allocations.host(&host)?.offer;
+            let failed = Gpus::whole((offer.gpus.len() - offer.gpus_in_service().count()) as u32);
+            if let (ResourceAmount::Gpus(needs), ResourceAmount::Gpus(has)) = (&needs, &has)
+                && needs.0 <= has.0 + failed.0
+            {
+                return Some(PendingReason::GpusFailed { host });
+            }
             Some(PendingReason::TooLarge { needs, host, has })
         };
         (fitting().next().map(not_open).or_else(too_few).or_else(too_large))
@@ -235,7 +242,8 @@ impl Scheduler {
             let has = match resource {
                 Resource::Gpus => {
                     let share = request.gpu_share().0;
-                    let with_room = used.free_gpus(offer).filter(|(_, free)| *free >= share);
+                    let with_room =
+                        used.free_gpus_for(offer, &request).filter(|(_, free)| *free >= share);
                     Gpus::whole(with_room.count() as u32).0.into()
                 }
                 _ => used.free(offer, resource),

@@ -18,7 +18,11 @@ impl Scheduler {
         if distributor.is_enough(&distribution) {
             return None;
         }
-        let too_small = PendingReason::ClusterTooSmall { layout, fit: distribution.tasks() };
+        let too_small = PendingReason::ClusterTooSmall {
+            layout,
+            within: shape.within.clone(),
+            fit: distribution.tasks(),
+        };
         Some(self.too_few_shared(shape).unwrap_or(too_small))
     }
 
@@ -65,7 +69,11 @@ impl Scheduler {
                 self.reservations.iter().all(|reservation| reservation.demand != demand.id);
             let reserved = self.reserved(shape, suitable, now).filter(|_| has_no_reservation);
             let (layout, fit) = (distributor.layout, unhindered.tasks());
-            return reserved.unwrap_or(PendingReason::TooFewFree { layout, fit });
+            return reserved.unwrap_or(PendingReason::TooFewFree {
+                layout,
+                within: shape.within.clone(),
+                fit,
+            });
         }
         let others: Vec<_> = self.reservations_of_others(demand).cloned().collect();
         if distributor.is_enough(&distributor.distribute_now(hosts, &others, now)) {

@@ -11,6 +11,7 @@ use xce_model::Timestamp;
 use xce_model::cluster::Placement;
 
 use crate::reservation::latest_end;
+use crate::stranding::GpuRoom;
 use xce_model::allocations::{Host, HostId};
 
 /// A host's free CPUs, and then how long ago it was last chosen. Packing goes up this order.
@@ -22,6 +23,8 @@ pub struct HostIndex {
     entries: Vec<IndexedHost>,
     /// The hosts that take work, in the order of their free CPUs.
     by_room: BTreeSet<RoomKey>,
+    /// Those of `by_room` that have no GPUs.
+    plain_by_room: BTreeSet<RoomKey>,
     /// The hosts that take work, by the next time at which an allocation is sure to end there.
     by_end: BTreeSet<(Timestamp, HostId)>,
     /// All hosts, by their latest stamp.
@@ -35,6 +38,8 @@ struct IndexedHost {
     keys: Option<(RoomKey, Timestamp)>,
     stamp: u64,
     turn: u64,
+    /// What is free, if the host takes work and has GPUs.
+    gpu_room: Option<GpuRoom>,
 }
 
 impl HostIndex {
@@ -47,12 +52,18 @@ impl HostIndex {
             let next_end = host.allocations.values().map(latest_end).min().unwrap_or_default();
             ((host.free_cpus(), Reverse(entry.turn), id), next_end)
         });
+        let has_gpus = keys.is_some() && !host.offer.gpus.is_empty();
+        entry.gpu_room = has_gpus.then(|| GpuRoom::of(host));
         if let Some((room, end)) = std::mem::replace(&mut entry.keys, keys) {
             self.by_room.remove(&room);
+            self.plain_by_room.remove(&room);
             self.by_end.remove(&(end, id));
         }
         if let Some((room, end)) = keys {
             self.by_room.insert(room);
+            if entry.gpu_room.is_none() {
+                self.plain_by_room.insert(room);
+            }
             self.by_end.insert((end, id));
         }
     }
@@ -87,11 +98,20 @@ impl HostIndex {
         self.entries[id].keys.map(|(room, _)| room)
     }
 
+    pub fn gpu_room(&self, id: HostId) -> Option<&GpuRoom> {
+        self.entries.get(id)?.gpu_room.as_ref()
+    }
+
+    pub fn has_gpu_hosts(&self) -> bool {
+        self.by_room.len() > self.plain_by_room.len()
+    }
+
     pub fn most_free_cpus(&self) -> u32 {
         self.by_room.last().map_or(0, |(cpus, ..)| *cpus)
     }
 
     /// The hosts with at least `cpus` free, best first, from after `resume` if that is given.
+    /// Packing leaves out the hosts that have GPUs, since more than their CPUs decides among those.
     pub fn with_room(
         &self,
         cpus: u32,
@@ -99,7 +119,8 @@ impl HostIndex {
         resume: Option<RoomKey>,
     ) -> impl Iterator<Item = RoomKey> {
         let least = (cpus, Reverse(u64::MAX), 0);
-        let mut range = self.by_room.range(match (placement, resume.filter(|key| *key > least)) {
+        let hosts = if placement == Placement::Pack { &self.plain_by_room } else { &self.by_room };
+        let mut range = hosts.range(match (placement, resume.filter(|key| *key > least)) {
             (Placement::Pack, Some(key)) => (Excluded(key), Unbounded),
             (Placement::Spread, Some(key)) => (Included(least), Excluded(key)),
             (_, None) => (Included(least), Unbounded),

@@ -20,13 +20,13 @@ mod reason;
 pub mod replay;
 mod reservation;
 mod shape_classes;
+mod stranding;
+mod topology;
 pub mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use xce_model::scheduler_interface::{
-    Activity, Allocation, Change, Decision, Demand, ElasticBounds,
-};
+use xce_model::scheduler_interface::{Allocation, Change, Decision, Demand, ElasticBounds};
 use xce_model::{AttemptId, Timestamp};
 
 use host_index::HostIndex;
@@ -34,6 +34,7 @@ use pass::Pass;
 pub use reason::{PendingDiagnosis, PendingReason, ResourceAmount};
 use reservation::JobReservation;
 use shape_classes::Classes;
+use stranding::Workload;
 use usage::Users;
 use xce_model::allocations::{Allocations, Allocator, HostId};
 
@@ -43,6 +44,7 @@ pub struct Scheduler {
     index: HostIndex,
     classes: Classes,
     users: Users,
+    workload: Workload,
     /// The room that the last pass reserved for blocked jobs.
     reservations: Vec<JobReservation>,
     /// Attempts that have lent their CPUs.
@@ -77,6 +79,9 @@ impl Scheduler {
             Change::Allocated(allocation) => {
                 let Some(host) = self.allocations.id(&allocation.host) else { return };
                 let old = self.allocate(host, allocation.clone());
+                if old.is_none() {
+                    self.workload.note(&allocation.grant.resources);
+                }
                 // A start frees nothing, but a pause or a new limit may let others in.
                 if old.is_some_and(|old| {
                     old.activity != allocation.activity || old.shape != allocation.shape
@@ -175,7 +180,7 @@ impl Scheduler {
 
 impl Allocator for Scheduler {
     fn allocate(&mut self, host: HostId, allocation: Allocation) -> Option<Allocation> {
-        let preempted = allocation.activity == Activity::Preempted;
+        let preempted = allocation.activity.is_preempted();
         set_member(&mut self.preempted, (host, allocation.attempt), preempted);
         self.users.charge(&allocation, 1.0);
         let old = self.allocations.allocate(host, allocation);

@@ -33,6 +33,10 @@ pub enum PendingReason {
         host: String,
         has: ResourceAmount,
     },
+    /// The host would be large enough, were none of its GPUs out of service.
+    GpusFailed {
+        host: String,
+    },
     /// The job needs more of a shared resource than any of its hosts can draw on.
     TooFewShared {
         name: String,
@@ -88,10 +92,12 @@ pub enum PendingReason {
     /// Only `fit` tasks of a parallel job would have room, even if the open hosts were idle.
     ClusterTooSmall {
         layout: Layout,
+        within: Option<String>,
         fit: u32,
     },
     TooFewFree {
         layout: Layout,
+        within: Option<String>,
         fit: u32,
     },
     /// Only `fit` elements have room, of an array that must start whole or not at all.
@@ -181,6 +187,9 @@ impl fmt::Display for PendingReason {
             Self::TooLarge { needs, host, has } => {
                 write!(f, "needs {needs}; the largest open host, {host}, has {}", has.bare())
             }
+            Self::GpusFailed { host } => {
+                write!(f, "needs GPUs of {host} that are out of service; `xcectl gpus` says why")
+            }
             Self::TooFewShared { name, needs, count } => {
                 write!(f, "needs {needs} {name}; its hosts share {count}")
             }
@@ -218,13 +227,25 @@ impl fmt::Display for PendingReason {
             Self::Busy { needs, host, free } => {
                 write!(f, "needs {needs}; the most free is {}, on {host}", free.bare())
             }
-            Self::ClusterTooSmall { layout, fit } => {
+            Self::ClusterTooSmall { layout, within: Some(level), fit } => {
+                write!(
+                    f,
+                    "needs {layout} within one {level}; the largest {level} could take only {fit}"
+                )
+            }
+            Self::TooFewFree { layout, within: Some(level), fit } => {
+                write!(
+                    f,
+                    "needs {layout} within one {level}; no {level} has room for more than {fit} now"
+                )
+            }
+            Self::ClusterTooSmall { layout, fit, .. } => {
                 write!(f, "needs {layout}; the open hosts could take only {fit}")
             }
-            Self::TooFewFree { layout, fit: 0 } => {
+            Self::TooFewFree { layout, fit: 0, .. } => {
                 write!(f, "needs {layout}, and none has room now")
             }
-            Self::TooFewFree { layout, fit } => {
+            Self::TooFewFree { layout, fit, .. } => {
                 write!(f, "needs {layout}; there is room for only {fit} now")
             }
             Self::OnlySomeFit { fit, count } => {
@@ -279,6 +300,7 @@ impl PendingReason {
                 (&why.reason.code, facts.collect())
             }
             Self::TooLarge { needs, host, has } => ("too_large", amounts(needs, host, "has", has)),
+            Self::GpusFailed { host } => ("gpus_failed", vec![("host", text(host))]),
             Self::TooFewShared { name, needs, count } => {
                 ("too_few_shared", shared(name, needs, count))
             }
@@ -318,8 +340,8 @@ impl PendingReason {
                 "only_some_fit",
                 vec![("free", Number((*fit).into())), ("needs", Number((*count).into()))],
             ),
-            Self::ClusterTooSmall { layout, fit } => ("too_large", tasks(layout, "has", fit)),
-            Self::TooFewFree { layout, fit } => ("resources", tasks(layout, "free", fit)),
+            Self::ClusterTooSmall { layout, fit, .. } => ("too_large", tasks(layout, "has", fit)),
+            Self::TooFewFree { layout, fit, .. } => ("resources", tasks(layout, "free", fit)),
             Self::Placing => ("placing", vec![]),
         }
     }

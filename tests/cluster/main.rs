@@ -85,3 +85,4 @@ mod elastic;
 mod mpi;
 mod parallel;
 mod tasks;
+mod topology;

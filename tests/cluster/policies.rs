@@ -138,7 +138,7 @@ fn a_higher_queue_suspends_a_lower_job_and_gives_its_cpus_back() {
     let waiting = quick(&cluster, "--cpus 2 --priority 99");
     let urgent = running(&cluster, "--queue urgent");
     cluster.wait_for_state(low, "suspended");
-    assert_has(&waits_because(&cluster, low, "preempted"), "has lent its CPUs on local");
+    assert_has(&waits_because(&cluster, low, "preempted"), "has lent its place on local");
 
     finish(&cluster, urgent);
     cluster.wait_for_state(low, "running");

@@ -21,7 +21,7 @@ pub fn hog(size: &str) -> String {
 /// Starts a worker through `wrapper`, such as `taskset -c 0`, and waits until it has joined.
 pub fn wrapped_worker(cluster: &Cluster, wrapper: &str, name: &str, arguments: &str) -> Daemon {
     let access = format!("{name}.access");
-    cluster.ok(&format!("access issue --role worker -o {access}"));
+    cluster.ok(&format!("access issue --role worker --force -o {access}"));
     // The wrapper may change to another user, who cannot always reach the build folder.
     std::fs::set_permissions(cluster.path(&access), PermissionsExt::from_mode(0o644)).unwrap();
     let program = format!("./{name}.worker");

@@ -1,11 +1,13 @@
 //! Frames to damage, and frames that ask for as much memory as a frame can.
 
 use xce_model::fault::FaultKind;
-use xce_model::host::{Gpu, Offer};
+use xce_model::gpu::Gpu;
+use xce_model::host::Offer;
 use xce_model::job::{Ending, Environment, JobSpec, Outcome, parse_option};
 use xce_model::limits::FRAME_BYTES;
 use xce_model::{AttemptId, IndexSet, JobId, Timestamp};
-use xce_protocol::codec::{self, level::LEVEL};
+use xce_protocol::codec;
+use xce_protocol::codec::level::LEVEL;
 use xce_protocol::message::{
     Action, Hello, JobControl, JobSub, JobVerb, NewStep, Opcode, Order, Query, Reply, Report,
     Request, RequestKey, RunTasks, StepShape, UpdateRequest, VERSION,

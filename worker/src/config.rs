@@ -193,7 +193,7 @@ mod tests {
     #[test]
     fn a_range_of_gpus_is_expanded() {
         let offer = config("", &["--gpus=0-2,GPU-1-2,7"]).unwrap().settings.declared_offer();
-        assert_eq!(offer.gpus, ["0", "1", "2", "GPU-1-2", "7"].map(xce_model::host::Gpu::named));
+        assert_eq!(offer.gpus, ["0", "1", "2", "GPU-1-2", "7"].map(xce_model::gpu::Gpu::named));
     }
 
     #[test]

@@ -16,7 +16,9 @@ mod channel;
 mod config;
 mod container;
 mod daemon;
+mod device_masks;
 mod function;
+mod gpu;
 mod journal;
 pub mod lease;
 mod login;
@@ -58,6 +60,9 @@ pub fn main() -> ExitCode {
     }
     if function::is_requested() {
         return function::main();
+    }
+    if gpu::offload::is_requested() {
+        return gpu::offload::main();
     }
     let config = match config::Config::from_command_line() {
         Ok(config) => config,

@@ -72,6 +72,11 @@ impl StateFolder {
         self.journal().with_extension("lease")
     }
 
+    /// A reboot resets the GPUs, so their faults go with the boot's journal too.
+    pub fn gpu_faults(&self) -> PathBuf {
+        self.journal().with_extension("gpus")
+    }
+
     pub fn sockets(&self) -> PathBuf {
         self.root.join("shepherds")
     }

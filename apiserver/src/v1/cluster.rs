@@ -4,6 +4,7 @@ use axum::http::{Method, StatusCode};
 use axum::response::IntoResponse;
 use xce_model::Timestamp;
 use xce_model::cluster::{ClusterInfo, QueueInfo, Reservation, ResourceInfo};
+use xce_model::gpu::GpuInfo;
 use xce_model::host::HostInfo;
 use xce_model::identity::Claims;
 use xce_model::json::ToJson;
@@ -67,6 +68,13 @@ pub fn routes() -> Vec<Route> {
             paging,
             ResponseKind::Page(schema_of::<Vec<HostInfo>>),
             hosts,
+        ),
+        Route::new(
+            get("/v1/gpus"),
+            "Lists the GPUs",
+            [],
+            ResponseKind::json::<Vec<GpuInfo>>(),
+            gpus,
         ),
         Route::new(
             get("/v1/hosts/{name}"),
@@ -183,6 +191,10 @@ fn named<T: ToJson>(call: &Call, kind: &str, rows: &[T], name: fn(&T) -> &String
 async fn host(call: Call) -> ApiResult {
     let hosts = blocking(&call.client, |client| client.hosts()).await?;
     named(&call, "host", &hosts, |host| &host.name)
+}
+
+async fn gpus(call: Call) -> ApiResult {
+    Ok(json(&blocking(&call.client, |client| client.gpus()).await?))
 }
 
 async fn queue(call: Call) -> ApiResult {

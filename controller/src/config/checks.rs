@@ -46,6 +46,11 @@ impl Config {
         let HistoryConf { max_age, max_jobs, .. } = self.history;
         at(&[&"history", &"max_age"], require(!max_age.0.is_zero(), "the age cannot be zero"))?;
         at(&[&"history", &"max_jobs"], require(max_jobs > 0, "history keeps at least one job"))?;
+        for (position, level) in self.topology.iter().enumerate() {
+            let once =
+                require(!self.topology[..position].contains(level), "a level is listed twice");
+            at(&[&"topology"], check_name("label", level).and(once))?;
+        }
         self.check_users()?;
         self.check_local_worker()?;
         if let Some(Err((key, cause))) = self.apiserver.as_ref().map(ApiserverSettings::check) {
@@ -197,6 +202,7 @@ impl Config {
                     "the responsive policy has an order of its own",
                 ),
             ),
+            ("gpu_idle_timeout", positive(queue.gpu_idle_timeout == Some(Span::default()))),
             ("max_cpus", positive(queue.max_cpus == Some(0))),
             ("default_time", positive(queue.default_time == Some(Span::default()))),
             ("default_mem", positive(queue.default_mem.is_some_and(|mem| mem.0 == 0))),

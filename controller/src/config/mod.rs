@@ -40,6 +40,7 @@ pub struct Config {
     host_lost_after: Option<Span>,
     kill_grace: Option<Span>,
     containers: Option<Vec<Runtime>>,
+    topology: Vec<String>,
     pub local_worker: WorkerSettings,
     pub apiserver: Option<ApiserverSettings>,
     queue: Vec<QueueConf>,
@@ -147,6 +148,7 @@ impl Config {
             history: self.history,
             users: self.users,
             hooks: self.hooks.conf(),
+            topology: self.topology.clone(),
             provisioners: self.provisioner.iter().map(|it| it.conf()).collect(),
         }
     }

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use xce_model::cluster::GroupConf;
-use xce_model::host::{Gpu, Offer};
+use xce_model::gpu::Gpu;
+use xce_model::host::Offer;
 use xce_model::job::Runtime;
 use xce_model::provision::{Backend, ProvisionerConf};
 use xce_model::text::check_name;

@@ -1,7 +1,7 @@
 //! Running the cluster: hosts, shared resources, settings, its health, and stopping it.
 
-use xce_model::host::check_label;
-use xce_model::limits::{JOBS_PER_LIST, LABEL_BYTES};
+use xce_model::host::{Offer, check_label};
+use xce_model::limits::{JOBS_PER_LIST, LABEL_BYTES, NAME_BYTES};
 use xce_model::text::check_name;
 use xce_model::units::Size;
 use xce_model::{Invalid, Timestamp, invalid};
@@ -22,6 +22,13 @@ impl Context<'_> {
             UpdateRequest::Offer(offer) => {
                 Ok(Command::Offer { from: self.connection()?, offer: self.checked_offer(offer)? }
                     .into())
+            }
+            UpdateRequest::GpuReadings(mut readings) => {
+                let host = self.connection()?.host;
+                readings.retain(|reading| reading.id.len() <= NAME_BYTES);
+                readings.truncate(Offer::MOST_ENTRIES);
+                self.shared.workers.note_gpu_readings(host, readings);
+                Ok(Action::Reply(Reply::Done))
             }
             UpdateRequest::Resource { name, host_group, count } => {
                 self.as_admin()?;

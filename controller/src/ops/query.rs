@@ -44,7 +44,7 @@ impl Context<'_> {
             Query::Job(target) => Reply::Job(Box::new(self.detail(target)?)),
             Query::Results { job, after } => self.results(job, after)?,
             Query::Why(target) => self.why(target)?,
-            Query::Hosts { after } => hosts(&live(), after),
+            Query::Hosts { after } => self.hosts(after),
             Query::Claims => Reply::Claims(
                 self.token
                     .as_ref()
@@ -206,6 +206,17 @@ impl Context<'_> {
         Ok(Action::Reply(Reply::Events { events, cursor, newest: newest.max(cursor) }))
     }
 
+    fn hosts(&self, after: Option<String>) -> Reply {
+        let live = self.shared.live.read();
+        let start = after.map_or(Bound::Unbounded, Bound::Excluded);
+        let mut hosts = live.state.hosts().by_name().range((start, Bound::Unbounded));
+        let page = hosts.by_ref().take(PAGE_ROWS as usize);
+        let mut rows =
+            Vec::from_iter(page.filter_map(|(name, host)| live.state.host_row(name, host)));
+        self.shared.workers.add_gpu_readings(&mut rows);
+        Reply::Hosts { rows, more: hosts.next().is_some() }
+    }
+
     fn cluster(&self, live: &LiveState) -> ClusterInfo {
         let state = &live.state;
         let leader = live.candidates.iter().find(|candidate| candidate.role == "leader");
@@ -232,14 +243,6 @@ impl Context<'_> {
             level: state.cluster().level(),
         }
     }
-}
-
-fn hosts(live: &LiveState, after: Option<String>) -> Reply {
-    let start = after.map_or(Bound::Unbounded, Bound::Excluded);
-    let mut hosts = live.state.hosts().by_name().range((start, Bound::Unbounded));
-    let page = hosts.by_ref().take(PAGE_ROWS as usize);
-    let rows = page.filter_map(|(name, host)| live.state.host_row(name, host)).collect();
-    Reply::Hosts { rows, more: hosts.next().is_some() }
 }
 
 /// Variables may hold secrets, which should not land on a screen.

@@ -9,7 +9,7 @@ use xce_model::job::AttemptInfo;
 use xce_model::limits::{PAGE_ROWS, SLOT_ROWS};
 use xce_model::metrics::{HostShare, UsageKey, UsageQuery, UsageTotals};
 use xce_model::resources::Resources;
-use xce_model::scheduler_interface::Activity;
+
 use xce_model::units::Gpus;
 use xce_model::{JobId, JobRef, Timestamp};
 use xce_protocol::message::Reply;
@@ -26,7 +26,7 @@ pub(super) fn slots(live: &LiveState) -> Vec<HostShare> {
     let mut rows = Vec::<HostShare>::new();
     let allocations =
         live.state.allocations().hosts.iter().flat_map(|host| host.allocations.values());
-    for held in allocations.filter(|held| held.activity != Activity::Preempted) {
+    for held in allocations.filter(|held| !held.activity.is_preempted()) {
         let (job, is_full) = (held.attempt.job, rows.len() == SLOT_ROWS);
         let Resources { cpus, gpus, .. } = held.grant.resources;
         match rows.last_mut().filter(|last| last.job == job && last.host == held.host) {
@@ -141,28 +141,34 @@ fn spent(
     let measured = outcome.filter(|outcome| !outcome.run_time.is_zero());
     let ran = measured.map_or(end.since(start).saturating_sub(paused), |outcome| outcome.run_time);
     let seconds = seconds_within(period, start, end, ran);
-    let asked =
-        job.shape(job.variant_of(attempt.index.unwrap_or(0))).request.per_task.gpus.as_f64();
-    let gpus = |ids: &[String], tasks: u32| match asked > 0.0 && asked < 1.0 {
-        true => asked * f64::from(tasks),
-        false => ids.len() as f64,
+    let asked = || job.shape(job.variant_of(attempt.index.unwrap_or(0))).request.per_task.gpus;
+
+    let gpus = |ids: &[String], sized: Option<Gpus>, tasks: u32| match sized.unwrap_or_else(asked) {
+        share @ Gpus(1..Gpus::DEVICE) => share.as_f64() * f64::from(tasks),
+        _ => ids.len() as f64,
     };
 
     let mut spent = UsageTotals { attempts: 1, ..UsageTotals::default() };
     if attempt.members.is_empty() {
         spent.cpus = f64::from(attempt.cpus) * seconds;
-        spent.gpus = gpus(&attempt.gpus, 1) * seconds;
+        spent.gpus = gpus(&attempt.gpus, attempt.gpu_share, 1) * seconds;
     }
     for member in &attempt.members {
         let start = member.started_at;
         let ran = member.run_time.unwrap_or(end.since(start).saturating_sub(paused));
         let seconds = seconds_within(period, start, start + ran, ran);
         spent.cpus += f64::from(member.cpus) * seconds;
-        spent.gpus += gpus(&member.gpus, member.slots) * seconds;
+        spent.gpus += gpus(&member.gpus, member.gpu_share, member.slots) * seconds;
     }
     if let Some(outcome) = measured {
         spent.cpus_measured = spent.cpus;
         spent.cpus_used = outcome.cpu_time.as_secs_f64() * seconds / ran.as_secs_f64();
+        if let Some(used) = &outcome.gpu_use {
+            let within = seconds / ran.as_secs_f64();
+            spent.gpus_measured = used.measured.as_secs_f64() * within;
+            spent.gpus_busy = used.busy.as_secs_f64() * within;
+            spent.gpu_joules = used.joules() * within;
+        }
         if let Some(mem) = attempt.mem.filter(|_| attempt.members.is_empty()) {
             spent.mem_measured = mem.0 as f64 * seconds;
             spent.mem_used = outcome.peak_mem.0 as f64 * seconds;

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use xce_model::fault::Fault;
+use xce_model::gpu::GpuReading;
+use xce_model::host::HostInfo;
 use xce_model::identity::Role;
 use xce_model::job::Controlled;
 use xce_model::{Invalid, JobRef};
@@ -22,6 +24,8 @@ struct Links {
     by_endpoint: BTreeMap<EndpointId, HostConnection>,
     relays: BTreeMap<u64, OpenRelay>,
     last_relay: u64,
+    /// What the GPUs of each connected host were last seen to do.
+    gpu_readings: BTreeMap<String, Vec<GpuReading>>,
     /// The confirmations that workers owe, by worker and relay number.
     confirmations: BTreeMap<(EndpointId, u64), (Arc<PendingAnswer>, Vec<Delivery>)>,
 }
@@ -115,8 +119,23 @@ impl Workers {
             answer.doubt(deliveries);
         }
         let connection = links.by_endpoint.remove(&peer.id)?;
+        links.gpu_readings.remove(&connection.host);
         links.by_host.remove(&connection.host);
         Some(connection)
+    }
+
+    pub fn note_gpu_readings(&self, host: String, readings: Vec<GpuReading>) {
+        self.0.lock().gpu_readings.insert(host, readings);
+    }
+
+    pub fn add_gpu_readings(&self, rows: &mut [HostInfo]) {
+        let links = self.0.lock();
+        for row in rows {
+            let Some(readings) = links.gpu_readings.get(&row.name) else { continue };
+            for (gpu, status) in row.offer.gpus.iter().zip(&mut row.gpu_statuses) {
+                status.reading = readings.iter().find(|reading| reading.id == gpu.id).cloned();
+            }
+        }
     }
 
     pub fn is_connected(&self, host: &str) -> bool {

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use xce_model::AttemptId;
-use xce_model::host::{Gpu, Offer};
+use xce_model::gpu::Gpu;
+use xce_model::host::Offer;
 use xce_model::job::{Ending, Exit, Outcome, StopCause};
 use xce_model::units::Size;
 use xce_protocol::codec::level::FIRST_LEVEL;

@@ -10,6 +10,7 @@ use xce_model::fault::Fault;
 use xce_model::host::Offer;
 use xce_model::job::{Environment, JobSpec, JobState, Options};
 use xce_model::scheduler_interface::DemandId;
+use xce_model::units::Size;
 use xce_model::{AttemptId, IndexSet, JobRef, Timestamp};
 use xce_protocol::message::{
     HostControl, JobVerb, QueueControl, Report, RequestKey, StepId, WorkerJoin,
@@ -178,6 +179,10 @@ pub enum Dispatch {
     /// The leader could not resolve the decision. The entry keeps its position, because the
     /// scheduler's answer lists refusals by position.
     Refused(Fault),
+    Offload {
+        attempt: AttemptId,
+        room: Size,
+    },
 }
 
 /// Where one element starts.

@@ -87,7 +87,9 @@ pub fn job_cells(job: &JobInfo) -> [Line<'static>; 7] {
 
 pub fn host_cells(host: &HostInfo) -> [Line<'static>; 8] {
     let (offer, state) = (&host.offer, Line::raw(host.state.name()));
-    let gpus = (!offer.gpus.is_empty()).then(|| format!("{}/{}", host.gpus_used, offer.gpus.len()));
+    let busy = or_empty(host.gpu_utilisation().map(|percent| format!(", {percent}% busy")));
+    let gpus =
+        (!offer.gpus.is_empty()).then(|| format!("{}/{}{busy}", host.gpus_used, offer.gpus.len()));
     [
         name(&host.name, 14).into(),
         if host.state == HostState::Ok { state.green() } else { state.red() },
@@ -130,11 +132,12 @@ pub fn details(job: &JobDetail) -> Vec<Line<'static>> {
         let result = match attempt.outcome.as_ref().zip(attempt.reason.as_ref()) {
             Some((used, reason)) => {
                 format!(
-                    "{} after {}; CPU time {}, peak memory {}",
+                    "{} after {}; CPU time {}, peak memory {}{}",
                     reason.text,
                     units::Span(used.run_time),
                     units::Span(used.cpu_time),
-                    used.peak_mem
+                    used.peak_mem,
+                    or_empty(used.gpu_use.as_ref().map(|gpus| format!("; GPUs {gpus}")))
                 )
             }
             None => format!("since {}", format::local_time(attempt.started_at)),

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::{Allocations, Host, HostId};
 use crate::cluster::Reservation;
 use crate::resources::{Grant, Resource, ResourceRequest, Used};
-use crate::scheduler_interface::Activity;
+
 use crate::shape::Shape;
 use crate::{AttemptId, JobId, Timestamp};
 
@@ -72,7 +72,12 @@ impl Allocations {
             return Ok(host.used.next_grant(&*host.offer, &request, tasks));
         };
         let grant = request.grant(tasks, &*host.offer, gpu_ids.into());
-        require(self.has_room_for(&grant, host, &host.used), AdmissionRefusal::GpusTaken)?;
+        let mut chosen = host.offer.gpus.iter().filter(|gpu| gpu_ids.contains(&gpu.id));
+        let will_do = chosen.all(|gpu| request.admits_gpu(gpu));
+        require(
+            will_do && self.has_room_for(&grant, host, &host.used),
+            AdmissionRefusal::GpusTaken,
+        )?;
         Ok(grant)
     }
 
@@ -172,7 +177,7 @@ impl Allocations {
             && self.limit(shape).is_none()
             && !self.reservations.iter().any(reserved)
             && (shape.time_limit.is_none() || host.offer.leaves_at.is_none())
-            && host.allocations.values().all(|other| other.activity != Activity::Preempted)
+            && host.allocations.values().all(|other| !other.activity.is_preempted())
             && self.request_on(shape, host).is_ok_and(|it| self.fits_when_idle(host, &it))
     }
 }

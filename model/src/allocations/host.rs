@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::gpu::GpuStatus;
 use crate::host::{HostState, Offer};
 use crate::resources::Used;
-use crate::scheduler_interface::{Activity, Allocation, PrefetchQueue};
+use crate::scheduler_interface::{Allocation, PrefetchQueue};
 use crate::shape::Shape;
 use crate::{AttemptId, Timestamp};
 
@@ -42,8 +43,26 @@ impl Host {
         self.offer.leaves_at.filter(|&leaves_at| leaves_at < end)
     }
 
+    /// The host's values of these labels of the topology, which together name its domain.
+    pub fn domain(&self, levels: &[String]) -> Vec<Option<&str>> {
+        levels.iter().map(|level| self.offer.labels.get(level).map(String::as_str)).collect()
+    }
+
     pub fn free_cpus(&self) -> u32 {
         self.offer.cpus.saturating_sub(self.used.resources.cpus)
+    }
+
+    /// Who holds this GPU, without a reading.
+    pub fn gpu_status(&self, id: &str) -> GpuStatus {
+        let mut status = GpuStatus::default();
+        for allocation in self.allocations.values() {
+            for gpu in allocation.held().gpus.iter().filter(|gpu| gpu.id == id) {
+                status.held.0 += gpu.share.0;
+                status.jobs.push(allocation.attempt.job);
+            }
+        }
+        status.jobs.dedup();
+        status
     }
 
     /// How many more of the attempt's tasks its layout allows here.
@@ -56,21 +75,11 @@ impl Host {
 }
 
 impl Used {
-    /// Adds what the allocation holds, which leaves out the CPUs that it has lent.
     pub fn add_allocation(&mut self, allocation: &Allocation) {
-        self.add(&allocation.grant);
-        self.resources.cpus -= lent_cpus(allocation);
+        self.add(&allocation.held());
     }
 
     pub fn remove_allocation(&mut self, allocation: &Allocation) {
-        self.resources.cpus += lent_cpus(allocation);
-        self.remove(&allocation.grant);
-    }
-}
-
-fn lent_cpus(allocation: &Allocation) -> u32 {
-    match allocation.activity {
-        Activity::Preempted => allocation.grant.resources.cpus,
-        _ => 0,
+        self.remove(&allocation.held());
     }
 }

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use super::{Allocations, Host};
+use crate::gpu::GpuFilter;
 use crate::job::{Explanation, Fact, Reason, Requirement};
 use crate::resources::{ResourceRequest, Resources};
 use crate::shape::Shape;
@@ -17,6 +18,12 @@ pub enum Mismatch<'a> {
     /// The host does not serve the shape's type, or serves nothing but types.
     Type,
     Label(&'a Requirement),
+    /// The host lacks the label of the level within which the job must stay.
+    Domain(&'a str),
+    /// With all their threads, the job's cores are more CPUs than its queue allows.
+    Threads,
+    /// None of the host's GPUs will do, whether it is in service or not.
+    Gpu(&'a GpuFilter),
     /// The host's worker is too old to read the job's options.
     Level,
 }
@@ -54,6 +61,21 @@ impl Mismatch<'_> {
                 format!("requires {requirement}, which no host has"),
                 Some(("require", Fact::Text(requirement.to_string()))),
             ),
+            (Self::Domain(level), _) => (
+                "no_host_with_label",
+                format!("must stay within one {level}, and no host has that label"),
+                Some(("within", Fact::Text(level.to_string()))),
+            ),
+            (Self::Threads, _) => (
+                "too_large",
+                format!("takes whole cores, whose threads are more CPUs than queue {queue} allows"),
+                None,
+            ),
+            (Self::Gpu(filter), _) => (
+                "no_host_with_gpu",
+                format!("needs a GPU {filter}, which no host has; `xcectl gpus` lists them"),
+                None,
+            ),
             (Self::Level, _) => (
                 "no_host_with_level",
                 format!("has an option that needs a worker of level {level}; upgrade a worker"),
@@ -71,21 +93,25 @@ impl Mismatch<'_> {
             Self::User => "are not for this user".into(),
             Self::Type => "do not serve its type".into(),
             Self::Label(requirement) => format!("lack {requirement}"),
+            Self::Domain(level) => format!("lack the label {level}"),
+            Self::Threads => "have too many threads for its queue".into(),
+            Self::Gpu(filter) => format!("have no GPU {filter}"),
             Self::Level => "are too old for its options".into(),
         }
     }
 }
 
 impl Allocations {
-    /// The shape's request in this host's terms: with its type's cost there, and all of the host's
-    /// memory as a number.
+    /// The shape's request in this host's terms: with its type's cost there, its cores as CPUs, its
+    /// GPU memory as a share, and all of the host's memory as a number.
     pub fn request_on<'a>(
         &self,
         shape: &'a Shape,
         host: &Host,
     ) -> Result<Cow<'a, ResourceRequest>, Mismatch<'a>> {
         let offer = &host.offer;
-        let hosts = self.conf.queue(&shape.queue).map_or(&[][..], |queue| &queue.hosts);
+        let queue = self.conf.queue(&shape.queue);
+        let hosts = queue.map_or(&[][..], |queue| &queue.hosts);
         if !hosts.is_empty() && !self.conf.lists_host(hosts, &host.name) {
             return Err(Mismatch::Queue);
         }
@@ -109,6 +135,25 @@ impl Allocations {
         };
         if let Some(unmet) = shape.requirements.iter().find(|r| !r.is_met_by(label(&r.label))) {
             return Err(Mismatch::Label(unmet));
+        }
+        if let Some(level) = shape.within.as_deref().filter(|&level| label(level).is_none()) {
+            return Err(Mismatch::Domain(level));
+        }
+        if request.whole_cores && offer.threads_per_core > 1 {
+            let cpus = request.per_task.cpus.saturating_mul(offer.threads_per_core);
+            let most = queue.and_then(|queue| queue.max_cpus).unwrap_or(u32::MAX);
+            if cpus.saturating_mul(shape.tasks().most_tasks()) > most {
+                return Err(Mismatch::Threads);
+            }
+            request.to_mut().per_task.cpus = cpus;
+        }
+        if let Some(filter) = &shape.request.gpu_filter {
+            if filter.sizes_the_share {
+                request.to_mut().per_task.gpus = filter.share_among(offer.gpus.iter());
+            }
+            if !offer.gpus.iter().any(|gpu| request.admits_gpu(gpu)) {
+                return Err(Mismatch::Gpu(filter));
+            }
         }
         if shape.level > offer.level {
             return Err(Mismatch::Level);

@@ -34,6 +34,8 @@ pub struct ClusterConf {
     pub provisioners: Vec<ProvisionerConf>,
     /// Hooks' commands may hold secrets, so the `clusterconf` opcode leaves them out.
     pub hooks: HooksConf,
+    /// The labels by which hosts are grouped, from the widest level to the narrowest.
+    pub topology: Vec<String>,
 }
 
 /// The shell commands that the leader runs.
@@ -186,6 +188,8 @@ pub struct QueueConf {
     /// Shell commands, run as the job's owner around the job's own.
     pub pre_exec: Option<String>,
     pub post_exec: Option<String>,
+    /// A job whose GPUs are idle for half of this time is warned, and after all of it is ended.
+    pub gpu_idle_timeout: Option<Span>,
 }
 
 impl QueueConf {
@@ -288,6 +292,15 @@ impl ClusterConf {
     pub fn without_commands(&self) -> Self {
         let (provisioners, hooks) = Default::default();
         Self { provisioners, hooks, ..self.clone() }
+    }
+
+    /// The levels of the topology, from the widest down to this one.
+    pub fn levels_down_to<'a>(&'a self, level: &'a String) -> &'a [String] {
+        match self.topology.iter().position(|known| known == level) {
+            Some(position) => &self.topology[..=position],
+            // The level has left the settings since the job was submitted.
+            None => std::slice::from_ref(level),
+        }
     }
 
     pub fn provisioner(&self, name: &str) -> Option<&ProvisionerConf> {

@@ -198,6 +198,8 @@ pub struct AttemptInfo {
     pub reason: Option<Reason>,
     /// The members of a parallel job, in the order in which they joined.
     pub members: Vec<MemberInfo>,
+    /// What each task had of a GPU, if `--gpu-mem` decided that.
+    pub gpu_share: Option<Gpus>,
 }
 
 /// What `xcectl why` shows, and the answer to a dry run.

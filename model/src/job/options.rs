@@ -75,6 +75,10 @@ pub enum JobOption {
     MemAuto(AutoMem),
     /// Set by the controller: the most that the site's submit hook lets `--mem-growth` reach.
     MemCeiling(Size),
+    GpuModel(Vec<String>),
+    GpuMem(Size),
+    WholeCores,
+    Within(String),
 }
 
 /// How far an option can be changed after submission, from least to most.
@@ -177,7 +181,9 @@ impl JobOption {
             Name(_) | Comment(_) | Account(_) | Priority(_) | Time(_) | Retries(_)
             | RetryDelay(_) | MemGrowth(_) | Array(_) | MemCeiling(_) => Mutability::Always,
             Mem(_) | MemPerNode(_) => Mutability::Always,
-            Queue(_) | Type(_) | Begin(_) | NoRequeue | MemAuto(_) => Mutability::WhileWaiting,
+            Within(_) | Queue(_) | Type(_) | Begin(_) | NoRequeue | MemAuto(_) => {
+                Mutability::WhileWaiting
+            }
             _ if self.is_per_element() => Mutability::WhileWaiting,
             _ => Mutability::Fixed,
         }
@@ -188,6 +194,7 @@ impl JobOption {
         use JobOption::*;
         matches!(self, Cpus(_) | Mem(_) | Disk(_) | Gpus(_) | Resource(_) | Require(_) | Exclusive)
             || matches!(self, GpusPerNode(_) | MemPerNode(_) | ResourcePerJob(_))
+            || matches!(self, GpuModel(_) | GpuMem(_) | WholeCores)
             || matches!(self, Time(_) | Priority(_))
     }
 
@@ -292,6 +299,9 @@ impl Options {
         queue: Queue -> &str;
         cpus: Cpus -> =u32;
         mem: Mem -> =Size;
+        gpu_models: GpuModel -> &[String];
+        gpu_mem: GpuMem -> =Size;
+        within: Within -> &str;
         mem_auto: MemAuto -> =AutoMem;
         mem_ceiling: MemCeiling -> =Size;
         disk: Disk -> =Size;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::Timestamp;
+use crate::gpu::{GpuOffence, GpuUse};
 use crate::signal::Signal;
 use crate::units::Size;
 
@@ -25,6 +26,8 @@ pub struct Outcome {
     pub spooled: [u64; 2],
     /// The results, if the job is a function and its call returned.
     pub calls: Option<Box<super::Calls>>,
+    /// What the attempt did with its GPUs, if they were measured.
+    pub gpu_use: Option<Box<GpuUse>>,
 }
 
 impl Outcome {
@@ -40,6 +43,7 @@ impl Outcome {
             post_exec: None,
             spooled: [0; 2],
             calls: None,
+            gpu_use: None,
         }
     }
 
@@ -88,6 +92,7 @@ pub enum Ending {
     /// A workflow's step never started, because another run holds its outputs. It waits in the
     /// queue, and tries again.
     Postponed(String),
+    GpuOffence(GpuOffence),
 }
 
 /// Why XCE ended an attempt.
@@ -105,6 +110,8 @@ pub enum StopCause {
     Resized,
     /// The end of another member has ended the job.
     JobOver,
+    /// One of the attempt's GPUs has failed.
+    GpuFailed,
 }
 
 impl StopCause {

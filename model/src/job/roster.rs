@@ -52,6 +52,8 @@ pub struct MemberInfo {
     pub started_at: crate::Timestamp,
     /// How long the member ran, once it has left.
     pub run_time: Option<std::time::Duration>,
+    /// What each task had of a GPU, if `--gpu-mem` decided that.
+    pub gpu_share: Option<crate::units::Gpus>,
 }
 
 impl MemberInfo {

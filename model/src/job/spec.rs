@@ -101,6 +101,8 @@ impl JobSpec {
             || options.mem().is_some()
             || options.mem_auto().is_some()
             || options.gpus().is_some()
+            || options.gpu_filter().is_some()
+            || options.has(JobOption::WholeCores)
             || options.is_sized_per_node();
         let timed_checkpoints = options.checkpoint_every().or(options.checkpoint_before());
         refuse_if(
@@ -123,6 +125,11 @@ impl JobSpec {
         refuse_if(
             options.gpus().is_some() && options.gpus_per_node().is_some(),
             "--gpus is for each task and --gpus-per-node for each host; give one of them",
+        )?;
+        let request = || options.resource_request();
+        refuse_if(
+            options.gpu_filter().is_some() && request().gpu_share().0 == 0,
+            "--gpu-model and --gpu-mem choose among GPUs, and the job asks for none",
         )?;
         let per_task = BTreeSet::from_iter(options.resources().map(|(name, _)| name));
         refuse_if(
@@ -191,6 +198,15 @@ impl JobOption {
             }
             Self::Queue(name) => check_name("queue", name),
             Self::Type(name) => check_name("task type", name),
+            Self::Within(level) => check_name("level", level),
+            Self::GpuModel(models) => {
+                let is_name = |model: &String| model.contains(char::is_alphanumeric);
+                require(
+                    !models.is_empty() && models.iter().all(is_name),
+                    "must name a model, such as h100",
+                )?;
+                plain(models.join(",").as_bytes(), crate::limits::NAME_BYTES)
+            }
             Self::Resource(resource) | Self::ResourcePerJob(resource) => {
                 check_name("resource", &resource.0)?;
                 require(resource.1 > 0, "the count must be at least 1")
@@ -200,7 +216,7 @@ impl JobOption {
                 require(*count > 0, "must be at least 1")
             }
             Self::Nodes(extent) | Self::Tasks(extent) => extent.check(),
-            Self::Mem(size) | Self::MemPerNode(Some(size)) => {
+            Self::GpuMem(size) | Self::Mem(size) | Self::MemPerNode(Some(size)) => {
                 require(size.0 >= 1 << 20, "must be at least 1M")
             }
             Self::MemAuto(AutoMem { most: Some(most), least }) => {

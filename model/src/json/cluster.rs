@@ -6,12 +6,14 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::gpu::GpuView;
 use super::job::CountsView;
 use super::view::{Amount, Bytes, Seconds, Time, ToJson};
 use crate::cluster::{
     CandidateInfo, ClusterInfo, Placement, Policy, Preempt, QueueInfo, Reservation, ResourceInfo,
 };
-use crate::host::{Cost, Gpu, HostInfo};
+use crate::host::{Cost, HostInfo};
+
 use crate::identity::{Bearer, Claims};
 use crate::is_own_view;
 use crate::metrics::HostShare;
@@ -32,7 +34,9 @@ pub struct HostView<'a> {
     gpus: usize,
     gpus_used: Amount,
     gpu_ids: Vec<&'a str>,
-    gpu_devices: Vec<GpuView<'a>>,
+    gpu_devices: Vec<GpuView>,
+    gpu_confinement: Option<&'static str>,
+    gpu_failure: Option<&'a str>,
     labels: &'a BTreeMap<String, String>,
     resources: &'a BTreeMap<String, u64>,
     resources_used: &'a BTreeMap<String, u64>,
@@ -64,7 +68,9 @@ impl ToJson for HostInfo {
             gpus: offer.gpus.len(),
             gpus_used: self.gpus_used.view(),
             gpu_ids: offer.gpus.iter().map(|gpu| gpu.id.as_str()).collect(),
-            gpu_devices: offer.gpus.view(),
+            gpu_devices: self.gpu_rows().map(|row| row.view()).collect(),
+            gpu_confinement: (!offer.gpus.is_empty()).then(|| offer.gpu_confinement.name()),
+            gpu_failure: offer.gpu_failure.as_deref(),
             labels: &offer.labels,
             resources: &offer.resources,
             resources_used: &self.resources_used,
@@ -76,23 +82,6 @@ impl ToJson for HostInfo {
             version: &self.version,
             level: offer.level.max(1),
         }
-    }
-}
-
-#[derive(Serialize, JsonSchema)]
-#[schemars(rename = "Gpu")]
-pub struct GpuView<'a> {
-    id: &'a str,
-    model: Option<&'a str>,
-    mem: Option<Bytes>,
-}
-
-impl ToJson for Gpu {
-    type View<'a> = GpuView<'a>;
-
-    fn view(&self) -> Self::View<'_> {
-        let model = Some(self.model.as_str()).filter(|model| !model.is_empty());
-        GpuView { id: &self.id, model, mem: (self.mem.0 > 0).then(|| self.mem.view()) }
     }
 }
 
@@ -144,6 +133,7 @@ pub struct QueueView<'a> {
     max_running: Option<u32>,
     max_running_per_user: Option<u32>,
     max_running_per_group: Option<u32>,
+    gpu_idle_timeout: Option<Seconds>,
     counts: CountsView,
 }
 
@@ -173,6 +163,7 @@ impl ToJson for QueueInfo {
             max_running: conf.max_running,
             max_running_per_user: conf.max_running_per_user,
             max_running_per_group: conf.max_running_per_group,
+            gpu_idle_timeout: conf.gpu_idle_timeout.view(),
             counts: self.counts.view(),
         }
     }

@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::view::{Amount, Bytes, Seconds, Time, ToJson};
+use crate::gpu::GpuUse;
 use crate::job::paths::Destination;
 use crate::job::{
     AttemptInfo, Condition, Counts, Exit, FlowStepInfo, JobDetail, JobInfo, JobOption, JobSpec,
@@ -335,6 +336,7 @@ impl<'a> SubmissionView<'a> {
     pub fn new(user: &'a str, default_queue: &'a str, spec: &'a JobSpec) -> Self {
         let options = &spec.options;
         let per_host = options.mem_per_node().map(|mem| mem.unwrap_or(Self::ALL_MEMORY));
+        let implied_gpus = options.gpu_filter().map(|_| options.gpus_per_task());
         let auto = options.mem_auto().map(|auto| auto.most.unwrap_or(Self::ALL_MEMORY));
         Self {
             request: RequestView::new(Some(spec)),
@@ -343,7 +345,11 @@ impl<'a> SubmissionView<'a> {
             queue: options.queue().unwrap_or(default_queue),
             cpus: options.cpus(),
             mem: options.mem().or(auto).or(per_host).view(),
-            gpus: options.gpus().or(options.gpus_per_node().map(Gpus::whole)).view(),
+            gpus: options
+                .gpus()
+                .or(options.gpus_per_node().map(Gpus::whole))
+                .or(implied_gpus)
+                .view(),
             time_limit: options.time().view(),
             priority: options.priority(),
             tasks: Layout::of(options).ok().flatten().map(Layout::most_tasks),
@@ -371,6 +377,11 @@ pub struct AttemptView<'a> {
     run_time: Option<Seconds>,
     cpu_time: Option<Seconds>,
     peak_mem: Option<Bytes>,
+    /// The share of the time in which the attempt's GPUs were busy, from 0 to 1
+    gpu_utilisation: Option<f64>,
+    gpu_peak_mem: Option<Bytes>,
+    /// Joules
+    gpu_energy: Option<f64>,
     post_exec: Option<ExitView>,
     members: Vec<MemberView<'a>>,
 }
@@ -381,6 +392,7 @@ impl ToJson for AttemptInfo {
     fn view(&self) -> Self::View<'_> {
         let outcome = self.outcome.as_ref();
         let exit = outcome.and_then(|outcome| outcome.exit);
+        let gpu_use = outcome.and_then(|outcome| outcome.gpu_use.as_deref());
         AttemptView {
             index: self.index,
             attempt: self.number,
@@ -396,6 +408,9 @@ impl ToJson for AttemptInfo {
             run_time: outcome.map(|outcome| outcome.run_time.view()),
             cpu_time: outcome.map(|outcome| outcome.cpu_time.view()),
             peak_mem: outcome.map(|outcome| outcome.peak_mem.view()),
+            gpu_utilisation: gpu_use.and_then(GpuUse::utilisation),
+            gpu_peak_mem: gpu_use.map(|it| it.peak_mem.view()),
+            gpu_energy: gpu_use.filter(|it| it.millijoules > 0).map(GpuUse::joules),
             post_exec: outcome.and_then(|outcome| outcome.post_exec.view()),
             members: self.members.view(),
         }

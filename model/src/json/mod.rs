@@ -7,6 +7,7 @@
 
 mod cluster;
 mod event;
+mod gpu;
 mod job;
 mod options;
 mod replies;

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use used::tasks_fitting;
 pub use used::{Capacity, Used};
 
+use crate::gpu::{Gpu, GpuFilter};
 use crate::units::{Gpus, Size};
 
 /// Counted resources such as licences, sorted by name. No count is zero.
@@ -121,6 +122,9 @@ pub struct ResourceRequest {
     pub per_job: NamedCounts,
     /// The job takes all the CPUs of a host on which nothing else runs.
     pub exclusive: bool,
+    pub gpu_filter: Option<Box<GpuFilter>>,
+    /// The CPUs are counted in cores, each with all of its threads.
+    pub whole_cores: bool,
 }
 
 impl ResourceRequest {
@@ -155,6 +159,20 @@ impl ResourceRequest {
         Gpus(self.per_task.gpus.max(self.per_host.gpus).share())
     }
 
+    pub fn admits_gpu(&self, gpu: &Gpu) -> bool {
+        self.gpu_filter.as_ref().is_none_or(|filter| filter.admits(gpu, self.gpu_share()))
+    }
+
+    /// Whether the share of a GPU is known only once the host is.
+    pub fn has_unsized_share(&self) -> bool {
+        self.gpu_filter.as_ref().is_some_and(|filter| filter.sizes_the_share)
+    }
+
+    /// What such a share has come to in a grant.
+    pub fn sized_share_in(&self, grant: &Grant) -> Option<Gpus> {
+        grant.gpus.first().filter(|_| self.has_unsized_share()).map(|gpu| gpu.share)
+    }
+
     /// The names of the counted resources in the request. A name may come more than once.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         let all = self.per_task.named.iter().chain(&self.per_host.named).chain(&self.per_job);
@@ -174,7 +192,7 @@ pub struct Grant {
 /// A whole GPU, or a share of one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GpuShare {
-    /// The device's id. See [`crate::host::Gpu::id`].
+    /// The device's id. See [`crate::gpu::Gpu::id`].
     pub id: String,
     pub share: Gpus,
 }

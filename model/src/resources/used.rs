@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Grant, Resource, ResourceRequest, Resources};
+use crate::gpu::{Gpu, best_linked};
 use crate::units::Gpus;
 
 /// A source of resources: a host's offer or, for steps, a member's grant.
@@ -12,6 +13,11 @@ pub trait Capacity {
 
     /// Each GPU's id, with how much of that GPU there is.
     fn gpus(&self) -> impl Iterator<Item = (&str, Gpus)>;
+
+    /// What is known of the GPUs. A grant knows nothing, as any of its devices will do for a step.
+    fn devices(&self) -> &[Gpu] {
+        &[]
+    }
 
     fn cpus(&self) -> u32 {
         self.amount(Resource::Cpus) as u32
@@ -68,6 +74,18 @@ impl Used {
         capacity.gpus().map(move |(id, has)| (id, has.0.saturating_sub(load(id))))
     }
 
+    /// Those of [`Self::free_gpus`] that will do for the request.
+    pub fn free_gpus_for<'a>(
+        &self,
+        capacity: &'a impl Capacity,
+        request: &ResourceRequest,
+    ) -> impl Iterator<Item = (&'a str, u32)> {
+        let is_ruled_out =
+            |id| capacity.devices().iter().any(|gpu| gpu.id == id && !request.admits_gpu(gpu));
+        self.free_gpus(capacity)
+            .filter(move |&(id, _)| request.gpu_filter.is_none() || !is_ruled_out(id))
+    }
+
     /// How many tasks of the request this one resource has room for.
     fn room_in(
         &self,
@@ -82,7 +100,9 @@ impl Used {
             // A share cannot span two devices, so what is left over on each is of no use.
             Resource::Gpus => {
                 let share = request.gpu_share().0;
-                self.free_gpus(capacity).map(|(_, free)| u64::from(free - free % share)).sum()
+                self.free_gpus_for(capacity, request)
+                    .map(|(_, free)| u64::from(free - free % share))
+                    .sum()
             }
             _ => self.free(capacity, resource),
         };
@@ -127,8 +147,9 @@ impl Used {
         })
     }
 
-    /// Chooses GPUs for this many tasks, or as many GPUs as there is room for. A share goes to the
-    /// fullest device with room for it, which keeps whole ones free.
+    /// Chooses GPUs for this many tasks, or as many GPUs as there is room for. Whole ones are the
+    /// best linked. A share goes to the fullest device with room for it, which keeps whole ones
+    /// free.
     pub fn choose_gpus(
         &self,
         capacity: &impl Capacity,
@@ -139,7 +160,13 @@ impl Used {
         let Some(wanted) = request.total(tasks, 1).gpus.0.checked_div(share) else {
             return Vec::new();
         };
-        let mut devices = Vec::from_iter(self.free_gpus(capacity));
+        let mut devices = Vec::from_iter(self.free_gpus_for(capacity, request));
+        if let (Gpus::DEVICE, known @ [_, _, ..]) = (share, capacity.devices()) {
+            let is_free = |&at: &usize| devices.contains(&(&known[at].id, share));
+            let chosen =
+                best_linked(known, (0..known.len()).filter(is_free).collect(), wanted as usize);
+            return chosen.into_iter().map(|at| known[at].id.clone()).collect();
+        }
         devices.sort_by_key(|(_, free)| *free);
         let shares = devices
             .into_iter()
@@ -196,7 +223,8 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::host::{Gpu, Offer};
+    use crate::gpu::Gpu;
+    use crate::host::Offer;
     use crate::units::Size;
 
     fn host(gpus: u32) -> Offer {

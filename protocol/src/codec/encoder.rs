@@ -264,6 +264,7 @@ impl RecordEncoder<'_, '_> {
         encoder.put(self.tag)?;
         encoder.out.push(0);
         let value_start = encoder.out.len();
+        let newest = encoder.newest;
         let written = value.serialize(&mut *encoder);
 
         let bytes = &encoder.out[value_start..];
@@ -271,6 +272,8 @@ impl RecordEncoder<'_, '_> {
         let is_zero = length <= ZEROS.len() && bytes.iter().all(|&byte| byte == 0);
         if (is_zero && written.is_ok()) || !encoder.admits(self.owner, self.tag) {
             encoder.out.truncate(field_start);
+            // The reader never sees the variants in a field that is left out.
+            encoder.newest = newest;
             return Ok(());
         }
         written?;

@@ -131,7 +131,8 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
     use serde::Deserialize;
-    use xce_model::host::{Gpu, Offer};
+    use xce_model::gpu::Gpu;
+    use xce_model::host::Offer;
     use xce_model::job::{JobOption, JobSpec};
     use xce_model::units::Size;
 
@@ -177,7 +178,7 @@ mod tests {
 
     #[test]
     fn an_older_reader_gets_no_newer_field_or_option() {
-        let gpu = Gpu { id: "0".into(), model: "A100".into(), mem: Size(80 << 30) };
+        let gpu = Gpu { model: "A100".into(), mem: Size(80 << 30), ..Gpu::named("0") };
         let offer = Offer { cpus: 4, gpus: vec![gpu], ..Offer::default() };
         let mut spec = JobSpec::command(["true"]).unwrap();
         spec.options.extend([JobOption::GpusPerNode(2), JobOption::Hold]);

@@ -12,6 +12,7 @@ use xce_model::identity::Role;
 
 use crate::codec::level::LEVEL;
 use xce_model::cluster::Candidate;
+use xce_model::gpu::GpuReading;
 use xce_model::host::Offer;
 use xce_model::job::{Environment, JobSpec, JobState, Options, Terminal};
 use xce_model::signal::Signal;
@@ -170,6 +171,8 @@ pub enum UpdateRequest {
     Offer(Offer),
     /// From an administrator: a shared resource's count, until its count in the file changes.
     Resource { name: String, host_group: Option<String>, count: u64 },
+    /// From a worker: what its GPUs are doing. Only the leader keeps this, and does not log it.
+    GpuReadings(Vec<GpuReading>),
 }
 
 /// A verb for several jobs, each of which succeeds or is refused by itself. The answer is

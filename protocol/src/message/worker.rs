@@ -12,7 +12,7 @@ use xce_model::host::Offer;
 use xce_model::job::paths::Destination;
 use xce_model::job::{Environment, JobSpec, Outcome, Roster, StopCause};
 use xce_model::signal::Signal;
-use xce_model::units::Size;
+use xce_model::units::{Gpus, Size};
 use xce_model::{AttemptId, IndexSet, JobId, Timestamp};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -98,6 +98,7 @@ pub struct JobLaunch {
     /// The queue's pre-exec runs before the job's own, and its post-exec after the job's own.
     pub queue_pre_exec: Option<String>,
     pub queue_post_exec: Option<String>,
+    pub gpu_idle_timeout: Option<Duration>,
 }
 
 /// The resources that one attempt is given. The worker goes by these, and not by the job's options.
@@ -114,6 +115,8 @@ pub struct Assignment {
     /// How many of the element's first attempts ended without starting. The attempt after those is
     /// the one that empties the output files.
     pub unstarted_attempts: u32,
+    /// How much the attempt has of each of `gpus`. The list is empty if it has them all whole.
+    pub gpu_shares: Vec<Gpus>,
 }
 
 /// A member's place in its job.
@@ -211,6 +214,9 @@ pub enum Action {
     SignalTasks(Signal),
     /// Sets a new limit of memory, for all of the member's tasks together.
     SetMemory(Size),
+    /// Moves the contents of the attempt's GPUs into this much host memory, and then suspends it.
+    /// [`Report::Offloaded`] answers, and `Resume` moves them back.
+    Offload(Size),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -278,4 +284,9 @@ pub enum Report {
     Draining,
     /// The worker's last report. The worker holds nothing, and exits once this is acknowledged.
     Leaving,
+    /// The host memory that the contents of the attempt's GPUs now take, or why it keeps them there.
+    Offloaded {
+        attempt: AttemptId,
+        result: Result<Size, String>,
+    },
 }

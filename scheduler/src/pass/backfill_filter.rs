@@ -4,6 +4,7 @@
 use xce_model::Timestamp;
 use xce_model::cluster::QueueConf;
 use xce_model::resources::ResourceRequest;
+use xce_model::units::Gpus;
 
 use super::Pass;
 use super::place::FEW_HOSTS;
@@ -30,11 +31,21 @@ struct Gap {
 struct Free {
     cpus: u32,
     mem: u64,
+    /// The most that is free of one GPU, and of all.
+    gpu_share: u32,
+    gpus: u32,
 }
 
 impl Free {
     fn covers(&self, request: &ResourceRequest) -> bool {
-        request.per_task.cpus <= self.cpus && request.per_task.mem.0 <= self.mem
+        let gpus = match request.has_unsized_share() {
+            true => 1,
+            false => request.per_task.gpus.0 + request.per_host.gpus.0,
+        };
+        request.per_task.cpus <= self.cpus
+            && request.per_task.mem.0 <= self.mem
+            && gpus <= self.gpus
+            && gpus.min(Gpus::DEVICE) <= self.gpu_share
     }
 }
 
@@ -56,6 +67,8 @@ impl Pass<'_> {
             let free = |used: &Used| Free {
                 cpus: offer.cpus.saturating_sub(used.resources.cpus),
                 mem: offer.mem.0.saturating_sub(used.resources.mem.0),
+                gpu_share: used.free_gpus(&**offer).map(|(_, free)| free).max().unwrap_or(0),
+                gpus: used.free_gpus(&**offer).map(|(_, free)| free).sum(),
             };
             let reservation =
                 self.reservations.iter().find(|reservation| reservation.room.host == id);

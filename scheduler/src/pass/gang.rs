@@ -6,6 +6,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use xce_model::AttemptId;
+use xce_model::cluster::Placement;
 use xce_model::job::Placements;
 use xce_model::scheduler_interface::{Decision, DemandId, ElasticBounds};
 use xce_model::shape::Shape;
@@ -24,22 +25,36 @@ pub struct NewElasticJob {
 }
 
 impl Pass<'_> {
-    /// The hosts with CPUs for a task, in the order that the shape's queue prefers.
-    fn hosts_with_free_cpus(&self, shape: &Shape) -> impl Iterator<Item = HostId> {
-        let placement =
-            self.scheduler.allocations.conf.queue(&shape.queue).map(|queue| queue.placement);
-        let cpus = least_cpus(shape);
-        self.scheduler.index.with_room(cpus, placement.unwrap_or_default(), None).map(|(.., id)| id)
+    /// The hosts that may have room for a task, in the order that the shape's queue prefers. Those with
+    /// GPUs come apart, if the queue keeps other work off them.
+    fn hosts_with_room(&self, shape: &Shape) -> (Vec<HostId>, Vec<HostId>) {
+        let placement = self
+            .scheduler
+            .allocations
+            .conf
+            .queue(&shape.queue)
+            .map(|queue| queue.placement)
+            .unwrap_or_default();
+        let by_cpus = self.scheduler.index.with_room(least_cpus(shape), placement, None);
+        let mut with_gpus = Vec::new();
+        if placement == Placement::Pack && self.scheduler.index.has_gpu_hosts() {
+            let best_last = self.rank_gpu_hosts(shape, 0).into_sorted_vec();
+            with_gpus.extend(best_last.into_iter().rev().map(|Reverse((.., id))| id));
+        }
+        (by_cpus.map(|(.., id)| id).collect(), with_gpus)
     }
 
     /// Starts a parallel job if all of its tasks fit now, and returns whether it did.
     pub(super) fn try_gang(&mut self, demand: DemandId, shape: &Arc<Shape>) -> bool {
         let distributor = Distributor::new(&self.scheduler.allocations, shape);
-        let distribution = distributor.distribute_now(
-            self.hosts_with_free_cpus(shape),
-            &self.reservations,
-            self.now,
-        );
+        let among = |hosts: &[HostId]| {
+            distributor.distribute_now(hosts.iter().copied(), &self.reservations, self.now)
+        };
+        let (plain, with_gpus) = self.hosts_with_room(shape);
+        let mut distribution = among(&plain);
+        if !distributor.is_enough(&distribution) && !with_gpus.is_empty() {
+            distribution = among(&[plain, with_gpus].concat());
+        }
         if !distributor.is_enough(&distribution) {
             return false;
         }
@@ -142,7 +157,10 @@ impl Pass<'_> {
                 .room_now(id, &self.reservations, self.now)
                 .min(allocations.hosts[id].tasks_allowed(shape, whole))
         };
-        let rooms = self.hosts_with_free_cpus(shape).map(|id| (id, room(id))).collect();
+        let (plain, with_gpus) = self.hosts_with_room(shape);
+        let mut hosts = [plain, with_gpus].concat();
+        distributor.keep_beside(whole, &mut hosts);
+        let rooms = hosts.into_iter().map(|id| (id, room(id))).collect();
         let mut pools = distributor.pools_now(&self.reservations, self.now);
         pools.held = allocations.pools_held_by(whole);
         let distribution = distributor.distribute_densely(bounds.room * each, rooms, pools);

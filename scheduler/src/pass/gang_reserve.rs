@@ -184,7 +184,8 @@ impl Pass<'_> {
             let oldest = host.allocations.values().map(|allocation| allocation.since).min();
             (distributor.room_with(id, &host.used) < room, !kept.contains(&id), Reverse(oldest))
         });
-        let preferred = Some(distributor.distribute(tasks, &rooms, distributor.unused_pools()));
+        let preferred =
+            Some(distributor.distribute(tasks, rooms.clone(), distributor.unused_pools()));
         let distribution = preferred.filter(|distribution| distributor.is_enough(distribution));
         let mut distribution = distribution.unwrap_or_else(|| {
             distributor.distribute_densely(tasks, rooms, distributor.unused_pools())

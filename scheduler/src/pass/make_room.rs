@@ -11,9 +11,9 @@ use xce_model::scheduler_interface::{Activity, Allocation, Decision};
 use super::Pass;
 use super::order::Turn;
 use super::place::HostSearch;
-use crate::distribution::Distributor;
+use crate::distribution::{Distribution, Distributor, HostTasks};
 use crate::reservation::ReservationKind;
-use xce_model::allocations::HostId;
+use xce_model::allocations::{HostId, PoolUse};
 use xce_model::resources::Used;
 
 /// The less urgent elastic jobs, each with the members that it can still do without.
@@ -32,6 +32,7 @@ struct HostEvictions {
     used: Used,
 }
 
+#[derive(Clone)]
 struct VictimSelector<'a> {
     pass: &'a Pass<'a>,
     distributor: Distributor<'a>,
@@ -78,7 +79,10 @@ impl Pass<'_> {
         }
         match preempt {
             None => false,
-            Some(how) if !is_parallel => self.preempt_for(turn, how, search),
+            Some(how) if !is_parallel => {
+                self.preempt_for(turn, how, search)
+                    || (how == Preempt::Suspend && self.offload_for(turn, search))
+            }
             Some(Preempt::Requeue) => self.displace(turn, surpluses, preempt, search),
             // The job starts at once on lent CPUs, so it cannot wait for members to leave.
             Some(Preempt::Suspend) => self.displace(turn, Surpluses::new(), preempt, search),
@@ -99,7 +103,7 @@ impl Pass<'_> {
         if lends && shape.request.exclusive {
             return false;
         }
-        let mut selector = VictimSelector { pass: self, distributor, surpluses, preempt };
+        let selector = VictimSelector { pass: self, distributor, surpluses, preempt };
         let since = if shape.layout.is_some() { 0 } else { search.since };
         let hosts = self
             .scheduler
@@ -113,25 +117,23 @@ impl Pass<'_> {
             |id: HostId| allocations.hosts[id].allocations.keys().map(|other| other.member).max();
         hosts.sort_by_cached_key(|&(id, free)| (Reverse(free), Reverse(youngest(id)), id));
 
-        let tasks = distributor.layout.least_tasks();
-        let mut deficit = hosts.iter().fold(tasks, |left, (_, free)| left.saturating_sub(*free));
-        let (free, mut all_evictions) = (BTreeMap::from_iter(hosts.iter().copied()), Vec::new());
-        let claim = |id, least: u32, most: u32| {
-            let (count, evictions) =
-                selector.clear(id, least, most.min(free[&id] + deficit).max(least))?;
-            deficit = deficit.saturating_sub(count.saturating_sub(free[&id]));
-            all_evictions.push(evictions);
-            Some(count)
+        let pools = distributor.pools_now(&self.reservations, self.now);
+        let plan = |hosts: &HostTasks| selector.clone().clear_among(hosts, pools.clone());
+        let domains = distributor.allowed_domains(&hosts);
+        let plans = domains
+            .iter()
+            .map(plan)
+            .filter(|(distribution, _)| distributor.is_enough(distribution));
+        let victims = |all: &[HostEvictions]| all.iter().map(|it| it.victims.len()).sum::<usize>();
+        let Some((distribution, all_evictions)) = plans.min_by_key(|(_, all)| victims(all)) else {
+            return false;
         };
-        let shared_used = distributor.pools_now(&self.reservations, self.now);
-        let distribution =
-            distributor.distribute_by(tasks, hosts.iter().map(|(id, _)| *id), shared_used, claim);
         let is_stopping = |other: &Allocation| other.activity == Activity::Stopping;
         let is_clearing = all_evictions.iter().any(|evictions| !evictions.victims.is_empty())
             || distribution.shares.iter().any(|(id, _)| {
                 !lends && allocations.hosts[*id].allocations.values().any(is_stopping)
             });
-        if !distributor.is_enough(&distribution) || !is_clearing {
+        if !is_clearing {
             return false;
         }
 
@@ -252,6 +254,27 @@ impl VictimSelector<'_> {
             )
         });
         victims
+    }
+
+    /// Clears room for the job on these hosts, each of which comes with the tasks that fit there already.
+    fn clear_among(
+        mut self,
+        hosts: &HostTasks,
+        pools: PoolUse,
+    ) -> (Distribution, Vec<HostEvictions>) {
+        let (distributor, tasks) = (self.distributor, self.distributor.layout.least_tasks());
+        let mut deficit = hosts.iter().fold(tasks, |left, (_, free)| left.saturating_sub(*free));
+        let (free, mut all_evictions) = (BTreeMap::from_iter(hosts.iter().copied()), Vec::new());
+        let claim = |id, least: u32, most: u32| {
+            let (count, evictions) =
+                self.clear(id, least, most.min(free[&id] + deficit).max(least))?;
+            deficit = deficit.saturating_sub(count.saturating_sub(free[&id]));
+            all_evictions.push(evictions);
+            Some(count)
+        };
+        let distribution =
+            distributor.distribute_by(tasks, hosts.iter().map(|(id, _)| *id), pools, claim);
+        (distribution, all_evictions)
     }
 
     /// Clears room for `most` tasks on the host or, if that cannot be done, for at least `least`.

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use xce_model::AttemptId;
 use xce_model::cluster::Placement;
 use xce_model::resources::Grant;
-use xce_model::scheduler_interface::{Activity, Allocation, Decision, DemandId};
+use xce_model::scheduler_interface::{Allocation, Decision, DemandId};
 use xce_model::shape::Shape;
 
 use super::Pass;
+use super::pack_gpus::RankedHosts;
 use crate::host_index::RoomKey;
 use crate::reservation::end_if_started;
 use crate::shape_classes::{Class, ClassId};
@@ -28,6 +29,8 @@ pub struct HostSearch {
     /// An obstacle that stamps do not track, such as a shared resource, was in the way. A failure
     /// then says nothing about later passes.
     inconclusive: bool,
+    /// The hosts with GPUs are ranked when the first element needs one.
+    pub gpu_hosts: Option<RankedHosts>,
 }
 
 impl HostSearch {
@@ -36,11 +39,11 @@ impl HostSearch {
         let shape = &class.shape;
         let inconclusive = shape.avoid.is_some()
             || (shape.layout.is_some() && shape.request.names().next().is_some());
-        Self { since: class.checked, avoid, last: None, inconclusive }
+        Self { since: class.checked, avoid, last: None, inconclusive, gpu_hosts: None }
     }
 
     pub fn anywhere() -> Self {
-        Self { since: 0, avoid: None, last: None, inconclusive: false }
+        Self { since: 0, avoid: None, last: None, inconclusive: false, gpu_hosts: None }
     }
 }
 
@@ -67,9 +70,28 @@ impl Pass<'_> {
             return None;
         }
         let placement = class.queue.map(|queue| allocations.conf.queues[queue].placement)?;
+        if placement == Placement::Spread || !index.has_gpu_hosts() {
+            return self.find_host_by_cpus(shape, placement, search);
+        }
+        // Work without GPUs goes to their hosts only when no other has room.
+        let plain = match shape.request.gpu_share().0 {
+            0 => self.find_host_by_cpus(shape, placement, search),
+            _ => None,
+        };
+        plain.or_else(|| self.find_gpu_host(shape, search))
+    }
+
+    fn find_host_by_cpus(
+        &self,
+        shape: &Shape,
+        placement: Placement,
+        search: &mut HostSearch,
+    ) -> Option<(HostId, Grant)> {
+        let (index, cpus) = (&self.scheduler.index, least_cpus(shape));
         let (since, last) = (search.since, search.last);
         let mut attempt = |key: RoomKey| Some((key, self.try_host(shape, key.2, search)?));
-        let roomy = |id| index.room_key(id).filter(|(free, ..)| *free >= cpus);
+        let is_searched = |id| placement == Placement::Spread || index.gpu_room(id).is_none();
+        let roomy = |id| index.room_key(id).filter(|(free, ..)| *free >= cpus && is_searched(id));
 
         let found = if index.fresh(since).nth(FEW_HOSTS).is_none() {
             let fitting = index.fresh(since).filter_map(roomy).filter_map(attempt);
@@ -158,8 +180,10 @@ impl Pass<'_> {
         scheduler.users.charge_start(&mut self.shares, user, grant.resources.cpus);
         scheduler.index.take_turn(id);
         let host = scheduler.allocations.hosts[id].name.clone();
-        let (shape, since, activity) = (shape.clone(), self.now, Activity::Running);
-        self.allocate_on_trial(id, Allocation { attempt, host, shape, grant, since, activity });
+        self.allocate_on_trial(
+            id,
+            Allocation::started(attempt, host, shape.clone(), grant, self.now),
+        );
     }
 
     /// Records that a class fits nowhere now. Returns whether some host could take it later.

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use xce_model::cluster::Preempt;
-use xce_model::resources::{Grant, ResourceRequest};
+use xce_model::resources::ResourceRequest;
 use xce_model::scheduler_interface::{Activity, Allocation, Decision, DemandId};
 use xce_model::shape::Shape;
 use xce_model::{AttemptId, Timestamp};
@@ -17,7 +17,7 @@ use xce_model::allocations::HostId;
 use xce_model::resources::Used;
 
 /// The most hosts that are compared in the search for the cheapest victims.
-const HOSTS_COMPARED: usize = 32;
+pub const HOSTS_COMPARED: usize = 32;
 
 /// How a job can be made to fit on one host.
 struct PreemptionPlan {
@@ -180,31 +180,25 @@ impl Pass<'_> {
         preempted
     }
 
-    /// Resumes the preempted attempts of at least this priority, or reserves their CPUs if those
-    /// are still in use.
+    /// Resumes the preempted attempts of at least this priority, or reserves what they have lent if
+    /// that is still in use.
     pub(super) fn resume_down_to(&mut self, preempted: &mut Vec<PreemptedAttempt>, priority: i32) {
         while let Some((_, Reverse(attempt), id)) = preempted.pop_if(|(own, ..)| *own >= priority) {
             let allocations = &self.scheduler.allocations;
             let (host, victim) =
                 (&allocations.hosts[id], allocations.hosts[id].allocations[&attempt].clone());
-            let cpus = Grant::of_cpus(victim.grant.resources.cpus);
-            if host.free_cpus() >= cpus.resources.cpus {
+            let lent = victim.lent();
+            if allocations.has_room_for(&lent, host, &host.used) {
                 for reservation in &mut self.reservations {
-                    reservation.room.admit(id, &cpus, &[], Timestamp::NEVER);
+                    reservation.room.admit(id, &lent, &[], Timestamp::NEVER);
                 }
                 self.decisions.push(Decision::Resume { attempt });
                 self.allocate_on_trial(id, Allocation { activity: Activity::Running, ..victim });
             } else {
-                let request = ResourceRequest { per_task: cpus.resources, ..Default::default() };
-                let used = host.used.clone();
-                let room = ReservedRoom::for_tasks(
-                    allocations,
-                    (id, 1),
-                    &request,
-                    Timestamp::NEVER,
-                    used,
-                    &[],
-                );
+                let mut used = host.used.clone();
+                used.add(&lent);
+                let room =
+                    ReservedRoom { host: id, start: Timestamp::NEVER, used, shared: Vec::new() };
                 let demand = DemandId { job: attempt.job, variant: 0 };
                 self.reservations.push(JobReservation {
                     demand,

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use xce_model::JobId;
+use xce_model::cluster::Placement;
 use xce_model::scheduler_interface::{Activity, Decision, PrefetchQueue};
 use xce_model::shape::Shape;
 
@@ -74,11 +75,8 @@ impl Pass<'_> {
             }
         }
         let has_room = |shape: &Shape| {
-            let mut hosts = self.scheduler.index.with_room(
-                shape.request.per_task.cpus,
-                Default::default(),
-                None,
-            );
+            let cpus = shape.request.per_task.cpus;
+            let mut hosts = self.scheduler.index.with_room(cpus, Placement::Spread, None);
             hosts.any(|(.., id)| self.try_host(shape, id, &mut HostSearch::anywhere()).is_some())
         };
         let idle_elsewhere = longest

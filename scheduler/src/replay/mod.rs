@@ -13,9 +13,7 @@ use std::time::Duration;
 use xce_model::cluster::{ClusterConf, Policy, QueueConf};
 use xce_model::host::{HostState, Offer};
 use xce_model::resources::{ResourceRequest, Resources};
-use xce_model::scheduler_interface::{
-    Activity, Allocation, Change, Decision, Demand, DemandId, UserUsage,
-};
+use xce_model::scheduler_interface::{Allocation, Change, Decision, Demand, DemandId, UserUsage};
 use xce_model::shape::Shape;
 use xce_model::{AttemptId, JobId, Timestamp};
 
@@ -188,16 +186,11 @@ impl<'a> SimulatedCluster<'a> {
                     .allocations
                     .admit_element(&shape, 0, now)
                     .expect("the scheduler decides only what fits");
-                let (attempt, host, activity) = (attempt(position), HOST.into(), Activity::Running);
+                let (attempt, host) = (attempt(position), HOST.into());
                 self.scheduler.handle(&Change::DemandRemoved(demand));
-                self.scheduler.handle(&Change::Allocated(Allocation {
-                    attempt,
-                    host,
-                    shape,
-                    grant,
-                    since: now,
-                    activity,
-                }));
+                self.scheduler.handle(&Change::Allocated(Allocation::started(
+                    attempt, host, shape, grant, now,
+                )));
                 self.starts[position] = Some(now);
                 self.ends.push(Reverse((now + self.jobs[position].run, position)));
             }

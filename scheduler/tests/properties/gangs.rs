@@ -53,13 +53,10 @@ impl Site {
                 );
                 let grant = grant.expect("the controller would refuse this");
                 self.attempts += 1;
-                let (attempt, since) = (AttemptId { member: self.attempts, ..whole }, self.now);
-                let (host, shape, activity) = (host.clone(), shape.clone(), Activity::Running);
-                self.add_running(
-                    Allocation { attempt, host, shape, grant, since, activity },
-                    slots,
-                    end,
-                );
+                let attempt = AttemptId { member: self.attempts, ..whole };
+                let allocation =
+                    Allocation::started(attempt, host.clone(), shape.clone(), grant, self.now);
+                self.add_running(allocation, slots, end);
             }
         }
         self.publish_bounds(whole);

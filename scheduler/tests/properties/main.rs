@@ -14,7 +14,7 @@ use proptest::test_runner::RngSeed;
 use site::Site;
 use xce_model::Timestamp;
 use xce_model::cluster::{ClusterConf, Placement, Policy, Preempt, QueueConf, ResourceConf};
-use xce_model::host::Gpu;
+use xce_model::gpu::Gpu;
 use xce_model::host::Offer;
 use xce_model::job::{Layout, Requirement};
 use xce_model::resources::{ResourceRequest, Resources};
@@ -39,14 +39,16 @@ fn seconds(range: std::ops::Range<u64>) -> impl Strategy<Value = Duration> {
 
 /// Clusters of one host up to more hosts than a search ever tries directly.
 fn hosts() -> impl Strategy<Value = Vec<Offer>> {
-    let host =
-        (1..9u32, 1..9u64, 0..3u32, any::<bool>()).prop_map(|(cpus, mem, gpus, fast)| Offer {
+    let host = (1..9u32, 1..9u64, 0..3u32, any::<[bool; 2]>()).prop_map(
+        |(cpus, mem, gpus, [fast, offloads_gpus])| Offer {
+            offloads_gpus,
             cpus,
-            mem: Size(mem),
+            mem: Size(mem << 30),
             gpus: (0..gpus).map(|id| Gpu::named(id.to_string())).collect(),
             labels: BTreeMap::from([("fast".into(), fast.to_string())]),
             ..Offer::default()
-        });
+        },
+    );
     prop_oneof![4 => prop::collection::vec(host.clone(), 1..5), 1 => prop::collection::vec(host, 18..24)]
 }
 
@@ -58,13 +60,16 @@ fn request() -> impl Strategy<Value = ResourceRequest> {
         prop::option::weighted(0.5, select(vec![(1, 0), (2, 0), (3, 0), (0, 1), (0, 3)]));
     (1..7u32, mem, gpus, licences).prop_map(|(cpus, mem, gpus, counts)| {
         let (gpus, counts) = (gpus.unwrap_or_default(), counts.unwrap_or_default());
-        let amounts =
-            |mem, gpus| Resources { mem: Size(mem), gpus: Gpus(gpus), ..Resources::default() };
+        let amounts = |mem: u64, gpus| Resources {
+            mem: Size(mem << 30),
+            gpus: Gpus(gpus),
+            ..Resources::default()
+        };
         ResourceRequest {
             per_task: Resources { cpus, named: licences_of(counts.0), ..amounts(mem.0, gpus.0) },
             per_host: amounts(mem.1, gpus.1),
             per_job: licences_of(counts.1),
-            exclusive: false,
+            ..ResourceRequest::default()
         }
     })
 }

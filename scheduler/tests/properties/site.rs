@@ -10,6 +10,7 @@ use xce_model::host::{HostState, Offer};
 use xce_model::resources::Resources;
 use xce_model::scheduler_interface::{Activity, Allocation, Change, Decision, Demand, DemandId};
 use xce_model::shape::Shape;
+use xce_model::units::Size;
 use xce_model::{AttemptId, JobId, Timestamp};
 use xce_scheduler::Scheduler;
 
@@ -22,6 +23,31 @@ pub struct Running {
     /// When the job ends, or `None` while it is suspended.
     pub end: Option<Timestamp>,
     left: Duration,
+    /// When the worker answers the order to lend the job's GPUs.
+    answer: Option<Timestamp>,
+}
+
+impl Running {
+    fn suspend(&mut self, activity: Activity, now: Timestamp) {
+        self.left = self.end.take().unwrap().since(now);
+        self.allocation.activity = activity;
+    }
+
+    /// The driver fails on every third job.
+    fn answer_offload(&mut self, now: Timestamp) {
+        self.answer = None;
+        if self.allocation.activity != Activity::Offloading {
+            return;
+        }
+        if self.allocation.attempt.index.is_multiple_of(3) {
+            let allocation = &mut self.allocation;
+            (allocation.activity, allocation.offloaded, allocation.keeps_gpus) =
+                (Activity::Running, Size(0), true);
+        } else {
+            self.allocation.offloaded.0 /= 2;
+            self.suspend(Activity::Offloaded, now);
+        }
+    }
 }
 
 pub struct Site {
@@ -87,7 +113,7 @@ impl Site {
     }
 
     pub fn next_end(&self) -> Option<Timestamp> {
-        self.running.iter().filter_map(|running| running.end).min()
+        self.running.iter().flat_map(|running| [running.end, running.answer]).flatten().min()
     }
 
     /// Moves the clock, which must not pass [`Site::next_end`], and ends what is due.
@@ -105,6 +131,11 @@ impl Site {
             } else if allocation.activity == Activity::Stopping {
                 self.add_waiting(allocation.attempt.job, 1);
             }
+        }
+        let answered = self.running.iter().filter(|it| it.answer.is_some_and(|at| at <= now));
+        for attempt in Vec::from_iter(answered.map(|running| running.allocation.attempt)) {
+            self.edit(attempt, |running| running.answer_offload(now));
+            self.audit();
         }
     }
 
@@ -148,14 +179,20 @@ impl Site {
                 (running.allocation.activity, running.end) =
                     (Activity::Stopping, Some(now + STOP_TIME));
             }),
-            Decision::Preempt { attempt, how: Preempt::Suspend } => self.edit(attempt, |running| {
-                running.left = running.end.take().unwrap().since(now);
-                running.allocation.activity = Activity::Preempted;
+            Decision::Preempt { attempt, how: Preempt::Suspend } => {
+                self.edit(attempt, |running| running.suspend(Activity::Preempted, now))
+            }
+            Decision::Offload { attempt, room } => self.edit(attempt, |running| {
+                let allocation = &mut running.allocation;
+                assert!(allocation.activity == Activity::Running && !allocation.keeps_gpus);
+                (allocation.activity, allocation.offloaded) = (Activity::Offloading, room);
+                running.answer = Some(now + STOP_TIME);
             }),
             Decision::Resume { attempt } => {
                 let run = self.jobs[attempt.job.0 as usize].1;
                 self.edit(attempt, |running| {
                     running.end = Some(now + running.left);
+                    running.allocation.offloaded = Size(0);
                     (running.allocation.activity, running.allocation.since) =
                         (Activity::Running, now - (run - running.left));
                 });
@@ -174,14 +211,7 @@ impl Site {
             .admit_element(&shape, allocations.id(host).unwrap(), self.now)
             .expect("the controller would refuse this");
         let attempt = self.begin(job);
-        let allocation = Allocation {
-            attempt,
-            host: host.into(),
-            shape,
-            grant,
-            since: self.now,
-            activity: Activity::Running,
-        };
+        let allocation = Allocation::started(attempt, host.into(), shape, grant, self.now);
         self.add_running(allocation, 1, self.now + run);
     }
 
@@ -195,7 +225,13 @@ impl Site {
 
     pub fn add_running(&mut self, allocation: Allocation, slots: u32, end: Timestamp) {
         self.scheduler.handle(&Change::Allocated(allocation.clone()));
-        self.running.push(Running { allocation, slots, end: Some(end), left: end.since(self.now) });
+        self.running.push(Running {
+            allocation,
+            slots,
+            end: Some(end),
+            left: end.since(self.now),
+            answer: None,
+        });
     }
 
     pub fn edit(&mut self, attempt: AttemptId, edit: impl FnOnce(&mut Running)) {
@@ -229,7 +265,7 @@ impl Site {
         let distinct = || self.running.iter().map(|running| &running.allocation);
         for (name, offer) in &self.hosts {
             let here = || all().filter(|allocation| allocation.host == *name);
-            let awake = |a: &&Allocation| a.host == *name && a.activity != Activity::Preempted;
+            let awake = |a: &&Allocation| a.host == *name && !a.activity.is_preempted();
             assert!(
                 all().filter(awake).map(|a| a.shape.request.per_task.cpus).sum::<u32>()
                     <= offer.cpus,
@@ -245,7 +281,9 @@ impl Site {
                 let request = &it.allocation.shape.request;
                 amount(&request.per_task) * u64::from(it.slots) + amount(&request.per_host)
             };
-            let mem: u64 = running_here().map(|it| asked(it, |each| each.mem.0)).sum();
+            let mem: u64 = running_here()
+                .map(|it| asked(it, |each| each.mem.0) + it.allocation.offloaded.0)
+                .sum();
             assert!(mem <= offer.mem.0, "memory on {name}");
             for running in running_here() {
                 let Allocation { shape, grant, .. } = &running.allocation;
@@ -255,7 +293,9 @@ impl Site {
                 assert!(is_fraction || shares().all(|share| share == 1000), "a GPU is split");
             }
             for device in &offer.gpus {
-                let shares = running_here().flat_map(|it| &it.allocation.grant.gpus);
+                let holders =
+                    running_here().filter(|it| it.allocation.activity != Activity::Offloaded);
+                let shares = holders.flat_map(|it| &it.allocation.grant.gpus);
                 let load: u32 = shares.filter(|it| it.id == device.id).map(|it| it.share.0).sum();
                 assert!(load <= 1000, "GPU {} on {name}", device.id);
             }

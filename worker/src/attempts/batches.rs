@@ -211,6 +211,7 @@ mod tests {
             time_limit: None,
             membership: None,
             unstarted_attempts: 0,
+            gpu_shares: Vec::new(),
         };
         Work { job_launch: Arc::new(super::super::tests::job_launch(1)), assignment }
     }

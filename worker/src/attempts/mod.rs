@@ -17,6 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use xce_model::job::{Ending, Outcome, StopCause};
+use xce_model::units::Size;
 use xce_model::{AttemptId, IndexSet, Timestamp};
 use xce_protocol::message::{Action, Assignment, JobLaunch, Order, Report};
 
@@ -211,6 +212,7 @@ impl AttemptTable {
             Action::Stop(cause) => self.end(attempt, Outcome::bare(Ending::Stopped(cause), now)),
             Action::Suspend => self.handle_suspended(attempt, true),
             Action::Resume => self.handle_suspended(attempt, false),
+            Action::Offload(_) => self.handle_offloaded(attempt, Err("it has not started".into())),
             _ => {}
         }
     }
@@ -258,6 +260,10 @@ impl AttemptTable {
             true => Report::Suspended { attempt },
             false => Report::Resumed { attempt },
         });
+    }
+
+    pub fn handle_offloaded(&mut self, attempt: AttemptId, result: Result<Size, String>) {
+        self.outbox.push(Report::Offloaded { attempt, result });
     }
 
     /// A launched attempt is over. `fault` is what went wrong with the host afterwards.

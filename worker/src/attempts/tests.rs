@@ -19,6 +19,7 @@ pub fn job_launch(job: u64) -> JobLaunch {
         token: Token { job: JobId(job), secret: 0 },
         queue_pre_exec: None,
         queue_post_exec: None,
+        gpu_idle_timeout: None,
     }
 }
 
@@ -30,6 +31,7 @@ fn assignment(cpus: u32) -> Assignment {
         time_limit: None,
         membership: None,
         unstarted_attempts: 0,
+        gpu_shares: Vec::new(),
     }
 }
 

@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use bstr::ByteSlice;
 use serde::{Deserialize, Serialize};
-use xce_model::job::Sink;
 use xce_model::job::paths::OutputOwner;
+use xce_model::job::{Options, Runtime, Sink};
 use xce_model::{AttemptId, Timestamp};
 use xce_protocol::message::{Assignment, JobLaunch};
 
 use crate::account::Owner;
+use crate::gpu::GpuView;
 use crate::journal::Segment;
 use crate::shepherd_id::ShepherdId;
 use crate::state_folder::StateFolder;
@@ -42,10 +43,16 @@ pub struct SiteSettings {
     /// The worker has a lifetime, so it runs in an allocation that may be taken away.
     pub is_in_allocation: bool,
     /// The host's container runtimes, with the path of each.
-    pub containers: Vec<(xce_model::job::Runtime, PathBuf)>,
+    pub containers: Vec<(Runtime, PathBuf)>,
 }
 
 impl SiteSettings {
+    /// The runtime that runs the job's image, with its path, if the job has an image and one will do.
+    pub fn runtime_for(&self, options: &Options) -> Option<&(Runtime, PathBuf)> {
+        options.image()?;
+        self.containers.iter().find(|(runtime, _)| runtime.suits(options))
+    }
+
     /// Whether the job is a function with no script to run and no stream to pump around each call.
     pub fn runs_calls_alone(&self, job_launch: &JobLaunch) -> bool {
         let options = &job_launch.spec.options;
@@ -79,6 +86,7 @@ pub struct Launch {
     pub segment: Segment,
     /// The CPUs to pin the attempt to. With none, the affinity stays as it is.
     pub cpus: Vec<usize>,
+    pub gpus: GpuView,
     /// Another element is likely to follow at once, so the shepherd keeps a sandbox that this one
     /// leaves untouched.
     pub expects_next: bool,

@@ -14,8 +14,10 @@ use bstr::BString;
 use serde::{Deserialize, Serialize};
 use xce_model::AttemptId;
 use xce_model::job::{Outcome, Roster};
+use xce_model::units::Size;
 use xce_protocol::message::{Action, Answer, InputData, JobLaunch, StepRequest};
 
+use crate::gpu::Sample;
 pub use launch::{Launch, Setup, SiteSettings};
 pub use socket::{Channel, is_trusted};
 
@@ -77,6 +79,8 @@ pub enum Command {
     },
     /// The attempt has claimed no memory, and must end because the host has none to spare.
     GiveWay,
+    /// What all of the host's GPUs have done since the last such command.
+    GpuSamples(Vec<Sample>),
 }
 
 /// A message from a shepherd.
@@ -119,6 +123,8 @@ pub enum Notice {
         cause: String,
         variables: Vec<BString>,
     },
+    /// The answer to [`Action::Offload`].
+    Offloaded(Result<Size, String>),
 }
 
 /// Whether the action is one that needs a process to get it, and is never sent again.

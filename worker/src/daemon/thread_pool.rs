@@ -14,6 +14,13 @@ pub struct Mailbox<T> {
     pub waker: Waker,
 }
 
+impl<T> Mailbox<T> {
+    pub fn post(&self, result: T) {
+        // Sending and waking fail only when the loop is gone.
+        let _ = (self.sender.send(result), self.waker.wake());
+    }
+}
+
 /// A pool that grows as it is needed.
 pub struct ThreadPool<T> {
     mailbox: Arc<Mailbox<T>>,
@@ -34,8 +41,7 @@ impl<T: Send + 'static> ThreadPool<T> {
         let task = move || {
             let result = task();
             unfinished.fetch_sub(1, SeqCst);
-            // Sending and waking fail only when the loop is gone.
-            let _ = (mailbox.sender.send(result), mailbox.waker.wake());
+            mailbox.post(result);
         };
         let all_are_busy = self.unfinished.fetch_add(1, SeqCst) >= self.threads;
         if all_are_busy && self.threads < self.most_threads {

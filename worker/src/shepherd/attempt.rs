@@ -17,6 +17,7 @@ use super::control::Control;
 use super::error_log::ErrorLog;
 use super::flow_step::FlowStep;
 use super::function_process::FunctionProcess;
+use super::gpu_watch::GpuWatch;
 use super::member_files::MemberFiles;
 use super::part::{ExitSummary, NO_PROCESS, Part};
 use super::process::prepared_job::{PreparedJob, as_path, c_string};
@@ -31,6 +32,7 @@ use super::{Shepherd, memory};
 use crate::account::Account;
 use crate::cgroup::{self, JobCgroup};
 use crate::channel::{Launch, Notice, Setup};
+use crate::device_masks::DeviceMasks;
 use crate::runtime_folder::{self, Scratch, Spare};
 
 /// A sandbox is handed on only after a job shorter than this. Beside a longer job, a new sandbox
@@ -56,6 +58,7 @@ pub struct Attempt<'a> {
     pub(super) null: &'a File,
     kept: &'a mut Option<Sandbox>,
     spare: &'a Spare,
+    masks: &'a mut DeviceMasks,
     pub(super) prepared: &'a PreparedJob,
     pub(super) launch: &'a Launch,
     pub(super) runner: Runner<'a>,
@@ -83,10 +86,12 @@ impl<'a> Attempt<'a> {
             spawner,
             kept,
             spare,
+            masks,
             ..
         } = shepherd;
         let mut control =
             Control::new(socket, switch, lease, &launch.assignment, setup.site.kill_grace);
+        control.gpus = GpuWatch::new(&launch.gpus, prepared.job_launch.gpu_idle_timeout);
         control.may_rerun = prepared.job_launch.spec.options.is_requeueable();
         Self {
             setup,
@@ -95,6 +100,7 @@ impl<'a> Attempt<'a> {
             null,
             kept,
             spare,
+            masks,
             prepared,
             launch,
             runner: Runner { prepared, launch, spawner, journal, control, has_begun: false },
@@ -145,6 +151,7 @@ impl<'a> Attempt<'a> {
             }
         }
         self.finish_spools();
+        self.outcome.gpu_use = self.runner.control.gpus.used.map(Box::new);
         self.outcome.ended_at = Timestamp::now();
         (self.outcome, fault)
     }
@@ -170,6 +177,7 @@ impl<'a> Attempt<'a> {
     fn run_as_owner(&mut self) -> Result<(), Ending> {
         let (prepared, attempt) = (self.prepared, self.launch.attempt);
         self.runner.await_runnable()?;
+        self.hide_devices(&self.launch.gpus.hidden)?;
         if !self.launch.runs_command() {
             return self.hold_slots();
         }
@@ -283,6 +291,7 @@ impl<'a> Attempt<'a> {
         let part = Part::Job {
             options: &self.prepared.job_launch.spec.options,
             cgroup: sandbox.cgroup.as_ref(),
+            errors: None,
         };
         // There is no process to note in the journal. A sweep finds the tasks by their marker.
         self.runner.has_begun = true;
@@ -370,14 +379,22 @@ impl<'a> Attempt<'a> {
             spawned = self.runner.spawn(&image, Spawner::spawn);
         }
         let unique_pid = spawned.map_err(|failure| self.runner.ending_for(failure, &image))?;
-        let mut summary = self
-            .runner
-            .watch(unique_pid, Part::Job { options: &prepared.job_launch.spec.options, cgroup });
+        let mut summary = self.runner.watch(
+            unique_pid,
+            Part::Job {
+                options: &prepared.job_launch.spec.options,
+                cgroup,
+                errors: streams.errors(),
+            },
+        );
         if summary.cut_short.is_none() {
             let run_time = self.runner.control.clock.elapsed(Instant::now());
             let is_in_allocation = self.setup.site.is_in_allocation;
             summary.cut_short = self.runner.eviction(summary.exit, run_time, is_in_allocation);
             summary.run_time = Some(run_time);
+        }
+        if summary.cut_short.is_none() && summary.exit != Some(Exit::Code(0)) {
+            summary.cut_short = self.runner.gpu_failure();
         }
         if let Some(wrapper) =
             wrapper.filter(|_| !summary.ended_cleanly || summary.exit != Some(Exit::Code(0)))
@@ -425,6 +442,12 @@ impl<'a> Attempt<'a> {
             account: self.setup.owner.as_ref(),
             cgroup: None,
         }
+    }
+
+    pub(super) fn hide_devices(&mut self, files: &[PathBuf]) -> Result<(), Ending> {
+        self.masks
+            .hide_only(files)
+            .map_err(|error| host_fault("cannot hide the other GPUs", &error))
     }
 }
 

@@ -9,6 +9,8 @@ use xce_protocol::message::{Action, Assignment, InputData, StepRequest};
 
 use super::control_socket::ControlSocket;
 use super::dead_mans_switch::DeadMansSwitch;
+use super::gpu_loan::GpuLoan;
+use super::gpu_watch::GpuWatch;
 use super::lease_check::LeaseCheck;
 use super::member_files::MemberFiles;
 use super::process::pump::Pump;
@@ -71,6 +73,8 @@ pub struct Control<'a> {
     pub usage_requests: Vec<u64>,
     /// The daemon wants the memory that the attempt uses without having claimed it.
     pub must_give_way: bool,
+    pub gpus: GpuWatch,
+    pub gpu_loan: GpuLoan,
 }
 
 impl<'a> Control<'a> {
@@ -101,6 +105,8 @@ impl<'a> Control<'a> {
             has_job_ended: false,
             usage_requests: Vec::new(),
             must_give_way: false,
+            gpus: GpuWatch::default(),
+            gpu_loan: GpuLoan::default(),
         }
     }
 
@@ -230,12 +236,16 @@ impl<'a> Control<'a> {
                 Command::Proceed => {}
                 Command::MoveToCpus { from, to } => super::affinity::move_descendants(&from, &to),
                 Command::GiveWay => self.must_give_way = true,
+                Command::GpuSamples(samples) => {
+                    let is_running = self.clock.running_since.is_some();
+                    self.gpus.handle_samples(&samples, std::process::id() as _, is_running);
+                }
             }
         }
     }
 
     /// Records an action's lasting effect, and says whether the action is more than a repeat.
-    fn record(&mut self, action: Action) -> bool {
+    pub fn record(&mut self, action: Action) -> bool {
         match action {
             // A stop is sent again after a reconnect, and must not then end the post-exec.
             Action::Stop(_) if self.stop == Some(StopCause::Superseded) => return false,
@@ -258,6 +268,11 @@ impl<'a> Control<'a> {
             }
             Action::SetTimeLimit(limit) => self.time_limit = Some(limit),
             Action::SetMemory(limit) => self.mem_limit = Some(limit),
+            Action::Offload(room) => {
+                if let Some(answer) = self.gpu_loan.handle_order(room) {
+                    self.tell(&Notice::Offloaded(answer));
+                }
+            }
             Action::Signal { .. }
             | Action::SignalTasks(_)
             | Action::Checkpoint

@@ -98,7 +98,7 @@ impl Attempt<'_> {
         };
 
         let options = &self.prepared.job_launch.spec.options;
-        let part = Part::Job { options, cgroup: sandbox.cgroup.as_ref() };
+        let part = Part::Job { options, cgroup: sandbox.cgroup.as_ref(), errors: None };
         let watch = self.runner.watcher(function_process.unique_pid, part);
         let mut summary = watch.run_until(|| function_process.has_finished(&mut run));
         if summary.cut_short.is_none() {

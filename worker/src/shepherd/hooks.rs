@@ -14,6 +14,7 @@ use super::process::host_fault;
 use super::process::prepared_job::{SHELL, c_string, variable};
 use super::process::spawn::{Failure, ProcessImage, Spawner};
 use super::process::streams::Streams;
+use crate::channel::Launch;
 use crate::site_script::{self, CapturedStderr};
 
 impl Attempt<'_> {
@@ -103,6 +104,8 @@ impl Attempt<'_> {
         let Some(script) = script.as_deref().map(c_string) else { return Ok(()) };
         let cannot_run = |error: io::Error| host_fault(&format!("cannot run the {what}"), &error);
         let stderr = CapturedStderr::new().map_err(cannot_run)?;
+        // The site's scripts see all of the host's devices, under their own ids.
+        self.hide_devices(&[])?;
         let own = site_script::worker_variables()
             .map(|(name, value)| c_string([name.as_bytes(), b"=", value.as_bytes()].concat()));
         let variables: Vec<_> = own.chain(self.site_script_variables()).collect();
@@ -135,7 +138,8 @@ impl Attempt<'_> {
     /// The variables that tell a site script about the attempt.
     pub(super) fn site_script_variables(&self) -> Vec<CString> {
         let mut variables = self.prepared.site_variables();
-        variables.extend(self.prepared.attempt_variables(self.launch, self.setup));
+        let unconfined = Launch { gpus: Default::default(), ..self.launch.clone() };
+        variables.extend(self.prepared.attempt_variables(&unconfined, self.setup));
         variables.extend(self.exit_code_variable());
         variables
     }

@@ -41,7 +41,7 @@ impl Attempt<'_> {
     ) -> Result<Option<Wrapper>, Ending> {
         let (prepared, options) = (self.prepared, &self.prepared.job_launch.spec.options);
         let Some(image) = options.image() else { return Ok(None) };
-        let found = self.setup.site.containers.iter().find(|(runtime, _)| runtime.suits(options));
+        let found = self.setup.site.runtime_for(options);
         let (runtime, program) = found.ok_or_else(|| {
             Ending::LaunchFailed(format!(
                 "{} has no container runtime for this image",

@@ -75,6 +75,7 @@ impl Attempt<'_> {
                 "the worker had no lease, and the job did not stay frozen".into()
             }
             (Ending::Stopped(cause), _) => explain_stop(*cause).into(),
+            (Ending::GpuOffence(offence), _) => format!("it {offence}"),
             _ => return None,
         })
     }
@@ -113,6 +114,7 @@ fn explain_stop(cause: StopCause) -> &'static str {
         StopCause::WorkerStopped => "the worker was stopped",
         StopCause::Resized => "this member had to leave the job",
         StopCause::JobOver => "another of its members ended",
+        StopCause::GpuFailed => "one of its GPUs failed",
         StopCause::Superseded => "the controller had given this attempt up with its host",
     }
 }
@@ -122,7 +124,7 @@ fn explain_stop(cause: StopCause) -> &'static str {
 fn may_precede_a_retry(ending: &Ending, options: &Options) -> bool {
     let has_retries = options.retries().is_some_and(|retries| retries > 0);
     match ending {
-        Ending::TimeLimit => has_retries,
+        Ending::TimeLimit | Ending::GpuOffence(_) => has_retries,
         Ending::OutOfMemory => {
             has_retries || options.mem_growth().is_some() || options.mem_auto().is_some()
         }

@@ -16,6 +16,8 @@ mod flow_step;
 mod freezer;
 mod function_call;
 mod function_process;
+mod gpu_loan;
+mod gpu_watch;
 pub mod health;
 mod hooks;
 mod in_container;
@@ -44,6 +46,7 @@ use xce_model::{IndexSet, Timestamp};
 
 use crate::account::Account;
 use crate::channel::{self, Command, Launch, Notice, Setup, ToShepherd};
+use crate::device_masks::DeviceMasks;
 use crate::journal::{self, Record};
 use crate::lease::LeaseFile;
 use crate::runtime_folder::Spare;
@@ -94,6 +97,7 @@ struct Shepherd {
     lease: LeaseFile,
     spawner: Spawner,
     pinned_to: Vec<usize>,
+    masks: DeviceMasks,
     kept: Option<Sandbox>,
     /// This field is dropped after `kept`, whose folder may become the spare as it is dropped.
     spare: Spare,
@@ -129,6 +133,7 @@ impl Shepherd {
             lease,
             spawner: Spawner::new(),
             pinned_to: Vec::new(),
+            masks: DeviceMasks::default(),
             kept: None,
             spare: Spare::new(&setup.site.runtime, setup.id),
             setup,

@@ -1,5 +1,6 @@
 //! The parts of an attempt, and how each of them ended.
 
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use xce_model::job::{Ending, Exit, FinishedCall, Options};
@@ -22,6 +23,8 @@ pub enum Part<'a> {
     Job {
         options: &'a Options,
         cgroup: Option<&'a JobCgroup>,
+        /// The job's error stream, for warnings.
+        errors: Option<BorrowedFd<'a>>,
     },
     /// A post-exec command, which has the rest of the time limit, but within these bounds.
     PostExec {

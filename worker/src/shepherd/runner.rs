@@ -14,6 +14,7 @@ use super::process::prepared_job::PreparedJob;
 use super::process::spawn::{Failure, ProcessImage, SpawnStage, Spawner};
 use super::watch::{EVICTION_WAIT, Watch};
 use crate::channel::Launch;
+use crate::gpu::SAMPLE_INTERVAL;
 use crate::journal::{self, Record};
 use crate::processes::UniquePid;
 
@@ -136,6 +137,20 @@ impl<'a> Runner<'a> {
             self.control.wait(Some(since + wait));
         }
         self.control.stop.filter(|&cause| cause == StopCause::WorkerStopped).map(Ending::Stopped)
+    }
+
+    /// The ending for a job that has failed because one of its GPUs has. A program can notice that
+    /// before the next round of samples does.
+    pub fn gpu_failure(&mut self) -> Option<Ending> {
+        let (round, until) = (self.control.gpus.rounds, Instant::now() + 2 * SAMPLE_INTERVAL);
+        while self.control.gpus.is_measured()
+            && self.control.gpus.rounds == round
+            && self.control.stop.is_none()
+            && Instant::now() < until
+        {
+            self.control.idle(Some(until));
+        }
+        self.control.gpus.verdict.take().filter(|it| *it == Ending::Stopped(StopCause::GpuFailed))
     }
 
     /// Waits until an attached job's last output is in its spools or has been read, and says whether

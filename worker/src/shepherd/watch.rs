@@ -5,6 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
+use xce_model::gpu::GpuOffence;
 use xce_model::job::{Ending, Exit, Options, StopCause};
 use xce_model::metrics::LiveUsage;
 use xce_model::signal::Broadcast;
@@ -13,7 +14,9 @@ use xce_protocol::message::{Action, Reply};
 
 use super::control::Control;
 use super::dead_mans_switch::SEARCH_PAUSES;
+use super::error_log::append_to_file;
 use super::freezer::Freezer;
+use super::gpu_loan::LoanStep;
 use super::memory::{self, Sampler};
 use super::part::{ExitSummary, NO_PROCESS, Part};
 use super::periodic::{Periodic, cpu_time};
@@ -66,9 +69,6 @@ pub struct Watch<'a, 'b> {
 impl<'a, 'b> Watch<'a, 'b> {
     pub fn new(control: &'a mut Control<'b>, part: Part<'a>, main: Pid) -> Self {
         let mem = control.mem_limit;
-        if let (Part::Job { cgroup: Some(cgroup), .. }, Some(limit)) = (part, mem) {
-            cgroup.raise_limit(limit);
-        }
         let is_sampled = !matches!(part, Part::SiteScript { .. });
         let now = Instant::now();
         let began = control.clock.elapsed(now);
@@ -153,7 +153,15 @@ impl<'a, 'b> Watch<'a, 'b> {
             let (_, usage) = *self.usage.get_or_insert_with(|| {
                 let (cpu_time, mem) = memory::present_use();
                 let run_time = self.control.clock.elapsed(now);
-                (now, LiveUsage { run_time, cpu_time: cpu_time + self.summary.cpu_time, mem })
+                (
+                    now,
+                    LiveUsage {
+                        run_time,
+                        cpu_time: cpu_time + self.summary.cpu_time,
+                        mem,
+                        gpu_use: self.control.gpus.used,
+                    },
+                )
             });
             self.control.tell(&Notice::Answered(ticket, Box::new(Ok(Reply::LiveUsage(usage)))));
         }
@@ -189,6 +197,10 @@ impl<'a, 'b> Watch<'a, 'b> {
                 -1 => return false,
                 // A child that has made us its tracer reports its stops too.
                 _ if libc::WIFSTOPPED(status) => continue,
+                pid if self.control.gpu_loan.is_helper(pid) => {
+                    self.control.gpu_loan.handle_exit(exit_of(ExitStatus::from_raw(status)));
+                    continue;
+                }
                 pid if pid == self.main && self.exit.is_none() => {
                     let run_time = self.control.clock.elapsed(Instant::now());
                     self.exit = Some((exit_of(ExitStatus::from_raw(status)), run_time));
@@ -259,13 +271,16 @@ impl<'a, 'b> Watch<'a, 'b> {
         let is_due = |time: Option<Instant>| time.is_some_and(|time| time <= now);
         let lease = self.follow_lease(now);
         self.pause_if_asked();
+        self.follow_gpus();
         self.keep_stopped(now);
         if self.group_searches.due <= now {
             let began = cpu_time();
             self.control.switch.cover_descendants();
             self.group_searches.restart(now, began);
         }
-        if self.is_out_of_memory(now) {
+        // The contents of lent GPUs are in the job's memory, and do not count against its limit.
+        let is_lending = self.control.gpu_loan.room().is_some();
+        if !is_lending && self.is_out_of_memory(now) {
             self.cut_short(Ending::OutOfMemory);
             self.kill();
         }
@@ -294,9 +309,53 @@ impl<'a, 'b> Watch<'a, 'b> {
             Phase::Terminating { until } => Some(until),
             Phase::Killing { again } => Some(again),
         };
-        let sample = self.sampler.as_ref().map(|sampler| sampler.samples.due);
+        let sample =
+            self.sampler.as_ref().filter(|_| !is_lending).map(|sampler| sampler.samples.due);
         let check = self.freezer.as_ref().map(|freezer| freezer.checks.due);
         [phase, lease, sample, check, Some(self.group_searches.due)].into_iter().flatten().min()
+    }
+
+    /// Acts on what the samples of the GPUs have shown, and takes a loan of them further.
+    fn follow_gpus(&mut self) {
+        if matches!(self.part, Part::SiteScript { .. }) {
+            return;
+        }
+        if let Some(ending) = self.control.gpus.verdict.take() {
+            let is_idle = matches!(ending, Ending::GpuOffence(GpuOffence::Idle(_)));
+            self.cut_short(ending);
+            if is_idle { self.terminate() } else { self.kill() }
+        }
+        let Part::Job { cgroup, errors, .. } = self.part else { return };
+        if let Some((errors, line)) = errors.zip(self.control.gpus.warning.take()) {
+            append_to_file(errors, &line);
+        }
+        if let (Some(cgroup), Some(limit)) = (cgroup, self.control.mem_limit) {
+            cgroup.raise_limit(Size(limit.0 + self.control.gpu_loan.room().unwrap_or_default().0));
+        }
+        while self.phase == Phase::Running
+            && let steps @ [_, ..] =
+                &self.control.gpu_loan.advance(&self.control.gpus, self.is_paused)[..]
+        {
+            for step in steps {
+                self.take_loan_step(step);
+            }
+        }
+    }
+
+    fn take_loan_step(&mut self, step: &LoanStep) {
+        let action = match step {
+            LoanStep::Answer(answer) => {
+                return self.control.tell(&Notice::Offloaded(answer.clone()));
+            }
+            LoanStep::Abandon => {
+                self.cut_short(Ending::Stopped(StopCause::Preempted));
+                return self.kill();
+            }
+            LoanStep::Suspend => Action::Suspend,
+            LoanStep::Resume => Action::Resume,
+        };
+        self.control.record(action);
+        self.act(action);
     }
 
     fn deadline(&self) -> Option<Instant> {
@@ -365,9 +424,6 @@ impl<'a, 'b> Watch<'a, 'b> {
         if let Some(sampler) = &mut self.sampler {
             sampler.limit = Some(limit);
             sampler.unclaimed = 0;
-        }
-        if let Part::Job { cgroup: Some(cgroup), .. } = self.part {
-            cgroup.raise_limit(limit);
         }
     }
 

@@ -8,11 +8,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use xce_model::gpu::GpuUse;
 use xce_model::job::{Ending, Layout, MemberInfo, Outcome, Roster, StopCause};
-use xce_model::resources::{Grant, Resources};
+use xce_model::resources::{Capacity, Grant, Resources};
 use xce_model::scheduler_interface::{Activity, Allocation, ElasticBounds};
 use xce_model::shape::Shape;
-use xce_model::units::Size;
+use xce_model::units::{Gpus, Size};
 use xce_model::{AttemptId, Timestamp};
 use xce_protocol::message::{Assignment, Membership};
 
@@ -48,6 +49,19 @@ pub struct Attempt {
     pub suspended_by_owner: Duration,
     /// The members have been given more memory than they started with.
     pub has_raised_mem: bool,
+    pub offload: Option<Offload>,
+    /// The GPU use of the members that have ended.
+    pub gpu_use: Option<Box<GpuUse>>,
+}
+
+/// How far the lending of an attempt's GPUs has come.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Offload {
+    /// The worker is moving their contents into at most this much host memory.
+    Ordered(Size),
+    Done(Size),
+    /// The attempt keeps its GPUs, and is not asked again.
+    Failed,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -180,6 +194,8 @@ impl Attempt {
             gang: gang.map(Box::new),
             suspended_by_owner: Duration::ZERO,
             has_raised_mem: false,
+            offload: None,
+            gpu_use: None,
         }
     }
 
@@ -286,6 +302,11 @@ impl Attempt {
         self.pause.map_or(now, |pause| pause.since).since(self.since + self.paused_for)
     }
 
+    /// Whether the attempt is neither paused, nor about to be for the sake of its GPUs.
+    pub fn may_pause(&self) -> bool {
+        self.pause.is_none() && !matches!(self.offload, Some(Offload::Ordered(_)))
+    }
+
     /// When the attempt's pause ends by itself, if it does.
     pub fn resumes_at(&self) -> Option<Timestamp> {
         let pause = self.pause?;
@@ -308,11 +329,17 @@ impl Attempt {
 
     /// The member as schedulers see it.
     pub fn allocation(&self, whole: AttemptId, member: &Member) -> Allocation {
+        let offloaded = match self.offload {
+            Some(Offload::Ordered(size) | Offload::Done(size)) => size,
+            _ => Size(0),
+        };
         let activity = match (self.pause, member.stop_cause) {
+            _ if matches!(self.offload, Some(Offload::Done(_))) => Activity::Offloaded,
             // A preempted member stays so while it stops, because another job now has its CPUs.
             (Some(Pause { preempted: true, .. }), _) => Activity::Preempted,
             (_, Some(_)) => Activity::Stopping,
             (Some(_), None) => Activity::Suspended,
+            (None, None) if !self.may_pause() => Activity::Offloading,
             (None, None) => Activity::Running,
         };
         let (mut shape, time_limit) = (self.shape.clone(), self.time_limit_of(member));
@@ -326,6 +353,8 @@ impl Attempt {
             grant: member.grant.clone(),
             since: member.since + member.paused_for,
             activity,
+            offloaded,
+            keeps_gpus: self.offload == Some(Offload::Failed) || member.is_unadopted,
         }
     }
 
@@ -343,6 +372,10 @@ impl Attempt {
                 roster,
             })
         });
+        let mut gpu_shares = Vec::from_iter(Capacity::gpus(&member.grant).map(|(_, share)| share));
+        if gpu_shares.iter().all(|share| share.0 == Gpus::DEVICE) {
+            gpu_shares.clear();
+        }
         Assignment {
             cpus: member.grant.resources.cpus,
             mem: member.grant.resources.mem_limit(),
@@ -350,13 +383,14 @@ impl Attempt {
             time_limit: self.time_limit_of(member),
             membership,
             unstarted_attempts,
+            gpu_shares,
         }
     }
 
     /// A parallel job's present members and its latest past ones, in the order in which they joined.
     pub fn member_infos(&self) -> Vec<MemberInfo> {
         let Some(gang) = &self.gang else { return Vec::new() };
-        let present = self.members.iter().map(Member::info);
+        let present = self.members.iter().map(|member| member.info(&self.shape));
         let mut all: Vec<_> = gang.departed.iter().cloned().chain(present).collect();
         all.sort_by_key(|member| member.id);
         all
@@ -396,7 +430,7 @@ impl Member {
         self.id <= FIRST_MEMBER
     }
 
-    pub fn info(&self) -> MemberInfo {
+    pub fn info(&self, shape: &Shape) -> MemberInfo {
         MemberInfo {
             id: self.id,
             host: self.host.clone(),
@@ -409,6 +443,7 @@ impl Member {
             cpus: self.grant.resources.cpus,
             started_at: self.since,
             run_time: None,
+            gpu_share: shape.request.sized_share_in(&self.grant),
         }
     }
 }

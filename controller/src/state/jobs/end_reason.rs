@@ -66,6 +66,10 @@ fn explain(outcome: &Outcome, host: &str, time_limit: Option<Duration>, mem: Siz
         (Ending::Cached, _) => ("cached", "did not have to run, as its result was cached".into()),
         (Ending::BadOutput(cause), _) => ("bad_output", clip(cause)),
         (Ending::Postponed(cause), _) => ("postponed", clip(cause)),
+        (Ending::GpuOffence(offence), _) => (offence.code(), clip(&offence.to_string())),
+        (Ending::Stopped(StopCause::GpuFailed), _) => {
+            ("gpu_failed", format!("one of its GPUs on {host} failed"))
+        }
         (Ending::NotStarted, _) => ("launch_failed", format!("did not get to start on {host}")),
         (Ending::HostLost | Ending::Stopped(StopCause::Superseded), _) => {
             ("host_lost", format!("its host {host} was lost"))

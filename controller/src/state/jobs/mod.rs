@@ -15,7 +15,7 @@ mod table;
 pub mod view;
 
 pub use attempt::{
-    Attempt, Conclusion, FIRST_MEMBER, Gang, Intent, Member, MemberPhase, Pause, Shortfall,
+    Attempt, Conclusion, FIRST_MEMBER, Gang, Intent, Member, MemberPhase, Offload, Pause, Shortfall,
 };
 pub use dependencies::{
     EvictedJob, FromHistory, Unsatisfiable, bytes_of_waits, check_bytes_of_waits,

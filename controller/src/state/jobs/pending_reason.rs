@@ -37,7 +37,7 @@ impl Job {
             }
             Status::Suspended if attempt?.pause.is_some_and(|pause| pause.preempted) => plain(
                 "preempted",
-                format!("has lent its CPUs on {host} to a job of a higher queue"),
+                format!("has lent its place on {host} to a job of a higher queue"),
             ),
             Status::Suspended => plain("suspended", "is suspended until it is resumed".into()),
             Status::Blocked => Some(self.explain_blocked(index, now)),

@@ -216,7 +216,8 @@ fn round_robin(mut tasks: u32, limits: &[&Vec<u32>]) -> Vec<u32> {
 #[cfg(test)]
 mod tests {
     use xce_model::Timestamp;
-    use xce_model::host::{Gpu, Offer};
+    use xce_model::gpu::Gpu;
+    use xce_model::host::Offer;
     use xce_model::job::{JobOption, parse_option};
     use xce_model::shape::Shape;
 

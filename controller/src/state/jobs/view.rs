@@ -62,6 +62,7 @@ impl Attempt {
             outcome: None,
             reason: None,
             members: self.member_infos(),
+            gpu_share: self.shape.request.sized_share_in(&self.granted),
         }
     }
 }

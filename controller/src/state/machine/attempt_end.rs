@@ -155,6 +155,7 @@ impl State {
                 Ending::Finished
                 | Ending::Cached
                 | Ending::BadOutput(_)
+                | Ending::GpuOffence(_)
                 | Ending::TimeLimit
                 | Ending::LaunchFailed(_)
                 | Ending::ShepherdDied,

@@ -39,6 +39,7 @@ impl State {
                 Ok(())
             }
             Dispatch::Preempt { attempt, how } => self.preempt(attempt, how),
+            Dispatch::Offload { attempt, room } => self.offload(attempt, room),
             Dispatch::Resume { attempt } => self.end_preemption(attempt),
             Dispatch::Grow { attempt, members } => self.grow(attempt, members),
             Dispatch::Shrink { member } => self.shrink(member),
@@ -70,7 +71,7 @@ impl State {
             return Err(stale(format!("the prefetch queue of {host} must be revoked first")));
         }
         match how {
-            Preempt::Suspend if attempt.pause.is_none() && !id.is_member() => {
+            Preempt::Suspend if attempt.may_pause() && !id.is_member() => {
                 self.pause(id, Pause::preemption(self.out.now))
             }
             Preempt::Requeue if attempt.shape.requeueable && self.is_spare(id) => {
@@ -90,10 +91,12 @@ impl State {
 
     fn end_preemption(&mut self, id: AttemptId) -> Result<(), Fault> {
         let lender = self.jobs.member(id).filter(|(it, _)| it.pause.is_some_and(|p| p.preempted));
-        let (_, member) = lender.ok_or_else(|| stale(format!("attempt {id} is not preempted")))?;
+        let (attempt, member) =
+            lender.ok_or_else(|| stale(format!("attempt {id} is not preempted")))?;
         let host = &self.allocations().hosts[self.host_id(&member.host)?];
-        if host.free_cpus() < member.grant.resources.cpus {
-            return Err(stale(format!("the CPUs of attempt {id} are still in use")));
+        let lent = attempt.allocation(id, member).lent();
+        if !self.allocations().has_room_for(&lent, host, &host.used) {
+            return Err(stale(format!("what attempt {id} has lent is still in use")));
         }
         self.unpause(id);
         Ok(())

@@ -39,6 +39,9 @@ impl State {
         outcome.run_time = outcome.run_time.min(LONGEST_DURATION);
         attempt.cpu_time = attempt.cpu_time.saturating_add(outcome.cpu_time);
         attempt.peak_mem = attempt.peak_mem.max(outcome.peak_mem);
+        if let Some(used) = &outcome.gpu_use {
+            **attempt.gpu_use.get_or_insert_default() += **used;
+        }
         let is_elastic = attempt.elastic().is_some();
         if attempt.gang.is_some() {
             self.remember_departure(id, &member, &outcome);
@@ -74,7 +77,7 @@ impl State {
             exit: outcome.exit,
             reason,
             run_time,
-            ..member.info()
+            ..member.info(&attempt.shape)
         });
     }
 
@@ -195,6 +198,7 @@ impl State {
                 (None, None) => return self.show_as(whole, Status::Suspended, Status::Running),
             };
         (outcome.cpu_time, outcome.peak_mem) = (attempt.cpu_time, attempt.peak_mem);
+        outcome.gpu_use = attempt.gpu_use.take();
         if attempt.gang.is_some() {
             outcome.ended_at = now;
         }

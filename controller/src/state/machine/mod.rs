@@ -12,6 +12,7 @@ mod dispatch;
 mod elastic;
 mod member_end;
 mod memory;
+mod offload;
 mod orders;
 mod prefetch;
 mod queries;
@@ -143,6 +144,7 @@ impl State {
             Command::Offer { from, offer } => {
                 self.hosts.current(&from)?;
                 self.hosts.set_offer(&from.host, offer, &mut self.out);
+                self.stop_stranded_lenders(&from.host);
             }
             Command::Disconnected(from) => self.hosts.disconnect(&from, &mut self.out)?,
             Command::Lost(from) => {

@@ -14,7 +14,7 @@ use xce_protocol::message::{Action, JobLaunch, Order, Report};
 use super::State;
 use crate::state::command::Command;
 use crate::state::hosts::HostConnection;
-use crate::state::jobs::{Intent, MemberPhase, Pause};
+use crate::state::jobs::{Intent, MemberPhase, Offload, Pause};
 
 /// The most assignments and roster entries in one order, which must fit a frame.
 const ENTRIES_PER_ORDER: usize = 8192;
@@ -33,6 +33,7 @@ impl State {
             token: self.tokens.token(id),
             queue_pre_exec: queue.and_then(|queue| queue.pre_exec.clone()),
             queue_post_exec: queue.and_then(|queue| queue.post_exec.clone()),
+            gpu_idle_timeout: queue.and_then(|queue| queue.gpu_idle_timeout).map(|span| span.0),
         })
     }
 
@@ -141,6 +142,7 @@ impl State {
     pub(super) fn unpause(&mut self, whole: AttemptId) {
         let attempt = self.jobs.edit_attempt(whole);
         let pause = attempt.pause.take();
+        attempt.offload.take_if(|offload| matches!(offload, Offload::Done(_)));
         let length = pause.map_or(Duration::ZERO, |it| self.out.now.since(it.since));
         if pause.is_some_and(|it| it.longest.is_some()) {
             attempt.suspended_by_owner += length;
@@ -187,7 +189,11 @@ impl State {
             if attempt.has_raised_mem {
                 self.out.act(&member.host, id, Action::SetMemory(member.grant.resources.mem));
             }
-            let pause = if attempt.pause.is_some() { Action::Suspend } else { Action::Resume };
+            let pause = match (attempt.offload, attempt.pause) {
+                (Some(Offload::Ordered(room)), _) => Action::Offload(room),
+                (_, Some(_)) => Action::Suspend,
+                (_, None) => Action::Resume,
+            };
             self.out.act(&member.host, id, pause);
         }
         self.order_steps(id);

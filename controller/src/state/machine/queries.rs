@@ -122,6 +122,12 @@ impl State {
             resources_used: used.named.iter().cloned().collect(),
             jobs: allocated.allocations.len() as u32,
             version: host.release.clone(),
+            gpu_statuses: allocated
+                .offer
+                .gpus
+                .iter()
+                .map(|gpu| allocated.gpu_status(&gpu.id))
+                .collect(),
         })
     }
 

@@ -136,6 +136,7 @@ impl Resolver<'_> {
             }
             Decision::RevokePrefetch { host } => Dispatch::RevokePrefetch { host },
             Decision::Preempt { attempt, how } => Dispatch::Preempt { attempt, how },
+            Decision::Offload { attempt, room } => Dispatch::Offload { attempt, room },
             Decision::Resume { attempt } => Dispatch::Resume { attempt },
             Decision::Shrink { member } => Dispatch::Shrink { member },
         })

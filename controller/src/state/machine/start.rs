@@ -5,7 +5,7 @@ use std::sync::Arc;
 use xce_model::allocations::Trial;
 use xce_model::fault::Fault;
 use xce_model::resources::Grant;
-use xce_model::scheduler_interface::{Activity, Allocation, DemandId};
+use xce_model::scheduler_interface::{Allocation, DemandId};
 use xce_model::shape::Shape;
 use xce_model::{AttemptId, JobId};
 
@@ -155,6 +155,26 @@ impl State {
         grants
     }
 
+    /// Checks that new members lie in one domain with each other and with the attempt's present ones.
+    fn check_within(
+        &self,
+        whole: AttemptId,
+        shape: &Shape,
+        new: &[MemberPlacement],
+    ) -> Result<(), Fault> {
+        let Some(level) = &shape.within else { return Ok(()) };
+        let levels = self.conf().levels_down_to(level);
+        let present = self.jobs.attempt(whole).and_then(|attempt| attempt.members.first());
+        let hosts = present.map(|it| &it.host).into_iter().chain(new.iter().map(|it| &it.host));
+        let mut domains =
+            hosts.map(|name| self.allocations().host(name).map(|host| host.domain(levels)));
+        let first = domains.next().flatten();
+        match domains.all(|domain| domain == first) {
+            true => Ok(()),
+            false => Err(stale(format!("job {} must stay within one {level}", whole.job))),
+        }
+    }
+
     /// Each member is allocated on trial if another follows, since the two may draw on the same
     /// host or the same shared resource.
     fn admit_on_trial(
@@ -164,20 +184,16 @@ impl State {
         members: &[MemberPlacement],
         more_follow: bool,
     ) -> Result<Vec<Grant>, Fault> {
+        self.check_within(whole, shape, members)?;
         let (mut grants, now) = (Vec::with_capacity(members.len()), self.out.now);
         for MemberPlacement { host, tasks, gpus } in members {
             let id = self.host_id(host)?;
             let grant = self.allocations().admit(shape, whole, (id, *tasks), Some(gpus), now);
             let grant = grant.map_err(|refusal| stale(format!("on {host}, {refusal}")))?;
             if more_follow || grants.len() + 1 < members.len() {
-                let allocation = Allocation {
-                    attempt: if shape.layout.is_some() { trial.new_member(whole) } else { whole },
-                    host: host.clone(),
-                    shape: shape.clone(),
-                    grant: grant.clone(),
-                    since: now,
-                    activity: Activity::Running,
-                };
+                let attempt = if shape.layout.is_some() { trial.new_member(whole) } else { whole };
+                let allocation =
+                    Allocation::started(attempt, host.clone(), shape.clone(), grant.clone(), now);
                 trial.allocate(&mut self.out.allocations, id, allocation);
             }
             grants.push(grant);

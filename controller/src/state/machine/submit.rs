@@ -172,6 +172,16 @@ impl State {
         queue: &QueueConf,
     ) -> Result<(), Fault> {
         queue.fit(options)?;
+        let topology = &self.conf().topology;
+        if let Some(level) =
+            options.within().filter(|level| topology.iter().all(|known| known != level))
+        {
+            let levels = if topology.is_empty() { "none".into() } else { topology.join(", ") };
+            return Err(invalid!(
+                "--within: {level} is not a level of the cluster's topology, which has {levels}"
+            )
+            .into());
+        }
         let mut per_job = options.job_resources().map(|(name, _)| name);
         if let Some(name) = per_job.find(|name| !self.allocations().is_shared(name))
             && Layout::of(options)?.is_some()

@@ -18,7 +18,7 @@ impl State {
         selection: &ElementSelection,
         actor: &Actor,
     ) -> Result<u64, Fault> {
-        let running = |a: &Attempt| !a.is_prefetched() && a.pause.is_none() && a.intent.is_none();
+        let running = |a: &Attempt| !a.is_prefetched() && a.may_pause() && a.intent.is_none();
         let (ids, target) = (self.selected_attempts(selection, running), selection.target);
         let allowance = |id| self.suspension_left(id).filter(|_| !actor.admin);
         let pauses = Vec::from_iter(ids.into_iter().map(|id| (id, allowance(id))));
@@ -76,7 +76,7 @@ impl State {
         let thaws = target.index.is_none() && self.jobs[target.job].is_frozen();
         if ids.is_empty() && !thaws && !paused(true).is_empty() {
             let text =
-                format!("job {target} was preempted, and resumes by itself when its CPUs are free");
+                format!("job {target} was preempted, and resumes by itself when there is room");
             return Err(FaultKind::Conflict.because(text));
         }
         if thaws {

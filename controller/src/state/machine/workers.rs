@@ -38,6 +38,7 @@ impl State {
         } else if self.hosts.named(name)?.draining.is_some() {
             self.out.order(name, Order::Drain(true));
         }
+        self.stop_stranded_lenders(name);
         self.resize_oldest_waiting();
         Ok(HostConnection { host: join.name, number })
     }
@@ -193,7 +194,13 @@ impl State {
             Report::Resumed { attempt } if is_here(attempt) => {
                 self.show_as(attempt, Status::Suspended, Status::Running);
             }
-            Report::Started { .. } | Report::Suspended { .. } | Report::Resumed { .. } => {}
+            Report::Offloaded { attempt, result } if is_here(attempt) => {
+                self.offloaded(attempt, result)
+            }
+            Report::Started { .. }
+            | Report::Suspended { .. }
+            | Report::Resumed { .. }
+            | Report::Offloaded { .. } => {}
             Report::Fault { cause } => {
                 self.hosts.close_for_fault(host, &cause.to_string(), &mut self.out);
             }

@@ -12,6 +12,7 @@ use crate::daemon::host::launch_fault::Probe;
 use crate::daemon::host::{Hardware, HealthResult};
 use crate::daemon::shepherds::LookedUp;
 use crate::daemon::thread_pool::{Mailbox, ThreadPool};
+use crate::gpu::monitor::Round;
 use crate::sweep::{Orphan, SweepResult};
 
 /// The result of one piece of background work.
@@ -20,6 +21,7 @@ pub enum Done {
     Detected(Box<Hardware>),
     HealthChecked(HealthResult),
     EpilogRepeated(HealthResult),
+    GpusSampled(Box<Round>),
     Probed(Probe),
     LookedUp(LookedUp),
     /// No job of an earlier state folder is left on the host.
@@ -36,6 +38,7 @@ pub struct Background {
     readers: ThreadPool<Done>,
     sweepers: ThreadPool<Done>,
     results: Receiver<Done>,
+    mailbox: Arc<Mailbox<Done>>,
 }
 
 impl Background {
@@ -45,8 +48,9 @@ impl Background {
         Self {
             general: ThreadPool::new(mailbox.clone(), 3),
             readers: ThreadPool::new(mailbox.clone(), 8),
-            sweepers: ThreadPool::new(mailbox, 4),
+            sweepers: ThreadPool::new(mailbox.clone(), 4),
             results,
+            mailbox,
         }
     }
 
@@ -63,6 +67,11 @@ impl Background {
     /// Runs work that waits for processes to die.
     pub fn sweep(&mut self, task: impl FnOnce() -> Done + Send + 'static) {
         self.sweepers.run(task);
+    }
+
+    /// Where a thread of another part's leaves its results.
+    pub fn mailbox(&self) -> Arc<Mailbox<Done>> {
+        self.mailbox.clone()
     }
 
     pub fn poll_done(&self) -> Option<Done> {

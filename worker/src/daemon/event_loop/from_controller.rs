@@ -199,7 +199,13 @@ impl Daemon {
             | Order::RevokePrefetch
             | Order::Confirm { .. }
             | Order::Act { .. } => {}
-            Order::Drain(drain) => self.shutdown.handle_drain_order(drain, &mut self.attempts),
+            Order::Drain(drain) => {
+                // `xcectl host open` is also the word that the host's GPUs have been repaired.
+                if !drain {
+                    self.gpu_monitor.forget_faults();
+                }
+                self.shutdown.handle_drain_order(drain, &mut self.attempts);
+            }
             Order::ExtendLease => self.lease.handle_extended(uptime()),
             Order::ResendOffer => self.host.resend_offer(),
             Order::Timing(timing) => self.handle_timing(timing),

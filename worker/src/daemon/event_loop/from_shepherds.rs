@@ -31,6 +31,9 @@ impl Daemon {
         if let Some(cause) = self.launcher.take_fault() {
             self.close_until_it_passes(cause);
         }
+        for (attempt, cpus) in self.pool.take_moves() {
+            self.journal.amend(attempt, &Record::Moved { attempt, cpus });
+        }
         while let Some(look_up) = self.launcher.poll_look_up() {
             self.background.read(move || Done::LookedUp(look_up()));
         }
@@ -52,9 +55,6 @@ impl Daemon {
                 PoolEvent::Notice(attempt, notice) => self.handle_notice(attempt, notice),
                 PoolEvent::Orphaned(orphan) => self.sweep(orphan),
                 PoolEvent::DiedIdle(shepherd) => self.remove_leftovers(shepherd),
-                PoolEvent::Moved(attempt, cpus) => {
-                    self.journal.amend(attempt, &Record::Moved { attempt, cpus });
-                }
             }
         }
     }
@@ -118,6 +118,12 @@ impl Daemon {
             Notice::EpilogFailed { cause, variables } => {
                 self.failed_epilogs.handle_failure(attempt, cause, variables, self.now);
                 self.update_health();
+            }
+            Notice::Offloaded(result) => {
+                if let Err(cause) = &result {
+                    tracing::warn!("job {attempt} keeps its GPUs, as {cause}");
+                }
+                self.attempts.handle_offloaded(attempt, result);
             }
             Notice::Adopted => {}
         }

@@ -13,6 +13,7 @@ use anyhow::Context;
 use mio::{Events, Poll, Token};
 use signal_hook::consts::SIGCHLD;
 use signal_hook_mio::v1_0::Signals;
+use xce_protocol::message::{Request, UpdateRequest};
 
 use super::controller::ControllerLink;
 use super::folders::Folders;
@@ -25,6 +26,8 @@ use super::shutdown::Shutdown;
 use super::steady_clock::SteadyClock;
 use crate::account::Accounts;
 use crate::attempts::AttemptTable;
+use crate::channel::Command;
+use crate::gpu::monitor::{GpuMonitor, Round};
 use crate::journal::Journal;
 use crate::lease::{self, Lease, LeaseFile};
 use crate::runtime_folder;
@@ -59,6 +62,7 @@ pub struct Daemon {
     accounts: Accounts,
     folders: Folders,
     host: HostMonitor,
+    gpu_monitor: GpuMonitor,
     launch_fault: LaunchFault,
     failed_epilogs: FailedEpilogs,
     controller: ControllerLink,
@@ -168,6 +172,7 @@ impl Daemon {
                     self.failed_epilogs.handle_result(result, self.now);
                     self.update_health();
                 }
+                Done::GpusSampled(round) => self.handle_gpus(*round),
                 Done::Probed(probe) => {
                     self.launch_fault.handle_probe(probe, self.now);
                     self.update_health();
@@ -180,6 +185,21 @@ impl Daemon {
                 Done::Nothing => {}
             }
         }
+    }
+
+    fn handle_gpus(&mut self, Round { inventory, samples }: Round) {
+        if let Some(inventory) = inventory {
+            self.host.handle_gpus(&inventory);
+            self.pool.set_gpus(inventory);
+            // The controller must hear that a device has failed before it hears that the device is free.
+            self.send_to_controller();
+        }
+        if self.controller.is_joined()
+            && let Some(readings) = self.host.poll_gpu_readings(&samples, self.now)
+        {
+            self.controller.send(&Request::Update(UpdateRequest::GpuReadings(readings)), self.now);
+        }
+        self.pool.send_to_busy(Command::GpuSamples(samples));
     }
 
     /// The host is closed while its health check or an epilog fails, while it cannot launch jobs, and

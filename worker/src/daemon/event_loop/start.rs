@@ -18,14 +18,15 @@ use crate::attempts::AttemptTable;
 use crate::config::Config;
 use crate::daemon::controller::ControllerLink;
 use crate::daemon::folders::Folders;
-use crate::daemon::host::HostMonitor;
 use crate::daemon::host::failed_epilogs::FailedEpilogs;
 use crate::daemon::host::launch_fault::LaunchFault;
+use crate::daemon::host::{HostMonitor, refresh_interval};
 use crate::daemon::relays::{SignalRelays, StepRelays, StreamRelays};
 use crate::daemon::shepherds::survivors::{self, Survivors};
 use crate::daemon::shepherds::{IncompatibleShepherds, Launcher, Pool, Sockets, Throttle};
 use crate::daemon::shutdown::Shutdown;
 use crate::daemon::steady_clock::SteadyClock;
+use crate::gpu::monitor::GpuMonitor;
 use crate::journal::{Entries, Journal};
 use crate::lease::{Lease, LeaseFile};
 use crate::state_folder::StateFolder;
@@ -57,19 +58,27 @@ impl Daemon {
         let learned = identity.controllers.beside(dialler.access()).to_vec();
         let folders = Folders::prepare(&config, state, identity, &dialler.access().ca)?;
         let accounts = Accounts::new();
-        let host = HostMonitor::new(config.clone(), folders.site(), accounts.only_user())?;
+        let poll = Poll::new()?;
+        let background = Background::new(Waker::new(poll.registry(), BACKGROUND)?);
+        let (mailbox, faults) = (background.mailbox(), folders.site().state.gpu_faults());
+        let report = move |round| mailbox.post(Done::GpusSampled(Box::new(round)));
+        let (gpu_monitor, gpus) =
+            GpuMonitor::start(&config.settings, refresh_interval(&config), faults, report)
+                .context("cannot look for GPUs")?;
+        let host = HostMonitor::new(config.clone(), folders.site(), accounts.only_user(), &gpus)?;
         if throttle.ceiling() < host.offer().cpus as usize {
             let most = throttle.ceiling();
             tracing::warn!("the limits on open files and processes allow only {most} jobs at once");
         }
 
-        let poll = Poll::new()?;
         let registry = || poll.registry().try_clone();
         poll.registry().register(&mut signals, SIGNALS, Interest::READABLE)?;
         let mut pool = Pool::new(registry()?, FIRST_SHEPHERD, sockets, throttle);
         pool.set_pinnable(host.pinnable_cpus());
+        pool.set_gpus(gpus);
         let mut daemon = Self {
-            background: Background::new(Waker::new(poll.registry(), BACKGROUND)?),
+            background,
+            gpu_monitor,
             controller: ControllerLink::new(
                 dialler.with_controllers(learned),
                 registry()?,

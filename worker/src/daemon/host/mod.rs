@@ -9,16 +9,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use xce_model::Invalid;
+use xce_model::gpu::GpuReading;
 use xce_model::host::{Containment, Offer};
 use xce_model::job::Runtime;
 
 use crate::channel::SiteSettings;
 use crate::config::Config;
+use crate::gpu::{Inventory, Sample};
 use crate::shepherd::health;
 use crate::shortage::is_shortage;
-pub use detect::Hardware;
+pub use detect::{Cpu, Hardware};
 
 const REFRESH_INTERVAL: Duration = Duration::from_secs(30);
+const GPU_READINGS_INTERVAL: Duration = Duration::from_secs(5);
 const SHORTAGE_RETRY: Duration = Duration::from_secs(1);
 
 /// The health check's verdict, or the error that kept the check from starting.
@@ -35,6 +38,7 @@ pub struct HostMonitor {
     next_refresh: Option<Instant>,
     /// When to run the health check. It is `None` while one runs, and if the site has none.
     next_health_check: Option<Instant>,
+    next_gpu_readings: Instant,
     has_checked_health: bool,
     health_failure: Option<String>,
 }
@@ -45,12 +49,14 @@ impl HostMonitor {
         config: Arc<Config>,
         site: &SiteSettings,
         only_user: Option<String>,
+        gpus: &Inventory,
     ) -> Result<Self, Invalid> {
         let containment =
             site.cgroups.as_ref().map_or(Containment::Sampling, |_| Containment::Cgroup);
         let leaves_at = config.leaves_at;
         let mut offer =
             Offer { only_user, containment, leaves_at, ..config.settings.declared_offer() };
+        gpus.describe_in(&mut offer);
         let runtimes: Vec<_> = site.containers.iter().map(|(runtime, _)| *runtime).collect();
         if !runtimes.is_empty() {
             offer.labels.insert(Runtime::LABEL.into(), Runtime::label(&runtimes));
@@ -64,6 +70,7 @@ impl HostMonitor {
             first_cpu: xce_system::random_id() as usize,
             next_refresh: Some(now + refresh_interval(&config)),
             next_health_check: has_health_check.then_some(now),
+            next_gpu_readings: now,
             has_checked_health: !has_health_check,
             health_failure: None,
             config,
@@ -75,7 +82,7 @@ impl HostMonitor {
     }
 
     /// The CPUs to pin jobs to, the preferred one first.
-    pub fn pinnable_cpus(&self) -> Vec<usize> {
+    pub fn pinnable_cpus(&self) -> Vec<Cpu> {
         let mut cpus = self.hardware.pinnable.clone();
         if cpus.len() > self.offer().cpus as usize {
             // Workers that share a machine should not all begin with its first CPU.
@@ -107,10 +114,34 @@ impl HostMonitor {
         Some(move || detect::detect(&config, last))
     }
 
-    pub fn handle_detected(&mut self, hardware: Hardware, now: Instant) {
+    pub fn handle_detected(&mut self, detected: Hardware, now: Instant) {
+        // The GPUs may have changed while the detection was under way.
+        let Offer { cpus, mem, disk, threads_per_core, .. } = detected.offer;
+        let hardware = Hardware {
+            offer: Offer { cpus, mem, disk, threads_per_core, ..self.offer().clone() },
+            ..detected
+        };
         self.next_refresh = Some(now + refresh_interval(&self.config));
         self.is_offer_unsent |= hardware.offer != self.hardware.offer;
         self.hardware = hardware;
+    }
+
+    pub fn handle_gpus(&mut self, gpus: &Inventory) {
+        gpus.describe_in(&mut self.hardware.offer);
+        self.is_offer_unsent = true;
+    }
+
+    /// The GPUs' readings, if it is time for the controller to have them.
+    pub fn poll_gpu_readings(
+        &mut self,
+        samples: &[Sample],
+        now: Instant,
+    ) -> Option<Vec<GpuReading>> {
+        if samples.is_empty() || now < self.next_gpu_readings {
+            return None;
+        }
+        self.next_gpu_readings = now + GPU_READINGS_INTERVAL.min(refresh_interval(&self.config));
+        Some(samples.iter().map(|sample| sample.reading.clone()).collect())
     }
 
     /// If a health check is due, returns it. It blocks, and goes to [`Self::handle_health`].
@@ -161,6 +192,6 @@ impl HostMonitor {
 }
 
 /// A site that checks the host's health often wants to see a lost device just as soon.
-fn refresh_interval(config: &Config) -> Duration {
+pub fn refresh_interval(config: &Config) -> Duration {
     REFRESH_INTERVAL.min(config.health_check_interval)
 }

@@ -214,7 +214,10 @@ impl IncompatibleShepherds {
                 }
             }
             // The controller refuses these, and only repeats the old time limit after a join.
-            Action::SetTimeLimit(_) | Action::SetMemory(_) | Action::SignalTasks(_) => {}
+            Action::SetTimeLimit(_)
+            | Action::SetMemory(_)
+            | Action::Offload(_)
+            | Action::SignalTasks(_) => {}
         }
         None
     }

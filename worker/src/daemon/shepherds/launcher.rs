@@ -83,8 +83,9 @@ impl Launcher {
                     failure("write the worker's journal", &error, parts.pool, now)
                 })?;
                 let assignment = work.assignment.clone();
-                let cpus = Vec::new();
-                let launch = Launch { attempt, assignment, at, segment, cpus, expects_next, batch };
+                let (cpus, gpus) = Default::default();
+                let launch =
+                    Launch { attempt, assignment, at, segment, cpus, gpus, expects_next, batch };
                 send_launch(launch, work, owner, &mut parts)
                     .map_err(|error| failure("start a shepherd", &error, parts.pool, now))
             });

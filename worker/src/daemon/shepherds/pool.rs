@@ -13,15 +13,18 @@ use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use slab::Slab;
 use xce_model::AttemptId;
+use xce_model::job::{JobOption, Runtime};
 use xce_protocol::message::{Action, JobLaunch};
 
-use super::pinning::least_loaded;
+use super::pinning::{Preferences, least_loaded};
 use super::sockets::Sockets;
 use super::throttle::Throttle;
 use super::unclaimed::must_give_way;
 use crate::account::Owner;
 use crate::channel::ToShepherd;
 use crate::channel::{Channel, Command, Launch, Notice, Setup, SiteSettings};
+use crate::daemon::host::Cpu;
+use crate::gpu::Inventory;
 use crate::journal::{Entry, Segment};
 use crate::predecessors;
 use crate::shepherd_id::{self, ShepherdId};
@@ -42,6 +45,7 @@ struct Shepherd {
     job_launch: Option<Arc<JobLaunch>>,
     running: Option<(AttemptId, Segment)>,
     cpus: Vec<usize>,
+    preferences: Preferences,
     /// A suspended job's CPUs count as free.
     is_suspended: bool,
     /// The bytes of memory that the running attempt has claimed.
@@ -55,8 +59,6 @@ pub enum PoolEvent {
     Notice(AttemptId, Notice),
     Orphaned(Orphan),
     DiedIdle(ShepherdId),
-    /// The attempt has resumed on these CPUs, since its own were taken.
-    Moved(AttemptId, Vec<usize>),
 }
 
 pub struct Pool {
@@ -70,7 +72,10 @@ pub struct Pool {
     idle: VecDeque<(usize, Instant)>,
     unreaped: Vec<Child>,
     throttle: Throttle,
-    pinnable: Vec<usize>,
+    pinnable: Vec<Cpu>,
+    gpus: Inventory,
+    /// The attempts that have moved to other CPUs, since their own were taken.
+    moves: Vec<(AttemptId, Vec<usize>)>,
 }
 
 impl Pool {
@@ -90,6 +95,8 @@ impl Pool {
             unreaped: Vec::new(),
             throttle,
             pinnable: Vec::new(),
+            gpus: Inventory::default(),
+            moves: Vec::new(),
         }
     }
 
@@ -109,15 +116,23 @@ impl Pool {
         Ok(Token(self.first_token + key))
     }
 
-    pub fn set_pinnable(&mut self, cpus: Vec<usize>) {
+    pub fn set_pinnable(&mut self, cpus: Vec<Cpu>) {
         self.pinnable = cpus;
+    }
+
+    pub fn set_gpus(&mut self, gpus: Inventory) {
+        self.gpus = gpus;
+    }
+
+    pub fn take_moves(&mut self) -> Vec<(AttemptId, Vec<usize>)> {
+        std::mem::take(&mut self.moves)
     }
 
     pub fn has_room(&self, now: Instant) -> bool {
         self.busy.len() < self.throttle.allowed(now)
     }
 
-    /// Chooses the launch's CPUs, and hands the launch to a shepherd.
+    /// Chooses the launch's CPUs and its view of the GPUs, and hands the launch to a shepherd.
     pub fn launch(
         &mut self,
         site: &SiteSettings,
@@ -130,6 +145,16 @@ impl Pool {
             Some((key, _)) => key,
             None => self.spawn(site, owner)?,
         };
+        let options = &job_launch.spec.options;
+        // Podman would carry one job's mounts over to the user's next job.
+        let may_hide =
+            site.runtime_for(options).is_none_or(|(runtime, _)| *runtime != Runtime::Podman);
+        launch.gpus = self.gpus.view(&launch.assignment, may_hide);
+        let (nodes, whole_cores) = (
+            launch.gpus.own.iter().filter_map(|gpu| gpu.numa_node).collect(),
+            options.has(JobOption::WholeCores),
+        );
+        self.shepherds[key].preferences = Preferences { nodes, whole_cores };
         launch.cpus = self.choose_cpus(key, launch.assignment.cpus as usize);
 
         let shepherd = &mut self.shepherds[key];
@@ -142,30 +167,46 @@ impl Pool {
             shepherd.channel.queue(&ToShepherd::Job(job_launch.clone()));
         }
         self.send_to(key, &ToShepherd::Launch(launch));
+        if whole_cores {
+            for other in self.keys().into_iter().filter(|&other| other != key) {
+                self.move_if_crowded(other);
+            }
+        }
         Ok(())
     }
 
-    fn choose_cpus(&self, key: usize, wanted: usize) -> Vec<usize> {
-        let others =
-            self.shepherds.iter().filter(|&(other, it)| other != key && it.running.is_some());
-        let taken = others.filter(|(_, other)| !other.is_suspended);
-        let taken = taken.flat_map(|(_, other)| other.cpus.iter().copied());
-        least_loaded(&self.pinnable, taken, &self.shepherds[key].cpus, wanted)
+    /// The CPUs of the running attempts of the other shepherds.
+    fn taken_by_others(&self, key: usize) -> impl Iterator<Item = usize> {
+        let others = self
+            .shepherds
+            .iter()
+            .filter(move |&(other, it)| other != key && it.running.is_some() && !it.is_suspended);
+        others.flat_map(|(_, other)| other.cpus.iter().copied())
     }
 
-    /// Moves an attempt that has just resumed off the CPUs that others have taken meanwhile.
-    fn move_if_crowded(&mut self, key: usize) -> Option<PoolEvent> {
-        let to = self.choose_cpus(key, self.shepherds[key].cpus.len());
-        let shepherd = &mut self.shepherds[key];
-        let (attempt, _) = shepherd.running?;
-        if to == shepherd.cpus || to.len() != shepherd.cpus.len() {
-            return None;
+    fn choose_cpus(&self, key: usize, wanted: usize) -> Vec<usize> {
+        let Shepherd { cpus, preferences, .. } = &self.shepherds[key];
+        least_loaded(&self.pinnable, self.taken_by_others(key), cpus, wanted, preferences)
+    }
+
+    /// Moves a running attempt off the CPUs that others have taken.
+    fn move_if_crowded(&mut self, key: usize) {
+        let Shepherd { running: Some((attempt, _)), is_suspended: false, cpus: from, .. } =
+            &self.shepherds[key]
+        else {
+            return;
+        };
+        if self.taken_by_others(key).all(|cpu| from.binary_search(&cpu).is_err()) {
+            return;
         }
-        let from = std::mem::replace(&mut shepherd.cpus, to.clone());
-        shepherd.channel.queue(&ToShepherd::Command(Command::MoveToCpus { from, to: to.clone() }));
+        let (attempt, from, to) = (*attempt, from.clone(), self.choose_cpus(key, from.len()));
+        if to == from || to.len() != from.len() {
+            return;
+        }
         // Between attempts the shepherd goes by the CPUs of its last launch, which no longer hold.
-        shepherd.serves = None;
-        Some(PoolEvent::Moved(attempt, to))
+        (self.shepherds[key].cpus, self.shepherds[key].serves) = (to.clone(), None);
+        self.moves.push((attempt, to.clone()));
+        self.send_to(key, &ToShepherd::Command(Command::MoveToCpus { from, to }));
     }
 
     /// Ends attempts without a memory limit, until they use no more of the `offered` bytes than the
@@ -196,6 +237,13 @@ impl Pool {
                 (self.shepherds[key].claim, self.shepherds[key].unclaimed) = (limit.0, 0);
             }
             self.send_to(key, &ToShepherd::Command(command));
+        }
+    }
+
+    pub fn send_to_busy(&mut self, command: Command) {
+        let message = ToShepherd::Command(command);
+        for key in Vec::from_iter(self.busy.values().copied()) {
+            self.send_to(key, &message);
         }
     }
 
@@ -237,7 +285,7 @@ impl Pool {
         }
         let (id, running, is_spent) = (shepherd.id, shepherd.running, shepherd.serves.is_none());
         if has_resumed {
-            events.extend(self.move_if_crowded(key));
+            self.move_if_crowded(key);
         }
         if !is_alive {
             events.push(running.map_or(PoolEvent::DiedIdle(id), |(attempt, segment)| {
@@ -338,6 +386,7 @@ impl Pool {
             job_launch: None,
             running: None,
             cpus: Vec::new(),
+            preferences: Preferences::default(),
             is_suspended: false,
             claim: 0,
             unclaimed: 0,

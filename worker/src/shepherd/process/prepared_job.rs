@@ -112,11 +112,11 @@ impl PreparedJob {
 
     pub fn attempt_variables(&self, launch: &Launch, setup: &Setup) -> Vec<CString> {
         let Launch { attempt, assignment, .. } = launch;
-        // Slots that share a GPU each list it.
+
         let mut all = vec![
             variable(variables::ATTEMPT, attempt.number.to_string()),
             variable(variables::CPUS, assignment.cpus.to_string()),
-            variable(variables::GPUS, assignment.gpus.join(",")),
+            variable(variables::GPUS, launch.gpus.visible_ids(&assignment.gpus)),
             variable(variables::MARKER, setup.id.marker(*attempt)),
         ];
         all.extend(assignment.mem.map(|mem| variable(variables::MEM, mem.0.to_string())));

@@ -254,7 +254,7 @@ impl TaskTemplate<'_> {
                 (variables::PMI_RANK, rank),
                 (variables::PMI_SIZE, launch.size),
             ]);
-            all.push(variable(variables::GPUS, grant.gpus.join(",")));
+            all.push(variable(variables::GPUS, self.context.launch.gpus.visible_ids(&grant.gpus)));
         }
         all.extend(numbers.into_iter().map(|(name, number)| variable(name, number.to_string())));
         all

@@ -7,12 +7,14 @@ use std::time::Duration;
 
 use xce_model::cluster::{Candidate, ClusterConf, Preempt, QueueConf, ResourceConf};
 use xce_model::fault::Fault;
-use xce_model::host::{Gpu, Offer};
+use xce_model::gpu::Gpu;
+use xce_model::host::Offer;
 use xce_model::job::{Ending, JobSpec, parse_option};
 use xce_model::scheduler_interface::Decision;
 use xce_model::units::Size;
 use xce_model::{JobId, JobRef, Timestamp};
-use xce_protocol::codec::{self, level::LEVEL};
+use xce_protocol::codec;
+use xce_protocol::codec::level::LEVEL;
 use xce_protocol::message::{
     Incarnation, JobVerb, NewStep, Report, RequestKey, Resize, Sharing, StepShape, WorkerJoin,
 };

@@ -102,10 +102,12 @@ impl Harness {
                 time_limit,
                 membership: None,
                 unstarted_attempts: 0,
+                gpu_shares: Vec::new(),
             },
             at: Timestamp::now(),
             segment: self.journal.assign(self.attempt).unwrap(),
             cpus: Vec::new(),
+            gpus: Default::default(),
             expects_next: self.expects_next,
             batch: Default::default(),
         };

@@ -1,4 +1,4 @@
-//! Finding GPUs and handing them out. No test needs a real one.
+//! Handing GPUs out, and getting them back.
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -9,19 +9,6 @@ use crate::probes::{
     wrapped_worker,
 };
 
-/// Has as many devices as the file `devices` says.
-const MOCK_NVML: &str = r#"
-#include <stdio.h>
-int nvmlInit_v2(void) { return 0; }
-int nvmlShutdown(void) { return 0; }
-int nvmlDeviceGetCount_v2(unsigned *count) {
-    FILE *file = fopen("devices", "r");
-    int read = file ? fscanf(file, "%u", count) : 0;
-    if (file) fclose(file);
-    return read == 1 ? 0 : 999;
-}
-"#;
-
 /// Notes its GPUs in a file named after the job, and ends when the test opens `go.ID`.
 fn holder(cluster: &Cluster, options: &str) -> u64 {
     let script = format!("echo $CUDA_VISIBLE_DEVICES > $XCE_JOB_ID; {}", gate("go.$XCE_JOB_ID"));
@@ -30,32 +17,6 @@ fn holder(cluster: &Cluster, options: &str) -> u64 {
 
 fn gpus_of(cluster: &Cluster, id: u64) -> String {
     cluster.wait_for_lines(&id.to_string(), 1).remove(0)
-}
-
-#[test]
-fn gpus_come_from_the_flag_then_the_variable_then_nvml() {
-    let cluster = Cluster::without_workers("");
-    cluster.write("nvml.c", MOCK_NVML);
-    Ran::of(cluster.command("cc").args(["-shared", "-fPIC", "-olibnvidia-ml.so.1", "nvml.c"])).ok();
-    cluster.write("devices", "3");
-    cluster.write("often.conf", "health_check_interval = '100ms'");
-    let _workers = [
-        ("nvml", "", "", json!(["0", "1", "2"])),
-        ("variable", "CUDA_VISIBLE_DEVICES=2,GPU-ab", "", json!(["2", "GPU-ab"])),
-        ("hidden", "CUDA_VISIBLE_DEVICES=", "", json!([])),
-        ("flag", "CUDA_VISIBLE_DEVICES=2", "--gpus 5", json!(["5"])),
-    ]
-    .map(|(name, variable, flag, ids)| {
-        let wrapper = format!("LD_LIBRARY_PATH=. {variable}");
-        let worker = wrapped_worker(&cluster, &wrapper, name, &format!("-c often.conf {flag}"));
-        assert_eq!(cluster.host(name)["gpu_ids"], ids, "{name}");
-        worker
-    });
-    let id = cluster.submit("--gpus 4", "echo $CUDA_VISIBLE_DEVICES $CUDA_DEVICE_ORDER > seen");
-    assert_waits(&cluster, id);
-    cluster.write("devices", "4");
-    cluster.done(id);
-    assert_eq!(cluster.read("seen"), "0,1,2,3 PCI_BUS_ID\n");
 }
 
 #[test]

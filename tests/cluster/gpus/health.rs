@@ -1,0 +1,88 @@
+//! GPUs that fail.
+
+use serde_json::json;
+
+use super::driver::{Driver, column, using_own, wait_for_column};
+use crate::harness::{Cluster, assert_has, until};
+use crate::probes::{of_attempts, wait_for_attempt};
+use crate::scenario::{finish, quick, running, script, waits_because};
+
+#[test]
+fn a_failed_gpu_leaves_service_and_its_job_runs_again_at_no_cost() {
+    for (file, value, cause) in
+        [("xid", 79, "Xid 79"), ("ecc", 1, "uncorrectable memory error"), ("lost", 1, "lost")]
+    {
+        let cluster = Cluster::without_workers("");
+        let driver = Driver::install(&cluster, 3);
+        let _worker = driver.worker("");
+        let bystander = running(&cluster, "--gpus 1");
+        let id = script(&cluster, "--gpus 1", &using_own(1));
+        wait_for_attempt(&cluster, id, 1);
+        driver.set(&format!("1/{file}"), value);
+        wait_for_attempt(&cluster, id, 2);
+        assert_eq!(column(&cluster, "state"), json!(["used", "failed", "used"]));
+        assert_has(column(&cluster, "reason")[1].as_str().unwrap(), cause);
+        assert_eq!(cluster.host("a")["state"], "ok");
+        finish(&cluster, id);
+        finish(&cluster, bystander);
+        let job = cluster.job(id);
+        assert_eq!(of_attempts(&job, "/gpus"), json!([["1"], ["2"]]));
+        assert_eq!(job["attempts"][0]["reason"]["code"], "gpu_failed");
+        assert_eq!(cluster.job(bystander)["attempt"], 1);
+    }
+}
+
+#[test]
+fn a_job_that_crashes_of_its_gpus_fault_runs_again_too() {
+    let cluster = Cluster::without_workers("");
+    let driver = Driver::install(&cluster, 2);
+    let _worker = driver.worker("");
+    let id =
+        script(&cluster, "--gpus 1", "[ $XCE_ATTEMPT = 2 ] || { echo 48 > driver/0/xid; exit 1; }");
+    assert_eq!(of_attempts(&cluster.done(id), "/gpus"), json!([["0"], ["1"]]));
+}
+
+#[test]
+fn errors_that_a_program_can_raise_take_nothing_out_of_service() {
+    let cluster = Cluster::without_workers("");
+    let driver = Driver::install(&cluster, 2);
+    let _worker = driver.worker("");
+    let id = running(&cluster, "--gpus 1");
+    for xid in [13, 31, 43, 45, 68, 109] {
+        driver.set("0/xid", xid);
+        until("the error has been read", || !cluster.path("driver/0/xid").exists());
+    }
+    driver.set("1/xid", 79);
+    wait_for_column(&cluster, "state", json!(["used", "failed"]));
+    finish(&cluster, id);
+    assert_eq!(cluster.job(id)["attempt"], 1);
+}
+
+#[test]
+fn a_fault_outlasts_the_worker_and_ends_when_the_host_is_opened() {
+    let cluster = Cluster::without_workers("");
+    let driver = Driver::install(&cluster, 1);
+    let worker = driver.worker("");
+    driver.set("0/ecc", 2);
+    wait_for_column(&cluster, "state", json!(["failed"]));
+    drop(worker);
+    let _worker = driver.worker("");
+    assert_eq!(column(&cluster, "state"), json!(["failed"]));
+    let id = quick(&cluster, "--gpus 1");
+    assert_has(&waits_because(&cluster, id, "gpus_failed"), "service");
+    cluster.ok("host open a");
+    cluster.done(id);
+    driver.set("0/ecc", 3);
+    wait_for_column(&cluster, "state", json!(["failed"]));
+}
+
+#[test]
+fn a_lost_gpu_returns_once_it_has_been_reset() {
+    let cluster = Cluster::without_workers("");
+    let driver = Driver::install(&cluster, 2);
+    let _worker = driver.worker("");
+    driver.set("0/lost", 1);
+    wait_for_column(&cluster, "state", json!(["failed", "free"]));
+    driver.unset("0/lost");
+    wait_for_column(&cluster, "state", json!(["free", "free"]));
+}

@@ -1,0 +1,10 @@
+//! GPUs, through stand-ins for their drivers. No test needs a real one.
+
+mod allocation;
+mod confinement;
+mod detection;
+mod driver;
+mod health;
+mod lending;
+mod measurement;
+mod placement;
