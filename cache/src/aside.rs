@@ -14,6 +14,8 @@ use xce_model::job::{Digest, FlowOutput};
 use crate::store::{ASIDE, MADE};
 use crate::{ContentHasher, Result, Store, cannot, digest_of, shown};
 
+pub(crate) const UNRECOVERABLE: &str = "the cache could not have brought back";
+
 type Found = (PathBuf, Metadata);
 
 /// Files that have been moved into the cache. They are deleted with this value, unless it is kept.
@@ -35,8 +37,8 @@ impl Moved {
 pub(crate) struct Cleared {
     /// The notice for the files that were not as a step had left them.
     pub notice: Option<String>,
-    /// The step's own earlier files, which are worth keeping until new ones have replaced them.
-    pub superseded: Option<Moved>,
+    /// The files that a step had left.
+    pub uncopied: Option<Moved>,
 }
 
 impl ContentHasher<'_> {
@@ -62,9 +64,9 @@ impl ContentHasher<'_> {
             if is_own { &mut own } else { &mut foreign }.push((file, found));
         }
         let foreign = self.store.move_aside(folder, &foreign)?;
-        let notice = foreign.map(|moved| moved.keep("the cache could not have brought back"));
-        let superseded = self.store.move_aside(folder, &own)?;
-        remove(&path).map(|()| Cleared { notice, superseded })
+        let notice = foreign.map(|moved| moved.keep(UNRECOVERABLE));
+        let uncopied = self.store.move_aside(folder, &own)?;
+        remove(&path).map(|()| Cleared { notice, uncopied })
     }
 
     /// Whether a file or a folder is wholly as some step left it.

@@ -1,8 +1,8 @@
 //! A step's inputs as its shepherd finds them before the step runs, and what has become of them
 //! afterwards.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -180,8 +180,13 @@ impl<'a> Inputs<'a> {
             path.exists()
                 && self.readings.get(path).is_some_and(|it| !store.survey(path).is_like(&it.survey))
         };
-        let changed = self.files.inputs.iter().find(|input| has_changed(&self.folder.join(input)));
-        for path in self.made.iter().filter(|path| changed.is_some() && has_changed(path)) {
+        let mut changed = Vec::from_iter(
+            self.files.inputs.iter().filter(|it| has_changed(&self.folder.join(it))),
+        );
+        if changed.is_empty() {
+            return dependencies;
+        }
+        for path in self.made.iter().filter(|path| has_changed(path)) {
             if !hasher.hash_path(path).is_ok_and(|now| now.digest() == self.readings[path].digest) {
                 let name = shown(path.strip_prefix(self.folder).unwrap_or(path));
                 let why =
@@ -189,7 +194,11 @@ impl<'a> Inputs<'a> {
                 return Err(Spoilt::Wrong(why));
             }
         }
-        match changed.map(printable) {
+        // What a step made has only been touched, or its times have only now reached this host. A
+        // user's file may have been changed and changed back.
+        let made = HashSet::<_>::from_iter(&self.made);
+        changed.retain(|input| !made.contains(&self.folder.join(input)));
+        match changed.first().map(printable) {
             Some(input) => {
                 Err(Spoilt::Uncacheable(format!("an input changed while the step ran: {input}")))
             }

@@ -5,7 +5,7 @@
 
 use std::fs::{self, Metadata};
 use std::io::ErrorKind;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -110,6 +110,9 @@ impl Store {
     /// Whether this host sees at the path what was seen there, or something later.
     pub fn shows(&self, path: &Path, seen: Sighting) -> bool {
         let survey = self.survey(path);
+        if survey.is_missing() && is_phantom(path) {
+            return false;
+        }
         if survey.version == seen.version || survey.changed_at >= seen.at {
             return true;
         }
@@ -133,6 +136,37 @@ impl Store {
             wait_for_view(deadline, must_stop, |_| self.shows(path.as_ref(), seen).then_some(()));
         }
     }
+}
+
+/// Whether this host still remembers a path, or the folder that it would be in, which another host
+/// has removed. Nothing can be made there until the host has forgotten.
+fn is_phantom(path: &Path) -> bool {
+    let flags = libc::O_PATH | libc::O_NOFOLLOW;
+    let is_remembered =
+        |it: &&Path| fs::File::options().read(true).custom_flags(flags).open(it).is_ok();
+    let Some(nearest) = path.ancestors().find(is_remembered) else { return false };
+    let opened = nearest.symlink_metadata().and_then(|found| match found {
+        found if found.is_symlink() => fs::read_link(nearest).map(drop),
+        found if found.is_file() || found.is_dir() => tree::open(nearest).map(drop),
+        _ => Ok(()),
+    });
+    opened.is_err_and(|it| {
+        matches!(it.kind(), ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle)
+    })
+}
+
+/// Makes a folder and those above it, even if this host remembers that one of them is missing which
+/// another host has just made.
+pub(crate) fn make_folder(path: &Path, must_stop: &mut dyn FnMut() -> bool) -> std::io::Result<()> {
+    let is_hidden = |made: &std::io::Result<()>| {
+        let is_obstacle = |it: &Path| it.symlink_metadata().is_ok() && !it.is_dir();
+        made.as_ref().is_err_and(|it| it.kind() == ErrorKind::AlreadyExists)
+            && !path.ancestors().any(is_obstacle)
+    };
+    let attempt =
+        |_: &mut dyn FnMut() -> bool| Some(fs::create_dir_all(path)).filter(|it| !is_hidden(it));
+    wait_for_view(Instant::now() + LAG_LIMIT, must_stop, attempt)
+        .unwrap_or(Err(ErrorKind::TimedOut.into()))
 }
 
 /// Whether a missing path is missing from a listing too, in a folder that has changed since then.

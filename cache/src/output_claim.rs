@@ -9,9 +9,9 @@ use xce_model::JobId;
 use xce_model::job::{Files, FlowId, FlowOutput, Reuse};
 use xce_model::text::printable;
 
-use crate::aside::Moved;
+use crate::aside::{Moved, UNRECOVERABLE};
 use crate::inputs::{Inputs, Spoilt};
-use crate::lag::{Survey, changed_at};
+use crate::lag::{Survey, changed_at, make_folder};
 use crate::lock::Locks;
 use crate::record::{Details, OutputDetails};
 use crate::{
@@ -30,7 +30,7 @@ pub struct OutputClaim<'a> {
     folder: &'a Path,
     _locks: Locks,
     inputs: Option<Inputs<'a>>,
-    /// The step's earlier outputs of which the cache has no copy. They go once there are new ones.
+    /// The earlier outputs of a step that is never cached. They go once there are new ones.
     superseded: Vec<Moved>,
     /// What the outputs hold, once they hold a result.
     contents: Option<Vec<Content>>,
@@ -115,9 +115,7 @@ impl<'a> OutputClaim<'a> {
             {
                 return false;
             }
-            if output.is_folder || record.link(position).is_some() {
-                store.take_inventory(&path);
-            }
+            store.take_inventory(&path);
         }
         // What a link leads to is not the cache's to restore, and may have changed.
         let has_links = |&it: &usize| record.link(it).is_some() || record.outputs[it].1.has_links();
@@ -139,9 +137,7 @@ impl<'a> OutputClaim<'a> {
             let path = self.folder.join(&output.path);
             // The times are a courtesy, and a file whose time cannot be set is still right.
             let _ = tree::open(&path).and_then(|file| file.set_modified(now));
-            if output.is_intermediate {
-                store.take_inventory(&path);
-            }
+            store.take_inventory(&path);
         }
         is_behind
     }
@@ -161,10 +157,17 @@ impl<'a> OutputClaim<'a> {
     fn make_way(&mut self, hasher: &mut ContentHasher, output: &FlowOutput) -> Result<()> {
         let cleared = hasher.clear_output(self.folder, output)?;
         self.notices.extend(cleared.notice);
-        self.superseded.extend(cleared.superseded);
+        match cleared.uncopied {
+            // A step that is never cached would otherwise fill `aside/` with each of its runs.
+            Some(moved) if self.files.reuse == Reuse::Never => self.superseded.push(moved),
+            Some(moved) => self.notices.push(moved.keep(UNRECOVERABLE)),
+            None => {}
+        }
         let path = self.folder.join(&output.path);
         let parent = path.parent().filter(|parent| !parent.is_dir());
-        parent.map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(cannot("make", parent)))
+        parent.map_or(Ok(()), |parent| {
+            make_folder(parent, hasher.must_stop).map_err(cannot("make", parent))
+        })
     }
 
     /// Fails unless the step has made every output.
@@ -230,9 +233,7 @@ impl<'a> OutputClaim<'a> {
             let keep_copies = link.is_none() && (copy_all || !output.is_intermediate);
             let nodes = tree::list(&path, store.root())?;
             contents.push(hasher.hash_tree(&nodes, keep_copies)?);
-            if output.is_folder || !keep_copies {
-                store.take_inventory(&path);
-            }
+            store.take_inventory(&path);
             let times = nodes.iter().map(|node| {
                 let modified = node.found.modified().unwrap_or(SystemTime::UNIX_EPOCH);
                 modified.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()

@@ -7,7 +7,7 @@
 //! | `latest/STEP` | A link whose text is the key of the step's latest result |
 //! | `hashes/PATH` | A link whose text is a large file's version and its hash |
 //! | `changed/STEP` | The files that a step's command named and changed |
-//! | `made/PATH` | A hash of the name, size and time of each file that a step left at an output |
+//! | `made/PATH` | A hash of the name, size and time of each file that a step left at an output. It is never trimmed |
 //! | `declared/WORKFLOW` | The outputs that a workflow has had |
 //! | `aside/` | Files that were in a step's way, and what failed steps left. It is never trimmed |
 //! | `live/RUN` | The files that a run reads and writes, until the run is seen to have ended |

@@ -10,9 +10,7 @@ use std::time::Duration;
 use xce_model::job::Digest;
 use xce_model::units::Size;
 
-use crate::store::{
-    CHANGED, HASHES, LATEST, LOGS, MADE, OBJECTS, RESULTS, RUNS, TEMPORARY, linked_key,
-};
+use crate::store::{CHANGED, HASHES, LATEST, LOGS, OBJECTS, RESULTS, RUNS, TEMPORARY, linked_key};
 use crate::{Result, Store, cannot, from_hex};
 
 /// How long a temporary file is kept. A younger one may belong to a step that is running.
@@ -95,7 +93,6 @@ impl Store {
         garbage.extend(objects.into_iter().filter(|item| !is_in(item.name(), &kept_objects)));
         garbage.extend(links.into_iter().filter(|item| !is_in(item.target(), &kept_keys)));
         garbage.extend(self.list(HASHES)?.into_iter().filter(is_expired));
-        garbage.extend(self.list(MADE)?.into_iter().filter(is_expired));
         garbage.extend(self.list(TEMPORARY)?.into_iter().filter(|it| it.age() >= TEMPORARY_LIFE));
         let log_life = retention.unused_for.unwrap_or(LOG_LIFE);
         garbage.extend(self.list(LOGS)?.into_iter().filter(|item| item.age() >= log_life));

@@ -4,12 +4,13 @@
 //! only a planner, which waits in the queue and holds nothing until that run has ended.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use xce_cache::{LAG_LIMIT, Store};
-use xce_model::JobId;
+use xce_cache::{LAG_LIMIT, Sighting, Store};
 use xce_model::job::{Files, JobState};
+use xce_model::{JobId, Timestamp};
 use xce_protocol::codec;
 use xceclient::{Client, Error, Flow};
 
@@ -21,6 +22,8 @@ use crate::plan::{RunPlan, StepAction};
 pub struct Footprint(BTreeMap<String, bool>);
 
 pub struct LiveRun {
+    /// The name of the run's folder in the cache.
+    pub run: String,
     pub flow: Flow,
     pub footprint: Footprint,
 }
@@ -97,7 +100,9 @@ pub fn live_runs(
             is_ours.then(|| client.flow(id)).transpose()
         };
         match fetch() {
-            Ok(Some(flow)) if flow.ended_at().is_none() => runs.push(LiveRun { flow, footprint }),
+            Ok(Some(flow)) if flow.ended_at().is_none() => {
+                runs.push(LiveRun { run, flow, footprint })
+            }
             Ok(Some(flow)) => wind_up(store, &run, &flow),
             // A workflow that is up to date needs no cluster, and any other fails to be submitted.
             Err(Error::Access(_) | Error::Unreachable(_)) => return Ok(Vec::new()),
@@ -128,8 +133,37 @@ pub fn await_results(store: &Store, run: &str, flow: &Flow) {
             JobState::Done => store.await_receipt(run, step.id, deadline, never),
             _ => store.receipt(run, step.id),
         };
-        store.catch_up(receipt.unwrap_or_default().sightings, deadline, never);
+        let mut sightings = receipt.unwrap_or_default().sightings;
+        if step.step.as_ref().is_some_and(|it| it.is_planner) {
+            let list = store.read_checked(&planner_sightings(store, run, step.id));
+            sightings = list.and_then(|it| codec::decode(&it).ok()).unwrap_or_default();
+        }
+        store.catch_up(sightings, deadline, never);
     }
+}
+
+fn planner_sightings(store: &Store, run: &str, planner: JobId) -> PathBuf {
+    store.run_folder(run).join(format!("{planner}.sightings"))
+}
+
+/// Records what a planner has left at the outputs that it may have restored or dropped.
+pub fn leave_sightings(
+    store: &Store,
+    run: &str,
+    planner: JobId,
+    plan: &RunPlan,
+    at: Timestamp,
+) -> xce_cache::Result<()> {
+    let settled = plan.workflow.steps.iter().zip(&plan.actions).filter(|(_, it)| it.is_settled());
+    let paths = settled
+        .flat_map(|(step, _)| &step.outputs)
+        .map(|it| plan.workflow.folder.absolute(&it.path));
+    let sighting = |path: String| {
+        let version = store.version(path.as_ref());
+        (path, Sighting { version, at })
+    };
+    let list = codec::encode(&Vec::from_iter(paths.map(sighting)));
+    store.write_checked(&planner_sightings(store, run, planner), &list)
 }
 
 /// Catches up with a run that has ended, and takes it off the register.

@@ -47,6 +47,8 @@ pub struct Request {
     options: RunOptions,
     /// What the last stage's host saw of the workflow's files.
     sightings: Vec<(String, Sighting)>,
+    /// The other runs that the planner waits for, each by its folder's name and its id.
+    rivals: Vec<(String, JobId)>,
 }
 
 pub struct Stage<'a> {
@@ -131,6 +133,15 @@ impl<'a> Stage<'a> {
         let graph = self.graph(&plan, &rivals, lock.taken_at)?;
         if !is_provisional {
             self.report_leftovers(&plan);
+            if let Some((job, _)) = self.continued {
+                other_runs::leave_sightings(
+                    &self.store,
+                    &self.request.run,
+                    job,
+                    &plan,
+                    lock.taken_at,
+                )?;
+            }
             self.project.remember_outputs(
                 &self.store,
                 plan.workflow.steps.iter().flat_map(|it| &it.outputs).map(|it| &it.path),
@@ -278,14 +289,21 @@ impl<'a> Stage<'a> {
             Some(steps.map(|step| StepRef::Job(step.id)).collect())
         };
         if let Some(awaited) = awaited {
-            builder
-                .add_planner(&self.save_request(plan, planned_at)?, awaited.into_iter().rev())?;
+            builder.add_planner(
+                &self.save_request(plan, rivals, planned_at)?,
+                awaited.into_iter().rev(),
+            )?;
         }
         Ok(builder.finish())
     }
 
     /// Writes the request for the next planner, and returns its path.
-    fn save_request(&self, plan: &RunPlan, at: Timestamp) -> anyhow::Result<String> {
+    fn save_request(
+        &self,
+        plan: &RunPlan,
+        rivals: &[LiveRun],
+        at: Timestamp,
+    ) -> anyhow::Result<String> {
         let mut paths = BTreeSet::from_iter(self.project.former_outputs.keys());
         for step in &plan.workflow.steps {
             paths.extend(
@@ -309,6 +327,7 @@ impl<'a> Stage<'a> {
         let request = Request {
             sheets: self.project.sheets.borrow().clone(),
             sightings: paths.into_iter().map(sighting).collect(),
+            rivals: rivals.iter().map(|it| (it.run.clone(), it.flow.id.first)).collect(),
             ..self.request.clone()
         };
         let path = self
@@ -353,6 +372,9 @@ pub fn continue_run(cache: &Path, request: &Path, global: &GlobalOptions) -> any
         deadline,
         never,
     );
+    for (run, id) in &request.rivals {
+        other_runs::await_results(&store, run, &client.flow(*id)?);
+    }
     other_runs::await_results(&store, &request.run, &flow);
 
     let source = SourceFile { path: path.into(), text: request.text.clone() };

@@ -198,6 +198,7 @@ impl<'a> World<'a> {
         let output =
             self.random.choice([format!("o{n}"), format!("d{n}/1"), format!("d{n}/aa")]).unwrap();
         let output = self.cluster.path(self.path(&output));
+        let is_precious = fs::read_to_string(&output).is_ok_and(|it| self.precious.contains(&it));
         let choice = self.random.u8(..8);
         eprintln!("edit {choice} of node {n} or {}", output.display());
         match choice {
@@ -207,12 +208,9 @@ impl<'a> World<'a> {
             }
             2 => self.nodes[n].salt = self.random.u32(..3),
             3 => self.rows = (1..=self.random.u32(1..4)).collect(),
-            4 => drop(fs::remove_file(output)),
+            4 if !is_precious => drop(fs::remove_file(output)),
             // Only a step's output is replaced, as any other file would be a new input.
-            5 | 6
-                if output.is_file()
-                    && !self.precious.contains(&fs::read_to_string(&output).unwrap()) =>
-            {
+            5 | 6 if output.is_file() && !is_precious => {
                 self.precious.push(format!("precious {}\n", self.precious.len()));
                 fs::remove_file(&output).unwrap();
                 fs::write(output, self.precious.last().unwrap()).unwrap();

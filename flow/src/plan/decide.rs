@@ -251,14 +251,14 @@ impl<'a> Decider<'a> {
             let how = match self.hasher.hash_path(&self.folder.join(&output.path)) {
                 Ok(found) if found.digest() == content.digest() => continue,
                 Ok(_) => "was altered",
+                Err(_) if output.is_intermediate => {
+                    self.dropped.insert(OutputRef { step: position, output: at });
+                    continue;
+                }
                 Err(_) => "is missing",
             };
-            if output.is_intermediate {
-                self.dropped.insert(OutputRef { step: position, output: at });
-            } else {
-                wrong.push(at);
-                fault.get_or_insert_with(|| format!("its output {} {how}", output.path));
-            }
+            wrong.push(at);
+            fault.get_or_insert_with(|| format!("its output {} {how}", output.path));
         }
         let follows_touched =
             self.workflow.steps[position].needs.iter().any(|it| self.touched.contains(it));

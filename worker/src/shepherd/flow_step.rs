@@ -142,7 +142,8 @@ impl<'a> FlowStep<'a> {
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path).ok()?;
         let _ = file.take(REPORT_BYTES).read_to_end(&mut report);
         let _ = std::fs::remove_file(path);
-        let line = printable(report.lines().next()?);
+        // A command that met a broken pipe may only be the victim of a later one.
+        let line = printable(report.lines().min_by_key(|line| line.contains_str("status 141:"))?);
         append_to_file(errors, &format!("xce: {line}\n"));
         Some(line)
     }
