@@ -164,6 +164,9 @@ fn steps_gather_by_sample_and_a_changed_row_reruns_only_its_own() {
     cluster.write("s.tsv", sheet.replace("S10\t1\t", "S10\t1\tnew"));
     assert_eq!(step_names(&cluster, "S10.txt"), ["align[S10,1]", "merge[S10]", "report[S10]"]);
     assert_eq!(states(&cluster.json("flow run f.toml")).len(), 3);
+    let unnamed = step("x", "true", "", "") + "each = ['S1']\ngather = 'merge'";
+    cluster.write("f.toml", cluster.read("f.toml") + &unnamed);
+    assert_has(&cluster.fails("flow run f.toml"), "this would gather every sample");
 }
 
 #[test]

@@ -36,6 +36,11 @@ fn any_failed_command_fails_the_step_and_is_named() {
         ("echo > out; echo | tee >(sleep 0.2; ls nothing)", "`ls nothing` exited with code 2"),
         ("ls nothing > out & true & wait", "`ls nothing > out` exited with code 2"),
         ("ls nothing | cat > out &", "`ls nothing` exited with code 2"),
+        (
+            "ls nothing && true\ntouch out",
+            "a command in front of an && in line 1 exited with code 2",
+        ),
+        ("ls nothing && true& touch out", "in front of an &&"),
         ("echo $UNSET > out", "UNSET: unbound variable"),
         (
             "yes | head -1 > out",
@@ -55,6 +60,9 @@ fn a_failure_that_the_command_expects_is_none() {
     for (command, more) in [
         ("{ yes ok || test $? = 141; } | head -1 > out", ""),
         ("x=$(false) || echo ok > out; if false; then :; fi; [ -e no ] && exit 1; true", ""),
+        ("grep -q x /dev/null && exit 1\nf() { false; }; f && exit 1; echo ok > out", ""),
+        ("if (ls no && true); then exit 1; fi; { ls no && true; } || echo ok > out", ""),
+        ("x='o&k'; true && cat <<E > out # a comment\n${x/&/}\nE\n: ${x/&/}", ""),
         ("set +e; false; echo $(false)ok > out", ""),
         ("sleep 100 & kill $!; echo ok > out", ""),
         ("for n in 1; do echo ok > out & done; wait", ""),

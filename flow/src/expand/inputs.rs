@@ -168,6 +168,7 @@ impl Expansion<'_> {
             )?,
         };
         self.globals.charge(8 * agreeing.len())?;
+        self.check_unnamed_item(item, &agreeing)?;
         let mut paths = Vec::new();
         for (step, maker) in agreeing.into_iter().map(|step| (step, &self.instances[step])) {
             unresolved.awaits.extend(maker.item.is_pending().then_some(step));
@@ -177,6 +178,27 @@ impl Expansion<'_> {
             paths.extend(taken.map(|(_, output)| output.path.clone()));
         }
         Ok(paths)
+    }
+
+    /// Refuses to give a step for the item `liver` every sample's files, where it most likely wants
+    /// those of the sample `liver`.
+    fn check_unnamed_item(&self, item: &Item, gathered: &[usize]) -> Result<(), Invalid> {
+        let Some(own) =
+            item.values.get("item").and_then(Value::text).filter(|_| item.keys.len() == 1)
+        else {
+            return Ok(());
+        };
+        for other in gathered.iter().map(|&step| &self.instances[step].item) {
+            let is_alike = |key: &&Rc<str>| {
+                &***key != "item" && other.values.get(key).and_then(Value::text) == Some(own)
+            };
+            if let Some(key) = other.keys.iter().find(is_alike) {
+                return Err(invalid!(
+                    "this would gather every {key}; for one, write by = \"{key}\", and for all, give the list another name in a table"
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// Two steps are matched by the names that tell either from its like, and that both have.

@@ -377,10 +377,12 @@ impl Expansion<'_> {
 /// The columns that name a sheet's steps: those in the outputs, or else the first few that tell the
 /// rows apart.
 fn row_keys(entry: &StepEntry, sheet: &Sheet) -> Vec<Name> {
-    let in_outputs =
-        BTreeSet::from_iter(entry.outputs.iter().flat_map(|it| names_in(&it.value.text)));
-    let keys =
-        Vec::from_iter(sheet.columns.iter().filter(|it| in_outputs.contains(&***it)).cloned());
+    let mut keys = Vec::new();
+    for name in entry.outputs.iter().flat_map(|it| names_in(&it.value.text)).map(Name::from) {
+        if sheet.columns.contains(&name) && !keys.contains(&name) {
+            keys.push(name);
+        }
+    }
     let is_unique = |&count: &usize| {
         HashSet::<_>::from_iter(sheet.rows.iter().map(|row| &row.cells[..count])).len()
             == sheet.rows.len()

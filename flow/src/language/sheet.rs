@@ -10,6 +10,8 @@ use xce_model::{Invalid, invalid};
 use super::placeholders::Value;
 
 const SEPARATORS: [u8; 4] = *b"\t,;|";
+/// What a spreadsheet saves for a formula that has failed.
+const ERRORS: [&str; 7] = ["#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"];
 /// How many rows may stand above the header.
 const HEADER_SEARCH: usize = 100;
 /// A line that is added to the text. It is a row of its own unless a quote is still open.
@@ -66,7 +68,14 @@ impl Sheet {
             let is_header = || {
                 kept.iter().all(|&at| cells.get(at).is_some_and(|it| column_name(it) == header[at]))
             };
-            if lead.is_empty() || cells[0].starts_with('#') || (kept.len() > 1 && is_header()) {
+            let comment = cells[0].strip_prefix('#').filter(|_| !ERRORS.contains(&&*cells[0]));
+            if comment.is_some_and(|it| it.starts_with(|it: char| it.is_ascii_digit())) {
+                return Err(invalid!(
+                    "{name}:{line}: {} may be a name or a comment; drop the #, or put a blank after it",
+                    cells[0]
+                ));
+            }
+            if lead.is_empty() || comment.is_some() || (kept.len() > 1 && is_header()) {
                 continue;
             }
             if cells.iter().skip(header.len()).any(|cell| !cell.is_empty()) {
@@ -85,6 +94,9 @@ impl Sheet {
                 Some(cell) if cell.contains(char::REPLACEMENT_CHARACTER) => Value::Unusable(
                     format!("{name}:{line} is not UTF-8; save the sheet as CSV UTF-8").into(),
                 ),
+                Some(cell) if ERRORS.contains(&cell) => {
+                    Value::Unusable(format!("{name}:{line} has the error {cell}").into())
+                }
                 Some(cell) => Value::Text(cell.into()),
             };
             rows.push(Row { line, cells: kept.iter().map(value).collect() });
@@ -203,6 +215,8 @@ mod tests {
             (b"sample_id,reads\na,x\nb\ty\n", "s.csv:3 has fewer cells"),
             (b"sample_id,reads\nRen\xe9,x\n", "s.csv:2 is not UTF-8"),
             (b"sample_id,reads,Reads\na,x,y\n", "two columns named reads"),
+            (b"sample_id,reads\na,x\n#REF!,y\n", "s.csv:3 has the error #REF!"),
+            (b"sample_id,reads\na,x\n#2,y\n", "s.csv:3: #2 may be a name or a comment"),
             (b"sample_id,reads\n,\n", "no rows"),
             (b"PK\x03\x04\x14\0", "save the sheet as CSV"),
             (b"\n", "is empty"),

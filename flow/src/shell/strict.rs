@@ -4,11 +4,14 @@
 //! The shepherd copies that line to the step's stderr. It fails the step even if the shell exits
 //! with 0, as the shell does after a failure in `<(...)` or in the background.
 
+use std::collections::HashSet;
+use std::ops::Range;
+
 use xce_model::Invalid;
 use xce_model::job::{JobSpec, Words};
 
 use super::LONGEST_ARGUMENT;
-use super::syntax::{Command, Part, Script};
+use super::syntax::{Command, Part, Role, Script, Word};
 
 pub const NAME: &str = "bash";
 
@@ -28,6 +31,13 @@ const OF_BASH: &str = "! . : [[ ]] { } alias bg bind break builtin caller case c
     function getopts hash help history if jobs kill let local logout mapfile popd printf pushd read \
     readarray readonly return select set shift shopt source suspend then time times trap type typeset \
     ulimit umask unalias unset until wait while";
+/// The commands whose failure in front of `&&` is an answer, and no error.
+const TESTS: [&str; 14] = [
+    "", "[", "[[", "test", "grep", "egrep", "zgrep", "pgrep", "cmp", "diff", "command", "type",
+    "which", "read",
+];
+/// Follows a list such as `a && b`, which `set -e` lets pass if `a` fails.
+const STATUS_CHECK: &str = ";(exit $?)";
 const BROKEN_PIPE: &str = "141";
 
 /// Completes the job of a step that has the strict shell.
@@ -38,7 +48,7 @@ pub fn harden(job: &mut JobSpec, may_use_sh: bool) -> Result<(), Invalid> {
         job.command = Words::new(["/bin/sh", "-ec", &numbered(&text, &script)])?;
         return Ok(());
     }
-    let text = BASH_PRELUDE.to_owned() + &with_watched_background(&text, &script);
+    let text = BASH_PRELUDE.to_owned() + &with_checks(&text, &script);
     if text.len() <= LONGEST_ARGUMENT {
         job.command = Words::new([NAME, "-c", &text])?;
     } else {
@@ -76,7 +86,11 @@ fn is_the_same_in_sh(script: &Script) -> bool {
                 name => !OF_BASH.split(' ').any(|it| it == name),
             }
     };
-    !script.is_intricate && !script.commands.is_empty() && script.commands.iter().all(is_portable)
+    let is_last = |list: &Vec<usize>| list.last().is_some_and(|it| it + 1 == script.commands.len());
+    !script.is_intricate
+        && script.and_lists.iter().all(is_last)
+        && !script.commands.is_empty()
+        && script.commands.iter().all(is_portable)
 }
 
 /// Makes each of several commands leave its number behind, since `/bin/sh` cannot say which failed.
@@ -95,29 +109,64 @@ fn numbering(position: usize) -> String {
     format!("xce_n={}&&", position + 1)
 }
 
-/// Puts each background command in braces, which gives it a shell that reports its failure. A script
-/// that refers to its background processes is left alone, as it sees to them itself.
-fn with_watched_background(text: &str, script: &Script) -> String {
-    let mut text = text.to_owned();
+/// Adds what it takes to notice the failures that `set -e` misses.
+///
+/// Each background command is put in braces, which gives it a shell that reports its failure. That
+/// is not done in a script that refers to its background processes, and so sees to them itself.
+fn with_checks(text: &str, script: &Script) -> String {
+    // An operator within `${...}` or `[[ ... ]]` is none.
+    let is_whole = |span: &Range<usize>| {
+        let count = |part: &str| text[span.clone()].matches(part).count();
+        count("${") <= count("}") && count("[[") <= count("]]")
+    };
+    // The script's own functions may be tests too.
+    let before =
+        text.match_indices("()").filter_map(|(at, _)| text[..at].split_whitespace().next_back());
+    let after =
+        text.match_indices("function ").filter_map(|(at, _)| text[at..].split_whitespace().nth(1));
+    let functions =
+        HashSet::<_>::from_iter(before.chain(after).filter_map(|it| it.rsplit(';').next()));
+    let is_test = |command: &Command| {
+        let program = command.program();
+        let keeps_output = |word: &Word| {
+            word.role == Role::Written && !matches!(word.start(), "/dev/null" | "1" | "2")
+        };
+        (TESTS.contains(&program.as_str()) && !command.words.iter().any(keeps_output))
+            || command.words.iter().any(|word| word.start() == "!")
+            || functions.contains(program.as_str())
+    };
+    let mut insertions = Vec::new();
+    for list in &script.and_lists {
+        let commands = Vec::from_iter(list.iter().map(|&it| &script.commands[it]));
+        if let [earlier @ .., last] = &commands[..]
+            && commands.iter().all(|command| is_whole(&command.span))
+            && !earlier.iter().any(|command| is_test(command))
+        {
+            insertions.push((last.span.end, STATUS_CHECK));
+        }
+    }
     let controls_jobs =
         |command: &Command| ["kill", "pkill", "jobs"].contains(&command.program().as_str());
-    if text.contains("$!") || text.contains("${!}") || script.commands.iter().any(controls_jobs) {
-        return text;
+    if !text.contains("$!") && !text.contains("${!}") && !script.commands.iter().any(controls_jobs)
+    {
+        for span in script.background.iter().filter(|span| is_whole(span)) {
+            insertions.extend([(span.start, "{ "), (span.end, ";}")]);
+        }
     }
-    let braces = script.background.iter().flat_map(|span| [(span.start, "{ "), (span.end, ";}")]);
-    let mut braces = Vec::from_iter(braces);
-    braces.sort();
-    for (at, brace) in braces.into_iter().rev() {
-        text.insert_str(at, brace);
+    insertions.sort_by_key(|&(at, _)| at);
+    let (mut checked, mut done) = (String::new(), 0);
+    for (at, insertion) in insertions {
+        checked.extend([&text[done..at], insertion]);
+        done = at;
     }
-    text
+    checked + &text[done..]
 }
 
 /// A step's command without what [`harden`] has put in front of it.
 pub fn without_prelude(command: &str) -> String {
     let Some(numbered) = command.strip_prefix(SH_PRELUDE) else {
         let script = command.strip_prefix("#!bash\n").unwrap_or(command);
-        return script.strip_prefix(BASH_PRELUDE).unwrap_or(command).into();
+        return script.strip_prefix(BASH_PRELUDE).unwrap_or(command).replace(STATUS_CHECK, "");
     };
     let count = numbered.matches("xce_n=").count();
     (0..count).fold(numbered.into(), |text, position| text.replacen(&numbering(position), "", 1))
@@ -148,6 +197,12 @@ pub fn explain(line: &str, command: &str) -> Option<String> {
     let failed =
         statuses.iter().position(is_cause).or(statuses.iter().rposition(|&it| it == BROKEN_PIPE));
     let Some(failed) = failed else { return Some(format!("`{last}` failed")) };
+    if last == "( exit $? )" {
+        return Some(format!(
+            "a command in front of an && in {place} exited with code {}",
+            statuses[failed]
+        ));
+    }
     let (writer, status) = (&stages[failed], statuses[failed]);
     Some(match stages.get(failed + 1) {
         _ if status != BROKEN_PIPE => format!("`{writer}` exited with code {status}"),
@@ -168,8 +223,7 @@ fn find_pipeline(
     last: &str,
 ) -> Option<Vec<usize>> {
     let commands = &script.commands;
-    let readers =
-        std::collections::HashSet::<_>::from_iter(commands.iter().filter_map(|it| it.piped_to));
+    let readers = HashSet::<_>::from_iter(commands.iter().filter_map(|it| it.piped_to));
     let starts = (0..commands.len()).filter(|at| !readers.contains(at));
     let pipelines = starts
         .map(|at| Vec::from_iter(std::iter::successors(Some(at), |&it| commands[it].piped_to)));

@@ -9,8 +9,8 @@ const MOST_DEPTH: usize = 64;
 /// The words that may stand in front of a command's name.
 const LEADING_KEYWORDS: [&str; 10] =
     ["if", "then", "elif", "else", "while", "until", "do", "!", "{", "time"];
-const COMPOUND_KEYWORDS: [&str; 11] =
-    ["if", "while", "until", "for", "case", "select", "{", "}", "fi", "done", "esac"];
+const COMPOUND_KEYWORDS: [&str; 12] =
+    ["if", "elif", "while", "until", "for", "case", "select", "{", "}", "fi", "done", "esac"];
 
 #[derive(Debug, Default)]
 pub struct Script {
@@ -19,6 +19,8 @@ pub struct Script {
     pub slots: Vec<Slot>,
     /// The lists of simple commands that `&` starts, up to and without the `&`.
     pub background: Vec<Range<usize>>,
+    /// The simple commands that only `&&` and pipes join, by position, if there is an `&&`.
+    pub and_lists: Vec<Vec<usize>>,
     /// The script has something other than simple commands joined by `;`, `&&` and line ends.
     pub is_intricate: bool,
 }
@@ -168,6 +170,10 @@ struct List {
     /// Where the commands that `|`, `&&` and `||` join begin, and whether any of them is compound.
     chain: Option<usize>,
     is_compound: bool,
+    /// The chain's commands, and which of `&&` and `||` it has.
+    commands: Vec<usize>,
+    has_and: bool,
+    has_or: bool,
     /// The chain goes on past the line's end.
     is_continued: bool,
 }
@@ -213,12 +219,13 @@ impl<'a> Parser<'a> {
             } else if self.eat("\n") {
                 self.read_documents();
                 if !list.is_continued {
-                    list = List::default();
+                    self.end_chain(&mut list);
                 }
             } else if self.eat(";") {
-                list = List::default();
+                self.end_chain(&mut list);
             } else if self.eat_any(&["&&", "||"]) {
                 self.script.is_intricate |= next == '|';
+                *(if next == '|' { &mut list.has_or } else { &mut list.has_and }) = true;
                 (list.command, list.is_continued) = (None, true);
             } else if self.eat_any(&["|&", "|"]) {
                 self.script.is_intricate = true;
@@ -228,7 +235,7 @@ impl<'a> Parser<'a> {
                 self.script
                     .background
                     .extend(list.chain.filter(|_| !list.is_compound).map(|it| it..start));
-                list = List::default();
+                self.end_chain(&mut list);
             } else if !self.rest().starts_with("((") && self.eat_any(&["(", ")"]) {
                 self.script.is_intricate = true;
                 if next == '(' {
@@ -239,7 +246,15 @@ impl<'a> Parser<'a> {
                 self.word_or_redirection(&mut list, closer);
             }
         }
+        self.end_chain(&mut list);
         self.depth -= 1;
+    }
+
+    fn end_chain(&mut self, list: &mut List) {
+        let list = std::mem::take(list);
+        if list.has_and && !list.has_or && !list.is_compound && !list.is_continued {
+            self.script.and_lists.push(list.commands);
+        }
     }
 
     fn word_or_redirection(&mut self, list: &mut List, closer: Option<char>) {
@@ -252,6 +267,9 @@ impl<'a> Parser<'a> {
             });
             commands.len() - 1
         });
+        if list.commands.last() != Some(&command) {
+            list.commands.push(command);
+        }
         if let Some(writer) = list.piped.take() {
             commands[writer].piped_to = Some(command);
         }
