@@ -209,7 +209,8 @@ impl<'a> Inputs<'a> {
     /// Works out which named files the step itself has changed, and records them for its next run.
     ///
     /// Someone else may have edited a file while the step ran. So a change is put down to the step
-    /// only if the file is new, or changed during the step's previous run too.
+    /// only if the file is new, looks like a destination, or changed during the step's previous
+    /// run too.
     pub fn review_named_files(&self, store: &Store) -> std::result::Result<Dependencies, Spoilt> {
         let mut all = Dependencies { inputs: self.digests(), ..Dependencies::default() };
         let (mut earlier, mut unexplained) = (None, None);
@@ -226,7 +227,7 @@ impl<'a> Inputs<'a> {
                 }
                 // The file was used up. If it comes back, it counts again.
                 Some(_) if now.is_missing() => {}
-                Some(_) if !earlier.contains(&named.path) => {
+                Some(_) if !named.is_destination && !earlier.contains(&named.path) => {
                     unexplained.get_or_insert(&named.path);
                     all.changed.extend((!named.is_only_read).then(|| named.path.clone()));
                 }

@@ -233,6 +233,26 @@ fn a_glob_waits_for_undeclared_files_and_a_step_can_make_the_sheet() {
 }
 
 #[test]
+fn a_fan_out_over_a_fan_out_goes_on_from_steps_that_are_up_to_date() {
+    let cluster = Cluster::with_cpus(2, "");
+    flow(
+        &cluster,
+        [
+            step("halve", "split -l2 in c/", "in", "c/"),
+            step("split", "split -l1 {item} {output}/", "", "d/{p}/") + "each = 'c/{p}'",
+            step("copy", "cp {item} {output}", "", "e/{p}.{q}") + "each = 'd/{p}/{q}'",
+            step("all", "cat e/* > all", "", "all"),
+        ],
+    );
+    for lines in ["1\n2\n3\n", "1\n", "1\n2\n3\n4\n5\n"] {
+        cluster.write("in", lines);
+        cluster.ok("flow run f.toml halve");
+        cluster.ok("flow run f.toml");
+        assert_eq!(cluster.read("all"), lines);
+    }
+}
+
+#[test]
 fn stages_overlap_and_a_failure_or_a_cancellation_reaches_them_all() {
     let cluster = Cluster::with_cpus(2, "");
     let slow = step("slow", &format!("{}; test -e fine; touch s", gate("go")), "", "s");

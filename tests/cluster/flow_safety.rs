@@ -170,6 +170,10 @@ fn a_file_that_the_step_changes_itself_does_not_count_but_an_edit_meanwhile_does
         cluster.ok("flow run f.toml");
         assert_idle(&cluster, "");
     }
+    cluster.touch("shared");
+    only(&cluster, "sh tool.sh run.log; set -- --log-file shared; sh tool.sh $2; touch out", "");
+    cluster.ok("flow run f.toml");
+    assert_idle(&cluster, "");
     // The old command wrote the log, and the new one reads it.
     only(&cluster, "wc -l run.log > out", "");
     for lines in ["1\n", "1\n2\n"] {
@@ -255,6 +259,20 @@ fn the_outputs_of_removed_items_reach_no_later_step() {
     assert_has(&plan(&cluster, "")[0], "qc/b/n, which no step makes any longer, is set aside");
     let said = cluster.run("flow run f.toml").stderr;
     assert_eq!([set_aside(&cluster, &said, "qc/b/n"), cluster.read("f")], ["b\n", "a\n"]);
+}
+
+#[test]
+fn a_step_s_output_for_a_removed_item_does_not_become_an_item() {
+    let cluster = Cluster::with_cpus(1, "");
+    let up = step("up", "cp {item} {output}", "", "{stem}.up.txt") + "each = '*.txt'";
+    flow(&cluster, [up, step("all", "cat {inputs} > all", "", "all") + "gather = 'up'"]);
+    for name in ["a", "b"] {
+        cluster.write(&format!("{name}.txt"), name);
+    }
+    cluster.ok("flow run f.toml");
+    fs::remove_file(cluster.path("b.txt")).unwrap();
+    cluster.ok("flow run f.toml");
+    assert_eq!(cluster.read("all"), "a");
 }
 
 #[test]

@@ -175,7 +175,14 @@ impl<'a> Expansion<'a> {
                     path == file || (is_folder && path.len() < file.len())
                 })
             };
-            instances.retain(|it| !it.item.files.iter().any(is_made));
+            // Neither must the outputs of the items that it no longer has.
+            let matches = |glob: &Glob, path: &str| {
+                path.strip_prefix(&glob.base).is_some_and(|it| glob.captures(it).is_some())
+            };
+            let sees_outputs =
+                sources.iter().any(|glob| made.keys().any(|path| matches(glob, path)));
+            let is_own = |file: &String| is_made(file) || (sees_outputs && self.is_leftover(file));
+            instances.retain(|it| !it.item.files.iter().any(is_own));
         }
         for instance in instances {
             self.add(instance)?;

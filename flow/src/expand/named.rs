@@ -57,6 +57,7 @@ impl Expansion<'_> {
                 let file = candidates.entry(path).or_insert(new);
                 file.is_only_read &=
                     !is_glob && matches!(mention.kind, MentionKind::Read | MentionKind::Program);
+                file.is_destination |= mention.kind == MentionKind::Destination;
                 // A folder elsewhere may well be a scratch area, or a whole file system.
                 file.may_be_folder |=
                     mention.kind != MentionKind::Fragment && !file.path.starts_with('/');

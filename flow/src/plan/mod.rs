@@ -120,13 +120,11 @@ impl<'p> Planner<'p, '_> {
             self.project.folder.forget();
             let (mut plan, intermediates) = self.pass(Workflow::new(self.project, &settled)?)?;
             let now = plan.settled_names(self.notify.is_some());
-            let lost = Vec::from_iter(
-                settled
-                    .iter()
-                    .filter(|it| !now.contains(*it) && plan.workflow.names.get(it).is_some())
-                    .cloned(),
-            );
             let steps = &plan.workflow.steps;
+            let names = steps.iter().flat_map(|step| [&step.name, &step.family.text]);
+            let lost = Vec::from_iter(
+                names.filter(|it| settled.contains(*it) && !now.contains(*it)).cloned(),
+            );
             let is_news = |name: &String| {
                 now.contains(name) && !settled.contains(name) && !unreliable.contains(name)
             };

@@ -63,6 +63,8 @@ pub enum MentionKind {
     Read,
     /// The word is a program's name, to be looked for on the `PATH`.
     Program,
+    /// The command probably writes the file.
+    Destination,
     Argument,
     /// The text is only part of a word, such as of a quoted program.
     Fragment,
@@ -168,6 +170,7 @@ impl Finder<'_> {
                 Role::Argument if Some(at) == script || READERS.contains(&program.as_str()) => {
                     MentionKind::Read
                 }
+                Role::Argument if is_destination(command, &program, at) => MentionKind::Destination,
                 Role::Argument => MentionKind::Argument,
             };
             // A pattern in a test is matched against text, and not against files.
@@ -183,7 +186,8 @@ impl Finder<'_> {
                 (None, _) => self.known_parts(word),
             }
             if let Some((_, value)) = text.as_ref().and_then(|text| text.split_once('=')) {
-                let kind = if kind == MentionKind::Written { kind } else { MentionKind::Argument };
+                let is_changed = matches!(kind, MentionKind::Written | MentionKind::Destination);
+                let kind = if is_changed { kind } else { MentionKind::Argument };
                 self.add(vec![Segment::Literal(value.into())], kind);
             }
             if let Some(segments) = value.filter(|_| kind != MentionKind::Fragment) {
@@ -295,6 +299,25 @@ impl Finder<'_> {
             self.found.push(Mention { segments, kind });
         }
     }
+}
+
+/// Whether an argument is the last of a copy, a log, or the value of an option such as `--out-dir`.
+fn is_destination(command: &Command, program: &str, at: usize) -> bool {
+    const OPTIONS: [&str; 8] = ["out", "log", "tmp", "temp", "scratch", "work", "cache", "report"];
+    let word = &command.words[at];
+    let before = at.checked_sub(1).map_or("", |before| command.words[before].start());
+    let option = word.start().split_once('=').map_or(before, |(option, _)| option);
+    let name = option.trim_start_matches('-').to_ascii_lowercase();
+    let is_place = |rest: &str| {
+        ["", "put", "dir", "file", "putdir", "putfile", "prefix"]
+            .contains(&&*rest.replace(['-', '_'], ""))
+    };
+    let is_last = command.words[at + 1..].iter().all(|word| word.role != Role::Argument);
+    option == "-o"
+        || (option.starts_with('-')
+            && OPTIONS.iter().any(|it| name.strip_prefix(it).is_some_and(is_place)))
+        || (is_last && ["cp", "mv", "ln", "rsync", "install"].contains(&program))
+        || matches!(word.parts.last(), Some(Part::Bare(end) | Part::Quoted(end)) if end.ends_with(".log"))
 }
 
 fn is_in_path(character: char) -> bool {

@@ -161,6 +161,8 @@ pub struct NamedFile {
     pub may_be_folder: bool,
     /// The file's version when the step was planned, unless each host may have a file of its own.
     pub version: Option<Version>,
+    /// The word looks like a destination, as after `--log`, so a change to the file is the step's.
+    pub is_destination: bool,
 }
 
 /// The parts of a step's cache key that need no file, kept apart to say which one changed.
