@@ -20,7 +20,7 @@ pub fn size() -> Terminal {
 
 /// Whether reading standard input would stop this process with SIGTTIN.
 pub fn is_in_background() -> bool {
-    termios::tcgetpgrp(stdin()).is_ok_and(|foreground| foreground != rustix::process::getpgrp())
+    xce_system::is_in_foreground(stdin()) == Some(false)
 }
 
 /// Keeps the terminal in raw mode until it is dropped. Every key then arrives as bytes, even

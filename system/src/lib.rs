@@ -5,6 +5,7 @@ mod environment;
 mod files;
 mod settings;
 
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::PathBuf;
 
 pub use environment::{INHERITED_LIMITS, capture_environment};
@@ -22,6 +23,15 @@ pub fn user_name() -> String {
 
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Whether this process is in the terminal's foreground, or `None` if that is not its terminal.
+pub fn is_in_foreground(terminal: impl AsFd) -> Option<bool> {
+    // A group's id is 0 under a bare init or in a PID namespace, which rustix cannot express.
+    // SAFETY: neither call touches memory, and the descriptor is open.
+    let (foreground, own) =
+        unsafe { (libc::tcgetpgrp(terminal.as_fd().as_raw_fd()), libc::getpgrp()) };
+    (foreground >= 0).then_some(foreground == own)
 }
 
 /// Where XCE keeps state when not told otherwise: `xce` in the user's XDG state folder.

@@ -4,7 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use rustix::process::Signal;
 
-use crate::harness::{Cluster, Daemon, Ran, assert_has, gate, is_alive, until};
+use crate::harness::{Cluster, Daemon, Ran, assert_has, gate, is_alive, programs, skip, until};
 
 fn xced(cluster: &Cluster, arguments: &[&str]) -> Ran {
     Ran::of(cluster.command("xced").env_remove("XCE_ACCESS").args(arguments))
@@ -165,4 +165,18 @@ fn a_local_worker_that_crashes_is_started_again() {
     cluster.touch("go");
     assert_eq!(cluster.done(id)["attempt"], 1);
     assert_has(&cluster.controller().log(), "the local worker failed");
+}
+
+#[test]
+fn an_interrupt_reaches_the_command_when_the_process_group_is_outside_the_pid_namespace() {
+    let cluster = Cluster::unstarted("");
+    let in_namespace = |words: &[&str]| {
+        Ran::of(cluster.command("unshare").args(["--pid", "--fork", "--mount-proc"]).args(words))
+    };
+    if in_namespace(&["true"]).code != Some(0) {
+        skip("a PID namespace cannot be made");
+    }
+    let script = "trap 'exit 7' INT; kill -INT $PPID; for _ in $(seq 600); do sleep 0.1; done";
+    let xced = programs().join("xced");
+    assert_eq!(in_namespace(&[xced.to_str().unwrap(), "--", "sh", "-c", script]).code, Some(7));
 }

@@ -74,10 +74,9 @@ impl Child {
 
     /// Passes on a signal that `xced` got, unless a terminal has already sent it to both.
     pub fn forward(&self, signal: i32) {
-        let foreground = std::fs::File::open("/dev/tty")
-            .ok()
-            .and_then(|tty| rustix::termios::tcgetpgrp(tty).ok());
-        if signal != Signal::INT.as_raw() || foreground != Some(rustix::process::getpgrp()) {
+        let terminal = std::fs::File::open("/dev/tty").ok();
+        let is_in_foreground = terminal.and_then(xce_system::is_in_foreground) == Some(true);
+        if signal != Signal::INT.as_raw() || !is_in_foreground {
             self.signal(signal);
         }
     }
