@@ -19,6 +19,12 @@ fn fill(pattern: &[u8], value: impl Fn(u8, usize) -> Option<BString>) -> Option<
     Some(path)
 }
 
+/// Whether the pattern has a placeholder with one of these letters.
+pub fn uses_any(pattern: &[u8], letters: &str) -> bool {
+    fill(pattern, |letter, _| (!letters.contains(char::from(letter))).then(BString::default))
+        .is_none()
+}
+
 /// Translates a pattern into XCE's own syntax, if that can express it.
 pub fn translate(pattern: &[u8], is_array: bool) -> Option<BString> {
     // To XCE the name `none` would mean no file.

@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use bstr::{BString, ByteSlice};
+use bstr::BString;
 use rustix::process::set_parent_process_death_signal;
 use xce_cli::{CommandResult, status};
 use xce_model::job::variables as xce;
@@ -157,6 +157,26 @@ impl SlurmVariables {
         self.become_program(words)
     }
 
+    fn replaces_output(&self) -> bool {
+        self.get(APPEND).is_none() && self.get("SLURM_RESTART_COUNT").is_none()
+    }
+
+    /// Empties the output files that all the tasks of a step will share, which no task can safely
+    /// do. `cwd` is the step's folder.
+    pub fn empty_shared_outputs(&self, cwd: &Path) -> Result<()> {
+        let patterns = STREAMS[1..].iter().filter_map(|name| self.get(name));
+        let shared = patterns.filter(|pattern| !file_pattern::uses_any(pattern, "tnNsJ"));
+        for pattern in shared.filter(|_| self.replaces_output()) {
+            let name = file_pattern::expand(&pattern, |name| self.get(name));
+            let path = cwd.join(OsStr::from_bytes(&name));
+            // A name such as `/dev/stdout` means another file to a task than it does here.
+            if path.is_file() && !xce_model::job::paths::names_a_descriptor(&name) {
+                File::create(&path).with_context(|| format!("cannot open {}", path.display()))?;
+            }
+        }
+        Ok(())
+    }
+
     fn open(&self, stream: usize) -> Result<Option<File>> {
         let Some(pattern) = self.get(STREAMS[stream]) else { return Ok(None) };
         let path = file_pattern::expand(&pattern, |name| self.get(name));
@@ -171,12 +191,7 @@ impl SlurmVariables {
             let file = OpenOptions::new().create(true).append(true).open(path)?;
             // The file may be truncated only if its name is this process's alone, since others may
             // be writing to it.
-            let has = |letters| {
-                pattern.find_iter("%").any(|at| {
-                    pattern[at + 1..].trim_start_with(|c| c.is_ascii_digit()).find_byteset(letters)
-                        == Some(0)
-                })
-            };
+            let has = |letters| file_pattern::uses_any(&pattern, letters);
             let is_alone = match self.get("SLURM_STEP_ID") {
                 Some(_) => has("t") || self.get("SLURM_NTASKS").is_some_and(|count| count == "1"),
                 None => {
@@ -184,8 +199,7 @@ impl SlurmVariables {
                         || self.get("SLURM_ARRAY_TASK_COUNT").is_none_or(|count| count == "1")
                 }
             };
-            let is_fresh = self.get(APPEND).is_none() && self.get("SLURM_RESTART_COUNT").is_none();
-            if is_alone && is_fresh && file.metadata()?.is_file() {
+            if is_alone && self.replaces_output() && file.metadata()?.is_file() {
                 file.set_len(0)?;
             }
             Ok(file)

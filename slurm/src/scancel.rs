@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use xce_cli::{CommandResult, status};
 use xce_model::JobRef;
 use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::JobState;
 use xce_model::limits::JOBS_PER_LIST;
 use xce_model::signal::Signal;
 use xce_protocol::message::JobVerb;
@@ -47,9 +48,10 @@ pub fn main(words: &[OsString]) -> CommandResult {
         selection.states.get_or_insert_with(live_states);
         let caller = client.greeting().wait()?;
         let rows = selection.rows(&client, false)?;
-        let own = rows
-            .iter()
-            .filter(|row| caller.admin || !ids.is_empty() || row.job.user == caller.name);
+        // Another user's jobs are refused if they were asked for, and otherwise left out.
+        let is_explicit = !ids.is_empty() || flags.has("user");
+        let own =
+            rows.iter().filter(|row| caller.admin || is_explicit || row.job.user == caller.name);
         jobs = own.map(|row| row.job.reference()).collect();
     }
     let verb = match flags
@@ -63,7 +65,17 @@ pub fn main(words: &[OsString]) -> CommandResult {
     };
     let mut succeeded = true;
     for (job, fault) in control(&client, &verb, &jobs)? {
-        // To Slurm it is no failure that a job is already over.
+        // To Slurm it is no failure that a running job has no step to signal.
+        if matches!(verb, JobVerb::SignalTasks(_))
+            && fault.kind == FaultKind::Conflict
+            && client.job(job).wait()?.info.state == JobState::Running
+        {
+            if !flags.has("quiet") {
+                say("scancel", format_args!("warning: {fault}; --batch signals the script"));
+            }
+            continue;
+        }
+        // Nor is it one that a job is already over.
         let is_over = matches!(fault.kind, FaultKind::NotFound | FaultKind::Conflict);
         let is_harmless = is_over && (verb == JobVerb::Cancel || flags.has("quiet"));
         succeeded &= is_harmless;

@@ -128,6 +128,8 @@ fn step(
     if let Some(limit) = limit {
         variables.set(&[job_helper::STEP_SECONDS], limit.as_secs());
     }
+    let cwd = flags.bytes("chdir").cloned().unwrap_or_default();
+    variables.empty_shared_outputs(Path::new(std::ffi::OsStr::from_bytes(&cwd)))?;
     let own = [own_path()?.into(), job_helper::TASK.into()];
     let entry = |(name, value): (String, OsString)| {
         [name.as_bytes(), b"=", value.as_bytes()].concat().into()
@@ -136,7 +138,7 @@ fn step(
         shape,
         input,
         variables: variables.0.into_iter().map(entry).collect(),
-        cwd: flags.bytes("chdir").cloned().unwrap_or_default(),
+        cwd,
         keep_going: flags.text("kill-on-bad-exit").is_none_or(|value| value == "0"),
         ..TaskSpec::new(own.iter().chain(&flags.operands).map(|word: &OsString| word.as_bytes()))?
     };

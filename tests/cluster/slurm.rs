@@ -338,3 +338,28 @@ fn the_variables_for_memory_follow_an_update() {
         assert_eq!(site.cluster.lines("out"), [seen]);
     }
 }
+
+#[test]
+fn scancel_says_when_it_has_reached_nobody() {
+    let site = Site::new();
+    let id = site.submit("", "sleep 1000");
+    site.cluster.wait_for_state(id, "running");
+    let signalled = site.run(&format!("scancel --signal USR1 {id}"));
+    assert_has(&signalled.stderr, "has no tasks to signal");
+    signalled.ok();
+
+    let other = site.cluster.as_user("nobody");
+    let access = other.split_whitespace().last().unwrap();
+    let refused = site.run(&format!("XCE_ACCESS={access} scancel --user $USER"));
+    assert_has(&refused.failed(), "belongs to");
+}
+
+#[test]
+fn a_step_empties_the_file_that_its_tasks_share() {
+    let site = Site::new();
+    for (options, expected) in [("", "new\nnew\n"), ("--open-mode=append", "old\nnew\nnew\n")] {
+        site.cluster.write("shared", "old\n");
+        site.run(&format!("srun -n2 -o shared {options} echo new")).ok();
+        assert_eq!(site.cluster.read("shared"), expected);
+    }
+}

@@ -150,6 +150,13 @@ impl ElementPaths<'_> {
     }
 }
 
+/// Whether the path stands for a descriptor of whichever process opens it.
+pub fn names_a_descriptor(path: &[u8]) -> bool {
+    matches!(path, b"/dev/stdout" | b"/dev/stderr")
+        || path.starts_with(b"/dev/fd/")
+        || path.starts_with(b"/proc/self/fd/")
+}
+
 pub(super) fn check_pattern(pattern: &[u8]) -> Result<(), Invalid> {
     let mut bytes = pattern.iter();
     while bytes.any(|&byte| byte == b'%') {

@@ -18,3 +18,11 @@ squeue -h -j "$id" -o %T
 touch go
 until [ -z "$(squeue -h -j "$id")" ]; do sleep 0.1; done
 cat log
+
+# A job with no step gets no signal, which is no failure.
+id=$(sbatch --parsable --wrap 'echo no step >> log; sleep 60')
+has 'no step'
+scancel --signal TERM "$id" 2> /dev/null
+echo "without a step: $?"
+squeue -h -j "$id" -o %T
+scancel "$id"
