@@ -1,11 +1,9 @@
 //! `xcectl run`: a job that behaves like a local command.
 
 use std::ffi::OsString;
-use std::os::unix::ffi::OsStrExt;
 
 use clap::Args;
 use xce_cli::{CommandResult, GlobalOptions, attach, examples};
-use xce_model::job::JobSpec;
 
 use crate::job_options::JobOptions;
 
@@ -28,7 +26,7 @@ pub struct RunCommand {
 
 impl RunCommand {
     pub fn execute(self, global: &GlobalOptions) -> CommandResult {
-        let mut spec = JobSpec::command(self.words.iter().map(|word| word.as_bytes()))?;
+        let mut spec = crate::submit::command(&self.words)?;
         spec.options = self.options.parse()?;
         attach::run(global.client()?, spec, self.pty)
     }

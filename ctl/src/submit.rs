@@ -2,8 +2,9 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use clap::Args;
 use xce_cli::{CommandResult, GlobalOptions, examples, format, print, status};
@@ -51,7 +52,7 @@ impl Submit {
         let words = self.words.iter().map(|word| word.as_bytes());
         let mut job = match self.words.first() {
             Some(name) if !self.follows_separator() => JobSpec::script(read_script(name)?, words)?,
-            _ => JobSpec::command(words)?,
+            _ => command(&self.words)?,
         };
         job.options.amend(&options);
 
@@ -74,6 +75,21 @@ impl Submit {
     fn follows_separator(&self) -> bool {
         std::env::args_os().nth_back(self.words.len()).is_some_and(|word| word == "--")
     }
+}
+
+/// The job that runs these words as a command.
+pub fn command(words: &[OsString]) -> Result<JobSpec, Invalid> {
+    const HEADER_BYTES: u64 = 16 << 10;
+    let program =
+        words.first().filter(|it| it.as_bytes().contains(&b'/') && Path::new(it).is_file());
+    if let Some(program) = program {
+        let mut start = Vec::new();
+        // A program may be executable without being readable.
+        let _ =
+            File::open(program).and_then(|file| file.take(HEADER_BYTES).read_to_end(&mut start));
+        JobScript::check_command(&printable(program.as_bytes()), &start)?;
+    }
+    JobSpec::command(words.iter().map(|word| word.as_bytes()))
 }
 
 fn read_script(path: &OsStr) -> Result<JobScript, Invalid> {

@@ -157,3 +157,13 @@ fn a_declared_gpu_has_its_model_and_memory() {
     ]);
     assert_eq!(cluster.host("a")["gpu_devices"], expected);
 }
+
+#[test]
+fn directives_are_not_ignored_when_their_script_is_given_as_a_command() {
+    let cluster = Cluster::with_cpus(2, "");
+    cluster.write("job", "#!/bin/sh\n#XCE --cpus 2\necho $XCE_CPUS\n");
+    for verb in ["submit", "run"] {
+        assert_has(&cluster.fails(&format!("{verb} -- ./job")), "./job:2: a command's #XCE lines");
+    }
+    assert_eq!(cluster.ok("run -- sh job"), "1\n");
+}

@@ -110,11 +110,11 @@ pub const OPTIONS: &[OptionSyntax] = &[
     option("env", "K=V", "Sets a variable; may be repeated",
         |v| Ok(JobOption::Env(v.into()))),
     option("cwd", "DIR", "The folder to run in [default: this one]",
-        |v| Ok(JobOption::Cwd(v.into()))),
+        |v| path(v).map(JobOption::Cwd)),
     option("stdout", "PATH", "Where output goes, or none; %j is the id, %a the index [default: xce-%j.out]",
-        |v| Ok(JobOption::Stdout(sink(v)))),
+        |v| sink(v).map(JobOption::Stdout)),
     option("stderr", "PATH", "Where errors go, or none [default: with the output]",
-        |v| Ok(JobOption::Stderr(sink(v)))),
+        |v| sink(v).map(JobOption::Stderr)),
     option("pre-exec", "CMD", "A shell command to run first; if it fails, the job waits again",
         |v| Ok(JobOption::PreExec(v.into()))),
     option("post-exec", "CMD", "A shell command to run afterwards, however the job ended",
@@ -126,7 +126,7 @@ pub const OPTIONS: &[OptionSyntax] = &[
     option("checkpoint-before", "TIME", "Asks for a checkpoint this long before the time limit, and before its host drains or stops",
         |v| parse_duration(text(v)?).map(JobOption::CheckpointBefore)),
     option("checkpoint-dir", "DIR", "The folder for checkpoints [default: xce-%j.checkpoint]",
-        |v| Ok(JobOption::CheckpointDir(v.into()))),
+        |v| path(v).map(JobOption::CheckpointDir)),
     option("account", "NAME", "A label for accounting",
         |v| Ok(JobOption::Account(v.into()))),
     option("comment", "TEXT", "A note that is kept with the job",
@@ -269,11 +269,29 @@ fn number<T: FromStr>(value: &[u8]) -> Result<T, Invalid> {
         .map_err(|_| invalid!("\"{}\" is not a whole number in range", printable(value)))
 }
 
-fn sink(value: &[u8]) -> Sink {
-    match value.eq_ignore_ascii_case(b"none") || value == b"/dev/null" {
-        true => Sink::Discard,
-        false => Sink::File(value.into()),
+/// A path, unless it starts with what only a shell would have expanded. XCE would make a folder
+/// named `~` or `$HOME` for it.
+fn path(value: &[u8]) -> Result<bstr::BString, Invalid> {
+    if value == b"~" || value.starts_with(b"~/") || value.starts_with(b"$") {
+        let path = printable(value);
+        return Err(invalid!(
+            "no shell has expanded {path}; write the path out, or ./{path} for that very name"
+        ));
     }
+    Ok(value.into())
+}
+
+fn sink(value: &[u8]) -> Result<Sink, Invalid> {
+    if value.eq_ignore_ascii_case(b"none") || value == b"/dev/null" {
+        return Ok(Sink::Discard);
+    }
+    if super::paths::names_a_descriptor(value) {
+        return Err(invalid!(
+            "{} is a descriptor, which a job cannot inherit; name a file, or leave the option out",
+            printable(value)
+        ));
+    }
+    path(value).map(Sink::File)
 }
 
 fn mem(value: &[u8]) -> Result<JobOption, Invalid> {
@@ -339,6 +357,21 @@ mod tests {
 
     fn parse(name: &str, value: &str) -> Result<JobOption, Invalid> {
         parse_option(name, Some(value.as_bytes()))
+    }
+
+    #[test]
+    fn a_path_that_means_something_else_to_the_job_is_refused() {
+        for name in ["stdout", "stderr", "cwd", "checkpoint-dir"] {
+            for value in ["~", "~/logs", "$HOME/logs", "${SCRATCH}/logs"] {
+                assert!(parse(name, value).unwrap_err().0.contains("no shell"), "{name} {value}");
+            }
+            for value in ["./~/logs", "log~", "~log", "A$B.log", "/dev/shm/log"] {
+                assert!(parse(name, value).is_ok(), "{name} {value}");
+            }
+        }
+        for value in ["/dev/stdout", "/dev/stderr", "/dev/fd/63", "/proc/self/fd/1"] {
+            assert!(parse("stderr", value).unwrap_err().0.contains("descriptor"), "{value}");
+        }
     }
 
     #[test]

@@ -46,6 +46,18 @@ impl JobScript {
         Ok(script)
     }
 
+    /// Fails if a program that is to run as a command is a script with directives, since only a
+    /// submitted script's are read. `start` is the beginning of the program's file.
+    pub fn check_command(name: &str, start: &[u8]) -> Result<(), Invalid> {
+        let mut header = own_lines(start).take_while(|(_, it)| it.is_empty() || it[0] == b'#');
+        match header.find(|(_, line)| after_marker(line, "#XCE").is_some_and(has_option)) {
+            Some((number, _)) => Err(invalid!(
+                "{name}:{number}: a command's #XCE lines would be ignored; submit it as a script with `xcectl submit {name}`, or ignore them with `-- env {name}`"
+            )),
+            None => Ok(()),
+        }
+    }
+
     fn read_any(name: &str, source: impl Read) -> Result<Self, Invalid> {
         let mut bytes = Vec::new();
         (source.take(SCRIPT_BYTES as u64 + 1).read_to_end(&mut bytes))
@@ -156,12 +168,24 @@ fn parse_directive(line: &[u8], options: &mut Options) -> Result<(), Invalid> {
         let (name, attached) = word.split_once_str("=").map_or((word, None), |(n, v)| (n, Some(v)));
         let syntax = OptionSyntax::find(&name.to_str_lossy())?;
         let next_word = || syntax.value_name.and_then(|_| words.next());
-        options.set(syntax.parse(attached.or_else(next_word))?);
+        let value = attached.or_else(next_word);
+        if matches!(syntax.value_name, Some("PATH" | "DIR")) && value.is_some_and(has_variable) {
+            return Err(invalid!(
+                "--{}: no shell expands a variable in a directive; write the path out, or give the option on the command line",
+                syntax.name
+            ));
+        }
+        options.set(syntax.parse(value)?);
         if options.iter().len() > JOB_OPTIONS {
             return options.check();
         }
     }
     Ok(())
+}
+
+fn has_variable(text: &[u8]) -> bool {
+    text.windows(2)
+        .any(|pair| matches!(pair, [b'$', b'{' | b'(' | b'_' | b'A'..=b'Z' | b'a'..=b'z']))
 }
 
 #[cfg(test)]
@@ -221,6 +245,10 @@ mod tests {
             (
                 b"#XCE --hold\n#SBATCH -c2",
                 "job.sh:2: #SBATCH lines would be ignored; submit the script with the sbatch of `xcectl compat DIR`, or write its options as #XCE lines in place of them",
+            ),
+            (
+                b"#XCE --stdout /scratch/$USER/log",
+                "job.sh:1: --stdout: no shell expands a variable in a directive; write the path out, or give the option on the command line",
             ),
             (b"#XCE --mem\n", "job.sh:1: --mem: needs a value (SIZE)"),
             (b"\x7fELF\0", "job.sh is not a text script; to run a program, put -- before it"),
