@@ -153,6 +153,27 @@ fn every_attempt_gets_the_end_of_input() {
 }
 
 #[test]
+fn run_fails_if_its_job_succeeds_only_without_the_input() {
+    let cluster = Cluster::with_cpus(1, "");
+    let command = "run --retries 1 --retry-delay 1ms -- sh -c 'wc -l; [ $XCE_ATTEMPT = 2 ]'";
+    cluster.write("input", "abc\n");
+    let mut run = run_with_input(&cluster, &mut cluster.xcectl(command));
+    assert_eq!(run.wait().code(), Some(125));
+    assert_has(&run.log(), "input is lost");
+    cluster.write("input", "");
+    assert!(run_with_input(&cluster, &mut cluster.xcectl(command)).wait().success());
+}
+
+#[test]
+fn input_without_a_last_newline_ends_on_a_terminal_too() {
+    let cluster = Cluster::with_cpus(1, "");
+    cluster.write("input", "abc");
+    let mut run = cluster.xcectl("run --pty -- sh -c 'cat > copy'");
+    assert!(run_with_input(&cluster, &mut run).wait().success());
+    assert_eq!(cluster.read("copy"), "abc");
+}
+
+#[test]
 fn input_waits_out_a_prolog_and_an_attempt_whose_job_never_starts() {
     let cluster = Cluster::without_workers("");
     let _worker = crate::probes::configured_worker(&cluster, "a", "prolog = 'sleep 0.2'");

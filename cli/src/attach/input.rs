@@ -47,6 +47,11 @@ impl<'a> InputRelay<'a> {
         self.resizing = Some(self.request(InputData::Resize(terminal::size())));
     }
 
+    /// Whether the job was sent input that nobody can type again.
+    pub fn has_sent_data(&self) -> bool {
+        self.bytes_read > 0 && !stdin().is_terminal()
+    }
+
     pub fn stop(&mut self) {
         self.phase = InputPhase::Over;
     }

@@ -14,7 +14,7 @@ use anyhow::{Result, bail};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use xce_model::JobId;
 use xce_model::job::paths::{Destination, ElementPaths};
-use xce_model::job::{Attach, Exit, Explanation, JobInfo, JobOption, JobSpec, JobState};
+use xce_model::job::{Attach, Ending, Exit, Explanation, JobInfo, JobOption, JobSpec, JobState};
 use xceclient::{Client, Pending, Waker};
 
 use self::input::InputRelay;
@@ -78,6 +78,7 @@ impl Session<'_> {
             self.output.discard_rest();
         }
         let (cancelled_by, missing) = (self.interrupts.cancelled_by(), self.output.missing());
+        let had_input = self.input.has_sent_data();
         // The terminal must be back to normal before anything is said.
         drop(self);
         let ended = match followed {
@@ -91,6 +92,12 @@ impl Session<'_> {
         }
         if missing > 0 && cancelled_by.is_none() {
             bail!("job {}: output is lost: at least {missing} bytes never arrived", job.id);
+        }
+        if had_input && ended.state == JobState::Done && has_run_twice(job, &ended)? {
+            bail!(
+                "job {}: input is lost: the job ran again without what an earlier attempt had taken; let the command open its input itself",
+                job.id
+            );
         }
         Ok(exit_status(ended.state, ended.exit, cancelled_by))
     }
@@ -147,6 +154,17 @@ impl Session<'_> {
         let _ = rustix::event::poll(&mut watched, timeout.as_ref());
         job.waker.clear();
     }
+}
+
+/// Whether the job's command, and not only its pre-exec, ran in an attempt before the last.
+fn has_run_twice(job: &AttachedJob, ended: &JobInfo) -> Result<bool> {
+    if ended.attempt <= 1 {
+        return Ok(false);
+    }
+    let attempts = job.client.job(job.id.into()).wait()?.attempts;
+    let earlier = attempts.iter().filter(|attempt| attempt.number < ended.attempt);
+    let mut outcomes = earlier.filter_map(|attempt| attempt.outcome.as_ref());
+    Ok(outcomes.any(|outcome| outcome.exit.is_some() || outcome.ending == Ending::ShepherdDied))
 }
 
 /// Whether the job ended in a way that a shell would not remark on either: with an exit code, or on

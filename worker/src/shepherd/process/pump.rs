@@ -43,6 +43,7 @@ struct Input {
     pending: VecDeque<u8>,
     /// The offset in the client's stream just after the last byte that was accepted.
     accepted: u64,
+    is_mid_line: bool,
     has_ended: bool,
     /// The tickets of the writes to answer once nothing is pending.
     tickets: Vec<u64>,
@@ -108,16 +109,23 @@ impl Pump {
         match data {
             InputData::Bytes { offset, bytes } => {
                 let repeated = input.accepted.saturating_sub(offset).min(bytes.len() as u64);
-                input.pending.extend(&bytes[repeated as usize..]);
+                let fresh = &bytes[repeated as usize..];
+                input.pending.extend(fresh);
+                if let Some(&last) = fresh.last() {
+                    input.is_mid_line = last != b'\n';
+                }
                 input.accepted = input.accepted.max(offset.saturating_add(bytes.len() as u64));
             }
             InputData::End => {
                 // A terminal stays open, and its reader sees the end as if it had been typed.
                 let modes = self.terminal.as_ref().filter(|_| !input.has_ended);
                 let modes = modes.and_then(|master| rustix::termios::tcgetattr(master).ok());
-                input
-                    .pending
-                    .extend(modes.map(|modes| modes.special_codes[SpecialCodeIndex::VEOF]));
+                if let Some(modes) = modes {
+                    // In the middle of a line, the first such key only hands the line over.
+                    let keys = if input.is_mid_line { 2 } else { 1 };
+                    let key = modes.special_codes[SpecialCodeIndex::VEOF];
+                    input.pending.extend(std::iter::repeat_n(key, keys));
+                }
                 input.has_ended = true;
             }
             InputData::Resize(size) => {
