@@ -299,3 +299,15 @@ fn a_barrier_that_a_task_will_never_enter_fails_instead_of_hanging() {
         "task 3 has ended while others wait for it in a barrier",
     );
 }
+
+#[test]
+fn a_tasks_last_writers_finish_and_its_other_leftovers_are_reported() {
+    let (cluster, _workers) = cluster_with_job("");
+    // The writer goes on only once the task's first process is gone.
+    let writer = "(while kill -0 $$ 2> /dev/null; do sleep 0.02; done; echo late) &";
+    let written = Ran::of(&mut tasks(&cluster, "--tasks 2", writer));
+    assert_eq!((written.stderr.clone(), written.ok()), ("".into(), "late\nlate\n".into()));
+    let ended = Ran::of(&mut tasks(&cluster, "--tasks 2", "sleep 1000 &"));
+    assert_has(&ended.stderr, "xce: task 1 had processes ended");
+    ended.ok();
+}

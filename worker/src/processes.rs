@@ -272,6 +272,12 @@ pub fn signal(pid: Pid, signal: libc::c_int) {
     }
 }
 
+/// Whether the process group has a process that this one may signal.
+pub fn has_group(group: Pid) -> bool {
+    rustix::process::Pid::from_raw(group)
+        .is_some_and(|group| rustix::process::test_kill_process_group(group).is_ok())
+}
+
 /// Signals one of the processes that all get this signal. The signals that `xcectl tasks` passes on
 /// carry `kind` as their value.
 pub fn broadcast(pid: Pid, number: libc::c_int, kind: Broadcast) {

@@ -33,7 +33,7 @@ pub const EVICTION_WAIT: Duration = Duration::from_secs(1);
 const KILL_REPEAT: Duration = Duration::from_millis(100);
 /// How long a job's other processes may go on after its first has exited. A `tee` or a `gzip` at the
 /// end of a pipe has yet to write the last of the output then.
-const LEFTOVER_WAIT: Duration = Duration::from_secs(1);
+pub const LEFTOVER_WAIT: Duration = Duration::from_secs(1);
 /// The attempt's processes are measured no more often than this, however many clients ask.
 const USAGE_CACHE_TIME: Duration = Duration::from_secs(1);
 

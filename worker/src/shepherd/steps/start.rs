@@ -203,6 +203,7 @@ impl TaskTemplate<'_> {
             pmi,
             request,
             is_in_barrier: false,
+            exited: None,
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::os::fd::BorrowedFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use xce_model::fault::{Fault, FaultKind};
@@ -16,17 +16,20 @@ use super::start::LaunchContext;
 use super::task::{Task, TaskFd};
 use crate::account::privileged;
 use crate::processes::{self, Pid, Process};
+use crate::shepherd::watch::LEFTOVER_WAIT;
 
 /// How many reads empty the largest pipe. The count is limited, since a process that a task has
 /// left behind may never stop writing.
 const LAST_READS: usize = 16;
+/// How often to look whether an exited task's process group is empty, which nothing reports.
+const LEFTOVER_CHECK_INTERVAL: Duration = Duration::from_millis(5);
 
 pub fn given_up() -> Fault {
     FaultKind::Conflict.because("the task set has been given up")
 }
 
 pub struct RunningStep {
-    /// The tasks that have yet to exit.
+    /// The tasks that have yet to end.
     tasks: Vec<Task>,
     sharing: Sharing,
     log: ReportLog,
@@ -37,6 +40,7 @@ pub struct RunningStep {
     signals_sent: BTreeSet<u64>,
     is_stopped: bool,
     kill_at: Option<Instant>,
+    next_leftover_check: Option<Instant>,
     /// The offset in the client's input just after the last byte that was accepted.
     accepted: u64,
     input_has_ended: bool,
@@ -70,6 +74,7 @@ impl RunningStep {
             signals_sent: BTreeSet::new(),
             is_stopped: false,
             kill_at: None,
+            next_leftover_check: None,
             accepted: 0,
             input_has_ended: false,
             writers: Vec::new(),
@@ -121,14 +126,38 @@ impl RunningStep {
 
     /// Records a process's exit, and says whether the process was one of this step's tasks.
     pub fn handle_exit(&mut self, pid: Pid, exit: Exit) -> bool {
-        let Some(position) = self.tasks.iter().position(|task| task.pid == pid) else {
-            return false;
-        };
-        let mut task = self.tasks.remove(position);
-        if self.sharing != Sharing::Launcher {
-            // The task's leftovers are killed, since its slot is about to go to another task.
-            privileged(|| processes::signal(-pid, libc::SIGKILL));
+        let is_running = |task: &&mut Task| task.pid == pid && task.exited.is_none();
+        let Some(task) = self.tasks.iter_mut().find(is_running) else { return false };
+        let now = Instant::now();
+        task.exited = Some((exit, now));
+        self.end_exited_tasks(now);
+        true
+    }
+
+    /// Ends the tasks whose first process has exited, once the rest of their process groups has
+    /// exited too or has had its time. A `tee` or the like may still be writing.
+    fn end_exited_tasks(&mut self, now: Instant) {
+        self.next_leftover_check = None;
+        for position in (0..self.tasks.len()).rev() {
+            let Task { pid, exited: Some((exit, exited_at)), .. } = self.tasks[position] else {
+                continue;
+            };
+            let has_leftovers =
+                self.sharing != Sharing::Launcher && privileged(|| processes::has_group(pid));
+            if has_leftovers && !self.is_stopped && now < exited_at + LEFTOVER_WAIT {
+                self.next_leftover_check = Some(now + LEFTOVER_CHECK_INTERVAL);
+                continue;
+            }
+            if has_leftovers {
+                // The task's slot is about to go to another task.
+                privileged(|| processes::signal(-pid, libc::SIGKILL));
+            }
+            let task = self.tasks.remove(position);
+            self.report_end(task, exit, has_leftovers && !self.is_stopped);
         }
+    }
+
+    fn report_end(&mut self, mut task: Task, exit: Exit, had_leftovers: bool) {
         // The task may have asked for an abort as its last act.
         task.serve_pmi(&mut self.pmi, &mut self.log);
         for stream in [Stream::Stdout, Stream::Stderr] {
@@ -138,11 +167,17 @@ impl RunningStep {
                 }
             }
         }
-        self.log.push(TaskReport::Ended { rank: task.rank, exit });
+        let rank = task.rank;
+        if had_leftovers {
+            let line = format!(
+                "xce: task {rank} had processes ended: it exited without waiting for them\n"
+            );
+            self.log.push(TaskReport::Output { rank, stream: Stream::Stderr, bytes: line.into() });
+        }
+        self.log.push(TaskReport::Ended { rank, exit });
         if self.tasks.is_empty() {
             self.log.flush_now();
         }
-        true
     }
 
     /// Signals each task's process group, as a terminal would.
@@ -191,7 +226,7 @@ impl RunningStep {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.kill_at.into_iter().chain(self.log.deadline()).min()
+        [self.kill_at, self.next_leftover_check, self.log.deadline()].into_iter().flatten().min()
     }
 
     /// The descriptors that are ready now, each with the position of its task.
@@ -220,6 +255,9 @@ impl RunningStep {
                 TaskFd::Input => task.write_input(),
                 TaskFd::Pmi => task.serve_pmi(&mut self.pmi, &mut self.log),
             }
+        }
+        if self.next_leftover_check.is_some() {
+            self.end_exited_tasks(now);
         }
         if self.tasks.iter().all(|task| task.unwritten.is_empty()) {
             answers.extend(self.writers.drain(..).map(|ticket| (ticket, Ok(Reply::Done))));

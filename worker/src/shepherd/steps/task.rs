@@ -2,10 +2,12 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
 
 use bstr::ByteSlice;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
+use xce_model::job::Exit;
 use xce_protocol::message::{Stream, TaskReport};
 
 use super::pmi::{LINE_BYTES, Pmi, Response};
@@ -24,6 +26,8 @@ pub struct Task {
     /// The start of a PMI request whose line is not yet complete.
     pub request: Vec<u8>,
     pub is_in_barrier: bool,
+    /// How and when the task's process exited, while others of its group have yet to.
+    pub exited: Option<(Exit, Instant)>,
 }
 
 #[derive(Clone, Copy)]
