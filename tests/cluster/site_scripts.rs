@@ -54,6 +54,20 @@ fn a_host_whose_prolog_has_failed_opens_again_by_itself() {
 }
 
 #[test]
+fn a_job_that_always_fails_the_prolog_lets_others_run_and_then_fails() {
+    let cluster = Cluster::without_workers("");
+    let prolog = script("prolog", "[ $XCE_JOB_ID != 1 ] || { echo no quota >&2; false; }");
+    let _worker = configured_worker(&cluster, "a", &(prolog + "cpus = 1"));
+    let doomed = cluster.submit("--array 1-20 --retry-delay 1ms", "true");
+    cluster.done(cluster.submit("", "true"));
+    let job = failed_with(&cluster, doomed, "launch_failed");
+    assert_has(job["reason"]["text"].as_str().unwrap(), "the prolog exited with code 1: no quota");
+    let closes = |event: &&serde_json::Value| event["host"] == "a" && event["state"] == "closed";
+    let closures = cluster.events().iter().filter(closes).count();
+    assert!((3..10).contains(&closures), "the host closed {closures} times");
+}
+
+#[test]
 fn a_prolog_that_hangs_closes_the_host() {
     let cluster = Cluster::without_workers("");
     let _worker =

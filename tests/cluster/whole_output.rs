@@ -7,7 +7,7 @@ use std::process::Stdio;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Cluster, Ran, assert_has, gate, until};
+use crate::harness::{Cluster, Ran, WITH_API, assert_has, gate, until};
 use crate::probes::{configured_worker, cramped_worker, hog, of_attempts};
 
 fn numbers_up_to(last: u32) -> String {
@@ -215,11 +215,13 @@ fn the_log_says_why_a_job_could_not_start_and_keeps_nothing_old() {
 
 #[test]
 fn logs_shows_no_old_file_for_a_job_that_was_cancelled_during_the_prolog() {
-    let cluster = Cluster::without_workers("");
+    let cluster = Cluster::without_workers(WITH_API);
     let _worker = configured_worker(&cluster, "a", &format!("prolog = 'cd; {}'", gate("go")));
     cluster.write("log", "old\n");
     let id = cluster.submit("--stdout log", "true");
     cluster.wait_for_state(id, "running");
+    let mut follower = cluster.daemon("xcectl", &format!("logs -f {id}"));
+    assert_eq!(cluster.ok(&format!("logs {id}")), "");
     cluster.ok(&format!("cancel {id}"));
     // A signal's answer comes after the shepherd has had the earlier stop.
     cluster.fails(&format!("signal USR1 {id}"));
@@ -228,6 +230,43 @@ fn logs_shows_no_old_file_for_a_job_that_was_cancelled_during_the_prolog() {
     let logs = cluster.run(&format!("logs {id}"));
     assert_has(&logs.stderr, "never started");
     assert_eq!(logs.ok(), "");
+    assert!(follower.wait().success() && !follower.log().contains("old"));
+    let served = cluster.api().request(&format!("/v1/jobs/{id}/logs"), &[]);
+    assert_eq!((served.status, served.body.as_str()), (200, ""));
+}
+
+#[test]
+fn a_log_that_is_followed_from_the_prolog_on_has_only_the_jobs_output() {
+    let cluster = Cluster::without_workers("");
+    let _worker = configured_worker(&cluster, "a", &format!("prolog = 'cd; {}'", gate("go")));
+    cluster.write("log", "old\n");
+    let id = cluster.submit("--stdout log", "echo the new output");
+    cluster.wait_for_state(id, "running");
+    let mut follower = cluster.daemon("xcectl", &format!("logs -f {id}"));
+    assert_eq!(cluster.ok(&format!("logs {id}")), "");
+    cluster.touch("go");
+    assert!(follower.wait().success());
+    assert_eq!(follower.log(), "the new output\n");
+}
+
+#[test]
+fn logs_shows_the_first_attempts_output_when_the_second_never_started() {
+    let cluster = Cluster::without_workers("");
+    let _worker = configured_worker(&cluster, "a", "prolog = '[ $XCE_ATTEMPT = 1 ]'");
+    let id = cluster.submit("--retries 1 --retry-delay 1ms", "echo first; false");
+    cluster.wait_for_host("a", "closed");
+    cluster.ok(&format!("cancel {id}"));
+    cluster.ended(id);
+    assert_eq!(cluster.ok(&format!("logs {id}")), "first\n");
+}
+
+#[test]
+fn the_log_and_run_say_that_a_post_exec_has_failed() {
+    let cluster = Cluster::with_cpus(1, "");
+    let line = "had its post-exec fail on local: it exited with code 3\n";
+    cluster.done(cluster.submit("--stdout log --post-exec 'exit 3'", "true"));
+    assert_eq!(cluster.read("log"), format!("xce: job 1 {line}"));
+    assert_has(&cluster.run("run --post-exec 'exit 3' -- true").stderr, line);
 }
 
 #[test]

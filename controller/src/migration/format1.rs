@@ -167,6 +167,7 @@ impl From<ProgressV1> for JobProgress {
         Self {
             attempts: old.attempts.into_iter().map(|(index, it)| (index, it.into())).collect(),
             last_end: None,
+            paused_until: None,
             auto_mem: Default::default(),
             tried: old.tried,
             notes: old.notes,

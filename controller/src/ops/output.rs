@@ -3,7 +3,7 @@
 
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::paths::Destination;
-use xce_model::job::{AttemptInfo, Ending, MemberInfo};
+use xce_model::job::{AttemptInfo, MemberInfo};
 use xce_model::limits::CHUNK_BYTES;
 use xce_model::{AttemptId, JobRef, invalid};
 use xce_protocol::message::{
@@ -14,7 +14,7 @@ use super::query::Found;
 use super::{Action, Context, Handled};
 use crate::shared::Trigger;
 use crate::state::lookup::one_element;
-use crate::state::{FIRST_MEMBER, Member, MemberPhase, Presence};
+use crate::state::{FIRST_MEMBER, Job, Member, MemberPhase, Presence};
 
 impl Context<'_> {
     /// Finds a job whose output the peer may read, and to which it may send input.
@@ -33,7 +33,7 @@ impl Context<'_> {
         let Found { job, seen } = self.find_own(read.job)?;
         let index = one_element(&job.results, read.job)?;
         let made = job.attempts_made(index);
-        let number = read.attempt.unwrap_or(made).max(1);
+        let number = read.attempt.map_or_else(|| self.latest_writer(&job, index), Ok)?.max(1);
         let whole = job.attempt(index).filter(|attempt| attempt.number == number);
         let member = if job.is_parallel() { read.member.unwrap_or(FIRST_MEMBER) } else { 0 };
         let current = whole.and_then(|whole| whole.member(member));
@@ -49,7 +49,7 @@ impl Context<'_> {
         let listed = match whole {
             _ if member == 0 => None,
             Some(whole) => Some(whole.info(None)),
-            None => past()?,
+            None => past()?.filter(may_have_output),
         };
         let listed =
             listed.and_then(|attempt| attempt.members.into_iter().find(|it| it.id == member));
@@ -91,6 +91,20 @@ impl Context<'_> {
             (OutputSource { attempt, user: job.user.to_string(), streams }, read.wait);
         let order = Box::new(move |relay| Order::Read { relay, source, cursor, wait });
         self.relay_to(host, order, wait && current.is_some(), seen)
+    }
+
+    /// The attempt through which to read an element's file: the running one, or else the last one
+    /// that has written there.
+    fn latest_writer(&self, job: &Job, index: u32) -> Result<u32, Fault> {
+        const ATTEMPTS_SEARCHED: u32 = 100;
+        let made = job.attempts_made(index);
+        if made <= 1 || job.attempt(index).is_some_and(|attempt| attempt.has_started) {
+            return Ok(made);
+        }
+        let past = self
+            .shared
+            .read_history(|history| history.attempts(job.id, index, ATTEMPTS_SEARCHED))?;
+        Ok(past.iter().rfind(|it| may_have_output(it)).map_or(made, |attempt| attempt.number))
     }
 
     pub(super) fn write_input(&self, JobInput { job, data }: JobInput) -> Handled {
@@ -163,10 +177,10 @@ fn is_file(stream: &Destination) -> bool {
     matches!(stream, Destination::File { .. })
 }
 
-/// An attempt that never got as far as its user's commands has written nothing.
+/// An attempt that never got as far as its user's commands has written nothing, and a file of its
+/// name may hold another job's output.
 fn may_have_output(attempt: &AttemptInfo) -> bool {
-    let ending = attempt.outcome.as_ref().map(|outcome| &outcome.ending);
-    !matches!(ending, Some(Ending::NotStarted | Ending::HostFault(_) | Ending::Postponed(_)))
+    attempt.outcome.as_ref().is_none_or(|it| !it.is_unstarted() || it.spooled != [0; 2])
 }
 
 fn member_may_have_output(member: &MemberInfo) -> bool {

@@ -54,6 +54,7 @@ impl Outcome {
             Ending::NotStarted
                 | Ending::HostFault(_)
                 | Ending::LaunchFailed(_)
+                | Ending::PreExecFailed(_)
                 | Ending::Postponed(_)
                 | Ending::Stopped(_)
         );
@@ -75,6 +76,7 @@ pub enum Ending {
     OutOfMemory,
     /// The job cannot start, for a cause of its own such as a missing program or folder.
     LaunchFailed(String),
+    /// A pre-exec command failed, or the prolog did for this job and not for others.
     PreExecFailed(String),
     /// The job never started, for a cause that lies with the host. The host is closed.
     HostFault(String),

@@ -25,6 +25,8 @@ use batches::{CallBatch, Deferred};
 use outbox::Outbox;
 use prefetch::PrefetchQueue;
 
+use crate::channel::is_first_start;
+
 #[derive(Debug, Clone)]
 pub struct Work {
     pub job_launch: Arc<JobLaunch>,
@@ -66,6 +68,7 @@ struct LiveAttempt {
     work: Option<Work>,
     is_launched: bool,
     is_announced: bool,
+    has_emptied_output: bool,
     is_suspended: bool,
     stop: Option<StopCause>,
 }
@@ -92,6 +95,8 @@ pub struct AttemptTable {
     dying: BTreeSet<AttemptId>,
     /// Attempts whose end is not yet acknowledged.
     ended: BTreeSet<AttemptId>,
+    /// Those of the ended attempts that have left their output files as they found them.
+    unstarted: BTreeSet<AttemptId>,
     prefetched: PrefetchQueue,
     /// The call batches, by the attempt that makes the first call of each.
     batches: BTreeMap<AttemptId, CallBatch>,
@@ -266,6 +271,12 @@ impl AttemptTable {
         self.outbox.push(Report::Offloaded { attempt, result });
     }
 
+    pub fn handle_output_emptied(&mut self, attempt: AttemptId) {
+        if let Some(live) = self.live.get_mut(&attempt) {
+            live.has_emptied_output = true;
+        }
+    }
+
     /// A launched attempt is over. `fault` is what went wrong with the host afterwards.
     pub fn handle_ended(
         &mut self,
@@ -276,7 +287,7 @@ impl AttemptTable {
     ) {
         let Some(live) = self.live.get_mut(&attempt) else { return };
         let frees_its_slot = live.stop.is_none() && !live.is_suspended;
-        let work = live.work.take().filter(|_| frees_its_slot);
+        let work = live.work.clone().filter(|_| frees_its_slot);
         if let Some(cause) = fault {
             // The fault is reported before the end, so that the slot is not given out again.
             self.outbox.push(Report::Fault { cause: cause.into() });
@@ -347,6 +358,7 @@ impl AttemptTable {
                         self.ended.remove(&prefetch::first_attempt(attempt.job, call.index));
                     }
                     self.ended.remove(&attempt);
+                    self.unstarted.remove(&attempt);
                     settled.push(attempt);
                 }
                 (Report::Draining, Drain::Announced) => self.drain = Drain::Acknowledged,
@@ -365,6 +377,7 @@ impl AttemptTable {
             self.drain = Drain::Announced;
             self.outbox.push(Report::Draining);
         }
+        self.unstarted.clear();
         std::mem::take(&mut self.ended).into_iter().collect()
     }
 
@@ -439,6 +452,13 @@ impl AttemptTable {
             || self.is_batched(attempt)
     }
 
+    /// Whether the files that the attempt was to empty still hold what was there before its job.
+    pub fn has_old_output(&self, attempt: AttemptId) -> bool {
+        let Some(live) = self.live.get(&attempt) else { return self.unstarted.contains(&attempt) };
+        !live.has_emptied_output
+            && live.work.as_ref().is_some_and(|work| is_first_start(attempt, &work.assignment))
+    }
+
     pub fn live(&self) -> impl Iterator<Item = AttemptId> {
         self.live.keys().copied()
     }
@@ -484,6 +504,9 @@ impl AttemptTable {
     }
 
     fn end(&mut self, attempt: AttemptId, outcome: Outcome) {
+        if outcome.is_unstarted() && self.has_old_output(attempt) {
+            self.unstarted.insert(attempt);
+        }
         if self.live.remove(&attempt).is_some_and(|live| !live.is_launched) {
             self.waiting.retain(|&waiting| waiting != attempt);
         }

@@ -94,16 +94,16 @@ pub struct Launch {
     pub batch: xce_model::IndexSet,
 }
 
+/// Whether no earlier attempt of the element has started.
+pub fn is_first_start(attempt: AttemptId, assignment: &Assignment) -> bool {
+    attempt.number.saturating_sub(assignment.unstarted_attempts) <= 1
+}
+
 impl Launch {
     /// Whether the attempt runs the job's command. Otherwise it is a member that only holds its
     /// slots for tasks.
     pub fn runs_command(&self) -> bool {
         self.assignment.membership.as_ref().is_none_or(|membership| membership.runs_command)
-    }
-
-    /// Whether no earlier attempt of the element has started.
-    pub fn is_first_start(&self) -> bool {
-        self.attempt.number.saturating_sub(self.assignment.unstarted_attempts) <= 1
     }
 
     pub fn output_owner(&self) -> OutputOwner {

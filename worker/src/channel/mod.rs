@@ -18,7 +18,7 @@ use xce_model::units::Size;
 use xce_protocol::message::{Action, Answer, InputData, JobLaunch, StepRequest};
 
 use crate::gpu::Sample;
-pub use launch::{Launch, Setup, SiteSettings};
+pub use launch::{Launch, Setup, SiteSettings, is_first_start};
 pub use socket::{Channel, is_trusted};
 
 /// The version of the channel's encoding. Adding a message or a field does not change it.
@@ -125,6 +125,12 @@ pub enum Notice {
     },
     /// The answer to [`Action::Offload`].
     Offloaded(Result<Size, String>),
+    /// The site's prolog has run. If it has failed, `Ended` follows.
+    PrologEnded {
+        has_passed: bool,
+    },
+    /// The attempt has emptied its output files, so what they hold from now on is its own.
+    OutputEmptied,
 }
 
 /// Whether the action is one that needs a process to get it, and is never sent again.

@@ -118,7 +118,11 @@ impl<'a> Attempt<'a> {
         if function_process.is_some_and(|function_process| !self.can_use(function_process)) {
             *self.kept = None;
         }
-        match self.run_site_script("prolog", &site.prolog) {
+        let prolog = self.run_site_script("prolog", &site.prolog);
+        if site.prolog.is_some() && prolog != Err(Ending::NotStarted) {
+            self.runner.control.tell(&Notice::PrologEnded { has_passed: prolog.is_ok() });
+        }
+        match prolog {
             Err(ending) => {
                 self.outcome.ending = ending;
                 fault = take_passing_fault(&mut self.outcome.ending);
@@ -200,6 +204,9 @@ impl<'a> Attempt<'a> {
             match opened {
                 Ok((streams, pump)) => {
                     self.runner.control.pump = pump;
+                    if streams.has_emptied_a_file {
+                        self.runner.control.tell(&Notice::OutputEmptied);
+                    }
                     return Ok(streams);
                 }
                 Err(ending @ Ending::LaunchFailed(_)) => {

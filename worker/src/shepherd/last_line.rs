@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use xce_model::job::{Ending, Options, StopCause};
+use xce_model::job::{Ending, Exit, Options, StopCause};
 use xce_model::units::Span;
 
 use super::attempt::Attempt;
@@ -37,10 +37,13 @@ impl Attempt<'_> {
             Some(Ending::TimeLimit) => Some("its time was up".into()),
             ending => ending.as_ref().and_then(|ending| self.cause(ending)),
         };
-        if let Some(why) = why {
-            let text = format!("had its post-exec ended on {}: {why}", self.setup.site.host);
-            self.write_line(&text, streams, true);
-        }
+        let host = &self.setup.site.host;
+        let text = match (why, summary.exit) {
+            (Some(why), _) => format!("had its post-exec ended on {host}: {why}"),
+            (None, None | Some(Exit::Code(0))) => return,
+            (None, Some(exit)) => format!("had its post-exec fail on {host}: it {exit}"),
+        };
+        self.write_line(&text, streams, true);
     }
 
     pub(super) fn explain_leftovers(

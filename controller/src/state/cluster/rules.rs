@@ -29,6 +29,8 @@ pub enum Rule {
     JobsKnowTheirIssuers,
     /// Peaks of memory are kept, and a job that asked for no memory runs again with a claim.
     MemoryIsSized,
+    /// A job that hosts keep handing back lets other jobs go first for a while.
+    HandedBackJobsPause,
 }
 
 impl Rule {
@@ -44,6 +46,7 @@ impl Rule {
             | Self::HoldOutlastsTheHost
             | Self::SuspensionIsLimited
             | Self::JobsKnowTheirIssuers
+            | Self::HandedBackJobsPause
             | Self::MemoryIsSized => 2,
         }
     }

@@ -78,6 +78,8 @@ pub struct JobProgress {
     pub last_end: Option<Timestamp>,
     /// What `--mem auto` stands for at present, for each task.
     pub auto_mem: Size,
+    /// Until when no element starts, because hosts keep handing the job back.
+    pub paused_until: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -353,6 +355,7 @@ impl Job {
         let shifted = |time: Timestamp| time + forward - back;
         progress.delayed =
             progress.delayed.iter().map(|&(at, index)| (shifted(at), index)).collect();
+        progress.paused_until = progress.paused_until.map(shifted);
         for time in progress.first_started_at.iter_mut().chain(&mut progress.last_end) {
             correct(time);
         }
@@ -378,8 +381,14 @@ impl Job {
         }
     }
 
+    /// The time before which no element starts.
     pub fn begin(&self) -> Option<Timestamp> {
-        self.spec.options.begin().map(|when| when.resolve(self.submitted_at))
+        let asked = self.spec.options.begin().map(|when| when.resolve(self.submitted_at));
+        asked.max(self.paused_until())
+    }
+
+    pub fn paused_until(&self) -> Option<Timestamp> {
+        self.progress()?.paused_until
     }
 
     /// Makes ready the blocked elements that nothing holds back any more. Returns when time alone

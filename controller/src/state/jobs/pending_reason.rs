@@ -90,6 +90,11 @@ impl Job {
                 ("retry_delay", "waits for another run's outputs, and tries again", *until)
             }
             Some((until, _)) => ("retry_delay", "failed, and runs again", *until),
+            None if self.paused_until().is_some_and(|until| until > now) => (
+                "retry_delay",
+                "could not be launched, and is tried again",
+                self.begin().unwrap_or(now),
+            ),
             None => ("begin", "begins", self.begin().unwrap_or(now)),
         };
         let left = Span(std::time::Duration::from_secs(until.since(now).as_secs() + 1));

@@ -21,6 +21,9 @@ const FIRST_RETRY_DELAY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(600);
 /// The most doublings of the delay of a step that waits for another run's outputs.
 const POSTPONEMENT_DOUBLINGS: u32 = 5;
+const TRIES_BEFORE_A_PAUSE: u32 = 3;
+/// Twice the longest time for which a host closes itself.
+const LONGEST_PAUSE: Duration = Duration::from_secs(120);
 
 enum RetryDecision {
     End(Status),
@@ -70,12 +73,16 @@ impl State {
             notes.entry(id.index).or_default().unstarted_attempts = id.number;
         }
         let is_cached = outcome.ending == Ending::Cached;
+        let is_handed_back = outcome.ending == Ending::NotStarted;
         let mut info = attempt.info(reference.index);
         (info.outcome, info.reason) = (Some(outcome), Some(reason.clone()));
         self.out.effects.archive.push(Archived::Attempt(id, info));
 
         let RetryDecision::End(status) = decision else {
             self.run_again(id, attempt.host, decision);
+            if is_handed_back && self.cluster.follows(Rule::HandedBackJobsPause) {
+                self.pause_if_never_launched(id);
+            }
             if attempt.intent == Some(Intent::Hold)
                 && self.cluster.follows(Rule::HoldOutlastsTheHost)
             {
@@ -195,6 +202,23 @@ impl State {
         let until = now + delay.min(LONGEST_RETRY_DELAY.max(first_delay));
         job.progress_mut().delayed.insert((until, id.index));
         job.vary(id.index, &Options::default(), Some(host));
+    }
+
+    /// A host that hands a job back has closed itself for a while. If that keeps happening, the job
+    /// stays away for longer than the host does, so that other jobs can show which of the two is at
+    /// fault.
+    fn pause_if_never_launched(&mut self, id: AttemptId) {
+        let job = self.jobs.edit(id.job);
+        let tries = job.notes(id.index).map_or(0, |notes| notes.unstarted_attempts);
+        let progress = job.progress_mut();
+        let has_launched = progress.run_time_estimate.is_some() || !progress.attempts.is_empty();
+        if tries < TRIES_BEFORE_A_PAUSE || has_launched {
+            return;
+        }
+        let pause = Duration::from_secs(2u64.saturating_pow(tries)).min(LONGEST_PAUSE);
+        progress.paused_until = Some(self.out.now + pause);
+        let ready = job.results.with(Status::Ready).into_owned();
+        job.results.set(&ready, Status::Blocked);
     }
 
     /// Ends elements that no worker has.

@@ -102,7 +102,10 @@ impl State {
     fn rigid_member_ended(&mut self, whole: AttemptId, member: Member, mut outcome: Outcome) {
         let attempt = self.jobs.edit_attempt(whole);
         let is_first = member.is_first();
-        let never_started = matches!(outcome.ending, Ending::NotStarted | Ending::HostFault(_));
+        let never_started = matches!(
+            outcome.ending,
+            Ending::NotStarted | Ending::HostFault(_) | Ending::PreExecFailed(_)
+        );
         if never_started && !is_first && !attempt.shape.requeueable {
             // The command has run even so, and must not run again.
             outcome.ending = Ending::HostLost;

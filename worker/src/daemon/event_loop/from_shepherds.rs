@@ -125,6 +125,13 @@ impl Daemon {
                 }
                 self.attempts.handle_offloaded(attempt, result);
             }
+            Notice::PrologEnded { has_passed: true } => {
+                self.failed_prologs.handle_pass(attempt.job)
+            }
+            Notice::PrologEnded { has_passed: false } => {
+                self.failed_prologs.handle_failure(attempt, self.now)
+            }
+            Notice::OutputEmptied => self.attempts.handle_output_emptied(attempt),
             Notice::Adopted => {}
         }
     }
@@ -153,10 +160,14 @@ impl Daemon {
         if outcome.exit.is_some() {
             self.launch_fault.handle_job_ran();
         }
+        let is_jobs_fault = self.failed_prologs.take_blame(attempt);
         if let (Ending::NotStarted, Some(cause)) = (&outcome.ending, &fault) {
             // The shepherd is about to exit, and must not be given another attempt.
             self.pool.retire_idle();
-            self.close_until_it_passes(cause.clone());
+            match is_jobs_fault {
+                true => outcome.ending = Ending::PreExecFailed(cause.clone()),
+                false => self.close_until_it_passes(cause.clone()),
+            }
             return self.attempts.handle_ended(attempt, outcome, None, Timestamp::now());
         }
         match &outcome.ending {

@@ -19,6 +19,7 @@ use super::controller::ControllerLink;
 use super::folders::Folders;
 use super::host::HostMonitor;
 use super::host::failed_epilogs::FailedEpilogs;
+use super::host::failed_prologs::FailedPrologs;
 use super::host::launch_fault::{self, LaunchFault};
 use super::relays::{SignalRelays, StepRelays, StreamRelays, output};
 use super::shepherds::{IncompatibleShepherds, Launcher, Pool};
@@ -65,6 +66,7 @@ pub struct Daemon {
     gpu_monitor: GpuMonitor,
     launch_fault: LaunchFault,
     failed_epilogs: FailedEpilogs,
+    failed_prologs: FailedPrologs,
     controller: ControllerLink,
     lease: Lease,
     lease_file: LeaseFile,
@@ -213,9 +215,11 @@ impl Daemon {
     fn start_reads(&mut self) {
         for (ticket, read) in self.streams.poll_reads(self.now) {
             let has_ended = !self.attempts.is_unfinished(read.source.attempt);
+            let has_old_output = self.attempts.has_old_output(read.source.attempt);
+            let progress = output::Progress { has_ended, has_old_output };
             let (state, accounts) = (self.folders.site().state.clone(), self.accounts.clone());
             self.background
-                .read(move || Done::Read(ticket, read.perform(has_ended, &state, &accounts)));
+                .read(move || Done::Read(ticket, read.perform(progress, &state, &accounts)));
         }
     }
 

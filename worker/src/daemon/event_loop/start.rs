@@ -19,6 +19,7 @@ use crate::config::Config;
 use crate::daemon::controller::ControllerLink;
 use crate::daemon::folders::Folders;
 use crate::daemon::host::failed_epilogs::FailedEpilogs;
+use crate::daemon::host::failed_prologs::FailedPrologs;
 use crate::daemon::host::launch_fault::LaunchFault;
 use crate::daemon::host::{HostMonitor, refresh_interval};
 use crate::daemon::relays::{SignalRelays, StepRelays, StreamRelays};
@@ -95,6 +96,7 @@ impl Daemon {
             _announcement: folders.site().tag.announce().ok(),
             launch_fault: LaunchFault::default(),
             failed_epilogs: FailedEpilogs::default(),
+            failed_prologs: FailedPrologs::default(),
             job_signals: SignalRelays::default(),
             attempts: AttemptTable::default(),
             lease: Lease::default(),

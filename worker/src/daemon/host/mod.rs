@@ -2,6 +2,7 @@
 
 mod detect;
 pub mod failed_epilogs;
+pub mod failed_prologs;
 pub mod launch_fault;
 
 use std::io;

@@ -28,6 +28,14 @@ pub struct Read {
     pub cursor: OutputCursor,
 }
 
+/// How far an attempt had come before a read began. A later look could miss the last bytes.
+#[derive(Clone, Copy)]
+pub struct Progress {
+    pub has_ended: bool,
+    /// The attempt's own files have yet to be emptied of an earlier job's output.
+    pub has_old_output: bool,
+}
+
 /// An offset, and the bytes there.
 type Chunk = (u64, Vec<u8>);
 
@@ -38,17 +46,19 @@ impl Read {
         streams.filter_map(|(stream, (destination, cursor))| Some((stream, destination, cursor?)))
     }
 
-    /// Reads the next chunk. `has_ended` must be from before the call, or the last bytes could be
-    /// missed.
+    /// Reads the next chunk.
     pub fn perform(
         &self,
-        has_ended: bool,
+        Progress { has_ended, has_old_output }: Progress,
         state: &StateFolder,
         accounts: &Accounts,
     ) -> Result<OutputChunk, Fault> {
         let attempt = self.source.attempt;
         let reads = self.streams().map(|(stream, destination, cursor)| {
             let chunk = match destination {
+                Destination::File { shared: false, .. } if has_old_output => {
+                    Ok((cursor, Vec::new()))
+                }
                 Destination::File { path, .. } => self.read_file(path, cursor, has_ended, accounts),
                 Destination::Client => read_spool(&state.spool(attempt, stream), cursor),
                 Destination::Discard | Destination::WithStdout => Ok((cursor, Vec::new())),
@@ -184,7 +194,11 @@ mod tests {
     ) -> Result<OutputChunk, Fault> {
         let (user, streams) = (xce_system::user_name(), [to.clone(), to.clone()]);
         let source = OutputSource { attempt: ATTEMPT, user, streams };
-        Read { source, cursor: [Some(at), None] }.perform(ended, state, &Accounts::new())
+        Read { source, cursor: [Some(at), None] }.perform(
+            Progress { has_ended: ended, has_old_output: false },
+            state,
+            &Accounts::new(),
+        )
     }
 
     #[test]

@@ -14,7 +14,7 @@ use xce_model::text::printable;
 use super::host_fault;
 use super::prepared_job::as_path;
 use super::pump::Pump;
-use crate::channel::Launch;
+use crate::channel::{Launch, is_first_start};
 use crate::state_folder::StateFolder;
 
 /// The job's ends of its streams. A missing one is `/dev/null`.
@@ -24,6 +24,7 @@ pub struct Streams {
     outputs: [Option<OwnedFd>; 2],
     shares_output: bool,
     pub has_terminal: bool,
+    pub has_emptied_a_file: bool,
 }
 
 impl Streams {
@@ -40,7 +41,7 @@ impl Streams {
         let (mut pump, input) = attached.unzip();
         let has_terminal = matches!(attach, Some(Attach::Pty(_)));
         // Each member of an elastic job has a file of its own, whichever attempt it belongs to.
-        let is_first = launch.is_first_start()
+        let is_first = is_first_start(attempt, &launch.assignment)
             || Layout::of(&paths.spec.options).is_ok_and(|it| it.is_some_and(Layout::is_elastic));
         let cwd = as_path(paths.spec.options.cwd().map_or(&b"/"[..], |cwd| cwd));
         let mut streams = Self { input, has_terminal, ..Self::default() };
@@ -50,7 +51,9 @@ impl Streams {
             streams.outputs[stream] = match (destination, pump.as_mut().zip(streams.input.as_ref()))
             {
                 (Destination::File { path, shared }, _) => {
-                    let file = open_output(as_path(&path), cwd, is_first && !shared);
+                    let truncate = is_first && !shared;
+                    streams.has_emptied_a_file |= truncate;
+                    let file = open_output(as_path(&path), cwd, truncate);
                     Some(file.map_err(|error| cannot_use("write", &path, &error))?.into())
                 }
                 (Destination::Client, Some((pump, input))) => {

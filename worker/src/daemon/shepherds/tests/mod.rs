@@ -129,7 +129,8 @@ fn the_parts_of_an_attempt_run_in_order_and_are_judged_apart() {
     let hooks = [("pre-exec", "echo pre"), ("post-exec", "echo post $XCE_EXIT_CODE; exit 4")];
     harness.shell("echo job; exit 3", &hooks);
     let (outcome, fault) = harness.end();
-    assert_eq!(harness.output(), "pre\njob\npost 3\n");
+    let line = "xce: job 1 had its post-exec fail on h1: it exited with code 4";
+    assert_eq!(harness.output(), format!("pre\njob\npost 3\n{line}\n"));
     assert_eq!((outcome.exit, outcome.post_exec), (Some(Exit::Code(3)), Some(Exit::Code(4))));
     assert_eq!(fault.unwrap(), "the epilog exited with code 1: saw 3");
 
@@ -208,8 +209,10 @@ fn the_job_of_a_killed_shepherd_is_swept_up() {
     harness.await_lines(4);
     wait_until(|| harness.entries()[&harness.attempt].process.is_some());
     processes::signal(harness.pids()[0], libc::SIGKILL);
-    let PoolEvent::Orphaned(orphan) = harness.next_event() else {
-        panic!("the shepherd did not die")
+    let orphan = loop {
+        if let PoolEvent::Orphaned(orphan) = harness.next_event() {
+            break orphan;
+        }
     };
     let SweepResult::Ended { outcome, .. } = sweep::sweep(&harness.site, orphan) else {
         panic!("it ran")
