@@ -329,13 +329,13 @@ fn succeeds(run: Child) -> bool {
     output.status.success()
 }
 
-fn explore(cluster: &Cluster, seeds: std::ops::Range<u64>, rounds: usize) {
+fn explore(cluster: &Cluster, seeds: impl Iterator<Item = u64>, rounds: usize) {
     let given = std::env::var("XCE_SEEDS").ok().and_then(|text| {
         let (from, to) = text.split_once("..")?;
-        Some(from.parse().ok()?..to.parse().ok()?)
+        Some(from.parse::<u64>().ok()?..to.parse().ok()?)
     });
     cluster.write("trouble.sh", TROUBLE);
-    for seed in given.unwrap_or(seeds) {
+    for seed in given.map_or_else(|| Vec::from_iter(seeds), Vec::from_iter) {
         eprintln!("seed {seed}");
         let mut world = World::new(cluster, seed);
         for _ in 0..rounds {
@@ -346,7 +346,8 @@ fn explore(cluster: &Cluster, seeds: std::ops::Range<u64>, rounds: usize) {
 
 #[test]
 fn on_one_host() {
-    explore(&Cluster::with_cpus(2, ""), 0..5, 10);
+    // The later seeds have each found a defect.
+    explore(&Cluster::with_cpus(2, ""), (0..4).chain([52, 94]), 10);
 }
 
 #[test]

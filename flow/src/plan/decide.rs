@@ -41,13 +41,21 @@ impl<'a> Decider<'a> {
         }
     }
 
+    /// The `unreliable` steps are submitted even if they seem up to date.
     pub fn decide_all(
         mut self,
         files: &[Files],
         is_wanted: &[bool],
+        unreliable: &HashSet<String>,
     ) -> anyhow::Result<(Vec<StepAction>, HashMap<String, Digest>)> {
         for &position in self.workflow.order.iter().filter(|&&it| is_wanted[it]) {
-            self.actions[position] = self.decide(position, &files[position])?;
+            let is_unreliable = unreliable.contains(&self.workflow.steps[position].name);
+            self.actions[position] = match self.decide(position, &files[position])? {
+                action if action.is_settled() && is_unreliable => {
+                    StepAction::Check("follows a dropped file that a later step needs".into())
+                }
+                action => action,
+            };
         }
         self.remake_dropped();
         Ok((self.actions, self.digests))

@@ -113,12 +113,13 @@ impl<'p> Planner<'p, '_> {
             action.is_settled().then(|| name.clone())
         };
         let mut settled = HashSet::from_iter(self.earlier.iter().filter_map(is_done));
-        // The steps that seemed settled, and then turned out not to be.
+        // The steps that seemed settled until a newly known step needed a dropped file made again.
         let mut unreliable = HashSet::new();
         let mut repairs = HashMap::new();
         loop {
             self.project.folder.forget();
-            let (mut plan, intermediates) = self.pass(Workflow::new(self.project, &settled)?)?;
+            let (mut plan, intermediates) =
+                self.pass(Workflow::new(self.project, &settled)?, &unreliable)?;
             let now = plan.settled_names(self.notify.is_some());
             let steps = &plan.workflow.steps;
             let names = steps.iter().flat_map(|step| [&step.name, &step.family.text]);
@@ -157,6 +158,7 @@ impl<'p> Planner<'p, '_> {
     fn pass(
         &self,
         workflow: Workflow<'p>,
+        unreliable: &HashSet<String>,
     ) -> anyhow::Result<(RunPlan<'p>, BTreeMap<OutputRef, Vec<usize>>)> {
         let RunOptions { targets, cwd, force, drop_intermediates, .. } = self.options;
         let selection = Selection::of(&workflow, targets, cwd)?;
@@ -180,7 +182,7 @@ impl<'p> Planner<'p, '_> {
         }
         let mut never = || false;
         let decider = Decider::new(self, &workflow, ContentHasher::new(self.store, &mut never));
-        let (actions, digests) = decider.decide_all(&files, &selection.is_wanted)?;
+        let (actions, digests) = decider.decide_all(&files, &selection.is_wanted, unreliable)?;
         Ok((RunPlan { workflow, actions, files, digests, drops: BTreeMap::new() }, intermediates))
     }
 
