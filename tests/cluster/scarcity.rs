@@ -107,8 +107,9 @@ fn an_idle_worker_and_a_shepherd_cost_next_to_nothing() {
     let ticks = |field| stat_field(worker.pid(), field).parse::<u64>().unwrap();
     let before = ticks(14) + ticks(15);
     std::thread::sleep(WINDOW);
-    let (used, resident) = (ticks(14) + ticks(15) - before, memory_kib(worker.pid(), "VmRSS"));
-    println!("worker: {resident} KiB, {used} ticks in {WINDOW:?}; shepherd: {shepherd} KiB");
+    // The other resident pages are the program's code, whose size depends on how it was built.
+    let (used, own) = (ticks(14) + ticks(15) - before, memory_kib(worker.pid(), "RssAnon"));
+    println!("worker: {own} KiB, {used} ticks in {WINDOW:?}; shepherd: {shepherd} KiB");
     // A heartbeat can carry either count over the edge of a tick.
-    assert!(used <= 2 && resident < 15 << 10 && shepherd < 1 << 10);
+    assert!(used <= 2 && own < 3 << 10 && shepherd < 1 << 10);
 }
