@@ -76,7 +76,7 @@ pub enum FlowCommand {
     /// Removes the cached results that later ones have replaced
     Gc(Gc),
     /// Submits the next stage of the run whose planner this is
-    #[command(hide = true)]
+    #[command(hide = true, after_help = examples!("flow continue CACHE REQUEST"))]
     Continue { cache: PathBuf, request: PathBuf },
 }
 
