@@ -89,5 +89,5 @@ test-prerequisites:
 	@command -v mpicc.mpich > /dev/null || .ci/need mpich libmpich-dev
 	@command -v mpicc.openmpi > /dev/null || .ci/need openmpi-bin libopenmpi-dev
 	@.ci/need-apptainer
-	@.ci/need busybox cargo cc c++ ip munged nft nsenter perl readelf sbatch script slurmctld slurmd \
-		taskset valgrind
+	@.ci/need bindfs busybox cargo cc c++ ip munged nft nsenter perl readelf sbatch script slurmctld \
+		slurmd taskset valgrind
