@@ -120,11 +120,14 @@ fn amds_gpus_are_found_confined_measured_and_watched_through_sysfs() {
     assert_eq!(column(&cluster, "linked"), json!([["1"], ["0"]]));
     wait_for_column(&cluster, "utilisation", json!([0.7, 0.7]));
 
-    let look = "for file in /dev/dri/renderD12[89]; do head -c1 $file | wc -c; done > open; \
+    let look = "for file in /dev/dri/renderD12[89]; do od -An -N1 $file 2>&1; done > open; \
         folder=sys/class/kfd/kfd/proc/$$; mkdir $folder; echo 4096 > $folder/vram_52; \
         until [ -e finish-$XCE_JOB_ID ]; do sleep 0.02; done";
     let id = script(&cluster, "--gpu-model mi210", look);
-    assert_eq!(cluster.wait_for_lines("open", 2), ["0", "1"]);
+    // ROCm skips a node only if opening it fails in this way, or with EPERM.
+    let opened = cluster.wait_for_lines("open", 2);
+    assert_has(&opened[0], "renderD128: No such file");
+    assert_eq!(opened[1].trim(), "000000");
     for percent in [71, 72, 70] {
         write("drm/renderD129/device/gpu_busy_percent", &percent.to_string());
         wait_for_column(&cluster, "utilisation", json!([f64::from(percent) / 100.0, 0.7]));
@@ -133,6 +136,11 @@ fn amds_gpus_are_found_confined_measured_and_watched_through_sysfs() {
     let job = cluster.job(id);
     assert_eq!(of_attempts(&job, "/gpu_peak_mem"), json!([4096]));
     assert!(job["attempts"][0]["gpu_energy"].as_f64().unwrap() > 0.0);
+
+    assert_eq!(
+        cluster.ok("run --gpus 2 -- head -qc1 /dev/dri/renderD128 /dev/dri/renderD129"),
+        "\0\0"
+    );
 
     write("drm/renderD128/device/ras/umc_err_count", "ue: 1\nce: 0\n");
     wait_for_column(&cluster, "state", json!(["free", "failed"]));
