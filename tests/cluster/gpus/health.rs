@@ -43,12 +43,12 @@ fn a_job_that_crashes_of_its_gpus_fault_runs_again_too() {
 }
 
 #[test]
-fn errors_that_a_program_can_raise_take_nothing_out_of_service() {
+fn notices_and_errors_that_a_program_can_raise_take_nothing_out_of_service() {
     let cluster = Cluster::without_workers("");
     let driver = Driver::install(&cluster, 2);
     let _worker = driver.worker("");
     let id = running(&cluster, "--gpus 1");
-    for xid in [13, 31, 43, 45, 68, 109] {
+    for xid in [13, 31, 43, 45, 68, 109, 8, 32, 69, 137, 63, 92] {
         driver.set("0/xid", xid);
         until("the error has been read", || !cluster.path("driver/0/xid").exists());
     }

@@ -18,8 +18,6 @@ use super::{Device, Energy, Measurement, read_text};
 
 /// The most NVLinks that any device has.
 const MOST_LINKS: u32 = 18;
-/// The Xid errors that a user's program can raise on a healthy device.
-const PROGRAMS_XIDS: [u64; 6] = [13, 31, 43, 45, 68, 109];
 
 pub struct Nvidia<'a> {
     nvml: &'a Nvml,
@@ -28,6 +26,22 @@ pub struct Nvidia<'a> {
     /// The ids of the devices that were already lost when they were listed.
     lost: Vec<String>,
     events: Option<EventSet<'a>>,
+}
+
+/// Whether an Xid error shows that the device is unfit, by the actions in NVIDIA's catalogue. An error
+/// that the catalogue lacks counts as fatal, and so does 94, which is an uncorrectable memory error.
+fn is_fatal(xid: u64) -> bool {
+    let ends_one_program = matches!(
+        xid,
+        8 | 11 | 13 | 25 | 31 | 32 | 39..=41 | 43 | 45 | 60 | 68..=72 | 75..=77 | 80 | 82..=86 | 88
+            | 89 | 96..=105 | 109 | 126..=135 | 139
+    );
+    let needs_no_action = matches!(
+        xid,
+        14 | 37 | 38 | 44 | 63 | 66 | 67 | 92 | 93 | 106
+            ..=108 | 121 | 137 | 141 | 152 | 153 | 157 | 160 | 161
+    );
+    !ends_one_program && !needs_no_action
 }
 
 fn pci_address(pci: &PciInfo) -> String {
@@ -184,7 +198,7 @@ impl<'a> Nvidia<'a> {
             }
         };
         let cause = match event.event_data? {
-            XidError::Value(xid) if PROGRAMS_XIDS.contains(&xid) => return None,
+            XidError::Value(xid) if !is_fatal(xid) => return None,
             XidError::Value(xid) => format!("it raised Xid {xid}"),
             XidError::Unknown => "it raised an unknown Xid".into(),
         };
