@@ -5,6 +5,7 @@
  *   calls           each checkpoint call that succeeded
  *   N/name, N/mem   device N; instance I of a MIG device N is the device 10 * (N + 1) + I
  *   N/utilisation, N/energy, N/ecc, N/instances, N/lost
+ *   N/unplugged     the driver no longer counts the device, and the later ones move up
  *   N/xid           an error that is waiting to be reported
  *   N/link.L        the device at the other end of link L
  *   N/use.PID       the bytes that a process has on the device
@@ -49,17 +50,20 @@ static int report(device handle, const char *name, u64 *value) {
     return number < 0 ? NOT_SUPPORTED : OK;
 }
 
+static int is_unplugged(device handle) { return access(file_of(handle, "unplugged"), F_OK) == 0; }
+
 int nvmlInit_v2(void) { return OK; }
 int nvmlShutdown(void) { return OK; }
 
 int nvmlDeviceGetCount_v2(unsigned *count) {
     long long number = number_in(FOLDER "/count");
     *count = number;
+    for (device handle = 1; (long long)handle <= number; handle++) *count -= is_unplugged(handle);
     return number < 0 ? UNKNOWN : OK;
 }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, device *handle) {
-    *handle = index + 1;
+    for (*handle = 1; is_unplugged(*handle) || index-- > 0;) ++*handle;
     return access(file_of(*handle, "lost"), F_OK) == 0 ? LOST : OK;
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::driver::{Driver, column, using_own, wait_for_column};
+use super::driver::{Driver, GIB, column, own_devices, using, using_own, wait_for_column};
 use crate::harness::{Cluster, assert_has, until};
 use crate::probes::{of_attempts, wait_for_attempt};
 use crate::scenario::{finish, quick, running, script, waits_because};
@@ -85,4 +85,35 @@ fn a_lost_gpu_returns_once_it_has_been_reset() {
     wait_for_column(&cluster, "state", json!(["failed", "free"]));
     driver.unset("0/lost");
     wait_for_column(&cluster, "state", json!(["free", "free"]));
+}
+
+#[test]
+fn the_other_gpus_keep_their_ids_when_the_driver_drops_one() {
+    let cluster = Cluster::without_workers("");
+    let driver = Driver::install(&cluster, 4);
+    let _worker = driver.worker_through(own_devices(&cluster), "");
+    let uuids = column(&cluster, "uuid");
+    let unlucky = running(&cluster, "--gpus 1");
+    let bystander = script(&cluster, "--gpus 1", &using("1", 1));
+    wait_for_column(&cluster, "mem_used", json!([0, GIB, 0, 0]));
+    driver.set("0/unplugged", 1);
+    wait_for_attempt(&cluster, unlucky, 2);
+    assert_eq!(column(&cluster, "state"), json!(["failed", "used", "used", "free"]));
+    assert_eq!(column(&cluster, "uuid"), uuids);
+    assert_eq!(cluster.ok("run --gpus 1 -- head -qc1 /dev/nvidia6 /dev/nvidia9"), "\0");
+    driver.unset("0/unplugged");
+    wait_for_column(&cluster, "state", json!(["free", "used", "used", "free"]));
+    finish(&cluster, bystander);
+    assert_eq!(cluster.job(bystander)["attempt"], 1);
+}
+
+#[test]
+fn a_job_that_sees_every_gpu_gets_the_drivers_present_number_for_its_own() {
+    let cluster = Cluster::without_workers("");
+    let driver = Driver::install(&cluster, 2);
+    driver.add(1, "Tesla T4", 16);
+    let _worker = driver.worker("");
+    driver.set("0/unplugged", 1);
+    wait_for_column(&cluster, "state", json!(["failed", "free"]));
+    assert_eq!(cluster.ok("run --gpu-model t4 -- printenv CUDA_VISIBLE_DEVICES"), "0\n");
 }

@@ -31,8 +31,10 @@ pub(super) struct Offered {
     pub id: String,
     /// The device's position in [`Inventory::devices`].
     position: usize,
-    /// The driver's id for the device, if a driver has reported it.
+    /// The driver's id for the device, if a driver reports it.
     pub detected_as: Option<String>,
+    /// A driver has reported the device, and no longer does.
+    pub is_missing: bool,
 }
 
 /// What one attempt may see and use of the host's GPUs.
@@ -112,15 +114,21 @@ impl Inventory {
             let position = position_or_add(&mut devices, &table.id.0);
             devices[position].declare(table);
         }
-        let all = || devices.iter().map(|device| device.gpu.id.clone()).collect();
+        let all = || {
+            // The offer keeps its order when a device goes missing.
+            let mut all = Vec::from_iter(&devices);
+            all.sort_by_key(|it| it.parent.as_ref().unwrap_or(&it.gpu.id).parse::<u32>().ok());
+            all.into_iter().map(|device| device.gpu.id.clone()).collect()
+        };
         let mut offered = Vec::new();
         for id in chosen_ids(settings).unwrap_or_else(all) {
             let instances = devices.iter().filter(|device| device.parent.as_ref() == Some(&id));
             let instances = Vec::from_iter(instances.map(|device| device.gpu.id.clone()));
             for id in if instances.is_empty() { vec![id] } else { instances } {
                 let position = position_or_add(&mut devices, &id);
-                let detected_as = (position < detected).then(|| devices[position].gpu.id.clone());
-                offered.push(Offered { id, position, detected_as });
+                let detected_as = devices[position].drivers_id.clone();
+                let is_missing = position < detected && detected_as.is_none();
+                offered.push(Offered { id, position, detected_as, is_missing });
             }
         }
         for device in &mut devices {
@@ -180,10 +188,11 @@ impl Inventory {
             let device = position.map(|position| &self.devices[position]);
             let share = assignment.gpu_shares.get(number).copied().unwrap_or(Gpus::whole(1));
             // CUDA and ROCm number only the devices that they can open. A UUID stays what it is.
-            let visible_as = match position.filter(|_| hides && id.parse::<u32>().is_ok()) {
-                Some(own) => {
+            let visible_as = match position.filter(|_| id.parse::<u32>().is_ok()) {
+                Some(own) if hides => {
                     granted.iter().filter(|other| other.position < own).count().to_string()
                 }
+                Some(own) => self.devices[own].drivers_id.as_ref().unwrap_or(id).clone(),
                 None => id.clone(),
             };
             let shared = device.filter(|device| share.0 < Gpus::DEVICE && device.gpu.mem.0 > 0);

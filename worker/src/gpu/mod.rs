@@ -7,6 +7,7 @@ mod amd;
 mod health;
 mod inventory;
 pub mod monitor;
+mod numbering;
 mod nvidia;
 pub mod offload;
 
@@ -29,6 +30,8 @@ pub const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 struct Device {
     /// The device as it is offered, but for its links.
     gpu: Gpu,
+    /// The id under which a driver lists the device now, if one does.
+    drivers_id: Option<String>,
     /// For a MIG instance, the id of the GPU that it is a part of.
     parent: Option<String>,
     /// The number of direct links to other devices, by their ids.
@@ -48,6 +51,12 @@ struct Measurement {
     /// The uncorrectable memory errors since the driver was loaded.
     memory_errors: u64,
     is_lost: bool,
+}
+
+impl Measurement {
+    fn lost() -> Self {
+        Self { is_lost: true, ..Self::default() }
+    }
 }
 
 #[derive(Debug, Default, Clone, Copy)]

@@ -17,6 +17,7 @@ use xce_model::worker_settings::WorkerSettings;
 use super::amd::Amd;
 use super::health::Health;
 use super::inventory::chosen_ids;
+use super::numbering::{LOST, keep_ids};
 use super::nvidia::Nvidia;
 use super::{Device, Energy, GpuProcess, Inventory, Measurement, SAMPLE_INTERVAL, Sample, offload};
 use crate::processes::{Pid, Process};
@@ -63,6 +64,7 @@ impl GpuMonitor {
             report: Box::new(report),
             can_hide: None,
             nvidias: Vec::new(),
+            amds: Vec::new(),
             reported: None,
             last_energy: BTreeMap::new(),
             last_sample: Instant::now(),
@@ -85,8 +87,9 @@ struct Thread {
     report: Box<dyn FnMut(Round) + Send>,
     /// Whether mount namespaces can be made, which is tried when the first device is found.
     can_hide: Option<bool>,
-    /// What NVML last listed.
+    /// The devices that each maker's driver has listed so far.
     nvidias: Vec<Device>,
+    amds: Vec<Device>,
     reported: Option<Inventory>,
     last_energy: BTreeMap<String, u64>,
     last_sample: Instant,
@@ -134,7 +137,7 @@ impl Thread {
 
     fn list(&mut self, drivers: &mut Drivers, mut failure: Option<NvmlError>) -> Inventory {
         match drivers.nvidia.as_mut().map(Nvidia::devices) {
-            Some(Ok(devices)) => self.nvidias = devices,
+            Some(Ok(devices)) => self.nvidias = keep_ids(&self.nvidias, devices),
             Some(Err(error)) => failure = Some(error),
             None => {}
         }
@@ -145,7 +148,8 @@ impl Thread {
         }
         // Both makers number their devices from 0, so a host can offer those of only one.
         if devices.is_empty() {
-            devices = drivers.amd.devices();
+            self.amds = keep_ids(&self.amds, drivers.amd.devices());
+            devices.clone_from(&self.amds);
         }
         let has_devices = !devices.is_empty() || !self.settings.gpu.is_empty();
         let can_hide =
@@ -165,7 +169,7 @@ impl Thread {
             let (samples, lost) = self.sample(drivers, inventory);
             has_lost_any |= !lost.is_empty();
             let fault_of = |id: &str| match lost.iter().any(|it| it == id) {
-                true => Some("it has been lost, and needs a reset".into()),
+                true => Some(LOST.into()),
                 false => self.health.fault(id).cloned(),
             };
             let present = inventory.clone().with_faults(fault_of);
@@ -202,8 +206,8 @@ impl Thread {
         let interval = std::mem::replace(&mut self.last_sample, Instant::now()).elapsed();
         let (mut samples, mut lost) = (Vec::new(), Vec::new());
         for offered in inventory.offered() {
-            let Some(measured) = offered.detected_as.as_ref().and_then(|id| drivers.measure(id))
-            else {
+            let measured = offered.detected_as.as_ref().and_then(|id| drivers.measure(id));
+            let Some(measured) = measured.or(offered.is_missing.then(Measurement::lost)) else {
                 continue;
             };
             let id = offered.id.clone();

@@ -145,6 +145,7 @@ impl<'a> Nvidia<'a> {
             files.extend(self.capability_files(&parent, &handle).into_iter().flatten());
             instances.push(Device {
                 gpu: Gpu { numa_node, pci_switch, ..describe(uuid.clone(), &handle) },
+                drivers_id: None,
                 parent: Some(whole.gpu.id.clone()),
                 links: BTreeMap::new(),
                 files,
@@ -210,7 +211,7 @@ impl<'a> Nvidia<'a> {
 
     pub fn measure(&self, id: &str) -> Option<Measurement> {
         if self.lost.iter().any(|lost| lost == id) {
-            return Some(Measurement { is_lost: true, ..Measurement::default() });
+            return Some(Measurement::lost());
         }
         let (handle, whole) = self.handles.get(id)?;
         let memory = handle.memory_info();
