@@ -2,6 +2,7 @@
  *
  *   count           the number of devices; without it, every listing fails
  *   refuse-CALL     that checkpoint call fails
+ *   pid-offset      added to each pid that NVML reports, as if the worker were in a container
  *   calls           each checkpoint call that succeeded
  *   N/name, N/mem   device N; instance I of a MIG device N is the device 10 * (N + 1) + I
  *   N/utilisation, N/energy, N/ecc, N/instances, N/lost
@@ -98,6 +99,7 @@ int nvmlDeviceGetComputeRunningProcesses_v3(device handle, unsigned *count, stru
         int pid = atoi(strrchr(files.gl_pathv[i], '.') + 1);
         long long bytes = number_in(files.gl_pathv[i]);
         if (bytes < 0 || getpgid(pid) < 0) continue;
+        if (number_in(FOLDER "/pid-offset") > 0) pid += number_in(FOLDER "/pid-offset");
         if (found < room) list[found] = (struct process){pid, bytes, ~0u, ~0u};
         found++;
     }

@@ -51,6 +51,11 @@ impl<'a> Driver<'a> {
         put(self.0, &format!("driver/{file}"), value);
     }
 
+    /// Makes the driver report pids that name no process, as it does to a worker in a container.
+    pub fn use_foreign_pids(&self) {
+        self.set("pid-offset", 1 << 22);
+    }
+
     pub fn unset(&self, file: &str) {
         std::fs::remove_file(self.0.path("driver").join(file)).unwrap();
     }

@@ -51,6 +51,7 @@ fn a_job_whose_memory_cannot_move_keeps_its_gpu_unharmed() {
     for (obstacle, calls) in [
         ("old driver", &[][..]),
         ("small host", &[]),
+        ("foreign pids", &[]),
         ("lock", &[]),
         ("checkpoint", &["lock", "unlock"]),
     ] {
@@ -58,6 +59,9 @@ fn a_job_whose_memory_cannot_move_keeps_its_gpu_unharmed() {
         let driver = Driver::install(&cluster, 1);
         if obstacle == "old driver" {
             driver.build(&["-DOLD_DRIVER"]);
+        }
+        if obstacle == "foreign pids" {
+            driver.use_foreign_pids();
         }
         driver.set(&format!("refuse-{obstacle}"), "");
         let _worker =

@@ -55,3 +55,16 @@ fn a_queue_warns_and_then_ends_a_job_whose_gpus_stay_idle() {
     finish(&cluster, partly_busy);
     finish(&cluster, without);
 }
+
+#[test]
+fn a_busy_share_is_not_idle_just_because_its_processes_cannot_be_traced() {
+    let cluster = Cluster::without_workers("[[queue]]\nname = 'q'\ngpu_idle_timeout = '1s'");
+    let driver = Driver::install(&cluster, 2);
+    driver.use_foreign_pids();
+    driver.set("0/utilisation", 90);
+    let _worker = driver.worker("");
+    let busy = script(&cluster, "--gpus 0.5", &using_own(1));
+    wait_for_column(&cluster, "mem_used", json!([GIB, 0]));
+    failed_with(&cluster, script(&cluster, "--gpus 1", &using_own(1)), "gpu_idle");
+    finish(&cluster, busy);
+}

@@ -84,7 +84,8 @@ pub struct Sample {
 pub struct GpuProcess {
     pub pid: Pid,
     pub mem: Size,
-    /// A job's shepherd is among the ancestors of each of the job's processes.
+    /// A job's shepherd is among the ancestors of each of the job's processes. There are none if the
+    /// process cannot be traced, and it may then be any job's.
     pub ancestors: Vec<Pid>,
 }
 

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -234,7 +235,23 @@ impl Thread {
                 processes: measured.processes.into_iter().map(process).collect(),
             });
         }
+        distrust_foreign_pids(&mut samples);
         (samples, lost)
+    }
+}
+
+/// Many drivers give the host's pids to a worker in a container. One that names no process shows that,
+/// and the others then name the wrong processes.
+fn distrust_foreign_pids(samples: &mut [Sample]) {
+    /// The kernel gives its first pid namespace this fixed number.
+    const HOSTS_NAMESPACE: u64 = 0xEFFF_FFFC;
+    let is_in_container =
+        || std::fs::metadata("/proc/self/ns/pid").is_ok_and(|it| it.ino() != HOSTS_NAMESPACE);
+    let mut processes = samples.iter().flat_map(|sample| &sample.processes);
+    if processes.any(|it| it.pid > 0 && it.ancestors.is_empty()) && is_in_container() {
+        for process in samples.iter_mut().flat_map(|sample| &mut sample.processes) {
+            process.ancestors.clear();
+        }
     }
 }
 

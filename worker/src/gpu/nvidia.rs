@@ -215,7 +215,10 @@ impl<'a> Nvidia<'a> {
         }
         let (handle, whole) = self.handles.get(id)?;
         let memory = handle.memory_info();
+        let mem_used = Size(memory.as_ref().map_or(0, |memory| memory.used));
         let lists = [handle.running_compute_processes(), handle.running_graphics_processes()];
+        // A driver that refuses the list leaves the memory to a process that cannot be traced.
+        let unlisted = lists[0].is_err().then_some((0, mem_used));
         let processes = lists.into_iter().flatten().flatten().map(|process| {
             let bytes =
                 if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory { bytes } else { 0 };
@@ -230,12 +233,12 @@ impl<'a> Nvidia<'a> {
                 }
             },
             // A process that both computes and draws is in both lists.
-            processes: BTreeMap::from_iter(processes).into_iter().collect(),
+            processes: BTreeMap::from_iter(processes.chain(unlisted)).into_iter().collect(),
             memory_errors: whole
                 .total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile)
                 .unwrap_or(0),
             is_lost: matches!(memory, Err(NvmlError::GpuLost | NvmlError::ResetRequired)),
-            mem_used: Size(memory.map_or(0, |memory| memory.used)),
+            mem_used,
         })
     }
 }

@@ -74,6 +74,9 @@ impl GpuLoan {
     pub fn advance(&mut self, gpus: &GpuWatch, is_paused: bool) -> Vec<LoanStep> {
         let refuse = |why: &str| LoanStep::Answer(Err(why.into()));
         let (stage, steps) = match (self.stage, self.moved.take()) {
+            (Stage::Asked, _) if gpus.has_untraced => {
+                (Stage::Held, vec![refuse("the driver does not say which processes are its own")])
+            }
             (Stage::Asked, _) if !is_paused => {
                 self.size = Size(gpus.processes.iter().map(|(_, mem)| mem.0).sum());
                 self.pids = gpus.processes.iter().map(|(pid, _)| *pid).collect();
@@ -98,6 +101,8 @@ impl GpuLoan {
             (Stage::Verifying { round }, _) if gpus.rounds > round => {
                 match gpus.processes.iter().all(|(_, mem)| mem.0 == 0) {
                     true => (Stage::Lent, vec![LoanStep::Answer(Ok(self.size))]),
+                    // The first round may have been taken before the memory had left.
+                    false if gpus.rounds == round + 1 => (self.stage, Vec::new()),
                     false => (
                         Stage::Lent,
                         vec![

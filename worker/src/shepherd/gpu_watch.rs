@@ -19,6 +19,8 @@ pub struct GpuWatch {
     pub used: Option<GpuUse>,
     /// The attempt's processes on its own devices in the latest round, with their memory on each.
     pub processes: Vec<(Pid, Size)>,
+    /// In the latest round one of the attempt's devices had processes that may or may not be its own.
+    pub has_untraced: bool,
     /// How the attempt must end.
     pub verdict: Option<Ending>,
     /// A line for the job's log.
@@ -39,6 +41,7 @@ impl GpuWatch {
     pub fn handle_samples(&mut self, samples: &[Sample], shepherd: Pid, is_running: bool) {
         self.rounds += 1;
         self.processes.clear();
+        self.has_untraced = false;
         let (mut is_idle, mut interval) = (true, Duration::ZERO);
         for sample in samples {
             let id = &sample.reading.id;
@@ -58,13 +61,16 @@ impl GpuWatch {
             if let Some(limit) = own.mem_limit.filter(|&limit| held > limit) {
                 self.convict(GpuOffence::OverShare(limit));
             }
+            let is_untraced =
+                ours.is_empty() && sample.processes.iter().any(|it| it.ancestors.is_empty());
+            self.has_untraced |= is_untraced;
             // A driver does not say which of the processes on a shared device keep it busy.
-            let may_be_ours = own.share.0 == Gpus::DEVICE || !ours.is_empty();
+            let may_be_ours = own.share.0 == Gpus::DEVICE || !ours.is_empty() || is_untraced;
             let utilisation = if may_be_ours { sample.reading.utilisation } else { Some(0) };
             self.processes.extend(ours);
             if is_running {
                 *self.used.get_or_insert_default() += use_in(sample, own.share, utilisation, held);
-                is_idle &= utilisation.map_or(held.0 == 0, |percent| percent == 0);
+                is_idle &= utilisation.map_or(held.0 == 0 && !is_untraced, |percent| percent == 0);
                 interval = sample.interval;
             }
         }
