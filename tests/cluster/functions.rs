@@ -17,12 +17,12 @@ pub fn build_library(cluster: &Cluster, source: &str) {
     Ran::of(cc.args([root.join("include"), root.join(source)])).ok();
 }
 
-fn with_library(cluster: Cluster) -> Cluster {
+pub fn with_library(cluster: Cluster) -> Cluster {
     build_library(&cluster, "tests/cluster/c/functions.c");
     cluster
 }
 
-fn call(cluster: &Cluster, symbol: &str, options: &str) -> u64 {
+pub fn call(cluster: &Cluster, symbol: &str, options: &str) -> u64 {
     cluster.ok(&format!("submit --function ./libf.so:{symbol} {options}")).trim().parse().unwrap()
 }
 

@@ -13,6 +13,7 @@
 #include <xce_function.h>
 
 xce_function echo, complain, whoami, tally, overflow, leave, hog, daemonise, meddle;
+xce_function occupy_gpu, break_gpu;
 
 static void nap(void)
 {
@@ -110,4 +111,24 @@ int meddle(xce_call *call)
     call->output_length = (size_t)sprintf(call->output, "%d %d %d %d", calls++, umask(0777) == 0777,
                                           getenv("MEDDLED") != NULL, access("libf.so", F_OK) != 0);
     return setenv("MEDDLED", "1", 1) || chdir("/");
+}
+
+/* Puts memory on device 0 of gpu_driver.c, where it stays for as long as the process does. */
+int occupy_gpu(xce_call *call)
+{
+    char path[64];
+    FILE *file;
+
+    sprintf(path, "driver/0/use.%d", (int)getpid());
+    file = fopen(path, "w");
+    call->output_length = (size_t)sprintf(call->output, "%d\n", (int)getpid());
+    return !file || fputs("4096", file) < 0 || fclose(file);
+}
+
+/* Fails its first attempt, together with device 0 of gpu_driver.c. */
+int break_gpu(xce_call *call)
+{
+    FILE *file = call->attempt == 1 ? fopen("driver/0/ecc", "w") : NULL;
+
+    return file && fputs("1", file) >= 0 && fclose(file) == 0;
 }

@@ -4,6 +4,7 @@ mod allocation;
 mod confinement;
 mod detection;
 mod driver;
+mod functions;
 mod health;
 mod lending;
 mod measurement;

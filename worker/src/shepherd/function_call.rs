@@ -104,6 +104,9 @@ impl Attempt<'_> {
         if summary.cut_short.is_none() {
             self.take_answer(run.answers().into_iter().nth(position), function, &mut summary)?;
         }
+        if summary.cut_short.is_none() && summary.exit != Some(Exit::Code(0)) {
+            summary.cut_short = self.runner.gpu_failure();
+        }
         sandbox.function_process = self.worth_keeping(function_process, &summary);
         Ok(summary)
     }

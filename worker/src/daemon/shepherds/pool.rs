@@ -45,6 +45,9 @@ struct Shepherd {
     job_launch: Option<Arc<JobLaunch>>,
     running: Option<(AttemptId, Segment)>,
     cpus: Vec<usize>,
+    /// The GPUs of the last attempt, if it was a call. The function's process stays for a next call,
+    /// with whatever it has in their memory.
+    function_gpus: Vec<String>,
     preferences: Preferences,
     /// A suspended job's CPUs count as free.
     is_suspended: bool,
@@ -141,11 +144,20 @@ impl Pool {
         mut launch: Launch,
     ) -> io::Result<()> {
         let serves = |&(key, _): &(usize, _)| self.shepherds[key].serves.as_ref() == Some(&owner);
-        let key = match self.idle.iter().rposition(serves).and_then(|at| self.idle.remove(at)) {
+        let gpus = &launch.assignment.gpus;
+        let has_gpus = |it: &(usize, _)| serves(it) && self.shepherds[it.0].function_gpus == *gpus;
+        let at =
+            self.idle.iter().rposition(has_gpus).or_else(|| self.idle.iter().rposition(serves));
+        let key = match at.and_then(|at| self.idle.remove(at)) {
             Some((key, _)) => key,
             None => self.spawn(site, owner)?,
         };
+        self.retire_idle_if(|other| {
+            let is_sibling = other.job_launch.as_ref().is_some_and(|it| it.job == job_launch.job);
+            !is_sibling && other.function_gpus.iter().any(|id| gpus.contains(id))
+        });
         let options = &job_launch.spec.options;
+        self.shepherds[key].function_gpus = options.function().map_or(Vec::new(), |_| gpus.clone());
         // Podman would carry one job's mounts over to the user's next job.
         let may_hide =
             site.runtime_for(options).is_none_or(|(runtime, _)| *runtime != Runtime::Podman);
@@ -235,6 +247,10 @@ impl Pool {
         if let Some(&key) = self.busy.get(&attempt) {
             if let Command::Act(Action::SetMemory(limit)) = command {
                 (self.shepherds[key].claim, self.shepherds[key].unclaimed) = (limit.0, 0);
+            }
+            if let Command::Act(Action::Resume) = command {
+                // The job may have lent its GPUs, and needs all of their memory back.
+                self.retire_idle_if(|other| !other.function_gpus.is_empty());
             }
             self.send_to(key, &ToShepherd::Command(command));
         }
@@ -386,6 +402,7 @@ impl Pool {
             job_launch: None,
             running: None,
             cpus: Vec::new(),
+            function_gpus: Vec::new(),
             preferences: Preferences::default(),
             is_suspended: false,
             claim: 0,
@@ -414,6 +431,13 @@ impl Pool {
 
     pub fn retire_idle(&mut self) {
         while let Some(&(key, _)) = self.idle.front() {
+            self.retire(key);
+        }
+    }
+
+    fn retire_idle_if(&mut self, is_in_the_way: impl Fn(&Shepherd) -> bool) {
+        let keys = self.idle.iter().map(|&(key, _)| key);
+        for key in Vec::from_iter(keys.filter(|&key| is_in_the_way(&self.shepherds[key]))) {
             self.retire(key);
         }
     }
