@@ -126,10 +126,10 @@ impl JobRequest<'_> {
         };
         let is_divided = on_each_node.is_none() && matches!(gpus, WholeGpus::PerNode(1..));
         let gpus_to_divide = is_divided.then_some(total);
-        if let Some(model) =
-            [each, on_each_node, in_all].into_iter().flatten().find_map(|(model, _)| model)
-        {
-            self.set("gpus", "require", format!("gpu={model}"))?;
+        // A model alone would ask for one GPU, so it does not go with a count of 0.
+        let asked = [each, on_each_node, in_all].into_iter().flatten();
+        if let Some(model) = asked.filter(|(_, count)| *count > 0).find_map(|(model, _)| model) {
+            self.set("gres", "gpu-model", model)?;
         }
         let part = |each: u32| gpus.part_of_task(each.into(), tasks / nodes.unwrap_or(1));
         let for_gpus = count("cpus-per-gpu")?.map(|each| part(each).try_into().unwrap_or(u32::MAX));

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::driver::{Driver, GIB, column, using_own, wait_for_column};
-use crate::harness::{Cluster, assert_has};
+use crate::harness::{Cluster, Ran, assert_has};
 use crate::probes::failed_with;
 use crate::scenario::{finish, host_of, quick, running, script, waits, waits_because};
 
@@ -35,6 +35,27 @@ fn jobs_choose_by_model_and_memory() {
     cluster.done(second);
     let unknown = quick(&cluster, "--gpu-model v100");
     assert_has(&waits_because(&cluster, unknown, "no_host_with_gpu"), "v100");
+}
+
+#[test]
+fn slurms_requests_choose_by_the_detected_model() {
+    let cluster = Cluster::without_workers("");
+    let driver = Driver::install(&cluster, 3);
+    driver.add(0, "NVIDIA A10", 24);
+    let _worker = driver.worker("");
+    std::os::unix::fs::symlink(env!("CARGO_BIN_EXE_xcectl"), cluster.path("sbatch")).unwrap();
+    for (options, gpus) in [
+        ("--gres=gpu:a100:2", json!(["1", "2"])),
+        ("--gpus-per-task=a100_40gb:2", json!(["1", "2"])),
+        ("--gpus=a10:1", json!(["0"])),
+        ("--gres=gpu:a10:0", json!([])),
+    ] {
+        let mut sbatch = cluster.command("env");
+        sbatch.args(["./sbatch", "--parsable", "--wrap=true"]).args(options.split(' '));
+        let id = Ran::of(&mut sbatch).ok().trim().parse().unwrap();
+        cluster.done(id);
+        assert_eq!(gpus_of(&cluster, id), gpus, "{options}");
+    }
 }
 
 #[test]
