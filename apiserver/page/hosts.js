@@ -66,7 +66,8 @@ export function hosts(root, { query, signal, remember }) {
       h("header", h("h2", host.name), pill(host.state), h("span.buttons", hostButtons(host))),
       host.reason && h("p.muted", host.reason),
       squares(host, holders, "cpus", "CPU"),
-      squares(host, holders, "gpus", "GPU"),
+      squares(inService(host), holders, "gpus", "GPU"),
+      failedGpus(host).map((gpu) => h("p.muted", `GPU ${gpu.id} is out of service: ${gpu.reason}`)),
       h("div.resource", h("span.muted", `${size(host.mem_used)} of ${size(host.mem)}`), meter(host.mem_used / host.mem)),
       h("div", holders.slice(0, JOBS_LISTED).map(holder)),
       holders.length > JOBS_LISTED && h("p.muted", `and ${counted(holders.length - JOBS_LISTED, "more job")}`),
@@ -96,5 +97,10 @@ export function hosts(root, { query, signal, remember }) {
   }
   onLive(signal, render);
 }
+
+const failedGpus = (host) => host.gpu_devices.filter((gpu) => gpu.state === "failed");
+
+/** The host, with only the GPUs that jobs can get counted. */
+export const inService = (host) => ({ ...host, gpus: host.gpus - failedGpus(host).length });
 
 const labels = (host) => Object.entries(host.labels).map(([key, value]) => `${key}=${value}`);

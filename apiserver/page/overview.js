@@ -3,6 +3,7 @@
 import { queueButtons } from "./actions.js";
 import { h, patch } from "./dom.js";
 import { clock, counted, elapsed, number, percent, reference, size, span, sum } from "./format.js";
+import { inService } from "./hosts.js";
 import { live, onLive } from "./live.js";
 import { plot } from "./plot.js";
 import { card, choice, empty, hostLink, href, jobLink, meter, pill, remark, table } from "./widgets.js";
@@ -53,7 +54,7 @@ export function overview(root, { signal }) {
 
 function tiles() {
   const { cluster, hosts: all } = live;
-  const up = all.filter((host) => !["unavail", "gone"].includes(host.state));
+  const up = all.filter((host) => !["unavail", "gone"].includes(host.state)).map(inService);
   const tile = (label, link, value, note, share) =>
     h(
       "a.tile",

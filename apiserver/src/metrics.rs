@@ -110,7 +110,11 @@ fn of_hosts(hosts: &[HostInfo]) -> [MetricFamily; 7] {
         gauges("hosts", "Hosts by state.", by_state),
         gauge("cpus", "CPUs of the hosts that are up.", sum(|it| it.offer.cpus.into())),
         gauge("cpus_used", "CPUs that jobs hold.", sum(|it| it.cpus_used.into())),
-        gauge("gpus", "GPUs of the hosts that are up.", sum(|it| it.offer.gpus.len() as f64)),
+        gauge(
+            "gpus",
+            "GPUs in service on the hosts that are up.",
+            sum(|it| it.offer.gpus_in_service().count() as f64),
+        ),
         gauge("gpus_used", "GPUs that jobs hold.", sum(|it| it.gpus_used.as_f64())),
         gauge("memory_bytes", "Memory of the hosts that are up.", sum(|it| it.offer.mem.0 as f64)),
         gauge("memory_used_bytes", "Memory that jobs hold.", sum(|it| it.mem_used.0 as f64)),

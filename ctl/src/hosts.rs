@@ -16,7 +16,7 @@ pub fn list(global: &GlobalOptions) -> CommandResult {
         ["NAME", "STATE", "JOBS", "CPUS", "MEM", "GPUS", "CONTAINMENT", "LABELS", "DETAIL"];
     table::list(global, &global.client()?.hosts()?, headings, |host| {
         let offer = &host.offer;
-        let gpus = format!("{}/{}", host.gpus_used, offer.gpus.len());
+        let gpus = format!("{}/{}", host.gpus_used, offer.gpus_in_service().count());
         [
             host.name.clone(),
             host.state.name().into(),

@@ -74,7 +74,7 @@ pub fn gres(host: &HostInfo) -> String {
     if host.offer.gpus.is_empty() {
         "(null)".into()
     } else {
-        format!("gpu:{}", host.offer.gpus.len())
+        format!("gpu:{}", host.offer.gpus_in_service().count())
     }
 }
 

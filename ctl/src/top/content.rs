@@ -43,7 +43,7 @@ pub fn summary(Snapshot { cluster, queues, hosts, .. }: &Snapshot) -> Vec<Line<'
         || hosts.iter().filter(|host| !matches!(host.state, HostState::Unavail | HostState::Gone));
     let sum = |amount: fn(&HostInfo) -> u64| up().map(amount).fold(0, u64::saturating_add);
     let (mem, mem_used) = (sum(|host| host.offer.mem.0), sum(|host| host.mem_used.0));
-    let gpus = sum(|host| host.offer.gpus.len() as u64);
+    let gpus = sum(|host| host.offer.gpus_in_service().count() as u64);
     let gpus_used = up().fold(0.0, |sum, host| sum + host.gpus_used.as_f64());
     let health = format!(
         "   leader {}   {} of {} ok",
@@ -88,8 +88,8 @@ pub fn job_cells(job: &JobInfo) -> [Line<'static>; 7] {
 pub fn host_cells(host: &HostInfo) -> [Line<'static>; 8] {
     let (offer, state) = (&host.offer, Line::raw(host.state.name()));
     let busy = or_empty(host.gpu_utilisation().map(|percent| format!(", {percent}% busy")));
-    let gpus =
-        (!offer.gpus.is_empty()).then(|| format!("{}/{}{busy}", host.gpus_used, offer.gpus.len()));
+    let in_service = offer.gpus_in_service().count();
+    let gpus = (!offer.gpus.is_empty()).then(|| format!("{}/{in_service}{busy}", host.gpus_used));
     [
         name(&host.name, 14).into(),
         if host.state == HostState::Ok { state.green() } else { state.red() },

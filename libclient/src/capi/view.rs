@@ -156,13 +156,13 @@ impl From<Demand> for HeldDemand {
 impl HeldHost {
     fn new(id: HostId, host: &Host) -> Self {
         let (name, offer) = (c_string(&host.name), &host.offer);
-        let gpus = (offer.gpus.len() as u32).saturating_mul(Gpus::DEVICE);
+        let gpus = (offer.gpus_in_service().count() as u32).saturating_mul(Gpus::DEVICE);
         let for_c = xce_host {
             name: name.as_ptr(),
             cpus: offer.cpus,
             free_cpus: host.free_cpus(),
             gpus,
-            free_gpus: gpus.saturating_sub(host.used.resources.gpus.0),
+            free_gpus: host.used.free_gpus(&**offer).map(|(_, free)| free).sum(),
             mem: offer.mem.0,
             free_mem: offer.mem.0.saturating_sub(host.used.resources.mem.0),
         };

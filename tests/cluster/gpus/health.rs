@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::driver::{Driver, GIB, column, own_devices, using, using_own, wait_for_column};
-use crate::harness::{Cluster, assert_has, until};
+use crate::harness::{Cluster, Ran, WITH_API, assert_has, until};
 use crate::probes::{of_attempts, wait_for_attempt};
 use crate::scenario::{finish, quick, running, script, waits_because};
 
@@ -116,4 +116,17 @@ fn a_job_that_sees_every_gpu_gets_the_drivers_present_number_for_its_own() {
     driver.set("0/unplugged", 1);
     wait_for_column(&cluster, "state", json!(["failed", "free"]));
     assert_eq!(cluster.ok("run --gpu-model t4 -- printenv CUDA_VISIBLE_DEVICES"), "0\n");
+}
+
+#[test]
+fn totals_count_only_the_gpus_in_service() {
+    let cluster = Cluster::without_workers(WITH_API);
+    let driver = Driver::install(&cluster, 3);
+    let _worker = driver.worker("");
+    driver.set("0/xid", 79);
+    wait_for_column(&cluster, "state", json!(["failed", "free", "free"]));
+    assert_has(&cluster.ok("hosts"), " 0/2 ");
+    assert_has(&cluster.api().request("/metrics", &[]).body, "\nxce_gpus 2");
+    std::os::unix::fs::symlink(env!("CARGO_BIN_EXE_xcectl"), cluster.path("sinfo")).unwrap();
+    assert_eq!(Ran::of(cluster.command("env").args(["./sinfo", "-ho%G"])).ok().trim(), "gpu:2");
 }
