@@ -2,6 +2,7 @@
  *
  *   count           the number of devices; without it, every listing fails
  *   refuse-CALL     that checkpoint call fails
+ *   delay-CALL      that checkpoint call makes the file `delayed`, and waits until this one is gone
  *   pid-offset      added to each pid that NVML reports, as if the worker were in a container
  *   calls           each checkpoint call that succeeded
  *   N/name, N/mem   device N; instance I of a MIG device N is the device 10 * (N + 1) + I
@@ -251,6 +252,8 @@ static int is_stopped(int pid) {
 /* Renames the process's files on every device. The real calls hang on a stopped process. */
 static int advance(const char *call, int pid, const char *from, const char *to) {
     char old_name[64], new_name[64], old_path[LONGEST];
+    snprintf(old_path, sizeof old_path, FOLDER "/delay-%s", call);
+    for (; access(old_path, F_OK) == 0; usleep(10000)) close(creat(FOLDER "/delayed", 0666));
     snprintf(old_path, sizeof old_path, FOLDER "/refuse-%s", call);
     if (is_stopped(pid) || access(old_path, F_OK) == 0) return UNKNOWN;
     snprintf(old_name, sizeof old_name, "%s.%d", from, pid);

@@ -109,3 +109,42 @@ fn a_lender_that_is_cancelled_leaves_the_borrower_alone() {
     finish(&cluster, high);
     wait_until_unused(&cluster, "a");
 }
+
+/// Lends the victim's GPU, and returns while its memory is on the way back.
+fn delay_the_return(cluster: &Cluster, driver: &Driver) {
+    driver.set("delay-restore", "");
+    finish(cluster, running(cluster, URGENT));
+    until("the memory is on its way back", || cluster.path("driver/delayed").exists());
+}
+
+#[test]
+fn a_job_that_is_suspended_while_its_memory_comes_back_keeps_its_work() {
+    let cluster = Cluster::without_workers(QUEUES);
+    let driver = Driver::install(&cluster, 1);
+    let _worker = driver.worker("--mem 16G");
+    let low = victim(&cluster);
+    delay_the_return(&cluster, &driver);
+    cluster.ok(&format!("suspend {low}"));
+    until("the job is suspended", || cluster.job(low)["state"] == "suspended");
+    driver.unset("delay-restore");
+    assert_eq!(cluster.wait_for_lines("driver/calls", 4)[2..], ["restore", "unlock"]);
+    cluster.ok(&format!("resume {low}"));
+    finish(&cluster, low);
+    assert_eq!(cluster.job(low)["attempt"], 1);
+}
+
+#[test]
+fn a_borrower_that_comes_while_the_memory_returns_gets_the_gpu_next() {
+    let cluster = Cluster::without_workers(QUEUES);
+    let driver = Driver::install(&cluster, 1);
+    let _worker = driver.worker("--mem 16G");
+    let low = victim(&cluster);
+    delay_the_return(&cluster, &driver);
+    let high = script(&cluster, URGENT, "true");
+    assert_waits(&cluster, high);
+    driver.unset("delay-restore");
+    cluster.done(high);
+    assert_eq!(cluster.wait_for_lines("driver/calls", 8)[4..6], ["lock", "checkpoint"]);
+    finish(&cluster, low);
+    assert_eq!(cluster.job(low)["attempt"], 1);
+}

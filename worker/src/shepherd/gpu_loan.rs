@@ -29,6 +29,10 @@ pub struct GpuLoan {
     stage: Stage,
     /// The host memory that the contents may take.
     room: Size,
+    /// The room of an order that came while the contents were on their way back.
+    next_room: Option<Size>,
+    /// The first round of samples that is sure to show what the last move has brought back.
+    settled_round: u64,
     /// The processes whose memory is being moved, and how much they had on the GPUs.
     pids: Vec<Pid>,
     size: Size,
@@ -52,7 +56,7 @@ impl GpuLoan {
         match self.stage {
             Stage::Held => (self.stage, self.room) = (Stage::Asked, room),
             Stage::Lent => return Some(Ok(self.size)),
-            Stage::MovingBack => return Some(Err("it is still taking its GPUs back".into())),
+            Stage::MovingBack => self.next_room = Some(room),
             Stage::Asked | Stage::MovingOut | Stage::Verifying { .. } => {}
         }
         None
@@ -60,6 +64,11 @@ impl GpuLoan {
 
     pub fn is_helper(&self, pid: Pid) -> bool {
         self.helper == Some(pid)
+    }
+
+    /// Whether the driver is at work on the job's processes, and needs them to be running.
+    pub fn is_moving(&self) -> bool {
+        self.helper.is_some()
     }
 
     pub fn handle_exit(&mut self, exit: Exit) {
@@ -74,6 +83,7 @@ impl GpuLoan {
     pub fn advance(&mut self, gpus: &GpuWatch, is_paused: bool) -> Vec<LoanStep> {
         let refuse = |why: &str| LoanStep::Answer(Err(why.into()));
         let (stage, steps) = match (self.stage, self.moved.take()) {
+            (Stage::Asked, _) if gpus.rounds < self.settled_round => (Stage::Asked, Vec::new()),
             (Stage::Asked, _) if gpus.has_untraced => {
                 (Stage::Held, vec![refuse("the driver does not say which processes are its own")])
             }
@@ -112,7 +122,12 @@ impl GpuLoan {
                     ),
                 }
             }
-            (Stage::MovingBack, Some(Moved::All)) => (Stage::Held, Vec::new()),
+            (Stage::MovingBack, Some(Moved::All)) => {
+                self.settled_round = gpus.rounds + 2;
+                let next_room = self.next_room.take();
+                self.room = next_room.unwrap_or(self.room);
+                (if next_room.is_some() { Stage::Asked } else { Stage::Held }, Vec::new())
+            }
             (Stage::MovingOut | Stage::MovingBack, Some(_)) => {
                 (Stage::Held, vec![LoanStep::Abandon])
             }

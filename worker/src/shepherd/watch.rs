@@ -242,10 +242,12 @@ impl<'a, 'b> Watch<'a, 'b> {
         needs_lease.then(|| self.control.poll_lease(now))
     }
 
-    /// The processes stand still while the attempt is suspended, and while there is no lease.
+    /// The processes stand still while the attempt is suspended, and while there is no lease. A
+    /// suspension waits for a move of their GPUs' contents, which would fail on stopped processes.
     fn pause_if_asked(&mut self) {
         if !matches!(self.part, Part::SiteScript { .. }) {
-            self.pause(!self.control.may_run());
+            let must_finish = self.control.gpu_loan.is_moving() && self.control.lease.is_held();
+            self.pause(!self.control.may_run() && !must_finish);
         }
     }
 
