@@ -73,8 +73,8 @@ impl ContentHasher<'_> {
     pub fn is_as_made(&mut self, path: &Path) -> bool {
         let made = self.store.inventory(path);
         let is_made = |(file, found): &Found| {
-            made.contains(&stamp(file, found))
-                || (file == path && found.is_file() && self.has_copy(file, found))
+            // No inventory fits a folder that has been moved or copied.
+            made.contains(&stamp(file, found)) || (found.is_file() && self.has_copy(file, found))
         };
         contents(path, true).is_ok_and(|files| files.iter().all(is_made))
     }

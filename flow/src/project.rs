@@ -61,7 +61,9 @@ impl Project {
     }
 
     fn outputs_file(&self, store: &Store) -> std::path::PathBuf {
-        store.declared_outputs(&digest_of(&(&self.folder.path, &self.name)))
+        // A cache within the workflow's folder moves with that folder, so the way to it is the key.
+        let way = self.cache.strip_prefix(&format!("{}/", self.folder.path));
+        store.declared_outputs(&digest_of(&(way.unwrap_or(&self.folder.path), &self.name)))
     }
 
     fn read_outputs(&self, store: &Store) -> BTreeMap<String, ()> {

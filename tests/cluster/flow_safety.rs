@@ -36,11 +36,17 @@ fn any_failed_command_fails_the_step_and_is_named() {
         ("echo > out; echo | tee >(sleep 0.2; ls nothing)", "`ls nothing` exited with code 2"),
         ("ls nothing > out & true & wait", "`ls nothing > out` exited with code 2"),
         ("ls nothing | cat > out &", "`ls nothing` exited with code 2"),
-        (
-            "ls nothing && true\ntouch out",
-            "a command in front of an && in line 1 exited with code 2",
-        ),
-        ("ls nothing && true& touch out", "in front of an &&"),
+        ("ls nothing && true\ntouch out", "`ls nothing` exited with code 2"),
+        ("ls nothing && true& touch out", "`ls nothing` exited with code 2"),
+        ("ls nothing | grep . | gzip > x && mv x y; touch out", "`ls nothing` exited with code 2"),
+        ("[[ -e f.toml && 1 ]] && ls nothing && :; touch out", "`ls nothing` exited with code 2"),
+        ("ls nothing && for n in 1; do :; done; touch out", "`ls nothing` exited with code 2"),
+        ("ls nothing && (:); touch out", "`ls nothing` exited with code 2"),
+        ("{ ls nothing; echo; } > out && true", "`ls nothing` exited with code 2"),
+        ("f() { ls nothing; echo; }; f && touch out", "`ls nothing` exited with code 2"),
+        ("l=ls; $l nothing && true; touch out", "`$l nothing` exited with code 2"),
+        ("for n in 1; do (ls nothing) & done; wait; touch out", "ls nothing"),
+        ("(ls nothing && true) > out & wait", "`ls nothing` exited with code 2"),
         ("echo $UNSET > out", "UNSET: unbound variable"),
         (
             "yes | head -1 > out",
@@ -63,6 +69,21 @@ fn a_failure_that_the_command_expects_is_none() {
         ("grep -q x /dev/null && exit 1\nf() { false; }; f && exit 1; echo ok > out", ""),
         ("if (ls no && true); then exit 1; fi; { ls no && true; } || echo ok > out", ""),
         ("x='o&k'; true && cat <<E > out # a comment\n${x/&/}\nE\n: ${x/&/}", ""),
+        ("ls no && { exit 1; } || ls no && for n in 1; do exit 1; done || echo ok > out", ""),
+        (
+            "set +e; ls no && exit 1; set -e; ! ls no | cat && mkdir -p d && cd $_; echo ok > ../out",
+            "",
+        ),
+        (
+            "([ -e a ] || [ -e b ]) && exit 1; [[ a && ( b && -e c ) && d ]] && exit 1; echo ok > out",
+            "",
+        ),
+        (
+            "function f { [ -e a ] && exit 1; :; }; f; n=false; $n && exit 1; ((0)) && exit 1; echo ok > out",
+            "",
+        ),
+        ("a=(o k); case x in (y) : & ;; x) if true; then echo ${a[0]}${a[1]}; fi > out & esac", ""),
+        ("ls no && true & wait $! || echo ok > out", ""),
         ("set +e; false; echo $(false)ok > out", ""),
         ("sleep 100 & kill $!; echo ok > out", ""),
         ("for n in 1; do echo ok > out & done; wait", ""),
@@ -144,6 +165,14 @@ fn a_file_that_the_command_names_is_part_of_the_key() {
         ("cat parts/*.sh | sh > out", "parts/1.sh"),
         ("find kit -type f | xargs sh > out", "kit/x.sh"),
         ("tool > out", "bin/tool"),
+        ("timeout 60 launched > out", "bin/launched"),
+        ("sh -c 'nested' > out", "bin/nested"),
+        ("export PATH=$PWD/own:$PATH; tool > out", "own/tool"),
+        ("PATH=$(pwd)/more:$PATH tool > out", "more/tool"),
+        ("sh -c 'cat inner/*.sh' | sh > out", "inner/1.sh"),
+        ("printf '%s ' listed/*.sh > $TMPDIR/l; xargs sh < $TMPDIR/l > out", "listed/1.sh"),
+        ("find . -name '*.found' | xargs sh > out", "deep/1.found"),
+        ("f() { sh $2.1; }; f -x index/genome > out", "index/genome.1"),
     ] {
         fs::create_dir_all(cluster.path(file).parent().unwrap()).unwrap();
         only(&cluster, command, "");
@@ -158,6 +187,22 @@ fn a_file_that_the_command_names_is_part_of_the_key() {
             assert_idle(&cluster, "");
         }
     }
+}
+
+#[test]
+fn a_moved_workflow_still_passes_over_the_outputs_of_a_removed_item() {
+    let cluster = Cluster::with_cpus(1, "");
+    let text = "[params]\nsamples = ['a', 'b']\n\
+        [[step]]\nname = 'make'\neach = '{samples}'\noutputs = ['d/{item}/', 'f/{item}']\n\
+        run = 'echo {item} | tee d/{item}/x > f/{item}'\n\
+        [[step]]\nname = 'all'\ninputs = ['d/*/x', 'f/*']\noutputs = 'all'\n\
+        run = 'cat {inputs} > all'";
+    fs::create_dir(cluster.path("old")).unwrap();
+    cluster.write("old/f.toml", text);
+    cluster.ok("flow run old/f.toml");
+    fs::rename(cluster.path("old"), cluster.path("new")).unwrap();
+    cluster.ok("flow run new/f.toml --set samples=a");
+    assert_eq!(cluster.read("new/all"), "a\na\n");
 }
 
 #[test]

@@ -111,8 +111,9 @@ impl Expansion<'_> {
         let text = spelt(&mention.segments).unwrap_or_default();
         if mention.kind == MentionKind::Program {
             // The system's programs differ from host to host, and are not the workflow's.
-            let (search_path, home) =
-                (variable("PATH").unwrap_or_default(), variable("HOME").filter(|it| it != "/"));
+            let search_path = mention.search_path.clone().or_else(|| variable("PATH"));
+            let search_path = search_path.unwrap_or_default();
+            let home = variable("HOME").filter(|it| it != "/");
             let is_own = |folder: &&str| {
                 let is_within = |top: &String| Path::new(folder).starts_with(top);
                 !folder.starts_with('/')

@@ -6,6 +6,7 @@ pub mod strict;
 mod syntax;
 #[cfg(test)]
 mod tests;
+mod values;
 
 use std::fmt::Write;
 

@@ -9,8 +9,9 @@ use bstr::{BString, ByteSlice};
 use xce_model::job::variables::{Submitter, is_never_inherited};
 
 use super::CommandTemplate;
-use super::nested::is_interpreter;
-use super::syntax::{Command, Part, Role, Word, is_in_identifier};
+use super::nested::{Reader, is_interpreter};
+use super::syntax::{Command, Part, Role, Script, Word, is_in_identifier};
+use super::values::{MOST_VALUES, modified, product, with_braces_expanded};
 use crate::language::glob::Glob;
 use crate::language::placeholders::{Braced, Meaning, Scope, Segment, spelt};
 
@@ -22,6 +23,15 @@ const READERS: [&str; 14] = [
     "cat", "zcat", "head", "tail", "grep", "wc", "cut", "paste", "join", "diff", "cmp", "source",
     ".", "jq",
 ];
+/// The programs that run another program, which one of their arguments names.
+const LAUNCHERS: [&str; 18] = [
+    "command", "env", "exec", "find", "flock", "ionice", "mpiexec", "mpirun", "nice", "nohup",
+    "numactl", "parallel", "srun", "stdbuf", "taskset", "time", "timeout", "xargs",
+];
+/// The options whose value is what the names of an index's files start with.
+const PREFIX_OPTIONS: [&str; 6] = ["-x", "-db", "--db", "--index", "--bfile", "--pfile"];
+/// How many shells within shells are read.
+const MOST_SHELLS: usize = 2;
 /// How many folders of `cd` a relative path is tried in.
 const MOST_FOLDERS: usize = 4;
 const LONGEST_PATH: usize = 4096;
@@ -53,6 +63,8 @@ impl Variables {
 pub struct Mention {
     pub segments: Vec<Segment>,
     pub kind: MentionKind,
+    /// For a program, the `PATH` that the script has set.
+    pub search_path: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -105,14 +117,12 @@ impl CommandTemplate {
             assigned: HashMap::new(),
             folders: Vec::new(),
             has_moved: false,
+            search_path: None,
+            depth: 0,
             found: Vec::new(),
         };
         match &self.script {
-            Some(script) => {
-                for command in &script.commands {
-                    finder.command(command);
-                }
-            }
+            Some(script) => finder.script(script),
             None => finder.fragments(&self.fill(scope).unwrap_or_default()),
         }
         if let super::Interpreter::Other(line) = &self.interpreter {
@@ -126,8 +136,12 @@ struct Finder<'a> {
     slots: Vec<Braced<'a>>,
     scope: Scope<'a>,
     variable: &'a dyn Fn(&str) -> Option<String>,
-    /// The variables that the script has set so far, with their values if those are known.
-    assigned: HashMap<String, Option<String>>,
+    /// The variables that the script has set so far, each with the values that it is known to take.
+    assigned: HashMap<String, Vec<String>>,
+    /// The `PATH` that the script has set.
+    search_path: Option<String>,
+    /// How many shells have been entered, as by `sh -c`.
+    depth: usize,
     /// The folders that the script has entered so far.
     folders: Vec<String>,
     /// The script has left the workflow's folder, perhaps for one that is not known.
@@ -136,17 +150,25 @@ struct Finder<'a> {
 }
 
 impl Finder<'_> {
-    fn command(&mut self, command: &Command) {
+    fn script(&mut self, script: &Script) {
+        for position in 0..script.commands.len() {
+            self.command(script, position);
+        }
+    }
+
+    fn command(&mut self, script: &Script, position: usize) {
+        let command = &script.commands[position];
         let program = command.program();
         let is_only_shown = ["echo", "printf"].contains(&program.as_str())
             && command.piped_to.is_none()
             && !command.is_nested;
         let first = command.arguments().next().map(|(at, _)| at);
-        let script = command.arguments().skip(1).find(|(_, word)| !word.start().starts_with('-'));
-        let script = script.filter(|_| is_interpreter(&program)).map(|(at, _)| at);
+        let source = command.arguments().skip(1).find(|(_, word)| !word.start().starts_with('-'));
+        let source = source.filter(|_| is_interpreter(&program)).map(|(at, _)| at);
+        let declares = ["export", "local", "declare", "readonly"].contains(&program.as_str());
         for (at, word) in command.words.iter().enumerate() {
-            let value = self.value(word);
-            let text = value.as_deref().and_then(spelt);
+            let values = self.values(word);
+            let text = values.first().and_then(|it| spelt(it));
             let kind = match word.role {
                 Role::Written => MentionKind::Written,
                 Role::Read => MentionKind::Read,
@@ -156,46 +178,162 @@ impl Finder<'_> {
                     _ => MentionKind::Read,
                 },
                 Role::Argument if first.is_none_or(|first| at < first) || program == "export" => {
-                    let Some(name) = word.assigned() else { continue };
-                    let value = text.as_ref().and_then(|text| text.get(name.len() + 1..));
-                    self.assigned.insert(name.into(), value.map(Into::into));
+                    if word.assigned().is_none() {
+                        continue;
+                    }
                     MentionKind::Fragment
                 }
                 Role::Argument if ["cd", "pushd"].contains(&program.as_str()) => {
                     self.enter(text);
                     continue;
                 }
-                Role::Argument if is_only_shown => continue,
+                Role::Argument if is_only_shown && !values.iter().any(|it| Glob::is_one(it)) => {
+                    continue;
+                }
                 Role::Argument if WRITERS.contains(&program.as_str()) => MentionKind::Written,
-                Role::Argument if Some(at) == script || READERS.contains(&program.as_str()) => {
+                Role::Argument if Some(at) == source || READERS.contains(&program.as_str()) => {
                     MentionKind::Read
                 }
                 Role::Argument if is_destination(command, &program, at) => MentionKind::Destination,
                 Role::Argument => MentionKind::Argument,
             };
+            if values.is_empty() && kind != MentionKind::Written {
+                self.known_parts(word);
+            }
+            if word.role == Role::Argument && (declares || first.is_none_or(|first| at < first)) {
+                self.assign(word, &values);
+            }
+            let is_script = self.depth < MOST_SHELLS
+                && word.parts.iter().any(|part| matches!(part, Part::Quoted(_)))
+                && matches!(script.reader_of(position, at), Some(Reader::Shell(_)));
             // A pattern in a test is matched against text, and not against files.
-            let is_pattern = value.as_deref().is_some_and(Glob::is_one);
-            if is_pattern && ["case", "[["].contains(&program.as_str()) {
-                continue;
-            }
-            let is_compound = text.as_ref().is_some_and(|text| !text.chars().all(is_in_path));
-            match (&text, kind) {
-                (_, MentionKind::Written) => {}
-                (Some(text), _) if is_compound => self.fragments(text),
-                (Some(_), _) => {}
-                (None, _) => self.known_parts(word),
-            }
-            if let Some((_, value)) = text.as_ref().and_then(|text| text.split_once('=')) {
-                let is_changed = matches!(kind, MentionKind::Written | MentionKind::Destination);
-                let kind = if is_changed { kind } else { MentionKind::Argument };
-                self.add(vec![Segment::Literal(value.into())], kind);
-            }
-            if let Some(segments) = value.filter(|_| kind != MentionKind::Fragment) {
-                for segments in with_braces_expanded(segments) {
-                    self.add(segments, kind);
+            let is_test = ["case", "[["].contains(&program.as_str());
+            for segments in values.into_iter().filter(|it| !is_test || !Glob::is_one(it)) {
+                let text = spelt(&segments).unwrap_or_default();
+                if word.role == Role::Argument && kind != MentionKind::Written {
+                    self.implied(command, &program, at, &text);
                 }
+                if is_script {
+                    self.nested_shell(&text);
+                }
+                self.word(segments, &text, kind);
             }
         }
+        if program == "for" {
+            self.assign_loop_variable(script, position);
+        }
+    }
+
+    fn word(&mut self, segments: Vec<Segment>, text: &str, kind: MentionKind) {
+        if kind != MentionKind::Written && !text.chars().all(is_in_path) {
+            self.fragments(text);
+        }
+        if let Some((_, value)) = text.split_once('=') {
+            let is_changed = matches!(kind, MentionKind::Written | MentionKind::Destination);
+            let kind = if is_changed { kind } else { MentionKind::Argument };
+            self.add(vec![Segment::Literal(value.into())], kind);
+        }
+        if kind != MentionKind::Fragment {
+            self.add(segments, kind);
+        }
+    }
+
+    /// Adds the files that an argument stands for without being their path.
+    fn implied(&mut self, command: &Command, program: &str, at: usize, text: &str) {
+        let before = at.checked_sub(1).map_or("", |before| command.words[before].start());
+        let literal = |text: &str| Segment::Literal(text.into());
+        if LAUNCHERS.contains(&program) && !text.contains(['/', '=']) {
+            self.add(vec![literal(text)], MentionKind::Program);
+        }
+        let searches_here =
+            || command.arguments().nth(1).is_some_and(|(_, it)| matches!(it.start(), "." | "./"));
+        match before {
+            "-m" if command.words[..at].iter().any(|it| it.start().contains("python")) => {
+                self.module(text)
+            }
+            "-name" if program == "find" && searches_here() => {
+                self.add(vec![Segment::Written(format!("**/{text}"))], MentionKind::Fragment);
+            }
+            _ if PREFIX_OPTIONS.contains(&before) && text.ends_with(char::is_alphanumeric) => {
+                self.add(vec![literal(text), Segment::Written(".*".into())], MentionKind::Fragment);
+            }
+            _ => {}
+        }
+        // A short option may have its value attached, as in `-fx.awk`.
+        if let Some((option, value)) = text.split_at_checked(2)
+            && option.starts_with('-')
+            && option != "--"
+            && value.contains(['.', '/'])
+        {
+            let kind =
+                if option == "-o" { MentionKind::Destination } else { MentionKind::Argument };
+            self.add(vec![literal(value)], kind);
+        }
+    }
+
+    /// Adds the sources that a Python module would have if it were in the step's folder.
+    fn module(&mut self, name: &str) {
+        let top = name.split('.').next().unwrap_or_default();
+        if !top.is_empty() && top.bytes().all(is_in_identifier) {
+            self.add(vec![Segment::Literal(format!("{top}.py"))], MentionKind::Fragment);
+            self.add(vec![Segment::Written(format!("{top}/**/*.py"))], MentionKind::Fragment);
+        }
+    }
+
+    fn nested_shell(&mut self, text: &str) {
+        let outer = (self.has_moved, self.assigned.clone(), self.search_path.clone());
+        self.depth += 1;
+        self.script(&Script::parse(text));
+        self.depth -= 1;
+        (self.has_moved, self.assigned, self.search_path) = outer;
+    }
+
+    fn assign(&mut self, word: &Word, values: &[Vec<Segment>]) {
+        let Some(name) = word.assigned() else { return };
+        let texts =
+            values.iter().filter_map(|it| Some(spelt(it)?.get(name.len() + 1..)?.to_owned()));
+        let texts = Vec::from_iter(texts);
+        if name == "PATH" {
+            // In `PATH=$(pwd)/bin:$PATH` the unknown folder may well be this one.
+            let guess = || {
+                let written = word.parts.iter().filter_map(|part| match part {
+                    Part::Bare(text) | Part::Quoted(text) => {
+                        Some(text.trim_start_matches("PATH=").trim_start_matches('/').to_owned())
+                    }
+                    _ => None,
+                });
+                let earlier = self.search_path.clone().or_else(|| (self.variable)(name));
+                Vec::from_iter(written.chain(earlier)).join(":")
+            };
+            let search_path = texts.first().cloned().unwrap_or_else(guess);
+            self.assigned.insert(name.into(), vec![search_path.clone()]);
+            self.search_path = Some(search_path);
+        } else {
+            self.assigned.insert(name.into(), texts);
+        }
+    }
+
+    /// Gives the variable of `for NAME in ...` the values that are written out, or that `seq` counts.
+    fn assign_loop_variable(&mut self, script: &Script, position: usize) {
+        let mut arguments = script.commands[position].arguments().skip(1).map(|(_, word)| word);
+        let Some(name) = arguments.next().and_then(Word::literal) else { return };
+        let mut values =
+            Vec::from_iter(arguments.skip(1).flat_map(|it| self.values(it)).take(MOST_VALUES));
+        if let Some(seq) =
+            script.commands.get(position + 1).filter(|it| it.is_nested && it.program() == "seq")
+        {
+            let bounds = seq.arguments().skip(1).map(|(_, it)| spelt(self.values(it).first()?));
+            let range = match bounds.collect::<Option<Vec<_>>>().as_deref() {
+                Some([last]) => Some(format!("{{1..{last}}}")),
+                Some([first, last]) => Some(format!("{{{first}..{last}}}")),
+                _ => None,
+            };
+            values.extend(
+                range.into_iter().flat_map(|it| with_braces_expanded(vec![Segment::Written(it)])),
+            );
+        }
+        let texts = values.iter().filter(|it| !Glob::is_one(it)).filter_map(|it| spelt(it));
+        self.assigned.insert(name, texts.collect());
     }
 
     fn enter(&mut self, folder: Option<String>) {
@@ -206,30 +344,46 @@ impl Finder<'_> {
         self.folders.truncate(MOST_FOLDERS);
     }
 
-    /// The word as the shell would expand it, if that can be told now.
-    fn value(&self, word: &Word) -> Option<Vec<Segment>> {
-        let mut segments = Vec::new();
+    /// What the shell would expand the word to, in any turn of a loop, as far as that can be told now.
+    fn values(&self, word: &Word) -> Vec<Vec<Segment>> {
+        let literals = |texts: Vec<String>| {
+            let texts = texts.into_iter().filter(|it| it.len() <= LONGEST_PATH);
+            Vec::from_iter(texts.map(Segment::Literal))
+        };
+        let mut choices = Vec::new();
         for (position, part) in word.parts.iter().enumerate() {
-            match part {
+            let choice = match part {
                 Part::Bare(text) if position == 0 && text.starts_with("~/") => {
-                    let home = Segment::Literal((self.variable)("HOME")?);
-                    segments.extend([home, Segment::Written(text[1..].into())]);
+                    choices.push(literals(self.values_of("HOME")));
+                    vec![Segment::Written(text[1..].into())]
                 }
-                Part::Bare(text) => segments.push(Segment::Written(text.clone())),
-                Part::Quoted(text) => segments.push(Segment::Literal(text.clone())),
-                Part::Variable(name) => {
-                    let value =
-                        self.assigned.get(name).cloned().unwrap_or_else(|| (self.variable)(name));
-                    segments.push(Segment::Literal(value.filter(|it| it.len() <= LONGEST_PATH)?));
+                Part::Bare(text) => vec![Segment::Written(text.clone())],
+                Part::Quoted(text) => vec![Segment::Literal(text.clone())],
+                Part::Variable(name) => literals(self.values_of(name)),
+                Part::Modified { name, operator, operand } => {
+                    literals(modified(self.values_of(name), operator, operand))
                 }
-                Part::Slot(slot) => match self.words_of(*slot)[..] {
-                    [word] => segments.push(Segment::Literal(word.into())),
-                    _ => return None,
+                // The inputs and outputs are declared, and may be many.
+                Part::Slot(slot) => match self.words_of(*slot) {
+                    words if words.len() > 1 && self.is_for_files(*slot) => Vec::new(),
+                    words if words.len() > MOST_VALUES => Vec::new(),
+                    words => {
+                        Vec::from_iter(words.into_iter().map(|it| Segment::Literal(it.into())))
+                    }
                 },
-                Part::Computed => return None,
-            }
+                Part::Computed => Vec::new(),
+            };
+            choices.push(choice);
         }
-        Some(segments)
+        product(choices).into_iter().flat_map(with_braces_expanded).take(MOST_VALUES).collect()
+    }
+
+    fn values_of(&self, name: &str) -> Vec<String> {
+        self.assigned.get(name).cloned().unwrap_or_else(|| Vec::from_iter((self.variable)(name)))
+    }
+
+    fn is_for_files(&self, slot: usize) -> bool {
+        self.slots.get(slot).is_some_and(Braced::is_for_files)
     }
 
     fn words_of(&self, slot: usize) -> Vec<&str> {
@@ -245,10 +399,10 @@ impl Finder<'_> {
             let texts = match part {
                 Part::Bare(text) | Part::Quoted(text) => vec![text.trim_end_matches('}').into()],
                 Part::Variable(name) => Vec::from_iter((self.variable)(name)),
-                // The inputs and outputs are declared, and may be many.
-                Part::Slot(slot) if self.slots.get(*slot).is_some_and(Braced::is_for_files) => {
-                    Vec::new()
+                Part::Modified { name, operand, .. } => {
+                    Vec::from_iter((self.variable)(name).into_iter().chain([operand.clone()]))
                 }
+                Part::Slot(slot) if self.is_for_files(*slot) => Vec::new(),
                 Part::Slot(slot) => self.words_of(*slot).into_iter().map(String::from).collect(),
                 Part::Computed => Vec::new(),
             };
@@ -278,6 +432,14 @@ impl Finder<'_> {
         for fragment in quoted {
             self.add(vec![Segment::Literal(fragment.into())], MentionKind::Fragment);
         }
+        for statement in text.split([';', '\n']).map(str::trim_start) {
+            let modules = statement
+                .strip_prefix("import ")
+                .or_else(|| Some(statement.strip_prefix("from ")?.split_once(" import ")?.0));
+            for module in modules.into_iter().flat_map(|it| it.split(',')) {
+                self.module(module.split_whitespace().next().unwrap_or_default());
+            }
+        }
     }
 
     fn add(&mut self, segments: Vec<Segment>, kind: MentionKind) {
@@ -293,10 +455,13 @@ impl Finder<'_> {
             self.folders.iter().filter(|_| !text.starts_with('/') && kind != MentionKind::Program)
         {
             let lead = Segment::Literal(format!("{folder}/"));
-            self.found.push(Mention { segments: [&[lead], &segments[..]].concat(), kind });
+            let segments = [&[lead], &segments[..]].concat();
+            self.found.push(Mention { segments, kind, search_path: None });
         }
         if !self.has_moved || text.starts_with('/') || !Glob::is_one(&segments) {
-            self.found.push(Mention { segments, kind });
+            let search_path =
+                self.search_path.as_ref().filter(|_| kind == MentionKind::Program).cloned();
+            self.found.push(Mention { segments, kind, search_path });
         }
     }
 }
@@ -322,22 +487,4 @@ fn is_destination(command: &Command, program: &str, at: usize) -> bool {
 
 fn is_in_path(character: char) -> bool {
     character.is_alphanumeric() || "_-./+~%#".contains(character)
-}
-
-/// The words that Bash makes of the first list in a word such as `x.{a,b}`.
-fn with_braces_expanded(segments: Vec<Segment>) -> Vec<Vec<Segment>> {
-    const MOST_WORDS: usize = 64;
-    let expand = |(at, segment): (usize, &Segment)| {
-        let Segment::Written(text) = segment else { return None };
-        let (before, rest) = text.split_once('{')?;
-        let (list, after) = rest.split_once('}').filter(|(list, _)| list.contains(','))?;
-        let word = |choice| {
-            let mut word = segments.clone();
-            word[at] = Segment::Written(format!("{before}{choice}{after}"));
-            word
-        };
-        Some(list.split(',').take(MOST_WORDS).map(word).collect())
-    };
-    let expanded = segments.iter().enumerate().find_map(expand);
-    expanded.unwrap_or_else(|| vec![segments])
 }

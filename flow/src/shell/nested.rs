@@ -48,16 +48,18 @@ impl Script {
             let command = &self.commands[command];
             let looped = (command.program() == "for").then(|| command.arguments().nth(1)).flatten();
             let name = command.words.get(word)?.assigned().or(looped.map(|(_, it)| it.start()))?;
-            let variable = Part::Variable(name.into());
+            let is_use = |part: &Part| {
+                matches!(part, Part::Variable(it) | Part::Modified { name: it, .. } if it == name)
+            };
             self.commands.iter().enumerate().find_map(|(position, command)| {
                 let mut uses =
-                    command.words.iter().enumerate().filter(|(_, it)| it.parts.contains(&variable));
+                    command.words.iter().enumerate().filter(|(_, it)| it.parts.iter().any(is_use));
                 uses.find_map(|(word, _)| self.reader_of(position, word))
             })
         })
     }
 
-    fn reader_of(&self, position: usize, word: usize) -> Option<Reader> {
+    pub fn reader_of(&self, position: usize, word: usize) -> Option<Reader> {
         let command = &self.commands[position];
         let mut later = std::iter::successors(command.piped_to, |&it| self.commands[it].piped_to);
         let mut piped = || later.find_map(|it| self.commands[it].reader_of_stdin());

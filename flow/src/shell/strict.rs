@@ -11,7 +11,7 @@ use xce_model::Invalid;
 use xce_model::job::{JobSpec, Words};
 
 use super::LONGEST_ARGUMENT;
-use super::syntax::{Command, Part, Role, Script, Word};
+use super::syntax::{And, Command, Part, Role, Script, Word};
 
 pub const NAME: &str = "bash";
 
@@ -33,10 +33,11 @@ const OF_BASH: &str = "! . : [[ ]] { } alias bg bind break builtin caller case c
     ulimit umask unalias unset until wait while";
 /// The commands whose failure in front of `&&` is an answer, and no error.
 const TESTS: [&str; 14] = [
-    "", "[", "[[", "test", "grep", "egrep", "zgrep", "pgrep", "cmp", "diff", "command", "type",
-    "which", "read",
+    "false", "[", "[[", "test", "grep", "egrep", "zgrep", "pgrep", "cmp", "diff", "command",
+    "type", "which", "read",
 ];
-/// Follows a list such as `a && b`, which `set -e` lets pass if `a` fails.
+/// Goes in front of the operator in `a && b`. That makes `a` a command of its own, to which `set -e`
+/// applies, and still skips `b` where `set -e` is off.
 const STATUS_CHECK: &str = ";(exit $?)";
 const BROKEN_PIPE: &str = "141";
 
@@ -86,9 +87,11 @@ fn is_the_same_in_sh(script: &Script) -> bool {
                 name => !OF_BASH.split(' ').any(|it| it == name),
             }
     };
-    let is_last = |list: &Vec<usize>| list.last().is_some_and(|it| it + 1 == script.commands.len());
+    // A failure in front of `&&` is the script's own only if nothing follows that list.
+    let joins_the_rest =
+        |first: &And| first.command + script.ands.len() + 1 == script.commands.len();
     !script.is_intricate
-        && script.and_lists.iter().all(is_last)
+        && script.ands.first().is_none_or(joins_the_rest)
         && !script.commands.is_empty()
         && script.commands.iter().all(is_portable)
 }
@@ -119,38 +122,35 @@ fn with_checks(text: &str, script: &Script) -> String {
         let count = |part: &str| text[span.clone()].matches(part).count();
         count("${") <= count("}") && count("[[") <= count("]]")
     };
-    // The script's own functions may be tests too.
-    let before =
-        text.match_indices("()").filter_map(|(at, _)| text[..at].split_whitespace().next_back());
-    let after =
-        text.match_indices("function ").filter_map(|(at, _)| text[at..].split_whitespace().nth(1));
-    let functions =
-        HashSet::<_>::from_iter(before.chain(after).filter_map(|it| it.rsplit(';').next()));
-    let is_test = |command: &Command| {
-        let program = command.program();
-        let keeps_output = |word: &Word| {
-            word.role == Role::Written && !matches!(word.start(), "/dev/null" | "1" | "2")
-        };
-        (TESTS.contains(&program.as_str()) && !command.words.iter().any(keeps_output))
-            || command.words.iter().any(|word| word.start() == "!")
-            || functions.contains(program.as_str())
+    // A function that ends in a test or a `return` is a test too.
+    let ends_in_test = |&&(_, last): &&(String, usize)| {
+        answers(&script.commands[last]) || script.commands[last].program() == "return"
     };
-    let mut insertions = Vec::new();
-    for list in &script.and_lists {
-        let commands = Vec::from_iter(list.iter().map(|&it| &script.commands[it]));
-        if let [earlier @ .., last] = &commands[..]
-            && commands.iter().all(|command| is_whole(&command.span))
-            && !earlier.iter().any(|command| is_test(command))
-        {
-            insertions.push((last.span.end, STATUS_CHECK));
-        }
-    }
+    let predicates =
+        HashSet::<_>::from_iter(script.functions.iter().filter(ends_in_test).map(|(name, _)| name));
+    let is_test = |and: &And| {
+        let command = &script.commands[and.command];
+        let mut ending = and.end.iter().flat_map(|&it| &script.commands[it].words);
+        (answers(command) || predicates.contains(&command.program()))
+            && !command.words.iter().any(keeps_output)
+            && !ending.any(keeps_output)
+    };
     let controls_jobs =
         |command: &Command| ["kill", "pkill", "jobs"].contains(&command.program().as_str());
-    if !text.contains("$!") && !text.contains("${!}") && !script.commands.iter().any(controls_jobs)
-    {
-        for span in script.background.iter().filter(|span| is_whole(span)) {
-            insertions.extend([(span.start, "{ "), (span.end, ";}")]);
+    let has_job_control =
+        text.contains("$!") || text.contains("${!}") || script.commands.iter().any(controls_jobs);
+    let (wrapped, unwrapped): (Vec<_>, Vec<_>) =
+        script.background.iter().partition(|span| !has_job_control && is_whole(span));
+    let mut insertions = Vec::new();
+    for span in wrapped {
+        insertions.extend([(span.start, "{ "), (span.end, ";}")]);
+    }
+    for and in &script.ands {
+        if is_whole(&script.commands[and.command].span)
+            && !is_test(and)
+            && !unwrapped.iter().any(|span| span.contains(&and.at))
+        {
+            insertions.push((and.at, STATUS_CHECK));
         }
     }
     insertions.sort_by_key(|&(at, _)| at);
@@ -160,6 +160,17 @@ fn with_checks(text: &str, script: &Script) -> String {
         done = at;
     }
     checked + &text[done..]
+}
+
+/// Whether a command's status may be an answer. So is that of an assignment, of `(( ... ))` and of a
+/// lone `$flag`, which have no program.
+fn answers(command: &Command) -> bool {
+    let program = command.program();
+    TESTS.contains(&program.as_str()) || (program.is_empty() && command.arguments().count() <= 1)
+}
+
+fn keeps_output(word: &Word) -> bool {
+    word.role == Role::Written && !matches!(word.start(), "/dev/null" | "1" | "2")
 }
 
 /// A step's command without what [`harden`] has put in front of it.
@@ -197,12 +208,6 @@ pub fn explain(line: &str, command: &str) -> Option<String> {
     let failed =
         statuses.iter().position(is_cause).or(statuses.iter().rposition(|&it| it == BROKEN_PIPE));
     let Some(failed) = failed else { return Some(format!("`{last}` failed")) };
-    if last == "( exit $? )" {
-        return Some(format!(
-            "a command in front of an && in {place} exited with code {}",
-            statuses[failed]
-        ));
-    }
     let (writer, status) = (&stages[failed], statuses[failed]);
     Some(match stages.get(failed + 1) {
         _ if status != BROKEN_PIPE => format!("`{writer}` exited with code {status}"),

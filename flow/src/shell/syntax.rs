@@ -9,20 +9,41 @@ const MOST_DEPTH: usize = 64;
 /// The words that may stand in front of a command's name.
 const LEADING_KEYWORDS: [&str; 10] =
     ["if", "then", "elif", "else", "while", "until", "do", "!", "{", "time"];
-const COMPOUND_KEYWORDS: [&str; 12] =
-    ["if", "elif", "while", "until", "for", "case", "select", "{", "}", "fi", "done", "esac"];
+/// The words that open a compound command, each with the word that closes it.
+const COMPOUNDS: [(&str, &str); 7] = [
+    ("{", "}"),
+    ("if", "fi"),
+    ("case", "esac"),
+    ("for", "done"),
+    ("select", "done"),
+    ("while", "done"),
+    ("until", "done"),
+];
+const CLOSERS: [&str; 4] = ["}", "fi", "esac", "done"];
 
 #[derive(Debug, Default)]
 pub struct Script {
     /// The simple commands, in the order in which they start.
     pub commands: Vec<Command>,
     pub slots: Vec<Slot>,
-    /// The lists of simple commands that `&` starts, up to and without the `&`.
+    /// The commands that `&` starts, up to and without the `&`.
     pub background: Vec<Range<usize>>,
-    /// The simple commands that only `&&` and pipes join, by position, if there is an `&&`.
-    pub and_lists: Vec<Vec<usize>>,
+    /// The `&&` operators that no `||` follows in their list.
+    pub ands: Vec<And>,
+    /// The functions' names, each with the position of the last simple command in its body.
+    pub functions: Vec<(String, usize)>,
     /// The script has something other than simple commands joined by `;`, `&&` and line ends.
     pub is_intricate: bool,
+}
+
+#[derive(Debug)]
+pub struct And {
+    /// The operator's place in the text.
+    pub at: usize,
+    /// The position of the last simple command in front of the operator.
+    pub command: usize,
+    /// The position of the words in front of the operator, which may close a compound command.
+    pub end: Option<usize>,
 }
 
 #[derive(Debug, Default)]
@@ -58,6 +79,12 @@ pub enum Part {
     Bare(String),
     Quoted(String),
     Variable(String),
+    /// `${name:-text}`, `${name%text}` and the like.
+    Modified {
+        name: String,
+        operator: &'static str,
+        operand: String,
+    },
     /// A position in [`Script::slots`].
     Slot(usize),
     /// Text that is known only when the script runs.
@@ -144,13 +171,13 @@ pub fn is_in_identifier(byte: u8) -> bool {
 
 impl Script {
     pub fn parse(text: &str) -> Self {
-        let mut parser =
-            Parser { text, at: 0, depth: 0, script: Self::default(), documents: Vec::new() };
+        let mut parser = Parser { text, ..Parser::default() };
         parser.list(None);
         parser.script
     }
 }
 
+#[derive(Default)]
 struct Parser<'a> {
     text: &'a str,
     at: usize,
@@ -158,6 +185,8 @@ struct Parser<'a> {
     script: Script,
     /// The here-documents that start on the next line: the command, the delimiter, and its quoting.
     documents: Vec<(usize, String, Quoting)>,
+    /// The parser is within `[[ ... ]]`, whose operators join no commands.
+    is_in_test: bool,
 }
 
 /// The state of one list of commands.
@@ -167,15 +196,26 @@ struct List {
     command: Option<usize>,
     /// The command whose output the next one reads.
     piped: Option<usize>,
-    /// Where the commands that `|`, `&&` and `||` join begin, and whether any of them is compound.
-    chain: Option<usize>,
-    is_compound: bool,
-    /// The chain's commands, and which of `&&` and `||` it has.
-    commands: Vec<usize>,
-    has_and: bool,
-    has_or: bool,
+    /// The latest simple command, which may be in a subshell.
+    last: Option<usize>,
+    chain: Chain,
+    /// The chains of the compound commands that are open, each with the word that closes it.
+    outer: Vec<(&'static str, Chain)>,
     /// The chain goes on past the line's end.
     is_continued: bool,
+    /// A closing parenthesis has just been read.
+    follows_parenthesis: bool,
+}
+
+/// The commands that `|`, `&&` and `||` join.
+#[derive(Default)]
+struct Chain {
+    start: Option<usize>,
+    /// The chain has the likes of an array or a pattern, so it may start elsewhere.
+    is_uncertain: bool,
+    /// The name of the function that the chain defines.
+    function: Option<String>,
+    ands: Vec<And>,
 }
 
 impl<'a> Parser<'a> {
@@ -197,10 +237,10 @@ impl<'a> Parser<'a> {
         texts.iter().any(|text| self.eat(text))
     }
 
-    /// Reads commands up to and including `closer`.
-    fn list(&mut self, closer: Option<char>) {
+    /// Reads commands up to and including `closer`, and returns the last simple one.
+    fn list(&mut self, closer: Option<char>) -> Option<usize> {
         if self.depth == MOST_DEPTH {
-            return;
+            return None;
         }
         self.depth += 1;
         self.script.is_intricate |= closer.is_some();
@@ -218,42 +258,102 @@ impl<'a> Parser<'a> {
                 self.script.slots.extend(comment.matches(SLOT).map(|_| slot));
             } else if self.eat("\n") {
                 self.read_documents();
-                if !list.is_continued {
+                if !list.is_continued && !self.is_in_test {
                     self.end_chain(&mut list);
                 }
             } else if self.eat(";") {
                 self.end_chain(&mut list);
             } else if self.eat_any(&["&&", "||"]) {
                 self.script.is_intricate |= next == '|';
-                *(if next == '|' { &mut list.has_or } else { &mut list.has_and }) = true;
-                (list.command, list.is_continued) = (None, true);
+                match list.last.filter(|_| !self.is_in_test) {
+                    Some(_) if next == '|' => list.chain.ands.clear(),
+                    Some(command) => {
+                        list.chain.ands.push(And { at: start, command, end: list.command })
+                    }
+                    None => {}
+                }
+                (list.command, list.is_continued, list.follows_parenthesis) = (None, true, false);
             } else if self.eat_any(&["|&", "|"]) {
                 self.script.is_intricate = true;
                 (list.piped, list.is_continued) = (list.command.take(), true);
+                list.follows_parenthesis = false;
             } else if !self.rest().starts_with("&>") && self.eat("&") {
                 self.script.is_intricate = true;
-                self.script
-                    .background
-                    .extend(list.chain.filter(|_| !list.is_compound).map(|it| it..start));
-                self.end_chain(&mut list);
-            } else if !self.rest().starts_with("((") && self.eat_any(&["(", ")"]) {
-                self.script.is_intricate = true;
-                if next == '(' {
-                    self.list(Some(')'));
+                match list.chain.start.filter(|_| !list.chain.is_uncertain) {
+                    Some(first) => self.script.background.push(first..start),
+                    None => list.chain.ands.clear(),
                 }
-                list = List { is_compound: true, ..List::default() };
+                self.end_chain(&mut list);
+            } else if !self.rest().starts_with("((") && self.eat("(") {
+                self.subshell(&mut list, start);
+            } else if self.eat(")") {
+                self.script.is_intricate = true;
+                self.end_chain(&mut list);
+                list.chain.is_uncertain = list.outer.last().is_none_or(|(it, _)| *it != "esac");
             } else {
                 self.word_or_redirection(&mut list, closer);
             }
         }
         self.end_chain(&mut list);
         self.depth -= 1;
+        list.last
+    }
+
+    /// Reads what follows a `(`, which may also belong to a function, an array or a pattern.
+    fn subshell(&mut self, list: &mut List, start: usize) {
+        let command = list.command.take().map(|it| &self.script.commands[it]);
+        list.chain.is_uncertain |= command.is_some_and(|it| {
+            it.arguments().next().is_some() || it.words.iter().any(|word| word.assigned().is_some())
+        });
+        let is_empty = self.rest().trim_start().starts_with(')');
+        if let Some(name) = command.filter(|_| is_empty).map(Command::program) {
+            list.chain.function = Some(name).filter(|it| !it.is_empty() && !it.ends_with('='));
+        }
+        list.chain.start.get_or_insert(start);
+        list.last = self.list(Some(')')).or(list.last);
+        list.is_continued = is_empty && list.chain.function.is_some();
+        (list.piped, list.follows_parenthesis) = (None, true);
     }
 
     fn end_chain(&mut self, list: &mut List) {
-        let list = std::mem::take(list);
-        if list.has_and && !list.has_or && !list.is_compound && !list.is_continued {
-            self.script.and_lists.push(list.commands);
+        self.script.ands.append(&mut list.chain.ands);
+        *list = List { last: list.last, outer: std::mem::take(&mut list.outer), ..List::default() };
+    }
+
+    /// Keeps track of the compound commands that a command's newest word opens or closes.
+    fn follow_keywords(&mut self, list: &mut List, position: usize, start: usize) {
+        let words = &self.script.commands[position].words;
+        let Some((word, earlier)) = words.split_last() else { return };
+        let is_keyword = |it: &Word| it.is_one_of(&LEADING_KEYWORDS) || it.is_one_of(&CLOSERS);
+        let is_leading = earlier.iter().all(is_keyword) && !self.is_in_test;
+        if std::mem::take(&mut list.follows_parenthesis) && word.role == Role::Argument {
+            list.chain.is_uncertain |= !word.is_one_of(&CLOSERS);
+        }
+        if self.is_in_test {
+            self.is_in_test = !word.is_one_of(&["]]"]);
+        } else if is_leading && word.is_one_of(&CLOSERS) {
+            self.script.ands.append(&mut list.chain.ands);
+            match list.outer.pop_if(|(closer, _)| *closer == word.start()) {
+                Some((_, outer)) => list.chain = outer,
+                None => list.chain.is_uncertain = true,
+            }
+            self.script.functions.extend(list.chain.function.take().zip(list.last));
+        } else if is_leading && word.is_one_of(&["then", "elif", "else", "do"]) {
+            self.script.ands.append(&mut std::mem::take(&mut list.chain).ands);
+        } else {
+            list.chain.start.get_or_insert(start);
+            let opened = COMPOUNDS.iter().find(|(it, _)| is_leading && word.is_one_of(&[it]));
+            if let Some((_, closer)) = opened {
+                list.outer.push((closer, std::mem::take(&mut list.chain)));
+            } else if word.role == Role::Argument {
+                self.is_in_test = is_leading && word.is_one_of(&["[["]);
+                list.last = Some(position);
+            }
+            // The name in `function NAME { ... }` is followed by a new command.
+            if matches!(earlier, [only] if only.is_one_of(&["function"])) {
+                (list.chain.function, list.chain.is_uncertain) = (word.literal(), true);
+                (list.command, list.is_continued) = (None, true);
+            }
         }
     }
 
@@ -267,9 +367,6 @@ impl<'a> Parser<'a> {
             });
             commands.len() - 1
         });
-        if list.commands.last() != Some(&command) {
-            list.commands.push(command);
-        }
         if let Some(writer) = list.piped.take() {
             commands[writer].piped_to = Some(command);
         }
@@ -299,20 +396,15 @@ impl<'a> Parser<'a> {
             let quoting = if is_quoted { Quoting::LiteralDocument } else { Quoting::Document };
             self.documents.push((command, word.literal().unwrap_or_default(), quoting));
         }
-        let command = &mut self.script.commands[command];
+        let (position, command) = (command, &mut self.script.commands[command]);
         let is_leading = command.words.iter().all(|word| word.is_one_of(&LEADING_KEYWORDS));
-        let opens_body =
-            is_leading && word.is_one_of(&["then", "else", "do", "{"]) && list.chain.is_none();
-        if !opens_body {
-            list.chain.get_or_insert(start);
-            list.is_compound |= is_leading && word.is_one_of(&COMPOUND_KEYWORDS);
-        }
         if is_leading && !command.words.is_empty() {
             command.span.start = start;
         }
         list.is_continued = false;
         command.span.end = self.at;
         command.words.push(if is_delimiter { Word { role, parts: Vec::new() } } else { word });
+        self.follow_keywords(list, position, start);
     }
 
     fn word(&mut self, command: usize, closer: Option<char>) -> Word {
@@ -389,9 +481,28 @@ impl<'a> Parser<'a> {
         if !name.is_empty() && (!is_braced || self.eat("}")) {
             return word.parts.push(Part::Variable(name.into()));
         }
+        if is_braced
+            && !name.is_empty()
+            && let Some((operator, operand)) = self.modifier()
+        {
+            return word.parts.push(Part::Modified { name: name.into(), operator, operand });
+        }
         word.parts.push(Part::Computed);
         // A `#` here starts no comment. The rest of `${name:-default}` is read as part of the word.
         self.eat_any(&[":-", ":=", "#", "$"]);
+    }
+
+    /// Reads the rest of `${name:-text}` or the like, if its text is plain.
+    fn modifier(&mut self) -> Option<(&'static str, String)> {
+        let operator =
+            [":-", ":=", ":?", "%%", "%"].into_iter().find(|it| self.rest().starts_with(it))?;
+        let rest = &self.rest()[operator.len()..];
+        let length = rest.find(|it: char| !it.is_alphanumeric() && !"_-./*".contains(it))?;
+        if !rest[length..].starts_with('}') {
+            return None;
+        }
+        self.at += operator.len() + length + 1;
+        Some((operator, rest[..length].into()))
     }
 
     fn substitution(&mut self, word: &mut Word, closer: char) {
