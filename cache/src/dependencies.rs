@@ -2,8 +2,10 @@
 //!
 //! Beside its inputs, a step depends on each file that its command names, unless the step itself
 //! changes that file, as it does a log. Which files those are shows only when the step runs, so the
-//! cache keeps a list of them for each step.
+//! cache keeps a list of them for each step. In a folder that the step changes, as by writing an
+//! index, the files that it leaves alone still count.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
@@ -15,6 +17,9 @@ use crate::{Record, Store, digest_of};
 
 /// Part of every key, so that a new format finds none of the old one's records.
 const FORMAT: u8 = 1;
+
+/// The named files that a step has changed. A folder comes with the files in it that still count.
+pub(crate) type Changes = BTreeMap<String, Vec<String>>;
 
 #[derive(Debug, Clone, Default)]
 pub struct Dependencies {
@@ -38,17 +43,21 @@ impl Dependencies {
         store: &Store,
         files: &Files,
         inputs: Vec<Digest>,
-        mut digest: impl FnMut(&NamedFile) -> Option<Digest>,
+        mut digest: impl FnMut(&str) -> Option<Digest>,
         mut exists: impl FnMut(&NamedFile) -> bool,
     ) -> Self {
         let mut all = Self { inputs, ..Self::default() };
         let mut changed = None;
         for named in files.named.iter().filter(|named| exists(named)) {
-            if changed.get_or_insert_with(|| store.changed_by(files)).contains(&named.path) {
-                all.changed.push(named.path.clone());
-            } else {
-                all.named.extend(digest(named).map(|digest| (named.path.clone(), digest)));
-            }
+            let counted =
+                match changed.get_or_insert_with(|| store.changed_by(files)).get(&named.path) {
+                    Some(within) => {
+                        all.changed.push(named.path.clone());
+                        within
+                    }
+                    None => std::slice::from_ref(&named.path),
+                };
+            all.named.extend(counted.iter().filter_map(|path| Some((path.clone(), digest(path)?))));
         }
         all
     }
@@ -76,18 +85,18 @@ impl Store {
     }
 
     /// The named files that changed while the step last ran.
-    pub(crate) fn changed_by(&self, files: &Files) -> Vec<String> {
+    pub(crate) fn changed_by(&self, files: &Files) -> Changes {
         let list = self.read_checked(&self.path(CHANGED, &files.identity));
         list.and_then(|list| codec::decode(&list).ok()).unwrap_or_default()
     }
 
     /// Errors are ignored, as a wrong list costs only a rerun.
-    pub(crate) fn set_changed_by(&self, files: &Files, paths: &[String]) {
+    pub(crate) fn set_changed_by(&self, files: &Files, changes: &Changes) {
         let list = self.path(CHANGED, &files.identity);
-        if paths.is_empty() {
+        if changes.is_empty() {
             let _ = fs::remove_file(list);
         } else {
-            let _ = self.write_checked(&list, &codec::encode(paths));
+            let _ = self.write_checked(&list, &codec::encode(changes));
         }
     }
 }

@@ -6,11 +6,12 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use walkdir::WalkDir;
 use xce_model::job::{Digest, Expected, ExpectedContent, Files, FlowId, NamedFile};
 use xce_model::text::printable;
 use xce_model::units::Span;
 
-use crate::dependencies::is_named_file;
+use crate::dependencies::{Changes, is_named_file};
 use crate::lag::{Survey, refresh_folder_of};
 use crate::{
     ContentHasher, Dependencies, Error, LAG_LIMIT, Result, Sighting, Store, shown, tree,
@@ -38,6 +39,8 @@ pub(crate) struct Inputs<'a> {
     readings: HashMap<PathBuf, Reading>,
     /// The paths among `readings` that other steps made.
     made: Vec<PathBuf>,
+    /// The files in each named folder that changed while the step last ran. They have readings too.
+    within: HashMap<&'a str, Vec<String>>,
 }
 
 /// Why a result is not to be cached.
@@ -57,7 +60,13 @@ impl<'a> Inputs<'a> {
         folder: &'a Path,
         stage: FlowId,
     ) -> Result<Self> {
-        let mut inputs = Self { files, folder, readings: HashMap::new(), made: Vec::new() };
+        let mut inputs = Self {
+            files,
+            folder,
+            readings: HashMap::new(),
+            made: Vec::new(),
+            within: HashMap::new(),
+        };
         for expected in &files.expected {
             inputs.await_input(hasher, expected, stage)?;
         }
@@ -80,7 +89,31 @@ impl<'a> Inputs<'a> {
                 inputs.readings.insert(path, reading);
             }
         }
+        inputs.read_changed_folders(hasher);
         Ok(inputs)
+    }
+
+    fn read_changed_folders(&mut self, hasher: &mut ContentHasher) {
+        let (files, folder, mut changes) = (self.files, self.folder, None);
+        for named in files.named.iter().filter(|it| it.may_be_folder && !it.is_destination) {
+            let top = folder.join(&named.path);
+            if !self.readings.contains_key(&top)
+                || !changes
+                    .get_or_insert_with(|| hasher.store.changed_by(files))
+                    .contains_key(&named.path)
+            {
+                continue;
+            }
+            let entries = WalkDir::new(top).min_depth(1).sort_by_file_name().into_iter();
+            let entries = entries.filter_entry(|entry| entry.path() != Path::new(&files.cache));
+            for entry in entries.flatten().filter(|entry| !entry.file_type().is_dir()) {
+                let name = entry.path().strip_prefix(folder).ok().and_then(Path::to_str);
+                if let Some((name, reading)) = name.zip(Reading::of(hasher, entry.path()).ok()) {
+                    self.within.entry(&named.path).or_default().push(name.into());
+                    self.readings.entry(entry.path().into()).or_insert(reading);
+                }
+            }
+        }
     }
 
     fn await_input(
@@ -164,8 +197,9 @@ impl<'a> Inputs<'a> {
 
     /// The dependencies by which to look for a result.
     pub fn before_run(&self, store: &Store) -> Dependencies {
-        let digest = |named: &NamedFile| Some(self.reading(&named.path)?.digest);
-        Dependencies::new(store, self.files, self.digests(), digest, |it| digest(it).is_some())
+        let digest = |path: &str| Some(self.reading(path)?.digest);
+        let exists = |named: &NamedFile| self.reading(&named.path).is_some();
+        Dependencies::new(store, self.files, self.digests(), digest, exists)
     }
 
     /// The dependencies of what the step has just made.
@@ -173,7 +207,7 @@ impl<'a> Inputs<'a> {
         &self,
         hasher: &mut ContentHasher,
     ) -> std::result::Result<Dependencies, Spoilt> {
-        let dependencies = self.review_named_files(hasher.store);
+        let dependencies = self.review_named_files(hasher);
         let store = hasher.store;
         // A step may use an input up, as gzip does.
         let has_changed = |path: &Path| {
@@ -211,7 +245,11 @@ impl<'a> Inputs<'a> {
     /// Someone else may have edited a file while the step ran. So a change is put down to the step
     /// only if the file is new, looks like a destination, or changed during the step's previous
     /// run too.
-    pub fn review_named_files(&self, store: &Store) -> std::result::Result<Dependencies, Spoilt> {
+    pub fn review_named_files(
+        &self,
+        hasher: &mut ContentHasher,
+    ) -> std::result::Result<Dependencies, Spoilt> {
+        let (store, mut changes) = (hasher.store, Changes::new());
         let mut all = Dependencies { inputs: self.digests(), ..Dependencies::default() };
         let (mut earlier, mut unexplained) = (None, None);
         for named in &self.files.named {
@@ -220,26 +258,52 @@ impl<'a> Inputs<'a> {
                 continue;
             }
             let earlier = earlier.get_or_insert_with(|| store.changed_by(self.files));
-            let now = store.survey(&self.folder.join(&named.path));
+            let path = self.folder.join(&named.path);
+            let now = store.survey(&path);
+            let mut is_only_touched = |before: &Reading| {
+                named.is_destination
+                    && path.is_file()
+                    && hasher.hash_path(&path).is_ok_and(|it| it.digest() == before.digest)
+            };
             match before {
-                Some(before) if now.is_like(&before.survey) => {
+                Some(before) if now.is_like(&before.survey) || is_only_touched(before) => {
                     all.named.push((named.path.clone(), before.digest));
                 }
                 // The file was used up. If it comes back, it counts again.
                 Some(_) if now.is_missing() => {}
-                Some(_) if !named.is_destination && !earlier.contains(&named.path) => {
+                Some(_) if !named.is_destination && !earlier.contains_key(&named.path) => {
                     unexplained.get_or_insert(&named.path);
-                    all.changed.extend((!named.is_only_read).then(|| named.path.clone()));
+                    changes.extend((!named.is_only_read).then(|| (named.path.clone(), Vec::new())));
                 }
-                _ => all.changed.push(named.path.clone()),
+                _ => {
+                    let unchanged = self.unchanged_within(store, &named.path);
+                    changes.insert(
+                        named.path.clone(),
+                        unchanged.iter().map(|(path, _)| path.clone()).collect(),
+                    );
+                    all.named.extend(unchanged);
+                }
             }
         }
-        if earlier.is_some_and(|earlier| earlier != all.changed) {
-            store.set_changed_by(self.files, &all.changed);
+        all.changed = changes.keys().cloned().collect();
+        if earlier.is_some_and(|earlier| earlier != changes) {
+            store.set_changed_by(self.files, &changes);
         }
         match unexplained.map(printable) {
             Some(path) => Err(Spoilt::Uncacheable(format!("{path} changed while the step ran"))),
             None => Ok(all),
         }
+    }
+
+    /// The files in a named folder that are as they were before the step ran, with their digests.
+    fn unchanged_within(&self, store: &Store, folder: &str) -> Vec<(String, Digest)> {
+        let unchanged = |path: &String| {
+            let before = self.reading(path)?;
+            store
+                .survey(&self.folder.join(path))
+                .is_like(&before.survey)
+                .then(|| (path.clone(), before.digest))
+        };
+        self.within.get(folder).into_iter().flatten().filter_map(unchanged).collect()
     }
 }

@@ -265,7 +265,7 @@ impl<'a> OutputClaim<'a> {
     pub fn discard(&mut self, store: &Store) {
         self.contents = None;
         if let Some(inputs) = &self.inputs {
-            let _ = inputs.review_named_files(store);
+            let _ = inputs.review_named_files(&mut ContentHasher::new(store, &mut || true));
         }
         for moved in std::mem::take(&mut self.superseded) {
             self.notices.push(moved.keep("the step's last successful run made"));

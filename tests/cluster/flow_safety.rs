@@ -165,6 +165,7 @@ fn a_file_that_the_command_names_is_part_of_the_key() {
         ("cat parts/*.sh | sh > out", "parts/1.sh"),
         ("find kit -type f | xargs sh > out", "kit/x.sh"),
         ("tool > out", "bin/tool"),
+        ("touch touched.sh; sh touched.sh > out", "touched.sh"),
         ("timeout 60 launched > out", "bin/launched"),
         ("sh -c 'nested' > out", "bin/nested"),
         ("export PATH=$PWD/own:$PATH; tool > out", "own/tool"),
@@ -187,6 +188,22 @@ fn a_file_that_the_command_names_is_part_of_the_key() {
             assert_idle(&cluster, "");
         }
     }
+}
+
+#[test]
+fn the_files_that_a_step_leaves_alone_count_in_a_folder_that_it_changes() {
+    let cluster = Cluster::with_cpus(1, "");
+    fs::create_dir(cluster.path("ref")).unwrap();
+    cluster.write("tool.sh", "cat $1/genome; date +%N > $1/index");
+    only(&cluster, "sh tool.sh ref > out", "");
+    for genome in ["1", "2", "3", "4"] {
+        cluster.write("ref/genome", genome);
+        cluster.ok("flow run f.toml");
+        assert_eq!(cluster.read("out"), genome);
+    }
+    assert_idle(&cluster, "");
+    cluster.write("ref/genome", "5");
+    assert_eq!(plan(&cluster, ""), ["a: run: ref/genome, which its command names, has changed"]);
 }
 
 #[test]

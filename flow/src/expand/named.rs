@@ -44,12 +44,14 @@ impl Expansion<'_> {
         named.variables.retain(|(name, _)| declared(name).is_none());
 
         let (mut candidates, mut written) = (BTreeMap::<String, NamedFile>::new(), BTreeSet::new());
+        let mut touched = BTreeSet::new();
         for mention in commands.all().flat_map(|command| command.mentions(scope, &variable)) {
             let is_glob = Glob::is_one(&mention.segments);
             for path in self.paths_of(&mention, position, &variable, &mut named, unresolved) {
                 self.globals.charge(path.len())?;
-                if mention.kind == MentionKind::Written {
-                    written.insert(path);
+                if mention.kind.is_change() {
+                    let is_touched = mention.kind == MentionKind::Touched;
+                    if is_touched { &mut touched } else { &mut written }.insert(path);
                     continue;
                 }
                 let new =
@@ -77,7 +79,8 @@ impl Expansion<'_> {
                 && !is_within(&cache)
         });
         let mut absent = Vec::new();
-        for file in candidates.into_values() {
+        for mut file in candidates.into_values() {
+            file.is_destination |= touched.contains(&file.path);
             if self.is_made_by_others(&file, position, &mut named, unresolved) {
                 continue;
             }
@@ -129,7 +132,7 @@ impl Expansion<'_> {
             return paths.filter(is_there).take(1).collect();
         }
         let path = self.folder.normal(&text);
-        if !Glob::is_one(&mention.segments) || mention.kind == MentionKind::Written {
+        if !Glob::is_one(&mention.segments) || mention.kind.is_change() {
             return vec![path];
         }
         let glob = self.folder.glob(&mention.segments);

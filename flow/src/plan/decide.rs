@@ -189,7 +189,7 @@ impl<'a> Decider<'a> {
             Kind::Folder => named.may_be_folder,
             kind => kind == Kind::File,
         };
-        Dependencies::new(store, files, inputs, |named| self.digest(&named.path).ok(), exists)
+        Dependencies::new(store, files, inputs, |path| self.digest(path).ok(), exists)
     }
 
     fn latest(&self, files: &Files) -> Option<Record> {

@@ -18,7 +18,7 @@ use crate::language::placeholders::{Braced, Meaning, Scope, Segment, spelt};
 /// The variables that every shell sets for itself.
 const SHELL_VARIABLES: [&str; 3] = ["_", "OLDPWD", "SHLVL"];
 /// The programs whose arguments they change, make or remove.
-const WRITERS: [&str; 7] = ["tee", "touch", "rm", "rmdir", "mkdir", "mkfifo", "truncate"];
+const WRITERS: [&str; 6] = ["tee", "rm", "rmdir", "mkdir", "mkfifo", "truncate"];
 const READERS: [&str; 14] = [
     "cat", "zcat", "head", "tail", "grep", "wc", "cut", "paste", "join", "diff", "cmp", "source",
     ".", "jq",
@@ -71,6 +71,8 @@ pub struct Mention {
 pub enum MentionKind {
     /// The command plainly writes the file.
     Written,
+    /// The command sets the file's times, and may leave its contents alone.
+    Touched,
     /// The command plainly only reads the file.
     Read,
     /// The word is a program's name, to be looked for on the `PATH`.
@@ -80,6 +82,13 @@ pub enum MentionKind {
     Argument,
     /// The text is only part of a word, such as of a quoted program.
     Fragment,
+}
+
+impl MentionKind {
+    /// Whether the command plainly changes the file, so that this mention is no reason to count it.
+    pub fn is_change(self) -> bool {
+        matches!(self, Self::Written | Self::Touched)
+    }
 }
 
 impl CommandTemplate {
@@ -190,6 +199,7 @@ impl Finder<'_> {
                 Role::Argument if is_only_shown && !values.iter().any(|it| Glob::is_one(it)) => {
                     continue;
                 }
+                Role::Argument if program == "touch" => MentionKind::Touched,
                 Role::Argument if WRITERS.contains(&program.as_str()) => MentionKind::Written,
                 Role::Argument if Some(at) == source || READERS.contains(&program.as_str()) => {
                     MentionKind::Read
@@ -197,7 +207,7 @@ impl Finder<'_> {
                 Role::Argument if is_destination(command, &program, at) => MentionKind::Destination,
                 Role::Argument => MentionKind::Argument,
             };
-            if values.is_empty() && kind != MentionKind::Written {
+            if values.is_empty() && !kind.is_change() {
                 self.known_parts(word);
             }
             if word.role == Role::Argument && (declares || first.is_none_or(|first| at < first)) {
@@ -210,7 +220,7 @@ impl Finder<'_> {
             let is_test = ["case", "[["].contains(&program.as_str());
             for segments in values.into_iter().filter(|it| !is_test || !Glob::is_one(it)) {
                 let text = spelt(&segments).unwrap_or_default();
-                if word.role == Role::Argument && kind != MentionKind::Written {
+                if word.role == Role::Argument && !kind.is_change() {
                     self.implied(command, &program, at, &text);
                 }
                 if is_script {
@@ -225,11 +235,11 @@ impl Finder<'_> {
     }
 
     fn word(&mut self, segments: Vec<Segment>, text: &str, kind: MentionKind) {
-        if kind != MentionKind::Written && !text.chars().all(is_in_path) {
+        if !kind.is_change() && !text.chars().all(is_in_path) {
             self.fragments(text);
         }
         if let Some((_, value)) = text.split_once('=') {
-            let is_changed = matches!(kind, MentionKind::Written | MentionKind::Destination);
+            let is_changed = kind.is_change() || kind == MentionKind::Destination;
             let kind = if is_changed { kind } else { MentionKind::Argument };
             self.add(vec![Segment::Literal(value.into())], kind);
         }
