@@ -6,7 +6,6 @@ pub mod strict;
 mod syntax;
 #[cfg(test)]
 mod tests;
-mod values;
 
 use std::fmt::Write;
 

@@ -3,6 +3,8 @@
 //! Naming too much costs at most a needless rerun, and naming too little gives a stale result. So
 //! any word may be a variable's name or a path, in any language.
 
+mod values;
+
 use std::collections::{BTreeSet, HashMap};
 
 use bstr::{BString, ByteSlice};
@@ -11,7 +13,6 @@ use xce_model::job::variables::{Submitter, is_never_inherited};
 use super::CommandTemplate;
 use super::nested::{Reader, is_interpreter};
 use super::syntax::{Command, Part, Role, Script, Word, is_in_identifier};
-use super::values::{MOST_VALUES, modified, product, with_braces_expanded};
 use crate::language::glob::Glob;
 use crate::language::placeholders::{Braced, Meaning, Scope, Segment, spelt};
 
@@ -298,98 +299,12 @@ impl Finder<'_> {
         (self.has_moved, self.assigned, self.search_path) = outer;
     }
 
-    fn assign(&mut self, word: &Word, values: &[Vec<Segment>]) {
-        let Some(name) = word.assigned() else { return };
-        let texts =
-            values.iter().filter_map(|it| Some(spelt(it)?.get(name.len() + 1..)?.to_owned()));
-        let texts = Vec::from_iter(texts);
-        if name == "PATH" {
-            // In `PATH=$(pwd)/bin:$PATH` the unknown folder may well be this one.
-            let guess = || {
-                let written = word.parts.iter().filter_map(|part| match part {
-                    Part::Bare(text) | Part::Quoted(text) => {
-                        Some(text.trim_start_matches("PATH=").trim_start_matches('/').to_owned())
-                    }
-                    _ => None,
-                });
-                let earlier = self.search_path.clone().or_else(|| (self.variable)(name));
-                Vec::from_iter(written.chain(earlier)).join(":")
-            };
-            let search_path = texts.first().cloned().unwrap_or_else(guess);
-            self.assigned.insert(name.into(), vec![search_path.clone()]);
-            self.search_path = Some(search_path);
-        } else {
-            self.assigned.insert(name.into(), texts);
-        }
-    }
-
-    /// Gives the variable of `for NAME in ...` the values that are written out, or that `seq` counts.
-    fn assign_loop_variable(&mut self, script: &Script, position: usize) {
-        let mut arguments = script.commands[position].arguments().skip(1).map(|(_, word)| word);
-        let Some(name) = arguments.next().and_then(Word::literal) else { return };
-        let mut values =
-            Vec::from_iter(arguments.skip(1).flat_map(|it| self.values(it)).take(MOST_VALUES));
-        if let Some(seq) =
-            script.commands.get(position + 1).filter(|it| it.is_nested && it.program() == "seq")
-        {
-            let bounds = seq.arguments().skip(1).map(|(_, it)| spelt(self.values(it).first()?));
-            let range = match bounds.collect::<Option<Vec<_>>>().as_deref() {
-                Some([last]) => Some(format!("{{1..{last}}}")),
-                Some([first, last]) => Some(format!("{{{first}..{last}}}")),
-                _ => None,
-            };
-            values.extend(
-                range.into_iter().flat_map(|it| with_braces_expanded(vec![Segment::Written(it)])),
-            );
-        }
-        let texts = values.iter().filter(|it| !Glob::is_one(it)).filter_map(|it| spelt(it));
-        self.assigned.insert(name, texts.collect());
-    }
-
     fn enter(&mut self, folder: Option<String>) {
         self.has_moved = true;
         let Some(folder) = folder else { return };
         let nested = self.folders.last().map(|outer| format!("{outer}/{folder}"));
         self.folders.extend([folder].into_iter().chain(nested));
         self.folders.truncate(MOST_FOLDERS);
-    }
-
-    /// What the shell would expand the word to, in any turn of a loop, as far as that can be told now.
-    fn values(&self, word: &Word) -> Vec<Vec<Segment>> {
-        let literals = |texts: Vec<String>| {
-            let texts = texts.into_iter().filter(|it| it.len() <= LONGEST_PATH);
-            Vec::from_iter(texts.map(Segment::Literal))
-        };
-        let mut choices = Vec::new();
-        for (position, part) in word.parts.iter().enumerate() {
-            let choice = match part {
-                Part::Bare(text) if position == 0 && text.starts_with("~/") => {
-                    choices.push(literals(self.values_of("HOME")));
-                    vec![Segment::Written(text[1..].into())]
-                }
-                Part::Bare(text) => vec![Segment::Written(text.clone())],
-                Part::Quoted(text) => vec![Segment::Literal(text.clone())],
-                Part::Variable(name) => literals(self.values_of(name)),
-                Part::Modified { name, operator, operand } => {
-                    literals(modified(self.values_of(name), operator, operand))
-                }
-                // The inputs and outputs are declared, and may be many.
-                Part::Slot(slot) => match self.words_of(*slot) {
-                    words if words.len() > 1 && self.is_for_files(*slot) => Vec::new(),
-                    words if words.len() > MOST_VALUES => Vec::new(),
-                    words => {
-                        Vec::from_iter(words.into_iter().map(|it| Segment::Literal(it.into())))
-                    }
-                },
-                Part::Computed => Vec::new(),
-            };
-            choices.push(choice);
-        }
-        product(choices).into_iter().flat_map(with_braces_expanded).take(MOST_VALUES).collect()
-    }
-
-    fn values_of(&self, name: &str) -> Vec<String> {
-        self.assigned.get(name).cloned().unwrap_or_else(|| Vec::from_iter((self.variable)(name)))
     }
 
     fn is_for_files(&self, slot: usize) -> bool {
