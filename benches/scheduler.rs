@@ -4,24 +4,26 @@
 mod common;
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use common::{is_wanted, percentile, spread};
+use xce_model::account::{AccountConf, Amounts, Measure};
 use xce_model::cluster::{ClusterConf, Policy, QueueConf};
 use xce_model::gpu::Gpu;
 use xce_model::host::{HostState, Offer};
 use xce_model::resources::{ResourceRequest, Resources};
-use xce_model::scheduler_interface::{Allocation, Change, Decision, Demand, DemandId};
+use xce_model::scheduler_interface::{Allocation, Change, Decision, Demand, DemandId, UserUsage};
 use xce_model::shape::Shape;
 use xce_model::units::{Gpus, Size};
 use xce_model::{AttemptId, JobId, Timestamp};
-use xce_scheduler::Scheduler;
 use xce_scheduler::replay::{Trace, replay, summarise};
+use xce_scheduler::{Scheduler, usage};
 
 const HOSTS: u64 = 10_000;
 const SHAPES: u64 = 1000;
+const USERS: u64 = 5000;
 const ROUNDS: usize = 5;
 const EVENTS_PER_ROUND: usize = 4000;
 
@@ -40,17 +42,17 @@ struct Site {
     scheduler: Scheduler,
     shapes: Vec<Arc<Shape>>,
     submitted: u64,
-    ends: BinaryHeap<Reverse<(Timestamp, JobId, String)>>,
+    ends: BinaryHeap<Reverse<(Timestamp, JobId)>>,
+    running: HashMap<JobId, Allocation>,
+    usages: HashMap<String, UserUsage>,
     now: Timestamp,
 }
 
 impl Site {
-    fn new(queue: QueueConf, pending: u64, has_gpus: bool) -> Self {
+    fn new(conf: ClusterConf, pending: u64, has_gpus: bool) -> Self {
+        let has_accounts = !conf.accounts.is_empty();
         let mut scheduler = Scheduler::default();
-        scheduler.handle(&Change::Conf(Arc::new(ClusterConf {
-            queues: vec![queue],
-            ..ClusterConf::default()
-        })));
+        scheduler.handle(&Change::Conf(Arc::new(conf)));
         for number in 0..HOSTS {
             let (cpus, mem) = [(16, 64), (32, 128), (32, 256), (64, 256)][number as usize % 4];
             let devices = 0..if has_gpus { cpus / 8 } else { 0 };
@@ -63,8 +65,9 @@ impl Site {
                 connected: true,
             });
         }
-        // 25 users, 8 sizes and 5 amounts of memory.
+        // There are 8 sizes and 5 amounts of memory. Each user has all 40 shapes, or 4 of them with accounts.
         let shape = |number: u64| {
+            let user = number / if has_accounts { 4 } else { 40 };
             let cpus = [1, 2, 3, 4, 8, 12, 16, 32][number as usize % 8];
             let share = [0, 250, 470, 810, 1000, 1000, 2000, 4000][number as usize % 8];
             let per_task = Resources {
@@ -75,16 +78,25 @@ impl Site {
             };
             let time_limit = Some(Duration::from_secs(1800 * (1 + scatter(number) % 48)));
             Arc::new(Shape {
-                user: format!("u{}", number / 40),
+                user: format!("u{user}"),
+                account: has_accounts.then(|| format!("a{}", user / 10).into()),
+                requeueable: true,
                 queue: "q".into(),
                 request: ResourceRequest { per_task, ..ResourceRequest::default() },
                 time_limit,
                 ..Shape::default()
             })
         };
-        let shapes = (0..SHAPES).map(shape).collect();
-        let mut site =
-            Self { scheduler, shapes, submitted: 0, ends: BinaryHeap::new(), now: Timestamp(0) };
+        let shapes = (0..if has_accounts { 4 * USERS } else { SHAPES }).map(shape).collect();
+        let mut site = Self {
+            scheduler,
+            shapes,
+            submitted: 0,
+            ends: BinaryHeap::new(),
+            running: HashMap::new(),
+            usages: HashMap::new(),
+            now: Timestamp(0),
+        };
         (0..pending).for_each(|_| site.submit());
         while let started @ 1.. = site.react() {
             (0..started).for_each(|_| site.submit());
@@ -93,7 +105,7 @@ impl Site {
     }
 
     fn shape(&self, job: JobId) -> Arc<Shape> {
-        self.shapes[(scatter(job.0) % SHAPES) as usize].clone()
+        self.shapes[(scatter(job.0) % self.shapes.len() as u64) as usize].clone()
     }
 
     fn submit(&mut self) {
@@ -113,8 +125,13 @@ impl Site {
     fn react(&mut self) -> usize {
         let decisions = self.scheduler.pass(self.now);
         for decision in &decisions {
-            let Decision::Start { demand, host, .. } = decision else {
-                panic!("unexpected {decision:?}")
+            let (demand, host) = match decision {
+                Decision::Start { demand, host, .. } => (demand, host),
+                Decision::Reclaim { attempt, .. } => {
+                    self.end(attempt.job);
+                    continue;
+                }
+                _ => panic!("unexpected {decision:?}"),
             };
             let (shape, allocations) = (self.shape(demand.job), self.scheduler.allocations());
             let grant =
@@ -123,25 +140,46 @@ impl Site {
                 .time_limit
                 .unwrap()
                 .mul_f64((1 + scatter(!demand.job.0) % 10_000) as f64 / 10_000.0);
-            self.ends.push(Reverse((self.now + run, demand.job, host.clone())));
+            self.ends.push(Reverse((self.now + run, demand.job)));
             let (attempt, host) =
                 (AttemptId { job: demand.job, index: 0, number: 1, member: 0 }, host.clone());
             let allocation = Allocation::started(attempt, host, shape, grant, self.now);
             self.scheduler.handle(&Change::DemandRemoved(*demand));
-            self.scheduler.handle(&Change::Allocated(allocation));
+            self.scheduler.handle(&Change::Allocated(allocation.clone()));
+            self.running.insert(demand.job, allocation);
         }
         decisions.len()
     }
 
+    /// Does nothing if the job has already had to give way.
+    fn end(&mut self, job: JobId) {
+        let Some(Allocation { attempt, host, shape, grant, since, .. }) = self.running.remove(&job)
+        else {
+            return;
+        };
+        let (allocations, usage) =
+            (self.scheduler.allocations(), self.usages.entry(shape.user.clone()).or_default());
+        let (account, weight) = (
+            shape.account.as_ref().map(ToString::to_string),
+            allocations.weight_of(&grant.resources.into()),
+        );
+        usage::record(
+            usage,
+            (account.as_deref(), weight),
+            self.now.since(since),
+            self.now,
+            allocations.conf.fair_share.half_life.0,
+        );
+        self.scheduler.handle(&Change::Usage { user: shape.user.clone(), usage: usage.clone() });
+        self.scheduler.handle(&Change::Released { host, attempt });
+    }
+
     /// Microseconds from a job's end until a pass decides nothing more, and the jobs started.
     fn finish_one(&mut self) -> (f64, usize) {
-        let Reverse((end, job, host)) = self.ends.pop().unwrap();
+        let Reverse((end, job)) = self.ends.pop().unwrap();
         self.now = end;
         let clock = Instant::now();
-        self.scheduler.handle(&Change::Released {
-            host,
-            attempt: AttemptId { job, index: 0, number: 1, member: 0 },
-        });
+        self.end(job);
         let started =
             std::iter::repeat_with(|| self.react()).take_while(|&started| started > 0).sum();
         let micros = clock.elapsed().as_secs_f64() * 1e6;
@@ -150,8 +188,32 @@ impl Site {
     }
 }
 
-fn reaction(name: &str, queue: QueueConf, has_gpus: bool) {
-    let mut sites = [100_000, 1_000_000].map(|pending| Site::new(queue.clone(), pending, has_gpus));
+fn with_queue(queue: QueueConf) -> ClusterConf {
+    ClusterConf { queues: vec![queue], ..ClusterConf::default() }
+}
+
+/// Ten users to each of 500 accounts, in 20 departments. Every other account has limits that it often reaches, and
+/// every tenth has a guarantee.
+fn institute() -> ClusterConf {
+    let mut conf = with_queue(QueueConf { fair_share: true, ..QueueConf::named("q") });
+    let cpus = |count| Amounts(vec![(Measure::Cpus, count)]);
+    for number in 0..USERS / 10 {
+        let mut account = AccountConf::new(&format!("a{number}"), 1 + number as u32 % 5);
+        account.parent = Some(format!("d{}", number % 20));
+        if number % 2 == 0 {
+            (account.max, account.max_per_user) = (cpus(700), cpus(80));
+        }
+        if number % 10 == 1 {
+            account.guaranteed = cpus(64);
+        }
+        conf.accounts.push(account);
+    }
+    conf.accounts.extend((0..20).map(|number| AccountConf::new(&format!("d{number}"), 1)));
+    conf
+}
+
+fn reaction(name: &str, conf: ClusterConf, has_gpus: bool) {
+    let mut sites = [100_000, 1_000_000].map(|pending| Site::new(conf.clone(), pending, has_gpus));
     let (mut medians, mut tails, mut started) = ([vec![], vec![]], [vec![], vec![]], 0);
     for _ in 0..ROUNDS {
         for (size, site) in sites.iter_mut().enumerate() {
@@ -165,7 +227,10 @@ fn reaction(name: &str, queue: QueueConf, has_gpus: bool) {
     assert!(started > ROUNDS * EVENTS_PER_ROUND, "the freed room was not used");
     let ratios: Vec<_> =
         tails[1].iter().zip(&tails[0]).map(|(large, small)| large / small).collect();
-    println!("Reacting to one finished job, {SHAPES} shapes on {HOSTS} hosts, {name}");
+    println!(
+        "Reacting to one finished job, {} shapes on {HOSTS} hosts, {name}",
+        sites[0].shapes.len()
+    );
     for (size, label) in ["100,000", "1,000,000"].into_iter().enumerate() {
         println!(
             "  {label:>9} pending, µs   p50 {}, p99 {}",
@@ -197,15 +262,22 @@ fn quality() {
 
 fn main() {
     if is_wanted("reaction") {
-        reaction("backfill", QueueConf::named("q"), false);
+        reaction("backfill", with_queue(QueueConf::named("q")), false);
         reaction(
             "responsive with fair share",
-            QueueConf { policy: Policy::Responsive, fair_share: true, ..QueueConf::named("q") },
+            with_queue(QueueConf {
+                policy: Policy::Responsive,
+                fair_share: true,
+                ..QueueConf::named("q")
+            }),
             false,
         );
     }
     if is_wanted("gpus") {
-        reaction("backfill with GPUs", QueueConf::named("q"), true);
+        reaction("backfill with GPUs", with_queue(QueueConf::named("q")), true);
+    }
+    if is_wanted("accounts") {
+        reaction("5,000 users in 500 accounts", institute(), false);
     }
     if is_wanted("trace") {
         quality();

@@ -590,7 +590,7 @@ void xce_job_list_free(xce_job_list *list);
 xce_status xce_why(const xce_client *client, uint64_t id, int64_t index, xce_json **out);
 
 /**
- * Describes the "hosts", "gpus", "queues", "resources", "reservations" or "cluster".
+ * Describes the "hosts", "gpus", "accounts", "queues", "resources", "reservations" or "cluster".
  */
 xce_status xce_describe(const xce_client *client, const char *subject, xce_json **out);
 

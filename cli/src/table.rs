@@ -9,28 +9,30 @@ use crate::{CommandResult, GlobalOptions, print, status};
 
 /// A table that can be printed a page at a time. Its columns then widen as needed, and never
 /// narrow.
-pub struct Table<const COLUMNS: usize> {
-    rows: Vec<[String; COLUMNS]>,
-    widths: [u16; COLUMNS],
+#[derive(Default)]
+pub struct Table {
+    rows: Vec<Vec<String>>,
+    widths: Vec<u16>,
 }
 
-impl<const COLUMNS: usize> Table<COLUMNS> {
+impl Table {
     const GAP: u16 = 2;
 
-    pub fn new(headings: [&str; COLUMNS]) -> Self {
-        Self { rows: vec![headings.map(String::from)], widths: [0; COLUMNS] }
+    pub fn new<'a>(headings: impl IntoIterator<Item = &'a str>) -> Self {
+        Self { rows: vec![headings.into_iter().map(String::from).collect()], widths: Vec::new() }
     }
 
     pub fn without_headings() -> Self {
-        Self { rows: Vec::new(), widths: [0; COLUMNS] }
+        Self::default()
     }
 
     /// Adds a row. An empty cell shows a dash, unless it is the row's last.
-    pub fn push(&mut self, mut row: [String; COLUMNS]) {
-        for cell in row[..COLUMNS - 1].iter_mut().filter(|cell| cell.is_empty()) {
+    pub fn push(&mut self, row: impl IntoIterator<Item = String>) {
+        let mut row = Vec::from_iter(row.into_iter().map(printable));
+        for cell in row.iter_mut().rev().skip(1).filter(|cell| cell.is_empty()) {
             cell.push('-');
         }
-        self.rows.push(row.map(printable));
+        self.rows.push(row);
     }
 
     /// Prints the rows that were added since the last time.
@@ -46,10 +48,11 @@ impl<const COLUMNS: usize> Table<COLUMNS> {
         // The last column is never padded, so one long cell there costs the others nothing.
         let mut last_cells = Vec::new();
         for mut row in self.rows.drain(..) {
-            last_cells.push(std::mem::take(&mut row[COLUMNS - 1]));
-            table.add_row(&row[..COLUMNS - 1]);
+            last_cells.push(row.pop().unwrap_or_default());
+            table.add_row(row);
         }
         let needed = table.load_preset(presets::NOTHING).column_max_content_widths();
+        self.widths.resize(needed.len(), 0);
         for ((column, width), needed) in table.column_iter_mut().zip(&mut self.widths).zip(needed) {
             *width = needed.saturating_add(Self::GAP).max(*width);
             column.set_padding((0, Self::GAP));
@@ -61,7 +64,7 @@ impl<const COLUMNS: usize> Table<COLUMNS> {
 }
 
 /// Labelled values, one to a line.
-pub type FieldList = Table<2>;
+pub type FieldList = Table;
 
 impl FieldList {
     /// Adds a labelled line, unless the value is empty.
@@ -78,11 +81,11 @@ impl FieldList {
 }
 
 /// Prints a whole listing, as JSON or as a table.
-pub fn list<T: ToJson, const COLUMNS: usize>(
+pub fn list<'a, T: ToJson, Row: IntoIterator<Item = String>>(
     global: &GlobalOptions,
     rows: &[T],
-    headings: [&str; COLUMNS],
-    cells: impl Fn(&T) -> [String; COLUMNS],
+    headings: impl IntoIterator<Item = &'a str>,
+    cells: impl Fn(&T) -> Row,
 ) -> CommandResult {
     if global.json {
         print::array(rows)?;

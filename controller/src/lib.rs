@@ -21,6 +21,7 @@
 //! ```
 
 mod authority;
+mod billing;
 mod commit;
 mod config;
 mod daemon;

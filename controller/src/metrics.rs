@@ -42,7 +42,11 @@ impl Recorder {
                         of_queue(&mut queues, job).waits.record(at.since(job.submitted_at));
                     }
                 }
-                Archived::Attempt(id, AttemptInfo { outcome: Some(outcome), .. }) => {
+                Archived::Attempt {
+                    id,
+                    attempt: AttemptInfo { outcome: Some(outcome), .. },
+                    ..
+                } => {
                     if let Some(used) = &outcome.gpu_use
                         && let Some(job) = state.job(id.job)
                     {

@@ -9,6 +9,7 @@ use xce_schema_check::Tracer;
 
 use crate::replica::Envelope;
 use crate::state::{Job, LogRecord, Snapshot};
+use crate::store::LedgerEntry;
 
 #[test]
 fn the_schema_only_grows() {
@@ -22,7 +23,7 @@ fn the_schema_only_grows() {
     tracer.trace::<Envelope>();
     tracer.trace::<LogRecord>();
     tracer.trace::<(Snapshot, Job)>();
-    tracer.trace::<(AttemptInfo, Environment, Event)>();
+    tracer.trace::<(AttemptInfo, Environment, Event, LedgerEntry)>();
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     xce_schema_check::check(&root.join("protocol/schema.txt"), tracer);
 }

@@ -88,6 +88,9 @@ pub enum Command {
     Hosts,
     #[command(subcommand)]
     Host(hosts::HostCommand),
+    /// Lists the accounts, with their shares, their use and their limits
+    #[command(after_help = examples!("accounts", "accounts --json"))]
+    Accounts,
     /// Lists the GPUs, with their jobs and how busy they are
     #[command(after_help = examples!("gpus", "gpus --json"))]
     Gpus,
@@ -198,6 +201,7 @@ impl Cli {
             Command::Rsh(command) => command.execute(global),
             Command::Hosts => hosts::list(global),
             Command::Host(command) => command.execute(global),
+            Command::Accounts => crate::accounts::list(global),
             Command::Gpus => crate::gpus::list(global),
             Command::Reservations => hosts::list_reservations(global),
             Command::Queues => queues::list(global),

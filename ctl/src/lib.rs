@@ -2,6 +2,7 @@
 //! [`scheduler`], the other program that is nothing but a client.
 
 mod access;
+mod accounts;
 mod backup;
 mod cluster;
 mod commands;

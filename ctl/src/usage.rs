@@ -11,10 +11,11 @@ use xceclient::{Dimension, PastTime, UsageRow};
 #[command(after_help = examples!(
     "usage",
     "usage --by group,queue --since 7d",
+    "usage --by job --since 1d",
     "usage --by user --since 2030-01-01 --until 2030-02-01 --csv",
 ))]
 pub struct Usage {
-    /// What a row is for: any of user, group, queue and account
+    /// What a row is for: any of user, group, queue, account, day and job
     #[arg(long, value_name = "WHAT", value_delimiter = ',', default_value = "user")]
     by: Vec<Dimension>,
     /// The start of the period: a date, a time, or how long ago [default: 30d]
@@ -31,90 +32,88 @@ pub struct Usage {
 impl Usage {
     pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let since = self.since.unwrap_or_else(PastTime::month_ago).0;
-        let until = self.until.map_or_else(Timestamp::now, |until| until.0);
-        if since >= until {
+        let until = self.until.map(|until| until.0);
+        if since >= until.unwrap_or_else(Timestamp::now) {
             Err(invalid!("--since must be before the end of the period"))?;
         }
         if self.csv && global.json {
             Err(invalid!("--csv cannot go with --json"))?;
         }
-        let rows = global.client()?.usage_by(&self.by, since, until)?;
-        let by = Vec::from_iter(Dimension::ALL.into_iter().filter(|it| self.by.contains(it)));
-        match by.len() {
-            _ if self.csv => print::bytes(csv(&by, &rows)).map(|()| status::SUCCESS),
-            1 => list::<8>(global, &by, &rows),
-            2 => list::<9>(global, &by, &rows),
-            3 => list::<10>(global, &by, &rows),
-            _ => list::<11>(global, &by, &rows),
+        let rows = global.client()?.usage_by(&self.by, since, until.unwrap_or(Timestamp::NEVER))?;
+        let by_job = self.by.contains(&Dimension::Job);
+        let is_shown = |it: &Dimension| self.by.contains(it) || (by_job && *it == Dimension::User);
+        let by = Vec::from_iter(Dimension::ALL.into_iter().filter(is_shown));
+        let figures = &FIGURES[..FIGURES.len() - if by_job { 0 } else { FIGURES_OF_WASTE }];
+        let headings = by.iter().map(|it| it.name()).chain(figures.iter().map(|(name, _)| *name));
+        let names = |row: &UsageRow| {
+            Vec::from_iter(
+                by.iter().map(|&it| or_empty(row.names[it as usize].as_ref().map(printable))),
+            )
+        };
+        if self.csv {
+            let mut text = Vec::from_iter(headings).join(",") + "\n";
+            for row in &rows {
+                let names = names(row).into_iter().map(|name| text_cell(&name));
+                text += &(Vec::from_iter(
+                    names.chain(figures.iter().map(|(_, figure)| figure(row).exact())),
+                )
+                .join(",")
+                    + "\n");
+            }
+            return print::bytes(text).map(|()| status::SUCCESS);
+        }
+        let headings = Vec::from_iter(headings.map(str::to_uppercase));
+        table::list(global, &rows, headings.iter().map(String::as_str), |row| {
+            Vec::from_iter(
+                names(row)
+                    .into_iter()
+                    .chain(figures.iter().map(|(_, figure)| figure(row).rounded())),
+            )
+        })
+    }
+}
+
+enum Figure {
+    Count(u64),
+    Amount(f64),
+    Fraction(Option<f64>),
+}
+
+type Column = (&'static str, fn(&UsageRow) -> Figure);
+
+const FIGURES: [Column; 9] = [
+    ("attempts", |row| Figure::Count(row.totals.attempts)),
+    ("cpu_hours", |row| Figure::Amount(row.cpu_hours())),
+    ("gpu_hours", |row| Figure::Amount(row.gpu_hours())),
+    ("cpu_efficiency", |row| Figure::Fraction(row.cpu_efficiency())),
+    ("mem_efficiency", |row| Figure::Fraction(row.mem_efficiency())),
+    ("gpu_efficiency", |row| Figure::Fraction(row.gpu_efficiency())),
+    ("gpu_kwh", |row| Figure::Amount(row.gpu_kwh())),
+    ("idle_cpu_hours", |row| Figure::Amount(row.idle_cpu_hours())),
+    ("idle_gpu_hours", |row| Figure::Amount(row.idle_gpu_hours())),
+];
+/// The last few figures are shown only for jobs.
+const FIGURES_OF_WASTE: usize = 2;
+
+impl Figure {
+    fn exact(self) -> String {
+        match self {
+            Self::Count(count) => count.to_string(),
+            Self::Amount(number) | Self::Fraction(Some(number)) => format!("{number:.6}"),
+            Self::Fraction(None) => String::new(),
         }
     }
-}
 
-fn names<'a>(by: &'a [Dimension], row: &'a UsageRow) -> impl Iterator<Item = String> + 'a {
-    by.iter().map(|&dimension| or_empty(row.names[dimension as usize].as_ref().map(printable)))
-}
-
-fn list<const COLUMNS: usize>(
-    global: &GlobalOptions,
-    by: &[Dimension],
-    rows: &[UsageRow],
-) -> CommandResult {
-    fn cells<const COLUMNS: usize>(mut texts: impl Iterator<Item = String>) -> [String; COLUMNS] {
-        std::array::from_fn(|_| texts.next().unwrap_or_default())
+    fn rounded(self) -> String {
+        match self {
+            Self::Count(count) => count.to_string(),
+            // Less than an hour gets enough digits to tell a few seconds from nothing.
+            Self::Amount(hours) => {
+                format!("{hours:.0$}", if hours > 0.0 && hours < 1.0 { 4 } else { 1 })
+            }
+            Self::Fraction(share) => share.map_or("-".into(), |it| format!("{:.0}%", it * 100.0)),
+        }
     }
-    let figures = [
-        "ATTEMPTS",
-        "CPU_HOURS",
-        "GPU_HOURS",
-        "CPU_EFFICIENCY",
-        "MEM_EFFICIENCY",
-        "GPU_EFFICIENCY",
-        "GPU_KWH",
-    ];
-    let headings =
-        cells::<COLUMNS>(by.iter().map(|it| it.name()).chain(figures).map(str::to_uppercase));
-    let percent = |share: Option<f64>| share.map_or("-".into(), |it| format!("{:.0}%", it * 100.0));
-    // Less than an hour gets enough digits to tell a few seconds from nothing.
-    let hours = |hours: f64| format!("{hours:.0$}", if hours > 0.0 && hours < 1.0 { 4 } else { 1 });
-    table::list(global, rows, headings.each_ref().map(String::as_str), |row| {
-        cells(names(by, row).chain([
-            row.totals.attempts.to_string(),
-            hours(row.cpu_hours()),
-            hours(row.gpu_hours()),
-            percent(row.cpu_efficiency()),
-            percent(row.mem_efficiency()),
-            percent(row.gpu_efficiency()),
-            hours(row.gpu_kwh()),
-        ]))
-    })
-}
-
-fn csv(by: &[Dimension], rows: &[UsageRow]) -> String {
-    let figures = [
-        "attempts",
-        "cpu_hours",
-        "gpu_hours",
-        "cpu_efficiency",
-        "mem_efficiency",
-        "gpu_efficiency",
-        "gpu_kwh",
-    ];
-    let mut text = Vec::from_iter(by.iter().map(|it| it.name()).chain(figures)).join(",") + "\n";
-    for row in rows {
-        let figures = [
-            Some(row.cpu_hours()),
-            Some(row.gpu_hours()),
-            row.cpu_efficiency(),
-            row.mem_efficiency(),
-            row.gpu_efficiency(),
-            Some(row.gpu_kwh()),
-        ];
-        let figures = figures.map(|figure| or_empty(figure.map(|it| format!("{it:.6}"))));
-        let cells =
-            names(by, row).map(|name| text_cell(&name)).chain([row.totals.attempts.to_string()]);
-        text += &(Vec::from_iter(cells.chain(figures)).join(",") + "\n");
-    }
-    text
 }
 
 /// Quotes a CSV cell and keeps it from being a formula, by an apostrophe in front. Some

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 
+use xce_model::account::AccountInfo;
 use xce_model::cluster::{ClusterConf, ClusterInfo, QueueInfo, Reservation, ResourceInfo};
 use xce_model::gpu::GpuInfo;
 use xce_model::host::{HostInfo, HostState};
@@ -36,6 +37,10 @@ impl Client {
             .filter(|host| host.state != HostState::Gone)
             .flat_map(HostInfo::gpu_rows)
             .collect())
+    }
+
+    pub fn accounts(&self) -> Pending<Vec<AccountInfo>> {
+        self.query(Query::Accounts, expecting!(Reply::Accounts(rows) => rows))
     }
 
     pub fn queues(&self) -> Pending<Vec<QueueInfo>> {

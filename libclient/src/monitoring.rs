@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use xce_model::JobRef;
 use xce_model::metrics::{HostShare, LiveUsage, Metrics, UsageKey, UsageQuery, UsageTotals};
-use xce_model::{JobRef, Timestamp};
 use xce_protocol::message::{Query, Reply};
 
 use crate::pending_answer::expecting;
@@ -29,23 +29,20 @@ impl Client {
     }
 
     /// What was used in a period. The call blocks, as the answer may take many pages.
-    pub fn usage(
-        &self,
-        since: Timestamp,
-        until: Timestamp,
-    ) -> Result<BTreeMap<UsageKey, UsageTotals>> {
-        let (mut sums, mut from) = (BTreeMap::<_, UsageTotals>::new(), None);
+    pub fn usage(&self, mut query: UsageQuery) -> Result<BTreeMap<UsageKey, UsageTotals>> {
+        let mut sums = BTreeMap::<_, UsageTotals>::new();
         loop {
-            let query = Query::Usage(UsageQuery { since, until, from });
-            let page = self.query(query, expecting!(Reply::Usage { rows, next } => (rows, next)));
-            let (rows, next) = page.wait()?;
+            let expected =
+                expecting!(Reply::Usage { rows, next, next_day } => (rows, next, next_day));
+            let (rows, next, next_day) =
+                self.query(Query::Usage(query.clone()), expected).wait()?;
             for (key, totals) in rows {
                 *sums.entry(key).or_default() += totals;
             }
-            from = next;
-            if from.is_none() {
+            if next.is_none() && next_day.is_none() {
                 return Ok(sums);
             }
+            (query.from, query.from_day) = (next, next_day.unwrap_or(0));
         }
     }
 }

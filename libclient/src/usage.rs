@@ -1,6 +1,7 @@
-//! What was used over a period, summed up by user, group, queue or account.
+//! What was used over a period, summed up by user, group, queue, account, day or job.
 
 use std::borrow::Cow;
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::time::Duration;
@@ -9,9 +10,9 @@ use bstr::BString;
 use schemars::JsonSchema;
 use serde::Serialize;
 use xce_model::json::ToJson;
-use xce_model::metrics::UsageTotals;
+use xce_model::metrics::{UsageQuery, UsageTotals};
 use xce_model::time::When;
-use xce_model::{Invalid, Timestamp, invalid};
+use xce_model::{Invalid, JobId, Timestamp, invalid};
 
 use crate::{Client, Result};
 
@@ -20,6 +21,8 @@ const DAY: Duration = Duration::from_secs(86_400);
 /// What rows can be told apart by.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Dimension {
+    Day,
+    Job,
     User,
     Group,
     Queue,
@@ -27,10 +30,11 @@ pub enum Dimension {
 }
 
 impl Dimension {
-    pub const ALL: [Self; 4] = [Self::User, Self::Group, Self::Queue, Self::Account];
+    pub const ALL: [Self; 6] =
+        [Self::Day, Self::Job, Self::User, Self::Group, Self::Queue, Self::Account];
 
     pub fn name(self) -> &'static str {
-        ["user", "group", "queue", "account"][self as usize]
+        ["day", "job", "user", "group", "queue", "account"][self as usize]
     }
 }
 
@@ -39,7 +43,7 @@ impl FromStr for Dimension {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let found = Self::ALL.into_iter().find(|it| it.name().eq_ignore_ascii_case(text.trim()));
-        found.ok_or_else(|| invalid!("write user, group, queue or account"))
+        found.ok_or_else(|| invalid!("write user, group, queue, account, day or job"))
     }
 }
 
@@ -72,7 +76,7 @@ impl FromStr for PastTime {
 pub struct UsageRow {
     /// The row's name in each [`Dimension`], or `None` if it has none or that dimension was not
     /// asked for.
-    pub names: [Option<BString>; 4],
+    pub names: [Option<BString>; Dimension::ALL.len()],
     pub totals: UsageTotals,
 }
 
@@ -95,6 +99,15 @@ impl UsageRow {
         (self.totals.gpus_measured > 0.0).then(|| self.totals.gpus_busy / self.totals.gpus_measured)
     }
 
+    /// The hours that were held and measured, and not used.
+    pub fn idle_cpu_hours(&self) -> f64 {
+        (self.totals.cpus_measured - self.totals.cpus_used).max(0.0) / 3600.0
+    }
+
+    pub fn idle_gpu_hours(&self) -> f64 {
+        (self.totals.gpus_measured - self.totals.gpus_busy).max(0.0) / 3600.0
+    }
+
     pub fn gpu_kwh(&self) -> f64 {
         self.totals.gpu_joules / 3.6e6
     }
@@ -108,6 +121,9 @@ impl UsageRow {
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "Usage")]
 pub struct UsageView<'a> {
+    /// In UTC
+    day: Option<Cow<'a, str>>,
+    job: Option<u64>,
     user: Option<Cow<'a, str>>,
     group: Option<Cow<'a, str>>,
     queue: Option<Cow<'a, str>>,
@@ -119,6 +135,8 @@ pub struct UsageView<'a> {
     mem_efficiency: Option<f64>,
     gpu_efficiency: Option<f64>,
     gpu_kwh: f64,
+    idle_cpu_hours: f64,
+    idle_gpu_hours: f64,
 }
 
 impl ToJson for UsageRow {
@@ -126,6 +144,8 @@ impl ToJson for UsageRow {
 
     fn view(&self) -> Self::View<'_> {
         UsageView {
+            day: self.names[Dimension::Day as usize].view(),
+            job: self.names[Dimension::Job as usize].view().and_then(|id| id.parse().ok()),
             user: self.names[Dimension::User as usize].view(),
             group: self.names[Dimension::Group as usize].view(),
             queue: self.names[Dimension::Queue as usize].view(),
@@ -137,13 +157,15 @@ impl ToJson for UsageRow {
             mem_efficiency: self.mem_efficiency(),
             gpu_efficiency: self.gpu_efficiency(),
             gpu_kwh: self.gpu_kwh(),
+            idle_cpu_hours: self.idle_cpu_hours(),
+            idle_gpu_hours: self.idle_gpu_hours(),
         }
     }
 }
 
 impl Client {
-    /// Sums up usage by these dimensions, or by user if there are none. The rows with the most CPU
-    /// hours come first, and a user who is in several groups counts in each. The call blocks.
+    /// Sums up usage by these dimensions, or by user if there are none. Days are in their order, jobs by
+    /// their waste, and the rest by their CPU hours. A user who is in several groups counts in each. The call blocks.
     pub fn usage_by(
         &self,
         by: &[Dimension],
@@ -152,7 +174,16 @@ impl Client {
     ) -> Result<Vec<UsageRow>> {
         let by = if by.is_empty() { &[Dimension::User] } else { by };
         let (conf, mut sums) = (self.conf(), BTreeMap::<_, UsageTotals>::new());
-        let (by_key, groups) = (self.usage(since, until)?, conf.wait()?.user_groups);
+        let (by_job, by_day) = (by.contains(&Dimension::Job), by.contains(&Dimension::Day));
+        let query = UsageQuery {
+            since,
+            until,
+            from: by_job.then_some(JobId(0).into()),
+            from_day: 0,
+            by_job,
+            by_day,
+        };
+        let (by_key, groups) = (self.usage(query)?, conf.wait()?.user_groups);
         for (key, totals) in by_key {
             let counts = |group: &&xce_model::cluster::GroupConf| {
                 by.contains(&Dimension::Group) && group.contains(&key.user)
@@ -163,6 +194,12 @@ impl Client {
             }
             for group in own {
                 let names = Dimension::ALL.map(|dimension| match dimension {
+                    Dimension::Job => key.job.map(|id| id.to_string().into()),
+                    Dimension::Day => key.day.map(|day| {
+                        Timestamp::start_of_day(day).to_jiff().strftime("%F").to_string().into()
+                    }),
+                    // A job has one user, so naming the user splits no row.
+                    Dimension::User if by_job => Some(key.user.as_str().into()),
                     _ if !by.contains(&dimension) => None,
                     Dimension::User => Some(key.user.as_str().into()),
                     Dimension::Group => group.map(Into::into),
@@ -174,7 +211,16 @@ impl Client {
         }
         let mut rows =
             Vec::from_iter(sums.into_iter().map(|(names, totals)| UsageRow { names, totals }));
-        rows.sort_by(|one, other| other.totals.cpus.total_cmp(&one.totals.cpus));
+        let size = |row: &UsageRow| {
+            if by_job {
+                [row.idle_gpu_hours(), row.idle_cpu_hours()]
+            } else {
+                [0.0, row.totals.cpus]
+            }
+        };
+        rows.sort_by_cached_key(|row| {
+            (row.names[Dimension::Day as usize].clone(), Reverse(size(row).map(f64::to_bits)))
+        });
         Ok(rows)
     }
 }

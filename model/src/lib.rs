@@ -1,6 +1,7 @@
 //! The types that every part of XCE shares: ids, job options, resources, allocations, settings and
 //! outcomes. Nothing here opens a socket or a file.
 
+pub mod account;
 pub mod allocations;
 pub mod cluster;
 pub mod event;

@@ -86,3 +86,5 @@ pub fn at_most<'de, D: Deserializer<'de>, T: Deserialize<'de>, const MOST: usize
 
     deserializer.deserialize_seq(Bounded(MOST, std::marker::PhantomData))
 }
+/// The queues that one job may name.
+pub const QUEUES_PER_JOB: usize = 8;

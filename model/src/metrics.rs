@@ -88,16 +88,24 @@ pub struct LiveUsage {
 pub struct UsageQuery {
     pub since: Timestamp,
     pub until: Timestamp,
-    /// The element at which the page starts.
+    /// The element at which the page starts. Without it the page is one of the daily totals, which come first.
     pub from: Option<JobRef>,
+    /// The day at which a page of the daily totals starts.
+    pub from_day: u32,
+    /// The keys tell jobs apart, so all of the answer comes from the attempts that history still has.
+    pub by_job: bool,
+    pub by_day: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct UsageKey {
     pub user: String,
     pub queue: String,
-    /// The job's `--account`, which only its owner and administrators see.
+    /// A label that is no account of the settings is seen only by the job's owner and administrators.
     pub account: Option<BString>,
+    pub job: Option<JobId>,
+    /// In days since the epoch. See [`Timestamp::day`].
+    pub day: Option<u32>,
 }
 
 /// Every field but `attempts` and `gpu_joules` is an amount multiplied by seconds.
@@ -116,6 +124,24 @@ pub struct UsageTotals {
     pub gpus_measured: f64,
     pub gpus_busy: f64,
     pub gpu_joules: f64,
+}
+
+impl UsageTotals {
+    /// A fraction of the totals, in which all of the attempts have had a part.
+    pub fn times(self, fraction: f64) -> Self {
+        Self {
+            attempts: self.attempts,
+            cpus: self.cpus * fraction,
+            gpus: self.gpus * fraction,
+            cpus_measured: self.cpus_measured * fraction,
+            cpus_used: self.cpus_used * fraction,
+            mem_measured: self.mem_measured * fraction,
+            mem_used: self.mem_used * fraction,
+            gpus_measured: self.gpus_measured * fraction,
+            gpus_busy: self.gpus_busy * fraction,
+            gpu_joules: self.gpu_joules * fraction,
+        }
+    }
 }
 
 impl AddAssign for UsageTotals {

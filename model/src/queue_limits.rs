@@ -54,6 +54,17 @@ impl QueueConf {
             }
             _ => {}
         }
+        let least_gpus = || {
+            options
+                .resource_request()
+                .total(layout.least_tasks(), layout.least_hosts().unwrap_or(1))
+                .gpus
+        };
+        if let Some(least) = self.min_gpus.filter(|&least| least_gpus() < least) {
+            return Err(invalid!(
+                "queue {name} takes only jobs that ask for at least {least} GPU(s)"
+            ));
+        }
         let (tasks, hosts) = (layout.most_tasks(), layout.most_hosts());
         let total = options.resource_request().total(tasks, hosts);
         if let Some(most) = self.max_cpus.filter(|&most| total.cpus > most) {

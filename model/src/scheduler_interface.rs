@@ -2,11 +2,13 @@
 //! same stream of [`Change`]s, and their [`Decision`]s pass the same checks.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::account::Spent;
 use crate::cluster::{ClusterConf, Preempt, Reservation};
 use crate::host::{HostState, Offer};
 use crate::job::Placements;
@@ -19,7 +21,26 @@ use crate::{AttemptId, JobId, Timestamp};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct DemandId {
     pub job: JobId,
+    /// The elements' variant in the low bits. For a job that has named several queues, the high bits hold the
+    /// position of this demand's queue among them.
     pub variant: u32,
+}
+
+impl DemandId {
+    const QUEUE_SHIFT: u32 = 28;
+
+    pub fn in_queue(self, choice: usize) -> Self {
+        Self { variant: Self::split(self.variant).1 | (choice as u32) << Self::QUEUE_SHIFT, ..self }
+    }
+
+    /// The position of the queue, and the variant of the elements.
+    pub fn split(variant: u32) -> (usize, u32) {
+        ((variant >> Self::QUEUE_SHIFT) as usize, variant % (1 << Self::QUEUE_SHIFT))
+    }
+
+    pub fn queue_choice(self) -> usize {
+        Self::split(self.variant).0
+    }
 }
 
 /// Elements that wait for nothing but resources.
@@ -48,6 +69,8 @@ pub struct Allocation {
     pub offloaded: Size,
     /// [`Decision::Offload`] has been tried on the member, and has failed.
     pub keeps_gpus: bool,
+    /// The member has been told to end within its queue's grace time.
+    pub has_deadline: bool,
 }
 
 impl Allocation {
@@ -68,7 +91,13 @@ impl Allocation {
             activity: Activity::Running,
             offloaded: Size(0),
             keeps_gpus: false,
+            has_deadline: false,
         }
+    }
+
+    /// Whether the member has been told to end. One that has lent its CPUs keeps that activity meanwhile.
+    pub fn is_leaving(&self) -> bool {
+        self.activity == Activity::Stopping || self.has_deadline
     }
 
     /// What the member holds at present, which is its grant without what it has lent.
@@ -149,11 +178,13 @@ pub struct ElasticBounds {
 /// What is remembered of a user's ended attempts.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct UserUsage {
-    /// CPU seconds held, decayed up to `at`.
+    /// The seconds for which the jobs without an account have run, each times its weight, decayed up to `at`.
     pub cpu_seconds: f64,
     pub at: Timestamp,
     /// The latest run times, newest last.
     pub recent_runs: Vec<Duration>,
+    /// Like `cpu_seconds`, for the jobs of each account.
+    pub by_account: BTreeMap<String, f64>,
 }
 
 /// A change to what a scheduler knows. Each states a new value in full, which replaces the last
@@ -192,6 +223,8 @@ pub enum Change {
         attempt: AttemptId,
         bounds: Option<ElasticBounds>,
     },
+    /// What some of the accounts that have a budget have spent of it.
+    Spent(Vec<Spent>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -240,4 +273,18 @@ pub enum Decision {
         attempt: AttemptId,
         room: Size,
     },
+    /// Ends a job within its queue's grace time, or only this member if the job can spare it.
+    Reclaim {
+        attempt: AttemptId,
+        claim: Claim,
+    },
+}
+
+/// Why a job must give up what it holds.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Claim {
+    /// This account wants back what it is guaranteed.
+    Guarantee(String),
+    /// This account's budget is spent.
+    Budget(String),
 }

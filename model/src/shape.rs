@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use bstr::BString;
 use serde::{Deserialize, Serialize};
 
+use crate::account::{AccountId, AccountTree};
 use crate::gpu::GpuFilter;
 use crate::job::{JobOption, Layout, Options, Requirement};
 use crate::resources::{ResourceRequest, Resources};
@@ -32,6 +34,10 @@ pub struct Shape {
     pub level: u16,
     /// The level of the topology in one domain of which all of the job's hosts must lie.
     pub within: Option<String>,
+    /// The job's `--account`, which is only a label unless the settings have an account of that name.
+    pub account: Option<BString>,
+    /// The job may be ended to make room even though it cannot run again.
+    pub preemptible: bool,
 }
 
 impl Shape {
@@ -56,7 +62,17 @@ impl Shape {
             layout,
             level: 0,
             within: options.within().map(Into::into),
+            account: options.account().cloned(),
+            preemptible: options.has(JobOption::Preemptible),
         }
+    }
+
+    pub fn may_be_ended(&self) -> bool {
+        self.requeueable || self.preemptible
+    }
+
+    pub fn account_in(&self, accounts: &AccountTree) -> Option<AccountId> {
+        accounts.id(self.account.as_ref()?.as_ref())
     }
 
     /// The layout, with an ordinary job as one task.

@@ -16,6 +16,17 @@ use crate::{Invalid, invalid};
 pub struct Timestamp(pub u64);
 
 impl Timestamp {
+    const DAY: u64 = 86_400_000_000;
+
+    /// The number of the day in UTC, counted from the epoch.
+    pub fn day(self) -> u32 {
+        (self.0 / Self::DAY) as u32
+    }
+
+    pub fn start_of_day(day: u32) -> Self {
+        Self(u64::from(day).saturating_mul(Self::DAY))
+    }
+
     pub const NEVER: Self = Self(u64::MAX);
 
     pub fn now() -> Self {

@@ -20,6 +20,37 @@ pub struct Span(pub Duration);
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Gpus(pub u32);
 
+/// A duration that is written as a number of hours, as a budget is.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Hours(pub Duration);
+
+impl Hours {
+    pub fn as_f64(self) -> f64 {
+        self.0.as_secs_f64() / 3600.0
+    }
+}
+
+impl FromStr for Hours {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let time = text
+            .trim()
+            .parse()
+            .ok()
+            .and_then(|hours: f64| Duration::try_from_secs_f64(hours * 3600.0).ok());
+        time.map(Self).ok_or_else(|| invalid!("{text:?} is not a number of hours"))
+    }
+}
+
+/// Less than an hour gets enough digits to tell a second from nothing.
+impl fmt::Display for Hours {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let steps = if self.as_f64() < 1.0 { 1e4 } else { 10.0 };
+        ((self.as_f64() * steps).round() / steps).fmt(f)
+    }
+}
+
 impl FromStr for Size {
     type Err = Invalid;
 
@@ -216,6 +247,7 @@ macro_rules! serde_as_text_or_number {
 serde_as_text_or_number!(Size, |size: &Size| format!("{}B", size.0));
 serde_as_text_or_number!(Span, |span: &Span| format!("{}ns", span.0.as_nanos()));
 serde_as_text_or_number!(Gpus, Gpus::to_string);
+serde_as_text_or_number!(Hours, |hours: &Hours| hours.as_f64().to_string());
 
 #[cfg(test)]
 mod tests {

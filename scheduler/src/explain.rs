@@ -2,16 +2,19 @@
 
 use std::borrow::Cow;
 
-use xce_model::Timestamp;
+use xce_model::account::Holding;
 use xce_model::host::HostState;
 use xce_model::resources::{Resource, ResourceRequest};
 use xce_model::scheduler_interface::Demand;
 use xce_model::shape::Shape;
 use xce_model::units::Gpus;
+use xce_model::{JobId, Timestamp};
 
+use crate::fair_share::Precedence;
 use crate::reservation::{JobReservation, ReservationKind, end_if_started};
+use crate::shape_classes::LimitObstacle;
 use crate::{PendingDiagnosis, PendingReason, ResourceAmount, Scheduler};
-use xce_model::allocations::{Host, HostId, Scope};
+use xce_model::allocations::{Host, HostId};
 use xce_model::resources::Used;
 
 pub(crate) const HOLDERS_NAMED: usize = 8;
@@ -22,7 +25,7 @@ type Suitable<'a> = (HostId, &'a Host, Cow<'a, ResourceRequest>);
 impl Scheduler {
     pub fn explain(&self, demand: &Demand, now: Timestamp) -> PendingDiagnosis {
         let shape = &*demand.shape;
-        if let Some(reason) = self.unschedulable_reason(shape).or_else(|| self.queue_rule(shape)) {
+        if let Some(reason) = self.unschedulable_reason(shape) {
             return reason.into();
         }
         let own = self.reservations.iter().find(|reservation| {
@@ -35,6 +38,15 @@ impl Scheduler {
                 host: self.allocations.hosts[reservation.room.host].name.clone(),
             }
             .into();
+        }
+        if let Some(reason) = self.queue_rule(shape, now) {
+            return reason.into();
+        }
+        let least = Holding::least_of(shape);
+        if let Some(kept) =
+            self.withheld.iter().find(|it| it.job != demand.id.job && least.amount(&it.measure) > 0)
+        {
+            return PendingReason::KeptFor { job: kept.job, measure: kept.measure.clone() }.into();
         }
         let reason = match self
             .reservations_of_others(demand)
@@ -63,6 +75,7 @@ impl Scheduler {
             reason,
             expected_start,
             limit_would_help: has_gap && shape.time_limit.is_none(),
+            behind: self.precedence(demand, now),
         }
     }
 
@@ -130,18 +143,37 @@ impl Scheduler {
         }
     }
 
-    fn queue_rule(&self, shape: &Shape) -> Option<PendingReason> {
+    fn queue_rule(&self, shape: &Shape, now: Timestamp) -> Option<PendingReason> {
         let queue = shape.queue.clone();
         if !self.allocations.is_active(&queue) {
             return Some(PendingReason::QueueInactive { queue });
         }
-        let limit = self.allocations.reached_limit(shape)?;
-        let (scope, who) = match limit.scope {
-            Scope::Queue => ("queue", queue.clone()),
-            Scope::User => ("user", shape.user.clone()),
-            Scope::Group(name) => ("group", name.into()),
-        };
-        Some(PendingReason::RunningLimit { queue, scope, who, limit: limit.most })
+        let (allocations, least) = (&self.allocations, Holding::least_of(shape));
+        let present = allocations
+            .lasting_breach(shape, now)
+            .or_else(|| allocations.breach(shape, &least, now));
+        let noted = || Some(self.classes.of_shape(shape)?.limited.clone()?.1);
+        match present.map(LimitObstacle::Breach).or_else(noted)? {
+            LimitObstacle::Breach(breach) => {
+                Some(PendingReason::Limit(Box::new(allocations.explain_breach(shape, &breach))))
+            }
+            LimitObstacle::Reserved(it) => {
+                Some(PendingReason::KeptFor { job: it.job, measure: it.measure })
+            }
+        }
+    }
+
+    /// The first blocked job of the demand's queue, if fair share has put it ahead.
+    fn precedence(&self, demand: &Demand, now: Timestamp) -> Option<(JobId, Precedence)> {
+        self.allocations.conf.queue(&demand.shape.queue).filter(|queue| queue.fair_share)?;
+        let first = self.reservations_of_others(demand).find(|it| {
+            it.shape.queue == demand.shape.queue
+                && matches!(it.kind, ReservationKind::FirstBlocked { .. })
+        })?;
+        Some((
+            first.demand.job,
+            self.shares.precedence(&self.allocations, [&first.shape, &demand.shape], now)?,
+        ))
     }
 
     /// What keeps the demand from starting, on the host where it comes closest to starting.

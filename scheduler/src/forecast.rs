@@ -136,8 +136,7 @@ impl Scheduler {
 
     /// How many of the class's elements wait for nothing but hosts, counting no further than `most`.
     fn startable(&self, class: &Class, most: u64) -> u64 {
-        let most =
-            self.allocations.limit(&class.shape).map_or(most, |it| most.min(it.room().into()));
+        let most = most.min(self.allocations.room_within_limits(&class.shape));
         let mut total = 0;
         for (_, entry) in class.waiting.iter() {
             total += u64::from(entry.count);

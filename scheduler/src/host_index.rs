@@ -9,6 +9,7 @@ use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use xce_model::Timestamp;
 use xce_model::cluster::Placement;
+use xce_model::resources::Resource;
 
 use crate::reservation::latest_end;
 use crate::stranding::GpuRoom;
@@ -25,6 +26,8 @@ pub struct HostIndex {
     by_room: BTreeSet<RoomKey>,
     /// Those of `by_room` that have no GPUs.
     plain_by_room: BTreeSet<RoomKey>,
+    /// The same hosts by their free CPUs, and then their free memory.
+    by_memory: BTreeSet<(u32, u64, HostId)>,
     /// The hosts that take work, by the next time at which an allocation is sure to end there.
     by_end: BTreeSet<(Timestamp, HostId)>,
     /// All hosts, by their latest stamp.
@@ -38,6 +41,7 @@ struct IndexedHost {
     keys: Option<(RoomKey, Timestamp)>,
     stamp: u64,
     turn: u64,
+    free_mem: u64,
     /// What is free, if the host takes work and has GPUs.
     gpu_room: Option<GpuRoom>,
 }
@@ -56,11 +60,14 @@ impl HostIndex {
         entry.gpu_room = has_gpus.then(|| GpuRoom::of(host));
         if let Some((room, end)) = std::mem::replace(&mut entry.keys, keys) {
             self.by_room.remove(&room);
+            self.by_memory.remove(&(room.0, entry.free_mem, id));
             self.plain_by_room.remove(&room);
             self.by_end.remove(&(end, id));
         }
         if let Some((room, end)) = keys {
             self.by_room.insert(room);
+            entry.free_mem = host.used.free(&*host.offer, Resource::Mem);
+            self.by_memory.insert((room.0, entry.free_mem, id));
             if entry.gpu_room.is_none() {
                 self.plain_by_room.insert(room);
             }
@@ -104,6 +111,19 @@ impl HostIndex {
 
     pub fn has_gpu_hosts(&self) -> bool {
         self.by_room.len() > self.plain_by_room.len()
+    }
+
+    pub fn free_mem(&self, id: HostId) -> u64 {
+        self.entries[id].free_mem
+    }
+
+    /// Whether any host has both free. Many may have CPUs left and no memory, and a search would try them all.
+    pub fn has_room(&self, cpus: u32, mem: u64) -> bool {
+        let with_most_mem = |&(free, ..): &(u32, u64, HostId)| {
+            self.by_memory.range(..(free, 0, 0)).next_back().copied()
+        };
+        let best = std::iter::successors(self.by_memory.last().copied(), with_most_mem);
+        best.take_while(|(free, ..)| *free >= cpus).any(|(_, free, _)| free >= mem)
     }
 
     pub fn most_free_cpus(&self) -> u32 {

@@ -12,6 +12,7 @@ mod dense_map;
 mod distribution;
 mod explain;
 mod explain_gang;
+mod fair_share;
 pub mod forecast;
 mod host_index;
 mod pass;
@@ -29,14 +30,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use xce_model::scheduler_interface::{Allocation, Change, Decision, Demand, ElasticBounds};
 use xce_model::{AttemptId, Timestamp};
 
+use fair_share::ShareTree;
 use host_index::HostIndex;
 use pass::Pass;
 pub use reason::{PendingDiagnosis, PendingReason, ResourceAmount};
 use reservation::JobReservation;
-use shape_classes::Classes;
+use shape_classes::{Classes, LimitKey, LimitReservation};
 use stranding::Workload;
 use usage::Users;
-use xce_model::allocations::{Allocations, Allocator, HostId};
+use xce_model::account::{AccountId, AccountInfo};
+use xce_model::allocations::{Allocations, Allocator, Holder, HostId};
+use xce_model::shape::Shape;
 
 #[derive(Default)]
 pub struct Scheduler {
@@ -44,6 +48,7 @@ pub struct Scheduler {
     index: HostIndex,
     classes: Classes,
     users: Users,
+    shares: ShareTree,
     workload: Workload,
     /// The room that the last pass reserved for blocked jobs.
     reservations: Vec<JobReservation>,
@@ -56,15 +61,40 @@ pub struct Scheduler {
     /// The host index's stamp when the last pass began.
     last_pass: u64,
     changed: bool,
+    /// When a pass is due even if nothing changes.
+    wakeup: Option<Timestamp>,
+    /// When each allocation that is promised a least run time will have had it.
+    least_runs: BTreeSet<(Timestamp, HostId, AttemptId)>,
+    /// The time from which a guarantee may search all hosts for borrowers again.
+    next_full_search: Timestamp,
+    /// The shared resources that the last pass kept for guarantees.
+    withheld: Vec<LimitReservation>,
+    /// The limits that were reached in the last pass by counting jobs which had yet to start.
+    limits_to_recheck: Vec<LimitKey>,
 }
 
 impl Scheduler {
     pub fn handle(&mut self, change: &Change) {
         self.changed = true;
         match change {
-            Change::Demand(demand) => self.classes.set(demand, &self.allocations, &mut self.users),
-            Change::DemandRemoved(id) => self.classes.remove(*id),
-            Change::Usage { user, usage } => self.users.set(user, usage),
+            Change::Demand(demand) => {
+                self.classes.set(demand, &self.allocations, &mut self.users, &mut self.shares)
+            }
+            Change::DemandRemoved(id) => self.classes.remove(*id, &self.allocations, &self.shares),
+            Change::Usage { user, usage } => {
+                let old = self.users.set(user, usage);
+                self.shares.count_past(&self.allocations, (user, &old), -1.0);
+                self.shares.count_past(&self.allocations, (user, usage), 1.0);
+            }
+            Change::Spent(all) => {
+                self.allocations.handle(change);
+                for account in all
+                    .iter()
+                    .filter_map(|spent| self.allocations.accounts.id(spent.account.as_str().into()))
+                {
+                    self.classes.wake(LimitKey::new(Holder::Budget(account), 0), &self.shares);
+                }
+            }
             Change::ElasticBounds { attempt, bounds: None } => {
                 self.elastic_jobs.remove(attempt);
             }
@@ -73,7 +103,7 @@ impl Scheduler {
                 // The job can now spare a member on any of its hosts, although nothing has been
                 // freed there.
                 if bounds.surplus > old.map_or(0, |old| old.surplus) {
-                    self.classes.reset(&self.allocations);
+                    self.classes.reset(&self.shares);
                 }
             }
             Change::Allocated(allocation) => {
@@ -86,13 +116,15 @@ impl Scheduler {
                 if old.is_some_and(|old| {
                     old.activity != allocation.activity || old.shape != allocation.shape
                 }) {
-                    self.index.refresh(host);
+                    self.handle_release(host, &allocation.shape);
                 }
             }
             Change::Released { host, attempt } => {
                 let Some(host) = self.allocations.id(host) else { return };
-                self.release(host, *attempt);
-                self.index.refresh(host);
+                match self.release(host, *attempt) {
+                    Some(old) => self.handle_release(host, &old.shape),
+                    None => self.index.refresh(host),
+                }
             }
             Change::Host { name, .. }
             | Change::HostRemoved(name)
@@ -101,6 +133,9 @@ impl Scheduler {
                 let Some(host) = self.allocations.id(name) else { return };
                 self.index.update(host, &self.allocations.hosts[host]);
                 self.index.refresh(host);
+                if matches!(change, Change::Host { .. }) {
+                    self.classes.wake(LimitKey::new(Holder::Unguaranteed, 0), &self.shares);
+                }
                 set_member(
                     &mut self.prefetching_hosts,
                     host,
@@ -109,26 +144,80 @@ impl Scheduler {
             }
             Change::Conf(_) | Change::InactiveQueues(_) | Change::Reservations(_) => {
                 self.allocations.handle(change);
-                self.users.configure(&self.allocations.conf);
+                if let Change::Conf(_) = change {
+                    self.shares = ShareTree::new(&self.allocations, &self.users);
+                    let ends = self.allocations.all().filter_map(|(host, it)| {
+                        Some((self.allocations.preemptible_from(it)?, host, it.attempt))
+                    });
+                    self.least_runs = ends.collect();
+                }
+                self.classes.reindex(&self.allocations, &mut self.shares);
                 self.reconsider();
             }
+        }
+    }
+
+    /// A job of this shape holds less on the host than it did, or holds it in another way.
+    fn handle_release(&mut self, host: HostId, shape: &Shape) {
+        self.index.refresh(host);
+        if self.allocations.has_limits() {
+            let user = self.users.id(&shape.user);
+            self.classes.handle_release(&self.allocations, (shape, user), &self.shares);
         }
     }
 
     /// Forgets the reservations, and which shapes are known not to fit. Call this when decisions
     /// were refused or not carried out.
     pub fn reconsider(&mut self) {
-        self.classes.reset(&self.allocations);
+        self.classes.reset(&self.shares);
         self.reservations.clear();
         self.changed = true;
     }
 
     /// Decides what to do about the changes since the last pass.
     pub fn pass(&mut self, now: Timestamp) -> Vec<Decision> {
-        match std::mem::take(&mut self.changed) {
-            true => Pass::new(self, now).run(),
-            false => Vec::new(),
+        let is_due = self.wakeup().is_some_and(|time| time <= now);
+        if !std::mem::take(&mut self.changed) && !is_due {
+            return Vec::new();
         }
+        self.wakeup = None;
+        while let Some(&(time, host, _)) = self.least_runs.first()
+            && time <= now
+        {
+            self.least_runs.pop_first();
+            self.index.refresh(host);
+        }
+        for key in std::mem::take(&mut self.limits_to_recheck) {
+            self.classes.wake(key, &self.shares);
+        }
+        Pass::new(self, now).run()
+    }
+
+    /// When time alone will give a pass something to decide.
+    pub fn wakeup(&self) -> Option<Timestamp> {
+        self.wakeup.into_iter().chain(self.least_runs.first().map(|(time, ..)| *time)).min()
+    }
+
+    fn wake_at(&mut self, time: Timestamp) {
+        self.wakeup = Some(self.wakeup.map_or(time, |earlier| earlier.min(time)));
+    }
+
+    /// The accounts, each before those below it.
+    pub fn accounts(&self, now: Timestamp) -> Vec<AccountInfo> {
+        let (allocations, confs) = (&self.allocations, &self.allocations.conf.accounts);
+        let standings = self.shares.standings(confs.len(), now);
+        let mut paths = Vec::from_iter(
+            (0..confs.len()).map(|id| Vec::from_iter(allocations.accounts.path(Some(id)))),
+        );
+        paths.sort_by(|one, other| one.iter().rev().cmp(other.iter().rev()));
+        let row = |path: Vec<AccountId>| AccountInfo {
+            conf: confs[path[0]].clone(),
+            depth: path.len() as u32 - 1,
+            held: allocations.held_by_account(path[0]).amounts(),
+            budget_left: allocations.budget_left(path[0], now),
+            standing: standings[path[0]],
+        };
+        paths.into_iter().map(row).collect()
     }
 
     /// Where all of a new demand would start at once, behind the jobs that already wait, or why it
@@ -137,7 +226,7 @@ impl Scheduler {
         &mut self,
         demand: &Demand,
         now: Timestamp,
-    ) -> Result<Vec<(String, u32)>, PendingDiagnosis> {
+    ) -> Result<Vec<(String, u32)>, Box<PendingDiagnosis>> {
         Pass::new(self, now).probe(demand)
     }
 
@@ -169,6 +258,14 @@ impl Scheduler {
         (is_unclaimed && suits).then(|| host.into())
     }
 
+    fn least_run(
+        &self,
+        host: HostId,
+        allocation: &Allocation,
+    ) -> Option<(Timestamp, HostId, AttemptId)> {
+        Some((self.allocations.preemptible_from(allocation)?, host, allocation.attempt))
+    }
+
     fn is_quiet(&self) -> bool {
         !self.changed && self.classes.all.is_empty() && self.prefetching_hosts.is_empty()
     }
@@ -182,10 +279,16 @@ impl Allocator for Scheduler {
     fn allocate(&mut self, host: HostId, allocation: Allocation) -> Option<Allocation> {
         let preempted = allocation.activity.is_preempted();
         set_member(&mut self.preempted, (host, allocation.attempt), preempted);
-        self.users.charge(&allocation, 1.0);
+        self.shares.allocate(&self.allocations, host, &allocation);
+        let least_run = self.least_run(host, &allocation);
         let old = self.allocations.allocate(host, allocation);
-        if let Some(old) = &old {
-            self.users.charge(old, -1.0);
+        let earlier = old.as_ref().and_then(|old| self.least_run(host, old));
+        // An end that has passed must not come back with every trial.
+        if least_run != earlier {
+            if let Some(earlier) = earlier {
+                self.least_runs.remove(&earlier);
+            }
+            self.least_runs.extend(least_run);
         }
         self.index.update(host, &self.allocations.hosts[host]);
         old
@@ -194,8 +297,9 @@ impl Allocator for Scheduler {
     fn release(&mut self, host: HostId, attempt: AttemptId) -> Option<Allocation> {
         self.preempted.remove(&(host, attempt));
         let old = self.allocations.release(host, attempt);
-        if let Some(old) = &old {
-            self.users.charge(old, -1.0);
+        self.shares.release(attempt);
+        if let Some(least_run) = old.as_ref().and_then(|old| self.least_run(host, old)) {
+            self.least_runs.remove(&least_run);
         }
         self.index.update(host, &self.allocations.hosts[host]);
         old

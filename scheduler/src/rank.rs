@@ -7,20 +7,27 @@ use xce_model::Timestamp;
 use xce_model::cluster::{Policy, QueueConf};
 use xce_model::scheduler_interface::DemandId;
 
+use crate::Scheduler;
 use crate::shape_classes::{Class, WaitingDemand};
-use crate::usage::{FairShareRank, FairShareUsage, Users};
 
 const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(2 * 86_400);
 /// The predicted run time of a job with no time limit, whose user has no history.
 const UNKNOWN_RUN: Duration = Duration::from_secs(3600);
 
-/// A demand's place in its queue. A lower rank goes first.
+/// The place of a demand, or of a branch of fair share, among its siblings. A lower rank goes first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
-    fair_share_rank: FairShareRank,
     pub priority: Reverse<i32>,
     size: [u64; 3],
     pub demand: DemandId,
+}
+
+impl Rank {
+    /// Of the branches that have used equally much, the one with the `oldest` demand goes first.
+    pub fn of_branch(use_per_share: f64, oldest: DemandId) -> Self {
+        // The bits of non-negative floats are in the order of their values.
+        Self { priority: Reverse(0), size: [use_per_share.to_bits(), 0, 0], demand: oldest }
+    }
 }
 
 /// Whether only priority and age count, so that a job's place is known from its shape and id.
@@ -30,8 +37,7 @@ pub fn is_by_age(queue: &QueueConf) -> bool {
 
 pub struct Ranking<'a> {
     pub queue: &'a QueueConf,
-    pub users: &'a Users,
-    pub shares: &'a FairShareUsage,
+    pub scheduler: &'a Scheduler,
     pub now: Timestamp,
     /// The queue's first blocked job has been found, and the rest can only fill gaps.
     pub backfilling: bool,
@@ -47,26 +53,21 @@ impl Ranking<'_> {
             }
             _ => [0; 3],
         };
-        let fair_share_rank = if self.queue.fair_share {
-            self.users.fair_share_rank(self.shares, class.user)
-        } else {
-            [0; 2]
-        };
-        Rank { fair_share_rank, priority: Reverse(class.shape.priority), size, demand }
+        Rank { priority: Reverse(class.shape.priority), size, demand }
     }
 
     /// The sort key of the responsive policy. Jobs with little predicted work go first, and
     /// backfilling takes the shortest jobs. A job that has waited too long goes before all others,
     /// by age, so that it gets the next reservation.
     fn responsive_key(&self, class: &Class, entry: WaitingDemand) -> u64 {
+        let Scheduler { users, allocations, .. } = self.scheduler;
         let max_wait = self.queue.max_wait.map_or(DEFAULT_MAX_WAIT, |wait| wait.0);
-        let predicted =
-            self.users.predict(class.user, class.shape.time_limit).unwrap_or(UNKNOWN_RUN);
+        let predicted = users.predict(class.user, class.shape.time_limit).unwrap_or(UNKNOWN_RUN);
         let millis = predicted.as_millis() as u64 + 1;
         match self.backfilling {
             true => millis,
             false if entry.submitted_at + max_wait <= self.now => 0,
-            false => millis.saturating_mul(class.shape.request.per_task.cpus.into()),
+            false => ((millis as f64 * allocations.weight_of(&class.least)) as u64).max(1),
         }
     }
 }

@@ -2,11 +2,14 @@
 
 use std::fmt;
 
+use xce_model::account::Measure;
 use xce_model::host::HostState;
 use xce_model::job::{Explanation, Fact, Layout, Reason};
 use xce_model::resources::Resource;
 use xce_model::units::{Gpus, Size};
 use xce_model::{JobId, Timestamp};
+
+use crate::fair_share::Precedence;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct PendingDiagnosis {
@@ -15,6 +18,8 @@ pub struct PendingDiagnosis {
     pub expected_start: Option<Timestamp>,
     /// The job has no time limit, and a short one might let it start in the meantime.
     pub limit_would_help: bool,
+    /// The job that fair share has put first in the queue, if that is another one.
+    pub behind: Option<(JobId, Precedence)>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -46,12 +51,12 @@ pub enum PendingReason {
     QueueInactive {
         queue: String,
     },
-    /// A running limit of the queue is reached. `scope` is `queue`, `user` or `group`.
-    RunningLimit {
-        queue: String,
-        scope: &'static str,
-        who: String,
-        limit: u32,
+    /// The job would exceed a limit or a budget.
+    Limit(Box<Explanation>),
+    /// What is left of a limit or a shared resource is kept for this job.
+    KeptFor {
+        job: JobId,
+        measure: Measure,
     },
     Reserved {
         reservation: String,
@@ -194,15 +199,11 @@ impl fmt::Display for PendingReason {
                 write!(f, "needs {needs} {name}; its hosts share {count}")
             }
             Self::QueueInactive { queue } => write!(f, "is in queue {queue}, which is inactive"),
-            Self::RunningLimit { queue, scope: "queue", limit, .. } => {
-                write!(f, "is in queue {queue}, which runs at most {limit} at a time")
-            }
-            Self::RunningLimit { queue, scope, who, limit } => {
-                write!(
-                    f,
-                    "is in queue {queue}, which runs at most {limit} at a time for {scope} {who}"
-                )
-            }
+            Self::Limit(why) => f.write_str(&why.reason.text),
+            Self::KeptFor { job, measure } => write!(
+                f,
+                "waits behind job {job}, for which the {measure} that it could have are kept"
+            ),
             Self::Reserved { reservation, host, .. } => {
                 write!(f, "would run into the reservation {reservation} on {host}")
             }
@@ -295,7 +296,7 @@ impl PendingReason {
             Self::HostsNotOpen { host, state } => {
                 ("hosts_not_open", vec![("host", text(host)), ("state", text(&state.name()))])
             }
-            Self::Mismatch(why) => {
+            Self::Mismatch(why) | Self::Limit(why) => {
                 let facts = why.facts.iter().map(|(name, fact)| (name.as_str(), fact.clone()));
                 (&why.reason.code, facts.collect())
             }
@@ -305,17 +306,8 @@ impl PendingReason {
                 ("too_few_shared", shared(name, needs, count))
             }
             Self::QueueInactive { queue } => ("queue_inactive", vec![("queue", text(queue))]),
-            Self::RunningLimit { queue, scope, who, limit } => {
-                let limit = Number((*limit).into());
-                (
-                    "running_limit",
-                    vec![
-                        ("queue", text(queue)),
-                        ("scope", text(scope)),
-                        ("name", text(who)),
-                        ("limit", limit),
-                    ],
-                )
+            Self::KeptFor { job, measure } => {
+                ("behind", vec![("jobs", Jobs(vec![*job])), ("resource", text(measure))])
             }
             Self::Reserved { reservation, host, from, until } => {
                 let names = [("reservation", text(reservation)), ("host", text(host))];
@@ -349,17 +341,26 @@ impl PendingReason {
 
 impl From<PendingReason> for PendingDiagnosis {
     fn from(reason: PendingReason) -> Self {
-        Self { reason, expected_start: None, limit_would_help: false }
+        let expected_start =
+            if let PendingReason::Limit(why) = &reason { why.expected_start } else { None };
+        Self { reason, expected_start, limit_would_help: false, behind: None }
     }
 }
 
 impl From<PendingDiagnosis> for Explanation {
     fn from(
-        PendingDiagnosis { reason, expected_start, limit_would_help }: PendingDiagnosis,
+        PendingDiagnosis { reason, expected_start, limit_would_help, behind }: PendingDiagnosis,
     ) -> Self {
         let (code, facts) = reason.describe();
-        let facts = facts.into_iter().map(|(name, fact)| (name.into(), fact)).collect();
+        let mut facts = Vec::from_iter(facts.into_iter().map(|(name, fact)| (name.into(), fact)));
+        let mut text = reason.to_string();
+        if let Some((job, Precedence { branches: [(first, less), (own, more)] })) = behind {
+            text += &format!(
+                "; job {job} goes first, as {first} has used {less} hours for each share, and {own} {more}"
+            );
+            facts.push(("first".into(), Fact::Jobs(vec![job])));
+        }
         let advice = if limit_would_help { "; a short --time may let it start sooner" } else { "" };
-        Self { reason: Reason::new(code, format!("{reason}{advice}")), facts, expected_start }
+        Self { reason: Reason::new(code, text + advice), facts, expected_start }
     }
 }

@@ -18,6 +18,7 @@ mod empty_filters;
 mod external_scheduler;
 mod policies;
 mod provisioners;
+mod queue_choice;
 mod queues;
 mod replay;
 mod requests;
@@ -35,6 +36,7 @@ mod upkeep;
 mod probes;
 mod relay;
 
+mod accounts;
 mod adoption;
 mod checkpoints;
 mod containment;

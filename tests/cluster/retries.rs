@@ -78,3 +78,13 @@ fn a_plain_failure_does_not_grow() {
     let job = failed_with(&cluster, id, "signal");
     assert_eq!(of_attempts(&job, "/mem"), json!([16 * MIB, 16 * MIB]));
 }
+
+#[test]
+fn only_the_chosen_exit_codes_use_the_retries() {
+    let cluster = Cluster::with_cpus(2, "");
+    let options = "--retries 5 --retry-delay 1ms --retry-on 75,1";
+    let job = cluster.ended(cluster.submit(options, "exit $((XCE_ATTEMPT < 3 ? 75 : 2))"));
+    assert_eq!((&job["attempt"], &job["exit_code"]), (&3.into(), &2.into()));
+    assert_eq!(cluster.ended(cluster.submit(options, "kill -9 $$"))["attempt"], 1);
+    assert!(cluster.fails("submit --retry-on 75 -- true").contains("needs --retries"));
+}

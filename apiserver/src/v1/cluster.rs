@@ -3,6 +3,7 @@
 use axum::http::{Method, StatusCode};
 use axum::response::IntoResponse;
 use xce_model::Timestamp;
+use xce_model::account::AccountInfo;
 use xce_model::cluster::{ClusterInfo, QueueInfo, Reservation, ResourceInfo};
 use xce_model::gpu::GpuInfo;
 use xce_model::host::HostInfo;
@@ -45,6 +46,7 @@ pub fn routes() -> Vec<Route> {
     ];
     let mut routes = vec![
         query_route::<ClusterInfo>("/v1/cluster", "Shows the cluster as a whole", Client::cluster),
+        query_route::<Vec<AccountInfo>>("/v1/accounts", "Lists the accounts", Client::accounts),
         query_route::<Vec<QueueInfo>>("/v1/queues", "Lists the queues", Client::queues),
         query_route::<Vec<ResourceInfo>>(
             "/v1/resources",
@@ -208,10 +210,11 @@ async fn samples(call: Call) -> ApiResult {
 
 async fn usage(call: Call) -> ApiResult {
     let since = call.parsed("since")?.unwrap_or_else(PastTime::month_ago).0;
-    let until = call.parsed::<PastTime>("until")?.map_or_else(Timestamp::now, |until| until.0);
+    let until = call.parsed::<PastTime>("until")?.map(|until| until.0);
     let by = call.list("by")?;
-    if since >= until {
+    if since >= until.unwrap_or_else(Timestamp::now) {
         return Err(Problem::unusable("since", "is not before the end of the period"));
     }
+    let until = until.unwrap_or(Timestamp::NEVER);
     Ok(json(&blocking(&call.client, move |client| client.usage_by(&by, since, until)).await?))
 }

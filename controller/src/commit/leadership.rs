@@ -116,7 +116,8 @@ impl<O: Io> Core<O> {
         let sleep = self.log_timed_commands();
         self.schedule();
         self.place_steps();
-        sleep
+        let wakeup = self.live.read().scheduler.wakeup().filter(|&time| time > self.clock.wall);
+        sleep.into_iter().chain(wakeup.map(|time| time.since(self.clock.wall))).min()
     }
 
     fn follow_clock(&mut self, machine: Clock) {

@@ -126,7 +126,7 @@ impl LiveState {
         Ok(match self.state.preview(submit, now)? {
             Preview::Repeat => None,
             Preview::Demands(demand, indexes) => {
-                let hosts = self.scheduler.probe(&demand, now).map_err(Into::into);
+                let hosts = self.scheduler.probe(&demand, now).map_err(|why| (*why).into());
                 Some(hosts.map(|hosts| self.state.resolve_new(&demand.shape, indexes, &hosts)))
             }
             Preview::Waits(job) => {

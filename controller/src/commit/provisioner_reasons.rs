@@ -39,13 +39,14 @@ impl LiveState {
         shape: &Shape,
         waiting: PendingDiagnosis,
     ) -> Explanation {
-        use PendingReason::{Placing, Preempting, QueueInactive, RunningLimit, SharedInUse};
+        use PendingReason::{KeptFor, Limit, Placing, Preempting, QueueInactive, SharedInUse};
         let lacks_hosts = !matches!(
             waiting.reason,
             Placing
                 | Preempting { .. }
                 | QueueInactive { .. }
-                | RunningLimit { .. }
+                | Limit(_)
+                | KeptFor { .. }
                 | SharedInUse { .. }
         );
         if !lacks_hosts || self.state.conf().provisioners.is_empty() {

@@ -152,6 +152,7 @@ impl Timers {
         let jobs: Vec<_> = overdue.into_iter().map(Into::into).collect();
         (!jobs.is_empty()).then(|| {
             Command::Control(ControlCommand {
+                affiliation: Default::default(),
                 reviews: Default::default(),
                 actor: Actor { user: String::new(), admin: true },
                 key: None,

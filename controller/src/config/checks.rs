@@ -58,6 +58,7 @@ impl Config {
         }
         self.check_groups()?;
         self.check_resources()?;
+        self.check_accounts()?;
         self.check_provisioners()?;
         let timeout = self.hooks.timeout != Some(Span::default());
         at(&[&"hooks", &"timeout"], require(timeout, "the timeout cannot be zero"))?;
@@ -146,7 +147,7 @@ impl Config {
                 at(&[&table, &position, &"members"], check_list(kind, &group.members, &[]))?;
             }
         }
-        let FairShareConf { half_life, shares } = &self.fair_share;
+        let FairShareConf { half_life, shares, .. } = &self.fair_share;
         at(
             &[&"fair_share", &"half_life"],
             require(!half_life.0.is_zero(), "the half-life cannot be zero"),
@@ -203,6 +204,15 @@ impl Config {
                 ),
             ),
             ("gpu_idle_timeout", positive(queue.gpu_idle_timeout == Some(Span::default()))),
+            ("max", self.check_measures(&queue.max.0)),
+            ("max_per_user", self.check_measures(&queue.max_per_user.0)),
+            (
+                "min_gpus",
+                require(
+                    queue.min_gpus.zip(queue.max_gpus).is_none_or(|(least, most)| least <= most),
+                    "this is above max_gpus",
+                ),
+            ),
             ("max_cpus", positive(queue.max_cpus == Some(0))),
             ("default_time", positive(queue.default_time == Some(Span::default()))),
             ("default_mem", positive(queue.default_mem.is_some_and(|mem| mem.0 == 0))),
@@ -213,7 +223,7 @@ impl Config {
     }
 }
 
-fn check_names<'a>(
+pub(super) fn check_names<'a>(
     table: &str,
     names: impl Iterator<Item = &'a String>,
 ) -> Result<(), ConfigError> {

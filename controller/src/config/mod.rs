@@ -1,5 +1,6 @@
 //! Reading `controller.conf`, and deriving the replicated settings from it.
 
+mod accounts;
 mod apiserver;
 mod checks;
 mod hooks;
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::Deserialize;
+use xce_model::account::{AccountConf, Amounts};
 use xce_model::cluster::{
     Candidate, ClusterConf, FairShareConf, GroupConf, HistoryConf, QueueConf, ResourceConf, Timing,
 };
@@ -44,6 +46,8 @@ pub struct Config {
     pub local_worker: WorkerSettings,
     pub apiserver: Option<ApiserverSettings>,
     queue: Vec<QueueConf>,
+    account: Vec<AccountConf>,
+    max_per_user: Amounts,
     resource: Vec<ResourceConf>,
     user_group: Vec<GroupConf>,
     host_group: Vec<GroupConf>,
@@ -95,6 +99,7 @@ impl Config {
         config.check().map_err(|ConfigError(keys, cause)| {
             file.error_in(&keys.iter().map(String::as_str).collect::<Vec<_>>(), &cause.0)
         })?;
+        config.default_to_fair_share(&file)?;
         config.state_dir = config.state_dir.map(|dir| file.resolve(&dir));
         file.resolve_all(config.local_worker.paths_mut());
         for folder in config.provisioner.iter_mut().filter_map(|it| it.log_dir.as_mut()) {
@@ -149,6 +154,8 @@ impl Config {
             users: self.users,
             hooks: self.hooks.conf(),
             topology: self.topology.clone(),
+            accounts: self.account.clone(),
+            max_per_user: self.max_per_user.clone(),
             provisioners: self.provisioner.iter().map(|it| it.conf()).collect(),
         }
     }

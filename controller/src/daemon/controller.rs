@@ -124,6 +124,7 @@ impl Controller {
         let job_access = authority.issue(&Identity::of_role(Role::Job), Vec::new())?;
         let metrics = Arc::<crate::metrics::Recorder>::default();
         let shared = Arc::new(Shared {
+            unix_groups: Default::default(),
             folder: folder.into(),
             live: live.clone(),
             history: History::open(folder)?,

@@ -17,7 +17,7 @@ use super::Runner;
 use crate::commit::Proposal;
 use crate::net::Call;
 use crate::shared::Shared;
-use crate::state::{Command, ControlCommand, HookReview, Job, request_digest};
+use crate::state::{Affiliation, Command, ControlCommand, HookReview, Job, request_digest};
 
 /// A request that has passed the controller's own checks.
 pub struct QueuedSubmission {
@@ -27,7 +27,7 @@ pub struct QueuedSubmission {
 }
 
 pub enum HookRequest {
-    Submit(JobSub),
+    Submit(JobSub, Affiliation),
     /// A command whose verb is an update.
     Update(ControlCommand),
 }
@@ -77,7 +77,9 @@ impl SubmitHook {
                 continue;
             }
             let proposal = match request {
-                HookRequest::Submit(submission) => self.review_submission(user, submission),
+                HookRequest::Submit(submission, affiliation) => {
+                    self.review_submission(user, affiliation, submission)
+                }
                 HookRequest::Update(control) => self.review_update(control),
             };
             match proposal {
@@ -92,7 +94,12 @@ impl SubmitHook {
         self.shared.live.read().state.has_answered(user, key)
     }
 
-    fn review_submission(&self, user: &str, mut submission: JobSub) -> Result<Proposal, Fault> {
+    fn review_submission(
+        &self,
+        user: &str,
+        affiliation: Affiliation,
+        mut submission: JobSub,
+    ) -> Result<Proposal, Fault> {
         let keyed = submission.jobs.iter().zip(0..).filter(|(job, _)| job.options.key().is_some());
         let unamended = keyed.map(|(job, position)| (position, request_digest(job))).collect();
         let (key, occasion) =
@@ -106,7 +113,7 @@ impl SubmitHook {
             (accepted, submission.jobs) = (Ok(()), Vec::new());
         }
         accepted?;
-        self.shared.prepare_submission(user, submission, unamended)
+        self.shared.prepare_submission((user, affiliation), submission, unamended)
     }
 
     fn review_update(&self, mut control: ControlCommand) -> Result<Proposal, Fault> {
@@ -186,8 +193,43 @@ impl SubmitHook {
         Err(FaultKind::Denied.because(format!("the site would then set --{name}, which an update cannot change; submit job {target} again")))
     }
 
-    /// Runs the hook on one job, and holds the job's `--mem-growth` to what the hook would allow.
+    /// The hook sees a job with several queues once for each. The job keeps the first that the hook accepts, and the
+    /// others for which the hook wants the same options.
     fn review(&self, user: &str, spec: &mut JobSpec, occasion: Occasion) -> Result<(), Fault> {
+        let names = Vec::from_iter(spec.options.queue_names().map(String::from));
+        if names.len() < 2 {
+            return self.review_in_one_queue(user, spec, occasion);
+        }
+        let (mut first, mut kept, mut refusal) = (None::<JobSpec>, Vec::new(), Ok(()));
+        for name in &names {
+            let mut own = spec.clone();
+            own.options.set(JobOption::Queue(name.clone()));
+            if let Err(fault) = self.review_in_one_queue(user, &mut own, occasion) {
+                refusal = refusal.and(Err(fault));
+                continue;
+            }
+            let queue = own.options.queue().unwrap_or(name).to_owned();
+            own.options.set(JobOption::Queue(spec.options.queue().unwrap_or(name).into()));
+            if first.as_ref().is_none_or(|first| *first == own) {
+                kept.push(queue);
+                first = Some(own);
+            }
+        }
+        let Some(first) = first else { return refusal };
+        *spec = first;
+        if kept != names {
+            spec.options.set(JobOption::Queue(kept.join(",")));
+        }
+        Ok(())
+    }
+
+    /// Runs the hook on one job, and holds the job's `--mem-growth` to what the hook would allow.
+    fn review_in_one_queue(
+        &self,
+        user: &str,
+        spec: &mut JobSpec,
+        occasion: Occasion,
+    ) -> Result<(), Fault> {
         self.run(user, spec, occasion)?;
         if let Some(ceiling) = self.mem_ceiling(user, spec, occasion.update) {
             spec.options.set(JobOption::MemCeiling(ceiling));

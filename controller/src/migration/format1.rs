@@ -254,6 +254,7 @@ impl AttemptV1 {
             size: 0,
             generation: 0,
             is_unadopted: false,
+            deadline: None,
         }
     }
 }
@@ -428,6 +429,7 @@ impl From<ControlV1> for ControlCommand {
     fn from(ControlV1 { actor, key, verb, jobs, only_states, from_history }: ControlV1) -> Self {
         Self {
             reviews: Default::default(),
+            affiliation: Default::default(),
             actor,
             key,
             verb,

@@ -93,6 +93,7 @@ fn translate_submit(state: &State, at: Timestamp, old: SubmitV1) -> SubmitComman
         old;
     let (from_history, placements) = (from_history.into(), Vec::new());
     let mut submit = SubmitCommand {
+        affiliation: Default::default(),
         user,
         key,
         environment_id,

@@ -19,7 +19,9 @@ use xce_model::job::{AttemptInfo, Environment};
 use xce_protocol::codec;
 
 use crate::state::{Job, Snapshot};
-use crate::store::{Backup, FORMAT, History, Log, Position, format_of, seal, snapshot};
+use crate::store::{
+    Backup, FORMAT, History, LEDGER_TABLES, Log, Position, format_of, seal, snapshot,
+};
 use format1::{JobV1, SnapshotV1};
 
 const OLD_FORMAT: u8 = 1;
@@ -120,6 +122,8 @@ fn migrate_history(database: &Connection) -> anyhow::Result<()> {
          REPLACE INTO kept_by_user SELECT user, sum(elements), sum(bytes) FROM jobs GROUP BY user;
          DROP TABLE IF EXISTS kept;",
     )?;
+    database.execute_batch(LEDGER_TABLES)?;
+    database.execute_batch("CREATE TABLE IF NOT EXISTS unbilled (unused)")?;
     database.pragma_update(None, "user_version", FORMAT)?;
     Ok(database.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)
 }

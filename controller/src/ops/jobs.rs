@@ -10,7 +10,7 @@ use xce_protocol::message::{JobControl, JobSub, JobVerb};
 
 use super::{Action, Context, Handled};
 use crate::hooks::submit::HookRequest;
-use crate::state::{Command, ControlCommand, FromHistory, Rule};
+use crate::state::{Affiliation, Command, ControlCommand, FromHistory, Rule};
 
 const FEW_JOBS: usize = 100;
 
@@ -39,10 +39,13 @@ impl Context<'_> {
             };
         let has_hook = live.state.conf().hooks.on_submit.is_some();
         drop(live);
+        let affiliation = self.shared.affiliation_of(self.actor()?)?;
         if has_hook {
-            return Ok(Action::RunSubmitHook(user, HookRequest::Submit(submission)));
+            return Ok(Action::RunSubmitHook(user, HookRequest::Submit(submission, affiliation)));
         }
-        self.shared.prepare_submission(&user, submission, BTreeMap::new()).map(Action::Propose)
+        self.shared
+            .prepare_submission((&user, affiliation), submission, BTreeMap::new())
+            .map(Action::Propose)
     }
 
     pub(super) fn control(&self, control: JobControl) -> Handled {
@@ -77,7 +80,20 @@ impl Context<'_> {
             self.shared.look_up_for_requeue(&ids, found, &mut from_history)?;
         }
         let (key, reviews) = (Some(key), BTreeMap::new());
-        let command = ControlCommand { actor, key, verb, jobs, only_states, from_history, reviews };
+        let affiliation = match verb {
+            JobVerb::Update(_) | JobVerb::Requeue => self.shared.affiliation_of(&actor)?,
+            _ => Affiliation::default(),
+        };
+        let command = ControlCommand {
+            actor,
+            key,
+            verb,
+            jobs,
+            only_states,
+            from_history,
+            reviews,
+            affiliation,
+        };
         if matches!(command.verb, JobVerb::Update(_))
             && self.shared.live.read().state.conf().hooks.on_submit.is_some()
         {

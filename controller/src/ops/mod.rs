@@ -13,6 +13,7 @@ mod list;
 mod output;
 mod query;
 mod session;
+mod slots;
 mod steps;
 mod usage;
 mod workers;

@@ -53,8 +53,12 @@ impl Context<'_> {
             ),
             Query::Apiservers => Reply::Apiservers(self.shared.apiservers.urls()),
             Query::Metrics => Reply::Metrics(Box::new(self.shared.metrics.read())),
-            Query::HostShare => Reply::HostShare(super::usage::slots(&live())),
+            Query::HostShare => Reply::HostShare(super::slots::slots(&live())),
             Query::Usage(period) => self.usage(&period)?,
+            Query::Accounts => {
+                let live = live();
+                Reply::Accounts(live.scheduler.accounts(live.now(Clock::read())))
+            }
             Query::Queues => Reply::Queues(live().state.queue_rows()),
             Query::Resources => Reply::Resources(live().state.resource_rows()),
             Query::Reservations => {
@@ -151,7 +155,10 @@ impl Context<'_> {
         let options = &job.spec.options;
         let checkpoints =
             options.checkpoint_signal().is_some() || options.checkpoint_dir().is_some();
-        let attempts = self.attempts(&job, element)?;
+        let mut attempts = self.attempts(&job, element)?;
+        for attempt in attempts.iter_mut().filter(|_| !private) {
+            attempt.account = None;
+        }
         // An elastic job has a log for each member, and the first member's is the one shown.
         let first = attempts.last().and_then(|attempt| attempt.members.first());
         let writer = first.map(MemberInfo::output_owner).unwrap_or_default();

@@ -1,195 +1,244 @@
-//! Who holds what now, and who has used what over a period.
+//! Who has used what over a period.
+//!
+//! Whole days come from the ledger. The days at the period's edges come from their attempts, unless history has
+//! dropped some of those. The pages of the ledger come first, and then those of the attempts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{ControlFlow, RangeInclusive};
 use std::sync::Arc;
 use std::time::Duration;
 
 use xce_model::fault::Fault;
 use xce_model::job::AttemptInfo;
-use xce_model::limits::{PAGE_ROWS, SLOT_ROWS};
-use xce_model::metrics::{HostShare, UsageKey, UsageQuery, UsageTotals};
-use xce_model::resources::Resources;
-
-use xce_model::units::Gpus;
-use xce_model::{JobId, JobRef, Timestamp};
+use xce_model::limits::PAGE_ROWS;
+use xce_model::metrics::{UsageKey, UsageQuery, UsageTotals};
+use xce_model::{BString, JobId, JobRef, Timestamp};
 use xce_protocol::message::Reply;
 
 use super::Context;
-use super::function_calls::unpack;
-use crate::commit::{Clock, LiveState};
-use crate::state::Job;
+use crate::billing::{self, DayUse, Period, Run};
+use crate::commit::Clock;
+use crate::shared::internal;
+use crate::state::{Actor, Job, Snapshot};
+use crate::store::HistoryReader;
 
-/// A page ends after about this many attempts.
-const PAGE_ATTEMPTS: usize = 20_000;
+/// A page ends after about this many attempts, or entries of the ledger.
+const PAGE_RECORDS: usize = 20_000;
 
-pub(super) fn slots(live: &LiveState) -> Vec<HostShare> {
-    let mut rows = Vec::<HostShare>::new();
-    let allocations =
-        live.state.allocations().hosts.iter().flat_map(|host| host.allocations.values());
-    for held in allocations.filter(|held| !held.activity.is_preempted()) {
-        let (job, is_full) = (held.attempt.job, rows.len() == SLOT_ROWS);
-        let Resources { cpus, gpus, .. } = held.grant.resources;
-        match rows.last_mut().filter(|last| last.job == job && last.host == held.host) {
-            Some(row) => {
-                row.cpus = row.cpus.saturating_add(cpus);
-                row.gpus = Gpus(row.gpus.0.saturating_add(gpus.0));
+/// One page of an answer, as it is being summed up.
+struct Page<'a> {
+    query: &'a UsageQuery,
+    period: Period,
+    reader: &'a Actor,
+    /// The accounts of the settings, which are no secret.
+    accounts: BTreeSet<&'a [u8]>,
+    trimmed_until: BTreeMap<String, Timestamp>,
+    sums: BTreeMap<UsageKey, UsageTotals>,
+}
+
+/// The state in memory at one moment.
+struct Present {
+    state: Snapshot,
+    now: Timestamp,
+}
+
+impl Present {
+    /// Visits each day's part of the running attempts of these elements, unless history has since seen them end.
+    fn running(
+        &self,
+        history: HistoryReader,
+        (job, indexes): (&Job, RangeInclusive<u32>),
+        period: &Period,
+        mut each: impl FnMut(&AttemptInfo, DayUse),
+    ) -> anyhow::Result<()> {
+        let now = self.now;
+        for (id, attempt) in job
+            .attempts()
+            .filter(|(id, attempt)| indexes.contains(&id.index) && !attempt.is_prefetched())
+        {
+            if history.has_attempt(id)? {
+                continue;
             }
-            None if is_full => break,
-            None => {
-                // The name is cut short, since a label needs no more and all the rows must fit one
-                // frame.
-                let name = live.state.job(job).map(|job| job.spec.name().iter().take(64).copied());
-                let name = Vec::from_iter(name.into_iter().flatten()).into();
-                let (host, user) = (held.host.clone(), held.shape.user.clone());
-                rows.push(HostShare { host, job, name, user, cpus, gpus });
-            }
+            let paused = now.since(attempt.since).saturating_sub(attempt.elapsed(now));
+            let attempt = &attempt.billed_info(job.reference(id.index).index, &self.state.hosts);
+            Run { attempt, paused, now }.by_day(period).for_each(|part| each(attempt, part));
         }
+        Ok(())
     }
-    rows
 }
 
 impl Context<'_> {
     pub(super) fn usage(&self, query: &UsageQuery) -> Result<Reply, Fault> {
-        let from = query.from.unwrap_or(JobId(0).into());
-        let (in_memory, now) = {
+        let present = {
             let live = self.shared.live.read();
-            (live.state.jobs().table().by_id().clone(), live.now(Clock::read()))
+            Present { state: live.state.snapshot(), now: live.now(Clock::read()) }
         };
-        self.shared.read_history(|history| {
-            // Each source gives one job more than a page, which is where the next page starts.
-            let limit = PAGE_ROWS as usize + 1;
-            let archived =
-                history.jobs_ended_since(query.since, query.from.map(|it| it.job), limit)?;
-            let live = in_memory.range(from.job..).map(|(_, job)| job.clone()).take(limit);
-            let jobs: BTreeMap<JobId, Arc<Job>> =
-                archived.into_iter().chain(live).map(|job| (job.id, job)).collect();
-
-            let (mut sums, mut seen) = (BTreeMap::<UsageKey, UsageTotals>::new(), 0);
-            let mut next = jobs.keys().nth(limit - 1).map(|&id| JobRef::from(id));
-            for job in jobs.values().take(limit - 1).filter(|job| job.progress().is_some()) {
-                let first = from.index.filter(|_| job.id == from.job).unwrap_or(0);
-                let room = PAGE_ATTEMPTS.saturating_sub(seen);
-                let end = history.element_after(job.id, first, room)?;
-                let elements = first..=end.map_or(u32::MAX, |end| end - 1);
-                let running = job.attempts().filter(|(id, attempt)| {
-                    elements.contains(&id.index) && !attempt.is_prefetched()
-                });
-                let ended =
-                    history.attempts_in(job.id, elements.clone())?.into_iter().flat_map(unpack);
-                // History may have moved on since the job was read, so its attempts replace the
-                // running ones.
-                let attempts: BTreeMap<_, _> = running
-                    .map(|(id, attempt)| {
-                        let paused = now.since(attempt.since).saturating_sub(attempt.elapsed(now));
-                        (attempt.info(job.reference(id.index).index), paused)
-                    })
-                    .chain(ended.map(|attempt| (attempt, Duration::ZERO)))
-                    .map(|(attempt, paused)| ((attempt.index, attempt.number), (attempt, paused)))
-                    .collect();
-                seen += attempts.len();
-                let sum = sums.entry(self.usage_key(job)).or_default();
-                for (attempt, paused) in attempts.values() {
-                    *sum += spent(job, attempt, *paused, query, now);
+        self.shared.history.bill_old_attempts(&present.state.jobs).map_err(internal)?;
+        let (period, reader) = (query.since..query.until, self.actor()?);
+        let accounts = present
+            .state
+            .cluster
+            .conf()
+            .accounts
+            .iter()
+            .map(|account| account.name.as_bytes())
+            .collect();
+        let mut page = Page {
+            query,
+            period,
+            reader,
+            accounts,
+            trimmed_until: BTreeMap::new(),
+            sums: BTreeMap::new(),
+        };
+        let (next_day, next) = self.shared.read_history(|history| {
+            history.consistently(|| {
+                page.trimmed_until = history.trimmed_until()?;
+                match query.from {
+                    None => page.add_days(history, &present),
+                    Some(from) => Ok((None, page.add_attempts(history, &present, from)?)),
                 }
-                if let Some(end) = end {
-                    next = Some(JobRef::element(job.id, end));
-                    break;
-                }
-                if seen >= PAGE_ATTEMPTS {
-                    next = Some(JobId(job.id.0 + 1).into());
-                    break;
-                }
-            }
-            Ok(Reply::Usage {
-                rows: sums.into_iter().filter(|(_, it)| it.attempts > 0).collect(),
-                next,
             })
-        })
-    }
-
-    fn usage_key(&self, job: &Job) -> UsageKey {
-        let is_own = self.actor().is_ok_and(|actor| actor.may_manage(job));
-        let account = job.spec.options.account().filter(|_| is_own).cloned();
-        UsageKey { user: job.user.to_string(), queue: job.queue().into(), account }
+        })?;
+        let rows = page.sums.into_iter().filter(|(_, totals)| *totals != UsageTotals::default());
+        Ok(Reply::Usage { rows: rows.collect(), next, next_day })
     }
 }
 
-/// The part of what ran for `run_time`, between `start` and `end`, that falls into the period.
-fn seconds_within(period: &UsageQuery, start: Timestamp, end: Timestamp, ran: Duration) -> f64 {
-    let overlap = end.min(period.until).since(start.max(period.since));
-    match end.since(start) {
-        Duration::ZERO => ran.as_secs_f64(),
-        whole => ran.as_secs_f64() * overlap.div_duration_f64(whole),
+impl Page<'_> {
+    fn covers(&self, day: u32) -> bool {
+        self.period.start <= Timestamp::start_of_day(day)
+            && Timestamp::start_of_day(day + 1) <= self.period.end
     }
-}
 
-/// Time for which an attempt was suspended never counts. A run time that a worker has measured leaves
-/// it out, and for a live attempt it is `paused`.
-fn spent(
-    job: &Job,
-    attempt: &AttemptInfo,
-    paused: Duration,
-    period: &UsageQuery,
-    now: Timestamp,
-) -> UsageTotals {
-    let (start, outcome) = (attempt.started_at, attempt.outcome.as_ref());
-    let end = outcome.map_or(now, |outcome| outcome.ended_at);
-    if end < period.since || start >= period.until {
-        return UsageTotals::default();
+    fn is_from_ledger(&self, day: u32, user: &str) -> bool {
+        let first_needed = Timestamp::start_of_day(day).max(self.period.start);
+        let has_gaps = || self.trimmed_until.get(user).is_some_and(|&until| until >= first_needed);
+        !self.query.by_job && (self.covers(day) || has_gaps())
     }
-    // Nothing is measured of an attempt that was lost, which held its resources all the same.
-    let measured = outcome.filter(|outcome| !outcome.run_time.is_zero());
-    let ran = measured.map_or(end.since(start).saturating_sub(paused), |outcome| outcome.run_time);
-    let seconds = seconds_within(period, start, end, ran);
-    let asked = || job.shape(job.variant_of(attempt.index.unwrap_or(0))).request.per_task.gpus;
 
-    let gpus = |ids: &[String], sized: Option<Gpus>, tasks: u32| match sized.unwrap_or_else(asked) {
-        share @ Gpus(1..Gpus::DEVICE) => share.as_f64() * f64::from(tasks),
-        _ => ids.len() as f64,
-    };
-
-    let mut spent = UsageTotals { attempts: 1, ..UsageTotals::default() };
-    if attempt.members.is_empty() {
-        spent.cpus = f64::from(attempt.cpus) * seconds;
-        spent.gpus = gpus(&attempt.gpus, attempt.gpu_share, 1) * seconds;
-    }
-    for member in &attempt.members {
-        let start = member.started_at;
-        let ran = member.run_time.unwrap_or(end.since(start).saturating_sub(paused));
-        let seconds = seconds_within(period, start, start + ran, ran);
-        spent.cpus += f64::from(member.cpus) * seconds;
-        spent.gpus += gpus(&member.gpus, member.gpu_share, member.slots) * seconds;
-    }
-    if let Some(outcome) = measured {
-        spent.cpus_measured = spent.cpus;
-        spent.cpus_used = outcome.cpu_time.as_secs_f64() * seconds / ran.as_secs_f64();
-        if let Some(used) = &outcome.gpu_use {
-            let within = seconds / ran.as_secs_f64();
-            spent.gpus_measured = used.measured.as_secs_f64() * within;
-            spent.gpus_busy = used.busy.as_secs_f64() * within;
-            spent.gpu_joules = used.joules() * within;
+    /// The highest id of a job with an ended attempt that this answer needs.
+    fn last_job_needed(&self, history: HistoryReader) -> anyhow::Result<Option<JobId>> {
+        if self.query.by_job {
+            return Ok(Some(JobId(u64::MAX)));
         }
-        if let Some(mem) = attempt.mem.filter(|_| attempt.members.is_empty()) {
-            spent.mem_measured = mem.0 as f64 * seconds;
-            spent.mem_used = outcome.peak_mem.0 as f64 * seconds;
+        let edges =
+            [self.period.start, self.period.end - Duration::from_micros(1)].map(Timestamp::day);
+        let mut last = None;
+        for day in edges.into_iter().filter(|&day| !self.covers(day)) {
+            last = last.max(history.last_job_on(day)?);
         }
+        Ok(last)
     }
-    spent
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+    fn add(
+        &mut self,
+        (user, queue, account): (&str, &str, Option<&BString>),
+        job: Option<JobId>,
+        day: u32,
+        totals: UsageTotals,
+    ) {
+        let is_visible = |name: &&BString| {
+            self.reader.admin || self.reader.user == user || self.accounts.contains(name.as_slice())
+        };
+        let key = UsageKey {
+            user: user.into(),
+            queue: queue.into(),
+            account: account.filter(|name| !name.is_empty()).filter(is_visible).cloned(),
+            job: job.filter(|_| self.query.by_job),
+            day: self.query.by_day.then_some(day),
+        };
+        *self.sums.entry(key).or_default() += totals;
+    }
 
-    #[test]
-    fn a_run_counts_for_its_share_of_the_period() {
-        let at = |seconds: u64| Timestamp(seconds * 1_000_000);
-        let period = UsageQuery { since: at(100), until: at(200), from: None };
-        let within =
-            |start, end, ran| seconds_within(&period, at(start), at(end), Duration::from_secs(ran));
-        assert_eq!(within(120, 130, 10), 10.0);
-        assert_eq!(within(50, 150, 100), 50.0);
-        assert_eq!(within(0, 400, 200), 50.0, "it was suspended for half of the time");
-        assert_eq!(within(0, 50, 50), 0.0);
+    fn add_use(&mut self, job: &Job, attempt: &AttemptInfo, DayUse { day, totals, .. }: DayUse) {
+        self.add((&job.user, &attempt.queue, attempt.account.as_ref()), Some(job.id), day, totals);
+    }
+
+    /// Returns the day at which the next page starts, or else the element.
+    fn add_days(
+        &mut self,
+        history: HistoryReader,
+        present: &Present,
+    ) -> anyhow::Result<(Option<u32>, Option<JobRef>)> {
+        let period = self.period.clone();
+        let first = self.query.from_day.max(period.start.day());
+        let (mut seen, mut today, mut next_day) = (0, first, None);
+        history.ledger((first, period.end.day()), |key, entry| {
+            if std::mem::replace(&mut today, key.day) != key.day && seen >= PAGE_RECORDS {
+                next_day = Some(key.day);
+                return ControlFlow::Break(());
+            }
+            seen += 1;
+            if self.is_from_ledger(key.day, &key.user) {
+                self.add(
+                    (&key.user, &key.queue, Some(&key.account)),
+                    None,
+                    key.day,
+                    entry.within(key.day, &period),
+                );
+            }
+            ControlFlow::Continue(())
+        })?;
+        let mut needs_attempts = self.last_job_needed(history)?.is_some();
+        for job in present.state.jobs.by_id().values() {
+            present.running(history, (job, 0..=u32::MAX), &period, |attempt, part| {
+                if !self.is_from_ledger(part.day, &job.user) {
+                    needs_attempts = true;
+                } else if (first..next_day.unwrap_or(u32::MAX)).contains(&part.day) {
+                    self.add_use(job, attempt, part);
+                }
+            })?;
+        }
+        Ok((next_day, (next_day.is_none() && needs_attempts).then_some(JobId(0).into())))
+    }
+
+    /// Returns the element at which the next page starts.
+    fn add_attempts(
+        &mut self,
+        history: HistoryReader,
+        present: &Present,
+        from: JobRef,
+    ) -> anyhow::Result<Option<JobRef>> {
+        let (period, last_needed) = (self.period.clone(), self.last_job_needed(history)?);
+        // Each source gives one job more than a page, which is where the next page starts.
+        let limit = PAGE_ROWS as usize + 1;
+        let archived =
+            history.jobs_ended_since(period.start, Some(from.job).filter(|id| id.0 > 0), limit)?;
+        let archived = archived.into_iter().filter(|job| Some(job.id) <= last_needed);
+        let in_memory = present
+            .state
+            .jobs
+            .by_id()
+            .range(from.job..)
+            .map(|(_, job)| job)
+            .filter(|job| job.progress().is_some());
+        let jobs: BTreeMap<JobId, Arc<Job>> =
+            archived.chain(in_memory.take(limit).cloned()).map(|job| (job.id, job)).collect();
+
+        let mut seen = 0;
+        for job in jobs.values().take(limit - 1) {
+            let first = from.index.filter(|_| job.id == from.job).unwrap_or(0);
+            let end = history.element_after(job.id, first, PAGE_RECORDS.saturating_sub(seen))?;
+            let last = end.map_or(u32::MAX, |end| end - 1);
+            let mut add = |attempt: &AttemptInfo, part: DayUse| {
+                if !self.is_from_ledger(part.day, &job.user) {
+                    self.add_use(job, attempt, part);
+                }
+            };
+            for mut row in history.attempts_in(job.id, first..=last)? {
+                billing::complete(&mut row, job);
+                billing::row_by_day(&row, &period, |part| add(&row, part));
+                seen += 1;
+            }
+            present.running(history, (job, first..=last), &period, add)?;
+            if let Some(end) = end {
+                return Ok(Some(JobRef::element(job.id, end)));
+            }
+            if seen >= PAGE_RECORDS {
+                return Ok(Some(JobId(job.id.0 + 1).into()));
+            }
+        }
+        Ok(jobs.keys().nth(limit - 1).map(|&id| id.into()))
     }
 }

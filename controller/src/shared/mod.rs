@@ -5,6 +5,7 @@ mod apiservers;
 mod external_scheduler;
 mod parked;
 mod submission;
+mod unix_groups;
 mod workers;
 
 use std::path::PathBuf;
@@ -22,6 +23,7 @@ use xce_protocol::net::AccessFile;
 pub use apiservers::Apiservers;
 pub use external_scheduler::ExternalScheduler;
 pub use parked::{Parked, Trigger};
+pub use unix_groups::UnixGroups;
 pub use workers::Workers;
 
 use crate::authority::Authority;
@@ -63,6 +65,7 @@ pub struct Shared {
     pub reloader: Reloader,
     pub parked: Parked,
     pub workers: Workers,
+    pub unix_groups: UnixGroups,
     pub external: ExternalScheduler,
     pub apiservers: Apiservers,
     pub quotas: UserQuotas,

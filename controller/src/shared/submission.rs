@@ -11,13 +11,13 @@ use xce_protocol::message::JobSub;
 
 use super::Shared;
 use crate::commit::{Probe, Proposal};
-use crate::state::{Command, Digest, EvictedJob, FromHistory, Job, SubmitCommand};
+use crate::state::{Affiliation, Command, Digest, EvictedJob, FromHistory, Job, SubmitCommand};
 
 impl Shared {
     /// Turns a submission that has been checked into a proposal.
     pub fn prepare_submission(
         &self,
-        user: &str,
+        (user, affiliation): (&str, Affiliation),
         JobSub { key, environment, jobs, dry_run }: JobSub,
         unamended: BTreeMap<u32, Digest>,
     ) -> Result<Proposal, Fault> {
@@ -34,6 +34,7 @@ impl Shared {
             from_history,
             placements: Vec::new(),
             unamended,
+            affiliation,
         };
         Ok(match dry_run || starts_now {
             true => Proposal::Probe(Probe { submit, dry_run }),

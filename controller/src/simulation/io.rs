@@ -71,6 +71,7 @@ impl SimulatedIo {
             }
             Request::JobSub(JobSub { key, environment, jobs, .. }) => {
                 Command::Submit(SubmitCommand {
+                    affiliation: Default::default(),
                     user,
                     key,
                     environment_id: Digest::of(&environment),
@@ -87,6 +88,7 @@ impl SimulatedIo {
                 let from_history = look_up_evicted(jobs.iter().map(|target| target.job).collect());
                 let (actor, key) = (Actor { user, admin: true }, Some(key));
                 Command::Control(ControlCommand {
+                    affiliation: Default::default(),
                     reviews: Default::default(),
                     actor,
                     key,

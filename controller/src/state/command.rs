@@ -123,6 +123,15 @@ pub struct SubmitCommand {
     pub placements: Vec<ElementPlacement>,
     /// The digests that jobs with a `--key` had before the submit hook changed them, by position.
     pub unamended: BTreeMap<u32, Digest>,
+    pub affiliation: Affiliation,
+}
+
+/// What decides, besides the settings, which accounts a user may charge. It is looked up only if there are any.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Affiliation {
+    pub is_admin: bool,
+    /// Those of the user's Unix groups that are members of accounts.
+    pub unix_groups: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -136,6 +145,7 @@ pub struct ControlCommand {
     pub from_history: FromHistory,
     /// What the submit hook has made of an update, for each job that it names.
     pub reviews: BTreeMap<JobRef, HookReview>,
+    pub affiliation: Affiliation,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -182,6 +192,10 @@ pub enum Dispatch {
     Offload {
         attempt: AttemptId,
         room: Size,
+    },
+    Reclaim {
+        attempt: AttemptId,
+        claim: xce_model::scheduler_interface::Claim,
     },
 }
 

@@ -30,7 +30,7 @@ pub struct Effects {
 #[allow(clippy::large_enum_variant, reason = "the largest is also the commonest")]
 pub enum Archived {
     Event(Event),
-    Attempt(AttemptId, AttemptInfo),
+    Attempt { id: AttemptId, user: Arc<String>, attempt: AttemptInfo },
     Job(Arc<Job>, Arc<Environment>),
 }
 

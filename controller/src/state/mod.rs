@@ -21,16 +21,16 @@ pub use cluster::{
     QueueSwitches, RaftMembers, Rule, Trust, TrustChange, WorkerGroup,
 };
 pub use command::{
-    Actor, Audited, Command, ControlCommand, Dispatch, ElementPlacement, HookReview, LogRecord,
-    StartStep, SubmitCommand,
+    Actor, Affiliation, Audited, Command, ControlCommand, Dispatch, ElementPlacement, HookReview,
+    LogRecord, StartStep, SubmitCommand,
 };
 pub use digest::Digest;
 pub use effects::{Archived, Effects};
 pub use hosts::{HostConnection, HostRecord, Presence};
 pub use jobs::{
     Attempt, Conclusion, ElementNotes, ElementResults, EvictedJob, FIRST_MEMBER, FromHistory, Gang,
-    Intent, Interner, Job, JobProgress, JobVariant, Member, MemberPhase, Pause, Shortfall, Status,
-    StepAllocation, StepProspect, UnmetDependency, lookup,
+    Intent, Interner, Job, JobProgress, JobTable, JobVariant, Member, MemberPhase, Pause,
+    Shortfall, Status, StepAllocation, StepProspect, UnmetDependency, lookup,
 };
 pub use machine::{CALL_BLOCK, Preview, State, request_digest};
 pub use snapshot::Snapshot;

@@ -44,13 +44,15 @@ impl Snapshot {
     pub fn all_changes(&self) -> impl Iterator<Item = Change> {
         let live = self.jobs.by_id().values().filter(|job| job.ended_at.is_none());
         let demands = live.flat_map(|job| {
-            job.variant_numbers().filter_map(|variant| self.accounts.demand(job, variant))
+            job.demand_ids().filter_map(|id| self.accounts.demand(job, id.variant))
         });
         self.changes_but_demands().into_iter().chain(demands.map(Change::Demand))
     }
 
     pub(super) fn changes_but_demands(&self) -> Vec<Change> {
         let mut changes = Vec::from(self.cluster.changes());
+        let spent = self.accounts.spent(&self.cluster.conf().accounts, self.now);
+        changes.extend((!spent.is_empty()).then_some(Change::Spent(spent)));
         for (name, host) in self.hosts.by_name() {
             changes.extend([host.as_change(name), host.prefetch_change(name, &self.jobs)]);
         }

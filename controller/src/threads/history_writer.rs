@@ -89,7 +89,10 @@ impl HistoryWriter<'_> {
         }
         let machine = Clock::read();
         let (limits, now) = (live.state.conf().history, live.now(machine));
+        let jobs = live.state.jobs().table().clone();
         drop(live);
+        self.shared.history.bill_old_attempts(&jobs)?;
+        drop(jobs);
         let now = self.retention_clock.read(&self.shared.history, now, machine.uptime)?;
         self.shared.history.trim(limits, now)
     }

@@ -132,7 +132,8 @@ impl Session {
     fn schedule(&mut self, role: &mut SchedulerRole) -> Result<Option<Duration>> {
         let mut decisions = self.scheduler.pass(Timestamp::now());
         if decisions.is_empty() {
-            return Ok(self.reasons.publish(&self.scheduler, role));
+            let wakeup = self.scheduler.wakeup().map(|time| time.since(Timestamp::now()));
+            return Ok(self.reasons.publish(&self.scheduler, role).into_iter().chain(wakeup).min());
         }
         for decision in &mut decisions {
             if let Decision::Prefetch { count, .. } = decision {

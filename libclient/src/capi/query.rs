@@ -144,7 +144,7 @@ pub unsafe extern "C" fn xce_why(
     })
 }
 
-/// Describes the "hosts", "gpus", "queues", "resources", "reservations" or "cluster".
+/// Describes the "hosts", "gpus", "accounts", "queues", "resources", "reservations" or "cluster".
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn xce_describe(
     client: Option<&xce_client>,
@@ -158,12 +158,13 @@ pub unsafe extern "C" fn xce_describe(
         let description = match subject.string()?.as_str() {
             "hosts" => xce_json::of(&client.hosts()?),
             "gpus" => xce_json::of(&client.gpus()?),
+            "accounts" => xce_json::of(&client.accounts().wait()?),
             "queues" => xce_json::of(&client.queues().wait()?),
             "resources" => xce_json::of(&client.resources().wait()?),
             "reservations" => xce_json::of(&client.reservations().wait()?),
             "cluster" => xce_json::of(&client.cluster().wait()?),
             other => Err(invalid!(
-                "cannot describe {other:?}; write hosts, gpus, queues, resources, reservations or cluster"
+                "cannot describe {other:?}; write hosts, gpus, accounts, queues, resources, reservations or cluster"
             ))?,
         };
         out.give(Some(description));

@@ -2,7 +2,8 @@
 
 use std::borrow::Cow;
 
-use super::{Allocations, Host, HostId};
+use super::{Allocations, Holder, Host, HostId};
+use crate::account::Holding;
 use crate::cluster::Reservation;
 use crate::resources::{Grant, Resource, ResourceRequest, Used};
 
@@ -16,8 +17,8 @@ pub enum AdmissionRefusal {
     HostNotOpen,
     #[error("the job's queue is inactive")]
     QueueInactive,
-    #[error("a running limit of the job's queue is reached")]
-    RunningLimit,
+    #[error("the job would exceed a limit")]
+    Limit(Holder),
     #[error("the host is not one that the job may use")]
     Mismatch,
     #[error("the host is reserved before the job would end")]
@@ -41,15 +42,29 @@ fn require(holds: bool, otherwise: AdmissionRefusal) -> Result<(), AdmissionRefu
 }
 
 impl Allocations {
-    /// Whether the queue's running limits allow one more element. An element counts once, however
-    /// many members it has.
-    pub fn check_running_limit(&self, shape: &Shape) -> Result<(), AdmissionRefusal> {
-        require(self.reached_limit(shape).is_none(), AdmissionRefusal::RunningLimit)
-    }
-
     /// The grant of a new member of `whole` with this many tasks, if all the hard rules allow it on
     /// the host now. Without `gpu_ids`, its GPUs are chosen here.
     pub fn admit(
+        &self,
+        shape: &Shape,
+        whole: AttemptId,
+        (id, tasks): (HostId, u32),
+        gpu_ids: Option<&[String]>,
+        now: Timestamp,
+    ) -> Result<Grant, AdmissionRefusal> {
+        let grant = self.find_grant(shape, whole, (id, tasks), gpu_ids, now)?;
+        if !self.has_limits() {
+            return Ok(grant);
+        }
+        let mut more = Holding::of_member(shape, &grant, &self.hosts[id].offer);
+        if self.members_of(whole) == 0 {
+            more += &Holding::of_job(shape);
+        }
+        self.breach(shape, &more, now)
+            .map_or(Ok(grant), |breach| Err(AdmissionRefusal::Limit(breach.holder)))
+    }
+
+    fn find_grant(
         &self,
         shape: &Shape,
         whole: AttemptId,
@@ -89,7 +104,7 @@ impl Allocations {
         now: Timestamp,
     ) -> Result<Grant, AdmissionRefusal> {
         require(shape.layout.is_none(), AdmissionRefusal::Parallel)?;
-        self.check_running_limit(shape)?;
+
         let unstarted = AttemptId { job: JobId(0), index: 0, number: 0, member: 0 };
         self.admit(shape, unstarted, (id, 1), None, now)
     }
@@ -163,7 +178,7 @@ impl Allocations {
 
     /// Whether elements may wait on the host to take over each other's slots. Nothing checks such
     /// a takeover when it happens, so it is allowed only where no check could fail.
-    pub fn allows_prefetch(&self, shape: &Shape, host: &Host) -> bool {
+    pub fn allows_prefetch(&self, shape: &Shape, host: &Host, now: Timestamp) -> bool {
         let request = &shape.request;
         let needs_only_cpus_and_memory = request.per_task.disk.0 == 0
             && request.gpu_share().0 == 0
@@ -174,7 +189,7 @@ impl Allocations {
             && shape.layout.is_none()
             && host.takes_work()
             && self.is_active(&shape.queue)
-            && self.limit(shape).is_none()
+            && (!self.has_limits() || self.limits_allow_takeover(shape, now))
             && !self.reservations.iter().any(reserved)
             && (shape.time_limit.is_none() || host.offer.leaves_at.is_none())
             && host.allocations.values().all(|other| !other.activity.is_preempted())

@@ -5,9 +5,13 @@
 //! means. Policy belongs in the scheduler.
 
 mod admission;
+mod budgets;
+mod guarantees;
+mod holdings;
 mod host;
+mod limits;
 mod matching;
-mod running;
+
 mod shared;
 mod trial;
 
@@ -15,17 +19,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use admission::AdmissionRefusal;
+pub use guarantees::Losses;
+pub use holdings::{Holder, Sign};
 pub use host::{Host, HostId};
+pub use limits::Breach;
 pub use matching::Mismatch;
-pub use running::{Limit, Scope};
 pub use shared::{PoolId, PoolUse};
 pub use trial::{Allocator, Trial};
 
-use crate::AttemptId;
+use crate::account::{AccountId, AccountTree, Holding, Measure, Spent};
 use crate::cluster::{ClusterConf, Preempt, Reservation};
 use crate::host::HostState;
 use crate::scheduler_interface::{Activity, Allocation, Change};
 use crate::shape::Shape;
+use crate::{AttemptId, Timestamp};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Allocations {
@@ -40,7 +47,15 @@ pub struct Allocations {
     pub shared_used: Vec<u64>,
     /// The members of each parallel job that hold its per-job resources from a pool together.
     pool_holders: BTreeMap<(AttemptId, PoolId), BTreeSet<u32>>,
-    running: running::Running,
+    pub accounts: AccountTree,
+    holdings: holdings::Holdings,
+    /// What the hosts have that are not gone, and those of them that are open.
+    installed: Holding,
+    open: Holding,
+    guaranteed_measures: BTreeSet<Measure>,
+    deepest_accounts_first: Vec<AccountId>,
+    /// By the name of each account that has a budget.
+    spent: BTreeMap<String, Spent>,
 }
 
 impl Allocations {
@@ -48,19 +63,42 @@ impl Allocations {
         match change {
             Change::Conf(conf) => {
                 self.conf = conf.clone();
+                self.accounts = AccountTree::new(&conf.accounts);
+                let has_budget = |name: &String| {
+                    self.accounts
+                        .id(name.as_str().into())
+                        .is_some_and(|id| conf.accounts[id].budget.is_some())
+                };
+                self.spent.retain(|name, _| has_budget(name));
+                self.index_guarantees();
                 self.recount_pools();
+                self.recount_holdings();
+            }
+            Change::Spent(all) => {
+                let mut has_new_period = false;
+                for spent in all {
+                    let old = self.spent.insert(spent.account.clone(), spent.clone());
+                    has_new_period |= old.is_none_or(|old| old.since != spent.since);
+                }
+                if has_new_period {
+                    self.recount_holdings();
+                }
             }
             Change::InactiveQueues(names) => self.inactive_queues.clone_from(names),
             Change::Reservations(all) => self.reservations.clone_from(all),
             Change::Host { name, offer, state, connected } => {
                 let id = self.id(name).unwrap_or_else(|| self.add_host(name));
                 self.removed.remove(&id);
+                self.count_host(id, Sign::Minus);
                 let host = &mut self.hosts[id];
                 (host.offer, host.state, host.connected) = (offer.clone(), *state, *connected);
+                self.count_host(id, Sign::Plus);
             }
             Change::HostRemoved(name) => {
                 if let Some(id) = self.id(name) {
+                    self.count_host(id, Sign::Minus);
                     (self.hosts[id].state, self.hosts[id].connected) = (HostState::Gone, false);
+                    self.count_host(id, Sign::Plus);
                     self.removed.insert(id);
                 }
             }
@@ -94,6 +132,14 @@ impl Allocations {
         self.id(name).map(|id| &self.hosts[id])
     }
 
+    /// Every allocation, with its host.
+    pub fn all(&self) -> impl Iterator<Item = (HostId, &Allocation)> {
+        self.hosts
+            .iter()
+            .enumerate()
+            .flat_map(|(id, host)| host.allocations.values().map(move |it| (id, it)))
+    }
+
     fn add_host(&mut self, name: &str) -> HostId {
         let host = Host::idle(name.into(), Arc::default());
         let is_unused = |id: &HostId| {
@@ -123,12 +169,23 @@ impl Allocations {
         (self.queue_priority(shape), shape.priority)
     }
 
-    /// A parallel job never lends its CPUs, as it would need them back on all hosts at once.
+    /// When the first budget's period ends.
+    pub fn next_renewal(&self) -> Option<Timestamp> {
+        self.spent.values().map(|spent| spent.until).min()
+    }
+
+    /// When the allocation will have had the least run time that its queue promises, if it promises one.
+    pub fn preemptible_from(&self, allocation: &Allocation) -> Option<Timestamp> {
+        Some(allocation.since + self.conf.queue(&allocation.shape.queue)?.preempt_after?.0)
+    }
+
+    /// Whether the shape's queue outranks the other's, which can make way in that manner. A parallel job never lends
+    /// its CPUs, as it would need them back on all hosts at once.
     pub fn may_preempt(&self, shape: &Shape, how: Preempt, other: &Allocation) -> bool {
         let able = match how {
             Preempt::Suspend => other.activity == Activity::Running && !other.attempt.is_member(),
             Preempt::Requeue => {
-                other.shape.requeueable
+                other.shape.may_be_ended()
                     && matches!(other.activity, Activity::Running | Activity::Suspended)
             }
         };
@@ -138,22 +195,13 @@ impl Allocations {
     pub fn is_active(&self, queue: &str) -> bool {
         !self.inactive_queues.iter().any(|inactive| inactive == queue)
     }
-
-    /// The running limit that leaves the shape the least room.
-    pub fn limit(&self, shape: &Shape) -> Option<Limit<'_>> {
-        self.running.tightest(&self.conf, shape)
-    }
-
-    pub fn reached_limit(&self, shape: &Shape) -> Option<Limit<'_>> {
-        self.limit(shape).filter(|limit| limit.room() == 0)
-    }
 }
 
 impl Allocator for Allocations {
     fn allocate(&mut self, id: HostId, allocation: Allocation) -> Option<Allocation> {
         let replaced = self.release(id, allocation.attempt);
         self.add_to_pools(&allocation);
-        self.running.count(&allocation, 1);
+        self.count(id, &allocation, Sign::Plus);
         let host = &mut self.hosts[id];
         host.used.add_allocation(&allocation);
         host.allocations.insert(allocation.attempt, allocation);
@@ -165,7 +213,7 @@ impl Allocator for Allocations {
         let allocation = host.allocations.remove(&attempt)?;
         host.used.remove_allocation(&allocation);
         self.remove_from_pools(&allocation);
-        self.running.count(&allocation, -1);
+        self.count(id, &allocation, Sign::Minus);
         Some(allocation)
     }
 }

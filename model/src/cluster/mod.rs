@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::account::{AccountConf, Amounts, Weights};
 use crate::provision::ProvisionerConf;
 use crate::text::check_name;
 use crate::units::{Gpus, Size, Span};
@@ -36,6 +37,9 @@ pub struct ClusterConf {
     pub hooks: HooksConf,
     /// The labels by which hosts are grouped, from the widest level to the narrowest.
     pub topology: Vec<String>,
+    pub accounts: Vec<AccountConf>,
+    /// The most that one user may hold in all queues and accounts together.
+    pub max_per_user: Amounts,
 }
 
 /// The shell commands that the leader runs.
@@ -190,10 +194,20 @@ pub struct QueueConf {
     pub post_exec: Option<String>,
     /// A job whose GPUs are idle for half of this time is warned, and after all of it is ended.
     pub gpu_idle_timeout: Option<Span>,
+    /// The most that the queue's jobs may hold together, and those of one user.
+    pub max: Amounts,
+    pub max_per_user: Amounts,
+    pub min_gpus: Option<Gpus>,
+    /// The most that a preempted job of this queue gets between the notice and its end.
+    pub preempt_grace: Option<Span>,
+    /// How long a job of this queue runs before it can be preempted.
+    pub preempt_after: Option<Span>,
 }
 
 impl QueueConf {
     pub const DEFAULT_NAME: &str = "normal";
+    /// The grace of a job that must give back what it has borrowed, if its queue sets none.
+    pub const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 
     pub fn named(name: &str) -> Self {
         Self { name: name.into(), ..Self::default() }
@@ -252,11 +266,17 @@ pub struct FairShareConf {
     pub half_life: Span,
     /// Weights of users and `@groups`. The default is 1.
     pub shares: BTreeMap<String, u32>,
+    /// Without weights, a job counts for its largest fraction of any of the cluster's resources.
+    pub weights: Weights,
 }
 
 impl Default for FairShareConf {
     fn default() -> Self {
-        Self { half_life: Span(Duration::from_secs(7 * 86_400)), shares: BTreeMap::new() }
+        Self {
+            half_life: Span(Duration::from_secs(7 * 86_400)),
+            shares: BTreeMap::new(),
+            weights: Weights::default(),
+        }
     }
 }
 

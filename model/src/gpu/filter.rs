@@ -52,7 +52,7 @@ fn words(text: &str) -> impl Iterator<Item = &str> + Clone {
 
 /// Whether each word of the pattern is a word of the model, or several in a row. A part of a word
 /// is not enough, or `a10` would get an A100, and `l4` an L40.
-fn names_model(pattern: &str, model: &str) -> bool {
+pub fn names_model(pattern: &str, model: &str) -> bool {
     let is_in_model =
         |wanted| (0..words(model).count()).any(|start| spells(words(model).skip(start), wanted));
     words(pattern).all(is_in_model)

@@ -6,7 +6,7 @@ mod usage;
 
 use serde::{Deserialize, Serialize};
 
-pub use filter::GpuFilter;
+pub use filter::{GpuFilter, names_model};
 pub(crate) use links::best_linked;
 pub use usage::{GpuOffence, GpuReading, GpuUse};
 

@@ -198,8 +198,13 @@ pub struct AttemptInfo {
     pub reason: Option<Reason>,
     /// The members of a parallel job, in the order in which they joined.
     pub members: Vec<MemberInfo>,
-    /// What each task had of a GPU, if `--gpu-mem` decided that.
+    /// What each task had of a GPU, if that was less than all of it.
     pub gpu_share: Option<Gpus>,
+    /// The queue and the account that the attempt is charged to. The queue is empty in the rows of format 1.
+    pub queue: String,
+    pub account: Option<BString>,
+    /// The GPUs of each host that an exclusive attempt kept others from.
+    pub blocked_gpus: Vec<(String, u32)>,
 }
 
 /// What `xcectl why` shows, and the answer to a dry run.

@@ -30,8 +30,8 @@ pub use info::{
 pub use layout::{Extent, Layout, Placements, Portion};
 pub use memory::{AutoMem, Peaks};
 pub use options::{
-    Array, Attach, Condition, Dependency, JobOption, Mutability, Options, Requirement, Sink,
-    Terminal,
+    Array, Attach, Condition, Dependency, JobOption, Mutability, Options, QueueChoice, Requirement,
+    Sink, Terminal,
 };
 pub use outcome::{Ending, Exit, Outcome, StopCause};
 pub use parse::{OPTIONS, OptionSyntax, parse_option};

@@ -79,6 +79,39 @@ pub enum JobOption {
     GpuMem(Size),
     WholeCores,
     Within(String),
+    RetryOn(Vec<u8>),
+    Preemptible,
+    /// Set by the controller: the queues besides [`Self::Queue`] that take the job, until one starts it.
+    OtherQueues(Vec<QueueChoice>),
+}
+
+/// A queue, and the time and memory that a job has there once the queue's defaults are filled in.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QueueChoice {
+    pub name: String,
+    pub time: Option<Duration>,
+    pub mem: Option<Size>,
+}
+
+impl QueueChoice {
+    pub fn of(options: &Options) -> Self {
+        Self {
+            name: options.queue().unwrap_or_default().into(),
+            time: options.time(),
+            mem: options.mem(),
+        }
+    }
+
+    /// Makes this the job's only queue.
+    pub fn apply(&self, options: &mut Options) {
+        use JobOption::*;
+        options.retain(|option| !matches!(option, Queue(_) | OtherQueues(_) | Time(_) | Mem(_)));
+        options.extend(
+            [Some(Queue(self.name.clone())), self.time.map(Time), self.mem.map(Mem)]
+                .into_iter()
+                .flatten(),
+        );
+    }
 }
 
 /// How far an option can be changed after submission, from least to most.
@@ -180,8 +213,8 @@ impl JobOption {
         match self {
             Name(_) | Comment(_) | Account(_) | Priority(_) | Time(_) | Retries(_)
             | RetryDelay(_) | MemGrowth(_) | Array(_) | MemCeiling(_) => Mutability::Always,
-            Mem(_) | MemPerNode(_) => Mutability::Always,
-            Within(_) | Queue(_) | Type(_) | Begin(_) | NoRequeue | MemAuto(_) => {
+            Mem(_) | MemPerNode(_) | RetryOn(_) => Mutability::Always,
+            Within(_) | Queue(_) | Type(_) | Begin(_) | NoRequeue | Preemptible | MemAuto(_) => {
                 Mutability::WhileWaiting
             }
             _ if self.is_per_element() => Mutability::WhileWaiting,
@@ -302,6 +335,8 @@ impl Options {
         gpu_models: GpuModel -> &[String];
         gpu_mem: GpuMem -> =Size;
         within: Within -> &str;
+        retry_on: RetryOn -> &[u8];
+        other_queues: OtherQueues -> &[QueueChoice];
         mem_auto: MemAuto -> =AutoMem;
         mem_ceiling: MemCeiling -> =Size;
         disk: Disk -> =Size;
@@ -338,6 +373,12 @@ impl Options {
         image: Image -> &BString;
         step: FlowStep -> &FlowStep;
         files: Files -> &Files;
+    }
+
+    /// The queues that the job has named, before and after the controller has accepted it.
+    pub fn queue_names(&self) -> impl Iterator<Item = &str> {
+        let others = self.other_queues().into_iter().flatten().map(|choice| choice.name.as_str());
+        self.queue().into_iter().flat_map(|list| list.split(',')).chain(others)
     }
 
     /// Whether memory is asked for by an amount, for each task or each host.

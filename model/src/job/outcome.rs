@@ -114,12 +114,21 @@ pub enum StopCause {
     JobOver,
     /// One of the attempt's GPUs has failed.
     GpuFailed,
+    /// An account wants back what the attempt has borrowed of its guarantee.
+    Reclaimed,
+    /// The attempt has no time limit, and its account's budget is spent.
+    OverBudget,
 }
 
 impl StopCause {
     /// Whether a job that can checkpoint gets to do so first.
     pub fn allows_checkpoint(self) -> bool {
-        matches!(self, Self::Preempted | Self::Drained | Self::WorkerStopped | Self::Resized)
+        self.is_preemption() || matches!(self, Self::Drained | Self::WorkerStopped)
+    }
+
+    /// Whether the attempt makes way for others.
+    pub fn is_preemption(self) -> bool {
+        matches!(self, Self::Preempted | Self::Resized | Self::Reclaimed | Self::OverBudget)
     }
 }
 

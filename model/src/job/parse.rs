@@ -35,8 +35,8 @@ const fn option(
 pub const OPTIONS: &[OptionSyntax] = &[
     option("name", "NAME", "The job's name [default: the program's]",
         |v| Ok(JobOption::Name(v.into()))),
-    option("queue", "QUEUE", "The queue to wait in [default: the first]",
-        |v| Ok(JobOption::Queue(text(v)?.into()))),
+    option("queue", "QUEUE", "The queue to wait in, or several, of which the first to start the job gets it [default: the first]",
+        |v| Ok(JobOption::Queue(Vec::from_iter(text(v)?.split(',').map(str::trim)).join(",")))),
     option("cpus", "N", "CPUs for each task [default: 1]",
         |v| number(v).map(JobOption::Cpus)),
     option("mem", "SIZE", "Memory for each task, such as 4G; more ends it. auto or auto:MAX sizes it by your earlier jobs of this name", mem),
@@ -97,6 +97,9 @@ pub const OPTIONS: &[OptionSyntax] = &[
         |v| text(v)?.parse().map(JobOption::Begin)),
     option("retries", "N", "Runs again up to N times after a failure",
         |v| number(v).map(JobOption::Retries)),
+    option("retry-on", "CODES", "Only these exit codes use the retries, such as 75,143",
+        |v| text(v)?.split(',').map(|code| number(code.trim().as_bytes())).collect::<Result<_, _>>().map(JobOption::RetryOn)),
+    option("preemptible", "", "Lets a job that cannot be requeued borrow what others are guaranteed, and be ended for it", |_| Ok(JobOption::Preemptible)),
     option("retry-delay", "TIME", "The wait before the first retry, which then doubles [default: 1s]",
         |v| parse_duration(text(v)?).map(JobOption::RetryDelay)),
     option("mem-growth", "F", "After running out of memory, runs again with F times as much",
@@ -191,6 +194,10 @@ impl JobOption {
             Self::GpuModel(models) => ("gpu-model", shown(models.join(","))),
             Self::GpuMem(size) => ("gpu-mem", shown(exact(*size))),
             Self::WholeCores => ("whole-cores", None),
+            Self::Preemptible => ("preemptible", None),
+            Self::RetryOn(codes) => {
+                ("retry-on", shown(Vec::from_iter(codes.iter().map(u8::to_string)).join(",")))
+            }
             Self::Within(level) => ("within", shown(level)),
             Self::Resource(it) => ("resource", shown(format!("{}={}", it.0, it.1))),
             Self::GpusPerNode(count) => ("gpus-per-node", shown(count)),
@@ -234,6 +241,7 @@ impl JobOption {
             Self::Image(image) => ("image", Some(image.clone())),
             Self::Function(function) => ("function", shown(function)),
             Self::MemCeiling(_)
+            | Self::OtherQueues(_)
             | Self::Env(_)
             | Self::Input(_)
             | Self::Attach(_)

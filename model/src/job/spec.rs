@@ -126,6 +126,14 @@ impl JobSpec {
             options.gpus().is_some() && options.gpus_per_node().is_some(),
             "--gpus is for each task and --gpus-per-node for each host; give one of them",
         )?;
+        refuse_if(
+            options.retry_on().is_some() && options.retries().is_none(),
+            "--retry-on needs --retries, the number of further attempts",
+        )?;
+        refuse_if(
+            options.has(JobOption::Now) && options.queue_names().count() > 1,
+            "--now takes one queue",
+        )?;
         let request = || options.resource_request();
         refuse_if(
             options.gpu_filter().is_some() && request().gpu_share().0 == 0,
@@ -196,7 +204,17 @@ impl JobOption {
             | Self::CheckpointDir(pattern) => {
                 plain(pattern, LABEL_BYTES).and_then(|()| paths::check_pattern(pattern))
             }
-            Self::Queue(name) => check_name("queue", name),
+            Self::Queue(list) => {
+                require(
+                    list.split(',').count() <= crate::limits::QUEUES_PER_JOB,
+                    "names more than 8 queues",
+                )?;
+                list.split(',').try_for_each(|name| check_name("queue", name))
+            }
+            Self::RetryOn(codes) => require(
+                (1..=255).contains(&codes.len()) && !codes.contains(&0),
+                "must be exit codes from 1 to 255",
+            ),
             Self::Type(name) => check_name("task type", name),
             Self::Within(level) => check_name("level", level),
             Self::GpuModel(models) => {

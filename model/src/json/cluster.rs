@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::account::AmountsView;
 use super::gpu::GpuView;
 use super::job::CountsView;
 use super::view::{Amount, Bytes, Seconds, Time, ToJson};
@@ -134,6 +135,11 @@ pub struct QueueView<'a> {
     max_running_per_user: Option<u32>,
     max_running_per_group: Option<u32>,
     gpu_idle_timeout: Option<Seconds>,
+    max: AmountsView,
+    max_per_user: AmountsView,
+    min_gpus: Option<Amount>,
+    preempt_grace: Option<Seconds>,
+    preempt_after: Option<Seconds>,
     counts: CountsView,
 }
 
@@ -164,6 +170,11 @@ impl ToJson for QueueInfo {
             max_running_per_user: conf.max_running_per_user,
             max_running_per_group: conf.max_running_per_group,
             gpu_idle_timeout: conf.gpu_idle_timeout.view(),
+            max: conf.max.view(),
+            max_per_user: conf.max_per_user.view(),
+            min_gpus: conf.min_gpus.view(),
+            preempt_grace: conf.preempt_grace.view(),
+            preempt_after: conf.preempt_after.view(),
             counts: self.counts.view(),
         }
     }

@@ -382,6 +382,8 @@ pub struct AttemptView<'a> {
     gpu_peak_mem: Option<Bytes>,
     /// Joules
     gpu_energy: Option<f64>,
+    queue: Option<&'a str>,
+    account: Option<Cow<'a, str>>,
     post_exec: Option<ExitView>,
     members: Vec<MemberView<'a>>,
 }
@@ -410,6 +412,8 @@ impl ToJson for AttemptInfo {
             peak_mem: outcome.map(|outcome| outcome.peak_mem.view()),
             gpu_utilisation: gpu_use.and_then(GpuUse::utilisation),
             gpu_peak_mem: gpu_use.map(|it| it.peak_mem.view()),
+            queue: Some(self.queue.as_str()).filter(|queue| !queue.is_empty()),
+            account: self.account.view(),
             gpu_energy: gpu_use.filter(|it| it.millijoules > 0).map(GpuUse::joules),
             post_exec: outcome.and_then(|outcome| outcome.post_exec.view()),
             members: self.members.view(),

@@ -5,6 +5,7 @@
 //! become U+FFFD. A view's fields are written in the order of their declaration, and its doc
 //! comments appear in the OpenAPI document.
 
+mod account;
 mod cluster;
 mod event;
 mod gpu;

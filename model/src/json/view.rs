@@ -60,7 +60,7 @@ pub struct Seconds(Amount);
 pub struct Amount(Number);
 
 impl Amount {
-    fn new(value: f64) -> Self {
+    pub(super) fn new(value: f64) -> Self {
         let fractional = Number::from_f64(value).filter(|_| value.fract() != 0.0);
         Self(fractional.unwrap_or_else(|| (value as u64).into()))
     }

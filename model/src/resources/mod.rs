@@ -159,6 +159,11 @@ impl ResourceRequest {
         Gpus(self.per_task.gpus.max(self.per_host.gpus).share())
     }
 
+    /// That share, if the request names one that is less than a whole GPU.
+    pub fn fraction_of_gpu(&self) -> Option<Gpus> {
+        Some(self.gpu_share()).filter(|share| (1..Gpus::DEVICE).contains(&share.0))
+    }
+
     pub fn admits_gpu(&self, gpu: &Gpu) -> bool {
         self.gpu_filter.as_ref().is_none_or(|filter| filter.admits(gpu, self.gpu_share()))
     }

@@ -91,10 +91,11 @@ pub enum Reply {
     Apiservers(Vec<String>),
     Metrics(Box<Metrics>),
     HostShare(Vec<HostShare>),
-    /// One page of usage. The same key may come again on a later page, which starts at `next`.
+    /// One page of usage. The same key may come again on a later page, which starts at `next_day` or at `next`.
     Usage {
         rows: Vec<(UsageKey, UsageTotals)>,
         next: Option<JobRef>,
+        next_day: Option<u32>,
     },
     /// A certificate in PEM for the same key with a later expiry, sent unasked under the id 0.
     Renewed(String),
@@ -102,6 +103,7 @@ pub enum Reply {
     LiveUsage(xce_model::metrics::LiveUsage),
     /// The worker may run jobs for this long, counted from when it sent its request.
     Lease(std::time::Duration),
+    Accounts(Vec<xce_model::account::AccountInfo>),
 }
 
 /// How one controller is doing.

@@ -143,6 +143,7 @@ pub enum Query {
         job: JobRef,
         member: Option<u32>,
     },
+    Accounts,
 }
 
 /// Selects the jobs of a listing. A field that is empty or `None` lets every job through.

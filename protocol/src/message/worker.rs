@@ -217,6 +217,8 @@ pub enum Action {
     /// Moves the contents of the attempt's GPUs into this much host memory, and then suspends it.
     /// [`Report::Offloaded`] answers, and `Resume` moves them back.
     Offload(Size),
+    /// Kills whatever is left of the attempt after this long. It comes before a `Stop`.
+    EndWithin(Duration),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,31 +1,38 @@
-//! A shortcut for backfilling. After one job has ended, a thousand shapes may wait and hardly any
+//! A shortcut for backfilling. After one job has ended, thousands of shapes may wait and hardly any
 //! fit the room that it left. A few comparisons rule those out before they are put in order.
 
 use xce_model::Timestamp;
-use xce_model::cluster::QueueConf;
-use xce_model::resources::ResourceRequest;
+use xce_model::allocations::HostId;
+use xce_model::resources::Used;
 use xce_model::units::Gpus;
 
 use super::Pass;
 use super::place::FEW_HOSTS;
 use crate::Scheduler;
-use crate::reservation::{end_if_started, outlasts};
-use crate::shape_classes::ClassId;
-use xce_model::allocations::HostId;
-use xce_model::resources::Used;
+use crate::fair_share::{NodeId, ROOT};
+use crate::shape_classes::{Child, Summary};
 
-/// The room on the hosts that have been refreshed since the last pass.
-pub struct Gaps {
-    gaps: Vec<Gap>,
-    since: u64,
-    now: Timestamp,
+/// The classes of one queue that may fit somewhere, and the nodes that lead to them.
+pub struct Candidates {
+    classes: Vec<bool>,
+    nodes: Vec<bool>,
 }
 
+impl Candidates {
+    pub fn include(&self, child: Child) -> bool {
+        match child {
+            Child::Class(class) => self.classes[class],
+            Child::Node(node) => self.nodes[node],
+        }
+    }
+}
+
+/// The room on a host that has been refreshed since the last pass.
 struct Gap {
     free: Free,
-    /// The start of the host's reservation, if it has one, and what is left for a job that still
-    /// runs then.
-    reserved: Option<(Timestamp, Free)>,
+    /// If the host has a reservation: the time limit, in microseconds, from which a job would still run at its
+    /// start, and what is left for such a job.
+    reserved: Option<(u64, Free)>,
 }
 
 struct Free {
@@ -36,76 +43,81 @@ struct Free {
     gpus: u32,
 }
 
+// These tests use `&` and `|`, because a processor cannot predict their branches.
 impl Free {
-    fn covers(&self, request: &ResourceRequest) -> bool {
-        let gpus = match request.has_unsized_share() {
-            true => 1,
-            false => request.per_task.gpus.0 + request.per_host.gpus.0,
-        };
-        request.per_task.cpus <= self.cpus
-            && request.per_task.mem.0 <= self.mem
-            && gpus <= self.gpus
-            && gpus.min(Gpus::DEVICE) <= self.gpu_share
+    #[inline]
+    fn covers(&self, class: &Summary) -> bool {
+        (class.cpus <= self.cpus)
+            & (class.mem <= self.mem)
+            & (class.gpus <= self.gpus)
+            & (class.gpus.min(Gpus::DEVICE) <= self.gpu_share)
+    }
+}
+
+impl Gap {
+    #[inline]
+    fn may_take(&self, class: &Summary) -> bool {
+        let spares =
+            |(too_long, left): &(u64, Free)| (class.time_limit < *too_long) | left.covers(class);
+        self.free.covers(class) & self.reserved.as_ref().is_none_or(spares)
     }
 }
 
 impl Pass<'_> {
-    /// Returns `None` if the shortcut would not pay, or if a class that fits nowhere has more to do
-    /// in its turn: preempt, shrink an elastic job, or revoke a prefetch queue.
-    pub(super) fn gaps(&self, queue: &QueueConf) -> Option<Gaps> {
+    fn gap(&self, id: HostId) -> Gap {
+        let host = &self.scheduler.allocations.hosts[id];
+        let free = |used: &Used| Free {
+            cpus: host.offer.cpus.saturating_sub(used.resources.cpus),
+            mem: host.offer.mem.0.saturating_sub(used.resources.mem.0),
+            gpu_share: used.free_gpus(&*host.offer).map(|(_, free)| free).max().unwrap_or(0),
+            gpus: used.free_gpus(&*host.offer).map(|(_, free)| free).sum(),
+        };
+        let room = self.reservations.iter().map(|it| &it.room).find(|room| room.host == id);
+        let too_long = |start: Timestamp| {
+            if start == Timestamp::NEVER { 0 } else { start.0.saturating_sub(self.now.0) + 1 }
+        };
+        Gap {
+            free: free(&host.used),
+            reserved: room.map(|room| (too_long(room.start), free(&room.used))),
+        }
+    }
+
+    /// Leaves out only the classes that certainly cannot start, and marks them as checked, as their turns would
+    /// have. Returns `None` if the shortcut would not pay, or if a class that fits nowhere has more to do in its
+    /// turn: preempt, shrink an elastic job, or revoke a prefetch queue.
+    pub(super) fn candidates(&mut self, queue: usize) -> Option<Candidates> {
         let Scheduler { allocations, index, prefetching_hosts, elastic_jobs, .. } =
             &*self.scheduler;
-        if queue.preempt.is_some()
+        if allocations.conf.queues[queue].preempt.is_some()
             || !prefetching_hosts.is_empty()
             || !elastic_jobs.is_empty()
             || index.fresh(self.since).nth(FEW_HOSTS).is_some()
         {
             return None;
         }
-        let gap = |id: HostId| {
-            let offer = &allocations.hosts[id].offer;
-            let free = |used: &Used| Free {
-                cpus: offer.cpus.saturating_sub(used.resources.cpus),
-                mem: offer.mem.0.saturating_sub(used.resources.mem.0),
-                gpu_share: used.free_gpus(&**offer).map(|(_, free)| free).max().unwrap_or(0),
-                gpus: used.free_gpus(&**offer).map(|(_, free)| free).sum(),
-            };
-            let reservation =
-                self.reservations.iter().find(|reservation| reservation.room.host == id);
-            Gap {
-                free: free(&allocations.hosts[id].used),
-                reserved: reservation
-                    .map(|reservation| (reservation.room.start, free(&reservation.room.used))),
+        let gaps = index.fresh(self.since).map(|id| self.gap(id));
+        let (gaps, stamp) = (Vec::from_iter(gaps.filter(|gap| gap.free.cpus > 0)), index.stamp());
+        let Scheduler { classes, shares, .. } = &mut *self.scheduler;
+        let mut found = Candidates {
+            classes: vec![false; classes.summaries.len()],
+            nodes: vec![false; shares.node_count()],
+        };
+        let since = self.since;
+        for (id, class) in classes.summaries.iter_mut().enumerate() {
+            let is_listed = class.listed_in == Some(queue as u16);
+            let is_judged = (class.checked >= since) & !class.is_unschedulable & !class.has_type;
+            let is_ruled_out =
+                is_judged & !gaps.iter().fold(false, |any, gap| any | gap.may_take(class));
+            class.checked = if is_listed & is_ruled_out { stamp } else { class.checked };
+            if !is_listed | is_ruled_out {
+                continue;
             }
-        };
-        Some(Gaps {
-            gaps: index.fresh(self.since).map(gap).collect(),
-            since: self.since,
-            now: self.now,
-        })
-    }
-}
-
-impl Gaps {
-    /// Returns false only if the class certainly cannot start. The class is then marked as checked,
-    /// as its turn would have marked it.
-    pub fn may_take(&self, scheduler: &mut Scheduler, class: ClassId) -> bool {
-        let class = &mut scheduler.classes.all[class];
-        let (request, end) = (&class.shape.request, end_if_started(&class.shape, self.now));
-        let fits = |gap: &Gap| {
-            gap.free.covers(request)
-                && gap
-                    .reserved
-                    .as_ref()
-                    .is_none_or(|(start, left)| !outlasts(end, *start) || left.covers(request))
-        };
-        let judged = class.checked >= self.since
-            && !class.is_unschedulable
-            && class.shape.task_type.is_none();
-        let ruled_out = judged && !self.gaps.iter().any(fits);
-        if ruled_out {
-            class.checked = scheduler.index.stamp();
+            found.classes[id] = true;
+            let mut node = class.parent as NodeId;
+            while node != ROOT && !std::mem::replace(&mut found.nodes[node], true) {
+                node = shares.parent(node);
+            }
         }
-        !ruled_out
+        Some(found)
     }
 }

@@ -12,7 +12,7 @@ use xce_model::scheduler_interface::{Decision, DemandId, ElasticBounds};
 use xce_model::shape::Shape;
 
 use super::Pass;
-use super::place::least_cpus;
+use super::place::{HostSearch, least_cpus};
 use crate::distribution::{Distributor, HostTasks};
 use xce_model::allocations::HostId;
 
@@ -45,7 +45,12 @@ impl Pass<'_> {
     }
 
     /// Starts a parallel job if all of its tasks fit now, and returns whether it did.
-    pub(super) fn try_gang(&mut self, demand: DemandId, shape: &Arc<Shape>) -> bool {
+    pub(super) fn try_gang(
+        &mut self,
+        demand: DemandId,
+        shape: &Arc<Shape>,
+        search: &mut HostSearch,
+    ) -> bool {
         let distributor = Distributor::new(&self.scheduler.allocations, shape);
         let among = |hosts: &[HostId]| {
             distributor.distribute_now(hosts.iter().copied(), &self.reservations, self.now)
@@ -57,6 +62,18 @@ impl Pass<'_> {
         }
         if !distributor.is_enough(&distribution) {
             return false;
+        }
+        match (self.holding_within_limits(shape, &distribution.shares), search.guarantor) {
+            (Err(breach), _) => {
+                search.breaches.push(breach);
+                return false;
+            }
+            (Ok(holding), Some(account))
+                if !self.scheduler.allocations.guarantees(account, &holding) =>
+            {
+                return false;
+            }
+            (Ok(_), _) => {}
         }
         self.start_gang(demand, shape, &distribution.shares);
         true
@@ -164,9 +181,14 @@ impl Pass<'_> {
         let mut pools = distributor.pools_now(&self.reservations, self.now);
         pools.held = allocations.pools_held_by(whole);
         let distribution = distributor.distribute_densely(bounds.room * each, rooms, pools);
-        if distribution.tasks() < bounds.missing.max(1) * each {
+        let shares = self.growth_within_limits(
+            (shape, allocations.members_of(whole) > 0),
+            distribution.shares,
+            each,
+        );
+        if shares.iter().map(|(_, tasks)| tasks).sum::<u32>() < bounds.missing.max(1) * each {
             return None;
         }
-        Some(self.allocate_members(whole, shape, &distribution.shares))
+        Some(self.allocate_members(whole, shape, &shares))
     }
 }

@@ -81,7 +81,7 @@ impl Pass<'_> {
         let is_large = allocations.hosts.len() > ALWAYS_COMPARED && !kept.is_empty();
         let plan = is_large.then(|| plan_among(&near)).flatten().or_else(|| plan_among(&|_| true));
         let Some(GangProjection { start, distribution, projections }) = plan else {
-            self.scheduler.classes.all[turn.class].is_unschedulable = true;
+            self.scheduler.classes.summaries[turn.class].is_unschedulable = true;
             return false;
         };
         for &(id, tasks) in &distribution.shares {

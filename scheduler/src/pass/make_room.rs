@@ -6,23 +6,24 @@ use std::collections::BTreeMap;
 use xce_model::AttemptId;
 use xce_model::cluster::Preempt;
 use xce_model::host::HostState;
-use xce_model::scheduler_interface::{Activity, Allocation, Decision};
+use xce_model::scheduler_interface::{Activity, Allocation};
 
 use super::Pass;
 use super::order::Turn;
 use super::place::HostSearch;
+use super::victims::Right;
 use crate::distribution::{Distribution, Distributor, HostTasks};
 use crate::reservation::ReservationKind;
-use xce_model::allocations::{HostId, PoolUse};
+use xce_model::allocations::{HostId, Losses, PoolUse};
 use xce_model::resources::Used;
 
 /// The less urgent elastic jobs, each with the members that it can still do without.
-type Surpluses = BTreeMap<AttemptId, u32>;
+pub type Surpluses = BTreeMap<AttemptId, u32>;
 
 struct Victim {
     allocation: Allocation,
-    /// How the victim is preempted, or `None` for a spare member of an elastic job.
-    how: Option<Preempt>,
+    /// By what right the victim is displaced, or `None` for a spare member of a less urgent job.
+    right: Option<Right>,
 }
 
 /// The allocations that must make way on one host.
@@ -37,7 +38,8 @@ struct VictimSelector<'a> {
     pass: &'a Pass<'a>,
     distributor: Distributor<'a>,
     surpluses: Surpluses,
-    preempt: Option<Preempt>,
+    right: Option<Right>,
+    losses: Losses,
 }
 
 impl Pass<'_> {
@@ -80,30 +82,35 @@ impl Pass<'_> {
         match preempt {
             None => false,
             Some(how) if !is_parallel => {
-                self.preempt_for(turn, how, search)
+                self.preempt_for(turn, Right::Queue(how), search)
                     || (how == Preempt::Suspend && self.offload_for(turn, search))
             }
-            Some(Preempt::Requeue) => self.displace(turn, surpluses, preempt, search),
+            Some(Preempt::Requeue) => {
+                self.displace(turn, surpluses, preempt.map(Right::Queue), search)
+            }
             // The job starts at once on lent CPUs, so it cannot wait for members to leave.
-            Some(Preempt::Suspend) => self.displace(turn, Surpluses::new(), preempt, search),
+            Some(Preempt::Suspend) => {
+                self.displace(turn, Surpluses::new(), preempt.map(Right::Queue), search)
+            }
         }
     }
 
-    fn displace(
+    pub(super) fn displace(
         &mut self,
         turn: Turn,
         surpluses: Surpluses,
-        preempt: Option<Preempt>,
+        right: Option<Right>,
         search: &HostSearch,
     ) -> bool {
         let (allocations, shape) =
             (&self.scheduler.allocations, self.scheduler.classes.all[turn.class].shape.clone());
         let (distributor, lends) =
-            (Distributor::new(allocations, &shape), preempt == Some(Preempt::Suspend));
+            (Distributor::new(allocations, &shape), right.is_some_and(Right::lends));
         if lends && shape.request.exclusive {
             return false;
         }
-        let selector = VictimSelector { pass: self, distributor, surpluses, preempt };
+        let selector =
+            VictimSelector { pass: self, distributor, surpluses, right, losses: Losses::new() };
         let since = if shape.layout.is_some() { 0 } else { search.since };
         let hosts = self
             .scheduler
@@ -128,10 +135,12 @@ impl Pass<'_> {
         let Some((distribution, all_evictions)) = plans.min_by_key(|(_, all)| victims(all)) else {
             return false;
         };
-        let is_stopping = |other: &Allocation| other.activity == Activity::Stopping;
+        let Some(holding) = self.holding_by_right((&shape, right), &distribution.shares) else {
+            return false;
+        };
         let is_clearing = all_evictions.iter().any(|evictions| !evictions.victims.is_empty())
             || distribution.shares.iter().any(|(id, _)| {
-                !lends && allocations.hosts[*id].allocations.values().any(is_stopping)
+                !lends && allocations.hosts[*id].allocations.values().any(Allocation::is_leaving)
             });
         if !is_clearing {
             return false;
@@ -143,8 +152,9 @@ impl Pass<'_> {
         let rooms: Vec<_> = distribution.shares.iter().zip(&all_evictions).map(room).collect();
         for (&(id, _), evictions) in distribution.shares.iter().zip(all_evictions) {
             for victim in evictions.victims {
-                self.evict(id, victim);
+                self.evict(id, victim.allocation, victim.right);
             }
+            self.hurry_leavers(id, right);
         }
         if lends {
             self.start_gang(turn.head.0, &shape, &distribution.shares);
@@ -153,31 +163,14 @@ impl Pass<'_> {
         for room in rooms {
             self.reserve_vacated_room(turn.head.0, shape.clone(), room);
         }
+        self.promise(shape, holding);
         true
-    }
-
-    fn evict(&mut self, id: HostId, Victim { allocation, how }: Victim) {
-        let attempt = allocation.attempt;
-        self.decisions.push(how.map_or(Decision::Shrink { member: attempt }, |how| {
-            Decision::Preempt { attempt, how }
-        }));
-        self.note_victim(attempt);
-        let activity =
-            if how == Some(Preempt::Suspend) { Activity::Preempted } else { Activity::Stopping };
-        self.allocate_on_trial(id, Allocation { activity, ..allocation });
-    }
-
-    /// Records that the victim's job has one member less to spare, and must not grow in this pass.
-    pub(super) fn note_victim(&mut self, victim: AttemptId) {
-        if victim.is_member() {
-            *self.evicted_members.entry(victim.whole()).or_default() += 1;
-        }
     }
 }
 
 impl VictimSelector<'_> {
     fn lends(&self) -> bool {
-        self.preempt == Some(Preempt::Suspend)
+        self.right.is_some_and(Right::lends)
     }
 
     /// Whether a job that is further ahead has a reservation on the host, which rules out making
@@ -207,8 +200,7 @@ impl VictimSelector<'_> {
             .map(|reservation| reservation.room.used.clone());
         let used = promised.unwrap_or_else(|| {
             let mut used = host.used.clone();
-            let stopping =
-                host.allocations.values().filter(|other| other.activity == Activity::Stopping);
+            let stopping = host.allocations.values().filter(|other| other.is_leaving());
             if !self.lends() {
                 for other in stopping {
                     used.remove_allocation(other);
@@ -229,30 +221,35 @@ impl VictimSelector<'_> {
         if self.is_contested(id) || host.prefetch.is_some() {
             return Vec::new();
         }
-        let mut surpluses = self.surpluses.clone();
-        let real = host.allocations.values().rev().filter(|other| other.attempt.number > 0);
-        let mut victims = Vec::new();
-        for other in real {
-            let is_there = matches!(other.activity, Activity::Running | Activity::Suspended);
-            if let Some(left) = surpluses.get_mut(&other.attempt.whole())
-                && is_there
-                && *left > 0
+        let (pass, shape) = (self.pass, self.distributor.shape);
+        let (mut surpluses, mut losses) = (self.surpluses.clone(), self.losses.clone());
+        let (mut victims, mut others) = (Vec::new(), Vec::new());
+        for other in host.allocations.values().rev() {
+            if let Some(left @ 1..) = surpluses.get_mut(&other.attempt.whole())
+                && matches!(other.activity, Activity::Running | Activity::Suspended)
+                && pass.has_run_enough(other)
+                && pass.take_unless_protected(shape, (id, other), &mut losses)
             {
                 *left -= 1;
-                victims.push(Victim { allocation: other.clone(), how: None });
-            } else if let Some(how) = self.preempt
-                && allocations.may_preempt(self.distributor.shape, how, other)
-            {
-                victims.push(Victim { allocation: other.clone(), how: Some(how) });
+                victims.push(Victim { allocation: other.clone(), right: None });
+            } else {
+                others.push((id, other));
             }
         }
-        victims.sort_by_key(|Victim { allocation, how }| {
+        victims.sort_by_key(|Victim { allocation, .. }| {
             (
-                how.is_some(),
                 allocations.urgency(&allocation.shape),
                 Reverse((allocation.since, allocation.attempt)),
             )
         });
+        if let Some(right) = self.right {
+            let possible = pass.possible_victims((shape, right), others.into_iter(), &losses);
+            victims.extend(
+                possible
+                    .into_iter()
+                    .map(|(_, it)| Victim { allocation: it.clone(), right: Some(right) }),
+            );
+        }
         victims
     }
 
@@ -309,6 +306,11 @@ impl VictimSelector<'_> {
         }
         needed.reverse();
         for victim in &needed {
+            self.pass.take_unless_protected(
+                self.distributor.shape,
+                (id, &victim.allocation),
+                &mut self.losses,
+            );
             if let Some(left) = self.surpluses.get_mut(&victim.allocation.attempt.whole()) {
                 *left = left.saturating_sub(1);
             }

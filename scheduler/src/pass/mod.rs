@@ -6,6 +6,8 @@
 mod backfill_filter;
 mod gang;
 mod gang_reserve;
+mod guarantees;
+mod limits;
 mod make_room;
 mod offload;
 mod order;
@@ -14,20 +16,24 @@ mod place;
 mod preempt;
 mod prefetch;
 mod reserve;
+mod victims;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use xce_model::account::Holding;
 use xce_model::cluster::Policy;
 use xce_model::scheduler_interface::{Allocation, Decision, Demand, DemandId};
-use xce_model::{AttemptId, Timestamp};
+use xce_model::shape::Shape;
+use xce_model::{AttemptId, JobId, Timestamp};
 
 use crate::reservation::JobReservation;
-use crate::shape_classes::{Class, WaitingDemand};
-use crate::usage::FairShareUsage;
+use crate::shape_classes::{Class, LimitReservation, WaitingDemand};
+
 use crate::{PendingDiagnosis, PendingReason, Scheduler};
 use order::{Turn, WaitingOrder};
 use place::HostSearch;
-use xce_model::allocations::{HostId, Trial};
+use xce_model::allocations::{Holder, HostId, Sign, Trial};
 
 /// The most elements that one pass starts, which bounds the log entry. The changes that those
 /// starts cause bring on the next pass.
@@ -38,7 +44,7 @@ pub(crate) struct Pass<'a> {
     now: Timestamp,
     /// The host index's stamp at the last pass.
     since: u64,
-    shares: FairShareUsage,
+
     decisions: Vec<Decision>,
     /// The allocations that this pass has decided on.
     trial: Trial,
@@ -52,19 +58,31 @@ pub(crate) struct Pass<'a> {
     new_elastic_jobs: Vec<gang::NewElasticJob>,
     /// How many members each parallel job has been told to give up in this pass.
     evicted_members: BTreeMap<AttemptId, u32>,
+    /// The turns that ended at a limit, and those that a guarantee covers and could not help.
+    limited: Vec<(Turn, Holder)>,
+    unmet_claims: Vec<Turn>,
+    /// The shared resources that are kept for guarantees.
+    withheld: Vec<LimitReservation>,
+    /// What is counted against limits for the elements that will start once their victims have gone.
+    promised: Vec<(Arc<Shape>, Holding)>,
+    /// The queue in which each job has been given room, if any job names several.
+    chosen_queues: BTreeMap<JobId, usize>,
 }
 
 impl<'a> Pass<'a> {
     pub fn new(scheduler: &'a mut Scheduler, now: Timestamp) -> Self {
-        let fair = scheduler.allocations.conf.queues.iter().any(|queue| queue.fair_share);
-        let shares = if fair { scheduler.users.shares(now) } else { FairShareUsage::default() };
+        let (limited, unmet_claims, withheld, promised, chosen_queues) = Default::default();
         let (decisions, trial, reservations, blocked, searches, new_elastic_jobs, evicted_members) =
             Default::default();
         Self {
             since: scheduler.last_pass,
             scheduler,
             now,
-            shares,
+            limited,
+            unmet_claims,
+            withheld,
+            promised,
+            chosen_queues,
             decisions,
             trial,
             reservations,
@@ -82,9 +100,11 @@ impl<'a> Pass<'a> {
             self.scheduler.index.refresh(reservation.room.host);
         }
         self.since = std::mem::replace(&mut self.scheduler.last_pass, self.scheduler.index.stamp());
+        self.enforce_budgets();
         self.replace_lost_members();
-        let mut preempted = self.preempted_by_priority();
         let mut order = WaitingOrder::new(&self);
+        self.meet_guarantees(&mut order);
+        let mut preempted = self.preempted_by_priority();
         while self.trial.allocations_made() < STARTS_PER_PASS
             && let Some(turn) = order.next(&self)
         {
@@ -100,56 +120,81 @@ impl<'a> Pass<'a> {
             self.update_prefetch_queues();
         }
         self.roll_back();
-        self.scheduler.reservations = self.reservations;
+        (self.scheduler.reservations, self.scheduler.withheld) = (self.reservations, self.withheld);
         self.decisions
     }
 
     fn take_turn(&mut self, mut turn: Turn, order: &mut WaitingOrder) {
-        let conf = self.scheduler.allocations.conf.clone();
-        let queue = &conf.queues[turn.queue];
-        let class = &self.scheduler.classes.all[turn.class];
-        if self.scheduler.allocations.reached_limit(&class.shape).is_some() {
+        if self.pass_over_settled(&mut turn) {
+            return order.put_back(self, turn);
+        }
+        if self.wait_if_limited(turn, order) {
             return;
         }
+        let queue = &self.scheduler.allocations.conf.queues[turn.queue];
+        let (policy, preempt) = (queue.policy, queue.preempt);
         let mut search =
-            self.searches.remove(&turn.class).unwrap_or_else(|| HostSearch::new(self, class));
-        let started = if class.shape.layout.is_some() {
-            self.try_gang(turn.head.0, &class.shape.clone())
-        } else if let Some((host, grant)) = self.find_host(class, &mut search) {
-            self.start(turn.head.0, &class.shape.clone(), host, grant);
-            true
-        } else {
-            false
-        };
-        let may_make_room = queue.preempt.is_some() || !self.scheduler.elastic_jobs.is_empty();
-        let started = started || (may_make_room && self.make_room(turn, queue.preempt, &search));
-        if started {
+            self.searches.remove(&turn.class).unwrap_or_else(|| HostSearch::new(self, turn.class));
+        let may_make_room = preempt.is_some() || !self.scheduler.elastic_jobs.is_empty();
+        if self.try_start(turn, &mut search)
+            || (may_make_room && self.make_room(turn, preempt, &search))
+        {
             self.searches.insert(turn.class, search);
-            turn.head.1.count -= 1;
+            self.note_start(&mut turn);
             return order.put_back(self, turn);
         }
 
-        let is_schedulable = self.note_failure(turn.class, &search);
-        let first_blocked = is_schedulable && !order.is_backfilling(turn.queue);
+        // A class that a limit keeps off some hosts would not use them however long it had them reserved.
+        let waits_for_hosts = self.note_failure(turn.class, &search)
+            && self.scheduler.classes.all[turn.class].limited.is_none();
+        let first_blocked = waits_for_hosts && !order.is_backfilling(turn.queue);
         if first_blocked && !self.reserve(turn, &search) {
             return;
         }
-        if is_schedulable {
+        if waits_for_hosts {
             self.blocked.push(turn);
         }
-        match queue.policy {
-            _ if !first_blocked => {}
-            Policy::Fifo => order.stop(turn.queue),
-            Policy::Backfill | Policy::Responsive => {
-                if let Some(gaps) = self.gaps(queue) {
-                    order.retain(turn.queue, |class| gaps.may_take(self.scheduler, class));
-                }
-                order.start_backfilling(self, turn.queue);
-            }
+        if first_blocked && policy == Policy::Fifo {
+            order.stop(turn.queue);
+        } else if first_blocked || order.has_stale_candidates(turn.queue) {
+            order.backfill(turn.queue, policy, self.candidates(turn.queue));
         }
     }
 
-    pub fn probe(mut self, demand: &Demand) -> Result<Vec<(String, u32)>, PendingDiagnosis> {
+    /// Starts one element if there is room for it, and returns whether it did.
+    fn try_start(&mut self, turn: Turn, search: &mut HostSearch) -> bool {
+        let class = &self.scheduler.classes.all[turn.class];
+        let shape = class.shape.clone();
+        if shape.layout.is_some() {
+            return self.try_gang(turn.head.0, &shape, search);
+        }
+        let Some((host, grant)) = self.find_host(class, search) else { return false };
+        self.start(turn.head.0, &shape, host, grant);
+        true
+    }
+
+    /// One element has started, or has been given room that is being freed.
+    fn note_start(&mut self, Turn { head: (demand, entry), .. }: &mut Turn) {
+        entry.count -= 1;
+        if self.scheduler.classes.further_choices > 0 {
+            self.chosen_queues.insert(demand.job, demand.queue_choice());
+        }
+    }
+
+    /// A job settles in the first queue that starts it, which ends its other demands. If that is not the job's
+    /// first, its demand there gets a new id. Returns whether the turn's demand is one that goes so.
+    fn pass_over_settled(&self, Turn { head: (demand, entry), .. }: &mut Turn) -> bool {
+        let goes = self
+            .chosen_queues
+            .get(&demand.job)
+            .is_some_and(|&chosen| chosen > 0 || demand.queue_choice() > 0);
+        if goes {
+            entry.count = 0;
+        }
+        goes
+    }
+
+    pub fn probe(mut self, demand: &Demand) -> Result<Vec<(String, u32)>, Box<PendingDiagnosis>> {
         let scheduler = &mut *self.scheduler;
         let class = Class::new(demand, &scheduler.allocations, &mut scheduler.users);
         let (allocations, shape) = (&scheduler.allocations, &demand.shape);
@@ -164,20 +209,21 @@ impl<'a> Pass<'a> {
             .iter()
             .any(|reservation| reservation.stops_queue_of(allocations, shape));
         if shape.layout.is_some() {
-            let is_open =
-                !stopped && class.queue.is_some() && allocations.check_running_limit(shape).is_ok();
+            let is_open = !stopped
+                && class.queue.is_some()
+                && allocations.breach(shape, &class.least, self.now).is_none();
             return self.probe_gang(demand, is_open);
         }
-        let mut search = HostSearch::new(&self, &class);
+        let mut search = HostSearch::of_shape(&self, &class.shape, 0);
         let mut refusal = None;
         for fit in 0..demand.count {
             let open = !stopped && self.trial.allocations_made() < STARTS_PER_PASS;
             let found = if open { self.find_host(&class, &mut search) } else { None };
             let Some((host, grant)) = found else {
-                refusal = Some(match fit {
+                refusal = Some(Box::new(match fit {
                     0 => self.scheduler.explain(demand, self.now),
                     _ => PendingReason::OnlySomeFit { fit, count: demand.count }.into(),
-                });
+                }));
                 break;
             };
             self.start(demand.id, &demand.shape, host, grant);
@@ -195,14 +241,14 @@ impl<'a> Pass<'a> {
         mut self,
         demand: &Demand,
         is_open: bool,
-    ) -> Result<Vec<(String, u32)>, PendingDiagnosis> {
-        if is_open && self.try_gang(demand.id, &demand.shape) {
+    ) -> Result<Vec<(String, u32)>, Box<PendingDiagnosis>> {
+        if is_open && self.try_gang(demand.id, &demand.shape, &mut HostSearch::anywhere()) {
             self.grow_into_idle_hosts();
         }
         self.roll_back();
         match self.decisions.into_iter().next() {
             Some(Decision::StartParallel { placements, .. }) => Ok(placements),
-            _ => Err(self.scheduler.explain(demand, self.now)),
+            _ => Err(self.scheduler.explain(demand, self.now).into()),
         }
     }
 
@@ -212,6 +258,9 @@ impl<'a> Pass<'a> {
     }
 
     fn roll_back(&mut self) {
+        for (shape, holding) in std::mem::take(&mut self.promised) {
+            self.scheduler.allocations.count_against_limits(&shape, &holding, Sign::Minus);
+        }
         self.trial.roll_back(self.scheduler);
     }
 }

@@ -5,7 +5,8 @@
 
 use std::cmp::Reverse;
 
-use xce_model::allocations::{Host, HostId};
+use xce_model::account::Holding;
+use xce_model::allocations::{Host, HostId, Losses};
 use xce_model::cluster::Preempt;
 use xce_model::resources::{GpuShare, Resource, ResourceRequest, Used};
 use xce_model::scheduler_interface::{Activity, Allocation, Decision};
@@ -16,6 +17,7 @@ use super::Pass;
 use super::order::Turn;
 use super::place::HostSearch;
 use super::preempt::HOSTS_COMPARED;
+use super::victims::Right;
 use crate::reservation::ReservedRoom;
 
 /// With less host memory to spare than this, no GPU's contents would fit.
@@ -28,6 +30,7 @@ struct OffloadPlan {
     victims: Vec<Allocation>,
     /// What is in use on the host once the victims have lent their GPUs.
     used: Used,
+    holding: Holding,
 }
 
 fn as_lending(allocation: &Allocation, activity: Activity) -> Allocation {
@@ -57,7 +60,7 @@ impl Pass<'_> {
         let cost = |plan: &OffloadPlan| {
             plan.victims.iter().map(|it| it.grant.resources.gpus.0).sum::<u32>()
         };
-        let Some(OffloadPlan { host, request, victims, used }) =
+        let Some(OffloadPlan { host, request, victims, used, holding }) =
             plans.min_by_key(|it| (cost(it), it.host))
         else {
             return false;
@@ -71,7 +74,8 @@ impl Pass<'_> {
         let shared_used = allocations.shared_used.clone();
         let room =
             ReservedRoom::for_element(allocations, host, &request, self.now, used, shared_used);
-        self.reserve_vacated_room(turn.head.0, shape, room);
+        self.reserve_vacated_room(turn.head.0, shape.clone(), room);
+        self.promise(shape, holding);
         true
     }
 
@@ -93,12 +97,16 @@ impl Pass<'_> {
         {
             return None;
         }
+        let holding = self.holding_within_limits(shape, &[(id, 1)]).ok()?;
+        let all = host.allocations.values().map(|it| (id, it));
+        let possible =
+            self.possible_victims((shape, Right::Queue(Preempt::Suspend)), all, &Losses::new());
         let (mut used, mut lenders, mut is_under_way) = (host.used.clone(), Vec::new(), false);
         for other in host.allocations.values() {
             if other.activity == Activity::Offloading {
                 exchange(&mut used, other, &as_lending(other, Activity::Offloaded));
                 is_under_way = true;
-            } else if allocations.may_preempt(shape, Preempt::Suspend, other) {
+            } else if possible.iter().any(|(_, victim)| victim.attempt == other.attempt) {
                 let keeps_gpus = other.keeps_gpus || other.grant.gpus.is_empty();
                 let lending = if keeps_gpus { Activity::Preempted } else { Activity::Offloaded };
                 exchange(&mut used, other, &as_lending(other, lending));
@@ -138,6 +146,7 @@ impl Pass<'_> {
             request,
             victims,
             used,
+            holding,
         })
     }
 }

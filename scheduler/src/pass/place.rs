@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use xce_model::AttemptId;
+use xce_model::account::AccountId;
 use xce_model::cluster::Placement;
 use xce_model::resources::Grant;
 use xce_model::scheduler_interface::{Allocation, Decision, DemandId};
@@ -10,15 +11,17 @@ use xce_model::shape::Shape;
 
 use super::Pass;
 use super::pack_gpus::RankedHosts;
+use super::victims::Right;
 use crate::host_index::RoomKey;
 use crate::reservation::end_if_started;
 use crate::shape_classes::{Class, ClassId};
-use xce_model::allocations::{AdmissionRefusal, HostId};
+use xce_model::allocations::{AdmissionRefusal, Breach, HostId};
 
 /// Up to this many refreshed hosts are tried directly, instead of by a walk over all with room.
 pub const FEW_HOSTS: usize = 16;
 
 /// One class's search, over the elements that it starts in one pass.
+#[derive(Default)]
 pub struct HostSearch {
     /// Only hosts refreshed after this stamp can have room.
     pub since: u64,
@@ -31,19 +34,27 @@ pub struct HostSearch {
     inconclusive: bool,
     /// The hosts with GPUs are ranked when the first element needs one.
     pub gpu_hosts: Option<RankedHosts>,
+    /// The element must stay within this account's guarantee.
+    pub guarantor: Option<AccountId>,
+    /// The limits that have ruled out hosts with room.
+    pub breaches: Vec<Breach>,
 }
 
 impl HostSearch {
-    pub fn new(pass: &Pass, class: &Class) -> Self {
-        let avoid = pass.scheduler.avoided_host(&class.shape, pass.now);
-        let shape = &class.shape;
+    pub fn new(pass: &Pass, class: ClassId) -> Self {
+        let classes = &pass.scheduler.classes;
+        Self::of_shape(pass, &classes.all[class].shape, classes.summaries[class].checked)
+    }
+
+    pub fn of_shape(pass: &Pass, shape: &Shape, since: u64) -> Self {
+        let avoid = pass.scheduler.avoided_host(shape, pass.now);
         let inconclusive = shape.avoid.is_some()
             || (shape.layout.is_some() && shape.request.names().next().is_some());
-        Self { since: class.checked, avoid, last: None, inconclusive, gpu_hosts: None }
+        Self { since, avoid, inconclusive, ..Self::anywhere() }
     }
 
     pub fn anywhere() -> Self {
-        Self { since: 0, avoid: None, last: None, inconclusive: false, gpu_hosts: None }
+        Self::default()
     }
 }
 
@@ -51,6 +62,10 @@ impl HostSearch {
 /// each host.
 pub fn least_cpus(shape: &Shape) -> u32 {
     if shape.task_type.is_some() { 1 } else { shape.request.per_task.cpus }
+}
+
+fn least_mem(shape: &Shape) -> u64 {
+    if shape.task_type.is_some() { 0 } else { shape.request.per_task.mem.0 }
 }
 
 impl Pass<'_> {
@@ -61,8 +76,7 @@ impl Pass<'_> {
     ) -> Option<(HostId, Grant)> {
         let (allocations, index, shape) =
             (&self.scheduler.allocations, &self.scheduler.index, &*class.shape);
-        let cpus = least_cpus(shape);
-        if cpus > index.most_free_cpus() {
+        if !index.has_room(least_cpus(shape), least_mem(shape)) {
             return None;
         }
         if allocations.is_used_up(&shape.request) {
@@ -106,7 +120,10 @@ impl Pass<'_> {
             let onward =
                 last.into_iter().flat_map(|key| index.with_room(cpus, placement, Some(key)));
             let all = same.into_iter().chain(onward).chain(index.with_room(cpus, placement, None));
-            all.filter(|(.., id)| index.is_fresh(*id, since)).find_map(&mut attempt)
+            all.filter(|&(.., id)| {
+                index.is_fresh(id, since) && index.free_mem(id) >= least_mem(shape)
+            })
+            .find_map(&mut attempt)
         };
         let (key, grant) = found?;
         search.last = Some(key);
@@ -125,7 +142,15 @@ impl Pass<'_> {
         }
         let admitted = allocations.admit_element(shape, id, self.now);
         search.inconclusive |= admitted == Err(AdmissionRefusal::SharedResource);
+        if let Err(AdmissionRefusal::Limit(holder)) = admitted
+            && search.breaches.iter().all(|known| known.holder != holder)
+        {
+            search.breaches.extend(self.holding_within_limits(shape, &[(id, 1)]).err());
+        }
         let (grant, end) = (admitted.ok()?, end_if_started(shape, self.now));
+        if let Some(account) = search.guarantor {
+            self.holding_by_right((shape, Some(Right::Guarantee(account))), &[(id, 1)])?;
+        }
         let drains = self.reservations.iter().any(|reservation| {
             reservation.room.is_drained_by(
                 allocations,
@@ -176,8 +201,7 @@ impl Pass<'_> {
                 reservation.room.admit(id, &grant, &draws, end);
             }
         }
-        let user = scheduler.users.id(&shape.user);
-        scheduler.users.charge_start(&mut self.shares, user, grant.resources.cpus);
+
         scheduler.index.take_turn(id);
         let host = scheduler.allocations.hosts[id].name.clone();
         self.allocate_on_trial(
@@ -188,11 +212,13 @@ impl Pass<'_> {
 
     /// Records that a class fits nowhere now. Returns whether some host could take it later.
     pub(super) fn note_failure(&mut self, id: ClassId, search: &HostSearch) -> bool {
-        let (allocations, index) = (&self.scheduler.allocations, &self.scheduler.index);
-        let class = &mut self.scheduler.classes.all[id];
+        self.note_limits(id, &search.breaches);
+        let (allocations, index, classes) =
+            (&self.scheduler.allocations, &self.scheduler.index, &mut self.scheduler.classes);
+        let (shape, class) = (&classes.all[id].shape, &mut classes.summaries[id]);
         if class.is_unschedulable {
             let possible = |host: HostId| {
-                allocations.could_take(&class.shape, &allocations.hosts[host], self.now).is_some()
+                allocations.could_take(shape, &allocations.hosts[host], self.now).is_some()
             };
             class.is_unschedulable = !index.fresh(search.since).any(possible);
         }

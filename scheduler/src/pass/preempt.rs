@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use xce_model::cluster::Preempt;
+use xce_model::account::Holding;
 use xce_model::resources::ResourceRequest;
 use xce_model::scheduler_interface::{Activity, Allocation, Decision, DemandId};
 use xce_model::shape::Shape;
@@ -12,8 +12,9 @@ use xce_model::{AttemptId, Timestamp};
 use super::Pass;
 use super::order::Turn;
 use super::place::HostSearch;
+use super::victims::{Harm, Right};
 use crate::reservation::{JobReservation, ReservationKind, ReservedRoom, end_if_started};
-use xce_model::allocations::HostId;
+use xce_model::allocations::{HostId, Losses};
 use xce_model::resources::Used;
 
 /// The most hosts that are compared in the search for the cheapest victims.
@@ -26,51 +27,46 @@ struct PreemptionPlan {
     victims: Vec<Allocation>,
     /// What is in use on the host once the victims have made way.
     used: Used,
+    /// What the job will count for against its limits.
+    holding: Holding,
 }
 
 /// An attempt that has lent its CPUs, with its queue's priority.
 pub type PreemptedAttempt = (i32, Reverse<AttemptId>, HostId);
 
 impl Pass<'_> {
-    /// Preempts jobs on one host for a blocked element. Returns whether the element has started, or
+    /// Displaces jobs on one host for a blocked element. Returns whether the element has started, or
     /// has a reservation for the room that is being freed.
-    pub(super) fn preempt_for(&mut self, turn: Turn, how: Preempt, search: &HostSearch) -> bool {
+    pub(super) fn preempt_for(&mut self, turn: Turn, right: Right, search: &HostSearch) -> bool {
         let shape = self.scheduler.classes.all[turn.class].shape.clone();
         let hosts = self.scheduler.index.fresh(search.since).filter(|&id| search.avoid != Some(id));
         let possible =
-            hosts.filter_map(|id| self.plan_preemption(&shape, id, how)).take(HOSTS_COMPARED);
-        let cost = |plan: &PreemptionPlan| {
-            plan.victims.iter().map(|victim| victim.grant.resources.cpus).sum::<u32>()
+            hosts.filter_map(|id| self.plan_preemption(&shape, id, right)).take(HOSTS_COMPARED);
+        let cost = |PreemptionPlan { host, victims, .. }: &PreemptionPlan| {
+            let harms = victims.iter().map(|victim| self.harm(*host, victim, right));
+            let harm = matches!(right, Right::Guarantee(_))
+                .then(|| harms.fold(Harm::default(), Harm::and));
+            (harm, victims.iter().map(|victim| victim.grant.resources.cpus).sum::<u32>(), *host)
         };
-        let Some(PreemptionPlan { host, request, victims, used }) =
-            possible.min_by_key(|c| (cost(c), c.host))
+        let Some(PreemptionPlan { host, request, victims, used, holding }) =
+            possible.min_by_key(cost)
         else {
             return false;
         };
-        let activity =
-            if how == Preempt::Suspend { Activity::Preempted } else { Activity::Stopping };
         for victim in victims {
-            self.decisions.push(Decision::Preempt { attempt: victim.attempt, how });
-            self.note_victim(victim.attempt);
-            self.allocate_on_trial(host, Allocation { activity, ..victim });
+            self.evict(host, victim, Some(right));
         }
+        self.hurry_leavers(host, Some(right));
         let allocations = &self.scheduler.allocations;
-        match how {
-            Preempt::Suspend => {
-                let grant = used.next_grant(&*allocations.hosts[host].offer, &request, 1);
-                self.start(turn.head.0, &shape, host, grant);
-            }
-            Preempt::Requeue => {
-                let room = ReservedRoom::for_element(
-                    allocations,
-                    host,
-                    &request,
-                    self.now,
-                    used,
-                    allocations.shared_used.clone(),
-                );
-                self.reserve_vacated_room(turn.head.0, shape, room);
-            }
+        if right.lends() {
+            let grant = used.next_grant(&*allocations.hosts[host].offer, &request, 1);
+            self.start(turn.head.0, &shape, host, grant);
+        } else {
+            let shared_used = allocations.shared_used.clone();
+            let room =
+                ReservedRoom::for_element(allocations, host, &request, self.now, used, shared_used);
+            self.reserve_vacated_room(turn.head.0, shape.clone(), room);
+            self.promise(shape, holding);
         }
         true
     }
@@ -94,15 +90,15 @@ impl Pass<'_> {
         });
     }
 
-    fn plan_preemption(&self, shape: &Shape, id: HostId, how: Preempt) -> Option<PreemptionPlan> {
+    fn plan_preemption(&self, shape: &Shape, id: HostId, right: Right) -> Option<PreemptionPlan> {
         let allocations = &self.scheduler.allocations;
         let host = &allocations.hosts[id];
         let request = allocations.could_take(shape, host, self.now)?.into_owned();
         let mut reservations =
             self.reservations.iter().filter(|reservation| reservation.room.host == id);
-        let earlier = reservations.clone().find(|reservation| {
-            reservation.kind == ReservationKind::Preemption && how == Preempt::Requeue
-        });
+        let earlier = reservations
+            .clone()
+            .find(|reservation| reservation.kind == ReservationKind::Preemption && !right.lends());
         let (wanted, end) = (request.total(1, 1), end_if_started(shape, self.now));
         // Make no room on a host where a job that is further ahead has a reservation.
         let contested = reservations.any(|reservation| {
@@ -116,53 +112,57 @@ impl Pass<'_> {
         // On a host that prefetches, a victim might have passed its slot on by the time that the
         // order arrives.
         let is_prefetching = host.prefetch.is_some();
-        if contested
-            || is_prefetching
-            || lacks_shared
-            || (how == Preempt::Suspend && shape.request.exclusive)
+        if contested || is_prefetching || lacks_shared || (right.lends() && shape.request.exclusive)
         {
             return None;
         }
 
         let mut used = earlier.map_or(&host.used, |earlier| &earlier.room.used).clone();
-        if how == Preempt::Requeue && earlier.is_none() {
-            let stopping =
-                host.allocations.values().filter(|other| other.activity == Activity::Stopping);
-            for other in stopping {
+        if !right.lends() && earlier.is_none() {
+            for other in host.allocations.values().filter(|other| other.is_leaving()) {
                 used.remove_allocation(other);
             }
         }
-        let may_yield = |other: &&Allocation| allocations.may_preempt(shape, how, other);
-        let make_way = |used: &mut Used, victim: &Allocation| match how {
-            Preempt::Suspend => used.resources.cpus -= victim.grant.resources.cpus,
-            Preempt::Requeue => used.remove_allocation(victim),
+        let make_way = |used: &mut Used, victim: &Allocation| match right.lends() {
+            true => used.resources.cpus -= victim.grant.resources.cpus,
+            false => used.remove_allocation(victim),
         };
         let fits = |used: &Used| allocations.shortage(used, host, &request).is_none();
 
-        // Start with all victims gone, and spare each one that leaves enough room. The most
-        // important and the oldest are spared first, as they have most to lose.
-        let mut victims: Vec<_> = host.allocations.values().filter(may_yield).collect();
-        for victim in &victims {
+        // Start with all victims gone, and spare each one that leaves enough room, the most harmed first.
+        let victims = self.possible_victims(
+            (shape, right),
+            host.allocations.values().map(|it| (id, it)),
+            &Losses::new(),
+        );
+        for (_, victim) in &victims {
             make_way(&mut used, victim);
         }
         if !fits(&used) {
             return None;
         }
-        victims.sort_by_key(|victim| {
-            (Reverse(allocations.queue_priority(&victim.shape)), victim.since, victim.attempt)
-        });
+        let holding = self.holding_by_right((shape, Some(right)), &[(id, 1)])?;
         let mut needed = Vec::new();
-        for victim in victims {
-            match how {
-                Preempt::Suspend => used.resources.cpus += victim.grant.resources.cpus,
-                Preempt::Requeue => used.add_allocation(victim),
+        for (_, victim) in victims.into_iter().rev() {
+            match right.lends() {
+                true => used.resources.cpus += victim.grant.resources.cpus,
+                false => used.add_allocation(victim),
             }
             if !fits(&used) {
                 make_way(&mut used, victim);
                 needed.push(victim.clone());
             }
         }
-        Some(PreemptionPlan { host: id, victims: needed, used, request })
+        // Without anything to wait for, something other than room keeps the element from starting.
+        let is_clearing =
+            !needed.is_empty() || host.allocations.values().any(Allocation::is_leaving);
+        (is_clearing || right.lends()).then_some(PreemptionPlan {
+            host: id,
+            victims: needed,
+            used,
+            request,
+            holding,
+        })
     }
 
     /// The preempted attempts in rising order of priority, so that the most important is last.
@@ -187,6 +187,9 @@ impl Pass<'_> {
             let allocations = &self.scheduler.allocations;
             let (host, victim) =
                 (&allocations.hosts[id], allocations.hosts[id].allocations[&attempt].clone());
+            if victim.has_deadline {
+                continue;
+            }
             let lent = victim.lent();
             if allocations.has_room_for(&lent, host, &host.used) {
                 for reservation in &mut self.reservations {

@@ -14,7 +14,7 @@ use super::order::Turn;
 use super::place::HostSearch;
 use super::{Pass, STARTS_PER_PASS};
 use crate::rank::is_by_age;
-use xce_model::allocations::{Host, HostId};
+use xce_model::allocations::{Holder, Host, HostId};
 
 /// A prefetch queue holds about this much work for each slot. Longer elements are not prefetched.
 const HORIZON: Duration = Duration::from_millis(100);
@@ -24,16 +24,25 @@ const MOST_PER_SLOT: u32 = 1024;
 
 impl Pass<'_> {
     pub(super) fn update_prefetch_queues(&mut self) {
-        let revoked = self.misplaced_prefetch_queues();
+        let mut taken = self.misplaced_prefetch_queues();
         let allocations = &self.scheduler.allocations;
         self.decisions.extend(
-            revoked
+            taken
                 .iter()
                 .map(|&id| Decision::RevokePrefetch { host: allocations.hosts[id].name.clone() }),
         );
-        if let Some(&first) = self.blocked.first() {
-            let hosts = self.scheduler.index.fresh(self.since).filter(|id| !revoked.contains(id));
-            let decisions = self.prefetch(first, hosts);
+        // A slot that passes from one element to the next changes nothing that a limit counts.
+        let limited = self.limited.iter().map(|&(turn, holder)| (turn, Some(holder)));
+        for (turn, holder) in
+            self.blocked.first().map(|&turn| (turn, None)).into_iter().chain(limited)
+        {
+            let hosts = self.scheduler.index.fresh(self.since).filter(|id| !taken.contains(id));
+            let decisions = self.prefetch((turn, holder), hosts);
+            // A host has only one prefetch queue.
+            taken.extend(decisions.iter().filter_map(|decision| match decision {
+                Decision::Prefetch { host, .. } if !self.limited.is_empty() => allocations.id(host),
+                _ => None,
+            }));
             self.decisions.extend(decisions);
         }
     }
@@ -45,7 +54,9 @@ impl Pass<'_> {
         let key = |shape: &Shape, job| (allocations.urgency(shape), Reverse(job));
         let reordered =
             other.queue == shape.queue && !is_by_age(&allocations.conf.queues[waiting.queue]);
-        other != shape && (reordered || key(other, waiting.head.0.job) > key(shape, job))
+        let is_guaranteed = self.unmet_claims.iter().any(|claim| claim.class == waiting.class);
+        other != shape
+            && (reordered || is_guaranteed || key(other, waiting.head.0.job) > key(shape, job))
     }
 
     /// The hosts whose prefetch queues should be revoked: each queue that a more urgent job waits
@@ -63,7 +74,8 @@ impl Pass<'_> {
                         .could_take(&classes.all[turn.class].shape, host, self.now)
                         .is_some()
             };
-            if !prefetch.is_revoked && self.blocked.iter().any(overtakes) {
+            if !prefetch.is_revoked && self.blocked.iter().chain(&self.unmet_claims).any(overtakes)
+            {
                 misplaced.push(id);
             } else if host.connected {
                 // A queue that is already being revoked counts as the longest, so that no second
@@ -86,8 +98,13 @@ impl Pass<'_> {
         misplaced
     }
 
-    /// Tops up the hosts on which elements of the first blocked class are turning over.
-    fn prefetch(&self, first: Turn, hosts: impl Iterator<Item = HostId>) -> Vec<Decision> {
+    /// Tops up the hosts on which elements of a class are turning over. It is the first that is blocked, or one that
+    /// is at this holder's limit.
+    fn prefetch(
+        &self,
+        (first, holder): (Turn, Option<Holder>),
+        hosts: impl Iterator<Item = HostId>,
+    ) -> Vec<Decision> {
         let class = &self.scheduler.classes.all[first.class];
         let run_time_estimate = first.head.1.run_time_estimate();
         if run_time_estimate > HORIZON {
@@ -96,18 +113,22 @@ impl Pass<'_> {
         let per_slot = (HORIZON.div_duration_f32(run_time_estimate) as u32).min(MOST_PER_SLOT);
 
         // A first-in, first-out queue stops at its first blocked class, so look at all of them.
-        let competitors = self
-            .scheduler
-            .classes
-            .all
-            .iter()
-            .filter(|(id, competitor)| *id != first.class && !competitor.is_unschedulable);
+        let competitors = self.scheduler.classes.all.iter().filter(|(id, _)| {
+            let summary = &self.scheduler.classes.summaries[*id];
+            summary.listed_in.is_some() && !summary.is_unschedulable
+        });
+        let shares_the_limit = |(turn, other): &&(Turn, Holder)| {
+            Some(*other) == holder
+                && (!other.is_per_user()
+                    || self.scheduler.classes.all[turn.class].user == class.user)
+        };
         let turns = competitors.filter_map(|(class, competitor)| {
             Some(Turn { class, queue: competitor.queue?, head: competitor.head })
         });
         let competitors: Vec<_> = turns
             .filter(|turn| turn.queue == first.queue)
-            .chain(self.blocked[1..].iter().copied())
+            .chain(self.blocked.iter().chain(&self.unmet_claims).copied())
+            .chain(self.limited.iter().filter(shares_the_limit).map(|(turn, _)| *turn))
             .collect();
         let later = class.waiting.after(first.head.0).copied();
         let mut demands = [first.head].into_iter().chain(later).take_while(|(id, entry)| {
@@ -154,7 +175,8 @@ impl Pass<'_> {
                 && *slot.shape == *shape
         });
         let depth = turning_over.count() as u32 * per_slot;
-        match held <= depth / 2 && self.scheduler.allocations.allows_prefetch(shape, host) {
+        match held <= depth / 2 && self.scheduler.allocations.allows_prefetch(shape, host, self.now)
+        {
             true => depth - held,
             false => 0,
         }

@@ -29,7 +29,7 @@ impl Pass<'_> {
         }
         let Some((room, kind)) = self.find_room(&shape, search) else {
             let (allocations, class) =
-                (&self.scheduler.allocations, &mut self.scheduler.classes.all[turn.class]);
+                (&self.scheduler.allocations, &mut self.scheduler.classes.summaries[turn.class]);
             // The class may still be schedulable, if only an administrator's coming reservation was
             // in the way.
             class.is_unschedulable = allocations
@@ -50,7 +50,9 @@ impl Pass<'_> {
         let (scheduler, now) = (&*self.scheduler, self.now);
         let elsewhere = self.holders_of_shared(shape);
         let room_on = |id| {
-            self.room_after_reservations(shape, id, &elsewhere).filter(|_| search.avoid != Some(id))
+            let is_allowed =
+                search.avoid != Some(id) && self.holding_within_limits(shape, &[(id, 1)]).is_ok();
+            is_allowed.then(|| self.room_after_reservations(shape, id, &elsewhere))?
         };
         let fresh =
             ReservationKind::FirstBlocked { since: now, timeout: FIRST_RESERVATION_TIMEOUT };

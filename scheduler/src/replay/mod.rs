@@ -140,7 +140,7 @@ impl<'a> SimulatedCluster<'a> {
                 self.users.entry(job.user).or_default(),
                 self.scheduler.allocations.conf.fair_share.half_life,
             );
-            usage::record(usage, job.cpus, job.run, now, half_life.0);
+            usage::record(usage, (None, job.cpus.into()), job.run, now, half_life.0);
             self.scheduler.handle(&Change::Usage {
                 user: self.shapes[position].user.clone(),
                 usage: usage.clone(),

@@ -13,10 +13,7 @@ impl Site {
     pub fn start_parallel(&mut self, job: xce_model::JobId, placements: &[(String, u32)]) {
         let (demand, run) = self.jobs[job.0 as usize].clone();
         assert!(demand.shape.layout.unwrap().allows_start(placements), "{placements:?}");
-        self.scheduler
-            .allocations()
-            .check_running_limit(&demand.shape)
-            .expect("the controller would refuse this");
+
         let whole = self.begin(job);
         self.gangs.insert(whole, self.now + run);
         self.add_members(whole, placements);

@@ -1,6 +1,7 @@
 //! What must hold for any workload. The seed is fixed, so a run can be repeated; set
 //! `PROPTEST_CASES` for a longer one.
 
+mod accounts;
 mod forecast;
 mod gangs;
 mod site;

@@ -5,14 +5,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use xce_model::account::Measure;
 use xce_model::cluster::{ClusterConf, Preempt};
 use xce_model::host::{HostState, Offer};
 use xce_model::resources::Resources;
-use xce_model::scheduler_interface::{Activity, Allocation, Change, Decision, Demand, DemandId};
+use xce_model::scheduler_interface::{
+    Activity, Allocation, Change, Decision, Demand, DemandId, UserUsage,
+};
 use xce_model::shape::Shape;
 use xce_model::units::Size;
 use xce_model::{AttemptId, JobId, Timestamp};
-use xce_scheduler::Scheduler;
+use xce_scheduler::{Scheduler, usage};
 
 /// How long a job takes to end once it has been told to.
 pub const STOP_TIME: Duration = Duration::from_secs(3);
@@ -63,6 +66,7 @@ pub struct Site {
     /// When each parallel attempt ends by itself, and those that are to run again instead.
     pub gangs: BTreeMap<AttemptId, Timestamp>,
     pub requeued: BTreeSet<AttemptId>,
+    usages: BTreeMap<String, UserUsage>,
 }
 
 impl Site {
@@ -88,6 +92,7 @@ impl Site {
             attempts: 0,
             gangs,
             requeued,
+            usages: BTreeMap::new(),
         }
     }
 
@@ -113,7 +118,13 @@ impl Site {
     }
 
     pub fn next_end(&self) -> Option<Timestamp> {
-        self.running.iter().flat_map(|running| [running.end, running.answer]).flatten().min()
+        self.running
+            .iter()
+            .flat_map(|running| [running.end, running.answer])
+            .chain([self.scheduler.wakeup()])
+            .flatten()
+            .min()
+            .map(|time| time.max(self.now))
     }
 
     /// Moves the clock, which must not pass [`Site::next_end`], and ends what is due.
@@ -124,11 +135,14 @@ impl Site {
             .extract_if(.., |running| running.end.is_some_and(|end| end <= now))
             .collect();
         for Running { allocation, .. } in ended {
-            self.scheduler
-                .handle(&Change::Released { host: allocation.host, attempt: allocation.attempt });
+            self.charge(&allocation);
+            self.scheduler.handle(&Change::Released {
+                host: allocation.host.clone(),
+                attempt: allocation.attempt,
+            });
             if allocation.attempt.is_member() {
                 self.member_ended(allocation.attempt.whole());
-            } else if allocation.activity == Activity::Stopping {
+            } else if allocation.is_leaving() {
                 self.add_waiting(allocation.attempt.job, 1);
             }
         }
@@ -137,6 +151,22 @@ impl Site {
             self.edit(attempt, |running| running.answer_offload(now));
             self.audit();
         }
+    }
+
+    fn charge(&mut self, allocation: &Allocation) {
+        let (allocations, shape) = (self.scheduler.allocations(), &allocation.shape);
+        let weight = allocations.weight_of(&allocation.grant.resources.clone().into());
+        let account = shape.account.as_ref().map(ToString::to_string);
+        let (usage, ran) =
+            (self.usages.entry(shape.user.clone()).or_default(), self.now.since(allocation.since));
+        usage::record(
+            usage,
+            (account.as_deref(), weight),
+            ran,
+            self.now,
+            self.conf.fair_share.half_life.0,
+        );
+        self.scheduler.handle(&Change::Usage { user: shape.user.clone(), usage: usage.clone() });
     }
 
     /// Carries out passes until one decides nothing.
@@ -188,6 +218,25 @@ impl Site {
                 (allocation.activity, allocation.offloaded) = (Activity::Offloading, room);
                 running.answer = Some(now + STOP_TIME);
             }),
+            Decision::Reclaim { attempt, .. } => {
+                let victim = &self
+                    .running
+                    .iter()
+                    .find(|it| it.allocation.attempt == attempt)
+                    .unwrap()
+                    .allocation;
+                assert!(!victim.has_deadline && (victim.shape.requeueable || attempt.is_member()));
+                if attempt.is_member() && !victim.is_leaving() {
+                    self.remove_member(attempt, true);
+                }
+                self.edit(attempt, |running| {
+                    let allocation = &mut running.allocation;
+                    if !allocation.activity.is_preempted() {
+                        allocation.activity = Activity::Stopping;
+                    }
+                    (allocation.has_deadline, running.end) = (true, Some(now + STOP_TIME));
+                });
+            }
             Decision::Resume { attempt } => {
                 let run = self.jobs[attempt.job.0 as usize].1;
                 self.edit(attempt, |running| {
@@ -313,6 +362,21 @@ impl Site {
             let by_job = distinct().map(|a| (a.attempt.whole(), count(&a.shape.request.per_job)));
             let per_job: u64 = BTreeSet::from_iter(by_job).iter().map(|it| it.1).sum();
             assert!(per_task + per_host + per_job <= shared.count, "{}", shared.name);
+        }
+        for account in &self.conf.accounts {
+            let is_own = |a: &&Allocation| {
+                account.parent.is_none()
+                    || a.shape.account.as_ref().is_some_and(|own| *own == account.name)
+            };
+            let cpus = |user: Option<&str>| {
+                let own = distinct()
+                    .filter(is_own)
+                    .filter(|a| user.is_none_or(|user| a.shape.user == user));
+                own.map(|a| u64::from(a.grant.resources.cpus)).sum::<u64>()
+            };
+            assert!(account.max.get(&Measure::Cpus).is_none_or(|most| cpus(None) <= most));
+            let most = account.max_per_user.get(&Measure::Cpus).unwrap_or(u64::MAX);
+            assert!(distinct().all(|a| cpus(Some(&a.shape.user)) <= most));
         }
         for queue in &self.conf.queues {
             let of = |user: &str| {

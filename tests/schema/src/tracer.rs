@@ -46,6 +46,9 @@ impl Tracer {
             let (entries, random) = (self.entries.len(), self.random.clone());
             T::deserialize(&mut *self).expect("the type takes any value");
             quiet = if self.entries.len() == entries { quiet + 1 } else { 0 };
+            if quiet == QUIET_PASSES && self.unfinished_enum().is_some() {
+                quiet = 0;
+            }
             if self.random == random {
                 // The type has no enum, so every pass is the same.
                 return;
@@ -68,11 +71,16 @@ impl Tracer {
     }
 
     pub(crate) fn into_entries(self) -> BTreeSet<Entry> {
-        for (name, count) in &self.enums {
-            let tags = self.entries.iter().filter(|it| it.owner == *name).map(|it| it.tag);
-            assert!(BTreeSet::from_iter(tags).len() >= *count, "a variant of {name} was missed");
-        }
+        assert_eq!(self.unfinished_enum(), None, "a variant was missed");
         self.entries
+    }
+
+    fn unfinished_enum(&self) -> Option<&'static str> {
+        let lacks_variants = |(name, count): &(&&str, &usize)| {
+            let tags = self.entries.iter().filter(|it| it.owner == **name).map(|it| it.tag);
+            BTreeSet::from_iter(tags).len() < **count
+        };
+        self.enums.iter().find(lacks_variants).map(|(name, _)| *name)
     }
 
     /// Gives the visitor `count` values, and returns their types too.

@@ -105,13 +105,15 @@ impl PrefetchQueue {
         found
     }
 
-    /// Takes the first element, if it can use exactly the resources that `ended` has freed.
+    /// Takes the first element, if it can use exactly the resources that `ended` has freed, and counts against
+    /// the same limits.
     pub fn pop_successor(&mut self, ended: &Work) -> Option<(AttemptId, Work)> {
         let (work, indexes) = self.runs.front_mut()?;
         let freed = Assignment { unstarted_attempts: 0, ..ended.assignment.clone() };
         let fits = work.assignment == freed
             && work.job_launch.user == ended.job_launch.user
-            && work.job_launch.queue == ended.job_launch.queue;
+            && work.job_launch.queue == ended.job_launch.queue
+            && work.job_launch.spec.options.account() == ended.job_launch.spec.options.account();
         let attempt = first_attempt(work.job_launch.job, indexes.min().filter(|_| fits)?);
         let work = work.clone();
         indexes.remove(attempt.index);

@@ -58,6 +58,8 @@ pub struct Control<'a> {
     pub mem_limit: Option<Size>,
     pub kill_grace: Duration,
     pub stop: Option<StopCause>,
+    /// When the grace time of an attempt that makes way for others is over.
+    pub deadline: Option<Instant>,
     pub is_suspended: bool,
     pub lease: LeaseCheck<'a>,
     /// The job runs again elsewhere if this host is given up, so it must not run without a lease.
@@ -97,6 +99,7 @@ impl<'a> Control<'a> {
             mem_limit: assignment.mem,
             kill_grace,
             stop: None,
+            deadline: None,
             is_suspended: false,
             lease: LeaseCheck::new(lease),
             may_rerun: true,
@@ -249,8 +252,9 @@ impl<'a> Control<'a> {
         match action {
             // A stop is sent again after a reconnect, and must not then end the post-exec.
             Action::Stop(_) if self.stop == Some(StopCause::Superseded) => return false,
-            Action::Stop(StopCause::Drained | StopCause::Preempted | StopCause::Resized)
-                if self.stop.is_some() =>
+            Action::Stop(cause)
+                if self.stop.is_some()
+                    && (cause == StopCause::Drained || cause.is_preemption()) =>
             {
                 return false;
             }
@@ -265,6 +269,9 @@ impl<'a> Control<'a> {
                 self.is_suspended = action == Action::Suspend;
                 self.clock.set_running(self.may_run(), Instant::now());
                 self.socket.send(&Notice::Suspended(self.is_suspended));
+            }
+            Action::EndWithin(time) => {
+                self.deadline = self.deadline.or(Instant::now().checked_add(time))
             }
             Action::SetTimeLimit(limit) => self.time_limit = Some(limit),
             Action::SetMemory(limit) => self.mem_limit = Some(limit),

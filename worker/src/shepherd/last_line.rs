@@ -113,6 +113,10 @@ fn explain_stop(cause: StopCause) -> &'static str {
         StopCause::Cancelled => "it was cancelled",
         StopCause::Requeued => "it was requeued",
         StopCause::Preempted => "it was preempted by a job of a higher queue",
+        StopCause::Reclaimed => {
+            "it had borrowed what another account is guaranteed, which wanted it back"
+        }
+        StopCause::OverBudget => "it has no time limit, and its account's budget is spent",
         StopCause::Drained => "the host is being drained",
         StopCause::WorkerStopped => "the worker was stopped",
         StopCause::Resized => "this member had to leave the job",

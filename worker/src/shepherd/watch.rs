@@ -286,7 +286,13 @@ impl<'a, 'b> Watch<'a, 'b> {
             self.cut_short(Ending::OutOfMemory);
             self.kill();
         }
+        let grace_end = self.grace_end();
         match self.phase {
+            Phase::Running | Phase::Checkpointing { .. } | Phase::Terminating { .. }
+                if is_due(grace_end) =>
+            {
+                self.kill()
+            }
             Phase::Running | Phase::Checkpointing { .. } if is_due(self.deadline()) => {
                 self.cut_short(Ending::TimeLimit);
                 self.terminate();
@@ -314,7 +320,11 @@ impl<'a, 'b> Watch<'a, 'b> {
         let sample =
             self.sampler.as_ref().filter(|_| !is_lending).map(|sampler| sampler.samples.due);
         let check = self.freezer.as_ref().map(|freezer| freezer.checks.due);
-        [phase, lease, sample, check, Some(self.group_searches.due)].into_iter().flatten().min()
+        let grace_end = grace_end.filter(|&end| end > now);
+        [phase, grace_end, lease, sample, check, Some(self.group_searches.due)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Acts on what the samples of the GPUs have shown, and takes a loan of them further.
@@ -358,6 +368,13 @@ impl<'a, 'b> Watch<'a, 'b> {
         };
         self.control.record(action);
         self.act(action);
+    }
+
+    /// When all of the owner's processes must be gone. The order to stop comes right after the deadline.
+    fn grace_end(&self) -> Option<Instant> {
+        self.control.deadline.filter(|_| {
+            self.control.stop.is_some() && !matches!(self.part, Part::SiteScript { .. })
+        })
     }
 
     fn deadline(&self) -> Option<Instant> {
@@ -467,7 +484,10 @@ impl<'a, 'b> Watch<'a, 'b> {
             Some(time) if self.phase == Phase::Running => {
                 self.pause(false);
                 self.ask_for_checkpoint();
-                self.phase = Phase::Checkpointing { until: Instant::now() + time };
+                // A quarter of a grace time is left for TERM.
+                let now = Instant::now();
+                let most = self.grace_end().map(|end| end.saturating_duration_since(now) / 4 * 3);
+                self.phase = Phase::Checkpointing { until: now + time.min(most.unwrap_or(time)) };
             }
             Some(_) => {}
             None => self.terminate(),
@@ -478,8 +498,7 @@ impl<'a, 'b> Watch<'a, 'b> {
     fn checkpoint_time(&self, cause: StopCause) -> Option<Duration> {
         let options = self.options().filter(|_| cause.allows_checkpoint())?;
         options.checkpoint_signal()?;
-        let unasked = matches!(cause, StopCause::Preempted | StopCause::Resized)
-            .then_some(self.control.kill_grace);
+        let unasked = cause.is_preemption().then_some(self.control.kill_grace);
         options.checkpoint_before().or(unasked)
     }
 

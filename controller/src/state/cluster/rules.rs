@@ -31,6 +31,8 @@ pub enum Rule {
     MemoryIsSized,
     /// A job that hosts keep handing back lets other jobs go first for a while.
     HandedBackJobsPause,
+    /// Fair share counts more than CPUs.
+    FairShareWeighsAllResources,
 }
 
 impl Rule {
@@ -47,7 +49,8 @@ impl Rule {
             | Self::SuspensionIsLimited
             | Self::JobsKnowTheirIssuers
             | Self::HandedBackJobsPause
-            | Self::MemoryIsSized => 2,
+            | Self::MemoryIsSized
+            | Self::FairShareWeighsAllResources => 2,
         }
     }
 }

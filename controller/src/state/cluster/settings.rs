@@ -157,7 +157,7 @@ impl ClusterSettings {
     }
 
     /// The queue of that name, or the default one.
-    fn queue(&self, name: Option<&str>) -> Result<&QueueConf, Fault> {
+    pub fn queue(&self, name: Option<&str>) -> Result<&QueueConf, Fault> {
         name.map_or(self.conf.queues.first(), |name| self.conf.queue(name)).ok_or_else(|| {
             let name = name.unwrap_or_default();
             let near = suggestion(name, self.conf.queues.iter().map(|queue| queue.name.as_str()));

@@ -52,6 +52,8 @@ pub struct Attempt {
     pub offload: Option<Offload>,
     /// The GPU use of the members that have ended.
     pub gpu_use: Option<Box<GpuUse>>,
+    /// The account for whose guarantee or budget the attempt has last had to give something up.
+    pub claimed_by: Option<String>,
 }
 
 /// How far the lending of an attempt's GPUs has come.
@@ -90,6 +92,8 @@ pub struct Member {
     pub generation: u32,
     /// The member's worker cannot command its shepherd, which another release started.
     pub is_unadopted: bool,
+    /// When the grace time of a member that makes way for others is over.
+    pub deadline: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -196,6 +200,7 @@ impl Attempt {
             has_raised_mem: false,
             offload: None,
             gpu_use: None,
+            claimed_by: None,
         }
     }
 
@@ -232,6 +237,7 @@ impl Attempt {
             size: 0,
             generation: 0,
             is_unadopted: false,
+            deadline: None,
         });
         id
     }
@@ -355,6 +361,7 @@ impl Attempt {
             activity,
             offloaded,
             keeps_gpus: self.offload == Some(Offload::Failed) || member.is_unadopted,
+            has_deadline: member.deadline.is_some(),
         }
     }
 

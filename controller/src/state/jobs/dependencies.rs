@@ -218,7 +218,11 @@ impl Jobs {
         let job = self.get(only.dependant)?;
         let is_plain = |job: &Job| !job.results.is_array() && !job.is_parallel();
         let is_next = matches!(&job.waits[..], [wait] if wait.condition != Condition::Fail);
-        (is_next && is_plain(job) && is_plain(self.get(on)?)).then(|| Demand {
+        (is_next
+            && job.spec.options.other_queues().is_none()
+            && is_plain(job)
+            && is_plain(self.get(on)?))
+        .then(|| Demand {
             id: DemandId { job: job.id, variant: 0 },
             shape: job.shape(0).into(),
             count: 1,

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use thin_vec::ThinVec;
-use xce_model::job::{Checkpoints, Condition, JobOption, JobSpec, Layout, Options};
+use xce_model::job::{Checkpoints, Condition, JobOption, JobSpec, Layout, Options, QueueChoice};
+use xce_model::scheduler_interface::DemandId;
 use xce_model::shape::Shape;
 use xce_model::units::Size;
 use xce_model::{AttemptId, IndexSet, JobId, JobRef, Timestamp};
@@ -217,6 +218,9 @@ impl Job {
 
     pub fn options_of(&self, variant: u32) -> Options {
         let mut options = self.spec.options.clone();
+        if let Some(choice) = self.other_queue(DemandId::split(variant).0) {
+            choice.apply(&mut options);
+        }
         if let Some(variant) = self.variant(variant).filter(|it| !it.overrides.is_empty()) {
             options.amend(&variant.overrides);
         }
@@ -233,7 +237,26 @@ impl Job {
     }
 
     fn variant(&self, number: u32) -> Option<&JobVariant> {
-        self.variants().get(number.checked_sub(1)? as usize)
+        self.variants().get(DemandId::split(number).1.checked_sub(1)? as usize)
+    }
+
+    fn other_queue(&self, choice: usize) -> Option<&QueueChoice> {
+        let position = choice.checked_sub(1)?;
+        self.spec.options.other_queues()?.get(position)
+    }
+
+    /// Each variant in each of the job's queues.
+    pub fn demand_ids(&self) -> impl Iterator<Item = DemandId> + use<> {
+        let (job, others) = (self.id, self.spec.options.other_queues().map_or(0, <[_]>::len));
+        self.variant_numbers().flat_map(move |variant| {
+            (0..=others).map(move |choice| DemandId { job, variant }.in_queue(choice))
+        })
+    }
+
+    /// The elements' variant in a demand's id, unless the job has left that demand's queue.
+    fn own_variant(&self, variant: u32) -> Option<u32> {
+        let (choice, own) = DemandId::split(variant);
+        (choice == 0 || self.other_queue(choice).is_some()).then_some(own)
     }
 
     pub fn variant_of(&self, index: u32) -> u32 {
@@ -243,6 +266,7 @@ impl Job {
 
     /// The elements of a variant that wait for resources.
     pub fn ready(&self, variant: u32) -> IndexSet {
+        let Some(variant) = self.own_variant(variant) else { return IndexSet::new() };
         let ready = self.results.with(Status::Ready);
         match self.variant(variant) {
             Some(variant) => &*ready & &variant.elements,
@@ -253,7 +277,8 @@ impl Job {
 
     /// Whether the element is of this variant, and waits for resources.
     pub fn is_ready(&self, variant: u32, index: u32) -> bool {
-        self.results.status(index) == Some(Status::Ready) && self.variant_of(index) == variant
+        self.results.status(index) == Some(Status::Ready)
+            && Some(self.variant_of(index)) == self.own_variant(variant)
     }
 
     /// Keeps when and where the job started, for its row. A single job keeps only its latest start.

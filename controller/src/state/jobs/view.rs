@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use crate::state::hosts::Hosts;
 use xce_model::job::paths::ElementPaths;
 use xce_model::job::{AttemptInfo, Exit, JobInfo, JobState, Reason};
 use xce_model::limits::LABEL_BYTES;
 use xce_model::resources::ResourceRequest;
+use xce_model::units::Gpus;
 
 use super::attempt::Attempt;
 use super::elements::{ElementResults, Status};
@@ -62,8 +64,30 @@ impl Attempt {
             outcome: None,
             reason: None,
             members: self.member_infos(),
-            gpu_share: self.shape.request.sized_share_in(&self.granted),
+            gpu_share: self
+                .granted
+                .gpus
+                .first()
+                .map(|gpu| gpu.share)
+                .filter(|share| share.0 < Gpus::DEVICE)
+                .or(self.shape.request.fraction_of_gpu()),
+            queue: self.shape.queue.clone(),
+            account: self.shape.account.clone(),
+            blocked_gpus: Vec::new(),
         }
+    }
+
+    /// Like [`Self::info`], with what an exclusive attempt has kept others from.
+    pub fn billed_info(&self, index: Option<u32>, hosts: &Hosts) -> AttemptInfo {
+        let mut info = self.info(index);
+        if self.shape.request.exclusive {
+            let names = info.members.iter().map(|member| &member.host).chain([&info.host]);
+            let gpus = names.filter_map(|name| {
+                Some((name.clone(), hosts.get(name)?.offer.gpus_in_service().count() as u32))
+            });
+            info.blocked_gpus = gpus.filter(|(_, count)| *count > 0).collect();
+        }
+        info
     }
 }
 

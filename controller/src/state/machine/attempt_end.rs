@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use xce_model::event::EventKind;
 
-use xce_model::job::{Ending, JobOption, Options, Outcome, Reason, StopCause};
+use xce_model::job::{Ending, Exit, JobOption, Options, Outcome, Reason, StopCause};
 
 use xce_model::{AttemptId, IndexSet, JobId};
 
@@ -74,9 +74,10 @@ impl State {
         }
         let is_cached = outcome.ending == Ending::Cached;
         let is_handed_back = outcome.ending == Ending::NotStarted;
-        let mut info = attempt.info(reference.index);
+        let (mut info, user) =
+            (attempt.billed_info(reference.index, &self.hosts), self.jobs[id.job].user.clone());
         (info.outcome, info.reason) = (Some(outcome), Some(reason.clone()));
-        self.out.effects.archive.push(Archived::Attempt(id, info));
+        self.out.effects.archive.push(Archived::Attempt { id, user, attempt: info });
 
         let RetryDecision::End(status) = decision else {
             self.run_again(id, attempt.host, decision);
@@ -121,7 +122,13 @@ impl State {
     ) -> RetryDecision {
         let notes = job.notes(index).cloned().unwrap_or_default();
         let may_fail_again = notes.infrastructure_failures + 1 < MOST_INFRASTRUCTURE_FAILURES;
-        let failure = match notes.failures < job.spec.options.retries().unwrap_or(0) {
+        let code = outcome.exit.and_then(Exit::code).filter(|_| outcome.ending == Ending::Finished);
+        let is_retried = job
+            .spec
+            .options
+            .retry_on()
+            .is_none_or(|codes| code.is_some_and(|code| codes.contains(&code)));
+        let failure = match is_retried && notes.failures < job.spec.options.retries().unwrap_or(0) {
             true => RetryDecision::Retry,
             false => RetryDecision::End(Status::Failed),
         };
@@ -130,7 +137,9 @@ impl State {
         let is_evicted = outcome.ending == Ending::Stopped(StopCause::WorkerStopped)
             && self.hosts.get(&attempt.host).is_some_and(|it| it.offer.leaves_at.is_some())
             && job.spec.options.checkpoint_signal().is_none();
-        let ending = if is_evicted { &Ending::HostLost } else { &outcome.ending };
+        // So does a failed GPU, or a job that breaks them would go through them all.
+        let has_lost_a_gpu = outcome.ending == Ending::Stopped(StopCause::GpuFailed);
+        let ending = if is_evicted || has_lost_a_gpu { &Ending::HostLost } else { &outcome.ending };
         match (attempt.stop_cause(), ending) {
             // Nothing has frozen this attempt, so it may be running still.
             (Some(StopCause::Requeued), Ending::HostLost)

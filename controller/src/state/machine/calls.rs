@@ -66,7 +66,8 @@ impl State {
 
         self.hosts.dequeue(host, tickets);
         let ran = calls.iter().fold(Duration::ZERO, |sum, call| sum.saturating_add(call.run_time));
-        self.charge(id, sample.as_ref()?.granted.resources.cpus, ran.min(LONGEST_DURATION));
+        let like = sample.as_ref()?;
+        self.charge(&like.shape, &like.members[0], ran.min(LONGEST_DURATION), true);
         sample
     }
 
@@ -92,7 +93,8 @@ impl State {
             info.started_at = outcome.ended_at - outcome.run_time;
             info.reason = Some(like.reason(&outcome));
             info.outcome = Some(outcome);
-            self.out.effects.archive.push(Archived::Attempt(id, info));
+            let user = self.jobs[job].user.clone();
+            self.out.effects.archive.push(Archived::Attempt { id, user, attempt: info });
         }
     }
 }

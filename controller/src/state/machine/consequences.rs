@@ -2,7 +2,7 @@
 
 use xce_model::event::EventKind;
 use xce_model::job::{JobState, Reason};
-use xce_model::scheduler_interface::{Change, DemandId};
+use xce_model::scheduler_interface::Change;
 use xce_model::text::printable;
 use xce_model::{JobId, Timestamp};
 
@@ -25,6 +25,11 @@ impl State {
         for change in self.accounts.take_usage_changes() {
             self.out.change(change);
         }
+        if let Some(change) =
+            self.accounts.take_spent_change(&self.cluster.conf().accounts, self.out.now)
+        {
+            self.out.change(change);
+        }
         while let Some(id) = self.jobs.first_unsettled() {
             self.settle_job(id);
         }
@@ -45,10 +50,10 @@ impl State {
             self.mark_end(id, ended.then(|| last_end.unwrap_or(now)));
         }
         let job = self.jobs.settle(id);
-        for variant in job.variant_numbers() {
-            self.out.change(match self.accounts.demand(&job, variant) {
+        for demand_id in job.demand_ids() {
+            self.out.change(match self.accounts.demand(&job, demand_id.variant) {
                 Some(demand) => Change::Demand(demand),
-                None => Change::DemandRemoved(DemandId { job: id, variant }),
+                None => Change::DemandRemoved(demand_id),
             });
         }
         self.out.effects.jobs.push((id, ended));

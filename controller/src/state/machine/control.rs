@@ -109,6 +109,25 @@ impl State {
         Ok(receipt)
     }
 
+    /// An update must not name another's account, and a job must not run again in one that its user has left.
+    fn check_account_of(&self, target: JobRef, control: &ControlCommand) -> Result<(), Fault> {
+        let job = self.job(target.job).or(control.from_history.revived.get(&target.job));
+        let account = match &control.verb {
+            JobVerb::Update(options) => control
+                .reviews
+                .get(&target)
+                .and_then(|review| review.amendments.account())
+                .or(options.account()),
+            JobVerb::Requeue if !control.actor.admin => {
+                job.filter(|job| job.ended_at.is_some()).and_then(|job| job.spec.options.account())
+            }
+            _ => None,
+        };
+        account.map_or(Ok(()), |name| {
+            self.check_account(name.as_ref(), &control.actor.user, &control.affiliation)
+        })
+    }
+
     /// Applies the verb to one job, and returns how many elements it acted on.
     fn control_one(&mut self, target: JobRef, control: &ControlCommand) -> Result<u64, Fault> {
         let ControlCommand { actor, verb, from_history, .. } = control;
@@ -124,6 +143,7 @@ impl State {
         {
             return Err(FaultKind::Denied.because(format!("only root may run job {target} again")));
         }
+        self.check_account_of(target, control)?;
         let mut indexes = results.shown_as(&control.only_states);
         let mut state = results.counts().overall();
         if let Some(index) = target.index {

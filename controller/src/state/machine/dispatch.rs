@@ -1,15 +1,13 @@
 //! Carrying out a scheduler's decisions. Each is checked here, since the state may have moved on
 //! and an external scheduler may be wrong.
 
-use xce_model::AttemptId;
 use xce_model::allocations::HostId;
-use xce_model::cluster::Preempt;
+
 use xce_model::fault::Fault;
-use xce_model::job::{Ending, Outcome, StopCause};
 
 use super::{State, stale};
 use crate::state::command::Dispatch;
-use crate::state::jobs::Pause;
+
 use crate::state::user_records::Receipt;
 
 impl State {
@@ -43,6 +41,7 @@ impl State {
             Dispatch::Resume { attempt } => self.end_preemption(attempt),
             Dispatch::Grow { attempt, members } => self.grow(attempt, members),
             Dispatch::Shrink { member } => self.shrink(member),
+            Dispatch::Reclaim { attempt, claim } => self.reclaim(attempt, claim),
             Dispatch::Refused(fault) => Err(fault),
         }
     }
@@ -50,55 +49,5 @@ impl State {
     pub(super) fn host_id(&self, name: &str) -> Result<HostId, Fault> {
         let id = self.allocations().id(name).filter(|_| self.hosts.get(name).is_some());
         id.ok_or_else(|| stale(format!("there is no host {name:?}")))
-    }
-
-    /// Preempts one member. The whole job is preempted with it, unless the job can spare that
-    /// member.
-    fn preempt(&mut self, id: AttemptId, how: Preempt) -> Result<(), Fault> {
-        let not_running = || stale(format!("attempt {id} is not running"));
-        let attempt = self.jobs.attempt(id).filter(|it| !it.is_prefetched());
-        let attempt = attempt.ok_or_else(not_running)?;
-        if id.is_member() && attempt.is_ending() {
-            // Preempting one member stops the others, which the same decisions may name too.
-            return Ok(());
-        }
-        if attempt.gang.is_some() && !id.is_member() {
-            return Err(stale(format!("attempt {id} is parallel; preempt one of its members")));
-        }
-        let member = attempt.member(id.member).filter(|member| member.stop_cause.is_none());
-        let host = member.ok_or_else(not_running)?.host.clone();
-        if self.hosts.get(&host).is_some_and(|host| !host.prefetched.is_empty()) {
-            return Err(stale(format!("the prefetch queue of {host} must be revoked first")));
-        }
-        match how {
-            Preempt::Suspend if attempt.may_pause() && !id.is_member() => {
-                self.pause(id, Pause::preemption(self.out.now))
-            }
-            Preempt::Requeue if attempt.shape.requeueable && self.is_spare(id) => {
-                self.dismiss(id.whole(), &[id.member], StopCause::Resized);
-            }
-            Preempt::Requeue if attempt.shape.requeueable => {
-                if attempt.elastic().is_some() {
-                    let ending = Ending::Stopped(StopCause::Preempted);
-                    self.jobs.edit_attempt(id).decide(host, Outcome::bare(ending, self.out.now));
-                }
-                self.stop(id.whole(), StopCause::Preempted);
-            }
-            _ => return Err(stale(format!("attempt {id} cannot be preempted that way"))),
-        }
-        Ok(())
-    }
-
-    fn end_preemption(&mut self, id: AttemptId) -> Result<(), Fault> {
-        let lender = self.jobs.member(id).filter(|(it, _)| it.pause.is_some_and(|p| p.preempted));
-        let (attempt, member) =
-            lender.ok_or_else(|| stale(format!("attempt {id} is not preempted")))?;
-        let host = &self.allocations().hosts[self.host_id(&member.host)?];
-        let lent = attempt.allocation(id, member).lent();
-        if !self.allocations().has_room_for(&lent, host, &host.used) {
-            return Err(stale(format!("what attempt {id} has lent is still in use")));
-        }
-        self.unpause(id);
-        Ok(())
     }
 }

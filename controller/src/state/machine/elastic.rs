@@ -217,12 +217,4 @@ impl State {
             member.stop_cause.is_none() && attempt.elastic_bounds().is_some_and(|it| it.surplus > 0)
         })
     }
-
-    pub(super) fn shrink(&mut self, id: AttemptId) -> Result<(), Fault> {
-        if !self.is_spare(id) {
-            return Err(stale(format!("member {id} cannot be spared")));
-        }
-        self.dismiss(id.whole(), &[id.member], StopCause::Resized);
-        Ok(())
-    }
 }

@@ -42,7 +42,7 @@ impl State {
         if let Some(used) = &outcome.gpu_use {
             **attempt.gpu_use.get_or_insert_default() += **used;
         }
-        let is_elastic = attempt.elastic().is_some();
+        let (is_elastic, shape) = (attempt.elastic().is_some(), attempt.shape.clone());
         if attempt.gang.is_some() {
             self.remember_departure(id, &member, &outcome);
         }
@@ -50,8 +50,13 @@ impl State {
         self.out.change(Change::Released { host: member.host.clone(), attempt: id });
         self.hosts.unsettle(&member.host);
         let was_measured = outcome.exit.is_some() || !outcome.run_time.is_zero();
-        if member.phase == MemberPhase::Started && was_measured {
-            self.learn_run_time(id.job, member.grant.resources.cpus, outcome.run_time);
+        if member.phase == MemberPhase::Started {
+            let ran =
+                if was_measured { outcome.run_time } else { outcome.ended_at.since(member.since) };
+            self.charge(&shape, &member, ran, was_measured);
+            if was_measured {
+                self.learn_run_time(id.job, ran);
+            }
         }
         if outcome.ending == Ending::Finished && outcome.is_success() {
             self.learn_peak(id.job, Size(outcome.peak_mem.0 / u64::from(member.tasks.max(1))));
@@ -81,20 +86,14 @@ impl State {
         });
     }
 
-    /// Feeds a member's run time to fair share, to predictions, and to prefetching.
-    fn learn_run_time(&mut self, id: JobId, cpus: u32, ran: Duration) {
-        self.charge(id, cpus, ran);
+    /// Feeds a member's run time to prefetching.
+    fn learn_run_time(&mut self, id: JobId, ran: Duration) {
         let job = self.jobs.edit(id);
         let progress = job.progress_mut();
         progress.run_time_estimate = Some(next_estimate(progress.run_time_estimate, ran));
         if !job.results.is_array() {
             self.accounts.note_run_time(&job.user, job.spec.name(), ran);
         }
-    }
-
-    pub(super) fn charge(&mut self, id: JobId, cpus: u32, ran: Duration) {
-        let half_life = self.cluster.conf().fair_share.half_life.0;
-        self.accounts.charge(&self.jobs[id].user, cpus, ran, self.out.now, half_life);
     }
 
     /// The end of any member ends a job that is not elastic. The job's outcome is its command's,

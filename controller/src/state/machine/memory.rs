@@ -4,17 +4,18 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use xce_model::account::Holding;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::host::HostState;
 use xce_model::job::{AutoMem, JobOption, Options};
-use xce_model::resources::{Resource, ResourceRequest};
+use xce_model::resources::{Resource, ResourceRequest, Resources};
 use xce_model::shape::Shape;
 use xce_model::units::Size;
 use xce_model::{AttemptId, JobId, JobRef};
 use xce_protocol::message::Action;
 
 use super::State;
-use super::submit::encoded_size;
+
 use crate::state::cluster::Rule;
 use crate::state::jobs::{Attempt, Job, Status};
 
@@ -90,6 +91,12 @@ impl State {
             wanted = wanted.min(Size(most.0.saturating_mul(shape.tasks().least_per_host().into())));
         }
         let (allocations, mut largest) = (self.allocations(), None);
+        // A job must not be sized so that it could never start.
+        let hosts = shape.tasks().least_hosts().unwrap_or(shape.tasks().least_tasks());
+        let everything = Holding::from(Resources { mem: Size(u64::MAX), ..Resources::default() });
+        for breach in allocations.breaches(shape, &everything) {
+            wanted = wanted.min(Size(breach.limit / u64::from(hosts)));
+        }
         for host in allocations.hosts.iter().filter(|host| host.state != HostState::Gone) {
             if Some(host.offer.mem) > largest && allocations.request_on(shape, host).is_ok() {
                 largest = Some(host.offer.mem);
@@ -153,6 +160,7 @@ impl State {
         let refuse = |why: String| Err(FaultKind::Conflict.because(format!("job {target} {why}")));
         let request = options.resource_request();
         let (mut raised, mut taken) = (Vec::new(), BTreeMap::<&str, u64>::new());
+        let mut more_in_all = Holding::default();
         let attempts = running.iter().filter_map(|&whole| Some((whole, self.jobs.attempt(whole)?)));
         for (whole, attempt) in attempts {
             for member in &attempt.members {
@@ -167,9 +175,7 @@ impl State {
                         "is running with {held}, and its memory cannot be lowered"
                     ));
                 }
-                if member.is_unadopted
-                    || host.offer.level < encoded_size(&Action::SetMemory(wanted)).1
-                {
+                if member.is_unadopted || !self.understands(name, Action::SetMemory(wanted)) {
                     return refuse(format!(
                         "was started by an older release on {name}, so its memory cannot change"
                     ));
@@ -182,6 +188,17 @@ impl State {
                     ));
                 }
                 *taken += more.0;
+                // An exclusive job already counts for all of its host's memory.
+                if !attempt.shape.request.exclusive {
+                    more_in_all.resources.mem.0 += more.0;
+                }
+                if let Some(breach) =
+                    self.allocations().breach(&attempt.shape, &more_in_all, self.out.now)
+                {
+                    return refuse(
+                        self.allocations().explain_breach(&attempt.shape, &breach).reason.text,
+                    );
+                }
                 raised.push((AttemptId { member: member.id, ..whole }, wanted));
             }
         }

@@ -3,6 +3,7 @@
 //! A command checks everything before its first change. What follows from its changes (demands,
 //! dependants, a job's end) is worked out once, afterwards, in [`settle`].
 
+mod accounts;
 mod attempt_end;
 mod calls;
 mod consequences;
@@ -14,8 +15,10 @@ mod member_end;
 mod memory;
 mod offload;
 mod orders;
+mod preemption;
 mod prefetch;
 mod queries;
+mod queue_choice;
 mod resolve;
 mod start;
 mod steps;
@@ -178,6 +181,7 @@ impl State {
         }
         if self.cluster.settings.configure(conf, &self.jobs, &mut self.out) {
             self.hosts.unsettle_prefetch_queues();
+            self.renew_budgets();
         }
     }
 
@@ -231,6 +235,7 @@ impl State {
     fn set_clock(&mut self, now: Timestamp) {
         let old = std::mem::replace(&mut self.out.now, now);
         self.out.effects.has_set_clock = true;
+        self.renew_budgets();
         let is_affected = |job: &&Arc<Job>| match job.ended_at {
             Some(end) => end > now,
             None => job.submitted_at > now || job.progress().is_some(),
@@ -255,6 +260,9 @@ impl State {
                 self.resume_overdue(id);
                 self.expire_attempts(id);
             }
+        }
+        if self.allocations().next_renewal().is_some_and(|end| end <= self.out.now) {
+            self.renew_budgets();
         }
         if self.cluster.settings.next_reservation_end().is_some_and(|end| end <= self.out.now) {
             self.cluster.settings.drop_ended_reservations(&mut self.out);

@@ -175,6 +175,7 @@ impl State {
         if self.jobs.member(id).is_some_and(|(_, member)| member.phase == MemberPhase::Assigned) {
             self.order_starts(&[id]);
         }
+        self.order_deadline(id);
         let Some((attempt, member)) = self.jobs.member(id) else { return };
         if let Some(gang) = attempt.elastic() {
             let roster = gang.roster.clone();

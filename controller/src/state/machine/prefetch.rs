@@ -24,8 +24,9 @@ impl State {
         let (shape, ready) = self.demanded(demand)?;
         let (job, host) = (&self.jobs[demand.job], self.hosts.named(name)?);
         let same_shape = self.prefetched(name, false).is_none_or(|(_, first)| first.shape == shape);
-        let allowed =
-            job.allowance() == u64::MAX && self.allocations().allows_prefetch(&shape, allocated);
+        let allowed = job.allowance() == u64::MAX
+            && self.allocations().allows_prefetch(&shape, allocated, self.out.now)
+            && job.spec.options.other_queues().is_none();
         let request = self.allocations().request_on(&shape, allocated).ok();
         let Some(request) = request.filter(|_| allowed && same_shape && !host.is_revoked) else {
             return Err(stale(format!("job {} may not wait on {name}", demand.job)));
@@ -105,7 +106,8 @@ impl State {
             && self.hosts.get(name).is_some_and(|host| !host.is_revoked)
         {
             let allocations = self.allocations();
-            if !allocations.allows_prefetch(&next.shape, &allocations.hosts[host_id]) {
+            if !allocations.allows_prefetch(&next.shape, &allocations.hosts[host_id], self.out.now)
+            {
                 self.hosts.revoke_prefetch(name, &mut self.out);
             } else if next.intent.is_none()
                 && allocations.admit_element(&next.shape, host_id, self.out.now).is_ok()

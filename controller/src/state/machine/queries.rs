@@ -62,6 +62,7 @@ impl State {
             .next_reservation_end()
             .into_iter()
             .chain(self.jobs.next_wakeup())
+            .chain(self.allocations().next_renewal())
             .min()
     }
 

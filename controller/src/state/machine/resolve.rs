@@ -137,6 +137,7 @@ impl Resolver<'_> {
             Decision::RevokePrefetch { host } => Dispatch::RevokePrefetch { host },
             Decision::Preempt { attempt, how } => Dispatch::Preempt { attempt, how },
             Decision::Offload { attempt, room } => Dispatch::Offload { attempt, room },
+            Decision::Reclaim { attempt, claim } => Dispatch::Reclaim { attempt, claim },
             Decision::Resume { attempt } => Dispatch::Resume { attempt },
             Decision::Shrink { member } => Dispatch::Shrink { member },
         })

@@ -30,6 +30,9 @@ impl State {
                 Err(refusal) => result = result.and(Err(refusal)),
             }
         }
+        if !started.is_empty() {
+            self.settle_in_queue(demand);
+        }
         self.order_starts(&started);
         result
     }
@@ -134,7 +137,6 @@ impl State {
     ) -> Result<Vec<Grant>, Fault> {
         let (mut trial, mut grants) = (Trial::default(), Vec::new());
         let admitted = elements.iter().enumerate().try_for_each(|(position, members)| {
-            self.allocations().check_running_limit(shape).map_err(stale)?;
             let (whole, more_follow) = (trial.new_attempt(job), position + 1 < elements.len());
             grants.extend(self.admit_on_trial(&mut trial, (whole, shape), members, more_follow)?);
             Ok(())

@@ -131,7 +131,7 @@ impl State {
                     None => accepted.keys.insert(key.clone(), (id, request)),
                 };
             }
-            let spec = self.complete(spec, &submit.user)?;
+            let spec = self.complete(spec, submit)?;
             let mut job = Job::new(id, &submit.user, spec, submit.environment_id, now);
             let elements = job.results.shown_as(&[]);
             let wait_bytes = bytes_of_waits(&job, &elements);
@@ -155,12 +155,11 @@ impl State {
         Ok(accepted)
     }
 
-    /// Fills in the queue and its defaults, and holds the job to the queue's limits.
-    fn complete(&self, spec: &JobSpec, user: &str) -> Result<Arc<JobSpec>, Fault> {
-        let queue = self.cluster.settings.accepting_queue(spec.options.queue(), user)?;
+    /// Fills in the account, the queue and its defaults, and holds the job to their limits.
+    fn complete(&self, spec: &JobSpec, submit: &SubmitCommand) -> Result<Arc<JobSpec>, Fault> {
         let mut spec = spec.clone();
-        spec.options.set(JobOption::Queue(queue.name.clone()));
-        self.fit_to_cluster(&mut spec.options, queue)?;
+        self.assign_account(&mut spec.options, &submit.user, &submit.affiliation)?;
+        self.fit_to_queues(&mut spec.options, &submit.user)?;
         require_runtime(&mut spec.options, &self.cluster.conf().containers)?;
         Ok(Arc::new(spec))
     }
@@ -170,8 +169,10 @@ impl State {
         &self,
         options: &mut Options,
         queue: &QueueConf,
+        user: &str,
     ) -> Result<(), Fault> {
         queue.fit(options)?;
+        self.check_within_limits(user, options)?;
         let topology = &self.conf().topology;
         if let Some(level) =
             options.within().filter(|level| topology.iter().all(|known| known != level))

@@ -20,6 +20,11 @@ impl State {
     ) -> Result<u64, Fault> {
         let running = |a: &Attempt| !a.is_prefetched() && a.may_pause() && a.intent.is_none();
         let (ids, target) = (self.selected_attempts(selection, running), selection.target);
+        if !self.selected_attempts(selection, |it| it.pause.is_none() && !it.may_pause()).is_empty()
+        {
+            return Err(FaultKind::Conflict
+                .because(format!("job {target} is in the middle of lending its GPUs; try again")));
+        }
         let allowance = |id| self.suspension_left(id).filter(|_| !actor.admin);
         let pauses = Vec::from_iter(ids.into_iter().map(|id| (id, allowance(id))));
         if let Some(most) = self.longest_suspension(target.job)

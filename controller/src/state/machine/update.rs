@@ -67,6 +67,7 @@ impl State {
         }
 
         let (now, before) = (self.out.now, options_bytes(job));
+        self.withdraw_further_demands(target.job);
         let job = self.jobs.edit(target.job);
         job.level = job.level.max(level);
         match target.index {
@@ -99,19 +100,12 @@ impl State {
     fn updated_spec(
         &self,
         job: &Job,
-        present: Options,
+        mut present: Options,
         options: &Options,
     ) -> Result<JobSpec, Fault> {
-        let mut spec = JobSpec { options: present, ..JobSpec::clone(&job.spec) };
-        spec.options.retain(|option| *option != JobOption::Now);
-        spec.options.amend(options);
-        let queue = match options.queue() {
-            Some(name) => Some(self.cluster.settings.accepting_queue(Some(name), &job.user)?),
-            None => self.cluster.conf().queue(job.queue()),
-        };
-        if let Some(queue) = queue {
-            self.fit_to_cluster(&mut spec.options, queue)?;
-        }
+        present.retain(|option| *option != JobOption::Now);
+        let options = self.refit_to_queues(&present, options, &job.user)?;
+        let spec = JobSpec { options, ..JobSpec::clone(&job.spec) };
         spec.check()?;
         Ok(spec)
     }

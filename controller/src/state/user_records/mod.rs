@@ -1,14 +1,18 @@
-//! What is kept for each user: idempotency keys, past usage, and the size of their live jobs.
+//! What is kept for each user: idempotency keys, past usage, and the size of their live jobs. And what each account
+//! has spent.
 
 mod keys;
 mod peaks;
 mod quota;
+mod spending;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use xce_model::account::{AccountConf, Spent};
+use xce_model::resources::Resources;
 use xce_model::scheduler_interface::{Change, Demand, DemandId, UserUsage};
 use xce_model::units::Size;
 use xce_model::{BStr, BString, Timestamp};
@@ -17,6 +21,7 @@ pub use keys::{Delivery, Keys, Receipt};
 pub use quota::Quotas;
 
 use peaks::PeaksByKind;
+use spending::Spending;
 
 use super::jobs::{Job, Status};
 
@@ -24,12 +29,16 @@ use super::jobs::{Job, Status};
 pub struct Accounts {
     pub keys: Keys,
     users: BTreeMap<String, UserRecord>,
+    spending: Spending,
     /// The quotas are derived from the live jobs, so they are not stored.
     #[serde(skip)]
     pub quotas: Quotas,
     /// The users whose new usage has not yet been published.
     #[serde(skip)]
     unsettled: BTreeSet<String>,
+    /// The accounts with a budget whose new spending has not yet been published.
+    #[serde(skip)]
+    unsettled_budgets: BTreeSet<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -51,18 +60,53 @@ pub fn next_estimate(estimate: Option<Duration>, ran: Duration) -> Duration {
 }
 
 impl Accounts {
-    /// Counts time in which CPUs were held against the user's fair share.
+    /// Counts time in which something of this weight was held against the user's fair share in an account.
     pub fn charge(
         &mut self,
         user: &str,
-        cpus: u32,
+        weight: (Option<&str>, f64),
         ran: Duration,
         now: Timestamp,
         half_life: Duration,
     ) {
         self.unsettled.insert(user.into());
         let record = self.users.entry(user.into()).or_default();
-        xce_scheduler::usage::record(&mut record.usage, cpus, ran, now, half_life);
+        xce_scheduler::usage::record(&mut record.usage, weight, ran, now, half_life);
+    }
+
+    pub fn spend(
+        &mut self,
+        account: &AccountConf,
+        held: &Resources,
+        ran: Duration,
+        now: Timestamp,
+    ) {
+        self.spending.add(&account.name, held, ran, now);
+        if account.budget.is_some() {
+            self.unsettled_budgets.insert(account.name.clone());
+        }
+    }
+
+    /// What those of the accounts that have a budget have spent of it.
+    pub fn spent<'a>(
+        &self,
+        accounts: impl IntoIterator<Item = &'a AccountConf>,
+        now: Timestamp,
+    ) -> Vec<Spent> {
+        accounts.into_iter().filter_map(|account| self.spending.of(account, now)).collect()
+    }
+
+    /// The change for the budgets that have been charged since the last call.
+    pub fn take_spent_change(
+        &mut self,
+        accounts: &[AccountConf],
+        now: Timestamp,
+    ) -> Option<Change> {
+        let names =
+            Some(std::mem::take(&mut self.unsettled_budgets)).filter(|names| !names.is_empty())?;
+        Some(Change::Spent(
+            self.spent(accounts.iter().filter(|account| names.contains(&account.name)), now),
+        ))
     }
 
     /// Records the run time of a single job. The user must already have been charged for that job.
@@ -89,14 +133,15 @@ impl Accounts {
     pub fn demand(&self, job: &Job, variant: u32) -> Option<Demand> {
         // Most jobs in a long queue have no progress yet, and are counted without building a set.
         let (count, is_untried) = match job.progress() {
-            None if variant == 0 => (job.results.count(Status::Ready), true),
+            None if DemandId::split(variant).1 == 0 => (job.results.count(Status::Ready), true),
             _ => {
                 let ready = job.ready(variant);
                 (ready.len(), ready.min().is_some_and(|first| job.attempts_made(first) == 0))
             }
         };
         let count = count.min(job.allowance()) as u32;
-        let may_prefetch = is_untried && job.allowance() == u64::MAX;
+        let may_prefetch =
+            is_untried && job.allowance() == u64::MAX && job.spec.options.other_queues().is_none();
         (count > 0).then(|| Demand {
             id: DemandId { job: job.id, variant },
             shape: Arc::new(job.shape(variant)),

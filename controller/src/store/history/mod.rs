@@ -4,6 +4,7 @@
 //! crash the log supplies whatever is missing.
 
 mod copy;
+mod ledger;
 mod read;
 mod retention;
 
@@ -15,6 +16,9 @@ use parking_lot::Mutex;
 use rusqlite::{Connection, OptionalExtension, params};
 use xce_model::event::Event;
 
+pub use ledger::LEDGER_TABLES;
+#[cfg(test)]
+pub use ledger::LedgerEntry;
 pub use read::HistoryReader;
 pub use retention::RetentionClock;
 
@@ -72,7 +76,7 @@ impl History {
     pub fn open(folder: &Path) -> anyhow::Result<Self> {
         let path = Self::path_in(folder);
         let open = || -> anyhow::Result<_> {
-            let writer = open_database(&path, TABLES, FORMAT)?;
+            let writer = open_database(&path, &format!("{TABLES}{LEDGER_TABLES}"), FORMAT)?;
             writer.execute_batch(SETTINGS)?;
             let applied = applied_in(&writer)?;
             Ok((writer, applied))
@@ -194,13 +198,17 @@ fn write(
         transaction.prepare_cached(sql)?.execute(values)
     };
     let (mut events, mut added) = (Vec::new(), BTreeMap::<&str, (i64, i64)>::new());
-    let mut environments = BTreeMap::new();
+    let (mut environments, mut postings) = (BTreeMap::new(), ledger::Postings::default());
     for record in records {
         match record {
             Archived::Event(event) => events.push(event),
-            Archived::Attempt(id, attempt) => {
+            Archived::Attempt { id, user, attempt } => {
                 let values = params![id.job.0, id.index, id.number, seal(attempt)];
-                execute("REPLACE INTO attempts VALUES (?, ?, ?, ?)", values)?;
+                // An attempt comes twice if the log's tail was torn, and must be billed once.
+                match execute("INSERT OR IGNORE INTO attempts VALUES (?, ?, ?, ?)", values)? {
+                    0 => drop(execute("REPLACE INTO attempts VALUES (?, ?, ?, ?)", values)?),
+                    _ => postings.add(user, id.job, attempt),
+                }
             }
             Archived::Job(job, environment) => {
                 let (name, counts) = (job.spec.name().to_vec(), job.results.counts());
@@ -235,6 +243,7 @@ fn write(
             }
         }
     }
+    postings.write(&transaction)?;
     for (digest, (used_at, environment)) in environments {
         let values = params![digest.0, used_at, seal(environment)];
         execute(

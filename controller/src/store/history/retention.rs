@@ -147,10 +147,15 @@ fn trim_jobs(database: &Connection, limits: HistoryConf, now: Timestamp) -> rusq
     let mut uncount = database.prepare_cached(
         "UPDATE kept_by_user SET elements = elements - ?, bytes = bytes - ? WHERE user = ?",
     )?;
+    let mut note_gap = database.prepare_cached(
+        "INSERT INTO trimmed SELECT user, ended_at FROM jobs WHERE id = ?
+            ON CONFLICT DO UPDATE SET until = max(until, excluded.until)",
+    )?;
     let mut dropped = 0;
     while dropped < ROWS_PER_SLICE
         && let Some((id, user, elements, bytes)) = next_to_drop(database, limits, now)?
     {
+        note_gap.execute([id])?;
         let attempts = drop_attempts.execute(params![id, ROWS_PER_SLICE])?;
         dropped += attempts;
         if attempts < ROWS_PER_SLICE {

@@ -217,6 +217,7 @@ impl IncompatibleShepherds {
             Action::SetTimeLimit(_)
             | Action::SetMemory(_)
             | Action::Offload(_)
+            | Action::EndWithin(_)
             | Action::SignalTasks(_) => {}
         }
         None
@@ -319,7 +320,7 @@ impl Shepherd {
             return None;
         };
         supervision.checkpoint_signal.filter(|_| cause.allows_checkpoint() && !self.may_cache())?;
-        let unasked = matches!(cause, StopCause::Preempted | StopCause::Resized);
+        let unasked = cause.is_preemption();
         supervision.checkpoint_before.or(unasked.then_some(kill_grace))
     }
 

@@ -102,6 +102,7 @@ impl User {
         let jobs = vec![spec; self.pick(&[1, 100, 10_000]).min(most)];
         check_submission(&jobs).and_then(|()| jobs[0].check()).ok()?;
         Some(Command::Submit(SubmitCommand {
+            affiliation: Default::default(),
             user: "ann".into(),
             key: self.key(),
             environment_id: Digest([0; 16]),
@@ -117,6 +118,7 @@ impl User {
         let update = [option("priority", &format!("-{}", self.sequence))];
         let update = JobVerb::Update(update.into_iter().collect());
         Command::Control(ControlCommand {
+            affiliation: Default::default(),
             actor: Actor { user: "ann".into(), admin: false },
             key: Some(self.key()),
             verb: self.pick(&[

@@ -1,6 +1,7 @@
 //! The state machine under random commands, with the real scheduler and model workers whose
 //! messages are late or lost. The seed is fixed; set `PROPTEST_CASES` for a longer run.
 
+mod accounts;
 mod budgets;
 mod gangs;
 mod worker;
@@ -34,10 +35,11 @@ fn step() -> impl Strategy<Value = Move> {
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
-    /// The workers check that no attempt starts twice and that they are never over-committed.
+    /// The workers check that no attempt starts twice and that they are never over-committed, and the world that no
+    /// limit is ever exceeded.
     #[test]
-    fn the_state_stays_sound_and_every_job_ends(steps in prop::collection::vec(step(), 50..400)) {
-        let mut world = World::new();
+    fn the_state_stays_sound_and_every_job_ends(steps in prop::collection::vec(step(), 50..400), has_accounts: bool) {
+        let mut world = World::with_accounts(if has_accounts { accounts::settings() } else { Vec::new() });
         for (number, step) in steps.into_iter().enumerate() {
             world.take(step);
             if number % 16 == 0 {
@@ -67,6 +69,12 @@ fn assert_indexes_follow_from_a_snapshot(state: &State) {
     loaded.jobs.assert_same_indexes(&state.jobs);
     assert_eq!(loaded.queue_rows(), state.queue_rows());
     assert_eq!(loaded.allocations().shared_used, state.allocations().shared_used);
+    for id in 0..state.conf().accounts.len() {
+        let [loaded, live] = [&loaded, state].map(|it| {
+            (it.allocations().held_by_account(id), it.allocations().budget_left(id, state.now()))
+        });
+        assert_eq!(loaded, live);
+    }
     for host in &loaded.allocations().hosts {
         assert_eq!(Some(host), state.allocations().host(&host.name));
     }

@@ -13,7 +13,14 @@ use crate::state::HostConnection;
 pub const CPUS: u32 = 3;
 
 /// What decides whether one attempt may take over another's slot.
-type Lane = (String, xce_protocol::message::Assignment);
+type Lane = (Holders, xce_protocol::message::Assignment);
+
+/// A job's queue and account.
+type Holders = (String, Option<xce_model::BString>);
+
+fn holders(launch: &xce_protocol::message::JobLaunch) -> Holders {
+    (launch.queue.clone(), launch.spec.options.account().cloned())
+}
 
 #[derive(Default)]
 pub struct Worker {
@@ -74,14 +81,14 @@ impl Worker {
                     if let Some(membership) = &grant.membership {
                         self.learn(id, &membership.roster);
                     }
-                    self.start(id, (plan.queue.clone(), grant), now);
+                    self.start(id, (holders(&plan), grant), now);
                 }
             }
             Order::Prefetch { job_launch: plan, assignment: grant, indexes } => {
                 let queued = |index| {
                     (
                         AttemptId { job: plan.job, index, number: 1, member: 0 },
-                        (plan.queue.clone(), grant.clone()),
+                        (holders(&plan), grant.clone()),
                     )
                 };
                 self.prefetched.extend(indexes.into_iter().map(queued));

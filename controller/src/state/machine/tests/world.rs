@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use xce_model::account::AccountConf;
 use xce_model::cluster::{Candidate, ClusterConf, Preempt, QueueConf, ResourceConf};
 use xce_model::fault::Fault;
 use xce_model::gpu::Gpu;
@@ -79,6 +80,10 @@ fn pick<T: Clone>(choices: &[T], die: u8) -> T {
 
 impl World {
     pub fn new() -> Self {
+        Self::with_accounts(Vec::new())
+    }
+
+    pub fn with_accounts(accounts: Vec<AccountConf>) -> Self {
         let (log, scheduler, decisions, workers, now, generations) = Default::default();
         let mut world = Self {
             state: State::new(founding(), tokens()),
@@ -104,6 +109,7 @@ impl World {
             .apply(Command::Configure(Box::new(ClusterConf {
                 queues,
                 resources,
+                accounts,
                 ..ClusterConf::default()
             })))
             .unwrap();
@@ -117,6 +123,7 @@ impl World {
         let (receipt, effects) = self.state.apply(record);
         self.now = self.state.now();
         self.generations.audit(&self.state);
+        super::accounts::audit(&self.state);
         for change in &effects.changes {
             self.scheduler.handle(change);
         }
@@ -149,6 +156,9 @@ impl World {
                         Resume,
                         update("cpus", "2"),
                         update("time", "1h"),
+                        update("mem", "3M"),
+                        update("account", "b"),
+                        update("queue", "top,low"),
                     ],
                     verb,
                 );
@@ -317,9 +327,18 @@ impl World {
                 dice[1],
             ),
             pick(
-                &[none, none, none, none, ("queue", "mid"), ("queue", "top"), ("priority", "1")],
+                &[
+                    none,
+                    none,
+                    none,
+                    ("queue", "low,top"),
+                    ("queue", "mid"),
+                    ("queue", "top"),
+                    ("priority", "1"),
+                ],
                 dice[2],
             ),
+            pick(&[none, ("account", "b")], dice[5] / 4),
             pick(
                 &[
                     none,
@@ -352,6 +371,7 @@ impl World {
         );
         let sequence = self.log.len() as u64;
         let _ = self.apply(Command::Submit(SubmitCommand {
+            affiliation: Default::default(),
             user: "ann".into(),
             key: RequestKey { session: 1, sequence, oldest_open: sequence },
             environment_id: Digest([0; 16]),
@@ -367,6 +387,7 @@ impl World {
         let (actor, from_history) =
             (Actor { user: "ann".into(), admin: true }, FromHistory::default());
         let _ = self.apply(Command::Control(ControlCommand {
+            affiliation: Default::default(),
             reviews: Default::default(),
             actor,
             key: None,
