@@ -155,7 +155,12 @@ fn a_declared_gpu_has_its_model_and_memory() {
         {"id": "0", "model": "H100", "mem": 80u64 << 30},
         {"id": "GPU-b", "model": null, "mem": null},
     ]);
-    assert_eq!(cluster.host("a")["gpu_devices"], expected);
+    let host = cluster.host("a");
+    let brief = |gpu: &serde_json::Value| json!({"id": gpu["id"], "model": gpu["model"], "mem": gpu["mem"]});
+    assert_eq!(
+        serde_json::Value::from_iter(host["gpu_devices"].as_array().unwrap().iter().map(brief)),
+        expected
+    );
 }
 
 #[test]

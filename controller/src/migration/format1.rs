@@ -128,6 +128,10 @@ impl From<JobV1> for Job {
         (job.ended_at, job.results, job.waits) = (old.ended_at, old.results, old.waits.into());
         if let Some(progress) = old.progress {
             *job.progress_mut() = (*progress).into();
+            let account = job.spec.options.account().cloned();
+            for attempt in job.progress_mut().attempts.values_mut() {
+                Arc::make_mut(&mut attempt.shape).account.clone_from(&account);
+            }
         }
         job
     }

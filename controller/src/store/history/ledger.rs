@@ -244,3 +244,51 @@ impl HistoryReader<'_> {
         Ok(statement.exists(params![id.job.0, id.index, id.number])?)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use xce_model::job::{Ending, Outcome};
+
+    use super::*;
+    use crate::state::{Archived, Attempt};
+
+    fn at(hour: u64) -> Timestamp {
+        Timestamp::start_of_day(100) + Duration::from_secs(3600 * hour)
+    }
+
+    #[test]
+    fn an_attempt_is_divided_among_its_days_and_counted_once_in_any_period() {
+        let mut attempt = Attempt::new(1, Arc::default(), "n1".into(), at(18)).info(None);
+        attempt.cpus = 2;
+        attempt.outcome = Some(Outcome {
+            run_time: at(60).since(at(18)),
+            ..Outcome::bare(Ending::Finished, at(60))
+        });
+        let id = AttemptId { job: JobId(1), index: 0, number: 1, member: 0 };
+        let record = Archived::Attempt { id, user: Arc::new("ann".into()), attempt };
+        let folder = tempfile::tempdir().unwrap();
+        let history = History::open(folder.path()).unwrap();
+        history.add(1, vec![record.clone()]);
+        // The same attempt comes again after a torn log.
+        history.rewind_to(0);
+        history.add(1, vec![record]);
+
+        for (from, until, hours) in
+            [(0, 72, 42), (0, 24, 6), (24, 48, 24), (48, 72, 12), (21, 54, 33), (61, 72, 0)]
+        {
+            let mut sum = UsageTotals::default();
+            let add = |key: LedgerKey, entry: LedgerEntry| {
+                sum += entry.within(key.day, &(at(from)..at(until)));
+                ControlFlow::Continue(())
+            };
+            history.read(|history| history.ledger((at(from).day(), 200), add)).unwrap();
+            assert_eq!(
+                (sum.cpus.round(), sum.attempts),
+                (f64::from(2 * 3600 * hours), u64::from(hours > 0)),
+                "{from} to {until}"
+            );
+        }
+    }
+}

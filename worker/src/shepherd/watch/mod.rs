@@ -1,36 +1,36 @@
 //! Watching over one process and its descendants, until the last of them is gone.
 
+mod actions;
+mod gpus;
+
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-use xce_model::gpu::GpuOffence;
-use xce_model::job::{Ending, Exit, Options, StopCause};
+use xce_model::job::{Ending, Exit, Options};
 use xce_model::metrics::LiveUsage;
-use xce_model::signal::Broadcast;
-use xce_model::units::Size;
-use xce_protocol::message::{Action, Reply};
+
+use xce_protocol::message::Reply;
 
 use super::control::Control;
 use super::dead_mans_switch::SEARCH_PAUSES;
-use super::error_log::append_to_file;
+
 use super::freezer::Freezer;
-use super::gpu_loan::LoanStep;
+
 use super::memory::{self, Sampler};
 use super::part::{ExitSummary, NO_PROCESS, Part};
 use super::periodic::{Periodic, cpu_time};
 use super::steps::Readiness;
 use crate::account::privileged;
 use crate::cgroup::JobCgroup;
-use crate::channel::{self, Notice};
+use crate::channel::Notice;
 use crate::processes::{self, Pid};
 use crate::site_script::exit_of;
 
 /// How long a job's end waits for word that the worker is stopping, when there is a sign of that.
 pub const EVICTION_WAIT: Duration = Duration::from_secs(1);
-/// How often KILL is sent again, to catch what was forked meanwhile.
-const KILL_REPEAT: Duration = Duration::from_millis(100);
+
 /// How long a job's other processes may go on after its first has exited. A `tee` or a `gzip` at the
 /// end of a pipe has yet to write the last of the output then.
 pub const LEFTOVER_WAIT: Duration = Duration::from_secs(1);
@@ -327,49 +327,6 @@ impl<'a, 'b> Watch<'a, 'b> {
             .min()
     }
 
-    /// Acts on what the samples of the GPUs have shown, and takes a loan of them further.
-    fn follow_gpus(&mut self) {
-        if matches!(self.part, Part::SiteScript { .. }) {
-            return;
-        }
-        if let Some(ending) = self.control.gpus.verdict.take() {
-            let is_idle = matches!(ending, Ending::GpuOffence(GpuOffence::Idle(_)));
-            self.cut_short(ending);
-            if is_idle { self.terminate() } else { self.kill() }
-        }
-        let Part::Job { cgroup, errors, .. } = self.part else { return };
-        if let Some((errors, line)) = errors.zip(self.control.gpus.warning.take()) {
-            append_to_file(errors, &line);
-        }
-        if let (Some(cgroup), Some(limit)) = (cgroup, self.control.mem_limit) {
-            cgroup.raise_limit(Size(limit.0 + self.control.gpu_loan.room().unwrap_or_default().0));
-        }
-        while self.phase == Phase::Running
-            && let steps @ [_, ..] =
-                &self.control.gpu_loan.advance(&self.control.gpus, self.is_paused)[..]
-        {
-            for step in steps {
-                self.take_loan_step(step);
-            }
-        }
-    }
-
-    fn take_loan_step(&mut self, step: &LoanStep) {
-        let action = match step {
-            LoanStep::Answer(answer) => {
-                return self.control.tell(&Notice::Offloaded(answer.clone()));
-            }
-            LoanStep::Abandon => {
-                self.cut_short(Ending::Stopped(StopCause::Preempted));
-                return self.kill();
-            }
-            LoanStep::Suspend => Action::Suspend,
-            LoanStep::Resume => Action::Resume,
-        };
-        self.control.record(action);
-        self.act(action);
-    }
-
     /// When all of the owner's processes must be gone. The order to stop comes right after the deadline.
     fn grace_end(&self) -> Option<Instant> {
         self.control.deadline.filter(|_| {
@@ -420,130 +377,6 @@ impl<'a, 'b> Watch<'a, 'b> {
             })
             .filter(|&warning| warning > self.last_checkpoint);
         self.control.clock.when(periodic.into_iter().chain(warning).min()?)
-    }
-
-    fn act(&mut self, action: Action) {
-        match (action, self.part) {
-            (_, Part::SiteScript { .. }) => self.control.hold_signal(action),
-            _ if channel::is_signal(action) => {
-                let refusal = self.deliver(action).err();
-                self.control.tell(&Notice::Signalled(refusal.map(Into::into)));
-            }
-            (Action::Stop(cause), _) => self.stop(cause),
-            (Action::Suspend | Action::Resume, _) => self.pause_if_asked(),
-            (Action::SetMemory(limit), _) => self.raise_mem_limit(limit),
-            (Action::CheckpointDone, _) if matches!(self.phase, Phase::Checkpointing { .. }) => {
-                self.terminate();
-            }
-            _ => {}
-        }
-    }
-
-    fn raise_mem_limit(&mut self, limit: Size) {
-        if let Some(sampler) = &mut self.sampler {
-            sampler.limit = Some(limit);
-            sampler.unclaimed = 0;
-        }
-    }
-
-    /// Sends a signal, or says why there is nobody to get it.
-    fn deliver(&mut self, action: Action) -> Result<(), &'static str> {
-        match (action, self.part) {
-            (Action::Checkpoint, Part::PreExec) => return Err("its pre-exec is still running"),
-            (Action::Checkpoint, Part::PostExec { .. }) => return Err("its command has ended"),
-            (Action::Checkpoint | Action::Signal { main_only: true, .. }, _)
-                if self.exit.is_some() =>
-            {
-                return Err("its first process has ended");
-            }
-            (Action::Checkpoint, _) => self.ask_for_checkpoint(),
-            (Action::Signal { signal, main_only: true }, _) => self.signal_main(signal.0.into()),
-            (Action::Signal { signal, .. }, _) => privileged(|| {
-                for process in processes::descendants().unwrap_or_default() {
-                    processes::broadcast(process.pid, signal.0.into(), Broadcast::ToJob);
-                }
-            }),
-            (Action::SignalTasks(signal), _) => self.control.steps.signal(signal),
-            _ => {}
-        }
-        Ok(())
-    }
-
-    fn stop(&mut self, cause: StopCause) {
-        self.cut_short(Ending::Stopped(cause));
-        // See `Runner::eviction`. The main process has ended, but its descendants have yet to.
-        let run_time = self.control.clock.elapsed(Instant::now());
-        let has_just_exited =
-            self.exit.is_some_and(|(_, at)| run_time.saturating_sub(at) < EVICTION_WAIT);
-        if cause == StopCause::WorkerStopped && has_just_exited && self.options().is_some() {
-            self.summary.cut_short.get_or_insert(Ending::Stopped(cause));
-        }
-        match self.checkpoint_time(cause) {
-            _ if cause == StopCause::Superseded || !self.control.lease.is_held() => self.kill(),
-            _ if self.exit.is_some() => self.terminate(),
-            Some(time) if self.phase == Phase::Running => {
-                self.pause(false);
-                self.ask_for_checkpoint();
-                // A quarter of a grace time is left for TERM.
-                let now = Instant::now();
-                let most = self.grace_end().map(|end| end.saturating_duration_since(now) / 4 * 3);
-                self.phase = Phase::Checkpointing { until: now + time.min(most.unwrap_or(time)) };
-            }
-            Some(_) => {}
-            None => self.terminate(),
-        }
-    }
-
-    /// How long the job gets to write a checkpoint before this stop, if it gets to.
-    fn checkpoint_time(&self, cause: StopCause) -> Option<Duration> {
-        let options = self.options().filter(|_| cause.allows_checkpoint())?;
-        options.checkpoint_signal()?;
-        let unasked = cause.is_preemption().then_some(self.control.kill_grace);
-        options.checkpoint_before().or(unasked)
-    }
-
-    fn ask_for_checkpoint(&mut self) {
-        self.last_checkpoint = self.control.clock.elapsed(Instant::now());
-        if let Some(signal) = self.options().and_then(Options::checkpoint_signal) {
-            self.signal_main(signal.0.into());
-        }
-    }
-
-    /// Records why XCE ends the process. The first cause counts, and none does once the main
-    /// process has ended by itself.
-    fn cut_short(&mut self, ending: Ending) {
-        if self.exit.is_none() || self.awaits_leftovers() {
-            self.summary.cut_short.get_or_insert(ending);
-        }
-    }
-
-    fn terminate(&mut self) {
-        if !self.is_ending() && !self.control.lease.is_held() {
-            // A handler for TERM would run while another attempt may be running.
-            self.kill();
-        } else if !self.is_ending() {
-            self.phase = Phase::Terminating { until: Instant::now() + self.control.kill_grace };
-            self.pause(false);
-            privileged(|| {
-                let tree = processes::descendants().unwrap_or_default();
-                let warned = self.control.steps.handle_termination(&tree);
-                for process in tree.iter().filter(|process| !warned.contains(&process.pid)) {
-                    processes::broadcast(process.pid, libc::SIGTERM, Broadcast::EndOfMember);
-                }
-                for process in &tree {
-                    processes::signal(process.pid, libc::SIGCONT);
-                }
-            });
-        }
-    }
-
-    fn kill(&mut self) {
-        self.phase = Phase::Killing { again: Instant::now() + KILL_REPEAT };
-        if let Some(cgroup) = self.cgroup() {
-            cgroup.kill();
-        }
-        self.signal_main(libc::SIGKILL);
-        privileged(processes::kill_descendants);
     }
 
     fn pause(&mut self, paused: bool) {
