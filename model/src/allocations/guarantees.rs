@@ -10,11 +10,36 @@ use crate::shape::Shape;
 pub type Losses = BTreeMap<AccountId, Holding>;
 
 impl Allocations {
-    /// Whether the account is guaranteed something that `more` has, and would stay within all such guarantees.
+    /// The entries of the account's guarantee by which a job with this holding is judged, each with the job's own
+    /// amount last. There are none if the guarantee is not for such a job.
+    ///
+    /// GPUs, and resources that any account is guaranteed, are covered only by entries that name them. A guarantee of
+    /// CPUs would otherwise hold any number of another account's GPUs. Such a job brings along its CPUs and memory, so
+    /// the account's other jobs cannot make the guarantee void by using those up.
+    fn terms_for<'a>(
+        &'a self,
+        id: AccountId,
+        holding: &'a Holding,
+    ) -> impl Iterator<Item = (&'a Measure, u64, u64)> {
+        let own = move || self.conf.accounts[id].guaranteed.concerning(holding);
+        let has_gpus = holding.amount(&Measure::Gpus) > 0;
+        let mut named = self
+            .guaranteed_measures
+            .iter()
+            .filter(|it| matches!(it, Measure::Named(_)) && holding.amount(it) > 0);
+        let brings_along = has_gpus || named.clone().next().is_some();
+        let is_covered = (!has_gpus || own().any(|(measure, ..)| measure.counts_gpus()))
+            && named.all(|needed| own().any(|(measure, ..)| measure == needed));
+        own().filter(move |(measure, ..)| {
+            is_covered && !(brings_along && matches!(measure, Measure::Cpus | Measure::Mem))
+        })
+    }
+
+    /// Whether the account's guarantee is for a job that holds `more`, and the account would stay within it.
     pub fn guarantees(&self, id: AccountId, more: &Holding) -> bool {
-        let mut concerned = self.conf.accounts[id].guaranteed.concerning(more).peekable();
-        concerned.peek().is_some()
-            && concerned.all(|(measure, most, needs)| {
+        let mut terms = self.terms_for(id, more).peekable();
+        terms.peek().is_some()
+            && terms.all(|(measure, most, needs)| {
                 self.held_by_account(id).amount(measure).saturating_add(needs) <= most
             })
     }
@@ -38,15 +63,17 @@ impl Allocations {
         against: &Shape,
         losses: &Losses,
     ) -> bool {
+        // A member of a parallel job is also judged by what its job holds only once.
+        let mut holding = holding.clone();
+        holding += &Holding::of_job(shape);
         let is_within = |id: AccountId| {
             let (held, leaving) = (self.held_by_account(id), &self.holdings.accounts[id].leaving);
             let staying = |measure| {
                 let lost = losses.get(&id).map_or(0, |lost| lost.amount(measure));
                 held.amount(measure).saturating_sub(leaving.amount(measure) + lost)
             };
-            let mut concerned = self.conf.accounts[id].guaranteed.concerning(holding).peekable();
-            concerned.peek().is_some()
-                && concerned.all(|(measure, most, _)| staying(measure) <= most)
+            let mut terms = self.terms_for(id, &holding).peekable();
+            terms.peek().is_some() && terms.all(|(measure, most, _)| staying(measure) <= most)
         };
         let mut foreign =
             self.accounts_of(shape).filter(|&id| self.accounts_of(against).all(|own| own != id));

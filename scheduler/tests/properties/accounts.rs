@@ -94,12 +94,13 @@ proptest! {
         }
     }
 
-    /// All of the GPUs are guaranteed, to `a0` and `a1`. The others' jobs would run for a day.
+    /// All of the GPUs are guaranteed, to `a0` and `a1`, and some CPUs may be to `a0` and `a2`. The others' jobs would run for a day.
     #[test]
     fn a_guarantee_is_met_within_the_grace_time(
         (hosts, own) in (1..6u32).prop_flat_map(|hosts| (Just(hosts), 1..=4 * hosts)),
         mut queue in any_queue(),
         least_run in select(vec![0, 0, 60]),
+        cpus in prop::array::uniform2(prop::option::of(1..5u64)),
         others in prop::collection::vec((1..3usize, 1..5u32, prop::bool::weighted(0.8), seconds(0..30)), 1..30),
     ) {
         let least_run = Duration::from_secs(least_run);
@@ -107,6 +108,9 @@ proptest! {
         let mut conf = with_accounts(vec![queue], &[1, 9, 9]);
         for (id, gpus) in [(1, own), (2, 4 * hosts - own)] {
             conf.accounts[id].guaranteed = amounts(Measure::Gpus, Some(Gpus::whole(gpus).0.into()));
+        }
+        for (id, cpus) in [1, 3].into_iter().zip(cpus) {
+            conf.accounts[id].guaranteed.0.extend(amounts(Measure::Cpus, cpus).0);
         }
         let mut site = Site::new(conf, &gpu_hosts(hosts as usize));
         for (account, gpus, requeueable, pause) in others {

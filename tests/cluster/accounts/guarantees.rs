@@ -135,3 +135,28 @@ fn short_tasks_that_were_sent_ahead_give_way_too() {
     let owner = lasting(&cluster, "--account owner --cpus 2");
     assert_eq!(of_attempts(&wait_for_attempt(&cluster, owner, 1), "/cpus"), json!([2]));
 }
+
+#[test]
+fn a_guarantee_of_cpus_holds_no_gpus_or_licences_against_their_owner() {
+    for (guaranteed, options) in [("gpus = 1", "--gpus 1"), ("matlab = 1", "--resource matlab=1")] {
+        let cluster = Cluster::without_workers(&format!(
+            "resource = [{{ name = 'matlab', count = 1 }}]
+             account = [{{ name = 'owner', guaranteed = {{ {guaranteed} }} }}, {{ name = 'other', guaranteed = {{ cpus = 4 }} }}]"
+        ));
+        let _worker = cluster.worker("a", "--cpus 8 --gpus 0");
+        let borrower = running(&cluster, &format!("--account other {options}"));
+        running(&cluster, &format!("--account owner {options}"));
+        assert_eq!(cluster.job(borrower)["attempts"][0]["reason"]["code"], "preempted");
+    }
+}
+
+#[test]
+fn an_account_that_has_used_up_its_guaranteed_cpus_still_gets_its_gpus() {
+    let cluster = Cluster::without_workers(
+        "account = [{ name = 'owner', guaranteed = { gpus = 1, cpus = 2 } }, { name = 'other' }]",
+    );
+    let _worker = cluster.worker("a", "--cpus 8 --gpus 0");
+    running(&cluster, "--account other --gpus 1");
+    running(&cluster, "--account owner --cpus 2");
+    running(&cluster, "--account owner --gpus 1");
+}
