@@ -3,10 +3,11 @@
 //! A job with a time limit has all of its hours set aside when it starts, so it can always finish. A job
 //! without one uses hours as it runs, and is ended when none is left.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::holdings::Sign;
-use super::{Allocations, Breach, Holder};
+use super::{Allocations, Breach, Holder, HostId};
 use crate::Timestamp;
 use crate::account::{AccountId, BudgetLeft, Holding, Measure, ResourceTime};
 use crate::resources::Resources;
@@ -29,6 +30,10 @@ pub(super) struct Commitments {
 
 fn since_epoch(time: Timestamp) -> Duration {
     time.since(Timestamp(0))
+}
+
+fn millis(time: Duration) -> u64 {
+    time.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
 impl Commitments {
@@ -62,6 +67,14 @@ impl Allowance {
         self.limit.saturating_sub(self.used)
     }
 
+    /// The breach, if less than `needs` milliseconds are left.
+    fn breach(self, account: AccountId, needs: u64) -> Option<Breach> {
+        let (limit, held) = (millis(self.limit), millis(self.used));
+        let breach =
+            Breach { holder: Holder::Budget(account), measure: self.measure, limit, held, needs };
+        (needs > 0 && breach.excess() > 0).then_some(breach)
+    }
+
     /// How much of this kind a holding uses in each second.
     fn rate(&self, held: &Resources) -> f64 {
         if self.measure == Measure::Gpus { Gpus::as_f64(held.gpus) } else { held.cpus.into() }
@@ -93,23 +106,36 @@ impl Allocations {
         more: &'a Holding,
         now: Timestamp,
     ) -> impl Iterator<Item = Breach> {
-        let millis = |time: Duration| time.as_millis().try_into().unwrap_or(u64::MAX);
         let allowances = self
             .accounts_of(shape)
             .flat_map(move |id| self.allowances(id, now).map(move |it| (id, it)));
         allowances.filter_map(move |(id, allowance)| {
             let rate = allowance.rate(&more.resources);
             let seconds = shape.time_limit.unwrap_or(LEAST_RUN).as_secs_f64() * rate;
-            let needs = ((seconds * 1e3).round() as u64).max(1);
-            let (limit, held) = (millis(allowance.limit), millis(allowance.used));
-            let breach = Breach {
-                holder: Holder::Budget(id),
-                measure: allowance.measure,
-                limit,
-                held,
-                needs,
-            };
-            (rate > 0.0 && breach.excess() > 0).then_some(breach)
+            allowance.breach(id, ((seconds * 1e3).round() as u64).max((rate > 0.0).into()))
+        })
+    }
+
+    /// A budget that lacks the further hours which these running members would set aside with their new time limits.
+    pub fn breach_by_more_time(
+        &self,
+        members: impl IntoIterator<Item = (HostId, Allocation, Duration)>,
+        now: Timestamp,
+    ) -> Option<Breach> {
+        let mut more = BTreeMap::<AccountId, ResourceTime>::new();
+        for (host, member, limit) in members {
+            let counted = member.shape.time_limit.unwrap_or(now.since(member.since));
+            let held = self.holding_of(host, &member).resources;
+            for id in self.accounts_of(&member.shape) {
+                *more.entry(id).or_default() +=
+                    ResourceTime::of(&held, limit.saturating_sub(counted));
+            }
+        }
+        more.into_iter().find_map(|(id, more)| {
+            self.allowances(id, now).find_map(|allowance| {
+                let needs = if allowance.measure == Measure::Gpus { more.gpus } else { more.cpus };
+                allowance.breach(id, millis(needs))
+            })
         })
     }
 

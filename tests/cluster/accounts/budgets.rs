@@ -48,3 +48,17 @@ fn a_job_without_a_time_limit_is_stopped_when_the_budget_is_spent_and_goes_on_wh
     cluster.ok("reload");
     finish(&cluster, id);
 }
+
+#[test]
+fn no_update_sets_aside_more_hours_than_are_left() {
+    let cluster = Cluster::start(&settings(10.0));
+    let timed = running(&cluster, "--time 4h");
+    let open_ended = lasting(&cluster, "--array 1-2");
+    until("both elements run", || cluster.job(open_ended)["counts"]["running"] == 2);
+    assert_has(&cluster.fails(&format!("update {open_ended} --time 4h")), "of its 10 left");
+    cluster.ok(&format!("update {open_ended} --time 2h"));
+    assert_has(&cluster.fails(&format!("update {timed} --time 7h")), "has 2 of its 10 left");
+    cluster.ok(&format!("update {timed} --time 6h"));
+    cluster.ok(&format!("update {timed} --time 1h"));
+    assert_eq!(number(&account(&cluster, "lab")["budget_left"]["cpu_hours"]), 5.0);
+}

@@ -50,6 +50,19 @@ fn a_user_has_a_default_account_and_can_use_only_their_own() {
 }
 
 #[test]
+fn what_has_ended_runs_again_only_in_an_account_of_its_user() {
+    let cluster = Cluster::without_workers("");
+    let cy = cluster.as_user("st-cy");
+    let unlabelled = quick(&cluster, &cy);
+    let array = quick(&cluster, &format!("{cy} --account vision --array 1-2"));
+    cluster.ok(&format!("cancel {unlabelled} {array}_1"));
+    cluster.configure(&format!("{ACCOUNTS}local_worker.enabled = false"));
+    cluster.ok("reload");
+    assert_has(&cluster.fails(&format!("{cy} requeue {unlabelled}")), "has no account");
+    assert_has(&cluster.fails(&format!("{cy} requeue {array}")), "not a member of account vision");
+}
+
+#[test]
 fn a_unix_group_can_be_a_member() {
     let mut cluster = Cluster::unstarted("");
     let group = Ran::of(cluster.command("id").args(["-gn", "daemon"])).ok();

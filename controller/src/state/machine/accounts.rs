@@ -8,7 +8,7 @@ use xce_model::job::{JobOption, Options};
 use xce_model::scheduler_interface::Change;
 use xce_model::shape::Shape;
 use xce_model::text::{printable, suggestion};
-use xce_model::{BStr, invalid};
+use xce_model::{AttemptId, BStr, invalid};
 
 use super::State;
 use crate::state::cluster::Rule;
@@ -86,6 +86,29 @@ impl State {
             }
             None => Ok(()),
         }
+    }
+
+    /// Refuses a new time limit for running attempts if a budget lacks the hours that it would set aside.
+    pub(super) fn check_hours_left(
+        &self,
+        running: &[AttemptId],
+        limit: Duration,
+    ) -> Result<(), Fault> {
+        let (allocations, mut members) = (self.allocations(), Vec::new());
+        let attempts = running.iter().filter_map(|&id| Some((id, self.jobs.attempt(id)?)));
+        for (whole, attempt) in attempts {
+            for member in &attempt.members {
+                let (host, own_limit) =
+                    (self.host_id(&member.host)?, limit.saturating_sub(member.late));
+                members.push((host, attempt.allocation(whole, member), own_limit));
+            }
+        }
+        let Some(breach) = allocations.breach_by_more_time(members, self.out.now) else {
+            return Ok(());
+        };
+        let shape = Shape { time_limit: Some(limit), ..Shape::default() };
+        let why = allocations.explain_breach(&shape, &breach).reason.text;
+        Err(FaultKind::Conflict.because(format!("the job {why}")))
     }
 
     /// Counts the time for which a member has run against the budgets above it and, if a worker has measured

@@ -109,7 +109,8 @@ impl State {
         Ok(receipt)
     }
 
-    /// An update must not name another's account, and a job must not run again in one that its user has left.
+    /// An update must not name another's account. What has ended must not run again in an account that its user has
+    /// left, nor without one, where no account's limits would hold it.
     fn check_account_of(&self, target: JobRef, control: &ControlCommand) -> Result<(), Fault> {
         let job = self.job(target.job).or(control.from_history.revived.get(&target.job));
         let account = match &control.verb {
@@ -119,7 +120,20 @@ impl State {
                 .and_then(|review| review.amendments.account())
                 .or(options.account()),
             JobVerb::Requeue if !control.actor.admin => {
-                job.filter(|job| job.ended_at.is_some()).and_then(|job| job.spec.options.account())
+                let has_ended = |ended: IndexSet| {
+                    target.index.map_or(!ended.is_empty(), |index| ended.contains(index))
+                };
+                let Some(job) = job.filter(|job| has_ended(job.results.with_any(Status::ENDED)))
+                else {
+                    return Ok(());
+                };
+                let account = job.spec.options.account();
+                if account.is_none() && !self.allocations().accounts.is_empty() {
+                    return Err(FaultKind::Denied.because(format!(
+                        "job {target} has no account to charge; submit it again"
+                    )));
+                }
+                account
             }
             _ => None,
         };

@@ -52,6 +52,9 @@ impl State {
             let text = "only an administrator can give a running job more time, as other jobs count on its end";
             return Err(FaultKind::Denied.because(text));
         }
+        if let Some(limit) = options.time() {
+            self.check_hours_left(&running, limit)?;
+        }
 
         let raised = match waiting.is_empty() && options.has_fixed_mem() {
             true => self.plan_raise(target, &running, options)?,
