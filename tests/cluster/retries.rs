@@ -86,5 +86,7 @@ fn only_the_chosen_exit_codes_use_the_retries() {
     let job = cluster.ended(cluster.submit(options, "exit $((XCE_ATTEMPT < 3 ? 75 : 2))"));
     assert_eq!((&job["attempt"], &job["exit_code"]), (&3.into(), &2.into()));
     assert_eq!(cluster.ended(cluster.submit(options, "kill -9 $$"))["attempt"], 1);
+    let on_term = "--retries 1 --retry-delay 1ms --retry-on 143";
+    assert_eq!(cluster.ended(cluster.submit(on_term, "kill -TERM $$"))["attempt"], 2);
     assert!(cluster.fails("submit --retry-on 75 -- true").contains("needs --retries"));
 }

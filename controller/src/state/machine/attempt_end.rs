@@ -122,7 +122,8 @@ impl State {
     ) -> RetryDecision {
         let notes = job.notes(index).cloned().unwrap_or_default();
         let may_fail_again = notes.infrastructure_failures + 1 < MOST_INFRASTRUCTURE_FAILURES;
-        let code = outcome.exit.and_then(Exit::code).filter(|_| outcome.ending == Ending::Finished);
+        let code =
+            outcome.exit.map(Exit::shell_status).filter(|_| outcome.ending == Ending::Finished);
         let is_retried = job
             .spec
             .options
