@@ -95,6 +95,14 @@ impl SlurmVariables {
         variables.set(&["SLURM_CPUS_ON_NODE"], here);
         variables.set(&["SLURMD_NODENAME"], &host);
         variables.set(&["SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID"], 0);
+        // The controller may have chosen these, or an update may have changed them.
+        for (theirs, ours) in
+            [("SLURM_JOB_PARTITION", xce::QUEUE), ("SLURM_JOB_ACCOUNT", xce::ACCOUNT)]
+        {
+            if let Some(value) = variable(ours) {
+                variables.set(&[theirs], value);
+            }
+        }
         variables.set(&["SLURM_JOB_USER"], user_name());
         variables.set(&["SLURM_JOB_UID"], rustix::process::getuid().as_raw());
         variables.set(&["SLURM_CLUSTER_NAME"], "xce");

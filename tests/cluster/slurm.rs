@@ -363,3 +363,18 @@ fn a_step_empties_the_file_that_its_tasks_share() {
         assert_eq!(site.cluster.read("shared"), expected);
     }
 }
+
+#[test]
+fn a_job_is_told_the_partition_and_the_account_that_it_has_got() {
+    let site = Site::new();
+    site.cluster.configure(
+        "local_worker.enabled = false
+         queue = [{ name = 'gpu', min_gpus = 1 }, { name = 'cpu' }]
+         account = [{ name = 'lab', members = ['*'] }]",
+    );
+    site.cluster.ok("reload");
+    site.cluster.write("tell", "echo $SLURM_JOB_PARTITION/$SLURM_JOB_ACCOUNT");
+    site.run("XCE_QUEUE=outer XCE_ACCOUNT=outer sbatch --wait -o out -p gpu,cpu --wrap 'sh tell'")
+        .ok();
+    assert_eq!(site.cluster.lines("out"), ["cpu/lab"]);
+}

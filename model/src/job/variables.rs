@@ -4,6 +4,8 @@ use bstr::ByteSlice;
 
 pub const JOB_ID: &str = "XCE_JOB_ID";
 pub const ARRAY_INDEX: &str = "XCE_ARRAY_INDEX";
+pub const QUEUE: &str = "XCE_QUEUE";
+pub const ACCOUNT: &str = "XCE_ACCOUNT";
 pub const ATTEMPT: &str = "XCE_ATTEMPT";
 /// How many attempts ended without starting before the first that started. It is set only if any
 /// did.
@@ -52,6 +54,8 @@ pub const ERRORS_LINK: &str = ".xce-stderr";
 pub const NEVER_INHERITED: &[&str] = &[
     JOB_ID,
     ARRAY_INDEX,
+    QUEUE,
+    ACCOUNT,
     ATTEMPT,
     UNSTARTED_ATTEMPTS,
     CPUS,

@@ -71,6 +71,8 @@ impl PreparedJob {
         let cwd = c_string(job_launch.spec.options.cwd().map_or(&b"/"[..], |cwd| cwd));
         let user_variables = user_variables(&job_launch, &cwd);
         let access = runtime_folder::access_file(&site.runtime);
+        let account =
+            job_launch.spec.options.account().map(|name| variable(variables::ACCOUNT, name));
         Self {
             umask: job_launch.environment.umask.unwrap_or(default_umask),
             limits: changed_limits(&job_launch.environment.limits),
@@ -80,13 +82,17 @@ impl PreparedJob {
                 .as_ref()
                 .map(|text| interpreter(text))
                 .unwrap_or_default(),
-            job_variables: vec![
+            job_variables: [
                 variable(variables::JOB_ID, job_launch.job.to_string()),
+                variable(variables::QUEUE, &job_launch.queue),
                 variable(variables::HOST, &site.host),
                 variable(variables::WORKER, site.tag.as_str()),
                 variable(variables::ACCESS, access.as_os_str().as_bytes()),
                 variable(variables::JOB_TOKEN, job_launch.token.expose()),
-            ],
+            ]
+            .into_iter()
+            .chain(account)
+            .collect(),
             sets_tmpdir: value_of(&user_variables, variables::TMPDIR).is_some(),
             sets_device_order: value_of(&user_variables, Self::DEVICE_ORDER).is_some(),
             program: OnceCell::new(),
@@ -145,16 +151,12 @@ impl PreparedJob {
 
     /// The job's variables for the site's scripts, which include nothing that a user chose.
     pub fn site_variables(&self) -> Vec<CString> {
-        let job = [
-            variable("XCE_JOB_USER", &self.job_launch.user),
-            variable("XCE_QUEUE", &self.job_launch.queue),
-        ];
-        let is_credential = |entry: &&CString| {
-            let name = name_of(entry.to_bytes());
-            name == variables::ACCESS.as_bytes() || name == variables::JOB_TOKEN.as_bytes()
+        let is_withheld = |entry: &&CString| {
+            let withheld = [variables::ACCESS, variables::JOB_TOKEN, variables::ACCOUNT];
+            withheld.map(str::as_bytes).contains(&name_of(entry.to_bytes()))
         };
-        let public = self.job_variables.iter().filter(|entry| !is_credential(entry)).cloned();
-        job.into_iter().chain(public).collect()
+        let public = self.job_variables.iter().filter(|entry| !is_withheld(entry)).cloned();
+        [variable("XCE_JOB_USER", &self.job_launch.user)].into_iter().chain(public).collect()
     }
 
     /// The file to execute, found as a shell would find it, by the job's own `PATH`.
