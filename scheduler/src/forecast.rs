@@ -114,7 +114,7 @@ impl Scheduler {
                 let idle = self.idle_hosts_for(&class.shape, fit, &empty, now);
                 let left = f64::from(most(position, user)) + idle - *filled;
                 let room = ((left / fit.workers + SLACK) as u32).min(fit.allowed);
-                let count = self.startable(class, served + u64::from(room)) - served;
+                let count = self.startable(class, served + u64::from(room), now) - served;
                 *filled += (count as f64 * fit.workers - idle).max(0.0);
                 served += count;
             }
@@ -126,8 +126,10 @@ impl Scheduler {
     /// Whether the host is open and empty, and no waiting job could use it.
     pub fn is_spare(&self, name: &str, now: Timestamp) -> bool {
         self.allocations.host(name).is_some_and(|host| {
-            let suits =
-                |class: &Class| self.allocations.could_take(&class.shape, host, now).is_some();
+            let suits = |class: &Class| {
+                self.allocations.could_take(&class.shape, host, now).is_some()
+                    && self.allocations.room_within_limits(&class.shape, now) > 0
+            };
             host.takes_work()
                 && host.allocations.is_empty()
                 && !self.classes.all.iter().any(|(_, class)| suits(class))
@@ -135,8 +137,8 @@ impl Scheduler {
     }
 
     /// How many of the class's elements wait for nothing but hosts, counting no further than `most`.
-    fn startable(&self, class: &Class, most: u64) -> u64 {
-        let most = most.min(self.allocations.room_within_limits(&class.shape));
+    fn startable(&self, class: &Class, most: u64, now: Timestamp) -> u64 {
+        let most = most.min(self.allocations.room_within_limits(&class.shape, now));
         let mut total = 0;
         for (_, entry) in class.waiting.iter() {
             total += u64::from(entry.count);

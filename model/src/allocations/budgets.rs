@@ -100,20 +100,42 @@ impl Allocations {
             .filter_map(|(measure, limit, used)| Some(Allowance { measure, limit: limit?.0, used }))
     }
 
+    /// Each allowance above the shape, with the milliseconds of it that `more` needs in order to start.
+    fn needs_of_budgets<'a>(
+        &'a self,
+        shape: &'a Shape,
+        more: &'a Holding,
+        now: Timestamp,
+    ) -> impl Iterator<Item = (AccountId, Allowance, u64)> {
+        let allowances = self
+            .accounts_of(shape)
+            .flat_map(move |id| self.allowances(id, now).map(move |it| (id, it)));
+        allowances.map(move |(id, allowance)| {
+            let rate = allowance.rate(&more.resources);
+            let seconds = shape.time_limit.unwrap_or(LEAST_RUN).as_secs_f64() * rate;
+            (id, allowance, ((seconds * 1e3).round() as u64).max((rate > 0.0).into()))
+        })
+    }
+
     pub(super) fn budget_breaches<'a>(
         &'a self,
         shape: &'a Shape,
         more: &'a Holding,
         now: Timestamp,
     ) -> impl Iterator<Item = Breach> {
-        let allowances = self
-            .accounts_of(shape)
-            .flat_map(move |id| self.allowances(id, now).map(move |it| (id, it)));
-        allowances.filter_map(move |(id, allowance)| {
-            let rate = allowance.rate(&more.resources);
-            let seconds = shape.time_limit.unwrap_or(LEAST_RUN).as_secs_f64() * rate;
-            allowance.breach(id, ((seconds * 1e3).round() as u64).max((rate > 0.0).into()))
-        })
+        self.needs_of_budgets(shape, more, now)
+            .filter_map(|(id, allowance, needs)| allowance.breach(id, needs))
+    }
+
+    /// How many elements that hold `each` could start on what is left of each budget.
+    pub(super) fn rooms_within_budgets<'a>(
+        &'a self,
+        shape: &'a Shape,
+        each: &'a Holding,
+        now: Timestamp,
+    ) -> impl Iterator<Item = u64> {
+        self.needs_of_budgets(shape, each, now)
+            .filter_map(|(_, allowance, needs)| millis(allowance.left()).checked_div(needs))
     }
 
     /// A budget that lacks the further hours which these running members would set aside with their new time limits.

@@ -25,6 +25,8 @@ pub enum Holder {
     Budget(AccountId),
     /// What no account is guaranteed, which is all that jobs can have that may not be ended.
     Unguaranteed,
+    /// An account that the settings do not have, which may hold nothing.
+    UnknownAccount,
 }
 
 impl Holder {

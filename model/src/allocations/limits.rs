@@ -7,6 +7,7 @@ use crate::account::{Holding, Measure};
 use crate::job::{Explanation, Fact, Reason};
 use crate::resources::Used;
 use crate::shape::Shape;
+use crate::text::printable;
 use crate::units::Hours;
 use crate::{AttemptId, Timestamp};
 
@@ -81,7 +82,22 @@ impl Allocations {
         now: Timestamp,
     ) -> impl Iterator<Item = Breach> {
         let borrowing = std::iter::once_with(|| self.borrowing_breach(shape, more)).flatten();
-        self.breaches(shape, more).chain(self.budget_breaches(shape, more, now)).chain(borrowing)
+        let unknown = self.has_unknown_account(shape).then_some(Breach {
+            holder: Holder::UnknownAccount,
+            measure: Measure::Jobs,
+            limit: 0,
+            held: 0,
+            needs: 1,
+        });
+        let of_amounts = unknown.into_iter().chain(self.breaches(shape, more));
+        of_amounts.chain(self.budget_breaches(shape, more, now)).chain(borrowing)
+    }
+
+    /// Removing or renaming an account must not free its waiting jobs of all limits.
+    fn has_unknown_account(&self, shape: &Shape) -> bool {
+        !self.accounts.is_empty()
+            && shape.account.is_some()
+            && shape.account_in(&self.accounts).is_none()
     }
 
     /// A limit that the shape could not keep even if nothing else ran.
@@ -92,13 +108,16 @@ impl Allocations {
             .find(Breach::is_lasting)
     }
 
-    /// How many more elements of this shape the limits on amounts allow.
-    pub fn room_within_limits(&self, shape: &Shape) -> u64 {
+    /// How many more elements of this shape the limits and budgets allow.
+    pub fn room_within_limits(&self, shape: &Shape, now: Timestamp) -> u64 {
+        if self.has_unknown_account(shape) {
+            return 0;
+        }
         let least = Holding::least_of(shape);
         let rooms = self
             .limits_on(shape, &least)
             .map(|(.., [limit, held, needs])| limit.saturating_sub(held) / needs);
-        rooms.min().unwrap_or(u64::MAX)
+        rooms.chain(self.rooms_within_budgets(shape, &least, now)).min().unwrap_or(u64::MAX)
     }
 
     /// Whether an element may take over the slot of another of its shape without any check. That changes no
@@ -107,6 +126,7 @@ impl Allocations {
         let least = Holding::least_of(shape);
         self.limits_on(shape, &least).all(|(.., [limit, held, needs])| held.max(needs) <= limit)
             && self.budget_breaches(shape, &least, now).next().is_none()
+            && !self.has_unknown_account(shape)
     }
 
     /// What a new element would count for with these numbers of tasks on these hosts, once there is room.
@@ -138,7 +158,10 @@ impl Allocations {
     pub fn explain_breach(&self, shape: &Shape, breach: &Breach) -> Explanation {
         let Breach { holder, ref measure, limit, held, needs } = *breach;
         let (conf, user, queue) = (&self.conf, &shape.user, &shape.queue);
+        let account =
+            shape.account.as_ref().map(|name| printable(name).to_string()).unwrap_or_default();
         let (scope, name, place) = match holder {
+            Holder::UnknownAccount => ("account", &account, String::new()),
             Holder::Queue(_) => ("queue", queue, String::new()),
             Holder::UserInQueue(_) => ("user", user, format!(" in queue {queue}")),
             Holder::GroupInQueue(_, group) => {
@@ -181,6 +204,12 @@ impl Allocations {
                 };
                 ("budget", format!("needs {wanted}, and account {name} {budget}"))
             }
+            Holder::UnknownAccount => (
+                "unknown_account",
+                format!(
+                    "is in account {name}, which does not exist; `xcectl update --account` moves it"
+                ),
+            ),
             Holder::Unguaranteed => (
                 "cannot_borrow",
                 format!(

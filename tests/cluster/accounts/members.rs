@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use crate::harness::{Cluster, Ran, WITH_API, assert_has};
+use crate::harness::{Cluster, Ran, WITH_API, assert_has, until};
 use crate::probes::{of_attempts, wait_for_attempt};
-use crate::scenario::{finish, quick, running};
+use crate::scenario::{finish, lasting, quick, running, waits_because};
 
 const ACCOUNTS: &str = "
     user_group = [{ name = 'students', members = ['st-*'] }]
@@ -60,6 +60,32 @@ fn what_has_ended_runs_again_only_in_an_account_of_its_user() {
     cluster.ok("reload");
     assert_has(&cluster.fails(&format!("{cy} requeue {unlabelled}")), "has no account");
     assert_has(&cluster.fails(&format!("{cy} requeue {array}")), "not a member of account vision");
+}
+
+#[test]
+fn the_jobs_of_a_renamed_account_wait_until_they_are_moved() {
+    let settings = |name| {
+        format!(
+            "local_worker.cpus = 4\naccount = [{{ name = '{name}', members = ['*'], max = {{ jobs = 1 }} }}]"
+        )
+    };
+    let cluster = Cluster::start(&settings("old"));
+    let first = running(&cluster, "");
+    let second = lasting(&cluster, "");
+    let short = quick(&cluster, "--array 1-20");
+    cluster.configure(&settings("new"));
+    cluster.ok("reload");
+    finish(&cluster, first);
+    for id in [second, short] {
+        assert_has(
+            &waits_because(&cluster, id, "unknown_account"),
+            "account old, which does not exist",
+        );
+    }
+    cluster.ok(&format!("update {second} {short} --account new"));
+    until("a job of the account runs", || super::account(&cluster, "new")["held"]["jobs"] == 1);
+    finish(&cluster, second);
+    cluster.done(short);
 }
 
 #[test]
