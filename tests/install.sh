@@ -46,9 +46,9 @@ has page --array
 bash -c '. prefix/share/bash-completion/completions/xcectl
     COMP_WORDS=(xcectl submit --arr) COMP_CWORD=2; _xcectl xcectl --arr submit; echo $COMPREPLY' > words
 has words '^--array$'
-# It prints what it has to object to, and before release 254 that includes DelegateSubgroup.
+# It prints what it has to object to.
 MANPATH=$work/prefix/share/man systemd-analyze verify prefix/lib/systemd/system/*.service > objections 2>&1
-if grep -v DelegateSubgroup objections; then exit 1; fi
+if grep . objections; then exit 1; fi
 make -C source uninstall PREFIX="$work/prefix"
 if find prefix ! -type d | grep .; then exit 1; fi
 

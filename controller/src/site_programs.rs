@@ -12,12 +12,13 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use bstr::ByteSlice;
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::{Pid, PidfdFlags, Signal};
+use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use xce_model::text::printable;
 use xce_model::units::{Size, Span};
 
 const OUTPUT_BYTES: u64 = 1 << 20;
 const STDERR_TAIL_BYTES: u64 = 512;
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// The folder of XCE's programs.
 pub fn program_folder() -> anyhow::Result<PathBuf> {
@@ -110,14 +111,25 @@ fn run_within(command: &mut Command, limit: Duration) -> io::Result<Option<ExitS
     Ok(ended?.then_some(status))
 }
 
+/// Waits for a child to end, and leaves it unreaped.
 fn ends_within(pid: Pid, limit: Duration) -> io::Result<bool> {
-    let (process, started) =
-        (rustix::process::pidfd_open(pid, PidfdFlags::empty())?, Instant::now());
-    let ready = rustix::io::retry_on_intr(|| {
-        let left = limit.saturating_sub(started.elapsed()).try_into().ok();
-        rustix::event::poll(&mut [PollFd::new(&process, PollFlags::IN)], left.as_ref())
-    })?;
-    Ok(ready > 0)
+    let started = Instant::now();
+    // Kernels before 5.3 and some sandboxes have no pidfd, and the child is then polled.
+    let process = rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok();
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    while rustix::process::waitid(WaitId::Pid(pid), options)?.is_none() {
+        let Some(left) = limit.checked_sub(started.elapsed()) else { return Ok(false) };
+        let Some(process) = &process else {
+            std::thread::sleep(left.min(POLL_INTERVAL));
+            continue;
+        };
+        let mut polled = [PollFd::new(process, PollFlags::IN)];
+        match rustix::event::poll(&mut polled, left.try_into().ok().as_ref()) {
+            Ok(_) | Err(rustix::io::Errno::INTR) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+    }
+    Ok(true)
 }
 
 fn tail(file: &File, most: u64) -> io::Result<Vec<u8>> {

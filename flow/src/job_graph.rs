@@ -282,7 +282,7 @@ impl<'a> GraphBuilder<'a> {
 fn own_program() -> String {
     const NAME: &str = "xcectl";
     let (own, folders) =
-        (std::env::current_exe().ok(), std::env::var_os("PATH").unwrap_or_default());
+        (xce_system::xcectl_path().ok(), std::env::var_os("PATH").unwrap_or_default());
     let on_path = std::env::split_paths(&folders).find_map(|it| it.join(NAME).canonicalize().ok());
     own.filter(|own| Some(own) != on_path.as_ref())
         .map_or(NAME.into(), |it| it.to_string_lossy().into())

@@ -38,6 +38,19 @@ pub struct Offer {
     pub threads_per_core: u32,
     /// Why the GPUs' driver cannot be asked, though it is installed.
     pub gpu_failure: Option<String>,
+    pub platform: Option<Box<Platform>>,
+}
+
+/// What a daemon runs on.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Platform {
+    /// The kernel's release, as `uname -r` prints it.
+    pub kernel: String,
+    pub glibc: Option<String>,
+    /// The release of systemd, if that runs the machine and the daemon depends on it.
+    pub systemd: Option<String>,
+    /// The kind of file system that the state folder is on, if that is a network's.
+    pub remote_state: Option<String>,
 }
 
 impl Capacity for Offer {
@@ -136,6 +149,11 @@ impl Offer {
             }
         }
         check_label("GPU", self.gpu_failure.as_deref().unwrap_or_default())?;
+        if let Some(Platform { kernel, glibc, systemd, remote_state }) = self.platform.as_deref() {
+            for text in [glibc, systemd, remote_state].into_iter().flatten().chain([kernel]) {
+                check_label("platform", text)?;
+            }
+        }
         self.labels.iter().try_for_each(|(key, value)| check_label(key, value))?;
         self.resources.keys().try_for_each(|name| check_name("resource", name))?;
         for (name, cost) in &self.types {

@@ -1,6 +1,7 @@
 //! A worker's settings, which `controller.conf` can hold too.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZero;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -26,6 +27,7 @@ pub struct WorkerSettings {
     pub mem: Option<Size>,
     pub disk: Option<Size>,
     /// The ids of the GPUs to offer, of those that are detected or declared.
+    #[serde(deserialize_with = "gpu_ids")]
     pub gpus: Option<Vec<Scalar>>,
     pub idle_timeout: Option<Span>,
     pub lifetime: Option<Span>,
@@ -54,6 +56,8 @@ pub struct WorkerSettings {
     pub gpu: Vec<GpuSettings>,
     /// Whether jobs are kept from the GPUs that they were not given. By default they are.
     pub confine_gpus: Option<bool>,
+    /// How many processes and threads a job in a cgroup may have for each of its CPUs.
+    pub processes_per_cpu: Option<NonZero<u64>>,
 }
 
 /// One `[[gpu]]`.
@@ -130,6 +134,20 @@ impl WorkerSettings {
             [&mut self.access, &mut self.state_dir, &mut self.scratch_dir, &mut self.login_socket];
         paths.into_iter().flatten()
     }
+}
+
+/// Reads a list of ids, or one text with commas as `--gpus` takes it.
+fn gpu_ids<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Vec<Scalar>>, D::Error> {
+    let ids = match toml::Value::deserialize(from)? {
+        toml::Value::String(list) => Ok(split_gpu_ids(&list).map(Scalar).collect()),
+        list => list.try_into(),
+    };
+    ids.map(Some).map_err(|error| serde::de::Error::custom(error.message()))
+}
+
+/// The ids in a list such as `0,1`.
+pub fn split_gpu_ids(list: &str) -> impl Iterator<Item = String> {
+    list.split(',').map(str::trim).filter(|id| !id.is_empty()).map(String::from)
 }
 
 /// Replaces each range, such as `0-3`, with its ids.

@@ -97,7 +97,7 @@ fn client() -> xceclient::Result<Client> {
 
 /// This program's path. Jobs run the program again on their hosts, to get Slurm's variables.
 fn own_path() -> anyhow::Result<PathBuf> {
-    std::env::current_exe().context("cannot find this program's own path")
+    xce_system::xcectl_path().context("cannot find this program's own path")
 }
 
 #[derive(Args)]

@@ -100,7 +100,7 @@ fn mock_podman(cluster: &Cluster) -> PathBuf {
     std::fs::create_dir(cluster.path("mock")).unwrap();
     cluster.write(
         "podman.txt",
-        "#!/bin/sh\necho \"$@\" >> calls\n[ $1 = run ] || exit 0\nshift\n\
+        "#!/bin/sh\necho \"$@\" >> calls\n[ $2 = run ] || exit 0\nshift 2\n\
          while [ \"${1#--}\" != \"$1\" ]; do shift; done\nshift\nexec \"$@\"\n",
     );
     // Not written from here, where another test's child could hold it open for writing.
@@ -140,8 +140,9 @@ fn podman_is_told_to_remove_a_container_that_was_cancelled() {
     assert!(run.contains(" --env=SECRET ") && !run.contains("hush"), "{run}");
     cluster.ok(&format!("cancel {id}"));
     cluster.ended(id);
-    let name = run.split(' ').find_map(|word| word.strip_prefix("--name=")).unwrap();
-    assert_eq!(cluster.lines("calls")[1..], [format!("rm --force --ignore --time=0 {name}")]);
+    let label = run.split(' ').find_map(|word| word.strip_prefix("--label=")).unwrap();
+    let removal = format!("--cgroup-manager=cgroupfs rm --force --time=0 --filter=label={label}");
+    assert_eq!(cluster.lines("calls")[1..], [removal]);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::harness::{Cluster, Ran, assert_has, gate, is_alive, until};
+use crate::harness::{Cluster, Daemon, Ran, assert_has, gate, is_alive, until};
 
 fn inputs(cluster: &Cluster, file: &str, count: usize) -> Vec<Value> {
     let lines = cluster.wait_for_lines(file, count);
@@ -151,4 +151,19 @@ fn an_update_cannot_shed_an_option_that_the_hook_sets_for_a_queue() {
         &cluster.fails(&format!("update {id} --queue audited")),
         "would then set --pre-exec",
     );
+}
+
+#[test]
+fn a_hook_runs_and_times_out_on_a_kernel_without_pidfds() {
+    let cluster = Cluster::unstarted("[hooks]\non_submit = '. ./policy'\ntimeout = '2s'");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/c/without_pidfd.c");
+    Ran::of(cluster.command("cc").args(["-Wall", "-Wextra", "-Werror", "-o", "old", source])).ok();
+    let mut xced = cluster.command(cluster.path("old"));
+    let mut controller =
+        Daemon::spawn(xced.args(["xced", "-c", "controller.conf"]), &cluster.path(""));
+    controller.wait_for_log("ready on");
+    cluster.touch("policy");
+    cluster.done(cluster.submit("", "true"));
+    cluster.write("policy", "sleep 1000");
+    assert_has(&cluster.fails("submit -- true"), "did not end within 2s");
 }

@@ -3,7 +3,6 @@
 
 #[macro_use]
 extern crate xce_test_runner;
-use xce_test_runner::main;
 
 mod harness;
 mod scenario;
@@ -88,3 +87,8 @@ mod mpi;
 mod parallel;
 mod tasks;
 mod topology;
+
+fn main() -> std::process::ExitCode {
+    harness::stop_passing_on_ignored_signals();
+    xce_test_runner::main()
+}

@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::Parser;
 use xce_model::text::check_name;
 use xce_model::units::{Size, Span};
-use xce_model::worker_settings::{Scalar, WorkerSettings};
+use xce_model::worker_settings::{Scalar, WorkerSettings, split_gpu_ids};
 use xce_model::{Invalid, Timestamp, invalid};
 use xce_protocol::net::AccessFile;
 use xce_system::SettingsFile;
@@ -77,11 +77,6 @@ fn pair<T: std::str::FromStr<Err: std::fmt::Display>>(text: &str) -> Result<(Str
     Ok((key.into(), value.parse().map_err(|error| invalid!("{error}"))?))
 }
 
-/// The ids in a list such as `0,1`.
-pub fn gpu_ids(list: &str) -> impl Iterator<Item = String> {
-    list.split(',').map(str::trim).filter(|id| !id.is_empty()).map(String::from)
-}
-
 pub struct Config {
     pub name: String,
     pub access: PathBuf,
@@ -143,7 +138,7 @@ impl Flags {
             cpus: self.cpus.or(file.cpus),
             mem: self.mem.or(file.mem),
             disk: self.disk.or(file.disk),
-            gpus: self.gpus.map(|list| gpu_ids(&list).map(Scalar).collect()).or(file.gpus),
+            gpus: self.gpus.map(|list| split_gpu_ids(&list).map(Scalar).collect()).or(file.gpus),
             idle_timeout: self.idle_timeout.or(file.idle_timeout),
             lifetime: self.lifetime.or(file.lifetime),
             ..file
@@ -194,6 +189,12 @@ mod tests {
     fn a_range_of_gpus_is_expanded() {
         let offer = config("", &["--gpus=0-2,GPU-1-2,7"]).unwrap().settings.declared_offer();
         assert_eq!(offer.gpus, ["0", "1", "2", "GPU-1-2", "7"].map(xce_model::gpu::Gpu::named));
+    }
+
+    #[test]
+    fn the_file_takes_gpus_as_the_flag_does() {
+        let offer = config("gpus = '0-1, 5'", &[]).unwrap().settings.declared_offer();
+        assert_eq!(offer.gpus, ["0", "1", "5"].map(xce_model::gpu::Gpu::named));
     }
 
     #[test]

@@ -176,6 +176,15 @@ impl Process {
         self.file("cmdline").split(|&byte| byte == 0).map(Into::into).collect()
     }
 
+    /// The name that `ps` shows.
+    pub fn name(&self) -> Vec<u8> {
+        self.file("comm").trim_ascii_end().into()
+    }
+
+    pub fn mount_namespace(&self) -> Option<PathBuf> {
+        fs::read_link(format!("/proc/{}/ns/mnt", self.pid)).ok()
+    }
+
     pub fn real_user(&self) -> Option<u32> {
         let status = self.file("status");
         let ids = status.lines().find_map(|line| line.strip_prefix(b"Uid:"))?;

@@ -80,7 +80,7 @@ pub fn sweep(site: &SiteSettings, orphan: Orphan) -> SweepResult {
 /// Removes the folders of a shepherd that has no processes left.
 pub fn remove_leftovers(site: &SiteSettings, shepherd: ShepherdId) {
     if let Some(subtree) = &site.cgroups {
-        cgroup::remove(&cgroup::job_path(subtree, shepherd));
+        cgroup::remove(&subtree.job_path(shepherd));
     }
     if let Err(error) = runtime_folder::remove_leftovers(&site.runtime, shepherd) {
         tracing::warn!("cannot remove a job's files from {}: {error}", site.runtime.display());
@@ -88,7 +88,7 @@ pub fn remove_leftovers(site: &SiteSettings, shepherd: ShepherdId) {
 }
 
 fn kill_all(site: &SiteSettings, orphan: Orphan, unique_pid: Option<UniquePid>) {
-    let job_cgroup = site.cgroups.as_ref().map(|root| cgroup::job_path(root, orphan.shepherd));
+    let job_cgroup = site.cgroups.as_ref().map(|subtree| subtree.job_path(orphan.shepherd));
     let marker = orphan.shepherd.marker(orphan.attempt);
     let is_marked =
         |process: &Process| process.variable(variables::MARKER).as_ref() == Some(&marker);

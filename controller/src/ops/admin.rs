@@ -75,6 +75,7 @@ impl Context<'_> {
                 RaftRole::Follower(redirect) => Err(redirect.why.clone()),
             },
             others: others.iter().map(|(_, other)| other.candidate.address()).collect(),
+            platform: Some(Box::new(xce_system::platform(&self.shared.folder))),
         })))
     }
 

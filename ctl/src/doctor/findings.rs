@@ -1,5 +1,18 @@
 //! The results of `xcectl doctor`'s checks.
 
+use xce_cli::format::joined;
+
+const NAMES_SHOWN: usize = 5;
+
+/// The first few names, and the number of the rest.
+pub fn some_names(names: &[&String]) -> String {
+    let first = joined(names.iter().take(NAMES_SHOWN), ", ");
+    match names.len().saturating_sub(NAMES_SHOWN) {
+        0 => first,
+        rest => format!("{first} and {rest} more"),
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Level {
     Ok,

@@ -4,6 +4,7 @@ mod access_file;
 mod controllers;
 mod findings;
 mod hosts;
+mod platforms;
 
 use serde_json::json;
 use xce_cli::{CommandResult, GlobalOptions, print, status};
@@ -16,6 +17,7 @@ fn check(global: &GlobalOptions, findings: &mut Findings) -> Option<()> {
     let (access, tls) = access_file::check(global.access.as_deref(), findings)?;
     controllers::check(&access, &tls, findings)?;
     hosts::check(global, findings);
+    platforms::conclude(findings);
     Some(())
 }
 

@@ -43,6 +43,8 @@ pub const MARKER: &str = "XCE_MARKER";
 /// Names the cluster, the host and the state folder of the worker that started a job, so that a
 /// worker with another state folder can find the job's processes.
 pub const WORKER: &str = "XCE_WORKER";
+/// The runtime's name, in the processes that run inside the job's image.
+pub const CONTAINER: &str = "XCE_CONTAINER";
 pub const GPUS: &str = "CUDA_VISIBLE_DEVICES";
 pub const TMPDIR: &str = "TMPDIR";
 
@@ -98,6 +100,8 @@ const OF_THE_SUBMITTER: &[&str] = &[
     "DBUS_SESSION_BUS_ADDRESS", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "SSH_AUTH_SOCK",
     "SSH_AGENT_PID", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY", "GPG_TTY", "TMUX", "TMUX_PANE", "STY",
     "GPG_AGENT_INFO", "TMP", "TEMP", "TEMPDIR", "SESSION_MANAGER", "WINDOWID", "VSCODE_IPC_HOOK_CLI",
+    // A container.
+    CONTAINER, "APPTAINER_CONTAINER", "SINGULARITY_CONTAINER",
     // A run of make.
     "MAKELEVEL", "MFLAGS", "CARGO_MAKEFLAGS", "MAKE_TERM*",
     // A systemd service.

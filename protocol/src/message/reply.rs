@@ -121,6 +121,7 @@ pub struct ControllerStatus {
     pub leader: Result<(), String>,
     /// The addresses of the other controllers.
     pub others: Vec<String>,
+    pub platform: Option<Box<xce_model::host::Platform>>,
 }
 
 /// The answer of a controller that does not lead.

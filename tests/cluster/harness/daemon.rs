@@ -101,3 +101,18 @@ pub fn memory_kib(pid: u32, field: &str) -> u64 {
     let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
     line.trim_end_matches("kB").trim().parse().unwrap()
 }
+
+/// `nohup` and a shell's `&` ignore signals that the tests send, and children would inherit that. A
+/// handler that does nothing serves this process as well, and is not inherited.
+pub fn stop_passing_on_ignored_signals() {
+    extern "C" fn do_nothing(_: libc::c_int) {}
+    for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+        // SAFETY: the handler touches nothing, and no other thread has been started.
+        unsafe {
+            if libc::signal(signal, do_nothing as *const () as libc::sighandler_t) != libc::SIG_IGN
+            {
+                libc::signal(signal, libc::SIG_DFL);
+            }
+        }
+    }
+}

@@ -17,6 +17,8 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 use serde_json::Value;
 
+#[allow(unused_imports, reason = "the benchmarks share this module")]
+pub use daemon::stop_passing_on_ignored_signals;
 pub use daemon::{Daemon, is_alive, memory_kib, signal};
 pub use group::{Group, TRIO, free_address};
 pub use http::{Api, WITH_API};

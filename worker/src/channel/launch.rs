@@ -13,6 +13,7 @@ use xce_model::{AttemptId, Timestamp};
 use xce_protocol::message::{Assignment, JobLaunch};
 
 use crate::account::Owner;
+use crate::cgroup::Subtree;
 use crate::gpu::GpuView;
 use crate::journal::Segment;
 use crate::shepherd_id::ShepherdId;
@@ -35,7 +36,7 @@ pub struct SiteSettings {
     pub state: StateFolder,
     pub runtime: PathBuf,
     /// The delegated cgroup subtree, if jobs go into cgroups.
-    pub cgroups: Option<PathBuf>,
+    pub cgroups: Option<Subtree>,
     pub prolog: Option<String>,
     pub epilog: Option<String>,
     pub script_timeout: Duration,

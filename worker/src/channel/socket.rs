@@ -15,8 +15,7 @@ const READ_BYTES: usize = 16 * 1024;
 
 /// Whether the process at the other end of the socket runs as the worker's own user.
 pub fn is_trusted(socket: &UnixStream) -> bool {
-    let peer = rustix::net::sockopt::socket_peercred(socket);
-    peer.is_ok_and(|peer| peer.uid == rustix::process::getuid())
+    xce_system::peer_user(socket).is_ok_and(|user| user == rustix::process::getuid())
 }
 
 /// Length-prefixed messages over a socket that never blocks.

@@ -11,16 +11,21 @@ use xce_model::job::Runtime;
 use xce_protocol::message::{Fence, Incarnation, Welcome};
 use xce_protocol::net::AccessFile;
 
+use super::host::most_memory_for_jobs;
+use crate::cgroup::{Anchor, Subtree, SubtreeRequest};
 use crate::channel::SiteSettings;
 use crate::config::Config;
 use crate::state_folder::{Controllers, Identity, StateFolder};
 use crate::worker_tag::WorkerTag;
-use crate::{cgroup, container, runtime_folder};
+use crate::{container, runtime_folder};
+
+const PROCESSES_PER_CPU: u64 = 4096;
 
 pub struct Folders {
     site: SiteSettings,
     identity: Identity,
     scratch_dir: PathBuf,
+    anchor: Option<Anchor>,
     /// The job role's access file, which is useless without a job's token.
     job_access: Option<AccessFile>,
     /// Why the last repair of the runtime folder failed. Launches fail until one succeeds.
@@ -36,13 +41,7 @@ impl Folders {
         mut identity: Identity,
         ca: &str,
     ) -> anyhow::Result<Self> {
-        let cgroups = match config.settings.cgroup {
-            Some(true) => {
-                Some(cgroup::claim_subtree(true).context("`cgroup = true` cannot be met")?)
-            }
-            Some(false) => None,
-            None => cgroup::claim_subtree(false).ok(),
-        };
+        let (cgroups, anchor) = claim_cgroups(config, &identity)?.unzip();
         let runtime = ensure_runtime(&config.scratch_dir, identity.runtime.as_deref())?;
         identity.runtime = Some(runtime.clone());
         if let Err(error) = state.save(&identity) {
@@ -67,6 +66,7 @@ impl Folders {
             site,
             identity,
             scratch_dir: config.scratch_dir.clone(),
+            anchor: anchor.flatten(),
             job_access: None,
             runtime_fault: None,
             has_runtime_moved: false,
@@ -122,12 +122,15 @@ impl Folders {
         self.repair_runtime();
     }
 
-    /// Puts back whatever is missing from the runtime folder.
+    /// Puts back whatever is missing from the runtime folder, and the jobs' scope if that is gone.
     pub fn repair_runtime(&mut self) {
         self.runtime_fault = self.try_to_repair_runtime().err();
     }
 
     fn try_to_repair_runtime(&mut self) -> anyhow::Result<()> {
+        if let Some((subtree, anchor)) = self.site.cgroups.as_ref().zip(self.anchor.as_mut()) {
+            subtree.repair(anchor).context("cannot get the jobs' cgroups back")?;
+        }
         let runtime = ensure_runtime(&self.scratch_dir, Some(&self.site.runtime))?;
         if runtime != self.site.runtime {
             (self.site.runtime, self.has_runtime_moved) = (runtime.clone(), true);
@@ -148,6 +151,30 @@ impl Folders {
     fn save_identity(&self) {
         if let Err(error) = self.site.state.save(&self.identity) {
             tracing::warn!("{error:#}");
+        }
+    }
+}
+
+fn claim_cgroups(
+    config: &Config,
+    identity: &Identity,
+) -> anyhow::Result<Option<(Subtree, Option<Anchor>)>> {
+    let settings = &config.settings;
+    if settings.cgroup == Some(false) {
+        return Ok(None);
+    }
+    let request = SubtreeRequest {
+        folder: identity.folder,
+        most_memory: most_memory_for_jobs(settings.mem).0,
+        processes_per_cpu: settings.processes_per_cpu.map_or(PROCESSES_PER_CPU, |it| it.get()),
+        insists: settings.cgroup == Some(true),
+    };
+    match Subtree::claim(&request) {
+        Ok(claimed) => Ok(Some(claimed)),
+        Err(error) if request.insists => Err(error.context("`cgroup = true` cannot be met")),
+        Err(error) => {
+            tracing::info!("jobs get no cgroups, so their memory is sampled: {error:#}");
+            Ok(None)
         }
     }
 }

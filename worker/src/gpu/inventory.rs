@@ -12,7 +12,7 @@ use xce_model::worker_settings::{GpuSettings, WorkerSettings};
 use xce_protocol::message::Assignment;
 
 use super::Device;
-use crate::config::gpu_ids;
+use xce_model::worker_settings::split_gpu_ids;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Inventory {
@@ -85,7 +85,7 @@ pub(super) fn chosen_ids(settings: &WorkerSettings) -> Option<Vec<String>> {
 fn visible_gpus(list: &str) -> Vec<String> {
     let is_id =
         |id: &String| id.parse::<u32>().is_ok() || id.starts_with("GPU-") || id.starts_with("MIG-");
-    gpu_ids(list).take_while(is_id).collect()
+    split_gpu_ids(list).take_while(is_id).collect()
 }
 
 impl Device {

@@ -7,57 +7,48 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use xce_model::Timestamp;
 use xce_model::job::{Ending, Exit, Outcome, StopCause};
 use xce_model::units::Size;
-use xce_model::{JobId, Timestamp};
 
 use super::control::Control;
 use super::error_log::ErrorLog;
 use super::flow_step::FlowStep;
-use super::function_process::FunctionProcess;
 use super::gpu_watch::GpuWatch;
+use super::in_container::JobImage;
 use super::member_files::MemberFiles;
 use super::part::{ExitSummary, NO_PROCESS, Part};
+use super::process::oom_score::OomScore;
 use super::process::prepared_job::{PreparedJob, as_path, c_string};
 use super::process::pump::Pump;
 use super::process::spawn::{ProcessImage, Spawner, with_umask};
 use super::process::streams::{Streams, cannot_use};
 use super::process::{host_fault, take_passing_fault};
 use super::runner::Runner;
+use super::sandbox::Sandbox;
 use super::steps::LaunchContext;
 use super::watch::Watch;
 use super::{Shepherd, memory};
 use crate::account::Account;
-use crate::cgroup::{self, JobCgroup};
+use crate::cgroup::JobCgroup;
 use crate::channel::{Launch, Notice, Setup};
 use crate::device_masks::DeviceMasks;
-use crate::runtime_folder::{self, Scratch, Spare};
+use crate::runtime_folder::Spare;
 
 /// A sandbox is handed on only after a job shorter than this. Beside a longer job, a new sandbox
 /// costs nothing.
 const SHORT_JOB: Duration = Duration::from_millis(100);
-
-/// A job's scratch folder and cgroup. Short elements of an array hand the whole sandbox on, and
-/// other short jobs only the folder.
-pub struct Sandbox {
-    /// The process that runs a function. The field comes first, so that the process is dead before
-    /// the folder and the cgroup are removed.
-    pub function_process: Option<FunctionProcess>,
-    scratch: Scratch,
-    pub cgroup: Option<JobCgroup>,
-    job: JobId,
-    is_new: bool,
-}
 
 pub struct Attempt<'a> {
     pub(super) setup: &'a Setup,
     pub(super) worker: &'a Account,
     pub(super) worker_umask: u32,
     pub(super) null: &'a File,
-    kept: &'a mut Option<Sandbox>,
-    spare: &'a Spare,
+    pub(super) kept: &'a mut Option<Sandbox>,
+    pub(super) spare: &'a Spare,
     masks: &'a mut DeviceMasks,
     pub(super) prepared: &'a PreparedJob,
     pub(super) launch: &'a Launch,
@@ -66,6 +57,7 @@ pub struct Attempt<'a> {
     /// A checkpoint folder that was made for this attempt, and that no other job uses.
     own_folder: Option<PathBuf>,
     pub(super) log: ErrorLog,
+    pub(super) image: Option<Rc<JobImage<'a>>>,
 }
 
 impl<'a> Attempt<'a> {
@@ -107,6 +99,7 @@ impl<'a> Attempt<'a> {
             outcome: Outcome::bare(Ending::Finished, launch.at),
             own_folder: None,
             log: ErrorLog::default(),
+            image: None,
         }
     }
 
@@ -248,7 +241,8 @@ impl<'a> Attempt<'a> {
         let mut variables = self.prepare_for_steps(&sandbox)?;
 
         self.runner.control.start_clock();
-        self.run_pre_execs(streams, &variables)?;
+        self.run_pre_execs(&mut sandbox, streams, &variables)?;
+        sandbox.usable_cgroup()?;
         let summary = match options.function() {
             None => self.run_job(&sandbox, streams, &variables)?,
             Some(function) => {
@@ -263,6 +257,11 @@ impl<'a> Attempt<'a> {
             self.log.follow_link(&sandbox.scratch.tmpdir);
         }
         self.explain_leftovers(&summary, "command", streams);
+        if summary.exit != Some(Exit::Code(0))
+            && let Some(limit) = sandbox.cgroup.as_ref().and_then(JobCgroup::reached_process_limit)
+        {
+            self.explain_process_limit(limit, streams);
+        }
         let errors = streams.for_job(self.null)[2];
         let failed = step.as_ref().and_then(|step| step.failed_command(&variables, errors));
         let step = step.filter(|_| ending.is_none() && self.outcome.is_success());
@@ -271,7 +270,7 @@ impl<'a> Attempt<'a> {
             ending = failed.map(Ending::BadOutput).or_else(|| step.verify(result).err());
         }
         variables.extend(self.exit_code_variable());
-        let post_exec = self.run_post_execs(streams, &variables);
+        let post_exec = self.run_post_execs(&mut sandbox, streams, &variables);
         if let Some(step) = step.filter(|_| ending.is_none()) {
             ending = step.commit(post_exec, errors, &mut self.runner).err();
         }
@@ -299,11 +298,14 @@ impl<'a> Attempt<'a> {
             options: &self.prepared.job_launch.spec.options,
             cgroup: sandbox.cgroup.as_ref(),
             errors: None,
+            runtime: self.image.as_ref().map(|image| image.runtime),
         };
         // There is no process to note in the journal. A sweep finds the tasks by their marker.
         self.runner.has_begun = true;
         let summary = Watch::new(&mut self.runner.control, part, NO_PROCESS).run_until(|| false);
-        self.record(&summary, &sandbox).map_or(Ok(()), Err)
+        let ending = self.record(&summary, &sandbox);
+        self.remove_containers(false);
+        ending.map_or(Ok(()), Err)
     }
 
     /// Gets ready for steps and for changes to the job's members, and returns XCE's variables.
@@ -320,38 +322,11 @@ impl<'a> Attempt<'a> {
             variables.extend(files.variables(prepared));
             control.member_files = Some(files);
         }
-        control.steps.context =
-            Some(LaunchContext { setup, prepared, launch, null, variables: variables.clone() });
+        self.image = self.job_image(sandbox)?.map(Rc::new);
+        let (image, own) = (self.image.clone(), variables.clone());
+        self.runner.control.steps.context =
+            Some(LaunchContext { setup, prepared, launch, null, variables: own, image });
         Ok(variables)
-    }
-
-    fn sandbox(&mut self) -> Result<Sandbox, Ending> {
-        let (Setup { id, owner, site }, mem) = (self.setup, self.runner.control.mem_limit);
-        let job = self.launch.attempt.job;
-        let fits = |kept: &mut Sandbox| {
-            kept.job == job && kept.cgroup.as_ref().is_none_or(|cgroup| cgroup.limit() == mem)
-        };
-        if let Some(kept) = self.kept.take_if(fits) {
-            return Ok(kept);
-        }
-        let script = self.prepared.job_launch.spec.script.as_ref().map(|text| text.as_slice());
-        let is_bare =
-            |kept: &Sandbox| kept.function_process.is_none() && kept.scratch.script.is_none();
-        let left = self.kept.take().filter(|kept| is_bare(kept) && script.is_none());
-        let scratch = match left.map(|kept| kept.scratch) {
-            Some(scratch) => scratch,
-            // The daemon makes the runtime folder again before it retries the launch.
-            None if !runtime_folder::is_intact(&site.runtime) => return Err(Ending::NotStarted),
-            None => Scratch::create(self.spare, &id.marker(self.launch.attempt), owner, script)
-                .map_err(|error| {
-                    host_fault(&format!("cannot write in {}", site.runtime.display()), &error)
-                })?,
-        };
-        let cgroup =
-            site.cgroups.as_ref().map(|root| JobCgroup::create(cgroup::job_path(root, *id), mem));
-        let cgroup =
-            cgroup.transpose().map_err(|error| host_fault("cannot make a cgroup", &error))?;
-        Ok(Sandbox { function_process: None, scratch, cgroup, job, is_new: true })
     }
 
     fn run_job(
@@ -362,25 +337,27 @@ impl<'a> Attempt<'a> {
     ) -> Result<ExitSummary, Ending> {
         self.runner.await_runnable()?;
         let (prepared, cgroup) = (self.prepared, sandbox.cgroup.as_ref());
-        let wrapper =
-            self.wrapper(sandbox.scratch.script.as_deref(), streams.has_terminal, variables)?;
-        let runtime = wrapper.as_ref().map_or(&[][..], |wrapper| &wrapper.lead);
-        let program = match runtime.first() {
-            Some(program) => program,
+        let job_image = self.image.clone();
+        let program = match job_image {
+            // The runtime looks for the program in the image.
+            Some(_) => c"",
             None => prepared.program().map_err(Ending::LaunchFailed)?,
         };
         let script =
             sandbox.scratch.script.as_ref().map(|path| c_string(path.as_os_str().as_bytes()));
         let words =
             prepared.job_launch.spec.command.c_strings().skip(usize::from(script.is_some()));
-        let lead =
-            runtime.iter().chain(&prepared.interpreter).chain(&script).map(CString::as_c_str);
+        let lead = prepared.interpreter.iter().chain(&script).map(CString::as_c_str);
         let mut image = ProcessImage {
             stdio: streams.for_job(self.null),
             has_terminal: streams.has_terminal,
             cgroup: cgroup.map(|cgroup| cgroup.folder.as_fd()),
             ..self.owner_image(program, lead.chain(words).collect(), variables)
         };
+        let wrapped = job_image.as_ref().map(|job_image| job_image.wrap(&image, &[]));
+        if let Some(wrapped) = &wrapped {
+            image = wrapped.around(image);
+        }
         let mut spawned = self.runner.spawn(&image, Spawner::spawn);
         if image.resort_to_shell(spawned) {
             spawned = self.runner.spawn(&image, Spawner::spawn);
@@ -392,6 +369,7 @@ impl<'a> Attempt<'a> {
                 options: &prepared.job_launch.spec.options,
                 cgroup,
                 errors: streams.errors(),
+                runtime: job_image.map(|image| image.runtime),
             },
         );
         if summary.cut_short.is_none() {
@@ -403,11 +381,7 @@ impl<'a> Attempt<'a> {
         if summary.cut_short.is_none() && summary.exit != Some(Exit::Code(0)) {
             summary.cut_short = self.runner.gpu_failure();
         }
-        if let Some(wrapper) =
-            wrapper.filter(|_| !summary.ended_cleanly || summary.exit != Some(Exit::Code(0)))
-        {
-            self.remove_container(&wrapper, variables);
-        }
+        self.remove_containers(summary.ended_cleanly && summary.exit == Some(Exit::Code(0)));
         Ok(summary)
     }
 
@@ -448,6 +422,8 @@ impl<'a> Attempt<'a> {
             limits: &prepared.limits,
             account: self.setup.owner.as_ref(),
             cgroup: None,
+            extra_descriptor: None,
+            oom_score: OomScore::of_job(self.runner.control.mem_limit),
         }
     }
 

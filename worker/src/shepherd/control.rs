@@ -75,6 +75,8 @@ pub struct Control<'a> {
     pub usage_requests: Vec<u64>,
     /// The daemon wants the memory that the attempt uses without having claimed it.
     pub must_give_way: bool,
+    /// The CPUs that the attempt has been moved to since its launch.
+    pub moved_to: Option<Vec<usize>>,
     pub gpus: GpuWatch,
     pub gpu_loan: GpuLoan,
 }
@@ -108,6 +110,7 @@ impl<'a> Control<'a> {
             has_job_ended: false,
             usage_requests: Vec::new(),
             must_give_way: false,
+            moved_to: None,
             gpus: GpuWatch::default(),
             gpu_loan: GpuLoan::default(),
         }
@@ -237,7 +240,10 @@ impl<'a> Control<'a> {
                 Command::LiveSteps { made, live } => self.steps.handle_live_steps(made, &live),
                 Command::KillGrace(grace) => self.kill_grace = grace,
                 Command::Proceed => {}
-                Command::MoveToCpus { from, to } => super::affinity::move_descendants(&from, &to),
+                Command::MoveToCpus { from, to } => {
+                    super::affinity::move_descendants(&from, &to);
+                    self.moved_to = Some(to);
+                }
                 Command::GiveWay => self.must_give_way = true,
                 Command::GpuSamples(samples) => {
                     let is_running = self.clock.running_since.is_some();

@@ -9,6 +9,8 @@ use std::time::SystemTime;
 use rustix::fs::FileType;
 use xce_model::job::variables;
 
+use super::process::appender::Appender;
+
 /// Where the lines go if the error stream that the shepherd has opened is not a file.
 #[derive(Default)]
 pub struct ErrorLog {
@@ -33,11 +35,13 @@ pub fn last_change(file: BorrowedFd) -> Option<SystemTime> {
     File::from(file.try_clone_to_owned().ok()?).metadata().ok()?.modified().ok()
 }
 
-/// Appends the line to the stream if that is a regular file. Anything else could block, or be a
-/// terminal or a pipe whose reader expects only the job's own bytes.
+/// Appends the line to the stream if that leads to a regular file. Anything else could block, or be
+/// a terminal or a pipe whose reader expects only the job's own bytes.
 pub fn append_to_file(errors: BorrowedFd, line: &str) {
     let Ok(stat) = rustix::fs::fstat(errors) else { return };
-    if FileType::from_raw_mode(stat.st_mode) != FileType::RegularFile {
+    if FileType::from_raw_mode(stat.st_mode) != FileType::RegularFile
+        && !Appender::is_behind(errors)
+    {
         return;
     }
     let mut last = [b'\n'];

@@ -9,13 +9,14 @@ use xce_model::job::{Calls, Digest, Ending, Exit, Function, variables};
 use xce_model::limits::FUNCTION_RESULT_BYTES;
 use xce_model::text::printable;
 
-use super::attempt::{Attempt, Sandbox};
+use super::attempt::Attempt;
 use super::function_process::{CallRun, FunctionProcess};
 use super::part::{ExitSummary, Part};
 use super::process::host_fault;
 use super::process::prepared_job::{as_path, c_string, name_of};
 use super::process::spawn::{ProcessImage, Spawner};
 use super::process::streams::Streams;
+use super::sandbox::Sandbox;
 use crate::channel::{Launch, Notice};
 use crate::function::{self, CallAnswer, CallRequest, RUN_TIME};
 use crate::journal::Record;
@@ -98,7 +99,8 @@ impl Attempt<'_> {
         };
 
         let options = &self.prepared.job_launch.spec.options;
-        let part = Part::Job { options, cgroup: sandbox.cgroup.as_ref(), errors: None };
+        let part =
+            Part::Job { options, cgroup: sandbox.cgroup.as_ref(), errors: None, runtime: None };
         let watch = self.runner.watcher(function_process.unique_pid, part);
         let mut summary = watch.run_until(|| function_process.has_finished(&mut run));
         if summary.cut_short.is_none() {

@@ -11,15 +11,19 @@ use xce_model::job::{Ending, Exit, StopCause, variables};
 use super::attempt::Attempt;
 use super::part::{ExitSummary, Part};
 use super::process::host_fault;
+use super::process::oom_score::OomScore;
 use super::process::prepared_job::{SHELL, c_string, variable};
 use super::process::spawn::{Failure, ProcessImage, Spawner};
 use super::process::streams::Streams;
+use super::sandbox::Sandbox;
+use crate::cgroup::JobCgroup;
 use crate::channel::Launch;
 use crate::site_script::{self, CapturedStderr};
 
 impl Attempt<'_> {
     pub(super) fn run_pre_execs(
         &mut self,
+        sandbox: &mut Sandbox,
         streams: &Streams,
         variables: &[CString],
     ) -> Result<(), Ending> {
@@ -31,7 +35,8 @@ impl Attempt<'_> {
         for (whose, command) in commands {
             let Some(command) = command else { continue };
             self.runner.await_runnable()?;
-            let summary = self.run_hook(command, Part::PreExec, streams, variables)?;
+            let part = Part::PreExec { cgroup: sandbox.usable_cgroup()? };
+            let summary = self.run_hook(command, part, streams, variables)?;
             self.explain_leftovers(&summary, "pre-exec", streams);
             self.outcome.run_time = self.runner.control.clock.elapsed(Instant::now());
             summary.cut_short.map_or(Ok(()), Err)?;
@@ -45,6 +50,7 @@ impl Attempt<'_> {
     /// Returns the exit of the job's own post-exec command, if that ran to its end.
     pub(super) fn run_post_execs(
         &mut self,
+        sandbox: &mut Sandbox,
         streams: &Streams,
         variables: &[CString],
     ) -> Option<Exit> {
@@ -68,7 +74,9 @@ impl Attempt<'_> {
                 Some(_) => Some(timeout),
                 None => None,
             };
-            let ran = self.run_hook(command, Part::PostExec { least, most }, streams, variables);
+            let ran = sandbox.usable_cgroup().and_then(|cgroup| {
+                self.run_hook(command, Part::PostExec { cgroup, least, most }, streams, variables)
+            });
             if let Ok(summary) = &ran {
                 self.explain_post_exec(summary, streams);
             }
@@ -90,10 +98,17 @@ impl Attempt<'_> {
     ) -> Result<ExitSummary, Ending> {
         let command = c_string(command);
         let image = self.owner_image(SHELL, vec![c"sh", c"-c", &command], variables);
-        let image = ProcessImage { stdio: streams.for_hook(self.null), ..image };
+        let cgroup = part.cgroup().map(|cgroup| cgroup.folder.as_fd());
+        let image = ProcessImage { stdio: streams.for_hook(self.null), cgroup, ..image };
         let spawned = self.runner.spawn(&image, Spawner::spawn);
         let unique_pid = spawned.map_err(|failure| self.runner.ending_for(failure, &image))?;
-        Ok(self.runner.watch(unique_pid, part))
+        let mut summary = self.runner.watch(unique_pid, part);
+        if summary.exit != Some(Exit::Code(0))
+            && part.cgroup().is_some_and(JobCgroup::ran_out_of_memory)
+        {
+            summary.cut_short.get_or_insert(Ending::OutOfMemory);
+        }
+        Ok(summary)
     }
 
     pub(super) fn run_site_script(
@@ -120,6 +135,8 @@ impl Attempt<'_> {
             limits: &[],
             account: None,
             cgroup: None,
+            extra_descriptor: None,
+            oom_score: OomScore::SiteScript,
         };
         let (worker, is_other_user) = (self.worker, self.setup.owner.is_some());
         let as_worker = |spawner: &mut Spawner, image: &ProcessImage| match is_other_user {

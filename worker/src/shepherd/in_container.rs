@@ -1,98 +1,239 @@
-//! Running an attempt that has an image inside a container.
+//! Running an attempt's command and its tasks inside the job's image.
 
-use std::ffi::CString;
+use std::cell::Cell;
+use std::collections::HashSet;
+use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use bstr::ByteSlice;
 use rustix::process::{Resource, getrlimit};
-use xce_model::job::{Ending, variables};
+use xce_model::job::{Ending, Runtime, variables};
 
 use super::attempt::Attempt;
 use super::flow_step::paths_outside;
 use super::part::Part;
-use super::process::prepared_job::{as_path, c_string, name_of};
-use super::process::spawn::Spawner;
-use crate::container::{self, Container};
+use super::process::host_fault;
+use super::process::prepared_job::{PreparedJob, as_path, c_string, name_of, value_of, variable};
+use super::process::spawn::{ProcessImage, Spawner};
+use super::sandbox::Sandbox;
+use crate::container::client::ClientFiles;
+use crate::container::{Container, Mount, Variable, describes_the_host, podman};
 
 /// The variables that name files or folders of XCE's own.
-const MOUNTED: [&str; 5] = [
-    variables::TMPDIR,
-    variables::ACCESS,
-    variables::CHECKPOINT_DIR,
-    variables::HOSTFILE,
-    variables::MEMBERS_FILE,
-];
+const MOUNTED: [&str; 3] = [variables::TMPDIR, variables::ACCESS, variables::CHECKPOINT_DIR];
 
-/// The command lines that start and remove a container, each with the runtime's program first.
-pub struct Wrapper {
-    /// The start of the command line that runs the container. The job's command follows it.
-    pub lead: Vec<CString>,
-    removal: Option<Vec<CString>>,
+/// What all the containers of one attempt have in common. The command and each task get their own.
+pub struct JobImage<'a> {
+    pub runtime: Runtime,
+    program: CString,
+    prepared: &'a PreparedJob,
+    gpus: &'a [String],
+    name: String,
+    mounts: Vec<Mount>,
+    _client: ClientFiles,
+    /// The variables that the runtime needs for itself.
+    own_variables: Vec<CString>,
+    writable_cgroup: Option<PathBuf>,
+    /// How many containers have been started.
+    count: Cell<u32>,
 }
 
-impl Attempt<'_> {
-    /// The container's command lines, or `None` for a job without an image.
-    pub(super) fn wrapper(
-        &self,
-        script: Option<&Path>,
-        has_terminal: bool,
-        variables: &[CString],
-    ) -> Result<Option<Wrapper>, Ending> {
-        let (prepared, options) = (self.prepared, &self.prepared.job_launch.spec.options);
-        let Some(image) = options.image() else { return Ok(None) };
-        let found = self.setup.site.runtime_for(options);
-        let (runtime, program) = found.ok_or_else(|| {
-            Ending::LaunchFailed(format!(
-                "{} has no container runtime for this image",
-                self.setup.site.host
-            ))
-        })?;
-        let all = prepared.common_variables().chain(variables.iter().map(CString::as_c_str));
-        let all: Vec<_> = all.map(|entry| entry.to_bytes()).collect();
-        let paths = MOUNTED.iter().filter_map(|name| {
-            all.iter().find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
-        });
+/// The runtime's command line and variables, for one process in a container.
+pub struct Wrapped {
+    /// The container's name.
+    pub name: String,
+    arguments: Vec<CString>,
+    variables: Vec<CString>,
+    cwd: CString,
+}
+
+impl Wrapped {
+    /// The runtime's process, which is started in place of the `inner` one.
+    pub fn around<'w>(&'w self, inner: ProcessImage<'w>) -> ProcessImage<'w> {
+        ProcessImage {
+            program: &self.arguments[0],
+            arguments: self
+                .arguments
+                .iter()
+                .map(CString::as_c_str)
+                .chain(inner.arguments)
+                .collect(),
+            variables: self.variables.iter().map(CString::as_c_str).collect(),
+            cwd: &self.cwd,
+            ..inner
+        }
+    }
+}
+
+impl JobImage<'_> {
+    /// Prepares a container for a process, whose first argument is looked up in the image. The
+    /// container also sees the `extra` files and folders of the host, each at its own path.
+    pub fn wrap(&self, inner: &ProcessImage, extra: &[&Path]) -> Wrapped {
+        let prepared = self.prepared;
+        let entries = || inner.variables.iter().map(|entry| entry.to_bytes());
+        let named = |name: &str| {
+            entries().find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+        };
+        let is_started_from_a_container = named(variables::CONTAINER).is_some();
+        let (job_folder, cwd) = (as_path(prepared.cwd.to_bytes()), as_path(inner.cwd.to_bytes()));
+        // A folder that a caller in a container has entered may be the image's own.
+        let folders = [job_folder].into_iter().chain((!is_started_from_a_container).then_some(cwd));
+        let ours = MOUNTED.into_iter().filter_map(named).map(as_path);
+        let paths = folders.chain(ours.filter(|path| path.is_absolute() && path.exists()));
+        let mounts = paths.chain(extra.iter().copied()).map(Mount::in_place);
+
         let limit = |resource: Resource| {
-            let changed = prepared.limits.iter().find(|(changed, _)| *changed == resource);
+            let changed = inner.limits.iter().find(|(changed, _)| *changed == resource);
             (resource, changed.map_or_else(|| getrlimit(resource), |(_, limit)| *limit).current)
         };
-        let name = format!("xce-{}", self.setup.id.marker(self.launch.attempt).replace('+', "-"));
-        let cwd = as_path(prepared.cwd.to_bytes());
-        let declared = options.files().map(|files| paths_outside(files, cwd)).unwrap_or_default();
+        let name = format!("{}.{}", self.name, self.count.replace(self.count.get() + 1));
         let container = Container {
-            image,
+            image: prepared.job_launch.spec.options.image().map_or(&[], |image| image),
+            job_folder,
+            attempt: &self.name,
             name: &name,
             cwd,
-            mounts: paths
-                .map(as_path)
-                .filter(|it| it.is_absolute() && it.exists())
-                .chain(script)
-                .chain(declared.iter().map(|path| &**path))
-                .chain(self.runner.control.member_files.as_ref().map(|files| &*files.folder))
-                .collect(),
-            variables: all.iter().map(|entry| name_of(entry)).collect(),
-            gpus: &self.launch.assignment.gpus,
+            mounts: self.mounts.iter().cloned().chain(mounts).collect(),
+            variables: self.inner_variables(&inner.variables, is_started_from_a_container),
+            gpus: self.gpus,
             limits: [Resource::Nofile, Resource::Nproc].map(limit),
-            has_terminal,
+            has_terminal: inner.has_terminal,
+            has_extra_descriptor: inner.extra_descriptor.is_some(),
             is_root: rustix::process::geteuid().is_root(),
+            is_started_from_a_container,
+            writable_cgroup: self.writable_cgroup.as_deref(),
         };
-        let line = |arguments: Vec<bstr::BString>| {
-            let program = c_string(program.as_os_str().as_bytes());
-            [program].into_iter().chain(arguments.into_iter().map(c_string)).collect()
-        };
-        let removal = container::removal(*runtime, &name).map(line);
-        Ok(Some(Wrapper { lead: line(container.arguments(*runtime)), removal }))
+        let invocation = container.invocation(self.runtime);
+        let variables = invocation.variables.into_iter().map(c_string);
+        Wrapped {
+            arguments: self.command_line(invocation.arguments),
+            variables: variables.chain(self.own_variables.iter().cloned()).collect(),
+            cwd: prepared.cwd.clone(),
+            name,
+        }
     }
 
-    /// Removes the container when the runtime was killed with the job, and so could not clear up.
-    pub(super) fn remove_container(&mut self, wrapper: &Wrapper, variables: &[CString]) {
-        let Some(line @ [program, ..]) = wrapper.removal.as_deref() else { return };
-        let image =
-            self.owner_image(program, line.iter().map(CString::as_c_str).collect(), variables);
-        if let Ok(unique_pid) = self.runner.spawn(&image, Spawner::spawn) {
+    /// The variables that go into the container. Those that describe a host's software go only if
+    /// they were asked for by name, or come from a container of the same image.
+    fn inner_variables<'v>(&self, entries: &[&'v CStr], is_from_image: bool) -> Vec<Variable<'v>> {
+        let job_launch = &self.prepared.job_launch;
+        let given: HashSet<_> =
+            job_launch.spec.options.variables().map(|it| it.as_slice()).collect();
+        let inherited: HashSet<_> =
+            job_launch.environment.variables.c_strings().map(CStr::to_bytes).collect();
+        let runtime = self.runtime.name().as_bytes();
+        let mut all = vec![Variable {
+            name: variables::CONTAINER.as_bytes(),
+            value: runtime,
+            is_chosen: true,
+        }];
+        for entry in entries.iter().map(|entry| entry.to_bytes()) {
+            let (name, value) = entry.split_once_str("=").unwrap_or((entry, b""));
+            let is_chosen = given.contains(entry)
+                || !inherited.contains(entry)
+                || variables::is_never_inherited(name);
+            let is_carried_in = match describes_the_host(name) {
+                true => given.contains(entry) || (is_from_image && name != b"HOSTNAME"),
+                false => name != variables::CONTAINER.as_bytes(),
+            };
+            if is_carried_in {
+                all.push(Variable {
+                    name,
+                    value,
+                    is_chosen: is_chosen || describes_the_host(name),
+                });
+            }
+        }
+        all
+    }
+
+    fn command_line(&self, arguments: Vec<bstr::BString>) -> Vec<CString> {
+        [self.program.clone()].into_iter().chain(arguments.into_iter().map(c_string)).collect()
+    }
+}
+
+impl<'a> Attempt<'a> {
+    /// Gets ready to start containers, if the job has an image.
+    pub(super) fn job_image(&self, sandbox: &Sandbox) -> Result<Option<JobImage<'a>>, Ending> {
+        let (prepared, site) = (self.prepared, &self.setup.site);
+        let options = &prepared.job_launch.spec.options;
+        if options.image().is_none() {
+            return Ok(None);
+        }
+        let cannot =
+            |why| Ending::LaunchFailed(format!("{} cannot run the image: {why}", site.host));
+        let (runtime, program) =
+            site.runtime_for(options).ok_or_else(|| cannot("it has no runtime for it".into()))?;
+        let marker = self.setup.id.marker(self.launch.attempt);
+        let client = ClientFiles::create(site.runtime.join(format!("{marker}.client")))
+            .map_err(|error| host_fault("cannot write the container's files", &error))?;
+
+        let cwd = as_path(prepared.cwd.to_bytes());
+        let declared = options.files().map(|files| paths_outside(files, cwd)).unwrap_or_default();
+        let members = self.runner.control.member_files.as_ref().map(|files| &files.folder);
+        let paths = declared.iter().chain(&sandbox.scratch.script).chain(members);
+        let mounts = paths.map(|path| Mount::in_place(path)).chain(client.mounts.iter().cloned());
+
+        let mut own_variables = host_variables(prepared);
+        if *runtime == Runtime::Podman {
+            let own = podman::own_variables().map_err(|error| cannot(error.to_string()))?;
+            own_variables.extend(own.into_iter().map(c_string));
+        }
+        let cgroup = sandbox.cgroup.as_ref().filter(|_| self.setup.owner.is_none());
+        Ok(Some(JobImage {
+            runtime: *runtime,
+            program: c_string(program.as_os_str().as_bytes()),
+            prepared,
+            gpus: &self.launch.assignment.gpus,
+            name: format!("xce-{}", marker.replace('+', "-")),
+            mounts: mounts.collect(),
+            _client: client,
+            own_variables,
+            writable_cgroup: cgroup.map(|cgroup| cgroup.name.clone()),
+            count: Cell::new(0),
+        }))
+    }
+
+    /// Removes Podman's records of the attempt's containers, unless there was only the command's and
+    /// that `has_succeeded`. A Podman that is killed cannot clear up.
+    pub(super) fn remove_containers(&mut self, has_succeeded: bool) {
+        let Some(image) = self.image.clone().filter(|it| it.runtime == Runtime::Podman) else {
+            return;
+        };
+        if image.count.get() <= u32::from(has_succeeded) {
+            return;
+        }
+        let line = image.command_line(podman::removal(&image.name));
+        let is_own = |entry: &&CStr| {
+            let name = name_of(entry.to_bytes());
+            describes_the_host(name)
+                || image.own_variables.iter().any(|it| name_of(it.to_bytes()) == name)
+        };
+        let of_the_job = self.prepared.common_variables().filter(|entry| !is_own(entry));
+        let process = ProcessImage {
+            variables: of_the_job
+                .chain(image.own_variables.iter().map(CString::as_c_str))
+                .collect(),
+            ..self.owner_image(&line[0], line.iter().map(CString::as_c_str).collect(), &[])
+        };
+        if let Ok(unique_pid) = self.runner.spawn(&process, Spawner::spawn) {
             let deadline = Instant::now() + self.setup.site.script_timeout;
             self.runner.watch(unique_pid, Part::SiteScript { deadline });
         }
     }
+}
+
+/// The submitter's variables that describe the host, for the runtime itself. The runtime's helpers
+/// are looked for first where the worker has found the runtime.
+fn host_variables(prepared: &PreparedJob) -> Vec<CString> {
+    let inherited = prepared.job_launch.environment.variables.c_strings();
+    let mut all: Vec<CString> =
+        inherited.filter(|it| describes_the_host(name_of(it.to_bytes()))).map(Into::into).collect();
+    let workers = std::env::var_os("PATH").unwrap_or_default();
+    let path = bstr::join(":", [workers.as_bytes()].into_iter().chain(value_of(&all, "PATH")));
+    all.retain(|entry| name_of(entry.to_bytes()) != b"PATH");
+    all.push(variable("PATH", path));
+    all
 }

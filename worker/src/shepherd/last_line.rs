@@ -61,6 +61,12 @@ impl Attempt<'_> {
         }
     }
 
+    pub(super) fn explain_process_limit(&mut self, limit: u64, streams: &Streams) {
+        let host = &self.setup.site.host;
+        let text = format!("reached its limit of {limit} processes and threads on {host}");
+        self.write_line(&text, streams, true);
+    }
+
     /// Why XCE has ended a process, if the ending is of that kind.
     fn cause(&self, ending: &Ending) -> Option<String> {
         Some(match (ending, self.runner.control.mem_limit) {

@@ -52,9 +52,6 @@ impl Sampler {
             }
         }
         if self.limit.is_none() {
-            if used > harmless && self.peak <= harmless {
-                privileged(offer_to_oom_killer);
-            }
             self.unclaimed = if used > harmless { used } else { 0 };
         }
         self.peak = self.peak.max(used);
@@ -100,14 +97,6 @@ fn memory_owners(tree: &[Process]) -> Vec<Process> {
         by_pid.get(&child.parent).is_some_and(|parent| child.shares_address_space_with(parent))
     };
     tree.iter().filter(|process| !borrows(process)).copied().collect()
-}
-
-/// Makes the job the kernel's first choice, for when the host runs out of memory between samples.
-fn offer_to_oom_killer() {
-    for process in processes::descendants().unwrap_or_default() {
-        // The process may have exited, or be another user's.
-        let _ = std::fs::write(format!("/proc/{}/oom_score_adj", process.pid), "1000");
-    }
 }
 
 /// The CPU time of the descendants that are there, with the children that they have reaped, and

@@ -1,9 +1,9 @@
 //! A shepherd: the parent of one job at a time, and the subreaper of all that the job starts.
 //!
-//! A shepherd is a single thread that acts as one user for its whole life. The daemon starts it
-//! with a connected socket as standard input, and with a listening socket for later daemons as
-//! standard output. Given a command as its argument, a shepherd runs that as a [`health`] check
-//! instead.
+//! A shepherd acts as one user for its whole life. It is a single thread, apart from those that
+//! append to shared files. The daemon starts it with a connected socket as standard input, and with
+//! a listening socket for later daemons as standard output. Given a command as its argument, a
+//! shepherd runs that as a [`health`] check instead.
 
 mod affinity;
 mod async_io;
@@ -30,6 +30,7 @@ mod part;
 mod periodic;
 mod process;
 mod runner;
+mod sandbox;
 pub mod steps;
 mod watch;
 
@@ -51,11 +52,12 @@ use crate::journal::{self, Record};
 use crate::lease::LeaseFile;
 use crate::runtime_folder::Spare;
 use crate::shepherd_id::{LABEL_FLAG, NAME};
-use attempt::{Attempt, Sandbox};
+use attempt::Attempt;
 use control_socket::ControlSocket;
 use dead_mans_switch::DeadMansSwitch;
 use process::prepared_job::PreparedJob;
 use process::spawn::{self, Spawner};
+use sandbox::Sandbox;
 
 /// How long a sandbox is kept for an element that was expected to follow.
 const SUCCESSOR_WAIT: Duration = Duration::from_millis(20);
@@ -108,6 +110,7 @@ impl Shepherd {
         rustix::process::setsid()?;
         rustix::thread::set_name(&CString::new(NAME)?)?;
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+        process::oom_score::open();
         rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         close_inherited_descriptors()?;
         let null = File::options().read(true).write(true).open("/dev/null")?;
@@ -120,6 +123,10 @@ impl Shepherd {
                 _ => socket.wait(None, None),
             }
         };
+        if let Some(subtree) = &setup.site.cgroups {
+            // If the scope is gone, the attempt finds that out and reports it as the host's fault.
+            let _ = subtree.enter();
+        }
         let worker = Account::current()?;
         let lease = LeaseFile::open(&setup.site.state.lease())?;
         setup.owner.as_ref().map_or(Ok(()), Account::assume)?;

@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use xce_model::job::{Ending, Exit, FinishedCall, Options};
+use xce_model::job::{Ending, Exit, FinishedCall, Options, Runtime};
 
 use crate::cgroup::JobCgroup;
 use crate::processes::Pid;
@@ -19,18 +19,38 @@ pub enum Part<'a> {
     SiteScript {
         deadline: Instant,
     },
-    PreExec,
+    PreExec {
+        cgroup: Option<&'a JobCgroup>,
+    },
     Job {
         options: &'a Options,
         cgroup: Option<&'a JobCgroup>,
         /// The job's error stream, for warnings.
         errors: Option<BorrowedFd<'a>>,
+        /// The runtime of the job's containers.
+        runtime: Option<Runtime>,
     },
     /// A post-exec command, which has the rest of the time limit, but within these bounds.
     PostExec {
+        cgroup: Option<&'a JobCgroup>,
         least: Duration,
         most: Option<Duration>,
     },
+}
+
+impl<'a> Part<'a> {
+    pub fn cgroup(self) -> Option<&'a JobCgroup> {
+        match self {
+            Self::SiteScript { .. } => None,
+            Self::PreExec { cgroup } | Self::Job { cgroup, .. } | Self::PostExec { cgroup, .. } => {
+                cgroup
+            }
+        }
+    }
+
+    pub fn runtime(self) -> Option<Runtime> {
+        if let Self::Job { runtime, .. } = self { runtime } else { None }
+    }
 }
 
 /// How a process and its descendants ended.

@@ -78,9 +78,25 @@ fn allowed_cpus() -> Vec<Cpu> {
     (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).map(Cpu::read).collect()
 }
 
+/// The memory that is kept back for the system and for XCE's daemons.
+fn reserve(installed: u64) -> u64 {
+    (installed / 50).clamp(256 << 20, 8 << 30).min(installed / 4)
+}
+
+fn installed_memory() -> Option<u64> {
+    processes::kilobytes_field("/proc/meminfo", "MemTotal:")
+}
+
 fn memory() -> Option<Size> {
-    let installed = processes::kilobytes_field("/proc/meminfo", "MemTotal:")?;
-    Some(Size(cgroup::memory_limit().map_or(installed, |limit| limit.min(installed))))
+    let spare = installed_memory().map(|installed| installed - reserve(installed))?;
+    Some(Size(cgroup::memory_limit().map_or(spare, |limit| limit.min(spare))))
+}
+
+/// What the kernel lets all jobs use together. It lies above the offer, so that jobs which keep to
+/// their claims never reach it, and a smaller `declared` offer does not kill the jobs that run.
+pub fn most_memory_for_jobs(declared: Option<Size>) -> Size {
+    let offered = memory().max(declared).map_or(u64::MAX, |size| size.0);
+    Size(offered.saturating_add(installed_memory().map_or(0, reserve) / 2))
 }
 
 fn smoothed(now: u64, last: Size) -> Size {
@@ -91,6 +107,12 @@ fn smoothed(now: u64, last: Size) -> Size {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_reserve_suits_small_and_large_hosts() {
+        let reserves = [512 << 20, 4 << 30, 100 << 30, 2 << 40].map(reserve);
+        assert_eq!(reserves, [128 << 20, 256 << 20, 2 << 30, 8 << 30]);
+    }
 
     #[test]
     fn free_space_is_reported_only_when_it_really_changes() {

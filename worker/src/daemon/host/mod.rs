@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use xce_model::Invalid;
 use xce_model::gpu::GpuReading;
-use xce_model::host::{Containment, Offer};
+use xce_model::host::{Containment, Offer, Platform};
 use xce_model::job::Runtime;
 
 use crate::channel::SiteSettings;
@@ -19,7 +19,7 @@ use crate::config::Config;
 use crate::gpu::{Inventory, Sample};
 use crate::shepherd::health;
 use crate::shortage::is_shortage;
-pub use detect::{Cpu, Hardware};
+pub use detect::{Cpu, Hardware, most_memory_for_jobs};
 
 const REFRESH_INTERVAL: Duration = Duration::from_secs(30);
 const GPU_READINGS_INTERVAL: Duration = Duration::from_secs(5);
@@ -58,6 +58,10 @@ impl HostMonitor {
         let mut offer =
             Offer { only_user, containment, leaves_at, ..config.settings.declared_offer() };
         gpus.describe_in(&mut offer);
+        offer.platform = Some(Box::new(Platform {
+            systemd: xce_system::systemd_release(),
+            ..xce_system::platform(&config.state_dir)
+        }));
         let runtimes: Vec<_> = site.containers.iter().map(|(runtime, _)| *runtime).collect();
         if !runtimes.is_empty() {
             offer.labels.insert(Runtime::LABEL.into(), Runtime::label(&runtimes));

@@ -182,7 +182,7 @@ impl IncompatibleShepherds {
         let shepherd = self.by_attempt.get_mut(&attempt)?;
         if let (Action::Stop(_) | Action::Resume, Some(subtree)) = (action, &site.cgroups) {
             // Between the parts of an attempt there is no cgroup to thaw.
-            let _ = cgroup::thaw(&cgroup::job_path(subtree, shepherd.orphan.shepherd));
+            let _ = cgroup::thaw(&subtree.job_path(shepherd.orphan.shepherd));
         }
         match action {
             Action::Stop(cause) => {

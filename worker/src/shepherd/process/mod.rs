@@ -1,6 +1,8 @@
 //! What it takes to start one process of a job: its program and variables, its streams, and the
 //! spawn itself. The job's command and the tasks of its steps both use this.
 
+pub mod appender;
+pub mod oom_score;
 pub mod prepared_job;
 pub mod pump;
 pub mod spawn;

@@ -9,18 +9,21 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 
 use nix::sys::signal::SigSet;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Gid, Resource, Rlimit, Uid};
 
+use super::oom_score::OomScore;
 use super::prepared_job::{SHELL, as_path};
 use crate::account::{Account, privileged};
 use crate::processes::{self, Pid, UniquePid};
 
 const STACK_BYTES: usize = 64 * 1024;
+/// The number of [`ProcessImage::extra_descriptor`] in the process.
+pub const EXTRA_DESCRIPTOR: c_int = 3;
 
 /// Everything needed to start a process. The process always leads a new session.
 pub struct ProcessImage<'a> {
@@ -29,6 +32,8 @@ pub struct ProcessImage<'a> {
     pub variables: Vec<&'a CStr>,
     pub cwd: &'a CStr,
     pub stdio: [BorrowedFd<'a>; 3],
+    /// One more descriptor to inherit. It gets the next number, the only one that Podman passes on.
+    pub extra_descriptor: Option<BorrowedFd<'a>>,
     /// Whether standard input is to be the process's controlling terminal.
     pub has_terminal: bool,
     pub umask: u32,
@@ -36,6 +41,7 @@ pub struct ProcessImage<'a> {
     /// The ids that the process takes for good. The supplementary groups are the caller's.
     pub account: Option<&'a Account>,
     pub cgroup: Option<BorrowedFd<'a>>,
+    pub oom_score: OomScore,
 }
 
 impl ProcessImage<'_> {
@@ -137,15 +143,14 @@ impl Spawner {
             failure: Cell::new(None),
         };
         let before = processes::ticks();
-        let cloned = match image.cgroup {
+        let clone = || match image.cgroup {
             None => self.clone(&child),
-            Some(cgroup) => privileged(|| {
-                self.clone_into(cgroup, &child).or_else(|_| {
-                    child.cgroup_to_join.set(Some(cgroup));
-                    self.clone(&child)
-                })
+            Some(cgroup) => self.clone_into(cgroup, &child).or_else(|_| {
+                child.cgroup_to_join.set(Some(cgroup));
+                self.clone(&child)
             }),
         };
+        let cloned = privileged(|| image.oom_score.apply_to(clone));
         let pid = cloned.map_err(|errno| Failure { stage: SpawnStage::Prepare, errno })?;
         if let Some(failure) = child.failure.get() {
             // SAFETY: the status may be null. The child has exited, so this does not wait.
@@ -249,6 +254,17 @@ impl Child<'_> {
             .and_then(|()| rustix::stdio::dup2_stdout(output))
             .and_then(|()| rustix::stdio::dup2_stderr(errors))
             .map_err(|errno| if errno == Errno::BADF { Errno::MFILE } else { errno })?;
+        if let Some(extra) = self.image.extra_descriptor {
+            // SAFETY: the child has a table of descriptors of its own, and needs no other any more.
+            // The flag is cleared apart, since `dup2` does nothing if the number is the same.
+            let is_set = unsafe {
+                libc::dup2(extra.as_raw_fd(), EXTRA_DESCRIPTOR) != -1
+                    && libc::fcntl(EXTRA_DESCRIPTOR, libc::F_SETFD, 0) != -1
+            };
+            if !is_set {
+                return Err(last_errno());
+            }
+        }
         if self.image.has_terminal {
             rustix::process::ioctl_tiocsctty(input)?;
         }
@@ -292,6 +308,8 @@ mod tests {
             limits: &[(Resource::Nofile, nofile)],
             account: None,
             cgroup: None,
+            extra_descriptor: None,
+            oom_score: OomScore::Claimed,
         };
         let unique_pid = Spawner::new().spawn(&image)?;
         drop(writer);

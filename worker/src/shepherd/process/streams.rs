@@ -11,6 +11,7 @@ use xce_model::job::paths::{Destination, ElementPaths};
 use xce_model::job::{Attach, Ending, Layout};
 use xce_model::text::printable;
 
+use super::appender::Appender;
 use super::host_fault;
 use super::prepared_job::as_path;
 use super::pump::Pump;
@@ -22,6 +23,7 @@ use crate::state_folder::StateFolder;
 pub struct Streams {
     input: Option<OwnedFd>,
     outputs: [Option<OwnedFd>; 2],
+    appenders: Vec<Appender>,
     shares_output: bool,
     pub has_terminal: bool,
     pub has_emptied_a_file: bool,
@@ -54,7 +56,14 @@ impl Streams {
                     let truncate = is_first && !shared;
                     streams.has_emptied_a_file |= truncate;
                     let file = open_output(as_path(&path), cwd, truncate);
-                    Some(file.map_err(|error| cannot_use("write", &path, &error))?.into())
+                    let opened = file.and_then(|file| match shared {
+                        true => Appender::for_shared(file),
+                        false => Ok((file.into(), None)),
+                    });
+                    let (end, appender) =
+                        opened.map_err(|error| cannot_use("write", &path, &error))?;
+                    streams.appenders.extend(appender);
+                    Some(end)
                 }
                 (Destination::Client, Some((pump, input))) => {
                     let spool = state.spool(attempt, stream);

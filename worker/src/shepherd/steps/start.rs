@@ -3,9 +3,11 @@
 use std::ffi::{CStr, CString};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::rc::Rc;
 
+use bstr::ByteSlice;
 use rustix::process::{Resource, Rlimit};
 use xce_model::job::paths::OutputOwner;
 use xce_model::job::{Sink, variables};
@@ -14,10 +16,15 @@ use xce_protocol::message::{Sharing, TaskGrant, TaskLaunch};
 
 use super::task::Task;
 use crate::channel::{Launch, Setup};
+use crate::shepherd::in_container::JobImage;
+use crate::shepherd::process::appender::Appender;
+use crate::shepherd::process::oom_score::OomScore;
 use crate::shepherd::process::prepared_job::{
     PreparedJob, as_path, c_string, changed_limits, name_of, search, value_of, variable,
 };
-use crate::shepherd::process::spawn::{ProcessImage, SpawnStage, Spawner, with_umask};
+use crate::shepherd::process::spawn::{
+    EXTRA_DESCRIPTOR, ProcessImage, SpawnStage, Spawner, with_umask,
+};
 use crate::shepherd::process::streams::open_output;
 
 /// What an attempt's tasks have in common with its command.
@@ -28,6 +35,8 @@ pub struct LaunchContext<'a> {
     pub null: &'a File,
     /// XCE's own variables for the attempt.
     pub variables: Vec<CString>,
+    /// The image that every task runs in, if the job has one.
+    pub image: Option<Rc<JobImage<'a>>>,
 }
 
 /// What the tasks of one step have in common.
@@ -108,8 +117,11 @@ impl LaunchContext<'_> {
             true => self.prepared.limits.clone(),
             false => changed_limits(&program.limits),
         };
-        let program =
-            search(program.command.c_strings().next().unwrap_or_default(), &cwd, &variables);
+        let name = program.command.c_strings().next().unwrap_or_default();
+        let program = match self.image {
+            Some(_) => Ok(name.into()),
+            None => search(name, &cwd, &variables),
+        };
 
         let template = TaskTemplate {
             context: self,
@@ -154,11 +166,12 @@ impl TaskTemplate<'_> {
                 .and_then(|(ours, theirs)| ends(ours, theirs))
                 .map_err(cannot_connect)?,
         };
-        let [stdout, stderr] =
-            [0, 1].map(|stream| self.open(launch.program.outputs[stream].as_ref(), rank));
+        let mut appenders = Vec::new();
+        let [stdout, stderr] = [0, 1]
+            .map(|stream| self.open(launch.program.outputs[stream].as_ref(), rank, &mut appenders));
         let ((output, stdout), (errors, stderr)) = (stdout?, stderr?);
 
-        let own = self.own_variables(position, rank, grant, socket.as_ref());
+        let own = self.own_variables(position, rank, grant, socket.is_some());
         let mut image = ProcessImage {
             program,
             arguments: launch.program.command.c_strings().collect(),
@@ -171,21 +184,22 @@ impl TaskTemplate<'_> {
             limits: &self.limits,
             account: setup.owner.as_ref(),
             cgroup: self.cgroup,
+            extra_descriptor: socket.as_ref().map(AsFd::as_fd),
+            oom_score: OomScore::of_job(self.context.launch.assignment.mem),
         };
-        // The shepherd has one thread, so no other process is started while this socket is
-        // inheritable.
-        socket
-            .iter()
-            .try_for_each(|socket| rustix::io::fcntl_setfd(socket, rustix::io::FdFlags::empty()))
-            .map_err(|errno| cannot_connect(errno.into()))?;
+        let job_image = self.context.image.as_deref();
+        let wrapped = job_image.map(|job_image| job_image.wrap(&image, &[]));
+        if let Some(wrapped) = &wrapped {
+            image = wrapped.around(image);
+        }
         let mut spawned = spawner.spawn(&image);
         if image.resort_to_shell(spawned) {
             spawned = spawner.spawn(&image);
         }
         let unique_pid = spawned.map_err(|failure| {
             let (verb, path) = match failure.stage {
-                SpawnStage::Prepare | SpawnStage::Execute => ("run", program),
-                SpawnStage::EnterFolder => ("enter the folder", &self.cwd),
+                SpawnStage::Prepare | SpawnStage::Execute => ("run", image.program),
+                SpawnStage::EnterFolder => ("enter the folder", image.cwd),
             };
             format!(
                 "cannot {verb} {}: {}",
@@ -204,10 +218,17 @@ impl TaskTemplate<'_> {
             request,
             is_in_barrier: false,
             exited: None,
+            container: job_image.zip(wrapped).map(|(image, wrapped)| (image.runtime, wrapped.name)),
+            _appenders: appenders,
         })
     }
 
-    fn open(&self, sink: Option<&Sink>, rank: u32) -> Result<Ends, String> {
+    fn open(
+        &self,
+        sink: Option<&Sink>,
+        rank: u32,
+        appenders: &mut Vec<Appender>,
+    ) -> Result<Ends, String> {
         let LaunchContext { prepared, launch, .. } = self.context;
         match sink {
             None => io::pipe()
@@ -224,9 +245,15 @@ impl TaskTemplate<'_> {
                 let file = with_umask(self.umask, || {
                     open_output(as_path(&path), as_path(self.cwd.to_bytes()), false)
                 });
-                let file =
-                    file.map_err(|error| format!("cannot write {}: {error}", printable(&path)))?;
-                Ok((None, Some(file.into())))
+                // Tasks on other hosts may write to the same file, unless each rank has its own.
+                let opened = file.and_then(|file| match pattern.contains_str("%t") {
+                    true => Ok((file.into(), None)),
+                    false => Appender::for_shared(file),
+                });
+                let (end, appender) = opened
+                    .map_err(|error| format!("cannot write {}: {error}", printable(&path)))?;
+                appenders.extend(appender);
+                Ok((None, Some(end)))
             }
         }
     }
@@ -236,7 +263,7 @@ impl TaskTemplate<'_> {
         position: u32,
         rank: u32,
         grant: &TaskGrant,
-        pmi: Option<&OwnedFd>,
+        has_pmi: bool,
     ) -> Vec<CString> {
         let launch = self.launch;
         let mut numbers = vec![
@@ -248,10 +275,10 @@ impl TaskTemplate<'_> {
             (variables::LOCAL_SIZE, launch.local_size),
         ];
         let mut all = Vec::new();
-        if let Some(socket) = pmi {
+        if has_pmi {
             numbers.extend([
                 (variables::CPUS, grant.cpus),
-                (variables::PMI_FD, socket.as_raw_fd() as u32),
+                (variables::PMI_FD, EXTRA_DESCRIPTOR as u32),
                 (variables::PMI_RANK, rank),
                 (variables::PMI_SIZE, launch.size),
             ]);

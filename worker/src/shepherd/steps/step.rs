@@ -180,8 +180,14 @@ impl RunningStep {
         }
     }
 
-    /// Signals each task's process group, as a terminal would.
+    /// Signals each task's process group, as a terminal would. In a container, that group would
+    /// hold the runtime's helpers, or nothing else.
     pub fn signal(&self, signal: Signal) {
+        if self.tasks.iter().any(|task| task.container.is_some())
+            && i32::from(signal.0) != libc::SIGKILL
+        {
+            return self.signal_trees(&[signal.0.into()]);
+        }
         privileged(|| {
             self.tasks.iter().for_each(|task| processes::signal(-task.pid, signal.0.into()))
         });
@@ -192,9 +198,8 @@ impl RunningStep {
         std::mem::replace(&mut self.is_stopped, true)
     }
 
-    /// The processes of the tasks' sessions, and all that descend from those.
     pub fn processes_in(&self, table: &[Process]) -> Vec<Process> {
-        processes::trees(table, |process| self.tasks.iter().any(|task| task.pid == process.session))
+        self.tasks.iter().flat_map(|task| task.processes_in(table)).collect()
     }
 
     fn signal_trees(&self, signals: &[libc::c_int]) {
@@ -202,9 +207,9 @@ impl RunningStep {
             return;
         }
         privileged(|| {
-            let trees = self.processes_in(&processes::descendants().unwrap_or_default());
+            let table = processes::descendants().unwrap_or_default();
             for &signal in signals {
-                trees.iter().for_each(|process| processes::signal(process.pid, signal));
+                self.tasks.iter().for_each(|task| task.signal_tree(&table, signal));
             }
         });
     }

@@ -7,12 +7,14 @@ use std::time::Instant;
 use bstr::ByteSlice;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use xce_model::job::Exit;
+use xce_model::job::{Exit, Runtime};
 use xce_protocol::message::{Stream, TaskReport};
 
 use super::pmi::{LINE_BYTES, Pmi, Response};
 use super::reports::{ANSWER_BYTES, ReportLog};
-use crate::processes::Pid;
+use crate::container::helpers;
+use crate::processes::{self, Pid, Process};
+use crate::shepherd::process::appender::Appender;
 
 /// A running task. Each descriptor is `None` once it is closed, or if the task never had it.
 pub struct Task {
@@ -28,6 +30,9 @@ pub struct Task {
     pub is_in_barrier: bool,
     /// How and when the task's process exited, while others of its group have yet to.
     pub exited: Option<(Exit, Instant)>,
+    /// The runtime and the name of the task's container. The task's process is then the runtime's.
+    pub container: Option<(Runtime, String)>,
+    pub _appenders: Vec<Appender>,
 }
 
 #[derive(Clone, Copy)]
@@ -49,6 +54,23 @@ fn read_more(source: &mut Option<OwnedFd>, bytes: &mut Vec<u8>) -> bool {
 }
 
 impl Task {
+    /// The processes of the task's session or of its container, and all that descend from those.
+    pub fn processes_in(&self, table: &[Process]) -> Vec<Process> {
+        let monitors = |process: &Process| {
+            self.container.as_ref().is_some_and(|(_, name)| helpers::monitors(process, name))
+        };
+        processes::trees(table, |process| process.session == self.pid || monitors(process))
+    }
+
+    /// Signals each of the task's processes. Its container's helpers get only KILL.
+    pub fn signal_tree(&self, table: &[Process], signal: libc::c_int) {
+        let runtime = self.container.as_ref().map(|(runtime, _)| *runtime);
+        let runtime = runtime.filter(|_| signal != libc::SIGKILL);
+        for process in helpers::without_helpers(runtime, &self.processes_in(table)) {
+            processes::signal(process.pid, signal);
+        }
+    }
+
     pub fn interests(
         &self,
         may_read: bool,

@@ -10,6 +10,7 @@ use xce_protocol::message::Action;
 use super::{EVICTION_WAIT, Phase, Watch};
 use crate::account::privileged;
 use crate::channel::{self, Notice};
+use crate::container::helpers::without_helpers;
 use crate::processes;
 use crate::shepherd::part::Part;
 
@@ -44,7 +45,9 @@ impl Watch<'_, '_> {
     /// Sends a signal, or says why there is nobody to get it.
     pub(super) fn deliver(&mut self, action: Action) -> Result<(), &'static str> {
         match (action, self.part) {
-            (Action::Checkpoint, Part::PreExec) => return Err("its pre-exec is still running"),
+            (Action::Checkpoint, Part::PreExec { .. }) => {
+                return Err("its pre-exec is still running");
+            }
             (Action::Checkpoint, Part::PostExec { .. }) => return Err("its command has ended"),
             (Action::Checkpoint | Action::Signal { main_only: true, .. }, _)
                 if self.exit.is_some() =>
@@ -54,7 +57,8 @@ impl Watch<'_, '_> {
             (Action::Checkpoint, _) => self.ask_for_checkpoint(),
             (Action::Signal { signal, main_only: true }, _) => self.signal_main(signal.0.into()),
             (Action::Signal { signal, .. }, _) => privileged(|| {
-                for process in processes::descendants().unwrap_or_default() {
+                let tree = processes::descendants().unwrap_or_default();
+                for process in without_helpers(self.part.runtime(), &tree) {
                     processes::broadcast(process.pid, signal.0.into(), Broadcast::ToJob);
                 }
             }),
@@ -122,10 +126,14 @@ impl Watch<'_, '_> {
             privileged(|| {
                 let tree = processes::descendants().unwrap_or_default();
                 let warned = self.control.steps.handle_termination(&tree);
-                for process in tree.iter().filter(|process| !warned.contains(&process.pid)) {
+                let own = without_helpers(self.part.runtime(), &tree);
+                for process in own.iter().filter(|process| !warned.contains(&process.pid)) {
                     processes::broadcast(process.pid, libc::SIGTERM, Broadcast::EndOfMember);
                 }
-                for process in &tree {
+                // A runtime that is running would pass a CONT on.
+                let is_due =
+                    |it: &&processes::Process| self.part.runtime().is_none() || it.is_stopped();
+                for process in tree.iter().filter(is_due) {
                     processes::signal(process.pid, libc::SIGCONT);
                 }
             });
@@ -134,7 +142,7 @@ impl Watch<'_, '_> {
 
     pub(super) fn kill(&mut self) {
         self.phase = Phase::Killing { again: Instant::now() + KILL_REPEAT };
-        if let Some(cgroup) = self.cgroup() {
+        if let Some(cgroup) = self.part.cgroup() {
             cgroup.kill();
         }
         self.signal_main(libc::SIGKILL);

@@ -23,8 +23,8 @@ use super::part::{ExitSummary, NO_PROCESS, Part};
 use super::periodic::{Periodic, cpu_time};
 use super::steps::Readiness;
 use crate::account::privileged;
-use crate::cgroup::JobCgroup;
 use crate::channel::Notice;
+use crate::container::helpers;
 use crate::processes::{self, Pid};
 use crate::site_script::exit_of;
 
@@ -114,6 +114,9 @@ impl<'a, 'b> Watch<'a, 'b> {
                 if !self.reap() && self.main != NO_PROCESS {
                     break;
                 }
+                if self.exit.is_some() {
+                    end_podmans_pause();
+                }
                 // The event may be that a child has been continued.
                 if let Some(freezer) = &mut self.freezer {
                     freezer.checks.due = Instant::now();
@@ -173,7 +176,7 @@ impl<'a, 'b> Watch<'a, 'b> {
 
     fn readiness(&self) -> Readiness<'a> {
         match self.part {
-            Part::PreExec => Readiness::PreExec,
+            Part::PreExec { .. } => Readiness::PreExec,
             Part::Job { .. } if self.is_ending() || self.exit.is_some() => Readiness::Over,
             Part::Job { cgroup, .. } if !self.is_paused => {
                 Readiness::Ready(cgroup.map(|it| it.folder.as_fd()))
@@ -233,7 +236,7 @@ impl<'a, 'b> Watch<'a, 'b> {
             self.control.tell(&Notice::UnclaimedMemory(sampler.unclaimed));
         }
         // In a cgroup the kernel enforces the limit, and the samples only give the peak.
-        is_over_limit && self.cgroup().is_none()
+        is_over_limit && self.part.cgroup().is_none()
     }
 
     /// Reads the lease if the processes depend on it, and returns when to read it again.
@@ -274,6 +277,9 @@ impl<'a, 'b> Watch<'a, 'b> {
         let lease = self.follow_lease(now);
         self.pause_if_asked();
         self.follow_gpus();
+        if let Some((cgroup, cpus)) = self.part.cgroup().zip(self.control.moved_to.as_ref()) {
+            cgroup.set_cpus(cpus);
+        }
         self.keep_stopped(now);
         if self.group_searches.due <= now {
             let began = cpu_time();
@@ -343,7 +349,7 @@ impl<'a, 'b> Watch<'a, 'b> {
 
     /// The attempt's run time at which the process must end.
     fn time_limit(&self) -> Option<Duration> {
-        let Part::PostExec { least, most } = self.part else { return self.control.time_limit };
+        let Part::PostExec { least, most, .. } = self.part else { return self.control.time_limit };
         let limit =
             self.control.time_limit.map(|limit| limit.max(self.began.saturating_add(least)));
         limit.into_iter().chain(most.map(|most| self.began.saturating_add(most))).min()
@@ -385,11 +391,12 @@ impl<'a, 'b> Watch<'a, 'b> {
         }
         if let Some(freezer) = self.freezer.take() {
             freezer.thaw();
-        } else if self.cgroup().is_none_or(|cgroup| cgroup.freeze(paused).is_err()) && paused {
+        } else if self.part.cgroup().is_none_or(|cgroup| cgroup.freeze(paused).is_err()) && paused {
             self.freezer = Some(Freezer::freeze());
         }
     }
 
+    /// Signals the first process. A container's runtime passes the signal on to the first in there.
     fn signal_main(&self, signal: libc::c_int) {
         if self.exit.is_none() {
             privileged(|| processes::signal(self.main, signal));
@@ -399,8 +406,14 @@ impl<'a, 'b> Watch<'a, 'b> {
     fn options(&self) -> Option<&'a Options> {
         if let Part::Job { options, .. } = self.part { Some(options) } else { None }
     }
+}
 
-    fn cgroup(&self) -> Option<&'a JobCgroup> {
-        if let Part::Job { cgroup, .. } = self.part { cgroup } else { None }
-    }
+/// Kills the process that rootless Podman leaves behind, once nothing else is left that could use it.
+fn end_podmans_pause() {
+    privileged(|| {
+        let tree = processes::descendants().unwrap_or_default();
+        if tree.iter().all(helpers::is_podmans_pause) {
+            tree.iter().for_each(|process| processes::signal(process.pid, libc::SIGKILL));
+        }
+    });
 }
