@@ -13,7 +13,7 @@ use xce_model::Timestamp;
 use xce_model::identity::{CredentialId, Role};
 use xce_protocol::net::{AccessFile, Credential, Identity, Validity, tls};
 
-use crate::state::Digest;
+use crate::state::{CaReplacement, Digest};
 use crate::tokens::TokenMint;
 
 /// Keys are P-256, whose handshake costs a tenth of that of rcgen's default, P-384.
@@ -24,6 +24,16 @@ fn new_key() -> Result<KeyPair, rcgen::Error> {
 pub struct Authority {
     certificate: String,
     issuer: Issuer<'static, KeyPair>,
+    name: String,
+    cluster_id: u128,
+}
+
+fn ca_params(name: &str) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    params.distinguished_name.push(DnType::CommonName, name);
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    params
 }
 
 pub fn new_credential_id(issued_at: Timestamp) -> CredentialId {
@@ -32,28 +42,59 @@ pub fn new_credential_id(issued_at: Timestamp) -> CredentialId {
 
 impl Authority {
     pub fn generate() -> anyhow::Result<Self> {
-        let mut params = CertificateParams::default();
-        let name = format!("XCE cluster {:032x}", xce_system::random_id());
-        params.distinguished_name.push(DnType::CommonName, name);
-        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        let key = new_key()?;
-        Ok(Self { certificate: params.self_signed(&key)?.pem(), issuer: Issuer::new(params, key) })
+        let (name, key) = (format!("XCE cluster {:032x}", xce_system::random_id()), new_key()?);
+        Self::load(&ca_params(&name).self_signed(&key)?.pem(), &key.serialize_pem())
     }
 
     /// Loads the authority from a controller's access file, which holds the CA's key.
     pub fn from_access(access: &AccessFile, path: &Path) -> anyhow::Result<Self> {
-        let load = || {
-            let key =
-                KeyPair::from_pem(access.ca_key.as_deref().context("it lacks the CA's key")?)?;
-            anyhow::Ok(Issuer::from_ca_cert_pem(&access.ca, key)?)
+        let key = access.ca_key.as_deref().context("it lacks the CA's key");
+        let authority = key.and_then(|key| Self::load(&access.ca, key));
+        authority.with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    /// Loads the first of the `certificates`, with its key.
+    pub fn load(certificates: &str, key: &str) -> anyhow::Result<Self> {
+        let (later, pem) = x509_parser::pem::parse_x509_pem(certificates.as_bytes())?;
+        let certificate = &certificates[..certificates.len() - later.len()];
+        let (parsed, key) = (pem.parse_x509()?, KeyPair::from_pem(key)?);
+        let subject = parsed.subject();
+        let name = subject.iter_common_name().next().context("the CA has no name")?.as_str()?;
+        let cluster_id = match subject.iter_organization().next() {
+            Some(inherited) => u128::from_str_radix(inherited.as_str()?, 16)?,
+            None => u128::from_be_bytes(Digest::of(&key.public_key_raw()).0),
         };
-        let issuer = load().with_context(|| format!("cannot use {}", path.display()))?;
-        Ok(Self { certificate: access.ca.clone(), issuer })
+        Ok(Self {
+            certificate: certificate.into(),
+            issuer: Issuer::from_ca_cert_pem(certificate, key)?,
+            name: name.into(),
+            cluster_id,
+        })
+    }
+
+    /// Makes the CA that is to follow this one. It keeps the cluster's name and id.
+    pub fn replacement(&self, at: Timestamp) -> anyhow::Result<CaReplacement> {
+        let (mut params, key) = (ca_params(&self.name), new_key()?);
+        let subject = &mut params.distinguished_name;
+        subject.push(DnType::OrganizationName, format!("{:032x}", self.cluster_id));
+        subject.push(DnType::OrganizationalUnitName, format!("{:032x}", xce_system::random_id()));
+        Ok(CaReplacement {
+            at,
+            certificate: params.self_signed(&key)?.pem(),
+            key: key.serialize_pem(),
+            cross_certificate: params.signed_by(&key, &self.issuer)?.pem(),
+            old_certificate: self.certificate.clone(),
+            token_secret: key.serialized_der().into(),
+            old_token_secret: self.issuer.key().serialized_der().into(),
+        })
+    }
+
+    pub fn certificate(&self) -> &str {
+        &self.certificate
     }
 
     pub fn cluster_id(&self) -> u128 {
-        u128::from_be_bytes(Digest::of(&self.issuer.key().public_key_raw()).0)
+        self.cluster_id
     }
 
     pub fn token_mint(&self) -> TokenMint {
@@ -61,7 +102,17 @@ impl Authority {
     }
 
     pub fn has_issued(&self, access: &AccessFile) -> bool {
-        access.ca == self.certificate
+        access.ca.trim() == self.certificate.trim()
+    }
+
+    /// Whether this CA's own key has signed a certificate. The issuer's name would not tell, since
+    /// whoever has an old CA's key can make a CA of any name below that one.
+    pub fn has_signed(&self, certificate: &[u8]) -> bool {
+        use ring::signature::{ECDSA_P256_SHA256_ASN1, UnparsedPublicKey};
+        let Ok((_, parsed)) = X509Certificate::from_der(certificate) else { return false };
+        let key =
+            UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, self.issuer.key().public_key_raw());
+        key.verify(parsed.tbs_certificate.as_ref(), &parsed.signature_value.data).is_ok()
     }
 
     /// Issues a credential that never expires.

@@ -10,7 +10,7 @@
 //! tokens, program      job and bearer tokens; running the site's programs
 //! state, config        the replicated state machine; the settings file
 //! store, authority     the log, snapshots and history; the cluster's CA
-//! metrics              what the controller measures of itself
+//! keyring, metrics     the controller's own keys; what it measures of itself
 //! migration, replica   older state folders; Raft
 //! commit, net          the only writer of the state, without I/O; the event loop
 //! shared               what the threads have in common
@@ -26,6 +26,7 @@ mod commit;
 mod config;
 mod daemon;
 mod hooks;
+mod keyring;
 mod metrics;
 mod migration;
 mod net;

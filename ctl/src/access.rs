@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use clap::{ArgGroup, Args, Subcommand};
@@ -15,7 +16,10 @@ use xce_protocol::net::AccessFile;
 use xce_system::replace_file;
 use xceclient::Client;
 
-/// Makes and revokes credentials
+/// How long a controller on this machine gets to write its new admin.access.
+const ADMIN_FILE_WAIT: Duration = Duration::from_secs(3);
+
+/// Makes and revokes credentials, and replaces the cluster's CA
 #[derive(Subcommand)]
 #[command(after_help = examples!("access issue --role worker -o worker.access"))]
 pub enum AccessCommand {
@@ -79,6 +83,19 @@ pub enum AccessCommand {
         #[arg(long, value_name = "TIME", default_value = "30d")]
         expires: Span,
     },
+    /// Gives the cluster a new CA, to which workers and users move as they connect
+    ///
+    /// Every administrator's access file and token ends at once, and each controller writes a new
+    /// admin.access. The old CA is trusted until `retire-ca`.
+    #[command(after_help = examples!("access replace-ca"))]
+    ReplaceCa,
+    /// Ends all trust in the CA that was replaced
+    #[command(after_help = examples!("access retire-ca"))]
+    RetireCa {
+        /// Goes ahead although some hosts or controllers have not moved to the new CA
+        #[arg(long)]
+        force: bool,
+    },
 }
 
 impl AccessCommand {
@@ -114,6 +131,13 @@ impl AccessCommand {
                     "{revocation} is revoked; jobs go on until they are cancelled"
                 ));
             }
+            Self::ReplaceCa => replace_ca(&client, &AccessFile::locate(global.access.as_deref())?)?,
+            Self::RetireCa { force } => {
+                client.retire_ca(force).wait()?;
+                print::note(
+                    "the old CA is retired; take a new backup, since older ones have the old key",
+                );
+            }
             Self::Token { name, admin, expires } => {
                 let (token, claims) = client.issue_token(name, admin, expires.0).wait()?;
                 match global.json {
@@ -124,6 +148,25 @@ impl AccessCommand {
         }
         Ok(status::SUCCESS)
     }
+}
+
+/// `own` is the caller's access file, which a controller replaces if it is the one in its state folder.
+fn replace_ca(client: &Client, own: &Path) -> anyhow::Result<()> {
+    let old = AccessFile::read(own)?;
+    client.replace_ca().wait()?;
+    let is_replaced = || AccessFile::read(own).is_ok_and(|new| new.ca != old.ca);
+    let deadline = Instant::now() + ADMIN_FILE_WAIT;
+    while !is_replaced() && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    if !is_replaced() {
+        print::note(format_args!(
+            "{} has ended; each controller has a new admin.access in its state folder",
+            own.display()
+        ));
+    }
+    print::note("the cluster has a new CA; the old one is trusted until `xcectl access retire-ca`");
+    Ok(())
 }
 
 /// Whether the cluster has seen the host or user. It keeps no list of what it has issued, so even a

@@ -58,6 +58,12 @@ pub fn main() -> ExitCode {
     if let Some(status) = xce_slurm::run_if_called(&words) {
         return status.into();
     }
+    if let [_, command, program, arguments @ ..] = &words[..]
+        && command == variables::ON_OWN_HOST
+    {
+        let failure = tasks::run_on_own_host(program, arguments);
+        return failure.unwrap_or_else(|error| report(&error, status::OWN_FAILURE)).into();
+    }
     let cli = match Cli::read(&words) {
         Ok(cli) => cli,
         Err(error) => return print::help_or_usage_error(&error).into(),

@@ -1,12 +1,16 @@
 //! `xcectl tasks`, and `xcectl rsh`, through which MPI's own launchers reach a job's hosts.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
 
+use anyhow::Context;
+use bstr::ByteSlice;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use xce_cli::tasks::{TaskDisplay, follow};
 use xce_cli::{CommandResult, GlobalOptions, examples};
 use xce_model::JobRef;
+use xce_model::job::variables;
 use xce_protocol::message::{Sharing, StepShape, TaskInput};
 use xceclient::{TASK_OPTIONS, TaskSpec};
 
@@ -86,6 +90,20 @@ impl Rsh {
         let job = named_or_own(None, "use `xcectl tasks --job`")?;
         follow(&global.patient_client()?, job, &spec, TaskDisplay::default())
     }
+}
+
+/// Becomes the program, with XCE's variables as the parent process has them. The parent is a
+/// launcher's proxy on this host, which has given its ranks those of the job's first host.
+pub fn run_on_own_host(program: &OsStr, arguments: &[OsString]) -> CommandResult {
+    let parents = std::fs::read(format!("/proc/{}/environ", std::os::unix::process::parent_id()));
+    let parents = parents.context("cannot read the launcher's variables")?;
+    let mut command = std::process::Command::new(program);
+    for (name, value) in parents.split_str("\0").filter_map(|entry| entry.split_once_str("=")) {
+        if variables::is_never_inherited(name) && !name.starts_with(b"PMI_") {
+            command.env(OsStr::from_bytes(name), OsStr::from_bytes(value));
+        }
+    }
+    Err(command.args(arguments).exec()).with_context(|| format!("cannot run {}", program.display()))
 }
 
 /// The task options as they were written. Their table is shared with the C library.

@@ -6,6 +6,7 @@
  *     xcectl run --nodes 2 --tasks-per-node 2 -- mpiexec.mpich ./allreduce
  *
  *     mpicc.openmpi allreduce.c -o allreduce
+ *     xcectl run --nodes 2 --tasks-per-node 2 -- xcectl tasks -- ./allreduce
  *     xcectl run --nodes 2 --tasks-per-node 2 -- mpirun.openmpi ./allreduce
  */
 

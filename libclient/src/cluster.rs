@@ -102,6 +102,16 @@ impl Client {
         self.command(Request::Access(access(revocation)))
     }
 
+    /// Makes a new CA. This client's credential ends with that, as every administrator's does.
+    pub fn replace_ca(&self) -> Pending<()> {
+        self.command(Request::Access(Access::ReplaceCa))
+    }
+
+    /// Ends all trust in the CA that was replaced.
+    pub fn retire_ca(&self, force: bool) -> Pending<()> {
+        self.command(Request::Access(Access::RetireCa { force }))
+    }
+
     pub fn control_controllers(&self, control: ControllerControl) -> Pending<()> {
         self.command(Request::ControllerControl(control))
     }

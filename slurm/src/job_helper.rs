@@ -125,9 +125,8 @@ impl SlurmVariables {
             variables.set(&["SLURM_RESTART_COUNT"], starts - 1);
         }
         // Open MPI would prefer Slurm's way of starting daemons to the one that XCE has set up.
-        for name in
-            ["OMPI_MCA_plm", "OMPI_MCA_ras"].into_iter().filter(|name| variable(name).is_none())
-        {
+        let frameworks = ["OMPI_MCA_plm", "OMPI_MCA_ras", "PRTE_MCA_plm", "PRTE_MCA_ras"];
+        for name in frameworks.into_iter().filter(|name| variable(name).is_none()) {
             variables.set(&[name], "^slurm");
         }
         if let Some(alarm) = variable(ALARM) {

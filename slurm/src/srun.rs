@@ -107,8 +107,6 @@ fn step(
     flags: &Flags,
     mut variables: SlurmVariables,
 ) -> CommandResult {
-    let mpi = flags.text("mpi").filter(|kind| kind.starts_with("pmix"));
-    ensure!(mpi.is_none(), "--mpi=pmix is not supported; start Open MPI programs with mpirun");
     let input = add_streams(flags, &mut variables)?;
     if flags.has("pty") {
         let is_here =

@@ -23,6 +23,7 @@ mod replay;
 mod requests;
 mod resources;
 
+mod ca;
 mod chaos;
 mod failover;
 mod membership;

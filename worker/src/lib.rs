@@ -22,6 +22,7 @@ mod gpu;
 mod journal;
 pub mod lease;
 mod login;
+mod pmix;
 mod predecessors;
 mod processes;
 mod runtime_folder;
@@ -60,6 +61,9 @@ pub fn main() -> ExitCode {
     }
     if function::is_requested() {
         return function::main();
+    }
+    if pmix::is_requested() {
+        return pmix::main();
     }
     if gpu::offload::is_requested() {
         return gpu::offload::main();

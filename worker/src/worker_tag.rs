@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 pub struct WorkerTag(pub String);
 
 impl WorkerTag {
-    /// The cluster goes by its CA's certificate, which a worker has before it has joined.
-    pub fn new(ca: &str, host: &str, folder: u128) -> Self {
-        let digest = xce_cache::digest_of(&(ca.trim(), host));
+    /// The cluster goes by the name in its CA's certificate, which a worker has before it has joined.
+    pub fn new(cluster: &str, host: &str, folder: u128) -> Self {
+        let digest = xce_cache::digest_of(&(cluster, host));
         let host: String = digest[..8].iter().map(|byte| format!("{byte:02x}")).collect();
         Self(format!("{host}.{:016x}", folder as u64))
     }

@@ -10,17 +10,16 @@ use anyhow::{Context, anyhow, ensure};
 use crossbeam_channel::Sender;
 use parking_lot::RwLock;
 use xce_model::cluster::Candidate;
-use xce_model::identity::Role;
 use xce_protocol::codec::level::{FIRST_LEVEL, LEVEL};
 use xce_protocol::message::RELEASE;
-use xce_protocol::net::{AccessFile, Candidacy, Identity, tls};
+use xce_protocol::net::{AccessFile, Candidacy};
 use xce_system::{FolderLock, host_name, random_id};
 
 use super::{children, credentials};
 use crate::commit::{Clock, Core, LiveState, RaftRole, Settings};
 use crate::config::{Config, Reloader, has_port};
 use crate::hooks::{self, submit::SubmitHook};
-use crate::net::{EventLoop, PeerClient};
+use crate::net::EventLoop;
 use crate::ops::VcpuPool;
 use crate::replica::{Replica, ReplicaSetup};
 use crate::shared::{Event, Input, Shared};
@@ -100,7 +99,7 @@ impl Controller {
         children::raise_descriptor_limit();
         Backup::clear_scratch(folder);
         xce_system::remove_unfinished_files(folder);
-        let (authority, own_access, candidacy) =
+        let (keyring, candidacy) =
             credentials::load_own(folder, access, !config.candidate.is_empty())?;
         let listener = listen(&config.listen_address(candidacy.candidate.as_ref()), folder)?;
         let (address, advertised) = addresses(listener.local_addr()?, config.advertise.as_deref());
@@ -109,7 +108,7 @@ impl Controller {
             .clone()
             .map_or_else(|| Candidate::at(&host_name(), &advertised), Ok)?;
         let (position, stored, log, replica) = load(folder, &candidacy, &candidate, config)?;
-        let live = Arc::new(RwLock::new(LiveState::load(stored, authority.token_mint(), position)));
+        let live = Arc::new(RwLock::new(LiveState::load(stored, keyring.tokens.clone(), position)));
 
         // A peer is in this channel at most once, so it is bounded by their number.
         let (peers, vcpu_queue) = crossbeam_channel::unbounded();
@@ -120,8 +119,8 @@ impl Controller {
         let queues =
             Queues { proposals: proposal_queue, raft_messages: raft_queue, reports: report_queue };
         let mut event_loop =
-            EventLoop::new(listener, tls::server_config(&own_access)?, peers, raft_messages)?;
-        let job_access = authority.issue(&Identity::of_role(Role::Job), Vec::new())?;
+            EventLoop::new(listener, keyring.server_tls.clone(), peers, raft_messages)?;
+
         let metrics = Arc::<crate::metrics::Recorder>::default();
         let shared = Arc::new(Shared {
             unix_groups: Default::default(),
@@ -129,9 +128,7 @@ impl Controller {
             live: live.clone(),
             history: History::open(folder)?,
             is_log_full: false.into(),
-            tokens: authority.token_mint(),
-            authority,
-            job_credentials: (job_access.certificate, job_access.key),
+            keyring: Arc::new(RwLock::new(Arc::new(keyring))),
             reloader,
             parked: Default::default(),
             workers: Default::default(),
@@ -141,11 +138,11 @@ impl Controller {
             metrics: metrics.clone(),
             proposals,
             reports,
-            peer_client: PeerClient(tls::client_config(&own_access)?),
-            own_access,
+
             outbox: event_loop.outbox(),
             daemon: daemon.clone(),
         });
+        shared.follow_ca(&live.read().state.cluster().trust);
         let mut controller = Self {
             shared: shared.clone(),
             folder: folder.into(),

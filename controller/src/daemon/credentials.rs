@@ -12,11 +12,11 @@ use xce_system::{host_name, user_name};
 
 use crate::authority::Authority;
 use crate::config::Config;
+use crate::keyring::{CONTROLLER_FILE, Keyring};
 use crate::shared::Shared;
 use crate::store::Log;
 
 pub const ADMIN_FILE: &str = "admin.access";
-pub const CONTROLLER_FILE: &str = "controller.access";
 const PROBE_TIMEOUT: Duration = Duration::from_millis(300);
 
 pub fn administrator() -> Identity {
@@ -37,7 +37,7 @@ pub fn load_own(
     folder: &Path,
     given: Option<&Path>,
     has_candidates: bool,
-) -> anyhow::Result<(Authority, AccessFile, Candidacy)> {
+) -> anyhow::Result<(Keyring, Candidacy)> {
     let path = folder.join(CONTROLLER_FILE);
     let read = |path: &Path| {
         let access = AccessFile::read(path)?;
@@ -50,13 +50,11 @@ pub fn load_own(
     let kept = path.exists().then(|| read(&path)).transpose()?;
     let (access, candidacy) = match (kept.clone(), given.map(read).transpose()?) {
         (Some(kept), None) => kept,
-        // The folder has been restored or recovered since that file was made.
-        (Some(kept), Some(given)) if kept.0.ca == given.0.ca && kept.1.epoch > given.1.epoch => {
-            kept
-        }
+        (Some(kept), Some(given)) if supersedes(&kept, &given) => kept,
         (Some((kept, old)), Some((given, new))) => {
             ensure!(
-                (&kept.ca, old.epoch, old.id) == (&given.ca, new.epoch, new.id),
+                (kept.cluster_name(), old.epoch, old.id)
+                    == (given.cluster_name(), new.epoch, new.id),
                 "{} holds the state of another controller than --access names, or of one that it \
                  replaces; start it with an empty folder",
                 folder.display()
@@ -75,19 +73,35 @@ pub fn load_own(
                 "the settings have candidates, so this controller must be told which it is: \
                  `xced init -c FILE --out DIR` writes a file for each, to pass as --access"
             );
-            let candidacy =
-                Candidacy { epoch: 0, id: 1, candidate: None, founders: Vec::new(), level: None };
+            let candidacy = Candidacy {
+                epoch: 0,
+                id: 1,
+                candidate: None,
+                founders: Vec::new(),
+                level: None,
+                ca_changes: 0,
+            };
             let addresses = vec![Config::DEFAULT_LISTEN.into()];
             let access =
                 Authority::generate()?.issue(&controller_named(&host_name()), addresses)?;
             (AccessFile { candidacy: Some(candidacy.clone()), ..access }, candidacy)
         }
     };
-    let authority = Authority::from_access(&access, given.unwrap_or(&path))?;
-    if kept.is_none_or(|(kept, _)| kept != access) {
-        write(&access, &path)?;
+    let keyring = Keyring::new(access, given.unwrap_or(&path))?;
+    if kept.is_none_or(|(kept, _)| kept != keyring.access) {
+        write(&keyring.access, &path)?;
     }
-    Ok((authority, access, candidacy))
+    Ok((keyring, candidacy))
+}
+
+/// Whether the folder has been restored or recovered, or its CA replaced, since `given` was made.
+fn supersedes(
+    (kept, new): &(AccessFile, Candidacy),
+    (given, old): &(AccessFile, Candidacy),
+) -> bool {
+    let has_newer_ca =
+        (new.epoch, new.id) == (old.epoch, old.id) && new.ca_changes > old.ca_changes;
+    kept.cluster_name() == given.cluster_name() && (new.epoch > old.epoch || has_newer_ca)
 }
 
 /// Makes sure that the file holds a valid credential of this cluster, with these addresses. The
@@ -104,14 +118,14 @@ pub fn provide(
             && live.state.cluster().trust.revoked_at(&credential).is_none()
     };
     let is_good = |access: &AccessFile| {
-        shared.authority.has_issued(access) && access.credential().is_ok_and(counts)
+        shared.keyring().authority.has_issued(access) && access.credential().is_ok_and(counts)
     };
     let access = match AccessFile::read(path).ok().filter(is_good) {
         Some(access) if access.controllers == controllers => return Ok(()),
         Some(access) => AccessFile { controllers, ..access },
         None => {
             let (id, identity) = (shared.new_id(), identity.clone());
-            shared.authority.grant(
+            shared.keyring().authority.grant(
                 &Credential { id, identity, life: Validity::Endless, issuers: Vec::new() },
                 controllers,
             )?

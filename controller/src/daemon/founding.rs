@@ -10,8 +10,9 @@ use xce_protocol::codec::level::LEVEL;
 use xce_protocol::net::{AccessFile, Candidacy};
 use xce_system::{FolderLock, write_atomically};
 
-use super::credentials::{ADMIN_FILE, CONTROLLER_FILE, administrator, controller_named, write};
+use super::credentials::{ADMIN_FILE, administrator, controller_named, write};
 use crate::authority::Authority;
+use crate::keyring::CONTROLLER_FILE;
 use crate::migration;
 use crate::state::{Snapshot, State};
 use crate::store::{Backup, History, Log, Position, snapshot};
@@ -26,8 +27,14 @@ pub fn init(founders: &[Candidate], out: &Path) -> anyhow::Result<()> {
     for (id, founder) in (1..).zip(founders) {
         let mut access = authority.issue(&controller_named(&founder.name), addresses.clone())?;
         let (candidate, founders) = (Some(founder.clone()), founders.to_vec());
-        access.candidacy =
-            Some(Candidacy { epoch: 0, id, candidate, founders, level: Some(LEVEL) });
+        access.candidacy = Some(Candidacy {
+            epoch: 0,
+            id,
+            candidate,
+            founders,
+            level: Some(LEVEL),
+            ca_changes: 0,
+        });
         files.push((out.join(format!("{}.access", founder.name)), access));
     }
     if let Some((path, _)) = files.iter().find(|(path, _)| path.exists()) {

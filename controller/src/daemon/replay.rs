@@ -6,10 +6,10 @@ use anyhow::ensure;
 use xce_model::text::printable;
 use xce_protocol::net::AccessFile;
 
-use super::credentials::CONTROLLER_FILE;
 use super::founding::lock_own;
 use crate::authority::Authority;
 use crate::commit::LiveState;
+use crate::keyring::CONTROLLER_FILE;
 use crate::state::Command;
 use crate::store::{Log, snapshot};
 

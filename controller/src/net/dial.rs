@@ -9,12 +9,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use crossbeam_channel::{Receiver, Sender};
+use parking_lot::RwLock;
 use rustix::net::sockopt;
-use rustls::ClientConfig;
 use xce_protocol::codec;
 use xce_protocol::message::{Hello, Reply, Request};
 use xce_protocol::net::BlockingLink;
 
+use crate::keyring::Keyring;
 use crate::replica::Envelope;
 
 /// The limit for connecting, and for the peer's kernel to acknowledge what is sent. After a
@@ -28,11 +29,12 @@ const QUEUE_LENGTH: usize = 256;
 
 /// Connects to a given controller with this controller's certificate.
 #[derive(Clone)]
-pub struct PeerClient(pub Arc<ClientConfig>);
+pub struct PeerClient(pub Arc<RwLock<Arc<Keyring>>>);
 
 impl PeerClient {
     fn connect(&self, address: &str) -> anyhow::Result<BlockingLink> {
-        let mut link = BlockingLink::connect(address, &self.0, TIMEOUT)?;
+        let tls = self.0.read().client_tls.clone();
+        let mut link = BlockingLink::connect(address, &tls, TIMEOUT)?;
         // From here on the kernel times the peer, as only it sees a large message make progress.
         sockopt::set_tcp_user_timeout(&link, TIMEOUT.as_millis() as u32)?;
         link.set_timeout(None);

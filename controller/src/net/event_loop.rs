@@ -23,6 +23,7 @@ use xce_protocol::net::{Credential, FrameKind, Link, LinkError, Outgoing};
 use super::outbox::{Inbox, Message};
 use super::wheel::Wheel;
 use super::{EndpointId, Item, Outbox, Peer, outbox};
+use crate::keyring::Keyring;
 use crate::metrics::Stopwatch;
 
 const LISTENER: Token = Token(usize::MAX);
@@ -264,7 +265,26 @@ impl EventLoop {
                 }
             }
             Message::Pause(peer, time) => self.timers.insert(self.now() + time, Timer::Pause(peer)),
+            Message::Keys(keyring) => self.use_keys(&keyring),
             Message::Stop => {}
+        }
+    }
+
+    /// A peer whose CA is no longer trusted loses its connection, and dials again with the access
+    /// file that it has now.
+    fn use_keys(&mut self, keyring: &Keyring) {
+        self.tls = keyring.server_tls.clone();
+        if keyring.trusts_old_ca() {
+            return;
+        }
+        let untrusted = self.endpoints.iter().filter(|(_, endpoint)| {
+            let certificate = endpoint.link.peer_certificate();
+            certificate.is_none_or(|der| !keyring.authority.has_signed(der))
+        });
+        let ids =
+            untrusted.map(|(slot, endpoint)| EndpointId { slot, generation: endpoint.generation });
+        for id in ids.collect::<Vec<_>>() {
+            self.remove(id);
         }
     }
 

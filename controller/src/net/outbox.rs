@@ -10,6 +10,7 @@ use xce_protocol::message::Reply;
 use xce_protocol::net::Outgoing;
 
 use super::{EndpointId, Peer};
+use crate::keyring::Keyring;
 
 pub(super) enum Message {
     /// `cost` is what the request was counted as while it was open.
@@ -34,6 +35,8 @@ pub(super) enum Message {
     Review {
         idle_limit: Duration,
     },
+    /// The CA has been replaced or retired.
+    Keys(Arc<Keyring>),
     /// Ends the peer's turn only after this long.
     Pause(Arc<Peer>, Duration),
     Stop,
@@ -72,6 +75,10 @@ impl Outbox {
 
     pub fn review_all(&self, idle_limit: Duration) {
         self.post(Message::Review { idle_limit });
+    }
+
+    pub fn use_keys(&self, keyring: Arc<Keyring>) {
+        self.post(Message::Keys(keyring));
     }
 
     pub fn announce(&self, news: Reply) {

@@ -61,7 +61,7 @@ impl Context<'_> {
         let free_disk = free_room(&self.shared.folder);
         let live = self.shared.live.read();
         self.check_credential(&live)?;
-        let own = self.shared.own_access.candidacy.as_ref().map(|candidacy| candidacy.id);
+        let own = self.shared.keyring().access.candidacy.as_ref().map(|candidacy| candidacy.id);
         let members = live.state.cluster().members().by_id.iter();
         let (own, others): (Vec<_>, Vec<_>) = members.partition(|(id, _)| Some(**id) == own);
         Ok(Action::Reply(Reply::ControllerStatus(ControllerStatus {

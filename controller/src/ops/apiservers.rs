@@ -15,7 +15,7 @@ use xce_protocol::net::Validity;
 use super::{Action, Context, Handled};
 use crate::shared::Trigger;
 use crate::state::{Command, TrustChange};
-use crate::tokens::OpenedToken;
+use crate::tokens::{OpenedToken, TokenMint};
 
 /// Decodes the request that an API server has forwarded.
 pub(super) fn unwrap_forwarded(Forward { opcode, body, .. }: &Forward) -> Result<Request, Fault> {
@@ -64,7 +64,8 @@ impl Context<'_> {
         let action = format!("issued the token {id} for {rights} {user}");
         let command = admin.then(|| Command::Trust(TrustChange::Appoint(user.clone())));
         let claims = Claims { id, issuer, user, admin, issued_at, expires_at };
-        let reply = Reply::Token(self.shared.tokens.seal(&claims, &self.lineage()?), claims);
+        let reply =
+            Reply::Token(self.shared.keyring().tokens.seal(&claims, &self.lineage()?), claims);
         Ok(Action::Record(self.audit_record(action, command)?, reply))
     }
 
@@ -73,14 +74,21 @@ impl Context<'_> {
         let denied = |why: String| {
             FaultKind::Denied.because(format!("the token {why}; `xcectl access token` makes one"))
         };
-        let token = self.shared.tokens.open(token);
-        let token = token.ok_or_else(|| denied("is not one of this cluster's".into()))?;
+        let live = self.shared.live.read();
+        let trust = &live.state.cluster().trust;
+        // While the CA is being replaced, ordinary users keep their tokens.
+        let of_old_ca = || {
+            let mint = TokenMint::new(&trust.open_ca_replacement()?.old_token_secret);
+            mint.open(token).filter(|old| !old.claims.admin && !is_root(&old.claims.user))
+        };
+        let token = self.shared.keyring().tokens.open(token).or_else(of_old_ca);
+        let token = token.ok_or_else(|| {
+            denied("is not one of this cluster's, or is older than its CA".into())
+        })?;
         let Claims { id, expires_at, .. } = token.claims;
         if expires_at <= Timestamp::now() {
             return Err(denied(format!("expired at {:.0}", expires_at.to_jiff())));
         }
-        let live = self.shared.live.read();
-        let trust = &live.state.cluster().trust;
         let own = token.revocations().iter().find_map(|it| trust.revoked_since(it, id.issued_at));
         match own.or_else(|| trust.issuer_revoked_at(&token.issuers)) {
             Some(at) => Err(denied(format!("was revoked on {:.0}", at.to_jiff()))),

@@ -23,6 +23,7 @@ pub enum Download {
 
 impl Context<'_> {
     pub(super) fn backup(&mut self, offset: u64) -> Handled {
+        self.check_ca()?;
         if self.peer.identity.role != Role::Controller {
             self.as_admin()?;
         }
@@ -74,7 +75,7 @@ fn make(shared: &Shared) -> anyhow::Result<File> {
         cut();
         (live.applied, live.state.snapshot())
     })?;
-    backup.add(position, &stored, &shared.own_access.to_text())?;
+    backup.add(position, &stored, &shared.keyring().access.to_text())?;
     drop(backup);
     Ok(file.into_file())
 }

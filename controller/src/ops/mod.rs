@@ -5,6 +5,7 @@ mod admin;
 mod apiservers;
 mod audit;
 mod backup;
+mod ca;
 mod credentials;
 mod external_scheduler;
 mod function_calls;

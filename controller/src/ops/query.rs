@@ -235,7 +235,7 @@ impl Context<'_> {
             counts += queue.counts;
         }
         ClusterInfo {
-            id: format!("{:032x}", self.shared.authority.cluster_id()),
+            id: format!("{:032x}", self.shared.keyring().authority.cluster_id()),
             version: RELEASE.into(),
             leader: leader.map(|leader| leader.name.clone()).unwrap_or_default(),
             term: live.applied.term,
@@ -248,6 +248,7 @@ impl Context<'_> {
             cpus_used: up().map(|host| u64::from(host.used.resources.cpus)).sum(),
             counts,
             level: state.cluster().level(),
+            replacing_ca_since: state.cluster().trust.open_ca_replacement().map(|it| it.at),
         }
     }
 }

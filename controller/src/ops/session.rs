@@ -42,6 +42,8 @@ pub struct Session {
     pub(super) limits: UsersConf,
     /// The expiry of the latest certificate that the peer has, or has been sent.
     pub(super) renewed_until: Option<Timestamp>,
+    /// The peer has asked for a new CA, and must hear the answer although its credential then ends.
+    pub(super) has_replaced_ca: bool,
     /// Why the peer has been told to go, if it has.
     refusal: Option<Fault>,
     /// How long the peer must pause, because its user is over the request rate.
@@ -267,6 +269,9 @@ impl Context<'_> {
         self.session.refusal = self.check_credential(&live).err();
         drop(live);
         if let Some(fault) = &self.session.refusal {
+            if self.session.has_replaced_ca {
+                return;
+            }
             tracing::info!("closing the connection from {}: {fault}", self.peer.address);
             return self.peer.dismiss(&Err(fault.clone()));
         }
@@ -325,7 +330,7 @@ impl Context<'_> {
         let mut name = identity.name.clone().unwrap_or_default();
         if identity.role == Role::Job {
             live.check_current(Clock::read().uptime)?;
-            let token = hello.token.filter(|&token| self.shared.tokens.is_genuine(token));
+            let token = hello.token.filter(|&token| self.is_genuine(token, &live));
             let denied = || {
                 FaultKind::Denied
                     .because("this access file works only in a job, with its XCE_JOB_TOKEN")
@@ -377,6 +382,7 @@ impl Context<'_> {
     }
 
     pub(super) fn as_admin(&self) -> Result<(), Fault> {
+        self.check_ca()?;
         match self.actor()?.admin {
             true => Ok(()),
             false => Err(FaultKind::Denied.because("only an administrator may do that")),

@@ -277,6 +277,7 @@ impl Autoscaler {
             let prepare = || {
                 let (id, life) = (shared.new_id(), Validity::Renewed(Timestamp::now() + lifetime));
                 let access = shared
+                    .keyring()
                     .authority
                     .grant(&Credential { id, identity, life, issuers: Vec::new() }, controllers)?;
                 anyhow::Ok((
@@ -329,7 +330,8 @@ impl Autoscaler {
     }
 
     fn instance(&self, conf: &ProvisionerConf, host: &str, provision: &Provision) -> Instance {
-        let (cluster, user) = (self.shared.authority.cluster_id(), provision.group.user.clone());
+        let (cluster, user) =
+            (self.shared.keyring().authority.cluster_id(), provision.group.user.clone());
         let folder = self.shared.reloader.folder().into();
         Instance { conf: conf.clone(), cluster, host: host.into(), user, folder }
     }

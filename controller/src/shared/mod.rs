@@ -18,7 +18,6 @@ use parking_lot::RwLock;
 use xce_model::Timestamp;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::identity::CredentialId;
-use xce_protocol::net::AccessFile;
 
 pub use apiservers::Apiservers;
 pub use external_scheduler::ExternalScheduler;
@@ -26,13 +25,13 @@ pub use parked::{Parked, Trigger};
 pub use unix_groups::UnixGroups;
 pub use workers::Workers;
 
-use crate::authority::Authority;
 use crate::commit::{Ending, LiveState, Proposal};
 use crate::config::Reloader;
+use crate::keyring::{CONTROLLER_FILE, Keyring};
 use crate::metrics::Recorder;
 use crate::net::{Call, Outbox, PeerClient, UserQuotas};
+use crate::state::Trust;
 use crate::store::{History, HistoryReader};
-use crate::tokens::TokenMint;
 
 /// An input for the commit core of a real controller.
 pub type Input = crate::commit::Input<Call>;
@@ -53,15 +52,11 @@ pub enum Event {
 
 pub struct Shared {
     pub folder: PathBuf,
-    pub own_access: AccessFile,
+    pub keyring: Arc<RwLock<Arc<Keyring>>>,
     pub live: Arc<RwLock<LiveState>>,
     pub history: History,
     /// A write to the log waits for room, which under a quota the free space does not show.
     pub is_log_full: AtomicBool,
-    pub authority: Authority,
-    pub tokens: TokenMint,
-    /// The certificate and key of the job role.
-    pub job_credentials: (String, String),
     pub reloader: Reloader,
     pub parked: Parked,
     pub workers: Workers,
@@ -73,13 +68,45 @@ pub struct Shared {
     pub proposals: Sender<Input>,
     /// The commit thread's queue for the controller's own threads.
     pub reports: Sender<anyhow::Result<Input>>,
-    pub peer_client: PeerClient,
     pub outbox: Outbox,
     /// The main thread's queue.
     pub daemon: Sender<Event>,
 }
 
 impl Shared {
+    pub fn keyring(&self) -> Arc<Keyring> {
+        self.keyring.read().clone()
+    }
+
+    pub fn peer_client(&self) -> PeerClient {
+        PeerClient(self.keyring.clone())
+    }
+
+    /// Takes up a CA that the state has replaced or retired, and says whether there was one. The
+    /// keys never go back, since a restart applies the log again.
+    pub fn follow_ca(&self, trust: &Trust) -> bool {
+        if trust.ca_changes() <= self.keyring.read().ca_changes() {
+            return false;
+        }
+        let path = self.folder.join(CONTROLLER_FILE);
+        let keyring = match self.keyring().following(trust, &path) {
+            Ok(keyring) => Arc::new(keyring),
+            Err(error) => {
+                let _ = self.daemon.send(Event::Failed(error.context("cannot take up the new CA")));
+                return false;
+            }
+        };
+        if let Err(error) = keyring.access.write(&path) {
+            tracing::warn!(
+                "cannot write {}, which the next start will do: {error}",
+                path.display()
+            );
+        }
+        *self.keyring.write() = keyring.clone();
+        self.outbox.use_keys(keyring);
+        true
+    }
+
     /// Waits if the commit thread's queue is full, which is what slows a sender down.
     pub fn propose(&self, proposal: Proposal, caller: Option<Call>, term: u64) {
         let _ = self.proposals.send(Input::Propose { proposal: Box::new(proposal), caller, term });

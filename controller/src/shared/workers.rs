@@ -142,9 +142,12 @@ impl Workers {
         self.0.lock().by_host.contains_key(host)
     }
 
+    pub fn peer_of(&self, host: &str) -> Option<Arc<Peer>> {
+        self.0.lock().by_host.get(host).cloned()
+    }
+
     pub fn order(&self, host: &str, order: &Order) -> Result<(), Invalid> {
-        let peer = self.0.lock().by_host.get(host).cloned();
-        peer.map_or(Ok(()), |peer| peer.try_order(order))
+        self.peer_of(host).map_or(Ok(()), |peer| peer.try_order(order))
     }
 
     /// Answers a verb once each worker has confirmed the orders that it has had, or has gone.

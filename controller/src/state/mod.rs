@@ -17,8 +17,8 @@ mod snapshot;
 mod user_records;
 
 pub use cluster::{
-    Cluster, MemberChange, Profile, Provision, ProvisionChange, ProvisionStage, Provisions,
-    QueueSwitches, RaftMembers, Rule, Trust, TrustChange, WorkerGroup,
+    CaReplacement, Cluster, MemberChange, Profile, Provision, ProvisionChange, ProvisionStage,
+    Provisions, QueueSwitches, RaftMembers, Rule, Trust, TrustChange, WorkerGroup,
 };
 pub use command::{
     Actor, Affiliation, Audited, Command, ControlCommand, Dispatch, ElementPlacement, HookReview,

@@ -111,13 +111,13 @@ impl HistoryWriter<'_> {
     fn fetch(&mut self, address: &str) -> anyhow::Result<LiveState> {
         tracing::info!("fetching the state and the history from {address}");
         let mut file = Backup::scratch_file(&self.shared.folder)?;
-        (self.shared.peer_client.download(address, file.as_file_mut()))
+        (self.shared.peer_client().download(address, file.as_file_mut()))
             .with_context(|| format!("cannot fetch a snapshot from {address}"))?;
         let backup = Backup::open(file.path())?;
         let (position, stored) = backup.state()?;
         self.shared.history.replace_by(&backup)?;
         self.write_snapshot(position, &stored)?;
         tracing::info!("the snapshot from {address} reaches to entry {}", position.index);
-        Ok(LiveState::load(stored, self.shared.tokens.clone(), position))
+        Ok(LiveState::load(stored, self.shared.keyring().tokens.clone(), position))
     }
 }

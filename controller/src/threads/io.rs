@@ -37,7 +37,7 @@ pub struct ControllerIo {
 impl ControllerIo {
     pub fn new(shared: Arc<Shared>, history_writer: Sender<Task>) -> Self {
         Self {
-            peer_senders: PeerSenders::new(shared.peer_client.clone()),
+            peer_senders: PeerSenders::new(shared.peer_client()),
             shared,
             write: None,
             history_writer,
@@ -62,6 +62,7 @@ impl ControllerIo {
 
     fn tell_changes(&mut self, cluster: &Cluster, has_revoked: bool) {
         let shared = &self.shared;
+        let has_revoked = shared.follow_ca(&cluster.trust) || has_revoked;
         if self.limits.replace(cluster.conf().users) != Some(cluster.conf().users) || has_revoked {
             shared.outbox.review_all(cluster.conf().users.idle_timeout.0);
             let _ = shared.daemon.send(Event::ClusterChanged);
@@ -101,13 +102,14 @@ impl Io for ControllerIo {
     }
 
     fn welcome(&mut self, caller: Call, connection: &HostConnection, live: &LiveState) -> bool {
-        let shared = &self.shared;
+        let (shared, keyring) = (&self.shared, self.shared.keyring());
         let fence = Fence {
-            cluster: shared.authority.cluster_id(),
+            cluster: keyring.authority.cluster_id(),
             epoch: live.state.cluster().epoch(),
             term: live.applied.term,
         };
-        let (job_certificate, job_key) = shared.job_credentials.clone();
+        let (job_certificate, job_key) =
+            (keyring.job_access.certificate.clone(), keyring.job_access.key.clone());
         let peer = caller.peer().clone();
         let welcome = Reply::Welcome(Welcome { fence, job_certificate, job_key });
         tracing::info!("host {} has joined from {}", connection.host, peer.address);

@@ -18,7 +18,16 @@ fn check(global: &GlobalOptions, findings: &mut Findings) -> Option<()> {
     controllers::check(&access, &tls, findings)?;
     hosts::check(global, findings);
     platforms::conclude(findings);
+    check_ca(global, findings);
     Some(())
+}
+
+fn check_ca(global: &GlobalOptions, findings: &mut Findings) {
+    let cluster = global.client().and_then(|client| client.cluster().wait());
+    if let Some(since) = cluster.ok().and_then(|cluster| cluster.replacing_ca_since) {
+        let text = format!("the CA was replaced on {since:.0}, and the old one is still trusted");
+        findings.add(Level::Warning, "ca", text, "run `xcectl access retire-ca`");
+    }
 }
 
 pub fn run(global: &GlobalOptions) -> CommandResult {

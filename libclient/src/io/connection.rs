@@ -6,7 +6,7 @@ use xce_model::cluster::Timing;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::variables;
 use xce_protocol::message::{Answer, Greeting, Hello, Redirect, Reply, Request};
-use xce_protocol::net::{FrameKind, Link, LinkError, Outgoing};
+use xce_protocol::net::{Amendment, FrameKind, Link, LinkError, Outgoing};
 
 use crate::Error;
 
@@ -47,7 +47,7 @@ impl From<LinkError> for Disconnect {
 pub(super) enum Incoming {
     Greeting(Greeting),
     Controllers(Vec<String>),
-    Renewed(String),
+    Amendment(Amendment),
     Answer(u32, Answer),
 }
 
@@ -124,7 +124,10 @@ impl Connection {
                 self.is_to_group = addresses.len() > 1;
                 Ok(Some(Incoming::Controllers(addresses)))
             }
-            Ok(Reply::Renewed(certificate)) => Ok(Some(Incoming::Renewed(certificate))),
+            Ok(Reply::Renewed(certificate)) => {
+                Ok(Some(Incoming::Amendment(Amendment::Certificate(certificate))))
+            }
+            Ok(Reply::Recertified(new)) => Ok(Some(Incoming::Amendment(Amendment::NewCa(new)))),
             Ok(Reply::Redirect(elsewhere)) => Err(Disconnect::Redirect(elsewhere)),
             Err(fault) if to_hello || frame.id == 0 => Err(match fault.kind {
                 FaultKind::Again => Disconnect::Busy(fault),

@@ -144,10 +144,10 @@ impl Driver {
                         let _ = update.write();
                     }
                 }
-                Incoming::Renewed(certificate) => {
+                Incoming::Amendment(amendment) => {
                     // If the file cannot be changed, the next connection gets another renewal, and
                     // `xcectl doctor` warns of the expiry.
-                    let _ = self.dialler.handle_renewal(certificate).write();
+                    let _ = self.dialler.update(amendment).write();
                 }
                 Incoming::Answer(id, answer) => {
                     self.requests.handle_answer(

@@ -142,6 +142,7 @@ impl TaskSpec {
             outputs: self.outputs.clone(),
             umask: environment.umask,
             limits: environment.limits,
+            secret: xce_system::random_id(),
         })
     }
 }

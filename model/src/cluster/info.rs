@@ -48,6 +48,8 @@ pub struct ClusterInfo {
     pub counts: Counts,
     /// The newest level of the formats that every controller can read.
     pub level: u16,
+    /// When the CA was replaced, for as long as the old one is still trusted.
+    pub replacing_ca_since: Option<crate::Timestamp>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

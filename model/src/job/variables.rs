@@ -109,6 +109,8 @@ const OF_THE_SUBMITTER: &[&str] = &[
     "WATCHDOG_PID", "WATCHDOG_USEC",
     // A rank of a parallel program.
     "PMI_ID", "PMI_PORT", "PMIX_ID", "PMIX_RANK", "PMIX_NAMESPACE", "PMIX_SERVER_*",
+    "PMIX_HOSTNAME", "PMIX_SECURITY_MODE", "PMIX_GDS_MODULE", "PMIX_BFROP_BUFFER_TYPE",
+    "OMPI_MCA_schizo", OPEN_MPI_SHARED_MEMORY,
     "OMPI_COMM_WORLD_*", "OMPI_UNIVERSE_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS",
     "TORCHELASTIC_*", "MV2_COMM_WORLD_*", "PALS_*",
     // Another scheduler's job.
@@ -131,20 +133,38 @@ const MAKE_FLAGS: &str = "MAKEFLAGS";
 pub const SLURM_SETTINGS: [&str; 3] = ["SLURM_CONF", "SLURM_TIME_FORMAT", "SLURM_EXPORT_ENV"];
 
 /// The variables that make MPI's launchers use a parallel job's hosts.
-pub const FOR_LAUNCHERS: [(&str, ForLauncher); 9] = [
+pub const FOR_LAUNCHERS: [(&str, ForLauncher); 16] = [
     ("HYDRA_HOST_FILE", ForLauncher::HostFile),
     // Hydra's proxies get their variables from XCE. If Hydra passed on its own, every host
     // would get the first host's GPUs.
     ("HYDRA_ENV", ForLauncher::Text("none")),
     ("HYDRA_LAUNCHER", ForLauncher::Text("rsh")),
     ("HYDRA_LAUNCHER_EXEC", ForLauncher::Rsh),
+    // Intel MPI has a Hydra of its own.
+    ("I_MPI_HYDRA_HOST_FILE", ForLauncher::HostFile),
+    ("I_MPI_HYDRA_BOOTSTRAP", ForLauncher::Text("rsh")),
+    ("I_MPI_HYDRA_BOOTSTRAP_EXEC", ForLauncher::Rsh),
+    // That Hydra always passes its variables on, so a wrapper gives each rank its host's own back.
+    ("I_MPI_GTOOL", ForLauncher::RankWrapper),
+    // Open MPI 4.
     ("OMPI_MCA_orte_default_hostfile", ForLauncher::SlotsFile),
     ("OMPI_MCA_orte_keep_fqdn_hostnames", ForLauncher::Text("1")),
     ("OMPI_MCA_plm_rsh_agent", ForLauncher::Rsh),
     ("OMPI_MCA_plm_rsh_no_tree_spawn", ForLauncher::Text("1")),
-    // Open MPI would bind to the host's first cores, whichever cores the job has.
-    ("OMPI_MCA_hwloc_base_binding_policy", ForLauncher::Text("none")),
+    // Open MPI 5, whose launcher is PRRTE.
+    ("PRTE_MCA_prte_default_hostfile", ForLauncher::SlotsFile),
+    ("PRTE_MCA_prte_keep_fqdn_hostnames", ForLauncher::Text("1")),
+    ("PRTE_MCA_plm_ssh_agent", ForLauncher::Rsh),
+    ("PRTE_MCA_plm_ssh_no_tree_spawn", ForLauncher::Text("1")),
 ];
+
+/// Every job has these entries, unless `--env` gives others. Open MPI's launchers would bind ranks to
+/// the host's first cores, whichever cores the job has.
+pub const NO_BINDING: [&str; 2] =
+    ["OMPI_MCA_hwloc_base_binding_policy=none", "PRTE_MCA_hwloc_default_binding_policy=none"];
+
+/// The folder of Open MPI 4's shared memory.
+pub const OPEN_MPI_SHARED_MEMORY: &str = "OMPI_MCA_btl_vader_backing_directory";
 
 #[derive(Debug, Clone, Copy)]
 pub enum ForLauncher {
@@ -155,7 +175,12 @@ pub enum ForLauncher {
     SlotsFile,
     /// The path of `xcectl` under the name [`RSH`].
     Rsh,
+    /// The command [`ON_OWN_HOST`] of `xcectl`, as Intel MPI's tool for all ranks.
+    RankWrapper,
 }
+
+/// The hidden command of `xcectl` that runs a program with the variables that XCE gave its parent.
+pub const ON_OWN_HOST: &str = "on-own-host";
 
 /// Under this name `xcectl` is `xcectl rsh`, since launchers take a program and no arguments.
 pub const RSH: &str = "xce-rsh";

@@ -14,7 +14,7 @@ mod worker;
 
 pub use forward::Forward;
 pub use opcode::{BodyVisitor, Opcode, Request};
-pub use reply::{Answer, ControllerStatus, Greeting, OutputChunk, Redirect, Reply};
+pub use reply::{Answer, ControllerStatus, Greeting, OutputChunk, Recertified, Redirect, Reply};
 pub use request::{
     Access, Conf, ControllerControl, Filter, Hello, HostControl, HostVerb, InputData, JobControl,
     JobInput, JobSub, JobVerb, OutputCursor, Query, QueueControl, QueueVerb, ReadOutput,

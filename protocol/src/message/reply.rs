@@ -104,6 +104,15 @@ pub enum Reply {
     /// The worker may run jobs for this long, counted from when it sent its request.
     Lease(std::time::Duration),
     Accounts(Vec<xce_model::account::AccountInfo>),
+    /// The CA is being replaced. This is sent unasked under the id 0.
+    Recertified(Recertified),
+}
+
+/// A new CA's certificate, and one that it has issued for the peer's key, both in PEM.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Recertified {
+    pub ca: String,
+    pub certificate: String,
 }
 
 /// How one controller is doing.

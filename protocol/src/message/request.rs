@@ -370,4 +370,10 @@ pub enum Access {
     Revoke(xce_model::user_policy::Revocation),
     /// Like `Revoke`, but the access files that those credentials have issued go on working.
     RevokeKeepingIssued(xce_model::user_policy::Revocation),
+    /// Makes a new CA, which certifies again the peers that connect until the old one is retired.
+    ReplaceCa,
+    /// Ends all trust in the old CA. Without `force`, every host must have moved to the new one.
+    RetireCa {
+        force: bool,
+    },
 }

@@ -198,6 +198,8 @@ pub struct TaskProgram {
     /// The client's umask and soft limits. Where they are missing, the tasks get the job's.
     pub umask: Option<u32>,
     pub limits: Vec<ResourceLimit>,
+    /// A random number that only the step's tasks know.
+    pub secret: u128,
 }
 
 /// Variables hold secrets, which must not reach a log.

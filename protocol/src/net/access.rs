@@ -8,8 +8,10 @@ use std::path::{Path, PathBuf};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
+use x509_parser::prelude::{FromDer, X509Certificate};
 
 use super::Credential;
+use crate::message::Recertified;
 use xce_model::cluster::Candidate;
 use xce_model::job::variables;
 use xce_model::{Invalid, invalid};
@@ -21,7 +23,10 @@ pub struct AccessFile {
     pub version: u32,
     /// The controllers' addresses, each as `host:port`.
     pub controllers: Vec<String>,
+    /// The CA's certificate. While the CA is being replaced, a controller's file has the old CA's
+    /// after it.
     pub ca: String,
+    /// The holder's certificate, and after it any that link it to the old CA.
     pub certificate: String,
     pub key: String,
     /// The CA's key, which only a controller's file has.
@@ -46,11 +51,16 @@ pub struct Candidacy {
     pub founders: Vec<Candidate>,
     /// The level at which the founders start, on which they must agree too.
     pub level: Option<u16>,
+    /// How often the CA had been replaced or retired when the file was written.
+    #[serde(default)]
+    pub ca_changes: u32,
 }
 
 pub enum Amendment {
     /// A certificate for the same key, with a later end.
     Certificate(String),
+    /// A certificate for the same key from the CA that has replaced the file's.
+    NewCa(Recertified),
     /// The cluster's controllers. Addresses are only added, as the file's own may be the ones that
     /// work from here.
     Controllers(Vec<String>),
@@ -113,6 +123,13 @@ impl AccessFile {
         credential.ok_or_else(|| invalid!("the access file's certificate is damaged"))
     }
 
+    /// The common name of the cluster's CA, which is random and outlasts a replacement of the CA.
+    pub fn cluster_name(&self) -> Option<String> {
+        let der = CertificateDer::from_pem_slice(self.ca.as_bytes()).ok()?;
+        let (_, ca) = X509Certificate::from_der(&der).ok()?;
+        Some(ca.subject().iter_common_name().next()?.as_str().ok()?.into())
+    }
+
     /// The message for a certificate that a controller has refused with
     /// [`super::LinkError::Expired`].
     pub fn expiry_notice(&self) -> String {
@@ -133,6 +150,9 @@ impl AccessFile {
         let old = Self::read(&path).map_err(io::Error::other)?;
         let new = match amendment {
             Amendment::Certificate(certificate) => Self { certificate, ..old.clone() },
+            Amendment::NewCa(Recertified { ca, certificate }) => {
+                Self { ca, certificate, ..old.clone() }
+            }
             Amendment::Controllers(all) => {
                 Self { controllers: old.controllers_with(&all), ..old.clone() }
             }

@@ -252,12 +252,8 @@ impl Dialler {
         lacks_some.then(|| self.update(Amendment::Controllers(self.learned.clone())))
     }
 
-    /// A controller has renewed the access file's certificate.
-    pub fn handle_renewal(&self, certificate: String) -> AccessUpdate {
-        self.update(Amendment::Certificate(certificate))
-    }
-
-    fn update(&self, amendment: Amendment) -> AccessUpdate {
+    /// The update for an amendment that a controller has sent.
+    pub fn update(&self, amendment: Amendment) -> AccessUpdate {
         AccessUpdate { access: self.access.clone(), path: self.path.clone(), amendment }
     }
 

@@ -47,7 +47,7 @@ impl From<rustls::Error> for LinkError {
         use CertificateError::{BadSignature, UnknownIssuer};
         Self::Rejected(match error {
             rustls::Error::InvalidCertificate(UnknownIssuer | BadSignature) => {
-                "the peer's certificate belongs to another cluster"
+                "the peer's certificate belongs to another cluster, or to one whose CA has been replaced"
             }
             rustls::Error::AlertReceived(UnknownCA | DecryptError | BadCertificate) => {
                 "the peer refused our certificate, which belongs to another cluster"

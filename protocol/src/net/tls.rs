@@ -58,11 +58,19 @@ pub(super) fn provider() -> Arc<rustls::crypto::CryptoProvider> {
 type Credentials = (RootCertStore, Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
 
 fn credentials(access: &AccessFile) -> Result<Credentials, Invalid> {
-    let certificate = |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes()).map_err(unusable);
     let mut roots = RootCertStore::empty();
-    roots.add(certificate(&access.ca)?).map_err(unusable)?;
+    for ca in certificates(&access.ca)? {
+        roots.add(ca).map_err(unusable)?;
+    }
     let key = PrivateKeyDer::from_pem_slice(access.key.as_bytes()).map_err(unusable)?;
-    Ok((roots, vec![certificate(&access.certificate)?], key))
+    Ok((roots, certificates(&access.certificate)?, key))
+}
+
+fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>, Invalid> {
+    let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
+    Some(all.map_err(unusable)?)
+        .filter(|all| !all.is_empty())
+        .ok_or_else(|| unusable("one is missing"))
 }
 
 fn unusable(cause: impl std::fmt::Display) -> Invalid {

@@ -39,7 +39,7 @@ impl Folders {
         config: &Config,
         state: StateFolder,
         mut identity: Identity,
-        ca: &str,
+        cluster: &str,
     ) -> anyhow::Result<Self> {
         let (cgroups, anchor) = claim_cgroups(config, &identity)?.unzip();
         let runtime = ensure_runtime(&config.scratch_dir, identity.runtime.as_deref())?;
@@ -51,7 +51,7 @@ impl Folders {
         let allowed_runtimes = config.settings.containers.as_deref().unwrap_or(&Runtime::ALL);
         let site = SiteSettings {
             host: config.name.clone(),
-            tag: WorkerTag::new(ca, &config.name, identity.folder),
+            tag: WorkerTag::new(cluster, &config.name, identity.folder),
             state,
             runtime,
             cgroups,

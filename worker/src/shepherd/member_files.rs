@@ -81,6 +81,12 @@ impl MemberFiles {
             ForLauncher::HostFile => path(name, HOSTS),
             ForLauncher::SlotsFile => path(name, SLOTS),
             ForLauncher::Rsh => path(name, variables::RSH),
+            ForLauncher::RankWrapper => {
+                // The value goes to other hosts, which do not have this folder.
+                let xcectl =
+                    fs::read_link(self.folder.join(variables::RSH)).unwrap_or("xcectl".into());
+                variable(name, format!("{} {}:all", xcectl.display(), variables::ON_OWN_HOST))
+            }
         });
         for_launchers
             .chain([path(variables::HOSTFILE, HOSTS), path(variables::MEMBERS_FILE, MEMBERS)])

@@ -20,7 +20,7 @@ pub use provisions::{Provision, ProvisionChange, ProvisionStage, Provisions, Wor
 pub use raft_members::{MemberChange, Profile, RaftMembers};
 pub use rules::Rule;
 pub use settings::{ClusterSettings, QueueSwitches};
-pub use trust::{Trust, TrustChange};
+pub use trust::{CaReplacement, Trust, TrustChange};
 
 use super::effects::Publisher;
 

@@ -1,12 +1,15 @@
-//! Which credentials are revoked, and who the administrators are.
+//! Which credentials are revoked, who the administrators are, and which CA has replaced the first.
 
 use std::collections::BTreeSet;
 
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 use xce_model::Timestamp;
+use xce_model::fault::{Fault, FaultKind};
 use xce_model::user_policy::{Lineage, Revocation};
 use xce_protocol::net::Credential;
+
+use crate::tokens::TokenMint;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Trust {
@@ -17,6 +20,31 @@ pub struct Trust {
     administrators: BTreeSet<String>,
     /// The revocations that also end whatever their credentials have issued.
     revoked_with_issued: OrdMap<Revocation, Timestamp>,
+    /// Each replacement of the CA, with the oldest first. The first CA is only in access files.
+    replacements: Vec<CaReplacement>,
+    /// The CA before the latest replacement is still trusted.
+    is_replacing_ca: bool,
+}
+
+/// A new CA, with what is needed of the one that it replaces. Certificates and keys are PEM.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct CaReplacement {
+    pub at: Timestamp,
+    pub certificate: String,
+    pub key: String,
+    /// The new CA's certificate as signed by the old CA, for peers that know only the old one.
+    pub cross_certificate: String,
+    pub old_certificate: String,
+    /// The secrets of the tokens from now on, and of those so far.
+    pub token_secret: bstr::BString,
+    pub old_token_secret: bstr::BString,
+}
+
+/// The keys must not reach a log.
+impl std::fmt::Debug for CaReplacement {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "CaReplacement(at {})", self.at)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -25,18 +53,29 @@ pub enum TrustChange {
     Appoint(String),
     /// Like `Revoke`, and also for all that those credentials have issued, directly or not.
     RevokeWithIssued(Revocation, Timestamp),
+    ReplaceCa(Box<CaReplacement>),
+    RetireOldCa,
 }
 
 impl Trust {
-    pub(in crate::state) fn apply(&mut self, change: TrustChange) {
+    pub(in crate::state) fn apply(&mut self, change: TrustChange) -> Result<(), Fault> {
         match change {
+            TrustChange::ReplaceCa(_) if self.is_replacing_ca => {
+                let text = "the CA is being replaced already; `xcectl access retire-ca` ends that";
+                return Err(FaultKind::Conflict.because(text));
+            }
+            TrustChange::ReplaceCa(replacement) => {
+                self.replacements.push(*replacement);
+                self.is_replacing_ca = true;
+            }
+            TrustChange::RetireOldCa => self.is_replacing_ca = false,
             TrustChange::Appoint(user) => {
                 self.administrators.insert(user);
             }
             TrustChange::RevokeWithIssued(holder, at) => {
                 let latest = self.revoked_with_issued.entry(holder.clone()).or_default();
                 *latest = at.max(*latest);
-                self.apply(TrustChange::Revoke(holder, at));
+                self.apply(TrustChange::Revoke(holder, at))?;
             }
             TrustChange::Revoke(holder, at) => {
                 if let Revocation::User(user) = &holder {
@@ -46,6 +85,26 @@ impl Trust {
                 *latest = at.max(*latest);
             }
         }
+        Ok(())
+    }
+
+    pub fn ca_replacements(&self) -> &[CaReplacement] {
+        &self.replacements
+    }
+
+    /// The replacement whose old CA has yet to be retired.
+    pub fn open_ca_replacement(&self) -> Option<&CaReplacement> {
+        self.replacements.last().filter(|_| self.is_replacing_ca)
+    }
+
+    /// How often the CA has been replaced or retired.
+    pub fn ca_changes(&self) -> u32 {
+        2 * self.replacements.len() as u32 - u32::from(self.is_replacing_ca)
+    }
+
+    /// The mint of new tokens, if the CA has been replaced.
+    pub fn token_mint(&self) -> Option<TokenMint> {
+        Some(TokenMint::new(&self.replacements.last()?.token_secret))
     }
 
     /// The time of the revocation of `holder` that covers a credential issued at `issued_at`, if

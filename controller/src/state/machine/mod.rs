@@ -66,6 +66,7 @@ fn stale(why: impl ToString) -> Fault {
 }
 
 impl State {
+    /// `tokens` is the mint of the cluster's first CA.
     pub fn new(snapshot: Snapshot, tokens: TokenMint) -> Self {
         let mut allocations = Allocations::default();
         for change in snapshot.changes_but_demands() {
@@ -74,6 +75,7 @@ impl State {
         let Snapshot { now, last_event, cluster, hosts, mut accounts, jobs } = snapshot;
         accounts.quotas = Quotas::of(jobs.by_id().values().map(|job| &**job));
         let out = Publisher::new(now, last_event, allocations);
+        let tokens = cluster.trust.token_mint().unwrap_or(tokens);
         Self { cluster, hosts, accounts, jobs: Jobs::new(jobs, now), out, tokens }
     }
 
@@ -131,7 +133,10 @@ impl State {
             Command::Member(change) => self.change_members(change)?,
             Command::Trust(change) => {
                 self.out.effects.has_revoked |= !matches!(change, TrustChange::Appoint(_));
-                self.cluster.trust.apply(change);
+                self.cluster.trust.apply(change)?;
+                if let Some(tokens) = self.cluster.trust.token_mint() {
+                    self.tokens = tokens;
+                }
             }
             Command::Provision(change) => self.change_provisions(change),
             Command::Hooked { event } => self.cluster.settings.note_hooked(event),

@@ -8,7 +8,7 @@ use xce_model::units::Span;
 use xce_protocol::message::{
     Answer, Conf, Join, Order, Redirect, RefusedOrder, Reply, Report, Request, Welcome, WorkerJoin,
 };
-use xce_protocol::net::{Frame, FrameKind, Link, LinkError, Outgoing};
+use xce_protocol::net::{Amendment, Frame, FrameKind, Link, LinkError, Outgoing};
 
 /// Batches of reports take the even request ids, and all other requests the odd ones.
 pub const HELLO_ID: u32 = 1;
@@ -26,7 +26,7 @@ pub enum Incoming {
     Unreadable(RefusedOrder),
     Timing(Timing),
     Controllers(Vec<String>),
-    Renewed(String),
+    Amendment(Amendment),
     Welcome(Welcome),
     Order(Order),
     /// The length of the lease that was asked for, or `None` if it was refused.
@@ -211,7 +211,10 @@ fn interpret(frame: &Frame) -> Result<Option<Incoming>, Disconnect> {
     match answer {
         Ok(Reply::Conf(conf)) => Ok(Some(Incoming::Timing(conf.timing))),
         Ok(Reply::Controllers(addresses)) => Ok(Some(Incoming::Controllers(addresses))),
-        Ok(Reply::Renewed(certificate)) => Ok(Some(Incoming::Renewed(certificate))),
+        Ok(Reply::Renewed(certificate)) => {
+            Ok(Some(Incoming::Amendment(Amendment::Certificate(certificate))))
+        }
+        Ok(Reply::Recertified(new)) => Ok(Some(Incoming::Amendment(Amendment::NewCa(new)))),
         Ok(Reply::Redirect(redirect)) => Err(Disconnect::Redirect(redirect)),
         Ok(Reply::Welcome(welcome)) => Ok(Some(Incoming::Welcome(welcome))),
         Ok(Reply::Lease(length)) => Ok(Some(Incoming::Lease(Some(length)))),

@@ -29,6 +29,8 @@ pub enum Done {
     /// The read of output with this ticket is over.
     Read(u64, Result<OutputChunk, Fault>),
     Swept(Orphan, SweepResult),
+    /// The access file now has a certificate from the new CA.
+    Recertified,
     Nothing,
 }
 

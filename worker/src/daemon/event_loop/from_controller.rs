@@ -5,6 +5,8 @@ use xce_model::job::paths::Destination;
 use xce_model::{AttemptId, Timestamp};
 use xce_protocol::message::{Order, RELEASE, Relay, Request, UpdateRequest, Welcome, WorkerJoin};
 
+use xce_protocol::net::Amendment;
+
 use super::Daemon;
 use super::background::Done;
 use crate::channel::{self, Command};
@@ -79,7 +81,7 @@ impl Daemon {
         }
     }
 
-    fn disconnect(&mut self, reason: Disconnect) {
+    pub(super) fn disconnect(&mut self, reason: Disconnect) {
         self.lease.handle_disconnect();
         self.streams.handle_disconnect();
         self.steps.handle_disconnect();
@@ -96,7 +98,7 @@ impl Daemon {
             match incoming {
                 Incoming::Timing(timing) => self.handle_timing(timing),
                 Incoming::Controllers(addresses) => self.handle_controllers(addresses),
-                Incoming::Renewed(certificate) => self.handle_renewal(certificate),
+                Incoming::Amendment(amendment) => self.handle_amendment(amendment),
                 Incoming::Welcome(welcome) => self.handle_welcome(welcome)?,
                 Incoming::Order(order) => self.handle_order(order),
                 Incoming::Lease(Some(length)) => self.lease.handle_granted(length),
@@ -132,14 +134,17 @@ impl Daemon {
         }
     }
 
-    fn handle_renewal(&mut self, certificate: String) {
+    fn handle_amendment(&mut self, amendment: Amendment) {
         let Some(dialler) = self.controller.dialler() else { return };
-        let (update, path) = (dialler.handle_renewal(certificate), dialler.path().to_owned());
-        self.background.run(move || {
-            if let Err(error) = update.write() {
-                tracing::warn!("cannot renew {}, which will expire: {error}", path.display());
+        let has_new_ca = matches!(amendment, Amendment::NewCa(_));
+        let (update, path) = (dialler.update(amendment), dialler.path().to_owned());
+        self.background.run(move || match update.write() {
+            Ok(()) if has_new_ca => Done::Recertified,
+            Ok(()) => Done::Nothing,
+            Err(error) => {
+                tracing::warn!("cannot renew {}, which will stop working: {error}", path.display());
+                Done::Nothing
             }
-            Done::Nothing
         });
     }
 

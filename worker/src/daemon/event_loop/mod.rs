@@ -15,7 +15,7 @@ use signal_hook::consts::SIGCHLD;
 use signal_hook_mio::v1_0::Signals;
 use xce_protocol::message::{Request, UpdateRequest};
 
-use super::controller::ControllerLink;
+use super::controller::{ControllerLink, Disconnect};
 use super::folders::Folders;
 use super::host::HostMonitor;
 use super::host::failed_epilogs::FailedEpilogs;
@@ -184,6 +184,9 @@ impl Daemon {
                 Done::PredecessorsGone(Err(error)) => self.shutdown.fail(error),
                 Done::Read(ticket, result) => self.streams.handle_result(ticket, result, self.now),
                 Done::Swept(orphan, result) => self.handle_swept(orphan, result),
+                Done::Recertified => {
+                    self.disconnect(Disconnect::Transient("the cluster has a new CA".into()))
+                }
                 Done::Nothing => {}
             }
         }

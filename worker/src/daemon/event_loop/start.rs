@@ -57,7 +57,12 @@ impl Daemon {
             );
         }
         let learned = identity.controllers.beside(dialler.access()).to_vec();
-        let folders = Folders::prepare(&config, state, identity, &dialler.access().ca)?;
+        let folders = Folders::prepare(
+            &config,
+            state,
+            identity,
+            &dialler.access().cluster_name().unwrap_or_default(),
+        )?;
         let accounts = Accounts::new();
         let poll = Poll::new()?;
         let background = Background::new(Waker::new(poll.registry(), BACKGROUND)?);

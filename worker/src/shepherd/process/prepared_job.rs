@@ -223,6 +223,11 @@ fn user_variables(job_launch: &JobLaunch, cwd: &CStr) -> Vec<CString> {
     if value_of(&all, "PWD").is_none() {
         all.push(variable("PWD", cwd.to_bytes()));
     }
+    for entry in variables::NO_BINDING {
+        if all.iter().all(|set| name_of(set.to_bytes()) != name_of(entry.as_bytes())) {
+            all.push(c_string(entry));
+        }
+    }
     let is_parallel = matches!(Layout::of(&job_launch.spec.options), Ok(Some(_)));
     let entries = job_launch.environment.variables.c_strings().map(CStr::to_bytes);
     let submitter = variables::Submitter::with(entries);

@@ -2,6 +2,7 @@
 //! job itself, so they share the job's cgroup, end with the job, and outlive the daemon.
 
 pub mod pmi;
+mod pmix;
 mod reports;
 mod start;
 mod step;
@@ -133,7 +134,12 @@ impl Steps<'_> {
         if self.requests.is_empty() || !matches!(readiness, Readiness::PreExec) {
             self.refuse_at = None;
         }
-        self.by_number.values_mut().for_each(|step| step.advance(now, &mut self.answers));
+        for step in self.by_number.values_mut() {
+            if let Some(context) = &self.context {
+                step.serve_pmix(context, readiness);
+            }
+            step.advance(now, &mut self.answers);
+        }
         std::mem::take(&mut self.answers)
     }
 }

@@ -14,6 +14,7 @@ use xce_model::job::{Sink, variables};
 use xce_model::text::printable;
 use xce_protocol::message::{Sharing, TaskGrant, TaskLaunch};
 
+use super::pmix::Pmix;
 use super::task::Task;
 use crate::channel::{Launch, Setup};
 use crate::shepherd::in_container::JobImage;
@@ -45,6 +46,7 @@ struct TaskTemplate<'a> {
     number: u32,
     launch: &'a TaskLaunch,
     cgroup: Option<BorrowedFd<'a>>,
+    pmix: Option<&'a Pmix>,
     cwd: CString,
     variables: Vec<CString>,
     program: Result<CString, String>,
@@ -78,6 +80,7 @@ impl LaunchContext<'_> {
         number: u32,
         launch: &TaskLaunch,
         cgroup: Option<BorrowedFd>,
+        pmix: Option<&Pmix>,
     ) -> Vec<(u32, Result<Task, String>)> {
         let (program, cwd) = (&launch.program, c_string(launch.program.cwd.to_vec()));
         // The client passes on neither XCE's variables nor the launchers', so the job's `--env`
@@ -100,12 +103,15 @@ impl LaunchContext<'_> {
             own.retain(|entry| !is_tmpdir(entry));
             own.push(chosen.into());
         }
-        if launch.sharing == Sharing::Launcher && self.setup.site.host != xce_system::host_name() {
-            // Open MPI names shared memory after the machine, which other workers may be on too.
+        // Open MPI names shared memory after the machine, which other members may be on too. A lone task
+        // gets no folder, since an `mpirun` in it would pass the folder on to other hosts.
+        let has_other_members =
+            launch.sharing == Sharing::Launcher || launch.tasks.len() < launch.size as usize;
+        if has_other_members
+            && (launch.first_local_rank > 0 || self.setup.site.host != xce_system::host_name())
+        {
             let tmpdir = value_of(&own, variables::TMPDIR);
-            own.extend(
-                tmpdir.map(|folder| variable("OMPI_MCA_btl_vader_backing_directory", folder)),
-            );
+            own.extend(tmpdir.map(|folder| variable(variables::OPEN_MPI_SHARED_MEMORY, folder)));
         }
         let inherited = program
             .variables
@@ -128,6 +134,7 @@ impl LaunchContext<'_> {
             number,
             launch,
             cgroup,
+            pmix,
             cwd,
             variables,
             program,
@@ -274,7 +281,7 @@ impl TaskTemplate<'_> {
             (variables::LOCAL_RANK, launch.first_local_rank.saturating_add(position)),
             (variables::LOCAL_SIZE, launch.local_size),
         ];
-        let mut all = Vec::new();
+        let mut all = Vec::from_iter(self.pmix.into_iter().flat_map(|pmix| pmix.variables(rank)));
         if has_pmi {
             numbers.extend([
                 (variables::CPUS, grant.cpus),

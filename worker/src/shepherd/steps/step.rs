@@ -8,13 +8,18 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::Exit;
 use xce_model::signal::Signal;
-use xce_protocol::message::{Answer, Reply, Sharing, StepRequest, Stream, TaskLaunch, TaskReport};
+use xce_protocol::message::{
+    Answer, Puts, Reply, Sharing, StepRequest, Stream, TaskLaunch, TaskReport,
+};
 
+use super::Readiness;
 use super::pmi::{BARRIER_OUT, Pmi};
+use super::pmix::Pmix;
 use super::reports::ReportLog;
 use super::start::LaunchContext;
 use super::task::{Task, TaskFd};
 use crate::account::privileged;
+use crate::pmix::LocalRanks;
 use crate::processes::{self, Pid, Process};
 use crate::shepherd::watch::LEFTOVER_WAIT;
 
@@ -34,6 +39,8 @@ pub struct RunningStep {
     sharing: Sharing,
     log: ReportLog,
     pmi: Pmi,
+    /// The step's PMIx port, while it has tasks that are not a launcher's.
+    pmix: Option<Pmix>,
     /// How many PMI barriers are over, and whether the client has been told of the next.
     rounds: u32,
     is_at_barrier: bool,
@@ -56,7 +63,27 @@ impl RunningStep {
         cgroup: Option<BorrowedFd>,
     ) -> Self {
         let (mut tasks, mut log) = (Vec::new(), ReportLog::default());
-        for (rank, started) in context.start(number, launch, cgroup) {
+        // PMIx has one server for each host, so further members on a host need other names.
+        let host = match launch.first_local_rank {
+            0 => context.setup.site.host.clone(),
+            later => format!("{}+{later}", context.setup.site.host),
+        };
+        let ranks = LocalRanks {
+            namespace: format!("xce-{:032x}", launch.program.secret),
+            host,
+            first: launch.first_rank,
+            count: launch.tasks.len() as u32,
+            size: launch.size,
+        };
+        let pmix = (launch.sharing != Sharing::Launcher).then(|| Pmix::listen(ranks)).transpose();
+        let started = match &pmix {
+            Ok(pmix) => context.start(number, launch, cgroup, pmix.as_ref()),
+            Err(error) => {
+                let ranks = (launch.first_rank..=u32::MAX).take(launch.tasks.len());
+                ranks.map(|rank| (rank, Err(format!("cannot listen for PMIx: {error}")))).collect()
+            }
+        };
+        for (rank, started) in started {
             log.push(match &started {
                 Ok(task) => TaskReport::Started { rank, pid: task.pid as u32 },
                 Err(cause) => TaskReport::Failed { rank, cause: cause.clone() },
@@ -69,6 +96,7 @@ impl RunningStep {
             sharing: launch.sharing,
             log,
             pmi: Pmi::new(name, launch.size, launch.mapping.as_ref()),
+            pmix: pmix.ok().flatten(),
             rounds: 0,
             is_at_barrier: false,
             signals_sent: BTreeSet::new(),
@@ -113,15 +141,36 @@ impl RunningStep {
             StepRequest::EndInput => self.input_has_ended = true,
             StepRequest::Release { round, puts } if round == self.rounds && self.is_at_barrier => {
                 (self.rounds, self.is_at_barrier) = (round + 1, false);
-                self.pmi.learn(&puts);
-                for task in &mut self.tasks {
-                    task.is_in_barrier = false;
-                    task.reply(BARRIER_OUT);
-                }
+                self.release(&puts);
             }
             StepRequest::Stop | StepRequest::Release { .. } | StepRequest::Measure => {}
         }
         Some(Ok(Reply::Done))
+    }
+
+    /// What the tasks bring to the next barrier, if they have all entered it.
+    fn barrier_puts(&mut self) -> Option<Puts> {
+        let all_wait = !self.tasks.is_empty() && self.tasks.iter().all(|task| task.is_in_barrier);
+        if all_wait { Some(self.pmi.take_fresh()) } else { self.pmix.as_ref()?.puts() }
+    }
+
+    fn release(&mut self, puts: &Puts) {
+        if self.pmix.as_mut().is_some_and(|pmix| pmix.release(puts)) {
+            return;
+        }
+        self.pmi.learn(puts);
+        for task in &mut self.tasks {
+            task.is_in_barrier = false;
+            task.reply(BARRIER_OUT);
+        }
+    }
+
+    pub fn serve_pmix(&mut self, context: &LaunchContext, readiness: Readiness) {
+        let Some(pmix) = &mut self.pmix else { return };
+        pmix.advance(&mut self.log);
+        if let Readiness::Ready(cgroup) = readiness {
+            pmix.start_if_wanted(context, cgroup, &mut self.log);
+        }
     }
 
     /// Records a process's exit, and says whether the process was one of this step's tasks.
@@ -160,6 +209,9 @@ impl RunningStep {
     fn report_end(&mut self, mut task: Task, exit: Exit, had_leftovers: bool) {
         // The task may have asked for an abort as its last act.
         task.serve_pmi(&mut self.pmi, &mut self.log);
+        if let Some(pmix) = self.pmix.as_mut().filter(|_| !self.is_stopped) {
+            pmix.advance(&mut self.log);
+        }
         for stream in [Stream::Stdout, Stream::Stderr] {
             for _ in 0..LAST_READS {
                 if !task.read_output(stream, &mut self.log) {
@@ -176,6 +228,7 @@ impl RunningStep {
         }
         self.log.push(TaskReport::Ended { rank, exit });
         if self.tasks.is_empty() {
+            self.pmix = None;
             self.log.flush_now();
         }
     }
@@ -227,7 +280,7 @@ impl RunningStep {
 
     pub fn interests(&self) -> impl Iterator<Item = (BorrowedFd<'_>, PollFlags)> {
         let ends = self.tasks.iter().flat_map(|task| task.interests(self.log.has_room()));
-        ends.map(|(_, fd, flags)| (fd, flags))
+        ends.map(|(_, fd, flags)| (fd, flags)).chain(self.pmix.as_ref().and_then(Pmix::interest))
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -272,9 +325,11 @@ impl RunningStep {
                 }
             }
         }
-        let all_wait = !self.tasks.is_empty() && self.tasks.iter().all(|task| task.is_in_barrier);
-        if all_wait && !std::mem::replace(&mut self.is_at_barrier, true) {
-            self.log.push(TaskReport::Barrier { puts: self.pmi.take_fresh() });
+        if !self.is_at_barrier
+            && let Some(puts) = self.barrier_puts()
+        {
+            self.is_at_barrier = true;
+            self.log.push(TaskReport::Barrier { puts });
         }
         if self.kill_at.take_if(|at| *at <= now).is_some() {
             self.kill();

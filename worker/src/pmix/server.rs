@@ -1,0 +1,271 @@
+//! Serving one member's ranks: telling libpmix where all ranks are, and carrying out its fences as
+//! barriers of the step.
+
+use std::ffi::{CString, c_int};
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsFd;
+use std::process::ExitCode;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use bstr::ByteSlice;
+use nix::sys::signal::SigSet;
+use xce_protocol::message::Puts;
+
+use super::library::{
+    ALL_RANKS, Callbacks, DONE_AT_ONCE, FenceDone, Info, NOT_SUPPORTED, Opaque, PmixServer,
+    Process, SUCCESS, Status,
+};
+use super::link::ShepherdLink;
+use super::{FromServer, LocalRanks, NAME, ToServer};
+
+/// A client's first message names its namespace within this many bytes.
+const GREETING_BYTES: u64 = 1024;
+/// How long the library gets to clean up once the step is over.
+const CLEAN_UP_TIME: Duration = Duration::from_millis(500);
+
+static CALLBACKS: Callbacks = Callbacks::new(client_connected, abort, fence);
+/// The library's callbacks have no argument of ours, so they find the server here.
+static SERVER: OnceLock<Server> = OnceLock::new();
+
+struct Server {
+    link: ShepherdLink,
+    ranks: LocalRanks,
+    /// The library and its address, from the first rank's connection on.
+    library: OnceLock<Option<(PmixServer, SocketAddr)>>,
+    /// The connections that the library has let in, and those that have closed.
+    admitted: AtomicUsize,
+    closed: AtomicUsize,
+}
+
+pub fn main() -> ExitCode {
+    // The shepherd reports a server that has gone, and nobody reads this process's errors.
+    if serve().is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn serve() -> Result<()> {
+    rustix::thread::set_name(&CString::new(NAME)?)?;
+    // A signal for the whole job is meant for the ranks, which may go on using the server.
+    SigSet::all().thread_block()?;
+    let listener = TcpListener::from(io::stdout().as_fd().try_clone_to_owned()?);
+    rustix::stdio::dup2_stdout(io::stderr())?;
+    let link = ShepherdLink::on_standard_input()?;
+    let Some(ToServer::Serve(ranks)) = link.receive() else { bail!("no ranks were named") };
+    let (library, admitted, closed) = Default::default();
+    let server = SERVER.get_or_init(|| Server { link, ranks, library, admitted, closed });
+    std::thread::Builder::new().spawn(move || {
+        for client in listener.incoming() {
+            server.in_background(move || server.relay(&client?));
+        }
+    })?;
+    while let Some(ToServer::Gathered(puts)) = server.link.receive() {
+        server.link.end_barrier(puts);
+    }
+    if let Some(Some((library, _))) = server.library.get() {
+        std::thread::Builder::new().spawn(|| {
+            std::thread::sleep(CLEAN_UP_TIME);
+            // SAFETY: it ends the process without running anything that the library may hold a lock of.
+            unsafe { libc::_exit(0) }
+        })?;
+        library.finalize();
+    }
+    Ok(())
+}
+
+impl Server {
+    fn fail(&self, error: &anyhow::Error) {
+        self.link.send(&FromServer::Failed(format!("{error:#}")));
+    }
+
+    fn in_background(&'static self, task: impl FnOnce() -> Result<()> + Send + 'static) {
+        let reported = || task().unwrap_or_else(|error| self.fail(&error));
+        if let Err(error) = std::thread::Builder::new().spawn(reported) {
+            self.fail(&error.into());
+        }
+    }
+
+    /// Passes a rank's connection on to the library. A stranger's connection is only closed.
+    fn relay(&'static self, mut client: &TcpStream) -> Result<()> {
+        let Some(greeting) = self.greeting_of_rank(client) else { return Ok(()) };
+        let started = self.library.get_or_init(|| self.start().map_err(|it| self.fail(&it)).ok());
+        let Some((_, address)) = started else {
+            // The rank would take a closed connection for the absence of a launcher, so it waits
+            // here until its step is stopped.
+            let _ = client.read_to_end(&mut Vec::new());
+            return Ok(());
+        };
+        let mut library = TcpStream::connect(address)?;
+        client.set_nodelay(true).and_then(|()| library.set_nodelay(true))?;
+        library.write_all(&greeting)?;
+        let (mut from_client, mut to_library) = (client.try_clone()?, library.try_clone()?);
+        self.in_background(move || {
+            // A rank that is killed resets its connection, which is no failure of the server's.
+            let _ = io::copy(&mut from_client, &mut to_library);
+            let _ = to_library.shutdown(Shutdown::Write);
+            Ok(())
+        });
+        let _ = io::copy(&mut library, &mut client);
+        let was_admitted = self.closed.fetch_add(1, SeqCst) < self.admitted.load(SeqCst);
+        if !was_admitted {
+            self.fail(&anyhow::anyhow!("the host's PMIx library has turned a task away"));
+        }
+        let _ = client.shutdown(Shutdown::Both);
+        Ok(())
+    }
+
+    /// Reads until the client has shown that it knows the step's namespace.
+    fn greeting_of_rank(&self, client: &TcpStream) -> Option<Vec<u8>> {
+        let (mut client, mut greeting) = (client.take(GREETING_BYTES), Vec::new());
+        while !greeting.contains_str(&self.ranks.namespace) {
+            let mut chunk = [0; GREETING_BYTES as usize];
+            let read = client.read(&mut chunk).ok().filter(|&read| read > 0)?;
+            greeting.extend(&chunk[..read]);
+        }
+        Some(greeting)
+    }
+
+    fn start(&self) -> Result<(PmixServer, SocketAddr)> {
+        let LocalRanks { namespace, host, first, count, size } = &self.ranks;
+        let (own_name, host_name) = (CString::new(NAME)?, CString::new(host.as_str())?);
+        let settings = [
+            Info::text("pmix.srv.nspace", &own_name),
+            Info::rank("pmix.srv.rank", 0),
+            Info::text("pmix.hname", &host_name),
+            Info::flag("pmix.fqdn"),
+        ];
+        let library = PmixServer::start(&CALLBACKS, &settings)?;
+
+        let (sender, gathered) = crossbeam_channel::bounded(1);
+        self.link.gather(format!("{count} {host}").into(), move |puts| {
+            let _ = sender.send(puts);
+        });
+        let layout = Layout::of(&gathered.recv()?, *size);
+        let layout = layout.context("the tasks are not all of one MPI library")?;
+        let (hosts, ranks) = (CString::new(layout.hosts)?, CString::new(layout.ranks)?);
+        let job = CString::new(namespace.as_str())?;
+        let facts = [
+            Info::text("pmix.jobid", &job),
+            Info::number("pmix.univ.size", *size),
+            Info::number("pmix.job.size", *size),
+            Info::number("pmix.max.size", *size),
+            Info::number("pmix.job.napps", 1),
+            Info::number("pmix.appnum", 0),
+            Info::text("pmix.nmap", &hosts),
+            Info::text("pmix.pmap", &ranks),
+        ];
+        library.register_namespace(namespace, *count, &facts)?;
+        for rank in *first..first + count {
+            library.register_rank(namespace, rank)?;
+        }
+        let variables = library.variables_for(namespace, *first)?;
+        let mut addresses = variables.iter().filter_map(|entry| {
+            let (_, address) = entry.to_str().ok()?.split_once(";tcp4://")?;
+            address.parse().ok()
+        });
+        let address = addresses.next().context("the PMIx library listens on no IPv4 port")?;
+        Ok((library, address))
+    }
+}
+
+/// Where the ranks are, as PMIx spells it: `a,b` and `0,1;2,3`.
+#[derive(Debug, PartialEq)]
+struct Layout {
+    hosts: String,
+    ranks: String,
+}
+
+impl Layout {
+    /// Each server has put its number of ranks and its host under its first rank.
+    fn of(puts: &Puts, size: u32) -> Result<Self> {
+        let mut members = Vec::new();
+        for (first, value) in puts {
+            let (count, host) = value.to_str()?.split_once(' ').context("a host is missing")?;
+            members.push((first.parse::<u32>()?, count.parse::<u32>()?, host));
+        }
+        members.sort_unstable();
+        let (mut hosts, mut ranks, mut next) = (Vec::new(), Vec::new(), 0);
+        for (first, count, host) in members {
+            ensure!(first == next && count <= size - first, "rank {next} is missing");
+            next += count;
+            hosts.push(host);
+            ranks.push(Vec::from_iter((first..next).map(|rank| rank.to_string())).join(","));
+        }
+        ensure!(next == size, "rank {next} is missing");
+        Ok(Self { hosts: hosts.join(","), ranks: ranks.join(";") })
+    }
+}
+
+extern "C" fn client_connected(_: *const Process, _: Opaque, _: Opaque, _: Opaque) -> Status {
+    SERVER.wait().admitted.fetch_add(1, SeqCst);
+    DONE_AT_ONCE
+}
+
+unsafe extern "C" fn abort(
+    process: *const Process,
+    _: Opaque,
+    code: c_int,
+    _: Opaque,
+    _: Opaque,
+    _: usize,
+    _: Opaque,
+    _: Opaque,
+) -> Status {
+    // SAFETY: the library passes the process that aborts.
+    let rank = unsafe { (*process).rank };
+    SERVER.wait().link.send(&FromServer::Aborted { rank, code: code as u8 });
+    DONE_AT_ONCE
+}
+
+/// All of this server's ranks have entered a fence, and have brought `length` bytes.
+unsafe extern "C" fn fence(
+    processes: *const Process,
+    count: usize,
+    _: Opaque,
+    _: usize,
+    bytes: *const u8,
+    length: usize,
+    done: FenceDone,
+    done_data: Opaque,
+) -> Status {
+    unsafe extern "C" fn release(bytes: Opaque) {
+        // SAFETY: this is the box that `fence` has handed to the library.
+        drop(unsafe { Box::from_raw(bytes.cast::<Vec<u8>>()) });
+    }
+    let Server { link, ranks, .. } = SERVER.wait();
+    // SAFETY: the library passes at least one process.
+    let processes = unsafe { std::slice::from_raw_parts(processes, count) };
+    if count != ranks.size as usize && processes.iter().all(|it| it.rank != ALL_RANKS) {
+        return NOT_SUPPORTED;
+    }
+    // SAFETY: the library passes that many bytes, or null for none.
+    let own = unsafe { std::ptr::slice_from_raw_parts(bytes, length).as_ref() }.unwrap_or_default();
+    let done_data = done_data.expose_provenance();
+    link.gather(own.into(), move |puts| {
+        let all = Box::new(bstr::concat(puts.iter().map(|(_, bytes)| bytes)));
+        let (bytes, length) = (all.as_ptr(), all.len());
+        let done_data = std::ptr::with_exposed_provenance_mut(done_data);
+        // SAFETY: any thread may end a fence, and the bytes stay until the library releases them.
+        unsafe {
+            done(SUCCESS, bytes, length, done_data, Some(release), Box::into_raw(all).cast())
+        };
+    });
+    SUCCESS
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_layout_is_in_the_order_of_the_ranks_and_needs_them_all() {
+        let puts = [("3", "1 b"), ("0", "2 a"), ("4", "1 c"), ("2", "1 b+2")];
+        let mut puts = puts.map(|(first, rest)| (first.into(), rest.into())).to_vec();
+        let (hosts, ranks) = ("a,b+2,b,c".into(), "0,1;2;3;4".into());
+        assert_eq!(Layout::of(&puts, 5).unwrap(), Layout { hosts, ranks });
+        puts.pop();
+        assert_eq!(Layout::of(&puts, 5).unwrap_err().to_string(), "rank 2 is missing");
+    }
+}
