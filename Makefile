@@ -92,4 +92,4 @@ test-prerequisites:
 	@.ci/need-conda openmpi5 openmpi=5
 	@[ "$$(uname -m)" != x86_64 ] || .ci/need-conda intel-mpi impi_rt
 	@.ci/need bindfs busybox cargo cc c++ ip munged nft nsenter perl readelf sbatch script slurmctld \
-		slurmd taskset valgrind
+		slurmd taskset valgrind rsync ssh sshd

@@ -3,6 +3,7 @@
 //! Results go to stdout and all else to stderr, both through [`print`], which also keeps users'
 //! bytes from acting on the terminal.
 
+pub mod allocation;
 pub mod attach;
 pub mod format;
 mod global;
@@ -14,6 +15,7 @@ mod stdio;
 pub mod table;
 pub mod tasks;
 pub mod terminal;
+pub mod tunnel;
 
 pub use global::GlobalOptions;
 

@@ -18,6 +18,11 @@ pub fn size() -> Terminal {
     }
 }
 
+/// The terminal's size, if a person both types and reads there.
+pub fn size_if_interactive() -> Option<Terminal> {
+    (termios::isatty(stdin()) && termios::isatty(stdout())).then(size)
+}
+
 /// Whether reading standard input would stop this process with SIGTTIN.
 pub fn is_in_background() -> bool {
     xce_system::is_in_foreground(stdin()) == Some(false)

@@ -9,7 +9,7 @@ use xce_protocol::message::{JobVerb, RELEASE};
 use crate::control::{self, Targets};
 use crate::{
     access, backup, cluster, controllers, events, hosts, jobs, logs, members, queues, replay, run,
-    shared_resources, show, submit, tasks, wait,
+    sessions, shared_resources, show, submit, tasks, wait,
 };
 
 /// Runs jobs on an XCE cluster, and looks after the cluster.
@@ -79,6 +79,17 @@ pub enum Command {
     Members(members::Members),
     /// Starts tasks on a running job's hosts, and exits with their worst code
     Tasks(tasks::TasksCommand),
+    /// Opens a terminal inside a running job, or runs a command there
+    Shell(sessions::shell::Shell),
+    /// Holds an allocation for a local shell, from which to start tasks
+    Alloc(sessions::alloc::Alloc),
+    /// Listens on a local port that reaches a job's, for Jupyter or TensorBoard
+    Forward(sessions::forward::Forward),
+    /// Prints the lines that make `ssh ID.xce` enter a job
+    SshConfig(sessions::ssh::SshConfig),
+    /// Carries one of OpenSSH's connections to a job
+    #[command(hide = true)]
+    SshProxy(sessions::ssh::SshProxy),
     /// Inside a job, runs a shell command on one of its hosts, as MPI's launchers do
     Rsh(tasks::Rsh),
     #[command(subcommand)]
@@ -199,6 +210,11 @@ impl Cli {
             Command::Members(command) => command.execute(global),
             Command::Tasks(command) => command.execute(global),
             Command::Rsh(command) => command.execute(global),
+            Command::Shell(command) => command.execute(global),
+            Command::Alloc(command) => command.execute(global),
+            Command::Forward(command) => command.execute(global),
+            Command::SshConfig(command) => command.execute(global),
+            Command::SshProxy(command) => command.execute(global),
             Command::Hosts => hosts::list(global),
             Command::Host(command) => command.execute(global),
             Command::Accounts => crate::accounts::list(global),

@@ -22,6 +22,7 @@ mod replay;
 mod results;
 mod run;
 pub mod scheduler;
+mod sessions;
 mod shared_resources;
 mod show;
 mod submit;
@@ -68,7 +69,14 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) => return print::help_or_usage_error(&error).into(),
     };
-    let is_run = matches!(cli.command, Command::Run(_) | Command::Tasks(_) | Command::Rsh(_));
+    let is_run = matches!(
+        cli.command,
+        Command::Run(_)
+            | Command::Tasks(_)
+            | Command::Rsh(_)
+            | Command::Shell(_)
+            | Command::Alloc(_)
+    );
     let failure = if is_run { status::OWN_FAILURE } else { status::FAILURE };
     cli.execute().unwrap_or_else(|error| report(&error, failure)).into()
 }

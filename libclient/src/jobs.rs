@@ -170,6 +170,12 @@ pub fn calling_job() -> Result<JobRef, Invalid> {
     }
 }
 
+/// Whether this is one of the job's own processes. The shell of `xcectl alloc` knows its job, and is
+/// not part of it.
+pub fn runs_in(job: JobRef) -> bool {
+    std::env::var_os(variables::MARKER).is_some() && calling_job().is_ok_and(|own| own == job)
+}
+
 /// The pages of a listing, each fetched when it is asked for. The iterator yields no empty page,
 /// and ends after an error.
 pub struct JobPages {

@@ -39,7 +39,7 @@ pub use client::Client;
 pub use error::{Error, Result};
 pub use events::{EventPage, Events};
 pub use flows::{Flow, Graph};
-pub use jobs::{JobPage, JobPages, calling_job};
+pub use jobs::{JobPage, JobPages, calling_job, runs_in};
 pub use members::calling_member;
 pub use output::{HOST_AWAY_PAUSE, JobLog, OutputPosition, OutputProgress, member_output};
 pub use pending_answer::Pending;

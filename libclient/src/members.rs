@@ -5,7 +5,7 @@ use xce_model::job::{Roster, variables};
 use xce_protocol::message::{JobVerb, Query, Reply, Resize};
 
 use crate::pending_answer::expecting;
-use crate::{Client, Pending, Result, calling_job};
+use crate::{Client, Pending, Result, runs_in};
 
 impl Client {
     /// The present generation, or `None` if the job has ended. With `since`, the answer waits for
@@ -23,6 +23,8 @@ impl Client {
 
 /// The id of the member of `job` that this process is part of, if it is part of one.
 pub fn calling_member(job: JobRef) -> Option<u32> {
-    calling_job().ok().filter(|own| *own == job)?;
+    if !runs_in(job) {
+        return None;
+    }
     std::env::var(variables::MEMBER).map_or(Some(0), |member| member.parse().ok())
 }

@@ -5,6 +5,7 @@ mod environment;
 mod files;
 mod platform;
 mod settings;
+pub mod sockets;
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};

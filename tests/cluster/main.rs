@@ -56,6 +56,7 @@ mod pty;
 mod reconnects;
 mod retries;
 mod scarcity;
+mod sessions;
 mod site_scripts;
 mod slurm;
 mod whole_output;

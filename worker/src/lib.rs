@@ -32,6 +32,7 @@ mod shortage;
 mod site_script;
 mod state_folder;
 mod sweep;
+mod tunnel;
 mod worker_tag;
 
 use std::io;
@@ -64,6 +65,9 @@ pub fn main() -> ExitCode {
     }
     if pmix::is_requested() {
         return pmix::main();
+    }
+    if tunnel::is_requested() {
+        return tunnel::main();
     }
     if gpu::offload::is_requested() {
         return gpu::offload::main();

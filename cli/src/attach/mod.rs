@@ -25,7 +25,7 @@ use crate::print::{self, ClosedPipe};
 use crate::{CommandResult, format, replies, status, terminal};
 
 /// How long a job may wait before its reason is shown.
-const EXPLAIN_AFTER: Duration = Duration::from_millis(1500);
+pub(crate) const EXPLAIN_AFTER: Duration = Duration::from_millis(1500);
 
 /// Submits the job, relays its input, output and signals until it ends, and returns its exit
 /// status.

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::stdio::stdin;
 use signal_hook::iterator::backend::SignalDelivery;
@@ -17,11 +17,11 @@ use xce_model::job::Exit;
 use xce_model::signal::{Broadcast, Signal};
 use xce_model::text::printable;
 use xce_protocol::message::{Stream, TaskInput};
-use xceclient::{Client, TaskEvent, TaskSpec, Tasks, calling_job};
+use xceclient::{Client, TaskEvent, TaskSpec, Tasks, runs_in};
 
 use self::lines::LineMerger;
 use crate::stdio::{is_ready, read_some, room_in, write_some};
-use crate::terminal::{BACKGROUND_PAUSE, is_ignored, is_in_background};
+use crate::terminal::{self, BACKGROUND_PAUSE, RawMode, is_ignored, is_in_background};
 use crate::{CommandResult, status};
 
 const FORWARDED: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
@@ -47,6 +47,10 @@ struct TaskMonitor {
     is_in_job: bool,
     interrupted_at: Option<Instant>,
     has_input: bool,
+    has_terminal: bool,
+    /// The local terminal is raw only once the task has started. Until then Ctrl-C must work here.
+    raw_mode: Option<RawMode>,
+    is_session: bool,
     is_stopping: bool,
     /// The last cause that was reported for a lost or unstarted task. Other tasks mostly share it,
     /// and it is not repeated.
@@ -64,13 +68,17 @@ pub fn follow(
     let tasks = client.run_tasks(job, spec)?;
     let (read, write) = UnixStream::pair()?;
     let forwarded = FORWARDED.into_iter().filter(|&signal| signal != SIGHUP || !is_ignored(signal));
+    let handled = forwarded.chain(spec.terminal.map(|_| SIGWINCH));
     let mut monitor = TaskMonitor {
         lines: [(); 2].map(|()| LineMerger::new(tasks.size(), display.label, !display.unbuffered)),
         tasks,
         display,
         unprinted: Default::default(),
-        signals: SignalDelivery::with_pipe(read, write, WithRawSiginfo, forwarded)?,
-        is_in_job: calling_job().is_ok_and(|own| own == job),
+        signals: SignalDelivery::with_pipe(read, write, WithRawSiginfo, handled)?,
+        has_terminal: spec.terminal.is_some(),
+        raw_mode: None,
+        is_session: spec.session.is_some(),
+        is_in_job: runs_in(job),
         interrupted_at: None,
         has_input: spec.input != TaskInput::None,
         is_stopping: false,
@@ -109,6 +117,10 @@ impl TaskMonitor {
     fn forward_signals(&mut self) -> Option<u8> {
         for info in self.signals.pending() {
             let signal = info.si_signo;
+            if signal == SIGWINCH {
+                self.tasks.resize(terminal::size());
+                continue;
+            }
             let last =
                 if signal == SIGINT { self.interrupted_at.replace(Instant::now()) } else { None };
             if last.is_some_and(|at| at.elapsed() < SECOND_INTERRUPT_WINDOW) {
@@ -134,6 +146,12 @@ impl TaskMonitor {
 
     fn show(&mut self, event: TaskEvent) {
         let verbose = self.display.verbose;
+        if self.has_terminal
+            && self.raw_mode.is_none()
+            && matches!(event, TaskEvent::Started { .. })
+        {
+            self.raw_mode = RawMode::enter();
+        }
         match event {
             TaskEvent::Output { rank, stream, bytes } => {
                 self.lines[stream as usize].handle_output(
@@ -149,7 +167,7 @@ impl TaskMonitor {
             TaskEvent::Ended { rank, exit } => {
                 self.flush(rank);
                 // A lone task's exit code needs no message, as it becomes this process's own.
-                let is_plain = exit.code().is_some() && self.tasks.size() == 1;
+                let is_plain = self.is_session || (exit.code().is_some() && self.tasks.size() == 1);
                 if verbose || !(exit == Exit::Code(0) || is_plain || self.is_stopping) {
                     self.say(rank, exit.to_string());
                 }
@@ -182,16 +200,18 @@ impl TaskMonitor {
     }
 
     fn say(&mut self, rank: u32, what: String) {
-        self.note(format!(
-            "task {rank} on {} {what}",
-            self.tasks.host_of(rank).unwrap_or_default()
-        ));
+        let host = self.tasks.host_of(rank).unwrap_or_default();
+        self.note(match self.is_session {
+            true => format!("the session on {host} {what}"),
+            false => format!("task {rank} on {host} {what}"),
+        });
     }
 
     /// Queues a message behind the tasks' stderr, so that the two stay in order.
     fn note(&mut self, text: String) {
+        let end = if self.raw_mode.is_some() { "\r\n" } else { "\n" };
         self.unprinted[Stream::Stderr as usize]
-            .extend(format!("xcectl: {}\n", printable(text)).bytes());
+            .extend(format!("xcectl: {}{end}", printable(text)).bytes());
     }
 
     fn input_interest(&self) -> Option<PollFd<'static>> {

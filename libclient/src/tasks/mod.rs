@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use xce_model::fault::FaultKind;
+use xce_model::job::Terminal;
 use xce_model::limits::CHUNK_BYTES;
 use xce_model::signal::Signal;
 use xce_model::{JobRef, invalid};
@@ -91,7 +92,7 @@ impl Client {
     /// owner may do this. Keep calling [`Tasks::poll_event`] or [`Tasks::next_event`] while the
     /// tasks run.
     pub fn run_tasks(&self, job: JobRef, spec: &TaskSpec) -> Result<Tasks> {
-        let program = Arc::new(spec.program(crate::calling_job().is_ok_and(|own| own == job))?);
+        let program = Arc::new(spec.program(crate::runs_in(job))?);
         let sender = StepSender { client: self.clone(), waker: Waker::new()? };
         let request = RunTasks::Reserve(NewStep {
             job,
@@ -216,6 +217,11 @@ impl Tasks {
         }
     }
 
+    /// Gives the tasks' terminal a new size.
+    pub fn resize(&mut self, size: Terminal) {
+        self.send_to_all(&StepRequest::Resize(size));
+    }
+
     /// Whether the tasks have taken all input so far. Polling for events is what finds that out.
     pub fn wants_input(&self) -> bool {
         self.writing.is_empty()
@@ -266,7 +272,9 @@ impl Tasks {
         self.writing = self.to_running(|rank| self.input.reaches(rank), request);
     }
 
-    fn advance(&mut self) -> Result<()> {
+    /// Takes the answers to input and signals, and no output. This is for a caller that cannot take
+    /// events for now, and wants to go on sending.
+    pub fn poll_requests(&mut self) -> Result<()> {
         self.sender.waker.clear();
         // A refusal of this request is ignored, because the members' reads are refused too and
         // report it.
@@ -286,6 +294,11 @@ impl Tasks {
                 return Err(error);
             }
         }
+        Ok(())
+    }
+
+    fn advance(&mut self) -> Result<()> {
+        self.poll_requests()?;
         for position in 0..self.parts.len() {
             self.take_reports(position)?;
         }

@@ -4,10 +4,12 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
 use bstr::{BString, ByteSlice};
-use xce_model::job::{JobOption, JobSpec, Sink, Words, parse_option, variables};
+use xce_model::job::{
+    Environment, JobOption, JobSpec, Sink, Terminal, Words, parse_option, variables,
+};
 use xce_model::text::{printable, suggestion};
 use xce_model::{Invalid, invalid};
-use xce_protocol::message::{Sharing, StepShape, TaskInput, TaskProgram};
+use xce_protocol::message::{Session, Sharing, StepShape, TaskInput, TaskProgram};
 
 #[derive(Debug, Clone, Default)]
 pub struct TaskSpec {
@@ -23,6 +25,9 @@ pub struct TaskSpec {
     pub outputs: [Option<Sink>; 2],
     /// Whether the other tasks go on when one fails. If not, the first failure ends them.
     pub keep_going: bool,
+    /// The task that gets the input has a terminal of this size.
+    pub terminal: Option<Terminal>,
+    pub session: Option<Session>,
 }
 
 /// Each option's name, what help calls its value unless it is a flag, and its help.
@@ -51,6 +56,14 @@ pub const TASK_OPTIONS: &[(&str, Option<&str>, &str)] = &[
 impl TaskSpec {
     pub fn new<W: AsRef<[u8]>>(words: impl IntoIterator<Item = W>) -> Result<Self, Invalid> {
         Ok(Self { command: Words::new(words)?, ..Self::default() })
+    }
+
+    /// A session on one of the job's hosts, or on its first.
+    pub fn session(session: Session, host: Option<String>) -> Self {
+        let hosts = Vec::from_iter(host);
+        let shape =
+            StepShape { tasks: Some(1), hosts, sharing: Sharing::Launcher, ..StepShape::default() };
+        Self { shape, input: TaskInput::Rank(0), session: Some(session), ..Self::default() }
     }
 
     /// Takes one of [`TASK_OPTIONS`], spelt as freely as a job's option.
@@ -106,6 +119,18 @@ impl TaskSpec {
     /// The program to launch, with this process's variables, folder, umask and limits. It is held to
     /// the same bounds as a job. `is_in_job` says that this process belongs to the tasks' job.
     pub(super) fn program(&self, is_in_job: bool) -> Result<TaskProgram, Invalid> {
+        let common = TaskProgram {
+            command: self.command.clone(),
+            input: self.input,
+            outputs: self.outputs.clone(),
+            secret: xce_system::random_id(),
+            terminal: self.terminal,
+            session: self.session.clone(),
+            ..TaskProgram::default()
+        };
+        if self.session.is_some() {
+            return Ok(TaskProgram { variables: Words::new(&self.variables)?, ..common });
+        }
         let given = Path::new(std::ffi::OsStr::from_bytes(&self.cwd));
         let cwd = std::path::absolute(Path::new(".").join(given));
         let cwd = cwd.map_err(|cause| {
@@ -134,16 +159,8 @@ impl TaskSpec {
         environment.variables =
             Words::new(inherited.chain(as_job.options.variables().map(|it| it.as_slice())))?;
         environment.check()?;
-        Ok(TaskProgram {
-            command: as_job.command,
-            variables: environment.variables,
-            cwd,
-            input: self.input,
-            outputs: self.outputs.clone(),
-            umask: environment.umask,
-            limits: environment.limits,
-            secret: xce_system::random_id(),
-        })
+        let Environment { variables, umask, limits, .. } = environment;
+        Ok(TaskProgram { variables, cwd, umask, limits, ..common })
     }
 }
 

@@ -30,6 +30,8 @@ pub const LOCAL_SIZE: &str = "XCE_LOCAL_SIZE";
 pub const PMI_FD: &str = "PMI_FD";
 pub const PMI_RANK: &str = "PMI_RANK";
 pub const PMI_SIZE: &str = "PMI_SIZE";
+/// Set in the processes of a session, such as `xcectl shell`, and in none of the job's own.
+pub const SESSION: &str = "XCE_SESSION";
 pub const CHECKPOINT_DIR: &str = "XCE_CHECKPOINT_DIR";
 /// For a post-exec command: the job's exit code, or 128 plus its signal.
 pub const EXIT_CODE: &str = "XCE_EXIT_CODE";
@@ -77,6 +79,7 @@ pub const NEVER_INHERITED: &[&str] = &[
     PMI_FD,
     PMI_RANK,
     PMI_SIZE,
+    SESSION,
     CHECKPOINT_DIR,
     EXIT_CODE,
     ACCESS,

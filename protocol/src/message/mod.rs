@@ -21,8 +21,8 @@ pub use request::{
     RequestKey, Resize, Stream, Token, UpdateRequest,
 };
 pub use steps::{
-    NewStep, Puts, RunTasks, Sharing, StepId, StepMember, StepPlacement, StepRequest, StepShape,
-    TaskGrant, TaskInput, TaskLaunch, TaskProgram, TaskReport,
+    NewStep, Puts, RunTasks, Session, Sharing, StepId, StepMember, StepPlacement, StepRequest,
+    StepShape, TaskGrant, TaskInput, TaskLaunch, TaskProgram, TaskReport,
 };
 pub use worker::{
     Action, Assignment, Fence, Incarnation, JobLaunch, Join, Membership, Order, OutputSource,

@@ -12,7 +12,7 @@ use bstr::BString;
 use serde::{Deserialize, Serialize};
 
 use super::Stream;
-use xce_model::job::{Exit, JobOption, Options, ResourceLimit, Sink, Words};
+use xce_model::job::{Exit, JobOption, Options, ResourceLimit, Sink, Terminal, Words};
 use xce_model::signal::Signal;
 use xce_model::{Invalid, JobId, JobRef, invalid};
 
@@ -163,6 +163,8 @@ pub enum StepRequest {
     },
     /// Measures all of the attempt's processes, whatever the step. See [`super::Query::LiveUsage`].
     Measure,
+    /// The client's terminal has changed its size.
+    Resize(Terminal),
 }
 
 /// PMI's keys, with their values.
@@ -200,6 +202,23 @@ pub struct TaskProgram {
     pub limits: Vec<ResourceLimit>,
     /// A random number that only the step's tasks know.
     pub secret: u128,
+    /// The task that gets the input has a terminal of this size in place of its three streams.
+    pub terminal: Option<Terminal>,
+    pub session: Option<Session>,
+}
+
+/// A way into a job for its owner. A session starts as the job's command does, with
+/// [`TaskProgram::variables`] on top of the job's. It gets none of the job's signals, and is hung up
+/// when the job ends.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Session {
+    /// Runs [`TaskProgram::command`].
+    Command,
+    /// Joins the input and the output to a TCP port of the host. An empty [`TaskReport::Output`] says
+    /// that the port has no more to send.
+    Port(u16),
+    /// Joins the input and the output to an SSH server, which lets this public key in.
+    Ssh(String),
 }
 
 /// Variables hold secrets, which must not reach a log.

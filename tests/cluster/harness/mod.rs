@@ -6,6 +6,7 @@ mod http;
 mod network;
 mod person;
 mod raw;
+mod terminal;
 
 use std::ffi::OsStr;
 use std::fmt::Display;
@@ -24,6 +25,8 @@ pub use group::{Group, TRIO, free_address};
 pub use http::{Api, WITH_API};
 pub use network::Network;
 pub use raw::RawLink;
+#[allow(unused_imports, reason = "the benchmarks share this module")]
+pub use terminal::Terminal;
 pub use xce_test_runner::{needs_root, skip};
 
 /// How long a condition may take. It only ends tests that have already failed.

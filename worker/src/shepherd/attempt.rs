@@ -324,8 +324,16 @@ impl<'a> Attempt<'a> {
         }
         self.image = self.job_image(sandbox)?.map(Rc::new);
         let (image, own) = (self.image.clone(), variables.clone());
-        self.runner.control.steps.context =
-            Some(LaunchContext { setup, prepared, launch, null, variables: own, image });
+        let private_folder = sandbox.scratch.tmpdir.clone();
+        self.runner.control.steps.context = Some(LaunchContext {
+            setup,
+            prepared,
+            launch,
+            null,
+            variables: own,
+            image,
+            private_folder,
+        });
         Ok(variables)
     }
 

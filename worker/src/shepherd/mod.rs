@@ -28,7 +28,7 @@ mod memory;
 mod memory_files;
 mod part;
 mod periodic;
-mod process;
+pub mod process;
 mod runner;
 mod sandbox;
 pub mod steps;

@@ -7,6 +7,7 @@ pub mod prepared_job;
 pub mod pump;
 pub mod spawn;
 pub mod streams;
+pub mod terminal;
 
 use std::io;
 

@@ -13,11 +13,11 @@ use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use rustix::pty::OpenptFlags;
-use rustix::termios::{SpecialCodeIndex, Winsize};
-use xce_model::job::{Attach, Terminal};
+use rustix::termios::SpecialCodeIndex;
+use xce_model::job::Attach;
 use xce_protocol::message::InputData;
 
+use super::terminal;
 use crate::account::privileged;
 use crate::channel::Notice;
 
@@ -77,7 +77,7 @@ impl Pump {
                 (writer.into(), reader.into(), None)
             }
             Attach::Pty(size) => {
-                let (master, slave) = open_terminal(size)?;
+                let (master, slave) = terminal::open(size)?;
                 (master.try_clone()?, slave, Some(master))
             }
         };
@@ -130,7 +130,7 @@ impl Pump {
             }
             InputData::Resize(size) => {
                 if let Some(master) = &self.terminal {
-                    let _ = resize(master, size);
+                    let _ = terminal::resize(master, size);
                 }
                 return Some(Notice::Taken(ticket));
             }
@@ -295,22 +295,6 @@ impl Output {
         self.offered = Some((self.end(), Instant::now()));
         Some(Notice::Unspooled { stream, offset: self.spooled, bytes: self.pending.clone().into() })
     }
-}
-
-fn open_terminal(size: Terminal) -> io::Result<(OwnedFd, OwnedFd)> {
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    // Users can use up all terminals, which counts as a shortage to wait out.
-    let master = rustix::pty::openpt(flags)
-        .map_err(|errno| if errno == Errno::NOSPC { Errno::AGAIN } else { errno })?;
-    rustix::pty::unlockpt(&master)?;
-    resize(&master, size)?;
-    let slave = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
-    Ok((master, slave))
-}
-
-fn resize(master: &OwnedFd, size: Terminal) -> io::Result<()> {
-    let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
-    Ok(rustix::termios::tcsetwinsize(master, size)?)
 }
 
 #[cfg(test)]

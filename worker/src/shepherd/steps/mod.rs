@@ -14,17 +14,33 @@ use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use xce_model::fault::FaultKind;
-use xce_model::job::Exit;
+use xce_model::job::{Exit, variables};
 use xce_model::signal::Signal;
 use xce_protocol::message::{Answer, StepRequest};
 
-use crate::processes::{Pid, Process};
+use crate::account::privileged;
+use crate::processes::{self, Pid, Process};
 pub use start::LaunchContext;
 use step::RunningStep;
 
 /// How long tasks wait for a pre-exec command. Without a limit, a pre-exec command that starts
 /// tasks would wait for ever.
 const PRE_EXEC_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// How long the processes of sessions have between HUP and KILL. It is short, so that they are gone
+/// before they could pass for processes that the job has left behind.
+const HANG_UP_GRACE: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Sessions {
+    /// The attempt has had no session, or their processes have been killed.
+    #[default]
+    None,
+    Open,
+    HungUp {
+        kill_at: Instant,
+    },
+}
 
 /// What the attempt is doing, as far as new tasks are concerned.
 #[derive(Clone, Copy)]
@@ -47,11 +63,15 @@ pub struct Steps<'a> {
     requests: Vec<(u64, u32, StepRequest)>,
     answers: Vec<(u64, Answer)>,
     refuse_at: Option<Instant>,
+    sessions: Sessions,
 }
 
 impl Steps<'_> {
     pub fn is_idle(&self) -> bool {
-        self.by_number.is_empty() && self.requests.is_empty() && self.answers.is_empty()
+        self.by_number.is_empty()
+            && self.requests.is_empty()
+            && self.answers.is_empty()
+            && self.sessions == Sessions::None
     }
 
     pub fn handle_request(&mut self, ticket: u64, step: u32, request: StepRequest) {
@@ -77,13 +97,54 @@ impl Steps<'_> {
     }
 
     pub fn signal(&self, signal: Signal) {
-        self.by_number.values().for_each(|step| step.signal(signal));
+        for step in self.by_number.values().filter(|step| !step.is_session) {
+            step.signal(signal);
+        }
+    }
+
+    /// The processes in `tree` that belong to sessions, or that sessions have left behind.
+    pub fn session_processes(&self, tree: &[Process]) -> HashSet<Pid> {
+        if self.sessions == Sessions::None {
+            return HashSet::new();
+        }
+        let mut found = processes::trees(tree, |it| it.variable(variables::SESSION).is_some());
+        for step in self.by_number.values().filter(|step| step.is_session) {
+            found.extend(step.processes_in(tree));
+        }
+        found.iter().map(|process| process.pid).collect()
+    }
+
+    fn signal_sessions(&self, signal: libc::c_int) {
+        privileged(|| {
+            for pid in self.session_processes(&processes::descendants().unwrap_or_default()) {
+                processes::signal(pid, signal);
+            }
+        });
+    }
+
+    /// Ends the sessions of a job that is ending. An interactive shell ignores TERM, and would hold
+    /// the job's resources for the whole grace period.
+    fn end_sessions(&mut self, now: Instant) {
+        match self.sessions {
+            Sessions::Open => {
+                for step in self.by_number.values_mut().filter(|step| step.is_session) {
+                    step.announce_end_of_job();
+                }
+                self.signal_sessions(libc::SIGHUP);
+                self.sessions = Sessions::HungUp { kill_at: now + HANG_UP_GRACE };
+            }
+            Sessions::HungUp { kill_at } if kill_at <= now => {
+                self.signal_sessions(libc::SIGKILL);
+                self.sessions = Sessions::None;
+            }
+            Sessions::HungUp { .. } | Sessions::None => {}
+        }
     }
 
     /// The whole attempt is about to get TERM, so no step needs another. Returns the processes in
-    /// `tree` that have already had it from their step.
+    /// `tree` that have already had it from their step, and those of sessions, which get HUP.
     pub fn handle_termination(&mut self, tree: &[Process]) -> HashSet<Pid> {
-        let mut warned = HashSet::new();
+        let mut warned = self.session_processes(tree);
         for step in self.by_number.values_mut() {
             if step.mark_stopped() {
                 warned.extend(step.processes_in(tree).iter().map(|process| process.pid));
@@ -97,18 +158,27 @@ impl Steps<'_> {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.by_number.values().filter_map(RunningStep::deadline).chain(self.refuse_at).min()
+        let steps = self.by_number.values().filter_map(RunningStep::deadline);
+        let kill_at =
+            if let Sessions::HungUp { kill_at } = self.sessions { Some(kill_at) } else { None };
+        steps.chain(self.refuse_at).chain(kill_at).min()
     }
 
     /// Does all that can be done without blocking, and returns the answers for the daemon.
     pub fn advance(&mut self, readiness: Readiness, kill_grace: Duration) -> Vec<(u64, Answer)> {
         let now = Instant::now();
+        if let Readiness::Over = readiness {
+            self.end_sessions(now);
+        }
         for (ticket, number, request) in std::mem::take(&mut self.requests) {
             if let StepRequest::Launch(launch) = &request
                 && !self.by_number.contains_key(&number)
                 && let (Readiness::Ready(cgroup), Some(context)) = (readiness, &self.context)
             {
                 self.by_number.insert(number, RunningStep::launch(context, number, launch, cgroup));
+                if launch.program.session.is_some() {
+                    self.sessions = Sessions::Open;
+                }
             }
             let refusal = match (self.by_number.get_mut(&number), readiness) {
                 (Some(step), _) => {

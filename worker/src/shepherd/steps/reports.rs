@@ -10,7 +10,7 @@ use xce_protocol::message::{Answer, Reply, TaskReport};
 /// With this much output unconfirmed, tasks that write more block.
 const UNREAD_BYTES: usize = 1 << 20;
 /// An answer ends with the report that takes it past this size.
-pub const ANSWER_BYTES: usize = 64 * 1024;
+const ANSWER_BYTES: usize = xce_model::limits::CHUNK_BYTES;
 /// How long reports of starts and successes wait for others to share an answer with.
 const BATCHING_DELAY: Duration = Duration::from_millis(10);
 

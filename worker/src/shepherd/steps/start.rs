@@ -5,14 +5,15 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use bstr::ByteSlice;
 use rustix::process::{Resource, Rlimit};
 use xce_model::job::paths::OutputOwner;
-use xce_model::job::{Sink, variables};
+use xce_model::job::{Sink, Terminal, variables};
 use xce_model::text::printable;
-use xce_protocol::message::{Sharing, TaskGrant, TaskLaunch};
+use xce_protocol::message::{Session, Sharing, TaskGrant, TaskLaunch};
 
 use super::pmix::Pmix;
 use super::task::Task;
@@ -27,6 +28,8 @@ use crate::shepherd::process::spawn::{
     EXTRA_DESCRIPTOR, ProcessImage, SpawnStage, Spawner, with_umask,
 };
 use crate::shepherd::process::streams::open_output;
+use crate::shepherd::process::terminal;
+use crate::tunnel;
 
 /// What an attempt's tasks have in common with its command.
 pub struct LaunchContext<'a> {
@@ -38,6 +41,8 @@ pub struct LaunchContext<'a> {
     pub variables: Vec<CString>,
     /// The image that every task runs in, if the job has one.
     pub image: Option<Rc<JobImage<'a>>>,
+    /// The folder that XCE has made for the attempt's temporary files.
+    pub private_folder: PathBuf,
 }
 
 /// What the tasks of one step have in common.
@@ -50,6 +55,8 @@ struct TaskTemplate<'a> {
     cwd: CString,
     variables: Vec<CString>,
     program: Result<CString, String>,
+    arguments: Vec<CString>,
+    image: Option<&'a JobImage<'a>>,
     umask: u32,
     limits: Vec<(Resource, Rlimit)>,
 }
@@ -61,6 +68,22 @@ fn ends(ours: impl Into<OwnedFd>, theirs: impl Into<OwnedFd>) -> io::Result<Ends
     let ours = ours.into();
     rustix::io::ioctl_fionbio(&ours, true)?;
     Ok((Some(ours), Some(theirs.into())))
+}
+
+/// A task's standard input, output and error, and the master side of its terminal if it has one.
+struct TaskStreams {
+    ends: [Ends; 3],
+    terminal: Option<OwnedFd>,
+}
+
+fn cannot_make_pipe(error: io::Error) -> String {
+    format!("cannot make a pipe: {error}")
+}
+
+fn terminal_streams(size: Terminal) -> io::Result<TaskStreams> {
+    let (master, slave) = terminal::open(size)?;
+    let both = || ends(master.try_clone()?, slave.try_clone()?);
+    Ok(TaskStreams { ends: [both()?, both()?, (None, Some(slave))], terminal: Some(master) })
 }
 
 /// The `entries` that `overrides` does not name, and then the `overrides`.
@@ -82,20 +105,71 @@ impl LaunchContext<'_> {
         cgroup: Option<BorrowedFd>,
         pmix: Option<&Pmix>,
     ) -> Vec<(u32, Result<Task, String>)> {
-        let (program, cwd) = (&launch.program, c_string(launch.program.cwd.to_vec()));
+        let program = &launch.program;
+        let cwd = match program.session {
+            Some(_) => self.prepared.cwd.clone(),
+            None => c_string(program.cwd.to_vec()),
+        };
+        let variables = self.step_variables(launch, &cwd);
+        let umask = program.umask.unwrap_or(self.prepared.umask);
+        let limits = match program.limits.is_empty() {
+            true => self.prepared.limits.clone(),
+            false => changed_limits(&program.limits),
+        };
+        let session = program.session.as_ref();
+        let tunnel = session.and_then(|it| tunnel::command_line(it, &self.private_folder));
+        let image = self.image.as_deref().filter(|_| tunnel.is_none());
+        let name = program.command.c_strings().next().unwrap_or_default();
+        let file = match (&tunnel, image) {
+            (Some(_), _) => Ok(c"/proc/self/exe".into()),
+            (None, Some(_)) => Ok(name.into()),
+            (None, None) => search(name, &cwd, &variables),
+        };
+        let arguments =
+            tunnel.unwrap_or_else(|| program.command.c_strings().map(Into::into).collect());
+
+        let template = TaskTemplate {
+            context: self,
+            number,
+            launch,
+            cgroup,
+            pmix,
+            cwd,
+            variables,
+            program: file,
+            arguments,
+            image,
+            umask,
+            limits,
+        };
+        let mut spawner = Spawner::new();
+        let start = |(position, grant)| {
+            let rank = launch.first_rank.saturating_add(position);
+            (rank, template.start(&mut spawner, position, rank, grant))
+        };
+        (0..).zip(&launch.tasks).map(start).collect()
+    }
+
+    /// The variables that all of a step's tasks here get.
+    fn step_variables(&self, launch: &TaskLaunch, cwd: &CStr) -> Vec<CString> {
+        let (program, prepared) = (&launch.program, self.prepared);
+        let is_inherited = |it: &&CStr| !variables::is_never_inherited(name_of(it.to_bytes()));
+        let of_the_client = || program.variables.c_strings().filter(is_inherited);
+        if program.session.is_some() {
+            let mut own = Vec::from_iter(of_the_client().map(CString::from));
+            own.extend(self.variables.iter().cloned());
+            own.push(variable(variables::SESSION, "1"));
+            return overridden(prepared.common_variables(), &own).map(CString::from).collect();
+        }
+
         // The client passes on neither XCE's variables nor the launchers', so the job's `--env`
         // decides them.
         let is_ours =
             |name| variables::is_never_inherited(name) || variables::is_for_launchers(name);
-        let given = self
-            .prepared
-            .job_launch
-            .spec
-            .options
-            .variables()
-            .filter(|entry| is_ours(name_of(entry)));
+        let given =
+            prepared.job_launch.spec.options.variables().filter(|entry| is_ours(name_of(entry)));
         let mut own: Vec<_> = given.map(|entry| c_string(entry.to_vec())).collect();
-        own.extend(self.prepared.job_variables.iter().chain(&self.variables).cloned());
+        own.extend(prepared.job_variables.iter().chain(&self.variables).cloned());
         own.push(variable("PWD", cwd.to_bytes()));
         // The client passes `TMPDIR` on only if it was asked for by name.
         let is_tmpdir = |entry: &CStr| name_of(entry.to_bytes()) == variables::TMPDIR.as_bytes();
@@ -113,40 +187,7 @@ impl LaunchContext<'_> {
             let tmpdir = value_of(&own, variables::TMPDIR);
             own.extend(tmpdir.map(|folder| variable(variables::OPEN_MPI_SHARED_MEMORY, folder)));
         }
-        let inherited = program
-            .variables
-            .c_strings()
-            .filter(|it| !variables::is_never_inherited(name_of(it.to_bytes())));
-        let variables: Vec<_> = overridden(inherited, &own).map(CString::from).collect();
-        let umask = program.umask.unwrap_or(self.prepared.umask);
-        let limits = match program.limits.is_empty() {
-            true => self.prepared.limits.clone(),
-            false => changed_limits(&program.limits),
-        };
-        let name = program.command.c_strings().next().unwrap_or_default();
-        let program = match self.image {
-            Some(_) => Ok(name.into()),
-            None => search(name, &cwd, &variables),
-        };
-
-        let template = TaskTemplate {
-            context: self,
-            number,
-            launch,
-            cgroup,
-            pmix,
-            cwd,
-            variables,
-            program,
-            umask,
-            limits,
-        };
-        let mut spawner = Spawner::new();
-        let start = |(position, grant)| {
-            let rank = launch.first_rank.saturating_add(position);
-            (rank, template.start(&mut spawner, position, rank, grant))
-        };
-        (0..).zip(&launch.tasks).map(start).collect()
+        overridden(of_the_client(), &own).map(CString::from).collect()
     }
 }
 
@@ -160,33 +201,25 @@ impl TaskTemplate<'_> {
     ) -> Result<Task, String> {
         let (LaunchContext { setup, null, .. }, launch) = (self.context, self.launch);
         let program = self.program.as_ref().map_err(String::clone)?;
-        let cannot_connect = |error: io::Error| format!("cannot make a pipe: {error}");
-        let (input, stdin) = match launch.program.input.reaches(rank) {
-            true => io::pipe()
-                .and_then(|(reader, output_owner)| ends(output_owner, reader))
-                .map_err(cannot_connect)?,
-            false => (None, None),
-        };
         let (pmi, socket) = match launch.sharing {
             Sharing::Launcher => (None, None),
             _ => UnixStream::pair()
                 .and_then(|(ours, theirs)| ends(ours, theirs))
-                .map_err(cannot_connect)?,
+                .map_err(cannot_make_pipe)?,
         };
         let mut appenders = Vec::new();
-        let [stdout, stderr] = [0, 1]
-            .map(|stream| self.open(launch.program.outputs[stream].as_ref(), rank, &mut appenders));
-        let ((output, stdout), (errors, stderr)) = (stdout?, stderr?);
+        let TaskStreams { ends: [(input, stdin), (output, stdout), (errors, stderr)], terminal } =
+            self.streams(rank, &mut appenders)?;
 
         let own = self.own_variables(position, rank, grant, socket.is_some());
         let mut image = ProcessImage {
             program,
-            arguments: launch.program.command.c_strings().collect(),
+            arguments: self.arguments.iter().map(CString::as_c_str).collect(),
             variables: overridden(self.variables.iter().map(CString::as_c_str), &own).collect(),
             cwd: &self.cwd,
             stdio: [&stdin, &stdout, &stderr]
                 .map(|end| end.as_ref().map_or(null.as_fd(), AsFd::as_fd)),
-            has_terminal: false,
+            has_terminal: terminal.is_some(),
             umask: self.umask,
             limits: &self.limits,
             account: setup.owner.as_ref(),
@@ -194,7 +227,7 @@ impl TaskTemplate<'_> {
             extra_descriptor: socket.as_ref().map(AsFd::as_fd),
             oom_score: OomScore::of_job(self.context.launch.assignment.mem),
         };
-        let job_image = self.context.image.as_deref();
+        let job_image = self.image;
         let wrapped = job_image.map(|job_image| job_image.wrap(&image, &[]));
         if let Some(wrapped) = &wrapped {
             image = wrapped.around(image);
@@ -221,6 +254,8 @@ impl TaskTemplate<'_> {
             outputs: [output, errors],
             input,
             unwritten,
+            terminal,
+            reports_end_of_output: matches!(launch.program.session, Some(Session::Port(_))),
             pmi,
             request,
             is_in_barrier: false,
@@ -228,6 +263,23 @@ impl TaskTemplate<'_> {
             container: job_image.zip(wrapped).map(|(image, wrapped)| (image.runtime, wrapped.name)),
             _appenders: appenders,
         })
+    }
+
+    fn streams(&self, rank: u32, appenders: &mut Vec<Appender>) -> Result<TaskStreams, String> {
+        let program = &self.launch.program;
+        let input = match (program.input.reaches(rank), program.terminal) {
+            (true, Some(size)) => {
+                return terminal_streams(size)
+                    .map_err(|error| format!("cannot open a terminal: {error}"));
+            }
+            (true, None) => io::pipe()
+                .and_then(|(reader, writer)| ends(writer, reader))
+                .map_err(cannot_make_pipe)?,
+            (false, _) => (None, None),
+        };
+        let [output, errors] =
+            program.outputs.each_ref().map(|sink| self.open(sink.as_ref(), rank, appenders));
+        Ok(TaskStreams { ends: [input, output?, errors?], terminal: None })
     }
 
     fn open(
@@ -239,8 +291,8 @@ impl TaskTemplate<'_> {
         let LaunchContext { prepared, launch, .. } = self.context;
         match sink {
             None => io::pipe()
-                .and_then(|(reader, output_owner)| ends(reader, output_owner))
-                .map_err(|error| format!("cannot make a pipe: {error}")),
+                .and_then(|(reader, writer)| ends(reader, writer))
+                .map_err(cannot_make_pipe),
             Some(Sink::Discard) => Ok((None, None)),
             Some(Sink::File(pattern)) => {
                 let output_owner = OutputOwner { rank, step: self.number, ..launch.output_owner() };
@@ -273,6 +325,9 @@ impl TaskTemplate<'_> {
         has_pmi: bool,
     ) -> Vec<CString> {
         let launch = self.launch;
+        if launch.program.session.is_some() {
+            return Vec::new();
+        }
         let mut numbers = vec![
             (variables::TASK_SET, self.number),
             (variables::RANK, rank),

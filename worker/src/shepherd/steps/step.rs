@@ -21,6 +21,7 @@ use super::task::{Task, TaskFd};
 use crate::account::privileged;
 use crate::pmix::LocalRanks;
 use crate::processes::{self, Pid, Process};
+use crate::shepherd::process::terminal;
 use crate::shepherd::watch::LEFTOVER_WAIT;
 
 /// How many reads empty the largest pipe. The count is limited, since a process that a task has
@@ -37,6 +38,7 @@ pub struct RunningStep {
     /// The tasks that have yet to end.
     tasks: Vec<Task>,
     sharing: Sharing,
+    pub is_session: bool,
     log: ReportLog,
     pmi: Pmi,
     /// The step's PMIx port, while it has tasks that are not a launcher's.
@@ -94,6 +96,7 @@ impl RunningStep {
         Self {
             tasks,
             sharing: launch.sharing,
+            is_session: launch.program.session.is_some(),
             log,
             pmi: Pmi::new(name, launch.size, launch.mapping.as_ref()),
             pmix: pmix.ok().flatten(),
@@ -139,6 +142,11 @@ impl RunningStep {
                 return None;
             }
             StepRequest::EndInput => self.input_has_ended = true,
+            StepRequest::Resize(size) => {
+                for master in self.tasks.iter().filter_map(|task| task.terminal.as_ref()) {
+                    let _ = terminal::resize(master, size);
+                }
+            }
             StepRequest::Release { round, puts } if round == self.rounds && self.is_at_barrier => {
                 (self.rounds, self.is_at_barrier) = (round + 1, false);
                 self.release(&puts);
@@ -244,6 +252,21 @@ impl RunningStep {
         privileged(|| {
             self.tasks.iter().for_each(|task| processes::signal(-task.pid, signal.0.into()))
         });
+    }
+
+    /// Tells the client of a session why it is about to be hung up.
+    pub fn announce_end_of_job(&mut self) {
+        for task in &self.tasks {
+            let line: &[u8] = match task.terminal {
+                Some(_) => b"\r\nxce: the job is ending\r\n",
+                None => b"xce: the job is ending\n",
+            };
+            self.log.push(TaskReport::Output {
+                rank: task.rank,
+                stream: Stream::Stderr,
+                bytes: line.into(),
+            });
+        }
     }
 
     /// Records that the tasks get TERM, and says whether they had it before.

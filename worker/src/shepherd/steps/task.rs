@@ -11,10 +11,13 @@ use xce_model::job::{Exit, Runtime};
 use xce_protocol::message::{Stream, TaskReport};
 
 use super::pmi::{LINE_BYTES, Pmi, Response};
-use super::reports::{ANSWER_BYTES, ReportLog};
+use super::reports::ReportLog;
 use crate::container::helpers;
 use crate::processes::{self, Pid, Process};
 use crate::shepherd::process::appender::Appender;
+
+/// The size of a pipe.
+const READ_BYTES: usize = 64 * 1024;
 
 /// A running task. Each descriptor is `None` once it is closed, or if the task never had it.
 pub struct Task {
@@ -24,6 +27,9 @@ pub struct Task {
     pub outputs: [Option<OwnedFd>; 2],
     pub input: Option<OwnedFd>,
     pub unwritten: VecDeque<u8>,
+    /// The master side of the task's terminal.
+    pub terminal: Option<OwnedFd>,
+    pub reports_end_of_output: bool,
     pub pmi: Option<OwnedFd>,
     /// The start of a PMI request whose line is not yet complete.
     pub request: Vec<u8>,
@@ -88,9 +94,11 @@ impl Task {
 
     /// Moves one read of output to the log, and says whether there was any.
     pub fn read_output(&mut self, stream: Stream, log: &mut ReportLog) -> bool {
-        let mut bytes = Vec::with_capacity(ANSWER_BYTES);
-        let has_more = read_more(&mut self.outputs[stream as usize], &mut bytes);
-        if has_more {
+        let (source, mut bytes) =
+            (&mut self.outputs[stream as usize], Vec::with_capacity(READ_BYTES));
+        let was_open = source.is_some();
+        let has_more = read_more(source, &mut bytes);
+        if has_more || (self.reports_end_of_output && was_open && source.is_none()) {
             bytes.shrink_to_fit();
             log.push(TaskReport::Output { rank: self.rank, stream, bytes: bytes.into() });
         }

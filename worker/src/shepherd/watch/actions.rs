@@ -58,7 +58,9 @@ impl Watch<'_, '_> {
             (Action::Signal { signal, main_only: true }, _) => self.signal_main(signal.0.into()),
             (Action::Signal { signal, .. }, _) => privileged(|| {
                 let tree = processes::descendants().unwrap_or_default();
-                for process in without_helpers(self.part.runtime(), &tree) {
+                let of_sessions = self.control.steps.session_processes(&tree);
+                let own = without_helpers(self.part.runtime(), &tree);
+                for process in own.iter().filter(|process| !of_sessions.contains(&process.pid)) {
                     processes::broadcast(process.pid, signal.0.into(), Broadcast::ToJob);
                 }
             }),
