@@ -2,7 +2,8 @@
 
 use std::ffi::OsString;
 
-use clap::{Parser, Subcommand};
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser, Subcommand};
 use xce_cli::{CommandResult, GlobalOptions, examples};
 use xce_protocol::message::{JobVerb, RELEASE};
 
@@ -28,8 +29,8 @@ pub struct Cli {
     global: GlobalOptions,
 }
 
-// The subcommands are built lazily, since building every one's options would cost each call a
-// millisecond.
+// Each command also has a place in `help.rs`. The subcommands are built lazily, since building
+// every one's options would cost each call a millisecond.
 #[derive(Subcommand)]
 #[command(defer = true)]
 pub enum Command {
@@ -176,13 +177,24 @@ impl Cli {
         let Some(Ok(Shortcut { command, global })) =
             is_frequent.then(|| Shortcut::try_parse_from(words))
         else {
-            return Self::try_parse_from(words);
+            return Self::read_any(words);
         };
         let command = match command {
             Frequent::Submit(command) => Command::Submit(command),
             Frequent::Run(command) => Command::Run(command),
         };
         Ok(Self { command, global })
+    }
+
+    /// Grouping the help builds every command, so it is left until help has been asked for.
+    fn read_any(words: &[OsString]) -> Result<Self, clap::Error> {
+        Self::try_parse_from(words).map_err(|error| match error.kind() {
+            ErrorKind::DisplayHelp | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+                let program = crate::help::grouped(Self::command());
+                program.try_get_matches_from(words).err().unwrap_or(error)
+            }
+            _ => error,
+        })
     }
 
     pub fn execute(self) -> CommandResult {
@@ -244,8 +256,6 @@ impl Cli {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     #[test]

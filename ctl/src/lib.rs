@@ -11,6 +11,7 @@ mod controllers;
 mod doctor;
 mod events;
 mod gpus;
+mod help;
 mod hosts;
 mod job_options;
 mod jobs;
