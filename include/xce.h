@@ -166,6 +166,12 @@ typedef enum {
 } xce_task_event_kind;
 
 /**
+ * One run of a job or an element, as it was when it was fetched. What it used is 0 until it has
+ * ended.
+ */
+typedef struct xce_attempt xce_attempt;
+
+/**
  * A connection to a cluster. It has one thread of its own, which takes no signals. It reconnects
  * by itself, so calls ride out a controller's restart.
  */
@@ -442,6 +448,16 @@ xce_status xce_submit_bulk(const xce_client *client,
                            uint64_t *ids);
 
 /**
+ * Submits a new job like an ended job or element of yours, with the variables that it had.
+ * `options` is NULL, or the changes as for xce_update(). `new_id`, unless it is NULL, gets the id.
+ */
+xce_status xce_resubmit(const xce_client *client,
+                        uint64_t id,
+                        int64_t index,
+                        const char *const *options,
+                        uint64_t *new_id);
+
+/**
  * Submits nothing. Returns XCE_OK if the job could start now, and XCE_CANNOT_START, with the
  * reason in xce_last_error(), if it would wait.
  */
@@ -567,7 +583,8 @@ xce_status xce_job_get(const xce_client *client, uint64_t id, int64_t index, xce
 /**
  * Lists the live jobs and those that have just ended, by rising id. `filters` is NULL, or a list
  * that ends in NULL, of any of: "id=12", "state=pending,held", "queue=Q", "user=U", "name=N",
- * "all" (adds history), "elements" (a row for each of an array's) and "newest-first".
+ * "all" (adds history), "since=2d" (adds what has ended since), "elements" (a row for each of an
+ * array's) and "newest-first".
  */
 xce_status xce_job_list_open(const xce_client *client,
                              const char *const *filters,
@@ -603,6 +620,93 @@ const char *xce_json_text(const xce_json *json);
  * Frees a document.
  */
 void xce_json_free(xce_json *json);
+
+/**
+ * Fetches one of the last 100 attempts of a job or an element. `number` counts from 1, and 0 is
+ * the latest. Returns XCE_NOT_FOUND if there is no such attempt.
+ */
+xce_status xce_attempt_get(const xce_client *client,
+                           uint64_t id,
+                           int64_t index,
+                           uint32_t number,
+                           xce_attempt **out);
+
+/**
+ * The attempt's number, from 1.
+ */
+uint32_t xce_attempt_number(const xce_attempt *attempt);
+
+/**
+ * The attempt's host, or the first of a parallel job's.
+ */
+const char *xce_attempt_host(const xce_attempt *attempt);
+
+/**
+ * When the attempt started, in microseconds since the Unix epoch.
+ */
+uint64_t xce_attempt_started_at(const xce_attempt *attempt);
+
+/**
+ * When the attempt ended, in microseconds since the Unix epoch, or 0 if it has not.
+ */
+uint64_t xce_attempt_ended_at(const xce_attempt *attempt);
+
+/**
+ * Why the attempt ended, as a code of xce_job_reason_code(), or NULL.
+ */
+const char *xce_attempt_reason_code(const xce_attempt *attempt);
+
+/**
+ * The CPUs that the attempt was given.
+ */
+uint32_t xce_attempt_cpus(const xce_attempt *attempt);
+
+/**
+ * The bytes of memory that the attempt was given, or 0 if it had no limit.
+ */
+uint64_t xce_attempt_mem(const xce_attempt *attempt);
+
+/**
+ * The id of the GPU at `position`, from 0, among those that the attempt was given. NULL after the
+ * last.
+ */
+const char *xce_attempt_gpu(const xce_attempt *attempt, size_t position);
+
+/**
+ * The microseconds for which the attempt ran, without those for which it was suspended.
+ */
+uint64_t xce_attempt_run_time(const xce_attempt *attempt);
+
+/**
+ * The microseconds of CPU time that all of the attempt's processes used.
+ */
+uint64_t xce_attempt_cpu_time(const xce_attempt *attempt);
+
+/**
+ * The most bytes of memory that the attempt used at once.
+ */
+uint64_t xce_attempt_peak_mem(const xce_attempt *attempt);
+
+/**
+ * The share of the time in which the attempt's GPUs were busy, from 0 to 1, or -1 if that was not
+ * measured.
+ */
+double xce_attempt_gpu_utilisation(const xce_attempt *attempt);
+
+/**
+ * The most bytes that the attempt held on any one GPU, or 0 if that was not measured.
+ */
+uint64_t xce_attempt_gpu_peak_mem(const xce_attempt *attempt);
+
+/**
+ * The joules that the attempt's GPUs took, or 0 if that was not measured.
+ */
+double xce_attempt_gpu_energy(const xce_attempt *attempt);
+
+/**
+ * Frees the handle.
+ */
+void xce_attempt_free(xce_attempt *attempt);
 
 /**
  * Ends a job: TERM, then KILL after the grace period. It returns before the job has ended.

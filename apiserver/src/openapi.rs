@@ -200,6 +200,9 @@ fn success(
             ("200", response("One page", JSON, schema(rows)).header("Link", link))
         }
         ResponseKind::NoContent => ("204", Response::builder().description("Done")),
+        ResponseKind::Csv => {
+            ("200", response("A row of headings, and the rows", "text/csv", text().into()))
+        }
         ResponseKind::Log => {
             let log = response("The bytes that the job wrote", "text/plain", text().into());
             ("200", log.header("XCE-Offset", header("Where in the file they start")))

@@ -2,7 +2,7 @@
 //!
 //! The overview holds only what any user may read.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use axum::body::Bytes;
@@ -12,8 +12,10 @@ use serde::Serialize;
 use tokio::sync::{Notify, watch};
 use xce_model::Timestamp;
 use xce_model::cluster::ClusterInfo;
-use xce_model::job::JobState;
+use xce_model::fault::FaultKind;
+use xce_model::job::{JobInfo, JobState};
 use xce_model::json::{Time, ToJson};
+use xce_model::metrics::HostShare;
 use xce_protocol::message::Filter;
 use xceclient::Client;
 
@@ -26,6 +28,7 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const TIMEOUT: Duration = Duration::from_secs(3);
 const SAMPLES: usize = 3600;
 const NEWEST_JOBS: u32 = 100;
+const RUNNING_JOBS: usize = 10;
 const LATEST_EVENTS: u64 = 12;
 
 #[derive(Default)]
@@ -78,20 +81,23 @@ impl Overview {
         let newest = Filter { all: true, newest_first: true, ..Filter::default() };
         let (cluster, queues, resources) = (client.cluster(), client.queues(), client.resources());
         let (slots, jobs) = (client.host_shares(), client.job_page(newest, None, NEWEST_JOBS));
-        let last_event = client.event_page(None, false);
+        let (last_event, reservations) = (client.event_page(None, false), client.reservations());
         let hosts = blocking(client, |client| client.hosts()).await?;
         let first_event = last_event.await?.newest.saturating_sub(LATEST_EVENTS);
         let mut events = client.event_page(Some(first_event), false).await?.events;
         events.drain(..events.len().saturating_sub(LATEST_EVENTS as usize));
-        let cluster = cluster.await?;
+        let (cluster, slots) = (cluster.await?, slots.await?);
+        let running = newest_running(client, &slots).await?;
         Ok(Parts::from([
             part("cluster", &cluster),
             part("events", &events),
             part("hosts", &hosts),
             part("jobs", &jobs.await?.rows),
             part("queues", &queues.await?),
+            part("reservations", &reservations.await?),
             part("resources", &resources.await?),
-            part("slots", &slots.await?),
+            part("running", &running),
+            part("slots", &slots),
             // Parts are sent in the order of their names, so `tick` comes last and marks the round
             // as complete.
             part("tick", &self.record(&cluster)),
@@ -123,6 +129,21 @@ impl Overview {
             sent = latest;
             let _ = parts.changed().await;
         }
+    }
+}
+
+/// The slots name the running jobs at once, whereas a listing by state would search the whole queue.
+async fn newest_running(client: &Client, slots: &[HostShare]) -> xceclient::Result<Vec<JobInfo>> {
+    let ids = BTreeSet::from_iter(slots.iter().map(|slot| slot.job));
+    let jobs = Vec::from_iter(ids.into_iter().rev().take(RUNNING_JOBS).map(Into::into));
+    if jobs.is_empty() {
+        return Ok(Vec::new());
+    }
+    let filter = Filter { jobs, newest_first: true, ..Filter::default() };
+    match client.job_page(filter, None, RUNNING_JOBS as u32).await {
+        // A job may have ended and left a very short history since the slots were read.
+        Err(error) if error.is(FaultKind::NotFound) => Ok(Vec::new()),
+        page => Ok(page?.rows),
     }
 }
 

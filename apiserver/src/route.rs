@@ -36,6 +36,7 @@ pub enum ResponseKind {
     Page(BodySchema),
     NoContent,
     Log,
+    Csv,
     /// Server-sent events, and the schema of their data.
     Stream(BodySchema),
 }

@@ -5,6 +5,7 @@
 
 pub mod allocation;
 pub mod attach;
+mod columns;
 pub mod format;
 mod global;
 pub mod print;
@@ -17,6 +18,7 @@ pub mod tasks;
 pub mod terminal;
 pub mod tunnel;
 
+pub use columns::Columns;
 pub use global::GlobalOptions;
 
 /// A command's exit status, or why it could not do its work.

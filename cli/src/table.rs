@@ -41,8 +41,9 @@ impl Table {
     }
 
     fn render(&mut self) -> String {
-        if self.rows.is_empty() {
-            return String::new();
+        // A single column needs no padding.
+        if self.rows.iter().all(|row| row.len() == 1) {
+            return self.rows.drain(..).map(|row| row.concat() + "\n").collect();
         }
         let mut table = comfy_table::Table::new();
         // The last column is never padded, so one long cell there costs the others nothing.

@@ -9,7 +9,7 @@ use xce_schema_check::Tracer;
 
 use crate::replica::Envelope;
 use crate::state::{Job, LogRecord, Snapshot};
-use crate::store::LedgerEntry;
+use crate::store::{LedgerEntry, MeanLoad};
 
 #[test]
 fn the_schema_only_grows() {
@@ -23,7 +23,7 @@ fn the_schema_only_grows() {
     tracer.trace::<Envelope>();
     tracer.trace::<LogRecord>();
     tracer.trace::<(Snapshot, Job)>();
-    tracer.trace::<(AttemptInfo, Environment, Event, LedgerEntry)>();
+    tracer.trace::<(AttemptInfo, Environment, Event, LedgerEntry, MeanLoad)>();
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     xce_schema_check::check(&root.join("protocol/schema.txt"), tracer);
 }

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use clap::{ArgGroup, Args, Subcommand};
 use xce_cli::{CommandResult, GlobalOptions, examples, print, status};
 use xce_model::identity::{CredentialId, Role};
@@ -63,7 +63,7 @@ pub enum AccessCommand {
         /// All that this user has so far: files, tokens, bound workers' and jobs' own
         #[arg(long, group = "which")]
         user: Option<String>,
-        /// All that were issued so far with this host as their --name
+        /// All that were issued so far with one of these hosts as their --name, such as n[1-4]
         #[arg(long, group = "which")]
         host: Option<String>,
         /// Spares the access files and logins that it has issued or vouched for
@@ -118,18 +118,26 @@ impl AccessCommand {
             }
             Self::Revoke { credential, user, host, keep_issued } => {
                 let one = credential.map(|given| id_of(&given)).transpose()?.map(Revocation::One);
-                let revocation = one.or(user.map(Revocation::User)).or(host.map(Revocation::Host));
-                let revocation = revocation.context("name what to revoke")?;
-                let is_known = is_known(&client, &revocation)?;
-                client.revoke(revocation.clone(), keep_issued).wait()?;
-                if !is_known {
-                    print::note(
-                        "warning: the cluster has no job or host of that name, so check its spelling",
-                    );
+                let mut revocations = Vec::from_iter(one.or(user.map(Revocation::User)));
+                if let Some(list) = host {
+                    let hosts = client.hosts()?;
+                    let known = Vec::from_iter(hosts.iter().map(|host| host.name.as_str()));
+                    let named = client.conf().wait()?.select_hosts(&[list], &known)?;
+                    revocations.extend(named.into_iter().map(Revocation::Host));
                 }
-                print::note(format_args!(
-                    "{revocation} is revoked; jobs go on until they are cancelled"
-                ));
+                ensure!(!revocations.is_empty(), "name what to revoke");
+                for revocation in revocations {
+                    let is_known = is_known(&client, &revocation)?;
+                    client.revoke(revocation.clone(), keep_issued).wait()?;
+                    if !is_known {
+                        print::note(
+                            "warning: the cluster has no job or host of that name, so check its spelling",
+                        );
+                    }
+                    print::note(format_args!(
+                        "{revocation} is revoked; jobs go on until they are cancelled"
+                    ));
+                }
             }
             Self::ReplaceCa => replace_ca(&client, &AccessFile::locate(global.access.as_deref())?)?,
             Self::RetireCa { force } => {

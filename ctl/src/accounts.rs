@@ -1,9 +1,9 @@
 //! `xcectl accounts`.
 
-use xce_cli::{CommandResult, GlobalOptions, table};
+use xce_cli::{Columns, CommandResult, GlobalOptions};
 use xce_model::account::{Amounts, BudgetLeft, Measure};
 
-pub fn list(global: &GlobalOptions) -> CommandResult {
+pub fn list(columns: &Columns, global: &GlobalOptions) -> CommandResult {
     let headings = [
         "ACCOUNT",
         "SHARE",
@@ -15,7 +15,7 @@ pub fn list(global: &GlobalOptions) -> CommandResult {
         "MAX_PER_USER",
         "BUDGET_LEFT",
     ];
-    table::list(global, &global.client()?.accounts().wait()?, headings, |account| {
+    columns.list(global, &global.client()?.accounts().wait()?, headings, |account| {
         let (conf, standing) = (&account.conf, account.standing);
         // The full names of models would make the row too wide.
         let held =

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
-use xce_cli::{CommandResult, GlobalOptions, examples};
+use xce_cli::{Columns, CommandResult, GlobalOptions, examples};
 use xce_protocol::message::{JobVerb, RELEASE};
 
 use crate::control::{self, Targets};
@@ -17,7 +17,7 @@ use crate::{
 #[derive(Parser)]
 #[command(name = "xcectl", version = RELEASE, max_term_width = 100, after_help = examples!(
     "run -- hostname",
-    "submit --array 1-100 --mem 2G job.sh",
+    "submit -a 1-100 -m 2G job.sh",
     "jobs",
     "why 12",
     "logs -f 12_7",
@@ -38,6 +38,8 @@ pub enum Command {
     Submit(submit::Submit),
     /// Runs a command on the cluster as if it ran here, and exits with its code
     Run(run::RunCommand),
+    /// Submits a new job like an ended one, with changes
+    Resubmit(crate::resubmit::Resubmit),
     /// Lists the live jobs, and those that have just ended
     Jobs(jobs::Jobs),
     /// Shows one job in full, with what each attempt used
@@ -96,27 +98,27 @@ pub enum Command {
     #[command(subcommand)]
     Flow(xce_flow::FlowCommand),
     /// Lists the hosts
-    #[command(after_help = examples!("hosts", "hosts --json"))]
-    Hosts,
+    #[command(after_help = examples!("hosts", "hosts n[1-4] @gpu -o name,state,detail", "hosts --json"))]
+    Hosts(hosts::HostListing),
     #[command(subcommand)]
     Host(hosts::HostCommand),
     /// Lists the accounts, with their shares, their use and their limits
     #[command(after_help = examples!("accounts", "accounts --json"))]
-    Accounts,
+    Accounts(Columns),
     /// Lists the GPUs, with their jobs and how busy they are
     #[command(after_help = examples!("gpus", "gpus --json"))]
-    Gpus,
+    Gpus(hosts::HostListing),
     /// Lists the times for which hosts are set aside
     #[command(after_help = examples!("reservations"))]
-    Reservations,
+    Reservations(Columns),
     /// Lists the queues
     #[command(after_help = examples!("queues", "queues --json"))]
-    Queues,
+    Queues(Columns),
     #[command(subcommand)]
     Queue(queues::QueueCommand),
     /// Lists the resources that hosts share, such as licences
     #[command(after_help = examples!("resources"))]
-    Resources,
+    Resources(Columns),
     #[command(subcommand)]
     Resource(shared_resources::ResourceCommand),
     /// Shows the cluster as a whole
@@ -202,6 +204,7 @@ impl Cli {
         match self.command {
             Command::Submit(command) => command.execute(global),
             Command::Run(command) => command.execute(global),
+            Command::Resubmit(command) => command.execute(global),
             Command::Jobs(command) => command.execute(global),
             Command::Show(command) => command.execute(global),
             Command::Why(command) => command.execute(global),
@@ -227,14 +230,14 @@ impl Cli {
             Command::Forward(command) => command.execute(global),
             Command::SshConfig(command) => command.execute(global),
             Command::SshProxy(command) => command.execute(global),
-            Command::Hosts => hosts::list(global),
+            Command::Hosts(listing) => hosts::list(&listing, global),
             Command::Host(command) => command.execute(global),
-            Command::Accounts => crate::accounts::list(global),
-            Command::Gpus => crate::gpus::list(global),
-            Command::Reservations => hosts::list_reservations(global),
-            Command::Queues => queues::list(global),
+            Command::Accounts(columns) => crate::accounts::list(&columns, global),
+            Command::Gpus(listing) => crate::gpus::list(&listing, global),
+            Command::Reservations(columns) => hosts::list_reservations(&columns, global),
+            Command::Queues(columns) => queues::list(&columns, global),
             Command::Queue(command) => command.execute(global),
-            Command::Resources => shared_resources::list(global),
+            Command::Resources(columns) => shared_resources::list(&columns, global),
             Command::Resource(command) => command.execute(global),
             Command::Cluster => cluster::show(global),
             Command::Controller(command) => command.execute(global),

@@ -12,7 +12,7 @@ use xce_protocol::message::{Filter, JobVerb};
 use xceclient::Client;
 
 use crate::job_options::{JobOptions, hide_if_immutable};
-use crate::jobs::Filters;
+use crate::jobs::{Filters, misspelling};
 
 #[derive(Args)]
 pub struct Targets {
@@ -54,11 +54,17 @@ impl Targets {
         if self.all || self.is_filtered() {
             // Having nothing left to cancel is no mistake, whereas a misspelt name is.
             let mut is_satisfied = !self.is_filtered();
-            for page in client.jobs(self.into_filter(&verb, &client)?) {
+            let names_user = self.filters.user.is_some();
+            let mut filter = self.into_filter(&verb, &client)?;
+            for page in client.jobs(filter.clone()) {
                 control(page?.iter().map(JobInfo::reference).collect())?;
                 is_satisfied = true;
             }
-            anyhow::ensure!(is_satisfied, "no job matches");
+            if !is_satisfied {
+                filter.user = filter.user.filter(|_| names_user);
+                let hint = misspelling(&client, &filter)?.map(|hint| format!(": {hint}"));
+                anyhow::bail!("no job matches{}", hint.unwrap_or_default());
+            }
         } else {
             self.ids.chunks(JOBS_PER_LIST).try_for_each(|jobs| control(jobs.to_vec()))?;
         }
@@ -148,10 +154,10 @@ pub struct Update {
     #[arg(short, long, conflicts_with = "ids")]
     all: bool,
     /// Only jobs in these states, such as pending,held
-    #[arg(long = "state", value_name = "STATE", value_delimiter = ',')]
+    #[arg(short, long = "state", value_name = "STATE", value_delimiter = ',')]
     states: Vec<JobState>,
     /// Only this user's jobs
-    #[arg(long)]
+    #[arg(short, long)]
     user: Option<String>,
     /// Only jobs in this queue, as --queue moves them
     #[arg(long, value_name = "QUEUE")]

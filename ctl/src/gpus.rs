@@ -1,12 +1,18 @@
 //! `xcectl gpus`.
 
 use xce_cli::format::{joined, or_empty};
-use xce_cli::{CommandResult, GlobalOptions, table};
+use xce_cli::{CommandResult, GlobalOptions};
+use xce_model::host::{HostInfo, HostState};
 
-pub fn list(global: &GlobalOptions) -> CommandResult {
+use crate::hosts::HostListing;
+
+pub fn list(listing: &HostListing, global: &GlobalOptions) -> CommandResult {
     let headings =
         ["HOST", "ID", "MODEL", "MEM", "STATE", "JOBS", "UTILISATION", "MEM_USED", "REASON"];
-    table::list(global, &global.client()?.gpus()?, headings, |gpu| {
+    let hosts = listing.hosts(&global.client()?)?;
+    let present = hosts.iter().filter(|host| host.state != HostState::Gone);
+    let gpus = Vec::from_iter(present.flat_map(HostInfo::gpu_rows));
+    listing.columns.list(global, &gpus, headings, |gpu| {
         let (device, reading) = (&gpu.device, gpu.status.reading.as_ref());
         [
             gpu.host.clone(),

@@ -6,11 +6,11 @@ use clap::Command;
 
 #[rustfmt::skip]
 const GROUPS: &[(&str, &[&str])] = &[
-    ("Start jobs", &["submit", "run", "flow"]),
+    ("Start jobs", &["submit", "run", "alloc", "resubmit", "flow"]),
     ("Follow jobs", &["jobs", "show", "why", "logs", "wait", "results"]),
     ("Control jobs",
         &["cancel", "update", "hold", "release", "suspend", "resume", "requeue", "signal", "checkpoint", "resize"]),
-    ("Work inside a job", &["tasks", "members", "rsh"]),
+    ("Work inside a job", &["shell", "forward", "ssh-config", "tasks", "members", "rsh"]),
     ("Look at the cluster",
         &["top", "web", "hosts", "gpus", "queues", "accounts", "resources", "reservations", "usage", "events", "cluster"]),
     ("Get set up", &["login", "access", "doctor", "compat"]),

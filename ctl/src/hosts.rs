@@ -1,20 +1,52 @@
 //! Hosts and their reservations.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use clap::{Args, Subcommand};
 use xce_cli::format::{joined, local_time, or_empty};
-use xce_cli::{CommandResult, GlobalOptions, examples, print, status, table};
+use xce_cli::{Columns, CommandResult, GlobalOptions, examples, print, status};
+use xce_model::cluster::Reservation;
 use xce_model::host::{HostInfo, check_label};
+use xce_model::text::suggestion;
 use xce_model::time::When;
 use xce_model::units::Span;
 use xce_model::{Invalid, invalid};
 use xce_protocol::message::{HostControl, HostVerb};
+use xceclient::Client;
 
-pub fn list(global: &GlobalOptions) -> CommandResult {
+#[derive(Args)]
+pub struct HostListing {
+    /// Only these hosts, such as n3, n[1-4], 'gpu*' or @group
+    #[arg(value_name = "HOSTS")]
+    names: Vec<String>,
+    #[command(flatten)]
+    pub columns: Columns,
+}
+
+impl HostListing {
+    pub fn hosts(&self, client: &Client) -> anyhow::Result<Vec<HostInfo>> {
+        let mut hosts = client.hosts()?;
+        if self.names.is_empty() {
+            return Ok(hosts);
+        }
+        let known = Vec::from_iter(hosts.iter().map(|host| host.name.as_str()));
+        let wanted = BTreeSet::from_iter(client.conf().wait()?.select_hosts(&self.names, &known)?);
+        if let Some(name) = wanted.iter().find(|name| known.binary_search(&name.as_str()).is_err())
+        {
+            anyhow::bail!("there is no host {name:?}{}", suggestion(name, known));
+        }
+        hosts.retain(|host| wanted.contains(&host.name));
+        Ok(hosts)
+    }
+}
+
+pub fn list(listing: &HostListing, global: &GlobalOptions) -> CommandResult {
+    let client = global.client()?;
+    let (reservations, hosts) = (client.reservations(), listing.hosts(&client)?);
+    let reservations = reservations.wait()?;
     let headings =
         ["NAME", "STATE", "JOBS", "CPUS", "MEM", "GPUS", "CONTAINMENT", "LABELS", "DETAIL"];
-    table::list(global, &global.client()?.hosts()?, headings, |host| {
+    listing.columns.list(global, &hosts, headings, |host| {
         let offer = &host.offer;
         let gpus = format!("{}/{}", host.gpus_used, offer.gpus_in_service().count());
         [
@@ -26,12 +58,12 @@ pub fn list(global: &GlobalOptions) -> CommandResult {
             if offer.gpus.is_empty() { String::new() } else { gpus },
             offer.containment.name().into(),
             joined(offer.labels.iter().map(|(key, value)| format!("{key}={value}")), ","),
-            remarks(host),
+            remarks(host, &reservations),
         ]
     })
 }
 
-fn remarks(host: &HostInfo) -> String {
+fn remarks(host: &HostInfo, reservations: &[Reservation]) -> String {
     let offer = &host.offer;
     let resources = offer.resources.iter().map(|(name, count)| {
         format!("{name} {}/{count}", host.resources_used.get(name).unwrap_or(&0))
@@ -48,12 +80,24 @@ fn remarks(host: &HostInfo) -> String {
         .filter(|gpu| gpu.fault.is_some())
         .map(|gpu| format!("GPU {} has failed", gpu.id));
     let troubles = host.reason.clone().into_iter().chain(offer.gpu_failure.clone()).chain(failed);
-    joined(troubles.chain(confinement).chain(resources).chain(types).chain(user), "; ")
+    let reserved =
+        reservations.iter().filter(|it| host.reservations.contains(&it.name)).map(|it| {
+            format!(
+                "reserved as {} from {} to {}",
+                it.name,
+                local_time(it.start),
+                local_time(it.end)
+            )
+        });
+    joined(
+        troubles.chain(reserved).chain(confinement).chain(resources).chain(types).chain(user),
+        "; ",
+    )
 }
 
-pub fn list_reservations(global: &GlobalOptions) -> CommandResult {
+pub fn list_reservations(columns: &Columns, global: &GlobalOptions) -> CommandResult {
     let reservations = global.client()?.reservations().wait()?;
-    table::list(global, &reservations, ["NAME", "START", "END", "FOR", "HOSTS"], |reserved| {
+    columns.list(global, &reservations, ["NAME", "START", "END", "FOR", "HOSTS"], |reserved| {
         [
             reserved.name.clone(),
             local_time(reserved.start),
@@ -69,7 +113,7 @@ pub fn list_reservations(global: &GlobalOptions) -> CommandResult {
 #[command(after_help = examples!("host close n3 --reason 'bad disk'", "host open n3"))]
 pub enum HostCommand {
     /// Lets hosts take jobs again, after closing or draining
-    #[command(after_help = examples!("host open n3 n4"))]
+    #[command(after_help = examples!("host open n3 n4", "host open n[1-8] @gpu"))]
     Open(HostNames),
     /// Starts no more jobs there; those that run go on
     #[command(after_help = examples!("host close n3 --reason 'bad disk'"))]
@@ -80,7 +124,7 @@ pub enum HostCommand {
     /// Sets labels, which win over the worker's own
     #[command(after_help = examples!("host label n3 rack=7 disk=ssd", "host label n3 --remove rack"))]
     Label {
-        /// A host, or several with commas between them
+        /// The hosts, such as n3, n[1-4],m1 or @group
         name: String,
         /// The labels to set
         #[arg(value_name = "K=V", required_unless_present = "remove", value_parser = label)]
@@ -123,8 +167,8 @@ pub enum HostCommand {
 
 #[derive(Args)]
 pub struct HostNames {
-    /// The hosts
-    #[arg(required = true, value_name = "NAME", value_delimiter = ',')]
+    /// The hosts, such as n3, n[1-4], 'gpu*' or @group
+    #[arg(required = true, value_name = "HOSTS")]
     names: Vec<String>,
 }
 
@@ -158,8 +202,7 @@ impl HostCommand {
                 let mut changes: BTreeMap<_, _> =
                     remove.into_iter().map(|key| (key, None)).collect();
                 changes.extend(labels.into_iter().map(|(key, value)| (key, Some(value))));
-                let names = name.split(',').map(String::from).collect();
-                change(HostNames { names }, HostVerb::Label(changes))
+                change(HostNames { names: vec![name] }, HostVerb::Label(changes))
             }
             Self::Reserve { hosts: HostNames { names: hosts }, name, begin, time, users } => {
                 let name = name.map_or_else(|| unused_name(&hosts[0], global), Ok)?;
@@ -173,9 +216,11 @@ impl HostCommand {
 }
 
 /// Picks a name that no reservation has, so that the new reservation replaces none.
-fn unused_name(host: &str, global: &GlobalOptions) -> anyhow::Result<String> {
+fn unused_name(hosts: &str, global: &GlobalOptions) -> anyhow::Result<String> {
     let taken = global.client()?.reservations().wait()?;
-    let stem = Some(host.trim_matches(['@', '*'])).filter(|stem| !stem.is_empty()).unwrap_or("all");
+    let first = xce_model::hostlist::expand(hosts)?.into_iter().next().unwrap_or_default();
+    let stem =
+        Some(first.trim_matches(['@', '*'])).filter(|stem| !stem.is_empty()).unwrap_or("all");
     let mut names =
         std::iter::once(stem.into()).chain((2..).map(|number| format!("{stem}-{number}")));
     let name: String =

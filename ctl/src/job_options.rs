@@ -37,9 +37,11 @@ fn read_input(path: &Path) -> Result<JobOption, Invalid> {
     parse_option("input", Some(&bytes))
 }
 
-/// A flag whose values are kept as bytes, to be parsed later.
+/// A flag whose values are kept as bytes, to be parsed later. It has the letter of the job option of
+/// its name.
 pub fn raw_flag(name: &'static str, value_name: Option<&'static str>, help: &'static str) -> Arg {
-    let flag = Arg::new(name).long(name).help(help);
+    let short = OPTIONS.iter().find(|syntax| syntax.name == name).and_then(|syntax| syntax.short);
+    let flag = Arg::new(name).long(name).short(short).help(help);
     match value_name {
         None => flag.action(ArgAction::Count),
         Some(value_name) => flag
@@ -81,7 +83,12 @@ pub fn hide_if_immutable(flag: Arg) -> Arg {
     let name = flag.get_id().as_str();
     let is_immutable = (name == INPUT_FILE || OPTIONS.iter().any(|syntax| syntax.name == name))
         && !CHANGEABLE.split(' ').any(|changeable| changeable == name);
-    if is_immutable { flag.hide(true) } else { flag }
+    match name {
+        // To `update`, as to the other verbs, `-a` means all jobs.
+        "array" => flag.short(None),
+        _ if is_immutable => flag.hide(true),
+        _ => flag,
+    }
 }
 
 impl Args for JobOptions {

@@ -20,6 +20,7 @@ mod logs;
 mod members;
 mod queues;
 mod replay;
+mod resubmit;
 mod results;
 mod run;
 pub mod scheduler;

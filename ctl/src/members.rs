@@ -29,8 +29,8 @@ pub struct ResizeCommand {
     /// The members that it is to have, as room allows [default: those that stay]
     #[arg(value_name = "N", required_unless_present = "remove")]
     size: Option<u32>,
-    /// Members that must leave, by rank or by host. If more must, they are the youngest
-    #[arg(long, value_name = "MEMBER", value_delimiter = ',')]
+    /// Members that must leave, by rank or by host, such as 2,n[7-8],@group. If more must, they are the youngest
+    #[arg(long, value_name = "MEMBER")]
     remove: Vec<String>,
     /// Fails unless the job is in this generation
     #[arg(long, value_name = "N")]
@@ -95,10 +95,15 @@ impl ResizeCommand {
             // The ranks are looked up only in the generation that the user named. In any other, the
             // controller refuses the request.
             let is_present = *generation.get_or_insert(roster.generation) == roster.generation;
-            for name in names.iter().filter(|_| is_present) {
+            let own = Vec::from_iter(roster.members.iter().map(|member| member.host.as_str()));
+            let names = if is_present {
+                client.conf().wait()?.select_hosts(&names, &own)?
+            } else {
+                Vec::new()
+            };
+            for name in &names {
                 remove.extend(
-                    ranks_named(&roster, name.trim())
-                        .map_err(|why| anyhow::anyhow!("job {id} {why}"))?,
+                    ranks_named(&roster, name).map_err(|why| anyhow::anyhow!("job {id} {why}"))?,
                 );
             }
             keeps_none = (0..roster.members.len() as u32).all(|rank| remove.contains(&rank));

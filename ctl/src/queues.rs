@@ -2,12 +2,12 @@
 
 use clap::{Args, Subcommand};
 use xce_cli::format::joined;
-use xce_cli::{CommandResult, GlobalOptions, examples, status, table};
+use xce_cli::{Columns, CommandResult, GlobalOptions, examples, status};
 use xce_model::cluster::{Policy, QueueConf};
 use xce_model::job::JobState;
 use xce_protocol::message::QueueVerb;
 
-pub fn list(global: &GlobalOptions) -> CommandResult {
+pub fn list(columns: &Columns, global: &GlobalOptions) -> CommandResult {
     let headings = [
         "NAME",
         "STATE",
@@ -19,7 +19,7 @@ pub fn list(global: &GlobalOptions) -> CommandResult {
         "SUSPENDED",
         "LIMITS",
     ];
-    table::list(global, &global.client()?.queues().wait()?, headings, |queue| {
+    columns.list(global, &global.client()?.queues().wait()?, headings, |queue| {
         let policy = match queue.conf.policy {
             Policy::Fifo => "fifo",
             Policy::Backfill => "backfill",

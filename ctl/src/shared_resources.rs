@@ -2,11 +2,11 @@
 
 use clap::Subcommand;
 use xce_cli::format::joined;
-use xce_cli::{CommandResult, GlobalOptions, examples, status, table};
+use xce_cli::{Columns, CommandResult, GlobalOptions, examples, status};
 
-pub fn list(global: &GlobalOptions) -> CommandResult {
+pub fn list(columns: &Columns, global: &GlobalOptions) -> CommandResult {
     let headings = ["NAME", "HOST GROUP", "COUNT", "USED", "HELD BY"];
-    table::list(global, &global.client()?.resources().wait()?, headings, |resource| {
+    columns.list(global, &global.client()?.resources().wait()?, headings, |resource| {
         [
             resource.conf.name.clone(),
             resource.conf.host_group.clone().unwrap_or_default(),

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use clap::Args;
 use xce_cli::{CommandResult, GlobalOptions, examples, format, print, status};
-use xce_model::job::{JobScript, JobSpec};
+use xce_model::job::{Explanation, JobScript, JobSpec, Submitted};
 use xce_model::text::printable;
 use xce_model::{Invalid, invalid, json};
 use xceclient::Client;
@@ -36,14 +36,38 @@ pub struct Submit {
         value_name = "SCRIPT|COMMAND"
     )]
     words: Vec<OsString>,
+    #[command(flatten)]
+    mode: Mode,
+    #[command(flatten)]
+    options: JobOptions,
+}
+
+// The flags that `submit` and `resubmit` share.
+#[derive(Args)]
+pub struct Mode {
     /// Then waits, and exits 0 only if the job is done
-    #[arg(long, conflicts_with = "dry_run")]
+    #[arg(short, long, conflicts_with = "dry_run")]
     wait: bool,
     /// Submits nothing; exits 0 if the job could start now, and otherwise says why not
     #[arg(long)]
-    dry_run: bool,
-    #[command(flatten)]
-    options: JobOptions,
+    pub dry_run: bool,
+}
+
+impl Mode {
+    /// Prints the new job's id, and waits for the job if that was asked for.
+    pub fn finish(
+        &self,
+        client: &Client,
+        submitted: &Submitted,
+        global: &GlobalOptions,
+    ) -> CommandResult {
+        let id = xce_cli::replies::submitted_id(submitted)?;
+        if global.json { print::object(submitted) } else { print::line(id) }?;
+        match self.wait {
+            true => Ok(wait::for_jobs(client, &[id.into()], None)?.status()),
+            false => Ok(status::SUCCESS),
+        }
+    }
 }
 
 impl Submit {
@@ -59,15 +83,9 @@ impl Submit {
         // The client is never dropped, because exiting closes the connection sooner than joining
         // its thread.
         let client = std::mem::ManuallyDrop::new(global.client()?);
-        if self.dry_run {
-            return dry_run(&client, job, global);
-        }
-        let submitted = client.submit(vec![job]).wait()?;
-        let id = xce_cli::replies::submitted_id(&submitted)?;
-        if global.json { print::object(&submitted) } else { print::line(id) }?;
-        match self.wait {
-            true => Ok(wait::for_jobs(&client, &[id.into()], None)?.status()),
-            false => Ok(status::SUCCESS),
+        match self.mode.dry_run {
+            true => print_verdict(&client.dry_run(job).wait()?, global),
+            false => self.mode.finish(&client, &client.submit(vec![job]).wait()?, global),
         }
     }
 
@@ -106,10 +124,13 @@ fn read_script(path: &OsStr) -> Result<JobScript, Invalid> {
     }
 }
 
-fn dry_run(client: &Client, job: JobSpec, global: &GlobalOptions) -> CommandResult {
-    let verdict = client.dry_run(job).wait()?;
-    match &verdict {
-        _ if global.json => print::object(&json::DryRunView::new(&verdict)),
+/// Prints the answer to a dry run.
+pub fn print_verdict(
+    verdict: &Result<Vec<String>, Explanation>,
+    global: &GlobalOptions,
+) -> CommandResult {
+    match verdict {
+        _ if global.json => print::object(&json::DryRunView::new(verdict)),
         Ok(hosts) => print::line(format_args!("would start now on {}", hosts.join(", "))),
         Err(why) => print::line(format_args!("would wait: {}", format::explanation(why))),
     }?;

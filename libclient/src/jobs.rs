@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use xce_model::job::{
     Controlled, Environment, Explanation, JobDetail, JobInfo, JobOption, JobSpec, JobState,
-    Submitted, variables,
+    Options, Revision, Submitted, variables,
 };
 use xce_model::limits::{JOBS_PER_LIST, PAGE_ROWS};
 use xce_model::{Invalid, JobId, JobRef, invalid};
 use xce_protocol::message::{
     Filter, InputData, JobControl, JobInput, JobSub, JobVerb, Query, Reply, Request, RequestKey,
+    Resubmit,
 };
 
 use crate::io::UNASSIGNED_KEY;
@@ -25,6 +26,35 @@ pub struct JobPage {
     pub rows: Vec<JobInfo>,
     /// Where the next page starts, if there is one.
     pub next: Option<JobRef>,
+}
+
+/// An ended job or element to submit again, and what to change.
+#[derive(Debug, Clone)]
+pub struct Resubmission {
+    pub job: JobRef,
+    /// Takes only an array's elements in these states. Empty means no such limit.
+    pub only_states: Vec<JobState>,
+    pub revision: Revision,
+    /// Takes the place of what the earlier job inherited from its submitter.
+    pub environment: Option<Environment>,
+}
+
+impl Resubmission {
+    /// Takes a new `--cwd` relative to this process's folder, as a submission does.
+    pub fn resolve_folder(&mut self) -> Result<(), Invalid> {
+        match self.revision.options.cwd() {
+            Some(_) => make_folder_absolute(&mut self.revision.options, &std::env::current_dir()),
+            None => Ok(()),
+        }
+    }
+
+    fn into_request(self, dry_run: bool) -> Result<Request, Invalid> {
+        let Self { job, only_states, revision, environment } = self;
+        revision.options.check()?;
+        environment.iter().try_for_each(Environment::check)?;
+        let key = UNASSIGNED_KEY;
+        Ok(Request::Resubmit(Resubmit { key, job, only_states, revision, environment, dry_run }))
+    }
 }
 
 impl Client {
@@ -47,6 +77,22 @@ impl Client {
     /// The hosts that the job would start on now, or why it would wait. Nothing is submitted.
     pub fn dry_run(&self, job: JobSpec) -> Pending<Result<Vec<String>, Explanation>> {
         match submission(vec![job], true) {
+            Ok(request) => self.request(request, expecting!(Reply::DryRun(verdict) => verdict)),
+            Err(invalid) => Pending::failed(invalid),
+        }
+    }
+
+    /// Submits a new job like an ended one of the same user.
+    pub fn resubmit(&self, copy: Resubmission) -> Pending<Submitted> {
+        match copy.into_request(false) {
+            Ok(request) => self.request(request, expecting!(Reply::Submitted(done) => done)),
+            Err(invalid) => Pending::failed(invalid),
+        }
+    }
+
+    /// [`Self::dry_run`], for a resubmission.
+    pub fn dry_resubmit(&self, copy: Resubmission) -> Pending<Result<Vec<String>, Explanation>> {
+        match copy.into_request(true) {
             Ok(request) => self.request(request, expecting!(Reply::DryRun(verdict) => verdict)),
             Err(invalid) => Pending::failed(invalid),
         }
@@ -135,7 +181,7 @@ fn submission(mut jobs: Vec<JobSpec>, dry_run: bool) -> Result<Request, Invalid>
     xce_model::job::check_submission(&jobs)?;
     let (here, is_bulk) = (std::env::current_dir(), jobs.len() > 1);
     for (position, job) in jobs.iter_mut().enumerate() {
-        make_folder_absolute(job, &here).and_then(|()| job.check()).map_err(
+        make_folder_absolute(&mut job.options, &here).and_then(|()| job.check()).map_err(
             |cause| match is_bulk {
                 true => invalid!("the job at position {position}: {cause}"),
                 false => cause,
@@ -148,14 +194,17 @@ fn submission(mut jobs: Vec<JobSpec>, dry_run: bool) -> Result<Request, Invalid>
 }
 
 /// Makes the job's folder absolute.
-fn make_folder_absolute(job: &mut JobSpec, here: &std::io::Result<PathBuf>) -> Result<(), Invalid> {
-    let given = Path::new(job.options.cwd().map_or(OsStr::new(""), |cwd| OsStr::from_bytes(cwd)));
+fn make_folder_absolute(
+    options: &mut Options,
+    here: &std::io::Result<PathBuf>,
+) -> Result<(), Invalid> {
+    let given = Path::new(options.cwd().map_or(OsStr::new(""), |cwd| OsStr::from_bytes(cwd)));
     if given.is_relative() {
         let here = here.as_ref().map_err(|cause| {
             invalid!("cannot find the current folder ({cause}); give an absolute --cwd")
         })?;
         let folder: PathBuf = here.join(given).components().collect();
-        job.options.set(JobOption::Cwd(folder.into_os_string().into_vec().into()));
+        options.set(JobOption::Cwd(folder.into_os_string().into_vec().into()));
     }
     Ok(())
 }
@@ -225,7 +274,7 @@ mod tests {
         {
             let mut job = JobSpec::command(["true"]).unwrap();
             job.options.extend(given.map(|cwd| JobOption::Cwd(cwd.into())));
-            make_folder_absolute(&mut job, &Ok("/home/ann".into())).unwrap();
+            make_folder_absolute(&mut job.options, &Ok("/home/ann".into())).unwrap();
             assert_eq!(job.options.cwd().unwrap(), settled);
         }
     }

@@ -33,19 +33,23 @@ mod settings;
 mod tasks;
 mod tokens;
 mod usage;
+mod usage_table;
 mod waker;
 
 pub use client::Client;
 pub use error::{Error, Result};
 pub use events::{EventPage, Events};
 pub use flows::{Flow, Graph};
-pub use jobs::{JobPage, JobPages, calling_job, runs_in};
+pub use jobs::{JobPage, JobPages, Resubmission, calling_job, runs_in};
 pub use members::calling_member;
-pub use output::{HOST_AWAY_PAUSE, JobLog, OutputPosition, OutputProgress, member_output};
+pub use output::{
+    HOST_AWAY_PAUSE, JobLog, LogSource, OutputPosition, OutputProgress, member_output,
+};
 pub use pending_answer::Pending;
 pub use results::ResultPages;
 pub use scheduling::{SchedulerRole, SchedulerUpdate};
 pub use settings::Settings;
 pub use tasks::{TASK_OPTIONS, TaskEvent, TaskSpec, Tasks};
 pub use usage::{Dimension, PastTime, UsageRow};
+pub use usage_table::UsageTable;
 pub use waker::Waker;

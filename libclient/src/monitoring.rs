@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use xce_model::JobRef;
+use xce_model::load::LoadHistory;
 use xce_model::metrics::{HostShare, LiveUsage, Metrics, UsageKey, UsageQuery, UsageTotals};
+use xce_model::{JobRef, Timestamp};
 use xce_protocol::message::{Query, Reply};
 
 use crate::pending_answer::expecting;
@@ -12,6 +13,11 @@ use crate::{Client, Pending, Result};
 impl Client {
     pub fn metrics(&self) -> Pending<Metrics> {
         self.query(Query::Metrics, expecting!(Reply::Metrics(metrics) => *metrics))
+    }
+
+    /// The cluster's load over a period of the past year.
+    pub fn load(&self, since: Timestamp, until: Timestamp) -> Pending<LoadHistory> {
+        self.query(Query::Load { since, until }, expecting!(Reply::Load(history) => history))
     }
 
     /// Which jobs are on which hosts.

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::Duration;
@@ -11,8 +12,9 @@ use bstr::BString;
 use nix::unistd::User;
 use rustix::fs::{Mode, OFlags};
 use xce_model::fault::FaultKind;
+use xce_model::host::{HostInfo, HostState};
 use xce_model::job::paths::{Destination, ElementPaths};
-use xce_model::job::{JobDetail, MemberInfo};
+use xce_model::job::{JobDetail, JobInfo, MemberInfo};
 use xce_model::limits::CHUNK_BYTES;
 use xce_model::{JobRef, invalid};
 use xce_protocol::message::{OutputChunk, ReadOutput, Reply, Request, Stream};
@@ -23,6 +25,9 @@ use crate::{Client, Pending, Result};
 
 /// How long to leave a worker that is not connected before asking for it again.
 pub const HOST_AWAY_PAUSE: Duration = Duration::from_millis(250);
+
+/// How many other hosts are asked for the file of a host that has left.
+const STAND_INS: usize = 4;
 
 /// How far a job's output has been read. It does no I/O.
 #[derive(Debug, Clone)]
@@ -48,7 +53,14 @@ impl OutputPosition {
         let mut cursor = [None; 2];
         cursor[stream as usize] = Some(0);
         Self {
-            next: ReadOutput { job, attempt: None, member: None, cursor, wait: follow },
+            next: ReadOutput {
+                job,
+                attempt: None,
+                member: None,
+                cursor,
+                wait: follow,
+                through: None,
+            },
             is_spool: false,
         }
     }
@@ -57,7 +69,14 @@ impl OutputPosition {
     pub fn in_spool(job: JobRef, streams: [bool; 2]) -> Self {
         let cursor = streams.map(|is_spooled| is_spooled.then_some(0));
         Self {
-            next: ReadOutput { job, attempt: Some(1), member: None, cursor, wait: true },
+            next: ReadOutput {
+                job,
+                attempt: Some(1),
+                member: None,
+                cursor,
+                wait: true,
+                through: None,
+            },
             is_spool: true,
         }
     }
@@ -136,6 +155,12 @@ impl Client {
     }
 }
 
+/// Where a log has been found.
+pub enum LogSource {
+    Worker(OutputPosition),
+    File(File),
+}
+
 /// A job's output file, read through its worker or, once that has left, from where it lies.
 pub struct JobLog {
     client: Client,
@@ -162,10 +187,44 @@ impl JobLog {
         self
     }
 
-    /// The log's position, for a caller that must read through the worker and never from this
-    /// machine's disk.
-    pub fn into_position(self) -> OutputPosition {
-        self.position
+    /// The log's position, for a caller that must not block.
+    pub fn position(&self) -> &OutputPosition {
+        &self.position
+    }
+
+    /// Looks for the file of a job whose worker is not connected: on this machine, and then on a
+    /// few other hosts, which may share its file system. The call blocks.
+    pub fn find_elsewhere(&self, job: &JobDetail) -> Result<LogSource> {
+        let JobInfo { user, queue, .. } = &job.info;
+        let cause = match open_plain_file(&self.path, user) {
+            Ok(file) => return Ok(LogSource::File(file)),
+            Err(cause) if *user == user_name() => cause.to_string(),
+            // The cause could tell the owner about files that only this process may see.
+            Err(_) => format!("this machine has no such plain file that belongs to {user}"),
+        };
+        let conf = self.client.conf().wait()?;
+        let may_stand_in = |host: &HostInfo| {
+            !matches!(host.state, HostState::Gone | HostState::Unavail)
+                && conf.queue_uses(queue, &host.name)
+                && host.offer.only_user.as_ref().is_none_or(|only| only == user)
+        };
+        for host in self.client.hosts()?.into_iter().filter(may_stand_in).take(STAND_INS) {
+            let next =
+                ReadOutput { through: Some(host.name), wait: false, ..self.position.next.clone() };
+            let position = OutputPosition { next, ..self.position };
+            if self.client.read_output(&position).wait().is_ok() {
+                return Ok(LogSource::Worker(position));
+            }
+        }
+        let host = self.host.as_ref().or(job.attempts.last().map(|attempt| &attempt.host));
+        Err(FaultKind::HostAway
+            .because(format!(
+                "the output is in {} on {}, whose worker is not connected, and it cannot be read from \
+                 here or on another host: {cause}",
+                self.path,
+                host.map_or("its host", String::as_str)
+            ))
+            .into())
     }
 
     /// Blocks until there are bytes. `None` is the end.
@@ -206,15 +265,10 @@ impl JobLog {
             std::thread::sleep(HOST_AWAY_PAUSE);
             return Ok(());
         }
-        let host = self.host.as_ref().or(job.attempts.last().map(|attempt| &attempt.host));
-        let host = host.map_or("its host", String::as_str);
-        self.local = Some(open_plain_file(&self.path, &job.info.user).map_err(|cause| {
-            FaultKind::HostAway.because(format!(
-                "the output is in {} on {host}, whose worker is not connected, and it cannot be \
-                 read from here: {cause}",
-                self.path
-            ))
-        })?);
+        match self.find_elsewhere(&job)? {
+            LogSource::File(file) => self.local = Some(file),
+            LogSource::Worker(position) => self.position = position,
+        }
         Ok(())
     }
 }
@@ -235,14 +289,18 @@ pub fn member_output(job: &JobDetail, member: &MemberInfo) -> Option<[Destinatio
 /// device that would never end, or a file that the job's owner could not read but an administrator
 /// would print. Both are refused.
 fn open_plain_file(path: &[u8], owner: &str) -> io::Result<File> {
-    let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
-    let file = File::from(rustix::fs::open(OsStr::from_bytes(path), flags, Mode::empty())?);
+    // The path is the job's choice, and merely opening a device can act on it. So the file is only
+    // located until it has been checked.
+    let located = OFlags::PATH | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(OsStr::from_bytes(path), located, Mode::empty())?);
     let found = file.metadata()?;
     let is_owners = || {
         User::from_name(owner).is_ok_and(|it| it.is_some_and(|it| it.uid.as_raw() == found.uid()))
     };
     match found.is_file() {
-        true if owner == user_name() || is_owners() => Ok(file),
+        true if owner == user_name() || is_owners() => {
+            File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+        }
         true => Err(io::Error::other(format!("it does not belong to {owner}"))),
         false => Err(io::Error::other("it is not a plain file")),
     }

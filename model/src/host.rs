@@ -224,6 +224,8 @@ pub struct HostInfo {
     pub version: String,
     /// The status of each of the offer's GPUs, in the same order.
     pub gpu_statuses: Vec<GpuStatus>,
+    /// The names of the present and future reservations that take in the host.
+    pub reservations: Vec<String>,
 }
 
 impl HostInfo {

@@ -42,6 +42,20 @@ pub fn check_name(kind: &str, name: &str) -> Result<(), Invalid> {
     }
 }
 
+/// Splits a list at the commas that are outside brackets, and drops empty items.
+pub fn split_list(text: &str) -> Vec<String> {
+    let mut is_inside = false;
+    let is_separator = |character| {
+        is_inside = (is_inside || character == '[') && character != ']';
+        character == ',' && !is_inside
+    };
+    text.split(is_separator)
+        .map(str::trim)
+        .filter(|item| !item.is_empty())
+        .map(Into::into)
+        .collect()
+}
+
 /// `"; did you mean X?"` for the known name nearest to a misspelt one, or nothing if none is near.
 pub fn suggestion<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let wrong: String = wrong.to_lowercase().chars().take(NAME_BYTES).collect();

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use bstr::ByteSlice;
 use xce_cli::format::{joined, or_empty};
+use xce_model::hostlist;
 use xce_model::job::paths::Destination;
 use xce_model::job::{Exit, JobOption, JobState, Layout, Outcome, Requirement};
 use xce_model::units::Size;
 use xce_model::{JobRef, Timestamp};
 
 use crate::columns::Field;
-use crate::hostlist;
 use crate::listing::JobRow;
 use crate::values::{raw_id, show_duration, show_moment, show_size};
 

@@ -9,6 +9,7 @@ use bstr::{BString, ByteSlice};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgAction, Command, value_parser};
 use xce_model::Invalid;
+use xce_model::text::split_list;
 use xce_protocol::message::RELEASE;
 
 /// A program's options, separated by blanks. Each is its long names, with `|` between them; then
@@ -140,18 +141,4 @@ impl Flags {
         self.values.extend(later.values);
         self.operands = later.operands;
     }
-}
-
-/// Splits a list at the commas that are outside brackets, and drops empty items.
-pub fn split_list(text: &str) -> Vec<String> {
-    let mut is_inside = false;
-    let is_separator = |character| {
-        is_inside = (is_inside || character == '[') && character != ']';
-        character == ',' && !is_inside
-    };
-    text.split(is_separator)
-        .map(str::trim)
-        .filter(|item| !item.is_empty())
-        .map(Into::into)
-        .collect()
 }

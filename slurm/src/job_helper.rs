@@ -14,6 +14,7 @@ use anyhow::{Context, Result};
 use bstr::BString;
 use rustix::process::set_parent_process_death_signal;
 use xce_cli::{CommandResult, status};
+use xce_model::hostlist;
 use xce_model::job::variables as xce;
 use xce_model::signal::Signal;
 use xce_model::{Invalid, invalid};
@@ -21,7 +22,7 @@ use xce_protocol::message::JobVerb;
 use xce_system::user_name;
 use xceclient::calling_job;
 
-use crate::{client, file_pattern, hostlist, own_path, say, values};
+use crate::{client, file_pattern, own_path, say, values};
 
 /// The first words of `xcectl`'s hidden commands. Queued jobs' scripts contain them, so they cannot
 /// change.
@@ -89,9 +90,8 @@ impl SlurmVariables {
         }
         variables.set(&["SLURM_JOB_NODELIST", "SLURM_NODELIST"], hostlist::compress(&hosts));
         variables.set(&["SLURM_JOB_NUM_NODES", "SLURM_NNODES"], hosts.len());
-        variables.set(&["SLURM_TASKS_PER_NODE"], hostlist::compress_counts(&tasks));
-        variables
-            .set(&["SLURM_JOB_CPUS_PER_NODE"], hostlist::compress_counts(&Vec::from_iter(cpus)));
+        variables.set(&["SLURM_TASKS_PER_NODE"], compress_counts(&tasks));
+        variables.set(&["SLURM_JOB_CPUS_PER_NODE"], compress_counts(&Vec::from_iter(cpus)));
         variables.set(&["SLURM_CPUS_ON_NODE"], here);
         variables.set(&["SLURMD_NODENAME"], &host);
         variables.set(&["SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID"], 0);
@@ -292,4 +292,13 @@ pub fn signal_before_limit(alarm: &OsStr) -> CommandResult {
         std::thread::sleep(left);
     }
     Ok(status::SUCCESS)
+}
+
+/// Writes counts as Slurm does, such as `2(x3),1`.
+fn compress_counts(counts: &[u32]) -> String {
+    let run = |run: &[u32]| match run.len() {
+        1 => run[0].to_string(),
+        times => format!("{}(x{times})", run[0]),
+    };
+    Vec::from_iter(counts.chunk_by(PartialEq::eq).map(run)).join(",")
 }

@@ -5,7 +5,6 @@ mod columns;
 mod fields;
 mod file_pattern;
 mod flags;
-pub mod hostlist;
 mod job_helper;
 mod listing;
 mod request;

@@ -4,13 +4,14 @@ use std::cell::OnceCell;
 
 use anyhow::Result;
 use xce_model::fault::FaultKind;
+use xce_model::hostlist;
 use xce_model::job::{JobDetail, JobInfo, JobSpec, JobState};
 use xce_model::{IndexSet, Invalid, JobRef, Timestamp, indexes, invalid};
 use xce_protocol::message::Filter;
 use xceclient::{Client, Error};
 
 use crate::flags::Flags;
-use crate::{hostlist, values};
+use crate::values;
 
 /// Slurm's name for each state, and its code. The last few never occur, but can be asked for.
 const STATES: [(&str, &str); 15] = [

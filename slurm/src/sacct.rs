@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 use xce_cli::{CommandResult, print, status};
 use xce_model::Timestamp;
 use xce_model::text::printable;
+use xce_model::text::split_list;
 
 use crate::columns::{Column, Field, Format, named};
 use crate::fields::account_fields;
@@ -88,7 +89,7 @@ fn format<'a, R>(flags: &Flags, fields: &'a [Field<R>]) -> Result<Format<'a, R>>
     let default = std::env::var("SACCT_FORMAT").unwrap_or(USUAL.into());
     let mut items = flags.list("format");
     if items.is_empty() {
-        items = crate::flags::split_list(if flags.has("brief") { BRIEF } else { &default });
+        items = split_list(if flags.has("brief") { BRIEF } else { &default });
     }
     let is_parsable = flags.has("parsable") || flags.has("parsable2");
     let delimiter = flags.bytes("delimiter").map_or("|".into(), ToString::to_string);

@@ -9,10 +9,11 @@ use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::JobState;
 use xce_model::limits::JOBS_PER_LIST;
 use xce_model::signal::Signal;
+use xce_model::text::split_list;
 use xce_protocol::message::JobVerb;
 use xceclient::Client;
 
-use crate::flags::{Syntax, split_list};
+use crate::flags::Syntax;
 use crate::listing::{Selection, live_states};
 use crate::{client, say, values};
 

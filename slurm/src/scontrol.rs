@@ -7,16 +7,18 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use xce_cli::{CommandResult, print, status};
 use xce_model::JobRef;
+use xce_model::hostlist;
 use xce_model::job::{JobOption, Options, parse_option};
 use xce_model::limits::ARRAY_ELEMENTS;
 use xce_model::text::printable;
+use xce_model::text::split_list;
 use xce_protocol::message::{HostControl, HostVerb, JobVerb};
 
-use crate::flags::{Syntax, split_list};
+use crate::flags::Syntax;
 use crate::listing::Selection;
 use crate::sinfo::{features, gres, node_state, partitions, present_hosts};
 use crate::values::{self, show_duration};
-use crate::{client, fields, hostlist, scancel};
+use crate::{client, fields, scancel};
 
 const SYNTAX: Syntax = Syntax {
     program: "scontrol",

@@ -7,12 +7,13 @@ use xce_cli::format::joined;
 use xce_cli::{CommandResult, status};
 use xce_model::cluster::QueueInfo;
 use xce_model::host::{HostInfo, HostState};
+use xce_model::hostlist;
 use xceclient::Client;
 
+use crate::client;
 use crate::columns::{Field, Format};
 use crate::flags::Syntax;
 use crate::values::show_duration;
-use crate::{client, hostlist};
 
 const SYNTAX: Syntax = Syntax {
     program: "sinfo",

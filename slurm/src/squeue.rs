@@ -5,12 +5,13 @@ use std::ffi::OsString;
 use anyhow::{Result, bail, ensure};
 use xce_cli::{CommandResult, status};
 use xce_model::fault::FaultKind;
+use xce_model::text::split_list;
 use xceclient::Error;
 
 use crate::client;
 use crate::columns::{Field, Format, lettered};
 use crate::fields::queue_fields;
-use crate::flags::{Syntax, split_list};
+use crate::flags::Syntax;
 use crate::listing::{JobRow, Selection, live_states};
 
 const SYNTAX: Syntax = Syntax {

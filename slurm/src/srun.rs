@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use xce_cli::CommandResult;
 use xce_cli::tasks::{TaskDisplay, follow};
 use xce_model::JobRef;
+use xce_model::hostlist;
 use xce_model::job::{JobOption, JobSpec};
 use xce_protocol::message::TaskInput;
 use xceclient::{Client, TaskSpec, calling_job};
@@ -17,7 +18,7 @@ use xceclient::{Client, TaskSpec, calling_job};
 use crate::flags::{Flags, Syntax};
 use crate::job_helper::{self, SlurmVariables};
 use crate::request::{self, JobRequest};
-use crate::{client, hostlist, own_path, step_shape, values};
+use crate::{client, own_path, step_shape, values};
 
 const SYNTAX: Syntax = Syntax {
     program: "srun",

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, anyhow, bail, ensure};
 use xce_model::JobRef;
+use xce_model::hostlist;
 use xce_model::job::{JobInfo, JobOption, variables};
 use xce_model::units::Gpus;
 use xce_protocol::message::{Sharing, StepShape};
@@ -9,7 +10,7 @@ use xceclient::Client;
 
 use crate::flags::Flags;
 use crate::job_helper::{TASKS_PER_GPU, variable};
-use crate::{hostlist, request, values};
+use crate::{request, values};
 
 /// The options with which a step chooses its GPUs.
 pub const GPU_OPTIONS: [&str; 5] =

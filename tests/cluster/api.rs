@@ -40,6 +40,7 @@ fn it_gives_the_json_of_xcectl() {
     ] {
         assert_eq!(api.get(&format!("/v1/{path}")), cluster.json(command), "{path}");
     }
+    assert_eq!(api.request("/v1/usage/csv?by=job", &[]).body, cluster.ok("usage --by job --csv"));
 }
 
 /// Each page's values of one field.
@@ -187,7 +188,7 @@ fn a_key_makes_a_change_safe_to_repeat_on_another_server() {
 }
 
 #[test]
-fn a_log_is_read_from_any_place_and_only_through_its_worker() {
+fn a_log_is_read_from_any_place_and_also_once_its_worker_has_left() {
     let cluster = Cluster::without_workers(WITH_API);
     let (api, worker) = (cluster.api(), cluster.worker("n1", ""));
     let id = cluster.submit("", &format!("seq 500000; {}; echo last", gate("end")));
@@ -204,9 +205,35 @@ fn a_log_is_read_from_any_place_and_only_through_its_worker() {
         assert_eq!((&*end.body, end.header("xce-offset")), ("500000\nlast\n", Some(&*start)));
     }
     drop(worker);
-    until("the log is out of reach, though it is on this disk", || {
-        api.request(path, &[]).status == 409
-    });
+    cluster.wait_for_host("n1", "unavail");
+    assert!(api.request(&format!("{path}?follow=true"), &[]).body == whole);
+    let end = api.request(&format!("{path}?tail=12"), &[]);
+    assert_eq!((&*end.body, end.header("xce-offset")), ("500000\nlast\n", Some(&*start)));
+    assert_eq!(api.with_token("--name ann").request(path, &[]).status, 403);
+}
+
+#[test]
+fn a_log_that_is_not_its_owner_s_file_here_is_read_only_by_a_worker_of_the_job_s_queue() {
+    crate::harness::needs_root();
+    let cluster =
+        Cluster::without_workers(&format!("{WITH_API}[[queue]]\nname = 'a'\nhosts = ['n*']"));
+    let (api, first) = (cluster.api().with_token("--name nobody"), cluster.worker("n1", ""));
+    cluster.done(cluster.submit(&cluster.as_user("nobody"), "echo hello"));
+    std::os::unix::fs::chown(cluster.path("xce-1.out"), Some(0), None).unwrap();
+    let mode = |mode| {
+        let permissions = std::os::unix::fs::PermissionsExt::from_mode(mode);
+        std::fs::set_permissions(cluster.path("xce-1.out"), permissions).unwrap();
+    };
+    mode(0o644);
+    drop(first);
+    cluster.wait_for_host("n1", "unavail");
+    let _outside = cluster.worker("m1", "");
+    assert_eq!(api.request("/v1/jobs/1/logs", &[]).status, 409);
+    let _inside = cluster.worker("n2", "");
+    assert_eq!(api.request("/v1/jobs/1/logs?tail=3", &[]).body, "lo\n");
+    assert_eq!(cluster.ok("logs 1"), "hello\n");
+    mode(0o600);
+    assert_eq!(api.request("/v1/jobs/1/logs", &[]).status, 409);
 }
 
 #[test]
@@ -238,9 +265,7 @@ fn beyond_loopback_it_needs_tls() {
     let refusal = Ran::of(cluster.command("xced").args(["-c", "controller.conf"])).failed();
     assert_has(&refusal, "is not on loopback");
 
-    let make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem \
-                -subj /CN=api -addext subjectAltName=IP:127.0.0.1";
-    Ran::of(cluster.command("openssl").args(make.split_whitespace())).ok();
+    cluster.make_api_certificate();
     cluster.configure(&format!(
         "{WITH_API}apiserver.tls_cert = 'cert.pem'\napiserver.tls_key = 'key.pem'"
     ));

@@ -101,6 +101,14 @@ fn the_submit_example_passes_output_and_exit_code_on() {
 }
 
 #[test]
+fn attempts_tell_what_they_used() {
+    let cluster = Cluster::without_workers("");
+    let _worker = cluster.worker("n1", "--gpus 0");
+    build(&cluster, C, "tests/cluster/c/attempts.c");
+    run_checked(&cluster, "./attempts", 0);
+}
+
+#[test]
 fn the_graph_example_sorts() {
     let cluster = Cluster::with_cpus(2, "");
     build(&cluster, C, "examples/c/graph.c");

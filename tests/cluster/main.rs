@@ -9,6 +9,7 @@ mod scenario;
 
 mod bad_input;
 mod c_api;
+mod command_line;
 mod controller_hooks;
 mod daemon;
 mod dependencies;
@@ -22,6 +23,7 @@ mod queues;
 mod replay;
 mod requests;
 mod resources;
+mod resubmit;
 
 mod ca;
 mod chaos;
@@ -71,6 +73,7 @@ mod users;
 
 mod api;
 mod api_streams;
+mod load;
 mod usage;
 mod web;
 

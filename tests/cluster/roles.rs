@@ -17,14 +17,14 @@ const COMMON: &str = "hello nop get clusterconf withdraw status";
 const OWN: [(&str, &str); 6] = [
     (
         "client",
-        "backup controllercontrol jobsub update jobcontrol queuecontrol hostcontrol shutdown output input access runtasks",
+        "backup controllercontrol jobsub resubmit update jobcontrol queuecontrol hostcontrol shutdown output input access runtasks",
     ),
-    ("job", "jobsub update jobcontrol output input runtasks"),
+    ("job", "jobsub resubmit update jobcontrol output input runtasks"),
     ("worker", "join update notify relay access refuse lease"),
     ("scheduler", "join jobdispatch setpreason clrpreason"),
     (
         "apiserver",
-        "join jobsub update jobcontrol queuecontrol hostcontrol output controllercontrol forward",
+        "join jobsub resubmit update jobcontrol queuecontrol hostcontrol output controllercontrol forward",
     ),
     ("controller", "join raft backup"),
 ];

@@ -94,7 +94,7 @@ fn an_administrator_is_not_made_to_print_or_rerun_what_is_roots() {
     assert_eq!(cluster.ok(&format!("logs {job}")), "mine\n");
     std::fs::remove_file(cluster.path("own")).unwrap();
     std::os::unix::fs::symlink(cluster.admin_access(), cluster.path("own")).unwrap();
-    assert_has(&cluster.fails(&format!("logs {job}")), "it does not belong to nobody");
+    assert_has(&cluster.fails(&format!("logs {job}")), "no such plain file that belongs to nobody");
 
     cluster.ok("access issue --role client --name daemon --admin -o other.access");
     assert_has(&cluster.fails(&format!("--access other.access requeue {roots}")), "only root may");

@@ -70,7 +70,7 @@ pub fn directives(bytes: &[u8]) {
 }
 
 pub fn host_lists(bytes: &[u8]) {
-    use xce_slurm::hostlist::{compress, expand};
+    use xce_model::hostlist::{compress, expand};
     match expand(&String::from_utf8_lossy(bytes)) {
         Ok(hosts) => {
             assert!(hosts.iter().all(|host| host.len() <= NAME_BYTES));

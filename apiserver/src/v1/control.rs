@@ -7,7 +7,7 @@ use xce_protocol::codec;
 use xce_protocol::message::{JobVerb, Resize};
 
 use super::submit::{attribute_to_option, option_fields, options};
-use super::{IDEMPOTENCY_KEY, idempotency_key, job_id, states};
+use super::{IDEMPOTENCY_KEY, idempotency_key, job_id, only_states, states};
 use crate::checked_request::{ApiResult, Call};
 use crate::field::Location::Body;
 use crate::field::{Field, FieldType};
@@ -67,11 +67,7 @@ fn route(
 }
 
 async fn apply(verb: Result<JobVerb, Problem>, call: Call) -> ApiResult {
-    let (verb, jobs, only_states) = (verb?, vec![call.job()?], call.list("state")?);
-    // To the controller an empty list means every state.
-    if only_states.is_empty() && call.inputs.contains_key("state") {
-        return Err(Problem::unusable("state", "is empty, so it matches nothing"));
-    }
+    let (verb, jobs, only_states) = (verb?, vec![call.job()?], only_states(&call)?);
     let pending = match call.text(IDEMPOTENCY_KEY) {
         Some(key) => {
             // The request is hashed with the key, so that a key reused for another request cannot

@@ -7,7 +7,7 @@ use xce_model::job::{JobDetail, JobInfo};
 use xce_model::json::{GenerationView, WhyView};
 use xce_model::metrics::LiveUsage;
 use xce_protocol::message::Filter;
-use xceclient::Flow;
+use xceclient::{Flow, PastTime};
 
 use super::{job_id, limit, states};
 use crate::blocking::blocking;
@@ -29,6 +29,11 @@ pub fn routes() -> Vec<Route> {
             "all",
             FieldType::Flag,
             "Adds all history to the live jobs and those just ended",
+        ),
+        Query.field(
+            "since",
+            FieldType::Text,
+            "Adds the jobs that have ended since this time, or this long ago",
         ),
         Query.field("state", states(), "Only jobs in these states"),
         Query.field("queue", FieldType::Text, "Only jobs in this queue"),
@@ -90,9 +95,11 @@ pub fn routes() -> Vec<Route> {
 }
 
 async fn list(call: Call) -> ApiResult {
+    let since = call.parsed::<PastTime>("since")?.map(|time| time.0);
     let filter = Filter {
         jobs: call.list("id")?,
-        all: call.is("all"),
+        all: call.is("all") || since.is_some(),
+        since,
         states: call.list("state")?,
         queue: call.text("queue"),
         user: call.text("user"),

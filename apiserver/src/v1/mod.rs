@@ -2,6 +2,8 @@
 
 mod cluster;
 mod control;
+mod history;
+mod hosts;
 mod jobs;
 mod logs;
 mod streams;
@@ -10,7 +12,9 @@ mod submit;
 use xce_model::job::JobState;
 use xce_model::limits::PAGE_ROWS;
 
+use crate::checked_request::Call;
 use crate::field::{Field, FieldType, Location};
+use crate::problem::Problem;
 use crate::route::Route;
 
 const IDEMPOTENCY_KEY: &str = "Idempotency-Key";
@@ -22,6 +26,8 @@ pub fn routes() -> Vec<Route> {
         control::routes,
         logs::routes,
         cluster::routes,
+        hosts::routes,
+        history::routes,
         streams::routes,
     ];
     parts.into_iter().flat_map(|part| part()).collect()
@@ -41,6 +47,16 @@ fn idempotency_key() -> Field {
 
 fn states() -> FieldType {
     FieldType::OneOf(JobState::ALL.map(JobState::name).into()).list()
+}
+
+/// The states of the elements that a change is for.
+fn only_states(call: &Call) -> Result<Vec<JobState>, Problem> {
+    let states = call.list("state")?;
+    // To the controller an empty list means every state.
+    match states.is_empty() && call.inputs.contains_key("state") {
+        true => Err(Problem::unusable("state", "is empty, so it matches nothing")),
+        false => Ok(states),
+    }
 }
 
 fn limit(help: &'static str) -> Field {

@@ -4,11 +4,13 @@ use axum::http::{Method, StatusCode, header};
 use axum::response::IntoResponse;
 use nix::unistd::User;
 use xce_model::job::{
-    Environment, JobOption, JobScript, JobSpec, OPTIONS, OptionSyntax, Options, Submitted, Words,
+    Environment, JobOption, JobScript, JobSpec, OPTIONS, OptionSyntax, Options, Revision,
+    Submitted, Words,
 };
 use xce_model::json::parse_options;
+use xceclient::{Pending, Resubmission};
 
-use super::{IDEMPOTENCY_KEY, idempotency_key};
+use super::{IDEMPOTENCY_KEY, idempotency_key, job_id, only_states, states};
 use crate::blocking::blocking;
 use crate::checked_request::{ApiResult, Call};
 use crate::field::Location::Body;
@@ -18,27 +20,46 @@ use crate::response::json;
 use crate::route::{ResponseKind, Route, schema_of};
 
 const PATH: &str = "PATH=/usr/local/bin:/usr/bin:/bin";
+const FRESH_ENV: &str = "fresh_env";
 
 pub fn routes() -> Vec<Route> {
-    let fields = [
-        idempotency_key(),
+    let job = || {
+        let about = "The program and its arguments; with a script, its name and its arguments";
+        let command = Body.field("command", FieldType::Text.list(), about);
+        let fields = [
+            idempotency_key(),
+            command.with_example(serde_json::json!(["echo", "hello"])),
+            Body.field("script", FieldType::Text, "A script, which may start with #XCE lines"),
+        ];
+        fields.into_iter().chain(option_fields())
+    };
+    let copy = [
+        job_id(),
+        Body.field("state", states(), "Only the array's elements in these states"),
+        Body.field("without", FieldType::Text.list(), "Options of the earlier job to leave out"),
         Body.field(
-            "command",
-            FieldType::Text.list(),
-            "The program and its arguments; with a script, its name and its arguments",
-        )
-        .with_example(serde_json::json!(["echo", "hello"])),
-        Body.field("script", FieldType::Text, "A script, which may start with #XCE lines"),
+            FRESH_ENV,
+            FieldType::Flag,
+            "Gives the job the variables of a new submission, in place of those that it had",
+        ),
     ];
-    let (fields, response_kind) =
-        (fields.into_iter().chain(option_fields()), ResponseKind::Created(schema_of::<Submitted>));
-    vec![Route::new(
-        (Method::POST, "/v1/jobs"),
-        "Submits a job or an array",
-        fields,
-        response_kind,
-        submit,
-    )]
+    let created = || ResponseKind::Created(schema_of::<Submitted>);
+    vec![
+        Route::new(
+            (Method::POST, "/v1/jobs"),
+            "Submits a job or an array",
+            job(),
+            created(),
+            submit,
+        ),
+        Route::new(
+            (Method::POST, "/v1/jobs/{id}/resubmit"),
+            "Submits a new job like an ended one, with changes",
+            copy.into_iter().chain(job()),
+            created(),
+            resubmit,
+        ),
+    ]
 }
 
 fn field_name(syntax: &OptionSyntax) -> String {
@@ -68,14 +89,18 @@ pub fn options(call: &Call) -> Result<Options, Problem> {
     Ok(options)
 }
 
-/// Names the option that a refusal of the whole job speaks of, if there is one.
+/// Names the option that a refusal of the whole job speaks of, if there is one. An option that the
+/// request has given comes before one that the job has from elsewhere.
 pub fn attribute_to_option(mut problem: Problem, call: &Call) -> Problem {
     let mentioned = |syntax: &OptionSyntax| {
         let at = |word: &str| problem.message.split([' ', ',', ':', ';']).position(|it| it == word);
         let is_given = call.inputs.contains_key(&field_name(syntax));
         let word = if syntax.value_name == Some("IDS") { "job" } else { syntax.name };
         let is_about = word != "job" || problem.status == StatusCode::NOT_FOUND;
-        at(&format!("--{}", syntax.name)).or(at(word).filter(|_| is_about)).filter(|_| is_given)
+        Some((
+            !is_given,
+            at(&format!("--{}", syntax.name)).or(at(word).filter(|_| is_about && is_given))?,
+        ))
     };
     let first =
         OPTIONS.iter().filter_map(|syntax| Some((mentioned(syntax)?, field_name(syntax)))).min();
@@ -92,29 +117,60 @@ pub fn attribute_to_option(mut problem: Problem, call: &Call) -> Problem {
 async fn submit(call: Call) -> ApiResult {
     let mut job = program(&call)?;
     job.options.amend(&options(&call)?);
-    if let Some(key) = call.text(IDEMPOTENCY_KEY) {
-        let option = xce_model::job::parse_option("key", Some(key.as_bytes()));
-        let option = option.map_err(|why| Problem::unusable(IDEMPOTENCY_KEY, why))?;
-        if job.options.key().is_some_and(|own| *own != key) {
-            return Err(Problem::unusable("key", "differs from the Idempotency-Key header"));
-        }
-        job.options.set(option);
-    }
-
-    let user = call.claims.user.clone();
-    let account =
-        blocking(&call.client, move |_| Ok(User::from_name(&user).ok().flatten())).await?;
-    let home = account.map(|account| account.dir.into_os_string().into_encoded_bytes());
+    add_idempotency_key(&call, &mut job.options)?;
+    let home = home(&call).await?;
     if job.options.cwd().is_none() {
         let no_home = || {
             Problem::unusable("cwd", format!("is needed, as {} has no home here", call.claims.user))
         };
         job.options.set(JobOption::Cwd(home.clone().ok_or_else(no_home)?.into()));
     }
-    let submitted = call.client.submit_in(environment(&call.claims.user, home), job).await;
-    let submitted = submitted.map_err(|error| attribute_to_option(error.into(), &call))?;
+    created(call.client.submit_in(environment(&call.claims.user, home), job), &call).await
+}
+
+async fn resubmit(call: Call) -> ApiResult {
+    let has_program = ["command", "script"].iter().any(|name| call.inputs.contains_key(*name));
+    let program = has_program.then(|| program(&call)).transpose()?;
+    let mut revision =
+        Revision { program, options: options(&call)?, without: call.list("without")? };
+    add_idempotency_key(&call, &mut revision.options)?;
+    let environment = match call.is(FRESH_ENV) {
+        true => Some(environment(&call.claims.user, home(&call).await?)),
+        false => None,
+    };
+    let copy =
+        Resubmission { job: call.job()?, only_states: only_states(&call)?, revision, environment };
+    created(call.client.resubmit(copy), &call).await.map_err(|problem| {
+        match problem.message.contains("--fresh-env") {
+            true => Problem { field: Some(FRESH_ENV.into()), ..problem },
+            false => problem,
+        }
+    })
+}
+
+async fn created(answer: Pending<Submitted>, call: &Call) -> ApiResult {
+    let submitted = answer.await.map_err(|error| attribute_to_option(error.into(), call))?;
     let location = submitted.ids.first().map(|id| [(header::LOCATION, format!("/v1/jobs/{id}"))]);
     Ok((StatusCode::CREATED, location, json(&submitted)).into_response())
+}
+
+fn add_idempotency_key(call: &Call, options: &mut Options) -> Result<(), Problem> {
+    let Some(key) = call.text(IDEMPOTENCY_KEY) else { return Ok(()) };
+    let option = xce_model::job::parse_option("key", Some(key.as_bytes()));
+    let option = option.map_err(|why| Problem::unusable(IDEMPOTENCY_KEY, why))?;
+    if options.key().is_some_and(|own| *own != key) {
+        return Err(Problem::unusable("key", "differs from the Idempotency-Key header"));
+    }
+    options.set(option);
+    Ok(())
+}
+
+/// The user's home, as this machine knows it.
+async fn home(call: &Call) -> Result<Option<Vec<u8>>, Problem> {
+    let user = call.claims.user.clone();
+    let account =
+        blocking(&call.client, move |_| Ok(User::from_name(&user).ok().flatten())).await?;
+    Ok(account.map(|account| account.dir.into_os_string().into_encoded_bytes()))
 }
 
 fn program(call: &Call) -> Result<JobSpec, Problem> {

@@ -5,10 +5,10 @@ use std::time::Duration;
 use xce_model::cluster::CandidateInfo;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::Explanation;
-use xce_model::text::suggestion;
+use xce_model::shape::Shape;
 use xce_model::{JobId, Timestamp};
 use xce_protocol::message::{Redirect, Report};
-use xce_scheduler::Scheduler;
+use xce_scheduler::{PendingDiagnosis, PendingReason, Scheduler};
 
 use super::Clock;
 use crate::state::{
@@ -126,7 +126,10 @@ impl LiveState {
         Ok(match self.state.preview(submit, now)? {
             Preview::Repeat => None,
             Preview::Demands(demand, indexes) => {
-                let hosts = self.scheduler.probe(&demand, now).map_err(|why| (*why).into());
+                let hosts = self
+                    .scheduler
+                    .probe(&demand, now)
+                    .map_err(|why| self.with_nearest_name(&demand.shape, *why));
                 Some(hosts.map(|hosts| self.state.resolve_new(&demand.shape, indexes, &hosts)))
             }
             Preview::Waits(job) => {
@@ -170,6 +173,21 @@ impl LiveState {
         Some(self.state.resolve_successor(&demand, &host, *attempt))
     }
 
+    /// The scheduler's reason, with a guess at what was meant if no host has what the job names.
+    pub(super) fn with_nearest_name(&self, shape: &Shape, why: PendingDiagnosis) -> Explanation {
+        let may_be_misspelt = matches!(
+            why.reason,
+            PendingReason::Mismatch(_)
+                | PendingReason::TooLarge { .. }
+                | PendingReason::TooFewShared { .. }
+        );
+        let mut explanation = Explanation::from(why);
+        if may_be_misspelt {
+            explanation.reason.text += &self.state.allocations().nearest_name(shape);
+        }
+        explanation
+    }
+
     pub(super) fn warnings(&self, ids: &[JobId]) -> Vec<String> {
         let jobs = ids.iter().take(JOBS_WARNED_ABOUT).filter_map(|&id| self.state.job(id));
         let is_untried = |job: &Job| job.progress().is_none_or(|it| it.highest_attempt == 0);
@@ -183,11 +201,8 @@ impl LiveState {
         }
         let why = self.scheduler.unschedulable_reason(&shape);
         let why = why.filter(|_| self.provisioners_for(&shape).next().is_none())?;
-        let (allocations, cause) =
-            (self.state.allocations(), self.why_no_provisioner_helps(&shape));
-        let mut undeclared = shape.request.names().filter(|name| !allocations.is_shared(name));
-        let declared = || allocations.conf.resources.iter().map(|shared| shared.name.as_str());
-        let near = undeclared.next().map(|name| suggestion(name, declared())).unwrap_or_default();
+        let near = self.state.allocations().nearest_name(&shape);
+        let cause = self.why_no_provisioner_helps(&shape);
         Some(format!("job {id} will wait: it {why}{near}{cause}"))
     }
 }

@@ -50,7 +50,7 @@ impl LiveState {
                 | SharedInUse { .. }
         );
         if !lacks_hosts || self.state.conf().provisioners.is_empty() {
-            return waiting.into();
+            return self.with_nearest_name(shape, waiting);
         }
         let is_unschedulable = self.scheduler.unschedulable_reason(shape).is_some();
         let reasons = self
@@ -59,7 +59,7 @@ impl LiveState {
         reasons
             .min_by_key(|provisioner_reason| provisioner_reason.reason.code != "provisioning")
             .unwrap_or_else(|| {
-                let mut explanation = Explanation::from(waiting);
+                let mut explanation = self.with_nearest_name(shape, waiting);
                 explanation
                     .reason
                     .text

@@ -133,6 +133,20 @@ impl Config {
         provisioners.try_for_each(|(position, it)| it.check(position, &self.user_group, kill_grace))
     }
 
+    pub(super) fn expand_host_ranges(&mut self) -> Result<(), ConfigError> {
+        let queues = self.queue.iter_mut().map(|queue| ("queue", "hosts", &mut queue.hosts));
+        let groups =
+            self.host_group.iter_mut().map(|it| ("host_group", "members", &mut it.members));
+        for (position, (table, key, list)) in queues.enumerate().chain(groups.enumerate()) {
+            // Other lists stay as they are, since expanding would hide an empty name from the checks.
+            if list.iter().any(|entry| entry.contains('[')) {
+                let expanded = xce_model::hostlist::expand_all(list).map(|hosts| *list = hosts);
+                at(&[&table, &position, &key], expanded)?;
+            }
+        }
+        Ok(())
+    }
+
     fn check_groups(&self) -> Result<(), ConfigError> {
         for (table, kind, groups) in
             [("user_group", "user", &self.user_group), ("host_group", "host", &self.host_group)]

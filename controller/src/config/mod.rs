@@ -96,9 +96,11 @@ impl Config {
     pub fn read(path: &Path) -> Result<Self, Invalid> {
         let file = SettingsFile::read(path)?;
         let mut config: Self = file.parse()?;
-        config.check().map_err(|ConfigError(keys, cause)| {
-            file.error_in(&keys.iter().map(String::as_str).collect::<Vec<_>>(), &cause.0)
-        })?;
+        config.expand_host_ranges().and_then(|()| config.check()).map_err(
+            |ConfigError(keys, cause)| {
+                file.error_in(&keys.iter().map(String::as_str).collect::<Vec<_>>(), &cause.0)
+            },
+        )?;
         config.default_to_fair_share(&file)?;
         config.state_dir = config.state_dir.map(|dir| file.resolve(&dir));
         file.resolve_all(config.local_worker.paths_mut());

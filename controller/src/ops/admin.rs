@@ -4,7 +4,7 @@ use xce_model::host::{Offer, check_label};
 use xce_model::limits::{JOBS_PER_LIST, LABEL_BYTES, NAME_BYTES};
 use xce_model::text::check_name;
 use xce_model::units::Size;
-use xce_model::{Invalid, Timestamp, invalid};
+use xce_model::{Invalid, Timestamp, hostlist, invalid};
 use xce_protocol::message::{
     Conf, ControllerControl, ControllerStatus, HostControl, HostVerb, RELEASE, Reply, UpdateRequest,
 };
@@ -13,7 +13,7 @@ use xce_system::host_name;
 use super::{Action, Context, Handled, audit};
 use crate::commit::{Proposal, RaftRole};
 use crate::config::check_member;
-use crate::state::Command;
+use crate::state::{Command, Presence};
 use crate::store::{LEAST_ROOM_BYTES, free_room};
 
 impl Context<'_> {
@@ -38,8 +38,23 @@ impl Context<'_> {
         }
     }
 
-    pub(super) fn control_hosts(&self, control: HostControl) -> Handled {
+    /// Ranges and groups are resolved here, so the log holds the hosts that were meant at the time.
+    /// Only a reservation keeps its groups, which also take in hosts that join later.
+    pub(super) fn control_hosts(&self, mut control: HostControl) -> Handled {
         self.as_admin()?;
+        match &mut control {
+            HostControl::Change { hosts, verb } => {
+                let state = &self.shared.live.read().state;
+                let is_drain = matches!(verb, HostVerb::Drain { .. });
+                let known = state.hosts().by_name().iter();
+                let known =
+                    known.filter(|(_, host)| !(is_drain && host.presence == Presence::Gone));
+                let known = Vec::from_iter(known.map(|(name, _)| name.as_str()));
+                *hosts = state.conf().select_hosts(hosts, &known)?;
+            }
+            HostControl::Reserve { hosts, .. } => *hosts = hostlist::expand_all(hosts)?,
+            HostControl::Unreserve { .. } => {}
+        }
         check_host_control(&control)?;
         self.recorded(audit::of_hosts(&control), Command::Hosts(control))
     }

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use xce_model::fault::{Fault, FaultKind};
+use xce_model::hostlist::check_groups;
 use xce_model::invalid;
-use xce_model::job::{JobOption, Options, check_submission};
+use xce_model::job::{JobOption, Options, Requirement, check_submission};
 use xce_model::limits::{JOBS_PER_LIST, MEMBERS};
 use xce_protocol::message::{JobControl, JobSub, JobVerb};
 
@@ -26,6 +27,7 @@ impl Context<'_> {
                 count => invalid!("job {} of {count}: {cause}", position + 1),
             })?;
             self.check_priority(&job.options)?;
+            self.check_host_groups(&job.options)?;
         }
         let starts_now = jobs.iter().any(|job| job.options.has(JobOption::Now));
         if (starts_now || *dry_run) && jobs.len() > 1 {
@@ -58,6 +60,7 @@ impl Context<'_> {
             JobVerb::Update(options) => {
                 options.check()?;
                 self.check_priority(options)?;
+                self.check_host_groups(options)?;
             }
             JobVerb::Resize(resize) if resize.remove.len() > MEMBERS as usize => {
                 return Err(invalid!("a job has at most {MEMBERS} members to remove").into());
@@ -101,6 +104,15 @@ impl Context<'_> {
             return Ok(Action::RunSubmitHook(user, HookRequest::Update(command)));
         }
         Ok(Command::Control(command).into())
+    }
+
+    /// A misspelt group after `host!=` would otherwise keep the job off no host, in silence.
+    fn check_host_groups(&self, options: &Options) -> Result<(), Fault> {
+        for wanted in options.requirements().filter(|it| it.label == Requirement::HOST_LABEL) {
+            check_groups(&wanted.values, &self.shared.live.read().state.conf().host_groups)
+                .map_err(|fault| invalid!("--require: {fault}"))?;
+        }
+        Ok(())
     }
 
     fn check_priority(&self, options: &Options) -> Result<(), Fault> {

@@ -31,6 +31,7 @@ fn passes(filter: &Filter, job: &Job) -> bool {
     filter.user.as_ref().is_none_or(|user| *user == *job.user)
         && filter.queue.as_ref().is_none_or(|queue| queue == job.queue())
         && filter.name.as_ref().is_none_or(|name| name == job.spec.name())
+        && filter.since.zip(job.ended_at).is_none_or(|(since, ended_at)| ended_at >= since)
         && filter.search.as_ref().is_none_or(|part| has_part(job.spec.name(), part))
 }
 

@@ -13,6 +13,7 @@ mod jobs;
 mod list;
 mod output;
 mod query;
+mod resubmit;
 mod session;
 mod slots;
 mod steps;
@@ -142,6 +143,7 @@ impl Context<'_> {
             Request::Refuse(refused) => self.take_back_order(&refused),
             Request::Relay(relay) => self.relayed(relay),
             Request::JobSub(submission) => self.submit(submission),
+            Request::Resubmit(request) => self.resubmit(request),
             Request::JobControl(control) => self.control(control),
             Request::Get(query) => self.query(query),
             Request::RunTasks(request) => self.run_tasks(request),

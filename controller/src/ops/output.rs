@@ -87,10 +87,26 @@ impl Context<'_> {
             return Ok(Action::Reply(Reply::Output(Some(nothing))));
         };
         let attempt = AttemptId { job: job.id, index, number, member };
+        let other = read.through.as_ref().filter(|_| !self.shared.workers.is_connected(&host));
+        let host = other.map_or(Ok(host), |other| self.stand_in(&job, other))?;
         let (source, wait) =
             (OutputSource { attempt, user: job.user.to_string(), streams }, read.wait);
         let order = Box::new(move |relay| Order::Read { relay, source, cursor, wait });
         self.relay_to(host, order, wait && current.is_some(), seen)
+    }
+
+    /// A worker reads as the job's owner, so it may stand in only where the job could have run.
+    fn stand_in(&self, job: &Job, name: &str) -> Result<String, Fault> {
+        let state = &self.shared.live.read().state;
+        let only_user = state.hosts().named(name)?.offer.only_user.as_ref();
+        match state.conf().queue_uses(job.queue(), name)
+            && only_user.is_none_or(|it| *it == *job.user)
+        {
+            true => Ok(name.into()),
+            false => {
+                Err(FaultKind::Denied.because(format!("job {} may not use host {name}", job.id)))
+            }
+        }
     }
 
     /// The attempt through which to read an element's file: the running one, or else the last one

@@ -59,6 +59,15 @@ impl Context<'_> {
                 let live = live();
                 Reply::Accounts(live.scheduler.accounts(live.now(Clock::read())))
             }
+            Query::Load { since, until } => {
+                let live = live();
+                let now = live.now(Clock::read());
+                let recent = live.state.load_samples_until(now);
+                drop(live);
+                Reply::Load(
+                    self.shared.read_history(|it| it.load(since..until, now, recent.as_ref()))?,
+                )
+            }
             Query::Queues => Reply::Queues(live().state.queue_rows()),
             Query::Resources => Reply::Resources(live().state.resource_rows()),
             Query::Reservations => {

@@ -43,7 +43,7 @@ impl Context<'_> {
         }
     }
 
-    fn reserve(&self, request: NewStep) -> Handled {
+    fn reserve(&self, mut request: NewStep) -> Handled {
         let (target, shape) = (request.job, &request.shape);
         if [shape.tasks, shape.nodes, shape.tasks_per_node].contains(&Some(0)) {
             return Err(invalid!("a task set has at least one task, and one host").into());
@@ -57,10 +57,16 @@ impl Context<'_> {
         }
         let live = self.shared.live.read();
         let job = live.state.job(target.job).ok_or_else(|| no_such_job(target))?;
+        if shape.hosts.iter().any(|entry| xce_model::hostlist::is_pattern(entry)) {
+            let attempt = job.attempt(target.index.unwrap_or(0));
+            let members = attempt.into_iter().flat_map(|attempt| attempt.staying());
+            let own = Vec::from_iter(members.map(|member| member.host.as_str()));
+            request.shape.hosts = live.state.conf().select_hosts(&shape.hosts, &own)?;
+        }
         match job.step_prospect(&request)? {
             StepProspect::Repeat(placement) => Ok(Action::Reply(Reply::Step(placement))),
             StepProspect::Fits { .. } => Ok(Action::Propose(Proposal::Step(request))),
-            StepProspect::Waits if shape.now => Err(FaultKind::CannotStart
+            StepProspect::Waits if request.shape.now => Err(FaultKind::CannotStart
                 .because(format!("other task sets of job {target} have the slots"))),
             StepProspect::Waits => Ok(Action::Park {
                 trigger: Trigger::JobChanges(target.job),

@@ -32,6 +32,7 @@ pub enum Archived {
     Event(Event),
     Attempt { id: AttemptId, user: Arc<String>, attempt: AttemptInfo },
     Job(Arc<Job>, Arc<Environment>),
+    Load(super::LoadSamples),
 }
 
 /// Collects the effects of the record that is being applied. The publisher also keeps the

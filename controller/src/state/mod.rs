@@ -32,6 +32,6 @@ pub use jobs::{
     Intent, Interner, Job, JobProgress, JobTable, JobVariant, Member, MemberPhase, Pause,
     Shortfall, Status, StepAllocation, StepProspect, UnmetDependency, lookup,
 };
-pub use machine::{CALL_BLOCK, Preview, State, request_digest};
+pub use machine::{CALL_BLOCK, LoadSamples, Preview, State, request_digest};
 pub use snapshot::Snapshot;
 pub use user_records::{Delivery, Keys, Receipt, UserRecord};

@@ -18,9 +18,9 @@ use xce_protocol::codec;
 use xce_protocol::codec::level::{Addition, LEVEL};
 
 pub use backup::Backup;
-#[cfg(test)]
-pub use history::LedgerEntry;
 pub use history::{History, HistoryReader, LEDGER_TABLES, RetentionClock};
+#[cfg(test)]
+pub use history::{LedgerEntry, MeanLoad};
 pub use log::{Loaded, Log, Position, Write, entry_of, read_record, record_in};
 
 use crate::state::LogRecord;

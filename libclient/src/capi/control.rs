@@ -134,8 +134,15 @@ pub unsafe extern "C" fn xce_update(
     let options = unsafe { strings(options) };
     guard(|| {
         let (client, job) = (client_of(client)?, job_ref(id, index)?);
-        let settings = required(options, "options")?.into_iter().map(split_setting);
-        let options = settings.map(|(name, value)| parse_option(&name, value));
-        control(client, job, JobVerb::Update(options.collect::<Result<Options, _>>()?))
+        control(client, job, JobVerb::Update(parse_settings(required(options, "options")?)?))
     })
+}
+
+/// Parses job options that are written as `name=value`.
+pub(super) fn parse_settings(settings: Vec<&[u8]>) -> Result<Options, xce_model::Invalid> {
+    settings
+        .into_iter()
+        .map(split_setting)
+        .map(|(name, value)| parse_option(&name, value))
+        .collect()
 }

@@ -18,6 +18,8 @@ mod submit;
 mod job;
 mod query;
 
+mod attempt;
+
 mod control;
 
 mod admin;

@@ -13,7 +13,7 @@ use super::job::xce_job;
 use super::pointers::{CText, Out, job_ref, required, strings};
 use super::status::{guard, guard_free, xce_status};
 use super::strings::{c_pointer, c_string};
-use crate::JobPages;
+use crate::{JobPages, PastTime};
 
 /// A listing of jobs, fetched a page at a time as it is read.
 pub struct xce_job_list {
@@ -49,7 +49,8 @@ pub unsafe extern "C" fn xce_job_get(
 
 /// Lists the live jobs and those that have just ended, by rising id. `filters` is NULL, or a list
 /// that ends in NULL, of any of: "id=12", "state=pending,held", "queue=Q", "user=U", "name=N",
-/// "all" (adds history), "elements" (a row for each of an array's) and "newest-first".
+/// "all" (adds history), "since=2d" (adds what has ended since), "elements" (a row for each of an
+/// array's) and "newest-first".
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn xce_job_list_open(
     client: Option<&xce_client>,
@@ -74,8 +75,8 @@ pub(super) fn split_setting(setting: &[u8]) -> (String, Option<&[u8]>) {
 }
 
 pub(super) fn parse_filter(settings: &[&[u8]]) -> Result<Filter, Invalid> {
-    const NAMES: [&str; 8] =
-        ["id", "state", "queue", "user", "name", "all", "elements", "newest-first"];
+    const NAMES: [&str; 9] =
+        ["id", "state", "queue", "user", "name", "since", "all", "elements", "newest-first"];
     let mut filter = Filter::default();
     for setting in settings {
         let (name, value) = split_setting(setting);
@@ -86,6 +87,9 @@ pub(super) fn parse_filter(settings: &[&[u8]]) -> Result<Filter, Invalid> {
             ("queue", Some(queue)) => filter.queue = Some(queue.into()),
             ("user", Some(user)) => filter.user = Some(user.into()),
             ("name", Some(_)) => filter.name = value.map(Into::into),
+            ("since", Some(time)) => {
+                (filter.all, filter.since) = (true, Some(time.parse::<PastTime>()?.0))
+            }
             ("all", None) => filter.all = true,
             ("elements", None) => filter.elements = true,
             ("newest-first", None) => filter.newest_first = true,

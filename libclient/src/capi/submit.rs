@@ -1,14 +1,17 @@
 //! Submitting jobs, and waiting for them.
 
-use std::ffi::c_int;
+use std::ffi::{c_char, c_int};
 
+use xce_model::job::Revision;
 use xce_model::units::Span;
 
 use super::client::{client_of, milliseconds, xce_client};
+use super::control::parse_settings;
 use super::job::xce_job;
-use super::pointers::{Out, handles, job_ref, required};
+use super::pointers::{Out, handles, job_ref, required, strings};
 use super::spec::{spec_of, xce_job_spec};
 use super::status::{CError, guard, xce_status};
+use crate::Resubmission;
 
 /// Submits a job, with this process's variables, folder, umask and limits. On success the job is on
 /// the controller's disk, and `id`, unless that is NULL, has its id.
@@ -44,6 +47,29 @@ pub unsafe extern "C" fn xce_submit_bulk(
             let jobs = required(specs, "specs")?.map(spec_of).collect::<Result<_, _>>()?;
             ids.fill(client.submit(jobs).wait()?.ids.iter().map(|id| id.0));
         }
+        Ok(())
+    })
+}
+
+/// Submits a new job like an ended job or element of yours, with the variables that it had.
+/// `options` is NULL, or the changes as for xce_update(). `new_id`, unless it is NULL, gets the id.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn xce_resubmit(
+    client: Option<&xce_client>,
+    id: u64,
+    index: i64,
+    options: *const *const c_char,
+    new_id: *mut u64,
+) -> xce_status {
+    // SAFETY: the header asks for a NULL-terminated list and a valid pointer, or NULL.
+    let (options, new_id) = unsafe { (strings(options), Out::new(new_id)) };
+    guard(|| {
+        let (client, job) = (client_of(client)?, job_ref(id, index)?);
+        let options = parse_settings(options.unwrap_or_default())?;
+        let revision = Revision { options, ..Revision::default() };
+        let mut copy = Resubmission { job, only_states: Vec::new(), revision, environment: None };
+        copy.resolve_folder()?;
+        new_id.fill(client.resubmit(copy).wait()?.ids.iter().map(|id| id.0));
         Ok(())
     })
 }

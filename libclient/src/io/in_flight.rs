@@ -264,6 +264,7 @@ impl InFlightRequests {
 fn key_of(request: &mut Request) -> Option<&mut RequestKey> {
     match request {
         Request::JobSub(submission) => Some(&mut submission.key),
+        Request::Resubmit(request) => Some(&mut request.key),
         Request::JobControl(control) => Some(&mut control.key),
         _ => None,
     }

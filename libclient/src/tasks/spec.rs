@@ -8,7 +8,7 @@ use xce_model::job::{
     Environment, JobOption, JobSpec, Sink, Terminal, Words, parse_option, variables,
 };
 use xce_model::text::{printable, suggestion};
-use xce_model::{Invalid, invalid};
+use xce_model::{Invalid, hostlist, invalid};
 use xce_protocol::message::{Session, Sharing, StepShape, TaskInput, TaskProgram};
 
 #[derive(Debug, Clone, Default)]
@@ -41,7 +41,7 @@ pub const TASK_OPTIONS: &[(&str, Option<&str>, &str)] = &[
     ("mem", Some("SIZE"), "Memory that each task keeps from other task sets"),
     ("gpus-per-node", Some("N"), "GPUs on each host, which all of its tasks see"),
     ("mem-per-node", Some("SIZE"), "Memory on each host that it keeps from other task sets, or all"),
-    ("host", Some("HOSTS"), "Only on these hosts, ranked in this order; may be repeated"),
+    ("host", Some("HOSTS"), "Only on these hosts, such as n[1-4] or @group, ranked in this order; may be repeated"),
     ("overlap", None, "Shares slots with other tasks, and may start more tasks than there are slots"),
     ("now", None, "Fails, instead of waiting, while other tasks have the slots"),
     ("generation", Some("N"), "Fails unless the job is in this generation"),
@@ -96,8 +96,11 @@ impl TaskSpec {
             "tasks-per-node" => self.shape.tasks_per_node = Some(number(1)?),
             "generation" => self.shape.generation = Some(number(0)?),
             "host" => {
-                let hosts = value.unwrap_or_default().to_str_lossy();
-                self.shape.hosts.extend(hosts.split(',').map(|host| host.trim().to_owned()));
+                let hosts = hostlist::expand(&value.unwrap_or_default().to_str_lossy())?;
+                if hosts.is_empty() {
+                    return Err(invalid!("--host: names no host"));
+                }
+                self.shape.hosts.extend(hosts);
             }
             "overlap" => self.shape.sharing = Sharing::Overlap,
             "now" => self.shape.now = true,

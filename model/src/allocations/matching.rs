@@ -110,9 +110,7 @@ impl Allocations {
         host: &Host,
     ) -> Result<Cow<'a, ResourceRequest>, Mismatch<'a>> {
         let offer = &host.offer;
-        let queue = self.conf.queue(&shape.queue);
-        let hosts = queue.map_or(&[][..], |queue| &queue.hosts);
-        if !hosts.is_empty() && !self.conf.lists_host(hosts, &host.name) {
+        if !self.conf.queue_uses(&shape.queue, &host.name) {
             return Err(Mismatch::Queue);
         }
         if offer.only_user.as_ref().is_some_and(|user| *user != shape.user) {
@@ -133,7 +131,13 @@ impl Allocations {
             Requirement::HOST_LABEL => Some(host.name.as_str()),
             _ => offer.labels.get(key).map(String::as_str),
         };
-        if let Some(unmet) = shape.requirements.iter().find(|r| !r.is_met_by(label(&r.label))) {
+        let is_met = |wanted: &Requirement| match wanted.label.as_str() {
+            Requirement::HOST_LABEL => {
+                self.conf.lists_host(&wanted.values, &host.name) != wanted.negated
+            }
+            key => wanted.is_met_by(label(key)),
+        };
+        if let Some(unmet) = shape.requirements.iter().find(|wanted| !is_met(wanted)) {
             return Err(Mismatch::Label(unmet));
         }
         if let Some(level) = shape.within.as_deref().filter(|&level| label(level).is_none()) {
@@ -141,6 +145,7 @@ impl Allocations {
         }
         if request.whole_cores && offer.threads_per_core > 1 {
             let cpus = request.per_task.cpus.saturating_mul(offer.threads_per_core);
+            let queue = self.conf.queue(&shape.queue);
             let most = queue.and_then(|queue| queue.max_cpus).unwrap_or(u32::MAX);
             if cpus.saturating_mul(shape.tasks().most_tasks()) > most {
                 return Err(Mismatch::Threads);

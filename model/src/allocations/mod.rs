@@ -11,6 +11,7 @@ mod holdings;
 mod host;
 mod limits;
 mod matching;
+mod nearest;
 
 mod shared;
 mod trial;

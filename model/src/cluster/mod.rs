@@ -341,6 +341,12 @@ impl ClusterConf {
         lists(list, &self.host_groups, host)
     }
 
+    /// Whether the queue's jobs may run on this host.
+    pub fn queue_uses(&self, queue: &str, host: &str) -> bool {
+        let hosts = self.queue(queue).map_or(&[][..], |queue| &queue.hosts);
+        hosts.is_empty() || self.lists_host(hosts, host)
+    }
+
     /// The position in `resources` of the count of `name` that jobs on `host` draw on.
     pub fn shared_resource(&self, name: &str, host: &str) -> Option<usize> {
         let serves = |wanted: &String| {

@@ -11,6 +11,7 @@ mod options;
 mod outcome;
 mod parse;
 pub mod paths;
+mod revision;
 mod roster;
 mod script;
 mod spec;
@@ -35,6 +36,7 @@ pub use options::{
 };
 pub use outcome::{Ending, Exit, Outcome, StopCause};
 pub use parse::{OPTIONS, OptionSyntax, parse_option};
+pub use revision::Revision;
 pub use roster::{MemberInfo, Roster, RosterEntry};
 pub use script::{JobScript, interpreter_words};
 pub use spec::JobSpec;

@@ -130,7 +130,8 @@ pub struct Array {
     pub throttle: Option<u32>,
 }
 
-/// A condition on a host's labels. The label `host` is always the host's name.
+/// A condition on a host's labels. The label `host` is always the host's name, and its values may
+/// be groups and prefixes too.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Requirement {
     pub label: String,

@@ -9,12 +9,14 @@ use super::{Array, AutoMem, Condition, Dependency, JobOption, Requirement, Sink}
 use crate::text::{printable, suggestion};
 use crate::time::When;
 use crate::units::{Size, Span, parse_duration};
-use crate::{Invalid, indexes, invalid};
+use crate::{Invalid, hostlist, indexes, invalid};
 
 /// How one option is written.
 pub struct OptionSyntax {
     /// The option's name, without its dashes.
     pub name: &'static str,
+    /// The letter that may stand for the name, after one dash.
+    pub short: Option<char>,
     /// What the help calls the option's value. A flag has none.
     pub value_name: Option<&'static str>,
     pub help: &'static str,
@@ -28,22 +30,22 @@ const fn option(
     parse: fn(&[u8]) -> Result<JobOption, Invalid>,
 ) -> OptionSyntax {
     let value_name = if value_name.is_empty() { None } else { Some(value_name) };
-    OptionSyntax { name, value_name, help, parse }
+    OptionSyntax { name, short: None, value_name, help, parse }
 }
 
 #[rustfmt::skip]
 pub const OPTIONS: &[OptionSyntax] = &[
     option("name", "NAME", "The job's name [default: the program's]",
-        |v| Ok(JobOption::Name(v.into()))),
+        |v| Ok(JobOption::Name(v.into()))).short('J'),
     option("queue", "QUEUE", "The queue to wait in, or several, of which the first to start the job gets it [default: the first]",
-        |v| Ok(JobOption::Queue(Vec::from_iter(text(v)?.split(',').map(str::trim)).join(",")))),
+        |v| Ok(JobOption::Queue(Vec::from_iter(text(v)?.split(',').map(str::trim)).join(",")))).short('q'),
     option("cpus", "N", "CPUs for each task [default: 1]",
-        |v| number(v).map(JobOption::Cpus)),
-    option("mem", "SIZE", "Memory for each task, such as 4G; more ends it. auto or auto:MAX sizes it by your earlier jobs of this name", mem),
+        |v| number(v).map(JobOption::Cpus)).short('c'),
+    option("mem", "SIZE", "Memory for each task, such as 4G; more ends it. auto or auto:MAX sizes it by your earlier jobs of this name", mem).short('m'),
     option("disk", "SIZE", "Scratch space to set aside for each task",
         |v| text(v)?.parse().map(JobOption::Disk)),
     option("gpus", "N", "GPUs for each task, or a share of one, such as 0.5",
-        |v| text(v)?.parse().map(JobOption::Gpus)),
+        |v| text(v)?.parse().map(JobOption::Gpus)).short('g'),
     option("gpu-model", "MODELS", "Only GPUs of these models, such as h100,a100; one GPU unless --gpus says more",
         |v| Ok(JobOption::GpuModel(text(v)?.split(',').map(|model| model.trim().into()).collect()))),
     option("gpu-mem", "SIZE", "Memory on each GPU; without --gpus, takes that share of one",
@@ -57,14 +59,14 @@ pub const OPTIONS: &[OptionSyntax] = &[
         mem_per_node),
     option("resource-per-job", "NAME=N", "A counted resource once for the whole job; may be repeated",
         |v| counted(v).map(JobOption::ResourcePerJob)),
-    option("require", "K=V", "A label that the host must have; also K=V1,V2 and K!=V; may be repeated",
+    option("require", "K=V", "A label that the host must have; also K=V1,V2, K!=V and host=n[1-4],@group; may be repeated",
         requirement),
     option("type", "TYPE", "A task type: runs only on hosts that serve it, at their cost",
         |v| Ok(JobOption::Type(text(v)?.into()))),
     option("nodes", "N|MIN:MAX", "Hosts to run on; with a range, the command runs on each and the job is elastic",
-        |v| text(v)?.parse().map(JobOption::Nodes)),
+        |v| text(v)?.parse().map(JobOption::Nodes)).short('N'),
     option("tasks", "N|MIN:MAX", "Tasks in all; with a range, the command runs as each and the job is elastic",
-        |v| text(v)?.parse().map(JobOption::Tasks)),
+        |v| text(v)?.parse().map(JobOption::Tasks)).short('n'),
     option("tasks-per-node", "N", "Tasks on each host, or with --tasks the most",
         |v| number(v).map(JobOption::TasksPerNode)),
     option("within", "LEVEL", "All hosts share one value of this label of the topology, such as rack",
@@ -76,13 +78,13 @@ pub const OPTIONS: &[OptionSyntax] = &[
     option("exclusive", "", "Takes whole hosts",
         |_| Ok(JobOption::Exclusive)),
     option("time", "TIME", "Time limit, such as 90s, 2h30m or 1:30:00",
-        |v| parse_duration(text(v)?).map(JobOption::Time)),
+        |v| parse_duration(text(v)?).map(JobOption::Time)).short('t'),
     option("priority", "N", "Higher starts sooner within the queue [default: 0]",
         |v| number(v).map(JobOption::Priority)),
     option("hold", "", "Waits until it is released",
         |_| Ok(JobOption::Hold)),
     option("array", "INDEXES", "One element for each index, such as 1-100:2,7; %4 at the end runs 4 at a time",
-        array),
+        array).short('a'),
     option("after-ok", "IDS", "Starts once these jobs are done",
         |v| after(Condition::Ok, v)),
     option("after-any", "IDS", "Starts once these jobs have ended in any way",
@@ -113,11 +115,11 @@ pub const OPTIONS: &[OptionSyntax] = &[
     option("env", "K=V", "Sets a variable; may be repeated",
         |v| Ok(JobOption::Env(v.into()))),
     option("cwd", "DIR", "The folder to run in [default: this one]",
-        |v| path(v).map(JobOption::Cwd)),
+        |v| path(v).map(JobOption::Cwd)).short('D'),
     option("stdout", "PATH", "Where output goes, or none; %j is the id, %a the index [default: xce-%j.out]",
-        |v| sink(v).map(JobOption::Stdout)),
+        |v| sink(v).map(JobOption::Stdout)).short('o'),
     option("stderr", "PATH", "Where errors go, or none [default: with the output]",
-        |v| sink(v).map(JobOption::Stderr)),
+        |v| sink(v).map(JobOption::Stderr)).short('e'),
     option("pre-exec", "CMD", "A shell command to run first; if it fails, the job waits again",
         |v| Ok(JobOption::PreExec(v.into()))),
     option("post-exec", "CMD", "A shell command to run afterwards, however the job ended",
@@ -130,8 +132,8 @@ pub const OPTIONS: &[OptionSyntax] = &[
         |v| parse_duration(text(v)?).map(JobOption::CheckpointBefore)),
     option("checkpoint-dir", "DIR", "The folder for checkpoints [default: xce-%j.checkpoint]",
         |v| path(v).map(JobOption::CheckpointDir)),
-    option("account", "NAME", "A label for accounting",
-        |v| Ok(JobOption::Account(v.into()))),
+    option("account", "NAME", "The account to charge, or a free label if the cluster has none",
+        |v| Ok(JobOption::Account(v.into()))).short('A'),
     option("comment", "TEXT", "A note that is kept with the job",
         |v| Ok(JobOption::Comment(v.into()))),
     option("image", "IMAGE", "Runs in a container: FILE.sif, ./FOLDER, docker://NAME, or a name that Podman knows",
@@ -143,6 +145,14 @@ pub const OPTIONS: &[OptionSyntax] = &[
 ];
 
 impl OptionSyntax {
+    const fn short(self, letter: char) -> Self {
+        Self { short: Some(letter), ..self }
+    }
+
+    pub fn find_short(letter: char) -> Option<&'static Self> {
+        OPTIONS.iter().find(|syntax| syntax.short == Some(letter))
+    }
+
     /// Takes the name with or without its dashes, in any letter case, and with `_` for `-`.
     pub fn find(name: &str) -> Result<&'static Self, Invalid> {
         let plain = name.trim_start_matches('-').to_ascii_lowercase().replace('_', "-");
@@ -328,11 +338,12 @@ fn counted(value: &[u8]) -> Result<Box<(String, u64)>, Invalid> {
 fn requirement(value: &[u8]) -> Result<JobOption, Invalid> {
     let (label, values) =
         text(value)?.split_once('=').ok_or_else(|| invalid!("write it as LABEL=VALUE"))?;
-    Ok(JobOption::Require(Box::new(Requirement {
-        label: label.trim_end_matches('!').trim().into(),
-        values: values.split(',').map(|value| value.trim().into()).collect(),
-        negated: label.ends_with('!'),
-    })))
+    let (negated, label) = (label.ends_with('!'), label.trim_end_matches('!').trim());
+    let values = match label {
+        Requirement::HOST_LABEL => hostlist::expand(values)?,
+        _ => values.split(',').map(|value| value.trim().into()).collect(),
+    };
+    Ok(JobOption::Require(Box::new(Requirement { label: label.into(), values, negated })))
 }
 
 fn array(value: &[u8]) -> Result<JobOption, Invalid> {

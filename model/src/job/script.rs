@@ -108,9 +108,31 @@ fn after_marker<'a>(line: &'a [u8], marker: &str) -> Option<&'a [u8]> {
 
 /// Whether an option follows a marker, whatever separates the two.
 fn has_option(words: &[u8]) -> bool {
-    let Some((separator, name)) = words.split_once_str("--") else { return false };
-    !separator.chars().any(char::is_alphanumeric)
-        && name.first().is_some_and(u8::is_ascii_alphabetic)
+    let starts_option = |(separator, rest): (&[u8], &[u8]), is_first: fn(u8) -> bool| {
+        !separator.chars().any(char::is_alphanumeric) && rest.first().copied().is_some_and(is_first)
+    };
+    let is_short = |letter: u8| OptionSyntax::find_short(letter.into()).is_some();
+    // A dash straight after the marker is a hyphen, as in "#XCE-aware".
+    let short = words.split_once_str("-").filter(|(separator, _)| !separator.is_empty());
+    words.split_once_str("--").is_some_and(|it| starts_option(it, |c| c.is_ascii_alphabetic()))
+        || short.is_some_and(|it| starts_option(it, is_short))
+}
+
+/// The option that a word names, and the value that is attached to it, as in `--cpus=2` or `-c2`.
+fn option_in(word: &[u8]) -> Result<(&'static OptionSyntax, Option<&[u8]>), Invalid> {
+    let unknown = || invalid!("expected an option such as --cpus, not `{}`", printable(word));
+    match word {
+        [b'-', b'-', ..] => {
+            let (name, value) =
+                word.split_once_str("=").map_or((word, None), |(n, v)| (n, Some(v)));
+            Ok((OptionSyntax::find(&name.to_str_lossy())?, value))
+        }
+        [b'-', letter, rest @ ..] => {
+            let syntax = OptionSyntax::find_short(char::from(*letter)).ok_or_else(unknown)?;
+            Ok((syntax, (!rest.is_empty()).then(|| rest.strip_prefix(b"=").unwrap_or(rest))))
+        }
+        _ => Err(unknown()),
+    }
 }
 
 /// Directives end at the first command. A line that looks like one and would have no effect is an
@@ -162,11 +184,7 @@ fn parse_directive(line: &[u8], options: &mut Options) -> Result<(), Invalid> {
     let words = shlex::bytes::split(line).ok_or_else(|| invalid!("a quote is not closed"))?;
     let mut words = words.iter().map(Vec::as_slice);
     while let Some(word) = words.next() {
-        if !word.starts_with(b"--") {
-            return Err(invalid!("expected an option such as --cpus, not `{}`", printable(word)));
-        }
-        let (name, attached) = word.split_once_str("=").map_or((word, None), |(n, v)| (n, Some(v)));
-        let syntax = OptionSyntax::find(&name.to_str_lossy())?;
+        let (syntax, attached) = option_in(word)?;
         let next_word = || syntax.value_name.and_then(|_| words.next());
         let value = attached.or_else(next_word);
         if matches!(syntax.value_name, Some("PATH" | "DIR")) && value.is_some_and(has_variable) {
@@ -204,6 +222,15 @@ mod tests {
         assert_eq!(options.cpus(), Some(2));
         assert_eq!(options.name().unwrap(), "a b");
         assert!(options.has(crate::job::JobOption::Hold));
+    }
+
+    #[test]
+    fn a_short_flag_is_a_directive_like_any_other() {
+        let options = |text: &str| read(text).map(|script| script.options);
+        assert_eq!(options("#XCE -c 2 -m1G -J=a"), options("#XCE --cpus 2 --mem 1G --name a"));
+        assert!(options("#XCE -Z 2").unwrap_err().0.contains("not `-Z`"));
+        assert!(options("true\n#XCE -c 2").unwrap_err().0.contains("before the first command"));
+        assert!(options("true\n#XCE - a remark\n#XCE-aware").is_ok());
     }
 
     #[test]

@@ -48,6 +48,8 @@ pub struct HostView<'a> {
     jobs: u32,
     version: &'a str,
     level: u16,
+    /// The names of the present and future reservations that take in the host
+    reservations: &'a [String],
 }
 
 impl ToJson for HostInfo {
@@ -82,6 +84,7 @@ impl ToJson for HostInfo {
             jobs: self.jobs,
             version: &self.version,
             level: offer.level.max(1),
+            reservations: &self.reservations,
         }
     }
 }

@@ -10,6 +10,7 @@ mod cluster;
 mod event;
 mod gpu;
 mod job;
+mod load;
 mod options;
 mod replies;
 mod view;

@@ -18,7 +18,7 @@ pub use reply::{Answer, ControllerStatus, Greeting, OutputChunk, Recertified, Re
 pub use request::{
     Access, Conf, ControllerControl, Filter, Hello, HostControl, HostVerb, InputData, JobControl,
     JobInput, JobSub, JobVerb, OutputCursor, Query, QueueControl, QueueVerb, ReadOutput,
-    RequestKey, Resize, Stream, Token, UpdateRequest,
+    RequestKey, Resize, Resubmit, Stream, Token, UpdateRequest,
 };
 pub use steps::{
     NewStep, Puts, RunTasks, Session, Sharing, StepId, StepMember, StepPlacement, StepRequest,

@@ -7,7 +7,8 @@ use xce_model::{BString, JobId};
 
 use super::{
     Access, Conf, ControllerControl, Forward, Hello, HostControl, JobControl, JobInput, JobSub,
-    Join, Query, QueueControl, ReadOutput, RefusedOrder, Relay, Report, RunTasks, UpdateRequest,
+    Join, Query, QueueControl, ReadOutput, RefusedOrder, Relay, Report, Resubmit, RunTasks,
+    UpdateRequest,
 };
 use crate::codec::{self, DecodeError};
 
@@ -189,6 +190,8 @@ opcodes! {
     27 "refuse" Refuse(RefusedOrder) from Worker, leaseless for _, lenient for _,
     /// Renews the worker's lease. The body is what is left of the present one, if the worker knows.
     28 "lease" RenewLease(Option<std::time::Duration>) from Worker,
+    29 "resubmit" Resubmit(Resubmit) from Client | Job | Apiserver,
+        changes for Resubmit { dry_run: false, .. },
 }
 
 impl Opcode {

@@ -106,6 +106,7 @@ pub enum Reply {
     Accounts(Vec<xce_model::account::AccountInfo>),
     /// The CA is being replaced. This is sent unasked under the id 0.
     Recertified(Recertified),
+    Load(xce_model::load::LoadHistory),
 }
 
 /// A new CA's certificate, and one that it has issued for the peer's key, both in PEM.

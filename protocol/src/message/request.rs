@@ -14,10 +14,10 @@ use crate::codec::level::LEVEL;
 use xce_model::cluster::Candidate;
 use xce_model::gpu::GpuReading;
 use xce_model::host::Offer;
-use xce_model::job::{Environment, JobSpec, JobState, Options, Terminal};
+use xce_model::job::{Environment, JobSpec, JobState, Options, Revision, Terminal};
 use xce_model::signal::Signal;
 use xce_model::time::When;
-use xce_model::{Invalid, JobId, JobRef, invalid, limits};
+use xce_model::{Invalid, JobId, JobRef, Timestamp, invalid, limits};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hello {
@@ -89,6 +89,20 @@ pub struct JobSub {
     pub dry_run: bool,
 }
 
+/// Submits a new job like an ended one. The controller makes the copy, because no client may read
+/// a job's variables. The answers are those of a [`JobSub`].
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Resubmit {
+    pub key: RequestKey,
+    pub job: JobRef,
+    /// Takes only an array's elements in these states. Empty means no such limit.
+    pub only_states: Vec<JobState>,
+    pub revision: Revision,
+    /// Takes the place of what the earlier job inherited from its submitter.
+    pub environment: Option<Environment>,
+    pub dry_run: bool,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Query {
     /// Lists at most `limit` jobs, from after the row `after` in the filter's order.
@@ -144,6 +158,11 @@ pub enum Query {
         member: Option<u32>,
     },
     Accounts,
+    /// The cluster's load over a period, in at most about a thousand steps.
+    Load {
+        since: Timestamp,
+        until: Timestamp,
+    },
 }
 
 /// Selects the jobs of a listing. A field that is empty or `None` lets every job through.
@@ -164,6 +183,8 @@ pub struct Filter {
     pub newest_first: bool,
     /// Text that the job's name must contain, ignoring the case of ASCII letters.
     pub search: Option<BString>,
+    /// Leaves out the jobs that ended before this time.
+    pub since: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -317,6 +338,8 @@ pub struct ReadOutput {
     pub cursor: OutputCursor,
     /// Waits for the attempt to start, and then for new bytes or its end.
     pub wait: bool,
+    /// Another host to read the file on, if the attempt's own worker is not connected.
+    pub through: Option<String>,
 }
 
 /// Input for an attached job. The request waits for the job to start, and is answered with

@@ -6,15 +6,17 @@ use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use bstr::{BString, ByteSlice};
+use xce_model::hostlist;
 use xce_model::job::{JobOption, Options, parse_option, variables};
+use xce_model::text::split_list;
 use xce_model::{Invalid, invalid};
 use xce_protocol::message::Filter;
 use xce_system::host_name;
 use xceclient::Client;
 
-use crate::flags::{Flags, split_list};
+use crate::flags::Flags;
 use crate::sinfo::present_hosts;
-use crate::{hostlist, job_helper, say, values};
+use crate::{job_helper, say, values};
 use shape::JobShape;
 
 pub const OPTIONS: &str = "

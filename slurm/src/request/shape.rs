@@ -2,11 +2,12 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use xce_model::host::HostInfo;
+use xce_model::hostlist;
 use xce_model::job::JobOption;
 use xce_model::units::Size;
 
 use super::{JobRequest, gpu_count, gres, node_count};
-use crate::{hostlist, values};
+use crate::values;
 
 /// How many tasks there are, and on how many hosts if that is fixed.
 #[derive(Clone, Copy)]

@@ -10,6 +10,8 @@ static void calls(void)
     REFUSED(xce_job_spec_set(NULL, NULL, NULL));
     REFUSED(xce_submit(NULL, NULL, NULL));
     REFUSED(xce_submit_bulk(NULL, NULL, 1, NULL));
+    REFUSED(xce_resubmit(NULL, 1, 1, NULL, NULL));
+    REFUSED(xce_attempt_get(NULL, 1, 1, 1, NULL));
     REFUSED(xce_dry_run(NULL, NULL));
     REFUSED(xce_wait(NULL, 1, 1, 1, NULL));
     REFUSED(xce_job_get(NULL, 1, 1, NULL));
@@ -74,6 +76,13 @@ static void calls(void)
 
 static void accessors(void)
 {
+    CHECK(!xce_attempt_number(NULL) && !xce_attempt_host(NULL) && !xce_attempt_reason_code(NULL));
+    CHECK(!xce_attempt_started_at(NULL) && !xce_attempt_ended_at(NULL));
+    CHECK(!xce_attempt_cpus(NULL) && !xce_attempt_mem(NULL) && !xce_attempt_gpu(NULL, 0));
+    CHECK(!xce_attempt_run_time(NULL) && !xce_attempt_cpu_time(NULL) && !xce_attempt_peak_mem(NULL));
+    CHECK(xce_attempt_gpu_utilisation(NULL) < 0 && !xce_attempt_gpu_peak_mem(NULL));
+    CHECK(xce_attempt_gpu_energy(NULL) == 0);
+    xce_attempt_free(NULL);
     CHECK(xce_job_spec_new(NULL) == NULL);
     CHECK(xce_job_spec_new_script(NULL, NULL) == NULL);
     CHECK(xce_job_name(NULL) == NULL);

@@ -33,6 +33,13 @@ impl Cluster {
         Api { cluster: self, url: url.into(), token: token.into() }
     }
 
+    /// Writes `cert.pem` and `key.pem`, for an API server on loopback.
+    pub fn make_api_certificate(&self) {
+        let make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem \
+                    -subj /CN=api -addext subjectAltName=IP:127.0.0.1";
+        Ran::of(self.command("openssl").args(make.split_whitespace())).ok();
+    }
+
     /// Starts one more, on a free port.
     pub fn apiserver(&self, arguments: &str) -> (Daemon, Api<'_>) {
         self.ok("access issue --role apiserver -o api.access --force");

@@ -8,6 +8,7 @@ use xce_model::Timestamp;
 use xce_model::cluster::{ClusterConf, QueueConf, QueueInfo, Reservation, ResourceConf};
 use xce_model::event::EventKind;
 use xce_model::fault::{Fault, FaultKind};
+use xce_model::hostlist::{check_groups, is_pattern};
 use xce_model::scheduler_interface::Change;
 use xce_model::text::suggestion;
 use xce_model::user_policy::is_root;
@@ -224,16 +225,9 @@ impl ClusterSettings {
         out: &mut Publisher,
     ) -> Result<(), Fault> {
         let conf = &self.conf;
-        for (entries, groups) in
-            [(&reservation.hosts, &conf.host_groups), (&reservation.users, &conf.user_groups)]
-        {
-            let mut named = entries.iter().filter_map(|entry| entry.strip_prefix('@'));
-            if let Some(unknown) = named.find(|name| groups.iter().all(|it| it.name != *name)) {
-                return Err(FaultKind::NotFound.because(format!("there is no group {unknown:?}")));
-            }
-        }
-        for name in reservation.hosts.iter().filter(|it| !it.starts_with('@') && !it.ends_with('*'))
-        {
+        check_groups(&reservation.hosts, &conf.host_groups)?;
+        check_groups(&reservation.users, &conf.user_groups)?;
+        for name in reservation.hosts.iter().filter(|entry| !is_pattern(entry)) {
             hosts.named(name)?;
         }
         if reservation.end <= out.now {
@@ -251,7 +245,10 @@ impl ClusterSettings {
         out: &mut Publisher,
     ) -> Result<(), Fault> {
         if self.reservations.iter().all(|reserved| reserved.name != name) {
-            return Err(FaultKind::NotFound.because(format!("there is no reservation {name:?}")));
+            let near = suggestion(name, self.reservations.iter().map(|it| it.name.as_str()));
+            return Err(
+                FaultKind::NotFound.because(format!("there is no reservation {name:?}{near}"))
+            );
         }
         self.reservations.retain(|reserved| reserved.name != name);
         self.publish_reservations(out);

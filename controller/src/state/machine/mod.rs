@@ -11,6 +11,7 @@ mod control;
 mod deliveries;
 mod dispatch;
 mod elastic;
+mod load;
 mod member_end;
 mod memory;
 mod offload;
@@ -40,6 +41,7 @@ use xce_model::fault::{Fault, FaultKind};
 use xce_protocol::message::{HostControl, Order};
 
 pub use calls::CALL_BLOCK;
+pub use load::LoadSamples;
 pub use submit::{Preview, request_digest};
 
 use super::cluster::{Cluster, MemberChange, ProvisionChange, TrustChange};
@@ -101,6 +103,8 @@ impl State {
     /// Runs a command, which is the first half of [`Self::apply`]. [`Self::settle`] must follow,
     /// after any number of commands.
     pub fn execute_at(&mut self, at: Timestamp, command: Command) -> Result<Receipt, Fault> {
+        let samples = self.load_samples_until(at);
+        self.out.effects.archive.extend(samples.map(super::Archived::Load));
         self.out.now = self.out.now.max(at);
         self.execute(command)
     }

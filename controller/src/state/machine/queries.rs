@@ -107,6 +107,8 @@ impl State {
     pub fn host_row(&self, name: &str, host: &HostRecord) -> Option<HostInfo> {
         let allocated = self.allocations().host(name)?;
         let used = &allocated.used.resources;
+        let reservations = self.cluster.settings.reservations().iter();
+        let reservations = reservations.filter(|it| self.conf().lists_host(&it.hosts, name));
         Some(HostInfo {
             name: name.into(),
             state: host.state(),
@@ -123,6 +125,7 @@ impl State {
             resources_used: used.named.iter().cloned().collect(),
             jobs: allocated.allocations.len() as u32,
             version: host.release.clone(),
+            reservations: reservations.map(|it| it.name.clone()).collect(),
             gpu_statuses: allocated
                 .offer
                 .gpus

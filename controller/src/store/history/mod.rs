@@ -1,10 +1,11 @@
-//! Ended jobs, their attempts, and events, in a second SQLite file.
+//! Ended jobs, their attempts, events and the load, in a second SQLite file.
 //!
 //! No acknowledgement waits for history, which is not synced until a snapshot needs that. After a
 //! crash the log supplies whatever is missing.
 
 mod copy;
 mod ledger;
+mod load;
 mod read;
 mod retention;
 
@@ -19,6 +20,8 @@ use xce_model::event::Event;
 pub use ledger::LEDGER_TABLES;
 #[cfg(test)]
 pub use ledger::LedgerEntry;
+#[cfg(test)]
+pub use load::MeanLoad;
 pub use read::HistoryReader;
 pub use retention::RetentionClock;
 
@@ -78,6 +81,7 @@ impl History {
         let open = || -> anyhow::Result<_> {
             let writer = open_database(&path, &format!("{TABLES}{LEDGER_TABLES}"), FORMAT)?;
             writer.execute_batch(SETTINGS)?;
+            writer.execute_batch(load::LOAD_TABLE)?;
             let applied = applied_in(&writer)?;
             Ok((writer, applied))
         };
@@ -202,6 +206,7 @@ fn write(
     for record in records {
         match record {
             Archived::Event(event) => events.push(event),
+            Archived::Load(samples) => load::write(&transaction, samples)?,
             Archived::Attempt { id, user, attempt } => {
                 let values = params![id.job.0, id.index, id.number, seal(attempt)];
                 // An attempt comes twice if the log's tail was torn, and must be billed once.

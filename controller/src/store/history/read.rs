@@ -49,6 +49,14 @@ impl HistoryReader<'_> {
         ids: RangeInclusive<JobId>,
         limit: usize,
     ) -> anyhow::Result<Vec<Arc<Job>>> {
+        let (mut first, since) = (signed(ids.start().0), filter.since.map(|time| signed(time.0)));
+        if first == 0 && since.is_some() {
+            // A listing from the start would otherwise walk through all the older jobs.
+            let sql = "SELECT min(id) FROM jobs INDEXED BY jobs_by_end WHERE ended_at >= ?";
+            let oldest: Option<i64> =
+                self.0.prepare_cached(sql)?.query_row([since], |row| row.get(0))?;
+            first = oldest.unwrap_or(i64::MAX);
+        }
         let wanted = |state: &JobState| !filter.elements && filter.states.contains(state);
         let states: Vec<_> = JobState::ALL.into_iter().filter(wanted).map(|s| s as u8).collect();
         let select = |index: &str, equal: &str| {
@@ -56,6 +64,7 @@ impl HistoryReader<'_> {
                 "SELECT record, id FROM jobs {index} WHERE {equal} AND id BETWEEN :first AND :last
                     AND (:user IS NULL OR user = :user) AND (:queue IS NULL OR queue = :queue)
                     AND (:name IS NULL OR name = :name) AND (:states = 0 OR :states >> state & 1)
+                    AND (:since IS NULL OR ended_at >= :since)
                     AND (:search IS NULL OR instr(CAST(lower(name) AS BLOB), :search))"
             )
         };
@@ -81,7 +90,8 @@ impl HistoryReader<'_> {
         self.many(
             &sql,
             named_params! {
-                ":first": signed(ids.start().0),
+                ":first": first,
+                ":since": since,
                 ":last": signed(ids.end().0),
                 ":user": filter.user,
                 ":queue": filter.queue,

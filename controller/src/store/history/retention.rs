@@ -78,6 +78,7 @@ impl History {
             transaction.pragma_update(None, "secure_delete", "ON")?;
             let secrets = drop_secrets(&transaction, now - limits.max_age.0.min(ENVIRONMENT_LIFE));
             transaction.pragma_update(None, "secure_delete", "FAST")?;
+            super::load::trim(&transaction, now)?;
             let more = secrets?
                 | trim_jobs(&transaction, limits, now)?
                 | trim_events(&transaction, limits, now)?;

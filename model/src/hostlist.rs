@@ -1,9 +1,12 @@
-//! Lists of hosts such as `n[01-03,7],m2`, and of counts such as `2(x3),1`.
+//! Lists of hosts such as `n[01-03,7],m2`, which may also have `@groups` and prefixes with `*`.
 
-use xce_model::limits::NAME_BYTES;
-use xce_model::{Invalid, invalid};
+use std::collections::BTreeSet;
 
-use crate::flags::split_list;
+use crate::cluster::{ClusterConf, GroupConf};
+use crate::fault::{Fault, FaultKind};
+use crate::limits::NAME_BYTES;
+use crate::text::{split_list, suggestion};
+use crate::{Invalid, invalid};
 
 const MOST_HOSTS: usize = 100_000;
 
@@ -16,6 +19,49 @@ pub fn expand(list: &str) -> Result<Vec<String>, Invalid> {
         );
     }
     Ok(hosts)
+}
+
+/// Expands the ranges in each entry of a list.
+pub fn expand_all(entries: &[String]) -> Result<Vec<String>, Invalid> {
+    expand(&entries.join(","))
+}
+
+/// Whether an entry stands for whichever hosts match it.
+pub fn is_pattern(entry: &str) -> bool {
+    entry.starts_with('@') || entry.ends_with('*')
+}
+
+/// Fails if the list names an `@group` that is not among `groups`.
+pub fn check_groups(list: &[String], groups: &[GroupConf]) -> Result<(), Fault> {
+    let names = || groups.iter().map(|group| group.name.as_str());
+    let mut named = list.iter().filter_map(|entry| entry.strip_prefix('@'));
+    match named.find(|name| names().all(|known| known != *name)) {
+        Some(name) => Err(FaultKind::NotFound
+            .because(format!("there is no group {name:?}{}", suggestion(name, names())))),
+        None => Ok(()),
+    }
+}
+
+impl ClusterConf {
+    /// The hosts that a user's list stands for, each once and in the list's order. A group or a
+    /// prefix picks among the `known` hosts, and must find one. A name is kept whether known or not.
+    pub fn select_hosts(&self, list: &[String], known: &[&str]) -> Result<Vec<String>, Fault> {
+        let entries = expand_all(list)?;
+        check_groups(&entries, &self.host_groups)?;
+        let (mut hosts, mut seen) = (Vec::new(), BTreeSet::new());
+        for entry in &entries {
+            let matches = |host: &&str| self.lists_host(std::slice::from_ref(entry), host);
+            let found = match is_pattern(entry) {
+                true => known.iter().copied().filter(matches).collect(),
+                false => vec![entry.as_str()],
+            };
+            if found.is_empty() {
+                return Err(FaultKind::NotFound.because(format!("no host matches {entry:?}")));
+            }
+            hosts.extend(found.into_iter().filter(|host| seen.insert(*host)).map(String::from));
+        }
+        Ok(hosts)
+    }
 }
 
 fn expand_item(item: &str, most: usize) -> Option<Vec<String>> {
@@ -84,14 +130,6 @@ pub fn compress<S: AsRef<str>>(hosts: &[S]) -> String {
     Vec::from_iter(families.map(family)).join(",")
 }
 
-pub fn compress_counts(counts: &[u32]) -> String {
-    let run = |run: &[u32]| match run.len() {
-        1 => run[0].to_string(),
-        times => format!("{}(x{times})", run[0]),
-    };
-    Vec::from_iter(counts.chunk_by(PartialEq::eq).map(run)).join(",")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -105,6 +143,19 @@ mod tests {
                 [1, names.len(), names.len().pow(2)].map(|step| names[picks / step % names.len()]);
             assert_eq!(expand(&compress(&hosts)).unwrap(), hosts);
         }
+    }
+
+    #[test]
+    fn groups_and_prefixes_pick_among_the_known_hosts() {
+        let group = GroupConf { name: "east".into(), members: vec!["g*".into(), "n2".into()] };
+        let conf = ClusterConf { host_groups: vec![group], ..ClusterConf::default() };
+        let select = |list: &str| conf.select_hosts(&[list.into()], &["g1", "n1", "n2"]);
+        assert_eq!(select("n[2-3],@east,n*").unwrap(), ["n2", "n3", "g1", "n1"]);
+        assert_eq!(select("x*").unwrap_err().text, "no host matches \"x*\"");
+        assert_eq!(
+            select("@eats").unwrap_err().text,
+            "there is no group \"eats\"; did you mean `east`?"
+        );
     }
 
     #[test]
