@@ -1,60 +1,56 @@
 // The buttons that change something, with their questions and their results.
 
-import { request, session } from "./api.js";
+import { ApiError, pause, request, session } from "./api.js";
+import { ask, tell, toast } from "./dialogs.js";
 import { h } from "./dom.js";
-import { capital, counted, hasEnded, reference } from "./format.js";
-
-const TOAST_TIME = 6000;
-
-export function toast(text, state = "done") {
-  const element = h("p.toast", { "data-state": state }, text);
-  document.getElementById("toasts").append(element);
-  setTimeout(() => element.remove(), TOAST_TIME);
-}
-
-/** Resolves to the values of `inputs`, which are `[name, label, example]`, or to null if dismissed. */
-export function ask(title, content, confirmation, inputs = []) {
-  const fields = inputs.map(([name, label, placeholder]) =>
-    h("label", label, h("input", { name, placeholder, autocomplete: "off" })),
-  );
-  const back = h("button", { type: "button", onclick: () => dialog.close() }, confirmation ? "Back" : "Close");
-  const buttons = h("footer", back, confirmation && h("button.primary", { value: "yes" }, confirmation));
-  const form = h("form", { method: "dialog" }, h("h2", title), content, fields, buttons);
-  const dialog = h("dialog", { "aria-label": title }, form);
-  document.body.append(dialog);
-  dialog.showModal();
-  return new Promise((resolve) => {
-    dialog.addEventListener("close", () => {
-      const values = [...new FormData(form)].filter(([, value]) => value.trim());
-      dialog.remove();
-      resolve(dialog.returnValue === "yes" ? Object.fromEntries(values) : null);
-    });
-  });
-}
+import { capital, counted, hasEnded, reference, size, span } from "./format.js";
+import { announce, isUp } from "./live.js";
+import { href } from "./widgets.js";
 
 /**
- * An action's button. With a `warning` or `inputs` it opens a dialog first. `send` resolves to the
- * result's text.
+ * A button often gives way to its opposite, as Hold does to Release. So no button works for this
+ * long after a click, which outlasts a double click.
  */
-function button({ label, subject, warning, inputs, send, done }) {
-  async function onclick() {
-    const title = `${label} ${subject}`;
-    const values = warning || inputs ? await ask(`${title}?`, warning && h("p", warning), title, inputs) : {};
-    if (!values) return;
+const REST = 700;
+let isResting = false;
+
+/**
+ * An action's button. With a `warning` or `fields` it opens a dialog first. `send` resolves to the
+ * result's text, or to nothing if it has reported the result itself.
+ */
+function button({ label, subject, warning, fields, send, done }) {
+  const action = `${label} ${subject}`;
+  async function act(values) {
     try {
-      toast(`${title}: ${await send(values)}`);
-    } catch (error) {
-      toast(`${title}: ${error.message}`, "failed");
+      const result = await send(values);
+      if (result) toast(`${action}: ${result}`);
+    } finally {
+      done?.();
     }
-    done?.();
   }
-  return h(label === "Cancel" ? "button.danger" : "button", { key: label, onclick }, label);
+  async function onclick(event) {
+    if (isResting || event.detail > 1) return;
+    if (warning || fields) return ask(action, warning, fields ?? [], act);
+    isResting = true;
+    announce();
+    act({}).catch((error) => toast(`${action}: ${error.message}`, "failed"));
+    await pause(REST);
+    isResting = false;
+    announce();
+  }
+  const isDangerous = ["Cancel", "Remove"].includes(label);
+  return h(isDangerous ? "button.danger" : "button", { key: label, onclick, "aria-disabled": isResting && "true" }, label);
 }
+
+const isInDoubt = (error) => [0, 502, 504].includes(error.status);
 
 /** Sends a change, and resolves to the text for its toast. */
 async function change(method, path, body) {
-  const response = await request(path, { method, body });
+  const response = await request(path, { method, body }).catch((error) => {
+    throw isInDoubt(error) ? new ApiError(error.status, `${error.message}, so the change may or may not have been made`) : error;
+  });
   const { affected } = response.status === 200 ? await response.json() : {};
+  if (affected === 0) throw new ApiError(409, "nothing has changed");
   return affected > 1 ? `done, for ${counted(affected, "element")}` : "done";
 }
 
@@ -62,13 +58,20 @@ const post = (path, body) => change("POST", path, body);
 
 const RERUN = "It runs again from the start.";
 const KILLING = "What runs gets TERM, and KILL after the grace period.";
-const OPTIONS = [
-  ["time", "Time limit", "2h30m"],
-  ["priority", "Priority", "0"],
-  ["queue", "Queue"],
-  ["cpus", "CPUs", "4"],
-  ["mem", "Memory", "8G"],
-];
+
+function updateFields(job) {
+  const present = (value) => (value ? `now ${value}` : "");
+  return [
+    { name: "time", label: "Time limit", placeholder: present(job.time_limit && span(job.time_limit)) },
+    { name: "priority", label: "Priority", placeholder: present(`${job.priority}`) },
+    { name: "queue", label: "Queue", placeholder: present(job.queue) },
+    { name: "cpus", label: "CPUs", placeholder: present(job.cpus) },
+    { name: "mem", label: "Memory", placeholder: present(job.mem && size(job.mem)) },
+  ];
+}
+
+/** Only its owner can copy a job. A workflow's step is run again by its workflow. */
+export const canRunAgain = (job) => job.user === session.claims.user && !job.flow;
 
 /** The verbs that can do something to the job as it is now. */
 export function jobButtons(job, done) {
@@ -83,34 +86,47 @@ export function jobButtons(job, done) {
     has("running") && verb("suspend"),
     has("suspended") && verb("resume"),
     has("running") && job.checkpoint_dir && verb("checkpoint"),
-    has("running") && verb("signal", { inputs: [["signal", "Signal", "USR1"]] }),
+    has("running") && verb("signal", { fields: [{ name: "signal", label: "Signal", placeholder: "USR1" }] }),
     has("running") && job.elastic && !job.counts && verb("resize", {
-      inputs: [["size", "Members", "4"]],
-      send: ({ size }) => post(`${path}/resize`, { size: /^\d+$/.test(size) ? Number(size) : size }),
+      fields: [{ name: "size", label: "Members", placeholder: "4" }],
+      send: ({ size: text }) => post(`${path}/resize`, { size: /^\d+$/.test(text) ? Number(text) : text }),
     }),
-    !hasEnded(job) && verb("update", { inputs: OPTIONS, send: (body) => change("PATCH", path, body) }),
+    !hasEnded(job) && verb("update", { fields: updateFields(job), send: (body) => change("PATCH", path, body) }),
     job.counts?.failed > 0 && verb("requeue", {
       label: "Retry failed",
       subject: `elements of job ${job.id}`,
       send: () => post(`${path}/requeue`, { state: ["failed"] }),
     }),
     (hasEnded(job) || has("running", "suspended")) && verb("requeue", { warning: RERUN }),
+    hasEnded(job) && canRunAgain(job) && h("a.button", { key: "again", href: href(`${path}/again`) }, "Run again with changes"),
     !hasEnded(job) && verb("cancel", { warning: KILLING }),
   ];
 }
 
-/** Sends a verb for each job. A job whose state does not allow the verb is left alone. */
-async function postAll(jobs, verb) {
-  let refusals = 0;
-  for (const job of jobs) {
+/**
+ * Sends a verb for each job, and stops at the first outage. `changed` gets each job that has changed.
+ * Unless all have, a dialog says what became of each.
+ */
+async function postAll(jobs, verb, changed) {
+  const [done, refusals, untried] = [[], [], [...jobs]];
+  let outage = null;
+  while (untried.length > 0 && !outage) {
+    const job = untried.shift();
     try {
       await post(`jobs/${job.id}/${verb}`);
+      done.push(job);
+      changed?.(job);
     } catch (error) {
-      if (error.status !== 409) throw error;
-      refusals += 1;
+      const line = `Job ${job.id}: ${error.message}`;
+      if (error.isFinal) refusals.push(line);
+      else outage = line;
     }
   }
-  return refusals ? `done, but for ${counted(refusals, "job")} in another state` : "done";
+  if (done.length === jobs.length) return "done";
+  const ids = (label, some) => some.length > 0 && h("p", h("b", `${label}: `), some.map((job) => job.id).join(", "));
+  const lines = (label, some) => some.length > 0 && h("div", h("b", `${label}:`), some.map((line) => h("p", line)));
+  const title = `${capital(verb)}: ${done.length === 0 && !outage ? "nothing has changed" : `${done.length} of ${counted(jobs.length, "job")} changed`}`;
+  tell(title, h("div.report", ids("Changed", done), lines("Refused", refusals), lines("Cut off", outage ? [outage] : []), ids("Not tried", untried)));
 }
 
 export function flowButtons(flow, done) {
@@ -120,9 +136,9 @@ export function flowButtons(flow, done) {
   return steps.length > 0 && button({ label: "Cancel", subject: `run ${flow.id}`, warning, send, done });
 }
 
-export function selectionButtons(jobs, done) {
+export function selectionButtons(jobs, changed, done) {
   const verb = (name, warning) =>
-    button({ label: capital(name), subject: counted(jobs.length, "job"), warning, done, send: () => postAll(jobs, name) });
+    button({ label: capital(name), subject: counted(jobs.length, "job"), warning, done, send: () => postAll(jobs, name, changed) });
   return [verb("hold"), verb("release"), verb("suspend"), verb("resume"), verb("requeue", RERUN), verb("cancel", KILLING)];
 }
 
@@ -131,14 +147,35 @@ function adminButton(kind, name, verb, more) {
   return session.claims.admin && button({ label: capital(verb), subject: `${kind} ${name}`, send, ...more });
 }
 
-export function hostButtons({ name, state }) {
-  const inputs = [["reason", "Reason"]];
-  const warning = "Its worker exits once its jobs have ended.";
+export function hostButtons(host) {
+  const { name, state } = host;
+  const fields = [{ name: "reason", label: "Reason" }];
+  const removal = "The cluster forgets the host, and runs its jobs again elsewhere. Do this only if they have surely stopped.";
   return [
-    ["closed", "draining"].includes(state) && adminButton("host", name, "open"),
-    state === "ok" && adminButton("host", name, "close", { inputs }),
-    ["ok", "closed"].includes(state) && adminButton("host", name, "drain", { inputs, warning }),
+    state !== "ok" && adminButton("host", name, "open"),
+    (state === "ok" || !isUp(host)) && adminButton("host", name, "close", { fields }),
+    ["ok", "closed"].includes(state) && adminButton("host", name, "drain", { fields, warning: "Its worker exits once its jobs have ended." }),
+    !isUp(host) && adminButton("host", name, "remove", { warning: removal }),
   ];
+}
+
+/** `taken` are the reservations that exist, since a new one of the same name would replace one. */
+export function reserveButton(host, taken) {
+  const fields = [
+    { name: "name", label: "Name", placeholder: "repairs" },
+    { name: "begin", label: "From", placeholder: "now, or +2h" },
+    { name: "time", label: "For", placeholder: "4h" },
+    { name: "users", label: "Users", placeholder: "nobody, or ann,@students" },
+  ];
+  function send({ users, ...rest }) {
+    if (taken.some((it) => it.name === rest.name)) throw new ApiError(409, "another reservation has this name", "name");
+    return post("reservations", { ...rest, hosts: [host.name], users: users?.split(/[\s,]+/).filter(Boolean) });
+  }
+  return adminButton("host", host.name, "reserve", { fields, send });
+}
+
+export function endButton({ name, hosts }) {
+  return adminButton("reservation", name, "end", { warning: `It ends for ${hosts.join(", ")}.` });
 }
 
 export function queueButtons({ name, open, active }) {

@@ -2,19 +2,36 @@
 
 const TOKEN = "xce-token";
 
-/** The signed-in user. The object fires "refused" when the server no longer accepts the token. */
+/**
+ * The signed-in user. A tab sends only the token whose claims it shows. The stored token is for the
+ * other tabs, which follow it. The object fires "refused" when the server no longer accepts the token.
+ */
 export const session = Object.assign(new EventTarget(), {
+  token: null,
   claims: null,
-  hasToken: () => localStorage.getItem(TOKEN) !== null,
-  begin: (token) => localStorage.setItem(TOKEN, token.replace(/[^\w-]/g, "")),
-  end: () => localStorage.removeItem(TOKEN),
+  stored: () => localStorage.getItem(TOKEN),
+  begin(token, claims) {
+    Object.assign(session, { token, claims });
+    localStorage.setItem(TOKEN, token);
+  },
+  /** Forgets a token, but not a newer one that another tab has stored. */
+  end(token) {
+    if (session.stored() === token) localStorage.removeItem(TOKEN);
+    Object.assign(session, { token: null, claims: null });
+  },
   owns: (job) => session.claims.admin || session.claims.user === job.user,
 });
 
+/** A refusal, or with the status 0 a request that got no answer. `field` is the input at fault. */
 export class ApiError extends Error {
-  constructor(status, message) {
+  constructor(status, message, field) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, field });
+  }
+
+  /** Whether the server has judged the request, so that repeating it would change nothing. */
+  get isFinal() {
+    return this.status >= 400 && this.status < 500;
   }
 }
 
@@ -27,15 +44,18 @@ export function queryOf(values) {
   return new URLSearchParams(Object.entries(values).filter(([, value]) => value || value === 0)).toString();
 }
 
-export async function request(path, { method = "GET", query = {}, body, signal } = {}) {
-  const headers = { Authorization: `Bearer ${localStorage.getItem(TOKEN)}` };
+export async function request(path, { method = "GET", query = {}, body, signal, key, token = session.token } = {}) {
+  const headers = { Authorization: `Bearer ${token}` };
   if (body) headers["Content-Type"] = "application/json";
-  const address = `v1/${path}?${queryOf(query)}`;
-  const response = await fetch(address, { method, headers, signal, body: body && JSON.stringify(body) });
+  if (key) headers["Idempotency-Key"] = key;
+  const sent = fetch(`v1/${path}?${queryOf(query)}`, { method, headers, signal, body: body && JSON.stringify(body) });
+  const response = await sent.catch(() => {
+    throw new ApiError(0, "the API server does not answer");
+  });
   if (response.ok) return response;
-  const { error } = await response.json().catch(() => ({ error: response.statusText }));
-  if (response.status === 401) refused(error);
-  throw new ApiError(response.status, error);
+  const { error, field } = await response.json().catch(() => ({ error: `the server answers with status ${response.status}` }));
+  if (response.status === 401 && token === session.token) refused(error);
+  throw new ApiError(response.status, error, field);
 }
 
 export async function get(path, query, signal) {
@@ -47,6 +67,14 @@ export async function jobPage(query, signal) {
   const response = await request("jobs", { query, signal });
   const next = response.headers.get("Link")?.match(/after=([\d_]+)>/)?.[1];
   return { rows: await response.json(), next };
+}
+
+/** The job options as the server describes them: `{name, help, isFlag, isList}`. */
+export async function jobOptions(signal) {
+  const document = await (await fetch("openapi.json", { signal })).json();
+  const { properties } = document.paths["/v1/jobs"].post.requestBody.content["application/json"].schema;
+  const described = Object.entries(properties).filter(([name]) => !["command", "script", "key"].includes(name));
+  return described.map(([name, { description, anyOf: [type] }]) => ({ name, help: description, isFlag: type.type === "boolean", isList: "anyOf" in type }));
 }
 
 export async function* chunks(response) {

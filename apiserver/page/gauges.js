@@ -3,6 +3,7 @@
 import { get, pause, session } from "./api.js";
 import { h } from "./dom.js";
 import { counted, elapsed, number, percent, size, span, sum } from "./format.js";
+import { live } from "./live.js";
 import { card, meter } from "./widgets.js";
 
 const SAMPLE_PAUSE = 3000;
@@ -37,7 +38,7 @@ export class UsageGauges {
     if (this.isFollowing || job.counts || !session.owns(job)) return;
     this.isFollowing = true;
     while (["running", "suspended"].includes(this.job.state) && !this.signal.aborted) {
-      const sample = !document.hidden && (await get(`jobs/${this.id}/usage`, {}, this.signal).catch(() => null));
+      const sample = !document.hidden && (await get(`jobs/${this.id}/usage`, {}, AbortSignal.any([this.signal, AbortSignal.timeout(SAMPLE_PAUSE)])).catch(() => null));
       this.samples = sample ? [...this.samples.slice(-1), sample] : [];
       this.changed();
       await pause(SAMPLE_PAUSE);
@@ -62,8 +63,18 @@ export class UsageGauges {
     const since = before?.run_time < last.run_time ? before : { cpu_time: 0, run_time: 0 };
     const busy = Math.max(0, last.cpu_time - since.cpu_time) / (last.run_time - since.run_time) || 0;
     const memory = against("Memory now", last.mem, job.mem && (job.mem * cpus) / job.cpus, size);
-    return [member && `on ${member.host}`, [time, cpuGauge("CPU now", job.state === "running" ? busy : 0, cpus), memory]];
+    return [member && `on ${member.host}`, [time, cpuGauge("CPU now", job.state === "running" ? busy : 0, cpus), memory, gpusNow(job)]];
   }
+}
+
+/** A device's reading takes in every job that shares it. */
+function gpusNow(job) {
+  const attempt = job.attempts.at(-1);
+  const parts = attempt.members.length > 0 ? attempt.members.filter((it) => !it.reason) : [attempt];
+  const devicesOf = (part) => live.hosts?.find((host) => host.name === part.host)?.gpu_devices.filter((gpu) => part.gpus.includes(gpu.id)) ?? [];
+  const measured = parts.flatMap(devicesOf).filter((gpu) => gpu.utilisation !== null);
+  const busy = sum(measured, (gpu) => gpu.utilisation) / measured.length;
+  return measured.length > 0 && gauge("GPU now", `${percent(busy)} busy${job.gpus < 1 ? ", with the jobs that share it" : ""}`, busy);
 }
 
 function past(job, attempt) {
@@ -73,6 +84,7 @@ function past(job, attempt) {
     against("Time", time, job.time_limit, span),
     cpuGauge("CPU on average", attempt.cpu_time / time, cpus),
     against("Peak memory", attempt.peak_mem, attempt.mem, size),
+    attempt.gpu_utilisation !== null && gauge("GPU on average", `${percent(attempt.gpu_utilisation)} busy, ${size(attempt.gpu_peak_mem)} at most`, attempt.gpu_utilisation),
   ];
   return [job.attempt > 1 && `attempt ${attempt.attempt}`, gauges];
 }

@@ -4,8 +4,8 @@
 import { selectionButtons } from "./actions.js";
 import { jobPage, session } from "./api.js";
 import { h, patch } from "./dom.js";
-import { ago, counted, date, elapsed, number, span } from "./format.js";
-import { keepFresh, live, onLive } from "./live.js";
+import { ago, capital, counted, date, elapsed, number, span } from "./format.js";
+import { keepFresh, lastEvent, live, onLive } from "./live.js";
 import { choice, empty, href, jobLink, pill, remark } from "./widgets.js";
 
 const ROW_HEIGHT = 36;
@@ -22,7 +22,7 @@ const STATES = [
 
 /** What the search box means: `user:NAME`, `queue:NAME`, an id to start from, and part of a name. */
 function queryFor({ search, state, user, queue, oldest }) {
-  const all = !state || ["failed", "cancelled", "done"].includes(state);
+  const all = !state || /failed|cancelled|done/.test(state);
   const query = { all, state, user, queue, newest_first: !oldest };
   const words = search.trim().split(/\s+/).filter((word) => {
     const [, field, value] = word.match(/^(user|queue):(.*)/) ?? [];
@@ -49,8 +49,8 @@ class Listing {
     this.isPlain = query.newest_first && !["state", "user", "queue", "search", "after"].some((it) => query[it]);
   }
 
-  fetch(more) {
-    return jobPage({ ...this.query, ...more }, this.stop.signal);
+  fetch(more, signal = this.stop.signal) {
+    return jobPage({ ...this.query, ...more }, signal);
   }
 
   async extend() {
@@ -73,22 +73,25 @@ class Listing {
     }
   }
 
-  async renew(first, last) {
+  async renew([first, last], signal) {
     const id = this.rows.slice(first, last).map((job) => job.id).join(",");
-    const { rows } = await jobPage({ id, limit: 1000 }, this.stop.signal);
+    const { rows } = await jobPage({ id, limit: 1000 }, signal);
     const fresh = new Map(rows.map((job) => [job.id, job]));
     this.rows = this.rows.map((job) => fresh.get(job.id) ?? job);
   }
 }
 
-export function jobs(root, { query, signal, remember }) {
+export function jobs(root, { query, signal, remember, kept }) {
   const filters = Object.fromEntries(["search", "state", "user", "queue", "oldest"].map((it) => [it, query.get(it) ?? ""]));
   const [toolbar, rowGroup, footer] = [h("div.toolbar"), h("div.rows", { role: "rowgroup" }), h("div.toolbar.footer")];
   const headings = h("div.row.headings", { role: "row" }, HEADINGS.map((it) => h("span", { role: "columnheader" }, it)));
   const scroller = h("div.card.listing", { role: "table", "aria-label": "Jobs", tabindex: -1, onkeydown: onKey }, headings, rowGroup);
   root.append(toolbar, scroller, footer);
-  let [listing, typing] = [new Listing(queryFor(filters)), null];
-  const selected = new Map();
+  root.classList.add("fills");
+  // Coming back to this entry of the history brings back its rows, its ticks and its place.
+  let [listing, typing] = [kept.listing ?? new Listing(queryFor(filters)), null];
+  const selected = (kept.selected ??= new Map());
+  Object.assign(listing, { stop: new AbortController(), isLoading: false, failure: null });
   signal.addEventListener("abort", () => listing.stop.abort());
 
   function change(changes) {
@@ -96,9 +99,9 @@ export function jobs(root, { query, signal, remember }) {
     remember(Object.assign(filters, changes));
     listing.stop.abort();
     listing = new Listing(queryFor(filters));
-    selected.clear();
     scroller.scrollTop = 0;
     render();
+    reload();
   }
 
   function inSight() {
@@ -109,12 +112,14 @@ export function jobs(root, { query, signal, remember }) {
   async function loadMore() {
     const own = listing;
     own.isLoading = true;
-    await own.extend().catch((error) => (own.failure = error));
-    own.isLoading = false;
-    if (own === listing && !signal.aborted) render();
+    const failure = await own.extend().catch((error) => error);
+    if (own !== listing || signal.aborted) return;
+    Object.assign(own, { isLoading: false, failure });
+    render();
   }
 
   function render() {
+    Object.assign(kept, { listing, scrollTop: scroller.scrollTop });
     const [first, last] = inSight();
     const { rows, isComplete, isLoading, failure } = listing;
     if (last + PAGE_ROWS / 4 > rows.length && !isComplete && !isLoading && !failure) loadMore();
@@ -122,7 +127,7 @@ export function jobs(root, { query, signal, remember }) {
     const shown = rows.slice(first, last).map((job, place) => row(job, first + place, tick(job)));
     patch(rowGroup, shown, isComplete && !rows.length && empty("No job matches."));
     const reach = listing.isLoading && listing.next ? `, looking past job ${listing.next}` : ", and more as you scroll";
-    const status = failure?.message ?? counted(rows.length, "job") + (isComplete ? "" : reach);
+    const status = failure ? capital(failure.message) : counted(rows.length, "job") + (isComplete ? "" : reach);
     patch(footer, h("span.muted", { role: "status" }, status), selected.size > 0 && selection());
     patch(toolbar, controls());
   }
@@ -142,11 +147,11 @@ export function jobs(root, { query, signal, remember }) {
       selected.clear();
       render();
     };
-    const buttons = selectionButtons([...selected.values()], () => {
-      clear();
-      reload();
-    });
-    return h("span.buttons", h("b", `${selected.size} selected`), buttons, h("button", { onclick: clear }, "Clear"));
+    const buttons = selectionButtons([...selected.values()], (job) => selected.delete(job.id), reload);
+    const listed = new Set(listing.rows.map((job) => job.id));
+    const hidden = [...selected.keys()].filter((id) => !listed.has(id)).length;
+    const count = `${selected.size} selected${hidden > 0 ? `, ${hidden} not in this list` : ""}`;
+    return h("span.buttons", h("b", count), buttons, h("button", { onclick: clear }, "Clear"));
   }
 
   function controls() {
@@ -193,20 +198,22 @@ export function jobs(root, { query, signal, remember }) {
   /** The first page is replaced only at the top, so that rows being read further down stay where they are. */
   const isAtTop = () => scroller.scrollTop < ROW_HEIGHT;
 
-  async function refresh() {
+  async function refresh(loading) {
     const own = listing;
-    if (own.isLoading) return;
     own.failure = null;
-    if (!isAtTop()) await own.renew(...inSight());
-    else if (!own.isPlain) own.renewHead(await own.fetch({ limit: HEAD_ROWS }));
-    render();
+    if (!isAtTop()) await own.renew(inSight(), loading);
+    else if (!own.isPlain && !own.isLoading) own.renewHead(await own.fetch({ limit: HEAD_ROWS }, loading));
+    if (!signal.aborted) render();
   }
 
   scroller.addEventListener("scroll", render, { passive: true });
   window.addEventListener("resize", render, { signal });
+  rowGroup.style.height = `${listing.rows.length * ROW_HEIGHT}px`;
+  scroller.scrollTop = kept.scrollTop ?? 0;
   render();
-  // A failure is not shown here, because the bar at the top says when the connection is lost.
-  const reload = keepFresh(signal, refresh, () => {});
+  // Rows that come into sight may have been loaded long ago.
+  const reload = keepFresh(signal, refresh, { version: () => `${lastEvent()} ${inSight()}` });
+  scroller.addEventListener("scrollend", reload);
   onLive(signal, () => {
     if (listing.isPlain && isAtTop() && !listing.isLoading) {
       listing.renewHead({ rows: live.jobs, next: live.jobs.length === HEAD_ROWS ? String(live.jobs.at(-1).id) : undefined });

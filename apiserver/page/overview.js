@@ -2,59 +2,29 @@
 
 import { queueButtons } from "./actions.js";
 import { h, patch } from "./dom.js";
-import { clock, counted, elapsed, number, percent, reference, size, span, sum } from "./format.js";
-import { inService } from "./hosts.js";
+import { counted, elapsed, localised, moment, number, percent, reference, size, span } from "./format.js";
+import { loadPlots } from "./history.js";
 import { live, onLive } from "./live.js";
-import { plot } from "./plot.js";
-import { card, choice, empty, hostLink, href, jobLink, meter, pill, remark, table } from "./widgets.js";
+import { stateOf, troubles } from "./slots.js";
+import { card, empty, hostLink, hostPath, href, jobLink, meter, more, pill, remark, table } from "./widgets.js";
 
-const MINUTE = 60000;
-const RANGES = [[MINUTE, "1m"], [10 * MINUTE, "10m"], [60 * MINUTE, "1h"]];
-const LOAD = [
-  { field: "cpus_used", label: "CPUs in use", state: "running" },
-  { field: "cpus", label: "in all", state: "cancelled", isLimit: true },
-];
-const QUEUE = [
-  { field: "pending", label: "pending", state: "pending" },
-  { field: "running", label: "running", state: "running" },
-];
-const JOBS_SHOWN = 9;
-const HOSTS_SHOWN = 1000;
+const [RUNNING_SHOWN, OTHERS_SHOWN] = [8, 5];
+const [HOSTS_SHOWN, TROUBLES_SHOWN] = [1000, 5];
 
-let chosenRange = null;
-
-export function overview(root, { signal }) {
-  const pointer = {
-    at: null,
-    move(at) {
-      pointer.at = at;
-      render();
-    },
-  };
-
-  function plots() {
-    const end = live.samples.at(-1).at;
-    const known = end - live.samples[0].at;
-    const range = chosenRange ?? (known > 2 * MINUTE ? 10 * MINUTE : MINUTE);
-    const ranges = choice("Period", RANGES, range, (it) => {
-      chosenRange = it;
-      render();
-    });
-    const draw = (series) => plot(live.samples, series, [end - range, end], pointer);
-    return h("div.pair", card("Load", null, draw(LOAD)), card("Queue length", ranges, draw(QUEUE)));
-  }
+export function overview(root, place) {
+  const plots = loadPlots(place, render);
 
   function render() {
+    if (!live.tick) return;
     const left = h("div.stack", jobs(), queues(), resources());
     const right = h("div.stack", hosts(), controllers(), activity());
     patch(root, h("h1.unseen", "Overview"), tiles(), plots(), h("div.pair.uneven", left, right));
   }
-  onLive(signal, render);
+  onLive(place.signal, render);
 }
 
 function tiles() {
-  const { cluster, hosts: all } = live;
-  const up = all.filter((host) => !["unavail", "gone"].includes(host.state)).map(inService);
+  const [{ cluster }, load] = [live, live.samples.at(-1)];
   const tile = (label, link, value, note, share) =>
     h(
       "a.tile",
@@ -63,25 +33,26 @@ function tiles() {
       h("b", value),
       share !== undefined && meter(share),
     );
-  const resource = (label, field, show) => {
-    const [used, whole] = [sum(up, (it) => it[`${field}_used`]), sum(up, (it) => it[field])];
-    return (whole > 0 || field === "cpus") && tile(label, href("hosts"), show(used), `${show(whole)} in all`, used / whole);
+  const resource = (label, field, show, link = href("hosts")) => {
+    const [used, whole] = [load[`${field}_used`], load[field]];
+    return (whole > 0 || field === "cpus") && tile(label, link, show(used), `of ${show(whole)}`, used / whole);
   };
   const { running, suspended, pending, held } = cluster.counts;
+  const open = live.hosts.filter((host) => stateOf(host) === "ok").length;
   return h(
     "div.tiles",
     tile("Running", href("jobs", { state: "running" }), number(running), suspended > 0 && `+ ${number(suspended)} suspended`),
     tile("Pending", href("jobs", { state: "pending" }), number(pending), held > 0 && `+ ${number(held)} held`),
     resource("CPUs", "cpus", number),
     resource("Memory", "mem", size),
-    resource("GPUs", "gpus", number),
-    tile("Hosts ok", href("hosts"), number(cluster.hosts_ok), `${number(cluster.hosts)} in all`),
+    resource("GPUs", "gpus", number, href("hosts", { show: "gpus" })),
+    tile("Hosts ok", href("hosts"), number(open), `of ${number(cluster.hosts)}`),
   );
 }
 
 function jobs() {
-  // What runs comes first, and then the newest.
-  const rows = live.jobs.toSorted((a, b) => (b.state === "running") - (a.state === "running")).slice(0, JOBS_SHOWN);
+  const running = live.running.slice(0, RUNNING_SHOWN);
+  const others = live.jobs.filter((job) => job.state !== "running" && !running.some((it) => it.id === job.id)).slice(0, OTHERS_SHOWN);
   const cells = (job) => [
     jobLink(job, h("span.muted", `${job.id} `), job.name),
     job.user,
@@ -89,10 +60,13 @@ function jobs() {
     elapsed(job) !== null && span(elapsed(job)),
     remark(job),
   ];
+  const rows = [...running, ...others];
   const content = rows.length
-    ? table(["Job", "User", "State", "#Time", "Detail"], rows, cells, reference)
-    : empty("No job yet. Try ", h("code", "xcectl submit -- sleep 60"));
-  return card("Jobs", h("a", { href: href("jobs") }, "All jobs"), content);
+    ? table(["Job", "~User", "State", "#Time", "~Detail"], rows, cells, reference)
+    : empty("No job yet. ", h("a", { href: href("submit") }, "Submit one"), ", or try ", h("code", "xcectl submit -- sleep 60"));
+  const unlisted = new Set(live.slots.map((slot) => slot.id)).size - running.length;
+  const aside = [rows.length > 0 && h("span.muted", "Running, and the newest"), h("a", { href: href("jobs") }, "All jobs")];
+  return card("Jobs", aside, content, more(unlisted, "running jobs", href("jobs", { state: "running" })));
 }
 
 function queues() {
@@ -104,7 +78,7 @@ function queues() {
     number(queue.counts.pending),
     h("span.buttons", queueButtons(queue)),
   ];
-  const headings = ["Queue", "State", "Policy", "#Running", "#Pending", "#"];
+  const headings = ["Queue", "State", "~Policy", "~#Running", "~#Pending", "#"];
   return card("Queues", null, table(headings, live.queues, cells, (it) => it.name));
 }
 
@@ -116,16 +90,22 @@ function resources() {
 function hosts() {
   const square = (host) => {
     const share = host.cpus_used / Math.max(1, host.cpus);
-    const title = `${host.name}: ${host.state}, ${percent(share)} of ${counted(host.cpus, "CPU")}`;
-    const link = { key: host.name, href: href("hosts", { search: host.name }), title, tabindex: -1 };
-    return h("a", { ...link, "data-state": host.state, style: `--share: ${percent(share)}` });
+    const title = `${host.name}: ${stateOf(host)}, ${percent(share)} of ${counted(host.cpus, "CPU")}`;
+    return h("a", { key: host.name, href: hostPath(host.name), title, tabindex: -1, "data-state": stateOf(host), style: `--share: ${percent(share)}` });
   };
-  const unhealthy = live.hosts.filter((host) => !["ok", "gone"].includes(host.state)).slice(0, 5);
+  // A worker that has left in good order, with no reason given, is no trouble.
+  const troubled = live.hosts.filter((host) => troubles(host).length > 0 && (host.state !== "gone" || host.reason));
+  const line = (host) => {
+    const text = host.state === "ok" || !host.reason ? troubles(host)[0] : localised(host.reason);
+    return h("p.line", { key: host.name }, pill(stateOf(host)), hostLink(host.name), h("span.muted", { title: troubles(host).join("\n") }, text));
+  };
   return card(
     "Hosts",
     h("a", { href: href("hosts") }, "Map of slots"),
     live.hosts.length ? h("div.heat", live.hosts.slice(0, HOSTS_SHOWN).map(square)) : empty("No worker has joined."),
-    unhealthy.map((host) => h("p.line", { key: host.name }, pill(host.state), hostLink(host.name), h("span.muted", host.reason))),
+    more(live.hosts.length - HOSTS_SHOWN, "hosts", href("hosts")),
+    troubled.slice(0, TROUBLES_SHOWN).map(line),
+    more(troubled.length - TROUBLES_SHOWN, "hosts that are out or reserved", href("hosts", { show: "troubled" })),
   );
 }
 
@@ -140,7 +120,7 @@ function describeEvent(event) {
     case "submitted": return [jobLink(event), ` submitted by ${event.user}`];
     case "started": return [jobLink(event), ` started on ${event.host}`];
     case "ended": return [jobLink(event), event.state === "failed" ? ` failed: ${event.reason.text}` : ` ${event.state}`];
-    case "host": return [hostLink(event.host), ` is ${event.state}`];
+    case "host": return [hostLink(event.host), ` is ${event.state}`, event.reason && `: ${event.reason}`];
     case "queue": return `queue ${event.queue} is ${event.open ? "open" : "closed"} and ${event.active ? "active" : "inactive"}`;
     case "administered": return `${event.user} ${event.action}`;
     case "leader": return `${event.leader} leads`;
@@ -150,6 +130,6 @@ function describeEvent(event) {
 
 function activity() {
   const line = (event) =>
-    h("p.line", { key: event.sequence }, h("time.muted", clock(event.at)), h("span", describeEvent(event)));
-  return card("Activity", null, live.events.toReversed().map(line));
+    h("p.line", { key: event.sequence }, h("time.muted", moment(event.at)), h("span", describeEvent(event)));
+  return card("Activity", h("span.muted", `The latest ${counted(live.events.length, "event")}`), live.events.toReversed().map(line));
 }

@@ -1,9 +1,9 @@
 // Jobs as bars on a common axis of time, and how far a set of them has got.
 
 import { h } from "./dom.js";
-import { STATES, clock, elapsed, ended, hasEnded, number, percent, reference, span, total } from "./format.js";
+import { STATES, capital, elapsed, ended, hasEnded, moment, number, percent, reference, span, total } from "./format.js";
 import { now } from "./live.js";
-import { href, jobLink, progress } from "./widgets.js";
+import { choice, href, jobLink, progress } from "./widgets.js";
 
 /**
  * Draws a bar for each job, and a line for the wait of a job with `ready_at`. A dense timeline has
@@ -32,10 +32,16 @@ export function timeline(jobs, label, isDense) {
     const note = isPlain ? span(elapsed(job)) : job.reason?.code === "cached" ? "cached" : job.state;
     return h("div.lane", { key: reference(job), title }, jobLink(job, label(job)), track, h("span.key", { "data-state": job.state }, note));
   }
-  const ticks = [clock(start), ...[1, 2, 3, 4].map((quarter) => `+${span(((end - start) * quarter) / 4000)}`)];
+  const ticks = [moment(start), ...[1, 2, 3, 4].map((quarter) => `+${span(((end - start) * quarter) / 4000)}`)];
   const times = h("div.times", ticks.map((tick) => h("span", tick)));
   if (isDense) return h("div.timeline.dense", { style: `--lanes: ${jobs.length}` }, times, jobs.map(lane));
   return h("div.timeline", starts.length > 0 && h("div.lane", h("span"), times), h("div.lanes", jobs.map(lane)));
+}
+
+/** A filter by the states that occur. */
+export function stateChoice(counts, chosen, choose) {
+  const present = STATES.filter((state) => counts[state] || state === chosen);
+  return choice("State", [["", "All"], ...present.map((state) => [state, capital(state)])], chosen, choose);
 }
 
 /**

@@ -1,43 +1,97 @@
 // Who has used what.
 
 import { get } from "./api.js";
+import { toast } from "./dialogs.js";
 import { h, patch } from "./dom.js";
 import { capital, number, percent } from "./format.js";
-import { card, choice, empty, meter, table } from "./widgets.js";
+import { keepFresh } from "./live.js";
+import { card, choice, download, empty, jobLink, meter, paged, settings, table } from "./widgets.js";
 
-const DIMENSIONS = ["user", "group", "queue", "account"].map((it) => [it, capital(it)]);
+const DIMENSIONS = ["user", "group", "queue", "account", "day", "job"].map((it) => [it, capital(it)]);
 const PERIODS = [["1d", "Day"], ["7d", "Week"], ["30d", "Month"], ["365d", "Year"]];
+const ROWS_PER_PAGE = 100;
+const DAY = 86400000;
 
-export function usage(root, { query, signal, remember }) {
-  let chosen;
+const isDate = (text) => /^\d{4}-\d\d-\d\d$/.test(text) && !Number.isNaN(Date.parse(text));
 
-  async function show(wanted) {
-    remember((chosen = wanted));
-    render(empty("Adding up…"));
-    const content = await get("usage", wanted, signal).then((rows) => report(rows, wanted.by), (error) => empty(error.message));
-    if (chosen === wanted) render(content);
+export function usage(root, place) {
+  const [chosen, change] = settings(place, ["by", "since", "to", "page"], render);
+  let [rows, refusal] = [null, null];
+
+  /** The last date belongs to the period, whereas the API's `until` does not. */
+  function query() {
+    const until = isDate(chosen.to) && new Date(Date.parse(chosen.to) + DAY).toISOString().slice(0, 10);
+    return { by: chosen.by || "user", since: chosen.since || "30d", until };
   }
 
-  function render(content) {
-    const by = choice("By", DIMENSIONS, chosen.by, (it) => show({ ...chosen, by: it }));
-    const since = choice("Period", PERIODS, chosen.since, (it) => show({ ...chosen, since: it }));
-    const note = h("span.muted", "Efficiency is what attempts that have ended used of what they asked for.");
-    patch(root, h("div.toolbar", h("h1", "Usage"), by, since), card("Hours held", note, content));
+  function ask(changes) {
+    [rows, refusal] = [null, null];
+    change({ ...changes, page: "" });
+    reload();
   }
-  show({ by: query.get("by") ?? "user", since: query.get("since") ?? "30d" });
+
+  function dateInput(label, name) {
+    const attributes = { type: "date", name, max: "9998-12-31", "aria-invalid": name === "since" && refusal?.field === "since" && "true" };
+    const value = isDate(chosen[name]) && chosen[name];
+    return h("label.inline.muted", { key: name }, label, h("input", { ...attributes, value, onchange: ({ target }) => ask({ [name]: target.value }) }));
+  }
+
+  function choosePeriod(since) {
+    for (const input of root.querySelectorAll("[type=date]")) input.value = "";
+    ask({ since, to: "" });
+  }
+
+  function render() {
+    const { by, since } = query();
+    const save = () => download(`xce-usage-by-${by}.csv`, "usage/csv", query()).catch((error) => toast(capital(error.message), "failed"));
+    const [shown, pages] = paged(rows ?? [], chosen.page, ROWS_PER_PAGE, (page) => change({ page }));
+    const why = refusal?.field === "since" ? `The start ${refusal.message.replace("since: ", "")}.` : refusal && capital(refusal.message);
+    patch(
+      root,
+      h(
+        "div.toolbar",
+        h("h1", "Usage"),
+        choice("By", DIMENSIONS, by, (it) => ask({ by: it })),
+        choice("Period", PERIODS, chosen.to ? null : since, choosePeriod),
+        dateInput("From", "since"),
+        dateInput("to", "to"),
+        h("button.end", { onclick: save, disabled: !rows }, "Export CSV"),
+      ),
+      card(
+        "Hours held",
+        pages,
+        rows?.length ? report(shown, rows, by) : empty(why ?? (rows ? "Nothing ran in this period." : "Adding up…")),
+        h("small.muted", "Efficiency is what attempts that have ended used of what they asked for.", by === "day" && " Days are in UTC."),
+      ),
+    );
+  }
+
+  async function load(signal) {
+    [rows, refusal] = [await get("usage", query(), signal), null];
+    render();
+  }
+  function onRefusal(error) {
+    [rows, refusal] = [null, error];
+    render();
+  }
+  render();
+  const reload = keepFresh(place.signal, load, { onRefusal, version: () => null, every: 60000 });
 }
 
-function report(rows, by) {
+function report(shown, all, by) {
+  const most = all.reduce((largest, row) => Math.max(largest, row.cpu_hours), 0);
   const efficiency = (share) => share !== null && percent(share);
+  const name = (row) => (by === "job" ? [jobLink({ id: row.job }), h("span.muted", ` ${row.user}`)] : (row[by] ?? h("span.muted", "none")));
   const cells = (row) => [
-    row[by] ?? h("span.muted", "none"),
-    meter(row.cpu_hours / rows[0].cpu_hours),
+    name(row),
+    meter(row.cpu_hours / most),
     number(row.cpu_hours),
     number(row.gpu_hours),
     number(row.attempts),
     efficiency(row.cpu_efficiency),
     efficiency(row.mem_efficiency),
+    efficiency(row.gpu_efficiency),
   ];
-  const headings = [capital(by), "", "#CPU hours", "#GPU hours", "#Attempts", "#CPU efficiency", "#Memory efficiency"];
-  return rows.length ? table(headings, rows, cells) : empty("Nothing ran in this period.");
+  const headings = [capital(by), "~", "#CPU hours", "#GPU hours", "#Attempts", "#CPU efficiency", "#Memory efficiency", "#GPU efficiency"];
+  return table(headings, shown, cells);
 }

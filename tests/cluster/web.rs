@@ -5,8 +5,9 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use rustix::process::Signal;
+use serde_json::Value;
 
-use crate::harness::{Api, Cluster, Ran, WITH_API, assert_has, gate, programs};
+use crate::harness::{Api, Cluster, Group, Ran, WITH_API, assert_has, gate, programs};
 
 fn checker(name: &str) -> PathBuf {
     let path = programs().join("../api-checkers/bin").join(name);
@@ -80,16 +81,50 @@ fn metrics_count_what_happened_and_say_when_the_controller_is_away() {
     overview.wait_for_log("event: outage");
 }
 
-#[test]
-fn the_page_works_in_chromium() {
-    let cluster = Cluster::with_cpus(4, WITH_API);
+/// Runs `tests/web/NAME.test.js` in the cluster's folder.
+pub fn run_in_chromium(cluster: &Cluster, name: &str) {
     let mut node = cluster.command("node");
     node.env("PATH", format!("{}:{}", programs().display(), std::env::var("PATH").unwrap()));
-    node.envs(
-        ["CHROMIUM", "SCREENSHOTS"]
-            .into_iter()
-            .filter_map(|name| Some((name, std::env::var_os(name)?))),
-    );
-    let ran = Ran::of(node.arg(beside_the_page_s_test("page.test.js")));
+    for name in ["CHROMIUM", "SCREENSHOTS", "PAGE_FROM_DISK", "PAGE_PATIENCE"] {
+        node.envs(std::env::var_os(name).map(|value| (name, value)));
+    }
+    let ran = Ran::of(node.arg(beside_the_page_s_test(&format!("{name}.test.js"))));
     assert!(ran.code == Some(0), "{}\n{}", ran.stdout, ran.stderr);
+}
+
+#[test]
+fn the_page_s_views_and_buttons_work() {
+    run_in_chromium(&Cluster::with_cpus(4, WITH_API), "views");
+}
+
+#[test]
+fn the_page_shows_only_what_is_so() {
+    run_in_chromium(&Cluster::with_cpus(4, WITH_API), "freshness");
+}
+
+#[test]
+fn the_page_acts_as_the_user_that_it_names() {
+    run_in_chromium(&Cluster::without_workers(WITH_API), "session");
+}
+
+#[test]
+fn the_page_keeps_lists_whole_and_the_user_s_place() {
+    run_in_chromium(&Cluster::with_cpus(4, WITH_API), "lists");
+}
+
+#[test]
+fn the_page_submits_jobs() {
+    let settings = format!("{WITH_API}[[queue]]\nname = 'normal'\nmax_time = '2h'");
+    run_in_chromium(&Cluster::with_cpus(4, &settings), "forms");
+}
+
+#[test]
+fn the_page_works_behind_tls_and_through_a_failover() {
+    let group = Group::start("");
+    let _worker = group.worker("n1", "--cpus 2");
+    group.make_api_certificate();
+    let _server = group.apiserver("--listen 127.0.0.1:0 --tls-cert cert.pem --tls-key key.pem");
+    let pids = group.running.iter().map(|(name, daemon)| (name.clone(), daemon.pid().into()));
+    group.write("controllers.json", Value::Object(pids.collect()).to_string());
+    run_in_chromium(&group, "failover");
 }

@@ -8,4 +8,5 @@ mod functions;
 mod health;
 mod lending;
 mod measurement;
+mod page;
 mod placement;
