@@ -56,7 +56,7 @@ function holding(account, measure) {
 function budget({ budget: whole, budget_left: left }, kind, label) {
   if (!left || left[kind] === null) return null;
   const bar = meter(1 - left[kind] / whole[kind], left[kind] > 0 ? "running" : "failed");
-  return gauge(label, `${number(Math.round(left[kind] * 10) / 10)} left`, bar, `of ${number(whole[kind])}, until ${day(left.until)}`);
+  return gauge(label, number(Math.round(left[kind] * 10) / 10), bar, `left of ${number(whole[kind])}, until ${day(left.until)}`);
 }
 
 function accountCard(account, depth) {
@@ -67,7 +67,7 @@ function accountCard(account, depth) {
   return h(
     "section.card.account",
     { key: account.name, "aria-label": account.name, style: `--depth: ${depth}` },
-    h("div", h("h2", account.name), account.parent && h("p.muted", `in ${account.parent}`), h("p.members.muted", account.members.join(", "))),
+    h("div", h("h2", account.name), account.parent && h("p.muted", `in ${account.parent}`), h("p.members.muted", account.members.map((it) => (it === "*" ? "everyone" : it)).join(", "))),
     h(
       "div.gauges",
       gauge("Recent use", percent(account.usage_fraction), standing, `its fair share is ${percent(account.share_fraction)}`),

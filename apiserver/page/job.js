@@ -151,10 +151,9 @@ function omissions(job) {
 }
 
 function attempts(job) {
-  const hasGpus = job.attempts.some((it) => it.gpus.length > 0);
   const cells = (it) => [
     job.counts ? jobLink({ id: job.id, index: it.index }) : it.attempt,
-    [hostLink(it.host), hasGpus && h("span.muted", ` GPU ${it.gpus.join(", ")}`)],
+    [hostLink(it.host), it.gpus.length > 0 && h("span.muted", `, GPU ${it.gpus.join(", ")}`)],
     moment(it.started_at),
     span(it.run_time ?? elapsed(it)),
     it.cpu_time !== null && span(it.cpu_time),

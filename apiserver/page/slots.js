@@ -95,13 +95,14 @@ export function gpuTiles(host, slots, palette) {
   function tile(gpu) {
     const state = gpu.state === "free" && stateOf(host) === "reserved" ? "reserved" : gpu.state;
     const holders = [...new Set(gpu.jobs)].map((id) => slots.find((slot) => slot.id === id) ?? { id, name: "" });
+    const isMeasured = gpu.utilisation !== null && state !== "failed";
     const memoryUse = gpu.mem && (gpu.mem_used === null ? size(gpu.mem) : `${size(gpu.mem_used)} of ${size(gpu.mem)}`);
     return h(
       "div.gpu",
       { key: gpu.id, role: "group", "aria-label": `GPU ${gpu.id}`, "data-state": state, title: [gpu.model, gpu.uuid, gpu.reason].filter(Boolean).join("\n") },
       h("span.line", h("b", gpu.id), h("span.muted", gpu.model?.replace(/^(NVIDIA|AMD) /, "") ?? "GPU")),
-      h("small.inline", h("span.key", { "data-state": state }, state === "shared" ? `${percent(gpu.held)} held` : state), gpu.utilisation !== null && h("span.end", `${percent(gpu.utilisation)} busy`)),
-      gpu.utilisation !== null && meter(gpu.utilisation),
+      h("small.inline", h("span.key", { "data-state": state }, state === "shared" ? `${percent(gpu.held)} held` : state), isMeasured && h("span.end", `${percent(gpu.utilisation)} busy`)),
+      isMeasured && meter(gpu.utilisation),
       memoryUse && h("small.muted.memory", memoryUse),
       holders.map((slot) => palette.holder(slot)),
     );

@@ -8,7 +8,7 @@ import { keepFresh } from "./live.js";
 import { card, choice, download, empty, jobLink, meter, paged, settings, table } from "./widgets.js";
 
 const DIMENSIONS = ["user", "group", "queue", "account", "day", "job"].map((it) => [it, capital(it)]);
-const PERIODS = [["1d", "Day"], ["7d", "Week"], ["30d", "Month"], ["365d", "Year"]];
+const PERIODS = [["1d", "24 hours"], ["7d", "7 days"], ["30d", "30 days"], ["365d", "365 days"]];
 const ROWS_PER_PAGE = 100;
 const DAY = 86400000;
 

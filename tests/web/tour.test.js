@@ -48,7 +48,7 @@ pageTest("accounts show their use against their guarantees, limits and budgets",
   const gpus = region(page, "vision").locator(".resource", { hasText: "GPUs" });
   await shows(gpus, /^1\.5$/);
   await shows(gpus, "1 guaranteed, 0.5 borrowed, at most 3");
-  await shows(region(page, "vision"), "of 5,000, until");
+  await shows(region(page, "vision"), "left of 5,000, until");
 }, { keepsJobs: true });
 
 pageTest("the cluster fills up", async (page) => {
@@ -76,7 +76,7 @@ pageTest("the cluster fills up", async (page) => {
 /** The states and buttons that lie beyond the window's right edge, or that a scrolling parent cuts off. */
 function cutOff() {
   const edge = (element) => Math.min(innerWidth, element.closest(".scrolls, .listing")?.getBoundingClientRect().right ?? Infinity);
-  const all = [...document.querySelectorAll(".pill, .buttons > *, #bar a, #bar button, form input, form button")];
+  const all = [...document.querySelectorAll(".pill, .buttons > *, .choice button, #bar a, #bar button, form input, form button")];
   return all.filter((it) => it.getBoundingClientRect().right > edge(it) + 1).map((it) => it.textContent || it.name);
 }
 
