@@ -147,7 +147,7 @@ export function jobs(root, { query, signal, remember, kept }) {
       selected.clear();
       render();
     };
-    const buttons = selectionButtons([...selected.values()], (job) => selected.delete(job.id), reload);
+    const buttons = selectionButtons([...selected.values()], (job) => selected.delete(job.id), () => reload());
     const listed = new Set(listing.rows.map((job) => job.id));
     const hidden = [...selected.keys()].filter((id) => !listed.has(id)).length;
     const count = `${selected.size} selected${hidden > 0 ? `, ${hidden} not in this list` : ""}`;

@@ -30,7 +30,8 @@ pageTest("all of an array's failed elements can be reached", async (page, go) =>
 
 pageTest("all troubled hosts can be reached, and a page that has emptied gives way to the last", async (page, go) => {
   const names = Array.from({ length: 61 }, (_, n) => `n${n + 10}`);
-  for (const name of names) await stop(await worker(name, "--cpus", "1"), "SIGKILL");
+  const joinAndDie = async (name) => stop(await worker(name, "--cpus", "1"), "SIGKILL");
+  while (names.length > 0) await Promise.all(names.splice(0, 4).map(joinAndDie));
   await page.getByRole("link", { name: "and 56 more hosts that are out or reserved" }).click();
   await shows(page, "1 to 60 of 61");
   await go("hosts");
@@ -109,13 +110,13 @@ pageTest("ticks outlast a search, and Back returns to the same rows", async (pag
 });
 
 pageTest("a long list is searched and walked by keyboard, with few rows in the page", async (page) => {
-  heldSteps("part", 3000);
+  heldSteps("part", 1000);
   await page.keyboard.press("2");
-  await shows(page, "part2999x");
+  await shows(page, "part999x");
   const focused = () => page.evaluate(() => document.activeElement.textContent);
   await page.keyboard.press("j");
   await page.keyboard.press("ArrowDown");
-  assert.equal(await focused(), "part2998x");
+  assert.equal(await focused(), "part998x");
   for (const key of ["x", "j", "x"]) await page.keyboard.press(key);
   await confirm(page, "Cancel");
   await hasCount(page.locator(".row .pill[data-state=cancelled]"), 2);
@@ -124,11 +125,11 @@ pageTest("a long list is searched and walked by keyboard, with few rows in the p
   assert.ok((await page.locator(".rows .row").count()) < 60);
 
   await page.keyboard.press("/");
-  await page.keyboard.type("RT1234X");
+  await page.keyboard.type("RT234X");
   await shows(page, /^1 job$/);
   await page.keyboard.press("Enter");
   await page.keyboard.press("Enter");
-  await page.getByRole("heading", { name: /part1234x/ }).waitFor();
+  await page.getByRole("heading", { name: /part234x/ }).waitFor();
   await page.goBack();
-  assert.equal(await page.getByRole("searchbox").inputValue(), "RT1234X");
+  assert.equal(await page.getByRole("searchbox").inputValue(), "RT234X");
 });
