@@ -33,7 +33,9 @@ function unbrokenRuns(samples, gap) {
  * which plots have in common.
  */
 export function plot(samples, series, { start, end, step, pointer }, show) {
-  const shown = samples.filter((sample) => sample.at >= start - step);
+  // Only the last sample before the start is kept, and it is drawn at the left edge.
+  const first = Math.max(0, samples.findLastIndex((sample) => sample.at <= start));
+  const shown = samples.slice(first).filter((sample) => sample.at >= start - step);
   const most = Math.max(0, ...series.flatMap(({ field }) => shown.map((sample) => sample[field])));
   const top = series.some((it) => it.isLimit) && most > 0 ? 2 * Math.ceil(most / 2) : ceiling(most);
   const x = (sample) => ((Math.max(0, sample.at - start) / (end - start)) * WIDTH).toFixed(1);
