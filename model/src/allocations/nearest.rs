@@ -57,7 +57,14 @@ impl Allocations {
     }
 }
 
+/// A job may rightly name what only a host that has yet to join has. So a guess is made only if a
+/// slip of the keyboard could explain the name.
 fn unless_known<'a>(name: &str, known: impl IntoIterator<Item = &'a String>) -> String {
     let known = BTreeSet::from_iter(known.into_iter().map(String::as_str));
-    if known.contains(name) { String::new() } else { suggestion(name, known) }
+    if known.contains(name) {
+        return String::new();
+    }
+    let (typed, most_slips) = (name.to_lowercase(), (name.len() / 3).max(1));
+    let is_near = |other: &&str| strsim::osa_distance(&typed, &other.to_lowercase()) <= most_slips;
+    suggestion(name, known.into_iter().filter(is_near))
 }
