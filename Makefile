@@ -89,7 +89,8 @@ test-prerequisites:
 	@command -v mpicc.mpich > /dev/null || .ci/need mpich libmpich-dev
 	@command -v mpicc.openmpi > /dev/null || .ci/need openmpi-bin libopenmpi-dev
 	@command -v apptainer > /dev/null || .ci/need-conda apptainer apptainer
+	@command -v podman > /dev/null || .ci/need-conda podman podman
 	@.ci/need-conda openmpi5 openmpi=5
 	@[ "$$(uname -m)" != x86_64 ] || .ci/need-conda intel-mpi impi_rt
-	@.ci/need bindfs busybox cargo cc c++ ip munged nft nsenter perl readelf sbatch script slurmctld \
-		slurmd taskset valgrind rsync ssh sshd
+	@.ci/need bindfs busybox cargo cc c++ ip munged newuidmap nft nsenter perl readelf sbatch script \
+		slurmctld slurmd taskset valgrind rsync ssh sshd

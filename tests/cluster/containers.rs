@@ -1,4 +1,5 @@
-//! `--image`: under the real Apptainer, and with a stand-in for Podman.
+//! `--image`: the choice of a host, workflows, and a folder as the image. A stand-in for Podman
+//! shows its command lines. [`crate::runtimes`] has the real one, and a SIF.
 
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
@@ -7,7 +8,7 @@ use crate::flows::{flow, ran, step};
 use crate::harness::{Cluster, Daemon, Ran, assert_has, programs, skip, until};
 
 /// A worker that finds its runtimes in `folder`, and nowhere else.
-fn worker(cluster: &Cluster, name: &str, folder: &Path, options: &str) -> Daemon {
+pub fn worker(cluster: &Cluster, name: &str, folder: &Path, options: &str) -> Daemon {
     cluster.ok(&format!("access issue --role worker -o {name}.access"));
     let mut command = cluster.command(programs().join("xce-worker"));
     let arguments =
@@ -20,29 +21,32 @@ fn worker(cluster: &Cluster, name: &str, folder: &Path, options: &str) -> Daemon
     daemon
 }
 
-/// Where Apptainer is: on `PATH`, or where `make test` installs it.
-fn apptainer_folder() -> Option<PathBuf> {
-    let installed = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/apptainer/bin");
+/// The folder of a runtime: where `make test` installs it, or else on `PATH`.
+pub fn runtime_folder(runtime: &str) -> Option<PathBuf> {
+    let installed = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("target/{runtime}/bin"));
     let path = std::env::var_os("PATH")?;
-    std::env::split_paths(&path).chain([installed]).find(|it| it.join("apptainer").is_file())
+    [installed]
+        .into_iter()
+        .chain(std::env::split_paths(&path))
+        .find(|it| it.join(runtime).is_file())
 }
 
 /// Makes the folder `root`, with busybox and the file `/version`.
-fn build_image(cluster: &Cluster) {
+pub fn build_image(cluster: &Cluster) {
     let script = r#"
         mkdir -p root/bin root/dev root/etc root/proc root/sys root/tmp
         busybox=$(command -v busybox) && cp "$busybox" root/bin
         ldd "$busybox" | grep -o '/[^ ]*' | xargs -r cp --parents -t root
         echo one > root/version"#;
     Ran::of(cluster.command("sh").args(["-ec", script])).ok();
-    for applet in ["sh", "cat", "id", "sleep", "grep", "setsid", "tail"] {
+    for applet in ["sh", "cat", "id", "sleep", "grep", "setsid", "tail", "ls", "mkfifo"] {
         symlink("busybox", cluster.path("root/bin").join(applet)).unwrap();
     }
 }
 
 #[test]
 fn apptainer_carries_a_job_in_and_leaves_nothing_behind() {
-    let Some(folder) = apptainer_folder() else { skip("needs Apptainer") };
+    let Some(folder) = runtime_folder("apptainer") else { skip("needs Apptainer") };
     let cluster = Cluster::without_workers("");
     let _worker = worker(&cluster, "w", &folder, "--cpus 1 --gpus 3,5");
     build_image(&cluster);
@@ -100,7 +104,7 @@ fn mock_podman(cluster: &Cluster) -> PathBuf {
     std::fs::create_dir(cluster.path("mock")).unwrap();
     cluster.write(
         "podman.txt",
-        "#!/bin/sh\necho \"$@\" >> calls\n[ $2 = run ] || exit 0\nshift 2\n\
+        "#!/bin/sh\necho \"$@\" >> calls\n[ $4 = run ] || exit 0\nshift 4\n\
          while [ \"${1#--}\" != \"$1\" ]; do shift; done\nshift\nexec \"$@\"\n",
     );
     // Not written from here, where another test's child could hold it open for writing.

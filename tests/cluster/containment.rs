@@ -172,3 +172,18 @@ fn files_in_memory_count_towards_the_limit_and_only_once() {
     }
     cluster.done(cluster.submit("--mem 40M", "exec ./memory_file mapped 30 1"));
 }
+
+#[test]
+fn the_kernel_takes_jobs_without_a_memory_request_first_and_shepherds_last() {
+    let cluster = Cluster::with_cpus(1, "");
+    let own = std::fs::read_to_string("/proc/self/oom_score_adj").unwrap();
+    let own: i16 = own.trim().parse().unwrap();
+    // The shepherd holds its child's score until the child has started.
+    let scores = format!(
+        "cat /proc/self/oom_score_adj; until grep -qx -e {own} /proc/$PPID/oom_score_adj; do :; done"
+    );
+    for (option, score) in [("--mem 32M", own.max(300)), ("", 1000)] {
+        let printed = cluster.ok(&format!("run --time 1m {option} -- sh -c '{scores}'"));
+        assert_eq!(printed, format!("{score}\n"));
+    }
+}

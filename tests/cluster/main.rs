@@ -86,6 +86,7 @@ mod flow_random;
 mod flow_safety;
 mod flows;
 mod functions;
+mod runtimes;
 
 mod elastic;
 mod mpi;

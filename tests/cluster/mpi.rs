@@ -11,15 +11,15 @@ use crate::probes::wrapped_worker;
 use crate::scenario::script;
 
 /// An MPI library: the name of the program that is built with it, its compiler and its launcher.
-struct Library {
-    program: &'static str,
+pub struct Library {
+    pub program: &'static str,
     compiler: String,
     launcher: String,
 }
 
 impl Library {
     /// Debian's MPICH and Open MPI 4, and the Open MPI 5 that `make test` installs where it can.
-    fn all() -> Vec<Self> {
+    pub fn all() -> Vec<Self> {
         let new = |program, compiler: &str, launcher: &str| Self {
             program,
             compiler: compiler.into(),
@@ -36,14 +36,14 @@ impl Library {
         all
     }
 
-    fn compile(&self, cluster: &Cluster, source: &Path) {
+    pub fn compile(&self, cluster: &Cluster, source: &Path) {
         let mut compiler = cluster.command(&self.compiler);
         compiler.env("OMPI_CC", "cc").args(["-Wall", "-Wextra", "-Werror", "-o", self.program]);
         Ran::of(compiler.arg(source)).ok();
     }
 
     /// The commands that start the program directly, and through the library's own launcher.
-    fn launches(&self) -> [String; 2] {
+    pub fn launches(&self) -> [String; 2] {
         ["xcectl tasks --", &self.launcher].map(|launcher| format!("{launcher} ./{}", self.program))
     }
 }
@@ -73,7 +73,7 @@ fn allreduce_source() -> PathBuf {
 
 /// Checks that four ranks have run, two on each of the hosts.
 #[track_caller]
-fn assert_one_world(printed: &str, hosts: [&str; 2], launch: &str) {
+pub fn assert_one_world(printed: &str, hosts: [&str; 2], launch: &str) {
     let is_in_order = printed.contains(&format!("rank 0 of 4 on {}:", hosts[0]));
     let order = if is_in_order { [0, 0, 1, 1] } else { [1, 1, 0, 0] };
     let line = |rank| format!("rank {rank} of 4 on {}: the ranks add up to 6", hosts[order[rank]]);
@@ -90,7 +90,8 @@ fn allreduce_in_every_way(cluster: &Cluster, hosts: [&str; 2], libraries: &[Libr
     }
 }
 
-/// A cluster with a worker on each machine, which has the name of [`ADDRESSES`].
+/// A cluster with a worker on each machine, which has the name of [`ADDRESSES`] and a scratch
+/// folder that the other cannot see.
 fn cluster_on(network: &Network, settings: &str) -> (Cluster, [Daemon; 2]) {
     let mut cluster = Cluster::unstarted("");
     let own = format!("state_dir = 'state'\nlisten = '{HUB}:0'");
@@ -98,7 +99,8 @@ fn cluster_on(network: &Network, settings: &str) -> (Cluster, [Daemon; 2]) {
     cluster.start_controller();
     let workers = MACHINES.map(|machine| {
         let (entrance, address) = (network.entrance(machine), network.address(machine));
-        let named = format!(r#"unshare --uts sh -c 'hostname {address}; exec "$@"' -"#);
+        let own = format!("hostname {address}; mount -t tmpfs none $TMPDIR");
+        let named = format!(r#"unshare --uts --mount sh -ec '{own}; exec "$@"' -"#);
         wrapped_worker(&cluster, &format!("nsenter {entrance} {named}"), &address, "--cpus 2")
     });
     (cluster, workers)

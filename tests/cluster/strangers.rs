@@ -182,6 +182,12 @@ fn a_user_logs_in_with_no_administrator_involved() {
     assert_has(&bob.fails("xcectl --access copy jobs"), "was revoked");
     assert_has(&bob.fails("echo notes > notes; xcectl login -o notes"), "--force");
 
+    // From another PID namespace, the kernel gives the worker's process id as 0.
+    let mut apart = cluster.command("unshare");
+    apart.args(["--pid", "--fork", "setpriv", "--reuid=nobody", "bin/xcectl", "login"]);
+    Ran::of(apart.args(["--socket", "login.sock", "-o", "nobody/apart"])).ok();
+    bob.ok("xcectl --access apart jobs");
+
     cluster.ok("access issue --role client --name daemon --admin -o second.access");
     assert_has(&ann.fails("xcectl login"), "no host may vouch for daemon");
     assert_has(&ann.fails("xcectl login --socket missing.sock"), "no worker takes logins");

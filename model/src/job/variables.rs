@@ -136,7 +136,7 @@ const MAKE_FLAGS: &str = "MAKEFLAGS";
 pub const SLURM_SETTINGS: [&str; 3] = ["SLURM_CONF", "SLURM_TIME_FORMAT", "SLURM_EXPORT_ENV"];
 
 /// The variables that make MPI's launchers use a parallel job's hosts.
-pub const FOR_LAUNCHERS: [(&str, ForLauncher); 16] = [
+pub const FOR_LAUNCHERS: [(&str, ForLauncher); 18] = [
     ("HYDRA_HOST_FILE", ForLauncher::HostFile),
     // Hydra's proxies get their variables from XCE. If Hydra passed on its own, every host
     // would get the first host's GPUs.
@@ -154,11 +154,14 @@ pub const FOR_LAUNCHERS: [(&str, ForLauncher); 16] = [
     ("OMPI_MCA_orte_keep_fqdn_hostnames", ForLauncher::Text("1")),
     ("OMPI_MCA_plm_rsh_agent", ForLauncher::Rsh),
     ("OMPI_MCA_plm_rsh_no_tree_spawn", ForLauncher::Text("1")),
+    // The daemons get their own hosts' paths from XCE, and fail on those of the first host.
+    ("OMPI_MCA_plm_rsh_pass_environ_mca_params", ForLauncher::Text("0")),
     // Open MPI 5, whose launcher is PRRTE.
     ("PRTE_MCA_prte_default_hostfile", ForLauncher::SlotsFile),
     ("PRTE_MCA_prte_keep_fqdn_hostnames", ForLauncher::Text("1")),
     ("PRTE_MCA_plm_ssh_agent", ForLauncher::Rsh),
     ("PRTE_MCA_plm_ssh_no_tree_spawn", ForLauncher::Text("1")),
+    ("PRTE_MCA_plm_ssh_pass_environ_mca_params", ForLauncher::Text("0")),
 ];
 
 /// Every job has these entries, unless `--env` gives others. Open MPI's launchers would bind ranks to

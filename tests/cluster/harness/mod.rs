@@ -24,6 +24,8 @@ pub use daemon::{Daemon, is_alive, memory_kib, signal};
 pub use group::{Group, TRIO, free_address};
 pub use http::{Api, WITH_API};
 pub use network::Network;
+#[allow(unused_imports, reason = "the benchmarks share this module")]
+pub use person::Person;
 pub use raw::RawLink;
 #[allow(unused_imports, reason = "the benchmarks share this module")]
 pub use terminal::Terminal;

@@ -156,6 +156,20 @@ impl Scope {
     }
 }
 
+/// Whether the user's own systemd has delegated this cgroup. Unlike the system's, it leaves no mark on
+/// the cgroup.
+pub fn is_delegated_by_user(cgroup: &Path) -> bool {
+    let mut show = Command::new("systemctl");
+    show.env_remove("NOTIFY_SOCKET").args([
+        "--user",
+        "show",
+        "--value",
+        "--property=Delegate",
+        "--",
+    ]);
+    run(show.args(cgroup.file_name())).is_ok_and(|answer| answer.trim() == "yes")
+}
+
 /// The output of a command that must succeed.
 fn run(command: &mut Command) -> anyhow::Result<String> {
     let program = command.get_program().display().to_string();

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::scope::{Anchor, Scope};
+use super::scope::{Anchor, Scope, is_delegated_by_user};
 use super::{number, own, process_limit};
 use crate::shepherd_id::ShepherdId;
 
@@ -116,13 +116,13 @@ fn is_delegated(cgroup: &Path, is_in_leaf: bool) -> bool {
     let is_marked = ["trusted.delegate", "user.delegate"]
         .into_iter()
         .any(|name| rustix::fs::getxattr(cgroup, name, &mut [0; 8]).is_ok());
+    let user = rustix::process::geteuid();
+    let is_owned = !user.is_root() && cgroup.metadata().is_ok_and(|it| it.uid() == user.as_raw());
     // A desktop gives its user the cgroup of every terminal, but the worker must not move the shell
     // that is in it.
-    let (user, members) = (rustix::process::geteuid(), members(cgroup));
-    let is_ours_alone = !user.is_root()
-        && cgroup.metadata().is_ok_and(|found| found.uid() == user.as_raw())
-        && members.lines().all(|pid| pid.parse() == Ok(std::process::id()));
-    (is_marked || is_ours_alone) && lists(&cgroup.join("cgroup.controllers"), "memory")
+    let is_alone = members(cgroup).lines().all(|pid| pid.parse() == Ok(std::process::id()));
+    let is_ours = is_marked || (is_owned && (is_alone || is_delegated_by_user(cgroup)));
+    is_ours && lists(&cgroup.join("cgroup.controllers"), "memory")
 }
 
 fn members(cgroup: &Path) -> String {

@@ -17,13 +17,6 @@ pub fn invocation(container: &Container) -> Invocation {
 
     let mut variables = Vec::new();
     for &Variable { name, value, is_chosen } in &container.variables {
-        // In a container these describe that container, and the next one would read them as options.
-        let is_of_a_container = [&b"_BIND"[..], b"_MOUNT", b"_CONTAINER", b"_NAME"]
-            .iter()
-            .any(|end| matches!(name.strip_suffix(*end), Some(b"APPTAINER" | b"SINGULARITY")));
-        if is_of_a_container && is_chosen && container.is_started_from_a_container {
-            continue;
-        }
         if !describes_the_host(name) {
             variables.push(joined(&[name, b"=", value]));
         }
@@ -35,6 +28,14 @@ pub fn invocation(container: &Container) -> Invocation {
         variables.push(format!("APPTAINERENV_APPEND_PATH={}", client::programs()).into());
     }
     Invocation { arguments, variables }
+}
+
+/// Whether Apptainer sets the variable to describe the container that it has started. The next
+/// Apptainer would read some of these as options.
+pub fn describes_its_container(name: &[u8]) -> bool {
+    [&b"_BIND"[..], b"_MOUNT", b"_CONTAINER", b"_NAME"]
+        .iter()
+        .any(|end| matches!(name.strip_suffix(*end), Some(b"APPTAINER" | b"SINGULARITY")))
 }
 
 /// A plain variable yields to the image's. One with the prefix does not, but is set by a shell, and

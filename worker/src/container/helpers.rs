@@ -29,7 +29,9 @@ pub fn without_helpers(runtime: Option<Runtime>, tree: &[Process]) -> Vec<Proces
 }
 
 fn is_apptainers(process: &Process) -> bool {
-    let is_starter = process.arguments().first().is_some_and(|it| it.ends_with(b" runtime parent"));
+    // Recent releases put the image's name after these words.
+    let is_starter =
+        process.arguments().first().is_some_and(|it| it.starts_with(b"Apptainer runtime parent"));
     let is_fuse =
         |link: std::path::PathBuf| link.read_link().is_ok_and(|to| to == Path::new("/dev/fuse"));
     is_starter || process.descriptors().any(is_fuse)

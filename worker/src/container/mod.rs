@@ -3,7 +3,7 @@
 //! The runtime is started as the process itself would be. So it runs as the job's owner, on the job's
 //! CPUs and in its cgroup, and all of its processes are the shepherd's to count and to kill.
 
-mod apptainer;
+pub mod apptainer;
 pub mod client;
 pub mod helpers;
 pub mod podman;
@@ -19,6 +19,21 @@ use xce_model::job::Runtime;
 /// These variables describe the host's software, and the image has its own.
 const HOST_VARIABLES: [&str; 6] =
     ["PATH", "HOME", "LD_LIBRARY_PATH", "LD_PRELOAD", "SHELL", "HOSTNAME"];
+
+/// The defaults with which MPI works between the containers of a parallel job.
+pub const MPI_DEFAULTS: [(&str, &str); 7] = [
+    // Each rootless container has a user namespace of its own, so ranks on one host can neither open
+    // each other's descriptors nor read each other's memory. Open MPI's own transport finds that out.
+    ("UCX_POSIX_USE_PROC_LINK", "n"),
+    ("UCX_TLS", "^cma"),
+    ("FI_SHM_DISABLE_CMA", "1"),
+    ("MPIR_CVAR_CH4_CMA_ENABLE", "0"),
+    // Without `cma`, UCX would prefer TCP to shared memory for large messages.
+    ("UCX_TCP_PUT_ENABLE", "n"),
+    // A container ends with its first process, so the daemons of `mpirun` must not detach.
+    ("OMPI_MCA_orte_leave_session_attached", "1"),
+    ("PRTE_MCA_prte_leave_session_attached", "1"),
+];
 
 pub fn describes_the_host(name: &[u8]) -> bool {
     HOST_VARIABLES.iter().any(|known| known.as_bytes() == name)
@@ -93,8 +108,6 @@ pub struct Container<'a> {
     /// The process gets descriptor 3 as well as its standard streams.
     pub has_extra_descriptor: bool,
     pub is_root: bool,
-    /// The variables come from a process that is itself in a container of this image.
-    pub is_started_from_a_container: bool,
     /// The job's cgroup, if the job's owner could make others beside it.
     pub writable_cgroup: Option<&'a Path>,
 }
@@ -160,7 +173,6 @@ mod tests {
             has_terminal: false,
             has_extra_descriptor: false,
             is_root: false,
-            is_started_from_a_container: false,
             writable_cgroup: None,
         };
         let Invocation { arguments, variables } = container.invocation(runtime);

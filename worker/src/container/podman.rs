@@ -18,17 +18,23 @@ const RUNTIME_DIR: &str = "XDG_RUNTIME_DIR";
 const SESSION_BUS: &str = "DBUS_SESSION_BUS_ADDRESS";
 /// Left to systemd, the container would be moved out of the job's cgroup.
 const NO_SYSTEMD: &str = "--cgroup-manager=cgroupfs";
+/// Whenever runc deletes a container that has no cgroup of its own, it warns on the job's stderr.
+/// Podman gives it another log for the errors that keep a container from starting.
+const QUIET_RUNTIME: &str = "--runtime-flag=log=/dev/null";
+/// Podman 4 warns on the job's stderr that it cannot leave the job's cgroup through the user's bus.
+const QUIET_PODMAN: &str = "--log-level=error";
 
 pub fn invocation(container: &Container) -> Invocation {
     let fixed = [
         NO_SYSTEMD,
+        QUIET_RUNTIME,
+        QUIET_PODMAN,
         "run",
         "--rm",
         "--interactive",
         "--quiet",
         // runc refuses `--cgroups=disabled`.
         "--cgroups=no-conmon",
-        "--pids-limit=0",
         "--network=host",
         "--ipc=host",
         // As process 1, the command would ignore every signal for which it has no handler.
@@ -50,7 +56,10 @@ pub fn invocation(container: &Container) -> Invocation {
     if container.has_extra_descriptor {
         arguments.push("--preserve-fds=1".into());
     }
-    if !container.is_root {
+    if container.is_root {
+        // Podman limits the processes only of root's containers.
+        arguments.push("--pids-limit=0".into());
+    } else {
         arguments.extend(["--userns=keep-id", "--group-add=keep-groups"].map(BString::from));
     }
     for (resource, soft) in container.limits {

@@ -19,7 +19,9 @@ use super::process::prepared_job::{PreparedJob, as_path, c_string, name_of, valu
 use super::process::spawn::{ProcessImage, Spawner};
 use super::sandbox::Sandbox;
 use crate::container::client::ClientFiles;
-use crate::container::{Container, Mount, Variable, describes_the_host, podman};
+use crate::container::{
+    Container, MPI_DEFAULTS, Mount, Variable, apptainer, describes_the_host, podman,
+};
 
 /// The variables that name files or folders of XCE's own.
 const MOUNTED: [&str; 3] = [variables::TMPDIR, variables::ACCESS, variables::CHECKPOINT_DIR];
@@ -33,6 +35,8 @@ pub struct JobImage<'a> {
     name: String,
     mounts: Vec<Mount>,
     _client: ClientFiles,
+    /// The job may have several containers on one host.
+    is_parallel: bool,
     /// The variables that the runtime needs for itself.
     own_variables: Vec<CString>,
     writable_cgroup: Option<PathBuf>,
@@ -102,7 +106,6 @@ impl JobImage<'_> {
             has_terminal: inner.has_terminal,
             has_extra_descriptor: inner.extra_descriptor.is_some(),
             is_root: rustix::process::geteuid().is_root(),
-            is_started_from_a_container,
             writable_cgroup: self.writable_cgroup.as_deref(),
         };
         let invocation = container.invocation(self.runtime);
@@ -117,7 +120,11 @@ impl JobImage<'_> {
 
     /// The variables that go into the container. Those that describe a host's software go only if
     /// they were asked for by name, or come from a container of the same image.
-    fn inner_variables<'v>(&self, entries: &[&'v CStr], is_from_image: bool) -> Vec<Variable<'v>> {
+    fn inner_variables<'v>(
+        &'v self,
+        entries: &[&'v CStr],
+        is_from_image: bool,
+    ) -> Vec<Variable<'v>> {
         let job_launch = &self.prepared.job_launch;
         let given: HashSet<_> =
             job_launch.spec.options.variables().map(|it| it.as_slice()).collect();
@@ -129,7 +136,13 @@ impl JobImage<'_> {
             value: runtime,
             is_chosen: true,
         }];
-        for entry in entries.iter().map(|entry| entry.to_bytes()) {
+        // A task gets the binds that the job has asked for, and not the list of its caller's mounts.
+        let is_rewritten = |entry: &&CStr| {
+            is_from_image && apptainer::describes_its_container(name_of(entry.to_bytes()))
+        };
+        let kept = entries.iter().copied().filter(|entry| !is_rewritten(entry));
+        let restored = self.prepared.common_variables().filter(is_rewritten);
+        for entry in kept.chain(restored).map(CStr::to_bytes) {
             let (name, value) = entry.split_once_str("=").unwrap_or((entry, b""));
             let is_chosen = given.contains(entry)
                 || !inherited.contains(entry)
@@ -144,6 +157,12 @@ impl JobImage<'_> {
                     value,
                     is_chosen: is_chosen || describes_the_host(name),
                 });
+            }
+        }
+        for (name, value) in MPI_DEFAULTS {
+            let (name, value) = (name.as_bytes(), value.as_bytes());
+            if self.is_parallel && all.iter().all(|variable| variable.name != name) {
+                all.push(Variable { name, value, is_chosen: false });
             }
         }
         all
@@ -190,6 +209,7 @@ impl<'a> Attempt<'a> {
             name: format!("xce-{}", marker.replace('+', "-")),
             mounts: mounts.collect(),
             _client: client,
+            is_parallel: members.is_some(),
             own_variables,
             writable_cgroup: cgroup.map(|cgroup| cgroup.name.clone()),
             count: Cell::new(0),

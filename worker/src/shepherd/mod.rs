@@ -110,9 +110,9 @@ impl Shepherd {
         rustix::process::setsid()?;
         rustix::thread::set_name(&CString::new(NAME)?)?;
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+        close_inherited_descriptors()?;
         process::oom_score::open();
         rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-        close_inherited_descriptors()?;
         let null = File::options().read(true).write(true).open("/dev/null")?;
         let [link, listener] = take_sockets(&null)?;
         let mut socket = ControlSocket::new(link.into(), listener.into())?;
