@@ -9,7 +9,7 @@ CLIENTS := target/slurm-clients
 CHECKERS := target/api-checkers
 NODE_MODULES := tests/web/node_modules
 
-.PHONY: build demo test next-level lint bench fixtures fuzz prerequisites test-prerequisites
+.PHONY: build demo test test-hosts next-level lint bench fixtures fuzz prerequisites test-prerequisites
 
 # The programs, both C libraries, the man pages and the completions.
 build: prerequisites
@@ -30,6 +30,11 @@ demo: prerequisites
 
 test: test-prerequisites next-level $(CLIENTS)/installed $(CHECKERS)/installed $(NODE_MODULES)/installed
 	cargo test --locked --workspace --no-fail-fast
+
+# The package on real hosts, which are QEMU guests. It needs root. `ONLY=nfs` runs one section.
+test-hosts: deb test-prerequisites
+	@.ci/need debootstrap mke2fs python3 qemu-system-x86_64 ssh
+	python3 -B tests/hosts/run.py $(ONLY)
 
 # The programs that the upgrade test upgrades a cluster to.
 next-level: prerequisites
