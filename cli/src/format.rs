@@ -30,12 +30,6 @@ pub fn local_time(time: Timestamp) -> String {
     time.to_jiff().to_zoned(jiff::tz::TimeZone::system()).strftime("%F %T").to_string()
 }
 
-/// Elements by state, such as `2 running, 98 pending`.
-pub fn counts(counts: &Counts) -> String {
-    let present = JobState::ALL.into_iter().filter(|&state| counts[state] > 0);
-    joined(present.map(|state| format!("{} {state}", counts[state])), ", ")
-}
-
 /// The time from the job's start to its end, or to now. A waiting job has none.
 pub fn elapsed(job: &JobInfo) -> Option<Span> {
     let is_waiting = matches!(job.state, JobState::Pending | JobState::Held);
@@ -48,7 +42,7 @@ pub fn elapsed(job: &JobInfo) -> Option<Span> {
 
 /// What there is to say beyond a job's state: its elements, and why it waits or did not succeed.
 pub fn remarks(job: &JobInfo) -> String {
-    joined(job.counts.as_ref().map(counts).into_iter().chain(own_reason(job)), "; ")
+    joined(job.counts.as_ref().map(Counts::to_string).into_iter().chain(own_reason(job)), "; ")
 }
 
 /// The job's reason, unless that only repeats its state.
@@ -90,6 +84,6 @@ mod tests {
     fn counts_name_only_the_states_that_occur() {
         let mut elements = Counts::default();
         (elements[JobState::Running], elements[JobState::Done]) = (2, 98);
-        assert_eq!(counts(&elements), "2 running, 98 done");
+        assert_eq!(elements.to_string(), "2 running, 98 done");
     }
 }

@@ -15,7 +15,7 @@
 //! commit, net          the only writer of the state, without I/O; the event loop
 //! shared               what the threads have in common
 //! threads, hooks       the commit and history threads; the site's hooks
-//! provision            the autoscaler
+//! provision, notify    the autoscaler; messages to users
 //! ops                  the opcode handlers
 //! daemon               the process
 //! ```
@@ -30,6 +30,7 @@ mod keyring;
 mod metrics;
 mod migration;
 mod net;
+mod notify;
 mod ops;
 mod provision;
 mod replica;

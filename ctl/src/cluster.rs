@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Context;
-use xce_cli::format::{self, counted};
+use xce_cli::format::counted;
 use xce_cli::table::{FieldList, Table};
 use xce_cli::{CommandResult, GlobalOptions, print, status};
 use xce_model::cluster::CandidateInfo;
@@ -27,7 +27,7 @@ pub fn show(global: &GlobalOptions) -> CommandResult {
     fields.field("Hosts", format!("{} of {} ok", cluster.hosts_ok, cluster.hosts));
     fields.field("CPUs", format!("{} of {} in use", cluster.cpus_used, cluster.cpus));
     let has_jobs = cluster.counts.total() > 0;
-    fields.field("Jobs", if has_jobs { format::counts(&cluster.counts) } else { "none".into() });
+    fields.field("Jobs", if has_jobs { cluster.counts.to_string() } else { "none".into() });
     fields.print()?;
 
     let mut table = Table::new(["CONTROLLER", "ADDRESS", "ROLE", "LAG", "VERSION", "LEVEL"]);

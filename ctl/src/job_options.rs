@@ -79,7 +79,8 @@ fn flag(syntax: &'static OptionSyntax) -> Arg {
 pub fn hide_if_immutable(flag: Arg) -> Arg {
     const CHANGEABLE: &str = "name comment account priority time retries retry-delay mem-growth \
         array queue cpus mem disk gpus resource require type exclusive begin no-requeue \
-        gpus-per-node mem-per-node resource-per-job gpu-model gpu-mem whole-cores retry-on preemptible";
+        gpus-per-node mem-per-node resource-per-job gpu-model gpu-mem whole-cores retry-on preemptible \
+        notify notify-to";
     let name = flag.get_id().as_str();
     let is_immutable = (name == INPUT_FILE || OPTIONS.iter().any(|syntax| syntax.name == name))
         && !CHANGEABLE.split(' ').any(|changeable| changeable == name);

@@ -1,7 +1,5 @@
 //! `xcectl show` and `xcectl why`: one job in full, and why it waits.
 
-use std::time::Duration;
-
 use clap::Args;
 use xce_cli::format::{self, joined, local_time, or_empty};
 use xce_cli::table::{FieldList, Table};
@@ -89,7 +87,7 @@ fn describe_state(fields: &mut FieldList, job: &JobInfo) {
     fields.field("Queue", &job.queue);
     fields.field("State", job.state);
     fields.optional("Reason", job.reason.as_ref().map(|reason| &reason.text));
-    fields.optional("Elements", job.counts.as_ref().map(format::counts));
+    fields.optional("Elements", job.counts.map(|counts| counts.to_string()));
     fields.optional("Post-exec", job.post_exec);
     fields.field("Hosts", job.hosts.join(", "));
     fields.field("Submitted", local_time(job.submitted_at));
@@ -175,41 +173,17 @@ fn attempt_cells(attempt: &AttemptInfo, job: &JobInfo) -> [String; 8] {
         number,
         attempt.host.clone(),
         local_time(attempt.started_at),
-        or_empty(outcome.map(|used| out_of(Span(used.run_time), job.time_limit.map(Span)))),
-        or_empty(outcome.map(|used| cpu_use(used.cpu_time, used.run_time, attempt.cpus))),
-        or_empty(outcome.map(|used| out_of(used.peak_mem, attempt.mem))),
-        match outcome.and_then(|used| used.gpu_use.as_ref()) {
-            Some(used) if attempt.gpus.is_empty() => used.to_string(),
-            Some(used) => format!("{} ({used})", attempt.gpus.join(",")),
-            None => attempt.gpus.join(","),
-        },
+        or_empty(attempt.time_used(job.time_limit)),
+        or_empty(attempt.cpus_used()),
+        or_empty(attempt.mem_used()),
+        attempt.gpus_used(),
         result.to_owned() + &or_empty(post_exec),
     ]
-}
-
-fn out_of<T: std::fmt::Display>(used: T, limit: Option<T>) -> String {
-    limit.map_or_else(|| used.to_string(), |limit| format!("{used} of {limit}"))
-}
-
-fn cpu_use(cpu_time: Duration, run_time: Duration, cpus: u32) -> String {
-    match 100.0 * cpu_time.div_duration_f64(run_time) / f64::from(cpus) {
-        percent if percent.is_finite() => {
-            format!("{} ({percent:.0}% of {})", Span(cpu_time), format::counted(cpus.into(), "CPU"))
-        }
-        _ => Span(cpu_time).to_string(),
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn cpu_time_is_compared_with_what_was_held() {
-        let seconds = Duration::from_secs;
-        assert_eq!(cpu_use(seconds(60), seconds(60), 4), "1m (25% of 4 CPUs)");
-        assert_eq!(cpu_use(seconds(0), seconds(0), 1), "0s");
-    }
 
     #[test]
     fn a_shell_reads_quoted_words_back() {

@@ -156,7 +156,7 @@ impl Progress {
         let reason = format::or_empty(reason.map(|reason| format!("; {}", reason.text)));
         self.bar.set_length(counts.total());
         self.bar.set_position(counts.ended());
-        self.bar.set_message(xce_model::text::printable(format::counts(&counts) + &reason));
+        self.bar.set_message(xce_model::text::printable(counts.to_string() + &reason));
     }
 }
 

@@ -11,7 +11,7 @@ use xce_cache::Store;
 use xce_cli::format::counted;
 use xce_cli::table::Table;
 use xce_cli::{CommandResult, GlobalOptions, examples, print, status};
-use xce_model::job::FlowId;
+use xce_model::job::{FlowId, Options, parse_option};
 use xce_model::{Invalid, invalid};
 use xceclient::Flow;
 
@@ -59,6 +59,12 @@ pub struct RunCommand {
     /// Removes each output that other steps read once they are done, and caches no copy of it
     #[arg(long)]
     drop_intermediates: bool,
+    /// Sends one message about the whole run at these of start, end and fail
+    #[arg(long, value_name = "EVENTS")]
+    notify: Option<String>,
+    /// Who gets the mail; alone, it means --notify end [default: you]
+    #[arg(long, value_name = "ADDRESSES")]
+    notify_to: Option<String>,
     /// Writes a timeline of the run to this HTML file
     #[arg(long, value_name = "FILE", conflicts_with = "detach")]
     report: Option<PathBuf>,
@@ -74,9 +80,16 @@ impl RunCommand {
         if let Some(report) = &self.report {
             check_report(report, &Workflow::new(&project, &Default::default())?)?;
         }
+        let mut job_options = Options::default();
+        for (name, value) in [("notify", &self.notify), ("notify-to", &self.notify_to)] {
+            if let Some(value) = value {
+                job_options.set(parse_option(name, Some(value.as_bytes()))?);
+            }
+        }
         let Self { targets, force, keep_going, drop_intermediates, adopt, .. } = self;
         let cwd = std::env::current_dir().unwrap_or_default().to_string_lossy().into();
-        let options = RunOptions { targets, cwd, force, keep_going, drop_intermediates, adopt };
+        let options =
+            RunOptions { targets, cwd, force, keep_going, drop_intermediates, adopt, job_options };
         if self.dry_run {
             let (store, earlier) = (&Store::open(project.cache.as_ref())?, &EarlierSteps::new());
             let planner =

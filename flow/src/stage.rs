@@ -294,7 +294,11 @@ impl<'a> Stage<'a> {
                 awaited.into_iter().rev(),
             )?;
         }
-        Ok(builder.finish())
+        let mut graph = builder.finish();
+        for (job, _) in &mut graph.steps {
+            job.options.extend(self.request.options.job_options.iter().cloned());
+        }
+        Ok(graph)
     }
 
     /// Writes the request for the next planner, and returns its path.

@@ -60,6 +60,7 @@ impl OutputPosition {
                 cursor,
                 wait: follow,
                 through: None,
+                tail: None,
             },
             is_spool: false,
         }
@@ -76,6 +77,7 @@ impl OutputPosition {
                 cursor,
                 wait: true,
                 through: None,
+                tail: None,
             },
             is_spool: true,
         }

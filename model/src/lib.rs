@@ -17,6 +17,7 @@ pub mod json;
 pub mod limits;
 pub mod load;
 pub mod metrics;
+pub mod notify;
 pub mod provision;
 mod queue_limits;
 pub mod resources;

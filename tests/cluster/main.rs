@@ -52,6 +52,7 @@ mod jobs;
 mod lease;
 mod levels;
 mod limits;
+mod notify;
 mod output;
 mod passing_faults;
 mod pty;

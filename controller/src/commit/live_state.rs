@@ -191,7 +191,16 @@ impl LiveState {
     pub(super) fn warnings(&self, ids: &[JobId]) -> Vec<String> {
         let jobs = ids.iter().take(JOBS_WARNED_ABOUT).filter_map(|&id| self.state.job(id));
         let is_untried = |job: &Job| job.progress().is_none_or(|it| it.highest_attempt == 0);
-        jobs.filter(|job| is_untried(job)).filter_map(|job| self.warning(job)).collect()
+        let jobs = Vec::from_iter(jobs);
+        let mut warnings = Vec::from_iter(
+            jobs.iter().filter(|job| is_untried(job)).filter_map(|job| self.warning(job)),
+        );
+        if !self.state.conf().notify.has_channel()
+            && jobs.iter().any(|job| !job.spec.options.notified_events().is_empty())
+        {
+            warnings.push("no message will be sent, as the site has not set up [notify]".into());
+        }
+        warnings
     }
 
     fn warning(&self, job: &Job) -> Option<String> {

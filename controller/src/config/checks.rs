@@ -60,6 +60,7 @@ impl Config {
         self.check_resources()?;
         self.check_accounts()?;
         self.check_provisioners()?;
+        self.notify.check()?;
         let timeout = self.hooks.timeout != Some(Span::default());
         at(&[&"hooks", &"timeout"], require(timeout, "the timeout cannot be zero"))?;
         check_names("queue", self.queue.iter().map(|queue| &queue.name))?;

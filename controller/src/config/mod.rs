@@ -4,6 +4,7 @@ mod accounts;
 mod apiserver;
 mod checks;
 mod hooks;
+mod notify;
 mod provisioner;
 
 use std::path::{Path, PathBuf};
@@ -55,6 +56,7 @@ pub struct Config {
     history: HistoryConf,
     users: UsersConf,
     pub hooks: HookSettings,
+    notify: notify::NotifySettings,
     provisioner: Vec<provisioner::Provisioner>,
     election_timeout: Option<Span>,
     pub candidate: Vec<Candidate>,
@@ -155,6 +157,7 @@ impl Config {
             history: self.history,
             users: self.users,
             hooks: self.hooks.conf(),
+            notify: self.notify.conf(),
             topology: self.topology.clone(),
             accounts: self.account.clone(),
             max_per_user: self.max_per_user.clone(),

@@ -160,6 +160,8 @@ impl Controller {
             crate::spawn(&format!("vcpu-{number}"), move || pool.run(&queue))?;
         }
         let (scaled, followed) = (shared.clone(), shared.clone());
+        let notifier = crate::notify::Notifier::new(shared.clone(), hooks.clone());
+        crate::spawn("notifier", move || notifier.run())?;
         crate::spawn("event-hooks", move || hooks::events::follow(&followed, &hooks))?;
         crate::spawn("autoscaler", move || crate::provision::run(&scaled))?;
         let settings =

@@ -7,7 +7,7 @@ use xce_model::cluster::HooksConf;
 use xce_model::event::{Event, EventKind};
 use xce_model::json::{ToJson, Value};
 use xce_model::limits::PAGE_ROWS;
-use xce_model::{JobId, JobRef, json};
+use xce_model::{JobRef, json};
 
 use super::Runner;
 use crate::commit::{Clock, Proposal, RaftRole};
@@ -65,7 +65,7 @@ fn current_term(role: &RaftRole) -> Option<u64> {
 fn run(shared: &Shared, runner: &Runner, conf: &HooksConf, event: &Event) -> bool {
     let (hook, facts) = match (&event.kind, &conf.on_job_end, &conf.on_host_change) {
         (EventKind::Ended { job: JobRef { job, index: None }, .. }, Some(line), _) => {
-            let row = Value::from_iter([("job", row(shared, *job))]);
+            let row = Value::from_iter([("job", shared.job(*job).map(|job| job.info()).to_json())]);
             (("on_job_end", &**line), json::merged(event.to_json(), row))
         }
         (EventKind::Host { .. }, _, Some(line)) => (("on_host_change", &**line), event.to_json()),
@@ -78,11 +78,4 @@ fn run(shared: &Shared, runner: &Runner, conf: &HooksConf, event: &Event) -> boo
         );
     }
     true
-}
-
-/// The job's row as JSON, or null once history has dropped the job.
-fn row(shared: &Shared, id: JobId) -> Value {
-    let in_memory = shared.live.read().state.job(id).cloned();
-    let job = in_memory.or_else(|| shared.history.read(|history| history.job(id)).ok()?);
-    job.map(|job| job.info()).to_json()
 }

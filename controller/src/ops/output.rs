@@ -89,8 +89,10 @@ impl Context<'_> {
         let attempt = AttemptId { job: job.id, index, number, member };
         let other = read.through.as_ref().filter(|_| !self.shared.workers.is_connected(&host));
         let host = other.map_or(Ok(host), |other| self.stand_in(&job, other))?;
-        let (source, wait) =
-            (OutputSource { attempt, user: job.user.to_string(), streams }, read.wait);
+        let (source, wait) = (
+            OutputSource { attempt, user: job.user.to_string(), streams, tail: read.tail },
+            read.wait,
+        );
         let order = Box::new(move |relay| Order::Read { relay, source, cursor, wait });
         self.relay_to(host, order, wait && current.is_some(), seen)
     }

@@ -15,9 +15,9 @@ use std::sync::atomic::AtomicBool;
 
 use crossbeam_channel::Sender;
 use parking_lot::RwLock;
-use xce_model::Timestamp;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::identity::CredentialId;
+use xce_model::{JobId, Timestamp};
 
 pub use apiservers::Apiservers;
 pub use external_scheduler::ExternalScheduler;
@@ -30,7 +30,7 @@ use crate::config::Reloader;
 use crate::keyring::{CONTROLLER_FILE, Keyring};
 use crate::metrics::Recorder;
 use crate::net::{Call, Outbox, PeerClient, UserQuotas};
-use crate::state::Trust;
+use crate::state::{Job, Trust};
 use crate::store::{History, HistoryReader};
 
 /// An input for the commit core of a real controller.
@@ -116,6 +116,12 @@ impl Shared {
     pub fn new_id(&self) -> CredentialId {
         let issued_at = self.live.read().state.cluster().trust.after_revocations(Timestamp::now());
         crate::authority::new_credential_id(issued_at)
+    }
+
+    /// A job from memory, or else from history.
+    pub fn job(&self, id: JobId) -> Option<Arc<Job>> {
+        let in_memory = self.live.read().state.job(id).cloned();
+        in_memory.or_else(|| self.history.read(|history| history.job(id)).ok()?)
     }
 
     pub fn read_history<T>(

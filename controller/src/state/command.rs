@@ -88,6 +88,11 @@ pub enum Command {
     ExtendLeases,
     /// The worker has said that its lease is no longer than the settings give.
     LeaseShortened(HostConnection),
+    /// A user's messages have been sent, up to this one.
+    Notified {
+        user: String,
+        number: u64,
+    },
 }
 
 impl Command {

@@ -34,4 +34,4 @@ pub use jobs::{
 };
 pub use machine::{CALL_BLOCK, LoadSamples, Preview, State, request_digest};
 pub use snapshot::Snapshot;
-pub use user_records::{Delivery, Keys, Receipt, UserRecord};
+pub use user_records::{Delivery, Keys, MOST_NOTICES, Notice, Receipt, UserRecord};

@@ -65,7 +65,7 @@ pub fn summary(Snapshot { cluster, queues, hosts, .. }: &Snapshot) -> Vec<Line<'
     for queue in busiest.into_iter().take(QUEUES_SHOWN) {
         let flags = [(!queue.open).then_some("closed"), (!queue.active).then_some("inactive")];
         let counts =
-            if queue.counts.total() > 0 { format::counts(&queue.counts) } else { "empty".into() };
+            if queue.counts.total() > 0 { queue.counts.to_string() } else { "empty".into() };
         let text = format!("Queue  {:12} {counts}  ", name(&queue.conf.name, 12));
         lines.push(Span::raw(text) + joined(flags.into_iter().flatten(), ", ").yellow());
     }
@@ -125,7 +125,7 @@ pub fn details(job: &JobDetail) -> Vec<Line<'static>> {
         ),
         ("Request", joined(asked.into_iter().flatten(), ", ")),
         ("Submitted", format::local_time(info.submitted_at)),
-        ("Elements", or_empty(info.counts.as_ref().map(format::counts))),
+        ("Elements", or_empty(info.counts.map(|counts| counts.to_string()))),
         ("Reason", or_empty(info.reason.as_ref().map(|reason| &reason.text))),
     ];
     let attempts = job.attempts.iter().rev().map(|attempt| {

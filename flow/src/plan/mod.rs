@@ -78,6 +78,8 @@ pub struct RunOptions {
     pub keep_going: bool,
     pub drop_intermediates: bool,
     pub adopt: bool,
+    /// The options that every job of the run gets.
+    pub job_options: xce_model::job::Options,
 }
 
 /// What the earlier stages of a run have submitted, by the steps' names. A step that is done has the

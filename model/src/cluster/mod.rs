@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::account::{AccountConf, Amounts, Weights};
+use crate::notify::NotifyConf;
 use crate::provision::ProvisionerConf;
 use crate::text::check_name;
 use crate::units::{Gpus, Size, Span};
@@ -40,6 +41,7 @@ pub struct ClusterConf {
     pub accounts: Vec<AccountConf>,
     /// The most that one user may hold in all queues and accounts together.
     pub max_per_user: Amounts,
+    pub notify: NotifyConf,
 }
 
 /// The shell commands that the leader runs.
@@ -308,10 +310,10 @@ impl Default for HistoryConf {
 }
 
 impl ClusterConf {
-    /// The settings without the provisioners and hooks, whose commands may hold secrets.
+    /// The settings without the site's commands and webhook, which may hold secrets.
     pub fn without_commands(&self) -> Self {
         let (provisioners, hooks) = Default::default();
-        Self { provisioners, hooks, ..self.clone() }
+        Self { provisioners, hooks, notify: self.notify.public(), ..self.clone() }
     }
 
     /// The levels of the topology, from the widest down to this one.

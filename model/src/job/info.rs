@@ -86,6 +86,16 @@ impl std::ops::AddAssign for Counts {
     }
 }
 
+/// Shows the states that occur, as in `2 running, 98 pending`.
+impl std::fmt::Display for Counts {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let present = JobState::ALL.into_iter().filter(|&state| self[state] > 0);
+        f.write_str(
+            &Vec::from_iter(present.map(|state| format!("{} {state}", self[state]))).join(", "),
+        )
+    }
+}
+
 impl Counts {
     pub fn total(&self) -> u64 {
         self.0.iter().sum()

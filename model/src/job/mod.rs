@@ -1,6 +1,7 @@
 //! What a job is, from the options that describe it to the record of how it ended.
 
 mod container;
+mod efficiency;
 mod environment;
 mod flow;
 mod function;

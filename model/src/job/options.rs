@@ -8,6 +8,7 @@ use bstr::BString;
 use serde::{Deserialize, Serialize};
 
 use super::{AutoMem, Extent, Files, FlowStep, Function};
+use crate::notify::NotifyEvent;
 use crate::signal::Signal;
 use crate::time::When;
 use crate::units::{Gpus, Size};
@@ -83,6 +84,8 @@ pub enum JobOption {
     Preemptible,
     /// Set by the controller: the queues besides [`Self::Queue`] that take the job, until one starts it.
     OtherQueues(Vec<QueueChoice>),
+    Notify(Vec<NotifyEvent>),
+    NotifyTo(Vec<String>),
 }
 
 /// A queue, and the time and memory that a job has there once the queue's defaults are filled in.
@@ -214,7 +217,7 @@ impl JobOption {
         match self {
             Name(_) | Comment(_) | Account(_) | Priority(_) | Time(_) | Retries(_)
             | RetryDelay(_) | MemGrowth(_) | Array(_) | MemCeiling(_) => Mutability::Always,
-            Mem(_) | MemPerNode(_) | RetryOn(_) => Mutability::Always,
+            Mem(_) | MemPerNode(_) | RetryOn(_) | Notify(_) | NotifyTo(_) => Mutability::Always,
             Within(_) | Queue(_) | Type(_) | Begin(_) | NoRequeue | Preemptible | MemAuto(_) => {
                 Mutability::WhileWaiting
             }
@@ -374,12 +377,20 @@ impl Options {
         image: Image -> &BString;
         step: FlowStep -> &FlowStep;
         files: Files -> &Files;
+        notify: Notify -> &[NotifyEvent];
+        notify_to: NotifyTo -> &[String];
     }
 
     /// The queues that the job has named, before and after the controller has accepted it.
     pub fn queue_names(&self) -> impl Iterator<Item = &str> {
         let others = self.other_queues().into_iter().flatten().map(|choice| choice.name.as_str());
         self.queue().into_iter().flat_map(|list| list.split(',')).chain(others)
+    }
+
+    /// What the job's owner wants messages about. An address alone asks to hear of the end.
+    pub fn notified_events(&self) -> &[NotifyEvent] {
+        let implied = || self.notify_to().map(|_| &[NotifyEvent::End][..]);
+        self.notify().or_else(implied).unwrap_or_default()
     }
 
     /// Whether memory is asked for by an amount, for each task or each host.

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use bstr::{BString, ByteSlice};
 
 use super::{Array, AutoMem, Condition, Dependency, JobOption, Requirement, Sink};
+use crate::notify::NotifyEvent;
 use crate::text::{printable, suggestion};
 use crate::time::When;
 use crate::units::{Size, Span, parse_duration};
@@ -136,6 +137,10 @@ pub const OPTIONS: &[OptionSyntax] = &[
         |v| Ok(JobOption::Account(v.into()))).short('A'),
     option("comment", "TEXT", "A note that is kept with the job",
         |v| Ok(JobOption::Comment(v.into()))),
+    option("notify", "EVENTS", "Sends a message at these of start, end, fail, preempt, requeue and timeout, or at all",
+        |v| NotifyEvent::parse_list(text(v)?).map(JobOption::Notify)),
+    option("notify-to", "ADDRESSES", "Who gets the mail, as far as the site allows; alone, it means --notify end [default: you]",
+        |v| Ok(JobOption::NotifyTo(text(v)?.split(',').map(|address| address.trim().into()).collect()))),
     option("image", "IMAGE", "Runs in a container: FILE.sif, ./FOLDER, docker://NAME, or a name that Podman knows",
         |v| Ok(JobOption::Image(v.trim_ascii().into()))),
     option("function", "LIB:SYMBOL", "Calls this function of a shared object, in place of a command",
@@ -249,6 +254,8 @@ impl JobOption {
             Self::Account(name) => ("account", Some(name.clone())),
             Self::Comment(text) => ("comment", Some(text.clone())),
             Self::Image(image) => ("image", Some(image.clone())),
+            Self::Notify(events) => ("notify", shown(NotifyEvent::format_list(events))),
+            Self::NotifyTo(addresses) => ("notify-to", shown(addresses.join(","))),
             Self::Function(function) => ("function", shown(function)),
             Self::MemCeiling(_)
             | Self::OtherQueues(_)

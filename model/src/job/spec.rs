@@ -13,6 +13,7 @@ use crate::host::check_label;
 use crate::limits::{
     ARRAY_ELEMENTS, COMMAND_BYTES, JOB_OPTIONS, JOBS_PER_LIST, LABEL_BYTES, SCRIPT_BYTES,
 };
+use crate::notify::{MOST_RECIPIENTS, NotifyEvent, check_address};
 use crate::text::{check_name, printable};
 use crate::units::{LONGEST_DURATION, Size};
 use crate::{Invalid, invalid};
@@ -191,6 +192,16 @@ impl JobOption {
                 plain(image, LABEL_BYTES)
             }
             Self::Function(function) => function.check(),
+            Self::Notify(events) => {
+                require(events.len() <= NotifyEvent::ALL.len(), "names an event twice")
+            }
+            Self::NotifyTo(addresses) => {
+                require(
+                    (1..=MOST_RECIPIENTS).contains(&addresses.len()),
+                    "takes 1 to 8 addresses",
+                )?;
+                addresses.iter().try_for_each(|address| check_address(address))
+            }
             Self::Input(bytes) => {
                 within("the input", bytes.len(), crate::limits::FUNCTION_INPUT_BYTES)
             }

@@ -340,6 +340,8 @@ pub struct ReadOutput {
     pub wait: bool,
     /// Another host to read the file on, if the attempt's own worker is not connected.
     pub through: Option<String>,
+    /// Skips what lies further than this many bytes before the end of a file.
+    pub tail: Option<u32>,
 }
 
 /// Input for an attached job. The request waits for the job to start, and is answered with

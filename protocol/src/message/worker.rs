@@ -230,6 +230,8 @@ pub struct OutputSource {
     /// The destination of each [`super::Stream`]. The cursor names only streams that go to a file
     /// or to the client.
     pub streams: [Destination; 2],
+    /// See [`super::ReadOutput::tail`].
+    pub tail: Option<u32>,
 }
 
 /// An order that a worker cannot read, as it arrived. The controller that sent the order can read

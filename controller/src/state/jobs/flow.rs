@@ -91,6 +91,14 @@ impl Jobs {
         }
     }
 
+    /// Later steps mostly end later, so the search begins with the last.
+    pub fn has_live_steps(&self, stages: &[FlowId]) -> bool {
+        let table = self.table().by_id();
+        let mut steps =
+            stages.iter().rev().flat_map(|it| table.range(it.first..it.job(it.steps)).rev());
+        steps.any(|(_, job)| job.ended_at.is_none())
+    }
+
     /// The steps of these stages that have not ended.
     pub fn live_steps(&self, stages: &[FlowId]) -> Vec<JobId> {
         let table = self.table().by_id();

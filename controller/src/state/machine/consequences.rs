@@ -33,6 +33,7 @@ impl State {
         while let Some(id) = self.jobs.first_unsettled() {
             self.settle_job(id);
         }
+        self.queue_notices();
         std::mem::take(&mut self.out.effects)
     }
 

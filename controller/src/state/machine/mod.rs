@@ -14,6 +14,7 @@ mod elastic;
 mod load;
 mod member_end;
 mod memory;
+mod notify;
 mod offload;
 mod orders;
 mod preemption;
@@ -144,6 +145,7 @@ impl State {
             }
             Command::Provision(change) => self.change_provisions(change),
             Command::Hooked { event } => self.cluster.settings.note_hooked(event),
+            Command::Notified { user, number } => self.accounts.notices.confirm(&user, number),
             Command::ExtendLeases => self.hosts.extend_leases(&mut self.out),
             Command::LeaseShortened(from) => self.hosts.forget_long_lease(&from)?,
             Command::Tick => self.tick(),

@@ -173,6 +173,9 @@ impl State {
     ) -> Result<(), Fault> {
         queue.fit(options)?;
         self.check_within_limits(user, options)?;
+        for address in options.notify_to().unwrap_or_default() {
+            self.conf().notify.check_recipient(user, address)?;
+        }
         let topology = &self.conf().topology;
         if let Some(level) =
             options.within().filter(|level| topology.iter().all(|known| known != level))

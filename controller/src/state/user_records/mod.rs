@@ -1,7 +1,8 @@
-//! What is kept for each user: idempotency keys, past usage, and the size of their live jobs. And what each account
-//! has spent.
+//! What is kept for each user: idempotency keys, past usage, the messages that they are owed, and the size
+//! of their live jobs. And what each account has spent.
 
 mod keys;
+mod notices;
 mod peaks;
 mod quota;
 mod spending;
@@ -18,6 +19,7 @@ use xce_model::units::Size;
 use xce_model::{BStr, BString, Timestamp};
 
 pub use keys::{Delivery, Keys, Receipt};
+pub use notices::{MOST_NOTICES, Notice, Notices};
 pub use quota::Quotas;
 
 use peaks::PeaksByKind;
@@ -30,6 +32,7 @@ pub struct Accounts {
     pub keys: Keys,
     users: BTreeMap<String, UserRecord>,
     spending: Spending,
+    pub notices: Notices,
     /// The quotas are derived from the live jobs, so they are not stored.
     #[serde(skip)]
     pub quotas: Quotas,

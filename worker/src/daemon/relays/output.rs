@@ -89,7 +89,14 @@ impl Read {
         accounts: &Accounts,
     ) -> Result<Chunk, Fault> {
         let lookup = accounts.look_up(&self.source.user).map_err(|error| fault(path, &error))?;
-        let read = || read_chunk(&open_regular(Path::new(OsStr::from_bytes(path)))?, cursor);
+        let read = || {
+            let file = open_regular(Path::new(OsStr::from_bytes(path)))?;
+            let first = match self.source.tail {
+                Some(tail) => file.metadata()?.len().saturating_sub(tail.into()),
+                None => 0,
+            };
+            read_chunk(&file, cursor.max(first))
+        };
         let chunk = match lookup.map_err(|why| FaultKind::Denied.because(why))? {
             Some(owner) => owner.act(read),
             None => read(),
@@ -193,7 +200,7 @@ mod tests {
         ended: bool,
     ) -> Result<OutputChunk, Fault> {
         let (user, streams) = (xce_system::user_name(), [to.clone(), to.clone()]);
-        let source = OutputSource { attempt: ATTEMPT, user, streams };
+        let source = OutputSource { attempt: ATTEMPT, user, streams, tail: None };
         Read { source, cursor: [Some(at), None] }.perform(
             Progress { has_ended: ended, has_old_output: false },
             state,

@@ -184,7 +184,7 @@ mod tests {
 
     fn start_read(relays: &mut StreamRelays, now: Instant) -> u64 {
         let streams = [Destination::Client, Destination::Client];
-        let source = OutputSource { attempt: ATTEMPT, user: "ann".into(), streams };
+        let source = OutputSource { attempt: ATTEMPT, user: "ann".into(), streams, tail: None };
         relays.handle_read(7, Read { source, cursor: [Some(0); 2] }, true, now);
         relays.poll_reads(now).next().unwrap().0
     }
