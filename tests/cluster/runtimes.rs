@@ -1,12 +1,14 @@
 //! Jobs of an ordinary user on two workers, under the real Apptainer with a SIF and under a real
 //! rootless Podman. What needs systemd, cgroups or crun is in `tests/hosts`.
 
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::Command;
 
 use rustix::thread::UnshareFlags;
 
 use crate::containers::{build_image, runtime_folder, worker};
-use crate::harness::{Cluster, Person, Ran, assert_has, needs_root, skip};
+use crate::harness::{Cluster, Person, Ran, assert_has, needs_root, programs, skip};
 use crate::mpi::{Library, assert_one_world, isolated};
 use crate::parallel::sorted;
 
@@ -129,10 +131,14 @@ impl Site<'_> {
 fn with_runtime(runtime: &str, test: impl FnOnce(&Cluster, &Path) + Send) {
     needs_root();
     let Some(folder) = runtime_folder(runtime) else { skip(&format!("needs {runtime}")) };
+    let mut reach = Command::new(programs().join("xcectl"));
+    if reach.arg("--version").uid(65534).gid(65534).output().is_err() {
+        skip("needs a build folder that other users can read");
+    }
     isolated(|_| {
         // SAFETY: only `FILES` could leave this thread with descriptors that others lack.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::FS) }.unwrap();
-        Ran::of(std::process::Command::new("sh").args(["-ec", PREPARE_HOST])).ok();
+        Ran::of(Command::new("sh").args(["-ec", PREPARE_HOST])).ok();
         let cluster = Cluster::without_workers("");
         let _workers = ["a", "b"].map(|name| worker(&cluster, name, &folder, "--cpus 2"));
         build_image(&cluster);
@@ -158,6 +164,8 @@ fn a_sif_holds_a_jobs_tasks_and_outlasts_its_signals() {
         Ran::of(build.args(["--silent", "build", "tools.sif", "tools.def"])).ok();
         let (user, exports) =
             (cluster.enrol("nobody"), "export APPTAINER_BIND=/usr:/usr:ro".into());
+        // Without the host's `/usr`, the image has no library for `xcectl`.
+        assert_has(&user.ok("xcectl run --image ../tools.sif -- xcectl --version"), "xcectl");
         Site { cluster, user, exports, image: "../tools.sif" }.check_everything();
     });
 }

@@ -77,7 +77,7 @@ class UnderPodman(OnOneHost):
         job = self.submit(f"{options} {before}", "echo $$ > pid; exec sleep 999")
         inner = self.node.ok(f"cut -d: -f3 /proc/{self.wait_for('pid')}/cgroup")
         self.sh(f"xcectl cancel {job}")
-        self.assertEqual(self.ended(job)["attempts"][0]["exit_code"], 143)
+        self.ends_with(job, "cancelled")
         outer = self.sh("cat outer; rm pid")
         return outer, inner
 
@@ -110,12 +110,14 @@ class UnderPodman(OnOneHost):
             # The container has a cgroup namespace, so its cgroup is read from outside.
             self.write(
                 "session",
-                f"""xcectl submit --image {self.image} -- sh -c 'echo $$ > pid; exec sleep 999'
-                until [ -s pid ] || ! xcectl jobs | grep -q sh; do sleep 0.5; done
+                f"""xcectl submit --image {self.image} --post-exec 'echo ran > after' \\
+                    -- sh -c 'echo $$ > pid; exec sleep 999'
+                until [ -s pid ] || xcectl jobs | grep -q failed; do sleep 0.5; done
                 cat /proc/$(cat pid)/cgroup; rm pid; xcectl cancel --all; xcectl wait 1 || true""",
             )
             said = self.node.ok(f"cd {self.folder}; {self.exports}; xced -- sh session", "ann")
             self.assertIn("/xce-job-", said, self.read("xce-1.out"))
+            self.assertEqual(self.sh("cat after; rm after"), "ran")
 
 
 class PodmanOfDebian12(UnderPodman, Case):

@@ -11,12 +11,18 @@ use super::{Subtree, cpu_list, keyed_number, kill_and_check_empty, number, remov
 use crate::account::privileged;
 use crate::shepherd_id::ShepherdId;
 
+/// A cgroup that has processes of its own cannot hand its controllers to cgroups inside it.
+const LEAF: &str = "processes";
+
 /// The cgroup of a shepherd's job, which is removed on drop.
 pub struct JobCgroup {
     path: PathBuf,
     /// The path within the hierarchy.
     pub name: PathBuf,
+    /// The cgroup in which the job's processes start.
     pub folder: File,
+    /// The processes start in [`LEAF`], so that a container runtime can make cgroups beside it.
+    has_leaf: bool,
     limit: Cell<Option<Size>>,
     /// The most processes and threads, if the subtree can limit them.
     processes: Option<u64>,
@@ -32,11 +38,13 @@ impl JobCgroup {
         shepherd: ShepherdId,
         limit: Option<Size>,
         processes: u64,
+        has_leaf: bool,
     ) -> io::Result<Self> {
         let path = subtree.job_path(shepherd);
         let cgroup = Self {
             name: Path::new("/").join(path.strip_prefix(&subtree.mount).unwrap_or(&path)),
-            folder: make(&path)?,
+            folder: make(&path, has_leaf)?,
+            has_leaf,
             path,
             limit: Cell::new(limit),
             processes: subtree.has_pids.then_some(processes),
@@ -53,7 +61,7 @@ impl JobCgroup {
     pub fn renew_if_spent(&mut self) -> io::Result<()> {
         if self.is_spent.take() {
             privileged(|| remove(&self.path));
-            self.folder = make(&self.path)?;
+            self.folder = make(&self.path, self.has_leaf)?;
             self.write_limits()?;
             self.set_cpus(&self.cpus.as_ref().map(RefCell::take).unwrap_or_default());
         }
@@ -149,12 +157,14 @@ impl JobCgroup {
     }
 }
 
-/// Makes and opens a cgroup. Its parent is never made, since that would not be delegated.
-fn make(path: &Path) -> io::Result<File> {
-    privileged(|| match fs::create_dir(path) {
+/// Makes a cgroup, and opens it or its leaf. Its parent is never made, since that would not be
+/// delegated.
+fn make(path: &Path, has_leaf: bool) -> io::Result<File> {
+    let folder = privileged(|| match fs::create_dir(path) {
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
         _ => File::open(path),
-    })
+    })?;
+    if has_leaf { make(&path.join(LEAF), false) } else { Ok(folder) }
 }
 
 impl Drop for JobCgroup {

@@ -60,6 +60,9 @@ pub fn kill_and_check_empty(path: &Path) -> bool {
         let members = fs::read_to_string(path.join("cgroup.procs")).unwrap_or_default();
         let pids = members.lines().filter_map(|pid| pid.parse().ok());
         pids.for_each(|pid| crate::processes::signal(pid, libc::SIGKILL));
+        for inner in cgroups_in(path) {
+            kill_and_check_empty(&inner);
+        }
     }
     false
 }
@@ -72,11 +75,14 @@ pub fn thaw(path: &Path) -> io::Result<()> {
 /// Removes a cgroup that has no processes, with any that its job made inside it.
 pub fn remove(path: &Path) {
     if fs::remove_dir(path).is_err() {
-        let entries = fs::read_dir(path).into_iter().flatten().flatten();
-        let inner = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        inner.for_each(|entry| remove(&entry.path()));
+        cgroups_in(path).for_each(|inner| remove(&inner));
         let _ = fs::remove_dir(path);
     }
+}
+
+fn cgroups_in(path: &Path) -> impl Iterator<Item = PathBuf> {
+    let entries = fs::read_dir(path).into_iter().flatten().flatten();
+    entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir())).map(|it| it.path())
 }
 
 /// CPUs as the kernel and systemd list them.

@@ -3,13 +3,16 @@
 //! The image may have an older C library than the host, or none. So the host's libraries are mounted
 //! too, and a script at the host's path of `xcectl` runs it through the host's dynamic loader.
 
-use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
+use bstr::ByteSlice;
 use xce_system::CONTAINER_FOLDER;
 
 use super::Mount;
@@ -35,7 +38,7 @@ impl ClientFiles {
         if File::open(&xcectl).is_err() {
             return Ok(files);
         }
-        let (inside, libraries) = (format!("{CONTAINER_FOLDER}/lib"), loaded_libraries());
+        let (inside, libraries) = (format!("{CONTAINER_FOLDER}/lib"), libraries_of(&xcectl)?);
         let mut names = libraries.iter().filter_map(|path| path.file_name()?.to_str());
         let command = match names.find(|name| name.starts_with("ld-") || name.starts_with("ld64")) {
             Some(loader) => {
@@ -67,22 +70,16 @@ impl Drop for ClientFiles {
     }
 }
 
-/// The dynamic loader and the libraries of this program, which are also those of `xcectl`.
-fn loaded_libraries() -> Vec<PathBuf> {
-    unsafe extern "C" fn note(
-        object: *mut libc::dl_phdr_info,
-        _: usize,
-        all: *mut c_void,
-    ) -> c_int {
-        // SAFETY: the loader passes a live record with a C string, and the list that it was given.
-        let (name, all) =
-            unsafe { (CStr::from_ptr((*object).dlpi_name), &mut *all.cast::<Vec<PathBuf>>()) };
-        all.push(OsStr::from_bytes(name.to_bytes()).into());
-        0
-    }
-    let mut all = Vec::<PathBuf>::new();
-    // SAFETY: the list outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut all).cast()) };
-    all.retain(|path| path.is_absolute() && path.is_file());
-    all
+/// The dynamic loader and the libraries of `xcectl`, as that loader lists them.
+fn libraries_of(xcectl: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut list = Command::new(xcectl);
+    list.arg("--version").env("LD_TRACE_LOADED_OBJECTS", "1");
+    // The loader lists nothing for a process whose effective group is not its real one.
+    list.gid(rustix::process::getgid().as_raw());
+    let listed = privileged(|| list.output())?.stdout;
+    let paths = listed.lines().filter_map(|line| {
+        let (path, _address) = line[line.find_byte(b'/')?..].rsplit_once_str(" (0x")?;
+        Some(OsStr::from_bytes(path).into())
+    });
+    Ok(paths.collect())
 }

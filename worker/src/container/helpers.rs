@@ -28,6 +28,18 @@ pub fn without_helpers(runtime: Option<Runtime>, tree: &[Process]) -> Vec<Proces
     own
 }
 
+/// Whether `tree` has nothing but the runtime's helpers, which can take seconds to clear up.
+pub fn has_only_helpers(runtime: Runtime, tree: &[Process]) -> bool {
+    match runtime {
+        Runtime::Apptainer => tree.iter().all(is_apptainers),
+        Runtime::Podman => tree.iter().filter(|it| is_shepherds_child(it)).all(|child| {
+            is_podmans_pause(child)
+                || matches!(&child.name()[..], b"podman" | b"fuse-overlayfs")
+                || (is_monitor(child) && contained(child, tree).is_empty())
+        }),
+    }
+}
+
 fn is_apptainers(process: &Process) -> bool {
     // Recent releases put the image's name after these words.
     let is_starter =

@@ -131,7 +131,7 @@ pub fn own_variables() -> io::Result<Vec<BString>> {
     let _ =
         privileged(|| make(&of_sessions).and_then(|()| chown(&of_sessions, Some(uid), Some(gid))));
     // Podman's own rules for systemd-tmpfiles keep a folder of this name, and empty it at boot.
-    let lasting = PathBuf::from(format!("/tmp/podman-run-{uid}"));
+    let lasting = lasting_folder();
     let _ = make(&lasting);
     let is_private = |path: &PathBuf| {
         fs::symlink_metadata(path)
@@ -140,5 +140,26 @@ pub fn own_variables() -> io::Result<Vec<BString>> {
     let taken = || io::Error::other(format!("/tmp/podman-run-{uid} is not a private folder"));
     let folder = [lasting, of_sessions].into_iter().find(is_private).ok_or_else(taken)?;
     variables.push(format!("{RUNTIME_DIR}={}", folder.display()).into());
+    forget_dead_pause();
     Ok(variables)
+}
+
+fn lasting_folder() -> PathBuf {
+    format!("/tmp/podman-run-{}", rustix::process::geteuid().as_raw()).into()
+}
+
+/// Removes the record of a pause process that has ended with its job. Podman 5.8 can fail on such a
+/// record for good, with "cannot re-exec process to join the existing user namespace".
+pub fn forget_dead_pause() {
+    if rustix::process::geteuid().is_root() {
+        return;
+    }
+    let record = lasting_folder().join("libpod/tmp/pause.pid");
+    let is_file = record.symlink_metadata().is_ok_and(|found| found.is_file());
+    if is_file
+        && let Ok(pid) = fs::read_to_string(&record)
+        && !Path::new("/proc").join(pid.trim()).exists()
+    {
+        let _ = fs::remove_file(record);
+    }
 }

@@ -174,6 +174,14 @@ impl JobImage<'_> {
 }
 
 impl<'a> Attempt<'a> {
+    /// Whether the job's runtime makes a cgroup for each container, as Podman does where it may.
+    pub(super) fn makes_cgroups(&self) -> bool {
+        let options = &self.prepared.job_launch.spec.options;
+        self.setup.owner.is_none()
+            && options.image().is_some()
+            && matches!(self.setup.site.runtime_for(options), Some((Runtime::Podman, _)))
+    }
+
     /// Gets ready to start containers, if the job has an image.
     pub(super) fn job_image(&self, sandbox: &Sandbox) -> Result<Option<JobImage<'a>>, Ending> {
         let (prepared, site) = (self.prepared, &self.setup.site);
@@ -200,7 +208,7 @@ impl<'a> Attempt<'a> {
             let own = podman::own_variables().map_err(|error| cannot(error.to_string()))?;
             own_variables.extend(own.into_iter().map(c_string));
         }
-        let cgroup = sandbox.cgroup.as_ref().filter(|_| self.setup.owner.is_none());
+        let cgroup = sandbox.cgroup.as_ref().filter(|_| self.makes_cgroups());
         Ok(Some(JobImage {
             runtime: *runtime,
             program: c_string(program.as_os_str().as_bytes()),
@@ -222,6 +230,7 @@ impl<'a> Attempt<'a> {
         let Some(image) = self.image.clone().filter(|it| it.runtime == Runtime::Podman) else {
             return;
         };
+        podman::forget_dead_pause();
         if image.count.get() <= u32::from(has_succeeded) {
             return;
         }
@@ -241,6 +250,7 @@ impl<'a> Attempt<'a> {
         if let Ok(unique_pid) = self.runner.spawn(&process, Spawner::spawn) {
             let deadline = Instant::now() + self.setup.site.script_timeout;
             self.runner.watch(unique_pid, Part::SiteScript { deadline });
+            podman::forget_dead_pause();
         }
     }
 }

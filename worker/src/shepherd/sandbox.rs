@@ -49,7 +49,8 @@ impl Attempt<'_> {
             Some(kept) => kept,
             None => {
                 let scratch = self.scratch()?;
-                let create = |subtree| JobCgroup::create(subtree, *id, mem, processes);
+                let has_leaf = self.makes_cgroups();
+                let create = |subtree| JobCgroup::create(subtree, *id, mem, processes, has_leaf);
                 let cgroup =
                     site.cgroups.as_ref().map(create).transpose().map_err(cannot_make_cgroup)?;
                 Sandbox { function_process: None, scratch, cgroup, job, is_new: true }

@@ -304,7 +304,10 @@ impl<'a, 'b> Watch<'a, 'b> {
                 self.terminate();
             }
             Phase::Running if is_due(self.leftovers_end(now)) => {
-                self.summary.had_leftovers = true;
+                self.summary.had_leftovers = self.part.runtime().is_none_or(|runtime| {
+                    let tree = || processes::descendants().unwrap_or_default();
+                    !privileged(|| helpers::has_only_helpers(runtime, &tree()))
+                });
                 self.terminate();
             }
             Phase::Running if is_due(self.next_checkpoint()) => self.ask_for_checkpoint(),
