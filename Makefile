@@ -43,7 +43,7 @@ next-level: prerequisites
 
 # Adds what is new to the schemas, the C header and the list of C symbols.
 fixtures:
-	XCE_BLESS=1 cargo test --locked --workspace --tests -- schema_only_grows committed_header exports_its_symbols
+	XCE_BLESS=1 cargo test --locked --workspace --tests -- schema_only_grows the_reference_is committed_header exports_its_symbols
 
 FUZZ_SECONDS ?= 60
 fuzz:

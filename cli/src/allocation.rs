@@ -75,17 +75,21 @@ impl Allocation {
 
     /// Waits until the job runs, and returns its hosts. If the job ends or the user gives up first,
     /// the inner error is the status to leave with.
-    pub fn await_start(&mut self) -> Result<Result<Roster, u8>> {
+    pub fn await_start(&mut self, patience: Option<Duration>) -> Result<Result<Roster, u8>> {
+        let give_up_at = patience.and_then(|patience| Instant::now().checked_add(patience));
         // The controller answers any input only once the job has started.
         let size = InputData::Resize(terminal::size());
         let mut started = self.client.input(self.id, size).waking(&self.waker);
         let mut explain_at = Some(Instant::now() + EXPLAIN_AFTER);
         while started.try_take().is_none() {
-            if let Some(signal) = self.signals.pending().find(|&signal| signal != SIGCHLD) {
+            let signal = self.signals.pending().find(|&signal| signal != SIGCHLD);
+            if signal.is_some() || give_up_at.is_some_and(|at| at <= Instant::now()) {
                 self.client
                     .control(JobVerb::Cancel, vec![self.id.into()], Vec::new())
                     .wait_timeout(RELEASE_TIMEOUT);
-                return Ok(Err(status::for_signal(signal)));
+                return Ok(Err(status::for_signal(
+                    signal.context("the resources are not free now")?,
+                )));
             }
             if explain_at.take_if(|at| *at <= Instant::now()).is_some()
                 && let (JobState::Pending | JobState::Held, why) =
@@ -97,7 +101,7 @@ impl Allocation {
                     format::explanation(&why)
                 ));
             }
-            self.sleep(explain_at);
+            self.sleep(explain_at.into_iter().chain(give_up_at).min());
         }
         let Some(roster) = self.client.members(self.id.into(), Some(0)).wait()? else {
             print::note(format::ending(&self.client.ended(self.id.into()).wait()?));
@@ -124,10 +128,24 @@ impl Allocation {
         if has_lost_the_job {
             return Ok(if code == status::SUCCESS { status::OWN_FAILURE } else { code });
         }
+        self.release(code);
+        Ok(code)
+    }
+
+    /// Ends the job with this exit code, and returns how it has ended, which may have been earlier.
+    pub fn release(self, code: u8) -> Option<JobInfo> {
         let line = InputData::Bytes { offset: 0, bytes: format!("{code}\n").into() };
         let _sending = self.client.input(self.id, line);
-        self.end.wait_timeout(RELEASE_TIMEOUT);
-        Ok(code)
+        self.client.ended(self.id.into()).wait_timeout(RELEASE_TIMEOUT)?.ok()
+    }
+
+    /// Keeps the job through any absence of the controller, for a caller that does not use [`Self::run`].
+    pub fn keep_in_background(&self) -> std::io::Result<()> {
+        let (client, id) = (self.client.clone(), self.id);
+        let wait = move || {
+            while let Err(xceclient::Error::Unreachable(_)) = client.ended(id.into()).wait() {}
+        };
+        std::thread::Builder::new().spawn(wait).map(drop)
     }
 
     /// Returns the command's status, and whether the job has ended before it.

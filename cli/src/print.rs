@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
+use std::sync::OnceLock;
 
 use anyhow::Result;
 use xce_model::json::{self, ToJson};
@@ -42,11 +43,22 @@ pub fn object(value: &impl ToJson) -> Result<()> {
     bytes(json::pretty(value) + "\n")
 }
 
+static PROGRAM: OnceLock<&str> = OnceLock::new();
+
+/// Sets the name that messages start with, for a program that was called by another than `xcectl`.
+pub fn set_program(name: &'static str) {
+    PROGRAM.get_or_init(|| name);
+}
+
+pub fn program() -> &'static str {
+    PROGRAM.get().unwrap_or(&"xcectl")
+}
+
 /// Writes a message to stderr. The message may go on in indented lines. Any other line end is shown
 /// as an escape, so that a job's name cannot pose as a message.
 pub fn note(text: impl Display) {
     let lines: Vec<_> = text.to_string().split("\n    ").map(printable).collect();
-    let _ = io::stderr().write_all(format!("xcectl: {}\n", lines.join("\n    ")).as_bytes());
+    let _ = io::stderr().write_all(format!("{}: {}\n", program(), lines.join("\n    ")).as_bytes());
 }
 
 /// Prints help, the version or a usage error, and returns the exit status.

@@ -21,11 +21,13 @@ use crate::pending_answer::expecting;
 use crate::{Client, Pending, Result};
 
 /// One page of a listing. A page may be short or empty and still not be the last.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct JobPage {
     pub rows: Vec<JobInfo>,
     /// Where the next page starts, if there is one.
     pub next: Option<JobRef>,
+    /// One for each row, if the filter asks for them.
+    pub details: Vec<xce_model::job::RowDetail>,
 }
 
 /// An ended job or element to submit again, and what to change.
@@ -105,7 +107,10 @@ impl Client {
 
     pub fn job_page(&self, filter: Filter, after: Option<JobRef>, limit: u32) -> Pending<JobPage> {
         let query = Query::Jobs { filter, after, limit };
-        self.query(query, expecting!(Reply::Jobs { rows, next } => JobPage { rows, next }))
+        self.query(
+            query,
+            expecting!(Reply::Jobs { rows, next, details } => JobPage { rows, next, details }),
+        )
     }
 
     pub fn job(&self, job: JobRef) -> Pending<JobDetail> {

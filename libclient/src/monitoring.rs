@@ -28,8 +28,18 @@ impl Client {
     /// What a running job has used so far. In a parallel job the figures are one member's, by
     /// default the first's.
     pub fn live_usage(&self, job: JobRef, member: Option<u32>) -> Pending<LiveUsage> {
+        self.live_usage_of_step(job, member, None)
+    }
+
+    /// Like [`Self::live_usage`], for the tasks of one step if one is named.
+    pub fn live_usage_of_step(
+        &self,
+        job: JobRef,
+        member: Option<u32>,
+        step: Option<u32>,
+    ) -> Pending<LiveUsage> {
         self.query(
-            Query::LiveUsage { job, member },
+            Query::LiveUsage { job, member, step },
             expecting!(Reply::LiveUsage(reading) => reading),
         )
     }

@@ -283,6 +283,7 @@ pub fn member_output(job: &JobDetail, member: &MemberInfo) -> Option<[Destinatio
         user: &info.user,
         job: info.id,
         index: info.index.unwrap_or(0),
+        host: &member.host,
     };
     Some(paths.streams_of(member.output_owner()))
 }

@@ -48,6 +48,8 @@ pub const MEMBERS: u32 = 1024;
 pub const TASKS: u32 = 65_536;
 /// Steps that one job may have at a time.
 pub const STEPS_PER_JOB: usize = 4096;
+/// Steps of which one attempt keeps a record. They are the latest.
+pub const STEP_RECORDS: usize = 1000;
 /// Bytes in the keys and values that one step's tasks put through PMI.
 pub const PMI_BYTES: usize = 8 * MIB;
 /// Bytes in one entry of the log, which must fit a frame between controllers.

@@ -80,6 +80,8 @@ pub struct LiveUsage {
     /// The memory in use at this moment.
     pub mem: Size,
     pub gpu_use: Option<GpuUse>,
+    /// For a step, the memory of its largest task here, and that task's rank.
+    pub largest_task: (Size, u32),
 }
 
 /// Asks for a page of what was used in a period. An attempt counts only for its time within the

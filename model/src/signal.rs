@@ -12,6 +12,7 @@ use crate::{Invalid, invalid};
 pub struct Signal(pub u8);
 
 impl Signal {
+    pub const KILL: Self = Self(nix::sys::signal::SIGKILL as u8);
     pub const CONT: Self = Self(nix::sys::signal::SIGCONT as u8);
 
     pub fn can_be_caught(self) -> bool {

@@ -8,88 +8,95 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bstr::{BString, ByteSlice};
-use xce_cli::{CommandResult, print, status};
-use xce_model::job::{Exit, JobOption, JobScript, JobSpec, JobState};
+use xce_cli::format::or_empty;
+use xce_cli::{CommandResult, print, replies, status};
+use xce_model::job::slurm::{CLUSTER_NAME, file_pattern};
+use xce_model::job::{Exit, JobOption, JobScript, JobSpec, JobState, Options, interpreter_words};
 use xce_model::text::printable;
 
-use crate::flags::{Flags, Syntax};
-use crate::request::{self, JobRequest};
-use crate::{client, file_pattern, job_helper, own_path, say};
+use crate::compat::own_folder;
+use crate::environment::Inheritance;
+use crate::flags::Flags;
+use crate::options::{MEMORY, OptionParser, Program, REQUEUE};
+use crate::request::{JobRequest, say_when_it_would_start};
+use crate::{OUT_OF_MEMORY, client, variable};
 
-const SYNTAX: Syntax = Syntax {
-    program: "sbatch",
-    options: &[
-        request::OPTIONS,
-        request::WITHOUT_EFFECT,
-        "array/a= wrap= wait/W parsable no-requeue test-only ignore-pbs",
-    ],
-    takes_command: true,
-};
-
-/// Variables that are not simply `SBATCH_` and the option's name.
-const IRREGULAR: [(&str, &str); 3] =
-    [("time", "TIMELIMIT"), ("array", "ARRAY_INX"), ("mem", "MEM_PER_NODE")];
-const MEMORY: [&str; 3] = ["mem", "mem-per-cpu", "mem-per-gpu"];
+/// Open MPI would prefer Slurm's way of starting daemons to the one that XCE sets up.
+const OPEN_MPI_FRAMEWORKS: [&str; 4] =
+    ["OMPI_MCA_plm", "OMPI_MCA_ras", "PRTE_MCA_plm", "PRTE_MCA_ras"];
 
 pub fn main(words: &[OsString]) -> CommandResult {
-    let given = SYNTAX.parse(words)?;
+    let mut parser = Program::Sbatch.parser();
+    let given = parser.parse(words)?;
     let (name, script) = read_script(&given)?;
-    let mut flags = directives(&name, &script)?;
-    for later in [from_variables(), given] {
-        // One way to ask for memory overrules the others.
-        if MEMORY.iter().any(|name| later.has(name)) {
-            for name in MEMORY.iter() {
-                flags.remove(name);
-            }
-        }
-        flags.overrule(later);
+    let mut flags = directives(&mut parser, &name, &script)?;
+    for later in [Program::Sbatch.options_in_variables()?, given] {
+        flags.overrule(later, &[MEMORY, REQUEUE]);
     }
-    let mut request =
-        JobRequest::new(&flags, Path::new(&name).file_name().unwrap_or_default().as_bytes())?;
-    if flags.has("no-requeue") {
-        request.options.set(JobOption::NoRequeue);
+    if !flags.has("ignore-pbs")
+        && let Some(number) =
+            header(&script).position(|line| line.starts_with(b"#PBS") || line.starts_with(b"#BSUB"))
+    {
+        bail!(
+            "{}:{}: #PBS and #BSUB lines are not supported by XCE; --ignore-pbs takes them for comments",
+            name.display(),
+            number + 1
+        );
     }
-    add_array(&flags, &mut request)?;
-    add_streams(&flags, &mut request)?;
-    // SAFETY: the client's thread, which is the only other, starts after this.
-    unsafe { request::export(&flags, true) };
 
     let client = client()?;
-    request.complete(&client, "sbatch")?;
+    let mut request = JobRequest::new(
+        &flags,
+        &client,
+        Path::new(&name).file_name().unwrap_or_default().as_bytes(),
+    )?;
+    let Inheritance { environment, named } = Inheritance::of(&flags, true)?;
+    add_batch_options(&flags, &mut request)?;
+    request.options.extend(named.into_iter().map(JobOption::Env));
+    let mut options = request.finish()?;
+    make_folder_absolute(&mut options)?;
+    let script = JobScript { text: with_own_folder_after_login(script), options };
     let arguments = flags.operands.iter().skip(1).map(|word| word.as_bytes());
-    let script = JobScript { text: through_helper(&script)?, options: request.options };
-    // The name is made absolute, because scripts find their own folder from it in `scontrol show
-    // job`.
+    // The name is made absolute, because scripts find their own folder from it in `scontrol show job`.
     let name = if flags.operands.is_empty() { name } else { std::path::absolute(name)?.into() };
     let job = JobSpec::script(script, [name.as_bytes()].into_iter().chain(arguments))?;
     if flags.has("test-only") {
-        match client.dry_run(job).wait()? {
-            Ok(hosts) => {
-                say("sbatch", format_args!("the job would start now on {}", hosts.join(",")))
-            }
-            Err(why) => say(
-                "sbatch",
-                format_args!("the job would wait: {}", xce_cli::format::explanation(&why)),
-            ),
+        return say_when_it_would_start(&client, job).map(|()| status::SUCCESS);
+    }
+
+    let id = replies::submitted_id(
+        &client.submit_in(environment, job).wait().context("Batch job submission failed")?,
+    )?;
+    match (flags.has("parsable"), flags.has("clusters")) {
+        (true, false) => print::line(id)?,
+        (true, true) => print::line(format_args!("{id};{CLUSTER_NAME}"))?,
+        _ if flags.has("quiet") => {}
+        (false, false) => print::line(format_args!("Submitted batch job {id}"))?,
+        (false, true) => {
+            print::line(format_args!("Submitted batch job {id} on cluster {CLUSTER_NAME}"))?
         }
-        return Ok(status::SUCCESS);
-    }
-    let submitted = client.submit(vec![job]).wait().context("Batch job submission failed")?;
-    for warning in submitted.warnings.iter() {
-        say("sbatch", format_args!("warning: {warning}"));
-    }
-    let id = *submitted.ids.first().context("the controller gave no id")?;
-    if flags.has("parsable") {
-        print::line(id)?;
-    } else if !flags.has("quiet") {
-        print::line(format_args!("Submitted batch job {id}"))?;
     }
     if !flags.has("wait") {
         return Ok(status::SUCCESS);
     }
-    let ended = client.ended(id.into()).wait()?;
+    let ended = loop {
+        match client.ended(id.into()).wait() {
+            Err(xceclient::Error::Unreachable(_)) => continue,
+            ended => break ended?,
+        }
+    };
+    if ended.reason.is_some_and(|reason| reason.code == "out_of_memory") {
+        return Ok(OUT_OF_MEMORY);
+    }
     let code = ended.exit.and_then(Exit::code).filter(|&code| code > 0);
     Ok(code.unwrap_or(status::of(ended.state == JobState::Done)))
+}
+
+fn make_folder_absolute(options: &mut Options) -> Result<()> {
+    let given = options.cwd().map(|cwd| cwd.to_path_lossy().into_owned()).unwrap_or_default();
+    let folder: std::path::PathBuf = std::env::current_dir()?.join(given).components().collect();
+    options.set(JobOption::Cwd(folder.into_os_string().into_vec().into()));
+    Ok(())
 }
 
 /// Returns the script's name, and its text with Unix line ends.
@@ -99,6 +106,7 @@ fn read_script(given: &Flags) -> Result<(OsString, BString)> {
         (Some(command), None) => {
             return Ok(("wrap".into(), [b"#!/bin/sh\n", &command[..], b"\n"].concat().into()));
         }
+        (None, Some(path)) if path == ":" => bail!("heterogeneous jobs are not supported by XCE"),
         (None, Some(path)) => {
             let name = printable(path.as_bytes());
             let file = File::open(path).with_context(|| format!("Unable to open file {name}"))?;
@@ -106,7 +114,7 @@ fn read_script(given: &Flags) -> Result<(OsString, BString)> {
         }
         (None, None) => {
             if std::io::stdin().is_terminal() {
-                say("sbatch", "reading the script from the terminal");
+                print::note("reading the script from the terminal");
             }
             ("sbatch".into(), JobScript::read_for_sbatch("the script", std::io::stdin().lock())?)
         }
@@ -118,46 +126,98 @@ fn read_script(given: &Flags) -> Result<(OsString, BString)> {
     Ok((name, script.text))
 }
 
-/// Whether a script's directives make a valid request. This is for the fuzzers, and asks no
-/// controller.
+/// Whether a script's directives can be read. This is for the fuzzers.
 pub fn read_directives(script: &[u8]) -> bool {
-    let flags = directives(&"script".into(), script);
-    flags.is_ok_and(|flags| {
-        JobRequest::new(&flags, b"script").and_then(|mut it| add_array(&flags, &mut it)).is_ok()
-    })
+    directives(&mut Program::Sbatch.parser(), &"script".into(), script).is_ok()
 }
 
-/// Reads the script's `#SBATCH` lines, which end at the first command.
-fn directives(name: &OsString, script: &[u8]) -> Result<Flags> {
+/// The lines above the script's first command, with their line ends.
+fn header(script: &[u8]) -> impl Iterator<Item = &[u8]> {
+    script
+        .lines_with_terminator()
+        .take_while(|line| matches!(line.trim_ascii_start(), [] | [b'#', ..]))
+}
+
+fn directives(parser: &mut OptionParser, name: &OsString, script: &[u8]) -> Result<Flags> {
     let mut flags = Flags::default();
-    let is_header = |line: &&[u8]| matches!(line.trim_ascii_start(), [] | [b'#', ..]);
-    for (number, line) in (1..).zip(script.lines().take_while(is_header)) {
+    for (number, line) in (1..).zip(header(script)) {
         let Some(rest) = line.strip_prefix(b"#SBATCH") else { continue };
-        let parse = || {
-            let words = shlex::bytes::split(rest).context("a quote is not closed")?;
-            let directive =
-                SYNTAX.parse(&Vec::from_iter(words.into_iter().map(OsString::from_vec)))?;
+        let mut parse = || {
+            let directive = parser.parse(&words_of_directive(rest)?)?;
             match directive.operands.first() {
+                Some(word) if word == "hetjob" || word == "packjob" => {
+                    Err(anyhow!("heterogeneous jobs are not supported by XCE"))
+                }
                 Some(word) => Err(anyhow!("{} is not an option", word.display())),
                 None => Ok(directive),
             }
         };
-        flags.overrule(parse().with_context(|| format!("{}:{number}", name.display()))?);
+        let mut directive = parse().with_context(|| format!("{}:{number}", name.display()))?;
+        // Slurm adds up the kinds of mail, where other options replace their earlier values.
+        if directive.has("mail-type") {
+            directive.set(
+                "mail-type",
+                [flags.list("mail-type"), directive.list("mail-type")].concat().join(","),
+            );
+        }
+        flags.overrule(directive, &[REQUEUE]);
     }
     Ok(flags)
 }
 
-fn from_variables() -> Flags {
-    let mut flags = Flags::default();
-    for name in SYNTAX.names().filter(|name| !["wrap", "chdir"].contains(name)) {
-        let irregular = IRREGULAR.iter().find(|(option, _)| *option == name);
-        let suffix =
-            irregular.map_or(name.to_uppercase().replace('-', "_"), |(_, it)| (*it).into());
-        if let Some(value) = std::env::var_os(format!("SBATCH_{suffix}")) {
-            flags.set(name, if name == "exclusive" { "".into() } else { value.into_vec().into() });
+/// Splits a directive as Slurm does: a `#` outside quotes starts a comment, even within a word.
+fn words_of_directive(text: &[u8]) -> Result<Vec<OsString>> {
+    let (mut words, mut word, mut quote) = (Vec::new(), None::<Vec<u8>>, None);
+    let mut bytes = text.iter().copied();
+    while let Some(byte) = bytes.next() {
+        match (byte, quote) {
+            (b'\\', _) => {
+                word.get_or_insert_default().extend(bytes.next().filter(|&next| next != b'\n'))
+            }
+            (b'"' | b'\'', None) => (quote, word) = (Some(byte), Some(word.unwrap_or_default())),
+            _ if quote == Some(byte) => quote = None,
+            (b'#', None) => break,
+            (_, None) if byte.is_ascii_whitespace() => words.extend(word.take()),
+            _ => word.get_or_insert_default().push(byte),
         }
     }
-    flags
+    ensure!(quote.is_none(), "a quote is not closed");
+    Ok(words.into_iter().chain(word).map(OsString::from_vec).collect())
+}
+
+fn add_batch_options(flags: &Flags, request: &mut JobRequest) -> Result<()> {
+    request.slurm.is_batch = true;
+    request.options.extend(flags.has("no-requeue").then_some(JobOption::NoRequeue));
+    for name in OPEN_MPI_FRAMEWORKS.into_iter().filter(|name| variable(name).is_none()) {
+        request.variable(name, "^slurm");
+    }
+    if let Some(list) = flags
+        .bytes("export")
+        .filter(|list| !list.split_str(",").any(|it| it.eq_ignore_ascii_case(b"ALL")))
+    {
+        request.variable("SLURM_EXPORT_ENV", list);
+    }
+    add_array(flags, request)?;
+
+    let is_array = flags.has("array");
+    let default = BString::from(if is_array { "slurm-%A_%a.out" } else { "slurm-%j.out" });
+    let streams =
+        [("input", "stdin", None), ("output", "stdout", Some(&default)), ("error", "stderr", None)];
+    for (theirs, ours, default) in streams {
+        if let Some(pattern) = flags.bytes(theirs).or(default) {
+            let is_null = pattern.eq_ignore_ascii_case(b"none");
+            request.set(
+                theirs,
+                ours,
+                if is_null { "/dev/null".into() } else { file_pattern(pattern, is_array, false) },
+            )?;
+        }
+    }
+    if let Some(mode) = flags.text("open-mode") {
+        request.options.extend(mode.starts_with(['a', 'A']).then_some(JobOption::Append));
+        request.variable("SLURM_OPEN_MODE", &mode.to_ascii_lowercase()[..1]);
+    }
+    Ok(())
 }
 
 fn add_array(flags: &Flags, request: &mut JobRequest) -> Result<()> {
@@ -170,45 +230,45 @@ fn add_array(flags: &Flags, request: &mut JobRequest) -> Result<()> {
         .and_then(|(_, step)| step.split('%').next());
     request.variable("SLURM_ARRAY_TASK_STEP", step.unwrap_or("1"));
     request.variable("SLURM_ARRAY_TASK_COUNT", indexes.len().to_string());
-    request.variable("SLURM_ARRAY_TASK_MIN", xce_cli::format::or_empty(indexes.min()));
-    request.variable("SLURM_ARRAY_TASK_MAX", xce_cli::format::or_empty(indexes.max()));
+    request.variable("SLURM_ARRAY_TASK_MIN", or_empty(indexes.min()));
+    request.variable("SLURM_ARRAY_TASK_MAX", or_empty(indexes.max()));
     Ok(())
 }
 
-/// Sets the job's output files. The worker opens them where it can, so that `xcectl logs` finds
-/// them. Otherwise the helper inside the job does.
-fn add_streams(flags: &Flags, request: &mut JobRequest) -> Result<()> {
-    let is_array = flags.has("array");
-    let default = BString::from(if is_array { "slurm-%A_%a.out" } else { "slurm-%j.out" });
-    let (output, error) = (flags.bytes("output").unwrap_or(&default), flags.bytes("error"));
-    let appends = flags.text("open-mode").is_some_and(|mode| mode == "append");
-    let own = |pattern: &BString| file_pattern::translate(pattern, is_array).filter(|_| !appends);
-    let left = match (own(output), error.map(own)) {
-        (Some(stdout), stderr @ (None | Some(Some(_)))) => {
-            request.set("output", "stdout", stdout)?;
-            if let Some(stderr) = stderr.flatten() {
-                request.set("error", "stderr", stderr)?;
-            }
-            [flags.bytes("input"), None, None]
-        }
-        _ => {
-            request.set("output", "stdout", "none")?;
-            [flags.bytes("input"), Some(output), error.or(Some(output))]
-        }
-    };
-    request.options.extend(request::redirections(flags, left)?.into_iter().map(JobOption::Env));
-    Ok(())
-}
-
-/// Puts this program before the script's own interpreter. The lines keep their numbers, and Perl
-/// still finds its name in the first.
-fn through_helper(script: &[u8]) -> Result<BString> {
-    let own = own_path()?;
-    let path = own.as_os_str().as_bytes();
-    ensure!(
-        !path.iter().any(u8::is_ascii_whitespace),
-        "{} cannot start a script, as its path has a blank",
-        own.display()
+/// A login shell's profile may reset `PATH`, and so lose the look-alikes. Such a script gets a statement
+/// that puts them back, on the line of its first command, so that its lines keep their numbers.
+fn with_own_folder_after_login(script: BString) -> BString {
+    let first_line =
+        script.lines().next().and_then(|line| line.strip_prefix(b"#!")).unwrap_or_default();
+    let words = Vec::from_iter(
+        interpreter_words(first_line).flat_map(|word| word.split(u8::is_ascii_whitespace)),
     );
-    Ok([b"#!", path, b" ", job_helper::SCRIPT.as_bytes(), b" ", &script[2..]].concat().into())
+    let is_shell = |word: &&[u8]| {
+        word.rsplit_str("/").next().is_some_and(|name| {
+            ["sh", "bash", "dash", "ksh", "zsh"].iter().any(|it| it.as_bytes() == name)
+        })
+    };
+    let is_login = |word: &&[u8]| {
+        *word == b"--login"
+            || matches!(word, [b'-', letters @ ..] if !letters.starts_with(b"-") && letters.contains(&b'l'))
+    };
+    let (above, commands) = script.split_at(header(&script).map(<[u8]>::len).sum());
+    let needs_it = words.iter().any(is_shell) && words.iter().any(is_login) && !commands.is_empty();
+    let folder = own_folder().filter(|_| needs_it).unwrap_or_default();
+    match shlex::bytes::try_quote(folder.as_os_str().as_bytes()) {
+        Ok(quoted) if folder.is_absolute() => {
+            [above, b"PATH=", &quoted, b":\"$PATH\"; ", commands].concat().into()
+        }
+        _ => script,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_comment_may_follow_a_value_without_a_blank() {
+        let words =
+            super::words_of_directive(b" -J 'a #b' --comment=\"\" -n4# it's four\n").unwrap();
+        assert_eq!(words, ["-J", "a #b", "--comment=", "-n4"]);
+    }
 }

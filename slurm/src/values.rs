@@ -1,17 +1,18 @@
-//! Times, sizes and job ids, as Slurm reads and writes them.
+//! Times, sizes and lists of hosts, as Slurm reads and writes them.
 
+use std::collections::HashSet;
+use std::sync::LazyLock;
 use std::time::Duration;
 
+use jiff::tz::TimeZone;
 use jiff::{Span, Zoned, civil};
 use xce_model::time::When;
 use xce_model::units::Size;
-use xce_model::{Invalid, JobId, JobRef, Timestamp, indexes, invalid};
+use xce_model::{Invalid, Timestamp, hostlist, invalid};
+
+use crate::flags::Flags;
 
 const MIB: u64 = 1 << 20;
-/// Slurm gives each element of an array an id of its own. Here that is the array's id, followed by
-/// the index in ten digits.
-const ELEMENT_BASE: u64 = 10_000_000_000;
-const MOST_NAMED_ELEMENTS: u64 = 1_000_000;
 
 pub fn count(text: &str) -> Result<u32, Invalid> {
     text.parse().ok().filter(|&count| count > 0).ok_or_else(|| invalid!("{text:?} is not a count"))
@@ -62,14 +63,6 @@ pub fn mebibytes(text: &str) -> Result<u64, Invalid> {
     Ok(size.0.div_ceil(MIB))
 }
 
-pub fn show_size(size: Size) -> String {
-    match size.0.div_ceil(MIB) {
-        0 => "0".into(),
-        mebibytes if mebibytes % 1024 == 0 => format!("{}G", mebibytes / 1024),
-        mebibytes => format!("{mebibytes}M"),
-    }
-}
-
 /// Parses a point in time. A time of day alone is the next such time if `is_ahead`, and otherwise
 /// today's.
 pub fn moment(text: &str, is_ahead: bool) -> Result<When, Invalid> {
@@ -86,6 +79,17 @@ pub fn moment(text: &str, is_ahead: bool) -> Result<When, Invalid> {
             "noon" => civil::time(12, 0, 0, 0),
             "fika" => civil::time(15, 0, 0, 0),
             "teatime" => civil::time(16, 0, 0, 0),
+            _ if text.contains('/') => {
+                let (date, time) = text.split_once('-').unwrap_or((text, "00:00"));
+                let year = if date.matches('/').count() == 1 {
+                    now.strftime("/%y").to_string()
+                } else {
+                    String::new()
+                };
+                let date = civil::Date::strptime("%m/%d/%y", date.to_owned() + &year).ok()?;
+                let zoned = date.to_datetime(time.parse().ok()?).to_zoned(now.time_zone().clone());
+                return Some(When::At(zoned.ok()?.timestamp().into()));
+            }
             _ if text.contains('-') => {
                 let zoned = text.parse::<civil::DateTime>().ok()?.to_zoned(now.time_zone().clone());
                 return Some(When::At(zoned.ok()?.timestamp().into()));
@@ -123,57 +127,105 @@ fn relative(offset: &str) -> Option<When> {
 }
 
 pub fn show_moment(time: Option<Timestamp>, otherwise: &str) -> String {
-    let local = time.map(|time| time.to_jiff().to_zoned(jiff::tz::TimeZone::system()));
-    local.map_or(otherwise.into(), |local| local.strftime("%Y-%m-%dT%H:%M:%S").to_string())
+    static FORMAT: LazyLock<String> = LazyLock::new(|| {
+        let chosen = crate::variable("SLURM_TIME_FORMAT").filter(|format| format.contains('%'));
+        chosen.unwrap_or("%Y-%m-%dT%H:%M:%S".into())
+    });
+    static ZONE: LazyLock<TimeZone> = LazyLock::new(TimeZone::system);
+    let local = time.map(|time| time.to_jiff().to_zoned(ZONE.clone()));
+    local
+        .and_then(|local| jiff::fmt::strtime::format(&*FORMAT, &local).ok())
+        .unwrap_or_else(|| otherwise.into())
 }
 
-/// A decimal number that no other job or element has.
-pub fn raw_id(job: JobRef) -> String {
-    job.index.map_or(job.job.to_string(), |index| format!("{}{index:010}", job.job))
+/// The line that `--long` prints above a table.
+pub fn date_line() -> String {
+    Zoned::now().strftime("%a %b %d %H:%M:%S %Y").to_string()
 }
 
-/// Parses `12`, `12_3`, `12_[4-9]` or a [`raw_id`].
-pub fn job_ids(text: &str) -> Result<Vec<JobRef>, Invalid> {
-    let parse = || {
-        let Some((job, elements)) = text.split_once('_') else {
-            return Some(vec![match text.parse().ok()? {
-                id @ ..ELEMENT_BASE => JobId(id).into(),
-                id => {
-                    JobRef::element(JobId(id / ELEMENT_BASE), (id % ELEMENT_BASE).try_into().ok()?)
-                }
-            }]);
+/// Parses `N` or `MIN-MAX`.
+pub fn node_range(text: &str) -> Result<(u32, u32), Invalid> {
+    let (least, most) = text.split_once('-').unwrap_or((text, text));
+    let (least, most) = (count(least)?, count(most)?);
+    if least <= most { Ok((least, most)) } else { Err(invalid!("the smaller number comes first")) }
+}
+
+/// Expands a list of hosts, or the lists in a file if the text has a slash.
+pub fn hosts(text: &str) -> Result<Vec<String>, Invalid> {
+    match text.contains('/') {
+        true => hosts_in_file(text),
+        false => Ok(without_repeats(hostlist::expand(text)?)),
+    }
+}
+
+pub fn hosts_in_file(path: &str) -> Result<Vec<String>, Invalid> {
+    let text =
+        std::fs::read_to_string(path).map_err(|error| invalid!("cannot read {path}: {error}"))?;
+    let lines =
+        text.trim_start_matches('\u{feff}').lines().filter_map(|line| line.split('#').next());
+    Ok(without_repeats(hostlist::expand(&Vec::from_iter(lines).join(" "))?))
+}
+
+fn without_repeats(mut hosts: Vec<String>) -> Vec<String> {
+    let mut seen = HashSet::new();
+    hosts.retain(|host| seen.insert(host.clone()));
+    hosts
+}
+
+/// How sizes are printed.
+#[derive(Clone, Copy, Default)]
+pub enum Units {
+    /// In the largest unit in which the size is whole.
+    #[default]
+    Converted,
+    Unconverted,
+    /// In this power of 1,024.
+    Fixed(u32),
+}
+
+impl Units {
+    const LETTERS: [&str; 6] = ["", "K", "M", "G", "T", "P"];
+
+    pub fn of(flags: &Flags) -> anyhow::Result<Self> {
+        let power = |text: &str| {
+            let power = Self::LETTERS.iter().position(|letter| letter.eq_ignore_ascii_case(text));
+            power.ok_or_else(|| invalid!("write K, M, G, T or P"))
         };
-        let job = JobId(job.parse().ok()?);
-        if elements == "*" {
-            return Some(vec![job.into()]);
-        }
-        let ranges = elements.trim_matches(['[', ']']).split('%').next()?;
-        let indexes = indexes::parse(ranges).ok().filter(|set| set.len() <= MOST_NAMED_ELEMENTS)?;
-        Some(indexes.into_iter().map(|index| JobRef::element(job, index)).collect())
-    };
-    parse().ok_or_else(|| invalid!("Invalid job id: {text}"))
-}
+        Ok(match flags.read("units", power)? {
+            Some(power) => Self::Fixed(power as u32),
+            None if flags.has("noconvert") => Self::Unconverted,
+            None => Self::Converted,
+        })
+    }
 
-pub fn all_job_ids(items: &[String]) -> Result<Vec<JobRef>, Invalid> {
-    Ok(items.iter().map(|item| job_ids(item)).collect::<Result<Vec<_>, _>>()?.concat())
+    /// A size that was asked for, which Slurm keeps in MiB.
+    pub fn requested(self, size: Size) -> String {
+        self.show(size.0.div_ceil(MIB).saturating_mul(MIB), 2)
+    }
+
+    /// A size that was measured.
+    pub fn measured(self, size: Size) -> String {
+        self.show(size.0 >> 10 << 10, 0)
+    }
+
+    fn show(self, bytes: u64, own_power: u32) -> String {
+        let power = match self {
+            _ if bytes == 0 => return "0".into(),
+            Self::Converted => (bytes.trailing_zeros() / 10).min(5),
+            Self::Unconverted => own_power,
+            Self::Fixed(power) => power,
+        };
+        let (unit, letter) = (1 << (10 * power), Self::LETTERS[power as usize]);
+        match bytes.is_multiple_of(unit) {
+            true => format!("{}{letter}", bytes / unit),
+            false => format!("{:.2}{letter}", bytes as f64 / unit as f64),
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn an_element_is_found_again_by_its_raw_id() {
-        for job in
-            [JobId(12).into(), JobRef::element(JobId(1), 0), JobRef::element(JobId(7), u32::MAX)]
-        {
-            assert_eq!(job_ids(&raw_id(job)), Ok(vec![job]));
-        }
-        assert_eq!(job_ids("3_[1-2,9%4]").unwrap().len(), 3);
-        assert!(
-            ["", "x", "1.0", "1_", "1_[0-4000000000]"].iter().all(|text| job_ids(text).is_err())
-        );
-    }
 
     #[test]
     fn moments_are_read() {

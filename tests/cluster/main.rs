@@ -62,6 +62,8 @@ mod scarcity;
 mod sessions;
 mod site_scripts;
 mod slurm;
+mod slurm_accounting;
+mod slurm_options;
 mod whole_output;
 
 mod credentials;

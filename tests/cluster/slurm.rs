@@ -6,30 +6,35 @@ use std::process::Command;
 use crate::harness::{Cluster, Daemon, Network, Ran, assert_has, gate, programs, until};
 use crate::parallel::sorted;
 
-fn source(path: &str) -> PathBuf {
+pub fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
 /// Like that of `tests/slurm/with-real-slurm.sh`.
-struct Site {
-    _workers: [Daemon; 2],
-    cluster: Cluster,
+pub struct Site {
+    _workers: Vec<Daemon>,
+    pub cluster: Cluster,
 }
 
 impl Site {
-    fn new() -> Self {
+    pub fn new() -> Self {
+        let workers = ["--label fast=true --resource local=2", ""];
+        Self::with_workers(&workers.map(|more| format!("--cpus 4 --mem 4G --gpus 0,1 {more}")))
+    }
+
+    pub fn with_workers(arguments: &[String]) -> Self {
         let cluster =
             Cluster::without_workers("kill_grace = '2s'\n[[resource]]\nname = 'tool'\ncount = 2");
-        let workers =
-            [("n1", "--label fast=true --resource local=2"), ("n2", "")].map(|(name, more)| {
-                cluster.worker(name, &format!("--cpus 4 --mem 4G --gpus 0,1 {more}"))
-            });
+        let workers = (1..)
+            .zip(arguments)
+            .map(|(number, it)| cluster.worker(&format!("n{number}"), it))
+            .collect();
         cluster.ok("compat slurm");
         Self { _workers: workers, cluster }
     }
 
     /// The look-alikes come first on its `PATH`, and so hide any real Slurm.
-    fn command(&self, program: &str) -> Command {
+    pub fn command(&self, program: &str) -> Command {
         let folders =
             [self.cluster.path("slurm"), source("target/slurm-clients/bin"), programs().into()];
         let path =
@@ -39,11 +44,11 @@ impl Site {
         command
     }
 
-    fn run(&self, script: &str) -> Ran {
+    pub fn run(&self, script: &str) -> Ran {
         Ran::of(self.command("timeout").args(["90", "sh", "-c", script]))
     }
 
-    fn submit(&self, options: &str, script: &str) -> u64 {
+    pub fn submit(&self, options: &str, script: &str) -> u64 {
         self.run(&format!("sbatch --parsable {options} --wrap '{script}'"))
             .ok()
             .trim()
@@ -53,7 +58,7 @@ impl Site {
 
     /// Runs a batch job, in which `./gpus` prints its task's rank and GPUs, and returns the job's
     /// sorted output.
-    fn output_of(&self, options: &str, script: &str) -> String {
+    pub fn output_of(&self, options: &str, script: &str) -> String {
         self.cluster.write("gpus", "#!/bin/sh\necho $SLURM_PROCID=$CUDA_VISIBLE_DEVICES\n");
         self.run("chmod +x gpus").ok();
         self.cluster.ended(self.submit(&format!("-o out {options}"), script));
@@ -102,19 +107,15 @@ fn requests_become_the_right_jobs_or_are_refused_by_name() {
     for (options, field, value) in [
         ("--gres=gpu:2 -n2", "gpus", "2"),
         ("--gres=gpu:2 -n3", "gpus", "2"),
-        ("--gpus=3 -N1 -n2", "gpus", "3"),
+        ("--gpus=2 -N1 -n3", "gpus", "2"),
         ("--gpus=3 -n2", "gpus", "4"),
-        ("--gpus-per-task=1 --cpus-per-gpu=3", "cpus", "3"),
+        ("-n1 --gpus-per-task=1 --cpus-per-gpu=3", "cpus", "3"),
         ("-N2 -n4 --mem=1G", "mem", "2147483648"),
         ("-N2 -n3 --gres=gpu:2 --mem-per-gpu=1G", "mem", "4294967296"),
         ("-n2 --gpus-per-task=2 --mem-per-gpu=1G", "mem", "4294967296"),
         ("-n4 --ntasks-per-gpu=2", "gpus", "2"),
         ("-c2 --mem-per-cpu=100", "mem", "209715200"),
-        (
-            "--nice=5 --wckey=x --mail-type=END --qos=high -m block:block --hint=multithread",
-            "priority",
-            "-5",
-        ),
+        ("--nice=5 --wckey=x --qos=normal -m block:block --hint=multithread", "priority", "-5"),
     ] {
         let job = site.cluster.job(site.submit(&format!("--hold {options}"), "true"));
         assert_eq!(job[field].to_string().trim_end_matches(".0"), value, "{options}: {job:#}");
@@ -131,13 +132,15 @@ fn requests_become_the_right_jobs_or_are_refused_by_name() {
     assert_has(&starts, &format!("{later}/2099-01-02T03:04:00"));
     assert!(!starts.contains(&format!("{holder}/")), "{starts}");
     for (options, message) in [
-        ("--reservation=mine", "--reservation is not supported"),
-        ("--ntasks-per-core 1", "--ntasks-per-core is not supported"),
-        ("--distribution=cyclic", "--distribution: only block"),
+        ("--reservation=mine", "there is no reservation"),
+        ("--ntasks-per-socket 1", "--ntasks-per-socket is not supported"),
+        ("--qos=high", "the queue normal-high"),
+        ("-c5", "Requested node configuration is not available"),
+        ("-N2 -n4 --distribution=cyclic", "--distribution=cyclic is not supported"),
         ("-N2 -w n2", "--nodelist: a job stays within its list"),
         ("--gres=bandwidth:1", "--gres: only gpu"),
-        ("-C 'a|b'", "--constraint: only features joined by &"),
-        ("-d after:1", "--dependency: after is not supported"),
+        ("-C '[a|b]'", "--constraint: only features joined by &"),
+        ("-d 'afterok:1?afterok:2'", "--dependency: ? (any one of them)"),
         ("--ntasks-per-gpu=2", "--ntasks-per-gpu needs --ntasks"),
         ("--ntasks-per-gpu=2 --gpus-per-task=1", "cannot go with --gpus-per-task"),
         ("-n2 -L local:3", "must be a multiple of the 2 tasks"),
@@ -179,17 +182,17 @@ fn sacct_tells_how_jobs_ended() {
         format!("{warned}|FAILED|0:10|"),
         format!("{array}_1|COMPLETED|0:0|lab"),
         format!("{array}_2|FAILED|1:0|lab"),
-        format!("{late}|TIMEOUT|0:15|"),
+        format!("{late}|TIMEOUT|0:0|"),
         format!("{held}_[4-9%2]|PENDING|0:0|"),
     ];
     assert_eq!(Vec::from_iter(rows.lines()), expected);
     let table =
-        site.run(&format!("sacct -j {array}_2 -j 999 --format=JobID%-5,JobName%4,State")).ok();
+        site.run(&format!("sacct -Xj {array}_2 -j 999 --format=JobID%-5,JobName%4,State")).ok();
     assert_eq!(
         table,
         format!("JobID JobN      State \n----- ---- ---------- \n{array}_2   a\\u+     FAILED \n")
     );
-    assert_eq!(site.run("sacct -n -s TO,CD -o jobid -P").ok(), format!("{array}_1\n{late}\n"));
+    assert_eq!(site.run("sacct -nX -s TO,CD -o jobid -P").ok(), format!("{array}_1\n{late}\n"));
     assert_eq!(site.run("sacct -n -E now-1day").ok(), "");
 }
 
@@ -248,7 +251,7 @@ fn launch_in_every_way(site: &Site) {
 fn compat_replaces_no_other_program() {
     let cluster = Cluster::unstarted("");
     (0..2).for_each(|_| assert_has(&cluster.run("compat 'my tools'").stderr, "export PATH='/"));
-    assert_eq!(std::fs::read_dir(cluster.path("my tools")).unwrap().count(), 7);
+    assert_eq!(std::fs::read_dir(cluster.path("my tools")).unwrap().count(), 13);
     cluster.write("srun", "the real one");
     assert_has(&cluster.fails("compat ."), "srun is another program");
 }
@@ -256,21 +259,33 @@ fn compat_replaces_no_other_program() {
 #[test]
 fn a_step_keeps_to_its_own_time_limit() {
     let site = Site::new();
-    let job = site.submit("-o out", "srun -n1 -t 0:01 sleep 1000 || echo cut short");
+    let job = site
+        .cluster
+        .submit("-o out --tasks 2", "xcectl tasks --time 200ms -- sleep 1000 || echo cut short");
     site.cluster.done(job);
-    assert_has(&site.cluster.read("out"), "cut short");
+    assert_has(&site.cluster.read("out"), "ended at their time limit\ncut short");
+}
+
+#[test]
+fn random_jobs_and_steps_get_what_a_real_slurm_gave_them() {
+    let site = Site::with_workers(&vec!["--cpus 8 --mem 4G --gpus 0,1,2,3".into(); 3]);
+    let [program, answers] =
+        ["differences.py", "answers.jsonl"].map(|name| source("tests/slurm").join(name));
+    let ran =
+        Ran::of(site.command("timeout").args(["300", "python3", "-B"]).arg(program).arg(answers));
+    assert_eq!(ran.code, Some(0), "{}{}", ran.stdout, ran.stderr);
 }
 
 #[test]
 fn a_step_has_all_of_its_job_s_tasks_or_is_refused() {
     let site = Site::new();
     for (job, step, refusal) in [
-        ("-N1 -n4", "-c2", "More processors requested than permitted: 8"),
-        ("--ntasks-per-node=4", "-c2", "More processors requested than permitted: 8"),
+        ("-N1 -n4", "-c2", "More processors requested than permitted"),
+        ("--ntasks-per-node=4", "-c2", "More processors requested than permitted"),
         ("-N1 -n4 --gres=gpu:2", "--gpus-per-task=1", "has 2 GPU(s), not 4"),
         ("-c4 --gres=gpu:2", "-n4 --gpus-per-task=1", "has 2 GPU(s), not 4"),
-        ("-N1 -n4 --gres=gpu:2", "--ntasks-per-gpu=1", "slots for 2 such task(s), not 4"),
-        ("-N2 -n2 --gres=gpu:2", "--gpus=1", "slots for 1 such task(s), not 2"),
+        ("-N1 -n4 --gres=gpu:2", "--ntasks-per-gpu=1", "has 2 GPU(s), not 4"),
+        ("-N2 -n2 --gres=gpu:2", "--gpus=1", "must divide evenly"),
         ("-N2 -n4 --gres=gpu:2", "--gpus=3", "must divide evenly"),
     ] {
         assert_has(&site.output_of(job, &format!("srun {step} ./gpus")), refusal);
@@ -284,7 +299,7 @@ fn a_step_s_tasks_see_the_gpus_that_were_asked_for() {
         ("-N1 -n2 --gres=gpu:2", "", "0=0,1 1=0,1"),
         ("-N1 -n2 --gres=gpu:2", "--gres=none", "0= 1="),
         ("-N2 -n4 --gres=gpu:2", "--gpus=2", "0=0 1=0 2=0 3=0"),
-        ("-N2 -n3 --gpus-per-task=1", "--gpus=3", "0=0 1=1 2=0"),
+        ("-N2 -n3 --gpus-per-task=1", "--gpus=3", "0=0,1 1=0,1 2=0"),
         ("-N1 -n2 --gpus=2 --ntasks-per-gpu=1", "", "0=0 1=1"),
         ("-N1 --gpus=2 --ntasks-per-gpu=2", "", "0=0 1=0 2=1 3=1"),
         ("-N1 -n4 --gres=gpu:2", "--ntasks-per-gpu=2", "0=0 1=0 2=1 3=1"),
@@ -297,7 +312,7 @@ fn a_step_s_tasks_see_the_gpus_that_were_asked_for() {
     assert_eq!(sorted(own_job.lines()), ["0=0", "1=0", "2=1", "3=1"]);
 
     site.cluster.write("meet", "./gpus; touch $1; until [ -e $2 ]; do sleep 0.02; done");
-    let both = "srun -n1 --gpus=1 sh meet a b & srun -n1 --gpus=1 sh meet b a; wait";
+    let both = "srun --exact -n1 -G1 sh meet a b & srun --exact -n1 -G1 sh meet b a; wait";
     assert_eq!(site.output_of("-N1 -n2 --gres=gpu:2", both), "0=0 0=1");
 }
 
@@ -329,7 +344,7 @@ fn a_parallel_job_may_take_a_host_s_own_resource_as_a_licence() {
 #[test]
 fn the_variables_for_memory_follow_an_update() {
     let site = Site::new();
-    for (asked, seen) in [("--mem=100M", "300/"), ("-c2 --mem-per-cpu=50M", "/150")] {
+    for (asked, seen) in [("--mem=100M", "300/"), ("-c2 --mem-per-cpu=50M", "300/")] {
         let script = "echo $SLURM_MEM_PER_NODE/$SLURM_MEM_PER_CPU";
         let job = site.submit(&format!("-H -o out {asked}"), script);
         site.cluster.ok(&format!("update {job} --mem-per-node 300M"));

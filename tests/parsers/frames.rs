@@ -37,7 +37,12 @@ pub fn samples() -> Vec<Vec<u8>> {
         Request::JobSub(JobSub { key, environment, jobs: vec![spec], dry_run: false }),
         Request::JobControl(JobControl { key, verb, jobs, only_states: Vec::new() }),
         Request::Get(Query::Results { job: attempt.job.into(), after: Some(5) }),
-        Request::RunTasks(RunTasks::Reserve(NewStep { job: attempt.job.into(), key: 9, shape })),
+        Request::RunTasks(RunTasks::Reserve(NewStep {
+            name: "step".into(),
+            job: attempt.job.into(),
+            key: 9,
+            shape,
+        })),
         Request::Update(UpdateRequest::Offer(Offer {
             cpus: 4,
             gpus: vec![Gpu::named("0")],

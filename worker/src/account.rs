@@ -49,6 +49,22 @@ impl Account {
         Ok(Some(Self { uid: user.uid.into(), gid: user.gid.into(), groups }))
     }
 
+    /// The account with another of its groups as the primary one, or why it cannot have that.
+    pub fn in_group(&self, name: &str) -> Result<Self, String> {
+        let group = nix::unistd::Group::from_name(name).ok().flatten();
+        let gid =
+            group.ok_or_else(|| format!("there is no group {name} on this host"))?.gid.as_raw();
+        if gid != self.gid && !rustix::process::getuid().is_root() {
+            return Err(format!(
+                "this worker is not root, so it cannot change to the group {name}"
+            ));
+        }
+        match self.uid == 0 || gid == self.gid || self.groups.contains(&gid) {
+            true => Ok(Self { gid, ..self.clone() }),
+            false => Err(format!("the job's user is not in the group {name} on this host")),
+        }
+    }
+
     /// Makes the account's ids the effective ids of this thread alone, whose real user must be
     /// root.
     pub fn assume(&self) -> io::Result<()> {

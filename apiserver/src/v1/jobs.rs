@@ -107,6 +107,7 @@ async fn list(call: Call) -> ApiResult {
         search: call.text("search").map(Into::into),
         elements: call.is("elements"),
         newest_first: call.is("newest_first"),
+        details: None,
     };
     let (limit, mut after) = (call.number("limit").unwrap_or(DEFAULT_LIMIT), call.parsed("after")?);
     let (started, mut rows) = (Instant::now(), Vec::new());

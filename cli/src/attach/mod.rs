@@ -32,7 +32,7 @@ pub(crate) const EXPLAIN_AFTER: Duration = Duration::from_millis(1500);
 pub fn run(client: Client, mut spec: JobSpec, pty: bool) -> CommandResult {
     let attach = if pty { Attach::Pty(terminal::size()) } else { Attach::Pipes };
     spec.options.set(JobOption::Attach(attach));
-    let paths = ElementPaths { spec: &spec, user: "", job: JobId(0), index: 0 };
+    let paths = ElementPaths { spec: &spec, user: "", job: JobId(0), index: 0, host: "" };
     let spooled = [paths.stdout(), paths.stderr()].map(|to| to == Destination::Client);
 
     let is_function = spec.options.function().is_some();

@@ -13,7 +13,7 @@ use rustix::stdio::stdin;
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 use xce_model::JobRef;
-use xce_model::job::Exit;
+use xce_model::job::{Exit, StepOutcome};
 use xce_model::signal::{Broadcast, Signal};
 use xce_model::text::printable;
 use xce_protocol::message::{Stream, TaskInput};
@@ -22,7 +22,7 @@ use xceclient::{Client, TaskEvent, TaskSpec, Tasks, runs_in};
 use self::lines::LineMerger;
 use crate::stdio::{is_ready, read_some, room_in, write_some};
 use crate::terminal::{self, BACKGROUND_PAUSE, RawMode, is_ignored, is_in_background};
-use crate::{CommandResult, status};
+use crate::{CommandResult, print, status};
 
 const FORWARDED: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
 /// A second Ctrl-C this soon kills the tasks.
@@ -65,7 +65,16 @@ pub fn follow(
     display: TaskDisplay,
 ) -> CommandResult {
     // No handler is set yet, so a signal during the wait for slots just ends this process.
-    let tasks = client.run_tasks(job, spec)?;
+    Ok(monitor(client.run_tasks(job, spec)?, job, spec, display)?.0)
+}
+
+/// Follows tasks that have been started. Returns their worst status, and their outcome.
+pub fn monitor(
+    tasks: Tasks,
+    job: JobRef,
+    spec: &TaskSpec,
+    display: TaskDisplay,
+) -> Result<(u8, StepOutcome)> {
     let (read, write) = UnixStream::pair()?;
     let forwarded = FORWARDED.into_iter().filter(|&signal| signal != SIGHUP || !is_ignored(signal));
     let handled = forwarded.chain(spec.terminal.map(|_| SIGWINCH));
@@ -84,7 +93,16 @@ pub fn follow(
         is_stopping: false,
         last_failure: String::new(),
     };
-    monitor.run()
+    let status = monitor.run()?;
+    let outcome = monitor.tasks.outcome();
+    drop(monitor);
+    match outcome.has_timed_out {
+        true => {
+            print::note("the tasks were ended at their time limit");
+            Ok((status.max(status::FAILURE), outcome))
+        }
+        false => Ok((status, outcome)),
+    }
 }
 
 fn broadcast_of(info: &libc::siginfo_t) -> Option<Broadcast> {
@@ -211,7 +229,7 @@ impl TaskMonitor {
     fn note(&mut self, text: String) {
         let end = if self.raw_mode.is_some() { "\r\n" } else { "\n" };
         self.unprinted[Stream::Stderr as usize]
-            .extend(format!("xcectl: {}{end}", printable(text)).bytes());
+            .extend(format!("{}: {}{end}", print::program(), printable(text)).bytes());
     }
 
     fn input_interest(&self) -> Option<PollFd<'static>> {
@@ -241,9 +259,12 @@ impl TaskMonitor {
         }
         watched.push(PollFd::new(self.signals.get_read(), PollFlags::IN));
         watched.extend(self.input_interest());
-        let timeout = Timespec::try_from(BACKGROUND_PAUSE)
-            .ok()
-            .filter(|_| self.has_input && is_in_background());
+        let pause = (self.has_input && is_in_background()).then_some(BACKGROUND_PAUSE);
+        // The timers run only while events are fetched, so one that is due must not cause a busy loop.
+        let timer = self.tasks.deadline().filter(|_| self.unprinted.iter().all(Vec::is_empty));
+        let timer = timer.map(|at| at.saturating_duration_since(Instant::now()));
+        let timeout =
+            pause.into_iter().chain(timer).min().and_then(|it| Timespec::try_from(it).ok());
         // A handled signal makes `poll` fail, which is a wake-up like any other.
         let _ = rustix::event::poll(&mut watched, timeout.as_ref());
     }

@@ -121,9 +121,10 @@ pub struct JobV1 {
 impl From<JobV1> for Job {
     fn from(old: JobV1) -> Self {
         // A job counts against its user by its encoded size, as one replayed from the log does.
-        let sizes = [codec::positional::encode(&old.spec), codec::encode(&old.spec)];
+        let spec = super::sbatch::without_helper(old.spec.clone());
+        let sizes = [codec::positional::encode(&old.spec), codec::encode(&spec)];
         let [old_size, new_size] = sizes.map(|bytes| bytes.len() as u32);
-        let mut job = Self::new(old.id, &old.user, old.spec, old.environment, old.submitted_at);
+        let mut job = Self::new(old.id, &old.user, spec, old.environment, old.submitted_at);
         job.bytes = old.bytes.saturating_add(new_size).saturating_sub(old_size);
         (job.ended_at, job.results, job.waits) = (old.ended_at, old.results, old.waits.into());
         if let Some(progress) = old.progress {
@@ -167,11 +168,14 @@ enum SharingV1 {
 
 impl From<ProgressV1> for JobProgress {
     fn from(old: ProgressV1) -> Self {
-        let step = |(id, (key, ..)): (_, StepV1)| (id, StepAllocation { key, members: Vec::new() });
+        let step = |(id, (key, ..)): (_, StepV1)| {
+            (id, StepAllocation { key, members: Vec::new(), record: None })
+        };
         Self {
             attempts: old.attempts.into_iter().map(|(index, it)| (index, it.into())).collect(),
             last_end: None,
             paused_until: None,
+            held_when_back: Default::default(),
             auto_mem: Default::default(),
             tried: old.tried,
             notes: old.notes,

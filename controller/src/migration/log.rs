@@ -98,7 +98,7 @@ fn translate_submit(state: &State, at: Timestamp, old: SubmitV1) -> SubmitComman
         key,
         environment_id,
         environment,
-        jobs,
+        jobs: jobs.into_iter().map(super::sbatch::without_helper).collect(),
         from_history,
         placements,
         unamended,
@@ -119,7 +119,7 @@ fn translate_step(state: &State, NewStepV1 { job, key, .. }: &NewStepV1) -> Comm
         Some(attempt) => Command::StartStep(StartStep {
             attempt: AttemptId { job: job.job, index, number: attempt.number, member: 0 },
             generation: attempt.generation(),
-            step: StepAllocation { key: *key, members: Vec::new() },
+            step: StepAllocation { key: *key, members: Vec::new(), record: None },
         }),
         None => Command::FinishSteps(Vec::new()),
     }

@@ -5,6 +5,7 @@
 
 mod format1;
 mod log;
+mod sbatch;
 
 use std::path::Path;
 

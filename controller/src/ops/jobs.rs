@@ -65,7 +65,11 @@ impl Context<'_> {
             JobVerb::Resize(resize) if resize.remove.len() > MEMBERS as usize => {
                 return Err(invalid!("a job has at most {MEMBERS} members to remove").into());
             }
-            JobVerb::Signal { signal, .. } | JobVerb::SignalTasks(signal) if !signal.is_valid() => {
+            JobVerb::Signal { signal, .. }
+            | JobVerb::SignalTasks(signal)
+            | JobVerb::SignalStep { signal, .. }
+                if !signal.is_valid() =>
+            {
                 return Err(invalid!("there is no {signal}").into());
             }
             _ => {}
@@ -78,13 +82,15 @@ impl Context<'_> {
         let mut from_history = FromHistory::default();
         let ids: BTreeSet<_> = jobs.iter().map(|target| target.job).collect();
         let mut found = self.shared.look_up_evicted(ids.clone(), &mut from_history)?;
-        if verb == JobVerb::Requeue {
+        if verb.is_requeue() {
             found.retain(|job| actor.may_manage(job));
             self.shared.look_up_for_requeue(&ids, found, &mut from_history)?;
         }
         let (key, reviews) = (Some(key), BTreeMap::new());
         let affiliation = match verb {
-            JobVerb::Update(_) | JobVerb::Requeue => self.shared.affiliation_of(&actor)?,
+            JobVerb::Update(_) | JobVerb::Requeue | JobVerb::RequeueHeld => {
+                self.shared.affiliation_of(&actor)?
+            }
             _ => Affiliation::default(),
         };
         let command = ControlCommand {

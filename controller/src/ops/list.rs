@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use xce_model::fault::Fault;
-use xce_model::job::{JobInfo, JobState};
+use xce_model::job::{AttemptInfo, JobInfo, JobState};
 use xce_model::limits::{JOBS_PER_LIST, PAGE_ROWS};
 use xce_model::{IndexSet, JobId, JobRef, invalid};
 use xce_protocol::message::{Filter, Reply};
@@ -93,14 +93,28 @@ impl Context<'_> {
             let resume = after.filter(|after| after.job == job.id).and_then(|after| after.index);
             rows_of(filter, job, named.as_ref(), resume).map(move |index| (job, index))
         });
-        let page: Vec<_> = wanted.by_ref().take(limit).collect();
-        let next = match wanted.next() {
-            Some(_) => page.last().map(|&(job, index)| JobRef { job: job.id, index }),
-            None => candidates.horizon.map(JobRef::from),
+        let mut page: Vec<_> = wanted.by_ref().take(limit).collect();
+        let mut has_more = wanted.next().is_some();
+        let mut details = Vec::new();
+        if let Some(attempts) = filter.details {
+            details = self.row_details(&page, attempts)?;
+            has_more |= details.len() < page.len();
+            page.truncate(details.len());
+        }
+        let next = match has_more {
+            true => page.last().map(|&(job, index)| JobRef { job: job.id, index }),
+            false => candidates.horizon.map(JobRef::from),
         };
-        let mut rows = self.rows(&page)?;
+        let mut rows = match filter.details {
+            Some(1..) => page
+                .iter()
+                .zip(&details)
+                .map(|(&(job, index), it)| row(job, index, it.attempts.last()))
+                .collect(),
+            _ => self.rows(&page)?,
+        };
         self.add_reasons(&page, &mut rows);
-        Ok(Reply::Jobs { rows, next })
+        Ok(Reply::Jobs { rows, next, details })
     }
 
     fn named(
@@ -201,11 +215,8 @@ impl Context<'_> {
                 Ok(())
             })?;
         }
-        let row = |&(job, index): &(&Arc<Job>, Option<u32>)| match index {
-            Some(index) => job.element_info(index, last_attempts.get(&(job.id, index))),
-            None => job.info(),
-        };
-        Ok(page.iter().map(row).collect())
+        let last = |job: &Job, index: Option<u32>| last_attempts.get(&(job.id, index?));
+        Ok(page.iter().map(|&(job, index)| row(job, index, last(job, index))).collect())
     }
 
     /// The scheduler's explanation looks at every host, so it is asked for just twice for each
@@ -235,6 +246,10 @@ impl Context<'_> {
             row.reason = known.last().cloned().flatten();
         }
     }
+}
+
+fn row(job: &Job, index: Option<u32>, last_attempt: Option<&AttemptInfo>) -> JobInfo {
+    index.map_or_else(|| job.info(), |index| job.element_info(index, last_attempt))
 }
 
 /// The rows that one job gives: itself, or its elements after the one numbered `resume`.

@@ -14,6 +14,7 @@ mod list;
 mod output;
 mod query;
 mod resubmit;
+mod row_details;
 mod session;
 mod slots;
 mod steps;

@@ -54,7 +54,8 @@ impl Context<'_> {
         let listed =
             listed.and_then(|attempt| attempt.members.into_iter().find(|it| it.id == member));
         let writer = listed.as_ref().map(MemberInfo::output_owner);
-        let streams = job.paths(index).streams_of(writer.unwrap_or_default());
+        let streams_on = |host: &str| job.paths(index, host).streams_of(writer.unwrap_or_default());
+        let streams = streams_on("");
         let mut cursor = read.cursor;
         for (offset, stream) in cursor.iter_mut().zip(&streams) {
             if matches!(stream, Destination::Discard | Destination::WithStdout) {
@@ -86,6 +87,7 @@ impl Context<'_> {
             };
             return Ok(Action::Reply(Reply::Output(Some(nothing))));
         };
+        let streams = streams_on(&host);
         let attempt = AttemptId { job: job.id, index, number, member };
         let other = read.through.as_ref().filter(|_| !self.shared.workers.is_connected(&host));
         let host = other.map_or(Ok(host), |other| self.stand_in(&job, other))?;
@@ -148,7 +150,12 @@ impl Context<'_> {
         }
     }
 
-    pub(super) fn measure(&self, target: JobRef, member: Option<u32>) -> Handled {
+    pub(super) fn measure(
+        &self,
+        target: JobRef,
+        member: Option<u32>,
+        step: Option<u32>,
+    ) -> Handled {
         let Found { job, seen } = self.find_own(target)?;
         let index = one_element(&job.results, target)?;
         let is_wanted =
@@ -162,8 +169,8 @@ impl Context<'_> {
         let order = Box::new(move |relay| Order::StepRequest {
             relay,
             attempt,
-            step: 0,
-            request: StepRequest::Measure,
+            step: step.unwrap_or(0),
+            request: if step.is_some() { StepRequest::MeasureStep } else { StepRequest::Measure },
         });
         self.relay_to(part.host.clone(), order, false, seen)
     }

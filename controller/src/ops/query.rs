@@ -38,7 +38,7 @@ impl Context<'_> {
             Query::Wait(target) => return self.wait(target),
             Query::Events { after, wait } => return self.events(after, wait),
             Query::Members { job, since } => return self.members(job, since),
-            Query::LiveUsage { job, member } => return self.measure(job, member),
+            Query::LiveUsage { job, member, step } => return self.measure(job, member, step),
             Query::Changes { wait } => return self.changes(wait),
             Query::Jobs { filter, after, limit } => self.list(&filter, after, limit)?,
             Query::Job(target) => Reply::Job(Box::new(self.detail(target)?)),
@@ -160,7 +160,6 @@ impl Context<'_> {
         }
         let element = target.index.or((!job.results.is_array()).then_some(0));
         let private = self.actor().is_ok_and(|actor| actor.may_manage(&job));
-        let paths = element.filter(|_| private).map(|index| job.paths(index));
         let options = &job.spec.options;
         let checkpoints =
             options.checkpoint_signal().is_some() || options.checkpoint_dir().is_some();
@@ -168,9 +167,16 @@ impl Context<'_> {
         for attempt in attempts.iter_mut().filter(|_| !private) {
             attempt.account = None;
         }
+        for attempt in attempts.iter_mut().rev().skip(usize::from(element.is_some())) {
+            attempt.steps = Vec::new();
+        }
         // An elastic job has a log for each member, and the first member's is the one shown.
         let first = attempts.last().and_then(|attempt| attempt.members.first());
         let writer = first.map(MemberInfo::output_owner).unwrap_or_default();
+        let host =
+            first.map(|member| &member.host).or(attempts.last().map(|attempt| &attempt.host));
+        let host = host.cloned().unwrap_or_default();
+        let paths = element.filter(|_| private).map(|index| job.paths(index, &host));
         let suggested_mem = self.shared.live.read().state.suggested_mem(&job);
         Ok(JobDetail {
             info,

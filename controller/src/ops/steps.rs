@@ -2,7 +2,7 @@
 
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::Roster;
-use xce_model::limits::MEMBERS;
+use xce_model::limits::{MEMBERS, NAME_BYTES};
 use xce_model::{AttemptId, JobRef, invalid};
 use xce_protocol::message::{NewStep, Order, Reply, RunTasks, StepId, StepRequest};
 
@@ -23,6 +23,12 @@ impl Context<'_> {
             }
             RunTasks::Forward { step, member, request } => {
                 self.forward_to_shepherd(step, member, request)
+            }
+            RunTasks::End { step, mut outcome } => {
+                self.find_for_tasks(step.job.into())?;
+                let host = &mut outcome.largest_task.2;
+                host.truncate(host.floor_char_boundary(NAME_BYTES));
+                Ok(Command::EndStep { step, outcome }.into())
             }
             RunTasks::Finish(step) => {
                 self.find_for_tasks(step.job.into())?;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use xce_model::cluster::{ClusterConf, Preempt};
 use xce_model::fault::Fault;
 use xce_model::host::Offer;
-use xce_model::job::{Environment, JobSpec, JobState, Options};
+use xce_model::job::{Environment, JobSpec, JobState, Options, StepOutcome};
 use xce_model::scheduler_interface::DemandId;
 use xce_model::units::Size;
 use xce_model::{AttemptId, IndexSet, JobRef, Timestamp};
@@ -92,6 +92,10 @@ pub enum Command {
     Notified {
         user: String,
         number: u64,
+    },
+    EndStep {
+        step: StepId,
+        outcome: StepOutcome,
     },
 }
 

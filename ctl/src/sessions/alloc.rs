@@ -25,7 +25,7 @@ pub struct Alloc {
 impl Alloc {
     pub fn execute(self, global: &GlobalOptions) -> CommandResult {
         let mut allocation = Allocation::submit(global.client()?, self.options.parse()?)?;
-        let roster = match allocation.await_start()? {
+        let roster = match allocation.await_start(None)? {
             Ok(roster) => roster,
             Err(status) => return Ok(status),
         };

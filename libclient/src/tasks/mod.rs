@@ -13,11 +13,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use xce_model::fault::FaultKind;
-use xce_model::job::Terminal;
+use xce_model::job::{StepOutcome, Terminal};
 use xce_model::limits::CHUNK_BYTES;
 use xce_model::signal::Signal;
-use xce_model::{JobRef, invalid};
-use xce_protocol::message::{NewStep, Reply, Request, RunTasks, StepId, StepRequest, TaskInput};
+use xce_model::{Invalid, JobRef, invalid};
+use xce_protocol::message::{
+    NewStep, Reply, Request, RunTasks, StepId, StepPlacement, StepRequest, TaskInput,
+};
 
 pub use self::spec::{TASK_OPTIONS, TaskSpec};
 pub use self::tracker::TaskEvent;
@@ -62,6 +64,10 @@ pub struct Tasks {
     input: TaskInput,
     input_sent: u64,
     writing: Vec<RetriedRequest>,
+    /// When the step's time limit is reached, and when the tasks that outlast the first are killed.
+    stop_at: Option<Instant>,
+    kill_at: Option<Instant>,
+    wait_after_first: Option<Duration>,
 }
 
 /// Sends a step's requests, and repeats those that no controller answered.
@@ -92,14 +98,26 @@ impl Client {
     /// owner may do this. Keep calling [`Tasks::poll_event`] or [`Tasks::next_event`] while the
     /// tasks run.
     pub fn run_tasks(&self, job: JobRef, spec: &TaskSpec) -> Result<Tasks> {
+        self.run_tasks_with(job, spec, |_| Ok(()))
+    }
+
+    /// Like [`Self::run_tasks`]. Once the tasks are placed, `amend` may give each variables of its own,
+    /// and choose among the step's GPUs for it.
+    pub fn run_tasks_with(
+        &self,
+        job: JobRef,
+        spec: &TaskSpec,
+        amend: impl FnOnce(&mut StepPlacement) -> Result<(), Invalid>,
+    ) -> Result<Tasks> {
         let program = Arc::new(spec.program(crate::runs_in(job))?);
         let sender = StepSender { client: self.clone(), waker: Waker::new()? };
         let request = RunTasks::Reserve(NewStep {
             job,
             key: xce_system::random_id(),
             shape: spec.shape.clone(),
+            name: spec.record_name(),
         });
-        let plan = self
+        let mut plan = self
             .request(Request::RunTasks(request), expecting!(Reply::Step(plan) => plan))
             .wait()?;
 
@@ -117,7 +135,12 @@ impl Client {
             input: spec.input,
             input_sent: 0,
             writing: Vec::new(),
+            stop_at: spec.time_limit.and_then(|limit| Instant::now().checked_add(limit)),
+            kill_at: None,
+            wait_after_first: spec.wait_after_first,
         };
+        tasks.tracker.unstarted_status = spec.unstarted_status;
+        amend(&mut plan)?;
         if let TaskInput::Rank(rank) = spec.input
             && rank >= size
         {
@@ -171,6 +194,18 @@ impl Tasks {
         self.tracker.status()
     }
 
+    /// How the tasks have ended so far, and what they have used.
+    pub fn outcome(&self) -> StepOutcome {
+        let mut outcome = self.tracker.outcome.clone();
+        outcome.largest_task.2 = self.host_of(outcome.largest_task.1).unwrap_or_default().into();
+        outcome
+    }
+
+    /// When [`Self::poll_event`] has something to do even though the waker is not readable.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.stop_at.into_iter().chain(self.kill_at).min()
+    }
+
     /// The next event, without blocking. Call this until it gives `None`, before waiting for the
     /// waker.
     pub fn poll_event(&mut self) -> Result<Option<TaskEvent>> {
@@ -192,7 +227,8 @@ impl Tasks {
             if event.is_some() || self.is_over() || left == Some(Duration::ZERO) {
                 return Ok(event);
             }
-            self.sender.waker.wait(left);
+            let timer = self.deadline().map(|at| at.saturating_duration_since(Instant::now()));
+            self.sender.waker.wait(left.into_iter().chain(timer).min());
         }
     }
 
@@ -309,7 +345,21 @@ impl Tasks {
         if self.tracker.is_stopping {
             self.stop();
         }
+        self.run_timers(Instant::now());
         Ok(())
+    }
+
+    fn run_timers(&mut self, now: Instant) {
+        if let Some(wait) = self.wait_after_first.take_if(|_| self.tracker.first_ended.is_some()) {
+            self.kill_at = now.checked_add(wait);
+        }
+        if self.stop_at.take_if(|at| *at <= now).is_some() && !self.tracker.is_over() {
+            self.tracker.outcome.has_timed_out = true;
+            self.terminate();
+        }
+        if self.kill_at.take_if(|at| *at <= now).is_some() {
+            self.signal(Signal::KILL);
+        }
     }
 
     fn take_reports(&mut self, position: usize) -> Result<()> {
@@ -343,6 +393,10 @@ impl Tasks {
 
 impl Drop for Tasks {
     fn drop(&mut self) {
-        self.sender.send(RunTasks::Finish(self.id)).answer.wait_timeout(FINISH_TIMEOUT);
+        let request = match self.tracker.is_over() && !self.parts.is_empty() {
+            true => RunTasks::End { step: self.id, outcome: self.outcome() },
+            false => RunTasks::Finish(self.id),
+        };
+        self.sender.send(request).answer.wait_timeout(FINISH_TIMEOUT);
     }
 }

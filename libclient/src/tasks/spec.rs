@@ -2,6 +2,7 @@
 
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
+use std::time::Duration;
 
 use bstr::{BString, ByteSlice};
 use xce_model::job::{
@@ -28,6 +29,18 @@ pub struct TaskSpec {
     /// The task that gets the input has a terminal of this size.
     pub terminal: Option<Terminal>,
     pub session: Option<Session>,
+    /// The name in the step's record. The default is the program's.
+    pub name: BString,
+    /// The tasks are ended after this long.
+    pub time_limit: Option<Duration>,
+    /// The other tasks are killed this long after the first has ended.
+    pub wait_after_first: Option<Duration>,
+    /// The status of a task that cannot be started, in place of a shell's 127.
+    pub unstarted_status: Option<u8>,
+    pub empties_outputs: bool,
+    pub binds_cpus: bool,
+    /// What the tasks inherit, in place of this process's variables, umask and limits.
+    pub environment: Option<Environment>,
 }
 
 /// Each option's name, what help calls its value unless it is a flag, and its help.
@@ -44,6 +57,9 @@ pub const TASK_OPTIONS: &[(&str, Option<&str>, &str)] = &[
     ("host", Some("HOSTS"), "Only on these hosts, such as n[1-4] or @group, ranked in this order; may be repeated"),
     ("overlap", None, "Shares slots with other tasks, and may start more tasks than there are slots"),
     ("now", None, "Fails, instead of waiting, while other tasks have the slots"),
+    ("time", Some("TIME"), "Ends the tasks after this long"),
+    ("bind-cpus", None, "Binds each task to CPUs of its own, if the worker pins jobs"),
+    ("name", Some("NAME"), "The task set's name in the job's record [default: the program's]"),
     ("generation", Some("N"), "Fails unless the job is in this generation"),
     ("keep-going", None, "Lets the other tasks go on when one fails"),
     ("stdin", Some("RANK"), "Who gets standard input: a rank, all or none [default: 0]"),
@@ -104,6 +120,7 @@ impl TaskSpec {
             }
             "overlap" => self.shape.sharing = Sharing::Overlap,
             "now" => self.shape.now = true,
+            "bind-cpus" => self.binds_cpus = true,
             "keep-going" => self.keep_going = true,
             "stdin" if text == "all" => self.input = TaskInput::All,
             "stdin" if text == "none" => self.input = TaskInput::None,
@@ -113,10 +130,22 @@ impl TaskSpec {
                 JobOption::Stderr(sink) => self.outputs[1] = Some(sink),
                 JobOption::Env(entry) => self.variables.push(entry),
                 JobOption::Cwd(folder) => self.cwd = folder,
+                JobOption::Name(name) => self.name = name,
+                JobOption::Time(limit) => self.time_limit = Some(limit),
                 resource => self.shape.resources.set(resource),
             },
         }
         Ok(())
+    }
+
+    /// Sessions and launchers' daemons have no name, and so leave no record.
+    pub(super) fn record_name(&self) -> BString {
+        let program = || self.command.iter().next()?.rsplit_str("/").next();
+        match self.shape.sharing {
+            Sharing::Launcher => BString::default(),
+            _ if self.name.is_empty() => program().unwrap_or_default().into(),
+            _ => self.name.clone(),
+        }
     }
 
     /// The program to launch, with this process's variables, folder, umask and limits. It is held to
@@ -129,6 +158,8 @@ impl TaskSpec {
             secret: xce_system::random_id(),
             terminal: self.terminal,
             session: self.session.clone(),
+            empties_outputs: self.empties_outputs,
+            binds_cpus: self.binds_cpus,
             ..TaskProgram::default()
         };
         if self.session.is_some() {
@@ -147,7 +178,8 @@ impl TaskSpec {
         let as_job = JobSpec { command: self.command.clone(), script: None, options };
         as_job.check()?;
 
-        let mut environment = xce_system::capture_environment();
+        let mut environment =
+            self.environment.clone().unwrap_or_else(xce_system::capture_environment);
         let submitter =
             variables::Submitter::with(environment.variables.iter().map(|it| it.as_bytes()));
         // The job has inherited nothing that describes its submitter, so inside the job any such
@@ -194,6 +226,7 @@ mod tests {
                 match *name {
                     "env" => "A=2",
                     "mem" | "mem-per-node" => "2G",
+                    "time" => "2m",
                     _ => "2",
                 },
             );

@@ -4,7 +4,7 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use bstr::BString;
-use xce_model::job::Exit;
+use xce_model::job::{Exit, ProcessUse, StepOutcome};
 use xce_protocol::message::{Puts, Stream, TaskReport};
 
 /// A shell's status for a command that cannot be run.
@@ -51,10 +51,11 @@ pub enum TaskEvent {
 #[derive(Default)]
 pub struct TaskTracker {
     pub events: VecDeque<TaskEvent>,
+    pub unstarted_status: Option<u8>,
     keep_going: bool,
     /// The ranks that have yet to end.
     running: BTreeSet<u32>,
-    first_ended: Option<u32>,
+    pub first_ended: Option<u32>,
     /// How many members have entered the next barrier. `puts` has the PMI values that they brought.
     at_barrier: usize,
     puts: Puts,
@@ -62,6 +63,8 @@ pub struct TaskTracker {
     worst: u8,
     /// The code that a rank aborted with, which wins over any exit status.
     aborted_with: Option<u8>,
+    /// The outcome so far, without the host of the largest task.
+    pub outcome: StepOutcome,
 }
 
 impl TaskTracker {
@@ -89,18 +92,20 @@ impl TaskTracker {
             TaskReport::Output { rank, stream, bytes } => {
                 self.events.push_back(TaskEvent::Output { rank, stream, bytes })
             }
-            TaskReport::Ended { rank, exit } => self.end(
-                rank,
-                exit.shell_status(),
-                TaskEvent::Ended { rank, exit },
-                exit.to_string(),
-            ),
-            TaskReport::Failed { rank, cause } => self.end(
-                rank,
-                CANNOT_RUN,
-                TaskEvent::Failed { rank, cause },
-                "could not start".into(),
-            ),
+            TaskReport::Ended { rank, exit, used } => {
+                self.count(rank, exit, used);
+                self.end(
+                    rank,
+                    exit.shell_status(),
+                    TaskEvent::Ended { rank, exit },
+                    exit.to_string(),
+                );
+            }
+            TaskReport::Failed { rank, cause } => {
+                let status = self.unstarted_status.unwrap_or(CANNOT_RUN);
+                self.count(rank, Exit::Code(status), ProcessUse::default());
+                self.end(rank, status, TaskEvent::Failed { rank, cause }, "could not start".into());
+            }
             TaskReport::Aborted { rank, code } => {
                 self.aborted_with.get_or_insert(code);
                 self.stop_for(rank, format!("aborted with code {code}"));
@@ -144,6 +149,16 @@ impl TaskTracker {
         }
     }
 
+    fn count(&mut self, rank: u32, exit: Exit, used: ProcessUse) {
+        let outcome = &mut self.outcome;
+        outcome.exit =
+            outcome.exit.into_iter().chain([exit]).max_by_key(|exit| exit.shell_status());
+        outcome.used += used;
+        if used.peak_mem > outcome.largest_task.0 {
+            outcome.largest_task = (used.peak_mem, rank, String::new());
+        }
+    }
+
     fn check_barrier(&mut self) {
         if let Some(rank) = self.first_ended.filter(|_| self.at_barrier > 0 && !self.is_stopping) {
             self.worst = self.worst.max(1);
@@ -168,7 +183,7 @@ mod tests {
     fn after(keep_going: bool, exits: &[Exit]) -> (bool, u8) {
         let mut tracker = TaskTracker::new(exits.len() as u32, keep_going);
         for (rank, &exit) in (0..).zip(exits) {
-            tracker.handle_report(TaskReport::Ended { rank, exit });
+            tracker.handle_report(TaskReport::Ended { rank, exit, used: ProcessUse::default() });
         }
         (tracker.is_stopping, tracker.status())
     }
@@ -190,7 +205,11 @@ mod tests {
         assert_eq!(tracker.poll_release(2), None);
         tracker.handle_report(enter("b"));
         assert_eq!(tracker.poll_release(2).map(|puts| puts.len()), Some(2));
-        tracker.handle_report(TaskReport::Ended { rank: 0, exit: Exit::Code(0) });
+        tracker.handle_report(TaskReport::Ended {
+            rank: 0,
+            exit: Exit::Code(0),
+            used: ProcessUse::default(),
+        });
         assert!(!tracker.is_stopping);
         tracker.handle_report(enter("c"));
         assert_eq!((tracker.is_stopping, tracker.status()), (true, 1));

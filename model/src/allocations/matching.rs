@@ -135,7 +135,7 @@ impl Allocations {
             Requirement::HOST_LABEL => {
                 self.conf.lists_host(&wanted.values, &host.name) != wanted.negated
             }
-            key => wanted.is_met_by(label(key)),
+            _ => wanted.is_met_among(label),
         };
         if let Some(unmet) = shape.requirements.iter().find(|wanted| !is_met(wanted)) {
             return Err(Mismatch::Label(unmet));

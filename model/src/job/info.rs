@@ -215,6 +215,18 @@ pub struct AttemptInfo {
     pub account: Option<BString>,
     /// The GPUs of each host that an exclusive attempt kept others from.
     pub blocked_gpus: Vec<(String, u32)>,
+    /// The attempt's latest steps, oldest first.
+    pub steps: Vec<super::StepInfo>,
+}
+
+/// What a listing adds to a row if its filter asks for that.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct RowDetail {
+    /// The request without its script and variables, in each job's first row of a page. Only the owner
+    /// and administrators get more of it than the resources and the dependencies.
+    pub request: Option<JobSpec>,
+    /// The latest attempts of a job that is no array, or of an element, oldest first.
+    pub attempts: Vec<AttemptInfo>,
 }
 
 /// What `xcectl why` shows, and the answer to a dry run.

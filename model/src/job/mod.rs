@@ -15,7 +15,9 @@ pub mod paths;
 mod revision;
 mod roster;
 mod script;
+pub mod slurm;
 mod spec;
+mod step;
 pub mod variables;
 
 pub use container::{ImageKind, Runtime, require_runtime};
@@ -27,13 +29,13 @@ pub use flow::{
 pub use function::{CallResult, Calls, FinishedCall, Function};
 pub use info::{
     AttemptInfo, Checkpoints, Controlled, Counts, Explanation, Fact, JobDetail, JobInfo, JobState,
-    Reason, Submitted,
+    Reason, RowDetail, Submitted,
 };
 pub use layout::{Extent, Layout, Placements, Portion};
 pub use memory::{AutoMem, Peaks};
 pub use options::{
     Array, Attach, Condition, Dependency, JobOption, Mutability, Options, QueueChoice, Requirement,
-    Sink, Terminal,
+    Sink, Terminal, Warning,
 };
 pub use outcome::{Ending, Exit, Outcome, StopCause};
 pub use parse::{OPTIONS, OptionSyntax, parse_option};
@@ -41,3 +43,4 @@ pub use revision::Revision;
 pub use roster::{MemberInfo, Roster, RosterEntry};
 pub use script::{JobScript, interpreter_words};
 pub use spec::JobSpec;
+pub use step::{ProcessUse, StepInfo, StepOutcome};

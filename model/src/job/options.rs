@@ -7,6 +7,7 @@ use std::time::Duration;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
+use super::slurm::SlurmJob;
 use super::{AutoMem, Extent, Files, FlowStep, Function};
 use crate::notify::NotifyEvent;
 use crate::signal::Signal;
@@ -86,6 +87,22 @@ pub enum JobOption {
     OtherQueues(Vec<QueueChoice>),
     Notify(Vec<NotifyEvent>),
     NotifyTo(Vec<String>),
+    /// A pattern for [`super::paths`].
+    Stdin(BString),
+    Append,
+    Warn(Warning),
+    Group(String),
+    /// Set by `sbatch`, `salloc` and `srun`.
+    Slurm(Box<SlurmJob>),
+}
+
+/// A signal that tells a job that it will soon be ended, at its time limit or by a preemption.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Warning {
+    pub signal: Signal,
+    pub before: Duration,
+    /// The signal goes to the tasks of the job's steps, and not to its first process.
+    pub is_for_tasks: bool,
 }
 
 /// A queue, and the time and memory that a job has there once the queue's defaults are filled in.
@@ -147,6 +164,16 @@ pub struct Requirement {
 impl Requirement {
     pub const HOST_LABEL: &str = "host";
 
+    /// The labels of which one must have a wanted value. They are written with `|` between them.
+    pub fn labels(&self) -> impl Iterator<Item = &str> {
+        self.label.split('|')
+    }
+
+    pub fn is_met_among<'a>(&self, value_of: impl Fn(&str) -> Option<&'a str>) -> bool {
+        let mut values = self.labels().filter_map(value_of);
+        values.any(|value| self.values.iter().any(|wanted| wanted == value)) != self.negated
+    }
+
     pub fn is_met_by(&self, value: Option<&str>) -> bool {
         value.is_some_and(|value| self.values.iter().any(|wanted| wanted == value)) != self.negated
     }
@@ -178,6 +205,8 @@ pub enum Condition {
     Each,
     /// The other job is done, and its post-exec commands succeeded.
     Post,
+    /// The other job has started, or has ended without.
+    Start,
 }
 
 impl Condition {
@@ -188,6 +217,7 @@ impl Condition {
             Self::Fail => "after-fail",
             Self::Each => "after-each",
             Self::Post => "after-post",
+            Self::Start => "after-start",
         }
     }
 }
@@ -377,6 +407,10 @@ impl Options {
         image: Image -> &BString;
         step: FlowStep -> &FlowStep;
         files: Files -> &Files;
+        stdin: Stdin -> &BString;
+        warning: Warn -> =Warning;
+        group: Group -> &str;
+        slurm: Slurm -> &SlurmJob;
         notify: Notify -> &[NotifyEvent];
         notify_to: NotifyTo -> &[String];
     }

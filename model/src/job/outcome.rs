@@ -28,6 +28,8 @@ pub struct Outcome {
     pub calls: Option<Box<super::Calls>>,
     /// What the attempt did with its GPUs, if they were measured.
     pub gpu_use: Option<Box<GpuUse>>,
+    /// The part of `cpu_time` that was spent in the kernel. It is not measured for functions.
+    pub system_time: Duration,
 }
 
 impl Outcome {
@@ -44,6 +46,7 @@ impl Outcome {
             spooled: [0; 2],
             calls: None,
             gpu_use: None,
+            system_time: Duration::ZERO,
         }
     }
 

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use bstr::{BString, ByteSlice};
 
-use super::{Array, AutoMem, Condition, Dependency, JobOption, Requirement, Sink};
+use super::{Array, AutoMem, Condition, Dependency, JobOption, Requirement, Sink, Warning};
 use crate::notify::NotifyEvent;
 use crate::text::{printable, suggestion};
 use crate::time::When;
@@ -96,6 +96,8 @@ pub const OPTIONS: &[OptionSyntax] = &[
         |v| after(Condition::Each, v)),
     option("after-post", "IDS", "Starts once these jobs are done and their post-exec succeeded",
         |v| after(Condition::Post, v)),
+    option("after-start", "IDS", "Starts once these jobs have started",
+        |v| after(Condition::Start, v)),
     option("begin", "WHEN", "Starts no sooner than +10m, 22:00 or 2030-01-31T22:00",
         |v| text(v)?.parse().map(JobOption::Begin)),
     option("retries", "N", "Runs again up to N times after a failure",
@@ -121,6 +123,16 @@ pub const OPTIONS: &[OptionSyntax] = &[
         |v| sink(v).map(JobOption::Stdout)).short('o'),
     option("stderr", "PATH", "Where errors go, or none [default: with the output]",
         |v| sink(v).map(JobOption::Stderr)).short('e'),
+    option("stdin", "PATH", "The file that input comes from [default: none]",
+        |v| path(v).map(JobOption::Stdin)),
+    option("append", "", "Adds to the output files, instead of emptying them first",
+        |_| Ok(JobOption::Append)),
+    option("group", "GROUP", "Runs with this one of your Unix groups as the primary group",
+        |v| Ok(JobOption::Group(text(v)?.into()))),
+    option("warn", "SIG[@TIME]", "Signals the first process this long before the time limit, and when the job is preempted [default: @1m]",
+        |v| warning(v, false)),
+    option("warn-tasks", "SIG[@TIME]", "Like --warn, but signals the job's tasks",
+        |v| warning(v, true)),
     option("pre-exec", "CMD", "A shell command to run first; if it fails, the job waits again",
         |v| Ok(JobOption::PreExec(v.into()))),
     option("post-exec", "CMD", "A shell command to run afterwards, however the job ended",
@@ -257,7 +269,15 @@ impl JobOption {
             Self::Notify(events) => ("notify", shown(NotifyEvent::format_list(events))),
             Self::NotifyTo(addresses) => ("notify-to", shown(addresses.join(","))),
             Self::Function(function) => ("function", shown(function)),
-            Self::MemCeiling(_)
+            Self::Stdin(path) => ("stdin", Some(path.clone())),
+            Self::Append => ("append", None),
+            Self::Group(name) => ("group", shown(name)),
+            Self::Warn(Warning { signal, before, is_for_tasks }) => (
+                if *is_for_tasks { "warn-tasks" } else { "warn" },
+                shown(format!("{signal}@{}", Span(*before))),
+            ),
+            Self::Slurm(_)
+            | Self::MemCeiling(_)
             | Self::OtherQueues(_)
             | Self::Env(_)
             | Self::Input(_)
@@ -365,6 +385,16 @@ fn after(condition: Condition, value: &[u8]) -> Result<JobOption, Invalid> {
     let ids = text(value)?.split([',', ':', ' ', '\n']).filter(|id| !id.is_empty());
     let jobs = ids.map(str::parse).collect::<Result<_, _>>()?;
     Ok(JobOption::After(Box::new(Dependency { condition, jobs })))
+}
+
+fn warning(value: &[u8], is_for_tasks: bool) -> Result<JobOption, Invalid> {
+    let value = text(value)?;
+    let (signal, before) = value.split_once('@').unwrap_or((value, "1m"));
+    Ok(JobOption::Warn(Warning {
+        signal: signal.parse()?,
+        before: parse_duration(before)?,
+        is_for_tasks,
+    }))
 }
 
 fn mem_growth(value: &[u8]) -> Result<JobOption, Invalid> {

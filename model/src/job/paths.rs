@@ -3,15 +3,15 @@
 use bstr::{BString, ByteSlice};
 use serde::{Deserialize, Serialize};
 
-use super::{JobSpec, Layout, Sink};
+use super::{JobOption, JobSpec, Layout, Sink};
 use crate::{Invalid, JobId, invalid};
 
 /// Where one of an element's output streams goes.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Destination {
     Discard,
-    /// An absolute path. `shared` says that other elements or members write there too, so none may
-    /// empty it.
+    /// An absolute path. `shared` says that others write there too, or have written, so that nobody
+    /// may empty it.
     File {
         path: BString,
         shared: bool,
@@ -29,6 +29,8 @@ pub struct ElementPaths<'a> {
     pub user: &'a str,
     pub job: JobId,
     pub index: u32,
+    /// The host on which the file is opened, or nothing if that is not known yet.
+    pub host: &'a str,
 }
 
 /// The member of an elastic job, or the task of a step, that an output file belongs to.
@@ -37,6 +39,8 @@ pub struct OutputOwner {
     pub rank: u32,
     pub generation: u32,
     pub step: u32,
+    /// The position of a task's host among its step's hosts.
+    pub node: u32,
 }
 
 /// A path, and the letters of the placeholders that went into it.
@@ -82,6 +86,10 @@ impl ElementPaths<'_> {
         self.expand_in(Some(cwd), pattern, owner).0
     }
 
+    pub fn stdin(&self) -> Option<BString> {
+        Some(self.expand(self.spec.options.stdin()?, OutputOwner::default()).0)
+    }
+
     /// The folder for checkpoints, which is the same for every attempt.
     pub fn checkpoint_dir(&self) -> BString {
         match self.spec.options.checkpoint_dir() {
@@ -115,8 +123,10 @@ impl ElementPaths<'_> {
         let (path, letters) = self.expand(pattern, owner);
         let lacks = |letter| !letters.contains(&letter);
         let has_several = self.spec.options.array().is_some_and(|array| array.indexes.len() > 1);
-        let shared =
-            (has_several && lacks(b'a')) || (self.is_elastic() && (lacks(b't') || lacks(b'g')));
+        let is_of_the_element = !lacks(b'a') || !lacks(b'J');
+        let shared = (has_several && !is_of_the_element)
+            || (self.is_elastic() && (lacks(b't') || lacks(b'g')))
+            || self.spec.options.has(JobOption::Append);
         Destination::File { path, shared }
     }
 
@@ -130,24 +140,69 @@ impl ElementPaths<'_> {
             path.extend(cwd.trim_end_with(|character| character == '/'));
             path.push(b'/');
         }
-        let mut bytes = pattern.iter().copied();
-        while let Some(byte) = bytes.next() {
-            let letter = if byte == b'%' { bytes.next() } else { None };
-            letters.extend(letter);
-            match letter {
-                Some(b'j') => path.extend(self.job.to_string().bytes()),
-                Some(b'a') => path.extend(self.index.to_string().bytes()),
-                Some(b't') => path.extend(owner.rank.to_string().bytes()),
-                Some(b'g') => path.extend(owner.generation.to_string().bytes()),
-                Some(b's') => path.extend(owner.step.to_string().bytes()),
+        for piece in pieces(pattern) {
+            let (letter, width) = match piece {
+                Piece::Text(text) => {
+                    path.extend(text);
+                    continue;
+                }
+                Piece::Placeholder { letter, width } => (letter, width),
+            };
+            letters.push(letter);
+            let padded = |number: u64| format!("{number:0width$}").into_bytes();
+            path.extend(match letter {
+                b'j' => padded(self.job.0),
+                b'J' => padded(super::slurm::own_id(&self.spec.options, self.job, self.index)),
+                b'a' => padded(self.index.into()),
+                b't' => padded(owner.rank.into()),
+                b'g' => padded(owner.generation.into()),
+                b's' => padded(owner.step.into()),
+                b'n' => padded(owner.node.into()),
                 // A name is text, and must not steer the file into another folder.
-                Some(b'x') => path.extend(self.spec.name().replace("/", "_")),
-                Some(b'u') => path.extend(self.user.bytes()),
-                _ => path.push(byte),
-            }
+                b'x' => self.spec.name().replace("/", "_"),
+                b'u' => self.user.into(),
+                b'h' if self.host.is_empty() => "%h".into(),
+                b'h' => self.host.into(),
+                _ => "%".into(),
+            });
         }
         (path, letters)
     }
+}
+
+pub enum Piece<'a> {
+    Text(&'a [u8]),
+    /// A `%`, the width to which a number is padded with zeros, and a letter. At the pattern's end
+    /// the letter is NUL.
+    Placeholder {
+        letter: u8,
+        width: usize,
+    },
+}
+
+pub fn pieces(mut pattern: &[u8]) -> impl Iterator<Item = Piece<'_>> {
+    const WIDEST: usize = 10;
+    std::iter::from_fn(move || {
+        let Some(after) = pattern.strip_prefix(b"%") else {
+            let text;
+            (text, pattern) = pattern.split_at(pattern.find_byte(b'%').unwrap_or(pattern.len()));
+            return (!text.is_empty()).then_some(Piece::Text(text));
+        };
+        let (digits, rest) =
+            after.split_at(after.iter().take_while(|it| it.is_ascii_digit()).count());
+        let width = digits
+            .iter()
+            .fold(0, |width, digit| (width * 10 + usize::from(digit - b'0')).min(WIDEST));
+        pattern = rest.get(1..).unwrap_or_default();
+        Some(Piece::Placeholder { letter: rest.first().copied().unwrap_or(0), width })
+    })
+}
+
+/// Whether the pattern has a placeholder with one of these letters.
+pub fn uses_any(pattern: &[u8], letters: &[u8]) -> bool {
+    pieces(pattern).any(
+        |piece| matches!(piece, Piece::Placeholder { letter, .. } if letters.contains(&letter)),
+    )
 }
 
 /// Whether the path stands for a descriptor of whichever process opens it.
@@ -158,13 +213,11 @@ pub fn names_a_descriptor(path: &[u8]) -> bool {
 }
 
 pub(super) fn check_pattern(pattern: &[u8]) -> Result<(), Invalid> {
-    let mut bytes = pattern.iter();
-    while bytes.any(|&byte| byte == b'%') {
-        if !bytes.next().is_some_and(|letter| b"jaxutgs%".contains(letter)) {
-            return Err(invalid!(
-                "a path knows %j (id), %a (index), %x (name), %u (user), %t (rank), %g (generation), %s (task set) and %%"
-            ));
-        }
+    let is_unknown = |piece| matches!(piece, Piece::Placeholder { letter, .. } if !b"jJaxuhtngs%".contains(&letter));
+    if pieces(pattern).any(is_unknown) {
+        return Err(invalid!(
+            "a path knows %j (id), %a (index), %x (name), %u (user), %h (host), %t (rank), %g (generation), %s (task set) and %%"
+        ));
     }
     match pattern.is_empty() {
         true => Err(invalid!("cannot be empty")),
@@ -182,7 +235,7 @@ mod tests {
         for (name, value) in [("cwd", "/100%/")].iter().chain(options) {
             spec.options.set(parse_option(name, Some(value.as_bytes())).unwrap());
         }
-        let paths = ElementPaths { spec: &spec, user: "ann", job: JobId(12), index: 3 };
+        let paths = ElementPaths { spec: &spec, user: "ann", job: JobId(12), index: 3, host: "n1" };
         [paths.stdout(), paths.stderr()]
     }
 
@@ -207,6 +260,10 @@ mod tests {
         let options =
             [("array", "1-9"), ("name", "../a"), ("stdout", "none"), ("stderr", "/%u/%x-%%a")];
         assert_eq!(streams(&options), [Destination::Discard, file("/ann/.._a-%a", true)]);
+        assert_eq!(
+            streams(&[("array", "1-9"), ("stdout", "/%h.%4j.%03a")])[0],
+            file("/n1.0012.003", false)
+        );
         assert!(check_pattern(b"%q").is_err() && check_pattern(b"100%").is_err());
     }
 }

@@ -27,6 +27,7 @@ pub struct RosterEntry {
     pub address: String,
     /// How many tasks the member has resources for.
     pub slots: u32,
+    pub cpus: u32,
 }
 
 impl RosterEntry {
@@ -58,7 +59,7 @@ pub struct MemberInfo {
 
 impl MemberInfo {
     pub fn output_owner(&self) -> OutputOwner {
-        OutputOwner { rank: self.rank, generation: self.generation, step: 0 }
+        OutputOwner { rank: self.rank, generation: self.generation, ..OutputOwner::default() }
     }
 }
 

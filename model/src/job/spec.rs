@@ -7,7 +7,8 @@ use bstr::{BStr, BString, ByteSlice};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AutoMem, Condition, JobOption, JobScript, Layout, Options, Sink, Words, paths, variables,
+    AutoMem, Condition, JobOption, JobScript, Layout, Options, Requirement, Sink, Words, paths,
+    variables,
 };
 use crate::host::check_label;
 use crate::limits::{
@@ -155,6 +156,15 @@ impl JobSpec {
             "--after-each pairs the elements of two arrays, so it needs --array",
         )?;
         refuse_if(
+            options.stdin().is_some()
+                && (options.attach().is_some() || options.function().is_some()),
+            "--stdin cannot go with `run` or --function, which have inputs of their own",
+        )?;
+        refuse_if(
+            options.slurm().is_some() && options.step().is_some(),
+            "a workflow's step cannot be one of Slurm's jobs",
+        )?;
+        refuse_if(
             options.attach().is_some() && options.array().is_some(),
             "`run` follows one process; use `submit --wait` for an array",
         )
@@ -212,6 +222,7 @@ impl JobOption {
             Self::PreExec(command) | Self::PostExec(command) => plain(command, WORD_BYTES),
             Self::Stdout(Sink::File(pattern))
             | Self::Stderr(Sink::File(pattern))
+            | Self::Stdin(pattern)
             | Self::CheckpointDir(pattern) => {
                 plain(pattern, LABEL_BYTES).and_then(|()| paths::check_pattern(pattern))
             }
@@ -240,7 +251,23 @@ impl JobOption {
                 check_name("resource", &resource.0)?;
                 require(resource.1 > 0, "the count must be at least 1")
             }
-            Self::Require(wanted) => check_label(&wanted.label, &wanted.values.join(",")),
+            Self::Require(wanted) => {
+                let has_host = wanted.labels().any(|label| label == Requirement::HOST_LABEL);
+                require(
+                    !has_host || wanted.labels().count() == 1,
+                    "host cannot be one of several labels",
+                )?;
+                plain(wanted.label.as_bytes(), LABEL_BYTES)?;
+                wanted.labels().try_for_each(|label| check_label(label, &wanted.values.join(",")))
+            }
+            Self::Group(name) => plain(name.as_bytes(), crate::limits::NAME_BYTES),
+            Self::Warn(warning) => {
+                require(warning.signal.is_valid(), "must be a signal")?;
+                require(warning.before <= LONGEST_DURATION, "is longer than ten years")
+            }
+            Self::Slurm(slurm) => {
+                slurm.labels.iter().try_for_each(|(_, text)| plain(text.as_bytes(), LABEL_BYTES))
+            }
             Self::Cpus(count) | Self::TasksPerNode(count) => {
                 require(*count > 0, "must be at least 1")
             }

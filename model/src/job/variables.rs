@@ -50,10 +50,6 @@ pub const CONTAINER: &str = "XCE_CONTAINER";
 pub const GPUS: &str = "CUDA_VISIBLE_DEVICES";
 pub const TMPDIR: &str = "TMPDIR";
 
-/// A job whose error stream is discarded, and that opens a file in its place, may make a link of this
-/// name in its private `TMPDIR`. XCE then writes there why it has ended the job.
-pub const ERRORS_LINK: &str = ".xce-stderr";
-
 /// The variables that no job inherits from its submitter, who may be another job.
 pub const NEVER_INHERITED: &[&str] = &[
     JOB_ID,
@@ -117,7 +113,7 @@ const OF_THE_SUBMITTER: &[&str] = &[
     "OMPI_COMM_WORLD_*", "OMPI_UNIVERSE_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS",
     "TORCHELASTIC_*", "MV2_COMM_WORLD_*", "PALS_*",
     // Another scheduler's job.
-    "SLURM_*", "SLURMD_*", "PBS_JOBID", "PBS_NODEFILE", "PBS_ENVIRONMENT", "PBS_ARRAY*", "LSB_JOBID",
+    "PBS_JOBID", "PBS_NODEFILE", "PBS_ENVIRONMENT", "PBS_ARRAY*", "LSB_JOBID",
     "LSB_JOBINDEX", "LSB_HOSTS", "LSB_MCPU_HOSTS", "LSB_DJOB_*", "SGE_TASK_ID", "PE_HOSTFILE",
     "NSLOTS", "FLUX_JOB_*", "FLUX_TASK_*", "_CONDOR_JOB_*", "_CONDOR_SCRATCH_DIR",
 ];
@@ -132,8 +128,21 @@ const OF_A_RANK: &[&str] = &[
 const KERBEROS_CACHE: &str = "KRB5CCNAME";
 const MAKE_FLAGS: &str = "MAKEFLAGS";
 
-/// Slurm's variables that are a user's settings, and not a job's place in a cluster.
-pub const SLURM_SETTINGS: [&str; 3] = ["SLURM_CONF", "SLURM_TIME_FORMAT", "SLURM_EXPORT_ENV"];
+/// The variables that describe one of Slurm's jobs or steps. Its other variables are a user's settings.
+#[rustfmt::skip]
+const OF_SLURMS_JOB: &[&str] = &[
+    "SLURM_ARRAY_*", "SLURM_CLUSTER_NAME", "SLURM_CPUS_*", "SLURM_CPU_BIND_*", "SLURM_DISTRIBUTION",
+    "SLURM_GPU*", "SLURM_GTIDS", "SLURM_HET_*", "SLURM_JOB*", "SLURM_LAUNCH_*", "SLURM_LOCALID",
+    "SLURM_MEM_*", "SLURM_NNODES", "SLURM_NODE*", "SLURM_NPROCS", "SLURM_NTASKS*", "SLURM_OPEN_MODE",
+    "SLURM_OVERCOMMIT", "SLURM_PMI*", "SLURM_PRIO_PROCESS", "SLURM_PROCID", "SLURM_PTY_*",
+    "SLURM_RESTART_COUNT", "SLURM_SCRIPT_CONTEXT", "SLURM_SRUN_*", "SLURM_STEP*", "SLURM_SUBMIT_*",
+    "SLURM_TASKS_PER_NODE", "SLURM_TASK_PID", "SLURM_THREADS_PER_CORE", "SLURM_TOPOLOGY_*",
+    "SLURM_TRES_*", "SLURM_UMASK", "SLURM_WORKING_CLUSTER", "SLURMD_*",
+];
+
+pub fn describes_slurms_job(name: &[u8]) -> bool {
+    name.starts_with(b"SLURM") && is_among(name, OF_SLURMS_JOB)
+}
 
 /// The variables that make MPI's launchers use a parallel job's hosts.
 pub const FOR_LAUNCHERS: [(&str, ForLauncher); 18] = [
@@ -207,7 +216,7 @@ pub fn may_describe_the_submitter(name: &[u8]) -> bool {
 }
 
 fn always_describes_the_submitter(name: &[u8]) -> bool {
-    is_among(name, OF_THE_SUBMITTER) && !is_among(name, &SLURM_SETTINGS)
+    is_among(name, OF_THE_SUBMITTER) || describes_slurms_job(name)
 }
 
 fn is_among(name: &[u8], patterns: &[&str]) -> bool {
@@ -271,7 +280,7 @@ mod tests {
     fn what_a_user_has_chosen_is_inherited() {
         for chosen in [
             "RANK=8 MASTER_PORT=29501 MAKEFLAGS=-j8 KRB5CCNAME=FILE:/home/ann/cache",
-            "WORLD_SIZE=8 MASTER_ADDR=n1 SLURM_CONF=/etc/slurm.conf TEMPERATURE=3",
+            "WORLD_SIZE=8 MASTER_ADDR=n1 SLURM_MPI_TYPE=pmix TEMPERATURE=3",
         ] {
             assert_eq!(inherited(chosen), chosen);
         }

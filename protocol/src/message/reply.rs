@@ -29,6 +29,8 @@ pub enum Reply {
     Jobs {
         rows: Vec<JobInfo>,
         next: Option<JobRef>,
+        /// One for each row, if the filter asks for them.
+        details: Vec<xce_model::job::RowDetail>,
     },
     Job(Box<JobDetail>),
     Ended(Box<JobInfo>),

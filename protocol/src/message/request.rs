@@ -156,6 +156,8 @@ pub enum Query {
     LiveUsage {
         job: JobRef,
         member: Option<u32>,
+        /// Only the tasks of this step are measured.
+        step: Option<u32>,
     },
     Accounts,
     /// The cluster's load over a period, in at most about a thousand steps.
@@ -185,6 +187,8 @@ pub struct Filter {
     pub search: Option<BString>,
     /// Leaves out the jobs that ended before this time.
     pub since: Option<Timestamp>,
+    /// Adds a [`xce_model::job::RowDetail`] to each row, with at most this many attempts.
+    pub details: Option<u32>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -230,6 +234,18 @@ pub enum JobVerb {
     Resize(Resize),
     /// Signals the tasks of the job's steps, and not the job's command.
     SignalTasks(Signal),
+    SignalStep {
+        step: u32,
+        signal: Signal,
+    },
+    /// Like `Requeue`, but the job is held once it waits again.
+    RequeueHeld,
+}
+
+impl JobVerb {
+    pub fn is_requeue(&self) -> bool {
+        matches!(self, Self::Requeue | Self::RequeueHeld)
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

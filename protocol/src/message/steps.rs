@@ -12,7 +12,9 @@ use bstr::BString;
 use serde::{Deserialize, Serialize};
 
 use super::Stream;
-use xce_model::job::{Exit, JobOption, Options, ResourceLimit, Sink, Terminal, Words};
+use xce_model::job::{
+    Exit, JobOption, Options, ProcessUse, ResourceLimit, Sink, StepOutcome, Terminal, Words,
+};
 use xce_model::signal::Signal;
 use xce_model::{Invalid, JobId, JobRef, invalid};
 
@@ -28,6 +30,8 @@ pub enum RunTasks {
     Forward { step: StepId, member: u32, request: StepRequest },
     /// Frees the step's slots, and kills any task that still runs.
     Finish(StepId),
+    /// Like `Finish`, for a step whose tasks have all ended.
+    End { step: StepId, outcome: StepOutcome },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -50,6 +54,8 @@ pub struct NewStep {
     /// A random key. A repeat of the request gets the step that the first request made.
     pub key: u128,
     pub shape: StepShape,
+    /// The name in the step's record. A step without one leaves no record.
+    pub name: BString,
 }
 
 /// Which of a job's slots a step wants. By default that is all of them.
@@ -67,7 +73,7 @@ pub struct StepShape {
     /// The step is refused, instead of waiting, while other steps have the slots.
     pub now: bool,
     /// What the step's tasks take out of the job's resources, as any of the options `--cpus`,
-    /// `--mem`, `--gpus`, `--mem-per-node` and `--gpus-per-node`. By default a task takes the CPUs
+    /// `--mem`, `--gpus`, `--mem-per-node`, `--gpus-per-node` and `--exclusive`. By default a task takes the CPUs
     /// and the GPUs that the job has for each task.
     pub resources: Options,
     /// Unless this is 0, the step takes one whole GPU for each group of this many tasks in a member,
@@ -77,11 +83,11 @@ pub struct StepShape {
 
 impl StepShape {
     pub fn check_resources(&self) -> Result<(), Invalid> {
-        use JobOption::{Cpus, Gpus, GpusPerNode, Mem, MemPerNode};
+        use JobOption::{Cpus, Exclusive, Gpus, GpusPerNode, Mem, MemPerNode};
         let options = || self.resources.iter();
-        if !options()
-            .all(|it| matches!(it, Cpus(_) | Mem(_) | Gpus(_) | MemPerNode(_) | GpusPerNode(_)))
-        {
+        if !options().all(|it| {
+            matches!(it, Cpus(_) | Mem(_) | Gpus(_) | MemPerNode(_) | GpusPerNode(_) | Exclusive)
+        }) {
             return Err(invalid!("a task set can ask only for CPUs, memory and GPUs"));
         }
         if options().any(|one| options().any(|other| one.excludes(other))) {
@@ -129,6 +135,8 @@ pub struct TaskGrant {
     pub cpus: u32,
     /// The ids of the GPUs that the task sees.
     pub gpus: Vec<String>,
+    /// Variables of this task alone, as `NAME=value`. The step's client adds them.
+    pub variables: Words,
 }
 
 /// A request for the shepherd of one member. `Launch` and `Read` are answered with
@@ -165,6 +173,8 @@ pub enum StepRequest {
     Measure,
     /// The client's terminal has changed its size.
     Resize(Terminal),
+    /// Measures the processes of this step alone.
+    MeasureStep,
 }
 
 /// PMI's keys, with their values.
@@ -205,6 +215,10 @@ pub struct TaskProgram {
     /// The task that gets the input has a terminal of this size in place of its three streams.
     pub terminal: Option<Terminal>,
     pub session: Option<Session>,
+    /// The files that belong to one task or one host are emptied first.
+    pub empties_outputs: bool,
+    /// Each task is bound to CPUs of its own among the job's.
+    pub binds_cpus: bool,
 }
 
 /// A way into a job for its owner. A session starts as the job's command does, with
@@ -264,6 +278,7 @@ pub enum TaskReport {
     Ended {
         rank: u32,
         exit: Exit,
+        used: ProcessUse,
     },
     /// The task has asked, through PMI, for the whole step to end with this code.
     Aborted {

@@ -219,6 +219,10 @@ pub enum Action {
     Offload(Size),
     /// Kills whatever is left of the attempt after this long. It comes before a `Stop`.
     EndWithin(Duration),
+    SignalStep {
+        step: u32,
+        signal: Signal,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

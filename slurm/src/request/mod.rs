@@ -1,100 +1,110 @@
-//! Translating the options with which `sbatch` and `srun` ask for a job into XCE's job options.
+//! Translating the options with which `sbatch`, `salloc` and `srun` ask for a job into XCE's own.
 
+mod gpus;
+mod placement;
 mod shape;
 
+use std::cell::OnceCell;
 use std::os::unix::ffi::OsStrExt;
 
-use anyhow::{Result, anyhow, bail, ensure};
-use bstr::{BString, ByteSlice};
-use xce_model::hostlist;
-use xce_model::job::{JobOption, Options, parse_option, variables};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use nix::unistd::{Gid, Group, Uid, User};
+use xce_cli::format::{self, joined};
+use xce_cli::print;
+use xce_model::cluster::ClusterConf;
+use xce_model::host::HostState;
+use xce_model::job::slurm::{self, Label, SlurmJob};
+use xce_model::job::{JobOption, JobSpec, Options, parse_option};
+use xce_model::notify::{NotifyEvent, check_address};
+use xce_model::shape::Shape;
 use xce_model::text::split_list;
-use xce_model::{Invalid, invalid};
+use xce_model::{Invalid, JobRef, invalid};
 use xce_protocol::message::Filter;
-use xce_system::host_name;
 use xceclient::Client;
 
+pub use gpus::{GPU_OPTIONS, GpuRequest};
+pub use placement::DEFAULT_QOS;
+pub use shape::{NOT_CYCLIC, is_cyclic};
+
+use crate::environment::entry;
 use crate::flags::Flags;
-use crate::sinfo::present_hosts;
-use crate::{job_helper, say, values};
-use shape::JobShape;
+use crate::{ids, values, warn};
 
-pub const OPTIONS: &str = "
-    job-name/J= partition/p= account/A= comment= time/t= nice? hold/H begin/b= dependency/d= chdir|workdir/D=
-    nodes/N= ntasks/n= ntasks-per-node|tasks-per-node= cpus-per-task/c= nodelist/w= exclude/x= constraint/C=
-    mem= mem-per-cpu= mem-per-gpu= tmp= exclusive? licenses/L=
-    gres= gpus/G= gpus-per-node= gpus-per-task= cpus-per-gpu= ntasks-per-gpu=
-    distribution/m= hint= ntasks-per-core= threads-per-core=
-    output/o= error/e= input/i= open-mode= export= signal= quiet/Q";
+/// The options whose values a job finds in variables, mostly so that its steps inherit them.
+const PASSED_ON: [(&str, &str); 14] = [
+    ("cpus-per-task", "SLURM_CPUS_PER_TASK"),
+    ("cpus-per-gpu", "SLURM_CPUS_PER_GPU"),
+    ("ntasks-per-node", "SLURM_NTASKS_PER_NODE"),
+    ("ntasks-per-core", "SLURM_NTASKS_PER_CORE"),
+    ("ntasks-per-gpu", "SLURM_NTASKS_PER_GPU"),
+    ("threads-per-core", "SLURM_THREADS_PER_CORE"),
+    ("gpus", "SLURM_GPUS"),
+    ("gpus-per-node", "SLURM_GPUS_PER_NODE"),
+    ("gpus-per-task", "SLURM_GPUS_PER_TASK"),
+    ("gpu-bind", "SLURM_GPU_BIND"),
+    ("distribution", "SLURM_DISTRIBUTION"),
+    ("hint", "SLURM_HINT"),
+    ("dependency", "SLURM_JOB_DEPENDENCY"),
+    ("overcommit", "SLURM_OVERCOMMIT"),
+];
 
-/// Options that are accepted and ignored, since they only label a job or ask for what XCE does
-/// anyway.
-pub const WITHOUT_EFFECT: &str = "
-    wckey= qos/q= mail-type= mail-user= mcs-label= verbose/v profile= acctg-freq= propagate? get-user-env?
-    kill-on-invalid-dep= wait-all-nodes= time-min= requeue";
+/// The reasons for which a job would wait for ever.
+const HOPELESS: [&str; 4] =
+    ["too_large", "too_few_shared", "no_host_with_label", "no_host_with_gpu"];
 
 pub struct JobRequest<'a> {
     flags: &'a Flags,
+    client: &'a Client,
+    /// The settings are fetched only for the options that need them.
+    conf: OnceCell<ClusterConf>,
     pub options: Options,
-    shape: JobShape,
+    pub slurm: SlurmJob,
 }
 
-/// Parses `--nodes`, taking the minimum of a range `MIN-MAX`.
-pub fn node_count(text: &str) -> Result<u32, Invalid> {
-    values::count(text.split('-').next().unwrap_or_default())
-}
-
-/// Parses `[MODEL:]N` into a GPU model, if one is named, and a count.
-pub fn gpu_count(text: &str) -> Result<(Option<String>, u32), Invalid> {
-    let (model, count) = text.rsplit_once(':').map_or((None, text), |(m, n)| (Some(m.into()), n));
-    match count.parse() {
-        Ok(count) => Ok((model, count)),
-        Err(_) if model.is_none() && !count.is_empty() => Ok((Some(count.into()), 1)),
-        Err(_) => Err(invalid!("{text:?} is not a number of GPUs")),
-    }
-}
-
-/// The GPUs of `--gres`. Other kinds are refused.
-pub fn gres(flags: &Flags) -> Result<Option<(Option<String>, u32)>> {
-    let parse = |text: &str| match text.trim_start_matches("gres:").trim_start_matches("gres/") {
-        "none" | "" => Ok(None),
-        "gpu" => Ok(Some((None, 1))),
-        other => match other.strip_prefix("gpu:").filter(|gpus| !gpus.contains(',')) {
-            Some(gpus) => gpu_count(gpus).map(Some),
-            None => Err(invalid!("only gpu[:MODEL][:N] is supported, not {text:?}")),
-        },
-    };
-    Ok(flags.read("gres", parse)?.flatten())
+/// Refuses the values that XCE does not support, of the options that jobs and steps have in common.
+pub fn check_values(flags: &Flags) -> Result<()> {
+    flags.check_clusters()?;
+    flags.allow_only("gres-flags", &["enforce-binding", "disable-binding"])?;
+    flags.allow_only("hint", &["multithread", "nomultithread", "compute_bound"])?;
+    flags.allow_only("kill-on-invalid-dep", &["yes"])?;
+    flags.allow_only("mem-bind", &["none", "no"])?;
+    flags.allow_only("no-kill", &["off"])?;
+    flags.allow_only("open-mode", &["append", "truncate", "a", "t"])?;
+    flags.allow_only("profile", &["none"])?;
+    flags.read("gpu-bind", crate::srun::GpuBinding::parse)?;
+    flags.read("time-min", values::time_limit)?;
+    Ok(())
 }
 
 impl<'a> JobRequest<'a> {
-    /// Translates all options but the streams and `--export`, which are left to the caller.
-    pub fn new(flags: &'a Flags, default_name: &[u8]) -> Result<Self> {
-        let mut request = Self { flags, options: Options::default(), shape: JobShape::ONE_TASK };
-        let name = flags.bytes("job-name").map_or(default_name, |name| name);
-        request.set("job-name", "name", name)?;
-        request.variable("SLURM_JOB_NAME", name);
-        for (theirs, ours) in [
-            ("partition", "queue"),
-            ("account", "account"),
-            ("comment", "comment"),
-            ("chdir", "cwd"),
-        ] {
-            if let Some(value) = flags.bytes(theirs) {
-                request.set(theirs, ours, value)?;
-            }
+    /// Translates all options but the streams and those about what the job inherits.
+    pub fn new(flags: &'a Flags, client: &'a Client, default_name: &[u8]) -> Result<Self> {
+        check_values(flags)?;
+        let (conf, options, slurm) = Default::default();
+        let mut request = Self { flags, client, conf, options, slurm };
+        request.add_labels(default_name)?;
+        request.add_timing()?;
+        request.add_dependencies()?;
+        request.add_mail()?;
+        request.add_group()?;
+        let is_one = |name| anyhow::Ok(flags.read(name, values::count)? == Some(1));
+        if is_one("threads-per-core")?
+            || is_one("ntasks-per-core")?
+            || flags.text("hint").is_some_and(|hint| hint != "multithread")
+        {
+            request.options.set(JobOption::WholeCores);
         }
-        if let Some(account) = flags.bytes("account") {
-            request.variable("SLURM_JOB_ACCOUNT", account);
-        }
-        request.variable("SLURM_SUBMIT_DIR", std::env::current_dir()?.as_os_str().as_bytes());
-        request.variable("SLURM_SUBMIT_HOST", host_name());
-        request.export_by_name();
-        request.timing()?;
-        request.shape = request.shape(1)?;
-        request.amounts()?;
-        request.placement()?;
+        let listed_hosts = request.add_placement()?;
+        request.add_shape(listed_hosts)?;
+        request.add_licences()?;
         Ok(request)
+    }
+
+    fn conf(&self) -> Result<&ClusterConf> {
+        match self.conf.get() {
+            Some(conf) => Ok(conf),
+            None => Ok(self.client.conf().wait().map(|conf| self.conf.get_or_init(|| conf))?),
+        }
     }
 
     /// Sets XCE's option `ours`. An error names Slurm's option `theirs`, which the user wrote.
@@ -106,226 +116,212 @@ impl<'a> JobRequest<'a> {
     }
 
     pub fn variable(&mut self, name: &str, value: impl AsRef<[u8]>) {
-        self.options.set(JobOption::Env([name.as_bytes(), b"=", value.as_ref()].concat().into()));
+        self.options.set(JobOption::Env(entry(name, value)));
     }
 
-    /// Sets the variables that `--export` names and that a job would not inherit.
-    fn export_by_name(&mut self) {
-        let list = self.flags.text("export").unwrap_or_default();
-        for item in list.split(',') {
-            let (name, value) = match item.split_once('=') {
-                Some((name, value)) => (name, Some(value.into())),
-                None => (item, std::env::var_os(item)),
-            };
-            if (name == variables::TMPDIR || variables::may_describe_the_submitter(name.as_bytes()))
-                && let Some(value) = value
-            {
-                self.variable(name, value.as_bytes());
-            }
-        }
-    }
-
-    fn timing(&mut self) -> Result<()> {
+    fn add_labels(&mut self, default_name: &[u8]) -> Result<()> {
         let flags = self.flags;
-        let nice = |text: &str| match text {
-            "" => Ok(100),
-            _ => text.parse::<i32>().map_err(|_| invalid!("{text:?} is not a number")),
-        };
-        self.options.extend(flags.read("time", values::time_limit)?.flatten().map(JobOption::Time));
-        self.options
-            .extend(flags.read("begin", |text| values::moment(text, true))?.map(JobOption::Begin));
-        self.options.extend(
-            flags.read("nice", nice)?.map(|nice| JobOption::Priority(nice.saturating_neg())),
-        );
-        if flags.has("hold") {
-            self.options.set(JobOption::Hold);
-        }
-        if let Some(alarm) = flags.read("signal", |text| {
-            text.parse::<job_helper::TimeLimitSignal>().map(|_| text.to_owned())
-        })? {
-            self.variable(job_helper::ALARM, alarm);
-        }
-        Ok(())
-    }
-
-    /// Refuses the topology options, except with values that describe what XCE does anyway.
-    fn check_topology(&self) -> Result<()> {
-        let is_block = |levels: String| levels.split(':').all(|it| matches!(it, "block" | "*"));
-        ensure!(
-            self.flags.text("distribution").is_none_or(is_block),
-            "--distribution: only block is supported"
-        );
-        let asks_for_cores = [
-            ("hint", self.flags.text("hint").is_some_and(|hint| hint != "multithread")),
-            ("ntasks-per-core", self.flags.has("ntasks-per-core")),
-            ("threads-per-core", self.flags.has("threads-per-core")),
-        ];
-        match asks_for_cores.into_iter().find(|(_, is_given)| *is_given) {
-            Some((name, _)) => bail!(
-                "--{name} is not supported for asking for whole cores, as a CPU of XCE's is one \
-                 hardware thread; raise --cpus-per-task"
-            ),
-            None => Ok(()),
-        }
-    }
-
-    fn placement(&mut self) -> Result<()> {
-        self.check_topology()?;
-        for (name, operator) in [("nodelist", "="), ("exclude", "!=")] {
-            if let Some(hosts) =
-                self.flags.read(name, hostlist::expand)?.filter(|hosts| !hosts.is_empty())
-            {
-                self.set(name, "require", format!("host{operator}{}", hosts.join(",")))?;
+        self.set(
+            "job-name",
+            "name",
+            flags.bytes("job-name").filter(|it| !it.is_empty()).map_or(default_name, |name| name),
+        )?;
+        for (theirs, ours) in [("account", "account"), ("comment", "comment"), ("chdir", "cwd")] {
+            if let Some(value) = flags.bytes(theirs).filter(|value| !value.is_empty()) {
+                self.set(theirs, ours, value)?;
             }
         }
-        let constraint = self.flags.text("constraint").unwrap_or_default();
-        ensure!(
-            !constraint.contains(['|', '[', '(', '*']),
-            "--constraint: only features joined by & are supported"
-        );
-        for feature in constraint.split(['&', ',']).filter(|feature| !feature.is_empty()) {
-            let label =
-                if feature.contains('=') { feature.into() } else { format!("{feature}=true") };
-            self.set("constraint", "require", label)?;
+        for (name, label) in [
+            ("qos", Label::Qos),
+            ("reservation", Label::Reservation),
+            ("constraint", Label::Constraint),
+            ("wckey", Label::Wckey),
+            ("mcs-label", Label::Mcs),
+        ] {
+            self.slurm
+                .labels
+                .extend(flags.text(name).filter(|text| !text.is_empty()).map(|text| (label, text)));
         }
+        for (option, variable) in PASSED_ON {
+            if let Some(value) = flags.text(option) {
+                self.variable(variable, if option == "overcommit" { "1" } else { &value });
+            }
+        }
+        self.variable("SLURM_SUBMIT_DIR", std::env::current_dir()?.as_os_str().as_bytes());
+        self.variable("SLURM_SUBMIT_HOST", xce_system::host_name());
         Ok(())
     }
 
-    /// Completes the request with what only the controller knows: the default queue, the hosts'
-    /// sizes, the shared resources and the singleton's jobs. Warnings start with `program`.
-    pub fn complete(&mut self, client: &Client, program: &str) -> Result<()> {
-        let queue = match self.options.queue() {
-            Some(named) => named.into(),
-            None => client
-                .queues()
-                .wait()?
-                .first()
-                .map(|queue| queue.conf.name.clone())
-                .unwrap_or_default(),
-        };
-        self.variable("SLURM_JOB_PARTITION", queue);
-        if self.shape.are_nodes_assumed
-            && self.shape.tasks > 1
-            && let Some(nodes) = self.shape.nodes_needed(&present_hosts(client)?)
-        {
-            self.shape = self.shape(nodes)?;
-            self.amounts()?;
-        }
-        if let JobShape { gpus_to_divide: Some(asked), nodes: Some(nodes), .. } = self.shape
-            && !asked.is_multiple_of(nodes)
-        {
-            let each = asked.div_ceil(nodes);
-            let uneven = format!("{asked} GPU(s) do not divide among {nodes} nodes");
-            say(program, format_args!("warning: {uneven}, so each node gets {each}"));
-        }
-        self.divide_local_licences(client)?;
-        self.add_dependencies(client)
-    }
-
-    /// Asks for each task's part of the licences that are the hosts' own resources, since a
-    /// parallel job can take only a shared resource once for all of its tasks.
-    fn divide_local_licences(&mut self, client: &Client) -> Result<()> {
-        let tasks = u64::from(self.shape.tasks);
-        let mut licences = Vec::from_iter(self.options.job_resources().cloned());
-        if tasks == 1 || licences.is_empty() {
-            return Ok(());
-        }
-        let shared = client.resources().wait()?;
-        licences.retain(|(name, _)| shared.iter().all(|resource| resource.conf.name != *name));
-        for (name, count) in licences {
-            ensure!(
-                count.is_multiple_of(tasks),
-                "--licenses: {name} is not a resource that the cluster's hosts share, so {count} \
-                 must be a multiple of the {tasks} tasks"
-            );
-            let for_each_task = JobOption::Resource(Box::new((name, count / tasks)));
-            self.options.amend(&Options::from_iter([for_each_task]));
-        }
+    fn add_timing(&mut self) -> Result<()> {
+        let flags = self.flags;
+        let number =
+            |text: &str| text.parse::<i32>().map_err(|_| invalid!("{text:?} is not a number"));
+        let nice =
+            flags.read("nice", |text| if text.is_empty() { Ok(100) } else { number(text) })?;
+        let options = [
+            flags.read("time", values::time_limit)?.flatten().map(JobOption::Time),
+            flags.read("begin", |text| values::moment(text, true))?.map(JobOption::Begin),
+            flags
+                .read("priority", number)?
+                .or(nice.map(i32::saturating_neg))
+                .map(JobOption::Priority),
+            flags.has("hold").then_some(JobOption::Hold),
+            flags.read("signal", slurm::warning)?.map(JobOption::Warn),
+        ];
+        self.options.extend(options.into_iter().flatten());
         Ok(())
     }
 
-    fn add_dependencies(&mut self, client: &Client) -> Result<()> {
+    fn add_dependencies(&mut self) -> Result<()> {
         let text = self.flags.text("dependency").unwrap_or_default();
-        ensure!(!text.contains('?'), "--dependency: ? (any one of them) is not supported");
+        ensure!(!text.contains('?'), "--dependency: ? (any one of them) is not supported by XCE");
+        ensure!(!text.contains('+'), "--dependency: a delay after + is not supported by XCE");
+        // In `afterok:1,2` the second id is a dependency of its own, of the kind `afterany`.
         for item in split_list(&text) {
-            let (kind, ids) = item.split_once(':').unwrap_or(("afterany", &item));
+            let (kind, named) = item.split_once(':').unwrap_or(("afterany", &item));
             let ours = match &*kind.to_ascii_lowercase() {
+                "after" => "after-start",
                 "afterok" => "after-ok",
                 "afterany" => "after-any",
                 "afternotok" => "after-fail",
                 "aftercorr" => "after-each",
-                _ => bail!(
-                    "--dependency: {kind} is not supported; there are afterok, afterany, afternotok, aftercorr and singleton"
-                ),
+                _ => bail!("--dependency: {kind} is not supported by XCE"),
             };
             let jobs = match item.eq_ignore_ascii_case("singleton") {
-                true => self.jobs_of_same_name(client)?,
-                false => values::all_job_ids(&Vec::from_iter(ids.split(':').map(Into::into)))?,
+                true => self.jobs_of_same_name()?,
+                false => ids::resolve(self.client, &Vec::from_iter(named.split(':')))
+                    .context("--dependency")?
+                    .all(),
             };
             if !jobs.is_empty() {
-                self.set("dependency", ours, xce_cli::format::joined(jobs, ","))?;
+                self.set("dependency", ours, joined(jobs, ","))?;
             }
         }
         Ok(())
     }
 
-    fn jobs_of_same_name(&self, client: &Client) -> Result<Vec<xce_model::JobRef>> {
-        let (name, user) = (self.options.name().cloned(), Some(client.greeting().wait()?.name));
-        let rows = client
+    fn jobs_of_same_name(&self) -> Result<Vec<JobRef>> {
+        let (name, user) =
+            (self.options.name().cloned(), Some(self.client.greeting().wait()?.name));
+        let pages = self
+            .client
             .jobs(Filter { name, user, ..Filter::default() })
             .collect::<Result<Vec<_>, _>>()?;
-        Ok(rows
+        Ok(pages
             .iter()
             .flatten()
             .filter(|job| !job.state.has_ended())
             .map(|job| job.reference())
             .collect())
     }
-}
 
-/// Makes this process's variables those that a job or its tasks should inherit, by `--export`.
-/// A new job does not inherit another's place in the cluster.
-///
-/// # Safety
-/// No other thread may exist yet.
-pub unsafe fn export(flags: &Flags, is_new_job: bool) {
-    let value = flags.bytes("export").cloned().unwrap_or("ALL".into());
-    let items: Vec<_> = value.split_str(",").collect();
-    let keeps_all = items.iter().any(|item| item.eq_ignore_ascii_case(b"ALL"));
-    for (name, _) in std::env::vars_os() {
-        let bytes = name.as_bytes();
-        let is_placement = bytes.starts_with(b"SLURM")
-            && !variables::SLURM_SETTINGS.iter().any(|kept| kept.as_bytes() == bytes);
-        // Slurm would fill these in from a login shell.
-        let is_basic = ["PATH", "HOME", "USER", "LOGNAME", "SHELL", "XDG_CONFIG_HOME"]
-            .iter()
-            .any(|basic| *basic == name);
-        let is_needed = is_basic || is_placement || variables::is_never_inherited(bytes);
-        if (is_new_job && is_placement) || !(keeps_all || is_needed || items.contains(&bytes)) {
-            // SAFETY: the caller has made sure that no other thread can be reading them.
-            unsafe { std::env::remove_var(name) };
+    fn add_mail(&mut self) -> Result<()> {
+        use NotifyEvent::{End, Fail, Requeue, Start, Timeout};
+        let mut events = Vec::new();
+        for kind in self.flags.list("mail-type") {
+            events.extend(match &*kind.to_ascii_uppercase() {
+                "NONE" => &[][..],
+                "BEGIN" => &[Start],
+                "END" => &[End],
+                // A job whose dependency fails is cancelled, which counts as a failure.
+                "FAIL" | "INVALID_DEPEND" => &[Fail],
+                "REQUEUE" => &[Requeue],
+                "TIME_LIMIT" => &[Timeout],
+                "ALL" => &[Start, End, Fail, Requeue],
+                _ => bail!("--mail-type={kind} is not supported by XCE"),
+            });
+        }
+        if events.is_empty() {
+            return Ok(());
+        }
+        self.set("mail-type", "notify", NotifyEvent::format_list(&events))?;
+        let mut addresses = self.flags.list("mail-user");
+        if !addresses.is_empty() {
+            let (conf, user) = (&self.conf()?.notify, self.client.greeting().wait()?.name);
+            for address in
+                addresses.extract_if(.., |it| check_address(it).is_err() || !conf.allows(&user, it))
+            {
+                warn(format_args!(
+                    "--mail-user: the site has not allowed {address}, so mail goes to your own address"
+                ));
+            }
+        }
+        match addresses.is_empty() {
+            true => Ok(()),
+            false => self.set("mail-user", "notify-to", addresses.join(",")),
         }
     }
-    let is_valid = |(name, value): &(&[u8], &[u8])| {
-        !name.is_empty() && !name.contains(&0) && !value.contains(&0)
-    };
-    for (name, value) in items.iter().filter_map(|item| item.split_once_str("=")).filter(is_valid) {
-        let [name, value] = [name, value].map(std::ffi::OsStr::from_bytes);
-        // SAFETY: as above.
-        unsafe { std::env::set_var(name, value) };
+
+    /// A job has the group of the process that submits it, as under `sg` or `newgrp`.
+    fn add_group(&mut self) -> Result<()> {
+        let name_of = |gid: Gid| Some(Group::from_gid(gid).ok()??.name);
+        let own = || {
+            let usual = User::from_uid(Uid::effective()).ok()??.gid;
+            name_of(Some(Gid::effective()).filter(|&gid| gid != usual)?)
+        };
+        let named = self.flags.text("gid").map(|text| {
+            text.parse().ok().and_then(|gid| name_of(Gid::from_raw(gid))).unwrap_or(text)
+        });
+        self.options.extend(named.or_else(own).map(JobOption::Group));
+        Ok(())
+    }
+
+    /// A parallel job can take only a shared resource once for all of its tasks, so each task takes its
+    /// part of a licence that is the hosts' own.
+    fn add_licences(&mut self) -> Result<()> {
+        let tasks = Shape::of("", &self.options).tasks().least_tasks();
+        for licence in self.flags.list("licenses") {
+            let (name, count) = licence.split_once([':', '*']).unwrap_or((&licence, "1"));
+            let count = values::count(count).context("--licenses")?;
+            if tasks == 1 || self.conf()?.resources.iter().any(|shared| shared.name == name) {
+                self.set("licenses", "resource-per-job", format!("{name}={count}"))?;
+                continue;
+            }
+            ensure!(
+                count.is_multiple_of(tasks),
+                "--licenses: {name} is not a resource that the cluster's hosts share, so {count} must be a multiple of the {tasks} tasks"
+            );
+            self.set("licenses", "resource", format!("{name}={}", count / tasks))?;
+        }
+        Ok(())
+    }
+
+    /// The job's options, unless the cluster could never run the job.
+    pub fn finish(mut self) -> Result<Options> {
+        let shape = Shape::of("", &self.options);
+        let is_modest = shape.layout.is_none()
+            && shape.requirements.is_empty()
+            && shape.request == Options::default().resource_request();
+        // A host that is away or closed may be the one that the job needs, and a provisioner may bring one.
+        if !is_modest
+            && let Ok(Err(why)) = self.client.dry_run(self.trial()?).wait()
+            && HOPELESS.contains(&why.reason.code.as_str())
+            && self.client.hosts()?.iter().all(|host| host.state == HostState::Ok)
+        {
+            bail!("Requested node configuration is not available: the job {}", why.reason.text);
+        }
+        self.options.set(JobOption::Slurm(Box::new(self.slurm)));
+        Ok(self.options)
+    }
+
+    /// A job with these resources, that waits for nothing else.
+    fn trial(&self) -> Result<JobSpec> {
+        let mut job = JobSpec { options: self.options.clone(), ..JobSpec::command(["true"])? };
+        job.options.retain(|it| {
+            !matches!(
+                it,
+                JobOption::Hold | JobOption::After(_) | JobOption::Begin(_) | JobOption::Array(_)
+            )
+        });
+        Ok(job)
     }
 }
 
-/// The variables that tell the helper inside the job to open the streams that the worker will not.
-pub fn redirections(flags: &Flags, streams: [Option<&BString>; 3]) -> Result<Vec<BString>> {
-    let appends = match flags.text("open-mode").as_deref() {
-        None | Some("truncate") => false,
-        Some("append") => true,
-        Some(other) => bail!("--open-mode: write append or truncate, not {other:?}"),
-    };
-    let named = job_helper::STREAMS
-        .iter()
-        .zip(streams)
-        .filter_map(|(name, pattern)| Some([name.as_bytes(), b"=", pattern?].concat().into()));
-    Ok(named.chain(appends.then(|| format!("{}=1", job_helper::APPEND).into())).collect())
+/// What `--test-only` does.
+pub fn say_when_it_would_start(client: &Client, job: JobSpec) -> Result<()> {
+    match client.dry_run(job).wait()? {
+        Ok(hosts) => print::note(format_args!("the job would start now on {}", hosts.join(","))),
+        Err(why) => print::note(format_args!("the job would wait: {}", format::explanation(&why))),
+    }
+    Ok(())
 }

@@ -1,216 +1,332 @@
-//! The shape of a job: its tasks and nodes, and the CPUs, GPUs and memory of each.
+//! The shape of a job: its nodes and tasks, and the CPUs, GPUs and memory of each.
 
-use anyhow::{Context, Result, anyhow, ensure};
-use xce_model::host::HostInfo;
-use xce_model::hostlist;
-use xce_model::job::JobOption;
-use xce_model::units::Size;
+use anyhow::{Context, Result, ensure};
+use xce_model::host::Offer;
+use xce_model::job::{Extent, JobOption};
+use xce_model::units::{Gpus, Size};
 
-use super::{JobRequest, gpu_count, gres, node_count};
-use crate::values;
+use super::{GpuRequest, JobRequest};
+use crate::flags::Flags;
+use crate::{values, warn};
 
-/// How many tasks there are, and on how many hosts if that is fixed.
-#[derive(Clone, Copy)]
-pub struct JobShape {
-    pub tasks: u32,
-    pub nodes: Option<u32>,
-    /// The job needs a fixed number of nodes, and its options name none.
-    pub are_nodes_assumed: bool,
-    cpus: u32,
-    gpus: WholeGpus,
-    /// The GPUs that the job asks for in all, if they are divided among its nodes.
-    pub gpus_to_divide: Option<u32>,
-}
+const MIB: u64 = 1 << 20;
 
 #[derive(Clone, Copy)]
-enum WholeGpus {
-    PerTask(u32),
-    PerNode(u32),
+enum MemoryPer {
+    Node(u64),
+    Cpu(u64),
+    Gpu(u64),
 }
 
-impl JobShape {
-    pub const ONE_TASK: Self = Self {
-        tasks: 1,
-        nodes: None,
-        are_nodes_assumed: false,
-        cpus: 1,
-        gpus: WholeGpus::PerTask(0),
-        gpus_to_divide: None,
-    };
-
-    /// The fewest of these hosts that could hold the job, or a few more if that lets the job's GPUs
-    /// divide evenly.
-    pub fn nodes_needed(&self, hosts: &[HostInfo]) -> Option<u32> {
-        let needs_gpus = !matches!(self.gpus, WholeGpus::PerTask(0) | WholeGpus::PerNode(0));
-        let offers = hosts.iter().map(|host| &host.offer);
-        let offers = Vec::from_iter(offers.filter(|offer| !needs_gpus || !offer.gpus.is_empty()));
-        let most_tasks = offers.iter().map(|offer| offer.cpus).max()? / self.cpus;
-        let for_cpus = self.tasks.div_ceil(Some(most_tasks).filter(|&most| most > 0)?);
-        let Some(gpus) = self.gpus_to_divide else { return Some(for_cpus) };
-        let most_gpus = offers.iter().map(|offer| offer.gpus.len() as u32).max()?;
-        let least = for_cpus.max(gpus.div_ceil(most_gpus.max(1)));
-        let mut possible = least..=self.tasks.min(offers.len() as u32);
-        Some(possible.find(|&nodes| gpus.is_multiple_of(nodes)).unwrap_or(least))
-    }
+/// The options that shape a job, as numbers.
+struct Asked {
+    nodes: Option<(u32, u32)>,
+    tasks: Option<u32>,
+    tasks_per_node: Option<u32>,
+    cpus_per_task: Option<u32>,
+    cpus_per_gpu: Option<u32>,
+    least_cpus: Option<u32>,
+    gpus: GpuRequest,
+    mem: Option<MemoryPer>,
+    disk: Option<u64>,
+    is_exclusive: bool,
+    overcommits: bool,
 }
 
-impl WholeGpus {
-    /// A task's part of an amount that is asked for each GPU, on the node with the fewest tasks.
-    fn part_of_task(self, per_gpu: u64, least_tasks_per_node: u32) -> u64 {
-        match self {
-            Self::PerTask(count) => per_gpu.saturating_mul(count.into()),
-            Self::PerNode(count) => {
-                per_gpu.saturating_mul(count.into()).div_ceil(least_tasks_per_node.into())
-            }
+impl Asked {
+    fn of(flags: &Flags, listed_hosts: Option<u32>) -> Result<Self> {
+        let (count, size) =
+            (|name| flags.read(name, values::count), |name| flags.read(name, values::mebibytes));
+        let mem = [
+            size("mem")?.map(MemoryPer::Node),
+            size("mem-per-cpu")?.map(MemoryPer::Cpu),
+            size("mem-per-gpu")?.map(MemoryPer::Gpu),
+        ];
+        ensure!(
+            mem.iter().flatten().count() < 2,
+            "--mem, --mem-per-cpu and --mem-per-gpu exclude each other"
+        );
+        flags.allow_only("exclusive", &[""])?;
+        let mut asked = Self {
+            nodes: flags.read("nodes", values::node_range)?,
+            tasks: count("ntasks")?,
+            tasks_per_node: count("ntasks-per-node")?,
+            cpus_per_task: count("cpus-per-task")?,
+            cpus_per_gpu: count("cpus-per-gpu")?,
+            least_cpus: count("mincpus")?,
+            gpus: GpuRequest::of(flags)?.without_zeros(),
+            mem: mem.into_iter().flatten().next(),
+            disk: size("tmp")?,
+            is_exclusive: flags.has("exclusive"),
+            overcommits: flags.has("overcommit"),
+        };
+        ensure!(
+            asked.cpus_per_task.is_none() || asked.cpus_per_gpu.is_none(),
+            "--cpus-per-gpu cannot go with --cpus-per-task"
+        );
+        if let Some(listed) = listed_hosts {
+            let (least, most) = asked.nodes.unwrap_or((listed, listed));
+            ensure!(
+                least <= listed,
+                "--nodelist: a job stays within its list in XCE, so it must have as many hosts as --nodes"
+            );
+            asked.nodes = Some((listed.min(most), listed.min(most)));
         }
+        asked.settle_gpus()?;
+        Ok(asked)
+    }
+
+    /// Works out the numbers of nodes, tasks and GPUs that follow from each other.
+    fn settle_gpus(&mut self) -> Result<()> {
+        if let Some((total, each)) = self.gpus.in_all.zip(self.gpus.per_node) {
+            let nodes = total / each;
+            let is_allowed = self.nodes.is_none_or(|(least, most)| (least..=most).contains(&nodes));
+            ensure!(
+                total.is_multiple_of(each) && is_allowed,
+                "--gpus must be --gpus-per-node times the number of nodes"
+            );
+            self.nodes = Some((nodes, nodes));
+        }
+        let nodes = self.nodes.map(|(least, _)| least);
+        let by_node = self.tasks_per_node.map(|each| each.saturating_mul(nodes.unwrap_or(1)));
+        let by_gpus = self.gpus.implied_tasks(nodes.unwrap_or(1));
+        if let Some((total, each)) = self.gpus.in_all.zip(self.gpus.per_task) {
+            let agrees =
+                total.is_multiple_of(each) && self.tasks.is_none_or(|tasks| Some(tasks) == by_gpus);
+            ensure!(agrees, "--gpus must be --gpus-per-task times the number of tasks");
+            self.tasks = by_gpus;
+        }
+        self.tasks = self.tasks.or(by_node).or(by_gpus);
+        if self.gpus.per_task.is_some() {
+            self.tasks = self.tasks.or(nodes);
+        }
+        if let Some(each) = self.gpus.tasks_per_gpu.filter(|_| by_gpus.is_none()) {
+            let tasks =
+                self.tasks.context("--ntasks-per-gpu needs --ntasks, or a number of GPUs")?;
+            self.gpus.in_all = Some(tasks.div_ceil(each));
+        }
+        let least_nodes = nodes.unwrap_or(1).min(self.tasks.unwrap_or(u32::MAX));
+        ensure!(
+            self.gpus.in_all.is_none_or(|total| total >= least_nodes),
+            "--gpus must be at least one for each node"
+        );
+        Ok(())
+    }
+
+    /// The GPUs in all, if they must be divided among the nodes.
+    fn gpus_to_divide(&self) -> Option<u32> {
+        self.gpus.in_all.filter(|_| self.gpus.per_node.is_none() && self.gpus.per_task.is_none())
+    }
+
+    fn most_tasks_per_node(&self) -> Option<u32> {
+        let by_gpus =
+            self.gpus.per_node.zip(self.gpus.per_task).map(|(on_node, each)| on_node / each);
+        self.tasks_per_node.into_iter().chain(by_gpus).min()
+    }
+
+    /// Whether anything is asked for each node, so that the job's nodes must be counted.
+    fn is_by_node(&self) -> bool {
+        self.gpus.per_node.or(self.gpus_to_divide()).or(self.least_cpus).is_some()
+            || matches!(self.mem, Some(MemoryPer::Node(_)))
+            || self.disk.is_some()
+            || self.is_exclusive
+    }
+
+    fn tasks_fitting(&self, offer: &Offer) -> u32 {
+        let cpus = self.cpus_per_task.unwrap_or(1);
+        let by_gpus = self.gpus.per_task.map(|each| offer.gpus.len() as u32 / each);
+        let by_mem = match self.mem {
+            Some(MemoryPer::Cpu(each)) => {
+                (offer.mem.0 / MIB).checked_div(each.saturating_mul(cpus.into()))
+            }
+            _ => None,
+        };
+        let has_gpus = offer.gpus.len() as u32
+            >= self.gpus.per_node.or(self.gpus.in_all.map(|_| 1)).unwrap_or(0);
+        let most =
+            by_gpus.into_iter().chain(by_mem.map(|it| it as u32)).fold(offer.cpus / cpus, u32::min);
+        if has_gpus { most } else { 0 }
+    }
+
+    /// The fewest of these hosts that could hold the job, or a few more if that lets its GPUs divide evenly.
+    fn nodes_needed(&self, offers: &[Offer]) -> u32 {
+        let most_tasks =
+            offers.iter().map(|offer| self.tasks_fitting(offer)).max().filter(|&most| most > 0);
+        let for_tasks = self.tasks.zip(most_tasks).map_or(1, |(tasks, most)| tasks.div_ceil(most));
+        let most_gpus =
+            offers.iter().map(|offer| offer.gpus.len() as u32).max().filter(|&most| most > 0);
+        let Some((gpus, most_gpus)) = self.gpus_to_divide().zip(most_gpus) else {
+            return for_tasks;
+        };
+        let least = for_tasks.max(gpus.div_ceil(most_gpus));
+        let most = self.tasks.unwrap_or(least).min(offers.len() as u32);
+        (least..=most).find(|&nodes| gpus.is_multiple_of(nodes)).unwrap_or(least)
     }
 }
 
 impl JobRequest<'_> {
-    /// Works out the tasks, nodes, CPUs and GPUs. A request by node is spread over `assumed` nodes,
-    /// unless the options say how many.
-    pub(super) fn shape(&mut self, assumed: u32) -> Result<JobShape> {
-        let flags = self.flags;
-        let count = |name| flags.read(name, values::count);
-        let (per_node, listed) =
-            (count("ntasks-per-node")?, flags.read("nodelist", hostlist::expand)?);
-        let (counted, listed) =
-            (flags.read("nodes", node_count)?, listed.map(|hosts| hosts.len() as u32));
-        ensure!(
-            counted.zip(listed).is_none_or(|(counted, listed)| counted <= listed),
-            "--nodelist: a job stays within its list in XCE, so it must have as many hosts as --nodes"
-        );
-        let mut nodes = counted.or(listed);
-        let gres = gres(flags)?;
-        let on_each_node = flags.read("gpus-per-node", gpu_count)?.or(gres);
-        let (mut in_all, each) =
-            (flags.read("gpus", gpu_count)?, flags.read("gpus-per-task", gpu_count)?);
-        let implied = per_node.map(|each| each.saturating_mul(nodes.unwrap_or(1)));
-        let per_gpu = count("ntasks-per-gpu")?;
-        if let Some(per_gpu) = per_gpu {
-            ensure!(each.is_none(), "--ntasks-per-gpu cannot go with --gpus-per-task");
-            if in_all.is_none() && on_each_node.is_none() {
-                let tasks = count("ntasks")?.or(implied);
-                let tasks =
-                    tasks.context("--ntasks-per-gpu needs --ntasks, or a number of GPUs")?;
-                in_all = Some((None, tasks.div_ceil(per_gpu)));
-            }
+    pub(super) fn add_shape(&mut self, listed_hosts: Option<u32>) -> Result<()> {
+        let asked = Asked::of(self.flags, listed_hosts)?;
+        let nodes = self.count_nodes(&asked)?;
+        let tasks = asked.tasks.filter(|_| !asked.overcommits).or(nodes).unwrap_or(1);
+        if tasks > 1 {
+            self.options.set(JobOption::Tasks(Extent::Exactly(tasks)));
+            self.options.extend(nodes.map(|nodes| JobOption::Nodes(Extent::Exactly(nodes))));
         }
-        let all_gpus = |nodes: Option<u32>| match &on_each_node {
-            Some((_, count)) => count.saturating_mul(nodes.unwrap_or(1)),
-            None => in_all.as_ref().map_or(0, |(_, count)| *count),
-        };
-
-        let by_gpus = per_gpu.map(|each| each.saturating_mul(all_gpus(nodes)));
-        let given = count("ntasks")?.or(implied).or(by_gpus);
-        let tasks = given.or(nodes).unwrap_or(1).max(1);
-        // What is asked by node, or does not divide among the tasks, needs a known number of nodes.
-        let asks_by_node = on_each_node.is_some()
-            || (each.is_none() && !all_gpus(nodes).is_multiple_of(tasks))
-            || ["mem", "tmp", "exclusive"].iter().any(|name| flags.has(name));
-        let are_nodes_assumed = asks_by_node && nodes.is_none() && per_node.is_none();
-        nodes =
-            nodes.or(per_node.map(|most| tasks.div_ceil(most))).or(asks_by_node.then_some(assumed));
-        nodes = nodes.map(|nodes| nodes.min(tasks));
-        ensure!(
-            per_node.zip(nodes).is_none_or(|(most, nodes)| tasks.div_ceil(nodes) <= most),
-            "--ntasks is more than --nodes and --ntasks-per-node allow"
-        );
-
-        let total = all_gpus(nodes);
-        let gpus = match (&each, nodes) {
-            (Some((_, count)), _) => WholeGpus::PerTask(*count),
-            (None, Some(nodes)) if total.is_multiple_of(nodes) => WholeGpus::PerNode(total / nodes),
-            (None, _) if total.is_multiple_of(tasks) => WholeGpus::PerTask(total / tasks),
-            // All of a job's nodes have the same GPUs, and a share of one could go to another job.
-            (None, _) => WholeGpus::PerNode(total.div_ceil(nodes.unwrap_or(1))),
-        };
-        let is_divided = on_each_node.is_none() && matches!(gpus, WholeGpus::PerNode(1..));
-        let gpus_to_divide = is_divided.then_some(total);
-        // A model alone would ask for one GPU, so it does not go with a count of 0.
-        let asked = [each, on_each_node, in_all].into_iter().flatten();
-        if let Some(model) = asked.filter(|(_, count)| *count > 0).find_map(|(model, _)| model) {
+        let on_each_node = asked
+            .gpus
+            .per_node
+            .or(asked.gpus_to_divide().map(|total| divide(total, nodes.unwrap_or(1))));
+        let for_each_task = asked.gpus.per_task.filter(|_| on_each_node.is_none());
+        self.options.extend(on_each_node.map(JobOption::GpusPerNode));
+        self.options.extend(for_each_task.map(|count| JobOption::Gpus(Gpus::whole(count))));
+        if let Some(model) = &asked.gpus.model {
             self.set("gres", "gpu-model", model)?;
         }
-        let part = |each: u32| gpus.part_of_task(each.into(), tasks / nodes.unwrap_or(1));
-        let for_gpus = count("cpus-per-gpu")?.map(|each| part(each).try_into().unwrap_or(u32::MAX));
-        let cpus = count("cpus-per-task")?.or(for_gpus.filter(|&cpus| cpus > 0));
 
-        for (name, value) in [
-            ("NTASKS", given),
-            ("NPROCS", given),
-            ("NTASKS_PER_NODE", per_node),
-            ("NTASKS_PER_GPU", per_gpu),
-            ("CPUS_PER_TASK", cpus),
-        ] {
-            if let Some(value) = value {
-                self.variable(&format!("SLURM_{name}"), value.to_string());
+        // The node with the fewest tasks must still get all that was asked for each node.
+        let share = |on_node: u64| on_node.div_ceil((tasks / nodes.unwrap_or(1)).into());
+        let by_gpu = |each: u64| match on_each_node {
+            Some(count) => share(each.saturating_mul(count.into())),
+            None => each.saturating_mul(for_each_task.unwrap_or(0).into()),
+        };
+        let least = [
+            asked.cpus_per_gpu.map(|each| by_gpu(each.into())),
+            asked.least_cpus.map(|it| share(it.into())),
+        ];
+        let cpus =
+            least.into_iter().flatten().fold(asked.cpus_per_task.unwrap_or(1).into(), u64::max);
+        self.options.set(JobOption::Cpus(cpus.try_into().unwrap_or(u32::MAX)));
+        let bytes = |mebibytes: u64| (mebibytes > 0).then(|| Size(mebibytes.saturating_mul(MIB)));
+        self.options.extend(match (asked.mem, on_each_node) {
+            (None, _) => None,
+            // To Slurm, 0 is all of the node's memory.
+            (Some(MemoryPer::Node(mem) | MemoryPer::Cpu(mem @ 0)), _) => {
+                Some(JobOption::MemPerNode(bytes(mem)))
             }
+            (Some(MemoryPer::Cpu(each)), _) => bytes(each.saturating_mul(cpus)).map(JobOption::Mem),
+            (Some(MemoryPer::Gpu(each)), Some(count)) => {
+                Some(JobOption::MemPerNode(bytes(each.saturating_mul(count.into()))))
+            }
+            (Some(MemoryPer::Gpu(each)), None) => bytes(by_gpu(each)).map(JobOption::Mem),
+        });
+        self.options.extend(asked.disk.and_then(|disk| bytes(share(disk))).map(JobOption::Disk));
+        if asked.is_exclusive {
+            let for_tasks =
+                for_each_task.map(|each| each.saturating_mul(tasks.div_ceil(nodes.unwrap_or(1))));
+            self.take_whole_nodes(&asked, on_each_node.or(for_tasks))?;
         }
-        let cpus = cpus.unwrap_or(1);
-        Ok(JobShape { tasks, nodes, are_nodes_assumed, cpus, gpus, gpus_to_divide })
+
+        (self.slurm.tasks, self.slurm.cpus_per_task) = (asked.tasks, asked.cpus_per_task);
+        for name in asked.tasks.map_or(&[][..], |_| &["SLURM_NTASKS", "SLURM_NPROCS"]) {
+            self.variable(name, asked.tasks.unwrap_or(1).to_string());
+        }
+        if let Some(MemoryPer::Gpu(each)) = asked.mem {
+            self.slurm.has_own_mem_variable = true;
+            self.variable("SLURM_MEM_PER_GPU", each.to_string());
+        }
+        self.check_distribution(tasks, nodes)
     }
 
-    /// Sets the options for the job's shape, in place of those for an earlier shape.
-    pub(super) fn amounts(&mut self) -> Result<()> {
-        use JobOption::{Gpus, GpusPerNode, Mem, MemPerNode};
-        let (flags, JobShape { tasks, nodes, cpus, gpus, .. }) = (self.flags, self.shape);
-        self.options.retain(|it| !matches!(it, Gpus(_) | GpusPerNode(_) | Mem(_) | MemPerNode(_)));
-        if tasks > 1 {
-            self.set("ntasks", "tasks", tasks.to_string())?;
-            if let Some(nodes) = nodes {
-                self.set("nodes", "nodes", nodes.to_string())?;
-            }
-        }
-        self.options.set(JobOption::Cpus(cpus));
-        match gpus {
-            WholeGpus::PerTask(0) | WholeGpus::PerNode(0) => {}
-            WholeGpus::PerTask(count) => self.set("gpus", "gpus", count.to_string())?,
-            WholeGpus::PerNode(count) => self.set("gres", "gpus-per-node", count.to_string())?,
-        }
-
-        let size = |name| flags.read(name, values::mebibytes);
-        let (by_node, by_cpu, by_gpu) = (size("mem")?, size("mem-per-cpu")?, size("mem-per-gpu")?);
-        ensure!(
-            [by_node, by_cpu, by_gpu].iter().flatten().count() < 2,
-            "--mem, --mem-per-cpu and --mem-per-gpu exclude each other"
-        );
-        if let Some(mem) = by_node {
-            self.variable("SLURM_MEM_PER_NODE", mem.to_string());
-        }
-        if let Some(mem) = by_cpu {
-            self.variable("SLURM_MEM_PER_CPU", mem.to_string());
-        }
-        // The node with the fewest tasks must still get all that was asked for.
-        let least_tasks = tasks / nodes.unwrap_or(1);
-        let share = |on_node: u64| on_node.div_ceil(least_tasks.into());
-        let bytes = |mebibytes: Option<u64>| {
-            mebibytes.filter(|&m| m > 0).map(|m| Size(m.saturating_mul(1 << 20)))
+    /// The job's number of nodes, unless any number will do.
+    fn count_nodes(&self, asked: &Asked) -> Result<Option<u32>> {
+        let most_tasks = asked.most_tasks_per_node();
+        ensure!(most_tasks != Some(0), "--gpus-per-task is more than a node's GPUs");
+        let by_tasks = asked.tasks.zip(most_tasks).map(|(tasks, most)| tasks.div_ceil(most));
+        let is_single = asked.tasks.unwrap_or(1) == 1 && asked.gpus_to_divide().unwrap_or(1) == 1;
+        let needed = || match by_tasks {
+            _ if is_single || (asked.overcommits && by_tasks.is_none()) => anyhow::Ok(1),
+            Some(nodes) => Ok(nodes),
+            None => Ok(asked.nodes_needed(&self.possible_offers()?)),
         };
-        let times = |each: Option<u64>, count: u32| bytes(Some(each?.saturating_mul(count.into())));
-        self.options.extend(times(by_cpu, cpus).map(Mem));
-        self.options.extend(match gpus {
-            WholeGpus::PerTask(count) => times(by_gpu, count).map(Mem),
-            WholeGpus::PerNode(count) => times(by_gpu, count).map(|mem| MemPerNode(Some(mem))),
-        });
-        if by_node.is_some() {
-            // To Slurm, 0 is all of the node's memory.
-            self.options.set(MemPerNode(bytes(by_node)));
-        }
-        self.options.extend(bytes(size("tmp")?.map(share)).map(JobOption::Disk));
-        ensure!(
-            flags.text("exclusive").is_none_or(|how| how.is_empty()),
-            "--exclusive takes no value in XCE"
-        );
-        if flags.has("exclusive") {
-            self.options.set(JobOption::Exclusive);
-        }
+        let nodes = match asked.nodes {
+            Some((least, most)) if least == most => Some(least),
+            Some((least, most)) => Some(needed()?.clamp(least, most)),
+            None if by_tasks.is_some() || asked.is_by_node() => Some(needed()?),
+            None => None,
+        };
+        ensure!(by_tasks <= nodes, "--ntasks is more than --nodes and --ntasks-per-node allow");
+        Ok(nodes.map(|nodes| nodes.min(asked.tasks.unwrap_or(nodes))))
+    }
 
-        for licence in flags.list("licenses") {
-            let (name, count) = licence.split_once([':', '*']).unwrap_or((&licence, "1"));
-            let count = values::count(count).map_err(|cause| anyhow!("--licenses: {cause}"))?;
-            self.set("licenses", "resource-per-job", format!("{name}={count}"))?;
+    /// In Slurm an exclusive job has all of its nodes' GPUs, and `--mem-per-cpu` counts all of their CPUs.
+    /// Such amounts can be named only if the possible nodes are alike.
+    fn take_whole_nodes(&mut self, asked: &Asked, on_each_node: Option<u32>) -> Result<()> {
+        self.options.set(JobOption::Exclusive);
+        let mut offers = self.possible_offers()?;
+        offers.retain(|offer| asked.tasks_fitting(offer) > 0);
+        let alike = |amount: &dyn Fn(&Offer) -> u64| {
+            let first = amount(offers.first()?);
+            offers.iter().all(|offer| amount(offer) == first).then_some(first)
+        };
+        match alike(&|offer| offer.gpus.len() as u64) {
+            Some(0) => {}
+            Some(count)
+                if asked.gpus.model.is_none()
+                    || offers
+                        .iter()
+                        .all(|it| it.gpus.iter().all(|gpu| gpu.model == it.gpus[0].model)) =>
+            {
+                self.options.amend(
+                    &[JobOption::GpusPerNode(on_each_node.unwrap_or(0).max(count as u32))]
+                        .into_iter()
+                        .collect(),
+                );
+                self.slurm.step_gpus = Some(on_each_node.unwrap_or(0));
+                if let Some(MemoryPer::Gpu(each)) = asked.mem {
+                    let mem = Size(each.saturating_mul(MIB).saturating_mul(count));
+                    self.options.amend(&[JobOption::MemPerNode(Some(mem))].into_iter().collect());
+                }
+            }
+            _ if offers.is_empty() => {}
+            _ => warn(
+                "--exclusive: the nodes differ in their GPUs, so the job gets only those that it asks for",
+            ),
+        }
+        let default = || self.first_queue().ok()?.default_mem.map(|mem| mem.0 / MIB);
+        let each = match asked.mem {
+            Some(MemoryPer::Cpu(each @ 1..)) => each,
+            None => default().unwrap_or(0),
+            Some(_) => 0,
+        };
+        let on_node = |offer: &Offer| {
+            each.saturating_mul(MIB).saturating_mul(offer.cpus.into()).min(offer.mem.0)
+        };
+        if let Some(mem) = offers.iter().map(on_node).min().filter(|&mem| mem > 0) {
+            self.options.amend(&[JobOption::MemPerNode(Some(Size(mem)))].into_iter().collect());
+            self.slurm.has_own_mem_variable = true;
+            self.variable("SLURM_MEM_PER_CPU", each.to_string());
         }
         Ok(())
     }
+
+    fn check_distribution(&self, tasks: u32, nodes: Option<u32>) -> Result<()> {
+        let is_cyclic = is_cyclic(self.flags)?;
+        ensure!(
+            !is_cyclic || tasks == 1 || nodes.is_some_and(|nodes| nodes == 1 || nodes == tasks),
+            "{NOT_CYCLIC}"
+        );
+        Ok(())
+    }
+}
+
+pub const NOT_CYCLIC: &str =
+    "--distribution=cyclic is not supported by XCE for several tasks on each of several nodes";
+
+/// Whether ranks are to go round the nodes.
+pub fn is_cyclic(flags: &Flags) -> Result<bool> {
+    let text = flags.text("distribution").unwrap_or_default().to_ascii_lowercase();
+    let is_known = |level: &str| matches!(level, "" | "*" | "block" | "cyclic" | "fcyclic");
+    ensure!(text.split(':').all(is_known), "--distribution={text} is not supported by XCE");
+    Ok(text.starts_with("cyclic"))
+}
+
+fn divide(gpus: u32, nodes: u32) -> u32 {
+    let each = gpus.div_ceil(nodes);
+    if !gpus.is_multiple_of(nodes) {
+        warn(format_args!(
+            "{gpus} GPU(s) do not divide among {nodes} nodes, so each node gets {each}"
+        ));
+    }
+    each
 }

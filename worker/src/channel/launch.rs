@@ -5,9 +5,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use bstr::ByteSlice;
 use serde::{Deserialize, Serialize};
-use xce_model::job::paths::OutputOwner;
+use xce_model::job::paths::{OutputOwner, uses_any};
 use xce_model::job::{Options, Runtime, Sink};
 use xce_model::{AttemptId, Timestamp};
 use xce_protocol::message::{Assignment, JobLaunch};
@@ -67,7 +66,7 @@ impl SiteSettings {
 
     /// Whether the job's calls can follow each other with no work by the shepherd between them.
     pub fn allows_batching(&self, job_launch: &JobLaunch) -> bool {
-        let is_for_one = |sink: &Sink| matches!(sink, Sink::File(path) if path.contains_str("%a"));
+        let is_for_one = |sink: &Sink| matches!(sink, Sink::File(path) if uses_any(path, b"aJ"));
         let options = &job_launch.spec.options;
         self.runs_calls_alone(job_launch)
             && !options.stdout().into_iter().chain(options.stderr()).any(is_for_one)
@@ -112,7 +111,7 @@ impl Launch {
         membership.map_or_else(OutputOwner::default, |it| OutputOwner {
             rank: it.rank,
             generation: it.generation,
-            step: 0,
+            ..OutputOwner::default()
         })
     }
 }

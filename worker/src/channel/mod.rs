@@ -135,7 +135,13 @@ pub enum Notice {
 
 /// Whether the action is one that needs a process to get it, and is never sent again.
 pub fn is_signal(action: Action) -> bool {
-    matches!(action, Action::Signal { .. } | Action::SignalTasks(_) | Action::Checkpoint)
+    matches!(
+        action,
+        Action::Signal { .. }
+            | Action::SignalTasks(_)
+            | Action::SignalStep { .. }
+            | Action::Checkpoint
+    )
 }
 
 #[cfg(test)]

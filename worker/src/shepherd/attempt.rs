@@ -26,7 +26,7 @@ use super::process::prepared_job::{PreparedJob, as_path, c_string};
 use super::process::pump::Pump;
 use super::process::spawn::{ProcessImage, Spawner, with_umask};
 use super::process::streams::{Streams, cannot_use};
-use super::process::{host_fault, take_passing_fault};
+use super::process::{host_fault, slurm_variables, take_passing_fault};
 use super::runner::Runner;
 use super::sandbox::Sandbox;
 use super::steps::LaunchContext;
@@ -253,9 +253,7 @@ impl<'a> Attempt<'a> {
             }
         };
         let mut ending = self.record(&summary, &sandbox);
-        if ending.is_some() || summary.had_leftovers {
-            self.log.follow_link(&sandbox.scratch.tmpdir);
-        }
+
         self.explain_leftovers(&summary, "command", streams);
         if summary.exit != Some(Exit::Code(0))
             && let Some(limit) = sandbox.cgroup.as_ref().and_then(JobCgroup::reached_process_limit)
@@ -325,12 +323,15 @@ impl<'a> Attempt<'a> {
         self.image = self.job_image(sandbox)?.map(Rc::new);
         let (image, own) = (self.image.clone(), variables.clone());
         let private_folder = sandbox.scratch.tmpdir.clone();
+        let slurm_variables = slurm_variables::of(prepared, launch, setup);
+        variables.extend(slurm_variables.iter().cloned());
         self.runner.control.steps.context = Some(LaunchContext {
             setup,
             prepared,
             launch,
             null,
             variables: own,
+            slurm_variables,
             image,
             private_folder,
         });
@@ -402,7 +403,7 @@ impl<'a> Attempt<'a> {
         self.outcome.exit = summary.exit;
         let elapsed = || self.runner.control.clock.elapsed(Instant::now());
         self.outcome.run_time = summary.run_time.unwrap_or_else(elapsed);
-        self.outcome.cpu_time = summary.cpu_time;
+        (self.outcome.cpu_time, self.outcome.system_time) = (summary.cpu_time, summary.system_time);
         self.outcome.peak_mem = Size(peak);
         let was_killed =
             summary.exit != Some(Exit::Code(0)) && cgroup.is_some_and(JobCgroup::ran_out_of_memory);

@@ -288,6 +288,7 @@ impl<'a> Control<'a> {
             }
             Action::Signal { .. }
             | Action::SignalTasks(_)
+            | Action::SignalStep { .. }
             | Action::Checkpoint
             | Action::CheckpointDone => {}
         }

@@ -1,13 +1,11 @@
 //! Writing XCE's own lines to a job's error stream.
 
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::Path;
+use std::os::unix::fs::FileExt;
 use std::time::SystemTime;
 
 use rustix::fs::FileType;
-use xce_model::job::variables;
 
 use super::process::appender::Appender;
 
@@ -16,19 +14,6 @@ use super::process::appender::Appender;
 pub struct ErrorLog {
     /// The lines for an attached client, which gets them after the job's own output.
     pub for_client: String,
-    /// The file that the job has opened in place of its discarded error stream.
-    pub linked: Option<File>,
-}
-
-impl ErrorLog {
-    /// Opens the file that the job has named with [`variables::ERRORS_LINK`], if it has.
-    pub fn follow_link(&mut self, tmpdir: &Path) {
-        let link = tmpdir.join(variables::ERRORS_LINK);
-        if link.is_file() {
-            let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
-            self.linked = OpenOptions::new().append(true).custom_flags(flags).open(link).ok();
-        }
-    }
 }
 
 pub fn last_change(file: BorrowedFd) -> Option<SystemTime> {

@@ -1,6 +1,6 @@
 //! The lines at the end of a job's error stream that say what XCE has ended, and why.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use xce_model::job::{Ending, Exit, Options, StopCause};
@@ -97,8 +97,7 @@ impl Attempt<'_> {
         if is_for_client {
             self.log.for_client += &line;
         }
-        let errors = streams.errors().or(self.log.linked.as_ref().map(AsFd::as_fd));
-        if let Some(errors) = errors.filter(|&errors| !self.may_be_overtaken(errors)) {
+        if let Some(errors) = streams.errors().filter(|&errors| !self.may_be_overtaken(errors)) {
             append_to_file(errors, &line);
         }
     }

@@ -90,6 +90,11 @@ fn exact_bytes(owners: &[Process], files: &HashMap<FileId, u64>) -> u64 {
     unmapped + owners.iter().map(proportional_bytes).sum::<u64>()
 }
 
+/// The processes' memory, with the pages that they share divided among them.
+pub fn proportional_use(processes: &[Process]) -> Size {
+    Size(memory_owners(processes).iter().map(proportional_bytes).sum())
+}
+
 /// The processes with an address space of their own. A child of `vfork` has none until it executes.
 fn memory_owners(tree: &[Process]) -> Vec<Process> {
     let by_pid: HashMap<_, _> = tree.iter().map(|process| (process.pid, process)).collect();
@@ -99,11 +104,11 @@ fn memory_owners(tree: &[Process]) -> Vec<Process> {
     tree.iter().filter(|process| !borrows(process)).copied().collect()
 }
 
-/// The CPU time of the descendants that are there, with the children that they have reaped, and
+/// The CPU time of the descendants that are picked, with the children that they have reaped, and
 /// their memory.
-pub fn present_use() -> (Duration, Size) {
+pub fn present_use(pick: impl FnOnce(&[Process]) -> Vec<Process>) -> (Duration, Size) {
     privileged(|| {
-        let tree = processes::descendants().unwrap_or_default();
+        let tree = pick(&processes::descendants().unwrap_or_default());
         let ticks: u64 = tree.iter().map(|process| process.cpu_ticks).sum();
         let millis = ticks * 1000 / rustix::param::clock_ticks_per_second();
         let owners = memory_owners(&tree);

@@ -236,7 +236,10 @@ impl Shepherd {
         match started {
             Ok(()) => {
                 self.pin(&launch.cpus);
-                Attempt::new(self, prepared, launch).run()
+                match prepared.job_launch.spec.options.group() {
+                    Some(group) => self.attempt_in_group(group, prepared, launch),
+                    None => Attempt::new(self, prepared, launch).run(),
+                }
             }
             Err(error) => {
                 let mut ending = process::host_fault("cannot write the worker's journal", error);
@@ -244,6 +247,33 @@ impl Shepherd {
                 (Outcome::bare(ending, Timestamp::now()), fault)
             }
         }
+    }
+
+    /// The shepherd takes the group too, since it makes the job's output files.
+    fn attempt_in_group(
+        &mut self,
+        group: &str,
+        prepared: &PreparedJob,
+        launch: &Launch,
+    ) -> (Outcome, Option<String>) {
+        let usual = self.setup.owner.clone().unwrap_or_else(|| self.worker.clone());
+        let member = match usual.in_group(group) {
+            Ok(member) if member == usual => return Attempt::new(self, prepared, launch).run(),
+            Ok(member) => member,
+            Err(why) => return (Outcome::bare(Ending::LaunchFailed(why), Timestamp::now()), None),
+        };
+        let owner = self.setup.owner.replace(member.clone());
+        let ran = member.act(|| Ok(Attempt::new(self, prepared, launch).run()));
+        (self.setup.owner, self.kept) = (owner, None);
+        ran.unwrap_or_else(|error| {
+            (
+                Outcome::bare(
+                    process::host_fault("cannot change groups", &error),
+                    Timestamp::now(),
+                ),
+                None,
+            )
+        })
     }
 
     /// Records and reports an attempt's end, and says whether to stay for another.

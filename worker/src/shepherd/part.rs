@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use xce_model::job::{Ending, Exit, FinishedCall, Options, Runtime};
 
 use crate::cgroup::JobCgroup;
-use crate::processes::Pid;
+use crate::processes::{self, Pid};
 
 /// The main pid of a member that only holds its slots. Such a member is watched until it is
 /// stopped.
@@ -60,6 +60,7 @@ pub struct ExitSummary {
     /// Why XCE ended the process, if it did.
     pub cut_short: Option<Ending>,
     pub cpu_time: Duration,
+    pub system_time: Duration,
     pub largest_process: u64,
     /// The most memory that any one process has touched, going by its page faults.
     pub most_touched: u64,
@@ -75,10 +76,22 @@ pub struct ExitSummary {
 }
 
 impl ExitSummary {
+    /// Counts what the kernel says of a process that has been reaped.
+    pub fn add(&mut self, usage: &libc::rusage) {
+        let (cpu_time, resident) = processes::time_and_peak(usage);
+        self.cpu_time += cpu_time;
+        self.system_time +=
+            Duration::new(usage.ru_stime.tv_sec as u64, usage.ru_stime.tv_usec as u32 * 1000);
+        self.largest_process = self.largest_process.max(resident);
+        let touched = (usage.ru_minflt as u64).saturating_mul(rustix::param::page_size() as u64);
+        self.most_touched = self.most_touched.max(touched);
+    }
+
     /// Takes a function call's figures in place of its process's, and returns its result.
     pub fn use_call(&mut self, call: FinishedCall) -> bstr::BString {
         self.exit = Some(Exit::Code(call.code));
         (self.run_time, self.cpu_time) = (Some(call.run_time), call.cpu_time);
+        self.system_time = Duration::ZERO;
         call.result
     }
 }

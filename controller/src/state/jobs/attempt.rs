@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use xce_model::gpu::GpuUse;
-use xce_model::job::{Ending, Layout, MemberInfo, Outcome, Roster, StopCause};
+use xce_model::job::{Ending, Layout, MemberInfo, Outcome, Roster, StepInfo, StopCause};
 use xce_model::resources::{Capacity, Grant, Resources};
 use xce_model::scheduler_interface::{Activity, Allocation, ElasticBounds};
 use xce_model::shape::Shape;
@@ -54,6 +54,10 @@ pub struct Attempt {
     pub gpu_use: Option<Box<GpuUse>>,
     /// The account for whose guarantee or budget the attempt has last had to give something up.
     pub claimed_by: Option<String>,
+    /// The part of `cpu_time` that was spent in the kernel.
+    pub system_time: Duration,
+    /// The records of the latest steps, by number.
+    pub steps: imbl::OrdMap<u32, StepInfo>,
 }
 
 /// How far the lending of an attempt's GPUs has come.
@@ -201,6 +205,8 @@ impl Attempt {
             offload: None,
             gpu_use: None,
             claimed_by: None,
+            system_time: Duration::ZERO,
+            steps: imbl::OrdMap::new(),
         }
     }
 

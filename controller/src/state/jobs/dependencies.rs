@@ -56,6 +56,13 @@ fn check_dependency(wait: &UnmetDependency, target: &ElementResults) -> Dependen
             impossible: &wait.elements & unsuccessful,
         };
     }
+    if wait.condition == Condition::Start {
+        let waiting = target.with_any(Status::WAITING.into_iter().chain([Status::Prefetched]));
+        let has_started =
+            wait.on.index.map_or(waiting.is_empty(), |index| !waiting.contains(index));
+        let met = if has_started { wait.elements.clone() } else { IndexSet::new() };
+        return DependencyCheck { met, ..DependencyCheck::default() };
+    }
     let state = match wait.on.index {
         Some(index) => target.status(index).map(Status::shown),
         None => Some(target.counts().overall()),
@@ -71,7 +78,7 @@ fn check_dependency(wait: &UnmetDependency, target: &ElementResults) -> Dependen
         })
     };
     let met = match wait.condition {
-        Condition::Any => true,
+        Condition::Any | Condition::Start => true,
         Condition::Fail => !done,
         Condition::Post => done && !post_exec_failed(),
         Condition::Ok | Condition::Each => done,

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use thin_vec::ThinVec;
-use xce_model::job::{Checkpoints, Condition, JobOption, JobSpec, Layout, Options, QueueChoice};
+use xce_model::job::{
+    Checkpoints, Condition, JobOption, JobSpec, Layout, Options, QueueChoice, slurm,
+};
 use xce_model::scheduler_interface::DemandId;
 use xce_model::shape::Shape;
 use xce_model::units::Size;
@@ -81,6 +83,8 @@ pub struct JobProgress {
     pub auto_mem: Size,
     /// Until when no element starts, because hosts keep handing the job back.
     pub paused_until: Option<Timestamp>,
+    /// The elements that are being requeued, and are then to be held.
+    pub held_when_back: IndexSet,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -119,7 +123,8 @@ pub struct DependencyEdge {
 
 impl DependencyEdge {
     pub fn new(dependant: JobId, wait: &UnmetDependency) -> Self {
-        let whole_job = wait.on.index.is_none() && wait.condition != Condition::Each;
+        let whole_job = wait.on.index.is_none()
+            && !matches!(wait.condition, Condition::Each | Condition::Start);
         Self { on: wait.on.job, whole_job, dependant }
     }
 
@@ -154,6 +159,11 @@ impl Job {
             progress: None,
             level: 0,
         }
+    }
+
+    /// The last id that the job or one of its elements has.
+    pub fn last_id(&self) -> JobId {
+        JobId(self.id.0 + slurm::element_ids(&self.spec.options))
     }
 
     pub fn queue(&self) -> &str {

@@ -28,7 +28,12 @@ impl<'a> CandidateMember<'a> {
         for_tasks -= &attempt.shape.request.per_host;
         let each = for_tasks.part(member.tasks);
         let mut request = asked.resource_request();
-        request.per_task.cpus = asked.cpus().unwrap_or(each.cpus).max(1);
+        // In a job of whole cores, a step counts cores too.
+        let of_job = &attempt.shape.request;
+        let is_counted_in_cores = of_job.whole_cores && !of_job.exclusive;
+        let threads = if is_counted_in_cores { each.cpus / of_job.per_task.cpus.max(1) } else { 1 };
+        request.per_task.cpus =
+            asked.cpus().map_or(each.cpus, |cpus| cpus.saturating_mul(threads)).max(1);
         if !names_gpus(asked) && shape.tasks_per_gpu == 0 {
             request.per_task.gpus = each.gpus;
         }
@@ -65,10 +70,10 @@ impl<'a> CandidateMember<'a> {
             Gpus(0) => vec![self.member.grant.gpu_ids()],
             each => ids.chunks(each.devices() as usize).map(Vec::from).collect(),
         };
-        let task = |gpus| TaskGrant { cpus: self.request.per_task.cpus, gpus };
+        let cpus = grant.resources.cpus / fitting.max(1);
+        let task = |gpus| TaskGrant { cpus, gpus, ..TaskGrant::default() };
         let tasks = gpus_by_task.into_iter().cycle().take(count as usize).map(task).collect();
-        let taken = if shape.sharing == Sharing::Own { grant } else { Grant::default() };
-        (StepMember { member: self.member.id, host: self.member.host.clone(), tasks }, taken)
+        (StepMember { member: self.member.id, host: self.member.host.clone(), tasks }, grant)
     }
 }
 

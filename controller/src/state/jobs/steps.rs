@@ -5,15 +5,17 @@
 
 use serde::{Deserialize, Serialize};
 use xce_model::fault::{Fault, FaultKind};
-use xce_model::limits::STEPS_PER_JOB;
+use xce_model::job::StepInfo;
+use xce_model::limits::{NAME_BYTES, STEPS_PER_JOB};
 use xce_model::resources::{Grant, Used};
-use xce_model::{AttemptId, JobRef};
+use xce_model::{AttemptId, JobRef, hostlist};
 use xce_protocol::message::{NewStep, Sharing, StepId, StepMember, StepPlacement, StepShape};
 
 use super::attempt::Attempt;
 use super::job::Job;
 use super::lookup::{check_element, one_element};
 use super::step_placement::{is_on_every_host, place};
+use super::view::clip;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepAllocation {
@@ -21,6 +23,8 @@ pub struct StepAllocation {
     pub key: u128,
     /// The step's tasks in each member, with what they keep from other steps there.
     pub members: Vec<(StepMember, Grant)>,
+    /// The step's record, until the attempt takes it over.
+    pub record: Option<Box<StepInfo>>,
 }
 
 /// What would become of a request for a step.
@@ -53,6 +57,22 @@ impl StepAllocation {
     pub fn has_member(&self, id: u32) -> bool {
         self.members.iter().any(|(tasks, _)| tasks.member == id)
     }
+}
+
+fn record_of(name: &[u8], members: &[(StepMember, Grant)]) -> StepInfo {
+    let mut hosts = Vec::from_iter(members.iter().map(|(tasks, _)| &tasks.host));
+    hosts.dedup();
+    let mut record = StepInfo {
+        name: name[..name.len().min(NAME_BYTES)].into(),
+        hosts: clip(&hostlist::compress(&hosts)),
+        host_count: hosts.len() as u32,
+        ..StepInfo::default()
+    };
+    for (tasks, grant) in members {
+        record.tasks += tasks.tasks.len() as u32;
+        record.resources += &grant.resources;
+    }
+    record
 }
 
 impl Attempt {
@@ -101,7 +121,7 @@ impl Job {
     }
 
     pub fn step_prospect(&self, request: &NewStep) -> Result<StepProspect, Fault> {
-        let NewStep { job: target, key, shape } = request;
+        let NewStep { job: target, key, shape, name } = request;
         check_element(&self.results, *target)?;
         let index = one_element(&self.results, *target)?;
         if let Some(placement) = self.step_with_key(index, *key) {
@@ -132,6 +152,16 @@ impl Job {
             }
         }
         let attempt = AttemptId { job: self.id, index, number: attempt.number, member: 0 };
-        Ok(StepProspect::Fits { attempt, generation, step: StepAllocation { key: *key, members } })
+        let record = (!name.is_empty()).then(|| Box::new(record_of(name, &members)));
+        if shape.sharing != Sharing::Own {
+            for (_, grant) in &mut members {
+                *grant = Grant::default();
+            }
+        }
+        Ok(StepProspect::Fits {
+            attempt,
+            generation,
+            step: StepAllocation { key: *key, members, record },
+        })
     }
 }

@@ -178,7 +178,7 @@ impl Jobs {
     /// Takes in a new job.
     pub fn add(&mut self, mut job: Job, environment: &Arc<Environment>) {
         self.interner.intern(&mut job);
-        self.table.last_id = job.id;
+        self.table.last_id = job.last_id();
         self.insert(Arc::new(job), environment);
     }
 

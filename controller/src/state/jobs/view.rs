@@ -74,6 +74,7 @@ impl Attempt {
             queue: self.shape.queue.clone(),
             account: self.shape.account.clone(),
             blocked_gpus: Vec::new(),
+            steps: self.steps.values().cloned().collect(),
         }
     }
 
@@ -92,8 +93,8 @@ impl Attempt {
 }
 
 impl Job {
-    pub fn paths(&self, index: u32) -> ElementPaths<'_> {
-        ElementPaths { spec: &self.spec, user: &self.user, job: self.id, index }
+    pub fn paths<'a>(&'a self, index: u32, host: &'a str) -> ElementPaths<'a> {
+        ElementPaths { spec: &self.spec, user: &self.user, job: self.id, index, host }
     }
 
     /// The row of the whole job, without the reason why it is pending.

@@ -50,6 +50,7 @@ impl State {
         job.count_attempt(id.index, id.number);
         let progress = job.progress_mut();
         progress.steps.retain(|(index, _), _| *index != id.index);
+        let is_held = progress.held_when_back.remove(id.index);
         progress.spooled = outcome.spooled.into_iter().fold(progress.spooled, u64::saturating_add);
 
         let job = &self.jobs[id.job];
@@ -84,8 +85,9 @@ impl State {
             if is_handed_back && self.cluster.follows(Rule::HandedBackJobsPause) {
                 self.pause_if_never_launched(id);
             }
-            if attempt.intent == Some(Intent::Hold)
-                && self.cluster.follows(Rule::HoldOutlastsTheHost)
+            if is_held
+                || (attempt.intent == Some(Intent::Hold)
+                    && self.cluster.follows(Rule::HoldOutlastsTheHost))
             {
                 self.jobs.edit(id.job).results.set_one(id.index, Status::Held);
             }

@@ -79,7 +79,7 @@ impl State {
                 Ok(affected) => {
                     deliveries.extend(to_confirm);
                     controlled.affected += affected;
-                    if control.verb == JobVerb::Requeue {
+                    if control.verb.is_requeue() {
                         requeued.insert(target.job);
                     }
                     let is_foreign = self.job(target.job).is_some_and(|job| *job.user != *user);
@@ -119,7 +119,7 @@ impl State {
                 .get(&target)
                 .and_then(|review| review.amendments.account())
                 .or(options.account()),
-            JobVerb::Requeue if !control.actor.admin => {
+            JobVerb::Requeue | JobVerb::RequeueHeld if !control.actor.admin => {
                 let has_ended = |ended: IndexSet| {
                     target.index.map_or(!ended.is_empty(), |index| ended.contains(index))
                 };
@@ -153,8 +153,7 @@ impl State {
         if let Some(owner) = owner.filter(|owner| !actor.admin && **owner != actor.user) {
             return Err(FaultKind::Denied.because(format!("job {target} belongs to {owner}")));
         }
-        if *verb == JobVerb::Requeue && owner.is_some_and(|it| is_root(it)) && !is_root(&actor.user)
-        {
+        if verb.is_requeue() && owner.is_some_and(|it| is_root(it)) && !is_root(&actor.user) {
             return Err(FaultKind::Denied.because(format!("only root may run job {target} again")));
         }
         self.check_account_of(target, control)?;
@@ -168,6 +167,7 @@ impl State {
         self.check_unadopted(&selection, verb)?;
         let affected = match verb {
             JobVerb::Requeue => self.requeue(&selection, from_history)?,
+            JobVerb::RequeueHeld => self.requeue_held(&selection, from_history)?,
             _ if state.has_ended() => 0,
             JobVerb::Cancel => self.cancel(&selection),
             JobVerb::Hold => self.hold(&selection),
@@ -187,6 +187,7 @@ impl State {
                 self.update(&selection, &options, actor)?
             }
             JobVerb::Resize(resize) => self.resize(&selection, resize)?,
+            &JobVerb::SignalStep { step, signal } => self.signal_step(&selection, step, signal)?,
             &JobVerb::SignalTasks(signal) => {
                 self.signal(&selection, signal, Action::SignalTasks(signal))?
             }
@@ -271,7 +272,7 @@ impl State {
         ids.len() as u64
     }
 
-    fn signal(
+    pub(super) fn signal(
         &mut self,
         selection: &ElementSelection,
         signal: Signal,
@@ -388,6 +389,23 @@ impl State {
         Ok(all.len())
     }
 
+    fn requeue_held(
+        &mut self,
+        selection: &ElementSelection,
+        from_history: &FromHistory,
+    ) -> Result<u64, Fault> {
+        let affected = self.requeue(selection, from_history)?;
+        if affected > 0 {
+            self.hold(selection);
+            for id in
+                self.selected_attempts(selection, |it| it.stop_cause() == Some(StopCause::Requeued))
+            {
+                self.jobs.edit(id.job).progress_mut().held_when_back.insert(id.index);
+            }
+        }
+        Ok(affected)
+    }
+
     /// Makes ended elements wait again, with their retries restored.
     fn revive(&mut self, target: JobRef, indexes: &IndexSet) {
         let job = self.jobs.edit(target.job);
@@ -414,9 +432,13 @@ fn rule(verb: &JobVerb) -> &'static str {
         JobVerb::Release => "only a held job can be released",
         JobVerb::Suspend => "only a running job can be suspended",
         JobVerb::Resume => "only a suspended job can be resumed",
-        JobVerb::Requeue => "only a job that is running or has ended can be requeued",
+        JobVerb::Requeue | JobVerb::RequeueHeld => {
+            "only a job that is running or has ended can be requeued"
+        }
         JobVerb::Resize(_) => "only a running job can be resized",
-        JobVerb::Signal { .. } | JobVerb::SignalTasks(_) => "only a running job can get a signal",
+        JobVerb::Signal { .. } | JobVerb::SignalTasks(_) | JobVerb::SignalStep { .. } => {
+            "only a running job can get a signal"
+        }
         JobVerb::Checkpoint | JobVerb::CheckpointDone => "only a running job can checkpoint",
         JobVerb::Update(_) => "only a live job can be updated",
     }
@@ -429,9 +451,11 @@ fn past(verb: &JobVerb) -> &'static str {
         JobVerb::Release => "released",
         JobVerb::Suspend => "suspended",
         JobVerb::Resume => "resumed",
-        JobVerb::Requeue => "requeued",
+        JobVerb::Requeue | JobVerb::RequeueHeld => "requeued",
         JobVerb::Resize(_) => "resized",
-        JobVerb::Signal { .. } | JobVerb::SignalTasks(_) => "signalled",
+        JobVerb::Signal { .. } | JobVerb::SignalTasks(_) | JobVerb::SignalStep { .. } => {
+            "signalled"
+        }
         JobVerb::Checkpoint | JobVerb::CheckpointDone => "checkpointed",
         JobVerb::Update(_) => "updated",
     }

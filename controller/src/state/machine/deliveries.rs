@@ -11,7 +11,13 @@ use crate::state::user_records::Delivery;
 
 /// Whether the verb is sent only once, since it would act again if it were repeated.
 fn is_signal(verb: &JobVerb) -> bool {
-    matches!(verb, JobVerb::Signal { .. } | JobVerb::SignalTasks(_) | JobVerb::Checkpoint)
+    matches!(
+        verb,
+        JobVerb::Signal { .. }
+            | JobVerb::SignalTasks(_)
+            | JobVerb::SignalStep { .. }
+            | JobVerb::Checkpoint
+    )
 }
 
 /// Whether the attempt would start, or run on, the old way until its worker hears of the verb.

@@ -38,6 +38,7 @@ impl State {
         outcome.ended_at = outcome.ended_at.max(member.since).min(self.out.now);
         outcome.run_time = outcome.run_time.min(LONGEST_DURATION);
         attempt.cpu_time = attempt.cpu_time.saturating_add(outcome.cpu_time);
+        attempt.system_time = attempt.system_time.saturating_add(outcome.system_time);
         attempt.peak_mem = attempt.peak_mem.max(outcome.peak_mem);
         if let Some(used) = &outcome.gpu_use {
             **attempt.gpu_use.get_or_insert_default() += **used;
@@ -200,7 +201,7 @@ impl State {
                 (None, None) => return self.show_as(whole, Status::Suspended, Status::Running),
             };
         (outcome.cpu_time, outcome.peak_mem) = (attempt.cpu_time, attempt.peak_mem);
-        outcome.gpu_use = attempt.gpu_use.take();
+        (outcome.system_time, outcome.gpu_use) = (attempt.system_time, attempt.gpu_use.take());
         if attempt.gang.is_some() {
             outcome.ended_at = now;
         }

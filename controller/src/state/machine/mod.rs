@@ -132,9 +132,10 @@ impl State {
             }
             Command::FinishSteps(steps) => {
                 for id in steps {
-                    self.finish_step(id);
+                    self.finish_step(id, None);
                 }
             }
+            Command::EndStep { step, outcome } => self.finish_step(step, Some(outcome)),
             Command::Member(change) => self.change_members(change)?,
             Command::Trust(change) => {
                 self.out.effects.has_revoked |= !matches!(change, TrustChange::Appoint(_));

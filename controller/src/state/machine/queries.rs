@@ -83,10 +83,16 @@ impl State {
     }
 
     pub(super) fn roster_entries(&self, attempt: &Attempt) -> Vec<RosterEntry> {
-        let entry = |Member { id, host, tasks, .. }: &Member| {
+        let entry = |Member { id, host, tasks, grant, .. }: &Member| {
             let labels = self.allocations().host(host).map(|it| &it.offer.labels);
             let address = labels.and_then(|it| it.get(RosterEntry::ADDRESS_LABEL)).unwrap_or(host);
-            RosterEntry { id: *id, host: host.clone(), address: address.clone(), slots: *tasks }
+            RosterEntry {
+                id: *id,
+                host: host.clone(),
+                address: address.clone(),
+                slots: *tasks,
+                cpus: grant.resources.cpus,
+            }
         };
         attempt.staying().map(entry).collect()
     }

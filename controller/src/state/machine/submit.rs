@@ -109,9 +109,9 @@ impl State {
         let stages = self.jobs.stages_with(flow, &submit.jobs, &submit.user)?;
         let is_known = self.jobs.environment(submit.environment_id).is_some();
         let mut new_bytes = if is_known { 0 } else { submit.environment.variables.byte_len() };
-        let mut all_wait_bytes = 0;
+        let (mut all_wait_bytes, mut last_id) = (0, self.jobs.table().last_id());
         for (spec, position) in submit.jobs.iter().zip(0..) {
-            let id = JobId(self.jobs.table().last_id().0 + accepted.jobs.len() as u64 + 1);
+            let id = JobId(last_id.0 + 1);
             if let Some(key) = spec.options.key() {
                 let unamended = submit.unamended.get(&position).copied();
                 let request = unamended.unwrap_or_else(|| request_digest(spec));
@@ -147,6 +147,7 @@ impl State {
             }
             let (spec_bytes, level) = encoded_size(&job.spec);
             (job.bytes, job.level) = ((spec_bytes + std::mem::take(&mut new_bytes)) as u32, level);
+            last_id = job.last_id();
             accepted.ids.push(id);
             accepted.jobs.push(job);
         }

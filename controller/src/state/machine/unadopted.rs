@@ -54,7 +54,9 @@ impl State {
             JobVerb::Update(options) if options.time().is_some() => "its time limit cannot change",
             JobVerb::Suspend => "its time limit would run on while it was suspended",
             JobVerb::Resize(_) => "its members cannot be told of a new size",
-            JobVerb::SignalTasks(_) => "its tasks cannot be signalled apart from its command",
+            JobVerb::SignalTasks(_) | JobVerb::SignalStep { .. } => {
+                "its tasks cannot be signalled apart from its command"
+            }
             _ => return Ok(()),
         };
         let affected = self.selected_attempts(selection, |attempt| {

@@ -21,7 +21,12 @@ fn signed(number: u64) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
 }
 
-impl HistoryReader<'_> {
+impl<'a> HistoryReader<'a> {
+    /// Starts a transaction for several queries, which lasts until it is dropped.
+    pub fn begin(self) -> rusqlite::Result<rusqlite::Transaction<'a>> {
+        self.0.unchecked_transaction()
+    }
+
     fn one<T: DeserializeOwned>(self, sql: &str, values: impl Params) -> anyhow::Result<Option<T>> {
         let record = self.0.prepare_cached(sql)?.query_row(values, |row| row.get::<_, Vec<u8>>(0));
         record.optional()?.map(|record| unseal(&record)).transpose()

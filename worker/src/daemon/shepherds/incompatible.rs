@@ -218,7 +218,8 @@ impl IncompatibleShepherds {
             | Action::SetMemory(_)
             | Action::Offload(_)
             | Action::EndWithin(_)
-            | Action::SignalTasks(_) => {}
+            | Action::SignalTasks(_)
+            | Action::SignalStep { .. } => {}
         }
         None
     }

@@ -5,6 +5,7 @@ pub mod appender;
 pub mod oom_score;
 pub mod prepared_job;
 pub mod pump;
+pub mod slurm_variables;
 pub mod spawn;
 pub mod streams;
 pub mod terminal;

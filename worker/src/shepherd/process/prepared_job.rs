@@ -35,6 +35,7 @@ pub struct PreparedJob {
     pub job_variables: Vec<CString>,
     /// Since when the job's folders have been unusable on this host, if they are.
     pub folders_failing_since: Cell<Option<Instant>>,
+    host: String,
     sets_tmpdir: bool,
     sets_device_order: bool,
     program: OnceCell<CString>,
@@ -95,6 +96,7 @@ impl PreparedJob {
             .collect(),
             sets_tmpdir: value_of(&user_variables, variables::TMPDIR).is_some(),
             sets_device_order: value_of(&user_variables, Self::DEVICE_ORDER).is_some(),
+            host: site.host.clone(),
             program: OnceCell::new(),
             folders_failing_since: Cell::new(None),
             user_variables,
@@ -109,6 +111,7 @@ impl PreparedJob {
             user: &self.job_launch.user,
             job: self.job_launch.job,
             index,
+            host: &self.host,
         }
     }
 

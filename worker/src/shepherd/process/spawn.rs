@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -15,6 +15,8 @@ use nix::sys::signal::SigSet;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Gid, Resource, Rlimit, Uid};
+
+use xce_model::job::slurm::OWN_PID;
 
 use super::oom_score::OomScore;
 use super::prepared_job::{SHELL, as_path};
@@ -119,6 +121,8 @@ struct Child<'a> {
     image: &'a ProcessImage<'a>,
     argv: Vec<*const c_char>,
     envp: Vec<*const c_char>,
+    /// The entry that takes the place of [`OWN_PID`], which only the child can fill in.
+    pid_entry: Option<&'a Cell<[u8; 32]>>,
     /// A cgroup in which the kernel could not start the child, so that the child must move itself.
     cgroup_to_join: Cell<Option<BorrowedFd<'a>>>,
     failure: Cell<Option<Failure>>,
@@ -135,10 +139,16 @@ impl Spawner {
         let pointers = |words: &[&CStr]| {
             words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect()
         };
+        let (mut envp, pid_entry): (Vec<_>, _) = (pointers(&image.variables), Cell::new([0; 32]));
+        let pid_position = image.variables.iter().position(|entry| *entry == OWN_PID);
+        if let Some(position) = pid_position {
+            envp[position] = pid_entry.as_ptr().cast_const().cast();
+        }
         let child = Child {
             image,
             argv: pointers(&image.arguments),
-            envp: pointers(&image.variables),
+            envp,
+            pid_entry: pid_position.map(|_| &pid_entry),
             cgroup_to_join: Cell::new(None),
             failure: Cell::new(None),
         };
@@ -231,6 +241,13 @@ impl Child<'_> {
         }
         if let Err(errno) = rustix::process::chdir(self.image.cwd) {
             return Failure { stage: SpawnStage::EnterFolder, errno };
+        }
+        if let Some(entry) = self.pid_entry {
+            let mut bytes = [0; 32];
+            let mut rest = &mut bytes[..];
+            let pid = rustix::process::getpid().as_raw_nonzero();
+            let _ = rest.write_all(OWN_PID.to_bytes()).and_then(|()| write!(rest, "{pid}"));
+            entry.set(bytes);
         }
         let _ = SigSet::empty().thread_set_mask();
         // SAFETY: both arrays end in null, and point to C strings that the image keeps alive.

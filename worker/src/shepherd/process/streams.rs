@@ -40,7 +40,14 @@ impl Streams {
         let cannot_attach = |error| host_fault("cannot make a pipe or a terminal", &error);
         let attach = paths.spec.options.attach();
         let attached = attach.map(Pump::new).transpose().map_err(cannot_attach)?;
-        let (mut pump, input) = attached.unzip();
+        let (mut pump, mut input) = attached.unzip();
+        if let Some(path) = paths.stdin() {
+            input = Some(
+                open_input(as_path(&path))
+                    .map_err(|error| cannot_use("read", &path, &error))?
+                    .into(),
+            );
+        }
         let has_terminal = matches!(attach, Some(Attach::Pty(_)));
         // Each member of an elastic job has a file of its own, whichever attempt it belongs to.
         let is_first = is_first_start(attempt, &launch.assignment)
@@ -99,6 +106,14 @@ pub fn cannot_use(verb: &str, path: &[u8], error: &io::Error) -> Ending {
         true => Ending::NotStarted,
         false => Ending::LaunchFailed(format!("cannot {verb} {}: {error}", printable(path))),
     }
+}
+
+fn open_input(path: &Path) -> io::Result<File> {
+    // Without `O_NONBLOCK`, a FIFO that nobody writes would hold the shepherd for ever.
+    let file =
+        OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
+    Ok(file)
 }
 
 /// Opens an output file, and makes its folders if the working folder is there. That one may be

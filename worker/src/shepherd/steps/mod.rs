@@ -1,6 +1,7 @@
 //! The steps that `runtasks` starts in an attempt. Their tasks are the shepherd's children like the
 //! job itself, so they share the job's cgroup, end with the job, and outlive the daemon.
 
+mod binding;
 pub mod pmi;
 mod pmix;
 mod reports;
@@ -20,6 +21,7 @@ use xce_protocol::message::{Answer, StepRequest};
 
 use crate::account::privileged;
 use crate::processes::{self, Pid, Process};
+use binding::CpuBinder;
 pub use start::LaunchContext;
 use step::RunningStep;
 
@@ -88,9 +90,9 @@ impl Steps<'_> {
         self.answers.extend(late.map(|(ticket, ..)| (ticket, Err(step::given_up()))));
     }
 
-    pub fn handle_exit(&mut self, pid: Pid, exit: Exit) {
+    pub fn handle_exit(&mut self, pid: Pid, exit: Exit, usage: &libc::rusage) {
         for step in self.by_number.values_mut() {
-            if step.handle_exit(pid, exit) {
+            if step.handle_exit(pid, exit, usage) {
                 break;
             }
         }
@@ -99,6 +101,14 @@ impl Steps<'_> {
     pub fn signal(&self, signal: Signal) {
         for step in self.by_number.values().filter(|step| !step.is_session) {
             step.signal(signal);
+        }
+    }
+
+    pub fn signal_one(&self, number: u32, signal: Signal) {
+        match self.by_number.get(&number) {
+            Some(step) if signal == Signal::KILL => step.kill(),
+            Some(step) => step.signal(signal),
+            None => {}
         }
     }
 
@@ -175,7 +185,11 @@ impl Steps<'_> {
                 && !self.by_number.contains_key(&number)
                 && let (Readiness::Ready(cgroup), Some(context)) = (readiness, &self.context)
             {
-                self.by_number.insert(number, RunningStep::launch(context, number, launch, cgroup));
+                let bound = self.by_number.values().flat_map(RunningStep::bound_cpus);
+                let is_binding = launch.program.binds_cpus && !context.launch.cpus.is_empty();
+                let binder = is_binding.then(|| CpuBinder::new(bound)).flatten();
+                self.by_number
+                    .insert(number, RunningStep::launch(context, number, launch, cgroup, binder));
                 if launch.program.session.is_some() {
                     self.sessions = Sessions::Open;
                 }
@@ -185,6 +199,9 @@ impl Steps<'_> {
                     let answer = step.handle_request(ticket, request, now + kill_grace);
                     self.answers.extend(answer.map(|answer| (ticket, answer)));
                     continue;
+                }
+                (None, _) if request == StepRequest::MeasureStep => {
+                    FaultKind::NotFound.because("the task set has no tasks here")
                 }
                 (None, Readiness::PreExec) if self.refuse_at.is_some_and(|at| at <= now) => {
                     FaultKind::Conflict.because("the job's pre-exec command is still running")

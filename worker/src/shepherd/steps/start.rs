@@ -8,13 +8,13 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use bstr::ByteSlice;
 use rustix::process::{Resource, Rlimit};
-use xce_model::job::paths::OutputOwner;
+use xce_model::job::paths::{OutputOwner, uses_any};
 use xce_model::job::{Sink, Terminal, variables};
 use xce_model::text::printable;
 use xce_protocol::message::{Session, Sharing, TaskGrant, TaskLaunch};
 
+use super::binding::CpuBinder;
 use super::pmix::Pmix;
 use super::task::Task;
 use crate::channel::{Launch, Setup};
@@ -39,6 +39,8 @@ pub struct LaunchContext<'a> {
     pub null: &'a File,
     /// XCE's own variables for the attempt.
     pub variables: Vec<CString>,
+    /// Slurm's variables for the attempt. Sessions get them, and `srun` gives tasks their own.
+    pub slurm_variables: Vec<CString>,
     /// The image that every task runs in, if the job has one.
     pub image: Option<Rc<JobImage<'a>>>,
     /// The folder that XCE has made for the attempt's temporary files.
@@ -104,6 +106,7 @@ impl LaunchContext<'_> {
         launch: &TaskLaunch,
         cgroup: Option<BorrowedFd>,
         pmix: Option<&Pmix>,
+        mut binder: Option<CpuBinder>,
     ) -> Vec<(u32, Result<Task, String>)> {
         let program = &launch.program;
         let cwd = match program.session {
@@ -143,9 +146,16 @@ impl LaunchContext<'_> {
             limits,
         };
         let mut spawner = Spawner::new();
-        let start = |(position, grant)| {
+        let start = |(position, grant): (u32, &TaskGrant)| {
             let rank = launch.first_rank.saturating_add(position);
-            (rank, template.start(&mut spawner, position, rank, grant))
+            let cpus =
+                binder.as_mut().map(|binder| binder.bind_next(grant.cpus)).unwrap_or_default();
+            (
+                rank,
+                template
+                    .start(&mut spawner, position, rank, grant)
+                    .map(|task| Task { cpus, ..task }),
+            )
         };
         (0..).zip(&launch.tasks).map(start).collect()
     }
@@ -157,7 +167,7 @@ impl LaunchContext<'_> {
         let of_the_client = || program.variables.c_strings().filter(is_inherited);
         if program.session.is_some() {
             let mut own = Vec::from_iter(of_the_client().map(CString::from));
-            own.extend(self.variables.iter().cloned());
+            own.extend(self.variables.iter().chain(&self.slurm_variables).cloned());
             own.push(variable(variables::SESSION, "1"));
             return overridden(prepared.common_variables(), &own).map(CString::from).collect();
         }
@@ -261,6 +271,8 @@ impl TaskTemplate<'_> {
             is_in_barrier: false,
             exited: None,
             container: job_image.zip(wrapped).map(|(image, wrapped)| (image.runtime, wrapped.name)),
+            used: Default::default(),
+            cpus: Vec::new(),
             _appenders: appenders,
         })
     }
@@ -295,17 +307,27 @@ impl TaskTemplate<'_> {
                 .map_err(cannot_make_pipe),
             Some(Sink::Discard) => Ok((None, None)),
             Some(Sink::File(pattern)) => {
-                let output_owner = OutputOwner { rank, step: self.number, ..launch.output_owner() };
+                let output_owner = OutputOwner {
+                    rank,
+                    step: self.number,
+                    node: self.launch.node,
+                    ..launch.output_owner()
+                };
+                let is_own = uses_any(pattern, b"t") || self.launch.size == 1;
+                let is_first_here =
+                    rank == self.launch.first_rank && self.launch.first_local_rank == 0;
+                let truncate = self.launch.program.empties_outputs
+                    && (is_own || (is_first_here && uses_any(pattern, b"hn")));
                 let path = prepared.paths(launch.attempt.index).task_file(
                     self.cwd.to_bytes(),
                     pattern,
                     output_owner,
                 );
                 let file = with_umask(self.umask, || {
-                    open_output(as_path(&path), as_path(self.cwd.to_bytes()), false)
+                    open_output(as_path(&path), as_path(self.cwd.to_bytes()), truncate)
                 });
                 // Tasks on other hosts may write to the same file, unless each rank has its own.
-                let opened = file.and_then(|file| match pattern.contains_str("%t") {
+                let opened = file.and_then(|file| match uses_any(pattern, b"t") {
                     true => Ok((file.into(), None)),
                     false => Appender::for_shared(file),
                 });
@@ -347,6 +369,8 @@ impl TaskTemplate<'_> {
             all.push(variable(variables::GPUS, self.context.launch.gpus.visible_ids(&grant.gpus)));
         }
         all.extend(numbers.into_iter().map(|(name, number)| variable(name, number.to_string())));
+        let is_free = |entry: &&CStr| !variables::is_never_inherited(name_of(entry.to_bytes()));
+        all.extend(grant.variables.c_strings().filter(is_free).map(CString::from));
         all
     }
 }

@@ -6,13 +6,16 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use xce_model::fault::{Fault, FaultKind};
-use xce_model::job::Exit;
+use xce_model::job::{Exit, ProcessUse};
+use xce_model::metrics::LiveUsage;
 use xce_model::signal::Signal;
+use xce_model::units::Size;
 use xce_protocol::message::{
     Answer, Puts, Reply, Sharing, StepRequest, Stream, TaskLaunch, TaskReport,
 };
 
 use super::Readiness;
+use super::binding::CpuBinder;
 use super::pmi::{BARRIER_OUT, Pmi};
 use super::pmix::Pmix;
 use super::reports::ReportLog;
@@ -21,6 +24,8 @@ use super::task::{Task, TaskFd};
 use crate::account::privileged;
 use crate::pmix::LocalRanks;
 use crate::processes::{self, Pid, Process};
+use crate::shepherd::memory;
+use crate::shepherd::part::ExitSummary;
 use crate::shepherd::process::terminal;
 use crate::shepherd::watch::LEFTOVER_WAIT;
 
@@ -37,6 +42,7 @@ pub fn given_up() -> Fault {
 pub struct RunningStep {
     /// The tasks that have yet to end.
     tasks: Vec<Task>,
+    began: Instant,
     sharing: Sharing,
     pub is_session: bool,
     log: ReportLog,
@@ -63,6 +69,7 @@ impl RunningStep {
         number: u32,
         launch: &TaskLaunch,
         cgroup: Option<BorrowedFd>,
+        binder: Option<CpuBinder>,
     ) -> Self {
         let (mut tasks, mut log) = (Vec::new(), ReportLog::default());
         // PMIx has one server for each host, so further members on a host need other names.
@@ -79,7 +86,7 @@ impl RunningStep {
         };
         let pmix = (launch.sharing != Sharing::Launcher).then(|| Pmix::listen(ranks)).transpose();
         let started = match &pmix {
-            Ok(pmix) => context.start(number, launch, cgroup, pmix.as_ref()),
+            Ok(pmix) => context.start(number, launch, cgroup, pmix.as_ref(), binder),
             Err(error) => {
                 let ranks = (launch.first_rank..=u32::MAX).take(launch.tasks.len());
                 ranks.map(|rank| (rank, Err(format!("cannot listen for PMIx: {error}")))).collect()
@@ -95,6 +102,7 @@ impl RunningStep {
         let name = format!("xce_{}_{number}", context.launch.attempt.whole());
         Self {
             tasks,
+            began: Instant::now(),
             sharing: launch.sharing,
             is_session: launch.program.session.is_some(),
             log,
@@ -141,6 +149,7 @@ impl RunningStep {
                 self.writers.push(ticket);
                 return None;
             }
+            StepRequest::MeasureStep => return Some(Ok(Reply::LiveUsage(self.measure()))),
             StepRequest::EndInput => self.input_has_ended = true,
             StepRequest::Resize(size) => {
                 for master in self.tasks.iter().filter_map(|task| task.terminal.as_ref()) {
@@ -182,11 +191,15 @@ impl RunningStep {
     }
 
     /// Records a process's exit, and says whether the process was one of this step's tasks.
-    pub fn handle_exit(&mut self, pid: Pid, exit: Exit) -> bool {
+    pub fn handle_exit(&mut self, pid: Pid, exit: Exit, usage: &libc::rusage) -> bool {
         let is_running = |task: &&mut Task| task.pid == pid && task.exited.is_none();
         let Some(task) = self.tasks.iter_mut().find(is_running) else { return false };
         let now = Instant::now();
         task.exited = Some((exit, now));
+        let mut summary = ExitSummary::default();
+        summary.add(usage);
+        let ExitSummary { cpu_time, system_time, .. } = summary;
+        task.used = ProcessUse { cpu_time, system_time, peak_mem: Size(memory::peak(&summary)) };
         self.end_exited_tasks(now);
         true
     }
@@ -234,7 +247,7 @@ impl RunningStep {
             );
             self.log.push(TaskReport::Output { rank, stream: Stream::Stderr, bytes: line.into() });
         }
-        self.log.push(TaskReport::Ended { rank, exit });
+        self.log.push(TaskReport::Ended { rank, exit, used: task.used });
         if self.tasks.is_empty() {
             self.pmix = None;
             self.log.flush_now();
@@ -290,7 +303,24 @@ impl RunningStep {
         });
     }
 
-    fn kill(&self) {
+    pub fn bound_cpus(&self) -> impl Iterator<Item = usize> {
+        self.tasks.iter().flat_map(|task| task.cpus.iter().copied())
+    }
+
+    fn measure(&self) -> LiveUsage {
+        let mut largest_task = Default::default();
+        let (cpu_time, mem) = memory::present_use(|tree| {
+            let sizes = self
+                .tasks
+                .iter()
+                .map(|task| (memory::proportional_use(&task.processes_in(tree)), task.rank));
+            largest_task = sizes.max().unwrap_or_default();
+            self.processes_in(tree)
+        });
+        LiveUsage { run_time: self.began.elapsed(), cpu_time, mem, gpu_use: None, largest_task }
+    }
+
+    pub fn kill(&self) {
         self.signal_trees(&[libc::SIGKILL]);
         self.signal(Signal(libc::SIGKILL as u8));
     }

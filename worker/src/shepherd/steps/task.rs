@@ -7,7 +7,7 @@ use std::time::Instant;
 use bstr::ByteSlice;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use xce_model::job::{Exit, Runtime};
+use xce_model::job::{Exit, ProcessUse, Runtime};
 use xce_protocol::message::{Stream, TaskReport};
 
 use super::pmi::{LINE_BYTES, Pmi, Response};
@@ -38,6 +38,9 @@ pub struct Task {
     pub exited: Option<(Exit, Instant)>,
     /// The runtime and the name of the task's container. The task's process is then the runtime's.
     pub container: Option<(Runtime, String)>,
+    pub used: ProcessUse,
+    /// The CPUs that the task is bound to, if it is.
+    pub cpus: Vec<usize>,
     pub _appenders: Vec<Appender>,
 }
 

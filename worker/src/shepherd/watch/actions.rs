@@ -65,6 +65,7 @@ impl Watch<'_, '_> {
                 }
             }),
             (Action::SignalTasks(signal), _) => self.control.steps.signal(signal),
+            (Action::SignalStep { step, signal }, _) => self.control.steps.signal_one(step, signal),
             _ => {}
         }
         Ok(())
@@ -85,6 +86,9 @@ impl Watch<'_, '_> {
             Some(time) if self.phase == Phase::Running => {
                 self.pause(false);
                 self.ask_for_checkpoint();
+                if cause.is_preemption() {
+                    self.warn();
+                }
                 // A quarter of a grace time is left for TERM.
                 let now = Instant::now();
                 let most = self.grace_end().map(|end| end.saturating_duration_since(now) / 4 * 3);
@@ -98,9 +102,20 @@ impl Watch<'_, '_> {
     /// How long the job gets to write a checkpoint before this stop, if it gets to.
     fn checkpoint_time(&self, cause: StopCause) -> Option<Duration> {
         let options = self.options().filter(|_| cause.allows_checkpoint())?;
-        options.checkpoint_signal()?;
         let unasked = cause.is_preemption().then_some(self.control.kill_grace);
-        options.checkpoint_before().or(unasked)
+        let asked = options.checkpoint_signal().and(options.checkpoint_before().or(unasked));
+        // Only a queue's grace time lets a warned job hold others up for longer than TERM does.
+        let longest = self.grace_end().map_or(self.control.kill_grace, |_| Duration::MAX);
+        asked.max(unasked.and(options.warning()).map(|warning| warning.before.min(longest)))
+    }
+
+    pub(super) fn warn(&mut self) {
+        self.last_warning = self.control.clock.elapsed(Instant::now());
+        match self.options().and_then(Options::warning) {
+            Some(warning) if warning.is_for_tasks => self.control.steps.signal(warning.signal),
+            Some(warning) => self.signal_main(warning.signal.0.into()),
+            None => {}
+        }
     }
 
     pub(super) fn ask_for_checkpoint(&mut self) {

@@ -59,6 +59,8 @@ pub struct Watch<'a, 'b> {
     began: Duration,
     /// The run time at which the checkpoint signal was last sent.
     last_checkpoint: Duration,
+    /// The run time at which the signal of `--warn` was last sent.
+    last_warning: Duration,
     summary: ExitSummary,
     /// How the main process ended, and the attempt's run time when that was found.
     exit: Option<(Exit, Duration)>,
@@ -75,6 +77,7 @@ impl<'a, 'b> Watch<'a, 'b> {
         Self {
             began,
             last_checkpoint: began,
+            last_warning: began,
             control,
             part,
             main,
@@ -154,7 +157,7 @@ impl<'a, 'b> Watch<'a, 'b> {
                 self.usage = None;
             }
             let (_, usage) = *self.usage.get_or_insert_with(|| {
-                let (cpu_time, mem) = memory::present_use();
+                let (cpu_time, mem) = memory::present_use(|tree| tree.into());
                 let run_time = self.control.clock.elapsed(now);
                 (
                     now,
@@ -163,6 +166,7 @@ impl<'a, 'b> Watch<'a, 'b> {
                         cpu_time: cpu_time + self.summary.cpu_time,
                         mem,
                         gpu_use: self.control.gpus.used,
+                        largest_task: Default::default(),
                     },
                 )
             });
@@ -208,14 +212,13 @@ impl<'a, 'b> Watch<'a, 'b> {
                     let run_time = self.control.clock.elapsed(Instant::now());
                     self.exit = Some((exit_of(ExitStatus::from_raw(status)), run_time));
                 }
-                pid => self.control.steps.handle_exit(pid, exit_of(ExitStatus::from_raw(status))),
+                pid => self.control.steps.handle_exit(
+                    pid,
+                    exit_of(ExitStatus::from_raw(status)),
+                    &usage,
+                ),
             }
-            let (cpu_time, resident) = processes::time_and_peak(&usage);
-            self.summary.cpu_time += cpu_time;
-            self.summary.largest_process = self.summary.largest_process.max(resident);
-            let touched =
-                (usage.ru_minflt as u64).saturating_mul(rustix::param::page_size() as u64);
-            self.summary.most_touched = self.summary.most_touched.max(touched);
+            self.summary.add(&usage);
         }
     }
 
@@ -311,6 +314,7 @@ impl<'a, 'b> Watch<'a, 'b> {
                 self.terminate();
             }
             Phase::Running if is_due(self.next_checkpoint()) => self.ask_for_checkpoint(),
+            Phase::Running if is_due(self.next_warning()) => self.warn(),
             Phase::Checkpointing { until } if until <= now => self.terminate(),
             Phase::Terminating { until } | Phase::Killing { again: until } if until <= now => {
                 self.kill();
@@ -318,10 +322,15 @@ impl<'a, 'b> Watch<'a, 'b> {
             _ => {}
         }
         let phase = match self.phase {
-            Phase::Running => [self.deadline(), self.leftovers_end(now), self.next_checkpoint()]
-                .into_iter()
-                .flatten()
-                .min(),
+            Phase::Running => [
+                self.deadline(),
+                self.leftovers_end(now),
+                self.next_checkpoint(),
+                self.next_warning(),
+            ]
+            .into_iter()
+            .flatten()
+            .min(),
             Phase::Checkpointing { until } => self.deadline().into_iter().chain([until]).min(),
             Phase::Terminating { until } => Some(until),
             Phase::Killing { again } => Some(again),
@@ -378,14 +387,22 @@ impl<'a, 'b> Watch<'a, 'b> {
     fn next_checkpoint(&self) -> Option<Instant> {
         let options = self.options()?;
         let periodic = options.checkpoint_every().map(|period| self.last_checkpoint + period);
-        // A job needs time to install its handler, however early it asked to be warned.
-        let warning = (self.control.time_limit.zip(options.checkpoint_before()))
-            .map(|(limit, lead)| {
-                let halfway = self.began + limit.saturating_sub(self.began) / 2;
-                limit.checked_sub(lead).filter(|&at| at > self.began).unwrap_or(halfway)
-            })
-            .filter(|&warning| warning > self.last_checkpoint);
-        self.control.clock.when(periodic.into_iter().chain(warning).min()?)
+        let last = options.checkpoint_before().and_then(|lead| self.before_the_limit(lead));
+        let last = last.filter(|&at| at > self.last_checkpoint);
+        self.control.clock.when(periodic.into_iter().chain(last).min()?)
+    }
+
+    fn next_warning(&self) -> Option<Instant> {
+        let at = self.before_the_limit(self.options()?.warning()?.before)?;
+        self.control.clock.when(Some(at).filter(|&at| at > self.last_warning)?)
+    }
+
+    /// The run time at which to send a signal this long before the time limit. A job needs time to
+    /// install its handler, however early it asked to be warned.
+    fn before_the_limit(&self, lead: Duration) -> Option<Duration> {
+        let limit = self.control.time_limit?;
+        let halfway = self.began + limit.saturating_sub(self.began) / 2;
+        Some(limit.checked_sub(lead).filter(|&at| at > self.began).unwrap_or(halfway))
     }
 
     fn pause(&mut self, paused: bool) {
@@ -401,7 +418,7 @@ impl<'a, 'b> Watch<'a, 'b> {
 
     /// Signals the first process. A container's runtime passes the signal on to the first in there.
     fn signal_main(&self, signal: libc::c_int) {
-        if self.exit.is_none() {
+        if self.exit.is_none() && self.main != NO_PROCESS {
             privileged(|| processes::signal(self.main, signal));
         }
     }

@@ -267,7 +267,8 @@ impl World {
         let tasks = pick(&[None, Some(1), Some(1), Some(2)], tasks);
         let sharing = pick(&[Sharing::Own, Sharing::Own, Sharing::Overlap], how);
         let shape = StepShape { tasks, sharing, ..StepShape::default() };
-        let request = NewStep { job: self.some_running(job), key: how.into(), shape };
+        let request =
+            NewStep { name: "step".into(), job: self.some_running(job), key: how.into(), shape };
         let prospect = self.state.job(request.job.job).map(|job| job.step_prospect(&request));
         if let Some(Ok(StepProspect::Fits { attempt, generation, step })) = prospect {
             self.apply(Command::StartStep(StartStep { attempt, generation, step })).unwrap();

@@ -1,0 +1,63 @@
+//! `scontrol`: its commands, and the verbs for jobs.
+
+mod show;
+mod update;
+
+use std::ffi::OsString;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use xce_cli::{CommandResult, print, status};
+use xce_model::JobRef;
+use xce_model::text::split_list;
+use xce_protocol::message::JobVerb;
+use xceclient::Client;
+
+use crate::{client, flags, ids, scancel};
+
+const OPTIONS: &str = "oneliner/o details/d all/a quiet/Q verbose/v local clusters|cluster/M=";
+
+pub fn main(words: &[OsString]) -> CommandResult {
+    let flags = flags::parse("scontrol", OPTIONS, words)?;
+    let words =
+        Vec::from_iter(flags.operands.iter().map(|word| word.to_string_lossy().into_owned()));
+    let (command, rest) = words.split_first().context("give a command, such as `show job ID`")?;
+    let verb = match &*command.to_ascii_lowercase() {
+        "hold" | "uhold" => JobVerb::Hold,
+        "release" => JobVerb::Release,
+        "suspend" => JobVerb::Suspend,
+        "resume" => JobVerb::Resume,
+        "requeue" => JobVerb::Requeue,
+        "requeuehold" => JobVerb::RequeueHeld,
+        other => {
+            match other {
+                "show" | "sho" => show::show(rest, flags.has("oneliner"))?,
+                "update" => update::update(&client()?, rest)?,
+                "ping" => print::line(format_args!(
+                    "Slurmctld(primary) at {} is UP",
+                    client()?.cluster().wait()?.leader
+                ))?,
+                _ => bail!("the command {command:?} is not supported by XCE"),
+            }
+            return Ok(status::SUCCESS);
+        }
+    };
+    if verb.is_requeue() {
+        // A job that requeues itself is sent TERM at once, and must still get its answer.
+        signal_hook::flag::register(libc::SIGTERM, Arc::default())?;
+    }
+    let client = client()?;
+    let items = rest.iter().map(|word| {
+        word.split_once('=')
+            .filter(|(key, _)| key.eq_ignore_ascii_case("jobid"))
+            .map_or(word.as_str(), |it| it.1)
+    });
+    act(&client, verb, &ids::resolve(&client, &Vec::from_iter(items.flat_map(split_list)))?.all())?;
+    Ok(status::SUCCESS)
+}
+
+fn act(client: &Client, verb: JobVerb, jobs: &[JobRef]) -> Result<()> {
+    ensure!(!jobs.is_empty(), "name a job");
+    let refused = scancel::control(client, &verb, jobs)?;
+    refused.into_iter().next().map_or(Ok(()), |(_, fault)| Err(fault.into()))
+}
