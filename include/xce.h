@@ -795,6 +795,11 @@ xce_status xce_host_close(const xce_client *client, const char *host, const char
 xce_status xce_host_drain(const xce_client *client, const char *host, const char *reason);
 
 /**
+ * Declares a host dead: its jobs move at once, and it is closed. `reason` may be NULL.
+ */
+xce_status xce_host_down(const xce_client *client, const char *host, const char *reason);
+
+/**
  * Sets a label, which wins over the worker's own. A NULL `value` takes it away.
  */
 xce_status xce_host_label(const xce_client *client,

@@ -121,6 +121,9 @@ pub enum HostCommand {
     /// Starts no more jobs there, and has the worker exit once its jobs have ended
     #[command(after_help = examples!("host drain n3 --reason upgrade"))]
     Drain(HostNamesAndReason),
+    /// Declares hosts dead: their jobs move at once, and they stay closed until they are opened
+    #[command(after_help = examples!("host down n3 --reason 'lost power'"))]
+    Down(HostNamesAndReason),
     /// Sets labels, which win over the worker's own
     #[command(after_help = examples!("host label n3 rack=7 disk=ssd", "host label n3 --remove rack"))]
     Label {
@@ -196,6 +199,9 @@ impl HostCommand {
             }
             Self::Drain(HostNamesAndReason { hosts, reason }) => {
                 change(hosts, HostVerb::Drain { reason })
+            }
+            Self::Down(HostNamesAndReason { hosts, reason }) => {
+                change(hosts, HostVerb::Down { reason })
             }
             Self::Remove(hosts) => change(hosts, HostVerb::Remove),
             Self::Label { name, labels, remove } => {

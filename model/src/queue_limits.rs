@@ -14,6 +14,11 @@ impl QueueConf {
         if let (None, Some(time)) = (options.time(), self.default_time.or(self.max_time)) {
             options.set(JobOption::Time(time.0));
         }
+        if let (None, Some(wait)) = (options.host_lost_after(), self.host_lost_after)
+            && options.is_requeueable()
+        {
+            options.set(JobOption::HostLostAfter(wait.0));
+        }
         let has_mem = |options: &Options| options.has_fixed_mem() || options.mem_auto().is_some();
         if let Some(mem) = self.default_mem.or(self.max_mem)
             && !has_mem(options)

@@ -175,6 +175,13 @@ pub struct ElasticBounds {
     pub surplus: u32,
 }
 
+/// The room that is kept for a job's next attempt, while the last one's members end.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RestartClaim {
+    pub shape: Arc<Shape>,
+    pub hosts: Vec<String>,
+}
+
 /// What is remembered of a user's ended attempts.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct UserUsage {
@@ -225,6 +232,12 @@ pub enum Change {
     },
     /// What some of the accounts that have a budget have spent of it.
     Spent(Vec<Spent>),
+    /// A parallel job's attempt is ending after a fault, and the job may run again. The claim is
+    /// `None` once the attempt is over.
+    Restarting {
+        attempt: AttemptId,
+        claim: Option<RestartClaim>,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

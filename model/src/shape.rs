@@ -38,6 +38,11 @@ pub struct Shape {
     pub account: Option<BString>,
     /// The job may be ended to make room even though it cannot run again.
     pub preemptible: bool,
+    /// The job's own wait for a silent host, in place of the cluster's.
+    pub host_lost_after: Option<Duration>,
+    /// The other hosts of an attempt that a host's failure has ended. The job keeps them, and starts
+    /// before any waiting job.
+    pub former_hosts: Option<Vec<String>>,
 }
 
 impl Shape {
@@ -64,6 +69,8 @@ impl Shape {
             within: options.within().map(Into::into),
             account: options.account().cloned(),
             preemptible: options.has(JobOption::Preemptible),
+            host_lost_after: options.host_lost_after(),
+            former_hosts: None,
         }
     }
 

@@ -29,7 +29,11 @@ impl Scheduler {
             return reason.into();
         }
         let own = self.reservations.iter().find(|reservation| {
-            reservation.demand == demand.id && reservation.kind != ReservationKind::Resumption
+            reservation.demand == demand.id
+                && !matches!(
+                    reservation.kind,
+                    ReservationKind::Resumption | ReservationKind::Restart
+                )
         });
         if let Some(reservation) =
             own.filter(|reservation| reservation.kind == ReservationKind::Preemption)

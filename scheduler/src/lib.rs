@@ -27,7 +27,9 @@ pub mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use xce_model::scheduler_interface::{Allocation, Change, Decision, Demand, ElasticBounds};
+use xce_model::scheduler_interface::{
+    Allocation, Change, Decision, Demand, ElasticBounds, RestartClaim,
+};
 use xce_model::{AttemptId, Timestamp};
 
 use fair_share::ShareTree;
@@ -56,6 +58,8 @@ pub struct Scheduler {
     preempted: BTreeSet<(HostId, AttemptId)>,
     /// The elastic jobs that run.
     elastic_jobs: BTreeMap<AttemptId, ElasticBounds>,
+    /// The parallel jobs that are ending after a fault.
+    restarting: BTreeMap<AttemptId, RestartClaim>,
     /// The hosts whose prefetch queues are not empty.
     prefetching_hosts: BTreeSet<HostId>,
     /// The host index's stamp when the last pass began.
@@ -105,6 +109,12 @@ impl Scheduler {
                 if bounds.surplus > old.map_or(0, |old| old.surplus) {
                     self.classes.reset(&self.shares);
                 }
+            }
+            Change::Restarting { attempt, claim: None } => {
+                self.restarting.remove(attempt);
+            }
+            Change::Restarting { attempt, claim: Some(claim) } => {
+                self.restarting.insert(*attempt, claim.clone());
             }
             Change::Allocated(allocation) => {
                 let Some(host) = self.allocations.id(&allocation.host) else { return };
@@ -267,7 +277,10 @@ impl Scheduler {
     }
 
     fn is_quiet(&self) -> bool {
-        !self.changed && self.classes.all.is_empty() && self.prefetching_hosts.is_empty()
+        !self.changed
+            && self.classes.all.is_empty()
+            && self.restarting.is_empty()
+            && self.prefetching_hosts.is_empty()
     }
 
     pub fn allocations(&self) -> &Allocations {

@@ -37,6 +37,8 @@ pub enum ReservationKind {
     Preemption,
     /// The job has lent its CPUs, and is first to get them back.
     Resumption,
+    /// A fault has interrupted the job, which keeps its healthy hosts.
+    Restart,
 }
 
 /// One host and the shared resources, as they will be once the blocked job has started.

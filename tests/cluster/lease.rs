@@ -7,7 +7,7 @@ use crate::harness::{Cluster, assert_has, gate, until};
 const SHORT_LEASE: &str = "heartbeat_interval = '500ms'\nhost_lost_after = '3s'";
 
 /// A script that writes its attempt's number again and again until the file `end` is there.
-fn ticks(name: &str) -> String {
+pub fn ticks(name: &str) -> String {
     format!(
         "echo $$ > {name}.$XCE_ATTEMPT.pid; \
          while [ ! -e end ]; do echo $XCE_ATTEMPT >> {name}; sleep 0.05; done"
@@ -15,7 +15,7 @@ fn ticks(name: &str) -> String {
 }
 
 /// Whether the first attempt of [`ticks`] is frozen, by a signal or in its cgroup.
-fn is_frozen(cluster: &Cluster, name: &str) -> bool {
+pub fn is_frozen(cluster: &Cluster, name: &str) -> bool {
     let pid = cluster.read(&format!("{name}.1.pid"));
     let read = |file| std::fs::read_to_string(format!("/proc/{}/{file}", pid.trim()));
     read("status").is_ok_and(|status| status.contains("State:\tT"))

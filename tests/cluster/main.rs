@@ -32,6 +32,7 @@ mod membership;
 mod memory_sizing;
 mod records;
 mod recovery;
+mod training;
 mod upgrade;
 mod upkeep;
 

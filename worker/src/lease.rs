@@ -11,6 +11,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use xce_model::cluster::Timing;
+use xce_protocol::message::Order;
 
 /// A lease is renewed this many times in its length.
 const RENEWALS: u32 = 4;
@@ -20,12 +21,34 @@ pub fn uptime() -> Duration {
     rustix::time::clock_gettime(rustix::time::ClockId::Boottime).try_into().unwrap_or_default()
 }
 
+/// From when and until when a lease holds.
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Term {
+    pub since: Duration,
+    pub end: Duration,
+}
+
+impl Term {
+    /// The end for an attempt, which may have a length of its own.
+    pub fn end_for(self, own: Option<Duration>) -> Duration {
+        match own {
+            Some(length) if !self.since.is_zero() => self.since + length,
+            Some(_) => Duration::ZERO,
+            None => self.end,
+        }
+    }
+}
+
 /// The daemon's side of the lease. It does no I/O.
 #[derive(Debug, Default)]
 pub struct Lease {
     /// `None` until this daemon has been granted a lease.
     end: Option<Duration>,
+    /// When the lease was asked for, from which attempts count their own leases.
+    since: Duration,
     renewal: Renewal,
+    /// The answer that is on its way may be older than an order that has come.
+    is_answer_outdated: bool,
     is_unpublished: bool,
 }
 
@@ -55,14 +78,16 @@ impl Lease {
     }
 
     /// The lease counts from the request, since the answer may have been long on its way.
-    pub fn handle_granted(&mut self, length: Duration) {
+    pub fn handle_granted(&mut self, length: Duration, shortest_own: Option<Duration>) {
         let Renewal::AskedAt(asked_at) = self.renewal else { return };
         let end = asked_at + length;
         // The leader goes on allowing for a longer lease until it hears that this one has replaced it.
         let may_be_shorter = self.end.is_none_or(|old| end < old);
-        let pause = if may_be_shorter { Duration::ZERO } else { length / RENEWALS };
+        let is_due = std::mem::take(&mut self.is_answer_outdated) || may_be_shorter;
+        let shortest = shortest_own.map_or(length, |own| own.min(length));
+        let pause = if is_due { Duration::ZERO } else { shortest / RENEWALS };
         self.renewal = Renewal::DueAt(asked_at + pause);
-        self.set_end(end);
+        self.set(asked_at, end);
     }
 
     /// The controller is not sure that it still leads.
@@ -81,17 +106,32 @@ impl Lease {
 
     pub fn handle_extended(&mut self, now: Duration) {
         self.renewal = Renewal::Off;
-        self.set_end(now + Timing::NEVER);
+        self.set(now + Timing::NEVER, now + Timing::NEVER);
     }
 
-    fn set_end(&mut self, end: Duration) {
-        (self.end, self.is_unpublished) = (Some(end), true);
+    /// Renews the lease in time for the attempts of this order that have leases of their own.
+    pub fn handle_order(&mut self, order: &Order) {
+        let shortest = match order {
+            Order::Start { attempts, .. } => attempts.iter().filter_map(|(_, it)| it.lease).min(),
+            Order::Prefetch { assignment, .. } => assignment.lease,
+            _ => None,
+        };
+        match (&mut self.renewal, shortest) {
+            (Renewal::DueAt(due), Some(own)) => *due = (*due).min(self.since + own / RENEWALS),
+            (Renewal::AskedAt(_), Some(_)) => self.is_answer_outdated = true,
+            _ => {}
+        }
     }
 
-    /// A new end for the shepherds. Publish it only after the orders that came before it, or an
+    fn set(&mut self, since: Duration, end: Duration) {
+        (self.since, self.end, self.is_unpublished) = (since, Some(end), true);
+    }
+
+    /// A new term for the shepherds. Publish it only after the orders that came before it, or an
     /// attempt that has been given up would thaw.
-    pub fn poll_end(&mut self) -> Option<Duration> {
-        self.end.filter(|_| std::mem::take(&mut self.is_unpublished))
+    pub fn poll_term(&mut self) -> Option<Term> {
+        let end = self.end.filter(|_| std::mem::take(&mut self.is_unpublished))?;
+        Some(Term { since: self.since, end })
     }
 
     pub fn deadline(&self) -> Option<Duration> {
@@ -99,7 +139,7 @@ impl Lease {
     }
 }
 
-/// The lease's end, as eight bytes that are overwritten in place, which works on a full disk too.
+/// The lease's term, as sixteen bytes that are overwritten in place, which works on a full disk too.
 pub struct LeaseFile(File);
 
 impl LeaseFile {
@@ -109,7 +149,7 @@ impl LeaseFile {
         let file = Self(
             options.read(true).write(true).create(true).truncate(false).mode(0o600).open(path)?,
         );
-        file.write(file.end())?;
+        file.write(file.read())?;
         Ok(file)
     }
 
@@ -117,21 +157,18 @@ impl LeaseFile {
         File::open(path).map(Self)
     }
 
-    pub fn write(&self, end: Duration) -> io::Result<()> {
-        self.0.write_all_at(&(end.as_micros() as u64).to_le_bytes(), 0)
+    pub fn write(&self, Term { since, end }: Term) -> io::Result<()> {
+        let numbers = [end, since].map(|time| (time.as_micros() as u64).to_le_bytes());
+        self.0.write_all_at(numbers.as_flattened(), 0)
     }
 
     /// A lease that cannot be read has ended.
-    pub fn end(&self) -> Duration {
-        let mut bytes = [0; 8];
-        match self.0.read_exact_at(&mut bytes, 0) {
-            Ok(()) => Duration::from_micros(u64::from_le_bytes(bytes)),
-            Err(_) => Duration::ZERO,
+    pub fn read(&self) -> Term {
+        let mut numbers = [[0; 8]; 2];
+        if self.0.read_at(numbers.as_flattened_mut(), 0).is_err() {
+            return Term::default();
         }
-    }
-
-    /// The time until the lease ends, which is zero once it has.
-    pub fn left(&self) -> Duration {
-        self.end().saturating_sub(uptime())
+        let [end, since] = numbers.map(|bytes| Duration::from_micros(u64::from_le_bytes(bytes)));
+        Term { since, end }
     }
 }

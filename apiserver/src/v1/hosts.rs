@@ -60,6 +60,9 @@ pub fn routes() -> Vec<Route> {
             "Closes a host, and has its worker exit once its jobs have ended",
             |reason| HostVerb::Drain { reason },
         ),
+        verb("down", "Declares a host dead, so that its jobs move at once", |reason| {
+            HostVerb::Down { reason }
+        }),
         verb(
             "remove",
             "Forgets a host whose worker is not connected, and gives up its jobs",

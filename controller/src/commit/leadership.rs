@@ -168,13 +168,16 @@ impl<O: Io> Core<O> {
         let is_ready = self.has_applied(self.leader.as_ref()?.last_timed_command);
         let (leader, clock) = (self.leader.as_mut().filter(|_| is_ready)?, self.clock);
         let live = self.live.read();
-        let mut due = leader.timers.take_due(&live.state, clock, &self.io);
+        let mut due = leader.timers.take_due(&live, clock, &self.io);
         due.extend(self.replica.due_change().map(Command::Member));
         let tick = live.state.next_tick().unwrap_or(Timestamp::NEVER).since(clock.wall);
         let sleep = tick.min(leader.timers.sleep(clock));
         drop(live);
         let mut last = None;
         for command in due {
+            if let Command::Unrenewed { from, .. } | Command::Fenced(from) = &command {
+                self.io.hang_up(&from.host);
+            }
             last = self.log(command, None).or(last);
         }
         let Some(last) = last else { return Some(sleep) };

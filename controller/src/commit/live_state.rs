@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
+use super::own_leases::Renewals;
 use xce_model::cluster::CandidateInfo;
+use xce_model::cluster::Timing;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::Explanation;
 use xce_model::shape::Shape;
 use xce_model::{JobId, Timestamp};
+use xce_protocol::message::Reply;
 use xce_protocol::message::{Redirect, Report};
 use xce_scheduler::{PendingDiagnosis, PendingReason, Scheduler};
 
@@ -36,6 +39,7 @@ pub struct LiveState {
     pub candidates: Vec<CandidateInfo>,
     /// The cluster's clock, as of the commit thread's last round.
     pub clock: Clock,
+    pub(super) renewals: Renewals,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -80,8 +84,8 @@ impl LiveState {
     fn of(state: State, scheduler: Scheduler, applied: Position) -> Self {
         let why = "the controller is starting".into();
         let role = RaftRole::Follower(Redirect { leader: None, why });
-        let (candidates, clock) = Default::default();
-        Self { state, scheduler, applied, role, is_caught_up: false, candidates, clock }
+        let (candidates, clock, renewals) = Default::default();
+        Self { state, scheduler, applied, role, is_caught_up: false, candidates, clock, renewals }
     }
 
     /// The cluster's time.
@@ -111,10 +115,16 @@ impl LiveState {
         &self,
         from: HostConnection,
         left: Option<Duration>,
-    ) -> Result<(Duration, Option<Command>), Fault> {
+        uptime: Duration,
+    ) -> Result<(Reply, Option<Command>), Fault> {
         let (host, lease) = (self.state.hosts().current(&from)?, self.state.conf().timing.lease());
         let has_shortened = !host.lost_after.is_zero() && left.is_some_and(|left| left <= lease);
-        Ok((lease, has_shortened.then_some(Command::LeaseShortened(from))))
+        self.renewals.record(&from, uptime)?;
+        let reply = match self.state.own_waits_on(&from.host).flatten().min() {
+            Some(wait) => Reply::OwnLeases { length: lease, shortest: Timing::lease_within(wait) },
+            None => Reply::Lease(lease),
+        };
+        Ok((reply, has_shortened.then_some(Command::LeaseShortened(from))))
     }
 
     /// The hosts on which a new job would start at once, or why it would not. `None` for a repeat.

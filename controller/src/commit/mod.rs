@@ -9,6 +9,7 @@ mod client_timeouts;
 mod clock;
 mod leadership;
 mod live_state;
+mod own_leases;
 mod provisioner_reasons;
 mod scheduling;
 mod timers;
@@ -96,6 +97,9 @@ pub trait Io {
     /// An order for a host with no link is dropped: the next join makes up for it. Fails if the order
     /// can never be sent.
     fn order(&mut self, host: &str, order: &Order) -> Result<(), Invalid>;
+
+    /// Closes the link of the host's worker, if it has one.
+    fn hang_up(&mut self, host: &str);
 
     /// Answers a verb once the workers have confirmed the orders that they have had so far. Each
     /// delivery that is not confirmed adds a refusal to the answer.

@@ -8,7 +8,8 @@ use xce_model::JobId;
 use xce_protocol::message::{JobVerb, StepId};
 
 use super::client_timeouts::Absences;
-use super::{Clock, Io};
+use super::own_leases::OwnLeases;
+use super::{Clock, Io, LiveState};
 use crate::state::{Actor, Command, ControlCommand, FromHistory, HostConnection, Presence, State};
 
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
@@ -31,6 +32,7 @@ const ORPHAN_SILENCE_LIMITS: u32 = 5;
 pub struct Timers {
     hosts: BTreeMap<String, HostTimer>,
     host_deadlines: BTreeSet<(Duration, String)>,
+    own_leases: OwnLeases,
     /// Attached jobs and steps that have no client.
     orphan_jobs: Absences<JobId>,
     orphan_steps: Absences<StepId>,
@@ -54,6 +56,7 @@ impl Timers {
 
     /// Starts, keeps or stops a host's timer, after anything about it has changed.
     pub fn watch_host(&mut self, state: &State, name: &str, clock: Clock) {
+        self.own_leases.watch_host(state, name, clock.uptime);
         let old = self.hosts.remove(name);
         if let Some(old) = &old {
             self.host_deadlines.remove(&(old.deadline, name.into()));
@@ -67,7 +70,7 @@ impl Timers {
         let timing = state.conf().timing;
         let timeout = match host.presence {
             Presence::Expected => timing.silence_limit() + REDIAL_ALLOWANCE,
-            Presence::Silent if !state.members_on(name).is_empty() => {
+            Presence::Silent if state.own_waits_on(name).any(|own| own.is_none()) => {
                 let Some(time) = host.given_up_after(&timing) else { return };
                 time
             }
@@ -85,12 +88,15 @@ impl Timers {
     pub fn sleep(&self, clock: Clock) -> Duration {
         let hosts = self.host_deadlines.first().map(|(deadline, _)| *deadline);
         hosts
-            .map_or(self.next_housekeeping, |hosts| hosts.min(self.next_housekeeping))
+            .into_iter()
+            .chain(self.own_leases.deadline())
+            .fold(self.next_housekeeping, Duration::min)
             .saturating_sub(clock.uptime)
     }
 
-    pub fn take_due(&mut self, state: &State, clock: Clock, io: &impl Io) -> Vec<Command> {
-        let mut due = Vec::new();
+    pub fn take_due(&mut self, live: &LiveState, clock: Clock, io: &impl Io) -> Vec<Command> {
+        let state = &live.state;
+        let mut due = self.own_leases.take_due(&live.renewals, clock.uptime);
         while self.host_deadlines.first().is_some_and(|(deadline, _)| *deadline <= clock.uptime)
             && let Some((_, host)) = self.host_deadlines.pop_first()
             && let Some(timer) = self.hosts.remove(&host)

@@ -219,6 +219,12 @@ impl Config {
                 ),
             ),
             ("gpu_idle_timeout", positive(queue.gpu_idle_timeout == Some(Span::default()))),
+            (
+                "host_lost_after",
+                queue
+                    .host_lost_after
+                    .map_or(Ok(()), |wait| xce_model::cluster::Timing::check_own_wait(wait.0)),
+            ),
             ("max", self.check_measures(&queue.max.0)),
             ("max_per_user", self.check_measures(&queue.max_per_user.0)),
             (

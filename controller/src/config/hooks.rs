@@ -16,6 +16,8 @@ pub struct HookSettings {
     on_submit: Option<String>,
     on_job_end: Option<String>,
     on_host_change: Option<String>,
+    fence: Option<String>,
+    fence_after: Option<Span>,
     pub timeout: Option<Span>,
 }
 
@@ -28,6 +30,8 @@ impl HookSettings {
             on_submit: self.on_submit.clone(),
             on_job_end: self.on_job_end.clone(),
             on_host_change: self.on_host_change.clone(),
+            fence: self.fence.clone(),
+            fence_after: self.fence_after.map(|span| span.0),
             timeout: self.timeout.map_or(Self::DEFAULT_TIMEOUT, |span| span.0),
         }
     }

@@ -162,6 +162,8 @@ impl Controller {
         let (scaled, followed) = (shared.clone(), shared.clone());
         let notifier = crate::notify::Notifier::new(shared.clone(), hooks.clone());
         crate::spawn("notifier", move || notifier.run())?;
+        let (fenced, runner) = (shared.clone(), hooks.clone());
+        crate::spawn("fence", move || hooks::fence::follow(&fenced, &runner))?;
         crate::spawn("event-hooks", move || hooks::events::follow(&followed, &hooks))?;
         crate::spawn("autoscaler", move || crate::provision::run(&scaled))?;
         let settings =

@@ -3,6 +3,7 @@
 //! vcpu or the commit thread.
 
 pub mod events;
+pub mod fence;
 pub mod submit;
 
 use std::path::PathBuf;

@@ -122,7 +122,9 @@ fn check_host_control(control: &HostControl) -> Result<(), Invalid> {
     };
     match control {
         HostControl::Change { hosts, verb } => some(hosts).and_then(|()| match verb {
-            HostVerb::Close { reason: Some(reason) } | HostVerb::Drain { reason: Some(reason) }
+            HostVerb::Close { reason: Some(reason) }
+            | HostVerb::Down { reason: Some(reason) }
+            | HostVerb::Drain { reason: Some(reason) }
                 if reason.len() > LABEL_BYTES =>
             {
                 Err(invalid!("the reason is longer than {LABEL_BYTES} bytes"))

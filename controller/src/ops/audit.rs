@@ -57,6 +57,7 @@ pub(super) fn of_hosts(control: &HostControl) -> String {
                 HostVerb::Close { .. } => "closed",
                 HostVerb::Drain { .. } => "drained",
                 HostVerb::Label(_) => "labelled",
+                HostVerb::Down { .. } => "declared down",
                 HostVerb::Remove => "removed",
             };
             format!("{verb} the host {}", list(hosts))

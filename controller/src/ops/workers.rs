@@ -12,7 +12,7 @@ use xce_protocol::codec;
 use xce_protocol::message::{Order, RefusedOrder, Relay, Reply, Report, WorkerJoin};
 
 use super::{Action, Context, Handled};
-use crate::commit::Proposal;
+use crate::commit::{Clock, Proposal};
 use crate::state::{Command, HostConnection, Presence};
 
 impl Context<'_> {
@@ -86,7 +86,7 @@ impl Context<'_> {
             && host.presence == Presence::Silent
             && !state.members_on(&join.name).is_empty()
         {
-            let silence = host.describe_silence(&state.conf().timing);
+            let silence = host.describe_silence(&state.conf().timing, None);
             return Err(
                 FaultKind::Again.because(format!("another machine named {} {silence}", join.name))
             );
@@ -96,11 +96,12 @@ impl Context<'_> {
 
     pub(super) fn renew_lease(&self, left: Option<Duration>) -> Handled {
         let from = self.connection()?;
-        let (lease, command) = self.shared.live.read().renew_lease(from, left)?;
+        let (lease, command) =
+            self.shared.live.read().renew_lease(from, left, Clock::read().uptime)?;
         if let Some(command) = command {
             self.shared.propose(Proposal::Command(command), None, self.session.term);
         }
-        Ok(Action::Reply(Reply::Lease(lease)))
+        Ok(Action::Reply(lease))
     }
 
     pub(super) fn checked_offer(&self, mut offer: Offer) -> Result<Offer, Fault> {

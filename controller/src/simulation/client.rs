@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use xce_model::fault::FaultKind;
-use xce_model::job::{Environment, JobSpec, parse_option};
+use xce_model::job::{Environment, JobOption, JobSpec, parse_option};
 use xce_protocol::message::{
     ControllerControl, JobControl, JobSub, JobVerb, Query, Reply, Request, RequestKey,
 };
@@ -122,6 +122,9 @@ impl Simulation {
                 let parse =
                     |(name, value): (_, &str)| parse_option(name, Some(value.as_bytes())).unwrap();
                 spec.options.extend(options.map(parse));
+                // One wait is shorter than the cluster's, and one is longer.
+                let wait = [Some(2), None, Some(2), None, Some(8), None][sequence as usize % 6];
+                spec.options.extend(wait.map(Duration::from_secs).map(JobOption::HostLostAfter));
                 self.checks.note_submitted(name, self.now);
                 Request::JobSub(JobSub {
                     key,

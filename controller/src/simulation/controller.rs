@@ -374,9 +374,10 @@ impl Simulation {
                 let term = io.sessions.entry(link).or_insert(Session { term, worker: None }).term;
                 if let Request::RenewLease(left) = *request {
                     let from = io.sessions[&link].worker.clone().unwrap();
-                    let renewed =
-                        live.check_current(self.now).and_then(|()| live.renew_lease(from, left));
-                    let answer = renewed.clone().map(|(lease, _)| Reply::Lease(lease));
+                    let renewed = live
+                        .check_current(self.now)
+                        .and_then(|()| live.renew_lease(from, left, self.now));
+                    let answer = renewed.clone().map(|(lease, _)| lease);
                     self.send(link, End::Dialler, Packet::Answer(id, answer));
                     let Ok((_, Some(command))) = renewed else { return };
                     drop(live);

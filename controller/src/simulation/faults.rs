@@ -8,6 +8,8 @@ use xce_protocol::codec::level::{FIRST_LEVEL, LEVEL};
 
 use super::controller::state_of;
 use super::{Event, Node, START, Simulation};
+use crate::commit::{Input, Proposal, RaftRole};
+use crate::state::{Command, HostConnection};
 use crate::store::Position;
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -103,6 +105,9 @@ impl Simulation {
             Fault::WorkerCrash => {
                 let worker = self.rng.usize(..self.workers.len());
                 self.kill_worker(worker, coin);
+                if let Some(leader) = leader.filter(|&leader| coin && leader == victim) {
+                    self.fence(leader, worker);
+                }
             }
             Fault::Upgrade if coin => self.upgrade_controller(any),
             Fault::Upgrade => {
@@ -113,6 +118,22 @@ impl Simulation {
             // These faults act wherever a message or a write is made, and need no trigger.
             Fault::SlowDisk | Fault::Delay | Fault::Loss | Fault::Members | Fault::Recovery => {}
         }
+    }
+
+    /// Tells the leader that the worker's machine has lost power, as the site's fence command would.
+    fn fence(&mut self, leader: usize, worker: usize) {
+        let Some(live) = self.controllers[leader].leader_state() else { return };
+        let host = format!("w{worker}");
+        let (Some(record), &RaftRole::Leader { term, .. }) =
+            (live.state.hosts().get(&host), &live.role)
+        else {
+            return;
+        };
+        let from = HostConnection { host, number: record.connection };
+        drop(live);
+        self.checks.count("hosts fenced");
+        let proposal = Box::new(Proposal::Command(Command::Fenced(from)));
+        self.feed(leader, Input::Propose { proposal, caller: None, term });
     }
 
     /// The level of a program that is being installed.

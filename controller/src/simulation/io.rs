@@ -120,10 +120,7 @@ impl Io for SimulatedIo {
             Fence { cluster: 1, epoch: live.state.cluster().epoch(), term: live.applied.term };
         let (job_certificate, job_key) = Default::default();
         self.answer(caller, Ok(Reply::Welcome(Welcome { fence, job_certificate, job_key })));
-        if let Some(replaced) = self.link_of(&connection.host) {
-            self.sessions.remove(&replaced);
-            self.outputs.push(Output::Close(replaced));
-        }
+        self.hang_up(&connection.host);
         let session = self.sessions.get_mut(&caller.0);
         session.map(|session| session.worker = Some(connection.clone())).is_some()
     }
@@ -132,6 +129,13 @@ impl Io for SimulatedIo {
         let packet = |to| Output::Packet(to, Packet::Order(order.clone()));
         self.outputs.extend(self.link_of(host).map(packet));
         Ok(())
+    }
+
+    fn hang_up(&mut self, host: &str) {
+        if let Some(link) = self.link_of(host) {
+            self.sessions.remove(&link);
+            self.outputs.push(Output::Close(link));
+        }
     }
 
     fn answer_once_confirmed(

@@ -44,6 +44,7 @@ enum Defect {
     IgnoreFence,
     IgnoreLease,
     NeverFreeze,
+    IgnoreOwnLease,
     ForgetKeys,
 }
 
@@ -55,7 +56,7 @@ impl Defect {
             Self::AcknowledgeBeforeSync => vec![Fault::Blackout],
             Self::IgnoreFence => vec![Fault::Recovery, Fault::BrokenLink],
             Self::IgnoreLease => vec![Fault::Freeze, Fault::Partition],
-            Self::NeverFreeze => vec![Fault::Partition, Fault::WorkerCrash],
+            Self::NeverFreeze | Self::IgnoreOwnLease => vec![Fault::Partition, Fault::WorkerCrash],
             Self::ForgetKeys => vec![Fault::BrokenLink, Fault::Crash, Fault::Delay],
         }
     }

@@ -48,6 +48,8 @@ fn every_seed_keeps_the_promises() {
         "controllers removed",
         "recoveries",
         "jobs frozen",
+        "jobs frozen by their own leases",
+        "hosts fenced",
         "cluster levels raised",
         "values of a later level",
     ] {
@@ -70,6 +72,7 @@ fn planted_defects_are_caught() {
         (Defect::IgnoreFence, "obeyed a deposed leader"),
         (Defect::IgnoreLease, "a stale read"),
         (Defect::NeverFreeze, "run at once"),
+        (Defect::IgnoreOwnLease, "run at once"),
         (Defect::ForgetKeys, "one submission made the jobs"),
     ] {
         let is_caught = |seed| run(seed, Some(defect)).is_err_and(|found| found.contains(symptom));

@@ -15,7 +15,7 @@ use xce_protocol::message::{
 };
 use xce_worker::attempts::{AttemptTable, LaunchResult, Urgency, Work};
 
-use xce_worker::lease::Lease;
+use xce_worker::lease::{Lease, Term};
 
 use super::controller::number_at;
 use super::network::{End, LinkId, Packet};
@@ -37,7 +37,7 @@ pub struct Worker {
     journal: Vec<(AttemptId, Option<Outcome>)>,
     processes: BTreeMap<AttemptId, Process>,
     /// What the shepherds know of the lease.
-    lease_end: Duration,
+    lease: Term,
     daemon: Option<Daemon>,
 }
 
@@ -47,6 +47,7 @@ struct Process {
     ending: Ending,
     /// The epoch that started it, if it may be run again elsewhere.
     requeueable_in: Option<u64>,
+    own_lease: Option<Duration>,
 }
 
 #[derive(Default)]
@@ -184,7 +185,10 @@ impl Simulation {
                 daemon.lease.handle_joined(self.now);
             }
             Packet::Answer(LEASE_ID, Ok(Reply::Lease(length))) => {
-                daemon.lease.handle_granted(length)
+                daemon.lease.handle_granted(length, None)
+            }
+            Packet::Answer(LEASE_ID, Ok(Reply::OwnLeases { length, shortest })) => {
+                daemon.lease.handle_granted(length, Some(shortest))
             }
             Packet::Answer(LEASE_ID, Err(_)) => daemon.lease.handle_refused(self.now),
             Packet::Order(Order::ExtendLease) => daemon.lease.handle_extended(self.now),
@@ -200,6 +204,7 @@ impl Simulation {
             Packet::Order(order) => {
                 self.checks.note_sent(Node::Worker(number), worker.level, &order);
                 self.checks.note_order(number, worker.fence.unwrap());
+                daemon.lease.handle_order(&order);
                 daemon.attempts.handle_order(order, START + self.now);
             }
             other => {
@@ -218,10 +223,10 @@ impl Simulation {
 
     fn renew_lease(&mut self, number: usize) {
         let now = self.now;
-        let Worker { daemon: Some(daemon), lease_end, .. } = &mut self.workers[number] else {
+        let Worker { daemon: Some(daemon), lease, .. } = &mut self.workers[number] else {
             return;
         };
-        *lease_end = daemon.lease.poll_end().unwrap_or(*lease_end);
+        *lease = daemon.lease.poll_term().unwrap_or(*lease);
         let (renewal, due) =
             (daemon.lease.poll_renewal(now).zip(daemon.link), daemon.lease.deadline());
         let new_timer = due.filter(|_| std::mem::replace(&mut daemon.lease_timer, due) != due);
@@ -238,7 +243,9 @@ impl Simulation {
     }
 
     fn is_frozen(&self, worker: &Worker, process: &Process) -> bool {
-        let has_no_lease = worker.lease_end <= self.now && self.defect != Some(Defect::NeverFreeze);
+        let own = process.own_lease.filter(|_| self.defect != Some(Defect::IgnoreOwnLease));
+        let has_no_lease =
+            worker.lease.end_for(own) <= self.now && self.defect != Some(Defect::NeverFreeze);
         has_no_lease && process.requeueable_in.is_some()
     }
 
@@ -282,6 +289,7 @@ impl Simulation {
                 began: now,
                 ending: Ending::Finished,
                 requeueable_in,
+                own_lease: assignment.lease,
             };
             worker.processes.insert(attempt, process);
             worker.journal.push((attempt, None));
@@ -330,7 +338,12 @@ impl Simulation {
             .get(&attempt)
             .is_some_and(|it| it.ending == Ending::Finished && self.is_frozen(worker, it))
         {
-            self.checks.count("jobs frozen");
+            let has_common_lease = self.now < worker.lease.end;
+            self.checks.count(if has_common_lease {
+                "jobs frozen by their own leases"
+            } else {
+                "jobs frozen"
+            });
             return self.after(Duration::from_millis(500), Event::Exit { worker: number, attempt });
         }
         let (code, time) = (u8::from(self.one_in(10)), START + self.now);

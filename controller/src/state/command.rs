@@ -97,6 +97,13 @@ pub enum Command {
         step: StepId,
         outcome: StepOutcome,
     },
+    /// The worker has not renewed its lease for this long, and its connection can renew it no more.
+    Unrenewed {
+        from: HostConnection,
+        time: std::time::Duration,
+    },
+    /// The fence command or an administrator has vouched that nothing runs on the host.
+    Fenced(HostConnection),
 }
 
 impl Command {

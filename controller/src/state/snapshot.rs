@@ -60,6 +60,9 @@ impl Snapshot {
         for (whole, attempt) in attempts.filter(|(_, attempt)| !attempt.is_prefetched()) {
             let allocations = attempt.members.iter().map(|it| attempt.allocation(whole, it));
             changes.extend(allocations.map(Change::Allocated));
+            if let claim @ Some(_) = attempt.restart_claim() {
+                changes.push(Change::Restarting { attempt: whole, claim });
+            }
             if let Some(bounds) = attempt.elastic_bounds() {
                 changes.push(Change::ElasticBounds { attempt: whole, bounds: Some(bounds) });
             }

@@ -124,6 +124,12 @@ impl Io for ControllerIo {
         sent
     }
 
+    fn hang_up(&mut self, host: &str) {
+        if let Some(peer) = self.shared.workers.peer_of(host) {
+            peer.close();
+        }
+    }
+
     fn answer_once_confirmed(
         &mut self,
         caller: Call,

@@ -59,6 +59,18 @@ pub unsafe extern "C" fn xce_host_drain(
     change_host(client, host, || Ok(HostVerb::Drain { reason: reason.optional_string()? }))
 }
 
+/// Declares a host dead: its jobs move at once, and it is closed. `reason` may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn xce_host_down(
+    client: Option<&xce_client>,
+    host: *const c_char,
+    reason: *const c_char,
+) -> xce_status {
+    // SAFETY: the header asks for strings or NULL.
+    let (host, reason) = unsafe { (CText::new(host, "host"), CText::new(reason, "reason")) };
+    change_host(client, host, || Ok(HostVerb::Down { reason: reason.optional_string()? }))
+}
+
 /// Sets a label, which wins over the worker's own. A NULL `value` takes it away.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn xce_host_label(

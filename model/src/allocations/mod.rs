@@ -121,6 +121,7 @@ impl Allocations {
             Change::Demand(_)
             | Change::DemandRemoved(_)
             | Change::Usage { .. }
+            | Change::Restarting { .. }
             | Change::ElasticBounds { .. } => {}
         }
     }

@@ -51,6 +51,10 @@ pub struct HooksConf {
     pub on_job_end: Option<String>,
     pub on_host_change: Option<String>,
     pub timeout: Duration,
+    /// The command whose success proves that a silent host is off.
+    pub fence: Option<String>,
+    /// How long a host is silent before each run of `fence`.
+    pub fence_after: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,6 +83,18 @@ impl Timing {
     /// A shorter lease would run out on a machine that is merely busy.
     const LEAST_LOST_AFTER: Duration = Duration::from_secs(3);
 
+    /// The least `--host-lost-after`. Its lease outlasts an election.
+    const LEAST_OWN_WAIT: Duration = Duration::from_secs(5);
+    /// The `--host-lost-after` of a parallel job that loses little by a restart.
+    pub const QUICK_RESTART: Duration = Duration::from_secs(20);
+
+    pub fn check_own_wait(wait: Duration) -> Result<(), Invalid> {
+        match (Self::LEAST_OWN_WAIT..Self::NEVER).contains(&wait) {
+            true => Ok(()),
+            false => Err(invalid!("must be at least 5s, and less than ten years")),
+        }
+    }
+
     /// How long a host must have been away before its jobs are given up.
     pub fn lost_after(&self) -> Duration {
         self.host_lost_after.max(Self::LEAST_LOST_AFTER)
@@ -87,7 +103,12 @@ impl Timing {
     /// How long a worker may run jobs from when it asked the leader. The rest of `lost_after` allows
     /// for clocks that run at different speeds, and for the time that freezing takes.
     pub fn lease(&self) -> Duration {
-        self.lost_after() / 5 * 4
+        Self::lease_within(self.lost_after())
+    }
+
+    /// The lease of jobs that are given up after `lost_after`.
+    pub fn lease_within(lost_after: Duration) -> Duration {
+        lost_after / 5 * 4
     }
 
     /// How long a peer may say nothing before it counts as unavailable.
@@ -204,6 +225,8 @@ pub struct QueueConf {
     pub preempt_grace: Option<Span>,
     /// How long a job of this queue runs before it can be preempted.
     pub preempt_after: Option<Span>,
+    /// The `--host-lost-after` of the queue's jobs that give none, and that can run again.
+    pub host_lost_after: Option<Span>,
 }
 
 impl QueueConf {

@@ -94,6 +94,7 @@ pub enum JobOption {
     Group(String),
     /// Set by `sbatch`, `salloc` and `srun`.
     Slurm(Box<SlurmJob>),
+    HostLostAfter(Duration),
 }
 
 /// A signal that tells a job that it will soon be ended, at its time limit or by a preemption.
@@ -105,12 +106,13 @@ pub struct Warning {
     pub is_for_tasks: bool,
 }
 
-/// A queue, and the time and memory that a job has there once the queue's defaults are filled in.
+/// A queue, and the options that a job has there once the queue's defaults are filled in.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QueueChoice {
     pub name: String,
     pub time: Option<Duration>,
     pub mem: Option<Size>,
+    pub host_lost_after: Option<Duration>,
 }
 
 impl QueueChoice {
@@ -119,17 +121,25 @@ impl QueueChoice {
             name: options.queue().unwrap_or_default().into(),
             time: options.time(),
             mem: options.mem(),
+            host_lost_after: options.host_lost_after(),
         }
     }
 
     /// Makes this the job's only queue.
     pub fn apply(&self, options: &mut Options) {
         use JobOption::*;
-        options.retain(|option| !matches!(option, Queue(_) | OtherQueues(_) | Time(_) | Mem(_)));
+        options.retain(|option| {
+            !matches!(option, Queue(_) | OtherQueues(_) | Time(_) | Mem(_) | HostLostAfter(_))
+        });
         options.extend(
-            [Some(Queue(self.name.clone())), self.time.map(Time), self.mem.map(Mem)]
-                .into_iter()
-                .flatten(),
+            [
+                Some(Queue(self.name.clone())),
+                self.time.map(Time),
+                self.mem.map(Mem),
+                self.host_lost_after.map(HostLostAfter),
+            ]
+            .into_iter()
+            .flatten(),
         );
     }
 }
@@ -251,6 +261,7 @@ impl JobOption {
             Within(_) | Queue(_) | Type(_) | Begin(_) | NoRequeue | Preemptible | MemAuto(_) => {
                 Mutability::WhileWaiting
             }
+            HostLostAfter(_) => Mutability::WhileWaiting,
             _ if self.is_per_element() => Mutability::WhileWaiting,
             _ => Mutability::Fixed,
         }
@@ -383,6 +394,7 @@ impl Options {
         array: Array -> &Array;
         begin: Begin -> =When;
         retries: Retries -> =u32;
+        host_lost_after: HostLostAfter -> =Duration;
         retry_delay: RetryDelay -> =Duration;
         mem_growth: MemGrowth -> =u32;
         key: Key -> &BString;
@@ -436,6 +448,10 @@ impl Options {
     /// that a second run would not get.
     pub fn is_requeueable(&self) -> bool {
         !self.has(JobOption::NoRequeue) && self.attach().is_none()
+    }
+
+    pub fn takes_checkpoints(&self) -> bool {
+        self.checkpoint_signal().is_some() || self.checkpoint_dir().is_some()
     }
 
     pub fn resources(&self) -> impl Iterator<Item = &(String, u64)> {

@@ -64,6 +64,15 @@ impl Outcome {
         may_come_early && self.exit.is_none() && self.run_time.is_zero()
     }
 
+    /// Whether something broke, as against a success, a limit of time, or somebody's decision.
+    pub fn is_fault(&self) -> bool {
+        match self.ending {
+            Ending::Finished => !self.is_success(),
+            Ending::OutOfMemory | Ending::ShepherdDied => true,
+            _ => self.ending.is_host_failure(),
+        }
+    }
+
     /// A job that XCE ended is never a success, whatever it exited with.
     pub fn is_success(&self) -> bool {
         matches!(self.ending, Ending::Finished | Ending::Cached) && self.exit == Some(Exit::Code(0))
@@ -100,6 +109,15 @@ pub enum Ending {
     GpuOffence(GpuOffence),
 }
 
+impl Ending {
+    /// Whether the host is the cause, and not the job.
+    pub fn is_host_failure(&self) -> bool {
+        use StopCause::{GpuFailed, Superseded, WorkerStopped};
+        matches!(self, Self::HostLost | Self::HostFault(_) | Self::NotStarted)
+            || matches!(self, Self::Stopped(GpuFailed | Superseded | WorkerStopped))
+    }
+}
+
 /// Why XCE ended an attempt.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum StopCause {
@@ -121,6 +139,8 @@ pub enum StopCause {
     Reclaimed,
     /// The attempt has no time limit, and its account's budget is spent.
     OverBudget,
+    /// Like `JobOver`, after the failure of another member.
+    JobFailed,
 }
 
 impl StopCause {

@@ -10,6 +10,7 @@ use super::{
     AutoMem, Condition, JobOption, JobScript, Layout, Options, Requirement, Sink, Words, paths,
     variables,
 };
+use crate::cluster::Timing;
 use crate::host::check_label;
 use crate::limits::{
     ARRAY_ELEMENTS, COMMAND_BYTES, JOB_OPTIONS, JOBS_PER_LIST, LABEL_BYTES, SCRIPT_BYTES,
@@ -286,6 +287,7 @@ impl JobOption {
                     "must be between a millisecond and ten years",
                 )
             }
+            Self::HostLostAfter(time) => Timing::check_own_wait(*time),
             Self::RetryDelay(time) => {
                 require(*time <= LONGEST_DURATION, "is longer than ten years")
             }

@@ -143,6 +143,7 @@ pub struct QueueView<'a> {
     min_gpus: Option<Amount>,
     preempt_grace: Option<Seconds>,
     preempt_after: Option<Seconds>,
+    host_lost_after: Option<Seconds>,
     counts: CountsView,
 }
 
@@ -178,6 +179,7 @@ impl ToJson for QueueInfo {
             min_gpus: conf.min_gpus.view(),
             preempt_grace: conf.preempt_grace.view(),
             preempt_after: conf.preempt_after.view(),
+            host_lost_after: conf.host_lost_after.view(),
             counts: self.counts.view(),
         }
     }

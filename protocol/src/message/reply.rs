@@ -109,6 +109,11 @@ pub enum Reply {
     /// The CA is being replaced. This is sent unasked under the id 0.
     Recertified(Recertified),
     Load(xce_model::load::LoadHistory),
+    /// Like `Lease`, for a host where some attempts have leases of their own, of at least `shortest`.
+    OwnLeases {
+        length: std::time::Duration,
+        shortest: std::time::Duration,
+    },
 }
 
 /// A new CA's certificate, and one that it has issued for the peer's key, both in PEM.

@@ -307,6 +307,10 @@ pub enum HostVerb {
     Label(BTreeMap<String, Option<String>>),
     /// Forgets a host whose worker is not connected, and gives up its jobs at once.
     Remove,
+    /// The administrator's word that the host is dead. It is closed, and its jobs are given up.
+    Down {
+        reason: Option<String>,
+    },
 }
 
 /// A change to the set of controllers. Each is safe to repeat.

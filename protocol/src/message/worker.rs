@@ -117,6 +117,8 @@ pub struct Assignment {
     pub unstarted_attempts: u32,
     /// How much the attempt has of each of `gpus`. The list is empty if it has them all whole.
     pub gpu_shares: Vec<Gpus>,
+    /// How long the attempt may run after each renewal of the lease, if that is not as for the others.
+    pub lease: Option<Duration>,
 }
 
 /// A member's place in its job.

@@ -3,6 +3,7 @@
 //! A parallel job holds nothing while it waits, so two of them cannot deadlock.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use xce_model::AttemptId;
@@ -44,6 +45,24 @@ impl Pass<'_> {
         (by_cpus.map(|(.., id)| id).collect(), with_gpus)
     }
 
+    /// The hosts that may have room, in tiers of which each is used only if the earlier ones are not
+    /// enough: the job's former hosts, those without GPUs, those with, and those to be avoided.
+    fn tiers_of_hosts(&self, shape: &Shape) -> [Vec<HostId>; 4] {
+        let former = self.host_ids(shape.former_hosts.iter().flatten());
+        let (kept, mut avoided) = (BTreeSet::from_iter(former.iter().copied()), Vec::new());
+        let (mut plain, mut with_gpus) = self.hosts_with_room(shape);
+        for hosts in [&mut plain, &mut with_gpus] {
+            hosts.retain(|id| !kept.contains(id));
+            avoided.extend(hosts.extract_if(.., |id| self.is_avoided_by_gang(shape, *id)));
+        }
+        [former, plain, with_gpus, avoided]
+    }
+
+    fn is_avoided_by_gang(&self, shape: &Shape, id: HostId) -> bool {
+        let host = &self.scheduler.allocations.hosts[id];
+        shape.avoid.as_ref() == Some(&host.name)
+    }
+
     /// Starts a parallel job if all of its tasks fit now, and returns whether it did.
     pub(super) fn try_gang(
         &mut self,
@@ -55,14 +74,15 @@ impl Pass<'_> {
         let among = |hosts: &[HostId]| {
             distributor.distribute_now(hosts.iter().copied(), &self.reservations, self.now)
         };
-        let (plain, with_gpus) = self.hosts_with_room(shape);
-        let mut distribution = among(&plain);
-        if !distributor.is_enough(&distribution) && !with_gpus.is_empty() {
-            distribution = among(&[plain, with_gpus].concat());
-        }
-        if !distributor.is_enough(&distribution) {
+        let mut hosts = Vec::new();
+        let tiers = self.tiers_of_hosts(shape).into_iter().filter(|tier| !tier.is_empty());
+        let mut distributions = tiers.map(|tier| {
+            hosts.extend(tier);
+            among(&hosts)
+        });
+        let Some(distribution) = distributions.find(|it| distributor.is_enough(it)) else {
             return false;
-        }
+        };
         match (self.holding_within_limits(shape, &distribution.shares), search.guarantor) {
             (Err(breach), _) => {
                 search.breaches.push(breach);

@@ -45,7 +45,7 @@ impl Pass<'_> {
             scheduler.reservations.iter().filter(|reservation| reservation.shape == shape);
         let earlier = earlier
             .filter(|reservation| matches!(reservation.kind, ReservationKind::FirstBlocked { .. }));
-        let (kind, kept): (_, BTreeSet<_>) = match earlier
+        let (kind, mut kept): (_, BTreeSet<_>) = match earlier
             .clone()
             .next()
             .map(|reservation| (reservation.kind, reservation.room.start))
@@ -67,6 +67,7 @@ impl Pass<'_> {
                 BTreeSet::new(),
             ),
         };
+        kept.extend(self.host_ids(shape.former_hosts.iter().flatten()));
 
         let plan_among = |is_wanted: &dyn Fn(&HostId) -> bool| {
             let usable = |id: &HostId| {

@@ -16,6 +16,7 @@ mod place;
 mod preempt;
 mod prefetch;
 mod reserve;
+mod restart;
 mod victims;
 
 use std::collections::BTreeMap;
@@ -103,6 +104,7 @@ impl<'a> Pass<'a> {
         self.enforce_budgets();
         self.replace_lost_members();
         let mut order = WaitingOrder::new(&self);
+        self.restart_interrupted_jobs(&mut order);
         self.meet_guarantees(&mut order);
         let mut preempted = self.preempted_by_priority();
         while self.trial.allocations_made() < STARTS_PER_PASS

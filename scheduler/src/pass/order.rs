@@ -81,6 +81,14 @@ impl WaitingOrder {
         })
     }
 
+    /// Takes the class's turn ahead of the order, which must not have been consulted yet.
+    pub fn take_early(&mut self, pass: &Pass, class: ClassId) -> Option<Turn> {
+        pass.scheduler.classes.summaries[class].listed_in?;
+        let turn = self.turn_of(pass, class)?;
+        self.is_done[class] = true;
+        Some(turn)
+    }
+
     fn rank(&self, pass: &Pass, Turn { class, queue, head }: Turn) -> Rank {
         let (scheduler, backfilling) = (&*pass.scheduler, self.queues[queue].is_backfilling);
         let queue = &scheduler.allocations.conf.queues[queue];

@@ -56,7 +56,10 @@ impl Pass<'_> {
             other.queue == shape.queue && !is_by_age(&allocations.conf.queues[waiting.queue]);
         let is_guaranteed = self.unmet_claims.iter().any(|claim| claim.class == waiting.class);
         other != shape
-            && (reordered || is_guaranteed || key(other, waiting.head.0.job) > key(shape, job))
+            && (reordered
+                || is_guaranteed
+                || other.former_hosts.is_some()
+                || key(other, waiting.head.0.job) > key(shape, job))
     }
 
     /// The hosts whose prefetch queues should be revoked: each queue that a more urgent job waits

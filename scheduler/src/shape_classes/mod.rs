@@ -39,6 +39,8 @@ pub struct Classes {
     limited: BTreeMap<LimitKey, limited::Waiters>,
     /// How many demands are for another queue than their job's first.
     pub further_choices: usize,
+    /// The classes of the jobs that a fault has interrupted.
+    pub restarts: BTreeSet<ClassId>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -183,6 +185,7 @@ impl Classes {
         let id = known.unwrap_or_else(|| {
             let id = self.all.insert(Class::new(demand, allocations, users));
             self.by_shape.insert(demand.shape.clone(), id);
+            self.restarts.extend(demand.shape.former_hosts.as_ref().map(|_| id));
             self.index(id, allocations, shares);
             id
         });
@@ -209,6 +212,7 @@ impl Classes {
         self.unlist(id, shares);
         let class = self.all.remove(id);
         self.by_shape.remove(&class.shape);
+        self.restarts.remove(&id);
         for account in allocations.accounts_of(&class.shape) {
             if let Some(classes) = self.by_guarantor.get_mut(&account) {
                 classes.remove(&id);

@@ -41,6 +41,7 @@ static void calls(void)
     REFUSED(xce_scheduler_dispatch_parallel(NULL, 1, NULL, 1));
     REFUSED(xce_host_open(NULL, NULL));
     REFUSED(xce_host_close(NULL, NULL, NULL));
+    REFUSED(xce_host_down(NULL, NULL, NULL));
     REFUSED(xce_host_drain(NULL, NULL, NULL));
     REFUSED(xce_host_label(NULL, NULL, NULL, NULL));
     REFUSED(xce_host_remove(NULL, NULL));

@@ -212,6 +212,7 @@ mod tests {
             membership: None,
             unstarted_attempts: 0,
             gpu_shares: Vec::new(),
+            lease: None,
         };
         Work { job_launch: Arc::new(super::super::tests::job_launch(1)), assignment }
     }

@@ -32,6 +32,7 @@ fn assignment(cpus: u32) -> Assignment {
         membership: None,
         unstarted_attempts: 0,
         gpu_shares: Vec::new(),
+        lease: None,
     }
 }
 

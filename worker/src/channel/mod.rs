@@ -29,6 +29,7 @@ pub const VERSION: u16 = 2;
 
 /// A message from the daemon.
 #[derive(Debug, Serialize, Deserialize)]
+#[allow(clippy::large_enum_variant, reason = "the largest is also the commonest")]
 pub enum ToShepherd {
     /// This variant must stay first, since adopted shepherds read it too.
     Command(Command),

@@ -103,7 +103,7 @@ impl<'a> Control<'a> {
             stop: None,
             deadline: None,
             is_suspended: false,
-            lease: LeaseCheck::new(lease),
+            lease: LeaseCheck::new(lease, assignment.lease),
             may_rerun: true,
             held_input: Some(Vec::new()),
             held_signal: None,

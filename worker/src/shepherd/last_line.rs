@@ -126,6 +126,7 @@ fn explain_stop(cause: StopCause) -> &'static str {
         StopCause::WorkerStopped => "the worker was stopped",
         StopCause::Resized => "this member had to leave the job",
         StopCause::JobOver => "another of its members ended",
+        StopCause::JobFailed => "another of its members failed",
         StopCause::GpuFailed => "one of its GPUs failed",
         StopCause::Superseded => "the controller had given this attempt up with its host",
     }

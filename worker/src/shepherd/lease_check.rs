@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
-use crate::lease::LeaseFile;
+use crate::lease::{LeaseFile, uptime};
 
 /// A lease that holds is read again this often, since timers stand still while the machine sleeps.
 const HELD_PAUSE: Duration = Duration::from_secs(1);
@@ -22,6 +22,8 @@ enum State {
 
 pub struct LeaseCheck<'a> {
     file: &'a LeaseFile,
+    /// The length of the attempt's own lease, if it has one.
+    pub own: Option<Duration>,
     state: State,
     /// Until when the last reading, of a lease that held, is good.
     good_until: Option<Instant>,
@@ -30,8 +32,8 @@ pub struct LeaseCheck<'a> {
 }
 
 impl<'a> LeaseCheck<'a> {
-    pub fn new(file: &'a LeaseFile) -> Self {
-        Self { file, state: State::Held, good_until: None, ended_at: None }
+    pub fn new(file: &'a LeaseFile, own: Option<Duration>) -> Self {
+        Self { file, own, state: State::Held, good_until: None, ended_at: None }
     }
 
     pub fn is_held(&self) -> bool {
@@ -43,7 +45,8 @@ impl<'a> LeaseCheck<'a> {
         if let Some(until) = self.good_until.filter(|&until| now < until) {
             return until;
         }
-        let (left, (first, longest)) = (self.file.left(), ENDED_PAUSE);
+        let left = self.file.read().end_for(self.own).saturating_sub(uptime());
+        let (first, longest) = ENDED_PAUSE;
         self.state = match (left.is_zero(), self.state) {
             (true, State::Ended { pause }) => State::Ended { pause: longest.min(pause * 2) },
             (true, _) => {

@@ -33,10 +33,13 @@ pub enum Rule {
     HandedBackJobsPause,
     /// Fair share counts more than CPUs.
     FairShareWeighsAllResources,
+    /// A parallel job keeps its hosts and its place through a host's failure, and a checkpoint
+    /// forgives its earlier lost hosts.
+    RestartsAreQuick,
 }
 
 impl Rule {
-    pub(super) fn level(self) -> u16 {
+    pub fn level(self) -> u16 {
         match self {
             Self::RequeueWaitsForDependencies
             | Self::DependantsWaitAgain
@@ -50,6 +53,7 @@ impl Rule {
             | Self::JobsKnowTheirIssuers
             | Self::HandedBackJobsPause
             | Self::MemoryIsSized
+            | Self::RestartsAreQuick
             | Self::FairShareWeighsAllResources => 2,
         }
     }

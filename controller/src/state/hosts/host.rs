@@ -47,6 +47,8 @@ pub struct HostRecord {
     pub join_sequence: u64,
     /// Members that were given up with the host, and may be running still, since no lease binds them.
     pub strays: BTreeSet<AttemptId>,
+    /// An administrator has declared the host dead since its worker last joined.
+    pub is_down: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,6 +90,7 @@ impl HostRecord {
             lost_after: Duration::ZERO,
             join_sequence: 0,
             strays: BTreeSet::new(),
+            is_down: false,
         }
     }
 
@@ -107,10 +110,11 @@ impl HostRecord {
     }
 
     /// What has become of a silent host, and what will become of its jobs.
-    pub fn describe_silence(&self, timing: &Timing) -> String {
-        let next = match self.given_up_after(timing) {
+    pub fn describe_silence(&self, timing: &Timing, own_wait: Option<Duration>) -> String {
+        let own_wait = own_wait.filter(|_| self.lost_after < Timing::NEVER);
+        let next = match own_wait.or(self.given_up_after(timing)) {
             Some(time) => format!("at about {:.0}", self.since + time),
-            None => "only if it reboots, or by `xcectl host remove`".into(),
+            None => "only if it reboots, or by `xcectl host down`".into(),
         };
         format!("has been silent since {:.0}, and its jobs are given up {next}", self.since)
     }

@@ -99,7 +99,7 @@ impl Hosts {
                 host.draining = None;
             }
             (host.session, host.incarnation) = (join.session, join.incarnation);
-            host.join_sequence = join.sequence;
+            (host.join_sequence, host.is_down) = (join.sequence, false);
             host.strays.retain(|id| join.attempts.contains(id));
             (host.offer, host.release) = (join.offer.clone(), join.release.clone());
             (host.connection, host.presence) = (number, Presence::Connected);
@@ -169,6 +169,12 @@ impl Hosts {
         }
     }
 
+    pub fn forget_strays(&mut self, name: &str) {
+        if let Some(host) = self.by_name.get_mut(name) {
+            host.strays.clear();
+        }
+    }
+
     /// A host on which one of these elements may be running still, though it has been given up.
     pub fn with_stray(&self, job: JobId, indexes: &IndexSet) -> Option<&str> {
         let is_theirs = |id: &AttemptId| id.job == job && indexes.contains(id.index);
@@ -202,12 +208,24 @@ impl Hosts {
     }
 
     pub fn open(&mut self, name: &str, out: &mut Publisher) {
-        self.edit(name, out, |host| (host.closed, host.draining) = (None, None));
+        self.edit(name, out, |host| {
+            (host.closed, host.draining, host.is_down) = (None, None, false)
+        });
         out.order(name, Order::Drain(false));
     }
 
     pub fn close(&mut self, name: &str, reason: String, out: &mut Publisher) {
         self.edit(name, out, |host| host.closed = Some(reason));
+    }
+
+    pub fn declare_down(&mut self, name: &str, reason: Option<String>, out: &mut Publisher) {
+        let reason = reason.unwrap_or_else(|| "declared down".into());
+        self.edit(name, out, |host| {
+            (host.closed, host.is_down) = (Some(reason), true);
+            if host.presence == Presence::Expected {
+                host.presence = Presence::Silent;
+            }
+        });
     }
 
     /// Closes a host that has failed. The first cause is kept, as later ones tend to follow from it.

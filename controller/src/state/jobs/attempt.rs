@@ -8,10 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use xce_model::cluster::Timing;
 use xce_model::gpu::GpuUse;
 use xce_model::job::{Ending, Layout, MemberInfo, Outcome, Roster, StepInfo, StopCause};
 use xce_model::resources::{Capacity, Grant, Resources};
-use xce_model::scheduler_interface::{Activity, Allocation, ElasticBounds};
+use xce_model::scheduler_interface::{Activity, Allocation, ElasticBounds, RestartClaim};
 use xce_model::shape::Shape;
 use xce_model::units::{Gpus, Size};
 use xce_model::{AttemptId, Timestamp};
@@ -304,6 +305,25 @@ impl Attempt {
         self.stop_cause().is_some() || self.conclusion.is_some()
     }
 
+    /// Whether the attempt is ending because something broke.
+    pub fn has_failed(&self) -> bool {
+        self.intent.is_none() && self.conclusion.as_ref().is_some_and(|it| it.outcome.is_fault())
+    }
+
+    /// The hosts of a parallel job's latest generation.
+    pub fn roster_hosts(&self) -> Vec<String> {
+        let hosts = self.gang.iter().flat_map(|gang| gang.roster.hosts());
+        hosts.map(|(host, _)| host.into()).collect()
+    }
+
+    /// What is kept for the job while its members end. That goes for any failure, since a program
+    /// fails for the loss of a host long before the host is given up.
+    pub fn restart_claim(&self) -> Option<RestartClaim> {
+        let is_rigid = self.gang.is_some() && self.elastic().is_none();
+        (is_rigid && self.shape.requeueable && self.has_failed())
+            .then(|| RestartClaim { shape: self.shape.clone(), hosts: self.roster_hosts() })
+    }
+
     /// Says how the attempt ends, unless that has been decided already.
     pub fn decide(&mut self, host: String, outcome: Outcome) {
         self.conclusion.get_or_insert_with(|| Box::new(Conclusion { host, outcome }));
@@ -397,6 +417,7 @@ impl Attempt {
             membership,
             unstarted_attempts,
             gpu_shares,
+            lease: self.shape.host_lost_after.map(Timing::lease_within),
         }
     }
 

@@ -103,7 +103,9 @@ impl Attempt {
                 ),
             ),
             (Ending::Stopped(StopCause::Resized), _) => ("resized", "was told to leave".into()),
-            (Ending::Stopped(StopCause::JobOver), _) => ("job_over", "ended with its job".into()),
+            (Ending::Stopped(StopCause::JobOver | StopCause::JobFailed), _) => {
+                ("job_over", "ended with its job".into())
+            }
             (Ending::Stopped(StopCause::Requeued), _) => ("requeued", "was requeued".into()),
             (Ending::Stopped(StopCause::Cancelled), _) => return cancelled(),
         };

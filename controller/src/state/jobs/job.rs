@@ -109,6 +109,8 @@ pub struct JobVariant {
     pub overrides: Options,
     pub avoid: Option<String>,
     pub elements: IndexSet,
+    /// See [`Shape::former_hosts`].
+    pub former_hosts: Option<Vec<String>>,
 }
 
 /// An edge of the dependency graph: `dependant` waits for `on`.
@@ -134,7 +136,7 @@ impl DependencyEdge {
 }
 
 impl Job {
-    /// With this many variants in use, a retry no longer gets a variant just to avoid a host.
+    /// With this many variants in use, a retry no longer gets a variant just to avoid or keep hosts.
     const MOST_VARIANTS_FOR_AVOIDING: usize = 32;
 
     pub fn new(
@@ -338,26 +340,45 @@ impl Job {
 
     /// Gives one element further options of its own, and a host to avoid in place of the last.
     pub fn vary(&mut self, index: u32, options: &Options, avoid: Option<String>) {
-        let current = self.variant(self.variant_of(index));
-        let mut overrides = current.map(|variant| variant.overrides.clone()).unwrap_or_default();
-        overrides.amend(options);
+        let mut new = JobVariant { avoid, ..self.lone_variant(index) };
+        new.overrides.amend(options);
+        self.move_to_variant(index, new);
+    }
+
+    pub fn set_former_hosts(&mut self, index: u32, former_hosts: Option<Vec<String>>) {
+        let present = self.variant(self.variant_of(index));
+        if former_hosts.is_some() || present.is_some_and(|it| it.former_hosts.is_some()) {
+            self.move_to_variant(index, JobVariant { former_hosts, ..self.lone_variant(index) });
+        }
+    }
+
+    /// The element's variant, with no other element in it.
+    fn lone_variant(&self, index: u32) -> JobVariant {
+        let present = self.variant(self.variant_of(index)).cloned().unwrap_or_default();
+        JobVariant { elements: IndexSet::from([index]), ..present }
+    }
+
+    fn move_to_variant(&mut self, index: u32, mut new: JobVariant) {
         let variants = &mut self.progress_mut().variants;
         for variant in variants.iter_mut() {
             variant.elements.remove(index);
         }
         let in_use = variants.iter().filter(|variant| !variant.elements.is_empty()).count();
-        let avoid = avoid.filter(|_| in_use < Self::MOST_VARIANTS_FOR_AVOIDING);
-        if overrides.is_empty() && avoid.is_none() {
+        if in_use >= Self::MOST_VARIANTS_FOR_AVOIDING {
+            (new.avoid, new.former_hosts) = (None, None);
+        }
+        if new.overrides.is_empty() && new.avoid.is_none() && new.former_hosts.is_none() {
             return;
         }
-        if let Some(same) =
-            variants.iter_mut().find(|v| v.overrides == overrides && v.avoid == avoid)
-        {
+        if let Some(same) = variants.iter_mut().find(|v| {
+            v.overrides == new.overrides
+                && v.avoid == new.avoid
+                && v.former_hosts == new.former_hosts
+        }) {
             same.elements.insert(index);
             return;
         }
         // Positions are demand ids, so an unused one is filled rather than removed.
-        let new = JobVariant { overrides, avoid, elements: IndexSet::from([index]) };
         match variants.iter_mut().find(|variant| variant.elements.is_empty()) {
             Some(unused) => *unused = new,
             None => variants.push(new),
@@ -372,7 +393,8 @@ impl Job {
             let sized = self.progress().map_or(Size(0), |progress| progress.auto_mem);
             shape.request.per_task.mem = auto.least.max(sized);
         }
-        Shape { avoid, level: self.level, ..shape }
+        let former_hosts = self.variant(variant).and_then(|it| it.former_hosts.clone());
+        Shape { avoid, former_hosts, level: self.level, ..shape }
     }
 
     /// Follows a step of the cluster's time from `old` to `now`. Times that lie in the future

@@ -53,6 +53,7 @@ impl State {
         let is_held = progress.held_when_back.remove(id.index);
         progress.spooled = outcome.spooled.into_iter().fold(progress.spooled, u64::saturating_add);
 
+        self.forgive_failures_after_progress(id, &attempt);
         let job = &self.jobs[id.job];
         let decision = self.decide_retry(job, id.index, &attempt, &outcome);
         let reason = match decision {
@@ -72,6 +73,9 @@ impl State {
         if is_unstarted && id.number == unstarted + 1 {
             let notes = &mut self.jobs.edit(id.job).progress_mut().notes;
             notes.entry(id.index).or_default().unstarted_attempts = id.number;
+        }
+        if !matches!(decision, RetryDecision::End(_)) {
+            self.keep_place(id, &attempt, &outcome);
         }
         let is_cached = outcome.ending == Ending::Cached;
         let is_handed_back = outcome.ending == Ending::NotStarted;

@@ -11,6 +11,7 @@ use xce_protocol::message::{Order, Resize};
 
 use super::control::ElementSelection;
 use super::{State, stale};
+use crate::state::cluster::Rule;
 use crate::state::command::MemberPlacement;
 use crate::state::hosts::Presence;
 use crate::state::jobs::{Gang, Member, Shortfall, check_generation};
@@ -100,6 +101,14 @@ impl State {
         member: Member,
         outcome: Outcome,
     ) {
+        // A member that has failed for the loss of another's host is reported long before that loss.
+        if let Some(known) = &mut self.jobs.edit_attempt(whole).conclusion
+            && (&known.outcome.ending, &outcome.ending) == (&Ending::Finished, &Ending::HostLost)
+            && !member.is_leaving
+            && self.cluster.follows(Rule::RestartsAreQuick)
+        {
+            (known.host, known.outcome.ending) = (member.host.clone(), Ending::HostLost);
+        }
         if member.is_leaving || self.jobs.edit_attempt(whole).is_ending() {
             return;
         }

@@ -20,7 +20,7 @@ const SHORTFALL_TIMEOUT: Duration = Duration::from_secs(3);
 fn significance(outcome: &Outcome) -> u8 {
     match outcome.ending {
         _ if outcome.is_success() => 3,
-        Ending::Stopped(StopCause::JobOver) => 0,
+        Ending::Stopped(StopCause::JobOver | StopCause::JobFailed) => 0,
         Ending::Finished => 1,
         _ => 2,
     }
@@ -124,7 +124,7 @@ impl State {
         // If all members are already being stopped, leave the command alone: it may be writing a
         // checkpoint.
         if is_first || member.stop_cause.is_none() {
-            self.stop_members(whole, StopCause::JobOver);
+            self.stop_remaining_members(whole);
         }
     }
 
@@ -132,6 +132,7 @@ impl State {
     pub(super) fn settle_attempt(&mut self, whole: AttemptId) {
         let Some(attempt) = self.jobs.attempt(whole) else { return };
         let is_elastic = attempt.elastic().is_some();
+        let may_claim_hosts = !is_elastic && attempt.gang.is_some() && attempt.is_ending();
         if let Some(at) = attempt.resumes_at() {
             self.jobs.wake_at(at, whole.job);
         }
@@ -140,6 +141,9 @@ impl State {
         }
         if self.jobs.attempt(whole).is_some_and(|attempt| attempt.members.is_empty()) {
             self.settle_memberless(whole);
+        }
+        if may_claim_hosts {
+            self.publish_restart_claim(whole);
         }
         if is_elastic {
             let bounds = self.jobs.attempt(whole).and_then(|attempt| attempt.elastic_bounds());

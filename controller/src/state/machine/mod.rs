@@ -12,6 +12,7 @@ mod deliveries;
 mod dispatch;
 mod elastic;
 mod load;
+mod lost_hosts;
 mod member_end;
 mod memory;
 mod notify;
@@ -22,6 +23,7 @@ mod prefetch;
 mod queries;
 mod queue_choice;
 mod resolve;
+mod restart;
 mod start;
 mod steps;
 mod submit;
@@ -162,11 +164,9 @@ impl State {
                 self.stop_stranded_lenders(&from.host);
             }
             Command::Disconnected(from) => self.hosts.disconnect(&from, &mut self.out)?,
-            Command::Lost(from) => {
-                if self.hosts.current(&from)?.presence == Presence::Silent {
-                    self.give_up_members(&from.host);
-                }
-            }
+            Command::Lost(from) => self.lose_host(&from)?,
+            Command::Unrenewed { from, time } => self.end_own_leases(&from, time)?,
+            Command::Fenced(from) => self.fence(&from)?,
             Command::Hosts(control) => self.control_hosts(control)?,
             Command::Queue(control) => {
                 self.cluster.settings.control_queue(&control, &mut self.out)?;

@@ -99,9 +99,10 @@ impl State {
 
     /// Why nothing is heard of an element that has been placed, if one of its hosts is silent.
     pub fn silence_of(&self, job: &Job, index: u32) -> Option<Reason> {
-        job.attempt(index)?.members.iter().find_map(|member| {
+        let attempt = job.attempt(index)?;
+        attempt.members.iter().find_map(|member| {
             let host = self.hosts.get(&member.host).filter(|it| it.presence == Presence::Silent)?;
-            let silence = host.describe_silence(&self.conf().timing);
+            let silence = host.describe_silence(&self.conf().timing, attempt.shape.host_lost_after);
             Some(Reason::new("host_silent", format!("is on {}, which {silence}", member.host)))
         })
     }
@@ -120,7 +121,7 @@ impl State {
             state: host.state(),
             reason: host.reason().or_else(|| {
                 (host.presence == Presence::Silent)
-                    .then(|| host.describe_silence(&self.conf().timing))
+                    .then(|| host.describe_silence(&self.conf().timing, None))
             }),
             since: host.since,
             offer: (*allocated.offer).clone(),

@@ -22,7 +22,7 @@ impl State {
         placements: Vec<ElementPlacement>,
     ) -> Result<(), Fault> {
         let job = self.job(demand.job).ok_or_else(|| stale(no_such_job(demand.job.into())))?;
-        let shape = Arc::new(job.shape(demand.variant));
+        let shape = Arc::new(Shape { former_hosts: None, ..job.shape(demand.variant) });
         let (mut started, mut result) = (Vec::new(), Ok(()));
         for placement in placements {
             match self.start_element(demand, &shape, placement) {
@@ -52,6 +52,7 @@ impl State {
         };
         let grants = self.admit_elements(demand.job, shape, &[&members])?;
         let whole = self.add_attempt(demand.job, index, shape, first.host.clone());
+        self.jobs.edit(demand.job).set_former_hosts(index, None);
         self.count_as_running(whole);
         Ok(self.add_members(whole, members, grants))
     }
@@ -107,6 +108,12 @@ impl State {
         if is_parallel {
             let held = attempt.held();
             attempt.granted.resources.raise_to(&held);
+        }
+        if attempt.shape.host_lost_after.is_some() {
+            // The leader starts to time the renewals of these hosts.
+            for member in &attempt.members[attempt.members.len() - newcomers.len()..] {
+                self.hosts.unsettle(&member.host);
+            }
         }
         for &id in &newcomers {
             self.publish_member(id);

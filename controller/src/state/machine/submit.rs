@@ -173,6 +173,7 @@ impl State {
         user: &str,
     ) -> Result<(), Fault> {
         queue.fit(options)?;
+        self.default_to_quick_restart(options);
         self.check_within_limits(user, options)?;
         for address in options.notify_to().unwrap_or_default() {
             self.conf().notify.check_recipient(user, address)?;

@@ -24,10 +24,13 @@ impl State {
             known.check_duplicate_worker(&join)?;
         }
         let has_lost_its_journal = known.is_some_and(|it| it.incarnation != join.incarnation);
+        let was_declared_down = known.is_some_and(|it| it.is_down);
         let conf = self.conf().clone();
         self.cluster.provisions.admit(&join, &conf, self.out.now)?;
-        if has_lost_its_journal {
+        if has_lost_its_journal || was_declared_down {
             self.give_up_members(name);
+        }
+        if has_lost_its_journal {
             self.keep_drained_host_out(name);
         }
         let number = self.hosts.connect(&join, &mut self.out);
@@ -91,18 +94,6 @@ impl State {
         }
     }
 
-    /// Ends every member on the host as lost. Prefetched elements may have started, so they are
-    /// lost too.
-    pub(super) fn give_up_members(&mut self, name: &str) {
-        for id in self.members_on(name) {
-            let is_never_frozen = self.jobs.attempt(id).is_some_and(|it| !it.shape.requeueable);
-            if is_never_frozen && self.cluster.follows(Rule::LostHostOverrulesRequeue) {
-                self.hosts.add_stray(name, id);
-            }
-            self.end_member(id, Outcome::bare(Ending::HostLost, self.out.now));
-        }
-    }
-
     /// Drains a host. Elastic jobs leave it. Other jobs checkpoint and move if they asked to, and
     /// otherwise run to their end.
     pub(super) fn drain(&mut self, name: &str, reason: Option<String>, by_itself: bool) {
@@ -143,6 +134,7 @@ impl State {
                     self.out.order(name, Order::Drain(true));
                 }
                 HostVerb::Label(labels) => self.hosts.set_labels(name, labels, &mut self.out),
+                HostVerb::Down { reason } => self.declare_down(name, reason.clone()),
                 HostVerb::Remove => self.remove_host(name),
             }
         }

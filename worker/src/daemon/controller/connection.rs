@@ -29,8 +29,9 @@ pub enum Incoming {
     Amendment(Amendment),
     Welcome(Welcome),
     Order(Order),
-    /// The length of the lease that was asked for, or `None` if it was refused.
-    Lease(Option<Duration>),
+    /// The length of the lease that was asked for and of the shortest own lease of an attempt, or `None`
+    /// if it was refused.
+    Lease(Option<(Duration, Option<Duration>)>),
     /// The reports that were sent under this request id are committed.
     Acknowledged(u32),
 }
@@ -217,7 +218,10 @@ fn interpret(frame: &Frame) -> Result<Option<Incoming>, Disconnect> {
         Ok(Reply::Recertified(new)) => Ok(Some(Incoming::Amendment(Amendment::NewCa(new)))),
         Ok(Reply::Redirect(redirect)) => Err(Disconnect::Redirect(redirect)),
         Ok(Reply::Welcome(welcome)) => Ok(Some(Incoming::Welcome(welcome))),
-        Ok(Reply::Lease(length)) => Ok(Some(Incoming::Lease(Some(length)))),
+        Ok(Reply::Lease(length)) => Ok(Some(Incoming::Lease(Some((length, None))))),
+        Ok(Reply::OwnLeases { length, shortest }) => {
+            Ok(Some(Incoming::Lease(Some((length, Some(shortest))))))
+        }
         Err(_) if frame.id == LEASE_ID => Ok(Some(Incoming::Lease(None))),
         Ok(_) => Ok(is_for_reports.then_some(Incoming::Acknowledged(frame.id))),
         Err(fault) => match fault.kind {

@@ -101,7 +101,7 @@ impl Daemon {
                 Incoming::Amendment(amendment) => self.handle_amendment(amendment),
                 Incoming::Welcome(welcome) => self.handle_welcome(welcome)?,
                 Incoming::Order(order) => self.handle_order(order),
-                Incoming::Lease(Some(length)) => self.lease.handle_granted(length),
+                Incoming::Lease(Some((length, own))) => self.lease.handle_granted(length, own),
                 Incoming::Lease(None) => self.lease.handle_refused(uptime()),
                 Incoming::Unreadable(refused) => {
                     tracing::error!("refusing an order that cannot be read: {}", refused.cause);
@@ -189,6 +189,7 @@ impl Daemon {
     }
 
     fn handle_order(&mut self, order: Order) {
+        self.lease.handle_order(&order);
         match &order {
             Order::Start { .. } => self.folders.repair_runtime(),
             Order::Act { attempts, action } if channel::is_signal(*action) => {

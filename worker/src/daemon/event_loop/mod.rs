@@ -142,8 +142,8 @@ impl Daemon {
     }
 
     fn publish_lease(&mut self) {
-        if let Some(end) = self.lease.poll_end()
-            && let Err(error) = self.lease_file.write(end)
+        if let Some(term) = self.lease.poll_term()
+            && let Err(error) = self.lease_file.write(term)
         {
             tracing::error!("cannot write the lease, so jobs will be frozen: {error}");
         }

@@ -16,6 +16,7 @@ use crate::shepherd::part::Part;
 
 /// How often KILL is sent again, to catch what was forked meanwhile.
 const KILL_REPEAT: Duration = Duration::from_millis(100);
+const RESTART_GRACE: Duration = Duration::from_millis(300);
 
 impl Watch<'_, '_> {
     pub(super) fn act(&mut self, action: Action) {
@@ -133,12 +134,20 @@ impl Watch<'_, '_> {
         }
     }
 
+    /// A job that wants quick restarts cannot wait for what is left of a broken attempt.
+    fn kill_grace(&self) -> Duration {
+        let is_hurried = self.control.stop == Some(StopCause::JobFailed)
+            && self.control.lease.own.is_some()
+            && self.options().is_some();
+        self.control.kill_grace.min(if is_hurried { RESTART_GRACE } else { Duration::MAX })
+    }
+
     pub(super) fn terminate(&mut self) {
         if !self.is_ending() && !self.control.lease.is_held() {
             // A handler for TERM would run while another attempt may be running.
             self.kill();
         } else if !self.is_ending() {
-            self.phase = Phase::Terminating { until: Instant::now() + self.control.kill_grace };
+            self.phase = Phase::Terminating { until: Instant::now() + self.kill_grace() };
             self.pause(false);
             privileged(|| {
                 let tree = processes::descendants().unwrap_or_default();

@@ -18,7 +18,7 @@ use crate::daemon::shepherds::sockets::Sockets;
 use crate::daemon::shepherds::survivors;
 use crate::daemon::shepherds::throttle::Throttle;
 use crate::journal::{Entries, Journal};
-use crate::lease::LeaseFile;
+use crate::lease::{LeaseFile, Term};
 use crate::processes::{self, Pid};
 use crate::runtime_folder;
 use crate::state_folder::StateFolder;
@@ -47,7 +47,7 @@ impl Harness {
         let state = StateFolder::prepare(&root.path().join("state".repeat(30))).unwrap();
         LeaseFile::create(&state.lease())
             .unwrap()
-            .write(Duration::from_secs(u32::MAX.into()))
+            .write(Term { end: Duration::from_secs(u32::MAX.into()), ..Term::default() })
             .unwrap();
         let poll = Poll::new().unwrap();
         Self {
@@ -103,6 +103,7 @@ impl Harness {
                 membership: None,
                 unstarted_attempts: 0,
                 gpu_shares: Vec::new(),
+                lease: None,
             },
             at: Timestamp::now(),
             segment: self.journal.assign(self.attempt).unwrap(),

@@ -1,0 +1,87 @@
+//! Running a job again soon after a fault, on the hosts that it still has.
+
+use std::time::Duration;
+
+use xce_model::AttemptId;
+use xce_model::cluster::Timing;
+use xce_model::job::{JobOption, Layout, Options, Outcome, StopCause};
+use xce_model::scheduler_interface::Change;
+
+use super::State;
+use crate::state::cluster::Rule;
+use crate::state::jobs::Attempt;
+
+/// A job that takes checkpoints and reports none is presumed to have taken one after this long.
+const PRESUMED_CHECKPOINT: Duration = Duration::from_secs(3600);
+
+impl State {
+    /// Gives a short wait for a silent host to a parallel job that loses little by a restart. A site
+    /// that never gives a host up wants no such default.
+    pub(super) fn default_to_quick_restart(&self, options: &mut Options) {
+        let Ok(Some(layout)) = Layout::of(options) else { return };
+        let wait = self.conf().timing.lost_after();
+        if (layout.is_elastic() || options.takes_checkpoints())
+            && options.is_requeueable()
+            && options.host_lost_after().is_none()
+            && Timing::QUICK_RESTART < wait
+            && wait < Timing::NEVER
+            && self.cluster.follows(Rule::RestartsAreQuick)
+        {
+            options.set(JobOption::HostLostAfter(Timing::QUICK_RESTART));
+        }
+    }
+
+    /// Stops the members that are left of a job that is not elastic.
+    pub(super) fn stop_remaining_members(&mut self, whole: AttemptId) {
+        let Some(attempt) = self.jobs.attempt(whole) else { return };
+        let rule = Rule::RestartsAreQuick;
+        let knows_the_cause =
+            |host| self.hosts.get(host).is_some_and(|it| it.offer.level >= rule.level());
+        let has_failed = attempt.has_failed()
+            && self.cluster.follows(rule)
+            && attempt.members.iter().all(|member| knows_the_cause(&member.host));
+        self.stop_members(
+            whole,
+            if has_failed { StopCause::JobFailed } else { StopCause::JobOver },
+        );
+    }
+
+    pub(super) fn publish_restart_claim(&mut self, whole: AttemptId) {
+        let claim = self.jobs.attempt(whole).and_then(Attempt::restart_claim);
+        self.out.change(Change::Restarting { attempt: whole, claim });
+    }
+
+    /// Lets the element's next attempt go first, if a host has ended this one.
+    pub(super) fn keep_place(&mut self, id: AttemptId, attempt: &Attempt, outcome: &Outcome) {
+        let wants_to = attempt.gang.is_some() || attempt.shape.host_lost_after.is_some();
+        if wants_to
+            && outcome.ending.is_host_failure()
+            && attempt.intent.is_none()
+            && self.cluster.follows(Rule::RestartsAreQuick)
+        {
+            let mut hosts = attempt.roster_hosts();
+            hosts.retain(|host| *host != attempt.host);
+            self.jobs.edit(id.job).set_former_hosts(id.index, Some(hosts));
+        }
+    }
+
+    /// The bound on infrastructure failures is for jobs that get nowhere. A long job that goes on
+    /// from its checkpoints must outlive any number of hosts.
+    pub(super) fn forgive_failures_after_progress(&mut self, id: AttemptId, attempt: &Attempt) {
+        let job = &self.jobs[id.job];
+        let Some(notes) = job.notes(id.index).filter(|it| it.infrastructure_failures > 0) else {
+            return;
+        };
+        let has_progressed = match notes.checkpoints {
+            Some(taken) => taken.last_at >= attempt.since,
+            None => {
+                job.spec.options.takes_checkpoints()
+                    && attempt.elapsed(self.out.now) >= PRESUMED_CHECKPOINT
+            }
+        };
+        if has_progressed && self.cluster.follows(Rule::RestartsAreQuick) {
+            let notes = self.jobs.edit(id.job).progress_mut().notes.entry(id.index);
+            notes.or_default().infrastructure_failures = 0;
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! Long parallel jobs, and the faults that interrupt them.
+
+mod restart;
