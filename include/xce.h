@@ -753,6 +753,12 @@ xce_status xce_checkpoint(const xce_client *client, uint64_t id, int64_t index);
 xce_status xce_checkpoint_done(const xce_client *client);
 
 /**
+ * From inside a job with --stall-after: says that it makes progress. The call touches the file
+ * $XCE_HEARTBEAT, and needs no client. It does nothing where that variable is not set.
+ */
+xce_status xce_heartbeat(void);
+
+/**
  * Sends a signal to all of a running job's processes.
  */
 xce_status xce_signal(const xce_client *client, uint64_t id, int64_t index, int signal_number);
@@ -978,7 +984,7 @@ uint64_t xce_event_time(const xce_event *event);
 
 /**
  * The kind of event. For a job: "submitted", "started", "ended", "requeued", "held", "released",
- * "suspended", "resumed", "updated", "resized" or "checkpointed". Otherwise "host", "queue",
+ * "suspended", "resumed", "updated", "resized", "stalled" or "checkpointed". Otherwise "host", "queue",
  * "configured", "administered" or "leader". More may be added.
  */
 const char *xce_event_kind(const xce_event *event);

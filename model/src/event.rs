@@ -86,6 +86,10 @@ pub enum EventKind {
         user: String,
         action: String,
     },
+    /// The job has shown no progress for its `--stall-after`, and is about to be stopped.
+    Stalled {
+        job: JobRef,
+    },
 }
 
 impl EventKind {
@@ -102,6 +106,7 @@ impl EventKind {
             Self::Resumed { .. } => "resumed",
             Self::Updated { .. } => "updated",
             Self::Checkpointed { .. } => "checkpointed",
+            Self::Stalled { .. } => "stalled",
             Self::Host { .. } => "host",
             Self::Queue { .. } => "queue",
             Self::Configured => "configured",
@@ -123,6 +128,7 @@ impl EventKind {
             | Self::Resumed { job }
             | Self::Updated { job }
             | Self::Resized { job, .. }
+            | Self::Stalled { job }
             | Self::Checkpointed { job } => Some(*job),
             Self::Host { .. }
             | Self::Queue { .. }

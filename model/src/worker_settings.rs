@@ -58,6 +58,8 @@ pub struct WorkerSettings {
     pub confine_gpus: Option<bool>,
     /// How many processes and threads a job in a cgroup may have for each of its CPUs.
     pub processes_per_cpu: Option<NonZero<u64>>,
+    /// A shell command that collects the stacks of a stalled job, run as the worker's user.
+    pub on_stall: Option<String>,
 }
 
 /// One `[[gpu]]`.

@@ -262,6 +262,7 @@ impl AttemptV1 {
             size: 0,
             generation: 0,
             is_unadopted: false,
+            is_quiet: false,
             deadline: None,
         }
     }

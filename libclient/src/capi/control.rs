@@ -1,8 +1,10 @@
 //! The verbs that act on a job.
 
 use std::ffi::{c_char, c_int};
+use std::fs::File;
+use std::time::SystemTime;
 
-use xce_model::job::{Options, parse_option};
+use xce_model::job::{Options, parse_option, variables};
 use xce_model::signal::Signal;
 use xce_model::{JobRef, invalid};
 use xce_protocol::message::JobVerb;
@@ -71,6 +73,17 @@ pub extern "C" fn xce_checkpoint(client: Option<&xce_client>, id: u64, index: i6
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_checkpoint_done(client: Option<&xce_client>) -> xce_status {
     guard(|| control(client_of(client)?, calling_job()?, JobVerb::CheckpointDone))
+}
+
+/// From inside a job with --stall-after: says that it makes progress. The call touches the file
+/// $XCE_HEARTBEAT, and needs no client. It does nothing where that variable is not set.
+#[unsafe(no_mangle)]
+pub extern "C" fn xce_heartbeat() -> xce_status {
+    guard(|| {
+        let Some(path) = std::env::var_os(variables::HEARTBEAT) else { return Ok(()) };
+        let touched = File::create(&path).and_then(|file| file.set_modified(SystemTime::now()));
+        Ok(touched.map_err(|error| invalid!("cannot touch {}: {error}", path.display()))?)
+    })
 }
 
 /// Sends a signal to all of a running job's processes.

@@ -94,7 +94,7 @@ pub extern "C" fn xce_event_time(event: Option<&xce_event>) -> u64 {
 }
 
 /// The kind of event. For a job: "submitted", "started", "ended", "requeued", "held", "released",
-/// "suspended", "resumed", "updated", "resized" or "checkpointed". Otherwise "host", "queue",
+/// "suspended", "resumed", "updated", "resized", "stalled" or "checkpointed". Otherwise "host", "queue",
 /// "configured", "administered" or "leader". More may be added.
 #[unsafe(no_mangle)]
 pub extern "C" fn xce_event_kind(event: Option<&xce_event>) -> *const c_char {

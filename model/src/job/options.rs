@@ -95,6 +95,7 @@ pub enum JobOption {
     /// Set by `sbatch`, `salloc` and `srun`.
     Slurm(Box<SlurmJob>),
     HostLostAfter(Duration),
+    StallAfter(Duration),
 }
 
 /// A signal that tells a job that it will soon be ended, at its time limit or by a preemption.
@@ -394,6 +395,7 @@ impl Options {
         array: Array -> &Array;
         begin: Begin -> =When;
         retries: Retries -> =u32;
+        stall_after: StallAfter -> =Duration;
         host_lost_after: HostLostAfter -> =Duration;
         retry_delay: RetryDelay -> =Duration;
         mem_growth: MemGrowth -> =u32;

@@ -141,6 +141,8 @@ pub enum StopCause {
     OverBudget,
     /// Like `JobOver`, after the failure of another member.
     JobFailed,
+    /// No member has shown progress for the job's `--stall-after`.
+    Stalled,
 }
 
 impl StopCause {

@@ -87,6 +87,11 @@ impl JobSpec {
                 "--function takes the place of a command; pass bytes with --input"
             ));
         }
+        if self.options.stall_after().is_some() {
+            return Err(invalid!(
+                "--function cannot go with --stall-after; limit a call with --time"
+            ));
+        }
         match self.options.image() {
             Some(_) => Err(invalid!("--function cannot go with --image")),
             None => Ok(()),
@@ -288,6 +293,10 @@ impl JobOption {
                 )
             }
             Self::HostLostAfter(time) => Timing::check_own_wait(*time),
+            Self::StallAfter(time) => require(
+                time.as_secs() > 0 && *time <= LONGEST_DURATION,
+                "must be between a second and ten years",
+            ),
             Self::RetryDelay(time) => {
                 require(*time <= LONGEST_DURATION, "is longer than ten years")
             }

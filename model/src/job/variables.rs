@@ -33,6 +33,10 @@ pub const PMI_SIZE: &str = "PMI_SIZE";
 /// Set in the processes of a session, such as `xcectl shell`, and in none of the job's own.
 pub const SESSION: &str = "XCE_SESSION";
 pub const CHECKPOINT_DIR: &str = "XCE_CHECKPOINT_DIR";
+/// The file whose change counts as progress. It is set only under `--stall-after`.
+pub const HEARTBEAT: &str = "XCE_HEARTBEAT";
+/// For the site's stall command: the job's processes on this host, separated by spaces.
+pub const PIDS: &str = "XCE_PIDS";
 /// For a post-exec command: the job's exit code, or 128 plus its signal.
 pub const EXIT_CODE: &str = "XCE_EXIT_CODE";
 /// The access file that clients use. In a job it names the shared one of the job role.
@@ -77,6 +81,7 @@ pub const NEVER_INHERITED: &[&str] = &[
     PMI_SIZE,
     SESSION,
     CHECKPOINT_DIR,
+    HEARTBEAT,
     EXIT_CODE,
     ACCESS,
     JOB_TOKEN,

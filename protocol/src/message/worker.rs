@@ -225,6 +225,9 @@ pub enum Action {
         step: u32,
         signal: Signal,
     },
+    /// The job has stalled. Finds the idle ranks, and runs the site's command for stalls.
+    /// [`Report::Inspected`] answers.
+    Inspect,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -298,5 +301,15 @@ pub enum Report {
     Offloaded {
         attempt: AttemptId,
         result: Result<Size, String>,
+    },
+    /// Whether the attempt has gone without progress for its `--stall-after`. After a reconnect it
+    /// counts as making progress, and its time starts afresh.
+    Quiet {
+        attempt: AttemptId,
+        is_quiet: bool,
+    },
+    Inspected {
+        attempt: AttemptId,
+        idle_ranks: Vec<u32>,
     },
 }

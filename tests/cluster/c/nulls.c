@@ -27,6 +27,7 @@ static void calls(void)
     REFUSED(xce_requeue(NULL, 1, 1));
     REFUSED(xce_checkpoint(NULL, 1, 1));
     REFUSED(xce_checkpoint_done(NULL));
+    CHECK(xce_heartbeat() == XCE_OK);
     REFUSED(xce_signal(NULL, 1, 1, 1));
     REFUSED(xce_signal_main(NULL, 1, 1, 1));
     REFUSED(xce_signal_tasks(NULL, 1, 1, 1));

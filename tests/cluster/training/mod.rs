@@ -1,3 +1,4 @@
 //! Long parallel jobs, and the faults that interrupt them.
 
 mod restart;
+mod stalls;

@@ -267,6 +267,14 @@ impl AttemptTable {
         });
     }
 
+    pub fn handle_quiet(&mut self, attempt: AttemptId, is_quiet: bool) {
+        self.outbox.push(Report::Quiet { attempt, is_quiet });
+    }
+
+    pub fn handle_inspected(&mut self, attempt: AttemptId, idle_ranks: Vec<u32>) {
+        self.outbox.push(Report::Inspected { attempt, idle_ranks });
+    }
+
     pub fn handle_offloaded(&mut self, attempt: AttemptId, result: Result<Size, String>) {
         self.outbox.push(Report::Offloaded { attempt, result });
     }

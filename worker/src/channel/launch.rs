@@ -38,6 +38,7 @@ pub struct SiteSettings {
     pub cgroups: Option<Subtree>,
     pub prolog: Option<String>,
     pub epilog: Option<String>,
+    pub on_stall: Option<String>,
     pub script_timeout: Duration,
     pub kill_grace: Duration,
     /// The worker has a lifetime, so it runs in an allocation that may be taken away.

@@ -132,6 +132,10 @@ pub enum Notice {
     },
     /// The attempt has emptied its output files, so what they hold from now on is its own.
     OutputEmptied,
+    /// Whether the attempt has gone without progress for its `--stall-after`.
+    Quiet(bool),
+    /// The answer to [`Action::Inspect`]: the ranks that were idle.
+    Inspected(Vec<u32>),
 }
 
 /// Whether the action is one that needs a process to get it, and is never sent again.

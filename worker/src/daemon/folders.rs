@@ -59,6 +59,7 @@ impl Folders {
             is_in_allocation: config.leaves_at.is_some(),
             prolog: config.settings.prolog.clone(),
             epilog: config.settings.epilog.clone(),
+            on_stall: config.settings.on_stall.clone(),
             script_timeout: config.script_timeout,
             kill_grace: Timing::default().kill_grace,
         };

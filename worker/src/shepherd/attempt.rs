@@ -11,7 +11,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use xce_model::Timestamp;
-use xce_model::job::{Ending, Exit, Outcome, StopCause};
+use xce_model::job::{Ending, Exit, Outcome, StopCause, variables};
 use xce_model::units::Size;
 
 use super::control::Control;
@@ -22,13 +22,14 @@ use super::in_container::JobImage;
 use super::member_files::MemberFiles;
 use super::part::{ExitSummary, NO_PROCESS, Part};
 use super::process::oom_score::OomScore;
-use super::process::prepared_job::{PreparedJob, as_path, c_string};
+use super::process::prepared_job::{PreparedJob, as_path, c_string, variable};
 use super::process::pump::Pump;
 use super::process::spawn::{ProcessImage, Spawner, with_umask};
 use super::process::streams::{Streams, cannot_use};
 use super::process::{host_fault, slurm_variables, take_passing_fault};
 use super::runner::Runner;
 use super::sandbox::Sandbox;
+use super::stall_watch::StallWatch;
 use super::steps::LaunchContext;
 use super::watch::Watch;
 use super::{Shepherd, memory};
@@ -41,6 +42,7 @@ use crate::runtime_folder::Spare;
 /// A sandbox is handed on only after a job shorter than this. Beside a longer job, a new sandbox
 /// costs nothing.
 const SHORT_JOB: Duration = Duration::from_millis(100);
+const HEARTBEAT_FILE: &str = ".xce-heartbeat";
 
 pub struct Attempt<'a> {
     pub(super) setup: &'a Setup,
@@ -239,6 +241,9 @@ impl<'a> Attempt<'a> {
             self.own_folder = is_own.then(|| path.into());
         }
         let mut variables = self.prepare_for_steps(&sandbox)?;
+        if let Some(stall) = &mut self.runner.control.stall {
+            stall.outputs.extend(streams.watched.iter().filter_map(|file| file.try_clone().ok()));
+        }
 
         self.runner.control.start_clock();
         self.run_pre_execs(&mut sandbox, streams, &variables)?;
@@ -319,6 +324,12 @@ impl<'a> Attempt<'a> {
                 .map_err(|error| host_fault("cannot write the job's host files", &error))?;
             variables.extend(files.variables(prepared));
             control.member_files = Some(files);
+        }
+        if let Some(limit) = prepared.job_launch.spec.options.stall_after() {
+            let heartbeat = sandbox.scratch.tmpdir.join(HEARTBEAT_FILE);
+            variables.push(variable(variables::HEARTBEAT, heartbeat.as_os_str().as_bytes()));
+            self.runner.control.stall =
+                Some(StallWatch::new(limit, heartbeat, self.stall_command()));
         }
         self.image = self.job_image(sandbox)?.map(Rc::new);
         let (image, own) = (self.image.clone(), variables.clone());

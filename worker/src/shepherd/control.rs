@@ -14,6 +14,7 @@ use super::gpu_watch::GpuWatch;
 use super::lease_check::LeaseCheck;
 use super::member_files::MemberFiles;
 use super::process::pump::Pump;
+use super::stall_watch::StallWatch;
 use super::steps::{Readiness, Steps};
 use crate::channel::{self, Command, Notice};
 use crate::lease::LeaseFile;
@@ -79,6 +80,9 @@ pub struct Control<'a> {
     pub moved_to: Option<Vec<usize>>,
     pub gpus: GpuWatch,
     pub gpu_loan: GpuLoan,
+    pub stall: Option<StallWatch>,
+    /// The member's rank when it joined, or 0 in an ordinary job.
+    pub rank: u32,
 }
 
 impl<'a> Control<'a> {
@@ -113,6 +117,8 @@ impl<'a> Control<'a> {
             moved_to: None,
             gpus: GpuWatch::default(),
             gpu_loan: GpuLoan::default(),
+            stall: None,
+            rank: assignment.membership.as_ref().map_or(0, |membership| membership.rank),
         }
     }
 
@@ -255,6 +261,14 @@ impl<'a> Control<'a> {
 
     /// Records an action's lasting effect, and says whether the action is more than a repeat.
     pub fn record(&mut self, action: Action) -> bool {
+        if let Some(stall) = &mut self.stall {
+            match action {
+                // `Resume` also follows each reconnect, and the tasks' output has waited meanwhile.
+                Action::CheckpointDone | Action::Resume => stall.note_progress(),
+                Action::Inspect => stall.handle_order_to_inspect(),
+                _ => {}
+            }
+        }
         match action {
             // A stop is sent again after a reconnect, and must not then end the post-exec.
             Action::Stop(_) if self.stop == Some(StopCause::Superseded) => return false,
@@ -290,6 +304,7 @@ impl<'a> Control<'a> {
             | Action::SignalTasks(_)
             | Action::SignalStep { .. }
             | Action::Checkpoint
+            | Action::Inspect
             | Action::CheckpointDone => {}
         }
         true

@@ -38,17 +38,29 @@ pub fn run_script(
     variables: &[BString],
     timeout: Duration,
 ) -> io::Result<Result<(), String>> {
+    run_script_with(what, script, variables, timeout, |command| command.stdout(Stdio::null()))
+}
+
+/// Like [`run_script`], with the script's standard output left to `adjust`.
+pub(super) fn run_script_with(
+    what: &str,
+    script: &str,
+    variables: &[BString],
+    timeout: Duration,
+    adjust: impl FnOnce(&mut Command) -> &mut Command,
+) -> io::Result<Result<(), String>> {
     let variables = variables.iter().filter_map(|entry| entry.split_once_str("="));
     let (stderr, (link, theirs)) = (CapturedStderr::new()?, UnixStream::pair()?);
-    let mut shepherd = Command::new("/proc/self/exe")
+    let mut command = Command::new("/proc/self/exe");
+    let mut shepherd = adjust(&mut command)
         .arg0(NAME)
         .arg(script)
         .envs(variables.map(|(name, value)| (OsStr::from_bytes(name), OsStr::from_bytes(value))))
         .current_dir("/")
         .stdin(OwnedFd::from(theirs))
-        .stdout(Stdio::null())
         .stderr(stderr.as_fd().try_clone_to_owned()?)
         .spawn()?;
+    drop(command);
     let status = await_status(link, timeout);
     // A check that is stuck on a dead mount cannot be killed, and must still fail in time.
     let _ = std::thread::Builder::new().spawn(move || shepherd.wait());

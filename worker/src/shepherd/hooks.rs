@@ -12,10 +12,11 @@ use super::attempt::Attempt;
 use super::part::{ExitSummary, Part};
 use super::process::host_fault;
 use super::process::oom_score::OomScore;
-use super::process::prepared_job::{SHELL, c_string, variable};
+use super::process::prepared_job::{SHELL, as_path, c_string, variable};
 use super::process::spawn::{Failure, ProcessImage, Spawner};
 use super::process::streams::Streams;
 use super::sandbox::Sandbox;
+use super::stall_watch::StallCommand;
 use crate::cgroup::JobCgroup;
 use crate::channel::Launch;
 use crate::site_script::{self, CapturedStderr};
@@ -150,6 +151,26 @@ impl Attempt<'_> {
             self.runner.watch(unique_pid, Part::SiteScript { deadline: Instant::now() + timeout });
         let exit = summary.exit.filter(|_| summary.cut_short.is_none());
         stderr.check_exit(what, exit, timeout).map_err(Ending::HostFault)
+    }
+
+    pub(super) fn stall_command(&self) -> Option<StallCommand> {
+        let (site, attempt) = (&self.setup.site, self.launch.attempt);
+        let is_array = self.prepared.job_launch.spec.options.array().is_some();
+        let index = if is_array { format!("_{}", attempt.index) } else { String::new() };
+        Some(StallCommand {
+            script: site.on_stall.clone()?,
+            variables: self
+                .site_script_variables()
+                .into_iter()
+                .map(|it| it.into_bytes().into())
+                .collect(),
+            timeout: site.script_timeout,
+            folder: as_path(self.prepared.cwd.to_bytes()).into(),
+            file_name: format!(
+                "xce-{}{index}.{}.{}.stacks",
+                attempt.job, attempt.number, site.host
+            ),
+        })
     }
 
     /// The variables that tell a site script about the attempt.

@@ -127,6 +127,7 @@ fn explain_stop(cause: StopCause) -> &'static str {
         StopCause::Resized => "this member had to leave the job",
         StopCause::JobOver => "another of its members ended",
         StopCause::JobFailed => "another of its members failed",
+        StopCause::Stalled => "it made no progress for its --stall-after",
         StopCause::GpuFailed => "one of its GPUs failed",
         StopCause::Superseded => "the controller had given this attempt up with its host",
     }

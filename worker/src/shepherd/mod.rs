@@ -31,6 +31,7 @@ mod periodic;
 pub mod process;
 mod runner;
 mod sandbox;
+mod stall_watch;
 pub mod steps;
 mod watch;
 

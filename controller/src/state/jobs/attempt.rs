@@ -3,7 +3,7 @@
 //! An attempt holds nothing itself: each *member* holds a grant on one host, and is what a worker
 //! runs. An ordinary job has one member, whose id is 0. A parallel job also has a [`Gang`].
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use xce_model::resources::{Capacity, Grant, Resources};
 use xce_model::scheduler_interface::{Activity, Allocation, ElasticBounds, RestartClaim};
 use xce_model::shape::Shape;
 use xce_model::units::{Gpus, Size};
-use xce_model::{AttemptId, Timestamp};
+use xce_model::{AttemptId, IndexSet, Timestamp};
 use xce_protocol::message::{Assignment, Membership};
 
 /// The id of a parallel job's first member.
@@ -59,6 +59,17 @@ pub struct Attempt {
     pub system_time: Duration,
     /// The records of the latest steps, by number.
     pub steps: imbl::OrdMap<u32, StepInfo>,
+    pub stall: Option<Box<Stall>>,
+}
+
+/// What is known of an attempt that has stalled.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Stall {
+    /// The job's `--stall-after`.
+    pub after: Duration,
+    /// The members whose inspection is not over. The attempt is stopped once there are none.
+    pub uninspected: BTreeSet<u32>,
+    pub idle_ranks: IndexSet,
 }
 
 /// How far the lending of an attempt's GPUs has come.
@@ -99,6 +110,8 @@ pub struct Member {
     pub is_unadopted: bool,
     /// When the grace time of a member that makes way for others is over.
     pub deadline: Option<Timestamp>,
+    /// The member has shown no progress for the job's `--stall-after`.
+    pub is_quiet: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -208,6 +221,7 @@ impl Attempt {
             claimed_by: None,
             system_time: Duration::ZERO,
             steps: imbl::OrdMap::new(),
+            stall: None,
         }
     }
 
@@ -244,6 +258,7 @@ impl Attempt {
             size: 0,
             generation: 0,
             is_unadopted: false,
+            is_quiet: false,
             deadline: None,
         });
         id
@@ -307,7 +322,10 @@ impl Attempt {
 
     /// Whether the attempt is ending because something broke.
     pub fn has_failed(&self) -> bool {
-        self.intent.is_none() && self.conclusion.as_ref().is_some_and(|it| it.outcome.is_fault())
+        match self.intent {
+            Some(intent) => intent == Intent::Stop(StopCause::Stalled),
+            None => self.conclusion.as_ref().is_some_and(|it| it.outcome.is_fault()),
+        }
     }
 
     /// The hosts of a parallel job's latest generation.

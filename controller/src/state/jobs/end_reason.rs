@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use xce_model::indexes;
 use xce_model::job::{Ending, Exit, Outcome, Reason, StopCause};
 use xce_model::units::{Size, Span};
 
@@ -9,6 +10,7 @@ use super::attempt::{Attempt, Member};
 use super::view::{cancelled, clip};
 
 pub(super) const OUT_OF_MEMORY: &str = "out_of_memory";
+const RANGES_OF_RANKS_SHOWN: usize = 20;
 
 impl Attempt {
     pub fn reason(&self, outcome: &Outcome) -> Reason {
@@ -30,6 +32,17 @@ impl Attempt {
     fn departed_member_reason(&self, code: &str) -> Option<Reason> {
         let departed = self.gang.as_ref()?.departed.iter().rev().filter(|it| it.host == self.host);
         departed.filter_map(|it| it.reason.as_ref()).find(|reason| reason.code == code).cloned()
+    }
+
+    fn describe_stall(&self) -> String {
+        let Some(stall) = &self.stall else { return "made no progress".into() };
+        let ranks = indexes::format(&stall.idle_ranks, RANGES_OF_RANKS_SHOWN);
+        let idle = match stall.idle_ranks.len() {
+            0 => "no rank was idle".into(),
+            1 => format!("rank {ranks} was idle"),
+            _ => format!("ranks {ranks} were idle"),
+        };
+        format!("made no progress for {}, and {idle}", Span(stall.after))
     }
 
     pub fn member_reason(&self, member: &Member, outcome: &Outcome) -> Reason {
@@ -106,6 +119,7 @@ impl Attempt {
             (Ending::Stopped(StopCause::JobOver | StopCause::JobFailed), _) => {
                 ("job_over", "ended with its job".into())
             }
+            (Ending::Stopped(StopCause::Stalled), _) => ("stalled", self.describe_stall()),
             (Ending::Stopped(StopCause::Requeued), _) => ("requeued", "was requeued".into()),
             (Ending::Stopped(StopCause::Cancelled), _) => return cancelled(),
         };

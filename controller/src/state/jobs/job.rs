@@ -101,6 +101,8 @@ pub struct ElementNotes {
     pub steps: u32,
     /// How many of the element's first attempts ended before they had opened its output.
     pub unstarted_attempts: u32,
+    /// How long the element has run in attempts that stalled, since it last waited for its turn.
+    pub run_before_stalls: Duration,
 }
 
 /// Elements whose request differs from their job's.

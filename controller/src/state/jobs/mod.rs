@@ -15,7 +15,8 @@ mod table;
 pub mod view;
 
 pub use attempt::{
-    Attempt, Conclusion, FIRST_MEMBER, Gang, Intent, Member, MemberPhase, Offload, Pause, Shortfall,
+    Attempt, Conclusion, FIRST_MEMBER, Gang, Intent, Member, MemberPhase, Offload, Pause,
+    Shortfall, Stall,
 };
 pub use dependencies::{
     EvictedJob, FromHistory, Unsatisfiable, bytes_of_waits, check_bytes_of_waits,

@@ -146,7 +146,13 @@ impl State {
             && job.spec.options.checkpoint_signal().is_none();
         // So does a failed GPU, or a job that breaks them would go through them all.
         let has_lost_a_gpu = outcome.ending == Ending::Stopped(StopCause::GpuFailed);
-        let ending = if is_evicted || has_lost_a_gpu { &Ending::HostLost } else { &outcome.ending };
+        // So does a stall, or a job that always hangs would never end.
+        let has_stalled = outcome.ending == Ending::Stopped(StopCause::Stalled);
+        let ending = if is_evicted || has_lost_a_gpu || has_stalled {
+            &Ending::HostLost
+        } else {
+            &outcome.ending
+        };
         match (attempt.stop_cause(), ending) {
             // Nothing has frozen this attempt, so it may be running still.
             (Some(StopCause::Requeued), Ending::HostLost)

@@ -67,6 +67,7 @@ impl State {
             false => self.rigid_member_ended(id.whole(), member, outcome),
         }
         self.settle_attempt(id.whole());
+        self.follow_stall(id.whole());
     }
 
     fn remember_departure(&mut self, id: AttemptId, member: &Member, outcome: &Outcome) {

@@ -24,6 +24,7 @@ mod queries;
 mod queue_choice;
 mod resolve;
 mod restart;
+mod stalls;
 mod start;
 mod steps;
 mod submit;

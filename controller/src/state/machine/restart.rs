@@ -51,10 +51,12 @@ impl State {
         self.out.change(Change::Restarting { attempt: whole, claim });
     }
 
-    /// Lets the element's next attempt go first, if a host has ended this one.
+    /// Lets the element's next attempt go first, if a host or a stall has ended this one.
     pub(super) fn keep_place(&mut self, id: AttemptId, attempt: &Attempt, outcome: &Outcome) {
         let wants_to = attempt.gang.is_some() || attempt.shape.host_lost_after.is_some();
-        if wants_to
+        if attempt.stop_cause() == Some(StopCause::Stalled) {
+            self.keep_place_after_stall(id, attempt);
+        } else if wants_to
             && outcome.ending.is_host_failure()
             && attempt.intent.is_none()
             && self.cluster.follows(Rule::RestartsAreQuick)
@@ -62,6 +64,17 @@ impl State {
             let mut hosts = attempt.roster_hosts();
             hosts.retain(|host| *host != attempt.host);
             self.jobs.edit(id.job).set_former_hosts(id.index, Some(hosts));
+        }
+    }
+
+    /// A job can stall at will, and must not get round its time limit by that.
+    fn keep_place_after_stall(&mut self, id: AttemptId, attempt: &Attempt) {
+        let (job, now) = (self.jobs.edit(id.job), self.out.now);
+        let ran = &mut job.progress_mut().notes.entry(id.index).or_default().run_before_stalls;
+        *ran += attempt.elapsed(now);
+        match attempt.shape.time_limit {
+            Some(limit) if *ran >= limit => *ran = Duration::ZERO,
+            _ => job.set_former_hosts(id.index, Some(attempt.roster_hosts())),
         }
     }
 
@@ -76,6 +89,7 @@ impl State {
             Some(taken) => taken.last_at >= attempt.since,
             None => {
                 job.spec.options.takes_checkpoints()
+                    && attempt.stall.is_none()
                     && attempt.elapsed(self.out.now) >= PRESUMED_CHECKPOINT
             }
         };

@@ -68,6 +68,7 @@ impl State {
         }
         for id in known {
             self.repeat_orders(id);
+            self.repeat_stall_orders(id);
         }
         for id in unknown {
             self.resolve_unknown(id, true);
@@ -189,7 +190,15 @@ impl State {
             Report::Offloaded { attempt, result } if is_here(attempt) => {
                 self.offloaded(attempt, result)
             }
+            Report::Quiet { attempt, is_quiet } if is_here(attempt) => {
+                self.set_quiet(attempt, is_quiet)
+            }
+            Report::Inspected { attempt, idle_ranks } if is_here(attempt) => {
+                self.take_inspection(attempt, idle_ranks)
+            }
             Report::Started { .. }
+            | Report::Quiet { .. }
+            | Report::Inspected { .. }
             | Report::Suspended { .. }
             | Report::Resumed { .. }
             | Report::Offloaded { .. } => {}

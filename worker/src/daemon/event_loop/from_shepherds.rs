@@ -132,6 +132,8 @@ impl Daemon {
                 self.failed_prologs.handle_failure(attempt, self.now)
             }
             Notice::OutputEmptied => self.attempts.handle_output_emptied(attempt),
+            Notice::Quiet(is_quiet) => self.attempts.handle_quiet(attempt, is_quiet),
+            Notice::Inspected(idle_ranks) => self.attempts.handle_inspected(attempt, idle_ranks),
             Notice::Adopted => {}
         }
     }

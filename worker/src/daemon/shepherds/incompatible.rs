@@ -219,6 +219,7 @@ impl IncompatibleShepherds {
             | Action::Offload(_)
             | Action::EndWithin(_)
             | Action::SignalTasks(_)
+            | Action::Inspect
             | Action::SignalStep { .. } => {}
         }
         None

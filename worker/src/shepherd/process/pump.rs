@@ -154,6 +154,10 @@ impl Pump {
     }
 
     /// When to advance even if no descriptor is ready.
+    pub fn output_bytes(&self) -> u64 {
+        self.outputs.iter().flatten().map(|output| output.end()).sum()
+    }
+
     pub fn retry_at(&self) -> Option<Instant> {
         if !self.input.tickets.is_empty()
             && (self.input.pending.is_empty() || self.input.sink.is_none())

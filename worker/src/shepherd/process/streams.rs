@@ -27,6 +27,8 @@ pub struct Streams {
     shares_output: bool,
     pub has_terminal: bool,
     pub has_emptied_a_file: bool,
+    /// The output files, if their growth counts as progress.
+    pub watched: Vec<File>,
 }
 
 impl Streams {
@@ -63,6 +65,9 @@ impl Streams {
                     let truncate = is_first && !shared;
                     streams.has_emptied_a_file |= truncate;
                     let file = open_output(as_path(&path), cwd, truncate);
+                    if let (Ok(file), Some(_)) = (&file, paths.spec.options.stall_after()) {
+                        streams.watched.extend(file.try_clone());
+                    }
                     let opened = file.and_then(|file| match shared {
                         true => Appender::for_shared(file),
                         false => Ok((file.into(), None)),

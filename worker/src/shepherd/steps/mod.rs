@@ -19,6 +19,7 @@ use xce_model::job::{Exit, variables};
 use xce_model::signal::Signal;
 use xce_protocol::message::{Answer, StepRequest};
 
+use super::stall_watch::RankTicks;
 use crate::account::privileged;
 use crate::processes::{self, Pid, Process};
 use binding::CpuBinder;
@@ -110,6 +111,17 @@ impl Steps<'_> {
             Some(step) => step.signal(signal),
             None => {}
         }
+    }
+
+    /// See [`RunningStep::output_bytes`]. A user who looks into a job makes no progress for it.
+    pub fn output_bytes(&self) -> u64 {
+        let steps = self.by_number.values().filter(|step| !step.is_session);
+        steps.map(RunningStep::output_bytes).fold(0, u64::wrapping_add)
+    }
+
+    pub fn rank_ticks(&self, tree: &[Process]) -> RankTicks {
+        let steps = self.by_number.values().filter(|step| !step.is_session);
+        steps.flat_map(|step| step.rank_ticks(tree)).collect()
     }
 
     /// The processes in `tree` that belong to sessions, or that sessions have left behind.

@@ -24,6 +24,8 @@ pub struct ReportLog {
     /// still open.
     readers: Vec<u64>,
     due: Option<Instant>,
+    /// The weight of all the reports that there have been.
+    pub total: u64,
 }
 
 fn weight(report: &TaskReport) -> usize {
@@ -40,6 +42,7 @@ impl ReportLog {
         let due = Instant::now() + if can_wait { BATCHING_DELAY } else { Duration::ZERO };
         self.due = Some(self.due.map_or(due, |earlier| earlier.min(due)));
         self.bytes += weight(&report);
+        self.total += weight(&report) as u64;
         self.entries.push_back(report);
     }
 

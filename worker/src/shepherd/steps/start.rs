@@ -16,7 +16,7 @@ use xce_protocol::message::{Session, Sharing, TaskGrant, TaskLaunch};
 
 use super::binding::CpuBinder;
 use super::pmix::Pmix;
-use super::task::Task;
+use super::task::{OutputFiles, Task};
 use crate::channel::{Launch, Setup};
 use crate::shepherd::in_container::JobImage;
 use crate::shepherd::process::appender::Appender;
@@ -217,9 +217,9 @@ impl TaskTemplate<'_> {
                 .and_then(|(ours, theirs)| ends(ours, theirs))
                 .map_err(cannot_make_pipe)?,
         };
-        let mut appenders = Vec::new();
+        let mut files = OutputFiles::default();
         let TaskStreams { ends: [(input, stdin), (output, stdout), (errors, stderr)], terminal } =
-            self.streams(rank, &mut appenders)?;
+            self.streams(rank, &mut files)?;
 
         let own = self.own_variables(position, rank, grant, socket.is_some());
         let mut image = ProcessImage {
@@ -273,11 +273,11 @@ impl TaskTemplate<'_> {
             container: job_image.zip(wrapped).map(|(image, wrapped)| (image.runtime, wrapped.name)),
             used: Default::default(),
             cpus: Vec::new(),
-            _appenders: appenders,
+            files,
         })
     }
 
-    fn streams(&self, rank: u32, appenders: &mut Vec<Appender>) -> Result<TaskStreams, String> {
+    fn streams(&self, rank: u32, files: &mut OutputFiles) -> Result<TaskStreams, String> {
         let program = &self.launch.program;
         let input = match (program.input.reaches(rank), program.terminal) {
             (true, Some(size)) => {
@@ -290,7 +290,7 @@ impl TaskTemplate<'_> {
             (false, _) => (None, None),
         };
         let [output, errors] =
-            program.outputs.each_ref().map(|sink| self.open(sink.as_ref(), rank, appenders));
+            program.outputs.each_ref().map(|sink| self.open(sink.as_ref(), rank, files));
         Ok(TaskStreams { ends: [input, output?, errors?], terminal: None })
     }
 
@@ -298,7 +298,7 @@ impl TaskTemplate<'_> {
         &self,
         sink: Option<&Sink>,
         rank: u32,
-        appenders: &mut Vec<Appender>,
+        files: &mut OutputFiles,
     ) -> Result<Ends, String> {
         let LaunchContext { prepared, launch, .. } = self.context;
         match sink {
@@ -326,6 +326,10 @@ impl TaskTemplate<'_> {
                 let file = with_umask(self.umask, || {
                     open_output(as_path(&path), as_path(self.cwd.to_bytes()), truncate)
                 });
+                if let (Ok(file), Some(_)) = (&file, prepared.job_launch.spec.options.stall_after())
+                {
+                    files.watched.extend(file.try_clone());
+                }
                 // Tasks on other hosts may write to the same file, unless each rank has its own.
                 let opened = file.and_then(|file| match uses_any(pattern, b"t") {
                     true => Ok((file.into(), None)),
@@ -333,7 +337,7 @@ impl TaskTemplate<'_> {
                 });
                 let (end, appender) = opened
                     .map_err(|error| format!("cannot write {}: {error}", printable(&path)))?;
-                appenders.extend(appender);
+                files.appenders.extend(appender);
                 Ok((None, Some(end)))
             }
         }

@@ -27,6 +27,7 @@ use crate::processes::{self, Pid, Process};
 use crate::shepherd::memory;
 use crate::shepherd::part::ExitSummary;
 use crate::shepherd::process::terminal;
+use crate::shepherd::stall_watch::{RankTicks, known_size};
 use crate::shepherd::watch::LEFTOVER_WAIT;
 
 /// How many reads empty the largest pipe. The count is limited, since a process that a task has
@@ -289,6 +290,19 @@ impl RunningStep {
 
     pub fn processes_in(&self, table: &[Process]) -> Vec<Process> {
         self.tasks.iter().flat_map(|task| task.processes_in(table)).collect()
+    }
+
+    /// A number that changes whenever a task starts, writes or ends.
+    pub fn output_bytes(&self) -> u64 {
+        let files = self.tasks.iter().flat_map(|task| &task.files.watched);
+        files.map(known_size).fold(self.log.total, u64::wrapping_add)
+    }
+
+    /// A launcher's daemon is no rank.
+    pub fn rank_ticks(&self, table: &[Process]) -> RankTicks {
+        let ticks = |task: &Task| task.processes_in(table).iter().map(|it| it.cpu_ticks).sum();
+        let ranks = self.tasks.iter().filter(|_| self.sharing != Sharing::Launcher);
+        ranks.map(|task| (task.rank, ticks(task))).collect()
     }
 
     fn signal_trees(&self, signals: &[libc::c_int]) {

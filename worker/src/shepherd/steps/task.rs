@@ -1,6 +1,7 @@
 //! One running task, and the shepherd's ends of its streams.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
@@ -41,7 +42,15 @@ pub struct Task {
     pub used: ProcessUse,
     /// The CPUs that the task is bound to, if it is.
     pub cpus: Vec<usize>,
-    pub _appenders: Vec<Appender>,
+    pub files: OutputFiles,
+}
+
+/// What the shepherd keeps of the files that a task writes its output to.
+#[derive(Default)]
+pub struct OutputFiles {
+    pub appenders: Vec<Appender>,
+    /// The files, if their growth counts as progress.
+    pub watched: Vec<File>,
 }
 
 #[derive(Clone, Copy)]

@@ -136,9 +136,10 @@ impl Watch<'_, '_> {
 
     /// A job that wants quick restarts cannot wait for what is left of a broken attempt.
     fn kill_grace(&self) -> Duration {
-        let is_hurried = self.control.stop == Some(StopCause::JobFailed)
-            && self.control.lease.own.is_some()
-            && self.options().is_some();
+        let is_hurried =
+            matches!(self.control.stop, Some(StopCause::JobFailed | StopCause::Stalled))
+                && self.control.lease.own.is_some()
+                && self.options().is_some();
         self.control.kill_grace.min(if is_hurried { RESTART_GRACE } else { Duration::MAX })
     }
 

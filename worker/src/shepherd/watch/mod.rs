@@ -2,6 +2,7 @@
 
 mod actions;
 mod gpus;
+mod stalls;
 
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
@@ -284,6 +285,7 @@ impl<'a, 'b> Watch<'a, 'b> {
             cgroup.set_cpus(cpus);
         }
         self.keep_stopped(now);
+        let progress = self.follow_progress(now);
         if self.group_searches.due <= now {
             let began = cpu_time();
             self.control.switch.cover_descendants();
@@ -339,7 +341,7 @@ impl<'a, 'b> Watch<'a, 'b> {
             self.sampler.as_ref().filter(|_| !is_lending).map(|sampler| sampler.samples.due);
         let check = self.freezer.as_ref().map(|freezer| freezer.checks.due);
         let grace_end = grace_end.filter(|&end| end > now);
-        [phase, grace_end, lease, sample, check, Some(self.group_searches.due)]
+        [phase, grace_end, lease, progress, sample, check, Some(self.group_searches.due)]
             .into_iter()
             .flatten()
             .min()
