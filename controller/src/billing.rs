@@ -128,6 +128,11 @@ impl Run<'_> {
             spent.gpus +=
                 self.gpus(&member.host, (&member.gpus, member.gpu_share), member.slots) * seconds;
         }
+        if let Some(goodput) = &attempt.goodput {
+            let fraction = seconds_within(period, start, end, Duration::from_secs(1));
+            let weight = f64::from(attempt.cpus) * fraction;
+            spent.goodput = goodput.parts().map(|part| part.as_secs_f64() * weight);
+        }
         if let Some(outcome) = measured {
             let fraction = seconds / ran.as_secs_f64();
             spent.cpus_measured = spent.cpus;

@@ -56,6 +56,7 @@ impl Show {
             describe_request(&mut fields, spec, &job.info);
         }
         describe_files(&mut fields, &job);
+        fields.optional("Goodput", job.goodput);
         let advice = |mem| format!("--mem {mem}, by the peaks of the jobs of this name");
         fields.optional("Suggestion", job.suggested_mem.map(advice));
         fields.print()?;

@@ -112,6 +112,13 @@ impl UsageRow {
         self.totals.gpu_joules / 3.6e6
     }
 
+    /// The shares of the ended attempts' time that were useful, and that went to waiting, to restarting
+    /// and to lost work. Each attempt weighs as much as its CPUs.
+    pub fn goodput(&self) -> [Option<f64>; 4] {
+        let total: f64 = self.totals.goodput.iter().sum();
+        self.totals.goodput.map(|part| (total > 0.0).then(|| part / total))
+    }
+
     /// Peak memory over the memory asked for, weighted by time.
     pub fn mem_efficiency(&self) -> Option<f64> {
         (self.totals.mem_measured > 0.0).then(|| self.totals.mem_used / self.totals.mem_measured)
@@ -137,12 +144,18 @@ pub struct UsageView<'a> {
     gpu_kwh: f64,
     idle_cpu_hours: f64,
     idle_gpu_hours: f64,
+    /// The useful share of the jobs' time. The next three are the other shares
+    goodput: Option<f64>,
+    waiting: Option<f64>,
+    restarting: Option<f64>,
+    lost_work: Option<f64>,
 }
 
 impl ToJson for UsageRow {
     type View<'a> = UsageView<'a>;
 
     fn view(&self) -> Self::View<'_> {
+        let [goodput, waiting, restarting, lost_work] = self.goodput();
         UsageView {
             day: self.names[Dimension::Day as usize].view(),
             job: self.names[Dimension::Job as usize].view().and_then(|id| id.parse().ok()),
@@ -159,6 +172,10 @@ impl ToJson for UsageRow {
             gpu_kwh: self.gpu_kwh(),
             idle_cpu_hours: self.idle_cpu_hours(),
             idle_gpu_hours: self.idle_gpu_hours(),
+            goodput,
+            waiting,
+            restarting,
+            lost_work,
         }
     }
 }

@@ -56,7 +56,7 @@ enum Figure {
 
 type Column = (&'static str, fn(&UsageRow) -> Figure);
 
-const FIGURES: [Column; 9] = [
+const FIGURES: [Column; 13] = [
     ("attempts", |row| Figure::Count(row.totals.attempts)),
     ("cpu_hours", |row| Figure::Amount(row.cpu_hours())),
     ("gpu_hours", |row| Figure::Amount(row.gpu_hours())),
@@ -64,11 +64,15 @@ const FIGURES: [Column; 9] = [
     ("mem_efficiency", |row| Figure::Fraction(row.mem_efficiency())),
     ("gpu_efficiency", |row| Figure::Fraction(row.gpu_efficiency())),
     ("gpu_kwh", |row| Figure::Amount(row.gpu_kwh())),
+    ("goodput", |row| Figure::Fraction(row.goodput()[0])),
     ("idle_cpu_hours", |row| Figure::Amount(row.idle_cpu_hours())),
     ("idle_gpu_hours", |row| Figure::Amount(row.idle_gpu_hours())),
+    ("waiting", |row| Figure::Fraction(row.goodput()[1])),
+    ("restarting", |row| Figure::Fraction(row.goodput()[2])),
+    ("lost_work", |row| Figure::Fraction(row.goodput()[3])),
 ];
 /// The last few figures are shown only for jobs.
-const FIGURES_OF_WASTE: usize = 2;
+const FIGURES_OF_WASTE: usize = 5;
 
 impl Figure {
     fn exact(self) -> String {

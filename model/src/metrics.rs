@@ -126,6 +126,8 @@ pub struct UsageTotals {
     pub gpus_measured: f64,
     pub gpus_busy: f64,
     pub gpu_joules: f64,
+    /// The CPUs of the attempts that have ended, times each part of their [`crate::job::Goodput`].
+    pub goodput: [f64; 4],
 }
 
 impl UsageTotals {
@@ -142,6 +144,7 @@ impl UsageTotals {
             gpus_measured: self.gpus_measured * fraction,
             gpus_busy: self.gpus_busy * fraction,
             gpu_joules: self.gpu_joules * fraction,
+            goodput: self.goodput.map(|part| part * fraction),
         }
     }
 }
@@ -158,6 +161,9 @@ impl AddAssign for UsageTotals {
         self.gpus_measured += more.gpus_measured;
         self.gpus_busy += more.gpus_busy;
         self.gpu_joules += more.gpu_joules;
+        for (part, more) in self.goodput.iter_mut().zip(more.goodput) {
+            *part += more;
+        }
     }
 }
 

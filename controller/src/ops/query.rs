@@ -178,7 +178,9 @@ impl Context<'_> {
         let host = host.cloned().unwrap_or_default();
         let paths = element.filter(|_| private).map(|index| job.paths(index, &host));
         let suggested_mem = self.shared.live.read().state.suggested_mem(&job);
+        let now = self.shared.live.read().now(Clock::read());
         Ok(JobDetail {
+            goodput: element.and_then(|index| job.goodput(index, &attempts, now)),
             info,
             spec: private.then(|| without_variables(&job.spec)),
             output: paths.map(|paths| paths.streams_of(writer)),

@@ -184,6 +184,7 @@ pub struct JobDetail {
     pub attempts: Vec<AttemptInfo>,
     /// A better `--mem` than the job's, by its user's jobs of the same name.
     pub suggested_mem: Option<Size>,
+    pub goodput: Option<super::Goodput>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -217,6 +218,8 @@ pub struct AttemptInfo {
     pub blocked_gpus: Vec<(String, u32)>,
     /// The attempt's latest steps, oldest first.
     pub steps: Vec<super::StepInfo>,
+    /// How the time went since the element's last attempt, once this one has ended.
+    pub goodput: Option<Box<super::Goodput>>,
 }
 
 /// What a listing adds to a row if its filter asks for that.

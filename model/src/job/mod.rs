@@ -5,6 +5,7 @@ mod efficiency;
 mod environment;
 mod flow;
 mod function;
+mod goodput;
 mod info;
 mod layout;
 mod memory;
@@ -27,6 +28,7 @@ pub use flow::{
     FlowStepInfo, NamedFile, Reuse, StepRef, Version, check_submission,
 };
 pub use function::{CallResult, Calls, FinishedCall, Function};
+pub use goodput::Goodput;
 pub use info::{
     AttemptInfo, Checkpoints, Controlled, Counts, Explanation, Fact, JobDetail, JobInfo, JobState,
     Reason, RowDetail, Submitted,

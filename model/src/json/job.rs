@@ -206,6 +206,7 @@ pub struct JobDetailView<'a> {
     checkpointed_at: Option<Time>,
     attempts: Vec<AttemptView<'a>>,
     suggested_mem: Option<Bytes>,
+    goodput: Option<GoodputView>,
 }
 
 impl ToJson for JobDetail {
@@ -226,7 +227,28 @@ impl ToJson for JobDetail {
             checkpointed_at: self.checkpoints.map(|taken| taken.last_at.view()),
             attempts: self.attempts.view(),
             suggested_mem: self.suggested_mem.view(),
+            goodput: self.goodput.view(),
         }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Goodput")]
+pub struct GoodputView {
+    /// The useful share of the job's time, from 0 to 1
+    share: Option<f64>,
+    useful: Seconds,
+    waiting: Seconds,
+    restarting: Seconds,
+    lost_work: Seconds,
+}
+
+impl ToJson for crate::job::Goodput {
+    type View<'a> = GoodputView;
+
+    fn view(&self) -> GoodputView {
+        let [useful, waiting, restarting, lost_work] = self.parts().map(|part| part.view());
+        GoodputView { share: self.share(), useful, waiting, restarting, lost_work }
     }
 }
 

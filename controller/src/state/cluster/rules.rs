@@ -36,6 +36,8 @@ pub enum Rule {
     /// A parallel job keeps its hosts and its place through a host's failure, and a checkpoint
     /// forgives its earlier lost hosts.
     RestartsAreQuick,
+    /// The times of faults are kept, for goodput.
+    GoodputIsCounted,
 }
 
 impl Rule {
@@ -53,6 +55,7 @@ impl Rule {
             | Self::JobsKnowTheirIssuers
             | Self::HandedBackJobsPause
             | Self::MemoryIsSized
+            | Self::GoodputIsCounted
             | Self::RestartsAreQuick
             | Self::FairShareWeighsAllResources => 2,
         }

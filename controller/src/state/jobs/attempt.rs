@@ -60,6 +60,8 @@ pub struct Attempt {
     /// The records of the latest steps, by number.
     pub steps: imbl::OrdMap<u32, StepInfo>,
     pub stall: Option<Box<Stall>>,
+    /// When a fault ended the attempt's useful work, if that was before the attempt's end.
+    pub interrupted_at: Option<Timestamp>,
 }
 
 /// What is known of an attempt that has stalled.
@@ -222,6 +224,7 @@ impl Attempt {
             system_time: Duration::ZERO,
             steps: imbl::OrdMap::new(),
             stall: None,
+            interrupted_at: None,
         }
     }
 

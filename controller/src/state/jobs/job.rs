@@ -16,6 +16,7 @@ use xce_model::{AttemptId, IndexSet, JobId, JobRef, Timestamp};
 
 use super::attempt::Attempt;
 use super::elements::{ElementResults, Status};
+use super::goodput::LastEnd;
 use super::steps::StepAllocation;
 use crate::state::digest::Digest;
 
@@ -103,6 +104,8 @@ pub struct ElementNotes {
     pub unstarted_attempts: u32,
     /// How long the element has run in attempts that stalled, since it last waited for its turn.
     pub run_before_stalls: Duration,
+    /// The end of the element's last attempt, while the element is to run again.
+    pub last_end: Option<LastEnd>,
 }
 
 /// Elements whose request differs from their job's.

@@ -5,6 +5,7 @@ mod dependencies;
 mod elements;
 mod end_reason;
 mod flow;
+mod goodput;
 mod interner;
 mod job;
 pub mod lookup;

@@ -81,6 +81,12 @@ impl State {
         let is_handed_back = outcome.ending == Ending::NotStarted;
         let (mut info, user) =
             (attempt.billed_info(reference.index, &self.hosts), self.jobs[id.job].user.clone());
+        if self.cluster.follows(Rule::GoodputIsCounted) {
+            let runs_again = !matches!(decision, RetryDecision::End(_));
+            let goodput =
+                self.jobs.edit(id.job).close_goodput(id.index, (&attempt, &outcome), runs_again);
+            info.goodput = goodput.map(Box::new);
+        }
         (info.outcome, info.reason) = (Some(outcome), Some(reason.clone()));
         self.out.effects.archive.push(Archived::Attempt { id, user, attempt: info });
 

@@ -25,7 +25,7 @@ impl State {
     /// The host has been silent for the cluster's `host_lost_after`.
     pub(super) fn lose_host(&mut self, from: &HostConnection) -> Result<(), Fault> {
         if self.hosts.current(from)?.presence == Presence::Silent {
-            self.give_up_if(&from.host, |own_wait| own_wait.is_none());
+            self.give_up_if(&from.host, Duration::ZERO, |own_wait| own_wait.is_none());
         }
         Ok(())
     }
@@ -37,7 +37,7 @@ impl State {
     ) -> Result<(), Fault> {
         self.hosts.disconnect(from, &mut self.out)?;
         if self.hosts.current(from)?.lost_after < Timing::NEVER {
-            self.give_up_if(&from.host, |own_wait| own_wait.is_some_and(|wait| wait <= time));
+            self.give_up_if(&from.host, time, |own_wait| own_wait.is_some_and(|wait| wait <= time));
         }
         Ok(())
     }
@@ -68,11 +68,20 @@ impl State {
     /// Ends every member on the host as lost. Prefetched elements may have started, so they are
     /// lost too.
     pub(super) fn give_up_members(&mut self, name: &str) {
-        self.give_up_if(name, |_| true);
+        self.give_up_if(name, Duration::ZERO, |_| true);
     }
 
-    /// Gives up the members for whose own wait `is_over` holds.
-    fn give_up_if(&mut self, name: &str, is_over: impl Fn(Option<Duration>) -> bool) {
+    /// Gives up the members for whose own wait `is_over` holds. The host is known to have been
+    /// silent for `silent_for`, and may have been for longer.
+    fn give_up_if(
+        &mut self,
+        name: &str,
+        silent_for: Duration,
+        is_over: impl Fn(Option<Duration>) -> bool,
+    ) {
+        let silent = self.hosts.get(name).filter(|host| host.presence == Presence::Silent);
+        let failed_at =
+            silent.map_or(self.out.now, |host| host.since).min(self.out.now - silent_for);
         for id in self.members_on(name) {
             let Some(shape) = self.jobs.attempt(id).map(|it| &it.shape) else { continue };
             if !is_over(shape.host_lost_after) {
@@ -81,6 +90,7 @@ impl State {
             if !shape.requeueable && self.cluster.follows(Rule::LostHostOverrulesRequeue) {
                 self.hosts.add_stray(name, id);
             }
+            self.note_interruption(id, failed_at);
             self.end_member(id, Outcome::bare(Ending::HostLost, self.out.now));
         }
     }

@@ -62,6 +62,9 @@ impl State {
         if outcome.ending == Ending::Finished && outcome.is_success() {
             self.learn_peak(id.job, Size(outcome.peak_mem.0 / u64::from(member.tasks.max(1))));
         }
+        if outcome.is_fault() && member.stop_cause.is_none() {
+            self.note_interruption(id, outcome.ended_at);
+        }
         match is_elastic {
             true => self.elastic_member_ended(id.whole(), member, outcome),
             false => self.rigid_member_ended(id.whole(), member, outcome),

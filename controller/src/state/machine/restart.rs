@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use xce_model::AttemptId;
 use xce_model::cluster::Timing;
 use xce_model::job::{JobOption, Layout, Options, Outcome, StopCause};
 use xce_model::scheduler_interface::Change;
+use xce_model::{AttemptId, Timestamp};
 
 use super::State;
 use crate::state::cluster::Rule;
@@ -44,6 +44,14 @@ impl State {
             whole,
             if has_failed { StopCause::JobFailed } else { StopCause::JobOver },
         );
+    }
+
+    /// An elastic job goes on without a member, so only another job is interrupted by one's fault.
+    pub(super) fn note_interruption(&mut self, id: AttemptId, at: Timestamp) {
+        let attempt = self.jobs.edit_attempt(id);
+        if attempt.elastic().is_none() && self.cluster.follows(Rule::GoodputIsCounted) {
+            attempt.note_interruption(at);
+        }
     }
 
     pub(super) fn publish_restart_claim(&mut self, whole: AttemptId) {

@@ -56,6 +56,7 @@ impl State {
             let uninspected = attempt.members.iter().map(|member| member.id).collect();
             let stall = Stall { after, uninspected, idle_ranks: Default::default() };
             self.jobs.edit_attempt(whole).stall = Some(Box::new(stall));
+            self.jobs.edit_attempt(whole).note_interruption(self.out.now - after);
             self.out.event(EventKind::Stalled { job: self.jobs[whole.job].reference(whole.index) });
             self.tell(whole, Action::Inspect);
         }
