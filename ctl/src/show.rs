@@ -57,6 +57,11 @@ impl Show {
         }
         describe_files(&mut fields, &job);
         fields.optional("Goodput", job.goodput);
+        let failure =
+            job.attempts.iter().rev().find_map(|it| Some((it.number, it.first_failure.as_ref()?)));
+        let failure =
+            failure.map(|(number, it)| format!("on {} in attempt {number}: {}", it.host, it.text));
+        fields.optional("First failure", failure);
         let advice = |mem| format!("--mem {mem}, by the peaks of the jobs of this name");
         fields.optional("Suggestion", job.suggested_mem.map(advice));
         fields.print()?;

@@ -115,6 +115,8 @@ impl Containment {
 }
 
 impl Offer {
+    /// The label of a host that parallel jobs use only if they cannot start without it.
+    pub const SUSPECT_LABEL: &str = "suspect";
     const MOST_CPUS: u32 = 1 << 16;
     pub const MOST_ENTRIES: usize = 1024;
 

@@ -306,6 +306,7 @@ impl From<AttemptV1> for Attempt {
             departed: gang.departed,
             target: gang.target,
             replaced: gang.replaced,
+            failed_tasks: Vec::new(),
             is_finishing: gang.is_finishing,
             shortfall: gang.shortfall,
         }));

@@ -220,6 +220,7 @@ pub struct AttemptInfo {
     pub steps: Vec<super::StepInfo>,
     /// How the time went since the element's last attempt, once this one has ended.
     pub goodput: Option<Box<super::Goodput>>,
+    pub first_failure: Option<Box<super::FirstFailure>>,
 }
 
 /// What a listing adds to a row if its filter asks for that.

@@ -39,7 +39,7 @@ pub use options::{
     Array, Attach, Condition, Dependency, JobOption, Mutability, Options, QueueChoice, Requirement,
     Sink, Terminal, Warning,
 };
-pub use outcome::{Ending, Exit, Outcome, StopCause};
+pub use outcome::{Ending, Exit, FirstFailure, Outcome, StopCause, TaskFailure};
 pub use parse::{OPTIONS, OptionSyntax, parse_option};
 pub use revision::Revision;
 pub use roster::{MemberInfo, Roster, RosterEntry};

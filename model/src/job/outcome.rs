@@ -30,6 +30,23 @@ pub struct Outcome {
     pub gpu_use: Option<Box<GpuUse>>,
     /// The part of `cpu_time` that was spent in the kernel. It is not measured for functions.
     pub system_time: Duration,
+    /// The first task of the member's latest step that failed before it was told to stop.
+    pub failed_task: Option<Box<TaskFailure>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TaskFailure {
+    pub step: u32,
+    pub rank: u32,
+    pub exit: Exit,
+    pub at: Timestamp,
+}
+
+/// The failure that a parallel job's other failures have followed from.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FirstFailure {
+    pub host: String,
+    pub text: String,
 }
 
 impl Outcome {
@@ -47,6 +64,7 @@ impl Outcome {
             calls: None,
             gpu_use: None,
             system_time: Duration::ZERO,
+            failed_task: None,
         }
     }
 

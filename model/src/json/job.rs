@@ -408,6 +408,14 @@ pub struct AttemptView<'a> {
     account: Option<Cow<'a, str>>,
     post_exec: Option<ExitView>,
     members: Vec<MemberView<'a>>,
+    first_failure: Option<FirstFailureView<'a>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "FirstFailure")]
+struct FirstFailureView<'a> {
+    host: &'a str,
+    text: &'a str,
 }
 
 impl ToJson for AttemptInfo {
@@ -439,6 +447,10 @@ impl ToJson for AttemptInfo {
             gpu_energy: gpu_use.filter(|it| it.millijoules > 0).map(GpuUse::joules),
             post_exec: outcome.and_then(|outcome| outcome.post_exec.view()),
             members: self.members.view(),
+            first_failure: self
+                .first_failure
+                .as_deref()
+                .map(|it| FirstFailureView { host: &it.host, text: &it.text }),
         }
     }
 }

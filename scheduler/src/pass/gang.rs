@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use xce_model::AttemptId;
 use xce_model::cluster::Placement;
+use xce_model::host::Offer;
 use xce_model::job::Placements;
 use xce_model::scheduler_interface::{Decision, DemandId, ElasticBounds};
 use xce_model::shape::Shape;
@@ -61,6 +62,7 @@ impl Pass<'_> {
     fn is_avoided_by_gang(&self, shape: &Shape, id: HostId) -> bool {
         let host = &self.scheduler.allocations.hosts[id];
         shape.avoid.as_ref() == Some(&host.name)
+            || host.offer.labels.contains_key(Offer::SUSPECT_LABEL)
     }
 
     /// Starts a parallel job if all of its tasks fit now, and returns whether it did.

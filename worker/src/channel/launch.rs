@@ -39,6 +39,7 @@ pub struct SiteSettings {
     pub prolog: Option<String>,
     pub epilog: Option<String>,
     pub on_stall: Option<String>,
+    pub health_check: Option<String>,
     pub script_timeout: Duration,
     pub kill_grace: Duration,
     /// The worker has a lifetime, so it runs in an allocation that may be taken away.

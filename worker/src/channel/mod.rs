@@ -136,6 +136,8 @@ pub enum Notice {
     Quiet(bool),
     /// The answer to [`Action::Inspect`]: the ranks that were idle.
     Inspected(Vec<u32>),
+    /// The health check has failed after the failure of a parallel job. `Ended` follows.
+    Unhealthy(String),
 }
 
 /// Whether the action is one that needs a process to get it, and is never sent again.

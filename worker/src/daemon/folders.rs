@@ -60,6 +60,7 @@ impl Folders {
             prolog: config.settings.prolog.clone(),
             epilog: config.settings.epilog.clone(),
             on_stall: config.settings.on_stall.clone(),
+            health_check: config.settings.health_check.clone(),
             script_timeout: config.script_timeout,
             kill_grace: Timing::default().kill_grace,
         };

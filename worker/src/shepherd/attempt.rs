@@ -149,7 +149,11 @@ impl<'a> Attempt<'a> {
                 fault = fault.or_else(|| take_passing_fault(&mut self.outcome.ending));
             }
         }
+        self.check_health_after_fault();
         self.finish_spools();
+        let failed_task = self.runner.control.steps.failed_task;
+        self.outcome.failed_task =
+            failed_task.filter(|_| self.launch.assignment.membership.is_some()).map(Box::new);
         self.outcome.gpu_use = self.runner.control.gpus.used.map(Box::new);
         self.outcome.ended_at = Timestamp::now();
         (self.outcome, fault)

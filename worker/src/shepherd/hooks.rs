@@ -18,7 +18,7 @@ use super::process::streams::Streams;
 use super::sandbox::Sandbox;
 use super::stall_watch::StallCommand;
 use crate::cgroup::JobCgroup;
-use crate::channel::Launch;
+use crate::channel::{Launch, Notice};
 use crate::site_script::{self, CapturedStderr};
 
 impl Attempt<'_> {
@@ -151,6 +151,22 @@ impl Attempt<'_> {
             self.runner.watch(unique_pid, Part::SiteScript { deadline: Instant::now() + timeout });
         let exit = summary.exit.filter(|_| summary.cut_short.is_none());
         stderr.check_exit(what, exit, timeout).map_err(Ending::HostFault)
+    }
+
+    /// A parallel job runs again only once all of its members have ended. So a host that fails this
+    /// check is closed before the job can come back to it.
+    pub(super) fn check_health_after_fault(&mut self) {
+        let has_failed = match self.runner.control.stop {
+            Some(cause) => matches!(cause, StopCause::JobFailed | StopCause::Stalled),
+            None => self.runner.has_begun && self.outcome.is_fault(),
+        };
+        if has_failed
+            && self.launch.assignment.membership.is_some()
+            && let Err(Ending::HostFault(cause)) =
+                self.run_site_script("health check", &self.setup.site.health_check)
+        {
+            self.runner.control.tell(&Notice::Unhealthy(cause));
+        }
     }
 
     pub(super) fn stall_command(&self) -> Option<StallCommand> {

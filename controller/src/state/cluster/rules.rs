@@ -36,6 +36,8 @@ pub enum Rule {
     /// A parallel job keeps its hosts and its place through a host's failure, and a checkpoint
     /// forgives its earlier lost hosts.
     RestartsAreQuick,
+    /// A host is held to account for being the first of a parallel job to fail.
+    FirstFailuresAreTraced,
     /// The times of faults are kept, for goodput.
     GoodputIsCounted,
 }
@@ -55,6 +57,7 @@ impl Rule {
             | Self::JobsKnowTheirIssuers
             | Self::HandedBackJobsPause
             | Self::MemoryIsSized
+            | Self::FirstFailuresAreTraced
             | Self::GoodputIsCounted
             | Self::RestartsAreQuick
             | Self::FairShareWeighsAllResources => 2,

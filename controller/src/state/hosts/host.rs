@@ -49,6 +49,10 @@ pub struct HostRecord {
     pub strays: BTreeSet<AttemptId>,
     /// An administrator has declared the host dead since its worker last joined.
     pub is_down: bool,
+    /// The latest times that the host was the first of a parallel job to fail.
+    pub evidence: Vec<super::Evidence>,
+    /// Why parallel jobs avoid the host, until it is opened.
+    pub suspicion: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,6 +95,8 @@ impl HostRecord {
             join_sequence: 0,
             strays: BTreeSet::new(),
             is_down: false,
+            evidence: Vec::new(),
+            suspicion: None,
         }
     }
 
@@ -121,13 +127,16 @@ impl HostRecord {
 
     pub fn reason(&self) -> Option<String> {
         let reason = self.draining.as_ref().or(self.closed.as_ref()).or(self.unhealthy.as_ref());
-        reason.filter(|reason| !reason.is_empty()).cloned()
+        reason.filter(|reason| !reason.is_empty()).or(self.suspicion.as_ref()).cloned()
     }
 
     /// The host as schedulers see it.
     pub fn as_change(&self, name: &str) -> Change {
         let mut offer = self.offer.clone();
         offer.labels.extend(self.admin_labels.clone());
+        offer
+            .labels
+            .extend(self.suspicion.as_ref().map(|_| (Offer::SUSPECT_LABEL.into(), "yes".into())));
         let connected = self.presence == Presence::Connected;
         Change::Host { name: name.into(), offer: Arc::new(offer), state: self.state(), connected }
     }

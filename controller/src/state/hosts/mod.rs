@@ -1,6 +1,7 @@
 //! The hosts that have joined: their state, their connections, and their prefetch queues.
 
 mod host;
+mod suspicion;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -17,6 +18,7 @@ use xce_model::{AttemptId, IndexSet, JobId};
 use xce_protocol::message::{HostVerb, Order, WorkerJoin};
 
 pub use host::{HostConnection, HostRecord, Presence};
+pub use suspicion::Evidence;
 
 use super::effects::Publisher;
 use super::jobs::view::clip;
@@ -209,7 +211,8 @@ impl Hosts {
 
     pub fn open(&mut self, name: &str, out: &mut Publisher) {
         self.edit(name, out, |host| {
-            (host.closed, host.draining, host.is_down) = (None, None, false)
+            (host.closed, host.draining, host.suspicion) = (None, None, None);
+            host.is_down = false;
         });
         out.order(name, Order::Drain(false));
     }

@@ -10,7 +10,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use xce_model::cluster::Timing;
 use xce_model::gpu::GpuUse;
-use xce_model::job::{Ending, Layout, MemberInfo, Outcome, Roster, StepInfo, StopCause};
+use xce_model::job::{
+    Ending, Layout, MemberInfo, Outcome, Roster, StepInfo, StopCause, TaskFailure,
+};
 use xce_model::resources::{Capacity, Grant, Resources};
 use xce_model::scheduler_interface::{Activity, Allocation, ElasticBounds, RestartClaim};
 use xce_model::shape::Shape;
@@ -176,6 +178,8 @@ pub struct Gang {
     /// A member has exited with 0, so the others are about to. The job neither grows nor shrinks.
     pub is_finishing: bool,
     pub shortfall: Option<Shortfall>,
+    /// The hosts on which a task has failed by itself, each with the first such task.
+    pub failed_tasks: Vec<(String, TaskFailure)>,
 }
 
 /// What took an elastic job below its least size.
@@ -200,6 +204,7 @@ impl Attempt {
             replaced: 0,
             is_finishing: false,
             shortfall: None,
+            failed_tasks: Vec::new(),
         });
         Self {
             number,

@@ -75,6 +75,7 @@ impl Attempt {
             account: self.shape.account.clone(),
             blocked_gpus: Vec::new(),
             steps: self.steps.values().cloned().collect(),
+            first_failure: None,
             goodput: None,
         }
     }

@@ -87,11 +87,13 @@ impl State {
                 self.jobs.edit(id.job).close_goodput(id.index, (&attempt, &outcome), runs_again);
             info.goodput = goodput.map(Box::new);
         }
+        info.first_failure = self.trace_first_failure(id, &attempt, &outcome).map(Box::new);
+        let failed_on = info.first_failure.as_ref().map_or(&attempt.host, |it| &it.host).clone();
         (info.outcome, info.reason) = (Some(outcome), Some(reason.clone()));
         self.out.effects.archive.push(Archived::Attempt { id, user, attempt: info });
 
         let RetryDecision::End(status) = decision else {
-            self.run_again(id, attempt.host, decision);
+            self.run_again(id, failed_on, decision);
             if is_handed_back && self.cluster.follows(Rule::HandedBackJobsPause) {
                 self.pause_if_never_launched(id);
             }

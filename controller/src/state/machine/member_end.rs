@@ -43,6 +43,11 @@ impl State {
         if let Some(used) = &outcome.gpu_use {
             **attempt.gpu_use.get_or_insert_default() += **used;
         }
+        if let (Some(gang), Some(failure)) = (&mut attempt.gang, outcome.failed_task.take())
+            && !gang.layout.is_elastic()
+        {
+            gang.failed_tasks.push((member.host.clone(), *failure));
+        }
         let (is_elastic, shape) = (attempt.elastic().is_some(), attempt.shape.clone());
         if attempt.gang.is_some() {
             self.remember_departure(id, &member, &outcome);

@@ -11,6 +11,7 @@ mod control;
 mod deliveries;
 mod dispatch;
 mod elastic;
+mod first_failure;
 mod load;
 mod lost_hosts;
 mod member_end;

@@ -134,7 +134,12 @@ impl Daemon {
             Notice::OutputEmptied => self.attempts.handle_output_emptied(attempt),
             Notice::Quiet(is_quiet) => self.attempts.handle_quiet(attempt, is_quiet),
             Notice::Inspected(idle_ranks) => self.attempts.handle_inspected(attempt, idle_ranks),
-            Notice::Adopted => {}
+            // The shepherd may be an earlier worker's, and only a check of this one could open the host again.
+            Notice::Unhealthy(cause) if self.folders.site().health_check.is_some() => {
+                self.host.handle_health(Ok(Err(cause)), self.now);
+                self.update_health();
+            }
+            Notice::Adopted | Notice::Unhealthy(_) => {}
         }
     }
 

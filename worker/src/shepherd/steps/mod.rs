@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use xce_model::fault::FaultKind;
-use xce_model::job::{Exit, variables};
+use xce_model::job::{Exit, TaskFailure, variables};
 use xce_model::signal::Signal;
 use xce_protocol::message::{Answer, StepRequest};
 
@@ -67,6 +67,8 @@ pub struct Steps<'a> {
     answers: Vec<(u64, Answer)>,
     refuse_at: Option<Instant>,
     sessions: Sessions,
+    /// See [`xce_model::job::Outcome::failed_task`].
+    pub failed_task: Option<TaskFailure>,
 }
 
 impl Steps<'_> {
@@ -94,6 +96,8 @@ impl Steps<'_> {
     pub fn handle_exit(&mut self, pid: Pid, exit: Exit, usage: &libc::rusage) {
         for step in self.by_number.values_mut() {
             if step.handle_exit(pid, exit, usage) {
+                let failures = self.failed_task.into_iter().chain(step.first_failure);
+                self.failed_task = failures.max_by_key(|failure| failure.step);
                 break;
             }
         }

@@ -5,8 +5,9 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
+use xce_model::Timestamp;
 use xce_model::fault::{Fault, FaultKind};
-use xce_model::job::{Exit, ProcessUse};
+use xce_model::job::{Exit, ProcessUse, TaskFailure};
 use xce_model::metrics::LiveUsage;
 use xce_model::signal::Signal;
 use xce_model::units::Size;
@@ -46,6 +47,9 @@ pub struct RunningStep {
     began: Instant,
     sharing: Sharing,
     pub is_session: bool,
+    /// The first task that has failed before it was told to stop.
+    pub first_failure: Option<TaskFailure>,
+    number: u32,
     log: ReportLog,
     pmi: Pmi,
     /// The step's PMIx port, while it has tasks that are not a launcher's.
@@ -106,6 +110,8 @@ impl RunningStep {
             began: Instant::now(),
             sharing: launch.sharing,
             is_session: launch.program.session.is_some(),
+            first_failure: None,
+            number,
             log,
             pmi: Pmi::new(name, launch.size, launch.mapping.as_ref()),
             pmix: pmix.ok().flatten(),
@@ -201,6 +207,11 @@ impl RunningStep {
         summary.add(usage);
         let ExitSummary { cpu_time, system_time, .. } = summary;
         task.used = ProcessUse { cpu_time, system_time, peak_mem: Size(memory::peak(&summary)) };
+        if exit != Exit::Code(0) && !self.is_stopped && self.sharing != Sharing::Launcher {
+            let failure =
+                TaskFailure { step: self.number, rank: task.rank, exit, at: Timestamp::now() };
+            self.first_failure.get_or_insert(failure);
+        }
         self.end_exited_tasks(now);
         true
     }

@@ -62,6 +62,7 @@ impl Harness {
                 containers: Vec::new(),
                 prolog: None,
                 epilog: None,
+                health_check: None,
                 on_stall: None,
                 script_timeout: TIMEOUT,
                 is_in_allocation: false,
