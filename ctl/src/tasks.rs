@@ -7,7 +7,7 @@ use std::os::unix::process::CommandExt;
 use anyhow::Context;
 use bstr::ByteSlice;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
-use xce_cli::tasks::{TaskDisplay, follow};
+use xce_cli::tasks::{TaskDisplay, follow, monitor};
 use xce_cli::{CommandResult, GlobalOptions, examples};
 use xce_model::JobRef;
 use xce_model::job::variables;
@@ -70,7 +70,8 @@ impl TasksCommand {
             spec.set(name, value.as_deref().map(OsStrExt::as_bytes))?;
         }
         let job = named_or_own(job, "pass --job with a running job's id")?;
-        follow(&global.patient_client()?, job, &spec, TaskDisplay { label, unbuffered, verbose })
+        let tasks = global.patient_client()?.run_tasks_with_rendezvous(job, &spec)?;
+        Ok(monitor(tasks, job, &spec, TaskDisplay { label, unbuffered, verbose })?.0)
     }
 }
 

@@ -5,6 +5,7 @@
 //! so the tasks outlast any absence of the controller.
 
 mod launch;
+mod rendezvous;
 mod spec;
 mod tracker;
 

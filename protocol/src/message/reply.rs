@@ -114,6 +114,11 @@ pub enum Reply {
         length: std::time::Duration,
         shortest: std::time::Duration,
     },
+    /// A host's address, and two of its TCP ports that were free a moment ago.
+    Rendezvous {
+        address: String,
+        ports: [u16; 2],
+    },
 }
 
 /// A new CA's certificate, and one that it has issued for the peer's key, both in PEM.

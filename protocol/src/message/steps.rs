@@ -175,6 +175,8 @@ pub enum StepRequest {
     Resize(Terminal),
     /// Measures the processes of this step alone.
     MeasureStep,
+    /// Asks where the step's tasks can meet on this member's host. [`super::Reply::Rendezvous`] answers.
+    Rendezvous,
 }
 
 /// PMI's keys, with their values.

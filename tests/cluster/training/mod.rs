@@ -2,5 +2,6 @@
 
 mod goodput;
 mod guilty_host;
+mod launching;
 mod restart;
 mod stalls;

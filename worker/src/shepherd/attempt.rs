@@ -86,6 +86,9 @@ impl<'a> Attempt<'a> {
         let mut control =
             Control::new(socket, switch, lease, &launch.assignment, setup.site.kill_grace);
         control.gpus = GpuWatch::new(&launch.gpus, prepared.job_launch.gpu_idle_timeout);
+        let mut entries = launch.assignment.membership.iter().flat_map(|it| &it.roster.members);
+        let own = entries.find(|entry| entry.id == launch.attempt.member);
+        control.address = own.map(|entry| entry.address.clone()).unwrap_or_default();
         control.may_rerun = prepared.job_launch.spec.options.is_requeueable();
         Self {
             setup,

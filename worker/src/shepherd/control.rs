@@ -15,7 +15,7 @@ use super::lease_check::LeaseCheck;
 use super::member_files::MemberFiles;
 use super::process::pump::Pump;
 use super::stall_watch::StallWatch;
-use super::steps::{Readiness, Steps};
+use super::steps::{Readiness, Steps, rendezvous};
 use crate::channel::{self, Command, Notice};
 use crate::lease::LeaseFile;
 
@@ -80,6 +80,8 @@ pub struct Control<'a> {
     pub moved_to: Option<Vec<usize>>,
     pub gpus: GpuWatch,
     pub gpu_loan: GpuLoan,
+    /// Where the job's other members reach this host.
+    pub address: String,
     pub stall: Option<StallWatch>,
     /// The member's rank when it joined, or 0 in an ordinary job.
     pub rank: u32,
@@ -117,6 +119,7 @@ impl<'a> Control<'a> {
             moved_to: None,
             gpus: GpuWatch::default(),
             gpu_loan: GpuLoan::default(),
+            address: String::new(),
             stall: None,
             rank: assignment.membership.as_ref().map_or(0, |membership| membership.rank),
         }
@@ -239,6 +242,10 @@ impl<'a> Control<'a> {
                 Command::Roster(roster) => self.handle_roster(roster),
                 Command::StepRequest { ticket, request: StepRequest::Measure, .. } => {
                     self.usage_requests.push(ticket)
+                }
+                Command::StepRequest { ticket, request: StepRequest::Rendezvous, .. } => {
+                    let answer = rendezvous::offer(self.address.clone());
+                    self.tell(&Notice::Answered(ticket, answer.into()));
                 }
                 Command::StepRequest { ticket, step, request } => {
                     self.steps.handle_request(ticket, step, request)

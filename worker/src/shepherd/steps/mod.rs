@@ -4,6 +4,7 @@
 mod binding;
 pub mod pmi;
 mod pmix;
+pub mod rendezvous;
 mod reports;
 mod start;
 mod step;

@@ -167,7 +167,10 @@ impl RunningStep {
                 (self.rounds, self.is_at_barrier) = (round + 1, false);
                 self.release(&puts);
             }
-            StepRequest::Stop | StepRequest::Release { .. } | StepRequest::Measure => {}
+            StepRequest::Stop
+            | StepRequest::Release { .. }
+            | StepRequest::Measure
+            | StepRequest::Rendezvous => {}
         }
         Some(Ok(Reply::Done))
     }
