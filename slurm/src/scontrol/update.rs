@@ -12,8 +12,7 @@ use xce_protocol::message::{HostControl, HostVerb, JobVerb};
 use xceclient::Client;
 
 use super::act;
-use crate::listing::{Selection, states};
-use crate::{ids, scancel, values};
+use crate::{ids, values};
 
 type Pairs = BTreeMap<String, String>;
 
@@ -54,29 +53,15 @@ pub fn update(client: &Client, words: &[String]) -> Result<()> {
 fn update_nodes(client: &Client, hosts: Vec<String>, mut pairs: Pairs) -> Result<()> {
     let state = pairs.remove("state").unwrap_or_default().to_ascii_lowercase();
     let verb = match &*state {
-        "drain" | "down" => HostVerb::Close { reason: pairs.remove("reason") },
+        "drain" => HostVerb::Close { reason: pairs.remove("reason") },
+        "down" => HostVerb::Down { reason: pairs.remove("reason") },
         "resume" | "undrain" | "idle" => HostVerb::Open,
         _ => bail!("a node takes State=DRAIN, State=DOWN or State=RESUME"),
     };
     if let Some(key) = pairs.keys().next() {
         bail!("changing {key} is not supported by XCE");
     }
-    client.control_hosts(HostControl::Change { hosts: hosts.clone(), verb }).wait()?;
-    if state == "down" {
-        let running = Selection {
-            hosts: Some(hosts),
-            states: Some(vec![states::RUNNING, states::SUSPENDED]),
-            ..Selection::default()
-        };
-        for row in running.rows(client)? {
-            let verb = if row.options().is_requeueable() && row.is_batch() {
-                JobVerb::Requeue
-            } else {
-                JobVerb::Cancel
-            };
-            scancel::control(client, &verb, &[row.job.reference()])?;
-        }
-    }
+    client.control_hosts(HostControl::Change { hosts, verb }).wait()?;
     Ok(())
 }
 
