@@ -29,6 +29,7 @@ pub struct Outcome {
     /// What the attempt did with its GPUs, if they were measured.
     pub gpu_use: Option<Box<GpuUse>>,
     /// The part of `cpu_time` that was spent in the kernel. It is not measured for functions.
+    #[serde(default)]
     pub system_time: Duration,
     /// The first task of the member's latest step that failed before it was told to stop.
     pub failed_task: Option<Box<TaskFailure>>,
