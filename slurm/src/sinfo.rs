@@ -210,7 +210,7 @@ pub fn main(words: &[OsString]) -> CommandResult {
     if flags.has("long") && !flags.has("noheader") {
         print::line(date_line())?;
     }
-    if flags.has("clusters") {
+    if flags.has("clusters") && !flags.has("noheader") {
         print::line(format_args!("CLUSTER: {CLUSTER_NAME}"))?;
     }
     format.print(&flags, &lines)?;

@@ -64,6 +64,7 @@ mod sessions;
 mod site_scripts;
 mod slurm;
 mod slurm_accounting;
+mod slurm_clients;
 mod slurm_options;
 mod whole_output;
 

@@ -99,7 +99,7 @@ macro_rules! each {
 }
 
 each!(agrees_with_slurm: arrays scripts shares signals spellings states steps variables);
-each!(serves: dask parsl psij snakemake submitit);
+each!(serves: dask hydra parsl psij snakemake submitit);
 
 #[test]
 fn requests_become_the_right_jobs_or_are_refused_by_name() {
@@ -107,6 +107,8 @@ fn requests_become_the_right_jobs_or_are_refused_by_name() {
     for (options, field, value) in [
         ("--gres=gpu:2 -n2", "gpus", "2"),
         ("--gres=gpu:2 -n3", "gpus", "2"),
+        ("-n2 --gpus-per-task=1 --gres-flags=allow-task-sharing", "gpus", "2"),
+        ("--gres=gpu:1 --gpus-per-node=2", "gpus", "1"),
         ("--gpus=2 -N1 -n3", "gpus", "2"),
         ("--gpus=3 -n2", "gpus", "4"),
         ("-n1 --gpus-per-task=1 --cpus-per-gpu=3", "cpus", "3"),
@@ -138,7 +140,7 @@ fn requests_become_the_right_jobs_or_are_refused_by_name() {
         ("-c5", "Requested node configuration is not available"),
         ("-N2 -n4 --distribution=cyclic", "--distribution=cyclic is not supported"),
         ("-N2 -w n2", "--nodelist: a job stays within its list"),
-        ("--gres=bandwidth:1", "--gres: only gpu"),
+        ("--gres=tool:1", "ask for it with --licenses"),
         ("-C '[a|b]'", "--constraint: only features joined by &"),
         ("-d 'afterok:1?afterok:2'", "--dependency: ? (any one of them)"),
         ("--ntasks-per-gpu=2", "--ntasks-per-gpu needs --ntasks"),

@@ -97,3 +97,32 @@ fn mail_is_sent_as_a_message() {
     site.submit("-J told --mail-type=FAIL", "false");
     assert_has(&site.cluster.wait_for_lines("messages", 1)[0], "(told) failed");
 }
+
+#[test]
+fn gres_takes_a_workers_own_resource_on_each_node() {
+    let site = Site::with_workers(&vec!["--cpus 4 --gpus 0,1 --resource nvme=2048".into(); 2]);
+    let holder = site.submit("-N2 -n4 --gres=nvme:1k,gpu:1", &format!("echo > up; {}", gate("go")));
+    site.cluster.wait_for_lines("up", 1);
+    for host in site.cluster.rows("hosts") {
+        assert_eq!(host["resources_used"]["nvme"], 1024, "{host:#}");
+    }
+    let step = |gres| {
+        site.run(&format!(
+            "srun --jobid={holder} -N1 -n1 --gres={gres} printenv CUDA_VISIBLE_DEVICES"
+        ))
+    };
+    assert_eq!(step("gpu:1,nvme:5").ok(), "0\n");
+    assert_has(&step("other").failed(), "has no other");
+    assert_has(&site.run("sbatch --gres=nvme:3k --wrap true").failed(), "nvme");
+    assert_has(&site.run("sbatch --gres=nvne:3 --wrap true").failed(), "nvne");
+}
+
+#[test]
+fn scontrol_writes_a_jobs_script() {
+    let site = Site::new();
+    let id = site.submit("-H", "echo kept");
+    let script = "#!/bin/sh\necho kept\n";
+    assert_eq!(site.run(&format!("scontrol write batch_script {id} -")).ok(), script);
+    site.run(&format!("scontrol write batch_script {id}")).ok();
+    assert_eq!(site.cluster.read(&format!("slurm-{id}.sh")), script);
+}

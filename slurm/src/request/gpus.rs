@@ -1,6 +1,7 @@
-//! The options that ask for GPUs, for jobs and steps alike.
+//! The options that ask for GPUs and other generic resources, for jobs and steps alike.
 
 use anyhow::{Result, ensure};
+use xce_model::text::split_list;
 use xce_model::{Invalid, invalid};
 
 use crate::flags::Flags;
@@ -8,6 +9,8 @@ use crate::values;
 
 pub const GPU_OPTIONS: &[&str] =
     &["gres", "gpus", "gpus-per-node", "gpus-per-task", "ntasks-per-gpu"];
+
+const ONE_KIND: &str = "only one kind of GPU can be asked for";
 
 #[derive(Default)]
 pub struct GpuRequest {
@@ -23,7 +26,7 @@ fn model_and_count(text: &str) -> Result<(Option<String>, u32), Invalid> {
     let (model, count) =
         text.rsplit_once(':').map_or((None, text), |(model, count)| (Some(model.into()), count));
     match count.parse() {
-        _ if text.contains(',') => Err(invalid!("only one kind of GPU can be asked for")),
+        _ if text.contains(',') => Err(invalid!("{ONE_KIND}")),
         Ok(count) => Ok((model, count)),
         Err(_) if model.is_none() && count.starts_with(char::is_alphanumeric) => {
             Ok((Some(count.into()), 1))
@@ -32,22 +35,51 @@ fn model_and_count(text: &str) -> Result<(Option<String>, u32), Invalid> {
     }
 }
 
-fn gres(text: &str) -> Result<(Option<String>, u32), Invalid> {
-    match text.trim_start_matches("gres:").trim_start_matches("gres/") {
-        none if none.is_empty() || none.eq_ignore_ascii_case("none") => Ok((None, 0)),
-        "gpu" => Ok((None, 1)),
-        other => match other.strip_prefix("gpu:").filter(|gpus| !gpus.contains(',')) {
-            Some(gpus) => model_and_count(gpus),
-            None => Err(invalid!("only gpu[:MODEL][:N] is supported, not {text:?}")),
-        },
+/// What `--gres` asks for on each node.
+#[derive(Default)]
+pub struct Gres {
+    gpus: Option<(Option<String>, u32)>,
+    /// The hosts' own counted resources.
+    pub others: Vec<(String, u64)>,
+}
+
+/// Parses a count, whose suffix multiplies it by a power of 1,024.
+fn gres_count(text: &str) -> Option<u64> {
+    let digits = text.trim_end_matches(char::is_alphabetic);
+    let suffix = text[digits.len()..].to_ascii_lowercase();
+    let power = ["", "k", "m", "g", "t", "p"].iter().position(|it| *it == suffix)?;
+    digits.parse::<u64>().ok()?.checked_mul(1 << (10 * power))
+}
+
+impl Gres {
+    pub fn parse(text: &str) -> Result<Self, Invalid> {
+        let mut gres = Self::default();
+        for item in split_list(text).iter().filter(|item| !item.eq_ignore_ascii_case("none")) {
+            let item = item.trim_start_matches("gres:").trim_start_matches("gres/");
+            match item.split_once(':').unwrap_or((item, "1")) {
+                ("gpu", _) if gres.gpus.is_some() => return Err(invalid!("{ONE_KIND}")),
+                ("gpu", gpus) => gres.gpus = Some(model_and_count(gpus)?),
+                (name, count) => {
+                    let count = gres_count(count)
+                        .ok_or_else(|| invalid!("write {item:?} as {name}:COUNT"))?;
+                    gres.others.retain(|(other, _)| other != name);
+                    gres.others.extend((count > 0).then(|| (name.into(), count)));
+                }
+            }
+        }
+        Ok(gres)
     }
 }
 
 impl GpuRequest {
     pub fn of(flags: &Flags) -> Result<Self> {
+        let gres = flags.read("gres", Gres::parse)?;
+        // A step whose `--gres` names no GPUs gets none of its job's.
+        let without_gpus = gres.is_some().then_some((None, 0));
+        let on_each_node = flags.read("gpus-per-node", model_and_count)?;
         let asked = [
             flags.read("gpus", model_and_count)?,
-            flags.read("gpus-per-node", model_and_count)?.or(flags.read("gres", gres)?),
+            gres.and_then(|gres| gres.gpus).or(on_each_node).or(without_gpus),
             flags.read("gpus-per-task", model_and_count)?,
         ];
         let [in_all, per_node, per_task] =

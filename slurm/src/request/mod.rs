@@ -22,7 +22,7 @@ use xce_model::{Invalid, JobRef, invalid};
 use xce_protocol::message::Filter;
 use xceclient::Client;
 
-pub use gpus::{GPU_OPTIONS, GpuRequest};
+pub use gpus::{GPU_OPTIONS, GpuRequest, Gres};
 pub use placement::DEFAULT_QOS;
 pub use shape::{NOT_CYCLIC, is_cyclic};
 
@@ -64,7 +64,8 @@ pub struct JobRequest<'a> {
 /// Refuses the values that XCE does not support, of the options that jobs and steps have in common.
 pub fn check_values(flags: &Flags) -> Result<()> {
     flags.check_clusters()?;
-    flags.allow_only("gres-flags", &["enforce-binding", "disable-binding"])?;
+    flags
+        .allow_only("gres-flags", &["enforce-binding", "disable-binding", "allow-task-sharing"])?;
     flags.allow_only("hint", &["multithread", "nomultithread", "compute_bound"])?;
     flags.allow_only("kill-on-invalid-dep", &["yes"])?;
     flags.allow_only("mem-bind", &["none", "no"])?;

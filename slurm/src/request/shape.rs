@@ -5,7 +5,7 @@ use xce_model::host::Offer;
 use xce_model::job::{Extent, JobOption};
 use xce_model::units::{Gpus, Size};
 
-use super::{GpuRequest, JobRequest};
+use super::{GpuRequest, Gres, JobRequest};
 use crate::flags::Flags;
 use crate::{values, warn};
 
@@ -29,6 +29,7 @@ struct Asked {
     gpus: GpuRequest,
     mem: Option<MemoryPer>,
     disk: Option<u64>,
+    resources: Vec<(String, u64)>,
     is_exclusive: bool,
     overcommits: bool,
 }
@@ -57,6 +58,7 @@ impl Asked {
             gpus: GpuRequest::of(flags)?.without_zeros(),
             mem: mem.into_iter().flatten().next(),
             disk: size("tmp")?,
+            resources: flags.read("gres", Gres::parse)?.unwrap_or_default().others,
             is_exclusive: flags.has("exclusive"),
             overcommits: flags.has("overcommit"),
         };
@@ -129,6 +131,7 @@ impl Asked {
         self.gpus.per_node.or(self.gpus_to_divide()).or(self.least_cpus).is_some()
             || matches!(self.mem, Some(MemoryPer::Node(_)))
             || self.disk.is_some()
+            || !self.resources.is_empty()
             || self.is_exclusive
     }
 
@@ -211,6 +214,13 @@ impl JobRequest<'_> {
             (Some(MemoryPer::Gpu(each)), None) => bytes(by_gpu(each)).map(JobOption::Mem),
         });
         self.options.extend(asked.disk.and_then(|disk| bytes(share(disk))).map(JobOption::Disk));
+        for (name, count) in &asked.resources {
+            ensure!(
+                self.conf()?.resources.iter().all(|shared| shared.name != *name),
+                "--gres: the hosts share {name}, so ask for it with --licenses"
+            );
+            self.set("gres", "resource", format!("{name}={}", share(*count)))?;
+        }
         if asked.is_exclusive {
             let for_tasks =
                 for_each_task.map(|each| each.saturating_mul(tasks.div_ceil(nodes.unwrap_or(1))));
@@ -246,6 +256,12 @@ impl JobRequest<'_> {
             None => None,
         };
         ensure!(by_tasks <= nodes, "--ntasks is more than --nodes and --ntasks-per-node allow");
+        if let Some((tasks, nodes)) = asked.tasks.zip(nodes).filter(|(tasks, nodes)| tasks < nodes)
+        {
+            warn(format_args!(
+                "{tasks} task(s) cannot fill {nodes} nodes, so the job gets {tasks}"
+            ));
+        }
         Ok(nodes.map(|nodes| nodes.min(asked.tasks.unwrap_or(nodes))))
     }
 

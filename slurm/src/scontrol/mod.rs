@@ -9,6 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use xce_cli::{CommandResult, print, status};
 use xce_model::JobRef;
+use xce_model::fault::FaultKind;
 use xce_model::text::split_list;
 use xce_protocol::message::JobVerb;
 use xceclient::Client;
@@ -33,6 +34,7 @@ pub fn main(words: &[OsString]) -> CommandResult {
             match other {
                 "show" | "sho" => show::show(rest, flags.has("oneliner"))?,
                 "update" => update::update(&client()?, rest)?,
+                "write" => write_script(&client()?, rest)?,
                 "ping" => print::line(format_args!(
                     "Slurmctld(primary) at {} is UP",
                     client()?.cluster().wait()?.leader
@@ -59,5 +61,29 @@ pub fn main(words: &[OsString]) -> CommandResult {
 fn act(client: &Client, verb: JobVerb, jobs: &[JobRef]) -> Result<()> {
     ensure!(!jobs.is_empty(), "name a job");
     let refused = scancel::control(client, &verb, jobs)?;
-    refused.into_iter().next().map_or(Ok(()), |(_, fault)| Err(fault.into()))
+    match refused.into_iter().next() {
+        // Clients look for these words, and then take the job for one that has ended.
+        Some((job, fault)) if fault.kind == FaultKind::NotFound => {
+            bail!("Invalid job id specified for job {job}")
+        }
+        Some((_, fault)) => Err(fault.into()),
+        None => Ok(()),
+    }
+}
+
+/// `scontrol write batch_script ID [FILE]`, where `-` is the standard output.
+fn write_script(client: &Client, words: &[String]) -> Result<()> {
+    let (id, file) = match words {
+        [what, id] if what == "batch_script" => (id, format!("slurm-{id}.sh")),
+        [what, id, file] if what == "batch_script" => (id, file.clone()),
+        _ => bail!("only `write batch_script ID [FILE]` is supported by XCE"),
+    };
+    let job = *ids::resolve(client, &[id])?.known.first().context("Invalid job id specified")?;
+    let spec = client.job(job).wait()?.spec.context("the job belongs to another user")?;
+    let script = spec.script.with_context(|| format!("job {id} has no script"))?;
+    if file == "-" {
+        return print::bytes(script);
+    }
+    std::fs::write(&file, script).with_context(|| format!("cannot write {file}"))?;
+    print::line(format_args!("batch script for job {id} written to {file}"))
 }

@@ -7,7 +7,7 @@ use xce_protocol::message::{Sharing, StepShape};
 
 use super::{GpuBinding, RunningJob};
 use crate::flags::Flags;
-use crate::request::{GpuRequest, NOT_CYCLIC, is_cyclic};
+use crate::request::{GpuRequest, Gres, NOT_CYCLIC, is_cyclic};
 use crate::{values, warn};
 
 pub struct Step {
@@ -21,6 +21,13 @@ pub struct Step {
 /// `flags` has the options of the command line over those of the variables, and `given` the former alone.
 pub fn of(job: &RunningJob, flags: &Flags, given: &Flags) -> Result<Step> {
     let count = |name| flags.read(name, values::count);
+    for (name, _) in flags.read("gres", Gres::parse)?.unwrap_or_default().others {
+        ensure!(
+            job.options().resources().any(|(held, _)| *held == name),
+            "Invalid generic resource (gres) specification: job {} has no {name}",
+            job.id
+        );
+    }
     let mut gpus = GpuRequest::of(flags)?;
     // The variables hold the job's total, which a step on some of the nodes cannot have.
     gpus.in_all.take_if(|total| {
