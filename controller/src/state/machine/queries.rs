@@ -7,6 +7,7 @@ use xce_model::cluster::{ClusterConf, QueueInfo, ResourceInfo};
 use xce_model::host::HostInfo;
 use xce_model::job::{Reason, Roster, RosterEntry};
 use xce_model::{AttemptId, JobId, Timestamp};
+use xce_protocol::codec::level::FIRST_LEVEL;
 
 use super::State;
 use crate::state::cluster::Cluster;
@@ -83,6 +84,8 @@ impl State {
     }
 
     pub(super) fn roster_entries(&self, attempt: &Attempt) -> Vec<RosterEntry> {
+        let is_new = |host| self.hosts.get(host).is_some_and(|it| it.offer.level > FIRST_LEVEL);
+        let all_read_cpus = attempt.members.iter().all(|member| is_new(&member.host));
         let entry = |Member { id, host, tasks, grant, .. }: &Member| {
             let labels = self.allocations().host(host).map(|it| &it.offer.labels);
             let address = labels.and_then(|it| it.get(RosterEntry::ADDRESS_LABEL)).unwrap_or(host);
@@ -91,7 +94,7 @@ impl State {
                 host: host.clone(),
                 address: address.clone(),
                 slots: *tasks,
-                cpus: grant.resources.cpus,
+                cpus: if all_read_cpus { grant.resources.cpus } else { 0 },
             }
         };
         attempt.staying().map(entry).collect()
