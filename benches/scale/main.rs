@@ -4,11 +4,14 @@
 mod common;
 mod crowd;
 
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::process::Stdio;
 use std::time::Duration;
 
 use common::harness::{Cluster, Group, memory_kib, until};
 use common::load::{compile_submitter, cpu_ms, cpu_ms_by_thread, submit_from_c, under_load};
-use common::{client, is_wanted, percentile, seconds, spread};
+use common::{client, is_wanted, percentile, seconds, spread, time};
 use crowd::Crowd;
 use rustix::process::Signal;
 use xce_model::job::{JobOption, JobSpec, JobState};
@@ -131,6 +134,86 @@ fn responsiveness(jobs: u64) {
     assert_eq!(count(&cluster, JobState::Pending), 0);
 }
 
+/// What Slurm's listings cost the controller, beside `xcectl jobs --all`.
+fn listings(jobs: u64) {
+    let (cluster, _) = with_pending(jobs);
+    cluster.ok("compat slurm");
+    let pid = cluster.controller().pid();
+    let cost = |program: &str, arguments: &[&str], rows: u64| {
+        let before = cpu_ms(pid);
+        let (seconds, printed) = time(cluster.command(program).args(arguments));
+        assert_eq!(printed.lines().count() as u64, rows + 1);
+        (cpu_ms(pid) - before, seconds)
+    };
+    let compare = |state: &str, programs: &[(&str, u64)]| {
+        println!("Listing {jobs} {state} jobs");
+        for (program, rows_each) in programs {
+            let round = |_| {
+                (
+                    cost("xcectl", &["jobs", "--all"], jobs),
+                    cost(
+                        &format!("slurm/{program}"),
+                        &[],
+                        rows_each * jobs + u64::from(*program == "sacct"),
+                    ),
+                )
+            };
+            let rounds = Vec::from_iter((0..ROUNDS).map(round));
+            let ratios = Vec::from_iter(rounds.iter().map(|(own, theirs)| theirs.0 / own.0));
+            report(&format!("{program}, the controller's time against jobs --all"), &ratios, 2);
+            report(
+                &format!("{program}, s"),
+                &Vec::from_iter(rounds.iter().map(|(_, theirs)| theirs.1)),
+                2,
+            );
+        }
+    };
+    compare("pending", &[("squeue", 1), ("sacct", 1)]);
+    cluster.ok("access issue --role worker -o workers.access");
+    let _crowd = Crowd::start(&cluster.path("workers.access"), 100);
+    until("all have run", || {
+        count(&cluster, JobState::Pending) + count(&cluster, JobState::Running) == 0
+    });
+    compare("ended", &[("sacct", 2)]);
+}
+
+/// A forwarded connection at full speed, and what it does to others' requests.
+fn tunnel(mebibytes: u64) {
+    let cluster = Cluster::with_cpus(1, "");
+    let job = cluster.submit("", "exec sleep 1000");
+    cluster.wait_for_state(job, "running");
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = server.local_addr().unwrap().port();
+    let mut forward = cluster
+        .xcectl(&format!("forward {job} {port} --json"))
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let line = BufReader::new(forward.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let answer: serde_json::Value = serde_json::from_str(&line).unwrap();
+    let send_to = |address: &str| {
+        let (near, (far, _)) = (TcpStream::connect(address).unwrap(), server.accept().unwrap());
+        std::thread::scope(|scope| {
+            scope.spawn(move || {
+                (0..mebibytes).for_each(|_| (&near).write_all(&[0; 1 << 20]).unwrap())
+            });
+            assert_eq!(std::io::copy(&mut &far, &mut std::io::sink()).unwrap(), mebibytes << 20);
+        });
+    };
+    println!("{mebibytes} MiB through xcectl forward, with small requests' p99 in ms");
+    let forwarded = answer["address"].as_str().unwrap();
+    for (how, address) in
+        [("over loopback alone", format!("127.0.0.1:{port}")), ("forwarded", forwarded.into())]
+    {
+        let rate = |_| mebibytes as f64 / seconds(|| send_to(&address));
+        report(&format!("{how}, MiB/s"), &Vec::from_iter((0..ROUNDS).map(rate)), 0);
+    }
+    small_requests_during(&cluster, "when idle", || std::thread::sleep(Duration::from_secs(2)));
+    small_requests_during(&cluster, "meanwhile", || send_to(forwarded));
+    cluster.ok(&format!("cancel {job}"));
+    forward.wait().unwrap();
+}
+
 fn throughput(cluster: &Cluster, crowd: &Crowd, title: &str, tasks: u32) {
     let pid = cluster.controller().pid();
     let (mut costs, threads_before) = (Vec::new(), cpu_ms_by_thread(pid));
@@ -195,6 +278,8 @@ fn main() {
         ("submits", (|share| submits(200_000 / u64::from(share))) as fn(u32)),
         ("pending", |share| pending(1_000_000 / u64::from(share))),
         ("responsive", |share| responsiveness(1_000_000 / u64::from(share))),
+        ("listings", |share| listings(200_000 / u64::from(share))),
+        ("tunnel", |share| tunnel(1000 / u64::from(share))),
         ("workers", |share| workers(10_000 / share)),
     ] {
         [10, 1].into_iter().filter(|_| is_wanted(name)).for_each(part);

@@ -157,8 +157,10 @@ fn a_frozen_leader_is_replaced_and_then_answers_nothing_stale() {
 fn without_a_quorum_writes_are_refused_and_jobs_go_on() {
     let mut group = Group::start("host_lost_after = '300ms'");
     let _worker = group.worker("n1", "--cpus 1");
-    let id = group
-        .submit("", &format!("echo started >> runs; {}; echo ended >> runs; exit 7", gate("go")));
+    let id = group.submit(
+        "--no-requeue",
+        &format!("echo started >> runs; {}; echo ended >> runs; exit 7", gate("go")),
+    );
     group.wait_for_lines("runs", 1);
     let leader = group.leader();
     let others: Vec<_> = TRIO.into_iter().filter(|name| *name != leader).collect();

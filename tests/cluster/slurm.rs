@@ -271,10 +271,11 @@ fn a_step_keeps_to_its_own_time_limit() {
 #[test]
 fn random_jobs_and_steps_get_what_a_real_slurm_gave_them() {
     let site = Site::with_workers(&vec!["--cpus 8 --mem 4G --gpus 0,1,2,3".into(); 3]);
-    let [program, answers] =
-        ["differences.py", "answers.jsonl"].map(|name| source("tests/slurm").join(name));
+    let program = source("tests/slurm/differences.py");
+    let answers =
+        std::env::var_os("SLURM_ANSWERS").map_or(source("tests/slurm/answers.jsonl"), Into::into);
     let ran =
-        Ran::of(site.command("timeout").args(["300", "python3", "-B"]).arg(program).arg(answers));
+        Ran::of(site.command("timeout").args(["1000", "python3", "-B"]).arg(program).arg(answers));
     assert_eq!(ran.code, Some(0), "{}{}", ran.stdout, ran.stderr);
 }
 

@@ -40,33 +40,47 @@ def differences(theirs, ours):
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
-def listed_reason(asked, different):
-    """The entry of the manual's tables that covers all of these differences, if there is one."""
-    job, step, theirs = asked["job"], asked["step"], asked["answer"]
-    names = {name.rpartition(".")[2] for name in different}
-    for script in ["script.JOB_CPUS_PER_NODE", "script.TASKS_PER_NODE"]:
-        if script in different and "--ntasks-per-node" not in job and "-N1" not in job:
-            return "tasks are spread evenly" if "-n" in job else None
-    if not theirs and "--gpus-per-task" in job and "-n" not in job.lower():
-        return "--gpus-per-task needs no number of tasks"
-    if "--cpus-per-gpu" in job and (not theirs or "script.JOB_CPUS_PER_NODE" in different):
-        return "--cpus-per-gpu is rounded up for each task"
+def reason_for_the_job(job, theirs, different):
+    """Why the job itself has got something else, after which its step cannot be compared."""
+    is_laid_out_otherwise = different.keys() & {"script.JOB_CPUS_PER_NODE", "script.TASKS_PER_NODE"}
+    has_free_layout = "-n" in job and "--ntasks-per-node" not in job and "-N1" not in job
     if "--gpus=" in job and different.keys() & {"job.gres/gpu", "script.CUDA"}:
         return "each node gets equally many of --gpus"
-    if theirs and "gpu" in job and "--g" in step and "gpu-bind" not in step:
-        is_mixed = "--gpus-per-task" in job or "--gpus=" in job
-        if not theirs["tasks"] or (is_mixed and "CUDA" in names):
+    if not theirs and "--gpus-per-task" in job and "-n" not in job:
+        return "--gpus-per-task needs no number of tasks"
+    if "--cpus-per-gpu" in job and (is_laid_out_otherwise or "runs" in different):
+        return "--cpus-per-gpu is rounded up for each task"
+    if has_free_layout and is_laid_out_otherwise:
+        return "tasks are spread evenly"
+    if theirs and has_free_layout and "-c3" in job and "runs" in different:
+        return "each task has all of its CPUs"
+    return None
+
+
+def listed_reason(asked, different):
+    """An entry of the manual's tables, if the entries cover all of these differences."""
+    job, step, theirs = asked["job"], asked["step"], asked["answer"]
+    if reason := reason_for_the_job(job, theirs, different):
+        return reason
+    if "runs" in different:
+        return None
+    visible = {name for name in different if name.endswith("CUDA")}
+    passes_on_gpus = "--gpus" in job or "-per-gpu" in job
+    if passes_on_gpus and ("--gres" in step or "--gpus" in step):
+        if not theirs["tasks"] or visible:
             return "a step's GPU options replace those that it inherits"
-    if theirs and "--gpus=" in job and (not theirs["tasks"] or "0.gres/gpu" in different):
+    if "--gpus=" in job and (not theirs["tasks"] or "0.gres/gpu" in different):
         return "an inherited --gpus is left to the job"
-    reasons = []
-    if "--gpu-bind=none" in step and "CUDA" in names:
-        reasons.append("--gpu-bind=none shows the step's GPUs")
-        different = {name: pair for name, pair in different.items() if not name.endswith("CUDA")}
+
+    covered = {}
+    if "--gpu-bind=none" in step:
+        covered |= dict.fromkeys(visible, "--gpu-bind=none shows the step's GPUs")
     if different.get("0.State") == ("COMPLETED", "FAILED") and asked["exit"]:
-        reasons.append("a step's state is its worst task's")
-        different = different.keys() - {"0.State", "0.ExitCode"}
-    return None if different else reasons[0]
+        covered |= dict.fromkeys(["0.State", "0.ExitCode"], "a step's state is its worst task's")
+    if "--mem=200" in job and "--mem-per-cpu" in step and "0.mem" in different:
+        if different["0.mem"][1] == f"{200 * int(theirs['rows']['0']['NNodes'])}M":
+            covered["0.mem"] = "a step has at most its job's memory"
+    return min(covered.values()) if different.keys() <= covered.keys() else None
 
 
 def main(recorded, kept=None):
