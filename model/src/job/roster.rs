@@ -27,6 +27,7 @@ pub struct RosterEntry {
     pub address: String,
     /// How many tasks the member has resources for.
     pub slots: u32,
+    /// The CPUs of all its slots, or 0 if one of the job's workers is of the first level.
     pub cpus: u32,
 }
 

@@ -1,5 +1,7 @@
 //! The job in which a step is to run, as `srun` needs to know it.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result, ensure};
 use xce_model::JobRef;
 use xce_model::job::paths::ElementPaths;
@@ -19,13 +21,18 @@ pub struct RunningJob {
 
 impl RunningJob {
     pub fn find(client: &Client, id: JobRef) -> Result<Self> {
-        let (detail, roster) = (client.job(id), client.members(id, None));
+        let (roster, detail) = (client.members(id, None), client.job(id));
         let (detail, roster) =
             (detail.wait()?, roster.wait()?.with_context(|| format!("job {id} has ended"))?);
         let spec =
             detail.spec.with_context(|| format!("job {id} belongs to {}", detail.info.user))?;
         let mut hosts = Vec::<RosterEntry>::new();
-        for member in roster.members {
+        let attempt =
+            detail.attempts.last().with_context(|| format!("job {id} has not started"))?;
+        let cpus: HashMap<_, _> =
+            attempt.members.iter().map(|member| (member.id, member.cpus)).collect();
+        for mut member in roster.members {
+            member.cpus = cpus.get(&member.id).copied().unwrap_or(attempt.cpus);
             match hosts.iter_mut().rev().find(|it| it.host == member.host) {
                 Some(host) => {
                     (host.slots, host.cpus) = (host.slots + member.slots, host.cpus + member.cpus)

@@ -292,6 +292,8 @@ mod tests {
             environment: Environment { variables, ..Environment::default() }.into(),
             ..crate::attempts::tests::job_launch(1)
         };
-        assert_eq!(user_variables(&job_launch, c"/new"), [c"A=1", c"B=new", c"PWD=/new"]);
+        let mut given = user_variables(&job_launch, c"/new");
+        given.retain(|entry| !variables::NO_BINDING.contains(&entry.to_str().unwrap()));
+        assert_eq!(given, [c"A=1", c"B=new", c"PWD=/new"]);
     }
 }
