@@ -98,7 +98,7 @@ macro_rules! each {
     };
 }
 
-each!(agrees_with_slurm: arrays scripts shares signals spellings states steps variables);
+each!(agrees_with_slurm: arrays programs scripts shares signals spellings states steps variables);
 each!(serves: dask hydra parsl psij snakemake submitit);
 
 #[test]

@@ -1,6 +1,7 @@
 //! Slurm's options that act through features of XCE's own.
 
 use crate::harness::{assert_has, gate};
+use crate::parallel::sorted;
 use crate::slurm::Site;
 
 #[test]
@@ -125,4 +126,25 @@ fn scontrol_writes_a_jobs_script() {
     assert_eq!(site.run(&format!("scontrol write batch_script {id} -")).ok(), script);
     site.run(&format!("scontrol write batch_script {id}")).ok();
     assert_eq!(site.cluster.read(&format!("slurm-{id}.sh")), script);
+}
+
+#[test]
+fn tasks_are_bound_to_the_cpus_that_a_map_or_a_mask_names() {
+    let site = Site::with_workers(&[String::new()]);
+    site.cluster.write("cpus", "echo $SLURM_PROCID=$(taskset -cp $$ | sed 's/.*: //')");
+    let bound =
+        |binding: &str| site.run(&format!("srun --exclusive -O -n3 --cpu-bind={binding} sh cpus"));
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+    let cpus = Vec::from_iter((0..128).filter(|&cpu| allowed.is_set(cpu)));
+    let (first, last) = (cpus[0], cpus[cpus.len() - 1]);
+    for binding in [
+        format!("map_cpu:{last},{first}"),
+        format!("verbose,mask_cpu:{:x},{:#x}", 1u128 << last, 1u128 << first),
+    ] {
+        assert_eq!(
+            sorted(bound(&binding).ok().lines().map(String::from)),
+            [format!("0={last}"), format!("1={first}"), format!("2={last}")]
+        );
+    }
+    assert_has(&bound("map_cpu:5000").failed(), "CPU 5000, which is not one of the job's");
 }

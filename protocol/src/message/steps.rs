@@ -137,6 +137,10 @@ pub struct TaskGrant {
     pub gpus: Vec<String>,
     /// Variables of this task alone, as `NAME=value`. The step's client adds them.
     pub variables: Words,
+    /// The CPUs that the client has chosen for the task, which count if [`TaskProgram::binds_cpus`].
+    pub cpu_ids: Vec<u32>,
+    /// What this task runs in place of [`TaskProgram::command`].
+    pub command: Option<Words>,
 }
 
 /// A request for the shepherd of one member. `Launch` and `Read` are answered with

@@ -77,6 +77,14 @@ pub fn check_values(flags: &Flags) -> Result<()> {
     Ok(())
 }
 
+/// Whether each CPU that the options ask for is a whole core.
+pub fn counts_cores(flags: &Flags) -> Result<bool> {
+    let is_one = |name| anyhow::Ok(flags.read(name, values::count)? == Some(1));
+    Ok(is_one("threads-per-core")?
+        || is_one("ntasks-per-core")?
+        || flags.text("hint").is_some_and(|hint| hint != "multithread"))
+}
+
 impl<'a> JobRequest<'a> {
     /// Translates all options but the streams and those about what the job inherits.
     pub fn new(flags: &'a Flags, client: &'a Client, default_name: &[u8]) -> Result<Self> {
@@ -88,11 +96,7 @@ impl<'a> JobRequest<'a> {
         request.add_dependencies()?;
         request.add_mail()?;
         request.add_group()?;
-        let is_one = |name| anyhow::Ok(flags.read(name, values::count)? == Some(1));
-        if is_one("threads-per-core")?
-            || is_one("ntasks-per-core")?
-            || flags.text("hint").is_some_and(|hint| hint != "multithread")
-        {
+        if counts_cores(flags)? {
             request.options.set(JobOption::WholeCores);
         }
         let listed_hosts = request.add_placement()?;

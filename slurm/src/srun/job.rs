@@ -73,10 +73,13 @@ impl RunningJob {
         Variables::of_job(self.paths(), &self.hosts)
     }
 
+    pub fn is_counted_in_cores(&self) -> bool {
+        self.options().has(JobOption::WholeCores) && !self.options().has(JobOption::Exclusive)
+    }
+
     /// A host's CPUs as the job has counted them, which may be in whole cores.
     pub fn counted_cpus(&self, host: &RosterEntry) -> u32 {
-        match self.options().has(JobOption::WholeCores) && !self.options().has(JobOption::Exclusive)
-        {
+        match self.is_counted_in_cores() {
             true => host.slots.saturating_mul(self.options().cpus().unwrap_or(1)),
             false => host.cpus,
         }

@@ -2,30 +2,34 @@
 
 mod binding;
 mod job;
+mod multi_prog;
 mod shape;
 mod streams;
 mod tasks;
 
-use std::ffi::OsString;
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use bstr::{BString, ByteSlice};
+use bstr::{BString, ByteSlice, ByteVec};
 use xce_cli::allocation::Allocation;
 use xce_cli::tasks::{TaskDisplay, monitor};
 use xce_cli::{CommandResult, format, print, status, terminal};
 use xce_model::fault::FaultKind;
 use xce_model::job::slurm::own_id;
-use xce_model::job::{Exit, JobSpec, Sink, variables};
+use xce_model::job::{Exit, JobOption, JobSpec, Sink, variables};
 use xce_model::units::LONGEST_DURATION;
 use xce_model::{Invalid, JobRef, invalid};
 use xce_protocol::message::{StepPlacement, TaskInput};
 use xceclient::{Client, Settings, TaskSpec, Tasks, calling_job};
 
+use binding::CpuBinding;
 pub use binding::GpuBinding;
 pub use job::RunningJob;
+use multi_prog::Programs;
 
 use crate::compat::find_on_path;
 use crate::environment::{Inheritance, Variables, entry};
@@ -80,6 +84,11 @@ pub fn main(words: &[OsString]) -> CommandResult {
         None => own,
     };
     let mut flags = Program::Srun.options_in_variables()?;
+    if let Some(tasks) = Programs::of(&given)?.and_then(|programs| programs.task_count())
+        && !flags.has("ntasks")
+    {
+        flags.set("ntasks", tasks.to_string());
+    }
     let Some(job) = job else {
         flags.overrule(given, &[MEMORY]);
         return in_own_job(&client, flags);
@@ -151,7 +160,7 @@ fn in_own_job(client: &Client, mut flags: Flags) -> CommandResult {
 
 fn check_step_options(flags: &Flags) -> Result<()> {
     request::check_values(flags)?;
-    binding::binds_cpus(flags)?;
+    CpuBinding::of(flags)?;
     match flags
         .text("mpi")
         .filter(|kind| !["none", "pmi2"].contains(&kind.as_str()) && !kind.starts_with("pmix"))
@@ -180,7 +189,16 @@ fn run_step(
         (spec.terminal, spec.input, spec.outputs) =
             (Some(size), TaskInput::Rank(0), [Some(Sink::Discard), Some(Sink::Discard)]);
     }
+    let programs = Programs::of(flags)?;
+    let threads = threads_to_bind(client, job, &step, flags)?;
     let amend = |placement: &mut StepPlacement| {
+        for share in &mut placement.shares {
+            let threads = threads.get(&share.host).copied().unwrap_or(1);
+            share.tasks.iter_mut().for_each(|task| task.cpus = task.cpus.saturating_mul(threads));
+        }
+        if let Some(programs) = &programs {
+            programs.assign(placement, flags)?;
+        }
         tasks::describe(placement, job, &step, flags)?;
         files.open(job, placement.id.number).map_err(|error| invalid!("{error:#}"))
     };
@@ -200,6 +218,34 @@ fn run_step(
     })
 }
 
+/// The threads that each host has in a core, if the step's tasks are to be bound to whole cores though
+/// the controller counts its CPUs in threads.
+fn threads_to_bind(
+    client: &Client,
+    job: &RunningJob,
+    step: &shape::Step,
+    flags: &Flags,
+) -> Result<HashMap<String, u32>> {
+    let wants_cores = job.options().has(JobOption::WholeCores) || request::counts_cores(flags)?;
+    if step.cpu_binding != CpuBinding::Own || !wants_cores || job.is_counted_in_cores() {
+        return Ok(HashMap::new());
+    }
+    let hosts = client.hosts()?.into_iter();
+    Ok(hosts.map(|host| (host.name, host.offer.threads_per_core.max(1))).collect())
+}
+
+/// Unlike a shell, Slurm also looks for a program in the working folder.
+fn with_program_found(mut words: Vec<BString>, flags: &Flags) -> Vec<BString> {
+    let folder = flags.bytes("chdir").map(|it| it.to_path_lossy()).unwrap_or_default();
+    if let Some(name) = words.first_mut().filter(|name| !name.contains(&b'/')) {
+        let program = Path::new(OsStr::from_bytes(name));
+        if folder.join(program).is_file() && find_on_path(program).is_none() {
+            name.insert_str(0, "./");
+        }
+    }
+    words
+}
+
 fn task_spec(job: &RunningJob, flags: &Flags, mut inherited: Variables) -> Result<TaskSpec> {
     let Inheritance { environment, named } = Inheritance::of(flags, false)?;
     for (name, value) in job.variables().0 {
@@ -209,15 +255,7 @@ fn task_spec(job: &RunningJob, flags: &Flags, mut inherited: Variables) -> Resul
     inherited
         .extend(environment.umask.map(|mask| ("SLURM_UMASK".into(), format!("{mask:04o}").into())));
     let cwd = flags.bytes("chdir").cloned().unwrap_or_default();
-    let mut words = flags.operands.clone();
-    // Unlike a shell, Slurm also looks for a program in the working folder.
-    let (program, folder) = (Path::new(&words[0]), cwd.to_path_lossy());
-    if program.components().count() == 1
-        && folder.join(program).is_file()
-        && find_on_path(program).is_none()
-    {
-        words[0] = Path::new(".").join(program).into();
-    }
+    let words = flags.operands.iter().map(|word| word.as_bytes().into()).collect();
     let seconds = |text: &str| {
         text.parse()
             .map(Duration::from_secs)
@@ -231,9 +269,9 @@ fn task_spec(job: &RunningJob, flags: &Flags, mut inherited: Variables) -> Resul
         time_limit: flags.read("time", values::time_limit)?.flatten(),
         wait_after_first: flags.read("wait", seconds)?.filter(|wait| !wait.is_zero()),
         unstarted_status: Some(NOT_FOUND),
-        binds_cpus: binding::binds_cpus(flags)?,
+        binds_cpus: CpuBinding::of(flags)? != CpuBinding::None,
         cwd,
-        ..TaskSpec::new(words.iter().map(|word| word.as_bytes()))?
+        ..TaskSpec::new(with_program_found(words, flags))?
     })
 }
 

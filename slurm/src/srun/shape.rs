@@ -5,7 +5,7 @@ use xce_model::job::{JobOption, RosterEntry};
 use xce_model::units::{Gpus, Size};
 use xce_protocol::message::{Sharing, StepShape};
 
-use super::{GpuBinding, RunningJob};
+use super::{CpuBinding, GpuBinding, RunningJob};
 use crate::flags::Flags;
 use crate::request::{GpuRequest, Gres, NOT_CYCLIC, is_cyclic};
 use crate::{values, warn};
@@ -14,6 +14,7 @@ pub struct Step {
     pub shape: StepShape,
     /// Without a binding, each task sees the GPUs that the controller gives it.
     pub gpu_binding: Option<GpuBinding>,
+    pub cpu_binding: CpuBinding,
     /// Whether the step has only the CPUs that it asks for, and not all of the job's on its nodes.
     pub is_exact: bool,
 }
@@ -123,7 +124,12 @@ pub fn of(job: &RunningJob, flags: &Flags, given: &Flags) -> Result<Step> {
     shape.resources.extend(memory_of(job, flags, held, gpu_option.as_ref())?);
     shape.resources.extend(gpu_option);
     let chosen = flags.read("gpu-bind", GpuBinding::parse)?;
-    Ok(Step { shape, gpu_binding: chosen.or(gpu_binding), is_exact })
+    Ok(Step {
+        shape,
+        gpu_binding: chosen.or(gpu_binding),
+        cpu_binding: CpuBinding::of(flags)?,
+        is_exact,
+    })
 }
 
 /// The job's hosts that the step may use, and how many of the first it must.

@@ -61,6 +61,7 @@ pub fn describe(
             if let Some(binding) = step.gpu_binding.as_ref().filter(|_| tasks_here > 1) {
                 task.gpus = binding.choose(&gpus, local_rank, tasks_here as usize)?;
             }
+            task.cpu_ids = step.cpu_binding.choose(local_rank);
             let mut own = Variables::default();
             own.set("SLURM_PROCID", first_rank as usize + local_rank);
             own.set("SLURM_LOCALID", local_rank);

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use xce_protocol::message::TaskGrant;
 
 use crate::shepherd::affinity;
 
@@ -34,17 +35,27 @@ impl CpuBinder {
         })
     }
 
-    /// Pins the shepherd to the least used CPUs, for the next task, and returns them.
-    pub fn bind_next(&mut self, count: u32) -> Vec<usize> {
-        let mut least_used = Vec::from_iter(&mut self.loads);
-        least_used.sort_by_key(|(_, load)| **load);
+    /// Pins the shepherd to the next task's CPUs, and returns them. They are the least used ones,
+    /// unless the task names its own.
+    pub fn bind_next(&mut self, task: &TaskGrant) -> Result<Vec<usize>, String> {
+        let mut chosen = Vec::from_iter(&mut self.loads);
+        if task.cpu_ids.is_empty() {
+            chosen.sort_by_key(|(_, load)| **load);
+            chosen.truncate(task.cpus as usize);
+        } else {
+            chosen.retain(|((_, cpu), _)| task.cpu_ids.contains(&(*cpu as u32)));
+            let is_held = |id: u32| chosen.iter().any(|((_, cpu), _)| *cpu as u32 == id);
+            if let Some(id) = task.cpu_ids.iter().find(|&&id| !is_held(id)) {
+                return Err(format!("it is bound to CPU {id}, which is not one of the job's"));
+            }
+        }
         let mut cpus = Vec::new();
-        for ((_, cpu), load) in least_used.into_iter().take(count as usize) {
+        for ((_, cpu), load) in chosen {
             *load += 1;
             cpus.push(*cpu);
         }
         affinity::pin(&cpus);
-        cpus
+        Ok(cpus)
     }
 }
 

@@ -10,7 +10,7 @@ use std::rc::Rc;
 
 use rustix::process::{Resource, Rlimit};
 use xce_model::job::paths::{OutputOwner, uses_any};
-use xce_model::job::{Sink, Terminal, variables};
+use xce_model::job::{Sink, Terminal, Words, variables};
 use xce_model::text::printable;
 use xce_protocol::message::{Session, Sharing, TaskGrant, TaskLaunch};
 
@@ -56,11 +56,27 @@ struct TaskTemplate<'a> {
     pmix: Option<&'a Pmix>,
     cwd: CString,
     variables: Vec<CString>,
-    program: Result<CString, String>,
-    arguments: Vec<CString>,
+    command: Command,
     image: Option<&'a JobImage<'a>>,
     umask: u32,
     limits: Vec<(Resource, Rlimit)>,
+}
+
+struct Command {
+    /// The program's file, or why there is none.
+    program: Result<CString, String>,
+    arguments: Vec<CString>,
+}
+
+impl Command {
+    /// A program in an image is left for the container's runtime to find.
+    fn of(words: &Words, is_in_image: bool, cwd: &CStr, variables: &[CString]) -> Self {
+        let name = words.c_strings().next().unwrap_or_default();
+        Self {
+            program: if is_in_image { Ok(name.into()) } else { search(name, cwd, variables) },
+            arguments: words.c_strings().map(Into::into).collect(),
+        }
+    }
 }
 
 /// The shepherd's end of a stream, which does not block, and the task's end.
@@ -122,14 +138,10 @@ impl LaunchContext<'_> {
         let session = program.session.as_ref();
         let tunnel = session.and_then(|it| tunnel::command_line(it, &self.private_folder));
         let image = self.image.as_deref().filter(|_| tunnel.is_none());
-        let name = program.command.c_strings().next().unwrap_or_default();
-        let file = match (&tunnel, image) {
-            (Some(_), _) => Ok(c"/proc/self/exe".into()),
-            (None, Some(_)) => Ok(name.into()),
-            (None, None) => search(name, &cwd, &variables),
+        let command = match tunnel {
+            Some(arguments) => Command { program: Ok(c"/proc/self/exe".into()), arguments },
+            None => Command::of(&program.command, image.is_some(), &cwd, &variables),
         };
-        let arguments =
-            tunnel.unwrap_or_else(|| program.command.c_strings().map(Into::into).collect());
 
         let template = TaskTemplate {
             context: self,
@@ -139,8 +151,7 @@ impl LaunchContext<'_> {
             pmix,
             cwd,
             variables,
-            program: file,
-            arguments,
+            command,
             image,
             umask,
             limits,
@@ -148,14 +159,11 @@ impl LaunchContext<'_> {
         let mut spawner = Spawner::new();
         let start = |(position, grant): (u32, &TaskGrant)| {
             let rank = launch.first_rank.saturating_add(position);
-            let cpus =
-                binder.as_mut().map(|binder| binder.bind_next(grant.cpus)).unwrap_or_default();
-            (
-                rank,
-                template
-                    .start(&mut spawner, position, rank, grant)
-                    .map(|task| Task { cpus, ..task }),
-            )
+            let bound = binder.as_mut().map_or(Ok(Vec::new()), |binder| binder.bind_next(grant));
+            let started = bound.and_then(|cpus| {
+                Ok(Task { cpus, ..template.start(&mut spawner, position, rank, grant)? })
+            });
+            (rank, started)
         };
         (0..).zip(&launch.tasks).map(start).collect()
     }
@@ -210,7 +218,12 @@ impl TaskTemplate<'_> {
         grant: &TaskGrant,
     ) -> Result<Task, String> {
         let (LaunchContext { setup, null, .. }, launch) = (self.context, self.launch);
-        let program = self.program.as_ref().map_err(String::clone)?;
+        let own_command = grant
+            .command
+            .as_ref()
+            .map(|words| Command::of(words, self.image.is_some(), &self.cwd, &self.variables));
+        let command = own_command.as_ref().unwrap_or(&self.command);
+        let program = command.program.as_ref().map_err(String::clone)?;
         let (pmi, socket) = match launch.sharing {
             Sharing::Launcher => (None, None),
             _ => UnixStream::pair()
@@ -224,7 +237,7 @@ impl TaskTemplate<'_> {
         let own = self.own_variables(position, rank, grant, socket.is_some());
         let mut image = ProcessImage {
             program,
-            arguments: self.arguments.iter().map(CString::as_c_str).collect(),
+            arguments: command.arguments.iter().map(CString::as_c_str).collect(),
             variables: overridden(self.variables.iter().map(CString::as_c_str), &own).collect(),
             cwd: &self.cwd,
             stdio: [&stdin, &stdout, &stderr]
