@@ -188,9 +188,11 @@ impl Thread {
         }
     }
 
-    /// Waits until the time has come, or a device has failed.
+    /// Waits until the time has come, or a device has failed. A late thread still asks for faults once.
     fn wait(&mut self, until: Instant, drivers: &Drivers, inventory: &Inventory) {
-        while let Some(left) = until.checked_duration_since(Instant::now()) {
+        let mut is_first = true;
+        while std::mem::take(&mut is_first) || Instant::now() < until {
+            let left = until.saturating_duration_since(Instant::now());
             let Some(nvidia) = &drivers.nvidia else { return std::thread::sleep(left) };
             let Some((cause, hit)) = nvidia.wait_for_fault(left) else { continue };
             for offered in inventory.offered() {

@@ -140,11 +140,12 @@ impl<'a> Runner<'a> {
     }
 
     /// The ending for a job that has failed because one of its GPUs has. A program can notice that
-    /// before the next round of samples does.
+    /// before the samples do. The next round may have been taken earlier, so the one after it decides.
     pub fn gpu_failure(&mut self) -> Option<Ending> {
-        let (round, until) = (self.control.gpus.rounds, Instant::now() + 2 * SAMPLE_INTERVAL);
+        let (round, until) = (self.control.gpus.rounds, Instant::now() + 5 * SAMPLE_INTERVAL);
         while self.control.gpus.is_measured()
-            && self.control.gpus.rounds == round
+            && self.control.gpus.rounds < round + 2
+&& self.control.gpus.verdict.is_none()
             && self.control.stop.is_none()
             && Instant::now() < until
         {
