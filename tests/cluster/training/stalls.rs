@@ -69,6 +69,13 @@ fn a_job_that_always_hangs_fails_in_the_end() {
 }
 
 #[test]
+fn a_line_that_overwrites_the_last_is_progress() {
+    let (cluster, _workers) = cluster_of("a", "");
+    let script = "for i in $(seq 10 49); do echo step $i > /dev/stderr; sleep 0.1; done";
+    assert_eq!(cluster.done(cluster.submit("--stall-after 3s", script))["attempt"], 1);
+}
+
+#[test]
 fn suspended_time_is_no_stall() {
     let (cluster, _workers) = cluster_of("a", "");
     let script = "echo $$ > pid; until [ -e end ]; do echo step; sleep 0.1; done";

@@ -145,7 +145,7 @@ impl<'a> Runner<'a> {
         let (round, until) = (self.control.gpus.rounds, Instant::now() + 5 * SAMPLE_INTERVAL);
         while self.control.gpus.is_measured()
             && self.control.gpus.rounds < round + 2
-&& self.control.gpus.verdict.is_none()
+            && self.control.gpus.verdict.is_none()
             && self.control.stop.is_none()
             && Instant::now() < until
         {

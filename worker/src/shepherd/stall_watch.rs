@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
 
 use bstr::BString;
-use rustix::fs::{AtFlags, StatxFlags};
+use rustix::fs::{AtFlags, FileType, StatxFlags};
 use xce_model::job::variables;
 
 use super::health;
@@ -25,10 +25,19 @@ const COMMAND_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 /// Each rank on this host, with the clock ticks that its processes have used.
 pub type RankTicks = Vec<(u32, u64)>;
 
-/// The size of an output file as this host knows it. The shepherd must never wait for a file server.
-pub fn known_size(file: &File) -> u64 {
+/// A number that changes with each write to an output file, even one that leaves its size alone. It is
+/// what this host knows, as the shepherd must never wait for a file server.
+pub fn write_mark(file: &File) -> u64 {
     let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
-    rustix::fs::statx(file, "", flags, StatxFlags::SIZE).map_or(0, |found| found.stx_size)
+    let found =
+        rustix::fs::statx(file, "", flags, StatxFlags::SIZE | StatxFlags::MTIME | StatxFlags::TYPE);
+    // A device such as `/dev/null` is written by others too.
+    let found = found.ok().filter(|found| FileType::from_raw_mode(found.stx_mode.into()).is_file());
+    found.map_or(0, |found| {
+        found.stx_size
+            ^ (found.stx_mtime.tv_sec as u64).rotate_right(24)
+            ^ u64::from(found.stx_mtime.tv_nsec)
+    })
 }
 
 pub struct StallWatch {
@@ -86,7 +95,7 @@ impl StallWatch {
     /// `other_output` changes with all output that does not go to [`Self::outputs`].
     pub fn look(&mut self, other_output: u64, run_time: Duration, now: Instant) -> Option<Notice> {
         self.next_look = now + LONGEST_PAUSE.min(self.limit / 10);
-        let output = self.outputs.iter().map(known_size).fold(other_output, u64::wrapping_add);
+        let output = self.outputs.iter().map(write_mark).fold(other_output, u64::wrapping_add);
         let beat = self.heartbeat.symlink_metadata().and_then(|found| found.modified()).ok();
         if std::mem::replace(&mut self.seen, (output, beat)) != (output, beat) {
             self.progressed_at = None;

@@ -28,7 +28,7 @@ use crate::processes::{self, Pid, Process};
 use crate::shepherd::memory;
 use crate::shepherd::part::ExitSummary;
 use crate::shepherd::process::terminal;
-use crate::shepherd::stall_watch::{RankTicks, known_size};
+use crate::shepherd::stall_watch::{RankTicks, write_mark};
 use crate::shepherd::watch::LEFTOVER_WAIT;
 
 /// How many reads empty the largest pipe. The count is limited, since a process that a task has
@@ -309,7 +309,7 @@ impl RunningStep {
     /// A number that changes whenever a task starts, writes or ends.
     pub fn output_bytes(&self) -> u64 {
         let files = self.tasks.iter().flat_map(|task| &task.files.watched);
-        files.map(known_size).fold(self.log.total, u64::wrapping_add)
+        files.map(write_mark).fold(self.log.total, u64::wrapping_add)
     }
 
     /// A launcher's daemon is no rank.
