@@ -176,9 +176,16 @@ impl Message {
         let Some(attempt) = job.attempts.iter().rfind(|it| it.started_at <= notice.at) else {
             return;
         };
-        let hosts =
-            if attempt.members.is_empty() { attempt.host.clone() } else { info.hosts.join(", ") };
-        self.fields.push(("Hosts", hosts));
+        let mut hosts = Vec::from_iter(
+            attempt
+                .members
+                .iter()
+                .map(|member| member.host.as_str())
+                .chain([attempt.host.as_str()]),
+        );
+        hosts.sort_unstable();
+        hosts.dedup();
+        self.fields.push(("Hosts", hosts.join(", ")));
         if notice.event == NotifyEvent::Start {
             return;
         }

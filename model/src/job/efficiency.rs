@@ -2,21 +2,32 @@
 
 use std::time::Duration;
 
-use super::AttemptInfo;
+use super::{AttemptInfo, Ending, Outcome};
 use crate::units::Span;
 
 impl AttemptInfo {
+    /// Nothing is measured of an attempt whose host was lost.
+    fn measured(&self) -> Option<&Outcome> {
+        self.outcome.as_ref().filter(|it| it.ending != Ending::HostLost || !it.run_time.is_zero())
+    }
+
+    /// How long the attempt ran, or else how long it held its resources.
+    pub fn run_time(&self) -> Option<Duration> {
+        let held = self.outcome.as_ref()?.ended_at.since(self.started_at);
+        Some(self.measured().map_or(held, |outcome| outcome.run_time))
+    }
+
     pub fn time_used(&self, limit: Option<Duration>) -> Option<String> {
-        Some(out_of(Span(self.outcome.as_ref()?.run_time), limit.map(Span)))
+        Some(out_of(Span(self.run_time()?), limit.map(Span)))
     }
 
     pub fn cpus_used(&self) -> Option<String> {
-        let outcome = self.outcome.as_ref()?;
+        let outcome = self.measured()?;
         Some(cpu_use(outcome.cpu_time, outcome.run_time, self.cpus))
     }
 
     pub fn mem_used(&self) -> Option<String> {
-        Some(out_of(self.outcome.as_ref()?.peak_mem, self.mem))
+        Some(out_of(self.measured()?.peak_mem, self.mem))
     }
 
     /// The attempt's GPUs, with their use if it was measured.

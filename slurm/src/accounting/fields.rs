@@ -154,10 +154,9 @@ fn waited(row: &JobRow) -> Duration {
 }
 
 fn suspended(record: &Record) -> Duration {
-    let outcome = record.row.attempt.as_ref().and_then(|attempt| attempt.outcome.as_ref());
-    outcome
-        .filter(|_| record.step.is_none())
-        .map_or(Duration::ZERO, |it| record.elapsed().saturating_sub(it.run_time))
+    let ran =
+        record.row.attempt.as_ref().filter(|_| record.step.is_none()).and_then(|it| it.run_time());
+    ran.map_or(Duration::ZERO, |ran| record.elapsed().saturating_sub(ran))
 }
 
 /// The highest exit of any of the job's steps.
