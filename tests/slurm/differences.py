@@ -2,8 +2,8 @@
 
     differences.py answers.jsonl [OURS.jsonl]
 
-It fails on any difference that docs/slurm.md does not list. The second file keeps our own answers, and
-is read in their place if it is there.
+It fails on any difference that docs/slurm.md does not list. The second file keeps our own
+answers, and is read in their place if it is there.
 """
 
 import json
@@ -15,7 +15,7 @@ from random_jobs import answers
 
 
 def flatten(answer):
-    """Each figure by a name. GPUs are numbered anew on each node, as any of a node's may be chosen."""
+    """Each figure by a name. GPUs are numbered anew on each node, as any may be chosen."""
     figures = {f"script.{name}": value for name, value in answer["script"].items()}
     figures["script.CUDA"] = len(answer["script"]["CUDA"].replace(",", " ").split())
     figures["tasks"] = len(answer["tasks"])
@@ -66,9 +66,9 @@ def listed_reason(asked, different):
         return None
     visible = {name for name in different if name.endswith("CUDA")}
     passes_on_gpus = "--gpus" in job or "-per-gpu" in job
-    if passes_on_gpus and ("--gres" in step or "--gpus" in step):
-        if not theirs["tasks"] or visible:
-            return "a step's GPU options replace those that it inherits"
+    names_gpus = "--gres" in step or "--gpus" in step
+    if passes_on_gpus and names_gpus and (not theirs["tasks"] or visible):
+        return "a step's GPU options replace those that it inherits"
     if "--gpus=" in job and (not theirs["tasks"] or "0.gres/gpu" in different):
         return "an inherited --gpus is left to the job"
 
@@ -78,7 +78,8 @@ def listed_reason(asked, different):
     if different.get("0.State") == ("COMPLETED", "FAILED") and asked["exit"]:
         covered |= dict.fromkeys(["0.State", "0.ExitCode"], "a step's state is its worst task's")
     if "--mem=200" in job and "--mem-per-cpu" in step and "0.mem" in different:
-        if different["0.mem"][1] == f"{200 * int(theirs['rows']['0']['NNodes'])}M":
+        of_job = 200 * int(theirs["rows"]["0"]["NNodes"])
+        if different["0.mem"][1] == f"{of_job}M":
             covered["0.mem"] = "a step has at most its job's memory"
     return min(covered.values()) if different.keys() <= covered.keys() else None
 
@@ -92,7 +93,7 @@ def main(recorded, kept=None):
     if kept:
         Path(kept).write_text("".join(json.dumps(answer) + "\n" for answer in ours))
     verdicts = Counter()
-    for asked, own in zip(theirs, ours):
+    for asked, own in zip(theirs, ours, strict=True):
         different = differences(asked["answer"], own["answer"])
         verdict = listed_reason(asked, different) if different else "the same"
         verdicts[verdict or "UNLISTED"] += 1

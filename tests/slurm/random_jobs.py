@@ -14,9 +14,9 @@ import time
 from pathlib import Path
 
 JOB_VARIABLES = """JOB_NUM_NODES NTASKS TASKS_PER_NODE JOB_CPUS_PER_NODE CPUS_ON_NODE CPUS_PER_TASK
-    NTASKS_PER_NODE GPUS GPUS_ON_NODE GPUS_PER_TASK MEM_PER_NODE MEM_PER_CPU MEM_PER_GPU""".split()
+    NTASKS_PER_NODE GPUS GPUS_ON_NODE GPUS_PER_TASK MEM_PER_NODE MEM_PER_CPU MEM_PER_GPU"""
 TASK_VARIABLES = """PROCID LOCALID NODEID NTASKS NNODES JOB_NUM_NODES CPUS_ON_NODE CPUS_PER_TASK
-    STEP_ID STEP_NUM_NODES STEP_NUM_TASKS STEP_TASKS_PER_NODE GTIDS""".split()
+    STEP_ID STEP_NUM_NODES STEP_NUM_TASKS STEP_TASKS_PER_NODE GTIDS"""
 ACCOUNTING = "State,ExitCode,NNodes,NTasks,AllocCPUS,AllocTRES"
 # How long a queue may stand still before its first job is taken to wait for ever.
 PATIENCE = 8
@@ -78,7 +78,7 @@ def request(seed):
 
 
 def report(variables):
-    pairs = " ".join(f"{name}=$SLURM_{name}" for name in variables)
+    pairs = " ".join(f"{name}=$SLURM_{name}" for name in variables.split())
     return f'echo "{pairs} CUDA=$CUDA_VISIBLE_DEVICES"'
 
 
@@ -108,10 +108,14 @@ def accounting(ids):
     """The rows of each job, once all of them have ended."""
     while True:
         rows = {}
-        for line in run("sacct", "-nPj", ",".join(ids), "-oJobID," + ACCOUNTING).stdout.splitlines():
+        for line in run(
+            "sacct", "-nPj", ",".join(ids), "-oJobID," + ACCOUNTING
+        ).stdout.splitlines():
             name, *values = line.split("|")
             job, _, step = name.partition(".")
-            rows.setdefault(job, {})[step or "job"] = dict(zip(ACCOUNTING.split(","), values))
+            rows.setdefault(job, {})[step or "job"] = dict(
+                zip(ACCOUNTING.split(","), values, strict=True)
+            )
         states = {row["State"] for job in rows.values() for row in job.values()}
         if len(rows) == len(ids) and not states & {"PENDING", "RUNNING"}:
             return rows
@@ -129,14 +133,14 @@ def answer(job, rows):
 
 
 def answers(requests):
-    """Yields each request with its `answer`, which is None for a job that is refused or never runs."""
+    """Yields each request with its `answer`, which is None for a job that never runs."""
     Path("task").write_text(f'{report(TASK_VARIABLES)}\n[ "$SLURM_PROCID" != 0 ] || exit "$1"\n')
     for start in range(0, len(requests), 100):
         some = requests[start : start + 100]
         ids = [submit(asked) for asked in some]
         drain()
         rows = accounting([job for job in ids if job])
-        for asked, job in zip(some, ids):
+        for asked, job in zip(some, ids, strict=True):
             yield asked | {"answer": answer(job, rows)}
 
 

@@ -1,6 +1,6 @@
 //! Reading function calls back from history, where many share a row.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use xce_model::fault::Fault;
 use xce_model::job::{AttemptInfo, CallResult, Exit};
@@ -22,16 +22,28 @@ pub(super) struct Attempts<'a> {
     block: Option<(JobId, u32)>,
     /// The cached block's attempts, by index and number.
     unpacked: BTreeMap<(u32, u32), AttemptInfo>,
+    read_ahead: HashMap<JobId, AttemptInfo>,
 }
 
 impl<'a> Attempts<'a> {
     pub fn new(history: HistoryReader<'a>) -> Self {
-        Self { history, block: None, unpacked: BTreeMap::new() }
+        Self { history, block: None, unpacked: BTreeMap::new(), read_ahead: HashMap::new() }
+    }
+
+    /// Reads the first attempts of these jobs in one query, which is cheaper than one for each.
+    pub fn read_ahead(&mut self, jobs: std::ops::RangeInclusive<JobId>) -> anyhow::Result<()> {
+        self.read_ahead = self.history.first_attempts(jobs)?;
+        Ok(())
     }
 
     /// The element's latest attempt, if that has ended.
     pub fn latest(&mut self, job: &Job, index: u32) -> anyhow::Result<Option<AttemptInfo>> {
         let number = job.attempts_made(index);
+        if (index, number) == (0, 1)
+            && let Some(attempt) = self.read_ahead.remove(&job.id)
+        {
+            return Ok(Some(attempt));
+        }
         if !has_shared_rows(job) {
             return self.history.attempt(job.id, index, number);
         }

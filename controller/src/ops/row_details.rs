@@ -28,6 +28,14 @@ impl Context<'_> {
             let _transaction = history.begin()?;
             let (mut details, mut bytes, mut past, mut previous) =
                 (Vec::new(), 0, Attempts::new(history), None);
+            // Without gaps or arrays, the range holds no attempts but those that are wanted.
+            if let [(first, None), .., (last, None)] = page
+                && attempts == 1
+                && last.id.0.checked_sub(first.id.0) == Some(page.len() as u64 - 1)
+                && page.iter().all(|(job, _)| !job.results.is_array())
+            {
+                past.read_ahead(first.id..=last.id)?;
+            }
             for &(job, index) in page {
                 let is_private = actor.is_some_and(|actor| actor.may_manage(job));
                 let mut detail = RowDetail::default();
@@ -84,8 +92,7 @@ fn latest_attempts(
 
 fn request(spec: &JobSpec, is_private: bool) -> JobSpec {
     use JobOption::*;
-    let mut options = spec.options.clone();
-    options.retain(|option| match option {
+    let is_shown = |option: &&JobOption| match option {
         Cpus(_) | Mem(_) | MemPerNode(_) | Disk(_) | Gpus(_) | GpusPerNode(_) | GpuModel(_)
         | Resource(_) | ResourcePerJob(_) => true,
         Nodes(_) | Tasks(_) | TasksPerNode(_) | Exclusive | Array(_) | After(_) | Begin(_)
@@ -93,7 +100,8 @@ fn request(spec: &JobSpec, is_private: bool) -> JobSpec {
         Name(_) | Account(_) | Comment(_) | Cwd(_) | Stdin(_) | Stdout(_) | Stderr(_)
         | Require(_) | Group(_) | Attach(_) => is_private,
         _ => false,
-    });
+    };
+    let options = spec.options.iter().filter(is_shown).cloned().collect();
     let mut room = if is_private { LABEL_BYTES } else { 0 };
     let fits = |word: &&bstr::BStr| {
         let has_room = word.len() < room;

@@ -1,5 +1,6 @@
 //! Queries on history.
 
+use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
@@ -135,6 +136,20 @@ impl<'a> HistoryReader<'a> {
         let mut attempts = self.many(sql, params![signed(job.0), index, limit])?;
         attempts.reverse();
         Ok(attempts)
+    }
+
+    /// The first attempt of each of these jobs, or of its element 0.
+    pub fn first_attempts(
+        self,
+        jobs: RangeInclusive<JobId>,
+    ) -> anyhow::Result<HashMap<JobId, AttemptInfo>> {
+        let sql = "SELECT job, record FROM attempts WHERE job BETWEEN ? AND ? AND element = 0 AND number = 1";
+        let mut statement = self.0.prepare_cached(sql)?;
+        let values = [signed(jobs.start().0), signed(jobs.end().0)];
+        let read = |row: &rusqlite::Row| {
+            Ok((JobId(row.get::<_, i64>(0)?.try_into()?), unseal(row.get_ref(1)?.as_blob()?)?))
+        };
+        statement.query_and_then(values, read)?.collect()
     }
 
     /// Every row of these elements' attempts.
