@@ -223,7 +223,12 @@ fn a_verb_that_does_not_fit_says_why_and_changes_nothing() {
     cluster.wait_for_state(suspended, "suspended");
     let (held, pending) = (cluster.submit("--hold", "true"), cluster.submit("--cpus 9", "true"));
 
-    let all = || [done, running, suspended, held, pending].map(|id| cluster.job(id));
+    let apart_from_time = |id| {
+        let mut job = cluster.job(id);
+        job["goodput"].take();
+        job
+    };
+    let all = || [done, running, suspended, held, pending].map(apart_from_time);
     let before = all();
     for (id, state, verbs) in [
         (pending, "pending", "release,suspend,resume,requeue,signal HUP"),

@@ -228,7 +228,8 @@ fn a_parallel_job_preempts_and_is_preempted_whole() {
 #[test]
 fn the_starts_of_the_largest_elastic_job_fit_their_frames() {
     let cluster = Cluster::without_workers("heartbeat_interval = '1m'");
-    let mut link = RawLink::joined(&cluster, "large", Offer { cpus: 1024, ..Offer::default() });
+    let offer = Offer { cpus: 1024, level: xce_protocol::codec::level::LEVEL, ..Offer::default() };
+    let mut link = RawLink::joined(&cluster, "large", offer);
     quick(&cluster, "--tasks 1024:1024");
     let mut started = 0;
     while started < 1024 {

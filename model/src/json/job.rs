@@ -437,7 +437,7 @@ impl ToJson for AttemptInfo {
             exit_code: own_exit_code(exit, self.reason.as_ref()),
             signal: signal_number(exit),
             reason: self.reason.view(),
-            run_time: self.run_time().map(|time| time.view()),
+            run_time: outcome.map(|outcome| outcome.run_time.view()),
             cpu_time: outcome.map(|outcome| outcome.cpu_time.view()),
             peak_mem: outcome.map(|outcome| outcome.peak_mem.view()),
             gpu_utilisation: gpu_use.and_then(GpuUse::utilisation),
