@@ -5,6 +5,8 @@ use std::panic::catch_unwind;
 use super::{Defect, Simulation, Summary};
 
 const QUICK_SEEDS: Range<u64> = 0..40;
+/// A seed in which a job is frozen by a lease of its own, which few are.
+const OWN_LEASE_SEED: u64 = 64;
 
 fn run(seed: u64, defect: Option<Defect>) -> Result<Summary, String> {
     catch_unwind(|| Simulation::new(seed, defect).run()).unwrap_or(Err("it panicked".into()))
@@ -29,7 +31,8 @@ fn an_overtaken_join_loses_no_attempt() {
 #[test]
 fn every_seed_keeps_the_promises() {
     let (mut totals, mut failures) = (BTreeMap::new(), Vec::new());
-    for seed in chosen_seeds().unwrap_or(QUICK_SEEDS) {
+    let rare = chosen_seeds().is_none().then_some(OWN_LEASE_SEED);
+    for seed in chosen_seeds().unwrap_or(QUICK_SEEDS).chain(rare) {
         match run(seed, None) {
             Ok(Summary { counts, .. }) => {
                 for (what, count) in counts {
