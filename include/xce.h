@@ -421,6 +421,16 @@ xce_job_spec *xce_job_spec_new_script(const char *script, const char *const *arg
 xce_job_spec *xce_job_spec_new_function(const char *function, const void *input, size_t length);
 
 /**
+ * Gives each element of a function's array an input of its own: the `lengths[i]` bytes at
+ * `inputs[i]` go to the element with the i-th index. Set "array" first to choose the indexes, which
+ * are otherwise 0 to `count` - 1. The inputs are copied, and may take 8 MiB in all.
+ */
+xce_status xce_job_spec_set_inputs(xce_job_spec *spec,
+                                   const void *const *inputs,
+                                   const size_t *lengths,
+                                   size_t count);
+
+/**
  * Sets an option, spelt as for `xcectl submit`: ("cpus", "4"), ("mem", "8G"), ("array", "1-100").
  * One that takes no value, such as "hold", is given NULL or "true". The last value wins, but
  * "env", "resource", "require" and the dependencies add up.

@@ -21,7 +21,10 @@ extern "C" {
 
 /* One call. It and its buffers last until the function returns. Later releases add to its end. */
 typedef struct xce_call {
-    /* The job's bytes in. A NUL follows them, and is not counted. */
+    /*
+     * The element's own input if the job has one for each, and otherwise the job's. A NUL follows
+     * the bytes, and is not counted.
+     */
     const char *input;
     size_t input_length;
 
@@ -36,6 +39,10 @@ typedef struct xce_call {
     int64_t index;
     /* From 1. */
     uint32_t attempt;
+
+    /* The job's input, also where the element has its own. A NUL follows it too. */
+    const char *shared_input;
+    size_t shared_input_length;
 } xce_call;
 
 /*

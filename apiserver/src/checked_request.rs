@@ -50,21 +50,34 @@ impl Call {
         let claims = authenticate(&client).await?;
         let mut inputs = read_head(&mut head, fields).await?;
         if head.method != Method::GET {
-            for (name, value) in read_body(&head.headers, body).await? {
-                let field = find(fields, Location::Body, &name)?;
-                if !value.is_null() {
-                    inputs.insert(field.name.clone(), value);
-                }
-            }
+            inputs.extend(known_inputs(fields, read_body(&head.headers, body).await?)?);
         }
-        for Field { name, kind, is_required, .. } in fields {
-            match inputs.get(name) {
-                Some(value) => kind.check(value).map_err(|why| Problem::malformed(name, why))?,
-                None if *is_required => return Err(Problem::malformed(name, "is missing")),
-                None => {}
-            }
-        }
+        check(fields, &inputs)?;
         Ok(Self { server, client, claims, uri: head.uri, inputs })
+    }
+
+    /// Takes a list of objects with these fields out of the inputs, and reads each as if it were a
+    /// request's whole body.
+    pub fn parts<T>(
+        &mut self,
+        name: &str,
+        fields: &[Field],
+        read: impl Fn(&Self) -> Result<T, Problem>,
+    ) -> Result<Vec<T>, Problem> {
+        let Some(Value::Array(items)) = self.inputs.remove(name) else { return Ok(Vec::new()) };
+        let own = std::mem::take(&mut self.inputs);
+        let mut parts = Vec::new();
+        for (position, item) in items.into_iter().enumerate() {
+            let Value::Object(object) = item else { continue };
+            let part = known_inputs(fields, object).and_then(|inputs| {
+                check(fields, &inputs)?;
+                self.inputs = inputs;
+                read(self)
+            });
+            parts.push(part.map_err(|problem| problem.inside(&format!("{name}[{position}]")))?);
+        }
+        self.inputs = own;
+        Ok(parts)
     }
 
     pub fn text(&self, name: &str) -> Option<String> {
@@ -112,6 +125,29 @@ impl Call {
         }
         response
     }
+}
+
+/// A body's inputs by their fields' names. A null counts as left out.
+fn known_inputs(fields: &[Field], body: Map<String, Value>) -> Result<Map<String, Value>, Problem> {
+    let mut inputs = Map::new();
+    for (name, value) in body {
+        let field = find(fields, Location::Body, &name)?;
+        if !value.is_null() {
+            inputs.insert(field.name.clone(), value);
+        }
+    }
+    Ok(inputs)
+}
+
+fn check(fields: &[Field], inputs: &Map<String, Value>) -> Result<(), Problem> {
+    for Field { name, kind, is_required, .. } in fields {
+        match inputs.get(name) {
+            Some(value) => kind.check(value).map_err(|why| Problem::malformed(name, why))?,
+            None if *is_required => return Err(Problem::malformed(name, "is missing")),
+            None => {}
+        }
+    }
+    Ok(())
 }
 
 fn parse<T: FromStr<Err: Display>>(name: &str, value: &Value) -> Result<T, Problem> {

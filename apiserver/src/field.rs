@@ -28,6 +28,8 @@ pub enum FieldType {
     Setting,
     /// A job option's value, a list of such values, or an object of them.
     Settings,
+    /// An object with these fields, which [`crate::checked_request::Call::parts`] checks.
+    Object(Vec<Field>),
 }
 
 #[derive(Clone)]
@@ -105,6 +107,7 @@ impl FieldType {
                 .iter()
                 .try_for_each(|it| item.check(it))
                 .map_err(|why| format!("each item {why}")),
+            (Self::Object(_), _) => expect(value.is_object(), "an object"),
             (Self::List(_), _) => expect(false, "a list"),
             (Self::Settings, Value::Array(_)) => Self::Setting.list().check(value),
             (Self::Settings, Value::Object(pairs)) => {

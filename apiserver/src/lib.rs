@@ -85,8 +85,11 @@ fn run(arguments: Arguments) -> anyhow::Result<std::convert::Infallible> {
 
     let listener = Listener::bind(&listen, tls_cert.zip(tls_key))?;
     let url = url.map_or_else(|| listener.url(), |url| Ok(url.trim_end_matches('/').into()))?;
-    let settings =
-        Settings { access: Some(access.clone()), connect_timeout: Some(LONGEST_DURATION) };
+    let settings = Settings {
+        access: Some(access.clone()),
+        connect_timeout: Some(LONGEST_DURATION),
+        ..Settings::default()
+    };
     let member = Client::new(settings)?;
     let server = Server::start(&access).context("cannot connect")?;
     runtime.spawn(listener.serve(router::router(server)));

@@ -22,11 +22,12 @@ use crate::route::{BodySchema, ResponseKind, Route, schema_of};
 
 const JSON: &str = "application/json";
 
-const PROBLEMS: [(&str, &str); 10] = [
+const PROBLEMS: [(&str, &str); 11] = [
     ("400", "An input is not of the form given here"),
     ("401", "The token is missing, or is not valid"),
     ("403", "The token's user may not do this"),
     ("404", "What it names does not exist"),
+    ("408", "The body, or the end of the job that is waited for, did not come in time"),
     ("409", "It does not fit the present state of a job, a queue, a key or a worker"),
     ("413", "The body is too large"),
     ("415", "The body is not JSON"),
@@ -133,6 +134,12 @@ fn parameter(field: &Field) -> Option<Parameter> {
 }
 
 fn request_body(fields: &[Field]) -> Option<RequestBody> {
+    let body = Some(object_schema(fields).build()).filter(|body| !body.properties.is_empty())?;
+    let request = RequestBody::builder().required(Some(required(!body.required.is_empty())));
+    Some(request.content(JSON, Content::new(Some(body))).build())
+}
+
+fn object_schema(fields: &[Field]) -> ObjectBuilder {
     let mut body =
         Object::builder().additional_properties(Some(AdditionalProperties::FreeForm(false)));
     for field in fields.iter().filter(|field| field.location == Location::Body) {
@@ -145,9 +152,7 @@ fn request_body(fields: &[Field]) -> Option<RequestBody> {
         let property = choices.description(Some(field.help)).examples(field.example.clone());
         body = body.property(&field.name, property);
     }
-    let body = Some(body.build()).filter(|body| !body.properties.is_empty())?;
-    let request = RequestBody::builder().required(Some(required(!body.required.is_empty())));
-    Some(request.content(JSON, Content::new(Some(body))).build())
+    body
 }
 
 fn input_schema(kind: &FieldType) -> Schema {
@@ -165,6 +170,7 @@ fn input_schema(kind: &FieldType) -> Schema {
         FieldType::Setting => {
             Object::builder().schema_type(SchemaType::from_iter([Type::String, Type::Number]))
         }
+        FieldType::Object(fields) => object_schema(fields),
         FieldType::List(item) => return Array::new(input_schema(item)).into(),
         FieldType::Settings => {
             let one = || input_schema(&FieldType::Setting);

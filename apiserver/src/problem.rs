@@ -34,6 +34,18 @@ impl Problem {
         Self::new(StatusCode::UNPROCESSABLE_ENTITY, why).about(field)
     }
 
+    /// Makes this a problem of one part of the body.
+    pub fn inside(self, part: &str) -> Self {
+        match &self.field {
+            Some(field) => Self {
+                message: format!("{part}.{}", self.message),
+                field: Some(format!("{part}.{field}")),
+                ..self
+            },
+            None => self.about(part),
+        }
+    }
+
     pub fn about(self, field: &str) -> Self {
         let field: String = field.chars().take(xce_model::limits::NAME_BYTES).collect();
         Self { message: format!("{field}: {}", self.message), field: Some(field), ..self }

@@ -29,6 +29,7 @@ impl Server {
             Client::new(Settings {
                 access: Some(access.into()),
                 connect_timeout: Some(CONTROLLER_TIMEOUT),
+                ..Settings::default()
             })
         };
         let clients = (0..CONNECTIONS).map(|_| connect()).collect::<Result<_, _>>()?;

@@ -21,7 +21,7 @@ pub fn begin(rounds: usize) {
 }
 
 pub fn client(cluster: &Cluster) -> Client {
-    Client::new(Settings { access: Some(cluster.admin_access()), connect_timeout: None }).unwrap()
+    Client::new(Settings { access: Some(cluster.admin_access()), ..Settings::default() }).unwrap()
 }
 
 /// The seconds that a command takes to succeed, and what it prints.

@@ -91,7 +91,7 @@ impl Scheduler for Xce {
             let options = [(name, value), ("stdout", "none"), ("cwd", "/")];
             spec.options
                 .extend(options.map(|(name, it)| parse_option(name, Some(it.as_bytes())).unwrap()));
-            client.submit_in(Default::default(), spec).wait().unwrap().ids[0]
+            client.submit_in(Default::default(), vec![spec]).wait().unwrap().ids[0]
         };
         seconds(|| {
             let first = submit("hold", "true");

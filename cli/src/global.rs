@@ -23,7 +23,11 @@ pub struct GlobalOptions {
 impl GlobalOptions {
     pub fn client(&self) -> xceclient::Result<Client> {
         let connect_timeout = self.connect_timeout.map(|span| span.0);
-        Client::new(Settings { access: self.access.clone(), connect_timeout })
+        Client::new(Settings {
+            access: self.access.clone(),
+            connect_timeout,
+            ..Settings::default()
+        })
     }
 
     /// A client that, inside a job, waits out any absence of the controller, since giving up would
@@ -31,6 +35,10 @@ impl GlobalOptions {
     pub fn patient_client(&self) -> xceclient::Result<Client> {
         let in_job = || xceclient::calling_job().ok().map(|_| LONGEST_DURATION);
         let connect_timeout = self.connect_timeout.map(|span| span.0).or_else(in_job);
-        Client::new(Settings { access: self.access.clone(), connect_timeout })
+        Client::new(Settings {
+            access: self.access.clone(),
+            connect_timeout,
+            ..Settings::default()
+        })
     }
 }

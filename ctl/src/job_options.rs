@@ -7,34 +7,60 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
-use xce_model::job::{JobOption, OPTIONS, OptionSyntax, Options, parse_option};
-use xce_model::limits::FUNCTION_INPUT_BYTES;
+use xce_model::job::{JobOption, OPTIONS, OptionSyntax, Options};
+use xce_model::limits::{ELEMENT_INPUTS_BYTES, FUNCTION_INPUT_BYTES};
+use xce_model::units::Size;
 use xce_model::{Invalid, invalid};
 
-/// The job options as they were written, and the `--input-file`. They are parsed later, so that
-/// errors read the same as in a script.
-pub struct JobOptions(Vec<(&'static OptionSyntax, Option<OsString>)>, Option<PathBuf>);
+/// The job options as they were written. They are parsed later, so that errors read the same as in a
+/// script.
+pub struct JobOptions {
+    given: Vec<(&'static OptionSyntax, Option<OsString>)>,
+    input_file: Option<PathBuf>,
+    input_lines: Option<PathBuf>,
+}
 
-/// This flag is not in the option table, because the file is read where the job is submitted.
+/// These flags are not in the option table, because their files are read where the job is submitted.
 const INPUT_FILE: &str = "input-file";
+const INPUT_LINES: &str = "input-lines";
 
 impl JobOptions {
     pub fn parse(&self) -> Result<Options, Invalid> {
-        let given = self.0.iter();
-        given
-            .map(|(syntax, value)| syntax.parse(value.as_deref().map(OsStrExt::as_bytes)))
-            .chain(self.1.as_deref().map(read_input))
-            .collect()
+        let mut options = Options::default();
+        for (syntax, value) in &self.given {
+            options.set(syntax.parse(value.as_deref().map(OsStrExt::as_bytes))?);
+        }
+        if let Some(path) = &self.input_file {
+            options.set(JobOption::Input(read_at_most(path, FUNCTION_INPUT_BYTES)?.into()));
+        }
+        if let Some(path) = &self.input_lines {
+            let text = read_at_most(path, ELEMENT_INPUTS_BYTES)?;
+            let set = input_lines(&text).and_then(|lines| options.set_inputs(lines));
+            set.map_err(|why| invalid!("--{INPUT_LINES}: {why}"))?;
+        }
+        Ok(options)
     }
 }
 
-fn read_input(path: &Path) -> Result<JobOption, Invalid> {
-    let path = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(FUNCTION_INPUT_BYTES as u64 + 1).read_to_end(&mut bytes))
+fn read_at_most(path: &Path, most: usize) -> Result<Vec<u8>, Invalid> {
+    let source = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
+    let (mut bytes, most) = (Vec::new(), Size(most as u64));
+    File::open(source)
+        .and_then(|file| file.take(most.0 + 1).read_to_end(&mut bytes))
         .map_err(|error| invalid!("cannot read {}: {error}", path.display()))?;
-    parse_option("input", Some(&bytes))
+    match bytes.len() as u64 > most.0 {
+        true => Err(invalid!("{} is larger than the limit of {most}", path.display())),
+        false => Ok(bytes),
+    }
+}
+
+fn input_lines(text: &[u8]) -> Result<impl Iterator<Item = &[u8]>, Invalid> {
+    if text.contains(&0) {
+        return Err(invalid!("the file has NUL bytes, as UTF-16 does; save it as UTF-8"));
+    }
+    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+    let lines = text.split(|byte| b"\r\n".contains(byte));
+    Ok(lines.filter(|line| !line.trim_ascii().is_empty()))
 }
 
 /// A flag whose values are kept as bytes, to be parsed later. It has the letter of the job option of
@@ -82,7 +108,8 @@ pub fn hide_if_immutable(flag: Arg) -> Arg {
         gpus-per-node mem-per-node resource-per-job gpu-model gpu-mem whole-cores retry-on preemptible \
         notify notify-to";
     let name = flag.get_id().as_str();
-    let is_immutable = (name == INPUT_FILE || OPTIONS.iter().any(|syntax| syntax.name == name))
+    let is_immutable = ([INPUT_FILE, INPUT_LINES].contains(&name)
+        || OPTIONS.iter().any(|syntax| syntax.name == name))
         && !CHANGEABLE.split(' ').any(|changeable| changeable == name);
     match name {
         // To `update`, as to the other verbs, `-a` means all jobs.
@@ -94,14 +121,16 @@ pub fn hide_if_immutable(flag: Arg) -> Arg {
 
 impl Args for JobOptions {
     fn augment_args(command: Command) -> Command {
-        let input_file = Arg::new(INPUT_FILE)
-            .long(INPUT_FILE)
-            .help("Takes the function's bytes from a file, or from stdin for -")
-            .help_heading("Job options")
-            .value_name("FILE")
-            .value_parser(value_parser!(PathBuf))
-            .conflicts_with("input");
-        command.args(OPTIONS.iter().map(flag)).arg(input_file)
+        let file = |name, help| {
+            let flag = Arg::new(name).long(name).help(help).help_heading("Job options");
+            flag.value_name("FILE").value_parser(value_parser!(PathBuf))
+        };
+        let whole = file(INPUT_FILE, "Takes the function's bytes from a file, or from stdin for -");
+        let lines = file(
+            INPUT_LINES,
+            "Calls the function with each line of a file, or of stdin for -, as an array",
+        );
+        command.args(OPTIONS.iter().map(flag)).args([whole.conflicts_with("input"), lines])
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -112,13 +141,16 @@ impl Args for JobOptions {
 impl FromArgMatches for JobOptions {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let given = as_written(matches, OPTIONS.iter().map(|it| (it, it.name, it.value_name)));
-        Ok(Self(given, matches.get_one(INPUT_FILE).cloned()))
+        let [input_file, input_lines] =
+            [INPUT_FILE, INPUT_LINES].map(|name| matches.get_one(name).cloned());
+        Ok(Self { given, input_file, input_lines })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        let Self(given, input_file) = Self::from_arg_matches(matches)?;
-        self.0.extend(given);
-        self.1 = input_file.or(self.1.take());
+        let Self { given, input_file, input_lines } = Self::from_arg_matches(matches)?;
+        self.given.extend(given);
+        self.input_file = input_file.or(self.input_file.take());
+        self.input_lines = input_lines.or(self.input_lines.take());
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 /*
  * A function task: the number of steps that the Collatz sequence takes to reach 1. It starts from
- * the array index, or else from the number in its input.
+ * the number in its input, or else from the array index.
  *
  *     cc -shared -fPIC -Iinclude examples/functions/collatz.c -o libcollatz.so
  *     xcectl run --function ./libcollatz.so:collatz --input 27
@@ -15,7 +15,7 @@ xce_function collatz;
 
 int collatz(xce_call *call)
 {
-    uint64_t start = call->index < 0 ? strtoull(call->input, NULL, 10) : (uint64_t)call->index;
+    uint64_t start = call->input_length ? strtoull(call->input, NULL, 10) : (uint64_t)call->index;
     unsigned steps = 0;
 
     if (start == 0 || start > UINT32_MAX) {

@@ -14,18 +14,20 @@ use crate::{Pending, Result, Settings};
 pub struct Client {
     thread: Arc<IoThread>,
     token: Option<Bearer>,
+    is_interrupted: Option<fn() -> bool>,
 }
 
 impl Client {
     /// Reads the access file. The connection is made by the first request, which travels with the
     /// handshake and so costs no round trip of its own.
     pub fn new(settings: Settings) -> Result<Self> {
-        IoThread::spawn(settings).map(|thread| Self { thread: Arc::new(thread), token: None })
+        let is_interrupted = settings.is_interrupted;
+        Ok(Self { thread: Arc::new(IoThread::spawn(settings)?), token: None, is_interrupted })
     }
 
     /// For an API server: a handle on the same connection whose requests have this token's rights.
     pub fn acting_for(&self, token: Bearer) -> Self {
-        Self { thread: self.thread.clone(), token: Some(token) }
+        Self { token: Some(token), ..self.clone() }
     }
 
     /// Who the controller takes this client for. The answer comes once there has been a connection.
@@ -40,7 +42,9 @@ impl Client {
     ) -> Pending<T> {
         let ((pending, responder), mailbox) = (Pending::new(extract), &self.thread.mailbox);
         match mailbox.start(request, self.token.clone(), responder) {
-            Ok(ticket) => pending.withdrawn_at(mailbox.clone(), ticket),
+            Ok(ticket) => {
+                pending.withdrawn_at(mailbox.clone(), ticket).interrupted_by(self.is_interrupted)
+            }
             Err(error) => Pending::failed(error),
         }
     }

@@ -39,10 +39,10 @@ pub struct Flow {
     pub steps: Vec<JobInfo>,
 }
 
-impl Client {
-    /// Submits all of the steps or none. The first step's id is the run's id.
-    pub fn submit_graph(&self, graph: Graph) -> Pending<Submitted> {
-        let Graph { name, keep_going, steps, ends_with_planner, planned_by } = graph;
+impl Graph {
+    /// The steps as the jobs of one submission.
+    pub fn into_jobs(self) -> Vec<JobSpec> {
+        let Graph { name, keep_going, steps, ends_with_planner, planned_by } = self;
         let count = steps.len();
         let as_step = |(position, (mut job, after)): (usize, (JobSpec, _))| {
             job.options.set(JobOption::FlowStep(Box::new(FlowStep {
@@ -55,7 +55,14 @@ impl Client {
             })));
             job
         };
-        self.submit(steps.into_iter().enumerate().map(as_step).collect())
+        steps.into_iter().enumerate().map(as_step).collect()
+    }
+}
+
+impl Client {
+    /// Submits all of the steps or none. The first step's id is the run's id.
+    pub fn submit_graph(&self, graph: Graph) -> Pending<Submitted> {
+        self.submit(graph.into_jobs())
     }
 
     /// The run that this job is a step of.

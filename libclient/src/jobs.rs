@@ -69,10 +69,9 @@ impl Client {
         }
     }
 
-    /// Submits a job as it is, with `environment` in place of this process's.
-    pub fn submit_in(&self, environment: Environment, job: JobSpec) -> Pending<Submitted> {
-        let submission =
-            JobSub { key: UNASSIGNED_KEY, environment, jobs: vec![job], dry_run: false };
+    /// Submits jobs as they are, with `environment` in place of this process's.
+    pub fn submit_in(&self, environment: Environment, jobs: Vec<JobSpec>) -> Pending<Submitted> {
+        let submission = JobSub { key: UNASSIGNED_KEY, environment, jobs, dry_run: false };
         self.request(Request::JobSub(submission), expecting!(Reply::Submitted(done) => done))
     }
 

@@ -15,6 +15,7 @@
 //! ```
 
 mod answer_slot;
+mod call_watch;
 mod capi;
 mod client;
 mod cluster;
@@ -36,6 +37,7 @@ mod usage;
 mod usage_table;
 mod waker;
 
+pub use call_watch::CallWatch;
 pub use client::Client;
 pub use error::{Error, Result};
 pub use events::{EventPage, Events};

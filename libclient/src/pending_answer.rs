@@ -5,11 +5,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use xce_model::fault::FaultKind;
 use xce_protocol::message::Reply;
 
 use crate::answer_slot::{Contents, Responder, Slot};
 use crate::io::mailbox::{Mailbox, Ticket};
 use crate::{Error, Result, Waker};
+
+const INTERRUPT_CHECK: Duration = Duration::from_millis(50);
 
 /// A request in progress. Dropping it withdraws the request, though a change that has already
 /// been sent is still made.
@@ -19,13 +22,17 @@ pub struct Pending<T> {
     extract: fn(Reply) -> Option<T>,
     /// Where to withdraw the request, until its answer is taken.
     open: Option<(Arc<Mailbox>, Ticket)>,
+    is_interrupted: Option<fn() -> bool>,
 }
 
 impl<T> Pending<T> {
     /// `extract` picks the value out of the one kind of reply that is expected.
     pub(crate) fn new(extract: fn(Reply) -> Option<T>) -> (Self, Responder) {
         let slot = Arc::<Slot>::default();
-        (Self { slot: slot.clone(), extract, open: None }, Responder::new(slot))
+        (
+            Self { slot: slot.clone(), extract, open: None, is_interrupted: None },
+            Responder::new(slot),
+        )
     }
 
     pub(crate) fn failed(error: impl Into<Error>) -> Self {
@@ -36,6 +43,11 @@ impl<T> Pending<T> {
 
     pub(crate) fn withdrawn_at(mut self, mailbox: Arc<Mailbox>, ticket: Ticket) -> Self {
         self.open = Some((mailbox, ticket));
+        self
+    }
+
+    pub(crate) fn interrupted_by(mut self, is_interrupted: Option<fn() -> bool>) -> Self {
+        self.is_interrupted = is_interrupted;
         self
     }
 
@@ -51,9 +63,13 @@ impl<T> Pending<T> {
     }
 
     pub fn wait(mut self) -> Result<T> {
+        let slice = if self.is_interrupted.is_some() { INTERRUPT_CHECK } else { Duration::MAX };
         loop {
-            if let Some(answer) = self.wait_timeout(Duration::MAX) {
+            if let Some(answer) = self.wait_timeout(slice) {
                 return answer;
+            }
+            if self.is_interrupted.is_some_and(|is_interrupted| is_interrupted()) {
+                return Err(FaultKind::Withdrawn.because("the wait was interrupted").into());
             }
         }
     }

@@ -42,6 +42,8 @@ pub const FLOW_EDGES: usize = 1_000_000;
 /// Bytes that a function takes, and bytes that one call gives back.
 pub const FUNCTION_INPUT_BYTES: usize = 4 * MIB;
 pub const FUNCTION_RESULT_BYTES: usize = 64 * 1024;
+/// Bytes in the inputs of all of an array's elements, counting four more for each.
+pub const ELEMENT_INPUTS_BYTES: usize = 8 * MIB;
 /// Hosts in one parallel job, or members in an elastic one.
 pub const MEMBERS: u32 = 1024;
 /// Tasks in one job, or in one step.

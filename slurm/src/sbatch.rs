@@ -65,7 +65,7 @@ pub fn main(words: &[OsString]) -> CommandResult {
     }
 
     let id = replies::submitted_id(
-        &client.submit_in(environment, job).wait().context("Batch job submission failed")?,
+        &client.submit_in(environment, vec![job]).wait().context("Batch job submission failed")?,
     )?;
     match (flags.has("parsable"), flags.has("clusters")) {
         (true, false) => print::line(id)?,

@@ -70,6 +70,14 @@ pub fn default_state_dir() -> Option<PathBuf> {
     dirs::state_dir().map(|dir| dir.join("xce"))
 }
 
+/// The CPU time in a record of the kernel's, and its peak of resident bytes.
+pub fn time_and_peak(usage: &libc::rusage) -> (std::time::Duration, u64) {
+    let span = |time: libc::timeval| {
+        std::time::Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000)
+    };
+    (span(usage.ru_utime) + span(usage.ru_stime), usage.ru_maxrss as u64 * 1024)
+}
+
 pub fn random_id() -> u128 {
     let random = ring::rand::generate(&ring::rand::SystemRandom::new());
     u128::from_le_bytes(random.expect("the kernel supplies random bytes").expose())

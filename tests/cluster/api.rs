@@ -294,3 +294,62 @@ fn xced_starts_its_api_server_again_and_takes_it_along() {
     cluster.stop_controller(Signal::KILL);
     until("it has gone", || running(&cluster).is_none());
 }
+
+#[test]
+fn functions_are_submitted_in_bulk_awaited_and_read() {
+    let cluster = crate::functions::with_library(Cluster::with_cpus(2, WITH_API));
+    let (api, cwd, function) = (cluster.api(), cluster.path(""), "./libf.so:echo");
+    let inputs = Vec::from_iter((0..20_000).map(|n| n.to_string()));
+    let mut body = json!({ "jobs": [
+        { "function": function, "cwd": cwd, "inputs": inputs },
+        { "function": function, "cwd": cwd, "inputs_hex": ["ff00", ""], "array": "5,7", "hold": true },
+    ]});
+    cluster.write("body", body.to_string());
+    for _ in 0..2 {
+        let created = api.request("/v1/bulk", &["--json", "@body", "-H", "Idempotency-Key: once"]);
+        assert_eq!(created.json(201)["ids"], json!([1, 2]));
+    }
+    assert_eq!(api.get("/v1/jobs/1/wait")["state"], "done");
+    let (mut texts, mut next) = (Vec::new(), Some("/v1/jobs/1/results".to_owned()));
+    while let Some(path) = next {
+        let page = api.request(&path, &[]);
+        texts.extend(page.json(200).as_array().unwrap().iter().map(|row| row["text"].clone()));
+        next = page.header("link").map(|link| link[1..].split('>').next().unwrap().into());
+    }
+    assert!(texts == inputs);
+
+    assert_eq!(
+        api.request("/v1/jobs/2/wait?timeout=0", &[]).json(408)["error"],
+        "job 2 is still held"
+    );
+    cluster.ok("release 2");
+    api.get("/v1/jobs/2_5/wait");
+    assert_eq!(api.get("/v1/jobs/2_5/results")[0]["hex"], "ff00");
+
+    (body["jobs"][0]["inputs"], body["jobs"][1]["mem"]) = (json!(["a"]), json!("4"));
+    assert_eq!(api.post("/v1/bulk", body, &[]).json(422)["field"], "jobs[1].mem");
+    assert_eq!(cluster.rows("jobs --all").len(), 2);
+}
+
+#[test]
+fn a_graph_runs_its_steps_in_order() {
+    let cluster = Cluster::with_cpus(2, WITH_API);
+    let (api, cwd) = (cluster.api(), cluster.path(""));
+    let step =
+        |script: &str, after: &[u32]| json!({ "script": script, "cwd": cwd, "after": after });
+    let steps = [
+        step("echo 1 > a", &[]),
+        step("cat a a > b", &[0]),
+        step("false", &[1]),
+        step("true", &[2]),
+    ];
+    let created = api.post("/v1/flows", json!({ "name": "four", "steps": steps }), &[]);
+    assert_eq!(created.json(201)["ids"], json!([1, 2, 3, 4]));
+    assert_eq!(api.get("/v1/jobs/4/wait")["state"], "cancelled");
+    assert_eq!(
+        (cluster.read("b"), &api.get("/v1/flows/1")["name"]),
+        ("1\n1\n".into(), &json!("four"))
+    );
+    let circle = api.post("/v1/flows", json!({ "steps": [step("true", &[0])] }), &[]);
+    assert_has(circle.json(422)["error"].as_str().unwrap(), "not an earlier one");
+}

@@ -126,6 +126,8 @@ fn the_calls_example_reads_every_result() {
     build(&cluster, C, "examples/c/calls.c");
     let printed = run_checked(&cluster, "./calls ./libf.so:collatz 0-20000", 0);
     assert_has(&printed, "20001 results; the largest is 278, from 17647");
+    let printed = run_checked(&cluster, "./calls ./libf.so:collatz 1-3 6 27 9", 0);
+    assert_has(&printed, "3 results; the largest is 111, from 2");
 }
 
 #[test]

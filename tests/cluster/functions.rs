@@ -85,6 +85,35 @@ fn a_helper_serves_one_job_or_array() {
 }
 
 #[test]
+fn each_element_gets_its_own_line_however_the_file_was_saved() {
+    let cluster = with_library(Cluster::with_cpus(2, ""));
+    let clean: String = (0..MANY).map(|n| format!("line {n}\n")).collect();
+    cluster.write("saved", format!("\u{feff}\r\n{}", clean.replace('\n', "\r\n \r\n")));
+    assert!(result(&cluster, "echo", "--input-lines saved") == clean);
+
+    cluster.write("three", "a\nb\nc");
+    let id = call(&cluster, "both", "--wait --array 9,3,5 --input-lines three --input all");
+    assert_eq!(cluster.ok(&format!("results {id}")), "all a\nall b\nall c\n");
+    let again = cluster.ok(&format!("resubmit --wait {id}_9"));
+    assert_eq!(cluster.ok(&format!("results {again}")), "all c\n");
+    assert_has(&cluster.fails(&format!("resubmit {id} --array 1-9")), "none for element 1");
+    let refused = cluster.fails("submit --function ./libf.so:echo --array 1-2 --input-lines three");
+    assert_has(&refused, "3 inputs for 2 elements");
+}
+
+#[test]
+fn the_jobs_of_a_pool_share_helpers_unless_they_differ() {
+    let cluster = with_library(Cluster::with_cpus(1, ""));
+    let helper =
+        |options| result(&cluster, "whoami", options).split(' ').next().unwrap().to_owned();
+    let first = helper("--pool a");
+    assert_ne!(helper("--pool b"), first);
+    assert_ne!(helper(""), first);
+    assert_eq!(helper("--pool a"), first);
+    assert_ne!(helper("--pool a --env A=1"), first);
+}
+
+#[test]
 fn the_journal_drops_results_that_the_controller_has() {
     let cluster = with_library(Cluster::without_workers(""));
     let _worker = cluster.worker("a", "--cpus 1");

@@ -84,7 +84,7 @@ pub fn own_user() -> String {
 
 /// A client in this process, with an access file in the cluster's folder.
 pub fn client(cluster: &Cluster, access: &str) -> Client {
-    Client::new(Settings { access: Some(cluster.path(access)), connect_timeout: None }).unwrap()
+    Client::new(Settings { access: Some(cluster.path(access)), ..Settings::default() }).unwrap()
 }
 
 /// Seconds since the Unix epoch, for a time in JSON.

@@ -17,7 +17,6 @@ mod config;
 mod container;
 mod daemon;
 mod device_masks;
-mod function;
 mod gpu;
 mod journal;
 pub mod lease;
@@ -54,14 +53,14 @@ pub fn command() -> clap::Command {
 pub fn main() -> ExitCode {
     // The unit tests' executable starts here too, and the tests run it again as their shepherds.
     #[cfg(test)]
-    if !shepherd::is_requested() && !function::is_requested() {
+    if !shepherd::is_requested() && !xce_function::is_requested() {
         return xce_test_runner::main();
     }
     if shepherd::is_requested() {
         return shepherd::main();
     }
-    if function::is_requested() {
-        return function::main();
+    if xce_function::is_requested() {
+        return xce_function::main();
     }
     if pmix::is_requested() {
         return pmix::main();

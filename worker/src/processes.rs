@@ -4,7 +4,6 @@ use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use bstr::ByteSlice;
 use rustix::time::{ClockId, clock_gettime};
@@ -214,12 +213,6 @@ pub fn kilobytes_field(path: impl AsRef<Path>, name: &str) -> Option<u64> {
 fn kilobytes_in(text: &[u8], name: &str) -> Option<u64> {
     let value = text.lines().find_map(|line| line.strip_prefix(name.as_bytes()))?;
     Some(value.to_str().ok()?.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
-}
-
-/// The CPU time in a record of the kernel's, and its peak of resident bytes.
-pub fn time_and_peak(usage: &libc::rusage) -> (Duration, u64) {
-    let span = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
-    (span(usage.ru_utime) + span(usage.ru_stime), usage.ru_maxrss as u64 * 1024)
 }
 
 pub fn all() -> io::Result<Vec<Process>> {

@@ -1,11 +1,13 @@
 //! The routes under `/v1`. `docs/api.md` describes them for users.
 
+mod bulk;
 mod cluster;
 mod control;
 mod history;
 mod hosts;
 mod jobs;
 mod logs;
+mod results;
 mod streams;
 mod submit;
 
@@ -23,6 +25,8 @@ pub fn routes() -> Vec<Route> {
     let parts = [
         jobs::routes,
         submit::routes,
+        bulk::routes,
+        results::routes,
         control::routes,
         logs::routes,
         cluster::routes,

@@ -21,18 +21,11 @@ use crate::route::{ResponseKind, Route, schema_of};
 
 const PATH: &str = "PATH=/usr/local/bin:/usr/bin:/bin";
 const FRESH_ENV: &str = "fresh_env";
+const INPUTS: &str = "inputs";
+const INPUTS_HEX: &str = "inputs_hex";
 
 pub fn routes() -> Vec<Route> {
-    let job = || {
-        let about = "The program and its arguments; with a script, its name and its arguments";
-        let command = Body.field("command", FieldType::Text.list(), about);
-        let fields = [
-            idempotency_key(),
-            command.with_example(serde_json::json!(["echo", "hello"])),
-            Body.field("script", FieldType::Text, "A script, which may start with #XCE lines"),
-        ];
-        fields.into_iter().chain(option_fields())
-    };
+    let job = || [idempotency_key()].into_iter().chain(job_fields());
     let copy = [
         job_id(),
         Body.field("state", states(), "Only the array's elements in these states"),
@@ -62,6 +55,23 @@ pub fn routes() -> Vec<Route> {
     ]
 }
 
+/// What describes one job.
+pub fn job_fields() -> impl Iterator<Item = Field> {
+    let about = "The program and its arguments; with a script, its name and its arguments";
+    let command = Body.field("command", FieldType::Text.list(), about);
+    let fields = [
+        command.with_example(serde_json::json!(["echo", "hello"])),
+        Body.field("script", FieldType::Text, "A script, which may start with #XCE lines"),
+        Body.field(INPUTS, FieldType::Text.list(), "For a function, the input of each element"),
+        Body.field(
+            INPUTS_HEX,
+            FieldType::Text.list(),
+            "Like inputs, but any bytes, in hexadecimal",
+        ),
+    ];
+    fields.into_iter().chain(option_fields())
+}
+
 fn field_name(syntax: &OptionSyntax) -> String {
     syntax.name.replace('-', "_")
 }
@@ -70,7 +80,7 @@ pub fn option_fields() -> impl Iterator<Item = Field> {
     OPTIONS.iter().map(|syntax| {
         let kind = match syntax.value_name {
             None => FieldType::Flag,
-            Some("IDS" | "K=V" | "NAME=N") => FieldType::Settings,
+            Some(_) if syntax.is_repeatable() => FieldType::Settings,
             Some(_) => FieldType::Setting,
         };
         Body.field(&field_name(syntax), kind, syntax.help)
@@ -115,24 +125,49 @@ pub fn attribute_to_option(mut problem: Problem, call: &Call) -> Problem {
 }
 
 async fn submit(call: Call) -> ApiResult {
-    let mut job = program(&call)?;
-    job.options.amend(&options(&call)?);
-    add_idempotency_key(&call, &mut job.options)?;
     let home = home(&call).await?;
+    let mut job = job(&call, home.as_deref())?;
+    add_idempotency_key(&call, &mut job.options)?;
+    created(call.client.submit_in(environment(&call.claims.user, home), vec![job]), &call).await
+}
+
+/// The job that [`job_fields`] describe.
+pub fn job(call: &Call, home: Option<&[u8]>) -> Result<JobSpec, Problem> {
+    let mut job = program(call)?;
+    job.options.amend(&options_and_inputs(call)?);
     if job.options.cwd().is_none() {
         let no_home = || {
             Problem::unusable("cwd", format!("is needed, as {} has no home here", call.claims.user))
         };
-        job.options.set(JobOption::Cwd(home.clone().ok_or_else(no_home)?.into()));
+        job.options.set(JobOption::Cwd(home.ok_or_else(no_home)?.into()));
     }
-    created(call.client.submit_in(environment(&call.claims.user, home), job), &call).await
+    Ok(job)
+}
+
+fn options_and_inputs(call: &Call) -> Result<Options, Problem> {
+    let mut options = options(call)?;
+    match [INPUTS, INPUTS_HEX].map(|name| call.inputs.contains_key(name)) {
+        [false, false] => {}
+        [true, true] => return Err(Problem::unusable(INPUTS_HEX, "cannot go with inputs")),
+        [true, false] => {
+            let inputs: Vec<String> = call.list(INPUTS)?;
+            options.set_inputs(inputs).map_err(|why| Problem::unusable(INPUTS, why))?;
+        }
+        [false, true] => {
+            let inputs: Result<Vec<_>, _> =
+                call.list::<String>(INPUTS_HEX)?.iter().map(hex::decode).collect();
+            let inputs = inputs.map_err(|why| Problem::unusable(INPUTS_HEX, why))?;
+            options.set_inputs(inputs).map_err(|why| Problem::unusable(INPUTS_HEX, why))?;
+        }
+    }
+    Ok(options)
 }
 
 async fn resubmit(call: Call) -> ApiResult {
     let has_program = ["command", "script"].iter().any(|name| call.inputs.contains_key(*name));
     let program = has_program.then(|| program(&call)).transpose()?;
     let mut revision =
-        Revision { program, options: options(&call)?, without: call.list("without")? };
+        Revision { program, options: options_and_inputs(&call)?, without: call.list("without")? };
     add_idempotency_key(&call, &mut revision.options)?;
     let environment = match call.is(FRESH_ENV) {
         true => Some(environment(&call.claims.user, home(&call).await?)),
@@ -148,7 +183,7 @@ async fn resubmit(call: Call) -> ApiResult {
     })
 }
 
-async fn created(answer: Pending<Submitted>, call: &Call) -> ApiResult {
+pub async fn created(answer: Pending<Submitted>, call: &Call) -> ApiResult {
     let submitted = answer.await.map_err(|error| attribute_to_option(error.into(), call))?;
     let location = submitted.ids.first().map(|id| [(header::LOCATION, format!("/v1/jobs/{id}"))]);
     Ok((StatusCode::CREATED, location, json(&submitted)).into_response())
@@ -166,7 +201,7 @@ fn add_idempotency_key(call: &Call, options: &mut Options) -> Result<(), Problem
 }
 
 /// The user's home, as this machine knows it.
-async fn home(call: &Call) -> Result<Option<Vec<u8>>, Problem> {
+pub async fn home(call: &Call) -> Result<Option<Vec<u8>>, Problem> {
     let user = call.claims.user.clone();
     let account =
         blocking(&call.client, move |_| Ok(User::from_name(&user).ok().flatten())).await?;
@@ -195,7 +230,7 @@ fn program(call: &Call) -> Result<JobSpec, Problem> {
 }
 
 /// A job's variables, which are like a fresh login's. None comes from this process.
-fn environment(user: &str, home: Option<Vec<u8>>) -> Environment {
+pub fn environment(user: &str, home: Option<Vec<u8>>) -> Environment {
     let fixed =
         [PATH.into(), format!("USER={user}"), format!("LOGNAME={user}")].map(String::into_bytes);
     let home = home.map(|home| [b"HOME=", &home[..]].concat());

@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use xce_model::fault::Fault;
-use xce_model::job::{AttemptInfo, CallResult, Exit};
+use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::{AttemptInfo, CallEnd, CallResult, EndedCall, Exit, Outcome, Reason};
 use xce_model::{IndexSet, JobId, JobRef, invalid};
 use xce_protocol::message::Reply;
 
-use super::Context;
+use super::query::Found;
+use super::{Action, Context, Handled};
+use crate::shared::Trigger;
 use crate::state::{CALL_BLOCK, Job, Status};
 use crate::store::HistoryReader;
 
@@ -22,12 +24,20 @@ pub(super) struct Attempts<'a> {
     block: Option<(JobId, u32)>,
     /// The cached block's attempts, by index and number.
     unpacked: BTreeMap<(u32, u32), AttemptInfo>,
+    /// The attempts of the last row that was read by itself.
+    last_row: BTreeMap<(JobId, u32, u32), AttemptInfo>,
     read_ahead: HashMap<JobId, AttemptInfo>,
 }
 
 impl<'a> Attempts<'a> {
     pub fn new(history: HistoryReader<'a>) -> Self {
-        Self { history, block: None, unpacked: BTreeMap::new(), read_ahead: HashMap::new() }
+        Self {
+            history,
+            block: None,
+            unpacked: BTreeMap::new(),
+            last_row: BTreeMap::new(),
+            read_ahead: HashMap::new(),
+        }
     }
 
     /// Reads the first attempts of these jobs in one query, which is cheaper than one for each.
@@ -47,7 +57,20 @@ impl<'a> Attempts<'a> {
         if !has_shared_rows(job) {
             return self.history.attempt(job.id, index, number);
         }
-        Ok(self.block_of(job.id, index)?.get(&(index, number)).cloned())
+        // A reader that keeps up with the calls wants only the newest row of a block, which the
+        // first call of a batch has to itself.
+        let block = (job.id, index / CALL_BLOCK * CALL_BLOCK);
+        if self.block != Some(block)
+            && !self.last_row.contains_key(&(job.id, index, number))
+            && let Some(row) = self.history.attempt(job.id, index, number)?
+        {
+            let key = |it: &AttemptInfo| (job.id, it.index.unwrap_or(0), it.number);
+            self.last_row = unpack(row).into_iter().map(|it| (key(&it), it)).collect();
+        }
+        match self.last_row.remove(&(job.id, index, number)) {
+            Some(attempt) => Ok(Some(attempt)),
+            None => Ok(self.block_of(job.id, index)?.get(&(index, number)).cloned()),
+        }
     }
 
     /// The element's newest `limit` attempts that have ended, oldest first, without their results.
@@ -101,12 +124,7 @@ pub(super) fn unpack(mut row: AttemptInfo) -> Vec<AttemptInfo> {
 impl Context<'_> {
     /// One page of what a function's calls returned, by index.
     pub(super) fn results(&self, target: JobRef, after: Option<u32>) -> Result<Reply, Fault> {
-        let job = self.find_own(target)?.job;
-        if job.spec.options.function().is_none() {
-            return Err(
-                invalid!("job {target} runs a command, so it has logs and no result").into()
-            );
-        }
+        let job = self.find_function(target)?.job;
         let mut wanted = job.results.with_any([Status::Done, Status::Failed]);
         if let Some(index) = target.index {
             wanted &= IndexSet::from([index]);
@@ -114,23 +132,75 @@ impl Context<'_> {
         if let Some(last) = after {
             wanted.remove_range(..=last);
         }
+        let page = self.page_of_calls(&job, &wanted)?;
+        let next = page.last().map(|call| call.index).filter(|&last| Some(last) != wanted.max());
+        let rows = page.into_iter().filter_map(|call| {
+            let CallEnd::Returned { code, bytes } = call.end else { return None };
+            Some(CallResult { index: job.reference(call.index).index, code, bytes })
+        });
+        Ok(Reply::Results { rows: rows.collect(), next })
+    }
 
+    pub(super) fn await_calls(&self, id: JobId, among: &IndexSet) -> Handled {
+        let Found { job, seen } = self.find_function(id.into())?;
+        let ended = job.results.with_any([Status::Done, Status::Failed, Status::Cancelled]) & among;
+        if !ended.is_empty() {
+            return Ok(Action::Reply(Reply::EndedCalls(self.page_of_calls(&job, &ended)?)));
+        }
+        match job.ended_at {
+            None => Ok(Action::Park { trigger: Trigger::JobChanges(id), seen }),
+            Some(_) => Err(FaultKind::NotFound.because(format!("job {id} has no such element"))),
+        }
+    }
+
+    pub(super) fn inputs(&self, id: JobId) -> Result<Reply, Fault> {
+        let job = self.find_own(id.into())?.job;
+        Ok(Reply::Inputs(job.spec.options.inputs().cloned().unwrap_or_default()))
+    }
+
+    fn find_function(&self, target: JobRef) -> Result<Found, Fault> {
+        let found = self.find_own(target)?;
+        match found.job.spec.options.function() {
+            Some(_) => Ok(found),
+            None => {
+                Err(invalid!("job {target} runs a command, so it has logs and no result").into())
+            }
+        }
+    }
+
+    /// The first of these elements, which have all ended.
+    fn page_of_calls(&self, job: &Job, ended: &IndexSet) -> Result<Vec<EndedCall>, Fault> {
         self.shared.read_history(|history| {
-            let (mut attempts, mut rows, mut bytes) = (Attempts::new(history), Vec::new(), 0);
-            for (seen, index) in (1..).zip(&wanted) {
-                let outcome = attempts.latest(&job, index)?.and_then(|attempt| attempt.outcome);
-                if let Some((Some(Exit::Code(code)), Some(calls))) =
-                    outcome.map(|outcome| (outcome.exit, outcome.calls))
-                {
-                    bytes += calls.result.len();
-                    let index = job.reference(index).index;
-                    rows.push(CallResult { index, code, bytes: calls.result });
-                }
-                if seen == PAGE_ELEMENTS || bytes >= PAGE_BYTES {
-                    return Ok(Reply::Results { rows, next: Some(index) });
+            let _snapshot = history.begin()?;
+            let (mut attempts, mut page, mut bytes) = (Attempts::new(history), Vec::new(), 0);
+            for index in ended.iter().take(PAGE_ELEMENTS) {
+                let end = end_of(job, index, attempts.latest(job, index)?);
+                bytes += match &end {
+                    CallEnd::Returned { bytes, .. } => bytes.len(),
+                    CallEnd::NoResult(reason) => reason.text.len(),
+                };
+                page.push(EndedCall { index, end });
+                if bytes >= PAGE_BYTES {
+                    break;
                 }
             }
-            Ok(Reply::Results { rows, next: None })
+            Ok(page)
         })
+    }
+}
+
+fn end_of(job: &Job, index: u32, last: Option<AttemptInfo>) -> CallEnd {
+    let status = job.results.status(index);
+    match last {
+        // An element that is cancelled while it waits for a retry has an earlier attempt's result.
+        Some(AttemptInfo {
+            outcome: Some(Outcome { exit: Some(Exit::Code(code)), calls: Some(calls), .. }),
+            ..
+        }) if status != Some(Status::Cancelled) => CallEnd::Returned { code, bytes: calls.result },
+        _ => {
+            let reason = job.element_info(index, last.as_ref()).reason;
+            let gone = || Reason::new("forgotten", "its result is no longer in history");
+            CallEnd::NoResult(reason.filter(|_| status != Some(Status::Done)).unwrap_or_else(gone))
+        }
     }
 }

@@ -39,10 +39,12 @@ impl Context<'_> {
             Query::Events { after, wait } => return self.events(after, wait),
             Query::Members { job, since } => return self.members(job, since),
             Query::LiveUsage { job, member, step } => return self.measure(job, member, step),
+            Query::EndedCalls { job, among } => return self.await_calls(job, &among),
             Query::Changes { wait } => return self.changes(wait),
             Query::Jobs { filter, after, limit } => self.list(&filter, after, limit)?,
             Query::Job(target) => Reply::Job(Box::new(self.detail(target)?)),
             Query::Results { job, after } => self.results(job, after)?,
+            Query::Inputs(job) => self.inputs(job)?,
             Query::Why(target) => self.why(target)?,
             Query::Hosts { after } => self.hosts(after),
             Query::Claims => Reply::Claims(
@@ -270,9 +272,11 @@ impl Context<'_> {
     }
 }
 
-/// Variables may hold secrets, which should not land on a screen.
+/// Variables and inputs may hold secrets, which should not land on a screen.
 fn without_variables(spec: &JobSpec) -> JobSpec {
     let mut spec = spec.clone();
-    spec.options.retain(|option| !matches!(option, JobOption::Env(_) | JobOption::Input(_)));
+    spec.options.retain(|option| {
+        !matches!(option, JobOption::Env(_) | JobOption::Input(_) | JobOption::Inputs(_))
+    });
     spec
 }

@@ -281,7 +281,7 @@ impl Simulation {
                 exits.push((attempt, 200));
             }
         }
-        attempts.launch_waiting(START + now, |attempt, Work { job_launch, assignment }| {
+        attempts.launch_waiting(START + now, |attempt, Work { job_launch, assignment, .. }| {
             let requeueable_in =
                 job_launch.spec.options.is_requeueable().then(|| worker.fence.unwrap().epoch);
             let process = Process {

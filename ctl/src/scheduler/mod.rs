@@ -67,8 +67,11 @@ pub fn main() -> ExitCode {
 
 /// Returns only with an error that waiting would not mend.
 fn serve(arguments: Arguments, log: &mut StatusLog) -> Result<Infallible> {
-    let settings =
-        Settings { access: arguments.access, connect_timeout: Some(REPORT_ABSENCE_AFTER) };
+    let settings = Settings {
+        access: arguments.access,
+        connect_timeout: Some(REPORT_ABSENCE_AFTER),
+        ..Settings::default()
+    };
     let mut role =
         Client::new(settings)?.scheduler(arguments.name.unwrap_or_else(xce_system::host_name));
     loop {

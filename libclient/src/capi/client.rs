@@ -54,7 +54,11 @@ pub unsafe extern "C" fn xce_connect_timeout(
     guard(|| {
         let out = out.required("out")?;
         let access = path.optional_bytes().map(|path| OsStr::from_bytes(path).into());
-        let client = Client::new(Settings { access, connect_timeout: milliseconds(timeout_ms) })?;
+        let client = Client::new(Settings {
+            access,
+            connect_timeout: milliseconds(timeout_ms),
+            ..Settings::default()
+        })?;
         client.greeting().wait()?;
         out.give(Some(xce_client(client)));
         Ok(())

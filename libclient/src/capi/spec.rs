@@ -70,6 +70,32 @@ pub unsafe extern "C" fn xce_job_spec_new_function(
     })
 }
 
+/// Gives each element of a function's array an input of its own: the `lengths[i]` bytes at
+/// `inputs[i]` go to the element with the i-th index. Set "array" first to choose the indexes, which
+/// are otherwise 0 to `count` - 1. The inputs are copied, and may take 8 MiB in all.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn xce_job_spec_set_inputs(
+    spec: Option<&mut xce_job_spec>,
+    inputs: *const *const c_void,
+    lengths: *const usize,
+    count: usize,
+) -> xce_status {
+    // SAFETY: the header asks for arrays of `count` entries, or NULL.
+    let (inputs, lengths) = unsafe { (values(inputs, count), values(lengths, count)) };
+    guard(|| {
+        let spec = required(spec, "spec")?;
+        let mut list = Vec::new();
+        for (&input, &length) in
+            required(inputs, "inputs")?.iter().zip(required(lengths, "lengths")?)
+        {
+            // SAFETY: the header asks for `length` bytes, or NULL.
+            let input = unsafe { values(input.cast::<u8>(), length) };
+            list.push(required(input.or((length == 0).then_some(&[])), "an input")?);
+        }
+        Ok(spec.0.options.set_inputs(list)?)
+    })
+}
+
 /// Sets an option, spelt as for `xcectl submit`: ("cpus", "4"), ("mem", "8G"), ("array", "1-100").
 /// One that takes no value, such as "hold", is given NULL or "true". The last value wins, but
 /// "env", "resource", "require" and the dependencies add up.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bstr::{BString, ByteSlice};
 use serde::{Deserialize, Serialize};
 
-use super::{Ending, Exit, Outcome};
+use super::{Ending, Exit, Outcome, Reason};
 use crate::units::Size;
 use crate::{AttemptId, Invalid, Timestamp, invalid};
 
@@ -105,4 +105,21 @@ pub struct CallResult {
     pub index: Option<u32>,
     pub code: u8,
     pub bytes: BString,
+}
+
+/// An element that has ended for good. A job that is not an array has the index 0.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EndedCall {
+    pub index: u32,
+    pub end: CallEnd,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CallEnd {
+    Returned {
+        code: u8,
+        bytes: BString,
+    },
+    /// The call crashed, was stopped, or never started.
+    NoResult(Reason),
 }

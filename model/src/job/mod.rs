@@ -7,6 +7,7 @@ mod flow;
 mod function;
 mod goodput;
 mod info;
+mod inputs;
 mod layout;
 mod memory;
 mod options;
@@ -27,12 +28,13 @@ pub use flow::{
     Definition, Digest, Expected, ExpectedContent, Files, FlowId, FlowOutput, FlowStep,
     FlowStepInfo, NamedFile, Reuse, StepRef, Version, check_submission,
 };
-pub use function::{CallResult, Calls, FinishedCall, Function};
+pub use function::{CallEnd, CallResult, Calls, EndedCall, FinishedCall, Function};
 pub use goodput::Goodput;
 pub use info::{
     AttemptInfo, Checkpoints, Controlled, Counts, Explanation, Fact, JobDetail, JobInfo, JobState,
     Reason, RowDetail, Submitted,
 };
+pub use inputs::{Inputs, SomeInputs};
 pub use layout::{Extent, Layout, Placements, Portion};
 pub use memory::{AutoMem, Peaks};
 pub use options::{

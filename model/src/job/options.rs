@@ -8,7 +8,7 @@ use bstr::BString;
 use serde::{Deserialize, Serialize};
 
 use super::slurm::SlurmJob;
-use super::{AutoMem, Extent, Files, FlowStep, Function};
+use super::{AutoMem, Extent, Files, FlowStep, Function, Inputs};
 use crate::notify::NotifyEvent;
 use crate::signal::Signal;
 use crate::time::When;
@@ -96,6 +96,11 @@ pub enum JobOption {
     Slurm(Box<SlurmJob>),
     HostLostAfter(Duration),
     StallAfter(Duration),
+    /// The bytes that the function gets for each element. Workers' copies of the job lack them.
+    Inputs(Arc<Inputs>),
+    Pool(BString),
+    /// Set by the Python package: the job's command is the helper that calls its function.
+    OwnHelper,
 }
 
 /// A signal that tells a job that it will soon be ended, at its time limit or by a preemption.
@@ -418,6 +423,8 @@ impl Options {
         replace: Replace -> =u32;
         function: Function -> &Function;
         input: Input -> &BString;
+        inputs: Inputs -> &Inputs;
+        pool: Pool -> &BString;
         image: Image -> &BString;
         step: FlowStep -> &FlowStep;
         files: Files -> &Files;

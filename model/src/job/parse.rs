@@ -163,11 +163,18 @@ pub const OPTIONS: &[OptionSyntax] = &[
         |v| super::Function::parse(v).map(|function| JobOption::Function(function.into()))),
     option("input", "TEXT", "The bytes that the function gets",
         |v| Ok(JobOption::Input(v.into()))),
+    option("pool", "NAME", "Lets your function tasks of this pool take over each other's warm helper processes",
+        |v| Ok(JobOption::Pool(v.into()))),
 ];
 
 impl OptionSyntax {
     const fn short(self, letter: char) -> Self {
         Self { short: Some(letter), ..self }
+    }
+
+    /// Whether a job can have the option several times, each with a value of its own.
+    pub fn is_repeatable(&self) -> bool {
+        matches!(self.value_name, Some("IDS" | "K=V" | "NAME=N"))
     }
 
     pub fn find_short(letter: char) -> Option<&'static Self> {
@@ -275,6 +282,7 @@ impl JobOption {
             Self::Notify(events) => ("notify", shown(NotifyEvent::format_list(events))),
             Self::NotifyTo(addresses) => ("notify-to", shown(addresses.join(","))),
             Self::Function(function) => ("function", shown(function)),
+            Self::Pool(name) => ("pool", Some(name.clone())),
             Self::Stdin(path) => ("stdin", Some(path.clone())),
             Self::Append => ("append", None),
             Self::Group(name) => ("group", shown(name)),
@@ -287,6 +295,8 @@ impl JobOption {
             | Self::OtherQueues(_)
             | Self::Env(_)
             | Self::Input(_)
+            | Self::Inputs(_)
+            | Self::OwnHelper
             | Self::Attach(_)
             | Self::FlowStep(_)
             | Self::Files(_) => {

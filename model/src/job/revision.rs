@@ -45,6 +45,7 @@ impl JobSpec {
             self.replace_program(program)?;
         } else if changes.function().is_some() {
             (self.command, self.script) = Default::default();
+            self.options.retain(|option| *option != OwnHelper);
         }
         for name in &without {
             let name = OptionSyntax::find(name)?.name;
@@ -73,8 +74,7 @@ impl JobSpec {
             self.options.retain(|option| !has(&before, option) || has(&options, option));
         }
         options.retain(|option| !has(&before, option));
-        self.options
-            .retain(|option| !matches!(option, JobOption::Function(_) | JobOption::Input(_)));
+        self.options.retain(|option| !option.is_about_a_function());
         self.options.amend(&options);
         (self.command, self.script) = (command, script);
         Ok(())
@@ -82,11 +82,16 @@ impl JobSpec {
 }
 
 impl JobOption {
+    fn is_about_a_function(&self) -> bool {
+        use JobOption::*;
+        matches!(self, Function(_) | Input(_) | Inputs(_) | Pool(_) | OwnHelper)
+    }
+
     /// The name by which users write the option, if they do.
     fn name(&self) -> Option<&'static str> {
         match self {
             Self::Env(_) => Some("env"),
-            Self::Input(_) => Some("input"),
+            Self::Input(_) | Self::Inputs(_) => Some("input"),
             _ => self.spelling().map(|(name, _)| name),
         }
     }

@@ -44,12 +44,12 @@ impl JobSpec {
         Ok(Self { command: Words::new(words)?, script: Some(script.text), options: script.options })
     }
 
-    /// The name that was given, or else the program's.
+    /// The name that was given, or else the function's or the program's.
     pub fn name(&self) -> &BStr {
         let program = || self.command.iter().next()?.rsplit_str("/").next();
         let given = self.options.name().map(|name| name.as_slice());
         let symbol = || Some(self.options.function()?.symbol.as_slice());
-        let name = given.or_else(program).or_else(symbol).unwrap_or_default();
+        let name = given.or_else(symbol).or_else(program).unwrap_or_default();
         name[..name.len().min(LABEL_BYTES)].as_bstr()
     }
 
@@ -71,6 +71,12 @@ impl JobSpec {
             None if self.options.input().is_some() => {
                 return Err(invalid!("--input is for --function"));
             }
+            None if self.options.inputs().is_some() => {
+                return Err(invalid!("a list of inputs is for --function"));
+            }
+            None if self.options.pool().is_some() => {
+                return Err(invalid!("--pool is for --function"));
+            }
             None => {}
         }
         within("the command line", self.command.byte_len(), COMMAND_BYTES)?;
@@ -82,10 +88,14 @@ impl JobSpec {
     }
 
     fn check_function(&self) -> Result<(), Invalid> {
-        if self.command.byte_len() > 0 || self.script.is_some() {
+        let has_command = self.command.byte_len() > 0;
+        if has_command != self.options.has(JobOption::OwnHelper) || self.script.is_some() {
             return Err(invalid!(
                 "--function takes the place of a command; pass bytes with --input"
             ));
+        }
+        if let Some(inputs) = self.options.inputs() {
+            inputs.check_against(self.options.array())?;
         }
         if self.options.stall_after().is_some() {
             return Err(invalid!(
@@ -198,7 +208,11 @@ impl JobOption {
     pub(super) fn check(&self) -> Result<(), Invalid> {
         let require = |holds: bool, why: &str| if holds { Ok(()) } else { Err(invalid!("{why}")) };
         match self {
-            Self::Name(text) | Self::Key(text) | Self::Account(text) | Self::Cwd(text) => {
+            Self::Name(text)
+            | Self::Key(text)
+            | Self::Account(text)
+            | Self::Cwd(text)
+            | Self::Pool(text) => {
                 require(!text.is_empty(), "cannot be empty")?;
                 plain(text, LABEL_BYTES)
             }
@@ -208,6 +222,7 @@ impl JobOption {
                 plain(image, LABEL_BYTES)
             }
             Self::Function(function) => function.check(),
+            Self::Inputs(inputs) => inputs.check(),
             Self::Notify(events) => {
                 require(events.len() <= NotifyEvent::ALL.len(), "names an event twice")
             }

@@ -20,12 +20,13 @@ pub fn plain(value: &Value) -> String {
     }
 }
 
-/// A list or an object gives the option several times, and `false` not at all.
+/// A list or an object gives a repeatable option several times, and `false` gives none. For any
+/// other option, a list stands for its items with commas between them.
 pub fn parse_options(syntax: &OptionSyntax, value: &Value) -> Result<Vec<JobOption>, Invalid> {
     let spellings = match (syntax.value_name, value) {
         (_, Value::Bool(false) | Value::Null) => Vec::new(),
-        (_, Value::Array(items)) if items.is_empty() => Vec::new(),
-        (Some("IDS"), Value::Array(items)) => {
+        (_, Value::Array(items)) if items.is_empty() && syntax.is_repeatable() => Vec::new(),
+        (name, Value::Array(items)) if name == Some("IDS") || !syntax.is_repeatable() => {
             vec![Vec::from_iter(items.iter().map(plain)).join(",")]
         }
         (_, Value::Array(items)) => items.iter().map(plain).collect(),

@@ -169,7 +169,7 @@ impl ToJson for CallResult {
             index: self.index,
             exit_code: self.code,
             text: str::from_utf8(&self.bytes).ok(),
-            hex: self.bytes.iter().map(|byte| format!("{byte:02x}")).collect(),
+            hex: hex::encode(&self.bytes),
         }
     }
 }

@@ -145,7 +145,7 @@ opcodes! {
         leaseless for _, changes for JobSub { dry_run: false, .. },
     5 "get" Get(Query) from _,
         waits for Query::Wait(_) | Query::Events { .. } | Query::Changes { .. }
-            | Query::Members { .. } | Query::LiveUsage { .. },
+            | Query::Members { .. } | Query::LiveUsage { .. } | Query::EndedCalls { .. },
     6 "update" Update(UpdateRequest) from Client | Job | Worker | Apiserver,
         leaseless for _, lenient for UpdateRequest::Offer(_), changes for _,
     7 "jobcontrol" JobControl(JobControl) from Client | Job | Apiserver,

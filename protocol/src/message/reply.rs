@@ -119,6 +119,8 @@ pub enum Reply {
         address: String,
         ports: [u16; 2],
     },
+    EndedCalls(Vec<xce_model::job::EndedCall>),
+    Inputs(xce_model::job::Inputs),
 }
 
 /// A new CA's certificate, and one that it has issued for the peer's key, both in PEM.

@@ -17,7 +17,7 @@ use xce_model::host::Offer;
 use xce_model::job::{Environment, JobSpec, JobState, Options, Revision, Terminal};
 use xce_model::signal::Signal;
 use xce_model::time::When;
-use xce_model::{Invalid, JobId, JobRef, Timestamp, invalid, limits};
+use xce_model::{IndexSet, Invalid, JobId, JobRef, Timestamp, invalid, limits};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hello {
@@ -165,6 +165,13 @@ pub enum Query {
         since: Timestamp,
         until: Timestamp,
     },
+    /// Some of these elements of a function's job that have ended. The answer waits for the first.
+    EndedCalls {
+        job: JobId,
+        among: IndexSet,
+    },
+    /// The inputs of a job's elements, which only its owner may read.
+    Inputs(JobId),
 }
 
 /// Selects the jobs of a listing. A field that is empty or `None` lets every job through.

@@ -10,7 +10,7 @@ use super::{Answer, InputData, OutputCursor, StepRequest, Token};
 use xce_model::cluster::Timing;
 use xce_model::host::Offer;
 use xce_model::job::paths::Destination;
-use xce_model::job::{Environment, JobSpec, Outcome, Roster, StopCause};
+use xce_model::job::{Environment, JobSpec, Outcome, Roster, SomeInputs, StopCause};
 use xce_model::signal::Signal;
 use xce_model::units::{Gpus, Size};
 use xce_model::{AttemptId, IndexSet, JobId, Timestamp};
@@ -140,12 +140,17 @@ pub struct Membership {
 pub enum Order {
     /// The controller has set resources aside for these attempts. An attempt that the worker holds
     /// from [`Order::Prefetch`] starts now, and one that has already started is left alone.
-    Start { job_launch: Arc<JobLaunch>, attempts: Vec<(AttemptId, Assignment)> },
+    Start { job_launch: Arc<JobLaunch>, attempts: Vec<(AttemptId, Assignment)>, inputs: SomeInputs },
     /// First attempts that have no resources yet. They join the end of the worker's prefetch queue.
     /// When an attempt ends, the head of the queue takes over its resources if both have the same
     /// user, queue and assignment. The new attempt's `Started` then follows the `Ended` in the same
     /// `notify`.
-    Prefetch { job_launch: Arc<JobLaunch>, assignment: Assignment, indexes: IndexSet },
+    Prefetch {
+        job_launch: Arc<JobLaunch>,
+        assignment: Assignment,
+        indexes: IndexSet,
+        inputs: SomeInputs,
+    },
     /// Empties the prefetch queue. The worker reports `Returned` for all that was in it.
     RevokePrefetch,
     /// Applies an action to attempts. Attempts that the worker does not hold are ignored, and

@@ -29,6 +29,12 @@ int echo(xce_call *call)
     return 0;
 }
 
+int both(xce_call *call)
+{
+    call->output_length = sprintf(call->output, "%s %s", call->shared_input, call->input);
+    return 0;
+}
+
 int complain(xce_call *call)
 {
     return echo(call) + 3;

@@ -8,6 +8,7 @@ static void calls(void)
     REFUSED(xce_connect(NULL, NULL));
     REFUSED(xce_connect_timeout(NULL, 1, NULL));
     REFUSED(xce_job_spec_set(NULL, NULL, NULL));
+    REFUSED(xce_job_spec_set_inputs(NULL, NULL, NULL, 1));
     REFUSED(xce_submit(NULL, NULL, NULL));
     REFUSED(xce_submit_bulk(NULL, NULL, 1, NULL));
     REFUSED(xce_resubmit(NULL, 1, 1, NULL, NULL));
@@ -155,6 +156,7 @@ static void with_a_client(void)
     OK(xce_connect(NULL, &client));
     CHECK(xce_job_spec_new_script(NULL, argv) == NULL);
     REFUSED(xce_job_spec_set(spec, NULL, "1"));
+    REFUSED(xce_job_spec_set_inputs(spec, NULL, NULL, 1));
     REFUSED(xce_submit(client, NULL, &id));
     REFUSED(xce_submit_bulk(client, NULL, 1, &id));
     REFUSED(xce_submit_bulk(client, &no_spec, 1, &id));

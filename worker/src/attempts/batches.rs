@@ -43,14 +43,13 @@ impl AttemptTable {
             if self.prefetched.is_empty() {
                 break;
             }
-            let Some(work) =
-                self.live[&attempt].work.as_ref().filter(|work| allows(&work.job_launch))
-            else {
-                continue;
-            };
             let share = self.prefetched.len().div_ceil(self.live.len() as u64).min(LARGEST_BATCH);
-            let indexes = self.prefetched.take_like(work, share as usize);
+            let work = self.live.get_mut(&attempt).and_then(|live| live.work.as_mut());
+            let Some(work) = work.filter(|work| allows(&work.job_launch)) else { continue };
+            let (indexes, mut inputs) = self.prefetched.take_like(work, share);
             if !indexes.is_empty() {
+                inputs.extend(work.inputs_of([attempt.index]));
+                work.inputs = inputs.into();
                 batched.insert(attempt, indexes.clone());
                 self.batches.insert(
                     attempt,
@@ -214,14 +213,18 @@ mod tests {
             gpu_shares: Vec::new(),
             lease: None,
         };
-        Work { job_launch: Arc::new(super::super::tests::job_launch(1)), assignment }
+        Work {
+            job_launch: Arc::new(super::super::tests::job_launch(1)),
+            assignment,
+            inputs: Arc::default(),
+        }
     }
 
     /// A table in which element 0 runs, with 1 to 5 as its batch.
     fn with_batch() -> AttemptTable {
         let mut attempts = AttemptTable::default();
         attempts.handle_start(id(0), work(), NOW);
-        attempts.handle_prefetch(work().job_launch, work().assignment, (1..=5).collect());
+        attempts.handle_prefetch(work(), (1..=5).collect());
         assert_eq!(attempts.assign_batches(|_| true), BTreeMap::from([(id(0), (1..=5).collect())]));
         attempts.launch_waiting(NOW, |_, _| LaunchResult::Launched);
         attempts.reclaim_unlaunched(NOW);
@@ -283,7 +286,7 @@ mod tests {
     #[test]
     fn calls_that_did_not_run_keep_their_place() {
         let mut attempts = with_batch();
-        attempts.handle_prefetch(work().job_launch, work().assignment, (5..=6).collect());
+        attempts.handle_prefetch(work(), (5..=6).collect());
         attempts.handle_ended(id(0), finished(&[1, 2], None), None, NOW);
         assert_eq!(attempts.waiting, [id(3)]);
         assert_eq!(Vec::from_iter(attempts.prefetched.attempts()), [4, 5, 6].map(id));

@@ -16,7 +16,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use xce_model::job::{Ending, Outcome, StopCause};
+use xce_model::job::{Ending, Outcome, SomeInputs, StopCause};
 use xce_model::units::Size;
 use xce_model::{AttemptId, IndexSet, Timestamp};
 use xce_protocol::message::{Action, Assignment, JobLaunch, Order, Report};
@@ -31,6 +31,15 @@ use crate::channel::is_first_start;
 pub struct Work {
     pub job_launch: Arc<JobLaunch>,
     pub assignment: Assignment,
+    /// The inputs of the elements that came in the same order.
+    pub inputs: Arc<SomeInputs>,
+}
+
+impl Work {
+    pub fn inputs_of(&self, indexes: impl IntoIterator<Item = u32>) -> SomeInputs {
+        let with_input = |index| Some((index, self.inputs.get(&index)?.clone()));
+        indexes.into_iter().filter_map(with_input).collect()
+    }
 }
 
 /// What came of trying to launch an attempt.
@@ -123,18 +132,16 @@ impl AttemptTable {
     pub fn handle_order(&mut self, order: Order, now: Timestamp) -> Option<Order> {
         match order {
             Order::Confirm { relay } => self.confirmations.push(relay),
-            Order::Start { job_launch, attempts } => {
+            Order::Start { job_launch, attempts, inputs } => {
+                let inputs = Arc::new(inputs);
                 for (attempt, assignment) in attempts {
-                    self.handle_start(
-                        attempt,
-                        Work { job_launch: job_launch.clone(), assignment },
-                        now,
-                    );
+                    let work =
+                        Work { job_launch: job_launch.clone(), assignment, inputs: inputs.clone() };
+                    self.handle_start(attempt, work, now);
                 }
             }
-            Order::Prefetch { job_launch, assignment, indexes } => {
-                self.handle_prefetch(job_launch, assignment, indexes)
-            }
+            Order::Prefetch { job_launch, assignment, indexes, inputs } => self
+                .handle_prefetch(Work { job_launch, assignment, inputs: inputs.into() }, indexes),
             Order::RevokePrefetch => self.handle_revoke(),
             Order::Act { attempts, action } => {
                 attempts.into_iter().for_each(|attempt| self.handle_act(attempt, action, now));
@@ -160,24 +167,17 @@ impl AttemptTable {
         self.waiting.push_back(attempt);
     }
 
-    pub fn handle_prefetch(
-        &mut self,
-        job_launch: Arc<JobLaunch>,
-        assignment: Assignment,
-        mut indexes: IndexSet,
-    ) {
-        let first = |index| prefetch::first_attempt(job_launch.job, index);
+    pub fn handle_prefetch(&mut self, work: Work, mut indexes: IndexSet) {
+        let job = work.job_launch.job;
+        let first = |index| prefetch::first_attempt(job, index);
         let all = first(0)..=first(u32::MAX);
         let held = self.live.range(all.clone()).map(|(held, _)| held).chain(self.ended.range(all));
         for held in held.filter(|held| held.number == 1) {
             indexes.remove(held.index);
         }
-        indexes -= self
-            .batched()
-            .filter(|it| it.job == job_launch.job)
-            .map(|it| it.index)
-            .collect::<IndexSet>();
-        self.prefetched.push(job_launch, assignment, indexes);
+        indexes -=
+            self.batched().filter(|it| it.job == job).map(|it| it.index).collect::<IndexSet>();
+        self.prefetched.push(work, indexes);
         if self.drain != Drain::No || self.health_failure.is_some() {
             self.handle_revoke();
         }

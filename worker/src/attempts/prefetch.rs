@@ -1,12 +1,15 @@
 //! The prefetch queue: first attempts that the controller has sent before they have resources.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
+use xce_model::job::SomeInputs;
 use xce_model::{AttemptId, IndexSet, JobId};
-use xce_protocol::message::{Assignment, JobLaunch};
+use xce_protocol::message::Assignment;
 
 use super::Work;
+
+/// The inputs of a batch are copied to the helper even if its time runs out after one call.
+const BATCH_INPUT_BYTES: usize = 512 * 1024;
 
 #[derive(Debug, Default)]
 pub struct PrefetchQueue {
@@ -22,22 +25,16 @@ pub fn first_attempt(job: JobId, index: u32) -> AttemptId {
 }
 
 impl PrefetchQueue {
-    pub fn push(
-        &mut self,
-        job_launch: Arc<JobLaunch>,
-        assignment: Assignment,
-        mut indexes: IndexSet,
-    ) {
-        if Some(job_launch.job) <= self.newest {
-            for (_, queued) in
-                self.runs.iter().filter(|(work, _)| work.job_launch.job == job_launch.job)
-            {
+    pub fn push(&mut self, work: Work, mut indexes: IndexSet) {
+        let job = work.job_launch.job;
+        if Some(job) <= self.newest {
+            for (_, queued) in self.runs.iter().filter(|(work, _)| work.job_launch.job == job) {
                 indexes -= queued;
             }
         }
-        self.newest = self.newest.max(Some(job_launch.job));
+        self.newest = self.newest.max(Some(job));
         if !indexes.is_empty() {
-            self.runs.push_back((Work { job_launch, assignment }, indexes));
+            self.runs.push_back((work, indexes));
         }
     }
 
@@ -46,19 +43,30 @@ impl PrefetchQueue {
     }
 
     /// Takes up to `most` elements from the head, as long as they have the job and the assignment
-    /// of `work`.
-    pub fn take_like(&mut self, work: &Work, most: usize) -> IndexSet {
-        let mut taken = IndexSet::new();
+    /// of `work`. Returns them with their inputs.
+    pub fn take_like(&mut self, work: &Work, most: u64) -> (IndexSet, SomeInputs) {
+        let (mut taken, mut inputs, mut bytes) = (IndexSet::new(), SomeInputs::new(), 0);
         while let Some((head, indexes)) = self.runs.front_mut()
             && (head.job_launch.job, &head.assignment) == (work.job_launch.job, &work.assignment)
-            && taken.len() < most as u64
         {
-            let some: IndexSet = indexes.iter().take(most - taken.len() as usize).collect();
+            let mut some = IndexSet::new();
+            for index in indexes.iter().take((most - taken.len()) as usize) {
+                if let Some(input) = head.inputs.get(&index) {
+                    bytes += input.len();
+                    if bytes > BATCH_INPUT_BYTES {
+                        break;
+                    }
+                    inputs.insert(index, input.clone());
+                }
+                some.insert(index);
+            }
             *indexes -= &some;
             taken |= some;
-            self.runs.pop_front_if(|(_, indexes)| indexes.is_empty());
+            if self.runs.pop_front_if(|(_, indexes)| indexes.is_empty()).is_none() {
+                break;
+            }
         }
-        taken
+        (taken, inputs)
     }
 
     pub fn len(&self) -> u64 {

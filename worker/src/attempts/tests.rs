@@ -9,6 +9,14 @@ use super::*;
 
 const NOW: Timestamp = Timestamp(1);
 
+fn work(cpus: u32) -> Work {
+    Work {
+        job_launch: job_launch(1).into(),
+        assignment: assignment(cpus),
+        inputs: Default::default(),
+    }
+}
+
 pub fn job_launch(job: u64) -> JobLaunch {
     JobLaunch {
         job: JobId(job),
@@ -43,15 +51,11 @@ fn id(index: u32) -> AttemptId {
 /// Shorthand, in which every attempt is an element of job 1.
 impl AttemptTable {
     fn start(&mut self, index: u32) {
-        self.handle_start(
-            id(index),
-            Work { job_launch: job_launch(1).into(), assignment: assignment(1) },
-            NOW,
-        );
+        self.handle_start(id(index), work(1), NOW);
     }
 
     fn prefetch(&mut self, indexes: impl IntoIterator<Item = u32>) {
-        self.handle_prefetch(job_launch(1).into(), assignment(1), indexes.into_iter().collect());
+        self.handle_prefetch(work(1), indexes.into_iter().collect());
     }
 
     fn finish(&mut self, index: u32, ending: Ending) {
@@ -93,7 +97,7 @@ impl AttemptTable {
 fn the_head_of_the_queue_takes_over_only_an_equal_assignment() {
     let mut attempts = AttemptTable::running(0);
     attempts.prefetch([1]);
-    attempts.handle_prefetch(job_launch(1).into(), assignment(2), [2].into());
+    attempts.handle_prefetch(work(2), [2].into());
     assert_eq!(attempts.launch_all(), [0; 0]);
     attempts.finish(0, Ending::Finished);
     assert_eq!(attempts.launch_all(), [1]);

@@ -76,7 +76,7 @@ impl SiteSettings {
             && options.checkpoint_signal().is_none()
             // The shepherd does not watch a batch's first moments, so a very short limit could be
             // missed.
-            && options.time().is_none_or(|limit| limit > 10 * crate::function::RUN_TIME)
+            && options.time().is_none_or(|limit| limit > 10 * xce_function::RUN_TIME)
     }
 }
 
@@ -94,6 +94,8 @@ pub struct Launch {
     pub expects_next: bool,
     /// For a function, the further elements to call after this one. See [`xce_model::job::Calls`].
     pub batch: xce_model::IndexSet,
+    /// The inputs of the attempt's element and of its batch, if they have their own.
+    pub inputs: xce_model::job::SomeInputs,
 }
 
 /// Whether no earlier attempt of the element has started.

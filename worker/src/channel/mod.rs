@@ -166,6 +166,8 @@ mod tests {
         tracer.trace::<Command>();
         let tag = xce_protocol::codec::encode(&ToShepherd::Command(Command::Proceed))[0];
         tracer.add_last("ToShepherd", tag.into(), "Command");
+        tracer.trace::<xce_function::CallRequest>();
+        tracer.trace::<xce_function::CallAnswer>();
         let folder = Path::new(env!("CARGO_MANIFEST_DIR"));
         tracer.skip_types_of(&folder.join("../protocol/schema.txt"));
         xce_schema_check::check(&folder.join("schema.txt"), tracer);

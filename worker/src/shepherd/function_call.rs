@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 
 use bstr::BString;
-use xce_model::job::{Calls, Digest, Ending, Exit, Function, variables};
+use xce_model::job::{Calls, Digest, Ending, Exit, Function, JobOption, variables};
 use xce_model::limits::FUNCTION_RESULT_BYTES;
 use xce_model::text::printable;
 
@@ -18,8 +18,8 @@ use super::process::spawn::{ProcessImage, Spawner};
 use super::process::streams::Streams;
 use super::sandbox::Sandbox;
 use crate::channel::{Launch, Notice};
-use crate::function::{self, CallAnswer, CallRequest, RUN_TIME};
 use crate::journal::Record;
+use xce_function::{CallAnswer, CallRequest, RUN_TIME};
 
 impl Attempt<'_> {
     /// Whether a function process that is already running can make this attempt's call.
@@ -34,22 +34,34 @@ impl Attempt<'_> {
     }
 
     /// Whether the function process may outlive the call. Every other part of an attempt needs the
-    /// shepherd to have no other child, and only an array has a further call to make.
+    /// shepherd to have no other child, and only an array or a pool has a further call to make.
     fn may_keep_process(&self) -> bool {
         let job_launch = &self.prepared.job_launch;
-        job_launch.spec.options.array().is_some() && self.setup.site.runs_calls_alone(job_launch)
+        let options = &job_launch.spec.options;
+        (options.array().is_some() || options.pool().is_some())
+            && self.setup.site.runs_calls_alone(job_launch)
     }
 
     /// A digest of all that a function process gets when it starts. A call can change its process
-    /// in any way, so another job gives another digest, as do a retry and a rebuilt library.
+    /// in any way, so a job outside the pool gives another digest, as do a retry and a rebuilt
+    /// library.
     fn identity(&self, function: &Function) -> Digest {
         let (job_launch, assignment) = (&self.prepared.job_launch, &self.launch.assignment);
         let folder = as_path(self.prepared.cwd.to_bytes());
         let library = folder.join(as_path(&function.library)).metadata().ok();
+        let spec = &job_launch.spec;
+        let has_own_helper = spec.options.has(JobOption::OwnHelper);
         xce_cache::digest_of(&(
-            (job_launch.job, job_launch.token.expose(), self.launch.attempt.number),
+            (
+                spec.options.pool().ok_or_else(|| job_launch.token.expose()),
+                self.launch.attempt.number,
+            ),
+            (&job_launch.user, &job_launch.queue, spec.options.account(), spec.options.group()),
+            if has_own_helper { Err(&spec.command) } else { Ok(&function.library) },
             (&self.prepared.cwd, folder.metadata().ok().map(|found| found.ino())),
-            library.map(|it| (it.dev(), it.ino(), it.len(), it.ctime(), it.ctime_nsec())),
+            library
+                .filter(|_| !has_own_helper)
+                .map(|it| (it.dev(), it.ino(), it.len(), it.ctime(), it.ctime_nsec())),
             (&job_launch.environment, Vec::from_iter(job_launch.spec.options.variables())),
             (assignment.mem, &assignment.gpus, &self.launch.cpus),
         ))
@@ -134,15 +146,24 @@ impl Attempt<'_> {
         let identity = self.identity(function);
         let (ours, theirs) =
             FunctionProcess::link().map_err(|error| host_fault("cannot make a socket", &error))?;
-        let (name, [_, output, errors]) = (c_string(function::NAME), streams.for_job(self.null));
+        let (name, [_, output, errors]) =
+            (c_string(xce_function::NAME), streams.for_job(self.null));
+        let spec = &self.prepared.job_launch.spec;
+        let (program, arguments) = match spec.options.has(JobOption::OwnHelper) {
+            true => (
+                self.prepared.program().map_err(Ending::LaunchFailed)?,
+                spec.command.c_strings().collect(),
+            ),
+            false => (c"/proc/self/exe", vec![name.as_c_str()]),
+        };
         let image = ProcessImage {
             stdio: [theirs.as_fd(), output, errors],
             cgroup: sandbox.cgroup.as_ref().map(|cgroup| cgroup.folder.as_fd()),
-            ..self.owner_image(c"/proc/self/exe", vec![&name], variables)
+            ..self.owner_image(program, arguments, variables)
         };
         let spawned = self.runner.spawn(&image, Spawner::spawn);
         let unique_pid = spawned.map_err(|failure| self.runner.ending_for(failure, &image))?;
-        Ok(FunctionProcess::new(unique_pid, identity, ours))
+        Ok(FunctionProcess::new(unique_pid, identity, spec.options.pool().is_some(), ours))
     }
 
     fn request(&self, function: &Function, input: BString, variables: &[CString]) -> CallRequest {
@@ -160,6 +181,7 @@ impl Attempt<'_> {
             attempt: attempt.number,
             indexes: [attempt.index].into_iter().chain(&self.launch.batch).collect(),
             variables: own.map(Into::into).collect(),
+            inputs: self.launch.inputs.clone(),
         }
     }
 

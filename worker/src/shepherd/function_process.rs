@@ -1,4 +1,4 @@
-//! A shepherd's handle on the process that runs [functions](crate::function).
+//! A shepherd's handle on the process that runs [functions](xce_function).
 
 use std::fs::File;
 use std::io::{self, IoSlice, Write};
@@ -12,13 +12,14 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::MemfdFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use xce_model::JobId;
 use xce_model::job::Digest;
 use xce_protocol::codec;
 
 use super::async_io;
 use crate::account::privileged;
-use crate::function::{CallAnswer, CallRequest, RUN_BYTES};
 use crate::processes::{self, Pid, UniquePid};
+use xce_function::{CallAnswer, CallRequest, NEW_JOB, RUN_BYTES};
 
 /// A running function process. Dropping the handle kills every descendant of the shepherd, so
 /// nothing else may be running.
@@ -29,6 +30,8 @@ pub struct FunctionProcess {
     /// A run with a call that has outlasted the attempt which began the run, and that call's
     /// position.
     pub unfinished: Option<(CallRun, usize)>,
+    pub is_pooled: bool,
+    last_job: Option<JobId>,
     link: UnixStream,
 }
 
@@ -52,8 +55,8 @@ impl FunctionProcess {
         Ok((ours, theirs))
     }
 
-    pub fn new(unique_pid: UniquePid, identity: Digest, link: UnixStream) -> Self {
-        Self { unique_pid, identity, unfinished: None, link }
+    pub fn new(unique_pid: UniquePid, identity: Digest, is_pooled: bool, link: UnixStream) -> Self {
+        Self { unique_pid, identity, unfinished: None, is_pooled, last_job: None, link }
     }
 
     /// Whether the process lives, and has sent nothing unasked.
@@ -66,7 +69,7 @@ impl FunctionProcess {
         privileged(processes::descendants).is_ok_and(|tree| tree.len() == 1)
     }
 
-    pub fn begin(&self, request: CallRequest, stdio: [BorrowedFd; 3]) -> io::Result<CallRun> {
+    pub fn begin(&mut self, request: CallRequest, stdio: [BorrowedFd; 3]) -> io::Result<CallRun> {
         let mut call_file = File::from(rustix::fs::memfd_create("xce-calls", MemfdFlags::CLOEXEC)?);
         let bytes = codec::encode(&request);
         call_file.write_all(&bytes)?;
@@ -77,7 +80,9 @@ impl FunctionProcess {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(5))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&descriptors));
-        let (message, flags) = ([IoSlice::new(&[0])], SendFlags::NOSIGNAL);
+        let byte =
+            [if self.last_job.replace(request.job) == Some(request.job) { 0 } else { NEW_JOB }];
+        let (message, flags) = ([IoSlice::new(&byte)], SendFlags::NOSIGNAL);
         match rustix::net::sendmsg(&self.link, &message, &mut control, flags) {
             // If the process has died, the shepherd sees that later, as it would a crash in the
             // call.

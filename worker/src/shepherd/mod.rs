@@ -168,14 +168,15 @@ impl Shepherd {
                 Some(_) => {}
                 None if self.socket.is_disconnected() => return,
                 None => {
-                    let wait = |kept: &Sandbox| {
-                        kept.function_process
-                            .as_ref()
-                            .map_or(SUCCESSOR_WAIT, |_| FUNCTION_PROCESS_WAIT)
-                    };
-                    let until = self.kept.as_ref().map(|kept| Instant::now() + wait(kept));
+                    let wait = self.kept.as_ref().and_then(|kept| match &kept.function_process {
+                        // The daemon lets the shepherd go when it has been idle for long.
+                        Some(helper) if helper.is_pooled => None,
+                        Some(_) => Some(FUNCTION_PROCESS_WAIT),
+                        None => Some(SUCCESSOR_WAIT),
+                    });
+                    let until = wait.map(|wait| Instant::now() + wait);
                     self.socket.wait(until, None);
-                    if until <= Some(Instant::now()) {
+                    if until.is_some_and(|until| until <= Instant::now()) {
                         self.kept = None;
                     }
                 }

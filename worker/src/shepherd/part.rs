@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use xce_model::job::{Ending, Exit, FinishedCall, Options, Runtime};
 
 use crate::cgroup::JobCgroup;
-use crate::processes::{self, Pid};
+use crate::processes::Pid;
 
 /// The main pid of a member that only holds its slots. Such a member is watched until it is
 /// stopped.
@@ -78,7 +78,7 @@ pub struct ExitSummary {
 impl ExitSummary {
     /// Counts what the kernel says of a process that has been reaped.
     pub fn add(&mut self, usage: &libc::rusage) {
-        let (cpu_time, resident) = processes::time_and_peak(usage);
+        let (cpu_time, resident) = xce_system::time_and_peak(usage);
         self.cpu_time += cpu_time;
         self.system_time +=
             Duration::new(usage.ru_stime.tv_sec as u64, usage.ru_stime.tv_usec as u32 * 1000);

@@ -10,7 +10,7 @@ use crate::cgroup::JobCgroup;
 use crate::channel::Setup;
 use crate::runtime_folder::{self, Scratch};
 
-/// Short elements of an array hand the whole sandbox on, and other short jobs only the folder.
+/// Short elements of an array and the calls of a pool hand the whole sandbox on, and other short jobs only the folder.
 pub struct Sandbox {
     /// The process that runs a function. The field comes first, so that the process is dead before
     /// the folder and the cgroup are removed.
@@ -43,10 +43,12 @@ impl Attempt<'_> {
         let processes =
             site.cgroups.as_ref().map_or(0, |it| it.processes_for(launch.assignment.cpus));
         let fits = |kept: &mut Sandbox| {
-            kept.job == job && kept.cgroup.as_ref().is_none_or(|it| it.has_limits(mem, processes))
+            // A function process that this attempt cannot use is gone already.
+            let is_for_this_job = kept.job == job || kept.function_process.is_some();
+            is_for_this_job && kept.cgroup.as_ref().is_none_or(|it| it.has_limits(mem, processes))
         };
         let sandbox = match self.kept.take_if(fits) {
-            Some(kept) => kept,
+            Some(kept) => Sandbox { job, ..kept },
             None => {
                 let scratch = self.scratch()?;
                 let has_leaf = self.makes_cgroups();

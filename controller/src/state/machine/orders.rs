@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use xce_model::job::{Ending, Outcome, StopCause};
+use xce_model::job::{Ending, JobOption, JobSpec, Outcome, SomeInputs, StopCause};
 use xce_model::scheduler_interface::Change;
 use xce_model::{AttemptId, Invalid, JobId};
 use xce_protocol::message::{Action, JobLaunch, Order, Report};
@@ -28,13 +28,21 @@ impl State {
             job: id,
             user: job.user.to_string(),
             queue: job.queue().into(),
-            spec: job.spec.clone(),
+            spec: without_inputs(&job.spec),
             environment: environment.expect("a job in memory keeps its environment").clone(),
             token: self.tokens.token(id),
             queue_pre_exec: queue.and_then(|queue| queue.pre_exec.clone()),
             queue_post_exec: queue.and_then(|queue| queue.post_exec.clone()),
             gpu_idle_timeout: queue.and_then(|queue| queue.gpu_idle_timeout).map(|span| span.0),
         })
+    }
+
+    pub(super) fn inputs_of(
+        &self,
+        id: JobId,
+        indexes: impl IntoIterator<Item = u32>,
+    ) -> SomeInputs {
+        self.jobs[id].spec.options.inputs().map(|inputs| inputs.of(indexes)).unwrap_or_default()
     }
 
     /// Orders the hosts to start these members, which are all of one job.
@@ -54,8 +62,9 @@ impl State {
             // Each member's assignment holds the whole roster.
             let roster = attempts[0].1.membership.as_ref().map_or(0, |it| it.roster.members.len());
             for part in attempts.chunks((ENTRIES_PER_ORDER / (1 + roster)).max(1)) {
+                let inputs = self.inputs_of(first.job, part.iter().map(|(id, _)| id.index));
                 let attempts = part.to_vec();
-                self.out.order(host, Order::Start { job_launch: launch.clone(), attempts });
+                self.out.order(host, Order::Start { job_launch: launch.clone(), attempts, inputs });
             }
         }
     }
@@ -199,4 +208,14 @@ impl State {
         }
         self.order_steps(id);
     }
+}
+
+/// The job as a worker gets it. Each order carries the inputs of its own elements instead, or an
+/// array would cost the square of its size.
+fn without_inputs(spec: &Arc<JobSpec>) -> Arc<JobSpec> {
+    let mut spec = spec.clone();
+    if spec.options.inputs().is_some() {
+        Arc::make_mut(&mut spec).options.retain(|option| !matches!(option, JobOption::Inputs(_)));
+    }
+    spec
 }

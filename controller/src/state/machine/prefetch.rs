@@ -57,10 +57,9 @@ impl State {
             .ok_or_else(|| stale("only first attempts may wait on a host"))?;
         let grant = attempt.assignment(member, 0);
         self.jobs.edit(demand.job).results.set(&indexes, Status::Prefetched);
-        self.out.order(
-            name,
-            Order::Prefetch { job_launch: self.launch_of(demand.job), assignment: grant, indexes },
-        );
+        let (job_launch, inputs) =
+            (self.launch_of(demand.job), self.inputs_of(demand.job, &indexes));
+        self.out.order(name, Order::Prefetch { job_launch, assignment: grant, indexes, inputs });
         Ok(())
     }
 

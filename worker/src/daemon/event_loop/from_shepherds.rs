@@ -28,6 +28,7 @@ impl Daemon {
         let Self { pool, journal, folders, streams, steps, .. } = self;
         let parts = LaunchParts { pool, journal, folders, streams, steps };
         self.launcher.launch_waiting(&mut self.attempts, parts, self.now);
+        self.pool.free_warm_memory(self.host.offer().mem.0);
         if let Some(cause) = self.launcher.take_fault() {
             self.close_until_it_passes(cause);
         }

@@ -84,8 +84,18 @@ impl Launcher {
                 })?;
                 let assignment = work.assignment.clone();
                 let (cpus, gpus) = Default::default();
-                let launch =
-                    Launch { attempt, assignment, at, segment, cpus, gpus, expects_next, batch };
+                let inputs = work.inputs_of(batch.iter().chain([attempt.index]));
+                let launch = Launch {
+                    attempt,
+                    assignment,
+                    at,
+                    segment,
+                    cpus,
+                    gpus,
+                    expects_next,
+                    batch,
+                    inputs,
+                };
                 send_launch(launch, work, owner, &mut parts)
                     .map_err(|error| failure("start a shepherd", &error, parts.pool, now))
             });

@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use slab::Slab;
-use xce_model::AttemptId;
 use xce_model::job::{JobOption, Runtime};
+use xce_model::{AttemptId, BString};
 use xce_protocol::message::{Action, JobLaunch};
 
 use super::pinning::{Preferences, least_loaded};
@@ -55,6 +55,15 @@ struct Shepherd {
     claim: u64,
     /// The bytes that the running attempt uses, if it has claimed none.
     unclaimed: u64,
+    /// The most that the pool's helper process may hold while the shepherd is idle.
+    warm_bytes: u64,
+}
+
+impl Shepherd {
+    /// The pool whose helper process the shepherd may have.
+    fn pool(&self) -> Option<&BString> {
+        self.job_launch.as_ref()?.spec.options.pool()
+    }
 }
 
 pub enum PoolEvent {
@@ -145,15 +154,24 @@ impl Pool {
     ) -> io::Result<()> {
         let serves = |&(key, _): &(usize, _)| self.shepherds[key].serves.as_ref() == Some(&owner);
         let gpus = &launch.assignment.gpus;
-        let has_gpus = |it: &(usize, _)| serves(it) && self.shepherds[it.0].function_gpus == *gpus;
+        let pool = job_launch.spec.options.pool();
+        let is_warm = |it: &(usize, _)| {
+            let shepherd = &self.shepherds[it.0];
+            serves(it) && shepherd.function_gpus == *gpus && shepherd.pool() == pool
+        };
+        // A new shepherd costs far less than what another pool's helper has loaded.
+        let is_free = |it: &(usize, _)| {
+            serves(it) && self.shepherds[it.0].pool().is_none_or(|other| Some(other) == pool)
+        };
         let at =
-            self.idle.iter().rposition(has_gpus).or_else(|| self.idle.iter().rposition(serves));
+            self.idle.iter().rposition(is_warm).or_else(|| self.idle.iter().rposition(is_free));
         let key = match at.and_then(|at| self.idle.remove(at)) {
             Some((key, _)) => key,
             None => self.spawn(site, owner)?,
         };
         self.retire_idle_if(|other| {
-            let is_sibling = other.job_launch.as_ref().is_some_and(|it| it.job == job_launch.job);
+            let is_sibling = other.job_launch.as_ref().is_some_and(|it| it.job == job_launch.job)
+                || (pool.is_some() && other.pool() == pool);
             !is_sibling && other.function_gpus.iter().any(|id| gpus.contains(id))
         });
         let options = &job_launch.spec.options;
@@ -219,6 +237,24 @@ impl Pool {
         (self.shepherds[key].cpus, self.shepherds[key].serves) = (to.clone(), None);
         self.moves.push((attempt, to.clone()));
         self.send_to(key, &ToShepherd::Command(Command::MoveToCpus { from, to }));
+    }
+
+    /// Lets the longest idle pools' helpers go, until the rest fit the `offered` bytes beside the
+    /// running attempts.
+    pub fn free_warm_memory(&mut self, offered: u64) {
+        let warm = self.idle.iter().map(|&(key, _)| (key, self.shepherds[key].warm_bytes));
+        let warm = Vec::from_iter(warm.filter(|&(_, bytes)| bytes > 0));
+        if warm.is_empty() {
+            return;
+        }
+        let busy = self.busy.values().map(|&key| &self.shepherds[key]);
+        let mut spare = busy.fold(offered, |left, it| left.saturating_sub(it.claim + it.unclaimed));
+        for (key, bytes) in warm.into_iter().rev() {
+            match spare.checked_sub(bytes) {
+                Some(left) => spare = left,
+                None => self.retire(key),
+            }
+        }
     }
 
     /// Ends attempts without a memory limit, until they use no more of the `offered` bytes than the
@@ -287,6 +323,7 @@ impl Pool {
                 Notice::UnclaimedMemory(bytes) => shepherd.unclaimed = *bytes,
                 Notice::Ended { outcome, .. } => {
                     shepherd.running = outcome.successor_of(attempt).map(|next| (next, segment));
+                    shepherd.warm_bytes = shepherd.pool().map_or(0, |_| outcome.peak_mem.0);
                     self.busy.remove(&attempt);
                     if let Some((successor, _)) = shepherd.running {
                         self.busy.insert(successor, key);
@@ -397,6 +434,7 @@ impl Pool {
             id,
             channel,
             awaits_writable: false,
+            warm_bytes: 0,
             child: None,
             serves: None,
             job_launch: None,

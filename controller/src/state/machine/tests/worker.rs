@@ -75,7 +75,7 @@ impl Worker {
 
     pub fn obey(&mut self, order: Order, now: Timestamp) {
         match order {
-            Order::Start { job_launch: plan, attempts } => {
+            Order::Start { job_launch: plan, attempts, .. } => {
                 for (id, grant) in attempts {
                     self.prefetched.retain(|(queued, _)| *queued != id);
                     if let Some(membership) = &grant.membership {
@@ -84,7 +84,7 @@ impl Worker {
                     self.start(id, (holders(&plan), grant), now);
                 }
             }
-            Order::Prefetch { job_launch: plan, assignment: grant, indexes } => {
+            Order::Prefetch { job_launch: plan, assignment: grant, indexes, .. } => {
                 let queued = |index| {
                     (
                         AttemptId { job: plan.job, index, number: 1, member: 0 },

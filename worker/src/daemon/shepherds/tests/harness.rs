@@ -96,6 +96,7 @@ impl Harness {
             Arc::new(JobLaunch { spec, environment, ..crate::attempts::tests::job_launch(1) });
         self.attempt.index += 1;
         let launch = Launch {
+            inputs: Default::default(),
             attempt: self.attempt,
             assignment: Assignment {
                 cpus: 1,

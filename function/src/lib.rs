@@ -1,4 +1,4 @@
-//! The process in which function tasks run, and what it says to its shepherd.
+//! The helper process in which function tasks run, and what it says to its shepherd.
 //!
 //! A shepherd starts the process as it would a job, with a socket as standard input. For each *run*
 //! of calls the shepherd sends one byte with five descriptors, and gets one byte back when the run
@@ -9,21 +9,28 @@
 //!   [`CallAnswer`] after each call. So a crash loses no earlier result, and shows whose crash it is.
 //! - The *tickets*, a socket with a byte for each call but the first. The process takes one before
 //!   it calls. By taking the rest, the shepherd ends the run and learns exactly how far it got.
+//!
+//! The byte is [`NEW_JOB`] if the last run was of another job. A job may bring a helper of its own,
+//! which can be of another release than the worker, so these messages may only grow.
 
 mod server;
+mod shared_object;
 
 use std::time::Duration;
 
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 use xce_model::JobId;
-use xce_model::job::{FinishedCall, Function};
+use xce_model::job::{FinishedCall, Function, SomeInputs};
 use xce_protocol::codec;
 
-pub use server::main;
+pub use server::{Call, Callee, Server};
+pub use shared_object::main;
 
 /// The `argv[0]` that selects this mode, and the process's name in `ps`.
 pub const NAME: &str = "xce-function";
+
+pub const NEW_JOB: u8 = 1;
 
 /// A run starts no further call after this long, or after this many bytes of answers.
 pub const RUN_TIME: Duration = Duration::from_millis(10);
@@ -44,6 +51,8 @@ pub struct CallRequest {
     pub indexes: Vec<u32>,
     /// XCE's own variables, which differ from job to job, each as `NAME=value`.
     pub variables: Vec<BString>,
+    /// The inputs of the elements that have their own.
+    pub inputs: SomeInputs,
 }
 
 #[derive(Serialize, Deserialize)]
