@@ -7,13 +7,14 @@ SONAME := libxceclient.so.0
 LINTERS := target/linters
 CLIENTS := target/slurm-clients
 CHECKERS := target/api-checkers
+PYTHON := target/python
 NODE_MODULES := tests/web/node_modules
 
-.PHONY: build demo test test-hosts next-level lint bench fixtures fuzz prerequisites test-prerequisites
+.PHONY: build wheel demo test test-hosts next-level lint bench bench-python fixtures fuzz prerequisites test-prerequisites
 
 # The programs, both C libraries, the man pages and the completions.
 build: prerequisites
-	cargo build --locked --profile $(PROFILE) --workspace --lib --bins --examples
+	cargo build --locked --profile $(PROFILE) --workspace --exclude xce-python --lib --bins --examples
 	ln -sf libxceclient.so $(RELEASE)/$(SONAME)
 	rm -rf $(MANUALS)
 	$(RELEASE)/examples/manuals $(MANUALS)
@@ -28,7 +29,8 @@ demo: prerequisites
 	$(QUICK)/xced -- sh examples/demo.sh
 	$(QUICK)/xced -- sh examples/demo-flow.sh target/demo-report.html
 
-test: test-prerequisites next-level $(CLIENTS)/installed $(CHECKERS)/installed $(NODE_MODULES)/installed
+test: test-prerequisites next-level $(CLIENTS)/installed $(CHECKERS)/installed $(NODE_MODULES)/installed \
+		$(PYTHON)/installed
 	cargo test --locked --workspace --no-fail-fast
 
 # The package on real hosts, which are QEMU guests. It needs root. `ONLY=nfs` runs one section.
@@ -41,16 +43,16 @@ next-level: prerequisites
 	@.ci/need python3
 	python3 tests/next_level.py target/next-level
 
-# Adds what is new to the schemas, the C header and the list of C symbols.
+# Adds what is new to the schemas, the C header, the list of C symbols and Python's declarations.
 fixtures:
-	XCE_BLESS=1 cargo test --locked --workspace --tests -- schema_only_grows the_reference_is committed_header exports_its_symbols
+	XCE_BLESS=1 cargo test --locked --workspace --tests -- schema_only_grows the_reference_is committed_header exports_its_symbols the_declarations
 
 FUZZ_SECONDS ?= 60
 fuzz:
 	@command -v cargo-fuzz > /dev/null || cargo install --locked cargo-fuzz
 	.fuzz/run $(FUZZ_SECONDS)
 
-lint: $(LINTERS)/bin/mypy $(NODE_MODULES)/installed
+lint: $(LINTERS)/bin/mypy $(PYTHON)/installed $(NODE_MODULES)/installed
 	cargo fmt --all --check
 	rustfmt --check --edition 2024 .fuzz/parser.rs
 	cargo clippy --locked --workspace --all-targets -- -D warnings
@@ -58,6 +60,9 @@ lint: $(LINTERS)/bin/mypy $(NODE_MODULES)/installed
 	$(LINTERS)/bin/ruff check --no-cache --line-length 100 --extend-select B,E,I,UP benches examples tests
 	$(LINTERS)/bin/ruff format --no-cache --line-length 100 --check benches examples tests
 	$(LINTERS)/bin/mypy --strict --ignore-missing-imports --cache-dir $(LINTERS)/cache benches examples/pytorch
+	cd python && ../$(LINTERS)/bin/ruff check --no-cache && ../$(LINTERS)/bin/ruff format --no-cache --check
+	$(LINTERS)/bin/mypy --python-executable $(PYTHON)/bin/python --config-file python/pyproject.toml \
+		--cache-dir $(LINTERS)/cache python/xce python/build_backend.py
 
 $(LINTERS)/bin/mypy:
 	@.ci/need python3
@@ -66,6 +71,13 @@ $(LINTERS)/bin/mypy:
 
 bench: test-prerequisites $(CLIENTS)/installed
 	cargo bench --locked --bench '*'
+	$(MAKE) bench-python
+
+bench-python: wheel
+	python3 -m venv target/python-peers
+	target/python-peers/bin/pip install --quiet --requirement benches/python/requirements.txt $(TARGET)/wheels/xce-*.whl
+	target/python-peers/bin/pip install --quiet --force-reinstall --no-deps $(TARGET)/wheels/xce-*.whl
+	target/python-peers/bin/python -B benches/python/run.py
 
 # Programs that drive Slurm. The workflow benchmarks compare with Snakemake too.
 $(CLIENTS)/installed: tests/slurm/clients/requirements.txt
@@ -73,6 +85,16 @@ $(CLIENTS)/installed: tests/slurm/clients/requirements.txt
 	python3 -m venv $(CLIENTS)
 	$(CLIENTS)/bin/pip install --quiet --requirement $<
 	touch $@
+
+# What the Python package and its tests need.
+$(PYTHON)/installed: python/tests/requirements.txt
+	@.ci/need python3
+	python3 -m venv $(PYTHON)
+	$(PYTHON)/bin/pip install --quiet --requirement $<
+	touch $@
+
+wheel: prerequisites $(PYTHON)/installed
+	XCE_PROFILE=$(PROFILE) $(PYTHON)/bin/pip wheel --no-deps --wheel-dir $(TARGET)/wheels ./python
 
 # What judges the API server from outside.
 $(CHECKERS)/installed: tests/web/requirements.txt

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs the last commit in each of the three ways, into a temporary folder, and runs a job with
+# Installs the last commit in each way, into a temporary folder, and runs a job with
 # each from the shell and from C. The builds share CARGO_TARGET_DIR, which is target/install unless
 # it is set. PROFILE=dev makes them quicker. Cargo keeps its own clone in ~/.cargo/git.
 set -eu
@@ -67,4 +67,25 @@ echo "== cargo install"
 cargo install --locked --git "file://$work/source" --root "$work/cargo" --profile "${PROFILE:-release}"
 try "$work/cargo"
 
-echo "All three ways work."
+# try_python SOURCE installs the package into a new environment, and uses nothing but that.
+try_python() {
+    rm -rf python
+    python3 -m venv python
+    XCE_PROFILE="${PROFILE:-release}" python/bin/pip install --quiet "$1"
+    env -i PATH=/usr/bin:/bin python/bin/python -c '
+import xce
+with xce.LocalCluster(), xce.Executor() as pool:
+    print(pool.submit(lambda: "from Python").result())' > said
+    has said '^from Python$'
+    try "$work/python"
+}
+
+echo "== make wheel"
+rm -rf "$CARGO_TARGET_DIR/wheels"
+make -C source wheel
+try_python "$CARGO_TARGET_DIR"/wheels/xce-*.whl
+
+echo "== pip install from git"
+try_python "git+file://$work/source#subdirectory=python"
+
+echo "Every way works."

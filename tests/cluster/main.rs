@@ -91,6 +91,7 @@ mod flow_random;
 mod flow_safety;
 mod flows;
 mod functions;
+mod python;
 mod runtimes;
 
 mod elastic;

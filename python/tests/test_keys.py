@@ -1,0 +1,62 @@
+import signal
+from pathlib import Path
+
+from conftest import output_of, program, started
+
+import xce
+
+PROGRAM = """
+    import os, pathlib, time, xce
+
+    def step(name, *inputs):
+        with open("ran", "a") as ran:
+            print(name, file=ran)
+        pathlib.Path(name + ".started").touch()
+        while name == "slow" and not os.path.exists("gate"):
+            time.sleep(0.01)
+        assert name != "flaky" or os.path.exists("mended")
+        return name * 20_000 + "".join(inputs)
+
+    with xce.Executor(key={key!r}) as pool:
+        same = [pool.submit(step, "same") for _ in range(2)]
+        last = pool.submit(step, "last", pool.submit(step, "slow"), *same)
+        after_flaky = pool.submit(step, "after", pool.submit(step, "flaky"))
+        print("submitted", flush=True)
+        print(len(last.result()), after_flaky.exception() is None)
+"""
+
+
+def test_a_new_process_picks_up_the_calls_of_a_killed_one(client):
+    process = program(PROGRAM.format(key="killed"))
+    assert process.stdout.readline() == "submitted\n"
+    started("slow")
+    process.send_signal(signal.SIGKILL)
+    process.communicate()
+    Path("gate").touch()
+    with xce.Executor(client, key="killed") as pool:
+        futures = pool.futures()
+        lengths = [None if it.exception() else len(it.result()) for it in futures]
+        assert lengths == [80_000, 80_000, 80_000, 320_000, None, None]
+        assert pool.submit(len, futures[3]).result() == 320_000
+    assert sorted(Path("ran").read_text().split()) == ["flaky", "last", "same", "same", "slow"]
+    with xce.Executor(client, key="another") as pool:
+        assert pool.futures() == []
+
+
+def test_a_program_that_is_run_again_repeats_only_what_failed(cluster):
+    Path("gate").touch()
+    assert output_of(PROGRAM.format(key="again")) == "submitted\n320000 False\n"
+    Path("ran").unlink()
+    Path("mended").touch()
+    for _ in range(2):
+        assert output_of(PROGRAM.format(key="again")) == "submitted\n320000 True\n"
+        assert Path("ran").read_text().split() == ["flaky", "after"]
+
+
+def test_a_changed_call_never_gets_an_earlier_result(client):
+    for factor, count in [(2, 100), (3, 100), (2, 150)]:
+        with xce.Executor(client, key="changed") as pool:
+            results = pool.map(lambda n, factor=factor: n * factor, range(count))
+            assert list(results) == [n * factor for n in range(count)]
+    with xce.Executor(client, key="changed") as pool:
+        assert len(pool.futures()) == 250

@@ -1,0 +1,88 @@
+"""An executor's folder, which holds its large pickles and what its calls print."""
+
+from __future__ import annotations
+
+import codecs
+import hashlib
+import os
+import shutil
+import sys
+import threading
+import weakref
+from contextlib import suppress
+
+from . import _payloads
+from .errors import DeniedError
+
+
+class Pickled:
+    """A payload, and under a key the digest of its pickle."""
+
+    __slots__ = ("__weakref__", "digest", "payload")
+
+    def __init__(self, payload: bytes, digest: bytes = b"") -> None:
+        self.payload, self.digest = payload, digest
+
+
+class Folder:
+    """A file lasts as long as the object that needs it, and the folder as long as its last user.
+
+    Under a key both are kept, since what the controller has recorded must outlast this process.
+    """
+
+    def __init__(self, parent: str, name: str, is_kept: bool) -> None:
+        self.path = os.path.join(os.path.abspath(parent), f".xce-calls-{name}")
+        self.output = os.path.join(self.path, "output")
+        self.is_kept = is_kept
+        self._pid, self._users, self._lock = os.getpid(), 1, threading.Lock()
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        os.makedirs(self.path, mode=0o700, exist_ok=True)
+        # Others can guess the name of a key's folder, and a pickle in it runs as this user.
+        if is_kept and os.lstat(self.path).st_uid != os.geteuid():
+            raise DeniedError(f"{self.path} belongs to another user")
+        with open(self.output, "ab") as output:
+            self._echoed = output.tell()
+
+    def store(self, value: object) -> Pickled:
+        if not self.is_kept:
+            pickled = Pickled(_payloads.dump(value, self.path))
+            self.remove_with(pickled, pickled.payload)
+            return pickled
+        digest = hashlib.blake2b(digest_size=16)
+        payload = _payloads.dump(value, self.path, digest.update)
+        if _payloads.is_file(payload):
+            # A program that is run again then leaves no second copy.
+            written, payload = payload, os.fsencode(os.path.join(self.path, digest.hexdigest()))
+            os.replace(written, payload)
+        return Pickled(payload, digest.digest())
+
+    def remove_with(self, owner: object, payload: bytes) -> None:
+        """Removes a payload's file, if it has one, once `owner` is gone."""
+        if _payloads.is_file(payload) and not self.is_kept:
+            weakref.finalize(owner, self._remove, payload).atexit = False
+
+    def _remove(self, payload: bytes) -> None:
+        if os.getpid() == self._pid:
+            with suppress(OSError):
+                os.unlink(payload)
+
+    def echo_output(self) -> None:
+        """Prints what the calls have printed since the last time."""
+        with self._lock, suppress(OSError, ValueError), open(self.output, "rb", 0) as file:
+            file.seek(self._echoed)
+            while chunk := file.read(1 << 16):
+                self._echoed += len(chunk)
+                print(self._decoder.decode(chunk), end="", file=sys.stdout, flush=True)
+
+    def acquire(self) -> bool:
+        """Keeps the files for another executor's call, unless they are gone already."""
+        with self._lock:
+            if self._users > 0:
+                self._users += 1
+            return self._users > 0
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0 and not self.is_kept:
+                shutil.rmtree(self.path, ignore_errors=True)
