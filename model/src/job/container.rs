@@ -35,7 +35,7 @@ impl Runtime {
     /// Whether the job's requirements allow this runtime.
     pub fn suits(self, options: &Options) -> bool {
         let mut on_runtime = options.requirements().filter(|wanted| wanted.label == Self::LABEL);
-        on_runtime.all(|wanted| wanted.is_met_by(Some(self.name())))
+        on_runtime.all(|wanted| wanted.is_met_among(|_| Some(self.name())))
     }
 
     fn can_run(self, image: &[u8]) -> bool {

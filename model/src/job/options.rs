@@ -189,10 +189,6 @@ impl Requirement {
         let mut values = self.labels().filter_map(value_of);
         values.any(|value| self.values.iter().any(|wanted| wanted == value)) != self.negated
     }
-
-    pub fn is_met_by(&self, value: Option<&str>) -> bool {
-        value.is_some_and(|value| self.values.iter().any(|wanted| wanted == value)) != self.negated
-    }
 }
 
 impl std::fmt::Display for Requirement {

@@ -349,9 +349,11 @@ impl Site {
                 assert!(load <= 1000, "GPU {} on {name}", device.id);
             }
             let label = |key: &str| offer.labels.get(key).map(String::as_str);
-            assert!(here().all(|a| {
-                a.shape.requirements.iter().all(|wanted| wanted.is_met_by(label(&wanted.label)))
-            }));
+            assert!(
+                here().all(|a| {
+                    a.shape.requirements.iter().all(|wanted| wanted.is_met_among(label))
+                })
+            );
         }
         for shared in &self.conf.resources {
             let count = |counts: &[(String, u64)]| {
