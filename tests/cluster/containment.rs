@@ -105,6 +105,22 @@ fn a_job_that_xce_ends_is_not_done_even_if_it_exits_0() {
 }
 
 #[test]
+fn term_ends_a_shepherd_only_once_it_has_no_job() {
+    let cluster = Cluster::with_cpus(1, "");
+    let id = cluster.submit("", &format!("echo $PPID > busy; {}", gate("over")));
+    signal(pid_in(&cluster, "busy"), Signal::TERM);
+    cluster.touch("over");
+    cluster.done(id);
+
+    // A shepherd that had outlived its TERM would be the next job's too.
+    let shepherd = || cluster.ok("run -- sh -c 'echo $PPID'").trim().parse().unwrap();
+    let idle = shepherd();
+    signal(idle, Signal::TERM);
+    assert_ne!(shepherd(), idle);
+    until("the shepherd has exited", || !is_alive(idle));
+}
+
+#[test]
 fn a_job_stands_still_when_its_worker_and_its_shepherd_are_both_killed() {
     let cluster = Cluster::without_workers("");
     let mut worker = cluster.worker("a", "");

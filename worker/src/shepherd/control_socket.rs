@@ -27,8 +27,8 @@ pub struct ControlSocket {
 
 impl ControlSocket {
     pub fn new(link: UnixStream, listener: UnixListener) -> io::Result<Self> {
-        // With every signal blocked and none ignored or caught, only KILL ends a shepherd, and a
-        // child has nothing to reset but its mask.
+        // With every signal blocked and none ignored or caught, only KILL ends a busy shepherd,
+        // and a child has nothing to reset but its mask.
         SigSet::all().thread_block()?;
         (1..=libc::SIGRTMAX()).for_each(reset_disposition);
         let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;

@@ -148,7 +148,8 @@ impl Shepherd {
         })
     }
 
-    /// Runs attempts for as long as the daemon that started this shepherd sends them.
+    /// Runs attempts for as long as the daemon that started this shepherd sends them, or until TERM
+    /// comes between two of them.
     fn serve(mut self) {
         let mut prepared = None;
         loop {
@@ -166,7 +167,8 @@ impl Shepherd {
                     self.setup.site.kill_grace = grace
                 }
                 Some(_) => {}
-                None if self.socket.is_disconnected() => return,
+                // The daemon hands a launch that has crossed this exit to another shepherd.
+                None if self.socket.is_disconnected() || self.socket.take_term() => return,
                 None => {
                     let wait = self.kept.as_ref().and_then(|kept| match &kept.function_process {
                         // The daemon lets the shepherd go when it has been idle for long.
