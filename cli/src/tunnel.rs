@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use bstr::ByteSlice;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
@@ -45,10 +45,11 @@ pub fn relay(session: Tasks, input: BorrowedFd, output: BorrowedFd) -> Result<()
         tunnel.send();
         tunnel.sleep();
     }
-    match tunnel.errors.trim_ascii() {
-        b"" => Ok(()),
-        errors => bail!("{}", bstr::join("; ", errors.lines()).as_bstr()),
-    }
+    // The caller puts its own name before the messages.
+    let lines = tunnel.errors.trim_ascii().lines();
+    let messages = bstr::join("; ", lines.map(|line| line.strip_prefix(b"xce: ").unwrap_or(line)));
+    ensure!(messages.is_empty(), "{}", messages.as_bstr());
+    Ok(())
 }
 
 impl Tunnel<'_> {

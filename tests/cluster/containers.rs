@@ -100,7 +100,7 @@ fn apptainer_carries_a_job_in_and_leaves_nothing_behind() {
 }
 
 /// Makes `mock/podman`, which notes its arguments in `calls`, and runs the words after the image.
-fn mock_podman(cluster: &Cluster) -> PathBuf {
+pub fn mock_podman(cluster: &Cluster) -> PathBuf {
     std::fs::create_dir(cluster.path("mock")).unwrap();
     cluster.write(
         "podman.txt",

@@ -15,16 +15,7 @@ fn a_shell_gets_keys_job_control_and_the_windows_size() {
     until("keys are passed on as they are", || terminal.modes() != before);
     terminal.press("test -t 0 -a -t 1 -a -t 2 && stty size < /dev/tty\r");
     terminal.expect("31 97\r\n");
-    terminal.resize(40, 120);
-    terminal.press("until [ \"$(stty size)\" = '40 120' ]; do sleep 0.02; done; echo $((6 * 7))\r");
-    terminal.expect("42\r\n");
-
-    // Ctrl-C ends the shell's foreground command, and not the job.
-    terminal.press("sh -c 'echo $((7 * 8)); exec sleep 1000'\r");
-    terminal.expect("56\r\n");
-    terminal.press("\x03");
-    terminal.expect("ready> ");
-    terminal.press("exit 5\r");
+    terminal.resize_interrupt_and_exit();
     assert_eq!(until_some("run exits", || run.try_wait().unwrap()).code(), Some(5));
     assert_eq!(terminal.modes(), before);
 }

@@ -6,6 +6,7 @@ use std::process::{Child, Command, Stdio};
 
 use rustix::process::Signal;
 
+use crate::containers::{mock_podman, worker};
 use crate::harness::{
     Cluster, Ran, Terminal, assert_has, gate, is_alive, needs_root, signal, until, until_some,
 };
@@ -48,14 +49,7 @@ fn a_shell_is_a_terminal_with_the_jobs_variables_folder_and_gpus() {
         "1 b red 0 {} 31 97\r\n",
         cluster.path("").canonicalize().unwrap().display()
     ));
-    terminal.resize(40, 120);
-    terminal.press("until [ \"$(stty size)\" = '40 120' ]; do sleep 0.02; done; echo $((6 * 7))\r");
-    terminal.expect("42\r\n");
-    terminal.press("sh -c 'echo $((7 * 8)); exec sleep 1000'\r");
-    terminal.expect("56\r\n");
-    terminal.press("\x03");
-    terminal.expect("ready> ");
-    terminal.press("exit 5\r");
+    terminal.resize_interrupt_and_exit();
     assert_eq!((exit_code(&mut shell), terminal.modes()), (Some(5), before));
     assert_eq!(cluster.job(1)["state"], "running");
 }
@@ -240,4 +234,43 @@ fn openssh_scp_and_rsync_enter_a_job() {
     cluster.done(1);
     assert_eq!(exit_code(&mut staying), Some(255));
     assert!(!is_alive(pid));
+}
+
+#[test]
+fn openssh_enters_a_jobs_image_and_copies_with_the_hosts_programs() {
+    let cluster = Cluster::without_workers("");
+    let _worker = worker(&cluster, "w", &mock_podman(&cluster), "--cpus 1");
+    cluster.submit("--image tools", "echo up; exec sleep 1000");
+    cluster.wait_for_lines("xce-1.out", 1);
+    cluster.write("config", cluster.ok("ssh-config"));
+    let shell = |line: &str| Ran::of(cluster.command("sh").args(["-c", line]));
+
+    let entered = shell("ssh -F config 1.xce 'printenv XCE_CONTAINER; exit 4'");
+    assert_eq!((entered.code, &*entered.stdout), (Some(4), "podman\n"), "{entered:?}");
+    assert_eq!(shell("echo printenv XCE_CONTAINER | ssh -T -F config 1.xce").ok(), "podman\n");
+    let data = noise(1 << 20);
+    cluster.write("sent", &data);
+    shell("scp -F config sent 1.xce:$PWD/there && rsync -e 'ssh -F config' 1.xce:$PWD/there back")
+        .ok();
+    assert!(std::fs::read(cluster.path("back")).unwrap() == data);
+    assert_eq!(cluster.lines("calls").len(), 3);
+    cluster.ok("cancel 1");
+    cluster.ended(1);
+}
+
+#[test]
+fn a_tunnel_says_that_its_job_is_ending() {
+    let cluster = Cluster::with_cpus(1, "kill_grace = '10m'");
+    cluster.submit("", &format!("trap '' TERM; echo up; {}", gate("over")));
+    cluster.wait_for_lines("xce-1.out", 1);
+    let mut proxy = cluster.xcectl("ssh-proxy --key /dev/null 1.xce");
+    let mut proxy =
+        proxy.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    proxy.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    cluster.ok("cancel 1");
+    let said = std::io::read_to_string(proxy.stderr.take().unwrap()).unwrap();
+    assert!(said.starts_with("xcectl: the job is ending"), "{said}");
+    exit_code(&mut proxy);
+    cluster.touch("over");
+    cluster.ended(1);
 }

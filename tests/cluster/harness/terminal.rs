@@ -51,6 +51,20 @@ impl Terminal {
         self.master.write_all(keys.as_bytes()).unwrap();
     }
 
+    /// Checks that the shell at this terminal, whose prompt is `ready> `, gets the window's new size
+    /// and Ctrl-C, and then has it exit with 5.
+    pub fn resize_interrupt_and_exit(&mut self) {
+        self.resize(40, 120);
+        self.press("until [ \"$(stty size)\" = '40 120' ]; do sleep 0.02; done; echo $((6 * 7))\r");
+        self.expect("42\r\n");
+        // Ctrl-C ends the shell's foreground command, and not the shell.
+        self.press("sh -c 'echo $((7 * 8)); exec sleep 1000'\r");
+        self.expect("56\r\n");
+        self.press("\x03");
+        self.expect("ready> ");
+        self.press("exit 5\r");
+    }
+
     /// Reads on to the end of `text`.
     #[track_caller]
     pub fn expect(&mut self, text: &str) {

@@ -2,6 +2,7 @@
 //!
 //! This process is the one task of a session, so it runs as the job's owner and inside the job's
 //! limits. Its standard input and output carry one connection, and the host opens no port for it.
+//! It runs outside the job's image, whose containers share the host's network.
 
 mod port;
 mod ssh;
@@ -19,6 +20,7 @@ use crate::shepherd::process::prepared_job::c_string;
 const NAME: &str = "xce-tunnel";
 const PORT: &str = "port";
 const SSH: &str = "ssh";
+const SSH_INTO_IMAGE: &str = "ssh-into-image";
 
 pub fn is_requested() -> bool {
     std::env::args_os().next().is_some_and(|name| name == NAME)
@@ -26,12 +28,13 @@ pub fn is_requested() -> bool {
 
 /// The command line of the process that serves the session, unless the session runs a command.
 /// `folder` is one that only the job's owner can read, and that goes with the job.
-pub fn command_line(session: &Session, folder: &Path) -> Option<Vec<CString>> {
+pub fn command_line(session: &Session, folder: &Path, has_image: bool) -> Option<Vec<CString>> {
     match session {
         Session::Command => None,
         Session::Port(port) => Some([NAME, PORT, &port.to_string()].map(c_string).into()),
         Session::Ssh(key) => {
-            let words = [NAME, SSH, key].map(c_string).into_iter();
+            let words =
+                [NAME, if has_image { SSH_INTO_IMAGE } else { SSH }, key].map(c_string).into_iter();
             Some(words.chain([c_string(folder.as_os_str().as_bytes())]).collect())
         }
     }
@@ -47,7 +50,9 @@ pub fn main() -> ExitCode {
 fn serve(arguments: &[OsString]) -> anyhow::Result<ExitCode> {
     match arguments {
         [kind, port] if kind == PORT => port::serve(port.to_string_lossy().parse()?),
-        [kind, key, folder] if kind == SSH => ssh::serve(key.as_bytes(), Path::new(folder)),
+        [kind, key, folder] if kind == SSH || kind == SSH_INTO_IMAGE => {
+            ssh::serve(key.as_bytes(), Path::new(folder), kind == SSH_INTO_IMAGE)
+        }
         _ => anyhow::bail!("{NAME} is started only by a shepherd"),
     }
 }

@@ -36,7 +36,7 @@ const OF_THE_LOGIN: [&str; 9] =
 /// `sshd` gives up on a session with 1,000 variables.
 const MOST_VARIABLES: usize = 900;
 
-pub fn serve(public_key: &[u8], job_folder: &Path) -> anyhow::Result<ExitCode> {
+pub fn serve(public_key: &[u8], job_folder: &Path, has_image: bool) -> anyhow::Result<ExitCode> {
     ensure!(Path::new(SSHD).exists(), "the job's host has no {SSHD}; use `xcectl shell`");
     if rustix::process::geteuid().is_root() {
         fs::create_dir_all(PRIVILEGE_SEPARATION_FOLDER)?;
@@ -51,13 +51,26 @@ pub fn serve(public_key: &[u8], job_folder: &Path) -> anyhow::Result<ExitCode> {
     let made = keygen.status().with_context(|| format!("cannot run {SSH_KEYGEN}"))?;
     ensure!(made.success(), "cannot make a host key");
     fs::write(folder.join(AUTHORIZED_KEYS), public_key)?;
-    fs::write(&settings_file, settings(folder))?;
+    let mut settings = settings(folder);
+    if has_image {
+        settings.extend(into_image(folder)?);
+    }
+    fs::write(&settings_file, settings)?;
 
     let mut server = Command::new(SSHD);
     server.env_clear().args(["-i", "-e", "-f"]).arg(&settings_file);
     server.status().with_context(|| format!("cannot run {SSHD}"))?;
     // The server's status is 255 after an ordinary logout too. Its messages say what has failed.
     Ok(ExitCode::SUCCESS)
+}
+
+/// Writes the script that stands in for every command of the client, and returns its setting.
+fn into_image(folder: &Path) -> anyhow::Result<Vec<u8>> {
+    let xcectl = std::env::current_exe()?.with_file_name("xcectl");
+    let script = folder.join("into-image");
+    fs::write(&script, include_str!("into-image.sh"))?;
+    let words = [Path::new("/bin/sh"), &script, &xcectl].map(|path| path.as_os_str().as_bytes());
+    Ok([b"ForceCommand ", &shlex::bytes::try_join(words)?[..], b"\n"].concat())
 }
 
 fn settings(folder: &Path) -> Vec<u8> {

@@ -136,7 +136,8 @@ impl LaunchContext<'_> {
             false => changed_limits(&program.limits),
         };
         let session = program.session.as_ref();
-        let tunnel = session.and_then(|it| tunnel::command_line(it, &self.private_folder));
+        let tunnel = session
+            .and_then(|it| tunnel::command_line(it, &self.private_folder, self.image.is_some()));
         let image = self.image.as_deref().filter(|_| tunnel.is_none());
         let command = match tunnel {
             Some(arguments) => Command { program: Ok(c"/proc/self/exe".into()), arguments },
