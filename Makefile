@@ -118,6 +118,7 @@ test-prerequisites:
 	@command -v apptainer > /dev/null || .ci/need-conda apptainer apptainer
 	@command -v podman > /dev/null || .ci/need-conda podman podman
 	@.ci/need-conda openmpi5 openmpi=5
+	@.ci/need-conda pmix6 libpmix=6
 	@[ "$$(uname -m)" != x86_64 ] || .ci/need-conda intel-mpi impi_rt
 	@.ci/need bindfs busybox cargo cc c++ ip munged newuidmap nft nsenter perl readelf sbatch script \
 		slurmctld slurmd taskset valgrind rsync ssh sshd

@@ -270,6 +270,72 @@ fn open_mpi_fails_with_the_cause_where_pmix_cannot_be_served_and_strangers_are_i
 }
 
 #[test]
+fn hosts_whose_pmix_releases_differ_give_one_world() {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/target/pmix6/lib");
+    if !Path::new(folder).exists() {
+        skip("needs PMIx 6");
+    }
+    isolated(|_| {
+        let cluster = Cluster::without_workers("");
+        std::fs::create_dir(cluster.path("lib")).unwrap();
+        let wrapper = format!(r#"unshare --mount sh -ec 'mount --bind {folder} lib; exec "$@"' -"#);
+        let _workers =
+            [cluster.worker("a", "--cpus 2"), wrapped_worker(&cluster, &wrapper, "b", "--cpus 2")];
+        // Only the servers look in this folder, which is empty on the host `a`.
+        let tasks = format!(
+            "run --nodes 2 --tasks-per-node 2 --env LD_LIBRARY_PATH={} -- \
+             xcectl tasks -- env -u LD_LIBRARY_PATH",
+            cluster.path("lib").display()
+        );
+        for library in &Library::all()[1..] {
+            library.compile(&cluster, &allreduce_source());
+            let program = library.program;
+            assert_one_world(&cluster.ok(&format!("{tasks} ./{program}")), ["a", "b"], program);
+            let twice = cluster.run(&format!("{tasks} sh -c './{program} && ./{program}'"));
+            assert_has(&twice.failed(), "each MPI program needs a task set of its own");
+        }
+    });
+}
+
+#[test]
+fn a_launcher_of_another_library_fails_with_the_cause() {
+    const PROGRAM: &str = r#"
+        #include <mpi.h>
+        #include <unistd.h>
+        int main(int argc, char **argv) {
+            MPI_Init(&argc, &argv);
+            if (argc > 1) sleep(1);
+            else pause();
+            return MPI_Finalize();
+        }
+    "#;
+    isolated(|_| {
+        let cluster = Cluster::with_cpus(2, "");
+        cluster.write("waits.c", PROGRAM);
+        let libraries = Library::all();
+        libraries.iter().for_each(|library| library.compile(&cluster, Path::new("waits.c")));
+        let run = |launcher: &Library, arguments: &str| {
+            let launcher = &launcher.launcher;
+            cluster.run(&format!(
+                "run --time 1m --nodes 1 --tasks-per-node 2 {AS_ROOT} -- {launcher} {arguments}"
+            ))
+        };
+        let mpich = &libraries[0];
+        for open_mpi in &libraries[1..] {
+            let ran = run(mpich, &format!("./{}", open_mpi.program));
+            assert_has(&ran.failed(), "is built with Open MPI, so the launcher of MPICH");
+            let ran = run(open_mpi, "sh -c './mpich; exit $?'");
+            assert_has(&ran.failed(), "mpich is built with MPICH or Intel MPI, so the launcher");
+        }
+        // A world of one is right if only one rank was asked for.
+        run(mpich, "-n 1 ./openmpi briefly").ok();
+        for library in &libraries {
+            run(library, &format!("./{} briefly", library.program)).ok();
+        }
+    });
+}
+
+#[test]
 fn intel_mpi_gives_one_world_whose_ranks_have_their_own_hosts_variables() {
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/target/intel-mpi");
     if !Path::new(folder).exists() {

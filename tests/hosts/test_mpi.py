@@ -1,4 +1,4 @@
-"""Open MPI across two hosts: from a folder on NFS, and inside an image."""
+"""Open MPI across two hosts whose PMIx releases differ: from a folder on NFS, and in an image."""
 
 import shutil
 from pathlib import Path
@@ -16,7 +16,7 @@ def build_tree():
     root = images.busybox_tree("mpi")
     program = root / "bin/allreduce"
     local("mpicc.openmpi", REPOSITORY / "examples/mpi/allreduce.c", "-o", program)
-    plugins = [it for name in ["openmpi", "pmix2"] for it in (LIBRARIES / name).rglob("mca_*.so")]
+    plugins = [it for name in ["openmpi", "pmix2"] for it in (LIBRARIES / name).rglob("*mca_*.so")]
     # The plug-ins for fast networks would bring their drivers along.
     unwanted = ["ucx", "ofi", "psm", "openib", "uct", "cuda", "usnic", "romio", "prm_", "pnet"]
     plugins = [it for it in plugins if not any(word in it.name for word in unwanted)]
@@ -35,7 +35,7 @@ def build_tree():
     return root
 
 
-def setUpModule():
+def prepare():
     images.install_runtimes()
     images.publish(build_tree())
 

@@ -180,6 +180,11 @@ impl Process {
         self.file("comm").trim_ascii_end().into()
     }
 
+    /// The list of the process's mappings, with the paths of their files.
+    pub fn mappings(&self) -> Vec<u8> {
+        self.file("maps")
+    }
+
     pub fn mount_namespace(&self) -> Option<PathBuf> {
         fs::read_link(format!("/proc/{}/ns/mnt", self.pid)).ok()
     }

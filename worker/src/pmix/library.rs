@@ -13,6 +13,7 @@ const FILE: &str = "libpmix.so.2";
 
 pub type Status = c_int;
 pub const SUCCESS: Status = 0;
+pub const NOT_FOUND: Status = -46;
 pub const NOT_SUPPORTED: Status = -47;
 /// The call is complete, and its callback will not be called.
 pub const DONE_AT_ONCE: Status = -157;
@@ -80,7 +81,8 @@ impl<'a> Info<'a> {
 
 /// A pointer that is only passed on, or ignored.
 pub type Opaque = *mut c_void;
-pub type FenceDone = unsafe extern "C" fn(
+/// Hands the library the bytes of a fence or of one rank, and the function that frees them.
+pub type DataReady = unsafe extern "C" fn(
     Status,
     *const u8,
     usize,
@@ -106,9 +108,10 @@ type Fence = unsafe extern "C" fn(
     usize,
     *const u8,
     usize,
-    FenceDone,
+    DataReady,
     Opaque,
 ) -> Status;
+type FetchData = unsafe extern "C" fn(*const Process, Opaque, usize, DataReady, Opaque) -> Status;
 type JobControl = extern "C" fn(Opaque, Opaque, usize, Opaque, usize, Opaque, Opaque) -> Status;
 
 /// `pmix_server_module_t`. The library refuses the requests whose callbacks are null.
@@ -118,20 +121,27 @@ pub struct Callbacks {
     client_finalized: usize,
     abort: Abort,
     fence: Fence,
-    before_job_control: [usize; 15],
+    fetch_data: FetchData,
+    before_job_control: [usize; 14],
     job_control: JobControl,
     /// Room for the callbacks of any later release.
     later: [usize; 64],
 }
 
 impl Callbacks {
-    pub const fn new(client_connected: ClientEvent, abort: Abort, fence: Fence) -> Self {
+    pub const fn new(
+        client_connected: ClientEvent,
+        abort: Abort,
+        fence: Fence,
+        fetch_data: FetchData,
+    ) -> Self {
         Self {
             client_connected,
             client_finalized: 0,
             abort,
             fence,
-            before_job_control: [0; 15],
+            fetch_data,
+            before_job_control: [0; 14],
             job_control: refuse_job_control,
             later: [0; 64],
         }
@@ -150,6 +160,39 @@ extern "C" fn refuse_job_control(
     _: Opaque,
 ) -> Status {
     NOT_SUPPORTED
+}
+
+/// # Safety
+/// There must be that many bytes for as long as the result is used, or the pointer must be null.
+pub unsafe fn borrowed<'a>(bytes: *const u8, length: usize) -> &'a [u8] {
+    // SAFETY: the caller vouches for the bytes.
+    unsafe { std::ptr::slice_from_raw_parts(bytes, length).as_ref() }.unwrap_or_default()
+}
+
+/// The library's wait for the bytes of a fence or of one rank.
+pub struct DataWait {
+    ready: DataReady,
+    argument: usize,
+}
+
+impl DataWait {
+    /// # Safety
+    /// The library must have passed both to a callback, which must then return [`SUCCESS`].
+    pub unsafe fn new(ready: DataReady, argument: Opaque) -> Self {
+        Self { ready, argument: argument.expose_provenance() }
+    }
+
+    pub fn answer(self, bytes: Vec<u8>) {
+        unsafe extern "C" fn release(bytes: Opaque) {
+            // SAFETY: this is the box that `answer` has handed to the library.
+            drop(unsafe { Box::from_raw(bytes.cast::<Vec<u8>>()) });
+        }
+        let (start, length) = (if bytes.is_empty() { null() } else { bytes.as_ptr() }, bytes.len());
+        let argument = std::ptr::with_exposed_provenance_mut(self.argument);
+        let owner = Box::into_raw(Box::new(bytes)).cast();
+        // SAFETY: any thread may answer, and the bytes stay until the library releases them.
+        unsafe { (self.ready)(SUCCESS, start, length, argument, Some(release), owner) };
+    }
 }
 
 type OperationDone = unsafe extern "C" fn(Status, Opaque);
@@ -195,6 +238,44 @@ impl PmixServer {
     unsafe fn function<F>(&self, name: &str) -> Result<Symbol<F>> {
         // SAFETY: the caller vouches for the type.
         Ok(unsafe { self.0.get(name.as_bytes()) }?)
+    }
+
+    /// The library's release, such as `4.2.2`.
+    pub fn release(&self) -> Result<String> {
+        // SAFETY: the type is that of pmix.h, and the function returns a static C string.
+        let text = unsafe {
+            CStr::from_ptr(self
+                .function::<unsafe extern "C" fn() -> *const c_char>("PMIx_Get_version")?(
+            ))
+        };
+        let mut words = text.to_str()?.split_whitespace();
+        let release = words.find(|word| word.starts_with(|first: char| first.is_ascii_digit()));
+        Ok(release.context("the PMIx library names no release")?.into())
+    }
+
+    /// Has the library's thread call `then` with what a local rank has published for other hosts. The
+    /// library answers in turn, but keeps a request for a rank that has yet to publish until it has.
+    pub fn request_data(
+        &self,
+        namespace: &str,
+        rank: u32,
+        then: impl FnOnce(&[u8]) + Send + 'static,
+    ) -> Result<()> {
+        type Then = Box<dyn FnOnce(&[u8]) + Send>;
+        type Answer = unsafe extern "C" fn(Status, *const u8, usize, Opaque);
+        type Request = unsafe extern "C" fn(*const Process, Answer, Opaque) -> Status;
+        unsafe extern "C" fn answer(_: Status, bytes: *const u8, length: usize, then: Opaque) {
+            // SAFETY: `request_data` has handed this box over, and the callback is called once.
+            unsafe { Box::from_raw(then.cast::<Then>())(borrowed(bytes, length)) }
+        }
+        let process = Process { namespace: padded(namespace.as_bytes()), rank };
+        let then = Box::into_raw(Box::new(Box::new(then) as Then)).cast();
+        // SAFETY: the type is that of pmix_server.h, and the library copies the process.
+        let status = unsafe {
+            self.function::<Request>("PMIx_server_dmodex_request")?(&process, answer, then)
+        };
+        ensure!(status == SUCCESS, "{FILE} does not give a task's data (status {status})");
+        Ok(())
     }
 
     pub fn register_namespace(&self, name: &str, local_ranks: u32, facts: &[Info]) -> Result<()> {

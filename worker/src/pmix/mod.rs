@@ -5,8 +5,10 @@
 //! first connects. The process has its link to the shepherd as standard input, and the listening
 //! socket as standard output. It passes each connection on to the port that libpmix has opened.
 
+mod layout;
 mod library;
 mod link;
+mod mixed;
 mod server;
 
 use bstr::BString;

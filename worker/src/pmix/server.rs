@@ -10,16 +10,17 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use bstr::ByteSlice;
 use nix::sys::signal::SigSet;
-use xce_protocol::message::Puts;
 
+use super::layout::{Layout, Member, are_releases_mixed};
 use super::library::{
-    ALL_RANKS, Callbacks, DONE_AT_ONCE, FenceDone, Info, NOT_SUPPORTED, Opaque, PmixServer,
-    Process, SUCCESS, Status,
+    ALL_RANKS, Callbacks, DONE_AT_ONCE, DataReady, DataWait, Info, NOT_FOUND, NOT_SUPPORTED,
+    Opaque, PmixServer, Process, SUCCESS, Status, borrowed,
 };
 use super::link::ShepherdLink;
+use super::mixed::RankData;
 use super::{FromServer, LocalRanks, NAME, ToServer};
 
 /// A client's first message names its namespace within this many bytes.
@@ -27,7 +28,9 @@ const GREETING_BYTES: u64 = 1024;
 /// How long the library gets to clean up once the step is over.
 const CLEAN_UP_TIME: Duration = Duration::from_millis(500);
 
-static CALLBACKS: Callbacks = Callbacks::new(client_connected, abort, fence);
+const SEVERAL_LIBRARIES: &str = "the tasks are not all of one MPI library";
+
+static CALLBACKS: Callbacks = Callbacks::new(client_connected, abort, fence, fetch_data);
 /// The library's callbacks have no argument of ours, so they find the server here.
 static SERVER: OnceLock<Server> = OnceLock::new();
 
@@ -36,6 +39,8 @@ struct Server {
     ranks: LocalRanks,
     /// The library and its address, from the first rank's connection on.
     library: OnceLock<Option<(PmixServer, SocketAddr)>>,
+    /// This is set if the step's servers have libraries of different releases.
+    mixed: OnceLock<RankData>,
     /// The connections that the library has let in, and those that have closed.
     admitted: AtomicUsize,
     closed: AtomicUsize,
@@ -54,8 +59,8 @@ fn serve() -> Result<()> {
     rustix::stdio::dup2_stdout(io::stderr())?;
     let link = ShepherdLink::on_standard_input()?;
     let Some(ToServer::Serve(ranks)) = link.receive() else { bail!("no ranks were named") };
-    let (library, admitted, closed) = Default::default();
-    let server = SERVER.get_or_init(|| Server { link, ranks, library, admitted, closed });
+    let (library, mixed, admitted, closed) = Default::default();
+    let server = SERVER.get_or_init(|| Server { link, ranks, library, mixed, admitted, closed });
     std::thread::Builder::new().spawn(move || {
         for client in listener.incoming() {
             server.in_background(move || server.relay(&client?));
@@ -139,11 +144,15 @@ impl Server {
         let library = PmixServer::start(&CALLBACKS, &settings)?;
 
         let (sender, gathered) = crossbeam_channel::bounded(1);
-        self.link.gather(format!("{count} {host}").into(), move |puts| {
+        self.link.gather(format!("{count} {} {host}", library.release()?).into(), move |puts| {
             let _ = sender.send(puts);
         });
-        let layout = Layout::of(&gathered.recv()?, *size);
-        let layout = layout.context("the tasks are not all of one MPI library")?;
+        let puts = gathered.recv()?;
+        let members = Member::all(&puts).context(SEVERAL_LIBRARIES)?;
+        let layout = Layout::of(&members, *size).context(SEVERAL_LIBRARIES)?;
+        if are_releases_mixed(&members)? {
+            self.mixed.get_or_init(RankData::default);
+        }
         let (hosts, ranks) = (CString::new(layout.hosts)?, CString::new(layout.ranks)?);
         let job = CString::new(namespace.as_str())?;
         let facts = [
@@ -168,38 +177,33 @@ impl Server {
         let address = addresses.next().context("the PMIx library listens on no IPv4 port")?;
         Ok((library, address))
     }
-}
 
-/// Where the ranks are, as PMIx spells it: `a,b` and `0,1;2,3`.
-#[derive(Debug, PartialEq)]
-struct Layout {
-    hosts: String,
-    ranks: String,
-}
-
-impl Layout {
-    /// Each server has put its number of ranks and its host under its first rank.
-    fn of(puts: &Puts, size: u32) -> Result<Self> {
-        let mut members = Vec::new();
-        for (first, value) in puts {
-            let (count, host) = value.to_str()?.split_once(' ').context("a host is missing")?;
-            members.push((first.parse::<u32>()?, count.parse::<u32>()?, host));
-        }
-        members.sort_unstable();
-        let (mut hosts, mut ranks, mut next) = (Vec::new(), Vec::new(), 0);
-        for (first, count, host) in members {
-            ensure!(first == next && count <= size - first, "rank {next} is missing");
-            next += count;
-            hosts.push(host);
-            ranks.push(Vec::from_iter((first..next).map(|rank| rank.to_string())).join(","));
-        }
-        ensure!(next == size, "rank {next} is missing");
-        Ok(Self { hosts: hosts.join(","), ranks: ranks.join(";") })
+    /// Carries out a fence to which the library has brought its `own` bytes.
+    fn fence(&'static self, own: &[u8], wait: DataWait) -> Result<()> {
+        let (Some(data), Some(Some((library, _)))) = (self.mixed.get(), self.library.get()) else {
+            self.link.gather(own.into(), |puts| {
+                wait.answer(bstr::concat(puts.iter().map(|(_, bytes)| bytes)));
+            });
+            return Ok(());
+        };
+        data.contribute(library, &self.ranks, move |own| {
+            self.link.gather(own, move |puts| match data.learn(&puts) {
+                Ok(()) => wait.answer(Vec::new()),
+                Err(error) => self.fail(&error),
+            });
+        })
     }
 }
 
 extern "C" fn client_connected(_: *const Process, _: Opaque, _: Opaque, _: Opaque) -> Status {
-    SERVER.wait().admitted.fetch_add(1, SeqCst);
+    let server = SERVER.wait();
+    let earlier = server.admitted.fetch_add(1, SeqCst);
+    if earlier == server.ranks.count as usize && server.mixed.get().is_some() {
+        // The library would give the new ranks the addresses that it has kept of the old ones.
+        server.fail(&anyhow::anyhow!(
+            "the hosts' PMIx releases differ, so each MPI program needs a task set of its own"
+        ));
+    }
     DONE_AT_ONCE
 }
 
@@ -227,45 +231,35 @@ unsafe extern "C" fn fence(
     _: usize,
     bytes: *const u8,
     length: usize,
-    done: FenceDone,
-    done_data: Opaque,
+    ready: DataReady,
+    argument: Opaque,
 ) -> Status {
-    unsafe extern "C" fn release(bytes: Opaque) {
-        // SAFETY: this is the box that `fence` has handed to the library.
-        drop(unsafe { Box::from_raw(bytes.cast::<Vec<u8>>()) });
-    }
-    let Server { link, ranks, .. } = SERVER.wait();
+    let server = SERVER.wait();
     // SAFETY: the library passes at least one process.
     let processes = unsafe { std::slice::from_raw_parts(processes, count) };
-    if count != ranks.size as usize && processes.iter().all(|it| it.rank != ALL_RANKS) {
+    if count != server.ranks.size as usize && processes.iter().all(|it| it.rank != ALL_RANKS) {
         return NOT_SUPPORTED;
     }
-    // SAFETY: the library passes that many bytes, or null for none.
-    let own = unsafe { std::ptr::slice_from_raw_parts(bytes, length).as_ref() }.unwrap_or_default();
-    let done_data = done_data.expose_provenance();
-    link.gather(own.into(), move |puts| {
-        let all = Box::new(bstr::concat(puts.iter().map(|(_, bytes)| bytes)));
-        let (bytes, length) = (all.as_ptr(), all.len());
-        let done_data = std::ptr::with_exposed_provenance_mut(done_data);
-        // SAFETY: any thread may end a fence, and the bytes stay until the library releases them.
-        unsafe {
-            done(SUCCESS, bytes, length, done_data, Some(release), Box::into_raw(all).cast())
-        };
-    });
+    // SAFETY: all of these are the library's, which passes that many bytes, or null for none.
+    let (own, wait) = unsafe { (borrowed(bytes, length), DataWait::new(ready, argument)) };
+    server.fence(own, wait).unwrap_or_else(|error| server.fail(&error));
     SUCCESS
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_layout_is_in_the_order_of_the_ranks_and_needs_them_all() {
-        let puts = [("3", "1 b"), ("0", "2 a"), ("4", "1 c"), ("2", "1 b+2")];
-        let mut puts = puts.map(|(first, rest)| (first.into(), rest.into())).to_vec();
-        let (hosts, ranks) = ("a,b+2,b,c".into(), "0,1;2;3;4".into());
-        assert_eq!(Layout::of(&puts, 5).unwrap(), Layout { hosts, ranks });
-        puts.pop();
-        assert_eq!(Layout::of(&puts, 5).unwrap_err().to_string(), "rank 2 is missing");
-    }
+/// The library lacks something that a rank on another host may have published.
+unsafe extern "C" fn fetch_data(
+    process: *const Process,
+    _: Opaque,
+    _: usize,
+    ready: DataReady,
+    argument: Opaque,
+) -> Status {
+    // SAFETY: the library passes the process that it asks about.
+    let rank = unsafe { (*process).rank };
+    let Some(bytes) = SERVER.wait().mixed.get().and_then(|data| data.of(rank)) else {
+        return NOT_FOUND;
+    };
+    // SAFETY: both are the library's.
+    unsafe { DataWait::new(ready, argument) }.answer(bytes.into());
+    SUCCESS
 }

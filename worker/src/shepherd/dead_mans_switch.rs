@@ -14,8 +14,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit, test_kill_process_group};
 
 use super::async_io;
-use crate::account::privileged;
-use crate::processes::{self, Pid};
+use crate::processes::{Pid, Process};
 
 /// The shortest and the longest pause between two searches for new process groups.
 pub const SEARCH_PAUSES: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(1));
@@ -44,15 +43,15 @@ impl DeadMansSwitch {
         let _ = self.first.aim_at(leader);
     }
 
-    /// Covers the groups that the job has made since the last call.
-    pub fn cover_descendants(&mut self) {
+    /// Covers the groups that the job's `tree` has gained since the last call.
+    pub fn cover_descendants(&mut self, tree: &[Process]) {
         // Dropping a pair kills its group, so only the kernel's word that the group is gone will do.
         self.others.retain(|&group, _| {
             let group = rustix::process::Pid::from_raw(group);
             group.is_some_and(|group| test_kill_process_group(group) != Err(Errno::SRCH))
         });
         let most = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / DESCRIPTORS_PER_PAIR;
-        for process in privileged(processes::descendants).unwrap_or_default() {
+        for process in tree {
             let group = process.group;
             let is_covered = group == self.first_group || self.others.contains_key(&group);
             // After a shortage, the next search finds the group again.

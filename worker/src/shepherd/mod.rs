@@ -13,6 +13,7 @@ mod control_socket;
 mod dead_mans_switch;
 mod error_log;
 mod flow_step;
+mod foreign_ranks;
 mod freezer;
 mod function_call;
 mod function_process;

@@ -11,14 +11,12 @@ use std::time::{Duration, Instant};
 
 use xce_model::job::{Ending, Exit, Options};
 use xce_model::metrics::LiveUsage;
-
 use xce_protocol::message::Reply;
 
 use super::control::Control;
 use super::dead_mans_switch::SEARCH_PAUSES;
-
+use super::foreign_ranks::ForeignRanks;
 use super::freezer::Freezer;
-
 use super::memory::{self, Sampler};
 use super::part::{ExitSummary, NO_PROCESS, Part};
 use super::periodic::{Periodic, cpu_time};
@@ -55,6 +53,7 @@ pub struct Watch<'a, 'b> {
     /// What keeps the paused processes stopped, unless their cgroup does.
     freezer: Option<Freezer>,
     group_searches: Periodic,
+    foreign_ranks: ForeignRanks,
     sampler: Option<Sampler>,
     /// The attempt's run time when the process started.
     began: Duration,
@@ -86,6 +85,7 @@ impl<'a, 'b> Watch<'a, 'b> {
             is_paused: false,
             freezer: None,
             group_searches: Periodic::new(SEARCH_PAUSES, now),
+            foreign_ranks: ForeignRanks::default(),
             sampler: is_sampled.then(|| Sampler::new(mem, now)),
             summary: ExitSummary::default(),
             exit: None,
@@ -288,7 +288,9 @@ impl<'a, 'b> Watch<'a, 'b> {
         let progress = self.follow_progress(now);
         if self.group_searches.due <= now {
             let began = cpu_time();
-            self.control.switch.cover_descendants();
+            let tree = privileged(processes::descendants).unwrap_or_default();
+            self.control.switch.cover_descendants(&tree);
+            self.foreign_ranks.end_in(&tree);
             self.group_searches.restart(now, began);
         }
         // The contents of lent GPUs are in the job's memory, and do not count against its limit.
