@@ -42,6 +42,7 @@ install: $(MANUALS)/made
 			install -D -m644 /dev/stdin "$(DESTDIR)$(SYSTEMDDIR)/systemd/system/$$unit"; \
 	done
 	install -D -m644 packaging/systemd/xce.sysusers "$(DESTDIR)$(SYSTEMDDIR)/sysusers.d/xce.conf"
+	install -D -m644 packaging/systemd/xce.logind "$(DESTDIR)$(SYSTEMDDIR)/systemd/logind.conf.d/xce.conf"
 	install -D -m644 -t "$(DESTDIR)$(DATADIR)/doc/xce" README.md CHANGELOG.md
 	install -D -m644 -t "$(DESTDIR)$(DATADIR)/doc/xce/docs" docs/*
 	install -D -m644 -t "$(DESTDIR)$(DATADIR)/doc/xce/conf" conf/*.conf
@@ -58,7 +59,8 @@ uninstall:
 	done
 	rm -f "$(DESTDIR)$(LIBDIR)"/libxceclient.* "$(DESTDIR)$(LIBDIR)/pkgconfig/xceclient.pc" \
 		$(foreach header,$(notdir $(wildcard include/*.h)),"$(DESTDIR)$(INCLUDEDIR)/$(header)") \
-		"$(DESTDIR)$(SYSTEMDDIR)/sysusers.d/xce.conf"
+		"$(DESTDIR)$(SYSTEMDDIR)/sysusers.d/xce.conf" \
+		"$(DESTDIR)$(SYSTEMDDIR)/systemd/logind.conf.d/xce.conf"
 	rm -rf "$(DESTDIR)$(DATADIR)/doc/xce" "$(DESTDIR)$(DATADIR)/xce"
 
 deb: $(MANUALS)/made

@@ -84,6 +84,29 @@ def host(name):
     return next(row for row in admin("hosts") if row["name"] == name)
 
 
+def is_logged_in(node, user):
+    """Whether logind has the user, or has yet to finish clearing up after the last logout."""
+    folder = f"systemctl show --value -p ActiveState user-runtime-dir@$(id -u {user})"
+    return node.holds(f"loginctl show-user {user}") or node.ok(folder) != "inactive"
+
+
+def log_out(node, user):
+    """Ends all of the user's sessions."""
+    node.hang_up(user)
+    node.run(f"loginctl terminate-user {user}")
+    until(f"{user} is logged out", lambda: not is_logged_in(node, user))
+
+
+def end_session(node, user):
+    """Ends only the user's ssh session, and waits until logind has acted on that."""
+    session = node.ok("echo $XDG_SESSION_ID", user)
+    node.hang_up(user)
+    node.run(f"loginctl terminate-session {session}")
+    until("the session is over", lambda: not node.holds(f"loginctl show-session {session}"))
+    closing = f"loginctl show-user {user} -p State | grep -q closing"
+    until("logind has settled", lambda: not node.holds(closing))
+
+
 class Case(unittest.TestCase):
     """A test that works as a user on `guest`, in a new folder of the user's home."""
 

@@ -16,11 +16,10 @@ import shutil
 import signal
 import sys
 import tempfile
-import time
-import unittest
 from pathlib import Path
 
 import guests
+import sections
 
 STAYING = guests.IMAGES / "staying"
 
@@ -36,38 +35,8 @@ def bench():
     return 0
 
 
-class PromptResult(unittest.TextTestResult):
-    """Shows each failure at once, since a whole run takes long under emulation."""
-
-    def startTest(self, test):
-        self.began = time.monotonic()
-        super().startTest(test)
-
-    def addSuccess(self, test):
-        self.stream.write(f"{time.monotonic() - self.began:.0f} s ")
-        super().addSuccess(test)
-
-    def addError(self, test, error):
-        super().addError(test, error)
-        self.stream.writeln(self.errors[-1][1])
-
-    def addFailure(self, test, error):
-        super().addFailure(test, error)
-        self.stream.writeln(self.failures[-1][1])
-
-    def printErrors(self):
-        for test, _ in self.errors + self.failures:
-            self.stream.writeln(f"failed: {test.id()}")
-
-
 def run_tests(arguments):
-    if arguments.bench:
-        return bench()
-    loader = unittest.TestLoader()
-    loader.testNamePatterns = [f"*{name}*" for name in arguments.names] or None
-    tests = loader.discover(str(guests.HERE))
-    result = unittest.TextTestRunner(verbosity=2, resultclass=PromptResult).run(tests)
-    return 0 if result.wasSuccessful() and result.testsRun > 0 else 1
+    return bench() if arguments.bench else sections.run(arguments.names)
 
 
 def again(arguments):

@@ -2,7 +2,7 @@
 
 import json
 
-from cluster import Case, gate, head, node1, node2
+from cluster import Case, gate, head, log_out, node1, node2
 from guests import until
 
 SHEPHERDS_CGROUP = "cut -d: -f3 /proc/$PPID/cgroup"
@@ -137,6 +137,14 @@ class UnderTheUnit(Checks):
     def test_a_job_cannot_leave_its_cpus(self):
         script = "taskset -cp 0-1 $$ > /dev/null; nproc"
         self.assertEqual(self.output_of(f"--require host={self.node} --cpus 1", script), "1")
+
+    def test_a_logout_leaves_a_jobs_shared_memory(self):
+        job = self.start("", f"touch /dev/shm/own; echo 1 > begun; {gate('go')}; rm /dev/shm/own")
+        self.wait_for("begun")
+        self.node.ok("true", "ann")
+        log_out(self.node, "ann")
+        self.sh("touch go")
+        self.done(job)
 
     def test_a_job_has_a_limit_on_its_processes(self):
         self.configure("processes_per_cpu = 10")

@@ -1,7 +1,7 @@
 """Jobs under rootless Podman, and under Apptainer with a SIF."""
 
 import images
-from cluster import Case, head, node1, node2, on_each
+from cluster import Case, end_session, gate, head, is_logged_in, log_out, node1, node2, on_each
 from guests import until
 
 # Counts each signal. On TERM it reads the image once more, and lingers to see a second TERM.
@@ -15,14 +15,9 @@ while true; do read line <&8; done
 RUNTIME_PROCESSES = "pgrep -u ann 'podman|conmon|starter|squashfuse|fuse-overlay|sleep'"
 
 
-def log_out(node, user):
-    node.hang_up(user)
-    node.run(f"loginctl terminate-user {user}")
-    until(f"{user} is logged out", lambda: not node.holds(f"mountpoint /run/user/$(id -u {user})"))
-
-
-def setUpModule():
+def prepare():
     images.install_runtimes()
+    head.ok("xcectl ssh-config --install", "ann")
     on_each([node1, node2], lambda node: images.import_into_podman(node, "ann", "tools"))
     on_each([node1, node2], lambda node: log_out(node, "ann"))
 
@@ -63,6 +58,11 @@ class OnOneHost:
             self.output_of(self.options("--cwd /home/lab"), "touch mine; pwd"), "/home/lab"
         )
 
+    def test_ssh_enters_the_image(self):
+        job = self.submit(self.options(), "echo 1 > begun; exec sleep 999")
+        self.wait_for("begun")
+        self.assertEqual(self.sh(f"ssh -tt {job}.xce 'cat /version'"), "image")
+
     def test_elements_run_side_by_side(self):
         self.done(self.submit(self.options("--array 1-6 --stdout out%a"), "cat /version"))
         self.assertEqual(self.sh("cat out?").splitlines(), ["image"] * 6)
@@ -90,6 +90,18 @@ class UnderPodman(OnOneHost):
             self.assertEqual(head.ok(f"{job} -- cat /version 2>&1", "bob"), "image")
         self.assertEqual(self.node.ok("podman ps --all --quiet", "bob"), "")
         self.assertEqual(head.ok(f"{job} -- cat /version 2>&1", "bob"), "image")
+
+    def test_a_job_outlasts_its_users_login_and_logout(self):
+        """Ann has first run Podman in a login session, so its state is in that session's folder."""
+        again = "xcectl tasks -- cat /version"
+        job = self.submit(self.options(), f"echo 1 > begun; {gate('go')}; {again}; exit 7")
+        self.wait_for("begun")
+        self.assertIn("xce-", self.node.ok("podman ps --format '{{.Names}}'", "ann"))
+        end_session(self.node, "ann")
+        self.sh("touch go")
+        self.ends_with(job, "exit", 7)
+        self.assertEqual(self.sh(f"xcectl logs {job}"), "image")
+        until("Ann is logged out", lambda: not is_logged_in(self.node, "ann"))
 
     def test_the_container_stays_in_the_cgroup_under_each_runtime_while_its_user_is_logged_in(self):
         self.addCleanup(log_out, self.node, "ann")

@@ -6,6 +6,7 @@
 pub mod apptainer;
 pub mod client;
 pub mod helpers;
+pub mod login;
 pub mod podman;
 
 use std::os::unix::ffi::OsStrExt;

@@ -19,6 +19,7 @@ use super::process::prepared_job::{PreparedJob, as_path, c_string, name_of, valu
 use super::process::spawn::{ProcessImage, Spawner};
 use super::sandbox::Sandbox;
 use crate::container::client::ClientFiles;
+use crate::container::login::LoginSession;
 use crate::container::{
     Container, MPI_DEFAULTS, Mount, Variable, apptainer, describes_the_host, podman,
 };
@@ -35,6 +36,7 @@ pub struct JobImage<'a> {
     name: String,
     mounts: Vec<Mount>,
     _client: ClientFiles,
+    _login: Option<LoginSession>,
     /// The job may have several containers on one host.
     is_parallel: bool,
     /// The variables that the runtime needs for itself.
@@ -204,7 +206,11 @@ impl<'a> Attempt<'a> {
         let mounts = paths.map(|path| Mount::in_place(path)).chain(client.mounts.iter().cloned());
 
         let mut own_variables = host_variables(prepared);
+        let mut login = None;
         if *runtime == Runtime::Podman {
+            if self.setup.owner.is_some() {
+                login = LoginSession::open(&prepared.job_launch.user);
+            }
             let own = podman::own_variables().map_err(|error| cannot(error.to_string()))?;
             own_variables.extend(own.into_iter().map(c_string));
         }
@@ -217,6 +223,7 @@ impl<'a> Attempt<'a> {
             name: format!("xce-{}", marker.replace('+', "-")),
             mounts: mounts.collect(),
             _client: client,
+            _login: login,
             is_parallel: members.is_some(),
             own_variables,
             writable_cgroup: cgroup.map(|cgroup| cgroup.name.clone()),
