@@ -41,18 +41,20 @@ impl JobCgroup {
         has_leaf: bool,
     ) -> io::Result<Self> {
         let path = subtree.job_path(shepherd);
-        let cgroup = Self {
-            name: Path::new("/").join(path.strip_prefix(&subtree.mount).unwrap_or(&path)),
-            folder: make(&path, has_leaf)?,
-            has_leaf,
-            path,
-            limit: Cell::new(limit),
-            processes: subtree.has_pids.then_some(processes),
-            cpus: subtree.has_cpuset.then(RefCell::default),
-            is_spent: Cell::new(false),
-        };
-        cgroup.write_limits()?;
-        Ok(cgroup)
+        privileged(|| {
+            let cgroup = Self {
+                name: Path::new("/").join(path.strip_prefix(&subtree.mount).unwrap_or(&path)),
+                folder: make(&path, has_leaf)?,
+                has_leaf,
+                path,
+                limit: Cell::new(limit),
+                processes: subtree.has_pids.then_some(processes),
+                cpus: subtree.has_cpuset.then(RefCell::default),
+                is_spent: Cell::new(false),
+            };
+            cgroup.write_limits()?;
+            Ok(cgroup)
+        })
     }
 
     /// Makes the cgroup anew if its processes have been killed, so that it can take the job's next
@@ -60,9 +62,11 @@ impl JobCgroup {
     /// in memory may still hold all of its limit.
     pub fn renew_if_spent(&mut self) -> io::Result<()> {
         if self.is_spent.take() {
-            privileged(|| remove(&self.path));
-            self.folder = make(&self.path, self.has_leaf)?;
-            self.write_limits()?;
+            privileged(|| {
+                remove(&self.path);
+                self.folder = make(&self.path, self.has_leaf)?;
+                self.write_limits()
+            })?;
             self.set_cpus(&self.cpus.as_ref().map(RefCell::take).unwrap_or_default());
         }
         Ok(())
@@ -96,7 +100,7 @@ impl JobCgroup {
     /// Follows a change to the limit of a job that has started. The job goes on if that fails.
     pub fn raise_limit(&self, limit: Size) {
         if self.limit() != Some(limit)
-            && let Err(error) = self.set_limit(limit)
+            && let Err(error) = privileged(|| self.set_limit(limit))
         {
             tracing::error!("cannot set the memory of {} to {limit}: {error}", self.path.display());
         }
@@ -106,13 +110,13 @@ impl JobCgroup {
     /// the job is pinned in any case, so a failure is ignored.
     pub fn set_cpus(&self, cpus: &[usize]) {
         if let Some(present) = self.cpus.as_ref().filter(|present| *present.borrow() != cpus) {
-            let _ = self.set("cpuset.cpus", &(cpu_list(cpus) + "\n"));
+            let _ = privileged(|| self.set("cpuset.cpus", &(cpu_list(cpus) + "\n")));
             present.replace(cpus.into());
         }
     }
 
     pub fn freeze(&self, frozen: bool) -> io::Result<()> {
-        self.set("cgroup.freeze", if frozen { "1" } else { "0" })
+        privileged(|| self.set("cgroup.freeze", if frozen { "1" } else { "0" }))
     }
 
     pub fn kill(&self) {
@@ -152,19 +156,20 @@ impl JobCgroup {
         privileged(|| keyed_number(&self.path.join(file), key)).unwrap_or(0)
     }
 
+    /// The caller must be [`privileged`].
     fn set(&self, file: &str, value: &str) -> io::Result<()> {
-        privileged(|| fs::write(self.path.join(file), value))
+        fs::write(self.path.join(file), value)
     }
 }
 
 /// Makes a cgroup, and opens it or its leaf. Its parent is never made, since that would not be
-/// delegated.
+/// delegated. The caller must be [`privileged`].
 fn make(path: &Path, has_leaf: bool) -> io::Result<File> {
-    let folder = privileged(|| match fs::create_dir(path) {
+    match fs::create_dir(path) {
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+        _ if has_leaf => make(&path.join(LEAF), false),
         _ => File::open(path),
-    })?;
-    if has_leaf { make(&path.join(LEAF), false) } else { Ok(folder) }
+    }
 }
 
 impl Drop for JobCgroup {

@@ -61,8 +61,9 @@ use process::prepared_job::PreparedJob;
 use process::spawn::{self, Spawner};
 use sandbox::Sandbox;
 
-/// How long a sandbox is kept for an element that was expected to follow.
-const SUCCESSOR_WAIT: Duration = Duration::from_millis(20);
+/// How long a sandbox is kept for an element that was expected to follow. It outlasts the delays of
+/// a busy daemon, as a new cgroup for each element would make the host busier still.
+const SUCCESSOR_WAIT: Duration = Duration::from_millis(200);
 /// How long a function's library stays loaded for another call.
 const FUNCTION_PROCESS_WAIT: Duration = Duration::from_secs(5);
 /// How long a call goes unwatched while the daemon has yet to hear that it is under way.
