@@ -103,8 +103,22 @@ def test_an_exception_comes_back_as_itself(pool):
     error = pool.submit(fail_deep_down).exception()
     assert (type(error), error.code, str(error)) == (Picky, 7, "code 7")
     assert isinstance(error.__cause__, KeyError)
-    assert "fail_deep_down" in "".join(traceback.format_tb(error.__traceback__))
+    assert "raise Picky(code=7) from cause" in "".join(traceback.format_tb(error.__traceback__))
     assert isinstance(pool.submit(sys.exit, 3).exception(), SystemExit)
+
+
+def test_a_result_leaves_the_submitters_class_alone(cluster):
+    said = output_of("""
+        import xce
+        class Model:
+            def size(self):
+                return SIZE
+        with xce.Executor() as pool:
+            for SIZE in (1, 2):
+                model, size = pool.submit(lambda: (Model(), Model().size())).result()
+                print(type(model) is Model, size, model.size())
+    """)
+    assert said == "True 1 1\nTrue 2 2\n"
 
 
 def test_what_cannot_be_pickled_is_an_error(pool):

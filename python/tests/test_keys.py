@@ -60,3 +60,28 @@ def test_a_changed_call_never_gets_an_earlier_result(client):
             assert list(results) == [n * factor for n in range(count)]
     with xce.Executor(client, key="changed") as pool:
         assert len(pool.futures()) == 250
+
+
+def test_a_scripts_classes_and_sets_are_recognised_and_an_edited_module_is_not(cluster):
+    source = """
+        import dataclasses, enum, xce, mine
+
+        class Kind(enum.Enum):
+            ONE = 1
+
+        @dataclasses.dataclass
+        class Settings:
+            kind: Kind
+            tags: set
+
+        def run(settings):
+            open("ran", "a").write("x")
+            return mine.FACTOR * len(settings.tags), "a" in {"a", "b", "c", "d"}
+
+        with xce.Executor(key="classes") as pool:
+            print(*pool.submit(run, Settings(Kind.ONE, set("abcdefgh"))).result())
+    """
+    for factor, moved, runs in [(1, "", "x"), (1, "\n\n", "x"), (10, "", "xx")]:
+        Path("mine.py").write_text(f"FACTOR = {factor}")
+        assert output_of(moved + source) == f"{8 * factor} True\n"
+        assert Path("ran").read_text() == runs

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from . import _native
 from ._call import Call, Context, Work
 from ._client import Client
+from ._digest import digest_of
 from ._dispatcher import Dispatcher
 from ._earlier_calls import EarlierCalls, job_name
 from ._folder import Folder, Pickled
@@ -193,12 +194,16 @@ class Executor(concurrent.futures.Executor):
             call = Call(self._folder, work)
             if self._earlier is not None:
                 self._earlier.recognise(call, work)
+                if not call.is_new:
+                    self._folder.remove(arguments.payload)
             yield call
 
     def _pickle(self, value: object, found: list[Future[Any]]) -> Pickled:
-        token = found_futures.set(found)
+        token = found_futures.set(found.copy())
         try:
-            return self._folder.store(value)
+            digest = b"" if self._earlier is None else digest_of(value)
+            found_futures.set(found)
+            return self._folder.store(value, digest)
         finally:
             found_futures.reset(token)
 
@@ -218,7 +223,11 @@ class Executor(concurrent.futures.Executor):
         return self._settled((False, error) if error else (True, future.result()))._call
 
     def _settled(self, outcome: tuple[bool, Any]) -> Future[Any]:
-        stored, call = self._folder.store(outcome), Call(self._folder, None)
+        found: list[Future[Any]] = []
+        stored = self._pickle(outcome, found)
+        if found:
+            raise TypeError("a stored value cannot hold a future")
+        call = Call(self._folder, None)
         call.outcome, call.stored = stored.payload, stored
         call.identity, call.is_new = stored.digest, False
         future: Future[Any] = Future(self._dispatcher, call)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import hashlib
 import os
 import shutil
 import sys
@@ -16,7 +15,7 @@ from .errors import DeniedError
 
 
 class Pickled:
-    """A payload, and under a key the digest of its pickle."""
+    """A payload, and under a key the digest of its value."""
 
     __slots__ = ("__weakref__", "digest", "payload")
 
@@ -43,26 +42,18 @@ class Folder:
         with open(self.output, "ab") as output:
             self._echoed = output.tell()
 
-    def store(self, value: object) -> Pickled:
-        if not self.is_kept:
-            pickled = Pickled(_payloads.dump(value, self.path))
-            self.remove_with(pickled, pickled.payload)
-            return pickled
-        digest = hashlib.blake2b(digest_size=16)
-        payload = _payloads.dump(value, self.path, digest.update)
-        if _payloads.is_file(payload):
-            # A program that is run again then leaves no second copy.
-            written, payload = payload, os.fsencode(os.path.join(self.path, digest.hexdigest()))
-            os.replace(written, payload)
-        return Pickled(payload, digest.digest())
+    def store(self, value: object, digest: bytes = b"") -> Pickled:
+        pickled = Pickled(_payloads.dump(value, self.path, is_submitter=True), digest)
+        self.remove_with(pickled, pickled.payload)
+        return pickled
 
     def remove_with(self, owner: object, payload: bytes) -> None:
         """Removes a payload's file, if it has one, once `owner` is gone."""
         if _payloads.is_file(payload) and not self.is_kept:
-            weakref.finalize(owner, self._remove, payload).atexit = False
+            weakref.finalize(owner, self.remove, payload).atexit = False
 
-    def _remove(self, payload: bytes) -> None:
-        if os.getpid() == self._pid:
+    def remove(self, payload: bytes) -> None:
+        if _payloads.is_file(payload) and os.getpid() == self._pid:
             with suppress(OSError):
                 os.unlink(payload)
 

@@ -5,10 +5,15 @@ from __future__ import annotations
 import os
 import sys
 import time
+from contextlib import suppress
 from importlib.util import cache_from_source
 from typing import Optional
 
 Stamp = Optional[tuple[int, int, int]]
+
+
+PACKAGE_FOLDERS = ("/site-packages", "/dist-packages")
+NOT_OWN = (os.path.dirname(os.__file__) + "/", os.path.dirname(__file__) + "/")
 
 
 class LoadedCode:
@@ -16,9 +21,8 @@ class LoadedCode:
 
     def __init__(self) -> None:
         self._began = time.time_ns()
-        packages = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
-        self._installed = tuple(f"{path}/" for path in [os.path.dirname(os.__file__), *packages])
-        self._stamps: dict[str, Stamp] = {path: _stamp(path) for path in packages}
+        packages = [path for path in sys.path if path.endswith(PACKAGE_FOLDERS)]
+        self._stamps: dict[str, Stamp] = {path: stamp_of(path) for path in packages}
         self._seen = set(sys.modules)
 
     def note_imports(self) -> None:
@@ -26,9 +30,8 @@ class LoadedCode:
             return
         modules = dict(sys.modules)
         for name in modules.keys() - self._seen:
-            path = getattr(modules[name], "__dict__", {}).get("__file__")
-            if isinstance(path, str) and not path.startswith(self._installed):
-                stamp = _stamp(path)
+            if path := own_file(modules[name]):
+                stamp = stamp_of(path)
                 # A file that was saved while this interpreter ran may be newer than its import.
                 if stamp is not None and self._began <= stamp[0] <= time.time_ns():
                     stamp = (0, 0, 0)
@@ -36,17 +39,23 @@ class LoadedCode:
         self._seen = set(modules)
 
     def has_changed(self) -> bool:
-        changed = [path for path, stamp in self._stamps.items() if _stamp(path) != stamp]
+        changed = [path for path, stamp in self._stamps.items() if stamp_of(path) != stamp]
         for path in changed:
             # Python's own check of compiled code misses an edit in the same second.
-            try:
+            with suppress(OSError):
                 os.unlink(cache_from_source(path))
-            except OSError:
-                pass
         return bool(changed)
 
 
-def _stamp(path: str) -> Stamp:
+def own_file(module: object) -> str | None:
+    """A module's file, unless the module is Python's, XCE's or an installed package's."""
+    path = getattr(module, "__dict__", {}).get("__file__")
+    if not isinstance(path, str) or path.startswith(NOT_OWN):
+        return None
+    return None if any(f"{folder}/" in path for folder in PACKAGE_FOLDERS) else path
+
+
+def stamp_of(path: str) -> Stamp:
     # Opening a file makes NFS ask its server, whereas `stat` may answer from a cache.
     try:
         descriptor = os.open(path, os.O_RDONLY)

@@ -8,11 +8,9 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Callable
 from typing import Any, BinaryIO
 
-import cloudpickle
-
+from ._pickler import Pickler
 from .errors import Error
 
 LARGEST_INLINE = 16 * 1024
@@ -23,11 +21,10 @@ def is_file(payload: bytes) -> bool:
     return payload.startswith(b"/")
 
 
-def dump(value: object, folder: str, observe: Callable[[Any], None] | None = None) -> bytes:
-    """Makes a value's payload. `observe` sees each piece of the pickle."""
-    spool = _Spool(folder, observe)
+def dump(value: object, folder: str, is_submitter: bool = False) -> bytes:
+    spool = _Spool(folder)
     try:
-        cloudpickle.Pickler(spool, pickle.HIGHEST_PROTOCOL).dump(value)
+        Pickler(spool, is_submitter).dump(value)
         return spool.finish()
     except BaseException:
         spool.discard()
@@ -51,17 +48,15 @@ def load(payload: bytes) -> Any:
 class _Spool:
     """Keeps a pickle in memory until it is large, so that a large value is never held twice."""
 
-    __slots__ = ("file", "folder", "observe", "start")
+    __slots__ = ("file", "folder", "start")
 
-    def __init__(self, folder: str, observe: Callable[[Any], None] | None) -> None:
-        self.folder, self.observe = folder, observe
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
         self.start = b""
         self.file: BinaryIO | None = None
 
     def write(self, piece: bytes | pickle.PickleBuffer) -> None:
         data = piece.raw() if isinstance(piece, pickle.PickleBuffer) else piece
-        if self.observe is not None:
-            self.observe(data)
         if self.file is None:
             if len(self.start) + len(data) <= LARGEST_INLINE:
                 self.start += data
