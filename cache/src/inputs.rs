@@ -173,7 +173,9 @@ impl<'a> Inputs<'a> {
         let name = shown(path.strip_prefix(self.folder).unwrap_or(&path));
         let why = match settled {
             Some(reading) if reading.digest == digest || is_source => {
-                self.made.extend((!is_source).then(|| path.clone()));
+                if !is_source {
+                    self.made.push(path.clone());
+                }
                 self.readings.insert(path, reading);
                 return Ok(());
             }
@@ -273,7 +275,9 @@ impl<'a> Inputs<'a> {
                 Some(_) if now.is_missing() => {}
                 Some(_) if !named.is_destination && !earlier.contains_key(&named.path) => {
                     unexplained.get_or_insert(&named.path);
-                    changes.extend((!named.is_only_read).then(|| (named.path.clone(), Vec::new())));
+                    if !named.is_only_read {
+                        changes.insert(named.path.clone(), Vec::new());
+                    }
                 }
                 _ => {
                     let unchanged = self.unchanged_within(store, &named.path);

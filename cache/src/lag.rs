@@ -63,7 +63,9 @@ impl Survey {
                     if found.is_dir() { &mut survey.listed_at } else { &mut survey.written_at };
                 *latest = modified_at.min(changed_at(found)).max(*latest);
                 stamps.push((name, (!found.is_dir()).then_some((found.len(), modified_at))));
-                inodes.extend(found.is_file().then(|| found.ino()));
+                if found.is_file() {
+                    inodes.push(found.ino());
+                }
                 trees.push(linked);
             }
         }

@@ -281,7 +281,9 @@ fn lines(
             let line = Partition { hosts: Vec::from_iter(host), ..partition.clone() };
             let mut key = Vec::from_iter(distinct().map(|field| field.of(&line)));
             key.extend(name.clone().filter(|_| is_by_node || flags.has("Node")));
-            key.extend(flags.has("Node").then(|| line.queue.conf.name.clone()));
+            if flags.has("Node") {
+                key.push(line.queue.conf.name.clone());
+            }
             let position = *positions.entry(key).or_insert_with(|| {
                 lines.push(Partition { hosts: Vec::new(), ..partition.clone() });
                 lines.len() - 1

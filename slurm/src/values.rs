@@ -12,7 +12,7 @@ use xce_model::{Invalid, Timestamp, hostlist, invalid};
 
 use crate::flags::Flags;
 
-const MIB: u64 = 1 << 20;
+pub const MIB: u64 = 1 << 20;
 
 pub fn count(text: &str) -> Result<u32, Invalid> {
     text.parse().ok().filter(|&count| count > 0).ok_or_else(|| invalid!("{text:?} is not a count"))

@@ -172,7 +172,9 @@ fn all_that_slurms_manual_lists_is_decided() {
                     !is_variable || entry.contains("HET_GROUP") || variables.contains(&word(&entry))
                 }
             };
-            undecided.extend((!is_decided).then(|| format!("{} {entry}", program.name())));
+            if !is_decided {
+                undecided.push(format!("{} {entry}", program.name()));
+            }
         }
     }
     assert_eq!(undecided, [""; 0]);

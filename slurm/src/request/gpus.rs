@@ -63,7 +63,9 @@ impl Gres {
                     let count = gres_count(count)
                         .ok_or_else(|| invalid!("write {item:?} as {name}:COUNT"))?;
                     gres.others.retain(|(other, _)| other != name);
-                    gres.others.extend((count > 0).then(|| (name.into(), count)));
+                    if count > 0 {
+                        gres.others.push((name.into(), count));
+                    }
                 }
             }
         }

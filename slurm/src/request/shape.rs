@@ -9,7 +9,7 @@ use super::{GpuRequest, Gres, JobRequest};
 use crate::flags::Flags;
 use crate::{values, warn};
 
-const MIB: u64 = 1 << 20;
+use crate::values::MIB;
 
 #[derive(Clone, Copy)]
 enum MemoryPer {

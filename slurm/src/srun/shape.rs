@@ -21,7 +21,6 @@ pub struct Step {
 
 /// `flags` has the options of the command line over those of the variables, and `given` the former alone.
 pub fn of(job: &RunningJob, flags: &Flags, given: &Flags) -> Result<Step> {
-    let count = |name| flags.read(name, values::count);
     for (name, _) in flags.read("gres", Gres::parse)?.unwrap_or_default().others {
         ensure!(
             job.options().resources().any(|(held, _)| *held == name),
@@ -34,7 +33,62 @@ pub fn of(job: &RunningJob, flags: &Flags, given: &Flags) -> Result<Step> {
     gpus.in_all.take_if(|total| {
         !given.has("gpus") && job.options().gpus_per_node().is_some() && *total > 0
     });
-    let (cpus, mut per_node) = (count("cpus-per-task")?, count("ntasks-per-node")?);
+    let cpus = flags.read("cpus-per-task", values::count)?;
+    let Spread { tasks, nodes, hosts, mut shape } = spread(job, (flags, given), &gpus, cpus)?;
+    let (gpu_option, gpu_binding) = gpus_of(job, &gpus, (tasks, nodes))?;
+    let per_gpu = |each: u64| match gpu_option {
+        Some(JobOption::GpusPerNode(count)) => {
+            each.saturating_mul(count.into()).div_ceil((tasks / nodes).into())
+        }
+        Some(JobOption::Gpus(count)) => each.saturating_mul(count.devices().into()),
+        _ => 0,
+    };
+    let asks_for_exact = flags.has_any(&["exact", "exclusive"]);
+    let for_gpus = (if asks_for_exact && gpus.per_task.is_some() { flags } else { given })
+        .read("cpus-per-gpu", values::count)?
+        .filter(|_| per_gpu(1) > 0)
+        .map(|each| per_gpu(each.into()).try_into().unwrap_or(u32::MAX));
+    let cpus = cpus.or(for_gpus);
+    let is_exact = cpus.is_some() || asks_for_exact;
+    let cpus = cpus.unwrap_or(1).max(1);
+    if !flags.has("overcommit") {
+        check_room(job, &hosts, (tasks, nodes), cpus)?;
+    }
+    if flags.has_any(&["overlap", "overcommit"]) {
+        shape.sharing = Sharing::Overlap;
+    }
+    shape.resources.set(JobOption::Cpus(if flags.has("overcommit") { 1 } else { cpus }));
+    if !is_exact {
+        shape.resources.set(JobOption::Exclusive);
+    }
+    let held = if is_exact { Cpus::PerTask(cpus) } else { all_cpus(job, &hosts, tasks) };
+    shape.resources.extend(memory_of(job, flags, held, gpu_option.as_ref())?);
+    shape.resources.extend(gpu_option);
+    let chosen = flags.read("gpu-bind", GpuBinding::parse)?;
+    Ok(Step {
+        shape,
+        gpu_binding: chosen.or(gpu_binding),
+        cpu_binding: CpuBinding::of(flags)?,
+        is_exact,
+    })
+}
+
+/// A step's tasks and nodes, and the hosts that the nodes may be.
+struct Spread {
+    tasks: u32,
+    nodes: u32,
+    hosts: Vec<RosterEntry>,
+    shape: StepShape,
+}
+
+fn spread(
+    job: &RunningJob,
+    (flags, given): (&Flags, &Flags),
+    gpus: &GpuRequest,
+    cpus: Option<u32>,
+) -> Result<Spread> {
+    let count = |name| flags.read(name, values::count);
+    let mut per_node = count("ntasks-per-node")?;
     let (usable, listed) = usable_hosts(job, flags)?;
     let mut nodes = count_nodes(flags, given, usable.len() as u32, listed)?;
 
@@ -69,67 +123,43 @@ pub fn of(job: &RunningJob, flags: &Flags, given: &Flags) -> Result<Step> {
         hosts.sort_by_key(|host| host.id);
     }
     let is_limited = is_chosen || hosts.len() < job.hosts.len();
-    let mut shape = StepShape {
+    let shape = StepShape {
         tasks: Some(tasks),
         nodes: Some(nodes),
         tasks_per_node: per_node,
         hosts: hosts.iter().filter(|_| is_limited).map(|host| host.host.clone()).collect(),
         ..StepShape::default()
     };
-    let (gpu_option, gpu_binding) = gpus_of(job, &gpus, (tasks, nodes))?;
-    let per_gpu = |each: u64| match gpu_option {
-        Some(JobOption::GpusPerNode(count)) => {
-            each.saturating_mul(count.into()).div_ceil((tasks / nodes).into())
-        }
-        Some(JobOption::Gpus(count)) => each.saturating_mul(count.devices().into()),
-        _ => 0,
-    };
-    let asks_for_exact = flags.has_any(&["exact", "exclusive"]);
-    let for_gpus = (if asks_for_exact && gpus.per_task.is_some() { flags } else { given })
-        .read("cpus-per-gpu", values::count)?
-        .filter(|_| per_gpu(1) > 0)
-        .map(|each| per_gpu(each.into()).try_into().unwrap_or(u32::MAX));
-    let cpus = cpus.or(for_gpus);
-    let is_exact = cpus.is_some() || asks_for_exact;
-    let cpus = cpus.unwrap_or(1).max(1);
-    if !flags.has("overcommit") {
-        let mut room = Vec::from_iter(hosts.iter().map(|host| job.counted_cpus(host) / cpus));
-        room.sort_unstable_by(|one, other| other.cmp(one));
-        let room = &room[..nodes as usize];
-        ensure!(
-            !room.contains(&0) && tasks <= room.iter().sum(),
-            "Unable to create step for job {}: More processors requested than permitted",
-            job.id
-        );
-    }
-    if flags.has_any(&["overlap", "overcommit"]) {
-        shape.sharing = Sharing::Overlap;
-    }
-    shape.resources.set(JobOption::Cpus(if flags.has("overcommit") { 1 } else { cpus }));
-    shape.resources.extend((!is_exact).then_some(JobOption::Exclusive));
+    Ok(Spread { tasks, nodes, hosts, shape })
+}
+
+fn check_room(
+    job: &RunningJob,
+    hosts: &[RosterEntry],
+    (tasks, nodes): (u32, u32),
+    cpus: u32,
+) -> Result<()> {
+    let mut room = Vec::from_iter(hosts.iter().map(|host| job.counted_cpus(host) / cpus));
+    room.sort_unstable_by(|one, other| other.cmp(one));
+    let room = &room[..nodes as usize];
+    ensure!(
+        !room.contains(&0) && tasks <= room.iter().sum(),
+        "Unable to create step for job {}: More processors requested than permitted",
+        job.id
+    );
+    Ok(())
+}
+
+/// What a step holds that has all of the job's CPUs on its nodes.
+fn all_cpus(job: &RunningJob, hosts: &[RosterEntry], tasks: u32) -> Cpus {
     let least_on_node = hosts.iter().map(|host| job.counted_cpus(host)).min().unwrap_or(1);
     let of_each_slot = job.options().cpus().unwrap_or(1);
-    let fills_the_job = job.hosts.iter().map(|host| job.counted_cpus(host)).sum::<u32>()
-        == tasks.saturating_mul(of_each_slot);
-    let held = match is_exact {
-        true => Cpus::PerTask(cpus),
-        false
-            if fills_the_job
-                && hosts.iter().any(|host| job.counted_cpus(host) != least_on_node) =>
-        {
-            Cpus::PerTask(of_each_slot)
-        }
+    let in_job: u32 = job.hosts.iter().map(|host| job.counted_cpus(host)).sum();
+    let is_uneven = hosts.iter().any(|host| job.counted_cpus(host) != least_on_node);
+    match is_uneven && in_job == tasks.saturating_mul(of_each_slot) {
+        true => Cpus::PerTask(of_each_slot),
         false => Cpus::All { least_on_node },
-    };
-    shape.resources.extend(memory_of(job, flags, held, gpu_option.as_ref())?);
-    shape.resources.extend(gpu_option);
-    let chosen = flags.read("gpu-bind", GpuBinding::parse)?;
-    Ok(Step {
-        shape,
-        gpu_binding: chosen.or(gpu_binding),
-        cpu_binding: CpuBinding::of(flags)?,
-        is_exact,
-    })
+    }
 }
 
 /// The job's hosts that the step may use, and how many of the first it must.
@@ -186,7 +216,8 @@ fn gpus_of(
     let of_job =
         job.options().slurm().and_then(|slurm| slurm.step_gpus).or(job.options().gpus_per_node());
     let per_task = asked.per_task.filter(|&each| each > 0);
-    let binding = per_task.map(GpuBinding::PerTask).or(asked.tasks_per_gpu.map(GpuBinding::Single));
+    let mut binding =
+        per_task.map(GpuBinding::PerTask).or(asked.tasks_per_gpu.map(GpuBinding::Single));
     let (option, total) = match (asked.per_node, asked.per_task, asked.in_all, asked.tasks_per_gpu)
     {
         (Some(each), ..) => (JobOption::GpusPerNode(each), each.saturating_mul(nodes)),
@@ -195,16 +226,8 @@ fn gpus_of(
             (JobOption::GpusPerNode(total / nodes), total)
         }
         (None, None, Some(total), _) if total.is_multiple_of(tasks) => {
-            ensure!(
-                total <= job.gpus,
-                "Invalid generic resource (gres) specification: job {} has {} GPU(s), not {total}",
-                job.id,
-                job.gpus
-            );
-            return Ok((
-                Some(JobOption::Gpus(Gpus::whole(total / tasks))),
-                binding.or(Some(GpuBinding::None)),
-            ));
+            binding.get_or_insert(GpuBinding::None);
+            (JobOption::Gpus(Gpus::whole(total / tasks)), total)
         }
         (None, None, Some(_), _) => {
             bail!("--gpus: a step's GPUs must divide evenly among its nodes, or among its tasks")
@@ -241,11 +264,13 @@ fn memory_of(
 ) -> Result<Option<JobOption>> {
     let size = |name| {
         anyhow::Ok(
-            flags.read(name, values::mebibytes)?.map(|mebibytes| mebibytes.saturating_mul(1 << 20)),
+            flags
+                .read(name, values::mebibytes)?
+                .map(|mebibytes| mebibytes.saturating_mul(values::MIB)),
         )
     };
     let times = |bytes: u64, count: u32| {
-        Some(Size(bytes.saturating_mul(count.into()))).filter(|size| size.0 >= 1 << 20)
+        Some(Size(bytes.saturating_mul(count.into()))).filter(|size| size.0 >= values::MIB)
     };
     let for_each_task =
         |bytes, count| times(bytes, count).filter(|_| !flags.has("overcommit")).map(JobOption::Mem);
