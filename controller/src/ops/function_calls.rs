@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::{AttemptInfo, CallEnd, CallResult, EndedCall, Exit, Outcome, Reason};
+use xce_model::limits::FUNCTION_RESULT_BYTES;
 use xce_model::{IndexSet, JobId, JobRef, invalid};
 use xce_protocol::message::Reply;
 
@@ -16,6 +17,8 @@ use crate::store::HistoryReader;
 /// A page of results ends after this many elements, or this many bytes.
 const PAGE_ELEMENTS: usize = 16_384;
 const PAGE_BYTES: usize = 4 << 20;
+/// So few results cannot fill a page.
+const FEW_CALLS: u64 = (PAGE_BYTES / FUNCTION_RESULT_BYTES) as u64;
 
 /// Finds the attempts of elements. The last block of rows is cached, so ask in the order of the
 /// indexes.
@@ -170,6 +173,9 @@ impl Context<'_> {
 
     /// The first of these elements, which have all ended.
     fn page_of_calls(&self, job: &Job, ended: &IndexSet) -> Result<Vec<EndedCall>, Fault> {
+        if let Some(page) = self.just_ended_calls(job, ended) {
+            return Ok(page);
+        }
         self.shared.read_history(|history| {
             let _snapshot = history.begin()?;
             let (mut attempts, mut page, mut bytes) = (Attempts::new(history), Vec::new(), 0);
@@ -186,6 +192,21 @@ impl Context<'_> {
             }
             Ok(page)
         })
+    }
+
+    /// These elements, if they are few and have all ended a moment ago.
+    fn just_ended_calls(&self, job: &Job, ended: &IndexSet) -> Option<Vec<EndedCall>> {
+        if ended.len() > FEW_CALLS {
+            return None;
+        }
+        let rows = self.shared.history.newest_attempts(job.id);
+        let mut attempts = Vec::from_iter(rows.into_iter().flat_map(unpack));
+        let call = |index| {
+            let latest = (index, job.attempts_made(index));
+            let at = attempts.iter().position(|it| (it.index.unwrap_or(0), it.number) == latest)?;
+            Some(EndedCall { index, end: end_of(job, index, Some(attempts.swap_remove(at))) })
+        };
+        ended.iter().map(call).collect()
     }
 }
 

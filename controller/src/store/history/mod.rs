@@ -15,7 +15,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use parking_lot::Mutex;
 use rusqlite::{Connection, OptionalExtension, params};
+use xce_model::JobId;
 use xce_model::event::Event;
+use xce_model::job::AttemptInfo;
 
 pub use ledger::LEDGER_TABLES;
 #[cfg(test)]
@@ -169,6 +171,19 @@ impl History {
             _ => None,
         });
         Ok(unwritten.take(limit).collect())
+    }
+
+    /// A job's attempts among the newest unwritten records. Looking here spares a reader who keeps up
+    /// with a job a write to the database.
+    pub fn newest_attempts(&self, job: JobId) -> Vec<AttemptInfo> {
+        const RECORDS_SEARCHED: usize = 64;
+        let pending = self.pending.lock();
+        let newest = pending.records.iter().rev().take(RECORDS_SEARCHED);
+        let attempts = newest.filter_map(|record| match record {
+            Archived::Attempt { id, attempt, .. } if id.job == job => Some(attempt.clone()),
+            _ => None,
+        });
+        attempts.collect()
     }
 
     /// Runs a query, after writing the queued records so that history has every evicted job.
