@@ -48,6 +48,9 @@ pub fn call_row(py: Python, call: EndedCall) -> PyResult<CallRow> {
     Ok((call.index, outcome.unbind()))
 }
 
+/// A job with its calls that have ended, or with the exception that ends its watch.
+type WatchAnswer = (u64, Vec<CallRow>, Option<PyErr>);
+
 #[pyclass(frozen, module = "xce._native")]
 pub struct Watch(pub CallWatch);
 
@@ -57,8 +60,7 @@ impl Watch {
         self.0.add(JobId(job), indexes.into_iter().collect());
     }
 
-    /// A job with its calls that have ended, or with the exception that ends its watch.
-    fn next(&self, py: Python) -> PyResult<Option<(u64, Vec<CallRow>, Option<PyErr>)>> {
+    fn next(&self, py: Python) -> PyResult<Option<WatchAnswer>> {
         Ok(match py.detach(|| self.0.next()) {
             Some((job, Ok(calls))) => {
                 let rows: PyResult<_> = calls.into_iter().map(|call| call_row(py, call)).collect();

@@ -100,15 +100,20 @@ fn fields_of(schema: &Value) -> Map<String, Value> {
     }
     for variant in ["anyOf", "allOf"].iter().filter_map(|key| schema[key].as_array()).flatten() {
         for (name, kind) in fields_of(variant) {
-            let kind = optional(kind.as_str().unwrap().into());
+            let kind = present(kind.as_str().unwrap());
             let either = match fields.get(&name).and_then(Value::as_str) {
-                Some(other) if !other.contains(&kind) => format!("Union[{other}, {kind}]"),
-                known => known.map_or(kind, Into::into),
+                Some(other) if other.contains(kind) => other.into(),
+                Some(other) => format!("Union[{}, {kind}, None]", present(other)),
+                None => optional(kind.into()),
             };
             fields.insert(name, either.into());
         }
     }
     fields
+}
+
+fn present(kind: &str) -> &str {
+    kind.strip_prefix("Optional[").and_then(|inner| inner.strip_suffix(']')).unwrap_or(kind)
 }
 
 fn optional(kind: String) -> String {
