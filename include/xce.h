@@ -239,6 +239,12 @@ typedef struct xce_results xce_results;
 typedef struct xce_scheduler xce_scheduler;
 
 /**
+ * Jobs on their way to the controller, and the answers that have come back. One thread may push
+ * while another takes the answers.
+ */
+typedef struct xce_submit_queue xce_submit_queue;
+
+/**
  * Tasks that were started together.
  */
 typedef struct xce_tasks xce_tasks;
@@ -483,6 +489,29 @@ xce_status xce_wait(const xce_client *client,
                     int64_t index,
                     int timeout_ms,
                     xce_job **out);
+
+/**
+ * Opens a queue, whose jobs get the variables, folder, umask and limits that this process has now.
+ */
+xce_status xce_submit_queue_open(const xce_client *client, xce_submit_queue **out);
+
+/**
+ * Starts to submit a job, and waits only if thousands have yet to be sent. The job is not on the
+ * controller's disk until xce_submit_queue_next() says so. A push that fails gets no answer.
+ */
+xce_status xce_submit_queue_push(const xce_submit_queue *queue, const xce_job_spec *spec);
+
+/**
+ * Gives the answers in the order of the pushes, each as xce_submit() would have: one job's refusal
+ * does not touch the others. `id` is 0, with XCE_OK, once all answers are taken. XCE_TIMEOUT takes
+ * none. A `timeout_ms` of -1 waits for ever, and 0 only looks.
+ */
+xce_status xce_submit_queue_next(const xce_submit_queue *queue, int timeout_ms, uint64_t *id);
+
+/**
+ * Waits until every job has been answered, and frees the queue with the answers that were not taken.
+ */
+void xce_submit_queue_free(xce_submit_queue *queue);
 
 /**
  * A state's name, such as "running", or "none".

@@ -37,9 +37,11 @@ fn submits(jobs: u64) {
         ("one controller", (|| Group::around(Cluster::without_workers(""))) as fn() -> Group),
         ("three controllers", || Group::start("")),
     ] {
-        for (how, batch, threads) in
-            [("100 a call, 4 threads", 100, 4), ("1 a call, 256 threads", 1, 256)]
-        {
+        for (how, batch, threads) in [
+            ("100 a call, 4 threads", 100, 4),
+            ("1 a call, 1 thread, queued", 0, 1),
+            ("1 a call, 256 threads", 1, 256),
+        ] {
             let rate = |_| {
                 let group = start();
                 compile_submitter(&group);

@@ -198,7 +198,7 @@ fn submission(mut jobs: Vec<JobSpec>, dry_run: bool) -> Result<Request, Invalid>
 }
 
 /// Makes the job's folder absolute.
-fn make_folder_absolute(
+pub(crate) fn make_folder_absolute(
     options: &mut Options,
     here: &std::io::Result<PathBuf>,
 ) -> Result<(), Invalid> {

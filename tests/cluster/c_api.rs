@@ -217,6 +217,14 @@ fn one_client_serves_many_threads() {
 }
 
 #[test]
+fn a_submit_queue_answers_each_job_in_order() {
+    let cluster = Cluster::without_workers("");
+    build(&cluster, C, "tests/cluster/c/submit_queue.c");
+    run_checked(&cluster, "./submit_queue", 0);
+    assert_eq!(cluster.rows("jobs").len(), 496);
+}
+
+#[test]
 fn every_control_verb_works() {
     let cluster = Cluster::without_workers("[[resource]]\nname = 'matlab'\ncount = 1");
     let _worker = cluster.worker("local", "--cpus 1");

@@ -14,6 +14,7 @@ mod strings;
 mod client;
 mod spec;
 mod submit;
+mod submit_queue;
 
 mod job;
 mod query;

@@ -63,7 +63,9 @@ impl Drop for IoThread {
 
 /// The host program's signals must never land on this thread, and a write to a dead socket must
 /// not raise SIGPIPE there. Inheriting the mask leaves no moment at which either could happen.
-fn spawn_without_signals(work: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
+pub(crate) fn spawn_without_signals(
+    work: impl FnOnce() + Send + 'static,
+) -> std::io::Result<JoinHandle<()>> {
     let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     let thread = std::thread::Builder::new().name("xce-client".into()).spawn(work);
     before.thread_set_mask()?;

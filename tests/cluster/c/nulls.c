@@ -10,6 +10,10 @@ static void calls(void)
     REFUSED(xce_job_spec_set(NULL, NULL, NULL));
     REFUSED(xce_job_spec_set_inputs(NULL, NULL, NULL, 1));
     REFUSED(xce_submit(NULL, NULL, NULL));
+    REFUSED(xce_submit_queue_open(NULL, NULL));
+    REFUSED(xce_submit_queue_push(NULL, NULL));
+    REFUSED(xce_submit_queue_next(NULL, 0, NULL));
+    xce_submit_queue_free(NULL);
     REFUSED(xce_submit_bulk(NULL, NULL, 1, NULL));
     REFUSED(xce_resubmit(NULL, 1, 1, NULL, NULL));
     REFUSED(xce_attempt_get(NULL, 1, 1, 1, NULL));
