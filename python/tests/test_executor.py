@@ -41,6 +41,13 @@ def test_map_keeps_order_and_streams(pool):
     assert list(itertools.islice(endless, 25)) == list(range(25))
 
 
+def test_map_can_be_read_after_the_block(client):
+    with xce.Executor(client) as pool:
+        results = pool.map(bytes, [100_000, 200_000])
+    assert [len(result) for result in results] == [100_000, 200_000]
+    assert not list(Path().iterdir())
+
+
 def test_map_shows_progress(pool, capsys):
     assert sum(pool.map(abs, range(1234), progress=True)) == sum(range(1234))
     assert "1234/1234" in capsys.readouterr().err

@@ -1,3 +1,4 @@
+import os
 import signal
 from pathlib import Path
 
@@ -60,6 +61,9 @@ def test_a_changed_call_never_gets_an_earlier_result(client):
             assert list(results) == [n * factor for n in range(count)]
     with xce.Executor(client, key="changed") as pool:
         assert len(pool.futures()) == 250
+    for seed in "12":
+        with xce.Executor(client, key="changed", env={"SEED": seed}) as pool:
+            assert pool.submit(os.getenv, "SEED").result() == seed
 
 
 def test_a_scripts_classes_and_sets_are_recognised_and_an_edited_module_is_not(cluster):

@@ -19,6 +19,8 @@ class Context:
     spec: _native.Spec
     environment: _native.Environment
     cwd: str
+    # The options that a call can see, which under a key are part of its identity.
+    visible_options: bytes
     path: list[str]
 
     def is_current(self) -> bool:

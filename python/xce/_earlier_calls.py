@@ -62,7 +62,7 @@ class EarlierCalls:
 
     def recognise(self, call: Call, work: Work) -> None:
         """Gives a call its identity, and the element that has made it already if there is one."""
-        parts = [work.function.digest, work.arguments.digest]
+        parts = [work.context.visible_options, work.function.digest, work.arguments.digest]
         parts += [other.identity or b"" for other in work.dependencies]
         digest = hashlib.blake2b(b"".join(parts), digest_size=16).digest()
         with self._lock:

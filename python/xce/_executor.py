@@ -165,7 +165,8 @@ class Executor(concurrent.futures.Executor):
         command = [os.fsencode(word) for word in (sys.executable, START_SCRIPT, PYTHON, *path)]
         options = spelt({"cwd": cwd, "append": True, **self._options})
         spec = _native.Spec(command, is_helper=True).amended(options)
-        return Context(spec, _native.Environment(), cwd, list(sys.path))
+        visible = repr(sorted(it for it in options if it[0] in ("cwd", "env"))).encode()
+        return Context(spec, _native.Environment(), cwd, visible, list(sys.path))
 
     def _check_options(self) -> None:
         """A wrong queue or an absent cluster should show here, and not in the first future."""

@@ -33,7 +33,7 @@ class Folder:
         self.path = os.path.join(os.path.abspath(parent), f".xce-calls-{name}")
         self.output = os.path.join(self.path, "output")
         self.is_kept = is_kept
-        self._pid, self._users, self._lock = os.getpid(), 1, threading.Lock()
+        self._pid, self._users, self._lock = os.getpid(), 1, threading.RLock()
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         os.makedirs(self.path, mode=0o700, exist_ok=True)
         # Others can guess the name of a key's folder, and a pickle in it runs as this user.
@@ -66,13 +66,15 @@ class Folder:
                 print(self._decoder.decode(chunk), end="", file=sys.stdout, flush=True)
 
     def acquire(self) -> bool:
-        """Keeps the files for another executor's call, unless they are gone already."""
+        """Keeps the files for one more user, unless they are gone already."""
         with self._lock:
             if self._users > 0:
                 self._users += 1
             return self._users > 0
 
     def release(self) -> None:
+        if os.getpid() != self._pid:
+            return
         with self._lock:
             self._users -= 1
             if self._users == 0 and not self.is_kept:

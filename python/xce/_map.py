@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, TimeoutError
@@ -32,6 +33,9 @@ class Mapping:
         self._started: deque[Call] = deque()
         self._buffersize = buffersize or sys.maxsize
         self._bar: Any = None
+        # The results may be read after the executor has been shut down.
+        folder = dispatcher.folder
+        self._release = weakref.finalize(self, folder.release) if folder.acquire() else None
         if progress:
             from tqdm.auto import tqdm
 
@@ -82,6 +86,8 @@ class Mapping:
         return call.outcome
 
     def _abandon(self) -> None:
+        if self._release is not None:
+            self._release()
         if self._bar is not None:
             self._bar.n = self._bar.total - sum(call.outcome is None for call in self._started)
             self._bar.close()
