@@ -16,6 +16,7 @@ PROFILE = os.environ.get("XCE_PROFILE", "release")
 SCRIPTS = Path("xce._native.data/scripts")
 
 get_requires_for_build_wheel = maturin.get_requires_for_build_wheel
+prepare_metadata_for_build_wheel = maturin.prepare_metadata_for_build_wheel
 
 
 def build_wheel(
