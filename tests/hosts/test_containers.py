@@ -40,6 +40,10 @@ class OnOneHost:
             self.options("--mem 200M"), "dd if=/dev/zero of=/dev/null bs=400M count=1"
         )
         self.ends_with(hog, "out_of_memory")
+        self.check_that_the_runtime_has_recovered()
+
+    def check_that_the_runtime_has_recovered(self):
+        self.assertFalse(self.node.holds(RUNTIME_PROCESSES))
 
     def test_each_signal_arrives_once_and_the_image_outlasts_it(self):
         self.write("counter", COUNTER)
@@ -70,6 +74,12 @@ class OnOneHost:
 
 class UnderPodman(OnOneHost):
     image = "localhost/tools"
+
+    def check_that_the_runtime_has_recovered(self):
+        """A job that was killed whole has left no container on record."""
+        super().check_that_the_runtime_has_recovered()
+        self.addCleanup(log_out, self.node, "ann")
+        self.assertEqual(self.node.ok("podman ps --all --quiet 2>&1", "ann"), "")
 
     def cgroups_in(self, options):
         """Runs a job, and returns its pre-exec's cgroup and that of the container's process."""
@@ -160,8 +170,9 @@ class Tasks:
         )
         for start in ["xcectl tasks --", "srun"]:
             script = f"export OMP_NUM_THREADS=3; cd /etc; {start} sh {self.folder}/task | sort"
-            *replies, one, two = self.output_of(self.options(), script).splitlines()
-            self.assertEqual([one, two], ["node1 image 3 /etc", "node2 image 3 /etc"])
+            said = self.output_of(self.options(), script)
+            *replies, one, two = said.splitlines()
+            self.assertEqual([one, two], ["node1 image 3 /etc", "node2 image 3 /etc"], said)
             self.assertEqual([it.split()[0] for it in replies], ["cmd=response_to_init"] * 2)
 
     def test_each_task_gets_each_signal_once(self):

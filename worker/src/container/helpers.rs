@@ -69,7 +69,17 @@ fn contained(monitor: &Process, tree: &[Process]) -> Vec<Process> {
 /// Whether the process only holds rootless Podman's namespaces for its next use. It never exits, and
 /// ignores TERM.
 pub fn is_podmans_pause(process: &Process) -> bool {
-    is_shepherds_child(process) && matches!(&process.name()[..], b"catatonit" | b"podman pause")
+    is_shepherds_child(process) && is_name_of_pause(&process.name())
+}
+
+/// Whether the process is a monitor or a pause process, of any job or of none.
+pub fn holds_podmans_namespaces(process: &Process) -> bool {
+    let name = process.name();
+    !process.is_dead && (name == b"conmon" || is_name_of_pause(&name))
+}
+
+fn is_name_of_pause(name: &[u8]) -> bool {
+    matches!(name, b"catatonit" | b"podman pause")
 }
 
 fn is_shepherds_child(process: &Process) -> bool {

@@ -11,8 +11,9 @@ use bstr::{BString, ByteSlice};
 use rustix::process::Resource;
 use xce_model::job::{ImageKind, variables};
 
-use super::{Container, Invocation, Variable, client, describes_the_host, joined};
+use super::{Container, Invocation, Variable, client, describes_the_host, helpers, joined};
 use crate::account::privileged;
+use crate::processes::{self, Process};
 
 const RUNTIME_DIR: &str = "XDG_RUNTIME_DIR";
 const SESSION_BUS: &str = "DBUS_SESSION_BUS_ADDRESS";
@@ -127,7 +128,7 @@ pub fn own_variables() -> io::Result<Vec<BString>> {
     let make = |path: &Path| DirBuilder::new().mode(0o700).create(path);
     // A user who has first run Podman in a login session has that session's folder on record, which
     // is gone after the logout. Only a worker that runs as root can put it back.
-    let of_sessions = PathBuf::from(format!("/run/user/{uid}"));
+    let of_sessions = session_folder();
     let _ =
         privileged(|| make(&of_sessions).and_then(|()| chown(&of_sessions, Some(uid), Some(gid))));
     // Podman's own rules for systemd-tmpfiles keep a folder of this name, and empty it at boot.
@@ -146,6 +147,26 @@ pub fn own_variables() -> io::Result<Vec<BString>> {
 
 fn lasting_folder() -> PathBuf {
     format!("/tmp/podman-run-{}", rustix::process::geteuid().as_raw()).into()
+}
+
+fn session_folder() -> PathBuf {
+    format!("/run/user/{}", rustix::process::geteuid().as_raw()).into()
+}
+
+/// Has the user's next Podman take its containers for stopped, as after a reboot, if none is running.
+/// Once a container's monitor and the pause process have both been killed, Podman 4 fails every
+/// command with "invalid internal status".
+pub fn forget_killed_containers() {
+    let user = rustix::process::geteuid();
+    let is_in_use = |process: &Process| {
+        helpers::holds_podmans_namespaces(process) && process.real_user() == Some(user.as_raw())
+    };
+    if !user.is_root() && processes::all().is_ok_and(|all| !all.iter().any(is_in_use)) {
+        for folder in [lasting_folder(), session_folder()] {
+            // Only the folder that Podman has on record has the file.
+            let _ = fs::remove_file(folder.join("libpod/tmp/alive"));
+        }
+    }
 }
 
 /// Removes the record of a pause process that has ended with its job. Podman 5.8 can fail on such a

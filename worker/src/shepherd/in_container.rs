@@ -241,6 +241,7 @@ impl<'a> Attempt<'a> {
         if image.count.get() <= u32::from(has_succeeded) {
             return;
         }
+        podman::forget_killed_containers();
         let line = image.command_line(podman::removal(&image.name));
         let is_own = |entry: &&CStr| {
             let name = name_of(entry.to_bytes());
