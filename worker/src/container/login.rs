@@ -12,8 +12,8 @@ use std::time::Duration;
 
 use crate::account::privileged;
 
-/// How long PAM and systemd get to open the session.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a job waits for its session. PAM itself waits two minutes for logind.
+const PATIENCE: Duration = Duration::from_secs(150);
 
 /// A login session whose only process reads this socket, and so ends when the socket is closed.
 pub struct LoginSession {
@@ -40,7 +40,11 @@ impl LoginSession {
         let echoed = socket.write_all(b"\n").and_then(|()| socket.read_exact(&mut [0]));
         client.kill()?;
         client.wait()?;
-        echoed.map(|()| Self { _socket: socket })
+        match echoed {
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(error),
+            // A late session is kept too, since its end would remove the folder under the job.
+            _ => Ok(Self { _socket: socket }),
+        }
     }
 }
 
