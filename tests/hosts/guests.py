@@ -72,10 +72,11 @@ class Guest:
         local("ip", "tuntap", "add", tap, "mode", "tap")
         local("ip", "link", "set", tap, "master", "guests", "up")
         key = (self.work / "key.pub").read_text().split()[1]
-        # An emulator translates a program afresh for each address, hence `norandmaps`.
+        # An emulator translates a program afresh for each address, hence `norandmaps`. A guest that
+        # boots on a busy machine can misjudge its TSC several times over, hence `clocksource`.
         options = (
-            "root=/dev/nvme0n1 rw console=ttyS0 quiet net.ifnames=0 mitigations=off tsc=reliable "
-            "norandmaps cryptomgr.notests no_timer_check "
+            "root=/dev/nvme0n1 rw console=ttyS0 quiet net.ifnames=0 mitigations=off "
+            "clocksource=hpet norandmaps cryptomgr.notests no_timer_check "
             f"systemd.hostname={self.name} guest.address={self.address} guest.key={key}"
         )
         mac = f"52:54:00:00:00:{self.number}"
