@@ -11,7 +11,7 @@ use xce_model::limits::MEMBERS;
 use xce_model::resources::Used;
 use xce_model::shape::Shape;
 
-use crate::reservation::{JobReservation, ReservedRoom, end_if_started, outlasts};
+use crate::reservation::{JobReservation, Reservations, ReservedRoom, end_if_started, outlasts};
 
 /// Hosts, each with a number of tasks.
 pub type HostTasks = Vec<(HostId, u32)>;
@@ -139,7 +139,7 @@ impl<'a> Distributor<'a> {
     }
 
     /// The tasks that could start on the host now, without delaying any of `reservations`.
-    pub fn room_now(self, id: HostId, reservations: &[JobReservation], now: Timestamp) -> u32 {
+    pub fn room_now(self, id: HostId, reservations: &Reservations, now: Timestamp) -> u32 {
         let (allocations, host) = (self.allocations, &self.allocations.hosts[id]);
         let Some(request) = allocations.could_take(self.shape, host, now) else { return 0 };
         if request.exclusive && !host.allocations.is_empty() {
@@ -147,8 +147,8 @@ impl<'a> Distributor<'a> {
         }
         let end = end_if_started(self.shape, now);
         let mut most = self.room_with(id, &host.used);
-        for JobReservation { room, .. } in reservations {
-            if room.host != id || !outlasts(end, room.start) {
+        for JobReservation { room, .. } in reservations.on(id) {
+            if !outlasts(end, room.start) {
                 continue;
             }
             // Which GPUs the tasks would get matters too, so each number of tasks is tried.
@@ -163,10 +163,10 @@ impl<'a> Distributor<'a> {
 
     /// The use of the shared resources that a job which starts now must allow for, including the
     /// reservations that it would outlast.
-    pub fn pools_now(self, reservations: &[JobReservation], now: Timestamp) -> PoolUse {
+    pub fn pools_now(self, reservations: &Reservations, now: Timestamp) -> PoolUse {
         let (mut used, end) =
             (self.allocations.shared_used.clone(), end_if_started(self.shape, now));
-        let outlasted = reservations.iter().filter(|it| outlasts(end, it.room.start));
+        let outlasted = reservations.drawing().filter(|it| outlasts(end, it.room.start));
         for &(pool, then) in outlasted.flat_map(|reservation| &reservation.room.shared) {
             used[pool] = used[pool].max(then);
         }
@@ -177,7 +177,7 @@ impl<'a> Distributor<'a> {
     pub fn distribute_now(
         self,
         hosts: impl Iterator<Item = HostId>,
-        reservations: &[JobReservation],
+        reservations: &Reservations,
         now: Timestamp,
     ) -> Distribution {
         let rooms = hosts.map(|id| (id, self.room_now(id, reservations, now))).collect();

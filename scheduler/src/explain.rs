@@ -156,7 +156,7 @@ impl Scheduler {
         let present = allocations
             .lasting_breach(shape, now)
             .or_else(|| allocations.breach(shape, &least, now));
-        let noted = || Some(self.classes.of_shape(shape)?.limited.clone()?.1);
+        let noted = || self.classes.limit_obstacle(allocations, shape);
         match present.map(LimitObstacle::Breach).or_else(noted)? {
             LimitObstacle::Breach(breach) => {
                 Some(PendingReason::Limit(Box::new(allocations.explain_breach(shape, &breach))))
@@ -199,8 +199,9 @@ impl Scheduler {
             let Ok(grant) = allocations.admit_element(shape, id, now) else { continue };
             let end = end_if_started(shape, now);
             match self
-                .reservations_of_others(demand)
-                .find(|reservation| reservation.is_delayed_by(allocations, id, &grant, end))
+                .reservations
+                .concerning(id, &grant)
+                .find(|it| it.demand != demand.id && it.is_delayed_by(allocations, id, &grant, end))
             {
                 Some(reservation) => {
                     delayed = Some(PendingReason::WouldDelay {

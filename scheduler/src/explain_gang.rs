@@ -7,6 +7,7 @@ use xce_model::shape::Shape;
 
 use crate::distribution::Distributor;
 use crate::explain::HOLDERS_NAMED;
+use crate::reservation::Reservations;
 use crate::reservation::{JobReservation, end_if_started, outlasts};
 use crate::{PendingReason, Scheduler};
 
@@ -39,7 +40,8 @@ impl Scheduler {
     /// The shared resource that the job waits for, if the hosts have room for the job now.
     fn shared_in_use(&self, distributor: Distributor, now: Timestamp) -> Option<PendingReason> {
         let (allocations, tasks) = (&self.allocations, distributor.layout.least_tasks());
-        let rooms = (0..allocations.hosts.len()).map(|id| (id, distributor.room_now(id, &[], now)));
+        let rooms = (0..allocations.hosts.len())
+            .map(|id| (id, distributor.room_now(id, &Reservations::default(), now)));
         let alone =
             distributor.distribute_densely(tasks, rooms.collect(), distributor.unused_pools());
         if !distributor.is_enough(&alone) {
@@ -58,7 +60,7 @@ impl Scheduler {
         let (allocations, shape) = (&self.allocations, &*demand.shape);
         let (distributor, hosts) =
             (Distributor::new(allocations, shape), 0..allocations.hosts.len());
-        let unhindered = distributor.distribute_now(hosts.clone(), &[], now);
+        let unhindered = distributor.distribute_now(hosts.clone(), &Reservations::default(), now);
         if !distributor.is_enough(&unhindered) {
             if let Some(reason) = self.shared_in_use(distributor, now) {
                 return reason;
@@ -75,7 +77,7 @@ impl Scheduler {
                 fit,
             });
         }
-        let others: Vec<_> = self.reservations_of_others(demand).cloned().collect();
+        let others: Reservations = self.reservations_of_others(demand).cloned().collect();
         if distributor.is_enough(&distributor.distribute_now(hosts, &others, now)) {
             return PendingReason::Placing;
         }

@@ -100,10 +100,6 @@ impl ShareTree {
         self.nodes.len() - 1
     }
 
-    pub fn node_count(&self) -> usize {
-        self.nodes.len()
-    }
-
     pub fn parent(&self, node: NodeId) -> NodeId {
         self.nodes[node].parent
     }

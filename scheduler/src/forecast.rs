@@ -11,6 +11,7 @@ use xce_model::units::Span;
 
 use crate::Scheduler;
 use crate::distribution::Distributor;
+use crate::reservation::Reservations;
 use crate::shape_classes::Class;
 use xce_model::allocations::{Allocations, Host};
 
@@ -158,7 +159,8 @@ impl Scheduler {
             return empty.iter().filter(suits).count() as f64;
         }
         let distributor = Distributor::new(&self.allocations, shape);
-        let is_idle = |&id: &usize| distributor.room_now(id, &[], now) >= fit.tasks_per_worker;
+        let none = Reservations::default();
+        let is_idle = |&id: &usize| distributor.room_now(id, &none, now) >= fit.tasks_per_worker;
         (0..self.allocations.hosts.len()).filter(is_idle).count() as f64
     }
 }

@@ -32,6 +32,8 @@ pub struct HostIndex {
     by_end: BTreeSet<(Timestamp, HostId)>,
     /// All hosts, by their latest stamp.
     by_stamp: BTreeMap<u64, HostId>,
+    /// Those of `by_stamp` that take work and have a CPU free.
+    with_cpus_by_stamp: BTreeMap<u64, HostId>,
     stamp: u64,
     turns: u64,
 }
@@ -46,6 +48,16 @@ struct IndexedHost {
     gpu_room: Option<GpuRoom>,
 }
 
+fn latest_first(by_stamp: &BTreeMap<u64, HostId>, since: u64) -> impl Iterator<Item = HostId> {
+    by_stamp.iter().rev().take_while(move |(stamp, _)| **stamp > since).map(|(_, id)| *id)
+}
+
+impl IndexedHost {
+    fn free_cpus(&self) -> u32 {
+        self.keys.map_or(0, |((cpus, ..), _)| cpus)
+    }
+}
+
 impl HostIndex {
     pub fn update(&mut self, id: HostId, host: &Host) {
         if self.entries.len() <= id {
@@ -58,7 +70,14 @@ impl HostIndex {
         });
         let has_gpus = keys.is_some() && !host.offer.gpus.is_empty();
         entry.gpu_room = has_gpus.then(|| GpuRoom::of(host));
-        if let Some((room, end)) = std::mem::replace(&mut entry.keys, keys) {
+        let (had_cpus, old_keys) =
+            (entry.free_cpus() > 0, std::mem::replace(&mut entry.keys, keys));
+        match (had_cpus, entry.free_cpus() > 0) {
+            (true, false) => self.with_cpus_by_stamp.remove(&entry.stamp),
+            (false, true) => self.with_cpus_by_stamp.insert(entry.stamp, id),
+            _ => None,
+        };
+        if let Some((room, end)) = old_keys {
             self.by_room.remove(&room);
             self.by_memory.remove(&(room.0, entry.free_mem, id));
             self.plain_by_room.remove(&room);
@@ -84,8 +103,12 @@ impl HostIndex {
     /// Gives the host a new stamp, so that shapes which did not fit there are tried again.
     pub fn refresh(&mut self, id: HostId) {
         self.stamp += 1;
-        self.by_stamp.remove(&std::mem::replace(&mut self.entries[id].stamp, self.stamp));
+        let old = std::mem::replace(&mut self.entries[id].stamp, self.stamp);
+        self.by_stamp.remove(&old);
         self.by_stamp.insert(self.stamp, id);
+        if self.with_cpus_by_stamp.remove(&old).is_some() {
+            self.with_cpus_by_stamp.insert(self.stamp, id);
+        }
     }
 
     pub fn stamp(&self) -> u64 {
@@ -98,7 +121,12 @@ impl HostIndex {
 
     /// The hosts refreshed after `since`, latest first.
     pub fn fresh(&self, since: u64) -> impl Iterator<Item = HostId> {
-        self.by_stamp.iter().rev().take_while(move |(stamp, _)| **stamp > since).map(|(_, id)| *id)
+        latest_first(&self.by_stamp, since)
+    }
+
+    /// Those of the [fresh](Self::fresh) hosts that take work and have a CPU free.
+    pub fn fresh_with_cpus(&self, since: u64) -> impl Iterator<Item = HostId> {
+        latest_first(&self.with_cpus_by_stamp, since)
     }
 
     pub fn room_key(&self, id: HostId) -> Option<RoomKey> {
@@ -113,8 +141,8 @@ impl HostIndex {
         self.by_room.len() > self.plain_by_room.len()
     }
 
-    pub fn free_mem(&self, id: HostId) -> u64 {
-        self.entries[id].free_mem
+    pub fn has_free(&self, id: HostId, cpus: u32, mem: u64) -> bool {
+        self.entries[id].free_cpus() >= cpus && self.entries[id].free_mem >= mem
     }
 
     /// Whether any host has both free. Many may have CPUs left and no memory, and a search would try them all.

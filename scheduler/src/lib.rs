@@ -6,7 +6,8 @@
 //! Before the next pass, feed it the changes that its decisions caused.
 //!
 //! The cost of a pass depends on what has changed. Waiting jobs are grouped by shape, and a shape
-//! that fitted nowhere is tried again only on the hosts that have had something freed since.
+//! that fitted nowhere is tried again only on the hosts that have had something freed since. An index
+//! of the shapes finds those that may fit there.
 
 mod dense_map;
 mod distribution;
@@ -36,7 +37,7 @@ use fair_share::ShareTree;
 use host_index::HostIndex;
 use pass::Pass;
 pub use reason::{PendingDiagnosis, PendingReason, ResourceAmount};
-use reservation::JobReservation;
+use reservation::Reservations;
 use shape_classes::{Classes, LimitKey, LimitReservation};
 use stranding::Workload;
 use usage::Users;
@@ -53,7 +54,7 @@ pub struct Scheduler {
     shares: ShareTree,
     workload: Workload,
     /// The room that the last pass reserved for blocked jobs.
-    reservations: Vec<JobReservation>,
+    reservations: Reservations,
     /// Attempts that have lent their CPUs.
     preempted: BTreeSet<(HostId, AttemptId)>,
     /// The elastic jobs that run.
@@ -62,6 +63,8 @@ pub struct Scheduler {
     restarting: BTreeMap<AttemptId, RestartClaim>,
     /// The hosts whose prefetch queues are not empty.
     prefetching_hosts: BTreeSet<HostId>,
+    /// The hosts that have joined or changed since the last pass.
+    changed_hosts: BTreeSet<HostId>,
     /// The host index's stamp when the last pass began.
     last_pass: u64,
     changed: bool,
@@ -144,6 +147,7 @@ impl Scheduler {
                 self.index.update(host, &self.allocations.hosts[host]);
                 self.index.refresh(host);
                 if matches!(change, Change::Host { .. }) {
+                    self.changed_hosts.insert(host);
                     self.classes.wake(LimitKey::new(Holder::Unguaranteed, 0), &self.shares);
                 }
                 set_member(
@@ -180,7 +184,7 @@ impl Scheduler {
     /// were refused or not carried out.
     pub fn reconsider(&mut self) {
         self.classes.reset(&self.shares);
-        self.reservations.clear();
+        self.reservations = Reservations::default();
         self.changed = true;
     }
 
@@ -199,6 +203,16 @@ impl Scheduler {
         }
         for key in std::mem::take(&mut self.limits_to_recheck) {
             self.classes.wake(key, &self.shares);
+        }
+        let changed = std::mem::take(&mut self.changed_hosts);
+        if !changed.is_empty() {
+            let allocations = &self.allocations;
+            let is_hope = |shape: &Shape| {
+                changed
+                    .iter()
+                    .any(|&id| allocations.could_take(shape, &allocations.hosts[id], now).is_some())
+            };
+            self.classes.review_unschedulable(is_hope, &self.shares);
         }
         Pass::new(self, now).run()
     }

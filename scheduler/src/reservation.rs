@@ -1,5 +1,6 @@
 //! Room that is set aside for a blocked job, and what may still use that room meanwhile.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,6 +27,118 @@ pub struct JobReservation {
     pub shape: Arc<Shape>,
     pub kind: ReservationKind,
     pub room: ReservedRoom,
+}
+
+/// The reservations of one pass, in the order in which they were made. A parallel job may have
+/// thousands, so they are indexed by what they can keep another job from.
+#[derive(Default)]
+pub struct Reservations {
+    all: Vec<JobReservation>,
+    by_host: BTreeSet<(HostId, usize)>,
+    /// The positions of those that draw on shared resources.
+    drawing: Vec<usize>,
+}
+
+impl Reservations {
+    pub fn iter(&self) -> std::slice::Iter<'_, JobReservation> {
+        self.all.iter()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    pub fn on(&self, host: HostId) -> impl Iterator<Item = &JobReservation> + Clone {
+        self.by_host.range((host, 0)..(host + 1, 0)).map(|&(_, position)| &self.all[position])
+    }
+
+    pub fn drawing(&self) -> impl Iterator<Item = &JobReservation> {
+        self.drawing.iter().map(|&position| &self.all[position])
+    }
+
+    /// The reservations that this grant on the host might delay.
+    pub fn concerning(&self, host: HostId, grant: &Grant) -> impl Iterator<Item = &JobReservation> {
+        let draws = !grant.resources.named.is_empty();
+        self.on(host).chain(self.drawing().take_while(move |_| draws))
+    }
+
+    /// Whether these resources, held on the host until `end`, would empty a pool that a job counts on.
+    pub fn are_drained_by(
+        &self,
+        allocations: &Allocations,
+        host: &Host,
+        resources: &Resources,
+        end: Timestamp,
+    ) -> bool {
+        !resources.named.is_empty()
+            && self.drawing().any(|it| it.room.is_drained_by(allocations, host, resources, end))
+    }
+
+    pub fn push(&mut self, reservation: JobReservation) {
+        self.by_host.insert((reservation.room.host, self.all.len()));
+        if !reservation.room.shared.is_empty() {
+            self.drawing.push(self.all.len());
+        }
+        self.all.push(reservation);
+    }
+
+    /// Makes a reservation for room that victims are vacating, in place of any earlier one on its host.
+    pub fn push_vacated(&mut self, reservation: JobReservation) {
+        let host = reservation.room.host;
+        let mut positions =
+            self.by_host.range((host, 0)..(host + 1, 0)).map(|(_, position)| *position);
+        let Some(earlier) = positions.find(|&it| self.all[it].kind == ReservationKind::Preemption)
+        else {
+            return self.push(reservation);
+        };
+        if !reservation.room.shared.is_empty() && !self.drawing.contains(&earlier) {
+            self.drawing.push(earlier);
+        }
+        self.all[earlier] = reservation;
+    }
+
+    pub fn extract(&mut self, is_taken: impl Fn(&JobReservation) -> bool) -> Vec<JobReservation> {
+        let (taken, kept): (Vec<_>, Vec<_>) =
+            std::mem::take(self).all.into_iter().partition(is_taken);
+        self.extend(kept);
+        taken
+    }
+
+    /// Counts in a job that has been allowed to start, with what it draws on the pools.
+    pub fn admit(&mut self, id: HostId, grant: &Grant, draws: &[(PoolId, u64)], end: Timestamp) {
+        for &(_, position) in self.by_host.range((id, 0)..(id + 1, 0)) {
+            let room = &mut self.all[position].room;
+            if outlasts(end, room.start) {
+                room.used.add(grant);
+            }
+        }
+        for &(drawn, count) in draws {
+            for &position in &self.drawing {
+                let room = &mut self.all[position].room;
+                for (pool, used) in &mut room.shared {
+                    if *pool == drawn && outlasts(end, room.start) {
+                        *used += count;
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Extend<JobReservation> for Reservations {
+    fn extend<T: IntoIterator<Item = JobReservation>>(&mut self, more: T) {
+        for reservation in more {
+            self.push(reservation);
+        }
+    }
+}
+
+impl FromIterator<JobReservation> for Reservations {
+    fn from_iter<T: IntoIterator<Item = JobReservation>>(all: T) -> Self {
+        let mut reservations = Self::default();
+        reservations.extend(all);
+        reservations
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -157,19 +270,6 @@ impl ReservedRoom {
                 let left = |used: u64| allocations.conf.resources[drawn].count.saturating_sub(used);
                 self.shared.iter().any(|&(pool, used)| pool == drawn && count > left(used))
             })
-    }
-
-    /// Counts in a job that has been allowed to start, with what it draws on the pools.
-    pub fn admit(&mut self, id: HostId, grant: &Grant, draws: &[(PoolId, u64)], end: Timestamp) {
-        if !outlasts(end, self.start) {
-            return;
-        }
-        if id == self.host {
-            self.used.add(grant);
-        }
-        for (pool, used) in &mut self.shared {
-            *used += draws.iter().filter(|(drawn, _)| drawn == pool).map(|it| it.1).sum::<u64>();
-        }
     }
 }
 

@@ -82,7 +82,7 @@ impl Pass<'_> {
         let is_large = allocations.hosts.len() > ALWAYS_COMPARED && !kept.is_empty();
         let plan = is_large.then(|| plan_among(&near)).flatten().or_else(|| plan_among(&|_| true));
         let Some(GangProjection { start, distribution, projections }) = plan else {
-            self.scheduler.classes.summaries[turn.class].is_unschedulable = true;
+            self.scheduler.classes.set_unschedulable(turn.class, &self.scheduler.shares);
             return false;
         };
         for &(id, tasks) in &distribution.shares {
@@ -115,7 +115,7 @@ impl Pass<'_> {
         };
         let mut projections: BTreeMap<_, _> = hosts.iter().map(projection).collect();
         let mut ends = BTreeMap::<Timestamp, Vec<&Allocation>>::from([(now, Vec::new())]);
-        for reservation in &self.reservations {
+        for reservation in self.reservations.iter() {
             if let Some(projection) = projections.get_mut(&reservation.room.host) {
                 projection.free_from = projection
                     .free_from

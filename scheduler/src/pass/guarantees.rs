@@ -99,7 +99,7 @@ impl Pass<'_> {
             if covered.is_empty() {
                 return false;
             }
-            let can_run = |id: &ClassId| !classes.summaries[*id].is_unschedulable;
+            let can_run = |id: &ClassId| !classes.all[*id].is_unschedulable;
             others.sort_by_cached_key(|&id| place(id));
             let first = others
                 .into_iter()
@@ -182,13 +182,12 @@ impl Pass<'_> {
         let mut is_met = self.try_start(*turn, polite);
         let count = earlier.len();
         earlier.extend(
-            self.reservations
-                .extract_if(.., |it| it.kind == STAND_IN && !binding.contains(&it.demand)),
+            self.reservations.extract(|it| it.kind == STAND_IN && !binding.contains(&it.demand)),
         );
         is_met = is_met
             || (earlier.len() > count && self.try_start(*turn, firm))
             || self.reclaim_hosts(*turn, account);
-        earlier.extend(self.reservations.extract_if(.., |it| it.kind == STAND_IN));
+        earlier.extend(self.reservations.extract(|it| it.kind == STAND_IN));
         match is_met {
             true => self.note_start(turn),
             false => {

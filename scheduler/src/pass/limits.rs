@@ -9,6 +9,7 @@ use xce_model::shape::Shape;
 
 use super::Pass;
 use super::order::{Turn, WaitingOrder};
+use crate::Scheduler;
 use crate::distribution::HostTasks;
 use crate::shape_classes::{ClassId, LimitObstacle, LimitReservation};
 
@@ -29,7 +30,12 @@ impl Pass<'_> {
                 {
                     order.stop(queue)
                 }
-                _ => self.park(turn, breach, urgency),
+                _ => {
+                    let measure = breach.measure.clone();
+                    if self.park(turn, breach, urgency) {
+                        self.park_family(turn.class, &measure);
+                    }
+                }
             }
             return true;
         }
@@ -41,22 +47,40 @@ impl Pass<'_> {
         // A job that has a host reserved was ahead of the one that has reserved the limit.
         let is_ahead = || self.scheduler.reservations.iter().any(|it| it.shape == class.shape);
         if let Some((holder, reservation)) = reserved.filter(|_| !is_ahead()) {
+            let measure = reservation.measure.clone();
             self.scheduler.classes.park(
                 turn.class,
                 (holder, LimitObstacle::Reserved(reservation)),
                 &self.scheduler.shares,
             );
+            self.park_family(turn.class, &measure);
             return true;
         }
         self.is_withheld(turn)
     }
 
-    pub(super) fn park(&mut self, turn: Turn, breach: Breach, urgency: (i32, i32)) {
+    /// A limit has nothing of this measure left for the jobs behind a class that has just been parked. If
+    /// all the rest of its family need some, they wait with it, and are listed again when it is.
+    fn park_family(&mut self, class: ClassId, measure: &Measure) {
+        let Scheduler { classes, reservations, shares, .. } = &mut *self.scheduler;
+        let Some(id) = classes.all[class].family else { return };
+        let family = &classes.families[id];
+        let Some(root) = family.tree.root() else { return };
+        let least = Holding::least_of(&root.bounds.least.put_into(&family.shape));
+        let may_be_ahead = || reservations.iter().any(|it| it.shape.user == family.shape.user);
+        if least.amount(measure) > 0 && self.promised.is_empty() && !may_be_ahead() {
+            classes.unlist_family(id, shares);
+        }
+    }
+
+    /// Has the class wait for the limit. Returns whether the limit leaves nothing to less urgent jobs.
+    pub(super) fn park(&mut self, turn: Turn, breach: Breach, urgency: (i32, i32)) -> bool {
         let scheduler = &mut *self.scheduler;
         let shape = &scheduler.classes.all[turn.class].shape;
         // A budget grows only with a new period, and what jobs may not borrow can go to others.
         let can_save_up = !matches!(breach.holder, Holder::Budget(_) | Holder::Unguaranteed)
             && !breach.is_lasting();
+        let is_used_up = can_save_up && breach.held >= breach.limit;
         let reserves = can_save_up
             && breach.held < breach.limit
             && scheduler.unschedulable_reason(shape).is_none();
@@ -74,6 +98,7 @@ impl Pass<'_> {
         if !self.promised.is_empty() {
             scheduler.limits_to_recheck.push(key);
         }
+        is_used_up || reserves
     }
 
     /// Records the limits that have kept a class off hosts with room.

@@ -176,9 +176,9 @@ impl VictimSelector<'_> {
     /// Whether a job that is further ahead has a reservation on the host, which rules out making
     /// room there.
     fn is_contested(&self, id: HostId) -> bool {
-        let mut reservations =
-            self.pass.reservations.iter().filter(|reservation| reservation.room.host == id);
-        reservations
+        self.pass
+            .reservations
+            .on(id)
             .any(|reservation| reservation.kind != ReservationKind::Preemption || self.lends())
     }
 
@@ -193,11 +193,8 @@ impl VictimSelector<'_> {
                 distributor.room_now(id, &pass.reservations, pass.now),
             ));
         }
-        let promised = pass
-            .reservations
-            .iter()
-            .find(|reservation| reservation.room.host == id)
-            .map(|reservation| reservation.room.used.clone());
+        let promised =
+            pass.reservations.on(id).next().map(|reservation| reservation.room.used.clone());
         let used = promised.unwrap_or_else(|| {
             let mut used = host.used.clone();
             let stopping = host.allocations.values().filter(|other| other.is_leaving());

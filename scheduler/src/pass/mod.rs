@@ -3,7 +3,7 @@
 //! A pass allocates its decisions on trial as it goes, and rolls them back at its end. The real
 //! allocations come back as changes, once the controller has accepted the decisions.
 
-mod backfill_filter;
+mod backfill;
 mod gang;
 mod gang_reserve;
 mod guarantees;
@@ -28,7 +28,7 @@ use xce_model::scheduler_interface::{Allocation, Decision, Demand, DemandId};
 use xce_model::shape::Shape;
 use xce_model::{AttemptId, JobId, Timestamp};
 
-use crate::reservation::JobReservation;
+use crate::reservation::Reservations;
 use crate::shape_classes::{Class, LimitReservation, WaitingDemand};
 
 use crate::{PendingDiagnosis, PendingReason, Scheduler};
@@ -51,7 +51,7 @@ pub(crate) struct Pass<'a> {
     trial: Trial,
     /// The reservations are made as blocked jobs are met, so each binds only the jobs that come
     /// after its own.
-    reservations: Vec<JobReservation>,
+    reservations: Reservations,
     /// The turns that ended with elements still waiting for a host, in order.
     blocked: Vec<Turn>,
     /// Where each class's search for a host has got to.
@@ -68,6 +68,10 @@ pub(crate) struct Pass<'a> {
     promised: Vec<(Arc<Shape>, Holding)>,
     /// The queue in which each job has been given room, if any job names several.
     chosen_queues: BTreeMap<JobId, usize>,
+    /// The urgency of the least urgent elastic job, which a more urgent job may shrink.
+    least_elastic_urgency: Option<(i32, i32)>,
+    /// The last place in line among the prefetched jobs of each queue.
+    last_prefetched: BTreeMap<usize, prefetch::Place>,
 }
 
 impl<'a> Pass<'a> {
@@ -91,16 +95,22 @@ impl<'a> Pass<'a> {
             searches,
             new_elastic_jobs,
             evicted_members,
+            least_elastic_urgency: None,
+            last_prefetched: BTreeMap::new(),
         }
     }
 
     pub fn run(mut self) -> Vec<Decision> {
         // The reservations are about to be made anew, and may have been all that kept some jobs
         // out.
-        for reservation in &self.scheduler.reservations {
+        for reservation in self.scheduler.reservations.iter() {
             self.scheduler.index.refresh(reservation.room.host);
         }
         self.since = std::mem::replace(&mut self.scheduler.last_pass, self.scheduler.index.stamp());
+        let Scheduler { allocations, elastic_jobs, .. } = &*self.scheduler;
+        self.least_elastic_urgency =
+            elastic_jobs.values().map(|it| allocations.urgency(&it.shape)).min();
+        self.last_prefetched = self.last_prefetched_by_queue();
         self.enforce_budgets();
         self.replace_lost_members();
         let mut order = WaitingOrder::new(&self);
@@ -116,6 +126,7 @@ impl<'a> Pass<'a> {
             );
             self.take_turn(turn, &mut order);
         }
+        self.note_checked(order);
         self.resume_down_to(&mut preempted, i32::MIN);
         if self.trial.allocations_made() < STARTS_PER_PASS {
             self.grow_into_idle_hosts();
@@ -124,6 +135,27 @@ impl<'a> Pass<'a> {
         self.roll_back();
         (self.scheduler.reservations, self.scheduler.withheld) = (self.reservations, self.withheld);
         self.decisions
+    }
+
+    /// A class that had no turn although its queue was gone through is now known not to fit. One that had
+    /// a turn is known not to fit only if the turn found that.
+    fn note_checked(&mut self, order: WaitingOrder) {
+        let Scheduler { allocations, classes, index, .. } = &mut *self.scheduler;
+        let (had_turns, stopped_queues) = order.into_outcome();
+        for class in had_turns {
+            classes.set_checked(class, classes.checked(class), Some(index.stamp()));
+        }
+        if self.trial.allocations_made() >= STARTS_PER_PASS {
+            return;
+        }
+        for (_, family) in &mut classes.families {
+            if family.is_listed
+                && !stopped_queues[family.queue]
+                && !allocations.is_used_up(&family.shape.request)
+            {
+                family.checked = index.stamp();
+            }
+        }
     }
 
     fn take_turn(&mut self, mut turn: Turn, order: &mut WaitingOrder) {
@@ -146,9 +178,9 @@ impl<'a> Pass<'a> {
             return order.put_back(self, turn);
         }
 
+        self.note_failure(turn.class, &search);
         // A class that a limit keeps off some hosts would not use them however long it had them reserved.
-        let waits_for_hosts = self.note_failure(turn.class, &search)
-            && self.scheduler.classes.all[turn.class].limited.is_none();
+        let waits_for_hosts = self.scheduler.classes.all[turn.class].limited.is_none();
         let first_blocked = waits_for_hosts && !order.is_backfilling(turn.queue);
         if first_blocked && !self.reserve(turn, &search) {
             return;
@@ -158,8 +190,8 @@ impl<'a> Pass<'a> {
         }
         if first_blocked && policy == Policy::Fifo {
             order.stop(turn.queue);
-        } else if first_blocked || order.has_stale_candidates(turn.queue) {
-            order.backfill(turn.queue, policy, self.candidates(turn.queue));
+        } else if first_blocked {
+            order.backfill(turn.queue);
         }
     }
 

@@ -82,7 +82,7 @@ impl Pass<'_> {
     fn plan_offload(&self, shape: &Shape, id: HostId) -> Option<OffloadPlan> {
         let (allocations, host) =
             (&self.scheduler.allocations, &self.scheduler.allocations.hosts[id]);
-        let is_contested = self.reservations.iter().any(|reservation| reservation.room.host == id);
+        let is_contested = self.reservations.on(id).next().is_some();
         if !host.offer.offloads_gpus
             || is_contested
             || host.prefetch.is_some()

@@ -1,19 +1,20 @@
-//! Whose turn it is: a descent through each queue's tree of fair share, and then a merge of the queues.
+//! Whose turn it is: a descent through each queue's tree of fair share and its families' trees of
+//! classes, and then a merge of the queues.
 //!
-//! A node's children are ranked when the descent first comes to it, so a pass that ends early ranks little.
+//! A node's children are ranked when the descent first comes to it, and a subtree is opened only when it
+//! may hold the first class. So a pass ranks little more than the classes that get a turn.
 
-use std::cmp::Reverse;
+use std::cmp::{Ordering, Reverse};
 use std::collections::{BTreeMap, BinaryHeap};
+use std::sync::Arc;
 
 use xce_model::JobId;
-use xce_model::cluster::Policy;
 use xce_model::scheduler_interface::DemandId;
 
-use super::backfill_filter::Candidates;
 use super::{Head, Pass};
 use crate::fair_share::{NodeId, ROOT};
 use crate::rank::{Rank, Ranking};
-use crate::shape_classes::{Child, ClassId};
+use crate::shape_classes::{Child, ClassId, Content, Family, FamilyId, Subtree};
 
 /// The chance of a class's first remaining element to start.
 #[derive(Clone, Copy)]
@@ -26,30 +27,59 @@ pub struct Turn {
 
 pub struct WaitingOrder {
     queues: Vec<QueueOrder>,
-    /// What is left of each class's current demand, once the class has been put back in this pass.
-    heads: BTreeMap<ClassId, Head>,
-    /// By class: it has had its turn, and has not been put back.
-    is_done: Vec<bool>,
+    /// The classes that have had a turn, each with what is left of its current demand if it has been put back.
+    heads: BTreeMap<ClassId, Option<Head>>,
 }
-
-type Siblings = BinaryHeap<Reverse<(Rank, Child)>>;
 
 #[derive(Default)]
 struct QueueOrder {
-    ranked: BTreeMap<NodeId, Siblings>,
+    /// What is left below each node of fair share that the descent has come to.
+    ranked: BTreeMap<NodeId, BinaryHeap<Ranked>>,
     is_stopped: bool,
     is_backfilling: bool,
-    /// The only classes that are worth a turn, if that is known.
-    candidates: Option<Candidates>,
-    /// A job has started since the candidates were chosen.
-    has_less_room: bool,
 }
+
+enum Candidate {
+    Node(NodeId),
+    /// No class of the subtree ranks before the subtree itself.
+    Subtree(FamilyId, Arc<Subtree>),
+    Class(FamilyId, ClassId),
+}
+
+struct Ranked(Rank, Candidate);
+
+impl Ranked {
+    /// Only nodes can have equal ranks.
+    fn key(&self) -> Reverse<(Rank, NodeId)> {
+        Reverse((self.0, if let Candidate::Node(node) = self.1 { node } else { ROOT }))
+    }
+}
+
+impl Ord for Ranked {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.key().cmp(&other.key())
+    }
+}
+
+impl PartialOrd for Ranked {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Ranked {
+    fn eq(&self, other: &Self) -> bool {
+        self.key() == other.key()
+    }
+}
+
+impl Eq for Ranked {}
 
 impl Pass<'_> {
     fn oldest_demand(&self, queue: usize, child: Child) -> Option<DemandId> {
         let classes = &self.scheduler.classes;
         match child {
-            Child::Class(class) => Some(classes.all[class].head.0),
+            Child::Family(family) => Some(classes.families[family].tree.root()?.bounds.oldest),
             Child::Node(node) => {
                 classes.children(queue, node).filter_map(|it| self.oldest_demand(queue, it)).min()
             }
@@ -67,49 +97,80 @@ impl Pass<'_> {
 impl WaitingOrder {
     pub fn new(pass: &Pass) -> Self {
         let queues = pass.scheduler.allocations.conf.queues.iter().map(|_| QueueOrder::default());
-        let is_done = vec![false; pass.scheduler.classes.summaries.len()];
-        Self { queues: queues.collect(), heads: BTreeMap::new(), is_done }
+        Self { queues: queues.collect(), heads: BTreeMap::new() }
     }
 
     /// The class's next turn, unless it has had its last.
     pub fn turn_of(&self, pass: &Pass, class: ClassId) -> Option<Turn> {
-        let own = Some(&pass.scheduler.classes.all[class]).filter(|_| !self.is_done[class])?;
-        Some(Turn {
-            class,
-            queue: own.queue?,
-            head: self.heads.get(&class).copied().unwrap_or(own.head),
-        })
+        let own = &pass.scheduler.classes.all[class];
+        let head = self.heads.get(&class).copied().unwrap_or(Some(own.head))?;
+        Some(Turn { class, queue: own.queue?, head })
     }
 
     /// Takes the class's turn ahead of the order, which must not have been consulted yet.
     pub fn take_early(&mut self, pass: &Pass, class: ClassId) -> Option<Turn> {
-        pass.scheduler.classes.summaries[class].listed_in?;
-        let turn = self.turn_of(pass, class)?;
-        self.is_done[class] = true;
+        let turn =
+            self.turn_of(pass, class).filter(|_| pass.scheduler.classes.all[class].is_listed)?;
+        self.heads.insert(class, None);
         Some(turn)
     }
 
-    fn rank(&self, pass: &Pass, Turn { class, queue, head }: Turn) -> Rank {
+    fn ranking<'p>(&self, pass: &'p Pass, queue: usize) -> Ranking<'p> {
         let (scheduler, backfilling) = (&*pass.scheduler, self.queues[queue].is_backfilling);
         let queue = &scheduler.allocations.conf.queues[queue];
         Ranking { queue, scheduler, now: pass.now, backfilling }
-            .rank(&scheduler.classes.all[class], head)
     }
 
-    fn rank_children(&self, pass: &Pass, queue: usize, node: NodeId) -> Siblings {
-        let candidates = self.queues[queue].candidates.as_ref();
-        let children = pass.scheduler.classes.children(queue, node);
-        let rank = |child| {
-            let rank = match child {
-                Child::Node(node) => pass.branch_rank(queue, node),
-                Child::Class(class) => self.rank(pass, self.turn_of(pass, class)?),
-            };
-            Some(Reverse((rank, child)))
+    fn rank_class(&self, pass: &Pass, id: ClassId) -> Option<Ranked> {
+        let (turn, class) = (self.turn_of(pass, id)?, &pass.scheduler.classes.all[id]);
+        let rank = self.ranking(pass, turn.queue).rank(class, turn.head);
+        Some(Ranked(rank, Candidate::Class(class.family?, id)))
+    }
+
+    /// Until a queue has met its first blocked job, every class has a turn, since any may be that job.
+    fn is_wanted(&self, pass: &Pass, family: &Family, subtree: &Subtree) -> bool {
+        family.is_listed
+            && (!self.queues[family.queue].is_backfilling
+                || pass.is_worth_a_turn(family, &subtree.bounds))
+    }
+
+    fn rank_subtree(&self, pass: &Pass, id: FamilyId, subtree: &Arc<Subtree>) -> Option<Ranked> {
+        let family = &pass.scheduler.classes.families[id];
+        match subtree.content {
+            _ if !self.is_wanted(pass, family, subtree) => None,
+            Content::Class(class) => self.rank_class(pass, class),
+            Content::Halves(_) => {
+                let rank = self.ranking(pass, family.queue).first_within(family, &subtree.bounds);
+                Some(Ranked(rank, Candidate::Subtree(id, subtree.clone())))
+            }
+        }
+    }
+
+    fn rank_children(&self, pass: &Pass, queue: usize, node: NodeId) -> BinaryHeap<Ranked> {
+        let classes = &pass.scheduler.classes;
+        let rank = |child| match child {
+            Child::Node(node) => Some(Ranked(pass.branch_rank(queue, node), Candidate::Node(node))),
+            Child::Family(id) => self.rank_subtree(pass, id, classes.families[id].tree.root()?),
         };
-        children
-            .filter(|&child| candidates.is_none_or(|it| it.include(child)))
-            .filter_map(rank)
-            .collect()
+        let is_wanted = |child: &Child| match *child {
+            Child::Node(node) if self.queues[queue].is_backfilling => {
+                self.has_wanted_below(pass, queue, node)
+            }
+            _ => true,
+        };
+        classes.children(queue, node).filter(is_wanted).filter_map(rank).collect()
+    }
+
+    /// This test costs far less than ranking the node and descending into it.
+    fn has_wanted_below(&self, pass: &Pass, queue: usize, node: NodeId) -> bool {
+        let classes = &pass.scheduler.classes;
+        classes.children(queue, node).any(|child| match child {
+            Child::Node(node) => self.has_wanted_below(pass, queue, node),
+            Child::Family(id) => {
+                let family = &classes.families[id];
+                family.tree.root().is_some_and(|root| self.is_wanted(pass, family, root))
+            }
+        })
     }
 
     /// The queue's first class, which is left at the top of its siblings.
@@ -120,22 +181,37 @@ impl WaitingOrder {
                 let children = self.rank_children(pass, queue, node);
                 self.queues[queue].ranked.insert(node, children);
             }
-            let ranked = &mut self.queues[queue].ranked;
-            match ranked[&node].peek().map(|top| top.0) {
-                Some((rank, Child::Class(class))) => return Some((rank, class, node)),
-                // The branch may have started jobs since it was ranked.
-                Some((rank, Child::Node(child))) => match pass.branch_rank(queue, child) {
-                    present if present == rank => node = child,
-                    present => {
-                        *ranked.get_mut(&node)?.peek_mut()? = Reverse((present, Child::Node(child)))
+            let in_its_place = match self.queues[queue].ranked[&node].peek() {
+                Some(&Ranked(rank, Candidate::Class(family, class))) => {
+                    if pass.scheduler.classes.families[family].is_listed {
+                        return Some((rank, class, node));
                     }
+                    [None, None]
+                }
+                Some(Ranked(_, Candidate::Subtree(family, subtree))) => match &subtree.content {
+                    Content::Halves(halves) => {
+                        halves.each_ref().map(|half| self.rank_subtree(pass, *family, half))
+                    }
+                    Content::Class(class) => [self.rank_class(pass, *class), None],
+                },
+                // The branch may have started jobs since it was ranked.
+                Some(&Ranked(rank, Candidate::Node(child))) => match pass.branch_rank(queue, child)
+                {
+                    present if present == rank => {
+                        node = child;
+                        continue;
+                    }
+                    present => [Some(Ranked(present, Candidate::Node(child))), None],
                 },
                 None if node == ROOT => return None,
                 None => {
                     node = pass.scheduler.shares.parent(node);
-                    ranked.get_mut(&node)?.pop();
+                    [None, None]
                 }
-            }
+            };
+            let siblings = self.queues[queue].ranked.get_mut(&node)?;
+            siblings.pop();
+            siblings.extend(in_its_place.into_iter().flatten());
         }
     }
 
@@ -149,24 +225,20 @@ impl WaitingOrder {
         let (.., queue, class, parent) = firsts.min()?;
         self.queues[queue].ranked.get_mut(&parent)?.pop();
         let turn = self.turn_of(pass, class);
-        self.is_done[class] = true;
+        self.heads.insert(class, None);
         turn
     }
 
     /// Puts a class back in its queue's order, with its next demand if this one is used up.
-    pub fn put_back(&mut self, pass: &Pass, turn: Turn) {
-        let Turn { class, queue, head } = turn;
+    pub fn put_back(&mut self, pass: &Pass, Turn { class, queue, head }: Turn) {
         let classes = &pass.scheduler.classes;
         let next = || classes.all[class].waiting.after(head.0).next().copied();
-        let head = Some(head).filter(|(_, entry)| entry.count > 0).or_else(next);
-        (self.is_done[class], self.queues[queue].has_less_room) = (head.is_none(), true);
-        let Some(head) = head else { return };
-        self.heads.insert(class, head);
-        let rank = self.rank(pass, Turn { head, ..turn });
-        if let Some(siblings) =
-            self.queues[queue].ranked.get_mut(&(classes.summaries[class].parent as NodeId))
+        self.heads.insert(class, Some(head).filter(|(_, entry)| entry.count > 0).or_else(next));
+        if let Some(ranked @ Ranked(_, Candidate::Class(family, _))) = self.rank_class(pass, class)
+            && let Some(siblings) =
+                self.queues[queue].ranked.get_mut(&classes.families[family].parent)
         {
-            siblings.push(Reverse((rank, Child::Class(class))));
+            siblings.push(ranked);
         }
     }
 
@@ -174,21 +246,19 @@ impl WaitingOrder {
         self.queues[queue].is_backfilling
     }
 
-    /// Whether choosing the candidates again would leave fewer.
-    pub fn has_stale_candidates(&self, queue: usize) -> bool {
-        self.queues[queue].candidates.is_some() && self.queues[queue].has_less_room
-    }
-
     /// Keeps any further job of this queue from starting in this pass.
     pub fn stop(&mut self, queue: usize) {
         self.queues[queue].is_stopped = true;
     }
 
-    pub fn backfill(&mut self, queue: usize, policy: Policy, candidates: Option<Candidates>) {
-        let order = &mut self.queues[queue];
-        if candidates.is_some() || policy == Policy::Responsive {
-            order.ranked.clear();
-        }
-        (order.is_backfilling, order.candidates, order.has_less_room) = (true, candidates, false);
+    /// From now on the queue's jobs can only fill gaps, so most of what has been ranked is not wanted.
+    pub fn backfill(&mut self, queue: usize) {
+        self.queues[queue].ranked.clear();
+        self.queues[queue].is_backfilling = true;
+    }
+
+    /// The classes that have had a turn, and for each queue whether it was stopped.
+    pub fn into_outcome(self) -> (impl Iterator<Item = ClassId>, Vec<bool>) {
+        (self.heads.into_keys(), self.queues.iter().map(|queue| queue.is_stopped).collect())
     }
 }

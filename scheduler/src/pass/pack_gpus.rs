@@ -51,7 +51,7 @@ impl Pass<'_> {
         let fit = |id| self.fit(shape, fixed.as_ref(), id).map(Reverse);
         match since {
             0 => (0..self.scheduler.allocations.hosts.len()).filter_map(fit).collect(),
-            _ => self.scheduler.index.fresh(since).filter_map(fit).collect(),
+            _ => self.scheduler.index.fresh_with_cpus(since).filter_map(fit).collect(),
         }
     }
 

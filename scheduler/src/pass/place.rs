@@ -18,7 +18,7 @@ use crate::shape_classes::{Class, ClassId};
 use xce_model::allocations::{AdmissionRefusal, Breach, HostId};
 
 /// Up to this many refreshed hosts are tried directly, instead of by a walk over all with room.
-pub const FEW_HOSTS: usize = 16;
+const FEW_HOSTS: usize = 16;
 
 /// One class's search, over the elements that it starts in one pass.
 #[derive(Default)]
@@ -43,7 +43,7 @@ pub struct HostSearch {
 impl HostSearch {
     pub fn new(pass: &Pass, class: ClassId) -> Self {
         let classes = &pass.scheduler.classes;
-        Self::of_shape(pass, &classes.all[class].shape, classes.summaries[class].checked)
+        Self::of_shape(pass, &classes.all[class].shape, classes.checked(class))
     }
 
     pub fn of_shape(pass: &Pass, shape: &Shape, since: u64) -> Self {
@@ -107,8 +107,8 @@ impl Pass<'_> {
         let is_searched = |id| placement == Placement::Spread || index.gpu_room(id).is_none();
         let roomy = |id| index.room_key(id).filter(|(free, ..)| *free >= cpus && is_searched(id));
 
-        let found = if index.fresh(since).nth(FEW_HOSTS).is_none() {
-            let fitting = index.fresh(since).filter_map(roomy).filter_map(attempt);
+        let found = if index.fresh_with_cpus(since).nth(FEW_HOSTS).is_none() {
+            let fitting = index.fresh_with_cpus(since).filter_map(roomy).filter_map(attempt);
             match placement {
                 Placement::Pack => fitting.min_by_key(|(key, _)| *key),
                 Placement::Spread => fitting.max_by_key(|(key, _)| *key),
@@ -121,7 +121,7 @@ impl Pass<'_> {
                 last.into_iter().flat_map(|key| index.with_room(cpus, placement, Some(key)));
             let all = same.into_iter().chain(onward).chain(index.with_room(cpus, placement, None));
             all.filter(|&(.., id)| {
-                index.is_fresh(id, since) && index.free_mem(id) >= least_mem(shape)
+                index.is_fresh(id, since) && index.has_free(id, cpus, least_mem(shape))
             })
             .find_map(&mut attempt)
         };
@@ -151,18 +151,16 @@ impl Pass<'_> {
         if let Some(account) = search.guarantor {
             self.holding_by_right((shape, Some(Right::Guarantee(account))), &[(id, 1)])?;
         }
-        let drains = self.reservations.iter().any(|reservation| {
-            reservation.room.is_drained_by(
-                allocations,
-                &allocations.hosts[id],
-                &grant.resources,
-                end,
-            )
-        });
+        let drains = self.reservations.are_drained_by(
+            allocations,
+            &allocations.hosts[id],
+            &grant.resources,
+            end,
+        );
         search.inconclusive |= drains;
         let crowds = self
             .reservations
-            .iter()
+            .on(id)
             .any(|reservation| reservation.room.is_crowded_by(allocations, id, &grant, end));
         (!drains && !crowds).then_some(grant)
     }
@@ -197,9 +195,7 @@ impl Pass<'_> {
             let per_job = allocations.pools_of(&shape.request.per_job, host);
             let mut draws = Vec::from_iter(per_job.filter(|(pool, _)| !held.contains(pool)));
             draws.extend(allocations.pools_of(&grant.resources.named, host));
-            for reservation in &mut self.reservations {
-                reservation.room.admit(id, &grant, &draws, end);
-            }
+            self.reservations.admit(id, &grant, &draws, end);
         }
 
         scheduler.index.take_turn(id);
@@ -210,21 +206,11 @@ impl Pass<'_> {
         );
     }
 
-    /// Records that a class fits nowhere now. Returns whether some host could take it later.
-    pub(super) fn note_failure(&mut self, id: ClassId, search: &HostSearch) -> bool {
+    /// Records that a class fits nowhere now.
+    pub(super) fn note_failure(&mut self, id: ClassId, search: &HostSearch) {
         self.note_limits(id, &search.breaches);
-        let (allocations, index, classes) =
-            (&self.scheduler.allocations, &self.scheduler.index, &mut self.scheduler.classes);
-        let (shape, class) = (&classes.all[id].shape, &mut classes.summaries[id]);
-        if class.is_unschedulable {
-            let possible = |host: HostId| {
-                allocations.could_take(shape, &allocations.hosts[host], self.now).is_some()
-            };
-            class.is_unschedulable = !index.fresh(search.since).any(possible);
+        if !search.inconclusive {
+            self.scheduler.classes.all[id].checked = self.scheduler.index.stamp();
         }
-        if !search.inconclusive || class.is_unschedulable {
-            class.checked = index.stamp();
-        }
-        !class.is_unschedulable
     }
 }

@@ -79,10 +79,7 @@ impl Pass<'_> {
         shape: Arc<Shape>,
         room: ReservedRoom,
     ) {
-        self.reservations.retain(|reservation| {
-            reservation.kind != ReservationKind::Preemption || reservation.room.host != room.host
-        });
-        self.reservations.push(JobReservation {
+        self.reservations.push_vacated(JobReservation {
             demand,
             shape,
             kind: ReservationKind::Preemption,
@@ -94,8 +91,7 @@ impl Pass<'_> {
         let allocations = &self.scheduler.allocations;
         let host = &allocations.hosts[id];
         let request = allocations.could_take(shape, host, self.now)?.into_owned();
-        let mut reservations =
-            self.reservations.iter().filter(|reservation| reservation.room.host == id);
+        let mut reservations = self.reservations.on(id);
         let earlier = reservations
             .clone()
             .find(|reservation| reservation.kind == ReservationKind::Preemption && !right.lends());
@@ -103,10 +99,7 @@ impl Pass<'_> {
         // Make no room on a host where a job that is further ahead has a reservation.
         let contested = reservations.any(|reservation| {
             reservation.kind != ReservationKind::Preemption || earlier.is_none()
-        }) || self
-            .reservations
-            .iter()
-            .any(|reservation| reservation.room.is_drained_by(allocations, host, &wanted, end));
+        }) || self.reservations.are_drained_by(allocations, host, &wanted, end);
         let lacks_shared =
             allocations.shared_shortage(&allocations.shared_used, host, &request).is_some();
         // On a host that prefetches, a victim might have passed its slot on by the time that the
@@ -192,9 +185,7 @@ impl Pass<'_> {
             }
             let lent = victim.lent();
             if allocations.has_room_for(&lent, host, &host.used) {
-                for reservation in &mut self.reservations {
-                    reservation.room.admit(id, &lent, &[], Timestamp::NEVER);
-                }
+                self.reservations.admit(id, &lent, &[], Timestamp::NEVER);
                 self.decisions.push(Decision::Resume { attempt });
                 self.allocate_on_trial(id, Allocation { activity: Activity::Running, ..victim });
             } else {

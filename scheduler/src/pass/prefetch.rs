@@ -2,7 +2,7 @@
 //! a round trip or a sync, and revoking the queues that are in the wrong place.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use xce_model::JobId;
@@ -14,6 +14,7 @@ use super::order::Turn;
 use super::place::HostSearch;
 use super::{Pass, STARTS_PER_PASS};
 use crate::rank::is_by_age;
+use crate::shape_classes::{Bounds, Family};
 use xce_model::allocations::{Holder, Host, HostId};
 
 /// A prefetch queue holds about this much work for each slot. Longer elements are not prefetched.
@@ -22,7 +23,59 @@ const HORIZON: Duration = Duration::from_millis(100);
 /// limit.
 const MOST_PER_SLOT: u32 = 1024;
 
+/// A job's urgency and age. The job with the higher place gets a slot first.
+pub type Place = ((i32, i32), Reverse<JobId>);
+
 impl Pass<'_> {
+    pub(super) fn last_prefetched_by_queue(&self) -> BTreeMap<usize, Place> {
+        let (allocations, mut by_queue) = (&self.scheduler.allocations, BTreeMap::new());
+        let hosts = self.scheduler.prefetching_hosts.iter().map(|&id| &allocations.hosts[id]);
+        for prefetch in hosts.filter_map(|host| host.prefetch.as_ref()).filter(|it| !it.is_revoked)
+        {
+            let place = (allocations.urgency(&prefetch.shape), Reverse(prefetch.first));
+            let queue =
+                allocations.conf.queues.iter().position(|it| it.name == prefetch.shape.queue);
+            let last = by_queue.entry(queue.unwrap_or(usize::MAX)).or_insert(place);
+            *last = place.min(*last);
+        }
+        by_queue
+    }
+
+    /// A place that no class within the bounds has a higher one than, beside the jobs of `queue`. Where
+    /// that is the family's own queue and does not go by age, any job may come first.
+    fn highest_place(&self, family: &Family, bounds: &Bounds, queue: usize) -> Place {
+        let own = &self.scheduler.allocations.conf.queues[family.queue];
+        if family.queue == queue && !is_by_age(own) {
+            return ((i32::MAX, i32::MAX), Reverse(JobId(0)));
+        }
+        let oldest = if own.largest_first { bounds.oldest } else { bounds.rank.demand };
+        (self.urgency_within(family, bounds), Reverse(oldest.job))
+    }
+
+    /// Whether a class within the bounds may have a prefetch queue revoked, which takes a turn.
+    pub(super) fn may_overtake_prefetch(&self, family: &Family, bounds: &Bounds) -> bool {
+        self.last_prefetched
+            .iter()
+            .any(|(&queue, last)| self.highest_place(family, bounds, queue) > *last)
+    }
+
+    /// The highest place among the other listed classes of this class's queue, and of the queues that have a
+    /// blocked job. Most of those classes have had no turn.
+    fn highest_place_beside(&self, own: Turn) -> Option<Place> {
+        let classes = &self.scheduler.classes;
+        let queues = BTreeSet::from_iter(self.blocked.iter().chain([&own]).map(|turn| turn.queue));
+        let families =
+            classes.families.iter().filter(|(_, it)| it.is_listed && queues.contains(&it.queue));
+        let place = |(id, family): (_, &Family)| {
+            let mut tree = family.tree.clone();
+            if classes.all[own.class].family == Some(id) {
+                tree.remove(classes.all[own.class].key);
+            }
+            Some(self.highest_place(family, &tree.root()?.bounds, own.queue))
+        };
+        families.filter_map(place).max()
+    }
+
     pub(super) fn update_prefetch_queues(&mut self) {
         let mut taken = self.misplaced_prefetch_queues();
         let allocations = &self.scheduler.allocations;
@@ -115,27 +168,34 @@ impl Pass<'_> {
         }
         let per_slot = (HORIZON.div_duration_f32(run_time_estimate) as u32).min(MOST_PER_SLOT);
 
-        // A first-in, first-out queue stops at its first blocked class, so look at all of them.
-        let competitors = self.scheduler.classes.all.iter().filter(|(id, _)| {
-            let summary = &self.scheduler.classes.summaries[*id];
-            summary.listed_in.is_some() && !summary.is_unschedulable
-        });
+        let wanted = |id: HostId| {
+            let host = &self.scheduler.allocations.hosts[id];
+            Some((host, self.prefetch_wanted(host, &class.shape, per_slot)))
+                .filter(|(_, wanted)| *wanted > 0)
+        };
+        let mut hosts = hosts.filter_map(wanted).peekable();
+        if hosts.peek().is_none() {
+            return Vec::new();
+        }
+
+        let (rival, urgency) =
+            (self.highest_place_beside(first), self.scheduler.allocations.urgency(&class.shape));
         let shares_the_limit = |(turn, other): &&(Turn, Holder)| {
             Some(*other) == holder
                 && (!other.is_per_user()
                     || self.scheduler.classes.all[turn.class].user == class.user)
         };
-        let turns = competitors.filter_map(|(class, competitor)| {
-            Some(Turn { class, queue: competitor.queue?, head: competitor.head })
-        });
-        let competitors: Vec<_> = turns
-            .filter(|turn| turn.queue == first.queue)
-            .chain(self.blocked.iter().chain(&self.unmet_claims).copied())
+        let competitors: Vec<_> = self
+            .blocked
+            .iter()
+            .chain(&self.unmet_claims)
+            .copied()
             .chain(self.limited.iter().filter(shares_the_limit).map(|(turn, _)| *turn))
             .collect();
         let later = class.waiting.after(first.head.0).copied();
         let mut demands = [first.head].into_iter().chain(later).take_while(|(id, entry)| {
             entry.run_time_estimate() <= HORIZON
+                && rival.is_none_or(|rival| rival <= (urgency, Reverse(id.job)))
                 && !competitors
                     .iter()
                     .any(|&competitor| self.is_more_urgent(competitor, &class.shape, id.job))
@@ -143,11 +203,11 @@ impl Pass<'_> {
 
         let (mut decisions, mut room) = (Vec::new(), STARTS_PER_PASS as u32);
         let mut current = demands.next();
-        for host in hosts.map(|id| &self.scheduler.allocations.hosts[id]) {
+        for (host, wanted) in hosts {
             if room == 0 || current.is_none() {
                 break;
             }
-            let mut wanted = self.prefetch_wanted(host, &class.shape, per_slot).min(room);
+            let mut wanted = wanted.min(room);
             room -= wanted;
             while let Some((demand, entry)) = current.as_mut().filter(|_| wanted > 0) {
                 let count = wanted.min(entry.count);

@@ -9,6 +9,7 @@ use xce_model::shape::Shape;
 use super::Pass;
 use super::order::Turn;
 use super::place::HostSearch;
+use crate::Scheduler;
 use crate::reservation::{JobReservation, ReservationKind, ReservedRoom, end_if_started};
 use xce_model::allocations::HostId;
 
@@ -28,14 +29,16 @@ impl Pass<'_> {
             return self.reserve_gang(turn);
         }
         let Some((room, kind)) = self.find_room(&shape, search) else {
-            let (allocations, class) =
-                (&self.scheduler.allocations, &mut self.scheduler.classes.summaries[turn.class]);
+            let Scheduler { allocations, classes, shares, .. } = &mut *self.scheduler;
             // The class may still be schedulable, if only an administrator's coming reservation was
             // in the way.
-            class.is_unschedulable = allocations
+            if allocations
                 .hosts
                 .iter()
-                .all(|host| allocations.could_take(&shape, host, self.now).is_none());
+                .all(|host| allocations.could_take(&shape, host, self.now).is_none())
+            {
+                classes.set_unschedulable(turn.class, shares);
+            }
             return false;
         };
         self.reservations.push(JobReservation { demand: turn.head.0, shape, kind, room });
@@ -97,8 +100,9 @@ impl Pass<'_> {
     ) -> Option<ReservedRoom> {
         let allocations = &self.scheduler.allocations;
         let mut room = ReservedRoom::earliest(allocations, shape, id, elsewhere, self.now)?;
-        for reservation in &self.reservations {
-            let host = &allocations.hosts[id];
+        let host = &allocations.hosts[id];
+        let elsewhere_drawing = self.reservations.drawing().filter(|it| it.room.host != id);
+        for reservation in self.reservations.on(id).chain(elsewhere_drawing) {
             let request = allocations.request_on(shape, host).ok()?;
             let grant = reservation.room.used.next_grant(&*host.offer, &request, 1);
             let over = end_if_started(&reservation.shape, reservation.room.start);

@@ -94,12 +94,28 @@ impl Classes {
         })
     }
 
+    /// The limit at which the last pass left a waiting shape, or its whole family.
+    pub fn limit_obstacle(
+        &self,
+        allocations: &Allocations,
+        shape: &Shape,
+    ) -> Option<LimitObstacle> {
+        let class = &self.all[*self.by_shape.get(shape)?];
+        if let Some((_, obstacle)) = &class.limited {
+            return Some(obstacle.clone());
+        }
+        class.family.filter(|&family| class.is_listed && !self.families[family].is_listed)?;
+        let job = (shape, class.user, allocations.urgency(shape));
+        let (_, reservation) = self.limit_reservation_against(allocations, job, &class.least)?;
+        Some(LimitObstacle::Reserved(reservation))
+    }
+
     pub fn wake(&mut self, key: LimitKey, shares: &ShareTree) {
         for id in self.limited.remove(&key).unwrap_or_default().classes {
             let Some(class) = self.all.get_mut(id) else { continue };
             class.limited = None;
             if std::mem::take(&mut class.has_passed_over_room) {
-                self.summaries[id].checked = 0;
+                self.set_checked(id, 0, None);
             }
             self.list(id, shares);
         }

@@ -1,7 +1,9 @@
 //! Waiting demands, grouped by shape into *classes*. If the first demand of a class cannot start,
 //! no other demand of that class can.
 
+mod families;
 mod limited;
+mod tree;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -14,10 +16,13 @@ use xce_model::allocations::Allocations;
 use xce_model::scheduler_interface::{Demand, DemandId};
 use xce_model::shape::Shape;
 
+pub use families::{Child, Family, FamilyId};
 pub use limited::{LimitKey, LimitObstacle, LimitReservation};
+pub use tree::{Bounds, Content, Needs, Subtree};
 
 use crate::dense_map::DenseMap;
-use crate::fair_share::{NodeId, ROOT, ShareTree};
+use crate::fair_share::ShareTree;
+use crate::rank::Rank;
 use crate::usage::{UserId, Users};
 
 pub type ClassId = usize;
@@ -25,13 +30,13 @@ pub type ClassId = usize;
 #[derive(Default)]
 pub struct Classes {
     pub all: Slab<Class>,
-    /// By class. Backfilling reads all of these in every pass, so they are small and lie together.
-    pub summaries: Vec<Summary>,
     by_shape: BTreeMap<Arc<Shape>, ClassId>,
     by_demand: DenseMap<DemandId, ClassId>,
-    /// For each queue, the part of the tree of fair share that leads to listed classes. Without fair share
-    /// they all hang from the root.
-    branches: Vec<BTreeMap<NodeId, BTreeSet<Child>>>,
+    pub families: Slab<Family>,
+    by_family_shape: BTreeMap<Arc<Shape>, FamilyId>,
+    /// By queue.
+    branches: Vec<families::Branches>,
+    unschedulable: BTreeSet<ClassId>,
     /// The classes in and below each account that has a guarantee.
     pub by_guarantor: BTreeMap<AccountId, BTreeSet<ClassId>>,
     /// The accounts whose guarantee may cover one of those classes.
@@ -41,12 +46,6 @@ pub struct Classes {
     pub further_choices: usize,
     /// The classes of the jobs that a fault has interrupted.
     pub restarts: BTreeSet<ClassId>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Child {
-    Node(NodeId),
-    Class(ClassId),
 }
 
 pub struct Class {
@@ -63,27 +62,17 @@ pub struct Class {
     pub limited: Option<(LimitKey, LimitObstacle)>,
     /// Some of the checked hosts were ruled out only by a limit.
     has_passed_over_room: bool,
-}
-
-#[derive(Clone, Copy, Default)]
-pub struct Summary {
-    /// The shape is known to fit on no host whose stamp is this or lower. See [`crate::host_index`].
-    pub checked: u64,
-    /// The least that must be free on a host.
-    pub mem: u64,
-    pub cpus: u32,
-    pub gpus: u32,
-    /// In microseconds, or the highest number if there is none.
-    pub time_limit: u64,
-    /// The node from which the class hangs.
-    pub parent: u32,
-    /// The queue in whose order the class is listed. It is in none while it waits for a limit.
-    pub listed_in: Option<u16>,
-    /// None of the checked hosts could take the shape even if idle, so the class gets no
-    /// reservation and blocks no other.
+    /// No host could take the shape even if idle, so the class gets no reservation and blocks no other.
     pub is_unschedulable: bool,
-    /// What the class needs is known only at each host.
-    pub has_type: bool,
+    /// A class has a family if its queue is active.
+    pub family: Option<FamilyId>,
+    /// The class is in its family's tree. It is not while it is unschedulable or waits for a limit.
+    pub is_listed: bool,
+    pub key: tree::Key,
+    pub fixed_rank: Rank,
+    /// What the class's own turns have found. [`Classes::checked`] adds what its family knows.
+    pub checked: u64,
+    follows_family: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -113,6 +102,13 @@ impl Class {
             head,
             limited: None,
             has_passed_over_room: false,
+            is_unschedulable: false,
+            family: None,
+            is_listed: false,
+            key: tree::Key::default(),
+            fixed_rank: Rank::of_branch(0.0, demand.id),
+            checked: 0,
+            follows_family: false,
         }
     }
 
@@ -121,25 +117,6 @@ impl Class {
         let Some(first) = self.waiting.iter().next() else { return false };
         self.head = *first;
         true
-    }
-}
-
-impl Summary {
-    fn of(shape: &Shape, parent: NodeId) -> Self {
-        let request = &shape.request;
-        Self {
-            mem: request.per_task.mem.0,
-            cpus: request.per_task.cpus,
-            gpus: if request.has_unsized_share() {
-                1
-            } else {
-                request.per_task.gpus.0 + request.per_host.gpus.0
-            },
-            time_limit: shape.time_limit.map_or(u64::MAX, |limit| limit.as_micros() as u64),
-            parent: parent as u32,
-            has_type: shape.task_type.is_some(),
-            ..Self::default()
-        }
     }
 }
 
@@ -158,14 +135,6 @@ impl WaitingDemand {
 }
 
 impl Classes {
-    pub fn of_shape(&self, shape: &Shape) -> Option<&Class> {
-        Some(&self.all[*self.by_shape.get(shape)?])
-    }
-
-    pub fn children(&self, queue: usize, node: NodeId) -> impl Iterator<Item = Child> {
-        self.branches[queue].get(&node).into_iter().flatten().copied()
-    }
-
     pub fn set(
         &mut self,
         demand: &Demand,
@@ -193,8 +162,10 @@ impl Classes {
         self.by_demand.insert(demand.id, id);
         let (class, entry) = (&mut self.all[id], WaitingDemand::of(demand));
         class.waiting.insert(demand.id, entry);
-        if demand.id <= class.head.0 {
-            class.head = (demand.id, entry);
+        if demand.id <= class.head.0
+            && std::mem::replace(&mut class.head, (demand.id, entry)).0 != demand.id
+        {
+            self.update_bounds(id);
         }
     }
 
@@ -202,15 +173,19 @@ impl Classes {
         let Some(id) = self.by_demand.remove(&demand) else { return };
         self.further_choices -= usize::from(demand.queue_choice() > 0);
         self.all[id].waiting.remove(&demand);
-        if self.all[id].update_head() {
+        if self.all[id].head.0 != demand {
             return;
+        }
+        if self.all[id].update_head() {
+            return self.update_bounds(id);
         }
         // Others may have been waiting behind this class.
         if let Some((key, _)) = self.all[id].limited {
             self.wake(key, shares);
         }
-        self.unlist(id, shares);
+        self.leave_family(id, shares);
         let class = self.all.remove(id);
+        self.unschedulable.remove(&id);
         self.by_shape.remove(&class.shape);
         self.restarts.remove(&id);
         for account in allocations.accounts_of(&class.shape) {
@@ -221,15 +196,12 @@ impl Classes {
     }
 
     fn index(&mut self, id: ClassId, allocations: &Allocations, shares: &mut ShareTree) {
-        let (Class { shape, queue, .. }, conf) = (&self.all[id], &allocations.conf);
-        let parent = match queue.is_some_and(|queue| conf.queues[queue].fair_share) {
-            true => shares.leaf(allocations, &shape.user, shape.account_in(&allocations.accounts)),
-            false => ROOT,
-        };
-        if self.summaries.len() <= id {
-            self.summaries.resize(id + 1, Summary::default());
+        let (class, conf) = (&mut self.all[id], &allocations.conf);
+        let shape = &class.shape;
+        class.key = Needs::of(shape).key(id);
+        if let Some(queue) = class.queue {
+            class.fixed_rank = Rank::fixed(&conf.queues[queue], shape, class.head.0);
         }
-        self.summaries[id] = Summary::of(shape, parent);
         for account in allocations
             .accounts_of(shape)
             .filter(|&account| !conf.accounts[account].guaranteed.is_empty())
@@ -237,29 +209,24 @@ impl Classes {
             self.by_guarantor.entry(account).or_default().insert(id);
             self.unmet_guarantees.insert(account);
         }
+        self.join_family(id, allocations, shares);
         self.list(id, shares);
     }
 
-    /// Enters the class in its queue's order.
-    fn list(&mut self, id: ClassId, shares: &ShareTree) {
-        let Some(queue) = self.all[id].queue else { return };
-        self.summaries[id].listed_in = Some(queue as u16);
-        let (mut child, mut node) = (Child::Class(id), self.summaries[id].parent as NodeId);
-        while self.branches[queue].entry(node).or_default().insert(child) && node != ROOT {
-            (child, node) = (Child::Node(node), shares.parent(node));
-        }
+    /// Takes a class that no host could take out of its queue's order.
+    pub fn set_unschedulable(&mut self, id: ClassId, shares: &ShareTree) {
+        self.unlist(id, shares);
+        self.all[id].is_unschedulable = true;
+        self.unschedulable.insert(id);
     }
 
-    fn unlist(&mut self, id: ClassId, shares: &ShareTree) {
-        let Some(queue) = self.summaries[id].listed_in.take() else { return };
-        let branches = &mut self.branches[usize::from(queue)];
-        let (mut child, mut node) = (Child::Class(id), self.summaries[id].parent as NodeId);
-        while let Some(children) = branches.get_mut(&node)
-            && children.remove(&child)
-            && children.is_empty()
-            && node != ROOT
+    /// Lists again those unschedulable classes for whose shapes there `is_hope`.
+    pub fn review_unschedulable(&mut self, is_hope: impl Fn(&Shape) -> bool, shares: &ShareTree) {
+        for id in
+            Vec::from_iter(self.unschedulable.extract_if(.., |&id| is_hope(&self.all[id].shape)))
         {
-            (child, node) = (Child::Node(node), shares.parent(node));
+            self.all[id].is_unschedulable = false;
+            self.list(id, shares);
         }
     }
 
@@ -268,8 +235,12 @@ impl Classes {
         while let Some((&key, _)) = self.limited.first_key_value() {
             self.wake(key, shares);
         }
-        for summary in &mut self.summaries {
-            (summary.checked, summary.is_unschedulable) = (0, false);
+        self.review_unschedulable(|_| true, shares);
+        for (_, class) in &mut self.all {
+            class.checked = 0;
+        }
+        for (_, family) in &mut self.families {
+            family.checked = 0;
         }
         self.unmet_guarantees.extend(self.by_guarantor.keys());
     }
@@ -278,9 +249,11 @@ impl Classes {
     pub fn reindex(&mut self, allocations: &Allocations, shares: &mut ShareTree) {
         self.branches = vec![BTreeMap::new(); allocations.conf.queues.len()];
         (self.by_guarantor, self.unmet_guarantees, self.limited) = Default::default();
+        (self.families, self.by_family_shape, self.unschedulable) = Default::default();
         for id in Vec::from_iter(self.all.iter().map(|(id, _)| id)) {
             let class = &mut self.all[id];
             (class.queue, class.limited) = (active_queue(allocations, &class.shape), None);
+            (class.family, class.is_listed, class.is_unschedulable) = (None, false, false);
             self.index(id, allocations, shares);
         }
     }
