@@ -1,6 +1,7 @@
 //! Dependencies between jobs. A job can only depend on older ones, so there are no cycles.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -12,7 +13,7 @@ use xce_model::units::Size;
 use xce_model::{IndexSet, JobId, JobRef};
 
 use super::elements::{ElementResults, Status};
-use super::job::{DependencyEdge, Job, UnmetDependency};
+use super::job::{Awaited, DependencyEdge, Job, UnmetDependency};
 use super::table::Jobs;
 use crate::state::digest::Digest;
 
@@ -219,8 +220,7 @@ impl Jobs {
     /// If exactly one job waits for `on`, and for nothing else, the demand that it will have once
     /// `on` succeeds.
     pub fn sole_dependant(&self, on: JobId) -> Option<Demand> {
-        let edge = |whole_job, dependant| DependencyEdge { on, whole_job, dependant };
-        let mut edges = self.dependants.range(edge(false, JobId(0))..=edge(true, JobId(u64::MAX)));
+        let mut edges = self.edges(on, Awaited::Element(0)..=Awaited::End);
         let (Some(only), None) = (edges.next(), edges.next()) else { return None };
         let job = self.get(only.dependant)?;
         let is_plain = |job: &Job| !job.results.is_array() && !job.is_parallel();
@@ -238,16 +238,46 @@ impl Jobs {
         })
     }
 
-    pub fn inform_dependants(&mut self, target: &Job) -> Vec<Unsatisfiable> {
+    fn edges(
+        &self,
+        on: JobId,
+        awaited: RangeInclusive<Awaited>,
+    ) -> impl Iterator<Item = &DependencyEdge> {
+        let edge = |awaited, dependant| DependencyEdge { on, awaited, dependant: JobId(dependant) };
+        self.dependants.range(edge(*awaited.start(), 0)..=edge(*awaited.end(), u64::MAX))
+    }
+
+    /// The dependants that must hear of a change to these elements of the target, and then those that must
+    /// hear of its end. Each group is in the order of ids.
+    fn dependants_to_inform(&self, target: &Job, changed: &IndexSet) -> Vec<JobId> {
+        let awaiting = |first, last| self.edges(target.id, first..=last).map(|edge| edge.dependant);
+        let of_elements = |first, last| awaiting(Awaited::Element(first), Awaited::Element(last));
+        if awaiting(Awaited::Element(0), Awaited::End).next().is_none() {
+            return Vec::new();
+        }
+        let mut dependants = Vec::from_iter(awaiting(Awaited::AnyElement, Awaited::AnyElement));
+        if !target.results.is_array() {
+            dependants.extend(of_elements(0, u32::MAX));
+        } else if of_elements(0, u32::MAX).next().is_some() {
+            dependants.extend(changed.iter().flat_map(|index| of_elements(index, index)));
+        }
+        dependants.sort_unstable();
+        dependants.dedup();
+        if target.ended_at.is_some() {
+            dependants.extend(awaiting(Awaited::End, Awaited::End));
+        }
+        dependants
+    }
+
+    /// `changed` are the elements of an array that have been given a status since the last call.
+    pub fn inform_dependants(&mut self, target: &Job, changed: &IndexSet) -> Vec<Unsatisfiable> {
         let mut unsatisfiable = Vec::new();
-        let edge = |whole_job, dependant| DependencyEdge { on: target.id, whole_job, dependant };
-        let concerned = edge(false, JobId(0))..=edge(target.ended_at.is_some(), JobId(u64::MAX));
-        for edge in self.dependants.range(concerned).copied().collect::<Vec<_>>() {
-            let waits = self[edge.dependant].waits.iter().enumerate();
+        for dependant in self.dependants_to_inform(target, changed) {
+            let waits = self[dependant].waits.iter().enumerate();
             let on_target = waits.filter(|(_, wait)| wait.on.job == target.id);
             let checks = on_target
                 .map(|(position, wait)| (position, check_dependency(wait, &target.results)));
-            unsatisfiable.extend(self.act_on(edge.dependant, checks.collect()));
+            unsatisfiable.extend(self.act_on(dependant, checks.collect()));
         }
         unsatisfiable
     }

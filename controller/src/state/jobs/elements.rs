@@ -60,8 +60,17 @@ impl Status {
 enum Statuses {
     /// The status of a job that is not an array, whose only element is 0.
     One(Status),
-    /// The elements of an array, in one set for each status.
-    Many(Box<[IndexSet; 9]>),
+    Many(Box<ArrayStatuses>),
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+struct ArrayStatuses {
+    /// The elements, in one set for each status.
+    sets: [IndexSet; 9],
+    /// The elements that have been given a status since the job was last settled.
+    #[serde(skip)]
+    changed: IndexSet,
 }
 
 /// How an element ended.
@@ -108,9 +117,9 @@ impl ElementResults {
 
     pub fn new(array: Option<&IndexSet>, status: Status) -> Self {
         let statuses = array.map_or(Statuses::One(status), |indexes| {
-            let mut sets = Box::<[IndexSet; 9]>::default();
-            sets[status as usize] = indexes.clone();
-            Statuses::Many(sets)
+            let mut array = Box::<ArrayStatuses>::default();
+            array.sets[status as usize] = indexes.clone();
+            Statuses::Many(array)
         });
         Self { statuses, completions: ThinVec::new() }
     }
@@ -122,8 +131,8 @@ impl ElementResults {
     pub fn status(&self, index: u32) -> Option<Status> {
         match &self.statuses {
             Statuses::One(status) => (index == 0).then_some(*status),
-            Statuses::Many(sets) => {
-                Status::ALL.into_iter().find(|&s| sets[s as usize].contains(index))
+            Statuses::Many(array) => {
+                Status::ALL.into_iter().find(|&s| array.sets[s as usize].contains(index))
             }
         }
     }
@@ -131,14 +140,14 @@ impl ElementResults {
     pub fn count(&self, status: Status) -> u64 {
         match &self.statuses {
             Statuses::One(only) => u64::from(*only == status),
-            Statuses::Many(sets) => sets[status as usize].len(),
+            Statuses::Many(array) => array.sets[status as usize].len(),
         }
     }
 
     pub fn with(&self, status: Status) -> Cow<'_, IndexSet> {
         match &self.statuses {
             Statuses::One(only) => Cow::Owned((*only == status).then_some(0).into_iter().collect()),
-            Statuses::Many(sets) => Cow::Borrowed(&sets[status as usize]),
+            Statuses::Many(array) => Cow::Borrowed(&array.sets[status as usize]),
         }
     }
 
@@ -169,7 +178,9 @@ impl ElementResults {
         match &mut self.statuses {
             _ if indexes.is_empty() => {}
             Statuses::One(only) => *only = status,
-            Statuses::Many(sets) => {
+            Statuses::Many(array) => {
+                let ArrayStatuses { sets, changed } = &mut **array;
+                *changed |= indexes;
                 for set in sets.iter_mut() {
                     *set -= indexes;
                 }
@@ -182,7 +193,9 @@ impl ElementResults {
     pub fn set_one(&mut self, index: u32, status: Status) {
         match &mut self.statuses {
             Statuses::One(only) => *only = status,
-            Statuses::Many(sets) => {
+            Statuses::Many(array) => {
+                let ArrayStatuses { sets, changed } = &mut **array;
+                changed.insert(index);
                 for set in sets.iter_mut() {
                     if set.remove(index) {
                         break;
@@ -193,6 +206,14 @@ impl ElementResults {
         }
     }
 
+    /// The elements of an array that have been given a status since the last call.
+    pub fn take_changed(&mut self) -> IndexSet {
+        match &mut self.statuses {
+            Statuses::One(_) => IndexSet::new(),
+            Statuses::Many(array) => std::mem::take(&mut array.changed),
+        }
+    }
+
     /// The set of elements that ended in this way, for the caller to add to.
     pub fn ended_with(&mut self, completion: &Completion) -> &mut IndexSet {
         let exact = self.completions.len() < Self::MOST_TIMED_COMPLETIONS;
@@ -200,6 +221,7 @@ impl ElementResults {
             |known: &Completion| known.is_like(completion) && (known.at == completion.at || !exact);
         let known = self.completions.iter().rposition(|(known, _)| same(known));
         let position = known.unwrap_or_else(|| {
+            self.completions.reserve_exact(1);
             self.completions.push((completion.clone(), IndexSet::new()));
             self.completions.len() - 1
         });

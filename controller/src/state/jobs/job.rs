@@ -15,9 +15,11 @@ use xce_model::units::Size;
 use xce_model::{AttemptId, IndexSet, JobId, JobRef, Timestamp};
 
 use super::attempt::Attempt;
+use super::delays::Delays;
 use super::elements::{ElementResults, Status};
 use super::goodput::LastEnd;
 use super::steps::StepAllocation;
+use super::variants::{CommonDemand, JobVariant, Variants};
 use crate::state::digest::Digest;
 
 /// The most hosts that the row of an array lists.
@@ -62,10 +64,8 @@ pub struct JobProgress {
     pub tried: IndexSet,
     /// An element has notes only if there is more to remember than that it was tried.
     pub notes: BTreeMap<u32, ElementNotes>,
-    /// The elements that sit out a delay before a retry, by when it ends.
-    pub delayed: BTreeSet<(Timestamp, u32)>,
-    /// Variant `n` of the job's demands is entry `n - 1`. Variant 0 is all other elements.
-    pub variants: Vec<JobVariant>,
+    pub delayed: Delays,
+    pub variants: Variants,
     pub first_started_at: Option<Timestamp>,
     /// The first few hosts that an array ran on, or the hosts of a single job's last attempt.
     pub hosts: Vec<String>,
@@ -108,31 +108,30 @@ pub struct ElementNotes {
     pub last_end: Option<LastEnd>,
 }
 
-/// Elements whose request differs from their job's.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct JobVariant {
-    pub overrides: Options,
-    pub avoid: Option<String>,
-    pub elements: IndexSet,
-    /// See [`Shape::former_hosts`].
-    pub former_hosts: Option<Vec<String>>,
-}
-
 /// An edge of the dependency graph: `dependant` waits for `on`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct DependencyEdge {
     pub on: JobId,
-    /// Whether the dependant waits for the whole job. Other dependants must hear of every element's
-    /// end, and their edges sort first.
-    pub whole_job: bool,
+    pub awaited: Awaited,
     pub dependant: JobId,
+}
+
+/// The changes to a job of which a dependant must hear.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Awaited {
+    Element(u32),
+    AnyElement,
+    End,
 }
 
 impl DependencyEdge {
     pub fn new(dependant: JobId, wait: &UnmetDependency) -> Self {
-        let whole_job = wait.on.index.is_none()
-            && !matches!(wait.condition, Condition::Each | Condition::Start);
-        Self { on: wait.on.job, whole_job, dependant }
+        let awaited = match (wait.condition, wait.on.index) {
+            (Condition::Each, _) | (Condition::Start, None) => Awaited::AnyElement,
+            (_, Some(index)) => Awaited::Element(index),
+            (_, None) => Awaited::End,
+        };
+        Self { on: wait.on.job, awaited, dependant }
     }
 
     pub fn all_of(job: &Job) -> impl Iterator<Item = Self> {
@@ -141,9 +140,6 @@ impl DependencyEdge {
 }
 
 impl Job {
-    /// With this many variants in use, a retry no longer gets a variant just to avoid or keep hosts.
-    const MOST_VARIANTS_FOR_AVOIDING: usize = 32;
-
     pub fn new(
         id: JobId,
         user: &str,
@@ -220,10 +216,6 @@ impl Job {
         }
     }
 
-    fn variants(&self) -> &[JobVariant] {
-        self.progress().map_or(&[], |progress| &progress.variants)
-    }
-
     /// The options of the elements that have some of their own, with the job's filled in.
     pub fn element_options(&self) -> impl Iterator<Item = Options> {
         let in_use = self.variant_numbers().filter(|&number| {
@@ -250,11 +242,11 @@ impl Job {
     }
 
     pub fn variant_numbers(&self) -> std::ops::RangeInclusive<u32> {
-        0..=self.variants().len() as u32
+        0..=self.progress().map_or(0, |progress| progress.variants.highest())
     }
 
     fn variant(&self, number: u32) -> Option<&JobVariant> {
-        self.variants().get(DemandId::split(number).1.checked_sub(1)? as usize)
+        self.progress()?.variants.get(DemandId::split(number).1)
     }
 
     fn other_queue(&self, choice: usize) -> Option<&QueueChoice> {
@@ -264,10 +256,35 @@ impl Job {
 
     /// Each variant in each of the job's queues.
     pub fn demand_ids(&self) -> impl Iterator<Item = DemandId> + use<> {
+        self.demand_ids_of(self.variant_numbers())
+    }
+
+    fn demand_ids_of<V: Iterator<Item = u32>>(
+        &self,
+        variants: V,
+    ) -> impl Iterator<Item = DemandId> + use<V> {
         let (job, others) = (self.id, self.spec.options.other_queues().map_or(0, <[_]>::len));
-        self.variant_numbers().flat_map(move |variant| {
+        variants.flat_map(move |variant| {
             (0..=others).map(move |choice| DemandId { job, variant }.in_queue(choice))
         })
+    }
+
+    /// The demands that may have changed since the last call, given the elements whose status has.
+    pub fn take_changed_demands(
+        &mut self,
+        elements: &IndexSet,
+    ) -> impl Iterator<Item = DemandId> + use<> {
+        let (allowance, mut variants) = (self.allowance(), BTreeSet::new());
+        if let Some(progress) = &mut self.progress {
+            let facts = (self.submitted_at, self.level, progress.auto_mem, allowance);
+            let common = CommonDemand { spec: self.spec.clone(), facts };
+            variants = progress.variants.take_changed(elements, common);
+            // A job that is no array does not note the changes to its only element.
+            if !self.results.is_array() {
+                variants.extend(1..=progress.variants.highest());
+            }
+        }
+        self.demand_ids_of(std::iter::once(0).chain(variants))
     }
 
     /// The elements' variant in a demand's id, unless the job has left that demand's queue.
@@ -277,8 +294,7 @@ impl Job {
     }
 
     pub fn variant_of(&self, index: u32) -> u32 {
-        let position = self.variants().iter().position(|variant| variant.elements.contains(index));
-        position.map_or(0, |position| position as u32 + 1)
+        self.progress().map_or(0, |progress| progress.variants.number_of(index))
     }
 
     /// The elements of a variant that wait for resources.
@@ -288,7 +304,10 @@ impl Job {
         match self.variant(variant) {
             Some(variant) => &*ready & &variant.elements,
             None if variant > 0 => IndexSet::new(),
-            None => self.variants().iter().fold(ready.into_owned(), |rest, v| rest - &v.elements),
+            None => match self.progress().and_then(|progress| progress.variants.elements()) {
+                Some(varied) => &*ready - varied,
+                None => ready.into_owned(),
+            },
         }
     }
 
@@ -345,49 +364,23 @@ impl Job {
 
     /// Gives one element further options of its own, and a host to avoid in place of the last.
     pub fn vary(&mut self, index: u32, options: &Options, avoid: Option<String>) {
-        let mut new = JobVariant { avoid, ..self.lone_variant(index) };
+        let mut new = JobVariant { avoid, ..self.request_of(index) };
         new.overrides.amend(options);
-        self.move_to_variant(index, new);
+        self.progress_mut().variants.assign(index, new);
     }
 
     pub fn set_former_hosts(&mut self, index: u32, former_hosts: Option<Vec<String>>) {
         let present = self.variant(self.variant_of(index));
         if former_hosts.is_some() || present.is_some_and(|it| it.former_hosts.is_some()) {
-            self.move_to_variant(index, JobVariant { former_hosts, ..self.lone_variant(index) });
+            let new = JobVariant { former_hosts, ..self.request_of(index) };
+            self.progress_mut().variants.assign(index, new);
         }
     }
 
-    /// The element's variant, with no other element in it.
-    fn lone_variant(&self, index: u32) -> JobVariant {
+    /// The element's variant, without its elements.
+    fn request_of(&self, index: u32) -> JobVariant {
         let present = self.variant(self.variant_of(index)).cloned().unwrap_or_default();
-        JobVariant { elements: IndexSet::from([index]), ..present }
-    }
-
-    fn move_to_variant(&mut self, index: u32, mut new: JobVariant) {
-        let variants = &mut self.progress_mut().variants;
-        for variant in variants.iter_mut() {
-            variant.elements.remove(index);
-        }
-        let in_use = variants.iter().filter(|variant| !variant.elements.is_empty()).count();
-        if in_use >= Self::MOST_VARIANTS_FOR_AVOIDING {
-            (new.avoid, new.former_hosts) = (None, None);
-        }
-        if new.overrides.is_empty() && new.avoid.is_none() && new.former_hosts.is_none() {
-            return;
-        }
-        if let Some(same) = variants.iter_mut().find(|v| {
-            v.overrides == new.overrides
-                && v.avoid == new.avoid
-                && v.former_hosts == new.former_hosts
-        }) {
-            same.elements.insert(index);
-            return;
-        }
-        // Positions are demand ids, so an unused one is filled rather than removed.
-        match variants.iter_mut().find(|variant| variant.elements.is_empty()) {
-            Some(unused) => *unused = new,
-            None => variants.push(new),
-        }
+        JobVariant { elements: IndexSet::new(), ..present }
     }
 
     pub fn shape(&self, variant: u32) -> Shape {
@@ -416,7 +409,7 @@ impl Job {
         let Some(progress) = &mut self.progress else { return };
         let shifted = |time: Timestamp| time + forward - back;
         progress.delayed =
-            progress.delayed.iter().map(|&(at, index)| (shifted(at), index)).collect();
+            progress.delayed.iter().map(|(at, index)| (shifted(at), index)).collect();
         progress.paused_until = progress.paused_until.map(shifted);
         for time in progress.first_started_at.iter_mut().chain(&mut progress.last_end) {
             correct(time);
@@ -465,9 +458,9 @@ impl Job {
         let mut free = self.results.with(Status::Blocked).into_owned();
         let mut next = None;
         if let Some(progress) = &mut self.progress {
-            progress.delayed = progress.delayed.split_off(&(now + Duration::from_micros(1), 0));
-            next = progress.delayed.first().map(|(until, _)| *until);
-            free -= progress.delayed.iter().map(|(_, index)| index).collect::<IndexSet>();
+            progress.delayed.expire(now);
+            next = progress.delayed.next_end();
+            free -= progress.delayed.elements();
         }
         for wait in &self.waits {
             if free.is_empty() {

@@ -1,6 +1,7 @@
 //! The jobs in memory: live ones, and ended ones until they are evicted.
 
 mod attempt;
+mod delays;
 mod dependencies;
 mod elements;
 mod end_reason;
@@ -13,6 +14,7 @@ mod pending_reason;
 mod step_placement;
 mod steps;
 mod table;
+mod variants;
 pub mod view;
 
 pub use attempt::{
@@ -24,6 +26,7 @@ pub use dependencies::{
 };
 pub use elements::{Completion, ElementResults, Status};
 pub use interner::Interner;
-pub use job::{ElementNotes, Job, JobProgress, JobVariant, UnmetDependency};
+pub use job::{ElementNotes, Job, JobProgress, UnmetDependency};
 pub use steps::{StepAllocation, StepProspect, check_generation};
 pub use table::{JobTable, Jobs};
+pub use variants::JobVariant;

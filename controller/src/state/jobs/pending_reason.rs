@@ -82,14 +82,13 @@ impl Job {
             let facts = vec![("jobs".into(), Fact::Jobs(jobs))];
             return Explanation { facts, ..Reason::new("dependency", text).into() };
         }
-        let mut delayed = self.progress().into_iter().flat_map(|progress| &progress.delayed);
         let has_failed =
             self.notes(index).is_some_and(|it| it.failures > 0 || it.infrastructure_failures > 0);
-        let (code, what, until) = match delayed.find(|(_, delayed)| *delayed == index) {
-            Some((until, _)) if !has_failed => {
-                ("retry_delay", "waits for another run's outputs, and tries again", *until)
+        let (code, what, until) = match self.progress().and_then(|it| it.delayed.end_of(index)) {
+            Some(until) if !has_failed => {
+                ("retry_delay", "waits for another run's outputs, and tries again", until)
             }
-            Some((until, _)) => ("retry_delay", "failed, and runs again", *until),
+            Some(until) => ("retry_delay", "failed, and runs again", until),
             None if self.paused_until().is_some_and(|until| until > now) => (
                 "retry_delay",
                 "could not be launched, and is tried again",

@@ -90,8 +90,8 @@ impl Jobs {
             jobs.set_indexed(job, true);
             jobs.dependants.extend(DependencyEdge::all_of(job));
             if job.results.count(Status::Blocked) > 0 {
-                let delayed = job.progress().and_then(|progress| progress.delayed.first());
-                for at in job.begin().into_iter().chain(delayed.map(|(until, _)| *until)) {
+                let delayed = job.progress().and_then(|progress| progress.delayed.next_end());
+                for at in job.begin().into_iter().chain(delayed) {
                     // A start time that has passed may not have been acted on yet.
                     jobs.wake_at(at.max(now), id);
                 }

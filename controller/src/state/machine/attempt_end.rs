@@ -216,7 +216,7 @@ impl State {
             RetryDecision::AgainLater => {
                 let doublings = id.number.saturating_sub(1).min(POSTPONEMENT_DOUBLINGS);
                 let until = now + FIRST_RETRY_DELAY * (1 << doublings);
-                job.progress_mut().delayed.insert((until, id.index));
+                job.progress_mut().delayed.insert(id.index, until);
                 return;
             }
             RetryDecision::AgainAfterLoss => {
@@ -230,7 +230,7 @@ impl State {
         };
         let delay = first_delay.saturating_mul(2u32.saturating_pow(times - 1));
         let until = now + delay.min(LONGEST_RETRY_DELAY.max(first_delay));
-        job.progress_mut().delayed.insert((until, id.index));
+        job.progress_mut().delayed.insert(id.index, until);
         job.vary(id.index, &Options::default(), Some(host));
     }
 

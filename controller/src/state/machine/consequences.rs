@@ -41,6 +41,8 @@ impl State {
         self.update_auto_mem(id);
         let (job, now) = (self.jobs.edit(id), self.out.now);
         let wakeup = job.unblock(now);
+        let changed = job.results.take_changed();
+        let demands = job.take_changed_demands(&changed);
         let (ended, had_ended) = (job.results.has_ended(), job.ended_at.is_some());
         if let Some(at) = wakeup {
             self.jobs.wake_at(at, id);
@@ -51,14 +53,14 @@ impl State {
             self.mark_end(id, ended.then(|| last_end.unwrap_or(now)));
         }
         let job = self.jobs.settle(id);
-        for demand_id in job.demand_ids() {
+        for demand_id in demands {
             self.out.change(match self.accounts.demand(&job, demand_id.variant) {
                 Some(demand) => Change::Demand(demand),
                 None => Change::DemandRemoved(demand_id),
             });
         }
         self.out.effects.jobs.push((id, ended));
-        let unsatisfiable = self.jobs.inform_dependants(&job);
+        let unsatisfiable = self.jobs.inform_dependants(&job, &changed);
         self.end_unsatisfiable(unsatisfiable);
     }
 

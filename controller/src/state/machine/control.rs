@@ -414,7 +414,7 @@ impl State {
         let had_ended = job.ended_at.is_some();
         let progress = job.progress_mut();
         progress.frozen &= !had_ended;
-        progress.delayed.retain(|(_, index)| !indexes.contains(*index));
+        progress.delayed.remove_all(indexes);
         for (_, notes) in progress.notes.iter_mut().filter(|(index, _)| indexes.contains(**index)) {
             (notes.failures, notes.infrastructure_failures) = (0, 0);
         }

@@ -70,7 +70,9 @@ impl State {
         }
 
         let (now, before) = (self.out.now, options_bytes(job));
-        self.withdraw_further_demands(target.job);
+        if target.index.is_none() {
+            self.withdraw_further_demands(target.job);
+        }
         let job = self.jobs.edit(target.job);
         job.level = job.level.max(level);
         match target.index {
@@ -167,18 +169,15 @@ fn check_mutability(
 fn replace_spec(job: &mut Job, spec: JobSpec, changed: &Options) {
     job.spec = Arc::new(spec);
     if job.progress().is_some() {
-        for variant in &mut job.progress_mut().variants {
-            variant
-                .overrides
-                .retain(|old| changed.iter().all(|new| !new.replaces(old) && !new.excludes(old)));
-        }
+        let is_kept =
+            |old: &JobOption| changed.iter().all(|new| !new.replaces(old) && !new.excludes(old));
+        job.progress_mut().variants.edit_overrides(|overrides| overrides.retain(is_kept));
     }
 }
 
 /// The encoded size of the job's options and its elements' overrides, which is all that an update
 /// can change.
 fn options_bytes(job: &Job) -> u32 {
-    let variants = job.progress().into_iter().flat_map(|progress| &progress.variants);
-    let all = variants.map(|variant| &variant.overrides).chain([&job.spec.options]);
-    all.map(|options| codec::encode(options).len()).sum::<usize>().try_into().unwrap_or(u32::MAX)
+    let overrides = job.progress().map_or(0, |progress| progress.variants.overrides_bytes());
+    (codec::encode(&job.spec.options).len() + overrides).try_into().unwrap_or(u32::MAX)
 }

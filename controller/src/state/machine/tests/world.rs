@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use std::collections::BTreeMap;
 use xce_model::account::AccountConf;
 use xce_model::cluster::{Candidate, ClusterConf, Preempt, QueueConf, ResourceConf};
 use xce_model::fault::Fault;
@@ -12,6 +13,8 @@ use xce_model::gpu::Gpu;
 use xce_model::host::Offer;
 use xce_model::job::{Ending, JobSpec, parse_option};
 use xce_model::scheduler_interface::Decision;
+use xce_model::scheduler_interface::{Change, DemandId};
+use xce_model::shape::Shape;
 use xce_model::units::Size;
 use xce_model::{JobId, JobRef, Timestamp};
 use xce_protocol::codec;
@@ -68,6 +71,18 @@ pub struct World {
     workers: [Worker; HOSTS],
     now: Timestamp,
     generations: Generations,
+    /// The demands as the changes so far have left them.
+    demands: Demands,
+}
+
+type Demands = BTreeMap<DemandId, (Arc<Shape>, u32)>;
+
+fn follow(demands: &mut Demands, change: &Change) {
+    match change {
+        Change::Demand(demand) => demands.insert(demand.id, (demand.shape.clone(), demand.count)),
+        Change::DemandRemoved(id) => demands.remove(id),
+        _ => None,
+    };
 }
 
 fn name(host: usize) -> String {
@@ -93,6 +108,7 @@ impl World {
             workers,
             now,
             generations,
+            demands: Demands::new(),
         };
         let higher = |name, priority, how| QueueConf {
             priority,
@@ -126,7 +142,13 @@ impl World {
         super::accounts::audit(&self.state);
         for change in &effects.changes {
             self.scheduler.handle(change);
+            follow(&mut self.demands, change);
         }
+        let mut afresh = Demands::new();
+        for change in self.state.snapshot().all_changes() {
+            follow(&mut afresh, &change);
+        }
+        assert_eq!(self.demands, afresh, "a demand has changed in silence");
         for (host, order) in effects.orders {
             let worker = (0..HOSTS)
                 .find(|&number| name(number) == host)
