@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::{AttemptInfo, CallEnd, CallResult, EndedCall, Exit, Outcome, Reason};
 use xce_model::limits::FUNCTION_RESULT_BYTES;
-use xce_model::{IndexSet, JobId, JobRef, invalid};
+use xce_model::{AttemptId, IndexSet, JobId, JobRef, invalid};
 use xce_protocol::message::Reply;
 
 use super::query::Found;
@@ -29,7 +29,7 @@ pub(super) struct Attempts<'a> {
     unpacked: BTreeMap<(u32, u32), AttemptInfo>,
     /// The attempts of the last row that was read by itself.
     last_row: BTreeMap<(JobId, u32, u32), AttemptInfo>,
-    read_ahead: HashMap<JobId, AttemptInfo>,
+    read_ahead: HashMap<(JobId, u32), AttemptInfo>,
 }
 
 impl<'a> Attempts<'a> {
@@ -43,18 +43,29 @@ impl<'a> Attempts<'a> {
         }
     }
 
-    /// Reads the first attempts of these jobs in one query, which is cheaper than one for each.
-    pub fn read_ahead(&mut self, jobs: std::ops::RangeInclusive<JobId>) -> anyhow::Result<()> {
-        self.read_ahead = self.history.first_attempts(jobs)?;
+    /// Reads the latest attempts of these elements in one query, which is cheaper than one for each.
+    pub fn read_ahead<'j>(
+        &mut self,
+        elements: impl Iterator<Item = (&'j Job, u32)>,
+    ) -> anyhow::Result<()> {
+        let latest = |(job, index): (&Job, u32)| AttemptId {
+            job: job.id,
+            index,
+            number: job.attempts_made(index),
+            member: 0,
+        };
+        let ids = elements
+            .filter(|(job, _)| !has_shared_rows(job))
+            .map(latest)
+            .filter(|id| id.number > 0);
+        self.read_ahead = self.history.attempts_with_ids(&Vec::from_iter(ids), PAGE_BYTES)?;
         Ok(())
     }
 
     /// The element's latest attempt, if that has ended.
     pub fn latest(&mut self, job: &Job, index: u32) -> anyhow::Result<Option<AttemptInfo>> {
         let number = job.attempts_made(index);
-        if (index, number) == (0, 1)
-            && let Some(attempt) = self.read_ahead.remove(&job.id)
-        {
+        if let Some(attempt) = self.read_ahead.remove(&(job.id, index)) {
             return Ok(Some(attempt));
         }
         if !has_shared_rows(job) {

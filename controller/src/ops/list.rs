@@ -206,9 +206,10 @@ impl Context<'_> {
         if page.iter().any(|&(job, index)| ended(job, index).is_some()) {
             self.shared.read_history(|history| {
                 let mut attempts = super::function_calls::Attempts::new(history);
-                for (job, index) in
-                    page.iter().filter_map(|&(job, index)| Some((job, ended(job, index)?)))
-                {
+                let elements =
+                    page.iter().filter_map(|&(job, index)| Some((&**job, ended(job, index)?)));
+                attempts.read_ahead(elements.clone())?;
+                for (job, index) in elements {
                     let last = attempts.latest(job, index)?;
                     last_attempts.extend(last.map(|last| ((job.id, index), last)));
                 }

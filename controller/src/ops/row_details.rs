@@ -28,13 +28,10 @@ impl Context<'_> {
             let _transaction = history.begin()?;
             let (mut details, mut bytes, mut past, mut previous) =
                 (Vec::new(), 0, Attempts::new(history), None);
-            // Without gaps or arrays, the range holds no attempts but those that are wanted.
-            if let [(first, None), .., (last, None)] = page
-                && attempts == 1
-                && last.id.0.checked_sub(first.id.0) == Some(page.len() as u64 - 1)
-                && page.iter().all(|(job, _)| !job.results.is_array())
-            {
-                past.read_ahead(first.id..=last.id)?;
+            if attempts == 1 {
+                let elements =
+                    page.iter().filter_map(|&(job, index)| Some((&**job, element_of(job, index)?)));
+                past.read_ahead(elements.filter(|(job, index)| job.attempt(*index).is_none()))?;
             }
             for &(job, index) in page {
                 let is_private = actor.is_some_and(|actor| actor.may_manage(job));
@@ -44,7 +41,7 @@ impl Context<'_> {
                     bytes += xce_protocol::codec::encode(&request).len();
                     detail.request = Some(request);
                 }
-                if let Some(index) = index.or((!job.results.is_array()).then_some(0)) {
+                if let Some(index) = element_of(job, index) {
                     detail.attempts =
                         latest_attempts(job, index, attempts.min(MOST_ATTEMPTS), &mut past)?;
                 }
@@ -65,6 +62,11 @@ impl Context<'_> {
             Ok(details)
         })
     }
+}
+
+/// The element that a row stands for, unless it stands for a whole array.
+fn element_of(job: &Job, index: Option<u32>) -> Option<u32> {
+    index.or((!job.results.is_array()).then_some(0))
 }
 
 fn latest_attempts(

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use rusqlite::{Connection, OptionalExtension, Params, named_params, params};
+use rusqlite::{Connection, OptionalExtension, Params, named_params, params, params_from_iter};
 use serde::de::DeserializeOwned;
 use xce_model::event::Event;
 use xce_model::job::{AttemptInfo, Environment, JobState};
-use xce_model::{JobId, Timestamp};
+use xce_model::{AttemptId, JobId, Timestamp};
 use xce_protocol::message::Filter;
 
 use crate::state::{Digest, Job};
@@ -138,18 +138,32 @@ impl<'a> HistoryReader<'a> {
         Ok(attempts)
     }
 
-    /// The first attempt of each of these jobs, or of its element 0.
-    pub fn first_attempts(
+    /// These attempts, by job and element, in one query. It leaves out the rest once it has read `bytes`.
+    pub fn attempts_with_ids(
         self,
-        jobs: RangeInclusive<JobId>,
-    ) -> anyhow::Result<HashMap<JobId, AttemptInfo>> {
-        let sql = "SELECT job, record FROM attempts WHERE job BETWEEN ? AND ? AND element = 0 AND number = 1";
-        let mut statement = self.0.prepare_cached(sql)?;
-        let values = [signed(jobs.start().0), signed(jobs.end().0)];
-        let read = |row: &rusqlite::Row| {
-            Ok((JobId(row.get::<_, i64>(0)?.try_into()?), unseal(row.get_ref(1)?.as_blob()?)?))
-        };
-        statement.query_and_then(values, read)?.collect()
+        ids: &[AttemptId],
+        mut bytes: usize,
+    ) -> anyhow::Result<HashMap<(JobId, u32), AttemptInfo>> {
+        let mut found = HashMap::with_capacity(ids.len());
+        if ids.is_empty() {
+            return Ok(found);
+        }
+        let keys = vec!["(?, ?, ?)"; ids.len()].join(", ");
+        let mut statement = self.0.prepare_cached(&format!(
+            "WITH wanted (job, element, number) AS (VALUES {keys})
+            SELECT job, element, record FROM wanted CROSS JOIN attempts USING (job, element, number)"
+        ))?;
+        let values =
+            ids.iter().flat_map(|id| [signed(id.job.0), id.index.into(), id.number.into()]);
+        let mut rows = statement.query(params_from_iter(values))?;
+        while bytes > 0
+            && let Some(row) = rows.next()?
+        {
+            let record = row.get_ref(2)?.as_blob()?;
+            bytes = bytes.saturating_sub(record.len());
+            found.insert((JobId(row.get(0)?), row.get(1)?), unseal(record)?);
+        }
+        Ok(found)
     }
 
     /// Every row of these elements' attempts.
