@@ -4,12 +4,12 @@ use std::ffi::OsString;
 
 use clap::Args;
 use xce_cli::{CommandResult, GlobalOptions, examples, print, status};
-use xce_model::job::{JobInfo, JobState};
+use xce_model::job::{Controlled, JobInfo, JobState};
 use xce_model::limits::JOBS_PER_LIST;
 use xce_model::signal::Signal;
 use xce_model::{JobRef, invalid};
 use xce_protocol::message::{Filter, JobVerb};
-use xceclient::Client;
+use xceclient::{Client, Pending};
 
 use crate::job_options::{JobOptions, hide_if_immutable};
 use crate::jobs::{Filters, misspelling};
@@ -43,8 +43,9 @@ impl Targets {
         let client = global.client()?;
         let only_states = self.filters.states.clone();
         let mut refusals = 0;
-        let mut control = |jobs: Vec<JobRef>| -> anyhow::Result<()> {
-            let answer = client.control(verb.clone(), jobs, only_states.clone()).wait()?;
+        let send = |jobs: Vec<JobRef>| client.control(verb.clone(), jobs, only_states.clone());
+        let mut finish = |sent: Pending<Controlled>| -> anyhow::Result<()> {
+            let answer = sent.wait()?;
             for (job, fault) in answer.refused.iter() {
                 print::note(about(*job, &fault.text));
             }
@@ -56,9 +57,17 @@ impl Targets {
             let mut is_satisfied = !self.is_filtered();
             let names_user = self.filters.user.is_some();
             let mut filter = self.into_filter(&verb, &client)?;
+            // The controller lists each page while it acts on the page before.
+            let mut previous = None;
             for page in client.jobs(filter.clone()) {
-                control(page?.iter().map(JobInfo::reference).collect())?;
+                if let Some(sent) = previous.take() {
+                    finish(sent)?;
+                }
+                previous = Some(send(page?.iter().map(JobInfo::reference).collect()));
                 is_satisfied = true;
+            }
+            if let Some(sent) = previous {
+                finish(sent)?;
             }
             if !is_satisfied {
                 filter.user = filter.user.filter(|_| names_user);
@@ -66,7 +75,7 @@ impl Targets {
                 anyhow::bail!("no job matches{}", hint.unwrap_or_default());
             }
         } else {
-            self.ids.chunks(JOBS_PER_LIST).try_for_each(|jobs| control(jobs.to_vec()))?;
+            self.ids.chunks(JOBS_PER_LIST).try_for_each(|jobs| finish(send(jobs.to_vec())))?;
         }
         Ok(status::of(refusals == 0))
     }

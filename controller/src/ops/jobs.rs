@@ -12,6 +12,7 @@ use xce_protocol::message::{JobControl, JobSub, JobVerb};
 use super::{Action, Context, Handled};
 use crate::hooks::submit::HookRequest;
 use crate::state::{Affiliation, Command, ControlCommand, FromHistory, Rule};
+use crate::threads::history_writer::MOST_UNWRITTEN_HISTORY;
 
 const FEW_JOBS: usize = 100;
 
@@ -74,9 +75,9 @@ impl Context<'_> {
             }
             _ => {}
         }
-        // A request that ends jobs in bulk waits here for history to catch up, or everyone's
+        // A request that ends jobs in bulk waits here if history is falling behind, or everyone's
         // commits soon would.
-        if jobs.len() > FEW_JOBS {
+        if jobs.len() > FEW_JOBS && self.shared.history.backlog() > MOST_UNWRITTEN_HISTORY / 4 {
             self.shared.read_history(|_| Ok(()))?;
         }
         let mut from_history = FromHistory::default();

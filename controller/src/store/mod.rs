@@ -31,7 +31,9 @@ pub const FORMAT: u8 = 2;
 
 /// Encodes a value for storage: the format's version, and then the value.
 pub fn seal<T: Serialize>(value: &T) -> Vec<u8> {
-    let mut bytes = vec![FORMAT];
+    // Most jobs and attempts fit this, and would otherwise be copied several times as they grow.
+    let mut bytes = Vec::with_capacity(256);
+    bytes.push(FORMAT);
     codec::encode_into(value, &mut bytes);
     bytes
 }

@@ -1,6 +1,6 @@
 //! The thread that writes and trims history, writes snapshots, and fetches the leader's snapshot.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use crossbeam_channel::{Receiver, RecvTimeoutError};
@@ -14,6 +14,10 @@ use crate::store::{Backup, Position, RetentionClock, snapshot};
 /// a reader of history waits.
 pub const MOST_UNWRITTEN_HISTORY: usize = 40_000;
 const HISTORY_DELAY: Duration = Duration::from_millis(250);
+/// While this many records come between two writes, history is written this often, so that it keeps up on
+/// this thread and no vcpu has to write it.
+const BUSY_BACKLOG: usize = 1000;
+const BUSY_DELAY: Duration = Duration::from_millis(20);
 /// The pause after a failed fetch, since each fetch costs the leader a copy of its history.
 const FETCH_PAUSE: Duration = Duration::from_secs(1);
 
@@ -38,9 +42,8 @@ pub fn run(shared: &Shared, tasks: &Receiver<Task>, written: u64) {
         last_error: String::new(),
         retention_clock: RetentionClock::default(),
     };
-    let mut is_busy = false;
+    let mut sleep = HISTORY_DELAY;
     loop {
-        let sleep = if is_busy { Duration::ZERO } else { HISTORY_DELAY };
         let report = match tasks.recv_timeout(sleep) {
             Ok(Task::Snapshot(position, stored)) => {
                 let size = history_writer.attempt(|it| it.write_snapshot(position, &stored));
@@ -54,10 +57,15 @@ pub fn run(shared: &Shared, tasks: &Receiver<Task>, written: u64) {
                 Input::Fetched(fetched.map(Box::new))
             }
             Err(RecvTimeoutError::Timeout) => {
-                let is_long = shared.history.backlog() > MOST_UNWRITTEN_HISTORY / 8;
+                let (backlog, began) = (shared.history.backlog(), Instant::now());
                 let is_written = history_writer.attempt(|_| shared.history.flush()).is_some();
-                is_busy =
-                    history_writer.attempt(|it| it.trim()) == Some(true) || (is_long && is_written);
+                sleep = match history_writer.attempt(|it| it.trim()) {
+                    Some(true) => Duration::ZERO,
+                    _ if is_written && backlog >= BUSY_BACKLOG => {
+                        BUSY_DELAY.saturating_sub(began.elapsed())
+                    }
+                    _ => HISTORY_DELAY,
+                };
                 continue;
             }
             Err(RecvTimeoutError::Disconnected) => return,

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use parking_lot::Mutex;
-use rusqlite::{Connection, OptionalExtension, params};
+use rusqlite::{Connection, params};
 use xce_model::JobId;
 use xce_model::event::Event;
 use xce_model::job::AttemptInfo;
@@ -218,6 +218,8 @@ fn write(
     };
     let (mut events, mut added) = (Vec::new(), BTreeMap::<&str, (i64, i64)>::new());
     let (mut environments, mut postings) = (BTreeMap::new(), ledger::Postings::default());
+    let mut insert_job = transaction
+        .prepare_cached("INSERT OR IGNORE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?;
     for record in records {
         match record {
             Archived::Event(event) => events.push(event),
@@ -231,21 +233,13 @@ fn write(
                 }
             }
             Archived::Job(job, environment) => {
-                let (name, counts) = (job.spec.name().to_vec(), job.results.counts());
+                let (name, counts): (&[u8], _) = (job.spec.name(), job.results.counts());
                 let (state, elements) = (counts.overall() as u8, counts.total());
                 let (queue, ended_at) = (job.queue(), job.ended_at.unwrap_or_default().0);
                 let (id, has_variables) = (job.id.0, job.spec.options.variables().next().is_some());
                 let record = seal(job);
                 // The job's own count includes its environment, if it was the first to have that.
                 let bytes = i64::from(job.bytes).max(record.len() as i64);
-                let mut find =
-                    transaction.prepare_cached("SELECT elements, bytes FROM jobs WHERE id = ?")?;
-                let replaced: Option<(i64, i64)> =
-                    find.query_row([id], |row| row.try_into()).optional()?;
-                let (old_elements, old_bytes) = replaced.unwrap_or_default();
-                let (more_elements, more_bytes) = added.entry(&job.user).or_default();
-                *more_elements += elements as i64 - old_elements;
-                *more_bytes += bytes - old_bytes;
                 let values = params![
                     id,
                     *job.user,
@@ -258,11 +252,22 @@ fn write(
                     record,
                     bytes
                 ];
-                execute("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)?;
+                let (mut old_elements, mut old_bytes) = (0i64, 0i64);
+                // Only a job that has been requeued, or that comes again after a crash, has a row already.
+                if insert_job.execute(values)? == 0 {
+                    let mut find = transaction
+                        .prepare_cached("SELECT elements, bytes FROM jobs WHERE id = ?")?;
+                    (old_elements, old_bytes) = find.query_row([id], |row| row.try_into())?;
+                    execute("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)?;
+                }
+                let (more_elements, more_bytes) = added.entry(&job.user).or_default();
+                *more_elements += elements as i64 - old_elements;
+                *more_bytes += bytes - old_bytes;
                 environments.insert(job.environment, (ended_at, environment));
             }
         }
     }
+    drop(insert_job);
     postings.write(&transaction)?;
     for (digest, (used_at, environment)) in environments {
         let values = params![digest.0, used_at, seal(environment)];
