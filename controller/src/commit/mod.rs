@@ -51,6 +51,8 @@ pub enum Input<Caller> {
         term: u64,
     },
     Envelope(Box<Envelope>),
+    /// Another controller has closed its connection to this one.
+    HungUp,
     /// The last [`Io::write`] is durable.
     Written,
     /// The position and size of the last [`Io::snapshot`], if it is durable.
@@ -259,6 +261,7 @@ impl<O: Io> Core<O> {
                     self.handle_notice(notice);
                 }
             }
+            Input::HungUp => self.replica.handle_hang_up(),
             Input::Written => self.replica.handle_written(),
             Input::Snapshotted(written) => {
                 if let Some((position, _)) = written {

@@ -17,10 +17,12 @@ use xce_model::identity::Role;
 use xce_model::limits::{BYTES_IN_TRANSIT, FRAME_BYTES, OPEN_REQUESTS};
 use xce_model::units::Size;
 use xce_model::user_policy::UsersConf;
+use xce_protocol::codec::level::FIRST_LEVEL;
 use xce_protocol::message::{Opcode, Reply};
 use xce_protocol::net::{Credential, FrameKind, Link, LinkError, Outgoing};
 
 use super::outbox::{Inbox, Message};
+use super::rest::Rest;
 use super::wheel::Wheel;
 use super::{EndpointId, Item, Outbox, Peer, outbox};
 use crate::keyring::Keyring;
@@ -64,7 +66,7 @@ pub struct EventLoop {
     /// Accepting has had to pause, and the warning about that has been given.
     is_crowded: bool,
     timers: Wheel<Timer>,
-    silence_limit: Duration,
+    timing: Timing,
     idle_limit: Duration,
     started: Instant,
     inbox: Inbox,
@@ -72,11 +74,18 @@ pub struct EventLoop {
     vcpus: Sender<Arc<Peer>>,
     /// Raft's messages go straight to the commit thread, since all the vcpus may be waiting for
     /// that thread.
-    raft_messages: Sender<Vec<u8>>,
+    raft_messages: Sender<FromController>,
+}
+
+pub enum FromController {
+    /// The body of a frame.
+    Frame(Vec<u8>),
+    HungUp,
 }
 
 enum Timer {
-    Silence(EndpointId),
+    /// The timer counts only while it is the endpoint's latest, which has this number.
+    Silence(EndpointId, u32),
     Linger(EndpointId),
     Accept,
     Pause(Arc<Peer>),
@@ -89,6 +98,8 @@ struct Endpoint {
     /// Set from the first frame until the endpoint starts to close.
     peer: Option<Arc<Peer>>,
     heard_at: Duration,
+    rest: Rest,
+    silence_timer: u32,
     open_requests: usize,
     open_bytes: usize,
     /// The socket or the TLS session may have more for us.
@@ -105,6 +116,34 @@ impl Endpoint {
         self.open_requests >= OPEN_REQUESTS || self.open_bytes >= OPEN_BYTES
     }
 
+    /// The answer to a frame, if it is a heartbeat. Heartbeats are answered by the event loop, so that no
+    /// slow request can delay one.
+    fn answer_heartbeat(
+        &mut self,
+        kind: FrameKind,
+        timing: &Timing,
+        connections: usize,
+        now: Duration,
+    ) -> Option<Reply> {
+        let may_rest = self
+            .peer
+            .as_ref()
+            .is_some_and(|it| it.identity.role == Role::Worker && it.level() > FIRST_LEVEL);
+        if may_rest && kind == FrameKind::Request(Opcode::Rest as u16) {
+            return Some(Reply::Rest(self.rest.grant(timing, connections, now)));
+        }
+        if kind != FrameKind::Request(Opcode::Nop as u16) {
+            return None;
+        }
+        self.rest.end(now);
+        Some(if may_rest { Reply::Rest(Duration::ZERO) } else { Reply::Done })
+    }
+
+    /// From when the peer's silence counts.
+    fn silent_since(&self) -> Duration {
+        self.heard_at.max(self.rest.until)
+    }
+
     fn wants_input(&self) -> bool {
         self.readable && !self.closing && !self.congested && !self.is_saturated()
     }
@@ -115,7 +154,7 @@ impl EventLoop {
         listener: std::net::TcpListener,
         tls: Arc<ServerConfig>,
         vcpus: Sender<Arc<Peer>>,
-        raft_messages: Sender<Vec<u8>>,
+        raft_messages: Sender<FromController>,
     ) -> io::Result<Self> {
         let poll = Poll::new()?;
         listener.set_nonblocking(true)?;
@@ -138,7 +177,7 @@ impl EventLoop {
             is_pausing: false,
             is_crowded: false,
             timers: Wheel::new(),
-            silence_limit: Timing::default().silence_limit(),
+            timing: Timing::default(),
             idle_limit: UsersConf::default().idle_timeout.0,
             started: Instant::now(),
             inbox,
@@ -183,7 +222,7 @@ impl EventLoop {
             }
             for timer in self.timers.expire(self.now()) {
                 match timer {
-                    Timer::Silence(id) => self.check_silence(id),
+                    Timer::Silence(id, number) => self.check_silence(id, number),
                     Timer::Linger(id) => self.remove(id),
                     Timer::Accept => (self.may_accept, self.is_pausing) = (true, false),
                     Timer::Pause(peer) => peer.end_turn(true),
@@ -234,8 +273,11 @@ impl EventLoop {
                 }
             }
             Message::Order { to, frame } => {
-                if let Some(endpoint) = self.touch(to) {
-                    endpoint.link.send(&frame);
+                let now = self.now();
+                let Some(endpoint) = self.touch(to) else { return };
+                endpoint.link.send(&frame);
+                if endpoint.rest.handle_order(now) {
+                    self.check_silence_at(to, now + self.timing.silence_limit());
                 }
             }
             Message::Close(id) => self.linger(id),
@@ -250,13 +292,13 @@ impl EventLoop {
                     }
                 }
             }
-            Message::SilenceLimit(limit) => {
+            Message::Timing(timing) => {
                 // Peers have kept to the old interval, and are only now being told the new one.
                 let now = self.now();
                 for (_, endpoint) in &mut self.endpoints {
                     endpoint.heard_at = now;
                 }
-                self.silence_limit = limit;
+                self.timing = timing;
             }
             Message::Review { idle_limit } => {
                 self.idle_limit = idle_limit;
@@ -343,6 +385,8 @@ impl EventLoop {
             address,
             peer: None,
             heard_at: now,
+            rest: Rest::default(),
+            silence_timer: 0,
             open_requests: 0,
             open_bytes: 0,
             readable: true,
@@ -350,7 +394,7 @@ impl EventLoop {
             congested: false,
             closing: false,
         });
-        self.timers.insert(now + HANDSHAKE_LIMIT.min(self.silence_limit), Timer::Silence(id));
+        self.check_silence_at(id, now + HANDSHAKE_LIMIT.min(self.timing.silence_limit()));
         self.touch(id);
         Ok(())
     }
@@ -375,9 +419,9 @@ impl EventLoop {
     }
 
     fn read(&mut self, id: EndpointId) -> Result<(), LinkError> {
-        let now = self.now();
+        let (now, connections) = (self.now(), self.endpoints.len());
         let endpoint = &mut self.endpoints[id.slot];
-        let mut items = Vec::new();
+        let (mut items, rested_until) = (Vec::new(), endpoint.rest.until);
         let mut read_frames = || {
             for _ in 0..FRAMES_PER_TURN {
                 if !endpoint.wants_input() {
@@ -396,16 +440,17 @@ impl EventLoop {
                         holder.ok_or(LinkError::Rejected("its certificate names no role"))?;
                     let (outbox, vcpus) = (self.outbox.clone(), self.vcpus.clone());
                     endpoint.peer = Some(Peer::new(id, endpoint.address, holder, outbox, vcpus));
-                } else if frame.kind == FrameKind::Request(Opcode::Nop as u16) {
-                    // Heartbeats are answered here, so that no slow request can delay one.
-                    endpoint.link.send(&Outgoing::answer(frame.id, &Ok(Reply::Done)));
+                } else if let Some(reply) =
+                    endpoint.answer_heartbeat(frame.kind, &self.timing, connections, now)
+                {
+                    endpoint.link.send(&Outgoing::answer(frame.id, &Ok(reply)));
                     continue;
                 }
                 let role = endpoint.peer.as_ref().map(|peer| peer.identity.role);
                 let is_raft = frame.kind == FrameKind::Request(Opcode::Raft as u16);
                 if is_raft && role == Some(Role::Controller) {
                     // Raft sends again whatever a full queue drops.
-                    let _ = self.raft_messages.try_send(frame.body);
+                    let _ = self.raft_messages.try_send(FromController::Frame(frame.body));
                     continue;
                 }
                 endpoint.open_requests += 1;
@@ -418,6 +463,9 @@ impl EventLoop {
         // The frames that came before an error or a close are still handled.
         if let Some(peer) = endpoint.peer.as_ref().filter(|_| !items.is_empty()) {
             peer.deliver(items);
+        }
+        if endpoint.rest.until < rested_until {
+            self.check_silence_at(id, now + self.timing.silence_limit());
         }
         result
     }
@@ -460,13 +508,25 @@ impl EventLoop {
         self.remove(id);
     }
 
-    fn check_silence(&mut self, id: EndpointId) {
-        // If this process was the one that stalled, the peer's words may be waiting in the socket.
-        let Some(endpoint) = self.endpoint(id).filter(|endpoint| !endpoint.closing) else { return };
-        endpoint.readable = true;
-        self.serve(id);
+    fn check_silence_at(&mut self, id: EndpointId, time: Duration) {
+        let Some(endpoint) = self.endpoint(id) else { return };
+        endpoint.silence_timer = endpoint.silence_timer.wrapping_add(1);
+        let timer = Timer::Silence(id, endpoint.silence_timer);
+        self.timers.insert(time, timer);
+    }
 
-        let (now, silence_limit, idle_limit) = (self.now(), self.silence_limit, self.idle_limit);
+    fn check_silence(&mut self, id: EndpointId, timer: u32) {
+        let (now, silence_limit, idle_limit) =
+            (self.now(), self.timing.silence_limit(), self.idle_limit);
+        let is_timed =
+            |endpoint: &&mut Endpoint| !endpoint.closing && endpoint.silence_timer == timer;
+        let Some(endpoint) = self.endpoint(id).filter(is_timed) else { return };
+        // If this process was the one that stalled, the peer's words may be waiting in the socket.
+        if endpoint.silent_since() + silence_limit.min(idle_limit).min(HANDSHAKE_LIMIT) <= now {
+            endpoint.readable = true;
+            self.serve(id);
+        }
+
         let Some(endpoint) = self.endpoint(id) else { return };
         if let Some(peer) = &endpoint.peer {
             peer.review_if_due();
@@ -484,14 +544,14 @@ impl EventLoop {
                 if is_idle && endpoint.heard_at + idle_limit <= now {
                     return self.remove(id);
                 }
-                return self.timers.insert(now + silence_limit.min(idle_limit), Timer::Silence(id));
+                return self.check_silence_at(id, now + silence_limit.min(idle_limit));
             }
             Some(_) => (silence_limit, "has been silent for"),
         };
         if endpoint.is_saturated() {
             endpoint.heard_at = now;
         }
-        let deadline = endpoint.heard_at + limit;
+        let deadline = endpoint.silent_since() + limit;
         if deadline <= now {
             tracing::warn!(
                 "dropping the connection from {}: it {what} {limit:?}",
@@ -499,7 +559,8 @@ impl EventLoop {
             );
             return self.remove(id);
         }
-        self.timers.insert(deadline.min(now + silence_limit), Timer::Silence(id));
+        let latest = endpoint.rest.until.max(now) + silence_limit;
+        self.check_silence_at(id, deadline.min(latest));
     }
 
     fn linger(&mut self, id: EndpointId) {
@@ -518,6 +579,9 @@ impl EventLoop {
             return;
         }
         if let Some(peer) = self.endpoints.remove(id.slot).peer {
+            if peer.identity.role == Role::Controller {
+                let _ = self.raft_messages.try_send(FromController::HungUp);
+            }
             peer.mark_closed();
         }
     }

@@ -6,10 +6,12 @@ mod event_loop;
 mod outbox;
 mod peer;
 mod quota;
+mod rest;
 mod wheel;
 
 pub use dial::{PeerClient, PeerSenders};
-pub use event_loop::EventLoop;
+pub use event_loop::{EventLoop, FromController};
+pub use in_process::InProcessTransport;
 pub use outbox::Outbox;
 pub use peer::{Call, Item, Peer};
 pub use quota::{UserQuotas, WaitLimit, WaitPermit};

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
 use mio::Waker;
+use xce_model::cluster::Timing;
 use xce_protocol::message::Reply;
 use xce_protocol::net::Outgoing;
 
@@ -30,7 +31,7 @@ pub(super) enum Message {
         frame: Outgoing,
         then_close: bool,
     },
-    SilenceLimit(Duration),
+    Timing(Timing),
     /// Has every peer's rights checked again, and sets the time after which a client is idle.
     Review {
         idle_limit: Duration,
@@ -69,8 +70,8 @@ pub(super) fn channel(waker: Waker) -> (Outbox, Inbox) {
 }
 
 impl Outbox {
-    pub fn set_silence_limit(&self, limit: Duration) {
-        self.post(Message::SilenceLimit(limit));
+    pub fn set_timing(&self, timing: Timing) {
+        self.post(Message::Timing(timing));
     }
 
     pub fn review_all(&self, idle_limit: Duration) {

@@ -185,7 +185,7 @@ impl Peer {
         self.level.store(level, Ordering::Relaxed);
     }
 
-    fn level(&self) -> u16 {
+    pub(super) fn level(&self) -> u16 {
         self.level.load(Ordering::Relaxed)
     }
 

@@ -129,7 +129,7 @@ impl Context<'_> {
     fn handle(&mut self, request: Request) -> Handled {
         match request {
             Request::Hello(hello) => self.hello(&hello),
-            Request::Nop(()) => Ok(Action::Reply(Reply::Done)),
+            Request::Nop(()) | Request::Rest(()) => Ok(Action::Reply(Reply::Done)),
             Request::Withdraw(id) => self.withdraw(id),
             Request::Join(Join::Worker(join)) => self.join_as_worker(join),
             Request::Join(Join::Scheduler { name }) => self.join_as_scheduler(name),

@@ -4,6 +4,7 @@
 //! call [`Replica::turn`], and drain it with `poll_*`. The caller writes the log in the background,
 //! so a slow disk delays commits but no heartbeat.
 
+mod early_election;
 mod envelope;
 mod log_window;
 mod peers;
@@ -26,6 +27,7 @@ pub use peers::PeerNotice;
 
 use crate::state::{Digest, Profile, RaftMembers};
 use crate::store::{Loaded, Position, Write, entry_of};
+use early_election::Suspicion;
 use log_window::{LogWindow, entry_bytes};
 use peers::Contact;
 use writes::{HeldMessages, Writes};
@@ -66,8 +68,10 @@ pub struct Replica {
     ticks: u64,
     /// The number of elections that this controller has begun. Each gets a new random timeout.
     campaigns: u64,
-    /// This controller votes for nobody until this time. A leader's lease relies on that promise.
-    votes_refused_until: Duration,
+    /// When this controller last heard from a leader, or started.
+    leader_heard_at: Duration,
+    /// A peer has hung up since then, and that peer may have been the leader.
+    suspicion: Option<Suspicion>,
     lease_until: Duration,
     /// This controller has begun to hand over the lead, and will not act as leader again in this
     /// term.
@@ -139,7 +143,8 @@ impl Replica {
             ticks: 0,
             campaigns: 0,
             // This controller may have made the same promise to a leader just before it stopped.
-            votes_refused_until: now + setup.election_timeout,
+            leader_heard_at: now,
+            suspicion: None,
             lease_until: Duration::ZERO,
             is_handing_over: false,
             has_room: true,
@@ -239,7 +244,10 @@ impl Replica {
         if self.is_only_voter() && !self.is_leader() && may_campaign {
             let _ = self.node.campaign();
         }
-        if self.deadline().is_none_or(|deadline| now < deadline) {
+        if may_campaign {
+            self.campaign_if_due();
+        }
+        if self.next_tick().is_none_or(|tick| now < tick) {
             return;
         }
         self.submit_proposed();
@@ -273,9 +281,17 @@ impl Replica {
         }
     }
 
-    /// When [`Replica::handle_time`] is next needed. A lone controller has nothing to time.
-    pub fn deadline(&self) -> Option<Duration> {
+    /// A lone controller has nothing to time.
+    fn next_tick(&self) -> Option<Duration> {
         self.members.by_id.keys().ne([&self.id()]).then_some(self.next_tick)
+    }
+
+    /// When [`Replica::handle_time`] is next needed.
+    pub fn deadline(&self) -> Option<Duration> {
+        self.next_tick()
+            .into_iter()
+            .chain(self.early_campaign_at().filter(|&at| at > self.now))
+            .min()
     }
 
     /// Reports that the write from [`Replica::poll_write`] is durable.

@@ -8,6 +8,7 @@ use raft::{ProgressState, SnapshotStatus};
 use xce_model::Timestamp;
 use xce_model::cluster::CandidateInfo;
 
+use super::early_election::promise;
 use super::{Envelope, EnvelopeBody, Replica, SenderHeader};
 use crate::state::{MemberChange, Profile};
 
@@ -91,13 +92,14 @@ impl Replica {
                 return self.fail_for_lost_state("lacks entries that it once had");
             }
             MsgAppend | MsgHeartbeat if is_current => {
-                self.votes_refused_until = self.now + self.setup.election_timeout;
+                self.note_leader_heard();
                 notice = Some(PeerNotice::LeaderTime(time));
             }
-            MsgRequestPreVote | MsgRequestVote
-                if self.now < self.votes_refused_until && message.context != TRANSFER =>
-            {
-                return Ok(None);
+            MsgRequestPreVote | MsgRequestVote if message.context != TRANSFER => {
+                if self.now < self.loyal_until() {
+                    return Ok(None);
+                }
+                self.forget_suspected_leader();
             }
             _ => {}
         }
@@ -171,10 +173,10 @@ impl Replica {
         id == self.id() || self.present(id).is_some()
     }
 
-    /// A lease lasts a little less than the shortest time for which any follower refuses votes.
+    /// A lease lasts a little less than the shortest time for which any follower promises to refuse votes.
     pub(super) fn lease_length(&self) -> Duration {
         let theirs = self.contacts.values().map(|contact| contact.header.election_timeout);
-        theirs.fold(self.setup.election_timeout, Duration::min) * 9 / 10
+        promise(theirs.fold(self.setup.election_timeout, Duration::min)) * 9 / 10
     }
 
     fn matched(&self, id: u64) -> u64 {
@@ -224,9 +226,8 @@ impl Replica {
     /// The name and address of another controller that has lately been heard to lead.
     pub fn leader(&self) -> Option<(String, String)> {
         let id = self.node.raft.leader_id;
-        let address = self
-            .address_of(id)
-            .filter(|_| self.now < self.votes_refused_until && id != self.id())?;
+        let address =
+            self.address_of(id).filter(|_| self.now < self.loyal_until() && id != self.id())?;
         let name = self.members.by_id.get(&id).map_or(&address, |member| &member.candidate.name);
         Some((name.clone(), address))
     }

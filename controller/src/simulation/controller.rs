@@ -13,7 +13,7 @@ use super::io::{Output, Session, SimulatedIo};
 use super::network::{End, LinkId, Packet};
 use super::{Defect, Event, Fault, Node, START, Simulation};
 use crate::commit::{Clock, Core, Ending, LiveState, Proposal, RaftRole, Settings};
-use crate::replica::{Envelope, Replica, ReplicaSetup};
+use crate::replica::{Replica, ReplicaSetup};
 use crate::state::{Command, Profile, Snapshot, State};
 use crate::store::{Position, Write, read_record};
 use crate::tokens::TokenMint;
@@ -191,13 +191,9 @@ impl Simulation {
         }
     }
 
-    pub fn take_envelope(&mut self, number: usize, envelope: Box<Envelope>) {
+    pub fn take_from_peer(&mut self, number: usize, input: Input) {
         let life = self.controllers[number].life;
-        self.handle_controller_event(
-            number,
-            life,
-            ControllerEvent::Take(Box::new(Input::Envelope(envelope))),
-        );
+        self.handle_controller_event(number, life, ControllerEvent::Take(Box::new(input)));
     }
 
     pub fn handle_controller_event(&mut self, number: usize, life: u32, event: ControllerEvent) {
@@ -419,6 +415,9 @@ impl Simulation {
         (controller.is_off, controller.stopped_until) = (is_power_cut, Duration::ZERO);
         for link in process.core.io.sessions.into_keys().filter(|_| !is_power_cut) {
             self.hang_up(link, End::Controller);
+        }
+        if !is_power_cut {
+            self.hang_up_on_peers(number);
         }
         let most = self.pick(&[100, 2000, 10_000]);
         let delay = self.span(0, most);

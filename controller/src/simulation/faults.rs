@@ -87,7 +87,13 @@ impl Simulation {
             Fault::Restart => self.stop_controller(victim),
             Fault::Freeze => self.controllers[victim].stopped_until = self.now + length,
             Fault::FullDisk => self.controllers[victim].full_until = self.now + length,
-            Fault::Partition => self.partition(victim, length),
+            Fault::Partition => {
+                self.partition(victim, length);
+                // A proxy between the controllers may close the connections of a leader that lives on.
+                if coin {
+                    self.hang_up_on_peers(victim);
+                }
+            }
             Fault::BrokenLink => {
                 if let Some(link) = self.rng.choice(self.network.links()) {
                     self.break_link(link);

@@ -83,6 +83,7 @@ enum Event {
         to: usize,
         envelope: Box<Envelope>,
     },
+    HangUp(usize),
     Carry(LinkId, End),
     Timeouts,
     Wake(Node),
@@ -189,6 +190,7 @@ impl Simulation {
                 self.handle_controller_event(number, life, event)
             }
             Event::Envelope { from, to, envelope } => self.deliver_envelope(from, to, envelope),
+            Event::HangUp(to) => self.take_from_peer(to, crate::commit::Input::HungUp),
             Event::Carry(link, end) => self.carry(link, end),
             Event::Timeouts => self.time_out_links(),
             Event::Start(Node::Controller(number)) => self.start_controller(number),

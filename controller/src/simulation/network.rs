@@ -8,6 +8,7 @@ use xce_protocol::codec;
 use xce_protocol::message::{Answer, Order, Request};
 
 use super::{Event, Fault, Node, Simulation};
+use crate::commit::Input;
 use crate::replica::Envelope;
 
 const RETRANSMISSION: Duration = Duration::from_millis(200);
@@ -81,7 +82,15 @@ impl Simulation {
 
     pub fn deliver_envelope(&mut self, from: usize, to: usize, envelope: Box<Envelope>) {
         if !self.network.cuts.contains(&(Node::Controller(from), Node::Controller(to))) {
-            self.take_envelope(to, envelope);
+            self.take_from_peer(to, Input::Envelope(envelope));
+        }
+    }
+
+    /// The other controllers see this one's connections close, whether or not it still runs.
+    pub fn hang_up_on_peers(&mut self, from: usize) {
+        for to in (0..self.controllers.len()).filter(|&to| to != from) {
+            let delay = self.latency(2, 1500, Fault::Delay);
+            self.after(delay, Event::HangUp(to));
         }
     }
 

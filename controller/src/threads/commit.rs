@@ -12,6 +12,7 @@ use xce_protocol::message::{Opcode, Request};
 
 use super::io::ControllerIo;
 use crate::commit::{Clock, Core, Ending};
+use crate::net::FromController;
 use crate::shared::{Input, Shared};
 use crate::store::{Log, Write, is_full};
 
@@ -26,8 +27,7 @@ pub struct Queues {
     /// This queue is not read while the core wants no more proposals, which slows their senders
     /// down.
     pub proposals: Receiver<Input>,
-    /// The bodies of the other controllers' frames.
-    pub raft_messages: Receiver<Vec<u8>>,
+    pub raft_messages: Receiver<FromController>,
     /// Inputs from this controller's own threads. Each thread has at most one in the queue.
     pub reports: Receiver<anyhow::Result<Input>>,
 }
@@ -78,7 +78,11 @@ pub fn run(
 
 /// Proposals come last, so that they reach Raft together.
 fn take_inputs(core: &mut Core<ControllerIo>, queues: &Queues) -> anyhow::Result<()> {
-    for body in queues.raft_messages.try_iter().take(QUEUE_LENGTH) {
+    for message in queues.raft_messages.try_iter().take(QUEUE_LENGTH) {
+        let FromController::Frame(body) = message else {
+            core.handle(Input::HungUp, Clock::read())?;
+            continue;
+        };
         let Ok(Request::Raft(bytes)) = Request::decode(Opcode::Raft, &body) else { continue };
         match codec::decode(&bytes) {
             Ok(envelope) => core.handle(Input::Envelope(envelope), Clock::read())?,

@@ -68,7 +68,7 @@ impl ControllerIo {
             let _ = shared.daemon.send(Event::ClusterChanged);
         }
         if self.timing.replace(cluster.conf().timing) != Some(cluster.conf().timing) {
-            shared.outbox.set_silence_limit(cluster.conf().timing.silence_limit());
+            shared.outbox.set_timing(cluster.conf().timing);
         }
         // Controllers come and go one at a time, so any change shows in their number.
         if self.addresses.len() != cluster.members().by_id.len() {

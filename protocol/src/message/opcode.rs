@@ -137,7 +137,8 @@ opcodes! {
     /// The first request on a connection. Further requests may follow without waiting for its
     /// answer.
     1 "hello" Hello(Hello) from _, leaseless for _, lenient for _,
-    /// A heartbeat, sent only when the link is idle. The answer is [`super::Reply::Done`].
+    /// A heartbeat, sent only when the link is idle. The answer is [`super::Reply::Done`], or for a worker
+    /// that can read it an empty [`super::Reply::Rest`].
     2 "nop" Nop(()) from _, leaseless for _,
     3 "join" Join(Join) from Worker | Scheduler | Apiserver | Controller,
         leaseless for _, lenient for _, waits for Join::Apiserver { .. },
@@ -192,6 +193,8 @@ opcodes! {
     28 "lease" RenewLease(Option<std::time::Duration>) from Worker,
     29 "resubmit" Resubmit(Resubmit) from Client | Job | Apiserver,
         changes for Resubmit { dry_run: false, .. },
+    /// The heartbeat of a worker that has no attempts. The answer is [`super::Reply::Rest`].
+    30 "rest" Rest(()) from Worker, leaseless for _,
 }
 
 impl Opcode {

@@ -121,6 +121,9 @@ pub enum Reply {
     },
     EndedCalls(Vec<xce_model::job::EndedCall>),
     Inputs(xce_model::job::Inputs),
+    /// The worker need send no heartbeat for this long, unless it is sent an order or an unasked answer.
+    /// Any such reply also shows that the controller knows [`super::Request::Rest`].
+    Rest(std::time::Duration),
 }
 
 /// A new CA's certificate, and one that it has issued for the peer's key, both in PEM.

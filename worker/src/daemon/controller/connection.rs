@@ -34,6 +34,8 @@ pub enum Incoming {
     Lease(Option<(Duration, Option<Duration>)>),
     /// The reports that were sent under this request id are committed.
     Acknowledged(u32),
+    /// No heartbeat is needed for this long.
+    Rest(Duration),
 }
 
 /// Why a connection cannot go on.
@@ -69,6 +71,8 @@ pub struct Connection {
     last_sent: Instant,
     last_heard: Instant,
     last_heartbeat: Instant,
+    /// When the latest rest from heartbeats ends, once the controller has shown that it grants rests.
+    rest_until: Option<Instant>,
 }
 
 impl Connection {
@@ -94,6 +98,7 @@ impl Connection {
             last_sent: now,
             last_heard: now,
             last_heartbeat: now,
+            rest_until: None,
         })
     }
 
@@ -115,7 +120,13 @@ impl Connection {
     pub fn receive(&mut self, now: Instant) -> Result<Option<Incoming>, Disconnect> {
         while let Some(frame) = self.link.receive()? {
             (self.last_heard, self.give_up_at) = (now, None);
+            if frame.kind == FrameKind::Order || frame.id == 0 {
+                self.rest_until = self.rest_until.map(|end| end.min(now));
+            }
             if let Some(incoming) = interpret(&frame)? {
+                if let Incoming::Rest(length) = incoming {
+                    self.rest_until = Some(now + length);
+                }
                 self.is_joined |= matches!(incoming, Incoming::Welcome(_));
                 self.has_acknowledged |= matches!(incoming, Incoming::Acknowledged(_));
                 return Ok(Some(incoming));
@@ -149,13 +160,22 @@ impl Connection {
     }
 
     /// Sends a heartbeat if one is due, checks the timeouts, and writes out all that was sent.
-    pub fn flush(&mut self, timing: &Timing, now: Instant) -> Result<(), Disconnect> {
+    pub fn flush(
+        &mut self,
+        timing: &Timing,
+        is_idle: bool,
+        now: Instant,
+    ) -> Result<(), Disconnect> {
+        if !is_idle {
+            self.rest_until = self.rest_until.map(|end| end.min(now));
+        }
         if self.next_heartbeat(timing).is_some_and(|due| due <= now) {
-            self.send(&Request::Nop(()), now);
+            let may_rest = is_idle && self.rest_until.is_some();
+            self.send(&if may_rest { Request::Rest(()) } else { Request::Nop(()) }, now);
             self.last_heartbeat = now;
         }
         let limit = timing.silence_limit();
-        if now >= self.last_heard + limit {
+        if now >= self.after_rest(self.last_heard) + limit {
             return Err(Disconnect::Transient(format!("it has said nothing for {}", Span(limit))));
         }
         if self.give_up_at.is_some_and(|at| at <= now) {
@@ -166,14 +186,18 @@ impl Connection {
 
     pub fn deadline(&self, timing: &Timing) -> Instant {
         let others = self.next_heartbeat(timing).into_iter().chain(self.give_up_at);
-        others.fold(self.last_heard + timing.silence_limit(), Instant::min)
+        others.fold(self.after_rest(self.last_heard) + timing.silence_limit(), Instant::min)
     }
 
     /// A heartbeat is due when either side has been quiet, since the controller's answer to it is
     /// how the worker hears from the controller.
     fn next_heartbeat(&self, timing: &Timing) -> Option<Instant> {
         let quiet_since = self.last_sent.min(self.last_heard).max(self.last_heartbeat);
-        self.is_joined.then(|| quiet_since + timing.heartbeat_period())
+        self.is_joined.then(|| self.after_rest(quiet_since + timing.heartbeat_period()))
+    }
+
+    fn after_rest(&self, time: Instant) -> Instant {
+        self.rest_until.map_or(time, |end| end.max(time))
     }
 
     fn next_even_id(&mut self) -> u32 {
@@ -222,6 +246,7 @@ fn interpret(frame: &Frame) -> Result<Option<Incoming>, Disconnect> {
         Ok(Reply::OwnLeases { length, shortest }) => {
             Ok(Some(Incoming::Lease(Some((length, Some(shortest))))))
         }
+        Ok(Reply::Rest(length)) => Ok(Some(Incoming::Rest(length))),
         Err(_) if frame.id == LEASE_ID => Ok(Some(Incoming::Lease(None))),
         Ok(_) => Ok(is_for_reports.then_some(Incoming::Acknowledged(frame.id))),
         Err(fault) => match fault.kind {

@@ -150,8 +150,10 @@ impl ControllerLink {
     }
 
     /// Writes out all that was sent, with a heartbeat if one is due.
-    pub fn flush(&mut self, now: Instant) -> Result<(), Disconnect> {
-        self.connection.as_mut().map_or(Ok(()), |connection| connection.flush(&self.timing, now))
+    pub fn flush(&mut self, is_idle: bool, now: Instant) -> Result<(), Disconnect> {
+        self.connection
+            .as_mut()
+            .map_or(Ok(()), |connection| connection.flush(&self.timing, is_idle, now))
     }
 
     /// Closes the connection, and logs why unless `is_quiet`. Only a worker that has never joined

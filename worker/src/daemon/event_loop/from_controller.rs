@@ -76,7 +76,7 @@ impl Daemon {
         for answer in self.streams.poll_answers().chain(self.steps.poll_answers()) {
             self.controller.send(&Request::Relay(answer), now);
         }
-        if let Err(reason) = self.controller.flush(now) {
+        if let Err(reason) = self.controller.flush(self.attempts.holds_nothing(), now) {
             self.disconnect(reason);
         }
     }
@@ -110,6 +110,7 @@ impl Daemon {
                 Incoming::Acknowledged(id) => {
                     self.journal.acknowledge(&self.attempts.handle_acknowledged(id));
                 }
+                Incoming::Rest(_) => {}
             }
         }
         Ok(())
