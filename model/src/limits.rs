@@ -32,8 +32,9 @@ pub const NAME_BYTES: usize = 255;
 pub const PAGE_ROWS: u32 = 1000;
 /// Bytes of output or input in one message.
 pub const CHUNK_BYTES: usize = 256 * 1024;
-/// Requests that one connection may have unanswered. Further ones wait in its socket.
-pub const OPEN_REQUESTS: usize = 4096;
+/// Requests that one connection may have unanswered. Further ones wait in its socket. The client
+/// of a step keeps one open for each host.
+pub const OPEN_REQUESTS: usize = MEMBERS as usize + 4096;
 /// Elements that one `jobdispatch` may place.
 pub const ELEMENTS_PER_DISPATCH: u64 = 100_000;
 /// Steps in one run of a workflow, and dependencies between them.
@@ -44,8 +45,11 @@ pub const FUNCTION_INPUT_BYTES: usize = 4 * MIB;
 pub const FUNCTION_RESULT_BYTES: usize = 64 * 1024;
 /// Bytes in the inputs of all of an array's elements, counting four more for each.
 pub const ELEMENT_INPUTS_BYTES: usize = 8 * MIB;
-/// Hosts in one parallel job, or members in an elastic one.
-pub const MEMBERS: u32 = 1024;
+/// Hosts in one parallel job.
+pub const MEMBERS: u32 = 16_384;
+/// Members that each get the list of all the others, which costs the square of their number. That is also
+/// the most members of an elastic job.
+pub const LISTED_MEMBERS: u32 = 1024;
 /// Tasks in one job, or in one step.
 pub const TASKS: u32 = 65_536;
 /// Steps that one job may have at a time.

@@ -50,6 +50,7 @@ mod hooks;
 mod hosts;
 mod isolation;
 mod jobs;
+mod large_clusters;
 mod lease;
 mod levels;
 mod limits;

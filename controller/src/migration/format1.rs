@@ -277,7 +277,7 @@ impl From<AttemptV1> for Attempt {
             (old.intent, old.pause, old.paused_for);
         let Some(gang) = old.gang else {
             attempt.granted = only_member.grant.clone();
-            attempt.members.push(only_member);
+            attempt.members.push(Box::new(only_member));
             return attempt;
         };
         attempt.granted.resources = old.resources;
@@ -285,7 +285,7 @@ impl From<AttemptV1> for Attempt {
             gang.members
         {
             let member = part.as_member();
-            attempt.members.push(Member {
+            attempt.members.push(Box::new(Member {
                 id,
                 tasks,
                 rank,
@@ -294,7 +294,7 @@ impl From<AttemptV1> for Attempt {
                 late,
                 is_leaving,
                 ..member
-            });
+            }));
         }
         attempt.conclusion =
             gang.conclusion.map(|(host, outcome)| Conclusion { host, outcome }.into());

@@ -161,8 +161,9 @@ impl Context<'_> {
         let is_wanted =
             |it: &&Member| it.phase == MemberPhase::Started && member.is_none_or(|id| id == it.id);
         let whole = job.attempt(index);
-        let (whole, part) =
-            whole.zip(whole.and_then(|it| it.members.iter().find(is_wanted))).ok_or_else(|| {
+        let (whole, part) = whole
+            .zip(whole.and_then(|it| it.members.iter().map(Box::as_ref).find(is_wanted)))
+            .ok_or_else(|| {
                 FaultKind::Conflict.because(format!("job {target} has nothing running to measure"))
             })?;
         let attempt = AttemptId { job: job.id, index, number: whole.number, member: part.id };

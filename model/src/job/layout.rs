@@ -10,7 +10,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::{JobOption, Options};
-use crate::limits::{MEMBERS, TASKS};
+use crate::limits::{LISTED_MEMBERS, MEMBERS, TASKS};
 use crate::{Invalid, invalid};
 
 /// The value of `--nodes` or `--tasks`.
@@ -117,8 +117,10 @@ impl Layout {
             Self::Packed { .. } => 1,
             Self::ElasticHosts { max, .. } | Self::ElasticTasks { max, .. } => max,
         };
-        if members > MEMBERS {
-            Err(invalid!("a job may have at most {MEMBERS} hosts, or elastic members"))
+        if self.is_elastic() && members > LISTED_MEMBERS {
+            Err(invalid!("an elastic job may have at most {LISTED_MEMBERS} members"))
+        } else if members > MEMBERS {
+            Err(invalid!("a job may have at most {MEMBERS} hosts"))
         } else if self.most_tasks() > TASKS {
             Err(invalid!("a job may have at most {TASKS} tasks"))
         } else {
@@ -334,7 +336,8 @@ mod tests {
             ("nodes=1:2 tasks=2", "not both"),
             ("nodes=2 keep-open", "for elastic jobs"),
             ("tasks=1:2 exclusive", "whole host"),
-            ("nodes=1025", "at most 1024 hosts"),
+            ("nodes=16385", "at most 16384 hosts"),
+            ("nodes=1:1025", "at most 1024 members"),
             ("nodes=1000 tasks-per-node=4000000000", "at most 65536 tasks"),
         ] {
             let error = layout(flags).unwrap_err();

@@ -72,8 +72,10 @@ impl Roster {
     /// Each host with the slots of all its members, in the order of their first ranks.
     pub fn hosts(&self) -> Vec<(&str, u32)> {
         let mut hosts: Vec<(&str, u32)> = Vec::new();
+        let mut positions = std::collections::HashMap::new();
         for member in &self.members {
-            match hosts.iter_mut().find(|(host, _)| *host == member.host) {
+            let position = *positions.entry(&member.host).or_insert(hosts.len());
+            match hosts.get_mut(position) {
                 Some((_, slots)) => *slots += member.slots,
                 None => hosts.push((&member.host, member.slots)),
             }

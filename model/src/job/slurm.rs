@@ -102,6 +102,13 @@ impl Variables {
         self.0.iter().map(|(name, value)| [name.as_bytes(), b"=", value].concat())
     }
 
+    /// Removes what [`Self::of_job`] has said about the job's members, for a host that knows only itself.
+    pub fn forget_members(&mut self) {
+        let endings =
+            ["_NODELIST", "_NUM_NODES", "_NNODES", "_JOB_CPUS_PER_NODE", "SLURM_TASKS_PER_NODE"];
+        self.0.retain(|(name, _)| !endings.iter().any(|ending| name.ends_with(ending)));
+    }
+
     /// The variables that are the same on all of a job's hosts. Each member is a host.
     pub fn of_job(element: ElementPaths, members: &[RosterEntry]) -> Self {
         let (mut variables, options) = (Self::default(), &element.spec.options);

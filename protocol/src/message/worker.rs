@@ -134,6 +134,9 @@ pub struct Membership {
     pub size: u32,
     pub generation: u32,
     pub roster: Arc<Roster>,
+    /// The roster has only this member's own entry. In a job of over
+    /// [`xce_model::limits::LISTED_MEMBERS`] hosts, that goes for all members but the first.
+    pub is_abridged: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -34,7 +34,11 @@ impl RawLink {
     /// Stands in for the worker of a new host.
     pub fn joined(cluster: &Cluster, name: &str, offer: Offer) -> Self {
         cluster.ok("access issue --role worker -o workers.access --force");
-        let mut link = Self::greeted(&cluster.path("workers.access"));
+        Self::joined_with(&cluster.path("workers.access"), name, offer)
+    }
+
+    pub fn joined_with(access: &Path, name: &str, offer: Offer) -> Self {
+        let mut link = Self::greeted(access);
         let join = WorkerJoin {
             name: name.into(),
             session: 1,

@@ -324,7 +324,8 @@ impl<'a> Attempt<'a> {
         let (control, attempt) = (&mut self.runner.control, launch.attempt);
         let mut variables = prepared.attempt_variables(launch, setup);
         variables.extend(prepared.folder_variables(attempt.index, &sandbox.scratch.tmpdir));
-        if let Some(membership) = &launch.assignment.membership {
+        if let Some(membership) = launch.assignment.membership.as_ref().filter(|it| !it.is_abridged)
+        {
             let folder = setup.site.runtime.join(setup.id.marker(attempt) + ".members");
             let roster = control.roster.as_ref().unwrap_or(&membership.roster);
             let files = MemberFiles::create(folder, attempt.member, roster, prepared)

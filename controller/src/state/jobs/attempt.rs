@@ -13,6 +13,7 @@ use xce_model::gpu::GpuUse;
 use xce_model::job::{
     Ending, Layout, MemberInfo, Outcome, Roster, StepInfo, StopCause, TaskFailure,
 };
+use xce_model::limits::LISTED_MEMBERS;
 use xce_model::resources::{Capacity, Grant, Resources};
 use xce_model::scheduler_interface::{Activity, Allocation, ElasticBounds, RestartClaim};
 use xce_model::shape::Shape;
@@ -39,8 +40,10 @@ pub struct Attempt {
     pub pause: Option<Pause>,
     /// The total length of the attempt's earlier pauses.
     pub paused_for: Duration,
-    /// The members that have not ended, by id, which is oldest first.
-    pub members: Vec<Member>,
+    /// The members that have not ended, by id, which is oldest first. They are boxed so that removing one of
+    /// thousands moves little.
+    #[allow(clippy::vec_box)]
+    pub members: Vec<Box<Member>>,
     /// How the attempt will have ended once its members are gone.
     pub conclusion: Option<Box<Conclusion>>,
     /// The total CPU time of the members that have ended.
@@ -251,7 +254,7 @@ impl Attempt {
                 0
             }
         };
-        self.members.push(Member {
+        self.members.push(Box::new(Member {
             id,
             host,
             tasks,
@@ -268,7 +271,7 @@ impl Attempt {
             is_unadopted: false,
             is_quiet: false,
             deadline: None,
-        });
+        }));
         id
     }
 
@@ -277,15 +280,15 @@ impl Attempt {
     }
 
     pub fn member(&self, id: u32) -> Option<&Member> {
-        self.position(id).map(|position| &self.members[position])
+        self.position(id).map(|position| &*self.members[position])
     }
 
     pub fn member_mut(&mut self, id: u32) -> Option<&mut Member> {
-        self.position(id).map(|position| &mut self.members[position])
+        self.position(id).map(|position| &mut *self.members[position])
     }
 
     pub fn remove_member(&mut self, id: u32) -> Option<Member> {
-        self.position(id).map(|position| self.members.remove(position))
+        self.position(id).map(|position| *self.members.remove(position))
     }
 
     pub fn member_ids(&self, whole: AttemptId) -> Vec<AttemptId> {
@@ -294,11 +297,11 @@ impl Attempt {
 
     /// The members that are not leaving.
     pub fn staying(&self) -> impl Iterator<Item = &Member> {
-        self.members.iter().filter(|member| !member.is_leaving)
+        self.members.iter().map(Box::as_ref).filter(|member| !member.is_leaving)
     }
 
     pub fn is_prefetched(&self) -> bool {
-        matches!(self.members[..], [Member { phase: MemberPhase::Prefetched(_), .. }])
+        matches!(&self.members[..], [only] if matches!(only.phase, MemberPhase::Prefetched(_)))
     }
 
     pub fn has_unadopted_member(&self) -> bool {
@@ -420,15 +423,21 @@ impl Attempt {
     /// The member as its worker is told to run it.
     pub fn assignment(&self, member: &Member, unstarted_attempts: u32) -> Assignment {
         let membership = self.gang.as_ref().map(|gang| {
-            let (is_elastic, roster) = (gang.layout.is_elastic(), gang.roster.clone());
-            let tasks = || roster.members.iter().map(|entry| entry.slots).sum();
+            let (is_elastic, all) = (gang.layout.is_elastic(), &gang.roster);
+            let is_abridged = all.members.len() > LISTED_MEMBERS as usize && !member.is_first();
+            let own = || Vec::from_iter(all.members.get(member.rank as usize).cloned());
+            let roster = match is_abridged {
+                true => Arc::new(Roster { generation: all.generation, members: own() }),
+                false => all.clone(),
+            };
             Box::new(Membership {
                 slots: member.tasks,
                 runs_command: is_elastic || member.is_first(),
                 rank: member.rank,
-                size: if is_elastic { member.size } else { tasks() },
+                size: if is_elastic { member.size } else { gang.layout.least_tasks() },
                 generation: member.generation,
                 roster,
+                is_abridged,
             })
         });
         let mut gpu_shares = Vec::from_iter(Capacity::gpus(&member.grant).map(|(_, share)| share));

@@ -1,6 +1,9 @@
 //! Placing a step's tasks among the members of its job, with the arithmetic that places jobs on
 //! hosts.
 
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, HashMap};
+
 use xce_model::job::Options;
 use xce_model::limits::TASKS;
 use xce_model::resources::{Grant, ResourceRequest, Used};
@@ -86,10 +89,6 @@ pub(super) fn is_on_every_host(shape: &StepShape) -> bool {
     shape.tasks.is_none() && shape.nodes.is_none()
 }
 
-fn has_room_on(by_host: &[Vec<CandidateMember>], host: &str) -> bool {
-    by_host.iter().flatten().any(|candidate| candidate.member.host == host && candidate.room > 0)
-}
-
 /// The members with room that the step may use, by host, in the order of its ranks.
 fn candidates<'a>(
     attempt: &'a Attempt,
@@ -97,9 +96,11 @@ fn candidates<'a>(
     used: &'a [Used],
 ) -> Result<Vec<Vec<CandidateMember<'a>>>, String> {
     let mut by_host: Vec<Vec<CandidateMember>> = Vec::new();
+    let mut positions = HashMap::new();
     for (member, used) in attempt.members.iter().zip(used).filter(|(it, _)| !it.is_leaving) {
         let candidate = CandidateMember::new(attempt, member, shape, used);
-        match by_host.iter_mut().rev().find(|candidates| candidates[0].member.host == member.host) {
+        let position = *positions.entry(&member.host).or_insert(by_host.len());
+        match by_host.get_mut(position) {
             Some(candidates) => candidates.push(candidate),
             None => by_host.push(vec![candidate]),
         }
@@ -108,21 +109,23 @@ fn candidates<'a>(
         return Err("has no members now".into());
     }
     let hosts = || attempt.staying().map(|member| member.host.as_str());
-    if let Some(name) = shape.hosts.iter().find(|name| hosts().all(|host| host != *name)) {
+    if let Some(name) = shape.hosts.iter().find(|name| !positions.contains_key(name)) {
         return Err(format!("has no host {name:?}{}", suggestion(name, hosts())));
     }
     if !shape.hosts.is_empty() {
-        let rank = |candidates: &Vec<CandidateMember>| {
-            shape.hosts.iter().position(|it| *it == candidates[0].member.host)
-        };
+        let ranks: HashMap<_, _> =
+            shape.hosts.iter().enumerate().rev().map(|(rank, host)| (host, rank)).collect();
+        let rank =
+            |candidates: &Vec<CandidateMember>| ranks.get(&candidates[0].member.host).copied();
         by_host.retain(|candidates| rank(candidates).is_some());
         by_host.sort_by_cached_key(rank);
     }
     // A step of no stated size runs on all of these hosts, so it cannot leave out a full member.
     let is_full = |candidate: &&CandidateMember| candidate.room == 0;
     if is_on_every_host(shape)
-        && let Some(full) = by_host.iter().flatten().find(is_full)
-        && (shape.tasks_per_node.is_none() || !has_room_on(&by_host, &full.member.host))
+        && let Some((full, beside)) =
+            by_host.iter().find_map(|all| Some((all.iter().find(is_full)?, all)))
+        && (shape.tasks_per_node.is_none() || beside.iter().all(|candidate| candidate.room == 0))
     {
         return Err(format!("{NO_ROOM} on {}", full.member.host));
     }
@@ -150,11 +153,14 @@ pub(super) fn place(
         if hosts.len() < nodes as usize {
             return Err(format!("has {} host(s) for the task set, not {nodes}", hosts.len()));
         }
-        while hosts.len() > nodes as usize {
-            let fullest =
-                hosts.iter().enumerate().rev().min_by_key(|(_, candidates)| room_on(candidates));
-            hosts.remove(fullest.map_or(0, |(position, _)| position));
-        }
+        let mut roomiest = Vec::from_iter(0..hosts.len());
+        roomiest.sort_by_cached_key(|&position| Reverse(room_on(&hosts[position])));
+        let kept = BTreeSet::from_iter(roomiest.into_iter().take(nodes as usize));
+        hosts = (0..)
+            .zip(hosts)
+            .filter(|(position, _)| kept.contains(position))
+            .map(|(_, it)| it)
+            .collect();
     }
 
     let per_host = shape.tasks_per_node.unwrap_or(TASKS);

@@ -55,7 +55,9 @@ impl StepAllocation {
     }
 
     pub fn has_member(&self, id: u32) -> bool {
-        self.members.iter().any(|(tasks, _)| tasks.member == id)
+        // The members are in the order of their ids, unless the step has named its hosts in another.
+        self.members.binary_search_by_key(&id, |(tasks, _)| tasks.member).is_ok()
+            || self.members.iter().any(|(tasks, _)| tasks.member == id)
     }
 }
 

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use xce_model::job::{Ending, Exit, JobOption, MemberInfo, Outcome, StopCause};
-use xce_model::limits::MEMBERS;
+use xce_model::limits::LISTED_MEMBERS;
 use xce_model::scheduler_interface::Change;
 use xce_model::units::{LONGEST_DURATION, Size};
 use xce_model::{AttemptId, JobId};
 
 use super::State;
-use crate::state::jobs::{Conclusion, Member, MemberPhase, Status};
+use crate::state::jobs::{Attempt, Conclusion, Member, MemberPhase, Status};
 use crate::state::user_records::next_estimate;
 
 /// How long an elastic job below its least size waits for new members before it is requeued.
@@ -34,6 +34,7 @@ impl State {
         self.leave_prefetch_queue(id);
         let attempt = self.jobs.edit_attempt(id);
         let Some(member) = attempt.remove_member(id.member) else { return };
+        let was_ending = attempt.is_ending().then(|| attempt.has_failed());
         // The worker's clock may be wrong, so its time is clamped to what the controller knows.
         outcome.ended_at = outcome.ended_at.max(member.since).min(self.out.now);
         outcome.run_time = outcome.run_time.min(LONGEST_DURATION);
@@ -74,7 +75,13 @@ impl State {
             true => self.elastic_member_ended(id.whole(), member, outcome),
             false => self.rigid_member_ended(id.whole(), member, outcome),
         }
-        self.settle_attempt(id.whole());
+        // The claim of a job that is ending lists all its hosts, and most members' ends leave it as it is.
+        let is_as_it_was = |it: &Attempt| {
+            !is_elastic && !it.members.is_empty() && was_ending == Some(it.has_failed())
+        };
+        if !self.jobs.attempt(id).is_some_and(is_as_it_was) {
+            self.settle_attempt(id.whole());
+        }
         self.follow_stall(id.whole());
     }
 
@@ -85,7 +92,7 @@ impl State {
         let held = || outcome.ended_at.since(member.since);
         let run_time = Some(if outcome.run_time.is_zero() { held() } else { outcome.run_time });
         let Some(gang) = &mut attempt.gang else { return };
-        if gang.departed.len() == MEMBERS as usize {
+        if gang.layout.is_elastic() && gang.departed.len() == LISTED_MEMBERS as usize {
             gang.departed.pop_front();
         }
         gang.departed.push_back(MemberInfo {

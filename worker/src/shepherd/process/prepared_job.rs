@@ -217,7 +217,10 @@ fn place_variables(launch: &Launch, host: &str) -> Vec<CString> {
         (MEMBER, launch.attempt.member),
     ];
     let numbers = numbers.into_iter().map(|(name, number)| variable(name, number.to_string()));
-    numbers.chain([variable(HOSTS, hosts.join(","))]).collect()
+    // Linux allows one variable only 128 KiB.
+    let is_listed =
+        !membership.is_abridged && hosts.len() <= xce_model::limits::LISTED_MEMBERS as usize;
+    numbers.chain(is_listed.then(|| variable(HOSTS, hosts.join(",")))).collect()
 }
 
 fn user_variables(job_launch: &JobLaunch, cwd: &CStr) -> Vec<CString> {

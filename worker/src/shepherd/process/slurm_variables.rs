@@ -24,6 +24,9 @@ pub fn of(prepared: &PreparedJob, launch: &Launch, setup: &Setup) -> Vec<CString
     let membership = assignment.membership.as_ref();
     let members = membership.map_or(&alone[..], |it| &it.roster.members);
     let mut variables = Variables::of_job(prepared.paths(launch.attempt.index), members);
+    if membership.is_some_and(|it| it.is_abridged) {
+        variables.forget_members();
+    }
     variables.add_host(host, assignment.cpus);
     if let Some(mem) = assignment.mem {
         variables.add_memory(options, mem, assignment.cpus);
