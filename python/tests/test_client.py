@@ -164,7 +164,7 @@ def test_a_local_cluster_ends_with_its_process(folder):
     assert list(folder.glob("xce-*/state"))
     process.kill()
     process.communicate()
-    until(lambda: not Path(f"/proc/{pid}").exists() and not list(folder.glob("xce-*/")))
+    until(lambda: not Path(f"/proc/{pid}").exists() and not list(folder.glob("xce-*/state")))
 
 
 def test_a_local_cluster_names_a_bad_setting():

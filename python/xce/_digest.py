@@ -51,9 +51,10 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
             return list, (obj.__name__, source)
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and is_by_value(reduced):
-            make, arguments, *rest = reduced
-            is_id = [isinstance(it, str) and CLASS_ID.fullmatch(it) for it in arguments]
-            return make, tuple(it for it, skip in zip(arguments, is_id) if not skip), *rest
+            make, arguments, (members, _), *rest = reduced
+            known = [it for it in arguments if not (isinstance(it, str) and CLASS_ID.fullmatch(it))]
+            members = {name: it for name, it in members.items() if name != "__firstlineno__"}
+            return make, tuple(known), members, *rest
         # What is pickled by name has changed if its module has.
         is_by_name = reduced is NotImplemented and isinstance(obj, (type, FunctionType))
         if is_by_name and (source := _source_of(sys.modules.get(obj.__module__))):
