@@ -51,7 +51,7 @@ def chain(system: System, length: int) -> object:
 def measure(name: str) -> dict[str, float]:
     began, figures = time.perf_counter(), {}
     mapped, separate = FEW_CALLS.get(name, 100_000), FEW_CALLS.get(name, 10_000)
-    hops = FEW_CALLS.get(name, 1000) // 5
+    hops = 3 if name in FEW_CALLS else 200
     with SYSTEMS[name]() as system:
 
         def call(function: Callable[..., object], item: object) -> object:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import os
 import pickle
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -73,17 +74,20 @@ def call_into_file(call: Function, item: Any, path: Path) -> None:
 @contextmanager
 def hyperqueue() -> Iterator[System]:
     """HyperQueue's functions return nothing, so each result goes through a file."""
+    import cloudpickle
     from hyperqueue import Job, LocalCluster
     from hyperqueue.cluster import WorkerConfig
 
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])
     workers = WorkerConfig(cores=SLOTS)
     with tempfile.TemporaryDirectory() as folder, LocalCluster(worker_config=workers) as cluster:
         client = cluster.client()
 
         def start(call: Function, items: Sequence[Any]) -> tuple[Any, list[Path]]:
             job, paths = Job(), [Path(folder, os.urandom(8).hex()) for _ in items]
+            task = partial(call_into_file, call)
             for item, path in zip(items, paths, strict=True):
-                job.function(call_into_file, args=(call, item, path), stdout=None, stderr=None)
+                job.function(task, args=(item, path), stdout=None, stderr=None)
             return client.submit(job), paths
 
         def gather(jobs: list[Any]) -> list[Any]:
