@@ -62,7 +62,10 @@ pub fn needs_root() {
 }
 
 pub fn main() -> ExitCode {
-    let (arguments, filters) = command_line();
+    let (mut arguments, filters) = command_line();
+    // Many tests wait for a timer of the programs, which would leave a core idle.
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    arguments.test_threads.get_or_insert(cores + 1);
     let matches = |name: &str, filter: &String| match arguments.exact {
         true => name == filter,
         false => name.contains(filter),
