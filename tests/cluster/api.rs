@@ -309,6 +309,9 @@ fn functions_are_submitted_in_bulk_awaited_and_read() {
         let created = api.request("/v1/bulk", &["--json", "@body", "-H", "Idempotency-Key: once"]);
         assert_eq!(created.json(201)["ids"], json!([1, 2]));
     }
+    let fewer = json!({ "jobs": [body["jobs"][0]] });
+    cluster.write("body", fewer.to_string());
+    api.request("/v1/bulk", &["--json", "@body", "-H", "Idempotency-Key: once"]).json(409);
     assert_eq!(api.get("/v1/jobs/1/wait")["state"], "done");
     let (mut texts, mut next) = (Vec::new(), Some("/v1/jobs/1/results".to_owned()));
     while let Some(path) = next {

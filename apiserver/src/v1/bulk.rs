@@ -9,7 +9,7 @@ use xceclient::Graph;
 use super::submit::{created, environment, home, job, job_fields};
 use super::{IDEMPOTENCY_KEY, idempotency_key};
 use crate::checked_request::{ApiResult, Call};
-use crate::field::Location::Body;
+use crate::field::Location::{Body, Header};
 use crate::field::{Field, FieldType};
 use crate::problem::Problem;
 use crate::route::{ResponseKind, Route, schema_of};
@@ -25,6 +25,11 @@ pub fn routes() -> Vec<Route> {
         Body.field(name, FieldType::Object(fields.into()).list(), about).required()
     };
     let graph = [
+        Header.field(
+            IDEMPOTENCY_KEY,
+            FieldType::Text,
+            "Is refused, since a graph is not safe to repeat",
+        ),
         Body.field("name", FieldType::Text, "The run's name [default: graph]"),
         Body.field(
             "keep_going",
@@ -55,16 +60,23 @@ async fn submit_bulk(mut call: Call) -> ApiResult {
     let home = home(&call).await?;
     let mut jobs = call.parts("jobs", &JOB, |part| job(part, home.as_deref()))?;
     if let Some(key) = call.text(IDEMPOTENCY_KEY) {
+        if jobs.iter().any(|job| job.options.key().is_some()) {
+            return Err(Problem::unusable(IDEMPOTENCY_KEY, "cannot go with the jobs' own keys"));
+        }
+        // The controller compares each job with the earlier one of its key, so the number of jobs
+        // must be a part of each.
+        let size = JobOption::Env(format!("XCE_BULK_SIZE={}", jobs.len()).into());
         for (position, job) in jobs.iter_mut().enumerate() {
-            if job.options.key().is_none() {
-                job.options.set(JobOption::Key(format!("{key}/{position}").into()));
-            }
+            job.options.extend([JobOption::Key(format!("{key}/{position}").into()), size.clone()]);
         }
     }
     submit(&call, home, jobs).await
 }
 
 async fn submit_graph(mut call: Call) -> ApiResult {
+    if call.text(IDEMPOTENCY_KEY).is_some() {
+        return Err(Problem::unusable(IDEMPOTENCY_KEY, "cannot make a graph safe to repeat"));
+    }
     let home = home(&call).await?;
     let step = |part: &Call| Ok::<_, Problem>((job(part, home.as_deref())?, part.list("after")?));
     let graph = Graph {
