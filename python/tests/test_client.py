@@ -22,6 +22,7 @@ def test_a_job_runs_with_its_options_and_gives_typed_answers(client):
         env={"A": True},
         retry_on=[75, 143],
         retries=1,
+        begin=timedelta(milliseconds=5),
     )
     ended = job.wait()
     assert (ended.state, ended.exit_code, ended.mem) == ("failed", 3, 100 << 20)
@@ -46,6 +47,9 @@ def test_an_array_is_controlled_and_listed(client):
     assert [row.index for row in client.jobs(job, elements=True)] == [1, 4, 7, 10]
     with pytest.raises(TimeoutError):
         job.wait(timeout=0)
+    with pytest.raises(xce.InvalidError, match="matches nothing"):
+        job.cancel(state=[])
+    assert list(client.jobs([])) == []
     assert job.element(4).cancel() == 1
     assert job.update(priority=-5) == 3
     assert job.why().state == "held"

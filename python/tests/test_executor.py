@@ -1,6 +1,7 @@
 import asyncio
 import concurrent.futures
 import ctypes
+import dataclasses
 import importlib
 import itertools
 import os
@@ -8,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+import zipfile
 from functools import partial
 from pathlib import Path
 
@@ -124,8 +126,77 @@ def test_a_result_leaves_the_submitters_class_alone(cluster):
             for SIZE in (1, 2):
                 model, size = pool.submit(lambda: (Model(), Model().size())).result()
                 print(type(model) is Model, size, model.size())
+                nested = pool.submit(lambda: xce.Executor().submit(Model().size).result())
+                assert nested.result() == SIZE
     """)
     assert said == "True 1 1\nTrue 2 2\n"
+
+
+@pytest.mark.parametrize(
+    "fail",
+    [
+        lambda: b"\xff".decode(),
+        lambda: compile("1 +", "file", "exec"),
+        lambda: numpy.ones(3).sum(axis=2),
+        lambda: open("/no/such/file"),
+        lambda: sys.exit(3),
+    ],
+)
+def test_an_exception_keeps_its_fields(pool, fail):
+    with pytest.raises(BaseException) as here:
+        fail()
+    there = pool.submit(fail).exception()
+    assert (type(there), str(there)) == (here.type, str(here.value))
+    for field in ["code", "lineno", "errno", "filename", "start", "axis"]:
+        assert getattr(there, field, None) == getattr(here.value, field, None)
+
+
+def test_awkward_exceptions_come_back_too(pool):
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        code: int
+
+    def fail(error):
+        raise error() from ValueError(threading.Lock())
+
+    def recurse():
+        return recurse()
+
+    assert pool.submit(fail, lambda: Frozen(7)).exception() == Frozen(7)
+    assert "ValueError" in str(pool.submit(fail, KeyError).exception().__cause__)
+    assert isinstance(pool.submit(recurse).exception(), RecursionError)
+
+
+def test_a_call_leaves_no_folder_variable_or_class_attribute_to_the_next(pool, folder, monkeypatch):
+    class Settings:
+        pass
+
+    def meddle(n):
+        found = os.getcwd(), os.environ.setdefault("SEED", str(n)), hasattr(Settings, "seen")
+        importlib.import_module("setter")
+        os.chdir("/")
+        Settings.seen = True
+        return (*found, os.environ["SET_ON_IMPORT"])
+
+    Path("setter.py").write_text("import os\nos.environ['SET_ON_IMPORT'] = 'yes'")
+    monkeypatch.syspath_prepend(folder)
+    expected = [(str(folder), str(n), False, "yes") for n in range(500)]
+    assert list(pool.map(meddle, range(500))) == expected
+
+
+def test_a_rebuilt_archive_is_imported_again(pool, monkeypatch, folder):
+    monkeypatch.setattr(sys, "path", [str(folder / "code.zip"), *sys.path])
+    for version in [1, 22]:
+        with zipfile.ZipFile("code.zip", "w") as archive:
+            archive.writestr("zipped.py", f"VERSION = {version}")
+        assert pool.submit(lambda: importlib.import_module("zipped").VERSION).result() == version
+
+
+def test_a_dropped_executor_finishes_its_calls_and_clears_up(client):
+    future = xce.Executor(client).submit(gated, "gate", 1)
+    Path("gate").touch()
+    assert future.result() == 1
+    until(lambda: not list(Path().glob(".xce-calls-*")))
 
 
 def test_what_cannot_be_pickled_is_an_error(pool):
@@ -206,7 +277,7 @@ def test_large_values_stay_out_of_the_log_and_are_cleared_away(cluster, pool, fo
     assert numpy.array_equal(doubled.result(), matrix * 2)
     assert stored() - before < matrix.nbytes / 2
     del doubled
-    until(lambda: [it.name for it in folder.glob(".xce-calls-*/*")] == ["output"])
+    until(lambda: len(list(folder.glob(".xce-calls-*/*"))) == len(["stdout", "stderr"]))
 
 
 def test_cancel_takes_back_only_what_has_not_started(client):
@@ -243,7 +314,8 @@ def test_a_map_that_fails_cancels_the_rest(client):
 def test_what_calls_print_is_printed_here(client, capsys):
     with xce.Executor(client) as pool:
         pool.submit(print, "héllo", end="").result()
-    assert capsys.readouterr().out == "héllo"
+        pool.submit(os.write, 2, b"error").result()
+    assert capsys.readouterr() == ("héllo", "error")
 
 
 def test_as_completed_asyncio_and_joblib(pool):
@@ -260,6 +332,9 @@ def test_as_completed_asyncio_and_joblib(pool):
         with joblib.parallel_config(backend):
             calls = (joblib.delayed(lambda n: (n, "XCE_HOST" in os.environ))(n) for n in range(300))
             assert joblib.Parallel()(calls) == [(n, True) for n in range(300)]
+            outer = joblib.Parallel(return_as="generator")(map(joblib.delayed(abs), range(8)))
+            inner = [joblib.Parallel()([joblib.delayed(abs)(n)]) for n in outer]
+            assert inner == [[n] for n in range(8)]
             with pytest.raises(ZeroDivisionError):
                 joblib.Parallel()(joblib.delayed(divmod)(1, n) for n in range(5))
 

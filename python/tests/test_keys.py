@@ -2,7 +2,8 @@ import os
 import signal
 from pathlib import Path
 
-from conftest import output_of, program, started
+import pytest
+from conftest import gated, output_of, program, started
 
 import xce
 
@@ -89,3 +90,50 @@ def test_a_scripts_classes_and_sets_are_recognised_and_an_edited_module_is_not(c
         Path("mine.py").write_text(f"FACTOR = {factor}")
         assert output_of(moved + source) == f"{8 * factor} True\n"
         assert Path("ran").read_text() == runs
+
+
+def test_an_edit_behind_a_wrapper_or_an_import_makes_a_new_call(cluster):
+    Path("outer.py").write_text("from inner import scale\ndef run(n): return scale(n)")
+    source = """
+        import inner, outer, xce
+        with xce.Executor(key="wrapped") as pool:
+            print(pool.submit(inner.scale, 1).result(), pool.submit(outer.run, 1).result())
+    """
+    for factor in [1, 10]:
+        cached = f"import functools\n@functools.cache\ndef scale(n): return n * {factor}"
+        Path("inner.py").write_text(cached)
+        assert output_of(source) == f"{factor} {factor}\n"
+
+
+def test_a_module_that_is_edited_before_its_call_starts_fails_the_call(cluster):
+    Path("late.py").write_text("def run(): return 1")
+    said = output_of("""
+        import late, pathlib, xce
+        with xce.Executor(key="late", hold=True) as pool:
+            future = pool.submit(late.run)
+            pathlib.Path("late.py").write_text("def run(): return 22")
+            future.job.release()
+            print(future.exception())
+    """)
+    assert "late.py has been edited" in said
+
+
+def test_a_future_of_another_executor_counts_with_its_key_or_value(client):
+    for text in ["old", "new"]:
+        Path("data").write_text(text)
+        with xce.Executor(client, key=f"load-{text}") as loader:
+            loader.submit(Path("data").read_text).result()
+        with xce.Executor(client, key=f"load-{text}") as loader, xce.Executor(client) as plain:
+            inputs = [loader.submit(Path("data").read_text), plain.put(text)]
+            with xce.Executor(client, key="upper") as pool:
+                assert [pool.submit(str.upper, it).result() for it in inputs] == [text.upper()] * 2
+
+
+def test_a_reader_that_fails_leaves_the_calls_running(client):
+    with xce.Executor(client, key="watched") as owner:
+        future = owner.submit(gated, "gate", 1)
+        with pytest.raises(KeyError), xce.Executor(client, key="watched") as reader:
+            assert len(reader.futures()) == 1
+            raise KeyError
+        Path("gate").touch()
+        assert future.result() == 1

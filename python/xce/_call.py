@@ -30,7 +30,7 @@ class Context:
 class Work:
     """What a call needs in order to run, which is let go when the call has ended."""
 
-    __slots__ = ("arguments", "context", "dependencies", "function", "name", "sources")
+    __slots__ = ("arguments", "context", "dependencies", "function", "modules", "name", "sources")
 
     def __init__(
         self,
@@ -42,6 +42,7 @@ class Work:
     ) -> None:
         self.context, self.name, self.dependencies = context, name, dependencies
         self.function, self.arguments = function, arguments
+        self.modules = function.modules | arguments.modules
         self.sources: Pickled | None = None
 
 
@@ -55,6 +56,7 @@ class Call:
         "identity",
         "index",
         "is_new",
+        "is_only_watched",
         "is_taken",
         "job",
         "on_end",
@@ -69,6 +71,7 @@ class Call:
         # Under a key, what makes this the same call as one of an earlier process.
         self.identity: bytes | None = None
         self.is_new = True
+        self.is_only_watched = False
         # The call is the element `index` of `job`, once the controller has accepted it.
         self.index = 0
         self.job: int | None = None

@@ -69,10 +69,11 @@ class Client:
 
     def jobs(
         self,
-        *ids: Job | int | str,
+        ids: Job | int | str | Iterable[Job | int | str] | None = None,
+        *,
         all: bool = False,
         since: str | datetime | timedelta | None = None,
-        state: States = (),
+        state: States = None,
         queue: str | None = None,
         user: str | None = None,
         name: str | None = None,
@@ -81,12 +82,15 @@ class Client:
         limit: int | None = None,
     ) -> Iterator[records.Job]:
         """Lists all users' live jobs and those that have just ended, or with `all` history too."""
+        chosen = [ids] if isinstance(ids, (Job, int, str)) else list(ids or ())
+        if ids is not None and not chosen:
+            return iter(())
         if isinstance(since, timedelta):
             since = datetime.now().astimezone() - since
         if isinstance(since, datetime):
             since = since.astimezone().isoformat()
         selection = {
-            "ids": [id.reference if isinstance(id, Job) else str(id) for id in ids],
+            "ids": [id.reference if isinstance(id, Job) else str(id) for id in chosen],
             "all": all,
             "since": since,
             "states": state_names(state),

@@ -6,9 +6,10 @@ import hashlib
 import pickle
 import re
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -23,18 +24,29 @@ CODE_FIELDS += ["consts", "name", "names", "varnames", "freevars", "cellvars"]
 CLASS_ID = re.compile("[0-9a-f]{32}")
 
 
-def digest_of(value: object) -> bytes:
+# The user's own modules that a value refers to, as the path and the digest of each file.
+Modules = frozenset[tuple[str, bytes]]
+
+
+def digest_of(value: object) -> tuple[bytes, Modules]:
     digest = hashlib.blake2b(digest_size=16)
 
     def write(piece: bytes | pickle.PickleBuffer) -> None:
         digest.update(piece.raw() if isinstance(piece, pickle.PickleBuffer) else piece)
 
-    _Describer(SimpleNamespace(write=write), pickle.HIGHEST_PROTOCOL).dump(value)
-    return digest.digest()
+    describer = _Describer(SimpleNamespace(write=write))
+    describer.dump(value)
+    modules = frozenset((path, digest_of_file(path)) for path in describer.paths)
+    digest.update(repr(sorted(modules)).encode())
+    return digest.digest(), modules
 
 
 class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
     """Its pickles cannot be loaded."""
+
+    def __init__(self, file: object) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.paths: set[str] = set()
 
     def persistent_id(self, obj: object) -> object:
         # Which equal strings are one object, and the order of a set of them, differ by process.
@@ -47,27 +59,37 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, CodeType):
             return list, (tuple(getattr(obj, f"co_{name}", None) for name in CODE_FIELDS),)
-        if isinstance(obj, ModuleType) and (source := _source_of(obj)):
-            return list, (obj.__name__, source)
+        self._add_module_of(obj)
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and is_by_value(reduced):
             make, arguments, (members, _), *rest = reduced
             known = [it for it in arguments if not (isinstance(it, str) and CLASS_ID.fullmatch(it))]
             members = {name: it for name, it in members.items() if name != "__firstlineno__"}
             return make, tuple(known), members, *rest
-        # What is pickled by name has changed if its module has.
-        is_by_name = reduced is NotImplemented and isinstance(obj, (type, FunctionType))
-        if is_by_name and (source := _source_of(sys.modules.get(obj.__module__))):
-            return list, (obj.__module__, getattr(obj, "__qualname__", ""), source)
         return reduced
 
+    def _add_module_of(self, obj: object) -> None:
+        """What is pickled by name has changed if its module has, or one that its module uses."""
+        module = obj if isinstance(obj, ModuleType) else None
+        if module is None:
+            with suppress(Exception):
+                module = sys.modules.get(obj.__module__)
+        path = own_file(module)
+        if path is not None and path not in self.paths and module is not sys.modules["__main__"]:
+            self.paths.add(path)
+            for member in list(vars(module).values()):
+                self._add_module_of(member)
 
-def _source_of(module: ModuleType | None) -> bytes | None:
-    path = own_file(module)
-    stamp = path and stamp_of(path)
-    return _digest_of_file(path, stamp) if stamp else None
+
+def digest_of_file(path: str) -> bytes:
+    stamp = stamp_of(path)
+    if stamp is None:
+        # A module in an archive has no file of its own.
+        archive = next((it for it in Path(path).parents if it.is_file()), None)
+        return b"" if archive is None else digest_of_file(str(archive))
+    return _digest_of_version(path, stamp)
 
 
 @cache
-def _digest_of_file(path: str, stamp: object) -> bytes:
+def _digest_of_version(path: str, stamp: object) -> bytes:
     return hashlib.blake2b(Path(path).read_bytes(), digest_size=16).digest()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 import warnings
@@ -13,7 +14,7 @@ from contextlib import suppress
 from . import _native, _submission, _wire
 from ._call import Call, Work
 from ._folder import Folder
-from .errors import ConflictError
+from .errors import ConflictError, Error
 
 ECHO_INTERVAL = 0.25
 WAITING_STATES = ["pending", "held"]
@@ -36,10 +37,11 @@ class Dispatcher:
         # Under a key, several calls may stand for one element.
         self._sent: dict[int, dict[int, list[Call]]] = {}
         self._announcing = 0
+        self.pid = os.getpid()
         self._has_warned = False
         self.next_index = 0
         self.is_closing = False
-        self.finished = threading.Event()
+        self._finished = threading.Event()
         self._watch = patient.watch()
         self._sender = threading.Thread(target=self._send, name="xce-send", daemon=True)
         self._sender.start()
@@ -60,10 +62,6 @@ class Dispatcher:
             for job, some in earlier.items():
                 self._follow(job, some)
             self._has_work.notify()
-
-    def open_calls(self) -> list[Call]:
-        with self.changed:
-            return list(self._open)
 
     def await_acceptance(self, calls: Iterable[Call]) -> None:
         with self.changed:
@@ -107,17 +105,40 @@ class Dispatcher:
             count += self.connection.control(_native.Verb("cancel"), some, states)[0]
         return count
 
-    def close(self) -> None:
+    def shut_down(self, wait: bool, cancel_waiting: bool = False) -> None:
         """Takes no more calls. The threads end once every call has."""
+        if os.getpid() != self.pid:
+            return
         with self.changed:
             self.is_closing = True
             self._has_work.notify()
+            calls = list(self._open)
+        if cancel_waiting:
+            self.cancel(calls, even_running=False)
+        if wait:
+            self._finished.wait()
 
-    def abandon(self, error: Exception) -> None:
-        """Fails every call that has not ended, whatever becomes of it on the cluster."""
+    def terminate(self, spare_watched: bool) -> None:
+        if os.getpid() != self.pid:
+            return
+        self.shut_down(wait=False)
+        if spare_watched:
+            self._let_go(CancelledError(), only_watched=True)
         with self.changed:
-            self._sent.clear()
-            ended = self._record([(call, error) for call in self._open])
+            calls = list(self._open)
+        try:
+            self.cancel(calls, even_running=True)
+        except Error as error:
+            self._let_go(error, only_watched=False)
+            warnings.warn(f"cannot cancel the remaining calls: {error}", stacklevel=3)
+        else:
+            self._finished.wait()
+
+    def _let_go(self, error: Exception, only_watched: bool) -> None:
+        """Ends calls in this process alone, whatever becomes of them on the cluster."""
+        with self.changed:
+            calls = [call for call in self._open if call.is_only_watched or not only_watched]
+            ended = self._record([(call, error) for call in calls])
         self._announce(ended)
 
     def _may_await_sender(self) -> bool:
@@ -164,7 +185,7 @@ class Dispatcher:
         self._watch.close()
         self.folder.echo_output()
         self.folder.release()
-        self.finished.set()
+        self._finished.set()
 
     def _submit(self, taken: list[tuple[Call, Work]]) -> None:
         context = taken[0][1].context
@@ -228,6 +249,7 @@ class Dispatcher:
 
     def _record(self, outcomes: list[tuple[Call, _wire.Outcome]]) -> list[Call]:
         """Ends calls, under the lock. `_announce` must follow, without the lock."""
+        outcomes = [(call, outcome) for call, outcome in outcomes if call.outcome is None]
         for call, outcome in outcomes:
             call.outcome = outcome
             if isinstance(outcome, bytes):

@@ -48,6 +48,7 @@ class EarlierCalls:
             for index, job, identity in found
             if identity is not None
         }
+        self._key = hashlib.blake2b(key.encode()).digest()
         self._counts: Counter[bytes] = Counter()
         self._lock = threading.Lock()
 
@@ -57,12 +58,18 @@ class EarlierCalls:
             call = Call(folder, None)
             call.identity, call.is_new = identity, element.has_failed
             call.job, call.index = element.job, element.number
+            call.is_only_watched = True
             calls.append(call)
         return calls
 
     def recognise(self, call: Call, work: Work) -> None:
         """Gives a call its identity, and the element that has made it already if there is one."""
-        parts = [work.context.visible_options, work.function.digest, work.arguments.digest]
+        parts = [
+            self._key,
+            work.context.visible_options,
+            work.function.digest,
+            work.arguments.digest,
+        ]
         parts += [other.identity or b"" for other in work.dependencies]
         digest = hashlib.blake2b(b"".join(parts), digest_size=16).digest()
         with self._lock:

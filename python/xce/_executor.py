@@ -8,7 +8,7 @@ import hashlib
 import os
 import sys
 import time
-import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -25,7 +25,7 @@ from ._future import Future, found_futures
 from ._map import Mapping
 from ._submission import MOST_AWAITED
 from ._values import spelt
-from .errors import Error, InvalidError
+from .errors import InvalidError
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -39,7 +39,8 @@ PATIENCE = 3600
 PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
 START_SCRIPT = str(Path(__file__).absolute().with_name("_start.py"))
 
-_live: set[Executor] = set()
+# A dispatcher's threads keep it alive for as long as it has work.
+_live: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
 
 class Executor(concurrent.futures.Executor):
@@ -57,7 +58,9 @@ class Executor(concurrent.futures.Executor):
         data_dir: str | os.PathLike[str] | None = None,
         **options: Unpack[Options],
     ) -> None:
-        self._client, self._pid = client or Client(), os.getpid()
+        if not isinstance(client, (Client, type(None))):
+            raise TypeError("an executor takes a client and job options, and has no max_workers")
+        self._client = client or Client()
         self._options: dict[str, Any] = {n: it for n, it in options.items() if it is not None}
         for name in {"array", "function", "input"} & self._options.keys():
             raise InvalidError(f"an executor sets the option {name} itself")
@@ -76,12 +79,15 @@ class Executor(concurrent.futures.Executor):
 
         parent = os.fspath(data_dir or self._options.get("cwd", "."))
         self._folder = Folder(parent, name, is_kept=key is not None)
-        self._options.setdefault("stdout", self._folder.output.replace("%", "%%"))
+        if "stdout" not in self._options:
+            for stream in self._folder.streams:
+                self._options.setdefault(stream.name, stream.path.replace("%", "%%"))
         self._context = self._capture_context()
         patient = _native.Connection(self._client._connection.access, PATIENCE)
         self._dispatcher = Dispatcher(self._client._connection, patient, self._folder)
         self._dispatcher.next_index = self._earlier.next_index if self._earlier else 0
-        _live.add(self)
+        _live.add(self._dispatcher)
+        weakref.finalize(self, self._dispatcher.shut_down, False).atexit = False
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Starts a call. Under a key, this returns once the call is on the controller's disk."""
@@ -126,38 +132,17 @@ class Executor(concurrent.futures.Executor):
         return futures
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        if os.getpid() != self._pid:
-            return
-        self._dispatcher.close()
-        if cancel_futures:
-            self._dispatcher.cancel(self._dispatcher.open_calls(), even_running=False)
-        if wait:
-            self._dispatcher.finished.wait()
-            _live.discard(self)
+        self._dispatcher.shut_down(wait, cancel_futures)
 
     def terminate(self) -> None:
         """Cancels every call that has not ended, running or not, and shuts the executor down."""
-        if os.getpid() != self._pid:
-            return
-        self._dispatcher.close()
-        try:
-            self._dispatcher.cancel(self._dispatcher.open_calls(), even_running=True)
-        except Error as error:
-            warnings.warn(f"cannot cancel the remaining calls: {error}", stacklevel=2)
-            self._dispatcher.abandon(error)
-            _live.discard(self)
-        else:
-            self.shutdown()
+        self._dispatcher.terminate(spare_watched=False)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        try:
-            if kind is None:
-                self.shutdown()
-        finally:
-            self.terminate()
+        _finish(self._dispatcher, has_failed=kind is not None)
 
     def _capture_context(self) -> Context:
         cwd = os.getcwd()
@@ -176,7 +161,7 @@ class Executor(concurrent.futures.Executor):
     def _calls(
         self, fn: Callable[..., Any], each_args: Iterable[tuple[Any, ...]], kwargs: dict[str, Any]
     ) -> Iterator[Call]:
-        if os.getpid() != self._pid:
+        if os.getpid() != self._dispatcher.pid:
             raise RuntimeError("an executor cannot be used across fork; make one in the child")
         if self._dispatcher.is_closing:
             raise RuntimeError("cannot schedule new futures after shutdown")
@@ -202,9 +187,12 @@ class Executor(concurrent.futures.Executor):
     def _pickle(self, value: object, found: list[Future[Any]]) -> Pickled:
         token = found_futures.set(found.copy())
         try:
-            digest = b"" if self._earlier is None else digest_of(value)
+            description = None if self._earlier is None else digest_of(value)
             found_futures.set(found)
-            return self._folder.store(value, digest)
+            pickled = self._folder.store(value)
+            if description is not None:
+                pickled.digest, pickled.modules = description
+            return pickled
         finally:
             found_futures.reset(token)
 
@@ -230,7 +218,7 @@ class Executor(concurrent.futures.Executor):
             raise TypeError("a stored value cannot hold a future")
         call = Call(self._folder, None)
         call.outcome, call.stored = stored.payload, stored
-        call.identity, call.is_new = stored.digest, False
+        call.identity, call.is_new = stored.digest, self._earlier is None
         future: Future[Any] = Future(self._dispatcher, call)
         call.on_end = None
         (future.set_result if outcome[0] else future.set_exception)(outcome[1])
@@ -250,15 +238,23 @@ def _name_of(fn: object) -> str:
     return f"{getattr(fn, '__module__', None) or 'python'}:{name}"
 
 
+def _finish(dispatcher: Dispatcher, has_failed: bool) -> None:
+    try:
+        if not has_failed:
+            dispatcher.shut_down(wait=True)
+    finally:
+        dispatcher.terminate(spare_watched=True)
+
+
 def stop_executors_of(access: Path) -> None:
-    for executor in list(_live):
-        if executor._client._connection.access == access:
-            executor.terminate()
+    for dispatcher in list(_live):
+        if dispatcher.connection.access == access:
+            dispatcher.terminate(spare_watched=False)
 
 
 @atexit.register
 def end_executors() -> None:
     """Calls under a key go on without this process. Others are awaited, unless it has failed."""
-    for executor in list(_live):
-        if executor._earlier is None:
-            executor.__exit__(getattr(sys, "last_type", None), None, None)
+    for dispatcher in list(_live):
+        if not dispatcher.folder.is_kept:
+            _finish(dispatcher, has_failed=hasattr(sys, "last_type"))

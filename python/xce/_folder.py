@@ -11,16 +11,36 @@ import weakref
 from contextlib import suppress
 
 from . import _payloads
+from ._digest import Modules
 from .errors import DeniedError
 
 
 class Pickled:
     """A payload, and under a key the digest of its value."""
 
-    __slots__ = ("__weakref__", "digest", "payload")
+    __slots__ = ("__weakref__", "digest", "modules", "payload")
 
-    def __init__(self, payload: bytes, digest: bytes = b"") -> None:
-        self.payload, self.digest = payload, digest
+    def __init__(self, payload: bytes) -> None:
+        self.payload = payload
+        self.digest = b""
+        self.modules: Modules = frozenset()
+
+
+class Echo:
+    """A file that calls print to, in place of one of this process's streams."""
+
+    def __init__(self, folder: str, name: str) -> None:
+        self.name, self.path = name, os.path.join(folder, name)
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        with open(self.path, "ab") as file:
+            self._echoed = file.tell()
+
+    def catch_up(self) -> None:
+        with suppress(OSError, ValueError), open(self.path, "rb", 0) as file:
+            file.seek(self._echoed)
+            while chunk := file.read(1 << 16):
+                self._echoed += len(chunk)
+                print(self._decoder.decode(chunk), end="", file=getattr(sys, self.name), flush=True)
 
 
 class Folder:
@@ -31,19 +51,17 @@ class Folder:
 
     def __init__(self, parent: str, name: str, is_kept: bool) -> None:
         self.path = os.path.join(os.path.abspath(parent), f".xce-calls-{name}")
-        self.output = os.path.join(self.path, "output")
         self.is_kept = is_kept
         self._pid, self._users, self._lock = os.getpid(), 1, threading.RLock()
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        os.makedirs(self.path, mode=0o700, exist_ok=True)
+        with suppress(FileExistsError):
+            os.mkdir(self.path, mode=0o700)
         # Others can guess the name of a key's folder, and a pickle in it runs as this user.
         if is_kept and os.lstat(self.path).st_uid != os.geteuid():
             raise DeniedError(f"{self.path} belongs to another user")
-        with open(self.output, "ab") as output:
-            self._echoed = output.tell()
+        self.streams = [Echo(self.path, "stdout"), Echo(self.path, "stderr")]
 
-    def store(self, value: object, digest: bytes = b"") -> Pickled:
-        pickled = Pickled(_payloads.dump(value, self.path, is_submitter=True), digest)
+    def store(self, value: object) -> Pickled:
+        pickled = Pickled(_payloads.dump(value, self.path, is_submitter=True))
         self.remove_with(pickled, pickled.payload)
         return pickled
 
@@ -59,11 +77,9 @@ class Folder:
 
     def echo_output(self) -> None:
         """Prints what the calls have printed since the last time."""
-        with self._lock, suppress(OSError, ValueError), open(self.output, "rb", 0) as file:
-            file.seek(self._echoed)
-            while chunk := file.read(1 << 16):
-                self._echoed += len(chunk)
-                print(self._decoder.decode(chunk), end="", file=sys.stdout, flush=True)
+        with self._lock:
+            for stream in self.streams:
+                stream.catch_up()
 
     def acquire(self) -> bool:
         """Keeps the files for one more user, unless they are gone already."""

@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import pickle
 import sys
-import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
-from . import _native, _payloads, _wire
+from . import _native, _payloads, _variables, _wire
+from ._digest import digest_of_file
+from ._exceptions import Carrier, described
 from ._loaded_code import LoadedCode
 from .errors import Error
 
@@ -22,6 +23,7 @@ RETURNED, RAISED = 0, 1
 def serve(command: list[str]) -> None:
     helper, code = _native.Helper(), LoadedCode()
     environment, cwd = dict(os.environ), os.getcwd()
+    _variables.watch()
     # A crash or a time limit would otherwise lose the last lines that a call has printed.
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 
@@ -29,8 +31,12 @@ def serve(command: list[str]) -> None:
         for entry in variables:
             name, _, value = entry.partition("=")
             os.environ[name] = value
-        os.chdir(cwd)
-        return partial(_call, *pickle.loads(shared))
+        _variables.keep()
+        folder, function, modules = pickle.loads(shared)
+        for path, digest in modules:
+            if digest_of_file(path) != digest:
+                raise Error(f"{path} has been edited since the call was made under its key")
+        return partial(_call, cwd, folder, function)
 
     while (is_new_job := helper.wait()) is not None:
         if is_new_job and code.has_changed():
@@ -50,8 +56,9 @@ def refuse(why: str) -> None:
         helper.run(load)
 
 
-def _call(folder: str, shared_function: bytes, request: bytes) -> tuple[int, bytes]:
+def _call(cwd: str, folder: str, shared_function: bytes, request: bytes) -> tuple[int, bytes]:
     try:
+        os.chdir(cwd)
         _, own_function, arguments, sources = _wire.decode(request)
         if sources is not None:
             _wire.future_values.set(_values_of(_payloads.load(sources)))
@@ -63,6 +70,7 @@ def _call(folder: str, shared_function: bytes, request: bytes) -> tuple[int, byt
     except BaseException as error:
         return RAISED, _dump_exception(error, folder)
     finally:
+        _variables.restore()
         with suppress(OSError, ValueError, AttributeError):
             sys.stdout.flush()
             sys.stderr.flush()
@@ -92,20 +100,11 @@ def _values_of(sources: list[_wire.Source]) -> list[Any]:
 
 
 def _dump_exception(error: BaseException, folder: str) -> bytes:
-    """Pickles an exception with its causes and frames, or else describes it."""
-    from tblib import pickling_support
-
     frames = error.__traceback__
     while frames is not None and frames.tb_next and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next
-    error.__traceback__ = frames
     try:
-        pickling_support.install(error)
-        payload = _payloads.dump((False, error), folder)
-        _payloads.load(payload)
-        return payload
-    except Exception as cause:
-        text = "".join(traceback.format_exception(type(error), error, frames))
+        return _payloads.dump((False, Carrier(error, frames)), folder)
+    except Exception:
         # The cause may be a full disk, so this payload must need no file.
-        why = f"the call's exception cannot be sent ({cause!r:.200}):\n{text[-3000:]}"
-        return pickle.dumps((False, Error(why)))
+        return pickle.dumps((False, described(error)))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from . import _native, records
 from ._values import spelt
+from .errors import InvalidError
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -97,22 +98,22 @@ class Job:
             if after is None:
                 return
 
-    def cancel(self, *, state: States = ()) -> int:
+    def cancel(self, *, state: States = None) -> int:
         return self._control(_native.Verb("cancel"), state)
 
-    def hold(self, *, state: States = ()) -> int:
+    def hold(self, *, state: States = None) -> int:
         return self._control(_native.Verb("hold"), state)
 
-    def release(self, *, state: States = ()) -> int:
+    def release(self, *, state: States = None) -> int:
         return self._control(_native.Verb("release"), state)
 
-    def suspend(self, *, state: States = ()) -> int:
+    def suspend(self, *, state: States = None) -> int:
         return self._control(_native.Verb("suspend"), state)
 
-    def resume(self, *, state: States = ()) -> int:
+    def resume(self, *, state: States = None) -> int:
         return self._control(_native.Verb("resume"), state)
 
-    def requeue(self, *, state: States = ()) -> int:
+    def requeue(self, *, state: States = None) -> int:
         return self._control(_native.Verb("requeue"), state)
 
     def checkpoint(self) -> int:
@@ -130,12 +131,12 @@ class Job:
         """Changes how many members an elastic job has."""
         return self._control(_native.Verb.resize(size))
 
-    def resubmit(self, *, state: States = (), **options: Unpack[Options]) -> Job:
+    def resubmit(self, *, state: States = None, **options: Unpack[Options]) -> Job:
         """Submits a new job like this ended one, with changes."""
         answer = self._connection.resubmit(self.reference, state_names(state), spelt(options))
         return submitted(self._connection, answer)[0]
 
-    def _control(self, verb: _native.Verb, state: States = ()) -> int:
+    def _control(self, verb: _native.Verb, state: States = None) -> int:
         affected, refusals = self._connection.control(verb, [self.reference], state_names(state))
         if refusals:
             raise refusals[0]
@@ -145,11 +146,15 @@ class Job:
 if TYPE_CHECKING:
     from typing import Union
 
-    States = Union[records.State, Iterable[records.State]]
+    States = Union[records.State, Iterable[records.State], None]
 
 
 def state_names(states: States) -> list[str]:
-    return [states] if isinstance(states, str) else list(states)
+    names: list[str] = [states] if isinstance(states, str) else list(states or ())
+    # To the controller an empty list means every state.
+    if states is not None and not names:
+        raise InvalidError("the list of states is empty, so it matches nothing")
+    return names
 
 
 def submitted(connection: _native.Connection, answer: tuple[list[int], list[str]]) -> list[Job]:

@@ -22,7 +22,8 @@ class LoadedCode:
     def __init__(self) -> None:
         self._began = time.time_ns()
         packages = [path for path in sys.path if path.endswith(PACKAGE_FOLDERS)]
-        self._stamps: dict[str, Stamp] = {path: stamp_of(path) for path in packages}
+        archives = [path for path in sys.path if os.path.isfile(path)]
+        self._stamps: dict[str, Stamp] = {path: stamp_of(path) for path in packages + archives}
         self._seen = set(sys.modules)
 
     def note_imports(self) -> None:

@@ -13,6 +13,8 @@ import cloudpickle
 
 # The classes that this process has sent by value with its calls.
 _own_classes: weakref.WeakSet[type] = weakref.WeakSet()
+# The classes that have come from another process, with the members that each had while empty.
+_copies: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -26,7 +28,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(obj),)
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and is_by_value(reduced):
-            if self._is_submitter:
+            if self._is_submitter and obj not in _copies:
                 _own_classes.add(obj)
             make, arguments, state, _, _, set_state = reduced
             return make, arguments, (set_state, state), None, None, _fill_class
@@ -37,8 +39,12 @@ def is_by_value(reduced: object) -> bool:
     return isinstance(reduced, tuple) and len(reduced) == 6
 
 
-def _fill_class(cls: type, filling: tuple[Callable[[type, object], None], object]) -> None:
+def _fill_class(cls: type, filling: tuple[Callable[[type, object], None], Any]) -> None:
     """A class that comes back must not get the copies of its methods, whose globals are frozen."""
-    if cls not in _own_classes:
-        set_state, state = filling
-        set_state(cls, state)
+    if cls in _own_classes:
+        return
+    set_state, state = filling
+    # Cloudpickle reuses a copy, which has whatever earlier calls have added to it.
+    for name in vars(cls).keys() - _copies.setdefault(cls, set(vars(cls))) - state[0].keys():
+        delattr(cls, name)
+    set_state(cls, state)

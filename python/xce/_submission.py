@@ -22,13 +22,14 @@ class Array:
 
     def __init__(self, work: Work, after: str) -> None:
         self.name, self.function, self.after = work.name, work.function.payload, after
+        self.modules = work.modules
         self.calls: list[Call] = []
         self.inputs: list[bytes] = []
 
     def spec(self, context: Context, folder: Folder) -> _native.Spec:
         options: list[tuple[str, bytes | str]] = [
             ("function", self.name.encode(errors="replace")),
-            ("input", pickle.dumps((folder.path, self.function))),
+            ("input", pickle.dumps((folder.path, self.function, self.modules))),
             ("array", ",".join([str(call.index) for call in self.calls]).encode()),
         ]
         if self.after:
@@ -64,13 +65,13 @@ def _size_of_sources(work: Work) -> int:
 
 
 def pack(taken: list[tuple[Call, Work]], folder: Folder) -> list[Array]:
-    arrays: dict[tuple[str, str], Array] = {}
+    arrays: dict[object, Array] = {}
     # An array's inputs go in the order of its indexes.
     for call, work in sorted(taken, key=lambda pair: pair[0].index):
         after = _resolve_dependencies(work, folder) if work.dependencies else ""
-        array = arrays.get((work.name, after))
+        array = arrays.get((work.name, after, work.modules))
         if array is None:
-            array = arrays[work.name, after] = Array(work, after)
+            array = arrays[work.name, after, work.modules] = Array(work, after)
         function = work.function.payload
         own_function = None if function == array.function else function
         sources = None if work.sources is None else work.sources.payload

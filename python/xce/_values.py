@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Protocol, Union, runtime_checkable
 
+from .errors import InvalidError
+
 
 @runtime_checkable
 class HasReference(Protocol):
@@ -25,15 +27,24 @@ Values = Union[Value, Mapping[str, Scalar]]
 
 def spelt(options: Mapping[str, object]) -> list[tuple[str, bytes | str]]:
     """Gives text as bytes, as a command line has it, and all else as JSON."""
-    return [(name, _spelling(value)) for name, value in options.items() if value is not None]
+    return [(name, _spelling(name, value)) for name, value in options.items() if value is not None]
 
 
-def _spelling(value: object) -> bytes | str:
+def _spelling(name: str, value: object) -> bytes | str:
+    if name == "begin" and isinstance(value, (int, float, timedelta)):
+        seconds = value.total_seconds() if isinstance(value, timedelta) else value
+        return f"+{round(seconds * 1000)}ms".encode()
     if isinstance(value, (str, bytes, os.PathLike)):
         return os.fsencode(value)
     if isinstance(value, Mapping):
-        return json.dumps({name: str(item) for name, item in value.items() if item is not None})
+        return json.dumps({key: _text(item) for key, item in value.items()})
     return json.dumps(value, default=_plain)
+
+
+def _text(value: object) -> str:
+    if value is None:
+        raise InvalidError("a variable, a label or a resource needs a value, and not None")
+    return os.fsdecode(value) if isinstance(value, (bytes, os.PathLike)) else str(value)
 
 
 def _plain(value: object) -> object:

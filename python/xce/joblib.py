@@ -22,9 +22,9 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self, executor: Executor | None = None, nesting_level: int | None = None, **options: Any
     ) -> None:
         super().__init__(nesting_level=nesting_level)
-        self._given, self._options = executor, options
-        self._executor = executor
-        self._open: set[Future[Any]] = set()
+        self._executor, self._options = executor, options
+        # Several loops may use one backend at a time, so each future has its `Parallel`.
+        self._open: dict[Future[Any], object] = {}
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs is not None and n_jobs > 0:
@@ -41,8 +41,8 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self, func: Callable[[], Any], callback: Callable[[Any], object] | None = None
     ) -> Future[Any]:
         future = self._pool().submit(func)
-        self._open.add(future)
-        future.add_done_callback(self._open.discard)
+        self._open[future] = getattr(callback, "parallel", None)
+        future.add_done_callback(lambda _: self._open.pop(future))
         if callback is not None:
             future.add_done_callback(callback)
         return future
@@ -51,14 +51,12 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         return out.result()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        for future in list(self._open):
-            future.terminate()
+        for future, parallel in list(self._open.items()):
+            if getattr(parallel, "_aborting", True):
+                future.terminate()
 
     def terminate(self) -> None:
         self.reset_batch_stats()
-        if self._executor is not None and self._given is None:
-            self._executor.terminate()
-            self._executor = None
 
     def _pool(self) -> Executor:
         if self._executor is None:
