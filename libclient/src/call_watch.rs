@@ -7,14 +7,14 @@ use std::task::{Context, Poll, Wake};
 
 use crossbeam_channel::{Receiver, Sender};
 use xce_model::job::EndedCall;
-use xce_model::limits::OPEN_REQUESTS;
+use xce_model::limits::WAITING_REQUESTS;
 use xce_model::{IndexSet, JobId};
 
 use crate::{Client, Pending, Result};
 
-/// The most jobs that are asked about at a time, which leaves the connection room for other
+/// The most jobs that are asked about at a time, which leaves the user room for other watches and
 /// requests. The oldest jobs come first, since no job waits for a later one.
-const MOST_ASKED: usize = OPEN_REQUESTS * 3 / 4;
+const MOST_ASKED: usize = WAITING_REQUESTS / 16;
 
 /// One thread can add jobs while another reads.
 pub struct CallWatch {
