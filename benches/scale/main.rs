@@ -3,10 +3,15 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod crowd;
+mod gang;
+mod huge;
+mod shapes;
+mod worker;
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::Stdio;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use common::harness::{Cluster, Group, memory_kib, until};
@@ -136,9 +141,27 @@ fn responsiveness(jobs: u64) {
     assert_eq!(count(&cluster, JobState::Pending), 0);
 }
 
+fn cancelling(jobs: u64) {
+    let (cluster, _) = with_pending(jobs);
+    let pid = cluster.controller().pid();
+    // A quiet controller takes its snapshot meanwhile.
+    std::thread::sleep(Duration::from_secs(3));
+    let before = cpu_ms_by_thread(pid);
+    println!("Cancelling {jobs} separate jobs");
+    report("xcectl cancel --all, s", &[time(&mut cluster.xcectl("cancel --all")).0], 1);
+    assert_eq!(count(&cluster, JobState::Pending), 0);
+    for (thread, ms) in cpu_ms_by_thread(pid) {
+        println!("    {thread:<20}{:.2} s", (ms - before.get(&thread).unwrap_or(&0.0)) / 1e3);
+    }
+}
+
 /// What Slurm's listings cost the controller, beside `xcectl jobs --all`.
 fn listings(jobs: u64) {
-    let (cluster, _) = with_pending(jobs);
+    let cluster = Cluster::without_workers("");
+    let specs = ["true", "false"].map(|name| JobSpec::command([name]).unwrap());
+    for _ in 0..jobs / 1000 {
+        client(&cluster).submit(specs.iter().cycle().take(1000).cloned().collect()).wait().unwrap();
+    }
     cluster.ok("compat slurm");
     let pid = cluster.controller().pid();
     let cost = |program: &str, arguments: &[&str], rows: u64| {
@@ -171,12 +194,21 @@ fn listings(jobs: u64) {
         }
     };
     compare("pending", &[("squeue", 1), ("sacct", 1)]);
-    cluster.ok("access issue --role worker -o workers.access");
-    let _crowd = Crowd::start(&cluster.path("workers.access"), 100);
+    let _crowd = Crowd::start(&cluster, 100);
     until("all have run", || {
         count(&cluster, JobState::Pending) + count(&cluster, JobState::Running) == 0
     });
     compare("ended", &[("sacct", 2)]);
+    // Every other job has this name, so no page holds a whole range of ids.
+    let filtered = |_| {
+        let own = cost("xcectl", &["jobs", "--all", "--name", "true"], jobs / 2).0;
+        cost("slurm/sacct", &["--name", "true"], jobs + 1).0 / own
+    };
+    report(
+        "sacct --name, against jobs --all --name",
+        &Vec::from_iter((0..ROUNDS).map(filtered)),
+        2,
+    );
 }
 
 /// A forwarded connection at full speed, and what it does to others' requests.
@@ -238,25 +270,27 @@ fn throughput(cluster: &Cluster, crowd: &Crowd, title: &str, tasks: u32) {
 
 fn workers(hosts: u32) {
     let mut cluster = Cluster::without_workers("");
-    cluster.ok("access issue --role worker -o workers.access");
     let empty = memory_kib(cluster.controller().pid(), "VmRSS");
     println!("{hosts} workers whose tasks start no process");
-    let crowd = Crowd::start(&cluster.path("workers.access"), hosts);
+    let crowd = Crowd::start(&cluster, hosts);
     let all_join = || until("all have joined", || crowd.joined() == hosts);
     report("all join, s", &[seconds(all_join)], 1);
 
     let pid = cluster.controller().pid();
-    let idle = |_| {
-        let before = cpu_ms(pid);
-        std::thread::sleep(Duration::from_secs(4));
-        (cpu_ms(pid) - before) / 4000.0
-    };
-    report("idle, cores", &Vec::from_iter((0..ROUNDS).map(idle)), 3);
+    // The wait lets the workers begin to rest. A minute then holds one renewal of each lease.
+    std::thread::sleep(Duration::from_secs(10));
+    let before = cpu_ms(pid);
+    std::thread::sleep(Duration::from_secs(60));
+    report(
+        "idle, the controller's µs for each in a second",
+        &[1e3 * (cpu_ms(pid) - before) / 60.0 / f64::from(hosts)],
+        2,
+    );
     report("resident KiB each", &[(memory_kib(pid, "VmRSS") - empty) as f64 / f64::from(hosts)], 1);
 
     for (title, seconds) in [("short tasks, sent ahead", 0), ("long tasks, placed one by one", 60)]
     {
-        crowd.claim_run_time(seconds);
+        crowd.claimed_seconds.store(seconds, Relaxed);
         throughput(&cluster, &crowd, title, 50 * hosts);
     }
 
@@ -282,8 +316,14 @@ fn main() {
         ("responsive", |share| responsiveness(1_000_000 / u64::from(share))),
         ("listings", |share| listings(200_000 / u64::from(share))),
         ("tunnel", |share| tunnel(1000 / u64::from(share))),
+        ("cancel", |share| cancelling(1_000_000 / u64::from(share))),
         ("workers", |share| workers(10_000 / share)),
+        ("gang", |share| gang::run(16_384 / share)),
+        ("huge", |share| huge::run(100_000 / share)),
     ] {
         [10, 1].into_iter().filter(|_| is_wanted(name)).for_each(part);
+    }
+    if is_wanted("shapes") {
+        shapes::run();
     }
 }

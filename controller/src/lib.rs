@@ -45,7 +45,8 @@ mod store;
 mod threads;
 mod tokens;
 
-pub use daemon::{command, main};
+pub use daemon::{EmbeddedController, command, main};
+pub use net::InProcessTransport;
 
 /// Starts a thread that the controller cannot do without. If it panics the process ends, which a
 /// restart recovers from, rather than limping on.

@@ -19,7 +19,7 @@ use super::{children, credentials};
 use crate::commit::{Clock, Core, LiveState, RaftRole, Settings};
 use crate::config::{Config, Reloader, has_port};
 use crate::hooks::{self, submit::SubmitHook};
-use crate::net::EventLoop;
+use crate::net::{EventLoop, Peer};
 use crate::ops::VcpuPool;
 use crate::replica::{Replica, ReplicaSetup};
 use crate::shared::{Event, Input, Shared};
@@ -37,6 +37,8 @@ pub struct Controller {
     pub folder: PathBuf,
     /// The address at which programs on this machine reach the controller.
     pub address: SocketAddr,
+    /// The queue of the peers that wait for a vcpu.
+    pub vcpus: Sender<Arc<Peer>>,
     candidacy: Candidacy,
     /// The commit thread and the event loop, while they run.
     threads: Option<[JoinHandle<()>; 2]>,
@@ -119,7 +121,7 @@ impl Controller {
         let queues =
             Queues { proposals: proposal_queue, raft_messages: raft_queue, reports: report_queue };
         let mut event_loop =
-            EventLoop::new(listener, keyring.server_tls.clone(), peers, raft_messages)?;
+            EventLoop::new(listener, keyring.server_tls.clone(), peers.clone(), raft_messages)?;
 
         let metrics = Arc::<crate::metrics::Recorder>::default();
         let shared = Arc::new(Shared {
@@ -147,6 +149,7 @@ impl Controller {
             shared: shared.clone(),
             folder: folder.into(),
             address,
+            vcpus: peers,
             candidacy,
             threads: None,
             lock: Some(lock),

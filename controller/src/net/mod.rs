@@ -3,6 +3,7 @@
 
 mod dial;
 mod event_loop;
+mod in_process;
 mod outbox;
 mod peer;
 mod quota;
