@@ -169,18 +169,20 @@ pub fn forget_killed_containers() {
     }
 }
 
-/// Removes the record of a pause process that has ended with its job. Podman 5.8 can fail on such a
+/// Removes the record of a pause process that has ended with its job. Podman can fail on such a
 /// record for good, with "cannot re-exec process to join the existing user namespace".
 pub fn forget_dead_pause() {
     if rustix::process::geteuid().is_root() {
         return;
     }
-    let record = lasting_folder().join("libpod/tmp/pause.pid");
-    let is_file = record.symlink_metadata().is_ok_and(|found| found.is_file());
-    if is_file
-        && let Ok(pid) = fs::read_to_string(&record)
-        && !Path::new("/proc").join(pid.trim()).exists()
-    {
-        let _ = fs::remove_file(record);
+    for folder in [lasting_folder(), session_folder()] {
+        let record = folder.join("libpod/tmp/pause.pid");
+        let is_file = record.symlink_metadata().is_ok_and(|found| found.is_file());
+        if is_file
+            && let Ok(pid) = fs::read_to_string(&record)
+            && !Path::new("/proc").join(pid.trim()).exists()
+        {
+            let _ = fs::remove_file(record);
+        }
     }
 }
