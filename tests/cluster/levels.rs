@@ -31,7 +31,7 @@ fn a_refused_order_closes_the_host_and_its_job_runs_elsewhere() {
     let order = link.order_that(|order| matches!(order, Order::Start { .. }));
     let refusal = RefusedOrder { order: order.into(), cause: "it is too new".into() };
     assert_eq!(link.call(&Request::Refuse(refusal)), Ok(Reply::Done));
-    assert_eq!(link.call(&Request::Nop(())), Ok(Reply::Done));
+    assert_eq!(link.call(&Request::Nop(())), Ok(Reply::Rest(std::time::Duration::ZERO)));
     assert_has(cluster.host("old")["reason"].as_str().unwrap(), "needs an upgrade: it is too new");
     let _worker = cluster.worker("new", "--cpus 1");
     assert_eq!(host_of(&cluster.done(id)), "new");
