@@ -20,7 +20,7 @@ const OWN: [(&str, &str); 6] = [
         "backup controllercontrol jobsub resubmit update jobcontrol queuecontrol hostcontrol shutdown output input access runtasks",
     ),
     ("job", "jobsub resubmit update jobcontrol output input runtasks"),
-    ("worker", "join update notify relay access refuse lease"),
+    ("worker", "join update notify relay access refuse lease rest"),
     ("scheduler", "join jobdispatch setpreason clrpreason"),
     (
         "apiserver",
