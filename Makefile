@@ -8,9 +8,11 @@ LINTERS := target/linters
 CLIENTS := target/slurm-clients
 CHECKERS := target/api-checkers
 PYTHON := target/python
+BENCHES := target/python-peers
 NODE_MODULES := tests/web/node_modules
 
-.PHONY: build wheel demo test test-hosts next-level lint bench bench-python fixtures fuzz prerequisites test-prerequisites
+.PHONY: build wheel demo test test-hosts next-level lint bench bench-python bench-wide bench-wheel fixtures fuzz \
+	prerequisites test-prerequisites
 
 # The programs, both C libraries, the man pages and the completions.
 build: prerequisites
@@ -56,7 +58,8 @@ lint: $(LINTERS)/bin/mypy $(PYTHON)/installed $(NODE_MODULES)/installed
 	cargo fmt --all --check
 	rustfmt --check --edition 2024 .fuzz/parser.rs
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	$(NODE_MODULES)/.bin/eslint --config tests/web/eslint.config.js --max-warnings 0 apiserver/page tests/web
+	$(NODE_MODULES)/.bin/eslint --config tests/web/eslint.config.js --max-warnings 0 apiserver/page tests/web \
+		benches/wide
 	$(LINTERS)/bin/ruff check --no-cache --line-length 100 --extend-select B,E,I,UP benches examples tests
 	$(LINTERS)/bin/ruff format --no-cache --line-length 100 --check benches examples tests
 	$(LINTERS)/bin/mypy --strict --ignore-missing-imports --cache-dir $(LINTERS)/cache benches examples/pytorch
@@ -72,12 +75,22 @@ $(LINTERS)/bin/mypy:
 bench: test-prerequisites $(CLIENTS)/installed
 	cargo bench --locked --bench '*'
 	$(MAKE) bench-python
+	$(MAKE) bench-wide
 
-bench-python: wheel
-	python3 -m venv target/python-peers
-	target/python-peers/bin/pip install --quiet --requirement benches/python/requirements.txt $(TARGET)/wheels/xce-*.whl
-	target/python-peers/bin/pip install --quiet --force-reinstall --no-deps $(TARGET)/wheels/xce-*.whl
-	target/python-peers/bin/python -B benches/python/run.py
+bench-python: bench-wheel
+	$(BENCHES)/bin/pip install --quiet --requirement benches/python/requirements.txt
+	$(BENCHES)/bin/python -B benches/python/run.py
+
+# Every feature through every interface.
+bench-wide: build bench-wheel $(NODE_MODULES)/installed
+	@.ci/need chromium
+	$(BENCHES)/bin/python -B benches/wide/wide.py --programs $(RELEASE)
+
+# The wheel keeps its version when it is built again, so pip has to be forced to replace it.
+bench-wheel: wheel
+	python3 -m venv $(BENCHES)
+	$(BENCHES)/bin/pip install --quiet $(TARGET)/wheels/xce-*.whl
+	$(BENCHES)/bin/pip install --quiet --force-reinstall --no-deps $(TARGET)/wheels/xce-*.whl
 
 # Programs that drive Slurm. The workflow benchmarks compare with Snakemake too.
 $(CLIENTS)/installed: tests/slurm/clients/requirements.txt

@@ -17,5 +17,5 @@ export default [
       "prefer-const": ["error", { destructuring: "all" }],
     },
   },
-  { files: ["tests/web/*.js"], languageOptions: { globals: globals.node } },
+  { files: ["tests/web/*.js", "benches/wide/*.mjs"], languageOptions: { globals: globals.node } },
 ];
