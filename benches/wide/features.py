@@ -44,11 +44,13 @@ def feature(title: str, size: int) -> Callable[[T], T]:
 class Scenario:
     """A cluster in some state, with the features that are timed in that state."""
 
-    hosts = 0
-
     def __init__(self, client: xce.Client, scaled: Callable[[int], int]) -> None:
         self.client, self.random, self.times = client, Random(1), list[float]()
         self.prepare(scaled)
+
+    @classmethod
+    def hosts(cls, scaled: Callable[[int], int]) -> int:
+        return 1
 
     def prepare(self, scaled: Callable[[int], int]) -> None:
         raise NotImplementedError
@@ -83,6 +85,10 @@ class Scenario:
         ids = [job.id for part in parts for job in self.client.submit_bulk(part)]
         return dict(zip(ids, jobs, strict=True))
 
+    def drain(self) -> None:
+        while (counts := self.client.queues()[0].counts).pending or counts.running:
+            time.sleep(0.005)
+
     def occupy(self, **options: Any) -> int:
         job = self.client.submit(["sh", "-c", "echo; exec sleep 3600"], time="1h", **options)
         next(job.follow())
@@ -112,6 +118,16 @@ class Idle(Scenario):
     def array(self, via: Interface, size: int) -> None:
         (job,) = self.rows([self.timed(via.array, size)])
         expect(job.counts.done == size)
+
+    @feature("Run {} jobs that are all unlike", 200)
+    def unlike_jobs(self, via: Interface, size: int) -> None:
+        def work(jobs: list[Job]) -> list[int]:
+            ids = via.bulk(jobs)
+            self.drain()
+            return ids
+
+        ids = self.timed(work, [job._replace(cpus=1) for job in self.unlike(size)])
+        expect([job.state for job in self.rows(ids)] == ["done"] * size)
 
     @feature("Run a graph of {} steps", 100)
     def graph(self, via: Interface, size: int) -> None:
@@ -225,10 +241,7 @@ class History(Scenario):
             failures = 1 + len(jobs) // 50
             self.failed |= self.add(jobs[:failures], "false")
             self.ended |= self.failed | self.add(jobs[failures:])
-            while self.client.queues()[0].counts.pending:
-                time.sleep(0.02)
-        for job in list(self.client.jobs(state="running")):
-            self.client.job(job.id).wait()
+            self.drain()
 
     @feature("List {} ended jobs", JOBS)
     def history(self, via: Interface, size: int) -> None:
@@ -267,16 +280,20 @@ class History(Scenario):
 class Hosts(Scenario):
     """One parallel job holds every CPU of many workers."""
 
-    hosts = 10
+    HOSTS = 10
+
+    @classmethod
+    def hosts(cls, scaled: Callable[[int], int]) -> int:
+        return scaled(cls.HOSTS)
 
     def prepare(self, scaled: Callable[[int], int]) -> None:
-        self.job = self.occupy(nodes=scaled(self.hosts), tasks_per_node=CPUS)
+        self.job = self.occupy(nodes=self.hosts(scaled), tasks_per_node=CPUS)
 
-    @feature("List {} hosts", hosts)
+    @feature("List {} hosts", HOSTS)
     def host_list(self, via: Interface, size: int) -> None:
         self.expect_rows(via, self.timed(via.names, "hosts"), [f"n{it}" for it in range(size)])
 
-    @feature(f"Run {CPUS} tasks on each of {{}} hosts", hosts)
+    @feature(f"Run {CPUS} tasks on each of {{}} hosts", HOSTS)
     def tasks(self, via: Interface, size: int) -> None:
         self.expect_rows(via, self.timed(via.tasks, self.job), range(size * CPUS))
 

@@ -54,7 +54,7 @@ def measure(kind: type[Scenario], growth: int, arguments: argparse.Namespace) ->
     rows = [row for row in arguments.rows if FEATURES[row][0] is kind]
     if not rows:
         return
-    with cluster(scaled(kind.hosts)) as client:
+    with cluster(kind.hosts(scaled)) as client:
         scenario = kind(client, scaled)
         for name in arguments.interfaces:
             with closing(INTERFACES[name]()) as via:
