@@ -6,7 +6,7 @@ use serde::de::value::U32Deserializer;
 use serde::de::{self, DeserializeSeed, Error as _, Visitor};
 
 use super::level::{self, TypeName};
-use super::{DecodeError, ZEROS, is_positional, positional};
+use super::{DecodeError, ONE_BYTE_NUMBERS, ZEROS, is_positional, positional};
 
 /// A decoding error. It is boxed so that a `Result` is small enough for registers.
 #[derive(Debug, thiserror::Error)]
@@ -48,11 +48,30 @@ impl<'de> Decoder<'de> {
         Ok(value)
     }
 
+    #[inline]
+    fn take_number<T: bincode::Decode<()> + From<u8>>(&mut self) -> Decoded<T> {
+        match self.input {
+            [byte @ ..ONE_BYTE_NUMBERS, rest @ ..] => {
+                self.input = rest;
+                Ok((*byte).into())
+            }
+            _ => self.take(),
+        }
+    }
+
+    #[inline]
+    fn take_flag(&mut self) -> Decoded<bool> {
+        match self.take_number::<u8>()? {
+            flag @ (0 | 1) => Ok(flag == 1),
+            _ => Err(Undecodable::custom("a flag is neither 0 nor 1")),
+        }
+    }
+
     /// Reads a count of bytes or of elements. Each element takes at least one byte, so a count
     /// beyond the input is forged.
     #[inline]
     fn take_length(&mut self) -> Decoded<usize> {
-        let length = self.take()?;
+        let length = self.take_number()?;
         if length > self.input.len() {
             return Err(Undecodable::custom("a length reaches past the end"));
         }
@@ -69,7 +88,7 @@ impl<'de> Decoder<'de> {
 
     #[inline]
     fn record<V: Visitor<'de>>(&mut self, owner: TypeName, visitor: V) -> Decoded<V::Value> {
-        let pending = if self.mode == Mode::Untagged { 0 } else { self.take()? };
+        let pending = if self.mode == Mode::Untagged { 0 } else { self.take_number()? };
         let mut fields = FieldDecoder { decoder: self, owner, tag: 0, pending };
         let value = visitor.visit_seq(&mut fields)?;
         if fields.pending != 0 {
@@ -80,10 +99,10 @@ impl<'de> Decoder<'de> {
 }
 
 macro_rules! by_bincode {
-    ($($method:ident: $visit:ident),*) => {$(
+    ($($method:ident: $take:ident, $visit:ident;)*) => {$(
         #[inline]
         fn $method<V: Visitor<'de>>(self, visitor: V) -> Decoded<V::Value> {
-            visitor.$visit(self.take()?)
+            visitor.$visit(self.$take()?)
         }
     )*};
 }
@@ -92,11 +111,19 @@ impl<'de> de::Deserializer<'de> for &mut Decoder<'de> {
     type Error = Undecodable;
 
     by_bincode! {
-        deserialize_bool: visit_bool, deserialize_char: visit_char, deserialize_f32: visit_f32,
-        deserialize_f64: visit_f64, deserialize_i8: visit_i8, deserialize_i16: visit_i16,
-        deserialize_i32: visit_i32, deserialize_i64: visit_i64, deserialize_u8: visit_u8,
-        deserialize_u16: visit_u16, deserialize_u32: visit_u32, deserialize_u64: visit_u64,
-        deserialize_u128: visit_u128
+        deserialize_bool: take_flag, visit_bool;
+        deserialize_char: take, visit_char;
+        deserialize_f32: take, visit_f32;
+        deserialize_f64: take, visit_f64;
+        deserialize_i8: take, visit_i8;
+        deserialize_i16: take, visit_i16;
+        deserialize_i32: take, visit_i32;
+        deserialize_i64: take, visit_i64;
+        deserialize_u8: take, visit_u8;
+        deserialize_u16: take_number, visit_u16;
+        deserialize_u32: take_number, visit_u32;
+        deserialize_u64: take_number, visit_u64;
+        deserialize_u128: take_number, visit_u128;
     }
 
     serde::forward_to_deserialize_any!(identifier ignored_any unit_struct);
@@ -123,7 +150,7 @@ impl<'de> de::Deserializer<'de> for &mut Decoder<'de> {
 
     #[inline]
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Decoded<V::Value> {
-        if self.take()? { visitor.visit_some(self) } else { visitor.visit_none() }
+        if self.take_flag()? { visitor.visit_some(self) } else { visitor.visit_none() }
     }
 
     fn deserialize_unit<V: Visitor<'de>>(self, visitor: V) -> Decoded<V::Value> {
@@ -176,7 +203,7 @@ impl<'de> de::Deserializer<'de> for &mut Decoder<'de> {
         variants: &'static [&'static str],
         visitor: V,
     ) -> Decoded<V::Value> {
-        let index: u32 = self.take()?;
+        let index: u32 = self.take_number()?;
         let Some(variant) = variants.get(index as usize) else {
             return Err(Undecodable(DecodeError::Unknown(name, "variant", index).into()));
         };
@@ -236,7 +263,7 @@ impl<'de> FieldDecoder<'_, 'de> {
     #[inline]
     fn take_value(&mut self) -> Decoded<&'de [u8]> {
         let (tag, bytes) = (self.pending, self.decoder.take_bytes()?);
-        self.pending = self.decoder.take()?;
+        self.pending = self.decoder.take_number()?;
         if (1..=tag).contains(&self.pending) {
             return Err(Undecodable::custom("the tags of a record are out of order"));
         }

@@ -3,10 +3,7 @@
 use serde::{Serialize, ser};
 
 use super::level::{self, Addition, TypeName};
-use super::{ZEROS, is_positional, positional};
-
-/// bincode writes any number below this limit as one byte.
-const ONE_BYTE_NUMBERS: usize = 251;
+use super::{ONE_BYTE_NUMBERS, ZEROS, is_positional, positional};
 
 #[derive(Debug, thiserror::Error)]
 #[error("the value cannot be encoded")]
@@ -48,13 +45,27 @@ impl<'a> Encoder<'a> {
         }
     }
 
+    #[inline]
+    fn put_number(&mut self, number: impl Into<u64>) -> Written {
+        let number = number.into();
+        if number >= ONE_BYTE_NUMBERS.into() {
+            return self.put(number);
+        }
+        self.out.push(number as u8);
+        Ok(())
+    }
+
     /// Writes a number over the one byte that was kept for it at `position`.
     #[inline]
     fn fill_in(&mut self, position: usize, number: usize) -> Written {
-        if number < ONE_BYTE_NUMBERS {
-            self.out[position] = number as u8;
-            return Ok(());
+        if number >= ONE_BYTE_NUMBERS.into() {
+            return self.widen(position, number);
         }
+        self.out[position] = number as u8;
+        Ok(())
+    }
+
+    fn widen(&mut self, position: usize, number: usize) -> Written {
         let mut buffer = [0; 9];
         let length = bincode::encode_into_slice(number, &mut buffer, positional::config());
         let wide = &buffer[..length.map_err(|_| Unencodable)?];
@@ -78,7 +89,7 @@ impl<'a> Encoder<'a> {
 
     #[inline]
     fn variant(&mut self, name: &'static str, index: u32) -> Written {
-        if self.admits((name, ""), index) { self.put(index) } else { Err(Unencodable) }
+        if self.admits((name, ""), index) { self.put_number(index) } else { Err(Unencodable) }
     }
 
     /// Writes a value, or nothing if it holds a variant that is too new. Returns whether it wrote.
@@ -97,10 +108,10 @@ impl<'a> Encoder<'a> {
 }
 
 macro_rules! by_bincode {
-    ($($method:ident($type:ty)),*) => {$(
+    ($put:ident: $($method:ident($type:ty)),*) => {$(
         #[inline]
         fn $method(self, value: $type) -> Written {
-            self.put(value)
+            self.$put(value)
         }
     )*};
 }
@@ -117,19 +128,35 @@ impl<'e, 'a> ser::Serializer for &'e mut Encoder<'a> {
     type SerializeStructVariant = RecordEncoder<'e, 'a>;
 
     by_bincode! {
-        serialize_bool(bool), serialize_char(char), serialize_f32(f32), serialize_f64(f64),
-        serialize_i8(i8), serialize_i16(i16), serialize_i32(i32), serialize_i64(i64),
-        serialize_u8(u8), serialize_u16(u16), serialize_u32(u32), serialize_u64(u64),
-        serialize_u128(u128), serialize_str(&str), serialize_bytes(&[u8])
+        put_number: serialize_bool(bool), serialize_u16(u16), serialize_u32(u32), serialize_u64(u64)
     }
 
+    by_bincode! {
+        put: serialize_char(char), serialize_f32(f32), serialize_f64(f64), serialize_i8(i8),
+        serialize_i16(i16), serialize_i32(i32), serialize_i64(i64), serialize_u8(u8),
+        serialize_u128(u128)
+    }
+
+    #[inline]
+    fn serialize_str(self, text: &str) -> Written {
+        self.serialize_bytes(text.as_bytes())
+    }
+
+    #[inline]
+    fn serialize_bytes(self, bytes: &[u8]) -> Written {
+        self.put_number(bytes.len() as u64)?;
+        self.out.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    #[inline]
     fn serialize_none(self) -> Written {
-        self.put(false)
+        self.put_number(false)
     }
 
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Written {
         let flag = self.out.len();
-        self.put(true)?;
+        self.put_number(true)?;
         if !self.unless_too_new(value)? {
             self.out[flag] = 0;
         }
@@ -261,7 +288,7 @@ impl RecordEncoder<'_, '_> {
         }
         self.tag += 1;
         let field_start = encoder.out.len();
-        encoder.put(self.tag)?;
+        encoder.put_number(self.tag)?;
         encoder.out.push(0);
         let value_start = encoder.out.len();
         let newest = encoder.newest;

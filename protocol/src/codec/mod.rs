@@ -31,6 +31,10 @@ pub enum DecodeError {
     Unknown(&'static str, &'static str, u32),
 }
 
+/// bincode writes any number below this limit as one byte. Most numbers are that small, and the encoder and
+/// the decoder spare them the call.
+const ONE_BYTE_NUMBERS: u8 = 251;
+
 /// The zero values of all types fit in these bytes.
 static ZEROS: [u8; 256] = [0; 256];
 
@@ -49,7 +53,7 @@ pub fn is_positional(name: &str) -> bool {
 }
 
 pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
-    let mut bytes = Vec::new();
+    let mut bytes = Vec::with_capacity(128);
     encode_into(value, &mut bytes);
     bytes
 }
@@ -57,6 +61,14 @@ pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
 pub fn encode_into<T: Serialize + ?Sized>(value: &T, bytes: &mut Vec<u8>) {
     let written = value.serialize(&mut Encoder::new(bytes, Additions::Written));
     written.expect("every XCE type can be encoded");
+}
+
+/// Encodes the record that has these fields, each of which is encoded already.
+pub fn encode_record_of(fields: &[&[u8]], bytes: &mut Vec<u8>) {
+    for (tag, field) in (1u32..).zip(fields) {
+        encode_into(&(tag, bstr::BStr::new(field)), bytes);
+    }
+    bytes.push(0);
 }
 
 /// Encodes a value for a reader of an older level. Newer fields are left out, and so is each list
@@ -161,6 +173,10 @@ mod tests {
         );
         assert_eq!(encode(&Old { name: String::new(), count: 7 }), [2, 1, 7, 0]);
         assert_eq!(encode(&New::default()), [0]);
+
+        let mut joined = Vec::new();
+        encode_record_of(&[&encode("ab"), &encode(&300u32)], &mut joined);
+        assert_eq!(joined, encode(&Old { name: "ab".into(), count: 300 }));
     }
 
     #[test]
