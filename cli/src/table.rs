@@ -1,7 +1,7 @@
 //! Columns of text, without borders, so that `grep` and `awk` can read them too.
 
 use anyhow::Result;
-use comfy_table::{ColumnConstraint, Width, presets};
+use unicode_width::UnicodeWidthStr;
 use xce_model::json::ToJson;
 use xce_model::text::printable;
 
@@ -12,11 +12,11 @@ use crate::{CommandResult, GlobalOptions, print, status};
 #[derive(Default)]
 pub struct Table {
     rows: Vec<Vec<String>>,
-    widths: Vec<u16>,
+    widths: Vec<usize>,
 }
 
 impl Table {
-    const GAP: u16 = 2;
+    const GAP: usize = 2;
 
     pub fn new<'a>(headings: impl IntoIterator<Item = &'a str>) -> Self {
         Self { rows: vec![headings.into_iter().map(String::from).collect()], widths: Vec::new() }
@@ -41,26 +41,25 @@ impl Table {
     }
 
     fn render(&mut self) -> String {
-        // A single column needs no padding.
-        if self.rows.iter().all(|row| row.len() == 1) {
-            return self.rows.drain(..).map(|row| row.concat() + "\n").collect();
-        }
-        let mut table = comfy_table::Table::new();
         // The last column is never padded, so one long cell there costs the others nothing.
-        let mut last_cells = Vec::new();
-        for mut row in self.rows.drain(..) {
-            last_cells.push(row.pop().unwrap_or_default());
-            table.add_row(row);
+        for (_, padded) in self.rows.iter().filter_map(|row| row.split_last()) {
+            self.widths.resize(self.widths.len().max(padded.len()), 0);
+            for (width, cell) in self.widths.iter_mut().zip(padded) {
+                *width = cell.width().max(*width);
+            }
         }
-        let needed = table.load_preset(presets::NOTHING).column_max_content_widths();
-        self.widths.resize(needed.len(), 0);
-        for ((column, width), needed) in table.column_iter_mut().zip(&mut self.widths).zip(needed) {
-            *width = needed.saturating_add(Self::GAP).max(*width);
-            column.set_padding((0, Self::GAP));
-            column.set_constraint(ColumnConstraint::LowerBoundary(Width::Fixed(*width)));
+        let mut text = String::new();
+        for row in self.rows.drain(..) {
+            let Some((last, padded)) = row.split_last() else { continue };
+            for (width, cell) in self.widths.iter().zip(padded) {
+                text += cell;
+                text.extend(std::iter::repeat_n(' ', width + Self::GAP - cell.width()));
+            }
+            text += last;
+            text.truncate(text.trim_end_matches(' ').len());
+            text.push('\n');
         }
-        let lines = table.lines().zip(last_cells).map(|(line, last)| line + &last);
-        lines.map(|line| line.trim_end().to_owned() + "\n").collect()
+        text
     }
 }
 
