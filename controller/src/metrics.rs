@@ -1,11 +1,10 @@
-//! What the controller measures of itself. Each metric has one writer, so its lock is all but free.
+//! What the controller measures of itself. Few threads write each metric, so its lock is all but free.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
 
 use parking_lot::Mutex;
 use xce_model::event::{Event, EventKind};
-use xce_model::job::AttemptInfo;
 use xce_model::metrics::{Histogram, Metrics, QueueMetrics};
 
 use crate::state::{Archived, Job, State};
@@ -42,12 +41,8 @@ impl Recorder {
                         of_queue(&mut queues, job).waits.record(at.since(job.submitted_at));
                     }
                 }
-                Archived::Attempt {
-                    id,
-                    attempt: AttemptInfo { outcome: Some(outcome), .. },
-                    ..
-                } => {
-                    if let Some(used) = &outcome.gpu_use
+                Archived::Attempt { id, attempt, .. } => {
+                    if let Some(used) = attempt.outcome.as_ref().and_then(|it| it.gpu_use.as_ref())
                         && let Some(job) = state.job(id.job)
                     {
                         of_queue(&mut queues, job).gpu_use += **used;

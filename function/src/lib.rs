@@ -53,6 +53,8 @@ pub struct CallRequest {
     pub variables: Vec<BString>,
     /// The inputs of the elements that have their own.
     pub inputs: SomeInputs,
+    /// Some of the calls that the job has waited for.
+    pub dependency_results: Vec<(JobId, xce_model::job::EndedCall)>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -9,6 +9,8 @@ use xce_function::{Call, CallRequest, Callee, Server};
 use xce_model::BString;
 use xce_model::limits::FUNCTION_RESULT_BYTES;
 
+use crate::streams::call_row;
+
 #[pyclass(frozen, module = "xce._native")]
 pub struct Helper(Server);
 
@@ -27,8 +29,8 @@ impl Helper {
         Ok(self.0.hand_over()?)
     }
 
-    /// Makes a run's calls. `load` gets the job's input and XCE's variables, and gives the function
-    /// that gets each element's input.
+    /// Makes a run's calls. `load` gets the job's input, XCE's variables and some results of the job's
+    /// dependencies. It gives the function that gets each element's input.
     fn run(&self, load: Bound<PyAny>) -> PyResult<()> {
         Ok(self.0.run(&mut Interpreter { load, function: None })?)
     }
@@ -42,8 +44,15 @@ struct Interpreter<'py> {
 impl Callee for Interpreter<'_> {
     fn load(&mut self, request: &CallRequest) -> Result<(), String> {
         let variables = Vec::from_iter(request.variables.iter().map(|it| OsStr::from_bytes(it)));
-        let loaded = self.load.call1((request.input.as_slice(), variables));
-        self.function = Some(loaded.map_err(|error| error.value(self.load.py()).to_string())?);
+        let py = self.load.py();
+        let rows = request
+            .dependency_results
+            .iter()
+            .map(|(job, call)| Ok((job.0, call_row(py, call.clone())?)));
+        let loaded = rows
+            .collect::<PyResult<Vec<_>>>()
+            .and_then(|rows| self.load.call1((request.input.as_slice(), variables, rows)));
+        self.function = Some(loaded.map_err(|error| error.value(py).to_string())?);
         Ok(())
     }
 

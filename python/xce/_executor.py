@@ -25,6 +25,7 @@ from ._future import Future, found_futures
 from ._map import Mapping
 from ._submission import MOST_AWAITED
 from ._values import spelt
+from ._wire import PATIENCE
 from .errors import InvalidError
 
 if TYPE_CHECKING:
@@ -34,8 +35,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# How many seconds calls wait for a controller to come back, before their futures fail.
-PATIENCE = 3600
 PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
 START_SCRIPT = str(Path(__file__).absolute().with_name("_start.py"))
 

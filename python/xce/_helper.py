@@ -18,6 +18,8 @@ from ._loaded_code import LoadedCode
 from .errors import Error
 
 RETURNED, RAISED = 0, 1
+# How calls have ended, by job and index.
+Outcomes = dict[tuple[int, int], _wire.Outcome]
 
 
 def serve(command: list[str]) -> None:
@@ -27,7 +29,9 @@ def serve(command: list[str]) -> None:
     # A crash or a time limit would otherwise lose the last lines that a call has printed.
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 
-    def load(shared: bytes, variables: list[str]) -> Callable[[bytes], tuple[int, bytes]]:
+    def load(
+        shared: bytes, variables: list[str], results: list[tuple[int, _native._CallRow]]
+    ) -> Callable[[bytes], tuple[int, bytes]]:
         for entry in variables:
             name, _, value = entry.partition("=")
             os.environ[name] = value
@@ -36,7 +40,8 @@ def serve(command: list[str]) -> None:
         for path, digest in modules:
             if digest_of_file(path) != digest:
                 raise Error(f"{path} has been edited since the call was made under its key")
-        return partial(_call, cwd, folder, function)
+        known = {(job, index): _wire.outcome_of(job, index, end) for job, (index, end) in results}
+        return partial(_call, cwd, folder, function, known)
 
     while (is_new_job := helper.wait()) is not None:
         if is_new_job and code.has_changed():
@@ -48,7 +53,7 @@ def serve(command: list[str]) -> None:
 
 
 def refuse(why: str) -> None:
-    def load(shared: bytes, variables: list[str]) -> NoReturn:
+    def load(*job: object) -> NoReturn:
         raise Error(why)
 
     helper = _native.Helper()
@@ -56,12 +61,14 @@ def refuse(why: str) -> None:
         helper.run(load)
 
 
-def _call(cwd: str, folder: str, shared_function: bytes, request: bytes) -> tuple[int, bytes]:
+def _call(
+    cwd: str, folder: str, shared_function: bytes, known: Outcomes, request: bytes
+) -> tuple[int, bytes]:
     try:
         os.chdir(cwd)
         _, own_function, arguments, sources = _wire.decode(request)
         if sources is not None:
-            _wire.future_values.set(_values_of(_payloads.load(sources)))
+            _wire.future_values.set(_values_of(_payloads.load(sources), known))
         # Each call gets a function of its own, or a closure's state would depend on the batches.
         function = _payloads.load(own_function or shared_function)
         args, kwargs = _payloads.load(arguments)
@@ -76,15 +83,15 @@ def _call(cwd: str, folder: str, shared_function: bytes, request: bytes) -> tupl
             sys.stderr.flush()
 
 
-def _values_of(sources: list[_wire.Source]) -> list[Any]:
+def _values_of(sources: list[_wire.Source], known: Outcomes) -> list[Any]:
     """The values of the futures among a call's arguments. The first that has failed is raised."""
     wanted = defaultdict(set)
     for source in sources:
-        if isinstance(source, tuple):
+        if isinstance(source, tuple) and source not in known:
             wanted[source[0]].add(source[1])
-    fetched = {}
+    fetched = dict(known)
     # The connection bears the present job's token, and so cannot be kept for the next job.
-    connection = _native.Connection(connect_timeout=600) if wanted else None
+    connection = _native.Connection(connect_timeout=_wire.PATIENCE) if wanted else None
     for job, indexes in wanted.items():
         while connection and indexes:
             for index, ended in connection.ended_calls(job, list(indexes)):

@@ -71,5 +71,8 @@ class Helper:
     def wait(self) -> bool | None: ...
     def hand_over(self) -> None: ...
     def run(
-        self, load: Callable[[bytes, list[str]], Callable[[bytes], tuple[int, bytes]]]
+        self,
+        load: Callable[
+            [bytes, list[str], list[tuple[int, _CallRow]]], Callable[[bytes], tuple[int, bytes]]
+        ],
     ) -> None: ...

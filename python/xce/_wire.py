@@ -10,6 +10,9 @@ from typing import Any, Optional, Union
 from . import _payloads
 from .errors import CallFailedError
 
+# How many seconds calls wait for a controller to come back, before their futures fail.
+PATIENCE = 3600
+
 # How a call ended: the payload of `(has_returned, value or exception)`, or XCE's own exception.
 Outcome = Union[bytes, BaseException]
 # A future among a call's arguments: its outcome if that is known, or else its job and index.

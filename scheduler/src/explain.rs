@@ -4,28 +4,23 @@ use std::borrow::Cow;
 
 use xce_model::account::Holding;
 use xce_model::host::HostState;
-use xce_model::resources::{Resource, ResourceRequest};
 use xce_model::scheduler_interface::Demand;
 use xce_model::shape::Shape;
-use xce_model::units::Gpus;
 use xce_model::{JobId, Timestamp};
 
 use crate::fair_share::Precedence;
 use crate::reservation::{JobReservation, ReservationKind, end_if_started};
 use crate::shape_classes::LimitObstacle;
-use crate::{PendingDiagnosis, PendingReason, ResourceAmount, Scheduler};
+use crate::unschedulable::{Suitable, nearest_miss, suitable, unschedulable_reason};
+use crate::{PendingDiagnosis, PendingReason, Scheduler};
 use xce_model::allocations::{Host, HostId};
-use xce_model::resources::Used;
 
 pub(crate) const HOLDERS_NAMED: usize = 8;
-
-/// A host that a shape may use, and the shape's request on that host.
-type Suitable<'a> = (HostId, &'a Host, Cow<'a, ResourceRequest>);
 
 impl Scheduler {
     pub fn explain(&self, demand: &Demand, now: Timestamp) -> PendingDiagnosis {
         let shape = &*demand.shape;
-        if let Some(reason) = self.unschedulable_reason(shape) {
+        if let Some(reason) = unschedulable_reason(&self.allocations, shape) {
             return reason.into();
         }
         let own = self.reservations.iter().find(|reservation| {
@@ -83,70 +78,6 @@ impl Scheduler {
         }
     }
 
-    /// Why no open host could run the shape, even if the cluster were idle.
-    pub fn unschedulable_reason(&self, shape: &Shape) -> Option<PendingReason> {
-        let allocations = &self.allocations;
-        let fitting = || {
-            self.suitable(shape)
-                .filter(|(_, host, request)| allocations.fits_when_idle(host, request))
-        };
-        if fitting().any(|(_, host, _)| host.state == HostState::Ok) {
-            return self.gang_unschedulable_reason(shape);
-        }
-        let not_open = |(_, host, _): Suitable| PendingReason::HostsNotOpen {
-            host: host.name.clone(),
-            state: host.state,
-        };
-        let open = || self.suitable(shape).filter(|(_, host, _)| host.state == HostState::Ok);
-        let too_few = || {
-            let mut large_enough = open().filter(|(_, host, request)| {
-                allocations.shortage(&Used::default(), host, request).is_none()
-            });
-            let (_, host, request) = large_enough.next()?;
-            let (name, needs) = allocations.shared_shortage(&[], host, &request)?;
-            let count = allocations
-                .conf
-                .shared_resource(&name, &host.name)
-                .map_or(0, |at| allocations.conf.resources[at].count);
-            Some(PendingReason::TooFewShared { name, needs, count })
-        };
-        let too_large = || {
-            let (needs, host, has) = self.nearest_miss(open(), |_| Cow::Owned(Used::default()))?;
-            let offer = &allocations.host(&host)?.offer;
-            let failed = Gpus::whole((offer.gpus.len() - offer.gpus_in_service().count()) as u32);
-            if let (ResourceAmount::Gpus(needs), ResourceAmount::Gpus(has)) = (&needs, &has)
-                && needs.0 <= has.0 + failed.0
-            {
-                return Some(PendingReason::GpusFailed { host });
-            }
-            Some(PendingReason::TooLarge { needs, host, has })
-        };
-        (fitting().next().map(not_open).or_else(too_few).or_else(too_large))
-            .or_else(|| self.suitable(shape).next().map(not_open))
-            .or_else(|| Some(self.mismatch(shape)))
-    }
-
-    fn suitable<'a>(&'a self, shape: &'a Shape) -> impl Iterator<Item = Suitable<'a>> {
-        let present = self
-            .allocations
-            .hosts
-            .iter()
-            .enumerate()
-            .filter(|(_, host)| host.state != HostState::Gone);
-        present.filter_map(|(id, host)| {
-            Some((id, host, self.allocations.request_on(shape, host).ok()?))
-        })
-    }
-
-    /// The mismatch of the host that passes the most checks.
-    fn mismatch(&self, shape: &Shape) -> PendingReason {
-        let present = self.allocations.hosts.iter().filter(|host| host.state != HostState::Gone);
-        match present.filter_map(|host| self.allocations.request_on(shape, host).err()).max() {
-            None => PendingReason::NoHosts,
-            Some(mismatch) => PendingReason::Mismatch(Box::new(mismatch.explain(shape))),
-        }
-    }
-
     fn queue_rule(&self, shape: &Shape, now: Timestamp) -> Option<PendingReason> {
         let queue = shape.queue.clone();
         if !self.allocations.is_active(&queue) {
@@ -185,7 +116,7 @@ impl Scheduler {
         let (allocations, shape) = (&self.allocations, &*demand.shape);
         let avoided = self.avoided_host(shape, now);
         let usable = || {
-            self.suitable(shape).filter(move |(id, host, request)| {
+            suitable(&self.allocations, shape).filter(move |(id, host, request)| {
                 host.state == HostState::Ok
                     && avoided != Some(*id)
                     && allocations.fits_when_idle(host, request)
@@ -231,7 +162,7 @@ impl Scheduler {
         };
         let busy = || {
             let (needs, host, free) =
-                self.nearest_miss(unreserved(), |host| Cow::Borrowed(&host.used))?;
+                nearest_miss(&self.allocations, unreserved(), |host| Cow::Borrowed(&host.used))?;
             Some(PendingReason::Busy { needs, host, free })
         };
         let reserved = || self.reserved(shape, usable().map(|(_, host, _)| host), now);
@@ -267,32 +198,6 @@ impl Scheduler {
     /// Finds the host that comes closest to fitting: the one that passes the most resource checks,
     /// and has most of the resource that it lacks. Returns the amount needed, the host, and the
     /// amount that it has.
-    fn nearest_miss<'a>(
-        &self,
-        hosts: impl Iterator<Item = Suitable<'a>>,
-        used: impl Fn(&'a Host) -> Cow<'a, Used>,
-    ) -> Option<(ResourceAmount, String, ResourceAmount)> {
-        let miss = |(_, host, request): Suitable<'a>| {
-            let (used, offer) = (used(host), &*host.offer);
-            let resource = self.allocations.shortage(&used, host, &request)?;
-            let needs = ResourceAmount::of(resource, request.amounts(1, offer).amount(resource));
-            let has = match resource {
-                Resource::Gpus => {
-                    let share = request.gpu_share().0;
-                    let with_room =
-                        used.free_gpus_for(offer, &request).filter(|(_, free)| *free >= share);
-                    Gpus::whole(with_room.count() as u32).0.into()
-                }
-                _ => used.free(offer, resource),
-            };
-            Some((needs, host, ResourceAmount::of(resource, has)))
-        };
-        let nearest = hosts
-            .filter_map(miss)
-            .reduce(|best, other| if other.2 > best.2 { other } else { best });
-        nearest.map(|(needs, host, has)| (needs, host.name.clone(), has))
-    }
-
     /// The reservations of other demands. A waiting job has had its turn, so any of these that is
     /// in its way belongs to a job ahead of it.
     pub(crate) fn reservations_of_others<'a>(

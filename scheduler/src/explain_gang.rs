@@ -3,7 +3,6 @@
 use xce_model::Timestamp;
 use xce_model::cluster::ResourceConf;
 use xce_model::scheduler_interface::Demand;
-use xce_model::shape::Shape;
 
 use crate::distribution::Distributor;
 use crate::explain::HOLDERS_NAMED;
@@ -12,31 +11,6 @@ use crate::reservation::{JobReservation, end_if_started, outlasts};
 use crate::{PendingReason, Scheduler};
 
 impl Scheduler {
-    /// Why all of the open hosts together could not run the job, even if they were idle.
-    pub(crate) fn gang_unschedulable_reason(&self, shape: &Shape) -> Option<PendingReason> {
-        let (layout, distributor) = (shape.layout?, Distributor::new(&self.allocations, shape));
-        let distribution = distributor.distribute_when_idle();
-        if distributor.is_enough(&distribution) {
-            return None;
-        }
-        let too_small = PendingReason::ClusterTooSmall {
-            layout,
-            within: shape.within.clone(),
-            fit: distribution.tasks(),
-        };
-        Some(self.too_few_shared(shape).unwrap_or(too_small))
-    }
-
-    /// A shared resource of which the job's tasks together need more than all of its pools have.
-    fn too_few_shared(&self, shape: &Shape) -> Option<PendingReason> {
-        let needed = shape.request.per_task.times(shape.tasks().least_tasks()).named;
-        needed.into_iter().find_map(|(name, needs)| {
-            let pools = self.allocations.conf.resources.iter().filter(|pool| pool.name == name);
-            let count = pools.map(|pool| pool.count).reduce(u64::saturating_add)?;
-            (needs > count).then_some(PendingReason::TooFewShared { name, needs, count })
-        })
-    }
-
     /// The shared resource that the job waits for, if the hosts have room for the job now.
     fn shared_in_use(&self, distributor: Distributor, now: Timestamp) -> Option<PendingReason> {
         let (allocations, tasks) = (&self.allocations, distributor.layout.least_tasks());

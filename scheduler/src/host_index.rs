@@ -40,12 +40,53 @@ pub struct HostIndex {
 
 #[derive(Default, Clone)]
 struct IndexedHost {
-    keys: Option<(RoomKey, Timestamp)>,
+    /// Where the host is in the indexes, if it takes work.
+    keys: Option<Keys>,
+    next_end: NextEnd,
     stamp: u64,
     turn: u64,
-    free_mem: u64,
     /// What is free, if the host takes work and has GPUs.
     gpu_room: Option<GpuRoom>,
+}
+
+#[derive(Clone, Copy)]
+struct Keys {
+    room: RoomKey,
+    free_mem: u64,
+    next_end: Timestamp,
+    is_plain: bool,
+}
+
+/// The earliest time at which one of a host's allocations is sure to end, and how many have that time. The count
+/// spares most changes a walk over all of them.
+#[derive(Default, Clone)]
+struct NextEnd {
+    time: Timestamp,
+    count: u32,
+}
+
+impl NextEnd {
+    fn add(&mut self, time: Timestamp) {
+        if self.count == 0 || time < self.time {
+            *self = Self { time, count: 0 };
+        }
+        self.count += u32::from(time == self.time);
+    }
+}
+
+/// Moves a host in one index from its old keys to its new ones.
+fn rekey<K: Ord>(
+    index: &mut BTreeSet<K>,
+    both: [Option<Keys>; 2],
+    key: impl Fn(Keys) -> Option<K>,
+) {
+    let [old, new] = both.map(|keys| keys.and_then(&key));
+    if old != new {
+        if let Some(old) = old {
+            index.remove(&old);
+        }
+        index.extend(new);
+    }
 }
 
 fn latest_first(by_stamp: &BTreeMap<u64, HostId>, since: u64) -> impl Iterator<Item = HostId> {
@@ -54,44 +95,59 @@ fn latest_first(by_stamp: &BTreeMap<u64, HostId>, since: u64) -> impl Iterator<I
 
 impl IndexedHost {
     fn free_cpus(&self) -> u32 {
-        self.keys.map_or(0, |((cpus, ..), _)| cpus)
+        self.keys.map_or(0, |keys| keys.room.0)
     }
 }
 
 impl HostIndex {
+    /// Follows a change to the host's allocations, of which one may have replaced another.
+    pub fn reallocate(
+        &mut self,
+        id: HostId,
+        host: &Host,
+        old_end: Option<Timestamp>,
+        new_end: Option<Timestamp>,
+    ) {
+        let next_end = &mut self.entries[id].next_end;
+        if let Some(end) = new_end {
+            next_end.add(end);
+        }
+        if old_end == Some(next_end.time) {
+            next_end.count -= 1;
+            if next_end.count == 0 {
+                *next_end = NextEnd::default();
+                for allocation in host.allocations.values() {
+                    next_end.add(latest_end(allocation));
+                }
+            }
+        }
+        self.update(id, host);
+    }
+
     pub fn update(&mut self, id: HostId, host: &Host) {
         if self.entries.len() <= id {
             self.entries.resize(id + 1, IndexedHost::default());
         }
         let entry = &mut self.entries[id];
-        let keys = host.takes_work().then(|| {
-            let next_end = host.allocations.values().map(latest_end).min().unwrap_or_default();
-            ((host.free_cpus(), Reverse(entry.turn), id), next_end)
+        let (had_cpus, old) = (entry.free_cpus() > 0, entry.keys);
+        entry.gpu_room =
+            (host.takes_work() && !host.offer.gpus.is_empty()).then(|| GpuRoom::of(host));
+        entry.keys = host.takes_work().then(|| Keys {
+            room: (host.free_cpus(), Reverse(entry.turn), id),
+            free_mem: host.used.free(&*host.offer, Resource::Mem),
+            next_end: entry.next_end.time,
+            is_plain: entry.gpu_room.is_none(),
         });
-        let has_gpus = keys.is_some() && !host.offer.gpus.is_empty();
-        entry.gpu_room = has_gpus.then(|| GpuRoom::of(host));
-        let (had_cpus, old_keys) =
-            (entry.free_cpus() > 0, std::mem::replace(&mut entry.keys, keys));
         match (had_cpus, entry.free_cpus() > 0) {
             (true, false) => self.with_cpus_by_stamp.remove(&entry.stamp),
             (false, true) => self.with_cpus_by_stamp.insert(entry.stamp, id),
             _ => None,
         };
-        if let Some((room, end)) = old_keys {
-            self.by_room.remove(&room);
-            self.by_memory.remove(&(room.0, entry.free_mem, id));
-            self.plain_by_room.remove(&room);
-            self.by_end.remove(&(end, id));
-        }
-        if let Some((room, end)) = keys {
-            self.by_room.insert(room);
-            entry.free_mem = host.used.free(&*host.offer, Resource::Mem);
-            self.by_memory.insert((room.0, entry.free_mem, id));
-            if entry.gpu_room.is_none() {
-                self.plain_by_room.insert(room);
-            }
-            self.by_end.insert((end, id));
-        }
+        let both = [old, entry.keys];
+        rekey(&mut self.by_room, both, |it| Some(it.room));
+        rekey(&mut self.plain_by_room, both, |it| it.is_plain.then_some(it.room));
+        rekey(&mut self.by_memory, both, |it| Some((it.room.0, it.free_mem, id)));
+        rekey(&mut self.by_end, both, |it| Some((it.next_end, id)));
     }
 
     /// Sends the host to the back of the rotation, from its next update on.
@@ -130,7 +186,7 @@ impl HostIndex {
     }
 
     pub fn room_key(&self, id: HostId) -> Option<RoomKey> {
-        self.entries[id].keys.map(|(room, _)| room)
+        self.entries[id].keys.map(|keys| keys.room)
     }
 
     pub fn gpu_room(&self, id: HostId) -> Option<&GpuRoom> {
@@ -142,7 +198,7 @@ impl HostIndex {
     }
 
     pub fn has_free(&self, id: HostId, cpus: u32, mem: u64) -> bool {
-        self.entries[id].free_cpus() >= cpus && self.entries[id].free_mem >= mem
+        self.entries[id].keys.is_some_and(|keys| keys.room.0 >= cpus && keys.free_mem >= mem)
     }
 
     /// Whether any host has both free. Many may have CPUs left and no memory, and a search would try them all.

@@ -24,6 +24,7 @@ mod reservation;
 mod shape_classes;
 mod stranding;
 mod topology;
+mod unschedulable;
 pub mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -37,9 +38,10 @@ use fair_share::ShareTree;
 use host_index::HostIndex;
 use pass::Pass;
 pub use reason::{PendingDiagnosis, PendingReason, ResourceAmount};
-use reservation::Reservations;
+use reservation::{Reservations, latest_end};
 use shape_classes::{Classes, LimitKey, LimitReservation};
 use stranding::Workload;
+pub use unschedulable::unschedulable_reason;
 use usage::Users;
 use xce_model::account::{AccountId, AccountInfo};
 use xce_model::allocations::{Allocations, Allocator, Holder, HostId};
@@ -308,6 +310,7 @@ impl Allocator for Scheduler {
         set_member(&mut self.preempted, (host, allocation.attempt), preempted);
         self.shares.allocate(&self.allocations, host, &allocation);
         let least_run = self.least_run(host, &allocation);
+        let end = latest_end(&allocation);
         let old = self.allocations.allocate(host, allocation);
         let earlier = old.as_ref().and_then(|old| self.least_run(host, old));
         // An end that has passed must not come back with every trial.
@@ -317,7 +320,12 @@ impl Allocator for Scheduler {
             }
             self.least_runs.extend(least_run);
         }
-        self.index.update(host, &self.allocations.hosts[host]);
+        self.index.reallocate(
+            host,
+            &self.allocations.hosts[host],
+            old.as_ref().map(latest_end),
+            Some(end),
+        );
         old
     }
 
@@ -328,7 +336,12 @@ impl Allocator for Scheduler {
         if let Some(least_run) = old.as_ref().and_then(|old| self.least_run(host, old)) {
             self.least_runs.remove(&least_run);
         }
-        self.index.update(host, &self.allocations.hosts[host]);
+        self.index.reallocate(
+            host,
+            &self.allocations.hosts[host],
+            old.as_ref().map(latest_end),
+            None,
+        );
         old
     }
 }

@@ -3,8 +3,14 @@
 use std::path::Path;
 
 use rustix::process::Signal;
+use xce_model::host::Offer;
+use xce_model::job::{Calls, Ending, Exit, JobOption, JobSpec, Outcome, parse_option};
+use xce_model::{AttemptId, JobId, Timestamp};
+use xce_protocol::codec::level::LEVEL;
+use xce_protocol::message::{Order, Report, Request};
 
-use crate::harness::{Cluster, Ran, assert_has, is_alive, needs_root, until};
+use crate::harness::{Cluster, Ran, RawLink, assert_has, is_alive, needs_root, until};
+use crate::scenario::client;
 
 /// Enough for most calls to be followers of others.
 const MANY: u32 = 20_000;
@@ -293,4 +299,53 @@ fn a_step_that_fails_shows_what_its_function_gave_back() {
     cluster.write("f.toml", format!("{step}\ninput = 'no <model>'"));
     assert_has(&cluster.fails("flow run f.toml --report r.html"), "result:  no <model>\n");
     assert_has(&cluster.read("r.html"), "<pre>no &lt;model&gt;</pre>");
+}
+
+#[test]
+fn a_result_goes_only_with_the_launch_of_its_own_user_s_dependant() {
+    let cluster = Cluster::without_workers("heartbeat_interval = '60s'\nhost_lost_after = '1h'");
+    let offer = Offer { cpus: 4, level: LEVEL, ..Offer::default() };
+    let mut worker = RawLink::joined(&cluster, "n1", offer);
+    let submit = |user: &str, after: Option<&str>| {
+        cluster.as_user(user);
+
+        let mut spec = JobSpec::command(["helper"]).unwrap();
+        spec.options.extend([
+            JobOption::OwnHelper,
+            parse_option("function", Some(b"module:name")).unwrap(),
+        ]);
+        spec.options
+            .extend(after.map(|on| parse_option("after-any", Some(on.as_bytes())).unwrap()));
+        client(&cluster, &format!("{user}.access")).submit(vec![spec]).wait().unwrap();
+    };
+    let finish = |worker: &mut RawLink, job| {
+        let calls = Some(Calls { result: "secret".into(), ..Calls::default() }.into());
+        let outcome = Outcome {
+            exit: Some(Exit::Code(0)),
+            calls,
+            ..Outcome::bare(Ending::Finished, Timestamp::now())
+        };
+        let attempt = AttemptId { job: JobId(job), index: 0, number: 1, member: 0 };
+        worker.send(&Request::Notify(vec![Report::Ended { attempt, outcome }]));
+    };
+    // History may be written between an end and the launch, which then goes without the result.
+    let mut has_seen_result = false;
+    for first in (1..30).step_by(3) {
+        submit("ann", None);
+        submit("bob", Some(&first.to_string()));
+        submit("ann", Some(&first.to_string()));
+        finish(&mut worker, first);
+        for _ in 0..2 {
+            worker.order_that(|order| {
+                let Order::Start { job_launch, .. } = order else { return false };
+                let has_result = !job_launch.dependency_results.is_empty();
+                assert!(!has_result || job_launch.user == "ann");
+                has_seen_result |= has_result;
+                job_launch.job.0 > first
+            });
+        }
+        finish(&mut worker, first + 1);
+        finish(&mut worker, first + 2);
+    }
+    assert!(has_seen_result);
 }

@@ -67,6 +67,7 @@ mod slurm;
 mod slurm_accounting;
 mod slurm_clients;
 mod slurm_options;
+mod threads;
 mod whole_output;
 
 mod credentials;

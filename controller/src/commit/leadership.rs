@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use xce_model::Timestamp;
 use xce_model::fault::{Fault, FaultKind};
+use xce_model::scheduler_interface::Decision;
 use xce_protocol::message::{ControllerControl, NewStep, Redirect, Reply};
 
 use super::clock::{Clock, StepDetector};
@@ -24,6 +25,10 @@ pub(super) struct LeaderState<Caller> {
     last_timed_command: u64,
     /// The log index of the last placement of jobs.
     pub last_decision: u64,
+    /// The decisions of the last pass that are not yet in the log.
+    pub decisions: VecDeque<Decision>,
+    /// When time alone makes a pass due.
+    pub next_pass: Option<Timestamp>,
     /// An external scheduler was in charge at the last pass.
     pub has_external_scheduler: bool,
     /// `--now` jobs and dry runs, which wait until the scheduler has had its turn.
@@ -77,6 +82,8 @@ impl<O: Io> Core<O> {
             timers: Timers::new(self.clock),
             last_timed_command: 0,
             last_decision: 0,
+            decisions: VecDeque::new(),
+            next_pass: None,
             has_external_scheduler: false,
             probes: VecDeque::new(),
             steps: VecDeque::new(),
@@ -116,7 +123,7 @@ impl<O: Io> Core<O> {
         let sleep = self.log_timed_commands();
         self.schedule();
         self.place_steps();
-        let wakeup = self.live.read().scheduler.wakeup().filter(|&time| time > self.clock.wall);
+        let wakeup = self.leader.as_ref()?.next_pass.filter(|&time| time > self.clock.wall);
         sleep.into_iter().chain(wakeup.map(|time| time.since(self.clock.wall))).min()
     }
 
@@ -140,7 +147,7 @@ impl<O: Io> Core<O> {
         let Some(leader) = &mut self.leader else { return };
         if leader.phase == Phase::Configuring {
             leader.phase = Phase::Open;
-            return self.live.write().scheduler.reconsider();
+            return self.live.read().scheduler.reconsider();
         }
         // The settings may need the level to which this raises the cluster.
         if let Some(change @ MemberChange::Describe(..)) = self.replica.due_change() {

@@ -1,19 +1,18 @@
 //! The state and the scheduler, which the commit thread writes and the other threads read.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::own_leases::Renewals;
-use xce_model::cluster::CandidateInfo;
-use xce_model::cluster::Timing;
+use xce_model::cluster::{CandidateInfo, Timing};
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::Explanation;
 use xce_model::shape::Shape;
 use xce_model::{JobId, Timestamp};
-use xce_protocol::message::Reply;
-use xce_protocol::message::{Redirect, Report};
-use xce_scheduler::{PendingDiagnosis, PendingReason, Scheduler};
+use xce_protocol::message::{Redirect, Reply, Report};
+use xce_scheduler::{PendingDiagnosis, PendingReason, Scheduler, unschedulable_reason};
 
-use super::Clock;
+use super::own_leases::Renewals;
+use super::{Clock, SharedScheduler};
 use crate::state::{
     Command, Dispatch, ElementPlacement, HostConnection, Job, Preview, Snapshot, State,
     SubmitCommand,
@@ -28,7 +27,7 @@ const JOBS_WARNED_ABOUT: usize = 8;
 /// history.
 pub struct LiveState {
     pub state: State,
-    pub scheduler: Scheduler,
+    pub scheduler: Arc<SharedScheduler>,
     /// The last log entry that the state includes.
     pub applied: Position,
     pub role: RaftRole,
@@ -85,6 +84,7 @@ impl LiveState {
         let why = "the controller is starting".into();
         let role = RaftRole::Follower(Redirect { leader: None, why });
         let (candidates, clock, renewals) = Default::default();
+        let scheduler = Arc::new(SharedScheduler::new(scheduler));
         Self { state, scheduler, applied, role, is_caught_up: false, candidates, clock, renewals }
     }
 
@@ -129,17 +129,15 @@ impl LiveState {
 
     /// The hosts on which a new job would start at once, or why it would not. `None` for a repeat.
     pub(super) fn probe(
-        &mut self,
+        &self,
         submit: &SubmitCommand,
         now: Timestamp,
     ) -> Result<Option<Placed>, Fault> {
         Ok(match self.state.preview(submit, now)? {
             Preview::Repeat => None,
             Preview::Demands(demand, indexes) => {
-                let hosts = self
-                    .scheduler
-                    .probe(&demand, now)
-                    .map_err(|why| self.with_nearest_name(&demand.shape, *why));
+                let hosts = self.scheduler.write().probe(&demand, now);
+                let hosts = hosts.map_err(|why| self.with_nearest_name(&demand.shape, *why));
                 Some(hosts.map(|hosts| self.state.resolve_new(&demand.shape, indexes, &hosts)))
             }
             Preview::Waits(job) => {
@@ -150,14 +148,14 @@ impl LiveState {
 
     /// On a quiet cluster, one job is placed in the entry that submits it, which saves it a sync.
     pub(super) fn place_early(
-        &mut self,
+        &self,
         submit: &SubmitCommand,
         now: Timestamp,
     ) -> Option<Vec<ElementPlacement>> {
-        let is_single = matches!(&submit.jobs[..], [job] if job.options.array().is_none());
+        let is_single = matches!(&submit.jobs[..], [job] if job.options.array().is_none_or(|array| array.indexes.len() == 1));
         match is_single.then(|| self.state.preview(submit, now))? {
             Ok(Preview::Demands(demand, indexes)) => {
-                let hosts = self.scheduler.place_if_quiet(&demand, now)?;
+                let hosts = self.scheduler.try_write()?.place_if_quiet(&demand, now)?;
                 Some(self.state.resolve_new(&demand.shape, indexes, &hosts))
             }
             _ => None,
@@ -167,7 +165,7 @@ impl LiveState {
     /// Places the next job of a chain in the write that records its predecessor's end. The decision
     /// is checked when it is applied, so a wrong guess does no harm.
     pub(super) fn place_successor(
-        &mut self,
+        &self,
         host: &str,
         reports: &[Report],
         now: Timestamp,
@@ -177,10 +175,10 @@ impl LiveState {
         else {
             return None;
         };
-        let demand =
+        let (demand, index) =
             outcome.is_success().then(|| self.state.jobs().sole_dependant(attempt.job))??;
-        let host = self.scheduler.place_dependant(&demand, host, now)?;
-        Some(self.state.resolve_successor(&demand, &host, *attempt))
+        let host = self.scheduler.try_write()?.place_dependant(&demand, host, now)?;
+        Some(self.state.resolve_successor((&demand, index), &host, *attempt))
     }
 
     /// The scheduler's reason, with a guess at what was meant if no host has what the job names.
@@ -218,7 +216,7 @@ impl LiveState {
         if job.ended_at.is_some() {
             return Some(format!("job {id} is cancelled: {}", job.info().reason?.text));
         }
-        let why = self.scheduler.unschedulable_reason(&shape);
+        let why = unschedulable_reason(self.state.allocations(), &shape);
         let why = why.filter(|_| self.provisioners_for(&shape).next().is_none())?;
         let near = self.state.allocations().nearest_name(&shape);
         let cause = self.why_no_provisioner_helps(&shape);

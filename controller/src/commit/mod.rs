@@ -7,11 +7,14 @@
 
 mod client_timeouts;
 mod clock;
+mod entries;
+mod interface;
 mod leadership;
 mod live_state;
 mod own_leases;
 mod provisioner_reasons;
 mod scheduling;
+mod shared_scheduler;
 mod timers;
 
 use std::collections::VecDeque;
@@ -19,22 +22,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::RwLock;
+use xce_model::Timestamp;
 use xce_model::cluster::{Candidate, ClusterConf};
 use xce_model::fault::{Fault, FaultKind};
-use xce_model::job::{Controlled, Submitted};
-use xce_model::limits::ENTRY_BYTES;
-use xce_model::scheduler_interface::Decision;
-use xce_model::{Invalid, JobId, Timestamp};
-use xce_protocol::message::{Answer, ControllerControl, NewStep, Order, Reply, StepId};
 
 pub use clock::Clock;
+pub use interface::{Input, Io, Probe, Proposal};
 pub use live_state::{LiveState, RaftRole};
+pub use shared_scheduler::{PassOutcome, SharedScheduler};
 
-use crate::replica::{Envelope, PeerNotice, Replica};
-use crate::state::{
-    Command, Delivery, Effects, HostConnection, LogRecord, Receipt, Snapshot, SubmitCommand,
-};
-use crate::store::{Position, Write, check_level, read_record, seal_record};
+use crate::replica::{PeerNotice, Replica};
+use crate::state::{Command, Effects};
+use entries::InFlight;
 use leadership::LeaderState;
 
 /// A leader takes no proposals while it has this many, or this many bytes, uncommitted.
@@ -42,116 +41,6 @@ const MOST_IN_FLIGHT: usize = 4096;
 const MOST_BYTES_IN_FLIGHT: usize = 32 << 20;
 const QUIET_PERIOD: Duration = Duration::from_secs(1);
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
-
-pub enum Input<Caller> {
-    /// The proposal is dropped unless this controller still leads in `term`.
-    Propose {
-        proposal: Box<Proposal>,
-        caller: Option<Caller>,
-        term: u64,
-    },
-    Envelope(Box<Envelope>),
-    /// Another controller has closed its connection to this one.
-    HungUp,
-    /// The last [`Io::write`] is durable.
-    Written,
-    /// The position and size of the last [`Io::snapshot`], if it is durable.
-    Snapshotted(Option<(Position, u64)>),
-    /// The state that the last [`Io::fetch`] downloaded and made durable, if it succeeded.
-    Fetched(Option<Box<LiveState>>),
-    /// Hands over the lead and ends, or with `everywhere` makes the other controllers end too.
-    Stop {
-        everywhere: bool,
-    },
-}
-
-pub enum Proposal {
-    Command(Command),
-    Probe(Probe),
-    Controllers(ControllerControl),
-    /// An external scheduler's decisions, and a step, are resolved before they are logged.
-    Decisions(Vec<Decision>),
-    Step(NewStep),
-}
-
-/// A `--now` job, which is placed before it is logged, or a dry run, which is never logged.
-pub struct Probe {
-    pub submit: SubmitCommand,
-    pub dry_run: bool,
-}
-
-/// All that the core does to the world around it. The methods may be called with the live state
-/// locked, so none of them may take that lock.
-pub trait Io {
-    /// Whoever waits for the answer to a proposal.
-    type Caller;
-
-    fn answer(&mut self, caller: Self::Caller, answer: Answer);
-
-    /// Makes the caller's link the one for its host's orders, unless it has closed meanwhile.
-    fn welcome(
-        &mut self,
-        caller: Self::Caller,
-        connection: &HostConnection,
-        live: &LiveState,
-    ) -> bool;
-
-    /// An order for a host with no link is dropped: the next join makes up for it. Fails if the order
-    /// can never be sent.
-    fn order(&mut self, host: &str, order: &Order) -> Result<(), Invalid>;
-
-    /// Closes the link of the host's worker, if it has one.
-    fn hang_up(&mut self, host: &str);
-
-    /// Answers a verb once the workers have confirmed the orders that they have had so far. Each
-    /// delivery that is not confirmed adds a refusal to the answer.
-    fn answer_once_confirmed(
-        &mut self,
-        caller: Self::Caller,
-        controlled: Controlled,
-        deliveries: Vec<Delivery>,
-    );
-
-    /// Called after each entry is applied. The orders and the hosts have been taken out of the
-    /// effects.
-    fn applied(&mut self, live: &LiveState, effects: Effects);
-
-    /// Called when this controller's role has changed. If it no longer leads, all peers must be
-    /// redirected.
-    fn role_changed(&mut self, live: &LiveState);
-
-    /// Called when this controller is elected. Its log ends at `last_index`, so whatever history
-    /// holds of later entries never happened.
-    fn elected(&mut self, last_index: u64);
-
-    fn send(&mut self, address: &str, envelope: Envelope);
-
-    fn write(&mut self, write: Write);
-
-    fn snapshot(&mut self, position: Position, stored: Snapshot);
-
-    /// Gets the state and the history from the controller at this address.
-    fn fetch(&mut self, address: String);
-
-    /// Whether an external scheduler is in charge.
-    fn has_external_scheduler(&self) -> bool;
-
-    /// Whether some client waits for the job's end.
-    fn is_awaited(&self, job: JobId) -> bool;
-
-    /// Whether the step's client is connected.
-    fn is_attended(&self, step: StepId) -> bool;
-
-    fn has_room(&self) -> bool;
-
-    /// Whether history has fallen so far behind that commits must wait for it.
-    fn is_history_behind(&self) -> bool;
-
-    /// Runs a pass of the scheduler. An implementation may time the pass.
-    fn time_pass<T>(&self, pass: impl FnOnce() -> T) -> T {
-        pass()
-    }
-}
 
 pub struct Settings {
     /// The cluster's settings as this controller's own file has them.
@@ -167,13 +56,6 @@ pub struct Settings {
 pub enum Ending {
     Stopped,
     Removed,
-}
-
-/// A proposal that is in the log, and not yet applied.
-struct InFlight<Caller> {
-    position: Position,
-    caller: Option<Caller>,
-    bytes: usize,
 }
 
 pub struct Core<O: Io> {
@@ -196,6 +78,8 @@ pub struct Core<O: Io> {
     last_growth: Duration,
     /// The growth at which the next snapshot is due, or `None` while one is being written.
     snapshot_at: Option<u64>,
+    /// The term in which the pass began that another thread is making.
+    passing_in: Option<u64>,
     is_fetching: bool,
     is_superseded: bool,
     must_stop_peers: bool,
@@ -225,6 +109,7 @@ impl<O: Io> Core<O> {
             is_fresh: true,
             growth: 0,
             last_growth: machine.uptime,
+            passing_in: None,
             is_fetching: false,
             is_superseded: false,
             must_stop_peers: false,
@@ -250,8 +135,8 @@ impl<O: Io> Core<O> {
     pub fn handle(&mut self, input: Input<O::Caller>, machine: Clock) -> anyhow::Result<()> {
         self.keep_time(machine, self.clock.wall);
         match input {
-            Input::Propose { proposal, caller, term } if self.is_open_in(term) => {
-                self.propose(*proposal, caller);
+            Input::Propose { proposal, encoded, caller, term } if self.is_open_in(term) => {
+                self.propose(*proposal, encoded, caller);
             }
             // The caller's connection is being closed, and the caller will then ask the next
             // leader.
@@ -263,6 +148,7 @@ impl<O: Io> Core<O> {
             }
             Input::HungUp => self.replica.handle_hang_up(),
             Input::Written => self.replica.handle_written(),
+            Input::Passed(outcome) => self.handle_passed(outcome),
             Input::Snapshotted(written) => {
                 if let Some((position, _)) = written {
                     self.replica.handle_snapshotted(position.index);
@@ -321,11 +207,11 @@ impl<O: Io> Core<O> {
             self.growth = 0;
             let mut live = self.live.write();
             *live = LiveState { role: live.role.clone(), ..fetched };
-            self.io.applied(&live, Effects::default());
+            self.io.applied(&live, &mut Effects::default());
         }
     }
 
-    fn propose(&mut self, proposal: Proposal, caller: Option<O::Caller>) {
+    fn propose(&mut self, proposal: Proposal, encoded: Option<Vec<u8>>, caller: Option<O::Caller>) {
         let submits = matches!(
             proposal,
             Proposal::Command(Command::Submit(_)) | Proposal::Probe(Probe { dry_run: false, .. })
@@ -335,12 +221,13 @@ impl<O: Io> Core<O> {
                 let text = "the controller's disk is full, so it takes no jobs until there is room";
                 self.refuse(caller, FaultKind::NoSpace.because(text));
             }
-            Proposal::Command(Command::Submit(submit)) => self.submit(submit, caller),
-            Proposal::Command(Command::Reports { from, reports }) => {
-                self.report(from, reports, caller)
-            }
+            Proposal::Command(Command::Submit(submit)) => self.submit(submit, encoded, caller),
             Proposal::Command(command) => {
-                self.log(command, caller);
+                let successor = self.place_successor(&command);
+                self.log_encoded(command, encoded, caller);
+                if let Some(dispatch) = successor {
+                    self.log_decision(Command::Dispatch(vec![dispatch]), None);
+                }
             }
             Proposal::Probe(probe) => self.queue_probe(probe, caller),
             Proposal::Decisions(decisions) => self.log_decisions(decisions, caller),
@@ -371,6 +258,7 @@ impl<O: Io> Core<O> {
         self.replica.turn();
         self.apply_committed()?;
         let sleep = self.lead(machine);
+        self.feed_idle_scheduler();
         self.stop_peers_if_due();
         self.replica.turn();
 
@@ -397,128 +285,5 @@ impl<O: Io> Core<O> {
     pub fn snapshot(&mut self) {
         let live = self.live.read();
         self.io.snapshot(live.applied, live.state.snapshot());
-    }
-
-    /// Proposes a command, which only a leader may do. Returns the index at which it will be
-    /// applied.
-    fn log(&mut self, command: Command, caller: Option<O::Caller>) -> Option<u64> {
-        let changes_members = matches!(&command, Command::Member(change) if change.concerns_raft());
-        let level = self.live.read().state.cluster().level();
-        let record = match seal_record(&LogRecord { at: self.clock.wall, command }, level) {
-            Ok(record) => record,
-            Err(addition) => {
-                let text = format!(
-                    "{addition} needs level {}, and the cluster stays at level {level} until every \
-                     controller has been upgraded; `xcectl cluster` lists them",
-                    addition.level
-                );
-                self.refuse(caller, FaultKind::Unsupported.because(text));
-                return None;
-            }
-        };
-        let bytes = record.len();
-        if bytes > ENTRY_BYTES {
-            let text = format!("the change is {bytes} bytes, and the limit is {ENTRY_BYTES}");
-            self.refuse(caller, FaultKind::Invalid.because(text));
-            return None;
-        }
-        let position = self.replica.propose(record, changes_members);
-        self.bytes_in_flight += bytes;
-        self.in_flight.push_back(InFlight { position, caller, bytes });
-        Some(position.index)
-    }
-
-    fn apply_committed(&mut self) -> anyhow::Result<()> {
-        let (committed, bytes) = self.replica.poll_committed();
-        if committed.is_empty() {
-            return Ok(());
-        }
-        self.growth += bytes;
-        self.last_growth = self.clock.uptime;
-        let shared = self.live.clone();
-        let mut live = shared.write();
-        let mut follow_ups = Vec::new();
-        for entry in committed {
-            live.applied = Position::of(&entry);
-            if let Some(record) = read_record(&entry)? {
-                self.apply(record, &mut live, &mut follow_ups);
-            }
-            check_level(live.state.cluster().level(), self.replica.level())?;
-            self.replica.handle_applied(live.applied, live.state.cluster().members())?;
-        }
-        drop(live);
-        if self.replica.leading().is_none() {
-            self.resign();
-        }
-        if self.leader.is_some() {
-            for command in follow_ups {
-                self.log(command, None);
-            }
-        }
-        Ok(())
-    }
-
-    /// Adds to `follow_ups` what a leader must log because of the record.
-    fn apply(&mut self, record: LogRecord, live: &mut LiveState, follow_ups: &mut Vec<Command>) {
-        let (receipt, mut effects) = live.state.apply(record);
-        for change in &effects.changes {
-            live.scheduler.handle(change);
-        }
-        let (hosts, orders) =
-            (std::mem::take(&mut effects.hosts), std::mem::take(&mut effects.orders));
-        let has_set_clock = effects.has_set_clock;
-        self.io.applied(live, effects);
-        let Some(leader) = self.leader.as_mut().filter(|it| it.term == live.applied.term) else {
-            if has_set_clock {
-                (self.clock.wall, self.leader_clock) = (live.state.now(), None);
-            }
-            return;
-        };
-        for name in &hosts {
-            leader.timers.watch_host(&live.state, name, self.clock);
-        }
-        let mut caller = None;
-        if let Some(flight) = self.in_flight.pop_front_if(|it| it.position == live.applied) {
-            self.bytes_in_flight -= flight.bytes;
-            caller = flight.caller;
-        }
-
-        // A welcome must precede its worker's orders, and a request to confirm must follow them.
-        if let Ok(Receipt::Joined(connection)) = &receipt
-            && !caller.take().is_some_and(|caller| self.io.welcome(caller, connection, live))
-        {
-            follow_ups.push(Command::Disconnected(connection.clone()));
-        }
-        for (host, order) in orders {
-            if let Err(cause) = self.io.order(&host, &order) {
-                follow_ups.extend(live.state.failure_of(&host, order, &cause));
-            }
-        }
-        if matches!(&receipt, Ok(Receipt::Decided(refused)) if !refused.is_empty()) {
-            live.scheduler.reconsider();
-        }
-        if let Some(caller) = caller {
-            self.answer(caller, receipt, live);
-        }
-    }
-
-    fn answer(&mut self, caller: O::Caller, receipt: Result<Receipt, Fault>, live: &LiveState) {
-        let answer = match receipt {
-            Ok(Receipt::Delivering(controlled, deliveries)) => {
-                return self.io.answer_once_confirmed(caller, controlled, deliveries);
-            }
-            Ok(Receipt::Decided(refused)) => Ok(Reply::Decided(refused)),
-            Ok(Receipt::Submitted(ids)) => {
-                Ok(Reply::Submitted(Submitted { warnings: live.warnings(&ids), ids }))
-            }
-            Ok(Receipt::Controlled(controlled)) => Ok(Reply::Controlled(controlled)),
-            Ok(Receipt::Configured) => {
-                Ok(Reply::Conf(Box::new(live.state.cluster().public_conf())))
-            }
-            Ok(Receipt::Step(placement)) => Ok(Reply::Step(placement)),
-            Ok(Receipt::Done | Receipt::Joined(_)) => Ok(Reply::Done),
-            Err(fault) => Err(fault),
-        };
-        self.io.answer(caller, answer);
     }
 }

@@ -3,7 +3,7 @@
 //! Such a wait may be shorter than it takes to notice a silent connection. So it counts from the
 //! host's last renewal of its lease, whether or not the host still seems connected.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -19,7 +19,7 @@ const LONGEST_ROUND: Duration = Duration::from_secs(2);
 
 /// Each host's last renewal. One lock covers granting a lease and finding that it has ended.
 #[derive(Default)]
-pub struct Renewals(Mutex<BTreeMap<String, Renewal>>);
+pub struct Renewals(Mutex<HashMap<String, Renewal>>);
 
 #[derive(Default)]
 struct Renewal {
@@ -53,7 +53,7 @@ impl Renewals {
 
 #[derive(Default)]
 pub struct OwnLeases {
-    hosts: BTreeMap<String, Timer>,
+    hosts: HashMap<String, Timer>,
     deadlines: BTreeSet<(Duration, String)>,
     last_round: Duration,
     /// The end of the leader's last long pause.

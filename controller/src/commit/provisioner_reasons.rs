@@ -3,7 +3,7 @@
 use xce_model::job::{Explanation, Fact, Reason};
 use xce_model::provision::ProvisionerConf;
 use xce_model::shape::Shape;
-use xce_scheduler::{PendingDiagnosis, PendingReason};
+use xce_scheduler::{PendingDiagnosis, PendingReason, unschedulable_reason};
 
 use super::LiveState;
 use crate::state::WorkerGroup;
@@ -52,7 +52,7 @@ impl LiveState {
         if !lacks_hosts || self.state.conf().provisioners.is_empty() {
             return self.with_nearest_name(shape, waiting);
         }
-        let is_unschedulable = self.scheduler.unschedulable_reason(shape).is_some();
+        let is_unschedulable = unschedulable_reason(self.state.allocations(), shape).is_some();
         let reasons = self
             .provisioners_for(shape)
             .filter_map(|it| self.provisioner_reason(it, shape, is_unschedulable));
@@ -60,10 +60,9 @@ impl LiveState {
             .min_by_key(|provisioner_reason| provisioner_reason.reason.code != "provisioning")
             .unwrap_or_else(|| {
                 let mut explanation = self.with_nearest_name(shape, waiting);
-                explanation
-                    .reason
-                    .text
-                    .extend(is_unschedulable.then(|| self.why_no_provisioner_helps(shape)));
+                if is_unschedulable {
+                    explanation.reason.text += &self.why_no_provisioner_helps(shape);
+                }
                 explanation
             })
     }

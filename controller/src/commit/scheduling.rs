@@ -2,40 +2,47 @@
 
 use xce_model::fault::FaultKind;
 use xce_model::scheduler_interface::Decision;
-use xce_protocol::message::{NewStep, Reply, Report};
+use xce_protocol::message::{NewStep, Reply};
 
-use super::{Core, Io, Probe};
+use super::leadership::LeaderState;
+use super::{Core, Io, PassOutcome, Probe};
 use crate::state::{
-    Command, ElementPlacement, HostConnection, StartStep, StepProspect, SubmitCommand, lookup,
+    Command, Dispatch, ElementPlacement, StartStep, StepProspect, SubmitCommand, lookup,
 };
 
+/// Every other request waits while an entry is applied, so one entry places about this many elements at most.
+const ELEMENTS_PER_ENTRY: u32 = 500;
+
 impl<O: Io> Core<O> {
-    pub(super) fn submit(&mut self, mut submit: SubmitCommand, caller: Option<O::Caller>) {
-        if self.in_flight.is_empty() && !self.io.has_external_scheduler() {
-            let early = self.live.write().place_early(&submit, self.clock.wall);
+    pub(super) fn submit(
+        &mut self,
+        mut submit: SubmitCommand,
+        encoded: Option<Vec<u8>>,
+        caller: Option<O::Caller>,
+    ) {
+        if self.in_flight.is_empty() && self.may_place_early() {
+            let early = self.live.read().place_early(&submit, self.clock.wall);
             submit.placements = early.unwrap_or_default();
         }
         if submit.placements.is_empty() {
-            self.log(Command::Submit(submit), caller);
+            self.log_encoded(Command::Submit(submit), encoded, caller);
         } else {
             self.log_decision(Command::Submit(submit), caller);
         }
     }
 
-    pub(super) fn report(
-        &mut self,
-        from: HostConnection,
-        reports: Vec<Report>,
-        caller: Option<O::Caller>,
-    ) {
-        let mut successor = None;
-        if self.may_decide() && !self.io.has_external_scheduler() {
-            successor = self.live.write().place_successor(&from.host, &reports, self.clock.wall);
+    /// The start of the one job that waits for an end which this command reports.
+    pub(super) fn place_successor(&self, command: &Command) -> Option<Dispatch> {
+        match command {
+            Command::Reports { from, reports } if self.may_place_early() => {
+                self.live.read().place_successor(&from.host, reports, self.clock.wall)
+            }
+            _ => None,
         }
-        self.log(Command::Reports { from, reports }, caller);
-        if let Some(dispatch) = successor {
-            self.log_decision(Command::Dispatch(vec![dispatch]), None);
-        }
+    }
+
+    fn may_place_early(&self) -> bool {
+        self.may_decide() && !self.io.has_external_scheduler()
     }
 
     pub(super) fn queue_probe(&mut self, probe: Probe, caller: Option<O::Caller>) {
@@ -82,29 +89,82 @@ impl<O: Io> Core<O> {
         self.log_decision(Command::Dispatch(dispatches), caller);
     }
 
-    fn log_decision(&mut self, command: Command, caller: Option<O::Caller>) {
+    pub(super) fn log_decision(&mut self, command: Command, caller: Option<O::Caller>) {
         if let (Some(index), Some(leader)) = (self.log(command, caller), &mut self.leader) {
             leader.last_decision = index;
         }
     }
 
-    /// Only one decision is in flight at a time, so the scheduler always sees what it decided.
+    /// Only one pass or decision is under way at a time, so the scheduler always sees what it decided.
     fn may_decide(&self) -> bool {
-        self.leader.as_ref().is_some_and(|leader| self.has_applied(leader.last_decision))
+        let has_caught_up =
+            |it: &LeaderState<_>| it.decisions.is_empty() && self.has_applied(it.last_decision);
+        self.passing_in.is_none() && self.leader.as_ref().is_some_and(has_caught_up)
+    }
+
+    /// Changes must not pile up while no pass takes them.
+    pub(super) fn feed_idle_scheduler(&self) {
+        let is_open = self.leader.as_ref().is_some_and(|leader| self.is_open_in(leader.term));
+        if !is_open || self.io.has_external_scheduler() {
+            let scheduler = self.live.read().scheduler.clone();
+            drop(scheduler.try_write());
+        }
+    }
+
+    pub(super) fn handle_passed(&mut self, outcome: PassOutcome) {
+        let is_wanted = self.passing_in.take().is_some_and(|term| self.is_open_in(term));
+        if is_wanted && !self.io.has_external_scheduler() {
+            self.take_outcome(outcome);
+        } else {
+            self.live.read().scheduler.reconsider();
+        }
+    }
+
+    fn take_outcome(&mut self, PassOutcome { decisions, wakeup }: PassOutcome) {
+        if let Some(leader) = &mut self.leader {
+            (leader.decisions, leader.next_pass) = (decisions.into(), wakeup);
+        }
+        self.log_next_decisions();
+    }
+
+    /// Logs the next part of a pass's decisions, once the part before has been applied.
+    fn log_next_decisions(&mut self) {
+        let is_ready = self.leader.as_ref().is_some_and(|it| self.has_applied(it.last_decision));
+        let Some(leader) = self.leader.as_mut().filter(|_| is_ready) else { return };
+        let (mut part, mut elements) = (Vec::new(), 0);
+        while elements < ELEMENTS_PER_ENTRY
+            && let Some(decision) = leader.decisions.pop_front()
+        {
+            elements += match decision {
+                Decision::Start { count, .. } | Decision::Prefetch { count, .. } => count,
+                _ => 1,
+            };
+            part.push(decision);
+        }
+        if !part.is_empty() {
+            self.log_decisions(part, None);
+        }
     }
 
     pub(super) fn schedule(&mut self) {
+        self.log_next_decisions();
         let (may_decide, is_external) = (self.may_decide(), self.io.has_external_scheduler());
         let Some(leader) = self.leader.as_mut().filter(|_| may_decide) else { return };
-        let mut live = self.live.write();
+        let (scheduler, now) = (self.live.read().scheduler.clone(), self.clock.wall);
         if std::mem::replace(&mut leader.has_external_scheduler, is_external) != is_external {
-            live.scheduler.reconsider();
+            scheduler.reconsider();
         }
-        let pass = || live.scheduler.pass(self.clock.wall);
-        let decisions = if is_external { Vec::new() } else { self.io.time_pass(pass) };
-        drop(live);
-        if !decisions.is_empty() {
-            return self.log_decisions(decisions, None);
+        let is_due = leader.next_pass.is_some_and(|time| time <= now);
+        if !is_external && (is_due || scheduler.wants_pass()) {
+            // A probe must follow a pass at once, or it could overtake a job that came in between.
+            let outcome = match leader.probes.is_empty() {
+                true => self.io.pass(&scheduler, now),
+                false => Some(scheduler.pass(now)),
+            };
+            match outcome {
+                Some(outcome) => self.take_outcome(outcome),
+                None => self.passing_in = Some(leader.term),
+            }
         }
         while self.may_decide()
             && let Some((probe, caller)) = self.leader.as_mut().and_then(|t| t.probes.pop_front())
@@ -119,7 +179,7 @@ impl<O: Io> Core<O> {
         caller: O::Caller,
         is_external: bool,
     ) {
-        let (mut live, now) = (self.live.write(), self.clock.wall);
+        let (live, now) = (self.live.read(), self.clock.wall);
         if is_external {
             // A pass that is not carried out shows what this policy would keep for blocked jobs.
             live.scheduler.reconsider();

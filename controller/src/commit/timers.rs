@@ -1,7 +1,7 @@
 //! The commands that a leader logs as time passes. The timers start afresh with each leader, so no
 //! host or client is given up for time in which no controller was listening.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use xce_model::JobId;
@@ -30,7 +30,7 @@ const ORPHAN_SILENCE_LIMITS: u32 = 5;
 
 #[derive(Default)]
 pub struct Timers {
-    hosts: BTreeMap<String, HostTimer>,
+    hosts: HashMap<String, HostTimer>,
     host_deadlines: BTreeSet<(Duration, String)>,
     own_leases: OwnLeases,
     /// Attached jobs and steps that have no client.
@@ -124,7 +124,9 @@ impl Timers {
             let unattended = state.jobs().attended_steps().filter(|&step| !io.is_attended(step));
             let steps =
                 self.orphan_steps.take_overdue(unattended, orphan_timeout(state), clock.uptime);
-            due.extend((!steps.is_empty()).then_some(Command::FinishSteps(steps)));
+            if !steps.is_empty() {
+                due.push(Command::FinishSteps(steps));
+            }
             // On a full disk, history may lack what would be evicted.
             let eviction = io.has_room().then(|| self.evict(state, clock)).flatten();
             due.extend([eviction, self.expire_keys(state, clock), orphans].into_iter().flatten());

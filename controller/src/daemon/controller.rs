@@ -19,7 +19,7 @@ use super::{children, credentials};
 use crate::commit::{Clock, Core, LiveState, RaftRole, Settings};
 use crate::config::{Config, Reloader, has_port};
 use crate::hooks::{self, submit::SubmitHook};
-use crate::net::{EventLoop, Peer};
+use crate::net::{EventLoop, VcpuQueues};
 use crate::ops::VcpuPool;
 use crate::replica::{Replica, ReplicaSetup};
 use crate::shared::{Event, Input, Shared};
@@ -29,6 +29,7 @@ use crate::threads::commit::{self as commit_thread, QUEUE_LENGTH, Queues};
 use crate::threads::history_writer;
 use crate::threads::io::ControllerIo;
 
+const VCPUS_PER_EVENT_LOOP: usize = 4;
 const SNAPSHOT_AFTER_BYTES: u64 = 4 << 20;
 const TRAILING_BYTES: u64 = 16 << 20;
 
@@ -37,11 +38,11 @@ pub struct Controller {
     pub folder: PathBuf,
     /// The address at which programs on this machine reach the controller.
     pub address: SocketAddr,
-    /// The queue of the peers that wait for a vcpu.
-    pub vcpus: Sender<Arc<Peer>>,
+    pub vcpus: VcpuQueues,
     candidacy: Candidacy,
-    /// The commit thread and the event loop, while they run.
-    threads: Option<[JoinHandle<()>; 2]>,
+    /// These threads are here until the controller stops.
+    commit_thread: Option<JoinHandle<()>>,
+    event_loops: Vec<JoinHandle<()>>,
     /// The lock is released before the connections close, so a client that saw the close can start
     /// another controller.
     lock: Option<FolderLock>,
@@ -112,18 +113,26 @@ impl Controller {
         let (position, stored, log, replica) = load(folder, &candidacy, &candidate, config)?;
         let live = Arc::new(RwLock::new(LiveState::load(stored, keyring.tokens.clone(), position)));
 
-        // A peer is in this channel at most once, so it is bounded by their number.
-        let (peers, vcpu_queue) = crossbeam_channel::unbounded();
+        // A peer is in one of these channels at most once, so they are bounded by the number of peers.
+        let (workers, worker_queue) = crossbeam_channel::unbounded();
+        let (others, other_queue) = crossbeam_channel::unbounded();
+        let vcpus = VcpuQueues { workers, others };
+        let (worker_proposals, worker_proposal_queue) = crossbeam_channel::bounded(QUEUE_LENGTH);
         let (proposals, proposal_queue) = crossbeam_channel::bounded(QUEUE_LENGTH);
         let (raft_messages, raft_queue) = crossbeam_channel::bounded(QUEUE_LENGTH);
         let (reports, report_queue) = crossbeam_channel::unbounded();
         let (tasks, task_queue) = crossbeam_channel::unbounded();
-        let queues =
-            Queues { proposals: proposal_queue, raft_messages: raft_queue, reports: report_queue };
-        let mut event_loop =
-            EventLoop::new(listener, keyring.server_tls.clone(), peers.clone(), raft_messages)?;
+        let queues = Queues {
+            proposals: proposal_queue,
+            worker_proposals: worker_proposal_queue,
+            raft_messages: raft_queue,
+            reports: report_queue,
+        };
+        let vcpu_count = config.vcpus.unwrap_or_else(default_vcpus);
+        let loop_count = (vcpu_count / VCPUS_PER_EVENT_LOOP).max(1);
+        let (own_loops, event_loops) =
+            EventLoop::sharing(listener, loop_count, &keyring.server_tls, &vcpus, &raft_messages)?;
 
-        let metrics = Arc::<crate::metrics::Recorder>::default();
         let shared = Arc::new(Shared {
             unix_groups: Default::default(),
             folder: folder.into(),
@@ -137,11 +146,11 @@ impl Controller {
             external: Default::default(),
             apiservers: Default::default(),
             quotas: Default::default(),
-            metrics: metrics.clone(),
+            metrics: Default::default(),
             proposals,
+            worker_proposals,
             reports,
-
-            outbox: event_loop.outbox(),
+            event_loops,
             daemon: daemon.clone(),
         });
         shared.follow_ca(&live.read().state.cluster().trust);
@@ -149,47 +158,39 @@ impl Controller {
             shared: shared.clone(),
             folder: folder.into(),
             address,
-            vcpus: peers,
+            vcpus,
             candidacy,
-            threads: None,
+            commit_thread: None,
+            event_loops: Vec::new(),
             lock: Some(lock),
         };
         controller.write_admin_access()?;
 
         let submit_hook = SubmitHook::new(shared.clone(), hooks.clone());
         let pool = Arc::new(VcpuPool::new(shared.clone(), submit_hook));
-        for number in 0..config.vcpus.unwrap_or_else(default_vcpus) {
-            let (pool, queue) = (pool.clone(), vcpu_queue.clone());
-            crate::spawn(&format!("vcpu-{number}"), move || pool.run(&queue))?;
+        for (name, count, queue) in
+            [("vcpu", vcpu_count, other_queue), ("worker-vcpu", loop_count, worker_queue)]
+        {
+            for number in 0..count {
+                let (pool, queue) = (pool.clone(), queue.clone());
+                crate::spawn(&format!("{name}-{number}"), move || pool.run(&queue))?;
+            }
         }
-        let (scaled, followed) = (shared.clone(), shared.clone());
-        let notifier = crate::notify::Notifier::new(shared.clone(), hooks.clone());
-        crate::spawn("notifier", move || notifier.run())?;
-        let (fenced, runner) = (shared.clone(), hooks.clone());
-        crate::spawn("fence", move || hooks::fence::follow(&fenced, &runner))?;
-        crate::spawn("event-hooks", move || hooks::events::follow(&followed, &hooks))?;
-        crate::spawn("autoscaler", move || crate::provision::run(&scaled))?;
+        start_followers(&shared, hooks)?;
+        for (number, event_loop) in own_loops.into_iter().enumerate() {
+            controller.event_loops.push(start_event_loop(number, event_loop, shared.clone())?);
+        }
         let settings =
             Settings { conf: config.cluster(), candidate, snapshot_after: SNAPSHOT_AFTER_BYTES };
-        let io = ControllerIo::new(shared.clone(), tasks);
+        let io = ControllerIo::new(shared.clone(), tasks)?;
         let core = Core::new(replica, live, io, settings, Clock::read());
         let history_writer = crate::spawn("history-writer", move || {
             history_writer::run(&shared, &task_queue, position.index)
         })?;
-        let failures = daemon.clone();
-        controller.threads = Some([
-            crate::spawn("commit", move || {
-                let ended = commit_thread::run(core, log, &queues, history_writer);
-                let _ = daemon.send(ended.map_or_else(Event::Failed, Event::Ended));
-            })?,
-            crate::spawn("event-loop", move || {
-                if let Err(error) =
-                    event_loop.run(&metrics.event_loop).context("the event loop failed")
-                {
-                    let _ = failures.send(Event::Failed(error));
-                }
-            })?,
-        ]);
+        controller.commit_thread = Some(crate::spawn("commit", move || {
+            let ended = commit_thread::run(core, log, &queues, history_writer);
+            let _ = daemon.send(ended.map_or_else(Event::Failed, Event::Ended));
+        })?);
         Ok(controller)
     }
 
@@ -232,18 +233,46 @@ impl Controller {
     /// Commits what has been proposed or hands over the lead, writes a snapshot, and closes every
     /// connection. With `everywhere`, the other controllers stop too.
     pub fn stop(&mut self, everywhere: bool) {
-        let Some([commit, event_loop]) = self.threads.take() else { return };
+        let Some(commit) = self.commit_thread.take() else { return };
         let _ = self.shared.reports.send(Ok(Input::Stop { everywhere }));
         let _ = commit.join();
         self.lock = None;
-        self.shared.outbox.stop();
-        let _ = event_loop.join();
+        self.shared.event_loops.stop();
+        for event_loop in self.event_loops.drain(..) {
+            let _ = event_loop.join();
+        }
     }
+}
+
+/// Starts the threads that follow the state, and act on it outside the controller.
+fn start_followers(shared: &Arc<Shared>, hooks: hooks::Runner) -> std::io::Result<()> {
+    let notifier = crate::notify::Notifier::new(shared.clone(), hooks.clone());
+    crate::spawn("notifier", move || notifier.run())?;
+    let (fenced, runner) = (shared.clone(), hooks.clone());
+    crate::spawn("fence", move || hooks::fence::follow(&fenced, &runner))?;
+    let (followed, scaled) = (shared.clone(), shared.clone());
+    crate::spawn("event-hooks", move || hooks::events::follow(&followed, &hooks))?;
+    crate::spawn("autoscaler", move || crate::provision::run(&scaled))?;
+    Ok(())
+}
+
+fn start_event_loop(
+    number: usize,
+    mut event_loop: EventLoop,
+    shared: Arc<Shared>,
+) -> std::io::Result<JoinHandle<()>> {
+    crate::spawn(&format!("event-loop-{number}"), move || {
+        if let Err(error) =
+            event_loop.run(&shared.metrics.event_loop).context("an event loop failed")
+        {
+            let _ = shared.daemon.send(Event::Failed(error));
+        }
+    })
 }
 
 /// There are at least four vcpus, since one may sit in a slow read of history.
 fn default_vcpus() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from).clamp(4, 16)
+    std::thread::available_parallelism().map_or(1, usize::from).clamp(4, 32)
 }
 
 /// For port 0, the last start's port is tried first, so that issued access files stay right.

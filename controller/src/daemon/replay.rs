@@ -27,7 +27,7 @@ pub fn replay(folder: &Path) -> anyhow::Result<()> {
     log.replay(position, |index, record| {
         println!("{index}\t{:.0}\t{}", record.at, printable(describe(&record.command)));
         for change in &live.state.apply(record).1.changes {
-            live.scheduler.handle(change);
+            live.scheduler.write().handle(change);
         }
     })?;
     println!("Every entry was applied.");

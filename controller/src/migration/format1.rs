@@ -130,9 +130,9 @@ impl From<JobV1> for Job {
         if let Some(progress) = old.progress {
             *job.progress_mut() = (*progress).into();
             let account = job.spec.options.account().cloned();
-            for attempt in job.progress_mut().attempts.values_mut() {
-                Arc::make_mut(&mut attempt.shape).account.clone_from(&account);
-            }
+            job.edit_attempts(|attempt| {
+                Arc::make_mut(&mut attempt.shape).account.clone_from(&account)
+            });
         }
         job
     }
@@ -172,7 +172,11 @@ impl From<ProgressV1> for JobProgress {
             (id, StepAllocation { key, members: Vec::new(), record: None })
         };
         Self {
-            attempts: old.attempts.into_iter().map(|(index, it)| (index, it.into())).collect(),
+            attempts: old
+                .attempts
+                .into_iter()
+                .map(|(index, it)| (index, Arc::<Attempt>::new(it.into())))
+                .collect(),
             last_end: None,
             paused_until: None,
             held_when_back: Default::default(),

@@ -1,42 +1,41 @@
 //! Peers that live in the controller's own process, so that a benchmark can have more of them than one
-//! machine has sockets. They bypass the event loop and TLS, and nothing else.
+//! machine has sockets. They bypass the event loops and TLS, and nothing else.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crossbeam_channel::Sender;
 use mio::{Events, Poll, Token, Waker};
 use xce_protocol::net::{Credential, Frame, Outgoing};
 
-use super::outbox::{self, Inbox, Message};
-use super::{EndpointId, Item, Outbox, Peer};
+use super::outbox::{self, Inbox, Message, Outbox};
+use super::{EndpointId, Item, Peer, VcpuQueues};
 
-/// No endpoint of the event loop's gets this far.
+/// No endpoint of an event loop's gets this far.
 const GENERATION: u64 = u64::MAX;
 
 /// Carries the frames of many peers, each of which its owner knows by a number.
 pub struct InProcessTransport {
-    peers: BTreeMap<usize, Arc<Peer>>,
+    peers: HashMap<usize, Arc<Peer>>,
     poll: Poll,
     inbox: Inbox,
     outbox: Outbox,
-    vcpus: Sender<Arc<Peer>>,
+    vcpus: VcpuQueues,
 }
 
 impl InProcessTransport {
-    pub(crate) fn new(vcpus: Sender<Arc<Peer>>) -> std::io::Result<Self> {
+    pub(crate) fn new(vcpus: VcpuQueues) -> std::io::Result<Self> {
         let poll = Poll::new()?;
         let (outbox, inbox) = outbox::channel(Waker::new(poll.registry(), Token(0))?);
-        Ok(Self { peers: BTreeMap::new(), poll, inbox, outbox, vcpus })
+        Ok(Self { peers: HashMap::new(), poll, inbox, outbox, vcpus })
     }
 
     /// Connects a peer under a number that has not been used before.
     pub fn connect(&mut self, number: usize, credential: Credential) {
         let id = EndpointId { slot: number, generation: GENERATION };
         let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-        let (outbox, vcpus) = (self.outbox.clone(), self.vcpus.clone());
+        let (outbox, vcpus) = (self.outbox.clone(), &self.vcpus);
         self.peers.insert(number, Peer::new(id, address, (credential, Vec::new()), outbox, vcpus));
     }
 
@@ -53,8 +52,12 @@ impl InProcessTransport {
         let mut received = Vec::new();
         for message in self.inbox.take() {
             match message {
-                Message::Answer { to, frame, .. } | Message::Order { to, frame } => {
+                Message::Answer { to, frame, .. } | Message::Tell { to, frame } => {
                     received.push((to.slot, arrived(&frame)));
+                }
+                Message::Order(peer, order) => {
+                    received
+                        .extend(peer.encode_order(order).map(|it| (peer.id.slot, arrived(&it))));
                 }
                 Message::Close(id) => {
                     if let Some(peer) = self.peers.remove(&id.slot) {

@@ -1,7 +1,9 @@
-//! The event loop: it owns every socket, moves frames in and out, and times heartbeats. It never
-//! blocks, and never decodes a body.
+//! The event loops: they own every socket, move frames in and out, and time heartbeats. They never
+//! block, and never decode a body.
 
+mod acceptor;
 mod dial;
+mod endpoint;
 mod event_loop;
 mod in_process;
 mod outbox;
@@ -11,14 +13,15 @@ mod rest;
 mod wheel;
 
 pub use dial::{PeerClient, PeerSenders};
-pub use event_loop::{EventLoop, FromController};
+pub use endpoint::FromController;
+pub use event_loop::EventLoop;
 pub use in_process::InProcessTransport;
-pub use outbox::Outbox;
-pub use peer::{Call, Item, Peer};
+pub use outbox::EventLoops;
+pub use peer::{Call, Item, Peer, VcpuQueues};
 pub use quota::{UserQuotas, WaitLimit, WaitPermit};
 
-/// A slot in the event loop's slab, with a generation that tells the slot's occupants apart.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+/// A slot in an event loop's slab, with a generation that tells it from every other endpoint.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct EndpointId {
     slot: usize,
     generation: u64,

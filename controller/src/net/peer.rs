@@ -11,15 +11,23 @@ use std::time::Duration;
 
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
-use xce_model::identity::CredentialId;
+use xce_model::identity::{CredentialId, Role};
 use xce_model::user_policy::Lineage;
 use xce_model::{Invalid, Timestamp};
 use xce_protocol::message::{Answer, Order, Reply};
 use xce_protocol::net::{Credential, Frame, Identity, Outgoing, Validity};
 
-use super::outbox::Message;
+use super::EndpointId;
+use super::outbox::{Message, Outbox};
 use super::quota::ConnectionQuota;
-use super::{EndpointId, Outbox};
+
+/// The peers that wait for a vcpu. Workers have vcpus of their own, so that no other peer waits behind
+/// thousands that join at once.
+#[derive(Clone)]
+pub struct VcpuQueues {
+    pub workers: Sender<Arc<Peer>>,
+    pub others: Sender<Arc<Peer>>,
+}
 
 pub struct Peer {
     pub id: EndpointId,
@@ -54,6 +62,8 @@ pub enum Item {
     /// The peer's credential may have been revoked or be near its end, or the limits may have
     /// changed.
     Review,
+    /// This order can never be sent, for this reason.
+    Unsendable(Box<Order>, Invalid),
     Closed,
 }
 
@@ -73,8 +83,9 @@ impl Peer {
         address: SocketAddr,
         (credential, certificate): (Credential, Vec<u8>),
         outbox: Outbox,
-        vcpus: Sender<Arc<Peer>>,
+        queues: &VcpuQueues,
     ) -> Arc<Self> {
+        let is_worker = credential.identity.role == Role::Worker;
         Arc::new(Self {
             id,
             address,
@@ -88,7 +99,7 @@ impl Peer {
             level: AtomicU16::new(xce_protocol::codec::level::LEVEL),
             inbox: Mutex::default(),
             outbox,
-            vcpus,
+            vcpus: if is_worker { &queues.workers } else { &queues.others }.clone(),
         })
     }
 
@@ -189,15 +200,18 @@ impl Peer {
         self.level.load(Ordering::Relaxed)
     }
 
-    pub fn try_order(&self, order: &Order) -> Result<(), Invalid> {
-        let frame = Outgoing::order_for(self.level(), order)?;
-        self.outbox.post(Message::Order { to: self.id, frame });
-        Ok(())
+    pub fn order(self: &Arc<Self>, order: Order) {
+        self.outbox.post(Message::Order(self.clone(), Box::new(order)));
     }
 
-    pub fn order(&self, order: &Order) {
-        if let Err(error) = self.try_order(order) {
-            tracing::error!("cannot send an order to {}: {error}", self.address);
+    /// An order that cannot be sent goes to the peer's vcpu instead.
+    pub(super) fn encode_order(self: &Arc<Self>, order: Box<Order>) -> Option<Outgoing> {
+        match Outgoing::order_for(self.level(), &order) {
+            Ok(frame) => Some(frame),
+            Err(cause) => {
+                self.deliver([Item::Unsendable(order, cause)]);
+                None
+            }
         }
     }
 
@@ -207,7 +221,7 @@ impl Peer {
 
     /// Sends an unasked answer, which concerns the whole connection.
     pub fn tell(&self, news: &Answer) {
-        self.outbox.post(Message::Order {
+        self.outbox.post(Message::Tell {
             to: self.id,
             frame: Outgoing::answer_for(self.level(), 0, news),
         });

@@ -27,7 +27,7 @@ impl Context<'_> {
     /// Logs the record without waiting, for an action that must work even if the log has no room.
     pub(super) fn record_without_waiting(&self, action: String) -> Result<(), Fault> {
         let command = Command::Audited(self.audit_record(action, None)?);
-        self.shared.propose(Proposal::Command(command), None, self.session.term);
+        self.propose(Proposal::Command(command), None);
         Ok(())
     }
 }

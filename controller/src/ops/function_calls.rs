@@ -1,139 +1,19 @@
-//! Reading function calls back from history, where many share a row.
-
-use std::collections::{BTreeMap, HashMap};
+//! What function calls were given, and what they returned.
 
 use xce_model::fault::{Fault, FaultKind};
-use xce_model::job::{AttemptInfo, CallEnd, CallResult, EndedCall, Exit, Outcome, Reason};
-use xce_model::limits::FUNCTION_RESULT_BYTES;
-use xce_model::{AttemptId, IndexSet, JobId, JobRef, invalid};
+use xce_model::job::{CallEnd, CallResult, EndedCall};
+use xce_model::{IndexSet, JobId, JobRef, invalid};
 use xce_protocol::message::Reply;
 
+use super::attempts::Attempts;
 use super::query::Found;
 use super::{Action, Context, Handled};
-use crate::shared::Trigger;
-use crate::state::{CALL_BLOCK, Job, Status};
-use crate::store::HistoryReader;
+use crate::shared::{Trigger, call_end};
+use crate::state::{Job, Status};
 
 /// A page of results ends after this many elements, or this many bytes.
 const PAGE_ELEMENTS: usize = 16_384;
 const PAGE_BYTES: usize = 4 << 20;
-/// So few results cannot fill a page.
-const FEW_CALLS: u64 = (PAGE_BYTES / FUNCTION_RESULT_BYTES) as u64;
-
-/// Finds the attempts of elements. The last block of rows is cached, so ask in the order of the
-/// indexes.
-pub(super) struct Attempts<'a> {
-    history: HistoryReader<'a>,
-    block: Option<(JobId, u32)>,
-    /// The cached block's attempts, by index and number.
-    unpacked: BTreeMap<(u32, u32), AttemptInfo>,
-    /// The attempts of the last row that was read by itself.
-    last_row: BTreeMap<(JobId, u32, u32), AttemptInfo>,
-    read_ahead: HashMap<(JobId, u32), AttemptInfo>,
-}
-
-impl<'a> Attempts<'a> {
-    pub fn new(history: HistoryReader<'a>) -> Self {
-        Self {
-            history,
-            block: None,
-            unpacked: BTreeMap::new(),
-            last_row: BTreeMap::new(),
-            read_ahead: HashMap::new(),
-        }
-    }
-
-    /// Reads the latest attempts of these elements in one query, which is cheaper than one for each.
-    pub fn read_ahead<'j>(
-        &mut self,
-        elements: impl Iterator<Item = (&'j Job, u32)>,
-    ) -> anyhow::Result<()> {
-        let latest = |(job, index): (&Job, u32)| AttemptId {
-            job: job.id,
-            index,
-            number: job.attempts_made(index),
-            member: 0,
-        };
-        let ids = elements
-            .filter(|(job, _)| !has_shared_rows(job))
-            .map(latest)
-            .filter(|id| id.number > 0);
-        self.read_ahead = self.history.attempts_with_ids(&Vec::from_iter(ids), PAGE_BYTES)?;
-        Ok(())
-    }
-
-    /// The element's latest attempt, if that has ended.
-    pub fn latest(&mut self, job: &Job, index: u32) -> anyhow::Result<Option<AttemptInfo>> {
-        let number = job.attempts_made(index);
-        if let Some(attempt) = self.read_ahead.remove(&(job.id, index)) {
-            return Ok(Some(attempt));
-        }
-        if !has_shared_rows(job) {
-            return self.history.attempt(job.id, index, number);
-        }
-        // A reader that keeps up with the calls wants only the newest row of a block, which the
-        // first call of a batch has to itself.
-        let block = (job.id, index / CALL_BLOCK * CALL_BLOCK);
-        if self.block != Some(block)
-            && !self.last_row.contains_key(&(job.id, index, number))
-            && let Some(row) = self.history.attempt(job.id, index, number)?
-        {
-            let key = |it: &AttemptInfo| (job.id, it.index.unwrap_or(0), it.number);
-            self.last_row = unpack(row).into_iter().map(|it| (key(&it), it)).collect();
-        }
-        match self.last_row.remove(&(job.id, index, number)) {
-            Some(attempt) => Ok(Some(attempt)),
-            None => Ok(self.block_of(job.id, index)?.get(&(index, number)).cloned()),
-        }
-    }
-
-    /// The element's newest `limit` attempts that have ended, oldest first, without their results.
-    pub fn all(&mut self, job: &Job, index: u32, limit: u32) -> anyhow::Result<Vec<AttemptInfo>> {
-        let mut attempts = self.history.attempts(job.id, index, limit)?;
-        let lacks_first = attempts.first().is_none_or(|oldest| oldest.number == 2);
-        if has_shared_rows(job) && lacks_first {
-            attempts.splice(..0, self.block_of(job.id, index)?.get(&(index, 1)).cloned());
-        }
-        for outcome in attempts.iter_mut().filter_map(|attempt| attempt.outcome.as_mut()) {
-            outcome.calls = None;
-        }
-        Ok(attempts)
-    }
-
-    fn block_of(
-        &mut self,
-        job: JobId,
-        index: u32,
-    ) -> anyhow::Result<&BTreeMap<(u32, u32), AttemptInfo>> {
-        let first = index / CALL_BLOCK * CALL_BLOCK;
-        if self.block != Some((job, first)) {
-            let rows = self.history.attempts_in(job, first..=first + (CALL_BLOCK - 1))?;
-            let attempts = rows.into_iter().flat_map(unpack);
-            self.unpacked = attempts.map(|it| ((it.index.unwrap_or(0), it.number), it)).collect();
-            self.block = Some((job, first));
-        }
-        Ok(&self.unpacked)
-    }
-}
-
-fn has_shared_rows(job: &Job) -> bool {
-    job.results.is_array() && job.spec.options.function().is_some()
-}
-
-/// A row's own attempt, and those of the other calls in its batch.
-pub(super) fn unpack(mut row: AttemptInfo) -> Vec<AttemptInfo> {
-    let Some(outcome) = &mut row.outcome else { return vec![row] };
-    let peak_mem = outcome.peak_mem;
-    let followers = outcome.calls.as_mut().map(|calls| std::mem::take(&mut calls.followers));
-    let like = AttemptInfo { outcome: None, ..row.clone() };
-    let followers = followers.into_iter().flatten().map(|call| AttemptInfo {
-        index: Some(call.index),
-        started_at: call.ended_at - call.run_time,
-        outcome: Some(call.into_outcome(peak_mem)),
-        ..like.clone()
-    });
-    followers.chain([row]).collect()
-}
 
 impl Context<'_> {
     /// One page of what a function's calls returned, by index.
@@ -184,14 +64,14 @@ impl Context<'_> {
 
     /// The first of these elements, which have all ended.
     fn page_of_calls(&self, job: &Job, ended: &IndexSet) -> Result<Vec<EndedCall>, Fault> {
-        if let Some(page) = self.just_ended_calls(job, ended) {
+        if let Some(page) = self.shared.just_ended_calls(job, ended) {
             return Ok(page);
         }
         self.shared.read_history(|history| {
             let _snapshot = history.begin()?;
             let (mut attempts, mut page, mut bytes) = (Attempts::new(history), Vec::new(), 0);
             for index in ended.iter().take(PAGE_ELEMENTS) {
-                let end = end_of(job, index, attempts.latest(job, index)?);
+                let end = call_end(job, index, attempts.latest(job, index)?);
                 bytes += match &end {
                     CallEnd::Returned { bytes, .. } => bytes.len(),
                     CallEnd::NoResult(reason) => reason.text.len(),
@@ -203,36 +83,5 @@ impl Context<'_> {
             }
             Ok(page)
         })
-    }
-
-    /// These elements, if they are few and have all ended a moment ago.
-    fn just_ended_calls(&self, job: &Job, ended: &IndexSet) -> Option<Vec<EndedCall>> {
-        if ended.len() > FEW_CALLS {
-            return None;
-        }
-        let rows = self.shared.history.newest_attempts(job.id);
-        let mut attempts = Vec::from_iter(rows.into_iter().flat_map(unpack));
-        let call = |index| {
-            let latest = (index, job.attempts_made(index));
-            let at = attempts.iter().position(|it| (it.index.unwrap_or(0), it.number) == latest)?;
-            Some(EndedCall { index, end: end_of(job, index, Some(attempts.swap_remove(at))) })
-        };
-        ended.iter().map(call).collect()
-    }
-}
-
-fn end_of(job: &Job, index: u32, last: Option<AttemptInfo>) -> CallEnd {
-    let status = job.results.status(index);
-    match last {
-        // An element that is cancelled while it waits for a retry has an earlier attempt's result.
-        Some(AttemptInfo {
-            outcome: Some(Outcome { exit: Some(Exit::Code(code)), calls: Some(calls), .. }),
-            ..
-        }) if status != Some(Status::Cancelled) => CallEnd::Returned { code, bytes: calls.result },
-        _ => {
-            let reason = job.element_info(index, last.as_ref()).reason;
-            let gone = || Reason::new("forgotten", "its result is no longer in history");
-            CallEnd::NoResult(reason.filter(|_| status != Some(Status::Done)).unwrap_or_else(gone))
-        }
     }
 }

@@ -1,6 +1,7 @@
 //! Submitting and controlling jobs.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::hostlist::check_groups;
@@ -15,6 +16,8 @@ use crate::state::{Affiliation, Command, ControlCommand, FromHistory, Rule};
 use crate::threads::history_writer::MOST_UNWRITTEN_HISTORY;
 
 const FEW_JOBS: usize = 100;
+/// History that cannot be written, as on a full disk, must not keep jobs from being cancelled.
+const HISTORY_WAIT: Duration = Duration::from_millis(500);
 
 impl Context<'_> {
     pub(super) fn submit(&self, mut submission: JobSub) -> Handled {
@@ -77,8 +80,8 @@ impl Context<'_> {
         }
         // A request that ends jobs in bulk waits here if history is falling behind, or everyone's
         // commits soon would.
-        if jobs.len() > FEW_JOBS && self.shared.history.backlog() > MOST_UNWRITTEN_HISTORY / 4 {
-            self.shared.read_history(|_| Ok(()))?;
+        if jobs.len() > FEW_JOBS {
+            self.shared.history.await_backlog(MOST_UNWRITTEN_HISTORY / 4, HISTORY_WAIT);
         }
         let mut from_history = FromHistory::default();
         let ids: BTreeSet<_> = jobs.iter().map(|target| target.job).collect();

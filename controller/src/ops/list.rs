@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use xce_model::fault::Fault;
-use xce_model::job::{AttemptInfo, JobInfo, JobState};
+use xce_model::job::{AttemptInfo, JobInfo, JobState, Reason};
 use xce_model::limits::{JOBS_PER_LIST, PAGE_ROWS};
 use xce_model::{IndexSet, JobId, JobRef, invalid};
 use xce_protocol::message::{Filter, Reply};
@@ -19,12 +19,29 @@ const SCANNED_PER_PAGE: usize = 20_000;
 /// The most ids in history that one page of a search looks at.
 const SEARCHED_PER_PAGE: u64 = 100_000;
 
+/// About the most hosts that the pending reasons of one page look at.
+const HOSTS_SEEN_PER_PAGE: usize = 200_000;
+const FEWEST_SHAPES_EXPLAINED: usize = 4;
+
 /// Jobs in the listing's order, each with the elements that were named, if any were.
 #[derive(Default)]
 struct Candidates {
     jobs: Vec<(Arc<Job>, Option<IndexSet>)>,
     /// The last id that was looked at, if there may be more beyond it.
     horizon: Option<JobId>,
+}
+
+impl Candidates {
+    fn rows(
+        &self,
+        filter: &Filter,
+        after: Option<JobRef>,
+    ) -> impl Iterator<Item = (&Arc<Job>, Option<u32>)> {
+        self.jobs.iter().flat_map(move |(job, named)| {
+            let resume = after.filter(|after| after.job == job.id).and_then(|after| after.index);
+            rows_of(filter, job, named.as_ref(), resume).map(move |index| (job, index))
+        })
+    }
 }
 
 fn passes(filter: &Filter, job: &Job) -> bool {
@@ -83,16 +100,8 @@ impl Context<'_> {
         limit: u32,
     ) -> Result<Reply, Fault> {
         let limit = limit.clamp(1, PAGE_ROWS) as usize;
-        let ids = id_range(filter, after);
-        let candidates = match filter.jobs.is_empty() {
-            true => self.scan(filter, ids, limit)?,
-            false => self.named(filter, &ids, limit)?,
-        };
-
-        let mut wanted = candidates.jobs.iter().flat_map(|(job, named)| {
-            let resume = after.filter(|after| after.job == job.id).and_then(|after| after.index);
-            rows_of(filter, job, named.as_ref(), resume).map(move |index| (job, index))
-        });
+        let candidates = self.candidates(filter, after, limit)?;
+        let mut wanted = candidates.rows(filter, after);
         let mut page: Vec<_> = wanted.by_ref().take(limit).collect();
         let mut has_more = wanted.next().is_some();
         let mut details = Vec::new();
@@ -115,6 +124,31 @@ impl Context<'_> {
         };
         self.add_reasons(&page, &mut rows);
         Ok(Reply::Jobs { rows, next, details })
+    }
+
+    pub(super) fn list_ids(&self, filter: &Filter, after: Option<JobRef>) -> Result<Reply, Fault> {
+        let candidates = self.candidates(filter, after, PAGE_ROWS as usize)?;
+        let mut wanted =
+            candidates.rows(filter, after).map(|(job, index)| JobRef { job: job.id, index });
+        let ids = Vec::from_iter(wanted.by_ref().take(PAGE_ROWS as usize));
+        let next = match wanted.next() {
+            Some(_) => ids.last().copied(),
+            None => candidates.horizon.map(JobRef::from),
+        };
+        Ok(Reply::JobIds { ids, next })
+    }
+
+    fn candidates(
+        &self,
+        filter: &Filter,
+        after: Option<JobRef>,
+        limit: usize,
+    ) -> Result<Candidates, Fault> {
+        let ids = id_range(filter, after);
+        match filter.jobs.is_empty() {
+            true => self.scan(filter, ids, limit),
+            false => self.named(filter, &ids, limit),
+        }
     }
 
     fn named(
@@ -167,7 +201,9 @@ impl Context<'_> {
         let mut found = BTreeMap::new();
         let mut horizons = Vec::new();
         for (scanned, (&id, job)) in (1..).zip(ordered) {
-            found.extend(matches(job).then(|| (id, job.clone())));
+            if matches(job) {
+                found.insert(id, job.clone());
+            }
             if found.len() > limit || scanned == SCANNED_PER_PAGE {
                 horizons.push(id);
                 break;
@@ -205,7 +241,7 @@ impl Context<'_> {
         let mut last_attempts = HashMap::new();
         if page.iter().any(|&(job, index)| ended(job, index).is_some()) {
             self.shared.read_history(|history| {
-                let mut attempts = super::function_calls::Attempts::new(history);
+                let mut attempts = super::attempts::Attempts::new(history);
                 let elements =
                     page.iter().filter_map(|&(job, index)| Some((&**job, ended(job, index)?)));
                 attempts.read_ahead(elements.clone())?;
@@ -221,8 +257,11 @@ impl Context<'_> {
     }
 
     /// The scheduler's explanation looks at every host, so it is asked for just twice for each
-    /// shape: the first job of a shape may be first in line, and the rest are alike.
+    /// shape: the first job of a shape may be first in line, and the rest are alike. On a large cluster,
+    /// only a page's first shapes are explained.
     fn add_reasons(&self, page: &[(&Arc<Job>, Option<u32>)], rows: &mut [JobInfo]) {
+        let hosts = self.shared.live.read().state.hosts().by_name().len();
+        let most_shapes = (HOSTS_SEEN_PER_PAGE / hosts.max(1)).max(FEWEST_SHAPES_EXPLAINED);
         let mut by_shape = HashMap::<_, Vec<_>>::new();
         let mut oldest_first: Vec<_> = page.iter().zip(rows).collect();
         oldest_first.sort_by_key(|((job, _), _)| job.id);
@@ -240,7 +279,13 @@ impl Context<'_> {
                 row.reason = explain();
                 continue;
             }
-            let known = by_shape.entry(job.shape(job.variant_of(index))).or_default();
+            let shape = job.shape(job.variant_of(index));
+            if by_shape.len() >= most_shapes && !by_shape.contains_key(&shape) {
+                row.reason =
+                    Some(Reason::new("unexamined", "waits, and `xcectl why` says for what"));
+                continue;
+            }
+            let known = by_shape.entry(shape).or_default();
             if known.len() < 2 {
                 known.push(explain());
             }

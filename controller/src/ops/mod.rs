@@ -3,6 +3,7 @@
 
 mod admin;
 mod apiservers;
+mod attempts;
 mod audit;
 mod backup;
 mod ca;
@@ -21,7 +22,7 @@ mod steps;
 mod usage;
 mod workers;
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use crossbeam_channel::Receiver;
@@ -76,7 +77,7 @@ pub struct VcpuPool {
     shared: Arc<Shared>,
     submit_hook: Arc<SubmitHook>,
     /// The sessions of the peers that no vcpu has at the moment.
-    sessions: Mutex<BTreeMap<EndpointId, Box<Session>>>,
+    sessions: Mutex<HashMap<EndpointId, Box<Session>>>,
 }
 
 impl VcpuPool {

@@ -11,12 +11,12 @@ use xce_model::job::{
     Reason,
 };
 use xce_model::limits::PAGE_ROWS;
-use xce_model::{IndexSet, JobRef};
+use xce_model::{IndexSet, JobRef, Timestamp};
 use xce_protocol::message::{Query, RELEASE, Reply};
 
-use super::function_calls::Attempts;
+use super::attempts::Attempts;
 use super::{Action, Context, Handled};
-use crate::commit::{Clock, LiveState};
+use crate::commit::{Clock, LiveState, SharedScheduler};
 use crate::shared::{Trigger, internal};
 use crate::state::lookup::{check_element, no_such_job};
 use crate::state::{Job, Status};
@@ -42,6 +42,7 @@ impl Context<'_> {
             Query::EndedCalls { job, among } => return self.await_calls(job, &among),
             Query::Changes { wait } => return self.changes(wait),
             Query::Jobs { filter, after, limit } => self.list(&filter, after, limit)?,
+            Query::JobIds { filter, after } => self.list_ids(&filter, after)?,
             Query::Job(target) => Reply::Job(Box::new(self.detail(target)?)),
             Query::Results { job, after } => self.results(job, after)?,
             Query::Inputs(job) => self.inputs(job)?,
@@ -58,8 +59,8 @@ impl Context<'_> {
             Query::HostShare => Reply::HostShare(super::slots::slots(&live())),
             Query::Usage(period) => self.usage(&period)?,
             Query::Accounts => {
-                let live = live();
-                Reply::Accounts(live.scheduler.accounts(live.now(Clock::read())))
+                let (scheduler, now) = self.scheduler();
+                Reply::Accounts(scheduler.read().accounts(now))
             }
             Query::Load { since, until } => {
                 let live = live();
@@ -82,17 +83,22 @@ impl Context<'_> {
     /// Why a job or an element is not running, if it is live and is not.
     pub(super) fn explain(&self, job: &Job, index: Option<u32>) -> Option<Explanation> {
         let index = index.or_else(|| job.nearest_to_starting())?;
-        let now = self.shared.live.read().now(Clock::read());
+        let (scheduler, now) = self.scheduler();
         if job.results.status(index) != Some(Status::Ready) || job.allowance() == 0 {
             return job.obstacle(index, now);
         }
         self.shared.external.reason(job.id).or_else(|| {
-            let live = self.shared.live.read();
-            let demand = live.state.accounts().demand(job, job.variant_of(index))?;
-            Some(
-                live.explain_with_provisioners(&demand.shape, live.scheduler.explain(&demand, now)),
-            )
+            let demand =
+                self.shared.live.read().state.accounts().demand(job, job.variant_of(index))?;
+            let diagnosis = scheduler.read().explain(&demand, now);
+            Some(self.shared.live.read().explain_with_provisioners(&demand.shape, diagnosis))
         })
+    }
+
+    /// The scheduler and the cluster's time. Commits go on while the scheduler is read.
+    fn scheduler(&self) -> (Arc<SharedScheduler>, Timestamp) {
+        let live = self.shared.live.read();
+        (live.scheduler.clone(), live.now(Clock::read()))
     }
 
     /// Finds a job in memory or in history.

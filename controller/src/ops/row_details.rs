@@ -8,7 +8,7 @@ use xce_model::job::{AttemptInfo, JobOption, JobSpec, RowDetail, Words};
 use xce_model::limits::{FRAME_BYTES, LABEL_BYTES};
 
 use super::Context;
-use super::function_calls::Attempts;
+use super::attempts::Attempts;
 use crate::state::Job;
 
 /// A page ends once its details take about this much.

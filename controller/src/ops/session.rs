@@ -89,6 +89,7 @@ impl Session {
                 }
             }
             Item::Review => context.review(),
+            Item::Unsendable(order, cause) => context.fail_order(*order, &cause),
             Item::Closed => context.close(),
         }
     }
@@ -191,7 +192,7 @@ impl Context<'_> {
                 }
             }
             (Ok(Action::Propose(proposal)), _) => {
-                self.shared.propose(proposal, Some(call), self.session.term);
+                self.propose(proposal, Some(call));
             }
             (Ok(Action::RunSubmitHook(user, request)), _) => {
                 let queued = QueuedSubmission { request, call, term: self.session.term };
@@ -199,11 +200,7 @@ impl Context<'_> {
             }
             (Ok(Action::Record(audit_record, reply)), _) => {
                 call.prepared = Some(reply.into());
-                self.shared.propose(
-                    Proposal::Command(Command::Audited(audit_record)),
-                    Some(call),
-                    self.session.term,
-                );
+                self.propose(Proposal::Command(Command::Audited(audit_record)), Some(call));
             }
             (Ok(Action::Park { trigger, seen }), Some(request)) => {
                 self.shared.parked.park(trigger, seen, self.peer, call.id());
@@ -227,6 +224,14 @@ impl Context<'_> {
                     FaultKind::Again.because("too many requests are waiting for output")
                 ));
             }
+        }
+    }
+
+    /// All of one peer's proposals go through one queue, which keeps them in order.
+    pub(super) fn propose(&self, proposal: Proposal, caller: Option<Call>) {
+        match self.peer.identity.role {
+            Role::Worker => self.shared.propose_for_worker(proposal, caller, self.session.term),
+            _ => self.shared.propose(proposal, caller, self.session.term),
         }
     }
 
@@ -296,12 +301,11 @@ impl Context<'_> {
         self.shared.apiservers.detach(self.peer);
         if let Some(name) = self.shared.external.detach(self.peer) {
             tracing::info!("the scheduler {name} has left, and the built-in one takes over");
-            self.shared.propose(Proposal::Command(Command::Tick), None, self.session.term);
+            self.propose(Proposal::Command(Command::Tick), None);
         }
         if let Some(connection) = self.shared.workers.detach(self.peer) {
             tracing::info!("host {} has disconnected", connection.host);
-            let command = Command::Disconnected(connection);
-            self.shared.propose(Proposal::Command(command), None, self.session.term);
+            self.propose(Proposal::Command(Command::Disconnected(connection)), None);
         }
     }
 

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use xce_model::Timestamp;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::host::Offer;
 use xce_model::identity::Role;
 use xce_model::job::{Ending, Outcome};
 use xce_model::text::check_name;
+use xce_model::{AttemptId, Invalid, Timestamp};
 use xce_protocol::codec;
 use xce_protocol::message::{Order, RefusedOrder, Relay, Reply, Report, WorkerJoin};
 
@@ -75,6 +75,26 @@ impl Context<'_> {
         Ok(Command::Reports { from, reports }.into())
     }
 
+    /// Fails the attempts in an order that cannot be sent. They would otherwise hold their resources for
+    /// ever, with no process.
+    pub(super) fn fail_order(&self, order: Order, cause: &Invalid) {
+        let Ok(from) = self.connection() else { return };
+        tracing::error!("cannot send an order to {}: {cause}", from.host);
+        let attempts: Vec<_> = match order {
+            Order::Start { attempts, .. } => attempts.into_iter().map(|(id, _)| id).collect(),
+            Order::Prefetch { job_launch, indexes, .. } => {
+                let first = |index| AttemptId { job: job_launch.job, index, number: 1, member: 0 };
+                indexes.into_iter().map(first).collect()
+            }
+            _ => return,
+        };
+        let ending = Ending::LaunchFailed(format!("it cannot be sent to its worker: {cause}"));
+        let outcome = Outcome::bare(ending, Timestamp::now());
+        let end = |attempt| Report::Ended { attempt, outcome: outcome.clone() };
+        let reports = attempts.into_iter().map(end).collect();
+        self.propose(Proposal::Command(Command::Reports { from, reports }), None);
+    }
+
     /// Another machine that takes a host's name proves nothing about the first, whose jobs may be
     /// running still. So it must wait until they have been given up.
     fn check_succession(&self, join: &WorkerJoin) -> Result<(), Fault> {
@@ -99,7 +119,7 @@ impl Context<'_> {
         let (lease, command) =
             self.shared.live.read().renew_lease(from, left, Clock::read().uptime)?;
         if let Some(command) = command {
-            self.shared.propose(Proposal::Command(command), None, self.session.term);
+            self.propose(Proposal::Command(command), None);
         }
         Ok(Action::Reply(lease))
     }

@@ -110,6 +110,8 @@ impl Autoscaler {
     }
 
     fn poll(&mut self, live: &LiveState, uptime: Duration) -> Vec<ProvisionChange> {
+        // Waiting for a pass to end would keep the state locked, and so hold every commit up.
+        let Some(scheduler) = live.scheduler.try_write() else { return Vec::new() };
         let state = &live.state;
         let provisions = &state.cluster().provisions;
         self.watches.retain(|host, _| provisions.by_host.contains_key(host));
@@ -117,7 +119,13 @@ impl Autoscaler {
         while let Ok(outcome) = self.outcomes.1.try_recv() {
             self.take(outcome, live, uptime, &mut changes);
         }
-        let mut plan = plan::plan(live, |number| number > self.inherited, live.now(Clock::read()));
+        let mut plan = plan::plan(
+            state,
+            &scheduler,
+            |number| number > self.inherited,
+            live.now(Clock::read()),
+        );
+        drop(scheduler);
         let number = provisions.last_number + 1;
         changes.extend(plan.next.map(|group| ProvisionChange::Request { number, group }));
 

@@ -6,8 +6,8 @@ use xce_model::Timestamp;
 use xce_model::host::HostState;
 use xce_model::provision::ProvisionerConf;
 
-use crate::commit::LiveState;
-use crate::state::{ProvisionStage, WorkerGroup};
+use crate::state::{ProvisionStage, State, WorkerGroup};
+use xce_scheduler::Scheduler;
 
 /// The most start commands that run at once.
 const MOST_STARTING: usize = 8;
@@ -22,8 +22,12 @@ pub struct ScalingPlan {
 }
 
 /// `starting` is whether a request is still this leader's to carry out.
-pub fn plan(live: &LiveState, starting: impl Fn(u64) -> bool, now: Timestamp) -> ScalingPlan {
-    let state = &live.state;
+pub fn plan(
+    state: &State,
+    scheduler: &Scheduler,
+    starting: impl Fn(u64) -> bool,
+    now: Timestamp,
+) -> ScalingPlan {
     let (provisions, confs) = (&state.cluster().provisions, &state.conf().provisioners);
     let most = |position: usize, user: &str| {
         let conf = &confs[position];
@@ -31,19 +35,20 @@ pub fn plan(live: &LiveState, starting: impl Fn(u64) -> bool, now: Timestamp) ->
         // The forecast gets all the workers that the limits allow, or a job of several hosts
         // would never seem worth a try.
         match provisions.allowance(conf, user, now) + coming {
-            0 => worker_to_retire(live, conf, user, now).is_some().into(),
+            0 => worker_to_retire((state, scheduler), conf, user, now).is_some().into(),
             _ => coming + provisions.places(conf, user),
         }
     };
     let (mut plan, mut short) = (ScalingPlan::default(), Vec::new());
-    for (user, counts) in live.scheduler.forecast(provisions.by_host.keys(), most, now) {
+    for (user, counts) in scheduler.forecast(provisions.by_host.keys(), most, now) {
         for (conf, count) in confs.iter().zip(counts) {
             let group = WorkerGroup::of(conf, user);
             if count > provisions.coming(&group) {
                 match provisions.allowance(conf, user, now) {
                     0 => {
-                        plan.to_retire =
-                            plan.to_retire.or_else(|| worker_to_retire(live, conf, user, now))
+                        plan.to_retire = plan
+                            .to_retire
+                            .or_else(|| worker_to_retire((state, scheduler), conf, user, now))
                     }
                     _ => short.push(group.clone()),
                 }
@@ -63,12 +68,12 @@ pub fn plan(live: &LiveState, starting: impl Fn(u64) -> bool, now: Timestamp) ->
 /// An idle worker whose leaving would make a place for one of the user's workers. There is none
 /// while another is already leaving.
 fn worker_to_retire(
-    live: &LiveState,
+    (state, scheduler): (&State, &Scheduler),
     conf: &ProvisionerConf,
     user: &str,
     now: Timestamp,
 ) -> Option<String> {
-    let (state, group) = (&live.state, WorkerGroup::of(conf, user));
+    let group = WorkerGroup::of(conf, user);
     let provisions = &state.cluster().provisions;
     let is_pausing = provisions.backoff(&group).is_some_and(|it| now < it.retry_at);
     if is_pausing || provisions.places(conf, user) > 0 {
@@ -86,5 +91,5 @@ fn worker_to_retire(
     if rivals.clone().any(|(host, it)| it.stage == ProvisionStage::Stopping || is_leaving(host)) {
         return None;
     }
-    rivals.find(|(host, _)| live.scheduler.is_spare(host, now)).map(|(host, _)| host.clone())
+    rivals.find(|(host, _)| scheduler.is_spare(host, now)).map(|(host, _)| host.clone())
 }

@@ -41,10 +41,10 @@ impl ExternalScheduler {
     }
 
     /// `jobs` are those that changed, with whether each has ended.
-    pub fn feed(&self, changes: Vec<Change>, jobs: &[(JobId, bool)]) {
+    pub fn feed(&self, changes: &[Change], jobs: &[(JobId, bool)]) {
         let mut slot = self.0.lock();
         let Some(scheduler) = slot.as_mut() else { return };
-        scheduler.unread.extend(changes);
+        scheduler.unread.extend(changes.iter().cloned());
         for (job, _) in jobs.iter().filter(|(_, ended)| *ended) {
             scheduler.reasons.remove(job);
         }

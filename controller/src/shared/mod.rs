@@ -2,6 +2,7 @@
 //! threads, and the tables of connected peers.
 
 mod apiservers;
+mod calls;
 mod external_scheduler;
 mod parked;
 mod submission;
@@ -20,6 +21,7 @@ use xce_model::identity::CredentialId;
 use xce_model::{JobId, Timestamp};
 
 pub use apiservers::Apiservers;
+pub use calls::{call_end, unpack};
 pub use external_scheduler::ExternalScheduler;
 pub use parked::{Parked, Trigger};
 pub use unix_groups::UnixGroups;
@@ -29,7 +31,7 @@ use crate::commit::{Ending, LiveState, Proposal};
 use crate::config::Reloader;
 use crate::keyring::{CONTROLLER_FILE, Keyring};
 use crate::metrics::Recorder;
-use crate::net::{Call, Outbox, PeerClient, UserQuotas};
+use crate::net::{Call, EventLoops, PeerClient, UserQuotas};
 use crate::state::{Job, Trust};
 use crate::store::{History, HistoryReader};
 
@@ -64,11 +66,12 @@ pub struct Shared {
     pub external: ExternalScheduler,
     pub apiservers: Apiservers,
     pub quotas: UserQuotas,
-    pub metrics: Arc<Recorder>,
+    pub metrics: Recorder,
     pub proposals: Sender<Input>,
+    pub worker_proposals: Sender<Input>,
     /// The commit thread's queue for the controller's own threads.
     pub reports: Sender<anyhow::Result<Input>>,
-    pub outbox: Outbox,
+    pub event_loops: EventLoops,
     /// The main thread's queue.
     pub daemon: Sender<Event>,
 }
@@ -103,13 +106,18 @@ impl Shared {
             );
         }
         *self.keyring.write() = keyring.clone();
-        self.outbox.use_keys(keyring);
+        self.event_loops.use_keys(&keyring);
         true
     }
 
     /// Waits if the commit thread's queue is full, which is what slows a sender down.
     pub fn propose(&self, proposal: Proposal, caller: Option<Call>, term: u64) {
-        let _ = self.proposals.send(Input::Propose { proposal: Box::new(proposal), caller, term });
+        let _ = self.proposals.send(Input::proposing(proposal, caller, term));
+    }
+
+    /// Like [`Self::propose`], through a queue that users' proposals may overtake.
+    pub fn propose_for_worker(&self, proposal: Proposal, caller: Option<Call>, term: u64) {
+        let _ = self.worker_proposals.send(Input::proposing(proposal, caller, term));
     }
 
     /// An id for a credential or a token that is issued now.

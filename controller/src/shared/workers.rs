@@ -1,15 +1,15 @@
 //! The workers that have joined: their links, and the requests that are relayed over them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use xce_model::JobRef;
 use xce_model::fault::Fault;
 use xce_model::gpu::GpuReading;
 use xce_model::host::HostInfo;
 use xce_model::identity::Role;
 use xce_model::job::Controlled;
-use xce_model::{Invalid, JobRef};
 use xce_protocol::message::{Order, Relay, Reply};
 
 use crate::net::{Call, EndpointId, Item, Peer};
@@ -20,8 +20,8 @@ pub struct Workers(Mutex<Links>);
 
 #[derive(Default)]
 struct Links {
-    by_host: BTreeMap<String, Arc<Peer>>,
-    by_endpoint: BTreeMap<EndpointId, HostConnection>,
+    by_host: HashMap<String, Arc<Peer>>,
+    by_endpoint: HashMap<EndpointId, HostConnection>,
     relays: BTreeMap<u64, OpenRelay>,
     last_relay: u64,
     /// What the GPUs of each connected host were last seen to do.
@@ -146,8 +146,10 @@ impl Workers {
         self.0.lock().by_host.get(host).cloned()
     }
 
-    pub fn order(&self, host: &str, order: &Order) -> Result<(), Invalid> {
-        self.peer_of(host).map_or(Ok(()), |peer| peer.try_order(order))
+    pub fn order(&self, host: &str, order: Order) {
+        if let Some(peer) = self.0.lock().by_host.get(host) {
+            peer.order(order);
+        }
     }
 
     /// Answers a verb once each worker has confirmed the orders that it has had, or has gone.
@@ -169,7 +171,7 @@ impl Workers {
         for (worker, (peer, deliveries)) in by_worker {
             links.last_relay += 1;
             let relay = links.last_relay;
-            peer.order(&Order::Confirm { relay });
+            peer.order(Order::Confirm { relay });
             links.confirmations.insert((worker, relay), (answer.clone(), deliveries));
         }
     }
@@ -187,7 +189,7 @@ impl Workers {
         let number = links.last_relay;
         match links.by_host.get(host).cloned() {
             Some(worker) => {
-                worker.order(&order(number));
+                worker.order(order(number));
                 links.relays.insert(number, OpenRelay { worker, client: client.clone(), request });
             }
             None => client.deliver([Item::Recheck(request)]),
@@ -197,7 +199,7 @@ impl Workers {
 
     pub fn abandon(&self, relay: u64) {
         if let Some(open) = self.0.lock().relays.remove(&relay) {
-            open.worker.order(&Order::Abandon { relay });
+            open.worker.order(Order::Abandon { relay });
         }
     }
 

@@ -30,13 +30,13 @@ pub struct Applied {
 }
 
 impl Applied {
-    pub fn new(live: &LiveState, effects: Effects) -> Self {
+    pub fn new(live: &LiveState, effects: &Effects) -> Self {
         let (state, allocations) = (&live.state, live.state.allocations());
         let bytes = match live.applied.index % COMPARED_EVERY {
             0 => snapshot::encode(live.applied, &state.snapshot()),
             _ => codec::encode(&(state.now(), state.jobs().table().last_id(), state.last_event())),
         };
-        let ended = effects.archive.into_iter().filter_map(|archived| match archived {
+        let ended = effects.archive.iter().filter_map(|archived| match archived {
             Archived::Job(job, _) => Some((job.id, job.spec.name().into())),
             _ => None,
         });

@@ -12,7 +12,9 @@ use super::disk::Disk;
 use super::io::{Output, Session, SimulatedIo};
 use super::network::{End, LinkId, Packet};
 use super::{Defect, Event, Fault, Node, START, Simulation};
-use crate::commit::{Clock, Core, Ending, LiveState, Proposal, RaftRole, Settings};
+use crate::commit::{
+    Clock, Core, Ending, LiveState, Proposal, RaftRole, Settings, SharedScheduler,
+};
 use crate::replica::{Replica, ReplicaSetup};
 use crate::state::{Command, Profile, Snapshot, State};
 use crate::store::{Position, Write, read_record};
@@ -54,6 +56,7 @@ pub enum ControllerEvent {
     WriteLate(Write),
     Snapshot(Position, Box<Snapshot>),
     Fetch(usize),
+    Pass(Arc<SharedScheduler>, Timestamp),
     Store(Position, Box<Snapshot>),
 }
 
@@ -66,6 +69,7 @@ impl std::fmt::Debug for ControllerEvent {
                 write!(f, "write {:?}", Vec::from_iter(write.entries.iter().map(Position::of)))
             }
             Self::Snapshot(position, _) => write!(f, "snapshot {position:?}"),
+            Self::Pass(..) => write!(f, "pass"),
             Self::Fetch(from) => write!(f, "fetch from {from}"),
             Self::Store(position, _) => write!(f, "store {position:?}"),
         }
@@ -234,6 +238,9 @@ impl Simulation {
                 self.report(number, Input::Snapshotted(Some((position, 0))));
             }
             ControllerEvent::Fetch(from) => self.fetch(number, from),
+            ControllerEvent::Pass(scheduler, time) => {
+                self.report(number, Input::Passed(scheduler.pass(time)))
+            }
             ControllerEvent::Store(..) if is_full => self.report(number, Input::Fetched(None)),
             ControllerEvent::Store(position, stored) => {
                 controller.disk.write_snapshot(position, &stored);
@@ -336,6 +343,10 @@ impl Simulation {
                     let delay = self.span(1, 20);
                     self.plan(number, delay, ControllerEvent::Fetch(number_at(&from)));
                 }
+                Output::Pass(scheduler, time) => {
+                    let delay = self.span(0, 20);
+                    self.plan(number, delay, ControllerEvent::Pass(scheduler, time));
+                }
                 Output::Applied(applied) => self.checks.note_applied(applied),
             }
         }
@@ -377,8 +388,8 @@ impl Simulation {
                     self.send(link, End::Dialler, Packet::Answer(id, answer));
                     let Ok((_, Some(command))) = renewed else { return };
                     drop(live);
-                    let proposal = Box::new(Proposal::Command(command));
-                    return self.feed(number, Input::Propose { proposal, caller: None, term });
+                    return self
+                        .feed(number, Input::proposing(Proposal::Command(command), None, term));
                 }
                 if let Request::Get(_) = *request {
                     let is_careless = self.defect == Some(Defect::IgnoreLease);
@@ -396,7 +407,7 @@ impl Simulation {
             (packet, ..) => unreachable!("a controller that does not lead got {packet:?}"),
         };
         drop(live);
-        self.feed(number, Input::Propose { proposal: Box::new(proposal), caller, term });
+        self.feed(number, Input::proposing(proposal, caller, term));
     }
 
     pub fn stop_controller(&mut self, number: usize) {

@@ -138,8 +138,7 @@ impl Simulation {
         let from = HostConnection { host, number: record.connection };
         drop(live);
         self.checks.count("hosts fenced");
-        let proposal = Box::new(Proposal::Command(Command::Fenced(from)));
-        self.feed(leader, Input::Propose { proposal, caller: None, term });
+        self.feed(leader, Input::proposing(Proposal::Command(Command::Fenced(from)), None, term));
     }
 
     /// The level of a program that is being installed.

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use xce_model::job::Controlled;
-use xce_model::{Invalid, JobId};
+use xce_model::{JobId, Timestamp};
 use xce_protocol::message::{
     Answer, Fence, JobControl, JobSub, Join, Order, Reply, Request, StepId, UpdateRequest, Welcome,
 };
 
 use super::checks::Applied;
 use super::network::{LinkId, Packet};
-use crate::commit::{Io, LiveState, Proposal, RaftRole};
+use crate::commit::{Io, LiveState, PassOutcome, Proposal, RaftRole, SharedScheduler};
 use crate::replica::Envelope;
 use crate::state::{
     Actor, Command, ControlCommand, Delivery, Digest, Effects, FromHistory, HostConnection,
@@ -27,6 +27,7 @@ pub enum Output {
     Write(Write),
     Snapshot(Position, Box<Snapshot>),
     Fetch(String),
+    Pass(Arc<SharedScheduler>, Timestamp),
     Applied(Applied),
 }
 
@@ -40,6 +41,7 @@ pub struct SimulatedIo {
     pub outputs: Vec<Output>,
     pub sessions: BTreeMap<LinkId, Session>,
     pub is_full: bool,
+    passes: u64,
 }
 
 impl SimulatedIo {
@@ -125,10 +127,9 @@ impl Io for SimulatedIo {
         session.map(|session| session.worker = Some(connection.clone())).is_some()
     }
 
-    fn order(&mut self, host: &str, order: &Order) -> Result<(), Invalid> {
-        let packet = |to| Output::Packet(to, Packet::Order(order.clone()));
+    fn order(&mut self, host: &str, order: Order, _: &LiveState) {
+        let packet = |to| Output::Packet(to, Packet::Order(order));
         self.outputs.extend(self.link_of(host).map(packet));
-        Ok(())
     }
 
     fn hang_up(&mut self, host: &str) {
@@ -147,7 +148,7 @@ impl Io for SimulatedIo {
         self.answer(caller, Ok(Reply::Controlled(controlled)));
     }
 
-    fn applied(&mut self, live: &LiveState, effects: Effects) {
+    fn applied(&mut self, live: &LiveState, effects: &mut Effects) {
         self.outputs.push(Output::Applied(Applied::new(live, effects)));
     }
 
@@ -173,6 +174,16 @@ impl Io for SimulatedIo {
 
     fn fetch(&mut self, address: String) {
         self.outputs.push(Output::Fetch(address));
+    }
+
+    /// Every third pass is made as if by another thread.
+    fn pass(&mut self, scheduler: &Arc<SharedScheduler>, now: Timestamp) -> Option<PassOutcome> {
+        self.passes += 1;
+        if !self.passes.is_multiple_of(3) {
+            return Some(scheduler.pass(now));
+        }
+        self.outputs.push(Output::Pass(scheduler.clone(), now));
+        None
     }
 
     fn has_external_scheduler(&self) -> bool {

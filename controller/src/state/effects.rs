@@ -27,10 +27,9 @@ pub struct Effects {
 
 /// What goes to history.
 #[derive(Debug, Clone, PartialEq)]
-#[allow(clippy::large_enum_variant, reason = "the largest is also the commonest")]
 pub enum Archived {
     Event(Event),
-    Attempt { id: AttemptId, user: Arc<String>, attempt: AttemptInfo },
+    Attempt { id: AttemptId, user: Arc<String>, attempt: Box<AttemptInfo> },
     Job(Arc<Job>, Arc<Environment>),
     Load(super::LoadSamples),
 }

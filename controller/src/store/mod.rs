@@ -14,6 +14,7 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use xce_model::Timestamp;
 use xce_protocol::codec;
 use xce_protocol::codec::level::{Addition, LEVEL};
 
@@ -50,6 +51,14 @@ pub fn seal_record(record: &LogRecord, level: u16) -> Result<Vec<u8>, Addition> 
         return Err(newest);
     }
     Ok(bytes)
+}
+
+/// Like [`seal_record`] at the newest level, for a command that is encoded already.
+pub fn seal_encoded(at: Timestamp, command: &[u8]) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(command.len() + 32);
+    bytes.push(FORMAT);
+    codec::encode_record_of(&[&codec::encode(&at), command], &mut bytes);
+    bytes
 }
 
 /// With less free space than this no job is taken, so that running ones can still be recorded.

@@ -4,6 +4,7 @@
 //! position, the state without its jobs, and then the jobs in blocks, each after its length. With
 //! blocks, writing needs no copy of all the jobs in memory, and several threads can read them.
 
+use std::fs::File;
 use std::io::{self, Cursor, ErrorKind, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -17,6 +18,8 @@ use crate::state::{Interner, Job, Snapshot};
 
 const MAGIC: &[u8; 8] = b"XCE snap";
 const BLOCK_BYTES: usize = 128 << 10;
+/// The log's syncs may have to wait for the snapshot's, so a large snapshot is synced in parts of this size.
+const SYNCED_BYTES: usize = 4 << 20;
 const MOST_THREADS: usize = 8;
 
 pub fn path_in(folder: &Path) -> PathBuf {
@@ -24,12 +27,26 @@ pub fn path_in(folder: &Path) -> PathBuf {
 }
 
 /// Writes a whole snapshot file to `out`, and returns its size.
-fn stream(out: &mut (impl Write + Seek), position: Position, state: &Snapshot) -> io::Result<u64> {
+fn stream(
+    out: &mut (impl Write + Seek),
+    position: Position,
+    state: &Snapshot,
+    sync: impl Fn() -> io::Result<()>,
+) -> io::Result<u64> {
     out.write_all(&[&MAGIC[..], &[0; 4]].concat())?;
     let mut checksum = crc32fast::Hasher::new();
+    let mut unsynced = 0;
     let mut write = |bytes: &[u8]| {
         checksum.update(bytes);
-        out.write_all(bytes)
+        for part in bytes.chunks(SYNCED_BYTES) {
+            out.write_all(part)?;
+            unsynced += part.len();
+            if unsynced >= SYNCED_BYTES {
+                unsynced = 0;
+                sync()?;
+            }
+        }
+        io::Result::Ok(())
     };
     write(&codec::encode(&(FORMAT, state.cluster.level(), position, state)))?;
     let (mut jobs, mut block) = (state.jobs.by_id().values().peekable(), Vec::new());
@@ -49,7 +66,7 @@ fn stream(out: &mut (impl Write + Seek), position: Position, state: &Snapshot) -
 
 pub fn encode(position: Position, state: &Snapshot) -> Vec<u8> {
     let mut bytes = Cursor::new(Vec::new());
-    stream(&mut bytes, position, state).expect("a vector takes any write");
+    stream(&mut bytes, position, state, || Ok(())).expect("a vector takes any write");
     bytes.into_inner()
 }
 
@@ -98,8 +115,8 @@ fn decode_jobs(blocks: &[&[u8]]) -> Result<Vec<Arc<Job>>, DecodeError> {
 /// Replaces the folder's snapshot atomically, and returns the new file's size.
 pub fn write(folder: &Path, position: Position, state: &Snapshot) -> anyhow::Result<u64> {
     let (path, mut size) = (path_in(folder), 0);
-    let fill = |file: &mut _| {
-        size = stream(file, position, state)?;
+    let fill = |file: &mut File| {
+        size = stream(&mut &*file, position, state, || file.sync_data())?;
         Ok(())
     };
     replace_file(&path, 0o600, fill).with_context(|| format!("cannot write {}", path.display()))?;

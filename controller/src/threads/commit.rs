@@ -19,14 +19,18 @@ use crate::store::{Log, Write, is_full};
 /// The capacity of each of the thread's bounded queues, and the most items that one round takes
 /// from a queue.
 pub const QUEUE_LENGTH: usize = 4096;
+/// The most proposals of workers that one round takes. A user's proposal may have to wait for that many to
+/// be applied.
+const WORKER_PROPOSALS_PER_ROUND: usize = 128;
 const FULL_DISK_RETRY: Duration = Duration::from_millis(100);
 /// How soon the thread checks again whether history has caught up.
 const BACK_PRESSURE_POLL: Duration = Duration::from_millis(10);
 
 pub struct Queues {
-    /// This queue is not read while the core wants no more proposals, which slows their senders
+    /// The queues of proposals are not read while the core wants no more, which slows their senders
     /// down.
     pub proposals: Receiver<Input>,
+    pub worker_proposals: Receiver<Input>,
     pub raft_messages: Receiver<FromController>,
     /// Inputs from this controller's own threads. Each thread has at most one in the queue.
     pub reports: Receiver<anyhow::Result<Input>>,
@@ -51,8 +55,8 @@ pub fn run(
         let sleep = core.advance(Clock::read())?;
         if let Some(write) = core.io.write.take() {
             // A lone controller sends no heartbeats, so it can wait for the disk here and save two
-            // hops between threads.
-            if core.is_lone() {
+            // hops between threads, unless it has other work.
+            if core.is_lone() && queues.worker_proposals.is_empty() {
                 let written = log.lock().write(&write);
                 match written {
                     Ok(()) => {
@@ -92,11 +96,19 @@ fn take_inputs(core: &mut Core<ControllerIo>, queues: &Queues) -> anyhow::Result
     for report in queues.reports.try_iter() {
         core.handle(report?, Clock::read())?;
     }
+    if !core.wants_proposals() {
+        return Ok(());
+    }
     for _ in 0..QUEUE_LENGTH {
+        let Ok(proposal) = queues.proposals.try_recv() else { break };
+        core.handle(proposal, Clock::read())?;
         if !core.wants_proposals() {
             break;
         }
-        let Ok(proposal) = queues.proposals.try_recv() else { break };
+    }
+    // Workers get their share even if users have just taken all the room, or a flood of submissions would keep
+    // every end and every join out.
+    for proposal in queues.worker_proposals.try_iter().take(WORKER_PROPOSALS_PER_ROUND) {
         core.handle(proposal, Clock::read())?;
     }
     Ok(())
@@ -108,6 +120,7 @@ fn wait(queues: &Queues, wants_proposals: bool, sleep: Duration) {
     select.recv(&queues.reports);
     if wants_proposals {
         select.recv(&queues.proposals);
+        select.recv(&queues.worker_proposals);
     }
     let _ =
         select.ready_timeout(if wants_proposals { sleep } else { sleep.min(BACK_PRESSURE_POLL) });

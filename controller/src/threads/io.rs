@@ -9,11 +9,12 @@ use xce_model::event::EventKind;
 use xce_model::job::Controlled;
 use xce_model::text::printable;
 use xce_model::user_policy::UsersConf;
-use xce_model::{Invalid, JobId};
+use xce_model::{JobId, Timestamp};
 use xce_protocol::message::{Answer, Fence, Order, Redirect, Reply, StepId, Welcome};
 
 use super::history_writer::{MOST_UNWRITTEN_HISTORY, Task};
-use crate::commit::{Io, LiveState, RaftRole};
+use super::scheduler::SchedulerThread;
+use crate::commit::{Io, LiveState, PassOutcome, RaftRole, SharedScheduler};
 use crate::net::{Call, PeerSenders};
 use crate::replica::Envelope;
 use crate::shared::{Event, Shared};
@@ -26,6 +27,7 @@ pub struct ControllerIo {
     pub write: Option<Write>,
     peer_senders: PeerSenders,
     history_writer: Sender<Task>,
+    scheduler_thread: SchedulerThread,
     has_room: bool,
     leads: bool,
     /// The timing, limits and addresses that the other threads were last told of.
@@ -35,8 +37,9 @@ pub struct ControllerIo {
 }
 
 impl ControllerIo {
-    pub fn new(shared: Arc<Shared>, history_writer: Sender<Task>) -> Self {
-        Self {
+    pub fn new(shared: Arc<Shared>, history_writer: Sender<Task>) -> std::io::Result<Self> {
+        Ok(Self {
+            scheduler_thread: SchedulerThread::start(shared.clone())?,
             peer_senders: PeerSenders::new(shared.peer_client()),
             shared,
             write: None,
@@ -46,7 +49,7 @@ impl ControllerIo {
             timing: None,
             limits: None,
             addresses: Vec::new(),
-        }
+        })
     }
 
     pub fn measure_room(&mut self) {
@@ -64,18 +67,18 @@ impl ControllerIo {
         let shared = &self.shared;
         let has_revoked = shared.follow_ca(&cluster.trust) || has_revoked;
         if self.limits.replace(cluster.conf().users) != Some(cluster.conf().users) || has_revoked {
-            shared.outbox.review_all(cluster.conf().users.idle_timeout.0);
+            shared.event_loops.review_all(cluster.conf().users.idle_timeout.0);
             let _ = shared.daemon.send(Event::ClusterChanged);
         }
         if self.timing.replace(cluster.conf().timing) != Some(cluster.conf().timing) {
-            shared.outbox.set_timing(cluster.conf().timing);
+            shared.event_loops.set_timing(cluster.conf().timing);
         }
         // Controllers come and go one at a time, so any change shows in their number.
         if self.addresses.len() != cluster.members().by_id.len() {
             self.addresses = cluster.members().addresses();
             self.peer_senders.keep_only(&self.addresses);
             if self.leads {
-                shared.outbox.announce(Reply::Controllers(self.addresses.clone()));
+                shared.event_loops.announce(Reply::Controllers(self.addresses.clone()));
             }
             let _ = shared.daemon.send(Event::ClusterChanged);
         }
@@ -116,12 +119,11 @@ impl Io for ControllerIo {
         shared.workers.attach(connection, peer, || caller.answer(&Ok(welcome)))
     }
 
-    fn order(&mut self, host: &str, order: &Order) -> Result<(), Invalid> {
-        let sent = self.shared.workers.order(host, order);
-        if let Err(error) = &sent {
-            tracing::error!("cannot send an order to {host}: {error}");
+    fn order(&mut self, host: &str, mut order: Order, live: &LiveState) {
+        if let Order::Start { job_launch, .. } = &mut order {
+            self.shared.add_dependency_results(&live.state, job_launch);
         }
-        sent
+        self.shared.workers.order(host, order);
     }
 
     fn hang_up(&mut self, host: &str) {
@@ -140,19 +142,17 @@ impl Io for ControllerIo {
         self.shared.workers.confirm(caller, controlled, deliveries);
     }
 
-    fn applied(&mut self, live: &LiveState, effects: Effects) {
-        let Effects { archive, changes, jobs, has_revoked, .. } = effects;
-        if self.leads {
-            log_audit_records(&archive);
-        }
+    fn applied(&mut self, live: &LiveState, effects: &mut Effects) {
+        let (archive, jobs) = (std::mem::take(&mut effects.archive), &effects.jobs);
         let shared = &self.shared;
         if self.leads {
+            log_audit_records(&archive);
             shared.metrics.count(&live.state, &archive);
         }
         shared.history.add(live.applied.index, archive);
-        shared.external.feed(changes, &jobs);
-        shared.parked.wake(live.applied.index, &jobs);
-        self.tell_changes(live.state.cluster(), has_revoked);
+        shared.external.feed(&effects.changes, jobs);
+        shared.parked.wake(live.applied.index, jobs);
+        self.tell_changes(live.state.cluster(), effects.has_revoked);
     }
 
     fn role_changed(&mut self, live: &LiveState) {
@@ -161,7 +161,7 @@ impl Io for ControllerIo {
         match &live.role {
             RaftRole::Follower(redirect) if self.leads => {
                 tracing::info!("this controller no longer leads");
-                self.shared.outbox.dismiss_all(Reply::Redirect(redirect.clone()));
+                self.shared.event_loops.dismiss_all(Reply::Redirect(redirect.clone()));
             }
             _ if is_lone => {}
             RaftRole::Leader { term, .. } => {
@@ -205,10 +205,8 @@ impl Io for ControllerIo {
         self.shared.parked.is_attended(step)
     }
 
-    fn time_pass<T>(&self, pass: impl FnOnce() -> T) -> T {
-        let (started, decisions) = (std::time::Instant::now(), pass());
-        self.shared.metrics.scheduling.stop(started);
-        decisions
+    fn pass(&mut self, scheduler: &Arc<SharedScheduler>, now: Timestamp) -> Option<PassOutcome> {
+        self.scheduler_thread.pass(scheduler, now)
     }
 
     fn has_room(&self) -> bool {

@@ -3,3 +3,4 @@
 pub mod commit;
 pub mod history_writer;
 pub mod io;
+mod scheduler;

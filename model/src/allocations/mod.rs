@@ -16,7 +16,7 @@ mod nearest;
 mod shared;
 mod trial;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 pub use admission::AdmissionRefusal;
@@ -41,7 +41,7 @@ pub struct Allocations {
     pub inactive_queues: Vec<String>,
     pub reservations: Vec<Reservation>,
     pub hosts: Vec<Host>,
-    ids: BTreeMap<String, HostId>,
+    ids: HashMap<String, HostId>,
     /// The removed hosts. New hosts take over their ids, or provisioned hosts would pile up.
     removed: BTreeSet<HostId>,
     /// The use of each pool of a shared resource.

@@ -124,6 +124,10 @@ pub enum Reply {
     /// The worker need send no heartbeat for this long, unless it is sent an order or an unasked answer.
     /// Any such reply also shows that the controller knows [`super::Request::Rest`].
     Rest(std::time::Duration),
+    JobIds {
+        ids: Vec<JobRef>,
+        next: Option<JobRef>,
+    },
 }
 
 /// A new CA's certificate, and one that it has issued for the peer's key, both in PEM.

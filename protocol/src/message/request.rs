@@ -172,6 +172,11 @@ pub enum Query {
     },
     /// The inputs of a job's elements, which only its owner may read.
     Inputs(JobId),
+    /// Like [`Self::Jobs`] for a whole page, but answered with ids alone.
+    JobIds {
+        filter: Filter,
+        after: Option<JobRef>,
+    },
 }
 
 /// Selects the jobs of a listing. A field that is empty or `None` lets every job through.
@@ -250,6 +255,20 @@ pub enum JobVerb {
 }
 
 impl JobVerb {
+    /// The verb of this name, if it takes no argument.
+    pub fn named(name: &str) -> Result<Self, xce_model::Invalid> {
+        Ok(match name {
+            "cancel" => Self::Cancel,
+            "hold" => Self::Hold,
+            "release" => Self::Release,
+            "suspend" => Self::Suspend,
+            "resume" => Self::Resume,
+            "requeue" => Self::Requeue,
+            "checkpoint" => Self::Checkpoint,
+            _ => return Err(xce_model::invalid!("there is no verb {name:?}")),
+        })
+    }
+
     pub fn is_requeue(&self) -> bool {
         matches!(self, Self::Requeue | Self::RequeueHeld)
     }

@@ -99,6 +99,8 @@ pub struct JobLaunch {
     pub queue_pre_exec: Option<String>,
     pub queue_post_exec: Option<String>,
     pub gpu_idle_timeout: Option<Duration>,
+    /// Some of the calls that the job has waited for, which its helper then need not fetch.
+    pub dependency_results: Vec<(JobId, xce_model::job::EndedCall)>,
 }
 
 /// The resources that one attempt is given. The worker goes by these, and not by the job's options.

@@ -83,7 +83,7 @@ impl Pass<'_> {
         let is_used_up = can_save_up && breach.held >= breach.limit;
         let reserves = can_save_up
             && breach.held < breach.limit
-            && scheduler.unschedulable_reason(shape).is_none();
+            && crate::unschedulable_reason(&scheduler.allocations, shape).is_none();
 
         let reservation =
             LimitReservation { job: turn.head.0.job, measure: breach.measure.clone(), urgency };

@@ -16,6 +16,7 @@ use super::order::WaitingOrder;
 use super::{Pass, STARTS_PER_PASS};
 use crate::distribution::Distributor;
 use crate::reservation::{JobReservation, ReservationKind};
+use crate::unschedulable::gang_unschedulable_reason;
 
 impl Pass<'_> {
     pub(super) fn restart_interrupted_jobs(&mut self, order: &mut WaitingOrder) {
@@ -57,7 +58,7 @@ impl Pass<'_> {
         hosts: &[HostId],
         ending: Option<AttemptId>,
     ) {
-        if self.scheduler.gang_unschedulable_reason(shape).is_some() {
+        if gang_unschedulable_reason(&self.scheduler.allocations, shape).is_some() {
             return;
         }
         let allocations = &self.scheduler.allocations;

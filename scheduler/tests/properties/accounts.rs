@@ -90,7 +90,7 @@ proptest! {
         prop_assert!(site.running.is_empty(), "a preempted job was never resumed");
         for demand in site.waiting() {
             let is_limited = matches!(site.scheduler.explain(demand, site.now).reason, PendingReason::Limit(_));
-            prop_assert!(is_limited || site.scheduler.unschedulable_reason(&demand.shape).is_some(), "{demand:?} never ran");
+            prop_assert!(is_limited || xce_scheduler::unschedulable_reason(site.scheduler.allocations(), &demand.shape).is_some(), "{demand:?} never ran");
         }
     }
 

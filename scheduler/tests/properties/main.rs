@@ -207,7 +207,7 @@ proptest! {
         });
         prop_assert!(site.running.is_empty(), "a preempted job was never resumed");
         for demand in site.waiting() {
-            prop_assert!(site.scheduler.unschedulable_reason(&demand.shape).is_some(), "{demand:?} never ran");
+            prop_assert!(xce_scheduler::unschedulable_reason(site.scheduler.allocations(), &demand.shape).is_some(), "{demand:?} never ran");
         }
     }
 

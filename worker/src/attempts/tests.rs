@@ -28,6 +28,7 @@ pub fn job_launch(job: u64) -> JobLaunch {
         queue_pre_exec: None,
         queue_post_exec: None,
         gpu_idle_timeout: None,
+        dependency_results: Vec::new(),
     }
 }
 

@@ -182,6 +182,7 @@ impl Attempt<'_> {
             indexes: [attempt.index].into_iter().chain(&self.launch.batch).collect(),
             variables: own.map(Into::into).collect(),
             inputs: self.launch.inputs.clone(),
+            dependency_results: self.prepared.job_launch.dependency_results.clone(),
         }
     }
 

@@ -218,23 +218,30 @@ impl Jobs {
     }
 
     /// If exactly one job waits for `on`, and for nothing else, the demand that it will have once
-    /// `on` succeeds.
-    pub fn sole_dependant(&self, on: JobId) -> Option<Demand> {
+    /// `on` succeeds, and the index of its only element.
+    pub fn sole_dependant(&self, on: JobId) -> Option<(Demand, u32)> {
         let mut edges = self.edges(on, Awaited::Element(0)..=Awaited::End);
         let (Some(only), None) = (edges.next(), edges.next()) else { return None };
         let job = self.get(only.dependant)?;
-        let is_plain = |job: &Job| !job.results.is_array() && !job.is_parallel();
+        let is_plain = |job: &Job| job.results.counts().total() == 1 && !job.is_parallel();
+        let index = job.results.with(Status::Blocked).min()?;
         let is_next = matches!(&job.waits[..], [wait] if wait.condition != Condition::Fail);
         (is_next
             && job.spec.options.other_queues().is_none()
+            && job.variant_of(index) == 0
             && is_plain(job)
             && is_plain(self.get(on)?))
-        .then(|| Demand {
-            id: DemandId { job: job.id, variant: 0 },
-            shape: job.shape(0).into(),
-            count: 1,
-            submitted_at: job.submitted_at,
-            run_time_estimate: None,
+        .then(|| {
+            (
+                Demand {
+                    id: DemandId { job: job.id, variant: 0 },
+                    shape: job.shape(0).into(),
+                    count: 1,
+                    submitted_at: job.submitted_at,
+                    run_time_estimate: None,
+                },
+                index,
+            )
         })
     }
 

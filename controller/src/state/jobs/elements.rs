@@ -152,7 +152,14 @@ impl ElementResults {
     }
 
     pub fn with_any(&self, statuses: impl IntoIterator<Item = Status>) -> IndexSet {
-        statuses.into_iter().fold(IndexSet::new(), |all, status| all | &*self.with(status))
+        let mut statuses = statuses.into_iter();
+        match &self.statuses {
+            Statuses::One(only) if statuses.any(|status| status == *only) => IndexSet::from([0]),
+            Statuses::One(_) => IndexSet::new(),
+            Statuses::Many(array) => {
+                statuses.fold(IndexSet::new(), |all, status| all | &array.sets[status as usize])
+            }
+        }
     }
 
     /// The elements that show as one of `states`, or all of them if it is empty.

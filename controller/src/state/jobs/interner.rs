@@ -5,16 +5,18 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use xce_model::job::Options;
+use xce_model::shape::Shape;
 
 use super::job::Job;
 
 const REMEMBERED: usize = 8;
 
-/// The users and options of the latest jobs.
+/// The users, options and shapes of the latest jobs.
 #[derive(Default)]
 pub struct Interner {
     users: VecDeque<Arc<String>>,
     options: VecDeque<Options>,
+    shapes: VecDeque<Arc<Shape>>,
 }
 
 impl Interner {
@@ -23,6 +25,11 @@ impl Interner {
         if let Some(spec) = Arc::get_mut(&mut job.spec) {
             share(&mut self.options, &mut spec.options);
         }
+        job.edit_attempts(|attempt| self.intern_shape(&mut attempt.shape));
+    }
+
+    pub fn intern_shape(&mut self, shape: &mut Arc<Shape>) {
+        share(&mut self.shapes, shape);
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 use thin_vec::ThinVec;
 use xce_model::job::{
@@ -58,8 +59,9 @@ pub struct UnmetDependency {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobProgress {
-    /// The elements that a worker has, by index.
-    pub attempts: BTreeMap<u32, Attempt>,
+    /// The elements that a worker has, by index. A snapshot or a listing shares them with the state, or the
+    /// next change to one would copy them all.
+    pub attempts: OrdMap<u32, Arc<Attempt>>,
     /// The elements that have had at least one attempt.
     pub tried: IndexSet,
     /// An element has notes only if there is more to remember than that it was tried.
@@ -187,13 +189,29 @@ impl Job {
     }
 
     pub fn attempt(&self, index: u32) -> Option<&Attempt> {
-        self.progress()?.attempts.get(&index)
+        self.progress()?.attempts.get(&index).map(Arc::as_ref)
+    }
+
+    pub fn attempt_mut(&mut self, index: u32) -> Option<&mut Attempt> {
+        self.progress.as_mut()?.attempts.get_mut(&index).map(Arc::make_mut)
+    }
+
+    pub fn take_attempt(&mut self, index: u32) -> Option<Arc<Attempt>> {
+        self.progress.as_mut()?.attempts.remove(&index)
+    }
+
+    pub fn edit_attempts(&mut self, mut edit: impl FnMut(&mut Attempt)) {
+        for index in Vec::from_iter(self.attempts().map(|(id, _)| id.index)) {
+            if let Some(attempt) = self.attempt_mut(index) {
+                edit(attempt);
+            }
+        }
     }
 
     pub fn attempts(&self) -> impl Iterator<Item = (AttemptId, &Attempt)> {
         let attempts = self.progress().into_iter().flat_map(|progress| &progress.attempts);
         attempts.map(|(&index, attempt)| {
-            (AttemptId { job: self.id, index, number: attempt.number, member: 0 }, attempt)
+            (AttemptId { job: self.id, index, number: attempt.number, member: 0 }, &**attempt)
         })
     }
 
@@ -414,7 +432,7 @@ impl Job {
         for time in progress.first_started_at.iter_mut().chain(&mut progress.last_end) {
             correct(time);
         }
-        for attempt in progress.attempts.values_mut() {
+        self.edit_attempts(|attempt| {
             let is_paused = attempt.pause.is_some();
             let follow = |since: &mut Timestamp, paused_for: &mut Duration| {
                 if *since <= now && !is_paused {
@@ -433,7 +451,7 @@ impl Job {
             if let Some(until) = shortfall.and_then(|it| it.until.as_mut()) {
                 *until = shifted(*until);
             }
-        }
+        });
     }
 
     /// The time before which no element starts.

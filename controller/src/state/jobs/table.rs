@@ -6,6 +6,7 @@ use std::sync::Arc;
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 use xce_model::job::{Counts, Environment, JobState};
+use xce_model::shape::Shape;
 use xce_model::{AttemptId, BString, JobId, Timestamp};
 use xce_protocol::message::StepId;
 
@@ -171,7 +172,7 @@ impl Jobs {
 
     /// Borrows an attempt for a change. The attempt must be its element's current one.
     pub fn edit_attempt(&mut self, id: AttemptId) -> &mut Attempt {
-        let attempt = self.edit(id.job).progress_mut().attempts.get_mut(&id.index);
+        let attempt = self.edit(id.job).attempt_mut(id.index);
         attempt.expect("the caller has looked the attempt up")
     }
 
@@ -180,6 +181,13 @@ impl Jobs {
         self.interner.intern(&mut job);
         self.table.last_id = job.last_id();
         self.insert(Arc::new(job), environment);
+    }
+
+    /// The shape, shared with the latest attempts that have an equal one.
+    pub fn share_shape(&mut self, shape: Shape) -> Arc<Shape> {
+        let mut shape = Arc::new(shape);
+        self.interner.intern_shape(&mut shape);
+        shape
     }
 
     /// Takes in a job that has its id already, such as one that comes back from history.

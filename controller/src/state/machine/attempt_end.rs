@@ -46,7 +46,7 @@ impl State {
     /// Ends an attempt that has no members left.
     pub(super) fn conclude(&mut self, id: AttemptId, outcome: Outcome) {
         let job = self.jobs.edit(id.job);
-        let Some(attempt) = job.progress_mut().attempts.remove(&id.index) else { return };
+        let Some(attempt) = job.take_attempt(id.index) else { return };
         job.count_attempt(id.index, id.number);
         let progress = job.progress_mut();
         progress.steps.retain(|(index, _), _| *index != id.index);
@@ -90,7 +90,7 @@ impl State {
         info.first_failure = self.trace_first_failure(id, &attempt, &outcome).map(Box::new);
         let failed_on = info.first_failure.as_ref().map_or(&attempt.host, |it| &it.host).clone();
         (info.outcome, info.reason) = (Some(outcome), Some(reason.clone()));
-        self.out.effects.archive.push(Archived::Attempt { id, user, attempt: info });
+        self.out.effects.archive.push(Archived::Attempt { id, user, attempt: Box::new(info) });
 
         let RetryDecision::End(status) = decision else {
             self.run_again(id, failed_on, decision);

@@ -3,6 +3,8 @@
 //! A call that succeeded is never given resources, and has no event and no row of its own. History
 //! gets a row for the first call of each *block* of indexes, and that row holds the others.
 
+use std::sync::Arc;
+
 use std::time::Duration;
 
 use xce_model::job::{Exit, FinishedCall};
@@ -43,14 +45,19 @@ impl State {
     }
 
     /// Marks the calls' elements as done. Returns the attempt of one of them, which stands for all.
-    fn finish_in_bulk(&mut self, id: JobId, host: &str, calls: &[FinishedCall]) -> Option<Attempt> {
+    fn finish_in_bulk(
+        &mut self,
+        id: JobId,
+        host: &str,
+        calls: &[FinishedCall],
+    ) -> Option<Arc<Attempt>> {
         if calls.is_empty() {
             return None;
         }
         let (mut done, mut tickets, mut sample) = (IndexSet::new(), Vec::new(), None);
         let job = self.jobs.edit(id);
         for call in calls {
-            if let Some(attempt) = job.progress_mut().attempts.remove(&call.index)
+            if let Some(attempt) = job.take_attempt(call.index)
                 && let MemberPhase::Prefetched(ticket) = attempt.members[0].phase
             {
                 job.count_attempt(call.index, 1);
@@ -94,7 +101,7 @@ impl State {
             info.reason = Some(like.reason(&outcome));
             info.outcome = Some(outcome);
             let user = self.jobs[job].user.clone();
-            self.out.effects.archive.push(Archived::Attempt { id, user, attempt: info });
+            self.out.effects.archive.push(Archived::Attempt { id, user, attempt: Box::new(info) });
         }
     }
 }

@@ -112,7 +112,6 @@ impl State {
     /// An update must not name another's account. What has ended must not run again in an account that its user has
     /// left, nor without one, where no account's limits would hold it.
     fn check_account_of(&self, target: JobRef, control: &ControlCommand) -> Result<(), Fault> {
-        let job = self.job(target.job).or(control.from_history.revived.get(&target.job));
         let account = match &control.verb {
             JobVerb::Update(options) => control
                 .reviews
@@ -123,6 +122,7 @@ impl State {
                 let has_ended = |ended: IndexSet| {
                     target.index.map_or(!ended.is_empty(), |index| ended.contains(index))
                 };
+                let job = self.job(target.job).or(control.from_history.revived.get(&target.job));
                 let Some(job) = job.filter(|job| has_ended(job.results.with_any(Status::ENDED)))
                 else {
                     return Ok(());
@@ -216,6 +216,9 @@ impl State {
         let waiting = self.selected(selection, &Status::WAITING);
 
         self.end_waiting(selection.target.job, &waiting, cancelled());
+        if waiting.len() == selection.indexes.len() {
+            return waiting.len();
+        }
         // Prefetched elements come first, or a slot that a stop frees would be handed to the next in line.
         let mut placed = self.selected_attempts(selection, Attempt::is_prefetched);
         placed.extend(self.selected_attempts(selection, |attempt| !attempt.is_prefetched()));

@@ -6,14 +6,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use xce_model::job::{Ending, JobOption, JobSpec, Outcome, SomeInputs, StopCause};
+use xce_model::job::{JobOption, JobSpec, SomeInputs, StopCause};
 use xce_model::scheduler_interface::Change;
-use xce_model::{AttemptId, Invalid, JobId};
-use xce_protocol::message::{Action, JobLaunch, Order, Report};
+use xce_model::{AttemptId, JobId};
+use xce_protocol::message::{Action, JobLaunch, Order};
 
 use super::State;
-use crate::state::command::Command;
-use crate::state::hosts::HostConnection;
 use crate::state::jobs::{Intent, MemberPhase, Offload, Pause};
 
 /// The most assignments and roster entries in one order, which must fit a frame.
@@ -34,6 +32,7 @@ impl State {
             queue_pre_exec: queue.and_then(|queue| queue.pre_exec.clone()),
             queue_post_exec: queue.and_then(|queue| queue.post_exec.clone()),
             gpu_idle_timeout: queue.and_then(|queue| queue.gpu_idle_timeout).map(|span| span.0),
+            dependency_results: Vec::new(),
         })
     }
 
@@ -67,24 +66,6 @@ impl State {
                 self.out.order(host, Order::Start { job_launch: launch.clone(), attempts, inputs });
             }
         }
-    }
-
-    /// The command that fails the attempts in an order which cannot be sent. They would otherwise
-    /// hold their resources for ever, with no process.
-    pub fn failure_of(&self, host: &str, order: Order, cause: &Invalid) -> Option<Command> {
-        let attempts: Vec<_> = match order {
-            Order::Start { attempts, .. } => attempts.into_iter().map(|(id, _)| id).collect(),
-            Order::Prefetch { job_launch, indexes, .. } => {
-                let first = |index| AttemptId { job: job_launch.job, index, number: 1, member: 0 };
-                indexes.into_iter().map(first).collect()
-            }
-            _ => return None,
-        };
-        let ending = Ending::LaunchFailed(format!("it cannot be sent to its worker: {cause}"));
-        let outcome = Outcome::bare(ending, self.out.now);
-        let end = |attempt| Report::Ended { attempt, outcome: outcome.clone() };
-        let from = HostConnection { host: host.into(), number: self.hosts.get(host)?.connection };
-        Some(Command::Reports { from, reports: attempts.into_iter().map(end).collect() })
     }
 
     /// Tells a member which of its steps go on, if its element has ever had any.

@@ -74,7 +74,7 @@ impl State {
     pub(super) fn take_back(&mut self, id: AttemptId) {
         self.leave_prefetch_queue(id);
         let job = self.jobs.edit(id.job);
-        match job.progress_mut().attempts.remove(&id.index).and_then(|attempt| attempt.intent) {
+        match job.take_attempt(id.index).and_then(|attempt| attempt.intent) {
             Some(Intent::Stop(StopCause::Cancelled)) => {
                 self.end_waiting(id.job, &IndexSet::from([id.index]), cancelled());
             }

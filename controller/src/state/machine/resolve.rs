@@ -54,16 +54,21 @@ impl State {
         }
     }
 
-    /// Resolves the start of a single job that will be ready once the attempt `ending` is over.
+    /// Resolves the start of a job's only element, which will be ready once the attempt `ending` is over.
     /// That attempt's end is being logged.
-    pub fn resolve_successor(&self, demand: &Demand, host: &str, ending: AttemptId) -> Dispatch {
+    pub fn resolve_successor(
+        &self,
+        (demand, index): (&Demand, u32),
+        host: &str,
+        ending: AttemptId,
+    ) -> Dispatch {
         let mut resolver = self.resolver();
         if let Some((_, member)) = self.jobs.member(ending)
             && let Some(id) = self.allocations().id(&member.host)
         {
             resolver.used_on(id).remove(&member.grant);
         }
-        let placements = resolver.elements(&demand.shape, &mut IndexSet::from([0]), host, 1);
+        let placements = resolver.elements(&demand.shape, &mut IndexSet::from([index]), host, 1);
         Dispatch::Start { demand: demand.id, placements, falls_short: false }
     }
 

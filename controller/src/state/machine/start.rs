@@ -22,7 +22,8 @@ impl State {
         placements: Vec<ElementPlacement>,
     ) -> Result<(), Fault> {
         let job = self.job(demand.job).ok_or_else(|| stale(no_such_job(demand.job.into())))?;
-        let shape = Arc::new(Shape { former_hosts: None, ..job.shape(demand.variant) });
+        let shape = Shape { former_hosts: None, ..job.shape(demand.variant) };
+        let shape = self.jobs.share_shape(shape);
         let (mut started, mut result) = (Vec::new(), Ok(()));
         for placement in placements {
             match self.start_element(demand, &shape, placement) {
@@ -68,7 +69,7 @@ impl State {
         let record = self.jobs.edit(job);
         let number = record.attempts_made(index) + 1;
         let attempt = Attempt::new(number, shape.clone(), host, self.out.now);
-        record.progress_mut().attempts.insert(index, attempt);
+        record.progress_mut().attempts.insert(index, Arc::new(attempt));
         AttemptId { job, index, number, member: 0 }
     }
 

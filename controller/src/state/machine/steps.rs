@@ -59,10 +59,9 @@ impl State {
     pub(super) fn finish_step(&mut self, id: StepId, outcome: Option<StepOutcome>) {
         let Some(job) = self.job(id.job).filter(|job| job.step(id).is_some()) else { return };
         let Some(number) = job.attempt(id.index).map(|attempt| attempt.number) else { return };
-        let progress = self.jobs.edit(id.job).progress_mut();
-        let step = progress.steps.remove(&(id.index, id.number));
-        if let Some(record) =
-            progress.attempts.get_mut(&id.index).and_then(|it| it.steps.get_mut(&id.number))
+        let job = self.jobs.edit(id.job);
+        let step = job.progress_mut().steps.remove(&(id.index, id.number));
+        if let Some(record) = job.attempt_mut(id.index).and_then(|it| it.steps.get_mut(&id.number))
         {
             (record.ended_at, record.outcome) = (Some(self.out.now), outcome);
         }

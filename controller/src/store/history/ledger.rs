@@ -267,7 +267,8 @@ mod tests {
             ..Outcome::bare(Ending::Finished, at(60))
         });
         let id = AttemptId { job: JobId(1), index: 0, number: 1, member: 0 };
-        let record = Archived::Attempt { id, user: Arc::new("ann".into()), attempt };
+        let record =
+            Archived::Attempt { id, user: Arc::new("ann".into()), attempt: Box::new(attempt) };
         let folder = tempfile::tempdir().unwrap();
         let history = History::open(folder.path()).unwrap();
         history.add(1, vec![record.clone()]);

@@ -4,6 +4,7 @@
 //! crash the log supplies whatever is missing.
 
 mod copy;
+mod jobs;
 mod ledger;
 mod load;
 mod read;
@@ -11,9 +12,10 @@ mod retention;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Context;
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 use rusqlite::{Connection, params};
 use xce_model::JobId;
 use xce_model::event::Event;
@@ -62,6 +64,8 @@ const EVENT_CHUNK: usize = 256;
 pub struct History {
     path: PathBuf,
     pending: Mutex<UnwrittenRecords>,
+    /// Is notified whenever the unwritten records have been taken.
+    taken: Condvar,
     writer: Mutex<Connection>,
     idle_readers: Mutex<Vec<Connection>>,
 }
@@ -90,7 +94,13 @@ impl History {
         let (writer, applied) =
             open().with_context(|| format!("cannot open {}", path.display()))?;
         let pending = Mutex::new(UnwrittenRecords { records: Vec::new(), applied });
-        Ok(Self { path, pending, writer: Mutex::new(writer), idle_readers: Mutex::default() })
+        Ok(Self {
+            path,
+            pending,
+            taken: Condvar::new(),
+            writer: Mutex::new(writer),
+            idle_readers: Mutex::default(),
+        })
     }
 
     /// Queues the records of the log entry at `index`, unless history has them and this is a
@@ -106,6 +116,11 @@ impl History {
     /// How many records wait to be written.
     pub fn backlog(&self) -> usize {
         self.pending.lock().records.len()
+    }
+
+    /// Waits until no more than `most` records wait to be written, or for `timeout`.
+    pub fn await_backlog(&self, most: usize, timeout: Duration) {
+        self.taken.wait_while_for(&mut self.pending.lock(), |it| it.records.len() > most, timeout);
     }
 
     /// Says that the log ends at `index`, which is earlier than expected if its tail was torn.
@@ -136,7 +151,13 @@ impl History {
     /// Takes the unwritten records. The caller must hold the writer's lock.
     fn take_pending(&self) -> UnwrittenRecords {
         let mut pending = self.pending.lock();
-        UnwrittenRecords { records: std::mem::take(&mut pending.records), applied: pending.applied }
+        self.taken.notify_all();
+        // As many are likely to come again, and the commit thread would pay for each growth.
+        let room = Vec::with_capacity(pending.records.len());
+        UnwrittenRecords {
+            records: std::mem::replace(&mut pending.records, room),
+            applied: pending.applied,
+        }
     }
 
     fn write_batch(
@@ -180,7 +201,7 @@ impl History {
         let pending = self.pending.lock();
         let newest = pending.records.iter().rev().take(RECORDS_SEARCHED);
         let attempts = newest.filter_map(|record| match record {
-            Archived::Attempt { id, attempt, .. } if id.job == job => Some(attempt.clone()),
+            Archived::Attempt { id, attempt, .. } if id.job == job => Some((**attempt).clone()),
             _ => None,
         });
         attempts.collect()
@@ -216,10 +237,9 @@ fn write(
     let execute = |sql: &str, values: &[&dyn rusqlite::ToSql]| {
         transaction.prepare_cached(sql)?.execute(values)
     };
-    let (mut events, mut added) = (Vec::new(), BTreeMap::<&str, (i64, i64)>::new());
+    let (mut events, mut jobs) = (Vec::new(), BTreeMap::new());
     let (mut environments, mut postings) = (BTreeMap::new(), ledger::Postings::default());
-    let mut insert_job = transaction
-        .prepare_cached("INSERT OR IGNORE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?;
+
     for record in records {
         match record {
             Archived::Event(event) => events.push(event),
@@ -227,47 +247,20 @@ fn write(
             Archived::Attempt { id, user, attempt } => {
                 let values = params![id.job.0, id.index, id.number, seal(attempt)];
                 // An attempt comes twice if the log's tail was torn, and must be billed once.
-                match execute("INSERT OR IGNORE INTO attempts VALUES (?, ?, ?, ?)", values)? {
-                    0 => drop(execute("REPLACE INTO attempts VALUES (?, ?, ?, ?)", values)?),
-                    _ => postings.add(user, id.job, attempt),
+                if execute("INSERT OR IGNORE INTO attempts VALUES (?, ?, ?, ?)", values)? == 0 {
+                    execute("REPLACE INTO attempts VALUES (?, ?, ?, ?)", values)?;
+                } else {
+                    postings.add(user, id.job, attempt);
                 }
             }
             Archived::Job(job, environment) => {
-                let (name, counts): (&[u8], _) = (job.spec.name(), job.results.counts());
-                let (state, elements) = (counts.overall() as u8, counts.total());
-                let (queue, ended_at) = (job.queue(), job.ended_at.unwrap_or_default().0);
-                let (id, has_variables) = (job.id.0, job.spec.options.variables().next().is_some());
-                let record = seal(job);
-                // The job's own count includes its environment, if it was the first to have that.
-                let bytes = i64::from(job.bytes).max(record.len() as i64);
-                let values = params![
-                    id,
-                    *job.user,
-                    queue,
-                    name,
-                    state,
-                    ended_at,
-                    elements,
-                    has_variables,
-                    record,
-                    bytes
-                ];
-                let (mut old_elements, mut old_bytes) = (0i64, 0i64);
-                // Only a job that has been requeued, or that comes again after a crash, has a row already.
-                if insert_job.execute(values)? == 0 {
-                    let mut find = transaction
-                        .prepare_cached("SELECT elements, bytes FROM jobs WHERE id = ?")?;
-                    (old_elements, old_bytes) = find.query_row([id], |row| row.try_into())?;
-                    execute("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)?;
-                }
-                let (more_elements, more_bytes) = added.entry(&job.user).or_default();
-                *more_elements += elements as i64 - old_elements;
-                *more_bytes += bytes - old_bytes;
-                environments.insert(job.environment, (ended_at, environment));
+                jobs.insert(job.id, &**job);
+                environments
+                    .insert(job.environment, (job.ended_at.unwrap_or_default().0, environment));
             }
         }
     }
-    drop(insert_job);
+    jobs::write(&transaction, &Vec::from_iter(jobs.into_values()))?;
     postings.write(&transaction)?;
     for (digest, (used_at, environment)) in environments {
         let values = params![digest.0, used_at, seal(environment)];
@@ -279,11 +272,6 @@ fn write(
     for chunk in events.chunks(EVENT_CHUNK) {
         let (last, at) = chunk.last().map(|event| (event.sequence, event.at.0)).unzip();
         execute("REPLACE INTO events VALUES (?, ?, ?)", params![last, at, seal(&chunk)])?;
-    }
-    for (user, (elements, bytes)) in added {
-        let sql = "INSERT INTO kept_by_user VALUES (?, ?, ?)
-            ON CONFLICT DO UPDATE SET elements = elements + ?2, bytes = bytes + ?3";
-        execute(sql, params![user, elements, bytes])?;
     }
     // The row is deleted and inserted, because SQLite skips an update that changes nothing and
     // would skip the sync too.

@@ -1,6 +1,5 @@
 //! Queries on history.
 
-use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
@@ -138,20 +137,20 @@ impl<'a> HistoryReader<'a> {
         Ok(attempts)
     }
 
-    /// These attempts, by job and element, in one query. It leaves out the rest once it has read `bytes`.
+    /// These attempts with their jobs, in one query. It leaves out the rest once it has read `bytes`.
     pub fn attempts_with_ids(
         self,
         ids: &[AttemptId],
         mut bytes: usize,
-    ) -> anyhow::Result<HashMap<(JobId, u32), AttemptInfo>> {
-        let mut found = HashMap::with_capacity(ids.len());
+    ) -> anyhow::Result<Vec<(JobId, AttemptInfo)>> {
+        let mut found = Vec::with_capacity(ids.len());
         if ids.is_empty() {
             return Ok(found);
         }
         let keys = vec!["(?, ?, ?)"; ids.len()].join(", ");
         let mut statement = self.0.prepare_cached(&format!(
             "WITH wanted (job, element, number) AS (VALUES {keys})
-            SELECT job, element, record FROM wanted CROSS JOIN attempts USING (job, element, number)"
+            SELECT job, record FROM wanted CROSS JOIN attempts USING (job, element, number)"
         ))?;
         let values =
             ids.iter().flat_map(|id| [signed(id.job.0), id.index.into(), id.number.into()]);
@@ -159,9 +158,9 @@ impl<'a> HistoryReader<'a> {
         while bytes > 0
             && let Some(row) = rows.next()?
         {
-            let record = row.get_ref(2)?.as_blob()?;
+            let record = row.get_ref(1)?.as_blob()?;
             bytes = bytes.saturating_sub(record.len());
-            found.insert((JobId(row.get(0)?), row.get(1)?), unseal(record)?);
+            found.push((JobId(row.get(0)?), unseal(record)?));
         }
         Ok(found)
     }
