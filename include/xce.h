@@ -825,6 +825,21 @@ xce_status xce_update(const xce_client *client,
                       const char *const *options);
 
 /**
+ * Applies a verb to `count` whole jobs, in far less time than a call for each would take. `verb` is
+ * "cancel", "hold", "release", "suspend", "resume", "requeue", "checkpoint" or "update". `options` is as
+ * for xce_update(), and NULL for any other verb.
+ *
+ * A job's refusal does not stop the others, and the call returns that of the lowest id. `statuses`,
+ * unless it is NULL, has room for `count`, and gets each job's own.
+ */
+xce_status xce_control_bulk(const xce_client *client,
+                            const char *verb,
+                            const char *const *options,
+                            const uint64_t *ids,
+                            size_t count,
+                            xce_status *statuses);
+
+/**
  * Lets a host take jobs again, after closing or draining.
  */
 xce_status xce_host_open(const xce_client *client, const char *host);

@@ -96,7 +96,7 @@ impl FieldType {
                 &format!("a whole number from {least} to {most}"),
             ),
             (Self::Job, _) => expect(
-                value.as_str().is_some_and(is_job),
+                whole(value).is_some() || value.as_str().is_some_and(is_job),
                 "a job's id, such as 12, or 12_3 for an array's element",
             ),
             (Self::OneOf(words), _) => expect(

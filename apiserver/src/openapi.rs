@@ -10,8 +10,8 @@ use utoipa::openapi::request_body::RequestBody;
 use utoipa::openapi::schema::{AdditionalProperties, AnyOf, SchemaType};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{
-    Array, Components, Content, Header, HttpMethod, Info, Object, ObjectBuilder, OpenApi, Paths,
-    Ref, RefOr, Required, Response, ResponseBuilder, Schema, Type,
+    Array, Components, Content, Header, HttpMethod, Info, Object, ObjectBuilder, OneOfBuilder,
+    OpenApi, Paths, Ref, RefOr, Required, Response, ResponseBuilder, Schema, Type,
 };
 use xce_protocol::message::RELEASE;
 
@@ -171,6 +171,12 @@ fn input_schema(kind: &FieldType) -> Schema {
             Object::builder().schema_type(SchemaType::from_iter([Type::String, Type::Number]))
         }
         FieldType::Object(fields) => object_schema(fields),
+        // Answers give ids as numbers, and a list may be made of those.
+        FieldType::List(item) if matches!(**item, FieldType::Job) => {
+            let number = typed(Type::Integer).minimum(Some(0)).maximum(Some(1u64 << 53));
+            let either = OneOfBuilder::new().item(input_schema(item)).item(number);
+            return Array::new(Schema::from(either.build())).into();
+        }
         FieldType::List(item) => return Array::new(input_schema(item)).into(),
         FieldType::Settings => {
             let one = || input_schema(&FieldType::Setting);

@@ -104,11 +104,9 @@ static void jobs(void) {
 }
 
 static void control(void) {
-    for (size_t i = 0; i < number; i++) {
-        uint64_t id = strtoull(read_line(), NULL, 10);
-        if (is("update")) check(xce_update(client, id, XCE_WHOLE_JOB, words));
-        else check((is("hold") ? xce_hold : is("release") ? xce_release : xce_cancel)(client, id, XCE_WHOLE_JOB));
-    }
+    uint64_t *ids = calloc(number, sizeof *ids);
+    for (size_t i = 0; i < number; i++) ids[i] = strtoull(read_line(), NULL, 10);
+    check(xce_control_bulk(client, operation, is("update") ? words : NULL, ids, number, NULL));
 }
 
 static void logs(void) {

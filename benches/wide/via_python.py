@@ -62,12 +62,10 @@ class Python(Interface):
         return int(self.client.job(id).show().attempts[0].peak_mem or 0)
 
     def control(self, verb: str, ids: list[int]) -> None:
-        for id in ids:
-            getattr(self.client.job(id), verb)()
+        self.client.control(verb, ids)
 
     def update(self, ids: list[int], minutes: int) -> None:
-        for id in ids:
-            self.client.job(id).update(time=f"{minutes}m")
+        self.client.control("update", ids, time=f"{minutes}m")
 
     def logs(self, id: int) -> str:
         return str(self.client.job(id).logs())

@@ -91,12 +91,10 @@ class Rest(Interface):
         return int(self.get(f"jobs/{id}")["attempts"][0]["peak_mem"])
 
     def control(self, verb: str, ids: list[int]) -> None:
-        for id in ids:
-            self.post(f"jobs/{id}/{verb}", {})
+        self.post(f"bulk/{verb}", {"ids": ids})
 
     def update(self, ids: list[int], minutes: int) -> None:
-        for id in ids:
-            self.send("PATCH", f"jobs/{id}", {"time": f"{minutes}m"})
+        self.send("PATCH", "bulk", {"ids": ids, "time": f"{minutes}m"})
 
     def logs(self, id: int) -> str:
         return self.send("GET", f"jobs/{id}/logs")[0]

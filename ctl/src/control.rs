@@ -4,12 +4,11 @@ use std::ffi::OsString;
 
 use clap::Args;
 use xce_cli::{CommandResult, GlobalOptions, examples, print, status};
-use xce_model::job::{Controlled, JobInfo, JobState};
-use xce_model::limits::JOBS_PER_LIST;
+use xce_model::job::{Controlled, JobState};
 use xce_model::signal::Signal;
 use xce_model::{JobRef, invalid};
 use xce_protocol::message::{Filter, JobVerb};
-use xceclient::{Client, Pending};
+use xceclient::Client;
 
 use crate::job_options::{JobOptions, hide_if_immutable};
 use crate::jobs::{Filters, misspelling};
@@ -43,39 +42,28 @@ impl Targets {
         let client = global.client()?;
         let only_states = self.filters.states.clone();
         let mut refusals = 0;
-        let send = |jobs: Vec<JobRef>| client.control(verb.clone(), jobs, only_states.clone());
-        let mut finish = |sent: Pending<Controlled>| -> anyhow::Result<()> {
-            let answer = sent.wait()?;
-            for (job, fault) in answer.refused.iter() {
+        let mut report = |answer: Controlled| {
+            for (job, fault) in &answer.refused {
                 print::note(about(*job, &fault.text));
             }
             refusals += answer.refused.len();
-            Ok(())
         };
         if self.all || self.is_filtered() {
             // Having nothing left to cancel is no mistake, whereas a misspelt name is.
             let mut is_satisfied = !self.is_filtered();
             let names_user = self.filters.user.is_some();
             let mut filter = self.into_filter(&verb, &client)?;
-            // The controller lists each page while it acts on the page before.
-            let mut previous = None;
-            for page in client.jobs(filter.clone()) {
-                if let Some(sent) = previous.take() {
-                    finish(sent)?;
-                }
-                previous = Some(send(page?.iter().map(JobInfo::reference).collect()));
+            client.control_matching(&verb, &filter, &only_states, |answer| {
+                report(answer);
                 is_satisfied = true;
-            }
-            if let Some(sent) = previous {
-                finish(sent)?;
-            }
+            })?;
             if !is_satisfied {
                 filter.user = filter.user.filter(|_| names_user);
                 let hint = misspelling(&client, &filter)?.map(|hint| format!(": {hint}"));
                 anyhow::bail!("no job matches{}", hint.unwrap_or_default());
             }
         } else {
-            self.ids.chunks(JOBS_PER_LIST).try_for_each(|jobs| finish(send(jobs.to_vec())))?;
+            report(client.control_all(&verb, &self.ids, &only_states)?);
         }
         Ok(status::of(refusals == 0))
     }

@@ -6,15 +6,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use xce_model::job::{
-    Controlled, Environment, Explanation, JobDetail, JobInfo, JobOption, JobSpec, JobState,
-    Options, Revision, Submitted, variables,
+    Environment, Explanation, JobDetail, JobInfo, JobOption, JobSpec, JobState, Options, Revision,
+    Submitted, variables,
 };
-use xce_model::limits::{JOBS_PER_LIST, PAGE_ROWS};
+use xce_model::limits::PAGE_ROWS;
 use xce_model::{Invalid, JobId, JobRef, invalid};
-use xce_protocol::message::{
-    Filter, InputData, JobControl, JobInput, JobSub, JobVerb, Query, Reply, Request, RequestKey,
-    Resubmit,
-};
+use xce_protocol::message::{Filter, InputData, JobInput, JobSub, Query, Reply, Request, Resubmit};
 
 use crate::io::UNASSIGNED_KEY;
 use crate::pending_answer::expecting;
@@ -101,7 +98,13 @@ impl Client {
 
     /// The matching jobs, a page at a time.
     pub fn jobs(&self, filter: Filter) -> JobPages {
-        JobPages { client: self.clone(), filter, after: Some(None), rows_wanted: usize::MAX }
+        JobPages {
+            client: self.clone(),
+            filter,
+            has_begun: false,
+            next: None,
+            rows_wanted: usize::MAX,
+        }
     }
 
     pub fn job_page(&self, filter: Filter, after: Option<JobRef>, limit: u32) -> Pending<JobPage> {
@@ -134,44 +137,6 @@ impl Client {
     pub fn ended_already(&self, job: JobRef) -> Result<Option<JobInfo>> {
         let detail = self.job(job).wait_timeout(Duration::from_secs(1)).transpose()?;
         Ok(detail.map(|detail| detail.info).filter(|info| info.state.has_ended()))
-    }
-
-    /// Applies a verb to each job separately, so some may be refused. Unless `only_states` is
-    /// empty, elements in other states are left alone.
-    pub fn control(
-        &self,
-        verb: JobVerb,
-        jobs: Vec<JobRef>,
-        only_states: Vec<JobState>,
-    ) -> Pending<Controlled> {
-        self.send_control(JobControl { key: UNASSIGNED_KEY, verb, jobs, only_states })
-    }
-
-    fn send_control(&self, control: JobControl) -> Pending<Controlled> {
-        if control.jobs.len() > JOBS_PER_LIST {
-            return Pending::failed(invalid!("one request may name at most {JOBS_PER_LIST} jobs"));
-        }
-        self.request(Request::JobControl(control), expecting!(Reply::Controlled(done) => done))
-    }
-
-    /// Like [`Self::control`] for one job, whose refusal is then the error. The call blocks.
-    pub(crate) fn control_job(&self, job: JobRef, verb: JobVerb) -> Result<()> {
-        match self.control(verb, vec![job], Vec::new()).wait()?.refused.pop() {
-            Some((_, fault)) => Err(fault.into()),
-            None => Ok(()),
-        }
-    }
-
-    /// Like [`Self::control`], but for an hour any client that repeats `key` gets the first answer.
-    pub fn control_once(
-        &self,
-        key: u128,
-        verb: JobVerb,
-        jobs: Vec<JobRef>,
-        only_states: Vec<JobState>,
-    ) -> Pending<Controlled> {
-        let key = RequestKey { session: key, sequence: 1, oldest_open: 1 };
-        self.send_control(JobControl { key, verb, jobs, only_states })
     }
 
     /// Sends input to an attached job. The answer comes once the job has taken the input, or has
@@ -229,13 +194,13 @@ pub fn runs_in(job: JobRef) -> bool {
     std::env::var_os(variables::MARKER).is_some() && calling_job().is_ok_and(|own| own == job)
 }
 
-/// The pages of a listing, each fetched when it is asked for. The iterator yields no empty page,
-/// and ends after an error.
+/// The pages of a listing. Each but the first is fetched while the one before it is read. The iterator
+/// yields no empty page, and ends after an error.
 pub struct JobPages {
     client: Client,
     filter: Filter,
-    /// The next page's cursor, until the last has been read.
-    after: Option<Option<JobRef>>,
+    has_begun: bool,
+    next: Option<Pending<JobPage>>,
     rows_wanted: usize,
 }
 
@@ -244,26 +209,35 @@ impl JobPages {
     pub fn limit(self, rows: usize) -> Self {
         Self { rows_wanted: rows, ..self }
     }
+
+    fn ask(&mut self, after: Option<JobRef>) {
+        let limit = self.rows_wanted.min(PAGE_ROWS as usize) as u32;
+        if limit > 0 {
+            self.next = Some(self.client.job_page(self.filter.clone(), after, limit));
+        }
+    }
 }
 
 impl Iterator for JobPages {
     type Item = Result<Vec<JobInfo>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        while self.rows_wanted > 0 {
-            let limit = self.rows_wanted.min(PAGE_ROWS as usize) as u32;
-            let after = self.after.take()?;
-            let page = match self.client.job_page(self.filter.clone(), after, limit).wait() {
+        if !std::mem::replace(&mut self.has_begun, true) {
+            self.ask(None);
+        }
+        loop {
+            let page = match self.next.take()?.wait() {
                 Ok(page) => page,
                 Err(error) => return Some(Err(error)),
             };
-            self.after = page.next.map(Some);
             self.rows_wanted = self.rows_wanted.saturating_sub(page.rows.len());
+            if page.next.is_some() {
+                self.ask(page.next);
+            }
             if !page.rows.is_empty() {
                 return Some(Ok(page.rows));
             }
         }
-        None
     }
 }
 

@@ -19,6 +19,7 @@ mod call_watch;
 mod capi;
 mod client;
 mod cluster;
+mod control;
 mod error;
 mod events;
 mod flows;

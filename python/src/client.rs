@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use xce_model::job::{JobState, Revision, Submitted};
@@ -214,12 +213,9 @@ impl Connection {
         jobs: Vec<String>,
         states: Vec<String>,
     ) -> PyResult<(u64, Vec<PyErr>)> {
-        let answer = self.client()?.control(
-            verb.0.clone(),
-            all_parsed(&jobs)?,
-            all_parsed::<JobState>(&states)?,
-        );
-        let done = without_gil(py, || answer.wait())?;
+        let (client, jobs, states) =
+            (self.client()?, all_parsed(&jobs)?, all_parsed::<JobState>(&states)?);
+        let done = without_gil(py, || client.control_all(&verb.0, &jobs, &states))?;
         Ok((done.affected, done.refused.into_iter().map(|(_, fault)| exception(fault)).collect()))
     }
 
@@ -300,16 +296,7 @@ pub struct Verb(JobVerb);
 impl Verb {
     #[new]
     fn new(name: &str) -> PyResult<Self> {
-        Ok(Self(match name {
-            "cancel" => JobVerb::Cancel,
-            "hold" => JobVerb::Hold,
-            "release" => JobVerb::Release,
-            "suspend" => JobVerb::Suspend,
-            "resume" => JobVerb::Resume,
-            "requeue" => JobVerb::Requeue,
-            "checkpoint" => JobVerb::Checkpoint,
-            _ => return Err(PyValueError::new_err(format!("there is no verb {name}"))),
-        }))
+        Ok(Self(JobVerb::named(name).map_err(exception)?))
     }
 
     #[staticmethod]

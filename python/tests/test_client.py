@@ -59,6 +59,22 @@ def test_an_array_is_controlled_and_listed(client):
     assert [client.job(f"{row.id}_{row.index}") for row in listed] == [job.element(4)]
 
 
+def test_one_verb_acts_on_many_jobs(client):
+    jobs = [client.submit(["true"], hold=True, name="many") for _ in range(3)]
+    array = client.submit(["true"], hold=True, array=range(3))
+    assert client.control("update", [*jobs, array.element(1)], priority=-2) == 4
+    assert [row.priority for row in client.jobs(jobs)] == [-2] * 3
+    with pytest.raises(xce.InvalidError, match="only an update"):
+        client.control("cancel", jobs, priority=1)
+    with pytest.raises(TypeError):
+        client.control("cancel", b"12")
+    assert client.control("cancel", []) == 0
+    assert client.control("cancel", client.jobs(array, elements=True, limit=2)) == 2
+    with pytest.raises(xce.ConflictError, match="is cancelled"):
+        client.control("release", [array.element(0), *client.jobs(name="many"), array.element(2)])
+    assert [job.wait().state for job in [*jobs, array.element(2)]] == ["done"] * 4
+
+
 def test_graphs_dependencies_and_events(client):
     events = client.events()
     graph = xce.Graph("pipeline", keep_going=True)

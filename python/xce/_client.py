@@ -9,16 +9,24 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from . import _native, records
-from ._job import Job, state_names, submitted
+from ._job import Job, control, state_names, submitted
 from ._spec import Graph, JobSpec
-from ._values import Word
+from ._values import Word, spelt
 from .errors import InvalidError
 
 if TYPE_CHECKING:
+    from typing import Literal, Union
+
     from typing_extensions import Unpack
 
     from ._job import States
     from .options import Options
+
+    Id = Union[Job, records.Job, int, str]
+    Ids = Union[Id, Iterable[Id]]
+    Verb = Literal[
+        "cancel", "hold", "release", "suspend", "resume", "requeue", "checkpoint", "update"
+    ]
 
 
 class Client:
@@ -69,7 +77,7 @@ class Client:
 
     def jobs(
         self,
-        ids: Job | int | str | Iterable[Job | int | str] | None = None,
+        ids: Ids | None = None,
         *,
         all: bool = False,
         since: str | datetime | timedelta | None = None,
@@ -82,7 +90,7 @@ class Client:
         limit: int | None = None,
     ) -> Iterator[records.Job]:
         """Lists all users' live jobs and those that have just ended, or with `all` history too."""
-        chosen = [ids] if isinstance(ids, (Job, int, str)) else list(ids or ())
+        chosen = _references(() if ids is None else ids)
         if ids is not None and not chosen:
             return iter(())
         if isinstance(since, timedelta):
@@ -90,7 +98,7 @@ class Client:
         if isinstance(since, datetime):
             since = since.astimezone().isoformat()
         selection = {
-            "ids": [id.reference if isinstance(id, Job) else str(id) for id in chosen],
+            "ids": chosen,
             "all": all,
             "since": since,
             "states": state_names(state),
@@ -103,6 +111,18 @@ class Client:
         }
         pages = self._connection.jobs(selection)
         return (records.Job(row) for page in pages for row in json.loads(page))
+
+    def control(
+        self, verb: Verb, ids: Ids, *, state: States = None, **options: Unpack[Options]
+    ) -> int:
+        """Applies a verb to many jobs at once, and returns how many elements it has acted on.
+
+        Only "update" takes options. A refusal is raised once the other jobs have had the verb.
+        """
+        if options and verb != "update":
+            raise InvalidError("only an update takes options")
+        native = _native.Verb.update(spelt(options)) if verb == "update" else _native.Verb(verb)
+        return control(self._connection, native, _references(ids), state)
 
     def events(self, after: int | None = None) -> Iterator[records.Event]:
         """Every event after the one with this `sequence`, or else from now on. It never ends."""
@@ -132,3 +152,19 @@ class Client:
 
     def _read(self, what: str) -> Any:
         return json.loads(self._connection.read(what))
+
+
+def _references(ids: Ids) -> list[str]:
+    # Bytes would pass for a list of numbers.
+    if isinstance(ids, (bytes, bytearray)):
+        raise TypeError("an id is a number or a string, and not bytes")
+
+    def reference(id: Id) -> str:
+        if isinstance(id, records.Job):
+            return str(id.id) if id.index is None else f"{id.id}_{id.index}"
+        return id.reference if isinstance(id, Job) else str(id)
+
+    return [
+        reference(id)
+        for id in (ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids])
+    ]

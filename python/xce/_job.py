@@ -137,10 +137,7 @@ class Job:
         return submitted(self._connection, answer)[0]
 
     def _control(self, verb: _native.Verb, state: States = None) -> int:
-        affected, refusals = self._connection.control(verb, [self.reference], state_names(state))
-        if refusals:
-            raise refusals[0]
-        return affected
+        return control(self._connection, verb, [self.reference], state)
 
 
 if TYPE_CHECKING:
@@ -155,6 +152,15 @@ def state_names(states: States) -> list[str]:
     if states is not None and not names:
         raise InvalidError("the list of states is empty, so it matches nothing")
     return names
+
+
+def control(
+    connection: _native.Connection, verb: _native.Verb, references: list[str], state: States
+) -> int:
+    affected, refusals = connection.control(verb, references, state_names(state))
+    if refusals:
+        raise refusals[0]
+    return affected
 
 
 def submitted(connection: _native.Connection, answer: tuple[list[int], list[str]]) -> list[Job]:

@@ -39,10 +39,15 @@ class Record:
         return f"{type(self).__name__}({', '.join(given)})"
 
 
+@cache
+def _parts_of(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return get_origin(kind), get_args(kind)
+
+
 def _convert(kind: Any, value: Any) -> Any:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if value is None:
-        return None
+    if value is None or kind in (int, float, str, bool):
+        return value
+    origin, arguments = _parts_of(kind)
     if origin is Union:
         return _convert(arguments[0], value)
     if origin is list:

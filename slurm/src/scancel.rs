@@ -7,7 +7,6 @@ use xce_cli::{CommandResult, print, status};
 use xce_model::JobRef;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::job::JobState;
-use xce_model::limits::JOBS_PER_LIST;
 use xce_model::signal::Signal;
 use xce_model::text::split_list;
 use xce_protocol::message::JobVerb;
@@ -27,15 +26,6 @@ const VARIABLES: [(&str, &str); 6] = [
     ("account", "SCANCEL_ACCOUNT"), ("name", "SCANCEL_NAME"), ("partition", "SCANCEL_PARTITION"), ("qos", "SCANCEL_QOS"),
     ("states", "SCANCEL_STATE"), ("user", "SCANCEL_USER"),
 ];
-
-/// Applies a verb to the jobs, and returns those that it could not act on.
-pub fn control(client: &Client, verb: &JobVerb, jobs: &[JobRef]) -> Result<Vec<(JobRef, Fault)>> {
-    let mut refused = Vec::new();
-    for some in jobs.chunks(JOBS_PER_LIST) {
-        refused.extend(client.control(verb.clone(), some.into(), Vec::new()).wait()?.refused);
-    }
-    Ok(refused)
-}
 
 pub fn main(words: &[OsString]) -> CommandResult {
     let mut flags = flags::parse("scancel", OPTIONS, words)?;
@@ -79,7 +69,7 @@ pub fn main(words: &[OsString]) -> CommandResult {
     }
     let mut succeeded = true;
     for (verb, jobs) in targets {
-        for (job, fault) in control(&client, &verb, &jobs)? {
+        for (job, fault) in client.control_all(&verb, &jobs, &[])?.refused {
             succeeded &= report(&client, &flags, &verb, (job, fault))?;
         }
     }

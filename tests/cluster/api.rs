@@ -335,6 +335,27 @@ fn functions_are_submitted_in_bulk_awaited_and_read() {
 }
 
 #[test]
+fn one_verb_acts_on_many_jobs_and_lists_those_that_refuse() {
+    let cluster = Cluster::without_workers(WITH_API);
+    let api = cluster.api();
+    cluster.submit("--array 1-3", "true");
+    cluster.submit("--hold", "true");
+    let held = api.post("/v1/bulk/hold", json!({ "ids": ["1_1", "1_3", 2, 9] }), &[]).json(200);
+    let refused = Vec::from_iter(held["refused"].as_array().unwrap().iter().map(|it| &it["id"]));
+    assert_eq!((&held["affected"], refused), (&json!(2), vec![&json!(2), &json!(9)]));
+    let update = json!({ "ids": [1, 2], "priority": -4 });
+    assert_eq!(api.post("/v1/bulk", update, &["-X", "PATCH"]).json(200)["affected"], 4);
+    let only_held = json!({ "ids": [1, 2], "state": ["held"] });
+    assert_eq!(api.post("/v1/bulk/cancel", only_held, &[]).json(200)["affected"], 3);
+    assert_eq!(
+        Vec::from_iter(
+            cluster.rows("jobs --elements --state pending").iter().map(|it| &it["index"])
+        ),
+        [2]
+    );
+}
+
+#[test]
 fn a_graph_runs_its_steps_in_order() {
     let cluster = Cluster::with_cpus(2, WITH_API);
     let (api, cwd) = (cluster.api(), cluster.path(""));

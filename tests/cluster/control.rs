@@ -3,11 +3,13 @@
 use std::time::{Duration, Instant};
 
 use serde_json::json;
+use xce_model::job::{JobSpec, parse_option};
 
 use crate::harness::{Cluster, assert_has, gate, is_alive, until};
 use crate::probes::{
     FOR_EVER, assert_waits, failed_with, of_attempts, pid_in, stat_field, wait_for_attempt,
 };
+use crate::scenario::client;
 
 /// Waits until the array's elements are in these states, in order.
 #[track_caller]
@@ -54,6 +56,26 @@ fn cancel_takes_jobs_arrays_elements_and_filters() {
     assert_eq!(cluster.ended(array)["counts"]["cancelled"], 4);
     assert_eq!(cluster.job(kept)["state"], "running");
     cluster.fails("cancel --name none");
+}
+
+#[test]
+fn a_filter_cancels_and_requeues_chains_that_span_pages() {
+    let cluster = Cluster::without_workers("");
+    let client = client(&cluster, "state/admin.access");
+    for page in 0..3u64 {
+        let job = |position: u64| {
+            let mut spec = JobSpec::command(["true"]).unwrap();
+            let earlier = page.checked_sub(1).map(|page| (page * 1000 + position).to_string());
+            spec.options
+                .extend(earlier.map(|id| parse_option("after-ok", Some(id.as_bytes())).unwrap()));
+            spec
+        };
+        client.submit((1..=1000).map(job).collect()).wait().unwrap();
+    }
+    cluster.ok("cancel --name true");
+    assert_eq!(cluster.json("cluster")["counts"]["pending"], 0);
+    cluster.ok("requeue --name true --state cancelled");
+    assert_eq!(cluster.json("cluster")["counts"]["pending"], 3000);
 }
 
 #[test]

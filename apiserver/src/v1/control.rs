@@ -1,7 +1,8 @@
-//! The verbs that act on a job.
+//! The verbs that act on a job, or on many at once.
 
 use axum::http::Method;
 use ring::digest::{SHA256, digest};
+use xce_model::JobRef;
 use xce_model::job::Controlled;
 use xce_protocol::codec;
 use xce_protocol::message::{JobVerb, Resize};
@@ -35,39 +36,74 @@ pub fn routes() -> Vec<Route> {
         Body.field("generation", FieldType::U32, "Refuses unless the job is in this generation"),
     ];
     let others = [
-        route(Method::POST, "/signal", "Sends a signal to a running job", signal_fields, signal),
-        route(
+        for_one_and_many(
+            Method::POST,
+            "/signal",
+            "Sends a signal to a running job",
+            signal_fields,
+            signal,
+        ),
+        for_one_and_many(
             Method::POST,
             "/resize",
             "Changes how many members an elastic job has",
             resize_fields,
             resize,
         ),
-        route(Method::PATCH, "", "Changes a job's options", option_fields(), update),
+        for_one_and_many(Method::PATCH, "", "Changes a job's options", option_fields(), update),
     ];
     let plain = plain.map(|(name, verb, summary)| {
-        route(Method::POST, &format!("/{name}"), summary, [], move |_| Ok(verb.clone()))
+        for_one_and_many(Method::POST, &format!("/{name}"), summary, [], move |_| Ok(verb.clone()))
     });
-    plain.into_iter().chain(others).collect()
+    plain.into_iter().chain(others).flatten().collect()
 }
 
-fn route(
+/// A verb's route for one job, whose refusal is the answer, and its route for a list of jobs.
+fn for_one_and_many(
     method: Method,
     suffix: &str,
     summary: &'static str,
     fields: impl IntoIterator<Item = Field>,
-    verb: impl Fn(&Call) -> Result<JobVerb, Problem> + Send + Sync + 'static,
-) -> Route {
+    verb: impl Fn(&Call) -> Result<JobVerb, Problem> + Clone + Send + Sync + 'static,
+) -> [Route; 2] {
     let only = Body.field("state", states(), "Only the elements in these states");
-    let fields = [job_id(), idempotency_key(), only].into_iter().chain(fields);
-    let path = format!("/v1/jobs/{{id}}{suffix}");
-    Route::new((method, &path), summary, fields, ResponseKind::json::<Controlled>(), move |call| {
-        apply(verb(&call), call)
-    })
+    let fields = Vec::from_iter([idempotency_key(), only].into_iter().chain(fields));
+    let with = |target| std::iter::once(target).chain(fields.clone());
+    let ids =
+        Body.field("ids", FieldType::Job.list(), "The jobs, each of which may refuse").required();
+    let (kind, same) = (ResponseKind::json::<Controlled>, verb.clone());
+    [
+        Route::new(
+            (method.clone(), &format!("/v1/jobs/{{id}}{suffix}")),
+            summary,
+            with(job_id()),
+            kind(),
+            move |call| apply_to_one(verb(&call), call),
+        ),
+        Route::new(
+            (method, &format!("/v1/bulk{suffix}")),
+            summary,
+            with(ids),
+            kind(),
+            move |call| apply_to_many(same(&call), call),
+        ),
+    ]
 }
 
-async fn apply(verb: Result<JobVerb, Problem>, call: Call) -> ApiResult {
-    let (verb, jobs, only_states) = (verb?, vec![call.job()?], only_states(&call)?);
+async fn apply_to_one(verb: Result<JobVerb, Problem>, call: Call) -> ApiResult {
+    let mut done = apply(verb?, vec![call.job()?], &call).await?;
+    match done.refused.pop() {
+        Some((_, fault)) => Err(attribute_to_option(fault.into(), &call)),
+        None => Ok(json(&done)),
+    }
+}
+
+async fn apply_to_many(verb: Result<JobVerb, Problem>, call: Call) -> ApiResult {
+    Ok(json(&apply(verb?, call.list("ids")?, &call).await?))
+}
+
+async fn apply(verb: JobVerb, jobs: Vec<JobRef>, call: &Call) -> Result<Controlled, Problem> {
+    let only_states = only_states(call)?;
     let pending = match call.text(IDEMPOTENCY_KEY) {
         Some(key) => {
             // The request is hashed with the key, so that a key reused for another request cannot
@@ -78,11 +114,7 @@ async fn apply(verb: Result<JobVerb, Problem>, call: Call) -> ApiResult {
         }
         None => call.client.control(verb, jobs, only_states),
     };
-    let mut done = pending.await.map_err(|error| attribute_to_option(error.into(), &call))?;
-    match done.refused.pop() {
-        Some((_, fault)) => Err(attribute_to_option(fault.into(), &call)),
-        None => Ok(json(&done)),
-    }
+    pending.await.map_err(|error| attribute_to_option(error.into(), call))
 }
 
 fn signal(call: &Call) -> Result<JobVerb, Problem> {

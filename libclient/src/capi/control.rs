@@ -1,19 +1,20 @@
 //! The verbs that act on a job.
 
+use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int};
 use std::fs::File;
 use std::time::SystemTime;
 
 use xce_model::job::{Options, parse_option, variables};
 use xce_model::signal::Signal;
-use xce_model::{JobRef, invalid};
+use xce_model::{JobId, JobRef, invalid};
 use xce_protocol::message::JobVerb;
 
 use super::client::{client_of, xce_client};
-use super::pointers::{job_ref, required, strings};
+use super::pointers::{CText, Out, job_ref, required, strings, values};
 use super::query::split_setting;
-use super::status::{CResult, guard, xce_status};
-use crate::{Client, calling_job};
+use super::status::{CError, CResult, guard, xce_status};
+use crate::{Client, Error, calling_job};
 
 fn control(client: &Client, job: JobRef, verb: JobVerb) -> CResult {
     Ok(client.control_job(job, verb)?)
@@ -149,6 +150,58 @@ pub unsafe extern "C" fn xce_update(
         let (client, job) = (client_of(client)?, job_ref(id, index)?);
         control(client, job, JobVerb::Update(parse_settings(required(options, "options")?)?))
     })
+}
+
+/// Applies a verb to `count` whole jobs, in far less time than a call for each would take. `verb` is
+/// "cancel", "hold", "release", "suspend", "resume", "requeue", "checkpoint" or "update". `options` is as
+/// for xce_update(), and NULL for any other verb.
+///
+/// A job's refusal does not stop the others, and the call returns that of the lowest id. `statuses`,
+/// unless it is NULL, has room for `count`, and gets each job's own.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn xce_control_bulk(
+    client: Option<&xce_client>,
+    verb: *const c_char,
+    options: *const *const c_char,
+    ids: *const u64,
+    count: usize,
+    statuses: *mut xce_status,
+) -> xce_status {
+    // SAFETY: the header asks for a string, a NULL-terminated list and arrays of `count` entries, or NULL.
+    let (verb, options, ids, statuses) = unsafe {
+        (
+            CText::new(verb, "verb"),
+            strings(options),
+            values(ids, count),
+            Out::array(statuses, count),
+        )
+    };
+    let mut refused = None;
+    let status = guard(|| {
+        let client = client_of(client)?;
+        let verb = match (verb.string()?.as_str(), options) {
+            ("update", options) => JobVerb::Update(parse_settings(required(options, "options")?)?),
+            (name, None) => JobVerb::named(name)?,
+            (_, Some(_)) => Err(invalid!("only an update takes options"))?,
+        };
+        let ids = if count == 0 { &[] } else { required(ids, "ids")? };
+        let jobs = Vec::from_iter(ids.iter().map(|&id| JobRef::from(JobId(id))));
+        // A worker's refusal names an array's element.
+        let by_job = client
+            .control_all(&verb, &jobs, &[])?
+            .refused
+            .into_iter()
+            .map(|(it, fault)| (it.job.0, fault));
+        let faults = refused.insert(BTreeMap::from_iter(by_job));
+        faults.values().next().map_or(Ok(()), |fault| Err(Error::from(fault.clone()).into()))
+    });
+    let own = |id: &u64| match refused.as_ref().map(|faults| faults.get(id)) {
+        Some(Some(fault)) => CError::from(Error::from(fault.clone())).0,
+        Some(None) => xce_status::XCE_OK,
+        None => status,
+    };
+    statuses.fill(ids.unwrap_or_default().iter().map(own));
+    status
 }
 
 /// Parses job options that are written as `name=value`.

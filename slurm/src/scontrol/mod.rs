@@ -6,15 +6,15 @@ mod update;
 use std::ffi::OsString;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use xce_cli::{CommandResult, print, status};
 use xce_model::JobRef;
-use xce_model::fault::FaultKind;
+use xce_model::fault::{Fault, FaultKind};
 use xce_model::text::split_list;
 use xce_protocol::message::JobVerb;
 use xceclient::Client;
 
-use crate::{client, flags, ids, scancel};
+use crate::{client, flags, ids};
 
 const OPTIONS: &str = "oneliner/o details/d all/a quiet/Q verbose/v local clusters|cluster/M=";
 
@@ -60,15 +60,18 @@ pub fn main(words: &[OsString]) -> CommandResult {
 
 fn act(client: &Client, verb: JobVerb, jobs: &[JobRef]) -> Result<()> {
     ensure!(!jobs.is_empty(), "name a job");
-    let refused = scancel::control(client, &verb, jobs)?;
-    match refused.into_iter().next() {
+    let describe = |(job, fault): (JobRef, Fault)| match fault.kind {
         // Clients look for these words, and then take the job for one that has ended.
-        Some((job, fault)) if fault.kind == FaultKind::NotFound => {
-            bail!("Invalid job id specified for job {job}")
-        }
-        Some((_, fault)) => Err(fault.into()),
-        None => Ok(()),
+        FaultKind::NotFound => anyhow!("Invalid job id specified for job {job}"),
+        _ => fault.into(),
+    };
+    let mut errors =
+        Vec::from_iter(client.control_all(&verb, jobs, &[])?.refused.into_iter().map(describe));
+    let last = errors.pop();
+    for error in errors {
+        print::note(format_args!("error: {error}"));
     }
+    last.map_or(Ok(()), Err)
 }
 
 /// `scontrol write batch_script ID [FILE]`, where `-` is the standard output.

@@ -26,6 +26,7 @@ static void calls(void)
     REFUSED(xce_describe(NULL, NULL, NULL));
     REFUSED(xce_cancel(NULL, 1, 1));
     REFUSED(xce_hold(NULL, 1, 1));
+    REFUSED(xce_control_bulk(NULL, NULL, NULL, NULL, 1, NULL));
     REFUSED(xce_release(NULL, 1, 1));
     REFUSED(xce_suspend(NULL, 1, 1));
     REFUSED(xce_resume(NULL, 1, 1));

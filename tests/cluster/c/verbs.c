@@ -48,6 +48,25 @@ static int shows(const char *subject, const char *part)
     return says(json, part);
 }
 
+static void in_bulk(void)
+{
+    const char *argv[] = {"true", NULL}, *options[] = {"priority=3", NULL};
+    xce_job_spec *spec = xce_job_spec_new(argv);
+    uint64_t ids[3] = {0, 1000000, 0};
+    xce_status statuses[3];
+
+    OK(xce_job_spec_set(spec, "hold", "true"));
+    OK(xce_submit(client, spec, &ids[0]));
+    OK(xce_submit(client, spec, &ids[2]));
+    OK(xce_control_bulk(client, "update", options, ids, 1, NULL));
+    CHECK(xce_control_bulk(client, "cancel", options, ids, 3, statuses) == XCE_INVALID);
+    CHECK(statuses[2] == XCE_INVALID && state_of(ids[2]) == XCE_STATE_HELD);
+    CHECK(xce_control_bulk(client, "cancel", NULL, ids, 3, statuses) == XCE_NOT_FOUND);
+    CHECK(statuses[0] == XCE_OK && statuses[1] == XCE_NOT_FOUND && statuses[2] == XCE_OK);
+    CHECK(state_of(ids[0]) == XCE_STATE_CANCELLED && state_of(ids[2]) == XCE_STATE_CANCELLED);
+    xce_job_spec_free(spec);
+}
+
 static void before_it_starts(const xce_job_spec *spec, uint64_t *id)
 {
     const char *options[] = {"name=renamed", "priority=5", NULL}, *held[] = {"state=held", NULL};
@@ -140,6 +159,7 @@ int main(void)
     OK(xce_job_spec_set(spec, "checkpoint-signal", "USR1"));
     before_it_starts(spec, &id);
     while_it_runs(id);
+    in_bulk();
     administer();
     xce_job_spec_free(spec);
     xce_disconnect(client);
