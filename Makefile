@@ -73,7 +73,8 @@ $(LINTERS)/bin/mypy:
 	$(LINTERS)/bin/pip install --quiet mypy==2.5.0 ruff==0.17.8
 
 bench: test-prerequisites $(CLIENTS)/installed
-	cargo bench --locked --bench '*'
+	@command -v nomad > /dev/null || .ci/need-conda nomad nomad
+	PATH="$$PATH:$(CURDIR)/target/nomad/bin" cargo bench --locked --bench '*'
 	$(MAKE) bench-python
 	$(MAKE) bench-wide
 

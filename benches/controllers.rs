@@ -14,7 +14,7 @@ use xce_protocol::message::{Filter, JobVerb};
 use xceclient::Client;
 
 const KILLS: usize = 30;
-const SATURATED_FOR: Duration = Duration::from_secs(600);
+const SATURATED_FOR: Duration = Duration::from_secs(120);
 const ROUND: usize = 100_000;
 const BATCH: usize = 2000;
 
@@ -85,7 +85,7 @@ fn submit_held(client: &Client, count: usize, name: &str) -> Vec<xce_model::JobR
 
 fn kept_jobs(cluster: &Cluster) -> usize {
     let history = rusqlite::Connection::open(cluster.path("state/history.db")).unwrap();
-    history.query_row("SELECT elements FROM kept", [], |row| row.get(0)).unwrap()
+    history.query_row("SELECT sum(elements) FROM kept_by_user", [], |row| row.get(0)).unwrap()
 }
 
 fn rounds(cluster: &mut Cluster, client: &Client) {
@@ -182,8 +182,7 @@ fn main() {
     if is_wanted("history") {
         history();
     }
-    // It takes ten minutes, so it runs only when it is named.
-    if std::env::args().any(|argument| argument == "saturation") {
+    if is_wanted("saturation") {
         saturation();
     }
 }

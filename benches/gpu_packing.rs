@@ -7,9 +7,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
+use common::alibaba::{self, Node, Pod};
 use common::percentile;
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use xce_model::cluster::{ClusterConf, QueueConf};
 use xce_model::gpu::Gpu;
 use xce_model::host::{HostState, Offer};
@@ -23,25 +22,6 @@ use xce_scheduler::Scheduler;
 const SEEDS: u64 = 10;
 /// Requests are drawn until they ask for this share of the GPUs.
 const OVERLOAD: f64 = 1.3;
-
-#[derive(Deserialize)]
-struct Node {
-    cpu_milli: u32,
-    memory_mib: u64,
-    gpu: u32,
-}
-
-#[derive(Deserialize)]
-struct Pod {
-    cpu_milli: u32,
-    memory_mib: u64,
-    num_gpu: u32,
-    gpu_milli: u32,
-}
-
-fn read<Row: DeserializeOwned>(path: &Path) -> Vec<Row> {
-    csv::Reader::from_path(path).unwrap().deserialize().map(Result::unwrap).collect()
-}
 
 fn empty_cluster(nodes: &[&Node]) -> Scheduler {
     let mut scheduler = Scheduler::default();
@@ -111,8 +91,7 @@ fn main() {
     let Ok(folder) = std::env::var("XCE_GPU_TRACE") else {
         return println!("No GPUs are packed, as XCE_GPU_TRACE is not set");
     };
-    let nodes: Vec<Node> = read(&Path::new(&folder).join("openb_node_list_gpu_node.csv"));
-    let pods: Vec<Pod> = read(&Path::new(&folder).join("openb_pod_list_default.csv"));
+    let (nodes, pods) = (alibaba::nodes(Path::new(&folder)), alibaba::pods(Path::new(&folder)));
     println!("GPUs held once requests have asked for 130% of them");
     for (hosts, seeds) in [(nodes.len(), SEEDS), (60, SEEDS), (10_000, 1)] {
         let mut times = Vec::new();

@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "no benchmark uses all of it")]
 
+pub mod alibaba;
 #[path = "../../tests/cluster/harness/mod.rs"]
 #[allow(unused_imports, reason = "the tests use the rest")]
 pub mod harness;

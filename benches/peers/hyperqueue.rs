@@ -7,9 +7,9 @@ use std::time::Instant;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use crate::Scheduler;
 use crate::common::harness::{Cluster, Daemon, Ran, until};
 use crate::common::time;
+use crate::{Scheduler, find_program};
 
 const QUIET: &str = "--stdout none --stderr none";
 const STUCK_AFTER: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
@@ -18,12 +18,6 @@ pub struct HyperQueue {
     _daemons: Vec<Daemon>,
     folder: Cluster,
     program: PathBuf,
-}
-
-fn program() -> Option<PathBuf> {
-    std::env::split_paths(&std::env::var_os("PATH")?)
-        .map(|it| it.join("hq"))
-        .find(|it| it.is_file())
 }
 
 fn time_unless_stuck(command: &mut Command) -> Option<f64> {
@@ -37,16 +31,15 @@ fn time_unless_stuck(command: &mut Command) -> Option<f64> {
     has_ended.then_some(time)
 }
 
-pub fn is_installed() -> bool {
-    program().is_some()
-}
-
 impl HyperQueue {
     pub fn start(slots: u32) -> Option<Self> {
         // It listens on every address, so it runs only in Slurm's network namespace.
         std::env::var_os("SLURM_SANDBOX")?;
-        let mut hq =
-            Self { _daemons: Vec::new(), folder: Cluster::unstarted(""), program: program()? };
+        let mut hq = Self {
+            _daemons: Vec::new(),
+            folder: Cluster::unstarted(""),
+            program: find_program("hq")?,
+        };
         for (start, check) in [
             ("server start --host 127.0.0.1 --journal journal".into(), "server info"),
             (format!("worker start --cpus {slots}"), "worker wait 1"),

@@ -4,15 +4,18 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod hyperqueue;
+mod nomad;
 mod slurm;
 mod xce;
 
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use common::harness::{Cluster, Ran};
 use common::load::spawn_loop;
 use common::{is_wanted, percentile, seconds, spread};
 use hyperqueue::HyperQueue;
+use nomad::Nomad;
 use slurm::Slurm;
 use xce::Xce;
 
@@ -34,6 +37,11 @@ trait Scheduler {
         u32::MAX
     }
 
+    /// Nor is it timed more often than this in a round.
+    fn most_calls(&self) -> usize {
+        CALLS
+    }
+
     fn array(&self, tasks: u32) -> f64;
 
     /// Submits one job, and waits for it.
@@ -42,8 +50,25 @@ trait Scheduler {
     /// Submits one job that will not start.
     fn submit(&self) -> f64;
 
+    fn has_dependencies(&self) -> bool {
+        true
+    }
+
     /// Submits jobs that each wait for the one before, and waits for the last.
     fn chain(&self, hops: u32) -> f64;
+}
+
+fn find_program(name: &str) -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH")?)
+        .map(|it| it.join(name))
+        .find(|it| it.is_file())
+}
+
+/// Waits until tasks have added this many empty lines to a file.
+fn await_size(file: &Path, lines: u32) {
+    while file.metadata().map_or(0, |it| it.len()) < lines.into() {
+        std::thread::sleep(Duration::from_millis(5));
+    }
 }
 
 type Side<'a> = (&'a str, Box<dyn Fn() -> f64 + 'a>);
@@ -69,6 +94,7 @@ fn schedulers(slots: u32) -> Vec<Box<dyn Scheduler>> {
     let mut all: Vec<Box<dyn Scheduler>> = vec![Box::new(Xce::lone(slots))];
     all.extend(HyperQueue::start(slots).map(|it| Box::new(it) as _));
     all.extend(Slurm::find(slots).map(|it| Box::new(it) as _));
+    all.extend(Nomad::start(slots).map(|it| Box::new(it) as _));
     all
 }
 
@@ -114,12 +140,17 @@ fn harder_ways(tasks: u32) {
     compare(&format!("{tasks} /bin/true on 2 slots, tasks/s"), 0, sides);
 }
 
-fn median_ms(count: usize, pause: Duration, work: impl Fn() -> f64) -> f64 {
+fn median_ms(
+    scheduler: &dyn Scheduler,
+    count: usize,
+    pause: Duration,
+    work: impl Fn() -> f64,
+) -> f64 {
     let timed = |_| {
         std::thread::sleep(pause);
         1e3 * work()
     };
-    percentile(&Vec::from_iter((0..count).map(timed)), 0.5)
+    percentile(&Vec::from_iter((0..count.min(scheduler.most_calls())).map(timed)), 0.5)
 }
 
 fn latencies() {
@@ -127,20 +158,18 @@ fn latencies() {
     for (title, count, pause) in
         [("idle", CALLS / 4, IDLE), ("back to back", CALLS, Duration::ZERO)]
     {
-        let run = |it: &dyn Scheduler| median_ms(count, pause, || it.run());
+        let run = |it: &dyn Scheduler| median_ms(it, count, pause, || it.run());
         compare(&format!("Running one job, {title}, p50 in ms"), 2, each(&all, &run));
     }
-    let submit = |it: &dyn Scheduler| median_ms(CALLS, Duration::ZERO, || it.submit());
+    let submit = |it: &dyn Scheduler| median_ms(it, CALLS, Duration::ZERO, || it.submit());
     compare("Submitting one job, p50 in ms", 2, each(&all, &submit));
 }
 
 fn chains(hops: u32) {
     let chain = |it: &dyn Scheduler| 1e3 * it.chain(hops) / f64::from(hops);
-    compare(
-        &format!("A chain of {hops} dependent jobs, ms a hop"),
-        2,
-        each(&schedulers(2), &chain),
-    );
+    let mut all = schedulers(2);
+    all.retain(|it| it.has_dependencies());
+    compare(&format!("A chain of {hops} dependent jobs, ms a hop"), 2, each(&all, &chain));
 }
 
 fn main() {
@@ -148,15 +177,14 @@ fn main() {
         return;
     }
     common::begin(ROUNDS);
-    if !hyperqueue::is_installed() {
-        println!("HyperQueue is left out, as there is no hq on PATH");
+    for (peer, program) in [("HyperQueue", "hq"), ("Nomad", "nomad")] {
+        if find_program(program).is_none() {
+            println!("{peer} is left out, as there is no {program} on PATH");
+        }
     }
-    let parts: [(&str, &dyn Fn()); 5] = [
-        ("array", &|| {
-            for tasks in [TASKS, TASKS / 10] {
-                [2, 16].into_iter().for_each(|slots| arrays(slots, tasks));
-            }
-        }),
+    let parts: [(&str, &dyn Fn()); 6] = [
+        ("array", &|| [2, 16].into_iter().for_each(|slots| arrays(slots, TASKS))),
+        ("small-array", &|| [2, 16].into_iter().for_each(|slots| arrays(slots, TASKS / 10))),
         ("harder", &|| [TASKS, TASKS / 10].into_iter().for_each(harder_ways)),
         ("latency", &latencies),
         ("chain", &|| [HOPS, HOPS / 10].into_iter().for_each(chains)),

@@ -1,11 +1,10 @@
 //! Debian's Slurm, tuned for short jobs. It needs root, for its namespaces.
 
 use std::process::Command;
-use std::time::Duration;
 
 use crate::common::harness::{Cluster, Ran, WITH_REAL_SLURM, until};
 use crate::common::{seconds, time};
-use crate::{Scheduler, compare_in};
+use crate::{Scheduler, await_size, compare_in};
 
 /// Its nodes share the machine, and each has as many CPUs as one of the benchmarks has slots.
 const NODES: [(&str, u32); 3] = [("n1", 2), ("n2", 16), ("n3", 8)];
@@ -25,7 +24,7 @@ pub fn has_run_again_beside_slurm() -> bool {
         return false;
     }
     if !rustix::process::geteuid().is_root() {
-        eprintln!("Slurm and HyperQueue are left out, as they need root");
+        eprintln!("Slurm, HyperQueue and Nomad are left out, as they need root");
         return false;
     }
     let mut again = Command::new(WITH_REAL_SLURM);
@@ -66,11 +65,7 @@ impl Slurm {
     /// weigh on its small share of work, and `sbatch --wait` looks ever more seldom.
     fn time_until_ran(&self, tasks: u32, start: impl FnOnce()) -> f64 {
         self.folder.touch("ran");
-        let wait_for = |count: u32| {
-            while self.folder.path("ran").metadata().unwrap().len() < count.into() {
-                std::thread::sleep(Duration::from_millis(5));
-            }
-        };
+        let wait_for = |count| await_size(&self.folder.path("ran"), count);
         start();
         wait_for(1);
         let time = seconds(|| wait_for(tasks));

@@ -14,7 +14,7 @@ use crate::common::load::cpu_ms_by_thread;
 use crate::common::seconds;
 use crate::crowd::worker_access;
 use crate::worker::{Shared, Worker};
-use crate::{count, small_requests_during};
+use crate::{count, report_threads, shapes, small_requests_during};
 
 const SLOTS: u32 = 10;
 /// How many workers may be waiting for their welcome. Real ones are paced by their handshakes.
@@ -80,12 +80,7 @@ impl Fleet {
 fn measure(cluster: &Cluster, what: &str, units: u64, work: impl FnOnce()) {
     let before = cpu_ms_by_thread(std::process::id());
     small_requests_during(cluster, what, work);
-    for (thread, ms) in cpu_ms_by_thread(std::process::id()) {
-        let micros = 1e3 * (ms - before.get(&thread).unwrap_or(&0.0)) / units as f64;
-        if micros >= 0.5 {
-            println!("    {thread:<20}{micros:.1} µs each");
-        }
-    }
+    report_threads(std::process::id(), &before, units);
 }
 
 pub fn run(hosts: u32) {
@@ -107,9 +102,11 @@ pub fn run(hosts: u32) {
     let mut transport = controller.transport().unwrap();
     measure(&cluster, "while they join", hosts.into(), || fleet.join(&cluster, &mut transport));
     measure(&cluster, &format!("while {tasks} tasks start"), tasks, || {
-        for _ in 0..2 * tasks / 10_000 {
-            cluster.submit("--array 1-10000 --stdout none", "none");
-        }
+        // Starting `xcectl` would fork this process, and so stop the controller in it.
+        shapes::submit(
+            &cluster,
+            (0..2 * tasks / 10_000).map(|_| "array=1-10000 stdout=none".into()),
+        );
         while fleet.shared.started.load(Relaxed) < tasks {
             fleet.turn(&mut transport);
         }

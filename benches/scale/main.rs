@@ -1,4 +1,4 @@
-//! One controller at the sizes of a large site, and at a tenth of them.
+//! One controller at the sizes of a large site, and at a tenth of them. `--large` and `--small` pick one size.
 
 #[path = "../common/mod.rs"]
 mod common;
@@ -8,6 +8,7 @@ mod huge;
 mod shapes;
 mod worker;
 
+use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::Stdio;
@@ -19,8 +20,14 @@ use common::load::{compile_submitter, cpu_ms, cpu_ms_by_thread, submit_from_c, u
 use common::{client, is_wanted, percentile, seconds, spread, time};
 use crowd::Crowd;
 use rustix::process::Signal;
+use worker::Shared;
+use xce_model::host::Offer;
 use xce_model::job::{JobOption, JobSpec, JobState};
 use xce_protocol::message::Filter;
+
+/// The embedded controller must allocate as `xced` does.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const ROUNDS: usize = 3;
 const POLLERS: usize = 200;
@@ -32,8 +39,24 @@ fn count(cluster: &Cluster, state: JobState) -> u64 {
     client(cluster).cluster().wait().unwrap().counts[state]
 }
 
+/// As many whole thousands as the limit on open files allows, up to what one address has ports for.
+fn most_workers() -> u32 {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
+    (limit.unwrap_or(u64::MAX).clamp(2000, 26_000) / 1000 * 1000 - 1000) as u32
+}
+
 fn report(what: &str, samples: &[f64], decimals: usize) {
     println!("  {what:<52}{}", spread(samples, decimals));
+}
+
+/// Prints the µs that each busy thread has spent since `before`, for each of `units`.
+fn report_threads(pid: u32, before: &BTreeMap<String, f64>, units: u64) {
+    let spent = |(thread, ms): (String, f64)| {
+        let micros = 1e3 * (ms - before.get(&thread).unwrap_or(&0.0)) / units as f64;
+        (micros >= 0.05).then(|| format!("{thread} {micros:.1}"))
+    };
+    let threads = Vec::from_iter(cpu_ms_by_thread(pid).into_iter().filter_map(spent));
+    println!("    µs each, by thread: {}", threads.join(", "));
 }
 
 fn submits(jobs: u64) {
@@ -150,9 +173,7 @@ fn cancelling(jobs: u64) {
     println!("Cancelling {jobs} separate jobs");
     report("xcectl cancel --all, s", &[time(&mut cluster.xcectl("cancel --all")).0], 1);
     assert_eq!(count(&cluster, JobState::Pending), 0);
-    for (thread, ms) in cpu_ms_by_thread(pid) {
-        println!("    {thread:<20}{:.2} s", (ms - before.get(&thread).unwrap_or(&0.0)) / 1e3);
-    }
+    report_threads(pid, &before, jobs);
 }
 
 /// What Slurm's listings cost the controller, beside `xcectl jobs --all`.
@@ -262,36 +283,38 @@ fn throughput(cluster: &Cluster, crowd: &Crowd, title: &str, tasks: u32) {
     };
     report(&format!("{tasks} {title}, tasks/s"), &Vec::from_iter((0..ROUNDS).map(rate)), 0);
     report("the controller's CPU time for each task, µs", &costs, 1);
-    for (thread, ms) in cpu_ms_by_thread(pid) {
-        let spent = ms - threads_before.get(&thread).unwrap_or(&0.0);
-        println!("    {thread:<20}{:.1}", 1e3 * spent / f64::from(tasks) / ROUNDS as f64);
-    }
+    report_threads(pid, &threads_before, ROUNDS as u64 * u64::from(tasks));
 }
 
-fn workers(hosts: u32) {
-    let mut cluster = Cluster::without_workers("");
-    let empty = memory_kib(cluster.controller().pid(), "VmRSS");
-    println!("{hosts} workers whose tasks start no process");
-    let crowd = Crowd::start(&cluster, hosts);
-    let all_join = || until("all have joined", || crowd.joined() == hosts);
-    report("all join, s", &[seconds(all_join)], 1);
-
+fn idle(hosts: u32) {
+    let cluster = Cluster::without_workers("");
     let pid = cluster.controller().pid();
+    let empty = memory_kib(pid, "VmRSS");
+    println!("{hosts} idle workers");
+    let crowd = Crowd::start(&cluster, hosts);
+    until("all have joined", || crowd.joined() == hosts);
     // The wait lets the workers begin to rest. A minute then holds one renewal of each lease.
     std::thread::sleep(Duration::from_secs(10));
     let before = cpu_ms(pid);
     std::thread::sleep(Duration::from_secs(60));
-    report(
-        "idle, the controller's µs for each in a second",
-        &[1e3 * (cpu_ms(pid) - before) / 60.0 / f64::from(hosts)],
-        2,
-    );
+    let micros = 1e3 * (cpu_ms(pid) - before) / 60.0 / f64::from(hosts);
+    report("the controller's µs for each in a second", &[micros], 2);
     report("resident KiB each", &[(memory_kib(pid, "VmRSS") - empty) as f64 / f64::from(hosts)], 1);
+    assert_eq!(crowd.joined(), hosts);
+}
+
+fn workers(hosts: u32, slots: u32) {
+    let mut cluster = Cluster::without_workers("");
+    println!("{hosts} workers of {slots} slots, whose tasks start no process");
+    let offers = vec![Offer { cpus: slots, ..Offer::default() }; hosts as usize];
+    let crowd = Crowd::offering(&cluster, offers, Shared::default());
+    let all_join = || until("all have joined", || crowd.joined() == hosts);
+    report("all join, s", &[seconds(all_join)], 1);
 
     for (title, seconds) in [("short tasks, sent ahead", 0), ("long tasks, placed one by one", 60)]
     {
         crowd.claimed_seconds.store(seconds, Relaxed);
-        throughput(&cluster, &crowd, title, 50 * hosts);
+        throughput(&cluster, &crowd, title, 10 * hosts * slots);
     }
 
     let log = cluster.stop_controller(Signal::KILL);
@@ -310,6 +333,12 @@ fn workers(hosts: u32) {
 
 fn main() {
     common::begin(ROUNDS);
+    let has_flag = |flag: &str| std::env::args().any(|argument| argument == flag);
+    let shares: &[u32] = match (has_flag("--small"), has_flag("--large")) {
+        (true, false) => &[10],
+        (false, true) => &[1],
+        _ => &[10, 1],
+    };
     for (name, part) in [
         ("submits", (|share| submits(200_000 / u64::from(share))) as fn(u32)),
         ("pending", |share| pending(1_000_000 / u64::from(share))),
@@ -317,11 +346,13 @@ fn main() {
         ("listings", |share| listings(200_000 / u64::from(share))),
         ("tunnel", |share| tunnel(1000 / u64::from(share))),
         ("cancel", |share| cancelling(1_000_000 / u64::from(share))),
-        ("workers", |share| workers(10_000 / share)),
+        ("idle", |share| idle(most_workers() / share)),
+        ("workers", |share| workers(most_workers() / share, 1)),
+        ("slots", |share| workers(1000 / share, 32)),
         ("gang", |share| gang::run(16_384 / share)),
         ("huge", |share| huge::run(100_000 / share)),
     ] {
-        [10, 1].into_iter().filter(|_| is_wanted(name)).for_each(part);
+        shares.iter().copied().filter(|_| is_wanted(name)).for_each(part);
     }
     if is_wanted("shapes") {
         shapes::run();

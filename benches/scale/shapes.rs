@@ -3,7 +3,6 @@
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
-use serde::Deserialize;
 use xce_model::gpu::Gpu;
 use xce_model::host::Offer;
 use xce_model::job::{JobSpec, Options, parse_option};
@@ -14,7 +13,7 @@ use xce_scheduler::replay::Trace;
 
 use crate::common::harness::{Cluster, until};
 use crate::common::load::cpu_ms;
-use crate::common::{client, is_wanted};
+use crate::common::{alibaba, client, is_wanted};
 use crate::crowd::Crowd;
 use crate::worker::Shared;
 
@@ -36,7 +35,7 @@ fn options(line: &str) -> Options {
     line.split_whitespace().map(parse).collect()
 }
 
-fn submit(cluster: &Cluster, lines: impl Iterator<Item = String>) {
+pub fn submit(cluster: &Cluster, lines: impl Iterator<Item = String>) {
     let job =
         |line: String| JobSpec { options: options(&line), ..JobSpec::command(["none"]).unwrap() };
     let client = client(cluster);
@@ -72,7 +71,7 @@ fn updated(cluster: &Cluster, jobs: u64) -> Vec<Offer> {
     submit(cluster, [format!("array=1-{jobs}")].into_iter());
     let client = client(cluster);
     let update = |(index, own): (u64, u64)| {
-        let verb = JobVerb::Update(options(&format!("mem={}K", 1 + own * 8)));
+        let verb = JobVerb::Update(options(&format!("mem={}K", 1024 + own * 8)));
         client.control(verb, vec![element(index)], Vec::new())
     };
     for answer in Vec::from_iter((1..).zip(scattered(jobs)).map(update)) {
@@ -82,8 +81,8 @@ fn updated(cluster: &Cluster, jobs: u64) -> Vec<Offer> {
 }
 
 fn dependants(cluster: &Cluster, jobs: u64) -> Vec<Offer> {
-    let after = (1..=jobs).map(|index| format!("after-ok={}", element(index)));
-    submit(cluster, [format!("array=1-{jobs}")].into_iter().chain(after));
+    submit(cluster, [format!("array=1-{jobs}")].into_iter());
+    submit(cluster, (1..=jobs).map(|index| format!("after-ok={}", element(index))));
     small_host()
 }
 
@@ -104,23 +103,13 @@ fn delayed(cluster: &Cluster, jobs: u64) -> Vec<Offer> {
     small_host()
 }
 
-#[derive(Deserialize)]
-struct Pod {
-    cpu_milli: u32,
-    memory_mib: u64,
-    num_gpu: u32,
-    gpu_milli: u32,
-}
-
 /// Jobs are drawn in turn from a log of parallel jobs and from one of GPU jobs, and all get the time limits
 /// of the first. A few KiB of memory and a few seconds make each unlike all others.
 fn mix(cluster: &Cluster, jobs: u64) -> Vec<Offer> {
     let (log, pods) =
         (std::env::var("XCE_TRACE").unwrap(), std::env::var("XCE_GPU_TRACE").unwrap());
     let log = Trace::parse(&log, &std::fs::read(&log).unwrap()).unwrap().jobs;
-    let mut pods =
-        csv::Reader::from_path(Path::new(&pods).join("openb_pod_list_default.csv")).unwrap();
-    let pods: Vec<Pod> = pods.deserialize().map(Result::unwrap).collect();
+    let pods = alibaba::pods(Path::new(&pods));
     let mut rng = fastrand::Rng::with_seed(1);
     let line = |(number, own): (u64, u64)| {
         let (job, pod) = (rng.choice(&log).unwrap(), rng.choice(&pods).unwrap());
@@ -161,7 +150,7 @@ pub fn run() {
     let responsive = "[[queue]]\nname = 'q'\npolicy = 'responsive'\nfair_share = true";
     let preempting = "[[queue]]\nname = 'q'\npreempt = 'requeue'";
     let limited = "[[queue]]\nname = 'q'\nmax_running_per_user = 2";
-    let own_mem: Fill = |it, jobs| each_with(it, jobs, |own| format!("mem={}K", 1 + own * 8));
+    let own_mem: Fill = |it, jobs| each_with(it, jobs, |own| format!("mem={}K", 1024 + own * 8));
     let mut rows: Vec<(&str, u64, &str, Fill)> = vec![
         ("alike", 10_000, "", |it, jobs| each_with(it, jobs, |_| "cpus=2".into())),
         ("mem", 10_000, "", own_mem),
@@ -172,7 +161,7 @@ pub fn run() {
             each_with(it, jobs, |own| format!("cpus=3 priority=-{own}"))
         }),
         ("gpus", 10_000, "", |it, jobs| {
-            each_with(it, jobs, |own| format!("gpus=1 mem={}K", 1 + own * 8))
+            each_with(it, jobs, |own| format!("gpus=1 mem={}K", 1024 + own * 8))
         }),
         ("parallel", 10_000, "", |it, jobs| {
             each_with(it, jobs, |own| format!("tasks=3 time={}s", 60 + own))

@@ -104,8 +104,14 @@ impl Worker {
         if frame.kind != FrameKind::Answer {
             self.heartbeat_at = self.heartbeat_at.min(now + Timing::default().heartbeat_period());
             let order = self.attempts.handle_order(frame.order().unwrap(), Timestamp::now());
-            if let Some(Order::StepRequest { relay, attempt, request, .. }) = order {
-                self.handle_step_request(relay, attempt, request, now);
+            match order {
+                Some(Order::StepRequest { relay, attempt, request, .. }) => {
+                    self.handle_step_request(relay, attempt, request, now);
+                }
+                Some(Order::Confirm { relay }) => {
+                    self.send(&Request::Relay(Relay { relay, result: Ok(Reply::Done) }), now);
+                }
+                _ => {}
             }
             return Ok(());
         }
