@@ -21,6 +21,10 @@ const LONGEST_REDIAL_MS: u64 = 1000;
 /// How many workers are served between two polls. It is small, since a real worker has a thread to
 /// itself.
 const WORKERS_PER_TURN: usize = 64;
+/// How many workers may be between their dial and their welcome. One thread makes all their handshakes, and with more of
+/// them it would miss the heartbeats of those that have joined.
+const MOST_JOINING: usize = 256;
+const LONGEST_PAUSE_MS: u64 = 500;
 const LONGEST_POLL: Duration = Duration::from_millis(100);
 
 pub struct Crowd {
@@ -109,6 +113,7 @@ impl EventLoop {
         let mut endpoints = Vec::from_iter(offers.into_iter().enumerate().map(endpoint));
         let mut timers = BTreeSet::from_iter((0..endpoints.len()).map(|number| (due, number)));
         let mut events = Events::with_capacity(WORKERS_PER_TURN);
+        let mut joining = BTreeSet::new();
         while !self.is_over.load(Relaxed) {
             let wait = timers.first().map(|(at, _)| at.saturating_duration_since(Instant::now()));
             let _ = self.poll.poll(&mut events, wait.map(|wait| wait.min(LONGEST_POLL)));
@@ -119,12 +124,19 @@ impl EventLoop {
             for number in Vec::from_iter(numbers) {
                 let endpoint = &mut endpoints[number];
                 timers.remove(&(endpoint.due, number));
-                if self.serve(number, endpoint, now).is_err() {
+                if endpoint.link.is_none() && joining.len() >= MOST_JOINING {
+                    endpoint.due = now + Duration::from_millis(fastrand::u64(1..LONGEST_PAUSE_MS));
+                } else if self.serve(number, endpoint, now).is_err() {
                     endpoint.worker.handle_disconnect(&self.shared);
                     endpoint.link = None;
                     endpoint.due = now + Duration::from_millis(fastrand::u64(..LONGEST_REDIAL_MS));
                 }
                 timers.insert((endpoint.due, number));
+                if endpoint.link.is_some() && !endpoint.worker.is_joined() {
+                    joining.insert(number);
+                } else {
+                    joining.remove(&number);
+                }
             }
         }
     }

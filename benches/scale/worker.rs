@@ -93,6 +93,8 @@ impl Worker {
     pub fn handle_disconnect(&mut self, shared: &Shared) {
         shared.joined.fetch_sub(std::mem::take(&mut self.is_joined).into(), Relaxed);
         (self.renewal_at, self.outgoing) = (None, Vec::new());
+        // A rest ends with its connection.
+        self.heartbeat_at = Instant::now();
     }
 
     pub fn handle_frame(
@@ -104,14 +106,8 @@ impl Worker {
         if frame.kind != FrameKind::Answer {
             self.heartbeat_at = self.heartbeat_at.min(now + Timing::default().heartbeat_period());
             let order = self.attempts.handle_order(frame.order().unwrap(), Timestamp::now());
-            match order {
-                Some(Order::StepRequest { relay, attempt, request, .. }) => {
-                    self.handle_step_request(relay, attempt, request, now);
-                }
-                Some(Order::Confirm { relay }) => {
-                    self.send(&Request::Relay(Relay { relay, result: Ok(Reply::Done) }), now);
-                }
-                _ => {}
+            if let Some(Order::StepRequest { relay, attempt, request, .. }) = order {
+                self.handle_step_request(relay, attempt, request, now);
             }
             return Ok(());
         }
@@ -173,6 +169,9 @@ impl Worker {
         {
             self.send(&Request::Notify(reports), now);
         }
+        while let Some(relay) = self.attempts.poll_confirmation() {
+            self.send(&Request::Relay(Relay { relay, result: Ok(Reply::Done) }), now);
+        }
         if self.renewal_at.is_some_and(|at| at <= now) {
             self.renewal_at = Some(now + Timing::default().lease() / RENEWALS);
             self.send(&Request::RenewLease(None), now);
@@ -184,6 +183,10 @@ impl Worker {
             let is_idle = self.may_rest && self.attempts.holds_nothing();
             self.send(&if is_idle { Request::Rest(()) } else { Request::Nop(()) }, now);
         }
+    }
+
+    pub fn is_joined(&self) -> bool {
+        self.is_joined
     }
 
     pub fn next_heartbeat(&self) -> Instant {
@@ -209,7 +212,10 @@ impl Worker {
         });
         let mut over = Vec::new();
         while let Some((attempt, action)) = self.attempts.poll_action() {
-            if let Action::Stop(cause) = action {
+            // A member may be stopped for a second cause before its end is reported.
+            if let Action::Stop(cause) = action
+                && over.iter().all(|(other, _)| *other != attempt)
+            {
                 self.ends.retain(|(_, other)| *other != attempt);
                 shared.stopped.fetch_add(1, Relaxed);
                 over.push((attempt, Ending::Stopped(cause)));
