@@ -3,7 +3,9 @@
 use std::borrow::Cow;
 
 use super::{Allocations, Host};
+use crate::cluster::ClusterConf;
 use crate::gpu::GpuFilter;
+use crate::host::Offer;
 use crate::job::{Explanation, Fact, Reason, Requirement};
 use crate::resources::{ResourceRequest, Resources};
 use crate::shape::Shape;
@@ -101,6 +103,26 @@ impl Mismatch<'_> {
     }
 }
 
+impl Offer {
+    /// The value of a label on the host that makes this offer.
+    fn label<'a>(&'a self, key: &str, host: &'a str) -> Option<&'a str> {
+        match key {
+            Requirement::HOST_LABEL => Some(host),
+            _ => self.labels.get(key).map(String::as_str),
+        }
+    }
+}
+
+impl ClusterConf {
+    /// Whether the host with this name and offer meets a job's `--require`.
+    pub fn host_meets(&self, wanted: &Requirement, host: &str, offer: &Offer) -> bool {
+        match wanted.label.as_str() {
+            Requirement::HOST_LABEL => self.lists_host(&wanted.values, host) != wanted.negated,
+            _ => wanted.is_met_among(|key| offer.label(key, host)),
+        }
+    }
+}
+
 impl Allocations {
     /// The shape's request in this host's terms: with its type's cost there, its cores as CPUs, its
     /// GPU memory as a share, and all of the host's memory as a number.
@@ -127,20 +149,14 @@ impl Allocations {
                 *per_task += &Resources::from(cost);
             }
         }
-        let label = |key: &str| match key {
-            Requirement::HOST_LABEL => Some(host.name.as_str()),
-            _ => offer.labels.get(key).map(String::as_str),
-        };
-        let is_met = |wanted: &Requirement| match wanted.label.as_str() {
-            Requirement::HOST_LABEL => {
-                self.conf.lists_host(&wanted.values, &host.name) != wanted.negated
-            }
-            _ => wanted.is_met_among(label),
-        };
+
+        let is_met = |wanted: &Requirement| self.conf.host_meets(wanted, &host.name, offer);
         if let Some(unmet) = shape.requirements.iter().find(|wanted| !is_met(wanted)) {
             return Err(Mismatch::Label(unmet));
         }
-        if let Some(level) = shape.within.as_deref().filter(|&level| label(level).is_none()) {
+        if let Some(level) = &shape.within
+            && offer.label(level, &host.name).is_none()
+        {
             return Err(Mismatch::Domain(level));
         }
         if request.whole_cores && offer.threads_per_core > 1 {

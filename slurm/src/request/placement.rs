@@ -136,12 +136,7 @@ impl JobRequest<'_> {
             queues.push(&self.first_queue()?.name);
         }
         let is_possible = |host: &HostInfo| {
-            let is_met = |wanted: &Requirement| match wanted.label.as_str() {
-                Requirement::HOST_LABEL => {
-                    conf.lists_host(&wanted.values, &host.name) != wanted.negated
-                }
-                _ => wanted.is_met_among(|label| host.offer.labels.get(label).map(String::as_str)),
-            };
+            let is_met = |wanted: &Requirement| conf.host_meets(wanted, &host.name, &host.offer);
             queues.iter().any(|queue| conf.queue_uses(queue, &host.name))
                 && self.options.requirements().all(is_met)
         };
