@@ -62,7 +62,9 @@ def add_job_option(source):
         "|v| number(v).map(JobOption::LinkSpeed)),",
     )
     source.add_after(
-        parse, "Some(match self {", 'Self::LinkSpeed(speed) => ("link-speed", shown(speed)),'
+        "model/src/job/spelling.rs",
+        "Some(match self {",
+        'Self::LinkSpeed(speed) => ("link-speed", shown(speed)),',
     )
 
     shape, matching = "model/src/shape.rs", "model/src/allocations/matching.rs"

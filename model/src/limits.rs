@@ -18,6 +18,8 @@ pub const COMMAND_BYTES: usize = 2 * MIB;
 pub const ARRAY_ELEMENTS: u64 = 10_000_000;
 /// Options on one job, counting each repetition.
 pub const JOB_OPTIONS: usize = 4096;
+/// The queues that one job may name.
+pub const QUEUES_PER_JOB: usize = 8;
 /// Jobs in one atomic submission.
 pub const JOBS_PER_SUBMISSION: usize = 10_000;
 /// Jobs that one job may depend on, or that one control request may name.
@@ -94,5 +96,3 @@ pub fn at_most<'de, D: Deserializer<'de>, T: Deserialize<'de>, const MOST: usize
 
     deserializer.deserialize_seq(Bounded(MOST, std::marker::PhantomData))
 }
-/// The queues that one job may name.
-pub const QUEUES_PER_JOB: usize = 8;

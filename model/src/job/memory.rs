@@ -42,7 +42,7 @@ impl AutoMem {
 impl fmt::Display for AutoMem {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self.most {
-            Some(most) => write!(f, "auto:{}", super::parse::exact(most)),
+            Some(most) => write!(f, "auto:{}", super::spelling::exact(most)),
             None => f.write_str("auto"),
         }
     }

@@ -10,6 +10,7 @@ mod info;
 mod inputs;
 mod layout;
 mod memory;
+mod option_values;
 mod options;
 mod outcome;
 mod parse;
@@ -19,6 +20,7 @@ mod roster;
 mod script;
 pub mod slurm;
 mod spec;
+mod spelling;
 mod step;
 pub mod variables;
 
@@ -37,10 +39,10 @@ pub use info::{
 pub use inputs::{Inputs, SomeInputs};
 pub use layout::{Extent, Layout, Placements, Portion};
 pub use memory::{AutoMem, Peaks};
-pub use options::{
-    Array, Attach, Condition, Dependency, JobOption, Mutability, Options, QueueChoice, Requirement,
-    Sink, Terminal, Warning,
+pub use option_values::{
+    Array, Attach, Condition, Dependency, QueueChoice, Requirement, Sink, Terminal, Warning,
 };
+pub use options::{JobOption, Mutability, Options};
 pub use outcome::{Ending, Exit, FirstFailure, Outcome, StopCause, TaskFailure};
 pub use parse::{OPTIONS, OptionSyntax, parse_option};
 pub use revision::Revision;

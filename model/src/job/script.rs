@@ -23,14 +23,12 @@ impl JobScript {
     pub fn read(name: &str, source: impl Read) -> Result<Self, Invalid> {
         let script = Self::read_any(name, source)?;
         let is_for_sbatch = |(_, line): &(_, &[u8])| line.starts_with(b"#SBATCH");
-        let mut header =
-            own_lines(&script.text).take_while(|(_, it)| it.is_empty() || it[0] == b'#');
-        if let Some((number, _)) = header.find(is_for_sbatch) {
+        if let Some((number, _)) = header(&script.text).find(is_for_sbatch) {
             return Err(invalid!(
                 "{name}:{number}: #SBATCH lines would be ignored; submit the script with the sbatch of `xcectl compat DIR`, or write its options as #XCE lines in place of them"
             ));
         }
-        drop(header);
+
         Ok(script)
     }
 
@@ -49,8 +47,7 @@ impl JobScript {
     /// Fails if a program that is to run as a command is a script with directives, since only a
     /// submitted script's are read. `start` is the beginning of the program's file.
     pub fn check_command(name: &str, start: &[u8]) -> Result<(), Invalid> {
-        let mut header = own_lines(start).take_while(|(_, it)| it.is_empty() || it[0] == b'#');
-        match header.find(|(_, line)| after_marker(line, "#XCE").is_some_and(has_option)) {
+        match header(start).find(|(_, line)| after_marker(line, "#XCE").is_some_and(has_option)) {
             Some((number, _)) => Err(invalid!(
                 "{name}:{number}: a command's #XCE lines would be ignored; submit it as a script with `xcectl submit {name}`, or ignore them with `-- env {name}`"
             )),
@@ -170,6 +167,11 @@ fn own_lines(text: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
         }
         Some((number, line))
     })
+}
+
+/// The lines above the script's first command, with their numbers.
+fn header(text: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
+    own_lines(text).take_while(|(_, line)| line.is_empty() || line[0] == b'#')
 }
 
 fn here_document_delimiter(line: &[u8]) -> Option<&[u8]> {

@@ -6,6 +6,7 @@
 //! comments appear in the OpenAPI document.
 
 mod account;
+mod attempt;
 mod cluster;
 mod event;
 mod gpu;
@@ -13,14 +14,16 @@ mod job;
 mod load;
 mod options;
 mod replies;
+mod request;
 mod view;
 
 pub use serde_json::Value;
 
 pub use self::cluster::IssuedTokenView;
-pub use self::job::{CountsView, JobView, StateName, SubmissionView, own_exit_code};
+pub use self::job::{CountsView, JobView, StateName, own_exit_code};
 pub use self::options::{parse_options, plain, whole};
 pub use self::replies::{DryRunView, GenerationView, WhyView};
+pub use self::request::SubmissionView;
 pub use self::view::{Time, ToJson};
 use crate::text::is_active;
 
