@@ -39,15 +39,16 @@ fn parse_entries<'a>(entries: impl Iterator<Item = &'a [u8]>) -> Variables {
 
 /// Splits the value of `--export` at the commas that are outside quotes.
 fn export_items(text: &[u8]) -> Vec<BString> {
-    let (mut items, mut quote) = (vec![BString::default()], None);
+    let (mut items, mut item, mut quote) = (Vec::new(), BString::default(), None);
     for &byte in text {
-        match (byte, quote, items.last_mut()) {
-            (b'\'' | b'"', None, _) => quote = Some(byte),
+        match (byte, quote) {
+            (b'\'' | b'"', None) => quote = Some(byte),
             _ if quote == Some(byte) => quote = None,
-            (b',', None, _) => items.push(BString::default()),
-            (_, _, item) => item.into_iter().for_each(|item| item.push(byte)),
+            (b',', None) => items.push(std::mem::take(&mut item)),
+            _ => item.push(byte),
         }
     }
+    items.push(item);
     items
 }
 

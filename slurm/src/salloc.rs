@@ -5,12 +5,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use bstr::ByteSlice;
 use xce_cli::allocation::{Allocation, command_or_shell};
 use xce_cli::{CommandResult, print, replies, status};
 use xce_model::job::{JobOption, JobSpec, Options, Sink, variables};
 use xce_model::{JobId, invalid};
+use xce_protocol::message::JobVerb;
 use xceclient::Client;
 
 use crate::client;
@@ -33,7 +34,7 @@ pub fn main(words: &[OsString]) -> CommandResult {
         }
     };
     if flags.has("no-shell") {
-        say("Granted", hold_without_a_shell(&client, options)?);
+        say("Granted", hold_without_a_shell(&client, options, patience(&flags)?)?);
         return Ok(status::SUCCESS);
     }
     let mut allocation = Allocation::submit(client.clone(), options.clone())?;
@@ -75,13 +76,23 @@ pub fn patience(flags: &Flags) -> Result<Option<Duration>> {
     Ok(flags.read("immediate", seconds)?.map(|seconds| Duration::from_secs(seconds.max(1).into())))
 }
 
-fn hold_without_a_shell(client: &Client, mut options: Options) -> Result<JobId> {
+fn hold_without_a_shell(
+    client: &Client,
+    mut options: Options,
+    patience: Option<Duration>,
+) -> Result<JobId> {
     options.extend([JobOption::Stdout(Sink::Discard), JobOption::NoRequeue]);
     let job = JobSpec { options, ..JobSpec::command(["sleep", "infinity"])? };
     let id = replies::submitted_id(&client.submit(vec![job]).wait()?)?;
-    client
-        .members(id.into(), Some(0))
-        .wait()?
-        .with_context(|| format!("job {id} has ended without starting"))?;
+    let mut started = client.members(id.into(), Some(0));
+    let answer = match patience {
+        Some(patience) => started.wait_timeout(patience),
+        None => Some(started.wait()),
+    };
+    let Some(roster) = answer else {
+        client.control(JobVerb::Cancel, vec![id.into()], Vec::new()).wait()?;
+        bail!("the resources are not free now");
+    };
+    roster?.with_context(|| format!("job {id} has ended without starting"))?;
     Ok(id)
 }

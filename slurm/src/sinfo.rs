@@ -91,8 +91,12 @@ pub fn features(host: &HostInfo) -> String {
 
 impl Partition {
     pub fn availability(&self) -> &'static str {
-        [["inact", "drain"], ["down", "up"]][usize::from(self.queue.open)]
-            [usize::from(self.queue.active)]
+        match (self.queue.open, self.queue.active) {
+            (true, true) => "up",
+            (true, false) => "down",
+            (false, true) => "drain",
+            (false, false) => "inact",
+        }
     }
 
     pub fn host_list(&self) -> String {

@@ -197,11 +197,11 @@ fn print_jobs(
     selection.for_each_page(client, |rows| {
         let Some(kept) = &mut unsorted else { return format.print_rows(&rows) };
         kept.extend(rows);
-        format.print_rows(
-            &unsorted
-                .take_if(|kept| kept.len() > MOST_SORTED && !flags.has("sort"))
-                .unwrap_or_default(),
-        )
+        if kept.len() > MOST_SORTED && !flags.has("sort") {
+            format.print_rows(kept)?;
+            unsorted = None;
+        }
+        Ok(())
     })?;
     let mut rows = unsorted.unwrap_or_default();
     sort(&mut rows, &keys)?;

@@ -10,6 +10,7 @@ pub mod sprio;
 pub mod sshare;
 pub mod sstat;
 
+use std::collections::HashSet;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -31,11 +32,11 @@ pub struct Record {
 }
 
 /// The steps that a list of ids names, as in `12.0` or `12.batch`. An id without a dot names all.
-struct NamedSteps(Vec<(JobRef, Option<String>)>);
+struct NamedSteps(HashSet<(JobRef, Option<String>)>);
 
 impl NamedSteps {
     fn of(client: &Client, items: &[String]) -> Result<Self> {
-        let mut named = Vec::new();
+        let mut named = HashSet::new();
         if items.iter().any(|item| item.contains('.')) {
             for (job, step) in items.iter().map(|item| ids::split_step(item)) {
                 named.extend(
@@ -50,11 +51,13 @@ impl NamedSteps {
     }
 
     fn includes(&self, record: &Record) -> bool {
-        let (job, step) = (record.row.job.reference(), || record.step.as_ref().map(Step::id));
-        let is_it = |(named, wanted): &(JobRef, Option<String>)| {
-            (*named == job || *named == job.job.into()) && (wanted.is_none() || *wanted == step())
-        };
-        self.0.is_empty() || self.0.iter().any(is_it)
+        if self.0.is_empty() {
+            return true;
+        }
+        let (element, step) = (record.row.job.reference(), record.step.as_ref().map(Step::id));
+        let is_named =
+            |job: JobRef| self.0.contains(&(job, None)) || self.0.contains(&(job, step.clone()));
+        is_named(element) || is_named(element.job.into())
     }
 }
 

@@ -4,6 +4,7 @@ mod row;
 pub mod states;
 mod steps;
 
+use std::collections::HashSet;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -47,7 +48,7 @@ pub struct Selection {
     pub queues: Option<Vec<String>>,
     pub accounts: Option<Vec<String>>,
     pub qualities: Option<Vec<String>>,
-    pub hosts: Option<Vec<String>>,
+    pub hosts: Option<HashSet<String>>,
     pub states: Option<Vec<State>>,
     /// Leaves out the jobs that ended before this time.
     pub since: Option<Timestamp>,
@@ -99,7 +100,7 @@ impl Selection {
             queues: flags.filter("partition"),
             accounts: flags.filter("account"),
             qualities: flags.filter("qos"),
-            hosts: flags.read("nodelist", values::hosts)?,
+            hosts: flags.read("nodelist", values::hosts)?.map(HashSet::from_iter),
             states: states
                 .map(|states| states.iter().map(|it| states::named(it)).collect())
                 .transpose()?,
@@ -123,7 +124,7 @@ impl Selection {
             && self
                 .hosts
                 .as_ref()
-                .is_none_or(|hosts| row.hosts().iter().any(|it| hosts.contains(it)))
+                .is_none_or(|hosts| row.hosts().iter().any(|it| hosts.contains(*it)))
             && self
                 .accounts
                 .as_ref()

@@ -82,7 +82,7 @@ pub fn counts_cores(flags: &Flags) -> Result<bool> {
     let is_one = |name| anyhow::Ok(flags.read(name, values::count)? == Some(1));
     Ok(is_one("threads-per-core")?
         || is_one("ntasks-per-core")?
-        || flags.text("hint").is_some_and(|hint| hint != "multithread"))
+        || flags.text("hint").is_some_and(|hint| !hint.eq_ignore_ascii_case("multithread")))
 }
 
 impl<'a> JobRequest<'a> {
@@ -329,4 +329,18 @@ pub fn say_when_it_would_start(client: &Client, job: JobSpec) -> Result<()> {
         Err(why) => print::note(format_args!("the job would wait: {}", format::explanation(&why))),
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hint_means_the_same_in_any_letter_case() {
+        for (hint, expected) in [("MultiThread", false), ("NoMultiThread", true)] {
+            let mut flags = Flags::default();
+            flags.set("hint", hint);
+            assert_eq!(counts_cores(&flags).unwrap(), expected, "{hint}");
+        }
+    }
 }

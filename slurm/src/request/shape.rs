@@ -7,9 +7,8 @@ use xce_model::units::{Gpus, Size};
 
 use super::{GpuRequest, Gres, JobRequest};
 use crate::flags::Flags;
-use crate::{values, warn};
-
-use crate::values::MIB;
+use crate::values::{self, MIB};
+use crate::warn;
 
 #[derive(Clone, Copy)]
 enum MemoryPer {

@@ -1,5 +1,6 @@
 //! `scontrol show`.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -96,7 +97,8 @@ pub fn show(words: &[String], on_one_line: bool) -> Result<()> {
                 .collect(),
         ),
         "nod" => {
-            let (names, conf) = (name.map(hostlist::expand).transpose()?, client.conf().wait()?);
+            let names = name.map(hostlist::expand).transpose()?.map(HashSet::<_>::from_iter);
+            let conf = client.conf().wait()?;
             let queues = |host: &HostInfo| {
                 joined(
                     conf.queues
@@ -241,11 +243,9 @@ fn describe_partition(partition: &Partition) -> Description {
     };
     let mut all = Tres::default();
     for offer in partition.hosts.iter().map(|host| &host.offer) {
-        (all.cpus, all.gpus, all.nodes) = (
-            all.cpus + offer.cpus,
-            all.gpus + offer.gpus_in_service().count() as u32,
-            all.nodes + 1,
-        );
+        all.cpus += offer.cpus;
+        all.gpus += offer.gpus_in_service().count() as u32;
+        all.nodes += 1;
         all.mem.0 += offer.mem.0;
     }
     let state = partition.availability().replace("inact", "inactive").to_uppercase();

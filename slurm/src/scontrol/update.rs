@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use xce_model::job::{Array, JobOption, Options, parse_option};
 use xce_model::text::split_list;
 use xce_model::units::Size;
@@ -37,6 +37,7 @@ pub fn update(client: &Client, words: &[String]) -> Result<()> {
     let named =
         pairs.remove("jobid").or_else(|| pairs.remove("job")).context("give JobId or NodeName")?;
     let jobs = ids::resolve(client, &split_list(&named))?.all();
+    ensure!(!jobs.is_empty(), "name a job");
     let is_relative = |(key, value): (&String, &String)| {
         key == "arraytaskthrottle" || (key == "timelimit" && value.starts_with(['+', '-']))
     };

@@ -1,5 +1,7 @@
 //! Translating the options of an `srun` inside a job into the shape of a step.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result, bail, ensure};
 use xce_model::job::{JobOption, RosterEntry};
 use xce_model::units::{Gpus, Size};
@@ -30,9 +32,9 @@ pub fn of(job: &RunningJob, flags: &Flags, given: &Flags) -> Result<Step> {
     }
     let mut gpus = GpuRequest::of(flags)?;
     // The variables hold the job's total, which a step on some of the nodes cannot have.
-    gpus.in_all.take_if(|total| {
-        !given.has("gpus") && job.options().gpus_per_node().is_some() && *total > 0
-    });
+    if !given.has("gpus") && job.options().gpus_per_node().is_some() && gpus.in_all != Some(0) {
+        gpus.in_all = None;
+    }
     let cpus = flags.read("cpus-per-task", values::count)?;
     let Spread { tasks, nodes, hosts, mut shape } = spread(job, (flags, given), &gpus, cpus)?;
     let (gpu_option, gpu_binding) = gpus_of(job, &gpus, (tasks, nodes))?;
@@ -169,16 +171,15 @@ fn usable_hosts(job: &RunningJob, flags: &Flags) -> Result<(Vec<RosterEntry>, u3
         .read("nodelist", values::hosts)?
         .or(flags.read("nodefile", values::hosts_in_file)?)
         .unwrap_or_default();
+    let (job_hosts, mut passed_over) = (job.hosts_by_name(), HashSet::<_>::from_iter(&excluded));
     let mut usable = Vec::new();
     for name in &listed {
-        let host = job.hosts.iter().find(|host| host.host == *name && !excluded.contains(name));
-        usable.push(
-            host.with_context(|| {
-                format!("Requested node configuration is not available: the step cannot use {name}")
-            })?
-            .clone(),
-        );
+        match job_hosts.get(name.as_str()) {
+            Some(&host) if !passed_over.contains(name) => usable.push(host.clone()),
+            _ => bail!("Requested node configuration is not available: the step cannot use {name}"),
+        }
     }
+    passed_over.extend(&listed);
     let first = flags
         .text("relative")
         .map(|text| text.parse().context("--relative"))
@@ -189,10 +190,7 @@ fn usable_hosts(job: &RunningJob, flags: &Flags) -> Result<(Vec<RosterEntry>, u3
         .split_at_checked(first)
         .filter(|(_, after)| !after.is_empty())
         .context("--relative: the job has too few nodes")?;
-    let others = after
-        .iter()
-        .chain(before)
-        .filter(|host| !listed.contains(&host.host) && !excluded.contains(&host.host));
+    let others = after.iter().chain(before).filter(|host| !passed_over.contains(&host.host));
     usable.extend(others.cloned());
     ensure!(!usable.is_empty(), "--exclude leaves none of the job's nodes");
     Ok((usable, listed.len() as u32))

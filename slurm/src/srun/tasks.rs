@@ -28,6 +28,7 @@ pub fn describe(
     flags: &Flags,
 ) -> Result<(), Invalid> {
     let common = step_variables(placement, flags);
+    let job_hosts = job.hosts_by_name();
     let mut first_rank = 0;
     for (node, members) in
         placement.shares.chunk_by_mut(|one, next| one.host == next.host).enumerate()
@@ -40,7 +41,7 @@ pub fn describe(
                 gpus.push(id.clone());
             }
         }
-        let of_job = job.hosts.iter().find(|it| it.host == host).map_or(0, |it| it.cpus);
+        let of_job = job_hosts.get(host.as_str()).map_or(0, |it| it.cpus);
         let mut on_host = Variables::default();
         on_host.add_host(
             &host,
