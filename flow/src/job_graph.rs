@@ -29,6 +29,9 @@ pub struct GraphBuilder<'a> {
     bytes: usize,
     /// The job of each step that this stage or an earlier one has submitted.
     jobs: Vec<Option<StepRef>>,
+    /// The step on whose hosts XCE's own jobs run, since those hosts share the workflow's folder. It
+    /// is one that needs no GPU, if there is any.
+    placed_like: Option<&'a WorkflowStep>,
 }
 
 impl<'a> GraphBuilder<'a> {
@@ -44,6 +47,9 @@ impl<'a> GraphBuilder<'a> {
             StepAction::Live(job) | StepAction::Done(job) => Some(StepRef::Job(*job)),
             _ => None,
         };
+        let steps = &plan.workflow.steps;
+        let needs_no_gpu =
+            |step: &&WorkflowStep| step.job.options.resource_request().gpu_share().0 == 0;
         Self {
             plan,
             store,
@@ -52,6 +58,7 @@ impl<'a> GraphBuilder<'a> {
             graph,
             bytes: 0,
             jobs: plan.actions.iter().map(earlier).collect(),
+            placed_like: steps.iter().find(needs_no_gpu).or(steps.first()),
         }
     }
 
@@ -243,28 +250,25 @@ impl<'a> GraphBuilder<'a> {
         Ok(())
     }
 
-    /// A job of XCE's own. It runs where a step would that needs no GPU, since such hosts share the
-    /// workflow's folder.
+    /// A job of XCE's own: a planner or a cleanup.
     fn own_job<const N: usize>(
         &self,
         command: [&str; N],
         name: String,
     ) -> Result<(JobSpec, Files), Invalid> {
         let workflow = &self.plan.workflow;
-        let has_gpus = |step: &&WorkflowStep| {
-            step.job.options.gpus().is_some() || step.job.options.gpus_per_node().is_some()
-        };
-        let model = workflow.steps.iter().find(|step| !has_gpus(step)).or(workflow.steps.first());
         let placement =
-            model.into_iter().flat_map(|step| step.job.options.iter()).filter(|option| {
-                matches!(
-                    option,
-                    JobOption::Cwd(_)
-                        | JobOption::Queue(_)
-                        | JobOption::Account(_)
-                        | JobOption::Require(_)
-                )
-            });
+            self.placed_like.into_iter().flat_map(|step| step.job.options.iter()).filter(
+                |option| {
+                    matches!(
+                        option,
+                        JobOption::Cwd(_)
+                            | JobOption::Queue(_)
+                            | JobOption::Account(_)
+                            | JobOption::Require(_)
+                    )
+                },
+            );
         let identity = digest_of(&(self.run, self.graph.planned_by, self.graph.steps.len()));
         let files = Files {
             cache: workflow.project.cache.clone(),

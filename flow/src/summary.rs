@@ -58,13 +58,13 @@ impl From<Flow> for RunSummary {
 impl RunSummary {
     fn count(&self, status: StepStatus) -> usize {
         // A planner that has done its work is no step of the user's.
-        let is_spare = |step: &JobInfo| {
+        let is_done_planner = |step: &JobInfo| {
             step.state == JobState::Done && step.step.as_ref().is_some_and(|it| it.is_planner)
         };
         self.flow
             .steps
             .iter()
-            .filter(|step| StepStatus::of(step) == status && !is_spare(step))
+            .filter(|step| StepStatus::of(step) == status && !is_done_planner(step))
             .count()
     }
 

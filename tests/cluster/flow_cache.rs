@@ -64,6 +64,24 @@ fn only_a_change_of_content_reruns_anything() {
 }
 
 #[test]
+fn the_file_that_a_step_has_as_stdin_is_part_of_its_key() {
+    let cluster = Cluster::with_cpus(2, "");
+    cluster.write("a", "1");
+    cluster.write("b", "2");
+    let read = |inputs: &str, stdin: &str| {
+        let step = "[[step]]\nname = 'copy'\nrun = 'cat > out'\noutputs = 'out'";
+        cluster.write("f.toml", format!("{step}\ninputs = {inputs}\nstdin = '{stdin}'\n"));
+        cluster.json("flow run f.toml");
+        cluster.read("out")
+    };
+    assert_eq!(read("['a', 'b']", "a"), "1");
+    assert_eq!(read("['a', 'b']", "b"), "2");
+    assert_eq!(read("[]", "a"), "1");
+    cluster.write("a", "33");
+    assert_eq!(read("[]", "a"), "33");
+}
+
+#[test]
 fn a_large_input_that_keeps_its_size_and_time_is_still_seen_to_change() {
     let cluster = chain();
     cluster.write("in", "a".repeat(1 << 20));

@@ -63,7 +63,7 @@ impl Commands {
                 Some((_, hook)) => hook.fill(scope)?.into(),
                 None => return Ok(None),
             },
-            "stdout" | "stderr" | "checkpoint-dir" => {
+            "stdin" | "stdout" | "stderr" | "checkpoint-dir" => {
                 scope.text(text, |it| it.replace('%', "%%"))?.into()
             }
             "env" if !text.contains('=') => match std::env::var_os(text) {

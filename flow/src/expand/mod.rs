@@ -282,16 +282,19 @@ impl<'a> Expansion<'a> {
         let mut seen = HashMap::new();
         for StepInstance { name, entry, item, .. } in &self.instances {
             let (family, at) = (&entry.name.text, entry.name.at);
-            let same_family = (name != family)
-                .then(|| seen.insert(family, at))
-                .flatten()
-                .filter(|&first| first != at);
-            let rival = same_family
-                .map(|first| (family, first))
-                .or_else(|| Some((name, seen.insert(name, at)?)));
-            if let Some((name, first)) =
-                rival.filter(|&(_, first)| first != at || !item.is_pending())
-            {
+            let mut rival = None;
+            // A fan-out's steps share a family name, and its pending steps may share a full name.
+            if name != family {
+                let first = seen.insert(family, at);
+                rival = first.filter(|&first| first != at).map(|first| (family, first));
+            }
+            if rival.is_none() {
+                let first = seen.insert(name, at);
+                rival = first
+                    .filter(|&first| first != at || !item.is_pending())
+                    .map(|first| (name, first));
+            }
+            if let Some((name, first)) = rival {
                 let why = invalid!(
                     "there is already a step {name} (line {})",
                     self.project.source.line(first)

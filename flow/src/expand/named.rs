@@ -10,7 +10,7 @@ use xce_model::job::{JobSpec, NamedFile};
 use super::Expansion;
 use super::job::Commands;
 use crate::language::glob::Glob;
-use crate::language::placeholders::{Scope, spelt};
+use crate::language::placeholders::{Scope, Segment, spelt};
 use crate::language::source::Located;
 use crate::paths::{Kind, overlapping, starting_with};
 use crate::shell::{Mention, MentionKind};
@@ -45,7 +45,8 @@ impl Expansion<'_> {
 
         let (mut candidates, mut written) = (BTreeMap::<String, NamedFile>::new(), BTreeSet::new());
         let mut touched = BTreeSet::new();
-        for mention in commands.all().flat_map(|command| command.mentions(scope, &variable)) {
+        let in_commands = commands.all().flat_map(|command| command.mentions(scope, &variable));
+        for mention in in_commands.chain(stdin_of(job)) {
             let is_glob = Glob::is_one(&mention.segments);
             for path in self.paths_of(&mention, position, &variable, &mut named, unresolved) {
                 self.globals.charge(path.len())?;
@@ -192,4 +193,14 @@ impl Expansion<'_> {
         let exists = |path: &&String| self.folder.join(path).symlink_metadata().is_ok();
         former.filter(|path| self.is_leftover(path)).filter(exists).cloned().collect()
     }
+}
+
+/// The file of the `stdin` option, which counts as it would after a `<` in the command.
+fn stdin_of(job: &JobSpec) -> Option<Mention> {
+    let path = job.options.stdin()?.to_str().ok()?.replace("%%", "%");
+    Some(Mention {
+        segments: vec![Segment::Literal(path)],
+        kind: MentionKind::Read,
+        search_path: None,
+    })
 }

@@ -227,9 +227,7 @@ impl SourceFile {
             }
             _ => self.list(value)?,
         };
-        let adds_up = ["env", "resource", "require"].contains(&syntax.name)
-            || syntax.name.starts_with("after-");
-        if values.len() > 1 && !adds_up {
+        if values.len() > 1 && !syntax.is_repeatable() {
             return Err(
                 self.error(value.span().start, format!("`{}` takes one value", syntax.name))
             );
@@ -351,5 +349,21 @@ impl SourceFile {
     fn unknown<'k>(&self, key: &Key, known: impl IntoIterator<Item = &'k str>) -> Invalid {
         let near = suggestion(key.get_ref(), known);
         self.error(key.span().start, format!("unknown key `{}`{near}", key.get_ref()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_repeatable_option_takes_several_values() {
+        let count = |line: &str| {
+            let text = format!("[[step]]\nname = 'a'\nrun = 'true'\n{line}");
+            let document = SourceFile { path: "f.toml".into(), text }.parse().ok()?;
+            Some(document.steps[0].options.set.len())
+        };
+        assert_eq!(count("resource-per-job = { a = 1, b = 2 }"), Some(2));
+        assert_eq!(count("cpus = [1, 2]"), None);
     }
 }

@@ -31,6 +31,9 @@ pub fn files_of(workflow: &Workflow, step: &WorkflowStep) -> Files {
         command = digest_of(&(command, check));
     }
 
+    if let Some(path) = options.stdin() {
+        command = digest_of(&(command, "stdin", path));
+    }
     let mut declared = Vec::from_iter(options.variables());
     declared.sort();
     let mentioned = &step.named.variables;

@@ -359,6 +359,24 @@ impl<'a> Parser<'a> {
         }
     }
 
+    /// Reads a redirection's operator, if one is next. Returns the role of the word that follows, and
+    /// whether that word is the delimiter of a here-document.
+    fn redirection(&mut self) -> (Role, bool) {
+        if self.rest().starts_with("<(") || self.rest().starts_with(">(") {
+            (Role::Argument, false)
+        } else if self.eat("<<<") {
+            (Role::Document, false)
+        } else if self.eat_any(&["<<-", "<<"]) {
+            (Role::Document, true)
+        } else if self.eat_any(&["&>>", "&>", ">>", ">|", ">&", "<>", "<&", ">"]) {
+            (Role::Written, false)
+        } else if self.eat("<") {
+            (Role::Read, false)
+        } else {
+            (Role::Argument, false)
+        }
+    }
+
     fn word_or_redirection(&mut self, list: &mut List, closer: Option<char>) {
         let (start, commands) = (self.at, &mut self.script.commands);
         let command = *list.command.get_or_insert_with(|| {
@@ -376,17 +394,7 @@ impl<'a> Parser<'a> {
         if past_digits.starts_with(['<', '>']) && !past_digits[1..].starts_with('(') {
             self.at = self.text.len() - past_digits.len();
         }
-        let is_substitution = self.rest().starts_with("<(") || self.rest().starts_with(">(");
-        let (role, is_delimiter) = match () {
-            _ if is_substitution => (Role::Argument, false),
-            _ if self.eat("<<<") => (Role::Document, false),
-            _ if self.eat_any(&["<<-", "<<"]) => (Role::Document, true),
-            _ if self.eat_any(&["&>>", "&>", ">>", ">|", ">&", "<>", "<&", ">"]) => {
-                (Role::Written, false)
-            }
-            _ if self.eat("<") => (Role::Read, false),
-            _ => (Role::Argument, false),
-        };
+        let (role, is_delimiter) = self.redirection();
         let operator = &self.text[start..self.at];
         let is_duplication = operator.ends_with(">&") && self.rest().starts_with(['1', '2']);
         let is_common = is_duplication || ["", "<", ">", ">>", "2>", "2>>"].contains(&operator);
