@@ -73,7 +73,7 @@ impl From<Error> for Problem {
         let status = match error {
             Error::Refused(fault) => return fault.into(),
             Error::Invalid(_) => StatusCode::UNPROCESSABLE_ENTITY,
-            Error::OutcomeUnknown(_) => StatusCode::GATEWAY_TIMEOUT,
+            Error::OutcomeUnknown(_) | Error::Partial { .. } => StatusCode::GATEWAY_TIMEOUT,
             // The client's own message names addresses and paths, which not every caller should
             // see.
             Error::Unreachable(_) | Error::Access(_) => {

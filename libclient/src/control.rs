@@ -10,7 +10,7 @@ use xce_protocol::message::{Filter, JobControl, JobVerb, Query, Reply, Request, 
 
 use crate::io::UNASSIGNED_KEY;
 use crate::pending_answer::expecting;
-use crate::{Client, Pending, Result};
+use crate::{Client, Error, Pending, Result};
 
 /// The controller lists one page of jobs while it acts on another, and others' requests wait behind no more.
 const PAGES_AHEAD: usize = 1;
@@ -27,8 +27,7 @@ impl Client {
         self.send_control(JobControl { key: UNASSIGNED_KEY, verb, jobs, only_states })
     }
 
-    /// Like [`Self::control`], for any number of jobs. The call blocks. A failure that comes once some jobs have had
-    /// the verb becomes the refusal of each of the others.
+    /// Like [`Self::control`], for any number of jobs. They are sent in order, and the call blocks.
     pub fn control_all(
         &self,
         verb: &JobVerb,
@@ -44,11 +43,8 @@ impl Client {
                 }
                 Err(error) if number == 0 => return Err(error),
                 Err(error) => {
-                    let fault = FaultKind::Again.because(error);
-                    all.refused.extend(
-                        jobs[number * JOBS_PER_LIST..].iter().map(|&job| (job, fault.clone())),
-                    );
-                    break;
+                    let jobs = number * JOBS_PER_LIST;
+                    return Err(Error::Partial { jobs, answer: all, cause: error.into() });
                 }
             }
         }
@@ -65,16 +61,19 @@ impl Client {
     ) -> Result<()> {
         // A page that has to be repeated is overtaken by the next, whose jobs may depend on its own.
         let most_sent = if verb.is_requeue() { 0 } else { PAGES_AHEAD };
-        let (mut cursor, mut sent) = (Some(None), VecDeque::new());
-        while let Some(after) = cursor {
+        let (mut after, mut sent) = (None, VecDeque::new());
+        loop {
             let query = Query::JobIds { filter: filter.clone(), after };
-            let (ids, next) =
-                self.query(query, expecting!(Reply::JobIds { ids, next } => (ids, next))).wait()?;
-            cursor = next.map(Some);
-            if !ids.is_empty() {
-                sent.push_back(self.control(verb.clone(), ids, only_states.into()));
-            }
-            while (sent.len() > most_sent || cursor.is_none())
+            let page = self.query(query, expecting!(Reply::JobIds { ids, next } => (ids, next)));
+            let next = page.wait().map(|(ids, next)| {
+                if !ids.is_empty() {
+                    sent.push_back(self.control(verb.clone(), ids, only_states.into()));
+                }
+                next
+            });
+            // Even if the listing has failed, the caller must hear of the pages that were sent.
+            let is_last = !matches!(next, Ok(Some(_)));
+            while (sent.len() > most_sent || is_last)
                 && let Some(oldest) = sent.pop_front()
             {
                 let mut answer = oldest.wait()?;
@@ -83,8 +82,11 @@ impl Client {
                 }
                 take(answer);
             }
+            after = next?;
+            if is_last {
+                return Ok(());
+            }
         }
-        Ok(())
     }
 
     /// A job may end between its listing and its cancelling, if only because its dependency was cancelled.

@@ -2,6 +2,7 @@
 
 use xce_model::Invalid;
 use xce_model::fault::{Fault, FaultKind};
+use xce_model::job::Controlled;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -21,6 +22,9 @@ pub enum Error {
     /// The connection was lost after a change had been sent, and did not come back.
     #[error("the request was sent but not answered, so it may or may not have been done: {0}")]
     OutcomeUnknown(Box<Error>),
+    /// A verb on many jobs failed after the controller had answered for the first of them.
+    #[error("only the first {jobs} jobs are known to have been dealt with: {cause}")]
+    Partial { jobs: usize, answer: Controlled, cause: Box<Error> },
     #[error(transparent)]
     Refused(#[from] Fault),
     /// The controller's answer makes no sense to this release.

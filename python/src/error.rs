@@ -21,7 +21,7 @@ pub fn exception(error: impl Into<xceclient::Error>) -> PyErr {
     match error {
         Invalid(_) => InvalidError::new_err(text),
         Access(_) | Unreachable(_) => UnreachableError::new_err(text),
-        OutcomeUnknown(_) => OutcomeUnknownError::new_err(text),
+        OutcomeUnknown(_) | Partial { .. } => OutcomeUnknownError::new_err(text),
         Refused(fault) => match fault.kind {
             FaultKind::Invalid => InvalidError::new_err(text),
             FaultKind::Denied => DeniedError::new_err(text),

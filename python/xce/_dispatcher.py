@@ -100,9 +100,8 @@ class Dispatcher:
         count, states = len(unsent), [] if even_running else WAITING_STATES
         # The newest go first, or a call could start because the one that it waits for is cancelled.
         targets.sort(key=lambda target: int(target.partition("_")[0]), reverse=True)
-        for start in range(0, len(targets), _native.MOST_DEPENDENCIES):
-            some = targets[start : start + _native.MOST_DEPENDENCIES]
-            count += self.connection.control(_native.Verb("cancel"), some, states)[0]
+        if targets:
+            count += self.connection.control(_native.Verb("cancel"), targets, states)[0]
         return count
 
     def shut_down(self, wait: bool, cancel_waiting: bool = False) -> None:

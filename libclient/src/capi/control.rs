@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int};
 use std::fs::File;
 use std::time::SystemTime;
 
-use xce_model::job::{Options, parse_option, variables};
+use xce_model::job::{Controlled, Options, parse_option, variables};
 use xce_model::signal::Signal;
 use xce_model::{JobId, JobRef, invalid};
 use xce_protocol::message::JobVerb;
@@ -157,7 +157,8 @@ pub unsafe extern "C" fn xce_update(
 /// for xce_update(), and NULL for any other verb.
 ///
 /// A job's refusal does not stop the others, and the call returns that of the lowest id. `statuses`,
-/// unless it is NULL, has room for `count`, and gets each job's own.
+/// unless it is NULL, has room for `count`, and gets each job's own. If the controller is lost
+/// part of the way through, the call returns `XCE_OUTCOME_UNKNOWN`, and `statuses` says for which jobs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn xce_control_bulk(
     client: Option<&xce_client>,
@@ -176,7 +177,7 @@ pub unsafe extern "C" fn xce_control_bulk(
             Out::array(statuses, count),
         )
     };
-    let mut refused = None;
+    let mut own_statuses = None;
     let status = guard(|| {
         let client = client_of(client)?;
         let verb = match (verb.string()?.as_str(), options) {
@@ -186,22 +187,29 @@ pub unsafe extern "C" fn xce_control_bulk(
         };
         let ids = if count == 0 { &[] } else { required(ids, "ids")? };
         let jobs = Vec::from_iter(ids.iter().map(|&id| JobRef::from(JobId(id))));
-        // A worker's refusal names an array's element.
-        let by_job = client
-            .control_all(&verb, &jobs, &[])?
-            .refused
-            .into_iter()
-            .map(|(it, fault)| (it.job.0, fault));
-        let faults = refused.insert(BTreeMap::from_iter(by_job));
-        faults.values().next().map_or(Ok(()), |fault| Err(Error::from(fault.clone()).into()))
+        let done = client.control_all(&verb, &jobs, &[]);
+        own_statuses = Some(statuses_of(ids, &done));
+        let first = done?.refused.into_iter().min_by_key(|(it, _)| it.job);
+        first.map_or(Ok(()), |(_, fault)| Err(Error::from(fault).into()))
     });
-    let own = |id: &u64| match refused.as_ref().map(|faults| faults.get(id)) {
-        Some(Some(fault)) => CError::from(Error::from(fault.clone())).0,
-        Some(None) => xce_status::XCE_OK,
-        None => status,
-    };
-    statuses.fill(ids.unwrap_or_default().iter().map(own));
+    statuses.fill(own_statuses.unwrap_or_else(|| vec![status; ids.map_or(0, <[_]>::len)]));
     status
+}
+
+fn statuses_of(ids: &[u64], done: &Result<Controlled, Error>) -> Vec<xce_status> {
+    let status = |error: &Error| CError::from(error.clone()).0;
+    let (answered, refused, failure) = match done {
+        Ok(answer) => (ids.len(), &answer.refused[..], xce_status::XCE_OK),
+        Err(Error::Partial { jobs, answer, cause }) => (*jobs, &answer.refused[..], status(cause)),
+        Err(error) => (0, &[][..], status(error)),
+    };
+    // A worker's refusal names an array's element.
+    let by_job = refused.iter().map(|(it, fault)| (it.job.0, status(&fault.clone().into())));
+    let by_job = BTreeMap::from_iter(by_job);
+    let own = |id| by_job.get(id).copied().unwrap_or(xce_status::XCE_OK);
+    let mut statuses = Vec::from_iter(ids[..answered].iter().map(own));
+    statuses.resize(ids.len(), failure);
+    statuses
 }
 
 /// Parses job options that are written as `name=value`.
@@ -211,4 +219,24 @@ pub(super) fn parse_settings(settings: Vec<&[u8]>) -> Result<Options, xce_model:
         .map(split_setting)
         .map(|(name, value)| parse_option(&name, value))
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use xce_model::fault::FaultKind;
+
+    use super::xce_status::*;
+    use super::*;
+
+    #[test]
+    fn each_job_has_its_own_status_also_when_the_controller_is_lost_half_way() {
+        let element = JobRef { job: JobId(2), index: Some(7) };
+        let refused = vec![(element, FaultKind::HostAway.because("its host is silent"))];
+        let answer = Controlled { affected: 1, refused };
+        assert_eq!(statuses_of(&[1, 2], &Ok(answer.clone())), [XCE_OK, XCE_HOST_AWAY]);
+
+        let cause = Error::Unreachable("no controller answers".into()).into();
+        let partial = Err(Error::Partial { jobs: 2, answer, cause });
+        assert_eq!(statuses_of(&[1, 2, 3], &partial), [XCE_OK, XCE_HOST_AWAY, XCE_UNREACHABLE]);
+    }
 }

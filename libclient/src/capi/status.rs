@@ -59,7 +59,7 @@ impl From<Error> for CError {
             Error::Invalid(_) => XCE_INVALID,
             Error::Access(_) => XCE_BAD_ACCESS,
             Error::Unreachable(_) => XCE_UNREACHABLE,
-            Error::OutcomeUnknown(_) => XCE_OUTCOME_UNKNOWN,
+            Error::OutcomeUnknown(_) | Error::Partial { .. } => XCE_OUTCOME_UNKNOWN,
             Error::Protocol(_) => XCE_UNSUPPORTED,
             Error::System(_) => XCE_SYSTEM,
             Error::Refused(fault) => match fault.kind {
