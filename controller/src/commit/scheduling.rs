@@ -107,7 +107,7 @@ impl<O: Io> Core<O> {
         let is_open = self.leader.as_ref().is_some_and(|leader| self.is_open_in(leader.term));
         if !is_open || self.io.has_external_scheduler() {
             let scheduler = self.live.read().scheduler.clone();
-            drop(scheduler.try_write());
+            scheduler.feed_if_free();
         }
     }
 

@@ -79,6 +79,11 @@ impl SharedScheduler {
         Some(self.catch_up(self.scheduler.try_write()?))
     }
 
+    /// Gives the scheduler the queued changes, unless another thread has it and will do so.
+    pub fn feed_if_free(&self) {
+        drop(self.try_write());
+    }
+
     pub fn read(&self) -> RwLockReadGuard<'_, Scheduler> {
         match self.queued_changes() {
             0 => self.scheduler.read(),

@@ -8,12 +8,11 @@ use xce_protocol::message::Reply;
 use super::attempts::Attempts;
 use super::query::Found;
 use super::{Action, Context, Handled};
-use crate::shared::{Trigger, call_end};
+use crate::shared::{RESULT_PAGE_BYTES, Trigger, call_end};
 use crate::state::{Job, Status};
 
-/// A page of results ends after this many elements, or this many bytes.
+/// A page of results ends after this many elements.
 const PAGE_ELEMENTS: usize = 16_384;
-const PAGE_BYTES: usize = 4 << 20;
 
 impl Context<'_> {
     /// One page of what a function's calls returned, by index.
@@ -77,7 +76,7 @@ impl Context<'_> {
                     CallEnd::NoResult(reason) => reason.text.len(),
                 };
                 page.push(EndedCall { index, end });
-                if bytes >= PAGE_BYTES {
+                if bytes >= RESULT_PAGE_BYTES {
                     break;
                 }
             }

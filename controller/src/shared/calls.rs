@@ -1,16 +1,20 @@
 //! How function calls have ended, as far as that is known without reading history's database.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use xce_model::IndexSet;
 use xce_model::job::{AttemptInfo, CallEnd, EndedCall, Exit, JobOption, Outcome, Reason};
+use xce_model::limits::FUNCTION_RESULT_BYTES;
 use xce_protocol::message::JobLaunch;
 
 use super::Shared;
 use crate::state::{Job, State, Status};
 
-/// So few results cannot fill a page.
-const FEW_CALLS: u64 = 64;
+/// A page of results ends once it has this many bytes.
+pub const RESULT_PAGE_BYTES: usize = 4 << 20;
+/// So few results always fit in a page.
+const FEW_CALLS: u64 = (RESULT_PAGE_BYTES / FUNCTION_RESULT_BYTES) as u64;
 /// The most dependencies of a job whose results go with its launch.
 const FEW_DEPENDENCIES: usize = 8;
 
@@ -20,14 +24,22 @@ impl Shared {
         if ended.len() > FEW_CALLS {
             return None;
         }
+        self.fresh_calls(job, ended.iter()).collect()
+    }
+
+    /// For each of these ended elements, its call if that has ended a moment ago.
+    fn fresh_calls(
+        &self,
+        job: &Job,
+        ended: impl Iterator<Item = u32>,
+    ) -> impl Iterator<Item = Option<EndedCall>> {
         let rows = self.history.newest_attempts(job.id);
         let mut attempts = Vec::from_iter(rows.into_iter().flat_map(unpack));
-        let call = |index| {
+        ended.map(move |index| {
             let latest = (index, job.attempts_made(index));
             let at = attempts.iter().position(|it| (it.index.unwrap_or(0), it.number) == latest)?;
             Some(EndedCall { index, end: call_end(job, index, Some(attempts.swap_remove(at))) })
-        };
-        ended.iter().map(call).collect()
+        })
     }
 
     /// Gives a job with a helper of its own the results that its dependencies have just returned. A chain of
@@ -39,16 +51,17 @@ impl Shared {
         {
             return;
         }
-        let mut results = Vec::new();
+        let mut wanted = BTreeMap::<_, IndexSet>::new();
         for (_, on) in options.dependencies() {
-            let index = on.index.unwrap_or(0);
+            wanted.entry(on.job).or_default().insert(on.index.unwrap_or(0));
+        }
+        let mut results = Vec::new();
+        for (id, indexes) in wanted {
             let is_readable =
                 |job: &&Arc<Job>| *job.user == launch.user && job.spec.options.function().is_some();
-            if let Some(job) = state.job(on.job).filter(is_readable)
-                && job.results.completion(index).is_some()
-                && let Some(calls) = self.just_ended_calls(job, &IndexSet::from([index]))
-            {
-                results.extend(calls.into_iter().map(|call| (on.job, call)));
+            if let Some(job) = state.job(id).filter(is_readable) {
+                let ended = indexes.iter().filter(|&it| job.results.completion(it).is_some());
+                results.extend(self.fresh_calls(job, ended).flatten().map(|call| (id, call)));
             }
         }
         if !results.is_empty() {

@@ -21,7 +21,7 @@ use xce_model::identity::CredentialId;
 use xce_model::{JobId, Timestamp};
 
 pub use apiservers::Apiservers;
-pub use calls::{call_end, unpack};
+pub use calls::{RESULT_PAGE_BYTES, call_end, unpack};
 pub use external_scheduler::ExternalScheduler;
 pub use parked::{Parked, Trigger};
 pub use unix_groups::UnixGroups;
