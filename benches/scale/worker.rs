@@ -51,6 +51,8 @@ pub struct Worker {
     /// When the next heartbeat is due, unless something is sent before.
     heartbeat_at: Instant,
     renewal_at: Option<Instant>,
+    /// A renewal waits for the end of a rest.
+    rest_until: Instant,
     pub outgoing: Vec<Outgoing>,
 }
 
@@ -69,6 +71,7 @@ impl Worker {
             last_id: 0,
             heartbeat_at,
             renewal_at: None,
+            rest_until: heartbeat_at,
             outgoing,
         }
     }
@@ -94,7 +97,7 @@ impl Worker {
         shared.joined.fetch_sub(std::mem::take(&mut self.is_joined).into(), Relaxed);
         (self.renewal_at, self.outgoing) = (None, Vec::new());
         // A rest ends with its connection.
-        self.heartbeat_at = Instant::now();
+        (self.heartbeat_at, self.rest_until) = (Instant::now(), Instant::now());
     }
 
     pub fn handle_frame(
@@ -105,6 +108,7 @@ impl Worker {
     ) -> Result<(), LinkError> {
         if frame.kind != FrameKind::Answer {
             self.heartbeat_at = self.heartbeat_at.min(now + Timing::default().heartbeat_period());
+            self.rest_until = now;
             let order = self.attempts.handle_order(frame.order().unwrap(), Timestamp::now());
             if let Some(Order::StepRequest { relay, attempt, request, .. }) = order {
                 self.handle_step_request(relay, attempt, request, now);
@@ -117,7 +121,8 @@ impl Worker {
                 shared.joined.fetch_add(1, Relaxed);
             }
             Ok(Reply::Rest(length)) => {
-                (self.may_rest, self.heartbeat_at) = (true, self.heartbeat_at.max(now + length))
+                (self.may_rest, self.rest_until) = (true, now + length);
+                self.heartbeat_at = self.heartbeat_at.max(self.rest_until);
             }
             Ok(Reply::Redirect(_)) | Err(_) => return Err(LinkError::Closed),
             Ok(_) => {
@@ -172,7 +177,8 @@ impl Worker {
         while let Some(relay) = self.attempts.poll_confirmation() {
             self.send(&Request::Relay(Relay { relay, result: Ok(Reply::Done) }), now);
         }
-        if self.renewal_at.is_some_and(|at| at <= now) {
+        if self.next_renewal().is_some_and(|at| at <= now) {
+            self.send_heartbeat_if_due(now);
             self.renewal_at = Some(now + Timing::default().lease() / RENEWALS);
             self.send(&Request::RenewLease(None), now);
         }
@@ -195,7 +201,11 @@ impl Worker {
 
     /// When [`Self::advance`] next has something to do.
     pub fn deadline(&self) -> Option<Instant> {
-        self.ends.first().map(|(at, _)| *at).into_iter().chain(self.renewal_at).min()
+        self.ends.first().map(|(at, _)| *at).into_iter().chain(self.next_renewal()).min()
+    }
+
+    fn next_renewal(&self) -> Option<Instant> {
+        self.renewal_at.map(|at| at.max(self.rest_until))
     }
 
     /// Returns whether a task has ended, which may let a prefetched one start.

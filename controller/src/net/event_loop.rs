@@ -32,6 +32,8 @@ const WAKER: Token = Token(usize::MAX - 1);
 const CROWDED_HANDSHAKE_LIMIT: Duration = Duration::from_secs(2);
 /// Closing with unread input resets the connection, so a peer first gets time to read why.
 const LINGER: Duration = Duration::from_secs(1);
+/// How long an answer that may be delayed waits for another frame, before the wheel's rounding.
+const ACKNOWLEDGEMENT_DELAY: Duration = Duration::from_millis(20);
 
 pub struct EventLoop {
     poll: Poll,
@@ -52,6 +54,8 @@ pub struct EventLoop {
 enum Timer {
     /// The timer counts only while it is the endpoint's latest, which has this number.
     Silence(EndpointId, u32),
+    /// A delayed answer must leave now, unless another frame has taken it along.
+    Flush(EndpointId),
     Linger(EndpointId),
     Pause(Arc<Peer>),
 }
@@ -124,6 +128,7 @@ impl EventLoop {
             for timer in self.timers.expire(self.now()) {
                 match timer {
                     Timer::Silence(id, number) => self.check_silence(id, number),
+                    Timer::Flush(id) => self.serve(id),
                     Timer::Linger(id) => self.remove(id),
                     Timer::Pause(peer) => peer.end_turn(true),
                 }
@@ -184,9 +189,13 @@ impl EventLoop {
                     tracing::warn!("cannot take the connection from {address}: {error}");
                 }
             }
-            Message::Answer { to, frame, cost } => {
-                if let Some(endpoint) = self.touch(to) {
-                    endpoint.answer(&frame, cost);
+            Message::Answer { to, frame, cost, may_be_delayed } => {
+                let Some(endpoint) = self.endpoint(to) else { return };
+                endpoint.answer(&frame, cost);
+                if may_be_delayed && !endpoint.wants_input() {
+                    self.timers.insert(self.now() + ACKNOWLEDGEMENT_DELAY, Timer::Flush(to));
+                } else {
+                    self.touch(to);
                 }
             }
             Message::Order(peer, order) => {

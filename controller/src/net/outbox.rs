@@ -21,6 +21,7 @@ pub(super) enum Message {
         to: EndpointId,
         frame: Outgoing,
         cost: usize,
+        may_be_delayed: bool,
     },
     /// The event loop encodes orders, since the commit thread has less time to spare.
     Order(Arc<Peer>, Box<Order>),

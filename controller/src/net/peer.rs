@@ -242,6 +242,8 @@ pub struct Call {
     pub taken_up: std::time::Instant,
     /// A reply to send in place of the commit thread's own, if the command succeeds.
     pub prepared: Option<Box<Reply>>,
+    /// Nothing waits for the answer, so it may be held back to share a packet with a later frame.
+    pub may_be_delayed: bool,
 }
 
 impl Call {
@@ -252,6 +254,7 @@ impl Call {
             cost: frame.body.len(),
             taken_up: std::time::Instant::now(),
             prepared: None,
+            may_be_delayed: false,
         }
     }
 
@@ -267,6 +270,7 @@ impl Call {
         let prepared = self.prepared.filter(|_| answer.is_ok()).map(|reply| Ok(*reply));
         let frame =
             Outgoing::answer_for(self.peer.level(), self.id, prepared.as_ref().unwrap_or(answer));
-        self.peer.outbox.post(Message::Answer { to: self.peer.id, frame, cost: self.cost });
+        let (to, cost, may_be_delayed) = (self.peer.id, self.cost, self.may_be_delayed);
+        self.peer.outbox.post(Message::Answer { to, frame, cost, may_be_delayed });
     }
 }

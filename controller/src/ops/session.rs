@@ -11,7 +11,7 @@ use xce_model::user_policy::UsersConf;
 use xce_model::{JobId, Timestamp};
 use xce_protocol::codec::DecodeError;
 use xce_protocol::message::{
-    Answer, Forward, Greeting, Hello, Opcode, RELEASE, Reply, Request, VERSION,
+    Answer, Forward, Greeting, Hello, Opcode, RELEASE, Reply, Report, Request, VERSION,
 };
 use xce_protocol::net::{Frame, FrameKind, version_mismatch};
 
@@ -161,6 +161,9 @@ impl Context<'_> {
         let kept = request.may_wait().then(|| wrapper.unwrap_or_else(|| request.clone()));
         let opcode = request.opcode();
         self.request = call.id();
+        // The acknowledgement of an end can travel with the order that fills the slot again.
+        call.may_be_delayed =
+            matches!(&request, Request::Notify(reports) if reports.iter().all(Report::is_routine));
         let action = catch_unwind(AssertUnwindSafe(|| {
             if let Some(refusal) = &self.session.refusal {
                 return Err(refusal.clone());

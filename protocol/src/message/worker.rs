@@ -323,3 +323,10 @@ pub enum Report {
         idle_ranks: Vec<u32>,
     },
 }
+
+impl Report {
+    /// Whether this is the start or the end of an attempt.
+    pub fn is_routine(&self) -> bool {
+        matches!(self, Self::Started { .. } | Self::Ended { .. })
+    }
+}
