@@ -109,7 +109,8 @@ fn command(spec: &JobSpec) -> String {
 }
 
 fn stderr_tail(client: &Client, job: &JobDetail) -> Result<Vec<String>> {
-    let (mut log, mut end) = (client.log(job, Stream::Stderr, false)?, Vec::new());
+    let mut log = client.log(job, Stream::Stderr, false)?.tail(LAST_BYTES as u32);
+    let mut end = Vec::new();
     while let Some(chunk) = log.next_chunk()? {
         end.extend_from_slice(&chunk);
         end.drain(..end.len().saturating_sub(LAST_BYTES));

@@ -189,6 +189,12 @@ impl JobLog {
         self
     }
 
+    /// Skips what lies further than this many bytes before the log's end.
+    pub fn tail(mut self, bytes: u32) -> Self {
+        self.position.next.tail = Some(bytes);
+        self
+    }
+
     /// The log's position, for a caller that must not block.
     pub fn position(&self) -> &OutputPosition {
         &self.position
@@ -231,7 +237,12 @@ impl JobLog {
 
     /// Blocks until there are bytes. `None` is the end.
     pub fn next_chunk(&mut self) -> Result<Option<BString>> {
-        while self.local.is_none() {
+        loop {
+            if let Some(file) = &self.local {
+                let read = read_local(file, &mut self.position.next, self.stream);
+                return read
+                    .map_err(|cause| crate::Error::system(&format!("read {}", self.path), cause));
+            }
             match self.client.read_output(&self.position).wait() {
                 Ok(answer) => match self.position.advance(answer) {
                     OutputProgress::Bytes(_, bytes) => return Ok(Some(bytes)),
@@ -242,13 +253,6 @@ impl JobLog {
                 Err(error) => return Err(error),
             }
         }
-        let failed = |cause| crate::Error::system(&format!("read {}", self.path), cause);
-        let offset = self.position.next.cursor[self.stream as usize].get_or_insert(0);
-        let mut bytes = vec![0; CHUNK_BYTES];
-        let read = self.local.as_ref().map_or(Ok(0), |file| file.read_at(&mut bytes, *offset));
-        bytes.truncate(read.map_err(failed)?);
-        *offset += bytes.len() as u64;
-        Ok((!bytes.is_empty()).then(|| bytes.into()))
     }
 
     fn handle_host_away(&mut self) -> Result<()> {
@@ -273,6 +277,19 @@ impl JobLog {
         }
         Ok(())
     }
+}
+
+/// Reads the next chunk from a file on this machine, as a worker would, and moves the cursor past it.
+fn read_local(file: &File, next: &mut ReadOutput, stream: Stream) -> io::Result<Option<BString>> {
+    let offset = next.cursor[stream as usize].get_or_insert(0);
+    if let Some(tail) = next.tail {
+        *offset = file.metadata()?.len().saturating_sub(tail.into()).max(*offset);
+    }
+    let mut bytes = vec![0; CHUNK_BYTES];
+    let length = file.read_at(&mut bytes, *offset)?;
+    bytes.truncate(length);
+    *offset += length as u64;
+    Ok((length > 0).then(|| bytes.into()))
 }
 
 /// Where a member's streams go. `None` for those who may not see the job's options.
@@ -339,5 +356,20 @@ mod tests {
     fn without_following_it_ends_with_what_there_is() {
         let mut position = OutputPosition::in_file(JOB, Stream::Stdout, false);
         assert_eq!(position.advance(output(1, "", false)), OutputProgress::End);
+    }
+
+    #[test]
+    fn the_tail_of_a_local_file_is_read_without_its_start() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml");
+        let (file, whole) = (File::open(path).unwrap(), std::fs::read(path).unwrap());
+        for (tail, expected) in [(10, &whole[whole.len() - 10..]), (u32::MAX, &whole[..])] {
+            let start = OutputPosition::in_file(JOB, Stream::Stderr, false).next;
+            let mut next = ReadOutput { tail: Some(tail), ..start };
+            assert_eq!(
+                read_local(&file, &mut next, Stream::Stderr).unwrap(),
+                Some(expected.into())
+            );
+            assert_eq!(read_local(&file, &mut next, Stream::Stderr).unwrap(), None);
+        }
     }
 }
