@@ -12,7 +12,9 @@ use xce_model::{Invalid, indexes, invalid};
 use super::{Expansion, checked, literally, too_many_steps};
 use crate::language::document::{OneOrList, StepEntry};
 use crate::language::glob::{Captures, Glob};
-use crate::language::placeholders::{Segment, Value, Values, names_in, normal_name, spelt};
+use crate::language::placeholders::{
+    Globals, Segment, Value, Values, names_in, normal_name, spelt,
+};
 use crate::language::sheet::{Row, Sheet};
 use crate::paths::overlapping;
 
@@ -97,7 +99,7 @@ impl Item {
 
 /// One item for each combination of these names' values. Another name stays usable if no group has
 /// two values for it.
-fn grouped(items: &[Item], keys: &[Name]) -> Vec<Item> {
+fn grouped(items: &[Item], keys: &[Name], globals: &Globals) -> Result<Vec<Item>, Invalid> {
     let (mut groups, mut positions) = (Vec::<Item>::new(), HashMap::new());
     let mut varying = HashSet::new();
     for item in items {
@@ -122,6 +124,7 @@ fn grouped(items: &[Item], keys: &[Name]) -> Vec<Item> {
     // An item whose key is not yet known may turn out to belong to any group.
     let unknown =
         Vec::from_iter(groups.iter().filter(|it| it.is_pending()).flat_map(|it| it.awaits.clone()));
+    globals.check_room(size_of_val(&unknown[..]).saturating_mul(groups.len()))?;
     let why =
         Value::Unusable(format!("it has several values for one {}", joined(keys, " and ")).into());
     for group in &mut groups {
@@ -130,7 +133,7 @@ fn grouped(items: &[Item], keys: &[Name]) -> Vec<Item> {
             *value = why.clone();
         }
     }
-    groups
+    Ok(groups)
 }
 
 impl Expansion<'_> {
@@ -235,8 +238,11 @@ impl Expansion<'_> {
         let is_part =
             |key: &Name| source.capture_names().contains(&&**key) || !Glob::is_one(&segments);
         let chosen = Vec::from_iter(keys.iter().filter(|key| is_part(key)).cloned());
-        let items =
-            if keys.first().is_some_and(is_part) { grouped(&items, &chosen) } else { items };
+        let items = if keys.first().is_some_and(is_part) {
+            grouped(&items, &chosen, &self.globals)?
+        } else {
+            items
+        };
         sources.push(source);
         Ok(items)
     }
@@ -369,7 +375,7 @@ impl Expansion<'_> {
                 joined(&keys, " and "),
                 suggestion(&keys[0], names)
             )),
-            false => Ok(grouped(&members, &keys)),
+            false => grouped(&members, &keys, &self.globals),
         }
     }
 }
@@ -410,4 +416,26 @@ fn range(text: &str) -> Result<Vec<String>, Invalid> {
         .take(STEPS_PER_FLOW + 1)
         .map(|number| format!("{number:0width$}"))
         .collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn groups_that_would_await_too_much_are_refused_before_they_are_filled() {
+        let keys: [Name; 2] = ["s".into(), "c".into()];
+        let folder = |step: usize| {
+            let mut item = Item::of(&keys[0], Value::Text(step.to_string().into()));
+            item.values.named.push((keys[1].clone(), Value::Pending));
+            Item { awaits: vec![step], ..item }
+        };
+        let folders = Vec::from_iter((0..10_000).map(folder));
+        let globals = Globals::new(Default::default(), Default::default());
+
+        let refusal = grouped(&folders, &keys, &globals).unwrap_err();
+        assert!(refusal.0.contains("may take at most 256M"), "{refusal}");
+        let few = grouped(&folders[..3], &keys, &globals).unwrap();
+        assert!((0..3).all(|step| few.iter().all(|group| group.awaits.contains(&step))));
+    }
 }

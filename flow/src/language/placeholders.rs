@@ -147,7 +147,12 @@ impl Globals {
     /// Counts a piece of text towards the limit on the size of the expanded workflow.
     pub fn charge(&self, bytes: usize) -> Result<(), Invalid> {
         self.spent_bytes.set(self.spent_bytes.get().saturating_add(bytes + OVERHEAD_BYTES));
-        match self.spent_bytes.get() > EXPANDED_BYTES {
+        self.check_room(0)
+    }
+
+    /// Fails if this many more bytes would exceed the limit. They are not counted.
+    pub fn check_room(&self, bytes: usize) -> Result<(), Invalid> {
+        match self.spent_bytes.get().saturating_add(bytes) > EXPANDED_BYTES {
             true => Err(invalid!(
                 "the commands, paths and options of all steps may take at most {}",
                 Size(EXPANDED_BYTES as u64)
