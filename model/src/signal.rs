@@ -15,6 +15,11 @@ impl Signal {
     pub const KILL: Self = Self(nix::sys::signal::SIGKILL as u8);
     pub const CONT: Self = Self(nix::sys::signal::SIGCONT as u8);
 
+    /// A name such as `SIGUSR1`. The real-time signals have none.
+    pub fn name(self) -> Option<&'static str> {
+        nix::sys::signal::Signal::try_from(i32::from(self.0)).ok().map(|known| known.as_str())
+    }
+
     pub fn can_be_caught(self) -> bool {
         use nix::sys::signal::{SIGKILL, SIGSTOP};
         self.is_valid() && ![SIGKILL as u8, SIGSTOP as u8].contains(&self.0)
@@ -56,9 +61,9 @@ impl FromStr for Signal {
 
 impl fmt::Display for Signal {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match nix::sys::signal::Signal::try_from(i32::from(self.0)) {
-            Ok(known) => f.write_str(known.as_str()),
-            Err(_) => write!(f, "signal {}", self.0),
+        match self.name() {
+            Some(name) => f.write_str(name),
+            None => write!(f, "signal {}", self.0),
         }
     }
 }

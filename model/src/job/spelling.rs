@@ -1,9 +1,12 @@
 //! Writing job options as users do, which is the inverse of [`super::parse_option`].
 
+use std::time::Duration;
+
 use bstr::BString;
 
 use super::{JobOption, Sink, Warning};
 use crate::notify::NotifyEvent;
+use crate::signal::Signal;
 use crate::time::When;
 use crate::units::{Size, Span};
 
@@ -46,7 +49,7 @@ impl JobOption {
             Self::Replace(count) => ("replace", shown(count)),
             Self::KeepOpen => ("keep-open", None),
             Self::Exclusive => ("exclusive", None),
-            Self::Time(limit) => ("time", shown(Span(*limit))),
+            Self::Time(limit) => ("time", shown(exact_time(*limit))),
             Self::Priority(priority) => ("priority", shown(priority)),
             Self::Hold => ("hold", None),
             Self::Array(array) => ("array", shown(array.format(usize::MAX))),
@@ -55,12 +58,12 @@ impl JobOption {
                 (after.condition.option_name(), shown(jobs.join(",")))
             }
             Self::Begin(When::At(time)) => ("begin", shown(time.to_jiff())),
-            Self::Begin(When::In(delay)) => ("begin", shown(format!("+{}", Span(*delay)))),
+            Self::Begin(When::In(delay)) => ("begin", shown(format!("+{}", exact_time(*delay)))),
             Self::Retries(count) => ("retries", shown(count)),
-            Self::RetryDelay(delay) => ("retry-delay", shown(Span(*delay))),
+            Self::RetryDelay(delay) => ("retry-delay", shown(exact_time(*delay))),
             Self::MemGrowth(percent) => ("mem-growth", shown(f64::from(*percent) / 100.0)),
-            Self::HostLostAfter(time) => ("host-lost-after", shown(Span(*time))),
-            Self::StallAfter(time) => ("stall-after", shown(Span(*time))),
+            Self::HostLostAfter(time) => ("host-lost-after", shown(exact_time(*time))),
+            Self::StallAfter(time) => ("stall-after", shown(exact_time(*time))),
             Self::NoRequeue => ("no-requeue", None),
             Self::Now => ("now", None),
             Self::Key(key) => ("key", Some(key.clone())),
@@ -69,9 +72,9 @@ impl JobOption {
             Self::Stderr(to) => ("stderr", sink(to)),
             Self::PreExec(command) => ("pre-exec", Some(command.clone())),
             Self::PostExec(command) => ("post-exec", Some(command.clone())),
-            Self::CheckpointSignal(signal) => ("checkpoint-signal", shown(signal)),
-            Self::CheckpointEvery(period) => ("checkpoint-every", shown(Span(*period))),
-            Self::CheckpointBefore(lead) => ("checkpoint-before", shown(Span(*lead))),
+            Self::CheckpointSignal(signal) => ("checkpoint-signal", shown(name_or_number(*signal))),
+            Self::CheckpointEvery(period) => ("checkpoint-every", shown(exact_time(*period))),
+            Self::CheckpointBefore(lead) => ("checkpoint-before", shown(exact_time(*lead))),
             Self::CheckpointDir(path) => ("checkpoint-dir", Some(path.clone())),
             Self::Account(name) => ("account", Some(name.clone())),
             Self::Comment(text) => ("comment", Some(text.clone())),
@@ -85,7 +88,7 @@ impl JobOption {
             Self::Group(name) => ("group", shown(name)),
             Self::Warn(Warning { signal, before, is_for_tasks }) => (
                 if *is_for_tasks { "warn-tasks" } else { "warn" },
-                shown(format!("{signal}@{}", Span(*before))),
+                shown(format!("{}@{}", name_or_number(*signal), exact_time(*before))),
             ),
             Self::Slurm(_)
             | Self::MemCeiling(_)
@@ -107,4 +110,45 @@ impl JobOption {
 pub(super) fn exact(size: Size) -> String {
     let rounded = size.to_string();
     if rounded.parse() == Ok(size) { rounded } else { format!("{}B", size.0) }
+}
+
+/// A length of time as it is usually shown, followed by any part of a second which that would drop.
+fn exact_time(time: Duration) -> String {
+    let rounded = Span(time).to_string();
+    if rounded.parse() == Ok(Span(time)) {
+        return rounded;
+    }
+    let seconds = match time.as_secs() {
+        0 => String::new(),
+        whole => Span(Duration::from_secs(whole)).to_string(),
+    };
+    match time.subsec_nanos() {
+        nanos if nanos.is_multiple_of(1_000_000) => format!("{seconds}{}ms", time.subsec_millis()),
+        nanos => format!("{seconds}{nanos}ns"),
+    }
+}
+
+fn name_or_number(signal: Signal) -> String {
+    signal.name().map_or_else(|| signal.0.to_string(), String::from)
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::job::parse_option;
+
+    #[test]
+    fn parts_of_a_second_and_signals_without_a_name_parse_back() {
+        for (name, given, spelt) in [
+            ("time", "1.5s", "1.5s"),
+            ("time", "10.5s", "10s500ms"),
+            ("retry-delay", "1500us", "1500000ns"),
+            ("checkpoint-signal", "10", "SIGUSR1"),
+            ("checkpoint-signal", "40", "40"),
+            ("warn", "40@90.25s", "40@1m30s250ms"),
+        ] {
+            let option = parse_option(name, Some(given.as_bytes())).unwrap();
+            assert_eq!(option.spelling(), Some((name, Some(spelt.into()))));
+            assert_eq!(parse_option(name, Some(spelt.as_bytes())), Ok(option));
+        }
+    }
 }
