@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use imbl::Vector;
 use xce_model::notify::NotifyConf;
 
 use crate::commit::{Clock, Proposal};
@@ -26,8 +27,8 @@ const MOST_TRIES: u32 = 11;
 pub struct Notifier {
     shared: Arc<Shared>,
     runner: Runner,
-    /// The number of each user's last message that is out, which the state learns a little later.
-    sent: BTreeMap<String, u64>,
+    /// How far each user's messages are out, which the state learns a little later.
+    sent: BTreeMap<String, Sent>,
     retries: BTreeMap<String, Retry>,
     /// The channels that have failed every try. Until one works again it gets one try for each message,
     /// so that it does not hold up the others.
@@ -40,6 +41,33 @@ struct Retry {
     channels: Vec<Channel>,
     tries: u32,
     due: Instant,
+}
+
+/// The number of a user's last message that is out, and how many messages with that number are out.
+#[derive(Clone, Copy, Default)]
+struct Sent {
+    number: u64,
+    count: usize,
+}
+
+impl Sent {
+    fn next(self, waiting: &Vector<Notice>) -> Option<&Notice> {
+        let mut rest = waiting.iter().skip_while(|it| it.number < self.number).enumerate();
+        let is_unsent =
+            |position, notice: &Notice| position >= self.count || notice.number > self.number;
+        rest.find(|&(position, notice)| is_unsent(position, notice)).map(|(_, notice)| notice)
+    }
+
+    fn add(&mut self, notice: &Notice) {
+        self.count = if notice.number == self.number { self.count + 1 } else { 1 };
+        self.number = notice.number;
+    }
+
+    /// The number up to which all messages are out.
+    fn complete_until(self, waiting: &Vector<Notice>) -> u64 {
+        let is_halfway = self.next(waiting).is_some_and(|next| next.number == self.number);
+        self.number.saturating_sub(is_halfway.into())
+    }
 }
 
 impl Notifier {
@@ -70,19 +98,17 @@ impl Notifier {
                     self.retries.clear();
                     break;
                 };
-                let sent = self.sent.get(user).copied().unwrap_or(0);
-                let next = notices.iter().find(|notice| notice.number > sent);
-                if let Some(notice) = next.filter(|notice| self.deliver(&conf.notify, user, notice))
+                let mut sent = self.sent.get(user).copied().unwrap_or_default();
+                if let Some(notice) = sent.next(notices)
+                    && self.deliver(&conf.notify, user, notice)
                 {
-                    self.sent.insert(user.clone(), notice.number);
+                    sent.add(notice);
+                    self.sent.insert(user.clone(), sent);
                     is_idle = false;
                 }
                 // The confirmation is repeated until the state has it, as a proposal can be lost.
-                if let Some(&number) = self
-                    .sent
-                    .get(user)
-                    .filter(|&&it| notices.front().is_some_and(|first| first.number <= it))
-                {
+                let number = sent.complete_until(notices);
+                if notices.front().is_some_and(|first| first.number <= number) {
                     let confirmation = Command::Notified { user: user.clone(), number };
                     self.shared.propose(Proposal::Command(confirmation), None, term);
                 }
@@ -128,5 +154,21 @@ impl Notifier {
         retry.due = Instant::now() + FIRST_RETRY_DELAY * (1 << (retry.tries - 1));
         self.retries.insert(user.into(), retry);
         false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_messages_of_one_event_are_sent_before_it_is_confirmed() {
+        let waiting = Vector::from_iter([3, 7, 7, 9].map(Notice::numbered));
+        let (mut sent, mut progress) = (Sent::default(), Vec::new());
+        while let Some(notice) = sent.next(&waiting) {
+            sent.add(notice);
+            progress.push((notice.number, sent.complete_until(&waiting)));
+        }
+        assert_eq!(progress, [(3, 3), (7, 6), (7, 7), (9, 9)]);
     }
 }

@@ -12,7 +12,8 @@ pub const MOST_NOTICES: usize = 1000;
 /// A message to send. Its details are looked up when it is sent.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Notice {
-    /// The sequence number of the event that caused it.
+    /// The sequence number of the event that caused the message. A step's end can cause two: one
+    /// about the step, and the summary of its run.
     pub number: u64,
     pub at: Timestamp,
     pub event: NotifyEvent,
@@ -23,6 +24,22 @@ pub struct Notice {
     pub to: Vec<String>,
     /// How many later messages found no room.
     pub dropped: u32,
+}
+
+#[cfg(test)]
+impl Notice {
+    pub fn numbered(number: u64) -> Self {
+        Self {
+            number,
+            at: Timestamp(0),
+            event: NotifyEvent::End,
+            job: JobId(number).into(),
+            run: Vec::new(),
+            reason: None,
+            to: Vec::new(),
+            dropped: 0,
+        }
+    }
 }
 
 /// What is remembered of an array or a workflow's run, which has at most one message for each event.
@@ -41,11 +58,16 @@ pub struct Notices {
 }
 
 impl Notices {
+    /// Keeps the user's messages in the order of their numbers, on which confirming them relies. A
+    /// summary is made after the messages about the later events of its record.
     pub fn push(&mut self, user: &str, notice: Notice) {
         let waiting = self.by_user.entry(user.into()).or_default();
         match waiting.get_mut(MOST_NOTICES - 1) {
             Some(last) => last.dropped += 1,
-            None => waiting.push_back(notice),
+            None => {
+                let later = waiting.iter().rev().take_while(|it| it.number > notice.number).count();
+                waiting.insert(waiting.len() - later, notice);
+            }
         }
     }
 
@@ -71,17 +93,18 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_summary_takes_its_place_before_the_messages_about_later_events() {
+        let mut notices = Notices::default();
+        for number in [1, 4, 5, 3, 4] {
+            notices.push("ann", Notice::numbered(number));
+        }
+        let numbers = notices.by_user()["ann"].iter().map(|it| it.number);
+        assert_eq!(Vec::from_iter(numbers), [1, 3, 4, 4, 5]);
+    }
+
+    #[test]
     fn a_flood_costs_only_its_own_user_messages_and_is_counted() {
-        let notice = |number| Notice {
-            number,
-            at: Timestamp(0),
-            event: NotifyEvent::End,
-            job: JobId(number).into(),
-            run: Vec::new(),
-            reason: None,
-            to: Vec::new(),
-            dropped: 0,
-        };
+        let notice = Notice::numbered;
         let mut notices = Notices::default();
         for number in 1..=MOST_NOTICES as u64 + 7 {
             notices.push("ann", notice(number));
