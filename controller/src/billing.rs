@@ -1,5 +1,6 @@
 //! What an attempt has used, day by day. The ledger and the reports from history both count with this, so they agree.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -96,10 +97,15 @@ impl Run<'_> {
         })
     }
 
-    fn gpus(self, host: &str, (ids, share): (&[String], Option<Gpus>), tasks: u32) -> f64 {
-        let blocked = self.attempt.blocked_gpus.iter().find(|(name, _)| name == host);
+    /// The GPUs that count on one host. `blocked` are all of the host's, if the attempt had it to itself.
+    fn gpus(
+        self,
+        blocked: Option<u32>,
+        (ids, share): (&[String], Option<Gpus>),
+        tasks: u32,
+    ) -> f64 {
         match (blocked, share.or(self.attempt.gpu_share)) {
-            (Some((_, all)), _) => f64::from(*all),
+            (Some(all), _) => f64::from(all),
             (None, Some(share @ Gpus(1..Gpus::DEVICE))) => share.as_f64() * f64::from(tasks),
             (None, _) => ids.len() as f64,
         }
@@ -115,10 +121,13 @@ impl Run<'_> {
             measured.map_or(end.since(start).saturating_sub(paused), |outcome| outcome.run_time);
         let seconds = seconds_within(period, start, end, ran);
 
+        let blocked =
+            BTreeMap::from_iter(attempt.blocked_gpus.iter().map(|(host, all)| (host, *all)));
+        let blocked_on = |host: &String| blocked.get(host).copied();
         let mut spent = UsageTotals::default();
         if attempt.members.is_empty() {
             spent.cpus = f64::from(attempt.cpus) * seconds;
-            spent.gpus = self.gpus(&attempt.host, (&attempt.gpus, None), 1) * seconds;
+            spent.gpus = self.gpus(blocked_on(&attempt.host), (&attempt.gpus, None), 1) * seconds;
         }
         for member in &attempt.members {
             let start = member.started_at;
@@ -126,7 +135,8 @@ impl Run<'_> {
             let seconds = seconds_within(period, start, start + ran, ran);
             spent.cpus += f64::from(member.cpus) * seconds;
             spent.gpus +=
-                self.gpus(&member.host, (&member.gpus, member.gpu_share), member.slots) * seconds;
+                self.gpus(blocked_on(&member.host), (&member.gpus, member.gpu_share), member.slots)
+                    * seconds;
         }
         if let Some(goodput) = &attempt.goodput {
             let fraction = seconds_within(period, start, end, Duration::from_secs(1));

@@ -94,18 +94,23 @@ impl History {
 /// Drops the environments, and the values of `--env`, of the jobs that ended before `oldest`.
 fn drop_secrets(database: &Connection, oldest: Timestamp) -> anyhow::Result<bool> {
     database.prepare_cached("DELETE FROM environments WHERE used_at < ?")?.execute([oldest.0])?;
-    let sql = "SELECT record FROM jobs WHERE has_variables AND ended_at < ? LIMIT ?";
-    let records: Vec<Vec<u8>> = (database.prepare_cached(sql)?)
-        .query_map(params![oldest.0, REWRITES_PER_SLICE], |row| row.get(0))?
+    let sql = "SELECT id, record FROM jobs WHERE has_variables AND ended_at < ? LIMIT ?";
+    let records: Vec<(u64, Vec<u8>)> = (database.prepare_cached(sql)?)
+        .query_map(params![oldest.0, REWRITES_PER_SLICE], |row| row.try_into())?
         .collect::<Result<_, _>>()?;
     let mut rewrite =
         database.prepare_cached("UPDATE jobs SET has_variables = 0, record = ? WHERE id = ?")?;
-    for record in &records {
-        let mut job: Job = unseal(record)?;
+    for (id, record) in &records {
+        let Ok(mut job) = unseal::<Job>(record) else {
+            // A damaged row must neither hold up the trimming for ever nor keep its secrets.
+            tracing::warn!("the record of job {id} in history is damaged, and is erased");
+            rewrite.execute(params![Vec::<u8>::new(), id])?;
+            continue;
+        };
         Arc::make_mut(&mut job.spec).options.retain(|option| !matches!(option, JobOption::Env(_)));
         // A later job may have kept the environment, but without its `--env` this one must not run.
         job.environment = Digest([0; 16]);
-        rewrite.execute(params![seal(&job), job.id.0])?;
+        rewrite.execute(params![seal(&job), id])?;
     }
     Ok(records.len() == REWRITES_PER_SLICE)
 }
@@ -269,5 +274,22 @@ mod tests {
         assert!(!file_has("hunter2", later) && file_has("kept-command", later));
         let job = history.read(|history| history.job(id)).unwrap().unwrap();
         assert_ne!(job.environment, digest);
+    }
+
+    #[test]
+    fn a_damaged_job_does_not_stop_the_trimming() {
+        let folder = tempfile::tempdir().unwrap();
+        let (history, end) = (History::open(folder.path()).unwrap(), Timestamp(1 << 50));
+        let mut spec = JobSpec::command(["true"]).unwrap();
+        spec.options.set(JobOption::Env("A=1".into()));
+        let mut job = Job::new(JobId(1), "ann", spec.into(), Digest([1; 16]), end);
+        job.ended_at = Some(end);
+        history.add(1, vec![Archived::Job(job.into(), Arc::default())]);
+        history.flush().unwrap();
+        history.writer.lock().execute_batch("UPDATE jobs SET record = x'ff'").unwrap();
+
+        let limits = HistoryConf::default();
+        history.trim(limits, end + limits.max_age.0 + Duration::from_secs(1)).unwrap();
+        assert_eq!(history.read(|history| history.job(JobId(1))).unwrap(), None);
     }
 }
