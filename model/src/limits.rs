@@ -28,6 +28,8 @@ pub const JOBS_PER_LIST: usize = 10_000;
 pub const DEPENDENCY_BYTES: u64 = 64 << 20;
 /// Bytes in a job's name, key, account or comment, and in the reason for closing a host.
 pub const LABEL_BYTES: usize = 4096;
+/// Bytes in a job's list of required or excluded hosts, with its ranges written out.
+pub const HOST_LIST_BYTES: usize = 256 * 1024;
 /// Bytes in the name of a user, host, queue, group, resource or task type.
 pub const NAME_BYTES: usize = 255;
 /// Rows in one page of a listing.

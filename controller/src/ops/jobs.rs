@@ -6,7 +6,7 @@ use std::time::Duration;
 use xce_model::fault::{Fault, FaultKind};
 use xce_model::hostlist::check_groups;
 use xce_model::invalid;
-use xce_model::job::{JobOption, Options, Requirement, check_submission};
+use xce_model::job::{JobOption, Options, check_submission};
 use xce_model::limits::{JOBS_PER_LIST, MEMBERS};
 use xce_protocol::message::{JobControl, JobSub, JobVerb};
 
@@ -118,7 +118,7 @@ impl Context<'_> {
 
     /// A misspelt group after `host!=` would otherwise keep the job off no host, in silence.
     fn check_host_groups(&self, options: &Options) -> Result<(), Fault> {
-        for wanted in options.requirements().filter(|it| it.label == Requirement::HOST_LABEL) {
+        for wanted in options.requirements().filter(|it| it.is_on_hosts()) {
             check_groups(&wanted.values, &self.shared.live.read().state.conf().host_groups)
                 .map_err(|fault| invalid!("--require: {fault}"))?;
         }

@@ -60,8 +60,8 @@ impl Mismatch<'_> {
             ),
             (Self::Label(requirement), _) => (
                 "no_host_with_label",
-                format!("requires {requirement}, which no host has"),
-                Some(("require", Fact::Text(requirement.to_string()))),
+                format!("requires {}, which no host has", requirement.abridged()),
+                Some(("require", Fact::Text(requirement.abridged()))),
             ),
             (Self::Domain(level), _) => (
                 "no_host_with_label",
@@ -94,7 +94,7 @@ impl Mismatch<'_> {
             Self::Queue => "are not among the queue's hosts".into(),
             Self::User => "are not for this user".into(),
             Self::Type => "do not serve its type".into(),
-            Self::Label(requirement) => format!("lack {requirement}"),
+            Self::Label(requirement) => format!("lack {}", requirement.abridged()),
             Self::Domain(level) => format!("lack the label {level}"),
             Self::Threads => "have too many threads for its queue".into(),
             Self::Gpu(filter) => format!("have no GPU {filter}"),
@@ -117,7 +117,9 @@ impl ClusterConf {
     /// Whether the host with this name and offer meets a job's `--require`.
     pub fn host_meets(&self, wanted: &Requirement, host: &str, offer: &Offer) -> bool {
         match wanted.label.as_str() {
-            Requirement::HOST_LABEL => self.lists_host(&wanted.values, host) != wanted.negated,
+            Requirement::HOST_LABEL => {
+                wanted.values.lists_host(host, &self.host_groups) != wanted.negated
+            }
             _ => wanted.is_met_among(|key| offer.label(key, host)),
         }
     }

@@ -105,7 +105,8 @@ pub fn require_runtime(options: &mut Options, allowed: &[Runtime]) -> Result<(),
         });
     }
     values.push(Runtime::label(&Runtime::ALL));
-    let requirement = Requirement { label: Runtime::LABEL.into(), values, negated: false };
+    let requirement =
+        Requirement { label: Runtime::LABEL.into(), values: values.into(), negated: false };
     options.set(JobOption::Require(Box::new(requirement)));
     Ok(())
 }

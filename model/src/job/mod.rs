@@ -15,6 +15,7 @@ mod options;
 mod outcome;
 mod parse;
 pub mod paths;
+mod requirement;
 mod revision;
 mod roster;
 mod script;
@@ -40,11 +41,12 @@ pub use inputs::{Inputs, SomeInputs};
 pub use layout::{Extent, Layout, Placements, Portion};
 pub use memory::{AutoMem, Peaks};
 pub use option_values::{
-    Array, Attach, Condition, Dependency, QueueChoice, Requirement, Sink, Terminal, Warning,
+    Array, Attach, Condition, Dependency, QueueChoice, Sink, Terminal, Warning,
 };
 pub use options::{JobOption, Mutability, Options};
 pub use outcome::{Ending, Exit, FirstFailure, Outcome, StopCause, TaskFailure};
 pub use parse::{OPTIONS, OptionSyntax, parse_option};
+pub use requirement::{LabelValues, Requirement};
 pub use revision::Revision;
 pub use roster::{MemberInfo, Roster, RosterEntry};
 pub use script::{JobScript, interpreter_words};

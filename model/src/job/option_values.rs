@@ -72,38 +72,6 @@ impl Array {
     }
 }
 
-/// A condition on a host's labels. The label `host` is always the host's name, and its values may
-/// be groups and prefixes too.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Requirement {
-    pub label: String,
-    /// The label must have one of these values.
-    pub values: Vec<String>,
-    /// Inverts the condition, so that the label must have none of the values.
-    pub negated: bool,
-}
-
-impl Requirement {
-    pub const HOST_LABEL: &str = "host";
-
-    /// The labels of which one must have a wanted value. They are written with `|` between them.
-    pub fn labels(&self) -> impl Iterator<Item = &str> {
-        self.label.split('|')
-    }
-
-    pub fn is_met_among<'a>(&self, value_of: impl Fn(&str) -> Option<&'a str>) -> bool {
-        let mut values = self.labels().filter_map(value_of);
-        values.any(|value| self.values.iter().any(|wanted| wanted == value)) != self.negated
-    }
-}
-
-impl std::fmt::Display for Requirement {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let operator = if self.negated { "!=" } else { "=" };
-        write!(f, "{}{operator}{}", self.label, self.values.join(","))
-    }
-}
-
 /// Every one of `jobs` must meet the condition.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Dependency {

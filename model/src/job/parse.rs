@@ -275,7 +275,11 @@ fn requirement(value: &[u8]) -> Result<JobOption, Invalid> {
         Requirement::HOST_LABEL => hostlist::expand(values)?,
         _ => values.split(',').map(|value| value.trim().into()).collect(),
     };
-    Ok(JobOption::Require(Box::new(Requirement { label: label.into(), values, negated })))
+    Ok(JobOption::Require(Box::new(Requirement {
+        label: label.into(),
+        values: values.into(),
+        negated,
+    })))
 }
 
 fn array(value: &[u8]) -> Result<JobOption, Invalid> {

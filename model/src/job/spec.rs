@@ -13,7 +13,8 @@ use super::{
 use crate::cluster::Timing;
 use crate::host::check_label;
 use crate::limits::{
-    ARRAY_ELEMENTS, COMMAND_BYTES, JOB_OPTIONS, JOBS_PER_LIST, LABEL_BYTES, SCRIPT_BYTES,
+    ARRAY_ELEMENTS, COMMAND_BYTES, HOST_LIST_BYTES, JOB_OPTIONS, JOBS_PER_LIST, LABEL_BYTES,
+    SCRIPT_BYTES,
 };
 use crate::notify::{MOST_RECIPIENTS, NotifyEvent, check_address};
 use crate::text::{check_name, printable};
@@ -272,14 +273,17 @@ impl JobOption {
                 check_name("resource", &resource.0)?;
                 require(resource.1 > 0, "the count must be at least 1")
             }
+            Self::Require(wanted) if wanted.is_on_hosts() => within(
+                "the list of hosts, with its ranges written out,",
+                wanted.list_bytes(),
+                HOST_LIST_BYTES,
+            ),
             Self::Require(wanted) => {
                 let has_host = wanted.labels().any(|label| label == Requirement::HOST_LABEL);
-                require(
-                    !has_host || wanted.labels().count() == 1,
-                    "host cannot be one of several labels",
-                )?;
+                require(!has_host, "host cannot be one of several labels")?;
                 plain(wanted.label.as_bytes(), LABEL_BYTES)?;
-                wanted.labels().try_for_each(|label| check_label(label, &wanted.values.join(",")))
+                let values = wanted.values.join(",");
+                wanted.labels().try_for_each(|label| check_label(label, &values))
             }
             Self::Group(name) => plain(name.as_bytes(), crate::limits::NAME_BYTES),
             Self::Warn(warning) => {

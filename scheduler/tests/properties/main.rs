@@ -107,7 +107,7 @@ fn arrivals(limited: f64) -> impl Strategy<Value = Vec<Arrival>> {
             request.exclusive = exclusive && !matches!(layout, Some(Layout::ElasticTasks { .. }));
             let fast = fast.then(|| Requirement {
                 label: "fast".into(),
-                values: vec!["true".into()],
+                values: vec!["true".to_owned()].into(),
                 negated: false,
             });
             let (user, queue, requirements) =

@@ -26,7 +26,7 @@ impl State {
             job: id,
             user: job.user.to_string(),
             queue: job.queue().into(),
-            spec: without_inputs(&job.spec),
+            spec: spec_for_workers(&job.spec),
             environment: environment.expect("a job in memory keeps its environment").clone(),
             token: self.tokens.token(id),
             queue_pre_exec: queue.and_then(|queue| queue.pre_exec.clone()),
@@ -191,12 +191,17 @@ impl State {
     }
 }
 
-/// The job as a worker gets it. Each order carries the inputs of its own elements instead, or an
-/// array would cost the square of its size.
-fn without_inputs(spec: &Arc<JobSpec>) -> Arc<JobSpec> {
+/// The job without the options that would make it cost the square of its size. Each order carries the
+/// inputs of its own elements instead, and no worker needs the lists of required or excluded hosts.
+fn spec_for_workers(spec: &Arc<JobSpec>) -> Arc<JobSpec> {
+    let is_sent = |option: &JobOption| match option {
+        JobOption::Inputs(_) => false,
+        JobOption::Require(wanted) => !wanted.is_on_hosts(),
+        _ => true,
+    };
     let mut spec = spec.clone();
-    if spec.options.inputs().is_some() {
-        Arc::make_mut(&mut spec).options.retain(|option| !matches!(option, JobOption::Inputs(_)));
+    if !spec.options.iter().all(is_sent) {
+        Arc::make_mut(&mut spec).options.retain(is_sent);
     }
     spec
 }
