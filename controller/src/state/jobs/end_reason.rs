@@ -6,7 +6,8 @@ use xce_model::indexes;
 use xce_model::job::{Ending, Exit, Outcome, Reason, StopCause};
 use xce_model::units::{Size, Span};
 
-use super::attempt::{Attempt, Member};
+use super::attempt::Attempt;
+use super::member::Member;
 use super::view::{cancelled, clip};
 
 pub(super) const OUT_OF_MEMORY: &str = "out_of_memory";

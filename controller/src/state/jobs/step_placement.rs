@@ -11,7 +11,8 @@ use xce_model::text::suggestion;
 use xce_model::units::Gpus;
 use xce_protocol::message::{Sharing, StepMember, StepShape, TaskGrant};
 
-use super::attempt::{Attempt, Member};
+use super::attempt::Attempt;
+use super::member::Member;
 
 const NO_ROOM: &str = "has too few CPUs or GPUs, or too little memory, for one such task";
 

@@ -77,12 +77,6 @@ fn record_of(name: &[u8], members: &[(StepMember, Grant)]) -> StepInfo {
     record
 }
 
-impl Attempt {
-    pub fn generation(&self) -> u32 {
-        self.gang.as_ref().map_or(0, |gang| gang.roster.generation)
-    }
-}
-
 impl Job {
     pub fn step(&self, id: StepId) -> Option<&StepAllocation> {
         self.progress()?.steps.get(&(id.index, id.number))

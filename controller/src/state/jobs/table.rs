@@ -10,10 +10,11 @@ use xce_model::shape::Shape;
 use xce_model::{AttemptId, BString, JobId, Timestamp};
 use xce_protocol::message::StepId;
 
-use super::attempt::{Attempt, Member};
+use super::attempt::Attempt;
 use super::elements::Status;
 use super::interner::Interner;
 use super::job::{DependencyEdge, Job};
+use super::member::Member;
 use crate::state::digest::Digest;
 
 /// What a snapshot holds of the jobs.

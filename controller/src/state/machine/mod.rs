@@ -1,7 +1,7 @@
 //! Carrying out commands on the parts of the state.
 //!
 //! A command checks everything before its first change. What follows from its changes (demands,
-//! dependants, a job's end) is worked out once, afterwards, in [`settle`].
+//! dependants, a job's end) is worked out once, afterwards, in [`State::settle`].
 
 mod accounts;
 mod attempt_end;
@@ -23,6 +23,7 @@ mod preemption;
 mod prefetch;
 mod queries;
 mod queue_choice;
+mod requeue;
 mod resolve;
 mod restart;
 mod stalls;

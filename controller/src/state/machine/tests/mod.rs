@@ -4,6 +4,7 @@
 mod accounts;
 mod budgets;
 mod gangs;
+mod requests;
 mod worker;
 mod world;
 
