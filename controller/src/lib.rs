@@ -7,17 +7,18 @@
 //! The modules form layers, and each uses only those on the lines above it:
 //!
 //! ```text
-//! tokens, program      job and bearer tokens; running the site's programs
-//! state, config        the replicated state machine; the settings file
-//! store, authority     the log, snapshots and history; the cluster's CA
-//! keyring, metrics     the controller's own keys; what it measures of itself
-//! migration, replica   older state folders; Raft
-//! commit, net          the only writer of the state, without I/O; the event loop
-//! shared               what the threads have in common
-//! threads, hooks       the commit and history threads; the site's hooks
-//! provision, notify    the autoscaler; messages to users
-//! ops                  the opcode handlers
-//! daemon               the process
+//! tokens, site_programs  job and bearer tokens; running the site's programs
+//! state, config          the replicated state machine; the settings file
+//! billing                what an attempt has used, day by day
+//! store, authority       the log, snapshots and history; the cluster's CA
+//! keyring, metrics       the controller's own keys; what it measures of itself
+//! migration, replica     older state folders; Raft
+//! commit, net            the only writer of the state, without I/O; the event loop
+//! shared                 what the threads have in common
+//! threads, hooks         the commit and history threads; the site's hooks
+//! provision, notify      the autoscaler; messages to users
+//! ops                    the opcode handlers
+//! daemon                 the process
 //! ```
 
 mod authority;

@@ -195,9 +195,6 @@ impl Scheduler {
         })
     }
 
-    /// Finds the host that comes closest to fitting: the one that passes the most resource checks,
-    /// and has most of the resource that it lacks. Returns the amount needed, the host, and the
-    /// amount that it has.
     /// The reservations of other demands. A waiting job has had its turn, so any of these that is
     /// in its way belongs to a job ahead of it.
     pub(crate) fn reservations_of_others<'a>(

@@ -75,6 +75,9 @@ fn mismatch(allocations: &Allocations, shape: &Shape) -> PendingReason {
     }
 }
 
+/// Finds the host that comes closest to fitting: the one that passes the most resource checks,
+/// and has most of the resource that it lacks. Returns the amount needed, the host, and the
+/// amount that it has.
 pub(crate) fn nearest_miss<'a>(
     allocations: &Allocations,
     hosts: impl Iterator<Item = Suitable<'a>>,

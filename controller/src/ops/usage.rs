@@ -92,13 +92,12 @@ impl Context<'_> {
             sums: BTreeMap::new(),
         };
         let (next_day, next) = self.shared.read_history(|history| {
-            history.consistently(|| {
-                page.trimmed_until = history.trimmed_until()?;
-                match query.from {
-                    None => page.add_days(history, &present),
-                    Some(from) => Ok((None, page.add_attempts(history, &present, from)?)),
-                }
-            })
+            let _transaction = history.begin()?;
+            page.trimmed_until = history.trimmed_until()?;
+            match query.from {
+                None => page.add_days(history, &present),
+                Some(from) => Ok((None, page.add_attempts(history, &present, from)?)),
+            }
         })?;
         let rows = page.sums.into_iter().filter(|(_, totals)| *totals != UsageTotals::default());
         Ok(Reply::Usage { rows: rows.collect(), next, next_day })

@@ -68,8 +68,8 @@ impl Parked {
         }
     }
 
-    pub fn is_attended(&self, set: StepId) -> bool {
-        self.0.lock().waiting.contains_key(&Trigger::Attending(set))
+    pub fn is_attended(&self, step: StepId) -> bool {
+        self.0.lock().waiting.contains_key(&Trigger::Attending(step))
     }
 
     pub fn is_awaited(&self, job: JobId) -> bool {

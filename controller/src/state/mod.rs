@@ -3,8 +3,8 @@
 //! The state machine opens no socket or file, reads no clock, draws no randomness and depends on no
 //! hash order, so live traffic and recovery run this same code and reach the same state.
 //!
-//! The state has four parts, each of which owns its fields: [`jobs`], [`hosts`], [`accounts`] and
-//! [`cluster`]. [`machine`] carries out the commands, most of which concern several parts.
+//! The state has four parts, each of which owns its fields: [`jobs`], [`hosts`], [`user_records`]
+//! and [`cluster`]. [`machine`] carries out the commands, most of which concern several parts.
 
 mod cluster;
 mod command;

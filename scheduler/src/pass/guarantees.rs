@@ -55,12 +55,13 @@ impl Pass<'_> {
                 order.put_back(self, turn);
             }
         }
-        match self.unmet_claims.is_empty() {
-            true => {}
-            false if self.may_search_fully() => {
-                self.scheduler.next_full_search = self.now + FULL_SEARCH_INTERVAL
-            }
-            false => self.scheduler.wake_at(self.scheduler.next_full_search),
+        if self.unmet_claims.is_empty() {
+            return;
+        }
+        if self.may_search_fully() {
+            self.scheduler.next_full_search = self.now + FULL_SEARCH_INTERVAL;
+        } else {
+            self.scheduler.wake_at(self.scheduler.next_full_search);
         }
     }
 

@@ -18,7 +18,6 @@ use super::order::Turn;
 use super::place::HostSearch;
 use super::preempt::HOSTS_COMPARED;
 use super::victims::Right;
-use crate::reservation::ReservedRoom;
 
 /// With less host memory to spare than this, no GPU's contents would fit.
 const LEAST_ROOM: Size = Size(64 << 20);
@@ -70,11 +69,7 @@ impl Pass<'_> {
                 .push(Decision::Offload { attempt: victim.attempt, room: victim.offloaded });
             self.allocate_on_trial(host, victim);
         }
-        let allocations = &self.scheduler.allocations;
-        let shared_used = allocations.shared_used.clone();
-        let room =
-            ReservedRoom::for_element(allocations, host, &request, self.now, used, shared_used);
-        self.reserve_vacated_room(turn.head.0, shape.clone(), room);
+        self.reserve_for_element((turn.head.0, &shape), host, &request, used);
         self.promise(shape, holding);
         true
     }

@@ -57,18 +57,30 @@ impl Pass<'_> {
             self.evict(host, victim, Some(right));
         }
         self.hurry_leavers(host, Some(right));
-        let allocations = &self.scheduler.allocations;
         if right.lends() {
-            let grant = used.next_grant(&*allocations.hosts[host].offer, &request, 1);
+            let grant =
+                used.next_grant(&*self.scheduler.allocations.hosts[host].offer, &request, 1);
             self.start(turn.head.0, &shape, host, grant);
         } else {
-            let shared_used = allocations.shared_used.clone();
-            let room =
-                ReservedRoom::for_element(allocations, host, &request, self.now, used, shared_used);
-            self.reserve_vacated_room(turn.head.0, shape.clone(), room);
+            self.reserve_for_element((turn.head.0, &shape), host, &request, used);
             self.promise(shape, holding);
         }
         true
+    }
+
+    /// Reserves one element's room on a host where `used` will be in use once its victims have made way.
+    pub(super) fn reserve_for_element(
+        &mut self,
+        (demand, shape): (DemandId, &Arc<Shape>),
+        host: HostId,
+        request: &ResourceRequest,
+        used: Used,
+    ) {
+        let allocations = &self.scheduler.allocations;
+        let shared_used = allocations.shared_used.clone();
+        let room =
+            ReservedRoom::for_element(allocations, host, request, self.now, used, shared_used);
+        self.reserve_vacated_room(demand, shape.clone(), room);
     }
 
     /// Reserves the room that victims are vacating. This replaces any earlier such reservation on

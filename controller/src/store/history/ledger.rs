@@ -99,7 +99,9 @@ impl Postings {
                     entry.add(more);
                     *last_job = job.max(*last_job);
                 }
-                None => drop(self.0.insert(key.clone(), (more, job))),
+                None => {
+                    self.0.insert(key.clone(), (more, job));
+                }
             }
         });
     }
@@ -130,7 +132,7 @@ impl Postings {
                 Some(Ok(old)) => entry.add(old),
                 // History must go on, or the controller would stop.
                 Some(Err(error)) => {
-                    tracing::error!("today's totals of {user} are damaged, and begin anew: {error}")
+                    tracing::error!("a day's totals of {user} are damaged, and begin anew: {error}")
                 }
                 None => {}
             }
@@ -194,12 +196,6 @@ fn old_postings(database: &Connection, in_memory: &JobTable) -> anyhow::Result<P
 }
 
 impl HistoryReader<'_> {
-    /// Runs several queries on one state of history.
-    pub fn consistently<T>(self, read: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
-        let _transaction = self.0.unchecked_transaction()?;
-        read()
-    }
-
     /// Visits the entries from one day to another, in the order of days.
     pub fn ledger(
         self,
