@@ -287,13 +287,9 @@ impl<'a> Attempt<'a> {
 
         let is_reusable =
             ending.is_none() && summary.ended_cleanly && self.outcome.run_time < SHORT_JOB;
-        let is_in_use = sandbox
-            .function_process
-            .as_ref()
-            .is_some_and(|function_process| function_process.unfinished.is_some());
         let is_wanted =
             sandbox.function_process.is_some() || (self.launch.expects_next && is_reusable);
-        if is_in_use || (is_wanted && sandbox.scratch.is_untouched()) {
+        if sandbox.has_call_under_way() || (is_wanted && sandbox.scratch.is_untouched()) {
             *self.kept = Some(Sandbox { is_new: false, ..sandbox });
         }
         ending.map_or(Ok(()), Err)

@@ -217,6 +217,11 @@ impl Shepherd {
             }
         }
         let (outcome, fault) = self.attempt(prepared, &successor, &Ok(()));
+        // A successor that was stopped while it waited for the lease has not taken its call over.
+        // The call must end here, or the next attempt would take the call's result for its own.
+        if self.kept.as_ref().is_some_and(Sandbox::has_call_under_way) {
+            self.kept = None;
+        }
         self.conclude(&successor, started.is_ok(), outcome, fault)
     }
 
@@ -270,15 +275,15 @@ impl Shepherd {
         };
         let owner = self.setup.owner.replace(member.clone());
         let ran = member.act(|| Ok(Attempt::new(self, prepared, launch).run()));
-        (self.setup.owner, self.kept) = (owner, None);
+        self.setup.owner = owner;
+        // The next job may have another group. But a call that is under way would be killed with its
+        // sandbox, and then made a second time.
+        if !self.kept.as_ref().is_some_and(Sandbox::has_call_under_way) {
+            self.kept = None;
+        }
         ran.unwrap_or_else(|error| {
-            (
-                Outcome::bare(
-                    process::host_fault("cannot change groups", &error),
-                    Timestamp::now(),
-                ),
-                None,
-            )
+            let ending = process::host_fault("cannot change groups", &error);
+            (Outcome::bare(ending, Timestamp::now()), None)
         })
     }
 

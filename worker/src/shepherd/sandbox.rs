@@ -10,7 +10,8 @@ use crate::cgroup::JobCgroup;
 use crate::channel::Setup;
 use crate::runtime_folder::{self, Scratch};
 
-/// Short elements of an array and the calls of a pool hand the whole sandbox on, and other short jobs only the folder.
+/// Short elements of an array and the calls of a pool hand the whole sandbox on, and other short jobs
+/// only the folder.
 pub struct Sandbox {
     /// The process that runs a function. The field comes first, so that the process is dead before
     /// the folder and the cgroup are removed.
@@ -22,6 +23,12 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
+    /// Whether the function process has gone on to a later call of its batch. Only the attempt of
+    /// that call may take the sandbox over.
+    pub fn has_call_under_way(&self) -> bool {
+        self.function_process.as_ref().is_some_and(|process| process.unfinished.is_some())
+    }
+
     /// The cgroup, ready for the next part of the attempt.
     pub fn usable_cgroup(&mut self) -> Result<Option<&JobCgroup>, Ending> {
         if let Some(cgroup) = &mut self.cgroup {
