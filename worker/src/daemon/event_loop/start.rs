@@ -106,7 +106,7 @@ impl Daemon {
             attempts: AttemptTable::default(),
             lease: Lease::default(),
             lease_file,
-            streams: StreamRelays::default(),
+            streams: StreamRelays::new(xce_system::random_id()),
             steps: StepRelays::new(xce_system::random_id()),
             launcher: Launcher::new(accounts.clone()),
             shutdown: Shutdown::new(&config)?,

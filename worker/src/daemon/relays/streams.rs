@@ -50,6 +50,12 @@ pub struct StreamRelays {
 }
 
 impl StreamRelays {
+    /// A shepherd may still answer an earlier daemon's writes, so each daemon's tickets start at a
+    /// random number.
+    pub fn new(random: u128) -> Self {
+        Self { last_ticket: random as u64 >> 1, ..Self::default() }
+    }
+
     pub fn handle_read(&mut self, relay: u64, read: Read, wait: bool, now: Instant) {
         if self.unfetched.contains(&read.source.attempt) {
             self.linger_until = Some(now + LINGER);
@@ -221,5 +227,19 @@ mod tests {
         relays.handle_result(new, output("new"), now);
         let answer = Relay { relay: 7, result: output("new").map(Some).map(Reply::Output) };
         assert_eq!(Vec::from_iter(relays.poll_answers()), [answer]);
+    }
+
+    #[test]
+    fn an_answer_to_an_earlier_daemons_write_confirms_nothing() {
+        let data = || InputData::Bytes { offset: 0, bytes: "a".into() };
+        let Command::Input { ticket, .. } = StreamRelays::new(0).handle_write(7, ATTEMPT, data())
+        else {
+            panic!("a write becomes input");
+        };
+        let mut relays = StreamRelays::new(1000);
+        relays.handle_write(7, ATTEMPT, data());
+        relays.handle_taken(ticket);
+        assert_eq!(relays.poll_answers().count(), 0);
+        assert_eq!(relays.waiting_input(ATTEMPT).count(), 1);
     }
 }

@@ -10,6 +10,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::path::Path;
 
 use nix::sys::signal::SigSet;
 use rustix::fs::{Mode, OFlags};
@@ -52,7 +53,7 @@ impl ProcessImage<'_> {
     pub fn resort_to_shell(&mut self, spawned: Result<UniquePid, Failure>) -> bool {
         let is_script = spawned
             == Err(Failure { stage: SpawnStage::Execute, errno: Errno::NOEXEC })
-            && is_text(self.program);
+            && is_text(&as_path(self.cwd.to_bytes()).join(as_path(self.program.to_bytes())));
         if is_script {
             self.arguments.splice(..1, [SHELL, self.program]);
             self.program = SHELL;
@@ -62,10 +63,9 @@ impl ProcessImage<'_> {
 }
 
 /// Whether a file could be a script, and is not a program for another kind of machine.
-fn is_text(path: &CStr) -> bool {
+fn is_text(path: &Path) -> bool {
     let mut start = [0; 80];
-    let read =
-        File::open(as_path(path.to_bytes())).and_then(|mut f| io::Read::read(&mut f, &mut start));
+    let read = File::open(path).and_then(|mut file| io::Read::read(&mut file, &mut start));
     read.map_or(true, |read| !start[..read].contains(&0))
 }
 
@@ -184,7 +184,6 @@ impl Spawner {
     /// and starting it in one does not. The C library has no wrapper for that.
     #[cfg(target_arch = "x86_64")]
     fn clone_into(&mut self, cgroup: BorrowedFd, child: &Child) -> Result<Pid, Errno> {
-        use std::os::fd::AsRawFd;
         const CLONE_INTO_CGROUP: u64 = 1 << 33;
         let arguments = libc::clone_args {
             flags: (libc::CLONE_VM | libc::CLONE_VFORK) as u64 | CLONE_INTO_CGROUP,
@@ -348,5 +347,31 @@ mod tests {
         let missing = |stage| Err(Failure { stage, errno: Errno::NOENT });
         assert_eq!(run(c"/bin/sh", c"", c"/no/such"), missing(SpawnStage::EnterFolder));
         assert_eq!(run(c"/no/such", c"", c"/"), missing(SpawnStage::Execute));
+    }
+
+    #[test]
+    fn only_a_text_file_in_the_jobs_folder_is_given_to_the_shell() {
+        let folder = tempfile::tempdir().unwrap();
+        let cwd = std::ffi::CString::new(folder.path().to_str().unwrap()).unwrap();
+        let null = File::open("/dev/null").unwrap();
+        for (content, is_script) in [("\x7fELF\0", false), ("echo", true)] {
+            std::fs::write(folder.path().join("tool"), content).unwrap();
+            let mut image = ProcessImage {
+                program: c"./tool",
+                arguments: vec![c"./tool"],
+                variables: Vec::new(),
+                cwd: &cwd,
+                stdio: [null.as_fd(); 3],
+                has_terminal: false,
+                umask: 0,
+                limits: &[],
+                account: None,
+                cgroup: None,
+                extra_descriptor: None,
+                oom_score: OomScore::Claimed,
+            };
+            let refused = Err(Failure { stage: SpawnStage::Execute, errno: Errno::NOEXEC });
+            assert_eq!(image.resort_to_shell(refused), is_script);
+        }
     }
 }
