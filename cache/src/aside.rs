@@ -61,7 +61,11 @@ impl ContentHasher<'_> {
             if found.is_file() && (is_own || file == path) && self.has_copy(&file, &found) {
                 continue;
             }
-            if is_own { &mut own } else { &mut foreign }.push((file, found));
+            if is_own {
+                own.push((file, found));
+            } else {
+                foreign.push((file, found));
+            }
         }
         let foreign = self.store.move_aside(folder, &foreign)?;
         let notice = foreign.map(|moved| moved.keep(UNRECOVERABLE));

@@ -132,14 +132,16 @@ impl<'a> OutputClaim<'a> {
             self.folder.join(&output.path).symlink_metadata().is_ok_and(|found| found.is_file())
         };
         let outputs = Vec::from_iter(self.files.outputs.iter().filter(is_plain));
-        let is_behind = outputs.iter().any(|output| modified(&output.path) < newest);
-        for output in outputs.into_iter().filter(|_| is_behind) {
+        if outputs.iter().all(|output| modified(&output.path) >= newest) {
+            return false;
+        }
+        for output in outputs {
             let path = self.folder.join(&output.path);
             // The times are a courtesy, and a file whose time cannot be set is still right.
             let _ = tree::open(&path).and_then(|file| file.set_modified(now));
             store.take_inventory(&path);
         }
-        is_behind
+        true
     }
 
     /// Removes the files and empties the folders, so that nothing old can pass for the step's work.

@@ -2,6 +2,8 @@
 //!
 //! A receipt's path is new with each run, so a lagging host may miss it but never sees an old one.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -31,8 +33,9 @@ impl Receipt {
 
     /// Whether a link in the step's outputs depends on this real path.
     pub fn links_to(&self, path: &Path) -> bool {
-        let targets = self.link_targets.iter().map(|target| PathBuf::from(target.to_string()));
-        targets.into_iter().any(|target| target.starts_with(path) || path.starts_with(target))
+        let mut targets =
+            self.link_targets.iter().map(|target| Path::new(OsStr::from_bytes(target)));
+        targets.any(|target| target.starts_with(path) || path.starts_with(target))
     }
 }
 

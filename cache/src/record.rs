@@ -1,5 +1,7 @@
 //! What a step made, and from what.
 
+use std::collections::HashSet;
+use std::hash::Hash;
 use std::path::Path;
 use std::time::SystemTime;
 
@@ -94,12 +96,14 @@ impl Record {
 }
 
 /// The first name that has different values in the two lists, or is in only one of them.
-fn first_difference<'a, T: PartialEq>(
+fn first_difference<'a, T: Eq + Hash>(
     old: &'a [(String, T)],
     new: &'a [(String, T)],
 ) -> Option<&'a str> {
-    let fresh = new.iter().find(|entry| !old.contains(entry));
-    fresh.or_else(|| old.iter().find(|entry| !new.contains(entry))).map(|(name, _)| name.as_str())
+    let [in_old, in_new] = [old, new].map(HashSet::<_>::from_iter);
+    let fresh = new.iter().find(|entry| !in_old.contains(entry));
+    let differing = fresh.or_else(|| old.iter().find(|entry| !in_new.contains(entry)));
+    differing.map(|(name, _)| name.as_str())
 }
 
 impl Store {

@@ -192,3 +192,12 @@ fn a_view_shows_what_was_seen_or_anything_later() {
     fs::remove_file(&path).unwrap();
     assert!(shows(0, later) && shows(7, survey.changed_at) && !shows(7, later));
 }
+
+#[test]
+fn a_link_keeps_its_target_in_use_even_if_the_path_is_not_utf8() {
+    use std::os::unix::ffi::OsStrExt;
+    let target: &[u8] = b"/caf\xe9/reads";
+    let receipt = Receipt { link_targets: vec![target.into()], ..Receipt::default() };
+    assert!(receipt.links_to(Path::new(std::ffi::OsStr::from_bytes(target))));
+    assert!(!receipt.links_to(Path::new("/other")));
+}

@@ -1,5 +1,6 @@
 //! Listing a user's file or folder, with all that its links lead to.
 
+use std::collections::HashSet;
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -28,14 +29,16 @@ pub(crate) struct Node {
 
 /// Lists `root` and everything below it except the cache, in order.
 pub(crate) fn list(root: &Path, cache: &Path) -> Result<Vec<Node>> {
-    Lister { root, cache, listed: Vec::new() }.list(root)
+    Lister { root, cache, real_root: None, listed: HashSet::new() }.list(root)
 }
 
 struct Lister<'a> {
     root: &'a Path,
     cache: &'a Path,
-    /// The real paths of the root and of the linked folders, once a link to a folder has been met.
-    listed: Vec<PathBuf>,
+    /// The root's real path, once a link to a folder has been met.
+    real_root: Option<PathBuf>,
+    /// The real paths of the linked folders.
+    listed: HashSet<PathBuf>,
 }
 
 impl Lister<'_> {
@@ -66,15 +69,19 @@ impl Lister<'_> {
             Ok(found) if found.is_dir() => {}
             _ => return Ok(Vec::new()),
         }
-        if self.listed.is_empty() {
-            self.listed.push(self.root.canonicalize().map_err(cannot("read", self.root))?);
-        }
+        let root = match &self.real_root {
+            Some(root) => root,
+            None => {
+                self.real_root.insert(self.root.canonicalize().map_err(cannot("read", self.root))?)
+            }
+        };
         let target = link.canonicalize().map_err(cannot("read", link))?;
-        let is_listed = self.listed.iter().any(|folder| target.starts_with(folder));
-        if is_listed || self.listed[0].starts_with(&target) {
+        let is_listed =
+            target.ancestors().any(|folder| folder == root || self.listed.contains(folder));
+        if is_listed || root.starts_with(&target) {
             return Ok(Vec::new());
         }
-        self.listed.push(target.clone());
+        self.listed.insert(target.clone());
         self.list(&target)
     }
 }
