@@ -7,23 +7,25 @@
 //! capacity, so whatever is waiting here may start.
 
 mod batches;
+mod drain;
 mod outbox;
 mod prefetch;
+mod reports;
 #[cfg(test)]
 pub(crate) mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::time::Duration;
 
 use xce_model::job::{Ending, Outcome, SomeInputs, StopCause};
-use xce_model::units::Size;
 use xce_model::{AttemptId, IndexSet, Timestamp};
 use xce_protocol::message::{Action, Assignment, JobLaunch, Order, Report};
 
 use batches::{CallBatch, Deferred};
+use drain::Drain;
 use outbox::Outbox;
 use prefetch::PrefetchQueue;
+pub use reports::Urgency;
 
 use crate::channel::is_first_start;
 
@@ -53,23 +55,6 @@ pub enum LaunchResult {
     Failed(Ending),
 }
 
-/// How soon the unsent reports should go.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Urgency {
-    Now,
-    /// No slot is waiting for the controller, so reports may be gathered for this long to share one
-    /// commit.
-    Within(Duration),
-}
-
-impl Urgency {
-    /// The urgency of starts alone, whose ends may be just behind them.
-    const SOON: Self = Self::Within(Duration::from_millis(10));
-    /// The urgency while the prefetch queue is well filled. A commit costs the controller as much
-    /// as ten tasks do.
-    const RELAXED: Self = Self::Within(Duration::from_millis(40));
-}
-
 /// An attempt that has resources and has not ended.
 #[derive(Debug, Default)]
 struct LiveAttempt {
@@ -80,19 +65,6 @@ struct LiveAttempt {
     has_emptied_output: bool,
     is_suspended: bool,
     stop: Option<StopCause>,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-enum Drain {
-    #[default]
-    No,
-    /// The worker drains on its own account. Work may arrive until the controller has heard of the
-    /// drain.
-    Announced,
-    Acknowledged,
-    Ordered,
-    Leaving,
-    Left,
 }
 
 #[derive(Debug, Default)]
@@ -222,61 +194,10 @@ impl AttemptTable {
         }
     }
 
-    /// The controller has ordered a drain, or has called one off.
-    pub fn handle_drain_order(&mut self, drain: bool) {
-        match (self.drain, drain) {
-            (Drain::Leaving | Drain::Left, _) => {}
-            (Drain::No, true) => {
-                self.drain = Drain::Ordered;
-                self.handle_revoke();
-            }
-            (_, false) if !self.is_stopping => self.drain = Drain::No,
-            _ => {}
-        }
-    }
-
-    /// Drains on the worker's own account.
-    pub fn handle_drain(&mut self) {
-        if matches!(self.drain, Drain::No | Drain::Ordered) {
-            self.drain = Drain::Announced;
-            self.outbox.push(Report::Draining);
-            self.handle_revoke();
-        }
-    }
-
-    /// Drains, and stops every attempt.
-    pub fn handle_stop(&mut self, now: Timestamp) {
-        self.is_stopping = true;
-        self.handle_drain();
-        for attempt in std::mem::take(&mut self.waiting) {
-            self.end(attempt, Outcome::bare(Ending::NotStarted, now));
-        }
-        self.stop_all(StopCause::WorkerStopped, now);
-    }
-
     /// Kills every attempt, because the controller that answers leads another cluster than theirs.
     pub fn handle_foreign_cluster(&mut self, now: Timestamp) {
         self.handle_revoke();
         self.stop_all(StopCause::Superseded, now);
-    }
-
-    pub fn handle_suspended(&mut self, attempt: AttemptId, suspended: bool) {
-        self.outbox.push(match suspended {
-            true => Report::Suspended { attempt },
-            false => Report::Resumed { attempt },
-        });
-    }
-
-    pub fn handle_quiet(&mut self, attempt: AttemptId, is_quiet: bool) {
-        self.outbox.push(Report::Quiet { attempt, is_quiet });
-    }
-
-    pub fn handle_inspected(&mut self, attempt: AttemptId, idle_ranks: Vec<u32>) {
-        self.outbox.push(Report::Inspected { attempt, idle_ranks });
-    }
-
-    pub fn handle_offloaded(&mut self, attempt: AttemptId, result: Result<Size, String>) {
-        self.outbox.push(Report::Offloaded { attempt, result });
     }
 
     pub fn handle_output_emptied(&mut self, attempt: AttemptId) {
@@ -347,56 +268,6 @@ impl AttemptTable {
         is_change
     }
 
-    /// Starts over on a new connection, and returns the attempts to list in the join.
-    pub fn handle_join(&mut self) -> Vec<AttemptId> {
-        self.outbox.rewind();
-        self.confirmations.clear();
-        let queued = self.batched().chain(self.prefetched.attempts());
-        self.live.keys().chain(&self.ended).copied().chain(queued).collect()
-    }
-
-    /// The controller has committed the reports that were sent as request `id`. Returns the
-    /// attempts that can now be forgotten.
-    pub fn handle_acknowledged(&mut self, id: u32) -> Vec<AttemptId> {
-        let mut settled = Vec::new();
-        for report in self.outbox.acknowledge(id) {
-            match (report, self.drain) {
-                (Report::Ended { attempt, outcome }, _) => {
-                    for call in outcome.calls.iter().flat_map(|calls| &calls.followers) {
-                        self.ended.remove(&prefetch::first_attempt(attempt.job, call.index));
-                    }
-                    self.ended.remove(&attempt);
-                    self.unstarted.remove(&attempt);
-                    settled.push(attempt);
-                }
-                (Report::Draining, Drain::Announced) => self.drain = Drain::Acknowledged,
-                (Report::Leaving, _) => self.drain = Drain::Left,
-                _ => {}
-            }
-        }
-        settled
-    }
-
-    /// Drops every report, since no controller will ever want it. Returns the attempts that had
-    /// ended.
-    pub fn discard_reports(&mut self) -> Vec<AttemptId> {
-        self.outbox = Outbox::default();
-        if matches!(self.drain, Drain::Announced | Drain::Acknowledged | Drain::Leaving) {
-            self.drain = Drain::Announced;
-            self.outbox.push(Report::Draining);
-        }
-        self.unstarted.clear();
-        std::mem::take(&mut self.ended).into_iter().collect()
-    }
-
-    /// Reports that the worker leaves, if it is draining and no more work can come.
-    pub fn leave_if_drained(&mut self) {
-        if matches!(self.drain, Drain::Acknowledged | Drain::Ordered) && self.holds_nothing() {
-            self.drain = Drain::Leaving;
-            self.outbox.push(Report::Leaving);
-        }
-    }
-
     /// The next action for the shepherd of a launched attempt.
     pub fn poll_action(&mut self) -> Option<(AttemptId, Action)> {
         self.actions.pop_front()
@@ -433,26 +304,6 @@ impl AttemptTable {
         self.just_ended.pop_front()
     }
 
-    /// How soon to send the unsent reports, or `None` if there are none.
-    pub fn urgency(&self) -> Option<Urgency> {
-        match self.outbox.unsent() as u64 {
-            0 => None,
-            // Each task makes two reports, so the reports go once a third of the prefetch queue is
-            // used up.
-            unsent if self.prefetched.is_longer_than(unsent) && !self.outbox.has_urgent() => {
-                Some(Urgency::RELAXED)
-            }
-            _ if self.outbox.has_only_starts() => Some(Urgency::SOON),
-            _ => Some(Urgency::Now),
-        }
-    }
-
-    /// The next batch of reports, to be sent as the request `id`. Call it only after a join has
-    /// been welcomed.
-    pub fn poll_reports(&mut self, id: u32) -> Option<Vec<Report>> {
-        (self.outbox.unsent() > 0).then(|| self.outbox.send(id))
-    }
-
     /// Whether the attempt is here and has yet to end.
     pub fn is_unfinished(&self, attempt: AttemptId) -> bool {
         self.live.contains_key(&attempt)
@@ -485,24 +336,8 @@ impl AttemptTable {
         self.is_idle() && self.ended.is_empty()
     }
 
-    pub fn is_draining(&self) -> bool {
-        self.drain != Drain::No
-    }
-
     pub fn health_failure(&self) -> Option<&String> {
         self.health_failure.as_ref()
-    }
-
-    pub fn is_draining_unasked(&self) -> bool {
-        !matches!(self.drain, Drain::No | Drain::Ordered)
-    }
-
-    pub fn is_stopping(&self) -> bool {
-        self.is_stopping
-    }
-
-    pub fn has_left(&self) -> bool {
-        self.drain == Drain::Left
     }
 
     fn stop_all(&mut self, cause: StopCause, now: Timestamp) {

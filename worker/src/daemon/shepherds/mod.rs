@@ -9,7 +9,6 @@ pub mod survivors;
 #[cfg(test)]
 mod tests;
 mod throttle;
-mod unclaimed;
 
 pub use incompatible::IncompatibleShepherds;
 pub use launcher::{LaunchParts, Launcher, LookedUp};

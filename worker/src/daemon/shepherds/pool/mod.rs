@@ -1,5 +1,8 @@
 //! The daemon's shepherds: starting them, choosing among them, and letting them go.
 
+mod cpus;
+mod memory;
+
 use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -16,13 +19,11 @@ use xce_model::job::{JobOption, Runtime};
 use xce_model::{AttemptId, BString};
 use xce_protocol::message::{Action, JobLaunch};
 
-use super::pinning::{Preferences, least_loaded};
+use super::pinning::Preferences;
 use super::sockets::Sockets;
 use super::throttle::Throttle;
-use super::unclaimed::must_give_way;
 use crate::account::Owner;
-use crate::channel::ToShepherd;
-use crate::channel::{Channel, Command, Launch, Notice, Setup, SiteSettings};
+use crate::channel::{Channel, Command, Launch, Notice, Setup, SiteSettings, ToShepherd};
 use crate::daemon::host::Cpu;
 use crate::gpu::Inventory;
 use crate::journal::{Entry, Segment};
@@ -128,16 +129,8 @@ impl Pool {
         Ok(Token(self.first_token + key))
     }
 
-    pub fn set_pinnable(&mut self, cpus: Vec<Cpu>) {
-        self.pinnable = cpus;
-    }
-
     pub fn set_gpus(&mut self, gpus: Inventory) {
         self.gpus = gpus;
-    }
-
-    pub fn take_moves(&mut self) -> Vec<(AttemptId, Vec<usize>)> {
-        std::mem::take(&mut self.moves)
     }
 
     pub fn has_room(&self, now: Instant) -> bool {
@@ -180,10 +173,8 @@ impl Pool {
         let may_hide =
             site.runtime_for(options).is_none_or(|(runtime, _)| *runtime != Runtime::Podman);
         launch.gpus = self.gpus.view(&launch.assignment, may_hide);
-        let (nodes, whole_cores) = (
-            launch.gpus.own.iter().filter_map(|gpu| gpu.numa_node).collect(),
-            options.has(JobOption::WholeCores),
-        );
+        let nodes = launch.gpus.own.iter().filter_map(|gpu| gpu.numa_node).collect();
+        let whole_cores = options.has(JobOption::WholeCores);
         self.shepherds[key].preferences = Preferences { nodes, whole_cores };
         launch.cpus = self.choose_cpus(key, launch.assignment.cpus as usize);
 
@@ -203,70 +194,6 @@ impl Pool {
             }
         }
         Ok(())
-    }
-
-    /// The CPUs of the running attempts of the other shepherds.
-    fn taken_by_others(&self, key: usize) -> impl Iterator<Item = usize> {
-        let others = self
-            .shepherds
-            .iter()
-            .filter(move |&(other, it)| other != key && it.running.is_some() && !it.is_suspended);
-        others.flat_map(|(_, other)| other.cpus.iter().copied())
-    }
-
-    fn choose_cpus(&self, key: usize, wanted: usize) -> Vec<usize> {
-        let Shepherd { cpus, preferences, .. } = &self.shepherds[key];
-        least_loaded(&self.pinnable, self.taken_by_others(key), cpus, wanted, preferences)
-    }
-
-    /// Moves a running attempt off the CPUs that others have taken.
-    fn move_if_crowded(&mut self, key: usize) {
-        let Shepherd { running: Some((attempt, _)), is_suspended: false, cpus: from, .. } =
-            &self.shepherds[key]
-        else {
-            return;
-        };
-        if self.taken_by_others(key).all(|cpu| from.binary_search(&cpu).is_err()) {
-            return;
-        }
-        let (attempt, from, to) = (*attempt, from.clone(), self.choose_cpus(key, from.len()));
-        if to == from || to.len() != from.len() {
-            return;
-        }
-        // Between attempts the shepherd goes by the CPUs of its last launch, which no longer hold.
-        (self.shepherds[key].cpus, self.shepherds[key].serves) = (to.clone(), None);
-        self.moves.push((attempt, to.clone()));
-        self.send_to(key, &ToShepherd::Command(Command::MoveToCpus { from, to }));
-    }
-
-    /// Lets the longest idle pools' helpers go, until the rest fit the `offered` bytes beside the
-    /// running attempts.
-    pub fn free_warm_memory(&mut self, offered: u64) {
-        let warm = self.idle.iter().map(|&(key, _)| (key, self.shepherds[key].warm_bytes));
-        let warm = Vec::from_iter(warm.filter(|&(_, bytes)| bytes > 0));
-        if warm.is_empty() {
-            return;
-        }
-        let busy = self.busy.values().map(|&key| &self.shepherds[key]);
-        let mut spare = busy.fold(offered, |left, it| left.saturating_sub(it.claim + it.unclaimed));
-        for (key, bytes) in warm.into_iter().rev() {
-            match spare.checked_sub(bytes) {
-                Some(left) => spare = left,
-                None => self.retire(key),
-            }
-        }
-    }
-
-    /// Ends attempts without a memory limit, until they use no more of the `offered` bytes than the
-    /// other attempts have left unclaimed.
-    pub fn protect_claims(&mut self, offered: u64) {
-        let busy = || self.busy.values().map(|&key| (key, &self.shepherds[key]));
-        let spare = busy().fold(offered, |left, (_, shepherd)| left.saturating_sub(shepherd.claim));
-        let users = busy().map(|(key, shepherd)| (key, shepherd.unclaimed));
-        for key in must_give_way(users.filter(|&(_, bytes)| bytes > 0).collect(), spare) {
-            self.shepherds[key].unclaimed = 0;
-            self.send_to(key, &ToShepherd::Command(Command::GiveWay));
-        }
     }
 
     /// The attempt that each busy shepherd runs.
@@ -457,7 +384,8 @@ impl Pool {
         let Shepherd { channel, awaits_writable, .. } = &mut self.shepherds[key];
         channel.flush();
         // A standing interest in writing would wake the daemon each time that the shepherd reads.
-        if std::mem::replace(awaits_writable, channel.has_backlog()) != channel.has_backlog() {
+        if *awaits_writable != channel.has_backlog() {
+            *awaits_writable = channel.has_backlog();
             let interest = match awaits_writable {
                 true => Interest::READABLE | Interest::WRITABLE,
                 false => Interest::READABLE,
