@@ -114,7 +114,9 @@ pub fn replay(folder: &Path, segment: Segment, entries: &mut Entries) -> io::Res
                 entries.insert(attempt, entry);
             }
             Record::Spawned { attempt, process } => {
-                entries.entry(attempt).and_modify(|entry| entry.process = Some(process));
+                if let Some(entry) = entries.get_mut(&attempt) {
+                    entry.process = Some(process);
+                }
             }
             Record::Ended { attempt, outcome, fault } => {
                 if let Some(entry) = entries.get_mut(&attempt) {
@@ -122,10 +124,14 @@ pub fn replay(folder: &Path, segment: Segment, entries: &mut Entries) -> io::Res
                 }
             }
             Record::Batch { attempt, indexes } => {
-                entries.entry(attempt).and_modify(|entry| entry.batch = indexes);
+                if let Some(entry) = entries.get_mut(&attempt) {
+                    entry.batch = indexes;
+                }
             }
             Record::Moved { attempt, cpus } => {
-                entries.entry(attempt).and_modify(|entry| entry.cpus = cpus);
+                if let Some(entry) = entries.get_mut(&attempt) {
+                    entry.cpus = cpus;
+                }
             }
             Record::Acknowledged(attempts) => {
                 for attempt in attempts {
@@ -197,8 +203,12 @@ impl Journal {
             unacknowledged.insert(Segment(number.ok_or_else(unknown)?), 0);
         }
         let mut entries = Entries::new();
-        unacknowledged.keys().try_for_each(|&segment| replay(&folder, segment, &mut entries))?;
-        entries.values().for_each(|entry| *unacknowledged.entry(entry.segment).or_default() += 1);
+        for &segment in unacknowledged.keys() {
+            replay(&folder, segment, &mut entries)?;
+        }
+        for entry in entries.values() {
+            *unacknowledged.entry(entry.segment).or_default() += 1;
+        }
         let mut journal = Self {
             writer: Writer::new(folder),
             current: Segment(unacknowledged.keys().last().map_or(0, |last| last.0 + 1)),

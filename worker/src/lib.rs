@@ -31,6 +31,7 @@ mod shortage;
 mod site_script;
 mod state_folder;
 mod sweep;
+mod topology;
 mod tunnel;
 mod worker_tag;
 

@@ -109,13 +109,16 @@ impl AttemptTable {
         }
         let calls = outcome.calls.as_deref();
         let finished = calls.into_iter().flat_map(|calls| &calls.followers);
-        for call in finished.filter(|call| batch.indexes.remove(call.index)) {
-            self.ended.insert(element(call.index));
-            self.just_ended.push_back(element(call.index));
+        for call in finished {
+            if batch.indexes.remove(call.index) {
+                self.ended.insert(element(call.index));
+                self.just_ended.push_back(element(call.index));
+            }
         }
         let successor = calls.and_then(|calls| calls.successor);
-        let successor = successor.filter(|&index| batch.indexes.remove(index)).map(element);
+        let successor = successor.filter(|&index| batch.indexes.contains(index)).map(element);
         if let Some(successor) = successor {
+            batch.indexes.remove(successor.index);
             let work = batch.work.clone();
             self.live.insert(
                 successor,

@@ -24,7 +24,7 @@ impl Urgency {
     const SOON: Self = Self::Within(Duration::from_millis(10));
     /// The urgency while the prefetch queue is well filled. A commit costs the controller as much
     /// as ten tasks do.
-    const RELAXED: Self = Self::Within(Duration::from_millis(40));
+    pub(super) const RELAXED: Self = Self::Within(Duration::from_millis(40));
 }
 
 impl AttemptTable {

@@ -8,11 +8,10 @@ use xce_model::gpu::{Gpu, GpuConfinement};
 use xce_model::host::Offer;
 use xce_model::job::variables;
 use xce_model::units::{Gpus, Size};
-use xce_model::worker_settings::{GpuSettings, WorkerSettings};
+use xce_model::worker_settings::{GpuSettings, WorkerSettings, split_gpu_ids};
 use xce_protocol::message::Assignment;
 
 use super::Device;
-use xce_model::worker_settings::split_gpu_ids;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Inventory {

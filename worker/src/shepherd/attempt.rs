@@ -141,9 +141,7 @@ impl<'a> Attempt<'a> {
                     && let Err(Ending::HostFault(cause)) =
                         self.run_site_script("epilog", &site.epilog)
                 {
-                    let variables = self.site_script_variables();
-                    let variables =
-                        variables.into_iter().map(|it| it.into_bytes().into()).collect();
+                    let variables = self.site_script_entries();
                     self.runner
                         .control
                         .tell(&Notice::EpilogFailed { cause: cause.clone(), variables });
@@ -378,7 +376,7 @@ impl<'a> Attempt<'a> {
             cgroup: cgroup.map(|cgroup| cgroup.folder.as_fd()),
             ..self.owner_image(program, lead.chain(words).collect(), variables)
         };
-        let wrapped = job_image.as_ref().map(|job_image| job_image.wrap(&image, &[]));
+        let wrapped = job_image.as_ref().map(|job_image| job_image.wrap(&image));
         if let Some(wrapped) = &wrapped {
             image = wrapped.around(image);
         }

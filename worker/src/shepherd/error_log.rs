@@ -9,7 +9,7 @@ use rustix::fs::FileType;
 
 use super::process::appender::Appender;
 
-/// Where the lines go if the error stream that the shepherd has opened is not a file.
+/// The lines that are kept until the attempt ends, since an attached job's error stream is no file.
 #[derive(Default)]
 pub struct ErrorLog {
     /// The lines for an attached client, which gets them after the job's own output.

@@ -21,7 +21,7 @@ use xce_model::units::Size;
 use xce_model::{AttemptId, JobId};
 
 use super::error_log::append_to_file;
-use super::process::prepared_job::{PreparedJob, as_path};
+use super::process::prepared_job::{PreparedJob, as_path, value_in};
 use super::process::spawn::with_umask;
 use super::process::streams::cannot_use;
 use super::runner::Runner;
@@ -134,8 +134,10 @@ impl<'a> FlowStep<'a> {
     /// as one in `<(...)`.
     pub fn failed_command(&self, own: &[CString], errors: BorrowedFd) -> Option<String> {
         let value = |name: &str| {
-            let mut all = self.prepared.common_variables().chain(own.iter().map(|it| &**it));
-            all.find_map(|it| it.to_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+            value_in(
+                self.prepared.common_variables().chain(own.iter().map(CString::as_c_str)),
+                name,
+            )
         };
         let path = [value(variables::TMPDIR)?, b"/.", value(variables::MARKER)?].concat();
         let (path, mut report) = (self.folder.join(as_path(&path)), Vec::new());

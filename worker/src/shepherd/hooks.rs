@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Instant;
 
+use bstr::BString;
 use xce_model::job::{Ending, Exit, StopCause, variables};
 
 use super::attempt::Attempt;
@@ -171,31 +172,28 @@ impl Attempt<'_> {
 
     pub(super) fn stall_command(&self) -> Option<StallCommand> {
         let (site, attempt) = (&self.setup.site, self.launch.attempt);
-        let is_array = self.prepared.job_launch.spec.options.array().is_some();
-        let index = if is_array { format!("_{}", attempt.index) } else { String::new() };
+        let element = self.prepared.element_name(attempt);
         Some(StallCommand {
             script: site.on_stall.clone()?,
-            variables: self
-                .site_script_variables()
-                .into_iter()
-                .map(|it| it.into_bytes().into())
-                .collect(),
+            variables: self.site_script_entries(),
             timeout: site.script_timeout,
             folder: as_path(self.prepared.cwd.to_bytes()).into(),
-            file_name: format!(
-                "xce-{}{index}.{}.{}.stacks",
-                attempt.job, attempt.number, site.host
-            ),
+            file_name: format!("xce-{element}.{}.{}.stacks", attempt.number, site.host),
         })
     }
 
     /// The variables that tell a site script about the attempt.
-    pub(super) fn site_script_variables(&self) -> Vec<CString> {
+    fn site_script_variables(&self) -> Vec<CString> {
         let mut variables = self.prepared.site_variables();
         let unconfined = Launch { gpus: Default::default(), ..self.launch.clone() };
         variables.extend(self.prepared.attempt_variables(&unconfined, self.setup));
         variables.extend(self.exit_code_variable());
         variables
+    }
+
+    /// The same variables, for a script that runs under a shepherd of its own.
+    pub(super) fn site_script_entries(&self) -> Vec<BString> {
+        self.site_script_variables().into_iter().map(|entry| entry.into_bytes().into()).collect()
     }
 
     pub(super) fn exit_code_variable(&self) -> Option<CString> {

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::HashSet;
 use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Instant;
 
 use bstr::ByteSlice;
@@ -15,7 +15,9 @@ use super::attempt::Attempt;
 use super::flow_step::paths_outside;
 use super::part::Part;
 use super::process::host_fault;
-use super::process::prepared_job::{PreparedJob, as_path, c_string, name_of, value_of, variable};
+use super::process::prepared_job::{
+    PreparedJob, as_path, c_string, name_of, value_in, value_of, variable,
+};
 use super::process::spawn::{ProcessImage, Spawner};
 use super::sandbox::Sandbox;
 use crate::container::client::ClientFiles;
@@ -74,21 +76,17 @@ impl Wrapped {
 }
 
 impl JobImage<'_> {
-    /// Prepares a container for a process, whose first argument is looked up in the image. The
-    /// container also sees the `extra` files and folders of the host, each at its own path.
-    pub fn wrap(&self, inner: &ProcessImage, extra: &[&Path]) -> Wrapped {
+    /// Prepares a container for a process, whose first argument is looked up in the image.
+    pub fn wrap(&self, inner: &ProcessImage) -> Wrapped {
         let prepared = self.prepared;
-        let entries = || inner.variables.iter().map(|entry| entry.to_bytes());
-        let named = |name: &str| {
-            entries().find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
-        };
+        let named = |name: &str| value_in(inner.variables.iter().copied(), name);
         let is_started_from_a_container = named(variables::CONTAINER).is_some();
         let (job_folder, cwd) = (as_path(prepared.cwd.to_bytes()), as_path(inner.cwd.to_bytes()));
         // A folder that a caller in a container has entered may be the image's own.
         let folders = [job_folder].into_iter().chain((!is_started_from_a_container).then_some(cwd));
         let ours = MOUNTED.into_iter().filter_map(named).map(as_path);
         let paths = folders.chain(ours.filter(|path| path.is_absolute() && path.exists()));
-        let mounts = paths.chain(extra.iter().copied()).map(Mount::in_place);
+        let mounts = paths.map(Mount::in_place);
 
         let limit = |resource: Resource| {
             let changed = inner.limits.iter().find(|(changed, _)| *changed == resource);

@@ -90,10 +90,8 @@ impl Attempt<'_> {
     }
 
     fn write_line(&mut self, text: &str, streams: &Streams, is_for_client: bool) {
-        let attempt = self.launch.attempt;
-        let is_array = self.prepared.job_launch.spec.options.array().is_some();
-        let index = if is_array { format!("_{}", attempt.index) } else { String::new() };
-        let line = format!("xce: job {}{index} {text}\n", attempt.job);
+        let element = self.prepared.element_name(self.launch.attempt);
+        let line = format!("xce: job {element} {text}\n");
         if is_for_client {
             self.log.for_client += &line;
         }

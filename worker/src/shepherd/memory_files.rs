@@ -39,11 +39,17 @@ impl MemoryFiles {
                 && is_open_for_writing(&descriptor)
                 && let Some(file) = descriptor.metadata().ok().filter(|file| self.is_new(file))
             {
-                self.named.extend((file.nlink() > 0).then_some(target));
+                if file.nlink() > 0 {
+                    self.named.insert(target);
+                }
                 found.push(file);
             }
         }
-        self.named.retain(|path| path.symlink_metadata().map(|file| found.push(file)).is_ok());
+        self.named.retain(|path| {
+            let Ok(file) = path.symlink_metadata() else { return false };
+            found.push(file);
+            true
+        });
         found.iter().map(|file| ((file.dev(), file.ino()), file.blocks() * 512)).collect()
     }
 

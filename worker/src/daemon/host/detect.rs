@@ -1,6 +1,5 @@
 //! What the host has to offer.
 
-use std::fs;
 use std::num::NonZero;
 
 use rustix::thread::CpuSet;
@@ -12,7 +11,7 @@ use xce_model::units::Size;
 use xce_protocol::codec::level::LEVEL;
 
 use crate::config::Config;
-use crate::{cgroup, processes};
+use crate::{cgroup, processes, topology};
 
 /// Free space that changes by less than a tenth, or by less than this, is not worth a report.
 const DISK_STEP: u64 = 64 << 20;
@@ -34,14 +33,7 @@ pub struct Cpu {
 
 impl Cpu {
     fn read(id: usize) -> Self {
-        let folder = format!("/sys/devices/system/cpu/cpu{id}");
-        let siblings = fs::read_to_string(format!("{folder}/topology/thread_siblings_list"))
-            .unwrap_or_default();
-        let first = siblings.trim().split([',', '-']).next().and_then(|first| first.parse().ok());
-        let mut entries = fs::read_dir(folder).into_iter().flatten().flatten();
-        let node = entries
-            .find_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok());
-        Self { id, core: first.unwrap_or(id), node: node.unwrap_or(0) }
+        Self { id, core: topology::core_of(id), node: topology::node_of(id) }
     }
 }
 

@@ -74,8 +74,10 @@ impl Read {
         });
         let (stream, (offset, bytes)) = best.transpose()?.unwrap_or_default();
         let end = has_ended && bytes.is_empty();
-        for (stream, ..) in self.streams().filter(|(_, to, _)| end && **to == Destination::Client) {
-            let _ = fs::remove_file(state.spool(attempt, stream));
+        if end {
+            for (stream, ..) in self.streams().filter(|(_, to, _)| **to == Destination::Client) {
+                let _ = fs::remove_file(state.spool(attempt, stream));
+            }
         }
         let stream = [Stream::Stdout, Stream::Stderr][stream];
         Ok(OutputChunk { attempt: attempt.number, stream, offset, bytes: bytes.into(), end })

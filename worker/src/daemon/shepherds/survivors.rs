@@ -40,8 +40,8 @@ pub fn connect_all(sockets: &Sockets) -> io::Result<Survivors> {
 /// Forgets the sockets of the shepherds that have no attempt to finish.
 pub fn dismiss_idle(sockets: &Sockets, survivors: &mut Survivors, entries: &Entries) {
     let unfinished = || entries.values().filter(|entry| entry.outcome.is_none());
-    for (&id, line) in survivors {
-        if line.is_none() || !unfinished().any(|entry| entry.shepherd == id) {
+    for (&id, socket) in survivors {
+        if socket.is_none() || !unfinished().any(|entry| entry.shepherd == id) {
             sockets.remove(id);
         }
     }

@@ -10,6 +10,7 @@ use std::time::Instant;
 use bstr::ByteSlice;
 use rustix::fs::{Access, AtFlags, CWD};
 use rustix::process::{Resource, Rlimit};
+use xce_model::AttemptId;
 use xce_model::job::paths::ElementPaths;
 use xce_model::job::{Layout, ResourceLimit, variables};
 use xce_model::text::printable;
@@ -61,8 +62,12 @@ pub fn name_of(entry: &[u8]) -> &[u8] {
 }
 
 pub fn value_of<'a>(entries: &'a [CString], name: &str) -> Option<&'a [u8]> {
-    let mut entries = entries.iter().map(|entry| entry.to_bytes());
-    entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+    value_in(entries.iter().map(CString::as_c_str), name)
+}
+
+/// The value in the first of the `NAME=value` entries that has this name.
+pub fn value_in<'a>(mut entries: impl Iterator<Item = &'a CStr>, name: &str) -> Option<&'a [u8]> {
+    entries.find_map(|entry| entry.to_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"="))
 }
 
 impl PreparedJob {
@@ -112,6 +117,14 @@ impl PreparedJob {
             job: self.job_launch.job,
             index,
             host: &self.host,
+        }
+    }
+
+    /// The name by which the user knows an element: `JOB`, or `JOB_INDEX` in an array.
+    pub fn element_name(&self, attempt: AttemptId) -> String {
+        match self.job_launch.spec.options.array() {
+            Some(_) => format!("{}_{}", attempt.job, attempt.index),
+            None => attempt.job.to_string(),
         }
     }
 

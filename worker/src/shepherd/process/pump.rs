@@ -153,11 +153,12 @@ impl Pump {
         sources.map(|source| (source.as_fd(), PollFlags::IN)).chain(sink)
     }
 
-    /// When to advance even if no descriptor is ready.
+    /// How much the job has written to both streams so far.
     pub fn output_bytes(&self) -> u64 {
         self.outputs.iter().flatten().map(|output| output.end()).sum()
     }
 
+    /// When to advance even if no descriptor is ready.
     pub fn retry_at(&self) -> Option<Instant> {
         if !self.input.tickets.is_empty()
             && (self.input.pending.is_empty() || self.input.sink.is_none())

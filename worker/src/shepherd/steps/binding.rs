@@ -6,6 +6,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use xce_protocol::message::TaskGrant;
 
 use crate::shepherd::affinity;
+use crate::topology::core_of;
 
 /// A task inherits its binding from the shepherd, so that none of its threads ever runs without it.
 /// Dropping the binder gives the shepherd all of the job's CPUs back.
@@ -13,13 +14,6 @@ pub struct CpuBinder {
     all: CpuSet,
     /// How many tasks are bound to each CPU, by the first CPU of its core and then by its own id.
     loads: BTreeMap<(usize, usize), u32>,
-}
-
-fn core_of(cpu: usize) -> usize {
-    let siblings = std::fs::read_to_string(format!(
-        "/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
-    ));
-    siblings.ok().and_then(|list| list.trim().split([',', '-']).next()?.parse().ok()).unwrap_or(cpu)
 }
 
 impl CpuBinder {

@@ -252,7 +252,7 @@ impl TaskTemplate<'_> {
             oom_score: OomScore::of_job(self.context.launch.assignment.mem),
         };
         let job_image = self.image;
-        let wrapped = job_image.map(|job_image| job_image.wrap(&image, &[]));
+        let wrapped = job_image.map(|job_image| job_image.wrap(&image));
         if let Some(wrapped) = &wrapped {
             image = wrapped.around(image);
         }
